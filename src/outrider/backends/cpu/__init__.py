@@ -1,0 +1,1 @@
+"""The fast CPU back end: packed weights, and passes replayed over generated kernels."""

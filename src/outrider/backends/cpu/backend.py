@@ -1,0 +1,74 @@
+"""The CPU back end's front door. A target and its drafters share one, and so its threads."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from outrider.backends.cpu.kernels.catalogue import kv_format
+from outrider.backends.cpu.kv_pool import page_bytes
+from outrider.backends.cpu.packing import WeightPlan, load_packed
+from outrider.backends.cpu.program import CpuProgram
+from outrider.core.arrays import FloatArray
+from outrider.core.backend import Capacity
+from outrider.core.config import Quantization
+from outrider.core.inventory import Inventory
+from outrider.core.ops import Architecture
+from outrider.jit.compiler import Library
+from outrider.jit.instruction_sets import InstructionSet
+from outrider.jit.thread_pool import ThreadPool
+from outrider.weights.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    """How a model would run, and the memory that it would take."""
+
+    architecture: Architecture
+    checkpoint: Checkpoint
+    weights: WeightPlan
+    page_bytes: int
+    full_precision: bool
+
+
+def plan_model(
+    isa: InstructionSet,
+    architecture: Architecture,
+    checkpoint: Checkpoint,
+    quantization: Quantization | None,
+) -> ModelPlan:
+    quantization = quantization or checkpoint.default_quantization
+    inventory, full_precision = Inventory(architecture), quantization == "none"
+    weights = WeightPlan(isa, inventory, checkpoint.tensors, quantization)
+    page = page_bytes(kv_format(isa, full_precision), inventory.attention)
+    return ModelPlan(architecture, checkpoint, weights, page, full_precision)
+
+
+class CpuBackend:
+    def __init__(self, library: Library, threads: int) -> None:
+        self.pool = ThreadPool(library, threads)
+
+    def load(self, plan: ModelPlan, capacity: Capacity) -> CpuProgram:
+        packed = load_packed(plan.weights, plan.checkpoint, self.pool.threads)
+        return CpuProgram(
+            self.pool, plan.architecture, plan.weights, packed, capacity, plan.full_precision
+        )
+
+    def draw(self, logits: FloatArray, temperature: float, floor: float, key: int) -> int:
+        library = self.pool.library
+        if len(logits) < library.isa.lanes:
+            logits = np.pad(logits, (0, library.isa.lanes), constant_values=-np.inf)
+        token = np.zeros(1, np.int64)
+        library.call(
+            "draw",
+            logits=np.ascontiguousarray(logits, np.float32),
+            count=len(logits),
+            temperature=temperature,
+            floor=floor,
+            key_low=key & 0xFFFFFFFF,
+            key_high=key >> 32,
+            out=token,
+        )
+        return int(token[0])
+
+    def close(self) -> None:
+        self.pool.close()

@@ -1,0 +1,159 @@
+"""`out = activations @ weights.T + bias + residual`, and rows of an embedding table.
+
+A tile keeps one panel's totals for a few rows in registers, and reads each weight once for all of
+them. Every tile adds its blocks in the same order, so a row's result is the same in any tile.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+from outrider.backends.cpu.formats import BlockFormat, PanelFormat
+from outrider.backends.cpu.kernels.activations import Activations, Int8Activations
+from outrider.core.arrays import ceil_div
+from outrider.jit.emitter import F32, I8, I32
+from outrider.jit.flow import Variable, loop, out_of_line, specialized, when
+from outrider.jit.kernel import Bytes, Floats, Int, Ints, Task
+from outrider.jit.memory import Pointer
+from outrider.jit.values import Value, constant, minimum, select
+from outrider.weights.quantization import BLOCK
+
+CACHE_LINE = 64
+PREFETCH_BYTES = 4096
+
+
+def matmul(
+    panels: PanelFormat,
+    layout: Activations,
+    task: Task,
+    *,
+    weights: Bytes,
+    bias: Floats,
+    activations: Bytes,
+    rows: Ints,
+    blocks: Int,
+    residual: Floats,
+    residual_stride: Int,
+    out: Floats,
+    stride: Int,
+) -> None:
+    """An item is a panel. `residual` may be null."""
+    lanes, tile_rows = panels.isa.lanes, panels.isa.tile_rows
+    panel_bytes = blocks * panels.block_bytes
+    tiles = (rows[0] + (tile_rows - 1)) // tile_rows
+    # A lone tile prefetches just ahead of itself. Several tiles find this panel in the cache
+    # after the first, so they share out the next one, and memory never stands idle.
+    lead = select(tiles > 1, panel_bytes, PREFETCH_BYTES)
+    pace = (CACHE_LINE + tiles - 1) // tiles
+
+    for panel in task.items():
+        first, column = weights + panel * panel_bytes, panel * lanes
+        for tile in loop(tiles):
+            row = tile * tile_rows
+            height = minimum(rows[0] - row, tile_rows)
+            upcoming = first + lead + tile * panel_bytes // tiles
+            inputs = layout.tile(activations, blocks, row)
+            corner = out + row * stride + column
+            arguments = first, upcoming, pace, inputs, blocks, bias + column, corner, stride
+            for known_height in specialized(height, tile_rows):
+                out_of_line(partial(_tile, panels, layout, known_height), *arguments)
+            with when(residual.address > 0):
+                for r in loop(height):
+                    addend = (residual + (row + r) * residual_stride + column).load(lanes)
+                    (corner + r * stride).store((corner + r * stride).load(lanes) + addend)
+
+
+def _tile(
+    panels: PanelFormat,
+    layout: Activations,
+    height: int,
+    weights: Pointer,
+    upcoming: Pointer,
+    pace: Value,
+    activations: Pointer,
+    blocks: Value,
+    bias: Pointer,
+    out: Pointer,
+    stride: Value,
+) -> None:
+    totals = [Variable(bias.load(panels.isa.lanes)) for _ in range(height)]
+    for index in loop(blocks):
+        ahead = upcoming + index * pace * panels.block_bytes // CACHE_LINE
+        for line in range(ceil_div(panels.block_bytes, CACHE_LINE)):
+            (ahead + pace * line).prefetch()
+        block = weights + index * panels.block_bytes
+        first_record = activations + index * (height * layout.record_bytes)
+        records = [first_record + row * layout.record_bytes for row in range(height)]
+        if isinstance(layout, Int8Activations):
+            assert isinstance(panels, BlockFormat)
+            _add_integer_block(panels, block, records, totals)
+        else:
+            _add_float_block(panels, block, records, totals)
+    for row, total in enumerate(totals):
+        (out + stride * row).store(total.value)
+
+
+def _add_integer_block(
+    panels: BlockFormat, block: Pointer, records: Sequence[Pointer], totals: Sequence[Variable]
+) -> None:
+    """`total += weight scale * activation scale * dot(codes, activations)`."""
+    isa, dot = panels.isa, panels.isa.dots[panels.bits]
+
+    def correction(record: Pointer) -> Value:
+        if not dot.zero_point:
+            return constant(0, I32, isa.lanes)
+        return Int8Activations.correction(record).spread(isa.lanes)
+
+    sums = [Variable(dot.start(correction(record))) for record in records]
+    for group in loop(panels.groups):
+        for first_input, codes in panels.codes(block, group):
+            for record, row_sum in zip(records, sums, strict=True):
+                four_inputs = (record + first_input).view(I32)[0].spread(isa.lanes).view(I8)
+                row_sum.value = dot.add(row_sum.value, codes, four_inputs)
+
+    weight_scales = panels.scales(block)
+    for record, row_sum, total in zip(records, sums, totals, strict=True):
+        exact = dot.finish(row_sum.value, correction(record)).to(F32)
+        scales = weight_scales * Int8Activations.scale(record)
+        total.value = isa.multiply_add(exact, scales, total.value)
+
+
+def _add_float_block(
+    panels: PanelFormat, block: Pointer, records: Sequence[Pointer], totals: Sequence[Variable]
+) -> None:
+    isa = panels.isa
+    sums = [Variable(constant(0, F32, isa.lanes)) for _ in records]
+    for group in loop(panels.groups):
+        for feature, weights in panels.weights(block, group):
+            for record, row_sum in zip(records, sums, strict=True):
+                row_sum.value = isa.multiply_add(weights, record.view(F32)[feature], row_sum.value)
+    for row_sum, total in zip(sums, totals, strict=True):
+        total.value += row_sum.value
+
+
+def embed(
+    panels: PanelFormat,
+    task: Task,
+    *,
+    weights: Bytes,
+    tokens: Ints,
+    blocks: Int,
+    out: Floats,
+    stride: Int,
+) -> None:
+    """An item is a row. A token is one lane of a panel, so a tied head needs no second copy."""
+    for row in task.items():
+        panel, lane = tokens[row] // panels.isa.lanes, tokens[row] % panels.isa.lanes
+        for index in loop(blocks):
+            block = weights + (panel * blocks + index) * panels.block_bytes
+            for group in loop(panels.groups):
+                for feature, values in panels.weights(block, group):
+                    out[row * stride + index * BLOCK + feature] = values[lane]
+
+
+def read_through(task: Task, *, data: Bytes, item_bytes: Int, sink: Ints) -> None:
+    """Touch every cache line and compute nothing: the speed limit for a product of one row."""
+    seen = Variable(0)
+    for offset in loop(task.last * item_bytes, start=task.first * item_bytes, step=CACHE_LINE):
+        (data + offset + PREFETCH_BYTES).prefetch()
+        seen.value ^= (data + offset).view(sink.element)[0]
+    sink[0] = seen.value

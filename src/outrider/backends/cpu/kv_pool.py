@@ -1,0 +1,58 @@
+"""The memory behind the pages of keys and values, and the rotations of their positions."""
+
+import mmap
+from collections.abc import Sequence
+
+import numpy as np
+
+from outrider.backends.cpu.kernels.attention import KvFormat
+from outrider.core.arrays import ByteArray, advise, lazy_floats, reserve, round_up
+from outrider.core.ops import Attention
+
+_POSITIONS_PER_FILL = 256
+
+
+def page_bytes(kv: KvFormat, layers: Sequence[Attention]) -> int:
+    """A page holds every layer, so the pages in use are one resident stretch of memory."""
+    size = sum(layer.kv_heads * kv.head_bytes(layer.head_size) for layer in layers)
+    # An odd number of 2 KiB units, or one head's pages would all compete for the same cache sets.
+    return round_up(size, 4096) + 2048
+
+
+class KvPool:
+    def __init__(self, kv: KvFormat, layers: Sequence[Attention], pages: int) -> None:
+        self.format = kv
+        self.page_bytes = page_bytes(kv, layers)
+        self._memory = reserve(pages * self.page_bytes)
+        advise(self._memory, "MADV_HUGEPAGE")
+        self.data = np.frombuffer(self._memory, np.uint8)
+        self._offsets: dict[Attention, int] = {}
+        offset = 0
+        for layer in layers:
+            self._offsets[layer] = offset
+            offset += layer.kv_heads * kv.head_bytes(layer.head_size)
+
+    def start_of(self, layer: Attention) -> ByteArray:
+        return self.data[self._offsets[layer] :]
+
+    def discard_pages(self, first: int) -> None:
+        advise(self._memory, "MADV_DONTNEED", round_up(first * self.page_bytes, mmap.PAGESIZE))
+
+
+class Rotations:
+    """Each position's cosines and sines, filled in fixed stretches as sequences reach them."""
+
+    def __init__(self, frequencies: Sequence[float], positions: int) -> None:
+        self._frequencies = np.array(frequencies, np.float32)
+        self._filled = 0
+        # A spare stretch, because kernels load whole vectors and may read past a row's end.
+        rows = round_up(positions, _POSITIONS_PER_FILL) + _POSITIONS_PER_FILL
+        self.table = lazy_floats(rows, 2 * len(frequencies))
+
+    def cover(self, positions: int) -> None:
+        while self._filled < positions:
+            stop = self._filled + _POSITIONS_PER_FILL
+            stretch = np.arange(self._filled, stop, dtype=np.float32)
+            angles = np.outer(stretch, self._frequencies).astype(np.float64)
+            self.table[self._filled : stop] = np.hstack([np.cos(angles), np.sin(angles)])
+            self._filled = stop

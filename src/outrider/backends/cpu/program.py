@@ -1,0 +1,66 @@
+"""One model on the CPU: a recorded pass, with the weights and the memory that it runs on."""
+
+import numpy as np
+import xxhash
+
+from outrider.backends.cpu.batch_tables import BatchTables
+from outrider.backends.cpu.kernels.catalogue import kv_format
+from outrider.backends.cpu.kv_pool import KvPool
+from outrider.backends.cpu.packing import WeightPlan
+from outrider.backends.cpu.recorder import Recorder
+from outrider.core.arrays import ByteArray, FloatArray
+from outrider.core.backend import Capacity
+from outrider.core.batch import Batch
+from outrider.core.inventory import Inventory
+from outrider.core.ops import Architecture
+from outrider.jit.thread_pool import ONCE, KernelCall, Table, ThreadPool, Work
+
+_READ_ITEM_BYTES = 4096
+_SAMPLING_STRIDE = 4099
+
+
+class CpuProgram:
+    def __init__(
+        self,
+        pool: ThreadPool,
+        architecture: Architecture,
+        plan: WeightPlan,
+        weights: ByteArray,
+        capacity: Capacity,
+        full_precision: bool,
+    ) -> None:
+        self.plan = plan
+        self._pool = pool
+        self._weights = weights
+        kv = kv_format(plan.isa, full_precision)
+        self.kv_pool = KvPool(kv, Inventory(architecture).attention, capacity.pages)
+        self._batch = BatchTables(capacity, architecture.vocab_size, plan.isa.attention_rows)
+        recorder = Recorder(
+            plan, weights, self.kv_pool, self._batch, capacity, pool.threads, full_precision
+        )
+        calls, self._logits = recorder.finish(architecture.forward(recorder))
+        self._table = Table(pool.library, calls)
+        self._rotations = list(recorder.rotations.values())
+
+    def run(self, batch: Batch) -> FloatArray:
+        self._batch.fill(batch)
+        positions = max(segment.start + len(segment.tokens) for segment in batch)
+        for rotations in self._rotations:
+            rotations.cover(positions)
+        self._pool.replay(self._table)
+        return self._logits[: self._batch.outputs[0]]
+
+    def discard_pages(self, first: int) -> None:
+        self.kv_pool.discard_pages(first)
+
+    def fingerprint(self) -> str:
+        """Tells one set of weights from another, by a sample that spans them all."""
+        sample = self._weights[::_SAMPLING_STRIDE].tobytes()
+        return f"{self.plan.type_names}-{self.kv_pool.format.name}-{xxhash.xxh32_hexdigest(sample)}"
+
+    def read_weights(self) -> None:
+        """Only read what a pass reads, on the same threads: no pass can be faster."""
+        work = Work(ONCE, self.plan.streamed_size // _READ_ITEM_BYTES, grain=4)
+        sink = np.zeros(1, np.int64)
+        arguments = {"data": self._weights, "item_bytes": _READ_ITEM_BYTES, "sink": sink}
+        self._pool.replay(Table(self._pool.library, [KernelCall("read_through", work, arguments)]))

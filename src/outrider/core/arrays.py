@@ -1,0 +1,35 @@
+"""Array types, and memory that costs nothing until it is touched."""
+
+import contextlib
+import mmap
+
+import numpy as np
+from numpy.typing import NDArray
+
+FloatArray = NDArray[np.float32]
+ByteArray = NDArray[np.uint8]
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple
+
+
+def reserve(size: int) -> mmap.mmap:
+    """Zeroed, page-aligned memory that becomes resident as it is written."""
+    return mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY)
+
+
+def lazy_floats(*shape: int) -> FloatArray:
+    count = int(np.prod(shape))
+    return np.frombuffer(reserve(4 * count), np.float32, count).reshape(shape)
+
+
+def advise(memory: mmap.mmap, advice: str, start: int = 0) -> None:
+    """Pass `madvise` a hint about everything from `start` on, where the system knows the hint."""
+    if hasattr(mmap, advice) and start < len(memory):
+        with contextlib.suppress(OSError):
+            memory.madvise(getattr(mmap, advice), start, len(memory) - start)

@@ -1,0 +1,35 @@
+"""What the layers above a back end may ask of it."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from outrider.core.arrays import FloatArray
+from outrider.core.batch import Batch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capacity:
+    """The most that a program will be asked to hold."""
+
+    rows: int
+    positions: int
+    pages: int
+
+
+class Program(Protocol):
+    """One model, loaded, with the memory for its keys and values."""
+
+    def run(self, batch: Batch) -> FloatArray:
+        """Logits, a row for each output of each segment. The next run overwrites them."""
+
+    def discard_pages(self, first: int) -> None:
+        """Nobody holds the pages from `first` on, so their memory may go back to the system."""
+
+
+class Draw(Protocol):
+    def __call__(self, logits: FloatArray, temperature: float, floor: float, key: int) -> int:
+        """The token with the largest `logit + temperature * gumbel(key, token)`.
+
+        Only tokens with `logit >= floor` compete. The noise is a function of the 64-bit key and
+        the token id, so a drafter that uses the target's key meets the target's noise.
+        """

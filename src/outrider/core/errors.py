@@ -1,0 +1,32 @@
+"""Errors whose message is one line that a user can act on."""
+
+
+class OutriderError(Exception):
+    """The base of every error that Outrider raises on purpose."""
+
+
+class ConfigError(OutriderError, ValueError):
+    """A setting is invalid, or this machine cannot honour it."""
+
+
+class ModelError(OutriderError):
+    """A model is missing, damaged or unsupported."""
+
+
+class RequestError(OutriderError, ValueError):
+    """A prompt or a sampling parameter is invalid. `param` names the field, when there is one."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+class EngineError(OutriderError):
+    """A valid request could not be finished."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut down to fit inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

@@ -1,0 +1,31 @@
+"""Reads small text files however an editor saved them."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+from outrider.core.errors import ModelError, OutriderError
+
+
+def read_text(path: Path, failure: type[OutriderError]) -> str:
+    """UTF-8, or UTF-16 with its byte-order mark, and any kind of line ending."""
+    try:
+        data = path.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except OSError as error:
+        raise failure(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise failure(f"{path} is not UTF-8 text (see byte {error.start})") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_model_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path, ModelError))
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} must hold a JSON object")
+    return content

@@ -1,0 +1,71 @@
+"""The cores and memory that this process may really use, inside a container too."""
+
+import os
+import platform
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The lowest of physical cores, affinity and cgroup quota, rounded down to at least one."""
+    limits: list[float] = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    for group in _cgroups(root, "cpu"):
+        version_1 = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        match _words(group / "cpu.max") or version_1:
+            case [quota, period] if quota.isdigit():
+                limits.append(int(quota) / int(period))
+    return max(1, int(min(limits)))
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """Bytes that can still be used without swapping or passing a limit."""
+    limits = [psutil.virtual_memory().available, *_address_space_left()]
+    for group in _cgroups(root, "memory"):
+        match _words(group / "memory.max") or _words(group / "memory.limit_in_bytes"):
+            case [limit] if limit.isdigit():
+                words = _words(group / "memory.stat")
+                usage = dict(zip(words[::2], words[1::2], strict=False))
+                # Cached files are left out: the kernel drops them when we need the room.
+                limits.append(int(limit) - int(usage.get("anon") or usage.get("total_rss") or 0))
+    return max(0, min(limits))
+
+
+def processor_name() -> str:
+    for line in _text(Path("/proc/cpuinfo")).splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def _address_space_left() -> Iterator[int]:
+    if sys.platform == "linux":
+        process = psutil.Process()
+        limit, _ = process.rlimit(psutil.RLIMIT_AS)
+        if limit != psutil.RLIM_INFINITY:
+            yield limit - process.memory_info().vms
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's control group and its ancestors, any of which may set the limit."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(path.lstrip("/"))
+            yield from (mount / ancestor for ancestor in (group, *group.parents))
+
+
+def _words(path: Path) -> list[str]:
+    return _text(path).split()
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

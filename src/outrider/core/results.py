@@ -1,0 +1,74 @@
+"""What a request gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenLogprob:
+    """A token's log-probability under the model itself, before penalties and temperature."""
+
+    token_id: int
+    token_bytes: bytes
+    logprob: float
+    top: tuple["TokenLogprob", ...] = ()
+
+    @property
+    def token(self) -> str:
+        """The token as text. Part of a character shows as escaped bytes."""
+        return self.token_bytes.decode(errors="backslashreplace")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """Counts and times of one request. Decoding is timed from the first token to the last."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
+    prefill_seconds: float
+    decode_seconds: float
+
+    @property
+    def tokens_per_second(self) -> float:
+        """The decode rate: tokens after the first, over the time after the first."""
+        return (self.completion_tokens - 1) / self.decode_seconds if self.decode_seconds else 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """The verified tokens of one step. Only the last chunk has `finish_reason` and `stats`."""
+
+    text: str
+    token_ids: tuple[int, ...]
+    logprobs: tuple[TokenLogprob, ...]
+    finish_reason: FinishReason | None = None
+    stats: Stats | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """A whole reply. `logprobs` is empty unless the request asked for them."""
+
+    text: str
+    token_ids: tuple[int, ...]
+    logprobs: tuple[TokenLogprob, ...]
+    finish_reason: FinishReason
+    stats: Stats
+
+
+def join_chunks(chunks: Sequence[Chunk]) -> Completion:
+    last = chunks[-1]
+    assert last.finish_reason is not None
+    assert last.stats is not None
+    return Completion(
+        text="".join(chunk.text for chunk in chunks),
+        token_ids=tuple(token for chunk in chunks for token in chunk.token_ids),
+        logprobs=tuple(entry for chunk in chunks for entry in chunk.logprobs),
+        finish_reason=last.finish_reason,
+        stats=last.stats,
+    )

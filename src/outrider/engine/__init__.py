@@ -1,0 +1,1 @@
+"""The step loop, its scheduler and the state of each request."""

@@ -1,0 +1,1 @@
+"""Native code from Python: the vector language, instruction sets, compiler and thread pool."""

@@ -1,0 +1,68 @@
+"""From kernel generators to object code, and from object code to functions."""
+
+import ctypes
+from collections.abc import Mapping
+
+from llvmlite import binding, ir
+
+from outrider.jit.instruction_sets import InstructionSet
+from outrider.jit.kernel import Argument, Kernel
+
+# Calls through CFUNCTYPE release the GIL.
+_KernelFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 3)
+
+
+def compile_kernels(kernels: Mapping[str, Kernel], isa: InstructionSet) -> bytes:
+    """LLVM ends the process when it meets something it cannot compile: call this in a child."""
+    machine = _target_machine(isa)
+    source = ir.Module("kernels")
+    source.triple, source.data_layout = machine.triple, str(machine.target_data)
+    for name, kernel in kernels.items():
+        kernel.emit(source, _symbol(name))
+    module = binding.parse_assembly(str(source))
+    module.verify()
+
+    # The generators choose their own vectors and unrolling; LLVM's would only spill registers.
+    tuning = binding.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
+    passes = binding.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return bytes(machine.emit_object(module))
+
+
+class Library:
+    """Compiled kernels, linked into this process for as long as this object lives."""
+
+    def __init__(self, kernels: Mapping[str, Kernel], isa: InstructionSet, code: bytes) -> None:
+        self.isa = isa
+        self.kernels = kernels
+        machine = _target_machine(isa)
+        self._linker = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+        self._linker.add_object_file(binding.ObjectFileRef.from_data(code))
+        self._linker.finalize_object()
+        self.addresses: dict[str, int] = {
+            name: self._linker.get_function_address(_symbol(name)) for name in kernels
+        }
+        self._functions = {name: _KernelFunction(at) for name, at in self.addresses.items()}
+
+    def call(self, name: str, *, thread: int = 0, **arguments: Argument) -> None:
+        """Run a kernel's single item on this thread, without the GIL."""
+        words = self.kernels[name].encode(arguments)
+        self._functions[name]((ctypes.c_int64 * len(words))(*words), 0, 1, thread)
+
+
+def _symbol(name: str) -> str:
+    return f"outrider_{name}"
+
+
+def _target_machine(isa: InstructionSet) -> binding.TargetMachine:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    return target.create_target_machine(
+        features=",".join(f"+{feature}" for feature in isa.features),
+        opt=3,
+        reloc="static" if target.name.startswith("x86") else "default",
+        codemodel="jitdefault",
+        jit=True,
+    )

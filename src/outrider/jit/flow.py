@@ -1,0 +1,87 @@
+"""Control flow in generated code.
+
+`for i in loop(n)` emits a loop that runs later. Python's own `for i in range(n)` unrolls.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from outrider.jit.emitter import VOID, builder, writing
+from outrider.jit.memory import Pointer
+from outrider.jit.values import Operand, Value, as_value
+
+
+class Variable:
+    """A value that changes inside loops and branches. LLVM keeps it in a register."""
+
+    def __init__(self, initial: Operand) -> None:
+        first = as_value(initial).raw
+        self._slot = cgutils.alloca_once(builder(), first.type)
+        builder().store(first, self._slot)
+
+    @property
+    def value(self) -> Value:
+        return Value(builder().load(self._slot))
+
+    @value.setter
+    def value(self, new: Operand) -> None:
+        builder().store(as_value(new).raw, self._slot)
+
+
+@contextmanager
+def when(condition: Value) -> Iterator[None]:
+    with builder().if_then(condition.raw):
+        yield
+
+
+@contextmanager
+def repeat_while(condition: Callable[[], Value]) -> Iterator[None]:
+    emit = builder()
+    test, body, after = (emit.append_basic_block(name) for name in ("test", "body", "after"))
+    emit.branch(test)
+    emit.position_at_end(test)
+    emit.cbranch(condition().raw, body, after)
+    emit.position_at_end(body)
+    yield
+    emit.branch(test)
+    emit.position_at_end(after)
+
+
+def loop(stop: Value | int, *, start: Value | int = 0, step: Value | int = 1) -> Iterator[Value]:
+    index = Variable(start)
+    with repeat_while(lambda: index.value < stop):
+        yield index.value
+        index.value += step
+
+
+def specialized(count: Value, most: int) -> Iterator[int]:
+    """Emit the body once for each count from 1 to `most`; the one that equals `count` runs."""
+    for known in range(1, most + 1):
+        with when(count.equals(known)):
+            yield known
+
+
+def out_of_line(body: Callable[..., None], *arguments: Value | Pointer) -> None:
+    """Emit `body(*arguments)` as a function of its own, where it has all the registers."""
+    module = builder().module
+    signature = ir.FunctionType(VOID, [argument.raw.type for argument in arguments])
+    function = ir.Function(module, signature, module.get_unique_name(builder().function.name))
+    function.linkage = "internal"
+    function.attributes.add("noinline")
+    with writing(function):
+        body(
+            *(
+                Pointer(raw, argument.element) if isinstance(argument, Pointer) else Value(raw)
+                for argument, raw in zip(arguments, function.args, strict=True)
+            )
+        )
+    builder().call(function, [argument.raw for argument in arguments])
+
+
+def call_address(address: Value, *arguments: Value | Pointer) -> None:
+    signature = ir.FunctionType(VOID, [argument.raw.type for argument in arguments])
+    function = builder().inttoptr(address.raw, signature.as_pointer())
+    builder().call(function, [argument.raw for argument in arguments])

@@ -1,0 +1,127 @@
+"""Everything that differs between processors, one object for each kind."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from numba.core import config as numba_config
+from numba.core.codegen import get_host_cpu_features
+
+from outrider.core.errors import ConfigError
+from outrider.jit.dot_products import Avx2ByteDot, Avx2NibbleDot, DotProduct, VnniDot
+from outrider.jit.emitter import F16, F32, I16, I32, VOID
+from outrider.jit.values import Value, intrinsic, select
+
+# A half's bits, moved 13 places up, read as a float that is this many times too small.
+_HALF_BIAS = 2.0**112
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class InstructionSet:
+    """The portable operations: nothing here needs FMA, half floats or a library call.
+
+    Attributes:
+        features: What LLVM may use. Code is compiled for exactly these, whatever the host has.
+        lanes: 32-bit lanes in a vector.
+        tile_rows: The most rows that a matrix tile multiplies in one sweep of the weights.
+        attention_rows: The most queries that share one sweep of the keys and values.
+        cheap_rows: About how many rows a step can take before arithmetic outweighs memory.
+        dots: The dot product for weight codes of each width in bits.
+    """
+
+    name: str
+    features: tuple[str, ...]
+    lanes: int
+    tile_rows: int
+    attention_rows: int
+    cheap_rows: int
+    dots: Mapping[int, DotProduct]
+
+    def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
+        return a * b + c
+
+    def from_half(self, bits: Value) -> Value:
+        """Finite half floats, given as 16-bit integers."""
+        wide = bits.to(I32)
+        magnitude = wide & 0x7FFF
+        normal = ((magnitude << 13) + (112 << 23)).view(F32)
+        size = select(magnitude < 0x400, magnitude.to(F32) * 2.0**-24, normal)
+        return (size.view(I32) | (wide >> 15 << 31)).view(F32)
+
+    def to_half(self, x: Value) -> Value:
+        """The bits of the nearest half float, for |x| <= 65504."""
+        size = abs(x)
+        moved = (size * (1 / _HALF_BIAS)).view(I32)
+        normal = (moved + 0xFFF + ((moved >> 13) & 1)) >> 13
+        subnormal = (size + 0.5).view(I32) & 0x7FF  # floats near 0.5 lie 2**-24 apart
+        sign = (x.view(I32) >> 16) & 0x8000
+        return (select(size < 2.0**-14, subnormal, normal) | sign).to(I16)
+
+    def pause(self) -> None:
+        """Tell the core that this thread is only waiting."""
+
+
+class _ModernX86(InstructionSet):
+    def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
+        a, b = a.spread(c.lanes), b.spread(c.lanes)
+        return intrinsic(f"llvm.fma.{c.suffix}", c.raw.type, a, b, c)
+
+    def from_half(self, bits: Value) -> Value:
+        return bits.view(F16).to(F32)
+
+    def to_half(self, x: Value) -> Value:
+        return x.to(F16).view(I16)
+
+    def pause(self) -> None:
+        intrinsic("llvm.x86.sse2.pause", VOID)
+
+
+AVX2 = _ModernX86(
+    name="avx2",
+    features=("avx2", "fma", "f16c"),
+    lanes=8,
+    tile_rows=8,
+    attention_rows=3,
+    cheap_rows=4,
+    dots={8: Avx2ByteDot(zero_point=0), 4: Avx2NibbleDot(zero_point=8)},
+)
+AVX512_VNNI = _ModernX86(
+    name="avx512-vnni",
+    features=(*AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"),
+    lanes=16,
+    tile_rows=16,
+    attention_rows=4,
+    cheap_rows=8,
+    dots={8: VnniDot(zero_point=128), 4: VnniDot(zero_point=8)},
+)
+PORTABLE = InstructionSet(
+    name="portable",
+    features=(),
+    lanes=4,
+    tile_rows=4,
+    attention_rows=2,
+    cheap_rows=1,
+    dots={8: DotProduct(zero_point=0), 4: DotProduct(zero_point=8)},
+)
+FASTEST_FIRST = {isa.name: isa for isa in (AVX512_VNNI, AVX2, PORTABLE)}
+
+
+def runnable() -> list[InstructionSet]:
+    """The sets that Numba's target allows, which `NUMBA_CPU_NAME` and its kin can narrow."""
+    flags = vars(numba_config)["CPU_FEATURES"]
+    enabled = set((get_host_cpu_features() if flags is None else flags).split(","))
+    return [
+        isa
+        for isa in FASTEST_FIRST.values()
+        if all(f"+{feature}" in enabled for feature in isa.features)
+    ]
+
+
+def choose(name: str | None) -> InstructionSet:
+    """The named set, or else the fastest that runs here."""
+    choices = runnable()
+    for isa in choices:
+        if name in (None, isa.name):
+            return isa
+    problem = "does not run on this processor" if name in FASTEST_FIRST else "is unknown"
+    names = ", ".join(isa.name for isa in choices)
+    raise ConfigError(f"instruction set {name!r} {problem}; choose from {names}")

@@ -1,0 +1,1 @@
+"""A loaded model as one object, shared by the Python API, the server and the benchmark."""

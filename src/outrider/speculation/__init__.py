@@ -1,0 +1,1 @@
+"""Guessing tokens, and choosing which guesses to verify."""

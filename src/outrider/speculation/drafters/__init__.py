@@ -1,0 +1,1 @@
+"""The sources of guesses, behind one interface."""

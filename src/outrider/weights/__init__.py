@@ -1,0 +1,1 @@
+"""Checkpoints as people store them: hub repositories, safetensors folders and GGUF files."""

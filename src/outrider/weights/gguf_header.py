@@ -1,0 +1,140 @@
+"""Parses a GGUF header, checking every count and offset against the size of the file.
+
+The `gguf` package's reader makes several arrays for each vocabulary entry, which takes seconds
+at every start, and it trusts the counts that it reads.
+"""
+
+import math
+import mmap
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
+
+from outrider.core.arrays import round_up
+from outrider.core.errors import ModelError
+
+_SCALAR_CODES = {
+    GGUFValueType.UINT8: "B",
+    GGUFValueType.INT8: "b",
+    GGUFValueType.UINT16: "H",
+    GGUFValueType.INT16: "h",
+    GGUFValueType.UINT32: "I",
+    GGUFValueType.INT32: "i",
+    GGUFValueType.UINT64: "Q",
+    GGUFValueType.INT64: "q",
+    GGUFValueType.FLOAT32: "f",
+    GGUFValueType.FLOAT64: "d",
+    GGUFValueType.BOOL: "?",
+}
+_MAX_HEADER_BYTES = 256 << 20
+_MAX_ENTRIES = 1 << 22
+_MAX_DIMENSIONS = 4
+
+
+@dataclass(frozen=True)
+class TensorEntry:
+    name: str
+    type: GGMLQuantizationType
+    shape: tuple[int, ...]
+    start: int
+
+
+def read_header(path: Path) -> tuple[dict[str, Any], list[TensorEntry]]:
+    """The metadata, and where each tensor lies. Shapes are in NumPy's order."""
+    try:
+        with path.open("rb") as file:
+            if file.read(4) != b"GGUF":
+                raise ModelError(f"{path} is not a GGUF file; give a GGUF file or a model folder")
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return _Parser(path, data).header()
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+
+
+class _Parser:
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self._path = path
+        self._data = data
+        self._offset = 4
+
+    def header(self) -> tuple[dict[str, Any], list[TensorEntry]]:
+        version = self._scalar("I")
+        if version not in (2, 3):
+            raise ModelError(f"{self._path} is GGUF version {version}; supported are 2 and 3")
+        tensor_count, field_count = self._count(), self._count()
+        metadata = {self._string(): self._value(self._scalar("I")) for _ in range(field_count)}
+        entries = [self._tensor_entry() for _ in range(tensor_count)]
+        return metadata, self._place(entries, metadata.get("general.alignment", 32))
+
+    def _tensor_entry(self) -> TensorEntry:
+        name, dimensions = self._string(), self._scalar("I")
+        if not 1 <= dimensions <= _MAX_DIMENSIONS:
+            self._damaged(f"tensor {name!r} has {dimensions} dimensions")
+        shape = self._scalars("Q", dimensions)[::-1]
+        type_id, offset = self._scalar("I"), self._scalar("Q")
+        if type_id not in GGML_QUANT_SIZES:
+            raise ModelError(f"{self._path}: tensor {name!r} has the unknown type {type_id}")
+        return TensorEntry(name, GGMLQuantizationType(type_id), shape, offset)
+
+    def _place(self, entries: list[TensorEntry], alignment: object) -> list[TensorEntry]:
+        if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
+            self._damaged(f"its alignment is {alignment!r}")
+        data_start, end = round_up(self._offset, alignment), 0
+        for entry in sorted(entries, key=lambda entry: entry.start):
+            block_size, block_bytes = GGML_QUANT_SIZES[entry.type]
+            if entry.shape[-1] % block_size:
+                self._damaged(f"the rows of tensor {entry.name!r} are not whole blocks")
+            if entry.start % alignment or entry.start < end:
+                self._damaged(f"tensor {entry.name!r} is misaligned or overlaps another")
+            end = entry.start + math.prod(entry.shape) // block_size * block_bytes
+        if entries and data_start + end > len(self._data):
+            raise ModelError(
+                f"{self._path} is truncated: it has {len(self._data):,} of "
+                f"{data_start + end:,} bytes; download it again"
+            )
+        return [TensorEntry(e.name, e.type, e.shape, data_start + e.start) for e in entries]
+
+    def _value(self, kind: GGUFValueType) -> Any:
+        if kind == GGUFValueType.STRING:
+            return self._string()
+        if kind != GGUFValueType.ARRAY:
+            return self._scalar(self._code(kind))
+        element, count = self._scalar("I"), self._count()
+        if element == GGUFValueType.STRING:
+            return [self._string() for _ in range(count)]
+        return list(self._scalars(self._code(element), count))
+
+    def _code(self, kind: GGUFValueType) -> str:
+        if kind not in _SCALAR_CODES:
+            self._damaged(f"a metadata value has the unexpected type {kind}")
+        return _SCALAR_CODES[kind]
+
+    def _count(self) -> int:
+        count: int = self._scalar("Q")
+        if count > _MAX_ENTRIES:
+            self._damaged(f"its header claims {count:,} entries")
+        return count
+
+    def _string(self) -> str:
+        return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
+
+    def _scalar(self, code: str) -> Any:
+        return self._scalars(code, 1)[0]
+
+    def _scalars(self, code: str, count: int) -> tuple[Any, ...]:
+        layout = f"<{count}{code}"
+        return struct.unpack(layout, self._take(struct.calcsize(layout)))
+
+    def _take(self, count: int) -> bytes:
+        start, self._offset = self._offset, self._offset + count
+        if self._offset > len(self._data):
+            raise ModelError(f"{self._path} is truncated or damaged: its header runs past its end")
+        if self._offset > _MAX_HEADER_BYTES:
+            self._damaged(f"its header is longer than {_MAX_HEADER_BYTES >> 20} MiB")
+        return self._data[start : self._offset]
+
+    def _damaged(self, detail: str) -> NoReturn:
+        raise ModelError(f"{self._path} is damaged: {detail}")
