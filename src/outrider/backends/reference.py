@@ -1,6 +1,6 @@
 """The slow and obvious back end, in NumPy. The fast ones are checked against it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 
 import numpy as np
@@ -34,8 +34,8 @@ class ReferenceProgram:
                     logits.append(row)
         return np.array(logits, np.float32).reshape(-1, self._architecture.vocab_size)
 
-    def discard_pages(self, first: int) -> None:
-        self._stored = {slot: entry for slot, entry in self._stored.items() if slot[1] < first}
+    def discard_pages(self, pages: Collection[int]) -> None:
+        self._stored = {slot: entry for slot, entry in self._stored.items() if slot[1] not in pages}
 
     def embed(self, table: Matrix) -> FloatArray:
         return np.asarray(self._weight(table.name)[self._token])

@@ -28,8 +28,9 @@ def lazy_floats(*shape: int) -> FloatArray:
     return np.frombuffer(reserve(4 * count), np.float32, count).reshape(shape)
 
 
-def advise(memory: mmap.mmap, advice: str, start: int = 0) -> None:
-    """Pass `madvise` a hint about everything from `start` on, where the system knows the hint."""
-    if hasattr(mmap, advice) and start < len(memory):
+def advise(memory: mmap.mmap, advice: str, start: int = 0, stop: int | None = None) -> None:
+    """Give `madvise` a hint, where the system knows it."""
+    stop = len(memory) if stop is None else stop
+    if hasattr(mmap, advice) and start < stop:
         with contextlib.suppress(OSError):
-            memory.madvise(getattr(mmap, advice), start, len(memory) - start)
+            memory.madvise(getattr(mmap, advice), start, stop - start)

@@ -1,5 +1,6 @@
 """What the layers above a back end may ask of it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -22,8 +23,8 @@ class Program(Protocol):
     def run(self, batch: Batch) -> FloatArray:
         """Logits, a row for each output of each segment. The next run overwrites them."""
 
-    def discard_pages(self, first: int) -> None:
-        """Nobody holds the pages from `first` on, so their memory may go back to the system."""
+    def discard_pages(self, pages: Collection[int]) -> None:
+        """Nobody holds these pages any more, so their memory may go back to the system."""
 
 
 class Draw(Protocol):

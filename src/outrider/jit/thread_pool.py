@@ -24,7 +24,10 @@ ONCE: Counter = np.ones(1, np.int64)
 
 def pool_kernels(isa: InstructionSet) -> dict[str, Kernel]:
     """What a library must hold for a pool to run on it."""
-    return {"lead": Kernel(partial(replay.lead, isa)), "follow": Kernel(partial(replay.follow, isa))}
+    return {
+        "lead": Kernel(partial(replay.lead, isa)),
+        "follow": Kernel(partial(replay.follow, isa)),
+    }
 
 
 @dataclass(frozen=True)

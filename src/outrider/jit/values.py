@@ -149,7 +149,9 @@ def vector_type(element: ir.Type, lanes: int) -> ir.Type:
 
 def constant(number: float, element: ir.Type, lanes: int = 1) -> Value:
     scalar = ir.Constant(element, float(number) if element == F32 else number)
-    return Value(ir.Constant(vector_type(element, lanes), [scalar] * lanes) if lanes > 1 else scalar)
+    return Value(
+        ir.Constant(vector_type(element, lanes), [scalar] * lanes) if lanes > 1 else scalar
+    )
 
 
 def as_value(operand: Operand) -> Value:

@@ -25,7 +25,7 @@ class RopeScaling(BaseModel):
 def rope_frequencies(head_size: int, theta: float, scaling: RopeScaling) -> FloatArray:
     """In float32 throughout, as the models were trained."""
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
-    frequencies: FloatArray = 1 / np.float32(scaling.rope_theta or theta) ** exponents
+    frequencies = (1 / np.float32(scaling.rope_theta or theta) ** exponents).astype(np.float32)
     slowed = frequencies / np.float32(scaling.factor)
     if scaling.rope_type == "linear":
         return slowed
@@ -33,5 +33,5 @@ def rope_frequencies(head_size: int, theta: float, scaling: RopeScaling) -> Floa
         # Pairs that turn often within the original context keep their speed; the rest slow down.
         turns = frequencies * scaling.original_max_position_embeddings / (2 * math.pi)
         kept = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
-        return (kept * frequencies + (1 - kept) * slowed).astype(np.float32)
+        return np.asarray(kept * frequencies + (1 - kept) * slowed, np.float32)
     return frequencies

@@ -48,7 +48,9 @@ def open_gguf(name: str, path: Path) -> Checkpoint:
     tensors = {}
     for entry in entries:
         if not can_decode(entry.type) or (len(entry.shape) == 1 and entry.type not in FLOAT_TYPES):
-            raise ModelError(f"{path}: tensor {entry.name} has the unsupported type {entry.type.name}")
+            raise ModelError(
+                f"{path}: tensor {entry.name} has the unsupported type {entry.type.name}"
+            )
         read = file_reader(path, entry.start)
         tensor = StoredTensor(name=entry.name, type=entry.type, shape=entry.shape, read=read)
         tensors[_hugging_face_name(entry.name)] = tensor

@@ -48,7 +48,9 @@ def check(library: Library) -> None:
         plan = WeightPlan(library.isa, inventory, tensors, None)
         weights = np.frombuffer(b"".join(plan.pack(1, lambda _: None)), np.uint8)
         for full_precision, tolerance in ((True, 1e-4), (False, 0.05)):
-            program = CpuProgram(backend.pool, architecture, plan, weights, capacity, full_precision)
+            program = CpuProgram(
+                backend.pool, architecture, plan, weights, capacity, full_precision
+            )
             error = np.linalg.norm(program.run(batch) - expected) / np.linalg.norm(expected)
             if not error < tolerance:
                 sys.exit(f"the self-check failed for {kind.name}, off by {error:.2g}")

@@ -1,7 +1,8 @@
 """The memory behind the pages of keys and values, and the rotations of their positions."""
 
 import mmap
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import groupby
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from outrider.core.arrays import ByteArray, advise, lazy_floats, reserve, round_
 from outrider.core.ops import Attention
 
 _POSITIONS_PER_FILL = 256
+# The first pages are handed out first, so their memory is kept for the next request.
+_WARM_BYTES = 64 << 20
 
 
 def page_bytes(kv: KvFormat, layers: Sequence[Attention]) -> int:
@@ -35,8 +38,14 @@ class KvPool:
     def start_of(self, layer: Attention) -> ByteArray:
         return self.data[self._offsets[layer] :]
 
-    def discard_pages(self, first: int) -> None:
-        advise(self._memory, "MADV_DONTNEED", round_up(first * self.page_bytes, mmap.PAGESIZE))
+    def discard_pages(self, pages: Collection[int]) -> None:
+        cold = sorted(page for page in pages if page * self.page_bytes >= _WARM_BYTES)
+        for _, numbered in groupby(enumerate(cold), key=lambda pair: pair[1] - pair[0]):
+            run = [page for _, page in numbered]
+            # Rounded inwards, because the system's pages straddle ours.
+            start = round_up(run[0] * self.page_bytes, mmap.PAGESIZE)
+            stop = (run[-1] + 1) * self.page_bytes // mmap.PAGESIZE * mmap.PAGESIZE
+            advise(self._memory, "MADV_DONTNEED", start, stop)
 
 
 class Rotations:

@@ -1,5 +1,7 @@
 """One model on the CPU: a recorded pass, with the weights and the memory that it runs on."""
 
+from collections.abc import Collection
+
 import numpy as np
 import xxhash
 
@@ -50,8 +52,8 @@ class CpuProgram:
         self._pool.replay(self._table)
         return self._logits[: self._batch.outputs[0]]
 
-    def discard_pages(self, first: int) -> None:
-        self.kv_pool.discard_pages(first)
+    def discard_pages(self, pages: Collection[int]) -> None:
+        self.kv_pool.discard_pages(pages)
 
     def fingerprint(self) -> str:
         """Tells one set of weights from another, by a sample that spans them all."""
@@ -62,5 +64,9 @@ class CpuProgram:
         """Only read what a pass reads, on the same threads: no pass can be faster."""
         work = Work(ONCE, self.plan.streamed_size // _READ_ITEM_BYTES, grain=4)
         sink = np.zeros(1, np.int64)
-        arguments = {"data": self._weights, "item_bytes": _READ_ITEM_BYTES, "sink": sink}
-        self._pool.replay(Table(self._pool.library, [KernelCall("read_through", work, arguments)]))
+        call = KernelCall(
+            "read_through",
+            work,
+            {"data": self._weights, "item_bytes": _READ_ITEM_BYTES, "sink": sink},
+        )
+        self._pool.replay(Table(self._pool.library, [call]))

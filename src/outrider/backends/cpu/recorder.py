@@ -117,7 +117,9 @@ class Recorder:
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         gate, up = _computed(gate), _computed(up)
-        return _by_block("swiglu", up, gate=gate, gate_stride=gate.stride, up=up, up_stride=up.stride)
+        return _by_block(
+            "swiglu", up, gate=gate, gate_stride=gate.stride, up=up, up_stride=up.stride
+        )
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         return self._multiply(x, (matrix,), _computed(residual) if residual else None)[0]

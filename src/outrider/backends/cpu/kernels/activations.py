@@ -29,7 +29,9 @@ class Activations:
     def tile(self, base: Pointer, blocks: Value, first_row: Value) -> Pointer:
         return base + first_row * blocks * self.record_bytes
 
-    def record(self, base: Pointer, rows: Value, blocks: Value, row: Value, block: Value) -> Pointer:
+    def record(
+        self, base: Pointer, rows: Value, blocks: Value, row: Value, block: Value
+    ) -> Pointer:
         within = row % self.isa.tile_rows
         height = minimum(rows - (row - within), self.isa.tile_rows)
         return self.tile(base, blocks, row - within) + (block * height + within) * self.record_bytes

@@ -1,0 +1,109 @@
+"""What each command does. Replies go to standard output, and everything else to standard error."""
+
+import contextlib
+import dataclasses
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+
+from outrider.bench.report import run_benchmark
+from outrider.bench.workloads import built_in_workloads, read_workload
+from outrider.cli.options import config_from, params_from
+from outrider.core.errors import ConfigError, RequestError
+from outrider.core.params import SamplingParams
+from outrider.core.results import join_chunks
+from outrider.service.loader import load
+from outrider.service.service import Service
+
+
+def serve(arguments: Namespace) -> None:
+    from outrider.server.listener import http_server, listen, url_of  # slow to import
+
+    if not 0 <= arguments.port <= 65535:
+        raise ConfigError(f"--port must be from 0 to 65535, not {arguments.port}")
+    with listen(arguments.host, arguments.port) as listener, _started(arguments) as service:
+        server, url = http_server(service), url_of(listener)
+        if service.model.chat_template:
+            route = "chat/completions"
+            body = '{"messages": [{"role": "user", "content": "Why is the sky blue?"}]}'
+        else:
+            route, body = "completions", '{"prompt": "The sky is blue because"}'
+        _note(f"Serving   {url}\n\nTry:\n  curl {url}/v1/{route} \\\n    -d '{body}'")
+        server.run([listener])
+
+
+def generate(arguments: Namespace) -> None:
+    params = params_from(arguments)
+    text = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
+    with _started(arguments) as service:
+        _print_reply(service, service.prompts.encode(text), params)
+
+
+def chat(arguments: Namespace) -> None:
+    params = params_from(arguments)
+    messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    with _started(arguments) as service:
+        if service.model.chat_template is None:
+            raise ConfigError("this model has no chat template: give one with --chat-template")
+        for line in _typed_lines():
+            turn = [*messages, {"role": "user", "content": line}]
+            try:
+                reply = _print_reply(service, service.prompts.encode_chat(turn), params)
+            except RequestError as error:
+                _note(f"error: {error}")
+            except KeyboardInterrupt:
+                _note("\n[interrupted; that turn is forgotten]")
+            else:
+                messages = [*turn, {"role": "assistant", "content": reply}]
+
+
+def bench(arguments: Namespace) -> None:
+    params = dataclasses.replace(params_from(arguments), seed=arguments.seed or 0)
+    if arguments.count < 1:
+        raise ConfigError(f"--count must be at least 1, not {arguments.count}")
+    workloads = [read_workload(path, arguments.count) for path in arguments.prompts or ()]
+    with _started(arguments) as service:
+        report = run_benchmark(service, workloads or built_in_workloads(arguments.count), params)
+    print(json.dumps(dataclasses.asdict(report)) if arguments.json else "\n".join(report.lines()))
+
+
+def _started(arguments: Namespace) -> contextlib.closing[Service]:
+    service = Service(load(config_from(arguments)))
+    _note("\n".join(service.summary()))
+    return contextlib.closing(service)
+
+
+def _print_reply(service: Service, prompt: list[int], params: SamplingParams) -> str:
+    chunks = []
+    with contextlib.closing(service.stream(prompt, params)) as stream:
+        for chunk in stream:
+            print(chunk.text, end="", flush=True)
+            chunks.append(chunk)
+    print(flush=True)
+    reply = join_chunks(chunks)
+    stats = reply.stats
+    _note(
+        f"[{stats.completion_tokens} tokens, {stats.tokens_per_second:.1f} tokens/s, "
+        f"{stats.accepted_tokens} of {stats.drafted_tokens} drafts accepted]"
+    )
+    return reply.text
+
+
+def _typed_lines() -> Iterator[str]:
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 (gives `input` line editing and history)
+        _note("Ctrl-C stops a reply, and Ctrl-D leaves.")
+    while True:
+        try:
+            line = input("> " if interactive else "")
+        except EOFError:
+            return
+        if line.strip():
+            yield line
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,86 @@
+"""Parses the command line, and turns failures into one line and an exit status."""
+
+import argparse
+import logging
+import os
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from typing import NoReturn
+
+from outrider.cli.options import add_model_options, add_sampling_options
+from outrider.core.errors import OutriderError
+
+_INTERRUPTED = 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message} (see {self.prog} --help)\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="outrider",
+        description="Speculative decoding: the same output as plain decoding, sooner.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"outrider {version('outrider')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        add_model_options(subparser)
+        return subparser
+
+    serve = command("serve", "Serve a model through the OpenAI API.")
+    serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    serve.add_argument("--port", type=int, default=8000, help="default: %(default)s")
+
+    generate = command("generate", "Continue one prompt.")
+    generate.add_argument("prompt", metavar="PROMPT", help="the text, or - for standard input")
+    add_sampling_options(generate, max_tokens=256)
+
+    chat = command("chat", "Talk to a model in the terminal.")
+    chat.add_argument("--system", metavar="TEXT", help="the system message")
+    add_sampling_options(chat, max_tokens=None)
+
+    bench = command("bench", "Measure steps, plain decoding and speculation on this machine.")
+    bench.add_argument(
+        "--prompts",
+        type=Path,
+        action="append",
+        metavar="FILE",
+        help='JSON lines with "messages"; may be repeated (default: a few built in)',
+    )
+    bench.add_argument(
+        "--count", type=int, default=10, metavar="N", help="prompts from each file (default: 10)"
+    )
+    bench.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    add_sampling_options(bench, max_tokens=128)
+    return parser
+
+
+def main() -> None:
+    arguments = build_parser().parse_args()
+    logging.basicConfig(format="%(message)s")
+    # NumPy's BLAS is never used, and its threads would only take memory.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        from outrider.cli import commands  # slow to import, so not for --help
+
+        getattr(commands, arguments.command)(arguments)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (OutriderError, OSError, UnicodeError) as error:
+        _fail(str(error))
+    except MemoryError:
+        _fail("not enough memory; try a smaller model, --quantization q4_0 or --max-model-len")
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+
+
+def _fail(message: str) -> NoReturn:
+    """A message may quote a file, whose line breaks and escape codes must not be obeyed."""
+    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)
+    sys.exit(f"error: {shown}")

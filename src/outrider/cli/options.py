@@ -1,0 +1,76 @@
+"""Flags that several commands share."""
+
+import argparse
+from dataclasses import fields
+from typing import get_args
+
+from outrider.core.config import Config, Quantization, SpeculationMode
+from outrider.core.params import SamplingParams
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub id, a folder or a GGUF file")
+    add = parser.add_argument_group("model options").add_argument
+    add("--draft", metavar="MODEL", help="a smaller model with the same vocabulary")
+    add(
+        "--speculation",
+        choices=get_args(SpeculationMode),
+        help="verify the likely drafts (auto, the default), all of them (fixed) or none (off)",
+    )
+    add(
+        "--max-draft-tokens",
+        type=int,
+        metavar="N",
+        help="the most drafts for a request in one step (default: 15, or 4 when fixed)",
+    )
+    add(
+        "--no-lookup",
+        dest="lookup",
+        action="store_false",
+        help="do not draft by copying from earlier in the request",
+    )
+    add(
+        "--quantization",
+        type=str.lower,
+        choices=get_args(Quantization),
+        help="what float weights become (default: q8_0; a GGUF file runs as stored)",
+    )
+    add("--threads", type=int, metavar="N", help="default: the cores that this process may use")
+    add(
+        "--max-model-len",
+        type=int,
+        metavar="N",
+        help="the longest prompt plus reply, in tokens (default: the longest that fits)",
+    )
+    add("--chat-template", metavar="FILE", help="a Jinja template in place of the model's own")
+    add(
+        "--instruction-set",
+        metavar="NAME",
+        help="avx512-vnni, avx2 or portable (default: the fastest that runs here)",
+    )
+
+
+def add_sampling_options(parser: argparse.ArgumentParser, max_tokens: int | None) -> None:
+    add = parser.add_argument_group("sampling options").add_argument
+    limit = f"the longest reply (default: {max_tokens or 'the rest of the context'})"
+    add("--max-tokens", type=int, metavar="N", default=max_tokens, help=limit)
+    add("--temperature", type=float, metavar="T", default=0.0, help="default: 0, which is greedy")
+    add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
+    add(
+        "--top-p", type=float, metavar="P", help="sample from the likeliest tokens that add up to P"
+    )
+    add("--min-p", type=float, metavar="P", help="drop tokens below P times the likeliest")
+    add("--repetition-penalty", type=float, metavar="X", help="above 1 discourages repeats")
+    add("--seed", type=int, metavar="N", help="fixes a sampled reply")
+    add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+
+
+def config_from(arguments: argparse.Namespace) -> Config:
+    given = {field.name: getattr(arguments, field.name, None) for field in fields(Config)}
+    return Config(**{name: value for name, value in given.items() if value is not None})
+
+
+def params_from(arguments: argparse.Namespace) -> SamplingParams:
+    names = {field.name for field in fields(SamplingParams)} - {"speculation"}
+    given = {name: getattr(arguments, name, None) for name in names}
+    return SamplingParams(**{name: value for name, value in given.items() if value is not None})

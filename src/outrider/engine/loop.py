@@ -1,0 +1,68 @@
+"""Runs an engine on a thread of its own, which sleeps while there is nothing to do."""
+
+import logging
+import sys
+import threading
+from collections.abc import Iterable
+
+from outrider.core.errors import EngineError, first_line
+from outrider.engine.engine import Engine
+from outrider.engine.request import Request
+
+logger = logging.getLogger(__name__)
+
+# After each pass the engine needs the GIL back, and Python's default wait is a whole draft pass.
+_SWITCH_INTERVAL_SECONDS = 0.0005
+
+
+class EngineLoop:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._arrivals: list[Request] = []
+        self._end: str | None = None
+        self._changed = threading.Condition()
+        sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_INTERVAL_SECONDS))
+        self._thread = threading.Thread(target=self._run, name="outrider-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def alive(self) -> bool:
+        return self._end is None
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        """Each request's listener will hear a last chunk or an error, unless it is cancelled."""
+        with self._changed:
+            if self._end is not None:
+                raise EngineError(self._end)
+            self._arrivals += requests
+            self._changed.notify()
+
+    def close(self) -> None:
+        self._stop("the engine is closed")
+        if self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while self._wait_for_work():
+                self.engine.step()
+        except Exception as error:
+            logger.exception("The engine failed")
+            self._stop(f"the engine failed: {first_line(error)}")
+        scheduler = self.engine.scheduler
+        for request in (*scheduler.running, *scheduler.waiting, *self._arrivals):
+            request.listener(EngineError(self._end))
+
+    def _wait_for_work(self) -> bool:
+        with self._changed:
+            while self.alive and not self._arrivals and self.engine.scheduler.idle:
+                self._changed.wait()
+            for request in self._arrivals:
+                self.engine.add(request)
+            self._arrivals.clear()
+            return self.alive
+
+    def _stop(self, reason: str) -> None:
+        with self._changed:
+            self._end = self._end or reason
+            self._changed.notify()

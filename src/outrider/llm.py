@@ -1,0 +1,134 @@
+"""The Python API."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, Generator, Sequence
+from typing import Self, TypeGuard, cast, overload
+
+from outrider.core.config import Config, Quantization, SpeculationMode
+from outrider.core.params import SamplingParams
+from outrider.core.results import Chunk, Completion
+from outrider.service.loader import load
+from outrider.service.prompts import Prompt
+from outrider.service.service import Service
+from outrider.text.chat_template import Message
+
+_DEFAULTS = SamplingParams()
+
+
+class LLM:
+    """A loaded model. Calls from any number of threads and tasks share its batches.
+
+    A prompt is text or a list of token ids. Leaving a stream early, or cancelling a task, cancels
+    its request.
+
+    Args:
+        model: A hub id, a folder of safetensors, or a GGUF file.
+        draft: A smaller model with the same vocabulary, in any of the same forms.
+        speculation: "auto" verifies the likely drafts, "fixed" all of them, and "off" none.
+        max_draft_tokens: The most drafts for a request in one step: 15, or 4 when fixed.
+        lookup: Whether to draft by copying from earlier in the request.
+        quantization: What float weights become. By default safetensors become q8_0, and a GGUF
+            file runs as stored. "none" keeps the stored weights and computes in float32.
+        threads: By default, the cores that this process may use.
+        max_model_len: The longest prompt plus reply. By default, the longest that fits.
+        chat_template: A Jinja file, or its text, in place of the model's own template.
+        instruction_set: "avx512-vnni", "avx2" or "portable". By default, the fastest that runs.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        draft: str | os.PathLike[str] | None = None,
+        speculation: SpeculationMode = "auto",
+        max_draft_tokens: int | None = None,
+        lookup: bool = True,
+        quantization: Quantization | None = None,
+        threads: int | None = None,
+        max_model_len: int | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+        instruction_set: str | None = None,
+    ) -> None:
+        config = Config(
+            model=os.fspath(model),
+            draft=None if draft is None else os.fspath(draft),
+            speculation=speculation,
+            max_draft_tokens=max_draft_tokens,
+            lookup=lookup,
+            quantization=quantization,
+            threads=threads,
+            max_model_len=max_model_len,
+            chat_template=None if chat_template is None else os.fspath(chat_template),
+            instruction_set=instruction_set,
+        )
+        self._service = Service(load(config))
+        self._prompts = self._service.prompts
+
+    @overload
+    def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Completion: ...
+
+    @overload
+    def generate(
+        self, prompt: list[str] | list[list[int]], params: SamplingParams | None = None
+    ) -> list[Completion]: ...
+
+    def generate(
+        self, prompt: Prompt | list[str] | list[list[int]], params: SamplingParams | None = None
+    ) -> Completion | list[Completion]:
+        """Continue a prompt, or each of a list of prompts as one batch."""
+        completions = self._service.complete(self._encode_each(prompt), params or _DEFAULTS)
+        return completions if _is_batch(prompt) else completions[0]
+
+    def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Completion:
+        """Answer a conversation of `{"role": ..., "content": ...}` messages."""
+        return self._service.complete([self._prompts.encode_chat(messages)], params or _DEFAULTS)[0]
+
+    def stream(
+        self, prompt: Prompt, params: SamplingParams | None = None
+    ) -> Generator[Chunk, None, None]:
+        return self._service.stream(self._prompts.encode(prompt), params or _DEFAULTS)
+
+    def stream_chat(
+        self, messages: Sequence[Message], params: SamplingParams | None = None
+    ) -> Generator[Chunk, None, None]:
+        return self._service.stream(self._prompts.encode_chat(messages), params or _DEFAULTS)
+
+    async def agenerate(self, prompt: Prompt, params: SamplingParams | None = None) -> Completion:
+        """Continue one prompt. Gather several calls to run them as a batch."""
+        tokens = await asyncio.to_thread(self._prompts.encode, prompt)
+        return await self._service.acomplete(tokens, params or _DEFAULTS)
+
+    async def achat(
+        self, messages: Sequence[Message], params: SamplingParams | None = None
+    ) -> Completion:
+        tokens = await asyncio.to_thread(self._prompts.encode_chat, messages)
+        return await self._service.acomplete(tokens, params or _DEFAULTS)
+
+    def astream(
+        self, prompt: Prompt, params: SamplingParams | None = None
+    ) -> AsyncGenerator[Chunk, None]:
+        return self._service.astream(self._prompts.encode(prompt), params or _DEFAULTS)
+
+    def astream_chat(
+        self, messages: Sequence[Message], params: SamplingParams | None = None
+    ) -> AsyncGenerator[Chunk, None]:
+        return self._service.astream(self._prompts.encode_chat(messages), params or _DEFAULTS)
+
+    def close(self) -> None:
+        """Stop the threads. Requests under way end with an `EngineError`."""
+        self._service.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _encode_each(self, prompt: object) -> list[list[int]]:
+        prompts = prompt if _is_batch(prompt) else [cast(Prompt, prompt)]
+        return [self._prompts.encode(each) for each in prompts]
+
+
+def _is_batch(prompt: object) -> TypeGuard[Sequence[Prompt]]:
+    return isinstance(prompt, list | tuple) and all(isinstance(p, Sequence) for p in prompt)

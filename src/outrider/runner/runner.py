@@ -1,0 +1,41 @@
+"""Extends sequences through one model. The target and a draft model have a runner each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from outrider.cache.pages import PagePool, SequenceState
+from outrider.core.arrays import FloatArray
+from outrider.core.backend import Capacity, Program
+from outrider.core.batch import Segment
+
+
+@dataclass(frozen=True, slots=True)
+class Extension:
+    """Append `tokens` to a state that has reserved room, and get logits for the last `outputs`."""
+
+    state: SequenceState
+    tokens: Sequence[int]
+    outputs: int
+
+
+class Runner:
+    def __init__(self, program: Program, capacity: Capacity, vocab_size: int) -> None:
+        """Logits are cut to `vocab_size`, so that a model's padding rows are never sampled."""
+        self.capacity = capacity
+        self.vocab_size = vocab_size
+        self.pages = PagePool(capacity.pages, program.discard_pages)
+        self._program = program
+
+    def new_state(self) -> SequenceState:
+        return SequenceState(self.pages)
+
+    def forward(self, extensions: Sequence[Extension]) -> list[FloatArray]:
+        """Each extension's logits, which are valid until the next call."""
+        logits = self._program.run(
+            [Segment(e.tokens, e.state.length, e.state.pages, e.outputs) for e in extensions]
+        )
+        for extension in extensions:
+            extension.state.length += len(extension.tokens)
+        bounds = accumulate((extension.outputs for extension in extensions), initial=0)
+        return [logits[start:stop, : self.vocab_size] for start, stop in pairwise(bounds)]

@@ -1,0 +1,49 @@
+"""The socket and the HTTP loop."""
+
+import errno
+import os
+import socket
+
+import uvicorn
+
+from outrider.core.errors import ConfigError
+from outrider.server.app import create_app
+from outrider.service.service import Service
+
+_SHUTDOWN_GRACE_SECONDS = 5
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Take the port before the model loads, so that a busy one is reported at once."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        address = socket.getaddrinfo(host or None, port, family, flags=socket.AI_PASSIVE)[0][4]
+        listener = socket.create_server(address, family=family, backlog=2048)
+    except (socket.gaierror, UnicodeError):
+        raise ConfigError(f"cannot listen on {host!r}: no such host") from None
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise ConfigError(
+                f"port {port} is already in use; choose another with --port"
+            ) from None
+        raise ConfigError(
+            f"cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}"
+        ) from None
+    # Connections inherit this, so that each streamed event leaves at once.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def http_server(service: Service) -> uvicorn.Server:
+    settings = uvicorn.Config(
+        create_app(service),
+        log_level="warning",
+        lifespan="off",
+        timeout_graceful_shutdown=_SHUTDOWN_GRACE_SECONDS,
+    )
+    return uvicorn.Server(settings)

@@ -1,0 +1,50 @@
+"""Fits the context and the pool of pages to the memory that is left beside the weights."""
+
+from dataclasses import dataclass
+
+from outrider.core.arrays import ceil_div
+from outrider.core.batch import PAGE_TOKENS
+from outrider.core.config import Config
+from outrider.core.errors import ConfigError
+from outrider.core.progress import format_bytes
+
+# For scratch buffers, the HTTP server and the requests' own state.
+_WORKING_BYTES = 300_000_000
+_SHARE_FOR_PAGES = 0.85
+_SHORTEST_DEFAULT_CONTEXT = 256
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    context: int
+    pages: int
+
+
+def plan_memory(
+    config: Config, *, available: int, weight_bytes: int, page_bytes: int, model_context: int
+) -> MemoryPlan:
+    """`weight_bytes` and `page_bytes` count the draft model too."""
+    if config.max_model_len and config.max_model_len > model_context:
+        raise ConfigError(
+            f"--max-model-len {config.max_model_len} is longer than "
+            f"the model's own context of {model_context} tokens"
+        )
+    fitting_pages = int(
+        (available - weight_bytes - _WORKING_BYTES) * _SHARE_FOR_PAGES // page_bytes
+    )
+    fitting_tokens = fitting_pages * PAGE_TOKENS
+    needed_tokens = config.max_model_len or min(model_context, _SHORTEST_DEFAULT_CONTEXT)
+    if fitting_tokens < needed_tokens:
+        kv_bytes = ceil_div(needed_tokens, PAGE_TOKENS) * page_bytes
+        advice = "a smaller model or --quantization q4_0"
+        if fitting_tokens > 0:
+            advice = f"--max-model-len {fitting_tokens}, {advice}"
+        raise ConfigError(
+            f"not enough memory: the weights need {format_bytes(weight_bytes)}, a context of "
+            f"{needed_tokens} tokens {format_bytes(kv_bytes / _SHARE_FOR_PAGES)} and the rest "
+            f"{format_bytes(_WORKING_BYTES)}, but {format_bytes(available)} is available; "
+            f"try {advice}"
+        )
+    context = config.max_model_len or min(model_context, fitting_tokens)
+    most_ever_used = config.max_running_requests * (ceil_div(context, PAGE_TOKENS) + 1)
+    return MemoryPlan(context, min(fitting_pages, most_ever_used))

@@ -1,0 +1,31 @@
+"""Whether a draft model speaks the target's language."""
+
+from outrider.core.errors import ModelError
+from outrider.text.tokenizer import Tokenizer
+
+_ADVICE = "choose a draft from the target's own family, or leave out the draft to use lookup alone"
+
+
+def require_same_vocabulary(target: Tokenizer, draft: Tokenizer, draft_name: str) -> None:
+    """Every shared id must mean the same bytes. Either side may have more added tokens."""
+    refusal = f"the draft {draft_name} does not share the target's vocabulary"
+    shared = min(len(target.pieces), len(draft.pieces))
+    differing = [i for i in range(shared) if target.pieces[i] != draft.pieces[i]]
+    if differing:
+        first = differing[0]
+        raise ModelError(
+            f"{refusal}: {len(differing):,} of {shared:,} tokens differ, the first being id "
+            f"{first}, {_shown(target, first)} in the target and {_shown(draft, first)} in the "
+            f"draft; {_ADVICE}"
+        )
+    for role, tokenizer in (("target", target), ("draft", draft)):
+        extra = [i for i in range(shared, len(tokenizer.pieces)) if i not in tokenizer.added]
+        if extra:
+            raise ModelError(
+                f"{refusal}: only the {role} has {len(extra):,} more tokens, the first being id "
+                f"{extra[0]}, {_shown(tokenizer, extra[0])}; {_ADVICE}"
+            )
+
+
+def _shown(tokenizer: Tokenizer, token: int) -> str:
+    return repr(tokenizer.pieces[token].decode(errors="backslashreplace"))
