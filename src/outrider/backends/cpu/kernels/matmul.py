@@ -14,7 +14,7 @@ from outrider.jit.emitter import F32, I8, I32
 from outrider.jit.flow import Variable, loop, out_of_line, specialized, when
 from outrider.jit.kernel import Bytes, Floats, Int, Ints, Task
 from outrider.jit.memory import Pointer
-from outrider.jit.values import Value, constant, minimum, select
+from outrider.jit.values import Value, constant, maximum, minimum, select
 from outrider.weights.quantization import BLOCK
 
 CACHE_LINE = 64
@@ -36,14 +36,14 @@ def matmul(
     out: Floats,
     stride: Int,
 ) -> None:
-    """An item is a panel. `residual` may be null."""
+    """An item is a panel. There may be no rows, and `residual` may be null."""
     lanes, tile_rows = panels.isa.lanes, panels.isa.tile_rows
     panel_bytes = blocks * panels.block_bytes
     tiles = (rows[0] + (tile_rows - 1)) // tile_rows
     # A lone tile prefetches just ahead of itself. Several tiles find this panel in the cache
     # after the first, so they share out the next one, and memory never stands idle.
     lead = select(tiles > 1, panel_bytes, PREFETCH_BYTES)
-    pace = (CACHE_LINE + tiles - 1) // tiles
+    pace = (CACHE_LINE + tiles - 1) // maximum(tiles, 1)
 
     for panel in task.items():
         first, column = weights + panel * panel_bytes, panel * lanes
