@@ -110,7 +110,7 @@ def load_packed(plan: WeightPlan, checkpoint: Checkpoint, threads: int) -> ByteA
         for group, packed in plan.groups.items()
         for matrix in group
     ]
-    stamp = repr((LAYOUT_VERSION, checkpoint.stamp(), contents))
+    stamp = repr((LAYOUT_VERSION, plan.isa.lanes, plan.isa.dots, checkpoint.stamp(), contents))
     return np.frombuffer(cached(name, stamp, produce), np.uint8)
 
 

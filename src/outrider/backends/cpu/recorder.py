@@ -7,8 +7,9 @@ import numpy as np
 
 from outrider.backends.cpu.batch_tables import BatchTables
 from outrider.backends.cpu.buffers import Buffer, assign_memory
-from outrider.backends.cpu.formats import BlockFormat, PanelFormat
-from outrider.backends.cpu.kernels.activations import Activations, Int8Activations
+from outrider.backends.cpu.formats import PanelFormat
+from outrider.backends.cpu.kernels.activations import Activations
+from outrider.backends.cpu.kernels.catalogue import activation_layout
 from outrider.backends.cpu.kv_pool import KvPool, Rotations
 from outrider.backends.cpu.packing import WeightPlan
 from outrider.core.arrays import ByteArray, FloatArray, ceil_div, lazy_floats, round_up
@@ -205,9 +206,7 @@ class Recorder:
         return parts
 
     def _lay_out(self, x: Tensor, panels: PanelFormat, blocks: int) -> tuple[Activations, Rows]:
-        layout, zero_point = Activations(self._isa), 0
-        if isinstance(panels, BlockFormat) and not self._full_precision:
-            layout, zero_point = Int8Activations(self._isa), panels.zero_point
+        layout = activation_layout(panels, self._full_precision)
         if isinstance(x, Rows):
             x = _by_block("copy", x, x=x, stride=x.stride)
         records = _new_rows("activations", x.count, blocks * layout.record_bytes // 4)
@@ -216,7 +215,6 @@ class Recorder:
             x.work,
             rows=x.count,
             blocks=blocks,
-            zero_point=zero_point,
             out=records,
             **x.arguments,
         )

@@ -6,8 +6,8 @@ The kernels that write the records also do the small op that comes before the pr
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
 
+from outrider.jit.dot_products import DotProduct
 from outrider.jit.emitter import F32, I8, I32
 from outrider.jit.flow import Variable, loop
 from outrider.jit.instruction_sets import InstructionSet
@@ -22,9 +22,15 @@ from outrider.weights.quantization import BLOCK
 class Activations:
     """Records of 32 floats."""
 
-    name: ClassVar[str] = "float"
-    record_bytes: ClassVar[int] = 4 * BLOCK
     isa: InstructionSet
+
+    @property
+    def name(self) -> str:
+        return "float"
+
+    @property
+    def record_bytes(self) -> int:
+        return 4 * BLOCK
 
     def tile(self, base: Pointer, blocks: Value, first_row: Value) -> Pointer:
         return base + first_row * blocks * self.record_bytes
@@ -36,30 +42,44 @@ class Activations:
         height = minimum(rows - (row - within), self.isa.tile_rows)
         return self.tile(base, blocks, row - within) + (block * height + within) * self.record_bytes
 
-    def write(self, record: Pointer, x: Value, zero_point: Value) -> None:
+    def write(self, record: Pointer, x: Value) -> None:
         record.view(F32).store(x)
 
 
+@dataclass(frozen=True)
 class Int8Activations(Activations):
-    """Records of 32 signed bytes, their scale, and the correction for the weights' zero point."""
+    """Records of 32 bytes from -127 to 127, their scale, and the dot product's correction."""
 
-    name = "int8"
-    record_bytes = BLOCK + 8
+    weight_bits: int
 
-    def write(self, record: Pointer, x: Value, zero_point: Value) -> None:
+    @property
+    def dot(self) -> DotProduct:
+        return self.isa.dots[self.weight_bits]
+
+    @property
+    def name(self) -> str:
+        return f"int8_for_q{self.weight_bits}"
+
+    @property
+    def record_bytes(self) -> int:
+        return BLOCK + 8
+
+    def write(self, record: Pointer, x: Value) -> None:
         largest = abs(x).max()
-        codes = nearest_integer(x * select(largest > 1e-30, 127.0 / largest, 0.0))
-        record.store(codes.to(I8))
-        (record + BLOCK).view(F32).store(largest / 127.0)
-        (record + BLOCK + 4).view(I32).store(-zero_point.to(I32) * codes.sum())
+        numbers = nearest_integer(x * select(largest > 1e-30, 127.0 / largest, 0.0))
+        record.store(numbers.to(I8))
+        (record + BLOCK).view(F32)[0] = largest / 127.0
+        (record + BLOCK).view(I32)[1] = -self.dot.zero_point * numbers.sum()
 
-    @staticmethod
-    def scale(record: Pointer) -> Value:
+    def four_numbers(self, record: Pointer, first: Value) -> Value:
+        """The same four bytes in every lane."""
+        return (record + first).view(I32)[0].spread(self.isa.lanes).view(I8)
+
+    def scale(self, record: Pointer) -> Value:
         return (record + BLOCK).view(F32)[0]
 
-    @staticmethod
-    def correction(record: Pointer) -> Value:
-        return (record + BLOCK + 4).view(I32)[0]
+    def correction(self, record: Pointer) -> Value:
+        return (record + BLOCK).view(I32)[1].spread(self.isa.lanes)
 
 
 def copy(
@@ -70,12 +90,11 @@ def copy(
     stride: Int,
     rows: Ints,
     blocks: Int,
-    zero_point: Int,
     out: Bytes,
 ) -> None:
     for row, block in _cells(task, rows[0]):
         values = (x + row * stride + block * BLOCK).load(BLOCK)
-        layout.write(layout.record(out, rows[0], blocks, row, block), values, zero_point)
+        layout.write(layout.record(out, rows[0], blocks, row, block), values)
 
 
 def swiglu(
@@ -88,14 +107,13 @@ def swiglu(
     up_stride: Int,
     rows: Ints,
     blocks: Int,
-    zero_point: Int,
     out: Bytes,
 ) -> None:
     for row, block in _cells(task, rows[0]):
         g = (gate + row * gate_stride + block * BLOCK).load(BLOCK)
         u = (up + row * up_stride + block * BLOCK).load(BLOCK)
         gated = g / (1.0 + exp(layout.isa, -g)) * u
-        layout.write(layout.record(out, rows[0], blocks, row, block), gated, zero_point)
+        layout.write(layout.record(out, rows[0], blocks, row, block), gated)
 
 
 def rms_norm(
@@ -109,7 +127,6 @@ def rms_norm(
     epsilon: Float,
     rows: Ints,
     blocks: Int,
-    zero_point: Int,
     out: Bytes,
 ) -> None:
     """An item is a row. Features past `width` are zero."""
@@ -123,7 +140,7 @@ def rms_norm(
         for block in loop(blocks):
             values, gains = ((p + block * BLOCK).load(BLOCK) for p in (features, weight))
             record = layout.record(out, rows[0], blocks, row, block)
-            layout.write(record, values * scale * gains, zero_point)
+            layout.write(record, values * scale * gains)
 
 
 def gather_rows(

@@ -10,7 +10,7 @@ from functools import partial
 from outrider.backends.cpu.formats import BlockFormat, PanelFormat
 from outrider.backends.cpu.kernels.activations import Activations, Int8Activations
 from outrider.core.arrays import ceil_div
-from outrider.jit.emitter import F32, I8, I32
+from outrider.jit.emitter import F32
 from outrider.jit.flow import Variable, loop, out_of_line, specialized, when
 from outrider.jit.kernel import Bytes, Floats, Int, Ints, Task
 from outrider.jit.memory import Pointer
@@ -18,7 +18,8 @@ from outrider.jit.values import Value, constant, maximum, minimum, select
 from outrider.weights.quantization import BLOCK
 
 CACHE_LINE = 64
-PREFETCH_BYTES = 4096
+# Half as far leaves tiles of 8 rows waiting for memory; much further slows a single row.
+PREFETCH_BYTES = 8192
 
 
 def matmul(
@@ -85,7 +86,7 @@ def _tile(
         records = [first_record + row * layout.record_bytes for row in range(height)]
         if isinstance(layout, Int8Activations):
             assert isinstance(panels, BlockFormat)
-            _add_integer_block(panels, block, records, totals)
+            _add_integer_block(panels, layout, block, records, totals)
         else:
             _add_float_block(panels, block, records, totals)
     for row, total in enumerate(totals):
@@ -93,28 +94,26 @@ def _tile(
 
 
 def _add_integer_block(
-    panels: BlockFormat, block: Pointer, records: Sequence[Pointer], totals: Sequence[Variable]
+    panels: BlockFormat,
+    layout: Int8Activations,
+    block: Pointer,
+    records: Sequence[Pointer],
+    totals: Sequence[Variable],
 ) -> None:
     """`total += weight scale * activation scale * dot(codes, activations)`."""
-    isa, dot = panels.isa, panels.isa.dots[panels.bits]
-
-    def correction(record: Pointer) -> Value:
-        if not dot.zero_point:
-            return constant(0, I32, isa.lanes)
-        return Int8Activations.correction(record).spread(isa.lanes)
-
-    sums = [Variable(dot.start(correction(record))) for record in records]
+    dot = layout.dot
+    sums = [Variable(dot.start(layout.correction(record))) for record in records]
     for group in loop(panels.groups):
         for first_input, codes in panels.codes(block, group):
             for record, row_sum in zip(records, sums, strict=True):
-                four_inputs = (record + first_input).view(I32)[0].spread(isa.lanes).view(I8)
-                row_sum.value = dot.add(row_sum.value, codes, four_inputs)
+                inputs = layout.four_numbers(record, first_input)
+                row_sum.value = dot.add(row_sum.value, codes, inputs)
 
     weight_scales = panels.scales(block)
     for record, row_sum, total in zip(records, sums, totals, strict=True):
-        exact = dot.finish(row_sum.value, correction(record)).to(F32)
-        scales = weight_scales * Int8Activations.scale(record)
-        total.value = isa.multiply_add(exact, scales, total.value)
+        exact = dot.finish(row_sum.value, layout.correction(record)).to(F32)
+        scales = weight_scales * layout.scale(record)
+        total.value = panels.isa.multiply_add(exact, scales, total.value)
 
 
 def _add_float_block(
