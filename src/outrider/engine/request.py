@@ -47,8 +47,8 @@ class Request:
         self._max_length = min(context, len(prompt) + (params.max_tokens or context))
         model_ends = () if params.ignore_eos else tokenizer.end_tokens
         ends = (*model_ends, *params.stop_token_ids)
-        self._end_tokens = {token for token in ends if 0 <= token < runner.vocab_size}
-        self.sampler = Sampler(params, prompt, runner.vocab_size, self._end_tokens, draw)
+        end_tokens = {token for token in ends if 0 <= token < runner.vocab_size}
+        self.sampler = Sampler(params, prompt, runner.vocab_size, end_tokens, draw)
         self._pieces = tokenizer.pieces
         self._detokenizer = Detokenizer(tokenizer, params.stop)
         self._drafted = self._accepted = 0
@@ -97,7 +97,7 @@ class Request:
 
     def _commit(self, token: int) -> str:
         self.tokens.append(token)
-        if token in self._end_tokens:
+        if token in self.sampler.end_tokens:
             self.finish_reason = "stop"
             return ""
         text = self._detokenizer.push(token, may_stop=self.generated >= self.params.min_tokens)

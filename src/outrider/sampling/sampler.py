@@ -26,7 +26,7 @@ class Sampler:
     ) -> None:
         self._params = params
         self._vocab_size = vocab_size
-        self._end_tokens = list(end_tokens)
+        self.end_tokens = frozenset(end_tokens)
         self._draw = draw
         self._seed = secrets.randbits(63) if params.seed is None else int(params.seed)
         self._committed = 0
@@ -65,8 +65,8 @@ class Sampler:
         logits[self._biased_tokens] += self._biases
         if self._penalties:
             self._penalties.apply(logits, guesses)
-        if too_early_to_end and len(self._end_tokens) < len(logits):
-            logits[self._end_tokens] = -np.inf
+        if too_early_to_end and len(self.end_tokens) < len(logits):
+            logits[list(self.end_tokens)] = -np.inf
         return logits
 
     def _choose(self, logits: FloatArray, position: int) -> int:

@@ -95,7 +95,8 @@ class ModelDrafter:
     def _add_guess(self, job: _Job, token: int, probability: float) -> None:
         ask, draft = job.ask, job.draft
         draft.append(token, _LOWEST_CHANCE + (_HIGHEST_CHANCE - _LOWEST_CHANCE) * probability)
-        if len(draft.tokens) < ask.limit and draft.survival * _TYPICAL_CHANCE >= ask.min_survival:
+        promising = draft.survival * _TYPICAL_CHANCE >= ask.min_survival
+        if promising and len(draft.tokens) < ask.limit and token not in ask.sampler.end_tokens:
             job.unread = [token]
             job.sequence.guesses.append(token)
             if not self._make_room(job):

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
+DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := $(VENV)/bin
+
+.PHONY: serve bench test test-real test-generic lint
+
+serve bench: $(VENV)/.installed
+	$(BIN)/outrider $@ "$(MODEL)" $(if $(DRAFT),--draft "$(DRAFT)") $(ARGS)
+
+test: $(VENV)/.installed-test
+	$(BIN)/pytest $(ARGS)
+
+# Downloads SmolLM2-135M-Instruct.
+test-real: $(VENV)/.installed-test
+	$(BIN)/pytest -m real_model $(ARGS)
+
+# As on a processor with no vector extensions, where only the portable kernels run.
+test-generic: $(VENV)/.installed-test
+	NUMBA_CPU_NAME=generic $(BIN)/pytest tests/backends tests/engine/test_exactness.py $(ARGS)
+
+lint: $(VENV)/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Outrider needs Python 3.11 or newer; name one with PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable .
+	@touch $@
+
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	@touch $@

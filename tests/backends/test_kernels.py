@@ -1,0 +1,134 @@
+"""Single kernels, and the guards in front of them."""
+
+import os
+from functools import partial
+
+import gguf
+import numpy as np
+import pytest
+
+from outrider import ConfigError
+from outrider.backends import reference
+from outrider.backends.cpu.backend import CpuBackend
+from outrider.backends.cpu.library import load_library
+from outrider.backends.cpu.packing import WeightPlan
+from outrider.backends.cpu.program import CpuProgram
+from outrider.core.backend import Capacity
+from outrider.core.batch import Segment
+from outrider.core.inventory import Inventory
+from outrider.core.noise import noise_key
+from outrider.core.ops import Matrix
+from outrider.jit import maths
+from outrider.jit.compiler import Library, compile_kernels
+from outrider.jit.flow import loop
+from outrider.jit.instruction_sets import choose
+from outrider.jit.kernel import Floats, Int, Kernel
+from outrider.weights.checkpoint import StoredTensor
+from tests.support.running import INSTRUCTION_SETS, loaded
+
+Type = gguf.GGMLQuantizationType
+
+
+@pytest.fixture(params=INSTRUCTION_SETS)
+def isa(request):
+    return choose(request.param)
+
+
+def elementwise(isa, function, values):
+    def generate(isa, task, *, x: Floats, count: Int):
+        for first in loop(count, step=isa.lanes):
+            (x + first).store(function(isa, (x + first).load(isa.lanes)))
+
+    kernels, x = {"each": Kernel(partial(generate, isa))}, np.array(values, np.float32)
+    assert len(x) % isa.lanes == 0
+    Library(kernels, isa, compile_kernels(kernels, isa)).call("each", x=x, count=len(x))
+    return x
+
+
+def test_exp_and_log_are_accurate(isa):
+    x = np.linspace(-79, 79, 4096, dtype=np.float32)
+    np.testing.assert_allclose(elementwise(isa, maths.exp, x), np.exp(x.astype(float)), rtol=3e-7)
+    assert not elementwise(isa, maths.exp, [-np.inf, -1e30, -1000, -81] * 4).any()
+    x = np.geomspace(1e-12, 100, 4096, dtype=np.float32)
+    np.testing.assert_allclose(elementwise(isa, maths.log, x), np.log(x.astype(float)), rtol=5e-7)
+
+
+def test_half_floats_round_as_numpy_does(isa):
+    halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = np.append((halves[1:] + halves[:-1]) / 2, np.float32(1e-9))
+    x = np.concatenate([halves, -halves, ties, np.nextafter(ties, 0), np.nextafter(ties, 1e9)])
+    rounded = elementwise(isa, lambda isa, x: isa.from_half(isa.to_half(x)), x)
+    np.testing.assert_array_equal(rounded, x.astype(np.float16).astype(np.float32))
+
+
+class Product:
+    vocab_size, max_positions = 96, 64
+
+    def forward(self, ops):
+        return ops.linear(ops.embed(Matrix("x", 96, 160)), Matrix("w", 96, 160))
+
+
+def stored(kind, rows):
+    data = rows.tobytes()
+    return StoredTensor(name="", type=kind, shape=(96, 160), read=lambda at, n: data[at : at + n])
+
+
+@pytest.mark.parametrize("kind", [Type.Q8_0, Type.Q4_0])
+def test_integer_tiles_are_exact_on_extreme_codes(isa, kind):
+    """Whole activations and scales of one leave nothing to round, so saturation would show."""
+    random = np.random.default_rng(0)
+    blocks = random.integers(0, 256, (96, 5, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+    blocks[:4] = np.array([0x80, 0x7F, 0xFF, 0x00], np.uint8)[:, None, None]
+    blocks[..., :2] = np.ones(1, np.float16).view(np.uint8)
+    x = random.integers(-127, 128, (96, 160)).astype(np.float32)
+    x[:, ::32], x[0], x[1] = 127, 127, -127
+    expected = x @ gguf.dequantize(blocks.reshape(96, -1), kind).T
+
+    tensors = {"x": stored(Type.F32, x), "w": stored(kind, blocks)}
+    plan = WeightPlan(isa, Inventory(Product()), tensors, None)
+    weights = np.frombuffer(b"".join(plan.pack(1, lambda _: None)), np.uint8)
+    pool, capacity = CpuBackend(load_library(isa), 1).pool, Capacity(rows=40, positions=64, pages=4)
+    program = CpuProgram(pool, Product(), plan, weights, capacity, full_precision=False)
+    for rows in range(1, 41):
+        actual = program.run([Segment(range(rows), 0, range(4), rows)])
+        np.testing.assert_array_equal(actual, expected[:rows])
+
+
+@pytest.mark.parametrize("size", [1, 3, 16, 301, 5000])
+def test_the_draw_matches_the_reference(isa, size):
+    backend, random = CpuBackend(load_library(isa), 1), np.random.default_rng(size)
+    for position in range(200):
+        logits = random.normal(0, 2, size).astype(np.float32)
+        floor = float(random.choice(logits)) if position % 2 else -np.inf
+        arguments = logits, 0.8, floor, noise_key(7, 0, position)
+        assert backend.draw(*arguments) == reference.draw(*arguments)
+
+
+@pytest.mark.parametrize(
+    "segment",
+    [
+        Segment([320], 0, [0], 1),
+        Segment([-1], 0, [0], 1),
+        Segment([], 0, [0], 0),
+        Segment([1], 512, range(33), 1),
+        Segment([1], 16, [0], 1),
+        Segment([1], 0, [10**9], 1),
+        Segment([1], 0, [0], 2),
+        Segment([1] * 257, 0, range(32), 1),
+    ],
+)
+def test_a_bad_batch_never_reaches_a_kernel(target, segment):
+    with loaded(target) as model, pytest.raises(ValueError, match=r"segment|batch"):
+        model.program.run([segment])
+
+
+def test_an_unknown_instruction_set_lists_the_choices():
+    with pytest.raises(ConfigError, match=r"'neon' is unknown; choose from .*portable"):
+        choose("neon")
+
+
+@pytest.mark.skipif(os.environ.get("NUMBA_CPU_NAME") != "generic", reason="needs a generic target")
+def test_a_generic_target_runs_only_the_portable_set():
+    assert INSTRUCTION_SETS == ["portable"]
+    with pytest.raises(ConfigError, match="does not run on this processor"):
+        choose("avx2")

@@ -1,0 +1,145 @@
+"""The commands, each in a process of its own."""
+
+import json
+import os
+import signal
+import socket
+import sys
+import time
+
+import httpx
+import psutil
+import pytest
+
+from outrider import LLM, ConfigError, SamplingParams
+from outrider.bench.workloads import read_workload
+from tests.support.checkpoints import write_gguf
+from tests.support.running import run_cli, server_process
+
+GREEDY = SamplingParams(max_tokens=12, temperature=0)
+LINE = json.dumps({"messages": [{"role": "user", "content": "the café"}]}, ensure_ascii=False)
+
+
+def assert_one_error_line(result, message):
+    assert result.returncode in (1, 2)
+    [line] = result.stderr.splitlines()
+    assert line.startswith("error: ")
+    assert message in line
+
+
+def as_printed(text):
+    return text.replace("\r\n", "\n").replace("\r", "\n") + "\n"
+
+
+def test_generate_prints_the_reply_and_says_what_runs(target, draft):
+    flags = ["--speculation", "fixed", "--max-draft-tokens", 3, "--no-lookup", "--threads", 1]
+    flags += ["--quantization", "q4_0", "--max-model-len", 64, "--instruction-set", "portable"]
+    result = run_cli("generate", target, "the rider", "--draft", draft, "--max-tokens", 12, *flags)
+    with LLM(target, quantization="q4_0", instruction_set="portable") as llm:
+        assert result.stdout == as_printed(llm.generate("the rider", GREEDY).text)
+    assert f"Drafters  {draft} (fixed, up to 3 tokens)" in result.stderr
+    for fact in ("(q4_0+q8_0", "instruction set portable, threads 1", "64 tokens"):
+        assert fact in result.stderr
+
+
+def test_chat_keeps_the_conversation(target):
+    result = run_cli("chat", target, "--max-tokens", 12, input="the herd\n\nthe river\n")
+    messages, expected = [], ""
+    with LLM(target) as llm:
+        for content in ("the herd", "the river"):
+            messages.append({"role": "user", "content": content})
+            messages.append({"role": "assistant", "content": llm.chat(messages, GREEDY).text})
+            expected += as_printed(messages[-1]["content"])
+    assert result.stdout == expected
+
+
+def test_serve_runs_two_gguf_files_then_idles_and_stops(target, draft, tmp_path):
+    main, small = (write_gguf(tmp_path / f"{f.name}.gguf", f) for f in (target, draft))
+    with server_process(main, "--draft", small, "--threads", 2) as server:
+        assert server.url.startswith("http://127.0.0.1:")
+        body = {"prompt": "the", "n_predict": 40, "seed": 2}
+        reply = httpx.post(f"{server.url}/v1/completions", json=body, timeout=60).json()
+        assert reply["timings"]["draft_n_accepted"] > 0
+
+        time.sleep(0.5)
+        process = psutil.Process(server.process.pid)
+        before = sum(process.cpu_times()[:2])
+        time.sleep(2)
+        assert sum(process.cpu_times()[:2]) - before < 0.2, "a thread is still spinning"
+
+        server.process.send_signal(signal.SIGINT)
+        assert "Traceback" not in server.process.communicate(timeout=30)[1]
+
+
+def test_a_second_start_compiles_nothing_and_a_damaged_cache_is_rebuilt(target, tmp_path):
+    def start():
+        arguments = ["generate", target, "the", "--max-tokens", 8, "--instruction-set", "portable"]
+        result = run_cli(*arguments, env=os.environ | {"OUTRIDER_CACHE": str(tmp_path)})
+        assert result.returncode == 0
+        return result.stdout, "Compiling" in result.stderr, "Packing" in result.stderr
+
+    def files():
+        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*")}
+
+    reply, *work = start()
+    written = files()
+    assert (work, len(written)) == ([True, True], 2)
+    assert (start(), files()) == ((reply, False, False), written)
+    for path in written:
+        data = bytearray(path.read_bytes())
+        data[len(data) // 2] ^= 1
+        path.write_bytes(data)
+    assert start() == (reply, True, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--draft", "gone.gguf"], "'gone.gguf' not found"),
+        (["--threads", "0"], "threads must be"),
+        (["--max-model-len", "9999"], "own context of 512"),
+        (["--chat-template", "line\nbreak"], r"cannot read line\nbreak"),
+        (["--speculation", "sometimes"], "invalid choice"),
+        (["--drafts", "x"], "unrecognized arguments: --drafts"),
+        (["--port", "70000"], "--port must be"),
+    ],
+)
+def test_a_bad_flag_gets_one_line(target, flags, message):
+    assert_one_error_line(run_cli("serve", target, "--port", 0, *flags), message)
+
+
+def test_a_busy_port_gets_one_line(target):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert_one_error_line(run_cli("serve", target, "--port", port), f"{port} is already in use")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
+def test_too_little_memory_gets_one_line(own_copy):
+    import resource
+
+    config = json.loads((own_copy / "config.json").read_text())
+    (own_copy / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 10**7}))
+    result = run_cli(
+        *["generate", own_copy, "the", "--max-model-len", 10**7],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (3 << 30, 3 << 30)),
+    )
+    assert_one_error_line(result, "not enough memory")
+
+
+def test_bench_compares_the_same_replies(target, draft, tmp_path):
+    (tmp_path / "mine.jsonl").write_text(f"{LINE}\n{LINE}\n{LINE}\n")
+    arguments = ["bench", target, "--draft", draft, "--max-tokens", 16, "--count", 2]
+    report = json.loads(run_cli(*arguments, "--prompts", tmp_path / "mine.jsonl", "--json").stdout)
+    [result] = report["decoding"]
+    assert (result["workload"], result["prompts"], result["identical_replies"]) == ("mine", 2, 2)
+    assert [step["rows"] for step in report["steps"]] == [1, 2, 4, 8, 16]
+    assert "chat: 2 of 2 replies identical" in run_cli(*arguments).stdout
+
+
+def test_a_workload_reads_however_it_was_saved_and_names_a_bad_line(tmp_path):
+    path = tmp_path / "prompts.jsonl"
+    path.write_bytes(f"{LINE}\r\n\r\n{LINE}\r\n[]".encode("utf-8-sig"))
+    assert read_workload(path, 2).conversations == [json.loads(LINE)["messages"]] * 2
+    with pytest.raises(ConfigError, match="line 4"):
+        read_workload(path, 3)

@@ -1,0 +1,117 @@
+"""fast == plain: tokens, text and logprobs, whatever the drafter, batch, chunk or threads."""
+
+from dataclasses import replace
+
+import pytest
+
+from outrider import SamplingParams
+from tests.support.running import (
+    INSTRUCTION_SETS,
+    ScriptedDrafter,
+    essence,
+    random_tokens,
+    serving,
+)
+
+PROMPTS = [random_tokens(1), random_tokens(9, seed=1) * 3, random_tokens(70, seed=2)]
+BASE = SamplingParams(max_tokens=40, logprobs=3, ignore_eos=True, seed=11)
+PARAMS = {
+    "greedy": replace(BASE, temperature=0),
+    "seeded": replace(BASE, temperature=0.8),
+    "every control": replace(
+        BASE,
+        temperature=0.8,
+        top_k=30,
+        top_p=0.9,
+        min_p=0.02,
+        presence_penalty=0.4,
+        frequency_penalty=0.3,
+        repetition_penalty=1.2,
+        logit_bias={5: 3.0, 6: -100, 2: 4.0},
+        min_tokens=20,
+        ignore_eos=False,
+    ),
+}
+
+
+@pytest.fixture(scope="module", params=INSTRUCTION_SETS)
+def isa(request):
+    return request.param
+
+
+@pytest.fixture(scope="module", params=["q8_0", "q4_0", "none"])
+def settings(request, isa):
+    return {"quantization": request.param, "instruction_set": isa}
+
+
+@pytest.fixture(scope="module")
+def plain(target, settings):
+    """Each prompt alone, on one thread, without speculation."""
+    with serving(target, speculation="off", threads=1, **settings) as service:
+        return {
+            name: [service.complete([prompt], params)[0] for prompt in PROMPTS]
+            for name, params in PARAMS.items()
+        }
+
+
+@pytest.fixture
+def check(target, settings, plain):
+    """Runs every case alone and in a batch, and returns (drafted, accepted) over them all."""
+
+    def run(wrong=None, **options):
+        replies = []
+        for name, params in PARAMS.items():
+            drafters = wrong and [ScriptedDrafter(PROMPTS, plain[name], wrong)]
+            with serving(target, drafters, **{"threads": 2} | settings | options) as service:
+                alone = [service.complete([prompt], params)[0] for prompt in PROMPTS]
+                together = service.complete(PROMPTS, params)
+                assert not service.loop.engine.speculator.failures
+            assert list(map(essence, alone + together)) == list(map(essence, plain[name] * 2))
+            replies += alone + together
+        stats = [reply.stats for reply in replies]
+        return sum(s.drafted_tokens for s in stats), sum(s.accepted_tokens for s in stats)
+
+    return run
+
+
+def test_without_speculation(check):
+    assert check(speculation="off") == (0, 0)
+
+
+def test_lookup(check):
+    drafted, _ = check(speculation="fixed")
+    assert drafted > 0
+
+
+@pytest.mark.parametrize("mode", ["fixed", "auto"])
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_draft_model(check, draft, mode, threads):
+    drafted, accepted = check(draft=str(draft), speculation=mode, threads=threads)
+    assert 0 < accepted < drafted
+
+
+def test_the_target_as_its_own_draft_is_always_right(check, target):
+    drafted, accepted = check(draft=str(target), speculation="fixed", lookup=False)
+    assert accepted == drafted > 0
+
+
+def test_an_always_right_drafter(check):
+    drafted, accepted = check(lambda position: False, speculation="fixed", max_draft_tokens=19)
+    assert accepted == drafted > 0
+
+
+def test_an_always_wrong_drafter(check):
+    drafted, accepted = check(lambda position: True, speculation="fixed")
+    assert drafted > accepted == 0
+
+
+@pytest.mark.parametrize("at", [1, 2, 3])
+def test_a_drafter_that_is_wrong_at_one_position(check, at):
+    drafted, accepted = check(lambda position: position == at, speculation="fixed")
+    assert 0 < accepted < drafted
+
+
+@pytest.mark.parametrize("rows", [1, 2, 7, 17])
+def test_any_prefill_chunk_size(check, draft, rows):
+    drafted, _ = check(draft=str(draft), speculation="fixed", max_step_rows=rows)
+    assert (drafted > 0) == (rows > 1)

@@ -1,0 +1,72 @@
+"""Page accounting, and how the context is fitted to memory."""
+
+import random
+import sys
+
+import pytest
+
+from outrider import ConfigError
+from outrider.backends.cpu.kernels.catalogue import kv_format
+from outrider.backends.cpu.kv_pool import KvPool
+from outrider.cache.pages import PagePool, SequenceState
+from outrider.core.config import Config
+from outrider.core.ops import Attention
+from outrider.jit.instruction_sets import PORTABLE
+from outrider.service.memory import plan_memory
+
+
+def test_pages_are_never_lost_or_shared():
+    choices, pool = random.Random(0), PagePool(20, lambda pages: None)
+    states = [SequenceState(pool) for _ in range(5)]
+    for _ in range(3000):
+        state, length = choices.choice(states), choices.randrange(200)
+        before = list(state.pages)
+        if choices.random() < 0.2:
+            state.release()
+        elif state.reserve(length):
+            assert len(state.pages) * 16 >= length
+        else:
+            assert state.pages == before
+        held = [page for state in states for page in state.pages]
+        assert len(set(held)) == len(held) == pool.size - pool.free
+        assert set(held) <= set(range(pool.size))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux drops the memory at once")
+def test_discarding_pages_frees_them_and_spares_their_neighbours():
+    layers = [Attention(layer, 32, 32, 64, ()) for layer in range(24)]
+    pool = KvPool(kv_format(PORTABLE, False), layers, pages=30)
+    pages = pool.data.reshape(30, -1)
+    pages[24:] = 1
+    pool.discard_pages([28, 25, 26])
+    assert [page for page in range(24, 30) if pages[page].all()] == [24, 27, 29]
+    assert pages[[25, 26, 28]].mean() < 0.01
+
+
+def plan(available, max_model_len=None):
+    return plan_memory(
+        Config(model="m", max_model_len=max_model_len),
+        available=available,
+        weight_bytes=2 * 10**9,
+        page_bytes=3 * 10**6,
+        model_context=8192,
+    )
+
+
+def test_the_default_context_is_the_largest_that_fits():
+    assert plan(20 * 10**9).context == 8192
+    tight = plan(3 * 10**9)
+    assert tight.context == tight.pages * 16
+    assert 0.5 * 10**9 < tight.pages * 3 * 10**6 < 0.7 * 10**9
+
+
+def test_too_little_memory_names_the_sizes_and_a_context_that_fits():
+    with pytest.raises(ConfigError, match=r"weights need 2.00 GB.* 1.00 GB is available"):
+        plan(10**9)
+    with pytest.raises(ConfigError, match=f"try --max-model-len {plan(3 * 10**9).context},"):
+        plan(3 * 10**9, max_model_len=8192)
+
+
+def test_a_context_beyond_the_models_own_is_refused():
+    with pytest.raises(ConfigError, match="own context of 8192"):
+        plan(10**12, max_model_len=8193)

@@ -1,0 +1,119 @@
+"""Too few pages, cancellation and failures."""
+
+import contextlib
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from outrider import EngineError, SamplingParams
+from outrider.runner.runner import Runner
+from outrider.service.service import Service
+from outrider.speculation.drafters.interface import Draft
+from tests.support.checkpoints import write_folder
+from tests.support.running import essence, loaded, random_tokens, serving, wait_until
+
+PARAMS = SamplingParams(max_tokens=60, temperature=0.8, seed=5, logprobs=1, ignore_eos=True)
+PROMPTS = [random_tokens(10 + 7 * i, seed=i) for i in range(6)]
+
+
+@pytest.fixture(scope="module")
+def plain(target):
+    with serving(target, speculation="off") as service:
+        return [essence(service.complete([prompt], PARAMS)[0]) for prompt in PROMPTS]
+
+
+def all_pages_free(service):
+    runners = [service.model.runner, service.model.drafters[-1].runner]
+    return all(runner.pages.free == runner.pages.size for runner in runners)
+
+
+@pytest.mark.parametrize("pages", [7, 9, 14])
+def test_preempted_requests_resume_exactly(target, draft, plain, pages):
+    with loaded(target, draft=str(draft), speculation="fixed", max_model_len=112) as model:
+        capacity = replace(model.runner.capacity, pages=pages)
+        cramped = Runner(model.program, capacity, model.runner.vocab_size)
+        with contextlib.closing(Service(replace(model, runner=cramped))) as service:
+            assert list(map(essence, service.complete(PROMPTS, PARAMS))) == plain
+            assert service.loop.engine.scheduler.preemptions > 0
+            assert all_pages_free(service)
+
+
+def test_requests_beyond_the_batch_wait_their_turn(target, plain):
+    with serving(target, max_running_requests=2) as service:
+        assert list(map(essence, service.complete(PROMPTS, PARAMS))) == plain
+
+
+def test_requests_join_a_batch_that_is_under_way(target, draft, plain):
+    with serving(target, draft=str(draft)) as service:
+        streams = [service.stream(prompt, PARAMS) for prompt in PROMPTS]
+        firsts = [next(stream) for stream in streams]
+        for first, stream, expected in zip(firsts, streams, plain, strict=True):
+            assert first.text + "".join(chunk.text for chunk in stream) == expected[0]
+
+
+def test_closing_a_stream_frees_its_pages_early(tmp_path):
+    folder = write_folder(tmp_path, max_position_embeddings=200_000)
+    with serving(folder, draft=str(folder), speculation="fixed") as service:
+        stream = service.stream(PROMPTS[0], replace(PARAMS, max_tokens=None))
+        next(stream), next(stream)
+        [request] = service.loop.engine.scheduler.running
+        stream.close()
+        wait_until(lambda: all_pages_free(service))
+        assert request.finish_reason is None
+
+
+class Broken:
+    name = "broken"
+
+    def __init__(self, answer):
+        self.propose = answer
+
+    def release(self, request_id):
+        pass
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        lambda asks: 1 / 0,
+        lambda asks: None,
+        lambda asks: [],
+        lambda asks: [Draft([-1], [1.0]) for _ in asks],
+        lambda asks: [Draft([300], [1.0]) for _ in asks],
+        lambda asks: [Draft([1.5], [1.0]) for _ in asks],
+        lambda asks: [Draft([4], [float("nan")]) for _ in asks],
+    ],
+)
+def test_a_broken_drafter_is_counted_and_changes_nothing(target, plain, answer):
+    with serving(target, [Broken(answer)]) as service:
+        assert list(map(essence, service.complete(PROMPTS, PARAMS))) == plain
+        assert service.loop.engine.speculator.failures["broken"] == 3
+
+
+def test_one_failing_request_leaves_the_others(target, plain, monkeypatch):
+    with serving(target, speculation="off") as service:
+        forward = service.model.runner.forward
+
+        def poisoned(extensions):
+            results = forward(extensions)
+            for extension, logits in zip(extensions, results, strict=True):
+                if extension.tokens == PROMPTS[1]:
+                    logits[:] = np.nan
+            return results
+
+        monkeypatch.setattr(service.model.runner, "forward", poisoned)
+        healthy = service.stream(PROMPTS[0], PARAMS)
+        first = next(healthy)
+        with pytest.raises(EngineError, match="not finite"):
+            service.complete([PROMPTS[1]], PARAMS)
+        assert first.text + "".join(chunk.text for chunk in healthy) == plain[0][0]
+
+
+def test_a_dead_engine_fails_requests_instead_of_hanging(target, monkeypatch):
+    with serving(target) as service:
+        monkeypatch.setattr(service.model.runner, "forward", lambda extensions: 1 / 0)
+        for _ in range(2):
+            with pytest.raises(EngineError, match="the engine failed: division by zero"):
+                service.complete(PROMPTS, PARAMS)
+        assert not service.loop.alive

@@ -1,0 +1,123 @@
+"""SmolLM2-135M-Instruct against transformers. Run with -s to see the quality figures."""
+
+from dataclasses import replace
+
+import numpy as np
+import openai
+import pytest
+import torch
+import transformers
+from scipy import special
+
+from outrider import LLM, SamplingParams
+from outrider.bench.workloads import built_in_workloads
+from outrider.text.folder_tokenizer import load_folder_tokenizer
+from outrider.text.gguf_tokenizer import load_gguf_tokenizer
+from outrider.weights.hub import fetch
+from outrider.weights.locate import open_checkpoint
+from tests.support.checkpoints import write_gguf
+from tests.support.running import INSTRUCTION_SETS, essence, loaded, run_in_chunks, server_process
+
+pytestmark = pytest.mark.real_model
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONVERSATIONS = [messages for work in built_in_workloads(10) for messages in work.conversations]
+REPLY_TOKENS = 96
+
+
+@pytest.fixture(scope="module")
+def folder():
+    return fetch(MODEL, lambda folder: None)
+
+
+@pytest.fixture(scope="module")
+def oracle(folder):
+    """For each conversation: its tokens with the greedy reply, their logits, the reply's text."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    results = []
+    for messages in CONVERSATIONS:
+        prompt = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt"
+        )
+        with torch.no_grad():
+            tokens = model.generate(**prompt, do_sample=False, max_new_tokens=REPLY_TOKENS)
+            logits = model(tokens).logits[0].numpy()
+        text = tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
+        results.append((tokens[0].tolist(), logits, text))
+    return results
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+def test_unquantized_logits_match(oracle, isa):
+    with loaded(MODEL, quantization="none", instruction_set=isa) as model:
+        worst = max(
+            np.abs(run_in_chunks(model.program, tokens) - expected).max()
+            for tokens, expected, _ in oracle
+        )
+    print(f"\n{isa}: the largest difference in a logit is {worst:.1e}")
+    assert worst < 2e-3
+
+
+def test_unquantized_greedy_text_is_the_same(oracle):
+    params = SamplingParams(max_tokens=REPLY_TOKENS, temperature=0)
+    with LLM(MODEL, quantization="none") as llm:
+        assert [llm.chat(m, params).text for m in CONVERSATIONS] == [text for *_, text in oracle]
+
+
+@pytest.mark.parametrize(
+    ("quantization", "least_agreement", "most_divergence"),
+    [("q8_0", 0.95, 0.01), ("q4_0", 0.75, 0.35)],
+)
+def test_quantized_quality(oracle, quantization, least_agreement, most_divergence):
+    agreements, divergences = [], []
+    with loaded(MODEL, quantization=quantization) as model:
+        for tokens, expected, _ in oracle:
+            actual = run_in_chunks(model.program, tokens)
+            p, q = special.log_softmax(expected, axis=1), special.log_softmax(actual, axis=1)
+            agreements.extend(actual.argmax(1) == expected.argmax(1))
+            divergences.extend((np.exp(p) * (p - q)).sum(1))
+    agreement, divergence = np.mean(agreements), np.mean(divergences)
+    print(f"\n{quantization}: top-1 {agreement:.1%}, KL {divergence:.4f}, {len(agreements)} tokens")
+    assert agreement > least_agreement
+    assert divergence < most_divergence
+
+
+@pytest.fixture(scope="module")
+def gguf_file(folder, tmp_path_factory):
+    return write_gguf(tmp_path_factory.mktemp("real") / "smollm2.gguf", folder)
+
+
+def test_a_gguf_tokenizer_gives_the_originals_ids(folder, gguf_file):
+    original = load_folder_tokenizer(folder)
+    rebuilt = load_gguf_tokenizer("", open_checkpoint(str(gguf_file), print).gguf_metadata)
+    text = (
+        "It's 12345.6  o'clock\n\n\tif x:\r\n    naïve 日本語 ٣٤ 👩‍🚀<|im_end|>  <|im_start|>a   "
+    )
+    assert rebuilt.encode(text, True) == original.encode(text, True)
+    assert rebuilt.pieces == original.pieces
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_speculation_is_exact(gguf_file, temperature):
+    params = SamplingParams(max_tokens=48, temperature=temperature, seed=7, logprobs=2)
+    prompts = [messages[0]["content"] for messages in CONVERSATIONS[2:5]]
+    with LLM(MODEL, quantization="q4_0", threads=1) as llm:
+        plain = [llm.generate(prompt, replace(params, speculation="off")) for prompt in prompts]
+    with LLM(MODEL, quantization="q4_0", draft=gguf_file, threads=2) as llm:
+        fast = llm.generate(prompts, params)
+    assert list(map(essence, fast)) == list(map(essence, plain))
+    assert sum(reply.stats.accepted_tokens for reply in fast) > 0
+
+
+def test_the_openai_package_streams_a_chat(gguf_file):
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    with server_process(gguf_file, "--draft", MODEL) as server:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+        stream = client.chat.completions.create(
+            model="any", messages=messages, temperature=0, max_tokens=200, stream=True
+        )
+        chunks = list(stream)
+    assert "Paris" in "".join(chunk.choices[0].delta.content for chunk in chunks)
+    assert chunks[-1].choices[0].finish_reason == "stop"
+    assert chunks[-1].timings["draft_n_accepted"] > 0

@@ -1,0 +1,123 @@
+import shutil
+
+import numpy as np
+import pytest
+from huggingface_hub import errors
+from safetensors.numpy import load_file, save_file
+
+from outrider import LLM, ModelError, SamplingParams
+from outrider.weights import hub
+from tests.support.checkpoints import edit_json, train_tokenizer, write_folder
+from tests.support.running import essence
+
+MESSAGES = [{"role": "user", "content": "the river"}]
+
+
+def reply_of(model):
+    with LLM(model) as llm:
+        return essence(llm.chat(MESSAGES, SamplingParams(max_tokens=8, seed=0, logprobs=0)))
+
+
+@pytest.mark.parametrize("name", ["", "nowhere", "./no/where", "/no/where", "models/gone.gguf"])
+def test_a_missing_model(name):
+    with pytest.raises(ModelError, match="not found"):
+        LLM(name)
+
+
+@pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_missing_or_truncated_file_is_named(own_copy, file):
+    data = (own_copy / file).read_bytes()
+    for length in (0, 20, len(data) - 9):
+        (own_copy / file).write_bytes(data[:length])
+        with pytest.raises(ModelError, match=rf"{file} is (truncated|not)"):
+            LLM(own_copy)
+    (own_copy / file).unlink()
+    with pytest.raises(ModelError, match=file):
+        LLM(own_copy)
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    shard = sorted(write_folder(tmp_path, shard_size="200KB").glob("*.safetensors"))[1]
+    shard.unlink()
+    with pytest.raises(ModelError, match=f"lacks the shard {shard.name}"):
+        LLM(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2"}, "architecture 'gpt2'; supported is 'llama'"),
+        ({"quantization_config": {"quant_method": "awq"}}, "another runtime"),
+        ({"hidden_size": 64}, r"has shape \[320, 128\], but the config calls for \[320, 64\]"),
+        ({"hidden_size": "wide"}, "hidden_size is 'wide'"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
+        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "'yarn'"),
+        ({"eos_token_id": "end"}, "eos_token_id"),
+    ],
+)
+def test_a_config_that_cannot_run(own_copy, changes, message):
+    edit_json(own_copy / "config.json", **changes)
+    with pytest.raises(ModelError, match=message):
+        LLM(own_copy)
+
+
+@pytest.mark.parametrize("quantization", ["q8_0", "q4_0", "none"])
+@pytest.mark.parametrize("name", ["model.norm.weight", "model.layers.1.mlp.up_proj.weight"])
+def test_nan_in_the_weights_is_found_at_load(own_copy, name, quantization):
+    tensors = load_file(own_copy / "model.safetensors")
+    tensors[name].flat[77] = np.nan
+    save_file(tensors, own_copy / "model.safetensors")
+    with pytest.raises(ModelError, match=f"{name} holds NaN"):
+        LLM(own_copy, quantization=quantization)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows_read_the_same(target, tmp_path, encoding):
+    folder = shutil.copytree(target, tmp_path / "mön modèle")
+    for path in folder.glob("*.json"):
+        path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
+    assert reply_of(folder) == reply_of(target)
+
+
+def test_a_draft_of_equal_size_and_other_content_is_refused(target, own_copy):
+    corpus = "quick brown foxes jump over lazy dogs while seven wizards quietly box big jugs"
+    train_tokenizer(corpus).save(str(own_copy / "tokenizer.json"))
+    with pytest.raises(
+        ModelError, match=r"tokens differ, the first being id \d+, '.+' in the target"
+    ):
+        LLM(target, draft=own_copy)
+
+
+def test_a_draft_with_an_extra_special_token_is_accepted(target, own_copy):
+    tokenizer = train_tokenizer()
+    tokenizer.add_special_tokens(["<|tool|>"])
+    tokenizer.save(str(own_copy / "tokenizer.json"))
+    params = SamplingParams(max_tokens=20, temperature=0, ignore_eos=True)
+    with LLM(own_copy, draft=target) as one, LLM(target, draft=own_copy) as other:
+        assert one.generate("<|tool|> the", params).stats.drafted_tokens > 0
+        assert other.generate("the", params).stats.accepted_tokens > 0
+
+
+def test_an_unsupported_repository_is_refused_before_its_weights_come(own_copy, monkeypatch):
+    asked = []
+    edit_json(own_copy / "config.json", model_type="mamba")
+    monkeypatch.setattr(
+        hub,
+        "snapshot_download",
+        lambda _, allow_patterns, **__: asked.extend(allow_patterns) or own_copy,
+    )
+    with pytest.raises(ModelError, match="'mamba'"):
+        LLM("someone/something")
+    assert "config.json" in asked
+    assert "model.safetensors" not in asked
+
+
+def test_an_unreachable_hub_is_one_line(monkeypatch):
+    def offline(*_, **__):
+        raise errors.LocalEntryNotFoundError("no connection\nand much more")
+
+    monkeypatch.setattr(hub, "snapshot_download", offline)
+    with pytest.raises(ModelError, match=r"could not be downloaded: no connection$"):
+        LLM("someone/something")

@@ -1,0 +1,143 @@
+import random
+import struct
+
+import gguf
+import numpy as np
+import pytest
+
+from outrider import LLM, ModelError, OutriderError, SamplingParams
+from outrider.weights.quantization import running_type
+from tests.support.checkpoints import oracle_logits, write_folder, write_gguf
+from tests.support.running import (
+    INSTRUCTION_SETS,
+    cpu_logits,
+    essence,
+    loaded,
+    random_tokens,
+    reference_program,
+    relative_error,
+    run_in_chunks,
+)
+
+Type = gguf.GGMLQuantizationType
+TOKENS = random_tokens(40)
+MIXES = {
+    "q8_0": lambda name: Type.Q8_0,
+    "q4_0+q8_0": lambda name: Type.Q6_K if name == "output.weight" else Type.Q4_0,
+    "q8_0+q4_0": lambda name: {"attn_v": Type.Q5_0, "ffn_gate": Type.Q8_0}.get(
+        name.split(".")[-2], Type.Q4_0
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return write_folder(tmp_path_factory.mktemp("wide"), hidden_size=256, attention_bias=True)
+
+
+@pytest.fixture(scope="module")
+def good(target, tmp_path_factory):
+    return write_gguf(tmp_path_factory.mktemp("gguf") / "good.gguf", target)
+
+
+def test_a_float_file_matches_transformers(wide, tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", wide, lambda name: Type.F32)
+    actual = cpu_logits(path, TOKENS, quantization="none")
+    np.testing.assert_allclose(actual, oracle_logits(wide, TOKENS), atol=2e-4)
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+@pytest.mark.parametrize("mix", MIXES)
+def test_quantized_files_run_as_the_gguf_package_decodes_them(wide, tmp_path, mix, isa):
+    path = write_gguf(tmp_path / "model.gguf", wide, MIXES[mix])
+    expected = run_in_chunks(reference_program(path), TOKENS)
+    exact = cpu_logits(path, TOKENS, quantization="none", instruction_set=isa)
+    np.testing.assert_allclose(exact, expected, atol=3e-4)
+    with loaded(path, instruction_set=isa) as model:
+        assert model.program.plan.type_names == mix
+        assert relative_error(run_in_chunks(model.program, TOKENS), expected) < 0.08
+
+
+def test_a_q8_0_file_replies_exactly_as_its_folder_does(target, good):
+    messages = [{"role": "user", "content": "the river is 12 feet high, é 🐎"}]
+    params = SamplingParams(max_tokens=30, seed=1, logprobs=2)
+    with LLM(target) as folder, LLM(good, draft=target) as file:
+        assert essence(file.chat(messages, params)) == essence(folder.chat(messages, params))
+
+
+@pytest.mark.parametrize(
+    ("stored", "asked", "is_head", "running"),
+    [
+        (Type.BF16, "q4_0", False, Type.Q4_0),
+        (Type.BF16, "q4_0", True, Type.Q8_0),
+        (Type.BF16, "none", False, Type.BF16),
+        (Type.F16, None, False, Type.F16),
+        (Type.Q8_0, "q4_0", False, Type.Q8_0),
+        (Type.Q4_0, "q8_0", True, Type.Q4_0),
+        (Type.Q6_K, None, True, Type.Q8_0),
+        (Type.Q4_K, "q4_0", False, Type.Q8_0),
+        (Type.Q3_K, None, False, Type.Q4_0),
+    ],
+)
+def test_the_type_that_a_tensor_runs_in(stored, asked, is_head, running):
+    assert running_type(stored, asked, is_head) == running
+
+
+@pytest.mark.parametrize("share", [0.00002, 0.001, 0.01, 0.5, 0.9999])
+def test_a_truncated_file_is_called_that(good, tmp_path, share):
+    data = good.read_bytes()
+    (path := tmp_path / "cut.gguf").write_bytes(data[: int(len(data) * share)])
+    with pytest.raises(ModelError, match=r"cut\.gguf is truncated"):
+        LLM(path)
+
+
+@pytest.mark.parametrize(
+    ("offset", "patch", "message"),
+    [
+        (0, b"vers", "not a GGUF file"),
+        (4, struct.pack("<I", 9), "version 9"),
+        (8, struct.pack("<Q", 2**60), "claims"),
+        (24, struct.pack("<Q", 2**60), "runs past its end"),
+    ],
+)
+def test_a_damaged_header_is_named(good, tmp_path, offset, patch, message):
+    data = bytearray(good.read_bytes())
+    data[offset : offset + len(patch)] = patch
+    (path := tmp_path / "bad.gguf").write_bytes(data)
+    with pytest.raises(ModelError, match=message):
+        LLM(path)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda writer: writer.add_string("general.architecture", "mamba"), "'mamba'"),
+        (lambda writer: writer.add_block_count(3), "lacks the tensor"),
+        (lambda writer: writer.add_block_count(1), "holds the tensor blk.1"),
+        (lambda writer: writer.add_feed_forward_length(64), "has shape"),
+        (lambda writer: writer.add_expert_count(8), "mixture of experts"),
+        (lambda writer: writer.add_tokenizer_pre("novel"), "pre-tokenizer is 'novel'"),
+        (lambda writer: writer.add_token_merges(["zz zz"]), "damaged tokenizer"),
+    ],
+)
+def test_an_inconsistent_file_is_refused(target, tmp_path, edit, message):
+    with pytest.raises(ModelError, match=message):
+        LLM(write_gguf(tmp_path / "odd.gguf", target, edit=edit))
+
+
+def test_random_damage_to_the_header_never_escapes_as_another_error(good, tmp_path):
+    choices, original = random.Random(0), good.read_bytes()
+    header_bytes, refused = gguf.GGUFReader(good).data_offset, 0
+    for attempt in range(300):
+        data = bytearray(original)
+        start, stop = choices.choice(
+            [(0, 500), (0, header_bytes), (header_bytes - 1400, header_bytes)]
+        )
+        data[choices.randrange(start, stop)] = choices.randrange(256)
+        (path := tmp_path / f"{attempt}.gguf").write_bytes(data)
+        try:
+            with LLM(path, threads=1) as llm:
+                llm.generate([5, 6], SamplingParams(max_tokens=2))
+        except OutriderError:
+            refused += 1
+    assert refused > 150
