@@ -1,9 +1,11 @@
 """Fetches a repository's config, tokenizer and safetensors from the Hugging Face hub."""
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from outrider.core.errors import ModelError, first_line
 from outrider.weights.safetensors_folder import INDEX, shard_names, weight_files
@@ -26,9 +28,11 @@ def fetch(repository: str, check_folder: Callable[[Path], object]) -> Path:
     """
     if folder := _earlier_download(repository):
         return folder
-    folder = _download(repository, _SMALL_FILES)
+    with disable_progress_bars():
+        folder = _download(repository, _SMALL_FILES)
     check_folder(folder)
     shards = shard_names(folder / INDEX) if (folder / INDEX).is_file() else ["model.safetensors"]
+    print(f"Downloading {repository} ...", file=sys.stderr)  # the hub's client draws the bars
     return _download(repository, shards, revision=folder.name)
 
 
