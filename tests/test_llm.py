@@ -2,7 +2,10 @@
 
 import asyncio
 import gc
+import os
+import signal
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -62,7 +65,7 @@ def test_threads_share_one_model(llm):
         (None, "text or a list"),
         ([300], "ids run from 0 to 299"),
         ([1.0], "token id 1.0"),
-        ("\ud800", "lone surrogate"),
+        ("\ud800", "not valid Unicode"),
         ([1] * 512, "512 tokens, and the maximum context length is 512"),
     ],
 )
@@ -97,3 +100,31 @@ def test_closing_or_dropping_a_model_ends_its_threads(target):
     assert set(threading.enumerate()) <= before
     with pytest.raises(EngineError, match="closed"):
         closed.generate("the")
+
+
+def test_closing_frees_the_weights(target):
+    with LLM(target) as llm:
+        program = weakref.ref(llm._service.model.program)
+    gc.collect()
+    assert program() is None
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_use_after_a_fork_is_an_error_and_not_a_hang(llm):
+    if child := os.fork():
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+        return
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(20)
+    try:
+        llm.generate("the", PARAMS)
+    except EngineError:
+        os._exit(7)
+    finally:
+        os._exit(1)
+
+
+def test_a_stop_string_that_spells_a_special_token(llm):
+    params = SamplingParams(max_tokens=9, logit_bias={1: 100}, stop="<|im_start|>")
+    assert essence(llm.generate("the", params)) == ("", (1,), (), "stop")

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Generator, Sequence
 from typing import Self, TypeGuard, cast, overload
 
 from outrider.core.config import Config, Quantization, SpeculationMode
+from outrider.core.errors import EngineError
 from outrider.core.params import SamplingParams
 from outrider.core.results import Chunk, Completion
 from outrider.service.loader import load
@@ -62,8 +63,7 @@ class LLM:
             chat_template=None if chat_template is None else os.fspath(chat_template),
             instruction_set=instruction_set,
         )
-        self._service = Service(load(config))
-        self._prompts = self._service.prompts
+        self._open_service: Service | None = Service(load(config))
 
     @overload
     def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Completion: ...
@@ -82,42 +82,50 @@ class LLM:
 
     def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Completion:
         """Answer a conversation of `{"role": ..., "content": ...}` messages."""
-        return self._service.complete([self._prompts.encode_chat(messages)], params or _DEFAULTS)[0]
+        return self._service.complete(
+            [self._service.prompts.encode_chat(messages)], params or _DEFAULTS
+        )[0]
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> Generator[Chunk, None, None]:
-        return self._service.stream(self._prompts.encode(prompt), params or _DEFAULTS)
+        return self._service.stream(self._service.prompts.encode(prompt), params or _DEFAULTS)
 
     def stream_chat(
         self, messages: Sequence[Message], params: SamplingParams | None = None
     ) -> Generator[Chunk, None, None]:
-        return self._service.stream(self._prompts.encode_chat(messages), params or _DEFAULTS)
+        return self._service.stream(
+            self._service.prompts.encode_chat(messages), params or _DEFAULTS
+        )
 
     async def agenerate(self, prompt: Prompt, params: SamplingParams | None = None) -> Completion:
         """Continue one prompt. Gather several calls to run them as a batch."""
-        tokens = await asyncio.to_thread(self._prompts.encode, prompt)
+        tokens = await asyncio.to_thread(self._service.prompts.encode, prompt)
         return await self._service.acomplete(tokens, params or _DEFAULTS)
 
     async def achat(
         self, messages: Sequence[Message], params: SamplingParams | None = None
     ) -> Completion:
-        tokens = await asyncio.to_thread(self._prompts.encode_chat, messages)
+        tokens = await asyncio.to_thread(self._service.prompts.encode_chat, messages)
         return await self._service.acomplete(tokens, params or _DEFAULTS)
 
     def astream(
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> AsyncGenerator[Chunk, None]:
-        return self._service.astream(self._prompts.encode(prompt), params or _DEFAULTS)
+        return self._service.astream(self._service.prompts.encode(prompt), params or _DEFAULTS)
 
     def astream_chat(
         self, messages: Sequence[Message], params: SamplingParams | None = None
     ) -> AsyncGenerator[Chunk, None]:
-        return self._service.astream(self._prompts.encode_chat(messages), params or _DEFAULTS)
+        return self._service.astream(
+            self._service.prompts.encode_chat(messages), params or _DEFAULTS
+        )
 
     def close(self) -> None:
-        """Stop the threads. Requests under way end with an `EngineError`."""
-        self._service.close()
+        """Stop the threads and free the memory. Requests under way end with an `EngineError`."""
+        service, self._open_service = self._open_service, None
+        if service:
+            service.close()
 
     def __enter__(self) -> Self:
         return self
@@ -125,9 +133,15 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def _service(self) -> Service:
+        if self._open_service is None:
+            raise EngineError("the model is closed")
+        return self._open_service
+
     def _encode_each(self, prompt: object) -> list[list[int]]:
         prompts = prompt if _is_batch(prompt) else [cast(Prompt, prompt)]
-        return [self._prompts.encode(each) for each in prompts]
+        return [self._service.prompts.encode(each) for each in prompts]
 
 
 def _is_batch(prompt: object) -> TypeGuard[Sequence[Prompt]]:

@@ -1,6 +1,8 @@
 """Single kernels, and the guards in front of them."""
 
+import contextlib
 import os
+import time
 from functools import partial
 
 import gguf
@@ -22,9 +24,10 @@ from outrider.jit import maths
 from outrider.jit.compiler import Library, compile_kernels
 from outrider.jit.flow import loop
 from outrider.jit.instruction_sets import choose
-from outrider.jit.kernel import Floats, Int, Kernel
+from outrider.jit.kernel import Floats, Int, Ints, Kernel
+from outrider.jit.thread_pool import ONCE, KernelCall, Table, ThreadPool, Work, pool_kernels
 from outrider.weights.checkpoint import StoredTensor
-from tests.support.running import INSTRUCTION_SETS, loaded
+from tests.support.running import INSTRUCTION_SETS, loaded, wait_until
 
 Type = gguf.GGMLQuantizationType
 
@@ -132,3 +135,27 @@ def test_a_generic_target_runs_only_the_portable_set():
     assert INSTRUCTION_SETS == ["portable"]
     with pytest.raises(ConfigError, match="does not run on this processor"):
         choose("avx2")
+
+
+def test_workers_take_part_and_every_item_runs_once(isa):
+    def mark(task, *, takers: Ints):
+        for item in task.items():
+            takers[item] += task.thread + 1
+
+    kernels = pool_kernels(isa) | {"mark": Kernel(mark)}
+    library, takers = (
+        Library(kernels, isa, compile_kernels(kernels, isa)),
+        np.zeros(10**6, np.int64),
+    )
+    table = Table(library, [KernelCall("mark", Work(ONCE, len(takers)), {"takers": takers})])
+
+    def both_took_part():
+        takers[:] = 0
+        pool.replay(table)
+        assert 1 <= takers.min() <= takers.max() <= 2
+        return takers.min() < takers.max()
+
+    with contextlib.closing(ThreadPool(library, threads=2)) as pool:
+        wait_until(both_took_part)
+        time.sleep(0.3)  # long enough for the worker to park
+        wait_until(both_took_part)

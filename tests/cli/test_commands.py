@@ -13,7 +13,7 @@ import pytest
 
 from outrider import LLM, ConfigError, SamplingParams
 from outrider.bench.workloads import read_workload
-from tests.support.checkpoints import write_gguf
+from tests.support.checkpoints import edit_json, write_gguf
 from tests.support.running import run_cli, server_process
 
 GREEDY = SamplingParams(max_tokens=12, temperature=0)
@@ -43,14 +43,16 @@ def test_generate_prints_the_reply_and_says_what_runs(target, draft):
 
 
 def test_chat_keeps_the_conversation(target):
-    result = run_cli("chat", target, "--max-tokens", 12, input="the herd\n\nthe river\n")
+    result = run_cli(
+        "chat", target, "--max-tokens", 12, input="the herd\n\nthe river\n/clear\nthe herd\n"
+    )
     messages, expected = [], ""
     with LLM(target) as llm:
         for content in ("the herd", "the river"):
             messages.append({"role": "user", "content": content})
             messages.append({"role": "assistant", "content": llm.chat(messages, GREEDY).text})
             expected += as_printed(messages[-1]["content"])
-    assert result.stdout == expected
+    assert result.stdout == expected + as_printed(messages[1]["content"])
 
 
 def test_serve_runs_two_gguf_files_then_idles_and_stops(target, draft, tmp_path):
@@ -100,7 +102,7 @@ def test_a_second_start_compiles_nothing_and_a_damaged_cache_is_rebuilt(target, 
         (["--max-model-len", "9999"], "own context of 512"),
         (["--chat-template", "line\nbreak"], r"cannot read line\nbreak"),
         (["--speculation", "sometimes"], "invalid choice"),
-        (["--drafts", "x"], "unrecognized arguments: --drafts"),
+        (["--drafts", "x"], "'--drafts'; did you mean --draft?"),
         (["--port", "70000"], "--port must be"),
     ],
 )
@@ -118,8 +120,7 @@ def test_a_busy_port_gets_one_line(target):
 def test_too_little_memory_gets_one_line(own_copy):
     import resource
 
-    config = json.loads((own_copy / "config.json").read_text())
-    (own_copy / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 10**7}))
+    edit_json(own_copy / "config.json", max_position_embeddings=10**7)
     result = run_cli(
         *["generate", own_copy, "the", "--max-model-len", 10**7],
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (3 << 30, 3 << 30)),
@@ -143,3 +144,19 @@ def test_a_workload_reads_however_it_was_saved_and_names_a_bad_line(tmp_path):
     assert read_workload(path, 2).conversations == [json.loads(LINE)["messages"]] * 2
     with pytest.raises(ConfigError, match="line 4"):
         read_workload(path, 3)
+
+
+@pytest.mark.parametrize("signals", [[signal.SIGTERM], [signal.SIGINT, signal.SIGINT]])
+def test_stopping_in_mid_reply_tells_the_client(own_copy, signals):
+    edit_json(own_copy / "config.json", max_position_embeddings=500_000)
+    body = {"prompt": "the", "n_predict": -1, "ignore_eos": True, "stream": True}
+    with (
+        server_process(own_copy) as server,
+        httpx.stream("POST", f"{server.url}/v1/completions", json=body, timeout=60) as reply,
+    ):
+        for number in signals:
+            server.process.send_signal(number)
+            time.sleep(0.5)
+        *_, error, done = filter(None, reply.iter_lines())
+        assert ("the engine is closed" in error, done) == (True, "data: [DONE]")
+        assert "Traceback" not in server.process.communicate(timeout=30)[1]

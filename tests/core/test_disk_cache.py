@@ -1,9 +1,14 @@
 import os
+import shutil
 
+import numpy as np
 import pytest
 
 from outrider import LLM, SamplingParams
+from outrider.backends.cpu.backend import CpuBackend
+from outrider.backends.cpu.library import load_library
 from outrider.core.disk_cache import cached
+from outrider.jit.instruction_sets import PORTABLE
 from tests.support.checkpoints import write_folder
 
 PAYLOAD = bytes(range(256)) * 40_000
@@ -62,12 +67,22 @@ def test_unfinished_files_do_not_pile_up(folder):
     assert [path.name for path in (folder / "kind").iterdir()] == ["entry"]
 
 
-def test_changed_weights_are_packed_again(tmp_path):
+def test_changed_weights_are_packed_again(tmp_path, folder):
     def logprob():
+        os.utime(tmp_path / "model/model.safetensors", (1, 1))  # as in a reproducible image
         with LLM(tmp_path / "model") as llm:
             return llm.generate([5], SamplingParams(max_tokens=1, seed=0, logprobs=0)).logprobs
 
     write_folder(tmp_path / "model")
     before = logprob()
     write_folder(tmp_path / "model", initializer_range=0.2)
-    assert logprob() != before
+    after = logprob()
+    shutil.rmtree(folder / "weights")
+    assert before != after == logprob()
+
+
+def test_what_the_compiler_child_prints_is_not_taken_for_code(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('hello', end='')")
+    monkeypatch.syspath_prepend(tmp_path)
+    library = load_library.__wrapped__(PORTABLE)
+    assert CpuBackend(library, threads=1).draw(np.eye(8, dtype=np.float32)[5], 0.01, 0.0, 1) == 5

@@ -39,12 +39,12 @@ def test_preempted_requests_resume_exactly(target, draft, plain, pages):
             assert all_pages_free(service)
 
 
-def test_requests_beyond_the_batch_wait_their_turn(target, plain):
+def test_queued_requests_get_their_own_replies(target, plain):
     with serving(target, max_running_requests=2) as service:
         assert list(map(essence, service.complete(PROMPTS, PARAMS))) == plain
 
 
-def test_requests_join_a_batch_that_is_under_way(target, draft, plain):
+def test_staggered_requests_get_their_own_replies(target, draft, plain):
     with serving(target, draft=str(draft)) as service:
         streams = [service.stream(prompt, PARAMS) for prompt in PROMPTS]
         firsts = [next(stream) for stream in streams]

@@ -3,7 +3,7 @@ import threading
 import httpx
 import pytest
 
-from outrider.server.listener import http_server, listen, url_of
+from outrider.server.listener import HttpServer, listen, url_of
 from tests.support.checkpoints import write_folder
 from tests.support.running import serving
 
@@ -19,7 +19,7 @@ def service(tmp_path_factory, draft):
 @pytest.fixture(scope="module")
 def url(service):
     with listen("127.0.0.1", 0) as listener:
-        server = http_server(service)
+        server = HttpServer(service)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         yield url_of(listener)

@@ -4,6 +4,9 @@ import openai
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from pydantic import ValidationError
+
+from outrider.server.bodies import ChatBody, CompletionBody
 
 MESSAGES = [{"role": "user", "content": "the river"}]
 COMMON = {"max_tokens": 20, "seed": 1, "ignore_eos": True}
@@ -59,6 +62,7 @@ def test_a_stream_adds_up_to_the_whole_reply(http, route, include_usage):
 def test_the_openai_package(url):
     client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
     [model] = client.models.list()
+    assert client.models.retrieve(model.id) == model
     ask = {"model": model.id, "messages": MESSAGES, "max_completion_tokens": 12, "seed": 1}
     whole = client.chat.completions.create(**ask, logprobs=True, top_logprobs=1)
     chunks = list(client.chat.completions.create(**ask, stream=True))
@@ -116,6 +120,9 @@ def test_sampling_fields_reach_the_sampler(http):
         ({"stop_token_ids": [300]}, "stop_token_ids", "token id 300"),
         ({"temperature": float("nan")}, "temperature", "nan"),
         ({"max_tokens": -5}, "max_tokens", "at least 1"),
+        ({"n_predict": 0}, "n_predict", "at least 1"),
+        ({"min_tokens": 20}, "min_tokens", "max_tokens, which is 16"),
+        ({"stop": ["a", None]}, "stop", "a string or a list of strings"),
         ({"n": 2}, "n", "not supported"),
         ({"use_beam_search": True}, "use_beam_search", "not supported"),
         ({"speculation": "maybe"}, "speculation", "'off'"),
@@ -140,6 +147,7 @@ def test_a_bad_field_gets_a_400_that_names_it(http, changes, param, message, str
         b"[" * 100_000,
         b'{"messages": []}',
         b'{"messages": ["hi"]}',
+        b'{"messages": [{"role": "user", "contents": "hi"}]}',
         b'{"messages": [{"content": "hi"}]}',
         b'{"messages": [{"role": "user", "content": "\\ud800"}]}',
         b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}',
@@ -159,3 +167,12 @@ def test_other_refusals_have_the_same_shape(http):
     responses = [huge, http.get("/v1/nothing"), http.get("/v1/completions")]
     assert [response.status_code for response in responses] == [413, 404, 405]
     assert all(response.json()["error"]["message"] for response in responses)
+
+
+@pytest.mark.parametrize("field", ["prompt", "stop", "stop_token_ids", "logit_bias", "messages"])
+def test_only_the_first_bad_item_of_a_field_is_examined(field):
+    bad = dict.fromkeys(map(str, range(999))) if field == "logit_bias" else [None] * 999
+    shape = ChatBody if field == "messages" else CompletionBody
+    with pytest.raises(ValidationError) as refusal:
+        shape.model_validate_json(json.dumps({"prompt": "the", field: bad}))
+    assert refusal.value.error_count() <= 2

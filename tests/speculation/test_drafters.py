@@ -133,3 +133,17 @@ def test_rows_go_to_the_likeliest_guesses_of_all_requests():
     assert kept(FixedPolicy(3), 4) == [[1], [4]]
     assert kept(AutoPolicy(3, cheap_rows=8), 100) == [[1, 2], [4, 5]]
     assert kept(AutoPolicy(3, cheap_rows=4), 100) == [[1, 2], [4]]
+
+
+def test_a_draft_model_out_of_pages_stands_down(target, draft):
+    with loaded(target, draft=str(draft), lookup=False) as model:
+        [drafter] = model.drafters
+        drafter.runner.pages.size = 1
+        asks = [Ask(i, random_tokens(size), 8, 0.0, Watching()) for i, size in enumerate([14, 15])]
+        assert [len(draft.tokens) for draft in drafter.propose(asks)] == [3, 0]
+
+
+def test_a_token_that_only_the_target_has_does_not_stop_the_draft(target, draft):
+    with loaded(target, draft=str(draft), lookup=False) as model:
+        [proposal] = model.drafters[0].propose([Ask(0, [5, 999, 6], 2, 0.0, Watching())])
+    assert len(proposal.tokens) == 2

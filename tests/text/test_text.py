@@ -133,3 +133,27 @@ def test_a_missing_or_broken_template_is_explained():
         read_template("gone.jinja")
     with pytest.raises(ConfigError, match="on line 2"):
         ChatTemplate("\n{% for %}", {})
+
+
+@pytest.mark.parametrize("source", ["{% break %}", "{{ f(a=1, a=2) }}", "{{ prompt }}", "chatml"])
+def test_a_template_that_cannot_work_is_refused_at_load(source):
+    with pytest.raises(ConfigError, match="the chat template"):
+        ChatTemplate(source, {}).require_working()
+
+
+def test_a_tokenizer_config_gives_its_template(target):
+    assert read_template(str(target / "tokenizer_config.json")) == TEMPLATE
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}",
+        "{{ 9 ** (9 ** 9) }}",
+        "{{ 'a' * 10 ** 10 }}",
+    ],
+)
+def test_a_templates_work_is_bounded(source, monkeypatch):
+    monkeypatch.setattr("outrider.text.chat_template.RENDER_SECONDS", 0.1)
+    with pytest.raises(RequestError, match=r"more than 0\.1 seconds|too large|too many"):
+        ChatTemplate(source, {}).render(HELLO, 1000)

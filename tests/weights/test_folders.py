@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 from outrider import LLM, ModelError, SamplingParams
 from outrider.weights import hub
 from tests.support.checkpoints import edit_json, train_tokenizer, write_folder
-from tests.support.running import essence
+from tests.support.running import essence, loaded
 
 MESSAGES = [{"role": "user", "content": "the river"}]
 
@@ -54,6 +54,8 @@ def test_a_missing_shard_is_named(tmp_path):
         ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "'yarn'"),
+        ({"rms_norm_eps": 1e300}, "rms_norm_eps"),
+        ({"rope_theta": 1e-300}, "rope_theta"),
         ({"eos_token_id": "end"}, "eos_token_id"),
     ],
 )
@@ -121,3 +123,23 @@ def test_an_unreachable_hub_is_one_line(monkeypatch):
     monkeypatch.setattr(hub, "snapshot_download", offline)
     with pytest.raises(ModelError, match=r"could not be downloaded: no connection$"):
         LLM("someone/something")
+
+
+def test_the_fingerprint_follows_the_weights_and_the_config(target, draft, own_copy):
+    def fingerprint(folder, **settings):
+        with loaded(folder, **settings) as model:
+            return model.fingerprint
+
+    original = fingerprint(target)
+    assert fingerprint(own_copy, threads=1, draft=str(draft)) == original
+    edit_json(own_copy / "config.json", rms_norm_eps=0.1)
+    others = fingerprint(own_copy), fingerprint(draft), fingerprint(target, quantization="none")
+    assert len({original, *others}) == 4
+
+
+def test_a_tokenizer_that_would_panic_is_refused_at_load(own_copy):
+    piece = [{"SpecialToken": {"id": "undefined", "type_id": 0}}]
+    processor = {"type": "TemplateProcessing", "single": piece, "pair": piece, "special_tokens": {}}
+    edit_json(own_copy / "tokenizer.json", post_processor=processor)
+    with pytest.raises(ModelError, match="tokenizer"):
+        LLM(own_copy)

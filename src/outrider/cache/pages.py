@@ -60,6 +60,13 @@ class SequenceState:
         assert 0 <= length <= self.length
         self.length = length
 
+    def shrink(self, length: int) -> None:
+        """Give back the pages that `length` tokens do not need."""
+        assert length >= self.length
+        kept = ceil_div(length, PAGE_TOKENS)
+        self.pages, spare = self.pages[:kept], self.pages[kept:]
+        self._pool.give_back(spare)
+
     def release(self) -> None:
-        pages, self.pages, self.length = self.pages, [], 0
-        self._pool.give_back(pages)
+        self.rewind(0)
+        self.shrink(0)

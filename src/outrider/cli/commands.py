@@ -18,12 +18,12 @@ from outrider.service.service import Service
 
 
 def serve(arguments: Namespace) -> None:
-    from outrider.server.listener import http_server, listen, url_of  # slow to import
+    from outrider.server.listener import HttpServer, listen, url_of  # slow to import
 
     if not 0 <= arguments.port <= 65535:
         raise ConfigError(f"--port must be from 0 to 65535, not {arguments.port}")
     with listen(arguments.host, arguments.port) as listener, _started(arguments) as service:
-        server, url = http_server(service), url_of(listener)
+        server, url = HttpServer(service), url_of(listener)
         if service.model.chat_template:
             route = "chat/completions"
             body = '{"messages": [{"role": "user", "content": "Why is the sky blue?"}]}'
@@ -42,16 +42,20 @@ def generate(arguments: Namespace) -> None:
 
 def chat(arguments: Namespace) -> None:
     params = params_from(arguments)
-    messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
     with _started(arguments) as service:
         if service.model.chat_template is None:
             raise ConfigError("this model has no chat template: give one with --chat-template")
+        messages = opening
         for line in _typed_lines():
+            if line.strip() == "/clear":
+                messages = opening
+                continue
             turn = [*messages, {"role": "user", "content": line}]
             try:
                 reply = _print_reply(service, service.prompts.encode_chat(turn), params)
             except RequestError as error:
-                _note(f"error: {error}")
+                _note(f"error: {error}; /clear starts a new conversation")
             except KeyboardInterrupt:
                 _note("\n[interrupted; that turn is forgotten]")
             else:
@@ -83,9 +87,10 @@ def _print_reply(service: Service, prompt: list[int], params: SamplingParams) ->
     print(flush=True)
     reply = join_chunks(chunks)
     stats = reply.stats
+    cut_off = "; cut off by the length limit" if reply.finish_reason == "length" else ""
     _note(
         f"[{stats.completion_tokens} tokens, {stats.tokens_per_second:.1f} tokens/s, "
-        f"{stats.accepted_tokens} of {stats.drafted_tokens} drafts accepted]"
+        f"{stats.accepted_tokens} of {stats.drafted_tokens} drafts accepted{cut_off}]"
     )
     return reply.text
 
@@ -95,12 +100,17 @@ def _typed_lines() -> Iterator[str]:
     if interactive:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 (gives `input` line editing and history)
-        _note("Ctrl-C stops a reply, and Ctrl-D leaves.")
+        _note("Ctrl-C stops a reply, /clear starts over, and Ctrl-D leaves.")
     while True:
         try:
             line = input("> " if interactive else "")
         except EOFError:
             return
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+            _note("")
+            continue
         if line.strip():
             yield line
 

@@ -1,20 +1,34 @@
 """Parses the command line, and turns failures into one line and an exit status."""
 
 import argparse
+import difflib
+import errno
 import logging
 import os
+import re
+import signal
 import sys
 from importlib.metadata import version
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from outrider.cli.options import add_model_options, add_sampling_options
 from outrider.core.errors import OutriderError
 
-_INTERRUPTED = 130
+_NO_MEMORY = "not enough memory; try a smaller model, --max-model-len or fewer --threads"
 
 
 class _Parser(argparse.ArgumentParser):
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Each command refuses what it does not know, since only it can suggest what was meant."""
+        arguments, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            flags = re.findall(r"--[a-z-]+", self.format_help())
+            nearest = difflib.get_close_matches(unknown[0].partition("=")[0], flags, n=1)
+            hint = f"; did you mean {nearest[0]}?" if nearest else ""
+            self.error(f"unrecognized argument {unknown[0]!r}{hint}")
+        return arguments, unknown
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message} (see {self.prog} --help)\n")
 
@@ -63,6 +77,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main() -> None:
     arguments = build_parser().parse_args()
+    signal.signal(signal.SIGTERM, _exit_for_signal)
     logging.basicConfig(format="%(message)s")
     # NumPy's BLAS is never used, and its threads would only take memory.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -72,12 +87,19 @@ def main() -> None:
         getattr(commands, arguments.command)(arguments)
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (OutriderError, OSError, UnicodeError) as error:
-        _fail(str(error))
+    except OSError as error:
+        _fail(_NO_MEMORY if error.errno == errno.ENOMEM else str(error))
     except MemoryError:
-        _fail("not enough memory; try a smaller model, --quantization q4_0 or --max-model-len")
+        _fail(_NO_MEMORY)
+    except (OutriderError, UnicodeError) as error:
+        _fail(str(error))
     except KeyboardInterrupt:
-        sys.exit(_INTERRUPTED)
+        _exit_for_signal(signal.SIGINT)
+
+
+def _exit_for_signal(number: int, _frame: object = None) -> NoReturn:
+    """By an exception, so that a compiler child and half-written cache files are cleaned up."""
+    sys.exit(128 + number)
 
 
 def _fail(message: str) -> NoReturn:

@@ -1,11 +1,14 @@
 """Flags that several commands share."""
 
 import argparse
+import logging
 from dataclasses import fields
 from typing import get_args
 
 from outrider.core.config import Config, Quantization, SpeculationMode
 from outrider.core.params import SamplingParams
+
+logger = logging.getLogger(__name__)
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
@@ -71,6 +74,8 @@ def config_from(arguments: argparse.Namespace) -> Config:
 
 
 def params_from(arguments: argparse.Namespace) -> SamplingParams:
+    if not arguments.temperature and (arguments.top_k or arguments.top_p or arguments.min_p):
+        logger.warning("--top-k, --top-p and --min-p change nothing without a --temperature")
     names = {field.name for field in fields(SamplingParams)} - {"speculation"}
     given = {name: getattr(arguments, name, None) for name in names}
     return SamplingParams(**{name: value for name, value in given.items() if value is not None})

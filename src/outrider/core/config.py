@@ -1,6 +1,7 @@
 """The one typed configuration that the command line and the Python API both fill in."""
 
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Literal, get_args
 
 from outrider.core.errors import ConfigError
@@ -44,5 +45,5 @@ def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
 
 
 def _check_count(name: str, value: int | None, low: int, high: int) -> None:
-    if value is not None and not (isinstance(value, int) and low <= value <= high):
+    if value is not None and not (isinstance(value, Integral) and low <= value <= high):
         raise ConfigError(f"{name} must be a whole number from {low} to {high}, not {value!r}")

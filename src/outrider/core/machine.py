@@ -24,7 +24,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that can still be used without swapping or passing a limit."""
-    limits = [psutil.virtual_memory().available, *_address_space_left()]
+    limits = [psutil.virtual_memory().available, *_left_by_ulimit()]
     for group in _cgroups(root, "memory"):
         match _words(group / "memory.max") or _words(group / "memory.limit_in_bytes"):
             case [limit] if limit.isdigit():
@@ -42,12 +42,14 @@ def processor_name() -> str:
     return platform.processor() or platform.machine()
 
 
-def _address_space_left() -> Iterator[int]:
+def _left_by_ulimit() -> Iterator[int]:
     if sys.platform == "linux":
         process = psutil.Process()
-        limit, _ = process.rlimit(psutil.RLIMIT_AS)
-        if limit != psutil.RLIM_INFINITY:
-            yield limit - process.memory_info().vms
+        usage = process.memory_info()
+        for kind, used in ((psutil.RLIMIT_AS, usage.vms), (psutil.RLIMIT_DATA, usage.data)):
+            limit, _ = process.rlimit(kind)
+            if limit != psutil.RLIM_INFINITY:
+                yield limit - used
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

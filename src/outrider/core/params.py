@@ -74,7 +74,11 @@ class SamplingParams:
             _check_whole("seed", self.seed, -(2**63), 2**64 - 1)
         if self.logprobs is not None:
             _check_whole("logprobs", self.logprobs, 0, MAX_LOGPROBS)
-        _check_whole("min_tokens", self.min_tokens, 0, self.max_tokens or _MAX_COUNT)
+        _check_whole("min_tokens", self.min_tokens, 0, _MAX_COUNT)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            _refuse(
+                "min_tokens", f"at most max_tokens, which is {self.max_tokens}", self.min_tokens
+            )
         _check_whole("top_k", self.top_k, -1, _MAX_COUNT)
         _check_range("temperature", self.temperature, 0, 100)
         _check_range("top_p", self.top_p, 0, 1)
@@ -84,7 +88,7 @@ class SamplingParams:
         _check_range("repetition_penalty", self.repetition_penalty, 0.01, 100)
 
 
-def _stop_strings(stop: str | Sequence[str]) -> tuple[object, ...]:
+def _stop_strings(stop: str | Sequence[str] | None) -> tuple[object, ...]:
     strings = (stop,) if isinstance(stop, str) else _listed("stop", stop)
     if len(strings) > MAX_STOP_STRINGS:
         _refuse("stop", f"at most {MAX_STOP_STRINGS} strings", len(strings))
@@ -94,9 +98,9 @@ def _stop_strings(stop: str | Sequence[str]) -> tuple[object, ...]:
     return tuple(string for string in strings if string)
 
 
-def _listed(name: str, values: Sequence[object]) -> tuple[object, ...]:
+def _listed(name: str, values: Sequence[object] | None) -> tuple[object, ...]:
     try:
-        return tuple(values)
+        return () if values is None else tuple(values)
     except TypeError:
         _refuse(name, "a list", values)
 

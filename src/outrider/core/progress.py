@@ -15,7 +15,7 @@ _SECONDS_BETWEEN_LINES = 10
 def stage(description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """Show one piece of work. Call the result with each amount of `total` that gets done."""
     started = time.monotonic()
-    with (_bar if sys.stderr.isatty() else _lines)(description, total) as advance:
+    with (_bar if sys.stderr and sys.stderr.isatty() else _lines)(description, total) as advance:
         yield advance
     print(f"{description}: done in {time.monotonic() - started:.1f} s", file=sys.stderr)
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 
-from outrider.core.arrays import FloatArray
+from outrider.core.arrays import FloatArray, ceil_div
 from outrider.core.errors import EngineError, first_line
 from outrider.engine.request import Request
 from outrider.engine.scheduler import Scheduler
@@ -38,12 +38,14 @@ class Engine:
     def _draft(self, rows: Mapping[Request, int]) -> dict[Request, list[int]]:
         taken, max_rows = sum(rows.values()), self.runner.capacity.rows
         policy = self.speculator.policy
-        most = min(policy.max_draft_tokens, max_rows - taken)
+        askers = [request for request in rows if request.uncomputed == 1 and request.useful_drafts]
+        # An even share each, so that little is drafted that the step has no rows to verify.
+        most = min(policy.max_draft_tokens, ceil_div(max_rows - taken, len(askers) or 1))
         min_survival = policy.min_survival(taken)
         asks = {
             request: Ask(request.id, request.tokens, limit, min_survival, request.sampler)
-            for request in rows
-            if request.uncomputed == 1 and (limit := min(most, request.useful_drafts)) > 0
+            for request in askers
+            if (limit := min(most, request.useful_drafts)) > 0
         }
         drafts: dict[Request, list[int]] = {request: [] for request in rows}
         proposals = self.speculator.draft(list(asks.values()), taken, max_rows)

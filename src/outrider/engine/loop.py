@@ -1,6 +1,7 @@
 """Runs an engine on a thread of its own, which sleeps while there is nothing to do."""
 
 import logging
+import os
 import sys
 import threading
 from collections.abc import Iterable
@@ -18,6 +19,7 @@ _SWITCH_INTERVAL_SECONDS = 0.0005
 class EngineLoop:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
+        self._process = os.getpid()
         self._arrivals: list[Request] = []
         self._end: str | None = None
         self._changed = threading.Condition()
@@ -31,6 +33,8 @@ class EngineLoop:
 
     def submit(self, requests: Iterable[Request]) -> None:
         """Each request's listener will hear a last chunk or an error, unless it is cancelled."""
+        if os.getpid() != self._process:
+            raise EngineError("a model's threads do not survive a fork: load it in this process")
         with self._changed:
             if self._end is not None:
                 raise EngineError(self._end)
@@ -38,6 +42,8 @@ class EngineLoop:
             self._changed.notify()
 
     def close(self) -> None:
+        if os.getpid() != self._process:  # no thread came along, and its lock may be held
+            return
         self._stop("the engine is closed")
         if self._thread is not threading.current_thread():
             self._thread.join()

@@ -44,9 +44,10 @@ class Request:
 
         self._prompt_length = len(prompt)
         context = runner.capacity.positions
-        self._max_length = min(context, len(prompt) + (params.max_tokens or context))
+        self._max_length = min(context, len(prompt) + int(params.max_tokens or context))
         model_ends = () if params.ignore_eos else tokenizer.end_tokens
-        ends = (*model_ends, *params.stop_token_ids)
+        # A special token prints nothing, so a stop string that spells one stops at its id.
+        ends = (*model_ends, *params.stop_token_ids, *tokenizer.special_tokens_among(params.stop))
         end_tokens = {token for token in ends if 0 <= token < runner.vocab_size}
         self.sampler = Sampler(params, prompt, runner.vocab_size, end_tokens, draw)
         self._pieces = tokenizer.pieces

@@ -48,23 +48,31 @@ class Scheduler:
         self._on_release(request.id)
 
     def _drop_cancelled(self) -> None:
-        self.waiting = deque(request for request in self.waiting if not request.cancelled)
         for request in [request for request in self.running if request.cancelled]:
             self.retire(request)
 
     def _grow_running(self) -> None:
         """Out of pages, the youngest request waits. Recomputing its tokens gives the same bits."""
-        while not all(request.state.reserve(len(request.tokens)) for request in self.running):
+        if not self._reserve_all():
+            for request in self.running:  # first take back what rejected drafts left reserved
+                request.state.shrink(len(request.tokens))
+        while not self._reserve_all():
             youngest = self.running[-1]
             self.retire(youngest)
             self.waiting.appendleft(youngest)
             self.preemptions += 1
 
+    def _reserve_all(self) -> bool:
+        return all(request.state.reserve(len(request.tokens)) for request in self.running)
+
     def _admit_waiting(self) -> None:
-        while self.waiting and len(self.running) < self._max_running:
-            request = self.waiting[0]
-            # A spare page for each running request, so that a newcomer is not preempted at once.
-            if request.state.room < len(request.tokens) + PAGE_TOKENS * len(self.running):
-                break
-            request.state.reserve(len(request.tokens))
-            self.running.append(self.waiting.popleft())
+        while self.waiting and (self.waiting[0].cancelled or self._has_room_for(self.waiting[0])):
+            request = self.waiting.popleft()
+            if not request.cancelled:
+                request.state.reserve(len(request.tokens))
+                self.running.append(request)
+
+    def _has_room_for(self, request: Request) -> bool:
+        # A spare page for each running request, so that a newcomer is not preempted at once.
+        needed = len(request.tokens) + PAGE_TOKENS * len(self.running)
+        return len(self.running) < self._max_running and request.state.room >= needed

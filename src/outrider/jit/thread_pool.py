@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outrider.core.arrays import reserve
+from outrider.core.errors import ConfigError
 from outrider.jit import replay
 from outrider.jit.compiler import Library
 from outrider.jit.instruction_sets import InstructionSet
@@ -79,8 +80,12 @@ class ThreadPool:
             threading.Thread(target=self._work, args=pair, name="outrider-worker", daemon=True)
             for pair in enumerate(self._alarms, start=1)
         ]
-        for worker in self._workers:
-            worker.start()
+        try:
+            for worker in self._workers:
+                worker.start()
+        except RuntimeError:
+            self.close()
+            raise ConfigError(f"the system refused {threads} threads; try fewer") from None
 
     def replay(self, table: Table) -> None:
         with self._one_leader:
@@ -91,8 +96,8 @@ class ThreadPool:
     def close(self) -> None:
         self._closed = True
         for alarm, worker in zip(self._alarms, self._workers, strict=True):
-            alarm.set()
-            if worker is not threading.current_thread():
+            if worker.is_alive() and worker is not threading.current_thread():
+                alarm.set()
                 worker.join()
 
     def _work(self, thread: int, alarm: threading.Event) -> None:

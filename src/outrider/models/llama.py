@@ -4,10 +4,10 @@ from collections.abc import Collection
 from typing import Annotated, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
 from outrider.core.ops import Attention, Matrix, Ops, Tensor, Vector
-from outrider.models.rope import RopeScaling, rope_frequencies
+from outrider.models.rope import RopeScaling, Scale, rope_frequencies
 
 Count = Annotated[int, Field(gt=0, le=4096)]
 
@@ -26,15 +26,15 @@ class LlamaConfig(BaseModel):
     head_dim: Count | None = None
     max_position_embeddings: Annotated[int, Field(ge=2)] = 2048
     hidden_act: Literal["silu", "swish"] = "silu"
-    rms_norm_eps: PositiveFloat = 1e-6
+    rms_norm_eps: Annotated[float, Field(gt=0, le=1)] = 1e-6
     attention_bias: bool = False
     mlp_bias: bool = False
     tie_word_embeddings: bool = False
-    rope_theta: PositiveFloat = 10000.0
+    rope_theta: Scale = 10000.0
     rope_scaling: RopeScaling | None = None
     rope_parameters: RopeScaling | None = None
     rotary_dim: int | None = None
-    rope_factors: list[PositiveFloat] | None = None
+    rope_factors: list[Scale] | None = None
 
     @property
     def head_size(self) -> int:

@@ -1,12 +1,15 @@
 """The frequencies of rotary position embeddings."""
 
 import math
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from outrider.core.arrays import FloatArray
+
+# Far wider than any model's, and narrow enough for float32.
+Scale = Annotated[float, Field(ge=1e-6, le=1e18)]
 
 
 class RopeScaling(BaseModel):
@@ -15,11 +18,11 @@ class RopeScaling(BaseModel):
     rope_type: Literal["default", "linear", "llama3"] = Field(
         "default", validation_alias=AliasChoices("rope_type", "type")
     )
-    rope_theta: PositiveFloat | None = None
-    factor: PositiveFloat = 1.0
-    low_freq_factor: PositiveFloat = 1.0
-    high_freq_factor: PositiveFloat = 4.0
-    original_max_position_embeddings: PositiveFloat = 8192
+    rope_theta: Scale | None = None
+    factor: Scale = 1.0
+    low_freq_factor: Scale = 1.0
+    high_freq_factor: Scale = 4.0
+    original_max_position_embeddings: Scale = 8192
 
 
 def rope_frequencies(head_size: int, theta: float, scaling: RopeScaling) -> FloatArray:

@@ -18,7 +18,14 @@ from outrider.service.service import Service
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="Outrider", openapi_url=None)
     add_error_handlers(app)
-    name, started = service.model.config.model, int(time.time())
+    name = service.model.config.model
+    card = {
+        "id": name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "outrider",
+        "max_model_len": service.context,
+    }
 
     async def generate(
         request: Request,
@@ -27,7 +34,7 @@ def create_app(service: Service) -> FastAPI:
         prompt: list[int],
         dialect: type[ReplyWriter],
     ) -> Response:
-        writer = dialect(name, service.fingerprint, body.include_usage)
+        writer = dialect(name, service.model.fingerprint, body.include_usage)
         if body.stream:
             return EventStream(service.astream(prompt, params), writer)
         completion = await unless_disconnected(request.receive, service.acomplete(prompt, params))
@@ -49,10 +56,13 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        card = {"id": name, "object": "model", "created": started, "owned_by": "outrider"}
-        return JSONResponse({"object": "list", "data": [card | {"max_model_len": service.context}]})
+        return JSONResponse({"object": "list", "data": [card]})
 
-    @app.get("/health")
+    @app.get("/v1/models/{_name:path}")
+    async def model() -> Response:
+        return JSONResponse(card)
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         if service.loop.alive:
             return JSONResponse({"status": "ok"})

@@ -1,11 +1,19 @@
 """The bodies of OpenAI requests, and their translation to sampling parameters."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, StrictInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictInt,
+    model_validator,
+)
 
 from outrider.core.errors import RequestError
-from outrider.core.params import SamplingParams
+from outrider.core.params import MAX_LOGPROBS, SamplingParams
 
 # Fields that would change the reply but are not implemented, with the values that change nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -30,7 +38,16 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "bad_words": ([],),
     "typical_p": (1,),
     "mirostat": (0,),
+    "dry_multiplier": (0,),
+    "xtc_probability": (0,),
+    "n_probs": (0,),
     "chat_template": (),
+    "chat_template_kwargs": ({},),
+    "add_generation_prompt": (True,),
+    "continue_final_message": (False,),
+    "include_stop_str_in_output": (False,),
+    "skip_special_tokens": (True,),
+    "truncate_prompt_tokens": (),
 }
 _NO_LIMIT = -1
 _RANDOM_SEED = -1
@@ -49,6 +66,19 @@ _PASSED_THROUGH = {
     "speculation",
 }
 
+# Stop at a list's first bad item: describing millions of them takes gigabytes.
+Item = TypeVar("Item")
+ListOf = Annotated[list[Item], Field(fail_fast=True)]
+
+
+def _checked_limit(limit: int) -> int:
+    if limit < 1 and limit != _NO_LIMIT:
+        raise ValueError(f"must be at least 1, or {_NO_LIMIT} for no limit")
+    return limit
+
+
+TokenLimit = Annotated[int, AfterValidator(_checked_limit)]
+
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
@@ -62,9 +92,9 @@ class GenerationBody(BaseModel):
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
-    n_predict: int | None = None
+    max_tokens: TokenLimit | None = None
+    max_completion_tokens: TokenLimit | None = None
+    n_predict: TokenLimit | None = None
     min_tokens: int | None = None
     temperature: float | None = None
     top_k: int | None = None
@@ -74,9 +104,9 @@ class GenerationBody(BaseModel):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     repeat_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] | None = None
+    stop: str | ListOf[str] | None = None
+    stop_token_ids: ListOf[int] | None = None
     ignore_eos: bool | None = None
     seed: int | None = None
     speculation: Literal["auto", "off"] | None = None
@@ -102,8 +132,8 @@ class GenerationBody(BaseModel):
 
 
 class CompletionBody(GenerationBody):
-    prompt: str | list[StrictInt]
-    logprobs: int | None = None
+    prompt: str | ListOf[StrictInt]
+    logprobs: StrictBool | int | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -116,13 +146,14 @@ class CompletionBody(GenerationBody):
         return body
 
     def params(self) -> SamplingParams:
-        return self._params(default_max_tokens=16, logprobs=self.logprobs)
+        alternatives = None if self.logprobs is False else self.logprobs
+        return self._params(default_max_tokens=16, logprobs=alternatives)
 
 
 class ChatBody(GenerationBody):
-    messages: list[dict[str, Any]]
+    messages: ListOf[dict[str, Any]]
     logprobs: bool | None = None
-    top_logprobs: int | None = None
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
 
     def params(self) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:

@@ -11,6 +11,12 @@ from starlette.requests import ClientDisconnect
 from outrider.core.errors import EngineError, RequestError
 
 CLIENT_WENT_AWAY = 499
+# For these, pydantic's first complaint would mention only one of the forms.
+_UNIONS = {
+    "prompt": "text or a list of token ids",
+    "stop": "a string or a list of strings",
+    "logprobs": "a boolean, or for completions a number",
+}
 
 
 def error_body(error: Exception) -> dict[str, Any]:
@@ -31,9 +37,10 @@ def describe_invalid_body(error: ValidationError) -> RequestError:
     if not problem["loc"]:
         return RequestError(f"invalid request body: {reason}")
     param = str(problem["loc"][0])
-    if param == "prompt" and problem["type"] != "missing":
-        reason = "Input should be text or a list of token ids"
-    return RequestError(f"{param}: {reason}", param)
+    if param in _UNIONS and problem["type"] != "missing":
+        reason = f"Input should be {_UNIONS[param]}"
+    index = "".join(f"[{step}]" for step in problem["loc"] if isinstance(step, int))
+    return RequestError(f"{param}{index}: {reason}", param)
 
 
 def add_error_handlers(app: FastAPI) -> None:

@@ -1,14 +1,19 @@
 """The socket and the HTTP loop."""
 
+import asyncio
 import errno
+import logging
 import os
 import socket
+import time
 
 import uvicorn
 
 from outrider.core.errors import ConfigError
 from outrider.server.app import create_app
 from outrider.service.service import Service
+
+logger = logging.getLogger(__name__)
 
 _SHUTDOWN_GRACE_SECONDS = 5
 
@@ -39,11 +44,26 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def http_server(service: Service) -> uvicorn.Server:
-    settings = uvicorn.Config(
-        create_app(service),
-        log_level="warning",
-        lifespan="off",
-        timeout_graceful_shutdown=_SHUTDOWN_GRACE_SECONDS,
-    )
-    return uvicorn.Server(settings)
+class HttpServer(uvicorn.Server):
+    def __init__(self, service: Service) -> None:
+        settings = uvicorn.Config(
+            create_app(service),
+            log_level="warning",
+            lifespan="off",
+            timeout_graceful_shutdown=_SHUTDOWN_GRACE_SECONDS,
+        )
+        super().__init__(settings)
+        self._service = service
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Replies get a moment to finish. The rest end with an error that clients can read."""
+        for server in self.servers:
+            server.close()
+        if self.server_state.tasks:
+            logger.warning("Stopping within %d s; Ctrl-C stops now", _SHUTDOWN_GRACE_SECONDS)
+        deadline = time.monotonic() + _SHUTDOWN_GRACE_SECONDS
+        while self.server_state.tasks and not self.force_exit and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        await asyncio.to_thread(self._service.close)
+        self.force_exit = False  # or uvicorn would not wait for those errors to be sent
+        await super().shutdown(sockets)

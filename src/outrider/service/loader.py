@@ -4,11 +4,13 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from importlib.metadata import version
 
 from outrider.backends.cpu.backend import CpuBackend, ModelPlan, plan_model
 from outrider.backends.cpu.library import load_library
 from outrider.backends.cpu.program import CpuProgram
 from outrider.core.backend import Capacity
+from outrider.core.batch import PAGE_TOKENS
 from outrider.core.config import Config
 from outrider.core.errors import ConfigError
 from outrider.core.machine import available_memory, usable_cores
@@ -27,16 +29,20 @@ from outrider.text.gguf_tokenizer import load_gguf_tokenizer
 from outrider.text.tokenizer import Tokenizer
 from outrider.text.vocabulary import require_same_vocabulary
 from outrider.weights.locate import open_checkpoint
+from outrider.weights.quantization import FLOAT_TYPES
 
 logger = logging.getLogger(__name__)
 
 _DRAFT_PASS_ROWS = 256
+# Mostly the lookup index.
+_PYTHON_BYTES_PER_TOKEN = 500
 _DEFAULT_DRAFT_TOKENS = {"auto": 15, "fixed": 4, "off": 0}
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoadedModel:
     config: Config
+    fingerprint: str
     backend: CpuBackend
     program: CpuProgram
     runner: Runner
@@ -64,6 +70,8 @@ def load(config: Config) -> LoadedModel:
     draft = _open(config.draft, config, isa) if config.draft and policy.max_draft_tokens else None
     if draft:
         require_same_vocabulary(target.tokenizer, draft.tokenizer, draft.plan.checkpoint.name)
+    elif config.draft:
+        logger.warning("Speculation is off, so the draft %s is not loaded", config.draft)
     chat_template = _chat_template(template, target.tokenizer)
     memory = _fit(config, [model.plan for model in (target, draft) if model])
 
@@ -80,6 +88,7 @@ def load(config: Config) -> LoadedModel:
         on_failure.pop_all()
     return LoadedModel(
         config=config,
+        fingerprint=f"outrider-{version('outrider')}-{target.plan.fingerprint()}",
         backend=backend,
         program=program,
         runner=runner,
@@ -100,19 +109,26 @@ def _policy(config: Config, isa: InstructionSet) -> Policy:
 def _open(name: str, config: Config, isa: InstructionSet) -> _Opened:
     checkpoint = open_checkpoint(name, parse_config)
     plan = plan_model(isa, build_architecture(checkpoint), checkpoint, config.quantization)
-    if config.quantization not in (None, "none", *plan.weights.type_names.split("+")):
-        logger.warning("%s is already quantized, and runs as %s", name, plan.weights.type_names)
+    stored_types = {tensor.type for tensor in checkpoint.tensors.values() if len(tensor.shape) > 1}
+    running = plan.weights.type_names
+    unheeded = config.quantization not in (None, "none", running.partition("+")[0])
+    if unheeded and not stored_types.issubset(FLOAT_TYPES):
+        logger.warning("%s is already quantized, and runs as %s", name, running)
     if checkpoint.gguf_metadata:
-        return _Opened(plan, load_gguf_tokenizer(name, checkpoint.gguf_metadata))
-    return _Opened(plan, load_folder_tokenizer(checkpoint.path))
+        tokenizer = load_gguf_tokenizer(name, checkpoint.gguf_metadata)
+    else:
+        tokenizer = load_folder_tokenizer(checkpoint.path)
+    if (tokens := len(tokenizer.pieces)) > (rows := plan.architecture.vocab_size):
+        logger.warning("%s has %d tokens but embeds only the first %d", name, tokens, rows)
+    return _Opened(plan, tokenizer)
 
 
 def _chat_template(chosen: str | None, tokenizer: Tokenizer) -> ChatTemplate | None:
     if chosen is not None:
-        return ChatTemplate(chosen, tokenizer.named_tokens)
+        return ChatTemplate(chosen, tokenizer.named_tokens).require_working()
     if tokenizer.chat_template:
         try:
-            return ChatTemplate(tokenizer.chat_template, tokenizer.named_tokens)
+            return ChatTemplate(tokenizer.chat_template, tokenizer.named_tokens).require_working()
         except ConfigError as error:  # completions can still be served
             logger.warning("Chat needs --chat-template: %s", error)
     return None
@@ -123,7 +139,7 @@ def _fit(config: Config, plans: Sequence[ModelPlan]) -> MemoryPlan:
         config,
         available=available_memory(),
         weight_bytes=sum(plan.weights.size for plan in plans),
-        page_bytes=sum(plan.page_bytes for plan in plans),
+        page_bytes=sum(plan.page_bytes for plan in plans) + PAGE_TOKENS * _PYTHON_BYTES_PER_TOKEN,
         model_context=plans[0].architecture.max_positions,
     )
 

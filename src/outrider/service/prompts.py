@@ -38,6 +38,8 @@ class PromptEncoder:
         return self._encode_text(text, "messages", add_special_tokens=False)
 
     def check_params(self, params: SamplingParams) -> None:
+        if not isinstance(params, SamplingParams):
+            raise RequestError(f"params must be a SamplingParams, not {type(params).__name__}")
         self._check_ids(params.logit_bias, "logit_bias")
         self._check_ids(params.stop_token_ids, "stop_token_ids")
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import weakref
 from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
-from importlib.metadata import version
 from queue import SimpleQueue
 
 from outrider.backends.cpu.backend import CpuBackend
@@ -32,8 +31,6 @@ class Service:
         self.prompts = PromptEncoder(
             model.tokenizer, model.chat_template, runner.vocab_size, self.context
         )
-        release, isa = version("outrider"), model.program.plan.isa.name
-        self.fingerprint = f"outrider-{release}-cpu-{isa}-{model.program.fingerprint()}"
         speculator = Speculator(model.drafters, model.policy, runner.vocab_size)
         self.loop = EngineLoop(Engine(runner, speculator, model.config.max_running_requests))
         # Also runs when the service is dropped or Python exits, while the kernels still exist.

@@ -1,20 +1,23 @@
 """Renders conversations as transformers does. A template is untrusted, so it runs sandboxed."""
 
+import contextlib
 import json
 import os
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from outrider.core.errors import ConfigError, RequestError, first_line
 from outrider.core.files import read_text
+from outrider.text.sandbox import Sandbox, time_limit
 
 Message = Mapping[str, Any]
+
+RENDER_SECONDS = 2.0
 
 # These tags mark the assistant's words for training, and print nothing.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
@@ -26,14 +29,16 @@ def read_template(path_or_source: str) -> str:
         return path_or_source
     path = Path(os.path.expanduser(path_or_source))  # noqa: PTH111 (Path's own can raise)
     source = read_text(path, ConfigError)
-    if "{{" not in source:
-        raise ConfigError(f"the chat template {path} has no {{{{ ... }}}}, so it prints no message")
+    with contextlib.suppress(json.JSONDecodeError, RecursionError):
+        match json.loads(source):
+            case {"chat_template": str(template)}:  # such as a tokenizer_config.json
+                return template
     return source
 
 
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
+        environment = Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = _to_json
@@ -46,6 +51,15 @@ class ChatTemplate:
             raise ConfigError(
                 f"the chat template has an error on line {error.lineno}: {first_line(error)}"
             ) from None
+        except Exception as error:  # Python's own compiler has limits and rules too
+            raise ConfigError(f"the chat template does not compile: {first_line(error)}") from None
+
+    def require_working(self) -> Self:
+        """Refuse a template that would drop what users say without a word."""
+        with contextlib.suppress(RequestError):  # it may insist on another kind of conversation
+            if "hello" not in self.render([{"role": "user", "content": "hello"}], 1 << 20):
+                raise ConfigError("the chat template never prints the content of `messages`")
+        return self
 
     def render(self, messages: Sequence[Message], max_length: int) -> str:
         """The prompt that asks for the assistant's next turn. It ends early past `max_length`."""
@@ -54,13 +68,14 @@ class ChatTemplate:
         conversation = [_normalized(message, index) for index, message in enumerate(messages)]
         pieces, length = [], 0
         try:
-            for piece in self._template.generate(
-                messages=conversation, add_generation_prompt=True, tools=None, documents=None
-            ):
-                pieces.append(piece)
-                length += len(piece)
-                if length > max_length:
-                    break
+            with time_limit(RENDER_SECONDS):
+                for piece in self._template.generate(
+                    messages=conversation, add_generation_prompt=True, tools=None, documents=None
+                ):
+                    pieces.append(piece)
+                    length += len(piece)
+                    if length > max_length:
+                        break
         except Exception as error:  # a template can raise whatever Python can
             message = f"the chat template rejected the messages: {first_line(error)}"
             raise RequestError(message, "messages") from None
@@ -71,6 +86,8 @@ def _normalized(message: Message, index: int) -> dict[str, Any]:
     where = f"messages[{index}]"
     if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
         raise RequestError(f"{where} needs a role, one of {', '.join(_ROLES)}", where)
+    if "content" not in message and message["role"] != "assistant":
+        raise RequestError(f"{where} has no content", where)
     role = "system" if message["role"] == "developer" else message["role"]
     given = {key: value for key, value in message.items() if value is not None}
     return given | {"role": role, "content": _text_of(given.get("content", ""), where)}

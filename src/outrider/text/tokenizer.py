@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import tokenizers
 
@@ -35,15 +35,21 @@ class Tokenizer:
     ) -> None:
         backend.no_truncation()
         backend.no_padding()
+        _try_out(backend)
         self._backend = backend
         added = backend.get_added_tokens_decoder()
         self.pieces = _pieces(backend, {index: token.content for index, token in added.items()})
         self.added = frozenset(added)
         self.special = frozenset(index for index, token in added.items() if token.special)
+        self._special_by_text = {added[index].content: index for index in self.special}
         self.end_tokens = frozenset(end_tokens)
         self.named_tokens = named_tokens
         self.chat_template = chat_template
         self.longest_piece = max(map(len, self.pieces))
+
+    def special_tokens_among(self, strings: Iterable[str]) -> list[int]:
+        tokens = (self._special_by_text.get(string) for string in strings)
+        return [token for token in tokens if token is not None]
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
@@ -53,13 +59,21 @@ class Tokenizer:
                 [text], add_special_tokens=add_special_tokens
             )
         except UnicodeEncodeError as error:
-            message = (
-                f"the prompt is not valid Unicode: a lone surrogate at character {error.start}"
-            )
+            message = f"the prompt is not valid Unicode text: see character {error.start}"
             raise RequestError(message, param="prompt") from None
         except Exception as error:  # the library raises nothing more specific
             raise RequestError(f"cannot tokenize the prompt: {first_line(error)}") from None
         return list(encoding.ids)
+
+
+def _try_out(backend: tokenizers.Tokenizer) -> None:
+    """Some faults show only in use, as a Rust panic, which is not even an `Exception`."""
+    try:
+        backend.encode("")
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:
+        raise ModelError(f"the model's tokenizer is damaged: {first_line(error)}") from None
 
 
 def _pieces(backend: tokenizers.Tokenizer, added: Mapping[int, str]) -> list[bytes]:

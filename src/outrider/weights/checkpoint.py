@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from outrider.core.arrays import ByteArray, FloatArray, round_up
@@ -52,7 +54,7 @@ class StoredTensor:
 
     def require_finite(self, values: np.typing.NDArray[Any]) -> None:
         if not np.isfinite(values).all():
-            raise ModelError(f"tensor {self.name} holds NaN or infinity: the file is damaged")
+            raise ModelError(f"tensor {self.name} holds NaN, infinity or too large a number")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,10 +76,23 @@ class Checkpoint:
     gguf_metadata: Mapping[str, Any] = field(default_factory=dict)
     default_quantization: Quantization | None = None
 
+    @cached_property
+    def content_digest(self) -> str:
+        """Of every vector and a few rows of every matrix, which is quick and tells models apart."""
+        digest = xxhash.xxh3_64()
+        for _, tensor in sorted(self.tensors.items()):
+            count = tensor.shape[0]
+            if len(tensor.shape) == 1:
+                digest.update(tensor.read(0, count * tensor.row_bytes))
+            else:
+                for row in (0, count // 2, count - 1):
+                    digest.update(tensor.read(row * tensor.row_bytes, tensor.row_bytes))
+        return digest.hexdigest()
+
     def stamp(self) -> str:
-        """Changes whenever a weight file does."""
-        statuses = (file.stat() for file in self.weight_files)
-        return repr([(status.st_size, status.st_mtime_ns) for status in statuses])
+        """Sizes and times are not enough: fine-tunes are of one size, and images may fix times."""
+        statuses = [file.stat() for file in self.weight_files]
+        return repr(([(s.st_size, s.st_mtime_ns) for s in statuses], self.content_digest))
 
     def require(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Refuse tensors that are missing, misshapen or left over."""

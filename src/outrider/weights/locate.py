@@ -29,7 +29,11 @@ def open_checkpoint(
         return config
 
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises for an unknown user)
-    if path.is_file():
+    try:
+        is_file = path.is_file()
+    except OSError as error:
+        raise ModelError(f"cannot open the model {name!r}: {error.strerror}") from None
+    if is_file:
         return open_gguf(name, path)
     if not name or not path.is_dir():
         if not _REPOSITORY_ID.fullmatch(name) or name.lower().endswith(".gguf"):

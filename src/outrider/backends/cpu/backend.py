@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import xxhash
 
 from outrider.backends.cpu.kernels.catalogue import kv_format
 from outrider.backends.cpu.kv_pool import page_bytes
@@ -28,6 +29,13 @@ class ModelPlan:
     weights: WeightPlan
     page_bytes: int
     full_precision: bool
+
+    def fingerprint(self) -> str:
+        """Names all that decides the logits, apart from the release."""
+        model = f"{self.checkpoint.content_digest} {sorted(self.checkpoint.config.items())}"
+        kv = kv_format(self.weights.isa, self.full_precision).name
+        parts = "cpu", self.weights.isa.name, self.weights.type_names, kv
+        return "-".join([*parts, xxhash.xxh32_hexdigest(ascii(model).encode())])
 
 
 def plan_model(

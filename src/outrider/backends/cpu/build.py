@@ -10,6 +10,7 @@ from outrider.backends import reference
 from outrider.backends.cpu.backend import CpuBackend
 from outrider.backends.cpu.formats import NATIVE_TYPES
 from outrider.backends.cpu.kernels.catalogue import all_kernels
+from outrider.backends.cpu.library import CODE_MARK
 from outrider.backends.cpu.packing import WeightPlan
 from outrider.backends.cpu.program import CpuProgram
 from outrider.core.backend import Capacity
@@ -73,7 +74,8 @@ def main(isa_name: str) -> None:
     kernels = all_kernels(isa)
     code = compile_kernels(kernels, isa)
     check(Library(kernels, isa, code))
-    sys.stdout.buffer.write(code)
+    # On a marked line, because start-up hooks and libraries may print too.
+    print(f"\n{CODE_MARK}{code.hex()}")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from outrider.core.progress import stage
 from outrider.jit.compiler import Library
 from outrider.jit.instruction_sets import InstructionSet
 
+CODE_MARK = "object code: "
 _PACKAGE = Path(__file__).parents[2]
 # Everything that a generator can import.
 _SOURCE_FOLDERS = ("backends/cpu", "jit", "weights", "core")
@@ -48,9 +50,10 @@ def _build_in_child(isa: InstructionSet) -> Iterator[bytes]:
         child = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, check=False
         )
-        if child.returncode:
+        code = re.search(rf"^{CODE_MARK}([0-9a-f]+)\r?$", child.stdout.decode("latin-1"), re.M)
+        if child.returncode or not code:
             lines = child.stderr.decode(errors="replace").strip().splitlines()
             reason = lines[-1] if lines else f"exit status {child.returncode}"
             hint = "; try --instruction-set portable" if isa.features else ""
             raise ConfigError(f"the {isa.name} kernels do not work here ({reason}){hint}")
-    yield child.stdout
+    yield bytes.fromhex(code[1])

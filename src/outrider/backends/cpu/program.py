@@ -3,7 +3,6 @@
 from collections.abc import Collection
 
 import numpy as np
-import xxhash
 
 from outrider.backends.cpu.batch_tables import BatchTables
 from outrider.backends.cpu.kernels.catalogue import kv_format
@@ -18,7 +17,6 @@ from outrider.core.ops import Architecture
 from outrider.jit.thread_pool import ONCE, KernelCall, Table, ThreadPool, Work
 
 _READ_ITEM_BYTES = 4096
-_SAMPLING_STRIDE = 4099
 
 
 class CpuProgram:
@@ -54,11 +52,6 @@ class CpuProgram:
 
     def discard_pages(self, pages: Collection[int]) -> None:
         self.kv_pool.discard_pages(pages)
-
-    def fingerprint(self) -> str:
-        """Tells one set of weights from another, by a sample that spans them all."""
-        sample = self._weights[::_SAMPLING_STRIDE].tobytes()
-        return f"{self.plan.type_names}-{self.kv_pool.format.name}-{xxhash.xxh32_hexdigest(sample)}"
 
     def read_weights(self) -> None:
         """Only read what a pass reads, on the same threads: no pass can be faster."""

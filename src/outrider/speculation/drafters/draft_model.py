@@ -7,7 +7,8 @@ from outrider.cache.pages import SequenceState
 from outrider.runner.runner import Extension, Runner
 from outrider.speculation.drafters.interface import Ask, Draft
 
-# Catching up on a long prompt is spread over steps, so that it does not stall other replies.
+# Catching up on a long prompt is spread over steps. For a draft a tenth of the target's size,
+# this many rows hold up other replies about as long as a chunk of the target's own prefill.
 _CATCH_UP_ROWS_PER_STEP = 1024
 # Even a token that the small model doubts is often the target's too.
 _LOWEST_CHANCE, _HIGHEST_CHANCE = 0.35, 0.97
