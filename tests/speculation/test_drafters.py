@@ -124,7 +124,7 @@ def test_a_draft_with_a_shorter_context_and_less_padding_stands_down(target, tmp
 
 
 def test_rows_go_to_the_likeliest_guesses_of_all_requests():
-    drafts = [Draft([1, 2, 3], [0.9, 0.5, 0.1]), Draft([4, 5], [0.7, 0.3])]
+    drafts = [Draft([1, 2, 3], [0.9, 0.5, 0.05]), Draft([4, 5], [0.7, 0.3])]
 
     def kept(policy, max_rows):
         return [draft.tokens for draft in keep_best_rows(policy, drafts, 2, max_rows)]

@@ -41,9 +41,9 @@ class Engine:
         askers = [request for request in rows if request.uncomputed == 1 and request.useful_drafts]
         # An even share each, so that little is drafted that the step has no rows to verify.
         most = min(policy.max_draft_tokens, ceil_div(max_rows - taken, len(askers) or 1))
-        min_survival = policy.min_survival(taken)
+        give_up_below = policy.give_up_below(taken)
         asks = {
-            request: Ask(request.id, request.tokens, limit, min_survival, request.sampler)
+            request: Ask(request.id, request.tokens, limit, give_up_below, request.sampler)
             for request in askers
             if (limit := min(most, request.useful_drafts)) > 0
         }

@@ -15,12 +15,18 @@ class Policy(Protocol):
     def min_survival(self, row: int) -> float:
         """How likely a draft must be to earn this row of a step, counting from zero."""
 
+    def give_up_below(self, rows_taken: int) -> float:
+        """How likely a draft must be to earn another pass of a draft model."""
+
 
 @dataclass(frozen=True)
 class FixedPolicy:
     max_draft_tokens: int
 
     def min_survival(self, row: int) -> float:
+        return 0.0
+
+    def give_up_below(self, rows_taken: int) -> float:
         return 0.0
 
 
@@ -33,8 +39,12 @@ class AutoPolicy:
 
     def min_survival(self, row: int) -> float:
         if row < self.cheap_rows:
-            return 0.18
+            return 0.1
         return 0.4 if row < 4 * self.cheap_rows else 0.8
+
+    def give_up_below(self, rows_taken: int) -> float:
+        # The next guess must repay its pass as well as its row.
+        return min(self.min_survival(rows_taken) + 0.35, 0.9)
 
 
 def keep_best_rows(

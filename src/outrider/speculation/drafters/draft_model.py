@@ -10,9 +10,8 @@ from outrider.speculation.drafters.interface import Ask, Draft
 # Catching up on a long prompt is spread over steps. For a draft a tenth of the target's size,
 # this many rows hold up other replies about as long as a chunk of the target's own prefill.
 _CATCH_UP_ROWS_PER_STEP = 1024
-# Even a token that the small model doubts is often the target's too.
-_LOWEST_CHANCE, _HIGHEST_CHANCE = 0.35, 0.97
-_TYPICAL_CHANCE = 0.7
+# How often the target agrees, where the small model's own probability is zero and one.
+_LOWEST_CHANCE, _HIGHEST_CHANCE = 0.2, 0.99
 
 
 @dataclass
@@ -96,7 +95,7 @@ class ModelDrafter:
     def _add_guess(self, job: _Job, token: int, probability: float) -> None:
         ask, draft = job.ask, job.draft
         draft.append(token, _LOWEST_CHANCE + (_HIGHEST_CHANCE - _LOWEST_CHANCE) * probability)
-        promising = draft.survival * _TYPICAL_CHANCE >= ask.min_survival
+        promising = draft.survival >= ask.give_up_below
         if promising and len(draft.tokens) < ask.limit and token not in ask.sampler.end_tokens:
             job.unread = [token]
             job.sequence.guesses.append(token)

@@ -14,14 +14,14 @@ class Ask:
     Attributes:
         tokens: The prompt and the committed reply. It only ever grows, and is not to be changed.
         limit: The most tokens to guess, at least one.
-        min_survival: Guesses that are less likely to be accepted will not be verified.
+        give_up_below: Once a draft's survival is lower, more guesses are worth no real work.
         sampler: Lets a model guess with the request's own settings and noise.
     """
 
     request_id: int
     tokens: Sequence[int]
     limit: int
-    min_survival: float
+    give_up_below: float
     sampler: Sampler
 
 

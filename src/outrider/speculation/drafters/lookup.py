@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from outrider.speculation.drafters.interface import Ask, Draft
 from outrider.speculation.suffix_index import SuffixIndex
 
-_HIGHEST_CHANCE = 0.97
+_HIGHEST_CHANCE = 0.99
 
 
 class LookupDrafter:
