@@ -160,3 +160,12 @@ def test_stopping_in_mid_reply_tells_the_client(own_copy, signals):
         *_, error, done = filter(None, reply.iter_lines())
         assert ("the engine is closed" in error, done) == (True, "data: [DONE]")
         assert "Traceback" not in server.process.communicate(timeout=30)[1]
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_refused_thread_gets_a_line_and_no_traceback(target, tmp_path, threads):
+    (tmp_path / "sitecustomize.py").write_text("import threading; threading.stack_size(1 << 60)")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    result = run_cli("generate", target, "the", "--threads", threads, env=environment)
+    assert result.stderr.splitlines()[-1].startswith("error: the system refused")
+    assert "Traceback" not in result.stderr
