@@ -163,9 +163,13 @@ def test_stopping_in_mid_reply_tells_the_client(own_copy, signals):
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-def test_a_refused_thread_gets_a_line_and_no_traceback(target, tmp_path, threads):
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_refused_thread_gets_a_line_and_no_traceback(target, own_copy, tmp_path, threads, packed):
+    # The compiler's child needs a thread too, so the kernels are cached beforehand.
+    run_cli("generate", own_copy if packed else target, "the", "--max-tokens", 1, check=True)
     (tmp_path / "sitecustomize.py").write_text("import threading; threading.stack_size(1 << 60)")
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
-    result = run_cli("generate", target, "the", "--threads", threads, env=environment)
+    result = run_cli("generate", own_copy, "the", "--threads", threads, env=environment)
     assert result.stderr.splitlines()[-1].startswith("error: the system refused")
+    assert "Cannot write the cache" not in result.stderr
     assert "Traceback" not in result.stderr

@@ -93,10 +93,6 @@ def main() -> None:
         _fail(_NO_MEMORY)
     except (OutriderError, UnicodeError) as error:
         _fail(str(error))
-    except RuntimeError as error:
-        if "can't start new thread" not in str(error):  # Python has no class for this
-            raise
-        _fail("the system refused another thread; try fewer --threads, or raise its limits")
     except KeyboardInterrupt:
         _exit_for_signal(signal.SIGINT)
 

@@ -1,5 +1,8 @@
 """Errors whose message is one line that a user can act on."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class OutriderError(Exception):
     """The base of every error that Outrider raises on purpose."""
@@ -24,6 +27,17 @@ class RequestError(OutriderError, ValueError):
 
 class EngineError(OutriderError):
     """A valid request could not be finished."""
+
+
+@contextmanager
+def starting_threads() -> Iterator[None]:
+    """Wrap only the call that starts them: Python reports a refusal as a bare `RuntimeError`."""
+    try:
+        yield
+    except RuntimeError:
+        raise ConfigError(
+            "the system refused another thread; try fewer --threads, or raise its limits"
+        ) from None
 
 
 def first_line(error: BaseException) -> str:

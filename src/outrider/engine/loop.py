@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Iterable
 
-from outrider.core.errors import EngineError, first_line
+from outrider.core.errors import EngineError, first_line, starting_threads
 from outrider.engine.engine import Engine
 from outrider.engine.request import Request
 
@@ -25,7 +25,8 @@ class EngineLoop:
         self._changed = threading.Condition()
         sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_INTERVAL_SECONDS))
         self._thread = threading.Thread(target=self._run, name="outrider-engine", daemon=True)
-        self._thread.start()
+        with starting_threads():
+            self._thread.start()
 
     @property
     def alive(self) -> bool:

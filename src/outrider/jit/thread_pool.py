@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outrider.core.arrays import reserve
-from outrider.core.errors import ConfigError
+from outrider.core.errors import ConfigError, starting_threads
 from outrider.jit import replay
 from outrider.jit.compiler import Library
 from outrider.jit.instruction_sets import InstructionSet
@@ -81,11 +81,12 @@ class ThreadPool:
             for pair in enumerate(self._alarms, start=1)
         ]
         try:
-            for worker in self._workers:
-                worker.start()
-        except RuntimeError:
+            with starting_threads():
+                for worker in self._workers:
+                    worker.start()
+        except ConfigError:
             self.close()
-            raise ConfigError(f"the system refused {threads} threads; try fewer") from None
+            raise
 
     def replay(self, table: Table) -> None:
         with self._one_leader:

@@ -13,6 +13,7 @@ from outrider.backends.cpu.formats import LAYOUT_VERSION, PanelFormat, panel_for
 from outrider.core.arrays import ByteArray, ceil_div, round_up
 from outrider.core.config import Quantization
 from outrider.core.disk_cache import cached
+from outrider.core.errors import starting_threads
 from outrider.core.inventory import Group, Inventory
 from outrider.core.progress import stage
 from outrider.jit.instruction_sets import InstructionSet
@@ -93,7 +94,9 @@ class WeightPlan:
                 for matrix in group:
                     height = round_up(max(1, _SLAB_WEIGHTS // matrix.inputs), BLOCK)
                     pack = partial(_pack_slab, self.tensors[matrix.name], packed.format, height)
-                    for slab in executor.map(pack, range(0, matrix.outputs, height)):
+                    with starting_threads():
+                        slabs = executor.map(pack, range(0, matrix.outputs, height))
+                    for slab in slabs:
                         advance(len(slab))
                         yield slab
 
