@@ -77,8 +77,10 @@ class LLM:
         self, prompt: Prompt | list[str] | list[list[int]], params: SamplingParams | None = None
     ) -> Completion | list[Completion]:
         """Continue a prompt, or each of a list of prompts as one batch."""
-        completions = self._service.complete(self._encode_each(prompt), params or _DEFAULTS)
-        return completions if _is_batch(prompt) else completions[0]
+        service, params = self._service, params or _DEFAULTS
+        if _is_batch(prompt):
+            return service.complete([service.prompts.encode(each) for each in prompt], params)
+        return service.complete([service.prompts.encode(cast(Prompt, prompt))], params)[0]
 
     def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Completion:
         """Answer a conversation of `{"role": ..., "content": ...}` messages."""
@@ -138,10 +140,6 @@ class LLM:
         if self._open_service is None:
             raise EngineError("the model is closed")
         return self._open_service
-
-    def _encode_each(self, prompt: object) -> list[list[int]]:
-        prompts = prompt if _is_batch(prompt) else [cast(Prompt, prompt)]
-        return [self._service.prompts.encode(each) for each in prompts]
 
 
 def _is_batch(prompt: object) -> TypeGuard[Sequence[Prompt]]:

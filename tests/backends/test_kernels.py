@@ -140,7 +140,7 @@ def test_a_generic_target_runs_only_the_portable_set():
 def test_workers_take_part_and_every_item_runs_once(isa):
     def mark(task, *, takers: Ints):
         for item in task.items():
-            takers[item] += task.thread + 1
+            takers[item] += task.thread + 2  # so that any two runs add up to more than one
 
     kernels = pool_kernels(isa) | {"mark": Kernel(mark)}
     library, takers = (
@@ -152,7 +152,7 @@ def test_workers_take_part_and_every_item_runs_once(isa):
     def both_took_part():
         takers[:] = 0
         pool.replay(table)
-        assert 1 <= takers.min() <= takers.max() <= 2
+        assert 2 <= takers.min() <= takers.max() <= 3
         return takers.min() < takers.max()
 
     with contextlib.closing(ThreadPool(library, threads=2)) as pool:

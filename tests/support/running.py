@@ -44,10 +44,10 @@ def random_tokens(count, seed=0):
     return np.random.default_rng(seed).integers(3, 290, count).tolist()
 
 
-def run_in_chunks(program, tokens, chunk=256, pages=range(32)):
+def run_in_chunks(program, tokens, chunk=256):
     chunks = [(start, tokens[start : start + chunk]) for start in range(0, len(tokens), chunk)]
     return np.vstack(
-        [program.run([Segment(part, start, pages, len(part))]).copy() for start, part in chunks]
+        [program.run([Segment(part, start, range(32), len(part))]).copy() for start, part in chunks]
     )
 
 
@@ -113,7 +113,6 @@ def run_cli(*arguments, **options):
 class ServerProcess:
     process: subprocess.Popen
     url: str
-    banner: str
 
 
 @contextlib.contextmanager
@@ -126,6 +125,6 @@ def server_process(*arguments):
                 line = process.stderr.readline()
                 assert line, f"the server ended early:\n{banner}"
                 banner += line
-            yield ServerProcess(process, re.search(r"http://\S+", banner)[0], banner)
+            yield ServerProcess(process, re.search(r"http://\S+", banner)[0])
         finally:
             process.terminate()

@@ -2,12 +2,11 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from outrider.bench.figures import Figure
 from outrider.bench.steps import seconds_of
-from outrider.bench.workloads import Workload
 from outrider.core.errors import ConfigError
 from outrider.core.params import SamplingParams
 from outrider.core.results import Completion, join_chunks
@@ -41,11 +40,14 @@ class _Run:
 
 
 def measure_decoding(
-    service: Service, workload: Workload, params: SamplingParams, advance: Callable[[int], None]
+    service: Service,
+    workload: str,
+    prompts: Sequence[list[int]],
+    params: SamplingParams,
+    advance: Callable[[int], None],
 ) -> DecodingResult:
     plain, fast, reads = [], [], []
-    for index, messages in enumerate(workload.conversations):
-        prompt = service.prompts.encode_chat(messages)
+    for index, prompt in enumerate(prompts):
         # The two take turns to go first, so that a drifting machine favours neither.
         early = _run(service, prompt, params) if index % 2 else None
         read_times = _time_reads(service)
@@ -58,12 +60,12 @@ def measure_decoding(
             reads.append(statistics.median(read_times))
         advance(1)
     if not plain:
-        raise ConfigError(f"no reply in {workload.name} had a second token, so none can be timed")
+        raise ConfigError(f"no reply in {workload} had a second token, so none can be timed")
 
     pairs = list(zip(plain, fast, strict=True))
     gigabytes = service.model.program.plan.streamed_size / 1e9
     return DecodingResult(
-        workload=workload.name,
+        workload=workload,
         prompts=len(pairs),
         identical_replies=sum(a.completion.token_ids == b.completion.token_ids for a, b in pairs),
         drafted_tokens=sum(run.completion.stats.drafted_tokens for run in fast),

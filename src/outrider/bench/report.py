@@ -42,13 +42,12 @@ class Report:
 def run_benchmark(
     service: Service, workloads: Sequence[Workload], params: SamplingParams
 ) -> Report:
-    for workload in workloads:  # a bad prompt is refused now, not minutes in
-        for messages in workload.conversations:
-            service.prompts.encode_chat(messages)
+    # All encoded first, so that a bad prompt is refused now and not minutes in.
+    encoded = [(w.name, list(map(service.prompts.encode_chat, w.conversations))) for w in workloads]
     with stage("Timing steps"):
         steps = measure_steps(service.model)
     results = []
-    for workload in workloads:
-        with stage(f"Decoding {workload.name}", len(workload.conversations)) as advance:
-            results.append(measure_decoding(service, workload, params, advance))
+    for name, prompts in encoded:
+        with stage(f"Decoding {name}", len(prompts)) as advance:
+            results.append(measure_decoding(service, name, prompts, params, advance))
     return Report(processor_name(), service.summary(), steps, results)

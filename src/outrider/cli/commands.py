@@ -44,8 +44,7 @@ def chat(arguments: Namespace) -> None:
     params = params_from(arguments)
     opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
     with _started(arguments) as service:
-        if service.model.chat_template is None:
-            raise ConfigError("this model has no chat template: give one with --chat-template")
+        service.prompts.require_template()
         messages = opening
         for line in _typed_lines():
             if line.strip() == "/clear":

@@ -3,7 +3,7 @@
 import argparse
 import logging
 from dataclasses import fields
-from typing import get_args
+from typing import Any, get_args
 
 from outrider.core.config import Config, Quantization, SpeculationMode
 from outrider.core.params import SamplingParams
@@ -69,13 +69,17 @@ def add_sampling_options(parser: argparse.ArgumentParser, max_tokens: int | None
 
 
 def config_from(arguments: argparse.Namespace) -> Config:
-    given = {field.name: getattr(arguments, field.name, None) for field in fields(Config)}
-    return Config(**{name: value for name, value in given.items() if value is not None})
+    return Config(**_given(arguments, {field.name for field in fields(Config)}))
 
 
 def params_from(arguments: argparse.Namespace) -> SamplingParams:
     if not arguments.temperature and (arguments.top_k or arguments.top_p or arguments.min_p):
         logger.warning("--top-k, --top-p and --min-p change nothing without a --temperature")
     names = {field.name for field in fields(SamplingParams)} - {"speculation"}
-    given = {name: getattr(arguments, name, None) for name in names}
-    return SamplingParams(**{name: value for name, value in given.items() if value is not None})
+    return SamplingParams(**_given(arguments, names))
+
+
+def _given(arguments: argparse.Namespace, names: set[str]) -> dict[str, Any]:
+    """Flags that were left out are left out here too, so that the defaults apply."""
+    flags = vars(arguments).items()
+    return {name: value for name, value in flags if name in names and value is not None}

@@ -31,11 +31,14 @@ class PromptEncoder:
         return self._checked(list(prompt), "prompt")
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        text = self.require_template().render(messages, self._max_characters)
+        return self._encode_text(text, "messages", add_special_tokens=False)
+
+    def require_template(self) -> ChatTemplate:
         if self._template is None:
             message = "this model has no chat template: give one with --chat-template"
             raise RequestError(message, "messages")
-        text = self._template.render(messages, self._max_characters)
-        return self._encode_text(text, "messages", add_special_tokens=False)
+        return self._template
 
     def check_params(self, params: SamplingParams) -> None:
         if not isinstance(params, SamplingParams):

@@ -1,6 +1,5 @@
 """Text to token ids, and token ids to bytes."""
 
-import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -92,7 +91,7 @@ def _speller(backend: tokenizers.Tokenizer) -> Callable[[str], bytes]:
     decoder = backend.decoder
     if decoder is None:
         return lambda text: f" {text}".encode()
-    description = json.dumps(json.loads(decoder.__getstate__()))
+    description = decoder.__getstate__().decode()
     if '"ByteLevel"' in description:
         return _spell_byte_level
     if '"ByteFallback"' in description or '"Metaspace"' in description:
