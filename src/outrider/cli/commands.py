@@ -1,14 +1,10 @@
 """What each command does. Replies go to standard output, and everything else to standard error."""
 
 import contextlib
-import dataclasses
-import json
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
 
-from outrider.bench.report import run_benchmark
-from outrider.bench.workloads import built_in_workloads, read_workload
 from outrider.cli.options import config_from, params_from
 from outrider.core.errors import ConfigError, RequestError
 from outrider.core.params import SamplingParams
@@ -59,16 +55,6 @@ def chat(arguments: Namespace) -> None:
                 _note("\n[interrupted; that turn is forgotten]")
             else:
                 messages = [*turn, {"role": "assistant", "content": reply}]
-
-
-def bench(arguments: Namespace) -> None:
-    params = dataclasses.replace(params_from(arguments), seed=arguments.seed or 0)
-    if arguments.count < 1:
-        raise ConfigError(f"--count must be at least 1, not {arguments.count}")
-    workloads = [read_workload(path, arguments.count) for path in arguments.prompts or ()]
-    with _started(arguments) as service:
-        report = run_benchmark(service, workloads or built_in_workloads(arguments.count), params)
-    print(json.dumps(dataclasses.asdict(report)) if arguments.json else "\n".join(report.lines()))
 
 
 def _started(arguments: Namespace) -> contextlib.closing[Service]:

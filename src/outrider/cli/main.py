@@ -9,9 +9,9 @@ import re
 import signal
 import sys
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any, NoReturn
 
+from outrider.cli.bench import add_bench_options, run_bench
 from outrider.cli.options import add_model_options, add_sampling_options
 from outrider.core.errors import OutriderError
 
@@ -59,19 +59,7 @@ def build_parser() -> argparse.ArgumentParser:
     chat.add_argument("--system", metavar="TEXT", help="the system message")
     add_sampling_options(chat, max_tokens=None)
 
-    bench = command("bench", "Measure steps, plain decoding and speculation on this machine.")
-    bench.add_argument(
-        "--prompts",
-        type=Path,
-        action="append",
-        metavar="FILE",
-        help='JSON lines with "messages"; may be repeated (default: a few built in)',
-    )
-    bench.add_argument(
-        "--count", type=int, default=10, metavar="N", help="prompts from each file (default: 10)"
-    )
-    bench.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    add_sampling_options(bench, max_tokens=128)
+    add_bench_options(command("bench", "Measure what speculation gains on this machine."))
     return parser
 
 
@@ -84,7 +72,8 @@ def main() -> None:
     try:
         from outrider.cli import commands  # slow to import, so not for --help
 
-        getattr(commands, arguments.command)(arguments)
+        run = run_bench if arguments.command == "bench" else getattr(commands, arguments.command)
+        run(arguments)
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
