@@ -1,0 +1,139 @@
+"""Drives a user's drafter through all that an engine may do to it, without a model."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+from outrider.core.config import MAX_DRAFT_TOKENS
+from outrider.core.drafter import DraftRequest
+from outrider.core.errors import ConfigError
+from outrider.speculation.drafters.custom_guard import DrafterError, GuardedDrafter, TokenView
+from outrider.speculation.drafters.custom_loader import load_drafter
+
+_BYTES = 256
+_STEPS = 24
+# Each repeats itself, so that a drafter can guess, and then departs, so that it guesses wrong.
+_TEXTS = (
+    "".join(f"The scout rode to the {place} and back. " for place in ("ford", "hill", "café") * 4),
+    "".join(f"def step_{n}(x):\n    return x + {n * n}\n\n" for n in range(12)),
+    "".join(f'{{"id": {n}, "name": "rider {n % 3}", "ready": true}}\n' for n in range(12)),
+)
+
+
+@dataclass(frozen=True)
+class _Scene:
+    """A rule, and how to treat requests so as to test it. Growths and limits repeat in turn."""
+
+    rule: str
+    growths: Sequence[int] = (1,)
+    limits: Sequence[int] = (4,)
+    interleaved: bool = False
+    paused: bool = False
+    prompt_share: float = 0.5
+
+
+_SCENES = (
+    _Scene("a request may grow by one token, whatever was guessed"),
+    _Scene("a request may grow by several tokens at once", growths=(3, 2, 5)),
+    _Scene("steps may be skipped, or asked about twice", growths=(0, 1, 40, 0, 2)),
+    _Scene("the limit may change at every call", limits=(1, MAX_DRAFT_TOKENS, 2, 15)),
+    _Scene("a prompt may be a single token", prompt_share=0),
+    _Scene("calls for several requests may be interleaved", growths=(1, 3), interleaved=True),
+    _Scene("a released request may be asked about again", paused=True),
+)
+
+
+def check_drafter(
+    drafter: object,
+    *,
+    texts: Sequence[str] = _TEXTS,
+    vocab_size: int = _BYTES,
+    repeatable: bool = True,
+) -> None:
+    """Raise a `ConfigError` that names the first rule which the drafter breaks.
+
+    Args:
+        drafter: Anything that `LLM(drafters=...)` takes.
+        texts: The requests' text, each a prompt and its reply. A token is one byte of UTF-8.
+        vocab_size: Raise it for a drafter that guesses the ids of a certain model.
+        repeatable: Also require that guesses depend on the request alone, which finds stale
+            state. Turn it off for a drafter that is random or learns from other requests.
+    """
+    if isinstance(texts, str) or not texts or not all(isinstance(t, str) and t for t in texts):
+        raise ConfigError("texts must be a list of strings, none of them empty")
+    if not isinstance(vocab_size, int) or vocab_size < _BYTES:
+        raise ConfigError(f"vocab_size must be at least {_BYTES}, not {vocab_size!r}")
+    vocabulary = _ByteVocabulary(vocab_size)
+    with closing(GuardedDrafter(load_drafter(drafter), vocabulary)) as guarded:
+        check = _Check(guarded, [vocabulary.encode(text) for text in texts], repeatable)
+        refusal = f"the drafter {guarded.name}"
+        for scene in _SCENES:
+            try:
+                check.play(scene)
+            except DrafterError as error:
+                message = f'{refusal} breaks the rule "{scene.rule}": {error}'
+                raise ConfigError(message) from error.__cause__
+    if not check.has_guessed:
+        raise ConfigError(f"{refusal} never guessed; pass texts=[...] in which it would")
+
+
+@dataclass(frozen=True)
+class _ByteVocabulary:
+    size: int
+
+    def encode(self, text: str) -> list[int]:
+        return list(text.encode(errors="replace"))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return bytes(min(token, _BYTES - 1) for token in tokens).decode(errors="replace")
+
+
+class _Check:
+    def __init__(
+        self, drafter: GuardedDrafter, texts: Sequence[list[int]], repeatable: bool
+    ) -> None:
+        self.has_guessed = False
+        self._drafter = drafter
+        self._texts = texts
+        self._repeatable = repeatable
+        self._ids = itertools.count()
+
+    def play(self, scene: _Scene) -> None:
+        # Even a single text must make several requests, if they are to be interleaved.
+        texts = [*self._texts, self._texts[0][::-1]]
+        lives = [self._life(text, scene) for text in texts]
+        turns = itertools.zip_longest(*lives) if scene.interleaved else lives
+        history = [call for turn in turns for call in turn if call]
+        for request, guessed in history if self._repeatable else ():
+            self._compare_with_new_request(request, guessed)
+        self._drafter.propose([])  # raises what the last release did
+
+    def _life(self, text: list[int], scene: _Scene) -> Iterator[tuple[DraftRequest, list[int]]]:
+        request_id, prompt_length = next(self._ids), max(1, int(scene.prompt_share * len(text)))
+        tokens = text[:prompt_length]
+        for step in range(_STEPS):
+            limit = scene.limits[step % len(scene.limits)]
+            request = DraftRequest(
+                id=request_id, tokens=TokenView(tokens), prompt_length=prompt_length, limit=limit
+            )
+            yield request, self._ask(request)
+            tokens += text[len(tokens) : len(tokens) + scene.growths[step % len(scene.growths)]]
+            if scene.paused and step % 3 == 2:
+                self._drafter.release(request_id)
+        self._drafter.release(request_id)
+
+    def _compare_with_new_request(self, request: DraftRequest, guessed: list[int]) -> None:
+        twin = replace(request, id=next(self._ids))
+        afresh = self._ask(twin)
+        self._drafter.release(twin.id)
+        if afresh != guessed:
+            raise DrafterError(
+                f"after {len(request.tokens)} tokens it guessed {guessed}, but {afresh} for a new "
+                "request with the same tokens; if that is meant, pass repeatable=False"
+            )
+
+    def _ask(self, request: DraftRequest) -> list[int]:
+        [guesses] = self._drafter.propose([request])
+        self.has_guessed |= bool(guesses)
+        return [guess.token for guess in guesses]

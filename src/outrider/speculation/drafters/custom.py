@@ -1,0 +1,76 @@
+"""A user's own drafter, behind the interface that the planner knows."""
+
+import math
+from collections.abc import Sequence
+
+from outrider.core.drafter import DraftRequest
+from outrider.speculation.drafters.custom_guard import GuardedDrafter, Guess, TokenView
+from outrider.speculation.drafters.interface import Ask, Draft, Signals, Subject
+from outrider.text.tokenizer import Tokenizer
+
+# A claim of certainty counts as this, so that log-odds stay within about 4 of 0.
+_MOST_CONFIDENCE = 0.98
+
+
+class CustomDrafter:
+    # The confidence is taken at its word at first, and a guess without one for even odds.
+    prior: Signals = (0.0, 1.0, 0.0)
+    reach = 8
+    free = False
+
+    def __init__(self, drafter: object, tokenizer: Tokenizer, vocab_size: int) -> None:
+        """Runs the drafter's `setup`, and raises a `ConfigError` if that fails."""
+        self._guarded = GuardedDrafter(drafter, _ModelVocabulary(tokenizer, vocab_size))
+        self.name = self._guarded.name
+
+    def work(self, ask: Ask) -> int:
+        """It never continues a guess, so that users need no rollback."""
+        return 0 if ask.guesses else 1
+
+    def propose(self, asks: Sequence[Ask]) -> list[Draft]:
+        answers = self._guarded.propose([_request(ask) for ask in asks])
+        return [_draft(guesses) for guesses in answers]
+
+    def release(self, subject: Subject) -> None:
+        self._guarded.release(subject.id)
+
+    def close(self) -> None:
+        self._guarded.close()
+
+
+class _ModelVocabulary:
+    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
+        self.size = size
+        self._tokenizer = tokenizer
+
+    def encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        pieces = self._tokenizer.pieces
+        return b"".join(pieces[token] for token in tokens).decode(errors="replace")
+
+
+def _request(ask: Ask) -> DraftRequest:
+    subject = ask.subject
+    return DraftRequest(
+        id=subject.id,
+        tokens=TokenView(subject.tokens),
+        prompt_length=subject.prompt_length,
+        limit=ask.limit,
+        cache_salt=subject.cache_salt,
+    )
+
+
+def _draft(guesses: Sequence[Guess]) -> Draft:
+    return Draft(
+        [guess.token for guess in guesses],
+        [(1.0, _log_odds(g.confidence), math.log1p(place)) for place, g in enumerate(guesses)],
+    )
+
+
+def _log_odds(confidence: float | None) -> float:
+    if confidence is None:
+        return 0.0
+    chance = min(max(confidence, 1 - _MOST_CONFIDENCE), _MOST_CONFIDENCE)
+    return math.log(chance / (1 - chance))
