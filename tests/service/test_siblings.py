@@ -1,0 +1,70 @@
+"""Which draft `auto` picks."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from outrider.models.registry import parse_config
+from outrider.service import siblings
+from outrider.service.siblings import sibling_of
+from outrider.weights.checkpoint import Checkpoint
+from outrider.weights.locate import open_checkpoint
+from tests.support.checkpoints import END_TOKEN, SHAPE, write_gguf
+
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+LLAMA = "meta-llama/Llama-3.2-1B"
+LLAMA_ENDS = [128001, 128008, 128009]
+
+
+def described(vocabulary, width, layers, context, ends, model_type="llama"):
+    config = {
+        "model_type": model_type,
+        "vocab_size": vocabulary,
+        "hidden_size": width,
+        "num_hidden_layers": layers,
+        "max_position_embeddings": context,
+        "eos_token_id": ends,
+    }
+    name = "HuggingFaceTB/SmolLM2-1.7B-Instruct"  # which must count for nothing
+    return Checkpoint(name=name, path=Path(name), weight_files=(), config=config, tensors={})
+
+
+MODELS = {
+    "SmolLM2-1.7B-Instruct": (described(49152, 2048, 24, 8192, 2), f"{SMOL}-Instruct"),
+    "SmolLM2-1.7B": (described(49152, 2048, 24, 8192, 0), SMOL),
+    "SmolLM2-360M-Instruct": (described(49152, 960, 32, 8192, 2), None),
+    "SmolLM2-135M-Instruct": (described(49152, 576, 30, 8192, 2), None),
+    "Llama-3.1-8B-Instruct": (described(128256, 4096, 32, 131072, LLAMA_ENDS), f"{LLAMA}-Instruct"),
+    "Llama-3.1-70B": (described(128256, 8192, 80, 131072, 128001), LLAMA),
+    "Llama-3.2-3B-Instruct": (described(128256, 3072, 28, 131072, LLAMA_ENDS), None),
+    "Llama-3-8B": (described(128256, 4096, 32, 8192, 128001), None),
+    "another vocabulary": (described(32000, 2048, 24, 8192, 2), None),
+    "another architecture": (described(49152, 2048, 24, 8192, 2, "granite"), None),
+}
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_sibling_goes_by_the_config(model):
+    checkpoint, sibling = MODELS[model]
+    assert sibling_of(checkpoint) == sibling
+
+
+@pytest.fixture
+def make_sibling(monkeypatch):
+    """Enters the tiny target in the table, with the draft given."""
+
+    def make(draft):
+        shape = tuple(SHAPE[field] for field in siblings._SHAPE_FIELDS)
+        family = replace(
+            siblings._FAMILIES[0], targets=(shape,), end_of_turn=END_TOKEN, instruct=str(draft)
+        )
+        monkeypatch.setattr(siblings, "_FAMILIES", (family,))
+
+    return make
+
+
+def test_a_folder_and_its_gguf_file_have_the_same_sibling(target, tmp_path, make_sibling):
+    make_sibling("owner/tiny")
+    for path in (target, write_gguf(tmp_path / "model.gguf", target)):
+        assert sibling_of(open_checkpoint(str(path), parse_config)) == "owner/tiny"
