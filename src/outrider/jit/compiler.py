@@ -1,7 +1,8 @@
 """From kernel generators to object code, and from object code to functions."""
 
 import ctypes
-from collections.abc import Mapping
+import struct
+from collections.abc import Callable, Mapping
 
 from llvmlite import binding, ir
 
@@ -10,6 +11,7 @@ from outrider.jit.kernel import Argument, Kernel
 
 # Calls through CFUNCTYPE release the GIL.
 _KernelFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 3)
+_BriefKernelFunction = ctypes.PYFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 3)
 
 
 def compile_kernels(kernels: Mapping[str, Kernel], isa: InstructionSet) -> bytes:
@@ -49,6 +51,15 @@ class Library:
         """Run a kernel's single item on this thread, without the GIL."""
         words = self.kernels[name].encode(arguments)
         self._functions[name]((ctypes.c_int64 * len(words))(*words), 0, 1, thread)
+
+    def brief_call(self, name: str) -> Callable[..., None]:
+        """For a kernel that takes microseconds: a function of its integer arguments, in order.
+
+        It keeps the GIL, since getting it back could take far longer than the kernel.
+        """
+        function = _BriefKernelFunction(self.addresses[name])
+        pack = struct.Struct(f"{self.kernels[name].arity}q").pack
+        return lambda *words: function(pack(*words), 0, 1, 0)
 
 
 def _symbol(name: str) -> str:

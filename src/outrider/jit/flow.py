@@ -11,7 +11,7 @@ from numba.core import cgutils
 
 from outrider.jit.emitter import VOID, builder, writing
 from outrider.jit.memory import Pointer
-from outrider.jit.values import Operand, Value, as_value
+from outrider.jit.values import Operand, Value, as_value, lane_bits, trailing_zeros
 
 
 class Variable:
@@ -55,6 +55,14 @@ def loop(stop: Value | int, *, start: Value | int = 0, step: Value | int = 1) ->
     with repeat_while(lambda: index.value < stop):
         yield index.value
         index.value += step
+
+
+def true_lanes(condition: Value) -> Iterator[Value]:
+    """Loop over the numbers of the lanes that are true, of fewer than 64, lowest first."""
+    left = Variable(lane_bits(condition))
+    with repeat_while(lambda: left.value > 0):
+        yield trailing_zeros(left.value)
+        left.value &= left.value - 1
 
 
 def specialized(count: Value, most: int) -> Iterator[int]:

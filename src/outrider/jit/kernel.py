@@ -51,6 +51,10 @@ class Kernel:
         parameters = inspect.signature(self.generate).parameters.values()
         return {p.name: get_args(p.annotation) for p in parameters if p.kind is p.KEYWORD_ONLY}
 
+    @property
+    def arity(self) -> int:
+        return len(self._parameters)
+
     def emit(self, module: ir.Module, name: str) -> None:
         function = ir.Function(module, ir.FunctionType(VOID, [ADDRESS, I64, I64, I64]), name)
         with writing(function):

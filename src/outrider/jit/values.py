@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from llvmlite import ir
 
-from outrider.jit.emitter import F16, F32, I32, I64, builder, call_intrinsic
+from outrider.jit.emitter import F16, F32, I1, I32, I64, builder, call_intrinsic
 
 Operand: TypeAlias = "Value | int | float"
 
@@ -69,6 +69,9 @@ class Value:
 
     def __neg__(self) -> Value:
         return Value(builder().fneg(self.raw)) if self.is_float else 0 - self
+
+    def __invert__(self) -> Value:
+        return Value(builder().not_(self.raw))
 
     def __abs__(self) -> Value:
         if self.is_float:
@@ -186,6 +189,21 @@ def minimum(left: Value, right: Operand) -> Value:
 
 def sqrt(x: Value) -> Value:
     return intrinsic(f"llvm.sqrt.{x.suffix}", x.raw.type, x)
+
+
+def lane_bits(condition: Value) -> Value:
+    """An integer whose bit i is the condition's lane i."""
+    return Value(builder().zext(condition.view(ir.IntType(condition.lanes)).raw, I64))
+
+
+def leading_zeros(x: Value) -> Value:
+    """Undefined for 0."""
+    return intrinsic(f"llvm.ctlz.{x.suffix}", x.raw.type, x, constant(1, I1))
+
+
+def trailing_zeros(x: Value) -> Value:
+    """Undefined for 0."""
+    return intrinsic(f"llvm.cttz.{x.suffix}", x.raw.type, x, constant(1, I1))
 
 
 def _alike(left: Operand, right: Operand) -> tuple[Value, Value]:

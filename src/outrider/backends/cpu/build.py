@@ -10,13 +10,13 @@ from outrider.backends import reference
 from outrider.backends.cpu.backend import CpuBackend
 from outrider.backends.cpu.formats import NATIVE_TYPES
 from outrider.backends.cpu.kernels.catalogue import all_kernels
-from outrider.backends.cpu.library import CODE_MARK
 from outrider.backends.cpu.packing import WeightPlan
 from outrider.backends.cpu.program import CpuProgram
 from outrider.core.backend import Capacity
 from outrider.core.batch import Segment
 from outrider.core.inventory import Inventory
 from outrider.core.ops import Attention, Matrix, Ops, Tensor, Vector
+from outrider.jit.code_cache import hand_over
 from outrider.jit.compiler import Library, compile_kernels
 from outrider.jit.instruction_sets import FASTEST_FIRST
 from outrider.weights.checkpoint import StoredTensor
@@ -74,8 +74,7 @@ def main(isa_name: str) -> None:
     kernels = all_kernels(isa)
     code = compile_kernels(kernels, isa)
     check(Library(kernels, isa, code))
-    # On a marked line, because start-up hooks and libraries may print too.
-    print(f"\n{CODE_MARK}{code.hex()}")
+    hand_over(code)
 
 
 if __name__ == "__main__":

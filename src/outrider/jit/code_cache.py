@@ -1,0 +1,65 @@
+"""Gets object code: from the cache, or else from a child process that builds it."""
+
+import os
+import platform
+import re
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import llvmlite
+import xxhash
+
+from outrider.core.disk_cache import cached
+from outrider.core.errors import ConfigError
+from outrider.core.progress import stage
+from outrider.jit.instruction_sets import InstructionSet
+
+_CODE_MARK = "object code: "
+_PACKAGE = Path(__file__).parents[1]
+
+
+def object_code(name: str, isa: InstructionSet, builder: str, folders: Sequence[str]) -> bytes:
+    """
+    Args:
+        name: What the user is told is being compiled, and the start of the file's name.
+        builder: A module that, run with the instruction set's name, calls `hand_over`.
+        folders: The parts of this package that the generators can import.
+    """
+    stamp = _stamp(isa, folders)
+    return bytes(
+        cached(f"kernels/{name}-{stamp}.bin", stamp, lambda: _build_in_child(name, isa, builder))
+    )
+
+
+def hand_over(code: bytes) -> None:
+    # On a marked line, because start-up hooks and libraries may print too.
+    print(f"\n{_CODE_MARK}{code.hex()}")
+
+
+def _stamp(isa: InstructionSet, folders: Sequence[str]) -> str:
+    digest = xxhash.xxh3_64(
+        repr((llvmlite.__version__, sys.platform, platform.machine(), isa.features)).encode()
+    )
+    for folder in folders:
+        for source in sorted((_PACKAGE / folder).rglob("*.py")):
+            digest.update(source.read_bytes())
+    return digest.hexdigest()
+
+
+def _build_in_child(name: str, isa: InstructionSet, builder: str) -> Iterator[bytes]:
+    """A failure in LLVM or an illegal instruction kills the child, and we live to explain it."""
+    command = [sys.executable, "-P", "-m", builder, isa.name]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    with stage(f"Compiling the {name} kernels"):
+        child = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, check=False
+        )
+        code = re.search(rf"^{_CODE_MARK}([0-9a-f]+)\r?$", child.stdout.decode("latin-1"), re.M)
+        if child.returncode or not code:
+            lines = child.stderr.decode(errors="replace").strip().splitlines()
+            reason = lines[-1] if lines else f"exit status {child.returncode}"
+            hint = "; try --instruction-set portable" if isa.features else ""
+            raise ConfigError(f"the {name} kernels do not work here ({reason}){hint}")
+    yield bytes.fromhex(code[1])

@@ -1,0 +1,173 @@
+"""The kernels: one indexes a text, and one answers a whole batch of questions."""
+
+from collections.abc import Iterator
+
+from outrider.jit.emitter import I32
+from outrider.jit.flow import Variable, loop, repeat_while, when
+from outrider.jit.kernel import Int, Ints, Kernel, Task
+from outrider.jit.memory import Pointer
+from outrider.jit.values import Value, constant, maximum, minimum, select
+from outrider.speculation.drafters.lookup.kernels.ballot import Ballot
+from outrider.speculation.drafters.lookup.kernels.cursor import Cursor, resume
+from outrider.speculation.drafters.lookup.kernels.index import Sources, TextView, match_length
+from outrider.speculation.drafters.lookup.kernels.layout import (
+    EVIDENCE_BITS,
+    FIRST_POSITION,
+    GAP,
+    ORDERS,
+    POSITION_BITS,
+    Evidence,
+    Header,
+    Question,
+    Source,
+)
+
+# A copy this long is no accident: when it breaks, the text was probably edited.
+TRUSTED_RUN = 6
+_TRUSTED_RUN_AFTER_EDIT = 3
+_LONGEST_EDIT = 128
+# The later tokens of a weak match would never earn a row.
+_DRAFTS_PER_MATCHED_TOKEN = 4
+
+
+def index_text(task: Task, *, address: Int, after: Int) -> None:
+    text = TextView.at(address)
+    text.file_positions(after, text[Header.END])
+
+
+def answer_all(task: Task, *, questions: Ints, count: Int, answers: Ints, scratch: Ints) -> None:
+    # A pass of its own has few branches, so the cache misses of many requests overlap.
+    for question in _each(questions, count):
+        _append(question)
+    written = Variable(0)
+    for question in _each(questions, count):
+        _answer(question, answers.view(I32) + written.value, scratch)
+        written.value += 1 + 2 * question[Question.LIMIT]
+
+
+KERNELS = {"index_text": Kernel(index_text), "answer_all": Kernel(answer_all)}
+
+
+def _each(questions: Pointer, count: Value) -> Iterator[Pointer]:
+    offset = Variable(0)
+    for _ in loop(count):
+        question = questions + offset.value
+        yield question
+        offset.value += len(Question) + question[Question.NEW_TOKENS] + question[Question.GUESSES]
+
+
+def _append(question: Pointer) -> None:
+    """The guesses are written after the text's end, where the next question overwrites them."""
+    text, new = TextView.at(question[Question.TEXT]), question[Question.NEW_TOKENS]
+    old_end = text[Header.END]
+    for offset in loop(new + question[Question.GUESSES]):
+        text[old_end + offset] = question[len(Question) + offset]
+    text[Header.END] = old_end + new
+    text.file_positions(old_end, old_end + new)
+
+
+def _answer(question: Pointer, answer: Pointer, scratch: Pointer) -> None:
+    text, sources = TextView.at(question[Question.TEXT]), Sources(question + Question.MAIN_SOURCE)
+    committed = text[Header.END]
+    end = committed + question[Question.GUESSES]
+    latest = Cursor.load(text, Header.LATEST_COPY, sources)
+    trusted = Cursor.load(text, Header.TRUSTED_COPY, sources)
+
+    def follow_copies(until: Value) -> None:
+        latest.follow(text, until, sources)
+        trusted.follow(text, until, sources)
+        with when(latest.run.value >= TRUSTED_RUN):
+            trusted.move(*latest.values())
+
+    def store_copies() -> None:
+        latest.store(text, Header.LATEST_COPY)
+        trusted.store(text, Header.TRUSTED_COPY)
+
+    follow_copies(committed)
+    with when(end > committed):
+        store_copies()
+        follow_copies(end)
+
+    ballot = Ballot(scratch, sources)
+    _admit_longest_matches(ballot, trusted, text, end, sources)
+    resumed = _prefer_resumption(ballot, trusted, text, end, sources)
+    answer[0] = constant(0, I32)
+    with when(ballot.voters.value > 0):
+        # A copy that is followed is known to be longer than a comparison can tell.
+        followed = trusted.reached.value.equals(end) & trusted.place.value.equals(ballot.leader)
+        matched = maximum(ballot.matched.value, select(followed, trusted.run.value, 0))
+        _write_draft(ballot, matched, resumed, text, end, question[Question.LIMIT], answer)
+        # A run of 0 would mean no copy, so a guess with no match counts as 1.
+        latest.move(ballot.leader, end, maximum(matched, 1))
+        with when(resumed & (matched >= _TRUSTED_RUN_AFTER_EDIT)):
+            trusted.move(*latest.values())
+    with when(end.equals(committed)):
+        store_copies()
+
+
+def _admit_longest_matches(
+    ballot: Ballot, copy: Cursor, text: TextView, end: Value, sources: Sources
+) -> None:
+    tail = text.words + end
+    # The copy under way comes first, even if newer positions have pushed it out of its buckets.
+    under_way = (copy.run.value > 0) & copy.reached.value.equals(end)
+    admitted = select(under_way, copy.place.value, 0)
+    with when(under_way):
+        ballot.admit(admitted, match_length(sources.pointer(admitted), tail))
+
+    contexts, found = text.context_hashes(end), Variable(0)
+    for order in reversed(ORDERS):
+        with when(found.value.equals(0)):
+            for number in loop(len(Source)):
+                source = sources[number]
+                with when(source[Header.END] > FIRST_POSITION):
+                    for position in source.positions_under(contexts[order]):
+                        start, place = source.words + position, number << POSITION_BITS | position
+                        with when(~(start.address.equals(tail.address) | place.equals(admitted))):
+                            matched = match_length(start, tail)
+                            with when((matched >= order) & (start[0] > GAP)):
+                                ballot.admit(place, matched)
+            found.value = select(ballot.matched.value >= order, 1, 0)
+
+
+def _prefer_resumption(
+    ballot: Ballot, copy: Cursor, text: TextView, end: Value, sources: Sources
+) -> Value:
+    """Just after an edit, a short match in the right place beats a longer one elsewhere."""
+    resumed = Variable(0)
+    recent = (copy.run.value > 0) & (end - copy.reached.value <= _LONGEST_EDIT)
+    with when(recent & (ballot.matched.value < TRUSTED_RUN)):
+        resumption = resume(copy, text, end, sources)
+        with when(resumption.beats(ballot.matched.value)):
+            ballot.appoint(resumption.place, resumption.matched)
+            resumed.value = 1
+    return resumed.value > 0
+
+
+def _write_draft(
+    ballot: Ballot,
+    matched: Value,
+    resumed: Value,
+    text: TextView,
+    end: Value,
+    limit: Value,
+    answer: Pointer,
+) -> None:
+    worthwhile = (matched + select(resumed, 2, 0)) * _DRAFTS_PER_MATCHED_TOKEN
+    count, wanted = Variable(0), Variable(minimum(limit, worthwhile))
+    with repeat_while(lambda: count.value < wanted.value):
+        offset, voters = count.value, ballot.voters.value
+        token = ballot.vote(offset)
+        # A copy that reaches the end of the text then reads its own draft, so loops go on.
+        text[end + offset] = token
+        evidence = (
+            minimum(matched + offset, (1 << EVIDENCE_BITS) - 1) << Evidence.MATCHED
+            | ballot.voters.value << Evidence.VOTES
+            | voters << Evidence.VOTERS
+            | ballot.leader >> POSITION_BITS << Evidence.SOURCE
+            | select(resumed, 1 << Evidence.RESUMED, 0)
+        )
+        answer[1 + offset], answer[1 + limit + offset] = token.to(I32), evidence.to(I32)
+        count.value += select(token > GAP, 1, 0)
+        wanted.value = select(token > GAP, wanted.value, 0)
+    answer[0] = count.value.to(I32)

@@ -1,0 +1,97 @@
+"""Files each position of a text under hashes of the tokens before it, and finds it again."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from outrider.jit.emitter import I32, I64
+from outrider.jit.flow import Variable, loop, true_lanes, when
+from outrider.jit.memory import Pointer
+from outrider.jit.values import Value, as_value, lane_bits, lane_numbers, leading_zeros, select
+from outrider.speculation.drafters.lookup.kernels.layout import (
+    BUCKET_SLOTS,
+    LONGEST_MATCH,
+    ORDERS,
+    POSITION_BITS,
+    Header,
+)
+
+POSITION_MASK = (1 << POSITION_BITS) - 1
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15 - (1 << 64)
+
+
+@dataclass(frozen=True)
+class TextView:
+    words: Pointer
+
+    @classmethod
+    def at(cls, address: Value) -> "TextView":
+        return cls(Pointer.at(address, I32))
+
+    def __getitem__(self, position: Value | int) -> Value:
+        return self.words[position].to(I64)
+
+    def __setitem__(self, position: Value | int, value: Value) -> None:
+        self.words[position] = value.to(I32)
+
+    def context_hashes(self, position: Value) -> dict[int, Value]:
+        """For each order, a hash of that many tokens before the position."""
+        running, hashes = as_value(1), {}
+        for length in range(1, max(ORDERS) + 1):
+            running = (running + self[position - length]) * _GOLDEN_RATIO
+            if length in ORDERS:
+                hashes[length] = running
+        return hashes
+
+    def file_positions(self, after: Value, last: Value) -> None:
+        for position in loop(last + 1, start=after + 1):
+            for context in self.context_hashes(position).values():
+                bucket = self._bucket(context)
+                older = bucket.load(BUCKET_SLOTS).pick([0, *range(BUCKET_SLOTS - 1)])
+                entry = _tag(context) | position.to(I32)
+                bucket.store(select(lane_numbers(BUCKET_SLOTS).equals(0), entry, older))
+
+    def positions_under(self, context: Value) -> Iterator[Value]:
+        """Newest first. Now and then, one of them belongs to another context."""
+        bucket = self._bucket(context)
+        tags = bucket.load(BUCKET_SLOTS) & ~POSITION_MASK
+        for slot in true_lanes(tags.equals(_tag(context))):
+            yield bucket[slot].to(I64) & POSITION_MASK
+
+    def _bucket(self, context: Value) -> Pointer:
+        number = (context.shift_in_zeros(32) * self[Header.BUCKETS]) >> 32
+        return self.words + (self[Header.TABLE] + number * BUCKET_SLOTS)
+
+
+def _tag(context: Value) -> Value:
+    """Tells apart the contexts that share a bucket. Never 0, which is an empty slot."""
+    return (context.to(I32) & ~POSITION_MASK) | (1 << POSITION_BITS)
+
+
+def match_length(left: Pointer, right: Pointer) -> Value:
+    """How many tokens agree just before two addresses, up to `LONGEST_MATCH`."""
+    half = LONGEST_MATCH // 2
+
+    def agreeing(back: int) -> Value:
+        same = (left + -back).load(half).equals((right + -back).load(half))
+        return leading_zeros((lane_bits(same) << (64 - half)) ^ -1)
+
+    length = Variable(agreeing(half))
+    with when(length.value.equals(half)):
+        length.value += agreeing(LONGEST_MATCH)
+    return length.value
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The addresses of a question's sources, by number."""
+
+    addresses: Pointer
+
+    def __getitem__(self, number: Value | int) -> TextView:
+        return TextView.at(self.addresses[number])
+
+    def pointer(self, place: Value) -> Pointer:
+        return self[place >> POSITION_BITS].words + (place & POSITION_MASK)
+
+    def tokens_after(self, place: Value) -> Value:
+        return self[place >> POSITION_BITS][Header.END] - (place & POSITION_MASK)

@@ -1,0 +1,34 @@
+"""Earlier replies, kept apart by cache salt so that no user's text is drafted for another."""
+
+from collections.abc import Sequence
+
+from outrider.speculation.drafters.lookup.kernels.layout import GAP
+from outrider.speculation.drafters.lookup.text import Text
+
+REPLY_MEMORY_BYTES = 32 << 20
+MOST_SALTS = 256
+MOST_TOKENS_PER_SALT = 1 << 18
+
+
+class ReplyMemory:
+    """
+    Attributes:
+        by_salt: Each salt's replies as one text, the salt that replied longest ago first.
+    """
+
+    def __init__(self) -> None:
+        self.by_salt: dict[str | None, Text] = {}
+
+    def remember(self, salt: str | None, reply: Sequence[int]) -> None:
+        text = self.by_salt.pop(salt, None) or Text()
+        half = MOST_TOKENS_PER_SALT // 2
+        entry = [*reply, GAP][-half:]
+        if text.length + len(entry) > MOST_TOKENS_PER_SALT:
+            # Forgetting means indexing anew, so forget much and seldom.
+            text = Text(text.tokens[-half:])
+        text.extend(entry)
+        self.by_salt[salt] = text
+
+        size = sum(text.size_in_bytes for text in self.by_salt.values())
+        while size > REPLY_MEMORY_BYTES or len(self.by_salt) > MOST_SALTS:
+            size -= self.by_salt.pop(next(iter(self.by_salt))).size_in_bytes
