@@ -1,7 +1,7 @@
 """The places with the longest match vote on what comes next, a token at a time."""
 
 from outrider.jit.emitter import I64
-from outrider.jit.flow import Variable, loop, when
+from outrider.jit.flow import Variable, loop, repeat_while, when
 from outrider.jit.memory import Pointer
 from outrider.jit.values import Value, maximum, select
 from outrider.speculation.drafters.lookup.kernels.index import Sources
@@ -42,9 +42,10 @@ class Ballot:
         with when(voters > 1):
             for voter in loop(voters):
                 self._choices[voter] = self._choice(voter, offset)
-            most = Variable(0)
-            for voter in loop(voters):
-                choice, votes = self._choices[voter], Variable(0)
+            most, counted = Variable(0), Variable(0)
+            with repeat_while(lambda: voters - counted.value > most.value):
+                choice, votes = self._choices[counted.value], Variable(0)
+                counted.value += 1
                 for other in loop(voters):
                     votes.value += select(self._choices[other].equals(choice), 1, 0)
                 wins = (votes.value > most.value) & (choice > GAP)

@@ -36,9 +36,10 @@ def index_text(task: Task, *, address: Int, after: Int) -> None:
 
 
 def answer_all(task: Task, *, questions: Ints, count: Int, answers: Ints, scratch: Ints) -> None:
-    # A pass of its own has few branches, so the cache misses of many requests overlap.
-    for question in _each(questions, count):
-        _append(question)
+    # Appending prefetches the buckets that filing needs, so the batch's cache misses overlap.
+    for stage in (_append, _file):
+        for question in _each(questions, count):
+            stage(TextView.at(question[Question.TEXT]), question)
     written = Variable(0)
     for question in _each(questions, count):
         _answer(question, answers.view(I32) + written.value, scratch)
@@ -56,14 +57,20 @@ def _each(questions: Pointer, count: Value) -> Iterator[Pointer]:
         offset.value += len(Question) + question[Question.NEW_TOKENS] + question[Question.GUESSES]
 
 
-def _append(question: Pointer) -> None:
+def _append(text: TextView, question: Pointer) -> None:
     """The guesses are written after the text's end, where the next question overwrites them."""
-    text, new = TextView.at(question[Question.TEXT]), question[Question.NEW_TOKENS]
-    old_end = text[Header.END]
-    for offset in loop(new + question[Question.GUESSES]):
+    old_end, new = text[Header.END], question[Question.NEW_TOKENS]
+    written = new + question[Question.GUESSES]
+    for offset in loop(written):
         text[old_end + offset] = question[len(Question) + offset]
     text[Header.END] = old_end + new
-    text.file_positions(old_end, old_end + new)
+    for context in text.context_hashes(old_end + written).values():
+        text.bucket(context).prefetch()
+
+
+def _file(text: TextView, question: Pointer) -> None:
+    end = text[Header.END]
+    text.file_positions(end - question[Question.NEW_TOKENS], end)
 
 
 def _answer(question: Pointer, answer: Pointer, scratch: Pointer) -> None:

@@ -45,19 +45,19 @@ class TextView:
     def file_positions(self, after: Value, last: Value) -> None:
         for position in loop(last + 1, start=after + 1):
             for context in self.context_hashes(position).values():
-                bucket = self._bucket(context)
+                bucket = self.bucket(context)
                 older = bucket.load(BUCKET_SLOTS).pick([0, *range(BUCKET_SLOTS - 1)])
                 entry = _tag(context) | position.to(I32)
                 bucket.store(select(lane_numbers(BUCKET_SLOTS).equals(0), entry, older))
 
     def positions_under(self, context: Value) -> Iterator[Value]:
         """Newest first. Now and then, one of them belongs to another context."""
-        bucket = self._bucket(context)
+        bucket = self.bucket(context)
         tags = bucket.load(BUCKET_SLOTS) & ~POSITION_MASK
         for slot in true_lanes(tags.equals(_tag(context))):
             yield bucket[slot].to(I64) & POSITION_MASK
 
-    def _bucket(self, context: Value) -> Pointer:
+    def bucket(self, context: Value) -> Pointer:
         number = (context.shift_in_zeros(32) * self[Header.BUCKETS]) >> 32
         return self.words + (self[Header.TABLE] + number * BUCKET_SLOTS)
 
