@@ -1,17 +1,16 @@
 """From kernel generators to object code, and from object code to functions."""
 
 import ctypes
-import struct
 from collections.abc import Callable, Mapping
 
 from llvmlite import binding, ir
 
+from outrider.jit.builtin import as_builtin, declare_c_api, emit_entry
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.kernel import Argument, Kernel
 
 # Calls through CFUNCTYPE release the GIL.
 _KernelFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 3)
-_BriefKernelFunction = ctypes.PYFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 3)
 
 
 def compile_kernels(kernels: Mapping[str, Kernel], isa: InstructionSet) -> bytes:
@@ -21,6 +20,8 @@ def compile_kernels(kernels: Mapping[str, Kernel], isa: InstructionSet) -> bytes
     source.triple, source.data_layout = machine.triple, str(machine.target_data)
     for name, kernel in kernels.items():
         kernel.emit(source, _symbol(name))
+        if kernel.builtin:
+            emit_entry(source.get_global(_symbol(name)), _entry_symbol(name))
     module = binding.parse_assembly(str(source))
     module.verify()
 
@@ -39,6 +40,7 @@ class Library:
         self.isa = isa
         self.kernels = kernels
         machine = _target_machine(isa)
+        declare_c_api()
         self._linker = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
         self._linker.add_object_file(binding.ObjectFileRef.from_data(code))
         self._linker.finalize_object()
@@ -52,18 +54,17 @@ class Library:
         words = self.kernels[name].encode(arguments)
         self._functions[name]((ctypes.c_int64 * len(words))(*words), 0, 1, thread)
 
-    def brief_call(self, name: str) -> Callable[..., None]:
-        """For a kernel that takes microseconds: a function of its integer arguments, in order.
-
-        It keeps the GIL, since getting it back could take far longer than the kernel.
-        """
-        function = _BriefKernelFunction(self.addresses[name])
-        pack = struct.Struct(f"{self.kernels[name].arity}q").pack
-        return lambda *words: function(pack(*words), 0, 1, 0)
+    def builtin(self, name: str) -> Callable[..., object]:
+        """A `builtin` kernel as a function of its arguments: all of them, in order, as integers."""
+        return as_builtin(name, self._linker.get_function_address(_entry_symbol(name)), self)
 
 
 def _symbol(name: str) -> str:
     return f"outrider_{name}"
+
+
+def _entry_symbol(name: str) -> str:
+    return f"outrider_builtin_{name}"
 
 
 def _target_machine(isa: InstructionSet) -> binding.TargetMachine:

@@ -45,15 +45,13 @@ class Task:
 @dataclass(frozen=True)
 class Kernel:
     generate: Callable[..., None]
+    # It takes microseconds, so Python is to call it directly: see `Library.builtin`.
+    builtin: bool = False
 
     @cached_property
     def _parameters(self) -> dict[str, tuple[Any, ...]]:
         parameters = inspect.signature(self.generate).parameters.values()
         return {p.name: get_args(p.annotation) for p in parameters if p.kind is p.KEYWORD_ONLY}
-
-    @property
-    def arity(self) -> int:
-        return len(self._parameters)
 
     def emit(self, module: ir.Module, name: str) -> None:
         function = ir.Function(module, ir.FunctionType(VOID, [ADDRESS, I64, I64, I64]), name)

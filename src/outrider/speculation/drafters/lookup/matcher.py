@@ -24,7 +24,7 @@ def question(ask: Ask, text: Text, new: Sequence[int], *sources: Text) -> list[i
 
 class Matcher:
     def __init__(self) -> None:
-        self._answer_all = load_library().brief_call("answer_all")
+        self._answer_all = load_library().builtin("answer_all")
         self._scratch = array("q", [0]) * BALLOT_WORDS
         self._answers = array("i")
 

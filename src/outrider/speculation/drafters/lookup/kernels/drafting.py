@@ -46,7 +46,7 @@ def answer_all(task: Task, *, questions: Ints, count: Int, answers: Ints, scratc
         written.value += 1 + 2 * question[Question.LIMIT]
 
 
-KERNELS = {"index_text": Kernel(index_text), "answer_all": Kernel(answer_all)}
+KERNELS = {"index_text": Kernel(index_text), "answer_all": Kernel(answer_all, builtin=True)}
 
 
 def _each(questions: Pointer, count: Value) -> Iterator[Pointer]:
