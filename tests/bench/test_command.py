@@ -1,29 +1,74 @@
 """`outrider bench`, in a process of its own."""
 
 import json
+import os
+from xml.etree import ElementTree
 
 import pytest
 
-from outrider import ConfigError
-from outrider.bench.workloads import read_workload
-from tests.support.running import run_cli
-
-LINE = json.dumps({"messages": [{"role": "user", "content": "the café"}]}, ensure_ascii=False)
+from tests.support.running import run_cli, server_process
 
 
-def test_bench_compares_the_same_replies(target, draft, tmp_path):
-    (tmp_path / "mine.jsonl").write_text(f"{LINE}\n{LINE}\n{LINE}\n")
-    arguments = ["bench", target, "--draft", draft, "--max-tokens", 16, "--count", 2]
-    report = json.loads(run_cli(*arguments, "--prompts", tmp_path / "mine.jsonl", "--json").stdout)
+def bench(target, *flags, **options):
+    result = run_cli("bench", target, "--max-tokens", 16, *flags, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_json_compares_the_same_replies(target, draft, prompts_file):
+    flags = ["--draft", draft, "--prompts", prompts_file, "--count", 5, "--concurrency", 2]
+    report = json.loads(bench(target, *flags, "--fixed", "3,2", "--json"))
     [result] = report["decoding"]
-    assert (result["workload"], result["prompts"], result["identical_replies"]) == ("mine", 2, 2)
+    assert (result["workload"], result["prompts"], result["identical_replies"]) == ("mine", 4, 4)
+    fixed = {rival["name"]: rival["identical_replies"] for rival in result["fixed"]}
+    assert fixed == {"fixed 2": 4, "fixed 3": 4}
+    assert result["best_fixed"] in result["fixed"]
     assert [step["rows"] for step in report["steps"]] == [1, 2, 4, 8, 16]
-    assert "chat: 2 of 2 replies identical" in run_cli(*arguments).stdout
+    assert (report["concurrency"], 0 < report["lookup_share"] < 1) == (2, True)
 
 
-def test_a_workload_reads_however_it_was_saved_and_names_a_bad_line(tmp_path):
-    path = tmp_path / "prompts.jsonl"
-    path.write_bytes(f"{LINE}\r\n\r\n{LINE}\r\n[]".encode("utf-8-sig"))
-    assert read_workload(path, 2).conversations == [json.loads(LINE)["messages"]] * 2
-    with pytest.raises(ConfigError, match="line 4"):
-        read_workload(path, 3)
+def test_built_in_prompts_give_an_answer_and_a_plot_on_an_ascii_terminal(target, tmp_path):
+    plot, ascii_only = tmp_path / "plot.svg", os.environ | {"PYTHONIOENCODING": "ascii"}
+    text = bench(target, "--count", 2, "--plot", plot, env=ascii_only)
+    assert text.lstrip().startswith("Speculation ")
+    assert "Speculation changed no reply" in text
+    assert "###" in text
+    assert "edit" in [node.text for node in ElementTree.parse(plot).findall("{*}text")]
+
+
+def test_servers_get_each_prompt_once(target, prompts_file, mock):
+    flags = ["--prompts", prompts_file, "--count", 3, "--json"]
+    with server_process(target, "--threads", 1) as ours:
+        flags += ["--against", ours.url, "--against", mock.url]
+        flags += ["--against-model", "chosen", "--against-key-env", "MOCK_KEY"]
+        report = json.loads(bench(target, *flags, env=os.environ | {"MOCK_KEY": "made-up"}))
+    identical = {r["name"]: r["identical_replies"] for r in report["decoding"][0]["against"]}
+    assert identical == {f"{ours.url}/v1": 3, f"{mock.url}/v1": 0}
+    asked = [body["messages"][0]["content"] for body in mock.requests]
+    assert len(asked) == len(set(asked)) == 1 + 3
+    assert {body["model"] for body in mock.requests} == {"chosen"}
+    assert set(mock.keys) == {"Bearer made-up"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--count 0", "at least 1"),
+        ("--max-tokens 1", "at least 2"),
+        ("--fixed 2,x", "not 'x'"),
+        ("--fixed 5 --max-draft-tokens 4", "above --max-draft-tokens"),
+        ("--fixed 2 --speculation fixed", "--speculation auto"),
+        ("--plot gone/plot.svg", "cannot write gone/plot.svg"),
+        ("--plot plot.png", "must end in .svg"),
+        ("--plot plot.svg --prompts gone.jsonl", "cannot read gone.jsonl"),
+        ("--against-model x", "must follow the --against"),
+        ("--against {url} --against {url}/v1/", "one server twice"),
+        ("--against {url}", "sent no usage"),
+    ],
+)
+def test_a_mistake_gets_one_line_before_the_model_is_opened(tmp_path, mock, flags, message):
+    mock.answer = lambda body: mock.stream(mock.events()[:-1])
+    result = run_cli("bench", "./gone.gguf", *flags.format(url=mock.url).split(), cwd=tmp_path)
+    [line] = result.stderr.splitlines()
+    assert (result.returncode > 0, line[:7], message in line) == (True, "error: ", True), line
+    assert not list(tmp_path.iterdir())

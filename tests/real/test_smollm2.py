@@ -10,7 +10,6 @@ import transformers
 from scipy import special
 
 from outrider import LLM, SamplingParams
-from outrider.bench.workloads import built_in_workloads
 from outrider.text.folder_tokenizer import load_folder_tokenizer
 from outrider.text.gguf_tokenizer import load_gguf_tokenizer
 from outrider.weights.hub import fetch
@@ -21,7 +20,26 @@ from tests.support.running import INSTRUCTION_SETS, essence, loaded, run_in_chun
 pytestmark = pytest.mark.real_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CONVERSATIONS = [messages for work in built_in_workloads(10) for messages in work.conversations]
+# The quality figures in the docs are measured on exactly these prompts.
+QUESTIONS = (
+    "Why do cities near the sea have milder winters than cities inland?",
+    "Write a short letter asking a landlord to repair a leaking tap.",
+    "I have eggs, rice and spinach. Suggest a dinner and tell me how to cook it.",
+    "Explain the difference between a process and a thread to a new programmer.",
+)
+CODE = '''def summarize_orders(orders, minimum):
+    """Add up each customer's orders, leaving out the small ones."""
+    totals = {}
+    for order in orders:
+        if order["amount"] < minimum:
+            continue
+        customer = order["customer"]
+        totals[customer] = totals.get(customer, 0) + order["amount"]
+    return sorted(totals.items(), key=lambda item: item[1], reverse=True)
+'''
+EDITS = ("Rename `totals` to `spent`.", "Give `minimum` a default of 10.", "Add type hints.")
+EDIT_PROMPTS = [f"```python\n{CODE}```\n{edit} Reply with the whole function." for edit in EDITS]
+CONVERSATIONS = [[{"role": "user", "content": text}] for text in (*QUESTIONS, *EDIT_PROMPTS)]
 REPLY_TOKENS = 96
 
 

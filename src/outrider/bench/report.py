@@ -1,53 +1,70 @@
-"""Runs the measurements, and lays them out as text."""
+"""Runs the measurements, and gathers their results."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import itertools
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from outrider.bench.decoding import DecodingResult, measure_decoding
+from outrider.bench.cases import Batch, encode
+from outrider.bench.decoding import DecodingResult, Lineup, play_round, summarize
+from outrider.bench.runs import Run
 from outrider.bench.steps import StepCost, measure_steps
-from outrider.bench.workloads import Workload
+from outrider.bench.workloads import Prompt
+from outrider.core.errors import ConfigError
 from outrider.core.machine import processor_name
-from outrider.core.params import SamplingParams
 from outrider.core.progress import stage
-from outrider.service.service import Service
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Report:
+    """`lookup_share` is the share of the speculative runs' time that lookup took."""
+
+    model: str
     processor: str
     setup: list[str]
+    concurrency: int
     steps: list[StepCost]
     decoding: list[DecodingResult]
-
-    def lines(self) -> list[str]:
-        lines = [f"{self.processor}; each figure is a median (lowest to highest)", ""]
-        lines.append(f"{'Rows in a step':<16}{'Milliseconds':<28}One-row steps")
-        for step in self.steps:
-            lines.append(f"{step.rows:<16}{f'{step.milliseconds:.1f}':<28}{step.one_row_steps:.2f}")
-        for result in self.decoding:
-            lines += [
-                "",
-                f"{result.workload}: {result.identical_replies} of {result.prompts} replies "
-                f"identical, {result.accepted_tokens} of {result.drafted_tokens} drafts accepted",
-                f"  Bare read of the weights, GB/s  {result.read_gigabytes_per_second:.1f}",
-                f"  Plain, share of that rate       {result.share_of_read_rate:.0%}",
-                f"  Plain, tokens/s                 {result.plain_tokens_per_second:.1f}",
-                f"  Speculative, tokens/s           {result.speculative_tokens_per_second:.1f}",
-                f"  Gain in decoding                {result.decode_gain:.2f}",
-                f"  Gain over the whole request     {result.whole_request_gain:.2f}",
-            ]
-        return lines
+    lookup_share: float
 
 
-def run_benchmark(
-    service: Service, workloads: Sequence[Workload], params: SamplingParams
-) -> Report:
-    # All encoded first, so that a bad prompt is refused now and not minutes in.
-    encoded = [(w.name, list(map(service.prompts.encode_chat, w.conversations))) for w in workloads]
+def run_benchmark(lineup: Lineup, workloads: Mapping[str, Sequence[Batch]]) -> Report:
+    service = lineup.plain.service
     with stage("Timing steps"):
         steps = measure_steps(service.model)
-    results = []
-    for name, prompts in encoded:
-        with stage(f"Decoding {name}", len(prompts)) as advance:
-            results.append(measure_decoding(service, name, prompts, params, advance))
-    return Report(processor_name(), service.summary(), steps, results)
+        _warm_up(lineup)
+    turns = itertools.count()
+    results: list[DecodingResult] = []
+    speculative_runs: list[Run] = []
+    for name, batches in workloads.items():
+        rounds = []
+        with stage(f"Decoding {name}", len(batches)) as advance:
+            for batch in batches:
+                rounds.append(play_round(lineup, batch, next(turns)))
+                advance(1)
+        speculative_runs += [each.runs[lineup.speculative.name] for each in rounds]
+        if result := summarize(name, lineup, rounds):
+            results.append(result)
+        else:
+            logger.warning("%s is left out: none of its replies had a second token", name)
+    if not results:
+        raise ConfigError("no reply had a second token, so there is no decoding to time")
+    lookup_seconds = sum(run.lookup_seconds for run in speculative_runs)
+    return Report(
+        model=service.model.config.model,
+        processor=processor_name(),
+        setup=service.summary(),
+        concurrency=len(speculative_runs[0].replies),
+        steps=steps,
+        decoding=results,
+        lookup_share=lookup_seconds / sum(run.wall_seconds for run in speculative_runs),
+    )
+
+
+def _warm_up(lineup: Lineup) -> None:
+    """A first request pays for things that no later one does, whichever contender makes it."""
+    plain = lineup.plain
+    brief = replace(plain, params=replace(plain.params, max_tokens=8, speculation="auto"))
+    brief.run([encode(plain.service, Prompt("One, two,", "the warm-up"), raw=True)])

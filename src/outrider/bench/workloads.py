@@ -1,65 +1,88 @@
-"""The prompts of a benchmark: a user's JSON-lines file, or a few built in."""
+"""The prompts of a benchmark: a user's JSON-lines files, or those built in."""
 
 import json
+import logging
+import tomllib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from importlib import resources
 from pathlib import Path
 
 from outrider.core.errors import ConfigError
 from outrider.core.files import read_text
 from outrider.text.chat_template import Message
 
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Plain text or a conversation, and where it was found, for error messages."""
+
+    content: str | list[Message]
+    origin: str
+
 
 @dataclass(frozen=True)
 class Workload:
     name: str
-    conversations: list[list[Message]]
-
-
-def read_workload(path: Path, count: int) -> Workload:
-    """The first `count` lines, each an object with `messages`."""
-    conversations: list[list[Message]] = []
-    for number, line in enumerate(read_text(path, ConfigError).split("\n"), start=1):
-        if len(conversations) == count:
-            break
-        if line.strip():
-            conversations.append(_messages(line, f"{path}, line {number}"))
-    if not conversations:
-        raise ConfigError(f"{path} holds no prompts")
-    return Workload(path.stem, conversations)
-
-
-def _messages(line: str, where: str) -> list[Message]:
-    try:
-        entry = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{where} is not a whole JSON value: {error}") from None
-    if not isinstance(entry, dict) or not isinstance(entry.get("messages"), list):
-        raise ConfigError(f'{where} must be an object with a list of "messages"')
-    return list(entry["messages"])
-
-
-_QUESTIONS = (
-    "Why do cities near the sea have milder winters than cities inland?",
-    "Write a short letter asking a landlord to repair a leaking tap.",
-    "I have eggs, rice and spinach. Suggest a dinner and tell me how to cook it.",
-    "Explain the difference between a process and a thread to a new programmer.",
-)
-_CODE = '''def summarize_orders(orders, minimum):
-    """Add up each customer's orders, leaving out the small ones."""
-    totals = {}
-    for order in orders:
-        if order["amount"] < minimum:
-            continue
-        customer = order["customer"]
-        totals[customer] = totals.get(customer, 0) + order["amount"]
-    return sorted(totals.items(), key=lambda item: item[1], reverse=True)
-'''
-_EDITS = ("Rename `totals` to `spent`.", "Give `minimum` a default of 10.", "Add type hints.")
+    prompts: list[Prompt]
+    built_in: bool = False
 
 
 def built_in_workloads(count: int) -> list[Workload]:
-    edits = [f"```python\n{_CODE}```\n{edit} Reply with the whole function." for edit in _EDITS]
+    source = resources.files(__package__).joinpath("built_in_prompts.toml").read_text("utf-8")
     return [
-        Workload(name, [[{"role": "user", "content": text}] for text in texts[:count]])
-        for name, texts in (("chat", list(_QUESTIONS)), ("edit", edits))
+        Workload(name, [Prompt(text, f"built-in {name}") for text in texts[:count]], built_in=True)
+        for name, texts in tomllib.loads(source).items()
     ]
+
+
+def read_workloads(paths: Sequence[Path], count: int) -> list[Workload]:
+    """The first `count` new prompts of each file. A server's caches would flatter a repeat."""
+    workloads, seen = [], set[str]()
+    stems = [path.stem for path in paths]
+    for path in paths:
+        prompts, repeats = [], 0
+        for prompt in _read_prompts(path):
+            if (key := _identity(prompt)) in seen:
+                repeats += 1
+                continue
+            seen.add(key)
+            prompts.append(prompt)
+            if len(prompts) == count:
+                break
+        if not prompts:
+            raise ConfigError(f"{path} holds {'only repeated' if repeats else 'no'} prompts")
+        if repeats:
+            logger.warning("%s: repeated prompts are left out (%d)", path, repeats)
+        workloads.append(Workload(path.stem if stems.count(path.stem) == 1 else str(path), prompts))
+    return workloads
+
+
+def _identity(prompt: Prompt) -> str:
+    match prompt.content:
+        case str(text) | [{"role": "user", "content": str(text)}]:
+            return json.dumps(text)
+    return json.dumps(prompt.content, sort_keys=True)
+
+
+def _read_prompts(path: Path) -> Iterator[Prompt]:
+    for number, line in enumerate(read_text(path, ConfigError).split("\n"), start=1):
+        if line.strip():
+            yield _parse(line, f"{path}, line {number}")
+
+
+def _parse(line: str, origin: str) -> Prompt:
+    try:
+        entry = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        reason = error.msg if isinstance(error, json.JSONDecodeError) else "it is too large"
+        rule = "the file must have one whole object on each line"
+        raise ConfigError(f"{origin} is not JSON ({reason}); {rule}") from None
+    match entry:
+        case {"messages": [_, *_] as messages}:
+            return Prompt(messages, origin)
+        case {"prompt": str(text)} if text.strip():
+            return Prompt(text, origin)
+    raise ConfigError(f'{origin} must be an object with a list of "messages" or a text "prompt"')

@@ -1,43 +1,182 @@
-"""The `bench` command: its flags and its body."""
+"""The `bench` command: its flags and its body. Slow imports wait, for the sake of --help."""
 
 import argparse
 import contextlib
 import dataclasses
 import json
 import sys
+import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from outrider.cli.options import add_sampling_options, config_from, params_from
+from outrider.core.config import Config
 from outrider.core.errors import ConfigError
+from outrider.core.params import SamplingParams
+
+if TYPE_CHECKING:
+    from outrider.bench.remote import RemoteContender
+
+_DEFAULT_COUNT = 10
 
 
-def add_bench_options(bench: argparse.ArgumentParser) -> None:
-    bench.add_argument(
+@dataclasses.dataclass
+class _Server:
+    url: str
+    model: str | None = None
+    key_variable: str | None = None
+
+
+class _SetOnLastServer(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        if not namespace.against:
+            parser.error(f"{flag} must follow the --against that it belongs to")
+        setattr(namespace.against[-1], self.const, value)
+
+
+def add_bench_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("benchmark options").add_argument
+    add(
         "--prompts",
         type=Path,
         action="append",
         metavar="FILE",
-        help='JSON lines with "messages"; may be repeated (default: a few built in)',
+        help='JSON lines with "messages" or "prompt"; may be repeated (default: 20 built in)',
     )
-    bench.add_argument(
-        "--count", type=int, default=10, metavar="N", help="prompts from each file (default: 10)"
+    add("--count", type=_positive, metavar="N", help="prompts from each workload (default: 10)")
+    add("--raw", action="store_true", help='continue each "prompt" without the chat template')
+    add("--concurrency", type=_positive, default=1, metavar="N", help="run N prompts at once")
+    add(
+        "--fixed",
+        type=_lengths,
+        default=[],
+        metavar="N,N",
+        help="also run these fixed draft lengths, and compare auto with the best",
     )
-    bench.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    add_sampling_options(bench, max_tokens=128)
+    add(
+        "--against",
+        type=_Server,
+        action="append",
+        metavar="URL",
+        help="also measure this OpenAI-compatible server; may be repeated",
+    )
+    add(
+        "--against-model",
+        action=_SetOnLastServer,
+        const="model",
+        metavar="NAME",
+        help="the model to ask the preceding server for (default: the one that it lists)",
+    )
+    add(
+        "--against-key-env",
+        action=_SetOnLastServer,
+        const="key_variable",
+        metavar="VARIABLE",
+        help="the environment variable that holds the preceding server's API key",
+    )
+    add("--plot", type=Path, metavar="FILE.svg", help="also draw the rates in this file")
+    add("--json", action="store_true", help="print JSON instead of text")
+    add_sampling_options(parser, max_tokens=128)
 
 
 def run_bench(arguments: argparse.Namespace) -> None:
-    # Slow to import, so not for --help.
+    from outrider.bench.cases import batches_by_workload
+    from outrider.bench.decoding import Lineup
+    from outrider.bench.local import FixedLengthContender, LocalContender
+    from outrider.bench.plot import svg_plot
     from outrider.bench.report import run_benchmark
-    from outrider.bench.workloads import built_in_workloads, read_workload
+    from outrider.bench.text import report_text
+    from outrider.bench.workloads import built_in_workloads, read_workloads
     from outrider.service.loader import load
     from outrider.service.service import Service
 
+    config = config_from(arguments)
     params = dataclasses.replace(params_from(arguments), seed=arguments.seed or 0)
-    if arguments.count < 1:
-        raise ConfigError(f"--count must be at least 1, not {arguments.count}")
-    workloads = [read_workload(path, arguments.count) for path in arguments.prompts or ()]
-    with contextlib.closing(Service(load(config_from(arguments)))) as service:
+    if params.max_tokens == 1:
+        raise ConfigError("--max-tokens must be at least 2, or there is no decoding to time")
+    if arguments.plot:
+        _require_writable_svg(arguments.plot)
+    size, paths = arguments.concurrency, arguments.prompts
+    count = arguments.count or _DEFAULT_COUNT + -_DEFAULT_COUNT % size
+    workloads = read_workloads(paths, count) if paths else built_in_workloads(count)
+
+    with contextlib.ExitStack() as stack:
+        fixed_lengths = arguments.fixed
+        if fixed_lengths:
+            length_file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "length")
+            config = _steered_by(length_file, config, max(fixed_lengths))
+        servers = _working_servers(arguments, params)
+        service = stack.enter_context(contextlib.closing(Service(load(config))))
         print("\n".join(service.summary()), file=sys.stderr, flush=True)
-        report = run_benchmark(service, workloads or built_in_workloads(arguments.count), params)
-    print(json.dumps(dataclasses.asdict(report)) if arguments.json else "\n".join(report.lines()))
+        batches = batches_by_workload(service, workloads, size, arguments.raw)
+        cases = [case for workload in batches.values() for batch in workload for case in batch]
+        for server in servers:
+            for chat in {not isinstance(case.content, str) for case in cases}:
+                server.try_out(chat)
+        speculative = LocalContender("speculative", service, params)
+        lineup = Lineup(
+            LocalContender("plain", service, dataclasses.replace(params, speculation="off")),
+            speculative,
+            [FixedLengthContender(speculative, n, length_file) for n in fixed_lengths],
+            servers,
+        )
+        report = run_benchmark(lineup, batches)
+
+    if arguments.json:
+        print(json.dumps(dataclasses.asdict(report)))
+    else:
+        print(f"\n{report_text(report, sys.stdout.encoding)}")
+    if arguments.plot:
+        arguments.plot.write_text(svg_plot(report), encoding="utf-8")
+
+
+def _working_servers(
+    arguments: argparse.Namespace, params: SamplingParams
+) -> list["RemoteContender"]:
+    from outrider.bench.endpoint import Endpoint
+    from outrider.bench.remote import RemoteContender, served_model
+
+    given: list[_Server] = arguments.against or []
+    endpoints = [Endpoint(server.url, server.key_variable) for server in given]
+    if len({endpoint.url for endpoint in endpoints}) < len(endpoints):
+        raise ConfigError("--against names one server twice, which would show it each prompt twice")
+    contenders = []
+    for server, endpoint in zip(given, endpoints, strict=True):
+        model = server.model or served_model(endpoint, arguments.model)
+        contenders.append(RemoteContender(endpoint, model, params))
+        contenders[-1].try_out(chat=not arguments.raw)
+        print(f"Against   {endpoint.url} (model {model!r})", file=sys.stderr)
+    return contenders
+
+
+def _steered_by(length_file: Path, config: Config, longest: int) -> Config:
+    from outrider.service.drafters import max_draft_tokens
+
+    if config.speculation != "auto" or config.controls.length_file:
+        raise ConfigError("--fixed compares with --speculation auto, and needs its own length file")
+    if longest > (most := max_draft_tokens(config)):
+        raise ConfigError(f"--fixed {longest} is above --max-draft-tokens, which is {most}")
+    length_file.write_text("auto\n")
+    controls = dataclasses.replace(config.controls, length_file=length_file)
+    return dataclasses.replace(config, controls=controls)
+
+
+def _require_writable_svg(path: Path) -> None:
+    """Leaves the path as it was, in case the run fails."""
+    if path.suffix.lower() != ".svg":
+        raise ConfigError(f"--plot writes SVG, so its file must end in .svg, unlike {path}")
+    try:
+        with path.open("ab") if path.exists() else tempfile.TemporaryFile(dir=path.parent):
+            pass
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _positive(text: str) -> int:
+    if not (text.strip().isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def _lengths(text: str) -> list[int]:
+    return sorted({_positive(entry) for entry in text.split(",")})

@@ -1,0 +1,68 @@
+"""Turns workloads into the batches that are timed, refusing bad prompts before the slow work."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from outrider.bench.workloads import Prompt, Workload
+from outrider.core.errors import ConfigError, RequestError
+from outrider.service.service import Service
+from outrider.text.chat_template import Message
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One prompt: as another server is sent it, and as our own model reads it."""
+
+    content: str | list[Message]
+    tokens: list[int]
+
+
+Batch = Sequence[Case]
+
+
+def encode(service: Service, prompt: Prompt, raw: bool = False) -> Case:
+    """Plain text is a user's message, unless it is to stay `raw` or the model cannot chat."""
+    content = prompt.content
+    if isinstance(content, str):
+        if raw or not service.model.chat_template:
+            return Case(content, service.prompts.encode(content))
+        content = [{"role": "user", "content": content}]
+    return Case(content, service.prompts.encode_chat(content))
+
+
+def batches_by_workload(
+    service: Service, workloads: Sequence[Workload], size: int, raw: bool = False
+) -> dict[str, list[Batch]]:
+    """Only full batches. Workloads are mixed into one if any is too small to fill a batch."""
+    encoded = {w.name: cases for w in workloads if (cases := _encode_all(service, w, raw))}
+    if not encoded:
+        raise ConfigError(f"no built-in prompt fits a context of {service.context} tokens")
+    if any(len(cases) < size for cases in encoded.values()):
+        mixed = [case for turn in zip_longest(*encoded.values()) for case in turn if case]
+        if len(mixed) < size:
+            raise ConfigError(
+                f"--concurrency {size} needs that many prompts, but there are {len(mixed)}; "
+                "give more with --prompts and --count"
+            )
+        encoded = {"mixed": mixed}
+    return {
+        name: [cases[start : start + size] for start in range(0, len(cases) - size + 1, size)]
+        for name, cases in encoded.items()
+    }
+
+
+def _encode_all(service: Service, workload: Workload, raw: bool) -> list[Case]:
+    cases = []
+    for prompt in workload.prompts:
+        try:
+            cases.append(encode(service, prompt, raw))
+        except RequestError as error:
+            if not (workload.built_in and error.code == "context_length_exceeded"):
+                raise ConfigError(f"{prompt.origin}: {error}") from None
+    if too_long := len(workload.prompts) - len(cases):
+        logger.warning("%s: prompts longer than the context left out (%d)", workload.name, too_long)
+    return cases

@@ -1,0 +1,58 @@
+"""Our own model as a contender: plain, speculative, or with a fixed draft length."""
+
+import time
+import uuid
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from outrider.bench.cases import Batch, Case
+from outrider.bench.runs import Reply, Run, ask_together
+from outrider.core.params import SamplingParams
+from outrider.core.results import join_chunks
+from outrider.service.service import Service
+
+
+@dataclass(frozen=True)
+class LocalContender:
+    name: str
+    service: Service
+    params: SamplingParams
+
+    def run(self, batch: Batch) -> Run:
+        speculator = self.service.loop.engine.speculator
+        before = speculator.drafting_seconds["lookup"]
+        replies = ask_together(self._ask, batch)
+        return Run(replies, lookup_seconds=speculator.drafting_seconds["lookup"] - before)
+
+    def _ask(self, case: Case) -> Reply:
+        # Under a shared salt, lookup would copy the reply that another contender just gave.
+        params = replace(self.params, cache_salt=uuid.uuid4().hex)
+        started = time.perf_counter()
+        stream = self.service.stream(case.tokens, params)
+        arrivals = [(chunk, time.perf_counter()) for chunk in stream]
+        completion = join_chunks([chunk for chunk, _ in arrivals])
+        (first_chunk, first), (_, last) = arrivals[0], arrivals[-1]
+        tokens = len(completion.token_ids)
+        later_tokens = tokens - len(first_chunk.token_ids)
+        rate = later_tokens / (last - first) if later_tokens else 0.0
+        return Reply(completion.text, max(tokens, 1), last - started, rate, completion)
+
+
+@dataclass(frozen=True)
+class FixedLengthContender:
+    """Pins the planner through its length file, for the time of one run."""
+
+    speculative: LocalContender
+    length: int
+    length_file: Path
+
+    @property
+    def name(self) -> str:
+        return f"fixed {self.length}"
+
+    def run(self, batch: Batch) -> Run:
+        self.length_file.write_text(f"force {self.length}\n")
+        try:
+            return self.speculative.run(batch)
+        finally:
+            self.length_file.write_text("auto\n")

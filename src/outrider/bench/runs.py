@@ -1,0 +1,89 @@
+"""Timed replies as a client sees them, and the order in which contenders take their turns."""
+
+import statistics
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from outrider.bench.cases import Batch, Case
+from outrider.core.errors import starting_threads
+from outrider.core.results import Completion
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Reply:
+    """`rate` is the decode rate, and 0 if the reply came in one piece."""
+
+    text: str
+    tokens: int
+    seconds: float
+    rate: float
+    completion: Completion | None = None  # only our own model gives one
+
+    def same_as(self, other: "Reply") -> bool:
+        if self.completion and other.completion:
+            return self.completion.token_ids == other.completion.token_ids
+        return self.text == other.text
+
+
+@dataclass(frozen=True)
+class Run:
+    """One contender's replies to one batch."""
+
+    replies: Sequence[Reply]
+    lookup_seconds: float = 0.0
+
+    @property
+    def request_seconds(self) -> float:
+        return statistics.fmean(reply.seconds for reply in self.replies)
+
+    @property
+    def seconds_per_token(self) -> float:
+        """Over whole requests. It stays comparable when another server's reply is shorter."""
+        return self.request_seconds / statistics.fmean(reply.tokens for reply in self.replies)
+
+    @property
+    def wall_seconds(self) -> float:
+        return max(reply.seconds for reply in self.replies)
+
+    @property
+    def rate(self) -> float:
+        return statistics.fmean([reply.rate for reply in self.replies if reply.rate] or [0.0])
+
+    def count_same(self, other: "Run") -> int:
+        return sum(a.same_as(b) for a, b in zip(self.replies, other.replies, strict=True))
+
+
+class Contender(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def run(self, batch: Batch) -> Run: ...
+
+
+def rotated(contenders: Sequence[Item], turn: int) -> list[Item]:
+    """Each goes first in turn, so that a drifting machine favours none."""
+    first = turn % len(contenders)
+    return [*contenders[first:], *contenders[:first]]
+
+
+def ask_together(ask: Callable[[Case], Reply], batch: Batch) -> list[Reply]:
+    """On daemon threads: an executor would make Ctrl-C wait for a stalled server."""
+
+    def answer(case: Case, reply: Future[Reply]) -> None:
+        try:
+            reply.set_result(ask(case))
+        except Exception as error:
+            reply.set_exception(error)
+
+    if len(batch) == 1:
+        return [ask(batch[0])]
+    replies = [Future[Reply]() for _ in batch]
+    for case, reply in zip(batch, replies, strict=True):
+        with starting_threads():
+            threading.Thread(target=answer, args=(case, reply), daemon=True).start()
+    return [reply.result() for reply in replies]

@@ -1,0 +1,140 @@
+"""A report as text: the answer first, then the figures behind it."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from outrider.bench.decoding import DecodingResult, RivalResult
+from outrider.bench.figures import Figure
+from outrider.bench.layout import printable, table
+from outrider.bench.plot import terminal_plot
+from outrider.bench.report import Report
+
+# Paired runs of the very same work differ by about this much.
+_NOISE = 0.05
+
+
+def report_text(report: Report, encoding: str) -> str:
+    """Holds only characters that `encoding` has."""
+    sections = [
+        answer(report.decoding),
+        _decoding_table(report.decoding),
+        terminal_plot(report, encoding),
+        _rivals_table(report.decoding),
+        _steps_table(report),
+        _reads_table(report.decoding),
+        _notes(report),
+    ]
+    text = "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def answer(results: Sequence[DecodingResult]) -> list[str]:
+    decoding = _listed(f"{r.decode_gain.median:.2f}x on {r.workload}" for r in results)
+    whole = _listed(f"{r.whole_request_gain.median:.2f}x" for r in results)
+    prompts = sum(result.prompts for result in results)
+    changed = prompts - sum(result.identical_replies for result in results)
+    return [
+        _verdict(results),
+        f"Against plain decoding, it decodes at {decoding}.",
+        f"Over the whole request, which includes reading the prompt, that is {whole}.",
+        f"{changed} of {prompts} replies CHANGED with speculation, which is a bug in Outrider."
+        if changed
+        else f"Speculation changed no reply ({prompts} compared).",
+        *filter(None, map(_against_best_fixed, results)),
+    ]
+
+
+def _verdict(results: Sequence[DecodingResult]) -> str:
+    wins = [r.workload for r in results if r.whole_request_gain.median > 1 + _NOISE]
+    losses = [r.workload for r in results if r.whole_request_gain.median < 1 - _NOISE]
+    if not any(result.drafted_tokens for result in results):
+        reasons = sum((Counter(result.stood_down) for result in results), Counter[str]())
+        why = f" ({reasons.most_common(1)[0][0]})" if reasons else ""
+        return f"Speculation gains nothing here: no draft was verified{why}."
+    if losses:
+        gains = f"pays on {_listed(wins)}, but " if wins else ""
+        return f"Speculation {gains}loses on {_listed(losses)}: try another --draft, or none."
+    if not wins:
+        return "Speculation makes no clear difference here: try a smaller --draft, or --draft auto."
+    if len(wins) < len(results):
+        return f"Speculation pays on {_listed(wins)}, and makes no clear difference otherwise."
+    return "Speculation pays here."
+
+
+def _against_best_fixed(result: DecodingResult) -> str | None:
+    if not ((best := result.best_fixed) and best.decode_lead):
+        return None
+    return (
+        f"On {result.workload}, auto decodes at {best.decode_lead.median:.2f}x the speed of "
+        f"the best fixed length ({best.name})."
+    )
+
+
+def _decoding_table(results: Sequence[DecodingResult]) -> list[str]:
+    rows = [
+        ["", "Plain", "Speculative", "Gain in", "Gain over the", "Tokens", "Drafts", "Same"],
+        ["", "tokens/s", "tokens/s", "decoding", "whole request", "a step", "kept", "replies"],
+    ]
+    rows += [
+        [
+            r.workload,
+            f"{r.plain_tokens_per_second.median:.1f}",
+            f"{r.speculative_tokens_per_second.median:.1f}",
+            _ratio(r.decode_gain),
+            _ratio(r.whole_request_gain),
+            f"{r.tokens_per_step:.2f}",
+            f"{r.accepted_tokens / r.drafted_tokens:.0%}" if r.drafted_tokens else "-",
+            f"{r.identical_replies}/{r.prompts}",
+        ]
+        for r in results
+    ]
+    return table(rows)
+
+
+def _rivals_table(results: Sequence[DecodingResult]) -> list[str]:
+    rows = [_rival_row(r, rival) for r in results for rival in (*r.fixed, *r.against)]
+    heading = [
+        ["", "", "Its", "Speculative over it,", "Speculative over it,", "Same as"],
+        ["", "Contender", "tokens/s", "decoding", "whole request", "plain"],
+    ]
+    return table(heading + rows) if rows else []
+
+
+def _rival_row(result: DecodingResult, rival: RivalResult) -> list[str]:
+    return [
+        result.workload,
+        rival.name,
+        f"{rival.tokens_per_second.median:.1f}" if rival.tokens_per_second else "-",
+        _ratio(rival.decode_lead),
+        _ratio(rival.whole_request_lead),
+        f"{rival.identical_replies}/{result.prompts}",
+    ]
+
+
+def _steps_table(report: Report) -> list[str]:
+    rows = [[str(s.rows), f"{s.milliseconds:.1f}", _ratio(s.one_row_steps)] for s in report.steps]
+    return table([["Rows in a step", "Milliseconds", "One-row steps"], *rows])
+
+
+def _reads_table(results: Sequence[DecodingResult]) -> list[str]:
+    rows = [
+        [r.workload, f"{r.read_gigabytes_per_second:.1f}", f"{r.share_of_read_rate:.0%}"]
+        for r in results
+    ]
+    return table([["", "Bare read of the weights, GB/s", "Plain, share of that rate"], *rows])
+
+
+def _notes(report: Report) -> list[str]:
+    notes = [f"Lookup took {report.lookup_share:.2%} of the speculative runs' time."]
+    if report.concurrency > 1:
+        notes.append(f"{report.concurrency} requests ran at once; rates are for each request.")
+    return [*notes, f"{report.processor}; each figure is a median (lowest to highest)."]
+
+
+def _ratio(figure: Figure | None) -> str:
+    return f"{figure:.2f}" if figure else "-"
+
+
+def _listed(items: Iterable[str]) -> str:
+    *others, last = items
+    return f"{', '.join(others)} and {last}" if others else last

@@ -1,0 +1,59 @@
+"""The scripts in benchmarks/, each in a process of its own."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+
+
+def run_script(name, *arguments):
+    command = [sys.executable, BENCHMARKS / name, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=250)
+
+
+def outcome(drafter, chance, right):
+    return json.dumps({"event": "outcome", "drafter": drafter, "chance": chance, "right": right})
+
+
+def test_never_slower_runs_every_cell(target, draft, prompts_file):
+    flags = ["--model", target, "--draft", draft, "--max-tokens", 12, "--rounds", 2]
+    flags += ["--prompts", prompts_file, "--long-prompts", prompts_file, "--concurrent-rounds", 1]
+    result = run_script("never_slower.py", *flags, "--floor", 0, "--json")
+    assert result.returncode == 0, result.stderr
+    cells = {cell["cell"]: cell for cell in json.loads(result.stdout)}
+    assert [cell["identical_replies"] for cell in cells.values()] == [2, 2, 2, 16, 2, 2]
+    assert cells["wrong-drafter"]["accepted_tokens"] == 0
+
+    result = run_script("never_slower.py", *flags, "--cell", "hot", "--floor", "inf")
+    [_, row] = result.stdout.splitlines()
+    assert (result.returncode, row.split()[0], row.split()[-1]) == (1, "hot", "SLOWER")
+
+
+def test_never_slower_counts_its_prompts_before_loading(prompts_file):
+    result = run_script("never_slower.py", "--model", "./gone.gguf", "--prompts", prompts_file)
+    assert result.stderr == "error: concurrent needs 48 prompts from --prompts, not 20\n"
+
+
+def test_calibration_scores_each_drafter_against_its_own_base_rate(tmp_path):
+    lines = [outcome("a", 0.9, True), outcome("a", 0.3, False), '{"event": "plan"}']
+    lines += [outcome("b", 1, True), outcome("b", 0.8, True), '{"event": "outc']
+    (log := tmp_path / "plan.jsonl").write_text("\n".join(lines))
+    result = json.loads(run_script("calibration.py", log, "--json").stdout)
+    assert result["overall"]["skill"] == pytest.approx(1 - 0.035 / 0.1875)
+    assert [s["skill"] for s in result["by_drafter"].values()] == [pytest.approx(0.8), None]
+    bands = {band: score["drafts"] for band, score in result["by_chance"].items()}
+    assert bands == {"0.2 to 0.4": 1, "0.8 to 1.0": 3}
+    assert "81.3%" in run_script("calibration.py", log).stdout
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("", "no outcomes"), ("{\n", "line 1 is not JSON"), (outcome("a", 2, True), "line 1 lacks")],
+)
+def test_calibration_refuses_a_bad_log(tmp_path, text, message):
+    (log := tmp_path / "plan.jsonl").write_text(text)
+    assert message in run_script("calibration.py", log).stderr
