@@ -5,12 +5,14 @@ from pathlib import Path
 
 import pytest
 
+from outrider import LLM, SamplingParams
 from outrider.models.registry import parse_config
 from outrider.service import siblings
 from outrider.service.siblings import sibling_of
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.locate import open_checkpoint
-from tests.support.checkpoints import END_TOKEN, SHAPE, write_gguf
+from tests.support.checkpoints import END_TOKEN, SHAPE, train_tokenizer, write_gguf
+from tests.support.running import essence, run_cli
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 LLAMA = "meta-llama/Llama-3.2-1B"
@@ -68,3 +70,35 @@ def test_a_folder_and_its_gguf_file_have_the_same_sibling(target, tmp_path, make
     make_sibling("owner/tiny")
     for path in (target, write_gguf(tmp_path / "model.gguf", target)):
         assert sibling_of(open_checkpoint(str(path), parse_config)) == "owner/tiny"
+
+
+PROMPT = "the rider rides ahead of the herd and the rider rides"
+GREEDY = SamplingParams(max_tokens=30, temperature=0, ignore_eos=True)
+
+
+def test_auto_drafts_with_the_sibling(target, draft, make_sibling):
+    make_sibling(draft)
+    with LLM(target, draft="auto", speculation="fixed", lookup=False) as llm:
+        counts = llm.generate(PROMPT, GREEDY).stats.speculation.by_drafter
+    assert counts[str(draft)].accepted > 0
+
+
+@pytest.mark.parametrize("fault", ["truncated", "another vocabulary"])
+def test_auto_falls_back_to_lookup(target, own_copy, make_sibling, caplog, fault):
+    if fault == "truncated":
+        (own_copy / "model.safetensors").write_bytes(b"")
+    else:
+        train_tokenizer("quite other words " * 9).save(str(own_copy / "tokenizer.json"))
+    make_sibling(own_copy)
+    with LLM(target, draft="auto", speculation="fixed") as llm:
+        reply = llm.generate(PROMPT, GREEDY)
+    with LLM(target, speculation="off") as llm:
+        assert essence(reply) == essence(llm.generate(PROMPT, GREEDY))
+    assert str(own_copy) not in reply.stats.speculation.by_drafter
+    assert str(own_copy) in caplog.text
+
+
+def test_auto_runs_a_model_without_a_known_sibling(target):
+    result = run_cli("generate", target, PROMPT, "--draft", "auto", "--max-tokens", 5)
+    assert result.returncode == 0, result.stderr
+    assert "no small sibling" in result.stderr

@@ -1,4 +1,4 @@
-"""Users' own drafters: the adapter, the loader and the conformance check."""
+"""Users' own drafters: the adapter, the loader, the conformance check and whole replies."""
 
 import itertools
 import math
@@ -11,15 +11,14 @@ import numpy as np
 import pytest
 import torch
 
-from outrider import ConfigError
-from outrider.speculation.conformance import check_drafter
+from outrider import LLM, ConfigError, EngineError, PlannerControls, SamplingParams, check_drafter
 from outrider.speculation.drafters import custom_guard
 from outrider.speculation.drafters.custom import CustomDrafter
 from outrider.speculation.drafters.custom_guard import DrafterError, TokenView
 from outrider.speculation.drafters.custom_loader import load_drafter
 from outrider.speculation.drafters.interface import Ask, Subject
 from outrider.text.folder_tokenizer import load_folder_tokenizer
-from tests.support.running import wait_until
+from tests.support.running import essence, run_cli, wait_until
 
 EXAMPLE = f"{Path(__file__).parents[2] / 'examples' / 'ngram_drafter.py'}:NgramDrafter"
 VOCAB_SIZE = 290
@@ -402,3 +401,78 @@ def test_the_check_names_the_broken_rule(drafter, message):
 def test_the_check_can_allow_chance_and_a_models_own_ids():
     tokens = itertools.count(40_000)
     check_drafter(Made(lambda request: [next(tokens)]), vocab_size=49_152, repeatable=False)
+
+
+PROMPTS = ["the rider rides ahead of the herd and the rider rides", "when the water"]
+PARAMS = SamplingParams(max_tokens=40, temperature=0.8, seed=1, logprobs=2, ignore_eos=True)
+# The tiny model is too quick for any drafter to pay, so the planner is told that steps are slow.
+SLOW_STEPS = PlannerControls(step_costs="1:5000,32:6000")
+ALONE = {"speculation": "fixed", "lookup": False, "controls": SLOW_STEPS}
+
+
+@pytest.fixture(scope="module")
+def plain(target):
+    with LLM(target, speculation="off") as llm:
+        return llm.generate(PROMPTS, PARAMS)
+
+
+def replies_with(drafter, target, plain, **settings):
+    with LLM(target, drafters=[drafter], **settings) as llm:
+        replies = llm.generate(PROMPTS, PARAMS)
+    assert list(map(essence, replies)) == list(map(essence, plain))
+    return [reply.stats.speculation for reply in replies]
+
+
+@pytest.mark.parametrize("speculation", ["fixed", "auto"])
+def test_a_good_drafter_saves_steps_and_changes_nothing(target, plain, speculation):
+    replies = {reply.stats.prompt_tokens: reply.token_ids for reply in plain}
+    threads = set()
+
+    def propose(request):
+        threads.add(threading.current_thread())
+        return replies[request.prompt_length][len(request.tokens) - request.prompt_length :]
+
+    settings = ALONE | {"speculation": speculation, "strict_drafters": True}
+    for stats in replies_with(Made(propose, name="seer"), target, plain, **settings):
+        assert stats.by_drafter["seer"].accepted == stats.by_drafter["seer"].drafted > 20
+        assert stats.tokens_per_step > 3
+    [thread] = threads
+    wait_until(lambda: not thread.is_alive())
+
+
+@pytest.mark.parametrize("speculation", ["fixed", "auto"])
+@pytest.mark.parametrize("fault", ["raises", "stalls", "nonsense"])
+def test_a_broken_drafter_is_benched_and_changes_nothing(target, plain, gate, fault, speculation):
+    faults = {"raises": sys.exit, "stalls": lambda _: gate.wait(), "nonsense": lambda _: [10**6]}
+    settings = ALONE | {"speculation": speculation}
+    all_stats = replies_with(Made(faults[fault]), target, plain, **settings)
+    assert any("drafter_failed" in stats.stood_down for stats in all_stats)
+    assert all(stats.tokens_per_step == 1 for stats in all_stats)
+
+
+def test_strict_mode_fails_the_request_and_keeps_the_engine(target, plain):
+    error = ZeroDivisionError("my own bug")
+    drafter = Made(raising(error))
+    with LLM(target, drafters=[drafter], strict_drafters=True, **ALONE) as llm:
+        with pytest.raises(EngineError, match="ZeroDivisionError: my own bug") as caught:
+            llm.generate(PROMPTS[0], PARAMS)
+        assert caught.value.__cause__.__cause__ is error
+        drafter.propose = lambda request: [5]
+        assert essence(llm.generate(PROMPTS[0], PARAMS)) == essence(plain[0])
+
+
+def test_the_command_line_loads_the_example(target):
+    command = ["generate", target, PROMPTS[0], "--max-tokens", 40]
+    result = run_cli(*command, "--drafter", EXAMPLE, "--strict-drafters")
+    assert result.returncode == 0, result.stderr
+    assert "ngram" in result.stderr.replace(EXAMPLE, "")
+    assert result.stdout == run_cli(*command, "--speculation", "off").stdout
+
+
+def test_the_command_line_reports_a_strict_failure_and_a_bad_spec(target, project):
+    (project / "buggy.py").write_text("class Buggy:\n    def propose(self, request): 1 / 0")
+    for spec, message in (("buggy:Buggy", "ZeroDivisionError"), ("buggy:Bugy", "has no Bugy")):
+        flags = ["--drafter", spec, "--strict-drafters", "--speculation", "fixed", "--no-lookup"]
+        result = run_cli("generate", target, PROMPTS[0], *flags)
+        assert result.returncode != 0
+        assert message in result.stderr.splitlines()[-1]
