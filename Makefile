@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
-DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
+DRAFT ?= auto
 BIN := $(VENV)/bin
 
 .PHONY: serve bench test test-real test-generic lint

@@ -13,7 +13,7 @@ import pytest
 
 from outrider import LLM, ConfigError, EngineError, RequestError, SamplingParams
 from tests.support.checkpoints import edit_json
-from tests.support.running import essence
+from tests.support.running import FREE_ROWS, essence
 
 PARAMS = SamplingParams(max_tokens=24, seed=4, logprobs=1, ignore_eos=True)
 MESSAGES = [{"role": "user", "content": "the herd"}]
@@ -22,7 +22,7 @@ RENDERED = "<|im_start|>user\nthe herd<|im_end|>\n<|im_start|>assistant\n"
 
 @pytest.fixture(scope="module")
 def llm(target, draft):
-    with LLM(target, draft=draft) as llm:
+    with LLM(target, draft=draft, controls=FREE_ROWS) as llm:
         yield llm
 
 

@@ -3,34 +3,55 @@
 The names in `__all__` are the public Python API. Every submodule is private.
 """
 
+import importlib
 from typing import TYPE_CHECKING
 
+from outrider.core.controls import PlannerControls
 from outrider.core.errors import ConfigError, EngineError, ModelError, OutriderError, RequestError
 from outrider.core.params import SamplingParams
-from outrider.core.results import Chunk, Completion, Stats, TokenLogprob
+from outrider.core.results import (
+    Chunk,
+    Completion,
+    DraftCount,
+    SpeculationStats,
+    Stats,
+    TokenLogprob,
+)
 
 __all__ = [
     "LLM",
     "Chunk",
     "Completion",
     "ConfigError",
+    "DraftCount",
+    "DraftRequest",
+    "Drafter",
     "EngineError",
     "ModelError",
     "OutriderError",
+    "PlannerControls",
     "RequestError",
     "SamplingParams",
+    "SpeculationStats",
     "Stats",
     "TokenLogprob",
+    "Vocabulary",
+    "check_drafter",
 ]
 
 if TYPE_CHECKING:
+    from outrider.core.drafter import Drafter, DraftRequest, Vocabulary
     from outrider.llm import LLM
+    from outrider.speculation.conformance import check_drafter
 else:
+    # These bring in NumPy, LLVM and the rest, which `outrider --help` should not wait for.
+    _LATE = {
+        "LLM": "llm",
+        "check_drafter": "speculation.conformance",
+        **dict.fromkeys(("Drafter", "DraftRequest", "Vocabulary"), "core.drafter"),
+    }
 
     def __getattr__(name: str) -> object:
-        """`LLM` brings in LLVM and the rest, which `outrider --help` should not wait for."""
-        if name != "LLM":
+        if name not in _LATE:
             raise AttributeError(f"module 'outrider' has no attribute {name!r}")
-        from outrider.llm import LLM
-
-        return LLM
+        return getattr(importlib.import_module(f"outrider.{_LATE[name]}"), name)

@@ -6,6 +6,8 @@ from collections.abc import AsyncGenerator, Generator, Sequence
 from typing import Self, TypeGuard, cast, overload
 
 from outrider.core.config import Config, Quantization, SpeculationMode
+from outrider.core.controls import PlannerControls
+from outrider.core.drafter import Drafter
 from outrider.core.errors import EngineError
 from outrider.core.params import SamplingParams
 from outrider.core.results import Chunk, Completion
@@ -25,10 +27,16 @@ class LLM:
 
     Args:
         model: A hub id, a folder of safetensors, or a GGUF file.
-        draft: A smaller model with the same vocabulary, in any of the same forms.
-        speculation: "auto" verifies the likely drafts, "fixed" all of them, and "off" none.
+        draft: A smaller model with the same vocabulary, in any of the same forms, or "auto" for a
+            known small sibling of the model, if it has one.
+        speculation: "auto" verifies the drafts that pay, "fixed" all of them, and "off" none.
         max_draft_tokens: The most drafts for a request in one step: 15, or 4 when fixed.
         lookup: Whether to draft by copying from earlier in the request.
+        reply_memory: Whether lookup also copies from earlier replies with the same `cache_salt`.
+        drafters: Your own `Drafter`s, or "module:Class" names of them.
+        strict_drafters: A drafter's failure ends the request with an error, instead of being
+            counted and passed over.
+        controls: Overrides of the planner.
         quantization: What float weights become. By default safetensors become q8_0, and a GGUF
             file runs as stored. "none" keeps the stored weights and computes in float32.
         threads: By default, the cores that this process may use.
@@ -45,6 +53,10 @@ class LLM:
         speculation: SpeculationMode = "auto",
         max_draft_tokens: int | None = None,
         lookup: bool = True,
+        reply_memory: bool = True,
+        drafters: Sequence[Drafter | str] = (),
+        strict_drafters: bool = False,
+        controls: PlannerControls | None = None,
         quantization: Quantization | None = None,
         threads: int | None = None,
         max_model_len: int | None = None,
@@ -57,6 +69,10 @@ class LLM:
             speculation=speculation,
             max_draft_tokens=max_draft_tokens,
             lookup=lookup,
+            reply_memory=reply_memory,
+            drafters=drafters,
+            strict_drafters=strict_drafters,
+            controls=controls or PlannerControls(),
             quantization=quantization,
             threads=threads,
             max_model_len=max_model_len,

@@ -12,7 +12,7 @@ import pytest
 
 from outrider import LLM, SamplingParams
 from tests.support.checkpoints import edit_json, write_gguf
-from tests.support.running import run_cli, server_process
+from tests.support.running import FREE_ROWS, run_cli, server_process
 
 GREEDY = SamplingParams(max_tokens=12, temperature=0)
 
@@ -54,7 +54,9 @@ def test_chat_keeps_the_conversation(target):
 
 def test_serve_runs_two_gguf_files_then_idles_and_stops(target, draft, tmp_path):
     main, small = (write_gguf(tmp_path / f"{f.name}.gguf", f) for f in (target, draft))
-    with server_process(main, "--draft", small, "--threads", 2) as server:
+    with server_process(
+        main, "--draft", small, "--threads", 2, "--step-costs", FREE_ROWS.step_costs
+    ) as server:
         assert server.url.startswith("http://127.0.0.1:")
         body = {"prompt": "the", "n_predict": 40, "seed": 2}
         reply = httpx.post(f"{server.url}/v1/completions", json=body, timeout=60).json()
@@ -82,7 +84,7 @@ def test_a_second_start_compiles_nothing_and_a_damaged_cache_is_rebuilt(target, 
 
     reply, *work = start()
     written = files()
-    assert (work, len(written)) == ([True, True], 2)
+    assert (work, len(written)) == ([True, True], 4)
     assert (start(), files()) == ((reply, False, False), written)
     for path in written:
         data = bytearray(path.read_bytes())

@@ -6,7 +6,7 @@ import pytest
 
 from outrider import SamplingParams
 from tests.support.checkpoints import END_TOKEN
-from tests.support.running import ScriptedDrafter, essence, random_tokens, serving
+from tests.support.running import FakeDrafter, ScriptedDrafter, essence, random_tokens, serving
 
 PROMPT = random_tokens(12)
 LETTERS = dict.fromkeys(range(260, 300), 20.0)  # tokens of whole ASCII text
@@ -85,9 +85,7 @@ def test_text_held_for_a_stop_string_is_flushed_at_the_limit(run, endless):
 
 
 def test_a_rejected_end_token_ends_nothing(target, endless):
-    drafter = ScriptedDrafter([PROMPT], [endless])
-    honest = drafter._draft
-    drafter._draft = lambda ask: replace(honest(ask).cut(1), tokens=[END_TOKEN])
+    drafter = FakeDrafter(lambda ask: [END_TOKEN])
     with serving(target, [drafter], speculation="fixed") as service:
         [reply] = service.complete([PROMPT], ENDLESS)
     assert essence(reply) == essence(endless)

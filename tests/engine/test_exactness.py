@@ -6,6 +6,7 @@ import pytest
 
 from outrider import SamplingParams
 from tests.support.running import (
+    FREE_ROWS,
     INSTRUCTION_SETS,
     ScriptedDrafter,
     essence,
@@ -86,7 +87,9 @@ def test_lookup(check):
 @pytest.mark.parametrize("mode", ["fixed", "auto"])
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_draft_model(check, draft, mode, threads):
-    drafted, accepted = check(draft=str(draft), speculation=mode, threads=threads)
+    drafted, accepted = check(
+        draft=str(draft), speculation=mode, threads=threads, controls=FREE_ROWS
+    )
     assert 0 < accepted < drafted
 
 

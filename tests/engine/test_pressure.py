@@ -11,7 +11,7 @@ from outrider.runner.runner import Runner
 from outrider.service.service import Service
 from outrider.speculation.drafters.interface import Draft
 from tests.support.checkpoints import write_folder
-from tests.support.running import essence, loaded, random_tokens, serving, wait_until
+from tests.support.running import FakeDrafter, essence, loaded, random_tokens, serving, wait_until
 
 PARAMS = SamplingParams(max_tokens=60, temperature=0.8, seed=5, logprobs=1, ignore_eos=True)
 PROMPTS = [random_tokens(10 + 7 * i, seed=i) for i in range(6)]
@@ -24,7 +24,7 @@ def plain(target):
 
 
 def all_pages_free(service):
-    runners = [service.model.runner, service.model.drafters[-1].runner]
+    runners = [service.model.runner, service.model.speculation.drafters[-1].runner]
     return all(runner.pages.free == runner.pages.size for runner in runners)
 
 
@@ -63,32 +63,26 @@ def test_closing_a_stream_frees_its_pages_early(tmp_path):
         assert request.finish_reason is None
 
 
-class Broken:
-    name = "broken"
-
-    def __init__(self, answer):
-        self.propose = answer
-
-    def release(self, request_id):
-        pass
-
-
 @pytest.mark.parametrize(
     "answer",
     [
         lambda asks: 1 / 0,
         lambda asks: None,
         lambda asks: [],
-        lambda asks: [Draft([-1], [1.0]) for _ in asks],
-        lambda asks: [Draft([300], [1.0]) for _ in asks],
-        lambda asks: [Draft([1.5], [1.0]) for _ in asks],
-        lambda asks: [Draft([4], [float("nan")]) for _ in asks],
+        lambda asks: [Draft([-1], [(1.0,)]) for _ in asks],
+        lambda asks: [Draft([300], [(1.0,)]) for _ in asks],
+        lambda asks: [Draft([1.5], [(1.0,)]) for _ in asks],
+        lambda asks: [Draft([4], []) for _ in asks],
     ],
 )
 def test_a_broken_drafter_is_counted_and_changes_nothing(target, plain, answer):
-    with serving(target, [Broken(answer)]) as service:
-        assert list(map(essence, service.complete(PROMPTS, PARAMS))) == plain
-        assert service.loop.engine.speculator.failures["broken"] == 3
+    broken = FakeDrafter(None, "broken")
+    broken.propose = answer
+    with serving(target, [broken]) as service:
+        replies = service.complete(PROMPTS, PARAMS)
+        assert service.loop.engine.speculator.failures["broken"] > 0
+    assert list(map(essence, replies)) == plain
+    assert replies[0].stats.speculation.stood_down["drafter_failed"] > 50
 
 
 def test_one_failing_request_leaves_the_others(target, plain, monkeypatch):

@@ -8,37 +8,32 @@ from outrider import SamplingParams
 from outrider.engine.engine import Engine
 from outrider.engine.request import Request
 from outrider.runner.runner import Runner
-from outrider.speculation.drafters.interface import Draft
-from outrider.speculation.policy import FixedPolicy
 from outrider.speculation.speculator import Speculator
-from tests.support.running import loaded, random_tokens
+from tests.support.running import FakeDrafter, loaded, random_tokens
 
 PARAMS = SamplingParams(temperature=0, ignore_eos=True, logit_bias={0: -100})
 
 
-class AlwaysWrong:
-    name = "always wrong"
-
-    def __init__(self, chance=0.1):
+class AlwaysWrong(FakeDrafter):
+    def __init__(self):
+        super().__init__(self._zeros)
         self.proposed = 0
-        self._chance = chance
 
-    def propose(self, asks):
-        self.proposed += sum(ask.limit for ask in asks)
-        return [Draft([0] * ask.limit, [self._chance] * ask.limit) for ask in asks]
-
-    def release(self, request_id):
-        pass
+    def _zeros(self, ask):
+        self.proposed += ask.limit
+        return [0] * ask.limit
 
 
 @pytest.fixture
 def start(target):
     """Gives an engine, and a function that adds a request with a prompt of some length."""
-    with loaded(target) as model:
+    with loaded(target, speculation="fixed") as model:
 
         def start(*drafters, pages=500, max_running=64, draft_tokens=15):
             runner = Runner(model.program, replace(model.runner.capacity, pages=pages), 300)
-            speculator = Speculator(drafters, FixedPolicy(draft_tokens), 300)
+            speculator = Speculator(
+                replace(model.speculation, drafters=drafters, max_draft_tokens=draft_tokens), 300
+            )
             engine = Engine(runner, speculator, max_running)
 
             def add(length):
@@ -89,12 +84,3 @@ def test_little_more_is_drafted_than_a_step_can_verify(start):
     engine.step()
     engine.step()
     assert 256 - 60 <= drafter.proposed < 256
-
-
-@pytest.mark.parametrize(("chance", "asked"), [(0.1, 15), (0.9, 0)])
-def test_a_costlier_drafter_runs_only_after_a_weak_draft(start, chance, asked):
-    engine, add = start(AlwaysWrong(chance), costly := AlwaysWrong())
-    add(2)
-    engine.step()
-    engine.step()
-    assert costly.proposed == asked

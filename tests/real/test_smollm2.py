@@ -130,7 +130,7 @@ def test_speculation_is_exact(gguf_file, temperature):
 
 def test_the_openai_package_streams_a_chat(gguf_file):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
-    with server_process(gguf_file, "--draft", MODEL) as server:
+    with server_process(gguf_file, "--draft", MODEL, "--speculation", "fixed") as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
         stream = client.chat.completions.create(
             model="any", messages=messages, temperature=0, max_tokens=200, stream=True

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from outrider import PlannerControls
 from outrider.backends.reference import ReferenceProgram
 from outrider.core.batch import Segment
 from outrider.core.config import Config
@@ -21,6 +22,8 @@ from outrider.weights.locate import open_checkpoint
 
 INSTRUCTION_SETS = [isa.name for isa in runnable()]
 OUTRIDER = [sys.executable, "-m", "outrider"]
+# Drafting for a tiny model never pays, so the planner is told that its steps are slow and flat.
+FREE_ROWS = PlannerControls(step_costs="1:1000,256:1001")
 
 
 @contextlib.contextmanager
@@ -29,14 +32,15 @@ def loaded(path, **settings):
     try:
         yield model
     finally:
-        model.backend.close()
+        model.close()
 
 
 @contextlib.contextmanager
 def serving(path, drafters=None, **settings):
     with loaded(path, **settings) as model:
-        service = Service(model if drafters is None else replace(model, drafters=drafters))
-        with contextlib.closing(service):
+        if drafters is not None:
+            model = replace(model, speculation=replace(model.speculation, drafters=drafters))
+        with contextlib.closing(Service(model)) as service:
             yield service
 
 
@@ -77,31 +81,40 @@ def wait_until(condition, seconds=30):
         time.sleep(0.01)
 
 
-class ScriptedDrafter:
+class FakeDrafter:
+    """Answers each ask with the tokens that `guess` gives, and is as sure as `log_odds` says."""
+
+    reach = 8
+
+    def __init__(self, guess, name="fake", log_odds=5.0, free=True):
+        self.name, self.prior, self.free, self.guess = name, (log_odds,), free, guess
+
+    def work(self, ask):
+        return 1
+
+    def propose(self, asks):
+        return [Draft(tokens, [(1.0,)] * len(tokens)) for tokens in map(self.guess, asks)]
+
+    def release(self, subject):
+        pass
+
+
+class ScriptedDrafter(FakeDrafter):
     """Knows the right replies, and spoils the positions of each draft that `wrong` picks."""
 
-    name = "scripted"
-
     def __init__(self, prompts, completions, wrong=lambda position: False):
+        super().__init__(self._continuation, "scripted")
         self._texts = [
             [*prompt, *completion.token_ids]
             for prompt, completion in zip(prompts, completions, strict=True)
         ]
         self._wrong = wrong
 
-    def propose(self, asks):
-        return [self._draft(ask) for ask in asks]
-
-    def release(self, request_id):
-        pass
-
-    def _draft(self, ask):
-        known = len(ask.tokens)
-        text = next(text for text in self._texts if text[:known] == ask.tokens)
-        draft = Draft()
-        for position, token in enumerate(text[known : known + ask.limit]):
-            draft.append(token ^ 1 if self._wrong(position) else token, 1.0)
-        return draft
+    def _continuation(self, ask):
+        known = ask.subject.tokens
+        text = next(text for text in self._texts if text[: len(known)] == known)
+        following = text[len(known) : len(known) + ask.limit]
+        return [token ^ self._wrong(position) for position, token in enumerate(following)]
 
 
 def run_cli(*arguments, **options):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from outrider.cli.options import config_from, params_from
 from outrider.core.errors import ConfigError, RequestError
 from outrider.core.params import SamplingParams
-from outrider.core.results import join_chunks
+from outrider.core.results import SpeculationStats, join_chunks
 from outrider.service.loader import load
 from outrider.service.service import Service
 
@@ -75,9 +75,21 @@ def _print_reply(service: Service, prompt: list[int], params: SamplingParams) ->
     cut_off = "; cut off by the length limit" if reply.finish_reason == "length" else ""
     _note(
         f"[{stats.completion_tokens} tokens, {stats.tokens_per_second:.1f} tokens/s, "
-        f"{stats.accepted_tokens} of {stats.drafted_tokens} drafts accepted{cut_off}]"
+        f"{stats.accepted_tokens} of {stats.drafted_tokens} drafts accepted"
+        f"{_explanation(stats.speculation)}{cut_off}]"
     )
     return reply.text
+
+
+def _explanation(stats: SpeculationStats) -> str:
+    text = ""
+    if stats.by_drafter:
+        text += f", {stats.tokens_per_step:.1f} tokens a step"
+        text += f", estimated gain {stats.estimated_gain:.1f}x"
+    if 2 * (idle := sum(stats.stood_down.values())) > stats.steps:
+        commonest = next(iter(stats.stood_down)).replace("_", " ")
+        text += f"; no drafts in {idle} of {stats.steps} steps: {commonest}"
+    return text
 
 
 def _typed_lines() -> Iterator[str]:

@@ -6,6 +6,7 @@ from dataclasses import fields
 from typing import Any, get_args
 
 from outrider.core.config import Config, Quantization, SpeculationMode
+from outrider.core.controls import CodeMode, DraftLengths, PlannerControls
 from outrider.core.params import SamplingParams
 
 logger = logging.getLogger(__name__)
@@ -14,11 +15,15 @@ logger = logging.getLogger(__name__)
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub id, a folder or a GGUF file")
     add = parser.add_argument_group("model options").add_argument
-    add("--draft", metavar="MODEL", help="a smaller model with the same vocabulary")
+    add(
+        "--draft",
+        metavar="MODEL",
+        help="a smaller model with the same vocabulary, or auto to pick a known one",
+    )
     add(
         "--speculation",
         choices=get_args(SpeculationMode),
-        help="verify the likely drafts (auto, the default), all of them (fixed) or none (off)",
+        help="verify the drafts that pay (auto, the default), all of them (fixed) or none (off)",
     )
     add(
         "--max-draft-tokens",
@@ -32,6 +37,20 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         action="store_false",
         help="do not draft by copying from earlier in the request",
     )
+    add(
+        "--no-reply-memory",
+        dest="reply_memory",
+        action="store_false",
+        help="do not draft by copying from earlier replies",
+    )
+    add(
+        "--drafter",
+        dest="drafters",
+        action="append",
+        metavar="MODULE:CLASS",
+        help="a drafter of your own; may be repeated",
+    )
+    add("--strict-drafters", action="store_true", help="fail a request when a drafter fails")
     add(
         "--quantization",
         type=str.lower,
@@ -51,6 +70,44 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="avx512-vnni, avx2 or portable (default: the fastest that runs here)",
     )
+    _add_planner_controls(parser)
+
+
+def _add_planner_controls(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("planner controls, none of which is needed").add_argument
+    add("--step-costs", metavar="TABLE", help="rows:ms in place of measuring, like 2:29.7,3:33.1")
+    add(
+        "--draft-schedule",
+        dest="schedule",
+        metavar="RANGES",
+        help="the most drafts by batch size, like 1:7,2-4:5 or [[1,1,7],[2,4,5]]",
+    )
+    add(
+        "--draft-lengths",
+        dest="lengths",
+        choices=get_args(DraftLengths),
+        help="a length for each request (the default), or one for the batch",
+    )
+    add(
+        "--code-mode",
+        choices=get_args(CodeMode),
+        help="separate rates for code: by request (the default), when the batch agrees, or never",
+    )
+    add("--min-survival", type=float, metavar="X", help="never verify a draft less likely than X")
+    add(
+        "--explore-every",
+        type=int,
+        metavar="N",
+        help="leave every Nth step uncut, or none for 0 (default: about 1%% of the time)",
+    )
+    add("--length-file", metavar="FILE", help="may say 'force N', and change at any time")
+    add("--cut-file", metavar="FILE", help="may say 'tau X' or 'live N', and change at any time")
+    add(
+        "--plan-log",
+        dest="log_file",
+        metavar="FILE",
+        help="append predictions and outcomes as JSON lines",
+    )
 
 
 def add_sampling_options(parser: argparse.ArgumentParser, max_tokens: int | None) -> None:
@@ -69,7 +126,11 @@ def add_sampling_options(parser: argparse.ArgumentParser, max_tokens: int | None
 
 
 def config_from(arguments: argparse.Namespace) -> Config:
-    return Config(**_given(arguments, {field.name for field in fields(Config)}))
+    controls = _given(arguments, {field.name for field in fields(PlannerControls)})
+    return Config(
+        controls=PlannerControls(**controls),
+        **_given(arguments, {field.name for field in fields(Config)}),
+    )
 
 
 def params_from(arguments: argparse.Namespace) -> SamplingParams:

@@ -1,15 +1,15 @@
 """The one typed configuration that the command line and the Python API both fill in."""
 
-from dataclasses import dataclass
-from numbers import Integral
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from outrider.core.errors import ConfigError
+from outrider.core.controls import MAX_DRAFT_TOKENS, PlannerControls
+from outrider.core.errors import ConfigError, check_choice, check_count
 
 Quantization = Literal["q8_0", "q4_0", "none"]
 SpeculationMode = Literal["auto", "fixed", "off"]
 
-MAX_DRAFT_TOKENS = 64
 MAX_THREADS = 1024
 
 
@@ -22,6 +22,10 @@ class Config:
     speculation: SpeculationMode = "auto"
     max_draft_tokens: int | None = None
     lookup: bool = True
+    reply_memory: bool = True
+    drafters: Sequence[object] = ()
+    strict_drafters: bool = False
+    controls: PlannerControls = field(default_factory=PlannerControls)
     quantization: Quantization | None = None
     threads: int | None = None
     max_model_len: int | None = None
@@ -31,19 +35,14 @@ class Config:
     max_running_requests: int = 64
 
     def __post_init__(self) -> None:
-        _check_choice("speculation", self.speculation, get_args(SpeculationMode))
+        check_choice("speculation", self.speculation, get_args(SpeculationMode))
         if self.quantization is not None:
-            _check_choice("quantization", self.quantization, get_args(Quantization))
-        _check_count("max_draft_tokens", self.max_draft_tokens, 0, MAX_DRAFT_TOKENS)
-        _check_count("threads", self.threads, 1, MAX_THREADS)
-        _check_count("max_model_len", self.max_model_len, 2, 2**31 - 1)
-
-
-def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ConfigError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-
-
-def _check_count(name: str, value: int | None, low: int, high: int) -> None:
-    if value is not None and not (isinstance(value, Integral) and low <= value <= high):
-        raise ConfigError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
+            check_choice("quantization", self.quantization, get_args(Quantization))
+        check_count("max_draft_tokens", self.max_draft_tokens, 0, MAX_DRAFT_TOKENS)
+        check_count("threads", self.threads, 1, MAX_THREADS)
+        check_count("max_model_len", self.max_model_len, 2, 2**31 - 1)
+        if not isinstance(self.controls, PlannerControls):
+            kind = type(self.controls).__name__
+            raise ConfigError(f"controls must be a PlannerControls, not {kind}")
+        if not isinstance(self.drafters, list | tuple):
+            raise ConfigError(f"drafters must be a list, not {type(self.drafters).__name__}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Integral
 
 
 class OutriderError(Exception):
@@ -27,6 +28,16 @@ class RequestError(OutriderError, ValueError):
 
 class EngineError(OutriderError):
     """A valid request could not be finished."""
+
+
+def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ConfigError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def check_count(name: str, value: int | None, low: int, high: int) -> None:
+    if value is not None and not (isinstance(value, Integral) and low <= value <= high):
+        raise ConfigError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
 
 
 @contextmanager

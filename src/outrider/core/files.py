@@ -8,17 +8,20 @@ from typing import Any
 from outrider.core.errors import ModelError, OutriderError
 
 
-def read_text(path: Path, failure: type[OutriderError]) -> str:
+def decode_text(data: bytes, errors: str = "strict") -> str:
     """UTF-8, or UTF-16 with its byte-order mark, and any kind of line ending."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if wide else "utf-8-sig", errors)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path, failure: type[OutriderError]) -> str:
     try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        return decode_text(path.read_bytes())
     except OSError as error:
         raise failure(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise failure(f"{path} is not UTF-8 text (see byte {error.start})") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_model_json(path: Path) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from outrider.core.errors import RequestError
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 1024
 MAX_STOP_LENGTH = 1024
+MAX_SALT_LENGTH = 1024
 _MAX_COUNT = 2**63 - 1
 
 
@@ -35,6 +36,9 @@ class SamplingParams:
         seed: Fixes the reply. None draws a fresh seed.
         logprobs: Report each token's log-probability, with this many alternatives.
         speculation: "off" decodes this request plainly. The reply is the same either way.
+        prediction: Text that much of the reply is expected to repeat, such as a file that is being
+            edited. It is one more source of drafts, and never changes the reply.
+        cache_salt: Lookup drafts from an earlier reply only if that request had the same salt.
     """
 
     max_tokens: int | None = None
@@ -53,11 +57,18 @@ class SamplingParams:
     seed: int | None = None
     logprobs: int | None = None
     speculation: Literal["auto", "off"] = "auto"
+    prediction: str | None = None
+    cache_salt: str | None = None
 
     def __post_init__(self) -> None:
         self._check_numbers()
         if self.speculation not in ("auto", "off"):
             _refuse("speculation", '"auto" or "off"', self.speculation)
+        if not isinstance(self.prediction, str | None):
+            _refuse("prediction", "text", self.prediction)
+        salt = self.cache_salt
+        if not (salt is None or (isinstance(salt, str) and len(salt) <= MAX_SALT_LENGTH)):
+            _refuse("cache_salt", f"a string of at most {MAX_SALT_LENGTH} characters", salt)
         if not isinstance(self.logit_bias, Mapping):
             _refuse("logit_bias", "a mapping from token ids to numbers", self.logit_bias)
         for bias in self.logit_bias.values():

@@ -1,10 +1,13 @@
 """What a request gives back."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
+
+# The drafter that copies from a request's own `prediction`.
+PREDICTION = "prediction"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +25,38 @@ class TokenLogprob:
         return self.token_bytes.decode(errors="backslashreplace")
 
 
+@dataclass(frozen=True)
+class DraftCount:
+    """Drafts that were verified, and those of them that were kept."""
+
+    drafted: int
+    accepted: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeculationStats:
+    """What speculation did for one request, over the steps after its first token.
+
+    Attributes:
+        tokens_per_step: Counts the target's own token, so plain decoding has 1.
+        estimated_gain: The time that plain decoding in the same batches is estimated to have
+            taken, over the time that these steps took. It is not a measurement.
+        draft_seconds: What these steps spent on drafting, for the whole batch.
+        verify_seconds: What they spent in the target model, for the whole batch.
+        by_position: The first entry counts each step's first draft, and so on.
+        stood_down: For each reason, the steps in which it left the request without drafts.
+    """
+
+    steps: int = 0
+    tokens_per_step: float = 1.0
+    estimated_gain: float = 1.0
+    draft_seconds: float = 0.0
+    verify_seconds: float = 0.0
+    by_drafter: Mapping[str, DraftCount] = field(default_factory=dict, hash=False)
+    by_position: tuple[DraftCount, ...] = ()
+    stood_down: Mapping[str, int] = field(default_factory=dict, hash=False)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Stats:
     """Counts and times of one request. Decoding is timed from the first token to the last."""
@@ -32,6 +67,7 @@ class Stats:
     accepted_tokens: int
     prefill_seconds: float
     decode_seconds: float
+    speculation: SpeculationStats = SpeculationStats()
 
     @property
     def tokens_per_second(self) -> float:

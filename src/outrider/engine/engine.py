@@ -1,15 +1,15 @@
-"""The one step: schedule, draft, forward, accept. Plain decoding is a step with no drafts."""
+"""The one step: schedule, plan, forward, accept. Plain decoding is a step with no drafts."""
 
 import logging
-from collections.abc import Mapping
+from dataclasses import replace
 
-from outrider.core.arrays import FloatArray, ceil_div
+from outrider.core.arrays import FloatArray
 from outrider.core.errors import EngineError, first_line
 from outrider.engine.request import Request
 from outrider.engine.scheduler import Scheduler
 from outrider.runner.runner import Extension, Runner
-from outrider.speculation.drafters.interface import Ask
 from outrider.speculation.speculator import Speculator
+from outrider.speculation.step import Bid, Step
 
 logger = logging.getLogger(__name__)
 
@@ -29,46 +29,46 @@ class Engine:
         rows = self.scheduler.schedule()
         if not rows:
             return
-        drafts = self._draft(rows)
-        extensions = [_extension(request, rows[request], drafts[request]) for request in rows]
-        for request, logits in zip(rows, self.runner.forward(extensions), strict=True):
-            if len(logits):
-                self._accept(request, logits, drafts[request])
+        bids = {request: _bid(request, count) for request, count in rows.items()}
+        spare_rows = self.runner.capacity.rows - sum(rows.values())
+        step = self.speculator.plan(list(bids.values()), spare_rows)
+        logits = self.runner.forward([_extension(request, bid) for request, bid in bids.items()])
+        self.speculator.note_pass(step)
+        for (request, bid), own in zip(bids.items(), logits, strict=True):
+            if len(own):
+                self._accept(request, own, step, bid)
+            else:
+                self.speculator.settle(step, bid, [])
 
-    def _draft(self, rows: Mapping[Request, int]) -> dict[Request, list[int]]:
-        taken, max_rows = sum(rows.values()), self.runner.capacity.rows
-        policy = self.speculator.policy
-        askers = [request for request in rows if request.uncomputed == 1 and request.useful_drafts]
-        # An even share each, so that little is drafted that the step has no rows to verify.
-        most = min(policy.max_draft_tokens, ceil_div(max_rows - taken, len(askers) or 1))
-        give_up_below = policy.give_up_below(taken)
-        asks = {
-            request: Ask(request.id, request.tokens, limit, give_up_below, request.sampler)
-            for request in askers
-            if (limit := min(most, request.useful_drafts)) > 0
-        }
-        drafts: dict[Request, list[int]] = {request: [] for request in rows}
-        proposals = self.speculator.draft(list(asks.values()), taken, max_rows)
-        for request, draft in zip(asks, proposals, strict=True):
-            # Short of pages, a draft is cut rather than anybody preempted.
-            drafts[request] = draft[: request.state.room - len(request.tokens)]
-            request.state.reserve(len(request.tokens) + len(drafts[request]))
-        return drafts
-
-    def _accept(self, request: Request, logits: FloatArray, draft: list[int]) -> None:
+    def _accept(self, request: Request, logits: FloatArray, step: Step, bid: Bid) -> None:
         try:
-            chunk = request.accept(logits, draft)
+            chunk = request.accept(logits, bid.draft)
         except Exception as error:  # one request's failure must not end the others
             logger.error("A request failed: %r", error)
+            request.track.failure = EngineError(first_line(error))
+        else:
+            self.speculator.settle(step, bid, list(chunk.token_ids))
+        if request.finish_reason or request.track.failure:
             self.scheduler.retire(request)
-            request.listener(EngineError(first_line(error)))
-            return
-        if chunk.finish_reason:
-            self.scheduler.retire(request)
-        request.listener(chunk)
+        if request.track.failure:
+            request.listener(request.track.failure)
+        else:
+            request.listener(
+                replace(chunk, stats=request.stats()) if chunk.finish_reason else chunk
+            )
 
 
-def _extension(request: Request, count: int, draft: list[int]) -> Extension:
-    start = request.state.length
-    outputs = 1 + len(draft) if count == request.uncomputed else 0
-    return Extension(request.state, request.tokens[start : start + count] + draft, outputs)
+def _bid(request: Request, rows: int) -> Bid:
+    decoding = request.uncomputed == 1 and request.generated > 0
+    limit = min(request.useful_drafts, request.state.room - len(request.tokens)) if decoding else 0
+    return Bid(request.track, rows, request.state.length + rows, limit, decoding)
+
+
+def _extension(request: Request, bid: Bid) -> Extension:
+    if bid.verified:
+        # Short of pages, a draft is cut rather than anybody preempted.
+        bid.verified = min(bid.verified, request.state.room - len(request.tokens))
+        request.state.reserve(len(request.tokens) + bid.verified)
+    tokens = request.tokens[request.state.length : bid.context] + bid.draft
+    outputs = 1 + bid.verified if bid.rows == request.uncomputed else 0
+    return Extension(request.state, tokens, outputs)

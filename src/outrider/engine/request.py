@@ -13,6 +13,8 @@ from outrider.core.results import Chunk, FinishReason, Stats, TokenLogprob
 from outrider.runner.runner import Runner
 from outrider.sampling.logprobs import token_logprob
 from outrider.sampling.sampler import Sampler
+from outrider.speculation.drafters.interface import Subject
+from outrider.speculation.track import Track
 from outrider.text.detokenizer import Detokenizer
 from outrider.text.tokenizer import Tokenizer
 
@@ -33,8 +35,8 @@ class Request:
         tokenizer: Tokenizer,
         runner: Runner,
         draw: Draw,
+        prediction: Sequence[int] = (),
     ) -> None:
-        self.id = next(_ids)
         self.params = params
         self.listener = listener
         self.tokens = list(prompt)
@@ -52,7 +54,16 @@ class Request:
         self.sampler = Sampler(params, prompt, runner.vocab_size, end_tokens, draw)
         self._pieces = tokenizer.pieces
         self._detokenizer = Detokenizer(tokenizer, params.stop)
-        self._drafted = self._accepted = 0
+        subject = Subject(
+            id=next(_ids),
+            tokens=self.tokens,
+            prompt_length=len(prompt),
+            max_length=self._max_length,
+            sampler=self.sampler,
+            prediction=prediction,
+            cache_salt=params.cache_salt,
+        )
+        self.track = Track(subject, tokenizer.pieces, speculates=params.speculation != "off")
         self._created_at = self._first_token_at = time.perf_counter()
 
     @property
@@ -67,7 +78,7 @@ class Request:
     @property
     def useful_drafts(self) -> int:
         """Every step ends with a token of the target's own, so the last needs no draft."""
-        return 0 if self.params.speculation == "off" else self._max_length - len(self.tokens) - 1
+        return self._max_length - len(self.tokens) - 1
 
     def accept(self, logits: FloatArray, draft: Sequence[int]) -> Chunk:
         """Sample row after row for as long as the draft guessed the sample.
@@ -78,22 +89,32 @@ class Request:
         start, text, logprobs = len(self.tokens), "", list[TokenLogprob]()
         if not self.generated:
             self._first_token_at = time.perf_counter()
-        self._drafted += len(draft)
         for row, guess in zip(logits, [*draft, None], strict=True):
             token = self.sampler.sample(row)
             text += self._commit(token)
             if self.params.logprobs is not None:
                 logprobs.append(token_logprob(row, token, self.params.logprobs, self._pieces))
-            self._accepted += token == guess
             if token != guess or self.finish_reason:
                 break
         self.state.rewind(len(self.tokens) - 1)
+        self.track.subject.finished = self.finish_reason is not None
         return Chunk(
             text=text + (self._detokenizer.flush() if self.finish_reason else ""),
             token_ids=tuple(self.tokens[start:]),
             logprobs=tuple(logprobs),
             finish_reason=self.finish_reason,
-            stats=self._stats() if self.finish_reason else None,
+        )
+
+    def stats(self) -> Stats:
+        decoding, tally = time.perf_counter() - self._first_token_at, self.track.tally
+        return Stats(
+            prompt_tokens=self._prompt_length,
+            completion_tokens=self.generated,
+            drafted_tokens=tally.drafted.total(),
+            accepted_tokens=tally.accepted.total(),
+            prefill_seconds=self._first_token_at - self._created_at,
+            decode_seconds=decoding if self.generated > 1 else 0.0,
+            speculation=tally.stats(),
         )
 
     def _commit(self, token: int) -> str:
@@ -107,14 +128,3 @@ class Request:
         elif len(self.tokens) >= self._max_length:
             self.finish_reason = "length"
         return text
-
-    def _stats(self) -> Stats:
-        decoding = time.perf_counter() - self._first_token_at
-        return Stats(
-            prompt_tokens=self._prompt_length,
-            completion_tokens=self.generated,
-            drafted_tokens=self._drafted,
-            accepted_tokens=self._accepted,
-            prefill_seconds=self._first_token_at - self._created_at,
-            decode_seconds=decoding if self.generated > 1 else 0.0,
-        )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from outrider.core.batch import PAGE_TOKENS
 from outrider.engine.request import Request
+from outrider.speculation.track import Track
 
 # While replies are streaming, prefill takes smaller bites so that they keep flowing.
 _PREFILL_ROWS_BESIDE_DECODING = 64
@@ -13,7 +14,9 @@ _PREFILL_ROWS_BESIDE_DECODING = 64
 class Scheduler:
     """First come, first served. A running request holds pages for all its committed tokens."""
 
-    def __init__(self, max_rows: int, max_running: int, on_release: Callable[[int], None]) -> None:
+    def __init__(
+        self, max_rows: int, max_running: int, on_release: Callable[[Track], None]
+    ) -> None:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.preemptions = 0
@@ -45,7 +48,7 @@ class Scheduler:
     def retire(self, request: Request) -> None:
         self.running.remove(request)
         request.state.release()
-        self._on_release(request.id)
+        self._on_release(request.track)
 
     def _drop_cancelled(self) -> None:
         for request in [request for request in self.running if request.cancelled]:

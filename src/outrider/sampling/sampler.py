@@ -26,6 +26,7 @@ class Sampler:
     ) -> None:
         self._params = params
         self._vocab_size = vocab_size
+        self.temperature = params.temperature
         self.end_tokens = frozenset(end_tokens)
         self._draw = draw
         self._seed = secrets.randbits(63) if params.seed is None else int(params.seed)

@@ -64,6 +64,7 @@ _PASSED_THROUGH = {
     "stop_token_ids",
     "ignore_eos",
     "speculation",
+    "cache_salt",
 }
 
 # Stop at a list's first bad item: describing millions of them takes gigabytes.
@@ -82,6 +83,21 @@ TokenLimit = Annotated[int, AfterValidator(_checked_limit)]
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
+
+
+class TextPart(BaseModel):
+    type: Literal["text"] = "text"
+    text: str
+
+
+class Prediction(BaseModel):
+    type: Literal["content"] = "content"
+    content: str | ListOf[TextPart]
+
+    @property
+    def text(self) -> str:
+        parts = self.content
+        return parts if isinstance(parts, str) else "".join(part.text for part in parts)
 
 
 class GenerationBody(BaseModel):
@@ -110,6 +126,8 @@ class GenerationBody(BaseModel):
     ignore_eos: bool | None = None
     seed: int | None = None
     speculation: Literal["auto", "off"] | None = None
+    prediction: Prediction | None = None
+    cache_salt: str | None = None
 
     @property
     def include_usage(self) -> bool:
@@ -127,6 +145,7 @@ class GenerationBody(BaseModel):
             repetition_penalty=_first(self.repetition_penalty, self.repeat_penalty, 1.0),
             seed=None if self.seed == _RANDOM_SEED else self.seed,
             logprobs=logprobs,
+            prediction=self.prediction.text if self.prediction else None,
             **self.model_dump(include=_PASSED_THROUGH, exclude_none=True),
         )
 

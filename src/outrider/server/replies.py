@@ -4,9 +4,10 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any, ClassVar
 
-from outrider.core.results import Chunk, Completion, Stats, TokenLogprob
+from outrider.core.results import PREDICTION, Chunk, Completion, DraftCount, Stats, TokenLogprob
 
 Json = dict[str, Any]
 
@@ -29,7 +30,7 @@ class ReplyWriter(ABC):
 
     def whole(self, completion: Completion) -> Json:
         choice = self._choice(completion, self._whole_text(completion.text))
-        closing = {"usage": _usage(completion.stats), "timings": _timings(completion.stats)}
+        closing = {"usage": _usage(completion.stats)} | _report(completion.stats)
         return self._header | {"object": self.whole_object, "choices": [choice]} | closing
 
     def opening_events(self) -> list[Json]:
@@ -42,7 +43,7 @@ class ReplyWriter(ABC):
         if chunk.stats:
             if self._include_usage:
                 events.append(self._event([]) | {"usage": _usage(chunk.stats)})
-            events[-1]["timings"] = _timings(chunk.stats)
+            events[-1] |= _report(chunk.stats)
         return events
 
     def _event(self, choices: list[Json]) -> Json:
@@ -114,11 +115,20 @@ class ChatWriter(ReplyWriter):
 
 
 def _usage(stats: Stats) -> Json:
+    predicted = stats.speculation.by_drafter.get(PREDICTION, DraftCount(0, 0))
     return {
         "prompt_tokens": stats.prompt_tokens,
         "completion_tokens": stats.completion_tokens,
         "total_tokens": stats.prompt_tokens + stats.completion_tokens,
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": predicted.accepted,
+            "rejected_prediction_tokens": predicted.drafted - predicted.accepted,
+        },
     }
+
+
+def _report(stats: Stats) -> Json:
+    return {"timings": _timings(stats), "speculation": asdict(stats.speculation)}
 
 
 def _timings(stats: Stats) -> Json:

@@ -1,7 +1,7 @@
 """From a config to loaded models. Whatever can be refused is refused before the slow work."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -12,17 +12,28 @@ from outrider.backends.cpu.program import CpuProgram
 from outrider.core.backend import Capacity
 from outrider.core.batch import PAGE_TOKENS
 from outrider.core.config import Config
-from outrider.core.errors import ConfigError
+from outrider.core.controls import read_step_costs
+from outrider.core.errors import ConfigError, OutriderError
 from outrider.core.machine import available_memory, usable_cores
 from outrider.jit import instruction_sets
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.models.registry import build_architecture, parse_config
 from outrider.runner.runner import Runner
+from outrider.service.drafters import (
+    copying_drafters,
+    max_draft_tokens,
+    require_distinct_names,
+    timed_costs,
+    users_drafters,
+)
 from outrider.service.memory import MemoryPlan, plan_memory
+from outrider.service.siblings import sibling_of
+from outrider.speculation.drafters import lookup
+from outrider.speculation.drafters.custom_loader import load_drafter
 from outrider.speculation.drafters.draft_model import ModelDrafter
-from outrider.speculation.drafters.interface import Drafter
-from outrider.speculation.drafters.lookup import LookupDrafter
-from outrider.speculation.policy import AutoPolicy, FixedPolicy, Policy
+from outrider.speculation.estimates.costs import Costs
+from outrider.speculation.journal import Journal
+from outrider.speculation.speculator import Speculation
 from outrider.text.chat_template import ChatTemplate, read_template
 from outrider.text.folder_tokenizer import load_folder_tokenizer
 from outrider.text.gguf_tokenizer import load_gguf_tokenizer
@@ -34,9 +45,9 @@ from outrider.weights.quantization import FLOAT_TYPES
 logger = logging.getLogger(__name__)
 
 _DRAFT_PASS_ROWS = 256
-# Mostly the lookup index.
-_PYTHON_BYTES_PER_TOKEN = 500
-_DEFAULT_DRAFT_TOKENS = {"auto": 15, "fixed": 4, "off": 0}
+# A token in a Python list, and in lookup's indexes.
+_PYTHON_BYTES_PER_TOKEN = 40 + lookup.BYTES_PER_TOKEN
+_AUTO = "auto"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,8 +59,9 @@ class LoadedModel:
     runner: Runner
     tokenizer: Tokenizer
     chat_template: ChatTemplate | None
-    drafters: Sequence[Drafter]
-    policy: Policy
+    speculation: Speculation
+    draft_note: str | None
+    close: Callable[[], None]
 
 
 @dataclass(frozen=True)
@@ -65,45 +77,79 @@ class _Opened:
 def load(config: Config) -> LoadedModel:
     isa = instruction_sets.choose(config.instruction_set)
     template = None if config.chat_template is None else read_template(config.chat_template)
-    policy = _policy(config, isa)
+    most, controls = max_draft_tokens(config), config.controls
+    journal = None if controls.log_file is None else Journal(controls.log_file)
+    own_drafters = [load_drafter(spec) for spec in config.drafters] if most else []
+    if not most and (config.draft not in (None, _AUTO) or config.drafters):
+        logger.warning("Speculation is off, so no draft or drafter is loaded")
     target = _open(config.model, config, isa)
-    draft = _open(config.draft, config, isa) if config.draft and policy.max_draft_tokens else None
-    if draft:
-        require_same_vocabulary(target.tokenizer, draft.tokenizer, draft.plan.checkpoint.name)
-    elif config.draft:
-        logger.warning("Speculation is off, so the draft %s is not loaded", config.draft)
+    draft, draft_note = _choose_draft(config, target, isa) if most else (None, None)
     chat_template = _chat_template(template, target.tokenizer)
     memory = _fit(config, [model.plan for model in (target, draft) if model])
 
-    backend = CpuBackend(load_library(isa), config.threads or usable_cores())
-    with ExitStack() as on_failure:
-        on_failure.callback(backend.close)
+    with ExitStack() as cleanup:
+        drafters = copying_drafters(config, target.tokenizer) if most else []
+        drafters += users_drafters(own_drafters, target.tokenizer, target.vocab_size, cleanup)
+        draft_names = [draft.plan.checkpoint.name] if draft else []
+        require_distinct_names([drafter.name for drafter in drafters] + draft_names)
+        backend = CpuBackend(load_library(isa), config.threads or usable_cores())
+        cleanup.callback(backend.close)
+        threads, drafter_costs = backend.pool.threads, {}
         program, runner = _start(backend, target, memory, config.max_step_rows)
-        drafters: list[Drafter] = []
-        if config.lookup and policy.max_draft_tokens:
-            drafters.append(LookupDrafter())
         if draft:
             _, draft_runner = _start(backend, draft, memory, _DRAFT_PASS_ROWS)
             drafters.append(ModelDrafter(draft.plan.checkpoint.name, draft_runner))
-        on_failure.pop_all()
-    return LoadedModel(
-        config=config,
-        fingerprint=f"outrider-{version('outrider')}-{target.plan.fingerprint()}",
-        backend=backend,
-        program=program,
-        runner=runner,
-        tokenizer=target.tokenizer,
-        chat_template=chat_template,
-        drafters=drafters,
-        policy=policy,
-    )
+            drafter_costs[drafters[-1].name] = timed_costs(draft.plan, draft_runner, threads)
+        # With nothing to plan, any costs will do, and nothing need be timed.
+        table = read_step_costs(controls.step_costs) if most else {1: 1.0, 2: 2.0}
+        speculation = Speculation(
+            drafters=drafters,
+            target_costs=Costs(table) if table else timed_costs(target.plan, runner, threads),
+            drafter_costs=drafter_costs,
+            max_draft_tokens=most,
+            fixed=config.speculation == "fixed",
+            strict=config.strict_drafters,
+            controls=controls,
+            journal=journal,
+        )
+        return LoadedModel(
+            config=config,
+            fingerprint=f"outrider-{version('outrider')}-{target.plan.fingerprint()}",
+            backend=backend,
+            program=program,
+            runner=runner,
+            tokenizer=target.tokenizer,
+            chat_template=chat_template,
+            speculation=speculation,
+            draft_note=draft_note,
+            close=cleanup.pop_all().close,
+        )
 
 
-def _policy(config: Config, isa: InstructionSet) -> Policy:
-    most = _DEFAULT_DRAFT_TOKENS[config.speculation]
-    if config.max_draft_tokens is not None and config.speculation != "off":
-        most = config.max_draft_tokens
-    return AutoPolicy(most, isa.cheap_rows) if config.speculation == "auto" else FixedPolicy(most)
+def _choose_draft(
+    config: Config, target: _Opened, isa: InstructionSet
+) -> tuple[_Opened | None, str | None]:
+    """The draft model, and what to tell the user about that choice."""
+    if config.draft and config.draft != _AUTO:
+        return _open_draft(config.draft, target, config, isa), None
+    sibling = sibling_of(target.plan.checkpoint)
+    if not config.draft:
+        return None, sibling and f"none; --draft auto would add {sibling}, which is likely to pay"
+    if sibling is None:
+        return None, "none, since --draft auto knows no small sibling of this model"
+    try:
+        draft = _open_draft(sibling, target, config, isa)
+        _fit(config, [target.plan, draft.plan])
+    except OutriderError as error:
+        logger.warning("Going on without the draft %s: %s", sibling, error)
+        return None, f"none, since {sibling} cannot be used"
+    return draft, f"{sibling}, picked by --draft auto"
+
+
+def _open_draft(name: str, target: _Opened, config: Config, isa: InstructionSet) -> _Opened:
+    draft = _open(name, config, isa)
+    require_same_vocabulary(target.tokenizer, draft.tokenizer, draft.plan.checkpoint.name)
+    return draft
 
 
 def _open(name: str, config: Config, isa: InstructionSet) -> _Opened:

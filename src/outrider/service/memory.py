@@ -7,9 +7,10 @@ from outrider.core.batch import PAGE_TOKENS
 from outrider.core.config import Config
 from outrider.core.errors import ConfigError
 from outrider.core.progress import format_bytes
+from outrider.speculation.drafters.lookup import REPLY_MEMORY_BYTES
 
 # For scratch buffers, the HTTP server and the requests' own state.
-_WORKING_BYTES = 300_000_000
+_WORKING_BYTES = 300_000_000 + REPLY_MEMORY_BYTES
 _SHARE_FOR_PAGES = 0.85
 _SHORTEST_DEFAULT_CONTEXT = 256
 

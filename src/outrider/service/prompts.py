@@ -11,6 +11,8 @@ from outrider.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
 
+_PREDICTED_CHARACTERS_PER_TOKEN = 8
+
 
 class PromptEncoder:
     def __init__(
@@ -45,6 +47,14 @@ class PromptEncoder:
             raise RequestError(f"params must be a SamplingParams, not {type(params).__name__}")
         self._check_ids(params.logit_bias, "logit_bias")
         self._check_ids(params.stop_token_ids, "stop_token_ids")
+
+    def encode_prediction(self, params: SamplingParams) -> list[int]:
+        """It is only a hint, so what could not be of use is left out instead of refused."""
+        if not params.prediction:
+            return []
+        text = params.prediction[: self._context * _PREDICTED_CHARACTERS_PER_TOKEN]
+        tokens = self._tokenizer.encode(text.encode(errors="replace").decode(), False)
+        return [token for token in tokens[: self._context] if token < self._vocab_size]
 
     def _encode_text(self, text: str, param: str, add_special_tokens: bool) -> list[int]:
         if len(text) > self._max_characters:

@@ -3,14 +3,13 @@
 import asyncio
 import contextlib
 import weakref
-from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
 from queue import SimpleQueue
 
-from outrider.backends.cpu.backend import CpuBackend
 from outrider.core.errors import EngineError
 from outrider.core.params import SamplingParams
 from outrider.core.progress import format_bytes
-from outrider.core.results import Chunk, Completion, join_chunks
+from outrider.core.results import PREDICTION, Chunk, Completion, join_chunks
 from outrider.engine.engine import Engine
 from outrider.engine.loop import EngineLoop
 from outrider.engine.request import Listener, Request
@@ -31,10 +30,10 @@ class Service:
         self.prompts = PromptEncoder(
             model.tokenizer, model.chat_template, runner.vocab_size, self.context
         )
-        speculator = Speculator(model.drafters, model.policy, runner.vocab_size)
+        speculator = Speculator(model.speculation, runner.vocab_size)
         self.loop = EngineLoop(Engine(runner, speculator, model.config.max_running_requests))
         # Also runs when the service is dropped or Python exits, while the kernels still exist.
-        self._finalizer = weakref.finalize(self, _shut_down, self.loop, model.backend)
+        self._finalizer = weakref.finalize(self, _shut_down, self.loop, model.close)
 
     def close(self) -> None:
         self._finalizer()
@@ -42,13 +41,14 @@ class Service:
     def summary(self) -> list[str]:
         model, weights = self.model, self.model.program.plan
         drafters = "none"
-        if model.drafters:
-            names = " + ".join(drafter.name for drafter in model.drafters)
-            most = model.policy.max_draft_tokens
-            drafters = f"{names} ({model.config.speculation}, up to {most} tokens)"
+        # A prediction drafts only for the requests that bring one.
+        if names := [d.name for d in model.speculation.drafters if d.name != PREDICTION]:
+            most = model.speculation.max_draft_tokens
+            drafters = f"{' + '.join(names)} ({model.config.speculation}, up to {most} tokens)"
         return [
             f"Model     {model.config.model} ({weights.type_names}, {format_bytes(weights.size)})",
             f"Drafters  {drafters}",
+            *([f"Draft     {model.draft_note}"] if model.draft_note else []),
             f"CPU       instruction set {weights.isa.name}, threads {model.backend.pool.threads}",
             f"Context   {self.context} tokens",
         ]
@@ -59,7 +59,8 @@ class Service:
         """Run the prompts as one batch."""
         self.prompts.check_params(params)
         inboxes = [Inbox() for _ in prompts]
-        with self._running(prompts, params, [inbox.put for inbox in inboxes]):
+        prediction = self.prompts.encode_prediction(params)
+        with self._running(prompts, params, prediction, [inbox.put for inbox in inboxes]):
             return [join_chunks(list(_read(inbox))) for inbox in inboxes]
 
     def stream(self, prompt: Sequence[int], params: SamplingParams) -> Generator[Chunk, None, None]:
@@ -79,7 +80,7 @@ class Service:
         self, prompt: Sequence[int], params: SamplingParams
     ) -> Generator[Chunk, None, None]:
         inbox = Inbox()
-        with self._running([prompt], params, [inbox.put]):
+        with self._running([prompt], params, self.prompts.encode_prediction(params), [inbox.put]):
             yield from _read(inbox)
 
     async def _astream(
@@ -91,7 +92,10 @@ class Service:
             with contextlib.suppress(RuntimeError):  # the caller's event loop has closed
                 event_loop.call_soon_threadsafe(inbox.put_nowait, event)
 
-        with self._running([prompt], params, [listener]):
+        prediction = []
+        if params.prediction:
+            prediction = await asyncio.to_thread(self.prompts.encode_prediction, params)
+        with self._running([prompt], params, prediction, [listener]):
             while True:
                 yield (chunk := _unwrapped(await inbox.get()))
                 if chunk.finish_reason:
@@ -99,11 +103,15 @@ class Service:
 
     @contextlib.contextmanager
     def _running(
-        self, prompts: Sequence[Sequence[int]], params: SamplingParams, listeners: list[Listener]
+        self,
+        prompts: Sequence[Sequence[int]],
+        params: SamplingParams,
+        prediction: Sequence[int],
+        listeners: list[Listener],
     ) -> Iterator[None]:
-        model = self.model
+        tokenizer, runner, draw = self.model.tokenizer, self.model.runner, self.model.backend.draw
         requests = [
-            Request(prompt, params, listener, model.tokenizer, model.runner, model.backend.draw)
+            Request(prompt, params, listener, tokenizer, runner, draw, prediction)
             for prompt, listener in zip(prompts, listeners, strict=True)
         ]
         try:
@@ -127,6 +135,6 @@ def _unwrapped(event: Chunk | EngineError) -> Chunk:
     return event
 
 
-def _shut_down(loop: EngineLoop, backend: CpuBackend) -> None:
+def _shut_down(loop: EngineLoop, close_model: Callable[[], None]) -> None:
     loop.close()
-    backend.close()
+    close_model()

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 
-from outrider.core.config import MAX_DRAFT_TOKENS
+from outrider.core.controls import MAX_DRAFT_TOKENS
 from outrider.core.drafter import DraftRequest
 from outrider.core.errors import ConfigError
 from outrider.speculation.drafters.custom_guard import DrafterError, GuardedDrafter, TokenView

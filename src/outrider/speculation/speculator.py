@@ -1,72 +1,139 @@
-"""Gets each request its best draft, and keeps a failing drafter away from the replies."""
+"""The engine's one door to speculation: plan a step, time it, and learn from how it went."""
 
 import logging
+import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from outrider.speculation.drafters.interface import Ask, Draft, Drafter
-from outrider.speculation.policy import Policy, keep_best_rows
+from outrider.core.controls import PlannerControls
+from outrider.speculation.advice import verdict
+from outrider.speculation.drafters.interface import Drafter
+from outrider.speculation.estimates.costs import Costs
+from outrider.speculation.journal import Journal
+from outrider.speculation.planning import fairness
+from outrider.speculation.planning.planner import Planner
+from outrider.speculation.planning.steering import Steering
+from outrider.speculation.source import Source
+from outrider.speculation.step import Bid, Clock, Step
+from outrider.speculation.track import Track
 
 logger = logging.getLogger(__name__)
 
-# With a draft that is expected to gain this many tokens, a costlier drafter is not asked.
-_GOOD_ENOUGH_TOKENS = 3.0
-_GOOD_ENOUGH_SHARE = 0.7
-_FAILURES_BEFORE_RETIRING = 3
+_STEPS_BETWEEN_VERDICTS = 48
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speculation:
+    """What a speculator is made from. A drafter without `drafter_costs` is timed from scratch."""
+
+    drafters: Sequence[Drafter]
+    target_costs: Costs
+    drafter_costs: Mapping[str, Costs] = field(default_factory=dict)
+    max_draft_tokens: int
+    fixed: bool = False
+    strict: bool = False
+    controls: PlannerControls = field(default_factory=PlannerControls)
+    journal: Journal | None = None
 
 
 class Speculator:
-    def __init__(self, drafters: Sequence[Drafter], policy: Policy, vocab_size: int) -> None:
-        """`drafters` go from the cheapest to the costliest."""
-        self.policy = policy
-        self.failures: Counter[str] = Counter()
-        self._drafters = drafters
-        self._vocab_size = vocab_size
+    """For each step: `plan`, the target's pass, `note_pass`, and `settle` for each bid."""
 
-    def draft(self, asks: Sequence[Ask], rows_taken: int, max_rows: int) -> list[list[int]]:
-        """The tokens to verify for each ask, in a step that already has `rows_taken` rows."""
-        best = [Draft() for _ in asks]
-        for drafter in self._drafters:
-            wanting = [i for i, ask in enumerate(asks) if not _good_enough(best[i], ask)]
-            drafts = self._propose(drafter, [asks[i] for i in wanting])
-            for i, draft in zip(wanting, drafts, strict=False):
-                best[i] = max(best[i], draft, key=lambda draft: draft.expected_tokens)
-        return [draft.tokens for draft in keep_best_rows(self.policy, best, rows_taken, max_rows)]
+    def __init__(
+        self, setup: Speculation, vocab_size: int, clock: Clock = time.perf_counter
+    ) -> None:
+        self._sources = {
+            drafter.name: Source(
+                drafter, setup.drafter_costs.get(drafter.name), vocab_size, setup.strict, clock
+            )
+            for drafter in setup.drafters
+        }
+        sources = list(self._sources.values())
+        steering = Steering(setup.controls, setup.max_draft_tokens, setup.fixed)
+        self._planner = Planner(sources, setup.target_costs, setup.controls, steering)
+        self._costs, self._journal, self._clock = setup.target_costs, setup.journal, clock
+        self._unjudged = [source for source in sources if not source.drafter.free]
+        self._fixed = setup.fixed
+        self._speculating_steps = 0
+        self._plain_token_seconds = 0.0
 
-    def release(self, request_id: int) -> None:
-        for drafter in self._drafters:
-            try:
-                drafter.release(request_id)
-            except Exception as error:
-                self._count_failure(drafter, error)
+    @property
+    def failures(self) -> Counter[str]:
+        return +Counter({name: source.failures for name, source in self._sources.items()})
 
-    def _propose(self, drafter: Drafter, asks: Sequence[Ask]) -> list[Draft]:
-        if not asks or self.failures[drafter.name] >= _FAILURES_BEFORE_RETIRING:
-            return []
-        try:
-            drafts = drafter.propose(asks)
-            return [
-                self._checked(draft.cut(ask.limit)) for ask, draft in zip(asks, drafts, strict=True)
-            ]
-        except Exception as error:
-            self._count_failure(drafter, error)
-            for ask in asks:  # its state for these can no longer be trusted
-                self.release(ask.request_id)
-            return []
+    @property
+    def drafting_seconds(self) -> Counter[str]:
+        return Counter({name: source.seconds for name, source in self._sources.items()})
 
-    def _checked(self, draft: Draft) -> Draft:
-        for token, survival in zip(draft.tokens, draft.survivals, strict=True):
-            if not (isinstance(token, int) and 0 <= token < self._vocab_size and survival >= 0):
-                raise ValueError(f"it proposed token {token!r} with survival {survival!r}")
-        return draft
+    def plan(self, bids: Sequence[Bid], spare_rows: int) -> Step:
+        """Each bid's `draft` is then to be verified. The caller may lower its `verified`."""
+        step = Step(bids, spare_rows, self._clock, started=self._clock())
+        if any(bid.decoding for bid in bids):
+            self._planner.plan(step)
+        step.draft_seconds = self._clock() - step.started
+        return step
 
-    def _count_failure(self, drafter: Drafter, error: Exception) -> None:
-        self.failures[drafter.name] += 1
-        failures = self.failures[drafter.name]
-        if failures <= _FAILURES_BEFORE_RETIRING:
-            sequel = "it is switched off" if failures == _FAILURES_BEFORE_RETIRING else "going on"
-            logger.warning("The drafter %s failed (%r); %s", drafter.name, error, sequel)
+    def note_pass(self, step: Step) -> None:
+        step.verify_seconds = self._clock() - step.started - step.draft_seconds
+        load = step.load(with_drafts=True)
+        predicted = self._costs.seconds(load)
+        if self._sources:
+            self._costs.observe(load, step.verify_seconds)
+        # Scaled to what this pass took, so that a hiccup of the machine is not blamed on drafts.
+        scale = step.verify_seconds / self._costs.seconds(load)
+        step.plain_seconds = scale * self._costs.seconds(step.load(with_drafts=False))
+        self._plain_token_seconds = scale * self._planner.plain_token_seconds(step)
+        self._planner.explorer.after_step(step, predicted, self._plain_token_seconds)
+        if all(bid.decoding for bid in step.bids):
+            expected = sum(sum(bid.survivals()[: bid.verified]) for bid in step.bids)
+            seconds = step.routine_seconds() + step.verify_seconds
+            self._planner.pace.note_step(
+                1 + expected / len(step.bids), seconds / step.plain_seconds
+            )
+        if self._journal:
+            self._journal.note_step(step, predicted)
+        if self._unjudged and any(bid.limit for bid in step.bids):
+            self._judge_drafters()
 
+    def settle(self, step: Step, bid: Bid, text: Sequence[int]) -> None:
+        """`text` is the tokens that the request has gained, of which prefill may have none."""
+        track, tally = bid.track, bid.track.tally
+        plain_seconds = step.plain_seconds + len(text[1:]) * self._plain_token_seconds
+        fairness.settle(track, plain_seconds, step.draft_seconds + step.verify_seconds)
+        track.read(text)
+        if not bid.decoding:
+            return
+        accepted = sum(a == b for a, b in zip(text, bid.draft, strict=False))
+        tally.steps += 1
+        tally.tokens += len(text)
+        tally.plain_seconds += plain_seconds
+        tally.draft_seconds += step.draft_seconds
+        tally.verify_seconds += step.verify_seconds
+        tally.count_drafts([guess.drafter for guess in bid.guesses[: bid.verified]], accepted)
+        if not bid.verified:
+            tally.stood_down[bid.reason.value] += 1
+        if self._journal:
+            self._journal.note_draft(bid, accepted)
+        for answer in bid.answers:
+            for chance, right in self._sources[answer.drafter].learn(bid, answer, text):
+                if self._journal:
+                    self._journal.note_outcome(bid, answer.drafter, chance, right)
+        if self._journal:
+            self._journal.flush()
 
-def _good_enough(draft: Draft, ask: Ask) -> bool:
-    return draft.expected_tokens >= min(_GOOD_ENOUGH_TOKENS, _GOOD_ENOUGH_SHARE * ask.limit)
+    def release(self, track: Track) -> None:
+        """The request has ended, or has been preempted."""
+        if track.subject.finished:
+            self._planner.pace.note_reply(track)
+        for source in self._sources.values():
+            source.release(track)
+
+    def _judge_drafters(self) -> None:
+        self._speculating_steps += 1
+        if self._speculating_steps % _STEPS_BETWEEN_VERDICTS:
+            return
+        for source in self._unjudged.copy():
+            if not source.failures and (line := verdict(source, self._costs, self._fixed)):
+                logger.warning("%s", line)
+                self._unjudged.remove(source)

@@ -1,107 +1,134 @@
-"""Guesses with a small model, one pass for each token of all the requests together."""
+"""Guesses with a small model: each answer comes from one pass, for all requests together."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from outrider.cache.pages import SequenceState
 from outrider.runner.runner import Extension, Runner
-from outrider.speculation.drafters.interface import Ask, Draft
+from outrider.speculation.drafters.interface import Ask, Draft, Signals, Subject
+from outrider.speculation.estimates.survival import log_odds
 
-# Catching up on a long prompt is spread over steps. For a draft a tenth of the target's size,
-# this many rows hold up other replies about as long as a chunk of the target's own prefill.
-_CATCH_UP_ROWS_PER_STEP = 1024
-# How often the target agrees, where the small model's own probability is zero and one.
-_LOWEST_CHANCE, _HIGHEST_CHANCE = 0.2, 0.99
+# The most that it reads to catch up. Of more, it reads the end, and the opening of a prompt.
+_WINDOW, _PROBE_WINDOW = 2048, 96
+_OPENING_SHARE = 8
 
 
 @dataclass
 class _Sequence:
-    """The model has computed `committed` tokens of the request, and then perhaps some guesses."""
+    """The model has been through the request's first `committed` tokens, and then `guesses`.
+
+    It has only `skimmed` them if a probe left some out, and then a real ask starts over.
+    """
 
     state: SequenceState
     committed: int = 0
-    guesses: list[int] = field(default_factory=list)
+    guesses: Sequence[int] = ()
+    skimmed: bool = False
 
-    def drop_wrong_guesses(self, tokens: Sequence[int]) -> None:
-        valid = self.committed
-        for guess, actual in zip(self.guesses, tokens[valid : self.state.length], strict=False):
+    def still_right(self, ask: Ask) -> int:
+        """How much of that the ask's text begins with. Its last token must be run again."""
+        tokens, valid = ask.subject.tokens, self.committed
+        following = [*tokens[valid : valid + len(self.guesses)], *ask.guesses]
+        for guess, actual in zip(self.guesses, following, strict=False):
             if guess != actual:
                 break
             valid += 1
-        # The last token is always run, because its logits give the first guess.
-        self.state.rewind(min(valid, self.state.length, len(tokens) - 1))
-        self.committed, self.guesses = len(tokens), []
+        return min(valid, len(tokens) + len(ask.guesses) - 1)
 
 
-@dataclass
-class _Job:
+class _Reading(NamedTuple):
+    """To answer an ask, the model keeps this much of its state, and reads these tokens."""
+
+    kept: int
+    tokens: list[int]
+    skimmed: bool
+
+
+class _Job(NamedTuple):
     ask: Ask
-    sequence: _Sequence
-    draft: Draft
     unread: list[int]
+    draft: Draft
 
 
 class ModelDrafter:
+    # For 1, the log-odds of its own probability, and the temperature.
+    prior: Signals = (0.75, 1.0, 0.3)
+    reach = 1
+    free = False
+
     def __init__(self, name: str, runner: Runner) -> None:
         self.name = name
         self.runner = runner
         self._sequences: dict[int, _Sequence] = {}
 
+    def work(self, ask: Ask) -> int:
+        return len(self._reading(ask).tokens)
+
     def propose(self, asks: Sequence[Ask]) -> Sequence[Draft]:
-        drafts = [Draft() for _ in asks]
-        jobs, allowance = [], _CATCH_UP_ROWS_PER_STEP
-        # Those least behind go first, so one long prompt cannot use up everybody's allowance.
-        for job in sorted(map(self._begin, asks, drafts), key=lambda job: len(job.unread)):
-            job.unread = job.unread[:allowance]
-            if job.unread and self._make_room(job):
-                allowance -= len(job.unread)
-                jobs.append(job)
-        while jobs:
-            self._run_pass(jobs)
-            jobs = [job for job in jobs if job.unread]
-        return drafts
+        jobs = [_Job(ask, self._prepare(ask), Draft()) for ask in asks]
+        while waiting := [job for job in jobs if job.unread]:
+            self._run_pass(waiting)
+        return [job.draft for job in jobs]
 
-    def release(self, request_id: int) -> None:
-        if sequence := self._sequences.pop(request_id, None):
+    def release(self, subject: Subject) -> None:
+        if sequence := self._sequences.pop(subject.id, None):
             sequence.state.release()
-
-    def _begin(self, ask: Ask, draft: Draft) -> _Job:
-        if ask.request_id not in self._sequences:
-            self._sequences[ask.request_id] = _Sequence(self.runner.new_state())
-        sequence = self._sequences[ask.request_id]
-        if len(ask.tokens) > self.runner.capacity.positions:  # outgrown: stand down for good
-            sequence.state.release()
-            return _Job(ask, sequence, draft, [])
-        sequence.drop_wrong_guesses(ask.tokens)
-        start = sequence.state.length
-        return _Job(ask, sequence, draft, list(ask.tokens[start : start + _CATCH_UP_ROWS_PER_STEP]))
 
     def _run_pass(self, jobs: Sequence[_Job]) -> None:
         extensions, rows_left = [], self.runner.capacity.rows
-        for job in jobs:
-            if not rows_left:
-                break
-            read, job.unread = job.unread[:rows_left], job.unread[rows_left:]
-            rows_left -= len(read)
-            caught_up = job.sequence.state.length + len(read) >= len(job.ask.tokens)
-            # A special token that only the target has is read as token 0.
-            known = [token if token < self.runner.vocab_size else 0 for token in read]
-            extensions.append(Extension(job.sequence.state, known, outputs=int(caught_up)))
+        for ask, unread, _ in jobs:
+            if rows_left:
+                read, unread[:] = unread[:rows_left], unread[rows_left:]
+                rows_left -= len(read)
+                outputs = min(len(read), max(1 + len(ask.expected) - len(unread), 0))
+                extensions.append(Extension(self._sequences[ask.subject.id].state, read, outputs))
+        for (ask, _, draft), rows in zip(jobs, self.runner.forward(extensions), strict=False):
+            sampler = ask.subject.sampler
+            for logits in rows:
+                if draft.tokens != list(ask.expected[: len(draft.tokens)]):
+                    break  # these rows follow a token that it does not believe in
+                token, probability = sampler.guess(logits, [*ask.guesses, *draft.tokens])
+                draft.tokens.append(token)
+                draft.signals.append((1.0, log_odds(probability), min(sampler.temperature, 2)))
 
-        for job, logits in zip(jobs, self.runner.forward(extensions), strict=False):
-            if len(logits):
-                self._add_guess(job, *job.ask.sampler.guess(logits[0], job.draft.tokens))
+    def _reading(self, ask: Ask) -> _Reading:
+        tokens, room = ask.subject.tokens, self.runner.capacity.positions - len(ask.expected)
+        if room < 1:
+            return _Reading(0, [], False)
+        length, window = len(tokens) + len(ask.guesses), _PROBE_WINDOW if ask.probe else _WINDOW
+        sequence = self._sequences.get(ask.subject.id)
+        if sequence and (ask.probe or not sequence.skimmed):
+            valid = sequence.still_right(ask)
+            kept = sequence.state.length - (sequence.committed + len(sequence.guesses) - valid)
+            start = max(valid, length - window)
+            if kept > 0 and kept + length - start <= room:
+                skimmed = sequence.skimmed or (ask.probe and start > valid)
+                return _Reading(kept, _text_from(ask, start), skimmed)
+        # From scratch, which is also how it slides along a text longer than its own context.
+        window = min(window, room if length < room else max(room // 2, 1))
+        opening = tokens[: window // _OPENING_SHARE]
+        start = len(opening) + max(length - window, 0)
+        return _Reading(0, opening + _text_from(ask, start), ask.probe and length > window)
 
-    def _add_guess(self, job: _Job, token: int, probability: float) -> None:
-        ask, draft = job.ask, job.draft
-        draft.append(token, _LOWEST_CHANCE + (_HIGHEST_CHANCE - _LOWEST_CHANCE) * probability)
-        promising = draft.survival >= ask.give_up_below
-        if promising and len(draft.tokens) < ask.limit and token not in ask.sampler.end_tokens:
-            job.unread = [token]
-            job.sequence.guesses.append(token)
-            if not self._make_room(job):
-                job.unread = []
+    def _prepare(self, ask: Ask) -> list[int]:
+        """The tokens to run, or none if there are no pages for them."""
+        kept, unread, skimmed = self._reading(ask)
+        if ask.subject.id not in self._sequences:
+            self._sequences[ask.subject.id] = _Sequence(self.runner.new_state())
+        sequence = self._sequences[ask.subject.id]
+        if not sequence.state.reserve(kept + len(unread)):
+            return []
+        sequence.state.rewind(kept)
+        sequence.skimmed = skimmed
+        sequence.committed, sequence.guesses = (
+            len(ask.subject.tokens),
+            [*ask.guesses, *ask.expected],
+        )
+        # A special token that only the target has is read as token 0.
+        return [token if token < self.runner.vocab_size else 0 for token in unread]
 
-    def _make_room(self, job: _Job) -> bool:
-        length = job.sequence.state.length + len(job.unread)
-        return length <= self.runner.capacity.positions and job.sequence.state.reserve(length)
+
+def _text_from(ask: Ask, start: int) -> list[int]:
+    tokens = ask.subject.tokens
+    return [*tokens[start:], *ask.guesses[max(start - len(tokens), 0) :], *ask.expected]

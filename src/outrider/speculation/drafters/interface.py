@@ -6,59 +6,82 @@ from typing import Protocol
 
 from outrider.sampling.sampler import Sampler
 
+Signals = Sequence[float]
 
-@dataclass(frozen=True, slots=True)
-class Ask:
-    """Guess what follows `tokens`.
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Subject:
+    """A request, as its drafters see it. They change nothing in it.
 
     Attributes:
-        tokens: The prompt and the committed reply. It only ever grows, and is not to be changed.
-        limit: The most tokens to guess, at least one.
-        give_up_below: Once a draft's survival is lower, more guesses are worth no real work.
+        tokens: The prompt and the committed reply. It only ever grows.
+        max_length: The length at which the reply is cut off.
         sampler: Lets a model guess with the request's own settings and noise.
+        prediction: What the client expects the reply to be, perhaps nothing.
+        cache_salt: Requests may learn from each other's text only if this is the same.
+        finished: The reply is whole, as opposed to under way, preempted or cancelled.
     """
 
-    request_id: int
-    tokens: Sequence[int]
-    limit: int
-    give_up_below: float
+    id: int
+    tokens: list[int]
+    prompt_length: int
+    max_length: int
     sampler: Sampler
+    prediction: Sequence[int] = ()
+    cache_salt: str | None = None
+    finished: bool = False
+
+
+@dataclass(slots=True)
+class Ask:
+    """Guess up to `limit` tokens that follow the subject's tokens and then `guesses`.
+
+    Attributes:
+        guesses: This step's drafts so far, from any drafter. They may never be committed.
+        expected: What other drafters say comes next, shorter than `limit`. A model can check it
+            all in one pass, and so answer with several tokens.
+        probe: It only tests the drafter, so a rough answer will do if that is much cheaper.
+    """
+
+    subject: Subject
+    guesses: Sequence[int]
+    limit: int
+    expected: Sequence[int] = ()
+    probe: bool = False
 
 
 @dataclass(slots=True)
 class Draft:
-    """Guessed tokens. `survivals[i]` is the chance that token i and all before it are accepted."""
+    """Guessed tokens, each with the drafter's own evidence for it, given the tokens before it."""
 
     tokens: list[int] = field(default_factory=list)
-    survivals: list[float] = field(default_factory=list)
-
-    @property
-    def survival(self) -> float:
-        return self.survivals[-1] if self.survivals else 1.0
-
-    @property
-    def expected_tokens(self) -> float:
-        return sum(self.survivals)
-
-    def append(self, token: int, chance: float) -> None:
-        """Add a token that is accepted with this chance if the ones before it are."""
-        self.survivals.append(self.survival * chance)
-        self.tokens.append(token)
-
-    def cut(self, length: int) -> "Draft":
-        return Draft(self.tokens[:length], self.survivals[:length])
+    signals: list[Signals] = field(default_factory=list)
 
 
 class Drafter(Protocol):
     """Only proposes: a wrong or broken drafter costs time, and never changes a reply.
 
-    It is not asked at every step, so it keeps its own place in each request and catches up.
+    It may be asked several times in a step or not at all, so it keeps its own place in each
+    request and catches up.
+
+    Attributes:
+        prior: A weight for each signal. Until outcomes teach better, the weighted sum of a guess's
+            signals is taken for the log-odds that it is right. The first signal is always 1, and
+            the others should stay within a few units of 0.
+        reach: About how many tokens one answer holds.
+        free: It costs so little that it is always asked, and never timed.
     """
 
     name: str
+    prior: Signals
+    reach: int
+    free: bool
+
+    def work(self, ask: Ask) -> int:
+        """The rows that it would run to answer, which its time goes by. 0 declines the ask."""
 
     def propose(self, asks: Sequence[Ask]) -> Sequence[Draft]:
-        """One draft for each ask. A draft may be empty."""
+        """One draft for each ask, and at most one ask for each subject. A draft may be empty."""
 
-    def release(self, request_id: int) -> None:
-        """Drop whatever is kept for a request, which may be nothing."""
+    def release(self, subject: Subject) -> None:
+        """Drop whatever is kept for a request, which may be nothing. It may be asked for again."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
+from outrider.core.results import PREDICTION
 from outrider.speculation.drafters.interface import Ask, Draft, Signals, Subject
 from outrider.speculation.drafters.lookup.matcher import Matcher, question
 from outrider.speculation.drafters.lookup.quoting import MOST_QUOTED_TOKENS_PER_TOKEN, Quoter
@@ -75,7 +76,7 @@ class LookupDrafter:
 class PredictionDrafter:
     """Guesses that the reply will be what the client predicted, but for some edits."""
 
-    name = "prediction"
+    name = PREDICTION
     prior: Signals = PRIOR
     reach = _REACH
     free = True

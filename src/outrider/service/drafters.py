@@ -1,0 +1,60 @@
+"""Which drafters a config asks for, and what the planner starts out knowing."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+
+from outrider.backends.cpu.backend import ModelPlan
+from outrider.core.batch import PAGE_TOKENS
+from outrider.core.config import Config
+from outrider.core.errors import ConfigError
+from outrider.core.machine import processor_name
+from outrider.runner.runner import Runner
+from outrider.speculation.drafters.custom import CustomDrafter
+from outrider.speculation.drafters.interface import Drafter
+from outrider.speculation.drafters.lookup import LookupDrafter, PredictionDrafter
+from outrider.speculation.estimates.costs import LearnedCosts
+from outrider.speculation.estimates.seeding import seed_costs
+from outrider.text.tokenizer import Tokenizer
+
+_DEFAULT_DRAFT_TOKENS = {"auto": 15, "fixed": 4}
+
+
+def max_draft_tokens(config: Config) -> int:
+    if config.speculation == "off":
+        return 0
+    chosen = config.max_draft_tokens
+    return _DEFAULT_DRAFT_TOKENS[config.speculation] if chosen is None else chosen
+
+
+def copying_drafters(config: Config, tokenizer: Tokenizer) -> list[Drafter]:
+    """A prediction goes first, so that it gets the credit for what lookup finds too."""
+    drafters: list[Drafter] = [PredictionDrafter()]
+    if config.lookup:
+        encode = partial(tokenizer.encode, add_special_tokens=False)
+        drafters.append(LookupDrafter(tokenizer.pieces, encode, config.reply_memory))
+    return drafters
+
+
+def users_drafters(
+    objects: Sequence[object], tokenizer: Tokenizer, vocab_size: int, cleanup: ExitStack
+) -> list[Drafter]:
+    drafters: list[Drafter] = []
+    for each in objects:
+        drafters.append(drafter := CustomDrafter(each, tokenizer, vocab_size))
+        cleanup.callback(drafter.close)
+    return drafters
+
+
+def require_distinct_names(names: Sequence[str]) -> None:
+    for index, name in enumerate(names):
+        if name in names[:index]:
+            raise ConfigError(f"two drafters are called {name!r}; give one another `name`")
+
+
+def timed_costs(plan: ModelPlan, runner: Runner, threads: int) -> LearnedCosts:
+    setup = f"{plan.fingerprint()} {processor_name()} {threads}"
+    seed = seed_costs(runner, plan.checkpoint.name, setup)
+    # Keys and values come from memory about as fast as the weights do.
+    seconds_per_byte = seed[1] / plan.weights.streamed_size
+    return LearnedCosts(seed, per_context=seconds_per_byte * plan.page_bytes / PAGE_TOKENS)

@@ -1,0 +1,153 @@
+"""What a pass of a model costs, by its rows and its context."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Floats = NDArray[np.float64]
+
+# Cost is a staircase whose edges depend on the kernels, so each likely count has its own figure.
+_KNOTS = np.array([*range(1, 73), 80, 96, 128, 192, 256])
+_ROWS = np.arange(1, _KNOTS[-1] + 1)
+# A row's attention costs about this share of reading the same keys and values from memory.
+_ATTENTION_PER_READ = 0.25
+
+# Standard deviations, of logarithms.
+_NOISE = 0.08
+_SPEED_DOUBT, _DOUBT_PER_OCTAVE, _DOUBT_PER_KNOT, _CONTEXT_DOUBT = 0.4, 0.15, 0.03, 0.4
+# The share of its first doubt that every figure regains at each observation.
+_FORGETTING = 0.004
+_SURPRISE_DEVIATIONS = 3.5
+# Passes of one size are sampled no more often than this, so that learning stays nearly free.
+_SECONDS_PER_SAMPLE = 0.02
+
+
+class Load(NamedTuple):
+    """`context` adds up the sequences' lengths, and `attended` those that each row attends to."""
+
+    rows: int
+    context: int
+    attended: int
+
+    @classmethod
+    def of(cls, sequences: Iterable[tuple[int, int]]) -> "Load":
+        """From each sequence's rows, and its length once they have run."""
+        rows = context = attended = 0
+        for count, length in sequences:
+            rows += count
+            context += length
+            attended += count * max(length - count // 2, count // 2)
+        return cls(rows, context, attended)
+
+
+class Costs:
+    """A fixed table: seconds by rows, linear between and beyond its points."""
+
+    def __init__(self, table: Mapping[int, float]) -> None:
+        self.per_context = self.per_attended = 0.0
+        self._by_rows: list[float] = [0.0, *_interpolated(table, _ROWS).tolist()]
+        self._beyond = (self._by_rows[-1] - self._by_rows[-65]) / 64
+
+    def of_rows(self, rows: int) -> float:
+        """Without any context."""
+        if rows < len(self._by_rows):
+            return self._by_rows[rows]
+        return self._by_rows[-1] + (rows - len(_ROWS)) * self._beyond
+
+    def seconds(self, load: Load) -> float:
+        attention = self.per_context * load.context + self.per_attended * load.attended
+        return self.of_rows(load.rows) + attention
+
+    def observe(self, load: Load, seconds: float) -> None:
+        """A table learns nothing."""
+
+
+class LearnedCosts(Costs):
+    """An extended Kalman filter over the logarithms of each knot's cost and of two context costs.
+
+    Its doubt is mostly about the machine's speed, which moves every figure alike. The rest is a
+    random walk along the rows, so what is learned at one count carries over to the larger ones.
+    """
+
+    def __init__(self, seed: Mapping[int, float], per_context: float) -> None:
+        super().__init__(seed)
+        context_costs = np.array([1, _ATTENTION_PER_READ]) * max(per_context, 1e-15)
+        self._logs = np.log(np.concatenate([_interpolated(seed, _KNOTS), context_costs]))
+        self._doubt = _FIRST_DOUBT.copy()
+        self._suspicion = 0.0
+        self._last_rows, self._unsampled_seconds = 0, 0.0
+        self._publish()
+
+    def observe(self, load: Load, seconds: float) -> None:
+        self._unsampled_seconds += seconds
+        if load.rows == self._last_rows and self._unsampled_seconds < _SECONDS_PER_SAMPLE:
+            return
+        self._last_rows, self._unsampled_seconds = load.rows, 0.0
+
+        predicted = self.seconds(load)
+        shares = self._parts(load) / predicted
+        error = math.log(max(seconds, 1e-9) / predicted)
+        self._doubt += _FORGETTING * (_FIRST_DOUBT - self._doubt)
+        error = self._believable(error, shares)
+        pull = self._doubt @ shares
+        gain = pull / (shares @ pull + _NOISE**2)
+        self._logs += gain * error
+        self._doubt -= np.outer(gain, pull)
+        self._keep_rising(load.rows)
+        self._publish()
+
+    def _parts(self, load: Load) -> Floats:
+        """How much of the predicted time each figure stands for."""
+        parts = np.zeros(len(self._logs))
+        upper = min(max(int(_KNOTS.searchsorted(load.rows)), 1), len(_KNOTS) - 1)
+        low, high = _KNOTS[upper - 1], _KNOTS[upper]
+        weight = min((load.rows - low) / (high - low), 1.0)
+        seconds = self.of_rows(load.rows)
+        parts[upper - 1], parts[upper] = (1 - weight) * seconds, weight * seconds
+        parts[-2:] = self.per_context * load.context, self.per_attended * load.attended
+        return parts
+
+    def _believable(self, error: float, shares: Floats) -> float:
+        """One slow pass is a hiccup. A second, or a fast one, means that the costs have changed."""
+        bound = _SURPRISE_DEVIATIONS * math.sqrt(shares @ self._doubt @ shares + _NOISE**2)
+        self._suspicion = 0.8 * self._suspicion + (error > bound)
+        if error < -bound or (error > bound and self._suspicion > 1.3):
+            self._doubt += min(error**2, 1.0) * _CHANGE
+            return error
+        return min(error, bound)
+
+    def _keep_rising(self, rows: int) -> None:
+        """Where the figures disagree, the one just seen is right."""
+        seen = min(int(_KNOTS.searchsorted(rows)), len(_KNOTS) - 1)
+        fewer, more = self._logs[seen::-1], self._logs[seen : len(_KNOTS)]
+        np.minimum.accumulate(fewer, out=fewer)
+        np.maximum.accumulate(more, out=more)
+
+    def _publish(self) -> None:
+        costs = np.exp(self._logs)
+        self._by_rows[1:] = np.interp(_ROWS, _KNOTS, costs[:-2]).tolist()
+        self._beyond = (self._by_rows[-1] - self._by_rows[-65]) / 64
+        self.per_context, self.per_attended = costs[-2:].tolist()
+
+
+def _interpolated(table: Mapping[int, float], at: ArrayLike) -> Floats:
+    rows, seconds = np.array(sorted(table.items()), np.float64).T
+    upper = np.clip(rows.searchsorted(at), 1, len(rows) - 1)
+    slope = np.diff(seconds)[upper - 1] / np.diff(rows)[upper - 1]
+    line = seconds[upper] + (at - rows[upper]) * slope
+    # Below the first point a steep line would reach zero, but fewer rows never cost less each.
+    return np.asarray(np.maximum(line, seconds[0] * np.minimum(at / rows[0], 1)))
+
+
+def _covariance(speed: float, per_octave: float, per_knot: float, context: float) -> Floats:
+    walked = per_octave**2 * np.log2(_KNOTS) + per_knot**2 * np.arange(len(_KNOTS))
+    covariance: Floats = np.diag([*np.zeros(len(_KNOTS)), context**2, context**2]) + speed**2
+    covariance[:-2, :-2] += np.minimum.outer(walked, walked)
+    return covariance
+
+
+_FIRST_DOUBT = _covariance(_SPEED_DOUBT, _DOUBT_PER_OCTAVE, _DOUBT_PER_KNOT, _CONTEXT_DOUBT)
+_CHANGE = _covariance(speed=1.0, per_octave=0.7, per_knot=0.1, context=0.0)

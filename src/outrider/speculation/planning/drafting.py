@@ -1,0 +1,100 @@
+"""Puts each request's guesses together from the answers of all drafters.
+
+Free drafters go first. A costly one is then asked from the first guess that is in doubt, or else
+about what follows the last. Free drafters carry on from its answer, and so on in turn.
+"""
+
+from collections.abc import Callable, Sequence
+
+from outrider.speculation.planning.questions import Question, load_of, questions_at
+from outrider.speculation.source import Source
+from outrider.speculation.step import Bid, Guess
+from outrider.speculation.track import Reason
+
+# A guess that is less likely to survive than this is not worth the time to appraise it.
+_LEAST_SURVIVAL = 0.03
+# A guess that is this likely needs no second opinion.
+_TRUSTED = 0.9
+
+Choice = Callable[[Source, list[Question]], list[Question]]
+
+
+class Drafting:
+    """The drafting of one step. When `forced`, even the least likely guesses are kept."""
+
+    def __init__(self, sources: Sequence[Source], bids: Sequence[Bid], forced: bool) -> None:
+        self.consulted: set[Source] = set()
+        self._free = [source for source in sources if source.drafter.free]
+        self._costly = [source for source in sources if not source.drafter.free]
+        self._costly.sort(key=lambda source: source.costs.of_rows(1))
+        self._bids = [bid for bid in bids if bid.limit]
+        self._least_survival = 0.0 if forced else _LEAST_SURVIVAL
+        self._heard_up_to: dict[tuple[Source, Bid], int] = {}
+        if any(source.benched for source in sources):
+            for bid in self._bids:
+                bid.reason = Reason.FAILED
+
+    def run(self, choose: Choice) -> None:
+        """Go on for as long as `choose` picks any of the questions for a costly drafter."""
+        self._carry_on(self._bids)
+        growing = True
+        while growing:
+            growing = False
+            for source in self._costly:
+                if (possible := self.questions_for(source)) and (
+                    chosen := choose(source, possible)
+                ):
+                    self.consult(source, chosen)
+                    growing = True
+
+    def questions_for(self, source: Source, probe: bool = False) -> list[Question]:
+        places = []
+        for bid in self._bids:
+            depth = self._heard_up_to.get((source, bid), 0)
+            while depth < len(bid.guesses) and bid.guesses[depth].chance >= _TRUSTED:
+                depth += 1
+            if depth <= len(bid.guesses):
+                places.append((bid, depth))
+        return questions_at(source, places, probe)
+
+    def consult(self, source: Source, questions: Sequence[Question]) -> None:
+        self.consulted.add(source)
+        self._carry_on(self._hear(source, questions))
+
+    def _carry_on(self, bids: Sequence[Bid]) -> None:
+        places = [(bid, len(bid.guesses)) for bid in bids]
+        for source in self._free:
+            if questions := questions_at(source, places):
+                self._hear(source, questions)
+
+    def _hear(self, source: Source, questions: Sequence[Question]) -> list[Bid]:
+        """Ask, and return the bids whose guesses now end in this drafter's answer."""
+        bids, asks = [q.bid for q in questions], [q.ask for q in questions]
+        load = None if source.drafter.free else load_of(questions)
+        extended = []
+        for question, draft in zip(questions, source.ask(bids, asks, load), strict=True):
+            bid, depth = question.bid, question.depth
+            answer = source.appraise(bid, question.ask, draft, self._least_survival)
+            bid.answers.append(answer)
+            # A drafter that has nothing to say is not asked again in this step.
+            self._heard_up_to[source, bid] = depth + (len(answer.guesses) or bid.limit)
+            if _merge(bid.guesses, depth, answer.guesses):
+                extended.append(bid)
+        return extended
+
+
+def _merge(guesses: list[Guess], depth: int, answer: Sequence[Guess]) -> bool:
+    """Work an answer into the guesses from `depth` on, and say whether they now end in it."""
+    for place, new in enumerate(answer, start=depth):
+        if place < len(guesses):
+            old = guesses[place]
+            if old.token == new.token:  # the newcomer's chance has taken the agreement in
+                guesses[place] = old._replace(chance=new.chance)
+                continue
+            # The newcomer's chance has taken the dispute in, and the old one has yet to.
+            if (doubted := old.chance * (1 - new.chance)) > new.chance:
+                guesses[place] = old._replace(chance=doubted)
+                return False
+        guesses[place:] = answer[place - depth :]
+        return True
+    return False

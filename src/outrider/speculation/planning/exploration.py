@@ -1,0 +1,101 @@
+"""Tries what the planner believes does not pay, in case that has changed.
+
+Each kind of probe has a purse that fills with a share of the time, and waits until the purse
+covers what it is expected to lose.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from outrider.speculation.planning.drafting import Drafting
+from outrider.speculation.planning.market import Market
+from outrider.speculation.planning.questions import Question, load_of
+from outrider.speculation.source import Source
+from outrider.speculation.step import Step
+
+_SHARE_FOR_DRAFTERS, _SHARE_FOR_ROWS = 0.007, 0.004
+# In plain steps. The least keeps probes that look free from running at every step.
+_LEAST_PRICE, _FULL_ROW_PURSE = 0.04, 2.0
+_STALE_AFTER_STEPS = 8
+# One wrong guess proves little, and after a catch-up more of them are cheap.
+_TRIES = 3
+_CHEAPER_THAN_THOUGHT = 0.9
+
+
+@dataclass(slots=True)
+class _Trial:
+    """Where a drafter that stands down is in its probing."""
+
+    idle_steps: int = 0
+    purse: float = 0.0
+    tries_left: int = 0
+    hits: int = 0
+
+
+class Explorer:
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self._trials = {source: _Trial() for source in sources if not source.drafter.free}
+        self._row_purse = self._row_price = 0.0
+
+    def probe_drafters(self, step: Step, drafting: Drafting, market: Market) -> None:
+        """Ask each drafter that has stood down for one guess, which needs no row to be tested."""
+        for source, trial in self._trials.items():
+            trial.idle_steps = 0 if source in drafting.consulted else trial.idle_steps + 1
+            if trial.idle_steps < _STALE_AFTER_STEPS:
+                trial.tries_left = 0
+                continue
+            trial.purse += _SHARE_FOR_DRAFTERS * market.plain_seconds / len(self._trials)
+            if not (trial.tries_left or trial.purse >= source.costs.of_rows(1)):
+                continue
+            questions = drafting.questions_for(source, probe=True)
+            question = min(questions, key=lambda q: (q.depth, q.rows), default=None)
+            if question and self._may_try(source, trial, question, market):
+                before = source.seconds
+                drafting.consult(source, [question])
+                question.bid.exploring = True
+                trial.purse -= source.seconds - before
+                step.one_off_seconds += source.seconds - before
+
+    def probe_rows(self, step: Step, market: Market) -> None:
+        """Give one request more rows than pay, as many as the purse covers, to see their cost."""
+        least = _LEAST_PRICE * market.plain_seconds
+        cut = [bid for bid in step.bids if len(bid.guesses) > bid.verified]
+        if self._row_purse < least or not cut:
+            return
+        bid = max(cut, key=lambda bid: bid.survivals()[bid.verified])
+        lengths, owner = [each.verified for each in step.bids], step.bids.index(bid)
+        planned, tokens = market.seconds_for(lengths), 0.0
+        patience = market.patience - step.routine_seconds() if len(lengths) > 1 else math.inf
+        for survival in bid.survivals()[bid.verified :][: step.spare_rows - sum(lengths)]:
+            lengths[owner] += 1
+            tokens += survival
+            seconds = market.seconds_for(lengths)
+            loss = max(seconds - planned - tokens / market.rate, least)
+            if loss > self._row_purse or seconds > patience:
+                break
+            bid.verified, bid.exploring, self._row_price = lengths[owner], True, loss
+
+    def after_step(self, step: Step, predicted_seconds: float, decode_seconds: float) -> None:
+        """A probe that found rows cheaper than thought is free, so the next follows at once."""
+        if step.verify_seconds > _CHEAPER_THAN_THOUGHT * predicted_seconds:
+            self._row_purse -= self._row_price
+        self._row_price = 0.0
+        earned = _SHARE_FOR_ROWS * decode_seconds
+        self._row_purse = min(self._row_purse + earned, _FULL_ROW_PURSE * decode_seconds)
+
+    def _may_try(self, source: Source, trial: _Trial, question: Question, market: Market) -> bool:
+        seconds = source.costs.seconds(load_of([question]))
+        if trial.tries_left:
+            # A right guess from a drafter that is thought poor earns it another try.
+            surprised = source.hits > trial.hits and source.outlook(question.bid) < 0.7
+            trial.tries_left -= not surprised
+            trial.hits = source.hits
+            return trial.purse + 4 * source.costs.of_rows(1) >= seconds or surprised
+        price = seconds + (_TRIES - 1) * source.costs.of_rows(1)
+        if price > min(trial.purse, market.patience):
+            return False
+        trial.purse = price
+        trial.tries_left, trial.hits = _TRIES - 1, source.hits
+        source.reopen()
+        return True

@@ -1,0 +1,38 @@
+"""One request's drafts lengthen everybody's step. This bounds what that may cost each request.
+
+A token earns a request the time of a plain step, divided by the share of plain speed that it is
+owed. Each step's time is taken from those earnings, and what is left is its credit.
+"""
+
+from typing import NamedTuple
+
+from outrider.speculation.track import Track
+
+# The promise is 0.9 and 0.6. Plans rest on expectations, so they aim higher.
+_OWED_IF_SPECULATING, _OWED_OTHERWISE = 0.96, 0.66
+# The share of the credit that plain steps would earn in the rest of a reply, which is lent now.
+_ADVANCE = 0.25
+
+
+class Allowance(NamedTuple):
+    """A step may take `seconds`, and `per_token` more for each draft that it expects to keep."""
+
+    seconds: float
+    per_token: float
+
+
+def allowance(track: Track, plain_step: float, plain_token: float, remaining: float) -> Allowance:
+    """`plain_step` is this step without drafts, and `plain_token` the same without any prefill."""
+    owed = _owed(track)
+    credit = track.credit + _ADVANCE * remaining * plain_token * (1 / owed - 1)
+    if credit < 0:  # in debt, so no slower than plain until that is earned back
+        return Allowance(plain_step, plain_token)
+    return Allowance(plain_step / owed + credit, plain_token / owed)
+
+
+def settle(track: Track, plain_seconds: float, seconds: float) -> None:
+    track.credit += plain_seconds / _owed(track) - seconds
+
+
+def _owed(track: Track) -> float:
+    return _OWED_IF_SPECULATING if track.speculates else _OWED_OTHERWISE

@@ -1,0 +1,57 @@
+"""Fills in traces.jsonl from the prompts that it holds: `python -m tests.replay.record`.
+
+A trace is SmolLM2-1.7B-Instruct's greedy reply, and what SmolLM2-135M-Instruct guesses before each
+of its tokens. The prompts are model-written.
+"""
+
+import contextlib
+import json
+from pathlib import Path
+
+from outrider import SamplingParams
+from outrider.core.config import Config
+from outrider.runner.runner import Extension
+from outrider.sampling.cutoffs import relative_weights
+from outrider.service.loader import load
+from outrider.service.service import Service
+
+TRACES = Path(__file__).with_name("traces.jsonl")
+TARGET, DRAFT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def guesses_before(runner, tokens, first):
+    """The model's likeliest token and its probability, before each token from `first` on."""
+    state, guesses = runner.new_state(), []
+    state.reserve(len(tokens))
+    for start in range(0, len(tokens) - 1, runner.capacity.rows):
+        part = tokens[:-1][start : start + runner.capacity.rows]
+        [logits] = runner.forward([Extension(state, part, len(part))])
+        guesses += [
+            (int(row.argmax()), 1 / float(relative_weights(row, 1).sum())) for row in logits
+        ]
+    state.release()
+    return guesses[first - 1 :]
+
+
+def record(service, kind, prompt):
+    tokens = service.prompts.encode_chat([{"role": "user", "content": prompt}])
+    [reply] = service.complete([tokens], SamplingParams(temperature=0, max_tokens=160))
+    text = [*tokens, *reply.token_ids]
+    guesses = guesses_before(service.model.speculation.drafters[-1].runner, text, len(tokens))
+    pieces = service.model.tokenizer.pieces
+    return {
+        "kind": kind,
+        "prompt": prompt,
+        "prompt_tokens": tokens,
+        "reply_tokens": reply.token_ids,
+        "reply_pieces": [pieces[token].decode("latin-1") for token in reply.token_ids],
+        "guesses": [token for token, _ in guesses],
+        "probabilities": [round(probability, 4) for _, probability in guesses],
+    }
+
+
+if __name__ == "__main__":
+    entries = [json.loads(line) for line in TRACES.read_text().splitlines()]
+    with contextlib.closing(Service(load(Config(model=TARGET, draft=DRAFT)))) as service:
+        traces = [record(service, entry["kind"], entry["prompt"]) for entry in entries]
+    TRACES.write_text("".join(json.dumps(t, separators=(",", ":")) + "\n" for t in traces))

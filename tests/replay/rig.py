@@ -1,0 +1,212 @@
+"""The real engine and planner on a virtual clock, with recorded traces in place of models."""
+
+import json
+import math
+import random
+from dataclasses import dataclass, field, replace
+from functools import cache
+from types import SimpleNamespace
+
+import numpy as np
+
+from outrider import PlannerControls, SamplingParams
+from outrider.core.backend import Capacity
+from outrider.core.controls import read_step_costs
+from outrider.engine.engine import Engine
+from outrider.engine.request import Request
+from outrider.runner.runner import Runner
+from outrider.speculation.drafters.draft_model import ModelDrafter
+from outrider.speculation.drafters.lookup import LookupDrafter
+from outrider.speculation.estimates.costs import Costs, LearnedCosts
+from outrider.speculation.estimates.seeding import seed_table
+from outrider.speculation.journal import Journal
+from outrider.speculation.speculator import Speculation, Speculator
+from tests.replay.record import TRACES
+
+NEVER_SAID, END = 0, 1
+TOKEN_SECONDS = 0.07
+
+
+def flat(rows):
+    return TOKEN_SECONDS * (1 + (rows - 1) / 200)
+
+
+def linear(rows):
+    return TOKEN_SECONDS * rows
+
+
+def staircase(rows):
+    return TOKEN_SECONDS * math.ceil(rows / 4)
+
+
+def roofline(rows):
+    """Like a real processor: memory sets the cost of a few rows, and arithmetic that of many."""
+    return TOKEN_SECONDS * max(1, 0.15 + 0.27 * rows)
+
+
+@dataclass(frozen=True)
+class Trace:
+    kind: str
+    prompt: list
+    reply: list
+    guesses: list
+    probabilities: list
+
+    def misguessed(self, start=0, stop=None):
+        """The draft model is as sure as ever here, and always wrong."""
+        wrong = range(len(self.reply))[start:stop]
+        guesses = [NEVER_SAID if i in wrong else token for i, token in enumerate(self.guesses)]
+        return replace(self, guesses=guesses)
+
+    def cut(self, length):
+        return replace(self, reply=self.reply[:length])
+
+
+@cache
+def _recorded():
+    """The traces, renumbered into a small vocabulary, and the bytes of its tokens."""
+    numbers, pieces, traces = {"never": NEVER_SAID, "end": END}, {}, []
+    for line in TRACES.read_text().splitlines():
+        entry = json.loads(line)
+        prompt, reply, guesses = (
+            [numbers.setdefault(token, len(numbers)) for token in entry[name]]
+            for name in ("prompt_tokens", "reply_tokens", "guesses")
+        )
+        pieces.update(zip(reply, entry["reply_pieces"], strict=True))
+        traces.append(Trace(entry["kind"], prompt, reply, guesses, entry["probabilities"]))
+    return traces, [pieces.get(token, " ").encode("latin-1") for token in range(len(numbers))]
+
+
+def traces(*kinds):
+    return [trace for trace in _recorded()[0] if trace.kind in kinds]
+
+
+def joined(parts):
+    """One long reply, made of several."""
+    reply, guesses, probabilities = [], [], []
+    for part in parts:
+        reply += part.reply
+        guesses += part.guesses[: len(part.reply)]
+        probabilities += part.probabilities[: len(part.reply)]
+    return Trace("joined", parts[0].prompt, reply, guesses, probabilities)
+
+
+class _TimedRunner(Runner):
+    """Moves the clock instead of computing. Its logits favour the next token of the trace."""
+
+    def __init__(self, rig, seconds_for):
+        capacity = Capacity(rows=256, positions=100_000, pages=100_000)
+        super().__init__(SimpleNamespace(discard_pages=len), capacity, len(_recorded()[1]))
+        self.texts, self.passes = {}, []
+        self._rig, self._seconds_for = rig, seconds_for
+
+    def forward(self, extensions):
+        rows = sum(len(extension.tokens) for extension in extensions)
+        self.passes.append((self._rig.now, rows))
+        self._rig.spend(self._seconds_for(rows))
+        return [self._logits(extension) for extension in extensions]
+
+    def _logits(self, extension):
+        state, outputs = extension.state, extension.outputs
+        state.length += len(extension.tokens)
+        logits = np.zeros((outputs, self.vocab_size), np.float32)
+        if text := self.texts.get(state):
+            logits[range(outputs), text[state.length - outputs + 1 : state.length + 1]] = 1
+        return logits
+
+
+@dataclass
+class Reply:
+    """`quiet_seconds` leaves the noise out: the planner meets it, but it blurs no comparison."""
+
+    request: Request
+    started: float
+    seconds: float = 0.0
+    quiet_seconds: float = 0.0
+    stats: object = None
+    steps: list = field(default_factory=list)
+
+    @property
+    def decode_seconds(self):
+        return self.steps[-1][0] - self.steps[0][0]
+
+
+class Rig:
+    """`cost` gives a step's seconds by its rows, and the draft model takes `draft_share` of that.
+
+    Both may be changed at any time. Passes vary by `noise`, and one in a hundred takes double.
+    """
+
+    def __init__(
+        self, cost, draft_share=None, lookup=True, fixed=None, seed=0, noise=0.05, **controls
+    ):
+        self.now, self.cost, self.draft_share = 0.0, cost, draft_share
+        self._quiet_now = 0.0
+        self._random, self._noise = random.Random(seed), noise
+        self._pieces = _recorded()[1]
+        self.target = _TimedRunner(self, lambda rows: self.cost(rows))
+        self.draft = _TimedRunner(self, self.draft_seconds)
+        drafters = [LookupDrafter(self._pieces, lambda text: [], reply_memory=False)] * lookup
+        drafter_costs = {}
+        if draft_share:
+            drafters.append(ModelDrafter("model", self.draft))
+            drafter_costs["model"] = LearnedCosts(seed_table(self.draft_seconds), 0.0)
+        controls = PlannerControls(**controls)
+        table = read_step_costs(controls.step_costs)
+        setup = Speculation(
+            drafters=drafters,
+            target_costs=Costs(table) if table else LearnedCosts(seed_table(cost), 0.0),
+            drafter_costs=drafter_costs,
+            max_draft_tokens=15 if fixed is None else fixed,
+            fixed=fixed is not None,
+            controls=controls,
+            journal=controls.log_file and Journal(controls.log_file),
+        )
+        self.speculator = Speculator(setup, len(self._pieces), lambda: self.now)
+        self.engine = Engine(self.target, self.speculator, max_running=64)
+
+    def draft_seconds(self, rows):
+        return self.draft_share * self.cost(rows)
+
+    def spend(self, seconds):
+        self._quiet_now += seconds
+        hiccup = 2 if self._noise and self._random.random() < 0.01 else 1
+        self.now += seconds * hiccup * self._random.lognormvariate(0, self._noise)
+
+    def add(self, trace, speculation="auto", max_tokens=None):
+        """The planner is not told the reply's length, unless `max_tokens` is."""
+        text = [*trace.prompt, *trace.reply, END]
+        tokenizer = SimpleNamespace(
+            pieces=self._pieces, end_tokens={END}, special=(), special_tokens_among=list
+        )
+
+        def listen(chunk):
+            reply.steps.append((self.now, len(chunk.token_ids)))
+            if chunk.stats:
+                reply.seconds, reply.stats = self.now - reply.started, chunk.stats
+                reply.quiet_seconds = self._quiet_now - quiet_start
+                assert request.tokens == text[: len(request.tokens)]
+
+        def guess(logits, earlier_guesses):
+            at = min(request.generated + len(earlier_guesses), len(trace.reply) - 1)
+            return trace.guesses[at], trace.probabilities[at]
+
+        params = SamplingParams(temperature=0, max_tokens=max_tokens, speculation=speculation)
+        request = Request(trace.prompt, params, listen, tokenizer, self.target, draw=None)
+        request.sampler.guess = guess
+        self.target.texts[request.state] = text + [END] * 64
+        self.engine.add(request)
+        reply, quiet_start = Reply(request, self.now), self._quiet_now
+        return reply
+
+    def run(self, until=lambda: False):
+        while not (self.engine.scheduler.idle or until()):
+            self.engine.step()
+
+    def serve(self, some_traces, at_once=1, **settings):
+        """Each trace's reply, in waves of `at_once` requests."""
+        replies = []
+        for start in range(0, len(some_traces), at_once):
+            replies += [self.add(t, **settings) for t in some_traces[start : start + at_once]]
+            self.run()
+        return replies

@@ -1,0 +1,133 @@
+"""A draft model's fault only lowers acceptance, so its logits are checked against an oracle."""
+
+import contextlib
+import itertools
+
+import numpy as np
+import pytest
+
+from outrider import SamplingParams
+from outrider.backends import reference
+from outrider.sampling.sampler import Sampler
+from outrider.speculation.drafters.interface import Ask, Subject
+from tests.support.checkpoints import oracle_logits, write_folder
+from tests.support.running import essence, loaded, random_tokens, serving
+
+GREEDY = SamplingParams(temperature=0, ignore_eos=True)
+_ids = itertools.count()
+
+
+class Watching(Sampler):
+    def __init__(self):
+        super().__init__(GREEDY, [], 300, [], reference.draw)
+        self.seen = []
+
+    def guess(self, logits, earlier_guesses):
+        self.seen.append(logits.copy())
+        return super().guess(logits, earlier_guesses)
+
+
+def subject(tokens):
+    return Subject(
+        id=next(_ids), tokens=tokens, prompt_length=1, max_length=10**6, sampler=Watching()
+    )
+
+
+@contextlib.contextmanager
+def drafter_of(folder):
+    with loaded(folder, draft=str(folder), quantization="none") as model:
+        yield model.speculation.drafters[-1]
+
+
+def chain(drafter, subjects, length):
+    guesses = [[] for _ in subjects]
+    for _ in range(length):
+        asks = [Ask(each, list(own), 1) for each, own in zip(subjects, guesses, strict=True)]
+        for own, draft in zip(guesses, drafter.propose(asks), strict=True):
+            own += draft.tokens
+    return guesses
+
+
+def assert_saw_logits_of(folder, each, text, count):
+    expected = oracle_logits(folder, text)[-count:, :300]
+    np.testing.assert_allclose(each.sampler.seen[-count:], expected, atol=2e-4)
+
+
+def test_draft_logits_are_right_after_any_acceptance_or_pause(draft):
+    subjects = [subject(random_tokens(300)), subject(random_tokens(3, seed=1))]
+    steps = [(0, 1), (1, 1), (3, 1), (4, 1), (2, 20), (4, 20), (4, 0), (0, 0)]
+    with drafter_of(draft) as drafter:
+        for accepted, own_tokens in steps:
+            for each, guesses in zip(subjects, chain(drafter, subjects, 4), strict=True):
+                assert_saw_logits_of(draft, each, each.tokens + guesses[:3], 4)
+                each.tokens.extend(guesses[:accepted] + random_tokens(own_tokens, accepted))
+
+
+@pytest.mark.parametrize("prompt_length", [9, 254, 255, 256])
+@pytest.mark.parametrize("agreed", range(5))
+def test_one_pass_checks_expected_tokens_up_to_the_first_it_disputes(draft, prompt_length, agreed):
+    with drafter_of(draft) as drafter:
+        [own] = chain(drafter, [subject(random_tokens(prompt_length))], 6)
+        each = subject(random_tokens(prompt_length))
+        expected = own[:agreed] + [token ^ 1 for token in own[agreed:4]]
+        [answer] = drafter.propose([Ask(each, [], 9, expected)])
+        assert answer.tokens == own[: agreed + 1]
+        following = Ask(each, answer.tokens, 1)
+        assert drafter.work(following) == 1
+        assert drafter.propose([following])[0].tokens == [own[agreed + 1]]
+        assert_saw_logits_of(draft, each, each.tokens + answer.tokens, agreed + 2)
+
+
+def test_the_draft_model_batches_across_requests(draft, monkeypatch):
+    with drafter_of(draft) as drafter:
+        forward, sizes = drafter.runner.forward, []
+        monkeypatch.setattr(drafter.runner, "forward", lambda e: sizes.append(len(e)) or forward(e))
+        chain(drafter, [subject(random_tokens(9, i)) for i in range(5)], 3)
+    assert sizes == [5, 5, 5]
+
+
+def test_of_a_very_long_prompt_it_reads_the_opening_and_the_end(tmp_path):
+    folder, each = (
+        write_folder(tmp_path, max_position_embeddings=4096),
+        subject(random_tokens(2500)),
+    )
+    with drafter_of(folder) as drafter:
+        assert drafter.work(Ask(each, [], 1)) == 2048
+        [guesses] = chain(drafter, [each], 2)
+    assert_saw_logits_of(folder, each, each.tokens[:256] + each.tokens[-1792:] + guesses[:1], 2)
+
+
+def test_a_probe_skims_and_leaves_later_answers_right(draft):
+    each = subject(random_tokens(300))
+    with drafter_of(draft) as drafter:
+        probe = Ask(each, [], 1, probe=True)
+        assert drafter.work(probe) == 96
+        drafter.propose([probe])
+        assert_saw_logits_of(draft, each, each.tokens[:12] + each.tokens[-84:], 1)
+        each.tokens.append(7)
+        assert drafter.work(probe) == 1
+        chain(drafter, [each], 1)
+    assert_saw_logits_of(draft, each, each.tokens, 1)
+
+
+def test_a_draft_with_a_shorter_context_and_less_padding_slides(target, tmp_path):
+    short = write_folder(tmp_path, max_position_embeddings=24, vocab_size=304)
+    prompt, params = random_tokens(10), SamplingParams(max_tokens=60, seed=1, ignore_eos=True)
+    with serving(target, draft=str(short), lookup=False, speculation="fixed") as service:
+        [fast] = service.complete([prompt], params)
+        assert not service.loop.engine.speculator.failures
+    with serving(target, speculation="off") as service:
+        assert essence(service.complete([prompt], params)[0]) == essence(fast)
+    assert set(fast.stats.speculation.stood_down) <= {"no_room"}
+
+
+def test_a_draft_model_out_of_pages_stands_down(draft):
+    with drafter_of(draft) as drafter:
+        drafter.runner.pages.size = 1
+        guesses = chain(drafter, [subject(random_tokens(size)) for size in (14, 15)], 8)
+    assert list(map(len, guesses)) == [3, 0]
+
+
+def test_a_token_that_only_the_target_has_does_not_stop_the_draft(draft):
+    with drafter_of(draft) as drafter:
+        assert list(map(len, chain(drafter, [subject([5, 999, 6])], 2))) == [2]
