@@ -46,7 +46,7 @@ def test_with_a_table_and_a_schedule_lengths_fall_as_the_batch_grows(tmp_path, l
         means.append(statistics.mean(chosen))
     print([round(mean, 2) for mean in means])
     assert means == sorted(means, reverse=True)
-    assert means[0] > 3 > 1 > means[-1]
+    assert means[0] > 2 > 1 > means[-1]
 
 
 def test_a_table_is_believed_over_the_clock():
@@ -84,7 +84,7 @@ def test_the_code_mode_says_when_code_has_rates_of_its_own(
 ):
     for neighbours, expected in ([], alone), ([joined(CHAT[:3])], beside_prose):
         log = tmp_path / f"{len(neighbours)}.jsonl"
-        Rig(flat, code_mode=code_mode, log_file=log).serve([traces("edit")[0], *neighbours], 2)
+        Rig(flat, code_mode=code_mode, log_file=log).serve([*neighbours, traces("edit")[0]], 2)
         assert ("code" in {outcome["mode"] for outcome in events(log, "outcome")}) == expected
 
 

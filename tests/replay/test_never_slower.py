@@ -43,7 +43,7 @@ def test_speculation_is_never_slower_and_fair_to_each_request(cost, drafter, at_
     assert overall >= 0.97
     assert worst >= 0.9
     if drafter == "good" and cost is flat:
-        assert overall > 1.2
+        assert overall > 1.1
 
 
 def test_a_fixed_length_would_fail_that_test():

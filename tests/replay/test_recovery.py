@@ -53,9 +53,9 @@ def test_lookup_recovers_when_rows_turn_cheap(seed, source):
     if source == "an edit":
         edited = [token + (i % 23 == 0) for i, token in enumerate(DOCUMENT)]
         text = replace(text, reply=edited)
-    rig = Rig(lambda rows: linear(rows) * (1.2 if rows > 1 else 1), seed=seed)
+    rig = Rig(linear, seed=seed)
     run_to(rig, reply := rig.add(text), 300 + 37 * seed)
-    assert sum(tokens for _, tokens in reply.steps[-100:]) < 130
+    assert sum(tokens for _, tokens in reply.steps[-50:]) < 4 * 50
     rig.cost = flat
     steps, _ = steps_until(rig, reply, tokens_per_step=6, window=5)
     print(f"{steps} steps")

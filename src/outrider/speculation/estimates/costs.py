@@ -150,4 +150,6 @@ def _covariance(speed: float, per_octave: float, per_knot: float, context: float
 
 
 _FIRST_DOUBT = _covariance(_SPEED_DOUBT, _DOUBT_PER_OCTAVE, _DOUBT_PER_KNOT, _CONTEXT_DOUBT)
-_CHANGE = _covariance(speed=1.0, per_octave=0.7, per_knot=0.1, context=0.0)
+_CHANGE = _covariance(speed=1.0, per_octave=0.4, per_knot=0.1, context=0.0)
+# A change also tilts the whole curve, as when memory gets faster and arithmetic does not.
+_CHANGE[:-2, :-2] += np.outer(np.log2(_KNOTS), np.log2(_KNOTS)) * 0.8**2

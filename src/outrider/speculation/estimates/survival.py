@@ -10,7 +10,7 @@ from outrider.speculation.drafters.interface import Signals
 from outrider.speculation.estimates.text_mode import TextMode
 
 # Variances of log-odds, before anything is known.
-_BASE_DOUBT, _SIGNAL_DOUBT, _MODE_DOUBT, _REQUEST_DOUBT = 0.5, 0.05, 0.2, 0.25
+_BASE_DOUBT, _SIGNAL_DOUBT, _MODE_DOUBT, _REQUEST_DOUBT = 1.0, 0.05, 0.2, 0.25
 # The share of its first doubt that a weight regains at each outcome.
 _FORGETTING, _REQUEST_FORGETTING = 0.003, 0.03
 # Nothing is taken for certain, so that a few outcomes can always turn a belief around.
@@ -59,7 +59,7 @@ class Calibrator:
 
     def reopen(self) -> None:
         """What was learned may be out of date, so let the next outcomes count for much."""
-        self._doubts[0] = max(self._doubts[0], 4 * _BASE_DOUBT)
+        self._doubts[0] = max(self._doubts[0], 2 * _BASE_DOUBT)
 
 
 def log_odds(chance: float) -> float:

@@ -14,12 +14,13 @@ from outrider.speculation.planning.questions import Question, load_of
 from outrider.speculation.source import Source
 from outrider.speculation.step import Step
 
-_SHARE_FOR_DRAFTERS, _SHARE_FOR_ROWS = 0.007, 0.004
+# Of the time. Rows get what the drafters leave.
+_SHARE, _SHARE_FOR_DRAFTERS = 0.011, 0.008
 # In plain steps. The least keeps probes that look free from running at every step.
 _LEAST_PRICE, _FULL_ROW_PURSE = 0.04, 2.0
 _STALE_AFTER_STEPS = 8
 # One wrong guess proves little, and after a catch-up more of them are cheap.
-_TRIES = 3
+_TRIES = 5
 _CHEAPER_THAN_THOUGHT = 0.9
 
 
@@ -81,7 +82,7 @@ class Explorer:
         if step.verify_seconds > _CHEAPER_THAN_THOUGHT * predicted_seconds:
             self._row_purse -= self._row_price
         self._row_price = 0.0
-        earned = _SHARE_FOR_ROWS * decode_seconds
+        earned = (_SHARE - _SHARE_FOR_DRAFTERS * bool(self._trials)) * decode_seconds
         self._row_purse = min(self._row_purse + earned, _FULL_ROW_PURSE * decode_seconds)
 
     def _may_try(self, source: Source, trial: _Trial, question: Question, market: Market) -> bool:
@@ -91,7 +92,7 @@ class Explorer:
             surprised = source.hits > trial.hits and source.outlook(question.bid) < 0.7
             trial.tries_left -= not surprised
             trial.hits = source.hits
-            return trial.purse + 4 * source.costs.of_rows(1) >= seconds or surprised
+            return surprised or seconds <= trial.purse + source.costs.of_rows(_TRIES)
         price = seconds + (_TRIES - 1) * source.costs.of_rows(1)
         if price > min(trial.purse, market.patience):
             return False

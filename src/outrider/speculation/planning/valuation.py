@@ -15,12 +15,14 @@ from outrider.speculation.track import Reason
 
 # A drafter that takes this share of a step is asked without looking at the odds.
 _NEGLIGIBLE = 0.003
+# An answer must be expected to repay this many times its cost, since estimates err.
+_MARGIN = 1.15
 # One answer may not pay while several would, where rows get cheap again past an edge.
 _ANSWERS_AHEAD = (1, 3)
 # Of another drafter's errors, a second opinion mends this share of what it would get right alone.
 _SECOND_OPINION = 0.5
 # A catch-up is paid for once this many times what it would have saved so far covers it.
-_MOST_LEVERAGE = 3.0
+_MOST_LEVERAGE = 2.0
 
 
 class Valuation:
@@ -53,7 +55,7 @@ class Valuation:
             lengths = dict(zip(hoped, purchase.lengths, strict=True))
             if wanted := [q for q in questions if lengths[q.bid] > q.depth]:
                 gain = (purchase.profit - profit) / market.rate
-                if (saving := gain - answers * routine_seconds(source, wanted)) > 0:
+                if (saving := gain - _MARGIN * answers * routine_seconds(source, wanted)) > 0:
                     return wanted, saving
         for bid, _, _ in questions:
             if bid.reason is Reason.NO_GUESS:
