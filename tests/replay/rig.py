@@ -141,7 +141,7 @@ class Rig:
         self, cost, draft_share=None, lookup=True, fixed=None, seed=0, noise=0.05, **controls
     ):
         self.now, self.cost, self.draft_share = 0.0, cost, draft_share
-        self._quiet_now = 0.0
+        self.quiet_now = 0.0
         self._random, self._noise = random.Random(seed), noise
         self._pieces = _recorded()[1]
         self.target = _TimedRunner(self, lambda rows: self.cost(rows))
@@ -169,7 +169,7 @@ class Rig:
         return self.draft_share * self.cost(rows)
 
     def spend(self, seconds):
-        self._quiet_now += seconds
+        self.quiet_now += seconds
         hiccup = 2 if self._noise and self._random.random() < 0.01 else 1
         self.now += seconds * hiccup * self._random.lognormvariate(0, self._noise)
 
@@ -184,7 +184,7 @@ class Rig:
             reply.steps.append((self.now, len(chunk.token_ids)))
             if chunk.stats:
                 reply.seconds, reply.stats = self.now - reply.started, chunk.stats
-                reply.quiet_seconds = self._quiet_now - quiet_start
+                reply.quiet_seconds = self.quiet_now - quiet_start
                 assert request.tokens == text[: len(request.tokens)]
 
         def guess(logits, earlier_guesses):
@@ -196,7 +196,7 @@ class Rig:
         request.sampler.guess = guess
         self.target.texts[request.state] = text + [END] * 64
         self.engine.add(request)
-        reply, quiet_start = Reply(request, self.now), self._quiet_now
+        reply, quiet_start = Reply(request, self.now), self.quiet_now
         return reply
 
     def run(self, until=lambda: False):

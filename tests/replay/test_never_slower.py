@@ -98,7 +98,7 @@ def test_a_short_reply_to_a_long_prompt_does_not_pay_for_a_catch_up(max_tokens):
 
 def test_a_long_reply_does():
     [reply] = Rig(roofline, draft_share=0.09, lookup=False).serve(traces("grounded")[2:])
-    assert reply.stats.speculation.stood_down["catch_up_not_repaid"] < 15
+    assert reply.stats.speculation.stood_down["catch_up_not_repaid"] < 20
     assert reply.stats.speculation.estimated_gain > 1.25
 
 

@@ -53,9 +53,11 @@ def test_lookup_recovers_when_rows_turn_cheap(seed, source):
     if source == "an edit":
         edited = [token + (i % 23 == 0) for i, token in enumerate(DOCUMENT)]
         text = replace(text, reply=edited)
-    rig = Rig(linear, seed=seed)
+    # A perfect copy breaks even on linear costs, so its drafts are made dearer still.
+    surcharge = 1.2 if source == "a copy" else 1
+    rig = Rig(lambda rows: linear(rows) * (surcharge if rows > 1 else 1), seed=seed)
     run_to(rig, reply := rig.add(text), 300 + 37 * seed)
-    assert sum(tokens for _, tokens in reply.steps[-50:]) < 4 * 50
+    assert sum(tokens for _, tokens in reply.steps[-50:]) < 2 * 50
     rig.cost = flat
     steps, _ = steps_until(rig, reply, tokens_per_step=6, window=5)
     print(f"{steps} steps")
@@ -68,9 +70,12 @@ def test_speculation_backs_off_when_rows_turn_dear(seed, draft_share):
     rig = Rig(flat, draft_share, seed=seed, noise=0.02)
     run_to(rig, reply := rig.add(LONG_CHAT), 200 + 37 * seed)
     rig.cost, change = linear, len(reply.steps)
-    rig.run(until=lambda: len(reply.steps) > change + 350)
-    (start, _), *later = reply.steps[change + 50 :]
-    assert sum(tokens for _, tokens in later) * TOKEN_SECONDS / (later[-1][0] - start) > 0.95
+    rig.run(until=lambda: len(reply.steps) == change + 50)
+    started, generated = rig.quiet_now, reply.request.generated
+    run_to(rig, reply, generated + 1000)
+    speed = (reply.request.generated - generated) * TOKEN_SECONDS / (rig.quiet_now - started)
+    print(f"{speed:.3f} of plain afterwards")
+    assert speed > 0.97
 
 
 @SEEDS

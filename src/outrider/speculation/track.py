@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import StrEnum
 
 from outrider.core.errors import EngineError
@@ -25,11 +26,18 @@ class Reason(StrEnum):
     FAILED = "drafter_failed"
 
 
+@dataclass(slots=True)
+class Forgone:
+    """What a drafter would have saved, in how many steps, had it been caught up."""
+
+    seconds: float = 0.0
+    steps: int = 0
+
+
 class Track:
     """
     Attributes:
         offsets: How this request differs from the usual, for each calibrator.
-        forgone: For each drafter, the seconds that it would have saved had it been caught up.
         credit: The seconds by which the request is ahead of its fair share of speed.
         failure: Set in strict mode when a drafter fails, to end the request.
     """
@@ -39,7 +47,7 @@ class Track:
         self.speculates = speculates
         self.text = ModeTracker()
         self.offsets: defaultdict[object, Offset] = defaultdict(Offset)
-        self.forgone: defaultdict[str, float] = defaultdict(float)
+        self.forgone: defaultdict[str, Forgone] = defaultdict(Forgone)
         self.credit = 0.0
         self.failure: EngineError | None = None
         self.tally = Tally()

@@ -116,6 +116,7 @@ class LearnedCosts(Costs):
         self._suspicion = 0.8 * self._suspicion + (error > bound)
         if error < -bound or (error > bound and self._suspicion > 1.3):
             self._doubt += min(error**2, 1.0) * _CHANGE
+            self._suspicion = 0.0
             return error
         return min(error, bound)
 

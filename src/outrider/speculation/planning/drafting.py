@@ -34,9 +34,11 @@ class Drafting:
             for bid in self._bids:
                 bid.reason = Reason.FAILED
 
-    def run(self, choose: Choice) -> None:
-        """Go on for as long as `choose` picks any of the questions for a costly drafter."""
+    def ask_free_drafters(self) -> None:
         self._carry_on(self._bids)
+
+    def ask_costly_drafters(self, choose: Choice) -> None:
+        """Go on for as long as `choose` picks any of the questions for a costly drafter."""
         growing = True
         while growing:
             growing = False

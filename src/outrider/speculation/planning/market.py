@@ -65,6 +65,16 @@ class Market:
                 best_profit, best_count = profit, count
         return Purchase(_lengths(offers[:best_count], len(survivals)), best_profit)
 
+    def raise_rate_to_reach(self, survivals: Sequence[Sequence[float]]) -> None:
+        """Value time at what these guesses could make of it, where that beats the running rate.
+
+        Good guesses come in runs, so what this step leaves of one comes as cheaply in the next.
+        """
+        lengths, profit = self.best(survivals, 0.0, fair=False)
+        seconds = self.seconds_for(lengths)
+        tokens = len(survivals) + profit + self.rate * seconds
+        self.rate = max(self.rate, tokens / (self.plain_seconds + seconds))
+
     def everything(self, survivals: Sequence[Sequence[float]]) -> list[int]:
         """As many rows as fit, whatever they cost."""
         return _lengths(self._offers(survivals), len(survivals))

@@ -49,10 +49,12 @@ class Planner:
             return
 
         market, drafting = self._market(step), Drafting(self._sources, step.bids, rules.forced)
+        drafting.ask_free_drafters()
         if rules.forced:
-            drafting.run(lambda source, questions: questions)
+            drafting.ask_costly_drafters(lambda source, questions: questions)
         else:
-            drafting.run(Valuation(step, market, self.pace).worth_asking)
+            market.raise_rate_to_reach([bid.survivals() for bid in step.bids])
+            drafting.ask_costly_drafters(Valuation(step, market, self.pace).worth_asking)
         probing = period is None and not rules.forced
         if probing:
             self.explorer.probe_drafters(step, drafting, market)

@@ -21,8 +21,9 @@ _MARGIN = 1.15
 _ANSWERS_AHEAD = (1, 3)
 # Of another drafter's errors, a second opinion mends this share of what it would get right alone.
 _SECOND_OPINION = 0.5
-# A catch-up is paid for once this many times what it would have saved so far covers it.
-_MOST_LEVERAGE = 2.0
+# A catch-up is paid for once a multiple of what it would have saved so far covers it. The multiple
+# grows with each step that wanted the drafter.
+_LEVERAGE_PER_STEP, _MOST_LEVERAGE = 0.4, 4.0
 
 
 class Valuation:
@@ -39,7 +40,7 @@ class Valuation:
         if ready and len(ready) < len(paying):
             ready, _ = self._prospect(source, ready)
         for question in ready:
-            question.bid.track.forgone[source.name] = 0.0
+            question.bid.track.forgone.pop(source.name, None)
             self._step.one_off_seconds += catch_up_seconds(source, question)
         return ready
 
@@ -77,9 +78,12 @@ class Valuation:
         ready = []
         for question in sorted(questions, key=lambda question: question.rows):
             track, seconds = question.bid.track, catch_up_seconds(source, question)
-            track.forgone[source.name] += saving / len(questions)
-            leverage = min(remaining(track) / min(track.generated, question.rows), _MOST_LEVERAGE)
-            if seconds > track.forgone[source.name] * leverage:
+            forgone = track.forgone[source.name]
+            forgone.steps += 1
+            forgone.seconds += saving / len(questions)
+            time_to_repay = remaining(track) / min(track.generated, question.rows)
+            earned = min(max(_LEVERAGE_PER_STEP * forgone.steps, 1.0), _MOST_LEVERAGE)
+            if seconds > forgone.seconds * min(earned, time_to_repay):
                 question.bid.reason = Reason.CATCH_UP
             elif seconds > max(patience, 0.0):
                 question.bid.reason = Reason.FAIRNESS
