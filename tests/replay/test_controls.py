@@ -2,12 +2,13 @@
 
 import json
 import statistics
+from dataclasses import replace
 
 import pytest
 
 from outrider.core.controls import read_step_costs
 from outrider.speculation.estimates.costs import Costs
-from tests.replay.rig import Rig, flat, joined, roofline, traces
+from tests.replay.rig import END, Rig, flat, joined, roofline, traces
 
 TABLE = "2:29.7,3:33.1,4:36.5,5:39.8,6:43.1,7:46.0,8:48.9"
 SCHEDULE = "[[1,1,7],[2,2,5],[3,3,4],[4,4,3],[5,5,2],[6,32,7]]"
@@ -130,6 +131,20 @@ def test_control_files_are_obeyed_from_the_next_step(tmp_path, log):
     for adapting in ("", "auto", "nonsense", None):
         assert lengths(length, "force 0") == {0}
         assert len(lengths(length, adapting)) > 2
+
+
+@pytest.mark.parametrize(("order", "most"), [("live 0", 0), ("live 2", 2), ("tau 1", 0)])
+def test_probes_keep_within_a_cut_and_nothing_is_drafted_in_vain(tmp_path, order, most):
+    (tmp_path / "cut").write_text(order)
+    rig = Rig(roofline, 0.09, cut_file=tmp_path / "cut")
+    for reply in rig.serve([*traces("edit")[:2], *CHAT[:2]]):
+        assert len(reply.stats.speculation.by_position) == most
+        assert reply.stats.speculation.estimated_gain > 0.97
+
+
+def test_no_control_is_blamed_where_none_is_set():
+    replies = Rig(flat, 0.09).serve([replace(t, guesses=[END] * len(t.reply)) for t in CHAT[:2]])
+    assert all("set_by_control" not in reply.stats.speculation.stood_down for reply in replies)
 
 
 def test_the_log_shows_an_estimator_that_beats_the_base_rate(log):

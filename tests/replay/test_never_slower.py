@@ -78,6 +78,21 @@ def test_neighbours_that_draft_well_cannot_starve_the_rest(cost, others):
     assert min(speeds[1:]) >= 0.9
 
 
+@pytest.mark.parametrize("length", [3, 10, 30])
+@pytest.mark.parametrize("others", [1, 7])
+@pytest.mark.parametrize(("speculation", "bound"), [("off", 0.6), ("auto", 0.9)])
+def test_a_short_reply_that_arrives_late_is_treated_fairly(length, others, speculation, bound):
+    seconds = []
+    for rig in (Rig(roofline, lookup=False), Rig(roofline, draft_share=0.09)):
+        neighbours = [rig.add(copying(traces("chat")[0], 700)) for _ in range(others)]
+        rig.run(until=lambda last=neighbours[-1]: last.request.generated > 20)
+        late = rig.add(traces("chat")[1].cut(length), speculation=speculation)
+        rig.run(until=lambda late=late: late.stats)
+        seconds.append(late.quiet_seconds)
+    print(f"{seconds[0] / seconds[1]:.3f} when late with speculation {speculation}")
+    assert seconds[0] / seconds[1] >= bound
+
+
 @pytest.mark.parametrize("cost", [flat, staircase, roofline])
 def test_a_request_that_opts_out_stops_nobody(cost):
     texts = [traces("chat")[1], copying(traces("chat")[0])]

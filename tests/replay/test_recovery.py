@@ -110,6 +110,38 @@ def test_a_model_recovers_within_two_hundred_probes(seed, cost, change):
     assert seconds <= 200 * probe
 
 
+@SEEDS
+@pytest.mark.parametrize("steps", [3, 10])
+@pytest.mark.parametrize("who", ["machine", "draft"])
+def test_a_stall_is_soon_forgotten_and_convicts_nobody(caplog, seed, steps, who):
+    rig = Rig(roofline, draft_share=0.09, lookup=False, seed=seed)
+    run_to(rig, reply := rig.add(LONG_CHAT), 200 + 37 * seed)
+    if who == "machine":
+        rig.cost = lambda rows: 20 * roofline(rows)
+    else:
+        rig.draft_share = 2
+    for _ in range(steps):
+        rig.engine.step()
+    rig.cost, rig.draft_share = roofline, 0.09
+    _, seconds = steps_until(rig, reply, tokens_per_step=1.6, window=20)
+    assert seconds <= 200 * (rig.draft_seconds(96) + 4 * rig.draft_seconds(1))
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("noise", [0.2, 0.4])
+def test_the_gain_lasts_under_heavy_noise(noise):
+    rig = Rig(roofline, draft_share=0.09, noise=noise)
+    rig.serve(traces("chat") * 3)
+    plain, fast = (each.serve(traces("chat")) for each in (Rig(roofline, lookup=False), rig))
+    assert sum(r.quiet_seconds for r in plain) / sum(r.quiet_seconds for r in fast) > 1.55
+
+
+def test_a_model_is_tried_again_even_if_every_reply_is_short():
+    rig, short = Rig(flat, draft_share=0.09, lookup=False), [t.cut(12) for t in traces("chat")]
+    assert not rig.serve([text.misguessed() for text in short] * 3)[-1].stats.accepted_tokens
+    assert all(reply.stats.accepted_tokens for reply in rig.serve(short * 3)[-5:])
+
+
 def test_exploring_takes_about_one_percent_of_the_time():
     def seconds(**controls):
         rig = Rig(linear, draft_share=0.09, noise=0, **controls)

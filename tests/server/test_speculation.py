@@ -41,6 +41,11 @@ def test_an_earlier_reply_drafts_only_for_its_own_salt(lookup_only):
     assert max(cold) < 20 < 50 < warm
 
 
+def test_a_reply_that_opted_out_is_not_remembered(lookup_only):
+    complete(lookup_only, cache_salt="shy", speculation="off")
+    assert complete(lookup_only, cache_salt="shy")["timings"]["draft_n_accepted"] < 20
+
+
 def test_the_reply_memory_can_be_switched_off(target):
     with server_process(target, "--no-reply-memory", "--speculation", "fixed") as server:
         first, second = (complete(server.url)["timings"]["draft_n_accepted"] for _ in range(2))

@@ -31,6 +31,10 @@ def test_a_schedule_reads_in_every_form(given):
     assert read_schedule(given) == [(1, 7), (2, 5)]
 
 
+def test_a_cost_table_never_falls():
+    assert read_step_costs("1:30,2:29,3:40") == {1: 0.03, 2: 0.03, 3: 0.04}
+
+
 def test_a_range_of_the_schedule_holds_until_the_next_begins():
     steering = Steering(PlannerControls(schedule="2-3:5,8-9:64"), most=15, fixed=False)
     assert [steering.rules(size).most for size in (1, 2, 3, 7, 8, 50)] == [15, 5, 5, 5, 15, 15]
@@ -39,7 +43,7 @@ def test_a_range_of_the_schedule_holds_until_the_next_begins():
 @pytest.mark.parametrize(
     ("name", "values"),
     [
-        ("step_costs", ["", "2:30", "2:30,2:31", "a:1,b:2", "0:1,1:2", "1:nan,2:3", "1:9,2:8", 5]),
+        ("step_costs", ["", "2:30", "2:30,2:31", "a:1,b:2", "0:1,1:2", "1:nan,2:3", 5]),
         ("schedule", ["", "7", "1-4:5,3:2", "4-2:1", "1:65", "[[1,2]]", "[1]", "[[", "[]", 5]),
         ("lengths", ["each"]),
         ("code_mode", [1]),

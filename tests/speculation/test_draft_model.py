@@ -125,6 +125,7 @@ def test_a_draft_model_out_of_pages_stands_down(draft):
     with drafter_of(draft) as drafter:
         drafter.runner.pages.size = 1
         guesses = chain(drafter, [subject(random_tokens(size)) for size in (14, 15)], 8)
+        assert drafter.work(Ask(subject([5]), [], 1)) == 0
     assert list(map(len, guesses)) == [3, 0]
 
 

@@ -47,6 +47,19 @@ def test_costs_learn_a_staircase_and_the_price_of_context():
     assert by_rows == sorted(by_rows)
 
 
+@pytest.mark.parametrize("noise", [0.05, 0.2, 0.4])
+def test_costs_do_not_drift_where_rows_and_context_cannot_be_told_apart(noise):
+    table = {1: 0.07, 3: 0.07, 4: 0.09, 64: 1.2}
+    choices, truth, costs = random.Random(1), Costs(table), LearnedCosts(table, 1e-5)
+    truth.per_context, truth.per_attended = costs.per_context, costs.per_attended
+    for _ in range(20_000):
+        load = Load.of([(choices.choice([1, 2, 4]), 500)])
+        costs.observe(load, truth.seconds(load) * choices.lognormvariate(0, noise))
+    for rows in (1, 2, 4):
+        assert 1 / 2 < costs.of_rows(rows) / truth.of_rows(rows) < 2
+    assert costs.of_rows(4) <= costs.of_rows(16) < 32 * costs.of_rows(1)
+
+
 @pytest.mark.parametrize(("factor", "passes", "believed"), [(10, 1, 1), (3, 4, 3), (0.3, 2, 0.3)])
 def test_costs_shrug_off_a_hiccup_and_follow_a_change(factor, passes, believed):
     costs, load = LearnedCosts({1: 0.1, 16: 0.2}, 0.0), Load(1, 0, 0)

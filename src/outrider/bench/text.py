@@ -11,6 +11,8 @@ from outrider.bench.report import Report
 
 # Paired runs of the very same work differ by about this much.
 _NOISE = 0.05
+_ENOUGH_PROMPTS = 4
+_FEW_PROMPTS = f"With fewer than {_ENOUGH_PROMPTS} prompts in a workload, these figures are rough."
 
 
 def report_text(report: Report, encoding: str) -> str:
@@ -40,12 +42,18 @@ def answer(results: Sequence[DecodingResult]) -> list[str]:
         f"{changed} of {prompts} replies CHANGED with speculation, which is a bug in Outrider."
         if changed
         else f"Speculation changed no reply ({prompts} compared).",
+        *([_FEW_PROMPTS] if min(result.prompts for result in results) < _ENOUGH_PROMPTS else []),
         *filter(None, map(_against_best_fixed, results)),
     ]
 
 
 def _verdict(results: Sequence[DecodingResult]) -> str:
-    wins = [r.workload for r in results if r.whole_request_gain.median > 1 + _NOISE]
+    # Speculation cannot speed up the prompt, so a gain that decoding does not show is noise.
+    wins = [
+        r.workload
+        for r in results
+        if min(r.whole_request_gain.median, r.decode_gain.median) > 1 + _NOISE
+    ]
     losses = [r.workload for r in results if r.whole_request_gain.median < 1 - _NOISE]
     if not any(result.drafted_tokens for result in results):
         reasons = sum((Counter(result.stood_down) for result in results), Counter[str]())
@@ -53,9 +61,9 @@ def _verdict(results: Sequence[DecodingResult]) -> str:
         return f"Speculation gains nothing here: no draft was verified{why}."
     if losses:
         gains = f"pays on {_listed(wins)}, but " if wins else ""
-        return f"Speculation {gains}loses on {_listed(losses)}: try another --draft, or none."
+        return f"Speculation {gains}loses on {_listed(losses)}: try other drafters, or none."
     if not wins:
-        return "Speculation makes no clear difference here: try a smaller --draft, or --draft auto."
+        return "Speculation makes no clear difference here: try a small --draft, or --draft auto."
     if len(wins) < len(results):
         return f"Speculation pays on {_listed(wins)}, and makes no clear difference otherwise."
     return "Speculation pays here."

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from numbers import Integral, Real
 from typing import Any, Literal, NoReturn, get_args
 
@@ -31,9 +31,9 @@ class PlannerControls:
         lengths: Choose a draft length for each "request", or one for the whole "batch".
         code_mode: Keep separate rates for code and tool calls by "request", only while the whole
             batch is in the same kind of text ("gated"), or never ("off").
-        min_survival: Unless exploring, verify no draft that is less likely than this to be kept.
-        explore_every: Leave every Nth step uncut, or none for 0. By default, exploring takes about
-            1% of the time.
+        min_survival: Verify no draft that is less likely than this to be kept.
+        explore_every: Lift all cuts in every Nth step, or never for 0. By default, exploring takes
+            about 1% of the time.
         length_file: A file that may say `force N`, and may be changed at any time.
         cut_file: The same, for `tau X` (a `min_survival`) or `live N` (verify at most N drafts).
         log_file: Predictions and outcomes are appended to it as JSON lines.
@@ -79,9 +79,9 @@ def read_step_costs(given: str | Mapping[int, float] | None) -> dict[int, float]
         _refuse("step_costs", form, given)
     if not valid or len(dict(points)) < max(len(points), 2):
         _refuse("step_costs", form, given)
-    if any(later < earlier for (_, earlier), (_, later) in pairwise(points)):
-        _refuse("step_costs", "times that do not fall as the rows grow", given)
-    return {int(rows): ms / 1000 for rows, ms in points}
+    # Measured times wobble, but more rows never truly cost less.
+    times = accumulate((ms / 1000 for _, ms in points), max)
+    return {int(rows): seconds for (rows, _), seconds in zip(points, times, strict=True)}
 
 
 def read_schedule(given: str | Sequence[Sequence[int]] | None) -> list[tuple[int, int]]:

@@ -45,6 +45,7 @@ class SpeculationStats:
         verify_seconds: What they spent in the target model, for the whole batch.
         by_position: The first entry counts each step's first draft, and so on.
         stood_down: For each reason, the steps in which it left the request without drafts.
+        drafter_failures: How often each drafter raised, stalled or gave nonsense for it.
     """
 
     steps: int = 0
@@ -55,6 +56,7 @@ class SpeculationStats:
     by_drafter: Mapping[str, DraftCount] = field(default_factory=dict, hash=False)
     by_position: tuple[DraftCount, ...] = ()
     stood_down: Mapping[str, int] = field(default_factory=dict, hash=False)
+    drafter_failures: Mapping[str, int] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,7 +24,6 @@ class InstructionSet:
         lanes: 32-bit lanes in a vector.
         tile_rows: The most rows that a matrix tile multiplies in one sweep of the weights.
         attention_rows: The most queries that share one sweep of the keys and values.
-        cheap_rows: About how many rows a step can take before arithmetic outweighs memory.
         dots: The dot product for weight codes of each width in bits.
     """
 
@@ -33,7 +32,6 @@ class InstructionSet:
     lanes: int
     tile_rows: int
     attention_rows: int
-    cheap_rows: int
     dots: Mapping[int, DotProduct]
 
     def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
@@ -81,7 +79,6 @@ AVX2 = _ModernX86(
     lanes=8,
     tile_rows=8,
     attention_rows=3,
-    cheap_rows=4,
     dots={8: Avx2ByteDot(zero_point=0), 4: Avx2NibbleDot(zero_point=8)},
 )
 AVX512_VNNI = _ModernX86(
@@ -90,7 +87,6 @@ AVX512_VNNI = _ModernX86(
     lanes=16,
     tile_rows=16,
     attention_rows=4,
-    cheap_rows=8,
     dots={8: VnniDot(zero_point=128), 4: VnniDot(zero_point=8)},
 )
 PORTABLE = InstructionSet(
@@ -99,7 +95,6 @@ PORTABLE = InstructionSet(
     lanes=4,
     tile_rows=4,
     attention_rows=2,
-    cheap_rows=1,
     dots={8: DotProduct(zero_point=0), 4: DotProduct(zero_point=8)},
 )
 FASTEST_FIRST = {isa.name: isa for isa in (AVX512_VNNI, AVX2, PORTABLE)}

@@ -16,6 +16,7 @@ _UNIONS = {
     "prompt": "text or a list of token ids",
     "stop": "a string or a list of strings",
     "logprobs": "a boolean, or for completions a number",
+    "prediction": '{"type": "content", "content": text or a list of text parts}',
 }
 
 

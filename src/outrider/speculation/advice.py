@@ -3,28 +3,39 @@
 import math
 
 from outrider.core.arrays import ceil_div
-from outrider.speculation.estimates.costs import Costs
+from outrider.speculation.estimates.costs import ONE_ROW, Costs
 from outrider.speculation.source import Source
 
 _WORTHWHILE_GAIN = 1.05
 _GOOD_CHANCE = 0.75
+_COSTLY_SHARE = 0.25
 _LONGEST_DRAFT = 16
 
 
 def verdict(source: Source, target: Costs, fixed: bool) -> str | None:
     """One line about a costly drafter, if it cannot speed up even a request that runs alone."""
     hits, outcomes = source.hits, source.outcomes
+    # A fixed length keeps timing the drafter. Otherwise its latest costs may be from a stall.
+    answer = source.costs.seconds(ONE_ROW) if fixed else source.seconds_at_best(ONE_ROW)
+
+    def gain(chance: float, drafts: int) -> float:
+        seconds = target.of_rows(1 + drafts) + ceil_div(drafts, source.drafter.reach) * answer
+        return sum(chance**depth for depth in range(drafts + 1)) * target.of_rows(1) / seconds
+
+    def pays_at(chance: float) -> bool:
+        return any(gain(chance, n) >= _WORTHWHILE_GAIN for n in range(1, _LONGEST_DRAFT))
+
     # Generous while outcomes are few, so that bad luck convicts nobody.
     at_best = (hits + 1 + math.sqrt(hits)) / (outcomes + 1)
-    chance = min(at_best, max(_GOOD_CHANCE, hits / (outcomes + 1)))
-    if _best_gain(source, target, chance) >= _WORTHWHILE_GAIN:
+    if pays_at(min(at_best, max(_GOOD_CHANCE, hits / (outcomes + 1)))):
         return None
-    pass_share = source.costs.of_rows(1) / target.of_rows(1)
-    if _best_gain(source, target, _GOOD_CHANCE) >= _WORTHWHILE_GAIN:
+    if outcomes and not source.has_guessed:
+        cause, advice = "it has not made one guess", "outrider.check_drafter on it"
+    elif pays_at(_GOOD_CHANCE):
         cause = f"only {hits} of its {outcomes} guesses were right"
-        advice = "a lower temperature or a drafter closer to the model (see --draft auto)"
-    elif pass_share > 0.25:
-        cause = f"each answer takes {pass_share:.0%} of the time of one of the model's own tokens"
+        advice = "a drafter closer to the model (see --draft auto) or cooler sampling"
+    elif (share := answer / target.of_rows(1)) > _COSTLY_SHARE:
+        cause = f"each answer takes {share:.0%} of the time of one of the model's own tokens"
         advice = "a drafter that takes about a tenth (see --draft auto)"
     else:
         rows = target.of_rows(4) / target.of_rows(1)
@@ -32,13 +43,3 @@ def verdict(source: Source, target: Costs, fixed: bool) -> str | None:
         advice = "more --threads"
     sequel = "--speculation auto would stand it down" if fixed else "It mostly stands down"
     return f"The drafter {source.name} does not pay: {cause}. {sequel}. Try {advice}, or drop it."
-
-
-def _best_gain(source: Source, target: Costs, chance: float) -> float:
-    def gain(drafts: int) -> float:
-        tokens = sum(chance**depth for depth in range(drafts + 1))
-        answers = ceil_div(drafts, source.drafter.reach)
-        seconds = target.of_rows(1 + drafts) + answers * source.costs.of_rows(1)
-        return tokens * target.of_rows(1) / seconds
-
-    return max(map(gain, range(1, _LONGEST_DRAFT)))

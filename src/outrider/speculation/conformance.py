@@ -34,7 +34,7 @@ class _Scene:
 
 
 _SCENES = (
-    _Scene("a request may grow by one token, whatever was guessed"),
+    _Scene("propose must answer as a request grows by one token, whatever was guessed"),
     _Scene("a request may grow by several tokens at once", growths=(3, 2, 5)),
     _Scene("steps may be skipped, or asked about twice", growths=(0, 1, 40, 0, 2)),
     _Scene("the limit may change at every call", limits=(1, MAX_DRAFT_TOKENS, 2, 15)),

@@ -8,7 +8,7 @@ from outrider.speculation.drafters.interface import Ask, Draft, Drafter, Signals
 from outrider.speculation.estimates.costs import Costs, LearnedCosts, Load
 from outrider.speculation.estimates.survival import Calibrator, log_odds
 from outrider.speculation.step import Answer, Bid, Clock, Guess
-from outrider.speculation.track import Reason, Track
+from outrider.speculation.track import Track
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +36,8 @@ class Source:
         self.drafter, self.name = drafter, drafter.name
         self.costs = costs or LearnedCosts(_UNTIMED, per_context=0.0)
         self.seconds = 0.0
+        self._confirmed_costs = self.costs.frozen()
+        self.has_guessed = False
         self.failures = self.outcomes = self.hits = 0
         self._calibrator = Calibrator((*drafter.prior, *_RIVAL_PRIOR))
         self._outlook = Calibrator(_OUTLOOK_PRIOR)
@@ -45,6 +47,13 @@ class Source:
     @property
     def benched(self) -> bool:
         return self.failures > 0 and self._clock() < self._benched_until
+
+    def seconds_at_best(self, load: Load) -> float:
+        """What it would take if all the slowing since its last probe was only a stall."""
+        return min(self.costs.seconds(load), self._confirmed_costs.seconds(load))
+
+    def confirm_costs(self) -> None:
+        self._confirmed_costs = self.costs.frozen()
 
     def outlook(self, bid: Bid) -> float:
         """The chance that a guess would be right, before asking for it."""
@@ -65,7 +74,6 @@ class Source:
         except Exception as error:
             self._bench(error, [bid.track for bid in bids], self._clock() - started)
             for bid in bids:
-                bid.reason = Reason.FAILED
                 self.release(bid.track)  # its state for these can no longer be trusted
             return [Draft() for _ in asks]
         seconds = self._clock() - started
@@ -120,6 +128,7 @@ class Source:
             if not right:
                 break
         if not self.drafter.free:
+            self.has_guessed |= bool(outcomes)
             for right in [right for _, right in outcomes] or [False]:  # silence gains nothing
                 self._outlook.learn(_outlook_signals(bid), bid.mode, offsets[self._outlook], right)
                 self.outcomes += 1
@@ -134,6 +143,8 @@ class Source:
 
     def _bench(self, error: Exception, tracks: Sequence[Track], wasted: float) -> None:
         self.failures += 1
+        for track in tracks:
+            track.tally.failures[self.name] += 1
         if self._strict:
             for track in tracks:
                 track.failure = EngineError(f"the drafter {self.name} failed: {first_line(error)}")

@@ -20,7 +20,8 @@ from outrider.speculation.track import Track
 
 logger = logging.getLogger(__name__)
 
-_STEPS_BETWEEN_VERDICTS = 48
+# A verdict must hold several times in a row, so that a stall convicts nobody.
+_STEPS_BETWEEN_VERDICTS, _VERDICTS_TO_CONVICT = 24, 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +54,7 @@ class Speculator:
         steering = Steering(setup.controls, setup.max_draft_tokens, setup.fixed)
         self._planner = Planner(sources, setup.target_costs, setup.controls, steering)
         self._costs, self._journal, self._clock = setup.target_costs, setup.journal, clock
-        self._unjudged = [source for source in sources if not source.drafter.free]
+        self._verdicts = {source: 0 for source in sources if not source.drafter.free}
         self._fixed = setup.fixed
         self._speculating_steps = 0
         self._plain_token_seconds = 0.0
@@ -93,7 +94,7 @@ class Speculator:
             )
         if self._journal:
             self._journal.note_step(step, predicted)
-        if self._unjudged and any(bid.limit for bid in step.bids):
+        if self._verdicts and any(bid.limit for bid in step.bids):
             self._judge_drafters()
 
     def settle(self, step: Step, bid: Bid, text: Sequence[int]) -> None:
@@ -119,21 +120,25 @@ class Speculator:
             for chance, right in self._sources[answer.drafter].learn(bid, answer, text):
                 if self._journal:
                     self._journal.note_outcome(bid, answer.drafter, chance, right)
-        if self._journal:
+        # Once a step, and before a caller hears that its reply is whole.
+        if self._journal and (bid is step.bids[-1] or track.subject.finished):
             self._journal.flush()
 
     def release(self, track: Track) -> None:
         """The request has ended, or has been preempted."""
         if track.subject.finished:
             self._planner.pace.note_reply(track)
-        for source in self._sources.values():
+        # No drafter has seen a request that opted out, and none is to remember its reply.
+        for source in self._sources.values() if track.speculates else ():
             source.release(track)
 
     def _judge_drafters(self) -> None:
         self._speculating_steps += 1
         if self._speculating_steps % _STEPS_BETWEEN_VERDICTS:
             return
-        for source in self._unjudged.copy():
-            if not source.failures and (line := verdict(source, self._costs, self._fixed)):
+        for source, earlier in list(self._verdicts.items()):
+            line = None if source.benched else verdict(source, self._costs, self._fixed)
+            self._verdicts[source] = earlier + 1 if line else 0
+            if self._verdicts[source] == _VERDICTS_TO_CONVICT:
                 logger.warning("%s", line)
-                self._unjudged.remove(source)
+                del self._verdicts[source]

@@ -68,6 +68,7 @@ class Tally:
         self.steps = self.tokens = 0
         self.draft_seconds = self.verify_seconds = self.plain_seconds = 0.0
         self.stood_down: Counter[str] = Counter()
+        self.failures: Counter[str] = Counter()
         self.drafted: Counter[str] = Counter()
         self.accepted: Counter[str] = Counter()
         self._drafted_at: Counter[int] = Counter()
@@ -96,4 +97,5 @@ class Tally:
                 DraftCount(n, self._accepted_at[i]) for i, n in self._drafted_at.items()
             ),
             stood_down=dict(self.stood_down.most_common()),
+            drafter_failures=dict(self.failures),
         )

@@ -63,7 +63,10 @@ class ModelDrafter:
         self._sequences: dict[int, _Sequence] = {}
 
     def work(self, ask: Ask) -> int:
-        return len(self._reading(ask).tokens)
+        kept, unread, _ = self._reading(ask)
+        sequence = self._sequences.get(ask.subject.id)
+        room = (sequence.state if sequence else self.runner.new_state()).room
+        return len(unread) if kept + len(unread) <= room else 0
 
     def propose(self, asks: Sequence[Ask]) -> Sequence[Draft]:
         jobs = [_Job(ask, self._prepare(ask), Draft()) for ask in asks]

@@ -16,11 +16,16 @@ _ROWS = np.arange(1, _KNOTS[-1] + 1)
 _ATTENTION_PER_READ = 0.25
 
 # Standard deviations, of logarithms.
-_NOISE = 0.08
+_LEAST_NOISE = 0.08
 _SPEED_DOUBT, _DOUBT_PER_OCTAVE, _DOUBT_PER_KNOT, _CONTEXT_DOUBT = 0.4, 0.15, 0.03, 0.4
 # The share of its first doubt that every figure regains at each observation.
 _FORGETTING = 0.004
 _SURPRISE_DEVIATIONS = 3.5
+_NOISE_MEMORY = 0.97
+# How far the context costs may move from their seed, beside the cost of one row.
+_CONTEXT_LEEWAY = math.log(3)
+# Rows in one pass never cost much more than in a pass each.
+_LOG_CEILINGS = np.log(2 * _KNOTS - 1)
 # Passes of one size are sampled no more often than this, so that learning stays nearly free.
 _SECONDS_PER_SAMPLE = 0.02
 
@@ -43,6 +48,9 @@ class Load(NamedTuple):
         return cls(rows, context, attended)
 
 
+ONE_ROW = Load(1, 0, 0)
+
+
 class Costs:
     """A fixed table: seconds by rows, linear between and beyond its points."""
 
@@ -61,6 +69,12 @@ class Costs:
         attention = self.per_context * load.context + self.per_attended * load.attended
         return self.of_rows(load.rows) + attention
 
+    def frozen(self) -> "Costs":
+        """The present figures, as a table."""
+        table = Costs(dict(enumerate(self._by_rows[1:], start=1)))
+        table.per_context, table.per_attended = self.per_context, self.per_attended
+        return table
+
     def observe(self, load: Load, seconds: float) -> None:
         """A table learns nothing."""
 
@@ -77,7 +91,9 @@ class LearnedCosts(Costs):
         context_costs = np.array([1, _ATTENTION_PER_READ]) * max(per_context, 1e-15)
         self._logs = np.log(np.concatenate([_interpolated(seed, _KNOTS), context_costs]))
         self._doubt = _FIRST_DOUBT.copy()
-        self._suspicion = 0.0
+        self._context_seeds = self._logs[-2:] - self._logs[0]
+        self._suspicion, self._noise_variance = 0.0, _LEAST_NOISE**2
+        self._last_seconds: dict[int, float] = {}
         self._last_rows, self._unsampled_seconds = 0, 0.0
         self._publish()
 
@@ -87,17 +103,28 @@ class LearnedCosts(Costs):
             return
         self._last_rows, self._unsampled_seconds = load.rows, 0.0
 
-        predicted = self.seconds(load)
+        predicted, seconds = self.seconds(load), max(seconds, 1e-9)
+        self._note_noise(load.rows, seconds)
         shares = self._parts(load) / predicted
-        error = math.log(max(seconds, 1e-9) / predicted)
+        error = math.log(seconds / predicted)
         self._doubt += _FORGETTING * (_FIRST_DOUBT - self._doubt)
         error = self._believable(error, shares)
         pull = self._doubt @ shares
-        gain = pull / (shares @ pull + _NOISE**2)
+        gain = pull / (shares @ pull + self._noise_variance)
         self._logs += gain * error
         self._doubt -= np.outer(gain, pull)
-        self._keep_rising(load.rows)
+        self._keep_plausible(load.rows)
         self._publish()
+
+    def _note_noise(self, rows: int, seconds: float) -> None:
+        """From one pass to the next of the same size, so that a wrong estimate is not noise."""
+        if before := self._last_seconds.get(rows):
+            variance = self._noise_variance
+            sample = min(math.log(seconds / before) ** 2 / 2, 4 * variance)
+            variance += (1 - _NOISE_MEMORY) * (sample - variance)
+            self._noise_variance = max(variance, _LEAST_NOISE**2)
+        if rows <= _KNOTS[-1]:
+            self._last_seconds[rows] = seconds
 
     def _parts(self, load: Load) -> Floats:
         """How much of the predicted time each figure stands for."""
@@ -112,7 +139,9 @@ class LearnedCosts(Costs):
 
     def _believable(self, error: float, shares: Floats) -> float:
         """One slow pass is a hiccup. A second, or a fast one, means that the costs have changed."""
-        bound = _SURPRISE_DEVIATIONS * math.sqrt(shares @ self._doubt @ shares + _NOISE**2)
+        bound = _SURPRISE_DEVIATIONS * math.sqrt(
+            shares @ self._doubt @ shares + self._noise_variance
+        )
         self._suspicion = 0.8 * self._suspicion + (error > bound)
         if error < -bound or (error > bound and self._suspicion > 1.3):
             self._doubt += min(error**2, 1.0) * _CHANGE
@@ -120,12 +149,17 @@ class LearnedCosts(Costs):
             return error
         return min(error, bound)
 
-    def _keep_rising(self, rows: int) -> None:
-        """Where the figures disagree, the one just seen is right."""
+    def _keep_plausible(self, rows: int) -> None:
+        """What is seldom seen must not drift off. Where figures disagree, the one seen is right."""
+        logs, context = self._logs[:-2], self._logs[-2:]
         seen = min(int(_KNOTS.searchsorted(rows)), len(_KNOTS) - 1)
-        fewer, more = self._logs[seen::-1], self._logs[seen : len(_KNOTS)]
-        np.minimum.accumulate(fewer, out=fewer)
-        np.maximum.accumulate(more, out=more)
+        np.minimum.accumulate(logs[seen::-1], out=logs[seen::-1])
+        logs[0] = max(logs[0], logs[seen] - _LOG_CEILINGS[seen])
+        np.minimum(np.maximum.accumulate(logs), logs[0] + _LOG_CEILINGS, out=logs)
+        seeds = logs[0] + self._context_seeds
+        context[:] = np.minimum(
+            np.maximum(context, seeds - _CONTEXT_LEEWAY), seeds + _CONTEXT_LEEWAY
+        )
 
     def _publish(self) -> None:
         costs = np.exp(self._logs)
@@ -153,4 +187,5 @@ def _covariance(speed: float, per_octave: float, per_knot: float, context: float
 _FIRST_DOUBT = _covariance(_SPEED_DOUBT, _DOUBT_PER_OCTAVE, _DOUBT_PER_KNOT, _CONTEXT_DOUBT)
 _CHANGE = _covariance(speed=1.0, per_octave=0.4, per_knot=0.1, context=0.0)
 # A change also tilts the whole curve, as when memory gets faster and arithmetic does not.
-_CHANGE[:-2, :-2] += np.outer(np.log2(_KNOTS), np.log2(_KNOTS)) * 0.8**2
+_TILT = 0.8 * np.log2(np.minimum(_KNOTS, 16))
+_CHANGE[:-2, :-2] += np.outer(_TILT, _TILT)

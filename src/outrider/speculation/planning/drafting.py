@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from outrider.speculation.planning.questions import Question, load_of, questions_at
 from outrider.speculation.source import Source
 from outrider.speculation.step import Bid, Guess
-from outrider.speculation.track import Reason
 
 # A guess that is less likely to survive than this is not worth the time to appraise it.
 _LEAST_SURVIVAL = 0.03
@@ -30,9 +29,6 @@ class Drafting:
         self._bids = [bid for bid in bids if bid.limit]
         self._least_survival = 0.0 if forced else _LEAST_SURVIVAL
         self._heard_up_to: dict[tuple[Source, Bid], int] = {}
-        if any(source.benched for source in sources):
-            for bid in self._bids:
-                bid.reason = Reason.FAILED
 
     def ask_free_drafters(self) -> None:
         self._carry_on(self._bids)

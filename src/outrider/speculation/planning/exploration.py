@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from outrider.speculation.estimates.costs import ONE_ROW
 from outrider.speculation.planning.drafting import Drafting
 from outrider.speculation.planning.market import Market
 from outrider.speculation.planning.questions import Question, load_of
@@ -20,7 +21,9 @@ _SHARE, _SHARE_FOR_DRAFTERS = 0.011, 0.008
 _LEAST_PRICE, _FULL_ROW_PURSE = 0.04, 2.0
 _STALE_AFTER_STEPS = 8
 # One wrong guess proves little, and after a catch-up more of them are cheap.
-_TRIES = 5
+_TRIES, _ROWS_IN_A_LATER_TRY, _OVERDRAFT = 5, 16, 0.5
+# A probe waits for requests that can spare its time, but short ones must not bar it for ever.
+_OVERDUE = 1.3
 _CHEAPER_THAN_THOUGHT = 0.9
 
 
@@ -30,6 +33,7 @@ class _Trial:
 
     idle_steps: int = 0
     purse: float = 0.0
+    price: float = 0.0
     tries_left: int = 0
     hits: int = 0
 
@@ -47,7 +51,7 @@ class Explorer:
                 trial.tries_left = 0
                 continue
             trial.purse += _SHARE_FOR_DRAFTERS * market.plain_seconds / len(self._trials)
-            if not (trial.tries_left or trial.purse >= source.costs.of_rows(1)):
+            if not (trial.tries_left or trial.purse >= source.seconds_at_best(ONE_ROW)):
                 continue
             questions = drafting.questions_for(source, probe=True)
             question = min(questions, key=lambda q: (q.depth, q.rows), default=None)
@@ -55,20 +59,20 @@ class Explorer:
                 before = source.seconds
                 drafting.consult(source, [question])
                 question.bid.exploring = True
+                source.confirm_costs()
                 trial.purse -= source.seconds - before
                 step.one_off_seconds += source.seconds - before
 
-    def probe_rows(self, step: Step, market: Market) -> None:
+    def probe_rows(self, step: Step, market: Market, survivals: Sequence[Sequence[float]]) -> None:
         """Give one request more rows than pay, as many as the purse covers, to see their cost."""
-        least = _LEAST_PRICE * market.plain_seconds
-        cut = [bid for bid in step.bids if len(bid.guesses) > bid.verified]
-        if self._row_purse < least or not cut:
+        least, lengths = _LEAST_PRICE * market.plain_seconds, [bid.verified for bid in step.bids]
+        cut = [own[length:] for own, length in zip(survivals, lengths, strict=True)]
+        if self._row_purse < least or not any(cut) or (market.one_length and len(cut) > 1):
             return
-        bid = max(cut, key=lambda bid: bid.survivals()[bid.verified])
-        lengths, owner = [each.verified for each in step.bids], step.bids.index(bid)
-        planned, tokens = market.seconds_for(lengths), 0.0
+        owner = cut.index(max(cut, key=list))
+        bid, planned, tokens = step.bids[owner], market.seconds_for(lengths), 0.0
         patience = market.patience - step.routine_seconds() if len(lengths) > 1 else math.inf
-        for survival in bid.survivals()[bid.verified :][: step.spare_rows - sum(lengths)]:
+        for survival in cut[owner][: step.spare_rows - sum(lengths)]:
             lengths[owner] += 1
             tokens += survival
             seconds = market.seconds_for(lengths)
@@ -86,17 +90,19 @@ class Explorer:
         self._row_purse = min(self._row_purse + earned, _FULL_ROW_PURSE * decode_seconds)
 
     def _may_try(self, source: Source, trial: _Trial, question: Question, market: Market) -> bool:
-        seconds = source.costs.seconds(load_of([question]))
         if trial.tries_left:
             # A right guess from a drafter that is thought poor earns it another try.
             surprised = source.hits > trial.hits and source.outlook(question.bid) < 0.7
             trial.tries_left -= not surprised
             trial.hits = source.hits
-            return surprised or seconds <= trial.purse + source.costs.of_rows(_TRIES)
-        price = seconds + (_TRIES - 1) * source.costs.of_rows(1)
-        if price > min(trial.purse, market.patience):
+            affordable = surprised or trial.purse > -_OVERDRAFT * trial.price
+            return affordable and question.rows <= _ROWS_IN_A_LATER_TRY
+        # Costs that were learned in a stall must not put off the probe that would correct them.
+        price = source.seconds_at_best(load_of([question]))
+        price += (_TRIES - 1) * source.seconds_at_best(ONE_ROW)
+        if price > trial.purse or (price > market.patience and trial.purse < _OVERDUE * price):
             return False
-        trial.purse = price
+        trial.purse = trial.price = price
         trial.tries_left, trial.hits = _TRIES - 1, source.hits
         source.reopen()
         return True

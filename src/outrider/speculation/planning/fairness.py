@@ -1,7 +1,8 @@
 """One request's drafts lengthen everybody's step. This bounds what that may cost each request.
 
 A token earns a request the time of a plain step, divided by the share of plain speed that it is
-owed. Each step's time is taken from those earnings, and what is left is its credit.
+owed. Each step's time is taken from those earnings, and what is left is its credit. Nothing is
+lent, because a reply may end at any token.
 """
 
 from typing import NamedTuple
@@ -10,8 +11,6 @@ from outrider.speculation.track import Track
 
 # The promise is 0.9 and 0.6. Plans rest on expectations, so they aim higher.
 _OWED_IF_SPECULATING, _OWED_OTHERWISE = 0.96, 0.66
-# The share of the credit that plain steps would earn in the rest of a reply, which is lent now.
-_ADVANCE = 0.25
 
 
 class Allowance(NamedTuple):
@@ -21,13 +20,12 @@ class Allowance(NamedTuple):
     per_token: float
 
 
-def allowance(track: Track, plain_step: float, plain_token: float, remaining: float) -> Allowance:
+def allowance(track: Track, plain_step: float, plain_token: float) -> Allowance:
     """`plain_step` is this step without drafts, and `plain_token` the same without any prefill."""
-    owed = _owed(track)
-    credit = track.credit + _ADVANCE * remaining * plain_token * (1 / owed - 1)
-    if credit < 0:  # in debt, so no slower than plain until that is earned back
+    if track.credit < 0:  # in debt, so no slower than plain until that is earned back
         return Allowance(plain_step, plain_token)
-    return Allowance(plain_step / owed + credit, plain_token / owed)
+    owed = _owed(track)
+    return Allowance(plain_step / owed + track.credit, plain_token / owed)
 
 
 def settle(track: Track, plain_seconds: float, seconds: float) -> None:

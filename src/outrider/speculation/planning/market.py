@@ -34,6 +34,7 @@ class Market:
     contexts: Sequence[int]
     allowances: Sequence[Allowance]
     one_length: bool
+    min_survival: float = 0.0
 
     @property
     def patience(self) -> float:
@@ -93,6 +94,7 @@ class Market:
             (0.0 if self.one_length else toll * self.contexts[owner] - survival, depth, owner)
             for owner, own in enumerate(survivals)
             for depth, survival in enumerate(own)
+            if survival >= self.min_survival
         ]
         offers.sort()
         return offers[: self.spare_rows]

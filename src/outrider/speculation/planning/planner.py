@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from outrider.core.arrays import ceil_div
 from outrider.core.controls import PlannerControls
 from outrider.speculation.estimates.costs import Costs, Load
 from outrider.speculation.planning import fairness
@@ -45,10 +46,15 @@ class Planner:
             rules = rules._replace(most=min(rules.most, _UNCUT_DRAFTS), forced=True)
         if uncut:
             rules = rules._replace(min_survival=0.0, most_verified=rules.most)
+        elif not rules.forced:  # no use in drafting what would be cut
+            rules = rules._replace(most=min(rules.most, rules.most_verified))
         if not self._set_limits(step, rules):
             return
 
-        market, drafting = self._market(step), Drafting(self._sources, step.bids, rules.forced)
+        market, drafting = (
+            self._market(step, rules),
+            Drafting(self._sources, step.bids, rules.forced),
+        )
         drafting.ask_free_drafters()
         if rules.forced:
             drafting.ask_costly_drafters(lambda source, questions: questions)
@@ -58,9 +64,10 @@ class Planner:
         probing = period is None and not rules.forced
         if probing:
             self.explorer.probe_drafters(step, drafting, market)
-        self._choose_rows(step, market, rules)
+        survivals = [_eligible(bid, rules) for bid in step.bids]
+        self._choose_rows(step, market, rules, survivals)
         if probing and self._controls.step_costs is None:
-            self.explorer.probe_rows(step, market)
+            self.explorer.probe_rows(step, market, survivals)
         for bid in decoding if uncut else ():
             bid.exploring = True
 
@@ -78,7 +85,7 @@ class Planner:
         """Whether anybody may draft."""
         bidders = sum(bid.limit > 0 and bid.track.speculates for bid in step.bids)
         # Forced drafts get an even share, so that little is drafted that there are no rows for.
-        room = -(-step.spare_rows // max(bidders, 1)) if rules.forced else step.spare_rows
+        room = ceil_div(step.spare_rows, max(bidders, 1)) if rules.forced else step.spare_rows
         for bid in step.bids:
             if not (bid.track.speculates and self._sources):
                 bid.limit, bid.reason = 0, Reason.OFF
@@ -90,7 +97,7 @@ class Planner:
                 bid.limit = min(bid.limit, room, rules.most)
         return any(bid.limit for bid in step.bids)
 
-    def _market(self, step: Step) -> Market:
+    def _market(self, step: Step, rules: Rules) -> Market:
         load, bids = step.load(with_drafts=False), step.bids
         plain_step, plain_token = self._costs.seconds(load), self.plain_token_seconds(step)
         return Market(
@@ -100,15 +107,14 @@ class Planner:
             plain_seconds=plain_step,
             spare_rows=step.spare_rows,
             contexts=[bid.context for bid in bids],
-            allowances=[
-                fairness.allowance(b.track, plain_step, plain_token, self.pace.remaining(b.track))
-                for b in bids
-            ],
+            allowances=[fairness.allowance(bid.track, plain_step, plain_token) for bid in bids],
             one_length=self._controls.lengths == "batch",
+            min_survival=rules.min_survival,
         )
 
-    def _choose_rows(self, step: Step, market: Market, rules: Rules) -> None:
-        survivals = [_uncut_by(rules, bid) for bid in step.bids]
+    def _choose_rows(
+        self, step: Step, market: Market, rules: Rules, survivals: Sequence[list[float]]
+    ) -> None:
         if rules.forced:
             lengths = deserved = market.everything(survivals)
         else:
@@ -119,17 +125,26 @@ class Planner:
                 deserved = market.best(survivals, 0.0, fair=False).lengths
         for bid, own, length, rows in zip(step.bids, survivals, lengths, deserved, strict=True):
             bid.verified = length
-            if rows:
-                bid.reason = Reason.FAIRNESS
-            elif bid.guesses and not own:
-                bid.reason = Reason.CONTROL
-            elif bid.guesses and rules.forced:
-                bid.reason = Reason.NO_ROOM
-            elif bid.guesses and bid.reason is Reason.NO_GUESS:
-                bid.reason = Reason.UNLIKELY
+            if length:
+                bid.reason = Reason.NO_ROOM  # only a lack of pages can still take its rows
+            else:
+                bid.reason = Reason.FAIRNESS if rows else self._reason(bid, rules, bool(own))
+
+    def _reason(self, bid: Bid, rules: Rules, eligible: bool) -> Reason:
+        """Why a bid got no rows, where the drafting has not said so already."""
+        if bid.guesses and (bid.guesses[0].chance < rules.min_survival or not rules.most_verified):
+            return Reason.CONTROL
+        if bid.guesses and (rules.forced or not eligible):
+            return Reason.NO_ROOM
+        if bid.reason is not Reason.NO_GUESS:
+            return bid.reason
+        if bid.guesses:
+            return Reason.UNLIKELY
+        return Reason.FAILED if any(source.benched for source in self._sources) else bid.reason
 
 
-def _uncut_by(rules: Rules, bid: Bid) -> list[float]:
+def _eligible(bid: Bid, rules: Rules) -> list[float]:
+    """The survivals of the guesses that may get a row."""
     survivals = [s for s in bid.survivals()[: rules.most_verified] if s >= rules.min_survival]
     if not rules.forced:
         # Nothing follows an end token, and the target's own row gives that one for nothing.

@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 _LONGEST_FILE = 4096
 _COUNT = r"[0-9]{1,9}"
-_SHARE = r"0?\.[0-9]+|0\.?|1(\.0*)?"
+_SHARE = r"0?\.[0-9]+|0\.?|1(\.0*)?|[1-9](\.[0-9]*)?e-0*[1-9][0-9]?"
 
 
 class Rules(NamedTuple):
@@ -34,6 +34,7 @@ class Rules(NamedTuple):
 class Steering:
     def __init__(self, controls: PlannerControls, most: int, fixed: bool) -> None:
         self._most, self._fixed = most, fixed
+        self._warned = False
         self._min_survival = controls.min_survival
         self._schedule = read_schedule(controls.schedule)
         self._length_file = ControlFile(controls.length_file, {"force N": _COUNT})
@@ -44,6 +45,9 @@ class Steering:
         most = self._most
         if "force" in orders:
             most = min(most, int(orders["force"]))
+            if most < orders["force"] and not self._warned:
+                self._warned = True
+                logger.warning("A forced length is cut to --max-draft-tokens, which is %d", most)
         elif entry := bisect_right(self._schedule, (batch_size, MAX_DRAFT_TOKENS)):
             most = min(most, self._schedule[entry - 1][1])
         return Rules(

@@ -60,7 +60,8 @@ class Valuation:
                     return wanted, saving
         for bid, _, _ in questions:
             if bid.reason is Reason.NO_GUESS:
-                bid.reason = Reason.COSTLY if source.outlook(bid) > 0.5 else Reason.UNLIKELY
+                costly = source.outlook(bid) > 0.5 or source.costs.of_rows(1) > market.plain_seconds
+                bid.reason = Reason.COSTLY if costly else Reason.UNLIKELY
         return [], 0.0
 
     def _worth_catching_up(
