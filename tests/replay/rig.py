@@ -149,7 +149,8 @@ class Rig:
         drafters = [LookupDrafter(self._pieces, lambda text: [], reply_memory=False)] * lookup
         drafter_costs = {}
         if draft_share:
-            drafters.append(ModelDrafter("model", self.draft))
+            # The guesses were recorded with the whole prompt, so it must pay for reading that.
+            drafters.append(ModelDrafter("model", self.draft, skims=False))
             drafter_costs["model"] = LearnedCosts(seed_table(self.draft_seconds), 0.0)
         controls = PlannerControls(**controls)
         table = read_step_costs(controls.step_costs)

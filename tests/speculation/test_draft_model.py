@@ -29,13 +29,17 @@ class Watching(Sampler):
 
 def subject(tokens):
     return Subject(
-        id=next(_ids), tokens=tokens, prompt_length=1, max_length=10**6, sampler=Watching()
+        id=next(_ids),
+        tokens=tokens,
+        prompt_length=len(tokens),
+        max_length=10**6,
+        sampler=Watching(),
     )
 
 
 @contextlib.contextmanager
-def drafter_of(folder):
-    with loaded(folder, draft=str(folder), quantization="none") as model:
+def drafter_of(folder, lookup=False):
+    with loaded(folder, draft=str(folder), quantization="none", lookup=lookup) as model:
         yield model.speculation.drafters[-1]
 
 
@@ -108,6 +112,19 @@ def test_a_probe_skims_and_leaves_later_answers_right(draft):
         assert drafter.work(probe) == 1
         chain(drafter, [each], 1)
     assert_saw_logits_of(draft, each, each.tokens, 1)
+
+
+def test_beside_lookup_it_skims_a_long_prompt_until_the_reply_is_long_too(tmp_path):
+    folder, each = write_folder(tmp_path, max_position_embeddings=1024), subject(random_tokens(300))
+    with drafter_of(folder, lookup=True) as drafter:
+        assert drafter.work(Ask(subject(random_tokens(192)), [], 1)) == 192
+        for reply_length in range(0, 256, 51):
+            each.tokens += random_tokens(300 + reply_length - len(each.tokens), reply_length)
+            chain(drafter, [each], 1)
+            assert_saw_logits_of(folder, each, each.tokens[:12] + each.tokens[216:], 1)
+        each.tokens.append(7)
+        chain(drafter, [each], 1)
+    assert_saw_logits_of(folder, each, each.tokens, 1)
 
 
 def test_a_draft_with_a_shorter_context_and_less_padding_slides(target, tmp_path):

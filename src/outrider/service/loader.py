@@ -98,7 +98,7 @@ def load(config: Config) -> LoadedModel:
         program, runner = _start(backend, target, memory, config.max_step_rows)
         if draft:
             _, draft_runner = _start(backend, draft, memory, _DRAFT_PASS_ROWS)
-            drafters.append(ModelDrafter(draft.plan.checkpoint.name, draft_runner))
+            drafters.append(ModelDrafter(draft.plan.checkpoint.name, draft_runner, config.lookup))
             drafter_costs[drafters[-1].name] = timed_costs(draft.plan, draft_runner, threads)
         # With nothing to plan, any costs will do, and nothing need be timed.
         table = read_step_costs(controls.step_costs) if most else {1: 1.0, 2: 2.0}

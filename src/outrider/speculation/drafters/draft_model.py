@@ -10,15 +10,17 @@ from outrider.speculation.drafters.interface import Ask, Draft, Signals, Subject
 from outrider.speculation.estimates.survival import log_odds
 
 # The most that it reads to catch up. Of more, it reads the end, and the opening of a prompt.
-_WINDOW, _PROBE_WINDOW = 2048, 96
+_WINDOW, _SKIM_WINDOW = 2048, 96
 _OPENING_SHARE = 8
+# A reply of this length, and of half its prompt's, is likely to repay reading the prompt in full.
+_LONG_REPLY = 256
 
 
 @dataclass
 class _Sequence:
     """The model has been through the request's first `committed` tokens, and then `guesses`.
 
-    It has only `skimmed` them if a probe left some out, and then a real ask starts over.
+    It has only `skimmed` them if it left some out to save time, and may later start over.
     """
 
     state: SequenceState
@@ -57,7 +59,9 @@ class ModelDrafter:
     reach = 1
     free = False
 
-    def __init__(self, name: str, runner: Runner) -> None:
+    def __init__(self, name: str, runner: Runner, skims: bool) -> None:
+        """It `skims` long prompts at first, which loses little if lookup is there to copy."""
+        self._skims = skims
         self.name = name
         self.runner = runner
         self._sequences: dict[int, _Sequence] = {}
@@ -99,20 +103,21 @@ class ModelDrafter:
         tokens, room = ask.subject.tokens, self.runner.capacity.positions - len(ask.expected)
         if room < 1:
             return _Reading(0, [], False)
-        length, window = len(tokens) + len(ask.guesses), _PROBE_WINDOW if ask.probe else _WINDOW
+        skim = ask.probe or (self._skims and _too_long_to_read(ask.subject))
+        length, window = len(tokens) + len(ask.guesses), _SKIM_WINDOW if skim else _WINDOW
         sequence = self._sequences.get(ask.subject.id)
-        if sequence and (ask.probe or not sequence.skimmed):
+        if sequence and (skim or not sequence.skimmed):
             valid = sequence.still_right(ask)
             kept = sequence.state.length - (sequence.committed + len(sequence.guesses) - valid)
             start = max(valid, length - window)
             if kept > 0 and kept + length - start <= room:
-                skimmed = sequence.skimmed or (ask.probe and start > valid)
+                skimmed = sequence.skimmed or (skim and start > valid)
                 return _Reading(kept, _text_from(ask, start), skimmed)
         # From scratch, which is also how it slides along a text longer than its own context.
         window = min(window, room if length < room else max(room // 2, 1))
         opening = tokens[: window // _OPENING_SHARE]
         start = len(opening) + max(length - window, 0)
-        return _Reading(0, opening + _text_from(ask, start), ask.probe and length > window)
+        return _Reading(0, opening + _text_from(ask, start), skim and length > window)
 
     def _prepare(self, ask: Ask) -> list[int]:
         """The tokens to run, or none if there are no pages for them."""
@@ -130,6 +135,13 @@ class ModelDrafter:
         )
         # A special token that only the target has is read as token 0.
         return [token if token < self.runner.vocab_size else 0 for token in unread]
+
+
+def _too_long_to_read(subject: Subject) -> bool:
+    length, generated = len(subject.tokens), len(subject.tokens) - subject.prompt_length
+    long_reply = generated >= max(_LONG_REPLY, min(subject.prompt_length, _WINDOW) // 2)
+    going_on = subject.max_length - length >= generated // 2
+    return subject.prompt_length > 2 * _SKIM_WINDOW and not (long_reply and going_on)
 
 
 def _text_from(ask: Ask, start: int) -> list[int]:
