@@ -35,7 +35,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         "--no-lookup",
         dest="lookup",
         action="store_false",
-        help="do not draft by copying from earlier in the request",
+        help="do not draft by copying from earlier text",
     )
     add(
         "--no-reply-memory",
