@@ -129,7 +129,7 @@ def test_speculation_is_exact(gguf_file, temperature):
 
 
 def test_the_openai_package_streams_a_chat(gguf_file):
-    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    messages = [{"role": "user", "content": "Name the capital of France in one sentence."}]
     with server_process(gguf_file, "--draft", MODEL, "--speculation", "fixed") as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
         stream = client.chat.completions.create(
