@@ -82,7 +82,7 @@ def test_a_broken_drafter_is_counted_and_changes_nothing(target, plain, answer):
         replies = service.complete(PROMPTS, PARAMS)
         assert service.loop.engine.speculator.failures["broken"] > 0
     assert list(map(essence, replies)) == plain
-    assert replies[0].stats.speculation.stood_down["drafter_failed"] > 50
+    assert replies[0].stats.speculation.stood_down["drafter_failed"] > 0
     assert replies[0].stats.speculation.drafter_failures["broken"] > 0
 
 

@@ -15,7 +15,14 @@ from outrider.text.gguf_tokenizer import load_gguf_tokenizer
 from outrider.weights.hub import fetch
 from outrider.weights.locate import open_checkpoint
 from tests.support.checkpoints import write_gguf
-from tests.support.running import INSTRUCTION_SETS, essence, loaded, run_in_chunks, server_process
+from tests.support.running import (
+    FREE_ROWS,
+    INSTRUCTION_SETS,
+    essence,
+    loaded,
+    run_in_chunks,
+    server_process,
+)
 
 pytestmark = pytest.mark.real_model
 
@@ -122,7 +129,7 @@ def test_speculation_is_exact(gguf_file, temperature):
     prompts = [messages[0]["content"] for messages in CONVERSATIONS[2:5]]
     with LLM(MODEL, quantization="q4_0", threads=1) as llm:
         plain = [llm.generate(prompt, replace(params, speculation="off")) for prompt in prompts]
-    with LLM(MODEL, quantization="q4_0", draft=gguf_file, threads=2) as llm:
+    with LLM(MODEL, quantization="q4_0", draft=gguf_file, threads=2, controls=FREE_ROWS) as llm:
         fast = llm.generate(prompts, params)
     assert list(map(essence, fast)) == list(map(essence, plain))
     assert sum(reply.stats.accepted_tokens for reply in fast) > 0

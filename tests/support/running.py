@@ -22,7 +22,7 @@ from outrider.weights.locate import open_checkpoint
 
 INSTRUCTION_SETS = [isa.name for isa in runnable()]
 OUTRIDER = [sys.executable, "-m", "outrider"]
-# Drafting for a tiny model never pays, so the planner is told that its steps are slow and flat.
+# For tests that need drafts whatever the clock says: the planner is told that rows are free.
 FREE_ROWS = PlannerControls(step_costs="1:1000,256:1001")
 
 

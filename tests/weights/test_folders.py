@@ -97,7 +97,10 @@ def test_a_draft_with_an_extra_special_token_is_accepted(target, own_copy):
     tokenizer.add_special_tokens(["<|tool|>"])
     tokenizer.save(str(own_copy / "tokenizer.json"))
     params = SamplingParams(max_tokens=20, temperature=0, ignore_eos=True)
-    with LLM(own_copy, draft=target) as one, LLM(target, draft=own_copy) as other:
+    with (
+        LLM(own_copy, draft=target, speculation="fixed") as one,
+        LLM(target, draft=own_copy, speculation="fixed") as other,
+    ):
         assert one.generate("<|tool|> the", params).stats.drafted_tokens > 0
         assert other.generate("the", params).stats.accepted_tokens > 0
 
