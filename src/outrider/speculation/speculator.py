@@ -57,7 +57,6 @@ class Speculator:
         self._verdicts = {source: 0 for source in sources if not source.drafter.free}
         self._fixed = setup.fixed
         self._speculating_steps = 0
-        self._plain_token_seconds = 0.0
 
     @property
     def failures(self) -> Counter[str]:
@@ -84,8 +83,8 @@ class Speculator:
         # Scaled to what this pass took, so that a hiccup of the machine is not blamed on drafts.
         scale = step.verify_seconds / self._costs.seconds(load)
         step.plain_seconds = scale * self._costs.seconds(step.load(with_drafts=False))
-        self._plain_token_seconds = scale * self._planner.plain_token_seconds(step)
-        self._planner.explorer.after_step(step, predicted, self._plain_token_seconds)
+        step.plain_token_seconds = scale * self._planner.plain_token_seconds(step)
+        self._planner.explorer.after_step(step, predicted)
         if all(bid.decoding for bid in step.bids):
             expected = sum(sum(bid.survivals()[: bid.verified]) for bid in step.bids)
             seconds = step.routine_seconds() + step.verify_seconds
@@ -100,7 +99,7 @@ class Speculator:
     def settle(self, step: Step, bid: Bid, text: Sequence[int]) -> None:
         """`text` is the tokens that the request has gained, of which prefill may have none."""
         track, tally = bid.track, bid.track.tally
-        plain_seconds = step.plain_seconds + len(text[1:]) * self._plain_token_seconds
+        plain_seconds = step.plain_seconds + len(text[1:]) * step.plain_token_seconds
         fairness.settle(track, plain_seconds, step.draft_seconds + step.verify_seconds)
         track.read(text)
         if not bid.decoding:

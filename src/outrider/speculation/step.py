@@ -75,6 +75,7 @@ class Step:
         draft_seconds: All the time before the target's pass, planning included.
         one_off_seconds: The part of that which went into catching up and probing.
         plain_seconds: What the pass would have taken without drafts, as estimated afterwards.
+        plain_token_seconds: The same, without any prefill either.
     """
 
     bids: Sequence[Bid]
@@ -85,6 +86,7 @@ class Step:
     one_off_seconds: float = 0.0
     verify_seconds: float = 0.0
     plain_seconds: float = 0.0
+    plain_token_seconds: float = 0.0
 
     def routine_seconds(self) -> float:
         """The drafting so far, or all of it once that is over, without the one-off part."""

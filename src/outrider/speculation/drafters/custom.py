@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from outrider.core.drafter import DraftRequest
 from outrider.speculation.drafters.custom_guard import GuardedDrafter, Guess, TokenView
 from outrider.speculation.drafters.interface import Ask, Draft, Signals, Subject
+from outrider.speculation.estimates.survival import log_odds
 from outrider.text.tokenizer import Tokenizer
 
 # A claim of certainty counts as this, so that log-odds stay within about 4 of 0.
@@ -65,12 +66,14 @@ def _request(ask: Ask) -> DraftRequest:
 def _draft(guesses: Sequence[Guess]) -> Draft:
     return Draft(
         [guess.token for guess in guesses],
-        [(1.0, _log_odds(g.confidence), math.log1p(place)) for place, g in enumerate(guesses)],
+        [
+            (1.0, _confidence_signal(g.confidence), math.log1p(place))
+            for place, g in enumerate(guesses)
+        ],
     )
 
 
-def _log_odds(confidence: float | None) -> float:
+def _confidence_signal(confidence: float | None) -> float:
     if confidence is None:
         return 0.0
-    chance = min(max(confidence, 1 - _MOST_CONFIDENCE), _MOST_CONFIDENCE)
-    return math.log(chance / (1 - chance))
+    return log_odds(min(max(confidence, 1 - _MOST_CONFIDENCE), _MOST_CONFIDENCE))

@@ -81,13 +81,13 @@ class Explorer:
                 break
             bid.verified, bid.exploring, self._row_price = lengths[owner], True, loss
 
-    def after_step(self, step: Step, predicted_seconds: float, decode_seconds: float) -> None:
+    def after_step(self, step: Step, predicted_seconds: float) -> None:
         """A probe that found rows cheaper than thought is free, so the next follows at once."""
         if step.verify_seconds > _CHEAPER_THAN_THOUGHT * predicted_seconds:
             self._row_purse -= self._row_price
         self._row_price = 0.0
-        earned = (_SHARE - _SHARE_FOR_DRAFTERS * bool(self._trials)) * decode_seconds
-        self._row_purse = min(self._row_purse + earned, _FULL_ROW_PURSE * decode_seconds)
+        earned = (_SHARE - _SHARE_FOR_DRAFTERS * bool(self._trials)) * step.plain_token_seconds
+        self._row_purse = min(self._row_purse + earned, _FULL_ROW_PURSE * step.plain_token_seconds)
 
     def _may_try(self, source: Source, trial: _Trial, question: Question, market: Market) -> bool:
         if trial.tries_left:

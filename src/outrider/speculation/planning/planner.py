@@ -37,24 +37,16 @@ class Planner:
     def plan(self, step: Step) -> None:
         """Fill in each bid's guesses, and how many of them are verified."""
         decoding = [bid for bid in step.bids if bid.decoding]
-        rules = self._steering.rules(len(decoding))
         self._set_modes(decoding)
         self._steps += 1
         period = self._controls.explore_every
         uncut = period is not None and period > 0 and self._steps % period == 0
-        if uncut and not rules.forced:
-            rules = rules._replace(most=min(rules.most, _UNCUT_DRAFTS), forced=True)
-        if uncut:
-            rules = rules._replace(min_survival=0.0, most_verified=rules.most)
-        elif not rules.forced:  # no use in drafting what would be cut
-            rules = rules._replace(most=min(rules.most, rules.most_verified))
+        rules = self._rules(len(decoding), uncut)
         if not self._set_limits(step, rules):
             return
 
-        market, drafting = (
-            self._market(step, rules),
-            Drafting(self._sources, step.bids, rules.forced),
-        )
+        market = self._market(step, rules)
+        drafting = Drafting(self._sources, step.bids, rules.forced)
         drafting.ask_free_drafters()
         if rules.forced:
             drafting.ask_costly_drafters(lambda source, questions: questions)
@@ -74,6 +66,16 @@ class Planner:
     def plain_token_seconds(self, step: Step) -> float:
         """What a step would take if all its requests were decoding plainly."""
         return self._costs.seconds(Load.of((1, bid.context) for bid in step.bids))
+
+    def _rules(self, batch_size: int, uncut: bool) -> Rules:
+        rules = self._steering.rules(batch_size)
+        if uncut:
+            most = rules.most if rules.forced else min(rules.most, _UNCUT_DRAFTS)
+            return Rules(most, forced=True, min_survival=0.0, most_verified=most)
+        if rules.forced:
+            return rules
+        # No use in drafting what would be cut.
+        return rules._replace(most=min(rules.most, rules.most_verified))
 
     def _set_modes(self, bids: Sequence[Bid]) -> None:
         setting, modes = self._controls.code_mode, [bid.track.text.mode for bid in bids]
