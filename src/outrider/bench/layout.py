@@ -1,13 +1,10 @@
-"""Plain-text tables, and names that are safe to show."""
+"""Plain-text tables."""
 
 from collections.abc import Sequence
 
 from rich.cells import cell_len
 
-
-def printable(text: str) -> str:
-    """A file's name or a server's may hold escape codes, or bytes that are not text."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+from outrider.core.errors import printable
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:

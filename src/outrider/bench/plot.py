@@ -5,8 +5,9 @@ from html import escape
 from typing import Literal
 
 from outrider.bench.figures import Figure
-from outrider.bench.layout import printable, table
+from outrider.bench.layout import table
 from outrider.bench.report import Report
+from outrider.core.errors import printable
 
 Kind = Literal["plain", "speculative", "fixed", "server"]
 

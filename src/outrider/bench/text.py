@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 
 from outrider.bench.decoding import DecodingResult, RivalResult
 from outrider.bench.figures import Figure
-from outrider.bench.layout import printable, table
+from outrider.bench.layout import table
 from outrider.bench.plot import terminal_plot
 from outrider.bench.report import Report
+from outrider.core.errors import printable
 
 # Paired runs of the very same work differ by about this much.
 _NOISE = 0.05

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from outrider.cli.bench import add_bench_options, run_bench
 from outrider.cli.options import add_model_options, add_sampling_options
-from outrider.core.errors import OutriderError
+from outrider.core.errors import OutriderError, printable
 
 _NO_MEMORY = "not enough memory; try a smaller model, --max-model-len or fewer --threads"
 
@@ -92,6 +92,4 @@ def _exit_for_signal(number: int, _frame: object = None) -> NoReturn:
 
 
 def _fail(message: str) -> NoReturn:
-    """A message may quote a file, whose line breaks and escape codes must not be obeyed."""
-    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)
-    sys.exit(f"error: {shown}")
+    sys.exit(f"error: {printable(message)}")

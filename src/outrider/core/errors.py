@@ -55,3 +55,8 @@ def first_line(error: BaseException) -> str:
     """A library's error, cut down to fit inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+def printable(text: str) -> str:
+    """Text from a file or a server, whose line breaks and escape codes must not be obeyed."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
