@@ -42,7 +42,8 @@ class LLM:
         threads: By default, the cores that this process may use.
         max_model_len: The longest prompt plus reply. By default, the longest that fits.
         chat_template: A Jinja file, or its text, in place of the model's own template.
-        instruction_set: "avx512-vnni", "avx2" or "portable". By default, the fastest that runs.
+        instruction_set: "avx512-vnni", "avx-vnni", "avx2", "neon-dotprod" or "portable".
+            By default, the fastest that runs, apart from the untested "avx-vnni".
     """
 
     def __init__(

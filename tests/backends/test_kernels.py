@@ -1,35 +1,24 @@
 """Single kernels, and the guards in front of them."""
 
 import contextlib
-import os
 import time
 from functools import partial
 
-import gguf
 import numpy as np
 import pytest
 
-from outrider import ConfigError
 from outrider.backends import reference
 from outrider.backends.cpu.backend import CpuBackend
 from outrider.backends.cpu.library import load_library
-from outrider.backends.cpu.packing import WeightPlan
-from outrider.backends.cpu.program import CpuProgram
-from outrider.core.backend import Capacity
 from outrider.core.batch import Segment
-from outrider.core.inventory import Inventory
 from outrider.core.noise import noise_key
-from outrider.core.ops import Matrix
 from outrider.jit import maths
 from outrider.jit.compiler import Library, compile_kernels
 from outrider.jit.flow import loop
 from outrider.jit.instruction_sets import choose
 from outrider.jit.kernel import Floats, Int, Ints, Kernel
 from outrider.jit.thread_pool import ONCE, KernelCall, Table, ThreadPool, Work, pool_kernels
-from outrider.weights.checkpoint import StoredTensor
 from tests.support.running import INSTRUCTION_SETS, loaded, wait_until
-
-Type = gguf.GGMLQuantizationType
 
 
 @pytest.fixture(params=INSTRUCTION_SETS)
@@ -64,39 +53,6 @@ def test_half_floats_round_as_numpy_does(isa):
     np.testing.assert_array_equal(rounded, x.astype(np.float16).astype(np.float32))
 
 
-class Product:
-    vocab_size, max_positions = 96, 64
-
-    def forward(self, ops):
-        return ops.linear(ops.embed(Matrix("x", 96, 160)), Matrix("w", 96, 160))
-
-
-def stored(kind, rows):
-    data = rows.tobytes()
-    return StoredTensor(name="", type=kind, shape=(96, 160), read=lambda at, n: data[at : at + n])
-
-
-@pytest.mark.parametrize("kind", [Type.Q8_0, Type.Q4_0])
-def test_integer_tiles_are_exact_on_extreme_codes(isa, kind):
-    """Whole activations and scales of one leave nothing to round, so saturation would show."""
-    random = np.random.default_rng(0)
-    blocks = random.integers(0, 256, (96, 5, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
-    blocks[:4] = np.array([0x80, 0x7F, 0xFF, 0x00], np.uint8)[:, None, None]
-    blocks[..., :2] = np.ones(1, np.float16).view(np.uint8)
-    x = random.integers(-127, 128, (96, 160)).astype(np.float32)
-    x[:, ::32], x[0], x[1] = 127, 127, -127
-    expected = x @ gguf.dequantize(blocks.reshape(96, -1), kind).T
-
-    tensors = {"x": stored(Type.F32, x), "w": stored(kind, blocks)}
-    plan = WeightPlan(isa, Inventory(Product()), tensors, None)
-    weights = np.frombuffer(b"".join(plan.pack(1, lambda _: None)), np.uint8)
-    pool, capacity = CpuBackend(load_library(isa), 1).pool, Capacity(rows=40, positions=64, pages=4)
-    program = CpuProgram(pool, Product(), plan, weights, capacity, full_precision=False)
-    for rows in range(1, 41):
-        actual = program.run([Segment(range(rows), 0, range(4), rows)])
-        np.testing.assert_array_equal(actual, expected[:rows])
-
-
 @pytest.mark.parametrize("size", [1, 3, 16, 301, 5000])
 def test_the_draw_matches_the_reference(isa, size):
     backend, random = CpuBackend(load_library(isa), 1), np.random.default_rng(size)
@@ -123,18 +79,6 @@ def test_the_draw_matches_the_reference(isa, size):
 def test_a_bad_batch_never_reaches_a_kernel(target, segment):
     with loaded(target) as model, pytest.raises(ValueError, match=r"segment|batch"):
         model.program.run([segment])
-
-
-def test_an_unknown_instruction_set_lists_the_choices():
-    with pytest.raises(ConfigError, match=r"'neon' is unknown; choose from .*portable"):
-        choose("neon")
-
-
-@pytest.mark.skipif(os.environ.get("NUMBA_CPU_NAME") != "generic", reason="needs a generic target")
-def test_a_generic_target_runs_only_the_portable_set():
-    assert INSTRUCTION_SETS == ["portable"]
-    with pytest.raises(ConfigError, match="does not run on this processor"):
-        choose("avx2")
 
 
 def test_workers_take_part_and_every_item_runs_once(isa):

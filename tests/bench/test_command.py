@@ -25,6 +25,9 @@ def test_json_compares_the_same_replies(target, draft, prompts_file):
     assert result["best_fixed"] in result["fixed"]
     assert [step["rows"] for step in report["steps"]] == [1, 2, 4, 8, 16]
     assert (report["concurrency"], 0 < report["lookup_share"] < 1) == (2, True)
+    assert report["draft_pass"]["milliseconds"]["low"] > 0
+    plain, speculative = result["profiles"]["plain"], result["profiles"]["speculative"]
+    assert plain["milliseconds"]["drafting"] == 0 < speculative["milliseconds"]["drafting"]
 
 
 def test_built_in_prompts_give_an_answer_and_a_plot_on_an_ascii_terminal(target, tmp_path):
@@ -33,6 +36,7 @@ def test_built_in_prompts_give_an_answer_and_a_plot_on_an_ascii_terminal(target,
     assert text.lstrip().startswith("Speculation ")
     assert "Speculation changed no reply" in text
     assert "###" in text
+    assert all(heading in text for heading in ("Attention", "Python", "Int8 peak"))
     assert "edit" in [node.text for node in ElementTree.parse(plot).findall("{*}text")]
 
 

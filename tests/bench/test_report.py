@@ -15,8 +15,8 @@ from outrider.bench.runs import Reply, Run
 from outrider.bench.text import answer, report_text
 from outrider.core.results import SpeculationStats
 
-PROGRAM = SimpleNamespace(
-    read_weights=lambda: sum(range(99)), plan=SimpleNamespace(streamed_size=1)
+GAUGES = SimpleNamespace(
+    read_seconds=lambda: 0.04, peak_products_per_second=lambda: 2e11, weight_bytes=10**9
 )
 STATS = Stats(
     prompt_tokens=5,
@@ -32,8 +32,6 @@ STATS = Stats(
 class Scripted:
     """Answers each batch with its next (decode rate, whole-request seconds)."""
 
-    service = SimpleNamespace(model=SimpleNamespace(program=PROGRAM))
-
     def __init__(self, name, order, *timings, token=1):
         self.name, self._order, self._timings = name, order, iter(timings)
         self._completion = Completion(
@@ -43,7 +41,7 @@ class Scripted:
     def run(self, batch):
         self._order.append(self.name[0])
         rate, seconds = next(self._timings)
-        return Run([Reply("a", 10, seconds, rate, self._completion)])
+        return Run([Reply("a", 10, seconds, rate, self._completion, prefill_rate=100 / seconds)])
 
 
 @pytest.fixture
@@ -55,6 +53,7 @@ def order():
 def result(order):
     """The machine changes speed from round to round, and only paired ratios are steady."""
     lineup = Lineup(
+        GAUGES,
         Scripted("plain", order, (10, 6), (20, 3), (5, 12)),
         Scripted("speculative", order, (20, 4), (60, 1), (10, 8)),
         [
@@ -85,6 +84,19 @@ def test_auto_is_compared_with_the_best_fixed_length(result):
 def test_a_batch_takes_the_mean_of_its_requests():
     run = Run([Reply("", 4, 1, 30), Reply("", 4, 6, 10), Reply("", 1, 2, 0)])
     assert (run.request_seconds, run.wall_seconds, run.rate) == (3, 6, 20)
+    assert run.total_rate == 9 / 6
+
+
+def test_the_limits_stand_beside_the_rates(result):
+    assert result.read_gigabytes_per_second.median == 25
+    assert result.share_of_read_rate == Figure(0.4, 0.2, 0.8)
+    assert result.peak_gigaproducts_per_second.median == 200
+
+
+def test_prefill_is_compared_for_one_request_at_a_time(result):
+    assert result.prefill_tokens_per_second == Figure(25, 12.5, 100)
+    assert result.fixed[0].prefill_lead == result.fixed[0].total_lead == Figure(1.25, 1.125, 2)
+    assert Run([Reply("", 4, 1, 30, prefill_rate=9)] * 2).prefill_rate == 0
 
 
 @pytest.mark.parametrize(

@@ -57,3 +57,9 @@ def test_calibration_scores_each_drafter_against_its_own_base_rate(tmp_path):
 def test_calibration_refuses_a_bad_log(tmp_path, text, message):
     (log := tmp_path / "plan.jsonl").write_text(text)
     assert message in run_script("calibration.py", log).stderr
+
+
+def test_long_context_reports_each_row_count(target):
+    result = run_script("long_context.py", "--model", target, "--short", 20, "--long", 300)
+    assert [line.split()[0] for line in result.stdout.splitlines()] == ["Rows", "1", "4"]
+    assert "own context of 512" in run_script("long_context.py", "--model", target).stderr

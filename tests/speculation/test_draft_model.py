@@ -11,7 +11,14 @@ from outrider.backends import reference
 from outrider.sampling.sampler import Sampler
 from outrider.speculation.drafters.interface import Ask, Subject
 from tests.support.checkpoints import oracle_logits, write_folder
-from tests.support.running import essence, loaded, random_tokens, serving
+from tests.support.running import (
+    essence,
+    loaded,
+    random_tokens,
+    relative_error,
+    run_in_chunks,
+    serving,
+)
 
 GREEDY = SamplingParams(temperature=0, ignore_eos=True)
 _ids = itertools.count()
@@ -149,3 +156,19 @@ def test_a_draft_model_out_of_pages_stands_down(draft):
 def test_a_token_that_only_the_target_has_does_not_stop_the_draft(draft):
     with drafter_of(draft) as drafter:
         assert list(map(len, chain(drafter, [subject([5, 999, 6])], 2))) == [2]
+
+
+@pytest.mark.parametrize(
+    ("quantization", "types"),
+    [(None, ("q8_0", "q5_0")), ("q4_0", ("q4_0+q8_0", "q5_0")), ("none", ("f32", "f32"))],
+)
+def test_only_the_draft_is_cut_to_five_bits(target, draft, quantization, types):
+    with loaded(target, draft=str(draft), quantization=quantization) as model:
+        assert (model.program.plan.type_names, model.draft.program.plan.type_names) == types
+        logits = run_in_chunks(model.draft.program, random_tokens(70))
+    assert relative_error(logits, oracle_logits(draft, random_tokens(70))) < 0.25
+
+
+def test_a_model_that_drafts_for_itself_keeps_its_weights(target):
+    with loaded(target, draft=str(target)) as model:
+        assert model.draft.program.plan.type_names == "q8_0"

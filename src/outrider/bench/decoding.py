@@ -3,20 +3,26 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
+from outrider.backends.cpu.gauges import Gauges
 from outrider.bench.cases import Batch
 from outrider.bench.figures import Figure
 from outrider.bench.local import LocalContender
+from outrider.bench.profile import StepProfile, profile_of
 from outrider.bench.runs import Contender, Run, rotated
-from outrider.bench.steps import seconds_of
 
 _READS_PER_SIDE = 5
+
+Rate = Callable[[Run], float]
+_DECODING, _PREFILL, _TOTAL = map(attrgetter, ("rate", "prefill_rate", "total_rate"))
 
 
 @dataclass(frozen=True)
 class Lineup:
+    gauges: Gauges
     plain: LocalContender
     speculative: Contender
     fixed: Sequence[Contender] = ()
@@ -25,17 +31,18 @@ class Lineup:
 
 @dataclass(frozen=True)
 class Round:
-    """Each contender's run of one batch, and a bare read of the weights around the plain run."""
+    """Each contender's run of one batch, and the machine's limits around the plain run."""
 
     runs: dict[str, Run]
     read_seconds: float
+    peak_products_per_second: float
 
 
 @dataclass(frozen=True)
 class RivalResult:
     """Gains are over our plain decoding. A lead is our speculation's speed over this rival's.
 
-    The decoding figures are None for a server whose replies each came in one piece.
+    The decoding and prefill figures are None for a server whose replies each came in one piece.
     """
 
     name: str
@@ -45,6 +52,10 @@ class RivalResult:
     whole_request_gain: Figure
     decode_lead: Figure | None
     whole_request_lead: Figure
+    prefill_tokens_per_second: Figure | None
+    prefill_lead: Figure | None
+    total_tokens_per_second: Figure | None
+    total_lead: Figure | None
 
 
 @dataclass(frozen=True)
@@ -64,25 +75,30 @@ class DecodingResult:
     whole_request_gain: Figure
     read_gigabytes_per_second: Figure
     share_of_read_rate: Figure
+    peak_gigaproducts_per_second: Figure
+    prefill_tokens_per_second: Figure | None
+    total_tokens_per_second: Figure | None
+    profiles: dict[str, StepProfile]
     fixed: list[RivalResult]
     best_fixed: RivalResult | None
     against: list[RivalResult]
 
 
 def play_round(lineup: Lineup, batch: Batch, turn: int) -> Round:
-    def time_reads() -> list[float]:
-        read = lineup.plain.service.model.program.read_weights
-        return [seconds_of(read) for _ in range(_READS_PER_SIDE)]
+    def gauge_limits() -> None:
+        for _ in range(_READS_PER_SIDE):
+            reads.append(lineup.gauges.read_seconds())
+            peaks.append(lineup.gauges.peak_products_per_second())
 
     everyone: list[Contender] = [lineup.plain, lineup.speculative, *lineup.fixed, *lineup.servers]
-    runs, reads = {}, []
+    runs, reads, peaks = {}, list[float](), list[float]()
     for contender in rotated(everyone, turn):
         if contender is lineup.plain:
-            reads += time_reads()
+            gauge_limits()
         runs[contender.name] = contender.run(batch)
         if contender is lineup.plain:
-            reads += time_reads()
-    return Round(runs, statistics.median(reads))
+            gauge_limits()
+    return Round(runs, statistics.median(reads), statistics.median(peaks))
 
 
 def summarize(workload: str, lineup: Lineup, rounds: Sequence[Round]) -> DecodingResult | None:
@@ -92,13 +108,13 @@ def summarize(workload: str, lineup: Lineup, rounds: Sequence[Round]) -> Decodin
         return [each.runs[contender.name] for each in rounds]
 
     plain, fast = runs_of(lineup.plain), runs_of(lineup.speculative)
-    if not (decode_gain := _decode_ratio(fast, plain)):
+    if not (decode_gain := _ratio(_DECODING, fast, plain)):
         return None
     stats = [reply.completion.stats for run in fast for reply in run.replies if reply.completion]
     steps = sum(each.speculation.steps for each in stats)
     tokens = sum(each.speculation.steps * each.speculation.tokens_per_step for each in stats)
     reads = [each.read_seconds for each in rounds]
-    gigabytes = lineup.plain.service.model.program.plan.streamed_size / 1e9
+    gigabytes = lineup.gauges.weight_bytes / 1e9
     fixed = [_rival(each.name, runs_of(each), plain, fast) for each in lineup.fixed]
     return DecodingResult(
         workload=workload,
@@ -116,6 +132,14 @@ def summarize(workload: str, lineup: Lineup, rounds: Sequence[Round]) -> Decodin
         share_of_read_rate=Figure.of(
             read * run.rate for read, run in zip(reads, plain, strict=True) if run.rate
         ),
+        peak_gigaproducts_per_second=Figure.of(r.peak_products_per_second / 1e9 for r in rounds),
+        prefill_tokens_per_second=_rate(_PREFILL, fast),
+        total_tokens_per_second=_rate(_TOTAL, fast),
+        profiles={
+            name: profile
+            for name, runs in (("plain", plain), ("speculative", fast))
+            if (profile := profile_of([r.profiler for r in runs if r.profiler], lineup.gauges))
+        },
         fixed=fixed,
         best_fixed=min(fixed, key=_median_lead, default=None),
         against=[_rival(each.name, runs_of(each), plain, fast) for each in lineup.servers],
@@ -123,15 +147,18 @@ def summarize(workload: str, lineup: Lineup, rounds: Sequence[Round]) -> Decodin
 
 
 def _rival(name: str, runs: list[Run], plain: list[Run], fast: list[Run]) -> RivalResult:
-    rates = [run.rate for run in runs if run.rate]
     return RivalResult(
         name=name,
         identical_replies=sum(map(Run.count_same, plain, runs)),
-        tokens_per_second=Figure.of(rates) if rates else None,
-        decode_gain=_decode_ratio(runs, plain),
+        tokens_per_second=_rate(_DECODING, runs),
+        decode_gain=_ratio(_DECODING, runs, plain),
         whole_request_gain=_whole_request_ratio(runs, plain),
-        decode_lead=_decode_ratio(fast, runs),
+        decode_lead=_ratio(_DECODING, fast, runs),
         whole_request_lead=_whole_request_ratio(fast, runs),
+        prefill_tokens_per_second=_rate(_PREFILL, runs),
+        prefill_lead=_ratio(_PREFILL, fast, runs),
+        total_tokens_per_second=_rate(_TOTAL, runs),
+        total_lead=_ratio(_TOTAL, fast, runs),
     )
 
 
@@ -139,8 +166,14 @@ def _median_lead(rival: RivalResult) -> float:
     return rival.decode_lead.median if rival.decode_lead else math.inf
 
 
-def _decode_ratio(runs: list[Run], baselines: list[Run]) -> Figure | None:
-    ratios = [a.rate / b.rate for a, b in zip(runs, baselines, strict=True) if a.rate and b.rate]
+def _rate(rate: Rate, runs: list[Run]) -> Figure | None:
+    known = list(filter(None, map(rate, runs)))
+    return Figure.of(known) if known else None
+
+
+def _ratio(rate: Rate, runs: list[Run], baselines: list[Run]) -> Figure | None:
+    pairs = zip(map(rate, runs), map(rate, baselines), strict=True)
+    ratios = [a / b for a, b in pairs if a and b]
     return Figure.of(ratios) if ratios else None
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from outrider.bench.cases import Batch, Case
+from outrider.bench.profile import Instruments, Profiler
 from outrider.bench.runs import Reply, Run, ask_together
 from outrider.core.params import SamplingParams
 from outrider.core.results import join_chunks
@@ -17,12 +18,14 @@ class LocalContender:
     name: str
     service: Service
     params: SamplingParams
+    instruments: Instruments | None = None
 
     def run(self, batch: Batch) -> Run:
-        speculator = self.service.loop.engine.speculator
-        before = speculator.drafting_seconds["lookup"]
+        engine = self.service.loop.engine
+        engine.observer = profiler = Profiler(self.instruments) if self.instruments else None
+        before = engine.speculator.drafting_seconds["lookup"]
         replies = ask_together(self._ask, batch)
-        return Run(replies, lookup_seconds=speculator.drafting_seconds["lookup"] - before)
+        return Run(replies, engine.speculator.drafting_seconds["lookup"] - before, profiler)
 
     def _ask(self, case: Case) -> Reply:
         # Under a shared salt, lookup would copy the reply that another contender just gave.
@@ -35,7 +38,10 @@ class LocalContender:
         tokens = len(completion.token_ids)
         later_tokens = tokens - len(first_chunk.token_ids)
         rate = later_tokens / (last - first) if later_tokens else 0.0
-        return Reply(completion.text, max(tokens, 1), last - started, rate, completion)
+        prefill_rate = len(case.tokens) / (first - started)
+        return Reply(
+            completion.text, max(tokens, 1), last - started, rate, completion, prefill_rate
+        )
 
 
 @dataclass(frozen=True)

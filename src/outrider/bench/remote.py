@@ -74,7 +74,8 @@ class RemoteContender:
                 "it must honour stream_options.include_usage"
             )
         rate = (tokens - 1) / (last - first) if len(pieces) > 1 and last > first else 0.0
-        return Reply("".join(pieces), max(tokens, 1), last - started, rate)
+        prefill_rate = len(case.tokens) / (first - started) if rate else 0.0
+        return Reply("".join(pieces), max(tokens, 1), last - started, rate, None, prefill_rate)
 
     def _request_for(self, case: Case) -> tuple[str, dict[str, Any]]:
         body = {"model": self._model, "stream": True, "stream_options": {"include_usage": True}}

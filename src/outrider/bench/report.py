@@ -28,12 +28,13 @@ class Report:
     steps: list[StepCost]
     decoding: list[DecodingResult]
     lookup_share: float
+    draft_pass: StepCost | None = None
 
 
 def run_benchmark(lineup: Lineup, workloads: Mapping[str, Sequence[Batch]]) -> Report:
     service = lineup.plain.service
     with stage("Timing steps"):
-        steps = measure_steps(service.model)
+        steps, draft_pass = measure_steps(service.model)
         _warm_up(lineup)
     turns = itertools.count()
     results: list[DecodingResult] = []
@@ -60,6 +61,7 @@ def run_benchmark(lineup: Lineup, workloads: Mapping[str, Sequence[Batch]]) -> R
         steps=steps,
         decoding=results,
         lookup_share=lookup_seconds / sum(run.wall_seconds for run in speculative_runs),
+        draft_pass=draft_pass,
     )
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from outrider.bench.cases import Batch, Case
+from outrider.bench.profile import Profiler
 from outrider.core.errors import starting_threads
 from outrider.core.results import Completion
 
@@ -16,13 +17,17 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Reply:
-    """`rate` is the decode rate, and 0 if the reply came in one piece."""
+    """`rate` is the decode rate, and 0 if the reply came in one piece.
+
+    `prefill_rate` is the prompt's tokens over the time to the first token, and 0 if none showed.
+    """
 
     text: str
     tokens: int
     seconds: float
     rate: float
     completion: Completion | None = None  # only our own model gives one
+    prefill_rate: float = 0.0
 
     def same_as(self, other: "Reply") -> bool:
         if self.completion and other.completion:
@@ -36,6 +41,7 @@ class Run:
 
     replies: Sequence[Reply]
     lookup_seconds: float = 0.0
+    profiler: Profiler | None = None
 
     @property
     def request_seconds(self) -> float:
@@ -53,6 +59,16 @@ class Run:
     @property
     def rate(self) -> float:
         return statistics.fmean([reply.rate for reply in self.replies if reply.rate] or [0.0])
+
+    @property
+    def prefill_rate(self) -> float:
+        """0 for several requests at once, whose first tokens also wait for each other's."""
+        return self.replies[0].prefill_rate if len(self.replies) == 1 else 0.0
+
+    @property
+    def total_rate(self) -> float:
+        """All the replies' tokens, over the time until the last, prefill included."""
+        return sum(reply.tokens for reply in self.replies) / self.wall_seconds
 
     def count_same(self, other: "Run") -> int:
         return sum(a.same_as(b) for a, b in zip(self.replies, other.replies, strict=True))

@@ -1,11 +1,10 @@
-"""What a pass of the whole model costs, by its number of rows."""
+"""What a pass of the whole model costs, by its number of rows, and what a draft's pass costs."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from outrider.bench.figures import Figure
-from outrider.runner.runner import Extension
+from outrider.runner.runner import Extension, Runner
 from outrider.service.loader import LoadedModel
 
 _ROW_COUNTS = (1, 2, 4, 8, 16)
@@ -20,30 +19,52 @@ class StepCost:
     one_row_steps: Figure
 
 
-def seconds_of(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
+class Stepper:
+    """Times passes that follow a context of made-up tokens. The engine must be idle."""
+
+    def __init__(self, runner: Runner, context: int, most_rows: int) -> None:
+        self._runner, self._state = runner, runner.new_state()
+        self._state.reserve(context + most_rows)
+        while missing := context - self._state.length:
+            self._extend(min(missing, runner.capacity.rows), outputs=0)
+
+    def seconds(self, rows: int) -> float:
+        """Every row gets its logits, as in a verify step."""
+        context, started = self._state.length, time.perf_counter()
+        self._extend(rows, outputs=rows)
+        seconds = time.perf_counter() - started
+        self._state.rewind(context)
+        return seconds
+
+    def close(self) -> None:
+        self._state.release()
+
+    def _extend(self, rows: int, outputs: int) -> None:
+        tokens = [i % self._runner.vocab_size for i in range(rows)]
+        self._runner.forward([Extension(self._state, tokens, outputs)])
 
 
-def measure_steps(model: LoadedModel) -> list[StepCost]:
-    """Every row gets its logits, as in a verify step. The engine must be idle."""
-    runner, state = model.runner, model.runner.new_state()
-    context = min(_CONTEXT, runner.capacity.positions // 2)
+def measure_steps(model: LoadedModel) -> tuple[list[StepCost], StepCost | None]:
+    """The target's costs, and that of one row of the draft model."""
+    context = _context_for(model.runner)
     seconds: dict[int, list[float]] = {rows: [] for rows in _ROW_COUNTS if rows <= context}
-
-    def step(rows: int, outputs: int) -> float:
-        extension = Extension(state, [i % runner.vocab_size for i in range(rows)], outputs)
-        return seconds_of(lambda: runner.forward([extension]))
-
-    state.reserve(context + max(seconds))
-    step(context, outputs=0)
+    target, draft_seconds = Stepper(model.runner, context, max(seconds)), []
+    draft = model.draft and Stepper(model.draft.runner, _context_for(model.draft.runner), 1)
     for _ in range(_ROUNDS):
+        if draft:  # after the target's pass, which leaves none of the draft in the caches
+            draft_seconds.append(draft.seconds(1))
         for rows, samples in seconds.items():
-            samples.append(step(rows, outputs=rows))
-            state.rewind(context)
-    state.release()
-    return [
-        StepCost(rows, Figure.of(1000 * s for s in samples), Figure.of_ratios(samples, seconds[1]))
-        for rows, samples in seconds.items()
-    ]
+            samples.append(target.seconds(rows))
+    for stepper in filter(None, (target, draft)):
+        stepper.close()
+
+    def cost(rows: int, samples: list[float]) -> StepCost:
+        in_steps = Figure.of_ratios(samples, seconds[1])
+        return StepCost(rows, Figure.of(1000 * sample for sample in samples), in_steps)
+
+    costs = [cost(rows, samples) for rows, samples in seconds.items()]
+    return costs, cost(1, draft_seconds) if draft else None
+
+
+def _context_for(runner: Runner) -> int:
+    return min(_CONTEXT, runner.capacity.positions // 2)

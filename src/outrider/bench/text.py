@@ -7,6 +7,7 @@ from outrider.bench.decoding import DecodingResult, RivalResult
 from outrider.bench.figures import Figure
 from outrider.bench.layout import table
 from outrider.bench.plot import terminal_plot
+from outrider.bench.profile import PARTS, StepProfile
 from outrider.bench.report import Report
 from outrider.core.errors import printable
 
@@ -22,9 +23,10 @@ def report_text(report: Report, encoding: str) -> str:
         answer(report.decoding),
         _decoding_table(report.decoding),
         terminal_plot(report, encoding),
-        _rivals_table(report.decoding),
+        _rivals_table(report),
+        _profile_table(report.decoding),
+        _limits_table(report.decoding),
         _steps_table(report),
-        _reads_table(report.decoding),
         _notes(report),
     ]
     text = "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
@@ -100,44 +102,95 @@ def _decoding_table(results: Sequence[DecodingResult]) -> list[str]:
     return table(rows)
 
 
-def _rivals_table(results: Sequence[DecodingResult]) -> list[str]:
-    rows = [_rival_row(r, rival) for r in results for rival in (*r.fixed, *r.against)]
+def _rivals_table(report: Report) -> list[str]:
+    alone = report.concurrency == 1
+    rows = [_rival_row(r, each, alone) for r in report.decoding for each in (*r.fixed, *r.against)]
     heading = [
-        ["", "", "Its", "Speculative over it,", "Speculative over it,", "Same as"],
-        ["", "Contender", "tokens/s", "decoding", "whole request", "plain"],
+        ["", "", "Its", "Speculative over it:", "", "", "Same as"],
+        [
+            "",
+            "Contender",
+            "tokens/s",
+            "decoding",
+            "whole request",
+            "prefill" if alone else "total",
+            "plain",
+        ],
     ]
     return table(heading + rows) if rows else []
 
 
-def _rival_row(result: DecodingResult, rival: RivalResult) -> list[str]:
+def _rival_row(result: DecodingResult, rival: RivalResult, alone: bool) -> list[str]:
     return [
         result.workload,
         rival.name,
         f"{rival.tokens_per_second.median:.1f}" if rival.tokens_per_second else "-",
         _ratio(rival.decode_lead),
         _ratio(rival.whole_request_lead),
+        _ratio(rival.prefill_lead if alone else rival.total_lead),
         f"{rival.identical_replies}/{result.prompts}",
     ]
 
 
-def _steps_table(report: Report) -> list[str]:
-    rows = [[str(s.rows), f"{s.milliseconds:.1f}", _ratio(s.one_row_steps)] for s in report.steps]
-    return table([["Rows in a step", "Milliseconds", "One-row steps"], *rows])
+def _profile_table(results: Sequence[DecodingResult]) -> list[str]:
+    parts = [part.replace("_", " ").capitalize() for part in PARTS]
+    heading = [
+        ["", "", "Mean step", "", *[""] * len(parts), "Matmuls", "Matmuls"],
+        ["", "", "ms", "Rows", *parts, "GB/s", "G products/s"],
+    ]
+    rows = [[r.workload, name, *_profile_row(p)] for r in results for name, p in r.profiles.items()]
+    return table(heading + rows) if rows else []
 
 
-def _reads_table(results: Sequence[DecodingResult]) -> list[str]:
+def _profile_row(profile: StepProfile) -> list[str]:
+    whole = sum(profile.milliseconds.values())
+    return [
+        f"{whole:.1f}",
+        f"{profile.rows:.1f}",
+        *(f"{profile.milliseconds[part] / whole:.1%}" for part in PARTS),
+        f"{profile.gigabytes_per_second:.1f}",
+        f"{profile.gigaproducts_per_second:.0f}",
+    ]
+
+
+def _limits_table(results: Sequence[DecodingResult]) -> list[str]:
+    heading = [
+        ["", "Bare read of the", "Plain, share", "Int8 peak,"],
+        ["", "weights, GB/s", "of that rate", "G products/s"],
+    ]
     rows = [
-        [r.workload, f"{r.read_gigabytes_per_second:.1f}", f"{r.share_of_read_rate:.0%}"]
+        [
+            r.workload,
+            f"{r.read_gigabytes_per_second:.1f}",
+            f"{r.share_of_read_rate:.0%}",
+            f"{r.peak_gigaproducts_per_second:.0f}",
+        ]
         for r in results
     ]
-    return table([["", "Bare read of the weights, GB/s", "Plain, share of that rate"], *rows])
+    return table(heading + rows)
+
+
+def _steps_table(report: Report) -> list[str]:
+    rows = [[str(s.rows), f"{s.milliseconds:.1f}", _ratio(s.one_row_steps)] for s in report.steps]
+    if draft := report.draft_pass:
+        rows.append(["1, of the draft", f"{draft.milliseconds:.1f}", f"{draft.one_row_steps:.3f}"])
+    return table([["Rows in a step", "Milliseconds", "One-row steps"], *rows])
 
 
 def _notes(report: Report) -> list[str]:
     notes = [f"Lookup took {report.lookup_share:.2%} of the speculative runs' time."]
     if report.concurrency > 1:
+        totals = _rates_listed((r.workload, r.total_tokens_per_second) for r in report.decoding)
         notes.append(f"{report.concurrency} requests ran at once; rates are for each request.")
+        notes.append(f"In total, with speculation, they got {totals}.")
+    else:
+        rates = _rates_listed((r.workload, r.prefill_tokens_per_second) for r in report.decoding)
+        notes.append(f"Prompts were read at {rates}.")
     return [*notes, f"{report.processor}; each figure is a median (lowest to highest)."]
+
+
+def _rates_listed(rates: Iterable[tuple[str, Figure | None]]) -> str:
+    return _listed(f"{rate.median if rate else 0:.1f} tokens/s on {name}" for name, rate in rates)
 
 
 def _ratio(figure: Figure | None) -> str:

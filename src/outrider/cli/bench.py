@@ -84,6 +84,7 @@ def run_bench(arguments: argparse.Namespace) -> None:
     from outrider.bench.decoding import Lineup
     from outrider.bench.local import FixedLengthContender, LocalContender
     from outrider.bench.plot import svg_plot
+    from outrider.bench.profile import Instruments
     from outrider.bench.report import run_benchmark
     from outrider.bench.text import report_text
     from outrider.bench.workloads import built_in_workloads, read_workloads
@@ -113,9 +114,14 @@ def run_bench(arguments: argparse.Namespace) -> None:
         for server in servers:
             for chat in {not isinstance(case.content, str) for case in cases}:
                 server.try_out(chat)
-        speculative = LocalContender("speculative", service, params)
+        instruments, opted_out = (
+            Instruments(service),
+            dataclasses.replace(params, speculation="off"),
+        )
+        speculative = LocalContender("speculative", service, params, instruments)
         lineup = Lineup(
-            LocalContender("plain", service, dataclasses.replace(params, speculation="off")),
+            instruments.target,
+            LocalContender("plain", service, opted_out, instruments),
             speculative,
             [FixedLengthContender(speculative, n, length_file) for n in fixed_lengths],
             servers,

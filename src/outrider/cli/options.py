@@ -68,7 +68,8 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--instruction-set",
         metavar="NAME",
-        help="avx512-vnni, avx2 or portable (default: the fastest that runs here)",
+        help="avx512-vnni, avx-vnni, avx2, neon-dotprod or portable "
+        "(default: the fastest that runs here, apart from the untested avx-vnni)",
     )
     _add_planner_controls(parser)
 

@@ -1,6 +1,7 @@
 """The one step: schedule, plan, forward, accept. Plain decoding is a step with no drafts."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 
 from outrider.core.arrays import FloatArray
@@ -15,18 +16,19 @@ logger = logging.getLogger(__name__)
 
 
 class Engine:
-    """Not thread-safe: `EngineLoop` owns one."""
+    """Not thread-safe: `EngineLoop` owns one. An `observer` hears of each finished step."""
 
     def __init__(self, runner: Runner, speculator: Speculator, max_running: int) -> None:
         self.runner = runner
         self.speculator = speculator
         self.scheduler = Scheduler(runner.capacity.rows, max_running, speculator.release)
+        self.observer: Callable[[Step], None] | None = None
 
     def add(self, request: Request) -> None:
         self.scheduler.waiting.append(request)
 
     def step(self) -> None:
-        rows = self.scheduler.schedule()
+        rows, observer = self.scheduler.schedule(), self.observer
         if not rows:
             return
         bids = {request: _bid(request, count) for request, count in rows.items()}
@@ -39,6 +41,8 @@ class Engine:
                 self._accept(request, own, step, bid)
             else:
                 self.speculator.settle(step, bid, [])
+        if observer:
+            observer(step)
 
     def _accept(self, request: Request, logits: FloatArray, step: Step, bid: Bid) -> None:
         try:

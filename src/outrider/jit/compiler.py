@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable, Mapping
 
+import xxhash
 from llvmlite import binding, ir
 
 from outrider.jit.builtin import as_builtin, declare_c_api, emit_entry
@@ -39,6 +40,7 @@ class Library:
     def __init__(self, kernels: Mapping[str, Kernel], isa: InstructionSet, code: bytes) -> None:
         self.isa = isa
         self.kernels = kernels
+        self.digest = xxhash.xxh3_64_hexdigest(code)
         machine = _target_machine(isa)
         declare_c_api()
         self._linker = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
@@ -70,6 +72,7 @@ def _entry_symbol(name: str) -> str:
 def _target_machine(isa: InstructionSet) -> binding.TargetMachine:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
+    binding.initialize_native_asmparser()
     target = binding.Target.from_triple(binding.get_process_triple())
     return target.create_target_machine(
         features=",".join(f"+{feature}" for feature in isa.features),

@@ -7,15 +7,20 @@ A stored code is its weight plus `zero_point`. The caller's `correction`, which 
 
 from dataclasses import dataclass
 
-from outrider.jit.emitter import I8, I16, I32
-from outrider.jit.values import Value, constant, intrinsic, vector_type
+from outrider.jit.emitter import I16, I32
+from outrider.jit.values import Value, constant, intrinsic, opaque, vector_type
 
 
 @dataclass(frozen=True)
 class DotProduct:
-    """Plain vector arithmetic on signed codes, which any processor can run."""
+    """Plain vector arithmetic on signed codes, which any processor can run.
+
+    Attributes:
+        bounds_pairs: It is exact only if each even activation and the next sum to within ±128.
+    """
 
     zero_point: int
+    bounds_pairs: bool = False
 
     def start(self, correction: Value) -> Value:
         return correction
@@ -34,28 +39,36 @@ class VnniDot(DotProduct):
     """One instruction, for unsigned codes."""
 
     def add(self, total: Value, codes: Value, activations: Value) -> Value:
-        return intrinsic("llvm.x86.avx512.vpdpbusd.512", total.raw.type, total, codes, activations)
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}"  # AVX-VNNI goes by this name too
+        return intrinsic(name, total.raw.type, total, codes, activations)
+
+
+class NeonDot(DotProduct):
+    """One instruction, for signed codes."""
+
+    def add(self, total: Value, codes: Value, activations: Value) -> Value:
+        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+        return intrinsic(name, total.raw.type, total, codes, activations)
 
 
 class Avx2ByteDot(DotProduct):
-    """Signed codes. Unsigned ones would saturate, so their signs move to the activations."""
-
-    def start(self, correction: Value) -> Value:
-        return constant(0, I32, 8)
+    """Unsigned bytes. The sum of two products saturates at 2**15, which 255 * 128 stays below."""
 
     def add(self, total: Value, codes: Value, activations: Value) -> Value:
-        signed = intrinsic("llvm.x86.avx2.psign.b", vector_type(I8, 32), activations, codes)
-        return total + _widen_pairs(_multiply_pairs(abs(codes), signed))
+        return _in_order(total + _widen_pairs(_multiply_pairs(codes, activations)))
 
 
-class Avx2NibbleDot(DotProduct):
-    """Codes below 16. A whole block of their products fits 16-bit lanes, and widens once."""
+class Avx2NarrowDot(DotProduct):
+    """A whole block's products fit 16-bit lanes, and widen once.
+
+    A lane adds eight pairs: at most 8 * 15 * 254, or with bounded pairs 8 * 31 * 128.
+    """
 
     def start(self, correction: Value) -> Value:
         return constant(0, I16, 16)
 
     def add(self, total: Value, codes: Value, activations: Value) -> Value:
-        return total + _multiply_pairs(codes, activations)
+        return _in_order(total + _multiply_pairs(codes, activations))
 
     def finish(self, total: Value, correction: Value) -> Value:
         return _widen_pairs(total) + correction
@@ -67,3 +80,8 @@ def _multiply_pairs(unsigned: Value, signed: Value) -> Value:
 
 def _widen_pairs(pairs: Value) -> Value:
     return intrinsic("llvm.x86.avx2.pmadd.wd", vector_type(I32, 8), pairs, constant(1, I16, 16))
+
+
+def _in_order(total: Value) -> Value:
+    """Left to itself, LLVM regroups an unrolled sum and runs out of registers."""
+    return opaque(total, register_class="x")

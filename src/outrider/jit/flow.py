@@ -5,6 +5,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -29,6 +31,22 @@ class Variable:
     @value.setter
     def value(self, new: Operand) -> None:
         builder().store(as_value(new).raw, self._slot)
+
+
+class InMemory(Variable):
+    """A variable that lives at an address, which leaves the registers to others."""
+
+    def __init__(self, place: Pointer, initial: Value) -> None:
+        self._place, self._lanes = place, initial.lanes
+        place.store(initial)
+
+    @property
+    def value(self) -> Value:
+        return self._place.load(self._lanes)
+
+    @value.setter
+    def value(self, new: Operand) -> None:
+        self._place.store(as_value(new))
 
 
 @contextmanager
@@ -72,21 +90,30 @@ def specialized(count: Value, most: int) -> Iterator[int]:
             yield known
 
 
-def out_of_line(body: Callable[..., None], *arguments: Value | Pointer) -> None:
-    """Emit `body(*arguments)` as a function of its own, where it has all the registers."""
-    module = builder().module
-    signature = ir.FunctionType(VOID, [argument.raw.type for argument in arguments])
+def out_of_line(body: Callable[..., None], *arguments: object) -> None:
+    """Emit `body(*arguments)` as a function of its own, where it has all the registers.
+
+    The generated values among the arguments, and inside dataclasses, become its parameters.
+    """
+    module, passed = builder().module, list[ir.Value]()
+    for argument in arguments:
+        _rebound(argument, passed.append)
+    signature = ir.FunctionType(VOID, [raw.type for raw in passed])
     function = ir.Function(module, signature, module.get_unique_name(builder().function.name))
     function.linkage = "internal"
     function.attributes.add("noinline")
+    parameters = iter(function.args)
     with writing(function):
-        body(
-            *(
-                Pointer(raw, argument.element) if isinstance(argument, Pointer) else Value(raw)
-                for argument, raw in zip(arguments, function.args, strict=True)
-            )
-        )
-    builder().call(function, [argument.raw for argument in arguments])
+        body(*[_rebound(argument, lambda _: next(parameters)) for argument in arguments])
+    builder().call(function, passed)
+
+
+def _rebound(thing: Any, bind: Callable[[ir.Value], ir.Value]) -> Any:
+    if isinstance(thing, ir.Value):
+        return bind(thing)
+    if not is_dataclass(thing) or isinstance(thing, type):
+        return thing
+    return replace(thing, **{f.name: _rebound(getattr(thing, f.name), bind) for f in fields(thing)})
 
 
 def call_address(address: Value, *arguments: Value | Pointer) -> None:

@@ -1,18 +1,43 @@
 """Everything that differs between processors, one object for each kind."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from numba.core import config as numba_config
 from numba.core.codegen import get_host_cpu_features
 
 from outrider.core.errors import ConfigError
-from outrider.jit.dot_products import Avx2ByteDot, Avx2NibbleDot, DotProduct, VnniDot
+from outrider.jit.dot_products import Avx2ByteDot, Avx2NarrowDot, DotProduct, NeonDot, VnniDot
 from outrider.jit.emitter import F16, F32, I16, I32, VOID
-from outrider.jit.values import Value, intrinsic, select
+from outrider.jit.values import Value, constant, intrinsic, select
 
 # A half's bits, moved 13 places up, read as a float that is this many times too small.
 _HALF_BIAS = 2.0**112
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tile:
+    """The piece of a matrix product that is computed in one sweep of the weights.
+
+    Attributes:
+        rows: The most rows that share the sweep.
+        prefetch_bytes: How far it reads ahead. Less starves tall tiles, and more slows one row.
+        unrolled: A block is straight code. Its sums take the registers, and totals wait in memory.
+        skewed: Each of eight lanes starts at another input, which spares a broadcast.
+    """
+
+    rows: int
+    prefetch_bytes: int = 8192
+    unrolled: bool = False
+    skewed: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep:
+    """The most queries that share a sweep of keys or values, and the registers for their sums."""
+
+    queries: int
+    accumulators: int
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -22,17 +47,17 @@ class InstructionSet:
     Attributes:
         features: What LLVM may use. Code is compiled for exactly these, whatever the host has.
         lanes: 32-bit lanes in a vector.
-        tile_rows: The most rows that a matrix tile multiplies in one sweep of the weights.
-        attention_rows: The most queries that share one sweep of the keys and values.
         dots: The dot product for weight codes of each width in bits.
+        proven: It has been run and tested. Any other set is used only when it is asked for.
     """
 
     name: str
     features: tuple[str, ...]
     lanes: int
-    tile_rows: int
-    attention_rows: int
+    tile: Tile
+    sweep: Sweep
     dots: Mapping[int, DotProduct]
+    proven: bool = True
 
     def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
         return a * b + c
@@ -58,7 +83,7 @@ class InstructionSet:
         """Tell the core that this thread is only waiting."""
 
 
-class _ModernX86(InstructionSet):
+class _WithFmaAndHalves(InstructionSet):
     def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
         a, b = a.spread(c.lanes), b.spread(c.lanes)
         return intrinsic(f"llvm.fma.{c.suffix}", c.raw.type, a, b, c)
@@ -69,35 +94,60 @@ class _ModernX86(InstructionSet):
     def to_half(self, x: Value) -> Value:
         return x.to(F16).view(I16)
 
+
+class _ModernX86(_WithFmaAndHalves):
     def pause(self) -> None:
         intrinsic("llvm.x86.sse2.pause", VOID)
+
+
+class _Arm(_WithFmaAndHalves):
+    def pause(self) -> None:
+        intrinsic("llvm.aarch64.isb", VOID, constant(15, I32))  # `yield` does not wait at all
+
+
+_VNNI_DOTS = {8: VnniDot(zero_point=128), 5: VnniDot(zero_point=16), 4: VnniDot(zero_point=8)}
 
 
 AVX2 = _ModernX86(
     name="avx2",
     features=("avx2", "fma", "f16c"),
     lanes=8,
-    tile_rows=8,
-    attention_rows=3,
-    dots={8: Avx2ByteDot(zero_point=0), 4: Avx2NibbleDot(zero_point=8)},
+    tile=Tile(rows=8, prefetch_bytes=2048, unrolled=True, skewed=True),
+    sweep=Sweep(queries=6, accumulators=12),
+    dots={
+        8: Avx2ByteDot(zero_point=128, bounds_pairs=True),
+        5: Avx2NarrowDot(zero_point=16, bounds_pairs=True),
+        4: Avx2NarrowDot(zero_point=8),
+    },
 )
 AVX512_VNNI = _ModernX86(
     name="avx512-vnni",
     features=(*AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"),
     lanes=16,
-    tile_rows=16,
-    attention_rows=4,
-    dots={8: VnniDot(zero_point=128), 4: VnniDot(zero_point=8)},
+    tile=Tile(rows=16),
+    sweep=Sweep(queries=6, accumulators=24),
+    dots=_VNNI_DOTS,
+)
+AVX_VNNI = replace(
+    AVX2, name="avx-vnni", features=(*AVX2.features, "avxvnni"), dots=_VNNI_DOTS, proven=False
+)
+NEON = _Arm(
+    name="neon-dotprod",
+    features=("neon", "dotprod"),
+    lanes=4,
+    tile=Tile(rows=8, prefetch_bytes=2048),
+    sweep=Sweep(queries=6, accumulators=24),
+    dots={8: NeonDot(zero_point=0), 5: NeonDot(zero_point=16), 4: NeonDot(zero_point=8)},
 )
 PORTABLE = InstructionSet(
     name="portable",
     features=(),
     lanes=4,
-    tile_rows=4,
-    attention_rows=2,
-    dots={8: DotProduct(zero_point=0), 4: DotProduct(zero_point=8)},
+    tile=Tile(rows=4),
+    sweep=Sweep(queries=2, accumulators=8),
+    dots={8: DotProduct(zero_point=0), 5: DotProduct(zero_point=16), 4: DotProduct(zero_point=8)},
 )
-FASTEST_FIRST = {isa.name: isa for isa in (AVX512_VNNI, AVX2, PORTABLE)}
+FASTEST_FIRST = {isa.name: isa for isa in (AVX512_VNNI, AVX_VNNI, AVX2, NEON, PORTABLE)}
 
 
 def runnable() -> list[InstructionSet]:
@@ -112,10 +162,10 @@ def runnable() -> list[InstructionSet]:
 
 
 def choose(name: str | None) -> InstructionSet:
-    """The named set, or else the fastest that runs here."""
+    """The named set, or else the fastest proven one that runs here."""
     choices = runnable()
     for isa in choices:
-        if name in (None, isa.name):
+        if name == isa.name or (name is None and isa.proven):
             return isa
     problem = "does not run on this processor" if name in FASTEST_FIRST else "is unknown"
     names = ", ".join(isa.name for isa in choices)

@@ -9,6 +9,8 @@ from llvmlite import ir
 from outrider.jit.emitter import ADDRESS, I32, I64, VOID, builder, call_intrinsic
 from outrider.jit.values import Value, as_value, bits_of, constant, lane_numbers, vector_type
 
+CACHE_LINE = 64
+
 
 @dataclass(frozen=True, eq=False)
 class Pointer:

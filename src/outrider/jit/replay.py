@@ -5,30 +5,39 @@ counter, and the call is over when its items are done, whoever did them. A worke
 or has lost its core therefore holds nobody up, unless it has claimed something.
 """
 
+import platform
 from enum import IntEnum
 
-from outrider.jit.emitter import I64
+from outrider.jit.emitter import I8, I64
 from outrider.jit.flow import Variable, call_address, loop, repeat_while, when
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.kernel import Int, Ints, Task
-from outrider.jit.memory import Pointer
-from outrider.jit.values import Value, maximum, minimum
+from outrider.jit.memory import CACHE_LINE, Pointer
+from outrider.jit.values import Value, intrinsic, maximum, minimum, select
 
-CALL_WORDS = 24
+CALL_WORDS = 32
 BOARD_WORDS = 64
 _SPINS_BEFORE_YIELDING = 256
 # A few milliseconds: longer than Python takes between two passes, too short to matter when idle.
 _SPINS_BEFORE_PARKING = 100_000
+_READ_AHEAD_BYTES, _READ_AHEAD_STEP = 128 << 10, 1024
 
 
 class Call(IntEnum):
-    """The words of a table's row. The call has `*COUNTER * ITEMS_PER_COUNT` items."""
+    """The words of a table's row. The call has `*COUNTER * ITEMS_PER_COUNT` items.
+
+    `TICKS` adds up the time that it has taken in all replays, in a unit of the processor's own.
+    `NEXT_STREAM` is the address of the next long run of memory that a later call will read.
+    """
 
     FUNCTION = 0
     COUNTER = 1
     ITEMS_PER_COUNT = 2
     GRAIN = 3
-    ARGUMENTS = 4
+    TICKS = 4
+    NEXT_STREAM = 5
+    NEXT_STREAM_BYTES = 6
+    ARGUMENTS = 7
 
 
 class Board(IntEnum):
@@ -42,24 +51,32 @@ class Board(IntEnum):
     REPLAYING = 32
     THREADS = 33
     YIELD_FUNCTION = 34
+    NEXT_STREAM = 48
+    NEXT_STREAM_BYTES = 49
 
 
 def lead(isa: InstructionSet, task: Task, *, board: Ints, table: Ints, calls: Int) -> None:
     (board + Board.REPLAYING).store_release(1)
+    started = Variable(_ticks())
     for index in loop(calls):
         call = table + index * CALL_WORDS
         items = Pointer.at(call[Call.COUNTER], I64)[0] * call[Call.ITEMS_PER_COUNT]
+        (board + Board.NEXT_STREAM_BYTES).store_release(call[Call.NEXT_STREAM_BYTES])
+        (board + Board.NEXT_STREAM).store_release(call[Call.NEXT_STREAM])
         worth_sharing = (items > call[Call.GRAIN]) & (board[Board.THREADS] > 1)
         with when(worth_sharing):
             _share(isa, board, call, items, task.thread)
         with when(worth_sharing.equals(0) & (items > 0)):
             _run(call, items * 0, items, task.thread)
+        now = _ticks()
+        call[Call.TICKS] += now - started.value
+        started.value = now
     (board + Board.REPLAYING).store_release(0)
 
 
 def follow(isa: InstructionSet, task: Task, *, board: Ints) -> None:
     """Help with whatever is posted, and return once nothing has been for a while."""
-    spins = Variable(0)
+    spins, stream, fetched = Variable(0), Variable(0), Variable(0)
     replaying = board + Board.REPLAYING
     with repeat_while(
         lambda: (spins.value < _SPINS_BEFORE_PARKING) | (replaying.load_acquire() > 0)
@@ -67,7 +84,28 @@ def follow(isa: InstructionSet, task: Task, *, board: Ints) -> None:
         with when((board + Board.UNCLAIMED).load_acquire() > 0):
             _work_off(board, task.thread)
             spins.value = 0
+        _read_ahead(board, task.thread, stream, fetched)
         _wait(isa, board, spins)
+
+
+def read_ticks(task: Task, *, out: Ints) -> None:
+    out[0] = _ticks()
+
+
+def _read_ahead(board: Pointer, thread: Value, stream: Variable, fetched: Variable) -> None:
+    """Memory would stand idle during small ops, so fetch what this thread will likely claim next.
+
+    The address and the size may belong to different calls, which only wastes a prefetch.
+    """
+    upcoming = (board + Board.NEXT_STREAM).load_acquire()
+    fetched.value = select(upcoming.equals(stream.value), fetched.value, 0)
+    stream.value = upcoming
+    share = (board + Board.NEXT_STREAM_BYTES).load_acquire() // (2 * board[Board.THREADS])
+    with when(fetched.value < minimum(2 * share, _READ_AHEAD_BYTES)):
+        first = Pointer.at(upcoming, I8) + thread * share + fetched.value
+        for line in range(0, _READ_AHEAD_STEP, CACHE_LINE):
+            (first + line).prefetch()
+        fetched.value += _READ_AHEAD_STEP
 
 
 def _share(isa: InstructionSet, board: Pointer, call: Pointer, items: Value, thread: Value) -> None:
@@ -107,3 +145,9 @@ def _wait(isa: InstructionSet, board: Pointer, spins: Variable) -> None:
     # With more threads than cores, the thread that we wait for may need this very core.
     with when((spins.value % _SPINS_BEFORE_YIELDING).equals(0)):
         call_address(board[Board.YIELD_FUNCTION])
+
+
+def _ticks() -> Value:
+    """On ARM only the kernel may count cycles, and on x86 LLVM knows no steady counter."""
+    x86 = platform.machine().lower() in ("x86_64", "amd64")
+    return intrinsic("llvm.readcyclecounter" if x86 else "llvm.readsteadycounter", I64)

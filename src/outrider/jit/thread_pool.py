@@ -3,6 +3,7 @@
 import ctypes
 import sys
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,13 +11,13 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.core.arrays import reserve
+from outrider.core.arrays import ByteArray, reserve
 from outrider.core.errors import ConfigError, starting_threads
 from outrider.jit import replay
 from outrider.jit.compiler import Library
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.kernel import Argument, Kernel
-from outrider.jit.replay import BOARD_WORDS, CALL_WORDS, Board
+from outrider.jit.replay import BOARD_WORDS, CALL_WORDS, Board, Call
 
 Counter = NDArray[np.int64]
 
@@ -28,6 +29,7 @@ def pool_kernels(isa: InstructionSet) -> dict[str, Kernel]:
     return {
         "lead": Kernel(partial(replay.lead, isa)),
         "follow": Kernel(partial(replay.follow, isa)),
+        "read_ticks": Kernel(replay.read_ticks),
     }
 
 
@@ -36,11 +38,13 @@ class Work:
     """How a call splits: `counter[0] * per_count` items, claimed at least `grain` at a time.
 
     The counter is read at each replay, so one table serves batches of every size.
+    If the items read a `stream` of memory in order, idle threads fetch some of it beforehand.
     """
 
     counter: Counter
     per_count: int = 1
     grain: int = 1
+    stream: ByteArray | None = None
 
 
 @dataclass(frozen=True)
@@ -55,13 +59,21 @@ class Table:
 
     def __init__(self, library: Library, calls: Sequence[KernelCall]) -> None:
         self._calls = calls  # keeps alive the arrays whose addresses the words hold
+        self.kernels = [call.kernel for call in calls]
         self.words = np.zeros((len(calls), CALL_WORDS), np.int64)
-        for row, call in zip(self.words, calls, strict=True):
+        next_stream = [0, 0]
+        for row, call in zip(self.words[::-1], reversed(calls), strict=True):
             work = call.work
             words = [library.addresses[call.kernel], work.counter.ctypes.data]
-            words += [work.per_count, max(work.grain, 1)]
+            words += [work.per_count, max(work.grain, 1), 0, *next_stream]
             words += library.kernels[call.kernel].encode(call.arguments)
             row[: len(words)] = words
+            if work.stream is not None:
+                next_stream = [work.stream.ctypes.data, work.stream.size]
+
+    def ticks(self) -> NDArray[np.int64]:
+        """Each call's time in all replays so far: see `ThreadPool.seconds_per_tick`."""
+        return self.words[:, Call.TICKS].copy()
 
 
 class ThreadPool:
@@ -93,6 +105,20 @@ class ThreadPool:
             for alarm in self._alarms:
                 alarm.set()
             self.library.call("lead", board=self._board, table=table.words, calls=len(table.words))
+
+    def seconds_per_tick(self) -> float:
+        """Measured, in a few hundredths of a second. It is 0 where there is no counter."""
+
+        def both_clocks() -> tuple[float, float, int]:
+            """How long the reading took comes first, so that the least disturbed is the least."""
+            ticks, before = np.zeros(1, np.int64), time.perf_counter()
+            self.library.call("read_ticks", out=ticks)
+            return time.perf_counter() - before, before, int(ticks[0])
+
+        _, start, first = min(both_clocks() for _ in range(9))
+        time.sleep(0.03)
+        _, stop, last = min(both_clocks() for _ in range(9))
+        return (stop - start) / (last - first) if last > first else 0.0
 
     def close(self) -> None:
         self._closed = True

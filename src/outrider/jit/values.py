@@ -171,6 +171,12 @@ def intrinsic(name: str, result: ir.Type, *arguments: Value) -> Value:
     return Value(call_intrinsic(name, result, [argument.raw for argument in arguments]))
 
 
+def opaque(x: Value, register_class: str) -> Value:
+    """`x`, in a register, at this point of the code. No instruction is emitted."""
+    signature = ir.FunctionType(x.raw.type, [x.raw.type])
+    return Value(builder().asm(signature, "", f"={register_class},0", [x.raw], side_effect=True))
+
+
 def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
     first, second = _alike(if_true, if_false)
     lanes = max(first.lanes, condition.lanes)

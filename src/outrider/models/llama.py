@@ -77,8 +77,10 @@ class Llama:
         x = ops.embed(embedding)
         for layer in range(self.config.num_hidden_layers):
             x = self._attention(ops, x, layer)
+            if layer == self.config.num_hidden_layers - 1:
+                x = ops.output_rows(x)  # the others have left their keys and values, and are done
             x = self._feed_forward(ops, x, layer)
-        return ops.linear(self._norm(ops, ops.output_rows(x), "model.norm"), head)
+        return ops.linear(self._norm(ops, x, "model.norm"), head)
 
     def _attention(self, ops: Ops[Tensor], x: Tensor, layer: int) -> Tensor:
         config, prefix = self.config, f"model.layers.{layer}"

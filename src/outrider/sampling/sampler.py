@@ -2,6 +2,7 @@
 
 import math
 import secrets
+import time
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -16,6 +17,8 @@ from outrider.sampling.penalties import Penalties
 
 
 class Sampler:
+    """`seconds` is the time that it has spent on samples and guesses."""
+
     def __init__(
         self,
         params: SamplingParams,
@@ -28,6 +31,7 @@ class Sampler:
         self._vocab_size = vocab_size
         self.temperature = params.temperature
         self.end_tokens = frozenset(end_tokens)
+        self.seconds = 0.0
         self._draw = draw
         self._seed = secrets.randbits(63) if params.seed is None else int(params.seed)
         self._committed = 0
@@ -38,12 +42,14 @@ class Sampler:
 
     def sample(self, logits: FloatArray) -> int:
         """Choose the next token from the target's logits, and commit to it."""
+        started = time.perf_counter()
         if not (math.isfinite(logits.max()) and math.isfinite(logits.min())):
             raise EngineError("the model produced logits that are not finite")
         token = self._choose(self._adjusted(logits, ()), self._committed)
         self._committed += 1
         if self._penalties:
             self._penalties.count(token)
+        self.seconds += time.perf_counter() - started
         return token
 
     def guess(self, logits: FloatArray, earlier_guesses: Sequence[int]) -> tuple[int, float]:
@@ -51,12 +57,15 @@ class Sampler:
 
         It meets the noise that the target will meet, and changes nothing.
         """
+        started = time.perf_counter()
         if missing := max(0, self._vocab_size - len(logits)):
             logits = np.pad(logits, (0, missing), constant_values=-np.inf)
         logits = self._adjusted(logits[: self._vocab_size], earlier_guesses)
         token = self._choose(logits, self._committed + len(earlier_guesses))
         weights = relative_weights(logits, self._params.temperature or 1)
-        return token, float(weights[token] / weights.sum())
+        probability = float(weights[token] / weights.sum())
+        self.seconds += time.perf_counter() - started
+        return token, probability
 
     def _adjusted(self, logits: FloatArray, guesses: Sequence[int]) -> FloatArray:
         too_early_to_end = self._committed + len(guesses) < self._params.min_tokens

@@ -9,6 +9,7 @@ from outrider.core.batch import PAGE_TOKENS
 from outrider.core.config import Config
 from outrider.core.errors import ConfigError
 from outrider.core.machine import processor_name
+from outrider.jit.thread_pool import ThreadPool
 from outrider.runner.runner import Runner
 from outrider.speculation.drafters.custom import CustomDrafter
 from outrider.speculation.drafters.interface import Drafter
@@ -52,8 +53,8 @@ def require_distinct_names(names: Sequence[str]) -> None:
             raise ConfigError(f"two drafters are called {name!r}; give one another `name`")
 
 
-def timed_costs(plan: ModelPlan, runner: Runner, threads: int) -> LearnedCosts:
-    setup = f"{plan.fingerprint()} {processor_name()} {threads}"
+def timed_costs(plan: ModelPlan, runner: Runner, pool: ThreadPool) -> LearnedCosts:
+    setup = f"{plan.fingerprint()} {pool.library.digest} {processor_name()} {pool.threads}"
     seed = seed_costs(runner, plan.checkpoint.name, setup)
     # Keys and values come from memory about as fast as the weights do.
     seconds_per_byte = seed[1] / plan.weights.streamed_size

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.metadata import version
+from typing import NamedTuple
 
 from outrider.backends.cpu.backend import CpuBackend, ModelPlan, plan_model
 from outrider.backends.cpu.library import load_library
@@ -50,6 +51,12 @@ _PYTHON_BYTES_PER_TOKEN = 40 + lookup.BYTES_PER_TOKEN
 _AUTO = "auto"
 
 
+class LoadedDraft(NamedTuple):
+    name: str
+    program: CpuProgram
+    runner: Runner
+
+
 @dataclass(frozen=True, kw_only=True)
 class LoadedModel:
     config: Config
@@ -60,6 +67,7 @@ class LoadedModel:
     tokenizer: Tokenizer
     chat_template: ChatTemplate | None
     speculation: Speculation
+    draft: LoadedDraft | None
     draft_note: str | None
     close: Callable[[], None]
 
@@ -94,17 +102,17 @@ def load(config: Config) -> LoadedModel:
         require_distinct_names([drafter.name for drafter in drafters] + draft_names)
         backend = CpuBackend(load_library(isa), config.threads or usable_cores())
         cleanup.callback(backend.close)
-        threads, drafter_costs = backend.pool.threads, {}
+        pool, drafter_costs, small = backend.pool, {}, None
         program, runner = _start(backend, target, memory, config.max_step_rows)
         if draft:
-            _, draft_runner = _start(backend, draft, memory, _DRAFT_PASS_ROWS)
-            drafters.append(ModelDrafter(draft.plan.checkpoint.name, draft_runner, config.lookup))
-            drafter_costs[drafters[-1].name] = timed_costs(draft.plan, draft_runner, threads)
+            small = LoadedDraft(draft_names[0], *_start(backend, draft, memory, _DRAFT_PASS_ROWS))
+            drafters.append(ModelDrafter(small.name, small.runner, config.lookup))
+            drafter_costs[small.name] = timed_costs(draft.plan, small.runner, pool)
         # With nothing to plan, any costs will do, and nothing need be timed.
         table = read_step_costs(controls.step_costs) if most else {1: 1.0, 2: 2.0}
         speculation = Speculation(
             drafters=drafters,
-            target_costs=Costs(table) if table else timed_costs(target.plan, runner, threads),
+            target_costs=Costs(table) if table else timed_costs(target.plan, runner, pool),
             drafter_costs=drafter_costs,
             max_draft_tokens=most,
             fixed=config.speculation == "fixed",
@@ -121,6 +129,7 @@ def load(config: Config) -> LoadedModel:
             tokenizer=target.tokenizer,
             chat_template=chat_template,
             speculation=speculation,
+            draft=small,
             draft_note=draft_note,
             close=cleanup.pop_all().close,
         )
@@ -147,18 +156,20 @@ def _choose_draft(
 
 
 def _open_draft(name: str, target: _Opened, config: Config, isa: InstructionSet) -> _Opened:
-    draft = _open(name, config, isa)
+    # A model that drafts for itself keeps its types, and so shares its weights.
+    draft = _open(name, config, isa, drafting=name != config.model)
     require_same_vocabulary(target.tokenizer, draft.tokenizer, draft.plan.checkpoint.name)
     return draft
 
 
-def _open(name: str, config: Config, isa: InstructionSet) -> _Opened:
+def _open(name: str, config: Config, isa: InstructionSet, drafting: bool = False) -> _Opened:
     checkpoint = open_checkpoint(name, parse_config)
-    plan = plan_model(isa, build_architecture(checkpoint), checkpoint, config.quantization)
+    architecture = build_architecture(checkpoint)
+    plan = plan_model(isa, architecture, checkpoint, config.quantization, drafting)
     stored_types = {tensor.type for tensor in checkpoint.tensors.values() if len(tensor.shape) > 1}
     running = plan.weights.type_names
     unheeded = config.quantization not in (None, "none", running.partition("+")[0])
-    if unheeded and not stored_types.issubset(FLOAT_TYPES):
+    if unheeded and not (drafting or stored_types.issubset(FLOAT_TYPES)):
         logger.warning("%s is already quantized, and runs as %s", name, running)
     if checkpoint.gguf_metadata:
         tokenizer = load_gguf_tokenizer(name, checkpoint.gguf_metadata)

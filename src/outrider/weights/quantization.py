@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 import numpy as np
+from gguf import GGML_QUANT_SIZES, quants
 from gguf import GGMLQuantizationType as Type
-from gguf import quants
 
 from outrider.core.arrays import ByteArray, FloatArray
 from outrider.core.config import Quantization
@@ -21,11 +21,17 @@ def running_type(stored: Type, quantization: Quantization | None, is_output_head
         if quantization == "q4_0" and not is_output_head:
             return Type.Q4_0
         return Type.Q8_0 if quantization in ("q4_0", "q8_0") else stored
-    if stored in (Type.Q4_0, Type.Q8_0):
+    if stored in (Type.Q4_0, Type.Q5_0, Type.Q8_0):
         return stored
     if quantization == "none":
         return Type.F32
     return Type.Q4_0 if stored.name.startswith(_COARSER_THAN_Q4_0) else Type.Q8_0
+
+
+def drafting_type(stored: Type) -> Type:
+    """A draft only guesses. Five bits save a third of its time, and four lose too many guesses."""
+    coarse = stored == Type.Q4_0 or stored.name.startswith(_COARSER_THAN_Q4_0)
+    return Type.Q4_0 if coarse else Type.Q5_0
 
 
 def common_type(types: Collection[Type]) -> Type:
@@ -54,14 +60,16 @@ def convert(rows: ByteArray, stored: Type, running: Type) -> ByteArray:
     """Rows of whole blocks in another type. NaN and infinity survive, in the blocks' scales."""
     if stored == running:
         return rows
-    if (stored, running) == (Type.Q4_0, Type.Q8_0):
-        return _widen_nibbles(rows)
+    if stored in (Type.Q4_0, Type.Q5_0) and running == Type.Q8_0:
+        return _widen_codes(rows, stored)
     with np.errstate(all="ignore"):
         return quants.quantize(decode(rows, stored), running).view(np.uint8)
 
 
-def _widen_nibbles(rows: ByteArray) -> ByteArray:
-    blocks = rows.reshape(-1, 2 + BLOCK // 2)
-    scales, nibbles = blocks[:, :2], blocks[:, 2:]
-    widened = np.hstack([scales, (nibbles & 15) - 8, (nibbles >> 4) - 8])
-    return widened.reshape(len(rows), -1)
+def _widen_codes(rows: ByteArray, stored: Type) -> ByteArray:
+    """The same scales and the same whole numbers, as Q8_0."""
+    blocks = rows.reshape(-1, GGML_QUANT_SIZES[stored][1])
+    unscaled = blocks.copy()
+    unscaled[:, :2] = np.ones(1, np.float16).view(np.uint8)
+    codes = decode(unscaled, stored).astype(np.int8).view(np.uint8)
+    return np.hstack([blocks[:, :2], codes]).reshape(len(rows), -1)

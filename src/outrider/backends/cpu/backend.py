@@ -28,12 +28,11 @@ class ModelPlan:
     checkpoint: Checkpoint
     weights: WeightPlan
     page_bytes: int
-    full_precision: bool
 
     def fingerprint(self) -> str:
         """Names all that decides the logits, apart from the release."""
         model = f"{self.checkpoint.content_digest} {sorted(self.checkpoint.config.items())}"
-        kv = kv_format(self.weights.isa, self.full_precision).name
+        kv = kv_format(self.weights.isa, self.weights.full_precision).name
         parts = "cpu", self.weights.isa.name, self.weights.type_names, kv
         return "-".join([*parts, xxhash.xxh32_hexdigest(ascii(model).encode())])
 
@@ -43,12 +42,13 @@ def plan_model(
     architecture: Architecture,
     checkpoint: Checkpoint,
     quantization: Quantization | None,
+    drafting: bool,
 ) -> ModelPlan:
     quantization = quantization or checkpoint.default_quantization
-    inventory, full_precision = Inventory(architecture), quantization == "none"
-    weights = WeightPlan(isa, inventory, checkpoint.tensors, quantization)
-    page = page_bytes(kv_format(isa, full_precision), inventory.attention)
-    return ModelPlan(architecture, checkpoint, weights, page, full_precision)
+    inventory = Inventory(architecture)
+    weights = WeightPlan(isa, inventory, checkpoint.tensors, quantization, drafting)
+    page = page_bytes(kv_format(isa, weights.full_precision), inventory.attention)
+    return ModelPlan(architecture, checkpoint, weights, page)
 
 
 class CpuBackend:
@@ -57,9 +57,7 @@ class CpuBackend:
 
     def load(self, plan: ModelPlan, capacity: Capacity) -> CpuProgram:
         packed = load_packed(plan.weights, plan.checkpoint, self.pool.threads)
-        return CpuProgram(
-            self.pool, plan.architecture, plan.weights, packed, capacity, plan.full_precision
-        )
+        return CpuProgram(self.pool, plan.architecture, plan.weights, packed, capacity)
 
     def draw(self, logits: FloatArray, temperature: float, floor: float, key: int) -> int:
         library = self.pool.library

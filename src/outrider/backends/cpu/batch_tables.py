@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from outrider.backends.cpu.kernels.attention import ROW_WORDS, SPAN_WORDS
+from outrider.backends.cpu.kernels.attention import SPAN_ROWS, SPAN_WORDS
+from outrider.backends.cpu.kernels.kv_cache import ROW_WORDS
 from outrider.core.arrays import ceil_div
 from outrider.core.backend import Capacity
 from outrider.core.batch import PAGE_TOKENS, Batch, Segment
 
 
 class BatchTables:
-    def __init__(self, capacity: Capacity, vocab_size: int, span_height: int) -> None:
+    def __init__(self, capacity: Capacity, vocab_size: int) -> None:
         self._capacity = capacity
         self._vocab_size = vocab_size
-        self._span_height = span_height
         self.rows, self.spans, self.outputs = np.zeros((3, 1), np.int64)
         self.tokens, self.output_rows = np.zeros((2, capacity.rows), np.int64)
         self.row_table = np.zeros(capacity.rows * ROW_WORDS, np.int64)
@@ -29,8 +29,8 @@ class BatchTables:
             first, stop = len(tokens), len(tokens) + len(segment.tokens)
             for position in range(segment.start, segment.start + len(segment.tokens)):
                 row_words += position, len(pages)
-            for row in range(first, stop, self._span_height):
-                span_words += row, min(self._span_height, stop - row)
+            for row in range(first, stop, SPAN_ROWS):
+                span_words += row, min(SPAN_ROWS, stop - row)
             output_rows += range(stop - segment.outputs, stop)
             pages += self._checked_pages(segment)
             tokens += segment.tokens

@@ -9,11 +9,13 @@ from gguf import quants
 from outrider.backends import reference
 from outrider.backends.cpu.backend import CpuBackend
 from outrider.backends.cpu.formats import NATIVE_TYPES
+from outrider.backends.cpu.kernels.attention import CHUNK
 from outrider.backends.cpu.kernels.catalogue import all_kernels
 from outrider.backends.cpu.packing import WeightPlan
 from outrider.backends.cpu.program import CpuProgram
 from outrider.core.backend import Capacity
 from outrider.core.batch import Segment
+from outrider.core.config import Quantization
 from outrider.core.inventory import Inventory
 from outrider.core.ops import Attention, Matrix, Ops, Tensor, Vector
 from outrider.jit.code_cache import hand_over
@@ -22,7 +24,8 @@ from outrider.jit.instruction_sets import FASTEST_FIRST
 from outrider.weights.checkpoint import StoredTensor
 
 _WIDTH = 64
-_ROWS = 19
+_ROWS = CHUNK + 3
+_TOLERANCES: dict[Quantization | None, float] = {"none": 1e-4, None: 0.05}
 
 
 class _EveryOp:
@@ -41,17 +44,19 @@ class _EveryOp:
 def check(library: Library) -> None:
     """Compare a small model with the reference, in every weight type and precision."""
     backend, architecture = CpuBackend(library, threads=1), _EveryOp()
-    inventory, capacity = Inventory(architecture), Capacity(rows=_ROWS, positions=_ROWS, pages=2)
-    batch = [Segment(range(_ROWS), start=0, pages=[1, 0], outputs=_ROWS)]
+    inventory, capacity = Inventory(architecture), Capacity(rows=_ROWS, positions=_ROWS, pages=5)
+    batch = [
+        Segment(
+            [row % _WIDTH for row in range(_ROWS)], start=0, pages=[4, 3, 2, 1, 0], outputs=_ROWS
+        )
+    ]
     for kind in NATIVE_TYPES:
         tensors = {name: _random(name, shape, kind) for name, shape in inventory.shapes().items()}
         expected = reference.ReferenceProgram(architecture, tensors).run(batch)
-        plan = WeightPlan(library.isa, inventory, tensors, None)
-        weights = np.frombuffer(b"".join(plan.pack(1, lambda _: None)), np.uint8)
-        for full_precision, tolerance in ((True, 1e-4), (False, 0.05)):
-            program = CpuProgram(
-                backend.pool, architecture, plan, weights, capacity, full_precision
-            )
+        for quantization, tolerance in _TOLERANCES.items():
+            plan = WeightPlan(library.isa, inventory, tensors, quantization)
+            weights = np.frombuffer(b"".join(plan.pack(1, lambda _: None)), np.uint8)
+            program = CpuProgram(backend.pool, architecture, plan, weights, capacity)
             error = np.linalg.norm(program.run(batch) - expected) / np.linalg.norm(expected)
             if not error < tolerance:
                 sys.exit(f"the self-check failed for {kind.name}, off by {error:.2g}")

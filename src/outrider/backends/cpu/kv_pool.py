@@ -6,7 +6,7 @@ from itertools import groupby
 
 import numpy as np
 
-from outrider.backends.cpu.kernels.attention import KvFormat
+from outrider.backends.cpu.kernels.kv_cache import KvFormat
 from outrider.core.arrays import ByteArray, advise, lazy_floats, reserve, round_up
 from outrider.core.ops import Attention
 

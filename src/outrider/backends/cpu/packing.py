@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 import xxhash
+from gguf import GGMLQuantizationType as Type
 
 from outrider.backends.cpu.formats import LAYOUT_VERSION, PanelFormat, panel_format
 from outrider.core.arrays import ByteArray, ceil_div, round_up
@@ -15,10 +16,11 @@ from outrider.core.config import Quantization
 from outrider.core.disk_cache import cached
 from outrider.core.errors import starting_threads
 from outrider.core.inventory import Group, Inventory
+from outrider.core.ops import Matrix
 from outrider.core.progress import stage
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.weights.checkpoint import Checkpoint, StoredTensor
-from outrider.weights.quantization import BLOCK, common_type, convert, running_type
+from outrider.weights.quantization import BLOCK, common_type, convert, drafting_type, running_type
 
 # Small enough for a slab's float temporaries to stay in the processor's cache.
 _SLAB_WEIGHTS = 1 << 18
@@ -55,38 +57,51 @@ class WeightPlan:
         inventory: Inventory,
         tensors: Mapping[str, StoredTensor],
         quantization: Quantization | None,
+        drafting: bool = False,
     ) -> None:
         self.isa = isa
+        self.full_precision = quantization == "none"
+        self._quantization = quantization
+        self._drafting = drafting
         self.tensors = tensors
         self.groups: dict[Group, PackedGroup] = {}
         self.size = 0
         for group in inventory.groups:
-            self._add(group, quantization)
+            self._add(group)
         # A pass reads everything up to here, front to back, but only a few rows of a table.
         self.streamed_size = self.size
+        self.streamed_groups = list(self.groups.values())
         for table in inventory.tables:
-            self._add((table,), quantization)
+            self._add((table,))
 
-    def _add(self, group: Group, quantization: Quantization | None) -> None:
+    def _running_type(self, matrix: Matrix) -> Type:
+        stored = self.tensors[matrix.name].type
+        if self._drafting and not self.full_precision:
+            return drafting_type(stored)
+        return running_type(stored, self._quantization, matrix.is_output_head)
+
+    def _add(self, group: Group) -> None:
         if group in self.groups:
             return
-        types = [
-            running_type(self.tensors[matrix.name].type, quantization, matrix.is_output_head)
-            for matrix in group
-        ]
+        types = [self._running_type(matrix) for matrix in group]
         outputs = sum(round_up(matrix.outputs, BLOCK) for matrix in group)
-        panels = panel_format(self.isa, common_type(types))
+        panels = panel_format(self.isa, common_type(types), self.full_precision)
         packed = PackedGroup(panels, self.size, outputs, ceil_div(group[0].inputs, BLOCK))
         self.groups[group] = packed
         self.size += packed.size
 
     @property
-    def type_names(self) -> str:
-        """Such as "q4_0+q8_0", the bulkiest first."""
-        sizes: Counter[str] = Counter()
+    def formats(self) -> list[PanelFormat]:
+        """The bulkiest first."""
+        sizes: Counter[PanelFormat] = Counter()
         for packed in self.groups.values():
-            sizes[packed.format.type.name.lower()] += packed.size
-        return "+".join(name for name, _ in sizes.most_common())
+            sizes[packed.format] += packed.size
+        return [panels for panels, _ in sizes.most_common()]
+
+    @property
+    def type_names(self) -> str:
+        """Such as "q4_0+q8_0"."""
+        return "+".join(panels.type.name.lower() for panels in self.formats)
 
     def pack(self, threads: int, advance: Callable[[int], None]) -> Iterator[bytes]:
         with ThreadPoolExecutor(threads) as executor:
@@ -107,13 +122,15 @@ def load_packed(plan: WeightPlan, checkpoint: Checkpoint, threads: int) -> ByteA
             yield from plan.pack(threads, advance)
 
     source = xxhash.xxh3_64_hexdigest(bytes(checkpoint.path.resolve()))
-    name = f"weights/{source}-{plan.type_names}-{plan.isa.name}.bin"
+    precision = "-float" * plan.full_precision
+    name = f"weights/{source}-{plan.type_names}{precision}-{plan.isa.name}.bin"
     contents = [
-        (matrix, plan.tensors[matrix.name].interleaved_head_size, packed.format.type)
+        (matrix, plan.tensors[matrix.name].interleaved_head_size, packed.format.name)
         for group, packed in plan.groups.items()
         for matrix in group
     ]
-    stamp = repr((LAYOUT_VERSION, plan.isa.lanes, plan.isa.dots, checkpoint.stamp(), contents))
+    layout = LAYOUT_VERSION, plan.isa.lanes, plan.isa.dots
+    stamp = repr((layout, checkpoint.stamp(), contents))
     return np.frombuffer(cached(name, stamp, produce), np.uint8)
 
 

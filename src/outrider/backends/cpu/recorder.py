@@ -9,6 +9,7 @@ from outrider.backends.cpu.batch_tables import BatchTables
 from outrider.backends.cpu.buffers import Buffer, assign_memory
 from outrider.backends.cpu.formats import PanelFormat
 from outrider.backends.cpu.kernels.activations import Activations
+from outrider.backends.cpu.kernels.attention import CHUNK, SOFTMAX_HEADER, SPAN_ROWS
 from outrider.backends.cpu.kernels.catalogue import activation_layout
 from outrider.backends.cpu.kv_pool import KvPool, Rotations
 from outrider.backends.cpu.packing import WeightPlan
@@ -24,6 +25,10 @@ _MATMUL_GRAIN_BYTES = 16384
 _BLOCK_GRAIN = 128
 _ROW_GRAIN = 16
 _HEAD_GRAIN = 16
+_MERGE_GRAIN = 128
+# With few KV heads the context is split, to give threads more to share. The split decides the order
+# of sums, so it may depend on the model and never on the machine.
+_ATTENTION_ITEMS, _MOST_PARTS = 32, 4
 # Keeps rows out of each other's cache sets, and lets a kernel load a vector at a row's very end.
 _ROW_PADDING = 16
 
@@ -64,7 +69,6 @@ class Recorder:
         batch: BatchTables,
         capacity: Capacity,
         threads: int,
-        full_precision: bool,
     ) -> None:
         self.rotations: dict[tuple[float, ...], Rotations] = {}
         self._isa = plan.isa
@@ -74,8 +78,7 @@ class Recorder:
         self._batch = batch
         self._capacity = capacity
         self._threads = threads
-        self._full_precision = full_precision
-        self._score_scratch: dict[int, FloatArray] = {}
+        self._scratches: dict[int, FloatArray] = {}
         self._calls: list[tuple[str, Work, Mapping[str, Argument | Rows]]] = []
 
     def finish(self, result: Tensor) -> tuple[list[KernelCall], FloatArray]:
@@ -100,7 +103,7 @@ class Recorder:
         packed = self._plan.groups[table,]
         out = _new_rows("embed", self._batch.rows, table.inputs)
         self._record(
-            f"embed_{packed.format.type.name}",
+            f"embed_{packed.format.name}",
             Work(out.count),
             weights=self._weights[packed.offset :],
             tokens=self._batch.tokens,
@@ -150,20 +153,42 @@ class Recorder:
             rows=batch.rows,
             **paging,
         )
-        out, scratch = _new_rows("attend", batch.rows, queries.width), self._scratch(layer)
+        parts = min(ceil_div(_ATTENTION_ITEMS, layer.kv_heads), _MOST_PARTS)
+        softmax_floats = SOFTMAX_HEADER + round_up(layer.head_size, BLOCK)
+        softmaxes = _new_rows("attend", batch.rows, layer.heads * parts * softmax_floats)
+        group = layer.heads // layer.kv_heads
+        scratch = self._scratch(
+            self._isa.sweep.queries * CHUNK + SPAN_ROWS * group * 2 * softmax_floats
+        )
         self._record(
             f"attend_{kv.name}",
-            Work(batch.spans, layer.heads),
+            Work(batch.spans, layer.kv_heads * parts),
             queries=queries,
             query_stride=queries.stride,
-            spans=batch.spans,
             span_table=batch.span_table,
-            heads_per_kv_head=layer.heads // layer.kv_heads,
+            kv_heads=layer.kv_heads,
+            group=group,
+            parts=parts,
             scratch=scratch,
             scratch_stride=scratch.shape[1],
+            out=softmaxes,
+            out_stride=softmaxes.stride,
+            softmax_floats=softmax_floats,
+            **paging,
+        )
+        out = _new_rows("merge_parts", batch.rows, queries.width)
+        self._record(
+            "merge_parts",
+            Work(batch.rows, layer.heads, _MERGE_GRAIN),
+            softmaxes=softmaxes,
+            stride=softmaxes.stride,
+            softmax_floats=softmax_floats,
+            row_table=batch.row_table,
+            heads=layer.heads,
+            head_size=layer.head_size,
+            parts=parts,
             out=out,
             out_stride=out.stride,
-            **paging,
         )
         return out
 
@@ -186,10 +211,11 @@ class Recorder:
         packed = self._plan.groups[group]
         layout, activations = self._lay_out(x, packed.format, packed.blocks)
         out = _new_rows("linear", x.count, packed.outputs)
+        weights = self._weights[packed.offset : packed.offset + packed.size]
         self._record(
-            f"matmul_{packed.format.type.name}_{layout.name}",
-            Work(ONCE, packed.panels, _MATMUL_GRAIN_BYTES // packed.panel_bytes),
-            weights=self._weights[packed.offset :],
+            f"matmul_{packed.format.name}_{layout.name}",
+            Work(ONCE, packed.panels, _MATMUL_GRAIN_BYTES // packed.panel_bytes, weights),
+            weights=weights,
             bias=np.concatenate([self._vector(matrix.bias, matrix.outputs) for matrix in group]),
             activations=activations,
             rows=x.count,
@@ -206,7 +232,7 @@ class Recorder:
         return parts
 
     def _lay_out(self, x: Tensor, panels: PanelFormat, blocks: int) -> tuple[Activations, Rows]:
-        layout = activation_layout(panels, self._full_precision)
+        layout = activation_layout(panels, self._plan.full_precision)
         if isinstance(x, Rows):
             x = _by_block("copy", x, x=x, stride=x.stride)
         records = _new_rows("activations", x.count, blocks * layout.record_bytes // 4)
@@ -232,12 +258,11 @@ class Recorder:
             self.rotations[frequencies] = Rotations(frequencies, self._capacity.positions)
         return self.rotations[frequencies].table
 
-    def _scratch(self, layer: Attention) -> FloatArray:
-        width = round_up(layer.head_size, BLOCK) + round_up(self._capacity.positions, BLOCK)
-        if width not in self._score_scratch:
-            rows = self._threads * self._isa.attention_rows
-            self._score_scratch[width] = lazy_floats(rows, width + _ROW_PADDING)
-        return self._score_scratch[width]
+    def _scratch(self, floats: int) -> FloatArray:
+        """A row for each thread."""
+        if floats not in self._scratches:
+            self._scratches[floats] = lazy_floats(self._threads, floats)
+        return self._scratches[floats]
 
     def _record(self, kernel: str, work: Work, /, **arguments: Argument | Rows) -> None:
         self._calls.append((kernel, work, arguments))

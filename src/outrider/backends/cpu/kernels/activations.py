@@ -1,12 +1,15 @@
 """A matrix product's input, laid out for its tiles.
 
-Rows are grouped into tiles, and a tile holds one record for each block and row, in that order.
+Rows are grouped into tiles, and a tile holds one record for each block and row, in that order:
+first all their numbers, which so stay aligned, and then all their factors.
 The kernels that write the records also do the small op that comes before the product.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
+from outrider.backends.cpu.formats import Index
 from outrider.jit.dot_products import DotProduct
 from outrider.jit.emitter import F32, I8, I32
 from outrider.jit.flow import Variable, loop
@@ -14,8 +17,15 @@ from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.kernel import Bytes, Float, Floats, Int, Ints, Task
 from outrider.jit.maths import exp, nearest_integer
 from outrider.jit.memory import Pointer
-from outrider.jit.values import Value, constant, minimum, select, sqrt
+from outrider.jit.values import Value, constant, maximum, minimum, select, sqrt
 from outrider.weights.quantization import BLOCK
+
+
+class Record(NamedTuple):
+    """One block of one row: its numbers, and whatever else is needed to use them."""
+
+    numbers: Pointer
+    factors: Pointer
 
 
 @dataclass(frozen=True)
@@ -23,34 +33,48 @@ class Activations:
     """Records of 32 floats."""
 
     isa: InstructionSet
+    factor_bytes: ClassVar[int] = 0
 
     @property
     def name(self) -> str:
         return "float"
 
     @property
-    def record_bytes(self) -> int:
+    def number_bytes(self) -> int:
         return 4 * BLOCK
+
+    @property
+    def record_bytes(self) -> int:
+        return self.number_bytes + self.factor_bytes
 
     def tile(self, base: Pointer, blocks: Value, first_row: Value) -> Pointer:
         return base + first_row * blocks * self.record_bytes
 
-    def record(
-        self, base: Pointer, rows: Value, blocks: Value, row: Value, block: Value
-    ) -> Pointer:
-        within = row % self.isa.tile_rows
-        height = minimum(rows - (row - within), self.isa.tile_rows)
-        return self.tile(base, blocks, row - within) + (block * height + within) * self.record_bytes
+    def record_in(
+        self, tile: Pointer, height: Index, blocks: Value, row: Index, block: Value
+    ) -> Record:
+        numbers = tile + block * height * self.number_bytes
+        factors = tile + blocks * height * self.number_bytes + block * height * self.factor_bytes
+        return Record(numbers + row * self.number_bytes, factors + row * self.factor_bytes)
 
-    def write(self, record: Pointer, x: Value) -> None:
-        record.view(F32).store(x)
+    def record(self, base: Pointer, rows: Value, blocks: Value, row: Value, block: Value) -> Record:
+        within = row % self.isa.tile.rows
+        height = minimum(rows - (row - within), self.isa.tile.rows)
+        return self.record_in(self.tile(base, blocks, row - within), height, blocks, within, block)
+
+    def write(self, record: Record, x: Value) -> None:
+        record.numbers.view(F32).store(x)
 
 
 @dataclass(frozen=True)
 class Int8Activations(Activations):
-    """Records of 32 bytes from -127 to 127, their scale, and the dot product's correction."""
+    """Records of 32 bytes from -127 to 127, with their scale and the dot product's correction.
+
+    For skewed panels the bytes stand twice in a row, so that a load can wrap around.
+    """
 
     weight_bits: int
+    factor_bytes = 8
 
     @property
     def dot(self) -> DotProduct:
@@ -61,25 +85,30 @@ class Int8Activations(Activations):
         return f"int8_for_q{self.weight_bits}"
 
     @property
-    def record_bytes(self) -> int:
-        return BLOCK + 8
+    def number_bytes(self) -> int:
+        return 2 * BLOCK if self.isa.tile.skewed else BLOCK
 
-    def write(self, record: Pointer, x: Value) -> None:
-        largest = abs(x).max()
+    def write(self, record: Record, x: Value) -> None:
+        sizes = abs(x)
+        if self.dot.bounds_pairs:  # rounding can take a pair from 127 to 128, and no further
+            sizes = maximum(sizes, abs(x + x.pick(lane ^ 1 for lane in range(BLOCK))))
+        largest = sizes.max()
         numbers = nearest_integer(x * select(largest > 1e-30, 127.0 / largest, 0.0))
-        record.store(numbers.to(I8))
-        (record + BLOCK).view(F32)[0] = largest / 127.0
-        (record + BLOCK).view(I32)[1] = -self.dot.zero_point * numbers.sum()
+        for start in range(0, self.number_bytes, BLOCK):
+            (record.numbers + start).store(numbers.to(I8))
+        record.factors.view(F32)[0] = largest / 127.0
+        record.factors.view(I32)[1] = -self.dot.zero_point * numbers.sum()
 
-    def four_numbers(self, record: Pointer, first: Value) -> Value:
-        """The same four bytes in every lane."""
-        return (record + first).view(I32)[0].spread(self.isa.lanes).view(I8)
+    def four_numbers(self, record: Record, first: Index) -> Value:
+        """For each lane, the four bytes that go with lane 0's from input `first` on."""
+        words, lanes = (record.numbers + first).view(I32), self.isa.lanes
+        return words.load(lanes) if self.isa.tile.skewed else words[0].spread(lanes)
 
-    def scale(self, record: Pointer) -> Value:
-        return (record + BLOCK).view(F32)[0]
+    def scale(self, record: Record) -> Value:
+        return record.factors.view(F32)[0]
 
-    def correction(self, record: Pointer) -> Value:
-        return (record + BLOCK).view(I32)[1].spread(self.isa.lanes)
+    def correction(self, record: Record) -> Value:
+        return record.factors.view(I32)[1].spread(self.isa.lanes)
 
 
 def copy(

@@ -1,122 +1,73 @@
-"""Rotary embedding and causal attention over paged keys and values.
+"""Causal attention, which reads a KV head once for all the rows and query heads that share it.
 
-In a page, each layer and KV head has its keys as [feature][token], so that one vector scores
-several tokens, and then its values as [token][feature]. A query visits its own positions in
-order, and no other slot reaches its result, whichever queries share the sweep.
+The context is cut into chunks at fixed positions, which are dealt out in turn to a fixed number of
+parts. Each part keeps a running softmax over its chunks, and `merge_parts` joins them. So a query's
+sums depend on its own position alone, whichever thread and whichever neighbours it has. No slot
+past that position reaches its result.
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 
-from llvmlite import ir
-
-from outrider.core.arrays import round_up
+from outrider.backends.cpu.kernels.kv_cache import (
+    PAGE_TABLE,
+    POSITION,
+    ROW_WORDS,
+    Head,
+    KvFormat,
+    rotated,
+)
 from outrider.core.batch import PAGE_TOKENS
-from outrider.jit.emitter import F32, I8, I16, I32
+from outrider.jit.emitter import F32, I32
 from outrider.jit.flow import Variable, loop, out_of_line, specialized, when
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.kernel import Bytes, Floats, Int, Ints, Task
 from outrider.jit.maths import exp
-from outrider.jit.memory import Pointer
+from outrider.jit.memory import CACHE_LINE, Pointer
 from outrider.jit.values import Value, constant, lane_numbers, maximum, minimum, select, sqrt
 
-_LARGEST_HALF = 65504.0
-_VECTORS_PER_SWEEP = 4
-_PAGES_AHEAD = 2
-
-# The words that describe each row of a batch, and each span of rows that attend together.
-ROW_WORDS, POSITION, PAGE_TABLE = 2, 0, 1
+CHUNK = 64
+# A span is neighbouring rows of one sequence, which attend together.
+SPAN_ROWS = 16
 SPAN_WORDS, FIRST_ROW, HEIGHT = 2, 0, 1
+# A running softmax is this many floats, which hold its peak score and its total weight, and then
+# its weighted sum of values.
+SOFTMAX_HEADER, _PEAK, _WEIGHT = 16, 0, 1
 
 
 @dataclass(frozen=True)
-class KvFormat:
-    isa: InstructionSet
-    name: str
-    element_bytes: int
+class _Chunk:
+    """The positions from `start` on, of which none past `last` has a page."""
 
-    @property
-    def element(self) -> ir.Type:
-        return F32 if self.element_bytes == 4 else I16
+    head: Head
+    start: Value
+    last: Value
 
-    def head_bytes(self, head_size: int) -> int:
-        """One KV head's share of a page. Values are padded to whole vectors."""
-        return PAGE_TOKENS * (head_size + round_up(head_size, self.isa.lanes)) * self.element_bytes
+    def key(self, offset: Value) -> Pointer:
+        return self.head.key(minimum(self.start + offset, self.last & -PAGE_TOKENS))
 
-    def encode(self, x: Value) -> Value:
-        if self.element is F32:
-            return x
-        return self.isa.to_half(minimum(maximum(x, -_LARGEST_HALF), _LARGEST_HALF))
-
-    def load(self, source: Pointer) -> Value:
-        stored = source.load(self.isa.lanes)
-        return stored if self.element is F32 else self.isa.from_half(stored)
+    def value(self, offset: Value) -> Pointer:
+        return self.head.value(minimum(self.start + offset, self.last))
 
 
 @dataclass(frozen=True)
-class _Head:
-    """Where one KV head of one sequence keeps its keys and values."""
+class _Queries:
+    """Each has an entry of `stride` floats: its features, and then its running softmax."""
 
-    kv: KvFormat
-    base: Pointer
-    pages: Pointer
-    page_bytes: Value
-    size: Value
+    entries: Pointer
+    stride: Value
+    padded_size: Value
 
-    @property
-    def value_stride(self) -> Value:
-        return (self.size + (self.kv.isa.lanes - 1)) & -self.kv.isa.lanes
+    def features(self, query: Value | int) -> Pointer:
+        return self.entries + self.stride * query
 
-    def key(self, position: Value) -> Pointer:
-        """The first feature. The next ones lie `PAGE_TOKENS` apart."""
-        return self._page(position) + position % PAGE_TOKENS
+    def softmax(self, query: Value | int) -> Pointer:
+        return self.features(query) + self.padded_size
 
-    def value(self, position: Value) -> Pointer:
-        values = self._page(position) + self.size * PAGE_TOKENS
-        return values + position % PAGE_TOKENS * self.value_stride
-
-    def _page(self, position: Value) -> Pointer:
-        page = self.pages[position // PAGE_TOKENS]
-        return (self.base + page * self.page_bytes).view(self.kv.element)
-
-
-def store_kv(
-    kv: KvFormat,
-    task: Task,
-    *,
-    keys: Floats,
-    key_stride: Int,
-    values: Floats,
-    value_stride: Int,
-    rotations: Floats,
-    rows: Ints,
-    row_table: Ints,
-    page_tables: Ints,
-    pool: Bytes,
-    page_bytes: Int,
-    head_bytes: Int,
-    head_size: Int,
-) -> None:
-    """An item is one KV head of one row."""
-    lanes = kv.isa.lanes
-    for item in task.items():
-        index, row = item // rows[0], item % rows[0]
-        position = row_table[row * ROW_WORDS + POSITION]
-        pages = page_tables + row_table[row * ROW_WORDS + PAGE_TABLE]
-        head = _Head(kv, pool + index * head_bytes, pages, page_bytes, head_size)
-
-        key, key_slot = keys + row * key_stride + index * head_size, head.key(position)
-        for feature, count, rotated in _rotated(lanes, key, rotations, position, head_size):
-            encoded = kv.encode(rotated)
-            for lane in range(lanes):
-                with when(count > lane):
-                    key_slot[(feature + lane) * PAGE_TOKENS] = encoded[lane]
-
-        value, value_slot = values + row * value_stride + index * head_size, head.value(position)
-        for feature in loop(head_size, step=lanes):
-            (value_slot + feature).store(kv.encode((value + feature).load(lanes)))
+    def starting_at(self, query: Value) -> "_Queries":
+        return replace(self, entries=self.features(query))
 
 
 def attend(
@@ -126,7 +77,6 @@ def attend(
     queries: Floats,
     query_stride: Int,
     rotations: Floats,
-    spans: Ints,
     span_table: Ints,
     row_table: Ints,
     page_tables: Ints,
@@ -134,137 +84,232 @@ def attend(
     page_bytes: Int,
     head_bytes: Int,
     head_size: Int,
-    heads_per_kv_head: Int,
+    kv_heads: Int,
+    group: Int,
+    parts: Int,
     scratch: Floats,
     scratch_stride: Int,
     out: Floats,
     out_stride: Int,
+    softmax_floats: Int,
 ) -> None:
-    """An item is one query head of one span: neighbouring rows of one sequence."""
-    lanes, most_rows = kv.isa.lanes, kv.isa.attention_rows
-    # Each of a thread's scratch rows holds a rotated query and then its scores.
-    own_scratch = scratch + task.thread * most_rows * scratch_stride
+    """An item is one KV head of one part of one span. `group` query heads share a KV head."""
+    isa, scores = kv.isa, scratch + task.thread * scratch_stride
+    padded_size = softmax_floats - SOFTMAX_HEADER
+    own = _Queries(scores + isa.sweep.queries * CHUNK, padded_size + softmax_floats, padded_size)
     for item in task.items():
-        index, span = item // spans[0], span_table + item % spans[0] * SPAN_WORDS
-        row, height = span[FIRST_ROW], span[HEIGHT]
+        index, part = item % kv_heads, item // kv_heads % parts
+        span = span_table + item // (kv_heads * parts) * SPAN_WORDS
+        row, count = span[FIRST_ROW], span[HEIGHT] * group
         position = row_table[row * ROW_WORDS + POSITION]
-        for r in loop(height):
-            query = queries + (row + r) * query_stride + index * head_size
-            for feature, count, x in _rotated(lanes, query, rotations, position + r, head_size):
-                scaled = x * (1.0 / sqrt(head_size.to(F32)))
-                (own_scratch + r * scratch_stride + feature).store_first(count, scaled)
-
-        base = pool + index // heads_per_kv_head * head_bytes
+        last = position + span[HEIGHT] - 1
         pages = page_tables + row_table[row * ROW_WORDS + PAGE_TABLE]
-        corner = out + row * out_stride + index * head_size
-        where = base, pages, page_bytes, head_size, position, own_scratch, scratch_stride
-        for known_height in specialized(height, most_rows):
-            out_of_line(partial(_attend_span, kv, known_height), *where, corner, out_stride)
+        head = Head(kv, pool + index * head_bytes, pages, page_bytes, head_size)
+        with when(part * CHUNK <= last):
+            for query in loop(count):
+                r, query_head = query // group, index * group + query % group
+                features = queries + (row + r) * query_stride + query_head * head_size
+                _begin(isa, own.starting_at(query), features, rotations, position + r, head_size)
+
+            for start in loop(last + 1, start=part * CHUNK, step=parts * CHUNK):
+                # After its last chunk, a thread most often goes on to the next head's first.
+                more = start + parts * CHUNK <= last
+                upcoming = _Chunk(
+                    replace(head, base=head.base + select(more, 0, head_bytes)),
+                    select(more, start + parts * CHUNK, part * CHUNK),
+                    last,
+                )
+                chunk = _Chunk(head, start, last)
+                _absorb(chunk, upcoming, own, scores, position, count, group)
+
+            for query in loop(count):
+                r, query_head = query // group, index * group + query % group
+                target = out + (row + r) * out_stride + (query_head * parts + part) * softmax_floats
+                for first in loop(softmax_floats, step=isa.lanes):
+                    (target + first).store((own.softmax(query) + first).load(isa.lanes))
 
 
-def _attend_span(
-    kv: KvFormat,
-    height: int,
-    base: Pointer,
-    pages: Pointer,
-    page_bytes: Value,
-    size: Value,
-    position: Value,
-    scratch: Pointer,
-    scratch_stride: Value,
-    out: Pointer,
-    out_stride: Value,
+def merge_parts(
+    isa: InstructionSet,
+    task: Task,
+    *,
+    softmaxes: Floats,
+    stride: Int,
+    softmax_floats: Int,
+    row_table: Ints,
+    heads: Int,
+    head_size: Int,
+    parts: Int,
+    out: Floats,
+    out_stride: Int,
 ) -> None:
-    head, lanes = _Head(kv, base, pages, page_bytes, size), kv.isa.lanes
-    queries = [scratch + scratch_stride * row for row in range(height)]
-    scores = [query + head.value_stride for query in queries]
-
-    _score(head, queries, scores, position + (height - 1))
-    sums = [_exponentiate(kv.isa, scores[row], position + row) for row in range(height)]
-
-    whole_sweeps = size - size % (_VECTORS_PER_SWEEP * lanes)
-    for start, stop, vectors in ((0, whole_sweeps, _VECTORS_PER_SWEEP), (whole_sweeps, size, 1)):
-        for first in loop(stop, start=start, step=vectors * lanes):
-            features = [first + vector * lanes for vector in range(vectors)]
-            for row, totals in enumerate(_weigh_values(head, scores, position, features)):
-                for feature, total in zip(features, totals, strict=True):
-                    target = out + out_stride * row + feature
-                    target.store_first(size - feature, total.value / sums[row])
-
-
-def _score(head: _Head, queries: list[Pointer], scores: list[Pointer], last: Value) -> None:
-    """`scores[p] = dot(query, key[p])`, even and odd features apart to hide the latency."""
-    isa = head.kv.isa
-    for position in loop(last + 1, step=isa.lanes):
-        keys = head.key(position)
-        upcoming = head.key(minimum(position + _PAGES_AHEAD * PAGE_TOKENS, last))
-        halves = [[Variable(constant(0, F32, isa.lanes)) for _ in range(2)] for _ in queries]
-        for pair in loop(head.size, step=2):
-            (upcoming + pair * PAGE_TOKENS).view(I8).prefetch()
-            for parity in range(2):
-                key = head.kv.load(keys + (pair + parity) * PAGE_TOKENS)
-                for query, half in zip(queries, halves, strict=True):
-                    dot = half[parity]
-                    dot.value = isa.multiply_add(key, query[pair + parity], dot.value)
-        for row_scores, (even, odd) in zip(scores, halves, strict=True):
-            (row_scores + position).store(even.value + odd.value)
+    """An item is one head of one row."""
+    for item in task.items():
+        row, head = item // heads, item % heads
+        begun = minimum(row_table[row * ROW_WORDS + POSITION] // CHUNK + 1, parts)
+        whole = softmaxes + row * stride + head * parts * softmax_floats
+        for part in loop(begun, start=1):
+            other = whole + part * softmax_floats
+            peak = maximum(whole[_PEAK], other[_PEAK])
+            _raise_peak(isa, whole, peak, head_size)
+            scale = exp(isa, other[_PEAK] - peak)
+            whole[_WEIGHT] += scale * other[_WEIGHT]
+            for feature in loop(head_size, step=isa.lanes):
+                total, addend = (each + SOFTMAX_HEADER + feature for each in (whole, other))
+                total.store(total.load(isa.lanes) + scale * addend.load(isa.lanes))
+        for feature in loop(head_size, step=isa.lanes):
+            mean = (whole + SOFTMAX_HEADER + feature).load(isa.lanes) / whole[_WEIGHT]
+            target = out + row * out_stride + head * head_size + feature
+            target.store_first(head_size - feature, mean)
 
 
-def _exponentiate(isa: InstructionSet, scores: Pointer, last: Value) -> Value:
-    """Replace the scores up to `last` with `exp(score - largest)`, and return their sum."""
+def _begin(
+    isa: InstructionSet,
+    query: _Queries,
+    features: Pointer,
+    rotations: Pointer,
+    position: Value,
+    size: Value,
+) -> None:
+    for feature, count, x in rotated(isa.lanes, features, rotations, position, size):
+        (query.features(0) + feature).store_first(count, x * (1.0 / sqrt(size.to(F32))))
+    softmax = query.softmax(0)
+    for first in loop(SOFTMAX_HEADER + size, step=isa.lanes):
+        (softmax + first).store(constant(0, F32, isa.lanes))
+    softmax[_PEAK] = constant(-math.inf, F32)
 
-    def visible(first: Value) -> Value:
-        in_the_past = lane_numbers(isa.lanes) <= (last - first).to(I32)
-        return select(in_the_past, (scores + first).load(isa.lanes), -math.inf)
 
-    largest = Variable(constant(-math.inf, F32, isa.lanes))
-    for first in loop(last + 1, step=isa.lanes):
-        largest.value = maximum(largest.value, visible(first))
+def _absorb(
+    chunk: _Chunk,
+    upcoming: _Chunk,
+    queries: _Queries,
+    scores: Pointer,
+    position: Value,
+    count: Value,
+    group: Value,
+) -> None:
+    """Add a chunk to the softmax of `count` queries, of which each `group` is one position on."""
+    isa = chunk.head.kv.isa
+
+    def visible(query: Value) -> Value:
+        return minimum(position + query // group + 1 - chunk.start, CHUNK)
+
+    first_to_see_it = maximum(chunk.start - position, 0) * group
+    for first in loop(count, start=first_to_see_it, step=isa.sweep.queries):
+        sweep, height = queries.starting_at(first), minimum(count - first, isa.sweep.queries)
+        for known in specialized(height, isa.sweep.queries):
+            most = visible(first + (known - 1))
+            out_of_line(partial(_score, known), chunk, upcoming, sweep, scores, most)
+        for i in loop(height):
+            _exponentiate(isa, scores + i * CHUNK, visible(first + i), sweep.starting_at(i))
+        common = visible(first)
+        for known in specialized(height, isa.sweep.queries):
+            out_of_line(partial(_weigh, known), chunk, upcoming, sweep, scores, common * 0, common)
+        for i in loop(height, start=1):  # positions that only the later rows can see
+            with when(visible(first + i) > common):
+                alone = sweep.starting_at(i), scores + i * CHUNK, common, visible(first + i)
+                out_of_line(partial(_weigh, 1), chunk, chunk, *alone)
+
+
+def _score(
+    height: int, chunk: _Chunk, upcoming: _Chunk, queries: _Queries, scores: Pointer, count: Value
+) -> None:
+    """`scores[q, p] = dot(query[q], key[p])`, for the chunk's first `count` positions or more."""
+    kv = chunk.head.kv
+    isa, offsets = kv.isa, _vector_offsets(kv.isa, height, least=PAGE_TOKENS)
+    line = CACHE_LINE // kv.element_bytes
+    for first in loop(count, step=offsets.stop):
+        pages = range(0, offsets.stop, PAGE_TOKENS)
+        keys, later = ([each.key(first + page) for page in pages] for each in (chunk, upcoming))
+        dots = [[Variable(constant(0, F32, isa.lanes)) for _ in offsets] for _ in range(height)]
+        for pair in loop(chunk.head.size, step=2):
+            for page in later:
+                for element in range(0, 2 * PAGE_TOKENS, line):
+                    (page + pair * PAGE_TOKENS + element).prefetch()
+            for odd in range(2):
+                starts = [page + pair * PAGE_TOKENS + odd * PAGE_TOKENS for page in keys]
+                vectors = [starts[at // PAGE_TOKENS] + at % PAGE_TOKENS for at in offsets]
+                xs = [queries.features(q) + pair + odd for q in range(height)]
+                _add_outer_product(kv, xs, vectors, dots)
+        for q, row in enumerate(dots):
+            for offset, dot in zip(offsets, row, strict=True):
+                (scores + first + (q * CHUNK + offset)).store(dot.value)
+
+
+def _exponentiate(isa: InstructionSet, scores: Pointer, count: Value, query: _Queries) -> None:
+    """Turn `count` scores into `exp(score - peak)`, and add these to the query's total weight."""
+    softmax = query.softmax(0)
+    largest = Variable(softmax[_PEAK].spread(isa.lanes))
+    for first in loop(count, step=isa.lanes):
+        in_the_past = lane_numbers(isa.lanes) < (count - first).to(I32)
+        visible = select(in_the_past, (scores + first).load(isa.lanes), -math.inf)
+        (scores + first).store(visible)
+        largest.value = maximum(largest.value, visible)
     peak, total = largest.value.max(), Variable(constant(0, F32, isa.lanes))
-    for first in loop(last + 1, step=isa.lanes):
-        weights = exp(isa, visible(first) - peak)
+    _raise_peak(isa, softmax, peak, query.padded_size)
+    for first in loop(count, step=isa.lanes):
+        weights = exp(isa, (scores + first).load(isa.lanes) - peak)
         (scores + first).store(weights)
         total.value += weights
-    return total.value.sum()
+    softmax[_WEIGHT] += total.value.sum()
 
 
-def _weigh_values(
-    head: _Head, weights: list[Pointer], first_position: Value, features: list[Value]
-) -> list[list[Variable]]:
-    """`sum(weights[p] * value[p])` for each row, over the vectors that start at `features`."""
-    isa = head.kv.isa
-    totals = [[Variable(constant(0, F32, isa.lanes)) for _ in features] for _ in weights]
-
-    def add(position: Value, value: Pointer, first_row: int) -> None:
-        for vector, feature in enumerate(features):
-            loaded = head.kv.load(value + feature)
-            for row in range(first_row, len(weights)):
-                total = totals[row][vector]
-                total.value = isa.multiply_add(loaded, weights[row][position], total.value)
-
-    for page_start in loop(first_position + 1, step=PAGE_TOKENS):
-        values = head.value(page_start)
-        later = minimum(page_start + _PAGES_AHEAD * PAGE_TOKENS, first_position & -PAGE_TOKENS)
-        upcoming = head.value(later)
-        for slot in loop(minimum(first_position + 1 - page_start, PAGE_TOKENS)):
-            for feature in features[::2]:
-                (upcoming + slot * head.value_stride + feature).view(I8).prefetch()
-            add(page_start + slot, values + slot * head.value_stride, 0)
-    for row in range(1, len(weights)):  # positions that only the later rows can see
-        add(first_position + row, head.value(first_position + row), row)
-    return totals
+def _raise_peak(isa: InstructionSet, softmax: Pointer, peak: Value, size: Value) -> None:
+    with when(peak > softmax[_PEAK]):
+        scale = exp(isa, softmax[_PEAK] - peak)
+        softmax[_PEAK] = peak
+        softmax[_WEIGHT] *= scale
+        for feature in loop(size, step=isa.lanes):
+            total = softmax + SOFTMAX_HEADER + feature
+            total.store(total.load(isa.lanes) * scale)
 
 
-def _rotated(
-    lanes: int, x: Pointer, rotations: Pointer, position: Value, size: Value
-) -> Iterator[tuple[Value, Value, Value]]:
-    """A rotated head, as (first feature, lanes in use, vector).
+def _weigh(
+    height: int,
+    chunk: _Chunk,
+    upcoming: _Chunk,
+    queries: _Queries,
+    weights: Pointer,
+    start: Value,
+    stop: Value,
+) -> None:
+    """Add `weights[q, p] * value[p]` to each query's sum, for p from `start` to `stop`."""
+    head, kv = chunk.head, chunk.head.kv
+    isa, wide = kv.isa, _vector_offsets(kv.isa, height, least=kv.isa.lanes)
+    whole = head.size - head.size % wide.stop
+    for begin, end, offsets in (
+        (0, whole, wide),
+        (whole, head.size, range(0, isa.lanes, isa.lanes)),
+    ):
+        for feature in loop(end, start=begin, step=offsets.stop):
+            sums = [queries.softmax(q) + SOFTMAX_HEADER + feature for q in range(height)]
+            totals = [[Variable((row + at).load(isa.lanes)) for at in offsets] for row in sums]
+            for page in loop(stop, start=start & -PAGE_TOKENS, step=PAGE_TOKENS):
+                values, later = chunk.value(page) + feature, upcoming.value(page) + feature
+                for slot in loop(minimum(stop - page, PAGE_TOKENS), start=maximum(start - page, 0)):
+                    for element in range(0, offsets.stop, CACHE_LINE // kv.element_bytes):
+                        (later + slot * head.value_stride + element).prefetch()
+                    xs = [weights + page + slot + q * CHUNK for q in range(height)]
+                    vectors = [values + slot * head.value_stride + at for at in offsets]
+                    _add_outer_product(kv, xs, vectors, totals)
+            for place, row in zip(sums, totals, strict=True):
+                for offset, total in zip(offsets, row, strict=True):
+                    (place + offset).store(total.value)
 
-    `rotations` has a row for each position: its cosines, and then its sines.
-    """
-    half, angles = size >> 1, rotations + position * size
-    for pair in loop(half, step=lanes):
-        cos, sin = (angles + pair).load(lanes), (angles + half + pair).load(lanes)
-        first, second = (x + pair).load(lanes), (x + half + pair).load(lanes)
-        yield pair, half - pair, first * cos - second * sin
-        yield half + pair, half - pair, second * cos + first * sin
+
+def _add_outer_product(
+    kv: KvFormat, scalars: list[Pointer], vectors: list[Pointer], totals: list[list[Variable]]
+) -> None:
+    """`totals[i][j] += scalars[i] * vectors[j]`, with only the shorter list held in registers."""
+    cells = list(product(range(len(scalars)), range(len(vectors))))
+    if len(scalars) < len(vectors):
+        cells.sort(key=lambda cell: cell[1])
+    for i, j in cells:  # LLVM merges the repeated loads
+        total = totals[i][j]
+        total.value = kv.isa.multiply_add(kv.load(vectors[j]), scalars[i][0], total.value)
+
+
+def _vector_offsets(isa: InstructionSet, height: int, least: int) -> range:
+    """Where the vectors of one sweep start: as many as `height` queries leave registers for."""
+    vectors = 1 << (isa.sweep.accumulators // height).bit_length() - 1
+    return range(0, max(min(vectors * isa.lanes, CHUNK), least), isa.lanes)

@@ -1,11 +1,12 @@
 """Every kernel that the back end compiles, by name."""
 
 from functools import partial
+from itertools import product
 
 from outrider.backends.cpu.formats import NATIVE_TYPES, BlockFormat, PanelFormat, panel_format
-from outrider.backends.cpu.kernels import activations, attention, draw, matmul
+from outrider.backends.cpu.kernels import activations, attention, draw, kv_cache, limits, matmul
 from outrider.backends.cpu.kernels.activations import Activations, Int8Activations
-from outrider.backends.cpu.kernels.attention import KvFormat
+from outrider.backends.cpu.kernels.kv_cache import KvFormat
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.kernel import Kernel
 from outrider.jit.thread_pool import pool_kernels
@@ -25,18 +26,22 @@ def all_kernels(isa: InstructionSet) -> dict[str, Kernel]:
     kernels = pool_kernels(isa) | {
         "draw": Kernel(partial(draw.draw, isa)),
         "gather_rows": Kernel(activations.gather_rows),
-        "read_through": Kernel(matmul.read_through),
+        "merge_parts": Kernel(partial(attention.merge_parts, isa)),
+        "read_through": Kernel(partial(limits.read_through, isa)),
     }
+    for bits, dot in isa.dots.items():
+        kernels[f"multiply_only_q{bits}"] = Kernel(partial(limits.multiply_only, isa, dot))
     for layout in (Activations(isa), *(Int8Activations(isa, bits) for bits in isa.dots)):
         for producer in (activations.copy, activations.rms_norm, activations.swiglu):
             kernels[f"{producer.__name__}_{layout.name}"] = Kernel(partial(producer, layout))
-    for kind in NATIVE_TYPES:
-        panels = panel_format(isa, kind)
-        kernels[f"embed_{kind.name}"] = Kernel(partial(matmul.embed, panels))
-        for layout in (activation_layout(panels, True), activation_layout(panels, False)):
-            product = Kernel(partial(matmul.matmul, panels, layout))
-            kernels[f"matmul_{kind.name}_{layout.name}"] = product
+    for kind, full_precision in product(NATIVE_TYPES, (True, False)):
+        panels = panel_format(isa, kind, full_precision)
+        layout = activation_layout(panels, full_precision)
+        kernels[f"embed_{panels.name}"] = Kernel(partial(matmul.embed, panels))
+        kernels[f"matmul_{panels.name}_{layout.name}"] = Kernel(
+            partial(matmul.matmul, panels, layout)
+        )
     for kv in (kv_format(isa, True), kv_format(isa, False)):
-        kernels[f"store_kv_{kv.name}"] = Kernel(partial(attention.store_kv, kv))
+        kernels[f"store_kv_{kv.name}"] = Kernel(partial(kv_cache.store_kv, kv))
         kernels[f"attend_{kv.name}"] = Kernel(partial(attention.attend, kv))
     return kernels

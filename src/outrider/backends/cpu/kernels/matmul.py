@@ -8,18 +8,14 @@ from collections.abc import Sequence
 from functools import partial
 
 from outrider.backends.cpu.formats import BlockFormat, PanelFormat
-from outrider.backends.cpu.kernels.activations import Activations, Int8Activations
+from outrider.backends.cpu.kernels.activations import Activations, Int8Activations, Record
 from outrider.core.arrays import ceil_div
-from outrider.jit.emitter import F32
-from outrider.jit.flow import Variable, loop, out_of_line, specialized, when
+from outrider.jit.emitter import F32, I8
+from outrider.jit.flow import InMemory, Variable, loop, out_of_line, specialized, when
 from outrider.jit.kernel import Bytes, Floats, Int, Ints, Task
-from outrider.jit.memory import Pointer
+from outrider.jit.memory import CACHE_LINE, Pointer
 from outrider.jit.values import Value, constant, maximum, minimum, select
 from outrider.weights.quantization import BLOCK
-
-CACHE_LINE = 64
-# Half as far leaves tiles of 8 rows waiting for memory; much further slows a single row.
-PREFETCH_BYTES = 8192
 
 
 def matmul(
@@ -38,12 +34,12 @@ def matmul(
     stride: Int,
 ) -> None:
     """An item is a panel. There may be no rows, and `residual` may be null."""
-    lanes, tile_rows = panels.isa.lanes, panels.isa.tile_rows
+    lanes, tile_rows = panels.isa.lanes, panels.isa.tile.rows
     panel_bytes = blocks * panels.block_bytes
     tiles = (rows[0] + (tile_rows - 1)) // tile_rows
     # A lone tile prefetches just ahead of itself. Several tiles find this panel in the cache
     # after the first, so they share out the next one, and memory never stands idle.
-    lead = select(tiles > 1, panel_bytes, PREFETCH_BYTES)
+    lead = select(tiles > 1, panel_bytes, panels.isa.tile.prefetch_bytes)
     pace = (CACHE_LINE + tiles - 1) // maximum(tiles, 1)
 
     for panel in task.items():
@@ -76,14 +72,20 @@ def _tile(
     out: Pointer,
     stride: Value,
 ) -> None:
-    totals = [Variable(bias.load(panels.isa.lanes)) for _ in range(height)]
+    """For each cache line that it reads, it prefetches `pace` bytes more from `upcoming`."""
+    first, unrolled = bias.load(panels.isa.lanes), panels.isa.tile.unrolled
+    totals = [
+        InMemory(out + stride * row, first) if unrolled else Variable(first)
+        for row in range(height)
+    ]
     for index in loop(blocks):
-        ahead = upcoming + index * pace * panels.block_bytes // CACHE_LINE
+        ahead = upcoming + index * (pace * panels.block_bytes // CACHE_LINE)
         for line in range(ceil_div(panels.block_bytes, CACHE_LINE)):
             (ahead + pace * line).prefetch()
         block = weights + index * panels.block_bytes
-        first_record = activations + index * (height * layout.record_bytes)
-        records = [first_record + row * layout.record_bytes for row in range(height)]
+        records = [
+            layout.record_in(activations, height, blocks, row, index) for row in range(height)
+        ]
         if isinstance(layout, Int8Activations):
             assert isinstance(panels, BlockFormat)
             _add_integer_block(panels, layout, block, records, totals)
@@ -97,17 +99,17 @@ def _add_integer_block(
     panels: BlockFormat,
     layout: Int8Activations,
     block: Pointer,
-    records: Sequence[Pointer],
+    records: Sequence[Record],
     totals: Sequence[Variable],
 ) -> None:
     """`total += weight scale * activation scale * dot(codes, activations)`."""
     dot = layout.dot
     sums = [Variable(dot.start(layout.correction(record))) for record in records]
-    for group in loop(panels.groups):
+    for group in range(panels.groups) if panels.isa.tile.unrolled else loop(panels.groups):
         for first_input, codes in panels.codes(block, group):
             for record, row_sum in zip(records, sums, strict=True):
                 inputs = layout.four_numbers(record, first_input)
-                row_sum.value = dot.add(row_sum.value, codes, inputs)
+                row_sum.value = dot.add(row_sum.value, codes.view(I8), inputs.view(I8))
 
     weight_scales = panels.scales(block)
     for record, row_sum, total in zip(records, sums, totals, strict=True):
@@ -117,14 +119,15 @@ def _add_integer_block(
 
 
 def _add_float_block(
-    panels: PanelFormat, block: Pointer, records: Sequence[Pointer], totals: Sequence[Variable]
+    panels: PanelFormat, block: Pointer, records: Sequence[Record], totals: Sequence[Variable]
 ) -> None:
     isa = panels.isa
     sums = [Variable(constant(0, F32, isa.lanes)) for _ in records]
     for group in loop(panels.groups):
         for feature, weights in panels.weights(block, group):
             for record, row_sum in zip(records, sums, strict=True):
-                row_sum.value = isa.multiply_add(weights, record.view(F32)[feature], row_sum.value)
+                x = record.numbers.view(F32)[feature]
+                row_sum.value = isa.multiply_add(weights, x, row_sum.value)
     for row_sum, total in zip(sums, totals, strict=True):
         total.value += row_sum.value
 
@@ -146,13 +149,6 @@ def embed(
             block = weights + (panel * blocks + index) * panels.block_bytes
             for group in loop(panels.groups):
                 for feature, values in panels.weights(block, group):
-                    out[row * stride + index * BLOCK + feature] = values[lane]
-
-
-def read_through(task: Task, *, data: Bytes, item_bytes: Int, sink: Ints) -> None:
-    """Touch every cache line and compute nothing: the speed limit for a product of one row."""
-    seen = Variable(0)
-    for offset in loop(task.last * item_bytes, start=task.first * item_bytes, step=CACHE_LINE):
-        (data + offset + PREFETCH_BYTES).prefetch()
-        seen.value ^= (data + offset).view(sink.element)[0]
-    sink[0] = seen.value
+                    out[row * stride + index * BLOCK + panels.input_of(lane, feature)] = values[
+                        lane
+                    ]

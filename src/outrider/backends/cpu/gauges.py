@@ -1,0 +1,62 @@
+"""How fast this machine can run a model, and where a program's time has gone."""
+
+import time
+
+import numpy as np
+
+from outrider.backends.cpu.formats import BlockFormat
+from outrider.backends.cpu.kernels.limits import MULTIPLIED_VECTORS
+from outrider.backends.cpu.program import CpuProgram
+from outrider.core.arrays import reserve
+from outrider.jit.kernel import Argument
+from outrider.jit.thread_pool import ONCE, KernelCall, Table, Work
+from outrider.weights.quantization import BLOCK
+
+_READ_ITEM_BYTES = 4096
+# A few milliseconds of work.
+_MULTIPLY_ITEMS_PER_THREAD = 1 << 20
+_PARTS = {"matmul": "matmuls", "store": "attention", "attend": "attention", "merge": "attention"}
+
+
+class Gauges:
+    """
+    Attributes:
+        weight_bytes: What every pass reads.
+        products_per_row: The multiplications in one row's matrix products.
+    """
+
+    def __init__(self, program: CpuProgram) -> None:
+        groups = program.plan.streamed_groups
+        self.weight_bytes = program.plan.streamed_size
+        self.products_per_row = sum(group.outputs * group.blocks * BLOCK for group in groups)
+        self._program = program
+        self._seconds_per_tick = program.pool.seconds_per_tick()
+        ops = [kernel.partition("_")[0] for kernel in program.table.kernels]
+        parts = np.array([_PARTS.get(op, "small_ops") for op in ops])
+        self._calls_of = {str(part): parts == part for part in set(parts)}
+
+    def seconds_spent(self) -> dict[str, float]:
+        """In all of the program's passes so far: "matmuls", "attention" and "small_ops"."""
+        seconds = self._program.table.ticks() * self._seconds_per_tick
+        return {part: float(seconds @ calls) for part, calls in self._calls_of.items()}
+
+    def read_seconds(self) -> float:
+        """To read what a pass reads, on the same threads, and compute nothing."""
+        work = Work(ONCE, self.weight_bytes // _READ_ITEM_BYTES, grain=4)
+        sink, data = np.zeros(1, np.int64), self._program.weights
+        return self._time("read_through", work, data=data, item_bytes=_READ_ITEM_BYTES, sink=sink)
+
+    def peak_products_per_second(self) -> float:
+        """Of the int8 dot product that most of the weights use, with nothing to wait for."""
+        isa, panels = self._program.plan.isa, self._program.plan.formats[0]
+        bits = panels.bits if isinstance(panels, BlockFormat) else 8
+        items = _MULTIPLY_ITEMS_PER_THREAD * self._program.pool.threads
+        zeros = np.frombuffer(reserve(MULTIPLIED_VECTORS * 4 * isa.lanes), np.uint8)
+        seconds = self._time(f"multiply_only_q{bits}", Work(ONCE, items, grain=4096), data=zeros)
+        return items * isa.tile.rows * 4 * isa.lanes / seconds
+
+    def _time(self, kernel: str, work: Work, **arguments: Argument) -> float:
+        table = Table(self._program.pool.library, [KernelCall(kernel, work, arguments)])
+        started = time.perf_counter()
+        self._program.pool.replay(table)
+        return time.perf_counter() - started

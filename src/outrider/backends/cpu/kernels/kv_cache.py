@@ -1,0 +1,127 @@
+"""Rotary embedding, and how keys and values lie in their pages.
+
+In a page, each layer and KV head has its keys as [feature][token], so that one vector scores
+several tokens, and then its values as [token][feature].
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from outrider.core.arrays import round_up
+from outrider.core.batch import PAGE_TOKENS
+from outrider.jit.emitter import F32, I16
+from outrider.jit.flow import loop, when
+from outrider.jit.instruction_sets import InstructionSet
+from outrider.jit.kernel import Bytes, Floats, Int, Ints, Task
+from outrider.jit.memory import Pointer
+from outrider.jit.values import Value, maximum, minimum
+
+_LARGEST_HALF = 65504.0
+
+# The words that describe each row of a batch.
+ROW_WORDS, POSITION, PAGE_TABLE = 2, 0, 1
+
+
+@dataclass(frozen=True)
+class KvFormat:
+    isa: InstructionSet
+    name: str
+    element_bytes: int
+
+    @property
+    def element(self) -> ir.Type:
+        return F32 if self.element_bytes == 4 else I16
+
+    def head_bytes(self, head_size: int) -> int:
+        """One KV head's share of a page. Values are padded to whole vectors."""
+        return PAGE_TOKENS * (head_size + round_up(head_size, self.isa.lanes)) * self.element_bytes
+
+    def encode(self, x: Value) -> Value:
+        if self.element is F32:
+            return x
+        return self.isa.to_half(minimum(maximum(x, -_LARGEST_HALF), _LARGEST_HALF))
+
+    def load(self, source: Pointer) -> Value:
+        stored = source.load(self.isa.lanes)
+        return stored if self.element is F32 else self.isa.from_half(stored)
+
+
+@dataclass(frozen=True)
+class Head:
+    """Where one KV head of one sequence keeps its keys and values."""
+
+    kv: KvFormat
+    base: Pointer
+    pages: Pointer
+    page_bytes: Value
+    size: Value
+
+    @property
+    def value_stride(self) -> Value:
+        return (self.size + (self.kv.isa.lanes - 1)) & -self.kv.isa.lanes
+
+    def key(self, position: Value) -> Pointer:
+        """The first feature. The next ones lie `PAGE_TOKENS` apart."""
+        return self._page(position) + position % PAGE_TOKENS
+
+    def value(self, position: Value) -> Pointer:
+        values = self._page(position) + self.size * PAGE_TOKENS
+        return values + position % PAGE_TOKENS * self.value_stride
+
+    def _page(self, position: Value) -> Pointer:
+        page = self.pages[position // PAGE_TOKENS]
+        return (self.base + page * self.page_bytes).view(self.kv.element)
+
+
+def store_kv(
+    kv: KvFormat,
+    task: Task,
+    *,
+    keys: Floats,
+    key_stride: Int,
+    values: Floats,
+    value_stride: Int,
+    rotations: Floats,
+    rows: Ints,
+    row_table: Ints,
+    page_tables: Ints,
+    pool: Bytes,
+    page_bytes: Int,
+    head_bytes: Int,
+    head_size: Int,
+) -> None:
+    """An item is one KV head of one row."""
+    lanes = kv.isa.lanes
+    for item in task.items():
+        index, row = item // rows[0], item % rows[0]
+        position = row_table[row * ROW_WORDS + POSITION]
+        pages = page_tables + row_table[row * ROW_WORDS + PAGE_TABLE]
+        head = Head(kv, pool + index * head_bytes, pages, page_bytes, head_size)
+
+        key, key_slot = keys + row * key_stride + index * head_size, head.key(position)
+        for feature, count, x in rotated(lanes, key, rotations, position, head_size):
+            encoded = kv.encode(x)
+            for lane in range(lanes):
+                with when(count > lane):
+                    key_slot[(feature + lane) * PAGE_TOKENS] = encoded[lane]
+
+        value, value_slot = values + row * value_stride + index * head_size, head.value(position)
+        for feature in loop(head_size, step=lanes):
+            (value_slot + feature).store(kv.encode((value + feature).load(lanes)))
+
+
+def rotated(
+    lanes: int, x: Pointer, rotations: Pointer, position: Value, size: Value
+) -> Iterator[tuple[Value, Value, Value]]:
+    """A rotated head, as (first feature, lanes in use, vector).
+
+    `rotations` has a row for each position: its cosines, and then its sines.
+    """
+    half, angles = size >> 1, rotations + position * size
+    for pair in loop(half, step=lanes):
+        cos, sin = (angles + pair).load(lanes), (angles + half + pair).load(lanes)
+        first, second = (x + pair).load(lanes), (x + half + pair).load(lanes)
+        yield pair, half - pair, first * cos - second * sin
+        yield half + pair, half - pair, second * cos + first * sin

@@ -1,0 +1,36 @@
+"""Kernels that only read, or only multiply: a matrix product can be no faster than either."""
+
+from outrider.jit.dot_products import DotProduct
+from outrider.jit.emitter import I8, I32
+from outrider.jit.flow import Variable, loop
+from outrider.jit.instruction_sets import InstructionSet
+from outrider.jit.kernel import Bytes, Int, Ints, Task
+from outrider.jit.memory import CACHE_LINE
+from outrider.jit.values import constant
+
+# `multiply_only` cycles through this many vectors, which stay in the nearest cache.
+MULTIPLIED_VECTORS = 64
+
+
+def read_through(
+    isa: InstructionSet, task: Task, *, data: Bytes, item_bytes: Int, sink: Ints
+) -> None:
+    """Touch every cache line."""
+    seen = Variable(0)
+    for offset in loop(task.last * item_bytes, start=task.first * item_bytes, step=CACHE_LINE):
+        (data + offset + isa.tile.prefetch_bytes).prefetch()
+        seen.value ^= (data + offset).view(sink.element)[0]
+    sink[0] = seen.value
+
+
+def multiply_only(isa: InstructionSet, dot: DotProduct, task: Task, *, data: Bytes) -> None:
+    """An item is one vector of codes times a tile's rows. `data` is zero, and so it stays."""
+    words, zero = data.view(I32), constant(0, I32, isa.lanes)
+    sums = [Variable(dot.start(zero)) for _ in range(isa.tile.rows)]
+    for item in task.items():
+        first = words + item % (MULTIPLIED_VECTORS // 2) * isa.lanes
+        codes = first.load(isa.lanes).view(I8)
+        for row, row_sum in enumerate(sums, start=1):
+            inputs = (first + row * isa.lanes).load(isa.lanes).view(I8)
+            row_sum.value = dot.add(row_sum.value, codes, inputs)
+    words.store(sum((dot.finish(row_sum.value, zero) for row_sum in sums), zero))
