@@ -91,7 +91,6 @@ def test_workers_take_part_and_every_item_runs_once(isa):
         Library(kernels, isa, compile_kernels(kernels, isa)),
         np.zeros(10**6, np.int64),
     )
-    table = Table(library, [KernelCall("mark", Work(ONCE, len(takers)), {"takers": takers})])
 
     def both_took_part():
         takers[:] = 0
@@ -100,6 +99,7 @@ def test_workers_take_part_and_every_item_runs_once(isa):
         return takers.min() < takers.max()
 
     with contextlib.closing(ThreadPool(library, threads=2)) as pool:
+        table = Table(pool, [KernelCall("mark", Work(ONCE, len(takers)), {"takers": takers})])
         wait_until(both_took_part)
         time.sleep(0.3)  # long enough for the worker to park
         wait_until(both_took_part)

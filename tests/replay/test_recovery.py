@@ -110,6 +110,11 @@ def test_a_model_recovers_within_two_hundred_probes(seed, cost, change):
     assert seconds <= 200 * probe
 
 
+@pytest.mark.parametrize("seed", range(4, 10))
+def test_one_unlucky_probe_does_not_double_that_wait(seed):
+    test_a_model_recovers_within_two_hundred_probes(seed, roofline, "text")
+
+
 @SEEDS
 @pytest.mark.parametrize("steps", [3, 10])
 @pytest.mark.parametrize("who", ["machine", "draft"])

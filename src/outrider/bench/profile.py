@@ -3,10 +3,12 @@
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from outrider.backends.cpu.gauges import Gauges
+from outrider.jit.thread_pool import Ticks
 from outrider.sampling.sampler import Sampler
 from outrider.service.service import Service
 from outrider.speculation.step import Step
@@ -25,49 +27,72 @@ class StepProfile:
     gigaproducts_per_second: float
 
 
+class _Reading(NamedTuple):
+    wall: float
+    target: Ticks
+    draft: Ticks | None
+    drafters: Mapping[str, float]
+
+
 class Instruments:
     """Every clock that the service's work runs on."""
 
     def __init__(self, service: Service) -> None:
         model = service.model
         self.target = Gauges(model.program)
-        self._draft = model.draft and (model.draft.name, Gauges(model.draft.program))
+        self._draft = Gauges(model.draft.program) if model.draft else None
+        self._draft_name = model.draft.name if model.draft else None
         self._speculator = service.loop.engine.speculator
 
-    def read(self) -> dict[str, float]:
-        drafting: dict[str, float] = dict(self._speculator.drafting_seconds)
-        if self._draft:  # what surrounds its passes is sampling and Python
-            name, gauges = self._draft
-            drafting[name] = sum(gauges.seconds_spent().values())
-        others = {"drafting": sum(drafting.values()), "wall": time.perf_counter()}
-        return self.target.seconds_spent() | others
+    def read(self) -> _Reading:
+        draft = self._draft.ticks() if self._draft else None
+        drafters = self._speculator.drafting_seconds
+        return _Reading(time.perf_counter(), self.target.ticks(), draft, drafters)
+
+    def seconds_by_part(
+        self, before: _Reading, after: _Reading, sampling: float
+    ) -> dict[str, float]:
+        # Of the draft model, only the passes count. What surrounds them is sampling and Python.
+        others = after.drafters.keys() - {self._draft_name}
+        drafting = sum(after.drafters[name] - before.drafters[name] for name in others)
+        if self._draft and after.draft is not None and before.draft is not None:
+            drafting += sum(self._draft.seconds_by_part(after.draft - before.draft).values())
+        parts = self.target.seconds_by_part(after.target - before.target)
+        parts |= {"drafting": drafting, "sampling": sampling}
+        return parts | {"python": after.wall - before.wall - sum(parts.values())}
 
 
 class Profiler:
     """The engine's observer for one run. A step lasts from the end of the one before."""
 
     def __init__(self, instruments: Instruments) -> None:
-        self.steps: list[dict[str, float]] = []
         self._instruments = instruments
         self._before = instruments.read()
         self._sampling_before: defaultdict[Sampler, float] = defaultdict(float)
+        self._steps: list[tuple[_Reading, _Reading, float, int]] = []
 
     def __call__(self, step: Step) -> None:
-        now, sampling = self._instruments.read(), 0.0
-        for sampler in (bid.track.subject.sampler for bid in step.bids):
+        """It only takes readings, since its own time is a part of the step."""
+        now, sampling, rows = self._instruments.read(), 0.0, 0
+        for bid in step.bids:
+            sampler = bid.track.subject.sampler
             sampling += sampler.seconds - self._sampling_before[sampler]
             self._sampling_before[sampler] = sampler.seconds
+            rows += bid.rows + bid.verified
         if all(bid.decoding for bid in step.bids):
-            spent = {clock: seconds - self._before[clock] for clock, seconds in now.items()}
-            wall = spent.pop("wall")
-            spent |= {"sampling": sampling, "python": wall - sampling - sum(spent.values())}
-            self.steps.append(spent | {"rows": step.load(with_drafts=True).rows})
+            self._steps.append((self._before, now, sampling, rows))
         self._before = now
+
+    def steps(self) -> list[dict[str, float]]:
+        return [
+            self._instruments.seconds_by_part(before, after, sampling) | {"rows": rows}
+            for before, after, sampling, rows in self._steps
+        ]
 
 
 def profile_of(profilers: Sequence[Profiler], target: Gauges) -> StepProfile | None:
     """None if every step had some prefill in it, or the processor has no clock for its kernels."""
-    steps = [step for profiler in profilers for step in profiler.steps]
+    steps = [step for profiler in profilers for step in profiler.steps()]
     if not any(step["matmuls"] for step in steps):
         return None
     mean = {key: statistics.fmean(step[key] for step in steps) for key in steps[0]}

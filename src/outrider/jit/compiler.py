@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import xxhash
 from llvmlite import binding, ir
@@ -53,8 +54,12 @@ class Library:
 
     def call(self, name: str, *, thread: int = 0, **arguments: Argument) -> None:
         """Run a kernel's single item on this thread, without the GIL."""
+        self.bind(name, thread=thread, **arguments)()
+
+    def bind(self, name: str, *, thread: int = 0, **arguments: Argument) -> Callable[[], None]:
+        """`call`, with the arguments encoded ahead of time. Their arrays must stay alive."""
         words = self.kernels[name].encode(arguments)
-        self._functions[name]((ctypes.c_int64 * len(words))(*words), 0, 1, thread)
+        return partial(self._functions[name], (ctypes.c_int64 * len(words))(*words), 0, 1, thread)
 
     def builtin(self, name: str) -> Callable[..., object]:
         """A `builtin` kernel as a function of its arguments: all of them, in order, as integers."""

@@ -20,6 +20,7 @@ from outrider.jit.kernel import Argument, Kernel
 from outrider.jit.replay import BOARD_WORDS, CALL_WORDS, Board, Call
 
 Counter = NDArray[np.int64]
+Ticks = NDArray[np.int64]
 
 ONCE: Counter = np.ones(1, np.int64)
 
@@ -55,9 +56,10 @@ class KernelCall:
 
 
 class Table:
-    """Kernel calls, encoded once."""
+    """Kernel calls, encoded once for a pool."""
 
-    def __init__(self, library: Library, calls: Sequence[KernelCall]) -> None:
+    def __init__(self, pool: "ThreadPool", calls: Sequence[KernelCall]) -> None:
+        library = pool.library
         self._calls = calls  # keeps alive the arrays whose addresses the words hold
         self.kernels = [call.kernel for call in calls]
         self.words = np.zeros((len(calls), CALL_WORDS), np.int64)
@@ -70,8 +72,9 @@ class Table:
             row[: len(words)] = words
             if work.stream is not None:
                 next_stream = [work.stream.ctypes.data, work.stream.size]
+        self.lead = library.bind("lead", board=pool.board, table=self.words, calls=len(calls))
 
-    def ticks(self) -> NDArray[np.int64]:
+    def ticks(self) -> Ticks:
         """Each call's time in all replays so far: see `ThreadPool.seconds_per_tick`."""
         return self.words[:, Call.TICKS].copy()
 
@@ -82,9 +85,9 @@ class ThreadPool:
     def __init__(self, library: Library, threads: int) -> None:
         self.library = library
         self.threads = threads
-        self._board = np.frombuffer(reserve(8 * BOARD_WORDS), np.int64)
-        self._board[Board.THREADS] = threads
-        self._board[Board.YIELD_FUNCTION] = _yield_function()
+        self.board = np.frombuffer(reserve(8 * BOARD_WORDS), np.int64)
+        self.board[Board.THREADS] = threads
+        self.board[Board.YIELD_FUNCTION] = _yield_function()
         self._one_leader = threading.Lock()
         self._closed = False
         self._alarms = [threading.Event() for _ in range(threads - 1)]
@@ -103,8 +106,9 @@ class ThreadPool:
     def replay(self, table: Table) -> None:
         with self._one_leader:
             for alarm in self._alarms:
-                alarm.set()
-            self.library.call("lead", board=self._board, table=table.words, calls=len(table.words))
+                if not alarm.is_set():
+                    alarm.set()
+            table.lead()
 
     def seconds_per_tick(self) -> float:
         """Measured, in a few hundredths of a second. It is 0 where there is no counter."""
@@ -131,7 +135,7 @@ class ThreadPool:
         while not self._closed:
             alarm.wait()
             alarm.clear()
-            self.library.call("follow", thread=thread, board=self._board)
+            self.library.call("follow", thread=thread, board=self.board)
 
 
 def _yield_function() -> int:

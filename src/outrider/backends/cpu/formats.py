@@ -24,8 +24,9 @@ from outrider.jit.memory import Pointer
 from outrider.jit.values import Value, as_value
 from outrider.weights.quantization import BLOCK, decode
 
-LAYOUT_VERSION = 2
-_LOW_NIBBLES, _FIFTH_BITS = 0x0F0F0F0F, 0x10101010
+LAYOUT_VERSION = 3
+_EACH_BYTE = 0x01010101
+_LOW_NIBBLES = 0x0F * _EACH_BYTE
 
 Index = Value | int
 # Of 32 bits, indexed by panel, block, word and lane.
@@ -126,7 +127,7 @@ class ByteFormat(BlockFormat):
 
     def _recode(self, stored: Words) -> Words:
         # GGUF's bytes are signed, and adding 0 or 128 changes at most their top bit.
-        return self._skew(stored) ^ np.uint32(self.zero_point * 0x01010101)
+        return self._skew(stored) ^ np.uint32(self.zero_point * _EACH_BYTE)
 
 
 class NibbleFormat(BlockFormat):
@@ -137,38 +138,39 @@ class NibbleFormat(BlockFormat):
         return [(4 * index, group & _LOW_NIBBLES), (4 * index + 16, (group >> 4) & _LOW_NIBBLES)]
 
     def _recode(self, stored: Words) -> Words:
-        return _join_nibbles(self._skew(_split_nibbles(stored)))
+        codes = self._skew(_split_nibbles(stored))
+        return codes[:, :, :4] | (codes[:, :, 4:] << 4)
 
 
-class FiveBitFormat(NibbleFormat):
-    """Nibbles, and then one more group: input i's top bit is bit i // 4 of its byte i % 4."""
+class FiveBitFormat(BlockFormat):
+    """A byte holds input i, and above it the top three bits of input i + 16.
+
+    A fifth group holds the low two bits that are left over, in a quarter of a byte for each group.
+    """
 
     @property
     def groups(self) -> int:
         return 4
 
     def codes(self, block: Pointer, index: Index) -> list[tuple[Index, Value]]:
-        tops, shift = self.group(block, self.groups), as_value(index).to(I32)
-        moved = tops << (4 - shift), tops >> shift
-        return [
-            (first, nibbles | (top & _FIFTH_BITS))
-            for (first, nibbles), top in zip(super().codes(block, index), moved, strict=True)
-        ]
+        group = self.group(block, index)
+        low_bits = self.group(block, self.groups) >> as_value(2 * index).to(I32)
+        later = ((group >> 3) & 0x1C * _EACH_BYTE) | (low_bits & 3 * _EACH_BYTE)
+        return [(4 * index, group & 0x1F * _EACH_BYTE), (4 * index + 16, later)]
 
     def _recode(self, stored: Words) -> Words:
         word = np.arange(8, dtype=np.uint32)[:, None]
         # GGUF has input i's top bit at bit i. The product sends four of them to a byte each.
-        tops = ((stored[:, :, :1] >> 4 * word) & 15) * 0x204081 & 0x01010101
-        fifth = np.bitwise_or.reduce(self._skew(tops) << word, axis=2, keepdims=True)
-        return np.concatenate([super()._recode(stored[:, :, 1:]), fifth], axis=2)
+        tops = ((stored[:, :, :1] >> 4 * word) & 15) * 0x204081 & _EACH_BYTE
+        codes = self._skew(_split_nibbles(stored[:, :, 1:]) | tops << 4)
+        earlier, later = codes[:, :, :4], codes[:, :, 4:]
+        low_bits = (later & 3 * _EACH_BYTE) << 2 * word[:4]
+        fifth = np.bitwise_or.reduce(low_bits, axis=2, keepdims=True)
+        return np.concatenate([earlier | (later & 0x1C * _EACH_BYTE) << 3, fifth], axis=2)
 
 
 def _split_nibbles(words: Words) -> Words:
-    return np.concatenate([words, words >> 4], axis=2) & np.uint32(_LOW_NIBBLES)
-
-
-def _join_nibbles(codes: Words) -> Words:
-    return codes[:, :, :4] | (codes[:, :, 4:] << 4)
+    return np.concatenate([words, words >> 4], axis=2) & _LOW_NIBBLES
 
 
 class FloatFormat(PanelFormat):

@@ -9,7 +9,7 @@ from outrider.backends.cpu.kernels.limits import MULTIPLIED_VECTORS
 from outrider.backends.cpu.program import CpuProgram
 from outrider.core.arrays import reserve
 from outrider.jit.kernel import Argument
-from outrider.jit.thread_pool import ONCE, KernelCall, Table, Work
+from outrider.jit.thread_pool import ONCE, KernelCall, Table, Ticks, Work
 from outrider.weights.quantization import BLOCK
 
 _READ_ITEM_BYTES = 4096
@@ -35,9 +35,13 @@ class Gauges:
         parts = np.array([_PARTS.get(op, "small_ops") for op in ops])
         self._calls_of = {str(part): parts == part for part in set(parts)}
 
-    def seconds_spent(self) -> dict[str, float]:
-        """In all of the program's passes so far: "matmuls", "attention" and "small_ops"."""
-        seconds = self._program.table.ticks() * self._seconds_per_tick
+    def ticks(self) -> Ticks:
+        """Each kernel call's time in all the program's passes so far. This is quick to take."""
+        return self._program.table.ticks()
+
+    def seconds_by_part(self, ticks: Ticks) -> dict[str, float]:
+        """Of "matmuls", "attention" and "small_ops"."""
+        seconds = ticks * self._seconds_per_tick
         return {part: float(seconds @ calls) for part, calls in self._calls_of.items()}
 
     def read_seconds(self) -> float:
@@ -56,7 +60,7 @@ class Gauges:
         return items * isa.tile.rows * 4 * isa.lanes / seconds
 
     def _time(self, kernel: str, work: Work, **arguments: Argument) -> float:
-        table = Table(self._program.pool.library, [KernelCall(kernel, work, arguments)])
+        table = Table(self._program.pool, [KernelCall(kernel, work, arguments)])
         started = time.perf_counter()
         self._program.pool.replay(table)
         return time.perf_counter() - started

@@ -32,7 +32,7 @@ class CpuProgram:
         self._batch = BatchTables(capacity, architecture.vocab_size)
         recorder = Recorder(plan, weights, self.kv_pool, self._batch, capacity, pool.threads)
         calls, self._logits = recorder.finish(architecture.forward(recorder))
-        self.table = Table(pool.library, calls)
+        self.table = Table(pool, calls)
         self._rotations = list(recorder.rotations.values())
 
     def run(self, batch: Batch) -> FloatArray:

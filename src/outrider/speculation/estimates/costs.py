@@ -26,8 +26,9 @@ _NOISE_MEMORY = 0.97
 _CONTEXT_LEEWAY = math.log(3)
 # Rows in one pass never cost much more than in a pass each.
 _LOG_CEILINGS = np.log(2 * _KNOTS - 1)
-# Passes of one size are sampled no more often than this, so that learning stays nearly free.
-_SECONDS_PER_SAMPLE = 0.02
+# So that learning stays nearly free, each size is sampled once in this much time, or in this many
+# passes if they are quick. A pass that is off by more than so many deviations always is.
+_SECONDS_PER_SAMPLE, _MOST_PASSES_PER_SAMPLE, _ROUTINE_DEVIATIONS = 0.2, 8, 2.0
 
 
 class Load(NamedTuple):
@@ -94,19 +95,21 @@ class LearnedCosts(Costs):
         self._context_seeds = self._logs[-2:] - self._logs[0]
         self._suspicion, self._noise_variance = 0.0, _LEAST_NOISE**2
         self._last_seconds: dict[int, float] = {}
-        self._last_rows, self._unsampled_seconds = 0, 0.0
+        self._passes, self._due_at = 0, dict[int, int]()
         self._publish()
 
     def observe(self, load: Load, seconds: float) -> None:
-        self._unsampled_seconds += seconds
-        if load.rows == self._last_rows and self._unsampled_seconds < _SECONDS_PER_SAMPLE:
-            return
-        self._last_rows, self._unsampled_seconds = load.rows, 0.0
-
         predicted, seconds = self.seconds(load), max(seconds, 1e-9)
         self._note_noise(load.rows, seconds)
-        shares = self._parts(load) / predicted
         error = math.log(seconds / predicted)
+        self._passes += 1
+        routine = error**2 < _ROUTINE_DEVIATIONS**2 * self._noise_variance
+        if routine and self._passes < self._due_at.get(load.rows, 0):
+            return
+        pause = min(int(_SECONDS_PER_SAMPLE / predicted), _MOST_PASSES_PER_SAMPLE)
+        self._due_at[load.rows] = self._passes + pause
+
+        shares = self._parts(load) / predicted
         self._doubt += _FORGETTING * (_FIRST_DOUBT - self._doubt)
         error = self._believable(error, shares)
         pull = self._doubt @ shares

@@ -22,6 +22,9 @@ _LEAST_PRICE, _FULL_ROW_PURSE = 0.04, 2.0
 _STALE_AFTER_STEPS = 8
 # One wrong guess proves little, and after a catch-up more of them are cheap.
 _TRIES, _ROWS_IN_A_LATER_TRY, _OVERDRAFT = 5, 16, 0.5
+# A probe in which a hopeless drafter was right may have failed by bad luck, so this much of the
+# next one is paid already.
+_HEAD_START = 0.6
 # A probe waits for requests that can spare its time, but short ones must not bar it for ever.
 _OVERDUE = 1.3
 _CHEAPER_THAN_THOUGHT = 0.9
@@ -92,9 +95,12 @@ class Explorer:
     def _may_try(self, source: Source, trial: _Trial, question: Question, market: Market) -> bool:
         if trial.tries_left:
             # A right guess from a drafter that is thought poor earns it another try.
-            surprised = source.hits > trial.hits and source.outlook(question.bid) < 0.7
+            outlook = source.outlook(question.bid)
+            surprised = source.hits > trial.hits and outlook < 0.7
             trial.tries_left -= not surprised
             trial.hits = source.hits
+            if surprised and outlook < 0.4:
+                trial.purse = max(trial.purse, _HEAD_START * trial.price)
             affordable = surprised or trial.purse > -_OVERDRAFT * trial.price
             return affordable and question.rows <= _ROWS_IN_A_LATER_TRY
         # Costs that were learned in a stall must not put off the probe that would correct them.
