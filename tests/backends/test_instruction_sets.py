@@ -5,6 +5,7 @@ import platform
 import subprocess
 import sys
 from dataclasses import asdict
+from types import SimpleNamespace
 
 import pytest
 
@@ -73,3 +74,21 @@ def test_an_absent_sets_shapes_are_right_in_portable_arithmetic(name):
 @pytest.mark.parametrize("name", [name for name in ABSENT if name.startswith("avx")])
 def test_an_absent_set_compiles(name):
     subprocess.run([sys.executable, "-c", COMPILE, name], check=True)
+
+
+@pytest.mark.parametrize(
+    ("system", "capabilities", "chosen"),
+    [
+        ("linux", 1 << 20, "neon-dotprod"),
+        ("linux", 0xFF, "portable"),
+        ("darwin", 0, "neon-dotprod"),
+    ],
+)
+def test_arms_dot_product_is_found_without_llvm(monkeypatch, system, capabilities, chosen):
+    libc = SimpleNamespace(getauxval={16: capabilities}.get)
+    monkeypatch.setattr(instruction_sets.numba_config, "CPU_FEATURES", None)
+    monkeypatch.setattr(instruction_sets, "get_host_cpu_features", lambda: "+neon")
+    monkeypatch.setattr(instruction_sets, "platform", SimpleNamespace(machine=lambda: "aarch64"))
+    monkeypatch.setattr(instruction_sets, "sys", SimpleNamespace(platform=system))
+    monkeypatch.setattr(instruction_sets, "ctypes", SimpleNamespace(CDLL=lambda _: libc))
+    assert choose(None).name == chosen

@@ -14,7 +14,7 @@ from outrider.core.inventory import Inventory
 from outrider.core.ops import Matrix
 from outrider.jit.instruction_sets import choose
 from outrider.weights.checkpoint import StoredTensor
-from outrider.weights.quantization import convert
+from outrider.weights.quantization import common_type, convert
 from tests.support.running import INSTRUCTION_SETS
 
 Type = gguf.GGMLQuantizationType
@@ -89,8 +89,10 @@ def test_an_embedding_is_read_back_from_its_panels(isa, kind, quantization):
     np.testing.assert_array_equal(multiply(ROWS), gguf.dequantize(table, kind)[:ROWS, 64:])
 
 
-def test_widening_to_bytes_loses_nothing(kind):
-    values = np.random.default_rng(2).normal(0, 1, SHAPE).astype(np.float32)
-    narrow = gguf.quantize(values, kind)
-    wide = convert(narrow, kind, Type.Q8_0)
-    np.testing.assert_array_equal(gguf.dequantize(wide, Type.Q8_0), gguf.dequantize(narrow, kind))
+def test_widening_loses_nothing(kind):
+    narrow = extreme_weights(kind)
+    for wider in (Type.Q5_0, Type.Q8_0):
+        common = common_type([kind, wider])
+        wide = convert(narrow, kind, common)
+        assert common == max(kind, wider, key=lambda each: each.name)
+        np.testing.assert_array_equal(gguf.dequantize(wide, common), gguf.dequantize(narrow, kind))

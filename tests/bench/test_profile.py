@@ -2,6 +2,7 @@
 
 import time
 
+import numpy as np
 import pytest
 
 from outrider import SamplingParams
@@ -52,3 +53,13 @@ def test_time_is_put_where_it_went(target, monkeypatch, part, owner, method):
         milliseconds = profile(service).milliseconds
     assert milliseconds[part] >= DELAY_MILLISECONDS * 4 / 5  # the last token needs no draft
     assert min(milliseconds.values()) > 0
+
+
+def test_kernels_are_sorted_into_parts_and_weights_are_counted(target):
+    with serving(target, speculation="off") as service:
+        gauges, kernels = Instruments(service).target, service.model.program.table.kernels
+    one_each = gauges.seconds_by_part(np.ones(len(kernels)))
+    calls = {part: seconds / one_each["attention"] * 6 for part, seconds in one_each.items()}
+    assert calls == pytest.approx({"matmuls": 9, "attention": 6, "small_ops": 11})
+    assert gauges.products_per_row == 128 * (2 * (256 + 128 + 3 * 256) + 320)
+    assert gauges.weight_bytes == gauges.products_per_row * 34 / 32

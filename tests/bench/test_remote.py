@@ -29,6 +29,14 @@ def test_the_rate_comes_from_usage_and_starts_at_the_first_text(mock, monkeypatc
     assert (reply.seconds, reply.rate) == (5, 6 / 3)
 
 
+def test_the_prefill_rate_counts_the_servers_own_prompt_tokens(mock, monkeypatch):
+    monkeypatch.setattr(remote, "time", SimpleNamespace(perf_counter=itertools.count(1).__next__))
+    case = Case(CHAT.content, [0] * 40)
+    assert contender(mock).run([case]).prefill_rate == 40 / 2
+    mock.answer = lambda body: mock.stream([*mock.events(), {"usage": {"prompt_tokens": 80}}])
+    assert contender(mock).run([case]).prefill_rate == 80 / 2
+
+
 def test_a_reply_in_one_piece_has_no_decode_rate(mock):
     mock.answer = lambda body: mock.stream(mock.events(["all at once"]))
     assert contender(mock).run([CHAT]).rate == 0

@@ -170,5 +170,5 @@ def test_only_the_draft_is_cut_to_five_bits(target, draft, quantization, types):
 
 
 def test_a_model_that_drafts_for_itself_keeps_its_weights(target):
-    with loaded(target, draft=str(target)) as model:
+    with loaded(target, draft=f"{target}/") as model:
         assert model.draft.program.plan.type_names == "q8_0"

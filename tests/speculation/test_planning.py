@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 
+import numpy as np
 import pytest
 
 from outrider import SamplingParams
@@ -123,3 +124,13 @@ def test_a_reply_counts_its_drafts_by_position(target):
         (13, 13),
         (12, 0),
     ]
+
+
+def test_stalls_do_not_make_the_common_size_look_dear():
+    dice, true_seconds, ratios = np.random.default_rng(0), {1: 0.02, 4: 0.028}, []
+    costs = LearnedCosts(true_seconds, per_context=0.0)
+    for _ in range(4000):
+        rows, stall = 4 if dice.random() < 0.1 else 1, 1.4 if dice.random() < 0.05 else 1
+        costs.observe(Load(rows, 0, 0), true_seconds[rows] * stall * dice.normal(1, 0.03))
+        ratios.append(costs.of_rows(4) / costs.of_rows(1))
+    assert np.mean(ratios) == pytest.approx(1.4, abs=0.03)

@@ -24,7 +24,7 @@ TOKENS = random_tokens(40)
 MIXES = {
     "q8_0": lambda name: Type.Q8_0,
     "q4_0+q8_0": lambda name: Type.Q6_K if name == "output.weight" else Type.Q4_0,
-    "q8_0+q4_0": lambda name: {"attn_v": Type.Q5_0, "ffn_gate": Type.Q8_0}.get(
+    "q8_0+q4_0+q5_0": lambda name: {"attn_v": Type.Q5_0, "ffn_gate": Type.Q8_0}.get(
         name.split(".")[-2], Type.Q4_0
     ),
 }

@@ -47,6 +47,7 @@ class RivalResult:
 
     name: str
     identical_replies: int
+    reply_tokens: int
     tokens_per_second: Figure | None
     decode_gain: Figure | None
     whole_request_gain: Figure
@@ -64,6 +65,7 @@ class DecodingResult:
 
     workload: str
     prompts: int
+    reply_tokens: int
     identical_replies: int
     drafted_tokens: int
     accepted_tokens: int
@@ -98,7 +100,7 @@ def play_round(lineup: Lineup, batch: Batch, turn: int) -> Round:
         runs[contender.name] = contender.run(batch)
         if contender is lineup.plain:
             gauge_limits()
-    return Round(runs, statistics.median(reads), statistics.median(peaks))
+    return Round(runs, statistics.median(reads), max(peaks))
 
 
 def summarize(workload: str, lineup: Lineup, rounds: Sequence[Round]) -> DecodingResult | None:
@@ -119,6 +121,7 @@ def summarize(workload: str, lineup: Lineup, rounds: Sequence[Round]) -> Decodin
     return DecodingResult(
         workload=workload,
         prompts=len(stats),
+        reply_tokens=sum(run.tokens for run in fast),
         identical_replies=sum(map(Run.count_same, plain, fast)),
         drafted_tokens=sum(each.drafted_tokens for each in stats),
         accepted_tokens=sum(each.accepted_tokens for each in stats),
@@ -150,6 +153,7 @@ def _rival(name: str, runs: list[Run], plain: list[Run], fast: list[Run]) -> Riv
     return RivalResult(
         name=name,
         identical_replies=sum(map(Run.count_same, plain, runs)),
+        reply_tokens=sum(run.tokens for run in runs),
         tokens_per_second=_rate(_DECODING, runs),
         decode_gain=_ratio(_DECODING, runs, plain),
         whole_request_gain=_whole_request_ratio(runs, plain),

@@ -83,9 +83,10 @@ class Profiler:
             self._steps.append((self._before, now, sampling, rows))
         self._before = now
 
-    def steps(self) -> list[dict[str, float]]:
+    def steps(self) -> list[tuple[int, dict[str, float]]]:
+        """Each one's rows, and its seconds by part."""
         return [
-            self._instruments.seconds_by_part(before, after, sampling) | {"rows": rows}
+            (rows, self._instruments.seconds_by_part(before, after, sampling))
             for before, after, sampling, rows in self._steps
         ]
 
@@ -93,13 +94,14 @@ class Profiler:
 def profile_of(profilers: Sequence[Profiler], target: Gauges) -> StepProfile | None:
     """None if every step had some prefill in it, or the processor has no clock for its kernels."""
     steps = [step for profiler in profilers for step in profiler.steps()]
-    if not any(step["matmuls"] for step in steps):
+    if not any(seconds["matmuls"] for _, seconds in steps):
         return None
-    mean = {key: statistics.fmean(step[key] for step in steps) for key in steps[0]}
+    rows = statistics.fmean(rows for rows, _ in steps)
+    mean = {part: statistics.fmean(seconds[part] for _, seconds in steps) for part in PARTS}
     return StepProfile(
         steps=len(steps),
-        rows=mean["rows"],
+        rows=rows,
         milliseconds={part: 1000 * mean[part] for part in PARTS},
         gigabytes_per_second=target.weight_bytes / mean["matmuls"] / 1e9,
-        gigaproducts_per_second=mean["rows"] * target.products_per_row / mean["matmuls"] / 1e9,
+        gigaproducts_per_second=rows * target.products_per_row / mean["matmuls"] / 1e9,
     )

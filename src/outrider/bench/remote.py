@@ -52,7 +52,7 @@ class RemoteContender:
         pieces: list[str] = []
         first = last = 0.0
         tokens: int | None = None
-        finished = False
+        finished, prompt_tokens = False, len(case.tokens)
         started = time.perf_counter()
         for event in self._endpoint.events(route, body | overrides):
             now = time.perf_counter()
@@ -66,6 +66,9 @@ class RemoteContender:
             match event:
                 case {"usage": {"completion_tokens": int(count)}}:
                     tokens = count
+            match event:  # its chat template may not be ours
+                case {"usage": {"prompt_tokens": int(count)}} if count > 0:
+                    prompt_tokens = count
         if not finished:
             raise self._endpoint.failure("broke off its reply: the stream had no finish_reason")
         if tokens is None or (pieces and tokens < 1):
@@ -74,7 +77,7 @@ class RemoteContender:
                 "it must honour stream_options.include_usage"
             )
         rate = (tokens - 1) / (last - first) if len(pieces) > 1 and last > first else 0.0
-        prefill_rate = len(case.tokens) / (first - started) if rate else 0.0
+        prefill_rate = prompt_tokens / (first - started) if rate else 0.0
         return Reply("".join(pieces), max(tokens, 1), last - started, rate, None, prefill_rate)
 
     def _request_for(self, case: Case) -> tuple[str, dict[str, Any]]:

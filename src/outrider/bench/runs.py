@@ -44,6 +44,10 @@ class Run:
     profiler: Profiler | None = None
 
     @property
+    def tokens(self) -> int:
+        return sum(reply.tokens for reply in self.replies)
+
+    @property
     def request_seconds(self) -> float:
         return statistics.fmean(reply.seconds for reply in self.replies)
 
@@ -68,7 +72,7 @@ class Run:
     @property
     def total_rate(self) -> float:
         """All the replies' tokens, over the time until the last, prefill included."""
-        return sum(reply.tokens for reply in self.replies) / self.wall_seconds
+        return self.tokens / self.wall_seconds
 
     def count_same(self, other: "Run") -> int:
         return sum(a.same_as(b) for a, b in zip(self.replies, other.replies, strict=True))

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 
 from outrider.bench.figures import Figure
+from outrider.core.errors import ConfigError
 from outrider.runner.runner import Extension, Runner
 from outrider.service.loader import LoadedModel
 
@@ -24,7 +25,8 @@ class Stepper:
 
     def __init__(self, runner: Runner, context: int, most_rows: int) -> None:
         self._runner, self._state = runner, runner.new_state()
-        self._state.reserve(context + most_rows)
+        if not self._state.reserve(context + most_rows):
+            raise ConfigError(f"not enough memory to time steps after {context} tokens")
         while missing := context - self._state.length:
             self._extend(min(missing, runner.capacity.rows), outputs=0)
 

@@ -105,17 +105,10 @@ def _decoding_table(results: Sequence[DecodingResult]) -> list[str]:
 def _rivals_table(report: Report) -> list[str]:
     alone = report.concurrency == 1
     rows = [_rival_row(r, each, alone) for r in report.decoding for each in (*r.fixed, *r.against)]
+    leads = ["decoding", "whole request", "prefill" if alone else "total"]
     heading = [
-        ["", "", "Its", "Speculative over it:", "", "", "Same as"],
-        [
-            "",
-            "Contender",
-            "tokens/s",
-            "decoding",
-            "whole request",
-            "prefill" if alone else "total",
-            "plain",
-        ],
+        ["", "", "It decodes", "Speculative over it:", "", "", "Same as", "Length,"],
+        ["", "Contender", "tokens/s", *leads, "plain", "of ours"],
     ]
     return table(heading + rows) if rows else []
 
@@ -129,6 +122,7 @@ def _rival_row(result: DecodingResult, rival: RivalResult, alone: bool) -> list[
         _ratio(rival.whole_request_lead),
         _ratio(rival.prefill_lead if alone else rival.total_lead),
         f"{rival.identical_replies}/{result.prompts}",
+        f"{rival.reply_tokens / result.reply_tokens:.0%}",
     ]
 
 
@@ -173,7 +167,7 @@ def _limits_table(results: Sequence[DecodingResult]) -> list[str]:
 def _steps_table(report: Report) -> list[str]:
     rows = [[str(s.rows), f"{s.milliseconds:.1f}", _ratio(s.one_row_steps)] for s in report.steps]
     if draft := report.draft_pass:
-        rows.append(["1, of the draft", f"{draft.milliseconds:.1f}", f"{draft.one_row_steps:.3f}"])
+        rows.append(["1, of the draft", f"{draft.milliseconds:.2f}", f"{draft.one_row_steps:.3f}"])
     return table([["Rows in a step", "Milliseconds", "One-row steps"], *rows])
 
 

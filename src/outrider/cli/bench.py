@@ -114,10 +114,8 @@ def run_bench(arguments: argparse.Namespace) -> None:
         for server in servers:
             for chat in {not isinstance(case.content, str) for case in cases}:
                 server.try_out(chat)
-        instruments, opted_out = (
-            Instruments(service),
-            dataclasses.replace(params, speculation="off"),
-        )
+        instruments = Instruments(service)
+        opted_out = dataclasses.replace(params, speculation="off")
         speculative = LocalContender("speculative", service, params, instruments)
         lineup = Lineup(
             instruments.target,

@@ -1,5 +1,8 @@
 """Everything that differs between processors, one object for each kind."""
 
+import ctypes
+import platform
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -13,6 +16,7 @@ from outrider.jit.values import Value, constant, intrinsic, select
 
 # A half's bits, moved 13 places up, read as a float that is this many times too small.
 _HALF_BIAS = 2.0**112
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,7 +157,9 @@ FASTEST_FIRST = {isa.name: isa for isa in (AVX512_VNNI, AVX_VNNI, AVX2, NEON, PO
 def runnable() -> list[InstructionSet]:
     """The sets that Numba's target allows, which `NUMBA_CPU_NAME` and its kin can narrow."""
     flags = vars(numba_config)["CPU_FEATURES"]
-    enabled = set((get_host_cpu_features() if flags is None else flags).split(","))
+    if flags is None:
+        flags = "+neon,+dotprod" if _is_arm_with_dot_product() else get_host_cpu_features()
+    enabled = set(flags.split(","))
     return [
         isa
         for isa in FASTEST_FIRST.values()
@@ -170,3 +176,12 @@ def choose(name: str | None) -> InstructionSet:
     problem = "does not run on this processor" if name in FASTEST_FIRST else "is unknown"
     names = ", ".join(isa.name for isa in choices)
     raise ConfigError(f"instruction set {name!r} {problem}; choose from {names}")
+
+
+def _is_arm_with_dot_product() -> bool:
+    """LLVM's list of the host's features leaves this one out."""
+    if platform.machine() not in ("aarch64", "arm64"):
+        return False
+    if sys.platform != "linux":
+        return sys.platform == "darwin"
+    return bool(ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)

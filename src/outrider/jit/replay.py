@@ -13,7 +13,7 @@ from outrider.jit.flow import Variable, call_address, loop, repeat_while, when
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.kernel import Int, Ints, Task
 from outrider.jit.memory import CACHE_LINE, Pointer
-from outrider.jit.values import Value, intrinsic, maximum, minimum, select
+from outrider.jit.values import Value, as_value, intrinsic, maximum, minimum, select
 
 CALL_WORDS = 32
 BOARD_WORDS = 64
@@ -148,6 +148,7 @@ def _wait(isa: InstructionSet, board: Pointer, spins: Variable) -> None:
 
 
 def _ticks() -> Value:
-    """On ARM only the kernel may count cycles, and on x86 LLVM knows no steady counter."""
-    x86 = platform.machine().lower() in ("x86_64", "amd64")
-    return intrinsic("llvm.readcyclecounter" if x86 else "llvm.readsteadycounter", I64)
+    """Always 0 on other processors, where only the kernel may be allowed to read the counter."""
+    if platform.machine().lower() in ("x86_64", "amd64", "aarch64", "arm64"):
+        return intrinsic("llvm.readcyclecounter", I64)
+    return as_value(0)

@@ -59,7 +59,7 @@ class Table:
     """Kernel calls, encoded once for a pool."""
 
     def __init__(self, pool: "ThreadPool", calls: Sequence[KernelCall]) -> None:
-        library = pool.library
+        library, self._board = pool.library, pool.board
         self._calls = calls  # keeps alive the arrays whose addresses the words hold
         self.kernels = [call.kernel for call in calls]
         self.words = np.zeros((len(calls), CALL_WORDS), np.int64)
@@ -72,7 +72,7 @@ class Table:
             row[: len(words)] = words
             if work.stream is not None:
                 next_stream = [work.stream.ctypes.data, work.stream.size]
-        self.lead = library.bind("lead", board=pool.board, table=self.words, calls=len(calls))
+        self.lead = library.bind("lead", board=self._board, table=self.words, calls=len(calls))
 
     def ticks(self) -> Ticks:
         """Each call's time in all replays so far: see `ThreadPool.seconds_per_tick`."""

@@ -7,8 +7,6 @@ import numpy as np
 from outrider.core.arrays import FloatArray
 from outrider.core.params import SamplingParams
 
-_NEGLIGIBLE_LOG_ODDS = 10
-
 
 def lowest_kept_logit(logits: FloatArray, params: SamplingParams) -> float:
     """Tokens that tie with the last one kept are kept too."""
@@ -27,14 +25,6 @@ def relative_weights(logits: FloatArray, temperature: float) -> FloatArray:
     """Probabilities, scaled so that the largest is one."""
     sharpness = np.float32(1 / max(temperature, 1e-20))
     return np.asarray(np.exp((logits - logits.max()) * sharpness))
-
-
-def rough_probability(logits: FloatArray, token: int, temperature: float) -> float:
-    """It leaves out the tokens that are far less likely than this one, which are nearly all."""
-    own = logits[token]
-    rivals = logits[logits >= own - _NEGLIGIBLE_LOG_ODDS * temperature]
-    weights = relative_weights(np.append(rivals, own), temperature)
-    return float(weights[-1] / max(weights[:-1].sum(), weights[-1]))
 
 
 def _nucleus_floor(logits: FloatArray, temperature: float, top_p: float) -> float:

@@ -12,7 +12,7 @@ from outrider.core.backend import Draw
 from outrider.core.errors import EngineError
 from outrider.core.noise import noise_key
 from outrider.core.params import SamplingParams
-from outrider.sampling.cutoffs import lowest_kept_logit, rough_probability
+from outrider.sampling.cutoffs import lowest_kept_logit, relative_weights
 from outrider.sampling.penalties import Penalties
 
 
@@ -62,7 +62,8 @@ class Sampler:
             logits = np.pad(logits, (0, missing), constant_values=-np.inf)
         logits = self._adjusted(logits[: self._vocab_size], earlier_guesses)
         token = self._choose(logits, self._committed + len(earlier_guesses))
-        probability = rough_probability(logits, token, self._params.temperature or 1)
+        weights = relative_weights(logits, self._params.temperature or 1)
+        probability = float(weights[token] / weights.sum())
         self.seconds += time.perf_counter() - started
         return token, probability
 

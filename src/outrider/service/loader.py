@@ -40,6 +40,7 @@ from outrider.text.folder_tokenizer import load_folder_tokenizer
 from outrider.text.gguf_tokenizer import load_gguf_tokenizer
 from outrider.text.tokenizer import Tokenizer
 from outrider.text.vocabulary import require_same_vocabulary
+from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.locate import open_checkpoint
 from outrider.weights.quantization import FLOAT_TYPES
 
@@ -156,14 +157,17 @@ def _choose_draft(
 
 
 def _open_draft(name: str, target: _Opened, config: Config, isa: InstructionSet) -> _Opened:
-    # A model that drafts for itself keeps its types, and so shares its weights.
-    draft = _open(name, config, isa, drafting=name != config.model)
+    draft = _open(name, config, isa, target.plan.checkpoint)
     require_same_vocabulary(target.tokenizer, draft.tokenizer, draft.plan.checkpoint.name)
     return draft
 
 
-def _open(name: str, config: Config, isa: InstructionSet, drafting: bool = False) -> _Opened:
+def _open(
+    name: str, config: Config, isa: InstructionSet, target: Checkpoint | None = None
+) -> _Opened:
     checkpoint = open_checkpoint(name, parse_config)
+    # A model that drafts for itself keeps its types, and so shares its weights.
+    drafting = target is not None and not checkpoint.path.samefile(target.path)
     architecture = build_architecture(checkpoint)
     plan = plan_model(isa, architecture, checkpoint, config.quantization, drafting)
     stored_types = {tensor.type for tensor in checkpoint.tensors.values() if len(tensor.shape) > 1}

@@ -38,7 +38,9 @@ def common_type(types: Collection[Type]) -> Type:
     """The smallest type that holds all of these without loss."""
     if len(set(types)) == 1:
         return next(iter(types))
-    return Type.F32 if any(kind in FLOAT_TYPES for kind in types) else Type.Q8_0
+    if any(kind in FLOAT_TYPES for kind in types):
+        return Type.F32
+    return Type.Q8_0 if Type.Q8_0 in types else Type.Q5_0
 
 
 def can_decode(stored: Type) -> bool:
@@ -60,6 +62,8 @@ def convert(rows: ByteArray, stored: Type, running: Type) -> ByteArray:
     """Rows of whole blocks in another type. NaN and infinity survive, in the blocks' scales."""
     if stored == running:
         return rows
+    if (stored, running) == (Type.Q4_0, Type.Q5_0):
+        return _add_fifth_bits(rows)
     if stored in (Type.Q4_0, Type.Q5_0) and running == Type.Q8_0:
         return _widen_codes(rows, stored)
     with np.errstate(all="ignore"):
@@ -73,3 +77,11 @@ def _widen_codes(rows: ByteArray, stored: Type) -> ByteArray:
     unscaled[:, :2] = np.ones(1, np.float16).view(np.uint8)
     codes = decode(unscaled, stored).astype(np.int8).view(np.uint8)
     return np.hstack([blocks[:, :2], codes]).reshape(len(rows), -1)
+
+
+def _add_fifth_bits(rows: ByteArray) -> ByteArray:
+    """The zero point moves from 8 to 16, so a code's top bit moves up and leaves its opposite."""
+    blocks = rows.reshape(-1, GGML_QUANT_SIZES[Type.Q4_0][1])
+    scales, nibbles = blocks[:, :2], blocks[:, 2:]
+    tops = np.packbits(np.hstack([nibbles & 0x08, nibbles & 0x80]), axis=1, bitorder="little")
+    return np.hstack([scales, tops, nibbles ^ 0x88]).reshape(len(rows), -1)

@@ -13,8 +13,9 @@ from outrider.backends.cpu.kernels.attention import CHUNK
 from outrider.backends.cpu.kernels.catalogue import all_kernels
 from outrider.backends.cpu.packing import WeightPlan
 from outrider.backends.cpu.program import CpuProgram
+from outrider.core.arrays import ceil_div
 from outrider.core.backend import Capacity
-from outrider.core.batch import Segment
+from outrider.core.batch import PAGE_TOKENS, Segment
 from outrider.core.config import Quantization
 from outrider.core.inventory import Inventory
 from outrider.core.ops import Attention, Matrix, Ops, Tensor, Vector
@@ -23,8 +24,9 @@ from outrider.jit.compiler import Library, compile_kernels
 from outrider.jit.instruction_sets import FASTEST_FIRST
 from outrider.weights.checkpoint import StoredTensor
 
-_WIDTH = 64
-_ROWS = CHUNK + 3
+# Two heads of whole sweeps and a remainder, and a context in which one part has two chunks.
+_WIDTH, _HEAD_SIZE, _ROWS = 160, 80, 4 * CHUNK + 3
+_PAGES = ceil_div(_ROWS, PAGE_TOKENS)
 _TOLERANCES: dict[Quantization | None, float] = {"none": 1e-4, None: 0.05}
 
 
@@ -36,7 +38,8 @@ class _EveryOp:
         a, b, c = (Matrix(name, _WIDTH, _WIDTH) for name in "abc")
         x = ops.embed(a)
         queries, keys, values = ops.linears(ops.rms_norm(x, Vector("g", _WIDTH), 1e-5), a, b, c)
-        mixed = ops.attend(queries, keys, values, Attention(0, 4, 4, 16, (0.5,) * 8))
+        layer = Attention(0, 2, 2, _HEAD_SIZE, (0.5,) * (_HEAD_SIZE // 2))
+        mixed = ops.attend(queries, keys, values, layer)
         gate, up = ops.linears(ops.output_rows(ops.linear(mixed, b, residual=x)), b, c)
         return ops.linear(ops.swiglu(gate, up), a)
 
@@ -44,10 +47,16 @@ class _EveryOp:
 def check(library: Library) -> None:
     """Compare a small model with the reference, in every weight type and precision."""
     backend, architecture = CpuBackend(library, threads=1), _EveryOp()
-    inventory, capacity = Inventory(architecture), Capacity(rows=_ROWS, positions=_ROWS, pages=5)
+    inventory, capacity = (
+        Inventory(architecture),
+        Capacity(rows=_ROWS, positions=_ROWS, pages=_PAGES),
+    )
     batch = [
         Segment(
-            [row % _WIDTH for row in range(_ROWS)], start=0, pages=[4, 3, 2, 1, 0], outputs=_ROWS
+            [row % _WIDTH for row in range(_ROWS)],
+            start=0,
+            pages=range(_PAGES)[::-1],
+            outputs=_ROWS,
         )
     ]
     for kind in NATIVE_TYPES:
@@ -66,7 +75,7 @@ def check(library: Library) -> None:
 
 
 def _random(name: str, shape: tuple[int, ...], kind: Type) -> StoredTensor:
-    values = np.random.default_rng(ord(name)).normal(0, 0.2, shape).astype(np.float32)
+    values = np.random.default_rng(ord(name)).normal(0, 0.125, shape).astype(np.float32)
     kind = kind if len(shape) == 2 else Type.F32
     data = quants.quantize(values, kind).tobytes()
     return StoredTensor(

@@ -62,7 +62,7 @@ class WeightPlan:
         self.isa = isa
         self.full_precision = quantization == "none"
         self._quantization = quantization
-        self._drafting = drafting
+        self.drafting = drafting
         self.tensors = tensors
         self.groups: dict[Group, PackedGroup] = {}
         self.size = 0
@@ -76,7 +76,7 @@ class WeightPlan:
 
     def _running_type(self, matrix: Matrix) -> Type:
         stored = self.tensors[matrix.name].type
-        if self._drafting and not self.full_precision:
+        if self.drafting and not self.full_precision:
             return drafting_type(stored)
         return running_type(stored, self._quantization, matrix.is_output_head)
 
@@ -122,8 +122,8 @@ def load_packed(plan: WeightPlan, checkpoint: Checkpoint, threads: int) -> ByteA
             yield from plan.pack(threads, advance)
 
     source = xxhash.xxh3_64_hexdigest(bytes(checkpoint.path.resolve()))
-    precision = "-float" * plan.full_precision
-    name = f"weights/{source}-{plan.type_names}{precision}-{plan.isa.name}.bin"
+    use = "-float" if plan.full_precision else "-draft" if plan.drafting else ""
+    name = f"weights/{source}-{plan.type_names}{use}-{plan.isa.name}.bin"
     contents = [
         (matrix, plan.tensors[matrix.name].interleaved_head_size, packed.format.name)
         for group, packed in plan.groups.items()

@@ -27,8 +27,10 @@ _CONTEXT_LEEWAY = math.log(3)
 # Rows in one pass never cost much more than in a pass each.
 _LOG_CEILINGS = np.log(2 * _KNOTS - 1)
 # So that learning stays nearly free, each size is sampled once in this much time, or in this many
-# passes if they are quick. A pass that is off by more than so many deviations always is.
+# passes if they are quick. That waits until it has long been right, and two passes in a row that
+# are far off end it.
 _SECONDS_PER_SAMPLE, _MOST_PASSES_PER_SAMPLE, _ROUTINE_DEVIATIONS = 0.2, 8, 2.0
+_PASSES_TO_SETTLE = 40
 
 
 class Load(NamedTuple):
@@ -95,7 +97,7 @@ class LearnedCosts(Costs):
         self._context_seeds = self._logs[-2:] - self._logs[0]
         self._suspicion, self._noise_variance = 0.0, _LEAST_NOISE**2
         self._last_seconds: dict[int, float] = {}
-        self._passes, self._due_at = 0, dict[int, int]()
+        self._passes, self._due_at, self._off = 0, dict[int, int](), False
         self._publish()
 
     def observe(self, load: Load, seconds: float) -> None:
@@ -103,8 +105,11 @@ class LearnedCosts(Costs):
         self._note_noise(load.rows, seconds)
         error = math.log(seconds / predicted)
         self._passes += 1
-        routine = error**2 < _ROUTINE_DEVIATIONS**2 * self._noise_variance
-        if routine and self._passes < self._due_at.get(load.rows, 0):
+        # Stalls are all slow, so to sample every lone outlier would drag the common sizes up.
+        was_off, self._off = self._off, error**2 > _ROUTINE_DEVIATIONS**2 * self._noise_variance
+        if was_off and self._off:
+            self._passes, self._due_at = 0, {}
+        if _PASSES_TO_SETTLE < self._passes < self._due_at.get(load.rows, 0):
             return
         pause = min(int(_SECONDS_PER_SAMPLE / predicted), _MOST_PASSES_PER_SAMPLE)
         self._due_at[load.rows] = self._passes + pause

@@ -26,7 +26,16 @@ from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.kernel import Bytes, Floats, Int, Ints, Task
 from outrider.jit.maths import exp
 from outrider.jit.memory import CACHE_LINE, Pointer
-from outrider.jit.values import Value, constant, lane_numbers, maximum, minimum, select, sqrt
+from outrider.jit.values import (
+    Value,
+    as_value,
+    constant,
+    lane_numbers,
+    maximum,
+    minimum,
+    select,
+    sqrt,
+)
 
 CHUNK = 64
 # A span is neighbouring rows of one sequence, which attend together.
@@ -204,7 +213,7 @@ def _absorb(
             _exponentiate(isa, scores + i * CHUNK, visible(first + i), sweep.starting_at(i))
         common = visible(first)
         for known in specialized(height, isa.sweep.queries):
-            out_of_line(partial(_weigh, known), chunk, upcoming, sweep, scores, common * 0, common)
+            out_of_line(partial(_weigh, known), chunk, upcoming, sweep, scores, as_value(0), common)
         for i in loop(height, start=1):  # positions that only the later rows can see
             with when(visible(first + i) > common):
                 alone = sweep.starting_at(i), scores + i * CHUNK, common, visible(first + i)
@@ -226,7 +235,8 @@ def _score(
             for page in later:
                 for element in range(0, 2 * PAGE_TOKENS, line):
                     (page + pair * PAGE_TOKENS + element).prefetch()
-            for odd in range(2):
+            # Unrolled, a sweep that nearly fills 32 registers makes LLVM spill its sums.
+            for odd in loop(2) if height * len(offsets) > 16 else range(2):
                 starts = [page + pair * PAGE_TOKENS + odd * PAGE_TOKENS for page in keys]
                 vectors = [starts[at // PAGE_TOKENS] + at % PAGE_TOKENS for at in offsets]
                 xs = [queries.features(q) + pair + odd for q in range(height)]
@@ -311,5 +321,5 @@ def _add_outer_product(
 
 def _vector_offsets(isa: InstructionSet, height: int, least: int) -> range:
     """Where the vectors of one sweep start: as many as `height` queries leave registers for."""
-    vectors = 1 << (isa.sweep.accumulators // height).bit_length() - 1
+    vectors = 1 << ((isa.sweep.accumulators // height).bit_length() - 1)
     return range(0, max(min(vectors * isa.lanes, CHUNK), least), isa.lanes)

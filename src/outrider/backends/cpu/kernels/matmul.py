@@ -149,6 +149,5 @@ def embed(
             block = weights + (panel * blocks + index) * panels.block_bytes
             for group in loop(panels.groups):
                 for feature, values in panels.weights(block, group):
-                    out[row * stride + index * BLOCK + panels.input_of(lane, feature)] = values[
-                        lane
-                    ]
+                    place = index * BLOCK + panels.input_of(lane, feature)
+                    out[row * stride + place] = values[lane]
