@@ -14,7 +14,7 @@ from outrider.bench.local import LocalContender
 from outrider.bench.profile import StepProfile, profile_of
 from outrider.bench.runs import Contender, Run, rotated
 
-_READS_PER_SIDE = 5
+_READS_PER_SIDE = 3
 
 Rate = Callable[[Run], float]
 _DECODING, _PREFILL, _TOTAL = map(attrgetter, ("rate", "prefill_rate", "total_rate"))

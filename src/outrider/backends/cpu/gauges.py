@@ -1,6 +1,7 @@
 """How fast this machine can run a model, and where a program's time has gone."""
 
 import time
+from functools import partial
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from outrider.backends.cpu.kernels.limits import MULTIPLIED_VECTORS
 from outrider.backends.cpu.program import CpuProgram
 from outrider.core.arrays import reserve
 from outrider.jit.kernel import Argument
+from outrider.jit.memory import CACHE_LINE
 from outrider.jit.thread_pool import ONCE, KernelCall, Table, Ticks, Work
 from outrider.weights.quantization import BLOCK
 
@@ -45,10 +47,15 @@ class Gauges:
         return {part: float(seconds @ calls) for part, calls in self._calls_of.items()}
 
     def read_seconds(self) -> float:
-        """To read what a pass reads, on the same threads, and compute nothing."""
+        """To read what a pass reads, on the same threads, and compute nothing.
+
+        Prefetching helps on some processors and hinders on others, so the faster way counts.
+        """
         work = Work(ONCE, self.weight_bytes // _READ_ITEM_BYTES, grain=4)
-        sink, data = np.zeros(1, np.int64), self._program.weights
-        return self._time("read_through", work, data=data, item_bytes=_READ_ITEM_BYTES, sink=sink)
+        sink, data = np.zeros(CACHE_LINE, np.uint8), self._program.weights
+        read = partial(self._time, "read_through", work, data=data, item_bytes=_READ_ITEM_BYTES)
+        distances = 0, self._program.plan.isa.tile.prefetch_bytes
+        return min(read(ahead=distance, sink=sink) for distance in distances)
 
     def peak_products_per_second(self) -> float:
         """Of the int8 dot product that most of the weights use, with nothing to wait for."""

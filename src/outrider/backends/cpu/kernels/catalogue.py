@@ -27,7 +27,7 @@ def all_kernels(isa: InstructionSet) -> dict[str, Kernel]:
         "draw": Kernel(partial(draw.draw, isa)),
         "gather_rows": Kernel(activations.gather_rows),
         "merge_parts": Kernel(partial(attention.merge_parts, isa)),
-        "read_through": Kernel(partial(limits.read_through, isa)),
+        "read_through": Kernel(limits.read_through),
     }
     for bits, dot in isa.dots.items():
         kernels[f"multiply_only_q{bits}"] = Kernel(partial(limits.multiply_only, isa, dot))

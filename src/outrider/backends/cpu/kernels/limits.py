@@ -2,9 +2,9 @@
 
 from outrider.jit.dot_products import DotProduct
 from outrider.jit.emitter import I8, I32
-from outrider.jit.flow import Variable, loop
+from outrider.jit.flow import Variable, loop, when
 from outrider.jit.instruction_sets import InstructionSet
-from outrider.jit.kernel import Bytes, Int, Ints, Task
+from outrider.jit.kernel import Bytes, Int, Task
 from outrider.jit.memory import CACHE_LINE
 from outrider.jit.values import constant
 
@@ -12,15 +12,15 @@ from outrider.jit.values import constant
 MULTIPLIED_VECTORS = 64
 
 
-def read_through(
-    isa: InstructionSet, task: Task, *, data: Bytes, item_bytes: Int, sink: Ints
-) -> None:
-    """Touch every cache line."""
-    seen = Variable(0)
-    for offset in loop(task.last * item_bytes, start=task.first * item_bytes, step=CACHE_LINE):
-        (data + offset + isa.tile.prefetch_bytes).prefetch()
-        seen.value ^= (data + offset).view(sink.element)[0]
-    sink[0] = seen.value
+def read_through(task: Task, *, data: Bytes, item_bytes: Int, ahead: Int, sink: Bytes) -> None:
+    """Load every byte. With nothing `ahead`, prefetching is left to the processor."""
+    seen = Variable(constant(0, I8, CACHE_LINE))
+    start, stop = task.first * item_bytes, task.last * item_bytes
+    for offset in loop(stop, start=start, step=CACHE_LINE):
+        with when(ahead > 0):
+            (data + offset + ahead).prefetch()
+        seen.value ^= (data + offset).load(CACHE_LINE)
+    sink.store(seen.value)
 
 
 def multiply_only(isa: InstructionSet, dot: DotProduct, task: Task, *, data: Bytes) -> None:
