@@ -14,7 +14,7 @@ from outrider.core.results import Chunk, Completion
 from outrider.service.loader import load
 from outrider.service.prompts import Prompt
 from outrider.service.service import Service
-from outrider.text.chat_template import Message
+from outrider.text.chat.conversation import Message
 
 _DEFAULTS = SamplingParams()
 
@@ -39,6 +39,8 @@ class LLM:
         controls: Overrides of the planner.
         quantization: What float weights become. By default safetensors become q8_0, and a GGUF
             file runs as stored. "none" keeps the stored weights and computes in float32.
+        prefix_cache: Whether a prompt reuses what earlier requests with the same `cache_salt` have
+            computed of its beginning.
         threads: By default, the cores that this process may use.
         max_model_len: The longest prompt plus reply. By default, the longest that fits.
         chat_template: A Jinja file, or its text, in place of the model's own template.
@@ -63,6 +65,7 @@ class LLM:
         max_model_len: int | None = None,
         chat_template: str | os.PathLike[str] | None = None,
         instruction_set: str | None = None,
+        prefix_cache: bool = True,
     ) -> None:
         config = Config(
             model=os.fspath(model),
@@ -79,6 +82,7 @@ class LLM:
             max_model_len=max_model_len,
             chat_template=None if chat_template is None else os.fspath(chat_template),
             instruction_set=instruction_set,
+            prefix_cache=prefix_cache,
         )
         self._open_service: Service | None = Service(load(config))
 

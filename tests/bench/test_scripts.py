@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.checkpoints import write_folder
+
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 
@@ -63,3 +65,44 @@ def test_long_context_reports_each_row_count(target):
     result = run_script("long_context.py", "--model", target, "--short", 20, "--long", 300)
     assert [line.split()[0] for line in result.stdout.splitlines()] == ["Rows", "1", "4"]
     assert "own context of 512" in run_script("long_context.py", "--model", target).stderr
+
+
+@pytest.fixture(scope="module")
+def roomy(tmp_path_factory):
+    return write_folder(tmp_path_factory.mktemp("roomy"), max_position_embeddings=16_000)
+
+
+def test_choices_compares_equal_replies(target, draft):
+    flags = ["--model", target, "--draft", draft, "--prompt-tokens", 50, "--rounds", 2]
+    result = run_script("choices.py", *flags, "--text", __file__)
+    assert [line.split()[-1] for line in result.stdout.splitlines()] == [
+        "text",
+        "yes",
+        "yes",
+        "sooner",
+    ]
+
+
+def test_the_agents_later_turns_compute_less_than_their_prompts(roomy):
+    result = run_script("agent.py", "--model", roomy, "--rounds", 1)
+    assert result.returncode == 0, result.stderr
+    first, *later = (line.split() for line in result.stdout.splitlines()[1:7])
+    assert first[1] == first[3]
+    assert all(int(turn[3]) < int(turn[1]) - int(first[1]) + 1 for turn in later)
+
+
+def test_a_short_soak_finds_no_fault(roomy, draft):
+    result = run_script("soak.py", "--model", roomy, "--draft", draft, "--requests", 200)
+    checks = [line for line in result.stdout.splitlines() if not line.startswith("memory")]
+    assert checks[-1].startswith("same as alone"), result.stderr
+    assert not any("FAILED" in line for line in checks), result.stdout
+
+
+def test_streams_reports_its_parts(target):
+    result = run_script("streams.py", "--model", target, "--streams", 8)
+    assert [line.split()[0] for line in result.stdout.splitlines()[1:]] == [
+        "HTTP",
+        "Detokenizing",
+        "Both",
+        "All",
+    ]

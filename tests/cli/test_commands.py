@@ -132,7 +132,7 @@ def test_stopping_in_mid_reply_tells_the_client(own_copy, signals):
     edit_json(own_copy / "config.json", max_position_embeddings=500_000)
     body = {"prompt": "the", "n_predict": -1, "ignore_eos": True, "stream": True}
     with (
-        server_process(own_copy) as server,
+        server_process(own_copy, "--shutdown-timeout", 3) as server,
         httpx.stream("POST", f"{server.url}/v1/completions", json=body, timeout=60) as reply,
     ):
         for number in signals:

@@ -1,6 +1,5 @@
-"""Page accounting, and how the context is fitted to memory."""
+"""How the context is fitted to memory."""
 
-import random
 import sys
 
 import pytest
@@ -8,28 +7,10 @@ import pytest
 from outrider import ConfigError
 from outrider.backends.cpu.kernels.catalogue import kv_format
 from outrider.backends.cpu.kv_pool import KvPool
-from outrider.cache.pages import PagePool, SequenceState
 from outrider.core.config import Config
 from outrider.core.ops import Attention
 from outrider.jit.instruction_sets import PORTABLE
 from outrider.service.memory import plan_memory
-
-
-def test_pages_are_never_lost_or_shared():
-    choices, pool = random.Random(0), PagePool(20, lambda pages: None)
-    states = [SequenceState(pool) for _ in range(5)]
-    for _ in range(3000):
-        state, length = choices.choice(states), choices.randrange(200)
-        before = list(state.pages)
-        if choices.random() < 0.2:
-            state.release()
-        elif state.reserve(length):
-            assert len(state.pages) * 16 >= length
-        else:
-            assert state.pages == before
-        held = [page for state in states for page in state.pages]
-        assert len(set(held)) == len(held) == pool.size - pool.free
-        assert set(held) <= set(range(pool.size))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux drops the memory at once")

@@ -1,11 +1,13 @@
 """The engine, stepped by hand."""
 
 from dataclasses import replace
+from itertools import count
 
 import pytest
 
 from outrider import SamplingParams
 from outrider.engine.engine import Engine
+from outrider.engine.job import Job
 from outrider.engine.request import Request
 from outrider.runner.runner import Runner
 from outrider.speculation.speculator import Speculator
@@ -34,11 +36,12 @@ def start(target):
             speculator = Speculator(
                 replace(model.speculation, drafters=drafters, max_draft_tokens=draft_tokens), 300
             )
-            engine = Engine(runner, speculator, max_running)
+            engine, seeds = Engine(runner, speculator, max_running), count()
 
             def add(length):
-                prompt, draw = random_tokens(length), model.backend.draw
-                request = Request(prompt, PARAMS, lambda _: None, model.tokenizer, runner, draw)
+                job = Job(random_tokens(length, seed=next(seeds)), PARAMS)
+                draw = model.backend.draw
+                request = Request(job, lambda _: None, model.tokenizer, runner, draw)
                 engine.add(request)
                 return request
 

@@ -12,7 +12,9 @@ import numpy as np
 from outrider import PlannerControls, SamplingParams
 from outrider.core.backend import Capacity
 from outrider.core.controls import read_step_costs
+from outrider.core.options import Options
 from outrider.engine.engine import Engine
+from outrider.engine.job import Job
 from outrider.engine.request import Request
 from outrider.runner.runner import Runner
 from outrider.speculation.drafters.draft_model import ModelDrafter
@@ -181,7 +183,8 @@ class Rig:
             pieces=self._pieces, end_tokens={END}, special=(), special_tokens_among=list
         )
 
-        def listen(chunk):
+        def listen(update):
+            chunk = update.chunk
             reply.steps.append((self.now, len(chunk.token_ids)))
             if chunk.stats:
                 reply.seconds, reply.stats = self.now - reply.started, chunk.stats
@@ -193,7 +196,8 @@ class Rig:
             return trace.guesses[at], trace.probabilities[at]
 
         params = SamplingParams(temperature=0, max_tokens=max_tokens, speculation=speculation)
-        request = Request(trace.prompt, params, listen, tokenizer, self.target, draw=None)
+        job = Job(trace.prompt, params, Options(reuse_prefix=False))
+        request = Request(job, listen, tokenizer, self.target, draw=None)
         request.sampler.guess = guess
         self.target.texts[request.state] = text + [END] * 64
         self.engine.add(request)

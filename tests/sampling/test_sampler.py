@@ -107,15 +107,16 @@ def test_cutoffs_keep_what_transformers_keeps():
             "top_p": random.choice([0, 0.3, 0.9, 1]),
             "min_p": random.choice([0, 0.05, 1]),
         }
-        kept = logits >= lowest_kept_logit(logits, SamplingParams(**controls))
+        kept = logits >= lowest_kept_logit(
+            logits, SamplingParams(**controls), controls["temperature"]
+        )
         np.testing.assert_array_equal(kept, oracle_probabilities(logits, **controls) > 0)
 
 
-def test_penalties_count_the_reply_and_guesses_and_scale_the_prompt():
+def test_penalties_count_the_reply_and_scale_the_prompt():
     params = SamplingParams(presence_penalty=0.5, frequency_penalty=0.25, repetition_penalty=2)
-    penalties, logits = Penalties(params, [0, 1], 5), np.array([4, -4, 4, 4, 4], np.float32)
-    penalties.count(2)
-    penalties.apply(logits, guesses=[2, 3])
+    penalties, logits = Penalties(params, [0, 1], None), np.array([4, -4, 4, 4, 4], np.float32)
+    penalties.apply(logits, np.array([2, 2, 3]))
     assert logits.tolist() == [2, -8, 2 - 0.5 - 0.5, 2 - 0.5 - 0.25, 4]
 
 

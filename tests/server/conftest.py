@@ -1,11 +1,8 @@
-import threading
-
 import httpx
 import pytest
 
-from outrider.server.listener import HttpServer, listen, url_of
 from tests.support.checkpoints import write_folder
-from tests.support.running import FREE_ROWS, serving
+from tests.support.running import FREE_ROWS, listening, serving
 
 
 @pytest.fixture(scope="module")
@@ -18,13 +15,8 @@ def service(tmp_path_factory, draft):
 
 @pytest.fixture(scope="module")
 def url(service):
-    with listen("127.0.0.1", 0) as listener:
-        server = HttpServer(service)
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        yield url_of(listener)
-        server.should_exit = True
-        thread.join()
+    with listening(service) as server:
+        yield server.url
 
 
 @pytest.fixture

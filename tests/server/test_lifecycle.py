@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from outrider.server import transport
-from tests.support.running import wait_until
+from tests.support.running import listening, wait_until
 
 ENDLESS = {"prompt": "the", "n_predict": -1, "ignore_eos": True}
 
@@ -43,6 +43,71 @@ def test_a_queued_stream_is_kept_alive(service, url, monkeypatch):
             "POST", f"{url}/v1/completions", json=ENDLESS | {"stream": True}
         ) as reply:
             assert next(reply.iter_lines()) == ": keep-alive"
+
+
+def test_a_long_wait_for_a_whole_reply_is_kept_alive_and_still_parses(service, url, monkeypatch):
+    monkeypatch.setattr(transport, "SILENT_SECONDS", 0.01)
+    monkeypatch.setattr(transport, "KEEP_ALIVE_SECONDS", 0.01)
+    with contextlib.ExitStack() as others:
+        for _ in range(2):
+            others.enter_context(connection(url, ENDLESS))
+        wait_until(lambda: len(service.loop.engine.scheduler.running) == 2)
+        with httpx.stream("POST", f"{url}/v1/completions", json={"prompt": "the"}) as reply:
+            pieces = reply.iter_text()
+            assert set(next(pieces)) == {"\n"}
+            others.close()
+            assert json.loads("".join(pieces))["object"] == "text_completion"
+
+
+def test_a_failure_after_such_a_wait_does_not_pass_for_success(service, url, monkeypatch):
+    monkeypatch.setattr(transport, "SILENT_SECONDS", 0.01)
+    impossible = {"prompt": "the", "allowed_token_ids": [5], "logit_bias": [[5, False]]}
+    with contextlib.ExitStack() as others:
+        for _ in range(2):
+            others.enter_context(connection(url, ENDLESS))
+        wait_until(lambda: len(service.loop.engine.scheduler.running) == 2)
+        with httpx.stream("POST", f"{url}/v1/completions", json=impossible) as reply:
+            others.close()
+            with pytest.raises(httpx.RemoteProtocolError):
+                reply.read()
+
+
+def test_a_disconnect_frees_every_choice_and_its_place(service):
+    scheduler, pages = service.loop.engine.scheduler, service.model.runner.pages
+    with listening(service) as server:
+        with connection(server.url, ENDLESS | {"n": 5, "prompt": ["a", "b"]}):
+            wait_until(lambda: (len(scheduler.running), len(scheduler.waiting)) == (2, 8))
+            assert server.site.admission.replies == 10
+        wait_until(lambda: scheduler.idle and pages.free == pages.size)
+        wait_until(lambda: server.site.admission.replies == server.site.admission.bytes == 0)
+
+
+def test_a_full_queue_answers_429_until_it_has_room(service):
+    with (
+        listening(service, max_queued_requests=1) as server,
+        httpx.Client(base_url=server.url) as http,
+    ):
+        with connection(server.url, ENDLESS | {"n": 3}):
+            wait_until(lambda: len(service.loop.engine.scheduler.running) == 2)
+            refusal = http.post("/v1/completions", json={"prompt": "the"})
+            assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "1")
+            assert "queue is full" in refusal.json()["error"]["message"]
+            assert http.get("/health").status_code == 200
+            assert [slot["is_processing"] for slot in http.get("/slots").json()] == [True, True]
+            assert http.get("/slots?fail_on_no_slot=1").status_code == 503
+        wait_until(lambda: server.site.admission.replies == 0)
+        assert http.post("/v1/completions", json={"prompt": "the"}).status_code == 200
+
+
+def test_everything_answers_503_while_the_model_loads(service):
+    with listening(None) as server, httpx.Client(base_url=server.url) as http:
+        for path in ("/health", "/v1/health", "/v1/models", "/metrics", "/props"):
+            assert http.get(path).status_code == 503
+        error = http.get("/health").json()["error"]
+        assert (error["code"], error["message"]) == (503, "Loading model")
+        assert http.post("/v1/completions", json={"prompt": "the"}).status_code == 503
+        server.site.open(service)
+        assert http.get("/health").status_code == 200
 
 
 def test_a_dead_engine_ends_streams_with_an_error_and_fails_the_health_check(service, http):

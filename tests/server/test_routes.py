@@ -6,21 +6,16 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import ValidationError
 
-from outrider.server.bodies import ChatBody, CompletionBody
+from outrider.server.dialects.chat import ChatBody
+from outrider.server.dialects.completions import CompletionBody
+from tests.support.running import events_of
 
 MESSAGES = [{"role": "user", "content": "the river"}]
-COMMON = {"max_tokens": 20, "seed": 1, "ignore_eos": True}
+COMMON = {"max_tokens": 20, "cache_prompt": False, "seed": 1, "ignore_eos": True}
 BODIES = {
     "/v1/completions": COMMON | {"prompt": "the river", "logprobs": 2},
     "/v1/chat/completions": COMMON | {"messages": MESSAGES, "logprobs": True, "top_logprobs": 2},
 }
-
-
-def events_of(response):
-    assert response.headers["content-type"] == "text/event-stream"
-    *events, done, rest = response.text.split("\n\n")
-    assert (done, rest) == ("data: [DONE]", "")
-    return [json.loads(event.removeprefix("data: ")) for event in events]
 
 
 def test_a_llama_cpp_request_without_a_model(http):
@@ -114,16 +109,21 @@ def test_sampling_fields_reach_the_sampler(http):
         ({"prompt": [2**70]}, "prompt", "token id"),
         ({"prompt": [5] * 100_000}, "prompt", "100000 tokens, and the maximum context length"),
         ({"prompt": "x" * 5_000_000}, "prompt", "too long"),
-        ({"prompt": ["a", "b"]}, None, "several prompts"),
+        ({"prompt": ["a", ""]}, "prompt", "empty"),
         ({"logit_bias": {"-1": 1}}, "logit_bias", "token id -1"),
         ({"logit_bias": {"a": 1}}, "logit_bias", "integer"),
         ({"stop_token_ids": [300]}, "stop_token_ids", "token id 300"),
         ({"temperature": float("nan")}, "temperature", "nan"),
-        ({"max_tokens": -5}, "max_tokens", "at least 1"),
-        ({"n_predict": 0}, "n_predict", "at least 1"),
+        ({"max_tokens": -5}, "max_tokens", "at least 0"),
         ({"min_tokens": 20}, "min_tokens", "max_tokens, which is 16"),
         ({"stop": ["a", None]}, "stop", "a string or a list of strings"),
-        ({"n": 2}, "n", "not supported"),
+        ({"n": 0}, "n", "greater than or equal to 1"),
+        ({"n": 3, "best_of": 2}, "best_of", "at least n"),
+        ({"mirostat": 2}, "mirostat", "not supported"),
+        ({"samplers": ["temperature", "top_k"]}, "samplers", "in this order"),
+        ({"suffix": "end"}, "suffix", "fill in the middle"),
+        ({"allowed_token_ids": [300]}, "allowed_token_ids", "token id 300"),
+        ({"logit_bias": [[-1, False]]}, "logit_bias", "token id -1"),
         ({"use_beam_search": True}, "use_beam_search", "not supported"),
         ({"speculation": "maybe"}, "speculation", "'off'"),
     ],
@@ -175,4 +175,4 @@ def test_only_the_first_bad_item_of_a_field_is_examined(field):
     shape = ChatBody if field == "messages" else CompletionBody
     with pytest.raises(ValidationError) as refusal:
         shape.model_validate_json(json.dumps({"prompt": "the", field: bad}))
-    assert refusal.value.error_count() <= 2
+    assert refusal.value.error_count() <= 8

@@ -1,12 +1,17 @@
 """Ways to run a model from a test."""
 
+import asyncio
 import contextlib
+import json
 import re
 import subprocess
 import sys
 import time
 from dataclasses import dataclass, replace
+from itertools import groupby
+from unittest import mock
 
+import httpx
 import numpy as np
 
 from outrider import PlannerControls
@@ -15,6 +20,8 @@ from outrider.core.batch import Segment
 from outrider.core.config import Config
 from outrider.jit.instruction_sets import runnable
 from outrider.models.registry import build_architecture, parse_config
+from outrider.server.listener import HttpServer
+from outrider.server.settings import ServerSettings
 from outrider.service.loader import load
 from outrider.service.service import Service
 from outrider.speculation.drafters.interface import Draft
@@ -42,6 +49,56 @@ def serving(path, drafters=None, **settings):
             model = replace(model, speculation=replace(model.speculation, drafters=drafters))
         with contextlib.closing(Service(model)) as service:
             yield service
+
+
+@contextlib.contextmanager
+def listening(service, **settings):
+    with contextlib.closing(HttpServer(ServerSettings(port=0, **settings))) as server:
+        if service:
+            server.site.open(service)
+        yield server
+
+
+@contextlib.contextmanager
+def client_of(path, drafters=None, **settings):
+    """An HTTP client of a server in this process. `client.service` is what it serves."""
+    with (
+        serving(path, drafters, **settings) as service,
+        listening(service) as server,
+        httpx.Client(base_url=server.url, timeout=60) as client,
+    ):
+        client.service = service
+        yield client
+
+
+def run_jobs(service, *jobs):
+    """Each choice's updates."""
+
+    async def collect():
+        return [update async for updates in service.run(jobs) for update in updates]
+
+    ordered = sorted(asyncio.run(collect()), key=lambda update: update.index)
+    return [list(own) for _, own in groupby(ordered, key=lambda update: update.index)]
+
+
+@contextlib.contextmanager
+def rows_counted(runner):
+    """Gives a list that gains the rows of each pass."""
+    rows, forward = [], runner.forward
+
+    def counting(extensions):
+        rows.append(sum(len(extension.tokens) for extension in extensions))
+        return forward(extensions)
+
+    with mock.patch.object(runner, "forward", counting):
+        yield rows
+
+
+def events_of(response, terminator="data: [DONE]\n\n"):
+    assert response.headers["content-type"] == "text/event-stream"
+    assert response.text.endswith(f"\n\n{terminator}")
+    lines = response.text.removesuffix(terminator).split("\n")
+    return [json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: ")]
 
 
 def random_tokens(count, seed=0):
@@ -126,6 +183,7 @@ def run_cli(*arguments, **options):
 class ServerProcess:
     process: subprocess.Popen
     url: str
+    banner: str
 
 
 @contextlib.contextmanager
@@ -138,6 +196,6 @@ def server_process(*arguments):
                 line = process.stderr.readline()
                 assert line, f"the server ended early:\n{banner}"
                 banner += line
-            yield ServerProcess(process, re.search(r"http://\S+", banner)[0])
+            yield ServerProcess(process, re.search(r"https?://[\d.:]+", banner)[0], banner)
         finally:
             process.terminate()

@@ -5,8 +5,9 @@ import pytest
 import transformers
 
 from outrider import ConfigError, RequestError
-from outrider.text.chat_template import ChatTemplate, read_template
-from outrider.text.detokenizer import Detokenizer
+from outrider.text.chat.messages import normalized
+from outrider.text.chat.template import ChatTemplate, read_template
+from outrider.text.detokenizer import Detokenizer, StopStrings
 from outrider.text.folder_tokenizer import load_folder_tokenizer
 from outrider.text.gguf_tokenizer import load_gguf_tokenizer
 from tests.support.checkpoints import TEMPLATE, edit_json, train_tokenizer
@@ -22,14 +23,17 @@ def tokenizer(target):
 def test_any_tokens_decode_as_the_library_decodes_them(tokenizer):
     choices, library = random.Random(0), train_tokenizer()
     for _ in range(300):
-        tokens, detokenizer = choices.choices(range(300), k=20), Detokenizer(tokenizer, [])
+        tokens, detokenizer = (
+            choices.choices(range(300), k=20),
+            Detokenizer(tokenizer, StopStrings([])),
+        )
         assert "".join(map(detokenizer.push, tokens)) + detokenizer.flush() == library.decode(
             tokens
         )
 
 
 def test_half_a_character_is_held_back(tokenizer):
-    pieces = list(map(Detokenizer(tokenizer, []).push, tokenizer.encode("é🐎", False)))
+    pieces = list(map(Detokenizer(tokenizer, StopStrings([])).push, tokenizer.encode("é🐎", False)))
     assert pieces == ["", "é", "", "", "", "🐎"]
 
 
@@ -43,10 +47,10 @@ def test_no_part_of_a_stop_string_is_ever_shown(tokenizer):
             if found := [seen.index(stop) for stop in stops if stop in seen]:
                 seen = seen[: min(found)]
                 break
-        detokenizer, shown = Detokenizer(tokenizer, stops), ""
+        detokenizer, shown = Detokenizer(tokenizer, StopStrings(stops)), ""
         for token in tokenizer.encode(text, False):
-            shown += "" if detokenizer.stopped else detokenizer.push(token)
-        assert (shown + detokenizer.flush(), detokenizer.stopped) == (seen, bool(found))
+            shown += "" if detokenizer.stop_string else detokenizer.push(token)
+        assert (shown + detokenizer.flush(), bool(detokenizer.stop_string)) == (seen, bool(found))
 
 
 def test_every_listed_end_token_counts(own_copy):
@@ -76,7 +80,7 @@ def test_sentencepiece_merges_by_score_and_falls_back_to_bytes():
     tokenizer = load_gguf_tokenizer("m", {f"tokenizer.ggml.{k}": v for k, v in fields.items()})
     ids = tokenizer.encode("abc é</s>", add_special_tokens=True)
     assert [tokens[i] for i in ids] == ["<s>", "▁a", "bc", "▁", "<0xC3>", "<0xA9>", "</s>"]
-    assert "".join(map(Detokenizer(tokenizer, []).push, ids)) == " abc é"
+    assert "".join(map(Detokenizer(tokenizer, StopStrings([])).push, ids)) == " abc é"
 
 
 def test_templates_render_as_in_transformers():
@@ -105,7 +109,7 @@ def test_messages_as_real_clients_send_them():
         {"role": "user", "content": parts},
         {"role": "assistant", "content": None},
     ]
-    assert template.render(messages, 1000) == "system:d;user:a\nb;assistant:;"
+    assert template.render(normalized(messages), 1000) == "system:d;user:a\nb;assistant:;"
 
 
 @pytest.mark.parametrize(
@@ -151,9 +155,13 @@ def test_a_tokenizer_config_gives_its_template(target):
         "{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}",
         "{{ 9 ** (9 ** 9) }}",
         "{{ 'a' * 10 ** 10 }}",
+        "{{ 'a'.ljust(10 ** 10) }}",
+        "{{ 'a' | center(10 ** 10) }}",
+        "{% set n = namespace(s='a') %}{% for _ in 'x'*50 %}{% set n.s = n.s~n.s %}{% endfor %}",
+        "{% set n = namespace(s='a') %}{% for _ in 'x'*50 %}{% set n.s = n.s+n.s %}{% endfor %}",
     ],
 )
 def test_a_templates_work_is_bounded(source, monkeypatch):
-    monkeypatch.setattr("outrider.text.chat_template.RENDER_SECONDS", 0.1)
+    monkeypatch.setattr("outrider.text.chat.template.RENDER_SECONDS", 0.1)
     with pytest.raises(RequestError, match=r"more than 0\.1 seconds|too large|too many"):
         ChatTemplate(source, {}).render(HELLO, 1000)

@@ -34,6 +34,10 @@ class ReferenceProgram:
                     logits.append(row)
         return np.array(logits, np.float32).reshape(-1, self._architecture.vocab_size)
 
+    def copy_page(self, source: int, destination: int) -> None:
+        held = [(slot, entry) for slot, entry in self._stored.items() if slot[1] == source]
+        self._stored |= {(layer, destination, at): entry for (layer, _, at), entry in held}
+
     def discard_pages(self, pages: Collection[int]) -> None:
         self._stored = {slot: entry for slot, entry in self._stored.items() if slot[1] not in pages}
 

@@ -8,7 +8,7 @@ from itertools import zip_longest
 from outrider.bench.workloads import Prompt, Workload
 from outrider.core.errors import ConfigError, RequestError
 from outrider.service.service import Service
-from outrider.text.chat_template import Message
+from outrider.text.chat.conversation import Message
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def encode(service: Service, prompt: Prompt, raw: bool = False) -> Case:
     """Plain text is a user's message, unless it is to stay `raw` or the model cannot chat."""
     content = prompt.content
     if isinstance(content, str):
-        if raw or not service.model.chat_template:
+        if raw or not service.model.chat_format:
             return Case(content, service.prompts.encode(content))
         content = [{"role": "user", "content": content}]
     return Case(content, service.prompts.encode_chat(content))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from outrider.core.errors import ConfigError
 from outrider.core.files import read_text
-from outrider.text.chat_template import Message
+from outrider.text.chat.conversation import Message
 
 logger = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""Who holds which page of keys and values, in integers only."""
+"""Who holds which page of keys and values, and which may be reused, in integers only."""

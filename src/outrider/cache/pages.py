@@ -1,72 +1,95 @@
-"""Pages of keys and values, and the sequences that hold them."""
+"""The pool of pages. Each is free, held by sequences, or idle: kept for a text that may return."""
 
 import heapq
-from collections.abc import Callable, Collection
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Sequence
+from typing import Protocol
 
-from outrider.core.arrays import ceil_div
-from outrider.core.batch import PAGE_TOKENS
+from outrider.cache.prefixes import Parent, PrefixTree, Tokens
+
+
+class PageMemory(Protocol):
+    def copy_page(self, source: int, destination: int) -> None: ...
+
+    def discard_pages(self, pages: Collection[int]) -> None: ...
 
 
 class PagePool:
-    """Hands out the lowest free page first, which keeps the memory in use compact."""
+    """Hands out the lowest free page first, which keeps the memory in use compact.
 
-    def __init__(self, size: int, on_free: Callable[[Collection[int]], None]) -> None:
+    With none free, or more than `most_idle` idle, the page that has been idle longest goes.
+    Whoever holds a page holds those before it, and lets go of the last first, so that is a leaf.
+    """
+
+    def __init__(self, size: int, most_idle: int, memory: PageMemory) -> None:
         self.size = size
-        self._on_free = on_free
+        self.prefixes = PrefixTree()
+        self.memory = memory
+        self._most_idle = most_idle
         self._never_used = 0
         self._returned: list[int] = []
+        self._holders: Counter[int] = Counter()
+        self._idle: OrderedDict[int, None] = OrderedDict()
 
     @property
     def free(self) -> int:
-        return self.size - self._never_used + len(self._returned)
+        """The pages that nobody holds, idle ones included."""
+        return self.size - len(self._holders)
+
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
+    def is_held(self, page: int) -> bool:
+        return page in self._holders
 
     def take(self) -> int:
         assert self.free
         if self._returned:
-            return heapq.heappop(self._returned)
-        self._never_used += 1
-        return self._never_used - 1
+            page = heapq.heappop(self._returned)
+        elif self._never_used < self.size:
+            page, self._never_used = self._never_used, self._never_used + 1
+        else:
+            page = self._evict()
+        self._holders[page] = 1
+        return page
 
-    def give_back(self, pages: Collection[int]) -> None:
+    def hold(self, page: int) -> None:
+        """Share a published page."""
+        self._idle.pop(page, None)
+        self._holders[page] += 1
+
+    def touch(self, page: int) -> None:
+        """It has been wanted again, by somebody who holds the pages before it."""
+        if page in self._idle:
+            self._idle.move_to_end(page)
+
+    def publish(self, parent: Parent, tokens: Tokens, page: int) -> None:
+        displaced = self.prefixes.add(parent, tokens, page)
+        if displaced is not None and displaced in self._idle:
+            del self._idle[displaced]
+            self._free([displaced])
+
+    def give_back(self, pages: Sequence[int]) -> None:
+        """`pages` are in the order of their text."""
+        unwanted = []
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                del self._holders[page]
+                if page in self.prefixes:
+                    self._idle[page] = None
+                else:
+                    unwanted.append(page)
+        unwanted += [self._evict() for _ in range(len(self._idle) - self._most_idle)]
+        self._free(unwanted)
+
+    def _evict(self) -> int:
+        page, _ = self._idle.popitem(last=False)
+        self.prefixes.remove(page)
+        return page
+
+    def _free(self, pages: Collection[int]) -> None:
         for page in pages:
             heapq.heappush(self._returned, page)
-        self._on_free(pages)
-
-
-class SequenceState:
-    """One sequence's state in one model: `length` tokens are computed, and `pages` hold them."""
-
-    def __init__(self, pool: PagePool) -> None:
-        self.length = 0
-        self.pages: list[int] = []
-        self._pool = pool
-
-    @property
-    def room(self) -> int:
-        """The greatest length that could be reserved now."""
-        return (len(self.pages) + self._pool.free) * PAGE_TOKENS
-
-    def reserve(self, length: int) -> bool:
-        """Hold pages for `length` tokens, or take none and say so."""
-        if length > self.room:
-            return False
-        self.pages += [
-            self._pool.take() for _ in range(ceil_div(length, PAGE_TOKENS) - len(self.pages))
-        ]
-        return True
-
-    def rewind(self, length: int) -> None:
-        """Forget the tokens from `length` on. Their pages stay reserved, to be written again."""
-        assert 0 <= length <= self.length
-        self.length = length
-
-    def shrink(self, length: int) -> None:
-        """Give back the pages that `length` tokens do not need."""
-        assert length >= self.length
-        kept = ceil_div(length, PAGE_TOKENS)
-        self.pages, spare = self.pages[:kept], self.pages[kept:]
-        self._pool.give_back(spare)
-
-    def release(self) -> None:
-        self.rewind(0)
-        self.shrink(0)
+        self.memory.discard_pages(pages)

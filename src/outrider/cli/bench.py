@@ -91,7 +91,8 @@ def run_bench(arguments: argparse.Namespace) -> None:
     from outrider.service.loader import load
     from outrider.service.service import Service
 
-    config = config_from(arguments)
+    # No prompt is met twice, so a prefix cache would only take memory.
+    config = dataclasses.replace(config_from(arguments), prefix_cache=False)
     params = dataclasses.replace(params_from(arguments), seed=arguments.seed or 0)
     if params.max_tokens == 1:
         raise ConfigError("--max-tokens must be at least 2, or there is no decoding to time")

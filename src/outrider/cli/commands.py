@@ -1,4 +1,4 @@
-"""What each command does. Replies go to standard output, and everything else to standard error."""
+"""`generate` and `chat`. Replies go to standard output, and everything else to standard error."""
 
 import contextlib
 import sys
@@ -6,27 +6,11 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from outrider.cli.options import config_from, params_from
-from outrider.core.errors import ConfigError, RequestError
+from outrider.core.errors import RequestError
 from outrider.core.params import SamplingParams
 from outrider.core.results import SpeculationStats, join_chunks
 from outrider.service.loader import load
 from outrider.service.service import Service
-
-
-def serve(arguments: Namespace) -> None:
-    from outrider.server.listener import HttpServer, listen, url_of  # slow to import
-
-    if not 0 <= arguments.port <= 65535:
-        raise ConfigError(f"--port must be from 0 to 65535, not {arguments.port}")
-    with listen(arguments.host, arguments.port) as listener, _started(arguments) as service:
-        server, url = HttpServer(service), url_of(listener)
-        if service.model.chat_template:
-            route = "chat/completions"
-            body = '{"messages": [{"role": "user", "content": "Why is the sky blue?"}]}'
-        else:
-            route, body = "completions", '{"prompt": "The sky is blue because"}'
-        _note(f"Serving   {url}\n\nTry:\n  curl {url}/v1/{route} \\\n    -d '{body}'")
-        server.run([listener])
 
 
 def generate(arguments: Namespace) -> None:

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from outrider.cli.bench import add_bench_options, run_bench
 from outrider.cli.options import add_model_options, add_sampling_options
+from outrider.cli.serve import add_server_options, serve
 from outrider.core.errors import OutriderError, printable
 
 _NO_MEMORY = "not enough memory; try a smaller model, --max-model-len or fewer --threads"
@@ -47,9 +48,7 @@ def build_parser() -> argparse.ArgumentParser:
         add_model_options(subparser)
         return subparser
 
-    serve = command("serve", "Serve a model through the OpenAI API.")
-    serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
-    serve.add_argument("--port", type=int, default=8000, help="default: %(default)s")
+    add_server_options(command("serve", "Serve a model through the OpenAI API and others."))
 
     generate = command("generate", "Continue one prompt.")
     generate.add_argument("prompt", metavar="PROMPT", help="the text, or - for standard input")
@@ -72,8 +71,8 @@ def main() -> None:
     try:
         from outrider.cli import commands  # slow to import, so not for --help
 
-        run = run_bench if arguments.command == "bench" else getattr(commands, arguments.command)
-        run(arguments)
+        runs = {"serve": serve, "generate": commands.generate, "chat": commands.chat}
+        (runs | {"bench": run_bench})[arguments.command](arguments)
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:

@@ -44,6 +44,12 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         help="do not draft by copying from earlier replies",
     )
     add(
+        "--no-prefix-cache",
+        dest="prefix_cache",
+        action="store_false",
+        help="compute every prompt in full, even where it begins like an earlier one",
+    )
+    add(
         "--drafter",
         dest="drafters",
         action="append",
@@ -127,10 +133,10 @@ def add_sampling_options(parser: argparse.ArgumentParser, max_tokens: int | None
 
 
 def config_from(arguments: argparse.Namespace) -> Config:
-    controls = _given(arguments, {field.name for field in fields(PlannerControls)})
+    controls = given_flags(arguments, {field.name for field in fields(PlannerControls)})
     return Config(
         controls=PlannerControls(**controls),
-        **_given(arguments, {field.name for field in fields(Config)}),
+        **given_flags(arguments, {field.name for field in fields(Config)}),
     )
 
 
@@ -138,10 +144,10 @@ def params_from(arguments: argparse.Namespace) -> SamplingParams:
     if not arguments.temperature and (arguments.top_k or arguments.top_p or arguments.min_p):
         logger.warning("--top-k, --top-p and --min-p change nothing without a --temperature")
     names = {field.name for field in fields(SamplingParams)} - {"speculation"}
-    return SamplingParams(**_given(arguments, names))
+    return SamplingParams(**given_flags(arguments, names))
 
 
-def _given(arguments: argparse.Namespace, names: set[str]) -> dict[str, Any]:
+def given_flags(arguments: argparse.Namespace, names: set[str]) -> dict[str, Any]:
     """Flags that were left out are left out here too, so that the defaults apply."""
     flags = vars(arguments).items()
     return {name: value for name, value in flags if name in names and value is not None}

@@ -10,11 +10,12 @@ from outrider.core.batch import Batch
 
 @dataclass(frozen=True, kw_only=True)
 class Capacity:
-    """The most that a program will be asked to hold."""
+    """The most that a program will be asked to hold. `idle_pages` may be kept for reuse."""
 
     rows: int
     positions: int
     pages: int
+    idle_pages: int = 0
 
 
 class Program(Protocol):
@@ -22,6 +23,9 @@ class Program(Protocol):
 
     def run(self, batch: Batch) -> FloatArray:
         """Logits, a row for each output of each segment. The next run overwrites them."""
+
+    def copy_page(self, source: int, destination: int) -> None:
+        """They may be the same page."""
 
     def discard_pages(self, pages: Collection[int]) -> None:
         """Nobody holds these pages any more, so their memory may go back to the system."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
+from outrider.core.batch import PAGE_TOKENS
 from outrider.core.controls import MAX_DRAFT_TOKENS, PlannerControls
 from outrider.core.errors import ConfigError, check_choice, check_count
 
@@ -11,6 +12,7 @@ Quantization = Literal["q8_0", "q4_0", "none"]
 SpeculationMode = Literal["auto", "fixed", "off"]
 
 MAX_THREADS = 1024
+MAX_RUNNING_REQUESTS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,8 @@ class Config:
     max_model_len: int | None = None
     chat_template: str | None = None
     instruction_set: str | None = None
+    prefix_cache: bool = True
+    kv_cache_tokens: int | None = None
     max_step_rows: int = 256
     max_running_requests: int = 64
 
@@ -41,6 +45,8 @@ class Config:
         check_count("max_draft_tokens", self.max_draft_tokens, 0, MAX_DRAFT_TOKENS)
         check_count("threads", self.threads, 1, MAX_THREADS)
         check_count("max_model_len", self.max_model_len, 2, 2**31 - 1)
+        check_count("kv_cache_tokens", self.kv_cache_tokens, PAGE_TOKENS, 2**31 - 1)
+        check_count("max_running_requests", self.max_running_requests, 1, MAX_RUNNING_REQUESTS)
         if not isinstance(self.controls, PlannerControls):
             kind = type(self.controls).__name__
             raise ConfigError(f"controls must be a PlannerControls, not {kind}")

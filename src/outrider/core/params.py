@@ -38,7 +38,7 @@ class SamplingParams:
         speculation: "off" decodes this request plainly. The reply is the same either way.
         prediction: Text that much of the reply is expected to repeat, such as a file that is being
             edited. It is one more source of drafts, and never changes the reply.
-        cache_salt: Lookup drafts from an earlier reply only if that request had the same salt.
+        cache_salt: The prefix cache and lookup reuse only what had the same salt.
     """
 
     max_tokens: int | None = None

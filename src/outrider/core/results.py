@@ -61,7 +61,10 @@ class SpeculationStats:
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """Counts and times of one request. Decoding is timed from the first token to the last."""
+    """Counts and times of one request. Decoding is timed from the first token to the last.
+
+    `cached_tokens` are those of the prompt that came from the prefix cache.
+    """
 
     prompt_tokens: int
     completion_tokens: int
@@ -70,6 +73,7 @@ class Stats:
     prefill_seconds: float
     decode_seconds: float
     speculation: SpeculationStats = SpeculationStats()
+    cached_tokens: int = 0
 
     @property
     def tokens_per_second(self) -> float:

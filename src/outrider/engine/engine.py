@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 
 from outrider.core.arrays import FloatArray
-from outrider.core.errors import EngineError, first_line
+from outrider.core.batch import PAGE_TOKENS
+from outrider.core.errors import EngineError, RequestError, first_line
+from outrider.core.results import Chunk
+from outrider.engine.job import Failure
 from outrider.engine.request import Request
 from outrider.engine.scheduler import Scheduler
 from outrider.runner.runner import Extension, Runner
@@ -23,6 +25,8 @@ class Engine:
         self.speculator = speculator
         self.scheduler = Scheduler(runner.capacity.rows, max_running, speculator.release)
         self.observer: Callable[[Step], None] | None = None
+        self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
+        self._news: list[tuple[Request, Chunk | Failure]] = []
 
     def add(self, request: Request) -> None:
         self.scheduler.waiting.append(request)
@@ -36,30 +40,62 @@ class Engine:
         step = self.speculator.plan(list(bids.values()), spare_rows)
         logits = self.runner.forward([_extension(request, bid) for request, bid in bids.items()])
         self.speculator.note_pass(step)
-        for (request, bid), own in zip(bids.items(), logits, strict=True):
-            if len(own):
-                self._accept(request, own, step, bid)
-            else:
-                self.speculator.settle(step, bid, [])
-        if observer:
-            observer(step)
-
-    def _accept(self, request: Request, logits: FloatArray, step: Step, bid: Bid) -> None:
         try:
-            chunk = request.accept(logits, bid.draft)
+            for (request, bid), own in zip(bids.items(), logits, strict=True):
+                self._advance(request, own, step, bid)
+            if observer:
+                observer(step)
+        finally:  # last and all at once, so that listeners wake once and find the work done
+            news, self._news = self._news, []
+            for request, outcome in news:
+                request.report(outcome)
+
+    def _advance(self, request: Request, logits: FloatArray, step: Step, bid: Bid) -> None:
+        has_next_token, in_prompt = request.uncomputed <= 0, not request.generated
+        chunk = None
+        try:
+            if in_prompt:
+                request.note_prefill(logits)
+            if has_next_token:
+                chunk = request.accept(logits[-1 - bid.verified :], bid.draft)
         except Exception as error:  # one request's failure must not end the others
-            logger.error("A request failed: %r", error)
-            request.track.failure = EngineError(first_line(error))
-        else:
-            self.speculator.settle(step, bid, list(chunk.token_ids))
-        if request.finish_reason or request.track.failure:
+            self._conclude(request, _failure(error))
+            return
+        self.speculator.settle(step, bid, list(chunk.token_ids) if chunk else [])
+        forking = chunk is not None and in_prompt
+        whole_pages = request.state.length - request.state.length % PAGE_TOKENS
+        request.state.publish(request.tokens, request.state.length if forking else whole_pages)
+        if outcome := request.track.failure or chunk:
+            self._conclude(request, outcome)
+        if forking:
+            self.prompt_tokens += len(request.job.prompt)
+            self.cached_tokens += request.cached_tokens
+            self._fork(request, logits[-1:])
+
+    def _fork(self, leader: Request, logits: FloatArray) -> None:
+        """Each other choice draws its first token from the same logits, and then joins as a
+        preempted request does: it finds the prompt's pages published.
+        """
+        going_on = []
+        for follower in leader.followers:
+            follower.follow(leader)
+            try:
+                chunk = follower.accept(logits, [])
+            except Exception as error:
+                self._news.append((follower, _failure(error)))
+                continue
+            follower.track.read(chunk.token_ids)
+            self.generated_tokens += len(chunk.token_ids)
+            self._news.append((follower, chunk))
+            going_on += [] if chunk.finish_reason else [follower]
+        self.scheduler.waiting.extendleft(reversed(going_on))
+
+    def _conclude(self, request: Request, outcome: Chunk | Failure) -> None:
+        self._news.append((request, outcome))
+        if isinstance(outcome, Chunk):
+            self.generated_tokens += len(outcome.token_ids)
+        if not isinstance(outcome, Chunk) or outcome.finish_reason:
             self.scheduler.retire(request)
-        if request.track.failure:
-            request.listener(request.track.failure)
-        else:
-            request.listener(
-                replace(chunk, stats=request.stats()) if chunk.finish_reason else chunk
-            )
 
 
 def _bid(request: Request, rows: int) -> Bid:
@@ -75,4 +111,11 @@ def _extension(request: Request, bid: Bid) -> Extension:
         request.state.reserve(len(request.tokens) + bid.verified)
     tokens = request.tokens[request.state.length : bid.context] + bid.draft
     outputs = 1 + bid.verified if bid.rows == request.uncomputed else 0
-    return Extension(request.state, tokens, outputs)
+    return Extension(request.state, tokens, bid.rows if request.scores_prompt else outputs)
+
+
+def _failure(error: Exception) -> Failure:
+    if isinstance(error, RequestError):
+        return error
+    logger.error("A request failed: %r", error)
+    return EngineError(first_line(error))

@@ -1,70 +1,84 @@
-"""One request's text so far, and the rules by which it grows and ends."""
+"""One choice's text so far, and the rules by which it grows and ends."""
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
-from outrider.cache.pages import SequenceState
 from outrider.core.arrays import FloatArray
 from outrider.core.backend import Draw
-from outrider.core.errors import EngineError
-from outrider.core.params import SamplingParams
 from outrider.core.results import Chunk, FinishReason, Stats, TokenLogprob
+from outrider.engine.job import Ending, Failure, Job, Listener, Update
 from outrider.runner.runner import Runner
+from outrider.sampling.grammar.constraint import Constraint
 from outrider.sampling.logprobs import token_logprob
-from outrider.sampling.sampler import Sampler
+from outrider.sampling.sampler import Sampler, require_finite
+from outrider.sampling.thinking import Thinking
 from outrider.speculation.drafters.interface import Subject
 from outrider.speculation.track import Track
 from outrider.text.detokenizer import Detokenizer
 from outrider.text.tokenizer import Tokenizer
 
-# Called on the engine's thread, so it must return at once.
-Listener = Callable[[Chunk | EngineError], None]
-
 _ids = itertools.count()
 
 
 class Request:
-    """`tokens` is the prompt and the committed reply. `state` has computed a part of them."""
+    """
+    Attributes:
+        tokens: The prompt and the committed reply. `state` has computed a part of them.
+        followers: The job's other choices, which wait for this one to compute the prompt.
+        cached_tokens: Those of the prompt that the prefix cache spared it.
+    """
 
     def __init__(
         self,
-        prompt: Sequence[int],
-        params: SamplingParams,
+        job: Job,
         listener: Listener,
         tokenizer: Tokenizer,
         runner: Runner,
         draw: Draw,
-        prediction: Sequence[int] = (),
+        choice: int = 0,
+        index: int = 0,
     ) -> None:
-        self.params = params
-        self.listener = listener
-        self.tokens = list(prompt)
-        self.state: SequenceState = runner.new_state()
+        params, options = job.params, job.options
+        self.job, self.listener = job, listener
+        self.tokens = list(job.prompt)
+        self.state = runner.new_state(params.cache_salt)
+        self.followers: list[Request] = []
+        self.cached_tokens = 0
         self.cancelled = False
         self.finish_reason: FinishReason | None = None
 
-        self._prompt_length = len(prompt)
         context = runner.capacity.positions
-        self._max_length = min(context, len(prompt) + int(params.max_tokens or context))
-        model_ends = () if params.ignore_eos else tokenizer.end_tokens
-        # A special token prints nothing, so a stop string that spells one stops at its id.
-        ends = (*model_ends, *params.stop_token_ids, *tokenizer.special_tokens_among(params.stop))
-        end_tokens = {token for token in ends if 0 <= token < runner.vocab_size}
-        self.sampler = Sampler(params, prompt, runner.vocab_size, end_tokens, draw)
-        self._pieces = tokenizer.pieces
-        self._detokenizer = Detokenizer(tokenizer, params.stop)
+        self.max_length = min(context, len(job.prompt) + int(params.max_tokens or context))
+        self.sampler = Sampler(
+            params,
+            job.prompt,
+            runner.vocab_size,
+            _end_tokens(job, tokenizer, runner.vocab_size),
+            draw,
+            options=options,
+            choice=choice,
+            constraint=Constraint(job.grammar, runner.vocab_size) if job.grammar else None,
+            thinking=Thinking(job.thinking, tokenizer.pieces) if job.thinking else None,
+        )
         subject = Subject(
             id=next(_ids),
             tokens=self.tokens,
-            prompt_length=len(prompt),
-            max_length=self._max_length,
+            prompt_length=len(job.prompt),
+            max_length=self.max_length,
             sampler=self.sampler,
-            prediction=prediction,
+            prediction=job.prediction,
             cache_salt=params.cache_salt,
+            reuses_prefix=options.reuse_prefix,
         )
         self.track = Track(subject, tokenizer.pieces, speculates=params.speculation != "off")
+        self._index, self._pieces = index, tokenizer.pieces
+        self._detokenizer = Detokenizer(tokenizer, job.stops, options)
+        self._prompt_logprobs: list[TokenLogprob] = []
+        self._furthest = 0
         self._created_at = self._first_token_at = time.perf_counter()
+        self._admitted_at: float | None = None
 
     @property
     def uncomputed(self) -> int:
@@ -73,30 +87,73 @@ class Request:
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - self._prompt_length
+        return len(self.tokens) - len(self.job.prompt)
 
     @property
     def useful_drafts(self) -> int:
         """Every step ends with a token of the target's own, so the last needs no draft."""
-        return self._max_length - len(self.tokens) - 1
+        return self.max_length - len(self.tokens) - 1
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether it needs the logits of every row that it runs."""
+        return self.job.options.prompt_logprobs is not None and not self.generated
+
+    @property
+    def reusable(self) -> int:
+        """How many of its tokens may come from the cache. The last must run, for its logits."""
+        if self.scores_prompt:
+            return len(self._prompt_logprobs)
+        if self.job.options.reuse_prefix or self.generated:
+            return len(self.tokens) - 1
+        return self._furthest
+
+    def skip_cached(self) -> None:
+        self._admitted_at = self._admitted_at or time.perf_counter()
+        self.state.reuse(self.tokens, self.reusable)
+        if not self.generated:
+            self.cached_tokens += max(self.state.length - self._furthest, 0)
+            self._furthest = max(self._furthest, self.state.length)
+
+    def note_prefill(self, logits: FloatArray) -> None:
+        """Its prompt's last rows have just run, and these are their logits, if it asked."""
+        self._furthest = max(self._furthest, self.state.length)
+        alternatives, scores = self.job.options.prompt_logprobs, self._prompt_logprobs
+        for following, row in enumerate(logits, start=self.state.length - len(logits) + 1):
+            if alternatives is not None and len(scores) < following < len(self.tokens):
+                require_finite(row)
+                scores.append(
+                    token_logprob(row, self.tokens[following], alternatives, self._pieces)
+                )
+
+    def follow(self, leader: "Request") -> None:
+        """Take over what the leader learned from the prompt."""
+        self.cached_tokens, self._admitted_at = leader.cached_tokens, leader._admitted_at
+        self._prompt_logprobs = leader._prompt_logprobs
 
     def accept(self, logits: FloatArray, draft: Sequence[int]) -> Chunk:
         """Sample row after row for as long as the draft guessed the sample.
 
         Row i follows draft token i - 1, and is sampled only once that token is committed.
-        So penalties and stop rules see exactly what they see in plain decoding.
+        So penalties, grammars and stop rules see exactly what they see in plain decoding.
         """
         start, text, logprobs = len(self.tokens), "", list[TokenLogprob]()
+        alternatives = self.job.params.logprobs
         if not self.generated:
             self._first_token_at = time.perf_counter()
-        for row, guess in zip(logits, [*draft, None], strict=True):
-            token = self.sampler.sample(row)
-            text += self._commit(token)
-            if self.params.logprobs is not None:
-                logprobs.append(token_logprob(row, token, self.params.logprobs, self._pieces))
-            if token != guess or self.finish_reason:
-                break
-        self.state.rewind(len(self.tokens) - 1)
+        if self.job.options.prompt_only:
+            self.finish_reason = "length"
+            return Chunk(text="", token_ids=(), logprobs=(), finish_reason="length")
+        try:
+            for row, guess in zip(logits, [*draft, None], strict=True):
+                token = self.sampler.sample(row)
+                text += self._commit(token)
+                if alternatives is not None:
+                    logprobs.append(token_logprob(row, token, alternatives, self._pieces))
+                if token != guess or self.finish_reason:
+                    break
+        finally:
+            self.state.rewind(min(self.state.length, len(self.tokens) - 1))
         self.track.subject.finished = self.finish_reason is not None
         return Chunk(
             text=text + (self._detokenizer.flush() if self.finish_reason else ""),
@@ -105,26 +162,54 @@ class Request:
             finish_reason=self.finish_reason,
         )
 
-    def stats(self) -> Stats:
+    def report(self, outcome: Chunk | Failure) -> None:
+        self.listener(self._update(outcome) if isinstance(outcome, Chunk) else outcome)
+
+    def _update(self, chunk: Chunk) -> Update:
+        update = Update(self._index, chunk)
+        if self.generated == len(chunk.token_ids):
+            update.prompt_logprobs = self._prompt_logprobs
+        if chunk.finish_reason:
+            update.ending = self._ending()
+            update.chunk = replace(chunk, stats=update.ending.stats)
+        return update
+
+    def _ending(self) -> Ending:
         decoding, tally = time.perf_counter() - self._first_token_at, self.track.tally
-        return Stats(
-            prompt_tokens=self._prompt_length,
+        stats = Stats(
+            prompt_tokens=len(self.job.prompt),
             completion_tokens=self.generated,
             drafted_tokens=tally.drafted.total(),
             accepted_tokens=tally.accepted.total(),
             prefill_seconds=self._first_token_at - self._created_at,
             decode_seconds=decoding if self.generated > 1 else 0.0,
             speculation=tally.stats(),
+            cached_tokens=self.cached_tokens,
+        )
+        return Ending(
+            stats=stats,
+            stop_string=self._detokenizer.stop_string,
+            reasoning_tokens=self.sampler.thinking.tokens if self.sampler.thinking else 0,
+            queue_seconds=(self._admitted_at or self._created_at) - self._created_at,
         )
 
     def _commit(self, token: int) -> str:
         self.tokens.append(token)
         if token in self.sampler.end_tokens:
             self.finish_reason = "stop"
-            return ""
-        text = self._detokenizer.push(token, may_stop=self.generated >= self.params.min_tokens)
-        if self._detokenizer.stopped:
+            return self._detokenizer.end_at(token)
+        text = self._detokenizer.push(token, may_stop=self.generated >= self.job.params.min_tokens)
+        constraint = self.sampler.constraint
+        if self._detokenizer.stop_string or (constraint and constraint.complete):
             self.finish_reason = "stop"
-        elif len(self.tokens) >= self._max_length:
+        elif len(self.tokens) >= self.max_length:
             self.finish_reason = "length"
         return text
+
+
+def _end_tokens(job: Job, tokenizer: Tokenizer, vocab_size: int) -> set[int]:
+    params = job.params
+    model_ends = () if params.ignore_eos and not job.grammar else tokenizer.end_tokens
+    # A special token prints nothing, so a stop string that spells one stops at its id.
+    ends = (*model_ends, *params.stop_token_ids, *tokenizer.special_tokens_among(params.stop))
+    return {token for token in ends if 0 <= token < vocab_size}

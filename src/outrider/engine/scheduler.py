@@ -32,6 +32,9 @@ class Scheduler:
         """How many of its uncomputed tokens each request gets to run."""
         self._drop_cancelled()
         self._grow_running()
+        for request in self.running:
+            if request.uncomputed > 1:  # a neighbour may have computed the same text meanwhile
+                request.skip_cached()
         self._admit_waiting()
 
         decoding = [request for request in self.running if request.uncomputed == 1]
@@ -46,13 +49,17 @@ class Scheduler:
         return rows
 
     def retire(self, request: Request) -> None:
+        """What it has computed stays in the cache, for its next turn, its retry or its return."""
         self.running.remove(request)
+        request.state.publish(request.tokens, request.state.length)
         request.state.release()
         self._on_release(request.track)
 
     def _drop_cancelled(self) -> None:
         for request in [request for request in self.running if request.cancelled]:
             self.retire(request)
+        if any(request.cancelled for request in self.waiting):
+            self.waiting = deque(request for request in self.waiting if not request.cancelled)
 
     def _grow_running(self) -> None:
         """Out of pages, the youngest request waits. Recomputing its tokens gives the same bits."""
@@ -69,13 +76,15 @@ class Scheduler:
         return all(request.state.reserve(len(request.tokens)) for request in self.running)
 
     def _admit_waiting(self) -> None:
-        while self.waiting and (self.waiting[0].cancelled or self._has_room_for(self.waiting[0])):
+        while self.waiting and self._has_room_for(self.waiting[0]):
             request = self.waiting.popleft()
-            if not request.cancelled:
-                request.state.reserve(len(request.tokens))
-                self.running.append(request)
+            request.skip_cached()
+            request.state.reserve(len(request.tokens))
+            self.running.append(request)
 
     def _has_room_for(self, request: Request) -> bool:
+        if len(self.running) >= self._max_running:
+            return False
         # A spare page for each running request, so that a newcomer is not preempted at once.
         needed = len(request.tokens) + PAGE_TOKENS * len(self.running)
-        return len(self.running) < self._max_running and request.state.room >= needed
+        return request.state.room_after_reuse(request.tokens, request.reusable) >= needed

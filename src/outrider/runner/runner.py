@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from outrider.cache.pages import PagePool, SequenceState
+from outrider.cache.pages import PagePool
+from outrider.cache.sequence import SequenceState
 from outrider.core.arrays import FloatArray
 from outrider.core.backend import Capacity, Program
 from outrider.core.batch import Segment
@@ -24,11 +25,11 @@ class Runner:
         """Logits are cut to `vocab_size`, so that a model's padding rows are never sampled."""
         self.capacity = capacity
         self.vocab_size = vocab_size
-        self.pages = PagePool(capacity.pages, program.discard_pages)
+        self.pages = PagePool(capacity.pages, capacity.idle_pages, program)
         self._program = program
 
-    def new_state(self) -> SequenceState:
-        return SequenceState(self.pages)
+    def new_state(self, scope: str | None = None) -> SequenceState:
+        return SequenceState(self.pages, scope)
 
     def forward(self, extensions: Sequence[Extension]) -> list[FloatArray]:
         """Each extension's logits, which are valid until the next call."""

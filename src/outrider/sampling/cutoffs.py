@@ -8,16 +8,16 @@ from outrider.core.arrays import FloatArray
 from outrider.core.params import SamplingParams
 
 
-def lowest_kept_logit(logits: FloatArray, params: SamplingParams) -> float:
+def lowest_kept_logit(logits: FloatArray, params: SamplingParams, temperature: float) -> float:
     """Tokens that tie with the last one kept are kept too."""
     floor = -math.inf
     if 0 < params.top_k < len(logits):
         logits = np.partition(logits, -params.top_k)[-params.top_k :]
         floor = float(logits[0])
     if params.top_p < 1:
-        floor = max(floor, _nucleus_floor(logits, params.temperature, params.top_p))
+        floor = max(floor, _nucleus_floor(logits, temperature, params.top_p))
     if params.min_p > 0:
-        floor = max(floor, float(logits.max()) + params.temperature * math.log(params.min_p))
+        floor = max(floor, float(logits.max()) + temperature * math.log(params.min_p))
     return floor
 
 

@@ -1,19 +1,20 @@
 """Penalties on the tokens that a request has already seen."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from outrider.core.arrays import FloatArray
 from outrider.core.params import SamplingParams
 
 
 class Penalties:
-    def __init__(self, params: SamplingParams, prompt: Sequence[int], vocab_size: int) -> None:
-        self._params = params
-        self._in_prompt = np.zeros(vocab_size, bool)
-        self._in_prompt[list(prompt)] = True
-        self._counts = np.zeros(vocab_size, np.float32)
+    """With a `window`, all three count its tokens. Without, only one counts the prompt's."""
+
+    def __init__(self, params: SamplingParams, prompt: Sequence[int], window: int | None) -> None:
+        self._params, self._prompt, self._window = params, prompt, window
 
     @staticmethod
     def wanted(params: SamplingParams) -> bool:
@@ -21,19 +22,20 @@ class Penalties:
             params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
         )
 
-    def count(self, token: int) -> None:
-        self._counts[token] += 1
-
-    def apply(self, logits: FloatArray, guesses: Sequence[int]) -> None:
-        """Change `logits` in place, as if `guesses` had been counted too."""
-        params, counts = self._params, self._counts
-        if guesses:
-            counts = counts.copy()
-            np.add.at(counts, list(guesses), 1)
-        seen = np.flatnonzero(self._in_prompt | (counts > 0))
-        values, times = logits[seen], counts[seen]
-        scale = np.float32(params.repetition_penalty)
+    def apply(self, logits: FloatArray, reply: NDArray[np.int64]) -> None:
+        """Change `logits` in place."""
+        params, scale = self._params, np.float32(self._params.repetition_penalty)
+        if self._window is None:
+            counted, seen = reply, np.concatenate([self._prompt_tokens, reply])
+        else:
+            text = np.concatenate([self._prompt_tokens, reply])
+            counted = seen = text[max(len(text) - self._window, 0) :]
+        values, times = logits[seen], np.bincount(counted, minlength=len(logits))[seen]
         values = np.where(values > 0, values / scale, values * scale)
-        logits[seen] = (
-            values - params.frequency_penalty * times - params.presence_penalty * (times > 0)
-        )
+        frequent = params.frequency_penalty * times.astype(np.float32)
+        logits[seen] = values - frequent - params.presence_penalty * (times > 0)
+
+    @cached_property
+    def _prompt_tokens(self) -> NDArray[np.int64]:
+        tokens = np.array(self._prompt, np.int64)
+        return np.unique(tokens) if self._window is None else tokens

@@ -3,17 +3,23 @@
 import math
 import secrets
 import time
+from array import array
 from collections.abc import Collection, Sequence
+from functools import cached_property
 
 import numpy as np
 
 from outrider.core.arrays import FloatArray
 from outrider.core.backend import Draw
-from outrider.core.errors import EngineError
+from outrider.core.errors import EngineError, RequestError
 from outrider.core.noise import noise_key
+from outrider.core.options import NO_OPTIONS, Options
 from outrider.core.params import SamplingParams
+from outrider.sampling.bans import Bans
 from outrider.sampling.cutoffs import lowest_kept_logit, relative_weights
+from outrider.sampling.grammar.constraint import Constraint, Mask
 from outrider.sampling.penalties import Penalties
+from outrider.sampling.thinking import Thinking
 
 
 class Sampler:
@@ -26,29 +32,40 @@ class Sampler:
         vocab_size: int,
         end_tokens: Collection[int],
         draw: Draw,
+        *,
+        options: Options = NO_OPTIONS,
+        choice: int = 0,
+        constraint: Constraint | None = None,
+        thinking: Thinking | None = None,
     ) -> None:
-        self._params = params
-        self._vocab_size = vocab_size
         self.temperature = params.temperature
         self.end_tokens = frozenset(end_tokens)
+        self.constraint, self.thinking = constraint, thinking
         self.seconds = 0.0
-        self._draw = draw
+        self._params, self._options, self._vocab_size = params, options, vocab_size
+        self._draw, self._choice = draw, choice
         self._seed = secrets.randbits(63) if params.seed is None else int(params.seed)
-        self._committed = 0
-        self._biased_tokens = np.fromiter(params.logit_bias.keys(), np.int64)
-        self._biases = np.fromiter(params.logit_bias.values(), np.float32)
+        self._reply = array("q")
         wanted = Penalties.wanted(params)
-        self._penalties = Penalties(params, prompt, vocab_size) if wanted else None
+        self._penalties = Penalties(params, prompt, options.penalty_window) if wanted else None
+        self._adjusts = wanted or bool(params.logit_bias) or Bans.wanted(options)
 
     def sample(self, logits: FloatArray) -> int:
         """Choose the next token from the target's logits, and commit to it."""
         started = time.perf_counter()
-        if not (math.isfinite(logits.max()) and math.isfinite(logits.min())):
-            raise EngineError("the model produced logits that are not finite")
-        token = self._choose(self._adjusted(logits, ()), self._committed)
-        self._committed += 1
-        if self._penalties:
-            self._penalties.count(token)
+        require_finite(logits)
+        allowed = self.constraint.allowed() if self.constraint else None
+        token = self.thinking.forced_token if self.thinking else None
+        if token is None or (allowed is not None and not allowed[token]):
+            adjusted = self._adjusted(logits, (), allowed)
+            if adjusted is not logits and adjusted.max() == -np.inf:
+                raise RequestError("the request's bans leave no token to choose")
+            token = self._choose(adjusted, len(self._reply))
+        self._reply.append(token)
+        if self.constraint:
+            self.constraint.commit(token)
+        if self.thinking:
+            self.thinking.commit(token)
         self.seconds += time.perf_counter() - started
         return token
 
@@ -60,28 +77,56 @@ class Sampler:
         started = time.perf_counter()
         if missing := max(0, self._vocab_size - len(logits)):
             logits = np.pad(logits, (0, missing), constant_values=-np.inf)
-        logits = self._adjusted(logits[: self._vocab_size], earlier_guesses)
-        token = self._choose(logits, self._committed + len(earlier_guesses))
-        weights = relative_weights(logits, self._params.temperature or 1)
-        probability = float(weights[token] / weights.sum())
+        allowed = self.constraint.allowed_after(earlier_guesses) if self.constraint else None
+        logits = self._adjusted(logits[: self._vocab_size], earlier_guesses, allowed)
+        token, probability = 0, 0.0
+        if logits.max() > -np.inf:
+            token = self._choose(logits, len(self._reply) + len(earlier_guesses))
+            weights = relative_weights(logits, self._params.temperature or 1)
+            probability = float(weights[token] / weights.sum())
         self.seconds += time.perf_counter() - started
         return token, probability
 
-    def _adjusted(self, logits: FloatArray, guesses: Sequence[int]) -> FloatArray:
-        too_early_to_end = self._committed + len(guesses) < self._params.min_tokens
-        if not (self._penalties or self._biases.size or too_early_to_end):
-            return logits
-        logits = logits.copy()
-        logits[self._biased_tokens] += self._biases
-        if self._penalties:
-            self._penalties.apply(logits, guesses)
-        if too_early_to_end and len(self.end_tokens) < len(logits):
-            logits[list(self.end_tokens)] = -np.inf
-        return logits
+    def _adjusted(
+        self, logits: FloatArray, guesses: Sequence[int], allowed: Mask | None
+    ) -> FloatArray:
+        adjusted = logits
+        too_early_to_end = len(self._reply) + len(guesses) < self._params.min_tokens
+        if self._adjusts or too_early_to_end:
+            adjusted, reply = logits.copy(), self._reply + array("q", guesses)
+            biased_tokens, biases = self._biases
+            adjusted[biased_tokens] += biases
+            if self._penalties:
+                self._penalties.apply(adjusted, np.frombuffer(reply, np.int64))
+            self._bans.apply(adjusted, reply)
+            if too_early_to_end and len(self.end_tokens) < len(logits):
+                adjusted[list(self.end_tokens)] = -np.inf
+        if allowed is None:
+            return adjusted
+        # Where the other rules forbid all that the grammar allows, the grammar wins.
+        kept = np.where(allowed, adjusted, -np.inf)
+        return kept if kept.max() > -np.inf else np.where(allowed, logits, -np.inf)
 
     def _choose(self, logits: FloatArray, position: int) -> int:
         params = self._params
         if params.temperature == 0:
             return int(logits.argmax())
-        key = noise_key(self._seed, choice=0, position=position)
-        return self._draw(logits, params.temperature, lowest_kept_logit(logits, params), key)
+        cutting_temperature = 1.0 if self._options.temperature_last else params.temperature
+        floor = lowest_kept_logit(logits, params, cutting_temperature)
+        key = noise_key(self._seed, self._choice, position)
+        return self._draw(logits, params.temperature, floor, key)
+
+    # These two are built on first use, so that a request in the queue takes little memory.
+    @cached_property
+    def _biases(self) -> tuple[np.typing.NDArray[np.int64], FloatArray]:
+        biases = self._params.logit_bias
+        return np.fromiter(biases.keys(), np.int64), np.fromiter(biases.values(), np.float32)
+
+    @cached_property
+    def _bans(self) -> Bans:
+        return Bans(self._options)
+
+
+def require_finite(logits: FloatArray) -> None:
+    if not (math.isfinite(logits.max()) and math.isfinite(logits.min())):
+        raise EngineError("the model produced logits that are not finite")

@@ -1,71 +1,121 @@
 """The routes."""
 
 import asyncio
-import time
+from collections.abc import Awaitable, Callable
+from functools import cache
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
-from outrider.core.errors import EngineError
-from outrider.core.params import SamplingParams
-from outrider.server.bodies import ChatBody, CompletionBody, GenerationBody
-from outrider.server.errors import add_error_handlers, error_response
-from outrider.server.replies import ChatWriter, CompletionWriter, ReplyWriter
-from outrider.server.transport import EventStream, read_body, unless_disconnected
-from outrider.service.service import Service
+from outrider.server import inspection
+from outrider.server.body import read_body
+from outrider.server.dialects.anthropic import CountTokensBody, MessagesBody
+from outrider.server.dialects.base import GenerationBody, QueryBody
+from outrider.server.dialects.chat import ChatBody
+from outrider.server.dialects.completions import CompletionBody
+from outrider.server.dialects.llama_cpp import InfillBody, NativeBody
+from outrider.server.dialects.responses import ResponsesBody
+from outrider.server.dialects.tokens import DetokenizeBody, TokenizeBody
+from outrider.server.errors import add_error_handlers, try_again
+from outrider.server.exchange import Exchange
+from outrider.server.gate import Gate
+from outrider.server.openapi import specification
+from outrider.server.site import Site
+from outrider.server.transport import json_response
+
+POST_ROUTES: dict[str, type[GenerationBody | QueryBody]] = {
+    "/v1/completions": CompletionBody,
+    "/v1/chat/completions": ChatBody,
+    "/v1/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
+    "/v1/messages/count_tokens": CountTokensBody,
+    "/completion": NativeBody,
+    "/completions": NativeBody,
+    "/infill": InfillBody,
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
+}
 
 
-def create_app(service: Service) -> FastAPI:
-    app = FastAPI(title="Outrider", openapi_url=None)
+def create_app(site: Site) -> ASGIApp:
+    app, settings = FastAPI(title="Outrider", openapi_url=None), site.settings
     add_error_handlers(app)
-    name = service.model.config.model
-    card = {
-        "id": name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "outrider",
-        "max_model_len": service.context,
-    }
+    for path, shape in POST_ROUTES.items():
+        app.add_route(path, _post_route(site, shape), ["POST"])
+    _add_get_routes(app, site)
+    gated = Gate(app, settings)
+    if not settings.allowed_origins:
+        return gated
+    return CORSMiddleware(
+        gated,
+        allow_origins=[origin.rstrip("/") for origin in settings.allowed_origins],
+        allow_credentials=settings.allow_credentials,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        expose_headers=["x-request-id", "request-id", "retry-after"],
+    )
 
-    async def generate(
-        request: Request,
-        body: GenerationBody,
-        params: SamplingParams,
-        prompt: list[int],
-        dialect: type[ReplyWriter],
-    ) -> Response:
-        writer = dialect(name, service.model.fingerprint, body.include_usage)
-        if body.stream:
-            return EventStream(service.astream(prompt, params), writer)
-        completion = await unless_disconnected(request.receive, service.acomplete(prompt, params))
-        return JSONResponse(writer.whole(completion))
 
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        body = await read_body(request, CompletionBody)
-        params = body.params()
-        prompt = await asyncio.to_thread(service.prompts.encode, body.prompt)
-        return await generate(request, body, params, prompt, CompletionWriter)
+def _post_route(
+    site: Site, shape: type[GenerationBody | QueryBody]
+) -> Callable[[Request], Awaitable[Response]]:
+    async def route(request: Request) -> Response:
+        if issubclass(shape, GenerationBody):
+            return Exchange(site, shape)
+        with site.place() as place:
+            body = await read_body(request, shape, place)
+            return await asyncio.to_thread(lambda: json_response(body.answer(site.service)))
 
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        body = await read_body(request, ChatBody)
-        params = body.params()
-        prompt = await asyncio.to_thread(service.prompts.encode_chat, body.messages)
-        return await generate(request, body, params, prompt, ChatWriter)
+    return route
+
+
+def _add_get_routes(app: FastAPI, site: Site) -> None:
+    @app.head("/health", include_in_schema=False)
+    @app.get("/health")
+    @app.get("/v1/health")
+    async def health() -> Response:
+        """200 when ready; 503 while loading or stopping, and once the engine has failed."""
+        if not site.require_open().loop.alive:
+            raise HTTPException(503, "the engine has stopped")
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        """Prometheus metrics."""
+        return Response(site.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
+        """The one model."""
+        return json_response({"object": "list", "data": [inspection.model_card(site)]})
 
-    @app.get("/v1/models/{_name:path}")
-    async def model() -> Response:
-        return JSONResponse(card)
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        """The one model, under any name."""
+        return json_response(inspection.model_card(site))
 
-    @app.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Response:
-        if service.loop.alive:
-            return JSONResponse({"status": "ok"})
-        return error_response(503, EngineError("the engine has stopped"))
+    @app.get("/props")
+    async def props() -> Response:
+        """The model and its defaults, as llama.cpp describes them."""
+        return json_response(inspection.properties(site.service))
 
-    return app
+    @app.get("/slots")
+    async def slots(fail_on_no_slot: str = "") -> Response:
+        """What each place in the batch is doing."""
+        described = inspection.slots(site.service)
+        if fail_on_no_slot not in ("", "0") and all(s["is_processing"] for s in described):
+            raise try_again(503, "no slot available")
+        return json_response(described)
+
+    @app.get("/openapi.json", include_in_schema=False)
+    async def openapi() -> Response:
+        return json_response(spec())
+
+    @cache
+    def spec() -> dict[str, Any]:
+        return specification(app.openapi(), POST_ROUTES, secured=bool(site.settings.api_keys))

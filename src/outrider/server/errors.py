@@ -1,64 +1,70 @@
-"""Every failure, in OpenAI's error shape."""
+"""Every failure, in the error shape of the route's own dialect."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from outrider.core.errors import EngineError, RequestError
+from outrider.core.errors import OutriderError, RequestError
 
 CLIENT_WENT_AWAY = 499
-# For these, pydantic's first complaint would mention only one of the forms.
-_UNIONS = {
-    "prompt": "text or a list of token ids",
-    "stop": "a string or a list of strings",
-    "logprobs": "a boolean, or for completions a number",
-    "prediction": '{"type": "content", "content": text or a list of text parts}',
+RETRY_SECONDS = "1"
+
+_OPENAI_TYPES = {
+    401: "authentication_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "unavailable_error",
 }
+_ANTHROPIC_TYPES = _OPENAI_TYPES | {
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
+_ANTHROPIC_ROUTES = "/v1/messages"
 
 
-def error_body(error: Exception) -> dict[str, Any]:
-    details = {"message": str(error), "type": "server_error", "param": None, "code": None}
-    if isinstance(error, RequestError):
-        details |= {"type": "invalid_request_error", "param": error.param, "code": error.code}
-    return {"error": details}
+def status_of(error: Exception) -> int:
+    if isinstance(error, HTTPException):
+        return error.status_code
+    return 400 if isinstance(error, RequestError) else 500
 
 
-def error_response(status: int, error: Exception) -> Response:
+def error_body(error: Exception, path: str) -> dict[str, Any]:
+    status = status_of(error)
+    message = error.detail if isinstance(error, HTTPException) else str(error)
+    if path.startswith(_ANTHROPIC_ROUTES):
+        kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": message}}
+    param, code = (error.param, error.code) if isinstance(error, RequestError) else (None, None)
+    llama_cpp = path == "/v1/health" or not path.startswith("/v1/")
+    kind = _OPENAI_TYPES.get(status, "invalid_request_error")
+    details = {"message": message, "type": kind, "param": param}
+    return {"error": details | {"code": status if llama_cpp else code}}
+
+
+def error_response(error: Exception, path: str) -> Response:
+    headers: Mapping[str, str] | None = error.headers if isinstance(error, HTTPException) else None
     # ASCII, because a message may quote input that is not valid Unicode.
-    return Response(json.dumps(error_body(error)), status, media_type="application/json")
+    content = json.dumps(error_body(error, path))
+    return Response(content, status_of(error), headers, media_type="application/json")
 
 
-def describe_invalid_body(error: ValidationError) -> RequestError:
-    problem = error.errors(include_input=False, include_url=False)[0]
-    reason = problem["msg"].removeprefix("Value error, ")
-    if not problem["loc"]:
-        return RequestError(f"invalid request body: {reason}")
-    param = str(problem["loc"][0])
-    if param in _UNIONS and problem["type"] != "missing":
-        reason = f"Input should be {_UNIONS[param]}"
-    index = "".join(f"[{step}]" for step in problem["loc"] if isinstance(step, int))
-    return RequestError(f"{param}{index}: {reason}", param)
+def try_again(status: int, message: str) -> HTTPException:
+    return HTTPException(status, message, {"Retry-After": RETRY_SECONDS})
 
 
 def add_error_handlers(app: FastAPI) -> None:
-    @app.exception_handler(RequestError)
-    async def bad_request(_: Request, error: RequestError) -> Response:
-        return error_response(400, error)
+    async def explain(request: Request, error: Exception) -> Response:
+        return error_response(error, request.scope["path"])
 
-    @app.exception_handler(EngineError)
-    async def engine_failure(_: Request, error: EngineError) -> Response:
-        return error_response(500, error)
-
-    @app.exception_handler(HTTPException)
-    async def refused(_: Request, error: HTTPException) -> Response:
-        response = error_response(error.status_code, RequestError(error.detail))
-        response.headers.update(error.headers or {})
-        return response
-
-    @app.exception_handler(ClientDisconnect)
-    async def went_away(_: Request, error: ClientDisconnect) -> Response:
+    async def went_away(_request: Request, _error: Exception) -> Response:
         return Response(status_code=CLIENT_WENT_AWAY)
+
+    app.add_exception_handler(OutriderError, explain)
+    app.add_exception_handler(HTTPException, explain)
+    app.add_exception_handler(ClientDisconnect, went_away)

@@ -1,25 +1,81 @@
 """The socket and the HTTP loop."""
 
-import asyncio
 import errno
 import logging
 import os
 import socket
+import ssl
+import threading
 import time
+from typing import NoReturn
 
 import uvicorn
 
-from outrider.core.errors import ConfigError
+from outrider.core.errors import ConfigError, EngineError, starting_threads
 from outrider.server.app import create_app
-from outrider.service.service import Service
+from outrider.server.settings import ServerSettings
+from outrider.server.site import Site
 
 logger = logging.getLogger(__name__)
 
-_SHUTDOWN_GRACE_SECONDS = 5
+# Longer than clients and load balancers keep theirs, so that none sends into a closing connection.
+_IDLE_CONNECTION_SECONDS = 75
+# For the errors of the replies that were cut off to leave.
+_LAST_WORDS_SECONDS = 2
 
 
-def listen(host: str, port: int) -> socket.socket:
-    """Take the port before the model loads, so that a busy one is reported at once."""
+class HttpServer:
+    """Answers on a thread of its own from the start, so that probes get a 503 during loading."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        _check_tls(settings)
+        self.site = Site(settings)
+        self._listener = _listen(settings.host, settings.port)
+        host, port = self._listener.getsockname()[:2]
+        scheme = "https" if settings.ssl_certfile else "http"
+        self.url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+        config = uvicorn.Config(
+            create_app(self.site),
+            http="h11",
+            loop="asyncio",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
+            timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
+            ssl_certfile=settings.ssl_certfile,
+            ssl_keyfile=settings.ssl_keyfile,
+        )
+        self._uvicorn = uvicorn.Server(config)
+        self._thread = threading.Thread(
+            target=self._uvicorn.run, args=([self._listener],), name="outrider-http", daemon=True
+        )
+        with starting_threads():
+            self._thread.start()
+
+    def wait(self) -> NoReturn:
+        """Until a signal's handler raises."""
+        while self._thread.is_alive():
+            time.sleep(1)
+        raise EngineError("the HTTP server has failed")
+
+    def drain(self) -> None:
+        """Turn new requests away, and give those under way their time to finish."""
+        site, seconds = self.site, self.site.settings.shutdown_timeout
+        site.draining, deadline = True, time.monotonic() + seconds
+        if site.admission.replies:
+            logger.warning("Stopping within %d s; Ctrl-C stops now", seconds)
+        while site.admission.replies and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+    def close(self) -> None:
+        self._uvicorn.should_exit = True
+        self._thread.join()
+        self._listener.close()
+
+
+def _listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         address = socket.getaddrinfo(host or None, port, family, flags=socket.AI_PASSIVE)[0][4]
@@ -39,31 +95,16 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def url_of(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
-class HttpServer(uvicorn.Server):
-    def __init__(self, service: Service) -> None:
-        settings = uvicorn.Config(
-            create_app(service),
-            log_level="warning",
-            lifespan="off",
-            timeout_graceful_shutdown=_SHUTDOWN_GRACE_SECONDS,
-        )
-        super().__init__(settings)
-        self._service = service
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Replies get a moment to finish. The rest end with an error that clients can read."""
-        for server in self.servers:
-            server.close()
-        if self.server_state.tasks:
-            logger.warning("Stopping within %d s; Ctrl-C stops now", _SHUTDOWN_GRACE_SECONDS)
-        deadline = time.monotonic() + _SHUTDOWN_GRACE_SECONDS
-        while self.server_state.tasks and not self.force_exit and time.monotonic() < deadline:
-            await asyncio.sleep(0.05)
-        await asyncio.to_thread(self._service.close)
-        self.force_exit = False  # or uvicorn would not wait for those errors to be sent
-        await super().shutdown(sockets)
+def _check_tls(settings: ServerSettings) -> None:
+    if settings.ssl_certfile is None:
+        return
+    files = " and ".join(filter(None, (settings.ssl_certfile, settings.ssl_keyfile)))
+    try:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
+    except ssl.SSLError:
+        raise ConfigError(
+            f"TLS needs a PEM certificate and its unencrypted key, and {files} will not do"
+        ) from None
+    except OSError as error:
+        raise ConfigError(f"cannot read {files}: {error.strerror}") from None

@@ -1,41 +1,33 @@
-"""Bodies in and replies out. A client that goes away cancels its request, in any phase."""
+"""Replies out, whole or streamed. Long waits are kept alive, and a client that leaves cancels."""
 
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Coroutine
 from typing import Any, TypeVar
 
-from fastapi import Request
-from fastapi.responses import Response
-from pydantic import BaseModel, ValidationError
-from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from outrider.core.errors import EngineError
-from outrider.core.results import Chunk
-from outrider.server.errors import describe_invalid_body, error_body
-from outrider.server.replies import Json, ReplyWriter
+from outrider.core.errors import OutriderError
+from outrider.server.dialects.base import Json, Writer
+from outrider.server.errors import error_body
+from outrider.server.generation import Generation
 
-MAX_BODY_BYTES = 16 << 20
 KEEP_ALIVE_SECONDS = 15.0
+# Proxies commonly give up after a minute. Until then a whole reply can still get any status.
+SILENT_SECONDS = 45.0
+_INLINE_LOGPROBS = 200
 
-Body = TypeVar("Body", bound=BaseModel)
 Result = TypeVar("Result")
 
+# ASCII, because text from a file's name or a client need not be valid Unicode.
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
-async def read_body(request: Request, shape: type[Body]) -> Body:
-    """JSON whatever the content type says, since `curl -d` calls it a form."""
-    data = bytearray()
-    async for piece in request.stream():
-        data += piece
-        if len(data) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"the request body is over {MAX_BODY_BYTES >> 20} MiB")
-    try:
-        return shape.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
-    except ValidationError as error:
-        raise describe_invalid_body(error) from None
+
+def json_response(content: Any) -> Response:
+    return Response(_encode(content), media_type="application/json")
 
 
 async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, Result]) -> Result:
@@ -54,45 +46,81 @@ async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, Result
         watching.cancel()
 
 
-class EventStream(Response):
-    """Server-sent events, with comments that keep the connection open through a long wait."""
+class Line:
+    """One request's way out. `begun` once its status has been sent."""
 
-    def __init__(self, chunks: AsyncGenerator[Chunk, None], writer: ReplyWriter) -> None:
-        super().__init__()
-        self._chunks = chunks
-        self._writer = writer
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.begun = False
+        self._scope, self._receive, self._send = scope, receive, send
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
+    async def stream(self, generation: Generation, writer: Writer) -> None:
+        """As server-sent events. A late failure is the last of them."""
 
-        async def write(text: str) -> None:
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+        def framed(events: list[Json]) -> str:
+            if writer.names_events:
+                return "".join([f"event: {e['type']}\ndata: {_encode(e)}\n\n" for e in events])
+            return "".join([f"data: {_encode(event)}\n\n" for event in events])
 
-        async def keep_alive() -> None:
-            while True:
-                await asyncio.sleep(KEEP_ALIVE_SECONDS)
-                await write(": keep-alive\n\n")
-
-        async def relay() -> None:
-            pinging = asyncio.create_task(keep_alive())
+        await self._begin(b"text/event-stream")
+        await self._write(framed(writer.opening_events()))
+        ending = writer.terminator
+        async with self._kept_alive(KEEP_ALIVE_SECONDS, writer.keep_alive):
             try:
-                async for event in self._events():
-                    await write(f"data: {json.dumps(event, separators=(',', ':'))}\n\n")
-            finally:
-                pinging.cancel()
-                await self._chunks.aclose()
-            await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+                async with contextlib.aclosing(generation.pieces()) as batches:
+                    async for pieces in batches:
+                        await self._write(framed([e for p in pieces for e in writer.events(p)]))
+            except OutriderError as error:
+                body = error_body(error, self._scope["path"])
+                ending = framed(writer.failure_events(body)) + ending
+        await self._send({"type": "http.response.body", "body": ending.encode()})
 
-        with contextlib.suppress(ClientDisconnect):
-            await unless_disconnected(receive, relay())
-
-    async def _events(self) -> AsyncIterator[Json]:
-        for event in self._writer.opening_events():
-            yield event
+    async def whole(self, generation: Generation, writer: Writer) -> None:
+        """After a long wait it begins with blank lines, which JSON allows."""
         try:
-            async for chunk in self._chunks:
-                for event in self._writer.events(chunk):
-                    yield event
-        except EngineError as error:
-            yield error_body(error)
+            async with self._kept_alive(SILENT_SECONDS, "\n"):
+                replies, totals = await generation.whole()
+        except OutriderError as error:
+            if not self.begun:
+                raise
+            # Too late for a status. Left unfinished, the reply is a failure to every client.
+            await self._write(_encode(error_body(error, self._scope["path"])))
+            return
+
+        def written() -> Response:
+            return json_response(writer.whole(replies, totals))
+
+        entries = sum(len(reply.logprobs) + len(reply.prompt_logprobs) for reply in replies)
+        response = await asyncio.to_thread(written) if entries > _INLINE_LOGPROBS else written()
+        if self.begun:
+            await self._send({"type": "http.response.body", "body": response.body})
+        else:
+            self.begun = True
+            await response(self._scope, self._receive, self._send)
+
+    @contextlib.asynccontextmanager
+    async def _kept_alive(self, first_wait: float, filler: str) -> AsyncIterator[None]:
+        async def ping() -> None:
+            await asyncio.sleep(first_wait)
+            if not self.begun:
+                await self._begin(b"application/json")
+            while True:
+                await self._write(filler)
+                await asyncio.sleep(KEEP_ALIVE_SECONDS)
+
+        pinging = asyncio.create_task(ping())
+        try:
+            yield
+        finally:
+            pinging.cancel()
+
+    async def _begin(self, content_type: bytes) -> None:
+        self.begun = True
+        unbuffered = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+        headers = [(b"content-type", content_type), *unbuffered]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def _write(self, text: str) -> None:
+        if text:
+            await self._send(
+                {"type": "http.response.body", "body": text.encode(), "more_body": True}
+            )

@@ -12,6 +12,7 @@ from outrider.core.machine import processor_name
 from outrider.jit.thread_pool import ThreadPool
 from outrider.runner.runner import Runner
 from outrider.speculation.drafters.custom import CustomDrafter
+from outrider.speculation.drafters.forced import ForcedDrafter
 from outrider.speculation.drafters.interface import Drafter
 from outrider.speculation.drafters.lookup import LookupDrafter, PredictionDrafter
 from outrider.speculation.estimates.costs import LearnedCosts
@@ -28,9 +29,9 @@ def max_draft_tokens(config: Config) -> int:
     return _DEFAULT_DRAFT_TOKENS[config.speculation] if chosen is None else chosen
 
 
-def copying_drafters(config: Config, tokenizer: Tokenizer) -> list[Drafter]:
-    """A prediction goes first, so that it gets the credit for what lookup finds too."""
-    drafters: list[Drafter] = [PredictionDrafter()]
+def free_drafters(config: Config, tokenizer: Tokenizer) -> list[Drafter]:
+    """The first to guess a token gets the credit for it, so lookup goes last."""
+    drafters: list[Drafter] = [ForcedDrafter(), PredictionDrafter()]
     if config.lookup:
         encode = partial(tokenizer.encode, add_special_tokens=False)
         drafters.append(LookupDrafter(tokenizer.pieces, encode, config.reply_memory))

@@ -1,7 +1,7 @@
 """From a config to loaded models. Whatever can be refused is refused before the slow work."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -20,8 +20,9 @@ from outrider.jit import instruction_sets
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.models.registry import build_architecture, parse_config
 from outrider.runner.runner import Runner
+from outrider.service.defaults import sampling_defaults
 from outrider.service.drafters import (
-    copying_drafters,
+    free_drafters,
     max_draft_tokens,
     require_distinct_names,
     timed_costs,
@@ -35,7 +36,9 @@ from outrider.speculation.drafters.draft_model import ModelDrafter
 from outrider.speculation.estimates.costs import Costs
 from outrider.speculation.journal import Journal
 from outrider.speculation.speculator import Speculation
-from outrider.text.chat_template import ChatTemplate, read_template
+from outrider.text.chat.format import ChatFormat
+from outrider.text.chat.template import ChatTemplate, read_template
+from outrider.text.chat.tool_formats.llama3 import PYTHON_TAG
 from outrider.text.folder_tokenizer import load_folder_tokenizer
 from outrider.text.gguf_tokenizer import load_gguf_tokenizer
 from outrider.text.tokenizer import Tokenizer
@@ -66,7 +69,8 @@ class LoadedModel:
     program: CpuProgram
     runner: Runner
     tokenizer: Tokenizer
-    chat_template: ChatTemplate | None
+    chat_format: ChatFormat | None
+    defaults: Mapping[str, float]
     speculation: Speculation
     draft: LoadedDraft | None
     draft_note: str | None
@@ -93,11 +97,11 @@ def load(config: Config) -> LoadedModel:
         logger.warning("Speculation is off, so no draft or drafter is loaded")
     target = _open(config.model, config, isa)
     draft, draft_note = _choose_draft(config, target, isa) if most else (None, None)
-    chat_template = _chat_template(template, target.tokenizer)
+    chat_format = _chat_format(template, target.tokenizer)
     memory = _fit(config, [model.plan for model in (target, draft) if model])
 
     with ExitStack() as cleanup:
-        drafters = copying_drafters(config, target.tokenizer) if most else []
+        drafters = free_drafters(config, target.tokenizer) if most else []
         drafters += users_drafters(own_drafters, target.tokenizer, target.vocab_size, cleanup)
         draft_names = [draft.plan.checkpoint.name] if draft else []
         require_distinct_names([drafter.name for drafter in drafters] + draft_names)
@@ -128,7 +132,8 @@ def load(config: Config) -> LoadedModel:
             program=program,
             runner=runner,
             tokenizer=target.tokenizer,
-            chat_template=chat_template,
+            chat_format=chat_format,
+            defaults=sampling_defaults(target.plan.checkpoint),
             speculation=speculation,
             draft=small,
             draft_note=draft_note,
@@ -184,12 +189,15 @@ def _open(
     return _Opened(plan, tokenizer)
 
 
-def _chat_template(chosen: str | None, tokenizer: Tokenizer) -> ChatTemplate | None:
+def _chat_format(chosen: str | None, tokenizer: Tokenizer) -> ChatFormat | None:
+    names, python_tag = tokenizer.named_tokens, tokenizer.token_named(PYTHON_TAG)
     if chosen is not None:
-        return ChatTemplate(chosen, tokenizer.named_tokens).require_working()
+        return ChatFormat(ChatTemplate(chosen, names).require_working(), None, python_tag)
     if tokenizer.chat_template:
         try:
-            return ChatTemplate(tokenizer.chat_template, tokenizer.named_tokens).require_working()
+            template = ChatTemplate(tokenizer.chat_template, names).require_working()
+            source = tokenizer.tool_template
+            return ChatFormat(template, ChatTemplate(source, names) if source else None, python_tag)
         except ConfigError as error:  # completions can still be served
             logger.warning("Chat needs --chat-template: %s", error)
     return None
@@ -209,6 +217,8 @@ def _start(
     backend: CpuBackend, model: _Opened, memory: MemoryPlan, rows: int
 ) -> tuple[CpuProgram, Runner]:
     positions = min(memory.context, model.plan.architecture.max_positions)
-    capacity = Capacity(rows=rows, positions=positions, pages=memory.pages)
+    capacity = Capacity(
+        rows=rows, positions=positions, pages=memory.pages, idle_pages=memory.idle_pages
+    )
     program = backend.load(model.plan, capacity)
     return program, Runner(program, capacity, model.vocab_size)

@@ -5,48 +5,91 @@ from collections.abc import Iterable, Sequence
 from numbers import Integral
 
 from outrider.core.errors import RequestError
+from outrider.core.grammar import Structure
 from outrider.core.params import SamplingParams
-from outrider.text.chat_template import ChatTemplate, Message
+from outrider.text.chat.conversation import Conversation, Message
+from outrider.text.chat.format import ChatFormat
+from outrider.text.chat.shape import ReplyShape
+from outrider.text.infill import Infill, encode_infill
 from outrider.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
+Mixed = Sequence[int | str]
 
 _PREDICTED_CHARACTERS_PER_TOKEN = 8
 
 
 class PromptEncoder:
     def __init__(
-        self, tokenizer: Tokenizer, template: ChatTemplate | None, vocab_size: int, context: int
+        self, tokenizer: Tokenizer, chat_format: ChatFormat | None, vocab_size: int, context: int
     ) -> None:
+        self.vocab_size = vocab_size
         self._tokenizer = tokenizer
-        self._template = template
-        self._vocab_size = vocab_size
+        self._format = chat_format
         self._context = context
         # No longer text can fit, so it is refused without the cost of tokenizing it.
         self._max_characters = context * tokenizer.longest_piece
 
     def encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
-            return self._encode_text(prompt, "prompt", add_special_tokens=True)
+            return self.encode_mixed([prompt], "prompt", add_special_tokens=True)
         if isinstance(prompt, bytes) or not isinstance(prompt, Iterable):
             raise RequestError("prompt must be text or a list of token ids", "prompt")
         return self._checked(list(prompt), "prompt")
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        text = self.require_template().render(messages, self._max_characters)
-        return self._encode_text(text, "messages", add_special_tokens=False)
+        text, _ = self.render(Conversation(messages=messages))
+        return self.encode_mixed([text], "messages", add_special_tokens=False)
 
-    def require_template(self) -> ChatTemplate:
-        if self._template is None:
+    def encode_mixed(
+        self, pieces: Mixed, param: str, add_special_tokens: bool, keep_last: int | None = None
+    ) -> list[int]:
+        """Special tokens are added only if it begins with text. `keep_last` -1 keeps what fits."""
+        characters = sum(len(piece) for piece in pieces if isinstance(piece, str))
+        self._check_characters(characters, param)
+        if len(pieces) >= self._context and not keep_last:
+            raise self._too_long(f"{len(pieces)} tokens", param)
+        tokens: list[int] = []
+        for index, piece in enumerate(pieces):
+            if isinstance(piece, str):
+                tokens += self._tokenizer.encode(piece, add_special_tokens and not index)
+            else:
+                tokens.append(piece)
+        if keep_last:
+            tokens = tokens[-(self._context - 1 if keep_last < 0 else keep_last) :]
+        return self._checked(tokens, param)
+
+    def encode_infill(self, infill: Infill) -> list[int]:
+        self._check_characters(infill.characters, "prompt")
+        return self._checked(encode_infill(infill, self._tokenizer), "prompt")
+
+    def render(
+        self, conversation: Conversation, structure: Structure | None = None
+    ) -> tuple[str, ReplyShape]:
+        text, shape = self.require_template().render(conversation, structure, self._max_characters)
+        self._check_characters(len(text), "messages")
+        return text, shape
+
+    def require_template(self) -> ChatFormat:
+        if self._format is None:
             message = "this model has no chat template: give one with --chat-template"
             raise RequestError(message, "messages")
-        return self._template
+        return self._format
 
     def check_params(self, params: SamplingParams) -> None:
         if not isinstance(params, SamplingParams):
             raise RequestError(f"params must be a SamplingParams, not {type(params).__name__}")
-        self._check_ids(params.logit_bias, "logit_bias")
-        self._check_ids(params.stop_token_ids, "stop_token_ids")
+        self.check_ids(params.logit_bias, "logit_bias")
+        self.check_ids(params.stop_token_ids, "stop_token_ids")
+
+    def check_ids(self, tokens: Iterable[object], param: str) -> None:
+        for token in tokens:
+            if not (isinstance(token, int | Integral) and 0 <= int(token) < self.vocab_size):
+                raise RequestError(
+                    f"{param} has the token id {reprlib.repr(token)}, "
+                    f"but ids run from 0 to {self.vocab_size - 1}",
+                    param,
+                )
 
     def encode_prediction(self, params: SamplingParams) -> list[int]:
         """It is only a hint, so what could not be of use is left out instead of refused."""
@@ -54,29 +97,19 @@ class PromptEncoder:
             return []
         text = params.prediction[: self._context * _PREDICTED_CHARACTERS_PER_TOKEN]
         tokens = self._tokenizer.encode(text.encode(errors="replace").decode(), False)
-        return [token for token in tokens[: self._context] if token < self._vocab_size]
+        return [token for token in tokens[: self._context] if token < self.vocab_size]
 
-    def _encode_text(self, text: str, param: str, add_special_tokens: bool) -> list[int]:
-        if len(text) > self._max_characters:
-            raise self._too_long(f"at least {len(text)} characters", param)
-        return self._checked(self._tokenizer.encode(text, add_special_tokens), param)
+    def _check_characters(self, count: int, param: str) -> None:
+        if count > self._max_characters:
+            raise self._too_long(f"at least {count} characters", param)
 
     def _checked(self, tokens: list[int], param: str) -> list[int]:
         if not tokens:
             raise RequestError("the prompt is empty", param)
         if len(tokens) >= self._context:
             raise self._too_long(f"{len(tokens)} tokens", param)
-        self._check_ids(tokens, param)
+        self.check_ids(tokens, param)
         return [int(token) for token in tokens]
-
-    def _check_ids(self, tokens: Iterable[object], param: str) -> None:
-        for token in tokens:
-            if not (isinstance(token, Integral) and 0 <= int(token) < self._vocab_size):
-                raise RequestError(
-                    f"{param} has the token id {reprlib.repr(token)}, "
-                    f"but ids run from 0 to {self._vocab_size - 1}",
-                    param,
-                )
 
     def _too_long(self, size: str, param: str) -> RequestError:
         return RequestError(

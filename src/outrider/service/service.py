@@ -4,20 +4,30 @@ import asyncio
 import contextlib
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import count, takewhile
 from queue import SimpleQueue
+from typing import cast
 
-from outrider.core.errors import EngineError
+from outrider.core.batch import PAGE_TOKENS
 from outrider.core.params import SamplingParams
 from outrider.core.progress import format_bytes
 from outrider.core.results import PREDICTION, Chunk, Completion, join_chunks
 from outrider.engine.engine import Engine
+from outrider.engine.job import Failure, Job, Listener, Update
 from outrider.engine.loop import EngineLoop
-from outrider.engine.request import Listener, Request
+from outrider.engine.request import Request
+from outrider.service.calls import Call, Prepared, Preparer
 from outrider.service.loader import LoadedModel
+from outrider.service.mail import Inbox
 from outrider.service.prompts import PromptEncoder
+from outrider.speculation.drafters.forced import ForcedDrafter
 from outrider.speculation.speculator import Speculator
 
-Inbox = SimpleQueue[Chunk | EngineError]
+# These draft only for the requests that bring a prediction or a grammar.
+_ON_REQUEST = (PREDICTION, ForcedDrafter.name)
+_GRAMMAR_THREADS = 2
 
 
 class Service:
@@ -28,8 +38,11 @@ class Service:
         self.model = model
         self.context = runner.capacity.positions
         self.prompts = PromptEncoder(
-            model.tokenizer, model.chat_template, runner.vocab_size, self.context
+            model.tokenizer, model.chat_format, runner.vocab_size, self.context
         )
+        self._preparer = Preparer(self.prompts, model.tokenizer, runner.vocab_size)
+        # Threads of their own, so that slow grammars hold up no request that has none.
+        self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS, "outrider-grammar")
         speculator = Speculator(model.speculation, runner.vocab_size)
         self.loop = EngineLoop(Engine(runner, speculator, model.config.max_running_requests))
         # Also runs when the service is dropped or Python exits, while the kernels still exist.
@@ -37,12 +50,12 @@ class Service:
 
     def close(self) -> None:
         self._finalizer()
+        self._grammar_threads.shutdown(wait=False)
 
     def summary(self) -> list[str]:
         model, weights = self.model, self.model.program.plan
-        drafters = "none"
-        # A prediction drafts only for the requests that bring one.
-        if names := [d.name for d in model.speculation.drafters if d.name != PREDICTION]:
+        drafters, pool_tokens = "none", model.runner.pages.size * PAGE_TOKENS
+        if names := [d.name for d in model.speculation.drafters if d.name not in _ON_REQUEST]:
             most = model.speculation.max_draft_tokens
             drafters = f"{' + '.join(names)} ({model.config.speculation}, up to {most} tokens)"
         return [
@@ -50,7 +63,7 @@ class Service:
             f"Drafters  {drafters}",
             *([f"Draft     {model.draft_note}"] if model.draft_note else []),
             f"CPU       instruction set {weights.isa.name}, threads {model.backend.pool.threads}",
-            f"Context   {self.context} tokens",
+            f"Context   {self.context} tokens, in a pool of {pool_tokens}",
         ]
 
     def complete(
@@ -58,10 +71,11 @@ class Service:
     ) -> list[Completion]:
         """Run the prompts as one batch."""
         self.prompts.check_params(params)
-        inboxes = [Inbox() for _ in prompts]
-        prediction = self.prompts.encode_prediction(params)
-        with self._running(prompts, params, prediction, [inbox.put for inbox in inboxes]):
-            return [join_chunks(list(_read(inbox))) for inbox in inboxes]
+        chunks: list[list[Chunk]] = [[] for _ in prompts]
+        with contextlib.closing(self._updates(self._jobs(prompts, params))) as updates:
+            for update in updates:
+                chunks[update.index].append(update.chunk)
+        return list(map(join_chunks, chunks))
 
     def stream(self, prompt: Sequence[int], params: SamplingParams) -> Generator[Chunk, None, None]:
         """Bad parameters are refused now; the work starts with the first read."""
@@ -76,63 +90,86 @@ class Service:
         async with contextlib.aclosing(self.astream(prompt, params)) as chunks:
             return join_chunks([chunk async for chunk in chunks])
 
+    async def prepare(self, call: Call) -> Prepared:
+        threads = self._grammar_threads if call.needs_grammar else None
+        return await asyncio.get_running_loop().run_in_executor(
+            threads, self._preparer.prepare, call
+        )
+
+    async def run(self, jobs: Sequence[Job]) -> AsyncGenerator[list[Update], None]:
+        """All their choices' updates, as many at a time as have come. One failure ends all."""
+        inbox = Inbox()
+        if len(jobs) > 1 or jobs[0].options.choices > 1:
+            leaders = await asyncio.to_thread(self._requests, jobs, inbox.put)
+        else:
+            leaders = self._requests(jobs, inbox.put)
+        with self._running(leaders) as unfinished:
+            while unfinished:
+                events = await inbox.take_all()
+                updates = list(takewhile(lambda event: isinstance(event, Update), events))
+                yield cast(list[Update], updates)
+                unfinished -= sum(_unwrapped(event).ending is not None for event in events)
+
     def _stream(
         self, prompt: Sequence[int], params: SamplingParams
     ) -> Generator[Chunk, None, None]:
-        inbox = Inbox()
-        with self._running([prompt], params, self.prompts.encode_prediction(params), [inbox.put]):
-            yield from _read(inbox)
+        with contextlib.closing(self._updates(self._jobs([prompt], params))) as updates:
+            yield from (update.chunk for update in updates)
 
     async def _astream(
         self, prompt: Sequence[int], params: SamplingParams
     ) -> AsyncGenerator[Chunk, None]:
-        event_loop, inbox = asyncio.get_running_loop(), asyncio.Queue[Chunk | EngineError]()
-
-        def listener(event: Chunk | EngineError) -> None:
-            with contextlib.suppress(RuntimeError):  # the caller's event loop has closed
-                event_loop.call_soon_threadsafe(inbox.put_nowait, event)
-
-        prediction = []
         if params.prediction:
-            prediction = await asyncio.to_thread(self.prompts.encode_prediction, params)
-        with self._running([prompt], params, prediction, [listener]):
-            while True:
-                yield (chunk := _unwrapped(await inbox.get()))
-                if chunk.finish_reason:
-                    return
+            jobs = await asyncio.to_thread(self._jobs, [prompt], params)
+        else:
+            jobs = self._jobs([prompt], params)
+        async with contextlib.aclosing(self.run(jobs)) as batches:
+            async for updates in batches:
+                for update in updates:
+                    yield update.chunk
+
+    def _jobs(self, prompts: Sequence[Sequence[int]], params: SamplingParams) -> list[Job]:
+        prediction = self.prompts.encode_prediction(params)
+        return [Job(prompt, params, prediction=prediction) for prompt in prompts]
+
+    def _updates(self, jobs: Sequence[Job]) -> Generator[Update, None, None]:
+        inbox = SimpleQueue[Update | Failure]()
+        with self._running(self._requests(jobs, inbox.put)) as unfinished:
+            while unfinished:
+                yield (update := _unwrapped(inbox.get()))
+                unfinished -= update.ending is not None
+
+    def _requests(self, jobs: Sequence[Job], listener: Listener) -> list[Request]:
+        """Each job's first choice, which has the others as its followers."""
+        model, leaders, indexes = self.model, [], count()
+        for job in jobs:
+            if not model.config.prefix_cache:
+                job = replace(job, options=replace(job.options, reuse_prefix=False))
+            machinery = model.tokenizer, model.runner, model.backend.draw
+            leader, *followers = (
+                Request(job, listener, *machinery, choice, next(indexes))
+                for choice in range(job.options.choices)
+            )
+            leader.followers = followers
+            leaders.append(leader)
+        return leaders
 
     @contextlib.contextmanager
-    def _running(
-        self,
-        prompts: Sequence[Sequence[int]],
-        params: SamplingParams,
-        prediction: Sequence[int],
-        listeners: list[Listener],
-    ) -> Iterator[None]:
-        tokenizer, runner, draw = self.model.tokenizer, self.model.runner, self.model.backend.draw
-        requests = [
-            Request(prompt, params, listener, tokenizer, runner, draw, prediction)
-            for prompt, listener in zip(prompts, listeners, strict=True)
-        ]
+    def _running(self, leaders: Sequence[Request]) -> Iterator[int]:
+        """Gives the number of choices, and cancels what is left of them at the end."""
+        requests = [request for leader in leaders for request in (leader, *leader.followers)]
         try:
-            self.loop.submit(requests)
-            yield
+            self.loop.submit(leaders)
+            yield len(requests)
         finally:
             for request in requests:
                 request.cancelled = True
 
 
-def _read(inbox: Inbox) -> Iterator[Chunk]:
-    while True:
-        yield (chunk := _unwrapped(inbox.get()))
-        if chunk.finish_reason:
-            return
-
-
-def _unwrapped(event: Chunk | EngineError) -> Chunk:
-    if isinstance(event, EngineError):
-        raise event
-    return event
+def _unwrapped(event: Update | Failure) -> Update:
+    if isinstance(event, Update):
+        return event
+    raise event
 
 
 def _shut_down(loop: EngineLoop, close_model: Callable[[], None]) -> None:

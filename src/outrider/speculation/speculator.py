@@ -104,7 +104,7 @@ class Speculator:
         track.read(text)
         if not bid.decoding:
             return
-        accepted = sum(a == b for a, b in zip(text, bid.draft, strict=False))
+        bid.accepted = accepted = sum(a == b for a, b in zip(text, bid.draft, strict=False))
         tally.steps += 1
         tally.tokens += len(text)
         tally.plain_seconds += plain_seconds

@@ -41,6 +41,7 @@ class Bid:
         decoding: It has a token of its reply, and this step gives it the next.
         guesses: The best continuation that the drafters have put together.
         verified: How many of those get a row.
+        accepted: How many of those were kept, once the step is settled.
         exploring: Its guesses or its rows were had to learn from, whether or not they pay.
         reason: What is to blame if none gets a row.
     """
@@ -54,6 +55,7 @@ class Bid:
     guesses: list[Guess] = field(default_factory=list)
     answers: list[Answer] = field(default_factory=list)
     verified: int = 0
+    accepted: int = 0
     exploring: bool = False
     reason: Reason = Reason.NO_GUESS
 

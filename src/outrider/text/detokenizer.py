@@ -2,42 +2,71 @@
 
 import codecs
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable
+from itertools import groupby
 
+from outrider.core.options import NO_OPTIONS, Options
 from outrider.text.tokenizer import Tokenizer
+
+
+class StopStrings:
+    """Indexed by first character, so that a long list costs a token little more than a short."""
+
+    def __init__(self, strings: Iterable[str]) -> None:
+        grouped = groupby(sorted(strings), key=lambda string: string[0])
+        self._by_initial = {initial: tuple(group) for initial, group in grouped}
+
+    def first_in(self, text: str) -> tuple[int, str] | None:
+        """Where the earliest begins, and which it is."""
+        for start, initial in enumerate(text if self._by_initial else ""):
+            if text.startswith(stops := self._by_initial.get(initial, ()), start):
+                return start, next(stop for stop in stops if text.startswith(stop, start))
+        return None
+
+    def safe_length(self, text: str) -> int:
+        """How much of the text cannot turn out to begin one."""
+        for start, initial in enumerate(text if self._by_initial else ""):
+            if stops := self._by_initial.get(initial):
+                following = bisect_right(stops, tail := text[start:])
+                if following < len(stops) and stops[following].startswith(tail):
+                    return start
+        return len(text)
 
 
 class Detokenizer:
     """Holds back half characters, and text that may yet turn out to begin a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, stop_strings: Sequence[str]) -> None:
-        self.stopped = False
-        self._tokenizer = tokenizer
-        self._stops = sorted(stop_strings)
+    def __init__(
+        self, tokenizer: Tokenizer, stops: StopStrings, options: Options = NO_OPTIONS
+    ) -> None:
+        self.stop_string: str | None = None
+        self._pieces, self._stops = tokenizer.pieces, stops
+        self._hidden = () if options.keep_special_tokens else tokenizer.special
+        self._keeps_stop_string = options.keep_stop_string
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
 
     def push(self, token: int, may_stop: bool = True) -> str:
         """The text that this token makes safe to show."""
-        if token in self._tokenizer.special:
+        if token in self._hidden:
             return ""
-        text = self._held + self._utf8.decode(self._tokenizer.pieces[token])
-        found = [start for stop in self._stops if (start := text.find(stop)) >= 0]
-        if found and may_stop:
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
-        safe = self._safe_length(text)
+        text = self._held + self._utf8.decode(self._pieces[token])
+        if may_stop and (found := self._stops.first_in(text)):
+            (start, self.stop_string), self._held = found, ""
+            return text[: start + len(self.stop_string) * self._keeps_stop_string]
+        safe = self._stops.safe_length(text)
         self._held = text[safe:]
         return text[:safe]
 
+    def end_at(self, token: int) -> str:
+        """The rest of the text, when this token ends the reply. It may spell a stop string."""
+        text, spelled = self.flush(), self._pieces[token].decode(errors="replace")
+        if self._stops.first_in(spelled) == (0, spelled):
+            self.stop_string = spelled
+            return text + spelled * self._keeps_stop_string
+        return text
+
     def flush(self) -> str:
         """What is still held when the reply ends."""
-        return "" if self.stopped else self._held + self._utf8.decode(b"", final=True)
-
-    def _safe_length(self, text: str) -> int:
-        for start in range(len(text) if self._stops else 0):
-            tail = text[start:]
-            following = bisect_right(self._stops, tail)
-            if following < len(self._stops) and self._stops[following].startswith(tail):
-                return start
-        return len(text)
+        held, self._held = self._held, ""
+        return "" if self.stop_string else held + self._utf8.decode(b"", final=True)

@@ -29,7 +29,10 @@ def load_folder_tokenizer(folder: Path) -> Tokenizer:
     end_tokens += _listed_end_tokens(folder / "generation_config.json")
     if "eos_token" in named and (token := backend.token_to_id(named["eos_token"])) is not None:
         end_tokens.append(token)
-    return Tokenizer(backend, end_tokens, named, _chat_template(folder, settings))
+    templates = _chat_templates(folder, settings)
+    return Tokenizer(
+        backend, end_tokens, named, templates.get("default"), templates.get("tool_use")
+    )
 
 
 def _optional(path: Path) -> dict[str, Any]:
@@ -49,11 +52,12 @@ def _listed_end_tokens(path: Path) -> list[int]:
     return tokens
 
 
-def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
+def _chat_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
     if (folder / "chat_template.jinja").is_file():
-        return read_text(folder / "chat_template.jinja", ModelError)
-    template = settings.get("chat_template")
-    for entry in template if isinstance(template, list) else ():
-        if isinstance(entry, dict) and entry.get("name") == "default":
-            template = entry.get("template")
-    return template if isinstance(template, str) else None
+        return {"default": read_text(folder / "chat_template.jinja", ModelError)}
+    given, templates = settings.get("chat_template"), {}
+    for entry in given if isinstance(given, list) else [{"name": "default", "template": given}]:
+        match entry:
+            case {"name": str(name), "template": str(template)}:
+                templates[name] = template
+    return templates

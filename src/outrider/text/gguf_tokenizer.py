@@ -78,8 +78,10 @@ def _build(fields: Mapping[str, Any]) -> Tokenizer:
     end_tokens = [ids[key] for key in ("eos", "eot", "eom") if key in ids]
     end_tokens += [vocabulary[marker] for marker in _END_MARKERS if marker in vocabulary]
     named = {name: tokens[ids[key]] for name, key in _TOKEN_KEYS.items() if key in ids}
-    template = fields.get("tokenizer.chat_template")
-    return Tokenizer(backend, end_tokens, named, template if isinstance(template, str) else None)
+    templates = (fields.get(f"tokenizer.chat_template{name}") for name in ("", ".tool_use"))
+    return Tokenizer(
+        backend, end_tokens, named, *(each if isinstance(each, str) else None for each in templates)
+    )
 
 
 def _named_ids(fields: Mapping[str, Any]) -> dict[str, int]:

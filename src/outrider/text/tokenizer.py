@@ -3,15 +3,19 @@
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cached_property
 
 import tokenizers
 
 from outrider.core.errors import ModelError, RequestError, first_line
+from outrider.core.markers import MARKERS
 
 # The library's own thread pool would compete with the kernels for cores.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 SENTENCEPIECE_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+# No vocabulary joins this to what follows it, so it can take the space that is put in front.
+_FENCE = "\x02"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -23,6 +27,7 @@ class Tokenizer:
         special: Those of them that a reply's text leaves out.
         end_tokens: Those that end a reply.
         named_tokens: `bos_token` and its kin, for the chat template.
+        tool_template: What some models have in place of `chat_template` when there are tools.
     """
 
     def __init__(
@@ -31,6 +36,7 @@ class Tokenizer:
         end_tokens: Collection[int],
         named_tokens: Mapping[str, str],
         chat_template: str | None,
+        tool_template: str | None = None,
     ) -> None:
         backend.no_truncation()
         backend.no_padding()
@@ -39,30 +45,65 @@ class Tokenizer:
         added = backend.get_added_tokens_decoder()
         self.pieces = _pieces(backend, {index: token.content for index, token in added.items()})
         self.added = frozenset(added)
-        self.special = frozenset(index for index, token in added.items() if token.special)
+        self.special = frozenset(
+            index
+            for index, token in added.items()
+            if token.special and token.content not in MARKERS
+        )
         self._special_by_text = {added[index].content: index for index in self.special}
         self.end_tokens = frozenset(end_tokens)
         self.named_tokens = named_tokens
-        self.chat_template = chat_template
+        self.chat_template, self.tool_template = chat_template, tool_template
         self.longest_piece = max(map(len, self.pieces))
 
     def special_tokens_among(self, strings: Iterable[str]) -> list[int]:
         tokens = (self._special_by_text.get(string) for string in strings)
         return [token for token in tokens if token is not None]
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def token_named(self, *names: str) -> int | None:
+        """The first of these that is a token."""
+        return next((t for t in map(self._backend.token_to_id, names) if t is not None), None)
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """Special tokens included. Part of a character becomes U+FFFD."""
+        return b"".join([self.pieces[token] for token in tokens]).decode(errors="replace")
+
+    def encode_verbatim(self, text: str) -> list[int]:
+        """Tokens that spell just this text: with no space put in front, and none special."""
+        wanted = text.encode(errors="replace")
+        for lead in ("", _FENCE):
+            tokens = self.encode(lead + wanted.decode(), False, parse_special=False)
+            while lead and len(b"".join(self.pieces[token] for token in tokens)) > len(wanted):
+                del tokens[0]
+            if b"".join(self.pieces[token] for token in tokens) == wanted:
+                return tokens
+        # The tokenizer normalizes this text, so it is spelled byte by byte.
+        return [self._byte_tokens[byte] for byte in wanted if byte in self._byte_tokens]
+
+    def encode(self, text: str, add_special_tokens: bool, parse_special: bool = True) -> list[int]:
+        literal = not parse_special and any(name in text for name in self._special_by_text)
+        backend = self._literal_backend if literal else self._backend
         try:
             text.encode()
             # Unlike `encode`, this lets go of the GIL, which the engine needs between passes.
-            [encoding] = self._backend.encode_batch_fast(
-                [text], add_special_tokens=add_special_tokens
-            )
+            [encoding] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         except UnicodeEncodeError as error:
             message = f"the prompt is not valid Unicode text: see character {error.start}"
             raise RequestError(message, param="prompt") from None
         except Exception as error:  # the library raises nothing more specific
             raise RequestError(f"cannot tokenize the prompt: {first_line(error)}") from None
         return list(encoding.ids)
+
+    @cached_property
+    def _literal_backend(self) -> tokenizers.Tokenizer:
+        """A copy, because the setting belongs to the tokenizer and threads share that."""
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend.encode_special_tokens = True
+        return backend
+
+    @cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        return {piece[0]: token for token, piece in enumerate(self.pieces) if len(piece) == 1}
 
 
 def _try_out(backend: tokenizers.Tokenizer) -> None:

@@ -17,7 +17,9 @@ class BatchTables:
         self.tokens, self.output_rows = np.zeros((2, capacity.rows), np.int64)
         self.row_table = np.zeros(capacity.rows * ROW_WORDS, np.int64)
         self.span_table = np.zeros(capacity.rows * SPAN_WORDS, np.int64)
-        self.page_tables = np.zeros(capacity.pages, np.int64)
+        # Sequences share pages, so together they may list more than the pool has.
+        most_each = min(capacity.pages, ceil_div(capacity.positions, PAGE_TOKENS))
+        self.page_tables = np.zeros(capacity.rows * most_each, np.int64)
 
     def fill(self, batch: Batch) -> None:
         tokens: list[int] = []
@@ -34,7 +36,7 @@ class BatchTables:
             output_rows += range(stop - segment.outputs, stop)
             pages += self._checked_pages(segment)
             tokens += segment.tokens
-        if len(tokens) > self._capacity.rows or len(pages) > self._capacity.pages:
+        if len(tokens) > self._capacity.rows or len(pages) > len(self.page_tables):
             raise ValueError("the batch has more rows or pages than the program can hold")
 
         self.tokens[: len(tokens)] = tokens

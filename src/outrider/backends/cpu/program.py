@@ -43,5 +43,8 @@ class CpuProgram:
         self.pool.replay(self.table)
         return self._logits[: self._batch.outputs[0]]
 
+    def copy_page(self, source: int, destination: int) -> None:
+        self.kv_pool.copy_page(source, destination)
+
     def discard_pages(self, pages: Collection[int]) -> None:
         self.kv_pool.discard_pages(pages)

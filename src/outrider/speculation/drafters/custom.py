@@ -48,8 +48,7 @@ class _ModelVocabulary:
         return self._tokenizer.encode(text, add_special_tokens=False)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        pieces = self._tokenizer.pieces
-        return b"".join(pieces[token] for token in tokens).decode(errors="replace")
+        return self._tokenizer.decode(tokens)
 
 
 def _request(ask: Ask) -> DraftRequest:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from outrider.cache.pages import SequenceState
+from outrider.cache.sequence import SequenceState
+from outrider.core.batch import PAGE_TOKENS
 from outrider.runner.runner import Extension, Runner
 from outrider.speculation.drafters.interface import Ask, Draft, Signals, Subject
 from outrider.speculation.estimates.survival import log_odds
@@ -21,12 +22,14 @@ class _Sequence:
     """The model has been through the request's first `committed` tokens, and then `guesses`.
 
     It has only `skimmed` them if it left some out to save time, and may later start over.
+    Its first `unbroken` positions have nothing left out or guessed, so other requests can use them.
     """
 
     state: SequenceState
     committed: int = 0
     guesses: Sequence[int] = ()
     skimmed: bool = False
+    unbroken: int = 0
 
     def still_right(self, ask: Ask) -> int:
         """How much of that the ask's text begins with. Its last token must be run again."""
@@ -40,11 +43,16 @@ class _Sequence:
 
 
 class _Reading(NamedTuple):
-    """To answer an ask, the model keeps this much of its state, and reads these tokens."""
+    """To answer an ask, the model keeps this much of its state, and reads these tokens.
+
+    If it starts `afresh`, what it keeps comes from the prefix cache.
+    """
 
     kept: int
     tokens: list[int]
     skimmed: bool
+    unbroken: int = 0
+    afresh: bool = True
 
 
 class _Job(NamedTuple):
@@ -67,7 +75,7 @@ class ModelDrafter:
         self._sequences: dict[int, _Sequence] = {}
 
     def work(self, ask: Ask) -> int:
-        kept, unread, _ = self._reading(ask)
+        kept, unread, *_ = self._reading(ask)
         sequence = self._sequences.get(ask.subject.id)
         room = (sequence.state if sequence else self.runner.new_state()).room
         return len(unread) if kept + len(unread) <= room else 0
@@ -76,11 +84,19 @@ class ModelDrafter:
         jobs = [_Job(ask, self._prepare(ask), Draft()) for ask in asks]
         while waiting := [job for job in jobs if job.unread]:
             self._run_pass(waiting)
+        for ask in asks:
+            self._publish(ask.subject, whole_pages=True)
         return [job.draft for job in jobs]
 
     def release(self, subject: Subject) -> None:
-        if sequence := self._sequences.pop(subject.id, None):
-            sequence.state.release()
+        if subject.id in self._sequences:
+            self._publish(subject, whole_pages=False)
+            self._sequences.pop(subject.id).state.release()
+
+    def _publish(self, subject: Subject, whole_pages: bool) -> None:
+        sequence = self._sequences[subject.id]
+        length = min(sequence.unbroken, sequence.state.length)
+        sequence.state.publish(subject.tokens, length - length % PAGE_TOKENS * whole_pages)
 
     def _run_pass(self, jobs: Sequence[_Job]) -> None:
         extensions, rows_left = [], self.runner.capacity.rows
@@ -112,29 +128,42 @@ class ModelDrafter:
             start = max(valid, length - window)
             if kept > 0 and kept + length - start <= room:
                 skimmed = sequence.skimmed or (skim and start > valid)
-                return _Reading(kept, _text_from(ask, start), skimmed)
-        # From scratch, which is also how it slides along a text longer than its own context.
+                unbroken = len(tokens) - 1 if kept == start else sequence.unbroken
+                return _Reading(kept, _text_from(ask, start), skimmed, unbroken, afresh=False)
+        # Afresh, which is also how it slides along a text longer than its own context.
         window = min(window, room if length < room else max(room // 2, 1))
-        opening = tokens[: window // _OPENING_SHARE]
-        start = len(opening) + max(length - window, 0)
-        return _Reading(0, opening + _text_from(ask, start), skim and length > window)
+        cached = self._cached_length(ask.subject) if length < room else 0
+        opening = tokens[cached : window // _OPENING_SHARE]
+        start = max(cached + len(opening), length - window + len(opening))
+        unbroken = len(tokens) - 1 if start == cached + len(opening) else cached + len(opening)
+        skimmed = skim and length - cached > window
+        return _Reading(cached, opening + _text_from(ask, start), skimmed, unbroken)
+
+    def _cached_length(self, subject: Subject) -> int:
+        if not subject.reuses_prefix:
+            return 0
+        state = self.runner.new_state(subject.cache_salt)
+        return state.cached_length(subject.tokens, len(subject.tokens) - 1)
 
     def _prepare(self, ask: Ask) -> list[int]:
         """The tokens to run, or none if there are no pages for them."""
-        kept, unread, skimmed = self._reading(ask)
-        if ask.subject.id not in self._sequences:
-            self._sequences[ask.subject.id] = _Sequence(self.runner.new_state())
-        sequence = self._sequences[ask.subject.id]
-        if not sequence.state.reserve(kept + len(unread)):
+        subject, reading = ask.subject, self._reading(ask)
+        if reading.afresh:
+            self.release(subject)
+            state = self.runner.new_state(subject.cache_salt)
+            self._sequences[subject.id] = _Sequence(state)
+            state.reuse(subject.tokens, reading.kept)
+        sequence = self._sequences[subject.id]
+        state, length = sequence.state, reading.kept + len(reading.tokens)
+        if state.length < reading.kept or not state.reserve(length):
+            if reading.afresh:
+                state.release()
             return []
-        sequence.state.rewind(kept)
-        sequence.skimmed = skimmed
-        sequence.committed, sequence.guesses = (
-            len(ask.subject.tokens),
-            [*ask.guesses, *ask.expected],
-        )
+        state.rewind(reading.kept)
+        sequence.skimmed, sequence.unbroken = reading.skimmed, reading.unbroken
+        sequence.committed, sequence.guesses = len(subject.tokens), [*ask.guesses, *ask.expected]
         # A special token that only the target has is read as token 0.
-        return [token if token < self.runner.vocab_size else 0 for token in unread]
+        return [token if token < self.runner.vocab_size else 0 for token in reading.tokens]
 
 
 def _too_long_to_read(subject: Subject) -> bool:

@@ -19,6 +19,7 @@ class Subject:
         sampler: Lets a model guess with the request's own settings and noise.
         prediction: What the client expects the reply to be, perhaps nothing.
         cache_salt: Requests may learn from each other's text only if this is the same.
+        reuses_prefix: Whether its prompt may come from a prefix cache.
         finished: The reply is whole, as opposed to under way, preempted or cancelled.
     """
 
@@ -29,6 +30,7 @@ class Subject:
     sampler: Sampler
     prediction: Sequence[int] = ()
     cache_salt: str | None = None
+    reuses_prefix: bool = True
     finished: bool = False
 
 

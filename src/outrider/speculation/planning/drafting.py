@@ -6,6 +6,7 @@ about what follows the last. Free drafters carry on from its answer, and so on i
 
 from collections.abc import Callable, Sequence
 
+from outrider.sampling.grammar.constraint import Constraint
 from outrider.speculation.planning.questions import Question, load_of, questions_at
 from outrider.speculation.source import Source
 from outrider.speculation.step import Bid, Guess
@@ -60,10 +61,13 @@ class Drafting:
         self._carry_on(self._hear(source, questions))
 
     def _carry_on(self, bids: Sequence[Bid]) -> None:
-        places = [(bid, len(bid.guesses)) for bid in bids]
-        for source in self._free:
-            if questions := questions_at(source, places):
-                self._hear(source, questions)
+        while bids:
+            places = [(bid, len(bid.guesses)) for bid in bids]
+            for source in self._free:
+                if questions := questions_at(source, places):
+                    self._hear(source, questions)
+            # Under a grammar, forced stretches and copied ones take turns.
+            bids = [bid for bid, depth in places if _constraint(bid) and len(bid.guesses) > depth]
 
     def _hear(self, source: Source, questions: Sequence[Question]) -> list[Bid]:
         """Ask, and return the bids whose guesses now end in this drafter's answer."""
@@ -72,6 +76,9 @@ class Drafting:
         extended = []
         for question, draft in zip(questions, source.ask(bids, asks, load), strict=True):
             bid, depth = question.bid, question.depth
+            if draft.tokens and (constraint := _constraint(bid)):
+                possible = constraint.count_possible([*question.ask.guesses, *draft.tokens])
+                del draft.tokens[max(possible - depth, 0) :]
             answer = source.appraise(bid, question.ask, draft, self._least_survival)
             bid.answers.append(answer)
             # A drafter that has nothing to say is not asked again in this step.
@@ -79,6 +86,10 @@ class Drafting:
             if _merge(bid.guesses, depth, answer.guesses):
                 extended.append(bid)
         return extended
+
+
+def _constraint(bid: Bid) -> Constraint | None:
+    return bid.track.subject.sampler.constraint
 
 
 def _merge(guesses: list[Guess], depth: int, answer: Sequence[Guess]) -> bool:

@@ -13,15 +13,15 @@ import jinja2
 
 from outrider.core.errors import ConfigError, RequestError, first_line
 from outrider.core.files import read_text
-from outrider.text.sandbox import Sandbox, time_limit
+from outrider.text.chat.conversation import Message
+from outrider.text.chat.sandbox import Sandbox, time_limit
 
-Message = Mapping[str, Any]
-
-RENDER_SECONDS = 2.0
+# Processor time, which grows with the conversation.
+RENDER_SECONDS, _SECONDS_PER_ITEM, _MOST_SECONDS = 0.5, 0.002, 4.0
+_ITEMS_PER_TOOL = 5
 
 # These tags mark the assistant's words for training, and print nothing.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def read_template(path_or_source: str) -> str:
@@ -38,6 +38,7 @@ def read_template(path_or_source: str) -> str:
 
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        self.source = source
         environment = Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -61,17 +62,25 @@ class ChatTemplate:
                 raise ConfigError("the chat template never prints the content of `messages`")
         return self
 
-    def render(self, messages: Sequence[Message], max_length: int) -> str:
-        """The prompt that asks for the assistant's next turn. It ends early past `max_length`."""
-        if isinstance(messages, str | Mapping) or not messages:
-            raise RequestError("messages must be a list of at least one message", "messages")
-        conversation = [_normalized(message, index) for index, message in enumerate(messages)]
+    def render(
+        self,
+        messages: Sequence[Message],
+        max_length: int,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """By default, the prompt for the assistant's next turn. It ends early past `max_length`."""
+        given = {
+            "add_generation_prompt": True,
+            "tools": None,
+            "documents": None,
+            **(variables or {}),
+        }
+        items = len(messages) + _ITEMS_PER_TOOL * len(given["tools"] or ())
+        seconds = min(RENDER_SECONDS + _SECONDS_PER_ITEM * items, _MOST_SECONDS)
         pieces, length = [], 0
         try:
-            with time_limit(RENDER_SECONDS):
-                for piece in self._template.generate(
-                    messages=conversation, add_generation_prompt=True, tools=None, documents=None
-                ):
+            with time_limit(seconds):
+                for piece in self._template.generate(given | {"messages": messages}):
                     pieces.append(piece)
                     length += len(piece)
                     if length > max_length:
@@ -80,27 +89,6 @@ class ChatTemplate:
             message = f"the chat template rejected the messages: {first_line(error)}"
             raise RequestError(message, "messages") from None
         return "".join(pieces)
-
-
-def _normalized(message: Message, index: int) -> dict[str, Any]:
-    where = f"messages[{index}]"
-    if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
-        raise RequestError(f"{where} needs a role, one of {', '.join(_ROLES)}", where)
-    if "content" not in message and message["role"] != "assistant":
-        raise RequestError(f"{where} has no content", where)
-    role = "system" if message["role"] == "developer" else message["role"]
-    given = {key: value for key, value in message.items() if value is not None}
-    return given | {"role": role, "content": _text_of(given.get("content", ""), where)}
-
-
-def _text_of(content: object, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-    ):
-        return "\n".join(part["text"] for part in content)
-    raise RequestError(f"{where}.content must be text, or a list of text parts", where)
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:

@@ -1,0 +1,23 @@
+"""A language that a reply must keep to, as the client described it."""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+
+class Structure(NamedTuple):
+    """`source` is a JSON schema, a regex, GBNF or Lark, or a JSON list of the allowed strings.
+
+    If it cannot be enforced, `fallback`, another JSON schema, stands in where there is one.
+    """
+
+    kind: Literal["json_schema", "regex", "gbnf", "choice"]
+    source: str
+    fallback: str | None = None
+
+
+class GrammarSource(NamedTuple):
+    """Rules in Lark, in which `@name` stands for one of the `parts`. `param` is for errors."""
+
+    lark: str
+    parts: Mapping[str, Structure]
+    param: str

@@ -1,0 +1,33 @@
+"""What the HTTP dialects can ask for beyond the public `SamplingParams`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """
+    Attributes:
+        choices: The replies to make from one pass over the prompt.
+        prompt_logprobs: Report the prompt's log-probabilities, with this many alternatives.
+        prompt_only: Compute the prompt, and make no token.
+        reuse_prefix: Whether the prompt may come from the prefix cache.
+        temperature_last: The cut-offs see the logits at temperature 1, as in llama.cpp.
+        penalty_window: Penalties count this many of the last tokens, of prompt and reply alike.
+        allowed_tokens: No others are chosen.
+        banned_sequences: None of these runs of tokens is completed.
+    """
+
+    choices: int = 1
+    prompt_logprobs: int | None = None
+    prompt_only: bool = False
+    reuse_prefix: bool = True
+    temperature_last: bool = False
+    penalty_window: int | None = None
+    allowed_tokens: Sequence[int] | None = None
+    banned_sequences: Sequence[Sequence[int]] = ()
+    keep_stop_string: bool = False
+    keep_special_tokens: bool = False
+
+
+NO_OPTIONS = Options()

@@ -1,0 +1,62 @@
+"""What the engine is given to do, and what it reports back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from llguidance import LLMatcher
+
+from outrider.core.errors import EngineError, RequestError
+from outrider.core.options import NO_OPTIONS, Options
+from outrider.core.params import SamplingParams
+from outrider.core.results import Chunk, Stats, TokenLogprob
+from outrider.sampling.thinking import ThinkingRules
+from outrider.text.detokenizer import StopStrings
+
+
+@dataclass(frozen=True)
+class Job:
+    """One checked prompt, and how to make each of its choices."""
+
+    prompt: Sequence[int]
+    params: SamplingParams
+    options: Options = NO_OPTIONS
+    prediction: Sequence[int] = ()
+    grammar: LLMatcher | None = None
+    thinking: ThinkingRules | None = None
+
+    @cached_property
+    def stops(self) -> StopStrings:
+        return StopStrings(self.params.stop)
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    """
+    Attributes:
+        stop_string: The one that ended the reply, if any did.
+        queue_seconds: The part of `stats.prefill_seconds` before it was first admitted.
+    """
+
+    stats: Stats
+    stop_string: str | None
+    reasoning_tokens: int
+    queue_seconds: float
+
+
+@dataclass(slots=True)
+class Update:
+    """What one step gave one choice. `index` counts the choices of all the jobs sent together.
+
+    The first update has the `prompt_logprobs`, from the second token on, and the last an `ending`.
+    """
+
+    index: int
+    chunk: Chunk
+    prompt_logprobs: Sequence[TokenLogprob] = ()
+    ending: Ending | None = None
+
+
+Failure = EngineError | RequestError
+# Called on the engine's thread, so it must return at once.
+Listener = Callable[[Update | Failure], None]

@@ -1,0 +1,103 @@
+"""From a client's grammar to a matcher over the model's tokens, within limits."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+
+from outrider.core.errors import EngineError, RequestError, first_line
+from outrider.core.grammar import GrammarSource
+from outrider.sampling.grammar import trial
+
+MAX_GRAMMAR_BYTES = 1 << 20
+_REMEMBERED_GRAMMARS = 32
+_STUCK_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """A vocabulary, under the names that llguidance reads. `encode` must keep every byte."""
+
+    tokens: Sequence[bytes]
+    special_token_ids: Sequence[int]
+    eos_token_id: int
+    encode: Callable[[str], list[int]]
+    bos_token_id: None = None
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self.encode(text.decode())
+
+
+class GrammarCompiler:
+    """Thread-safe. It is slow, and for the threads that prepare requests."""
+
+    def __init__(
+        self,
+        pieces: Sequence[bytes],
+        special: Collection[int],
+        end_tokens: Collection[int],
+        encode: Callable[[str], list[int]],
+    ) -> None:
+        # llguidance needs an end token, so a model without one gets one that it cannot say.
+        self._ends = sorted(token for token in end_tokens if 0 <= token < len(pieces))
+        if not self._ends:
+            pieces, self._ends = [*pieces, b"<end>"], [len(pieces)]
+        marked = sorted(token for token in {*special, *self._ends} if token < len(pieces))
+        self._spelling = Spelling(pieces, marked, self._ends[0], encode)
+        self._tokenizer: LLTokenizer | None = None
+        self._building = threading.Lock()
+        self._translated = lru_cache(_REMEMBERED_GRAMMARS)(self._translate)
+
+    def compile(self, source: GrammarSource, scope: str | None) -> LLMatcher:
+        """A grammar is remembered for its own `scope` alone, since speed would betray it."""
+        text = json.dumps([source.lark, source.parts])
+        size = len(source.lark) + sum(len(part.source) for part in source.parts.values())
+        if size > MAX_GRAMMAR_BYTES:
+            raise _refusal(source.param, f"it is over the limit of {MAX_GRAMMAR_BYTES >> 20} MiB")
+        grammar = self._translated(text, source.param, scope)
+        matcher = LLMatcher(self._llg_tokenizer(), grammar, log_level=0, limits=trial.LIMITS)
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            reason = first_line(ValueError(matcher.get_error()))
+            raise _refusal(source.param, reason.replace("NoExtensionBias", "no text matches it"))
+        return matcher
+
+    def _translate(self, text: str, param: str, _scope: str | None) -> str:
+        try:
+            child = subprocess.run(
+                [sys.executable, "-P", "-m", trial.__name__],
+                input=text.encode(),
+                capture_output=True,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                timeout=_STUCK_SECONDS,
+                start_new_session=True,  # Ctrl-C is for the server, which lets replies finish
+                check=False,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise EngineError(f"cannot compile a grammar: {first_line(error)}") from None
+        if child.returncode == -signal.SIGPROF:
+            raise _refusal(param, f"compiling it passed the limit of {trial.COMPILE_SECONDS} s")
+        if child.returncode:
+            raise _refusal(param, "it is too deep or too large to compile")
+        verdict: dict[str, str] = json.loads(child.stdout)
+        if "error" in verdict:
+            raise _refusal(param, " ".join(verdict["error"].split())[:400])
+        return verdict["grammar"]
+
+    def _llg_tokenizer(self) -> LLTokenizer:
+        with self._building:
+            if self._tokenizer is None:
+                wrapper = TokenizerWrapper(self._spelling)
+                self._tokenizer = LLTokenizer(wrapper, eos_token=self._ends)
+            return self._tokenizer
+
+
+def _refusal(param: str, reason: str) -> RequestError:
+    return RequestError(f"{param} cannot be enforced: {reason}", param)

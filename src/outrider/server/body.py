@@ -1,0 +1,117 @@
+"""Reads a JSON body within limits, and says what is wrong with one that does not fit its shape."""
+
+import asyncio
+from typing import Annotated, Any, TypeVar
+
+import numpy as np
+from fastapi import Request
+from pydantic import BaseModel, Field, ValidationError
+from starlette.exceptions import HTTPException
+
+from outrider.core.errors import RequestError
+from outrider.server.admission import Place
+
+MAX_BODY_BYTES = 16 << 20
+MAX_NESTING = 100
+# Parsed, a list or an object takes dozens of times the bytes that it took in the body.
+MAX_CONTAINERS, MAX_VALUES = 200_000, 1_500_000
+UPLOAD_SILENCE_SECONDS = 60.0
+_INLINE_BYTES = 64 << 10
+_SLICE_BYTES = 1 << 20
+
+Body = TypeVar("Body", bound=BaseModel)
+Item = TypeVar("Item")
+# Stop at a list's first bad item: describing millions of them takes gigabytes.
+ListOf = Annotated[list[Item], Field(fail_fast=True)]
+
+# For these, any one of pydantic's complaints would mention only one of the forms.
+_UNIONS = {
+    "prompt": "text or a list of token ids, or a list of such prompts",
+    "stop": "a string or a list of strings",
+    "logprobs": "a boolean, or for completions a number",
+    "logit_bias": "an object from integer token ids to numbers, or a list of such pairs",
+    "prediction": '{"type": "content", "content": text or a list of text parts}',
+}
+_PLAIN_TYPES = {"str", "int", "bool", "float"}
+
+
+async def read_body(request: Request, shape: type[Body], place: Place) -> Body:
+    """JSON whatever the content type says, since `curl -d` calls it a form."""
+    data = await _receive(request, place)
+    if len(data) <= _INLINE_BYTES:
+        return parse_body(data, shape)
+    return await asyncio.to_thread(parse_body, data, shape)
+
+
+def parse_body(data: bytes, shape: type[Body]) -> Body:
+    _check_structure(data)
+    try:
+        return shape.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
+    except ValidationError as error:
+        raise _described(error) from None
+
+
+async def _receive(request: Request, place: Place) -> bytes:
+    too_large = HTTPException(413, f"the request body is over {MAX_BODY_BYTES >> 20} MiB")
+    stated = request.headers.get("content-length", "")
+    if stated.isdecimal() and int(stated) > MAX_BODY_BYTES:
+        raise too_large
+    pieces, stream = list[bytes](), request.stream()
+    try:
+        while True:
+            async with asyncio.timeout(UPLOAD_SILENCE_SECONDS):
+                if not (piece := await anext(stream, b"")):
+                    return b"".join(pieces)
+            place.hold_more_bytes(len(piece))
+            pieces.append(piece)
+            if place.bytes > MAX_BODY_BYTES:
+                raise too_large
+    except TimeoutError:
+        raise HTTPException(408, "the rest of the request body never came") from None
+
+
+def _check_structure(data: bytes) -> None:
+    """Counts the punctuation outside strings, which is far cheaper than parsing."""
+    if data.count(b"[") + data.count(b"{") <= MAX_NESTING and len(data) <= MAX_VALUES:
+        return
+    text = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    in_string, depth, containers, values = False, 0, 0, 0
+    for start in range(0, len(text), _SLICE_BYTES):
+        part = text[start : start + _SLICE_BYTES]
+        quoted = np.logical_xor.accumulate(part == ord('"')) ^ in_string
+        syntax = part[~quoted]
+        opens = (syntax == ord("[")) | (syntax == ord("{"))
+        closes = (syntax == ord("]")) | (syntax == ord("}"))
+        depths = depth + np.cumsum(opens.view(np.int8) - closes.view(np.int8))
+        in_string, depth = bool(quoted[-1]), depths[-1] if len(depths) else depth
+        containers += int(opens.sum())
+        values += int((syntax == ord(",")).sum())
+        for count, limit, what in (
+            (depths.max(initial=0), MAX_NESTING, "levels of nesting"),
+            (containers, MAX_CONTAINERS, "lists and objects"),
+            (values, MAX_VALUES, "values"),
+        ):
+            if count > limit:
+                raise RequestError(f"the request body is over the limit of {limit:,} {what}")
+
+
+def _described(error: ValidationError) -> RequestError:
+    problems = error.errors(include_input=False, include_url=False)
+    first = problems[0]["loc"][:1]
+    # Of a union's complaints, the deepest comes from the form that was meant.
+    problem = max((p for p in problems if p["loc"][:1] == first), key=lambda p: len(p["loc"]))
+    reason = problem["msg"].removeprefix("Value error, ")[:300]
+    if not first:
+        return RequestError(f"invalid request body: {reason}")
+    param, steps = str(first[0]), problem["loc"][1:]
+    if param in _UNIONS and problem["type"] not in ("missing", "too_long", "value_error"):
+        reason, steps = f"Input should be {_UNIONS[param]}", ()
+    return RequestError(f"{param}{''.join(map(_path_step, steps))}: {reason}", param)
+
+
+def _path_step(step: Any) -> str:
+    """Pydantic's path also names the members of unions, which mean nothing to a client."""
+    if isinstance(step, int):
+        return f"[{step}]"
+    is_field = step.isidentifier() and step.islower() and step not in _PLAIN_TYPES
+    return f".{step[:100]}" if is_field else ""

@@ -1,0 +1,245 @@
+"""Anthropic's `/v1/messages` and `/v1/messages/count_tokens`."""
+
+import json
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from outrider.core.errors import RequestError
+from outrider.core.grammar import Structure
+from outrider.core.results import TokenLogprob
+from outrider.server.body import ListOf
+from outrider.server.dialects.base import Defaults, Json, QueryBody, first_given, new_id
+from outrider.server.dialects.blocks import Block, BlockWriter
+from outrider.server.dialects.chat import Budget, exactly
+from outrider.server.dialects.sampling import SamplingBody, TextPart
+from outrider.server.dialects.structure import Format
+from outrider.server.generation import Generation, Piece
+from outrider.server.totals import Totals
+from outrider.service.calls import Call
+from outrider.service.service import Service
+from outrider.text.chat.conversation import Conversation, Tool
+
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class TextBlock(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class ThinkingBlock(BaseModel):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+class ToolUseBlock(BaseModel):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: Json
+
+
+class ToolResultBlock(BaseModel):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: str | ListOf[TextPart] | None = None
+
+
+ContentBlock = Annotated[
+    TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")
+]
+
+
+class Turn(BaseModel):
+    role: Literal["user", "assistant", "system"]
+    content: str | ListOf[ContentBlock]
+
+    def messages(self) -> Iterator[Json]:
+        blocks = self.content
+        if isinstance(blocks, str):
+            yield {"role": self.role, "content": blocks}
+            return
+        results = [block for block in blocks if isinstance(block, ToolResultBlock)]
+        for result in results:
+            text = _joined(result.content or "")
+            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": text}
+        if len(results) < len(blocks) or not blocks:
+            thoughts = [block.thinking for block in blocks if isinstance(block, ThinkingBlock)]
+            yield {
+                "role": self.role,
+                "content": [block.text for block in blocks if isinstance(block, TextBlock)],
+                "reasoning_content": "\n".join(thoughts) or None,
+                "tool_calls": [
+                    {"id": block.id, "function": {"name": block.name, "arguments": block.input}}
+                    for block in blocks
+                    if isinstance(block, ToolUseBlock)
+                ],
+            }
+
+
+class CustomTool(BaseModel):
+    type: Literal["custom"] | None = None
+    name: str
+    description: str | None = None
+    input_schema: Json
+    strict: bool | None = None
+
+
+class ToolChoice(BaseModel):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+    def settings(self) -> dict[str, Any]:
+        if self.type == "tool":
+            if not self.name:
+                raise RequestError(
+                    "tool_choice is of the type tool, but has no name", "tool_choice"
+                )
+            return exactly(self.name)
+        choice = "required" if self.type == "any" else self.type
+        return {"tool_choice": choice, "parallel_calls": not self.disable_parallel_tool_use}
+
+
+class ThinkingSettings(BaseModel):
+    type: str
+    budget_tokens: Budget | None = None
+
+
+class OutputConfig(BaseModel):
+    format: Format | None = None
+
+
+class ConversationFields(BaseModel):
+    messages: Annotated[ListOf[Turn], Field(min_length=1)]
+    system: str | ListOf[TextPart] | None = None
+    tools: ListOf[CustomTool] | None = None
+    tool_choice: ToolChoice | None = None
+    thinking: ThinkingSettings | None = None
+
+    def conversation(self) -> Conversation:
+        messages = [{"role": "system", "content": _joined(self.system)}] if self.system else []
+        messages += (message for turn in self.messages for message in turn.messages())
+        last, thinking = messages[-1], self.thinking
+        begun = last["role"] == "assistant" and not last.get("tool_calls")
+        return Conversation(
+            messages=messages,
+            tools=[Tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools or ()],
+            ending="continue" if begun else "reply",
+            template_arguments={"enable_thinking": thinking.type != "disabled"} if thinking else {},
+            thinking_budget=thinking.budget_tokens if thinking else None,
+            **(self.tool_choice.settings() if self.tool_choice else {}),
+        )
+
+
+class CountTokensBody(QueryBody, ConversationFields):
+    """Count the tokens of a conversation's prompt, whether or not it would fit."""
+
+    def answer(self, service: Service) -> Json:
+        text, _ = service.prompts.render(self.conversation())
+        return {"input_tokens": len(service.model.tokenizer.encode(text, False))}
+
+
+class MessagesBody(SamplingBody, ConversationFields):
+    """Answer a conversation, in Anthropic's terms."""
+
+    stop_sequences: ListOf[str] | None = None
+    output_config: OutputConfig | None = None
+    output_format: Format | None = None
+
+    def call(self, defaults: Defaults) -> Call:
+        self.stop = first_given(self.stop_sequences, self.stop)
+        return self._call([self.conversation()], defaults)
+
+    def writer(self, generation: Generation) -> "MessagesWriter":
+        return MessagesWriter(generation)
+
+    def structures(self) -> list[tuple[str, Structure | None]]:
+        asked = (self.output_config and self.output_config.format) or self.output_format
+        return [
+            *super().structures(),
+            ("output_config", asked.structure("output_config") if asked else None),
+        ]
+
+
+class MessagesWriter(BlockWriter):
+    keep_alive = 'event: ping\ndata: {"type":"ping"}\n\n'
+
+    def __init__(self, generation: Generation) -> None:
+        super().__init__(generation)
+        self._header = {
+            "id": new_id("msg_"),
+            "type": "message",
+            "role": "assistant",
+            "model": self.model.config.model,
+        }
+
+    def opening_events(self) -> list[Json]:
+        usage = {"input_tokens": len(self.generation.prepared.jobs[0].prompt), "output_tokens": 0}
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        return [{"type": "message_start", "message": self._header | empty}]
+
+    def _opened(self, block: Block) -> list[Json]:
+        return [
+            {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
+        ]
+
+    def _extended(self, block: Block, text: str, logprobs: list[TokenLogprob]) -> list[Json]:
+        kind, key = _DELTAS[block.kind]
+        return [
+            {
+                "type": "content_block_delta",
+                "index": block.index,
+                "delta": {"type": kind, key: text},
+            }
+        ]
+
+    def _closed(self, block: Block) -> list[Json]:
+        return [{"type": "content_block_stop", "index": block.index}]
+
+    def _last_events(self, piece: Piece, totals: Totals) -> list[Json]:
+        delta = {"type": "message_delta", "delta": _stop(piece), "usage": _usage(totals)}
+        return [delta | totals.report(), {"type": "message_stop"}]
+
+    def _finished(self, piece: Piece, totals: Totals) -> Json:
+        said = {"content": [*map(_content, self.blocks)], "usage": _usage(totals)}
+        return self._header | said | _stop(piece) | totals.report()
+
+
+def _joined(text: str | list[TextPart]) -> str:
+    return text if isinstance(text, str) else "\n".join(part.text for part in text)
+
+
+def _content(block: Block) -> Json:
+    if block.kind == "text":
+        return {"type": "text", "text": block.text}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": ""}
+    try:
+        arguments = json.loads(block.text)
+    except (ValueError, RecursionError):  # it has only begun, or was cut off
+        arguments = {}
+    return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
+
+
+def _stop(piece: Piece) -> Json:
+    sequence = piece.ending.stop_string if piece.ending and piece.finish == "stop" else None
+    reasons = {"length": "max_tokens", "tool_calls": "tool_use"}
+    reason = reasons.get(str(piece.finish), "stop_sequence" if sequence else "end_turn")
+    return {"stop_reason": reason, "stop_sequence": sequence}
+
+
+def _usage(totals: Totals) -> Json:
+    """Here the cached tokens are not a part of the input tokens."""
+    return {
+        "input_tokens": totals.prompt_tokens - totals.cached_tokens,
+        "cache_read_input_tokens": totals.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": totals.completion_tokens,
+    }

@@ -1,0 +1,83 @@
+"""What a dialect provides: a body that becomes a call, and a writer of its replies."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict
+
+from outrider.core.results import TokenLogprob
+from outrider.server.generation import Generation, Piece
+from outrider.server.totals import Totals
+from outrider.service.calls import Call
+from outrider.service.service import Service
+
+Json = dict[str, Any]
+# The model's own sampling settings, under the names of `SamplingParams`.
+Defaults = Mapping[str, Any]
+
+
+class Writer(ABC):
+    """Writes one call's replies, whole or as the events of a stream."""
+
+    names_events: ClassVar[bool] = False
+    keep_alive: ClassVar[str] = ": keep-alive\n\n"
+    terminator: ClassVar[str] = ""
+
+    def __init__(self, generation: Generation) -> None:
+        self.generation = generation
+        self.model = generation.service.model
+        self.created = int(time.time())
+
+    @abstractmethod
+    def whole(self, replies: Sequence[Piece], totals: Totals) -> Json | list[Json]: ...
+
+    @abstractmethod
+    def events(self, piece: Piece) -> list[Json]: ...
+
+    def opening_events(self) -> list[Json]:
+        return []
+
+    def failure_events(self, error: Json) -> list[Json]:
+        return [error]
+
+
+class GenerationBody(BaseModel, ABC):
+    """A null means the default, and unknown fields are ignored."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = None
+    stream: bool | None = None
+
+    @abstractmethod
+    def call(self, defaults: Defaults) -> Call: ...
+
+    @abstractmethod
+    def writer(self, generation: Generation) -> Writer: ...
+
+
+class QueryBody(BaseModel, ABC):
+    """A question that does not run the model."""
+
+    @abstractmethod
+    def answer(self, service: Service) -> Json:
+        """It is called off the event loop."""
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}{uuid.uuid4().hex}"
+
+
+def first_given(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)
+
+
+def described_logprob(entry: TokenLogprob, with_ids: bool = False) -> Json:
+    def one(each: TokenLogprob) -> Json:
+        described = {"token": each.token, "logprob": each.logprob, "bytes": [*each.token_bytes]}
+        return described | {"id": each.token_id} if with_ids else described
+
+    return one(entry) | {"top_logprobs": [*map(one, entry.top)]}

@@ -1,0 +1,91 @@
+"""For the dialects in which a reply is a list of blocks, each opened, extended and closed."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from outrider.core.results import TokenLogprob
+from outrider.server.dialects.base import Json, Writer, new_id
+from outrider.server.generation import Generation, Piece
+from outrider.server.totals import Totals
+
+
+@dataclass
+class Block:
+    """For a call, `name` is the tool's, and the text is its arguments."""
+
+    kind: Literal["text", "reasoning", "call"]
+    index: int
+    name: str = ""
+    id: str = field(default_factory=lambda: new_id(""))
+    pieces: list[str] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    cut_off: bool = False
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class BlockWriter(Writer):
+    names_events = True
+
+    def __init__(self, generation: Generation) -> None:
+        super().__init__(generation)
+        self.blocks: list[Block] = []
+        self._unplaced_logprobs: list[TokenLogprob] = []
+
+    def whole(self, replies: Sequence[Piece], totals: Totals) -> Json:
+        [reply] = replies
+        self._block_events(reply)
+        return self._finished(reply, totals)
+
+    def events(self, piece: Piece) -> list[Json]:
+        events = self._block_events(piece)
+        return events + self._last_events(piece, piece.totals) if piece.totals else events
+
+    def _block_events(self, piece: Piece) -> list[Json]:
+        events: list[Json] = []
+        self._unplaced_logprobs += piece.logprobs
+        for kind, text in piece.parts:
+            if kind == "call":
+                events += self._open(Block(kind, len(self.blocks), name=text))
+                continue
+            if kind != "arguments" and not (self.blocks and self.blocks[-1].kind == kind):
+                events += self._open(Block(kind, len(self.blocks)))
+            logprobs = self._take_logprobs() if kind == "text" else []
+            self.blocks[-1].pieces.append(text)
+            self.blocks[-1].logprobs += logprobs
+            events += self._extended(self.blocks[-1], text, logprobs)
+        if piece.finish:
+            events += [] if self.blocks else self._open(Block("text", 0))
+            self.blocks[-1].logprobs += self._take_logprobs()
+            self.blocks[-1].cut_off = piece.finish == "length"
+            events += self._closed(self.blocks[-1])
+        return events
+
+    def _open(self, block: Block) -> list[Json]:
+        closing = self._closed(self.blocks[-1]) if self.blocks else []
+        self.blocks.append(block)
+        return closing + self._opened(block)
+
+    def _take_logprobs(self) -> list[TokenLogprob]:
+        taken, self._unplaced_logprobs = self._unplaced_logprobs, []
+        return taken
+
+    @abstractmethod
+    def _opened(self, block: Block) -> list[Json]: ...
+
+    @abstractmethod
+    def _extended(self, block: Block, text: str, logprobs: list[TokenLogprob]) -> list[Json]: ...
+
+    @abstractmethod
+    def _closed(self, block: Block) -> list[Json]: ...
+
+    @abstractmethod
+    def _last_events(self, piece: Piece, totals: Totals) -> list[Json]: ...
+
+    @abstractmethod
+    def _finished(self, piece: Piece, totals: Totals) -> Json:
+        """The whole reply, once `piece` has ended it."""

@@ -1,0 +1,179 @@
+"""OpenAI's `/v1/chat/completions`."""
+
+from collections import Counter
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from outrider.core.errors import RequestError
+from outrider.server.body import ListOf
+from outrider.server.dialects.base import Defaults, Json, described_logprob, new_id
+from outrider.server.dialects.openai import OpenAiBody, OpenAiWriter
+from outrider.server.dialects.sampling import Alternatives
+from outrider.server.generation import Generation, Piece
+from outrider.service.calls import Call
+from outrider.text.chat.conversation import MAX_TOOLS, Conversation, Tool
+
+Budget = Annotated[int, Field(ge=0)]
+
+
+class Function(BaseModel):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+    def tool(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters, self.strict)
+
+
+class FunctionTool(BaseModel):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class AllowedTools(BaseModel):
+    mode: Literal["auto", "required"]
+    tools: ListOf[FunctionTool]
+
+
+class AllowedToolsChoice(BaseModel):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class ChatBody(OpenAiBody):
+    """Answer a conversation, perhaps by calling tools."""
+
+    messages: ListOf[Json]
+    logprobs: bool | None = None
+    top_logprobs: Alternatives | None = None
+    tools: Annotated[ListOf[FunctionTool], Field(max_length=MAX_TOOLS)] | None = None
+    tool_choice: Literal["none", "auto", "required"] | FunctionTool | AllowedToolsChoice | None = (
+        None
+    )
+    parallel_tool_calls: bool | None = None
+    functions: ListOf[Function] | None = None
+    function_call: Literal["none", "auto"] | Function | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: Json | None = None
+    reasoning_effort: str | None = None
+    thinking_token_budget: Budget | None = None
+
+    def call(self, defaults: Defaults) -> Call:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        logprobs = (self.top_logprobs or 0) if self.logprobs else None
+        prompts = [self.conversation()]
+        return self._call_with_choices(prompts, defaults, logprobs, self.prompt_logprobs)
+
+    def writer(self, generation: Generation) -> "ChatWriter":
+        return ChatWriter(generation, self)
+
+    def conversation(self) -> Conversation:
+        if self.continue_final_message and self.add_generation_prompt:
+            param = "continue_final_message"
+            raise RequestError(f"{param} and add_generation_prompt cannot both be true", param)
+        functions = [tool.function for tool in self.tools or ()] or self.functions or ()
+        bare = self.add_generation_prompt is False
+        return Conversation(
+            messages=self.messages,
+            tools=[function.tool() for function in functions],
+            ending="continue" if self.continue_final_message else "bare" if bare else "reply",
+            template_arguments=effort_arguments(self.reasoning_effort)
+            | (self.chat_template_kwargs or {}),
+            thinking_budget=self.thinking_token_budget,
+            **self._choice_of_tools(),
+        )
+
+    @property
+    def legacy_functions(self) -> bool:
+        return bool(self.functions and not self.tools)
+
+    def _choice_of_tools(self) -> dict[str, Any]:
+        choice = self.tool_choice or self.function_call or "auto"
+        if isinstance(choice, FunctionTool | Function):
+            return exactly(choice.name if isinstance(choice, Function) else choice.function.name)
+        parallel = self.parallel_tool_calls is not False and not self.legacy_functions
+        if isinstance(choice, str):
+            return {"tool_choice": choice, "parallel_calls": parallel}
+        names = {tool.function.name for tool in choice.allowed_tools.tools}
+        mode = choice.allowed_tools.mode
+        return {"tool_choice": mode, "callable_names": names, "parallel_calls": parallel}
+
+
+def exactly(name: str) -> dict[str, Any]:
+    """The settings of a `Conversation` that make it call this tool once."""
+    return {"tool_choice": "required", "callable_names": {name}, "parallel_calls": False}
+
+
+def effort_arguments(effort: str | None) -> Json:
+    """Some templates read the effort, and more only whether to think at all."""
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+
+
+class ChatWriter(OpenAiWriter):
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, generation: Generation, body: ChatBody) -> None:
+        super().__init__(generation, body)
+        self._legacy = body.legacy_functions
+        self._calls_made = Counter[int]()
+
+    def opening_events(self) -> list[Json]:
+        role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
+        return [
+            self._event([{"index": index, "finish_reason": None, **role}])
+            for index in range(self.generation.call.replies)
+        ]
+
+    def _whole_content(self, reply: Piece) -> Json:
+        said = self._said(reply)
+        for call in said.get("tool_calls", ()):
+            del call["index"]
+        content = None if {"tool_calls", "function_call"} & said.keys() else ""
+        message = {"role": "assistant", "content": content, "refusal": None} | said
+        return {"message": message} | self._beside(reply)
+
+    def _partial_content(self, piece: Piece) -> Json:
+        return {"delta": self._said(piece) or {"content": ""}} | self._beside(piece)
+
+    def _said(self, piece: Piece) -> Json:
+        said: Json = {}
+        if text := piece.text_of("text"):
+            said["content"] = text
+        if reasoning := piece.text_of("reasoning"):
+            said["reasoning_content"] = said["reasoning"] = reasoning
+        if calls := self._calls(piece):
+            said |= (
+                {"function_call": calls[0]["function"]} if self._legacy else {"tool_calls": calls}
+            )
+        return said
+
+    def _calls(self, piece: Piece) -> list[Json]:
+        calls: list[Json] = []
+        for kind, text in piece.parts:
+            if kind == "call":
+                function = {"name": text, "arguments": ""}
+                head = {"index": self._calls_made[piece.index], "id": new_id("call_")}
+                calls.append(head | {"type": "function", "function": function})
+                self._calls_made[piece.index] += 1
+            elif kind == "arguments":
+                going_on = {
+                    "index": self._calls_made[piece.index] - 1,
+                    "function": {"arguments": ""},
+                }
+                calls = calls or [going_on]
+                calls[-1]["function"]["arguments"] += text
+        return calls
+
+    def _beside(self, piece: Piece) -> Json:
+        entries = [*map(described_logprob, piece.logprobs)]
+        legacy_call = self._legacy and piece.finish == "tool_calls"
+        return {
+            "logprobs": {"content": entries, "refusal": None} if entries else None,
+            "finish_reason": "function_call" if legacy_call else piece.finish,
+        }

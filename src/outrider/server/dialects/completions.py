@@ -1,0 +1,125 @@
+"""OpenAI's `/v1/completions`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import ClassVar, cast
+
+from pydantic import StrictBool, StrictInt
+
+from outrider.core.errors import RequestError
+from outrider.core.results import TokenLogprob
+from outrider.server.body import ListOf
+from outrider.server.dialects.base import Defaults, Json, first_given
+from outrider.server.dialects.openai import OpenAiBody, OpenAiWriter
+from outrider.server.dialects.sampling import Alternatives
+from outrider.server.generation import Generation, Piece
+from outrider.service.calls import AnyPrompt, Call
+from outrider.service.prompts import Mixed
+from outrider.text.infill import Infill
+
+Prompts = str | ListOf[StrictInt | str] | ListOf[str | ListOf[StrictInt | str]]
+
+
+def listed_prompts(given: str | Sequence[int | str | Mixed]) -> list[str | Mixed]:
+    """A list with a token id in it is one prompt, in which llama.cpp allows text too."""
+    if isinstance(given, str):
+        return [given]
+    several = [each for each in given if not isinstance(each, int)]
+    return several if len(several) == len(given) else [cast(Mixed, given)]
+
+
+class CompletionBody(OpenAiBody):
+    """Continue one or more prompts."""
+
+    fallbacks: ClassVar[Defaults] = {"max_tokens": 16}
+
+    prompt: Prompts
+    suffix: str | None = None
+    echo: bool | None = None
+    logprobs: StrictBool | int | None = None
+    n_probs: Alternatives | None = None
+
+    def call(self, defaults: Defaults) -> Call:
+        logprobs = None if self.logprobs is False else self.logprobs
+        logprobs = first_given(logprobs, self.n_probs or None)
+        of_prompt = first_given(self.prompt_logprobs, logprobs if self.echo else None)
+        return self._call_with_choices(self._prompts(), defaults, logprobs, of_prompt)
+
+    def writer(self, generation: Generation) -> "CompletionWriter":
+        return CompletionWriter(generation, self)
+
+    def _prompts(self) -> Sequence[AnyPrompt]:
+        prompts = listed_prompts(self.prompt)
+        if not self.suffix:
+            return prompts
+        texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+        if self.echo or len(texts) < len(prompts):
+            raise RequestError("suffix needs a prompt that is text, and no echo", "suffix")
+        return [Infill(prefix=text, suffix=self.suffix, param="suffix") for text in texts]
+
+
+class CompletionWriter(OpenAiWriter):
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, generation: Generation, body: CompletionBody) -> None:
+        super().__init__(generation, body)
+        self._echoes = bool(body.echo)
+        self._lengths = Counter[int]()
+        tokenizer = self.model.tokenizer
+        self._hidden = () if generation.call.options.keep_special_tokens else tokenizer.special
+
+    def _whole_content(self, reply: Piece) -> Json:
+        return self._partial_content(reply)
+
+    def _partial_content(self, piece: Piece) -> Json:
+        echoing = self._echoes and piece.first
+        echoed = self._prompt_text(piece.prompt) if echoing else ""
+        logprobs = None
+        if self.generation.call.params.logprobs is not None and (echoing or piece.logprobs):
+            self._lengths[piece.index] += len(echoed)
+            logprobs = _columns(piece.logprobs, self._offsets(piece))
+            if echoing:
+                before = self._prompt_columns(piece, len(echoed))
+                logprobs = {key: before[key] + column for key, column in logprobs.items()}
+        return {"text": echoed + piece.text_of("text"), "logprobs": logprobs}
+
+    def _prompt_text(self, number: int) -> str:
+        prepared = self.generation.prepared
+        return prepared.texts[number] or self.model.tokenizer.decode(prepared.jobs[number].prompt)
+
+    def _offsets(self, piece: Piece) -> list[int]:
+        shown = (b"" if e.token_id in self._hidden else e.token_bytes for e in piece.logprobs)
+        *offsets, end = accumulate(map(_characters, shown), initial=self._lengths[piece.index])
+        self._lengths[piece.index] = end
+        return offsets
+
+    def _prompt_columns(self, piece: Piece, length: int) -> Json:
+        """The first token has no logprob. Offsets count back from the end of the text, since
+        what a tokenizer adds, it adds in front.
+        """
+        prompt, pieces = (
+            self.generation.prepared.jobs[piece.prompt].prompt,
+            self.model.tokenizer.pieces,
+        )
+        to_the_end = list(accumulate(_characters(pieces[token]) for token in reversed(prompt)))
+        first, *offsets = (max(length - distance, 0) for distance in reversed(to_the_end))
+        opening = pieces[prompt[0]].decode(errors="backslashreplace")
+        columns = _columns(piece.prompt_logprobs, offsets)
+        heads = opening, None, None, first
+        return {key: [head, *columns[key]] for key, head in zip(columns, heads, strict=True)}
+
+
+def _columns(entries: Sequence[TokenLogprob], offsets: list[int]) -> Json:
+    return {
+        "tokens": [entry.token for entry in entries],
+        "token_logprobs": [entry.logprob for entry in entries],
+        "top_logprobs": [{e.token: e.logprob for e in (*entry.top, entry)} for entry in entries],
+        "text_offset": offsets,
+    }
+
+
+def _characters(text: bytes) -> int:
+    """In UTF-8, every byte but a continuation byte starts a character."""
+    return sum(byte & 0xC0 != 0x80 for byte in text)

@@ -1,0 +1,154 @@
+"""llama.cpp's `/completion` and `/infill`, with its defaults and its order of samplers."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from pydantic import BaseModel
+
+from outrider.core.params import SamplingParams
+from outrider.server.body import ListOf
+from outrider.server.dialects.base import Defaults, Json, Writer, described_logprob
+from outrider.server.dialects.completions import Prompts, listed_prompts
+from outrider.server.dialects.sampling import Alternatives, ChoiceCount, SamplingBody
+from outrider.server.generation import Generation, Piece
+from outrider.server.totals import Totals
+from outrider.service.calls import AnyPrompt, Call
+from outrider.text.infill import Infill
+
+
+class LlamaCppBody(SamplingBody):
+    fallbacks: ClassVar[Defaults] = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
+    llama_cpp_order = True
+    random_seeds = (-1, 0xFFFFFFFF)
+
+    n: ChoiceCount | None = None
+    n_cmpl: ChoiceCount | None = None
+    n_probs: Alternatives | None = None
+    logprobs: Alternatives | None = None
+    return_tokens: bool | None = None
+    response_fields: ListOf[str] | None = None
+
+    def writer(self, generation: Generation) -> "NativeWriter":
+        return NativeWriter(generation, self)
+
+    def _native_call(self, prompts: Sequence[AnyPrompt], defaults: Defaults) -> Call:
+        if self.temperature and self.temperature < 0:
+            self.temperature = 0.0
+        logprobs, choices = self.n_probs or self.logprobs or None, self.n_cmpl or self.n or 1
+        return self._call(prompts, defaults, logprobs=logprobs, choices=choices)
+
+
+class NativeBody(LlamaCppBody):
+    """Continue one or more prompts, in llama.cpp's terms."""
+
+    prompt: Prompts
+
+    def call(self, defaults: Defaults) -> Call:
+        return self._native_call(listed_prompts(self.prompt), defaults)
+
+
+class ExtraFile(BaseModel):
+    filename: str = ""
+    text: str
+
+
+class InfillBody(LlamaCppBody):
+    """Fill in the middle, between a prefix and a suffix."""
+
+    input_prefix: str
+    input_suffix: str
+    input_extra: ListOf[ExtraFile] | None = None
+    prompt: str | None = None
+
+    def call(self, defaults: Defaults) -> Call:
+        infill = Infill(
+            prefix=self.input_prefix + (self.prompt or ""),
+            suffix=self.input_suffix,
+            param="input_suffix",
+            files=[(file.filename, file.text) for file in self.input_extra or ()],
+        )
+        return self._native_call([infill], defaults)
+
+
+class NativeWriter(Writer):
+    def __init__(self, generation: Generation, body: LlamaCppBody) -> None:
+        super().__init__(generation)
+        self._returns_tokens = bool(body.return_tokens or body.stream)
+        self._fields = body.response_fields
+        self._counts: dict[int, int] = {}
+        self._with_new_line: set[int] = set()
+
+    def whole(self, replies: Sequence[Piece], totals: Totals) -> Json | list[Json]:
+        results = [self._result(reply, self._content(reply)) for reply in replies]
+        return results if len(results) > 1 else results[0]
+
+    def events(self, piece: Piece) -> list[Json]:
+        content = self._content(piece)
+        if not piece.finish:
+            return [content]
+        nothing: Json = {
+            key: [] for key in ("tokens", "completion_probabilities") if key in content
+        }
+        return [content, self._result(piece, content | nothing | {"content": ""})]
+
+    def _content(self, piece: Piece) -> Json:
+        index, text = piece.index, piece.text_of("text")
+        self._counts[index] = self._counts.get(index, 0) + len(piece.token_ids)
+        if "\n" in text:
+            self._with_new_line.add(index)
+        content = {
+            "index": index,
+            "content": text,
+            "tokens": list(piece.token_ids) if self._returns_tokens else [],
+            "stop": False,
+            "id_slot": -1,
+            "tokens_predicted": self._counts[index],
+            "tokens_evaluated": len(self.generation.prepared.jobs[piece.prompt].prompt),
+        }
+        if piece.logprobs:
+            entries = [described_logprob(entry, with_ids=True) for entry in piece.logprobs]
+            content["completion_probabilities"] = entries
+        return content
+
+    def _result(self, piece: Piece, content: Json) -> Json:
+        assert piece.ending
+        job, word = self.generation.prepared.jobs[piece.prompt], piece.ending.stop_string
+        length = len(job.prompt) + self._counts[piece.index]
+        result = content | Totals([piece.ending]).report()
+        result |= {
+            "stop": True,
+            "model": self.model.config.model,
+            "generation_settings": described_settings(job.params) | {"stop": job.params.stop},
+            "prompt": self.model.tokenizer.decode(job.prompt),
+            "has_new_line": piece.index in self._with_new_line,
+            "truncated": piece.finish == "length" and length >= self.generation.service.context,
+            "stop_type": "limit" if piece.finish == "length" else "word" if word else "eos",
+            "stopping_word": word or "",
+            "tokens_cached": piece.ending.stats.cached_tokens,
+        }
+        if not self._fields:
+            return result
+        found = {path: _at(result, path) for path in self._fields}
+        return {path: value for path, value in found.items() if value is not None}
+
+
+def described_settings(params: SamplingParams) -> Json:
+    limit = params.max_tokens or -1
+    return {
+        "n_predict": limit,
+        "max_tokens": limit,
+        "temperature": params.temperature,
+        "top_k": params.top_k,
+        "top_p": params.top_p,
+        "min_p": params.min_p,
+        "repeat_penalty": params.repetition_penalty,
+        "presence_penalty": params.presence_penalty,
+        "frequency_penalty": params.frequency_penalty,
+        "ignore_eos": params.ignore_eos,
+    }
+
+
+def _at(value: Any, path: str) -> Any:
+    for key in path.split("/"):
+        value = value.get(key) if isinstance(value, dict) else None
+    return value

@@ -1,0 +1,135 @@
+"""What OpenAI's completions and chat completions have in common."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+from pydantic import BaseModel
+
+from outrider.core.errors import RequestError
+from outrider.core.results import PREDICTION, TokenLogprob
+from outrider.server.dialects.base import Defaults, Json, Writer, new_id
+from outrider.server.dialects.sampling import Alternatives, ChoiceCount, SamplingBody
+from outrider.server.generation import Generation, Piece
+from outrider.server.totals import Totals
+from outrider.service.calls import AnyPrompt, Call
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class OpenAiBody(SamplingBody):
+    n: ChoiceCount | None = None
+    best_of: ChoiceCount | None = None
+    prompt_logprobs: Alternatives | None = None
+    stream_options: StreamOptions | None = None
+
+    def _call_with_choices(
+        self,
+        prompts: Sequence[AnyPrompt],
+        defaults: Defaults,
+        logprobs: int | None,
+        prompt_logprobs: int | None,
+    ) -> Call:
+        wanted = self.n or 1
+        made = self.best_of or wanted
+        if made < wanted:
+            raise RequestError(f"best_of must be at least n, which is {wanted}", "best_of")
+        if made > wanted and self.stream:
+            reason = "the best are known only at the end"
+            raise RequestError(f"best_of above n cannot be streamed: {reason}", "best_of")
+        return self._call(
+            prompts,
+            defaults,
+            logprobs=logprobs,
+            best=wanted if made > wanted else None,
+            choices=made,
+            prompt_logprobs=prompt_logprobs,
+        )
+
+
+class OpenAiWriter(Writer):
+    terminator = "data: [DONE]\n\n"
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, generation: Generation, body: OpenAiBody) -> None:
+        super().__init__(generation)
+        self._stream_options = body.stream_options or StreamOptions()
+        self._lists_prompt_logprobs = body.prompt_logprobs is not None
+        self._streamed_tokens = 0
+        self._header = {
+            "id": new_id(self.id_prefix),
+            "created": self.created,
+            "model": self.model.config.model,
+            "system_fingerprint": self.model.fingerprint,
+        }
+
+    def whole(self, replies: Sequence[Piece], totals: Totals) -> Json:
+        choices = [self._choice(reply, self._whole_content(reply)) for reply in replies]
+        closing = {"usage": _usage(totals)} | totals.report()
+        return self._header | {"object": self.whole_object, "choices": choices} | closing
+
+    def events(self, piece: Piece) -> list[Json]:
+        self._streamed_tokens += len(piece.token_ids)
+        if not (piece.parts or piece.logprobs or piece.finish or piece.first):
+            return []
+        events = [self._event([self._choice(piece, self._partial_content(piece))])]
+        if totals := piece.totals:
+            if self._stream_options.include_usage:
+                events.append(self._event([]) | {"usage": _usage(totals)})
+            events[-1] |= totals.report()
+        return events
+
+    def _event(self, choices: list[Json]) -> Json:
+        event: Json = {**self._header, "object": self.chunk_object, "choices": choices}
+        if self._stream_options.continuous_usage_stats:
+            prompt_tokens = sum(len(job.prompt) for job in self.generation.prepared.jobs)
+            event["usage"] = _counts(prompt_tokens, self._streamed_tokens)
+        elif self._stream_options.include_usage:
+            event["usage"] = None
+        return event
+
+    def _choice(self, piece: Piece, content: Json) -> Json:
+        choice = {"index": piece.index, "finish_reason": piece.finish, **content}
+        if piece.first and self._lists_prompt_logprobs:
+            choice["prompt_logprobs"] = [None, *map(_by_id, piece.prompt_logprobs)]
+        return choice
+
+    @abstractmethod
+    def _whole_content(self, reply: Piece) -> Json: ...
+
+    @abstractmethod
+    def _partial_content(self, piece: Piece) -> Json: ...
+
+
+def _by_id(entry: TokenLogprob) -> Json:
+    """vLLM's form. The prompt's own token has a rank only if it is among the likeliest."""
+    ranked = [(entry, None), *((each, rank) for rank, each in enumerate(entry.top, start=1))]
+    return {
+        str(each.token_id): {"logprob": each.logprob, "rank": rank, "decoded_token": each.token}
+        for each, rank in ranked
+    }
+
+
+def _counts(prompt_tokens: int, completion_tokens: int) -> Json:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+    }
+
+
+def _usage(totals: Totals) -> Json:
+    predicted = totals.drafts_of(PREDICTION)
+    return _counts(totals.prompt_tokens, totals.completion_tokens) | {
+        "prompt_tokens_details": {"cached_tokens": totals.cached_tokens},
+        "completion_tokens_details": {
+            "reasoning_tokens": totals.reasoning_tokens,
+            "accepted_prediction_tokens": predicted.accepted,
+            "rejected_prediction_tokens": predicted.drafted - predicted.accepted,
+        },
+    }

@@ -1,0 +1,250 @@
+"""OpenAI's `/v1/responses`, without its stored state: each request brings its whole input."""
+
+from collections.abc import Sequence
+from itertools import count
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from outrider.core.errors import RequestError
+from outrider.core.grammar import Structure
+from outrider.core.results import TokenLogprob
+from outrider.server.body import ListOf
+from outrider.server.dialects.base import Defaults, Json, described_logprob, first_given, new_id
+from outrider.server.dialects.blocks import Block, BlockWriter
+from outrider.server.dialects.chat import Function, effort_arguments, exactly
+from outrider.server.dialects.sampling import Alternatives, SamplingBody, TokenLimit
+from outrider.server.dialects.structure import Format
+from outrider.server.generation import Generation, Piece
+from outrider.server.totals import Totals
+from outrider.service.calls import Call
+from outrider.text.chat.conversation import Conversation
+
+_NEEDS_STATE = ("previous_response_id", "conversation", "prompt", "background")
+_ID_PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
+_EVENT_NAMES = {
+    "text": "response.output_text",
+    "reasoning": "response.reasoning_text",
+    "call": "response.function_call_arguments",
+}
+
+
+class ResponsesTool(Function):
+    type: Literal["function"]
+
+
+class AllowedResponsesTools(BaseModel):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: ListOf[ResponsesTool]
+
+
+class TextSettings(BaseModel):
+    format: Format | None = None
+
+
+class ReasoningSettings(BaseModel):
+    effort: str | None = None
+
+
+class ResponsesBody(SamplingBody):
+    """Answer a conversation, in the terms of OpenAI's Responses."""
+
+    input: str | ListOf[Json]
+    instructions: str | None = None
+    max_output_tokens: TokenLimit | None = None
+    tools: ListOf[ResponsesTool] | None = None
+    tool_choice: (
+        Literal["none", "auto", "required"] | ResponsesTool | AllowedResponsesTools | None
+    ) = None
+    parallel_tool_calls: bool | None = None
+    text: TextSettings | None = None
+    reasoning: ReasoningSettings | None = None
+    top_logprobs: Alternatives | None = None
+    include: ListOf[str] | None = None
+    metadata: dict[str, str] | None = None
+
+    def call(self, defaults: Defaults) -> Call:
+        for name in _NEEDS_STATE:
+            if (self.model_extra or {}).get(name):
+                reason = "this server stores no responses, so send the whole input each time"
+                raise RequestError(f"{name} is not supported: {reason}", name)
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        items = (
+            [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+        )
+        conversation = Conversation(
+            messages=system + _messages(items),
+            tools=[tool.tool() for tool in self.tools or ()],
+            template_arguments=effort_arguments(self.reasoning.effort if self.reasoning else None),
+            **self._choice_of_tools(),
+        )
+        self.max_tokens = first_given(self.max_output_tokens, self.max_tokens)
+        included = "message.output_text.logprobs" in (self.include or ())
+        logprobs = (self.top_logprobs or 0) if included or self.top_logprobs else None
+        return self._call([conversation], defaults, logprobs=logprobs)
+
+    def writer(self, generation: Generation) -> "ResponsesWriter":
+        return ResponsesWriter(generation, self)
+
+    def structures(self) -> list[tuple[str, Structure | None]]:
+        asked = self.text and self.text.format
+        return [*super().structures(), ("text", asked.structure("text") if asked else None)]
+
+    def _choice_of_tools(self) -> dict[str, Any]:
+        choice = self.tool_choice or "auto"
+        if isinstance(choice, ResponsesTool):
+            return exactly(choice.name)
+        settings = {"tool_choice": choice, "parallel_calls": self.parallel_tool_calls is not False}
+        if isinstance(choice, str):
+            return settings
+        return settings | {
+            "tool_choice": choice.mode,
+            "callable_names": {t.name for t in choice.tools},
+        }
+
+
+def _messages(items: Sequence[Json]) -> list[Json]:
+    """The assistant's reasoning, text and calls come as items in a row, and make one message."""
+    messages: list[Json] = []
+
+    def assistant(*unless_it_has: str) -> Json:
+        last = messages[-1] if messages else {}
+        if last.get("role") != "assistant" or any(key in last for key in unless_it_has):
+            messages.append({"role": "assistant"})
+        return messages[-1]
+
+    for index, item in enumerate(items):
+        match {"type": "message"} | item:
+            case {"type": "message", "role": "assistant", "content": content}:
+                assistant("content", "tool_calls")["content"] = content
+            case {"type": "message", "role": role, "content": content}:
+                messages.append({"role": role, "content": content})
+            case {"type": "reasoning"}:
+                assistant("content", "tool_calls")["reasoning_content"] = _reasoning(item)
+            case {"type": "function_call", "call_id": call_id, "name": name, "arguments": given}:
+                call = {"id": call_id, "function": {"name": name, "arguments": given}}
+                assistant().setdefault("tool_calls", []).append(call)
+            case {"type": "function_call_output", "call_id": call_id, "output": output}:
+                messages.append({"role": "tool", "tool_call_id": call_id, "content": output})
+            case _:
+                kinds = "message, reasoning, function_call or function_call_output"
+                raise RequestError(f"input[{index}] must be a whole {kinds}", "input")
+    return messages
+
+
+def _reasoning(item: Json) -> str:
+    parts = item.get("content") or item.get("summary")
+    texts = (
+        p.get("text") for p in (parts if isinstance(parts, list) else ()) if isinstance(p, dict)
+    )
+    return "\n".join(text for text in texts if isinstance(text, str))
+
+
+class ResponsesWriter(BlockWriter):
+    def __init__(self, generation: Generation, body: ResponsesBody) -> None:
+        super().__init__(generation)
+        self._numbers, params = count(), generation.call.params
+        echoed = {"instructions", "max_output_tokens", "metadata", "tools", "tool_choice"}
+        self._header = {
+            "id": new_id("resp_"),
+            "object": "response",
+            "created_at": self.created,
+            "model": self.model.config.model,
+            "temperature": params.temperature,
+            "top_p": params.top_p,
+            "parallel_tool_calls": body.parallel_tool_calls is not False,
+            "tools": [],
+            "tool_choice": "auto",
+            "store": False,
+            "error": None,
+            "incomplete_details": None,
+        } | body.model_dump(include=echoed, exclude_none=True)
+
+    def opening_events(self) -> list[Json]:
+        response = self._header | {"status": "in_progress", "output": []}
+        return [
+            self._event(f"response.{name}", response=response)
+            for name in ("created", "in_progress")
+        ]
+
+    def failure_events(self, error: Json) -> list[Json]:
+        details = {"code": "server_error", "message": error["error"]["message"]}
+        response = self._header | {"status": "failed", "output": [], "error": details}
+        return [self._event("response.failed", response=response)]
+
+    def _opened(self, block: Block) -> list[Json]:
+        item: Json = _item(block, "in_progress") | ({} if block.kind == "call" else {"content": []})
+        events = [self._event("response.output_item.added", output_index=block.index, item=item)]
+        if block.kind != "call":
+            events.append(self._about(block, "response.content_part.added", part=_part(block)))
+        return events
+
+    def _extended(self, block: Block, text: str, logprobs: list[TokenLogprob]) -> list[Json]:
+        more = {"logprobs": [*map(described_logprob, logprobs)]} if block.kind == "text" else {}
+        return [self._about(block, f"{_EVENT_NAMES[block.kind]}.delta", delta=text, **more)]
+
+    def _closed(self, block: Block) -> list[Json]:
+        done, item = f"{_EVENT_NAMES[block.kind]}.done", _item(block)
+        if block.kind == "call":
+            events = [self._about(block, done, name=block.name, arguments=block.text)]
+        else:
+            [part] = item["content"]
+            events = [
+                self._about(block, done, text=block.text, logprobs=part.get("logprobs", [])),
+                self._about(block, "response.content_part.done", part=part),
+            ]
+        return [
+            *events,
+            self._event("response.output_item.done", output_index=block.index, item=item),
+        ]
+
+    def _last_events(self, piece: Piece, totals: Totals) -> list[Json]:
+        response = self._finished(piece, totals)
+        return [self._event(f"response.{response['status']}", response=response)]
+
+    def _finished(self, piece: Piece, totals: Totals) -> Json:
+        outcome: Json = {"status": "completed"}
+        if piece.finish == "length":
+            outcome = {
+                "status": "incomplete",
+                "incomplete_details": {"reason": "max_output_tokens"},
+            }
+        said = {"output": [*map(_item, self.blocks)], "usage": _usage(totals)}
+        return self._header | outcome | said | totals.report()
+
+    def _about(self, block: Block, kind: str, **fields: Any) -> Json:
+        place: Json = {"item_id": _ID_PREFIXES[block.kind] + block.id, "output_index": block.index}
+        place |= {} if block.kind == "call" else {"content_index": 0}
+        return self._event(kind, **place, **fields)
+
+    def _event(self, kind: str, **fields: Any) -> Json:
+        return {"type": kind, "sequence_number": next(self._numbers), **fields}
+
+
+def _item(block: Block, status: str | None = None) -> Json:
+    status = status or ("incomplete" if block.cut_off else "completed")
+    item: Json = {"id": _ID_PREFIXES[block.kind] + block.id, "status": status}
+    if block.kind == "call":
+        call = {"call_id": f"call_{block.id}", "name": block.name, "arguments": block.text}
+        return item | {"type": "function_call"} | call
+    if block.kind == "reasoning":
+        return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
+    return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
+
+
+def _part(block: Block) -> Json:
+    if block.kind == "reasoning":
+        return {"type": "reasoning_text", "text": block.text}
+    logprobs = [*map(described_logprob, block.logprobs)]
+    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
+
+
+def _usage(totals: Totals) -> Json:
+    return {
+        "input_tokens": totals.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": totals.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": totals.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": totals.reasoning_tokens},
+        "total_tokens": totals.prompt_tokens + totals.completion_tokens,
+    }

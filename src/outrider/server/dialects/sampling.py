@@ -1,0 +1,208 @@
+"""The sampling fields of OpenAI, vLLM and llama.cpp, which every dialect takes."""
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, BaseModel, Field, StrictBool, StrictInt
+
+from outrider.core.errors import RequestError
+from outrider.core.options import Options
+from outrider.core.params import MAX_LOGPROBS, SamplingParams
+from outrider.server.body import ListOf
+from outrider.server.dialects.base import Defaults, GenerationBody, first_given
+from outrider.server.dialects.structure import StructureFields
+from outrider.service.calls import MAX_CHOICES, AnyPrompt, Call
+
+MAX_WORDS, MAX_WORD_LENGTH = 1024, 256
+_NO_LIMIT = -1
+
+# What we lack, with the values that change nothing. A dialect that has one declares the field.
+_LACKING: dict[str, tuple[object, ...]] = {
+    "use_beam_search": (False,),
+    "typical_p": (1,),
+    "typ_p": (1,),
+    "tfs_z": (1,),
+    "top_a": (0,),
+    "top_n_sigma": (-1, 0),
+    "mirostat": (0,),
+    "mirostat_mode": (0,),
+    "dry_multiplier": (0,),
+    "xtc_probability": (0,),
+    "dynatemp_range": (0,),
+    "adaptive_target": (-1,),
+    "min_keep": (0, 1),
+    "logits_processors": ([],),
+    "grammar_lazy": (False,),
+    "post_sampling_probs": (False,),
+    "chat_template": (),
+    "n": (1,),
+    "best_of": (1,),
+    "n_probs": (0,),
+    "echo": (False,),
+    "suffix": ("",),
+    "prompt_logprobs": (),
+    "tools": ([],),
+    "functions": ([],),
+    "tool_choice": ("none", "auto"),
+}
+_SAMPLER_ORDER = ["penalties", "top_k", "top_p", "min_p", "temperature"]
+_PASSED_THROUGH = {
+    "min_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "stop",
+    "stop_token_ids",
+    "ignore_eos",
+    "speculation",
+    "cache_salt",
+}
+
+
+def _checked_limit(limit: int) -> int:
+    if limit < _NO_LIMIT:
+        raise ValueError(f"must be at least 0, or {_NO_LIMIT} for no limit")
+    return limit
+
+
+TokenLimit = Annotated[int, AfterValidator(_checked_limit)]
+ChoiceCount = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+Word = Annotated[str, Field(max_length=MAX_WORD_LENGTH)]
+Bias = StrictBool | float
+
+
+class TextPart(BaseModel):
+    type: Literal["text"] = "text"
+    text: str
+
+
+class Prediction(BaseModel):
+    type: Literal["content"] = "content"
+    content: str | ListOf[TextPart]
+
+    @property
+    def text(self) -> str:
+        parts = self.content
+        return parts if isinstance(parts, str) else "".join(part.text for part in parts)
+
+
+class SamplingBody(GenerationBody, StructureFields):
+    # What applies where neither the request nor the model says.
+    fallbacks: ClassVar[Defaults] = {}
+    llama_cpp_order: ClassVar[bool] = False
+    random_seeds: ClassVar[tuple[int, ...]] = (-1,)
+
+    max_tokens: TokenLimit | None = None
+    max_completion_tokens: TokenLimit | None = None
+    n_predict: TokenLimit | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    samplers: str | ListOf[str] | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: TokenLimit | None = None
+    logit_bias: (
+        Annotated[dict[int, Bias], Field(fail_fast=True)]
+        | ListOf[tuple[StrictInt | Word, Bias]]
+        | None
+    ) = None
+    allowed_token_ids: Annotated[ListOf[int], Field(min_length=1)] | None = None
+    bad_words: Annotated[ListOf[Word], Field(max_length=MAX_WORDS)] | None = None
+    stop: str | ListOf[str] | None = None
+    stop_token_ids: ListOf[int] | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: TokenLimit | None = None
+    ignore_eos: bool | None = None
+    seed: int | None = None
+    speculation: Literal["auto", "off"] | None = None
+    prediction: Prediction | None = None
+    cache_salt: str | None = None
+    cache_prompt: bool | None = None
+
+    def _call(
+        self,
+        prompts: Sequence[AnyPrompt],
+        defaults: Defaults,
+        *,
+        logprobs: int | None = None,
+        best: int | None = None,
+        **options: Any,
+    ) -> Call:
+        self._refuse_what_we_lack()
+        biases = self._biases()
+        limit = first_given(self.max_completion_tokens, self.max_tokens, self.n_predict)
+        given: dict[str, Any] = self.model_dump(include=_PASSED_THROUGH, exclude_none=True) | {
+            "max_tokens": limit,
+            "repetition_penalty": first_given(self.repetition_penalty, self.repeat_penalty),
+            "seed": None if self.seed in self.random_seeds else self.seed,
+            "logit_bias": {k: v for k, v in biases.items() if isinstance(k, int) and v is not None},
+            "logprobs": logprobs,
+            "prediction": self.prediction and self.prediction.text,
+        }
+        settings = {**self.fallbacks, **defaults} | {
+            k: v for k, v in given.items() if v is not None
+        }
+        if limit in (_NO_LIMIT, 0):
+            settings["max_tokens"] = None
+        banned = [[k] for k, v in biases.items() if isinstance(k, int) and v is None]
+        param, structure = self.chosen_structure()
+        return Call(
+            prompts=prompts,
+            params=SamplingParams(**settings),
+            options=Options(
+                prompt_only=limit == 0,
+                reuse_prefix=self.cache_prompt is not False,
+                temperature_last=self._temperature_last(),
+                penalty_window=self._penalty_window(),
+                allowed_tokens=self.allowed_token_ids,
+                banned_sequences=banned,
+                keep_stop_string=bool(self.include_stop_str_in_output),
+                keep_special_tokens=self.skip_special_tokens is False,
+                **options,
+            ),
+            best=best,
+            structure=structure,
+            structure_param=param,
+            text_biases={k: v for k, v in biases.items() if isinstance(k, str)},
+            bad_words=self.bad_words or (),
+            add_special_tokens=self.add_special_tokens,
+            keep_last=self.truncate_prompt_tokens,
+        )
+
+    def _refuse_what_we_lack(self) -> None:
+        for name, value in (self.model_extra or {}).items():
+            if name in _LACKING and value is not None and value not in _LACKING[name]:
+                raise RequestError(f"{name} is not supported here; leave it out", name)
+
+    def _biases(self) -> dict[int | str, Any]:
+        """llama.cpp also takes texts for ids, and `false` for a ban, which is None here."""
+        biases = {k: None if v is False else v for k, v in dict(self.logit_bias or ()).items()}
+        if sum(isinstance(key, str) for key in biases) > MAX_WORDS:
+            raise RequestError(f"logit_bias is over the limit of {MAX_WORDS} texts", "logit_bias")
+        return biases
+
+    def _temperature_last(self) -> bool:
+        """The samplers that we lack may stand anywhere in the order, since they must be neutral."""
+        if not self.samplers:
+            return self.llama_cpp_order
+        names = self.samplers.split(";") if isinstance(self.samplers, str) else self.samplers
+        if [name for name in names if name in _SAMPLER_ORDER] != _SAMPLER_ORDER:
+            order = ", ".join(_SAMPLER_ORDER)
+            raise RequestError(f"samplers must list these, in this order: {order}", "samplers")
+        return True
+
+    def _penalty_window(self) -> int | None:
+        window: int | None = first_given(self.repeat_last_n, 64 if self.llama_cpp_order else None)
+        return sys.maxsize if window == _NO_LIMIT else window

@@ -1,0 +1,108 @@
+"""The many ways to ask for structured output: OpenAI's, vLLM's and llama.cpp's."""
+
+import json
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from outrider.core.errors import RequestError
+from outrider.core.grammar import Structure
+from outrider.server.body import ListOf
+from outrider.server.dialects.base import Json
+from outrider.text.chat.conversation import schema_text
+
+_ANY_OBJECT = {"type": "object"}
+
+
+class NamedSchema(BaseModel):
+    schema_: Json | None = Field(None, alias="schema")
+
+
+class Format(NamedSchema):
+    """Chat nests the schema under `json_schema`, and the other dialects do not."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def structure(self, param: str) -> Structure | None:
+        schema = (self.json_schema or self).schema_
+        if self.type == "json_schema" and schema is None:
+            raise RequestError(f"{param} is of the type json_schema, but has no schema", param)
+        if self.type == "text":
+            return None
+        return _of_schema(_ANY_OBJECT if schema is None else schema, param)
+
+
+class StructuredOutputs(BaseModel):
+    json_: Json | str | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: ListOf[str] | None = None
+    grammar: str | None = None
+    structural_tag: None = None
+
+
+class StructureFields(BaseModel):
+    response_format: Format | None = None
+    structured_outputs: StructuredOutputs | None = None
+    json_schema: Json | None = None
+    grammar: str | None = None
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: ListOf[str] | None = None
+    guided_grammar: str | None = None
+
+    def structures(self) -> list[tuple[str, Structure | None]]:
+        """Each field that can ask for one, with what it asks for."""
+        nested, param = (
+            self.structured_outputs or StructuredOutputs(json=None),
+            "structured_outputs",
+        )
+        format_ = self.response_format
+        return [
+            ("response_format", format_.structure("response_format") if format_ else None),
+            ("json_schema", _of_schema(self.json_schema, "json_schema")),
+            ("grammar", _of_grammar(self.grammar)),
+            ("guided_json", _of_schema(self.guided_json, "guided_json")),
+            ("guided_regex", _of_regex(self.guided_regex)),
+            ("guided_choice", _of_choices(self.guided_choice, "guided_choice")),
+            ("guided_grammar", _of_grammar(self.guided_grammar)),
+            (param, _of_schema(nested.json_, param)),
+            (param, _of_schema(_ANY_OBJECT if nested.json_object else None, param)),
+            (param, _of_regex(nested.regex)),
+            (param, _of_choices(nested.choice, param)),
+            (param, _of_grammar(nested.grammar)),
+        ]
+
+    def chosen_structure(self) -> tuple[str, Structure | None]:
+        given = [(param, structure) for param, structure in self.structures() if structure]
+        if len(given) > 1:
+            (first, _), (second, _), *_ = given
+            raise RequestError(f"{first} and {second} both shape the reply; give one", second)
+        return given[0] if given else ("", None)
+
+
+def _of_schema(schema: Any, param: str) -> Structure | None:
+    if schema is None:
+        return None
+    try:
+        schema = json.loads(schema) if isinstance(schema, str) else schema
+        if isinstance(schema, dict):
+            return Structure("json_schema", schema_text(schema, param))
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{param} is not valid JSON: {error}", param) from None
+    raise RequestError(f"{param} must be a JSON schema, which is an object", param)
+
+
+def _of_regex(regex: str | None) -> Structure | None:
+    return None if regex is None else Structure("regex", regex)
+
+
+def _of_grammar(grammar: str | None) -> Structure | None:
+    return Structure("gbnf", grammar) if grammar else None
+
+
+def _of_choices(choices: list[str] | None, param: str) -> Structure | None:
+    if choices == []:
+        raise RequestError(f"{param} lists no choices", param)
+    return None if choices is None else Structure("choice", json.dumps(choices))

@@ -1,0 +1,52 @@
+"""One generation request, from its body to the end of its reply, in any dialect."""
+
+from dataclasses import replace
+
+from fastapi import Request, Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from outrider.server.body import read_body
+from outrider.server.dialects.base import GenerationBody
+from outrider.server.gate import Visit, visit_of
+from outrider.server.generation import Generation
+from outrider.server.site import Site
+from outrider.server.transport import Line, unless_disconnected
+from outrider.service.calls import Call
+
+
+class Exchange(Response):
+    """It is the response, so that its place in the queue lasts as long as its stream."""
+
+    def __init__(self, site: Site, shape: type[GenerationBody]) -> None:
+        super().__init__()
+        self._site, self._shape = site, shape
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        line, visit = Line(scope, receive, send), visit_of(scope)
+        with self._site.place() as place:
+            body = await read_body(Request(scope, receive), self._shape, place)
+            call = body.call(self._site.service.model.defaults)
+            salt = visit.scoped(call.params.cache_salt)
+            call = replace(call, params=replace(call.params, cache_salt=salt))
+            place.hold_replies(call.replies)
+            try:
+                await unless_disconnected(receive, self._answer(body, call, line, visit))
+            except ClientDisconnect:
+                if not line.begun:
+                    raise
+
+    async def _answer(self, body: GenerationBody, call: Call, line: Line, visit: Visit) -> None:
+        site, service = self._site, self._site.service
+        generation = Generation(service, site.metrics, call, await service.prepare(call))
+        if site.settings.log_prompts:
+            decode = service.model.tokenizer.decode
+            visit.notes["prompts"] = [decode(job.prompt) for job in generation.prepared.jobs]
+        try:
+            await (line.stream if body.stream else line.whole)(generation, body.writer(generation))
+        finally:
+            if totals := generation.totals:
+                visit.notes["prompt_tokens"] = totals.prompt_tokens
+                visit.notes["cached_tokens"] = totals.cached_tokens
+                visit.notes["completion_tokens"] = totals.completion_tokens
+                visit.notes["tokens_per_step"] = round(totals.speculation.tokens_per_step, 2)

@@ -1,0 +1,102 @@
+"""What every request passes first: it gets an id, shows its key, and is logged when it ends."""
+
+import hashlib
+import hmac
+import logging
+import re
+import time
+import uuid
+from collections.abc import MutableMapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from outrider.core.errors import printable
+from outrider.server.errors import CLIENT_WENT_AWAY, error_response
+from outrider.server.settings import ServerSettings
+
+logger = logging.getLogger("outrider.requests")
+
+# Probes and scrapers have no key, and these show no user's text.
+OPEN_PATHS = ("/health", "/v1/health", "/metrics", "/openapi.json")
+_REQUEST_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
+_VISIT = "outrider.visit"
+
+
+@dataclass
+class Visit:
+    """`key` is the number of the API key that it showed. `notes` go into its line of the log."""
+
+    id: str
+    key: int | None = None
+    notes: dict[str, Any] = field(default_factory=dict)
+
+    def scoped(self, salt: str | None) -> str | None:
+        """A salt that no holder of another key can choose."""
+        if self.key is None:
+            return salt
+        return f"{self.key}:{hashlib.sha256(ascii(salt).encode()).hexdigest()}"
+
+
+def visit_of(scope: Scope) -> Visit:
+    visit: Visit = scope[_VISIT]
+    return visit
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
+        self._app = app
+        self._key_digests = [_digest(key) for key in settings.api_keys]
+        self._logs = settings.log_requests or settings.log_prompts
+        logger.setLevel(logging.INFO)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, started, status = Headers(scope=scope), time.perf_counter(), CLIENT_WENT_AWAY
+        given = headers.get("x-request-id", "")
+        visit = Visit(given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex)
+        visit.key, scope[_VISIT] = self._key_in(headers), visit
+
+        async def send_with_id(message: MutableMapping[str, Any]) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status, value = message["status"], visit.id.encode()
+                # OpenAI's clients read the first, and Anthropic's the second.
+                ids = [(b"x-request-id", value), (b"request-id", value)]
+                message["headers"] = [*message.get("headers", ()), *ids]
+            await send(message)
+
+        app, path = self._app, scope["path"]
+        if self._key_digests and visit.key is None and path not in OPEN_PATHS:
+            refusal = "the API key is missing or wrong"
+            app = error_response(HTTPException(401, refusal, {"WWW-Authenticate": "Bearer"}), path)
+        try:
+            await app(scope, receive, send_with_id)
+        finally:
+            if self._logs:
+                _log(scope, visit, status, time.perf_counter() - started)
+
+    def _key_in(self, headers: Headers) -> int | None:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        shown = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        matches = [
+            number
+            for digest in map(_digest, shown)
+            for number, known in enumerate(self._key_digests)
+            if hmac.compare_digest(digest, known)
+        ]
+        return matches[0] if matches else None
+
+
+def _digest(key: str) -> bytes:
+    """Of one length for every key, so that comparing tells nothing of a key's length."""
+    return hashlib.sha256(key.strip().encode()).digest()
+
+
+def _log(scope: Scope, visit: Visit, status: int, seconds: float) -> None:
+    fields = {"request_id": visit.id, "seconds": round(seconds, 3)} | visit.notes
+    request = {"method": scope["method"], "path": scope["path"][:200], "status": status}
+    line = " ".join([*map(str, request.values()), *(f"{k}={v!r}" for k, v in fields.items())])
+    logger.info("%s", printable(line), extra={"fields": request | fields})

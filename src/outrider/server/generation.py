@@ -1,0 +1,134 @@
+"""Runs one call, and turns the engine's updates into the pieces that every dialect writes."""
+
+import contextlib
+import statistics
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Literal
+
+from outrider.core.errors import OutriderError
+from outrider.core.results import TokenLogprob
+from outrider.engine.job import Ending, Update
+from outrider.server.metrics import Metrics
+from outrider.server.totals import Totals
+from outrider.service.calls import Call, Prepared
+from outrider.service.service import Service
+from outrider.text.chat.scanner import Part, PartKind
+from outrider.text.chat.shape import ReplyParser
+
+Finish = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(slots=True)
+class Piece:
+    """Some of one reply, or all of it.
+
+    Attributes:
+        index: Counts the replies of the call, each prompt's in a row.
+        prompt: The number of its prompt.
+        first: It begins the reply, and has the `prompt_logprobs` if they were asked for.
+        totals: Set on the last piece of the whole call.
+    """
+
+    index: int
+    prompt: int
+    first: bool
+    parts: Sequence[Part]
+    token_ids: Sequence[int]
+    logprobs: Sequence[TokenLogprob]
+    prompt_logprobs: Sequence[TokenLogprob]
+    finish: Finish | None
+    ending: Ending | None
+    totals: Totals | None = None
+
+    def text_of(self, kind: PartKind) -> str:
+        return "".join([part.text for part in self.parts if part.kind == kind])
+
+
+class Generation:
+    def __init__(self, service: Service, metrics: Metrics, call: Call, prepared: Prepared) -> None:
+        self.service, self.call, self.prepared = service, call, prepared
+        self.totals: Totals | None = None
+        self._metrics = metrics
+        self._parsers: dict[int, ReplyParser] = {}
+        self._endings: dict[int, Ending] = {}
+
+    async def pieces(self) -> AsyncGenerator[list[Piece], None]:
+        """As many at a time as have come. Closing it cancels what is left."""
+        reason = "abort"
+        try:
+            async with contextlib.aclosing(self.service.run(self.prepared.jobs)) as batches:
+                async for updates in batches:
+                    yield [self._piece(update) for update in updates]
+        except OutriderError:
+            reason = "error"
+            raise
+        finally:
+            self._metrics.note_unfinished(self.call.replies - len(self._endings), reason)
+
+    async def whole(self) -> tuple[list[Piece], Totals]:
+        """One piece for each reply that is wanted."""
+        replies: list[list[Piece]] = [[] for _ in range(self.call.replies)]
+        async with contextlib.aclosing(self.pieces()) as batches:
+            async for pieces in batches:
+                for piece in pieces:
+                    replies[piece.index].append(piece)
+        assert self.totals
+        joined = list(map(_joined, replies))
+        return self._best(joined) if self.call.best else joined, self.totals
+
+    def _piece(self, update: Update) -> Piece:
+        index, chunk, ending = update.index, update.chunk, update.ending
+        if first := index not in self._parsers:
+            self._parsers[index] = ReplyParser(self.prepared.shape)
+        parser, choices = self._parsers[index], self.call.options.choices
+        parts = parser.push(chunk.text, ended=ending is not None)
+        finish: Finish | None = chunk.finish_reason
+        if ending and finish:
+            self._metrics.note_ending(ending, finish)
+            self._endings[index] = ending
+            finish = "tool_calls" if finish == "stop" and parser.made_whole_calls else finish
+            if len(self._endings) == self.call.replies:
+                self.totals = Totals([self._endings[i] for i in sorted(self._endings)], choices)
+        return Piece(
+            index=index,
+            prompt=index // choices,
+            first=first,
+            parts=parts,
+            token_ids=chunk.token_ids,
+            logprobs=chunk.logprobs,
+            prompt_logprobs=update.prompt_logprobs,
+            finish=finish,
+            ending=ending,
+            totals=self.totals,
+        )
+
+    def _best(self, replies: list[Piece]) -> list[Piece]:
+        kept: list[Piece] = []
+        for _, rivals in groupby(replies, key=lambda reply: reply.prompt):
+            kept += sorted(rivals, key=_mean_logprob, reverse=True)[: self.call.best]
+        asked = self.call.params.logprobs is not None
+        return [
+            replace(reply, index=index, logprobs=reply.logprobs if asked else ())
+            for index, reply in enumerate(kept)
+        ]
+
+
+def _mean_logprob(reply: Piece) -> float:
+    return statistics.fmean([entry.logprob for entry in reply.logprobs] or [0.0])
+
+
+def _joined(pieces: Sequence[Piece]) -> Piece:
+    parts: list[Part] = []
+    for kind, run in groupby((p for piece in pieces for p in piece.parts), lambda part: part.kind):
+        texts = [part.text for part in run]
+        parts += (Part(kind, text) for text in (texts if kind == "call" else ["".join(texts)]))
+    return replace(
+        pieces[-1],
+        first=True,
+        parts=parts,
+        token_ids=[token for piece in pieces for token in piece.token_ids],
+        logprobs=[entry for piece in pieces for entry in piece.logprobs],
+        prompt_logprobs=pieces[0].prompt_logprobs,
+    )

@@ -1,0 +1,63 @@
+"""What the server says about itself. None of it holds any text of a request."""
+
+from outrider.engine.request import Request
+from outrider.server.dialects.base import Json
+from outrider.server.dialects.llama_cpp import NativeBody, described_settings
+from outrider.server.site import Site
+from outrider.service.service import Service
+
+
+def model_card(site: Site) -> Json:
+    return {
+        "id": site.service.model.config.model,
+        "object": "model",
+        "created": site.started_at,
+        "owned_by": "outrider",
+        "max_model_len": site.service.context,
+    }
+
+
+def properties(service: Service) -> Json:
+    model, chat = service.model, service.model.chat_format
+    defaults = described_settings(NativeBody(prompt="?").call(model.defaults).params)
+    return {
+        "default_generation_settings": {"n_ctx": service.context, "params": defaults},
+        "total_slots": model.config.max_running_requests,
+        "model_alias": model.config.model,
+        "model_path": model.config.model,
+        "modalities": {"vision": False, "audio": False},
+        "chat_template": chat.template.source if chat else "",
+        "chat_template_caps": dict.fromkeys(
+            ("supports_tools", "supports_tool_calls", "supports_parallel_tool_calls"), bool(chat)
+        ),
+        "bos_token": model.tokenizer.named_tokens.get("bos_token", ""),
+        "eos_token": model.tokenizer.named_tokens.get("eos_token", ""),
+        "build_info": model.fingerprint,
+        "is_sleeping": False,
+        "endpoint_slots": True,
+        "endpoint_props": False,
+        "endpoint_metrics": True,
+    }
+
+
+def slots(service: Service) -> list[Json]:
+    running = list(service.loop.engine.scheduler.running)
+    common = {"n_ctx": service.context, "speculative": bool(service.model.speculation.drafters)}
+    return [
+        {"id": slot, **common, "is_processing": slot < len(running)}
+        | (_activity(running[slot]) if slot < len(running) else {})
+        for slot in range(service.model.config.max_running_requests)
+    ]
+
+
+def _activity(request: Request) -> Json:
+    progress = {
+        "has_next_token": request.finish_reason is None,
+        "n_remain": request.max_length - len(request.tokens),
+        "n_decoded": request.generated,
+    }
+    return {
+        "id_task": request.track.subject.id,
+        "params": described_settings(request.job.params),
+        "next_token": [progress],
+    }

@@ -1,0 +1,34 @@
+"""How the server listens, whom it lets in, and what it logs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from outrider.core.errors import ConfigError, check_count
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_keys: Sequence[str] = field(default=(), repr=False)
+    allowed_origins: Sequence[str] = ()
+    allow_credentials: bool = False
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+    max_queued_requests: int = 1024
+    shutdown_timeout: int = 25
+    log_requests: bool = False
+    log_prompts: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.port <= 65535:
+            raise ConfigError(f"--port must be from 0 to 65535, not {self.port}")
+        check_count("--max-queued-requests", self.max_queued_requests, 0, 1 << 20)
+        check_count("--shutdown-timeout", self.shutdown_timeout, 0, 86_400)
+        # An empty key is what an unset variable in a script leaves, and must not mean no key.
+        if not all(key and key.isascii() and key.isprintable() for key in self.api_keys):
+            raise ConfigError("an API key must be printable ASCII, and not empty")
+        if self.allow_credentials and "*" in self.allowed_origins:
+            raise ConfigError("--allow-credentials needs --allowed-origins to name each origin")
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ConfigError("--ssl-keyfile needs --ssl-certfile")

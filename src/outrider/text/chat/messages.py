@@ -1,0 +1,125 @@
+"""Messages as clients send them, made into what a chat template can take."""
+
+import contextlib
+import json
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from outrider.core.errors import RequestError
+from outrider.core.markers import CALL_CLOSE, CALL_OPEN
+from outrider.text.chat.conversation import MAX_MESSAGES, Message, Tool
+
+Messages = list[dict[str, Any]]
+
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+_ROLE_ALIASES = {"developer": "system", "function": "tool"}
+_TOOL_INSTRUCTIONS = f"""\
+You can use these tools, which are described one to a line:
+<tools>
+%s
+</tools>
+To use one, write its name and arguments as JSON, in this form:
+{CALL_OPEN}
+{{"name": "the tool's name", "arguments": {{"an argument": "its value"}}}}
+{CALL_CLOSE}
+Its result will come back inside <tool_response> tags. If no tool is needed, just answer."""
+
+
+def normalized(messages: Sequence[Message]) -> Messages:
+    """Each has one of four roles and text as content, and its calls have objects as arguments."""
+    if isinstance(messages, str | Mapping) or not messages:
+        raise RequestError("messages must be a list of at least one message", "messages")
+    if len(messages) > MAX_MESSAGES:
+        raise RequestError(f"messages is over the limit of {MAX_MESSAGES:,}", "messages")
+    return [_normalized(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def with_tools_in_words(messages: Messages, tools: Sequence[Tool]) -> Messages:
+    """For a template that knows nothing of tools: they are explained in Hermes's format."""
+    spoken: Messages = []
+    for are_results, group in groupby(messages, key=lambda message: message["role"] == "tool"):
+        if are_results:
+            results = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in group)
+            spoken.append({"role": "user", "content": "\n".join(results)})
+        else:
+            spoken += map(_with_calls_in_words, group)
+    if not tools:
+        return spoken
+    instructions = _TOOL_INSTRUCTIONS % "\n".join(_json(t.described()["function"]) for t in tools)
+    if spoken[0]["role"] == "system":
+        instructions = f"{spoken.pop(0)['content']}\n\n{instructions}"
+    return [{"role": "system", "content": instructions}, *spoken]
+
+
+def with_system_as_user(messages: Messages, start: int) -> Messages:
+    """From `start` on, system messages join the user's turn, since roles may have to alternate."""
+    result = messages[:start]
+    for spoken, group in groupby(messages[start:], key=lambda m: m["role"] in ("system", "user")):
+        run = list(group)
+        if spoken and any(message["role"] == "system" for message in run):
+            run = [{"role": "user", "content": "\n\n".join(each["content"] for each in run)}]
+        result += run
+    return result
+
+
+def with_one_call_each(messages: Messages) -> Messages:
+    result: Messages = []
+    for message in messages:
+        calls = message.get("tool_calls", ())
+        result += [
+            message | {"tool_calls": [call], "content": "" if index else message["content"]}
+            for index, call in enumerate(calls)
+        ] or [message]
+    return result
+
+
+def _normalized(message: Message, where: str) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
+        raise RequestError(f"{where} needs a role, one of {', '.join(_ROLES)}", where)
+    if "content" not in message and message["role"] != "assistant":
+        raise RequestError(f"{where} has no content", where)
+    given = {key: value for key, value in message.items() if value is not None}
+    given["role"] = _ROLE_ALIASES.get(given["role"], given["role"])
+    given["content"] = _text_of(given.get("content", ""), where)
+    if isinstance(given.get("reasoning"), str):
+        given.setdefault("reasoning_content", given["reasoning"])
+    calls = given.pop("tool_calls", [])
+    if "function_call" in given:
+        calls = [{"function": given.pop("function_call")}]
+    if not isinstance(calls, list):
+        raise RequestError(f"{where}.tool_calls must be a list", where)
+    return given | ({"tool_calls": [_call(call, where) for call in calls]} if calls else {})
+
+
+def _text_of(content: object, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list):
+        texts = [p.get("text", p.get("refusal")) if isinstance(p, Mapping) else p for p in content]
+        if all(isinstance(text, str) for text in texts):
+            return "\n".join(map(str, texts))
+    raise RequestError(f"{where}.content must be text, or a list of text parts", where)
+
+
+def _call(call: object, where: str) -> dict[str, Any]:
+    function = call.get("function") if isinstance(call, dict) else None
+    if not (isinstance(call, dict) and isinstance(function, dict) and function.get("name")):
+        raise RequestError(f"each of {where}.tool_calls needs a function with a name", where)
+    arguments: Any = function.get("arguments") or {}
+    # A call that was cut off is no JSON, and stays the text that it was.
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
+        arguments = json.loads(arguments)
+    named = {"name": function["name"], "arguments": arguments}
+    return call | {"type": "function", "function": named}
+
+
+def _with_calls_in_words(message: dict[str, Any]) -> dict[str, Any]:
+    calls = (call["function"] for call in message.get("tool_calls", ()))
+    texts = [message["content"], *(f"{CALL_OPEN}\n{_json(call)}\n{CALL_CLOSE}" for call in calls)]
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, texts))}
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

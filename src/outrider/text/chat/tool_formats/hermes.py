@@ -1,0 +1,22 @@
+"""`<tool_call>{"name": ..., "arguments": {...}}</tool_call>`: Hermes, Qwen2.5 and Qwen3."""
+
+from collections.abc import Mapping
+
+from outrider.text.chat.conversation import Tool
+from outrider.text.chat.scanner import Reading, Scanner
+from outrider.text.chat.tool_formats.base import Rules, TaggedFormat, literal
+
+_BEFORE_NAME, _AFTER_NAME = '{"name": "', '", "arguments": '
+
+
+class Hermes(TaggedFormat):
+    name = "Hermes"
+
+    def _body(self, rules: Rules, tool: Tool) -> str:
+        return f'{literal(_BEFORE_NAME + tool.name + _AFTER_NAME)} {rules.arguments(tool)} "}}"'
+
+    def _read_body(self, scanner: Scanner, tools: Mapping[str, Tool]) -> Reading[None]:
+        yield from scanner.takes(_BEFORE_NAME)
+        if name := (yield from scanner.word_until(_AFTER_NAME)):
+            scanner.begin_call(name)
+            scanner.in_call = not (yield from scanner.json_object(scanner.sink("arguments")))

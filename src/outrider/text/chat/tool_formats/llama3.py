@@ -1,0 +1,76 @@
+"""`{"name": ..., "parameters": {...}}` as the whole reply: Llama 3.1 to 3.3.
+
+No tag sets it apart from an answer in JSON, so it is a call only if it names one of the tools.
+"""
+
+import re
+from collections.abc import Sequence
+
+from outrider.text.chat.conversation import Tool
+from outrider.text.chat.scanner import Reading, Scanner
+from outrider.text.chat.tool_formats.base import Rules, ToolFormat, literal
+
+PYTHON_TAG = "<|python_tag|>"
+
+_SEPARATOR = "; "
+_SPACE = r"[ \t\r\n]*"
+
+
+class Llama3(ToolFormat):
+    name = "Llama 3"
+
+    def __init__(self, python_tag: int | None) -> None:
+        """`python_tag` is the special token with which the model may announce a call."""
+        self._announcement = "" if python_tag is None else f"<[{python_tag}]>"
+
+    def define(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> None:
+        exact, loose = [], []
+        for index, tool in enumerate(tools):
+            rest = f'{rules.arguments(tool)} "}}"'
+            rules.add(f"HEAD{index}", f"/{_head([tool])} ?/")
+            # In JSON's own lexemes, or the greedy lexer would shut out an answer in JSON.
+            head = ("{", '"name"', ": ", f'"{tool.name}"', ", ", '"parameters"', ": ")
+            exact.append(" ".join([*map(literal, head), rest]))
+            loose.append(f"HEAD{index} {rest}")
+        rules.add("call", *exact)
+        rules.add("loose_call", *loose)
+        more = f'("{_SEPARATOR}" call)*' if parallel else ""
+        rules.add("calls", f"call {more}")
+        rules.add("NO_CALL", f"ANY_TEXT & ~/{_head(tools)}(?s:.*)/")
+        announced = [f"{self._announcement} loose_call {more}"] if self._announcement else []
+        rules.add("text_or_calls", "NO_CALL", f"loose_call {more}", *announced)
+
+    def read(self, scanner: Scanner, tools: Sequence[Tool], after_text: bool) -> Reading[None]:
+        name = yield from _read_head(scanner, tools)
+        while name:
+            scanner.begin_call(name)
+            yield from scanner.skip_space()
+            scanner.in_call = not (yield from scanner.json_object(scanner.sink("arguments")))
+            yield from scanner.word_until(_SEPARATOR)
+            if not (name := (yield from _read_head(scanner, tools))):
+                scanner.unread = ""  # it was cut off before its name
+
+
+def _head(tools: Sequence[Tool]) -> str:
+    """All before the arguments, as a regex that both Python and llguidance read."""
+    names = "|".join(re.sub(r"([./])", r"\\\1", tool.name) for tool in tools)
+    kind = _SPACE.join(['(?:"type"', ":", '"function"', ",)?"])
+    name = _SPACE.join(['"name"', ":", f'"({names})"', ","])
+    return _SPACE.join(["", r"\{", kind, name, '"(?:parameters|arguments)"', ":"])
+
+
+def _read_head(scanner: Scanner, tools: Sequence[Tool]) -> Reading[str | None]:
+    pattern = re.compile(_head(tools))
+    unspaced = [
+        f'{{{kind}"name":"{tool.name}","{key}":'
+        for tool in tools
+        for kind in ("", '"type":"function",')
+        for key in ("parameters", "arguments")
+    ]
+    while not (found := pattern.match(scanner.unread)):
+        so_far = "".join(scanner.unread.split())
+        if scanner.ended or not any(head.startswith(so_far) for head in unspaced):
+            return None
+        yield
+    scanner.unread = scanner.unread[found.end() :]
+    return found[1]

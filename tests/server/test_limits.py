@@ -1,0 +1,60 @@
+"""Each limit gives a 4xx that names it, and what users bring is well below."""
+
+import json
+import socket
+
+import httpx
+import pytest
+from pydantic import BaseModel
+
+from benchmarks.limits import PAST_THE_LIMITS
+from outrider.server import admission, body
+from tests.support.running import listening
+
+USER = {"role": "user", "content": "the"}
+
+
+@pytest.mark.parametrize("name", PAST_THE_LIMITS)
+def test_past_a_limit(http, name):
+    route, make_body, named = PAST_THE_LIMITS[name]
+    response = http.post(route, content=make_body())
+    assert response.status_code in (400, 413)
+    assert named in response.json()["error"]["message"]
+    assert len(response.content) < 1000
+
+
+def test_punctuation_inside_strings_counts_toward_no_limit():
+    text = '[{,\\"\\\\' * 400_000
+    assert body.parse_body(f'{{"text": "{text}"}}'.encode(), Anything).text == '[{,"\\' * 400_000
+
+
+class Anything(BaseModel):
+    text: str
+
+
+def test_an_agents_many_tools_are_taken(http):
+    def tool(number):
+        text = {"type": "string", "description": "the river", "maxLength": 1000}
+        fields = {f"field{index}": text for index in range(8)}
+        schema = {"type": "object", "properties": fields, "required": ["field0"]}
+        return {"type": "function", "function": {"name": f"tool{number}", "parameters": schema}}
+
+    request = {"messages": [USER], "tools": [*map(tool, range(128))], "tool_choice": "required"}
+    cut = {"max_tokens": 60, "truncate_prompt_tokens": 10}
+    [choice] = http.post("/v1/chat/completions", json=request | cut).json()["choices"]
+    assert choice["message"]["tool_calls"][0]["function"]["name"].startswith("tool")
+
+
+def test_a_body_that_stops_coming_gives_up_its_place(service, monkeypatch):
+    monkeypatch.setattr(body, "UPLOAD_SILENCE_SECONDS", 0.05)
+    with listening(service) as server:
+        with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), 30) as peer:
+            peer.sendall(b"POST /completion HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
+            assert peer.recv(100).startswith(b"HTTP/1.1 408")
+        assert server.site.admission.replies == 0
+
+
+def test_the_bodies_under_way_are_bounded_together(http, monkeypatch):
+    monkeypatch.setattr(admission, "MAX_HELD_BYTES", 1000)
+    assert http.post("/completion", content=json.dumps({"prompt": "a" * 1000})).status_code == 429
+    assert http.post("/completion", json={"prompt": "a", "n_predict": 1}).status_code == 200

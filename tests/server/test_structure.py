@@ -1,0 +1,240 @@
+"""Structured output and tool calls. The model is random, so only the grammar keeps it in line."""
+
+import json
+import re
+
+import jsonschema
+import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from tests.support.checkpoints import write_folder
+from tests.support.running import FREE_ROWS, FakeDrafter, client_of, events_of
+from tests.support.speech import TEMPLATES, make_say
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "river": {"type": "string", "enum": ["the high water", "the low water"]},
+        "herd": {"type": "array", "items": {"$ref": "#/$defs/count"}, "maxItems": 4},
+        "together": {"type": "boolean"},
+    },
+    "required": ["river", "herd", "together"],
+    "additionalProperties": False,
+    "$defs": {"count": {"type": "integer", "minimum": 0, "maximum": 999}},
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "cross", "parameters": SCHEMA}},
+    {"type": "function", "function": {"name": "wait"}},
+]
+ARGUMENTS = '{"river": "the low water", "herd": [7], "together": true}'
+CALL = {
+    "Hermes": f'<tool_call>\n{{"name": "cross", "arguments": {ARGUMENTS}}}\n</tool_call>',
+    "Qwen XML": "<tool_call>\n<function=cross>\n<parameter=river>\nthe low water\n</parameter>\n"
+    "<parameter=herd>\n[7]\n</parameter>\n<parameter=together>\ntrue\n</parameter>\n"
+    "</function>\n</tool_call>",
+    "Llama 3": f'{{"name": "cross", "parameters": {ARGUMENTS}}}',
+}
+CHAT = {"messages": [{"role": "user", "content": "the"}], "seed": 1, "max_tokens": 1000}
+
+
+def complete(http, **fields):
+    response = http.post("/v1/completions", json={"prompt": "the", "max_tokens": 200} | fields)
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+def is_instance(text):
+    jsonschema.validate(json.loads(text), SCHEMA)
+    return True
+
+
+@pytest.mark.parametrize(
+    ("fields", "fits"),
+    [
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
+            is_instance,
+        ),
+        ({"response_format": {"type": "json_object", "schema": SCHEMA}}, is_instance),
+        ({"json_schema": SCHEMA, "ignore_eos": True, "min_tokens": 200}, is_instance),
+        ({"guided_json": json.dumps(SCHEMA), "top_k": 3, "frequency_penalty": 2}, is_instance),
+        (
+            {"structured_outputs": {"regex": "(é|🐎/)[0-9]{9}"}},
+            re.compile(r"(é|🐎/)\d{9}").fullmatch,
+        ),
+        (
+            {"guided_choice": ["<|im_end|>", "the", "the herd"]},
+            {"<|im_end|>", "the", "the herd"}.__contains__,
+        ),
+        (
+            {"grammar": 'root ::= item ("," item){3}\nitem ::= "(" item ")" | [a-c]'},
+            re.compile(r"(\(*[a-c]\)*,?){4}").fullmatch,
+        ),
+    ],
+)
+def test_a_reply_keeps_to_its_grammar_and_equals_the_plain_one(http, fields, fits):
+    fields |= {"n": 4, "seed": 3, "logprobs": 1}
+    fast, plain = complete(http, **fields), complete(http, speculation="off", **fields)
+    assert fast["choices"] == plain["choices"]
+    assert all(fits(c["text"]) and c["finish_reason"] == "stop" for c in fast["choices"])
+    assert fast["timings"]["draft_n_accepted"] > 0
+
+
+def test_json_mode_gives_an_object(http):
+    closers = {"logit_bias": [['"', 6], ["}", 6]], "max_tokens": 2000, "n": 4, "seed": 1}
+    reply = complete(http, response_format={"type": "json_object"}, **closers)
+    assert all(isinstance(json.loads(choice["text"]), dict) for choice in reply["choices"])
+
+
+def test_forced_tokens_are_drafts_that_are_always_kept(target):
+    with client_of(target, lookup=False, controls=FREE_ROWS) as http:
+        reply = complete(http, json_schema=SCHEMA, seed=1)
+    [(name, count)] = reply["speculation"]["by_drafter"].items()
+    assert name == "forced_by_grammar"
+    assert count["accepted"] == count["drafted"] > reply["usage"]["completion_tokens"] / 2
+
+
+def test_guesses_that_the_grammar_forbids_get_no_rows(target):
+    letters = FakeDrafter(lambda ask: [67] * ask.limit)
+    with client_of(target, [letters], speculation="fixed") as http:
+        reply = complete(http, guided_regex="[0-9]{20}")
+    assert (len(reply["choices"][0]["text"]), reply["timings"]["draft_n"]) == (20, 0)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"guided_regex": "(?=a)"}, "look-around"),
+        ({"guided_regex": r"[^\s\S]"}, "no text matches it"),
+        ({"grammar": "root ::= missing"}, "missing"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"$ref": "https://schemas.invalid/a.json"}}, "json_schema cannot be"),
+        ({"guided_json": "{"}, "not valid JSON"),
+        ({"response_format": {"type": "json_schema"}}, "has no schema"),
+        ({"grammar": 'root ::= "a"', "guided_regex": "a"}, "give one"),
+        ({"allowed_token_ids": [5], "logit_bias": [[5, False]]}, "no token to choose"),
+    ],
+)
+def test_what_cannot_be_enforced_gets_a_400(http, fields, message):
+    response = http.post("/v1/completions", json={"prompt": "the"} | fields)
+    assert response.status_code == 400
+    assert message in response.json()["error"]["message"]
+
+
+class Model:
+    """A server with one of the templates. Each question is asked in three ways that must agree."""
+
+    def __init__(self, name, http):
+        self.name, self.service, self.http = name, http.service, http
+
+    def wants_to_say(self, monkeypatch, text, thought=""):
+        opening = {"Hermes": "<think>" if thought else "", "Qwen XML": "", "Llama 3": ""}
+        closing = "</think>\n\n" if self.name == "Qwen XML" or thought else ""
+        script = opening[self.name] + thought + closing + text
+        make_say(monkeypatch, self.service.model.tokenizer.pieces, script)
+
+    def ask(self, **fields):
+        def post(**more):
+            response = self.http.post("/v1/chat/completions", json=CHAT | fields | more)
+            assert response.status_code == 200, response.text
+            return response
+
+        whole, plain = (
+            ChatCompletion.model_validate(post(speculation=s).json()) for s in ("auto", "off")
+        )
+        state = ChatCompletionStreamState()
+        for event in events_of(post(stream=True)):
+            state.handle_chunk(ChatCompletionChunk.model_validate(event))
+        said = list(map(self._gist, (whole, plain, state.current_completion_snapshot)))
+        assert said[0] == said[1] == said[2]
+        self.usage = whole.usage
+        return said[0]
+
+    @staticmethod
+    def _gist(completion):
+        [choice] = completion.choices
+        message = choice.message
+        calls = [(c.function.name, c.function.arguments) for c in message.tool_calls or ()]
+        assert len({call.id for call in message.tool_calls or ()}) == len(calls)
+        reasoning = getattr(message, "reasoning_content", "")
+        return reasoning, message.content or "", calls, choice.finish_reason
+
+
+@pytest.fixture(scope="module", params=TEMPLATES)
+def model(request, draft, tmp_path_factory):
+    folder = write_folder(tmp_path_factory.mktemp("tools"), max_position_embeddings=2048)
+    settings = {
+        "chat_template": TEMPLATES[request.param],
+        "draft": str(draft),
+        "speculation": "fixed",
+    }
+    with client_of(folder, **settings) as http:
+        yield Model(request.param, http)
+
+
+def test_the_model_may_call_several_tools_or_just_answer(model, monkeypatch):
+    separator = "; " if model.name == "Llama 3" else "\n"
+    model.wants_to_say(monkeypatch, separator.join([CALL[model.name]] * 2))
+    assert model.ask(tools=TOOLS) == ("", "", [("cross", ARGUMENTS)] * 2, "tool_calls")
+    assert model.ask(tools=TOOLS, parallel_tool_calls=False)[2] == [("cross", ARGUMENTS)]
+    assert model.ask(tools=TOOLS, tool_choice="none")[1].startswith(CALL[model.name])
+    model.wants_to_say(monkeypatch, '{"name": "the rider"} waits.')
+    assert model.ask(tools=TOOLS) == ("", '{"name": "the rider"} waits.', [], "stop")
+
+
+def test_a_call_can_be_required_named_or_restricted(model, monkeypatch):
+    model.wants_to_say(monkeypatch, "No.")
+    [(name, arguments)] = model.ask(tools=TOOLS[:1], tool_choice="required")[2]
+    assert (name, is_instance(arguments)) == ("cross", True)
+    model.wants_to_say(monkeypatch, CALL[model.name])
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}
+    for choice in (TOOLS[1], allowed):
+        assert model.ask(tools=TOOLS, tool_choice=choice)[2:] == ([("wait", "{}")], "tool_calls")
+
+
+def test_a_call_that_is_cut_off_ends_with_length(model, monkeypatch):
+    model.wants_to_say(monkeypatch, CALL[model.name])
+    model.ask(tools=TOOLS)
+    limit = model.usage.completion_tokens - 35
+    *_, [(name, arguments)], reason = model.ask(tools=TOOLS, max_tokens=limit)
+    assert (name, reason) == ("cross", "length")
+    assert ARGUMENTS.startswith(arguments)
+    assert arguments != ARGUMENTS
+
+
+def test_with_tools_and_a_schema_the_reply_is_one_or_the_other(model, monkeypatch):
+    for text, expected in (
+        (CALL[model.name], ("", [("cross", ARGUMENTS)])),
+        (ARGUMENTS, (ARGUMENTS, [])),
+    ):
+        model.wants_to_say(monkeypatch, text)
+        assert model.ask(tools=TOOLS, json_schema=SCHEMA)[1:3] == expected
+
+
+def test_reasoning_is_free_of_the_grammar_split_out_counted_and_bounded(model, monkeypatch):
+    if model.name == "Llama 3":
+        pytest.skip("its template has no reasoning")
+    model.wants_to_say(monkeypatch, ARGUMENTS, thought="0123456789" * 3)
+    assert model.ask(json_schema=SCHEMA) == ("0123456789" * 3, ARGUMENTS, [], "stop")
+    assert 30 < model.usage.completion_tokens_details.reasoning_tokens < 46
+    reasoning, content, _, _ = model.ask(json_schema=SCHEMA, thinking_token_budget=15)
+    assert 5 < len(reasoning) <= 15
+    assert is_instance(content)
+
+
+def test_a_tool_that_cannot_be_enforced_is_let_go_unless_it_is_strict(http):
+    odd = {"name": "odd", "parameters": {"properties": {"a": {"$ref": "#/nowhere"}}}}
+    for strict, status in ((False, 200), (True, 400)):
+        tools = [{"type": "function", "function": odd | {"strict": strict}}]
+        body = CHAT | {"tools": tools, "tool_choice": "required", "max_tokens": 5}
+        assert http.post("/v1/chat/completions", json=body).status_code == status
+
+
+def test_the_older_functions_field(http):
+    body = CHAT | {"functions": [{"name": "wait"}], "function_call": {"name": "wait"}}
+    [choice] = ChatCompletion.model_validate(
+        http.post("/v1/chat/completions", json=body).json()
+    ).choices
+    assert choice.message.function_call.to_dict() == {"name": "wait", "arguments": "{}"}
+    assert choice.finish_reason == "function_call"

@@ -1,0 +1,58 @@
+"""Makes a random model want to say a certain text, and gives it templates that know tools."""
+
+import numpy as np
+
+from outrider.sampling.sampler import Sampler
+from tests.support.checkpoints import END_TOKEN
+
+_TOOLS = "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+_TURNS = (
+    "{%% for m in messages %%}<|im_start|>{{ m.role }}\n"
+    "{%% if m.reasoning_content %%}%s{%% endif %%}{{ m.content }}"
+    "{%% for call in m.tool_calls or [] %%}{%% set f = call.function %%}%s{%% endfor %%}"
+    "<|im_end|>\n{%% endfor %%}"
+    "{%% if add_generation_prompt %%}<|im_start|>assistant\n%s{%% endif %%}"
+)
+_THOUGHT = "<think>{{ m.reasoning_content }}</think>"
+TEMPLATES = {
+    "Hermes": _TOOLS
+    + _TURNS
+    % (
+        _THOUGHT,
+        "<tool_call>\n{{ f | tojson }}\n</tool_call>",
+        "{% if enable_thinking is false %}<think></think>{% endif %}",
+    ),
+    "Qwen XML": _TOOLS
+    + _TURNS
+    % (
+        _THOUGHT,
+        "<tool_call>\n<function={{ f.name }}>\n{% for k, v in f.arguments | items %}"
+        "<parameter={{ k }}>\n{{ v }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
+        "<think>\n",
+    ),
+    "Llama 3": _TOOLS
+    + _TURNS
+    % (
+        "",
+        "{% if loop.length > 1 %}{{ raise_exception('one call at a time') }}{% endif %}"
+        '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}',
+        "",
+    ),
+}
+
+
+def make_say(monkeypatch, pieces, text):
+    """Tokens that carry the text on get the highest logits. All the sampler's rules still apply."""
+    sample, script = _SAMPLE, text.encode()
+
+    def biased(sampler, logits):
+        said = b"".join(pieces[token] for token in sampler._reply)
+        rest = script[len(said) :] if script.startswith(said) else b""
+        bonus = np.array([100.0 + 20 * len(p) if rest.startswith(p) else 0 for p in pieces], "f")
+        bonus[END_TOKEN] = 0 if rest else 100
+        return sample(sampler, logits + bonus)
+
+    monkeypatch.setattr(Sampler, "sample", biased)
+
+
+_SAMPLE = Sampler.sample
