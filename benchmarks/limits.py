@@ -145,6 +145,10 @@ def growth(server: ChildServer) -> list[list[str]]:
     def prompt(size: int) -> float:
         return seconds(prompt=words.choices(range(20, 290), k=size))
 
+    def cached_prompt(size: int) -> float:
+        """All that a prompt costs beside the model's own work, whose attention is quadratic."""
+        return seconds(prompt=[5] * size, cache_prompt=True)
+
     def stop_list(size: int) -> float:
         stops = ["".join(words.choices("etaoin shrdlu", k=12)) for _ in range(size)]
         return seconds(stop=stops, max_tokens=100)
@@ -156,11 +160,12 @@ def growth(server: ChildServer) -> list[list[str]]:
         return time.perf_counter() - started
 
     lines = [["Input", "Usual", "Seconds", "Ten times that", "Ratio"]]
-    for measure, usual in ((prompt, 400), (stop_list, 100), (queue, 100)):
+    cached_prompt(4000)
+    for measure, usual in ((prompt, 400), (cached_prompt, 400), (stop_list, 100), (queue, 100)):
         pairs = [(measure(usual), measure(10 * usual)) for _ in range(3)]
         small, large = map(statistics.median, zip(*pairs, strict=True))
         name = measure.__name__.replace("_", " ")
-        lines.append([name, str(usual), f"{small:.2f}", f"{large:.2f}", f"{large / small:.1f}"])
+        lines.append([name, str(usual), f"{small:.3f}", f"{large:.3f}", f"{large / small:.1f}"])
     return lines
 
 

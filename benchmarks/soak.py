@@ -35,7 +35,7 @@ SPOILERS = (
     lambda text: text[:-1] + b', "temperature": NaN}',
     lambda text: text[:-1] + b', "logit_bias": {"-4": 1}}',
     lambda text: text[:-1] + b', "stop": [[]], "mirostat": 2}',
-    lambda text: text[:-1] + b', "guided_regex": "("}',
+    lambda text: text[:-1] + b', "guided_regex": "(", "tool_choice": "auto"}',
 )
 # What differs between two runs of one request.
 VOLATILE = {

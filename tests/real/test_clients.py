@@ -54,10 +54,11 @@ def test_openai_tools_there_and_back(client):
     with client.chat.completions.stream(
         messages=[QUESTION], tool_choice="required", **ask
     ) as stream:
+        *_, last = (event.chunk for event in stream if event.type == "chunk")
         completion = stream.get_final_completion()
     [call] = completion.choices[0].message.tool_calls
     assert isinstance(call.function.parsed_arguments, City)
-    assert completion.timings["draft_n_accepted"] > 0
+    assert last.timings["draft_n_accepted"] > 0
     result = {"role": "tool", "tool_call_id": call.id, "content": "The capital is Paris."}
     turns = [QUESTION, completion.choices[0].message, result]
     answer = client.chat.completions.create(messages=turns, tool_choice="none", **ask)
