@@ -193,6 +193,65 @@ def test_a_call_can_be_required_named_or_restricted(model, monkeypatch):
         assert model.ask(tools=TOOLS, tool_choice=choice)[2:] == ([("wait", "{}")], "tool_calls")
 
 
+def spoken(model, pairs):
+    if model.name != "Qwen XML":
+        return CALL[model.name].replace(ARGUMENTS, json.dumps(dict(pairs)))
+    values = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in pairs)
+    return f"<tool_call>\n<function=cross>\n{values}</function>\n</tool_call>"
+
+
+def call_with(model, monkeypatch, schema, pairs, ending=""):
+    model.wants_to_say(monkeypatch, spoken(model, pairs) + ending)
+    tool = {"type": "function", "function": {"name": "cross", "parameters": schema}}
+    *_, [(_, arguments)], reason = model.ask(tools=[tool])
+    assert reason == "tool_calls"
+    return json.loads(arguments)
+
+
+def test_arguments_come_in_any_order_and_keep_their_types(model, monkeypatch):
+    text_or_null = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+    properties = {
+        "yes": ({"type": "boolean"}, True),
+        "nothing": (text_or_null, None),
+        "text": (text_or_null, "None at all\n"),
+        "empty": ({"type": "string"}, ""),
+        "number": ({"type": ["integer", "string"]}, 3),
+        "digits": ({"$ref": "#/properties/empty"}, "12"),
+        "colour": ({"$ref": "#/$defs/colour"}, "red"),
+        "list": ({"anyOf": [{"type": "array"}, {"type": "string"}]}, [1, 2]),
+        "mail": ({"type": "string", "pattern": "(?!a).*", "format": "path"}, "b"),
+        "untyped": ({}, "free"),
+    }
+    schema = {
+        "properties": {name: own for name, (own, _) in properties.items()},
+        "required": ["yes", "mail"],
+        "$defs": {"colour": {"enum": ["red", "green"]}},
+    }
+    pairs = [(name, value) for name, (_, value) in reversed(properties.items())]
+    ending = "" if model.name == "Llama 3" else "\n"
+    assert call_with(model, monkeypatch, schema, pairs, ending) == dict(pairs)
+
+
+def test_a_required_argument_cannot_be_left_out_nor_any_repeated(model, monkeypatch):
+    schema = {"properties": {"a": {"const": 1}, "b": {"const": 2}}, "required": ["b"]}
+    assert call_with(model, monkeypatch, schema, [("a", 1)]) == {"a": 1, "b": 2}
+
+
+def test_a_tool_may_take_any_arguments(model, monkeypatch):
+    assert call_with(model, monkeypatch, {"type": "object"}, [("a", "b")]) == {"a": "b"}
+
+
+def test_a_grammar_with_tags_of_its_own_is_not_taken_for_reasoning(model, monkeypatch):
+    model.wants_to_say(monkeypatch, "<a><b>")
+    assert model.ask(grammar='root ::= "<" [a-z] ">" root?')[1] == "<a><b>"
+
+
+def test_spaces_can_be_freed(model, monkeypatch):
+    model.wants_to_say(monkeypatch, text := '{"a":1,\n  "b": 2}')
+    schema = {"type": "object", "x-guidance": {"whitespace_flexible": True}}
+    assert model.ask(json_schema=schema)[1] == text
+
+
 def test_a_call_that_is_cut_off_ends_with_length(model, monkeypatch):
     model.wants_to_say(monkeypatch, CALL[model.name])
     model.ask(tools=TOOLS)
@@ -201,6 +260,9 @@ def test_a_call_that_is_cut_off_ends_with_length(model, monkeypatch):
     assert (name, reason) == ("cross", "length")
     assert ARGUMENTS.startswith(arguments)
     assert arguments != ARGUMENTS
+    call = {"id": "c", "function": {"name": name, "arguments": arguments}}
+    history = [*CHAT["messages"], {"role": "assistant", "tool_calls": [call]}, *CHAT["messages"]]
+    assert model.ask(tools=TOOLS, messages=history)[3] == "tool_calls"
 
 
 def test_with_tools_and_a_schema_the_reply_is_one_or_the_other(model, monkeypatch):

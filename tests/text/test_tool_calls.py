@@ -65,6 +65,11 @@ def test_calls_are_read_however_the_text_is_split_or_cut_off(tool_format):
 @pytest.mark.parametrize(
     ("shape", "text", "expected"),
     [
+        (
+            ReplyShape(tools=TOOLS, tool_format=Llama3(None)),
+            '{"name": "say", "parameters": 3}',
+            [("text", '{"name": "say", "parameters": 3}')],
+        ),
         (ReplyShape(), "<think>a</think> b ", [("text", "<think>a</think> b ")]),
         (ReplyShape(reasoning="possible"), " <thin air", [("text", " <thin air")]),
         (ReplyShape(reasoning="possible"), "a<think>", [("text", "a<think>")]),
@@ -107,6 +112,20 @@ def test_the_format_is_found_from_the_template_which_gets_the_history(name):
     assert all(word in text for word in ("Says it", "é", "wait", "ONE", "TWO"))
     assert '\\"' not in text
     assert "You can use" not in text
+
+
+def test_a_late_system_message_does_not_displace_the_first():
+    source = (
+        "{{ (messages | selectattr('role', 'eq', 'system') | list or [{}])[-1].content }}"
+        "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
+    )
+    first, late = ({"role": "system", "content": text} for text in ("ONE", "TWO"))
+    assert rendered(source, first, USER, late, USER)[0] == "ONEhi\n\nTWO\n\nhi"
+
+
+def test_results_in_words_keep_the_roles_alternating():
+    text, _ = rendered(TEMPLATE, *history(), USER)
+    assert "TWO\n</tool_response>\nhi<|im_end|>" in text
 
 
 def test_a_template_without_tools_has_them_explained():

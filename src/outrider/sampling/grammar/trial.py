@@ -9,9 +9,10 @@ import json
 import resource
 import signal
 import sys
+from collections.abc import Callable
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, grammar_from
+from llguidance import LLMatcher, LLParserLimits, grammar_from, regex_to_lark
 
 from outrider.core.grammar import Structure
 
@@ -21,41 +22,80 @@ COMPILE_BYTES = 1 << 30
 LIMITS = LLParserLimits(verbose_errors=False)
 
 # Models write JSON with these spaces, and only where spaces are fixed can the rest be forced.
-_JSON_STYLE = {
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "coerce_one_of": True,
-}
+_FIXED_SPACES = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_KNOWN_FORMATS = (
+    "date-time",
+    "time",
+    "date",
+    "duration",
+    "email",
+    "hostname",
+    "ipv4",
+    "ipv6",
+    "uuid",
+    "uri",
+)
 
 
 def translate(lark: str, parts: dict[str, Structure]) -> str:
-    named = [_enforceable(part) | {"name": name} for name, part in parts.items()]
-    return _checked([{"lark_grammar": lark}, *named])
+    def assembled(grammar_of: Callable[[Structure], dict[str, Any]]) -> str:
+        named = (grammar_of(part) | {"name": name} for name, part in parts.items())
+        return _checked([{"lark_grammar": lark}, *named])
+
+    try:
+        return assembled(_as_given)
+    except ValueError:
+        if not any(part.fallback for part in parts.values()):
+            raise
+    return assembled(_as_far_as_possible)
 
 
-def _enforceable(part: Structure) -> dict[str, Any]:
-    if part.kind != "json_schema":
-        [grammar] = json.loads(_as_grammars(part))["grammars"]
-        return {"lark_grammar": grammar["lark_grammar"]}
-    if part.fallback is None:
-        return _json_grammar(part.source, lenient=False)
-    with contextlib.suppress(ValueError):
-        _checked([grammar := _json_grammar(part.source, lenient=True)])
-        return grammar
-    return _json_grammar(part.fallback, lenient=True)
-
-
-def _as_grammars(part: Structure) -> str:
+def _as_given(part: Structure) -> dict[str, Any]:
+    if part.kind == "json_schema":
+        return _json_grammar(_pruned(json.loads(part.source), _says_nothing), bool(part.fallback))
+    if part.kind == "regex":
+        return {"lark_grammar": f"start: /{regex_to_lark(part.source)}/"}
     text = grammar_from(part.kind, part.source)
-    return text if text.startswith("{") else json.dumps({"grammars": [{"lark_grammar": text}]})
+    lark = json.loads(text)["grammars"][0]["lark_grammar"] if text.startswith("{") else text
+    return {"lark_grammar": lark}
 
 
-def _json_grammar(source: str, lenient: bool) -> dict[str, Any]:
-    schema = json.loads(source)
-    own_style = schema.get("x-guidance")
-    style = _JSON_STYLE | {"lenient": lenient} | (own_style if isinstance(own_style, dict) else {})
+def _as_far_as_possible(part: Structure) -> dict[str, Any]:
+    """Patterns are what most often fails, for their look-ahead."""
+    grammar = _as_given(part)
+    if part.fallback is None:
+        return grammar
+    for attempt in (grammar, _pruned(grammar, lambda k, v: k == "pattern" and isinstance(v, str))):
+        with contextlib.suppress(ValueError):
+            _checked([attempt])
+            return attempt
+    return _json_grammar(json.loads(part.fallback), lenient=True)
+
+
+def _json_grammar(schema: dict[str, Any], lenient: bool) -> dict[str, Any]:
+    own = given if isinstance(given := schema.get("x-guidance"), dict) else {}
+    spaces = {} if own.get("whitespace_flexible") else _FIXED_SPACES
+    style = {**spaces, "coerce_one_of": True, "lenient": lenient} | own
     return {"json_schema": schema | {"x-guidance": style}}
+
+
+def _says_nothing(keyword: str, value: object) -> bool:
+    """Pydantic and zod write these, which llguidance would refuse."""
+    if keyword == "format":
+        return isinstance(value, str) and value not in _KNOWN_FORMATS
+    return keyword == "propertyNames" and value == {"type": "string"}
+
+
+def _pruned(node: Any, unwanted: Callable[[str, object], bool]) -> Any:
+    if isinstance(node, list):
+        return [_pruned(each, unwanted) for each in node]
+    if not isinstance(node, dict):
+        return node
+    return {
+        key: value if key in ("const", "enum") else _pruned(value, unwanted)
+        for key, value in node.items()
+        if not unwanted(key, value)
+    }
 
 
 def _checked(grammars: list[dict[str, Any]]) -> str:

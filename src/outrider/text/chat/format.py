@@ -11,6 +11,7 @@ from outrider.text.chat.conversation import Conversation, Tool
 from outrider.text.chat.messages import (
     Messages,
     normalized,
+    with_objects_as_arguments,
     with_one_call_each,
     with_system_as_user,
     with_tools_in_words,
@@ -45,9 +46,9 @@ class ChatFormat:
         self.native_tools = _tool_format(self._try_calls(1), python_tag)
         self._takes_several_calls = self._try_calls(2).count("PROBE_VALUE") == 2
         self._takes_system = "PROBE_SYSTEM" in _try(template, [_SYSTEM, _USER])
-        self._takes_late_system = "PROBE_SYSTEM" in _try(
-            template, [_USER, _ASSISTANT, _SYSTEM, _USER]
-        )
+        opening = [_SYSTEM] * self._takes_system
+        late = _try(template, [*opening, _USER, _ASSISTANT, _SYSTEM, _USER])
+        self._takes_late_system = late.count("PROBE_SYSTEM") == len(opening) + 1
 
     def render(
         self, conversation: Conversation, structure: Structure | None, max_length: int
@@ -56,11 +57,22 @@ class ChatFormat:
         if taken := _RESERVED_ARGUMENTS & conversation.template_arguments.keys():
             param = "chat_template_kwargs"
             raise RequestError(f"{param} cannot set {', '.join(sorted(taken))}", param)
-        messages = self._adapted(normalized(conversation.messages), conversation)
+        if self._tool_template is self.template:
+            return self._render(conversation, structure, max_length, bool(self.native_tools))
+        # A template just for tools needs some, and Hermes's fails on many a schema.
+        if conversation.tools and self.native_tools:
+            with contextlib.suppress(RequestError):
+                return self._render(conversation, structure, max_length, native=True)
+        return self._render(conversation, structure, max_length, native=False)
+
+    def _render(
+        self, conversation: Conversation, structure: Structure | None, max_length: int, native: bool
+    ) -> tuple[str, ReplyShape]:
+        messages = self._adapted(normalized(conversation.messages), conversation, native)
         last_words, end_mark = messages[-1]["content"], uuid.uuid4().hex
         if continuing := conversation.ending == "continue":
             messages[-1]["content"] += end_mark
-        tools = [tool.described() for tool in conversation.tools] if self.native_tools else []
+        tools = [tool.described() for tool in conversation.tools] if native else []
         text = (self._tool_template if tools else self.template).render(
             messages,
             max_length,
@@ -77,17 +89,17 @@ class ChatFormat:
             reasoning=self._reasoning(text, last_words if continuing else ""),
             structure=structure,
             tools=conversation.callable_tools,
-            tool_format=self.native_tools or Hermes(),
+            tool_format=(self.native_tools if native else None) or Hermes(),
             must_call=conversation.tool_choice == "required",
             parallel_calls=conversation.parallel_calls,
         )
 
-    def _adapted(self, messages: Messages, conversation: Conversation) -> Messages:
-        # A template of its own for tools is the only one that knows calls, and needs the tools.
-        unknown_calls = self._tool_template is not self.template and not conversation.tools
-        if self.native_tools is None or unknown_calls:
+    def _adapted(self, messages: Messages, conversation: Conversation, native: bool) -> Messages:
+        if not native:
             messages = with_tools_in_words(messages, conversation.tools)
-        elif not self._takes_several_calls:
+        if isinstance(self.native_tools, QwenXml):
+            messages = with_objects_as_arguments(messages)
+        if not self._takes_several_calls:
             messages = with_one_call_each(messages)
         if not self._takes_system:
             return with_system_as_user(messages, start=0)

@@ -37,13 +37,7 @@ def normalized(messages: Sequence[Message]) -> Messages:
 
 def with_tools_in_words(messages: Messages, tools: Sequence[Tool]) -> Messages:
     """For a template that knows nothing of tools: they are explained in Hermes's format."""
-    spoken: Messages = []
-    for are_results, group in groupby(messages, key=lambda message: message["role"] == "tool"):
-        if are_results:
-            results = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in group)
-            spoken.append({"role": "user", "content": "\n".join(results)})
-        else:
-            spoken += map(_with_calls_in_words, group)
+    spoken = _joining_the_user([_in_words(message) for message in messages], "tool", "\n")
     if not tools:
         return spoken
     instructions = _TOOL_INSTRUCTIONS % "\n".join(_json(t.described()["function"]) for t in tools)
@@ -53,14 +47,17 @@ def with_tools_in_words(messages: Messages, tools: Sequence[Tool]) -> Messages:
 
 
 def with_system_as_user(messages: Messages, start: int) -> Messages:
-    """From `start` on, system messages join the user's turn, since roles may have to alternate."""
-    result = messages[:start]
-    for spoken, group in groupby(messages[start:], key=lambda m: m["role"] in ("system", "user")):
-        run = list(group)
-        if spoken and any(message["role"] == "system" for message in run):
-            run = [{"role": "user", "content": "\n\n".join(each["content"] for each in run)}]
-        result += run
-    return result
+    """From `start` on, system messages count as the user's."""
+    return messages[:start] + _joining_the_user(messages[start:], "system", "\n\n")
+
+
+def with_objects_as_arguments(messages: Messages) -> Messages:
+    """For a template that can only list them: a call that was cut off gets none."""
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            if not isinstance(call["function"]["arguments"], dict):
+                call["function"]["arguments"] = {}
+    return messages
 
 
 def with_one_call_each(messages: Messages) -> Messages:
@@ -114,7 +111,20 @@ def _call(call: object, where: str) -> dict[str, Any]:
     return call | {"type": "function", "function": named}
 
 
-def _with_calls_in_words(message: dict[str, Any]) -> dict[str, Any]:
+def _joining_the_user(messages: Messages, role: str, separator: str) -> Messages:
+    """Those of `role` make one turn with the user's beside them, as roles may have to alternate."""
+    result: Messages = []
+    for heard, group in groupby(messages, key=lambda message: message["role"] in (role, "user")):
+        run = list(group)
+        if heard and any(message["role"] == role for message in run):
+            run = [{"role": "user", "content": separator.join(each["content"] for each in run)}]
+        result += run
+    return result
+
+
+def _in_words(message: dict[str, Any]) -> dict[str, Any]:
+    if message["role"] == "tool":
+        return message | {"content": f"<tool_response>\n{message['content']}\n</tool_response>"}
     calls = (call["function"] for call in message.get("tool_calls", ()))
     texts = [message["content"], *(f"{CALL_OPEN}\n{_json(call)}\n{CALL_CLOSE}" for call in calls)]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}

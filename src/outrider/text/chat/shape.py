@@ -39,9 +39,12 @@ class ReplyShape:
         rules.add("thought[lazy]", f'ANY_TEXT "{THINK_CLOSE}"')
         thought = "thought" if self.free_text else f"thought {gap}"
         first = {"never": "", "possible": f"(opening {thought})?", "begun": thought}
+        if self.structure and self.structure.kind != "json_schema" and "<" in self.structure.source:
+            first["possible"] = ""  # its own tags come first, and it may have one for thoughts
         rules.add("start", f"{first[self.reasoning]} answer")
         params = ["tools"] * bool(self.tools) + [structure_param] * bool(self.structure)
-        return GrammarSource("\n".join(rules.lines), rules.parts, " or ".join(params))
+        parts = {name: structure for structure, name in rules.parts.items()}
+        return GrammarSource("\n".join(rules.lines), parts, " or ".join(params))
 
     @property
     def free_text(self) -> bool:

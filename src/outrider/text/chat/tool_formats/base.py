@@ -9,8 +9,10 @@ from outrider.core.grammar import Structure
 from outrider.core.markers import CALL_CLOSE, CALL_OPEN
 from outrider.text.chat.conversation import Tool, schema_text
 from outrider.text.chat.scanner import Reading, Scanner
+from outrider.text.chat.tool_formats.parameters import Parameters
 
-_COMBINERS = {"$ref", "allOf", "anyOf", "oneOf"}
+# llguidance keeps what a rule has seen in 64 bits.
+_MOST_IN_ANY_ORDER = 64
 
 
 class Rules:
@@ -18,25 +20,49 @@ class Rules:
 
     def __init__(self) -> None:
         self.lines = ["ANY_TEXT: /(?s:.*)/"]
-        self.parts: dict[str, Structure] = {}
+        self.parts: dict[Structure, str] = {}
 
     def add(self, name: str, *alternatives: str) -> None:
         self.lines.append(f"{name}: {' | '.join(alternatives)}")
 
     def embed(self, structure: Structure) -> str:
-        self.parts[name := f"part{len(self.parts)}"] = structure
-        return f"@{name}"
+        return "@" + self.parts.setdefault(structure, f"part{len(self.parts)}")
 
     def value(self, schema: Mapping[str, Any], tool: Tool, fallback: str) -> str:
         text = schema_text(schema, "tools")
         return self.embed(Structure("json_schema", text, None if tool.strict else fallback))
 
     def arguments(self, tool: Tool) -> str:
-        """A tool takes the arguments that it lists, unless it says that it takes more."""
-        schema = tool.schema
-        if "properties" in schema and not _COMBINERS & schema.keys():
-            schema.setdefault("additionalProperties", False)
+        """A JSON object. Held to the schema's order, a model would lose the optional arguments
+        that it thinks of late, so only a strict tool is.
+        """
+        parameters, schema = Parameters(tool), tool.schema
+        if parameters.closed and not tool.strict and len(parameters.schemas) <= _MOST_IN_ANY_ORDER:
+            pairs = [
+                f"{literal(f'{literal(name)}: ')} {self.value(parameters.standalone(name), tool, '{}')}"
+                for name in parameters.schemas
+            ]
+            return f'"{{" {self.in_any_order(pairs, parameters.required, ", ")} "}}"'
+        if parameters.closed and "properties" in schema:
+            schema["additionalProperties"] = False
         return self.value(schema, tool, '{"type":"object"}')
+
+    def in_any_order(self, items: Sequence[str], required: int, separator: str) -> str:
+        """Each at most once, and the first `required` once. Too many of them keep their order,
+        which only works without a separator.
+        """
+        if not items or len(items) > _MOST_IN_ANY_ORDER:
+            return " ".join(f"({item}){'?' * (i >= required)}" for i, item in enumerate(items))
+        one, rest = f"one{len(self.lines)}", f"rest{len(self.lines)}"
+        each = (f"{x} {rest}::set_bit({i}) %if bit_clear({i})" for i, x in enumerate(items))
+        more = f"{literal(separator) if separator else ''} {one}::_"
+        self.add(f"{one}::_ ", *each)
+        self.add(
+            f"{rest}::_ ",
+            f'"" %if is_ones([0:{required}])' if required else '""',
+            f"{more} %if not(is_ones([0:{len(items)}]))",
+        )
+        return f"({one}::0x0){'' if required else '?'}"
 
 
 def literal(text: str) -> str:
@@ -61,7 +87,8 @@ class TaggedFormat(ToolFormat):
     def define(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> None:
         rules.add("body", *(self._body(rules, tool) for tool in tools))
         rules.add("call", f'"\\n" body "\\n{CALL_CLOSE}"')
-        more = f'("\\n{CALL_OPEN}" call)*' if parallel else ""
+        rules.add("GAP", r"/\n{1,2}/")
+        more = f'(GAP? "{CALL_OPEN}" call)* GAP?' if parallel else ""
         rules.add("calls", f'"{CALL_OPEN}" call {more}')
         rules.add("text_and_tag[lazy]", f'ANY_TEXT "{CALL_OPEN}"')
         rules.add("text_or_calls", "ANY_TEXT", f"text_and_tag call {more}")

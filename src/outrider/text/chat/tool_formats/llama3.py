@@ -44,7 +44,6 @@ class Llama3(ToolFormat):
         name = yield from _read_head(scanner, tools)
         while name:
             scanner.begin_call(name)
-            yield from scanner.skip_space()
             scanner.in_call = not (yield from scanner.json_object(scanner.sink("arguments")))
             yield from scanner.word_until(_SEPARATOR)
             if not (name := (yield from _read_head(scanner, tools))):
@@ -60,7 +59,7 @@ def _head(tools: Sequence[Tool]) -> str:
 
 
 def _read_head(scanner: Scanner, tools: Sequence[Tool]) -> Reading[str | None]:
-    pattern = re.compile(_head(tools))
+    pattern = re.compile(_head(tools) + _SPACE + r"(?=\{)")
     unspaced = [
         f'{{{kind}"name":"{tool.name}","{key}":'
         for tool in tools

@@ -1,33 +1,38 @@
 """`<function=name><parameter=key>value</parameter></function>`: Qwen3-Coder and Qwen3.5.
 
-Text stands there as it is, and other values as JSON.
+Text stands there as it is, and other values as JSON, or as Python spells its three constants.
 """
 
+import contextlib
+import json
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from outrider.text.chat.conversation import Tool
-from outrider.text.chat.scanner import Reading, Scanner
+from outrider.text.chat.scanner import Reading, Scanner, Sink
 from outrider.text.chat.tool_formats.base import Rules, TaggedFormat, literal
+from outrider.text.chat.tool_formats.parameters import Parameters, Values, type_of
 
-_VALUE_END = "\n</parameter>\n"
+_END = "</parameter>"
+_CONSTANTS = {"True": True, "False": False, "None": None, "null": None}
 
 
 class QwenXml(TaggedFormat):
     name = "Qwen XML"
 
     def define(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> None:
-        rules.add("text_value[lazy]", f"ANY_TEXT {literal(_VALUE_END)}")
+        rules.add("text_value[lazy]", f'ANY_TEXT "{_END}"')
+        rules.add("any_parameter", r'/<parameter=[^<>\n]{1,128}>\n/ text_value "\n"')
         super().define(rules, tools, parallel)
 
     def _body(self, rules: Rules, tool: Tool) -> str:
-        required = tool.schema.get("required")
-        terms = [literal(f"<function={tool.name}>\n")]
-        for key, schema in _properties(tool).items():
-            optional = "" if isinstance(required, list) and key in required else "?"
-            opening = literal(f"<parameter={key}>\n")
-            terms.append(f"({opening} {_value(rules, tool, schema)}){optional}")
-        return " ".join([*terms, '"</function>"'])
+        parameters = Parameters(tool)
+        items = [
+            literal(f"<parameter={name}>\n") + f' ({_value(rules, tool, parameters, name)}) "\\n"'
+            for name in parameters.schemas
+        ]
+        listed = rules.in_any_order(items, parameters.required, separator="")
+        others = "" if parameters.closed or items else "any_parameter*"
+        return literal(f"<function={tool.name}>\n") + f' {listed} {others} "</function>"'
 
     def _read_body(self, scanner: Scanner, tools: Mapping[str, Tool]) -> Reading[None]:
         yield from scanner.takes("<function=")
@@ -35,40 +40,68 @@ class QwenXml(TaggedFormat):
         if name is None or name not in tools:
             return
         scanner.begin_call(name)
-        write, properties, separator = scanner.sink("arguments"), _properties(tools[name]), ""
+        write, parameters, separator = scanner.sink("arguments"), Parameters(tools[name]), ""
         write("{")
         while (yield from scanner.takes("<parameter=")):
-            if (key := (yield from scanner.word_until(">\n"))) not in properties:
+            if (key := (yield from scanner.word_until(">\n"))) is None:
                 return
-            quote = '"' if _is_text(properties[key]) else ""
-            write(f"{separator}{literal(key)}: {quote}")
-            sink = (lambda text: write(literal(text)[1:-1])) if quote else write
-            if not (yield from scanner.until(_VALUE_END, sink, due=True)):
+            write(f"{separator}{literal(key)}: ")
+            if not (yield from _read_value(scanner, parameters.values(key), write)):
                 return
-            write(quote)
             separator = ", "
         if (yield from scanner.takes("</function>")):
             write("}")
             scanner.in_call = False
 
 
-def _properties(tool: Tool) -> dict[str, dict[str, Any]]:
-    listed = tool.schema.get("properties", {})
-    return {key: schema if isinstance(schema, dict) else {} for key, schema in listed.items()}
+def _value(rules: Rules, tool: Tool, parameters: Parameters, name: str) -> str:
+    values = parameters.values(name)
+    if "string" in values.types:
+        return "text_value"
+    words = [word for word, value in _CONSTANTS.items() if type_of(value) in values.types]
+    options = [literal(f"{word}\n{_END}") for word in (*values.texts, *words)]
+    if values.types - {"null"}:
+        ending = literal(f"\n{_END}")
+        options.append(f"{rules.value(parameters.standalone(name), tool, '{}')} {ending}")
+    return " | ".join(options)
 
 
-def _value(rules: Rules, tool: Tool, schema: dict[str, Any]) -> str:
-    if not _is_text(schema):
-        shared = {key: tool.schema[key] for key in ("$defs", "definitions") if key in tool.schema}
-        return f"{rules.value(shared | schema, tool, '{}')} {literal(_VALUE_END)}"
-    choices = schema.get("enum")
-    if isinstance(choices, list) and (texts := [c for c in choices if isinstance(c, str)]):
-        return f"({' | '.join(literal(text + _VALUE_END) for text in texts)})"
-    return "text_value"
+def _read_value(scanner: Scanner, values: Values, write: Sink) -> Reading[bool]:
+    """It is passed on as it comes, unless only its end can tell whether it is text."""
+    for word, constant in _CONSTANTS.items():
+        meant = type_of(constant) in values.types and word not in values.texts
+        if meant and (yield from scanner.takes(f"{word}\n{_END}", after_space=False)):
+            write(json.dumps(constant))
+            return True
+    if not ("string" in values.types or values.texts):
+        return (yield from scanner.until(_END, write, trim=True, due=True))
+    if values.types <= {"string", "null"}:
+        return (yield from _read_text(scanner, write))
+    if (text := (yield from scanner.word_until(_END))) is not None:
+        write(_as_json(text.removesuffix("\n"), values))
+    return text is not None
 
 
-def _is_text(schema: dict[str, Any]) -> bool:
-    members = schema.get("anyOf")
-    options = [schema, *(members if isinstance(members, list) else ())]
-    types = [option.get("type") for option in options if isinstance(option, dict)]
-    return any(kind == "string" or (isinstance(kind, list) and "string" in kind) for kind in types)
+def _read_text(scanner: Scanner, write: Sink) -> Reading[bool]:
+    held = ""
+
+    def write_but_last_newline(text: str) -> None:
+        nonlocal held
+        text = held + text
+        held = "\n" if text.endswith("\n") else ""
+        write(literal(text.removesuffix(held))[1:-1])
+
+    write('"')
+    whole = yield from scanner.until(_END, write_but_last_newline, due=True)
+    write('"' * whole)
+    return whole
+
+
+def _as_json(text: str, values: Values) -> str:
+    with contextlib.suppress(ValueError, RecursionError):
+        kind = type_of(value := json.loads(text))
+        # Where only listed texts are allowed, JSON's own spelling of one is allowed too.
+        is_json = "string" not in values.types if kind == "string" else kind in values.types
+        if is_json and text not in values.texts:
+            return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    return literal(text)

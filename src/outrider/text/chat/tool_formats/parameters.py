@@ -1,0 +1,95 @@
+"""A tool's schema, taken apart into parameters that can be written in any order."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from outrider.text.chat.conversation import Tool
+
+Schema = Mapping[str, Any]
+
+_ALL_TYPES = frozenset({"string", "number", "boolean", "null", "array", "object"})
+_COMBINERS = ("allOf", "anyOf", "oneOf")
+_MOST_HOPS, _MOST_MEMBERS = 8, 256
+
+
+@dataclass
+class Values:
+    """What a parameter can be: any value of `types`, or one of the listed `texts`."""
+
+    types: set[str] = field(default_factory=set)
+    texts: list[str] = field(default_factory=list)
+
+
+class Parameters:
+    """`schemas` has the required ones first. `closed` if the tool takes these and nothing else."""
+
+    def __init__(self, tool: Tool) -> None:
+        self._root = tool.schema
+        own = self._resolved(self._root)
+        listed, required = own.get("properties"), own.get("required")
+        listed = listed if isinstance(listed, dict) else {}
+        names = [n for n in required if isinstance(n, str)] if isinstance(required, list) else []
+        self.required = len(set(names))
+        self.schemas: dict[str, Schema] = {
+            name: schema if isinstance(schema := listed.get(name), dict) else {}
+            for name in (*names, *listed)
+        }
+        opened = own.get("additionalProperties") not in (None, False) or "patternProperties" in own
+        self.closed = "properties" in own and not (opened or own.keys() & _COMBINERS)
+
+    def standalone(self, name: str) -> Schema:
+        """Its schema, with the tool's inside it if it refers to that."""
+        schema = self.schemas[name]
+        if (moved := _rerooted(schema)) == schema:
+            return schema
+        return {**moved, "$defs": {"tool": _rerooted(self._root)}}
+
+    def values(self, name: str) -> Values:
+        values, members = Values(), [self.schemas.get(name, {})]
+        for member in members:  # it grows as combinations are opened
+            schema = self._resolved(member)
+            parts = next((schema[key] for key in _COMBINERS if key in schema), None)
+            kind, listed = (
+                schema.get("type"),
+                [schema["const"]] if "const" in schema else schema.get("enum"),
+            )
+            if isinstance(listed, list):
+                values.texts += (each for each in listed if isinstance(each, str))
+                values.types |= {type_of(each) for each in listed} - {"string"}
+            elif kind:
+                kinds = kind if isinstance(kind, list) else [kind]
+                values.types |= {"number" if each == "integer" else str(each) for each in kinds}
+            elif isinstance(parts, list) and len(members) < _MOST_MEMBERS:
+                members += (part for part in parts if isinstance(part, dict))
+            else:
+                values.types |= _ALL_TYPES
+        return values if values.types or values.texts else Values(set(_ALL_TYPES))
+
+    def _resolved(self, schema: Schema) -> Schema:
+        for _ in range(_MOST_HOPS):
+            reference, target = schema.get("$ref"), self._root
+            if not (isinstance(reference, str) and reference.startswith("#/")):
+                break
+            with contextlib.suppress(KeyError, TypeError):
+                for step in reference.split("/")[1:]:
+                    target = target[step.replace("~1", "/").replace("~0", "~")]
+                schema = {**target, **{k: v for k, v in schema.items() if k != "$ref"}}
+        return schema
+
+
+def type_of(value: object) -> str:
+    names = {str: "string", bool: "boolean", type(None): "null", list: "array", dict: "object"}
+    return names.get(type(value), "number")
+
+
+def _rerooted(node: Any) -> Any:
+    if isinstance(node, list):
+        return [_rerooted(each) for each in node]
+    if not isinstance(node, Mapping):
+        return node
+    moved = {key: _rerooted(value) for key, value in node.items()}
+    if isinstance(reference := node.get("$ref"), str) and reference.startswith("#"):
+        moved["$ref"] = f"#/$defs/tool{reference[1:]}"
+    return moved
