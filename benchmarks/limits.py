@@ -75,6 +75,18 @@ PAST_THE_LIMITS: dict[str, tuple[str, Callable[[], bytes], str]] = {
     "bad words": (COMPLETIONS, body(bad_words=lambda: ["a"] * 1_000_000), "at most 1024 items"),
     "logprobs": (COMPLETIONS, body(logprobs=10**6), "from 0 to 20"),
     "prompt logprobs": (COMPLETIONS, body(prompt_logprobs=10**6), "equal to 20"),
+    "all prompt logprobs": (
+        COMPLETIONS,
+        body(prompt=[5] * 400, n=128, prompt_logprobs=20),
+        "limit is 1,000,000",
+    ),
+    "keys": (COMPLETIONS, body(extra=lambda: dict.fromkeys(range(1_200_000), 0)), "500,000 keys"),
+    "response fields": (
+        "/completion",
+        body(response_fields=lambda: ["/" * 4_000_000]),
+        "256 characters",
+    ),
+    "tokens to spell": ("/detokenize", body(tokens=lambda: [5] * 1_400_000), "131,072"),
     "tools": (CHAT, body(tools=lambda: tools(90_000)), "512"),
     "schema size": (COMPLETIONS, body(json_schema=lambda: {"const": "a" * 15_000_000}), "1 MiB"),
     "schema that explodes": (COMPLETIONS, body(json_schema=exploding_schema), "cannot be enforced"),
@@ -93,7 +105,7 @@ PAST_THE_LIMITS: dict[str, tuple[str, Callable[[], bytes], str]] = {
     "text to tokenize": (
         "/tokenize",
         lambda: json.dumps({"content": "a " * 7_000_000}).encode(),
-        "characters",
+        "bytes",
     ),
 }
 PAST_THE_TEMPLATES_LIMITS = {

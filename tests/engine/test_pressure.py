@@ -1,6 +1,9 @@
 """Too few pages, cancellation and failures."""
 
+import asyncio
 import contextlib
+import gc
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -61,6 +64,19 @@ def test_closing_a_stream_frees_its_pages_early(tmp_path):
         stream.close()
         wait_until(lambda: all_pages_free(service))
         assert request.finish_reason is None
+
+
+def test_a_stream_that_is_left_early_does_not_keep_its_event_loop_alive(target):
+    async def leave_early(service):
+        async with contextlib.aclosing(service.astream(PROMPTS[0], PARAMS)) as stream:
+            await anext(stream)
+        return weakref.ref(asyncio.get_running_loop())
+
+    with serving(target) as service:
+        loops = [asyncio.run(leave_early(service)) for _ in range(50)]
+        wait_until(lambda: service.loop.engine.scheduler.idle)
+    gc.collect()
+    assert not any(loop() for loop in loops)
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,11 @@ import socket
 import httpx
 import pytest
 from pydantic import BaseModel
+from starlette.exceptions import HTTPException
 
 from benchmarks.limits import PAST_THE_LIMITS
-from outrider.server import admission, body
-from tests.support.running import listening
+from outrider.server import admission, body, transport
+from tests.support.running import listening, wait_until
 
 USER = {"role": "user", "content": "the"}
 
@@ -52,6 +53,36 @@ def test_a_body_that_stops_coming_gives_up_its_place(service, monkeypatch):
             peer.sendall(b"POST /completion HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
             assert peer.recv(100).startswith(b"HTTP/1.1 408")
         assert server.site.admission.replies == 0
+
+
+def test_json_inside_a_string_has_the_same_limits(http):
+    deep = "[" * 980 + "]" * 980
+    calling = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": deep}}]}
+    request = {"messages": [USER, calling], "max_tokens": 1}
+    assert http.post("/v1/chat/completions", json=request).status_code == 200
+    assert "nesting" in http.post("/v1/chat/completions", json=request | {"guided_json": deep}).text
+
+
+def test_requests_that_arrive_together_do_not_all_get_in_with_their_choices():
+    queue = admission.Admission()
+    with queue.place(4) as first, queue.place(4) as second:
+        first.hold_replies(100)
+        second.hold_replies(1)
+        with pytest.raises(HTTPException, match="429"):
+            second.hold_replies(100)
+    assert queue.replies == 0
+
+
+def test_a_client_that_stops_reading_gives_up_its_place(service, monkeypatch):
+    monkeypatch.setattr(transport, "STALLED_READER_SECONDS", 0.05)
+    fields = {"max_tokens": -1, "ignore_eos": True, "logprobs": 20, "stream": True}
+    fields |= {"prompt": [5] * 1000, "echo": True, "n": 12}  # more than the buffers hold
+    with (
+        listening(service) as server,
+        httpx.stream("POST", f"{server.url}/v1/completions", json=fields),
+    ):
+        assert server.site.admission.replies == 12
+        wait_until(lambda: server.site.admission.replies == 0, seconds=100)
 
 
 def test_the_bodies_under_way_are_bounded_together(http, monkeypatch):

@@ -120,7 +120,7 @@ def test_sampling_fields_reach_the_sampler(http):
         ({"n": 0}, "n", "greater than or equal to 1"),
         ({"n": 3, "best_of": 2}, "best_of", "at least n"),
         ({"mirostat": 2}, "mirostat", "not supported"),
-        ({"samplers": ["temperature", "top_k"]}, "samplers", "in this order"),
+        ({"samplers": ["min_p", "top_k"]}, "samplers", "in this order"),
         ({"suffix": "end"}, "suffix", "fill in the middle"),
         ({"allowed_token_ids": [300]}, "allowed_token_ids", "token id 300"),
         ({"logit_bias": [[-1, False]]}, "logit_bias", "token id -1"),

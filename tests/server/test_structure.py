@@ -81,6 +81,15 @@ def test_a_reply_keeps_to_its_grammar_and_equals_the_plain_one(http, fields, fit
     assert fast["timings"]["draft_n_accepted"] > 0
 
 
+def test_a_guess_that_exhausts_the_grammar_harms_no_reply(http):
+    fields = {"guided_regex": "[xy](7a{100000}|c[0-9]{20})", "seed": 1, "n": 2}
+    fields |= {"prediction": {"content": "x7"}, "logit_bias": [["7", -100], ["y", -100]]}
+    assert (
+        complete(http, **fields)["choices"]
+        == complete(http, speculation="off", **fields)["choices"]
+    )
+
+
 def test_json_mode_gives_an_object(http):
     closers = {"logit_bias": [['"', 6], ["}", 6]], "max_tokens": 2000, "n": 4, "seed": 1}
     reply = complete(http, response_format={"type": "json_object"}, **closers)

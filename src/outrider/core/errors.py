@@ -30,6 +30,10 @@ class EngineError(OutriderError):
     """A valid request could not be finished."""
 
 
+class EngineClosedError(EngineError):
+    """It could not be finished because the model was being closed."""
+
+
 def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ConfigError(f"{name} must be one of {', '.join(choices)}, not {value!r}")

@@ -1,6 +1,5 @@
 """What the HTTP dialects can ask for beyond the public `SamplingParams`."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -14,8 +13,6 @@ class Options:
         reuse_prefix: Whether the prompt may come from the prefix cache.
         temperature_last: The cut-offs see the logits at temperature 1, as in llama.cpp.
         penalty_window: Penalties count this many of the last tokens, of prompt and reply alike.
-        allowed_tokens: No others are chosen.
-        banned_sequences: None of these runs of tokens is completed.
     """
 
     choices: int = 1
@@ -24,8 +21,6 @@ class Options:
     reuse_prefix: bool = True
     temperature_last: bool = False
     penalty_window: int | None = None
-    allowed_tokens: Sequence[int] | None = None
-    banned_sequences: Sequence[Sequence[int]] = ()
     keep_stop_string: bool = False
     keep_special_tokens: bool = False
 

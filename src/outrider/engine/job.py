@@ -4,25 +4,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from llguidance import LLMatcher
-
 from outrider.core.errors import EngineError, RequestError
 from outrider.core.options import NO_OPTIONS, Options
 from outrider.core.params import SamplingParams
 from outrider.core.results import Chunk, Stats, TokenLogprob
+from outrider.sampling.bans import Bans
+from outrider.sampling.grammar.constraint import Constraint
 from outrider.sampling.thinking import ThinkingRules
 from outrider.text.detokenizer import StopStrings
 
 
 @dataclass(frozen=True)
 class Job:
-    """One checked prompt, and how to make each of its choices."""
+    """One checked prompt, and how to make its choices. Under a grammar, each has a constraint."""
 
     prompt: Sequence[int]
     params: SamplingParams
     options: Options = NO_OPTIONS
     prediction: Sequence[int] = ()
-    grammar: LLMatcher | None = None
+    bans: Bans | None = None
+    constraints: Sequence[Constraint] = ()
     thinking: ThinkingRules | None = None
 
     @cached_property

@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Iterable
 
-from outrider.core.errors import EngineError, first_line, starting_threads
+from outrider.core.errors import EngineClosedError, EngineError, first_line, starting_threads
 from outrider.engine.engine import Engine
 from outrider.engine.request import Request
 
@@ -21,7 +21,7 @@ class EngineLoop:
         self.engine = engine
         self._process = os.getpid()
         self._arrivals: list[Request] = []
-        self._end: str | None = None
+        self._end: tuple[type[EngineError], str] | None = None
         self._changed = threading.Condition()
         sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_INTERVAL_SECONDS))
         self._thread = threading.Thread(target=self._run, name="outrider-engine", daemon=True)
@@ -38,14 +38,14 @@ class EngineLoop:
             raise EngineError("a model's threads do not survive a fork: load it in this process")
         with self._changed:
             if self._end is not None:
-                raise EngineError(self._end)
+                raise self._reason()
             self._arrivals += requests
             self._changed.notify()
 
     def close(self) -> None:
         if os.getpid() != self._process:  # no thread came along, and its lock may be held
             return
-        self._stop("the engine is closed")
+        self._stop(EngineClosedError, "the engine is closed")
         if self._thread is not threading.current_thread():
             self._thread.join()
 
@@ -55,10 +55,10 @@ class EngineLoop:
                 self.engine.step()
         except Exception as error:
             logger.exception("The engine failed")
-            self._stop(f"the engine failed: {first_line(error)}")
+            self._stop(EngineError, f"the engine failed: {first_line(error)}")
         scheduler = self.engine.scheduler
         for request in (*scheduler.running, *scheduler.waiting, *self._arrivals):
-            request.listener(EngineError(self._end))
+            request.listener(self._reason())
 
     def _wait_for_work(self) -> bool:
         with self._changed:
@@ -69,7 +69,12 @@ class EngineLoop:
             self._arrivals.clear()
             return self.alive
 
-    def _stop(self, reason: str) -> None:
+    def _reason(self) -> EngineError:
+        assert self._end
+        kind, message = self._end
+        return kind(message)
+
+    def _stop(self, kind: type[EngineError], message: str) -> None:
         with self._changed:
-            self._end = self._end or reason
+            self._end = self._end or (kind, message)
             self._changed.notify()

@@ -10,7 +10,6 @@ from outrider.core.backend import Draw
 from outrider.core.results import Chunk, FinishReason, Stats, TokenLogprob
 from outrider.engine.job import Ending, Failure, Job, Listener, Update
 from outrider.runner.runner import Runner
-from outrider.sampling.grammar.constraint import Constraint
 from outrider.sampling.logprobs import token_logprob
 from outrider.sampling.sampler import Sampler, require_finite
 from outrider.sampling.thinking import Thinking
@@ -59,7 +58,8 @@ class Request:
             draw,
             options=options,
             choice=choice,
-            constraint=Constraint(job.grammar, runner.vocab_size) if job.grammar else None,
+            bans=job.bans,
+            constraint=job.constraints[choice] if job.constraints else None,
             thinking=Thinking(job.thinking, tokenizer.pieces) if job.thinking else None,
         )
         subject = Subject(
@@ -209,7 +209,7 @@ class Request:
 
 def _end_tokens(job: Job, tokenizer: Tokenizer, vocab_size: int) -> set[int]:
     params = job.params
-    model_ends = () if params.ignore_eos and not job.grammar else tokenizer.end_tokens
+    model_ends = () if params.ignore_eos and not job.constraints else tokenizer.end_tokens
     # A special token prints nothing, so a stop string that spells one stops at its id.
     ends = (*model_ends, *params.stop_token_ids, *tokenizer.special_tokens_among(params.stop))
     return {token for token in ends if 0 <= token < vocab_size}

@@ -28,6 +28,12 @@ class Scheduler:
     def idle(self) -> bool:
         return not (self.waiting or self.running)
 
+    def count_waiting(self) -> int:
+        """With the choices that wait for a prompt. Any thread may ask."""
+        waiting = list(self.waiting)
+        in_prompt = [request for request in (*waiting, *self.running) if not request.generated]
+        return len(waiting) + sum(len(request.followers) for request in in_prompt)
+
     def schedule(self) -> dict[Request, int]:
         """How many of its uncomputed tokens each request gets to run."""
         self._drop_cancelled()

@@ -1,26 +1,22 @@
-"""Tokens that a request has ruled out, always or after certain others."""
+"""Tokens that a call has ruled out, always or after certain others. Its replies share one."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from outrider.core.arrays import FloatArray
-from outrider.core.options import Options
 
 
 class Bans:
-    def __init__(self, options: Options) -> None:
-        allowed = options.allowed_tokens
-        self._allowed = None if allowed is None else np.array(allowed, np.int64)
-        self._banned_after: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
-        for *beginning, last in options.banned_sequences:
-            self._banned_after[tuple(beginning)].append(last)
-        self._lengths = {len(beginning) for beginning in self._banned_after}
-
-    @staticmethod
-    def wanted(options: Options) -> bool:
-        return options.allowed_tokens is not None or bool(options.banned_sequences)
+    def __init__(self, allowed: Iterable[int] | None, banned: Iterable[Sequence[int]]) -> None:
+        """Only `allowed` tokens are chosen, and no `banned` run of tokens is completed."""
+        self._allowed = None if allowed is None else np.fromiter(set(allowed), np.int64)
+        lasts = defaultdict(set)
+        for *beginning, last in banned:
+            lasts[tuple(beginning)].add(last)
+        self._banned_after = {run: np.fromiter(own, np.int64) for run, own in lasts.items()}
+        self._lengths = set(map(len, lasts))
 
     def apply(self, logits: FloatArray, reply: Sequence[int]) -> None:
         """Change `logits` in place."""
@@ -30,4 +26,5 @@ class Bans:
             logits[self._allowed] = kept
         for length in self._lengths:
             ending = tuple(reply[max(len(reply) - length, 0) :])
-            logits[self._banned_after.get(ending, [])] = -np.inf
+            if (banned := self._banned_after.get(ending)) is not None:
+                logits[banned] = -np.inf

@@ -35,6 +35,7 @@ class Sampler:
         *,
         options: Options = NO_OPTIONS,
         choice: int = 0,
+        bans: Bans | None = None,
         constraint: Constraint | None = None,
         thinking: Thinking | None = None,
     ) -> None:
@@ -48,7 +49,7 @@ class Sampler:
         self._reply = array("q")
         wanted = Penalties.wanted(params)
         self._penalties = Penalties(params, prompt, options.penalty_window) if wanted else None
-        self._adjusts = wanted or bool(params.logit_bias) or Bans.wanted(options)
+        self._bans = bans
 
     def sample(self, logits: FloatArray) -> int:
         """Choose the next token from the target's logits, and commit to it."""
@@ -92,13 +93,14 @@ class Sampler:
     ) -> FloatArray:
         adjusted = logits
         too_early_to_end = len(self._reply) + len(guesses) < self._params.min_tokens
-        if self._adjusts or too_early_to_end:
+        if self._penalties or self._bans or self._params.logit_bias or too_early_to_end:
             adjusted, reply = logits.copy(), self._reply + array("q", guesses)
             biased_tokens, biases = self._biases
             adjusted[biased_tokens] += biases
             if self._penalties:
                 self._penalties.apply(adjusted, np.frombuffer(reply, np.int64))
-            self._bans.apply(adjusted, reply)
+            if self._bans:
+                self._bans.apply(adjusted, reply)
             if too_early_to_end and len(self.end_tokens) < len(logits):
                 adjusted[list(self.end_tokens)] = -np.inf
         if allowed is None:
@@ -116,15 +118,11 @@ class Sampler:
         key = noise_key(self._seed, self._choice, position)
         return self._draw(logits, params.temperature, floor, key)
 
-    # These two are built on first use, so that a request in the queue takes little memory.
     @cached_property
     def _biases(self) -> tuple[np.typing.NDArray[np.int64], FloatArray]:
+        """Built on first use, so that a request in the queue takes little memory."""
         biases = self._params.logit_bias
         return np.fromiter(biases.keys(), np.int64), np.fromiter(biases.values(), np.float32)
-
-    @cached_property
-    def _bans(self) -> Bans:
-        return Bans(self._options)
 
 
 def require_finite(logits: FloatArray) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from outrider.server.errors import try_again
+from starlette.exceptions import HTTPException
 
 MAX_HELD_BYTES = 256 << 20
 
@@ -20,28 +20,30 @@ class Admission:
 
     @contextmanager
     def place(self, capacity: int) -> Iterator["Place"]:
-        if self.replies >= capacity:
-            raise try_again(429, f"the queue is full, with {self.replies} replies under way")
-        place = Place(self)
+        place = Place(self, capacity)
         try:
             place.hold_replies(1)
             yield place
         finally:
-            place.hold_replies(0)
+            self.replies -= place.replies
             self.bytes -= place.bytes
 
 
 class Place:
-    def __init__(self, admission: Admission) -> None:
-        self.bytes = self._replies = 0
-        self._admission = admission
+    def __init__(self, admission: Admission, capacity: int) -> None:
+        self.bytes = self.replies = 0
+        self._admission, self._capacity = admission, capacity
 
     def hold_replies(self, count: int) -> None:
-        self._admission.replies += count - self._replies
-        self._replies = count
+        others = self._admission.replies - self.replies
+        if count > self.replies and others >= self._capacity:
+            raise HTTPException(429, f"the queue is full, with {others} replies under way")
+        self._admission.replies, self.replies = others + count, count
 
     def hold_more_bytes(self, count: int) -> None:
         if self._admission.bytes + count > MAX_HELD_BYTES:
-            raise try_again(429, f"the queue is full, with {MAX_HELD_BYTES >> 20} MiB of bodies")
+            raise HTTPException(
+                429, f"the queue is full, with {MAX_HELD_BYTES >> 20} MiB of bodies"
+            )
         self._admission.bytes += count
         self.bytes += count

@@ -21,7 +21,7 @@ from outrider.server.dialects.completions import CompletionBody
 from outrider.server.dialects.llama_cpp import InfillBody, NativeBody
 from outrider.server.dialects.responses import ResponsesBody
 from outrider.server.dialects.tokens import DetokenizeBody, TokenizeBody
-from outrider.server.errors import add_error_handlers, try_again
+from outrider.server.errors import add_error_handlers
 from outrider.server.exchange import Exchange
 from outrider.server.gate import Gate
 from outrider.server.openapi import specification
@@ -109,7 +109,7 @@ def _add_get_routes(app: FastAPI, site: Site) -> None:
         """What each place in the batch is doing."""
         described = inspection.slots(site.service)
         if fail_on_no_slot not in ("", "0") and all(s["is_processing"] for s in described):
-            raise try_again(503, "no slot available")
+            raise HTTPException(503, "no slot available")
         return json_response(described)
 
     @app.get("/openapi.json", include_in_schema=False)

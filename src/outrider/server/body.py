@@ -3,21 +3,17 @@
 import asyncio
 from typing import Annotated, Any, TypeVar
 
-import numpy as np
 from fastapi import Request
 from pydantic import BaseModel, Field, ValidationError
 from starlette.exceptions import HTTPException
 
 from outrider.core.errors import RequestError
+from outrider.core.json_limits import check_structure
 from outrider.server.admission import Place
 
 MAX_BODY_BYTES = 16 << 20
-MAX_NESTING = 100
-# Parsed, a list or an object takes dozens of times the bytes that it took in the body.
-MAX_CONTAINERS, MAX_VALUES = 200_000, 1_500_000
 UPLOAD_SILENCE_SECONDS = 60.0
 _INLINE_BYTES = 64 << 10
-_SLICE_BYTES = 1 << 20
 
 Body = TypeVar("Body", bound=BaseModel)
 Item = TypeVar("Item")
@@ -44,7 +40,7 @@ async def read_body(request: Request, shape: type[Body], place: Place) -> Body:
 
 
 def parse_body(data: bytes, shape: type[Body]) -> Body:
-    _check_structure(data)
+    check_structure(data, "the request body")
     try:
         return shape.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:
@@ -68,31 +64,6 @@ async def _receive(request: Request, place: Place) -> bytes:
                 raise too_large
     except TimeoutError:
         raise HTTPException(408, "the rest of the request body never came") from None
-
-
-def _check_structure(data: bytes) -> None:
-    """Counts the punctuation outside strings, which is far cheaper than parsing."""
-    if data.count(b"[") + data.count(b"{") <= MAX_NESTING and len(data) <= MAX_VALUES:
-        return
-    text = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
-    in_string, depth, containers, values = False, 0, 0, 0
-    for start in range(0, len(text), _SLICE_BYTES):
-        part = text[start : start + _SLICE_BYTES]
-        quoted = np.logical_xor.accumulate(part == ord('"')) ^ in_string
-        syntax = part[~quoted]
-        opens = (syntax == ord("[")) | (syntax == ord("{"))
-        closes = (syntax == ord("]")) | (syntax == ord("}"))
-        depths = depth + np.cumsum(opens.view(np.int8) - closes.view(np.int8))
-        in_string, depth = bool(quoted[-1]), depths[-1] if len(depths) else depth
-        containers += int(opens.sum())
-        values += int((syntax == ord(",")).sum())
-        for count, limit, what in (
-            (depths.max(initial=0), MAX_NESTING, "levels of nesting"),
-            (containers, MAX_CONTAINERS, "lists and objects"),
-            (values, MAX_VALUES, "values"),
-        ):
-            if count > limit:
-                raise RequestError(f"the request body is over the limit of {limit:,} {what}")
 
 
 def _described(error: ValidationError) -> RequestError:

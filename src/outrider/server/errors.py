@@ -1,17 +1,15 @@
 """Every failure, in the error shape of the route's own dialect."""
 
 import json
-from collections.abc import Mapping
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from outrider.core.errors import OutriderError, RequestError
+from outrider.core.errors import EngineClosedError, EngineError, OutriderError, RequestError
 
 CLIENT_WENT_AWAY = 499
-RETRY_SECONDS = "1"
 
 _OPENAI_TYPES = {
     401: "authentication_error",
@@ -31,6 +29,8 @@ _ANTHROPIC_ROUTES = "/v1/messages"
 def status_of(error: Exception) -> int:
     if isinstance(error, HTTPException):
         return error.status_code
+    if isinstance(error, EngineClosedError):
+        return 503
     return 400 if isinstance(error, RequestError) else 500
 
 
@@ -48,14 +48,12 @@ def error_body(error: Exception, path: str) -> dict[str, Any]:
 
 
 def error_response(error: Exception, path: str) -> Response:
-    headers: Mapping[str, str] | None = error.headers if isinstance(error, HTTPException) else None
+    status = status_of(error)
+    headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
+    headers |= {"Retry-After": "1"} if status in (429, 503) else {}
     # ASCII, because a message may quote input that is not valid Unicode.
     content = json.dumps(error_body(error, path))
-    return Response(content, status_of(error), headers, media_type="application/json")
-
-
-def try_again(status: int, message: str) -> HTTPException:
-    return HTTPException(status, message, {"Retry-After": RETRY_SECONDS})
+    return Response(content, status, headers, media_type="application/json")
 
 
 def add_error_handlers(app: FastAPI) -> None:
@@ -65,6 +63,10 @@ def add_error_handlers(app: FastAPI) -> None:
     async def went_away(_request: Request, _error: Exception) -> Response:
         return Response(status_code=CLIENT_WENT_AWAY)
 
+    async def unexpected(request: Request, _error: Exception) -> Response:
+        return await explain(request, EngineError("the server failed, and has logged why"))
+
+    app.add_exception_handler(Exception, unexpected)
     app.add_exception_handler(OutriderError, explain)
     app.add_exception_handler(HTTPException, explain)
     app.add_exception_handler(ClientDisconnect, went_away)

@@ -105,7 +105,7 @@ class Metrics:
         engine, counter = self._engine, self._counter
         scheduler, pages = engine.scheduler, engine.runner.pages
         yield self._gauge("vllm:num_requests_running", "Replies running", len(scheduler.running))
-        yield self._gauge("vllm:num_requests_waiting", "Replies waiting", len(scheduler.waiting))
+        yield self._gauge("vllm:num_requests_waiting", "Replies waiting", scheduler.count_waiting())
         for name in ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"):
             yield self._gauge(
                 name, "The share of pages that replies hold", 1 - pages.free / pages.size

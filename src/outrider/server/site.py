@@ -3,8 +3,9 @@
 import time
 from contextlib import AbstractContextManager
 
+from starlette.exceptions import HTTPException
+
 from outrider.server.admission import Admission, Place
-from outrider.server.errors import try_again
 from outrider.server.metrics import Metrics
 from outrider.server.settings import ServerSettings
 from outrider.service.service import Service
@@ -31,7 +32,7 @@ class Site:
 
     def require_open(self) -> Service:
         if self.draining:
-            raise try_again(503, "the server is shutting down")
+            raise HTTPException(503, "the server is shutting down")
         return self.service
 
     def place(self) -> AbstractContextManager[Place]:
@@ -40,5 +41,5 @@ class Site:
 
     def _require_loaded(self) -> tuple[Service, Metrics]:
         if self._loaded is None:
-            raise try_again(503, "Loading model")
+            raise HTTPException(503, "Loading model")
         return self._loaded

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import io
 import json
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect
@@ -13,21 +15,38 @@ from starlette.types import Receive, Scope, Send
 from outrider.core.errors import OutriderError
 from outrider.server.dialects.base import Json, Writer
 from outrider.server.errors import error_body
-from outrider.server.generation import Generation
+from outrider.server.generation import Generation, Piece
 
 KEEP_ALIVE_SECONDS = 15.0
 # Proxies commonly give up after a minute. Until then a whole reply can still get any status.
 SILENT_SECONDS = 45.0
-_INLINE_LOGPROBS = 200
+STALLED_READER_SECONDS = 60.0
+_INLINE_LOGPROBS = 2000
 
 Result = TypeVar("Result")
+Encode = Callable[[Any], str]
 
 # ASCII, because text from a file's name or a client need not be valid Unicode.
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+_encode = _ENCODER.encode
 
 
 def json_response(content: Any) -> Response:
     return Response(_encode(content), media_type="application/json")
+
+
+async def _written(pieces: Sequence[Piece], write: Callable[[Encode], str]) -> str:
+    """Many logprobs are written on a thread, and in Python: the C encoder keeps the GIL."""
+    entries = (some for piece in pieces for some in (piece.logprobs, piece.prompt_logprobs) if some)
+    if sum(len(some) * (1 + len(some[0].top)) for some in entries) <= _INLINE_LOGPROBS:
+        return write(_encode)
+    return await asyncio.to_thread(write, _encode_in_python)
+
+
+def _encode_in_python(content: Any) -> str:
+    text = io.StringIO()
+    text.writelines(_ENCODER.iterencode(content))
+    return text.getvalue()
 
 
 async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, Result]) -> Result:
@@ -56,10 +75,13 @@ class Line:
     async def stream(self, generation: Generation, writer: Writer) -> None:
         """As server-sent events. A late failure is the last of them."""
 
-        def framed(events: list[Json]) -> str:
+        def framed(events: list[Json], encode: Encode = _encode) -> str:
             if writer.names_events:
-                return "".join([f"event: {e['type']}\ndata: {_encode(e)}\n\n" for e in events])
-            return "".join([f"data: {_encode(event)}\n\n" for event in events])
+                return "".join([f"event: {e['type']}\ndata: {encode(e)}\n\n" for e in events])
+            return "".join([f"data: {encode(event)}\n\n" for event in events])
+
+        def frames(pieces: list[Piece], encode: Encode) -> str:
+            return "".join([framed(writer.events(piece), encode) for piece in pieces])
 
         await self._begin(b"text/event-stream")
         await self._write(framed(writer.opening_events()))
@@ -68,11 +90,11 @@ class Line:
             try:
                 async with contextlib.aclosing(generation.pieces()) as batches:
                     async for pieces in batches:
-                        await self._write(framed([e for p in pieces for e in writer.events(p)]))
+                        await self._write(await _written(pieces, partial(frames, pieces)))
             except OutriderError as error:
                 body = error_body(error, self._scope["path"])
                 ending = framed(writer.failure_events(body)) + ending
-        await self._send({"type": "http.response.body", "body": ending.encode()})
+        await self._write(ending, last=True)
 
     async def whole(self, generation: Generation, writer: Writer) -> None:
         """After a long wait it begins with blank lines, which JSON allows."""
@@ -85,17 +107,10 @@ class Line:
             # Too late for a status. Left unfinished, the reply is a failure to every client.
             await self._write(_encode(error_body(error, self._scope["path"])))
             return
-
-        def written() -> Response:
-            return json_response(writer.whole(replies, totals))
-
-        entries = sum(len(reply.logprobs) + len(reply.prompt_logprobs) for reply in replies)
-        response = await asyncio.to_thread(written) if entries > _INLINE_LOGPROBS else written()
-        if self.begun:
-            await self._send({"type": "http.response.body", "body": response.body})
-        else:
-            self.begun = True
-            await response(self._scope, self._receive, self._send)
+        text = await _written(replies, lambda encode: encode(writer.whole(replies, totals)))
+        if not self.begun:
+            await self._begin(b"application/json", (b"content-length", b"%d" % len(text)))
+        await self._write(text, last=True)
 
     @contextlib.asynccontextmanager
     async def _kept_alive(self, first_wait: float, filler: str) -> AsyncIterator[None]:
@@ -103,9 +118,10 @@ class Line:
             await asyncio.sleep(first_wait)
             if not self.begun:
                 await self._begin(b"application/json")
-            while True:
-                await self._write(filler)
-                await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            with contextlib.suppress(ClientDisconnect):  # the reply's own writes will find that too
+                while True:
+                    await self._write(filler)
+                    await asyncio.sleep(KEEP_ALIVE_SECONDS)
 
         pinging = asyncio.create_task(ping())
         try:
@@ -113,14 +129,18 @@ class Line:
         finally:
             pinging.cancel()
 
-    async def _begin(self, content_type: bytes) -> None:
+    async def _begin(self, content_type: bytes, *more: tuple[bytes, bytes]) -> None:
         self.begun = True
         unbuffered = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
-        headers = [(b"content-type", content_type), *unbuffered]
+        headers = [(b"content-type", content_type), *unbuffered, *more]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
-    async def _write(self, text: str) -> None:
-        if text:
-            await self._send(
-                {"type": "http.response.body", "body": text.encode(), "more_body": True}
-            )
+    async def _write(self, text: str, last: bool = False) -> None:
+        """A client that has stopped reading counts as gone, or it would keep its place for ever."""
+        if text or last:
+            message = {"type": "http.response.body", "body": text.encode(), "more_body": not last}
+            try:
+                async with asyncio.timeout(STALLED_READER_SECONDS):
+                    await self._send(message)
+            except TimeoutError:
+                raise ClientDisconnect from None

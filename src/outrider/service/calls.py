@@ -10,6 +10,7 @@ from outrider.core.markers import THINK_CLOSE
 from outrider.core.options import NO_OPTIONS, Options
 from outrider.core.params import SamplingParams
 from outrider.engine.job import Job
+from outrider.sampling.bans import Bans
 from outrider.sampling.grammar.compiler import GrammarCompiler
 from outrider.sampling.thinking import ThinkingRules
 from outrider.service.prompts import Mixed, PromptEncoder
@@ -20,6 +21,8 @@ from outrider.text.tokenizer import Tokenizer
 
 MAX_CHOICES = 128
 MAX_REPLIES = 1024
+# What a small body can multiply by its replies.
+MAX_PROMPT_LOGPROBS, MAX_RULES = 1_000_000, 4_000_000
 
 AnyPrompt = str | Mixed | Infill | Conversation
 
@@ -30,7 +33,8 @@ class Call:
     Attributes:
         best: Of each prompt's choices, only this many are wanted: those of highest mean logprob.
         structure_param: The field that gave `structure`.
-        text_biases: Added to the logits of each text's tokens. None bans them.
+        biases: Added to the logit of a token id, or of each token of a text. None bans them.
+        allowed_tokens: No others are chosen.
         bad_words: None of these is said, with a space before it or without.
         keep_last: A longer prompt is cut to its last tokens; -1 for as many as fit.
     """
@@ -41,7 +45,8 @@ class Call:
     best: int | None = None
     structure: Structure | None = None
     structure_param: str = ""
-    text_biases: Mapping[str, float | None] = field(default_factory=dict)
+    biases: Mapping[int | str, float | None] = field(default_factory=dict)
+    allowed_tokens: Sequence[int] | None = None
     bad_words: Sequence[str] = ()
     add_special_tokens: bool | None = None
     keep_last: int | None = None
@@ -84,18 +89,25 @@ class Preparer:
         )
 
     def prepare(self, call: Call) -> Prepared:
-        params, options = self._sampling(call)
-        encoded = [self._encode(prompt, call) for prompt in call.prompts]
-        shape, first = encoded[0][2], call.prompts[0]
-        source = shape.grammar(call.structure_param)
-        grammar = source and self._grammars.compile(source, params.cache_salt)
-        thinking = None
-        if isinstance(first, Conversation) and shape.reasoning != "never":
+        params, bans = self._sampling(call)
+        prompts, texts, (shape, *_) = zip(
+            *(self._encode(p, call) for p in call.prompts), strict=True
+        )
+        _check_multiples(call, params, sum(map(len, prompts)))
+        constraints = []
+        if source := shape.grammar(call.structure_param):
+            constraints = self._grammars.compile(source, params.cache_salt, call.replies)
+        thinking, choices = None, call.options.choices
+        if isinstance(first := call.prompts[0], Conversation) and shape.reasoning != "never":
             closing = self._tokenizer.encode_verbatim(THINK_CLOSE)
             thinking = ThinkingRules(shape.reasoning == "begun", first.thinking_budget, closing)
         prediction = self._prompts.encode_prediction(params)
-        jobs = [Job(each[0], params, options, prediction, grammar, thinking) for each in encoded]
-        return Prepared(jobs, [each[1] for each in encoded], shape)
+        common = Job((), params, call.options, prediction, bans, thinking=thinking)
+        jobs = [
+            replace(common, prompt=prompt, constraints=constraints[i * choices : (i + 1) * choices])
+            for i, prompt in enumerate(prompts)
+        ]
+        return Prepared(jobs, list(texts), shape)
 
     def _encode(self, prompt: AnyPrompt, call: Call) -> tuple[list[int], str | None, ReplyShape]:
         prompts, shape = self._prompts, ReplyShape(structure=call.structure)
@@ -109,24 +121,38 @@ class Preparer:
         tokens = prompts.encode_mixed(pieces, param, adds, call.keep_last)
         return tokens, prompt if isinstance(prompt, str) and not call.keep_last else None, shape
 
-    def _sampling(self, call: Call) -> tuple[SamplingParams, Options]:
-        params, options, encode = call.params, call.options, self._tokenizer.encode_verbatim
-        biases, banned = dict(params.logit_bias), list(options.banned_sequences)
-        self._prompts.check_ids((token for run in banned for token in run), "logit_bias")
-        self._prompts.check_ids(options.allowed_tokens or (), "allowed_token_ids")
-        for text, bias in call.text_biases.items():
-            if bias is None:
-                banned += ([token] for token in encode(text))
-            else:
-                biases |= dict.fromkeys(encode(text), bias)
+    def _sampling(self, call: Call) -> tuple[SamplingParams, Bans | None]:
+        params, encode = call.params, self._tokenizer.encode_verbatim
+        biases = {
+            token: bias
+            for key, bias in call.biases.items()
+            for token in (encode(key) if isinstance(key, str) else [key])
+        }
+        self._prompts.check_ids(biases, "logit_bias")
+        self._prompts.check_ids(set(call.allowed_tokens or ()), "allowed_token_ids")
+        banned = [[token] for token, bias in biases.items() if bias is None]
         for word in filter(None, map(str.strip, call.bad_words)):
-            banned += encode(word), encode(f" {word}")
-        stops = params.stop_token_ids
+            runs = encode(word), encode(f" {word}")
+            banned += (run for run in runs if run and max(run) < self._prompts.vocab_size)
+        stops = set(params.stop_token_ids)
         if isinstance(call.prompts[0], Infill):
-            stops = (*stops, *infill_ends(self._tokenizer))
-        ranked = call.best is not None and params.logprobs is None
-        logprobs = 0 if ranked else params.logprobs
-        params = replace(params, logit_bias=biases, stop_token_ids=stops, logprobs=logprobs)
+            stops.update(infill_ends(self._tokenizer))
+        params = replace(
+            params,
+            logit_bias={token: bias for token, bias in biases.items() if bias is not None},
+            stop_token_ids=sorted(stops),
+            logprobs=0 if call.best and params.logprobs is None else params.logprobs,
+        )
         self._prompts.check_params(params)
-        possible = [run for run in banned if run and max(run) < self._prompts.vocab_size]
-        return params, replace(options, banned_sequences=possible)
+        return params, Bans(call.allowed_tokens, banned) if banned or call.allowed_tokens else None
+
+
+def _check_multiples(call: Call, params: SamplingParams, prompt_tokens: int) -> None:
+    if (alternatives := call.options.prompt_logprobs) is not None:
+        entries = prompt_tokens * call.options.choices * (alternatives + 1)
+        if entries > MAX_PROMPT_LOGPROBS:
+            message = f"this asks for {entries:,} prompt logprobs, and the limit is"
+            raise RequestError(f"{message} {MAX_PROMPT_LOGPROBS:,}", "prompt_logprobs")
+    if call.replies * (len(params.logit_bias) + len(params.stop_token_ids)) > MAX_RULES:
+        message = "logit_bias and stop_token_ids, times the replies, are over the limit of"
+        raise RequestError(f"{message} {MAX_RULES:,}", "logit_bias")

@@ -15,7 +15,7 @@ class Inbox:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._bell = _bells.setdefault(self._loop, _Bell())
+        self._bell = _bells.setdefault(id(self._loop), _Bell())
         self._events: deque[Event] = deque()
         self._filled = asyncio.Event()
 
@@ -50,4 +50,5 @@ class _Bell:
             self._due.popleft().set()
 
 
-_bells: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Bell] = weakref.WeakKeyDictionary()
+# By the id of its loop. A bell lives only as long as an inbox does, which keeps the loop alive.
+_bells: weakref.WeakValueDictionary[int, _Bell] = weakref.WeakValueDictionary()

@@ -1,4 +1,4 @@
-"""From a client's grammar to a matcher over the model's tokens, within limits."""
+"""From a client's grammar to a constraint for each reply, within limits."""
 
 import json
 import os
@@ -6,17 +6,20 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from outrider.core.errors import EngineError, RequestError, first_line
 from outrider.core.grammar import GrammarSource
 from outrider.sampling.grammar import trial
+from outrider.sampling.grammar.constraint import Constraint
 
 MAX_GRAMMAR_BYTES = 1 << 20
+SECONDS_FOR_ALL_REPLIES = 10
 _REMEMBERED_GRAMMARS = 32
 _STUCK_SECONDS = 60
 
@@ -45,6 +48,7 @@ class GrammarCompiler:
         end_tokens: Collection[int],
         encode: Callable[[str], list[int]],
     ) -> None:
+        self._vocab_size = len(pieces)
         # llguidance needs an end token, so a model without one gets one that it cannot say.
         self._ends = sorted(token for token in end_tokens if 0 <= token < len(pieces))
         if not self._ends:
@@ -55,19 +59,26 @@ class GrammarCompiler:
         self._building = threading.Lock()
         self._translated = lru_cache(_REMEMBERED_GRAMMARS)(self._translate)
 
-    def compile(self, source: GrammarSource, scope: str | None) -> LLMatcher:
+    def compile(self, source: GrammarSource, scope: str | None, replies: int) -> list[Constraint]:
         """A grammar is remembered for its own `scope` alone, since speed would betray it."""
         text = json.dumps([source.lark, source.parts])
         size = len(source.lark) + sum(len(part.source) for part in source.parts.values())
         if size > MAX_GRAMMAR_BYTES:
             raise _refusal(source.param, f"it is over the limit of {MAX_GRAMMAR_BYTES >> 20} MiB")
         grammar = self._translated(text, source.param, scope)
-        matcher = LLMatcher(self._llg_tokenizer(), grammar, log_level=0, limits=trial.LIMITS)
-        matcher.compute_bitmask()
-        if matcher.is_error():
-            reason = first_line(ValueError(matcher.get_error()))
+        new_matcher = partial(
+            LLMatcher, self._llg_tokenizer(), grammar, log_level=0, limits=trial.LIMITS
+        )
+        started = time.thread_time()
+        scout = new_matcher()
+        if replies > 1 and (time.thread_time() - started) * replies > SECONDS_FOR_ALL_REPLIES:
+            limit = f"the limit of {SECONDS_FOR_ALL_REPLIES} s"
+            raise _refusal(source.param, f"compiling it for {replies} replies would pass {limit}")
+        scout.compute_bitmask()
+        if scout.is_error():
+            reason = first_line(ValueError(scout.get_error()))
             raise _refusal(source.param, reason.replace("NoExtensionBias", "no text matches it"))
-        return matcher
+        return [Constraint(new_matcher(), scout, self._vocab_size) for _ in range(replies)]
 
     def _translate(self, text: str, param: str, _scope: str | None) -> str:
         try:

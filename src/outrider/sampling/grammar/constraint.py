@@ -13,12 +13,14 @@ Mask = NDArray[np.bool_]
 
 
 class Constraint:
-    """The judge sees committed tokens only. Guesses go to a scout of their own, because a
-    matcher's limits count all the work that it has ever done.
+    """The judge sees committed tokens only, and guesses go to a scout.
+
+    A matcher's limits count all the work of its copies too, deep or not. So a judge is compiled
+    for one reply alone, and only the scouts, whose failure costs nothing but time, are copies.
     """
 
-    def __init__(self, grammar: LLMatcher, vocab_size: int) -> None:
-        self._grammar, self._vocab_size = grammar, vocab_size
+    def __init__(self, judge: LLMatcher, first_scout: LLMatcher, vocab_size: int) -> None:
+        self._judge, self._first_scout, self._vocab_size = judge, first_scout, vocab_size
         self._unscouted: list[int] = []
         self._scouted_guesses: Sequence[int] = ()
 
@@ -50,12 +52,8 @@ class Constraint:
         return self._walk(guesses)
 
     @cached_property
-    def _judge(self) -> LLMatcher:
-        return self._grammar.deep_copy()
-
-    @cached_property
     def _scout(self) -> LLMatcher:
-        return self._grammar.deep_copy()
+        return self._first_scout.deep_copy()
 
     def _walk(self, guesses: Sequence[int]) -> int:
         scout = self._scout

@@ -139,7 +139,7 @@ class ConversationFields(BaseModel):
 
 
 class CountTokensBody(QueryBody, ConversationFields):
-    """Count the tokens of a conversation's prompt, whether or not it would fit."""
+    """Count the tokens of a conversation's prompt."""
 
     def answer(self, service: Service) -> Json:
         text, _ = service.prompts.render(self.conversation())

@@ -1,19 +1,21 @@
 """llama.cpp's `/completion` and `/infill`, with its defaults and its order of samplers."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from outrider.core.params import SamplingParams
 from outrider.server.body import ListOf
 from outrider.server.dialects.base import Defaults, Json, Writer, described_logprob
 from outrider.server.dialects.completions import Prompts, listed_prompts
-from outrider.server.dialects.sampling import Alternatives, ChoiceCount, SamplingBody
+from outrider.server.dialects.sampling import Alternatives, ChoiceCount, SamplingBody, Word
 from outrider.server.generation import Generation, Piece
 from outrider.server.totals import Totals
 from outrider.service.calls import AnyPrompt, Call
 from outrider.text.infill import Infill
+
+_MOST_FIELDS = 64
 
 
 class LlamaCppBody(SamplingBody):
@@ -26,7 +28,7 @@ class LlamaCppBody(SamplingBody):
     n_probs: Alternatives | None = None
     logprobs: Alternatives | None = None
     return_tokens: bool | None = None
-    response_fields: ListOf[str] | None = None
+    response_fields: Annotated[ListOf[Word], Field(max_length=_MOST_FIELDS)] | None = None
 
     def writer(self, generation: Generation) -> "NativeWriter":
         return NativeWriter(generation, self)
@@ -118,7 +120,7 @@ class NativeWriter(Writer):
         result |= {
             "stop": True,
             "model": self.model.config.model,
-            "generation_settings": described_settings(job.params) | {"stop": job.params.stop},
+            "generation_settings": described_settings(job.params),
             "prompt": self.model.tokenizer.decode(job.prompt),
             "has_new_line": piece.index in self._with_new_line,
             "truncated": piece.finish == "length" and length >= self.generation.service.context,

@@ -1,5 +1,6 @@
 """The sampling fields of OpenAI, vLLM and llama.cpp, which every dialect takes."""
 
+import re
 import sys
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
@@ -46,7 +47,8 @@ _LACKING: dict[str, tuple[object, ...]] = {
     "functions": ([],),
     "tool_choice": ("none", "auto"),
 }
-_SAMPLER_ORDER = ["penalties", "top_k", "top_p", "min_p", "temperature"]
+_CUTOFFS_OFF = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
+_SAMPLERS_BY_LETTER = {"k": "top_k", "p": "top_p", "m": "min_p", "t": "temperature"}
 _PASSED_THROUGH = {
     "min_tokens",
     "temperature",
@@ -105,7 +107,7 @@ class SamplingBody(GenerationBody, StructureFields):
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
-    samplers: str | ListOf[str] | None = None
+    samplers: Word | ListOf[str] | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
@@ -141,13 +143,11 @@ class SamplingBody(GenerationBody, StructureFields):
         **options: Any,
     ) -> Call:
         self._refuse_what_we_lack()
-        biases = self._biases()
         limit = first_given(self.max_completion_tokens, self.max_tokens, self.n_predict)
         given: dict[str, Any] = self.model_dump(include=_PASSED_THROUGH, exclude_none=True) | {
             "max_tokens": limit,
             "repetition_penalty": first_given(self.repetition_penalty, self.repeat_penalty),
             "seed": None if self.seed in self.random_seeds else self.seed,
-            "logit_bias": {k: v for k, v in biases.items() if isinstance(k, int) and v is not None},
             "logprobs": logprobs,
             "prediction": self.prediction and self.prediction.text,
         }
@@ -156,7 +156,10 @@ class SamplingBody(GenerationBody, StructureFields):
         }
         if limit in (_NO_LIMIT, 0):
             settings["max_tokens"] = None
-        banned = [[k] for k, v in biases.items() if isinstance(k, int) and v is None]
+        if samplers := self._samplers():
+            settings |= {name: off for name, off in _CUTOFFS_OFF.items() if name not in samplers}
+            if "temperature" not in samplers and settings.get("temperature"):
+                settings["temperature"] = 1.0
         param, structure = self.chosen_structure()
         return Call(
             prompts=prompts,
@@ -164,10 +167,8 @@ class SamplingBody(GenerationBody, StructureFields):
             options=Options(
                 prompt_only=limit == 0,
                 reuse_prefix=self.cache_prompt is not False,
-                temperature_last=self._temperature_last(),
+                temperature_last=samplers[0] != "temperature" if samplers else self.llama_cpp_order,
                 penalty_window=self._penalty_window(),
-                allowed_tokens=self.allowed_token_ids,
-                banned_sequences=banned,
                 keep_stop_string=bool(self.include_stop_str_in_output),
                 keep_special_tokens=self.skip_special_tokens is False,
                 **options,
@@ -175,7 +176,8 @@ class SamplingBody(GenerationBody, StructureFields):
             best=best,
             structure=structure,
             structure_param=param,
-            text_biases={k: v for k, v in biases.items() if isinstance(k, str)},
+            biases=self._biases(),
+            allowed_tokens=self.allowed_token_ids,
             bad_words=self.bad_words or (),
             add_special_tokens=self.add_special_tokens,
             keep_last=self.truncate_prompt_tokens,
@@ -193,15 +195,18 @@ class SamplingBody(GenerationBody, StructureFields):
             raise RequestError(f"logit_bias is over the limit of {MAX_WORDS} texts", "logit_bias")
         return biases
 
-    def _temperature_last(self) -> bool:
-        """The samplers that we lack may stand anywhere in the order, since they must be neutral."""
-        if not self.samplers:
-            return self.llama_cpp_order
-        names = self.samplers.split(";") if isinstance(self.samplers, str) else self.samplers
-        if [name for name in names if name in _SAMPLER_ORDER] != _SAMPLER_ORDER:
-            order = ", ".join(_SAMPLER_ORDER)
-            raise RequestError(f"samplers must list these, in this order: {order}", "samplers")
-        return True
+    def _samplers(self) -> list[str]:
+        """Those that we lack may stand anywhere in llama.cpp's list, since they must be neutral."""
+        given = self.samplers or []
+        if isinstance(given, str):
+            given = given.split(";") if re.search("[;_]|temperature", given) else list(given)
+        names = dict.fromkeys(_SAMPLERS_BY_LETTER.get(name, name) for name in given)
+        ours = [name for name in names if name in _SAMPLERS_BY_LETTER.values()]
+        cutoffs = [name for name in ours if name != "temperature"]
+        if "temperature" in ours[1:-1] or cutoffs != [n for n in _CUTOFFS_OFF if n in cutoffs]:
+            order = "top_k, top_p, min_p, with temperature first or last"
+            raise RequestError(f"samplers must be in this order: {order}", "samplers")
+        return ours
 
     def _penalty_window(self) -> int | None:
         window: int | None = first_given(self.repeat_last_n, 64 if self.llama_cpp_order else None)

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from outrider.core.errors import RequestError
 from outrider.core.grammar import Structure
+from outrider.core.json_limits import parse_within_limits
 from outrider.server.body import ListOf
 from outrider.server.dialects.base import Json
 from outrider.text.chat.conversation import schema_text
@@ -86,10 +87,10 @@ def _of_schema(schema: Any, param: str) -> Structure | None:
     if schema is None:
         return None
     try:
-        schema = json.loads(schema) if isinstance(schema, str) else schema
+        schema = parse_within_limits(schema, "it") if isinstance(schema, str) else schema
         if isinstance(schema, dict):
             return Structure("json_schema", schema_text(schema, param))
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise RequestError(f"{param} is not valid JSON: {error}", param) from None
     raise RequestError(f"{param} must be a JSON schema, which is an object", param)
 

@@ -8,8 +8,9 @@ from outrider.server.dialects.base import Json, QueryBody, first_given
 from outrider.server.dialects.chat import ChatBody, FunctionTool
 from outrider.service.service import Service
 
-# Tokenizing takes a hundred times the text's own memory.
-MAX_CHARACTERS = 1 << 21
+# Tokenizing takes over a hundred times the text's own memory. A long context raises these.
+MAX_BYTES, MAX_TOKENS = 1 << 20, 1 << 17
+_BYTES_PER_TOKEN = 8
 
 
 class TokenizeBody(QueryBody):
@@ -32,10 +33,13 @@ class TokenizeBody(QueryBody):
         if self.messages is not None:
             chat = ChatBody(**self.model_dump(include=set(ChatBody.model_fields)))
             text, _ = service.prompts.render(chat.conversation())
-        if len(text) > MAX_CHARACTERS:
-            raise RequestError(f"the text is over the limit of {MAX_CHARACTERS:,} characters")
+        limit = max(MAX_BYTES, _BYTES_PER_TOKEN * service.context)
+        if len(text.encode(errors="replace")) > limit:
+            raise RequestError(f"the text is over the limit of {limit:,} bytes")
         adds = first_given(self.add_special, self.add_special_tokens, self.prompt is not None)
         tokens = tokenizer.encode(text, adds, parse_special=self.parse_special is not False)
+        if self.with_pieces:
+            _check_count(tokens, service)
         pieces = ({"id": token, "piece": _piece(tokenizer.pieces[token])} for token in tokens)
         listed = list(pieces) if self.with_pieces else tokens
         return {"tokens": listed, "count": len(tokens), "max_model_len": service.context}
@@ -47,9 +51,15 @@ class DetokenizeBody(QueryBody):
     tokens: ListOf[StrictInt]
 
     def answer(self, service: Service) -> Json:
+        _check_count(self.tokens, service)
         service.prompts.check_ids(self.tokens, "tokens")
         text = service.model.tokenizer.decode(self.tokens)
         return {"content": text, "prompt": text}
+
+
+def _check_count(tokens: list[int], service: Service) -> None:
+    if len(tokens) > (limit := max(MAX_TOKENS, service.context)):
+        raise RequestError(f"spelling out {len(tokens):,} tokens is over the limit of {limit:,}")
 
 
 def _piece(spelling: bytes) -> str | list[int]:

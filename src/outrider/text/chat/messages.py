@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from outrider.core.errors import RequestError
+from outrider.core.json_limits import parse_within_limits
 from outrider.core.markers import CALL_CLOSE, CALL_OPEN
 from outrider.text.chat.conversation import MAX_MESSAGES, Message, Tool
 
@@ -105,8 +106,9 @@ def _call(call: object, where: str) -> dict[str, Any]:
         raise RequestError(f"each of {where}.tool_calls needs a function with a name", where)
     arguments: Any = function.get("arguments") or {}
     # A call that was cut off is no JSON, and stays the text that it was.
-    with contextlib.suppress(TypeError, ValueError, RecursionError):
-        arguments = json.loads(arguments)
+    if isinstance(arguments, str):
+        with contextlib.suppress(ValueError):
+            arguments = parse_within_limits(arguments, where)
     named = {"name": function["name"], "arguments": arguments}
     return call | {"type": "function", "function": named}
 

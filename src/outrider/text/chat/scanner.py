@@ -66,7 +66,7 @@ class Scanner:
             if not found and (due or not self.ended):
                 begun = next(n for n in range(len(marker), -1, -1) if before.endswith(marker[:n]))
                 before = before[: len(before) - begun]
-            if trim and (found or not self.ended):
+            if trim and (found or due or not self.ended):
                 before = before.rstrip()
             sink(before)
             if found or self.ended:

@@ -38,10 +38,9 @@ class Rules:
         """
         parameters, schema = Parameters(tool), tool.schema
         if parameters.closed and not tool.strict and len(parameters.schemas) <= _MOST_IN_ANY_ORDER:
-            pairs = [
-                f"{literal(f'{literal(name)}: ')} {self.value(parameters.standalone(name), tool, '{}')}"
-                for name in parameters.schemas
-            ]
+            values = [self.value(parameters.standalone(n), tool, "{}") for n in parameters.schemas]
+            keys = [literal(f"{literal(name)}: ") for name in parameters.schemas]
+            pairs = list(map(" ".join, zip(keys, values, strict=True)))
             return f'"{{" {self.in_any_order(pairs, parameters.required, ", ")} "}}"'
         if parameters.closed and "properties" in schema:
             schema["additionalProperties"] = False
