@@ -78,7 +78,9 @@ def make_case(dice: random.Random) -> Case:
             ("/completion", {"prompt": text, "repeat_penalty": 1.1}),
         ]
     )
-    common = {"max_tokens": dice.randint(1, 40), "seed": dice.randrange(1000)}
+    longest = 160 if dice.random() < 0.15 else 40  # the long ones outgrow their pages
+    common = {"max_tokens": dice.randint(1, longest), "ignore_eos": longest > 40}
+    common |= {"seed": dice.randrange(1000)}
     common |= {"temperature": dice.choice([0, 0.8]), "stream": dice.random() < 0.5}
     body, fate = common | {"cache_salt": dice.choice("abc")} | body, dice.random()
     if fate < MALFORMED_SHARE:
@@ -176,7 +178,7 @@ def main() -> None:
     add("--draft", help="default: none")
     add("--requests", type=int, default=2000, help="default: %(default)s")
     add("--clients", type=int, default=32, help="default: %(default)s")
-    add("--kv-cache-tokens", type=int, default=1024, help="default: %(default)s")
+    add("--kv-cache-tokens", type=int, default=512, help="default: %(default)s")
     add("--seed", type=int, default=0, help="default: %(default)s")
     arguments = parser.parse_args()
     dice = random.Random(arguments.seed)

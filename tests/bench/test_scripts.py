@@ -92,7 +92,8 @@ def test_the_agents_later_turns_compute_less_than_their_prompts(roomy):
 
 
 def test_a_short_soak_finds_no_fault(roomy, draft):
-    result = run_script("soak.py", "--model", roomy, "--draft", draft, "--requests", 200)
+    flags = ["--model", roomy, "--draft", draft, "--kv-cache-tokens", 1024]
+    result = run_script("soak.py", *flags, "--requests", 200)
     checks = [line for line in result.stdout.splitlines() if not line.startswith("memory")]
     assert checks[-1].startswith("same as alone"), result.stderr
     assert not any("FAILED" in line for line in checks), result.stdout
