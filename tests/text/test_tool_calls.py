@@ -4,6 +4,7 @@ import json
 import random
 from itertools import groupby
 
+import jsonschema
 import pytest
 
 from outrider import RequestError
@@ -13,6 +14,7 @@ from outrider.text.chat.shape import ReplyParser, ReplyShape
 from outrider.text.chat.template import ChatTemplate
 from outrider.text.chat.tool_formats.hermes import Hermes
 from outrider.text.chat.tool_formats.llama3 import Llama3
+from outrider.text.chat.tool_formats.parameters import Parameters
 from outrider.text.chat.tool_formats.qwen_xml import QwenXml
 from tests.support.checkpoints import TEMPLATE
 from tests.support.speech import TEMPLATES
@@ -90,6 +92,26 @@ def test_calls_are_read_however_the_text_is_split_or_cut_off(tool_format):
 )
 def test_what_only_looks_like_a_marker_stays_text(shape, text, expected):
     assert however_split(shape, text)[0] == expected
+
+
+def test_a_parameter_takes_along_only_the_definitions_that_it_needs():
+    tree = {
+        "type": "array",
+        "items": {"anyOf": [{"$ref": "#/$defs/tree"}, {"$ref": "#/$defs/leaf"}]},
+    }
+    definitions = {"tree": tree, "leaf": {"const": 1}, "unused": {"const": "UNUSED"}}
+    tool = Tool("t", None, {"properties": {"a": {"$ref": "#/$defs/tree"}}, "$defs": definitions})
+    schema = Parameters(tool).standalone("a")
+    assert "UNUSED" not in json.dumps(schema)
+    validator = jsonschema.Draft202012Validator(schema)
+    assert (validator.is_valid([1, [[1]]]), validator.is_valid([[2]])) == (True, False)
+
+
+def test_parameters_cannot_multiply_a_shared_schema_without_bound():
+    properties = {f"p{index}": {"$ref": "#"} for index in range(20_000)}
+    shape = ReplyShape(tools=[Tool("t", None, {"properties": properties})], tool_format=QwenXml())
+    with pytest.raises(RequestError, match="1 MiB"):
+        shape.grammar("")
 
 
 def rendered(source, *messages, **settings):

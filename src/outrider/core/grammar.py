@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
+MAX_GRAMMAR_BYTES = 1 << 20
+
 
 class Structure(NamedTuple):
     """`source` is a JSON schema, a regex, GBNF or Lark, or a JSON list of the allowed strings.

@@ -14,11 +14,10 @@ from functools import lru_cache, partial
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from outrider.core.errors import EngineError, RequestError, first_line
-from outrider.core.grammar import GrammarSource
+from outrider.core.grammar import MAX_GRAMMAR_BYTES, GrammarSource
 from outrider.sampling.grammar import trial
 from outrider.sampling.grammar.constraint import Constraint
 
-MAX_GRAMMAR_BYTES = 1 << 20
 SECONDS_FOR_ALL_REPLIES = 10
 _REMEMBERED_GRAMMARS = 32
 _STUCK_SECONDS = 60

@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from outrider.core.grammar import Structure
+from outrider.core.errors import RequestError
+from outrider.core.grammar import MAX_GRAMMAR_BYTES, Structure
 from outrider.core.markers import CALL_CLOSE, CALL_OPEN
 from outrider.text.chat.conversation import Tool, schema_text
 from outrider.text.chat.scanner import Reading, Scanner
@@ -21,6 +22,7 @@ class Rules:
     def __init__(self) -> None:
         self.lines = ["ANY_TEXT: /(?s:.*)/"]
         self.parts: dict[Structure, str] = {}
+        self._schema_bytes = 0
 
     def add(self, name: str, *alternatives: str) -> None:
         self.lines.append(f"{name}: {' | '.join(alternatives)}")
@@ -30,6 +32,10 @@ class Rules:
 
     def value(self, schema: Mapping[str, Any], tool: Tool, fallback: str) -> str:
         text = schema_text(schema, "tools")
+        self._schema_bytes += len(text)
+        if self._schema_bytes > MAX_GRAMMAR_BYTES:  # early, since parameters repeat what they share
+            limit = f"the limit of {MAX_GRAMMAR_BYTES >> 20} MiB"
+            raise RequestError(f"the schemas of the tools are over {limit}", "tools")
         return self.embed(Structure("json_schema", text, None if tool.strict else fallback))
 
     def arguments(self, tool: Tool) -> str:

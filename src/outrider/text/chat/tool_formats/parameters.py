@@ -1,6 +1,5 @@
 """A tool's schema, taken apart into parameters that can be written in any order."""
 
-import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,11 +39,25 @@ class Parameters:
         self.closed = "properties" in own and not (opened or own.keys() & _COMBINERS)
 
     def standalone(self, name: str) -> Schema:
-        """Its schema, with the tool's inside it if it refers to that."""
-        schema = self.schemas[name]
-        if (moved := _rerooted(schema)) == schema:
-            return schema
-        return {**moved, "$defs": {"tool": _rerooted(self._root)}}
+        """Its schema, with as much of the tool's as it refers to."""
+        places: dict[str, int] = {}
+        targets: list[Schema] = []
+
+        def moved(node: Any) -> Any:
+            if isinstance(node, list):
+                return list(map(moved, node))
+            if not isinstance(node, Mapping):
+                return node
+            copy = {key: moved(value) for key, value in node.items() if key != "$defs"}
+            if (target := self._target(node)) is not None:
+                if (place := places.setdefault(node["$ref"], len(places))) == len(targets):
+                    targets.append(target)
+                copy["$ref"] = f"#/$defs/{place}"
+            return copy
+
+        schema = moved(self.schemas[name])
+        definitions = {str(place): moved(each) for place, each in enumerate(targets)}  # it grows
+        return {**schema, "$defs": definitions} if definitions else self.schemas[name]
 
     def values(self, name: str) -> Values:
         values, members = Values(), [self.schemas.get(name, {})]
@@ -69,27 +82,26 @@ class Parameters:
 
     def _resolved(self, schema: Schema) -> Schema:
         for _ in range(_MOST_HOPS):
-            reference, target = schema.get("$ref"), self._root
-            if not (isinstance(reference, str) and reference.startswith("#/")):
+            if (target := self._target(schema)) is None:
                 break
-            with contextlib.suppress(KeyError, TypeError):
-                for step in reference.split("/")[1:]:
-                    target = target[step.replace("~1", "/").replace("~0", "~")]
-                schema = {**target, **{k: v for k, v in schema.items() if k != "$ref"}}
+            schema = {**target, **{key: value for key, value in schema.items() if key != "$ref"}}
         return schema
+
+    def _target(self, schema: Schema) -> Schema | None:
+        """What its `$ref` points to, if that is in the tool's schema."""
+        reference = schema.get("$ref")
+        if not (isinstance(reference, str) and reference.partition("/")[0] == "#"):
+            return None
+        target: Any = self._root
+        try:
+            for step in reference.split("/")[1:]:
+                key = step.replace("~1", "/").replace("~0", "~")
+                target = target[int(key) if isinstance(target, list) else key]
+        except (LookupError, TypeError, ValueError):
+            return None
+        return target if isinstance(target, Mapping) else None
 
 
 def type_of(value: object) -> str:
     names = {str: "string", bool: "boolean", type(None): "null", list: "array", dict: "object"}
     return names.get(type(value), "number")
-
-
-def _rerooted(node: Any) -> Any:
-    if isinstance(node, list):
-        return [_rerooted(each) for each in node]
-    if not isinstance(node, Mapping):
-        return node
-    moved = {key: _rerooted(value) for key, value in node.items()}
-    if isinstance(reference := node.get("$ref"), str) and reference.startswith("#"):
-        moved["$ref"] = f"#/$defs/tool{reference[1:]}"
-    return moved
