@@ -76,6 +76,10 @@ class SequenceState:
             else:
                 self._pool.touch(twin)
 
+    def publish_full_pages(self, tokens: Sequence[int], length: int) -> None:
+        """For a text that is still growing, whose last page would be filed anew at every step."""
+        self.publish(tokens, length - length % PAGE_TOKENS)
+
     def cached_length(self, tokens: Sequence[int], limit: int) -> int:
         """The length, up to `limit`, that `reuse` would reach."""
         return max(self._match(tokens, limit).length, self.length)

@@ -71,8 +71,13 @@ def main() -> None:
     try:
         from outrider.cli import commands  # slow to import, so not for --help
 
-        runs = {"serve": serve, "generate": commands.generate, "chat": commands.chat}
-        (runs | {"bench": run_bench})[arguments.command](arguments)
+        runs = {
+            "serve": serve,
+            "generate": commands.generate,
+            "chat": commands.chat,
+            "bench": run_bench,
+        }
+        runs[arguments.command](arguments)
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 
 from outrider.core.arrays import FloatArray
-from outrider.core.batch import PAGE_TOKENS
 from outrider.core.errors import EngineError, RequestError, first_line
 from outrider.core.results import Chunk
 from outrider.engine.job import Failure
@@ -63,8 +62,8 @@ class Engine:
             return
         self.speculator.settle(step, bid, list(chunk.token_ids) if chunk else [])
         forking = chunk is not None and in_prompt
-        whole_pages = request.state.length - request.state.length % PAGE_TOKENS
-        request.state.publish(request.tokens, request.state.length if forking else whole_pages)
+        publish = request.state.publish if forking else request.state.publish_full_pages
+        publish(request.tokens, request.state.length)
         if outcome := request.track.failure or chunk:
             self._conclude(request, outcome)
         if forking:

@@ -1,6 +1,5 @@
 """Gets object code: from the cache, or else from a child process that builds it."""
 
-import os
 import platform
 import re
 import subprocess
@@ -11,6 +10,7 @@ from pathlib import Path
 import llvmlite
 import xxhash
 
+from outrider.core.child import run_module
 from outrider.core.disk_cache import cached
 from outrider.core.errors import ConfigError
 from outrider.core.progress import stage
@@ -50,12 +50,8 @@ def _stamp(isa: InstructionSet, folders: Sequence[str]) -> str:
 
 def _build_in_child(name: str, isa: InstructionSet, builder: str) -> Iterator[bytes]:
     """A failure in LLVM or an illegal instruction kills the child, and we live to explain it."""
-    command = [sys.executable, "-P", "-m", builder, isa.name]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     with stage(f"Compiling the {name} kernels"):
-        child = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, check=False
-        )
+        child = run_module(builder, isa.name, stdin=subprocess.DEVNULL)
         code = re.search(rf"^{_CODE_MARK}([0-9a-f]+)\r?$", child.stdout.decode("latin-1"), re.M)
         if child.returncode or not code:
             lines = child.stderr.decode(errors="replace").strip().splitlines()

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from outrider.core.errors import RequestError
-from outrider.text.tokenizer import Tokenizer
+from outrider.text.tokenizer import SENTENCEPIECE_SPACE, Tokenizer
 
-_BAR, _GAP = "\N{FULLWIDTH VERTICAL LINE}", "\N{LOWER ONE EIGHTH BLOCK}"
+_BAR, _GAP = "\N{FULLWIDTH VERTICAL LINE}", SENTENCEPIECE_SPACE
 # What each family calls the marks before the prefix, the suffix and the middle.
 _MARKS = (
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),

@@ -66,16 +66,16 @@ class Tokenizer:
 
     def decode(self, tokens: Iterable[int]) -> str:
         """Special tokens included. Part of a character becomes U+FFFD."""
-        return b"".join([self.pieces[token] for token in tokens]).decode(errors="replace")
+        return self._spelled(tokens).decode(errors="replace")
 
     def encode_verbatim(self, text: str) -> list[int]:
         """Tokens that spell just this text: with no space put in front, and none special."""
         wanted = text.encode(errors="replace")
         for lead in ("", _FENCE):
             tokens = self.encode(lead + wanted.decode(), False, parse_special=False)
-            while lead and len(b"".join(self.pieces[token] for token in tokens)) > len(wanted):
+            while lead and len(self._spelled(tokens)) > len(wanted):
                 del tokens[0]
-            if b"".join(self.pieces[token] for token in tokens) == wanted:
+            if self._spelled(tokens) == wanted:
                 return tokens
         # The tokenizer normalizes this text, so it is spelled byte by byte.
         return [self._byte_tokens[byte] for byte in wanted if byte in self._byte_tokens]
@@ -93,6 +93,9 @@ class Tokenizer:
         except Exception as error:  # the library raises nothing more specific
             raise RequestError(f"cannot tokenize the prompt: {first_line(error)}") from None
         return list(encoding.ids)
+
+    def _spelled(self, tokens: Iterable[int]) -> bytes:
+        return b"".join([self.pieces[token] for token in tokens])
 
     @cached_property
     def _literal_backend(self) -> tokenizers.Tokenizer:

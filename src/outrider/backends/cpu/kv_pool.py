@@ -25,7 +25,7 @@ def page_bytes(kv: KvFormat, layers: Sequence[Attention]) -> int:
 class KvPool:
     def __init__(self, kv: KvFormat, layers: Sequence[Attention], pages: int) -> None:
         self.format = kv
-        self.page_bytes, self._pages = page_bytes(kv, layers), pages
+        self.page_bytes = page_bytes(kv, layers)
         self._memory = reserve(pages * self.page_bytes)
         advise(self._memory, "MADV_HUGEPAGE")
         self.data = np.frombuffer(self._memory, np.uint8)
@@ -39,7 +39,7 @@ class KvPool:
         return self.data[self._offsets[layer] :]
 
     def copy_page(self, source: int, destination: int) -> None:
-        pages = self.data[: self._pages * self.page_bytes].reshape(self._pages, -1)
+        pages = self.data.reshape(-1, self.page_bytes)
         pages[destination] = pages[source]
 
     def discard_pages(self, pages: Collection[int]) -> None:

@@ -1,10 +1,8 @@
 """From a client's grammar to a constraint for each reply, within limits."""
 
 import json
-import os
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -13,6 +11,7 @@ from functools import lru_cache, partial
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
+from outrider.core.child import run_module
 from outrider.core.errors import EngineError, RequestError, first_line
 from outrider.core.grammar import MAX_GRAMMAR_BYTES, GrammarSource
 from outrider.sampling.grammar import trial
@@ -81,14 +80,11 @@ class GrammarCompiler:
 
     def _translate(self, text: str, param: str, _scope: str | None) -> str:
         try:
-            child = subprocess.run(
-                [sys.executable, "-P", "-m", trial.__name__],
+            child = run_module(
+                trial.__name__,
                 input=text.encode(),
-                capture_output=True,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
                 timeout=_STUCK_SECONDS,
                 start_new_session=True,  # Ctrl-C is for the server, which lets replies finish
-                check=False,
             )
         except (OSError, subprocess.TimeoutExpired) as error:
             raise EngineError(f"cannot compile a grammar: {first_line(error)}") from None

@@ -40,22 +40,15 @@ class Constraint:
         self._unscouted.append(token)
 
     def allowed_after(self, guesses: Sequence[int]) -> Mask | None:
-        return self._mask(self._scout) if self._walk(guesses) == len(guesses) else None
+        return self._mask(self._scout) if self.count_possible(guesses) == len(guesses) else None
 
     def forced_after(self, guesses: Sequence[int]) -> list[int]:
-        if self._walk(guesses) < len(guesses):
+        if self.count_possible(guesses) < len(guesses):
             return []
         return [token for token in self._scout.compute_ff_tokens() if token < self._vocab_size]
 
     def count_possible(self, guesses: Sequence[int]) -> int:
-        """How many of the guesses come before the first that the grammar forbids."""
-        return self._walk(guesses)
-
-    @cached_property
-    def _scout(self) -> LLMatcher:
-        return self._first_scout.deep_copy()
-
-    def _walk(self, guesses: Sequence[int]) -> int:
+        """How many guesses come before the first that is forbidden. The scout stays after those."""
         scout = self._scout
         if self._unscouted or guesses != self._scouted_guesses:
             scout.rollback(len(self._scouted_guesses))
@@ -63,6 +56,10 @@ class Constraint:
             self._unscouted = []
             self._scouted_guesses = guesses[: scout.try_consume_tokens(list(guesses))]
         return len(self._scouted_guesses)
+
+    @cached_property
+    def _scout(self) -> LLMatcher:
+        return self._first_scout.deep_copy()
 
     def _mask(self, matcher: LLMatcher) -> Mask:
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)

@@ -60,6 +60,7 @@ class OpenAiWriter(Writer):
         super().__init__(generation)
         self._stream_options = body.stream_options or StreamOptions()
         self._lists_prompt_logprobs = body.prompt_logprobs is not None
+        self._prompt_tokens = sum(len(job.prompt) for job in generation.prepared.jobs)
         self._streamed_tokens = 0
         self._header = {
             "id": new_id(self.id_prefix),
@@ -87,8 +88,7 @@ class OpenAiWriter(Writer):
     def _event(self, choices: list[Json]) -> Json:
         event: Json = {**self._header, "object": self.chunk_object, "choices": choices}
         if self._stream_options.continuous_usage_stats:
-            prompt_tokens = sum(len(job.prompt) for job in self.generation.prepared.jobs)
-            event["usage"] = _counts(prompt_tokens, self._streamed_tokens)
+            event["usage"] = _counts(self._prompt_tokens, self._streamed_tokens)
         elif self._stream_options.include_usage:
             event["usage"] = None
         return event

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from outrider.cache.sequence import SequenceState
-from outrider.core.batch import PAGE_TOKENS
 from outrider.runner.runner import Extension, Runner
 from outrider.speculation.drafters.interface import Ask, Draft, Signals, Subject
 from outrider.speculation.estimates.survival import log_odds
@@ -30,6 +29,10 @@ class _Sequence:
     guesses: Sequence[int] = ()
     skimmed: bool = False
     unbroken: int = 0
+
+    @property
+    def shareable(self) -> int:
+        return min(self.unbroken, self.state.length)
 
     def still_right(self, ask: Ask) -> int:
         """How much of that the ask's text begins with. Its last token must be run again."""
@@ -85,18 +88,14 @@ class ModelDrafter:
         while waiting := [job for job in jobs if job.unread]:
             self._run_pass(waiting)
         for ask in asks:
-            self._publish(ask.subject, whole_pages=True)
+            sequence = self._sequences[ask.subject.id]
+            sequence.state.publish_full_pages(ask.subject.tokens, sequence.shareable)
         return [job.draft for job in jobs]
 
     def release(self, subject: Subject) -> None:
-        if subject.id in self._sequences:
-            self._publish(subject, whole_pages=False)
-            self._sequences.pop(subject.id).state.release()
-
-    def _publish(self, subject: Subject, whole_pages: bool) -> None:
-        sequence = self._sequences[subject.id]
-        length = min(sequence.unbroken, sequence.state.length)
-        sequence.state.publish(subject.tokens, length - length % PAGE_TOKENS * whole_pages)
+        if sequence := self._sequences.pop(subject.id, None):
+            sequence.state.publish(subject.tokens, sequence.shareable)
+            sequence.state.release()
 
     def _run_pass(self, jobs: Sequence[_Job]) -> None:
         extensions, rows_left = [], self.runner.capacity.rows

@@ -29,13 +29,13 @@ class Scanner:
         self.unread = ""
         self.ended = False
         self.parts: list[Part] = []
-        self.in_call = False
+        self.ends_in_whole_call = False
 
     def sink(self, kind: PartKind) -> Sink:
         return lambda text: self.parts.append(Part(kind, text)) if text else None
 
     def begin_call(self, name: str) -> None:
-        self.in_call = True
+        self.ends_in_whole_call = False
         self.parts.append(Part("call", name))
 
     def takes(self, expected: str, after_space: bool = True) -> Reading[bool]:

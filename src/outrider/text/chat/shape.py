@@ -57,19 +57,16 @@ class ReplyParser:
     def __init__(self, shape: ReplyShape) -> None:
         self._shape, self._scanner = shape, Scanner()
         self._reading = self._read()
-        self._calls = 0
 
     @property
     def made_whole_calls(self) -> bool:
-        return self._calls > 0 and not self._scanner.in_call
+        return self._scanner.ends_in_whole_call
 
     def push(self, text: str, ended: bool) -> list[Part]:
         scanner = self._scanner
         scanner.unread, scanner.ended = scanner.unread + text, ended
         next(self._reading)
         parts, scanner.parts = scanner.parts, []
-        if self._shape.tools:
-            self._calls += sum(part.kind == "call" for part in parts)
         return parts
 
     def _read(self) -> Reading[None]:

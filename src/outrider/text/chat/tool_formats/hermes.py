@@ -19,4 +19,4 @@ class Hermes(TaggedFormat):
         yield from scanner.takes(_BEFORE_NAME)
         if name := (yield from scanner.word_until(_AFTER_NAME)):
             scanner.begin_call(name)
-            scanner.in_call = not (yield from scanner.json_object(scanner.sink("arguments")))
+            scanner.ends_in_whole_call = yield from scanner.json_object(scanner.sink("arguments"))

@@ -44,7 +44,7 @@ class Llama3(ToolFormat):
         name = yield from _read_head(scanner, tools)
         while name:
             scanner.begin_call(name)
-            scanner.in_call = not (yield from scanner.json_object(scanner.sink("arguments")))
+            scanner.ends_in_whole_call = yield from scanner.json_object(scanner.sink("arguments"))
             yield from scanner.word_until(_SEPARATOR)
             if not (name := (yield from _read_head(scanner, tools))):
                 scanner.unread = ""  # it was cut off before its name

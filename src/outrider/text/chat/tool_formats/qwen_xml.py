@@ -51,7 +51,7 @@ class QwenXml(TaggedFormat):
             separator = ", "
         if (yield from scanner.takes("</function>")):
             write("}")
-            scanner.in_call = False
+            scanner.ends_in_whole_call = True
 
 
 def _value(rules: Rules, tool: Tool, parameters: Parameters, name: str) -> str:
