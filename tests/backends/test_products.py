@@ -13,8 +13,8 @@ from outrider.core.batch import Segment
 from outrider.core.inventory import Inventory
 from outrider.core.ops import Matrix
 from outrider.jit.instruction_sets import choose
-from outrider.weights.checkpoint import StoredTensor
 from outrider.weights.quantization import common_type, convert
+from outrider.weights.tensor import StoredTensor
 from tests.support.running import INSTRUCTION_SETS
 
 Type = gguf.GGMLQuantizationType

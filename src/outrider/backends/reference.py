@@ -10,7 +10,7 @@ from outrider.core import noise
 from outrider.core.arrays import FloatArray
 from outrider.core.batch import PAGE_TOKENS, Batch
 from outrider.core.ops import Architecture, Attention, Matrix, Vector
-from outrider.weights.checkpoint import StoredTensor
+from outrider.weights.tensor import StoredTensor
 
 
 class ReferenceProgram:

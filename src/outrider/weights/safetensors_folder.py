@@ -9,7 +9,8 @@ from safetensors import SafetensorError, safe_open
 
 from outrider.core.errors import ModelError, first_line
 from outrider.core.files import read_model_json
-from outrider.weights.checkpoint import Checkpoint, StoredTensor, file_reader
+from outrider.weights.checkpoint import Checkpoint, file_reader
+from outrider.weights.tensor import StoredTensor
 
 INDEX = "model.safetensors.index.json"
 _TYPES = {"F32": Type.F32, "F16": Type.F16, "BF16": Type.BF16}

@@ -22,7 +22,7 @@ from outrider.core.ops import Attention, Matrix, Ops, Tensor, Vector
 from outrider.jit.code_cache import hand_over
 from outrider.jit.compiler import Library, compile_kernels
 from outrider.jit.instruction_sets import FASTEST_FIRST
-from outrider.weights.checkpoint import StoredTensor
+from outrider.weights.tensor import StoredTensor
 
 # Two heads of whole sweeps and a remainder, and a context in which one part has two chunks.
 _WIDTH, _HEAD_SIZE, _ROWS = 160, 80, 4 * CHUNK + 3

@@ -19,8 +19,9 @@ from outrider.core.inventory import Group, Inventory
 from outrider.core.ops import Matrix
 from outrider.core.progress import stage
 from outrider.jit.instruction_sets import InstructionSet
-from outrider.weights.checkpoint import Checkpoint, StoredTensor
+from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.quantization import BLOCK, common_type, convert, drafting_type, running_type
+from outrider.weights.tensor import StoredTensor
 
 # Small enough for a slab's float temporaries to stay in the processor's cache.
 _SLAB_WEIGHTS = 1 << 18
