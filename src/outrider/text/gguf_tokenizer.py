@@ -1,43 +1,35 @@
 """Rebuilds a tokenizer from a GGUF file's metadata: byte-level BPE or SentencePiece."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any, cast
 
 import tokenizers
-from gguf import TokenType
-from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from outrider.core.errors import ModelError, first_line
-from outrider.text.tokenizer import SENTENCEPIECE_SPACE, Tokenizer
+from outrider.text.byte_level import RECIPES, Recipe, byte_level_backend
+from outrider.text.gguf_tokens import added_tokens, end_markers, vocabulary_of
+from outrider.text.sentencepiece_bpe import SpacePrefix, sentencepiece_backend
+from outrider.text.tokenizer import Tokenizer, begin_texts_with
 
-# GGUF only names the pre-tokenizer. These are the splits of the models that the names stand for.
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA3 = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_LLAMA3_NAMES = ("llama-bpe", "llama3", "llama-v3")
-_SPLITS = {
-    "gpt-2": [_GPT2],
-    "smollm": [r"\p{N}", _GPT2],
-    "starcoder": [r"\p{N}", _GPT2],
-    "refact": [r"\p{N}", _GPT2],
-    **{name: [_LLAMA3] for name in _LLAMA3_NAMES},
-}
-# A file has room for one end token, but chat models are trained to stop at these as well.
-_END_MARKERS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>")
+logger = logging.getLogger(__name__)
+
 _TOKEN_KEYS = {
     "bos_token": "bos",
     "eos_token": "eos",
     "unk_token": "unknown",
     "pad_token": "padding",
 }
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+# Tokens that give a family away, for files that name no pre-tokenizer.
+_SIGNS = {"<|begin_of_text|>": "llama-bpe", "[gMASK]": "glm4", "[INST]": "tekken"}
 
 
 def load_gguf_tokenizer(name: str, metadata: Mapping[str, Any]) -> Tokenizer:
     fields = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     try:
-        return _build(fields)
+        return _build(name, fields)
     except ModelError as error:
         raise ModelError(f"{name}: {error}") from None
     except KeyError as error:
@@ -48,81 +40,75 @@ def load_gguf_tokenizer(name: str, metadata: Mapping[str, Any]) -> Tokenizer:
         raise ModelError(f"{name} has a damaged tokenizer: {first_line(error)}") from None
 
 
-def _build(fields: Mapping[str, Any]) -> Tokenizer:
-    tokens: list[str] = list(fields["tokens"])
-    kinds = fields.get("token_type") or [TokenType.NORMAL] * len(tokens)
-    typed = list(zip(tokens, kinds, strict=True))
-    while typed[-1][1] == TokenType.UNUSED:  # rows that only pad the embedding table
-        typed.pop()
-    vocabulary = {token: index for index, (token, _) in enumerate(typed)}
+def _build(name: str, fields: Mapping[str, Any]) -> Tokenizer:
+    vocabulary = vocabulary_of(fields)
+    roles = _tokens_by_role(fields, vocabulary)
+    added = added_tokens(fields, vocabulary, set(roles.values()))
+    markers = {token.content for token in added}
 
     if fields["model"] == "gpt2":
-        backend, adds_bos = _byte_level(vocabulary, fields), fields.get("pre") in _LLAMA3_NAMES
+        recipe = _recipe(name, fields, markers)
+        backend = byte_level_backend(vocabulary, fields.get("merges", []), recipe)
+        adds_bos = recipe.adds_bos
     elif fields["model"] == "llama":
-        backend, adds_bos = _sentencepiece(vocabulary, fields), True
+        backend, adds_bos = _sentencepiece(fields, vocabulary, markers), True
     else:
         raise ModelError(f"its tokenizer is {fields['model']!r}; supported are 'gpt2' and 'llama'")
-    backend.add_tokens(
-        [
-            AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=False)
-            for token, kind in typed
-            if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
-        ]
-    )
+    backend.add_tokens(added)
+    if fields.get("add_bos_token", adds_bos) and "bos" in roles:
+        begin_texts_with(backend, vocabulary[roles["bos"]])
 
-    ids = {key: index for key, index in _named_ids(fields).items() if 0 <= index < len(typed)}
-    if fields.get("add_bos_token", adds_bos) and "bos" in ids:
-        backend.post_processor = processors.TemplateProcessing(
-            single="BOS $A", special_tokens=[("BOS", ids["bos"])]
-        )
-    end_tokens = [ids[key] for key in ("eos", "eot", "eom") if key in ids]
-    end_tokens += [vocabulary[marker] for marker in _END_MARKERS if marker in vocabulary]
-    named = {name: tokens[ids[key]] for name, key in _TOKEN_KEYS.items() if key in ids}
-    templates = (fields.get(f"tokenizer.chat_template{name}") for name in ("", ".tool_use"))
+    ends = [roles[role] for role in ("eos", "eot", "eom") if role in roles] + end_markers(markers)
+    named = {key: roles[role] for key, role in _TOKEN_KEYS.items() if role in roles}
+    templates = (fields.get(f"tokenizer.chat_template{use}") for use in ("", ".tool_use"))
     return Tokenizer(
-        backend, end_tokens, named, *(each if isinstance(each, str) else None for each in templates)
+        backend,
+        [vocabulary[token] for token in ends],
+        named,
+        *(each if isinstance(each, str) else None for each in templates),
     )
 
 
-def _named_ids(fields: Mapping[str, Any]) -> dict[str, int]:
-    suffix = "_token_id"
+def _tokens_by_role(fields: Mapping[str, Any], vocabulary: Mapping[str, int]) -> dict[str, str]:
+    suffix, tokens = "_token_id", fields["tokens"]
+    ids = {key.removesuffix(suffix): value for key, value in fields.items() if key.endswith(suffix)}
+    if fields["model"] == "llama":
+        ids = _SENTENCEPIECE_IDS | ids
     return {
-        key.removesuffix(suffix): value for key, value in fields.items() if key.endswith(suffix)
+        role: tokens[index]
+        for role, index in ids.items()
+        if 0 <= index < len(tokens) and tokens[index] in vocabulary
     }
 
 
-def _byte_level(vocabulary: dict[str, int], fields: Mapping[str, Any]) -> tokenizers.Tokenizer:
-    name = fields.get("pre", "gpt-2")
-    if name not in _SPLITS:
-        raise ModelError(f"its pre-tokenizer is {name!r}; supported are {', '.join(_SPLITS)}")
-    merges = [tuple(merge.split(" ", 1)) for merge in fields.get("merges", [])]
-    model = models.BPE(vocabulary, merges, ignore_merges=name in _LLAMA3_NAMES)
-    backend = tokenizers.Tokenizer(model)
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[name]]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-    backend.decoder = decoders.ByteLevel()
-    return backend
+def _recipe(name: str, fields: Mapping[str, Any], markers: Collection[str]) -> Recipe:
+    pre, architecture = fields.get("pre") or "default", str(fields.get("general.architecture"))
+    if pre == "default":
+        signs = (family for sign, family in _SIGNS.items() if sign in markers)
+        pre = "qwen2" if architecture.startswith("qwen") else next(signs, "gpt-2")
+        logger.warning(
+            "%s names no pre-tokenizer, so %s is assumed; a newer conversion would say", name, pre
+        )
+    if pre == "refact" and architecture.startswith("granite"):
+        pre = "gpt-2"  # the converter takes Granite for Refact, but Granite does not split digits
+    if pre not in RECIPES:
+        raise ModelError(f"its pre-tokenizer is {pre!r}; supported are {', '.join(RECIPES)}")
+    return replace(RECIPES[pre], composes=fields.get("normalizer.nfc", RECIPES[pre].composes))
 
 
-def _sentencepiece(vocabulary: dict[str, int], fields: Mapping[str, Any]) -> tokenizers.Tokenizer:
-    merges = _merges_by_score(vocabulary, fields["scores"])
-    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
-    steps: list[normalizers.Normalizer] = [normalizers.Replace(" ", SENTENCEPIECE_SPACE)]
-    if fields.get("add_space_prefix", True):
-        steps.append(normalizers.Prepend(SENTENCEPIECE_SPACE))
-    backend.normalizer = normalizers.Sequence(steps)
-    backend.decoder = decoders.ByteFallback()
-    return backend
+def _sentencepiece(
+    fields: Mapping[str, Any], vocabulary: dict[str, int], markers: Collection[str]
+) -> tokenizers.Tokenizer:
+    scores = fields.get("scores") or [0.0] * len(fields["tokens"])
+    learned = {token: scores[index] for token, index in vocabulary.items() if token not in markers}
+    return sentencepiece_backend(vocabulary, learned, _space_prefix(fields, markers))
 
 
-def _merges_by_score(
-    vocabulary: Mapping[str, int], scores: Sequence[float]
-) -> list[tuple[str, str]]:
-    """SentencePiece joins whichever neighbours make the best-scoring token."""
-    return [
-        (token[:cut], token[cut:])
-        for token in sorted(vocabulary, key=lambda token: -scores[vocabulary[token]])
-        for cut in range(1, len(token))
-        if token[:cut] in vocabulary and token[cut:] in vocabulary
-    ]
+def _space_prefix(fields: Mapping[str, Any], markers: Collection[str]) -> SpacePrefix:
+    if not fields.get("add_space_prefix", True):
+        return "never"
+    if stated := fields.get("metaspace.prepend_scheme"):
+        return cast("SpacePrefix", stated)  # the library refuses any other
+    # Mistral's templates write the space after a marker themselves, and it must not be doubled.
+    template = str(fields.get("tokenizer.chat_template", ""))
+    return "first" if "[INST]" in markers or " [INST]" in template else "legacy"

@@ -109,6 +109,12 @@ class Tokenizer:
         return {piece[0]: token for token, piece in enumerate(self.pieces) if len(piece) == 1}
 
 
+def begin_texts_with(backend: tokenizers.Tokenizer, token: int) -> None:
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        single="BOS $A", special_tokens=[("BOS", token)]
+    )
+
+
 def _try_out(backend: tokenizers.Tokenizer) -> None:
     """Some faults show only in use, as a Rust panic, which is not even an `Exception`."""
     try:

@@ -19,7 +19,8 @@ def require_same_vocabulary(target: Tokenizer, draft: Tokenizer, draft_name: str
             f"draft; {_ADVICE}"
         )
     for role, tokenizer in (("target", target), ("draft", draft)):
-        extra = [i for i in range(shared, len(tokenizer.pieces)) if i not in tokenizer.added]
+        beyond = range(shared, len(tokenizer.pieces))
+        extra = [i for i in beyond if tokenizer.pieces[i] and i not in tokenizer.added]
         if extra:
             raise ModelError(
                 f"{refusal}: only the {role} has {len(extra):,} more tokens, the first being id "

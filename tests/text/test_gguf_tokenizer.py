@@ -1,0 +1,154 @@
+"""Tokenizers rebuilt from GGUF metadata."""
+
+import pytest
+from gguf import TokenType
+from tokenizers import pre_tokenizers
+
+from outrider import ModelError
+from outrider.text.byte_level import RECIPES, byte_level_backend
+from outrider.text.gguf_tokenizer import load_gguf_tokenizer
+from outrider.text.vocabulary import require_same_vocabulary
+from tests.text.samples import mixed_texts
+
+BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
+LEARNED = ["<unk>", "<s>", "</s>", "<0x0A>", "▁▁", "▁a", "▁", "a"]
+LEARNED_KINDS = [TokenType.UNKNOWN, *[TokenType.CONTROL] * 2, TokenType.BYTE]
+
+
+def load(architecture="llama", template="", **fields):
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
+    general = {"general.architecture": architecture, "tokenizer.chat_template": template}
+    return load_gguf_tokenizer("m.gguf", metadata | general)
+
+
+def byte_level(more=(), kind=TokenType.CONTROL, **fields):
+    kinds = [TokenType.NORMAL] * 256 + [kind] * len(more)
+    usual = {"model": "gpt2", "pre": "gpt-2", "tokens": [*BYTES, *more], "token_type": kinds}
+    return load(**usual | fields)
+
+
+def sentencepiece(more=(), **fields):
+    kinds = LEARNED_KINDS + [TokenType.NORMAL] * 4 + [TokenType.CONTROL] * len(more)
+    return load(**{"model": "llama", "tokens": [*LEARNED, *more], "token_type": kinds} | fields)
+
+
+def cut(tokenizer, text):
+    return [tokenizer.decode([token]) for token in tokenizer.encode(text, False)]
+
+
+def ends(tokenizer):
+    return {tokenizer.decode([token]) for token in tokenizer.end_tokens}
+
+
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("gpt-2", "We|'|LL| getURL| 1234|:/|Ċ|/"),
+        ("refact", "We|'|LL| getURL| |1|2|3|4|:/|Ċ|/"),
+        ("llama-bpe", "We|'LL| getURL| |123|4|:/Ċ|/"),
+        ("qwen2", "We|'LL| getURL| |1|2|3|4|:/Ċ|/"),
+        ("tekken", "We|'LL| get|URL| |1|2|3|4|:/Ċ/"),
+        ("gpt-4o", "We'LL| get|URL| |123|4|:/Ċ/"),
+        ("deepseek-coder", "We|'|LL| getURL| |1|2|3|4|:/|Ċ|/"),
+    ],
+)
+def test_each_family_has_its_own_words(pre, words):
+    splitter = byte_level_backend({}, [], RECIPES[pre]).pre_tokenizer
+    found = [word for word, _ in splitter.pre_tokenize_str("We'LL getURL 1234:/\n/")]
+    assert "|".join(found).replace("Ġ", " ") == words
+
+
+@pytest.mark.parametrize("pre", RECIPES)
+def test_no_text_is_lost_and_only_qwen_composes_accents(pre):
+    tokenizer, apart = byte_level(pre=pre), "e\N{COMBINING ACUTE ACCENT}"
+    for text in mixed_texts(5):
+        expected = text.replace(apart, "é") if "qwen" in pre else text
+        assert tokenizer.decode(tokenizer.encode(text, True)) == expected
+
+
+@pytest.mark.parametrize(("pre", "pieces"), [("glm4", ["ab"]), ("dbrx", ["a", "b"])])
+def test_some_families_take_a_whole_word_without_merging(pre, pieces):
+    assert cut(byte_level(["ab"], TokenType.NORMAL, pre=pre), "ab") == pieces
+
+
+@pytest.mark.parametrize(
+    ("fields", "assumed"),
+    [
+        ({"pre": "default"}, "gpt-2"),
+        ({"pre": None, "architecture": "qwen2"}, "qwen2"),
+        ({"pre": None, "more": ["<|begin_of_text|>"]}, "llama-bpe"),
+    ],
+)
+def test_an_unnamed_pre_tokenizer_is_guessed_aloud(fields, assumed, caplog):
+    byte_level(**fields)
+    assert f"m.gguf names no pre-tokenizer, so {assumed} is assumed" in caplog.text
+
+
+@pytest.mark.parametrize(("architecture", "count"), [("granitemoe", 3), ("llama", 2)])
+def test_granite_is_named_refact_but_splits_as_gpt2(architecture, count):
+    fields = {"pre": "refact", "merges": ["Ċ Ċ"], "architecture": architecture}
+    assert len(cut(byte_level(["ĊĊ"], TokenType.NORMAL, **fields), "\n\n1")) == count
+
+
+def test_the_next_speakers_mark_ends_a_reply_only_in_glm():
+    markers = ["<|user|>", "<|observation|>", "<|end|>", "<|endoftext|>"]
+    assert ends(byte_level(markers)) == {"<|end|>", "<|endoftext|>"}
+    assert ends(byte_level(["[gMASK]", *markers])) == set(markers)
+
+
+def test_an_ordinary_token_is_a_marker_only_if_the_template_writes_it():
+    tokens = ["</s>", "<|endoftext|>", "<|im_end|>"]
+    tokenizer = byte_level(tokens, TokenType.NORMAL, template="{{ x }}</s><|im_end|>")
+    assert ends(tokenizer) == {"<|im_end|>"}
+    assert cut(tokenizer, "</s><|im_end|>") == [*"</s>", "<|im_end|>"]
+
+
+@pytest.mark.parametrize("kind", [TokenType.UNUSED, TokenType.USER_DEFINED, TokenType.UNKNOWN])
+def test_padding_of_any_type_is_no_part_of_the_vocabulary(kind):
+    padded, draft = byte_level(["[PAD256]", "[PAD257]"], kind), byte_level(["<|tool|>"])
+    assert padded.pieces == byte_level().pieces
+    require_same_vocabulary(padded, draft, "draft")
+
+
+def test_a_gap_spells_nothing_and_moves_no_id(capfd):
+    tokenizer = byte_level(["[PAD256]", "<|end|>"])
+    assert tokenizer.pieces[256:] == [b"", b"<|end|>"]
+    assert tokenizer.encode("<|end|>", False) == [257]
+    assert len(tokenizer.encode_verbatim("<|end|>")) == 7
+    assert not capfd.readouterr().out
+    require_same_vocabulary(tokenizer, byte_level(), "draft")
+
+
+@pytest.mark.parametrize(
+    ("fields", "pieces"),
+    [
+        ({}, [" a", "</s>", " ", " a", "</s>", " a"]),
+        ({"more": ["[INST]"]}, [" a", "</s>", " a", "</s>", "a"]),
+        ({"template": "{{ ' [INST] ' }}"}, [" a", "</s>", " a", "</s>", "a"]),
+        ({"metaspace.prepend_scheme": "always"}, [" a", "</s>", " a", "</s>", " a"]),
+        ({"add_space_prefix": False}, ["a", "</s>", " a", "</s>", "a"]),
+    ],
+)
+def test_where_sentencepiece_puts_in_a_space(fields, pieces):
+    tokenizer = sentencepiece(**fields)
+    assert cut(tokenizer, "a</s> a</s>a") == pieces
+    assert tokenizer.decode(tokenizer.encode_verbatim("a a")) == "a a"
+
+
+def test_phis_markers_swallow_white_space():
+    phi3 = sentencepiece(["<|user|>", "<|endoftext|>"], architecture="phi3")
+    assert cut(phi3, "<|user|>\na<|endoftext|>\n") == ["<|user|>", " a", "<|endoftext|>", " ", "\n"]
+    phi4 = byte_level(["<|im_end|>"], architecture="phi3", pre="dbrx")
+    assert cut(phi4, "a <|im_end|>\nb") == ["a", "<|im_end|>", "b"]
+
+
+def test_an_old_file_needs_only_its_tokens():
+    tokenizer = sentencepiece(token_type=None)
+    tokens = tokenizer.encode("a  a\n</s>", add_special_tokens=True)
+    assert [LEARNED[token] for token in tokens] == ["<s>", "▁a", "▁", "▁a", "<0x0A>", "</s>"]
+    assert ends(tokenizer) == {"</s>"}
+
+
+def test_token_types_must_match_the_tokens():
+    with pytest.raises(ModelError, match="damaged tokenizer: it has 256 tokens and 2 token types"):
+        byte_level(token_type=[1, 1])
