@@ -1,30 +1,24 @@
 """The tokenizer, end tokens and chat template of a Hugging Face folder."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from outrider.core.errors import ModelError, first_line
-from outrider.core.files import read_model_json, read_text
+from outrider.core.files import read_text
 from outrider.text.tokenizer import Tokenizer
+from outrider.text.tokenizer_settings import TOKEN_NAMES, optional_json, read_settings, token_text
+from outrider.text.vocab_files import read_vocab_files
 
-_TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token")
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def load_folder_tokenizer(folder: Path) -> Tokenizer:
-    path = folder / "tokenizer.json"
-    if not path.is_file():
-        raise ModelError(f"{folder} has no tokenizer.json")
-    source = read_text(path, ModelError)
-    try:
-        backend = tokenizers.Tokenizer.from_str(source)
-    except Exception as error:  # the library raises nothing more specific
-        raise ModelError(f"{path} is not a valid tokenizer: {first_line(error)}") from None
-
-    settings = _optional(folder / "special_tokens_map.json")
-    settings |= _optional(folder / "tokenizer_config.json")
-    named = {name: text for name in _TOKEN_NAMES if (text := _token_text(settings.get(name)))}
+    settings = read_settings(folder)
+    backend = _backend(folder, settings)
+    named = {name: text for name in TOKEN_NAMES if (text := token_text(settings.get(name)))}
     end_tokens = _listed_end_tokens(folder / "config.json")
     end_tokens += _listed_end_tokens(folder / "generation_config.json")
     if "eos_token" in named and (token := backend.token_to_id(named["eos_token"])) is not None:
@@ -35,17 +29,39 @@ def load_folder_tokenizer(folder: Path) -> Tokenizer:
     )
 
 
-def _optional(path: Path) -> dict[str, Any]:
-    return read_model_json(path) if path.is_file() else {}
+def _backend(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
+    if (folder / "tokenizer.json").is_file():
+        return _read_whole(folder / "tokenizer.json")
+    if (folder / "vocab.json").is_file():
+        _refuse_pointers(folder / "vocab.json", folder / "merges.txt")
+        return read_vocab_files(folder, settings)
+    if (folder / "tokenizer.model").is_file():
+        raise ModelError(
+            f"{folder} has tokenizer.model but no tokenizer.json: load the tokenizer with "
+            "transformers and call save_pretrained to write one, or use a GGUF file of the model"
+        )
+    raise ModelError(f"{folder} has no tokenizer.json, nor vocab.json with merges.txt")
 
 
-def _token_text(token: object) -> str | None:
-    text = token.get("content") if isinstance(token, dict) else token
-    return text if isinstance(text, str) else None
+def _read_whole(path: Path) -> tokenizers.Tokenizer:
+    """It alone decides on a BOS: transformers too ignores `add_bos_token` beside this file."""
+    _refuse_pointers(path)
+    source = read_text(path, ModelError)
+    try:
+        return tokenizers.Tokenizer.from_str(source)
+    except Exception as error:  # the library raises nothing more specific
+        raise ModelError(f"{path} is not a valid tokenizer: {first_line(error)}") from None
+
+
+def _refuse_pointers(*paths: Path) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError), path.open("rb") as file:  # its reader will say why
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise ModelError(f"{path} is only a Git LFS pointer: run `git lfs pull` there")
 
 
 def _listed_end_tokens(path: Path) -> list[int]:
-    listed = _optional(path).get("eos_token_id")
+    listed = optional_json(path).get("eos_token_id")
     tokens = listed if isinstance(listed, list) else [] if listed is None else [listed]
     if not all(isinstance(token, int) for token in tokens):
         raise ModelError(f"{path}: eos_token_id must be a token id or a list of them")

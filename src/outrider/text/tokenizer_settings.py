@@ -1,0 +1,38 @@
+"""What a Hugging Face folder says about its tokenizer, and what it leaves to be understood."""
+
+from pathlib import Path
+from typing import Any
+
+from outrider.core.files import read_model_json
+
+TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token")
+
+# The oldest folders name neither their tokenizer's class nor its tokens.
+_CLASS_OF_MODEL = {
+    **dict.fromkeys(("gpt2", "opt"), "GPT2Tokenizer"),
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+}
+_IMPLIED_NAMES = {
+    "GPT2Tokenizer": ("bos_token", "eos_token", "unk_token"),
+    "Qwen2Tokenizer": ("eos_token", "unk_token", "pad_token"),
+}
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    """`tokenizer_class` is always among them, if only as an empty string."""
+    settings = optional_json(folder / "special_tokens_map.json")
+    settings |= optional_json(folder / "tokenizer_config.json")
+    model_type = str(optional_json(folder / "config.json").get("model_type"))
+    kind = str(settings.get("tokenizer_class") or _CLASS_OF_MODEL.get(model_type, ""))
+    kind = kind.removesuffix("Fast")
+    implied = dict.fromkeys(_IMPLIED_NAMES.get(kind, ()), "<|endoftext|>")
+    return implied | settings | {"tokenizer_class": kind}
+
+
+def optional_json(path: Path) -> dict[str, Any]:
+    return read_model_json(path) if path.is_file() else {}
+
+
+def token_text(token: object) -> str | None:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None

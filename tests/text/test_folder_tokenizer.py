@@ -1,0 +1,106 @@
+"""The ways in which a folder can hold its tokenizer, against transformers."""
+
+import json
+
+import pytest
+import transformers
+
+from outrider import ModelError
+from outrider.text.folder_tokenizer import load_folder_tokenizer
+from tests.support.checkpoints import train_tokenizer
+from tests.text.samples import FRAGMENTS, mixed_texts
+
+MARKERS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "<|far|>"]
+START = {"__type": "AddedToken", "content": "<|im_start|>", "normalized": True, "lstrip": False}
+LAYOUTS = {
+    "bare": ("gpt2", {}, {}),
+    "opt": ("opt", {"add_bos_token": True, "bos_token": START, "pad_token": "<|far|>"}, {}),
+    "prefix space": ("gpt2", {"add_prefix_space": True}, {}),
+    "listed": (
+        "gpt2",
+        {"tokenizer_class": "GPT2TokenizerFast", "additional_special_tokens": ["<|far|>"]},
+        {"<think>": 300, "<|far|>": 301},
+    ),
+    "qwen": (
+        "qwen2",
+        {
+            "tokenizer_class": "Qwen2Tokenizer",
+            "eos_token": "<|im_end|>",
+            "added_tokens_decoder": {
+                "2": {"content": "<|im_end|>", "special": True, "normalized": False},
+                "300": {"content": "<think>", "special": False, "rstrip": True},
+            },
+        },
+        {},
+    ),
+}
+
+
+def write_vocab_files(folder, model_type="gpt2", settings=None, added=None):
+    train_tokenizer("".join(FRAGMENTS) * 2).model.save(str(folder))
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings or {}))
+    if added:
+        (folder / "added_tokens.json").write_text(json.dumps(added))
+    return folder
+
+
+def assert_same_as_transformers(folder):
+    ours, theirs = load_folder_tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    for text in mixed_texts(40, MARKERS):
+        assert ours.encode(text, add_special_tokens=True) == theirs.encode(text), text
+    assert ours.special == set(theirs.all_special_ids)
+    assert ours.end_tokens == {theirs.eos_token_id}
+    assert ours.named_tokens == theirs.special_tokens_map
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_vocab_and_merges_give_the_ids_of_transformers(tmp_path, layout):
+    assert_same_as_transformers(write_vocab_files(tmp_path, *LAYOUTS[layout]))
+
+
+def test_add_bos_token_does_not_overrule_a_tokenizer_json(tmp_path):
+    write_vocab_files(tmp_path, settings={"add_bos_token": True})
+    train_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert load_folder_tokenizer(tmp_path).encode("", True) == theirs.encode("") == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows_read_the_same(tmp_path, encoding):
+    text = "".join(FRAGMENTS)
+    expected = load_folder_tokenizer(write_vocab_files(tmp_path)).encode(text, True)
+    for path in tmp_path.iterdir():
+        path.write_bytes(path.read_text("utf-8").replace("\n", "\r\n").encode(encoding))
+    assert load_folder_tokenizer(tmp_path).encode(text, True) == expected
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("merges.txt", None, "cannot read .*merges.txt"),
+        ("merges.txt", "", "merges.txt holds no merges"),
+        ("merges.txt", "#version: 0.2\nzz zz\n", "merges.txt, line 2: 'zz zz'"),
+        ("vocab.json", '{"a": "b"}', "vocab.json gives 'a' the id 'b'"),
+        ("tokenizer_config.json", '{"tokenizer_class": "BartTokenizer"}', "not BartTokenizer"),
+        ("tokenizer_config.json", '{"added_tokens_decoder": [1]}', "damaged tokenizer"),
+        *[
+            (file, "version https://git-lfs.github.com/spec/v1\n", f"{file} is only a Git LFS")
+            for file in ("tokenizer.json", "vocab.json", "merges.txt")
+        ],
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, file, content, message):
+    path = write_vocab_files(tmp_path) / file
+    if content is None:
+        path.unlink()
+    else:
+        path.write_text(content)
+    with pytest.raises(ModelError, match=message):
+        load_folder_tokenizer(tmp_path)
+
+
+def test_sentencepieces_own_file_is_refused_with_advice(tmp_path):
+    (tmp_path / "tokenizer.model").touch()
+    with pytest.raises(ModelError, match=r"no tokenizer\.json: .*save_pretrained.*GGUF"):
+        load_folder_tokenizer(tmp_path)
