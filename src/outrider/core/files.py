@@ -7,6 +7,12 @@ from typing import Any
 
 from outrider.core.errors import ModelError, OutriderError
 
+LFS_POINTER = b"version https://git-lfs"
+
+
+def lfs_advice(label: object) -> str:
+    return f"{label} is only a Git LFS pointer; run `git lfs pull` in its repository"
+
 
 def decode_text(data: bytes, errors: str = "strict") -> str:
     """UTF-8, or UTF-16 with its byte-order mark, and any kind of line ending."""
@@ -17,7 +23,10 @@ def decode_text(data: bytes, errors: str = "strict") -> str:
 
 def read_text(path: Path, failure: type[OutriderError]) -> str:
     try:
-        return decode_text(path.read_bytes())
+        data = path.read_bytes()
+        if data.startswith(LFS_POINTER):
+            raise failure(lfs_advice(path))
+        return decode_text(data)
     except OSError as error:
         raise failure(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
