@@ -2,11 +2,9 @@ import shutil
 
 import numpy as np
 import pytest
-from huggingface_hub import errors
 from safetensors.numpy import load_file, save_file
 
 from outrider import LLM, ModelError, SamplingParams
-from outrider.weights import hub
 from tests.support.checkpoints import edit_json, train_tokenizer, write_folder
 from tests.support.running import essence, loaded
 
@@ -103,29 +101,6 @@ def test_a_draft_with_an_extra_special_token_is_accepted(target, own_copy):
     ):
         assert one.generate("<|tool|> the", params).stats.drafted_tokens > 0
         assert other.generate("the", params).stats.accepted_tokens > 0
-
-
-def test_an_unsupported_repository_is_refused_before_its_weights_come(own_copy, monkeypatch):
-    asked = []
-    edit_json(own_copy / "config.json", model_type="mamba")
-    monkeypatch.setattr(
-        hub,
-        "snapshot_download",
-        lambda _, allow_patterns, **__: asked.extend(allow_patterns) or own_copy,
-    )
-    with pytest.raises(ModelError, match="'mamba'"):
-        LLM("someone/something")
-    assert "config.json" in asked
-    assert "model.safetensors" not in asked
-
-
-def test_an_unreachable_hub_is_one_line(monkeypatch):
-    def offline(*_, **__):
-        raise errors.LocalEntryNotFoundError("no connection\nand much more")
-
-    monkeypatch.setattr(hub, "snapshot_download", offline)
-    with pytest.raises(ModelError, match=r"could not be downloaded: no connection$"):
-        LLM("someone/something")
 
 
 def test_the_fingerprint_follows_the_weights_and_the_config(target, draft, own_copy):

@@ -1,1 +1,1 @@
-"""Checkpoints as people store them: hub repositories, safetensors folders and GGUF files."""
+"""Checkpoints as people store them: hub repositories, Hugging Face folders and GGUF files."""

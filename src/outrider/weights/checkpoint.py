@@ -12,16 +12,21 @@ from outrider.core.config import Quantization
 from outrider.core.errors import ModelError
 from outrider.weights.tensor import StoredTensor
 
+# A row of stacked experts is a whole matrix.
+_MAX_SAMPLE_BYTES = 128 << 10
+
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
     """
     Attributes:
         name: What the user called the model.
-        path: The folder, or the GGUF file.
+        path: The folder, or the (first) GGUF file; before a download, where that will be.
         config: The fields of a `config.json`.
         gguf_metadata: All of a GGUF file's metadata, which holds its tokenizer.
         default_quantization: None runs each tensor as near to its stored type as we can.
+        missing_bytes: What is still to be downloaded. Until then, each read is a request.
+        fetch: Downloads it, for `locate.download`.
     """
 
     name: str
@@ -31,6 +36,8 @@ class Checkpoint:
     tensors: Mapping[str, StoredTensor]
     gguf_metadata: Mapping[str, Any] = field(default_factory=dict)
     default_quantization: Quantization | None = None
+    missing_bytes: int = 0
+    fetch: Callable[[], "Checkpoint"] | None = None
 
     @cached_property
     def content_digest(self) -> str:
@@ -41,8 +48,9 @@ class Checkpoint:
             if len(tensor.shape) == 1:
                 digest.update(tensor.read(0, count * tensor.row_bytes))
             else:
+                sample = min(tensor.row_bytes, _MAX_SAMPLE_BYTES)
                 for row in (0, count // 2, count - 1):
-                    digest.update(tensor.read(row * tensor.row_bytes, tensor.row_bytes))
+                    digest.update(tensor.read(row * tensor.row_bytes, sample))
         return digest.hexdigest()
 
     def stamp(self) -> str:
@@ -66,20 +74,3 @@ class Checkpoint:
                 raise ModelError(
                     f"{self.name} holds the tensor {tensor.name}, for which its config has no place"
                 )
-
-
-def file_reader(path: Path, start: int) -> Callable[[int, int], bytes]:
-    """Plain reads, because a mapping would keep the whole source resident while it is packed."""
-
-    def read(offset: int, count: int) -> bytes:
-        try:
-            with path.open("rb") as file:
-                file.seek(start + offset)
-                data = file.read(count)
-        except OSError as error:
-            raise ModelError(f"cannot read {path}: {error.strerror}") from None
-        if len(data) != count:
-            raise ModelError(f"{path} became shorter while it was being read")
-        return data
-
-    return read

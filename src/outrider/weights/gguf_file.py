@@ -1,34 +1,79 @@
-"""A GGUF file as a checkpoint."""
+"""A GGUF file, or the parts of a split one, as a checkpoint."""
 
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
 
 from outrider.core.errors import ModelError
-from outrider.weights.checkpoint import Checkpoint, file_reader
-from outrider.weights.gguf_header import read_header
+from outrider.weights.checkpoint import Checkpoint
+from outrider.weights.gguf_header import TensorEntry, read_header
 from outrider.weights.gguf_names import translate
+from outrider.weights.listing import Listing
 from outrider.weights.quantization import FLOAT_TYPES, can_decode
 from outrider.weights.tensor import StoredTensor
+from outrider.weights.weight_file import WeightFile
+
+_can_decode = cache(can_decode)
 
 
-def open_gguf(name: str, path: Path) -> Checkpoint:
-    metadata, entries = read_header(path)
-    if metadata.get("split.count", 0) not in (0, 1):
-        raise ModelError(f"{path} is one part of a split model; join it with llama-gguf-split")
-    tensors = {}
-    for entry in entries:
-        if not can_decode(entry.type) or (len(entry.shape) == 1 and entry.type not in FLOAT_TYPES):
-            raise ModelError(
-                f"{path}: tensor {entry.name} has the unsupported type {entry.type.name}"
-            )
-        read = file_reader(path, entry.start)
-        tensor = StoredTensor(name=entry.name, type=entry.type, shape=entry.shape, read=read)
-        tensors[entry.name] = tensor
+def open_gguf(name: str, listing: Listing, parts: Sequence[str]) -> Checkpoint:
+    metadata, tensors = _read_parts([listing.file(part) for part in parts])
+    if metadata.get("general.type") == "adapter":
+        raise ModelError(
+            f"{name} is a LoRA adapter, not a whole model; merge it with llama-export-lora"
+        )
     config, tensors = translate(metadata, tensors)
     return Checkpoint(
         name=name,
-        path=path,
-        weight_files=(path,),
+        path=listing.folder / parts[0],
+        weight_files=tuple(listing.folder / part for part in parts),
         config=config,
         tensors=tensors,
         gguf_metadata=metadata,
     )
+
+
+def _read_parts(files: Sequence[WeightFile]) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
+    metadata: dict[str, Any] = {}
+    tensors: dict[str, StoredTensor] = {}
+    for number, file in enumerate(files):
+        own, entries = read_header(file)
+        if number == 0:
+            metadata = own
+        _require_place(file, own, metadata, number, len(files))
+        for entry in entries:
+            if entry.name in tensors:
+                raise ModelError(f"{file.label} repeats the model's tensor {entry.name}")
+            tensors[entry.name] = _tensor(file, entry)
+    if len(files) > 1 and metadata.get("split.tensors.count") != len(tensors):
+        raise ModelError(
+            f"{files[0].label} and its other parts hold {len(tensors)} tensors, which is not what "
+            "it declares; download all the parts again"
+        )
+    return metadata, tensors
+
+
+def _require_place(
+    file: WeightFile, own: Mapping[str, Any], first: Mapping[str, Any], number: int, count: int
+) -> None:
+    if count == 1:
+        if own.get("split.count", 0) not in (0, 1):  # merging the parts leaves a zero
+            raise ModelError(
+                f"{file.label} is one part of a split model; "
+                "the parts must keep their names, like NAME-00001-of-00003.gguf"
+            )
+        return
+    place = [own.get(f"split.{key}") for key in ("no", "count", "tensors.count")]
+    if place != [number, count, first.get("split.tensors.count")]:
+        raise ModelError(
+            f"{file.label} is not part {number + 1} of {count} of this model; download it again"
+        )
+
+
+def _tensor(file: WeightFile, entry: TensorEntry) -> StoredTensor:
+    if not _can_decode(entry.type) or (len(entry.shape) == 1 and entry.type not in FLOAT_TYPES):
+        raise ModelError(
+            f"{file.label}: tensor {entry.name} has the unsupported type {entry.type.name}"
+        )
+    read = file.reader(entry.start)
+    return StoredTensor(name=entry.name, type=entry.type, shape=entry.shape, read=read)

@@ -5,16 +5,15 @@ at every start, and it trusts the counts that it reads.
 """
 
 import math
-import mmap
 import struct
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, BinaryIO
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 
 from outrider.core.arrays import round_up
 from outrider.core.errors import ModelError
+from outrider.weights.weight_file import WeightFile
 
 _SCALAR_CODES = {
     GGUFValueType.UINT8: "B",
@@ -30,7 +29,8 @@ _SCALAR_CODES = {
     GGUFValueType.BOOL: "?",
 }
 _MAX_HEADER_BYTES = 256 << 20
-_MAX_ENTRIES = 1 << 22
+_MAX_ENTRIES = 1 << 22  # of all lists together
+_MAX_NAMES = 1 << 18  # of tensors and fields
 _MAX_DIMENSIONS = 4
 
 
@@ -42,29 +42,34 @@ class TensorEntry:
     start: int
 
 
-def read_header(path: Path) -> tuple[dict[str, Any], list[TensorEntry]]:
+def read_header(file: WeightFile) -> tuple[dict[str, Any], list[TensorEntry]]:
     """The metadata, and where each tensor lies. Shapes are in NumPy's order."""
-    try:
-        with path.open("rb") as file:
-            if file.read(4) != b"GGUF":
-                raise ModelError(f"{path} is not a GGUF file; give a GGUF file or a model folder")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Parser(path, data).header()
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+    with file.header_stream() as stream:
+        if stream.read(4) != b"GGUF":
+            raise ModelError(f"{file.label} is not a GGUF file; give a GGUF file or a model folder")
+        return _Parser(file, stream).header()
 
 
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path = path
-        self._data = data
+    def __init__(self, file: WeightFile, stream: BinaryIO) -> None:
+        self._file = file
+        self._stream = stream
         self._offset = 4
+        self._entries = 0
 
     def header(self) -> tuple[dict[str, Any], list[TensorEntry]]:
         version = self._scalar("I")
+        if version in (2 << 24, 3 << 24):
+            raise ModelError(
+                f"{self._file.label} is a big-endian GGUF file; use a little-endian one"
+            )
         if version not in (2, 3):
-            raise ModelError(f"{self._path} is GGUF version {version}; supported are 2 and 3")
+            raise ModelError(f"{self._file.label} is GGUF version {version}; supported are 2 and 3")
         tensor_count, field_count = self._count(), self._count()
+        if tensor_count + field_count > _MAX_NAMES:
+            self._file.damaged(
+                f"its header claims {tensor_count:,} tensors and {field_count:,} fields"
+            )
         metadata = {self._string(): self._value(self._scalar("I")) for _ in range(field_count)}
         entries = [self._tensor_entry() for _ in range(tensor_count)]
         return metadata, self._place(entries, metadata.get("general.alignment", 32))
@@ -72,29 +77,28 @@ class _Parser:
     def _tensor_entry(self) -> TensorEntry:
         name, dimensions = self._string(), self._scalar("I")
         if not 1 <= dimensions <= _MAX_DIMENSIONS:
-            self._damaged(f"tensor {name!r} has {dimensions} dimensions")
+            self._file.damaged(f"tensor {name!r} has {dimensions} dimensions")
         shape = self._scalars("Q", dimensions)[::-1]
+        if 0 in shape:
+            self._file.damaged(f"tensor {name!r} is empty")
         type_id, offset = self._scalar("I"), self._scalar("Q")
         if type_id not in GGML_QUANT_SIZES:
-            raise ModelError(f"{self._path}: tensor {name!r} has the unknown type {type_id}")
+            raise ModelError(f"{self._file.label}: tensor {name!r} has the unknown type {type_id}")
         return TensorEntry(name, GGMLQuantizationType(type_id), shape, offset)
 
     def _place(self, entries: list[TensorEntry], alignment: object) -> list[TensorEntry]:
         if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
-            self._damaged(f"its alignment is {alignment!r}")
+            self._file.damaged(f"its alignment is {alignment!r}")
         data_start, end = round_up(self._offset, alignment), 0
         for entry in sorted(entries, key=lambda entry: entry.start):
             block_size, block_bytes = GGML_QUANT_SIZES[entry.type]
             if entry.shape[-1] % block_size:
-                self._damaged(f"the rows of tensor {entry.name!r} are not whole blocks")
+                self._file.damaged(f"the rows of tensor {entry.name!r} are not whole blocks")
             if entry.start % alignment or entry.start < end:
-                self._damaged(f"tensor {entry.name!r} is misaligned or overlaps another")
+                self._file.damaged(f"tensor {entry.name!r} is misaligned or overlaps another")
             end = entry.start + math.prod(entry.shape) // block_size * block_bytes
-        if entries and data_start + end > len(self._data):
-            raise ModelError(
-                f"{self._path} is truncated: it has {len(self._data):,} of "
-                f"{data_start + end:,} bytes; download it again"
-            )
+        if entries:
+            self._file.require_size(data_start + end)
         return [TensorEntry(e.name, e.type, e.shape, data_start + e.start) for e in entries]
 
     def _value(self, kind: GGUFValueType) -> Any:
@@ -109,13 +113,14 @@ class _Parser:
 
     def _code(self, kind: GGUFValueType) -> str:
         if kind not in _SCALAR_CODES:
-            self._damaged(f"a metadata value has the unexpected type {kind}")
+            self._file.damaged(f"a metadata value has the unexpected type {kind}")
         return _SCALAR_CODES[kind]
 
     def _count(self) -> int:
         count: int = self._scalar("Q")
-        if count > _MAX_ENTRIES:
-            self._damaged(f"its header claims {count:,} entries")
+        self._entries += count
+        if self._entries > _MAX_ENTRIES:
+            self._file.damaged(f"its header claims {self._entries:,} entries")
         return count
 
     def _string(self) -> str:
@@ -129,12 +134,11 @@ class _Parser:
         return struct.unpack(layout, self._take(struct.calcsize(layout)))
 
     def _take(self, count: int) -> bytes:
-        start, self._offset = self._offset, self._offset + count
-        if self._offset > len(self._data):
-            raise ModelError(f"{self._path} is truncated or damaged: its header runs past its end")
-        if self._offset > _MAX_HEADER_BYTES:
-            self._damaged(f"its header is longer than {_MAX_HEADER_BYTES >> 20} MiB")
-        return self._data[start : self._offset]
-
-    def _damaged(self, detail: str) -> NoReturn:
-        raise ModelError(f"{self._path} is damaged: {detail}")
+        self._offset += count
+        if _MAX_HEADER_BYTES < self._offset <= self._file.size:
+            self._file.damaged(f"its header is longer than {_MAX_HEADER_BYTES >> 20} MiB")
+        if self._offset > self._file.size or len(data := self._stream.read(count)) < count:
+            raise ModelError(
+                f"{self._file.label} is truncated or damaged: its header runs past its end"
+            )
+        return data

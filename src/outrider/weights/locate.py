@@ -2,45 +2,63 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 from outrider.core.errors import ModelError
-from outrider.core.files import read_model_json
 from outrider.weights.checkpoint import Checkpoint
+from outrider.weights.folder import ConfigCheck, open_folder
+from outrider.weights.gguf_choice import parts_of
 from outrider.weights.gguf_file import open_gguf
-from outrider.weights.safetensors_folder import open_folder
+from outrider.weights.layout import folder_weights, gguf_weights, has_folder_weights
+from outrider.weights.listing import list_folder
 
-_REPOSITORY_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>.+))?")
+_HUB_ID_WITHOUT_OWNER = re.compile(r"\w[\w.-]*(:[\w.-]+)?")
+_FOLDER_FILES = (".safetensors", ".bin", ".json")
 
 
-def open_checkpoint(
-    name: str, check_config: Callable[[str, Mapping[str, Any]], object]
-) -> Checkpoint:
-    """Open a GGUF file, a folder or a hub id. `check_config` runs before any large download."""
+def open_checkpoint(name: str, check_config: ConfigCheck) -> Checkpoint:
+    """Open a GGUF file, a folder or a hub id, leaving a hub model's weights for `download`.
 
-    def checked_config(folder: Path) -> dict[str, Any]:
-        if not (folder / "config.json").is_file():
-            hint = "; to run a GGUF model, give the path of its file"
-            raise ModelError(f"{name} has no config.json{hint}")
-        config = read_model_json(folder / "config.json")
-        check_config(name, config)
-        return config
-
+    `check_config` sees a `config.json` first, and can refuse the model before its tensors are read.
+    """
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises for an unknown user)
     try:
         is_file = path.is_file()
     except OSError as error:
         raise ModelError(f"cannot open the model {name!r}: {error.strerror}") from None
     if is_file:
-        return open_gguf(name, path)
-    if not name or not path.is_dir():
-        if not _REPOSITORY_ID.fullmatch(name) or name.lower().endswith(".gguf"):
-            raise ModelError(
-                f"model {name!r} not found: give a GGUF file, a folder, or a hub id like owner/name"
-            )
-        from outrider.weights.hub import fetch  # slow to import, and local models do without it
+        return _open_file(name, path)
+    if name and path.is_dir():
+        listing = list_folder(path)
+        if has_folder_weights(listing):
+            return open_folder(name, listing, folder_weights(listing), check_config)
+        return open_gguf(name, listing, gguf_weights(listing))
+    return _open_hub_id(name, check_config)
 
-        path = fetch(name, checked_config)
-    return open_folder(name, path, checked_config(path))
+
+def download(checkpoint: Checkpoint) -> Checkpoint:
+    """The same model, with all its files on disk."""
+    return checkpoint.fetch() if checkpoint.fetch else checkpoint
+
+
+def _open_file(name: str, path: Path) -> Checkpoint:
+    if path.suffix.lower() in _FOLDER_FILES:
+        raise ModelError(
+            f"{name} is only one of a model's files; give its folder, {path.absolute().parent}, "
+            "which must also hold config.json and the tokenizer"
+        )
+    listing = list_folder(path.parent, {part.name for part in path.parent.glob("*-of-*.gguf")})
+    return open_gguf(name, listing, parts_of(listing, path.name))
+
+
+def _open_hub_id(name: str, check_config: ConfigCheck) -> Checkpoint:
+    advice = "give a GGUF file, a folder, or a hub id like owner/name or owner/name:Q4_K_M"
+    if not name.partition(":")[0].lower().endswith((".gguf", *_FOLDER_FILES)):
+        if hub_id := _HUB_ID.fullmatch(name):
+            from outrider.weights.hub.repository import open_repository  # slow to import
+
+            return open_repository(name, hub_id["repository"], hub_id["tag"], check_config)
+        if _HUB_ID_WITHOUT_OWNER.fullmatch(name):
+            advice = "a hub id includes its owner, as in openai-community/gpt2"
+    raise ModelError(f"model {name!r} not found: {advice}")

@@ -1,0 +1,58 @@
+"""A Hugging Face folder as a checkpoint: `config.json` beside one file of weights or several."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from gguf import GGMLQuantizationType
+
+from outrider.core.errors import ModelError
+from outrider.core.files import read_model_json
+from outrider.weights.checkpoint import Checkpoint
+from outrider.weights.folder_entry import FolderEntry
+from outrider.weights.listing import Listing
+from outrider.weights.safetensors_file import read_safetensors
+from outrider.weights.tensor import StoredTensor
+from outrider.weights.torch_file import read_torch
+from outrider.weights.weight_file import WeightFile
+
+ConfigCheck = Callable[[str, Mapping[str, Any]], object]
+
+# Older checkpoints saved these tables and masks, which follow from the config.
+_DERIVED_SUFFIXES = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+
+
+def open_folder(
+    name: str, listing: Listing, shards: Sequence[str], check_config: ConfigCheck
+) -> Checkpoint:
+    if "config.json" not in listing.names:
+        raise ModelError(f"{name} has no config.json beside its weights")
+    config = read_model_json(listing.folder / "config.json")
+    check_config(name, config)
+    tensors: dict[str, StoredTensor] = {}
+    for shard in shards:
+        file = listing.file(shard)
+        for entry in read_torch(file) if shard.endswith(".bin") else read_safetensors(file):
+            if entry.name in tensors:
+                raise ModelError(f"{listing.label} holds the tensor {entry.name} in two files")
+            if not entry.name.endswith(_DERIVED_SUFFIXES):
+                tensors[entry.name] = _tensor(file, entry)
+    return Checkpoint(
+        name=name,
+        path=listing.folder,
+        weight_files=tuple(listing.folder / shard for shard in shards),
+        config=config,
+        tensors=tensors,
+        default_quantization="q8_0",
+    )
+
+
+def _tensor(file: WeightFile, entry: FolderEntry) -> StoredTensor:
+    if entry.dtype not in ("F32", "F16", "BF16"):
+        raise ModelError(
+            f"{file.label}: tensor {entry.name} has type {entry.dtype}; "
+            "supported are F32, F16 and BF16"
+        )
+    if 0 in entry.shape:
+        file.damaged(f"tensor {entry.name} is empty")
+    kind = GGMLQuantizationType[entry.dtype]
+    return StoredTensor(name=entry.name, type=kind, shape=entry.shape or (1,), read=entry.read)

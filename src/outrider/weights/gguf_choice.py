@@ -1,0 +1,72 @@
+"""Tells GGUF models apart by their files' names: parts of a split, and tags like Q4_K_M."""
+
+import re
+from collections.abc import Iterable
+
+from outrider.core.errors import ModelError
+from outrider.weights.listing import Listing, in_a_line
+
+_PART = re.compile(r"(?P<stem>.*)-(?!00000)[0-9]{5}-of-(?P<count>(?!00000)[0-9]{5})\.gguf")
+_USUAL_TAG = r"[IT]?Q\d\w*|B?F(?:P?16|32)|MXFP4\w*"
+
+
+def gguf_models(names: Iterable[str]) -> list[str]:
+    """Each model's file, or its first part. An mmproj file is only a model's vision tower."""
+    files = (name for name in names if name.lower().endswith(".gguf"))
+    return sorted({_first_part(name) for name in files if "mmproj" not in name.lower()})
+
+
+def parts_of(listing: Listing, name: str) -> list[str]:
+    """All the files of the model to which this one belongs, in order."""
+    if not (split := _PART.fullmatch(name)):
+        return [name]
+    parts = [_part(split, number) for number in range(1, int(split["count"]) + 1)]
+    for part in parts:
+        if part not in listing.names:
+            raise ModelError(f"{listing.label} lacks {part}, a part of the split model")
+    return parts
+
+
+def choose_model(label: str, models: list[str], tag: str | None, default: str | None) -> str:
+    """Without a `default` tag, as in a folder, a choice can only be made by giving a path."""
+    if not tag and len(models) == 1:
+        return models[0]
+    if not (wanted := tag or default):
+        raise ModelError(
+            f"{label} holds several GGUF models; give the path of one: {in_a_line(models)}"
+        )
+    matches = _named(models, wanted) or [m for m in models if _find(re.escape(wanted), m)]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        problem, choices = f"has several {wanted} models", matches
+    else:
+        problem = f"has no GGUF model tagged {tag}" if tag else "holds several GGUF models"
+        choices = [_shortest_tag(model, models) for model in models]
+    raise ModelError(f"{label} {problem}; give {label}:TAG with one of {in_a_line(choices)}")
+
+
+def _named(models: list[str], name: str) -> list[str]:
+    wanted = _first_part(name.lower())
+    by_path = [model for model in models if model.lower() == wanted]
+    return by_path or [model for model in models if model.lower().endswith(f"/{wanted}")]
+
+
+def _find(pattern: str, model: str) -> list[str]:
+    """An underscore may come before a tag but does not end one: Q6_K is not Q6_K_L."""
+    return re.findall(rf"(?<![a-z0-9])(?:{pattern})(?!\w)", model, re.IGNORECASE)
+
+
+def _shortest_tag(model: str, models: list[str]) -> str:
+    for tag in reversed(_find(_USUAL_TAG, model)):
+        if sum(bool(_find(tag, other)) for other in models) == 1:
+            return tag
+    return model
+
+
+def _first_part(name: str) -> str:
+    return _part(split, 1) if (split := _PART.fullmatch(name)) else name
+
+
+def _part(split: re.Match[str], number: int) -> str:
+    return f"{split['stem']}-{number:05}-of-{split['count']}.gguf"

@@ -1,0 +1,1 @@
+"""Models on the Hugging Face hub, which are looked into before they are downloaded."""

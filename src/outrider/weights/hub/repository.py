@@ -1,0 +1,93 @@
+"""A repository as a checkpoint, for which only small files and headers are fetched at first."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+
+from huggingface_hub import is_offline_mode
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+from outrider.core.errors import ModelError
+from outrider.core.progress import format_bytes
+from outrider.weights.checkpoint import Checkpoint
+from outrider.weights.folder import ConfigCheck, open_folder
+from outrider.weights.gguf_file import open_gguf
+from outrider.weights.hub.snapshot import Snapshot, cached_snapshot, latest_snapshot
+from outrider.weights.layout import INDEXES, folder_weights, gguf_weights, has_folder_weights
+
+_DEFAULT_TAG = "Q4_K_M"  # as for llama.cpp's -hf
+_SETTINGS = ("config.json", "tokenizer_config.json")
+_OPTIONAL = ("generation_config.json", "special_tokens_map.json", "chat_template.jinja")
+_OLD_TOKENIZER = ("vocab.json", "merges.txt")
+_SMALL_FILES = (
+    *(*_SETTINGS, *_OPTIONAL, *INDEXES),
+    *("tokenizer.json", *_OLD_TOKENIZER, "added_tokens.json"),
+)
+
+
+def open_repository(
+    name: str, repository: str, tag: str | None, check_config: ConfigCheck
+) -> Checkpoint:
+    snapshot = _snapshot(name, repository, tag)
+    weights, listing = _weights(snapshot, tag), snapshot.listing
+
+    def open_files() -> Checkpoint:
+        if _is_folder(snapshot, tag):
+            return open_folder(name, listing, weights, check_config)
+        return open_gguf(name, listing, weights)
+
+    return _with_download(open_files, snapshot, weights)
+
+
+def _with_download(
+    open_files: Callable[[], Checkpoint], snapshot: Snapshot, weights: list[str]
+) -> Checkpoint:
+    def fetch() -> Checkpoint:
+        if size := snapshot.missing_bytes(weights):  # none, if a twin of this checkpoint came first
+            print(f"Downloading {checkpoint.name} ({format_bytes(size)}) ...", file=sys.stderr)
+            snapshot.download(weights)  # the hub's client draws the bars
+        return open_files()
+
+    checkpoint = open_files()
+    if missing := snapshot.missing_bytes(weights):
+        return replace(checkpoint, missing_bytes=missing, fetch=fetch)
+    return checkpoint
+
+
+def _snapshot(name: str, repository: str, tag: str | None) -> Snapshot:
+    """One whose small files are on disk. A complete earlier download spares asking the hub."""
+    if (cached := cached_snapshot(repository)) and _is_complete(cached, tag):
+        return cached
+    if is_offline_mode():
+        raise ModelError(
+            f"model {name} is not a file, a folder or a complete download, "
+            "and HF_HUB_OFFLINE is set; unset it to download the model"
+        )
+    snapshot = latest_snapshot(repository)
+    if _is_folder(snapshot, tag):
+        with disable_progress_bars():
+            snapshot.download(file for file in _SMALL_FILES if file in snapshot.sizes)
+    return snapshot
+
+
+def _is_complete(snapshot: Snapshot, tag: str | None) -> bool:
+    try:
+        needed = _weights(snapshot, tag)
+    except ModelError:
+        return False
+    if _is_folder(snapshot, tag):
+        tokenizer = ("tokenizer.json",) if "tokenizer.json" in snapshot.sizes else _OLD_TOKENIZER
+        small = (*_SETTINGS, *tokenizer, *(_OPTIONAL if snapshot.is_listed else ()))
+        unknown = not snapshot.is_listed and not is_offline_mode()
+        needed += [file for file in small if unknown or file in snapshot.sizes]
+    return not snapshot.missing(needed)
+
+
+def _weights(snapshot: Snapshot, tag: str | None) -> list[str]:
+    if _is_folder(snapshot, tag):
+        return folder_weights(snapshot.listing)
+    return gguf_weights(snapshot.listing, tag, _DEFAULT_TAG)
+
+
+def _is_folder(snapshot: Snapshot, tag: str | None) -> bool:
+    return not tag and has_folder_weights(snapshot.listing)

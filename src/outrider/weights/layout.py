@@ -1,0 +1,64 @@
+"""Which of a folder's or a repository's files are the model's weights."""
+
+from outrider.core.errors import ModelError
+from outrider.core.files import read_model_json
+from outrider.weights.gguf_choice import choose_model, gguf_models, parts_of
+from outrider.weights.listing import Listing, in_a_line
+
+_WHOLE_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+INDEXES = tuple(f"{whole}.index.json" for whole in _WHOLE_FILES)
+_WEIGHT_SUFFIXES = (
+    *(".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".ggml"),
+    *(".onnx", ".h5", ".msgpack", ".npz", ".ot", ".tflite"),
+)
+
+
+def has_folder_weights(listing: Listing) -> bool:
+    return any(name in listing.names for name in _WHOLE_FILES + INDEXES)
+
+
+def folder_weights(listing: Listing) -> list[str]:
+    """The files of a Hugging Face folder. Its index, if it has one, must be on disk."""
+    for whole, index in zip(_WHOLE_FILES, INDEXES, strict=True):
+        if whole in listing.names:
+            return [whole]
+        if index in listing.names:
+            return _shards(listing, index)
+    raise _no_weights(listing)
+
+
+def gguf_weights(listing: Listing, tag: str | None = None, default: str | None = None) -> list[str]:
+    """The parts of the GGUF model that has the tag, or of the only one, or of the default."""
+    models = gguf_models(listing.names)
+    if models:
+        return parts_of(listing, choose_model(listing.label, models, tag, default))
+    if tag:
+        raise ModelError(f"{listing.label} has no GGUF model to pick with :{tag}; leave that out")
+    raise _no_weights(listing)
+
+
+def _shards(listing: Listing, index: str) -> list[str]:
+    places = read_model_json(listing.folder / index).get("weight_map")
+    shards = list(places.values()) if isinstance(places, dict) else []
+    if not shards or not all(isinstance(shard, str) and "/" not in shard for shard in shards):
+        raise ModelError(
+            f"{listing.label}: {index} needs a weight_map from tensors to files in the same folder"
+        )
+    shards = sorted(set(shards))
+    for shard in shards:
+        if shard not in listing.names:
+            raise ModelError(f"{listing.label} lacks the shard {shard}, which {index} lists")
+    return shards
+
+
+def _no_weights(listing: Listing) -> ModelError:
+    if "adapter_config.json" in listing.names:
+        return ModelError(
+            f"{listing.label} is a LoRA adapter, not a whole model; "
+            "merge it into its base model (PEFT's merge_and_unload) and give the result"
+        )
+    others = in_a_line(name for name in listing.names if name.endswith(_WEIGHT_SUFFIXES))
+    return ModelError(
+        f"{listing.label} has {f'only {others}' if others else 'no weights'}; it needs "
+        f"{' or '.join(_WHOLE_FILES)} (or shards with their .index.json), or a GGUF model"
+    )
