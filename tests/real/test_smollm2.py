@@ -12,8 +12,7 @@ from scipy import special
 from outrider import LLM, SamplingParams
 from outrider.text.folder_tokenizer import load_folder_tokenizer
 from outrider.text.gguf_tokenizer import load_gguf_tokenizer
-from outrider.weights.hub import fetch
-from outrider.weights.locate import open_checkpoint
+from outrider.weights.locate import download, open_checkpoint
 from tests.support.checkpoints import write_gguf
 from tests.support.running import (
     FREE_ROWS,
@@ -52,7 +51,7 @@ REPLY_TOKENS = 96
 
 @pytest.fixture(scope="module")
 def folder():
-    return fetch(MODEL, lambda folder: None)
+    return download(open_checkpoint(MODEL, lambda *_: None)).path
 
 
 @pytest.fixture(scope="module")

@@ -44,7 +44,7 @@ from outrider.text.gguf_tokenizer import load_gguf_tokenizer
 from outrider.text.tokenizer import Tokenizer
 from outrider.text.vocabulary import require_same_vocabulary
 from outrider.weights.checkpoint import Checkpoint
-from outrider.weights.locate import open_checkpoint
+from outrider.weights.locate import download, open_checkpoint
 from outrider.weights.quantization import FLOAT_TYPES
 
 logger = logging.getLogger(__name__)
@@ -171,6 +171,9 @@ def _open(
     name: str, config: Config, isa: InstructionSet, target: Checkpoint | None = None
 ) -> _Opened:
     checkpoint = open_checkpoint(name, parse_config)
+    if checkpoint.missing_bytes:
+        build_architecture(checkpoint)  # refuses what would be downloaded in vain
+        checkpoint = download(checkpoint)
     # A model that drafts for itself keeps its types, and so shares its weights.
     drafting = target is not None and not checkpoint.path.samefile(target.path)
     architecture = build_architecture(checkpoint)
