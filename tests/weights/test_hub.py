@@ -1,0 +1,233 @@
+import errno
+import os
+import shutil
+import threading
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+import torch
+from huggingface_hub import constants, file_download
+
+from outrider import LLM, ModelError
+from outrider.weights.locate import download
+from tests.support.checkpoints import edit_json
+from tests.support.fake_hub import REPOSITORY, FakeHub
+from tests.support.weight_files import (
+    as_lists,
+    contents,
+    opened,
+    some_tensors,
+    write_small_gguf,
+    write_weights,
+)
+
+TENSORS = some_tensors()
+WEIGHTS = (".safetensors", ".bin", ".gguf")
+GGUF_FILES = [
+    *("m-Q4_K.gguf", "m-Q4_K_M.gguf", "m.q6_k.gguf", "m-Q6_K_L.gguf", "m-BF16.gguf"),
+    *("m-F16.gguf", "mmproj-F16.gguf", "sub folder/m[1]-IQ2_XS.gguf", "a-Q2_K.gguf", "b-Q2_K.gguf"),
+]
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with FakeHub() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setenv("HF_TOKEN", "a-test-token")
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def publish(hub, tmp_path):
+    def publish(tensors=TENSORS, kind="safetensors", files=1):
+        folder = tmp_path / "repository"
+        if kind == "gguf":
+            most = len(tensors) // files if files > 1 else 0
+            write_small_gguf(folder / "Q8_0/m-Q8_0.gguf", tensors, 50_000, split_max_tensors=most)
+        else:
+            write_weights(folder, tensors, kind, files)
+        for name in "vocab.json", "merges.txt", "added_tokens.json", "tokenizer_config.json":
+            (folder / name).write_text("{}")
+        hub.publish(folder)
+
+    return publish
+
+
+@pytest.fixture
+def many_models(hub, tmp_path):
+    for name in GGUF_FILES:
+        write_small_gguf(tmp_path / "repository" / name, TENSORS)
+    hub.publish(tmp_path / "repository")
+
+
+@pytest.mark.parametrize("files", [1, 2])
+@pytest.mark.parametrize("kind", ["safetensors", "zip", "stream", "gguf"])
+def test_headers_come_first_then_weights_then_nothing(hub, publish, monkeypatch, kind, files):
+    tensors = some_tensors(rows=50_000)
+    publish(tensors, kind, files)
+    hub.token = "a-test-token"
+    remote, twin = opened(REPOSITORY), opened(REPOSITORY)
+    assert {n: t.shape for n, t in remote.tensors.items()} == {
+        name: tensor.shape for name, tensor in tensors.items()
+    }
+    assert sum(name.endswith(WEIGHTS) for name, _ in hub.gets) <= 2 * 8 * files
+    assert hub.sent(WEIGHTS) / 2 < (3e6 if kind == "gguf" else 1e6)
+    assert remote.tensors["last"].floats().tolist() == tensors["last"].tolist()
+    assert not any(file.exists() for file in remote.weight_files)
+
+    local = download(remote)
+    assert remote.missing_bytes == sum(file.stat().st_size for file in local.weight_files)
+    assert remote.path == twin.path == local.path
+    assert remote.gguf_metadata == local.gguf_metadata
+    hub.requests = 0
+    for offline in False, True:
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        for checkpoint in local, download(twin), opened(REPOSITORY):
+            assert checkpoint.missing_bytes == 0
+            assert torch.equal(
+                torch.tensor(checkpoint.tensors["matrix"].floats()), tensors["matrix"]
+            )
+    assert hub.requests == 0
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "stream", "gguf"])
+def test_a_server_that_ignores_ranges_is_hung_up_on(hub, publish, kind):
+    publish({"first": torch.ones(4), "large": torch.zeros(1 << 18, 32)}, kind)
+    hub.heeds_ranges = False
+    assert opened(REPOSITORY).tensors["large"].shape == (1 << 18, 32)
+    assert hub.sent(WEIGHTS) < 16 << 20
+
+
+def test_an_archive_on_a_server_that_ignores_ranges(hub, publish):
+    publish(tensors := some_tensors(rows=3000), "zip")
+    hub.heeds_ranges = False
+    assert contents(opened(REPOSITORY)) == as_lists(tensors)
+
+
+def test_only_the_files_that_are_needed_come(hub, publish, tmp_path):
+    write_weights(tmp_path / "repository", TENSORS, "zip")
+    publish()
+    assert {path.name for path in download(opened(REPOSITORY)).path.iterdir()} == {
+        *("config.json", "model.safetensors", "tokenizer_config.json"),
+        *("vocab.json", "merges.txt", "added_tokens.json"),
+    }
+
+
+def test_the_revision_that_was_inspected_is_the_one_downloaded(publish):
+    publish()
+    remote = opened(REPOSITORY)
+    publish({"newer": torch.ones(2)})
+    assert contents(download(remote)) == as_lists(TENSORS)
+
+
+def test_another_programs_download_is_used_once_it_is_complete(hub, publish, tmp_path):
+    publish()
+    folder = download(opened(REPOSITORY)).path
+    shutil.rmtree(folder.parents[1] / "trees")
+    hub.requests = 0
+    assert (opened(REPOSITORY).missing_bytes, hub.requests) == (0, 0)
+    (folder / "merges.txt").unlink()
+    assert (opened(REPOSITORY).path / "merges.txt").is_file()
+
+
+@pytest.mark.usefixtures("many_models")
+@pytest.mark.parametrize(
+    ("tag", "file"),
+    [
+        ("", "m-Q4_K_M.gguf"),
+        (":q4_k", "m-Q4_K.gguf"),
+        (":Q6_K", "m.q6_k.gguf"),
+        (":F16", "m-F16.gguf"),
+        (":IQ2_XS", "m[1]-IQ2_XS.gguf"),
+        (":m[1]-IQ2_XS.gguf", "m[1]-IQ2_XS.gguf"),
+        (":b-Q2_K.gguf", "b-Q2_K.gguf"),
+    ],
+)
+def test_a_tag_picks_a_file(tag, file):
+    download(opened(f"{REPOSITORY}:BF16"))  # which must not sway the choice
+    assert download(opened(REPOSITORY + tag)).path.name == file
+
+
+@pytest.mark.usefixtures("many_models")
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        (f"{REPOSITORY}:Q4", "tagged Q4; .* BF16, F16, IQ2_XS, Q4_K, Q4_K_M, Q6_K_L, a-Q2_K.gguf"),
+        (f"{REPOSITORY}:Q2_K", "several Q2_K models; .* a-Q2_K.gguf, b-Q2_K.gguf$"),
+        ("owner/other", "not a file, a folder or a repository"),
+    ],
+)
+def test_a_name_that_picks_no_file(name, message):
+    with pytest.raises(ModelError, match=message):
+        opened(name)
+
+
+def test_several_models_and_none_is_the_default(hub, tmp_path):
+    for tag in "Q8_0", "Q5_0":
+        write_small_gguf(tmp_path / "repository" / f"m-{tag}.gguf", TENSORS)
+    hub.publish(tmp_path / "repository")
+    with pytest.raises(ModelError, match=r"owner/model:TAG with one of Q5_0, Q8_0$"):
+        opened(REPOSITORY)
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "gguf"])
+def test_a_gated_repository(hub, publish, kind):
+    publish(kind=kind)
+    hub.token = "another-token"
+    with pytest.raises(ModelError, match=r"is gated: .* HF_TOKEN"):
+        opened(REPOSITORY)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"model_type": "mamba"}, "'mamba'"), ({"hidden_size": 64}, "has shape")],
+)
+def test_a_model_that_cannot_run_is_refused_before_it_comes(hub, own_copy, changes, message):
+    edit_json(own_copy / "config.json", **changes)
+    hub.publish(own_copy)
+    with pytest.raises(ModelError, match=message):
+        LLM(REPOSITORY)
+    assert hub.sent(WEIGHTS) < (own_copy / "model.safetensors").stat().st_size / 4
+
+
+def test_a_disk_without_room(publish, monkeypatch, tmp_path):
+    publish(some_tensors(rows=25_000))
+    remote = opened(REPOSITORY)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1e6))
+    with pytest.raises(ModelError, match=f"needs 3 MB in {tmp_path}/cache, where 1 MB is free"):
+        download(remote)
+
+
+def test_a_disk_that_fills_meanwhile(publish, monkeypatch):
+    def fill(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    publish()
+    remote = opened(REPOSITORY)
+    monkeypatch.setattr(file_download, "http_get", fill)
+    with pytest.raises(ModelError, match=r"the disk of .*cache is full"):
+        download(remote)
+
+
+def test_offline_without_the_weights(publish, monkeypatch):
+    publish()
+    opened(REPOSITORY)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ModelError, match="HF_HUB_OFFLINE is set"):
+        opened(REPOSITORY)
+
+
+def test_an_unreachable_hub_is_one_line(hub):
+    hub.shutdown()
+    hub.server_close()
+    with pytest.raises(ModelError, match=r"could not be downloaded: .*refused$"):
+        opened(REPOSITORY)
