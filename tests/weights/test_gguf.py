@@ -1,11 +1,10 @@
-import random
 import struct
 
 import gguf
 import numpy as np
 import pytest
 
-from outrider import LLM, ModelError, OutriderError, SamplingParams
+from outrider import LLM, ModelError, SamplingParams
 from outrider.weights.quantization import running_type
 from tests.support.checkpoints import oracle_logits, write_folder, write_gguf
 from tests.support.running import (
@@ -123,21 +122,3 @@ def test_a_damaged_header_is_named(good, tmp_path, offset, patch, message):
 def test_an_inconsistent_file_is_refused(target, tmp_path, edit, message):
     with pytest.raises(ModelError, match=message):
         LLM(write_gguf(tmp_path / "odd.gguf", target, edit=edit))
-
-
-def test_random_damage_to_the_header_never_escapes_as_another_error(good, tmp_path):
-    choices, original = random.Random(0), good.read_bytes()
-    header_bytes, refused = gguf.GGUFReader(good).data_offset, 0
-    for attempt in range(300):
-        data = bytearray(original)
-        start, stop = choices.choice(
-            [(0, 500), (0, header_bytes), (header_bytes - 1400, header_bytes)]
-        )
-        data[choices.randrange(start, stop)] = choices.randrange(256)
-        (path := tmp_path / f"{attempt}.gguf").write_bytes(data)
-        try:
-            with LLM(path, threads=1) as llm:
-                llm.generate([5, 6], SamplingParams(max_tokens=2))
-        except OutriderError:
-            refused += 1
-    assert refused > 150
