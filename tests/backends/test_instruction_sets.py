@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from outrider import ConfigError
-from outrider.backends.cpu.build import check
 from outrider.backends.cpu.kernels.catalogue import all_kernels
+from outrider.backends.cpu.self_check import check
 from outrider.jit import instruction_sets
 from outrider.jit.compiler import Library, compile_kernels
 from outrider.jit.dot_products import DotProduct

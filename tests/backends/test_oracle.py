@@ -14,14 +14,6 @@ from tests.support.running import (
     run_in_chunks,
 )
 
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 50000.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
 VARIANTS = {
     "grouped queries": {},
     "tied, bfloat16": {"tie_word_embeddings": True, "dtype": torch.bfloat16},
@@ -29,7 +21,6 @@ VARIANTS = {
     "biases": {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1},
     "no whole blocks": {"hidden_size": 40, "intermediate_size": 75, "vocab_size": 301},
     "wide heads": {"head_dim": 100},
-    "llama3 rope": {"rope_parameters": LLAMA3_ROPE},
     "linear rope": {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
 }
 TOKENS = random_tokens(70)

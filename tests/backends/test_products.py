@@ -1,28 +1,31 @@
-"""Matrix products of quantized weights, on inputs that would show any overflow."""
+"""Matrix products of every native type, also on inputs that would show any overflow."""
 
 import gguf
 import numpy as np
 import pytest
 
 from outrider.backends.cpu.backend import CpuBackend
+from outrider.backends.cpu.formats import panel_format
 from outrider.backends.cpu.library import load_library
-from outrider.backends.cpu.packing import WeightPlan
+from outrider.backends.cpu.packing import pack
 from outrider.backends.cpu.program import CpuProgram
+from outrider.backends.cpu.self_check import random_tensor
+from outrider.backends.cpu.weight_plan import WeightPlan
 from outrider.core.backend import Capacity
 from outrider.core.batch import Segment
 from outrider.core.inventory import Inventory
 from outrider.core.ops import Matrix
 from outrider.jit.instruction_sets import choose
-from outrider.weights.quantization import common_type, convert
+from outrider.weights.blocks import SCHEMES, unpack
+from outrider.weights.quantization import NATIVE_TYPES
 from outrider.weights.tensor import StoredTensor
 from tests.support.running import INSTRUCTION_SETS
 
 Type = gguf.GGMLQuantizationType
-SHAPE, ROWS = (96, 160), 40
+SHAPE, ROWS = (96, 512), 40
 
-pytestmark = pytest.mark.parametrize(
-    "kind", [Type.Q8_0, Type.Q5_0, Type.Q4_0], ids=lambda t: t.name
-)
+each_type = pytest.mark.parametrize("kind", NATIVE_TYPES, ids=lambda kind: kind.name)
+each_quantized_type = pytest.mark.parametrize("kind", SCHEMES, ids=lambda kind: kind.name)
 
 
 @pytest.fixture(params=INSTRUCTION_SETS)
@@ -38,11 +41,12 @@ class Product:
 
 
 def extreme_weights(kind):
-    """Scales of one, and the first rows all of the largest and smallest codes."""
-    size = gguf.GGML_QUANT_SIZES[kind][1]
-    blocks = np.random.default_rng(0).integers(0, 256, (96, 5, size), np.uint8)
+    """Halves of one, and the first rows all of the largest and smallest codes and multipliers."""
+    size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    blocks = np.random.default_rng(0).integers(0, 256, (96, 512 // size, block_bytes), np.uint8)
     blocks[:4] = np.array([0x80, 0x7F, 0xFF, 0x00], np.uint8)[:, None, None]
-    blocks[..., :2] = np.ones(1, np.float16).view(np.uint8)
+    halves = unpack(blocks, kind).halves
+    halves[:] = np.ones(halves.shape[1] // 2, np.float16).view(np.uint8)
     return blocks.reshape(96, -1)
 
 
@@ -53,46 +57,66 @@ def stored(kind, rows):
 
 def multiplier(isa, x, w, quantization=None):
     plan = WeightPlan(isa, Inventory(Product()), {"x": x, "w": w}, quantization)
-    weights = np.frombuffer(b"".join(plan.pack(1, lambda _: None)), np.uint8)
+    assert {panels.type for panels in plan.formats} == {x.type, w.type}
+    weights = np.frombuffer(b"".join(pack(plan, threads=1)), np.uint8)
     pool = CpuBackend(load_library(isa), 1).pool
     program = CpuProgram(pool, Product(), plan, weights, Capacity(rows=ROWS, positions=64, pages=4))
-    return lambda rows: program.run([Segment(range(rows), 0, range(4), rows)])
+    return lambda rows: program.run([Segment(range(rows), 0, range(4), rows)]).copy()
 
 
+def assert_exact(actual, x, weights):
+    """Exactly equal where float32 can hold every partial sum, and else to its last few bits."""
+    x, weights = x.astype(float), weights.astype(float)
+    largest_sums = abs(x) @ abs(weights).T
+    tolerance = np.where(largest_sums < 2**23, 0, 1e-6 * largest_sums)
+    assert (abs(actual - x @ weights.T) <= tolerance).all()
+
+
+@each_type
+def test_a_tile_is_the_decoded_product_within_the_rounding_and_the_same_at_any_height(isa, kind):
+    x, w = random_tensor("x", SHAPE, Type.F32), random_tensor("w", SHAPE, kind)
+    inputs, weights = x.floats()[:ROWS], gguf.dequantize(w.rows(0, 96), kind).astype(float)
+    multiply = multiplier(isa, x, w)
+    actual = multiply(ROWS)
+    # A step is at most a block's largest pair over 127, and rounding is even within half a step.
+    step = 2 * abs(inputs).max() / 127 if kind in SCHEMES else 1e-6
+    deviations = step / np.sqrt(12) * np.linalg.norm(weights, axis=1)
+    assert (abs(actual - inputs @ weights.T) < 4 * deviations).all()
+    for rows in range(1, ROWS):
+        np.testing.assert_array_equal(multiply(rows), actual[:rows])
+
+
+@each_quantized_type
 @pytest.mark.parametrize("quantization", [None, "none"])
 def test_tiles_are_exact_on_whole_numbers(isa, kind, quantization):
     """Each block's largest number and largest pair are 127, which leaves nothing to round."""
     x = np.random.default_rng(1).integers(-127, 128, SHAPE).astype(np.float32)
     x[0], x[1] = 127, -127
-    x[:, ::32] = np.copysign(127, x[:, ::32])
+    x[:, ::16] = np.copysign(127, x[:, ::16])
     x[:, 1::2] = np.clip(x[:, 1::2], -127 - x[:, ::2], 127 - x[:, ::2])
     weights = extreme_weights(kind)
     multiply = multiplier(isa, stored(Type.F32, x), stored(kind, weights), quantization)
-    for rows in range(1, ROWS + 1):
-        np.testing.assert_array_equal(multiply(rows), x[:rows] @ gguf.dequantize(weights, kind).T)
+    assert_exact(multiply(ROWS), x[:ROWS], gguf.dequantize(weights, kind))
 
 
+@each_quantized_type
 def test_the_largest_activations_side_by_side_do_not_saturate(isa, kind):
     """Where pairs are bounded, each of these rounds from 63.5 to 64, which is the very limit."""
     x = np.full(SHAPE, 127, np.float32)
     x[1::2] = -127
-    weights, bits = extreme_weights(kind), int(kind.name[1])
-    rounded = x / 127 * (128 if isa.dots[bits].bounds_pairs else 127)
+    weights, dot = extreme_weights(kind), isa.dots[panel_format(isa, kind, False).dot_bits]
+    rounded = x / 127 * (128 if dot.bounds_pairs else 127)
     multiply = multiplier(isa, stored(Type.F32, x), stored(kind, weights))
-    np.testing.assert_array_equal(multiply(2), rounded[:2] @ gguf.dequantize(weights, kind).T)
+    assert_exact(multiply(2), rounded[:2], gguf.dequantize(weights, kind))
 
 
+@each_type
 @pytest.mark.parametrize("quantization", [None, "none"])
-def test_an_embedding_is_read_back_from_its_panels(isa, kind, quantization):
-    table, identity = extreme_weights(kind), np.eye(*SHAPE, 64, dtype=np.float32)
-    multiply = multiplier(isa, stored(kind, table), stored(Type.F32, identity), quantization)
-    np.testing.assert_array_equal(multiply(ROWS), gguf.dequantize(table, kind)[:ROWS, 64:])
-
-
-def test_widening_loses_nothing(kind):
-    narrow = extreme_weights(kind)
-    for wider in (Type.Q5_0, Type.Q8_0):
-        common = common_type([kind, wider])
-        wide = convert(narrow, kind, common)
-        assert common == max(kind, wider, key=lambda each: each.name)
-        np.testing.assert_array_equal(gguf.dequantize(wide, common), gguf.dequantize(narrow, kind))
+def test_packing_rounds_no_weight(isa, kind, quantization):
+    """Read back from its panels as an embedding, each is what the gguf package decodes."""
+    table = random_tensor("table", SHAPE, kind)
+    expected = gguf.dequantize(table.rows(0, ROWS), kind)
+    for first in range(0, 416 + 1, 83):
+        identity = stored(Type.F32, np.eye(*SHAPE, first, dtype=np.float32))
+        actual = multiplier(isa, table, identity, quantization)(ROWS)
+        np.testing.assert_array_equal(actual, expected[:, first : first + 96])

@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 from outrider import LLM, SamplingParams
-from tests.support.checkpoints import edit_json, write_gguf
+from tests.support.checkpoints import edit_json
+from tests.support.gguf_files import write_gguf
 from tests.support.running import FREE_ROWS, run_cli, server_process
 
 GREEDY = SamplingParams(max_tokens=12, temperature=0)

@@ -10,10 +10,10 @@ import transformers
 from scipy import special
 
 from outrider import LLM, SamplingParams
-from outrider.text.folder_tokenizer import load_folder_tokenizer
-from outrider.text.gguf_tokenizer import load_gguf_tokenizer
+from outrider.text.loading.folder_tokenizer import load_folder_tokenizer
+from outrider.text.loading.gguf_tokenizer import load_gguf_tokenizer
 from outrider.weights.locate import download, open_checkpoint
-from tests.support.checkpoints import write_gguf
+from tests.support.gguf_files import write_gguf
 from tests.support.running import (
     FREE_ROWS,
     INSTRUCTION_SETS,

@@ -10,8 +10,8 @@ from gguf import TokenType
 from huggingface_hub import snapshot_download
 
 from outrider.text.chat.template import ChatTemplate
-from outrider.text.folder_tokenizer import load_folder_tokenizer
-from outrider.text.gguf_tokenizer import load_gguf_tokenizer
+from outrider.text.loading.folder_tokenizer import load_folder_tokenizer
+from outrider.text.loading.gguf_tokenizer import load_gguf_tokenizer
 from outrider.text.vocabulary import require_same_vocabulary
 from tests.text.samples import mixed_texts
 

@@ -98,7 +98,8 @@ class _TimedRunner(Runner):
 
     def __init__(self, rig, seconds_for):
         capacity = Capacity(rows=256, positions=100_000, pages=100_000)
-        super().__init__(SimpleNamespace(discard_pages=len), capacity, len(_recorded()[1]))
+        program = SimpleNamespace(discard_pages=len, experts_touched=float)
+        super().__init__(program, capacity, len(_recorded()[1]))
         self.texts, self.passes = {}, []
         self._rig, self._seconds_for = rig, seconds_for
 

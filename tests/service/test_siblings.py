@@ -6,12 +6,15 @@ from pathlib import Path
 import pytest
 
 from outrider import LLM, SamplingParams
-from outrider.models.registry import parse_config
+from outrider.core.ops import Rotation
+from outrider.models.decoder import Decoder
+from outrider.models.registry import Model, build_model, parse_config
 from outrider.service import siblings
 from outrider.service.siblings import sibling_of
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.locate import open_checkpoint
-from tests.support.checkpoints import END_TOKEN, SHAPE, train_tokenizer, write_gguf
+from tests.support.checkpoints import END_TOKEN, SHAPE, train_tokenizer
+from tests.support.gguf_files import write_gguf
 from tests.support.running import essence, run_cli
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
@@ -19,17 +22,13 @@ LLAMA = "meta-llama/Llama-3.2-1B"
 LLAMA_ENDS = [128001, 128008, 128009]
 
 
-def described(vocabulary, width, layers, context, ends, model_type="llama"):
-    config = {
-        "model_type": model_type,
-        "vocab_size": vocabulary,
-        "hidden_size": width,
-        "num_hidden_layers": layers,
-        "max_position_embeddings": context,
-        "eos_token_id": ends,
-    }
+def described(vocabulary, width, layers, context, ends, family="llama"):
+    sizes = {"vocab_size": vocabulary, "hidden_size": width, "num_hidden_layers": layers}
+    config = SHAPE | sizes | {"max_position_embeddings": context, "eos_token_id": ends}
     name = "HuggingFaceTB/SmolLM2-1.7B-Instruct"  # which must count for nothing
-    return Checkpoint(name=name, path=Path(name), weight_files=(), config=config, tensors={})
+    decoder = Decoder(parse_config(name, config | {"model_type": family}), Rotation())
+    checkpoint = Checkpoint(name=name, path=Path(name), weight_files=(), config=config, tensors={})
+    return Model(family, decoder, {}), checkpoint
 
 
 MODELS = {
@@ -41,6 +40,12 @@ MODELS = {
     "Llama-3.1-70B": (described(128256, 8192, 80, 131072, 128001), LLAMA),
     "Llama-3.2-3B-Instruct": (described(128256, 3072, 28, 131072, LLAMA_ENDS), None),
     "Llama-3-8B": (described(128256, 4096, 32, 8192, 128001), None),
+    "Mistral-7B, from GGUF": (described(32000, 4096, 32, 32768, 2), None),
+    "Qwen2.5-7B": (described(152064, 3584, 28, 131072, 151643, "qwen2"), "Qwen/Qwen2.5-0.5B"),
+    "Qwen3-30B-A3B": (described(151936, 2048, 48, 40960, 151645, "qwen3_moe"), "Qwen/Qwen3-0.6B"),
+    "gpt2-xl": (described(50257, 1600, 48, 1024, 50256, "gpt2"), "distilbert/distilgpt2"),
+    "gpt2": (described(50257, 768, 12, 1024, 50256, "gpt2"), None),
+    "opt-6.7b": (described(50272, 4096, 32, 2048, 2, "opt"), "facebook/opt-125m"),
     "another vocabulary": (described(32000, 2048, 24, 8192, 2), None),
     "another architecture": (described(49152, 2048, 24, 8192, 2, "granite"), None),
 }
@@ -48,8 +53,8 @@ MODELS = {
 
 @pytest.mark.parametrize("model", MODELS)
 def test_a_sibling_goes_by_the_config(model):
-    checkpoint, sibling = MODELS[model]
-    assert sibling_of(checkpoint) == sibling
+    description, sibling = MODELS[model]
+    assert sibling_of(*description) == sibling
 
 
 @pytest.fixture
@@ -57,11 +62,13 @@ def make_sibling(monkeypatch):
     """Enters the tiny target in the table, with the draft given."""
 
     def make(draft):
-        shape = tuple(SHAPE[field] for field in siblings._SHAPE_FIELDS)
-        family = replace(
-            siblings._FAMILIES[0], targets=(shape,), end_of_turn=END_TOKEN, instruct=str(draft)
+        line = replace(
+            siblings._LINES[0],
+            vocab_sizes=[SHAPE["vocab_size"]],
+            shapes=[(SHAPE["hidden_size"], SHAPE["num_hidden_layers"])],
+            tuned=(END_TOKEN, str(draft)),
         )
-        monkeypatch.setattr(siblings, "_FAMILIES", (family,))
+        monkeypatch.setattr(siblings, "_LINES", (line,))
 
     return make
 
@@ -69,7 +76,8 @@ def make_sibling(monkeypatch):
 def test_a_folder_and_its_gguf_file_have_the_same_sibling(target, tmp_path, make_sibling):
     make_sibling("owner/tiny")
     for path in (target, write_gguf(tmp_path / "model.gguf", target)):
-        assert sibling_of(open_checkpoint(str(path), parse_config)) == "owner/tiny"
+        checkpoint = open_checkpoint(str(path), parse_config)
+        assert sibling_of(build_model(checkpoint), checkpoint) == "owner/tiny"
 
 
 PROMPT = "the rider rides ahead of the herd and the rider rides"

@@ -17,7 +17,7 @@ from outrider.speculation.drafters.custom import CustomDrafter
 from outrider.speculation.drafters.custom_guard import DrafterError, TokenView
 from outrider.speculation.drafters.custom_loader import load_drafter
 from outrider.speculation.drafters.interface import Ask, Subject
-from outrider.text.folder_tokenizer import load_folder_tokenizer
+from outrider.text.loading.folder_tokenizer import load_folder_tokenizer
 from tests.support.running import essence, run_cli, wait_until
 
 EXAMPLE = f"{Path(__file__).parents[2] / 'examples' / 'ngram_drafter.py'}:NgramDrafter"

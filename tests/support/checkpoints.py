@@ -1,13 +1,10 @@
-"""Tiny random checkpoints, written by transformers and by the gguf package."""
+"""Tiny random checkpoints, written by transformers."""
 
 import json
 
-import gguf
-import numpy as np
 import tokenizers
 import torch
 import transformers
-from safetensors.torch import load_file
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 TEMPLATE = (
@@ -54,15 +51,23 @@ def train_tokenizer(corpus=CORPUS):
     return tokenizer
 
 
-def write_folder(folder, *, dtype=torch.float32, shard_size="1GB", noise=0.0, **shape):
+def write_folder(
+    folder, *, family="llama", dtype=torch.float32, shard_size="1GB", noise=0.0, **shape
+):
     """The embedding has 20 rows of padding. With `noise`, a near copy that makes a fair draft."""
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SHAPE | shape))
+    unknown = ("num_key_value_heads", "intermediate_size") if family in ("gpt2", "opt") else ()
+    fields = {name: value for name, value in (SHAPE | shape).items() if name not in unknown}
+    config = transformers.AutoConfig.for_model(family, **fields, pad_token_id=None)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:  # or norms would be all ones and biases all zeros
                 parameter += 0.2 * torch.randn_like(parameter)
             parameter += noise * torch.randn_like(parameter)
+        for name, buffer in model.named_buffers():
+            if name.endswith("correction_bias"):
+                buffer += 0.2 * torch.randn_like(buffer)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     train_tokenizer().save(str(folder / "tokenizer.json"))
     settings = {"chat_template": TEMPLATE, "eos_token": "<|im_end|>"}
@@ -75,67 +80,6 @@ def edit_json(path, **changes):
 
 
 def oracle_logits(folder, tokens):
-    model = transformers.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].numpy()
-
-
-def write_gguf(path, folder, type_of=lambda name: gguf.GGMLQuantizationType.Q8_0, edit=None):
-    """Convert a folder as llama.cpp does. `edit` may change the writer before it writes."""
-    config = transformers.AutoConfig.from_pretrained(folder)
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    _add_tokenizer(writer, folder, config.vocab_size)
-
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for source, tensor in load_file(folder / "model.safetensors").items():
-        name, values = names.get_name(source, (".weight", ".bias")), tensor.float().numpy()
-        if ".attn_q." in name or ".attn_k." in name:
-            heads = values.reshape(-1, 2, config.head_dim // 2, *values.shape[1:])
-            values = heads.swapaxes(1, 2).reshape(values.shape)
-        kind = type_of(name) if values.ndim == 2 else gguf.GGMLQuantizationType.F32
-        writer.add_tensor(name, _encode(values, kind), raw_dtype=kind)
-    if edit:
-        edit(writer)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
-
-
-def _encode(values, kind):
-    if kind != gguf.GGMLQuantizationType.Q6_K:
-        return gguf.quantize(values, kind)
-    # The package only decodes this type, so the blocks are random, each with a small scale.
-    blocks = np.random.default_rng(0).integers(0, 256, (values.size // 256, 210), np.uint8)
-    blocks[:, -2:] = np.array([1e-4], np.float16).view(np.uint8)
-    return blocks.reshape(len(values), -1)
-
-
-def _add_tokenizer(writer, folder, rows):
-    description = json.loads((folder / "tokenizer.json").read_text())
-    vocabulary = description["model"]["vocab"]
-    special = {token["id"] for token in description["added_tokens"]}
-    tokens = sorted(vocabulary, key=vocabulary.get)
-    kinds = [
-        gguf.TokenType.CONTROL if index in special else gguf.TokenType.NORMAL
-        for index in range(len(tokens))
-    ]
-    padding = [f"[PAD{index}]" for index in range(len(tokens), rows)]
-    merges = description["model"]["merges"]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokens + padding)
-    writer.add_token_types(kinds + [gguf.TokenType.UNUSED] * len(padding))
-    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
-    writer.add_eos_token_id(END_TOKEN)
-    settings = json.loads((folder / "tokenizer_config.json").read_text())
-    writer.add_chat_template(settings["chat_template"])

@@ -19,7 +19,7 @@ from outrider.backends.reference import ReferenceProgram
 from outrider.core.batch import Segment
 from outrider.core.config import Config
 from outrider.jit.instruction_sets import runnable
-from outrider.models.registry import build_architecture, parse_config
+from outrider.models.registry import build_model, parse_config
 from outrider.server.listener import HttpServer
 from outrider.server.settings import ServerSettings
 from outrider.service.loader import load
@@ -118,8 +118,8 @@ def cpu_logits(path, tokens, **settings):
 
 
 def reference_program(path):
-    checkpoint = open_checkpoint(str(path), parse_config)
-    return ReferenceProgram(build_architecture(checkpoint), checkpoint.tensors)
+    model = build_model(open_checkpoint(str(path), parse_config))
+    return ReferenceProgram(model.decoder, model.tensors)
 
 
 def relative_error(actual, expected):

@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 from outrider import ModelError
-from outrider.text.folder_tokenizer import load_folder_tokenizer
+from outrider.text.loading.folder_tokenizer import load_folder_tokenizer
 from tests.support.checkpoints import train_tokenizer
 from tests.text.samples import FRAGMENTS, mixed_texts
 

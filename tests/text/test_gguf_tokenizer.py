@@ -5,8 +5,8 @@ from gguf import TokenType
 from tokenizers import pre_tokenizers
 
 from outrider import ModelError
-from outrider.text.byte_level import RECIPES, byte_level_backend
-from outrider.text.gguf_tokenizer import load_gguf_tokenizer
+from outrider.text.loading.byte_level import RECIPES, byte_level_backend
+from outrider.text.loading.gguf_tokenizer import load_gguf_tokenizer
 from outrider.text.vocabulary import require_same_vocabulary
 from tests.text.samples import mixed_texts
 

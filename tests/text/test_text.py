@@ -8,8 +8,8 @@ from outrider import ConfigError, RequestError
 from outrider.text.chat.messages import normalized
 from outrider.text.chat.template import ChatTemplate, read_template
 from outrider.text.detokenizer import Detokenizer, StopStrings
-from outrider.text.folder_tokenizer import load_folder_tokenizer
-from outrider.text.gguf_tokenizer import load_gguf_tokenizer
+from outrider.text.loading.folder_tokenizer import load_folder_tokenizer
+from outrider.text.loading.gguf_tokenizer import load_gguf_tokenizer
 from tests.support.checkpoints import TEMPLATE, edit_json, train_tokenizer
 
 HELLO = [{"role": "user", "content": "hi"}]

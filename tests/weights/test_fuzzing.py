@@ -8,7 +8,7 @@ import gguf
 import pytest
 
 from outrider import LLM, OutriderError, SamplingParams
-from tests.support.checkpoints import write_gguf
+from tests.support.gguf_files import write_gguf
 from tests.support.weight_files import some_tensors, write_small_gguf, write_weights
 
 

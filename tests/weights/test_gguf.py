@@ -6,7 +6,8 @@ import pytest
 
 from outrider import LLM, ModelError, SamplingParams
 from outrider.weights.quantization import running_type
-from tests.support.checkpoints import oracle_logits, write_folder, write_gguf
+from tests.support.checkpoints import oracle_logits, write_folder
+from tests.support.gguf_files import write_gguf
 from tests.support.running import (
     INSTRUCTION_SETS,
     cpu_logits,
@@ -20,12 +21,18 @@ from tests.support.running import (
 
 Type = gguf.GGMLQuantizationType
 TOKENS = random_tokens(40)
+
+
+def mix(usual, **others):
+    return lambda name: others.get(name.split(".")[-2], usual)
+
+
 MIXES = {
-    "q8_0": lambda name: Type.Q8_0,
-    "q4_0+q8_0": lambda name: Type.Q6_K if name == "output.weight" else Type.Q4_0,
-    "q8_0+q4_0+q5_0": lambda name: {"attn_v": Type.Q5_0, "ffn_gate": Type.Q8_0}.get(
-        name.split(".")[-2], Type.Q4_0
-    ),
+    "q8_0": mix(Type.Q8_0),
+    "q4_0+q6_k": mix(Type.Q4_0, output=Type.Q6_K),
+    "q4_0+q8_0+q5_0": mix(Type.Q4_0, attn_v=Type.Q5_0, ffn_gate=Type.Q8_0),
+    "q4_k+q6_k": mix(Type.Q4_K, attn_k=Type.Q6_K, ffn_down=Type.Q6_K),
+    "iq4_xs+q5_k+iq4_nl": mix(Type.IQ4_XS, attn_q=Type.Q5_K, attn_v=Type.IQ4_NL),
 }
 
 
@@ -51,7 +58,7 @@ def test_quantized_files_run_as_the_gguf_package_decodes_them(wide, tmp_path, mi
     path = write_gguf(tmp_path / "model.gguf", wide, MIXES[mix])
     expected = run_in_chunks(reference_program(path), TOKENS)
     exact = cpu_logits(path, TOKENS, quantization="none", instruction_set=isa)
-    np.testing.assert_allclose(exact, expected, atol=3e-4)
+    assert relative_error(exact, expected) < 1e-4
     with loaded(path, instruction_set=isa) as model:
         assert model.program.plan.type_names == mix
         assert relative_error(run_in_chunks(model.program, TOKENS), expected) < 0.08
@@ -65,21 +72,32 @@ def test_a_q8_0_file_replies_exactly_as_its_folder_does(target, good):
 
 
 @pytest.mark.parametrize(
-    ("stored", "asked", "is_head", "running"),
+    ("stored", "asked", "role", "running", "in_a_draft"),
     [
-        (Type.BF16, "q4_0", False, Type.Q4_0),
-        (Type.BF16, "q4_0", True, Type.Q8_0),
-        (Type.BF16, "none", False, Type.BF16),
-        (Type.F16, None, False, Type.F16),
-        (Type.Q8_0, "q4_0", False, Type.Q8_0),
-        (Type.Q4_0, "q8_0", True, Type.Q4_0),
-        (Type.Q6_K, None, True, Type.Q8_0),
-        (Type.Q4_K, "q4_0", False, Type.Q8_0),
-        (Type.Q3_K, None, False, Type.Q4_0),
+        (Type.BF16, "q4_0", "body", Type.Q4_0, Type.Q5_0),
+        (Type.BF16, "q4_0", "head", Type.Q8_0, Type.Q5_0),
+        (Type.BF16, "q4_0", "sensitive", Type.BF16, Type.BF16),
+        (Type.BF16, "none", "body", Type.BF16, Type.BF16),
+        (Type.F16, None, "body", Type.F16, Type.Q5_0),
+        (Type.Q8_0, "q4_0", "body", Type.Q8_0, Type.Q5_0),
+        (Type.Q4_0, "q8_0", "head", Type.Q4_0, Type.Q4_0),
+        (Type.Q6_K, None, "head", Type.Q6_K, Type.Q5_0),
+        (Type.Q4_K, "q4_0", "body", Type.Q4_K, Type.Q4_K),
+        (Type.Q5_1, None, "body", Type.Q8_0, Type.Q5_0),
+        (Type.Q3_K, None, "body", Type.Q4_0, Type.Q4_0),
+        (Type.Q3_K, "none", "body", Type.F32, Type.F32),
     ],
 )
-def test_the_type_that_a_tensor_runs_in(stored, asked, is_head, running):
-    assert running_type(stored, asked, is_head) == running
+def test_the_type_that_a_tensor_runs_in(stored, asked, role, running, in_a_draft):
+    assert running_type(stored, asked, role) == running
+    assert running_type(stored, asked, role, drafting=True) == in_a_draft
+
+
+def test_a_type_without_kernels_is_converted_with_a_line(wide, tmp_path, caplog):
+    path = write_gguf(tmp_path / "model.gguf", wide, mix(Type.Q4_1, ffn_up=Type.Q8_0))
+    expected = run_in_chunks(reference_program(path), TOKENS)
+    assert relative_error(cpu_logits(path, TOKENS), expected) < 0.1
+    assert "converted: Q4_1 to Q8_0\n" in caplog.text
 
 
 @pytest.mark.parametrize("share", [0.00002, 0.001, 0.01, 0.5, 0.9999])
@@ -114,7 +132,9 @@ def test_a_damaged_header_is_named(good, tmp_path, offset, patch, message):
         (lambda writer: writer.add_block_count(3), "lacks the tensor"),
         (lambda writer: writer.add_block_count(1), "holds the tensor blk.1"),
         (lambda writer: writer.add_feed_forward_length(64), "has shape"),
-        (lambda writer: writer.add_expert_count(8), "mixture of experts"),
+        (lambda writer: writer.add_expert_count(8), "has no place"),
+        (lambda writer: writer.add_kv_lora_rank(512), "MLA"),
+        (lambda writer: writer.add_rope_dimension_count(16), "a part of each head"),
         (lambda writer: writer.add_tokenizer_pre("novel"), "pre-tokenizer is 'novel'"),
         (lambda writer: writer.add_token_merges(["zz zz"]), "damaged tokenizer"),
     ],

@@ -1,16 +1,31 @@
 """The slow and obvious back end, in NumPy. The fast ones are checked against it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from outrider.core import noise
 from outrider.core.arrays import FloatArray
 from outrider.core.batch import PAGE_TOKENS, Batch
-from outrider.core.ops import Architecture, Attention, Matrix, Vector
+from outrider.core.ops import (
+    Activation,
+    Architecture,
+    Attention,
+    Experts,
+    Matrix,
+    Norm,
+    Routing,
+    Vector,
+)
 from outrider.weights.tensor import StoredTensor
+
+_ACTIVATIONS: dict[Activation, Callable[[FloatArray], ArrayLike]] = {
+    "silu": lambda x: x * _sigmoid(x),
+    "gelu": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+    "relu": lambda x: np.maximum(x, 0),
+}
 
 
 class ReferenceProgram:
@@ -34,6 +49,10 @@ class ReferenceProgram:
                     logits.append(row)
         return np.array(logits, np.float32).reshape(-1, self._architecture.vocab_size)
 
+    def experts_touched(self) -> float:
+        """They are not counted."""
+        return 0.0
+
     def copy_page(self, source: int, destination: int) -> None:
         held = [(slot, entry) for slot, entry in self._stored.items() if slot[1] == source]
         self._stored |= {(layer, destination, at): entry for (layer, _, at), entry in held}
@@ -44,15 +63,33 @@ class ReferenceProgram:
     def embed(self, table: Matrix) -> FloatArray:
         return np.asarray(self._weight(table.name)[self._token])
 
-    def rms_norm(self, x: FloatArray, weight: Vector, epsilon: float) -> FloatArray:
-        return np.asarray(x / np.sqrt(np.mean(x * x) + epsilon) * self._weight(weight.name))
+    def embed_positions(self, table: Matrix, first: int) -> FloatArray:
+        return np.asarray(self._weight(table.name)[first + self._position])
+
+    def add(self, x: FloatArray, y: FloatArray) -> FloatArray:
+        return x + y
+
+    def scale(self, x: FloatArray, factor: float) -> FloatArray:
+        return x * np.float32(factor)
+
+    def norm(self, x: FloatArray, norm: Norm) -> FloatArray:
+        x = x - x.mean() if norm.centered else x
+        y = x / np.sqrt(np.mean(x * x) + norm.epsilon) * self._weight(norm.weight.name)
+        return np.asarray(y + self._bias(norm.bias))
+
+    def norm_heads(self, x: FloatArray, weight: Vector, epsilon: float) -> FloatArray:
+        return np.ravel([self.norm(h, Norm(weight, epsilon)) for h in x.reshape(-1, weight.size)])
+
+    def activate(
+        self, x: FloatArray, function: Activation, times: FloatArray | None = None
+    ) -> FloatArray:
+        y = np.asarray(_ACTIVATIONS[function](x), np.float32)
+        return y if times is None else y * times
 
     def linear(
         self, x: FloatArray, matrix: Matrix, residual: FloatArray | None = None
     ) -> FloatArray:
-        y = self._weight(matrix.name) @ x
-        if matrix.bias:
-            y = y + self._weight(matrix.bias.name)
+        y: FloatArray = self._weight(matrix.name) @ x + self._bias(matrix.bias)
         return y if residual is None else y + residual
 
     def linears(self, x: FloatArray, *matrices: Matrix) -> Sequence[FloatArray]:
@@ -63,28 +100,56 @@ class ReferenceProgram:
     ) -> FloatArray:
         entry = self._rotate(keys, layer), values.reshape(layer.kv_heads, -1)
         self._stored[self._slot(layer, self._position)] = entry
-        past = np.array([self._stored[self._slot(layer, p)] for p in range(self._position + 1)])
+        visible = range(self._position + 1)[-(layer.window or 0) :]
+        past = np.array([self._stored[self._slot(layer, position)] for position in visible])
         past = past.repeat(layer.heads // layer.kv_heads, axis=2)
 
         scores = np.einsum("hd,phd->hp", self._rotate(queries, layer), past[:, 0])
-        weights = np.exp((scores - scores.max(axis=1, keepdims=True)) * layer.head_size**-0.5)
+        weights = np.exp((scores - scores.max(axis=1, keepdims=True)) * layer.scale)
         weights /= weights.sum(axis=1, keepdims=True)
         return np.ravel(np.einsum("hp,phd->hd", weights, past[:, 1]))
 
-    def swiglu(self, gate: FloatArray, up: FloatArray) -> FloatArray:
-        return np.asarray(gate * np.exp(-np.logaddexp(0, -gate)) * up)
+    def mix_experts(self, x: FloatArray, router_logits: FloatArray, experts: Experts) -> FloatArray:
+        total = np.zeros_like(x)
+        for expert, weight in _route(router_logits, self._bias(experts.bias), experts.routing):
+            gate, up = self.linears(x, experts.gate.of_expert(expert), experts.up.of_expert(expert))
+            inner = self.activate(gate, experts.activation, up)
+            total += weight * self.linear(inner, experts.down.of_expert(expert))
+        return total
 
     def output_rows(self, x: FloatArray) -> FloatArray:
         return x
+
+    def _bias(self, bias: Vector | None) -> FloatArray:
+        return self._weight(bias.name) if bias else np.zeros(1, np.float32)
 
     def _slot(self, layer: Attention, position: int) -> tuple[int, int, int]:
         return layer.layer, self._pages[position // PAGE_TOKENS], position % PAGE_TOKENS
 
     def _rotate(self, x: FloatArray, layer: Attention) -> FloatArray:
-        angles = np.array(layer.rope_frequencies, np.float32) * self._position
-        cos, sin = np.cos(angles), np.sin(angles)
-        first, second = np.split(x.reshape(-1, layer.head_size), 2, axis=1)
-        return np.hstack([first * cos - second * sin, second * cos + first * sin])
+        angles = np.array(layer.rotation.frequencies, np.float32) * self._position
+        cos, sin = (layer.rotation.amplitude * wave(angles) for wave in (np.cos, np.sin))
+        heads, half = x.reshape(-1, layer.head_size), len(angles)
+        first, second, rest = np.split(heads, [half, 2 * half], axis=1)
+        return np.hstack([first * cos - second * sin, second * cos + first * sin, rest])
+
+
+def _sigmoid(x: FloatArray) -> FloatArray:
+    return np.asarray(np.exp(-np.logaddexp(0, -x)))
+
+
+def _route(logits: FloatArray, bias: FloatArray, routing: Routing) -> list[tuple[int, float]]:
+    """The chosen experts, with their weights."""
+    if routing.scoring == "softmax":
+        scores = np.exp(logits - np.logaddexp.reduce(logits))
+    else:
+        scores = _sigmoid(logits)
+    merits = (scores + bias).reshape(routing.groups, -1)
+    best_groups = np.argsort(-np.sort(merits)[:, -2:].sum(axis=1), kind="stable")
+    merits[best_groups[routing.chosen_groups :]] = -np.inf
+    chosen = np.argsort(-merits.ravel(), kind="stable")[: routing.chosen]
+    weights = scores[chosen] / (scores[chosen].sum() + 1e-20 if routing.normalized else 1)
+    return list(zip(chosen.tolist(), (weights * routing.scale).tolist(), strict=True))
 
 
 def draw(logits: FloatArray, temperature: float, floor: float, key: int) -> int:

@@ -69,6 +69,7 @@ class Profiler:
         self._instruments = instruments
         self._before = instruments.read()
         self._sampling_before: defaultdict[Sampler, float] = defaultdict(float)
+        self.experts_touched: list[float] = []
         self._steps: list[tuple[_Reading, _Reading, float, int]] = []
 
     def __call__(self, step: Step) -> None:
@@ -81,6 +82,7 @@ class Profiler:
             rows += bid.rows + bid.verified
         if all(bid.decoding for bid in step.bids):
             self._steps.append((self._before, now, sampling, rows))
+            self.experts_touched.append(step.experts_touched)
         self._before = now
 
     def steps(self) -> list[tuple[int, dict[str, float]]]:
@@ -97,11 +99,12 @@ def profile_of(profilers: Sequence[Profiler], target: Gauges) -> StepProfile | N
     if not any(seconds["matmuls"] for _, seconds in steps):
         return None
     rows = statistics.fmean(rows for rows, _ in steps)
+    experts = statistics.fmean(n for profiler in profilers for n in profiler.experts_touched)
     mean = {part: statistics.fmean(seconds[part] for _, seconds in steps) for part in PARTS}
     return StepProfile(
         steps=len(steps),
         rows=rows,
         milliseconds={part: 1000 * mean[part] for part in PARTS},
-        gigabytes_per_second=target.weight_bytes / mean["matmuls"] / 1e9,
+        gigabytes_per_second=target.bytes_read(experts) / mean["matmuls"] / 1e9,
         gigaproducts_per_second=rows * target.products_per_row / mean["matmuls"] / 1e9,
     )

@@ -42,7 +42,7 @@ class Stepper:
         self._state.release()
 
     def _extend(self, rows: int, outputs: int) -> None:
-        tokens = [i % self._runner.vocab_size for i in range(rows)]
+        tokens = self._runner.made_up_tokens(rows)
         self._runner.forward([Extension(self._state, tokens, outputs)])
 
 

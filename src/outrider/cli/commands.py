@@ -1,4 +1,4 @@
-"""`generate` and `chat`. Replies go to standard output, and everything else to standard error."""
+"""`generate`, `chat` and `prepare`. Only replies go to standard output."""
 
 import contextlib
 import sys
@@ -6,9 +6,11 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from outrider.cli.options import config_from, params_from
+from outrider.core.disk_cache import cache_folder
 from outrider.core.errors import RequestError
 from outrider.core.params import SamplingParams
 from outrider.core.results import SpeculationStats, join_chunks
+from outrider.service import preparation
 from outrider.service.loader import load
 from outrider.service.service import Service
 
@@ -39,6 +41,11 @@ def chat(arguments: Namespace) -> None:
                 _note("\n[interrupted; that turn is forgotten]")
             else:
                 messages = [*turn, {"role": "assistant", "content": reply}]
+
+
+def prepare(arguments: Namespace) -> None:
+    names = preparation.prepare(config_from(arguments))
+    _note(f"Ready: {' and '.join(names)}, with the same flags, from {cache_folder()}")
 
 
 def _started(arguments: Namespace) -> contextlib.closing[Service]:

@@ -12,6 +12,7 @@ from importlib.metadata import version
 from typing import Any, NoReturn
 
 from outrider.cli.bench import add_bench_options, run_bench
+from outrider.cli.cache import add_cache_options, run_cache
 from outrider.cli.options import add_model_options, add_sampling_options
 from outrider.cli.serve import add_server_options, serve
 from outrider.core.errors import OutriderError, printable
@@ -59,6 +60,13 @@ def build_parser() -> argparse.ArgumentParser:
     add_sampling_options(chat, max_tokens=None)
 
     add_bench_options(command("bench", "Measure what speculation gains on this machine."))
+    command("inspect", "Say what a model is and whether it can run here, without its weights.")
+    command("prepare", "Download, compile and pack, so that a later start is quick and offline.")
+
+    summary = "Show or free the disk that packed weights and compiled kernels take."
+    add_cache_options(
+        commands.add_parser("cache", help=summary, description=summary, allow_abbrev=False)
+    )
     return parser
 
 
@@ -69,13 +77,16 @@ def main() -> None:
     # NumPy's BLAS is never used, and its threads would only take memory.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
-        from outrider.cli import commands  # slow to import, so not for --help
+        from outrider.cli import commands, inspect  # slow to import, so not for --help
 
         runs = {
             "serve": serve,
             "generate": commands.generate,
             "chat": commands.chat,
             "bench": run_bench,
+            "inspect": inspect.inspect,
+            "prepare": commands.prepare,
+            "cache": run_cache,
         }
         runs[arguments.command](arguments)
     except BrokenPipeError:  # the reader, such as `head`, has had enough

@@ -84,6 +84,11 @@ def _add_planner_controls(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("planner controls, none of which is needed").add_argument
     add("--step-costs", metavar="TABLE", help="rows:ms in place of measuring, like 2:29.7,3:33.1")
     add(
+        "--expert-costs",
+        metavar="BASE,E,U",
+        help="starting ms for a step, for each expert touched and for each row, like 27,0.6,0.5",
+    )
+    add(
         "--draft-schedule",
         dest="schedule",
         metavar="RANGES",

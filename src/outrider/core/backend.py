@@ -24,6 +24,9 @@ class Program(Protocol):
     def run(self, batch: Batch) -> FloatArray:
         """Logits, a row for each output of each segment. The next run overwrites them."""
 
+    def experts_touched(self) -> float:
+        """In the last run, by the mean layer that has any."""
+
     def copy_page(self, source: int, destination: int) -> None:
         """They may be the same page."""
 

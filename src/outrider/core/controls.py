@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from numbers import Integral, Real
-from typing import Any, Literal, NoReturn, get_args
+from typing import Any, Literal, NamedTuple, NoReturn, get_args
 
 from outrider.core.errors import ConfigError, check_choice, check_count
 
@@ -26,6 +26,9 @@ class PlannerControls:
     Attributes:
         step_costs: Milliseconds for a step by its rows, in place of measured ones: a mapping, or
             text like "2:29.7,3:33.1". Linear between and beyond the points.
+        expert_costs: For a mixture of experts, where learning starts: a step takes `base`
+            milliseconds, `e` more for each expert that its mean layer touches, and `u` more for
+            each row. Three numbers, or text like "27,0.635,0.542".
         schedule: The most drafts for a request by batch size: (first size, last size, drafts)
             triples, or text like "1:7,2-4:5" or "[[1,1,7],[2,4,5]]".
         lengths: Choose a draft length for each "request", or one for the whole "batch".
@@ -40,6 +43,7 @@ class PlannerControls:
     """
 
     step_costs: str | Mapping[int, float] | None = None
+    expert_costs: str | Sequence[float] | None = None
     schedule: str | Sequence[Sequence[int]] | None = None
     lengths: DraftLengths = "request"
     code_mode: CodeMode = "request"
@@ -51,6 +55,8 @@ class PlannerControls:
 
     def __post_init__(self) -> None:
         read_step_costs(self.step_costs)
+        if read_expert_costs(self.expert_costs) and self.step_costs is not None:
+            raise ConfigError("give step_costs, which are fixed, or expert_costs, but not both")
         read_schedule(self.schedule)
         check_choice("lengths", self.lengths, get_args(DraftLengths))
         check_choice("code_mode", self.code_mode, get_args(CodeMode))
@@ -61,6 +67,27 @@ class PlannerControls:
             path = getattr(self, name)
             if not isinstance(path, str | os.PathLike | None) or "\0" in str(path):
                 _refuse(name, "a path", path)
+
+
+class ExpertCosts(NamedTuple):
+    """In seconds."""
+
+    base: float
+    per_expert: float
+    per_row: float
+
+
+def read_expert_costs(given: str | Sequence[float] | None) -> ExpertCosts | None:
+    if given is None:
+        return None
+    form = "base,e,u: three times in milliseconds, of which e is above 0, like 27,0.635,0.542"
+    try:
+        base, e, u = map(float, _entries(given) if isinstance(given, str) else given)
+    except (ValueError, TypeError, OverflowError):
+        _refuse("expert_costs", form, given)
+    if not (e >= 1e-6 and all(0 <= ms <= _MAX_COUNT for ms in (base, e, u))):
+        _refuse("expert_costs", form, given)
+    return ExpertCosts(base / 1000, e / 1000, u / 1000)
 
 
 def read_step_costs(given: str | Mapping[int, float] | None) -> dict[int, float]:

@@ -1,29 +1,41 @@
 """Bytes that are slow to make, kept under the user's cache folder and memory-mapped.
 
 A file is its payload followed by a checksum of the payload and of a stamp that describes the
-inputs. One comparison therefore finds both a stale file and a damaged one.
+inputs. One comparison therefore finds both a stale file and a damaged one. A file's time says
+when it was last used, and a note beside it names the model that it was made from.
 """
 
 import contextlib
+import json
 import logging
 import mmap
 import os
-import tempfile
+import re
+import secrets
+import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import xxhash
 
 from outrider.core.arrays import advise, reserve
+from outrider.core.progress import format_bytes
 
 logger = logging.getLogger(__name__)
 
+PARTIAL = re.compile(r"tmp\w{8}\.partial")
+ABANDONED_AFTER_SECONDS = 600
 _CHECKSUM_BYTES = 16
-_ABANDONED_AFTER_SECONDS = 600
 # Writes of whole huge pages let the kernel map the file with huge pages too.
 _WRITE_BYTES = 8 << 20
+
+
+class Source(NamedTuple):
+    name: str
+    path: str
 
 
 def cache_folder() -> Path:
@@ -32,19 +44,59 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "outrider"
 
 
-def cached(name: str, stamp: str, produce: Callable[[], Iterable[bytes]]) -> memoryview:
-    """The page-aligned bytes filed under `name`, produced anew unless they are whole and fresh."""
+def cached(
+    name: str,
+    stamp: str,
+    produce: Callable[[], Iterable[bytes]],
+    size: int = 0,
+    source: Source | None = None,
+) -> memoryview:
+    """The page-aligned bytes filed under `name`, produced anew unless they are whole and fresh.
+
+    Unless the disk has room for `size`, it is not filled in vain.
+    """
     try:
         path = cache_folder() / name
         payload = _open(path, stamp)
         if payload is None:
+            path.unlink(missing_ok=True)
+            require_room(size)
             _write(path, stamp, produce)
+            if source:
+                note_of(path).write_text(json.dumps(source))
             payload = _open(path, stamp)
         if payload is not None:
+            with contextlib.suppress(OSError):
+                os.utime(path)
             return payload
     except (OSError, RuntimeError) as error:  # RuntimeError: this user has no home folder
         logger.warning("Cannot write the cache (%s), so %s stays in memory", error, name)
     return in_memory(produce())
+
+
+def require_room(size: int) -> None:
+    """Raises `OSError` unless the cache can take this many more bytes."""
+    folder = cache_folder()
+    folder.mkdir(mode=0o755, parents=True, exist_ok=True)
+    if size and not os.access(folder, os.W_OK):
+        raise OSError(f"{folder} is read-only; set OUTRIDER_CACHE to another folder")
+    if (free := shutil.disk_usage(folder).free) < size:
+        raise OSError(
+            f"the disk is full: {folder} needs {format_bytes(size)} and has {format_bytes(free)}; "
+            "try outrider cache prune, or set OUTRIDER_CACHE to a folder on another disk"
+        )
+
+
+def note_of(path: Path) -> Path:
+    return path.with_suffix(".source")
+
+
+def source_of(path: Path) -> Source | None:
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        match json.loads(note_of(path).read_bytes()):
+            case [str(name), str(model)] if "\0" not in model:
+                return Source(name, model)
+    return None
 
 
 def in_memory(pieces: Iterable[bytes]) -> memoryview:
@@ -76,10 +128,10 @@ def _open(path: Path, stamp: str) -> memoryview | None:
 def _write(path: Path, stamp: str, produce: Callable[[], Iterable[bytes]]) -> None:
     path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
     _remove_abandoned_files(path.parent)
-    descriptor, name = tempfile.mkstemp(dir=path.parent, suffix=".partial")
-    partial = Path(name)
+    # Not mkstemp, whose files are private: an image is prepared by one user and run by another.
+    partial = path.with_name(f"tmp{secrets.token_hex(4)}.partial")
     try:
-        with os.fdopen(descriptor, "wb") as file:
+        with partial.open("xb") as file:
             checksum, waiting = xxhash.xxh3_128(stamp.encode()), bytearray()
             for piece in produce():
                 checksum.update(piece)
@@ -95,7 +147,7 @@ def _write(path: Path, stamp: str, produce: Callable[[], Iterable[bytes]]) -> No
 
 def _remove_abandoned_files(folder: Path) -> None:
     """A process that was killed while writing leaves gigabytes behind."""
-    for partial in folder.glob("*.partial"):
+    for partial in (path for path in folder.iterdir() if PARTIAL.fullmatch(path.name)):
         with contextlib.suppress(OSError):
-            if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+            if time.time() - partial.stat().st_mtime > ABANDONED_AFTER_SECONDS:
                 partial.unlink()

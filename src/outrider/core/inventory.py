@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from outrider.core.ops import Architecture, Attention, Matrix, Vector
+from outrider.core.ops import Activation, Architecture, Attention, Experts, Matrix, Norm, Vector
 
 Group = tuple[Matrix, ...]
 
@@ -15,19 +15,35 @@ class Inventory:
         self.groups: list[Group] = []
         self.vectors: list[Vector] = []
         self.attention: list[Attention] = []
+        self.mixtures: list[Experts] = []
         architecture.forward(self)
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shape of every tensor that the checkpoint must hold."""
+    def weights(self) -> dict[str, Matrix | Vector]:
+        """All that the checkpoint must hold, by name."""
         matrices = self.tables + [matrix for group in self.groups for matrix in group]
-        shapes: dict[str, tuple[int, ...]] = {m.name: (m.outputs, m.inputs) for m in matrices}
-        return shapes | {vector.name: (vector.size,) for vector in self.vectors}
+        weights: list[Matrix | Vector] = [*matrices, *self.vectors]
+        return {weight.name: weight for weight in weights}
 
     def embed(self, table: Matrix) -> None:
         self.tables.append(table)
 
-    def rms_norm(self, x: None, weight: Vector, epsilon: float) -> None:
+    def embed_positions(self, table: Matrix, first: int) -> None:
+        self.tables.append(table)
+
+    def add(self, x: None, y: None) -> None:
+        pass
+
+    def scale(self, x: None, factor: float) -> None:
+        pass
+
+    def norm(self, x: None, norm: Norm) -> None:
+        self.vectors += filter(None, (norm.weight, norm.bias))
+
+    def norm_heads(self, x: None, weight: Vector, epsilon: float) -> None:
         self.vectors.append(weight)
+
+    def activate(self, x: None, function: Activation, times: None = None) -> None:
+        pass
 
     def linear(self, x: None, matrix: Matrix, residual: None = None) -> None:
         self.linears(x, matrix)
@@ -40,8 +56,10 @@ class Inventory:
     def attend(self, queries: None, keys: None, values: None, layer: Attention) -> None:
         self.attention.append(layer)
 
-    def swiglu(self, gate: None, up: None) -> None:
-        pass
+    def mix_experts(self, x: None, router_logits: None, experts: Experts) -> None:
+        self.mixtures.append(experts)
+        self.groups += (experts.gate, experts.up), (experts.down,)
+        self.vectors += filter(None, [experts.bias])
 
     def output_rows(self, x: None) -> None:
         pass

@@ -38,7 +38,7 @@ class Engine:
         spare_rows = self.runner.capacity.rows - sum(rows.values())
         step = self.speculator.plan(list(bids.values()), spare_rows)
         logits = self.runner.forward([_extension(request, bid) for request, bid in bids.items()])
-        self.speculator.note_pass(step)
+        self.speculator.note_pass(step, self.runner.experts_touched())
         try:
             for (request, bid), own in zip(bids.items(), logits, strict=True):
                 self._advance(request, own, step, bid)

@@ -61,7 +61,8 @@ class Avx2ByteDot(DotProduct):
 class Avx2NarrowDot(DotProduct):
     """A whole block's products fit 16-bit lanes, and widen once.
 
-    A lane adds eight pairs: at most 8 * 15 * 254, or with bounded pairs 8 * 31 * 128.
+    A lane adds eight pairs: at most 8 * 15 * 254, or with bounded pairs 8 * 31 * 128. Blocks
+    of six-bit codes are half as long, so for them it is 4 * 63 * 128.
     """
 
     def start(self, correction: Value) -> Value:

@@ -3,7 +3,7 @@
 import ctypes
 import platform
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from numba.core import config as numba_config
@@ -11,8 +11,8 @@ from numba.core.codegen import get_host_cpu_features
 
 from outrider.core.errors import ConfigError
 from outrider.jit.dot_products import Avx2ByteDot, Avx2NarrowDot, DotProduct, NeonDot, VnniDot
-from outrider.jit.emitter import F16, F32, I16, I32, VOID
-from outrider.jit.values import Value, constant, intrinsic, select
+from outrider.jit.emitter import F16, F32, I8, I16, I32, VOID
+from outrider.jit.values import Value, constant, constants, intrinsic, select
 
 # A half's bits, moved 13 places up, read as a float that is this many times too small.
 _HALF_BIAS = 2.0**112
@@ -83,6 +83,14 @@ class InstructionSet:
         sign = (x.view(I32) >> 16) & 0x8000
         return (select(size < 2.0**-14, subnormal, normal) | sign).to(I16)
 
+    def look_up(self, table: Sequence[int], indices: Value) -> Value:
+        """For each byte of `indices`, that one of the table's 16 bytes."""
+        choices = [constant(entry, I8, indices.lanes) for entry in table]
+        for bit in range(4):
+            pairs = zip(choices[::2], choices[1::2], strict=True)
+            choices = [select((indices & 1 << bit) > 0, odd, even) for even, odd in pairs]
+        return choices[0]
+
     def pause(self) -> None:
         """Tell the core that this thread is only waiting."""
 
@@ -100,17 +108,29 @@ class _WithFmaAndHalves(InstructionSet):
 
 
 class _ModernX86(_WithFmaAndHalves):
+    def look_up(self, table: Sequence[int], indices: Value) -> Value:
+        name = "llvm.x86.avx512.pshuf.b.512" if indices.lanes == 64 else "llvm.x86.avx2.pshuf.b"
+        repeated = constants([*table] * (indices.lanes // 16), I8)
+        return intrinsic(name, indices.raw.type, repeated, indices)
+
     def pause(self) -> None:
         intrinsic("llvm.x86.sse2.pause", VOID)
 
 
 class _Arm(_WithFmaAndHalves):
+    def look_up(self, table: Sequence[int], indices: Value) -> Value:
+        name = "llvm.aarch64.neon.tbl1.v16i8"
+        return intrinsic(name, indices.raw.type, constants(table, I8), indices)
+
     def pause(self) -> None:
         intrinsic("llvm.aarch64.isb", VOID, constant(15, I32))  # `yield` does not wait at all
 
 
-_VNNI_DOTS = {8: VnniDot(zero_point=128), 5: VnniDot(zero_point=16), 4: VnniDot(zero_point=8)}
+def _dots(kind: type[DotProduct], byte_zero_point: int) -> dict[int, DotProduct]:
+    return {8: kind(byte_zero_point), 6: kind(32), 5: kind(16), 4: kind(8)}
 
+
+_VNNI_DOTS = _dots(VnniDot, byte_zero_point=128)
 
 AVX2 = _ModernX86(
     name="avx2",
@@ -120,6 +140,7 @@ AVX2 = _ModernX86(
     sweep=Sweep(queries=6, accumulators=12),
     dots={
         8: Avx2ByteDot(zero_point=128, bounds_pairs=True),
+        6: Avx2NarrowDot(zero_point=32, bounds_pairs=True),
         5: Avx2NarrowDot(zero_point=16, bounds_pairs=True),
         4: Avx2NarrowDot(zero_point=8),
     },
@@ -141,7 +162,7 @@ NEON = _Arm(
     lanes=4,
     tile=Tile(rows=8, prefetch_bytes=2048),
     sweep=Sweep(queries=6, accumulators=24),
-    dots={8: NeonDot(zero_point=0), 5: NeonDot(zero_point=16), 4: NeonDot(zero_point=8)},
+    dots=_dots(NeonDot, byte_zero_point=0),
 )
 PORTABLE = InstructionSet(
     name="portable",
@@ -149,7 +170,7 @@ PORTABLE = InstructionSet(
     lanes=4,
     tile=Tile(rows=4),
     sweep=Sweep(queries=2, accumulators=8),
-    dots={8: DotProduct(zero_point=0), 5: DotProduct(zero_point=16), 4: DotProduct(zero_point=8)},
+    dots=_dots(DotProduct, byte_zero_point=0),
 )
 FASTEST_FIRST = {isa.name: isa for isa in (AVX512_VNNI, AVX_VNNI, AVX2, NEON, PORTABLE)}
 

@@ -38,6 +38,10 @@ def exp(isa: InstructionSet, x: Value) -> Value:
     return select(x < -_EXP_RANGE, 0.0, series * two_to_the_n)
 
 
+def sigmoid(isa: InstructionSet, x: Value) -> Value:
+    return 1.0 / (1.0 + exp(isa, -x))
+
+
 def log(isa: InstructionSet, x: Value) -> Value:
     """`n * ln(2) + 2 * atanh((m - 1) / (m + 1))` for positive `x = 2**n * m` with m near 1."""
     n = (x.view(I32) - constant(math.sqrt(0.5), F32).view(I32)) >> _MANTISSA_BITS

@@ -6,7 +6,7 @@ without fast-math flags, so LLVM keeps their order and their rounding.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -163,8 +163,12 @@ def as_value(operand: Operand) -> Value:
     return constant(operand, F32 if isinstance(operand, float) else I64)
 
 
+def constants(numbers: Sequence[int], element: ir.Type) -> Value:
+    return Value(ir.Constant(ir.VectorType(element, len(numbers)), list(numbers)))
+
+
 def lane_numbers(lanes: int) -> Value:
-    return Value(ir.Constant(ir.VectorType(I32, lanes), list(range(lanes))))
+    return constants(range(lanes), I32)
 
 
 def intrinsic(name: str, result: ir.Type, *arguments: Value) -> Value:

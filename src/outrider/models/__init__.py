@@ -1,1 +1,1 @@
-"""Architectures, each written once against `Ops`."""
+"""One decoder, written against `Ops`, and the families that configure it."""

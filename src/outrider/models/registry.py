@@ -1,41 +1,86 @@
-"""From a checkpoint's config to its architecture."""
+"""From a checkpoint to a decoder with its tensors, or to the reason why there can be none."""
 
 import reprlib
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import ValidationError
 
 from outrider.core.errors import ModelError
 from outrider.core.inventory import Inventory
-from outrider.core.ops import Architecture
-from outrider.models.llama import Llama, LlamaConfig
+from outrider.core.ops import Rotation
+from outrider.models.binding import bind
+from outrider.models.decoder import Decoder
+from outrider.models.families import FAMILIES
+from outrider.models.gguf_config import config_of_gguf
+from outrider.models.spec import Spec
 from outrider.weights.checkpoint import Checkpoint
+from outrider.weights.tensor import StoredTensor
+
+_METHOD_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "fp8": "FP8", "fbgemm_fp8": "FP8", "mxfp4": "MXFP4"}
 
 
-def parse_config(name: str, config: Mapping[str, Any]) -> LlamaConfig:
-    family = config.get("model_type")
-    if family != "llama":
-        raise ModelError(f"{name} has the architecture {family!r}; supported is 'llama'")
-    if config.get("num_local_experts"):
-        raise ModelError(f"{name} is a mixture of experts, which is not supported")
-    if config.get("quantization_config"):
-        raise ModelError(
-            f"{name} is quantized for another runtime; use its unquantized weights or a GGUF file"
-        )
+@dataclass(frozen=True)
+class Model:
+    """`family` is a key of `FAMILIES`, and `tensors` go by the decoder's names."""
+
+    family: str
+    decoder: Decoder
+    tensors: Mapping[str, StoredTensor]
+
+
+def parse_config(name: str, config: Mapping[str, Any]) -> Spec:
+    _refuse_the_unsupported(name, config)
     try:
-        return LlamaConfig.model_validate(config)
+        return FAMILIES[config["model_type"]].model_validate(config).spec()
     except ValidationError as error:
         problem = error.errors()[0]
-        reason = problem["msg"].removeprefix("Value error, ")
-        if field := ".".join(map(str, problem["loc"])):
-            found = "" if problem["type"] == "missing" else f" is {reprlib.repr(problem['input'])}"
-            reason = f"{field}{found}: {reason}"
-        raise ModelError(f"{name} has an unusable config: {reason}") from None
+        found = "" if problem["type"] == "missing" else f" is {reprlib.repr(problem['input'])}"
+        reason = f"{'.'.join(map(str, problem['loc']))}{found}: {problem['msg']}"
+    except ValueError as error:
+        reason = str(error)
+    raise ModelError(f"{name} has an unusable config: {reason}")
 
 
-def build_architecture(checkpoint: Checkpoint) -> Architecture:
-    """The architecture, once the checkpoint is known to hold exactly its tensors."""
-    architecture = Llama(parse_config(checkpoint.name, checkpoint.config), checkpoint.tensors)
-    checkpoint.require(Inventory(architecture).shapes())
-    return architecture
+def build_model(checkpoint: Checkpoint, longest: int | None = None) -> Model:
+    """`longest` is the most tokens in a sequence, if that is less than the model could take."""
+    is_gguf = bool(checkpoint.gguf_metadata)
+    config = config_of_gguf(checkpoint) if is_gguf else checkpoint.config
+    spec = parse_config(checkpoint.name, config)
+    family = FAMILIES[config["model_type"]]
+    naming = family.gguf_naming if is_gguf else family.naming
+    if naming.interleaved and spec.rope and spec.rope.size != spec.head_size:
+        raise ModelError(f"{checkpoint.name} rotates a part of each head, which is not supported")
+    # As in transformers, a head that the checkpoint holds wins over tying.
+    spec = replace(spec, tied=spec.tied and not naming.holds_a_head(checkpoint))
+    decoder = Decoder(spec, spec.rope.rotation(longest) if spec.rope else Rotation())
+    tensors = bind(checkpoint, naming, spec, Inventory(decoder).weights())
+    return Model(config["model_type"], decoder, tensors)
+
+
+def _refuse_the_unsupported(name: str, config: Mapping[str, Any]) -> None:
+    family, supported = config.get("model_type"), f"supported are {', '.join(FAMILIES)}"
+    shown = reprlib.repr(family)
+    if config.get("kv_lora_rank"):
+        raise ModelError(
+            f"{name} has the architecture {shown}, with multi-head latent attention (MLA); "
+            f"{supported}, which include DeepSeek-R1's Qwen and Llama distillations"
+        )
+    if not isinstance(family, str) or family not in FAMILIES:
+        own_code = ", and code that comes with a model is never run" * ("auto_map" in config)
+        raise ModelError(f"{name} has the architecture {shown}{own_code}; {supported}")
+    if method := _quantization_method(config):
+        raise ModelError(
+            f"{name} is quantized with {method}, for another runtime; use the unquantized model, "
+            "with --quantization q4_0 if memory is short, or a GGUF file of it, such as Q4_K_M"
+        )
+
+
+def _quantization_method(config: Mapping[str, Any]) -> str | None:
+    match config:
+        case {"quantization_config": {"quant_method": str(method)}}:
+            return _METHOD_NAMES.get(method.lower(), reprlib.repr(method))
+        case {"quantization": {"group_size": _}}:
+            return "MLX"
+    return "an unnamed method" if config.get("quantization_config") else None

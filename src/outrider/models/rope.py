@@ -1,40 +1,128 @@
-"""The frequencies of rotary position embeddings."""
+"""Rotary position embeddings, and the ways of stretching them over a longer context."""
 
 import math
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from outrider.core.arrays import FloatArray
+from outrider.core.ops import Rotation
 
 # Far wider than any model's, and narrow enough for float32.
 Scale = Annotated[float, Field(ge=1e-6, le=1e18)]
+Context = Annotated[int, Field(ge=2, lt=2**31)]
+Share = Annotated[float, Field(gt=0, le=1)]
 
 
 class RopeScaling(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
+    """Fields as in transformers. "dynamic" changes nothing within the model's own context."""
 
-    rope_type: Literal["default", "linear", "llama3"] = Field(
-        "default", validation_alias=AliasChoices("rope_type", "type")
+    model_config = ConfigDict(allow_inf_nan=False, frozen=True)
+
+    rope_type: Literal["default", "dynamic", "linear", "llama3", "yarn", "longrope", "su"] = Field(
+        default="default", validation_alias=AliasChoices("rope_type", "type")
     )
     rope_theta: Scale | None = None
-    factor: Scale = 1.0
+    partial_rotary_factor: Share | None = None
+    factor: Scale | None = None
+    original_max_position_embeddings: Context | None = None
+    attention_factor: Scale | None = None
     low_freq_factor: Scale = 1.0
     high_freq_factor: Scale = 4.0
-    original_max_position_embeddings: Scale = 8192
+    beta_fast: Scale | None = None
+    beta_slow: Scale | None = None
+    truncate: bool = True
+    mscale: Scale | None = None
+    mscale_all_dim: Scale | None = None
+    short_factor: tuple[Scale, ...] = ()
+    long_factor: tuple[Scale, ...] = ()
 
 
-def rope_frequencies(head_size: int, theta: float, scaling: RopeScaling) -> FloatArray:
-    """In float32 throughout, as the models were trained."""
-    exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
-    frequencies = (1 / np.float32(scaling.rope_theta or theta) ** exponents).astype(np.float32)
-    slowed = frequencies / np.float32(scaling.factor)
-    if scaling.rope_type == "linear":
-        return slowed
-    if scaling.rope_type == "llama3":
-        # Pairs that turn often within the original context keep their speed; the rest slow down.
-        turns = frequencies * scaling.original_max_position_embeddings / (2 * math.pi)
-        kept = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
-        return np.asarray(kept * frequencies + (1 - kept) * slowed, np.float32)
-    return frequencies
+@dataclass(frozen=True, kw_only=True)
+class Rope:
+    """
+    Attributes:
+        size: The features of a head that turn.
+        context: The positions that the config states.
+        divisors: Slow down each pair, which is how GGUF files hold Llama 3's scaling.
+    """
+
+    size: int
+    theta: float
+    context: int
+    scaling: RopeScaling
+    divisors: tuple[float, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.size % 2 or self.size < 2:
+            raise ValueError(f"cannot rotate {self.size} features of a head")
+        if self.scaling.rope_type == "yarn" and self.theta <= 1:
+            raise ValueError("YaRN needs a rope_theta above 1")
+        lists = [self.scaling.short_factor, self.scaling.long_factor] if self._is_long_rope else []
+        if any(len(each) != self.size // 2 for each in [*lists, *filter(None, [self.divisors])]):
+            raise ValueError("RoPE needs one factor for each pair of a head's rotated features")
+
+    @property
+    def max_positions(self) -> int:
+        """Makers tell users to add YaRN to a config, and to leave its context as it is."""
+        stretched = self._original * self._factor if self.scaling.rope_type == "yarn" else 0
+        return min(max(self.context, int(stretched)), 2**31 - 1)
+
+    def rotation(self, longest: int | None) -> Rotation:
+        """In float32, as the models were trained. No sequence will pass `longest` tokens."""
+        scaling, amplitude = self.scaling, 1.0
+        exponents = np.arange(0, self.size, 2, dtype=np.float32) / np.float32(self.size)
+        frequencies = np.asarray(1 / np.float32(self.theta) ** exponents, np.float32)
+        if self._is_long_rope:
+            # A key is rotated once, so the choice cannot follow each sequence's length.
+            short = (longest or self.context) <= self._original
+            frequencies /= np.array(scaling.short_factor if short else scaling.long_factor)
+            growth = math.log(max(self._factor, 1)) / math.log(self._original)
+            amplitude = scaling.attention_factor or math.sqrt(1 + growth)
+        elif scaling.rope_type == "yarn":
+            amplitude = scaling.attention_factor or self._yarn_amplitude()
+        kept = self._share_kept(frequencies)
+        frequencies = kept * frequencies + (1 - kept) * (frequencies / np.float32(self._factor))
+        frequencies = np.asarray(frequencies / (self.divisors or 1), np.float32)
+        return Rotation(tuple(frequencies.tolist()), amplitude)
+
+    @property
+    def _is_long_rope(self) -> bool:
+        return self.scaling.rope_type in ("longrope", "su")
+
+    @property
+    def _original(self) -> int:
+        return self.scaling.original_max_position_embeddings or self.context
+
+    @property
+    def _factor(self) -> float:
+        return self.scaling.factor or self.context / self._original
+
+    def _share_kept(self, frequencies: FloatArray) -> FloatArray:
+        """Pairs that turn often within the original context keep their speed; others slow."""
+        scaling, pairs = self.scaling, np.arange(len(frequencies))
+        if scaling.rope_type == "llama3":
+            turns = frequencies * self._original / (2 * math.pi)
+            kept = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
+        elif scaling.rope_type == "yarn":
+            fast = self._pair_that_turns(scaling.beta_fast or 32)
+            slow = self._pair_that_turns(scaling.beta_slow or 1)
+            if scaling.truncate:
+                fast, slow = math.floor(fast), math.ceil(slow)
+            fast, slow = max(fast, 0), min(slow, self.size - 1)
+            kept = 1 - np.clip((pairs - fast) / (slow - fast or 0.001), 0, 1)
+        else:
+            kept = np.full(len(pairs), scaling.rope_type != "linear")
+        return np.asarray(kept, np.float32)
+
+    def _pair_that_turns(self, times: float) -> float:
+        """So many times within the original context."""
+        return self.size / 2 * math.log(self._original / (2 * math.pi * times), self.theta)
+
+    def _yarn_amplitude(self) -> float:
+        growth, scaling = 0.1 * math.log(max(self._factor, 1)), self.scaling
+        if scaling.mscale and scaling.mscale_all_dim:
+            return (1 + growth * scaling.mscale) / (1 + growth * scaling.mscale_all_dim)
+        return 1 + growth

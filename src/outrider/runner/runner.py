@@ -10,6 +10,8 @@ from outrider.core.arrays import FloatArray
 from outrider.core.backend import Capacity, Program
 from outrider.core.batch import Segment
 
+_STRIDE = 1009
+
 
 @dataclass(frozen=True, slots=True)
 class Extension:
@@ -30,6 +32,14 @@ class Runner:
 
     def new_state(self, scope: str | None = None) -> SequenceState:
         return SequenceState(self.pages, scope)
+
+    def made_up_tokens(self, count: int) -> list[int]:
+        """For timing. They lie far apart, since neighbouring ids would choose the same experts."""
+        return [_STRIDE * (index + 1) % self.vocab_size for index in range(count)]
+
+    def experts_touched(self) -> float:
+        """In the last pass, by the mean layer that has any."""
+        return self._program.experts_touched()
 
     def forward(self, extensions: Sequence[Extension]) -> list[FloatArray]:
         """Each extension's logits, which are valid until the next call."""

@@ -1,22 +1,15 @@
-"""Which drafters a config asks for, and what the planner starts out knowing."""
+"""Which drafters a config asks for."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
-from outrider.backends.cpu.backend import ModelPlan
-from outrider.core.batch import PAGE_TOKENS
 from outrider.core.config import Config
 from outrider.core.errors import ConfigError
-from outrider.core.machine import processor_name
-from outrider.jit.thread_pool import ThreadPool
-from outrider.runner.runner import Runner
 from outrider.speculation.drafters.custom import CustomDrafter
 from outrider.speculation.drafters.forced import ForcedDrafter
 from outrider.speculation.drafters.interface import Drafter
 from outrider.speculation.drafters.lookup import LookupDrafter, PredictionDrafter
-from outrider.speculation.estimates.costs import LearnedCosts
-from outrider.speculation.estimates.seeding import seed_costs
 from outrider.text.tokenizer import Tokenizer
 
 _DEFAULT_DRAFT_TOKENS = {"auto": 15, "fixed": 4}
@@ -52,11 +45,3 @@ def require_distinct_names(names: Sequence[str]) -> None:
     for index, name in enumerate(names):
         if name in names[:index]:
             raise ConfigError(f"two drafters are called {name!r}; give one another `name`")
-
-
-def timed_costs(plan: ModelPlan, runner: Runner, pool: ThreadPool) -> LearnedCosts:
-    setup = f"{plan.fingerprint()} {pool.library.digest} {processor_name()} {pool.threads}"
-    seed = seed_costs(runner, plan.checkpoint.name, setup)
-    # Keys and values come from memory about as fast as the weights do.
-    seconds_per_byte = seed[1] / plan.weights.streamed_size
-    return LearnedCosts(seed, per_context=seconds_per_byte * plan.page_bytes / PAGE_TOKENS)

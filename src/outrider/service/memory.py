@@ -24,6 +24,12 @@ class MemoryPlan:
     idle_pages: int
 
 
+def needed_bytes(weight_bytes: int, page_bytes: int, tokens: int) -> float:
+    """The least available memory with which a context of `tokens` is accepted."""
+    pool_bytes = ceil_div(tokens, PAGE_TOKENS) * page_bytes
+    return weight_bytes + _WORKING_BYTES + pool_bytes / _SHARE_FOR_PAGES
+
+
 def plan_memory(
     config: Config, *, available: int, weight_bytes: int, page_bytes: int, model_context: int
 ) -> MemoryPlan:

@@ -1,60 +1,116 @@
 """Known small models that draft well for a larger one of their family."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
+from outrider.models.registry import Model
 from outrider.weights.checkpoint import Checkpoint
-
-_SHAPE_FIELDS = ("vocab_size", "hidden_size", "num_hidden_layers", "max_position_embeddings")
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Family:
+class _Line:
     """
     Attributes:
-        targets: The `_SHAPE_FIELDS` of each member that is worth a draft. A member under three
-            times the draft's size is left out: the draft's passes would use up the gain.
-        end_of_turn: The token that ends the replies of instruction-tuned members only.
+        shapes: The width and layers of each member that is worth a draft. A member that reads
+            under three times the draft's weights is left out: the draft would use up the gain.
+        context: Tells it from another line of the same shapes, if there is one.
+        tuned: The end token of the instruction-tuned members, and their draft.
     """
 
-    targets: tuple[tuple[int, int, int, int], ...]
-    end_of_turn: int
-    base: str
-    instruct: str
+    families: Collection[str]
+    vocab_sizes: Collection[int]
+    shapes: Collection[tuple[int, int]]
+    context: int | None = None
+    draft: str
+    tuned: tuple[int, str] | None = None
 
 
-_FAMILIES = (
-    _Family(
-        targets=((49152, 2048, 24, 8192),),  # 1.7B
-        end_of_turn=2,
-        base="HuggingFaceTB/SmolLM2-135M",
-        instruct="HuggingFaceTB/SmolLM2-135M-Instruct",
+_LINES = (
+    _Line(
+        families=["llama"],
+        vocab_sizes=[49152],
+        shapes=[(2048, 24)],
+        draft="HuggingFaceTB/SmolLM2-135M",
+        tuned=(2, "HuggingFaceTB/SmolLM2-135M-Instruct"),
     ),
-    # Llama 3.1 and 3.3. The context tells them from Llama 3, whose special tokens differ.
-    _Family(
-        targets=(
-            (128256, 4096, 32, 131072),  # 8B
-            (128256, 8192, 80, 131072),  # 70B
-        ),
-        end_of_turn=128009,
-        base="meta-llama/Llama-3.2-1B",
-        instruct="meta-llama/Llama-3.2-1B-Instruct",
+    _Line(  # Llama 2
+        families=["llama"],
+        vocab_sizes=[32000],
+        shapes=[(4096, 32), (5120, 40), (8192, 80)],
+        context=4096,
+        draft="TinyLlama/TinyLlama-1.1B-Chat-v1.0",
+    ),
+    _Line(  # Llama 3.1 and 3.3. Llama 3's special tokens differ.
+        families=["llama"],
+        vocab_sizes=[128256],
+        shapes=[(4096, 32), (8192, 80)],
+        context=131072,
+        draft="meta-llama/Llama-3.2-1B",
+        tuned=(128009, "meta-llama/Llama-3.2-1B-Instruct"),
+    ),
+    _Line(
+        families=["qwen2"],
+        vocab_sizes=[151936, 152064],
+        shapes=[(2048, 36), (3584, 28), (5120, 48), (5120, 64), (8192, 80)],
+        draft="Qwen/Qwen2.5-0.5B",
+        tuned=(151645, "Qwen/Qwen2.5-0.5B-Instruct"),
+    ),
+    _Line(
+        families=["qwen3", "qwen3_moe"],
+        vocab_sizes=[151936],
+        shapes=[(2560, 36), (4096, 36), (5120, 40), (5120, 64), (2048, 48), (4096, 94)],
+        draft="Qwen/Qwen3-0.6B-Base",
+        tuned=(151645, "Qwen/Qwen3-0.6B"),
+    ),
+    _Line(
+        families=["granite"],
+        vocab_sizes=[49152],
+        shapes=[(2048, 40), (4096, 40)],
+        draft="ibm-granite/granite-3.1-1b-a400m-base",
+    ),
+    _Line(  # the tuned ones have more tokens
+        families=["granite"],
+        vocab_sizes=[49155, 49159],
+        shapes=[(2048, 40), (4096, 40)],
+        draft="ibm-granite/granite-3.1-1b-a400m-instruct",
+    ),
+    _Line(
+        families=["gpt2"],
+        vocab_sizes=[50257],
+        shapes=[(1024, 24), (1280, 36), (1600, 48)],
+        draft="distilbert/distilgpt2",
+    ),
+    _Line(
+        families=["opt"],
+        vocab_sizes=[50272],
+        shapes=[(2048, 24), (2560, 32), (4096, 32), (5120, 40), (7168, 48), (9216, 64)],
+        draft="facebook/opt-125m",
     ),
 )
 
 
-def sibling_of(checkpoint: Checkpoint) -> str | None:
+def sibling_of(model: Model, checkpoint: Checkpoint) -> str | None:
     """The hub id of a draft for this model, or None if none is known to be worth its time.
 
     It goes by shape, which survives renaming, conversion and fine-tuning. A fine-tune may have
     changed tokens, so the caller must still compare vocabularies.
     """
-    config = checkpoint.config
-    if config.get("model_type") != "llama":
-        return None
-    shape = tuple(config.get(field) for field in _SHAPE_FIELDS)
-    ends = checkpoint.gguf_metadata.get("tokenizer.ggml.eos_token_id", config.get("eos_token_id"))
-    for family in _FAMILIES:
-        if shape in family.targets:
-            tuned = family.end_of_turn in (ends if isinstance(ends, list) else [ends])
-            return family.instruct if tuned else family.base
+    spec = model.decoder.spec
+    for line in _LINES:
+        if (
+            model.family in line.families
+            and spec.vocab_size in line.vocab_sizes
+            and (spec.hidden_size, spec.layers) in line.shapes
+            and line.context in (None, spec.max_positions)
+        ):
+            if line.tuned and line.tuned[0] in _stated_ends(checkpoint):
+                return line.tuned[1]
+            return line.draft
     return None
+
+
+def _stated_ends(checkpoint: Checkpoint) -> list[object]:
+    """The tokenizer's end tokens will not do: a base model's may include the chat markers."""
+    stated = checkpoint.config.get("eos_token_id")
+    ends = checkpoint.gguf_metadata.get("tokenizer.ggml.eos_token_id", stated)
+    return ends if isinstance(ends, list) else [ends]

@@ -28,6 +28,7 @@ class Journal:
             {
                 "requests": len(step.bids),
                 "rows": step.load(with_drafts=True).rows,
+                "experts": round(step.experts_touched, 2),
                 "predicted_ms": round(1000 * predicted_seconds, 3),
                 "verify_ms": round(1000 * step.verify_seconds, 3),
                 "draft_ms": round(1000 * step.draft_seconds, 3),

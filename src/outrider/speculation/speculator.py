@@ -74,10 +74,12 @@ class Speculator:
         step.draft_seconds = self._clock() - step.started
         return step
 
-    def note_pass(self, step: Step) -> None:
+    def note_pass(self, step: Step, experts_touched: float) -> None:
+        step.experts_touched = experts_touched
         step.verify_seconds = self._clock() - step.started - step.draft_seconds
         load = step.load(with_drafts=True)
         predicted = self._costs.seconds(load)
+        load = load._replace(experts=experts_touched)
         if self._sources:
             self._costs.observe(load, step.verify_seconds)
         # Scaled to what this pass took, so that a hiccup of the machine is not blamed on drafts.

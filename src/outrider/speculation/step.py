@@ -78,6 +78,7 @@ class Step:
         one_off_seconds: The part of that which went into catching up and probing.
         plain_seconds: What the pass would have taken without drafts, as estimated afterwards.
         plain_token_seconds: The same, without any prefill either.
+        experts_touched: In the pass, by the mean layer that has any.
     """
 
     bids: Sequence[Bid]
@@ -89,6 +90,7 @@ class Step:
     verify_seconds: float = 0.0
     plain_seconds: float = 0.0
     plain_token_seconds: float = 0.0
+    experts_touched: float = 0.0
 
     def routine_seconds(self) -> float:
         """The drafting so far, or all of it once that is over, without the one-off part."""

@@ -1,4 +1,4 @@
-"""A model on disk, described in Hugging Face's names whatever file it came from."""
+"""A model as its files describe it, whether they are on disk or still on the hub."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +9,6 @@ from typing import Any
 import xxhash
 
 from outrider.core.config import Quantization
-from outrider.core.errors import ModelError
 from outrider.weights.tensor import StoredTensor
 
 # A row of stacked experts is a whole matrix.
@@ -22,7 +21,7 @@ class Checkpoint:
     Attributes:
         name: What the user called the model.
         path: The folder, or the (first) GGUF file; before a download, where that will be.
-        config: The fields of a `config.json`.
+        config: The fields of a folder's `config.json`.
         gguf_metadata: All of a GGUF file's metadata, which holds its tokenizer.
         default_quantization: None runs each tensor as near to its stored type as we can.
         missing_bytes: What is still to be downloaded. Until then, each read is a request.
@@ -54,23 +53,9 @@ class Checkpoint:
         return digest.hexdigest()
 
     def stamp(self) -> str:
-        """Sizes and times are not enough: fine-tunes are of one size, and images may fix times."""
-        statuses = [file.stat() for file in self.weight_files]
-        return repr(([(s.st_size, s.st_mtime_ns) for s in statuses], self.content_digest))
+        """Sizes and times are not enough: fine-tunes are of one size, and images may fix times.
 
-    def require(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """Refuse tensors that are missing, misshapen or left over."""
-        for name, shape in shapes.items():
-            if name not in self.tensors:
-                raise ModelError(f"{self.name} lacks the tensor {name}, which its config calls for")
-            tensor = self.tensors[name]
-            if tensor.shape != shape:
-                raise ModelError(
-                    f"{self.name}: tensor {tensor.name} has shape {list(tensor.shape)}, "
-                    f"but the config calls for {list(shape)}"
-                )
-        for name, tensor in self.tensors.items():
-            if name not in shapes:
-                raise ModelError(
-                    f"{self.name} holds the tensor {tensor.name}, for which its config has no place"
-                )
+        Times are in whole seconds, which is all that an image's layers keep.
+        """
+        statuses = [file.stat() for file in self.weight_files]
+        return repr(([(s.st_size, int(s.st_mtime)) for s in statuses], self.content_digest))

@@ -2,7 +2,7 @@
 
 from outrider.core.errors import ModelError
 from outrider.core.files import read_model_json
-from outrider.weights.gguf_choice import choose_model, gguf_models, parts_of
+from outrider.weights.gguf.choice import choose_model, gguf_models, parts_of
 from outrider.weights.listing import Listing, in_a_line
 
 _WHOLE_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from outrider.core.errors import ModelError
 from outrider.weights.checkpoint import Checkpoint
-from outrider.weights.folder import ConfigCheck, open_folder
-from outrider.weights.gguf_choice import parts_of
-from outrider.weights.gguf_file import open_gguf
+from outrider.weights.folders.model import ConfigCheck, open_folder
+from outrider.weights.gguf.choice import parts_of
+from outrider.weights.gguf.model import open_gguf
 from outrider.weights.layout import folder_weights, gguf_weights, has_folder_weights
 from outrider.weights.listing import list_folder
 

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,20 @@ class StoredTensor:
             rows = rows.reshape(-1, head // 2, 2, self.row_bytes).swapaxes(1, 2).reshape(rows.shape)
         return rows[first - start : last - start]
 
+    def part(self, first: int, shape: tuple[int, ...]) -> "StoredTensor":
+        """The rows from `first` on. Those of stacked matrices are counted straight through."""
+        part = replace(self, shape=shape)
+        start = first * part.row_bytes
+        return replace(part, read=lambda offset, count: self.read(start + offset, count))
+
+    def transposed(self) -> "StoredTensor":
+        """Of a matrix of floats."""
+
+        def read(offset: int, count: int) -> bytes:
+            return _columns(self)[offset : offset + count]
+
+        return replace(self, shape=self.shape[::-1], read=read)
+
     def floats(self) -> FloatArray:
         values = decode(self.rows(0, self.shape[0]), self.type).reshape(self.shape)
         self.require_finite(values)
@@ -51,3 +66,9 @@ class StoredTensor:
     def require_finite(self, values: np.typing.NDArray[Any]) -> None:
         if not np.isfinite(values).all():
             raise ModelError(f"tensor {self.name} holds NaN, infinity or too large a number")
+
+
+@lru_cache(maxsize=1)  # a matrix is asked for piece by piece, and each piece needs all its rows
+def _columns(matrix: StoredTensor) -> bytes:
+    numbers = matrix.rows(0, matrix.shape[0]).view(f"u{GGML_QUANT_SIZES[matrix.type][1]}")
+    return numbers.T.tobytes()

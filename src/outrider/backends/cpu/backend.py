@@ -1,5 +1,6 @@
 """The CPU back end's front door. A target and its drafters share one, and so its threads."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,8 +8,9 @@ import xxhash
 
 from outrider.backends.cpu.kernels.catalogue import kv_format
 from outrider.backends.cpu.kv_pool import page_bytes
-from outrider.backends.cpu.packing import WeightPlan, load_packed
+from outrider.backends.cpu.packing import load_packed
 from outrider.backends.cpu.program import CpuProgram
+from outrider.backends.cpu.weight_plan import WeightPlan
 from outrider.core.arrays import FloatArray
 from outrider.core.backend import Capacity
 from outrider.core.config import Quantization
@@ -18,6 +20,7 @@ from outrider.jit.compiler import Library
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.thread_pool import ThreadPool
 from outrider.weights.checkpoint import Checkpoint
+from outrider.weights.tensor import StoredTensor
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class ModelPlan:
 
     def fingerprint(self) -> str:
         """Names all that decides the logits, apart from the release."""
-        model = f"{self.checkpoint.content_digest} {sorted(self.checkpoint.config.items())}"
+        model = f"{self.checkpoint.content_digest} {self.architecture!r}"
         kv = kv_format(self.weights.isa, self.weights.full_precision).name
         parts = "cpu", self.weights.isa.name, self.weights.type_names, kv
         return "-".join([*parts, xxhash.xxh32_hexdigest(ascii(model).encode())])
@@ -41,12 +44,13 @@ def plan_model(
     isa: InstructionSet,
     architecture: Architecture,
     checkpoint: Checkpoint,
+    tensors: Mapping[str, StoredTensor],
     quantization: Quantization | None,
     drafting: bool,
 ) -> ModelPlan:
     quantization = quantization or checkpoint.default_quantization
     inventory = Inventory(architecture)
-    weights = WeightPlan(isa, inventory, checkpoint.tensors, quantization, drafting)
+    weights = WeightPlan(isa, inventory, tensors, quantization, drafting)
     page = page_bytes(kv_format(isa, weights.full_precision), inventory.attention)
     return ModelPlan(architecture, checkpoint, weights, page)
 

@@ -3,7 +3,8 @@
 import numpy as np
 
 from outrider.backends.cpu.kernels.attention import SPAN_ROWS, SPAN_WORDS
-from outrider.backends.cpu.kernels.kv_cache import ROW_WORDS
+from outrider.backends.cpu.kernels.kv_cache import POSITION, ROW_WORDS
+from outrider.backends.cpu.kernels.runs import RowSet
 from outrider.core.arrays import ceil_div
 from outrider.core.backend import Capacity
 from outrider.core.batch import PAGE_TOKENS, Batch, Segment
@@ -13,8 +14,9 @@ class BatchTables:
     def __init__(self, capacity: Capacity, vocab_size: int) -> None:
         self._capacity = capacity
         self._vocab_size = vocab_size
-        self.rows, self.spans, self.outputs = np.zeros((3, 1), np.int64)
-        self.tokens, self.output_rows = np.zeros((2, capacity.rows), np.int64)
+        self.rows, self.outputs = RowSet(capacity.rows), RowSet(capacity.rows)
+        self.spans = np.zeros(1, np.int64)
+        self.tokens, self.positions, self.output_rows = np.zeros((3, capacity.rows), np.int64)
         self.row_table = np.zeros(capacity.rows * ROW_WORDS, np.int64)
         self.span_table = np.zeros(capacity.rows * SPAN_WORDS, np.int64)
         # Sequences share pages, so together they may list more than the pool has.
@@ -44,7 +46,9 @@ class BatchTables:
         self.span_table[: len(span_words)] = span_words
         self.page_tables[: len(pages)] = pages
         self.output_rows[: len(output_rows)] = output_rows
-        self.rows[0], self.outputs[0] = len(tokens), len(output_rows)
+        self.positions[: len(tokens)] = row_words[POSITION::ROW_WORDS]
+        self.rows.make_one_run(len(tokens))
+        self.outputs.make_one_run(len(output_rows))
         self.spans[0] = len(span_words) // SPAN_WORDS
 
     def _checked_pages(self, segment: Segment) -> list[int]:

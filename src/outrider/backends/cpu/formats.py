@@ -1,8 +1,9 @@
 """The packed layout of each weight type: how NumPy writes it and how a kernel reads it.
 
-A matrix is cut into panels of one output per vector lane, and a panel into blocks of 32 inputs.
+A matrix is cut into panels of one output per vector lane, and a panel into blocks of inputs.
 A block holds its lanes' scales, if the type has any, and then a run of groups. A group is one
-vector, with four bytes for each lane. So a panel streams from memory front to back.
+vector, with four bytes for each lane. Where scales are nested, the halves that a superblock shares
+stand before its first block. So a panel streams from memory front to back.
 
 In a *skewed* panel, lane l begins its block at input 4 * l and wraps around. The lanes then need
 consecutive activations, which an instruction can read from memory, and not the same four, which
@@ -10,197 +11,230 @@ would take an instruction of their own to broadcast.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
 import numpy as np
+from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
+from outrider.backends.cpu.codes import CODINGS, Index
 from outrider.core.arrays import ByteArray
 from outrider.jit.emitter import F32, I8, I16, I32
+from outrider.jit.flow import loop
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.memory import Pointer
-from outrider.jit.values import Value, as_value
-from outrider.weights.quantization import BLOCK, decode
+from outrider.jit.values import Value
+from outrider.weights.blocks import BLOCK, EACH_BYTE, SCHEMES, SUPERBLOCK, Scheme, unpack
+from outrider.weights.quantization import decode
 
-LAYOUT_VERSION = 3
-_EACH_BYTE = 0x01010101
-_LOW_NIBBLES = 0x0F * _EACH_BYTE
+LAYOUT_VERSION = 4
 
-Index = Value | int
-# Of 32 bits, indexed by panel, block, word and lane.
-Words = NDArray[np.integer]
+
+class Block(NamedTuple):
+    """`shared` is its superblock's halves, as floats."""
+
+    number: Value
+    start: Pointer
+    shared: tuple[Value, ...] = ()
 
 
 @dataclass(frozen=True)
 class PanelFormat(ABC):
     isa: InstructionSet
     type: Type
-    bits: int
     skewed: bool = False
-    scale_bytes: ClassVar[int] = 0
 
     @property
     def name(self) -> str:
         return self.type.name + "_skewed" * self.skewed
 
     @property
-    def groups(self) -> int:
-        """How many a kernel steps through."""
-        return BLOCK * self.bits // 32
+    def block_size(self) -> int:
+        return BLOCK
 
     @property
-    def block_bytes(self) -> int:
-        return self.isa.lanes * (self.scale_bytes + BLOCK * self.bits // 8)
+    @abstractmethod
+    def block_bytes(self) -> int: ...
 
-    def pack(self, rows: ByteArray) -> bytes:
-        """Panels from rows in GGUF's layout, whose count is a multiple of the lanes."""
-        lanes = self.isa.lanes
-        blocks = rows.reshape(len(rows) // lanes, lanes, -1, self.block_bytes // lanes)
-        scales = np.ascontiguousarray(blocks[..., : self.scale_bytes]).transpose(0, 2, 1, 3)
-        words = np.ascontiguousarray(blocks[..., self.scale_bytes :]).view(np.uint32)
-        groups = np.ascontiguousarray(self._recode(words.transpose(0, 2, 3, 1))).view(np.uint8)
-        count = scales.shape[0] * scales.shape[1]
-        parts = [scales.reshape(count, lanes * self.scale_bytes), groups.reshape(count, -1)]
-        return np.hstack(parts).tobytes()
+    @property
+    @abstractmethod
+    def steps(self) -> int:
+        """In how many a kernel goes through a block."""
 
-    def group(self, block: Pointer, index: Index) -> Value:
-        lanes = self.isa.lanes
-        return ((block + lanes * self.scale_bytes).view(I32) + index * lanes).load(lanes)
+    @property
+    def mean_block_bytes(self) -> int:
+        """With its share of its superblock's halves."""
+        return int(self.panel_bytes(SUPERBLOCK)) * self.block_size // SUPERBLOCK
+
+    def panel_bytes(self, inputs: Any) -> Any:
+        """For a number that is known, or a generated one."""
+        return inputs // self.block_size * self.block_bytes
+
+    def blocks(self, panel: Pointer, inputs: Value) -> Iterator[Block]:
+        for number in loop(inputs // self.block_size):
+            yield Block(number, panel + number * self.block_bytes)
 
     def input_of(self, lane: Value, number: Index) -> Index:
         """Which of the block's inputs this lane holds where lane 0 holds input `number`."""
-        return (4 * lane + number) % BLOCK if self.skewed else number
-
-    def _recode(self, stored: Words) -> Words:
-        return stored
+        return (4 * lane + number) % self.block_size if self.skewed else number
 
     @abstractmethod
-    def magnitudes(self, rows: ByteArray) -> NDArray[Any]:
-        """Numbers that are all finite if the weights in these GGUF rows are."""
+    def pack(self, rows: ByteArray) -> tuple[bytes, NDArray[Any]]:
+        """Panels from rows in GGUF's layout, whose count is a multiple of the lanes.
+
+        With them come numbers that are all finite if the weights are.
+        """
 
     @abstractmethod
-    def weights(self, block: Pointer, index: Index) -> list[tuple[Index, Value]]:
-        """A group as float vectors, each with the number of its input within the block."""
+    def weights(self, block: Block, step: Index) -> list[tuple[Index, Value]]:
+        """A step's weights as float vectors, each with the number of its input within the block."""
 
-
-class BlockFormat(PanelFormat):
-    """Small integers, with a half-float scale for each block."""
-
-    scale_bytes = 2
-
-    @property
-    def zero_point(self) -> int:
-        return self.isa.dots[self.bits].zero_point
-
-    def scales(self, block: Pointer) -> Value:
-        return self.isa.from_half(block.view(I16).load(self.isa.lanes))
-
-    @abstractmethod
-    def codes(self, block: Pointer, index: Index) -> list[tuple[Index, Value]]:
-        """A group as vectors of four codes a lane, each with the number of its first input."""
-
-    def weights(self, block: Pointer, index: Index) -> list[tuple[Index, Value]]:
-        scales, weights = self.scales(block), []
-        for first, codes in self.codes(block, index):
-            signed = (codes.view(I8) - self.zero_point).view(I32)
-            for byte in range(4):
-                number = signed << (24 - 8 * byte) >> 24
-                weights.append((first + byte, number.to(F32) * scales))
-        return weights
-
-    def magnitudes(self, rows: ByteArray) -> NDArray[Any]:
-        return rows.view(np.float16)[:, :: self.block_bytes // self.isa.lanes // 2]
-
-    def _skew(self, codes: Words) -> Words:
-        """Of eight words, with a byte for each code."""
-        if not self.skewed:
-            return codes
-        word, lane = np.indices(codes.shape[2:])
-        return codes[:, :, (word + lane) % 8, lane]
-
-
-class ByteFormat(BlockFormat):
-    def codes(self, block: Pointer, index: Index) -> list[tuple[Index, Value]]:
-        return [(4 * index, self.group(block, index))]
-
-    def _recode(self, stored: Words) -> Words:
-        # GGUF's bytes are signed, and adding 0 or 128 changes at most their top bit.
-        return self._skew(stored) ^ np.uint32(self.zero_point * _EACH_BYTE)
-
-
-class NibbleFormat(BlockFormat):
-    """As in GGUF, a byte holds inputs i and i + 16, and they already carry their zero point."""
-
-    def codes(self, block: Pointer, index: Index) -> list[tuple[Index, Value]]:
-        group = self.group(block, index)
-        return [(4 * index, group & _LOW_NIBBLES), (4 * index + 16, (group >> 4) & _LOW_NIBBLES)]
-
-    def _recode(self, stored: Words) -> Words:
-        codes = self._skew(_split_nibbles(stored))
-        return codes[:, :, :4] | (codes[:, :, 4:] << 4)
-
-
-class FiveBitFormat(BlockFormat):
-    """A byte holds input i, and above it the top three bits of input i + 16.
-
-    A fifth group holds the low two bits that are left over, in a quarter of a byte for each group.
-    """
-
-    @property
-    def groups(self) -> int:
-        return 4
-
-    def codes(self, block: Pointer, index: Index) -> list[tuple[Index, Value]]:
-        group = self.group(block, index)
-        low_bits = self.group(block, self.groups) >> as_value(2 * index).to(I32)
-        later = ((group >> 3) & 0x1C * _EACH_BYTE) | (low_bits & 3 * _EACH_BYTE)
-        return [(4 * index, group & 0x1F * _EACH_BYTE), (4 * index + 16, later)]
-
-    def _recode(self, stored: Words) -> Words:
-        word = np.arange(8, dtype=np.uint32)[:, None]
-        # GGUF has input i's top bit at bit i. The product sends four of them to a byte each.
-        tops = ((stored[:, :, :1] >> 4 * word) & 15) * 0x204081 & _EACH_BYTE
-        codes = self._skew(_split_nibbles(stored[:, :, 1:]) | tops << 4)
-        earlier, later = codes[:, :, :4], codes[:, :, 4:]
-        low_bits = (later & 3 * _EACH_BYTE) << 2 * word[:4]
-        fifth = np.bitwise_or.reduce(low_bits, axis=2, keepdims=True)
-        return np.concatenate([earlier | (later & 0x1C * _EACH_BYTE) << 3, fifth], axis=2)
-
-
-def _split_nibbles(words: Words) -> Words:
-    return np.concatenate([words, words >> 4], axis=2) & _LOW_NIBBLES
+    def _across_lanes(self, items: NDArray[Any], rows: int, per_block: int) -> NDArray[Any]:
+        """From the order of rows to the axes panel, block, item and lane."""
+        lanes = self.isa.lanes
+        return items.reshape(rows // lanes, lanes, -1, per_block).transpose(0, 2, 3, 1)
 
 
 class FloatFormat(PanelFormat):
-    def weights(self, block: Pointer, index: Index) -> list[tuple[Index, Value]]:
-        group = self.group(block, index)
+    @property
+    def steps(self) -> int:
+        return BLOCK * GGML_QUANT_SIZES[self.type][1] // 4
+
+    @property
+    def block_bytes(self) -> int:
+        return 4 * self.isa.lanes * self.steps
+
+    def pack(self, rows: ByteArray) -> tuple[bytes, NDArray[Any]]:
+        groups = self._across_lanes(rows.view(np.uint32), len(rows), self.steps)
+        return groups.tobytes(), decode(rows, self.type)
+
+    def weights(self, block: Block, step: Index) -> list[tuple[Index, Value]]:
+        group = (block.start.view(I32) + step * self.isa.lanes).load(self.isa.lanes)
         if self.type == Type.F32:
-            return [(index, group.view(F32))]
+            return [(step, group.view(F32))]
         if self.type == Type.BF16:
             even, odd = (group << 16).view(F32), (group >> 16 << 16).view(F32)
         else:
             even, odd = (self.isa.from_half(half.to(I16)) for half in (group, group >> 16))
-        return [(2 * index, even), (2 * index + 1, odd)]
-
-    def magnitudes(self, rows: ByteArray) -> NDArray[Any]:
-        return decode(rows, self.type)
+        return [(2 * step, even), (2 * step + 1, odd)]
 
 
-_FORMATS: dict[Type, tuple[type[PanelFormat], int]] = {
-    Type.Q8_0: (ByteFormat, 8),
-    Type.Q5_0: (FiveBitFormat, 5),
-    Type.Q4_0: (NibbleFormat, 4),
-    Type.BF16: (FloatFormat, 16),
-    Type.F16: (FloatFormat, 16),
-    Type.F32: (FloatFormat, 32),
-}
-NATIVE_TYPES = tuple(_FORMATS)
+class BlockFormat(PanelFormat):
+    """Small integers, with a scale and perhaps a minimum for each block."""
+
+    @property
+    def scheme(self) -> Scheme:
+        return SCHEMES[self.type]
+
+    @property
+    def dot_bits(self) -> int:
+        """The width of what `codes` gives."""
+        return 8 if self.scheme.levels else self.scheme.bits
+
+    @property
+    def zero_point(self) -> int:
+        """What `codes` adds to each number. A minimum makes that needless."""
+        return 0 if self.scheme.has_minimums else self.isa.dots[self.dot_bits].zero_point
+
+    @property
+    def block_size(self) -> int:
+        return self.scheme.block
+
+    @property
+    def steps(self) -> int:
+        return CODINGS[self.scheme.bits].steps
+
+    @property
+    def block_bytes(self) -> int:
+        return self._scale_bytes + self.isa.lanes * self.block_size * self.scheme.bits // 8
+
+    def panel_bytes(self, inputs: Any) -> Any:
+        shared = inputs // SUPERBLOCK * self._half_bytes if self.scheme.nested else 0
+        return super().panel_bytes(inputs) + shared
+
+    def blocks(self, panel: Pointer, inputs: Value) -> Iterator[Block]:
+        if not self.scheme.nested:
+            yield from super().blocks(panel, inputs)
+            return
+        count = SUPERBLOCK // self.block_size
+        for superblock in loop(inputs // SUPERBLOCK):
+            start = panel + superblock * self.panel_bytes(SUPERBLOCK)
+            shared = self._halves(start)
+            for number in loop(count):
+                block = start + self._half_bytes + number * self.block_bytes
+                yield Block(superblock * count + number, block, shared)
+
+    def factors(self, block: Block) -> tuple[Value, ...]:
+        """The lanes' scales, and then their minimums."""
+        lanes = self.isa.lanes
+        return tuple(
+            half * (block.start + which * lanes).load(lanes).to(I32).to(F32)
+            for which, half in enumerate(block.shared)
+        ) or self._halves(block.start)
+
+    def codes(self, block: Block, step: Index) -> list[tuple[Index, Value]]:
+        """A step's vectors of four codes a lane, each with the number of its first input."""
+        lanes, groups = self.isa.lanes, (block.start + self._scale_bytes).view(I32)
+        read = CODINGS[self.scheme.bits].read(lambda at: (groups + at * lanes).load(lanes), step)
+        codes = [(first, words.view(I8)) for first, words in read]
+        if table := [level + self.zero_point for level in self.scheme.levels]:
+            return [(first, self.isa.look_up(table, indices)) for first, indices in codes]
+        return codes
+
+    def weights(self, block: Block, step: Index) -> list[tuple[Index, Value]]:
+        (scales, *minimums), weights = self.factors(block), []
+        for first, codes in self.codes(block, step):
+            signed = (codes - self.zero_point).view(I32)
+            for byte in range(4):
+                scaled = (signed << (24 - 8 * byte) >> 24).to(F32) * scales
+                weights.append((first + byte, scaled - minimums[0] if minimums else scaled))
+        return weights
+
+    def pack(self, rows: ByteArray) -> tuple[bytes, NDArray[Any]]:
+        words, half_bytes, multipliers = unpack(rows, self.type)
+        halves = np.ascontiguousarray(half_bytes).view(np.float16)
+        if not self.scheme.levels:  # zero points differ by 0 or 128, which is the top bit
+            words ^= np.uint32((self.zero_point ^ self.scheme.zero_point) * EACH_BYTE)
+        codes = self._across_lanes(words, len(rows), self.block_size // 4)
+        if self.skewed:
+            word, lane = np.arange(self.block_size // 4), np.arange(self.isa.lanes)
+            codes = codes[:, :, (word[:, None] + lane) % len(word), lane]
+
+        blocks = _bytes_by_block(CODINGS[self.scheme.bits].write(codes))
+        heads = _bytes_by_block(self._across_lanes(halves, len(rows), self._factor_count))
+        if multipliers is not None:
+            own = self._across_lanes(multipliers, len(rows), self._factor_count)
+            blocks = np.hstack([_bytes_by_block(own), blocks])
+        return np.hstack([heads, blocks.reshape(len(heads), -1)]).tobytes(), halves
+
+    @property
+    def _factor_count(self) -> int:
+        return 1 + self.scheme.has_minimums
+
+    @property
+    def _half_bytes(self) -> int:
+        return 2 * self._factor_count * self.isa.lanes
+
+    @property
+    def _scale_bytes(self) -> int:
+        return self._half_bytes // 2 if self.scheme.nested else self._half_bytes
+
+    def _halves(self, start: Pointer) -> tuple[Value, ...]:
+        lanes, halves = self.isa.lanes, start.view(I16)
+        places = (halves + which * lanes for which in range(self._factor_count))
+        return tuple(self.isa.from_half(place.load(lanes)) for place in places)
+
+
+def _bytes_by_block(items: NDArray[Any]) -> ByteArray:
+    panels, blocks, *_ = items.shape
+    return np.ascontiguousarray(items).reshape(panels * blocks, -1).view(np.uint8)
 
 
 def panel_format(isa: InstructionSet, kind: Type, full_precision: bool) -> PanelFormat:
     """Only a product with integer activations can read a skewed panel."""
-    layout, bits = _FORMATS[kind]
-    skewed = isa.tile.skewed and issubclass(layout, BlockFormat) and not full_precision
-    return layout(isa, kind, bits, skewed)
+    if kind in SCHEMES:
+        return BlockFormat(isa, kind, skewed=isa.tile.skewed and not full_precision)
+    return FloatFormat(isa, kind)

@@ -12,7 +12,6 @@ from outrider.core.arrays import reserve
 from outrider.jit.kernel import Argument
 from outrider.jit.memory import CACHE_LINE
 from outrider.jit.thread_pool import ONCE, KernelCall, Table, Ticks, Work
-from outrider.weights.quantization import BLOCK
 
 _READ_ITEM_BYTES = 4096
 # A few milliseconds of work.
@@ -23,19 +22,24 @@ _PARTS = {"matmul": "matmuls", "store": "attention", "attend": "attention", "mer
 class Gauges:
     """
     Attributes:
-        weight_bytes: What every pass reads.
+        weight_bytes: What a pass of one row reads.
         products_per_row: The multiplications in one row's matrix products.
     """
 
     def __init__(self, program: CpuProgram) -> None:
-        groups = program.plan.streamed_groups
-        self.weight_bytes = program.plan.streamed_size
-        self.products_per_row = sum(group.outputs * group.blocks * BLOCK for group in groups)
+        self.weight_bytes = program.plan.one_row.bytes
+        self.products_per_row = program.plan.one_row.products
         self._program = program
         self._seconds_per_tick = program.pool.seconds_per_tick()
         ops = [kernel.partition("_")[0] for kernel in program.table.kernels]
         parts = np.array([_PARTS.get(op, "small_ops") for op in ops])
         self._calls_of = {str(part): parts == part for part in set(parts)}
+
+    def bytes_read(self, experts_touched: float) -> float:
+        """By a pass whose mean layer touches this many experts."""
+        plan = self._program.plan
+        extra = experts_touched - plan.routing.chosen if plan.routing else 0
+        return self.weight_bytes + extra * plan.one_expert.bytes
 
     def ticks(self) -> Ticks:
         """Each kernel call's time in all the program's passes so far. This is quick to take."""
@@ -60,7 +64,7 @@ class Gauges:
     def peak_products_per_second(self) -> float:
         """Of the int8 dot product that most of the weights use, with nothing to wait for."""
         isa, panels = self._program.plan.isa, self._program.plan.formats[0]
-        bits = panels.bits if isinstance(panels, BlockFormat) else 8
+        bits = panels.dot_bits if isinstance(panels, BlockFormat) else 8
         items = _MULTIPLY_ITEMS_PER_THREAD * self._program.pool.threads
         zeros = np.frombuffer(reserve(MULTIPLIED_VECTORS * 4 * isa.lanes), np.uint8)
         seconds = self._time(f"multiply_only_q{bits}", Work(ONCE, items, grain=4096), data=zeros)

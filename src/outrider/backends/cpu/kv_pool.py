@@ -8,7 +8,7 @@ import numpy as np
 
 from outrider.backends.cpu.kernels.kv_cache import KvFormat
 from outrider.core.arrays import ByteArray, advise, lazy_floats, reserve, round_up
-from outrider.core.ops import Attention
+from outrider.core.ops import Attention, Rotation
 
 _POSITIONS_PER_FILL = 256
 # The first pages are handed out first, so their memory is kept for the next request.
@@ -55,17 +55,19 @@ class KvPool:
 class Rotations:
     """Each position's cosines and sines, filled in fixed stretches as sequences reach them."""
 
-    def __init__(self, frequencies: Sequence[float], positions: int) -> None:
-        self._frequencies = np.array(frequencies, np.float32)
+    def __init__(self, rotation: Rotation, positions: int) -> None:
+        self._frequencies = np.array(rotation.frequencies, np.float32)
+        self._amplitude = rotation.amplitude
         self._filled = 0
         # A spare stretch, because kernels load whole vectors and may read past a row's end.
         rows = round_up(positions, _POSITIONS_PER_FILL) + _POSITIONS_PER_FILL
-        self.table = lazy_floats(rows, 2 * len(frequencies))
+        self.table = lazy_floats(rows, 2 * len(self._frequencies))
 
     def cover(self, positions: int) -> None:
         while self._filled < positions:
             stop = self._filled + _POSITIONS_PER_FILL
             stretch = np.arange(self._filled, stop, dtype=np.float32)
             angles = np.outer(stretch, self._frequencies).astype(np.float64)
-            self.table[self._filled : stop] = np.hstack([np.cos(angles), np.sin(angles)])
+            waves = np.hstack([np.cos(angles), np.sin(angles)])
+            self.table[self._filled : stop] = self._amplitude * waves
             self._filled = stop

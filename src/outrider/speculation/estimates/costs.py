@@ -1,4 +1,4 @@
-"""What a pass of a model costs, by its rows and its context."""
+"""What a pass of a model costs, by its rows, its context and the experts that it touches."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -7,23 +7,28 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from outrider.speculation.estimates.routing import ExpertSpread
+
 Floats = NDArray[np.float64]
 
 # Cost is a staircase whose edges depend on the kernels, so each likely count has its own figure.
-_KNOTS = np.array([*range(1, 73), 80, 96, 128, 192, 256])
-_ROWS = np.arange(1, _KNOTS[-1] + 1)
+MOST_ROWS = 256
+_KNOTS = np.array([*range(1, 73), 80, 96, 128, 192, MOST_ROWS])
+_ROWS = np.arange(1, MOST_ROWS + 1)
+# After the knots come the costs of a token of context, of attending to it, and of an extra expert.
+_RATES = 3
 # A row's attention costs about this share of reading the same keys and values from memory.
 _ATTENTION_PER_READ = 0.25
 
 # Standard deviations, of logarithms.
 _LEAST_NOISE = 0.08
-_SPEED_DOUBT, _DOUBT_PER_OCTAVE, _DOUBT_PER_KNOT, _CONTEXT_DOUBT = 0.4, 0.15, 0.03, 0.4
+_SPEED_DOUBT, _DOUBT_PER_OCTAVE, _DOUBT_PER_KNOT, _RATE_DOUBT = 0.4, 0.15, 0.03, 0.4
 # The share of its first doubt that every figure regains at each observation.
 _FORGETTING = 0.004
 _SURPRISE_DEVIATIONS = 3.5
 _NOISE_MEMORY = 0.97
-# How far the context costs may move from their seed, beside the cost of one row.
-_CONTEXT_LEEWAY = math.log(3)
+# How far the rates may move from their seeds, beside the cost of one row.
+_RATE_LEEWAY = np.log([3, 3, 10])
 # Rows in one pass never cost much more than in a pass each.
 _LOG_CEILINGS = np.log(2 * _KNOTS - 1)
 # So that learning stays nearly free, each size is sampled once in this much time, or in this many
@@ -34,11 +39,15 @@ _PASSES_TO_SETTLE = 40
 
 
 class Load(NamedTuple):
-    """`context` adds up the sequences' lengths, and `attended` those that each row attends to."""
+    """`context` adds up the sequences' lengths, and `attended` those that each row attends to.
+
+    `experts` is how many the mean layer touched, once a pass has shown that.
+    """
 
     rows: int
     context: int
     attended: int
+    experts: float = 0.0
 
     @classmethod
     def of(cls, sequences: Iterable[tuple[int, int]]) -> "Load":
@@ -83,26 +92,45 @@ class Costs:
 
 
 class LearnedCosts(Costs):
-    """An extended Kalman filter over the logarithms of each knot's cost and of two context costs.
+    """An extended Kalman filter over the logarithms of each knot's cost and of three rates.
 
     Its doubt is mostly about the machine's speed, which moves every figure alike. The rest is a
     random walk along the rows, so what is learned at one count carries over to the larger ones.
+
+    A knot is what its rows would cost if they all chose the same experts. The `seed` and `of_rows`
+    include the extra ones that they are likely to touch.
     """
 
-    def __init__(self, seed: Mapping[int, float], per_context: float) -> None:
+    def __init__(
+        self,
+        seed: Mapping[int, float],
+        per_context: float,
+        spread: ExpertSpread | None = None,
+        per_expert: float = 0.0,
+    ) -> None:
         super().__init__(seed)
-        context_costs = np.array([1, _ATTENTION_PER_READ]) * max(per_context, 1e-15)
-        self._logs = np.log(np.concatenate([_interpolated(seed, _KNOTS), context_costs]))
+        self.spread = spread or ExpertSpread()
+        knots = _interpolated(seed, _KNOTS) - per_expert * self.spread.extra(_KNOTS)
+        rates = np.maximum([per_context, _ATTENTION_PER_READ * per_context, per_expert], 1e-15)
+        self._logs = np.log(np.concatenate([np.maximum.accumulate(knots), rates]))
         self._doubt = _FIRST_DOUBT.copy()
-        self._context_seeds = self._logs[-2:] - self._logs[0]
+        self._rate_seeds = self._logs[-_RATES:] - self._logs[0]
         self._suspicion, self._noise_variance = 0.0, _LEAST_NOISE**2
         self._last_seconds: dict[int, float] = {}
         self._passes, self._due_at, self._off = 0, dict[int, int](), False
         self._publish()
 
+    def seconds(self, load: Load) -> float:
+        if not load.experts:
+            return super().seconds(load)
+        surprise = self._extra_experts(load) - self._likely_extra(load.rows)
+        return super().seconds(load) + self.per_expert * surprise
+
     def observe(self, load: Load, seconds: float) -> None:
         predicted, seconds = self.seconds(load), max(seconds, 1e-9)
         self._note_noise(load.rows, seconds)
+        if load.experts:
+            self.spread.observe(load.rows, load.experts)
         error = math.log(seconds / predicted)
         self._passes += 1
         # Stalls are all slow, so to sample every lone outlier would drag the common sizes up.
@@ -140,10 +168,22 @@ class LearnedCosts(Costs):
         upper = min(max(int(_KNOTS.searchsorted(load.rows)), 1), len(_KNOTS) - 1)
         low, high = _KNOTS[upper - 1], _KNOTS[upper]
         weight = min((load.rows - low) / (high - low), 1.0)
-        seconds = self.of_rows(load.rows)
+        seconds = self.of_rows(load.rows) - self.per_expert * self._likely_extra(load.rows)
         parts[upper - 1], parts[upper] = (1 - weight) * seconds, weight * seconds
-        parts[-2:] = self.per_context * load.context, self.per_attended * load.attended
+        parts[-_RATES:] = (
+            self.per_context * load.context,
+            self.per_attended * load.attended,
+            self.per_expert * self._extra_experts(load),
+        )
         return parts
+
+    def _likely_extra(self, rows: int) -> float:
+        return float(self._extra_by_rows[min(rows, MOST_ROWS) - 1])
+
+    def _extra_experts(self, load: Load) -> float:
+        if load.experts:
+            return max(load.experts - self.spread.chosen, 0.0)
+        return self._likely_extra(load.rows)
 
     def _believable(self, error: float, shares: Floats) -> float:
         """One slow pass is a hiccup. A second, or a fast one, means that the costs have changed."""
@@ -159,21 +199,22 @@ class LearnedCosts(Costs):
 
     def _keep_plausible(self, rows: int) -> None:
         """What is seldom seen must not drift off. Where figures disagree, the one seen is right."""
-        logs, context = self._logs[:-2], self._logs[-2:]
+        logs, rates = self._logs[:-_RATES], self._logs[-_RATES:]
         seen = min(int(_KNOTS.searchsorted(rows)), len(_KNOTS) - 1)
         np.minimum.accumulate(logs[seen::-1], out=logs[seen::-1])
         logs[0] = max(logs[0], logs[seen] - _LOG_CEILINGS[seen])
         np.minimum(np.maximum.accumulate(logs), logs[0] + _LOG_CEILINGS, out=logs)
-        seeds = logs[0] + self._context_seeds
-        context[:] = np.minimum(
-            np.maximum(context, seeds - _CONTEXT_LEEWAY), seeds + _CONTEXT_LEEWAY
-        )
+        seeds = logs[0] + self._rate_seeds
+        rates[:] = np.minimum(np.maximum(rates, seeds - _RATE_LEEWAY), seeds + _RATE_LEEWAY)
 
     def _publish(self) -> None:
         costs = np.exp(self._logs)
-        self._by_rows[1:] = np.interp(_ROWS, _KNOTS, costs[:-2]).tolist()
+        rates: list[float] = costs[-_RATES:].tolist()
+        self.per_context, self.per_attended, self.per_expert = rates
+        self._extra_by_rows = self.spread.extra(_ROWS)
+        same_experts = np.interp(_ROWS, _KNOTS, costs[:-_RATES])
+        self._by_rows[1:] = (same_experts + self.per_expert * self._extra_by_rows).tolist()
         self._beyond = (self._by_rows[-1] - self._by_rows[-65]) / 64
-        self.per_context, self.per_attended = costs[-2:].tolist()
 
 
 def _interpolated(table: Mapping[int, float], at: ArrayLike) -> Floats:
@@ -185,15 +226,15 @@ def _interpolated(table: Mapping[int, float], at: ArrayLike) -> Floats:
     return np.asarray(np.maximum(line, seconds[0] * np.minimum(at / rows[0], 1)))
 
 
-def _covariance(speed: float, per_octave: float, per_knot: float, context: float) -> Floats:
+def _covariance(speed: float, per_octave: float, per_knot: float, rate: float) -> Floats:
     walked = per_octave**2 * np.log2(_KNOTS) + per_knot**2 * np.arange(len(_KNOTS))
-    covariance: Floats = np.diag([*np.zeros(len(_KNOTS)), context**2, context**2]) + speed**2
-    covariance[:-2, :-2] += np.minimum.outer(walked, walked)
+    covariance: Floats = np.diag([*np.zeros(len(_KNOTS)), *[rate**2] * _RATES]) + speed**2
+    covariance[:-_RATES, :-_RATES] += np.minimum.outer(walked, walked)
     return covariance
 
 
-_FIRST_DOUBT = _covariance(_SPEED_DOUBT, _DOUBT_PER_OCTAVE, _DOUBT_PER_KNOT, _CONTEXT_DOUBT)
-_CHANGE = _covariance(speed=1.0, per_octave=0.4, per_knot=0.1, context=0.0)
+_FIRST_DOUBT = _covariance(_SPEED_DOUBT, _DOUBT_PER_OCTAVE, _DOUBT_PER_KNOT, _RATE_DOUBT)
+_CHANGE = _covariance(speed=1.0, per_octave=0.4, per_knot=0.1, rate=0.0)
 # A change also tilts the whole curve, as when memory gets faster and arithmetic does not.
 _TILT = 0.8 * np.log2(np.minimum(_KNOTS, 16))
-_CHANGE[:-2, :-2] += np.outer(_TILT, _TILT)
+_CHANGE[:-_RATES, :-_RATES] += np.outer(_TILT, _TILT)

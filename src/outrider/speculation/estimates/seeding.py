@@ -7,9 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import xxhash
 
+from outrider.core.controls import ExpertCosts
 from outrider.core.disk_cache import cached
 from outrider.core.progress import stage
 from outrider.runner.runner import Extension, Runner
+from outrider.speculation.estimates.costs import MOST_ROWS
+from outrider.speculation.estimates.routing import ExpertSpread
 
 _FORMAT_VERSION = 1
 _ROW_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
@@ -38,6 +41,13 @@ def seed_table(
     return {rows: seconds(rows) for rows in counts} | {2 * counts[-1]: 2 * seconds(counts[-1])}
 
 
+def given_seed(given: ExpertCosts, spread: ExpertSpread) -> dict[int, float]:
+    rows = np.arange(1, MOST_ROWS + 1)
+    experts = spread.chosen + spread.extra(rows)
+    seconds = given.base + given.per_expert * experts + given.per_row * rows
+    return dict(enumerate(seconds.tolist(), start=1))
+
+
 def _time_passes(runner: Runner, counts: list[int]) -> list[float]:
     state = runner.new_state()
     state.reserve(counts[-1])
@@ -45,7 +55,7 @@ def _time_passes(runner: Runner, counts: list[int]) -> list[float]:
     def seconds_for(rows: int) -> float:
         state.rewind(0)
         started = time.perf_counter()
-        runner.forward([Extension(state, [i % runner.vocab_size for i in range(rows)], rows)])
+        runner.forward([Extension(state, runner.made_up_tokens(rows), rows)])
         return time.perf_counter() - started
 
     seconds_for(1)  # wakes the threads, and faults in the weights

@@ -10,8 +10,8 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from outrider.core.errors import ModelError
 from outrider.core.progress import format_bytes
 from outrider.weights.checkpoint import Checkpoint
-from outrider.weights.folder import ConfigCheck, open_folder
-from outrider.weights.gguf_file import open_gguf
+from outrider.weights.folders.model import ConfigCheck, open_folder
+from outrider.weights.gguf.model import open_gguf
 from outrider.weights.hub.snapshot import Snapshot, cached_snapshot, latest_snapshot
 from outrider.weights.layout import INDEXES, folder_weights, gguf_weights, has_folder_weights
 

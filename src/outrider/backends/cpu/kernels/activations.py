@@ -1,24 +1,56 @@
-"""A matrix product's input, laid out for its tiles.
+"""Where small ops put their results: in plain rows, or laid out for a matrix product's tiles.
 
-Rows are grouped into tiles, and a tile holds one record for each block and row, in that order:
-first all their numbers, which so stay aligned, and then all their factors.
-The kernels that write the records also do the small op that comes before the product.
+For a product, each run's rows are grouped into tiles, and a tile holds one record for each block
+and row, in that order: first all their numbers, which so stay aligned, and then all their factors.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Protocol
 
-from outrider.backends.cpu.formats import Index
+from outrider.backends.cpu.codes import Index
+from outrider.backends.cpu.kernels.runs import Runs
+from outrider.core.arrays import round_up
 from outrider.jit.dot_products import DotProduct
 from outrider.jit.emitter import F32, I8, I32
-from outrider.jit.flow import Variable, loop
 from outrider.jit.instruction_sets import InstructionSet
-from outrider.jit.kernel import Bytes, Float, Floats, Int, Ints, Task
-from outrider.jit.maths import exp, nearest_integer
+from outrider.jit.maths import nearest_integer
 from outrider.jit.memory import Pointer
-from outrider.jit.values import Value, constant, maximum, minimum, select, sqrt
-from outrider.weights.quantization import BLOCK
+from outrider.jit.values import Value, maximum, minimum, select
+from outrider.weights.blocks import BLOCK
+
+# Keeps rows out of each other's cache sets, and lets a kernel load a vector at a row's very end.
+_ROW_PADDING = 16
+
+
+class Place(NamedTuple):
+    """The `BLOCK` features from `feature` on, in one of `rows` that are `width` wide."""
+
+    base: Pointer
+    rows: Runs
+    width: Value
+    row: Value
+    feature: Value
+
+
+class Layout(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def row_floats(self, width: int) -> int:
+        """The memory that a row takes."""
+
+    def store(self, place: Place, x: Value) -> None: ...
+
+
+@dataclass(frozen=True)
+class PlainRows:
+    name = "plain"
+
+    def row_floats(self, width: int) -> int:
+        return round_up(width, BLOCK) + _ROW_PADDING
+
+    def store(self, place: Place, x: Value) -> None:
+        (place.base.view(F32) + place.row * (place.width + _ROW_PADDING) + place.feature).store(x)
 
 
 class Record(NamedTuple):
@@ -30,51 +62,63 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class Activations:
-    """Records of 32 floats."""
+    """Records of floats."""
 
     isa: InstructionSet
+    block_size: int
     factor_bytes: ClassVar[int] = 0
 
     @property
     def name(self) -> str:
-        return "float"
+        return f"float_by_{self.block_size}"
 
     @property
     def number_bytes(self) -> int:
-        return 4 * BLOCK
+        return 4 * self.block_size
 
     @property
     def record_bytes(self) -> int:
         return self.number_bytes + self.factor_bytes
 
-    def tile(self, base: Pointer, blocks: Value, first_row: Value) -> Pointer:
-        return base + first_row * blocks * self.record_bytes
+    def row_floats(self, width: int) -> int:
+        return width // self.block_size * self.record_bytes // 4
 
-    def record_in(
-        self, tile: Pointer, height: Index, blocks: Value, row: Index, block: Value
+    def tile(self, base: Pointer, width: Value, first_row: Value) -> Pointer:
+        return base + first_row * (width // self.block_size) * self.record_bytes
+
+    def record(
+        self, tile: Pointer, height: Index, width: Value, row: Index, block: Value
     ) -> Record:
+        blocks = width // self.block_size
         numbers = tile + block * height * self.number_bytes
         factors = tile + blocks * height * self.number_bytes + block * height * self.factor_bytes
         return Record(numbers + row * self.number_bytes, factors + row * self.factor_bytes)
 
-    def record(self, base: Pointer, rows: Value, blocks: Value, row: Value, block: Value) -> Record:
-        within = row % self.isa.tile.rows
-        height = minimum(rows - (row - within), self.isa.tile.rows)
-        return self.record_in(self.tile(base, blocks, row - within), height, blocks, within, block)
+    def store(self, place: Place, x: Value) -> None:
+        run = place.rows.of_row(place.row)
+        within = (place.row - run.first) % self.isa.tile.rows
+        first_row = place.row - within
+        height = minimum(run.first + run.height - first_row, self.isa.tile.rows)
+        tile = self.tile(place.base, place.width, first_row)
+        for first in range(0, BLOCK, self.block_size):
+            block = (place.feature + first) // self.block_size
+            record = self.record(tile, height, place.width, within, block)
+            self._write(record, x.pick(range(first, first + self.block_size)))
 
-    def write(self, record: Record, x: Value) -> None:
+    def _write(self, record: Record, x: Value) -> None:
         record.numbers.view(F32).store(x)
 
 
 @dataclass(frozen=True)
 class Int8Activations(Activations):
-    """Records of 32 bytes from -127 to 127, with their scale and the dot product's correction.
+    """Records of bytes from -127 to 127, with their scale, the dot product's correction and their
+    scaled sum.
 
-    For skewed panels the bytes stand twice in a row, so that a load can wrap around.
+    For skewed panels the bytes are repeated, so that a load can wrap around.
     """
 
     weight_bits: int
-    factor_bytes = 8
+    factor_bytes = 12
 
     @property
     def dot(self) -> DotProduct:
@@ -86,23 +130,12 @@ class Int8Activations(Activations):
 
     @property
     def number_bytes(self) -> int:
-        return 2 * BLOCK if self.isa.tile.skewed else BLOCK
-
-    def write(self, record: Record, x: Value) -> None:
-        sizes = abs(x)
-        if self.dot.bounds_pairs:  # rounding can take a pair from 127 to 128, and no further
-            sizes = maximum(sizes, abs(x + x.pick(lane ^ 1 for lane in range(BLOCK))))
-        largest = sizes.max()
-        numbers = nearest_integer(x * select(largest > 1e-30, 127.0 / largest, 0.0))
-        for start in range(0, self.number_bytes, BLOCK):
-            (record.numbers + start).store(numbers.to(I8))
-        record.factors.view(F32)[0] = largest / 127.0
-        record.factors.view(I32)[1] = -self.dot.zero_point * numbers.sum()
+        return self.block_size + 4 * self.isa.lanes * self.isa.tile.skewed
 
     def four_numbers(self, record: Record, first: Index) -> Value:
         """For each lane, the four bytes that go with lane 0's from input `first` on."""
         words, lanes = (record.numbers + first).view(I32), self.isa.lanes
-        return words.load(lanes) if self.isa.tile.skewed else words[0].spread(lanes)
+        return (words.load(lanes) if self.isa.tile.skewed else words[0].spread(lanes)).view(I8)
 
     def scale(self, record: Record) -> Value:
         return record.factors.view(F32)[0]
@@ -110,78 +143,18 @@ class Int8Activations(Activations):
     def correction(self, record: Record) -> Value:
         return record.factors.view(I32)[1].spread(self.isa.lanes)
 
+    def negated_sum(self, record: Record) -> Value:
+        return record.factors.view(F32)[2]
 
-def copy(
-    layout: Activations,
-    task: Task,
-    *,
-    x: Floats,
-    stride: Int,
-    rows: Ints,
-    blocks: Int,
-    out: Bytes,
-) -> None:
-    for row, block in _cells(task, rows[0]):
-        values = (x + row * stride + block * BLOCK).load(BLOCK)
-        layout.write(layout.record(out, rows[0], blocks, row, block), values)
-
-
-def swiglu(
-    layout: Activations,
-    task: Task,
-    *,
-    gate: Floats,
-    gate_stride: Int,
-    up: Floats,
-    up_stride: Int,
-    rows: Ints,
-    blocks: Int,
-    out: Bytes,
-) -> None:
-    for row, block in _cells(task, rows[0]):
-        g = (gate + row * gate_stride + block * BLOCK).load(BLOCK)
-        u = (up + row * up_stride + block * BLOCK).load(BLOCK)
-        gated = g / (1.0 + exp(layout.isa, -g)) * u
-        layout.write(layout.record(out, rows[0], blocks, row, block), gated)
-
-
-def rms_norm(
-    layout: Activations,
-    task: Task,
-    *,
-    x: Floats,
-    stride: Int,
-    weight: Floats,
-    width: Int,
-    epsilon: Float,
-    rows: Ints,
-    blocks: Int,
-    out: Bytes,
-) -> None:
-    """An item is a row. Features past `width` are zero."""
-    for row in task.items():
-        features = x + row * stride
-        squares = Variable(constant(0, F32, BLOCK))
-        for block in loop(blocks):
-            values = (features + block * BLOCK).load(BLOCK)
-            squares.value += values * values
-        scale = 1.0 / sqrt(squares.value.sum() / width.to(F32) + epsilon)
-        for block in loop(blocks):
-            values, gains = ((p + block * BLOCK).load(BLOCK) for p in (features, weight))
-            record = layout.record(out, rows[0], blocks, row, block)
-            layout.write(record, values * scale * gains)
-
-
-def gather_rows(
-    task: Task, *, x: Floats, stride: Int, indices: Ints, blocks: Int, out: Floats, out_stride: Int
-) -> None:
-    for row in task.items():
-        source, target = x + indices[row] * stride, out + row * out_stride
-        for block in loop(blocks):
-            (target + block * BLOCK).store((source + block * BLOCK).load(BLOCK))
-
-
-def _cells(task: Task, rows: Value) -> Iterator[tuple[Value, Value]]:
-    """An item is one block of one row, in the order of the records."""
-    for item in task.items():
-        yield item % rows, item // rows
+    def _write(self, record: Record, x: Value) -> None:
+        sizes = abs(x)
+        if self.dot.bounds_pairs:  # rounding can take a pair from 127 to 128, and no further
+            sizes = maximum(sizes, abs(x + x.pick(lane ^ 1 for lane in range(x.lanes))))
+        largest = sizes.max()
+        numbers = nearest_integer(x * select(largest > 1e-30, 127.0 / largest, 0.0))
+        for start in range(0, self.number_bytes, self.block_size):
+            (record.numbers + start).store(numbers.to(I8))
+        scale, negated_sum = largest / 127.0, -numbers.sum()
+        record.factors.view(F32)[0] = scale
+        record.factors.view(I32)[1] = self.dot.zero_point * negated_sum
+        record.factors.view(F32)[2] = scale * negated_sum.to(F32)

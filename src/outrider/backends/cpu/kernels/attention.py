@@ -3,7 +3,7 @@
 The context is cut into chunks at fixed positions, which are dealt out in turn to a fixed number of
 parts. Each part keeps a running softmax over its chunks, and `merge_parts` joins them. So a query's
 sums depend on its own position alone, whichever thread and whichever neighbours it has. No slot
-past that position reaches its result.
+past that position reaches its result. Slots behind a window get a weight of zero.
 """
 
 import math
@@ -15,6 +15,7 @@ from outrider.backends.cpu.kernels.kv_cache import (
     PAGE_TABLE,
     POSITION,
     ROW_WORDS,
+    Angles,
     Head,
     KvFormat,
     rotated,
@@ -23,7 +24,7 @@ from outrider.core.batch import PAGE_TOKENS
 from outrider.jit.emitter import F32, I32
 from outrider.jit.flow import Variable, loop, out_of_line, specialized, when
 from outrider.jit.instruction_sets import InstructionSet
-from outrider.jit.kernel import Bytes, Floats, Int, Ints, Task
+from outrider.jit.kernel import Bytes, Float, Floats, Int, Ints, Task
 from outrider.jit.maths import exp
 from outrider.jit.memory import CACHE_LINE, Pointer
 from outrider.jit.values import (
@@ -34,7 +35,6 @@ from outrider.jit.values import (
     maximum,
     minimum,
     select,
-    sqrt,
 )
 
 CHUNK = 64
@@ -44,6 +44,8 @@ SPAN_WORDS, FIRST_ROW, HEIGHT = 2, 0, 1
 # A running softmax is this many floats, which hold its peak score and its total weight, and then
 # its weighted sum of values.
 SOFTMAX_HEADER, _PEAK, _WEIGHT = 16, 0, 1
+# Finite, so that a part which the window hides adds zero and not NaN.
+_NO_PEAK = -3e38
 
 
 @dataclass(frozen=True)
@@ -79,13 +81,21 @@ class _Queries:
         return replace(self, entries=self.features(query))
 
 
+def scratch_floats(isa: InstructionSet, group: int, softmax_floats: int) -> int:
+    """What a thread needs in `attend`: one sweep's scores, and an entry for each query."""
+    return isa.sweep.queries * CHUNK + SPAN_ROWS * group * 2 * softmax_floats
+
+
 def attend(
     kv: KvFormat,
     task: Task,
     *,
     queries: Floats,
     query_stride: Int,
+    scale: Float,
+    window: Int,
     rotations: Floats,
+    rotary_size: Int,
     span_table: Ints,
     row_table: Ints,
     page_tables: Ints,
@@ -118,18 +128,21 @@ def attend(
             for query in loop(count):
                 r, query_head = query // group, index * group + query % group
                 features = queries + (row + r) * query_stride + query_head * head_size
-                _begin(isa, own.starting_at(query), features, rotations, position + r, head_size)
+                angles = Angles(rotations + (position + r) * rotary_size, rotary_size)
+                _begin(isa, own.starting_at(query), features, angles, head_size, scale)
 
-            for start in loop(last + 1, start=part * CHUNK, step=parts * CHUNK):
+            hidden_chunks = maximum(position + 1 - window, 0) // CHUNK
+            earliest = (part + (hidden_chunks + (parts - 1 - part)) // parts * parts) * CHUNK
+            for start in loop(last + 1, start=earliest, step=parts * CHUNK):
                 # After its last chunk, a thread most often goes on to the next head's first.
                 more = start + parts * CHUNK <= last
                 upcoming = _Chunk(
                     replace(head, base=head.base + select(more, 0, head_bytes)),
-                    select(more, start + parts * CHUNK, part * CHUNK),
+                    select(more, start + parts * CHUNK, earliest),
                     last,
                 )
                 chunk = _Chunk(head, start, last)
-                _absorb(chunk, upcoming, own, scores, position, count, group)
+                _absorb(chunk, upcoming, own, scores, position, window, count, group)
 
             for query in loop(count):
                 r, query_head = query // group, index * group + query % group
@@ -176,16 +189,16 @@ def _begin(
     isa: InstructionSet,
     query: _Queries,
     features: Pointer,
-    rotations: Pointer,
-    position: Value,
+    angles: Angles,
     size: Value,
+    scale: Value,
 ) -> None:
-    for feature, count, x in rotated(isa.lanes, features, rotations, position, size):
-        (query.features(0) + feature).store_first(count, x * (1.0 / sqrt(size.to(F32))))
+    for feature, count, x in rotated(isa.lanes, features, angles, size):
+        (query.features(0) + feature).store_first(count, x * scale)
     softmax = query.softmax(0)
     for first in loop(SOFTMAX_HEADER + size, step=isa.lanes):
         (softmax + first).store(constant(0, F32, isa.lanes))
-    softmax[_PEAK] = constant(-math.inf, F32)
+    softmax[_PEAK] = constant(_NO_PEAK, F32)
 
 
 def _absorb(
@@ -194,6 +207,7 @@ def _absorb(
     queries: _Queries,
     scores: Pointer,
     position: Value,
+    window: Value,
     count: Value,
     group: Value,
 ) -> None:
@@ -210,6 +224,9 @@ def _absorb(
             most = visible(first + (known - 1))
             out_of_line(partial(_score, known), chunk, upcoming, sweep, scores, most)
         for i in loop(height):
+            behind_the_window = position + (first + i) // group + 1 - window - chunk.start
+            for hidden in loop(minimum(behind_the_window, CHUNK)):
+                scores[i * CHUNK + hidden] = constant(-math.inf, F32)
             _exponentiate(isa, scores + i * CHUNK, visible(first + i), sweep.starting_at(i))
         common = visible(first)
         for known in specialized(height, isa.sweep.queries):

@@ -6,6 +6,7 @@ several tokens, and then its values as [token][feature].
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from llvmlite import ir
 
@@ -75,6 +76,13 @@ class Head:
         return (self.base + page * self.page_bytes).view(self.kv.element)
 
 
+class Angles(NamedTuple):
+    """One position's cosines and then its sines, which turn a head's first `size` features."""
+
+    table: Pointer
+    size: Value
+
+
 def store_kv(
     kv: KvFormat,
     task: Task,
@@ -84,6 +92,7 @@ def store_kv(
     values: Floats,
     value_stride: Int,
     rotations: Floats,
+    rotary_size: Int,
     rows: Ints,
     row_table: Ints,
     page_tables: Ints,
@@ -101,7 +110,8 @@ def store_kv(
         head = Head(kv, pool + index * head_bytes, pages, page_bytes, head_size)
 
         key, key_slot = keys + row * key_stride + index * head_size, head.key(position)
-        for feature, count, x in rotated(lanes, key, rotations, position, head_size):
+        angles = Angles(rotations + position * rotary_size, rotary_size)
+        for feature, count, x in rotated(lanes, key, angles, head_size):
             encoded = kv.encode(x)
             for lane in range(lanes):
                 with when(count > lane):
@@ -113,15 +123,14 @@ def store_kv(
 
 
 def rotated(
-    lanes: int, x: Pointer, rotations: Pointer, position: Value, size: Value
+    lanes: int, x: Pointer, angles: Angles, size: Value
 ) -> Iterator[tuple[Value, Value, Value]]:
-    """A rotated head, as (first feature, lanes in use, vector).
-
-    `rotations` has a row for each position: its cosines, and then its sines.
-    """
-    half, angles = size >> 1, rotations + position * size
+    """A rotated head, as (first feature, lanes in use, vector)."""
+    half = angles.size >> 1
     for pair in loop(half, step=lanes):
-        cos, sin = (angles + pair).load(lanes), (angles + half + pair).load(lanes)
+        cos, sin = (angles.table + pair).load(lanes), (angles.table + half + pair).load(lanes)
         first, second = (x + pair).load(lanes), (x + half + pair).load(lanes)
         yield pair, half - pair, first * cos - second * sin
         yield half + pair, half - pair, second * cos + first * sin
+    for feature in loop(size, start=angles.size, step=lanes):
+        yield feature, size - feature, (x + feature).load(lanes)

@@ -7,15 +7,15 @@ them. Every tile adds its blocks in the same order, so a row's result is the sam
 from collections.abc import Sequence
 from functools import partial
 
-from outrider.backends.cpu.formats import BlockFormat, PanelFormat
+from outrider.backends.cpu.formats import Block, BlockFormat, PanelFormat
 from outrider.backends.cpu.kernels.activations import Activations, Int8Activations, Record
+from outrider.backends.cpu.kernels.runs import Runs
 from outrider.core.arrays import ceil_div
-from outrider.jit.emitter import F32, I8
+from outrider.jit.emitter import F32, I32
 from outrider.jit.flow import InMemory, Variable, loop, out_of_line, specialized, when
 from outrider.jit.kernel import Bytes, Floats, Int, Ints, Task
 from outrider.jit.memory import CACHE_LINE, Pointer
-from outrider.jit.values import Value, constant, maximum, minimum, select
-from outrider.weights.quantization import BLOCK
+from outrider.jit.values import Value, constant, minimum, select
 
 
 def matmul(
@@ -24,33 +24,34 @@ def matmul(
     task: Task,
     *,
     weights: Bytes,
+    panel_count: Int,
     bias: Floats,
     activations: Bytes,
     rows: Ints,
-    blocks: Int,
+    width: Int,
     residual: Floats,
     residual_stride: Int,
     out: Floats,
     stride: Int,
 ) -> None:
-    """An item is a panel. There may be no rows, and `residual` may be null."""
+    """An item is one of a matrix's panels, for one run of rows. `residual` may be null."""
     lanes, tile_rows = panels.isa.lanes, panels.isa.tile.rows
-    panel_bytes = blocks * panels.block_bytes
-    tiles = (rows[0] + (tile_rows - 1)) // tile_rows
-    # A lone tile prefetches just ahead of itself. Several tiles find this panel in the cache
-    # after the first, so they share out the next one, and memory never stands idle.
-    lead = select(tiles > 1, panel_bytes, panels.isa.tile.prefetch_bytes)
-    pace = (CACHE_LINE + tiles - 1) // maximum(tiles, 1)
-
-    for panel in task.items():
-        first, column = weights + panel * panel_bytes, panel * lanes
+    panel_bytes = panels.panel_bytes(width)
+    for item in task.items():
+        run, panel = Runs(rows)[item // panel_count], item % panel_count
+        first, column = weights + (run.matrix * panel_count + panel) * panel_bytes, panel * lanes
+        tiles = (run.height + (tile_rows - 1)) // tile_rows
+        # A lone tile prefetches just ahead of itself. Several tiles find this panel in the cache
+        # after the first, so they share out the next one, and memory never stands idle.
+        lead = select(tiles > 1, panel_bytes, panels.isa.tile.prefetch_bytes)
+        pace = (CACHE_LINE + tiles - 1) // tiles
         for tile in loop(tiles):
-            row = tile * tile_rows
-            height = minimum(rows[0] - row, tile_rows)
+            row = run.first + tile * tile_rows
+            height = minimum(run.height - tile * tile_rows, tile_rows)
             upcoming = first + lead + tile * panel_bytes // tiles
-            inputs = layout.tile(activations, blocks, row)
+            inputs = layout.tile(activations, width, row)
             corner = out + row * stride + column
-            arguments = first, upcoming, pace, inputs, blocks, bias + column, corner, stride
+            arguments = first, upcoming, pace, inputs, width, bias + column, corner, stride
             for known_height in specialized(height, tile_rows):
                 out_of_line(partial(_tile, panels, layout, known_height), *arguments)
             with when(residual.address > 0):
@@ -67,64 +68,68 @@ def _tile(
     upcoming: Pointer,
     pace: Value,
     activations: Pointer,
-    blocks: Value,
+    width: Value,
     bias: Pointer,
     out: Pointer,
     stride: Value,
 ) -> None:
     """For each cache line that it reads, it prefetches `pace` bytes more from `upcoming`."""
     first, unrolled = bias.load(panels.isa.lanes), panels.isa.tile.unrolled
-    totals = [
-        InMemory(out + stride * row, first) if unrolled else Variable(first)
-        for row in range(height)
-    ]
-    for index in loop(blocks):
-        ahead = upcoming + index * (pace * panels.block_bytes // CACHE_LINE)
-        for line in range(ceil_div(panels.block_bytes, CACHE_LINE)):
-            (ahead + pace * line).prefetch()
-        block = weights + index * panels.block_bytes
+    places = [out + stride * row for row in range(height)]
+    totals = [InMemory(place, first) if unrolled else Variable(first) for place in places]
+    per_block = pace * panels.mean_block_bytes // CACHE_LINE
+    for block in panels.blocks(weights, width):
+        for line in range(ceil_div(panels.mean_block_bytes, CACHE_LINE)):
+            (upcoming + block.number * per_block + pace * line).prefetch()
         records = [
-            layout.record_in(activations, height, blocks, row, index) for row in range(height)
+            layout.record(activations, height, width, r, block.number) for r in range(height)
         ]
         if isinstance(layout, Int8Activations):
             assert isinstance(panels, BlockFormat)
             _add_integer_block(panels, layout, block, records, totals)
         else:
             _add_float_block(panels, block, records, totals)
-    for row, total in enumerate(totals):
-        (out + stride * row).store(total.value)
+    if not unrolled:
+        for place, total in zip(places, totals, strict=True):
+            place.store(total.value)
 
 
 def _add_integer_block(
     panels: BlockFormat,
     layout: Int8Activations,
-    block: Pointer,
+    block: Block,
     records: Sequence[Record],
     totals: Sequence[Variable],
 ) -> None:
-    """`total += weight scale * activation scale * dot(codes, activations)`."""
-    dot = layout.dot
-    sums = [Variable(dot.start(layout.correction(record))) for record in records]
-    for group in range(panels.groups) if panels.isa.tile.unrolled else loop(panels.groups):
-        for first_input, codes in panels.codes(block, group):
+    """`total += scale * dot(codes, activations) - minimum * sum(activations)`."""
+    isa, dot = panels.isa, layout.dot
+
+    def correction(record: Record) -> Value:
+        return layout.correction(record) if panels.zero_point else constant(0, I32, isa.lanes)
+
+    sums = [Variable(dot.start(correction(record))) for record in records]
+    for step in range(panels.steps) if isa.tile.unrolled else loop(panels.steps):
+        for first_input, codes in panels.codes(block, step):
             for record, row_sum in zip(records, sums, strict=True):
                 inputs = layout.four_numbers(record, first_input)
-                row_sum.value = dot.add(row_sum.value, codes.view(I8), inputs.view(I8))
+                row_sum.value = dot.add(row_sum.value, codes, inputs)
 
-    weight_scales = panels.scales(block)
+    scales, *minimums = panels.factors(block)
     for record, row_sum, total in zip(records, sums, totals, strict=True):
-        exact = dot.finish(row_sum.value, layout.correction(record)).to(F32)
-        scales = weight_scales * layout.scale(record)
-        total.value = panels.isa.multiply_add(exact, scales, total.value)
+        exact = dot.finish(row_sum.value, correction(record)).to(F32)
+        new_total = isa.multiply_add(exact, scales * layout.scale(record), total.value)
+        if minimums:
+            new_total = isa.multiply_add(minimums[0], layout.negated_sum(record), new_total)
+        total.value = new_total
 
 
 def _add_float_block(
-    panels: PanelFormat, block: Pointer, records: Sequence[Record], totals: Sequence[Variable]
+    panels: PanelFormat, block: Block, records: Sequence[Record], totals: Sequence[Variable]
 ) -> None:
     isa = panels.isa
     sums = [Variable(constant(0, F32, isa.lanes)) for _ in records]
-    for group in loop(panels.groups):
-        for feature, weights in panels.weights(block, group):
+    for step in loop(panels.steps):
+        for feature, weights in panels.weights(block, step):
             for record, row_sum in zip(records, sums, strict=True):
                 x = record.numbers.view(F32)[feature]
                 row_sum.value = isa.multiply_add(weights, x, row_sum.value)
@@ -137,17 +142,18 @@ def embed(
     task: Task,
     *,
     weights: Bytes,
-    tokens: Ints,
-    blocks: Int,
+    indices: Ints,
+    first: Int,
+    width: Int,
     out: Floats,
     stride: Int,
 ) -> None:
-    """An item is a row. A token is one lane of a panel, so a tied head needs no second copy."""
+    """An item is a row. An entry is one lane of a panel, so a tied head needs no second copy."""
     for row in task.items():
-        panel, lane = tokens[row] // panels.isa.lanes, tokens[row] % panels.isa.lanes
-        for index in loop(blocks):
-            block = weights + (panel * blocks + index) * panels.block_bytes
-            for group in loop(panels.groups):
-                for feature, values in panels.weights(block, group):
-                    place = index * BLOCK + panels.input_of(lane, feature)
+        entry = first + indices[row]
+        panel, lane = entry // panels.isa.lanes, entry % panels.isa.lanes
+        for block in panels.blocks(weights + panel * panels.panel_bytes(width), width):
+            for step in loop(panels.steps):
+                for feature, values in panels.weights(block, step):
+                    place = block.number * panels.block_size + panels.input_of(lane, feature)
                     out[row * stride + place] = values[lane]

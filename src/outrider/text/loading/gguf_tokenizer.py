@@ -8,9 +8,9 @@ from typing import Any, cast
 import tokenizers
 
 from outrider.core.errors import ModelError, first_line
-from outrider.text.byte_level import RECIPES, Recipe, byte_level_backend
-from outrider.text.gguf_tokens import added_tokens, end_markers, vocabulary_of
-from outrider.text.sentencepiece_bpe import SpacePrefix, sentencepiece_backend
+from outrider.text.loading.byte_level import RECIPES, Recipe, byte_level_backend
+from outrider.text.loading.gguf_tokens import added_tokens, end_markers, vocabulary_of
+from outrider.text.loading.sentencepiece_bpe import SpacePrefix, sentencepiece_backend
 from outrider.text.tokenizer import Tokenizer, begin_texts_with
 
 logger = logging.getLogger(__name__)

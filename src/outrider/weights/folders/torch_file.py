@@ -12,8 +12,8 @@ from typing import IO, BinaryIO, cast
 import numpy as np
 
 from outrider.core.errors import ModelError, first_line
-from outrider.weights.folder_entry import FolderEntry
-from outrider.weights.torch_pickle import ForbiddenGlobalError, Storage, View, unpickle
+from outrider.weights.folders.entry import FolderEntry
+from outrider.weights.folders.torch_pickle import ForbiddenGlobalError, Storage, View, unpickle
 from outrider.weights.weight_file import WeightFile
 
 _ZIP_MAGIC = b"PK\x03\x04"

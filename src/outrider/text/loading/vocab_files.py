@@ -9,9 +9,9 @@ from tokenizers import AddedToken
 
 from outrider.core.errors import ModelError, first_line
 from outrider.core.files import read_model_json, read_text
-from outrider.text.byte_level import GPT2, QWEN2, byte_level_backend
+from outrider.text.loading.byte_level import GPT2, QWEN2, byte_level_backend
+from outrider.text.loading.tokenizer_settings import TOKEN_NAMES, token_text
 from outrider.text.tokenizer import begin_texts_with
-from outrider.text.tokenizer_settings import TOKEN_NAMES, token_text
 
 _RECIPES = {"GPT2Tokenizer": GPT2, "Qwen2Tokenizer": QWEN2}
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")

@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 from outrider.core.errors import ModelError
-from outrider.weights.folder_entry import FolderEntry, are_sizes
+from outrider.weights.folders.entry import FolderEntry, are_sizes
 from outrider.weights.weight_file import WeightFile
 
 _MAX_HEADER_BYTES = 16 << 20  # over 100,000 tensors

@@ -8,9 +8,14 @@ import tokenizers
 
 from outrider.core.errors import ModelError, first_line
 from outrider.core.files import read_text
+from outrider.text.loading.tokenizer_settings import (
+    TOKEN_NAMES,
+    optional_json,
+    read_settings,
+    token_text,
+)
+from outrider.text.loading.vocab_files import read_vocab_files
 from outrider.text.tokenizer import Tokenizer
-from outrider.text.tokenizer_settings import TOKEN_NAMES, optional_json, read_settings, token_text
-from outrider.text.vocab_files import read_vocab_files
 
 _LFS_POINTER = b"version https://git-lfs"
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from outrider.core.errors import ModelError
 from outrider.weights.checkpoint import Checkpoint
-from outrider.weights.gguf_header import TensorEntry, read_header
-from outrider.weights.gguf_names import translate
+from outrider.weights.gguf.header import TensorEntry, read_header
 from outrider.weights.listing import Listing
 from outrider.weights.quantization import FLOAT_TYPES, can_decode
 from outrider.weights.tensor import StoredTensor
@@ -22,12 +21,11 @@ def open_gguf(name: str, listing: Listing, parts: Sequence[str]) -> Checkpoint:
         raise ModelError(
             f"{name} is a LoRA adapter, not a whole model; merge it with llama-export-lora"
         )
-    config, tensors = translate(metadata, tensors)
     return Checkpoint(
         name=name,
         path=listing.folder / parts[0],
         weight_files=tuple(listing.folder / part for part in parts),
-        config=config,
+        config={},
         tensors=tensors,
         gguf_metadata=metadata,
     )

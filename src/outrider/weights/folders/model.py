@@ -8,11 +8,11 @@ from gguf import GGMLQuantizationType
 from outrider.core.errors import ModelError
 from outrider.core.files import read_model_json
 from outrider.weights.checkpoint import Checkpoint
-from outrider.weights.folder_entry import FolderEntry
+from outrider.weights.folders.entry import FolderEntry
+from outrider.weights.folders.safetensors_file import read_safetensors
+from outrider.weights.folders.torch_file import read_torch
 from outrider.weights.listing import Listing
-from outrider.weights.safetensors_file import read_safetensors
 from outrider.weights.tensor import StoredTensor
-from outrider.weights.torch_file import read_torch
 from outrider.weights.weight_file import WeightFile
 
 ConfigCheck = Callable[[str, Mapping[str, Any]], object]

@@ -11,7 +11,7 @@ from enum import Enum
 from itertools import islice
 from typing import IO, Any
 
-from outrider.weights.folder_entry import are_sizes
+from outrider.weights.folders.entry import are_sizes
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,105 @@
+"""Kernel calls as they are written down, before their buffers have any memory."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from outrider.backends.cpu.kernels.activations import Layout, PlainRows
+from outrider.backends.cpu.kernels.runs import RowSet
+from outrider.core.arrays import FloatArray, lazy_floats, round_up
+from outrider.jit.kernel import Argument
+from outrider.jit.thread_pool import KernelCall, Work
+from outrider.weights.blocks import BLOCK
+
+PLAIN = PlainRows()
+
+
+class Kind(NamedTuple):
+    """Only buffers of one kind share memory.
+
+    They are written in the same places, so padding that starts as zero stays zero.
+    """
+
+    role: str
+    rows: int
+    stride: int
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    kind: Kind
+
+
+@dataclass(frozen=True)
+class Rows:
+    """`width` features from column `offset` of a buffer, then zeros up to a whole block."""
+
+    buffer: Buffer
+    members: RowSet
+    width: int
+    offset: int = 0
+
+    @classmethod
+    def new(cls, op: str, members: RowSet, width: int, layout: Layout = PLAIN) -> "Rows":
+        stride = layout.row_floats(round_up(width, BLOCK))
+        kind = Kind(f"{op} {width} {layout.name}", members.capacity, stride)
+        return cls(Buffer(kind), members, width)
+
+    @property
+    def stride(self) -> int:
+        return self.buffer.kind.stride
+
+
+Arguments = Mapping[str, Argument | Rows]
+
+
+class Tape:
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._calls: list[tuple[str, Work, Arguments]] = []
+        self._scratches: dict[int, FloatArray] = {}
+
+    def record(self, kernel: str, work: Work, /, **arguments: Argument | Rows) -> None:
+        self._calls.append((kernel, work, arguments))
+
+    def scratch(self, floats: int) -> dict[str, Argument]:
+        """The arguments that give each thread a row of its own."""
+        if floats not in self._scratches:
+            self._scratches[floats] = lazy_floats(self._threads, PLAIN.row_floats(floats))
+        scratch = self._scratches[floats]
+        return {"scratch": scratch, "scratch_stride": scratch.shape[1]}
+
+    def finish(self, result: Rows) -> tuple[list[KernelCall], FloatArray]:
+        """The calls with their memory, and the array in which a replay leaves the result."""
+        uses = [
+            [value.buffer for value in arguments.values() if isinstance(value, Rows)]
+            for _, _, arguments in self._calls
+        ]
+        memory = _assign_memory([*uses, [result.buffer]])
+
+        def bound(value: Argument | Rows) -> Argument:
+            return memory[value.buffer][:, value.offset :] if isinstance(value, Rows) else value
+
+        calls = [
+            KernelCall(kernel, work, {name: bound(value) for name, value in arguments.items()})
+            for kernel, work, arguments in self._calls
+        ]
+        return calls, memory[result.buffer][:, result.offset : result.offset + result.width]
+
+
+def _assign_memory(uses: Sequence[Iterable[Buffer]]) -> dict[Buffer, FloatArray]:
+    """Given the buffers that each call touches. Those whose lives do not overlap share memory."""
+    last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
+    spare: defaultdict[Kind, list[FloatArray]] = defaultdict(list)
+    memory: dict[Buffer, FloatArray] = {}
+    for index, buffers in enumerate(uses):
+        touched = dict.fromkeys(buffers)
+        for buffer in touched:
+            if buffer not in memory:
+                kind, reusable = buffer.kind, spare[buffer.kind]
+                memory[buffer] = reusable.pop() if reusable else lazy_floats(kind.rows, kind.stride)
+        for buffer in touched:
+            if last_use[buffer] == index:
+                spare[buffer.kind].append(memory[buffer])
+    return memory

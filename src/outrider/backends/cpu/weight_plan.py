@@ -1,0 +1,135 @@
+"""Where each matrix will lie and in what type, known before any weight is read."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import groupby
+
+from gguf import GGMLQuantizationType as Type
+
+from outrider.backends.cpu.formats import PanelFormat, panel_format
+from outrider.core.arrays import round_up
+from outrider.core.config import Quantization
+from outrider.core.inventory import Group, Inventory
+from outrider.core.ops import Matrix
+from outrider.jit.instruction_sets import InstructionSet
+from outrider.weights.blocks import BLOCK
+from outrider.weights.quantization import running_type
+from outrider.weights.tensor import StoredTensor
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Matrices of one type that share their input, end to end, and so on for each expert.
+
+    Each is padded with zeros to whole blocks, both ways.
+    """
+
+    matrices: Group
+    format: PanelFormat
+    offset: int
+
+    @property
+    def outputs(self) -> int:
+        return sum(round_up(matrix.outputs, BLOCK) for matrix in self.matrices)
+
+    @property
+    def inputs(self) -> int:
+        return round_up(self.matrices[0].inputs, BLOCK)
+
+    @property
+    def experts(self) -> int:
+        return self.matrices[0].experts
+
+    @property
+    def panels(self) -> int:
+        return self.outputs // self.format.isa.lanes
+
+    @property
+    def panel_bytes(self) -> int:
+        return int(self.format.panel_bytes(self.inputs))
+
+    @property
+    def size(self) -> int:
+        return self.panels * self.panel_bytes * (self.experts or 1)
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The weights that a pass reads: as many products for each row, and their bytes."""
+
+    products: int
+    bytes: int
+
+    @classmethod
+    def of(cls, parts: list[Packed]) -> "Traffic":
+        """Of one expert, where there are several."""
+        products = sum(part.outputs * part.inputs for part in parts)
+        return cls(products, sum(part.panels * part.panel_bytes for part in parts))
+
+
+class WeightPlan:
+    """
+    Attributes:
+        packed: Everything, in the order of memory, which is that of a pass.
+        groups: The parts of each group, which are several if its matrices differ in type.
+        one_row: What a pass of one row reads. It takes only a row of a table.
+        one_expert: What it reads more if every layer touches one more expert.
+    """
+
+    def __init__(
+        self,
+        isa: InstructionSet,
+        inventory: Inventory,
+        tensors: Mapping[str, StoredTensor],
+        quantization: Quantization | None,
+        drafting: bool = False,
+    ) -> None:
+        self.isa = isa
+        self.full_precision = quantization == "none"
+        self._quantization = quantization
+        self.drafting = drafting
+        self.tensors = tensors
+        self.packed: list[Packed] = []
+        self.groups: dict[Group, list[Packed]] = {}
+        self.size = 0
+        for group in inventory.groups:
+            self._add(group)
+        self.routing = inventory.mixtures[0].routing if inventory.mixtures else None
+        routed = [part for part in self.packed if part.experts]
+        always = [part for part in self.packed if not part.experts]
+        self.one_row = Traffic.of(always + routed * (self.routing.chosen if self.routing else 0))
+        self.one_expert = Traffic.of(routed)
+        for table in inventory.tables:
+            self._add((table,))
+
+    @property
+    def formats(self) -> list[PanelFormat]:
+        """The bulkiest first."""
+        sizes: Counter[PanelFormat] = Counter()
+        for part in self.packed:
+            sizes[part.format] += part.size
+        return [panels for panels, _ in sizes.most_common()]
+
+    @property
+    def type_names(self) -> str:
+        """Such as "q4_0+q8_0"."""
+        return "+".join(panels.type.name.lower() for panels in self.formats)
+
+    def tensor_of(self, matrix: Matrix) -> StoredTensor:
+        """The first expert's stands for all."""
+        return self.tensors[next(matrix.parts()).name]
+
+    def _running_type(self, matrix: Matrix) -> Type:
+        stored = self.tensor_of(matrix).type
+        return running_type(stored, self._quantization, matrix.role, self.drafting)
+
+    def _add(self, group: Group) -> None:
+        if group in self.groups:
+            return
+        self.groups[group] = []
+        for kind, matrices in groupby(group, self._running_type):
+            panels = panel_format(self.isa, kind, self.full_precision)
+            self.packed.append(part := Packed(tuple(matrices), panels, self.size))
+            self.groups[group].append(part)
+            self.size += part.size

@@ -1,0 +1,100 @@
+"""`inspect`: what a model is, and whether it can run here, from its headers alone."""
+
+import math
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from outrider.cli.options import config_from
+from outrider.core.batch import PAGE_TOKENS
+from outrider.core.config import Config
+from outrider.core.errors import OutriderError, printable
+from outrider.core.machine import available_memory
+from outrider.core.progress import format_bytes
+from outrider.service.choice import AUTO, Opened, fit, open_model, page_bytes_of
+from outrider.service.memory import needed_bytes
+from outrider.service.siblings import sibling_of
+from outrider.text.vocabulary import require_same_vocabulary
+
+_LARGEST_PAYING_SHARE = 1 / 3
+_USUAL_CONTEXT = 4096
+Lines = Iterator[tuple[str, str]]
+
+
+def inspect(arguments: Namespace) -> None:
+    """A pair that does not match, or too little memory, is the error that ends the report."""
+    for label, text in _report(config_from(arguments)):
+        print(f"{label:<14}{printable(text)}".rstrip(), flush=True)
+
+
+def _report(config: Config) -> Lines:
+    models = [target := open_model(config.model, config)]
+    yield from _describe("Model", target)
+    yield "Chat", "has a template" if target.tokenizer.chat_template else "needs --chat-template"
+    yield "", ""
+    sibling = sibling_of(target.model, target.checkpoint)
+    if name := sibling if config.draft == AUTO else config.draft:
+        models.append(draft := open_model(name, config, target))
+        yield from _describe("Draft", draft)
+        yield from _pair(target, draft)
+    else:
+        yield "Draft", f"--draft auto picks {sibling}" if sibling else "no small sibling is known"
+    yield "", ""
+    yield from _memory(config, models)
+
+
+def _describe(role: str, opened: Opened) -> Lines:
+    spec, weights, checkpoint = opened.model.decoder.spec, opened.plan.weights, opened.checkpoint
+    yield role, checkpoint.name
+    yield (
+        "Architecture",
+        f"{opened.model.family}: {spec.layers} layers of width {spec.hidden_size}, "
+        f"{spec.heads} heads of {spec.head_size} ({spec.kv_heads} KV), {spec.vocab_size} tokens",
+    )
+    parameters = _count(sum(math.prod(tensor.shape) for tensor in opened.model.tensors.values()))
+    if routing := weights.routing:
+        yield "Experts", f"{routing.chosen} of {routing.experts} for each token"
+        parameters += f", of which a token uses {_count(weights.one_row.products)}"
+    yield "Parameters", parameters
+    sizes: Counter[str] = Counter()
+    for tensor in checkpoint.tensors.values():
+        sizes[tensor.type.name] += tensor.shape[0] * tensor.row_bytes
+    yield "Stored as", ", ".join(f"{kind} {format_bytes(n)}" for kind, n in sizes.most_common())
+    yield "Runs as", f"{weights.type_names}, {format_bytes(weights.size)}, on {weights.isa.name}"
+    windowed = spec.window and spec.windowed_layers and spec.window < spec.max_positions
+    yield "Context", f"{spec.max_positions} tokens" + f", window {spec.window}" * bool(windowed)
+    if checkpoint.missing_bytes:
+        yield "To download", format_bytes(checkpoint.missing_bytes)
+
+
+def _pair(target: Opened, draft: Opened) -> Lines:
+    try:
+        require_same_vocabulary(target.tokenizer, draft.tokenizer, draft.checkpoint.name)
+    except OutriderError:
+        yield "Pair", "not compatible"
+        raise
+    shared = min(len(target.tokenizer.pieces), len(draft.tokenizer.pieces))
+    yield "Pair", f"compatible: the {shared} token ids that they share mean the same in both"
+    share = draft.plan.weights.one_row.bytes / target.plan.weights.one_row.bytes
+    outlook = "which can pay" if share < _LARGEST_PAYING_SHARE else "too much to gain a lot"
+    yield "", f"for a token, the draft reads {share:.0%} as much as the target, {outlook}"
+
+
+def _memory(config: Config, models: Sequence[Opened]) -> Lines:
+    weights, page = sum(each.plan.weights.size for each in models), page_bytes_of(models)
+    longest = config.max_model_len or models[0].model.decoder.max_positions
+    needs = (
+        f"{format_bytes(needed_bytes(weights, page, tokens))} for {tokens} tokens"
+        for tokens in sorted({min(longest, _USUAL_CONTEXT), longest})
+    )
+    yield "Memory", f"{', '.join(needs)} ({page / PAGE_TOKENS / 1e3:.0f} kB a token)"
+    yield "Available", format_bytes(available_memory())
+    yield "Fits here", f"with a context of {fit(config, models).context} tokens"
+
+
+def _count(parameters: int) -> str:
+    return (
+        f"{parameters / 1e9:.2f} billion"
+        if parameters >= 1e9
+        else f"{parameters / 1e6:.3g} million"
+    )

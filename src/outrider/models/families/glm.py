@@ -1,0 +1,65 @@
+"""GLM-4-MoE, from GLM-4.5 on."""
+
+from dataclasses import replace
+
+from pydantic import Field
+
+from outrider.core.ops import Routing
+from outrider.models.families.base import Count, CountOrZero, Epsilon, Size
+from outrider.models.families.llama import LlamaLike
+from outrider.models.rope import Context, Scale, Share
+from outrider.models.spec import Mixture, Spec
+
+
+class Glm4Moe(LlamaLike):
+    naming = LlamaLike.naming.plus(
+        {
+            "layers.#.mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+            "layers.#.mlp.shared_experts.gate_proj": "ffn_gate_shexp",
+            "layers.#.mlp.shared_experts.up_proj": "ffn_up_shexp",
+            "layers.#.mlp.shared_experts.down_proj": "ffn_down_shexp",
+        }
+    )
+    gguf_architecture = "glm4moe"
+    gguf_naming = LlamaLike.gguf_naming.plus({"blk.#.post_attention_norm": "ffn_norm"})
+
+    max_position_embeddings: Context = 131072
+    rms_norm_eps: Epsilon = 1e-5
+    partial_rotary_factor: Share = 0.5
+    attention_bias: bool = False
+    use_qk_norm: bool = False
+    num_local_experts: Count = Field(128, alias="n_routed_experts")
+    num_experts_per_tok: Count = 8
+    moe_intermediate_size: Size = 1408
+    n_shared_experts: CountOrZero = 1
+    n_group: Count = 1
+    topk_group: Count = 1
+    norm_topk_prob: bool = True
+    routed_scaling_factor: Scale = 1.0
+    first_k_dense_replace: CountOrZero = 1
+    num_nextn_predict_layers: CountOrZero = Field(1, alias="num_mtp_layers")
+
+    def spec(self) -> Spec:
+        routing = Routing(
+            experts=self.num_local_experts,
+            chosen=self.num_experts_per_tok,
+            scoring="sigmoid",
+            normalized=self.norm_topk_prob,
+            scale=self.routed_scaling_factor,
+            groups=self.n_group,
+            chosen_groups=self.topk_group,
+        )
+        mixture = Mixture(
+            routing=routing,
+            layers=range(self.first_k_dense_replace, self.num_hidden_layers),
+            inner_size=self.moe_intermediate_size,
+            shared_size=self.n_shared_experts * self.moe_intermediate_size,
+            biased=True,
+        )
+        return replace(
+            super().spec(),
+            qkv_bias=self.attention_bias,
+            qk_norm=self.use_qk_norm,
+            mixture=mixture,
+            spare_layers=self.num_nextn_predict_layers,
+        )

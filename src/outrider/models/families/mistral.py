@@ -1,0 +1,44 @@
+"""Mistral and Mixtral. GGUF files call both "llama"."""
+
+from dataclasses import replace
+
+from outrider.core.ops import Routing
+from outrider.models.families.base import Count, Epsilon, Size
+from outrider.models.families.llama import Llama, LlamaLike
+from outrider.models.rope import Context, Scale
+from outrider.models.spec import Mixture, Spec
+
+
+class Mistral(LlamaLike):
+    max_position_embeddings: Context = 131072
+    sliding_window: Size | None = 4096
+
+    def spec(self) -> Spec:
+        layers = range(self.num_hidden_layers)
+        return replace(super().spec(), window=self.sliding_window, windowed_layers=layers)
+
+
+class Mixtral(Mistral):
+    naming = Mistral.naming.plus(
+        {
+            "layers.#.block_sparse_moe.gate": "ffn_gate_inp",
+            "layers.#.block_sparse_moe.experts.#.w1": "ffn_gate_exps",
+            "layers.#.block_sparse_moe.experts.#.w3": "ffn_up_exps",
+            "layers.#.block_sparse_moe.experts.#.w2": "ffn_down_exps",
+        }
+    )
+    gguf_naming = Llama.gguf_naming.plus(  # files from before experts were stacked
+        {f"blk.#.ffn_{name}.#": f"ffn_{name}_exps" for name in ("gate", "up", "down")}
+    )
+
+    rms_norm_eps: Epsilon = 1e-5
+    rope_theta: Scale = 1e6
+    sliding_window: Size | None = None
+    num_local_experts: Count = 8
+    num_experts_per_tok: Count = 2
+
+    def spec(self) -> Spec:
+        spec = super().spec()
+        routing = Routing(experts=self.num_local_experts, chosen=self.num_experts_per_tok)
+        mixture = Mixture(routing=routing, layers=range(spec.layers), inner_size=spec.inner_size)
+        return replace(spec, mixture=mixture)

@@ -1,0 +1,112 @@
+"""A GGUF file's metadata, as the fields of a config.json."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from outrider.core.errors import ModelError
+from outrider.models.families import FAMILIES
+from outrider.weights.checkpoint import Checkpoint
+
+_FIELDS = {
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "block_count": "num_hidden_layers",
+    "nextn_predict_layers": "num_nextn_predict_layers",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.kv_lora_rank": "kv_lora_rank",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.layer_norm_epsilon": "layer_norm_epsilon",
+    "attention.sliding_window": "sliding_window",
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+    "rope.freq_base": "rope_theta",
+    "rope.dimension_count": "rotary_dim",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "expert_count": "num_local_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_count": "n_shared_experts",
+    "expert_group_count": "n_group",
+    "expert_group_used_count": "topk_group",
+    "expert_weights_scale": "routed_scaling_factor",
+    "expert_weights_norm": "norm_topk_prob",
+    "leading_dense_block_count": "first_k_dense_replace",
+}
+# What llama.cpp takes a missing key for, where a family's default is another.
+_DEFAULTS = {
+    "head_dim": None,
+    "rope_theta": 10000.0,
+    "norm_topk_prob": True,
+    "first_k_dense_replace": 0,
+    "num_nextn_predict_layers": 0,
+}
+_ZERO_MEANS_NONE = ("sliding_window", "n_group", "topk_group", "original_max_position_embeddings")
+_YARN_FIELDS = {
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.yarn_attn_factor": "attention_factor",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_truncate": "truncate",
+}
+_MOST_ROPE_FACTORS = 2048
+
+
+def config_of_gguf(checkpoint: Checkpoint) -> dict[str, Any]:
+    metadata, tensors = checkpoint.gguf_metadata, checkpoint.tensors
+    architecture = metadata.get("general.architecture")
+    own = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
+    stated = _renamed(own, _FIELDS)
+    config = _DEFAULTS | {k: v for k, v in stated.items() if v or k not in _ZERO_MEANS_NONE}
+    config |= {
+        "model_type": _model_type(architecture, bool(config.get("num_local_experts"))),
+        "tie_word_embeddings": True,  # unless it holds a head
+        "attention_bias": not {"blk.0.attn_q.bias", "blk.0.attn_qkv.bias"}.isdisjoint(tensors),
+        "mlp_bias": "blk.0.ffn_up.bias" in tensors,
+        "use_qk_norm": "blk.0.attn_q_norm.weight" in tensors,
+        "rope_scaling": _rope_scaling(own, checkpoint),
+        "rope_freqs": _rope_factors(checkpoint, "rope_freqs"),
+    }
+    if embedding := tensors.get("token_embd.weight"):
+        config["vocab_size"] = embedding.shape[0]
+    match config:
+        case {"num_hidden_layers": int(blocks), "num_nextn_predict_layers": int(spare)}:
+            config["num_hidden_layers"] = blocks - spare
+    return config
+
+
+def _model_type(architecture: object, has_experts: bool) -> object:
+    if architecture == "llama" and has_experts:
+        return "mixtral"
+    known = (name for name, family in FAMILIES.items() if family.gguf_architecture == architecture)
+    return next(known, architecture) if architecture else None
+
+
+def _rope_scaling(own: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any] | None:
+    if long_factor := _rope_factors(checkpoint, "rope_factors_long"):
+        return {
+            "rope_type": "longrope",
+            "long_factor": long_factor,
+            "short_factor": _rope_factors(checkpoint, "rope_factors_short"),
+            "attention_factor": own.get("rope.scaling.attn_factor"),
+        }
+    factor = own.get("rope.scaling.factor") or own.get("rope.scale_linear")
+    kind = own.get("rope.scaling.type", "linear")
+    if not factor or kind == "none":
+        return None
+    return {"rope_type": kind, "factor": factor} | _renamed(own, _YARN_FIELDS)
+
+
+def _rope_factors(checkpoint: Checkpoint, module: str) -> list[float]:
+    tensor = checkpoint.tensors.get(f"{module}.weight")
+    if tensor and (len(tensor.shape) > 1 or not 0 < tensor.shape[0] <= _MOST_ROPE_FACTORS):
+        raise ModelError(f"{checkpoint.name}: {tensor.name} has shape {list(tensor.shape)}")
+    return list(tensor.floats().tolist()) if tensor else []
+
+
+def _renamed(own: Mapping[str, Any], fields: Mapping[str, str]) -> dict[str, Any]:
+    return {field: own[key] for key, field in fields.items() if key in own}

@@ -1,0 +1,56 @@
+"""What the planner starts out knowing of a model's costs."""
+
+import logging
+
+from outrider.backends.cpu.backend import ModelPlan
+from outrider.core.batch import PAGE_TOKENS
+from outrider.core.config import Config
+from outrider.core.controls import ExpertCosts, read_expert_costs, read_step_costs
+from outrider.core.machine import processor_name
+from outrider.jit.thread_pool import ThreadPool
+from outrider.runner.runner import Runner
+from outrider.service.drafters import max_draft_tokens
+from outrider.speculation.estimates.costs import Costs, LearnedCosts
+from outrider.speculation.estimates.routing import ExpertSpread
+from outrider.speculation.estimates.seeding import given_seed, seed_costs
+
+logger = logging.getLogger(__name__)
+
+
+def target_costs(config: Config, plan: ModelPlan, runner: Runner, pool: ThreadPool) -> Costs:
+    if not max_draft_tokens(config):  # with nothing to plan, any costs will do
+        return Costs({1: 1.0, 2: 2.0})
+    if table := read_step_costs(config.controls.step_costs):
+        return Costs(table)
+    given = read_expert_costs(config.controls.expert_costs)
+    if given and not plan.weights.routing:
+        logger.warning("%s has no experts, so expert costs have no effect", plan.checkpoint.name)
+    elif given:
+        return _given_costs(plan, given)
+    return timed_costs(plan, runner, pool)
+
+
+def timed_costs(plan: ModelPlan, runner: Runner, pool: ThreadPool) -> LearnedCosts:
+    setup = f"{plan.fingerprint()} {pool.library.digest} {processor_name()} {pool.threads}"
+    seed = seed_costs(runner, plan.checkpoint.name, setup)
+    per_expert = _seconds_to_read(plan.weights.one_expert.bytes, plan, seed[1])
+    return LearnedCosts(seed, _per_context(plan, seed[1]), _spread(plan), per_expert)
+
+
+def _given_costs(plan: ModelPlan, given: ExpertCosts) -> LearnedCosts:
+    seed = given_seed(given, spread := _spread(plan))
+    return LearnedCosts(seed, _per_context(plan, seed[1]), spread, given.per_expert)
+
+
+def _spread(plan: ModelPlan) -> ExpertSpread:
+    routing = plan.weights.routing
+    return ExpertSpread(routing.experts, routing.chosen) if routing else ExpertSpread()
+
+
+def _per_context(plan: ModelPlan, one_row: float) -> float:
+    return _seconds_to_read(plan.page_bytes / PAGE_TOKENS, plan, one_row)
+
+
+def _seconds_to_read(size: float, plan: ModelPlan, one_row: float) -> float:
+    """All comes from memory about as fast as the weights do in a pass of one row."""
+    return one_row * size / plan.weights.one_row.bytes

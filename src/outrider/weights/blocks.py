@@ -1,0 +1,113 @@
+"""GGUF's quantized types, taken apart into whole numbers and their scales. Nothing is rounded."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, quants
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+
+from outrider.core.arrays import ByteArray
+
+BLOCK, SUPERBLOCK = 32, 256
+EACH_BYTE = 0x01010101
+
+# Four codes to a word of 32 bits, in the order of their inputs.
+Words = NDArray[np.integer]
+
+
+class Unpacked(NamedTuple):
+    """The first axis of each counts GGUF's blocks.
+
+    Attributes:
+        halves: A block's scale, and then that of its minimums.
+        multipliers: In a superblock, a signed byte of each half for each of its own blocks.
+    """
+
+    codes: Words
+    halves: ByteArray
+    multipliers: ByteArray | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scheme:
+    """`weight = scale * (code - zero_point) - minimum`, or `scale * levels[code]`.
+
+    Attributes:
+        block: The weights that share a scale and a minimum.
+        nested: Those are multiples of half floats that a superblock shares.
+    """
+
+    unpack: Callable[[ByteArray], Unpacked]
+    bits: int
+    zero_point: int = 0
+    levels: tuple[int, ...] = ()
+    block: int = BLOCK
+    nested: bool = False
+    has_minimums: bool = False
+
+
+def unpack(rows: ByteArray, kind: Type) -> Unpacked:
+    return SCHEMES[kind].unpack(rows.reshape(-1, GGML_QUANT_SIZES[kind][1]))
+
+
+def _q8_0(blocks: ByteArray) -> Unpacked:
+    return Unpacked(_words(blocks[:, 2:]) ^ np.uint32(0x80 * EACH_BYTE), blocks[:, :2])
+
+
+def _q4_0(blocks: ByteArray) -> Unpacked:
+    return Unpacked(_fields(blocks[:, 2:], bits=4, run=16), blocks[:, :2])
+
+
+def _q5_0(blocks: ByteArray) -> Unpacked:
+    fifth_bits = _words(np.unpackbits(blocks[:, 2:6], axis=1, bitorder="little"))
+    return Unpacked(_fields(blocks[:, 6:], bits=4, run=16) | fifth_bits << 4, blocks[:, :2])
+
+
+def _q4_k(blocks: ByteArray) -> Unpacked:
+    multipliers = np.stack(quants.Q4_K.get_scale_min(blocks[:, 4:16]), axis=2)
+    return Unpacked(_fields(blocks[:, -128:], bits=4, run=32), blocks[:, :4], multipliers)
+
+
+def _q5_k(blocks: ByteArray) -> Unpacked:
+    low = _q4_k(blocks)
+    return low._replace(codes=low.codes | _fields(blocks[:, 16:48], bits=1, run=32) << 4)
+
+
+def _q6_k(blocks: ByteArray) -> Unpacked:
+    low, high = _fields(blocks[:, :128], bits=4, run=64), _fields(blocks[:, 128:192], 2, run=32)
+    return Unpacked(low | high << 4, blocks[:, 208:], blocks[:, 192:208])
+
+
+def _iq4_xs(blocks: ByteArray) -> Unpacked:
+    index = np.arange(8, dtype=np.uint32)
+    high = (_words(blocks[:, :4]) >> (16 + 2 * index)) & 3
+    low = (_words(blocks[:, 4:8]) >> (4 * index)) & 15
+    multipliers = ((low | high << 4) - 32).astype(np.uint8)
+    return Unpacked(_fields(blocks[:, 8:], bits=4, run=16), blocks[:, :2], multipliers)
+
+
+def _words(data: ByteArray) -> Words:
+    return np.ascontiguousarray(data).view(np.uint32)
+
+
+def _fields(data: ByteArray, bits: int, run: int) -> Words:
+    """Each `run` of bytes gives all its lowest fields of `bits` bits, then the next, and so on."""
+    runs, mask = _words(data).view(f"V{run}"), np.uint32((2**bits - 1) * EACH_BYTE)
+    fields = [(runs.view(np.uint32) >> at & mask).view(runs.dtype) for at in range(0, 8, bits)]
+    return np.stack(fields, axis=2).reshape(len(data), -1).view(np.uint32)
+
+
+_LEVELS = tuple(quants.IQ4_NL.kvalues)
+SCHEMES = {
+    Type.Q8_0: Scheme(unpack=_q8_0, bits=8, zero_point=128),
+    Type.Q6_K: Scheme(unpack=_q6_k, bits=6, zero_point=32, block=16, nested=True),
+    Type.Q5_K: Scheme(unpack=_q5_k, bits=5, nested=True, has_minimums=True),
+    Type.Q5_0: Scheme(unpack=_q5_0, bits=5, zero_point=16),
+    Type.Q4_K: Scheme(unpack=_q4_k, bits=4, nested=True, has_minimums=True),
+    Type.Q4_0: Scheme(unpack=_q4_0, bits=4, zero_point=8),
+    Type.IQ4_XS: Scheme(unpack=_iq4_xs, bits=4, levels=_LEVELS, nested=True),
+    Type.IQ4_NL: Scheme(unpack=_q4_0, bits=4, levels=_LEVELS),
+}

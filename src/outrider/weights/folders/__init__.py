@@ -1,0 +1,1 @@
+"""Hugging Face folders, with their weights in safetensors or in PyTorch's own format."""
