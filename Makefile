@@ -12,7 +12,7 @@ serve bench: $(VENV)/.installed
 test: $(VENV)/.installed-test
 	$(BIN)/pytest $(ARGS)
 
-# Downloads SmolLM2-135M-Instruct, and runs real clients against a server process.
+# Downloads 4 GB of small models, and runs real clients against a server process.
 test-real: $(VENV)/.installed-test
 	$(BIN)/pytest -m real_model $(ARGS)
 

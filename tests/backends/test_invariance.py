@@ -5,15 +5,22 @@ import pytest
 
 from outrider.core.batch import Segment
 from tests.support.checkpoints import write_folder
+from tests.support.families import QWEN3_MOE
 from tests.support.running import INSTRUCTION_SETS, loaded, random_tokens, run_in_chunks
 
 TOKENS = random_tokens(90)
+MODELS = {
+    # Wide enough for every op to be shared between threads, with a head of 4.5 vectors.
+    "dense": {"head_dim": 72, "intermediate_size": 1000},
+    # The window leaves the first chunk of attention behind.
+    "experts": {"family": "qwen3_moe", "use_sliding_window": True, "sliding_window": 11}
+    | QWEN3_MOE,
+}
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """Wide enough for every op to be shared between threads, with a head of 4.5 vectors."""
-    return write_folder(tmp_path_factory.mktemp("wide"), head_dim=72, intermediate_size=1000)
+@pytest.fixture(scope="module", params=MODELS)
+def folder(request, tmp_path_factory):
+    return write_folder(tmp_path_factory.mktemp("wide"), **MODELS[request.param])
 
 
 @pytest.fixture(scope="module", params=INSTRUCTION_SETS)

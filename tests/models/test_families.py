@@ -2,6 +2,7 @@
 
 import json
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -77,6 +78,13 @@ def test_speculation_changes_nothing(folder_of, case, tmp_path):
         assert all(reply.stats.drafted_tokens > 0 for reply in fast)
 
 
+@pytest.mark.parametrize("window", [1, 64, 100, 300])
+def test_a_window_that_leaves_whole_chunks_behind(tmp_path, window):
+    folder = write_folder(tmp_path, family="mistral", sliding_window=window)
+    tokens = random_tokens(500)
+    assert_close(cpu_logits(folder, tokens, quantization="none"), oracle_logits(folder, tokens))
+
+
 def test_longrope_takes_its_short_factors_for_a_short_context(folder_of):
     folder, tokens = folder_of("phi3 with longrope"), TOKENS[:60]
     short = cpu_logits(folder, tokens, quantization="none", max_model_len=64)
@@ -90,6 +98,14 @@ def test_yarn_lengthens_the_context_that_a_config_states(own_copy):
     edit_json(own_copy / "config.json", rope_scaling=scaling)
     with loaded(own_copy) as model:
         assert model.runner.capacity.positions == 2048
+
+
+def test_the_manuals_example_of_a_new_family_works(tmp_path, monkeypatch):
+    manual, names = (Path(__file__).parents[2] / "docs/models.md").read_text(), {}
+    exec(manual.split("```python")[1].split("```")[0], names)
+    monkeypatch.setitem(FAMILIES, "starcoder2", names["StarCoder2"])
+    folder = write_folder(tmp_path, family="starcoder2", sliding_window=30)
+    assert_close(cpu_logits(folder, TOKENS, quantization="none"), oracle_logits(folder, TOKENS))
 
 
 def rewritten(folder, destination, change, name="model.safetensors", save=save_file):

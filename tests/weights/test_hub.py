@@ -9,10 +9,12 @@ import pytest
 import torch
 from huggingface_hub import constants, file_download
 
-from outrider import LLM, ModelError
+from outrider import LLM, ConfigError, ModelError, SamplingParams
+from outrider.service import choice
 from outrider.weights.locate import download
-from tests.support.checkpoints import edit_json
+from tests.support.checkpoints import edit_json, train_tokenizer
 from tests.support.fake_hub import REPOSITORY, FakeHub
+from tests.support.gguf_files import write_gguf
 from tests.support.weight_files import (
     as_lists,
     contents,
@@ -231,3 +233,26 @@ def test_an_unreachable_hub_is_one_line(hub):
     hub.server_close()
     with pytest.raises(ModelError, match=r"could not be downloaded: .*refused$"):
         opened(REPOSITORY)
+
+
+def test_a_gguf_model_is_checked_in_every_way_before_it_is_downloaded(
+    hub, target, own_copy, tmp_path, monkeypatch
+):
+    (repository := tmp_path / "repository").mkdir()
+    size = write_gguf(repository / "m-Q8_0.gguf", target).stat().st_size
+    write_gguf(repository / "m-Q2_K.gguf", target, edit=lambda writer: writer.add_block_count(3))
+    hub.publish(repository)
+    train_tokenizer("quite other words " * 9).save(str(own_copy / "tokenizer.json"))
+    with pytest.raises(ModelError, match=r"lacks the tensor blk\.2"):
+        LLM(f"{REPOSITORY}:Q2_K")
+    with pytest.raises(ModelError, match="tokens differ"):
+        LLM(f"{REPOSITORY}:Q8_0", draft=own_copy)
+    with monkeypatch.context() as patch:
+        patch.setattr(choice, "available_memory", lambda: 0)
+        with pytest.raises(ConfigError, match="not enough memory"):
+            LLM(f"{REPOSITORY}:Q8_0")
+    assert max(sent for _, sent in hub.gets) < size / 2
+
+    params = SamplingParams(max_tokens=8, seed=0)
+    with LLM(f"{REPOSITORY}:Q8_0", draft=f"{REPOSITORY}:q8_0") as remote, LLM(target) as local:
+        assert remote.generate("the", params).text == local.generate("the", params).text

@@ -11,9 +11,8 @@ from outrider.core.config import Config
 from outrider.core.errors import OutriderError, printable
 from outrider.core.machine import available_memory
 from outrider.core.progress import format_bytes
-from outrider.service.choice import AUTO, Opened, fit, open_model, page_bytes_of
+from outrider.service.choice import AUTO, Opened, choose_draft, fit, open_model, page_bytes_of
 from outrider.service.memory import needed_bytes
-from outrider.service.siblings import sibling_of
 from outrider.text.vocabulary import require_same_vocabulary
 
 _LARGEST_PAYING_SHARE = 1 / 3
@@ -32,13 +31,16 @@ def _report(config: Config) -> Lines:
     yield from _describe("Model", target)
     yield "Chat", "has a template" if target.tokenizer.chat_template else "needs --chat-template"
     yield "", ""
-    sibling = sibling_of(target.model, target.checkpoint)
-    if name := sibling if config.draft == AUTO else config.draft:
-        models.append(draft := open_model(name, config, target))
+    if not config.draft or config.draft == AUTO:
+        draft, note = choose_draft(config, target)
+        if not draft:
+            yield "Draft", note or "none"
+    else:  # opened here, so that it is described even if it does not match
+        draft = open_model(config.draft, config, target)
+    if draft:
+        models.append(draft)
         yield from _describe("Draft", draft)
         yield from _pair(target, draft)
-    else:
-        yield "Draft", f"--draft auto picks {sibling}" if sibling else "no small sibling is known"
     yield "", ""
     yield from _memory(config, models)
 

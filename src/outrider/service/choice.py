@@ -49,8 +49,6 @@ class Opened:
 
 @dataclass(frozen=True)
 class Choice:
-    """`draft_note` is what to tell the user about the choice of a draft."""
-
     target: Opened
     draft: Opened | None
     draft_note: str | None
@@ -60,10 +58,27 @@ class Choice:
 def choose_models(config: Config) -> Choice:
     target, draft, note = open_model(config.model, config), None, None
     if max_draft_tokens(config):
-        draft, note = _choose_draft(config, target)
+        draft, note = choose_draft(config, target)
     elif config.draft not in (None, AUTO) or config.drafters:
         logger.warning("Speculation is off, so no draft or drafter is loaded")
     return Choice(target, draft, note, fit(config, [m for m in (target, draft) if m]))
+
+
+def choose_draft(config: Config, target: Opened) -> tuple[Opened | None, str | None]:
+    """The draft, and what to tell the user about that choice."""
+    if config.draft and config.draft != AUTO:
+        return _open_draft(config.draft, config, target), None
+    sibling = sibling_of(target.model, target.checkpoint)
+    if not config.draft:
+        return None, sibling and f"none; --draft auto would add {sibling}, which is likely to pay"
+    if sibling is None:
+        return None, "none, since --draft auto knows no small sibling of this model"
+    try:
+        draft = _open_draft(sibling, config, target)
+        fit(config, [target, draft])
+    except OutriderError as error:
+        return None, _do_without(sibling, error)
+    return draft, f"{sibling}, picked by --draft auto"
 
 
 def download_models(choice: Choice, config: Config) -> Choice:
@@ -110,22 +125,6 @@ def fit(config: Config, models: Sequence[Opened]) -> MemoryPlan:
 
 def page_bytes_of(models: Sequence[Opened]) -> int:
     return sum(each.plan.page_bytes for each in models) + PAGE_TOKENS * _PYTHON_BYTES_PER_TOKEN
-
-
-def _choose_draft(config: Config, target: Opened) -> tuple[Opened | None, str | None]:
-    if config.draft and config.draft != AUTO:
-        return _open_draft(config.draft, config, target), None
-    sibling = sibling_of(target.model, target.checkpoint)
-    if not config.draft:
-        return None, sibling and f"none; --draft auto would add {sibling}, which is likely to pay"
-    if sibling is None:
-        return None, "none, since --draft auto knows no small sibling of this model"
-    try:
-        draft = _open_draft(sibling, config, target)
-        fit(config, [target, draft])
-    except OutriderError as error:
-        return None, _do_without(sibling, error)
-    return draft, f"{sibling}, picked by --draft auto"
 
 
 def _open_draft(name: str, config: Config, target: Opened) -> Opened:

@@ -1,14 +1,17 @@
 """GPT-2."""
 
+from dataclasses import replace
+
 from pydantic import Field
 
 from outrider.models.binding import Naming
-from outrider.models.families.base import ACTIVATIONS, ActivationName, Count, Epsilon, Family, Size
+from outrider.models.families.base import ActivationName, Count, Size
+from outrider.models.families.classic import Classic
 from outrider.models.rope import Context
 from outrider.models.spec import Spec
 
 
-class Gpt2(Family):
+class Gpt2(Classic):
     naming = Naming(
         {
             "wte": "token_embd",
@@ -34,30 +37,12 @@ class Gpt2(Family):
     num_hidden_layers: Count = Field(12, alias="n_layer")
     num_attention_heads: Count = Field(12, alias="n_head")
     activation_function: ActivationName = "gelu_new"
-    layer_norm_epsilon: Epsilon = 1e-5
     scale_attn_weights: bool = True
     scale_attn_by_inverse_layer_idx: bool = False
-    tie_word_embeddings: bool = True
 
     def spec(self) -> Spec:
-        return Spec(
-            vocab_size=self.vocab_size,
-            max_positions=self.max_position_embeddings,
-            layers=self.num_hidden_layers,
-            hidden_size=self.hidden_size,
-            inner_size=self.intermediate_size or 4 * self.hidden_size,
-            heads=self.num_attention_heads,
-            kv_heads=self.num_attention_heads,
-            head_size=self.hidden_size // self.num_attention_heads,
-            norm_epsilon=self.layer_norm_epsilon,
-            tied=self.tie_word_embeddings,
-            first_position=0,
-            layer_norm=True,
-            qkv_bias=True,
-            output_bias=True,
-            mlp_bias=True,
-            gated=False,
-            activation=ACTIVATIONS[self.activation_function],
+        return replace(
+            super().spec(),
             attention_scale=None if self.scale_attn_weights else 1.0,
             scale_by_depth=self.scale_attn_by_inverse_layer_idx,
         )

@@ -1,0 +1,56 @@
+"""GPT-2 and Granite MoE with their real weights. Run with -s to see the figures."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from outrider import LLM, SamplingParams
+from tests.support.running import FREE_ROWS, essence, loaded, run_in_chunks
+
+pytestmark = pytest.mark.real_model
+
+GPT2, DISTILGPT2 = "openai-community/gpt2", "distilbert/distilgpt2"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+PROMPTS = [
+    "The lighthouse keeper climbed the stairs every evening, and every evening the lighthouse",
+    "def add(a, b):\n    return a + b\n\n\ndef subtract(a, b):\n    return a - b\n\n\ndef",
+]
+REPLY_TOKENS = 24
+
+
+@pytest.mark.parametrize("name", [GPT2, DISTILGPT2, GRANITE])
+def test_logits_match_transformers(name):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    prompts = [tokenizer(prompt).input_ids for prompt in PROMPTS]
+    with torch.no_grad():
+        expected = np.vstack([oracle(torch.tensor([tokens])).logits[0] for tokens in prompts])
+    del oracle
+    with loaded(name, quantization="none", speculation="off") as model:
+        assert [model.tokenizer.encode(prompt, True) for prompt in PROMPTS] == prompts
+        actual = np.vstack([run_in_chunks(model.program, tokens) for tokens in prompts])
+    worst = np.abs(actual - expected).max()
+    print(f"\n{name}: the largest difference in a logit is {worst:.1e}")
+    assert worst < 2e-3
+
+
+@pytest.mark.parametrize(("name", "draft"), [(GPT2, DISTILGPT2), (GRANITE, None)])
+def test_speculation_is_exact(name, draft):
+    greedy = SamplingParams(max_tokens=REPLY_TOKENS, temperature=0, logprobs=2)
+    with LLM(name, draft=draft, lookup=not draft, controls=FREE_ROWS) as llm:
+        for params in (greedy, replace(greedy, temperature=0.8, seed=3)):
+            fast = llm.generate(PROMPTS, params)
+            plain = [llm.generate(prompt, replace(params, speculation="off")) for prompt in PROMPTS]
+            assert list(map(essence, fast)) == list(map(essence, plain))
+            assert sum(reply.stats.accepted_tokens for reply in fast) > 0
+
+
+def test_granite_chats():
+    question = [{"role": "user", "content": "Name the capital of France in one sentence."}]
+    with LLM(GRANITE) as llm:
+        reply = llm.chat(question, SamplingParams(max_tokens=100, temperature=0))
+    assert "Paris" in reply.text
+    assert reply.finish_reason == "stop"
