@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from outrider import LLM, SamplingParams
-from tests.support.running import FREE_ROWS, essence, loaded, run_in_chunks
+from tests.support.running import FREE_ROWS, client_of, essence, loaded, run_in_chunks
 
 pytestmark = pytest.mark.real_model
 
@@ -34,7 +34,7 @@ def test_logits_match_transformers(name):
         actual = np.vstack([run_in_chunks(model.program, tokens) for tokens in prompts])
     worst = np.abs(actual - expected).max()
     print(f"\n{name}: the largest difference in a logit is {worst:.1e}")
-    assert worst < 2e-3
+    assert worst < 3e-5 * np.abs(expected).max()
 
 
 @pytest.mark.parametrize(("name", "draft"), [(GPT2, DISTILGPT2), (GRANITE, None)])
@@ -48,9 +48,23 @@ def test_speculation_is_exact(name, draft):
             assert sum(reply.stats.accepted_tokens for reply in fast) > 0
 
 
-def test_granite_chats():
-    question = [{"role": "user", "content": "Name the capital of France in one sentence."}]
-    with LLM(GRANITE) as llm:
-        reply = llm.chat(question, SamplingParams(max_tokens=100, temperature=0))
-    assert "Paris" in reply.text
-    assert reply.finish_reason == "stop"
+def test_granite_chats_and_calls_a_tool_once():
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    function = {"name": "get_weather", "description": "The weather in a city", "parameters": city}
+    tools = [{"type": "function", "function": function}]
+    with client_of(GRANITE) as http:
+
+        def ask(messages, **fields):
+            body = {"messages": messages, "temperature": 0, "max_tokens": 150, **fields}
+            [choice] = http.post("/v1/chat/completions", json=body).json()["choices"]
+            return choice["message"], choice["finish_reason"]
+
+        reply, reason = ask([{"role": "user", "content": "Name the capital of France."}])
+        assert ("Paris" in reply["content"], reason) == (True, "stop")
+        question = {"role": "user", "content": "What is the weather in Lisbon?"}
+        reply, reason = ask([question], tools=tools)
+        [call] = reply["tool_calls"]
+        assert (call["function"]["arguments"], reason) == ('{"city": "Lisbon"}', "tool_calls")
+        result = {"role": "tool", "tool_call_id": call["id"], "content": "Sunny, 23 degrees"}
+        reply, reason = ask([question, reply, result], tools=tools)
+        assert ("23" in reply["content"], reason) == (True, "stop")

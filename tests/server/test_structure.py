@@ -29,6 +29,7 @@ TOOLS = [
 ]
 ARGUMENTS = '{"river": "the low water", "herd": [7], "together": true}'
 CALL = {
+    "Granite": f'<|tool_call|>[{{"name": "cross", "arguments": {ARGUMENTS}}}]',
     "Hermes": f'<tool_call>\n{{"name": "cross", "arguments": {ARGUMENTS}}}\n</tool_call>',
     "Qwen XML": "<tool_call>\n<function=cross>\n<parameter=river>\nthe low water\n</parameter>\n"
     "<parameter=herd>\n[7]\n</parameter>\n<parameter=together>\ntrue\n</parameter>\n"
@@ -136,11 +137,13 @@ class Model:
 
     def __init__(self, name, http):
         self.name, self.service, self.http = name, http.service, http
+        # Once off its script, a random model would as soon go on with a list as close it.
+        self.one_call = {"parallel_tool_calls": False} if name == "Granite" else {}
 
     def wants_to_say(self, monkeypatch, text, thought=""):
-        opening = {"Hermes": "<think>" if thought else "", "Qwen XML": "", "Llama 3": ""}
+        opening = "<think>" if self.name == "Hermes" and thought else ""
         closing = "</think>\n\n" if self.name == "Qwen XML" or thought else ""
-        script = opening[self.name] + thought + closing + text
+        script = opening + thought + closing + text
         make_say(monkeypatch, self.service.model.tokenizer.pieces, script)
 
     def ask(self, **fields):
@@ -184,22 +187,24 @@ def model(request, draft, tmp_path_factory):
 
 def test_the_model_may_call_several_tools_or_just_answer(model, monkeypatch):
     separator = "; " if model.name == "Llama 3" else "\n"
-    model.wants_to_say(monkeypatch, separator.join([CALL[model.name]] * 2))
+    twice = separator.join([CALL[model.name]] * 2).replace("]\n<|tool_call|>[", ", ")
+    model.wants_to_say(monkeypatch, twice)
     assert model.ask(tools=TOOLS) == ("", "", [("cross", ARGUMENTS)] * 2, "tool_calls")
     assert model.ask(tools=TOOLS, parallel_tool_calls=False)[2] == [("cross", ARGUMENTS)]
-    assert model.ask(tools=TOOLS, tool_choice="none")[1].startswith(CALL[model.name])
+    assert model.ask(tools=TOOLS, tool_choice="none")[1] == twice
     model.wants_to_say(monkeypatch, '{"name": "the rider"} waits.')
     assert model.ask(tools=TOOLS) == ("", '{"name": "the rider"} waits.', [], "stop")
 
 
 def test_a_call_can_be_required_named_or_restricted(model, monkeypatch):
     model.wants_to_say(monkeypatch, "No.")
-    [(name, arguments)] = model.ask(tools=TOOLS[:1], tool_choice="required")[2]
+    [(name, arguments)] = model.ask(tools=TOOLS[:1], tool_choice="required", **model.one_call)[2]
     assert (name, is_instance(arguments)) == ("cross", True)
     model.wants_to_say(monkeypatch, CALL[model.name])
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}
     for choice in (TOOLS[1], allowed):
-        assert model.ask(tools=TOOLS, tool_choice=choice)[2:] == ([("wait", "{}")], "tool_calls")
+        reply = model.ask(tools=TOOLS, tool_choice=choice, **model.one_call)
+        assert reply[2:] == ([("wait", "{}")], "tool_calls")
 
 
 def spoken(model, pairs):
@@ -212,7 +217,7 @@ def spoken(model, pairs):
 def call_with(model, monkeypatch, schema, pairs, ending=""):
     model.wants_to_say(monkeypatch, spoken(model, pairs) + ending)
     tool = {"type": "function", "function": {"name": "cross", "parameters": schema}}
-    *_, [(_, arguments)], reason = model.ask(tools=[tool])
+    *_, [(_, arguments)], reason = model.ask(tools=[tool], **model.one_call)
     assert reason == "tool_calls"
     return json.loads(arguments)
 
@@ -237,7 +242,7 @@ def test_arguments_come_in_any_order_and_keep_their_types(model, monkeypatch):
         "$defs": {"colour": {"enum": ["red", "green"]}},
     }
     pairs = [(name, value) for name, (_, value) in reversed(properties.items())]
-    ending = "" if model.name == "Llama 3" else "\n"
+    ending = "" if model.name in ("Llama 3", "Granite") else "\n"
     assert call_with(model, monkeypatch, schema, pairs, ending) == dict(pairs)
 
 
@@ -284,7 +289,7 @@ def test_with_tools_and_a_schema_the_reply_is_one_or_the_other(model, monkeypatc
 
 
 def test_reasoning_is_free_of_the_grammar_split_out_counted_and_bounded(model, monkeypatch):
-    if model.name == "Llama 3":
+    if model.name in ("Llama 3", "Granite"):
         pytest.skip("its template has no reasoning")
     model.wants_to_say(monkeypatch, ARGUMENTS, thought="0123456789" * 3)
     assert model.ask(json_schema=SCHEMA) == ("0123456789" * 3, ARGUMENTS, [], "stop")

@@ -38,6 +38,7 @@ TEMPLATES = {
         '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}',
         "",
     ),
+    "Granite": "{% if tools %}Call with <|tool_call|>.{% endif %}" + _TOOLS + _TURNS % ("", "", ""),
 }
 
 

@@ -12,6 +12,7 @@ from outrider.text.chat.conversation import Conversation, Tool
 from outrider.text.chat.format import ChatFormat
 from outrider.text.chat.shape import ReplyParser, ReplyShape
 from outrider.text.chat.template import ChatTemplate
+from outrider.text.chat.tool_formats.granite import Granite
 from outrider.text.chat.tool_formats.hermes import Hermes
 from outrider.text.chat.tool_formats.llama3 import Llama3
 from outrider.text.chat.tool_formats.parameters import Parameters
@@ -32,6 +33,8 @@ SPOKEN = {
     "<tool_call>\n<function=wait>\n</function>\n</tool_call>",
     Llama3(None): f' {{"type":"function", "name":"say",\n"parameters": {ARGUMENTS}}}; '
     '{"name": "wait", "parameters": {}}',
+    Granite(): f'<|tool_call|>[{{"name": "say", "arguments": {ARGUMENTS}}}, '
+    '{"name": "wait", "arguments": {}}]',
 }
 USER = {"role": "user", "content": "hi"}
 
@@ -130,7 +133,7 @@ def history():
 def test_the_format_is_found_from_the_template_which_gets_the_history(name):
     text, shape = rendered(TEMPLATES[name], *history(), tools=TOOLS)
     assert shape.tool_format.name == name
-    assert shape.reasoning == {"Hermes": "possible", "Qwen XML": "begun", "Llama 3": "never"}[name]
+    assert shape.reasoning == {"Hermes": "possible", "Qwen XML": "begun"}.get(name, "never")
     assert all(word in text for word in ("Says it", "é", "wait", "ONE", "TWO"))
     assert '\\"' not in text
     assert "You can use" not in text

@@ -6,7 +6,7 @@ from typing import Any
 
 from outrider.core.errors import RequestError
 from outrider.core.grammar import Structure
-from outrider.core.markers import CALL_OPEN, THINK_CLOSE, THINK_OPEN
+from outrider.core.markers import CALL_LIST_OPEN, CALL_OPEN, THINK_CLOSE, THINK_OPEN
 from outrider.text.chat.conversation import Conversation, Tool
 from outrider.text.chat.messages import (
     Messages,
@@ -19,6 +19,7 @@ from outrider.text.chat.messages import (
 from outrider.text.chat.shape import Reasoning, ReplyShape
 from outrider.text.chat.template import ChatTemplate
 from outrider.text.chat.tool_formats.base import ToolFormat
+from outrider.text.chat.tool_formats.granite import Granite, with_calls_as_lists
 from outrider.text.chat.tool_formats.hermes import Hermes
 from outrider.text.chat.tool_formats.llama3 import Llama3
 from outrider.text.chat.tool_formats.qwen_xml import QwenXml
@@ -99,6 +100,8 @@ class ChatFormat:
             messages = with_tools_in_words(messages, conversation.tools)
         if isinstance(self.native_tools, QwenXml):
             messages = with_objects_as_arguments(messages)
+        if isinstance(self.native_tools, Granite):
+            messages = with_calls_as_lists(messages)
         if not self._takes_several_calls:
             messages = with_one_call_each(messages)
         if not self._takes_system:
@@ -136,4 +139,6 @@ def _tool_format(text: str, python_tag: int | None) -> ToolFormat | None:
         return Hermes()
     if '{"name":"probe","parameters":{"key":"PROBE_VALUE"}' in unspaced:
         return Llama3(python_tag)
+    if CALL_LIST_OPEN in text and "PROBE_VALUE" not in text:
+        return Granite()
     return None

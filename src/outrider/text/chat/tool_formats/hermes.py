@@ -13,10 +13,18 @@ class Hermes(TaggedFormat):
     name = "Hermes"
 
     def _body(self, rules: Rules, tool: Tool) -> str:
-        return f'{literal(_BEFORE_NAME + tool.name + _AFTER_NAME)} {rules.arguments(tool)} "}}"'
+        return call_rule(rules, tool)
 
     def _read_body(self, scanner: Scanner, tools: Mapping[str, Tool]) -> Reading[None]:
-        yield from scanner.takes(_BEFORE_NAME)
-        if name := (yield from scanner.word_until(_AFTER_NAME)):
-            scanner.begin_call(name)
-            scanner.ends_in_whole_call = yield from scanner.json_object(scanner.sink("arguments"))
+        return read_call(scanner)
+
+
+def call_rule(rules: Rules, tool: Tool) -> str:
+    return f'{literal(_BEFORE_NAME + tool.name + _AFTER_NAME)} {rules.arguments(tool)} "}}"'
+
+
+def read_call(scanner: Scanner) -> Reading[None]:
+    yield from scanner.takes(_BEFORE_NAME)
+    if name := (yield from scanner.word_until(_AFTER_NAME)):
+        scanner.begin_call(name)
+        scanner.ends_in_whole_call = yield from scanner.json_object(scanner.sink("arguments"))
