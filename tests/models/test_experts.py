@@ -107,9 +107,8 @@ def test_expert_costs_where_they_have_no_place(target, caplog):
 
 @pytest.mark.parametrize("first_guess", [0.0002, 0.003])
 def test_the_cost_of_an_expert_and_the_spread_are_learned(first_guess):
-    """The truth is 8 of 288 experts at 0.635 ms each, and rows that count for half."""
-    truth, choices = ExpertSpread(288, 8), random.Random(0)
-    truth.diversity = 0.5
+    """The truth is 8 of 288 experts at 0.635 ms each, and 60% of the random spread."""
+    at_random, choices = ExpertSpread(288, 8).extra, random.Random(0)
 
     def seconds(rows, extra):
         return (27 + 0.635 * (8 + extra) + 0.542 * rows) / 1000
@@ -118,9 +117,17 @@ def test_the_cost_of_an_expert_and_the_spread_are_learned(first_guess):
     costs = LearnedCosts(seed, 0.0, ExpertSpread(288, 8), first_guess)
     for _ in range(1500):
         rows = choices.randint(1, 8)
-        extra = float(truth.extra(rows)) * choices.uniform(0.5, 1.5)
+        extra = 0.6 * float(at_random(rows)) * choices.uniform(0.5, 1.5)
         costs.observe(Load(rows, 0, 0, 8 + extra), seconds(rows, extra) * choices.gauss(1, 0.03))
-    assert costs.spread.diversity == pytest.approx(0.5, abs=0.12)
     assert costs.per_expert == pytest.approx(0.000635, rel=0.25)
-    expected = [seconds(rows, truth.extra(rows)) for rows in range(1, 9)]
+    expected = [seconds(rows, 0.6 * at_random(rows)) for rows in range(1, 9)]
     np.testing.assert_allclose([costs.of_rows(rows) for rows in range(1, 9)], expected, rtol=0.08)
+
+
+def test_prefill_does_not_change_what_is_expected_of_a_few_rows():
+    spread = ExpertSpread(128, 8)
+    for _ in range(30):
+        spread.observe(4, 26)
+    for _ in range(30):
+        spread.observe(256, 90)
+    assert 8 + spread.extra([1, 4, 256]) == pytest.approx([8, 26, 90], rel=0.02)

@@ -211,7 +211,7 @@ class LearnedCosts(Costs):
         costs = np.exp(self._logs)
         rates: list[float] = costs[-_RATES:].tolist()
         self.per_context, self.per_attended, self.per_expert = rates
-        self._extra_by_rows = self.spread.extra(_ROWS)
+        self._extra_by_rows = np.maximum.accumulate(self.spread.extra(_ROWS))
         same_experts = np.interp(_ROWS, _KNOTS, costs[:-_RATES])
         self._by_rows[1:] = (same_experts + self.per_expert * self._extra_by_rows).tolist()
         self._beyond = (self._by_rows[-1] - self._by_rows[-65]) / 64

@@ -1,38 +1,37 @@
 """How many experts the rows of a pass are likely to touch."""
 
-import math
-
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-_LEAST_DIVERSITY, _MOST_DIVERSITY = 0.05, 2.0
-_LEARNING_RATE = 0.1
+_OCTAVES = np.arange(1, 9)
+# In passes: what the first guess counts for, and how far back a mean reaches.
+_FIRST_WEIGHT, _MEMORY = 0.5, 20
 
 
 class ExpertSpread:
     """Each row chooses `chosen` of a layer's experts. A dense model chooses one of one.
 
-    Attributes:
-        diversity: Every row after the first counts as this many that choose at random. It is
-            below 1 in practice, since neighbouring tokens choose alike.
+    Rows touch fewer experts than random choices would: neighbouring tokens choose alike, and some
+    experts are seldom chosen. That shortfall differs between a few drafts and a chunk of prefill,
+    so it is learned for each octave of rows.
     """
 
     def __init__(self, experts: int = 1, chosen: int = 1) -> None:
         self.chosen = chosen
-        self.diversity = 1.0
-        self._spare = experts - chosen
-        self._log_missed = math.log(1 - chosen / experts) if self._spare else 0.0
+        self._spare, self._missed = experts - chosen, 1 - chosen / experts
+        self._shares = np.ones(len(_OCTAVES))
+        self._weights = np.full(len(_OCTAVES), _FIRST_WEIGHT)
 
     def extra(self, rows: ArrayLike) -> NDArray[np.float64]:
         """The experts that a layer touches beyond those of one row."""
-        draws = self.diversity * (np.asarray(rows, np.float64) - 1)
-        return np.asarray(self._spare * (1 - np.exp(self._log_missed * draws)))
+        return np.asarray(np.interp(np.log2(rows), _OCTAVES, self._shares) * self._at_random(rows))
 
     def observe(self, rows: int, touched: float) -> None:
-        """A damped Newton step. So many rows that they touch every expert teach nothing."""
         if rows > 1 and self._spare:
-            expected = float(self.extra(rows))
-            slope = (expected - self._spare) * self._log_missed * (rows - 1)
-            step = (touched - self.chosen - expected) * slope / (slope**2 + 1)
-            diversity = self.diversity + _LEARNING_RATE * min(max(step, -1), 1)
-            self.diversity = min(max(diversity, _LEAST_DIVERSITY), _MOST_DIVERSITY)
+            nearness = np.maximum(1 - abs(_OCTAVES - min(np.log2(rows), _OCTAVES[-1])), 0)
+            self._weights = np.minimum(self._weights + nearness, _MEMORY)
+            share = max(touched - self.chosen, 0) / self._at_random(rows)
+            self._shares += nearness / self._weights * (share - self._shares)
+
+    def _at_random(self, rows: ArrayLike) -> NDArray[np.float64]:
+        return np.asarray(self._spare * (1 - self._missed ** (np.asarray(rows, np.float64) - 1)))
