@@ -85,17 +85,29 @@ def test_a_window_that_leaves_whole_chunks_behind(tmp_path, window):
     assert_close(cpu_logits(folder, tokens, quantization="none"), oracle_logits(folder, tokens))
 
 
-def test_longrope_takes_its_short_factors_for_a_short_context(folder_of):
+def test_longrope_takes_its_short_factors_for_a_short_context(folder_of, caplog):
     folder, tokens = folder_of("phi3 with longrope"), TOKENS[:60]
     short = cpu_logits(folder, tokens, quantization="none", max_model_len=64)
     assert_close(short, oracle_logits(folder, tokens))
     with loaded(folder, max_model_len=64) as one, loaded(folder, max_model_len=65) as other:
         assert one.fingerprint != other.fingerprint
+    assert not caplog.text
+    LLM(folder).close()
+    assert "--max-model-len 64 would use the short ones" in caplog.text
+
+
+def test_a_gguf_files_yarn_attn_factor_is_passed_over(folder_of, tmp_path):
+    def edit(writer):
+        writer.add_rope_scaling_yarn_attn_factor(0.878)
+
+    folder = folder_of("qwen2 with yarn")
+    file = write_gguf(tmp_path / "model.gguf", folder, lambda name: Type.F32, edit)
+    assert_close(cpu_logits(file, TOKENS, quantization="none"), oracle_logits(folder, TOKENS))
 
 
 def test_yarn_lengthens_the_context_that_a_config_states(own_copy):
     scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
-    edit_json(own_copy / "config.json", rope_scaling=scaling)
+    edit_json(own_copy / "config.json", rope_scaling=scaling, partial_rotary_factor=None)
     with loaded(own_copy) as model:
         assert model.runner.capacity.positions == 2048
 

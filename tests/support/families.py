@@ -56,6 +56,10 @@ CASES = CONVERTIBLE | {
     "opt": ("opt", OPT),
     "opt-350m": ("opt", OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 72}),
     "mistral with a window": ("mistral", {"sliding_window": 5}),
+    "mistral with some windows": (
+        "mistral",
+        {"sliding_window": 5, "layer_types": ["full_attention", "sliding_attention"]},
+    ),
     "qwen2 with some windows": (
         "qwen2",
         {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},

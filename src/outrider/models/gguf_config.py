@@ -46,9 +46,9 @@ _DEFAULTS = {
     "num_nextn_predict_layers": 0,
 }
 _ZERO_MEANS_NONE = ("sliding_window", "n_group", "topk_group", "original_max_position_embeddings")
+# Not yarn_attn_factor, which may be the amplitude or a factor of it. llama.cpp passes it over too.
 _YARN_FIELDS = {
     "rope.scaling.original_context_length": "original_max_position_embeddings",
-    "rope.scaling.yarn_attn_factor": "attention_factor",
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
     "rope.scaling.yarn_truncate": "truncate",

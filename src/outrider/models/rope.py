@@ -70,6 +70,11 @@ class Rope:
         stretched = self._original * self._factor if self.scaling.rope_type == "yarn" else 0
         return min(max(self.context, int(stretched)), 2**31 - 1)
 
+    @property
+    def short_context(self) -> int | None:
+        """Under LongRoPE, the longest context that gets the short factors, if there is a longer."""
+        return self._original if self._is_long_rope and self._original < self.context else None
+
     def rotation(self, longest: int | None) -> Rotation:
         """In float32, as the models were trained. No sequence will pass `longest` tokens."""
         scaling, amplitude = self.scaling, 1.0

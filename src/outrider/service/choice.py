@@ -109,6 +109,14 @@ def open_model(name: str, config: Config, target: Opened | None = None) -> Opene
         logger.warning("%s has %d tokens but embeds only the first %d", name, tokens, rows)
     if target is None:
         _warn_of_types(plan, config)
+        rope = model.decoder.spec.rope
+        if rope and rope.short_context and not config.max_model_len:
+            logger.warning(
+                "%s runs with its long RoPE factors; --max-model-len %d would use the short ones, "
+                "which suit short texts better",
+                name,
+                rope.short_context,
+            )
     return Opened(model, plan, tokenizer)
 
 

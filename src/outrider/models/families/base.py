@@ -13,6 +13,7 @@ Count = Annotated[int, Field(gt=0, le=4096)]
 CountOrZero = Annotated[int, Field(ge=0, le=4096)]
 Size = Annotated[int, Field(gt=0, lt=2**31)]
 Epsilon = Annotated[float, Field(gt=0, le=1)]
+LayerTypes = list[Literal["full_attention", "sliding_attention"]]
 ActivationName = Literal["silu", "swish", "gelu_new", "gelu_pytorch_tanh", "relu"]
 ACTIVATIONS: dict[ActivationName, Activation] = {
     "silu": "silu",
@@ -41,3 +42,9 @@ class Family(BaseModel):
     @abstractmethod
     def spec(self) -> Spec:
         """Raises `ValueError` if the fields contradict each other."""
+
+
+def windowed_layers(types: LayerTypes | None, otherwise: range) -> tuple[int, ...]:
+    if types is None:
+        return tuple(otherwise)
+    return tuple(layer for layer, kind in enumerate(types) if kind == "sliding_attention")

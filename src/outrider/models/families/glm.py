@@ -25,7 +25,7 @@ class Glm4Moe(LlamaLike):
 
     max_position_embeddings: Context = 131072
     rms_norm_eps: Epsilon = 1e-5
-    partial_rotary_factor: Share = 0.5
+    partial_rotary_factor: Share | None = 0.5
     attention_bias: bool = False
     use_qk_norm: bool = False
     num_local_experts: Count = Field(128, alias="n_routed_experts")

@@ -51,7 +51,7 @@ class LlamaLike(Family):
     rope_theta: Scale = 10000.0
     rope_scaling: RopeScaling | None = None
     rope_parameters: RopeScaling | None = None
-    partial_rotary_factor: Share = 1.0
+    partial_rotary_factor: Share | None = None
     rotary_dim: Count | None = None
     rope_freqs: tuple[Scale, ...] = ()
 
@@ -60,7 +60,7 @@ class LlamaLike(Family):
         scaling, newer = self._scaling(), self.rope_parameters or RopeScaling()
         share = scaling.partial_rotary_factor or newer.partial_rotary_factor
         rope = Rope(
-            size=self.rotary_dim or int(head_size * (share or self.partial_rotary_factor)),
+            size=self.rotary_dim or int(head_size * (share or self.partial_rotary_factor or 1)),
             theta=scaling.rope_theta or newer.rope_theta or self.rope_theta,
             context=self.max_position_embeddings,
             scaling=scaling,

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from outrider.core.ops import Routing
-from outrider.models.families.base import Count, Epsilon, Size
+from outrider.models.families.base import Count, Epsilon, LayerTypes, Size, windowed_layers
 from outrider.models.families.llama import Llama, LlamaLike
 from outrider.models.rope import Context, Scale
 from outrider.models.spec import Mixture, Spec
@@ -12,9 +12,10 @@ from outrider.models.spec import Mixture, Spec
 class Mistral(LlamaLike):
     max_position_embeddings: Context = 131072
     sliding_window: Size | None = 4096
+    layer_types: LayerTypes | None = None
 
     def spec(self) -> Spec:
-        layers = range(self.num_hidden_layers)
+        layers = windowed_layers(self.layer_types, otherwise=range(self.num_hidden_layers))
         return replace(super().spec(), window=self.sliding_window, windowed_layers=layers)
 
 

@@ -1,12 +1,11 @@
 """Qwen2 and 2.5, Qwen3 and Qwen3-MoE."""
 
 from dataclasses import replace
-from typing import Literal
 
 from pydantic import Field
 
 from outrider.core.ops import Routing
-from outrider.models.families.base import Count, Size
+from outrider.models.families.base import Count, CountOrZero, LayerTypes, Size, windowed_layers
 from outrider.models.families.llama import LlamaLike
 from outrider.models.rope import Context
 from outrider.models.spec import Mixture, Spec
@@ -18,8 +17,8 @@ class Qwen2(LlamaLike):
     max_position_embeddings: Context = 32768
     use_sliding_window: bool = False
     sliding_window: int | None = Field(4096, ge=0)
-    max_window_layers: int = Field(28, ge=0)
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    max_window_layers: CountOrZero = 28
+    layer_types: LayerTypes | None = None
 
     def spec(self) -> Spec:
         window = self.sliding_window if self.use_sliding_window else None
@@ -27,9 +26,8 @@ class Qwen2(LlamaLike):
         return replace(super().spec(), qkv_bias=True, window=window, windowed_layers=layers)
 
     def _windowed_layers(self) -> tuple[int, ...]:
-        if self.layer_types is None:
-            return tuple(range(self.max_window_layers, self.num_hidden_layers))
-        return tuple(i for i, kind in enumerate(self.layer_types) if kind == "sliding_attention")
+        later = range(self.max_window_layers, self.num_hidden_layers)
+        return windowed_layers(self.layer_types, otherwise=later)
 
 
 class Qwen3(Qwen2):
