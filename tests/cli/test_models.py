@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +12,7 @@ import pytest
 from outrider import LLM
 from outrider.cli.main import main
 from outrider.core import disk_cache
-from outrider.service import choice
+from outrider.service import choice, preparation
 from outrider.weights.tensor import StoredTensor
 from tests.support.checkpoints import train_tokenizer, write_folder
 from tests.support.families import EXPERTS
@@ -69,6 +70,7 @@ def test_inspect_says_why_a_model_or_a_pair_cannot_run(cli, target, own_copy, mo
     report = cli("inspect", target, "--draft", own_copy)
     assert "not compatible\nerror: the draft" in report
     assert "tokens differ, the first being id" in report
+    assert "error: " in cli("inspect", target, "--chat-template", "/no/template.jinja")
     monkeypatch.setattr(choice, "available_memory", lambda: 10**6)
     report = cli("inspect", target)
     assert report.index("Memory  ") < report.index("error: not enough memory")
@@ -123,3 +125,30 @@ def test_prune_takes_what_is_dead_or_old_and_nothing_foreign(
     assert str(target) in cli("cache", "prune", f"{target}/")
     assert "0 kB is left" in cli("cache", "prune", "--all")
     assert set(own_cache.glob("*/*")) == {*foreign, busy}
+
+
+def test_a_cached_model_is_known_by_its_real_path(cli, own_cache, target, tmp_path, monkeypatch):
+    for place in "ab":
+        (tmp_path / place).mkdir()
+        monkeypatch.chdir(tmp_path / place)
+        (link := tmp_path / place / "link").symlink_to(write_gguf(Path("m.gguf"), target))
+        LLM("link").close()
+        LLM("m.gguf").close()
+        link.unlink()
+    notes = list(own_cache.glob("weights/*.source"))
+    assert len(notes) == 2
+    assert cli("cache", "prune").startswith("Freed 0 kB")
+    assert str(tmp_path / "b/m.gguf") in cli("cache", "prune", "m.gguf")
+    [note] = own_cache.glob("weights/*.source")
+    note.write_text('["a", "\\ud800"]')
+    assert "weights (q8_0" in cli("cache", "list")
+    LLM(tmp_path / "a/m.gguf").close()
+    assert str(tmp_path / "a/m.gguf") in cli("cache", "list")
+
+
+def test_prepare_fails_if_anything_would_be_missing_later(cli, own_cache, target, monkeypatch):
+    monkeypatch.setattr(choice, "sibling_of", lambda *_: "/no/draft")
+    monkeypatch.setattr(preparation, "sibling_of", choice.sibling_of)
+    assert "error: model '/no/draft' not found" in cli("prepare", target, "--draft", "auto")
+    (own_cache / "costs").touch()
+    assert "error: cannot write the cache" in cli("prepare", target)

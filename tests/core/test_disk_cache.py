@@ -61,8 +61,8 @@ def test_unfinished_files_do_not_pile_up(folder):
 
     with pytest.raises(KeyboardInterrupt):
         cached("kind/entry", "one", failing)
-    (folder / "kind/killed.partial").touch()
-    os.utime(folder / "kind/killed.partial", (0, 0))
+    (folder / "kind/tmp0killed0.partial").touch()
+    os.utime(folder / "kind/tmp0killed0.partial", (0, 0))
     fetch()
     assert [path.name for path in (folder / "kind").iterdir()] == ["entry"]
 

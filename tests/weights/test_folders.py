@@ -127,3 +127,10 @@ def test_a_tokenizer_that_would_panic_is_refused_at_load(own_copy):
     edit_json(own_copy / "tokenizer.json", post_processor=processor)
     with pytest.raises(ModelError, match="tokenizer"):
         LLM(own_copy)
+
+
+def test_the_config_speaks_before_files_are_missed(own_copy):
+    (own_copy / "model.safetensors").rename(own_copy / "gptq_model-4bit-128g.safetensors")
+    edit_json(own_copy / "config.json", quantization_config={"quant_method": "gptq"})
+    with pytest.raises(ModelError, match="with GPTQ"):
+        LLM(own_copy)

@@ -142,3 +142,10 @@ def test_a_damaged_header_is_named(good, tmp_path, offset, patch, message):
 def test_an_inconsistent_file_is_refused(target, tmp_path, edit, message):
     with pytest.raises(ModelError, match=message):
         LLM(write_gguf(tmp_path / "odd.gguf", target, edit=edit))
+
+
+def test_a_gguf_file_loads_under_any_name_and_beside_a_hidden_twin(good, tmp_path):
+    for name in ("model.bin", "m.gguf", "._m.gguf"):
+        (tmp_path / name).write_bytes(good.read_bytes())
+    for path in (tmp_path / "model.bin", tmp_path):
+        np.testing.assert_array_equal(cpu_logits(path, TOKENS), cpu_logits(good, TOKENS))

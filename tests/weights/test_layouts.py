@@ -78,7 +78,7 @@ def test_a_git_lfs_pointer(tmp_path, file):
 )
 def test_a_folder_without_one_model(tmp_path, files, message):
     for file in files:
-        (tmp_path / file).touch()
+        (tmp_path / file).write_text("{}")
     with pytest.raises(ModelError, match=message):
         opened(tmp_path)
 

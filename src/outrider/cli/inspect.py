@@ -12,6 +12,7 @@ from outrider.core.errors import OutriderError, printable
 from outrider.core.machine import available_memory
 from outrider.core.progress import format_bytes
 from outrider.service.choice import AUTO, Opened, choose_draft, fit, open_model, page_bytes_of
+from outrider.service.loader import chat_format_of
 from outrider.service.memory import needed_bytes
 from outrider.text.vocabulary import require_same_vocabulary
 
@@ -29,7 +30,11 @@ def inspect(arguments: Namespace) -> None:
 def _report(config: Config) -> Lines:
     models = [target := open_model(config.model, config)]
     yield from _describe("Model", target)
-    yield "Chat", "has a template" if target.tokenizer.chat_template else "needs --chat-template"
+    if chat := chat_format_of(config, target.tokenizer):
+        tools = f"in the {chat.native_tools.name} format" if chat.native_tools else "put in words"
+        yield "Chat", f"has a template, with tools {tools}"
+    else:
+        yield "Chat", "needs --chat-template"
     yield "", ""
     if not config.draft or config.draft == AUTO:
         draft, note = choose_draft(config, target)

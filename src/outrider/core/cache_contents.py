@@ -42,7 +42,7 @@ class Entry:
         if not self.source:
             return False
         path = os.path.realpath(os.path.expanduser(model))  # noqa: PTH111 (Path's own may raise)
-        return model == self.source.name or path == os.path.realpath(self.source.path)
+        return model == self.source.name or path == self.source.path
 
     def delete(self) -> None:
         """A process that has it mapped goes on using it."""

@@ -15,13 +15,15 @@ import secrets
 import shutil
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
 
 from outrider.core.arrays import advise, reserve
+from outrider.core.errors import ConfigError
 from outrider.core.progress import format_bytes
 
 logger = logging.getLogger(__name__)
@@ -31,9 +33,12 @@ ABANDONED_AFTER_SECONDS = 600
 _CHECKSUM_BYTES = 16
 # Writes of whole huge pages let the kernel map the file with huge pages too.
 _WRITE_BYTES = 8 << 20
+_must_keep = ContextVar("must_keep", default=False)
 
 
 class Source(NamedTuple):
+    """`name` is a hub id, or else the same as `path`."""
+
     name: str
     path: str
 
@@ -62,16 +67,28 @@ def cached(
             path.unlink(missing_ok=True)
             require_room(size)
             _write(path, stamp, produce)
-            if source:
-                note_of(path).write_text(json.dumps(source))
             payload = _open(path, stamp)
         if payload is not None:
             with contextlib.suppress(OSError):
                 os.utime(path)
+                if source and source != source_of(path):
+                    note_of(path).write_text(json.dumps(source))
             return payload
     except (OSError, RuntimeError) as error:  # RuntimeError: this user has no home folder
+        if _must_keep.get():
+            raise ConfigError(f"cannot write the cache: {error}") from None
         logger.warning("Cannot write the cache (%s), so %s stays in memory", error, name)
     return in_memory(produce())
+
+
+@contextlib.contextmanager
+def keeping_everything() -> Iterator[None]:
+    """Within this, what cannot be written is an error, and does not stay in memory instead."""
+    token = _must_keep.set(True)
+    try:
+        yield
+    finally:
+        _must_keep.reset(token)
 
 
 def require_room(size: int) -> None:
@@ -94,7 +111,7 @@ def note_of(path: Path) -> Path:
 def source_of(path: Path) -> Source | None:
     with contextlib.suppress(OSError, ValueError, RecursionError):
         match json.loads(note_of(path).read_bytes()):
-            case [str(name), str(model)] if "\0" not in model:
+            case [str(name), str(model)] if b"\0" not in os.fsencode(model):
                 return Source(name, model)
     return None
 

@@ -66,8 +66,7 @@ def load(config: Config) -> LoadedModel:
 
 
 def load_choice(config: Config, choice: Choice) -> LoadedModel:
-    template = None if config.chat_template is None else read_template(config.chat_template)
-    chat_format = _chat_format(template, choice.target.tokenizer)
+    chat_format = chat_format_of(config, choice.target.tokenizer)
     most, controls = max_draft_tokens(config), config.controls
     journal = None if controls.log_file is None else Journal(controls.log_file)
     own_drafters = [load_drafter(spec) for spec in config.drafters] if most else []
@@ -115,9 +114,10 @@ def load_choice(config: Config, choice: Choice) -> LoadedModel:
         )
 
 
-def _chat_format(chosen: str | None, tokenizer: Tokenizer) -> ChatFormat | None:
+def chat_format_of(config: Config, tokenizer: Tokenizer) -> ChatFormat | None:
     names, python_tag = tokenizer.named_tokens, tokenizer.token_named(PYTHON_TAG)
-    if chosen is not None:
+    if config.chat_template is not None:
+        chosen = read_template(config.chat_template)
         return ChatFormat(ChatTemplate(chosen, names).require_working(), None, python_tag)
     if tokenizer.chat_template:
         try:

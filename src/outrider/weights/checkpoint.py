@@ -35,6 +35,7 @@ class Checkpoint:
     tensors: Mapping[str, StoredTensor]
     gguf_metadata: Mapping[str, Any] = field(default_factory=dict)
     default_quantization: Quantization | None = None
+    is_from_the_hub: bool = False
     missing_bytes: int = 0
     fetch: Callable[[], "Checkpoint"] | None = None
 

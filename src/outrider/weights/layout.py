@@ -13,8 +13,10 @@ _WEIGHT_SUFFIXES = (
 )
 
 
-def has_folder_weights(listing: Listing) -> bool:
-    return any(name in listing.names for name in _WHOLE_FILES + INDEXES)
+def is_folder_model(listing: Listing) -> bool:
+    """Without weights that we know, its config may still tell what it is."""
+    has_weights = any(name in listing.names for name in _WHOLE_FILES + INDEXES)
+    return has_weights or ("config.json" in listing.names and not gguf_models(listing.names))
 
 
 def folder_weights(listing: Listing) -> list[str]:

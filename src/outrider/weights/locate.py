@@ -9,8 +9,8 @@ from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.folders.model import ConfigCheck, open_folder
 from outrider.weights.gguf.choice import parts_of
 from outrider.weights.gguf.model import open_gguf
-from outrider.weights.layout import folder_weights, gguf_weights, has_folder_weights
-from outrider.weights.listing import list_folder
+from outrider.weights.layout import gguf_weights, is_folder_model
+from outrider.weights.listing import list_folder, local_file
 
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>.+))?")
 _HUB_ID_WITHOUT_OWNER = re.compile(r"\w[\w.-]*(:[\w.-]+)?")
@@ -31,8 +31,8 @@ def open_checkpoint(name: str, check_config: ConfigCheck) -> Checkpoint:
         return _open_file(name, path)
     if name and path.is_dir():
         listing = list_folder(path)
-        if has_folder_weights(listing):
-            return open_folder(name, listing, folder_weights(listing), check_config)
+        if is_folder_model(listing):
+            return open_folder(name, listing, check_config)
         return open_gguf(name, listing, gguf_weights(listing))
     return _open_hub_id(name, check_config)
 
@@ -43,13 +43,18 @@ def download(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _open_file(name: str, path: Path) -> Checkpoint:
-    if path.suffix.lower() in _FOLDER_FILES:
+    if path.suffix.lower() in _FOLDER_FILES and not _is_gguf(path):
         raise ModelError(
             f"{name} is only one of a model's files; give its folder, {path.absolute().parent}, "
             "which must also hold config.json and the tokenizer"
         )
     listing = list_folder(path.parent, {part.name for part in path.parent.glob("*-of-*.gguf")})
     return open_gguf(name, listing, parts_of(listing, path.name))
+
+
+def _is_gguf(path: Path) -> bool:
+    with local_file(path).header_stream() as stream:
+        return stream.read(4) == b"GGUF"
 
 
 def _open_hub_id(name: str, check_config: ConfigCheck) -> Checkpoint:

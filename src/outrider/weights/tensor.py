@@ -1,6 +1,7 @@
 """A tensor in a file."""
 
 import math
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -12,6 +13,8 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from outrider.core.arrays import ByteArray, FloatArray, round_up
 from outrider.core.errors import ModelError
 from outrider.weights.quantization import decode
+
+_ONE_AT_A_TIME = threading.Lock()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +57,8 @@ class StoredTensor:
         """Of a matrix of floats."""
 
         def read(offset: int, count: int) -> bytes:
-            return _columns(self)[offset : offset + count]
+            with _ONE_AT_A_TIME:
+                return _columns(self)[offset : offset + count]
 
         return replace(self, shape=self.shape[::-1], read=read)
 
@@ -68,7 +72,8 @@ class StoredTensor:
             raise ModelError(f"tensor {self.name} holds NaN, infinity or too large a number")
 
 
-@lru_cache(maxsize=1)  # a matrix is asked for piece by piece, and each piece needs all its rows
+# Threads ask for a matrix piece by piece, and each piece needs all its rows.
+@lru_cache(maxsize=2)
 def _columns(matrix: StoredTensor) -> bytes:
     numbers = matrix.rows(0, matrix.shape[0]).view(f"u{GGML_QUANT_SIZES[matrix.type][1]}")
     return numbers.T.tobytes()

@@ -37,16 +37,14 @@ def load_packed(plan: WeightPlan, checkpoint: Checkpoint, threads: int) -> ByteA
     ]
     layout = LAYOUT_VERSION, plan.isa.lanes, plan.isa.dots
     stamp = repr((layout, checkpoint.stamp(), contents))
-    source = Source(checkpoint.name, str(checkpoint.path.absolute()))
-    packed = cached(cache_name(plan, checkpoint), stamp, produce, plan.size, source)
+    place = str(checkpoint.path.resolve())
+    source = Source(checkpoint.name if checkpoint.is_from_the_hub else place, place)
+    packed = cached(_cache_name(plan, checkpoint), stamp, produce, plan.size, source)
     return np.frombuffer(packed, np.uint8)
 
 
-def cache_name(plan: WeightPlan, checkpoint: Checkpoint) -> str:
-    # A file of the hub's cache becomes a link once it is downloaded, so that is not followed.
-    path = checkpoint.path
-    place = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
-    source = xxhash.xxh3_64_hexdigest(bytes(place))
+def _cache_name(plan: WeightPlan, checkpoint: Checkpoint) -> str:
+    source = xxhash.xxh3_64_hexdigest(bytes(checkpoint.path.resolve()))
     use = "-float" if plan.full_precision else "-draft" if plan.drafting else ""
     return f"weights/{source}-{plan.type_names}{use}-{plan.isa.name}.bin"
 

@@ -1,6 +1,6 @@
 """A Hugging Face folder as a checkpoint: `config.json` beside one file of weights or several."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from gguf import GGMLQuantizationType
@@ -11,6 +11,7 @@ from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.folders.entry import FolderEntry
 from outrider.weights.folders.safetensors_file import read_safetensors
 from outrider.weights.folders.torch_file import read_torch
+from outrider.weights.layout import folder_weights
 from outrider.weights.listing import Listing
 from outrider.weights.tensor import StoredTensor
 from outrider.weights.weight_file import WeightFile
@@ -21,13 +22,12 @@ ConfigCheck = Callable[[str, Mapping[str, Any]], object]
 _DERIVED_SUFFIXES = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
 
 
-def open_folder(
-    name: str, listing: Listing, shards: Sequence[str], check_config: ConfigCheck
-) -> Checkpoint:
+def open_folder(name: str, listing: Listing, check_config: ConfigCheck) -> Checkpoint:
     if "config.json" not in listing.names:
         raise ModelError(f"{name} has no config.json beside its weights")
     config = read_model_json(listing.folder / "config.json")
     check_config(name, config)
+    shards = folder_weights(listing)
     tensors: dict[str, StoredTensor] = {}
     for shard in shards:
         file = listing.file(shard)

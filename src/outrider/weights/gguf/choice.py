@@ -12,7 +12,8 @@ _USUAL_TAG = r"[IT]?Q\d\w*|B?F(?:P?16|32)|MXFP4\w*"
 
 def gguf_models(names: Iterable[str]) -> list[str]:
     """Each model's file, or its first part. An mmproj file is only a model's vision tower."""
-    files = (name for name in names if name.lower().endswith(".gguf"))
+    visible = (name for name in names if "/." not in f"/{name}")  # macOS leaves ._NAME twins
+    files = (name for name in visible if name.lower().endswith(".gguf"))
     return sorted({_first_part(name) for name in files if "mmproj" not in name.lower()})
 
 

@@ -1,7 +1,6 @@
 """A repository as a checkpoint, for which only small files and headers are fetched at first."""
 
 import sys
-from collections.abc import Callable
 from dataclasses import replace
 
 from huggingface_hub import is_offline_mode
@@ -13,7 +12,7 @@ from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.folders.model import ConfigCheck, open_folder
 from outrider.weights.gguf.model import open_gguf
 from outrider.weights.hub.snapshot import Snapshot, cached_snapshot, latest_snapshot
-from outrider.weights.layout import INDEXES, folder_weights, gguf_weights, has_folder_weights
+from outrider.weights.layout import INDEXES, folder_weights, gguf_weights, is_folder_model
 
 _DEFAULT_TAG = "Q4_K_M"  # as for llama.cpp's -hf
 _SETTINGS = ("config.json", "tokenizer_config.json")
@@ -29,26 +28,21 @@ def open_repository(
     name: str, repository: str, tag: str | None, check_config: ConfigCheck
 ) -> Checkpoint:
     snapshot = _snapshot(name, repository, tag)
-    weights, listing = _weights(snapshot, tag), snapshot.listing
 
     def open_files() -> Checkpoint:
         if _is_folder(snapshot, tag):
-            return open_folder(name, listing, weights, check_config)
-        return open_gguf(name, listing, weights)
+            opened = open_folder(name, snapshot.listing, check_config)
+        else:
+            opened = open_gguf(name, snapshot.listing, _weights(snapshot, tag))
+        return replace(opened, is_from_the_hub=True)
 
-    return _with_download(open_files, snapshot, weights)
-
-
-def _with_download(
-    open_files: Callable[[], Checkpoint], snapshot: Snapshot, weights: list[str]
-) -> Checkpoint:
     def fetch() -> Checkpoint:
         if size := snapshot.missing_bytes(weights):  # none, if a twin of this checkpoint came first
-            print(f"Downloading {checkpoint.name} ({format_bytes(size)}) ...", file=sys.stderr)
+            print(f"Downloading {name} ({format_bytes(size)}) ...", file=sys.stderr)
             snapshot.download(weights)  # the hub's client draws the bars
         return open_files()
 
-    checkpoint = open_files()
+    checkpoint, weights = open_files(), _weights(snapshot, tag)
     if missing := snapshot.missing_bytes(weights):
         return replace(checkpoint, missing_bytes=missing, fetch=fetch)
     return checkpoint
@@ -90,4 +84,4 @@ def _weights(snapshot: Snapshot, tag: str | None) -> list[str]:
 
 
 def _is_folder(snapshot: Snapshot, tag: str | None) -> bool:
-    return not tag and has_folder_weights(snapshot.listing)
+    return not tag and is_folder_model(snapshot.listing)
