@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT ?= auto
 BIN := $(VENV)/bin
 
-.PHONY: serve bench test test-real test-generic lint
+.PHONY: serve bench test test-real test-generic test-absent lint
 
 serve bench: $(VENV)/.installed
 	$(BIN)/outrider $@ "$(MODEL)" $(if $(DRAFT),--draft "$(DRAFT)") $(ARGS)
@@ -19,6 +19,10 @@ test-real: $(VENV)/.installed-test
 # As on a processor with no vector extensions, where only the portable kernels run.
 test-generic: $(VENV)/.installed-test
 	NUMBA_CPU_NAME=generic $(BIN)/pytest tests/backends tests/engine/test_exactness.py $(ARGS)
+
+# What can be checked of the instruction sets that this processor lacks.
+test-absent: $(VENV)/.installed-test
+	$(BIN)/pytest -m absent_set $(ARGS)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

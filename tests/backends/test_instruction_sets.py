@@ -57,6 +57,7 @@ def test_a_set_that_nobody_has_run_must_be_asked_for(monkeypatch):
     assert (choose(None).name, choose("avx-vnni").name) == ("avx2", "avx-vnni")
 
 
+@pytest.mark.absent_set
 @pytest.mark.parametrize("name", ABSENT)
 def test_an_absent_sets_shapes_are_right_in_portable_arithmetic(name):
     real = FASTEST_FIRST[name]
@@ -70,6 +71,7 @@ def test_an_absent_sets_shapes_are_right_in_portable_arithmetic(name):
     check(Library(kernels, isa, compile_kernels(kernels, isa)))
 
 
+@pytest.mark.absent_set
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="LLVM compiles for the host's family")
 @pytest.mark.parametrize("name", [name for name in ABSENT if name.startswith("avx")])
 def test_an_absent_set_compiles(name):

@@ -41,7 +41,7 @@ def test_a_later_row_that_is_nan_spoils_none_before_it(folder, isa):
     with loaded(folder, quantization="none", instruction_set=isa, speculation="off") as model:
         program = model.program
         expected = run_in_chunks(program, TOKENS[:70])
-        for rotations in program._rotations:
+        for rotations in program._attention._rotations.values():
             rotations.table[67] = np.nan
         actual = program.run([Segment(TOKENS[60:70], 60, range(32), outputs=10)])
     np.testing.assert_array_equal(actual[:7], expected[60:67])
