@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from outrider import LLM, ConfigError, PlannerControls, SamplingParams
-from outrider.backends import reference
 from outrider.core.batch import Segment
 from outrider.speculation.estimates.costs import LearnedCosts, Load
 from outrider.speculation.estimates.routing import ExpertSpread
@@ -21,7 +20,7 @@ from tests.support.running import (
     serving,
 )
 
-EXPERTS, CHOSEN, LAYERS = 32, 2, 2
+EXPERTS, CHOSEN = 32, 2
 PROMPT = random_tokens(9)
 GREEDY = SamplingParams(max_tokens=24, temperature=0, ignore_eos=True, logprobs=1)
 
@@ -51,15 +50,12 @@ def decoding_steps(mixture, plain, log, speculation="auto", **controls):
 
 
 @pytest.mark.parametrize("rows", [1, 2, 5, 40])
-def test_a_pass_runs_each_chosen_expert_once(mixture, monkeypatch, rows):
-    routes, route = [], reference._route
-    monkeypatch.setattr(reference, "_route", lambda *a: routes.append(route(*a)) or routes[-1])
-    batch = [Segment(random_tokens(rows), 0, range(3), rows)]
-    reference_program(mixture).run(batch)
-    chosen = {(call % LAYERS, expert) for call, each in enumerate(routes) for expert, _ in each}
+def test_a_pass_runs_each_chosen_expert_once(mixture, rows):
+    batch, reference = [Segment(random_tokens(rows), 0, range(3), rows)], reference_program(mixture)
+    reference.run(batch)
     with loaded(mixture, quantization="none") as model:
         model.program.run(batch)
-        assert model.program.experts_touched() * LAYERS == len(chosen)
+        assert model.program.experts_touched() == reference.experts_touched() >= CHOSEN
 
 
 def test_cut_drafts_run_no_experts(mixture, plain, tmp_path):

@@ -35,11 +35,12 @@ class ReferenceProgram:
         self._architecture = architecture
         self._weight = cache(lambda name: tensors[name].floats())
         self._stored: dict[tuple[int, int, int], tuple[FloatArray, FloatArray]] = {}
+        self._touched: dict[Experts, set[int]] = {}
         self._token = self._position = 0
         self._pages: Sequence[int] = ()
 
     def run(self, batch: Batch) -> FloatArray:
-        logits = []
+        logits, self._touched = [], {}
         for segment in batch:
             self._pages = segment.pages
             for offset, self._token in enumerate(segment.tokens):
@@ -50,8 +51,7 @@ class ReferenceProgram:
         return np.array(logits, np.float32).reshape(-1, self._architecture.vocab_size)
 
     def experts_touched(self) -> float:
-        """They are not counted."""
-        return 0.0
+        return sum(map(len, self._touched.values())) / max(len(self._touched), 1)
 
     def copy_page(self, source: int, destination: int) -> None:
         held = [(slot, entry) for slot, entry in self._stored.items() if slot[1] == source]
@@ -112,6 +112,7 @@ class ReferenceProgram:
     def mix_experts(self, x: FloatArray, router_logits: FloatArray, experts: Experts) -> FloatArray:
         total = np.zeros_like(x)
         for expert, weight in _route(router_logits, self._bias(experts.bias), experts.routing):
+            self._touched.setdefault(experts, set()).add(expert)
             gate, up = self.linears(x, experts.gate.of_expert(expert), experts.up.of_expert(expert))
             inner = self.activate(gate, experts.activation, up)
             total += weight * self.linear(inner, experts.down.of_expert(expert))

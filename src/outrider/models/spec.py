@@ -1,7 +1,7 @@
 """All that tells one decoder from another. The defaults are Llama's."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from outrider.core.ops import Activation, Routing
 from outrider.models.rope import Rope
@@ -92,3 +92,10 @@ class Spec:
             raise ValueError(f"a head of {self.head_size} features is not supported")
         if self.rope and self.rope.size > self.head_size:
             raise ValueError(f"cannot rotate {self.rope.size} of {self.head_size} features")
+
+
+def with_experts(spec: Spec, experts: int, chosen: int) -> Spec:
+    """In every layer, each of the size of the block that they replace."""
+    routing = Routing(experts=experts, chosen=chosen)
+    mixture = Mixture(routing=routing, layers=range(spec.layers), inner_size=spec.inner_size)
+    return replace(spec, mixture=mixture)

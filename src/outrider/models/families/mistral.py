@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-from outrider.core.ops import Routing
 from outrider.models.families.base import Count, Epsilon, LayerTypes, Size, windowed_layers
 from outrider.models.families.llama import Llama, LlamaLike
 from outrider.models.rope import Context, Scale
-from outrider.models.spec import Mixture, Spec
+from outrider.models.spec import Spec, with_experts
 
 
 class Mistral(LlamaLike):
@@ -39,7 +38,4 @@ class Mixtral(Mistral):
     num_experts_per_tok: Count = 2
 
     def spec(self) -> Spec:
-        spec = super().spec()
-        routing = Routing(experts=self.num_local_experts, chosen=self.num_experts_per_tok)
-        mixture = Mixture(routing=routing, layers=range(spec.layers), inner_size=spec.inner_size)
-        return replace(spec, mixture=mixture)
+        return with_experts(super().spec(), self.num_local_experts, self.num_experts_per_tok)

@@ -1,6 +1,5 @@
 """The tokenizer, end tokens and chat template of a Hugging Face folder."""
 
-import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +15,6 @@ from outrider.text.loading.tokenizer_settings import (
 )
 from outrider.text.loading.vocab_files import read_vocab_files
 from outrider.text.tokenizer import Tokenizer
-
-_LFS_POINTER = b"version https://git-lfs"
 
 
 def load_folder_tokenizer(folder: Path) -> Tokenizer:
@@ -38,7 +35,6 @@ def _backend(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
     if (folder / "tokenizer.json").is_file():
         return _read_whole(folder / "tokenizer.json")
     if (folder / "vocab.json").is_file():
-        _refuse_pointers(folder / "vocab.json", folder / "merges.txt")
         return read_vocab_files(folder, settings)
     if (folder / "tokenizer.model").is_file():
         raise ModelError(
@@ -50,19 +46,11 @@ def _backend(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
 
 def _read_whole(path: Path) -> tokenizers.Tokenizer:
     """It alone decides on a BOS: transformers too ignores `add_bos_token` beside this file."""
-    _refuse_pointers(path)
     source = read_text(path, ModelError)
     try:
         return tokenizers.Tokenizer.from_str(source)
     except Exception as error:  # the library raises nothing more specific
         raise ModelError(f"{path} is not a valid tokenizer: {first_line(error)}") from None
-
-
-def _refuse_pointers(*paths: Path) -> None:
-    for path in paths:
-        with contextlib.suppress(OSError), path.open("rb") as file:  # its reader will say why
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise ModelError(f"{path} is only a Git LFS pointer: run `git lfs pull` there")
 
 
 def _listed_end_tokens(path: Path) -> list[int]:
