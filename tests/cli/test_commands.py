@@ -81,7 +81,9 @@ def test_a_second_start_compiles_nothing_and_a_damaged_cache_is_rebuilt(target, 
         return result.stdout, "Compiling" in result.stderr, "Packing" in result.stderr
 
     def files():
-        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*")}
+        """A file that is written again has a new inode."""
+        paths = tmp_path.glob("*/*")
+        return {path: path.stat().st_ino for path in paths if path.suffix != ".source"}
 
     reply, *work = start()
     written = files()
