@@ -50,38 +50,68 @@ KEYS = {
 }
 
 
-def write_gguf(path, folder, type_of=lambda name: Type.Q8_0, edit=None):
-    """`edit` may change the writer before it writes."""
+def write_gguf(path, folder, type_of=lambda name: Type.Q8_0, edit=None, keep=lambda name: True):
+    """`edit` may change the writer before it writes, and `keep` chooses among the tensors."""
     config = transformers.AutoConfig.from_pretrained(folder)
     architecture = ARCHITECTURES[config.model_type]
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
-    for field, key in KEYS.items():
-        if (value := getattr(config, field, None)) is not None:
-            getattr(writer, f"add_{key}")(value)
+    stored = read_tensors(folder)
+    if mtp_layers := sum(name.endswith(".eh_proj.weight") for name in stored):
+        config.num_hidden_layers += mtp_layers
+        writer.add_nextn_predict_layers(mtp_layers)
+    add_fields(writer, config)
+    if config.model_type == "glm4_moe":
+        writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
+        writer.add_expert_weights_norm(config.norm_topk_prob)
     if config.model_type == "phi3":
         writer.add_sliding_window(config.sliding_window or 0)
     if rope := getattr(config, "rope_parameters", None):
-        _add_rope(writer, config, rope)
-    _add_tokenizer(writer, folder, config)
+        add_rope(writer, config, rope)
+    add_tokenizer(writer, folder, config)
 
-    for name, values in _tensors(folder, config, architecture).items():
+    for name, values in _tensors(stored, config, architecture).items():
+        if not keep(name):
+            continue
         is_kept = values.ndim == 1 or name.endswith(("gate_inp.weight", "position_embd.weight"))
         kind = Type.F32 if is_kept else type_of(name)
         writer.add_tensor(name, _encode(name, values, kind), raw_dtype=kind)
     if edit:
         edit(writer)
+    finish(writer)
+    return path
+
+
+def read_tensors(folder):
+    stored = {}
+    for file in folder.glob("*.safetensors"):
+        stored |= {name: tensor.float().numpy() for name, tensor in load_file(file).items()}
+    return stored
+
+
+def add_fields(writer, config):
+    for field, key in KEYS.items():
+        if (value := getattr(config, field, None)) is not None:
+            getattr(writer, f"add_{key}")(value)
+
+
+def interleave(values, config):
+    """Reorders the rows of a query or key projection, for a RoPE that turns neighbours."""
+    heads = values.reshape(-1, 2, _head_size(config) // 2, *values.shape[1:])
+    return heads.swapaxes(1, 2).reshape(values.shape)
+
+
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
 
 
 def _head_size(config):
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
-def _add_rope(writer, config, rope):
+def add_rope(writer, config, rope):
     size = int(_head_size(config) * rope.get("partial_rotary_factor", 1))
     writer.add_rope_dimension_count(size)
     writer.add_rope_freq_base(rope["rope_theta"])
@@ -103,17 +133,13 @@ def _add_rope(writer, config, rope):
         writer.add_tensor("rope_freqs.weight", (plain / scaled.numpy()).astype(np.float32))
 
 
-def _tensors(folder, config, architecture):
-    stored = {}
-    for file in folder.glob("*.safetensors"):
-        stored |= {name: tensor.float().numpy() for name, tensor in load_file(file).items()}
+def _tensors(stored, config, architecture):
     names, tensors = gguf.get_tensor_name_map(architecture, config.num_hidden_layers), {}
     for source, values in _with_stacked_experts(stored).items():
         source = source.replace("correction_bias", "correction.bias")
         name = names.get_name(source, (".weight", ".bias"))
         if architecture in INTERLEAVED and re.search(r"\.attn_[qk]\.", name):
-            heads = values.reshape(-1, 2, _head_size(config) // 2, *values.shape[1:])
-            values = heads.swapaxes(1, 2).reshape(values.shape)
+            values = interleave(values, config)
         if config.model_type == "gpt2" and name.startswith("blk."):
             values = values.T
         if config.model_type == "glm4_moe":
@@ -147,7 +173,7 @@ def _encode(name, values, kind):
         return np.frombuffer(data, np.uint8).reshape(shape)
 
 
-def _add_tokenizer(writer, folder, config):
+def add_tokenizer(writer, folder, config):
     description = json.loads((folder / "tokenizer.json").read_text())
     vocabulary = description["model"]["vocab"]
     special = {token["id"] for token in description["added_tokens"]}
