@@ -100,7 +100,14 @@ def propose(histories: Tokens, length: int) -> Contender:
 
 def asks_for(prompts: Tokens) -> list[Ask]:
     subjects = (
-        Subject(id=number, tokens=tokens, prompt_length=len(tokens), max_length=2**20, sampler=None)
+        Subject(
+            id=number,
+            tokens=tokens,
+            state=None,
+            prompt_length=len(tokens),
+            max_length=2**20,
+            sampler=None,
+        )
         for number, tokens in enumerate(prompts.tolist())
     )
     return [Ask(subject, (), DRAFT_TOKENS) for subject in subjects]

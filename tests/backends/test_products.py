@@ -7,6 +7,7 @@ import pytest
 from outrider.backends.cpu.backend import CpuBackend
 from outrider.backends.cpu.formats import panel_format
 from outrider.backends.cpu.library import load_library
+from outrider.backends.cpu.packed_weights import PackedWeights
 from outrider.backends.cpu.packing import pack
 from outrider.backends.cpu.program import CpuProgram
 from outrider.backends.cpu.self_check import random_tensor
@@ -60,7 +61,9 @@ def multiplier(isa, x, w, quantization=None):
     assert {panels.type for panels in plan.formats} == {x.type, w.type}
     weights = np.frombuffer(b"".join(pack(plan, threads=1)), np.uint8)
     pool = CpuBackend(load_library(isa), 1).pool
-    program = CpuProgram(pool, Product(), plan, weights, Capacity(rows=ROWS, positions=64, pages=4))
+    program = CpuProgram(
+        pool, Product(), PackedWeights(plan, weights), Capacity(rows=ROWS, positions=64, pages=4)
+    )
     return lambda rows: program.run([Segment(range(rows), 0, range(4), rows)]).copy()
 
 

@@ -47,6 +47,7 @@ def ask(request_id=0, limit=3, guesses=()):
     subject = Subject(
         id=request_id,
         tokens=[7, 8, 9],
+        state=None,
         prompt_length=2,
         max_length=99,
         sampler=None,

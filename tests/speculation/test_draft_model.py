@@ -38,6 +38,7 @@ def subject(tokens):
     return Subject(
         id=next(_ids),
         tokens=tokens,
+        state=None,
         prompt_length=len(tokens),
         max_length=10**6,
         sampler=Watching(),

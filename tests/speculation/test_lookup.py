@@ -28,7 +28,9 @@ def lookup(remembers=True):
 
 def subject(prompt, reply=(), *, number=0, **fields):
     fields = {"max_length": 10**6, "sampler": None} | fields
-    return Subject(id=number, tokens=[*prompt, *reply], prompt_length=len(prompt), **fields)
+    return Subject(
+        id=number, tokens=[*prompt, *reply], prompt_length=len(prompt), state=None, **fields
+    )
 
 
 def draft(drafter, request, guesses=(), limit=4):

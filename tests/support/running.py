@@ -24,7 +24,7 @@ from outrider.server.listener import HttpServer
 from outrider.server.settings import ServerSettings
 from outrider.service.loader import load
 from outrider.service.service import Service
-from outrider.speculation.drafters.interface import Draft
+from outrider.speculation.drafters.interface import Draft, Drafter
 from outrider.weights.locate import open_checkpoint
 
 INSTRUCTION_SETS = [isa.name for isa in runnable()]
@@ -138,7 +138,7 @@ def wait_until(condition, seconds=30):
         time.sleep(0.01)
 
 
-class FakeDrafter:
+class FakeDrafter(Drafter):
     """Answers each ask with the tokens that `guess` gives, and is as sure as `log_odds` says."""
 
     reach = 8

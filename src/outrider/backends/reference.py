@@ -1,6 +1,6 @@
 """The slow and obvious back end, in NumPy. The fast ones are checked against it."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import cache
 
 import numpy as np
@@ -8,13 +8,15 @@ from numpy.typing import ArrayLike, NDArray
 
 from outrider.core import noise
 from outrider.core.arrays import FloatArray
-from outrider.core.batch import PAGE_TOKENS, Batch
+from outrider.core.batch import PAGE_TOKENS, Batch, Segment
 from outrider.core.ops import (
     Activation,
     Architecture,
     Attention,
+    Convolution,
     Experts,
     Matrix,
+    Memo,
     Norm,
     Routing,
     Vector,
@@ -29,26 +31,22 @@ _ACTIVATIONS: dict[Activation, Callable[[FloatArray], ArrayLike]] = {
 
 
 class ReferenceProgram:
-    """Runs the stored weights in float32, one token at a time, so that no row sees another."""
+    """Runs the stored weights in float32, one segment at a time. A tensor is [rows, features]."""
 
     def __init__(self, architecture: Architecture, tensors: Mapping[str, StoredTensor]) -> None:
         self._architecture = architecture
         self._weight = cache(lambda name: tensors[name].floats())
-        self._stored: dict[tuple[int, int, int], tuple[FloatArray, FloatArray]] = {}
+        self._stored: dict[tuple[Hashable, int, int], FloatArray] = {}
         self._touched: dict[Experts, set[int]] = {}
-        self._token = self._position = 0
-        self._pages: Sequence[int] = ()
+        self._segment, self._positions = Segment((), 0, (), 0), range(0)
 
     def run(self, batch: Batch) -> FloatArray:
         logits, self._touched = [], {}
         for segment in batch:
-            self._pages = segment.pages
-            for offset, self._token in enumerate(segment.tokens):
-                self._position = segment.start + offset
-                row = self._architecture.forward(self)
-                if offset >= len(segment.tokens) - segment.outputs:
-                    logits.append(row)
-        return np.array(logits, np.float32).reshape(-1, self._architecture.vocab_size)
+            self._segment = segment
+            self._positions = range(segment.start, segment.start + len(segment.tokens))
+            logits.append(self._architecture.forward(self)[len(segment.tokens) - segment.outputs :])
+        return np.vstack(logits, dtype=np.float32)
 
     def experts_touched(self) -> float:
         return sum(map(len, self._touched.values())) / max(len(self._touched), 1)
@@ -61,10 +59,10 @@ class ReferenceProgram:
         self._stored = {slot: entry for slot, entry in self._stored.items() if slot[1] not in pages}
 
     def embed(self, table: Matrix) -> FloatArray:
-        return np.asarray(self._weight(table.name)[self._token])
+        return np.asarray(self._weight(table.name)[list(self._segment.tokens)])
 
     def embed_positions(self, table: Matrix, first: int) -> FloatArray:
-        return np.asarray(self._weight(table.name)[first + self._position])
+        return np.asarray(self._weight(table.name)[first + np.array(self._positions)])
 
     def add(self, x: FloatArray, y: FloatArray) -> FloatArray:
         return x + y
@@ -72,13 +70,24 @@ class ReferenceProgram:
     def scale(self, x: FloatArray, factor: float) -> FloatArray:
         return x * np.float32(factor)
 
+    def concat(self, *parts: FloatArray) -> FloatArray:
+        return np.hstack(parts)
+
+    def convolve(self, x: FloatArray, deltas: FloatArray, convolution: Convolution) -> FloatArray:
+        base = self._weight(convolution.base.name).reshape(convolution.length, -1)
+        weights = base + deltas.repeat(convolution.group_size, axis=1).reshape(len(x), *base.shape)
+        y = np.zeros_like(x)
+        for back in range(min(convolution.length, len(x))):
+            y[back:] += weights[back:, back] * x[: len(x) - back]
+        return y
+
     def norm(self, x: FloatArray, norm: Norm) -> FloatArray:
-        x = x - x.mean() if norm.centered else x
-        y = x / np.sqrt(np.mean(x * x) + norm.epsilon) * self._weight(norm.weight.name)
-        return np.asarray(y + self._bias(norm.bias))
+        x = x - x.mean(axis=1, keepdims=True) if norm.centered else x
+        y = x / np.sqrt(np.mean(x * x, axis=1, keepdims=True) + norm.epsilon)
+        return np.asarray(y * self._weight(norm.weight.name) + self._bias(norm.bias))
 
     def norm_heads(self, x: FloatArray, weight: Vector, epsilon: float) -> FloatArray:
-        return np.ravel([self.norm(h, Norm(weight, epsilon)) for h in x.reshape(-1, weight.size)])
+        return self.norm(x.reshape(-1, weight.size), Norm(weight, epsilon)).reshape(x.shape)
 
     def activate(
         self, x: FloatArray, function: Activation, times: FloatArray | None = None
@@ -89,7 +98,7 @@ class ReferenceProgram:
     def linear(
         self, x: FloatArray, matrix: Matrix, residual: FloatArray | None = None
     ) -> FloatArray:
-        y: FloatArray = self._weight(matrix.name) @ x + self._bias(matrix.bias)
+        y: FloatArray = x @ self._weight(matrix.name).T + self._bias(matrix.bias)
         return y if residual is None else y + residual
 
     def linears(self, x: FloatArray, *matrices: Matrix) -> Sequence[FloatArray]:
@@ -98,41 +107,69 @@ class ReferenceProgram:
     def attend(
         self, queries: FloatArray, keys: FloatArray, values: FloatArray, layer: Attention
     ) -> FloatArray:
-        entry = self._rotate(keys, layer), values.reshape(layer.kv_heads, -1)
-        self._stored[self._slot(layer, self._position)] = entry
-        visible = range(self._position + 1)[-(layer.window or 0) :]
-        past = np.array([self._stored[self._slot(layer, position)] for position in visible])
-        past = past.repeat(layer.heads // layer.kv_heads, axis=2)
+        self.store(keys, values, layer)
+        rows = zip(queries, self._positions, strict=True)
+        return np.array([self._attend_from(position, query, layer) for query, position in rows])
 
-        scores = np.einsum("hd,phd->hp", self._rotate(queries, layer), past[:, 0])
-        weights = np.exp((scores - scores.max(axis=1, keepdims=True)) * layer.scale)
-        weights /= weights.sum(axis=1, keepdims=True)
-        return np.ravel(np.einsum("hp,phd->hd", weights, past[:, 1]))
+    def store(self, keys: FloatArray, values: FloatArray, layer: Attention) -> None:
+        for key, value, position in zip(keys, values, self._positions, strict=True):
+            entry = _rotate(key, position, layer), value.reshape(layer.kv_heads, -1)
+            self._stored[self._slot(layer.layer, position)] = np.array(entry)
+
+    def keep(self, x: FloatArray, memo: Memo) -> None:
+        for row, position in zip(x, self._positions, strict=True):
+            self._stored[self._slot(memo, position)] = row
+
+    def recall(self, memo: Memo) -> FloatArray:
+        none = np.zeros(memo.width, np.float32)
+        return np.array(
+            [self._stored[self._slot(memo, p - 1)] if p else none for p in self._positions]
+        )
 
     def mix_experts(self, x: FloatArray, router_logits: FloatArray, experts: Experts) -> FloatArray:
         total = np.zeros_like(x)
-        for expert, weight in _route(router_logits, self._bias(experts.bias), experts.routing):
-            self._touched.setdefault(experts, set()).add(expert)
-            gate, up = self.linears(x, experts.gate.of_expert(expert), experts.up.of_expert(expert))
-            inner = self.activate(gate, experts.activation, up)
-            total += weight * self.linear(inner, experts.down.of_expert(expert))
+        for row, logits in enumerate(router_logits):
+            for expert, weight in _route(logits, self._bias(experts.bias), experts.routing):
+                self._touched.setdefault(experts, set()).add(expert)
+                gate, up, down = (
+                    m.of_expert(expert) for m in (experts.gate, experts.up, experts.down)
+                )
+                gates, ups = self.linears(x[row], gate, up)
+                total[row] += weight * self.linear(
+                    self.activate(gates, experts.activation, ups), down
+                )
         return total
 
     def output_rows(self, x: FloatArray) -> FloatArray:
         return x
 
+    def _attend_from(self, position: int, query: FloatArray, layer: Attention) -> FloatArray:
+        earliest = min(layer.first, position)
+        if layer.window:
+            edge = self._positions.start if layer.anchored else position
+            earliest = max(earliest, edge + 1 - layer.window)
+        visible = range(earliest, position + 1 if layer.causal else self._positions.stop)
+        past = np.array([self._stored[self._slot(layer.layer, each)] for each in visible])
+        past = past.repeat(layer.heads // layer.kv_heads, axis=2)
+
+        scores = np.einsum("hd,phd->hp", _rotate(query, position, layer), past[:, 0])
+        weights = np.exp((scores - scores.max(axis=1, keepdims=True)) * layer.scale)
+        weights /= weights.sum(axis=1, keepdims=True)
+        return np.ravel(np.einsum("hp,phd->hd", weights, past[:, 1]))
+
     def _bias(self, bias: Vector | None) -> FloatArray:
         return self._weight(bias.name) if bias else np.zeros(1, np.float32)
 
-    def _slot(self, layer: Attention, position: int) -> tuple[int, int, int]:
-        return layer.layer, self._pages[position // PAGE_TOKENS], position % PAGE_TOKENS
+    def _slot(self, owner: Hashable, position: int) -> tuple[Hashable, int, int]:
+        return owner, self._segment.pages[position // PAGE_TOKENS], position % PAGE_TOKENS
 
-    def _rotate(self, x: FloatArray, layer: Attention) -> FloatArray:
-        angles = np.array(layer.rotation.frequencies, np.float32) * self._position
-        cos, sin = (layer.rotation.amplitude * wave(angles) for wave in (np.cos, np.sin))
-        heads, half = x.reshape(-1, layer.head_size), len(angles)
-        first, second, rest = np.split(heads, [half, 2 * half], axis=1)
-        return np.hstack([first * cos - second * sin, second * cos + first * sin, rest])
+
+def _rotate(x: FloatArray, position: int, layer: Attention) -> FloatArray:
+    angles = np.array(layer.rotation.frequencies, np.float32) * position
+    cos, sin = (layer.rotation.amplitude * wave(angles) for wave in (np.cos, np.sin))
+    heads, half = x.reshape(-1, layer.head_size), len(angles)
+    first, second, rest = np.split(heads, [half, 2 * half], axis=1)
+    return np.hstack([first * cos - second * sin, second * cos + first * sin, rest])
 
 
 def _sigmoid(x: FloatArray) -> FloatArray:

@@ -58,7 +58,7 @@ class Instruments:
         if self._draft and after.draft is not None and before.draft is not None:
             drafting += sum(self._draft.seconds_by_part(after.draft - before.draft).values())
         parts = self.target.seconds_by_part(after.target - before.target)
-        parts |= {"drafting": drafting, "sampling": sampling}
+        parts |= {"drafting": drafting + parts.get("drafting", 0.0), "sampling": sampling}
         return parts | {"python": after.wall - before.wall - sum(parts.values())}
 
 

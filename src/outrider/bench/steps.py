@@ -7,6 +7,7 @@ from outrider.bench.figures import Figure
 from outrider.core.errors import ConfigError
 from outrider.runner.runner import Extension, Runner
 from outrider.service.loader import LoadedModel
+from outrider.speculation.estimates.seeding import Rehearsal
 
 _ROW_COUNTS = (1, 2, 4, 8, 16)
 _CONTEXT = 128
@@ -23,35 +24,35 @@ class StepCost:
 class Stepper:
     """Times passes that follow a context of made-up tokens. The engine must be idle."""
 
-    def __init__(self, runner: Runner, context: int, most_rows: int) -> None:
+    def __init__(
+        self, runner: Runner, context: int, most_rows: int, rehearse: Rehearsal | None = None
+    ) -> None:
+        """`rehearse` takes the place of the runner's own pass."""
         self._runner, self._state = runner, runner.new_state()
+        self._rehearse = rehearse or runner.rehearse
         if not self._state.reserve(context + most_rows):
             raise ConfigError(f"not enough memory to time steps after {context} tokens")
         while missing := context - self._state.length:
-            self._extend(min(missing, runner.capacity.rows), outputs=0)
+            tokens = runner.made_up_tokens(min(missing, runner.capacity.rows))
+            runner.forward([Extension(self._state, tokens, outputs=0)])
 
     def seconds(self, rows: int) -> float:
         """Every row gets its logits, as in a verify step."""
-        context, started = self._state.length, time.perf_counter()
-        self._extend(rows, outputs=rows)
-        seconds = time.perf_counter() - started
-        self._state.rewind(context)
-        return seconds
+        started = time.perf_counter()
+        self._rehearse(self._state, self._runner.made_up_tokens(rows))
+        return time.perf_counter() - started
 
     def close(self) -> None:
         self._state.release()
 
-    def _extend(self, rows: int, outputs: int) -> None:
-        tokens = self._runner.made_up_tokens(rows)
-        self._runner.forward([Extension(self._state, tokens, outputs)])
-
 
 def measure_steps(model: LoadedModel) -> tuple[list[StepCost], StepCost | None]:
-    """The target's costs, and that of one row of the draft model."""
+    """The target's costs, and that of one answer of the draft model or head."""
     context = _context_for(model.runner)
     seconds: dict[int, list[float]] = {rows: [] for rows in _ROW_COUNTS if rows <= context}
     target, draft_seconds = Stepper(model.runner, context, max(seconds)), []
-    draft = model.draft and Stepper(model.draft.runner, _context_for(model.draft.runner), 1)
+    small = model.draft
+    draft = Stepper(small.runner, _context_for(small.runner), 1, small.rehearse) if small else None
     for _ in range(_ROUNDS):
         if draft:  # after the target's pass, which leaves none of the draft in the caches
             draft_seconds.append(draft.seconds(1))

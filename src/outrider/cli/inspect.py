@@ -3,17 +3,29 @@
 import math
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from outrider.cli.options import config_from
 from outrider.core.batch import PAGE_TOKENS
 from outrider.core.config import Config
 from outrider.core.errors import OutriderError, printable
 from outrider.core.machine import available_memory
+from outrider.core.ops import FINAL_STATE
 from outrider.core.progress import format_bytes
-from outrider.service.choice import AUTO, Opened, choose_draft, fit, open_model, page_bytes_of
+from outrider.models.heads.block import BlockHead
+from outrider.service.choice import (
+    BUILT_IN,
+    OpenedDraft,
+    bytes_of,
+    choose_draft,
+    fit,
+    names_a_draft,
+    open_draft,
+    open_target,
+)
 from outrider.service.loader import chat_format_of
 from outrider.service.memory import needed_bytes
+from outrider.service.opening import Opened, OpenedHead
 from outrider.text.vocabulary import require_same_vocabulary
 
 _LARGEST_PAYING_SHARE = 1 / 3
@@ -28,7 +40,7 @@ def inspect(arguments: Namespace) -> None:
 
 
 def _report(config: Config) -> Lines:
-    models = [target := open_model(config.model, config)]
+    target, config = open_target(config)
     yield from _describe("Model", target)
     if chat := chat_format_of(config, target.tokenizer):
         tools = f"in the {chat.native_tools.name} format" if chat.native_tools else "put in words"
@@ -36,18 +48,19 @@ def _report(config: Config) -> Lines:
     else:
         yield "Chat", "needs --chat-template"
     yield "", ""
-    if not config.draft or config.draft == AUTO:
+    if not (config.draft and names_a_draft(config)):
         draft, note = choose_draft(config, target)
         if not draft:
             yield "Draft", note or "none"
     else:  # opened here, so that it is described even if it does not match
-        draft = open_model(config.draft, config, target)
-    if draft:
-        models.append(draft)
+        draft = open_draft(config.draft, config, target)
+    if isinstance(draft, OpenedHead):
+        yield from _describe_head(draft)
+    elif draft:
         yield from _describe("Draft", draft)
         yield from _pair(target, draft)
     yield "", ""
-    yield from _memory(config, models)
+    yield from _memory(config, target, draft)
 
 
 def _describe(role: str, opened: Opened) -> Lines:
@@ -74,6 +87,24 @@ def _describe(role: str, opened: Opened) -> Lines:
         yield "To download", format_bytes(checkpoint.missing_bytes)
 
 
+def _describe_head(opened: OpenedHead) -> Lines:
+    head, weights, missing = opened.model.head, opened.plan.weights, opened.checkpoint.missing_bytes
+    layers = f"{len(head.layers)} layer{'s' * (len(head.layers) > 1)}"
+    guesses = head.block.guesses_in(head.block.size) if isinstance(head, BlockHead) else 1
+    yield "Draft", BUILT_IN if opened.built_in else opened.name
+    yield (
+        "Architecture",
+        f"{opened.model.kind} head: {layers} of width {head.layers[0].spec.hidden_size}, "
+        f"{head.output.outputs} tokens, {guesses} guess{'es' * (guesses > 1)} in a pass",
+    )
+    after = ", ".join(map(str, head.taps))
+    yield "Reads", "the final state" if FINAL_STATE in head.taps else f"after {after} layers"
+    yield "Runs as", f"{weights.type_names}, {format_bytes(opened.weight_bytes)}"
+    if missing and not opened.built_in:
+        yield "To download", format_bytes(missing)
+    yield "Pair", "compatible: the hidden size, the layers and the vocabulary fit"
+
+
 def _pair(target: Opened, draft: Opened) -> Lines:
     try:
         require_same_vocabulary(target.tokenizer, draft.tokenizer, draft.checkpoint.name)
@@ -87,16 +118,16 @@ def _pair(target: Opened, draft: Opened) -> Lines:
     yield "", f"for a token, the draft reads {share:.0%} as much as the target, {outlook}"
 
 
-def _memory(config: Config, models: Sequence[Opened]) -> Lines:
-    weights, page = sum(each.plan.weights.size for each in models), page_bytes_of(models)
-    longest = config.max_model_len or models[0].model.decoder.max_positions
+def _memory(config: Config, target: Opened, draft: OpenedDraft | None) -> Lines:
+    weights, page = bytes_of(target, draft)
+    longest = config.max_model_len or target.model.decoder.max_positions
     needs = (
         f"{format_bytes(needed_bytes(weights, page, tokens))} for {tokens} tokens"
         for tokens in sorted({min(longest, _USUAL_CONTEXT), longest})
     )
     yield "Memory", f"{', '.join(needs)} ({page / PAGE_TOKENS / 1e3:.0f} kB a token)"
     yield "Available", format_bytes(available_memory())
-    yield "Fits here", f"with a context of {fit(config, models).context} tokens"
+    yield "Fits here", f"with a context of {fit(config, target, draft).context} tokens"
 
 
 def _count(parameters: int) -> str:

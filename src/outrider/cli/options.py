@@ -18,7 +18,8 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--draft",
         metavar="MODEL",
-        help="a smaller model with the same vocabulary, or auto to pick a known one",
+        help="a smaller model with the same vocabulary, or an EAGLE-3, DFlash or DFlash2 head; "
+        "auto picks a known model, and none leaves out a model's own MTP layer",
     )
     add(
         "--speculation",
@@ -29,7 +30,8 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         "--max-draft-tokens",
         type=int,
         metavar="N",
-        help="the most drafts for a request in one step (default: 15, or 4 when fixed)",
+        help="the most drafts for a request in one step "
+        "(default: 15; when fixed, a head's own number or else 4)",
     )
     add(
         "--no-lookup",

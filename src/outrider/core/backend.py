@@ -7,6 +7,8 @@ from typing import Protocol
 from outrider.core.arrays import FloatArray
 from outrider.core.batch import Batch
 
+DRAFT_PASS_ROWS = 256
+
 
 @dataclass(frozen=True, kw_only=True)
 class Capacity:
@@ -18,11 +20,13 @@ class Capacity:
     idle_pages: int = 0
 
 
-class Program(Protocol):
-    """One model, loaded, with the memory for its keys and values."""
-
+class Pass(Protocol):
     def run(self, batch: Batch) -> FloatArray:
         """Logits, a row for each output of each segment. The next run overwrites them."""
+
+
+class Program(Pass, Protocol):
+    """One model, loaded, with the memory for its keys and values, and for those of its head."""
 
     def experts_touched(self) -> float:
         """In the last run, by the mean layer that has any."""

@@ -2,7 +2,19 @@
 
 from collections.abc import Sequence
 
-from outrider.core.ops import Activation, Architecture, Attention, Experts, Matrix, Norm, Vector
+from outrider.core.ops import (
+    Activation,
+    Architecture,
+    Attention,
+    Convolution,
+    Experts,
+    Head,
+    Matrix,
+    Memo,
+    Norm,
+    State,
+    Vector,
+)
 
 Group = tuple[Matrix, ...]
 
@@ -14,9 +26,18 @@ class Inventory:
         self.tables: list[Matrix] = []
         self.groups: list[Group] = []
         self.vectors: list[Vector] = []
-        self.attention: list[Attention] = []
+        self.state: dict[State, None] = {}
         self.mixtures: list[Experts] = []
         architecture.forward(self)
+
+    @classmethod
+    def of_head(cls, head: Head) -> "Inventory":
+        """Without what it borrows."""
+        inventory = cls(head)
+        head.absorb(inventory, [None] * len(head.taps))
+        inventory.tables = [table for table in inventory.tables if table not in head.borrowed]
+        inventory.groups = [group for group in inventory.groups if group[0] not in head.borrowed]
+        return inventory
 
     def weights(self) -> dict[str, Matrix | Vector]:
         """All that the checkpoint must hold, by name."""
@@ -36,6 +57,12 @@ class Inventory:
     def scale(self, x: None, factor: float) -> None:
         pass
 
+    def concat(self, *parts: None) -> None:
+        pass
+
+    def convolve(self, x: None, deltas: None, convolution: Convolution) -> None:
+        self.vectors.append(convolution.base)
+
     def norm(self, x: None, norm: Norm) -> None:
         self.vectors += filter(None, (norm.weight, norm.bias))
 
@@ -54,7 +81,16 @@ class Inventory:
         return [None] * len(matrices)
 
     def attend(self, queries: None, keys: None, values: None, layer: Attention) -> None:
-        self.attention.append(layer)
+        self.store(keys, values, layer)
+
+    def store(self, keys: None, values: None, layer: Attention) -> None:
+        self.state[layer] = None
+
+    def keep(self, x: None, memo: Memo) -> None:
+        self.state[memo] = None
+
+    def recall(self, memo: Memo) -> None:
+        pass
 
     def mix_experts(self, x: None, router_logits: None, experts: Experts) -> None:
         self.mixtures.append(experts)

@@ -10,6 +10,7 @@ Tensor = TypeVar("Tensor")
 Activation = Literal["silu", "gelu", "relu"]
 # Rounding hurts a "head" more than the "body". A "sensitive" matrix is small, and never rounded.
 Role = Literal["body", "head", "sensitive"]
+FINAL_STATE = -1
 
 
 @dataclass(frozen=True)
@@ -60,11 +61,14 @@ class Rotation:
 
 @dataclass(frozen=True, kw_only=True)
 class Attention:
-    """One layer of causal attention, and so the keys and values that a sequence keeps for it.
+    """One layer of attention, and so the keys and values that a sequence keeps for it.
 
     Attributes:
         scale: Multiplies the scores.
         window: A query sees this many positions, its own included.
+        anchored: If so, the window is that of its segment's first row, and grows from there.
+        first: A query sees no earlier position than this, other than its own.
+        causal: If not, a query also sees the rest of its segment.
     """
 
     layer: int
@@ -74,6 +78,32 @@ class Attention:
     scale: float
     rotation: Rotation
     window: int | None = None
+    anchored: bool = False
+    first: int = 0
+    causal: bool = True
+
+
+@dataclass(frozen=True)
+class Memo:
+    """Features that a sequence keeps for each position, beside its keys and values."""
+
+    name: str
+    width: int
+
+
+State = Attention | Memo
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """`y[i, c] = sum((base[t, c] + deltas[i, t, c // group_size]) * x[i - t, c])` for t < `length`.
+
+    It reaches no further back than the first row of its segment.
+    """
+
+    base: Vector
+    length: int
+    group_size: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,7 +141,8 @@ class Ops(Protocol[Tensor]):
     """Operations on one row of features for each token of a batch.
 
     A back end may record the calls once and replay them, so a tensor has no values to look at.
-    A row's result depends on nothing but its own sequence, bit for bit.
+    A row's result depends on nothing but its own sequence, bit for bit. Only a convolution, and
+    attention that is anchored or not causal, also depend on where its segment begins and ends.
     """
 
     def embed(self, table: Matrix) -> Tensor:
@@ -123,6 +154,11 @@ class Ops(Protocol[Tensor]):
     def add(self, x: Tensor, y: Tensor) -> Tensor: ...
 
     def scale(self, x: Tensor, factor: float) -> Tensor: ...
+
+    def concat(self, *parts: Tensor) -> Tensor:
+        """Their features, side by side."""
+
+    def convolve(self, x: Tensor, deltas: Tensor, convolution: Convolution) -> Tensor: ...
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
@@ -141,6 +177,15 @@ class Ops(Protocol[Tensor]):
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: Attention) -> Tensor:
         """Rotate queries and keys, store keys and values, then attend over the stored ones."""
 
+    def store(self, keys: Tensor, values: Tensor, layer: Attention) -> None:
+        """`attend`, without queries."""
+
+    def keep(self, x: Tensor, memo: Memo) -> None:
+        """File each row under its position."""
+
+    def recall(self, memo: Memo) -> Tensor:
+        """What is filed under the position before each row's, or zeros at position 0."""
+
     def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
         """The weighted sum of the results of the experts that each row is routed to."""
 
@@ -157,3 +202,29 @@ class Architecture(Protocol):
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
         """The logits of the batch's output rows."""
+
+
+class Target(Architecture, Protocol):
+    def trace(self, ops: Ops[Tensor], taps: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
+        """`forward`, and the hidden states of all rows at each tap.
+
+        Tap i is the residual stream after i layers, and `FINAL_STATE` is what the output head sees.
+        """
+
+
+class Head(Architecture, Protocol):
+    """Drafts from a target's hidden states. Its state lies in the target's pages, and at each
+    position depends on the tokens up to there alone. So it is shared and reused with those pages.
+
+    `forward` drafts past the target's last position, where `absorb` will overwrite what it stores.
+    """
+
+    @property
+    def taps(self) -> Sequence[int]: ...
+
+    @property
+    def borrowed(self) -> Sequence[Matrix]:
+        """The target's matrices that it uses too."""
+
+    def absorb(self, ops: Ops[Tensor], states: Sequence[Tensor]) -> None:
+        """Ends each of the target's passes, and stores what later drafts need of its rows."""

@@ -65,6 +65,7 @@ class Request:
         subject = Subject(
             id=next(_ids),
             tokens=self.tokens,
+            state=self.state,
             prompt_length=len(job.prompt),
             max_length=self.max_length,
             sampler=self.sampler,

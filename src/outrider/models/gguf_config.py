@@ -65,9 +65,9 @@ def config_of_gguf(checkpoint: Checkpoint) -> dict[str, Any]:
     config |= {
         "model_type": _model_type(architecture, bool(config.get("num_local_experts"))),
         "tie_word_embeddings": True,  # unless it holds a head
-        "attention_bias": not {"blk.0.attn_q.bias", "blk.0.attn_qkv.bias"}.isdisjoint(tensors),
-        "mlp_bias": "blk.0.ffn_up.bias" in tensors,
-        "use_qk_norm": "blk.0.attn_q_norm.weight" in tensors,
+        "attention_bias": _any_layer_has(checkpoint, ".attn_q.bias", ".attn_qkv.bias"),
+        "mlp_bias": _any_layer_has(checkpoint, ".ffn_up.bias"),
+        "use_qk_norm": _any_layer_has(checkpoint, ".attn_q_norm.weight"),
         "rope_scaling": _rope_scaling(own, checkpoint),
         "rope_freqs": _rope_factors(checkpoint, "rope_freqs"),
     }
@@ -77,6 +77,11 @@ def config_of_gguf(checkpoint: Checkpoint) -> dict[str, Any]:
         case {"num_hidden_layers": int(blocks), "num_nextn_predict_layers": int(spare)}:
             config["num_hidden_layers"] = blocks - spare
     return config
+
+
+def _any_layer_has(checkpoint: Checkpoint, *endings: str) -> bool:
+    """A file of MTP layers alone has no layer 0."""
+    return any(name.endswith(endings) for name in checkpoint.tensors)
 
 
 def _model_type(architecture: object, has_experts: bool) -> object:

@@ -3,20 +3,23 @@
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from outrider.core.errors import ModelError
 from outrider.core.inventory import Inventory
 from outrider.core.ops import Rotation
-from outrider.models.binding import bind
+from outrider.models.binding import Naming, bind
 from outrider.models.decoder import Decoder
 from outrider.models.families import FAMILIES
+from outrider.models.families.base import Family
 from outrider.models.gguf_config import config_of_gguf
 from outrider.models.spec import Spec
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.tensor import StoredTensor
+
+AnyFamily = TypeVar("AnyFamily", bound=Family)
 
 _METHOD_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "fp8": "FP8", "fbgemm_fp8": "FP8", "mxfp4": "MXFP4"}
 
@@ -32,8 +35,15 @@ class Model:
 
 def parse_config(name: str, config: Mapping[str, Any]) -> Spec:
     _refuse_the_unsupported(name, config)
+    return validated(name, FAMILIES[config["model_type"]], config).spec()
+
+
+def validated(name: str, family: type[AnyFamily], config: Mapping[str, Any]) -> AnyFamily:
+    """One whose `spec` does not raise."""
     try:
-        return FAMILIES[config["model_type"]].model_validate(config).spec()
+        fields = family.model_validate(config)
+        fields.spec()
+        return fields
     except ValidationError as error:
         problem = error.errors()[0]
         found = "" if problem["type"] == "missing" else f" is {reprlib.repr(problem['input'])}"
@@ -43,20 +53,24 @@ def parse_config(name: str, config: Mapping[str, Any]) -> Spec:
     raise ModelError(f"{name} has an unusable config: {reason}")
 
 
-def build_model(checkpoint: Checkpoint, longest: int | None = None) -> Model:
-    """`longest` is the most tokens in a sequence, if that is less than the model could take."""
+def read_family(checkpoint: Checkpoint) -> tuple[str, Spec, Naming]:
     is_gguf = bool(checkpoint.gguf_metadata)
     config = config_of_gguf(checkpoint) if is_gguf else checkpoint.config
     spec = parse_config(checkpoint.name, config)
     family = FAMILIES[config["model_type"]]
-    naming = family.gguf_naming if is_gguf else family.naming
+    return config["model_type"], spec, family.gguf_naming if is_gguf else family.naming
+
+
+def build_model(checkpoint: Checkpoint, longest: int | None = None) -> Model:
+    """`longest` is the most tokens in a sequence, if that is less than the model could take."""
+    family, spec, naming = read_family(checkpoint)
     if naming.interleaved and spec.rope and spec.rope.size != spec.head_size:
         raise ModelError(f"{checkpoint.name} rotates a part of each head, which is not supported")
     # As in transformers, a head that the checkpoint holds wins over tying.
     spec = replace(spec, tied=spec.tied and not naming.holds_a_head(checkpoint))
     decoder = Decoder(spec, spec.rope.rotation(longest) if spec.rope else Rotation())
     tensors = bind(checkpoint, naming, spec, Inventory(decoder).weights())
-    return Model(config["model_type"], decoder, tensors)
+    return Model(family, decoder, tensors)
 
 
 def _refuse_the_unsupported(name: str, config: Mapping[str, Any]) -> None:
@@ -70,6 +84,10 @@ def _refuse_the_unsupported(name: str, config: Mapping[str, Any]) -> None:
     if not isinstance(family, str) or family not in FAMILIES:
         own_code = ", and code that comes with a model is never run" * ("auto_map" in config)
         raise ModelError(f"{name} has the architecture {shown}{own_code}; {supported}")
+    refuse_quantized(name, config)
+
+
+def refuse_quantized(name: str, config: Mapping[str, Any]) -> None:
     if method := _quantization_method(config):
         raise ModelError(
             f"{name} is quantized with {method}, for another runtime; use the unquantized model, "

@@ -37,6 +37,13 @@ class Runner:
         """For timing. They lie far apart, since neighbouring ids would choose the same experts."""
         return [_STRIDE * (index + 1) % self.vocab_size for index in range(count)]
 
+    def rehearse(self, state: SequenceState, tokens: Sequence[int]) -> None:
+        """For timing: a pass in which every row gets its logits, and that leaves no trace."""
+        length = state.length
+        state.reserve(length + len(tokens))
+        self.forward([Extension(state, tokens, len(tokens))])
+        state.rewind(length)
+
     def experts_touched(self) -> float:
         """In the last pass, by the mean layer that has any."""
         return self._program.experts_touched()

@@ -12,9 +12,12 @@ from outrider.runner.runner import Runner
 from outrider.service.drafters import max_draft_tokens
 from outrider.speculation.estimates.costs import Costs, LearnedCosts
 from outrider.speculation.estimates.routing import ExpertSpread
-from outrider.speculation.estimates.seeding import given_seed, seed_costs
+from outrider.speculation.estimates.seeding import Rehearsal, given_seed, seed_costs
 
 logger = logging.getLogger(__name__)
+
+# An answer may be a block of many rows.
+_MOST_TIMED_ANSWERS = 4
 
 
 def target_costs(config: Config, plan: ModelPlan, runner: Runner, pool: ThreadPool) -> Costs:
@@ -27,12 +30,17 @@ def target_costs(config: Config, plan: ModelPlan, runner: Runner, pool: ThreadPo
         logger.warning("%s has no experts, so expert costs have no effect", plan.checkpoint.name)
     elif given:
         return _given_costs(plan, given)
-    return timed_costs(plan, runner, pool)
+    return timed_costs(plan, runner, pool, runner.rehearse)
 
 
-def timed_costs(plan: ModelPlan, runner: Runner, pool: ThreadPool) -> LearnedCosts:
+def timed_costs(
+    plan: ModelPlan, runner: Runner, pool: ThreadPool, rehearse: Rehearsal
+) -> LearnedCosts:
     setup = f"{plan.fingerprint()} {pool.library.digest} {processor_name()} {pool.threads}"
-    seed = seed_costs(runner, plan.checkpoint.name, setup)
+    name, most = plan.checkpoint.name, min(runner.capacity.rows, runner.capacity.positions)
+    if plan.weights.use == "head":
+        name, most = f"the head in {name}", _MOST_TIMED_ANSWERS
+    seed = seed_costs(runner, rehearse, most, name, setup)
     per_expert = _seconds_to_read(plan.weights.one_expert.bytes, plan, seed[1])
     return LearnedCosts(seed, _per_context(plan, seed[1]), _spread(plan), per_expert)
 

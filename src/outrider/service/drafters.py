@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from outrider.core.config import Config
+from outrider.core.controls import MAX_DRAFT_TOKENS
 from outrider.core.errors import ConfigError
 from outrider.speculation.drafters.custom import CustomDrafter
 from outrider.speculation.drafters.forced import ForcedDrafter
@@ -15,11 +16,15 @@ from outrider.text.tokenizer import Tokenizer
 _DEFAULT_DRAFT_TOKENS = {"auto": 15, "fixed": 4}
 
 
-def max_draft_tokens(config: Config) -> int:
+def max_draft_tokens(config: Config, usual: int | None = None) -> int:
+    """A fixed length is by default what is `usual` for the head."""
     if config.speculation == "off":
         return 0
-    chosen = config.max_draft_tokens
-    return _DEFAULT_DRAFT_TOKENS[config.speculation] if chosen is None else chosen
+    if config.max_draft_tokens is not None:
+        return config.max_draft_tokens
+    if usual and config.speculation == "fixed":
+        return min(usual, MAX_DRAFT_TOKENS)
+    return _DEFAULT_DRAFT_TOKENS[config.speculation]
 
 
 def free_drafters(config: Config, tokenizer: Tokenizer) -> list[Drafter]:

@@ -5,18 +5,16 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import NamedTuple
 
 from outrider.backends.cpu.backend import CpuBackend
 from outrider.backends.cpu.library import load_library
 from outrider.backends.cpu.program import CpuProgram
-from outrider.core.backend import Capacity
 from outrider.core.config import Config
 from outrider.core.errors import ConfigError
 from outrider.core.machine import usable_cores
 from outrider.runner.runner import Runner
-from outrider.service.choice import Choice, Opened, choose_models, download_models
-from outrider.service.costs import target_costs, timed_costs
+from outrider.service.choice import Choice, choose_models, download_models
+from outrider.service.costs import target_costs
 from outrider.service.defaults import sampling_defaults
 from outrider.service.drafters import (
     free_drafters,
@@ -24,9 +22,9 @@ from outrider.service.drafters import (
     require_distinct_names,
     users_drafters,
 )
-from outrider.service.memory import MemoryPlan
+from outrider.service.opening import OpenedHead
+from outrider.service.starting import LoadedDraft, start_models
 from outrider.speculation.drafters.custom_loader import load_drafter
-from outrider.speculation.drafters.draft_model import ModelDrafter
 from outrider.speculation.journal import Journal
 from outrider.speculation.speculator import Speculation
 from outrider.text.chat.format import ChatFormat
@@ -35,14 +33,6 @@ from outrider.text.chat.tool_formats.llama3 import PYTHON_TAG
 from outrider.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
-
-_DRAFT_PASS_ROWS = 256
-
-
-class LoadedDraft(NamedTuple):
-    name: str
-    program: CpuProgram
-    runner: Runner
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,28 +61,24 @@ def load_choice(config: Config, choice: Choice) -> LoadedModel:
     journal = None if controls.log_file is None else Journal(controls.log_file)
     own_drafters = [load_drafter(spec) for spec in config.drafters] if most else []
     choice = download_models(choice, config)
-    target, draft, memory = choice.target, choice.draft, choice.memory
+    target, draft = choice.target, choice.draft
+    usual = draft.model.usual_drafts if isinstance(draft, OpenedHead) else None
 
     with ExitStack() as cleanup:
         drafters = free_drafters(config, target.tokenizer) if most else []
         drafters += users_drafters(own_drafters, target.tokenizer, target.vocab_size, cleanup)
-        draft_names = [draft.checkpoint.name] if draft else []
+        draft_names = [draft.name] if draft else []
         require_distinct_names([drafter.name for drafter in drafters] + draft_names)
         backend = CpuBackend(
             load_library(target.plan.weights.isa), config.threads or usable_cores()
         )
         cleanup.callback(backend.close)
-        pool, drafter_costs, small = backend.pool, {}, None
-        program, runner = _start(backend, target, memory, config.max_step_rows)
-        if draft:
-            small = LoadedDraft(draft_names[0], *_start(backend, draft, memory, _DRAFT_PASS_ROWS))
-            drafters.append(ModelDrafter(small.name, small.runner, config.lookup))
-            drafter_costs[small.name] = timed_costs(draft.plan, small.runner, pool)
+        program, runner, small = start_models(backend, choice, config)
         speculation = Speculation(
-            drafters=drafters,
-            target_costs=target_costs(config, target.plan, runner, pool),
-            drafter_costs=drafter_costs,
-            max_draft_tokens=most,
+            drafters=[*drafters, small.drafter] if small else drafters,
+            target_costs=target_costs(config, target.plan, runner, backend.pool),
+            drafter_costs={small.name: small.costs} if small else {},
+            max_draft_tokens=max_draft_tokens(config, usual),
             fixed=config.speculation == "fixed",
             strict=config.strict_drafters,
             controls=controls,
@@ -127,14 +113,3 @@ def chat_format_of(config: Config, tokenizer: Tokenizer) -> ChatFormat | None:
         except ConfigError as error:  # completions can still be served
             logger.warning("Chat needs --chat-template: %s", error)
     return None
-
-
-def _start(
-    backend: CpuBackend, model: Opened, memory: MemoryPlan, rows: int
-) -> tuple[CpuProgram, Runner]:
-    positions = min(memory.context, model.plan.architecture.max_positions)
-    capacity = Capacity(
-        rows=rows, positions=positions, pages=memory.pages, idle_pages=memory.idle_pages
-    )
-    program = backend.load(model.plan, capacity)
-    return program, Runner(program, capacity, model.vocab_size)

@@ -13,9 +13,10 @@ from outrider.service.siblings import sibling_of
 def prepare(config: Config) -> list[str]:
     """Download, compile, pack and time. Gives the names of the models."""
     choice = choose_models(config)
-    if config.draft == AUTO:  # by its name, so that it cannot be left out with just a warning
-        config = replace(config, draft=sibling_of(choice.target.model, choice.target.checkpoint))
-        choice = choice if choice.draft or not config.draft else choose_models(config)
+    sibling = sibling_of(choice.target.model, choice.target.checkpoint)
+    if config.draft == AUTO and sibling and not choice.draft:
+        choice = choose_models(replace(config, draft=sibling))  # by its name, which says what fails
+    choice = replace(choice, optional=False)
     models = [model for model in (choice.target, choice.draft) if model]
     try:
         require_room(sum(m.plan.weights.size for m in models if m.checkpoint.missing_bytes))
@@ -23,4 +24,4 @@ def prepare(config: Config) -> list[str]:
         raise ConfigError(f"cannot write the cache: {error}") from None
     with keeping_everything():
         load_choice(config, choice).close()
-    return [model.checkpoint.name for model in models]
+    return list(dict.fromkeys(model.checkpoint.name for model in models))

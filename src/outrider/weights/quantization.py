@@ -1,5 +1,7 @@
 """Which type a tensor runs in, and how it gets there from the type it is stored in."""
 
+from typing import Literal
+
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf import quants
@@ -8,6 +10,8 @@ from outrider.core.arrays import ByteArray, FloatArray
 from outrider.core.config import Quantization
 from outrider.core.ops import Role
 from outrider.weights.blocks import SCHEMES
+
+Use = Literal["target", "draft", "head"]
 
 FLOAT_TYPES = (Type.F32, Type.F16, Type.BF16)
 NATIVE_TYPES = (*SCHEMES, *FLOAT_TYPES)

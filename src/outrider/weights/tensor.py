@@ -14,6 +14,10 @@ from outrider.core.arrays import ByteArray, FloatArray, round_up
 from outrider.core.errors import ModelError
 from outrider.weights.quantization import decode
 
+# The one tensor that may hold integers: which tokens a head's reduced vocabulary stands for.
+TOKEN_MAP = "d2t"
+INTEGER_TYPES = {GGMLQuantizationType.I64: "<i8", GGMLQuantizationType.I32: "<i4"}
+
 _ONE_AT_A_TIME = threading.Lock()
 
 

@@ -60,14 +60,14 @@ CASES = {
     "dflash2 with a two-way window": dflash_case(
         {"block_size": 7, "target_layer_ids": [2, 6]} | ODD_SELECTOR | SCALES,
         is_causal=False,
-        **window(4),
+        **window(7),
     ),
     "speculators dflash with a window": wrapped_case("dflash", 6, [1, 4, 7], layer=window(9)),
     "speculators dflash, reduced, from the anchor": wrapped_case(
         "dflash", 4, [0, 5], sample_from_anchor=True, **REDUCED
     ),
     "speculators dflash2 with a two-way window": wrapped_case(
-        "dflash2", 8, [2, 4, 6], layer=window(5), sliding_window_non_causal=True, **SELECTOR
+        "dflash2", 8, [2, 4, 6], layer=window(8), sliding_window_non_causal=True, **SELECTOR
     ),
     "speculators dflash2, from the anchor": wrapped_case(
         "dflash2", 5, [3, 7], sample_from_anchor=True, **ODD_SELECTOR

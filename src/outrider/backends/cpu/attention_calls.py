@@ -1,17 +1,18 @@
-"""The calls that make a layer of attention."""
+"""The calls that use a sequence's pages: layers of attention, and memos."""
 
 from outrider.backends.cpu.batch_tables import BatchTables
 from outrider.backends.cpu.kernels.attention import SOFTMAX_HEADER, scratch_floats
+from outrider.backends.cpu.kernels.kv_cache import POSITION, SEGMENT_FIRST, SEGMENT_LAST
 from outrider.backends.cpu.kv_pool import KvPool, Rotations
 from outrider.backends.cpu.tape import Rows, Tape
 from outrider.core.arrays import ceil_div, round_up
-from outrider.core.ops import Attention, Rotation
+from outrider.core.ops import Attention, Memo, Rotation, State
 from outrider.jit.kernel import Argument
 from outrider.jit.thread_pool import Work
 from outrider.weights.blocks import BLOCK
 
 # The least work that is worth handing to another core.
-_HEAD_GRAIN = 16
+_HEAD_GRAIN = _ROW_GRAIN = 16
 _MERGE_GRAIN = 128
 # With few KV heads the context is split, to give threads more to share. The split decides the order
 # of sums, so it may depend on the model and never on the machine.
@@ -31,8 +32,8 @@ class AttentionCalls:
         for rotations in self._rotations.values():
             rotations.cover(positions)
 
-    def record(self, queries: Rows, keys: Rows, values: Rows, layer: Attention) -> Rows:
-        batch, kv, paging = self._batch, self._kv_pool.format, self._paging(layer)
+    def store(self, keys: Rows, values: Rows, layer: Attention) -> None:
+        batch, kv = self._batch, self._kv_pool.format
         self._tape.record(
             f"store_kv_{kv.name}",
             Work(batch.rows.count, layer.kv_heads, _HEAD_GRAIN),
@@ -41,8 +42,12 @@ class AttentionCalls:
             values=values,
             value_stride=values.stride,
             rows=batch.rows.count,
-            **paging,
+            **self._heads(layer),
         )
+
+    def attend(self, queries: Rows, layer: Attention) -> Rows:
+        batch, kv = self._batch, self._kv_pool.format
+        horizon_word = POSITION if layer.causal else SEGMENT_LAST
         parts = min(ceil_div(_ATTENTION_ITEMS, layer.kv_heads), _MOST_PARTS)
         softmax_floats = SOFTMAX_HEADER + round_up(layer.head_size, BLOCK)
         softmaxes = Rows.new("attend", batch.rows, layer.heads * parts * softmax_floats)
@@ -54,6 +59,9 @@ class AttentionCalls:
             query_stride=queries.stride,
             scale=layer.scale,
             window=min(layer.window or self._positions, self._positions),
+            edge_word=SEGMENT_FIRST if layer.anchored else SEGMENT_LAST,
+            first_seen=layer.first,
+            horizon_word=horizon_word,
             span_table=batch.span_table,
             kv_heads=layer.kv_heads,
             group=group,
@@ -62,7 +70,7 @@ class AttentionCalls:
             out_stride=softmaxes.stride,
             softmax_floats=softmax_floats,
             **self._tape.scratch(scratch_floats(kv.isa, group, softmax_floats)),
-            **paging,
+            **self._heads(layer),
         )
         out = Rows.new("merge_parts", batch.rows, queries.width)
         self._tape.record(
@@ -72,6 +80,7 @@ class AttentionCalls:
             stride=softmaxes.stride,
             softmax_floats=softmax_floats,
             row_table=batch.row_table,
+            horizon_word=horizon_word,
             heads=layer.heads,
             head_size=layer.head_size,
             parts=parts,
@@ -80,17 +89,38 @@ class AttentionCalls:
         )
         return out
 
-    def _paging(self, layer: Attention) -> dict[str, Argument]:
+    def keep(self, x: Rows, memo: Memo) -> None:
+        self._use_memo("keep", memo, x=x, stride=x.stride)
+
+    def recall(self, memo: Memo) -> Rows:
+        out = Rows.new("recall", self._batch.rows, memo.width)
+        self._use_memo("recall", memo, out=out, stride=out.stride)
+        return out
+
+    def _use_memo(self, kernel: str, memo: Memo, **arguments: Argument | Rows) -> None:
+        self._tape.record(
+            f"{kernel}_{self._kv_pool.format.name}",
+            Work(self._batch.rows.count, grain=_ROW_GRAIN),
+            width=round_up(memo.width, BLOCK),
+            **self._paging(memo),
+            **arguments,
+        )
+
+    def _paging(self, state: State) -> dict[str, Argument]:
+        return {
+            "row_table": self._batch.row_table,
+            "page_tables": self._batch.page_tables,
+            "pool": self._kv_pool.start_of(state),
+            "page_bytes": self._kv_pool.page_bytes,
+        }
+
+    def _heads(self, layer: Attention) -> dict[str, Argument]:
         if layer.rotation not in self._rotations:
             self._rotations[layer.rotation] = Rotations(layer.rotation, self._positions)
         rotations = self._rotations[layer.rotation].table
-        return {
+        return self._paging(layer) | {
             "rotations": rotations,
             "rotary_size": rotations.shape[1],
-            "row_table": self._batch.row_table,
-            "page_tables": self._batch.page_tables,
-            "pool": self._kv_pool.start_of(layer),
-            "page_bytes": self._kv_pool.page_bytes,
             "head_bytes": self._kv_pool.format.head_bytes(layer.head_size),
             "head_size": layer.head_size,
         }

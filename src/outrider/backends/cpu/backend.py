@@ -2,24 +2,27 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import xxhash
 
 from outrider.backends.cpu.kernels.catalogue import kv_format
 from outrider.backends.cpu.kv_pool import page_bytes
+from outrider.backends.cpu.packed_weights import PackedWeights
 from outrider.backends.cpu.packing import load_packed
-from outrider.backends.cpu.program import CpuProgram
+from outrider.backends.cpu.program import CpuProgram, PackedHead
 from outrider.backends.cpu.weight_plan import WeightPlan
 from outrider.core.arrays import FloatArray
 from outrider.core.backend import Capacity
 from outrider.core.config import Quantization
 from outrider.core.inventory import Inventory
-from outrider.core.ops import Architecture
+from outrider.core.ops import Architecture, Head
 from outrider.jit.compiler import Library
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.thread_pool import ThreadPool
 from outrider.weights.checkpoint import Checkpoint
+from outrider.weights.quantization import Use
 from outrider.weights.tensor import StoredTensor
 
 
@@ -46,12 +49,15 @@ def plan_model(
     checkpoint: Checkpoint,
     tensors: Mapping[str, StoredTensor],
     quantization: Quantization | None,
-    drafting: bool,
+    use: Use,
 ) -> ModelPlan:
     quantization = quantization or checkpoint.default_quantization
-    inventory = Inventory(architecture)
-    weights = WeightPlan(isa, inventory, tensors, quantization, drafting)
-    page = page_bytes(kv_format(isa, weights.full_precision), inventory.attention)
+    if use == "head":
+        inventory = Inventory.of_head(cast(Head, architecture))
+    else:
+        inventory = Inventory(architecture)
+    weights = WeightPlan(isa, inventory, tensors, quantization, use)
+    page = page_bytes(kv_format(isa, weights.full_precision), inventory.state)
     return ModelPlan(architecture, checkpoint, weights, page)
 
 
@@ -59,9 +65,12 @@ class CpuBackend:
     def __init__(self, library: Library, threads: int) -> None:
         self.pool = ThreadPool(library, threads)
 
-    def load(self, plan: ModelPlan, capacity: Capacity) -> CpuProgram:
-        packed = load_packed(plan.weights, plan.checkpoint, self.pool.threads)
-        return CpuProgram(self.pool, plan.architecture, plan.weights, packed, capacity)
+    def load(
+        self, plan: ModelPlan, capacity: Capacity, head: ModelPlan | None = None
+    ) -> CpuProgram:
+        weights = self._packed(plan)
+        attached = PackedHead(cast(Head, head.architecture), self._packed(head)) if head else None
+        return CpuProgram(self.pool, plan.architecture, weights, capacity, attached)
 
     def draw(self, logits: FloatArray, temperature: float, floor: float, key: int) -> int:
         library = self.pool.library
@@ -82,3 +91,7 @@ class CpuBackend:
 
     def close(self) -> None:
         self.pool.close()
+
+    def _packed(self, plan: ModelPlan) -> PackedWeights:
+        data = load_packed(plan.weights, plan.checkpoint, self.pool.threads)
+        return PackedWeights(plan.weights, data)

@@ -31,8 +31,9 @@ class BatchTables:
         output_rows: list[int] = []
         for segment in batch:
             first, stop = len(tokens), len(tokens) + len(segment.tokens)
-            for position in range(segment.start, segment.start + len(segment.tokens)):
-                row_words += position, len(pages)
+            last = segment.start + len(segment.tokens) - 1
+            for position in range(segment.start, last + 1):
+                row_words += position, len(pages), segment.start, last
             for row in range(first, stop, SPAN_ROWS):
                 span_words += row, min(SPAN_ROWS, stop - row)
             output_rows += range(stop - segment.outputs, stop)

@@ -7,7 +7,7 @@ import numpy as np
 
 from outrider.backends.cpu.formats import BlockFormat
 from outrider.backends.cpu.kernels.limits import MULTIPLIED_VECTORS
-from outrider.backends.cpu.program import CpuProgram
+from outrider.backends.cpu.program import CpuPass
 from outrider.core.arrays import reserve
 from outrider.jit.kernel import Argument
 from outrider.jit.memory import CACHE_LINE
@@ -26,13 +26,14 @@ class Gauges:
         products_per_row: The multiplications in one row's matrix products.
     """
 
-    def __init__(self, program: CpuProgram) -> None:
+    def __init__(self, program: CpuPass) -> None:
         self.weight_bytes = program.plan.one_row.bytes
         self.products_per_row = program.plan.one_row.products
         self._program = program
         self._seconds_per_tick = program.pool.seconds_per_tick()
         ops = [kernel.partition("_")[0] for kernel in program.table.kernels]
-        parts = np.array([_PARTS.get(op, "small_ops") for op in ops])
+        own = [_PARTS.get(op, "small_ops") for op in ops[: program.own_calls]]
+        parts = np.array(own + ["drafting"] * (len(ops) - len(own)))
         self._calls_of = {str(part): parts == part for part in set(parts)}
 
     def bytes_read(self, experts_touched: float) -> float:
@@ -46,7 +47,7 @@ class Gauges:
         return self._program.table.ticks()
 
     def seconds_by_part(self, ticks: Ticks) -> dict[str, float]:
-        """Of "matmuls", "attention" and "small_ops"."""
+        """Of "matmuls", "attention" and "small_ops", and of "drafting" if it feeds a head."""
         seconds = ticks * self._seconds_per_tick
         return {part: float(seconds @ calls) for part, calls in self._calls_of.items()}
 

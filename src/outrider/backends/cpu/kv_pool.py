@@ -1,41 +1,49 @@
 """The memory behind the pages of keys and values, and the rotations of their positions."""
 
 import mmap
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from itertools import groupby
 
 import numpy as np
 
 from outrider.backends.cpu.kernels.kv_cache import KvFormat
 from outrider.core.arrays import ByteArray, advise, lazy_floats, reserve, round_up
-from outrider.core.ops import Attention, Rotation
+from outrider.core.batch import PAGE_TOKENS
+from outrider.core.ops import Memo, Rotation, State
+from outrider.weights.blocks import BLOCK
 
 _POSITIONS_PER_FILL = 256
 # The first pages are handed out first, so their memory is kept for the next request.
 _WARM_BYTES = 64 << 20
 
 
-def page_bytes(kv: KvFormat, layers: Sequence[Attention]) -> int:
+def page_bytes(kv: KvFormat, layers: Collection[State]) -> int:
     """A page holds every layer, so the pages in use are one resident stretch of memory."""
-    size = sum(layer.kv_heads * kv.head_bytes(layer.head_size) for layer in layers)
+    size = sum(_share_of_a_page(kv, layer) for layer in layers)
     # An odd number of 2 KiB units, or one head's pages would all compete for the same cache sets.
     return round_up(size, 4096) + 2048
 
 
+def _share_of_a_page(kv: KvFormat, layer: State) -> int:
+    if isinstance(layer, Memo):
+        return PAGE_TOKENS * round_up(layer.width, BLOCK) * kv.element_bytes
+    return layer.kv_heads * kv.head_bytes(layer.head_size)
+
+
 class KvPool:
-    def __init__(self, kv: KvFormat, layers: Sequence[Attention], pages: int) -> None:
+    def __init__(self, kv: KvFormat, layers: Collection[State], pages: int) -> None:
         self.format = kv
         self.page_bytes = page_bytes(kv, layers)
         self._memory = reserve(pages * self.page_bytes)
         advise(self._memory, "MADV_HUGEPAGE")
         self.data = np.frombuffer(self._memory, np.uint8)
-        self._offsets: dict[Attention, int] = {}
+        self._offsets: dict[State, int] = {}
         offset = 0
         for layer in layers:
             self._offsets[layer] = offset
-            offset += layer.kv_heads * kv.head_bytes(layer.head_size)
+            offset += _share_of_a_page(kv, layer)
 
-    def start_of(self, layer: Attention) -> ByteArray:
+    def start_of(self, layer: State) -> ByteArray:
         return self.data[self._offsets[layer] :]
 
     def copy_page(self, source: int, destination: int) -> None:

@@ -45,7 +45,8 @@ def load_packed(plan: WeightPlan, checkpoint: Checkpoint, threads: int) -> ByteA
 
 def _cache_name(plan: WeightPlan, checkpoint: Checkpoint) -> str:
     source = xxhash.xxh3_64_hexdigest(bytes(checkpoint.path.resolve()))
-    use = "-float" if plan.full_precision else "-draft" if plan.drafting else ""
+    use = "-float" if plan.full_precision else "-draft" if plan.use == "draft" else ""
+    use += "-head" if plan.use == "head" else ""  # which may lie in its target's files
     return f"weights/{source}-{plan.type_names}{use}-{plan.isa.name}.bin"
 
 

@@ -1,43 +1,50 @@
-"""One model on the CPU: a recorded pass, with the weights and the memory that it runs on."""
+"""A model on the CPU: recorded passes, with the weights and the memory that they run on."""
 
 from collections.abc import Collection
+from dataclasses import replace
+from typing import NamedTuple, cast
 
 from outrider.backends.cpu.attention_calls import AttentionCalls
 from outrider.backends.cpu.batch_tables import BatchTables
 from outrider.backends.cpu.kernels.catalogue import kv_format
 from outrider.backends.cpu.kv_pool import KvPool
+from outrider.backends.cpu.packed_weights import PackedWeights
 from outrider.backends.cpu.recorder import Recorder
 from outrider.backends.cpu.routing_calls import RoutingCalls
-from outrider.backends.cpu.tape import Tape
-from outrider.backends.cpu.weight_plan import WeightPlan
-from outrider.core.arrays import ByteArray, FloatArray
-from outrider.core.backend import Capacity
+from outrider.backends.cpu.tape import Rows, Tape
+from outrider.core.arrays import FloatArray
+from outrider.core.backend import DRAFT_PASS_ROWS, Capacity
 from outrider.core.batch import Batch
 from outrider.core.inventory import Inventory
-from outrider.core.ops import Architecture
+from outrider.core.ops import Architecture, Head, Target
 from outrider.jit.thread_pool import Table, ThreadPool
 
 
-class CpuProgram:
+class PackedHead(NamedTuple):
+    architecture: Head
+    weights: PackedWeights
+
+
+class CpuPass:
+    """The first `own_calls` of its table compute its logits. The rest are a head's `absorb`."""
+
     def __init__(
         self,
         pool: ThreadPool,
         architecture: Architecture,
-        plan: WeightPlan,
-        weights: ByteArray,
+        weights: PackedWeights,
+        kv_pool: KvPool,
         capacity: Capacity,
+        head: PackedHead | None = None,
     ) -> None:
-        self.plan = plan
-        self.pool = pool
-        self.weights = weights
-        kv = kv_format(plan.isa, plan.full_precision)
-        self.kv_pool = KvPool(kv, Inventory(architecture).attention, capacity.pages)
-        self._batch = BatchTables(capacity, architecture.vocab_size)
-        tape = Tape(pool.threads)
-        self._attention = AttentionCalls(tape, self._batch, self.kv_pool, capacity.positions)
-        self._routing = RoutingCalls(tape)
-        recorder = Recorder(tape, plan, weights, self._batch, self._attention, self._routing)
-        calls, self._logits = tape.finish(recorder.computed(architecture.forward(recorder)))
+        self.pool, self.plan, self.weights, self.kv_pool = pool, weights.plan, weights.data, kv_pool
+        vocab_size = architecture.vocab_size
+        if head:  # whose own table may have less padding
+            vocab_size = min(vocab_size, head.architecture.vocab_size)
+        self._batch, self._tape = BatchTables(capacity, vocab_size), Tape(pool.threads)
+        self._attention = AttentionCalls(self._tape, self._batch, kv_pool, capacity.positions)
+        self._routing = RoutingCalls(self._tape)
+        calls, self._logits = self._tape.finish(self._record(architecture, weights, head))
         self.table = Table(pool, calls)
 
     def run(self, batch: Batch) -> FloatArray:
@@ -49,6 +56,44 @@ class CpuProgram:
 
     def experts_touched(self) -> float:
         return int(self._routing.touched[0]) / max(self._routing.layers, 1)
+
+    def _record(
+        self, architecture: Architecture, weights: PackedWeights, head: PackedHead | None
+    ) -> Rows:
+        ops = self._recorder(weights)
+        if head:
+            logits, states = cast(Target, architecture).trace(ops, head.architecture.taps)
+        else:
+            logits = architecture.forward(ops)
+        result, self.own_calls = ops.computed(logits), len(self._tape)
+        if head:
+            head.architecture.absorb(self._recorder(head.weights), states)
+        return result
+
+    def _recorder(self, weights: PackedWeights) -> Recorder:
+        return Recorder(self._tape, weights, self._batch, self._attention, self._routing)
+
+
+class CpuProgram(CpuPass):
+    """With a head, the architecture must be a `Target`. `head` is then the pass that drafts."""
+
+    def __init__(
+        self,
+        pool: ThreadPool,
+        architecture: Architecture,
+        weights: PackedWeights,
+        capacity: Capacity,
+        head: PackedHead | None = None,
+    ) -> None:
+        state = Inventory(architecture).state
+        if head:
+            head = head._replace(weights=replace(head.weights, lender=weights))
+            state |= Inventory.of_head(head.architecture).state
+        kv = kv_format(weights.plan.isa, weights.plan.full_precision)
+        kv_pool = KvPool(kv, state, capacity.pages)
+        super().__init__(pool, architecture, weights, kv_pool, capacity, head)
+        drafting = replace(capacity, rows=DRAFT_PASS_ROWS)
+        self.head = CpuPass(pool, *head, kv_pool, drafting) if head else None
 
     def copy_page(self, source: int, destination: int) -> None:
         self.kv_pool.copy_page(source, destination)

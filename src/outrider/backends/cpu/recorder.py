@@ -12,12 +12,21 @@ from outrider.backends.cpu.kernels.activations import Layout
 from outrider.backends.cpu.kernels.catalogue import activation_layout
 from outrider.backends.cpu.kernels.runs import RowSet
 from outrider.backends.cpu.kernels.small_ops import FUNCTIONS
+from outrider.backends.cpu.packed_weights import PackedWeights
 from outrider.backends.cpu.routing_calls import RoutingCalls
 from outrider.backends.cpu.tape import PLAIN, Arguments, Rows, Tape
-from outrider.backends.cpu.weight_plan import WeightPlan
-from outrider.core.arrays import ByteArray, FloatArray, ceil_div, round_up
+from outrider.core.arrays import ceil_div, round_up
 from outrider.core.inventory import Group
-from outrider.core.ops import Activation, Attention, Experts, Matrix, Norm, Vector
+from outrider.core.ops import (
+    Activation,
+    Attention,
+    Convolution,
+    Experts,
+    Matrix,
+    Memo,
+    Norm,
+    Vector,
+)
 from outrider.jit.kernel import Argument
 from outrider.jit.thread_pool import Work
 from outrider.weights.blocks import BLOCK
@@ -27,6 +36,7 @@ _MATMUL_GRAIN_BYTES = 16384
 _BLOCK_GRAIN = 128
 _ROW_GRAIN = 16
 _HEAD_GRAIN = 128
+_CONVOLUTION_GRAIN = 4
 
 
 @dataclass(frozen=True)
@@ -48,14 +58,12 @@ class Recorder:
     def __init__(
         self,
         tape: Tape,
-        plan: WeightPlan,
-        weights: ByteArray,
+        weights: PackedWeights,
         batch: BatchTables,
         attention: AttentionCalls,
         routing: RoutingCalls,
     ) -> None:
         self._tape = tape
-        self._plan = plan
         self._weights = weights
         self._batch = batch
         self._attention = attention
@@ -78,14 +86,44 @@ class Recorder:
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return self._gather(x, x.members, self._each_row, factor)
 
+    def concat(self, *parts: Tensor) -> Tensor:
+        whole = out = Rows.new("concat", parts[0].members, sum(part.width for part in parts))
+        for x in map(self.computed, parts):
+            work = Work(x.members.count, grain=max(_BLOCK_GRAIN * BLOCK // x.width, 1))
+            self._tape.record(
+                "copy", work, x=x, stride=x.stride, size=x.width, out=out, out_stride=out.stride
+            )
+            out = replace(out, offset=out.offset + x.width)
+        return whole
+
+    def convolve(self, x: Tensor, deltas: Tensor, convolution: Convolution) -> Tensor:
+        x, deltas = self.computed(x), self.computed(deltas)
+        out = Rows.new("convolve", x.members, x.width)
+        self._tape.record(
+            "convolve",
+            Work(x.members.count, grain=_CONVOLUTION_GRAIN),
+            x=x,
+            stride=x.stride,
+            size=x.width,
+            base=self._weights.vector(convolution.base, convolution.base.size + BLOCK),
+            deltas=deltas,
+            delta_stride=deltas.stride,
+            length=convolution.length,
+            group_size=convolution.group_size,
+            row_table=self._batch.row_table,
+            out=out,
+            out_stride=out.stride,
+        )
+        return out
+
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         x = self.computed(x)
         arguments: Arguments = {
             "x": x,
             "stride": x.stride,
             "size": x.width,
-            "weight": self._vector(norm.weight, x.width),
-            "bias": self._vector(norm.bias, x.width),
+            "weight": self._weights.vector(norm.weight, x.width),
+            "bias": self._weights.vector(norm.bias, x.width),
             "epsilon": norm.epsilon,
             "centered": norm.centered,
         }
@@ -102,7 +140,7 @@ class Recorder:
             stride=x.stride,
             heads=heads,
             size=weight.size,
-            weight=self._vector(weight, weight.size),
+            weight=self._weights.vector(weight, weight.size),
             epsilon=epsilon,
             out=out,
             out_stride=out.stride,
@@ -129,11 +167,20 @@ class Recorder:
         return self._multiply(x, matrices, None)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: Attention) -> Tensor:
-        queries, keys, values = map(self.computed, (queries, keys, values))
-        return self._attention.record(queries, keys, values, layer)
+        self.store(keys, values, layer)
+        return self._attention.attend(self.computed(queries), layer)
+
+    def store(self, keys: Tensor, values: Tensor, layer: Attention) -> None:
+        self._attention.store(self.computed(keys), self.computed(values), layer)
+
+    def keep(self, x: Tensor, memo: Memo) -> None:
+        self._attention.keep(self.computed(x), memo)
+
+    def recall(self, memo: Memo) -> Tensor:
+        return self._attention.recall(memo)
 
     def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
-        bias = self._vector(experts.bias, experts.routing.experts)
+        bias = self._weights.vector(experts.bias, experts.routing.experts)
         slots = self._routing.route(self.computed(router_logits), bias, experts.routing)
         inputs = self._gather(x, slots.members, slots.row_of_slot)
         gate, up = self.linears(inputs, experts.gate, experts.up)
@@ -144,12 +191,12 @@ class Recorder:
         return self._gather(x, self._batch.outputs, self._batch.output_rows)
 
     def _look_up(self, table: Matrix, indices: NDArray[np.int64], first: int) -> Rows:
-        [packed] = self._plan.groups[table,]
+        [(packed, weights)] = self._weights.parts((table,))
         out = Rows.new("embed", self._batch.rows, table.inputs)
         self._tape.record(
             f"embed_{packed.format.name}",
             Work(out.members.count),
-            weights=self._weights[packed.offset :],
+            weights=weights,
             indices=indices,
             first=first,
             width=packed.inputs,
@@ -167,13 +214,12 @@ class Recorder:
         )
 
     def _multiply(self, x: Tensor, group: Group, residual: Rows | None) -> list[Rows]:
-        parts = self._plan.groups[group]
+        parts = self._weights.parts(group)
         x = self._gather(x, x.members, self._each_row) if isinstance(x, Rows) else x
-        out, results = Rows.new("linear", x.members, sum(part.outputs for part in parts)), []
-        for part in parts:
-            layout = activation_layout(part.format, self._plan.full_precision)
-            weights = self._weights[part.offset : part.offset + part.size]
-            biases = [self._vector(matrix.bias, matrix.outputs) for matrix in part.matrices]
+        out, results = Rows.new("linear", x.members, sum(part.outputs for part, _ in parts)), []
+        for part, weights in parts:
+            layout = activation_layout(part.format, self._weights.plan.full_precision)
+            biases = [self._weights.vector(matrix.bias, matrix.outputs) for matrix in part.matrices]
             stream = None if part.experts else weights  # nobody knows in advance which experts
             self._tape.record(
                 f"matmul_{part.format.name}_{layout.name}",
@@ -206,12 +252,6 @@ class Recorder:
                 **x.arguments,
             )
         return x.results[layout.name]
-
-    def _vector(self, vector: Vector | None, size: int) -> FloatArray:
-        padded = np.zeros(round_up(size, BLOCK), np.float32)
-        if vector:
-            padded[:size] = self._plan.tensors[vector.name].floats()
-        return padded
 
 
 def _by_block(kernel: str, members: RowSet, width: int, /, **arguments: Argument | Rows) -> Pending:

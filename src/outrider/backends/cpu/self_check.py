@@ -1,4 +1,4 @@
-"""Compares freshly compiled kernels with the reference back end, on two made-up models."""
+"""Compares freshly compiled kernels with the reference back end, on made-up models."""
 
 import sys
 from dataclasses import replace
@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from outrider.backends import reference
 from outrider.backends.cpu.backend import CpuBackend
 from outrider.backends.cpu.kernels.attention import CHUNK
+from outrider.backends.cpu.packed_weights import PackedWeights
 from outrider.backends.cpu.packing import pack
 from outrider.backends.cpu.program import CpuProgram
 from outrider.backends.cpu.weight_plan import WeightPlan
@@ -21,8 +22,10 @@ from outrider.core.inventory import Inventory
 from outrider.core.ops import (
     Architecture,
     Attention,
+    Convolution,
     Experts,
     Matrix,
+    Memo,
     Norm,
     Ops,
     Rotation,
@@ -65,6 +68,29 @@ class _EveryOp:
         return ops.scale(ops.output_rows(ops.linear(routed, b, residual=mixed)), 0.5)
 
 
+class _OpsOfHeads:
+    """Widths that end inside a vector, and a segment that ends in a second chunk."""
+
+    vocab_size, max_positions = 64, CHUNK + 5
+
+    def forward(self, ops: Ops[Tensor]) -> Tensor:
+        memo, convolution = Memo("m", 60), Convolution(Vector("base", 3 * 60), 3, 20)
+        x = ops.embed(Matrix("a", self.vocab_size, 60))
+        ops.keep(ops.convolve(x, ops.linear(x, Matrix("deltas", 9, 60)), convolution), memo)
+        both = ops.concat(ops.recall(memo), x)
+        layer = Attention(
+            layer=0,
+            heads=1,
+            kv_heads=1,
+            head_size=120,
+            scale=8.0,
+            rotation=Rotation((0.5,) * 30),
+            first=2,
+            causal=False,
+        )
+        return ops.attend(both, both, both, layer)
+
+
 class _OneProduct:
     """Rows for a whole tile and a part of one."""
 
@@ -80,6 +106,7 @@ def check(library: Library) -> None:
     backend = CpuBackend(library, threads=1)
     for kind in NATIVE_TYPES:
         _compare(backend, _OneProduct(), kind)
+    _compare(backend, _OpsOfHeads(), Type.F32)
     for key, logits in enumerate(_compare(backend, _EveryOp(), Type.F32)):
         if backend.draw(logits, 1.0, -np.inf, key) != reference.draw(logits, 1.0, -np.inf, key):
             sys.exit("the self-check failed for the draw")
@@ -117,7 +144,7 @@ def _compare(backend: CpuBackend, architecture: Architecture, kind: Type) -> Flo
     for quantization, tolerance in _TOLERANCES.items():
         plan = WeightPlan(backend.pool.library.isa, inventory, tensors, quantization)
         weights = np.frombuffer(b"".join(pack(plan, threads=1)), np.uint8)
-        program = CpuProgram(backend.pool, architecture, plan, weights, capacity)
+        program = CpuProgram(backend.pool, architecture, PackedWeights(plan, weights), capacity)
         error = np.linalg.norm(program.run(batch) - expected) / np.linalg.norm(expected)
         if not error < tolerance:
             sys.exit(f"the self-check failed for {kind.name}, off by {error:.2g}")

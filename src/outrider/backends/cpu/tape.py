@@ -60,6 +60,9 @@ class Tape:
         self._calls: list[tuple[str, Work, Arguments]] = []
         self._scratches: dict[int, FloatArray] = {}
 
+    def __len__(self) -> int:
+        return len(self._calls)
+
     def record(self, kernel: str, work: Work, /, **arguments: Argument | Rows) -> None:
         self._calls.append((kernel, work, arguments))
 

@@ -14,7 +14,7 @@ from outrider.core.inventory import Group, Inventory
 from outrider.core.ops import Matrix
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.weights.blocks import BLOCK
-from outrider.weights.quantization import running_type
+from outrider.weights.quantization import Use, running_type
 from outrider.weights.tensor import StoredTensor
 
 
@@ -83,12 +83,12 @@ class WeightPlan:
         inventory: Inventory,
         tensors: Mapping[str, StoredTensor],
         quantization: Quantization | None,
-        drafting: bool = False,
+        use: Use = "target",
     ) -> None:
         self.isa = isa
         self.full_precision = quantization == "none"
         self._quantization = quantization
-        self.drafting = drafting
+        self.use = use
         self.tensors = tensors
         self.packed: list[Packed] = []
         self.groups: dict[Group, list[Packed]] = {}
@@ -122,7 +122,7 @@ class WeightPlan:
 
     def _running_type(self, matrix: Matrix) -> Type:
         stored = self.tensor_of(matrix).type
-        return running_type(stored, self._quantization, matrix.role, self.drafting)
+        return running_type(stored, self._quantization, matrix.role, self.use != "target")
 
     def _add(self, group: Group) -> None:
         if group in self.groups:

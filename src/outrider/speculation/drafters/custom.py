@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from outrider.core.drafter import DraftRequest
 from outrider.speculation.drafters.custom_guard import GuardedDrafter, Guess, TokenView
-from outrider.speculation.drafters.interface import Ask, Draft, Signals, Subject
+from outrider.speculation.drafters.interface import Ask, Draft, Drafter, Signals, Subject
 from outrider.speculation.estimates.survival import log_odds
 from outrider.text.tokenizer import Tokenizer
 
@@ -13,7 +13,7 @@ from outrider.text.tokenizer import Tokenizer
 _MOST_CONFIDENCE = 0.98
 
 
-class CustomDrafter:
+class CustomDrafter(Drafter):
     # The confidence is taken at its word at first, and a guess without one for even odds.
     prior: Signals = (0.0, 1.0, 0.0)
     reach = 8

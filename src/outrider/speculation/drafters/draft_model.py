@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from outrider.cache.sequence import SequenceState
 from outrider.runner.runner import Extension, Runner
-from outrider.speculation.drafters.interface import Ask, Draft, Signals, Subject
+from outrider.speculation.drafters.interface import Ask, Draft, Drafter, Signals, Subject
 from outrider.speculation.estimates.survival import log_odds
 
 # The most that it reads to catch up. Of more, it reads the end, and the opening of a prompt.
@@ -64,11 +64,12 @@ class _Job(NamedTuple):
     draft: Draft
 
 
-class ModelDrafter:
+class ModelDrafter(Drafter):
     # For 1, the log-odds of its own probability, and the temperature.
     prior: Signals = (0.75, 1.0, 0.3)
     reach = 1
     free = False
+    checks = True
 
     def __init__(self, name: str, runner: Runner, skims: bool) -> None:
         """It `skims` long prompts at first, which loses little if lookup is there to copy."""

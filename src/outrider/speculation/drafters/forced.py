@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from outrider.speculation.drafters.interface import Ask, Draft, Signals, Subject
+from outrider.speculation.drafters.interface import Ask, Draft, Drafter, Signals, Subject
 
 
-class ForcedDrafter:
+class ForcedDrafter(Drafter):
     name = "forced_by_grammar"
     prior: Signals = (6.0,)
     reach = 8

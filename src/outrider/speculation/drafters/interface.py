@@ -1,9 +1,11 @@
 """What a drafter is asked, and what it answers."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from outrider.cache.sequence import SequenceState
 from outrider.sampling.sampler import Sampler
 
 Signals = Sequence[float]
@@ -11,10 +13,12 @@ Signals = Sequence[float]
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Subject:
-    """A request, as its drafters see it. They change nothing in it.
+    """A request, as its drafters see it. They change nothing that it holds.
 
     Attributes:
         tokens: The prompt and the committed reply. It only ever grows.
+        state: The target's pages. Whenever a drafter is asked, they hold all tokens but the last.
+            It may reserve more and write there.
         max_length: The length at which the reply is cut off.
         sampler: Lets a model guess with the request's own settings and noise.
         prediction: What the client expects the reply to be, perhaps nothing.
@@ -25,6 +29,7 @@ class Subject:
 
     id: int
     tokens: list[int]
+    state: SequenceState
     prompt_length: int
     max_length: int
     sampler: Sampler
@@ -40,8 +45,8 @@ class Ask:
 
     Attributes:
         guesses: This step's drafts so far, from any drafter. They may never be committed.
-        expected: What other drafters say comes next, shorter than `limit`. A model can check it
-            all in one pass, and so answer with several tokens.
+        expected: What other drafters say comes next, shorter than `limit`. A drafter that `checks`
+            goes through it in the same pass, and so answers with several tokens.
         probe: It only tests the drafter, so a rough answer will do if that is much cheaper.
     """
 
@@ -72,15 +77,19 @@ class Drafter(Protocol):
             the others should stay within a few units of 0.
         reach: About how many tokens one answer holds.
         free: It costs so little that it is always asked, and never timed.
+        horizon: It guesses no further than this past the committed tokens.
+        checks: It makes use of an ask's `expected`.
     """
 
     name: str
     prior: Signals
     reach: int
     free: bool
+    horizon: int = sys.maxsize
+    checks: bool = False
 
     def work(self, ask: Ask) -> int:
-        """The rows that it would run to answer, which its time goes by. 0 declines the ask."""
+        """The rows, or other units, that its time for an answer goes by. 0 declines the ask."""
 
     def propose(self, asks: Sequence[Ask]) -> Sequence[Draft]:
         """One draft for each ask, and at most one ask for each subject. A draft may be empty."""

@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import xxhash
 
+from outrider.cache.sequence import SequenceState
 from outrider.core.controls import ExpertCosts
 from outrider.core.disk_cache import cached
 from outrider.core.progress import stage
-from outrider.runner.runner import Extension, Runner
+from outrider.runner.runner import Runner
 from outrider.speculation.estimates.costs import MOST_ROWS
 from outrider.speculation.estimates.routing import ExpertSpread
+
+Rehearsal = Callable[[SequenceState, Sequence[int]], None]
 
 _FORMAT_VERSION = 1
 _ROW_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
@@ -20,13 +23,18 @@ _MOST_ROUNDS = 5
 _ENOUGH_SECONDS = 2.0
 
 
-def seed_costs(runner: Runner, name: str, setup: str) -> dict[int, float]:
-    """Seconds by rows, on an empty context. `setup` names everything that they depend on."""
-    counts = [n for n in _ROW_COUNTS if n <= min(runner.capacity.rows, runner.capacity.positions)]
+def seed_costs(
+    runner: Runner, rehearse: Rehearsal, most: int, name: str, setup: str
+) -> dict[int, float]:
+    """Seconds by rows, up to `most`, on an empty context in the runner's pages.
+
+    `setup` names everything that they depend on.
+    """
+    counts = [n for n in _ROW_COUNTS if n <= most]
 
     def measure() -> Iterator[bytes]:
         with stage(f"Timing {name}"):
-            yield json.dumps(_time_passes(runner, counts)).encode()
+            yield json.dumps(_time_passes(runner, counts, rehearse)).encode()
 
     stamp = ascii((_FORMAT_VERSION, setup, counts))
     saved = cached(f"costs/{xxhash.xxh3_64_hexdigest(stamp.encode())}.bin", stamp, measure)
@@ -48,14 +56,12 @@ def given_seed(given: ExpertCosts, spread: ExpertSpread) -> dict[int, float]:
     return dict(enumerate(seconds.tolist(), start=1))
 
 
-def _time_passes(runner: Runner, counts: list[int]) -> list[float]:
+def _time_passes(runner: Runner, counts: list[int], rehearse: Rehearsal) -> list[float]:
     state = runner.new_state()
-    state.reserve(counts[-1])
 
     def seconds_for(rows: int) -> float:
-        state.rewind(0)
         started = time.perf_counter()
-        runner.forward([Extension(state, runner.made_up_tokens(rows), rows)])
+        rehearse(state, runner.made_up_tokens(rows))
         return time.perf_counter() - started
 
     seconds_for(1)  # wakes the threads, and faults in the weights

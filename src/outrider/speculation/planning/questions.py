@@ -33,9 +33,10 @@ def questions_at(
     questions = []
     for bid, depth in places if not source.benched else ():
         subject, guesses = bid.track.subject, bid.tokens_before(depth)
-        if depth < bid.limit and not (guesses and guesses[-1] in subject.sampler.end_tokens):
-            expected = [] if probe or source.drafter.free else _worth_checking(bid, depth)
-            ask = Ask(subject, guesses, bid.limit - depth, expected, probe)
+        limit = min(bid.limit, source.drafter.horizon) - depth
+        if limit > 0 and not (guesses and guesses[-1] in subject.sampler.end_tokens):
+            expected = _worth_checking(bid, depth) if source.drafter.checks and not probe else []
+            ask = Ask(subject, guesses, limit, expected, probe)
             if rows := source.drafter.work(ask):
                 questions.append(Question(bid, ask, rows))
     return questions

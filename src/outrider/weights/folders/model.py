@@ -13,13 +13,13 @@ from outrider.weights.folders.safetensors_file import read_safetensors
 from outrider.weights.folders.torch_file import read_torch
 from outrider.weights.layout import folder_weights
 from outrider.weights.listing import Listing
-from outrider.weights.tensor import StoredTensor
+from outrider.weights.tensor import TOKEN_MAP, StoredTensor
 from outrider.weights.weight_file import WeightFile
 
 ConfigCheck = Callable[[str, Mapping[str, Any]], object]
 
-# Older checkpoints saved these tables and masks, which follow from the config.
-_DERIVED_SUFFIXES = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+# These tables and masks follow from the config, or from a head's token map.
+_DERIVED_SUFFIXES = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", "t2d")
 
 
 def open_folder(name: str, listing: Listing, check_config: ConfigCheck) -> Checkpoint:
@@ -47,7 +47,8 @@ def open_folder(name: str, listing: Listing, check_config: ConfigCheck) -> Check
 
 
 def _tensor(file: WeightFile, entry: FolderEntry) -> StoredTensor:
-    if entry.dtype not in ("F32", "F16", "BF16"):
+    is_a_token_map = entry.name == TOKEN_MAP and entry.dtype in ("I64", "I32")
+    if entry.dtype not in ("F32", "F16", "BF16") and not is_a_token_map:
         raise ModelError(
             f"{file.label}: tensor {entry.name} has type {entry.dtype}; "
             "supported are F32, F16 and BF16"

@@ -9,7 +9,7 @@ from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.gguf.header import TensorEntry, read_header
 from outrider.weights.listing import Listing
 from outrider.weights.quantization import FLOAT_TYPES, can_decode
-from outrider.weights.tensor import StoredTensor
+from outrider.weights.tensor import INTEGER_TYPES, TOKEN_MAP, StoredTensor
 from outrider.weights.weight_file import WeightFile
 
 _can_decode = cache(can_decode)
@@ -69,7 +69,8 @@ def _require_place(
 
 
 def _tensor(file: WeightFile, entry: TensorEntry) -> StoredTensor:
-    if not _can_decode(entry.type) or (len(entry.shape) == 1 and entry.type not in FLOAT_TYPES):
+    decodable = entry.type in FLOAT_TYPES or (len(entry.shape) > 1 and _can_decode(entry.type))
+    if not decodable and not (entry.name == TOKEN_MAP and entry.type in INTEGER_TYPES):
         raise ModelError(
             f"{file.label}: tensor {entry.name} has the unsupported type {entry.type.name}"
         )

@@ -1,9 +1,9 @@
-"""Causal attention, which reads a KV head once for all the rows and query heads that share it.
+"""Attention, which reads a KV head once for all the rows and query heads that share it.
 
 The context is cut into chunks at fixed positions, which are dealt out in turn to a fixed number of
 parts. Each part keeps a running softmax over its chunks, and `merge_parts` joins them. So a query's
 sums depend on its own position alone, whichever thread and whichever neighbours it has. No slot
-past that position reaches its result. Slots behind a window get a weight of zero.
+past its horizon reaches its result. Slots behind its view get a weight of zero.
 """
 
 import math
@@ -81,6 +81,32 @@ class _Queries:
         return replace(self, entries=self.features(query))
 
 
+@dataclass(frozen=True)
+class _View:
+    """What a span's queries see. Each `group` of them is one position on from `position`.
+
+    The window slides along with them as far as `last_edge`.
+    """
+
+    position: Value
+    group: Value
+    window: Value
+    last_edge: Value
+    first: Value
+    common_horizon: Value
+
+    def earliest(self, query: Value | int) -> Value:
+        own = self.position + as_value(query) // self.group
+        return maximum(minimum(own, self.last_edge) + 1 - self.window, minimum(self.first, own))
+
+    def horizon(self, query: Value) -> Value:
+        return maximum(self.position + query // self.group, self.common_horizon)
+
+    def first_to_see(self, position: Value) -> Value:
+        later_rows = select(position > self.common_horizon, position - self.position, 0)
+        return later_rows * self.group
+
+
 def scratch_floats(isa: InstructionSet, group: int, softmax_floats: int) -> int:
     """What a thread needs in `attend`: one sweep's scores, and an entry for each query."""
     return isa.sweep.queries * CHUNK + SPAN_ROWS * group * 2 * softmax_floats
@@ -94,6 +120,9 @@ def attend(
     query_stride: Int,
     scale: Float,
     window: Int,
+    edge_word: Int,
+    first_seen: Int,
+    horizon_word: Int,
     rotations: Floats,
     rotary_size: Int,
     span_table: Ints,
@@ -112,7 +141,11 @@ def attend(
     out_stride: Int,
     softmax_floats: Int,
 ) -> None:
-    """An item is one KV head of one part of one span. `group` query heads share a KV head."""
+    """An item is one KV head of one part of one span. `group` query heads share a KV head.
+
+    Of a row's words, `horizon_word` picks the last position that it sees, and `edge_word` the one
+    where its window stops sliding.
+    """
     isa, scores = kv.isa, scratch + task.thread * scratch_stride
     padded_size = softmax_floats - SOFTMAX_HEADER
     own = _Queries(scores + isa.sweep.queries * CHUNK, padded_size + softmax_floats, padded_size)
@@ -120,9 +153,11 @@ def attend(
         index, part = item % kv_heads, item // kv_heads % parts
         span = span_table + item // (kv_heads * parts) * SPAN_WORDS
         row, count = span[FIRST_ROW], span[HEIGHT] * group
-        position = row_table[row * ROW_WORDS + POSITION]
-        last = position + span[HEIGHT] - 1
-        pages = page_tables + row_table[row * ROW_WORDS + PAGE_TABLE]
+        words = row_table + row * ROW_WORDS
+        position = words[POSITION]
+        view = _View(position, group, window, words[edge_word], first_seen, words[horizon_word])
+        last = view.horizon(count - 1)
+        pages = page_tables + words[PAGE_TABLE]
         head = Head(kv, pool + index * head_bytes, pages, page_bytes, head_size)
         with when(part * CHUNK <= last):
             for query in loop(count):
@@ -131,7 +166,7 @@ def attend(
                 angles = Angles(rotations + (position + r) * rotary_size, rotary_size)
                 _begin(isa, own.starting_at(query), features, angles, head_size, scale)
 
-            hidden_chunks = maximum(position + 1 - window, 0) // CHUNK
+            hidden_chunks = view.earliest(0) // CHUNK
             earliest = (part + (hidden_chunks + (parts - 1 - part)) // parts * parts) * CHUNK
             for start in loop(last + 1, start=earliest, step=parts * CHUNK):
                 # After its last chunk, a thread most often goes on to the next head's first.
@@ -141,8 +176,7 @@ def attend(
                     select(more, start + parts * CHUNK, earliest),
                     last,
                 )
-                chunk = _Chunk(head, start, last)
-                _absorb(chunk, upcoming, own, scores, position, window, count, group)
+                _absorb(_Chunk(head, start, last), upcoming, own, scores, view, count)
 
             for query in loop(count):
                 r, query_head = query // group, index * group + query % group
@@ -159,6 +193,7 @@ def merge_parts(
     stride: Int,
     softmax_floats: Int,
     row_table: Ints,
+    horizon_word: Int,
     heads: Int,
     head_size: Int,
     parts: Int,
@@ -168,7 +203,7 @@ def merge_parts(
     """An item is one head of one row."""
     for item in task.items():
         row, head = item // heads, item % heads
-        begun = minimum(row_table[row * ROW_WORDS + POSITION] // CHUNK + 1, parts)
+        begun = minimum(row_table[row * ROW_WORDS + horizon_word] // CHUNK + 1, parts)
         whole = softmaxes + row * stride + head * parts * softmax_floats
         for part in loop(begun, start=1):
             other = whole + part * softmax_floats
@@ -206,26 +241,22 @@ def _absorb(
     upcoming: _Chunk,
     queries: _Queries,
     scores: Pointer,
-    position: Value,
-    window: Value,
+    view: _View,
     count: Value,
-    group: Value,
 ) -> None:
-    """Add a chunk to the softmax of `count` queries, of which each `group` is one position on."""
+    """Add a chunk to the softmax of `count` queries."""
     isa = chunk.head.kv.isa
 
     def visible(query: Value) -> Value:
-        return minimum(position + query // group + 1 - chunk.start, CHUNK)
+        return minimum(view.horizon(query) + 1 - chunk.start, CHUNK)
 
-    first_to_see_it = maximum(chunk.start - position, 0) * group
-    for first in loop(count, start=first_to_see_it, step=isa.sweep.queries):
+    for first in loop(count, start=view.first_to_see(chunk.start), step=isa.sweep.queries):
         sweep, height = queries.starting_at(first), minimum(count - first, isa.sweep.queries)
         for known in specialized(height, isa.sweep.queries):
             most = visible(first + (known - 1))
             out_of_line(partial(_score, known), chunk, upcoming, sweep, scores, most)
         for i in loop(height):
-            behind_the_window = position + (first + i) // group + 1 - window - chunk.start
-            for hidden in loop(minimum(behind_the_window, CHUNK)):
+            for hidden in loop(minimum(view.earliest(first + i) - chunk.start, CHUNK)):
                 scores[i * CHUNK + hidden] = constant(-math.inf, F32)
             _exponentiate(isa, scores + i * CHUNK, visible(first + i), sweep.starting_at(i))
         common = visible(first)

@@ -6,11 +6,13 @@ from itertools import product
 from outrider.backends.cpu.formats import BlockFormat, PanelFormat, panel_format
 from outrider.backends.cpu.kernels import (
     attention,
+    convolution,
     draw,
     experts,
     kv_cache,
     limits,
     matmul,
+    memos,
     small_ops,
 )
 from outrider.backends.cpu.kernels.activations import (
@@ -40,6 +42,8 @@ def all_kernels(isa: InstructionSet) -> dict[str, Kernel]:
     kernels = pool_kernels(isa) | {
         "draw": Kernel(partial(draw.draw, isa)),
         "norm_heads": Kernel(partial(small_ops.norm_heads, isa)),
+        "copy": Kernel(partial(small_ops.copy, isa)),
+        "convolve": Kernel(partial(convolution.convolve, isa)),
         "route": Kernel(partial(experts.route, isa)),
         "sort_by_expert": Kernel(experts.sort_by_expert),
         "sum_choices": Kernel(experts.sum_choices),
@@ -62,4 +66,6 @@ def all_kernels(isa: InstructionSet) -> dict[str, Kernel]:
     for kv in (kv_format(isa, True), kv_format(isa, False)):
         kernels[f"store_kv_{kv.name}"] = Kernel(partial(kv_cache.store_kv, kv))
         kernels[f"attend_{kv.name}"] = Kernel(partial(attention.attend, kv))
+        kernels[f"keep_{kv.name}"] = Kernel(partial(memos.keep, kv))
+        kernels[f"recall_{kv.name}"] = Kernel(partial(memos.recall, kv))
     return kernels

@@ -21,8 +21,8 @@ from outrider.jit.values import Value, maximum, minimum
 
 _LARGEST_HALF = 65504.0
 
-# The words that describe each row of a batch.
-ROW_WORDS, POSITION, PAGE_TABLE = 2, 0, 1
+# The words that describe each row of a batch. The last two are positions.
+ROW_WORDS, POSITION, PAGE_TABLE, SEGMENT_FIRST, SEGMENT_LAST = 4, 0, 1, 2, 3
 
 
 @dataclass(frozen=True)

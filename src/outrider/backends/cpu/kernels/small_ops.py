@@ -138,6 +138,23 @@ def norm_heads(
             (target + feature).store_first(size - feature, values * scale * gains)
 
 
+def copy(
+    isa: InstructionSet,
+    task: Task,
+    *,
+    x: Floats,
+    stride: Int,
+    size: Int,
+    out: Floats,
+    out_stride: Int,
+) -> None:
+    """An item is a row. Nothing is written past its `size` features."""
+    for row in task.items():
+        for feature in loop(size, step=isa.lanes):
+            values = (x + row * stride + feature).load(isa.lanes)
+            (out + row * out_stride + feature).store_first(size - feature, values)
+
+
 def _inverse_spread(x: Pointer, size: Value, lanes: int, mean: Value, epsilon: Value) -> Value:
     return 1.0 / sqrt(_mean(x, size, lanes, lambda v: (v - mean) * (v - mean)) + epsilon)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from outrider.core.results import PREDICTION
-from outrider.speculation.drafters.interface import Ask, Draft, Signals, Subject
+from outrider.speculation.drafters.interface import Ask, Draft, Drafter, Signals, Subject
 from outrider.speculation.drafters.lookup.matcher import Matcher, question
 from outrider.speculation.drafters.lookup.quoting import MOST_QUOTED_TOKENS_PER_TOKEN, Quoter
 from outrider.speculation.drafters.lookup.reply_memory import ReplyMemory
@@ -16,7 +16,7 @@ BYTES_PER_TOKEN = math.ceil(BYTES_PER_SLOT * (2 * GROWTH + MOST_QUOTED_TOKENS_PE
 _REACH = 8
 
 
-class LookupDrafter:
+class LookupDrafter(Drafter):
     """Guesses that text which has begun to repeat will go on repeating.
 
     Args:
@@ -73,7 +73,7 @@ class LookupDrafter:
             self._quoted[subject.id] = Text(self._quoter.quoted_prompt(subject))
 
 
-class PredictionDrafter:
+class PredictionDrafter(Drafter):
     """Guesses that the reply will be what the client predicted, but for some edits."""
 
     name = PREDICTION

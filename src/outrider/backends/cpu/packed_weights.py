@@ -1,0 +1,33 @@
+"""A model's weights, as kernels read them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from outrider.backends.cpu.weight_plan import Packed, WeightPlan
+from outrider.core.arrays import ByteArray, FloatArray, round_up
+from outrider.core.inventory import Group
+from outrider.core.ops import Vector
+from outrider.weights.blocks import BLOCK
+
+
+@dataclass(frozen=True)
+class PackedWeights:
+    """Matrices that are not in the `plan` are the `lender`'s."""
+
+    plan: WeightPlan
+    data: ByteArray
+    lender: "PackedWeights | None" = None
+
+    def parts(self, group: Group) -> list[tuple[Packed, ByteArray]]:
+        if self.lender and group not in self.plan.groups:
+            return self.lender.parts(group)
+        parts = self.plan.groups[group]
+        return [(part, self.data[part.offset : part.offset + part.size]) for part in parts]
+
+    def vector(self, vector: Vector | None, size: int) -> FloatArray:
+        """Filled up with zeros, to `size` and on to a whole block."""
+        padded = np.zeros(round_up(size, BLOCK), np.float32)
+        if vector:
+            padded[: vector.size] = self.plan.tensors[vector.name].floats()
+        return padded

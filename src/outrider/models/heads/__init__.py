@@ -1,0 +1,1 @@
+"""Draft heads: small models that guess from the target's hidden states."""

@@ -1,0 +1,54 @@
+"""Whether a head was made for a target, as far as their shapes can tell."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from outrider.core.errors import ModelError
+from outrider.models.decoder import Decoder
+
+# Tables are padded past their last token, by up to about this much.
+_MOST_PADDING = 1024
+
+
+class Host(NamedTuple):
+    """A target. Its tokenizer has `tokens`, and its tables may have more rows."""
+
+    name: str
+    decoder: Decoder
+    tokens: int
+
+
+class Needs(NamedTuple):
+    """What a head expects of its target. It borrows tables of `borrowed_width`, if any."""
+
+    width: int
+    borrowed_width: int | None
+    layers: int | None
+    taps: Sequence[int]
+    vocab_size: int
+
+
+def require_fit(name: str, needs: Needs, host: Host, made_for: str | None = None) -> None:
+    if differences := list(_differences(needs, host)):
+        advice = f"it was made for {made_for}" if made_for else "a head fits only its own target"
+        raise ModelError(
+            f"the head {name} does not fit {host.name}: {'; '.join(differences)}; {advice}"
+        )
+
+
+def _differences(needs: Needs, host: Host) -> Iterator[str]:
+    spec, table = host.decoder.spec, host.decoder.embedding
+    if needs.width != spec.hidden_size:
+        yield f"it reads a hidden size of {needs.width}, and the target's is {spec.hidden_size}"
+    elif needs.borrowed_width not in (None, table.inputs):
+        yield (
+            f"it lacks an embedding or output head of width {needs.borrowed_width}, "
+            f"and the target's are of {table.inputs}"
+        )
+    if needs.layers not in (None, spec.layers):
+        yield f"it expects {needs.layers} layers, and the target has {spec.layers}"
+    elif outside := [tap for tap in needs.taps if not 0 <= tap <= spec.layers]:
+        yield f"it reads the state after {outside[0]} layers, and the target has {spec.layers}"
+    padding = needs.vocab_size - host.tokens
+    if needs.vocab_size != spec.vocab_size and not 0 <= padding <= _MOST_PADDING:
+        yield f"its vocabulary has {needs.vocab_size} tokens, and the target's {spec.vocab_size}"

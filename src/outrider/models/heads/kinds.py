@@ -1,0 +1,59 @@
+"""Which kind of head a checkpoint holds, if any."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any, Literal, NoReturn
+
+from outrider.core.errors import ModelError
+from outrider.weights.checkpoint import Checkpoint
+
+Kind = Literal["EAGLE-3", "DFlash", "DFlash2", "MTP"]
+
+# By a part of their architecture's name, or by all of their type in the speculators layout.
+_KINDS: dict[str, Kind] = {"eagle3": "EAGLE-3", "dflash2": "DFlash2", "dflash": "DFlash"}
+_OTHER_HEADS = ("dspark", "medusa")
+
+
+def kind_in_config(name: str, config: Mapping[str, Any]) -> Kind | None:
+    """Heads of other kinds are refused."""
+    if stated := config.get("speculators_model_type"):
+        return _KINDS.get(str(stated)) or _refuse(name, reprlib.repr(stated))
+    match config:
+        case {"medusa_num_heads": _}:
+            architecture = "medusa"
+        case {"architectures": [str(first), *_]}:
+            architecture = first.lower()
+        case _:
+            architecture = ""
+    if other := next((other for other in _OTHER_HEADS if other in architecture), None):
+        _refuse(name, repr(other))
+    named = next((kind for part, kind in _KINDS.items() if part in architecture), None)
+    # EAGLE's authors call theirs a LlamaForCausalLM.
+    return named or ("EAGLE-3" if "draft_vocab_size" in config else None)
+
+
+def kind_of(checkpoint: Checkpoint) -> Kind | None:
+    """None for a whole model, even one that has MTP layers too."""
+    name, tensors = checkpoint.name, checkpoint.tensors
+    if checkpoint.gguf_metadata:
+        kind = _KINDS.get(str(checkpoint.gguf_metadata.get("general.architecture")))
+        if not kind and "blk.0.attn_norm.weight" not in tensors:
+            return "MTP" if any(".nextn." in tensor for tensor in tensors) else None
+    elif not (kind := kind_in_config(name, checkpoint.config)) and "fc.weight" in tensors:
+        is_the_third = any(tensor.endswith(".hidden_norm.weight") for tensor in tensors)
+        return "EAGLE-3" if is_the_third else _refuse(name, "EAGLE-1 or EAGLE-2")
+    return "DFlash2" if kind == "DFlash" and any("selector" in each for each in tensors) else kind
+
+
+def target_named_by(checkpoint: Checkpoint) -> str | None:
+    match checkpoint.config:
+        case {"speculators_config": {"verifier": {"name_or_path": str(name)}}} if name:
+            return name
+    return None
+
+
+def _refuse(name: str, kind: str) -> NoReturn:
+    raise ModelError(
+        f"{name} is a draft head of the kind {kind}; supported are EAGLE-3, DFlash, DFlash2, "
+        "and the MTP layers inside GLM-4-MoE"
+    )

@@ -1,0 +1,59 @@
+"""What every head is made of."""
+
+from dataclasses import dataclass, replace
+
+from outrider.core.ops import Attention, Matrix, Ops, Tensor
+from outrider.models.layer import Layer
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadLayer(Layer):
+    """Its keys and values are a product of their own, so that they can be had without queries.
+
+    Attributes:
+        inputs: The features that its attention takes.
+    """
+
+    inputs: int
+    first: int = 0
+    causal: bool = True
+    anchored: bool = False
+
+    @property
+    def attention(self) -> Attention:
+        return replace(
+            super().attention,
+            layer=-1 - self.number,  # it shares its pages with the target's layers
+            first=self.first,
+            causal=self.causal,
+            anchored=self.anchored,
+        )
+
+    def store(self, ops: Ops[Tensor], x: Tensor) -> None:
+        ops.store(*self._keys_and_values(ops, x), self.attention)
+
+    def attend(self, ops: Ops[Tensor], x: Tensor) -> tuple[Tensor, Matrix]:
+        """What it has attended to, and the matrix that brings that back."""
+        to_queries, _, _ = self.projections(self.inputs)
+        queries = self.norm_heads(ops, ops.linear(x, to_queries), "attn_q_norm")
+        return ops.attend(queries, *self._keys_and_values(ops, x), self.attention), self.output
+
+    def _keys_and_values(self, ops: Ops[Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = ops.linears(x, *self.projections(self.inputs)[1:])
+        return self.norm_heads(ops, keys, "attn_k_norm"), values
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadBase:
+    """`embedding` and `output` are its own, unless they are among the `borrowed`."""
+
+    layers: tuple[HeadLayer, ...]
+    taps: tuple[int, ...]
+    embedding: Matrix
+    output: Matrix
+    borrowed: tuple[Matrix, ...]
+    max_positions: int
+
+    @property
+    def vocab_size(self) -> int:
+        return self.embedding.outputs

@@ -1,0 +1,91 @@
+"""From a row of a head's output to logits for the target's tokens."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outrider.core.arrays import ByteArray, FloatArray
+from outrider.weights.quantization import decode
+from outrider.weights.tensor import StoredTensor
+
+Tokens = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Codebook:
+    """A row for each token. It stays in its stored type, since a step needs few of them."""
+
+    tensor: StoredTensor
+
+    @cached_property
+    def data(self) -> ByteArray:
+        return self.tensor.rows(0, self.tensor.shape[0])
+
+    def __getitem__(self, tokens: Tokens | list[int]) -> FloatArray:
+        return decode(self.data[tokens], self.tensor.type)
+
+
+@dataclass(frozen=True)
+class Selector:
+    """DFlash2's second look at a row's best `candidates`, in the light of the token before."""
+
+    predecessors: Codebook
+    successors: Codebook
+    candidates: int
+
+    def bonuses(self, features: FloatArray, previous: int, tokens: Tokens) -> FloatArray:
+        [before] = self.predecessors[[previous]]
+        return np.asarray((self.successors[tokens] * (before * features)).sum(axis=1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Readout:
+    """
+    Attributes:
+        logit_count: A row begins with so many logits. The rest is for the selector.
+        tokens: With a reduced vocabulary, the target's token for each of those.
+        softcap: Logits are squeezed to within this of zero, after `multiplier` has scaled them.
+    """
+
+    vocab_size: int
+    logit_count: int
+    tokens: Tokens | None = None
+    multiplier: float = 1.0
+    softcap: float | None = None
+    selector: Selector | None = None
+
+    @property
+    def size(self) -> int:
+        """The memory that it takes once loaded."""
+        return sum(book.tensor.shape[0] * book.tensor.row_bytes for book in self._codebooks)
+
+    def load(self) -> None:
+        for book in self._codebooks:
+            book[[0]]
+
+    def logits(self, row: FloatArray, previous: int) -> FloatArray:
+        """Tokens that the head cannot name get minus infinity."""
+        logits, features, tokens = row[: self.logit_count], row[self.logit_count :], self.tokens
+        if selector := self.selector:
+            logits = logits[: self.vocab_size]  # the target's output head may have more padding
+            count = min(selector.candidates, len(logits))
+            tokens = logits.argpartition(-count)[-count:]
+            logits = self._shaped(logits[tokens]) + selector.bonuses(features, previous, tokens)
+        else:
+            logits = self._shaped(logits)
+        if tokens is None:
+            return logits
+        spread = np.full(self.vocab_size, -np.inf, np.float32)
+        spread[tokens] = logits
+        return spread
+
+    @property
+    def _codebooks(self) -> list[Codebook]:
+        return [self.selector.predecessors, self.selector.successors] if self.selector else []
+
+    def _shaped(self, logits: FloatArray) -> FloatArray:
+        if self.multiplier != 1:
+            logits = logits * np.float32(self.multiplier)
+        return np.tanh(logits / self.softcap) * self.softcap if self.softcap else logits

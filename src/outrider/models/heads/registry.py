@@ -1,0 +1,110 @@
+"""From a checkpoint to a head with its tensors, or to the reason why it cannot be used."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from outrider.core.errors import ModelError
+from outrider.core.inventory import Inventory
+from outrider.core.ops import Vector
+from outrider.models.binding import bind
+from outrider.models.heads.block import BlockHead
+from outrider.models.heads.config import OWN_EMBEDDING, OWN_OUTPUT, HeadConfig, Holdings
+from outrider.models.heads.dflash_config import DFlash2Config, DFlashConfig
+from outrider.models.heads.eagle_config import Eagle3Config
+from outrider.models.heads.fit import Host, Needs, require_fit
+from outrider.models.heads.kinds import Kind, kind_in_config, target_named_by
+from outrider.models.heads.model import HeadModel
+from outrider.models.heads.mtp_layers import build_mtp
+from outrider.models.heads.readout import Readout, Tokens
+from outrider.models.heads.settings import settings_in_config, settings_of
+from outrider.models.registry import parse_config, refuse_quantized, validated
+from outrider.weights.checkpoint import Checkpoint
+from outrider.weights.quantization import FLOAT_TYPES
+from outrider.weights.tensor import INTEGER_TYPES, TOKEN_MAP, StoredTensor
+
+_CONFIGS: dict[Kind, type[HeadConfig]] = {
+    "EAGLE-3": Eagle3Config,
+    "DFlash": DFlashConfig,
+    "DFlash2": DFlash2Config,
+}
+_TOKEN_MAP = f"{TOKEN_MAP}.weight"
+
+
+def check_config(name: str, config: Mapping[str, Any]) -> None:
+    """Of a head or of a whole model."""
+    if kind := kind_in_config(name, config):
+        _parsed(name, kind, settings_in_config(config))
+    else:
+        parse_config(name, config)
+
+
+def build_head(checkpoint: Checkpoint, kind: Kind, host: Host) -> HeadModel:
+    if kind == "MTP":
+        return build_mtp(checkpoint, host)
+    name, config = checkpoint.name, _parsed(checkpoint.name, kind, settings_of(checkpoint))
+    naming = config.gguf_naming if checkpoint.gguf_metadata else config.naming
+    checkpoint = replace(checkpoint, tensors=_tidied(checkpoint.tensors))
+    held = {own for tensor in checkpoint.tensors for own in naming.held_by(naming.address(tensor))}
+    holdings = Holdings(
+        embedding=OWN_EMBEDDING in held,
+        output=OWN_OUTPUT in held or config.is_reduced,
+        qk_norm="blk.0.attn_q_norm.weight" in held,
+    )
+    head = config.head(host.decoder, holdings)
+    needs = Needs(
+        width=config.target_hidden_size or config.hidden_size,
+        borrowed_width=config.hidden_size if head.borrowed else None,
+        layers=config.num_target_layers,
+        taps=head.taps,
+        vocab_size=config.vocab_size,
+    )
+    require_fit(name, needs, host, target_named_by(checkpoint))
+
+    weights = Inventory.of_head(head).weights() | {m.name: m for m in config.readout_weights()}
+    if config.is_reduced or _TOKEN_MAP in held:
+        weights[_TOKEN_MAP] = Vector(_TOKEN_MAP, head.output.outputs)
+    tensors = bind(checkpoint, naming, head.layers[0].spec, weights)
+    if isinstance(head, BlockHead) and head.block.mask_token >= head.vocab_size:
+        raise ModelError(f"{name}: its mask token {head.block.mask_token} has no embedding")
+    readout = Readout(
+        vocab_size=config.vocab_size,
+        logit_count=head.output.outputs,
+        tokens=_token_map(checkpoint, tensors.get(_TOKEN_MAP), config.vocab_size),
+    )
+    return HeadModel(kind, head, tensors, config.refine(readout, tensors), config.usual_drafts)
+
+
+def _parsed(name: str, kind: Kind, settings: Mapping[str, Any]) -> HeadConfig:
+    refuse_quantized(name, settings)
+    return validated(name, _CONFIGS[kind], settings)
+
+
+def _tidied(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """EAGLE's `midlayer` becomes layer 0, and a convolution's base becomes a vector."""
+    tidied = {}
+    for name, tensor in tensors.items():
+        name, shape = name.replace("midlayer.", "layers.0.", 1), tensor.shape
+        is_a_base = len(shape) == 3 and "conv" in name and tensor.type in FLOAT_TYPES
+        tidied[name] = replace(tensor, name=name, shape=(math.prod(shape),) if is_a_base else shape)
+    return tidied
+
+
+def _token_map(checkpoint: Checkpoint, d2t: StoredTensor | None, vocab_size: int) -> Tokens | None:
+    if d2t is None:
+        return None
+    if d2t.type not in INTEGER_TYPES:
+        raise ModelError(f"{checkpoint.name}: {d2t.name} must hold integers, not {d2t.type.name}")
+    tokens = d2t.rows(0, d2t.shape[0]).view(INTEGER_TYPES[d2t.type]).ravel().astype(np.int64)
+    if not checkpoint.gguf_metadata:  # only GGUF holds the ids themselves, and not offsets
+        tokens += np.arange(len(tokens))
+    if len(outside := tokens[(tokens < 0) | (tokens >= vocab_size)]):
+        problem = f"names the token {outside[0]}, outside the vocabulary of {vocab_size}"
+    elif len(np.unique(tokens)) < len(tokens):
+        problem = "names a token twice"
+    else:
+        return tokens
+    raise ModelError(f"{checkpoint.name}: its reduced vocabulary ({d2t.name}) {problem}")

@@ -1,0 +1,52 @@
+"""A head's settings as one flat config, from its authors' layout, the speculators one or GGUF."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from outrider.models.gguf_config import config_of_gguf
+from outrider.weights.checkpoint import Checkpoint
+
+_GGUF_FIELDS = {
+    "target_layers": "aux_hidden_state_layer_ids",
+    "attention.causal": "is_causal",
+    "embedding_scale": "input_embedding_scale",
+    "logit_scale": "output_multiplier",
+}
+
+
+def settings_in_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    nested = map(config.get, ("transformer_layer_config", "dflash_config"))
+    for part in (config.get("eagle_config"), config, *nested):  # the later ones win
+        if isinstance(part, Mapping):
+            flat |= {key: value for key, value in part.items() if value is not None}
+    match flat:
+        case {"rope_parameters": {"sliding_attention": for_every_layer}}:
+            flat["rope_parameters"] = for_every_layer
+    if flat.get("speculators_model_type"):
+        flat.setdefault("block_size", 8)
+    if flat.get("speculators_model_type") == "dflash2":
+        flat.setdefault("sliding_window_non_causal", True)
+    if flat.get("model_type") == "qwen3":
+        flat.setdefault("head_dim", 128)
+    match flat:
+        case {"speculators_config": {"proposal_methods": [{"speculative_tokens": count}, *_]}}:
+            flat["speculative_tokens"] = count
+    return flat
+
+
+def settings_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    metadata, tensors = checkpoint.gguf_metadata, checkpoint.tensors
+    if not metadata:
+        return settings_in_config(checkpoint.config)
+    prefix = f"{metadata['general.architecture']}."
+    own = {key.removeprefix(prefix): value for key, value in metadata.items()}
+    flat = {_GGUF_FIELDS.get(key, key): value for key, value in own.items()}
+    flat["mask_token_id"] = own.get("tokenizer.ggml.mask_token_id")
+    if isinstance(tokens := own.get("tokenizer.ggml.tokens"), list):
+        flat["vocab_size"] = len(tokens)
+    if isinstance(pattern := own.get("attention.sliding_window_pattern"), list):
+        flat["layer_types"] = ["sliding_attention" if on else "full_attention" for on in pattern]
+    if output := tensors.get("output.weight"):
+        flat["draft_vocab_size"] = output.shape[0]
+    return settings_in_config(flat | config_of_gguf(checkpoint))

@@ -1,0 +1,159 @@
+"""A checkpoint as a model or as a head, planned for this machine without reading its weights."""
+
+import logging
+from dataclasses import dataclass, replace
+
+from outrider.backends.cpu.backend import ModelPlan, plan_model
+from outrider.core.config import Config
+from outrider.jit import instruction_sets
+from outrider.models.heads.fit import Host
+from outrider.models.heads.kinds import Kind
+from outrider.models.heads.model import HeadModel
+from outrider.models.heads.registry import build_head
+from outrider.models.registry import Model, build_model
+from outrider.text.loading.folder_tokenizer import load_folder_tokenizer
+from outrider.text.loading.gguf_tokenizer import load_gguf_tokenizer
+from outrider.text.tokenizer import Tokenizer
+from outrider.text.vocabulary import require_same_vocabulary
+from outrider.weights.checkpoint import Checkpoint
+from outrider.weights.locate import download
+from outrider.weights.quantization import FLOAT_TYPES, NATIVE_TYPES, Use
+
+logger = logging.getLogger(__name__)
+
+_BUILT_IN_NAME = "mtp"
+
+
+@dataclass(frozen=True)
+class Opened:
+    """Its weights may still be on the hub."""
+
+    model: Model
+    plan: ModelPlan
+    tokenizer: Tokenizer
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.plan.checkpoint
+
+    @property
+    def name(self) -> str:
+        return self.checkpoint.name
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.plan.weights.size
+
+    @property
+    def vocab_size(self) -> int:
+        return min(self.model.decoder.vocab_size, len(self.tokenizer.pieces))
+
+    def downloaded(self, config: Config) -> "Opened":
+        if not self.checkpoint.missing_bytes:
+            return self
+        model, plan = _planned(download(self.checkpoint), config, self.plan.weights.use)
+        return replace(self, model=model, plan=plan)
+
+
+@dataclass(frozen=True)
+class OpenedHead:
+    """It is `built_in` if it lies in its target's own files."""
+
+    model: HeadModel
+    plan: ModelPlan
+    host: Host
+    built_in: bool
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.plan.checkpoint
+
+    @property
+    def name(self) -> str:
+        return _BUILT_IN_NAME if self.built_in else self.checkpoint.name
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.plan.weights.size + self.model.readout.size
+
+    def downloaded(self, config: Config) -> "OpenedHead":
+        if not self.checkpoint.missing_bytes:
+            return self
+        model, plan = _planned_head(download(self.checkpoint), self.model.kind, config, self.host)
+        return replace(self, model=model, plan=plan)
+
+
+def open_model(checkpoint: Checkpoint, config: Config, target: Opened | None = None) -> Opened:
+    """With a `target`, as its draft."""
+    # A model that drafts for itself keeps its types, and so shares its weights.
+    drafting = target is not None and checkpoint.path.resolve() != target.checkpoint.path.resolve()
+    model, plan = _planned(checkpoint, config, "draft" if drafting else "target")
+    name, tokenizer = checkpoint.name, _tokenizer_of(checkpoint)
+    if (tokens := len(tokenizer.pieces)) > (rows := model.decoder.vocab_size):
+        logger.warning("%s has %d tokens but embeds only the first %d", name, tokens, rows)
+    if target is None:
+        _warn_of_types(plan, config)
+        rope = model.decoder.spec.rope
+        if rope and rope.short_context and not config.max_model_len:
+            logger.warning(
+                "%s runs with its long RoPE factors; --max-model-len %d would use the short ones, "
+                "which suit short texts better",
+                name,
+                rope.short_context,
+            )
+    return Opened(model, plan, tokenizer)
+
+
+def open_head(checkpoint: Checkpoint, kind: Kind, config: Config, target: Opened) -> OpenedHead:
+    host = Host(target.name, target.model.decoder, target.vocab_size)
+    model, plan = _planned_head(checkpoint, kind, config, host)
+    if checkpoint is not target.checkpoint and _has_a_tokenizer(checkpoint):
+        require_same_vocabulary(target.tokenizer, _tokenizer_of(checkpoint), checkpoint.name)
+    return OpenedHead(model, plan, host, built_in=checkpoint is target.checkpoint)
+
+
+def _tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
+    if checkpoint.gguf_metadata:
+        return load_gguf_tokenizer(checkpoint.name, checkpoint.gguf_metadata)
+    return load_folder_tokenizer(checkpoint.path)
+
+
+def _has_a_tokenizer(checkpoint: Checkpoint) -> bool:
+    in_gguf = "tokenizer.ggml.tokens" in checkpoint.gguf_metadata
+    return in_gguf or (checkpoint.path / "tokenizer.json").is_file()
+
+
+def _planned(checkpoint: Checkpoint, config: Config, use: Use) -> tuple[Model, ModelPlan]:
+    isa = instruction_sets.choose(config.instruction_set)
+    model = build_model(checkpoint, config.max_model_len)
+    return model, plan_model(
+        isa, model.decoder, checkpoint, model.tensors, config.quantization, use
+    )
+
+
+def _planned_head(
+    checkpoint: Checkpoint, kind: Kind, config: Config, host: Host
+) -> tuple[HeadModel, ModelPlan]:
+    isa = instruction_sets.choose(config.instruction_set)
+    model = build_head(checkpoint, kind, host)
+    return model, plan_model(
+        isa, model.head, checkpoint, model.tensors, config.quantization, "head"
+    )
+
+
+def _warn_of_types(plan: ModelPlan, config: Config) -> None:
+    name, weights = plan.checkpoint.name, plan.weights
+    changes = {
+        (weights.tensor_of(matrix).type, part.format.type)
+        for part in weights.packed
+        for matrix in part.matrices
+    }
+    if foreign := sorted((a.name, b.name) for a, b in changes if a not in NATIVE_TYPES):
+        logger.warning(
+            "%s has types without kernels of their own, so it is converted: %s",
+            name,
+            ", ".join(f"{stored} to {running}" for stored, running in foreign),
+        )
+    unheeded = config.quantization not in (None, "none", weights.type_names.partition("+")[0])
+    if unheeded and any(stored not in FLOAT_TYPES for stored, _ in changes):
+        logger.warning("%s is already quantized, and runs as %s", name, weights.type_names)

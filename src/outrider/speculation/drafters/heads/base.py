@@ -1,0 +1,35 @@
+"""What the drafters for all kinds of head share."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from outrider.cache.sequence import SequenceState
+from outrider.core.arrays import FloatArray
+from outrider.models.heads.readout import Readout
+from outrider.runner.head_runner import HeadRunner
+from outrider.speculation.drafters.interface import Ask, Draft, Drafter, Signals
+from outrider.speculation.estimates.survival import log_odds
+
+_DEPTH_UNIT = 4
+
+
+class HeadDrafter(Drafter):
+    # For 1, the log-odds of its own probability, the temperature, and how far ahead the guess is.
+    prior: Signals = (0.75, 1.0, 0.3, 0.0)
+    free = False
+
+    def __init__(self, name: str, runner: HeadRunner, readout: Readout) -> None:
+        self.name, self.runner, self.readout = name, runner, readout
+
+    @abstractmethod
+    def rehearse(self, state: SequenceState, tokens: Sequence[int]) -> None:
+        """For timing: one pass, with an answer to each token as if it followed the sequence."""
+
+    def _guess(self, ask: Ask, draft: Draft, row: FloatArray) -> None:
+        """Add the token that a row of the head's output stands for."""
+        sampler, earlier = ask.subject.sampler, [*ask.guesses, *draft.tokens]
+        logits = self.readout.logits(row, (earlier or ask.subject.tokens)[-1])
+        token, probability = sampler.guess(logits, earlier)
+        draft.tokens.append(token)
+        depth = len(earlier) / _DEPTH_UNIT
+        draft.signals.append((1.0, log_odds(probability), min(sampler.temperature, 2), depth))

@@ -1,0 +1,58 @@
+"""Guesses with a head that fills in a block: one pass gives all requests all their guesses."""
+
+from collections.abc import Sequence
+
+from outrider.cache.sequence import SequenceState
+from outrider.core.batch import Segment
+from outrider.models.heads.block import Block
+from outrider.models.heads.readout import Readout
+from outrider.runner.head_runner import HeadRunner
+from outrider.speculation.drafters.heads.base import HeadDrafter
+from outrider.speculation.drafters.interface import Ask, Draft, Subject
+
+# Heads bear a shorter block than they were trained on, but little is known of very short ones.
+_SHORTEST_BLOCK = 8
+
+
+class BlockDrafter(HeadDrafter):
+    """A block starts at the last committed token, whatever other drafters have guessed since."""
+
+    def __init__(self, name: str, runner: HeadRunner, readout: Readout, block: Block) -> None:
+        super().__init__(name, runner, readout)
+        self.reach = self.horizon = block.guesses_in(block.size)
+        self._block = block
+
+    def work(self, ask: Ask) -> int:
+        """In blocks."""
+        return 1 if self._rows_for(ask) else 0
+
+    def propose(self, asks: Sequence[Ask]) -> Sequence[Draft]:
+        drafts, answered, segments = [Draft() for _ in asks], [], []
+        for ask, draft in zip(asks, drafts, strict=True):
+            if rows := self._rows_for(ask):  # those before it may have taken the last pages
+                state, anchor = ask.subject.state, ask.subject.tokens[-1]
+                answered.append((ask, draft))
+                segments.append(self._segment(state, anchor, rows, len(ask.guesses)))
+        for (ask, draft), outputs in zip(answered, self.runner.forward(segments), strict=True):
+            for row in outputs[: ask.limit]:
+                self._guess(ask, draft, row)
+        return drafts
+
+    def release(self, subject: Subject) -> None:
+        """It keeps nothing."""
+
+    def rehearse(self, state: SequenceState, tokens: Sequence[int]) -> None:
+        rows = min(self._block.size, self.runner.room(state))
+        list(self.runner.forward([self._segment(state, token, rows, 0) for token in tokens]))
+
+    def _rows_for(self, ask: Ask) -> int:
+        """None at all if they would not reach past the guesses that there are."""
+        block, depth = self._block, len(ask.guesses)
+        wanted = max(depth + ask.limit + (not block.anchor_guesses), _SHORTEST_BLOCK)
+        rows = min(wanted, block.size, self.runner.room(ask.subject.state))
+        return rows if block.guesses_in(rows) > depth else 0
+
+    def _segment(self, state: SequenceState, anchor: int, rows: int, skipped: int) -> Segment:
+        state.reserve(state.length + rows)
+        tokens = [anchor, *[self._block.mask_token] * (rows - 1)]
+        return Segment(tokens, state.length, state.pages, self._block.guesses_in(rows) - skipped)

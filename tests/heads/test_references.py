@@ -1,0 +1,73 @@
+"""Draft logits against the reference packages. A fault here lowers acceptance and nothing else."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from outrider import SamplingParams
+from tests.support.checkpoints import edit_json
+from tests.support.heads import gguf_twins
+from tests.support.heads.cases import CASES, CONVERTIBLE
+from tests.support.heads.coaching import coaching, texts_of, worst_error
+from tests.support.running import INSTRUCTION_SETS, random_tokens, serving
+
+TOLERANCE = 5e-4
+PARAMS = SamplingParams(max_tokens=32, temperature=0, ignore_eos=True)
+# The second crosses a page and a chunk of attention while it drafts.
+PROMPTS = [random_tokens(2), random_tokens(55, seed=1)]
+
+
+def logits_seen(head, **settings):
+    settings |= {"quantization": "none"}
+    with serving(head.target, speculation="off", **settings) as service:
+        texts = texts_of(PROMPTS, service.complete(PROMPTS, PARAMS))
+    with coaching(head, texts, **settings) as service:
+        for reply in service.complete(PROMPTS, PARAMS):
+            assert 0 < reply.stats.accepted_tokens < reply.stats.drafted_tokens
+        seen = service.coach.seen
+    assert len({tokens for tokens, _ in seen}) >= 8
+    assert max(len(guesses) for _, guesses in seen) >= min(head.most_drafts, 12) - 1
+    return seen
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_draft_logits_match_over_steps_with_partial_acceptance(head_named, name):
+    head = head_named(name)
+    assert worst_error(head, logits_seen(head, max_step_rows=40)) < TOLERANCE
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+@pytest.mark.parametrize("name", ["speculators dflash2 with a two-way window", "eagle3"])
+def test_on_every_instruction_set(head_named, name, isa):
+    head = head_named(name)
+    assert worst_error(head, logits_seen(head, instruction_set=isa)) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", CONVERTIBLE)
+def test_from_gguf(head_named, name, tmp_path):
+    head = head_named(name)
+    path = gguf_twins.write_twin(tmp_path / "head.gguf", head)
+    twin = replace(head, path=path, target=path if head.path == head.target else head.target)
+    assert worst_error(head, logits_seen(twin)) < TOLERANCE
+
+
+def test_an_mtp_layer_in_a_file_of_its_own(head_named, tmp_path):
+    head = head_named("mtp")
+    alone = replace(head, path=gguf_twins.write_mtp_alone(tmp_path / "mtp.gguf", head))
+    assert worst_error(head, logits_seen(alone)) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["dflash", "dflash2", "speculators eagle3, norm before fc"])
+def test_the_comparison_notices_one_wrong_tap(head_named, name, tmp_path):
+    head = head_named(name)
+    path = shutil.copytree(head.path, tmp_path / "head")
+    config = json.loads((path / "config.json").read_text())
+    taps = (
+        config.get("eagle_aux_hidden_state_layer_ids")
+        or config["dflash_config"]["target_layer_ids"]
+    )
+    taps[1] += 1
+    edit_json(path / "config.json", **config)
+    assert worst_error(head, logits_seen(replace(head, path=path))) > 100 * TOLERANCE

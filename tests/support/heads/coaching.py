@@ -1,0 +1,79 @@
+"""A random head is never right, so these tests tell it what to answer and note its own logits."""
+
+import contextlib
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+
+from outrider.runner.runner import Runner
+from outrider.service.service import Service
+from outrider.speculation.drafters.interface import Drafter
+from tests.support.running import loaded
+
+LONGEST_BLOCK = 16
+
+
+class Coached(Drafter):
+    """Answers from `texts`, but wrongly at two positions of every seven.
+
+    `seen` gains the head's logits under (committed tokens, guesses before this one).
+    """
+
+    def __init__(self, head, texts):
+        self.head, self.texts, self.seen = head, texts, {}
+        self.name, self.prior, self.free = head.name, head.prior, head.free
+        self.reach, self.horizon = head.reach, head.horizon
+        self.work, self.release = head.work, head.release
+
+    def propose(self, asks):
+        return self.head.propose([replace(ask, subject=self._coached(ask.subject)) for ask in asks])
+
+    def _coached(self, subject):
+        known = subject.tokens
+        text = next(text for text in self.texts if text[: len(known)] == known)
+
+        def guess(logits, earlier):
+            room = min(self.head.runner.room(subject.state), subject.max_length - len(known))
+            if room >= LONGEST_BLOCK:  # or the block may have been cut short
+                self.seen[tuple(known), tuple(earlier)] = logits.copy()
+            position = len(known) + len(earlier)
+            return text[min(position, len(text) - 1)] ^ (position % 7 in (0, 2)), 0.9
+
+        return replace(subject, sampler=SimpleNamespace(guess=guess, temperature=0))
+
+
+def texts_of(prompts, replies):
+    return [[*prompt, *reply.token_ids] for prompt, reply in zip(prompts, replies, strict=True)]
+
+
+def draft_setting(head):
+    return {} if head.path == head.target else {"draft": str(head.path)}
+
+
+@contextlib.contextmanager
+def coaching(head, texts, pages=None, **settings):
+    """A service, whose `coach` stands in for the head. With `pages`, it has only so many."""
+    usual = {"speculation": "fixed", "max_draft_tokens": head.most_drafts, "lookup": False}
+    with loaded(head.target, **usual | draft_setting(head) | settings) as model:
+        *others, own = model.speculation.drafters
+        coach = Coached(own, texts)
+        model = replace(model, speculation=replace(model.speculation, drafters=[*others, coach]))
+        if pages:
+            capacity = replace(model.runner.capacity, pages=pages)
+            model = replace(model, runner=Runner(model.program, capacity, model.runner.vocab_size))
+        with contextlib.closing(Service(model)) as service:
+            service.coach = coach
+            yield service
+            assert not service.loop.engine.speculator.failures
+
+
+def worst_error(head, seen):
+    """How far the logits that a coach has seen are from the reference's."""
+    longest = {}
+    for tokens, guesses in seen:
+        longest[tokens] = max(longest.get(tokens, ()), guesses, key=len)
+    expected = {tokens: head.logits(tokens, [*guesses, 0]) for tokens, guesses in longest.items()}
+    pairs = [(logits, expected[tokens][len(guesses)]) for (tokens, guesses), logits in seen.items()]
+    ours, theirs = np.nan_to_num(pairs, neginf=-1e3).swapaxes(0, 1)
+    return np.abs(ours - theirs).max()
