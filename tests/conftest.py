@@ -1,10 +1,16 @@
 import os
 import shutil
+import sys
+import threading
 
+import huggingface_hub
 import pytest
 import transformers
+from huggingface_hub import constants
 
+from outrider.cli.main import main
 from tests.support.checkpoints import write_folder
+from tests.support.fake_hub import FakeHub
 
 transformers.logging.disable_progress_bar()
 
@@ -31,3 +37,35 @@ def draft(tmp_path_factory):
 def own_copy(target, tmp_path):
     """The target, for a test to damage."""
     return shutil.copytree(target, tmp_path / "model")
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs a command in this process. Gives its output, and then its error if it has one."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["outrider", *map(str, arguments)])
+        monkeypatch.setattr("signal.signal", lambda *_: None)
+        try:
+            main()
+        except SystemExit as failure:
+            return capsys.readouterr().out + str(failure)
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with FakeHub() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setenv("HF_TOKEN", "a-test-token")
+        yield server
+        server.shutdown()

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +9,6 @@ from types import SimpleNamespace
 import pytest
 
 from outrider import LLM
-from outrider.cli.main import main
 from outrider.core import disk_cache
 from outrider.service import choice, preparation
 from outrider.weights.tensor import StoredTensor
@@ -18,22 +16,6 @@ from tests.support.checkpoints import train_tokenizer, write_folder
 from tests.support.families import EXPERTS
 from tests.support.gguf_files import write_gguf
 from tests.support.running import run_cli
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    """Runs a command in this process. Gives its output, and then its error if it has one."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["outrider", *map(str, arguments)])
-        monkeypatch.setattr("signal.signal", lambda *_: None)
-        try:
-            main()
-        except SystemExit as failure:
-            return capsys.readouterr().out + str(failure)
-        return capsys.readouterr().out
-
-    return run
 
 
 @pytest.fixture

@@ -10,10 +10,9 @@ from outrider import SamplingParams
 from tests.support.checkpoints import edit_json
 from tests.support.heads import gguf_twins
 from tests.support.heads.cases import CASES, CONVERTIBLE
-from tests.support.heads.coaching import coaching, texts_of, worst_error
+from tests.support.heads.coaching import TOLERANCE, coaching, texts_of, worst_error
 from tests.support.running import INSTRUCTION_SETS, random_tokens, serving
 
-TOLERANCE = 5e-4
 PARAMS = SamplingParams(max_tokens=32, temperature=0, ignore_eos=True)
 # The second crosses a page and a chunk of attention while it drafts.
 PROMPTS = [random_tokens(2), random_tokens(55, seed=1)]

@@ -1,10 +1,8 @@
 import errno
 import os
 import shutil
-import threading
 from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 import torch
 from huggingface_hub import constants, file_download
@@ -13,7 +11,7 @@ from outrider import LLM, ConfigError, ModelError, SamplingParams
 from outrider.service import choice
 from outrider.weights.locate import download
 from tests.support.checkpoints import edit_json, train_tokenizer
-from tests.support.fake_hub import REPOSITORY, FakeHub
+from tests.support.fake_hub import REPOSITORY
 from tests.support.gguf_files import write_gguf
 from tests.support.weight_files import (
     as_lists,
@@ -30,22 +28,6 @@ GGUF_FILES = [
     *("m-Q4_K.gguf", "m-Q4_K_M.gguf", "m.q6_k.gguf", "m-Q6_K_L.gguf", "m-BF16.gguf"),
     *("m-F16.gguf", "mmproj-F16.gguf", "sub folder/m[1]-IQ2_XS.gguf", "a-Q2_K.gguf", "b-Q2_K.gguf"),
 ]
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with FakeHub() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setenv("HF_TOKEN", "a-test-token")
-        yield server
-        server.shutdown()
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from outrider.speculation.drafters.interface import Drafter
 from tests.support.running import loaded
 
 LONGEST_BLOCK = 16
+TOLERANCE = 5e-4
 
 
 class Coached(Drafter):

@@ -1,0 +1,153 @@
+"""fast == plain with every kind of head, and a head's state wherever the prefix goes."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from safetensors.torch import load_file, save_file
+
+from outrider import PlannerControls, SamplingParams
+from outrider.core.options import Options
+from outrider.core.results import join_chunks
+from outrider.engine.job import Job
+from tests.support.heads.cases import CASES
+from tests.support.heads.coaching import TOLERANCE, coaching, draft_setting, texts_of, worst_error
+from tests.support.running import (
+    FREE_ROWS,
+    essence,
+    random_tokens,
+    rows_counted,
+    run_jobs,
+    serving,
+)
+
+GREEDY = SamplingParams(max_tokens=45, temperature=0, logprobs=2, ignore_eos=True)
+SAMPLED = replace(GREEDY, temperature=0.8, seed=5, top_p=0.9, frequency_penalty=0.3)
+PROMPTS = [random_tokens(1), random_tokens(9, seed=1) * 3, random_tokens(70, seed=2)]
+
+
+@pytest.fixture(scope="module", params=["dflash", "dflash2", "eagle3", "mtp"])
+def head(request, head_named):
+    return head_named(request.param)
+
+
+@pytest.fixture(scope="module")
+def plain(head):
+    with serving(head.target, speculation="off", prefix_cache=False, threads=1) as service:
+        yield service
+
+
+def assert_same_logits(seen, expected, at_least):
+    common = seen.keys() & expected.keys()
+    assert len(common) >= at_least
+    for key in common:
+        np.testing.assert_array_equal(seen[key], expected[key])
+
+
+def cold_logits(head, prompts, replies, params):
+    """Of each prompt alone, with nothing cached."""
+    with coaching(head, texts_of(prompts, replies), prefix_cache=False) as service:
+        for prompt in prompts:
+            service.complete([prompt], params)
+        return service.coach.seen
+
+
+@pytest.mark.parametrize("params", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
+@pytest.mark.parametrize("mode", ["fixed", "auto"])
+def test_a_head_as_it_is_beside_lookup(head, plain, params, mode):
+    expected = plain.complete(PROMPTS, params)
+    with serving(head.target, speculation=mode, controls=FREE_ROWS, **draft_setting(head)) as fast:
+        replies = [fast.complete([prompt], params)[0] for prompt in PROMPTS]
+        replies += fast.complete(PROMPTS, params)
+        assert not fast.loop.engine.speculator.failures
+        name = fast.model.draft.name
+    assert list(map(essence, replies)) == list(map(essence, expected * 2))
+    assert any(name in reply.stats.speculation.by_drafter for reply in replies)
+
+
+@pytest.mark.parametrize("params", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
+def test_a_batch_drafts_and_replies_as_its_requests_do_alone(head, plain, params):
+    expected = plain.complete(PROMPTS, params)
+    with coaching(head, texts_of(PROMPTS, expected), max_step_rows=37, threads=2) as service:
+        replies = service.complete(PROMPTS, params)
+    assert list(map(essence, replies)) == list(map(essence, expected))
+    assert all(0 < reply.stats.accepted_tokens < reply.stats.drafted_tokens for reply in replies)
+    assert_same_logits(service.coach.seen, cold_logits(head, PROMPTS, expected, params), 80)
+
+
+def test_after_a_fork(head):
+    def choices(service):
+        job = Job(PROMPTS[2], replace(SAMPLED, max_tokens=24), Options(choices=3))
+        return [join_chunks([each.chunk for each in own]) for own in run_jobs(service, job)]
+
+    with serving(head.target, speculation="off", quantization="none") as service:
+        expected = choices(service)
+    with coaching(head, texts_of(PROMPTS[2:] * 3, expected), quantization="none") as service:
+        replies = choices(service)
+    assert list(map(essence, replies)) == list(map(essence, expected))
+    assert len({reply.token_ids for reply in replies if reply.stats.accepted_tokens}) == 3
+    assert worst_error(head, service.coach.seen) < TOLERANCE
+
+
+def test_after_preemption(head, plain):
+    prompts = [random_tokens(10 + 7 * i, seed=i) for i in range(6)]
+    expected = plain.complete(prompts, SAMPLED)
+    with coaching(head, texts_of(prompts, expected), pages=13, max_model_len=112) as service:
+        assert list(map(essence, service.complete(prompts, SAMPLED))) == list(
+            map(essence, expected)
+        )
+        assert service.loop.engine.scheduler.preemptions > 0
+        assert service.model.runner.pages.free == 13
+    assert_same_logits(service.coach.seen, cold_logits(head, prompts, expected, SAMPLED), 80)
+
+
+def test_a_second_turn_computes_only_its_new_tokens_and_drafts_as_it_does_cold(head, plain):
+    """In the first turn the head has stood down throughout."""
+    [first] = plain.complete(PROMPTS[2:], SAMPLED)
+    longer = [[*PROMPTS[2], *first.token_ids, *random_tokens(9, seed=3)]]
+    expected = plain.complete(longer, SAMPLED)
+    with coaching(head, texts_of(longer, expected)) as service:
+        service.complete(PROMPTS[2:], replace(SAMPLED, speculation="off"))
+        with rows_counted(service.model.runner) as rows:
+            [warm] = service.complete(longer, SAMPLED)
+    assert essence(warm) == essence(expected[0])
+    assert rows[0] == 10
+    cold = cold_logits(head, longer, expected, SAMPLED)
+    assert_same_logits(service.coach.seen, cold, len(cold))
+
+
+def test_after_steps_in_which_it_stood_down(head, plain, tmp_path):
+    expected, length_file = plain.complete(PROMPTS, GREEDY), tmp_path / "length"
+    texts, controls = texts_of(PROMPTS, expected), PlannerControls(length_file=length_file)
+    with (
+        coaching(head, texts, controls=controls) as service,
+        rows_counted(service.model.runner) as rows,
+    ):
+        forward = service.model.runner.forward
+
+        def pausing(extensions):
+            length_file.write_text("force 0" if len(rows) % 6 < 3 else "")
+            return forward(extensions)
+
+        service.model.runner.forward = pausing
+        replies = service.complete(PROMPTS, GREEDY)
+    assert list(map(essence, replies)) == list(map(essence, expected))
+    assert all(reply.stats.speculation.stood_down["set_by_control"] >= 6 for reply in replies)
+    assert_same_logits(service.coach.seen, cold_logits(head, PROMPTS, expected, GREEDY), 20)
+
+
+@pytest.mark.parametrize("name", ["dflash2", "speculators eagle3"])
+def test_a_head_that_overflows_leaves_the_target_alone(deep_target, tmp_path, name):
+    head = CASES[name].write(tmp_path, deep_target)
+    tensors = {key: each.clone() for key, each in load_file(tmp_path / "model.safetensors").items()}
+    for key in tensors:
+        if key.endswith("norm.weight"):
+            tensors[key][3] = 1e30
+    (tmp_path / "model.safetensors").unlink()
+    save_file(tensors, tmp_path / "model.safetensors")
+    with serving(deep_target, speculation="off") as service:
+        expected = service.complete(PROMPTS, SAMPLED)
+    with serving(deep_target, draft=str(head.path), speculation="fixed") as service:
+        assert list(map(essence, service.complete(PROMPTS, SAMPLED))) == list(
+            map(essence, expected)
+        )

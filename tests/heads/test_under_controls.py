@@ -1,0 +1,78 @@
+"""A mixture of experts and a DFlash2 head, with all the planner's controls at once."""
+
+import json
+
+from outrider import PlannerControls, SamplingParams
+from tests.support.checkpoints import write_folder
+from tests.support.families import GLM
+from tests.support.heads.cases import CASES
+from tests.support.heads.coaching import coaching, texts_of
+from tests.support.running import essence, random_tokens, rows_counted, serving
+
+SCHEDULE = [[1, 1, 7], [2, 2, 5], [3, 3, 4], [4, 4, 3], [5, 5, 2], [6, 32, 7]]
+PARAMS = SamplingParams(max_tokens=60, temperature=0.7, seed=2, logprobs=1, ignore_eos=True)
+PROMPTS = [random_tokens(30 + 11 * i, seed=i) for i in range(3)]
+CHOSEN = GLM["num_experts_per_tok"]
+
+
+def test_cut_drafts_are_free_replies_are_exact_and_a_second_turn_is_warm(tmp_path):
+    target = write_folder(tmp_path / "glm", family="glm4_moe", **GLM | {"num_hidden_layers": 8})
+    head = CASES["dflash2"].write(tmp_path / "head", target)
+    with serving(target, speculation="off", prefix_cache=False) as service:
+        expected = service.complete(PROMPTS, PARAMS)
+        second_turn = [*texts_of(PROMPTS, expected)[0], *random_tokens(9, seed=9)]
+        expected += service.complete([second_turn], PARAMS)
+
+    length_file, cut_file, log = (tmp_path / name for name in ("length", "cut", "log"))
+    controls = PlannerControls(
+        step_costs="2:29.7,3:33.1,4:36.5,5:39.8,6:43.1,7:46.0,8:48.9",
+        schedule=json.dumps(SCHEDULE),
+        min_survival=0.3,
+        explore_every=4,
+        length_file=length_file,
+        cut_file=cut_file,
+        log_file=log,
+    )
+
+    def run(service, prompts, length="auto", cut="auto"):
+        """The replies, and each step after the prefill with its drafts."""
+        length_file.write_text(length)
+        cut_file.write_text(cut)
+        log.write_text("")
+        replies, steps = service.complete(prompts, PARAMS), []
+        for event in map(json.loads, log.read_text().splitlines()):
+            if event["event"] == "step":
+                steps.append((event, []))
+            elif event["event"] == "draft":
+                steps[-1][1].append(event)
+        return list(map(essence, replies)), [(s, d) for s, d in steps if len(d) == s["requests"]]
+
+    texts, expected = texts_of([*PROMPTS, second_turn], expected), list(map(essence, expected))
+    with coaching(head, texts, speculation="auto", lookup=True, controls=controls) as service:
+        replies, adaptive = run(service, PROMPTS)
+        assert replies == expected[:3]
+        with rows_counted(service.model.runner) as rows:
+            replies, forced = run(service, [second_turn], length="force 7")
+        assert (replies, rows[0]) == (expected[3:], 10)
+        replies, all_cut = run(service, PROMPTS[1:2], length="force 7", cut="live 0")
+        assert replies == expected[1:2]
+
+    assert sum(draft["accepted"] for _, drafts in adaptive for draft in drafts) > 30
+    for step, drafts in adaptive + forced + all_cut:
+        assert step["rows"] == sum(1 + draft["verified"] for draft in drafts)
+        assert step["experts"] <= CHOSEN * step["rows"]
+        for draft in drafts:
+            assert draft["verified"] <= SCHEDULE[len(drafts) - 1][2]
+            assert (
+                draft["exploring"] or min(draft["survivals"][: draft["verified"]], default=1) >= 0.3
+            )
+
+    whole = [draft for _, [draft] in forced if len(draft["survivals"]) == 7]
+    assert {draft["verified"] for draft in whole if draft["exploring"]} == {7}
+    assert any(0 < draft["verified"] < 7 for draft in whole)
+
+    uncut = [number for number, (_, [draft]) in enumerate(all_cut) if draft["exploring"]]
+    assert uncut == list(range(uncut[0], len(all_cut), 4))
+    seven = [(step, draft) for step, [draft] in all_cut if len(draft["survivals"]) == 7]
+    assert {step["experts"] for step, draft in seven if not draft["exploring"]} == {CHOSEN}
+    assert min(step["experts"] for step, draft in seven if draft["exploring"]) > CHOSEN
