@@ -29,6 +29,7 @@ from outrider.service.loader import load
 from outrider.service.service import Service
 
 CELLS = ("large-draft", "wrong-drafter", "hot", "concurrent", "long-prompt", "one-thread")
+USELESS_HEAD = "useless-head"
 
 
 class AlwaysWrong:
@@ -85,6 +86,7 @@ def define_cells(arguments: argparse.Namespace) -> dict[str, Cell]:
         "concurrent": replace(usual, rounds=arguments.concurrent_rounds, concurrency=16),
         "long-prompt": replace(usual, params=five_tokens, files=arguments.long_prompts),
         "one-thread": replace(usual, config=replace(config, threads=1)),
+        USELESS_HEAD: replace(usual, config=replace(config, draft=arguments.head, lookup=False)),
     }
 
 
@@ -153,7 +155,9 @@ def parse_arguments() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--cell", action="append", choices=CELLS, help="may be repeated (default: all six)")
+    cells = (*CELLS, USELESS_HEAD)
+    add("--cell", action="append", choices=cells, help="may be repeated (default: the first six)")
+    add("--head", help=f"a random head, for {USELESS_HEAD}; heads/cost.py writes some")
     add("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="default: %(default)s")
     add("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
     add("--large-draft", help="what drafts for --draft in large-draft (default: --model)")
@@ -168,6 +172,8 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if min(arguments.rounds, arguments.concurrent_rounds) < 1:
         parser.error("--rounds and --concurrent-rounds must be at least 1")
+    if USELESS_HEAD in (arguments.cell or ()) and not arguments.head:
+        parser.error(f"{USELESS_HEAD} needs --head")
     return arguments
 
 
