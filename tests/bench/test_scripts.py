@@ -107,3 +107,23 @@ def test_streams_reports_its_parts(target):
         "Both",
         "All",
     ]
+
+
+def test_a_head_that_was_timed_can_be_raced_as_a_useless_one(roomy, prompts_file, tmp_path):
+    flags = ["--model", roomy, "--rounds", 1]
+    result = run_script("heads/cost.py", *flags, "--head", "dflash2", "--out", tmp_path)
+    assert "projection" in result.stdout, result.stderr
+    *_, step, published, gain = map(float, result.stdout.split()[-3:])
+    assert gain == pytest.approx(published / step, abs=0.06)
+
+    flags += ["--head", tmp_path / "dflash2", "--prompts", prompts_file, "--max-tokens", 12]
+    result = run_script("never_slower.py", *flags, "--cell", "useless-head", "--floor", 0)
+    assert result.stdout.split()[-2:] == ["1/1", "ok"], result.stderr
+
+
+def test_heads_that_have_learned_nothing_fail_the_check_of_acceptance(target, tmp_path):
+    flags = ["--model", target, "--replies", 2, "--max-tokens", 12, "--seconds", 0.01]
+    result = run_script("heads/overfit.py", *flags, "--out", tmp_path)
+    rows = [line.split() for line in result.stdout.splitlines()[2:]]
+    assert [(row[0], row[-1]) for row in rows] == [("DFlash2", "yes"), ("EAGLE-3", "yes")]
+    assert result.returncode == 1

@@ -33,7 +33,7 @@ def verdict(source: Source, target: Costs, fixed: bool) -> str | None:
         cause, advice = "it has not made one guess", "outrider.check_drafter on it"
     elif pays_at(_GOOD_CHANCE):
         cause = f"only {hits} of its {outcomes} guesses were right"
-        advice = "a drafter closer to the model (see --draft auto) or cooler sampling"
+        advice = "a drafter made for this very model (see --draft auto) or cooler sampling"
     elif (share := answer / target.of_rows(1)) > _COSTLY_SHARE:
         cause = f"each answer takes {share:.0%} of the time of one of the model's own tokens"
         advice = "a drafter that takes about a tenth (see --draft auto)"
