@@ -21,6 +21,13 @@ _KEY_VARIABLE = "OUTRIDER_API_KEY"
 
 def add_server_options(parser: argparse.ArgumentParser) -> None:
     add, usual = parser.add_argument_group("server options").add_argument, ServerSettings()
+    add(
+        "--served-model-name",
+        dest="served_model_names",
+        nargs="+",
+        metavar="NAME",
+        help="what replies, /v1/models and metrics call the model (default: MODEL)",
+    )
     add("--host", default=usual.host, help="default: %(default)s")
     add("--port", type=int, default=usual.port, help="default: %(default)s")
     add(

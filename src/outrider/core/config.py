@@ -20,6 +20,7 @@ class Config:
     """A setting left at None is chosen from the model and the machine."""
 
     model: str
+    served_model_names: Sequence[str] = ()
     draft: str | None = None
     speculation: SpeculationMode = "auto"
     max_draft_tokens: int | None = None
@@ -37,6 +38,11 @@ class Config:
     kv_cache_tokens: int | None = None
     max_step_rows: int = 256
     max_running_requests: int = 64
+
+    @property
+    def name(self) -> str:
+        """What replies and metrics call the model."""
+        return self.served_model_names[0] if self.served_model_names else self.model
 
     def __post_init__(self) -> None:
         check_choice("speculation", self.speculation, get_args(SpeculationMode))

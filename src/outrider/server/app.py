@@ -91,13 +91,13 @@ def _add_get_routes(app: FastAPI, site: Site) -> None:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        """The one model."""
-        return json_response({"object": "list", "data": [inspection.model_card(site)]})
+        """The one model, under each of its names."""
+        return json_response({"object": "list", "data": inspection.model_cards(site)})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         """The one model, under any name."""
-        return json_response(inspection.model_card(site))
+        return json_response(inspection.model_card(site, name))
 
     @app.get("/props")
     async def props() -> Response:

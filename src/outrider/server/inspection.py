@@ -7,9 +7,14 @@ from outrider.server.site import Site
 from outrider.service.service import Service
 
 
-def model_card(site: Site) -> Json:
+def model_cards(site: Site) -> list[Json]:
+    return [model_card(site, name) for name in site.service.model.config.served_model_names or [""]]
+
+
+def model_card(site: Site, name: str) -> Json:
+    config = site.service.model.config
     return {
-        "id": site.service.model.config.model,
+        "id": name if name in config.served_model_names else config.name,
         "object": "model",
         "created": site.started_at,
         "owned_by": "outrider",
@@ -23,7 +28,7 @@ def properties(service: Service) -> Json:
     return {
         "default_generation_settings": {"n_ctx": service.context, "params": defaults},
         "total_slots": model.config.max_running_requests,
-        "model_alias": model.config.model,
+        "model_alias": model.config.name,
         "model_path": model.config.model,
         "modalities": {"vision": False, "audio": False},
         "chat_template": chat.template.source if chat else "",

@@ -36,7 +36,7 @@ class Metrics:
     def __init__(self, service: Service) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._service, self._engine = service, service.loop.engine
-        self._labels = {"model_name": service.model.config.model, "engine": "0"}
+        self._labels = {"model_name": service.model.config.name, "engine": "0"}
         self._registry = CollectorRegistry()
         self._histograms = {name: self._histogram(name) for name in _HISTOGRAMS}
         self._finished = Counter({"stop": 0, "length": 0, "abort": 0, "error": 0})

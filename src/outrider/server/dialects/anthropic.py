@@ -177,7 +177,7 @@ class MessagesWriter(BlockWriter):
             "id": new_id("msg_"),
             "type": "message",
             "role": "assistant",
-            "model": self.model.config.model,
+            "model": self.model.config.name,
         }
 
     def opening_events(self) -> list[Json]:

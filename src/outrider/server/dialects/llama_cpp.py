@@ -119,7 +119,7 @@ class NativeWriter(Writer):
         result = content | Totals([piece.ending]).report()
         result |= {
             "stop": True,
-            "model": self.model.config.model,
+            "model": self.model.config.name,
             "generation_settings": described_settings(job.params),
             "prompt": self.model.tokenizer.decode(job.prompt),
             "has_new_line": piece.index in self._with_new_line,

@@ -65,7 +65,7 @@ class OpenAiWriter(Writer):
         self._header = {
             "id": new_id(self.id_prefix),
             "created": self.created,
-            "model": self.model.config.model,
+            "model": self.model.config.name,
             "system_fingerprint": self.model.fingerprint,
         }
 

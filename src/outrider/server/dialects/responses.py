@@ -150,7 +150,7 @@ class ResponsesWriter(BlockWriter):
             "id": new_id("resp_"),
             "object": "response",
             "created_at": self.created,
-            "model": self.model.config.model,
+            "model": self.model.config.name,
             "temperature": params.temperature,
             "top_p": params.top_p,
             "parallel_tool_calls": body.parallel_tool_calls is not False,
