@@ -92,15 +92,20 @@ def define_cells(arguments: argparse.Namespace) -> dict[str, Cell]:
 
 def measure(name: str, cell: Cell, prompts: list[Prompt]) -> CellResult:
     """In a freshly loaded model, so that what the planner pays to learn is counted."""
-    with contextlib.closing(Service(load(cell.config))) as service:
+    with contextlib.ExitStack() as stack:
+        service = baseline = stack.enter_context(contextlib.closing(Service(load(cell.config))))
+        if name == USELESS_HEAD:  # a request that opts out would still feed the head
+            headless = replace(cell.config, draft=None, speculation="off")
+            baseline = stack.enter_context(contextlib.closing(Service(load(headless))))
         [batches] = batches_by_workload(
             service, [Workload(name, prompts)], cell.concurrency
         ).values()
         speculative = LocalContender("speculative", service, cell.params)
-        plain = LocalContender("plain", service, replace(cell.params, speculation="off"))
+        plain = LocalContender("plain", baseline, replace(cell.params, speculation="off"))
         # Plain only: it brings the target's weights into memory, and tries no drafter.
-        brief = replace(plain, params=SamplingParams(max_tokens=2, speculation="off"))
-        brief.run([encode(service, Prompt("One, two,", "the warm-up"), raw=True)])
+        for contender in (plain, speculative):
+            brief = replace(contender, params=SamplingParams(max_tokens=2, speculation="off"))
+            brief.run([encode(service, Prompt("One, two,", "the warm-up"), raw=True)])
         runs: dict[str, list[Run]] = {"speculative": [], "plain": []}
         with stage(name, len(batches)) as advance:
             for turn, batch in enumerate(batches):
