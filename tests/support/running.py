@@ -187,9 +187,9 @@ class ServerProcess:
 
 
 @contextlib.contextmanager
-def server_process(*arguments):
-    command = [*OUTRIDER, "serve", "--port", "0", *map(str, arguments)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+def server_process(*arguments, command=(*OUTRIDER, "serve"), **options):
+    command = [*command, "--port", "0", *map(str, arguments)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
         try:
             banner = ""
             while " -d '" not in banner:

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from outrider.cli.options import add_sampling_options, config_from, params_from
+from outrider.cli.options import add_sampling_options, params_from
 from outrider.core.config import Config
 from outrider.core.errors import ConfigError
 from outrider.core.params import SamplingParams
@@ -92,7 +92,7 @@ def run_bench(arguments: argparse.Namespace) -> None:
     from outrider.service.service import Service
 
     # No prompt is met twice, so a prefix cache would only take memory.
-    config = dataclasses.replace(config_from(arguments), prefix_cache=False)
+    config = dataclasses.replace(arguments.settings.config(), prefix_cache=False)
     params = dataclasses.replace(params_from(arguments), seed=arguments.seed or 0)
     if params.max_tokens == 1:
         raise ConfigError("--max-tokens must be at least 2, or there is no decoding to time")
@@ -147,7 +147,7 @@ def _working_servers(
         raise ConfigError("--against names one server twice, which would show it each prompt twice")
     contenders = []
     for server, endpoint in zip(given, endpoints, strict=True):
-        model = server.model or served_model(endpoint, arguments.model)
+        model = server.model or served_model(endpoint, arguments.settings.get("model"))
         contenders.append(RemoteContender(endpoint, model, params))
         contenders[-1].try_out(chat=not arguments.raw)
         print(f"Against   {endpoint.url} (model {model!r})", file=sys.stderr)

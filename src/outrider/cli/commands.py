@@ -5,7 +5,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 
-from outrider.cli.options import config_from, params_from
+from outrider.cli.options import params_from
 from outrider.core.disk_cache import cache_folder
 from outrider.core.errors import RequestError
 from outrider.core.params import SamplingParams
@@ -44,12 +44,12 @@ def chat(arguments: Namespace) -> None:
 
 
 def prepare(arguments: Namespace) -> None:
-    names = preparation.prepare(config_from(arguments))
+    names = preparation.prepare(arguments.settings.config())
     _note(f"Ready: {' and '.join(names)}, with the same flags, from {cache_folder()}")
 
 
 def _started(arguments: Namespace) -> contextlib.closing[Service]:
-    service = Service(load(config_from(arguments)))
+    service = Service(load(arguments.settings.config()))
     _note("\n".join(service.summary()))
     return contextlib.closing(service)
 

@@ -5,7 +5,6 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
 
-from outrider.cli.options import config_from
 from outrider.core.batch import PAGE_TOKENS
 from outrider.core.config import Config
 from outrider.core.errors import OutriderError, printable
@@ -35,7 +34,7 @@ Lines = Iterator[tuple[str, str]]
 
 def inspect(arguments: Namespace) -> None:
     """A pair that does not match, or too little memory, is the error that ends the report."""
-    for label, text in _report(config_from(arguments)):
+    for label, text in _report(arguments.settings.config()):
         print(f"{label:<14}{printable(text)}".rstrip(), flush=True)
 
 

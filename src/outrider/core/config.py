@@ -1,14 +1,16 @@
 """The one typed configuration that the command line and the Python API both fill in."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from outrider.core.batch import PAGE_TOKENS
 from outrider.core.controls import MAX_DRAFT_TOKENS, PlannerControls
-from outrider.core.errors import ConfigError, check_choice, check_count
+from outrider.core.errors import ConfigError, RequestError, check_choice, check_count
+from outrider.core.params import SamplingParams
 
 Quantization = Literal["q8_0", "q4_0", "none"]
+DraftKind = Literal["model", "eagle3", "dflash", "mtp"]
 SpeculationMode = Literal["auto", "fixed", "off"]
 
 MAX_THREADS = 1024
@@ -22,6 +24,7 @@ class Config:
     model: str
     served_model_names: Sequence[str] = ()
     draft: str | None = None
+    draft_kind: DraftKind | None = None
     speculation: SpeculationMode = "auto"
     max_draft_tokens: int | None = None
     lookup: bool = True
@@ -33,6 +36,7 @@ class Config:
     threads: int | None = None
     max_model_len: int | None = None
     chat_template: str | None = None
+    sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     instruction_set: str | None = None
     prefix_cache: bool = True
     kv_cache_tokens: int | None = None
@@ -53,6 +57,12 @@ class Config:
         check_count("max_model_len", self.max_model_len, 2, 2**31 - 1)
         check_count("kv_cache_tokens", self.kv_cache_tokens, PAGE_TOKENS, 2**31 - 1)
         check_count("max_running_requests", self.max_running_requests, 1, MAX_RUNNING_REQUESTS)
+        if not all(name and name.isprintable() for name in self.served_model_names):
+            raise ConfigError("served_model_names must be printable, and not empty")
+        try:
+            SamplingParams(**self.sampling_defaults)
+        except RequestError as error:
+            raise ConfigError(str(error)) from None
         if not isinstance(self.controls, PlannerControls):
             kind = type(self.controls).__name__
             raise ConfigError(f"controls must be a PlannerControls, not {kind}")

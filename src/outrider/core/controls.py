@@ -135,16 +135,16 @@ def read_schedule(given: str | Sequence[Sequence[int]] | None) -> list[tuple[int
 
 def _parse_schedule(text: str) -> Any:
     if "[" in text:
-        return json.loads(_unquoted(text))
+        return json.loads(unquoted(text))
     pairs = [(sizes.split("-", 1), n) for sizes, n in (e.split(":") for e in _entries(text))]
     return [(int(sizes[0]), int(sizes[-1]), int(drafts)) for sizes, drafts in pairs]
 
 
 def _entries(text: str) -> list[str]:
-    return [entry for entry in re.split(r"[,\n]", _unquoted(text)) if entry.strip()]
+    return [entry for entry in re.split(r"[,\n]", unquoted(text)) if entry.strip()]
 
 
-def _unquoted(text: str) -> str:
+def unquoted(text: str) -> str:
     """Compose files and wrappers often pass the quotes along."""
     return text.strip().strip("'\"")
 

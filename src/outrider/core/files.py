@@ -21,9 +21,12 @@ def decode_text(data: bytes, errors: str = "strict") -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: Path, failure: type[OutriderError]) -> str:
+def read_text(path: Path, failure: type[OutriderError], max_bytes: int | None = None) -> str:
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(max_bytes and max_bytes + 1)
+        if max_bytes and len(data) > max_bytes:
+            raise failure(f"{path} is larger than the limit of {max_bytes >> 10} KiB")
         if data.startswith(LFS_POINTER):
             raise failure(lfs_advice(path))
         return decode_text(data)

@@ -28,6 +28,14 @@ BUILT_IN = "the model's own MTP layer"
 # A token in a Python list, and in lookup's indexes.
 _PYTHON_BYTES_PER_TOKEN = 40 + lookup.BYTES_PER_TOKEN
 
+_DRAFT_KINDS = {
+    None: "model",
+    "EAGLE-3": "eagle3",
+    "DFlash": "dflash",
+    "DFlash2": "dflash",
+    "MTP": "mtp",
+}
+
 OpenedDraft = Opened | OpenedHead
 
 
@@ -50,7 +58,7 @@ def choose_models(config: Config) -> Choice:
     elif names_a_draft(config) or config.drafters:
         logger.warning("Speculation is off, so no draft or drafter is loaded")
     memory = fit(config, target, draft)
-    return Choice(target, draft, note, not names_a_draft(config), memory)
+    return Choice(target, draft, note, not (names_a_draft(config) or config.draft_kind), memory)
 
 
 def names_a_draft(config: Config) -> bool:
@@ -79,6 +87,14 @@ def choose_draft(config: Config, target: Opened) -> tuple[OpenedDraft | None, st
     """The draft, and what to tell the user about that choice."""
     if config.draft == NONE:
         return None, None
+    if config.draft_kind == "mtp" and config.draft in (None, AUTO, config.model):
+        if not has_mtp(target.checkpoint):
+            raise ConfigError(f"an MTP draft is asked for, but {target.name} has no MTP layer")
+        return open_head(target.checkpoint, "MTP", config, target), BUILT_IN
+    if config.draft_kind and not config.draft:
+        raise ConfigError(
+            f"a draft of the kind {config.draft_kind} is asked for, but none is named"
+        )
     if config.draft and config.draft != AUTO:
         draft = _open_matching(config.draft, config, target)
         if isinstance(draft, OpenedHead):
@@ -99,7 +115,13 @@ def choose_draft(config: Config, target: Opened) -> tuple[OpenedDraft | None, st
 def open_draft(name: str, config: Config, target: Opened) -> OpenedDraft:
     """A head is checked against the target, and a model is not yet."""
     checkpoint = open_checkpoint(name, check_config)
-    if kind := kind_of(checkpoint):
+    kind = kind_of(checkpoint)
+    if config.draft_kind not in (None, found := _DRAFT_KINDS[kind]):
+        raise ConfigError(
+            f"a draft of the kind {config.draft_kind} is asked for, but {name} is of the kind "
+            f"{found}; leave the kind or method out, since it is read from the files"
+        )
+    if kind:
         return open_head(checkpoint, kind, config, target)
     return open_model(checkpoint, config, target)
 

@@ -92,7 +92,7 @@ def load_choice(config: Config, choice: Choice) -> LoadedModel:
             runner=runner,
             tokenizer=target.tokenizer,
             chat_format=chat_format,
-            defaults=sampling_defaults(target.checkpoint),
+            defaults={**sampling_defaults(target.checkpoint), **config.sampling_defaults},
             speculation=speculation,
             draft=small,
             draft_note=choice.draft_note,

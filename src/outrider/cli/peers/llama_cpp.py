@@ -1,0 +1,254 @@
+"""The flags and variables of llama.cpp's server, in their old and new spellings."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from outrider.cli.peers import rules
+from outrider.cli.peers.rules import honoured, refused, same_as, without_effect
+from outrider.cli.settings.flag import Flag, More, NoEffect, Others, Outcome, Refusal
+from outrider.cli.settings.kinds import COUNT_OR_DEFAULT, NAMES, SWITCH, TEXT, Kind
+from outrider.core.errors import ConfigError
+from outrider.core.files import read_text
+
+_DRAFT, _HUB_DRAFT, _HUB_FILE = "--spec-draft-model", "--spec-draft-hf", "--hf-file"
+_DRAFT_KINDS = {
+    "draft-simple": "model",
+    "draft-eagle3": "eagle3",
+    "draft-dflash": "dflash",
+    "draft-dflash2": "dflash",
+    "draft-mtp": "mtp",
+}
+_MAX_KEY_FILE_BYTES = 1 << 20
+
+
+def _hub_model(repository: str, others: Others) -> Outcome:
+    file = others.get(_HUB_FILE)
+    return {"model": f"{repository.partition(':')[0]}:{file}" if file else repository}
+
+
+def _spec_types(types: list[str], others: Others) -> Outcome:
+    if types == ["none"]:
+        has_draft = _DRAFT in others or _HUB_DRAFT in others
+        return NoEffect("naming a draft turns it on") if has_draft else {"speculation": "off"}
+    drafts = [each for each in types if each != "none" and not each.startswith("ngram")]
+    if unknown := [each for each in drafts if each not in _DRAFT_KINDS]:
+        return Refusal(f"{unknown[0]!r} is not among ngram-*, {', '.join(_DRAFT_KINDS)}")
+    return {"draft-kind": _DRAFT_KINDS[drafts[0]]} if len(drafts) == 1 else {}
+
+
+def _key_file(name: str, _: Others) -> Outcome:
+    lines = map(str.strip, read_text(Path(name), ConfigError, _MAX_KEY_FILE_BYTES).splitlines())
+    keys = [line for line in lines if line and not line.startswith("#")]
+    if not keys:
+        return Refusal(f"{name} holds no key")
+    return {"api-key": More(keys)}
+
+
+def _each(pattern: str, parts: str) -> str:
+    return ",".join(pattern.format(part) for part in parts.split())
+
+
+def _sets(spellings: str, kind: Kind, meaning: str, outcome: Callable[..., Outcome]) -> Flag:
+    return honoured(spellings, kind, meaning, lambda value, _: outcome(value))
+
+
+FLAGS: list[Flag] = [
+    same_as("model", "-m $LLAMA_ARG_MODEL"),
+    honoured("--hf-repo -hf -hfr $LLAMA_ARG_HF_REPO", TEXT, "`--model`", _hub_model),
+    _sets(f"{_HUB_FILE} -hff $LLAMA_ARG_HF_FILE", TEXT, "The file of `-hf`", lambda _: {}),
+    same_as(
+        "draft", f"{_DRAFT} -md --model-draft $LLAMA_ARG_SPEC_DRAFT_MODEL $LLAMA_ARG_MODEL_DRAFT"
+    ),
+    same_as("draft", f"{_HUB_DRAFT} -hfd -hfrd --hf-repo-draft $LLAMA_ARG_HFD_REPO"),
+    rules.draft_length(
+        "--spec-draft-n-max --draft-max --draft-n $LLAMA_ARG_SPEC_DRAFT_N_MAX $LLAMA_ARG_DRAFT_MAX"
+    ),
+    honoured(
+        "--spec-type $LLAMA_ARG_SPEC_TYPE",
+        NAMES._replace(words="one"),
+        "A `draft-*` type is a `--draft-kind`, and lookup stands for every `ngram-*`. "
+        "`none` without a draft is `--speculation off`",
+        _spec_types,
+    ),
+    _sets(
+        "--ctx-size -c $LLAMA_ARG_CTX_SIZE",
+        COUNT_OR_DEFAULT,
+        "`--kv-cache-tokens`: one pool for all requests, of which any may use all",
+        lambda tokens: {"kv-cache-tokens": tokens or None},
+    ),
+    same_as("max-model-len", "--kv-unified-per-slot $LLAMA_ARG_KV_UNIFIED_PER_SLOT"),
+    _sets(
+        "-t $LLAMA_ARG_THREADS",
+        COUNT_OR_DEFAULT,
+        "`--threads`",
+        lambda count: {"threads": count or None},
+    ),
+    rules.batch_size("--parallel -np $LLAMA_ARG_N_PARALLEL"),
+    same_as("served-model-name", "--alias -a $LLAMA_ARG_ALIAS"),
+    same_as("host", "$LLAMA_ARG_HOST"),
+    same_as("port", "$LLAMA_ARG_PORT"),
+    same_as("api-key", "$LLAMA_API_KEY"),
+    honoured(
+        "--api-key-file $LLAMA_ARG_API_KEY_FILE",
+        TEXT,
+        "An `--api-key` on each line",
+        _key_file,
+        secret=True,
+    ),
+    same_as("ssl-keyfile", "--ssl-key-file $LLAMA_ARG_SSL_KEY_FILE"),
+    same_as("ssl-certfile", "--ssl-cert-file $LLAMA_ARG_SSL_CERT_FILE"),
+    same_as("allowed-origins", "--cors-origins $LLAMA_ARG_CORS_ORIGINS"),
+    same_as("allow-credentials", "--cors-credentials $LLAMA_ARG_CORS_CREDENTIALS"),
+    same_as(
+        "chat-template",
+        "--chat-template-file $LLAMA_ARG_CHAT_TEMPLATE_FILE $LLAMA_ARG_CHAT_TEMPLATE",
+        ", which knows no built-in names",
+    ),
+    same_as("prefix-cache", "--cache-prompt $LLAMA_ARG_CACHE_PROMPT"),
+    same_as("max-tokens", "--n-predict --predict -n $LLAMA_ARG_N_PREDICT"),
+    same_as("temperature", "--temp $LLAMA_ARG_TEMPERATURE"),
+    same_as("top-k", "$LLAMA_ARG_TOP_K"),
+    same_as("top-p", "$LLAMA_ARG_TOP_P"),
+    same_as("min-p", "$LLAMA_ARG_MIN_P"),
+    same_as("repetition-penalty", "--repeat-penalty $LLAMA_ARG_REPEAT_PENALTY"),
+    same_as("presence-penalty", "$LLAMA_ARG_PRESENCE_PENALTY"),
+    same_as("frequency-penalty", "$LLAMA_ARG_FREQUENCY_PENALTY"),
+    _sets(
+        "--offline $LLAMA_ARG_OFFLINE",
+        SWITCH,
+        "Sets `HF_HUB_OFFLINE`",
+        lambda on: {"$HF_HUB_OFFLINE": "1" if on else None},
+    ),
+    _sets(
+        "--log-jsonl $LLAMA_ARG_LOG_JSONL",
+        SWITCH,
+        "`--log-format json`",
+        lambda on: {"log-format": "json" if on else None},
+    ),
+    *without_effect(
+        rules.PLANNED,
+        values="--spec-draft-n-min --draft-min --draft-n-min $LLAMA_ARG_SPEC_DRAFT_N_MIN "
+        "$LLAMA_ARG_DRAFT_MIN, --spec-draft-p-min --draft-p-min $LLAMA_ARG_SPEC_DRAFT_P_MIN "
+        "$LLAMA_ARG_DRAFT_P_MIN, --spec-draft-p-split --draft-p-split, --spec-draft-sampling",
+    ),
+    *without_effect(
+        "lookup is on, and weighs matches of every length",
+        values=",".join(
+            [
+                *(
+                    _each(f"--spec-ngram-{kind}{{}}", "size-n size-m min-hits")
+                    for kind in ("", "simple-", "map-k-", "map-k4v-")
+                ),
+                _each("--spec-ngram-mod-n-{}", "match min max"),
+                "--lookup-cache-static -lcs, --lookup-cache-dynamic -lcd",
+            ]
+        ),
+        switches="--spec-default",
+    ),
+    *without_effect(
+        rules.NO_GPU,
+        values="--n-gpu-layers --gpu-layers -ngl $LLAMA_ARG_N_GPU_LAYERS,"
+        "--spec-draft-ngl -ngld --gpu-layers-draft --n-gpu-layers-draft "
+        "$LLAMA_ARG_N_GPU_LAYERS_DRAFT, -dev $LLAMA_ARG_DEVICE,"
+        "--spec-draft-device -devd --device-draft, --split-mode -sm $LLAMA_ARG_SPLIT_MODE,"
+        "--tensor-split -ts $LLAMA_ARG_TENSOR_SPLIT, --main-gpu -mg $LLAMA_ARG_MAIN_GPU,"
+        "--override-tensor -ot, --n-cpu-moe -ncmoe $LLAMA_ARG_N_CPU_MOE, --fit-target -fitt,"
+        "--fit-ctx -fitc",
+        switches="--cpu-moe -cmoe $LLAMA_ARG_CPU_MOE, --kv-offload -kvo -nkvo, --op-offload,"
+        "--fit -fit $LLAMA_ARG_FIT, --no-host, --backend-sampling -bs",
+    ),
+    *without_effect(
+        rules.SELF_TUNED,
+        values="--batch-size -b $LLAMA_ARG_BATCH, --ubatch-size -ub $LLAMA_ARG_UBATCH,"
+        "--threads-batch -tb, --spec-draft-threads -td --threads-draft, --threads-batch-draft -tbd,"
+        "--threads-http $LLAMA_ARG_THREADS_HTTP, --ctx-size-draft -cd, --poll, --prio,"
+        "--load-mode -lm, --defrag-thold -dt, --cache-ram -cram $LLAMA_ARG_CACHE_RAM,"
+        "--cache-reuse $LLAMA_ARG_CACHE_REUSE, --ctx-checkpoints -ctxcp --swa-checkpoints,"
+        "--slot-prompt-similarity -sps, --timeout -to $LLAMA_ARG_TIMEOUT",
+        switches="--flash-attn -fa $LLAMA_ARG_FLASH_ATTN, --mlock $LLAMA_ARG_MLOCK,"
+        "--mmap $LLAMA_ARG_MMAP, --repack -nr, --warmup, --swa-full, --check-tensors,"
+        "--cont-batching -cb -nocb $LLAMA_ARG_CONT_BATCHING, --kv-unified -kvu -no-kvu",
+    ),
+    *without_effect(
+        "use taskset or numactl",
+        values="--cpu-mask -C, --cpu-range -Cr, --cpu-strict, --numa $LLAMA_ARG_NUMA",
+    ),
+    *without_effect(
+        "keys and values are float16",
+        values="--cache-type-k -ctk $LLAMA_ARG_CACHE_TYPE_K, --cache-type-v -ctv "
+        "$LLAMA_ARG_CACHE_TYPE_V, --spec-draft-type-k -ctkd --cache-type-k-draft,"
+        "--spec-draft-type-v -ctvd --cache-type-v-draft",
+    ),
+    *without_effect(
+        "/metrics and /slots are always on, and hold no text",
+        switches="--metrics $LLAMA_ARG_ENDPOINT_METRICS, --slots $LLAMA_ARG_ENDPOINT_SLOTS",
+    ),
+    *without_effect(
+        "the formats are read from the model's files",
+        values="--reasoning-format $LLAMA_ARG_THINK",
+        switches="--jinja $LLAMA_ARG_JINJA",
+    ),
+    *without_effect(
+        "llama.cpp's pages are not served",
+        values="--path",
+        switches="--ui --webui $LLAMA_ARG_UI $LLAMA_ARG_WEBUI",
+    ),
+    *without_effect(
+        "a reply ends when the context is full",
+        values="--keep",
+        switches="--context-shift $LLAMA_ARG_CONTEXT_SHIFT",
+    ),
+    *without_effect("each request sets its own", values="-s, --repeat-last-n, --samplers"),
+    *without_effect(
+        rules.OWN_LOGS,
+        values="--log-file $LLAMA_ARG_LOG_FILE, --verbosity -lv --log-verbosity",
+        switches="--verbose -v --log-verbose, --log-disable, --log-colors, --log-prefix,"
+        "--log-timestamps, --perf",
+    ),
+    *refused(rules.LOSSY, values="--spec-synth-len, --spec-synth-rates"),
+    *refused(rules.ONE_MACHINE, values="--rpc $LLAMA_ARG_RPC"),
+    *refused(
+        "download the file, and give its path",
+        values="--model-url -mu $LLAMA_ARG_MODEL_URL, --docker-repo -dr $LLAMA_ARG_DOCKER_REPO",
+    ),
+    *refused(
+        "a server has one model",
+        values="--models-dir $LLAMA_ARG_MODELS_DIR, --models-preset $LLAMA_ARG_MODELS_PRESET",
+    ),
+    *refused(
+        rules.AS_PUBLISHED,
+        values="--override-kv, $LLAMA_ARG_ROPE_SCALING_TYPE, --rope-scale $LLAMA_ARG_ROPE_SCALE,"
+        "--rope-freq-base $LLAMA_ARG_ROPE_FREQ_BASE, --rope-freq-scale $LLAMA_ARG_ROPE_FREQ_SCALE,"
+        "--yarn-orig-ctx $LLAMA_ARG_YARN_ORIG_CTX",
+        unless="0",
+    ),
+    *refused(rules.NO_ADAPTERS, values="--lora, --lora-scaled, --control-vector"),
+    *refused(rules.TEXT_ONLY, values="-mm $LLAMA_ARG_MMPROJ", switches="--mmproj"),
+    *refused(
+        rules.GENERATION_ONLY,
+        switches="--embedding --embeddings $LLAMA_ARG_EMBEDDINGS,"
+        "--rerank --reranking $LLAMA_ARG_RERANKING",
+    ),
+    *refused(
+        "that sampler is not supported",
+        values="--mirostat, --dry-multiplier, --xtc-probability, --dynatemp-range",
+        unless="0",
+    ),
+    *refused(
+        "send it with each request",
+        values="--grammar, --grammar-file, --json-schema -j, --logit-bias -l",
+        switches="--ignore-eos, --special -sp",
+    ),
+    *refused(
+        "send chat_template_kwargs with each request",
+        values="--reasoning -rea $LLAMA_ARG_REASONING, --reasoning-budget $LLAMA_ARG_THINK_BUDGET,"
+        "--reasoning-effort",
+        unless="auto -1 default",
+    ),
+    *refused("put a proxy in front for that", values="--api-prefix $LLAMA_ARG_API_PREFIX"),
+    *refused(
+        "a server's state cannot be changed or saved over HTTP",
+        values="--slot-save-path",
+        switches="--props $LLAMA_ARG_ENDPOINT_PROPS",
+    ),
+]

@@ -1,0 +1,125 @@
+"""vLLM's flags, apart from those for speculation."""
+
+from outrider.cli.peers import rules
+from outrider.cli.peers.rules import honoured, refused, same_as, without_effect
+from outrider.cli.settings.flag import Fallback, Flag, NoEffect, Others, Outcome, Refusal
+from outrider.cli.settings.kinds import SWITCH, TEXT, WHOLE
+
+_OVERRIDE = "--override-generation-config."
+_NEUTRAL = {"temperature": 1.0, "top-k": 0, "top-p": 1.0, "min-p": 0.0, "repetition-penalty": 1.0}
+
+
+def _generation_config(source: str, _: Others) -> Outcome:
+    if source == "vllm":
+        return {name: Fallback(value) for name, value in _NEUTRAL.items()}
+    return {} if source == "auto" else Refusal("give its values as flags, such as --temperature")
+
+
+def _tokenizer(name: str, others: Others) -> Outcome:
+    if name == others.get("--model"):
+        return NoEffect("that is so already")
+    return Refusal("the tokenizer must lie beside the weights, or in the GGUF file")
+
+
+FLAGS: list[Flag] = [
+    same_as("api-key", "$VLLM_API_KEY"),
+    same_as("quantization", "-q"),
+    same_as("prefix-cache", "--enable-prefix-caching"),
+    same_as("log-requests", "--enable-log-requests"),
+    honoured(
+        "--disable-log-requests",
+        SWITCH,
+        "`--no-log-requests`",
+        lambda off, _: {"log-requests": not off},
+    ),
+    rules.batch_size("--max-num-seqs"),
+    honoured(
+        "--data-parallel-size -dp",
+        WHOLE,
+        "`--replicas`, if above 1",
+        lambda count, _: {"replicas": count if count != 1 else None},
+    ),
+    honoured("--download-dir", TEXT, "Sets `HF_HUB_CACHE`", lambda at, _: {"$HF_HUB_CACHE": at}),
+    honoured(
+        "--hf-token -hft", TEXT, "Sets `HF_TOKEN`", lambda key, _: {"$HF_TOKEN": key}, secret=True
+    ),
+    honoured(
+        "--generation-config",
+        TEXT,
+        "`auto` keeps the model's sampling defaults, and `vllm` sets them aside. A path is refused",
+        _generation_config,
+    ),
+    rules.section("--override-generation-config", _OVERRIDE),
+    *(same_as(name, _OVERRIDE + name.replace("-", "_")) for name in _NEUTRAL),
+    *(same_as(f"{n}-penalty", f"{_OVERRIDE}{n}_penalty") for n in ("presence", "frequency")),
+    same_as("max-tokens", f"{_OVERRIDE}max_new_tokens"),
+    honoured("--tokenizer", TEXT, "Must be the model itself", _tokenizer),
+    *without_effect(
+        rules.NO_GPU,
+        values="--gpu-memory-utilization, --device, --swap-space, --cpu-offload-gb,"
+        "--num-gpu-blocks-override, --kv-cache-memory-bytes, --attention-backend, --moe-backend,"
+        "--compilation-config -cc -O, --max-seq-len-to-capture, --distributed-executor-backend",
+        switches="--enforce-eager, --disable-custom-all-reduce, --enable-expert-parallel -ep,"
+        "--enable-sleep-mode, --disable-cascade-attn, -O0 -O1 -O2 -O3",
+    ),
+    *without_effect(
+        rules.SELF_TUNED,
+        values="--max-num-batched-tokens, --block-size, --num-scheduler-steps,"
+        "--long-prefill-token-threshold, --api-server-count -asc, --prefix-caching-hash-algo",
+        switches="--enable-chunked-prefill, --async-scheduling, --use-v2-block-manager,"
+        "--disable-frontend-multiprocessing, --disable-async-output-proc",
+    ),
+    *without_effect("--quantization sets the types", values="--dtype, --kv-cache-dtype"),
+    *without_effect(
+        "the formats are read from the model's files",
+        values="--tool-call-parser, --reasoning-parser, --chat-template-content-format,"
+        "--tokenizer-mode, --config-format, --guided-decoding-backend, --structured-outputs-config",
+        switches="--enable-auto-tool-choice, --enable-reasoning",
+    ),
+    *without_effect(
+        "a model's own code is never run", values="--code-revision", switches="--trust-remote-code"
+    ),
+    *without_effect("a request's own seed fixes its reply", values="--seed"),
+    *without_effect(
+        rules.OWN_LOGS,
+        values="--uvicorn-log-level, --max-log-len, --otlp-traces-endpoint",
+        switches="--disable-log-stats, --disable-uvicorn-access-log, --enable-log-outputs",
+    ),
+    *without_effect(
+        "replies and routes are always the same",
+        values="--root-path, --max-logprobs, --allowed-methods, --allowed-headers,"
+        "--per-request-spec-decode-metrics",
+        switches="--enable-prompt-tokens-details, --enable-request-id-headers,"
+        "--disable-fastapi-docs, --enable-server-load-tracking",
+    ),
+    *without_effect(
+        rules.TEXT_ONLY,
+        values="--limit-mm-per-prompt, --mm-processor-kwargs",
+        switches="--language-model-only",
+    ),
+    *refused(
+        rules.ONE_MACHINE,
+        values="--tensor-parallel-size -tp, --pipeline-parallel-size -pp, --nnodes",
+        unless="1",
+    ),
+    *refused(rules.ONE_MACHINE, values="--kv-transfer-config"),
+    *refused(
+        "download that revision, and give its folder",
+        values="--revision, --tokenizer-revision",
+        unless="main",
+    ),
+    *refused(
+        "the format is found from the files", values="--load-format", unless="auto safetensors gguf"
+    ),
+    *refused(rules.AS_PUBLISHED, values="--hf-overrides, --rope-scaling, --rope-theta"),
+    *refused(rules.NO_ADAPTERS, values="--lora-modules, --max-loras", switches="--enable-lora"),
+    *refused(rules.GENERATION_ONLY, values="--task, --runner", unless="auto generate"),
+    *refused("requests are served in order", values="--scheduling-policy", unless="fcfs"),
+    *refused(
+        "send chat_template_kwargs with each request",
+        values="--default-chat-template-kwargs --chat-template-kwargs "
+        "$LLAMA_ARG_CHAT_TEMPLATE_KWARGS",
+    ),
+    *refused("put a proxy in front for that", values="--ssl-ca-certs, --middleware"),
+    *refused("put a proxy in front for that", values="--ssl-cert-reqs", unless="0"),
+]

@@ -1,0 +1,155 @@
+"""The keys of vLLM's --speculative-config, and the flat flags that came before and after it."""
+
+from outrider.cli.peers import rules
+from outrider.cli.peers.rules import honoured, refused, without_effect
+from outrider.cli.settings.flag import Fallback, Flag, NoEffect, Others, Outcome, Refusal
+from outrider.cli.settings.kinds import TABLE, TEXT
+from outrider.core.controls import read_schedule
+
+KEY = "--speculative-config."
+SCHEDULER = "--scheduler-cls"
+
+_LOOKUP_METHODS = ("ngram", "[ngram]", "ngram_gpu", "suffix")
+_DRAFT_KINDS = {"draft_model": "model", "eagle3": "eagle3", "dflash": "dflash", "dflash2": "dflash"}
+_LOOKUP_ALONE = {"draft": Fallback("none")}
+
+
+def translate_method(given: str, _: Others) -> Outcome:
+    method = given.strip().lower()
+    if method in _LOOKUP_METHODS:
+        return _LOOKUP_ALONE
+    if method in ("none", "off"):
+        return {"speculation": "off"}
+    if kind := "mtp" if method.endswith("mtp") else _DRAFT_KINDS.get(method):
+        return {"draft-kind": kind}
+    return Refusal(f"{method!r} is not among ngram, suffix, draft_model, eagle3, dflash and mtp")
+
+
+def is_adaptive(scheduler: str) -> bool:
+    return scheduler.endswith(".AdaptiveKScheduler")
+
+
+def _model(name: str, _: Others) -> Outcome:
+    return _LOOKUP_ALONE if name in _LOOKUP_METHODS else {"draft": name}
+
+
+def _schedule(ranges: str, others: Others) -> Outcome:
+    if not is_adaptive(others.get(SCHEDULER, "")):
+        return {"draft-schedule": ranges}
+    return {"draft-schedule": f"1:{max(drafts for _, drafts in read_schedule(ranges))}"}
+
+
+def _scheduler(name: str, _: Others) -> Outcome:
+    if is_adaptive(name):
+        return {}
+    if name.startswith("vllm.") and name.endswith((".Scheduler", ".AsyncScheduler")):
+        return NoEffect("there is one scheduler")
+    return Refusal("vLLM's classes cannot be loaded")
+
+
+def _keys(names: str) -> str:
+    return ",".join(KEY + name.strip() for name in names.split(","))
+
+
+FLAGS: list[Flag] = [
+    rules.section("--speculative-config -sc", KEY),
+    honoured(
+        f"{KEY}model --spec-model --speculative-model",
+        TEXT,
+        "`--draft`, whose kind is read from its files. `[ngram]` is lookup alone",
+        _model,
+    ),
+    honoured(
+        f"{KEY}method --spec-method",
+        TEXT,
+        "`ngram`, `ngram_gpu` and `suffix` are lookup alone. `draft_model`, `eagle3`, `dflash` and "
+        "any `mtp` are a `--draft-kind`. Others are refused",
+        translate_method,
+    ),
+    rules.draft_length(f"{KEY}num_speculative_tokens --spec-tokens --num-speculative-tokens"),
+    honoured(
+        f"{KEY}num_speculative_tokens_per_batch_size",
+        TABLE,
+        "`--draft-schedule`. Beside `AdaptiveKScheduler`, its longest length holds for every batch",
+        _schedule,
+    ),
+    honoured(
+        SCHEDULER,
+        TEXT,
+        "`AdaptiveKScheduler` is what the planner does. Classes that are not vLLM's are refused",
+        _scheduler,
+    ),
+    honoured(
+        f"{KEY}suffix_decoding_max_cached_requests {KEY}suffix_decoding_corpus_tokens",
+        TEXT,
+        "0 is `--no-reply-memory`",
+        lambda size, _: {"reply-memory": size != "0"},
+    ),
+    *without_effect("no cached block is ever dropped", switches=_keys("disable_eagle_block_drop")),
+    *without_effect(
+        "lookup weighs matches of every length",
+        values=_keys(
+            "prompt_lookup_max --ngram-prompt-lookup-max, prompt_lookup_min "
+            "--ngram-prompt-lookup-min, suffix_decoding_max_tree_depth,"
+            "suffix_decoding_max_spec_factor, suffix_decoding_min_token_prob"
+        ),
+    ),
+    *without_effect(
+        rules.PLANNED,
+        values=_keys(
+            "disable_by_batch_size --speculative-disable-by-batch-size, speculative_token_tree"
+        ),
+        switches=_keys("enable_adaptive_verification"),
+    ),
+    *without_effect(
+        "a draft draws with the target's noise, and replies are exact",
+        values=_keys("draft_sample_method"),
+        switches=_keys("disable_logprobs --disable-logprobs-during-spec-decoding"),
+    ),
+    *without_effect(
+        "not needed: a draft's kernels, types and context are chosen for it",
+        values=_keys(
+            "attention_backend, moe_backend, kv_cache_dtype, draft_lm_head_quantization,"
+            "quantization --speculative-model-quantization,"
+            "max_model_len --speculative-max-model-len, code_revision, draft_load_config"
+        ),
+        switches=_keys(
+            "enforce_eager, disable_padded_drafter_batch, parallel_drafting, draft_enable_eplb,"
+            "use_local_argmax_reduction, index_share_for_mtp_iteration,"
+            "disable_mqa_scorer --speculative-disable-mqa-scorer"
+        ),
+    ),
+    *refused(rules.LOSSY, values=_keys("rejection_sample_method"), unless="standard block"),
+    *refused(
+        rules.LOSSY,
+        values=_keys("acceptance_method --spec-decoding-acceptance-method"),
+        unless="rejection_sampler",
+    ),
+    *refused(
+        rules.LOSSY,
+        values=_keys(
+            "synthetic_acceptance_rates, synthetic_acceptance_length, fly_window_size,"
+            "fly_entropy_threshold, fly_entropy_top_k,"
+            "posterior_threshold --typical-acceptance-sampler-posterior-threshold,"
+            "posterior_alpha --typical-acceptance-sampler-posterior-alpha"
+        ),
+    ),
+    *refused(
+        rules.ONE_MACHINE,
+        values=_keys(
+            "draft_tensor_parallel_size --speculative-draft-tensor-parallel-size -spec-draft-tp,"
+            "draft_decode_context_parallel_size"
+        ),
+        unless="1",
+    ),
+    *refused(rules.ONE_MACHINE, switches=_keys("prefill_context_kv_only")),
+    *refused("give the draft's own folder as its model", values=_keys("subfolder")),
+    *refused("give the draft's own folder as its model", values=_keys("revision"), unless="main"),
+    *refused(
+        "a draft must have the target's vocabulary", switches=_keys("use_heterogeneous_vocab")
+    ),
+    *refused(
+        "it belongs to a method that is not supported",
+        values=_keys("dspark_draft_topk, xpress_topc, speculator_options"),
+    ),
+]

@@ -1,0 +1,1 @@
+"""From flags, variables and a file to one checked set of settings."""

@@ -1,0 +1,64 @@
+"""Picks the settings out of a command line.
+
+argparse cannot: it would take llama.cpp's `-mg` for `-m g`, and it forgets the order of flags.
+"""
+
+import re
+from collections import deque
+from collections.abc import Sequence
+
+from outrider.cli.settings.flag import Catalogue, Given, Spelled
+from outrider.cli.settings.kinds import TRUTHS, Raw
+from outrider.cli.settings.own import FLAGS
+from outrider.core.errors import ConfigError
+
+_FLAG = re.compile(r"--?[A-Za-z][\w.-]*(=.*)?", re.DOTALL)
+_NAMES_A_MODEL = re.compile(r"(--model|-m|-hf)(=.*)?")
+_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|\S)+""")
+_QUOTED = re.compile(r"""(-[\w.-]+=)?(['"])(.*)\2""", re.DOTALL)
+
+
+def scan(words: Sequence[str], catalogue: Catalogue) -> tuple[list[Given], list[str]]:
+    """The flags that the catalogue knows, in order, and the other words."""
+    waiting, givens, others = deque(words), list[Given](), list[str]()
+    has_model = any(map(_NAMES_A_MODEL.fullmatch, words))
+    while waiting and waiting[0] != "--":
+        name, equals, attached = (word := waiting.popleft()).partition("=")
+        if not (is_flag(word) and (spelled := catalogue.find(name))):
+            others.append(word)
+            continue
+        # Before MODEL has come, it could be the next word.
+        raw = attached if equals else _take(waiting, spelled, name, has_model or bool(others))
+        if name == "--draft" and str(raw).isdecimal():  # llama.cpp's old spelling of a length
+            spelled = catalogue.find("--draft-max") or spelled
+        givens.append(spelled.given(raw, name))
+    return givens, [*others, *waiting]
+
+
+def is_flag(word: str) -> bool:
+    return bool(_FLAG.fullmatch(word))
+
+
+def split_words(text: str) -> list[str]:
+    """Quotes around a word go, and those inside it stay, so JSON survives with or without any."""
+    words = _WORD.findall(text)
+    return [m.expand(r"\1\3") if (m := _QUOTED.fullmatch(word)) else word for word in words]
+
+
+def _take(waiting: deque[str], spelled: Spelled, name: str, several_allowed: bool) -> Raw:
+    words = spelled.flag.kind.words
+    if words == "none":
+        # Peers' switches may be followed by a word such as `on`, where ours may be by a prompt.
+        is_a_peers = spelled.flag not in FLAGS.values()
+        has_word = is_a_peers and waiting and waiting[0].lower() in TRUTHS
+        return waiting.popleft() if has_word else "true"
+    if not _has_value(waiting):
+        raise ConfigError(f"{name} needs a value")
+    values = [waiting.popleft()]
+    while words == "several" and several_allowed and _has_value(waiting):
+        values.append(waiting.popleft())
+    return values if len(values) > 1 else values[0]
+
+
+def _has_value(waiting: deque[str]) -> bool:
+    return bool(waiting) and waiting[0] != "--" and not is_flag(waiting[0])

@@ -1,0 +1,77 @@
+"""Reads settings from a YAML or JSON file, and from the JSON objects that some flags hold."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from outrider.cli.settings.flag import Catalogue, Given
+from outrider.cli.settings.kinds import Raw, as_raw, parse_json, shown
+from outrider.cli.settings.own import FLAGS
+from outrider.core.errors import ConfigError
+from outrider.core.files import read_text
+
+_MAX_BYTES = 256 << 10
+_MAX_DEPTH = 8
+_UNSET = ("", "~", "null", "Null", "NULL")
+
+
+def read_config_file(name: str, catalogue: Catalogue) -> list[Given]:
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own can raise)
+    content = _parsed(read_text(path, ConfigError, _MAX_BYTES), name)
+    if not isinstance(content, dict):
+        raise ConfigError(f"{name} must hold lines like `port: 8000`, or a JSON object")
+    givens = read_keys(content, "--", name, catalogue)
+    if any(given.flag is FLAGS["config"] for given in givens):
+        raise ConfigError(f"{name} cannot name another config file")
+    return givens
+
+
+def read_keys(
+    content: Mapping[str, Any], prefix: str, origin: str, catalogue: Catalogue
+) -> list[Given]:
+    """Each key is a flag, once it has `prefix` before it."""
+    givens = []
+    for key, value in content.items():
+        spelling = prefix + key.strip().lstrip("-").lower()
+        if not (spelled := catalogue.find(spelling)):
+            # A key that lacks the space after its colon has its value in it.
+            name = shown(key.partition(":")[0])
+            raise ConfigError(f"{origin}: unknown key {name!r}{catalogue.hint(spelling, prefix)}")
+        raw: Raw = as_raw(value)
+        if raw not in _UNSET:
+            givens.append(spelled.given(raw, f"{key} in {origin}"))
+        elif spelled.flag is FLAGS["api-key"]:
+            raise ConfigError(f"{key} in {origin} is empty; give a key, or remove the line")
+    return givens
+
+
+def _parsed(text: str, name: str) -> Any:
+    with contextlib.suppress(ValueError, RecursionError):
+        return parse_json(text)  # YAML would refuse its tabs
+    try:
+        _require_plain(text, name)
+        # This loader leaves every value as text. Others would make `off` a False.
+        documents = [each for each in yaml.load_all(text, yaml.BaseLoader) if each]
+    except yaml.YAMLError as error:
+        # Its own message quotes the line, which may hold a secret.
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+        where = f" on line {mark.line + 1}: {problem}" if mark else ": it holds a control character"
+        raise ConfigError(f"{name} is neither YAML nor JSON{where}") from None
+    if len(documents) > 1:
+        raise ConfigError(f"{name} holds {len(documents)} YAML documents, and must hold one")
+    return documents[0] if documents else {}
+
+
+def _require_plain(text: str, name: str) -> None:
+    depth = 0
+    for event in yaml.parse(text, yaml.BaseLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if isinstance(event, yaml.AliasEvent):
+            raise ConfigError(f"{name} has a YAML alias; quote any value that begins with *")
+        if depth > _MAX_DEPTH:
+            raise ConfigError(f"{name} is nested more than {_MAX_DEPTH} deep")

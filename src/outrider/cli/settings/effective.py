@@ -1,0 +1,123 @@
+"""The settings that hold, each with where it came from, and the objects that they make."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple, TypeVar
+
+from outrider.cli.settings import own
+from outrider.cli.settings.flag import Fallback, Given, More, NoEffect, Refusal
+from outrider.core.config import Config
+from outrider.core.controls import PlannerControls
+from outrider.core.errors import ConfigError
+from outrider.server.settings import ServerSettings
+
+Built = TypeVar("Built")
+
+_HIDDEN = "(hidden)"
+_DEFAULTS: dict[str, Any] = {"log_format": "text"} | {
+    each.name: getattr(kind, each.name, None)
+    for kind in (Config, PlannerControls, ServerSettings)
+    for each in fields(kind)
+}
+
+
+class Chosen(NamedTuple):
+    value: Any
+    origin: str
+    secret: bool
+
+
+@dataclass
+class Settings:
+    """`chosen` is by our flag's name, or by `$NAME` for a variable that a peer's flag sets."""
+
+    chosen: dict[str, Chosen] = field(default_factory=dict)
+    without_effect: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, givens: Sequence[Given]) -> "Settings":
+        """A later one wins."""
+        settings, others = cls(), {given.flag.spellings[0]: given.value for given in givens}
+        choices: list[tuple[str, Chosen]] = []
+        for flag, value, origin in givens:
+            match outcome := flag.translate(value, others):
+                case Refusal(reason):
+                    raise ConfigError(f"{origin} is refused: {reason}")
+                case NoEffect(reason):
+                    settings.without_effect[origin] = reason
+                case _:
+                    choices += [(k, Chosen(v, origin, flag.secret)) for k, v in outcome.items()]
+        for name, chosen in sorted(choices, key=lambda pair: isinstance(pair[1].value, More)):
+            settings._choose(name, chosen)
+        return settings
+
+    def get(self, name: str) -> Any:
+        return self.chosen[name].value if name in self.chosen else None
+
+    def config(self) -> Config:
+        if not self.get("model"):
+            raise ConfigError("no model is named; give a hub id, a folder or a GGUF file as MODEL")
+        return self._built(
+            Config,
+            controls=self._built(PlannerControls),
+            sampling_defaults=self._values(own.REQUEST_DEFAULTS),
+        )
+
+    def server(self) -> ServerSettings:
+        return self._built(ServerSettings)
+
+    def exports(self) -> dict[str, str]:
+        return {name[1:]: each.value for name, each in self.chosen.items() if name[0] == "$"}
+
+    def notices(self) -> list[str]:
+        origins = defaultdict(list)
+        for origin, reason in self.without_effect.items():
+            origins[reason].append(origin)
+        lines = [f"No effect: {', '.join(names)} ({reason})" for reason, names in origins.items()]
+        return [*self.warnings, *lines]
+
+    def report(self) -> Mapping[str, Any]:
+        """For JSON. A null is chosen from the model and the machine, or is off."""
+        entries = {
+            name: {"value": _DEFAULTS.get(setting.field), "from": "default"}
+            for name, setting in own.SETTINGS.items()
+            if name != "dry-run"
+        }
+        for name, (value, origin, secret) in self.chosen.items():
+            if name != "dry-run":
+                entries[name] = {"value": _HIDDEN if secret else value, "from": origin}
+        return {"settings": entries, "without_effect": self.without_effect}
+
+    def _choose(self, name: str, chosen: Chosen) -> None:
+        if isinstance(chosen.value, Fallback):
+            self.chosen.setdefault(name, chosen._replace(value=chosen.value.value))
+        elif isinstance(chosen.value, More):
+            self.chosen[name] = chosen._replace(value=(self.get(name) or []) + chosen.value.values)
+        elif chosen.value is None:
+            self.chosen.pop(name, None)
+        else:
+            self.chosen[name] = chosen
+
+    def _values(self, settings: Iterable[own.Setting]) -> dict[str, Any]:
+        return {each.field: self.get(each.name) for each in settings if each.name in self.chosen}
+
+    def _built(self, kind: Callable[..., Built], **more: Any) -> Built:
+        names = {each.name for each in fields(kind)}  # type: ignore[arg-type]
+        try:
+            return kind(
+                **self._values(s for s in own.SETTINGS.values() if s.field in names), **more
+            )
+        except ConfigError as error:
+            raise ConfigError(f"{error}{self._blame(str(error))}") from None
+
+    def _blame(self, message: str) -> str:
+        """Where the setting that a message begins with came from, unless that is plain."""
+        subject = re.sub(r"^--| .*", "", message, flags=re.DOTALL)
+        for name, setting in own.SETTINGS.items():
+            origin = self.chosen[name].origin if name in self.chosen else None
+            if subject in (name, setting.field) and origin not in (None, f"--{name}"):
+                return f" (from {origin})"
+        return ""

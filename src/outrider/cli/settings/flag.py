@@ -1,0 +1,105 @@
+"""A flag of ours or of a peer's, a value given for it, and finding one by any of its spellings."""
+
+import difflib
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from outrider.cli.settings.kinds import SWITCH, Kind, Raw, shown
+from outrider.core.errors import ConfigError
+
+Verdict = Literal["honoured", "no effect", "refused"]
+_NEGATION = re.compile(r"(?<=^--)no-|(?<=^\$OUTRIDER_)NO_|(?<=^\$LLAMA_ARG_)NO_")
+
+
+class NoEffect(NamedTuple):
+    reason: str
+
+
+class Refusal(NamedTuple):
+    reason: str
+
+
+class Fallback(NamedTuple):
+    """A value that holds only if nothing else gives one."""
+
+    value: Any
+
+
+class More(NamedTuple):
+    """Values that are added to whatever else gives some."""
+
+    values: list[str]
+
+
+# The value of every flag that was given, by its first spelling.
+Others = Mapping[str, Any]
+# Our settings by name, or variables to export by `$NAME`.
+Outcome = Mapping[str, Any] | NoEffect | Refusal
+Translation = Callable[[Any, Others], Outcome]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Flag:
+    """
+    Attributes:
+        spellings: Such as `--threads`, `-t` and `$LLAMA_ARG_THREADS`.
+        section: It holds a JSON object, whose keys are flags with this before them.
+    """
+
+    spellings: tuple[str, ...]
+    kind: Kind
+    meaning: str
+    translate: Translation
+    verdict: Verdict = "honoured"
+    section: str | None = None
+    secret: bool = False
+
+
+class Given(NamedTuple):
+    """`origin` is for people: the flag as it was spelled, the variable, or the file and its key."""
+
+    flag: Flag
+    value: Any
+    origin: str
+
+
+class Spelled(NamedTuple):
+    flag: Flag
+    negated: bool
+
+    def given(self, raw: Raw, origin: str) -> Given:
+        try:
+            value = self.flag.kind.read(raw)
+        except ValueError as expected:
+            arrived = "" if self.flag.secret else f"; what arrived is: {shown(raw) or 'nothing'}"
+            raise ConfigError(f"{origin} must be {expected}{arrived}") from None
+        return Given(self.flag, not value if self.negated and value is not None else value, origin)
+
+
+class Catalogue:
+    """Of two flags with one spelling, the first has it."""
+
+    def __init__(self, flags: Iterable[Flag]) -> None:
+        self._flags: dict[str, Flag] = {}
+        for flag in flags:
+            for spelling in flag.spellings:
+                self._flags.setdefault(_dashed(spelling), flag)
+
+    def find(self, spelling: str) -> Spelled | None:
+        """Every switch can be turned off by a `no` before its name."""
+        if flag := self._flags.get(spelling := _dashed(spelling)):
+            return Spelled(flag, negated=False)
+        flag = self._flags.get(_NEGATION.sub("", spelling))
+        return Spelled(flag, negated=True) if flag and flag.kind is SWITCH else None
+
+    def hint(self, spelling: str, prefix: str = "") -> str:
+        """Names the nearest of the spellings that begin with `prefix`, without it."""
+        known = [each.removeprefix(prefix) for each in self._flags if each.startswith(prefix)]
+        nearest = difflib.get_close_matches(_dashed(spelling).removeprefix(prefix), known, n=1)
+        return f"; did you mean {nearest[0]}?" if nearest else ""
+
+
+def _dashed(spelling: str) -> str:
+    return spelling.replace("_", "-") if spelling.startswith("-") else spelling

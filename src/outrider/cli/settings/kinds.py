@@ -1,0 +1,156 @@
+"""How a setting's value is read. Every source gives text, so `8080` and `"8080"` are the same."""
+
+import json
+import math
+import re
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from outrider.core.controls import unquoted
+
+# Text, or lists and mappings of it.
+Raw = str | list[Any] | dict[str, Any]
+
+TRUTHS: dict[str, bool | None] = {
+    **dict.fromkeys(("1", "true", "yes", "on", "enabled"), True),
+    **dict.fromkeys(("0", "false", "no", "off", "disabled"), False),
+    "auto": None,
+}
+_MULTIPLIERS = {"": 1, "k": 1000, "K": 1 << 10, "m": 10**6, "M": 1 << 20}
+_SHOWN_CHARACTERS = 300
+
+
+class Kind(NamedTuple):
+    """`read` gives None for the default, and raises a ValueError that says what it expects.
+
+    `words` is how many follow the flag on a command line. The lists of a flag that `adds_up` are
+    joined when one source repeats it.
+    """
+
+    read: Callable[[Raw], Any]
+    words: Literal["none", "one", "several"] = "one"
+    adds_up: bool = False
+
+
+def parse_json(text: str) -> Any:
+    """With its numbers as text."""
+    return json.loads(text, parse_int=str, parse_float=str, parse_constant=str)
+
+
+def as_raw(value: Any) -> Raw:
+    """Only JSON has values that are not text already."""
+    return str(value).lower() if isinstance(value, bool) else "" if value is None else value
+
+
+def shown(raw: Raw) -> str:
+    text = raw if isinstance(raw, str) else json.dumps(raw)
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
+
+
+def one_of(*choices: str) -> Kind:
+    def read(raw: Raw) -> str:
+        word = _text(raw).strip().lower()
+        # What a program that writes YAML makes of a bare `off`.
+        word = "off" if word == "false" else word
+        if word not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return word
+
+    return Kind(read)
+
+
+def _text(raw: Raw) -> str:
+    if not isinstance(raw, str) or "\0" in raw:
+        raise ValueError("a single value")
+    return raw
+
+
+def _texts(raw: Raw) -> list[str]:
+    return [_text(as_raw(each)) for each in raw] if isinstance(raw, list) else [_text(raw)]
+
+
+def _entries(raw: Raw) -> list[str]:
+    return [entry.strip() for text in _texts(raw) for entry in text.split(",")]
+
+
+def _origins(raw: Raw) -> list[str]:
+    """vLLM takes a JSON list, whose quotes a shell may have stripped."""
+    lists = (text.strip().removeprefix("[").removesuffix("]") for text in _texts(raw))
+    return re.findall(r"""[^\s,"']+""", " ".join(lists))
+
+
+def _whole(raw: Raw) -> int:
+    if not (match := re.fullmatch(r"([+-]?\d{1,18})(\.0*)?", unquoted(_text(raw)))):
+        raise ValueError("a whole number")
+    return int(match[1])
+
+
+def _count_or_default(raw: Raw) -> int | None:
+    if (text := unquoted(_text(raw))).lower() in ("-1", "auto"):
+        return None
+    if match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", text):
+        return int(float(match[1]) * _MULTIPLIERS[match[2]])
+    return _whole(text)
+
+
+def _number(raw: Raw) -> float:
+    try:
+        number = float(unquoted(_text(raw)))
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise ValueError("a number")
+    return number
+
+
+def _truth(raw: Raw) -> bool | None:
+    if (word := unquoted(_text(raw)).lower()) not in TRUTHS:
+        raise ValueError("true or false")
+    return TRUTHS[word]
+
+
+def _table(raw: Raw) -> str:
+    """In the text form that `PlannerControls` reads."""
+    if isinstance(raw, dict):
+        return ",".join(f"{key}:{_text(value)}" for key, value in raw.items())
+    if isinstance(raw, list) and raw and all(isinstance(row, list) for row in raw):
+        return f"[{','.join(f'[{_joined(row)}]' for row in raw)}]"
+    return _joined(raw)
+
+
+def _joined(raw: Raw) -> str:
+    return ",".join(_texts(raw))
+
+
+def _section(raw: Raw) -> dict[str, Any]:
+    try:
+        content = parse_json(unquoted(raw)) if isinstance(raw, str) else raw
+    except (ValueError, RecursionError):
+        content = None
+    if not isinstance(content, dict):
+        raise ValueError(f"a JSON object, which in a shell is written '{_mended(shown(raw))}'")
+    return content
+
+
+def _mended(text: str) -> str:
+    """Our best guess at the object that a shell has mangled."""
+    bare = re.sub(r"""["'\\]""", "", text)
+    entries = []
+    for key, value in re.findall(r"(\w+)\s*:\s*(\[.*\]|[^,}]+)", bare):
+        is_literal = re.fullmatch(r"[\d.\[\], -]+|true|false|null", word := value.strip().lower())
+        entries.append(f'"{key}": {word if is_literal else json.dumps(value.strip())}')
+    return f"{{{', '.join(entries)}}}" if entries else '{"key": "value"}'
+
+
+TEXT = Kind(_text)
+WHOLE = Kind(_whole)
+COUNT_OR_DEFAULT = Kind(_count_or_default)
+NUMBER = Kind(_number)
+SWITCH = Kind(_truth, words="none")
+TABLE = Kind(_table)
+SECTION = Kind(_section)
+NAMES = Kind(_entries, words="several")
+KEYS = Kind(_entries, words="several", adds_up=True)
+TEXTS = Kind(_texts, adds_up=True)
+ORIGINS = Kind(_origins, adds_up=True)
+ANYTHING = Kind(lambda raw: raw)

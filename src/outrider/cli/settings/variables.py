@@ -1,0 +1,42 @@
+"""Reads settings from the environment."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from outrider.cli.settings.flag import Catalogue, Given
+from outrider.cli.settings.own import FLAGS, VARIABLE_PREFIX
+
+_WATCHED = (VARIABLE_PREFIX, "LLAMA_ARG_", "VLLM_ADAPTIVE_K_", "VLLM_DRAFT_TRUNC_")
+_READ_ELSEWHERE = ("OUTRIDER_CACHE",)
+# Kubernetes gives every pod these for each Service, such as one that is called `outrider`.
+_SERVICE_LINK_NAME = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_(TCP|UDP|SCTP)")
+_SERVICE_LINK_VALUE = re.compile(r"(tcp|udp|sctp)://")
+
+
+def read_variables(environment: Mapping[str, str], catalogue: Catalogue) -> list[Given]:
+    """Ours come last, so that they win."""
+    found = sorted(_set_variables(environment), key=lambda pair: pair[0].startswith(_WATCHED[0]))
+    return [
+        spelled.given(text, f"${name}")
+        for name, text in found
+        if (spelled := catalogue.find(f"${name}"))
+    ]
+
+
+def unknown_variables(environment: Mapping[str, str], catalogue: Catalogue) -> list[str]:
+    """A line for each. They are no error, since the environment is shared with other programs."""
+    return [
+        f"${name} is not known, and has no effect{catalogue.hint(f'${name}', '$')}"
+        for name, _ in _set_variables(environment)
+        if name.startswith(_WATCHED) and not (name in _READ_ELSEWHERE or catalogue.find(f"${name}"))
+    ]
+
+
+def _set_variables(environment: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    for name, text in sorted(environment.items()):
+        is_a_link = _SERVICE_LINK_NAME.search(name) or (
+            name.endswith("_PORT") and _SERVICE_LINK_VALUE.match(text)
+        )
+        # An empty key stays, to be refused: it must never mean that no key is needed.
+        if not is_a_link and (text.strip() or f"${name}" in FLAGS["api-key"].spellings):
+            yield name, text.strip()

@@ -1,0 +1,185 @@
+"""What the flags and variables of vLLM and llama.cpp become."""
+
+import json
+import re
+from collections import Counter
+
+import pytest
+
+from outrider import ConfigError
+from outrider.cli.settings import own
+from outrider.cli.settings.kinds import SWITCH
+from tests.cli.peer_tables import GUIDES, TABLES, guide_with_tables
+from tests.support.settings import ADAPTIVE_ENVIRONMENT, settings_of, values_of
+
+PEERS_FLAGS = [flag for tables in TABLES.values() for flags in tables.values() for flag in flags]
+SCHEDULE = '"num_speculative_tokens_per_batch_size": [[1,1,7],[2,8,3]]'
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("-md d --draft-max 16 --draft-min 5 -fa", {"draft": "d", "max-draft-tokens": 16}),
+        ("--draft 8 --draft d", {"draft": "d", "max-draft-tokens": 8}),
+        ("--spec-draft-n-max 500", {"max-draft-tokens": 64}),
+        ("-c 4096 -t 3 -np 2", {"kv-cache-tokens": 4096, "threads": 3, "max-running-requests": 2}),
+        ("-c 64 -t 2 -np 2 -n 5 -c 0 --threads -1 -np -1 -n -1", {}),
+        ("--port 1 --port=2 -t 1 --threads 2 -t 3", {"port": 2, "threads": 3}),
+        ("-fa on -mg 0 -ngl 99 --no-mmap -cram 0 --no-webui -nkvo", {}),
+        ("-a x,y --api-key k,l", {"served-model-name": ["x", "y"], "api-key": ["k", "l"]}),
+        ("--temp 0.6 -n 9", {"temperature": 0.6, "max-tokens": 9}),
+        ("--spec-type ngram-mod,draft-mtp", {"draft-kind": "mtp"}),
+        ("--spec-type none", {"speculation": "off"}),
+        ("--spec-type none -md d", {"draft": "d"}),
+        (
+            "--speculative_model d --num_speculative_tokens 5 -tp 1",
+            {"draft": "d", "max-draft-tokens": 5},
+        ),
+        ("--speculative-model [ngram] --ngram-prompt-lookup-max 4", {"draft": "none"}),
+        ("""-sc '{"method": "ngram", "prompt_lookup_max": 4}'""", {"draft": "none"}),
+        ("""--draft d -sc '{"method": "suffix"}'""", {"draft": "d"}),
+        ("""-sc '{"method": "glm4_moe_mtp", "model": null}'""", {"draft-kind": "mtp"}),
+        ("""-sc '{"model": "a", "method": "eagle3"}' -sc '{"model": "b"}'""", {"draft": "b"}),
+        (
+            "--speculative-config.model d --spec-method dflash",
+            {"draft": "d", "draft-kind": "dflash"},
+        ),
+        (f"-sc '{{{SCHEDULE}}}'", {"draft-schedule": "[[1,1,7],[2,8,3]]"}),
+        (f"-sc '{{{SCHEDULE}}}' --scheduler-cls a.AdaptiveKScheduler", {"draft-schedule": "1:7"}),
+        (
+            "--served-model-name x y --max-model-len 2K",
+            {"served-model-name": ["x", "y"], "max-model-len": 2048},
+        ),
+        (
+            "--no-enable-prefix-caching --max-num-seqs 1024",
+            {"prefix-cache": False, "max-running-requests": 256},
+        ),
+        ("--enable-chunked-prefill False --dtype half --model m --tokenizer m", {}),
+        ("--download-dir /d --offline", {"$HF_HUB_CACHE": "/d", "$HF_HUB_OFFLINE": "1"}),
+    ],
+)
+def test_flags_become_our_settings(line, expected):
+    assert values_of(f"-m m {line}") == {"model": "m"} | expected
+
+
+def test_a_file_of_the_hub_is_named_in_either_order():
+    for line in ("-hf o/r:Q8_0 -hff a.gguf", "--hf-file a.gguf --hf-repo o/r"):
+        assert values_of(line) == {"model": "o/r:a.gguf"}
+
+
+def test_overrides_beat_vllms_neutral_defaults_in_either_order():
+    flags = ["--generation-config vllm", """--override-generation-config '{"top_k": 7}'"""]
+    for order in (flags, flags[::-1]):
+        defaults = settings_of(f"m {' '.join(order)}").config().sampling_defaults
+        assert (defaults["top_k"], defaults["temperature"]) == (7, 1)
+
+
+def test_llama_cpps_variables_yield_to_ours_and_to_flags():
+    environment = {"LLAMA_ARG_MODEL": "m", "LLAMA_ARG_PORT": "1", "LLAMA_ARG_THREADS": "1"}
+    environment |= {"OUTRIDER_PORT": "2", "LLAMA_ARG_NO_CACHE_PROMPT": "1", "LLAMA_API_KEY": ""}
+    expected = {"model": "m", "port": 2, "threads": 3, "prefix-cache": False}
+    assert values_of("-t 3", **environment) == expected
+
+
+def test_keys_come_from_a_file(tmp_path):
+    (file := tmp_path / "keys").write_bytes(b"\xef\xbb\xbf# ours\r\none\r\n\r\n two \r\n")
+    assert values_of(f"m --api-key-file {file} --api-key k")["api-key"] == ["k", "one", "two"]
+    file.write_text("# none yet\n")
+    with pytest.raises(ConfigError, match="holds no key"):
+        settings_of(f"m --api-key-file {file}")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("-tp 2", "-tp is refused: a model runs on one device"),
+        ("""-sc '{"rejection_sample_method": "fly"}'""", "in -sc is refused: it would change"),
+        ("--spec-decoding-acceptance-method typical_acceptance_sampler", "it would change replies"),
+        ("--spec-method medusa", "'medusa' is not among"),
+        ("--spec-type draft-dspark", "'draft-dspark' is not among"),
+        ("--scheduler-cls my.Scheduler", "classes cannot be loaded"),
+        ("--lora a.gguf", "merge them"),
+        ("--mmproj a.gguf", "only text"),
+        ("--tokenizer other", "beside the weights"),
+        ("""-sc '{"num_spec_tokens": 5}'""", "did you mean num-speculative-tokens?"),
+        ("--tensor-paralel-size 1", "did you mean --tensor-parallel-size?"),
+        ("-mlock", "unrecognized argument '-mlock'"),
+        ("-md", "-md needs a value"),
+        ("other", "-m names the model, so 'other' has no place"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_with_the_reason(line, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        settings_of(f"-m m {line}")
+
+
+@pytest.mark.parametrize(
+    "arrived",
+    [
+        "{model:o/r,num_speculative_tokens:5}",
+        r"{\"model\": \"o/r\", \"num_speculative_tokens\": 5}",
+        '{""model"": ""o/r"", ""num_speculative_tokens"": 5}',
+        '{"model": "o/r", "num_speculative_tokens": 5,}',
+    ],
+)
+def test_mangled_json_is_shown_with_a_form_that_works(arrived):
+    with pytest.raises(ConfigError) as failure:
+        settings_of("m", in_image=True, SPEC_EXTRA=arrived)
+    assert str(failure.value).endswith(f"what arrived is: {arrived}")
+    form = re.search("'{.*?}'", str(failure.value))[0]
+    assert values_of(f"m -sc {form}") == {"model": "m", "draft": "o/r", "max-draft-tokens": 5}
+
+
+def test_a_flag_without_effect_is_named_once():
+    [notice] = settings_of("m -ngl 1 -ngl 2 --enforce-eager").notices()
+    assert notice == "No effect: -ngl, --enforce-eager (it runs on the CPU)"
+
+
+def test_the_adaptive_overlays_variables_become_controls():
+    environment = ADAPTIVE_ENVIRONMENT | {"DFLASH_MODEL": "h", "VLLM_ADAPTIVE_K_CONTROL": "k"}
+    settings = settings_of("m", in_image=True, **environment)
+    config, controls = settings.config(), settings.config().controls
+    assert (config.draft, config.draft_kind, config.max_draft_tokens) == ("h", "dflash", 7)
+    assert (controls.schedule, controls.lengths, controls.code_mode) == ("1:7", "batch", "gated")
+    assert (controls.min_survival, controls.explore_every, controls.length_file) == (0.3, 4, "k")
+    assert (controls.step_costs, controls.expert_costs, controls.log_file) == (None, None, None)
+    assert len(settings.without_effect) == 3
+
+    offline = values_of("m", in_image=True, **environment | {"VLLM_ADAPTIVE_K_ONLINE": "0"})
+    assert offline["step-costs"] == environment["VLLM_ADAPTIVE_K_COST_MS"]
+    stock = values_of("m", in_image=True, **environment | {"EXTRA_ARGS": "", "SPEC_METHOD": "mtp"})
+    assert (json.loads(stock["draft-schedule"])[1], "draft" in stock) == ([2, 2, 5], False)
+    assert not {"draft", "draft-schedule"} & set(values_of("m", **environment))
+
+
+@pytest.mark.parametrize(
+    "words", ['-sc {"model":"d"}', """-sc '{"model": "d"}'""", """-sc='{"model": "d"}'"""]
+)
+def test_json_survives_among_extra_arguments(words):
+    assert values_of("m", in_image=True, EXTRA_ARGS=words)["draft"] == "d"
+
+
+def test_no_spelling_has_two_meanings():
+    flags = [*own.FLAGS.values(), *PEERS_FLAGS]
+    counts = Counter(each.replace("_", "-") for flag in flags for each in flag.spellings)
+    assert [spelling for spelling, count in counts.items() if count > 1] == []
+
+
+@pytest.mark.parametrize("verdict", ["no effect", "refused"])
+def test_every_spelling_does_what_its_table_says(verdict):
+    for flag in (each for each in PEERS_FLAGS if each.verdict == verdict):
+        for spelling in flag.spellings:
+            value = "on" if flag.kind is SWITCH else "7"
+            environment = {spelling[1:]: value} if spelling[0] == "$" else {}
+            line = "" if environment else f"{spelling} {value}"
+            if verdict == "refused":
+                with pytest.raises(ConfigError, match=f"{re.escape(spelling)} is refused"):
+                    settings_of(f"m {line}", **environment)
+            else:
+                settings = settings_of(f"m {line}", **environment)
+                assert (*settings.chosen, *settings.without_effect) == ("model", spelling)
+
+
+@pytest.mark.parametrize("guide", TABLES)
+def test_the_guides_hold_todays_tables(guide):
+    assert (GUIDES / guide).read_text() == guide_with_tables(guide), "see peer_tables.py"
