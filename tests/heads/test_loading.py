@@ -8,11 +8,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from outrider import LLM, ConfigError, ModelError, SamplingParams
+from outrider.core.config import Config
+from outrider.runner.head_runner import HeadRunner
+from outrider.service.choice import choose_models
 from tests.support.checkpoints import edit_json, train_tokenizer, write_folder
 from tests.support.fake_hub import REPOSITORY
+from tests.support.gguf_files import write_gguf
 from tests.support.heads import gguf_twins
 from tests.support.heads.cases import TARGET_LAYERS
-from tests.support.running import loaded
+from tests.support.running import client_of, loaded
 
 PARAMS = SamplingParams(max_tokens=30, temperature=0, ignore_eos=True)
 ALONE = {"speculation": "fixed", "lookup": False}
@@ -53,6 +57,7 @@ def test_a_block_head_drafts_no_further_than_its_block(head_named):
 def test_an_mtp_layer_needs_no_flag_and_can_be_left_out_or_replaced(head_named, draft):
     model = head_named("mtp").target
     assert drafts_of(model) == drafts_of(model, draft="auto") == (["mtp"], 4)
+    assert drafts_of(model, draft="mtp") == (["mtp"], 4)
     assert drafts_of(model, draft="none") == ([], 0)
     assert drafts_of(model, draft=draft)[0] == [str(draft)]
 
@@ -127,6 +132,7 @@ def test_a_tokenizer_that_comes_with_a_head_must_be_the_targets(copy_of, deep_ta
         ("dflash with a window", {"sliding_window": 3}, "shorter than block_size"),
         ("dflash2", {"draft_vocab_size": 200}, "cannot have a reduced vocabulary"),
         ("speculators eagle3", {"speculators_model_type": "mlp"}, "of the kind 'mlp'"),
+        ("eagle3", {"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state"),
         ("speculators eagle3", {"norm_before_fc": True}, "input_norm"),
     ],
 )
@@ -150,6 +156,58 @@ def test_a_bad_reduced_vocabulary_is_refused(copy_of, deep_target, offsets, caus
     edit_tensors(folder := copy_of("speculators eagle3"), lambda held: held.update(d2t=offsets))
     with pytest.raises(ModelError, match=cause):
         LLM(deep_target, draft=folder)
+
+
+def head_of(target, folder):
+    return choose_models(Config(model=str(target), draft=str(folder))).draft.model.head
+
+
+@pytest.mark.parametrize(("ids", "taps"), [([1, 3, 4], (2, 4, 5)), ([2, 3, 4], (2, 3, 4))])
+def test_specforges_ids_name_the_outputs_of_layers(copy_of, deep_target, ids, taps):
+    nested = {"eagle_aux_hidden_state_layer_ids": ids}
+    edit_json((folder := copy_of("eagle3")) / "config.json", eagle_config=nested)
+    assert head_of(deep_target, folder).taps == taps
+
+
+@pytest.mark.parametrize(("name", "windows"), [("eagle3", [16]), ("dflash", [None, 16])])
+def test_a_window_needs_no_layer_types(copy_of, deep_target, name, windows):
+    window = {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1}
+    edit_json((folder := copy_of(name)) / "config.json", layer_types=None, **window)
+    assert [layer.attention.window for layer in head_of(deep_target, folder).layers] == windows
+
+
+def test_dflash_is_known_by_its_settings_alone(copy_of, deep_target):
+    edit_json((folder := copy_of("dflash")) / "config.json", architectures=["Qwen3ForCausalLM"])
+    assert head_of(deep_target, folder).block.size == 8
+
+
+def test_a_mask_embedding_of_its_own_is_refused(copy_of, deep_target):
+    ((folder := copy_of("dflash")) / "mask_embedding.pt").touch()
+    with pytest.raises(ModelError, match="mask embedding of its own"):
+        LLM(deep_target, draft=folder)
+
+
+def test_one_repository_may_hold_a_model_and_its_head(head_named, hub, tmp_path):
+    head, folder = head_named("dflash"), tmp_path / "repository"
+    folder.mkdir()
+    write_gguf(folder / "m-F16.gguf", head.target)
+    gguf_twins.write_twin(folder / "dflash-m-F16.gguf", head)
+    hub.publish(folder)
+    assert drafts_of(f"{REPOSITORY}:F16", draft=REPOSITORY) == ([REPOSITORY], 7)
+
+
+def test_a_block_runs_once_in_a_step_however_its_answer_is_cut(head_named, monkeypatch):
+    head, starts, forward = head_named("dflash2"), [], HeadRunner.forward
+
+    def noted(runner, segments):
+        starts.extend(segment.start for segment in segments)
+        return forward(runner, segments)
+
+    with client_of(head.target, draft=str(head.path), **ALONE) as client:
+        monkeypatch.setattr(HeadRunner, "forward", noted)
+        body = {"prompt": "the", "max_tokens": 30, "temperature": 0, "guided_regex": "(ab|c ){40}"}
+        client.post("/v1/completions", json=body).raise_for_status()
+    assert len(starts) == len(set(starts)) > 0
 
 
 def test_a_mask_token_must_have_an_embedding(copy_of, deep_target):

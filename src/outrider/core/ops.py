@@ -8,8 +8,8 @@ Tensor = TypeVar("Tensor")
 
 # "gelu" is the approximation by tanh.
 Activation = Literal["silu", "gelu", "relu"]
-# Rounding hurts a "head" more than the "body". A "sensitive" matrix is small, and never rounded.
-Role = Literal["body", "head", "sensitive"]
+# Rounding hurts the "output" more than the "body". A "sensitive" matrix is small, and not rounded.
+Role = Literal["body", "output", "sensitive"]
 FINAL_STATE = -1
 
 

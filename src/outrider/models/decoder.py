@@ -25,12 +25,12 @@ class Decoder:
     def embedding(self) -> Matrix:
         spec = self.spec
         shape = spec.vocab_size, spec.embedding_size or spec.hidden_size
-        return Matrix("token_embd.weight", *shape, role="head" if spec.tied else "body")
+        return Matrix("token_embd.weight", *shape, role="output" if spec.tied else "body")
 
     @property
     def output(self) -> Matrix:
         table = self.embedding
-        return table if self.spec.tied else replace(table, name="output.weight", role="head")
+        return table if self.spec.tied else replace(table, name="output.weight", role="output")
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
         return self.trace(ops, ())[0]

@@ -11,6 +11,8 @@ from outrider.core.params import SamplingParams
 def lowest_kept_logit(logits: FloatArray, params: SamplingParams, temperature: float) -> float:
     """Tokens that tie with the last one kept are kept too."""
     floor = -math.inf
+    if params.top_k > 0 and logits.min() == floor:  # a partition of many ties is very slow
+        logits = logits[logits > floor]
     if 0 < params.top_k < len(logits):
         logits = np.partition(logits, -params.top_k)[-params.top_k :]
         floor = float(logits[0])

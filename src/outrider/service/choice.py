@@ -15,7 +15,7 @@ from outrider.models.heads.registry import check_config
 from outrider.models.registry import parse_config
 from outrider.service.drafters import max_draft_tokens
 from outrider.service.memory import MemoryPlan, plan_memory
-from outrider.service.opening import Opened, OpenedHead, open_head, open_model
+from outrider.service.opening import BUILT_IN_NAME, Opened, OpenedHead, open_head, open_model
 from outrider.service.siblings import sibling_of
 from outrider.speculation.drafters import lookup
 from outrider.text.vocabulary import require_same_vocabulary
@@ -88,9 +88,7 @@ def choose_draft(config: Config, target: Opened) -> tuple[OpenedDraft | None, st
     if config.draft == NONE:
         return None, None
     if config.draft_kind == "mtp" and config.draft in (None, AUTO, config.model):
-        if not has_mtp(target.checkpoint):
-            raise ConfigError(f"an MTP draft is asked for, but {target.name} has no MTP layer")
-        return open_head(target.checkpoint, "MTP", config, target), BUILT_IN
+        return open_draft(BUILT_IN_NAME, config, target), BUILT_IN
     if config.draft_kind and not config.draft:
         raise ConfigError(
             f"a draft of the kind {config.draft_kind} is asked for, but none is named"
@@ -114,7 +112,11 @@ def choose_draft(config: Config, target: Opened) -> tuple[OpenedDraft | None, st
 
 def open_draft(name: str, config: Config, target: Opened) -> OpenedDraft:
     """A head is checked against the target, and a model is not yet."""
-    checkpoint = open_checkpoint(name, check_config)
+    if name == BUILT_IN_NAME:
+        if not has_mtp(target.checkpoint):
+            raise ConfigError(f"an MTP draft is asked for, but {target.name} has no MTP layer")
+        return open_head(target.checkpoint, "MTP", config, target)
+    checkpoint = open_checkpoint(name, check_config, drafting=True)
     kind = kind_of(checkpoint)
     if config.draft_kind not in (None, found := _DRAFT_KINDS[kind]):
         raise ConfigError(

@@ -21,7 +21,7 @@ from outrider.weights.quantization import FLOAT_TYPES, NATIVE_TYPES, Use
 
 logger = logging.getLogger(__name__)
 
-_BUILT_IN_NAME = "mtp"
+BUILT_IN_NAME = "mtp"
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class OpenedHead:
 
     @property
     def name(self) -> str:
-        return _BUILT_IN_NAME if self.built_in else self.checkpoint.name
+        return BUILT_IN_NAME if self.built_in else self.checkpoint.name
 
     @property
     def weight_bytes(self) -> int:

@@ -10,6 +10,7 @@ _WORTHWHILE_GAIN = 1.05
 _GOOD_CHANCE = 0.75
 _COSTLY_SHARE = 0.25
 _LONGEST_DRAFT = 16
+_FLAGS = "(see --draft auto and --draft none)"
 
 
 def verdict(source: Source, target: Costs, fixed: bool) -> str | None:
@@ -33,10 +34,10 @@ def verdict(source: Source, target: Costs, fixed: bool) -> str | None:
         cause, advice = "it has not made one guess", "outrider.check_drafter on it"
     elif pays_at(_GOOD_CHANCE):
         cause = f"only {hits} of its {outcomes} guesses were right"
-        advice = "a drafter made for this very model (see --draft auto) or cooler sampling"
+        advice = f"a drafter made for this very model {_FLAGS} or cooler sampling"
     elif (share := answer / target.of_rows(1)) > _COSTLY_SHARE:
         cause = f"each answer takes {share:.0%} of the time of one of the model's own tokens"
-        advice = "a drafter that takes about a tenth (see --draft auto)"
+        advice = f"a drafter that takes about a tenth {_FLAGS}"
     else:
         rows = target.of_rows(4) / target.of_rows(1)
         cause = f"verifying 3 drafts takes {rows:.1f} times as long as one token here"

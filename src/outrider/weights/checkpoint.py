@@ -1,6 +1,6 @@
 """A model as its files describe it, whether they are on disk or still on the hub."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +21,7 @@ class Checkpoint:
     Attributes:
         name: What the user called the model.
         path: The folder, or the (first) GGUF file; before a download, where that will be.
+        file_names: All that a folder holds, downloaded or not.
         config: The fields of a folder's `config.json`.
         gguf_metadata: All of a GGUF file's metadata, which holds its tokenizer.
         default_quantization: None runs each tensor as near to its stored type as we can.
@@ -31,6 +32,7 @@ class Checkpoint:
     name: str
     path: Path
     weight_files: tuple[Path, ...]
+    file_names: Collection[str] = ()
     config: Mapping[str, Any]
     tensors: Mapping[str, StoredTensor]
     gguf_metadata: Mapping[str, Any] = field(default_factory=dict)

@@ -2,7 +2,7 @@
 
 from outrider.core.errors import ModelError
 from outrider.core.files import read_model_json
-from outrider.weights.gguf.choice import choose_model, gguf_models, parts_of
+from outrider.weights.gguf.choice import Wish, choose_model, gguf_models, parts_of
 from outrider.weights.listing import Listing, in_a_line
 
 _WHOLE_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
@@ -29,12 +29,12 @@ def folder_weights(listing: Listing) -> list[str]:
     raise _no_weights(listing)
 
 
-def gguf_weights(listing: Listing, tag: str | None = None, default: str | None = None) -> list[str]:
+def gguf_weights(listing: Listing, wish: Wish, default: str | None = None) -> list[str]:
     """The parts of the GGUF model that has the tag, or of the only one, or of the default."""
     models = gguf_models(listing.names)
     if models:
-        return parts_of(listing, choose_model(listing.label, models, tag, default))
-    if tag:
+        return parts_of(listing, choose_model(listing.label, models, wish, default))
+    if tag := wish.tag:
         raise ModelError(f"{listing.label} has no GGUF model to pick with :{tag}; leave that out")
     raise _no_weights(listing)
 

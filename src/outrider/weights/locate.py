@@ -7,7 +7,7 @@ from pathlib import Path
 from outrider.core.errors import ModelError
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.folders.model import ConfigCheck, open_folder
-from outrider.weights.gguf.choice import parts_of
+from outrider.weights.gguf.choice import Wish, parts_of
 from outrider.weights.gguf.model import open_gguf
 from outrider.weights.layout import gguf_weights, is_folder_model
 from outrider.weights.listing import list_folder, local_file
@@ -17,7 +17,7 @@ _HUB_ID_WITHOUT_OWNER = re.compile(r"\w[\w.-]*(:[\w.-]+)?")
 _FOLDER_FILES = (".safetensors", ".bin", ".json")
 
 
-def open_checkpoint(name: str, check_config: ConfigCheck) -> Checkpoint:
+def open_checkpoint(name: str, check_config: ConfigCheck, drafting: bool = False) -> Checkpoint:
     """Open a GGUF file, a folder or a hub id, leaving a hub model's weights for `download`.
 
     `check_config` sees a `config.json` first, and can refuse the model before its tensors are read.
@@ -33,8 +33,8 @@ def open_checkpoint(name: str, check_config: ConfigCheck) -> Checkpoint:
         listing = list_folder(path)
         if is_folder_model(listing):
             return open_folder(name, listing, check_config)
-        return open_gguf(name, listing, gguf_weights(listing))
-    return _open_hub_id(name, check_config)
+        return open_gguf(name, listing, gguf_weights(listing, Wish(drafting=drafting)))
+    return _open_hub_id(name, check_config, drafting)
 
 
 def download(checkpoint: Checkpoint) -> Checkpoint:
@@ -57,13 +57,14 @@ def _is_gguf(path: Path) -> bool:
         return stream.read(4) == b"GGUF"
 
 
-def _open_hub_id(name: str, check_config: ConfigCheck) -> Checkpoint:
+def _open_hub_id(name: str, check_config: ConfigCheck, drafting: bool) -> Checkpoint:
     advice = "give a GGUF file, a folder, or a hub id like owner/name or owner/name:Q4_K_M"
     if not name.partition(":")[0].lower().endswith((".gguf", *_FOLDER_FILES)):
         if hub_id := _HUB_ID.fullmatch(name):
             from outrider.weights.hub.repository import open_repository  # slow to import
 
-            return open_repository(name, hub_id["repository"], hub_id["tag"], check_config)
+            wish = Wish(hub_id["tag"], drafting)
+            return open_repository(name, hub_id["repository"], wish, check_config)
         if _HUB_ID_WITHOUT_OWNER.fullmatch(name):
             advice = "a hub id includes its owner, as in openai-community/gpt2"
     raise ModelError(f"model {name!r} not found: {advice}")

@@ -30,7 +30,7 @@ def running_type(
     if drafting and not (stored in SCHEMES and SCHEMES[stored].bits <= 5):
         return Type.Q5_0
     if stored in FLOAT_TYPES and quantization:
-        return Type.Q4_0 if quantization == "q4_0" and role != "head" else Type.Q8_0
+        return Type.Q4_0 if quantization == "q4_0" and role != "output" else Type.Q8_0
     return stored if stored in NATIVE_TYPES else Type.Q8_0
 
 

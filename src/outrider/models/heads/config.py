@@ -47,6 +47,7 @@ class HeadConfig(LlamaLike):
     layer_types: LayerTypes | None = None
     sliding_window: int | None = Field(None, ge=0)
     use_sliding_window: bool | None = None
+    max_window_layers: CountOrZero = 28
     rope_is_neox_style: Literal[True] = True
     draft_vocab_size: Size | None = None
     target_hidden_size: Size | None = None
@@ -70,13 +71,17 @@ class HeadConfig(LlamaLike):
     def spec(self) -> Spec:
         is_qwen = self.model_type.startswith("qwen")
         slides = not is_qwen if self.use_sliding_window is None else self.use_sliding_window
+        first_windowed = self.max_window_layers if is_qwen else 0
+        unlisted = (
+            range(first_windowed, self.num_hidden_layers) if self.use_sliding_window else range(0)
+        )
         return replace(
             super().spec(),
             qkv_bias=self.attention_bias,
             output_bias=self.attention_bias,
             mlp_bias=self.mlp_bias,
             window=self.sliding_window if slides else None,
-            windowed_layers=windowed_layers(self.layer_types, otherwise=range(0)),
+            windowed_layers=windowed_layers(self.layer_types, otherwise=unlisted),
         )
 
     @abstractmethod
@@ -99,17 +104,16 @@ class HeadConfig(LlamaLike):
 
     def _ends(self, target: Decoder, holdings: Holdings) -> dict[str, Any]:
         """The fields of `HeadBase` that tie it to its target."""
-        embedding, output = target.embedding, target.output
-        borrowed = [embedding] * (not holdings.embedding) + [output] * (not holdings.output)
+        embedding, output = theirs = target.embedding, target.output
         if holdings.embedding:
             embedding = Matrix(OWN_EMBEDDING, self.vocab_size, self.hidden_size)
         if holdings.output:
             rows = self.draft_vocab_size or self.vocab_size
-            output = Matrix(OWN_OUTPUT, rows, self.hidden_size, role="head")
+            output = Matrix(OWN_OUTPUT, rows, self.hidden_size, role="output")
         return {
             "taps": tuple(self.taps(target.spec.layers)),
             "embedding": embedding,
             "output": output,
-            "borrowed": tuple(borrowed),
+            "borrowed": tuple(each for each in (embedding, output) if each in theirs),
             "max_positions": target.max_positions,
         }

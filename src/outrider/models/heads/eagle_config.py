@@ -1,6 +1,7 @@
 """EAGLE-3's config and tensor names."""
 
 from dataclasses import replace
+from typing import Literal
 
 from outrider.models.decoder import Decoder
 from outrider.models.heads.chain import FIRST_POSITION, Eagle3
@@ -23,6 +24,7 @@ class Eagle3Config(HeadConfig):
     norm_before_fc: bool = False
     fc_norm: bool = False
     norm_output: bool = False
+    use_aux_hidden_state: Literal[True] = True
 
     def taps(self, target_layers: int) -> list[int]:
         return self.aux_hidden_state_layer_ids or [2, target_layers // 2, target_layers - 3]

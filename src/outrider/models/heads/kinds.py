@@ -21,6 +21,10 @@ def kind_in_config(name: str, config: Mapping[str, Any]) -> Kind | None:
     match config:
         case {"medusa_num_heads": _}:
             architecture = "medusa"
+        case {"architectures": [str(first), *_], "dflash_config": _}:
+            architecture = f"{first.lower()} dflash"
+        case {"dflash_config": _}:
+            architecture = "dflash"
         case {"architectures": [str(first), *_]}:
             architecture = first.lower()
         case _:

@@ -31,6 +31,7 @@ _CONFIGS: dict[Kind, type[HeadConfig]] = {
     "DFlash": DFlashConfig,
     "DFlash2": DFlash2Config,
 }
+_OWN_MASK = "mask_embedding.pt"
 _TOKEN_MAP = f"{TOKEN_MAP}.weight"
 
 
@@ -46,6 +47,10 @@ def build_head(checkpoint: Checkpoint, kind: Kind, host: Host) -> HeadModel:
     if kind == "MTP":
         return build_mtp(checkpoint, host)
     name, config = checkpoint.name, _parsed(checkpoint.name, kind, settings_of(checkpoint))
+    if _OWN_MASK in checkpoint.file_names:  # without it the head would load, and guess badly
+        raise ModelError(
+            f"{name} has a mask embedding of its own ({_OWN_MASK}), which is not supported"
+        )
     naming = config.gguf_naming if checkpoint.gguf_metadata else config.naming
     checkpoint = replace(checkpoint, tensors=_tidied(checkpoint.tensors))
     held = {own for tensor in checkpoint.tensors for own in naming.held_by(naming.address(tensor))}

@@ -17,7 +17,7 @@ _GGUF_FIELDS = {
 def settings_in_config(config: Mapping[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     nested = map(config.get, ("transformer_layer_config", "dflash_config"))
-    for part in (config.get("eagle_config"), config, *nested):  # the later ones win
+    for part in (_eagle_settings(config), config, *nested):  # the later ones win
         if isinstance(part, Mapping):
             flat |= {key: value for key, value in part.items() if value is not None}
     match flat:
@@ -33,6 +33,15 @@ def settings_in_config(config: Mapping[str, Any]) -> dict[str, Any]:
         case {"speculators_config": {"proposal_methods": [{"speculative_tokens": count}, *_]}}:
             flat["speculative_tokens"] = count
     return flat
+
+
+def _eagle_settings(config: Mapping[str, Any]) -> Any:
+    """SpecForge's ids name layers' outputs, and others' their inputs. Only its own begin at 1."""
+    match settings := config.get("eagle_config"):
+        case {"eagle_aux_hidden_state_layer_ids": [1, *_] as ids, **others}:
+            taps = [each + 1 if isinstance(each, int) else each for each in ids]
+            return {**others, "eagle_aux_hidden_state_layer_ids": taps}
+    return settings
 
 
 def settings_of(checkpoint: Checkpoint) -> dict[str, Any]:

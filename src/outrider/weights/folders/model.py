@@ -40,6 +40,7 @@ def open_folder(name: str, listing: Listing, check_config: ConfigCheck) -> Check
         name=name,
         path=listing.folder,
         weight_files=tuple(listing.folder / shard for shard in shards),
+        file_names=tuple(listing.names),
         config=config,
         tensors=tensors,
         default_quantization="q8_0",

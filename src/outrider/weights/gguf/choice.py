@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from outrider.core.errors import ModelError
 from outrider.weights.listing import Listing, in_a_line
 
 _PART = re.compile(r"(?P<stem>.*)-(?!00000)[0-9]{5}-of-(?P<count>(?!00000)[0-9]{5})\.gguf")
+# What llama.cpp's publishers call the heads that lie beside a model.
+_HEAD = re.compile(r"(.*/)?(mtp|eagle3|dflash2?|dspark)-[^/]*", re.IGNORECASE)
 _USUAL_TAG = r"[IT]?Q\d\w*|B?F(?:P?16|32)|MXFP4\w*"
 
 
@@ -28,8 +31,17 @@ def parts_of(listing: Listing, name: str) -> list[str]:
     return parts
 
 
-def choose_model(label: str, models: list[str], tag: str | None, default: str | None) -> str:
+class Wish(NamedTuple):
+    """Where there are both models and heads, one that is `drafting` gets a head."""
+
+    tag: str | None = None
+    drafting: bool = False
+
+
+def choose_model(label: str, models: list[str], wish: Wish, default: str | None) -> str:
     """Without a `default` tag, as in a folder, a choice can only be made by giving a path."""
+    if not ((tag := wish.tag) and _named(models, tag)):
+        models = [each for each in models if bool(_HEAD.fullmatch(each)) == wish.drafting] or models
     if not tag and len(models) == 1:
         return models[0]
     if not (wanted := tag or default):

@@ -10,6 +10,7 @@ from outrider.core.errors import ModelError
 from outrider.core.progress import format_bytes
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.folders.model import ConfigCheck, open_folder
+from outrider.weights.gguf.choice import Wish
 from outrider.weights.gguf.model import open_gguf
 from outrider.weights.hub.snapshot import Snapshot, cached_snapshot, latest_snapshot
 from outrider.weights.layout import INDEXES, folder_weights, gguf_weights, is_folder_model
@@ -25,15 +26,15 @@ _SMALL_FILES = (
 
 
 def open_repository(
-    name: str, repository: str, tag: str | None, check_config: ConfigCheck
+    name: str, repository: str, wish: Wish, check_config: ConfigCheck
 ) -> Checkpoint:
-    snapshot = _snapshot(name, repository, tag)
+    snapshot = _snapshot(name, repository, wish)
 
     def open_files() -> Checkpoint:
-        if _is_folder(snapshot, tag):
+        if _is_folder(snapshot, wish):
             opened = open_folder(name, snapshot.listing, check_config)
         else:
-            opened = open_gguf(name, snapshot.listing, _weights(snapshot, tag))
+            opened = open_gguf(name, snapshot.listing, _weights(snapshot, wish))
         return replace(opened, is_from_the_hub=True)
 
     def fetch() -> Checkpoint:
@@ -42,15 +43,15 @@ def open_repository(
             snapshot.download(weights)  # the hub's client draws the bars
         return open_files()
 
-    checkpoint, weights = open_files(), _weights(snapshot, tag)
+    checkpoint, weights = open_files(), _weights(snapshot, wish)
     if missing := snapshot.missing_bytes(weights):
         return replace(checkpoint, missing_bytes=missing, fetch=fetch)
     return checkpoint
 
 
-def _snapshot(name: str, repository: str, tag: str | None) -> Snapshot:
+def _snapshot(name: str, repository: str, wish: Wish) -> Snapshot:
     """One whose small files are on disk. A complete earlier download spares asking the hub."""
-    if (cached := cached_snapshot(repository)) and _is_complete(cached, tag):
+    if (cached := cached_snapshot(repository)) and _is_complete(cached, wish):
         return cached
     if is_offline_mode():
         raise ModelError(
@@ -58,18 +59,18 @@ def _snapshot(name: str, repository: str, tag: str | None) -> Snapshot:
             "and HF_HUB_OFFLINE is set; unset it to download the model"
         )
     snapshot = latest_snapshot(repository)
-    if _is_folder(snapshot, tag):
+    if _is_folder(snapshot, wish):
         with disable_progress_bars():
             snapshot.download(file for file in _SMALL_FILES if file in snapshot.sizes)
     return snapshot
 
 
-def _is_complete(snapshot: Snapshot, tag: str | None) -> bool:
+def _is_complete(snapshot: Snapshot, wish: Wish) -> bool:
     try:
-        needed = _weights(snapshot, tag)
+        needed = _weights(snapshot, wish)
     except ModelError:
         return False
-    if _is_folder(snapshot, tag):
+    if _is_folder(snapshot, wish):
         tokenizer = ("tokenizer.json",) if "tokenizer.json" in snapshot.sizes else _OLD_TOKENIZER
         small = (*_SETTINGS, *tokenizer, *(_OPTIONAL if snapshot.is_listed else ()))
         unknown = not snapshot.is_listed and not is_offline_mode()
@@ -77,11 +78,11 @@ def _is_complete(snapshot: Snapshot, tag: str | None) -> bool:
     return not snapshot.missing(needed)
 
 
-def _weights(snapshot: Snapshot, tag: str | None) -> list[str]:
-    if _is_folder(snapshot, tag):
+def _weights(snapshot: Snapshot, wish: Wish) -> list[str]:
+    if _is_folder(snapshot, wish):
         return folder_weights(snapshot.listing)
-    return gguf_weights(snapshot.listing, tag, _DEFAULT_TAG)
+    return gguf_weights(snapshot.listing, wish, _DEFAULT_TAG)
 
 
-def _is_folder(snapshot: Snapshot, tag: str | None) -> bool:
-    return not tag and is_folder_model(snapshot.listing)
+def _is_folder(snapshot: Snapshot, wish: Wish) -> bool:
+    return not wish.tag and is_folder_model(snapshot.listing)

@@ -21,16 +21,19 @@ class BlockDrafter(HeadDrafter):
         super().__init__(name, runner, readout)
         self.reach = self.horizon = block.guesses_in(block.size)
         self._block = block
+        self._answered_at: dict[int, int] = {}
 
     def work(self, ask: Ask) -> int:
-        """In blocks."""
-        return 1 if self._rows_for(ask) else 0
+        """In blocks. A second one in the same step would be the first again."""
+        is_new = self._answered_at.get(ask.subject.id) != ask.subject.state.length
+        return 1 if is_new and self._rows_for(ask) else 0
 
     def propose(self, asks: Sequence[Ask]) -> Sequence[Draft]:
         drafts, answered, segments = [Draft() for _ in asks], [], []
         for ask, draft in zip(asks, drafts, strict=True):
             if rows := self._rows_for(ask):  # those before it may have taken the last pages
                 state, anchor = ask.subject.state, ask.subject.tokens[-1]
+                self._answered_at[ask.subject.id] = state.length
                 answered.append((ask, draft))
                 segments.append(self._segment(state, anchor, rows, len(ask.guesses)))
         for (ask, draft), outputs in zip(answered, self.runner.forward(segments), strict=True):
@@ -39,7 +42,7 @@ class BlockDrafter(HeadDrafter):
         return drafts
 
     def release(self, subject: Subject) -> None:
-        """It keeps nothing."""
+        self._answered_at.pop(subject.id, None)
 
     def rehearse(self, state: SequenceState, tokens: Sequence[int]) -> None:
         rows = min(self._block.size, self.runner.room(state))
