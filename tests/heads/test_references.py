@@ -70,3 +70,30 @@ def test_the_comparison_notices_one_wrong_tap(head_named, name, tmp_path):
     taps[1] += 1
     edit_json(path / "config.json", **config)
     assert worst_error(head, logits_seen(replace(head, path=path))) > 100 * TOLERANCE
+
+
+@pytest.mark.parametrize(
+    "name", ["dflash2", "speculators dflash2, from the anchor", "eagle3", "mtp"]
+)
+def test_it_carries_on_from_other_drafters_guesses_as_they_change(head_named, name):
+    """The reply is one token over and over, so only its position tells a step from the last."""
+    head, prompt = head_named(name), random_tokens(14)
+    params = replace(PARAMS, max_tokens=22, logit_bias={7: 100})
+    others = [(11, 12), (11, 13, 14), (15,)]
+    with coaching(head, [[*prompt, *[7] * 22]], quantization="none") as service:
+        coach, propose = service.coach, service.coach.propose
+
+        def after_the_others(asks):
+            starting = [ask for ask in asks if not ask.guesses]
+            for guesses in others:
+                limit = head.most_drafts - len(guesses)
+                detours = [replace(ask, guesses=guesses, limit=limit) for ask in starting]
+                propose([ask for ask in detours if coach.work(ask)])
+            return propose(asks)
+
+        coach.propose = after_the_others
+        service.complete([prompt], params)
+    seen = {key: logits for key, logits in coach.seen.items() if key[1] in others}
+    assert len({tokens for tokens, _ in seen}) >= 2
+    assert {guesses for _, guesses in seen} == set(others)
+    assert max(worst_error(head, {key: logits}) for key, logits in seen.items()) < TOLERANCE
