@@ -53,6 +53,7 @@ def file(tmp_path):
         CLEAN.encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.replace("  ", "\t").replace("port: ", "port:\xa0").replace("7]", "7.0]").encode(),
         re.sub(r"(8080|5|false|off)$", r'"\1"', CLEAN, flags=re.MULTILINE).encode(),
         CLEAN.replace("-", "_").replace("port", "--PORT").encode(),
         f"# ours\n---\n{CLEAN}draft:\nthreads: ~  # later\n---\n".encode(),

@@ -88,7 +88,8 @@ def test_it_carries_on_from_other_drafters_guesses_as_they_change(head_named, na
             for guesses in others:
                 limit = head.most_drafts - len(guesses)
                 detours = [replace(ask, guesses=guesses, limit=limit) for ask in starting]
-                propose([ask for ask in detours if coach.work(ask)])
+                is_a_block = coach.reach > 1  # which declines to run twice in a step, but can
+                propose([ask for ask in detours if is_a_block or coach.work(ask)])
             return propose(asks)
 
         coach.propose = after_the_others

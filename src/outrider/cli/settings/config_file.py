@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from outrider.core.files import read_text
 
 _MAX_BYTES = 256 << 10
 _MAX_DEPTH = 8
+# Tabs and no-break spaces that an editor or a web page has put where YAML needs spaces.
+_FALSE_SPACE = re.compile(r"^[ \t\xa0]+|:[\t\xa0]+", re.MULTILINE)
 _UNSET = ("", "~", "null", "Null", "NULL")
 
 
@@ -52,6 +55,7 @@ def read_keys(
 def _parsed(text: str, name: str) -> Any:
     with contextlib.suppress(ValueError, RecursionError):
         return parse_json(text)  # YAML would refuse its tabs
+    text = _FALSE_SPACE.sub(lambda found: found[0].expandtabs(2).replace("\xa0", " "), text)
     try:
         _require_plain(text, name)
         # This loader leaves every value as text. Others would make `off` a False.

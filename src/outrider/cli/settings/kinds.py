@@ -119,7 +119,7 @@ def _table(raw: Raw) -> str:
 
 
 def _joined(raw: Raw) -> str:
-    return ",".join(_texts(raw))
+    return ",".join(text.removesuffix(".0") for text in _texts(raw))
 
 
 def _section(raw: Raw) -> dict[str, Any]:
