@@ -18,7 +18,9 @@ transformers.logging.disable_progress_bar()
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
     """Every run compiles the kernels afresh, and leaves the user's own cache alone."""
-    folder = tmp_path_factory.mktemp("cache")
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache"
+    folder.mkdir(exist_ok=True)
     os.environ["OUTRIDER_CACHE"] = str(folder)
     return folder
 
