@@ -69,7 +69,7 @@ def _post_route(
             return Exchange(site, shape)
         with site.place() as place:
             body = await read_body(request, shape, place)
-            return await asyncio.to_thread(lambda: json_response(body.answer(site.service)))
+            return await asyncio.to_thread(lambda: json_response(body.answer(site.frontend)))
 
     return route
 
@@ -80,34 +80,34 @@ def _add_get_routes(app: FastAPI, site: Site) -> None:
     @app.get("/v1/health")
     async def health() -> Response:
         """200 when ready; 503 while loading or stopping, and once the engine has failed."""
-        if not site.require_open().loop.alive:
-            raise HTTPException(503, "the engine has stopped")
+        site.require_open().require_alive()
         return json_response({"status": "ok"})
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
         """Prometheus metrics."""
-        return Response(site.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(await site.engines.metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.get("/v1/models")
     async def models() -> Response:
         """The one model, under each of its names."""
-        return json_response({"object": "list", "data": inspection.model_cards(site)})
+        cards = inspection.model_cards(site.frontend, site.started_at)
+        return json_response({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         """The one model, under any name."""
-        return json_response(inspection.model_card(site, name))
+        return json_response(inspection.model_card(site.frontend, site.started_at, name))
 
     @app.get("/props")
     async def props() -> Response:
         """The model and its defaults, as llama.cpp describes them."""
-        return json_response(inspection.properties(site.service))
+        return json_response(inspection.properties(site.frontend, site.engines.places))
 
     @app.get("/slots")
     async def slots(fail_on_no_slot: str = "") -> Response:
         """What each place in the batch is doing."""
-        described = inspection.slots(site.service)
+        described = await site.engines.slots()
         if fail_on_no_slot not in ("", "0") and all(s["is_processing"] for s in described):
             raise HTTPException(503, "no slot available")
         return json_response(described)

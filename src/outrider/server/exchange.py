@@ -9,7 +9,6 @@ from starlette.types import Receive, Scope, Send
 from outrider.server.body import read_body
 from outrider.server.dialects.base import GenerationBody
 from outrider.server.gate import Visit, visit_of
-from outrider.server.generation import Generation
 from outrider.server.site import Site
 from outrider.server.transport import Line, unless_disconnected
 from outrider.service.calls import Call
@@ -26,7 +25,7 @@ class Exchange(Response):
         line, visit = Line(scope, receive, send), visit_of(scope)
         with self._site.place() as place:
             body = await read_body(Request(scope, receive), self._shape, place)
-            call = body.call(self._site.service.model.defaults)
+            call = body.call(self._site.frontend.model.defaults)
             salt = visit.scoped(call.params.cache_salt)
             call = replace(call, params=replace(call.params, cache_salt=salt))
             place.hold_replies(call.replies)
@@ -37,10 +36,9 @@ class Exchange(Response):
                     raise
 
     async def _answer(self, body: GenerationBody, call: Call, line: Line, visit: Visit) -> None:
-        site, service = self._site, self._site.service
-        generation = Generation(service, site.metrics, call, await service.prepare(call))
-        if site.settings.log_prompts:
-            decode = service.model.tokenizer.decode
+        generation = await self._site.engines.generation(call)
+        if self._site.settings.log_prompts:
+            decode = generation.service.model.tokenizer.decode
             visit.notes["prompts"] = [decode(job.prompt) for job in generation.prepared.jobs]
         try:
             await (line.stream if body.stream else line.whole)(generation, body.writer(generation))

@@ -7,13 +7,11 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Literal
 
-from outrider.core.errors import OutriderError
 from outrider.core.results import TokenLogprob
 from outrider.engine.job import Ending, Update
-from outrider.server.metrics import Metrics
 from outrider.server.totals import Totals
 from outrider.service.calls import Call, Prepared
-from outrider.service.service import Service
+from outrider.service.frontend import Frontend
 from outrider.text.chat.scanner import Part, PartKind
 from outrider.text.chat.shape import ReplyParser
 
@@ -47,25 +45,24 @@ class Piece:
 
 
 class Generation:
-    def __init__(self, service: Service, metrics: Metrics, call: Call, prepared: Prepared) -> None:
+    def __init__(
+        self,
+        service: Frontend,
+        call: Call,
+        prepared: Prepared,
+        updates: AsyncGenerator[list[Update], None],
+    ) -> None:
         self.service, self.call, self.prepared = service, call, prepared
         self.totals: Totals | None = None
-        self._metrics = metrics
+        self._updates = updates
         self._parsers: dict[int, ReplyParser] = {}
         self._endings: dict[int, Ending] = {}
 
     async def pieces(self) -> AsyncGenerator[list[Piece], None]:
         """As many at a time as have come. Closing it cancels what is left."""
-        reason = "abort"
-        try:
-            async with contextlib.aclosing(self.service.run(self.prepared.jobs)) as batches:
-                async for updates in batches:
-                    yield [self._piece(update) for update in updates]
-        except OutriderError:
-            reason = "error"
-            raise
-        finally:
-            self._metrics.note_unfinished(self.call.replies - len(self._endings), reason)
+        async with contextlib.aclosing(self._updates) as batches:
+            async for updates in batches:
+                yield [self._piece(update) for update in updates]
 
     async def whole(self) -> tuple[list[Piece], Totals]:
         """One piece for each reply that is wanted."""
@@ -86,7 +83,6 @@ class Generation:
         parts = parser.push(chunk.text, ended=ending is not None)
         finish: Finish | None = chunk.finish_reason
         if ending and finish:
-            self._metrics.note_ending(ending, finish)
             self._endings[index] = ending
             finish = "tool_calls" if finish == "stop" and parser.made_whole_calls else finish
             if len(self._endings) == self.call.replies:

@@ -3,31 +3,32 @@
 from outrider.engine.request import Request
 from outrider.server.dialects.base import Json
 from outrider.server.dialects.llama_cpp import NativeBody, described_settings
-from outrider.server.site import Site
+from outrider.service.frontend import Frontend
 from outrider.service.service import Service
 
 
-def model_cards(site: Site) -> list[Json]:
-    return [model_card(site, name) for name in site.service.model.config.served_model_names or [""]]
+def model_cards(service: Frontend, created: int) -> list[Json]:
+    names = service.model.config.served_model_names or [""]
+    return [model_card(service, created, name) for name in names]
 
 
-def model_card(site: Site, name: str) -> Json:
-    config = site.service.model.config
+def model_card(service: Frontend, created: int, name: str) -> Json:
+    config = service.model.config
     return {
         "id": name if name in config.served_model_names else config.name,
         "object": "model",
-        "created": site.started_at,
+        "created": created,
         "owned_by": "outrider",
-        "max_model_len": site.service.context,
+        "max_model_len": service.context,
     }
 
 
-def properties(service: Service) -> Json:
+def properties(service: Frontend, places: int) -> Json:
     model, chat = service.model, service.model.chat_format
     defaults = described_settings(NativeBody(prompt="?").call(model.defaults).params)
     return {
         "default_generation_settings": {"n_ctx": service.context, "params": defaults},
-        "total_slots": model.config.max_running_requests,
+        "total_slots": places,
         "model_alias": model.config.name,
         "model_path": model.config.model,
         "modalities": {"vision": False, "audio": False},

@@ -1,5 +1,6 @@
 """The socket and the HTTP loop."""
 
+import asyncio
 import errno
 import logging
 import os
@@ -37,7 +38,6 @@ class HttpServer:
         config = uvicorn.Config(
             create_app(self.site),
             http="h11",
-            loop="asyncio",
             ws="none",
             lifespan="off",
             log_config=None,
@@ -48,9 +48,8 @@ class HttpServer:
             ssl_keyfile=settings.ssl_keyfile,
         )
         self._uvicorn = uvicorn.Server(config)
-        self._thread = threading.Thread(
-            target=self._uvicorn.run, args=([self._listener],), name="outrider-http", daemon=True
-        )
+        self.loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._run, name="outrider-http", daemon=True)
         with starting_threads():
             self._thread.start()
 
@@ -73,6 +72,10 @@ class HttpServer:
         self._uvicorn.should_exit = True
         self._thread.join()
         self._listener.close()
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+            runner.run(self._uvicorn.serve([self._listener]))
 
 
 def _listen(host: str, port: int) -> socket.socket:

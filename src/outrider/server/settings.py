@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from outrider.core.errors import ConfigError, check_count
 
+KEY_VARIABLE = "OUTRIDER_API_KEY"
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:

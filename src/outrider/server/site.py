@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager
 from starlette.exceptions import HTTPException
 
 from outrider.server.admission import Admission, Place
-from outrider.server.metrics import Metrics
+from outrider.server.engines import Engines, LocalEngine
 from outrider.server.settings import ServerSettings
+from outrider.service.frontend import Frontend
 from outrider.service.service import Service
 
 
@@ -17,29 +18,25 @@ class Site:
         self.admission = Admission()
         self.started_at = int(time.time())
         self.draining = False
-        self._loaded: tuple[Service, Metrics] | None = None
+        self._engines: Engines | None = None
 
-    def open(self, service: Service) -> None:
-        self._loaded = service, Metrics(service)
-
-    @property
-    def service(self) -> Service:
-        return self._require_loaded()[0]
+    def open(self, source: Service | Engines) -> None:
+        self._engines = LocalEngine(source) if isinstance(source, Service) else source
 
     @property
-    def metrics(self) -> Metrics:
-        return self._require_loaded()[1]
+    def engines(self) -> Engines:
+        if self._engines is None:
+            raise HTTPException(503, "Loading model")
+        return self._engines
 
-    def require_open(self) -> Service:
+    @property
+    def frontend(self) -> Frontend:
+        return self.engines.frontend
+
+    def require_open(self) -> Engines:
         if self.draining:
             raise HTTPException(503, "the server is shutting down")
-        return self.service
+        return self.engines
 
     def place(self) -> AbstractContextManager[Place]:
-        running = self.require_open().model.config.max_running_requests
-        return self.admission.place(running + self.settings.max_queued_requests)
-
-    def _require_loaded(self) -> tuple[Service, Metrics]:
-        if self._loaded is None:
-            raise HTTPException(503, "Loading model")
-        return self._loaded
+        return self.admission.place(self.require_open().places + self.settings.max_queued_requests)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from outrider.core.errors import RequestError
-from outrider.core.grammar import Structure
+from outrider.core.grammar import GrammarSource, Structure
 from outrider.core.markers import THINK_CLOSE
 from outrider.core.options import NO_OPTIONS, Options
 from outrider.core.params import SamplingParams
@@ -74,6 +74,7 @@ class Prepared(NamedTuple):
     jobs: list[Job]
     texts: list[str | None]
     shape: ReplyShape
+    grammar: GrammarSource | None
 
 
 class Preparer:
@@ -94,20 +95,23 @@ class Preparer:
             *(self._encode(p, call) for p in call.prompts), strict=True
         )
         _check_multiples(call, params, sum(map(len, prompts)))
-        constraints = []
-        if source := shape.grammar(call.structure_param):
-            constraints = self._grammars.compile(source, params.cache_salt, call.replies)
-        thinking, choices = None, call.options.choices
+        thinking = None
         if isinstance(first := call.prompts[0], Conversation) and shape.reasoning != "never":
             closing = self._tokenizer.encode_verbatim(THINK_CLOSE)
             thinking = ThinkingRules(shape.reasoning == "begun", first.thinking_budget, closing)
         prediction = self._prompts.encode_prediction(params)
-        common = Job((), params, call.options, prediction, bans, thinking=thinking)
-        jobs = [
-            replace(common, prompt=prompt, constraints=constraints[i * choices : (i + 1) * choices])
-            for i, prompt in enumerate(prompts)
+        jobs = [Job(p, params, call.options, prediction, bans, thinking=thinking) for p in prompts]
+        grammar = shape.grammar(call.structure_param)
+        jobs = self.constrain(jobs, grammar) if grammar else jobs
+        return Prepared(jobs, list(texts), shape, grammar)
+
+    def constrain(self, jobs: list[Job], grammar: GrammarSource) -> list[Job]:
+        choices, salt = jobs[0].options.choices, jobs[0].params.cache_salt
+        constraints = self._grammars.compile(grammar, salt, len(jobs) * choices)
+        return [
+            replace(job, constraints=constraints[i * choices : (i + 1) * choices])
+            for i, job in enumerate(jobs)
         ]
-        return Prepared(jobs, list(texts), shape)
 
     def _encode(self, prompt: AnyPrompt, call: Call) -> tuple[list[int], str | None, ReplyShape]:
         prompts, shape = self._prompts, ReplyShape(structure=call.structure)

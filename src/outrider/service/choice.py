@@ -140,11 +140,12 @@ def download_models(choice: Choice, config: Config) -> Choice:
         return replace(choice, draft=None, draft_note=_do_without(choice.draft.name, error))
 
 
-def fit(config: Config, target: Opened, draft: OpenedDraft | None) -> MemoryPlan:
+def fit(config: Config, target: Opened, draft: OpenedDraft | None, tenants: int = 1) -> MemoryPlan:
+    """The `tenants` of a machine map the same weights, and divide the rest of its memory."""
     weight_bytes, page_bytes = bytes_of(target, draft)
     return plan_memory(
         config,
-        available=available_memory(),
+        available=(available_memory() + (tenants - 1) * weight_bytes) // tenants,
         weight_bytes=weight_bytes,
         page_bytes=page_bytes,
         model_context=target.model.decoder.max_positions,

@@ -1,7 +1,7 @@
 """From a config to loaded models. Whatever can be refused is refused before the slow work."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -22,6 +22,7 @@ from outrider.service.drafters import (
     require_distinct_names,
     users_drafters,
 )
+from outrider.service.frontend import ModelCard
 from outrider.service.opening import OpenedHead
 from outrider.service.starting import LoadedDraft, start_models
 from outrider.speculation.drafters.custom_loader import load_drafter
@@ -36,15 +37,10 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoadedModel:
-    config: Config
-    fingerprint: str
+class LoadedModel(ModelCard):
     backend: CpuBackend
     program: CpuProgram
     runner: Runner
-    tokenizer: Tokenizer
-    chat_format: ChatFormat | None
-    defaults: Mapping[str, float]
     speculation: Speculation
     draft: LoadedDraft | None
     draft_note: str | None

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import count, takewhile
 from queue import SimpleQueue
@@ -18,31 +17,24 @@ from outrider.engine.engine import Engine
 from outrider.engine.job import Failure, Job, Listener, Update
 from outrider.engine.loop import EngineLoop
 from outrider.engine.request import Request
-from outrider.service.calls import Call, Prepared, Preparer
+from outrider.service.frontend import Frontend
 from outrider.service.loader import LoadedModel
 from outrider.service.mail import Inbox
-from outrider.service.prompts import PromptEncoder
 from outrider.speculation.drafters.forced import ForcedDrafter
 from outrider.speculation.speculator import Speculator
 
 # These draft only for the requests that bring a prediction or a grammar.
 _ON_REQUEST = (PREDICTION, ForcedDrafter.name)
-_GRAMMAR_THREADS = 2
 
 
-class Service:
+class Service(Frontend):
     """Prompts must come from `prompts`. Closing a stream early cancels its request."""
+
+    model: LoadedModel
 
     def __init__(self, model: LoadedModel) -> None:
         runner = model.runner
-        self.model = model
-        self.context = runner.capacity.positions
-        self.prompts = PromptEncoder(
-            model.tokenizer, model.chat_format, runner.vocab_size, self.context
-        )
-        self._preparer = Preparer(self.prompts, model.tokenizer, runner.vocab_size)
-        # Threads of their own, so that slow grammars hold up no request that has none.
-        self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS, "outrider-grammar")
+        super().__init__(model, runner.vocab_size, runner.capacity.positions)
         speculator = Speculator(model.speculation, runner.vocab_size)
         self.loop = EngineLoop(Engine(runner, speculator, model.config.max_running_requests))
         # Also runs when the service is dropped or Python exits, while the kernels still exist.
@@ -50,7 +42,7 @@ class Service:
 
     def close(self) -> None:
         self._finalizer()
-        self._grammar_threads.shutdown(wait=False)
+        super().close()
 
     def summary(self) -> list[str]:
         model, weights = self.model, self.model.program.plan
@@ -89,12 +81,6 @@ class Service:
     async def acomplete(self, prompt: Sequence[int], params: SamplingParams) -> Completion:
         async with contextlib.aclosing(self.astream(prompt, params)) as chunks:
             return join_chunks([chunk async for chunk in chunks])
-
-    async def prepare(self, call: Call) -> Prepared:
-        threads = self._grammar_threads if call.needs_grammar else None
-        return await asyncio.get_running_loop().run_in_executor(
-            threads, self._preparer.prepare, call
-        )
 
     async def run(self, jobs: Sequence[Job]) -> AsyncGenerator[list[Update], None]:
         """All their choices' updates, as many at a time as have come. One failure ends all."""

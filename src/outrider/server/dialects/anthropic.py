@@ -18,7 +18,7 @@ from outrider.server.dialects.structure import Format
 from outrider.server.generation import Generation, Piece
 from outrider.server.totals import Totals
 from outrider.service.calls import Call
-from outrider.service.service import Service
+from outrider.service.frontend import Frontend
 from outrider.text.chat.conversation import Conversation, Tool
 
 _DELTAS = {
@@ -141,7 +141,7 @@ class ConversationFields(BaseModel):
 class CountTokensBody(QueryBody, ConversationFields):
     """Count the tokens of a conversation's prompt."""
 
-    def answer(self, service: Service) -> Json:
+    def answer(self, service: Frontend) -> Json:
         text, _ = service.prompts.render(self.conversation())
         return {"input_tokens": len(service.model.tokenizer.encode(text, False))}
 

@@ -12,7 +12,7 @@ from outrider.core.results import TokenLogprob
 from outrider.server.generation import Generation, Piece
 from outrider.server.totals import Totals
 from outrider.service.calls import Call
-from outrider.service.service import Service
+from outrider.service.frontend import Frontend
 
 Json = dict[str, Any]
 # The model's own sampling settings, under the names of `SamplingParams`.
@@ -63,7 +63,7 @@ class QueryBody(BaseModel, ABC):
     """A question that does not run the model."""
 
     @abstractmethod
-    def answer(self, service: Service) -> Json:
+    def answer(self, service: Frontend) -> Json:
         """It is called off the event loop."""
 
 

@@ -6,7 +6,7 @@ from outrider.core.errors import RequestError
 from outrider.server.body import ListOf
 from outrider.server.dialects.base import Json, QueryBody, first_given
 from outrider.server.dialects.chat import ChatBody, FunctionTool
-from outrider.service.service import Service
+from outrider.service.frontend import Frontend
 
 # Tokenizing takes over a hundred times the text's own memory. A long context raises these.
 MAX_BYTES, MAX_TOKENS = 1 << 20, 1 << 17
@@ -28,7 +28,7 @@ class TokenizeBody(QueryBody):
     continue_final_message: bool | None = None
     chat_template_kwargs: Json | None = None
 
-    def answer(self, service: Service) -> Json:
+    def answer(self, service: Frontend) -> Json:
         tokenizer, text = service.model.tokenizer, first_given(self.content, self.prompt, "")
         if self.messages is not None:
             chat = ChatBody(**self.model_dump(include=set(ChatBody.model_fields)))
@@ -50,14 +50,14 @@ class DetokenizeBody(QueryBody):
 
     tokens: ListOf[StrictInt]
 
-    def answer(self, service: Service) -> Json:
+    def answer(self, service: Frontend) -> Json:
         _check_count(self.tokens, service)
         service.prompts.check_ids(self.tokens, "tokens")
         text = service.model.tokenizer.decode(self.tokens)
         return {"content": text, "prompt": text}
 
 
-def _check_count(tokens: list[int], service: Service) -> None:
+def _check_count(tokens: list[int], service: Frontend) -> None:
     if len(tokens) > (limit := max(MAX_TOKENS, service.context)):
         raise RequestError(f"spelling out {len(tokens):,} tokens is over the limit of {limit:,}")
 

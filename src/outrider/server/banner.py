@@ -1,0 +1,23 @@
+"""What a server prints once it is ready."""
+
+from collections.abc import Sequence
+
+from outrider.server.settings import KEY_VARIABLE, ServerSettings
+from outrider.service.frontend import ModelCard
+
+
+def banner(summary: Sequence[str], model: ModelCard, url: str, settings: ServerSettings) -> str:
+    lines, chat = list(summary), model.chat_format
+    if defaults := model.defaults:
+        lines.append(
+            f"Defaults  {', '.join(f'{name} {value:g}' for name, value in defaults.items())}"
+        )
+    route, body = "completions", '{"prompt": "The sky is blue because"}'
+    if chat:
+        tools = chat.native_tools
+        lines.append(f"Tools     {f'{tools.name} format' if tools else 'explained in the prompt'}")
+        route = "chat/completions"
+        body = '{"messages": [{"role": "user", "content": "Why is the sky blue?"}]}'
+    key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if settings.api_keys else ""
+    example = f"Try:\n  curl {url}/v1/{route}{key} \\\n    -d '{body}'"
+    return "\n".join([*lines, f"Serving   {url}", "", example])

@@ -1,0 +1,75 @@
+"""Where replies come from: the engine in this process, or those of a cluster."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Sequence
+
+from starlette.exceptions import HTTPException
+
+from outrider.core.errors import OutriderError
+from outrider.engine.job import Job, Update
+from outrider.server import inspection
+from outrider.server.dialects.base import Json
+from outrider.server.generation import Generation
+from outrider.server.metrics import Metrics
+from outrider.service.calls import Call
+from outrider.service.frontend import Frontend
+from outrider.service.service import Service
+
+
+class Engines(ABC):
+    """For one event loop. `places` is how many replies can run at once."""
+
+    frontend: Frontend
+    places: int
+
+    @abstractmethod
+    def require_alive(self) -> None: ...
+
+    @abstractmethod
+    async def generation(self, call: Call) -> Generation:
+        """Refuses what can be refused. The work starts with the first read."""
+
+    @abstractmethod
+    async def metrics(self) -> bytes: ...
+
+    @abstractmethod
+    async def slots(self) -> list[Json]: ...
+
+
+class LocalEngine(Engines):
+    def __init__(self, service: Service) -> None:
+        self.frontend = self._service = service
+        self.places = service.model.config.max_running_requests
+        self._metrics = Metrics(service)
+
+    def require_alive(self) -> None:
+        if not self._service.loop.alive:
+            raise HTTPException(503, "the engine has stopped")
+
+    async def generation(self, call: Call) -> Generation:
+        prepared = await self._service.prepare(call)
+        return Generation(self._service, call, prepared, self.run(prepared.jobs))
+
+    async def metrics(self) -> bytes:
+        return self._metrics.render()
+
+    async def slots(self) -> list[Json]:
+        return inspection.slots(self._service)
+
+    async def run(self, jobs: Sequence[Job]) -> AsyncGenerator[list[Update], None]:
+        """`Service.run`, with the end of every reply counted."""
+        unfinished, reason = sum(job.options.choices for job in jobs), "abort"
+        try:
+            async with contextlib.aclosing(self._service.run(jobs)) as batches:
+                async for updates in batches:
+                    for update in updates:
+                        if update.ending and update.chunk.finish_reason:
+                            self._metrics.note_ending(update.ending, update.chunk.finish_reason)
+                            unfinished -= 1
+                    yield updates
+        except OutriderError:
+            reason = "error"
+            raise
+        finally:
+            self._metrics.note_unfinished(unfinished, reason)

@@ -1,0 +1,51 @@
+"""All that a model does with a request before any weight is read, which can run far from them."""
+
+import asyncio
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from outrider.core.config import Config
+from outrider.core.grammar import GrammarSource
+from outrider.engine.job import Job
+from outrider.service.calls import Call, Prepared, Preparer
+from outrider.service.prompts import PromptEncoder
+from outrider.text.chat.format import ChatFormat
+from outrider.text.tokenizer import Tokenizer
+
+_GRAMMAR_THREADS = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelCard:
+    """A model without its weights."""
+
+    config: Config
+    fingerprint: str
+    tokenizer: Tokenizer
+    chat_format: ChatFormat | None
+    defaults: Mapping[str, float]
+
+
+class Frontend:
+    def __init__(self, model: ModelCard, vocab_size: int, context: int) -> None:
+        self.model, self.context = model, context
+        self.prompts = PromptEncoder(model.tokenizer, model.chat_format, vocab_size, context)
+        self._preparer = Preparer(self.prompts, model.tokenizer, vocab_size)
+        # Threads of their own, so that slow grammars hold up no request that has none.
+        self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS, "outrider-grammar")
+
+    def close(self) -> None:
+        self._grammar_threads.shutdown(wait=False)
+
+    async def prepare(self, call: Call) -> Prepared:
+        threads = self._grammar_threads if call.needs_grammar else None
+        return await asyncio.get_running_loop().run_in_executor(
+            threads, self._preparer.prepare, call
+        )
+
+    async def constrain(self, jobs: list[Job], grammar: GrammarSource) -> list[Job]:
+        """For jobs from another process, since constraints cannot travel."""
+        return await asyncio.get_running_loop().run_in_executor(
+            self._grammar_threads, self._preparer.constrain, jobs, grammar
+        )
