@@ -1,0 +1,1 @@
+"""Several replicas of a model behind one endpoint, on Ray Serve."""

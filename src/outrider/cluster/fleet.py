@@ -1,0 +1,162 @@
+"""The replicas as one source of replies: it knows who is alive, routes, and replays."""
+
+import asyncio
+import contextlib
+import logging
+import pickle
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable, Collection, Sequence
+from typing import Any
+
+from outrider.cluster.member import Member
+from outrider.cluster.metrics import merged_metrics
+from outrider.cluster.protocol import Greeting, Order, Remote, ReplicaLostError
+from outrider.cluster.replay import Transcript
+from outrider.cluster.routing import blocks_of, choose
+from outrider.core.config import Config
+from outrider.core.errors import EngineClosedError
+from outrider.engine.job import Job, Update
+from outrider.server.dialects.base import Json
+from outrider.server.engines import Engines
+from outrider.server.generation import Generation
+from outrider.service.calls import Call
+from outrider.service.frontend import Frontend, ModelCard
+from outrider.service.loader import chat_format_of
+
+logger = logging.getLogger(__name__)
+
+SILENCE_SECONDS = 10.0
+RETRY_SECONDS = 0.5
+# If it is the request that kills replicas, it must not get to try them all.
+MOST_REPLAYS = 2
+
+
+class Fleet(Engines):
+    """It has a `frontend` and a `summary` once the first replica has answered."""
+
+    def __init__(self, config: Config, remotes: Sequence[Remote]) -> None:
+        self.places = len(remotes) * config.max_running_requests
+        self.members: dict[int, Member] = {}
+        self.summary: list[str] = []
+        self._config, self._remotes = config, remotes
+        self._frontends: dict[str, Frontend] = {}
+        self._building = asyncio.Lock()
+        self._replays = Counter(resumed=0, failed=0)
+
+    async def watch(self, on_ready: Callable[["Fleet"], None]) -> None:
+        """Keeps `members` true. Cancelling it ends all replies."""
+        try:
+            await asyncio.gather(*(self._watch(n, on_ready) for n in range(len(self._remotes))))
+        finally:
+            while self.members:
+                self.members.popitem()[1].abandon(EngineClosedError, "the server is shutting down")
+
+    def require_alive(self) -> None:
+        if not self.members:
+            raise EngineClosedError("no replica is ready")
+
+    async def generation(self, call: Call) -> Generation:
+        """A reply names its fingerprint before its first token, so that much is settled here."""
+        frontend = self.frontend
+        prepared = await frontend.prepare(call)
+        if len(self._frontends) > 1:
+            self.require_alive()
+            chosen = choose([*self.members.values()], _blocks(prepared.jobs[0])).frontend
+            if chosen is not frontend:
+                frontend, prepared = chosen, await chosen.prepare(call)
+        order = Order.of(prepared)
+        self.require_alive()
+        return Generation(frontend, call, prepared, self._run(order, frontend))
+
+    async def metrics(self) -> bytes:
+        pages, replicas = await self._ask_all("metrics"), len(self._remotes)
+        return merged_metrics(pages, self._config.name, replicas, self._replays)
+
+    async def slots(self) -> list[Json]:
+        each = self._config.max_running_requests
+        answers = (await self._ask_all("slots")).items()
+        return [slot | {"id": n * each + slot["id"]} for n, slots in answers for slot in slots]
+
+    async def _run(self, order: Order, frontend: Frontend) -> AsyncGenerator[list[Update], None]:
+        transcript, blocks, tried = Transcript(order.jobs), _blocks(order.jobs[0]), set[Member]()
+        try:
+            while transcript.unfinished:
+                tried.add(member := choose(self._able(order, frontend, tried), blocks))
+                member.take(blocks)
+                transcript.rewind()
+                with contextlib.suppress(ReplicaLostError):
+                    async with contextlib.aclosing(member.run(order)) as batches:
+                        while transcript.unfinished:
+                            yield transcript.news(await anext(batches))
+                    member.remember(_blocks(order.jobs[0], transcript.replies[0].tokens))
+        except ReplicaLostError:
+            self._replays["failed"] += 1
+            raise
+        self._replays["resumed"] += len(tried) > 1
+
+    def _able(self, order: Order, frontend: Frontend, tried: Collection[Member]) -> list[Member]:
+        if len(tried) > MOST_REPLAYS:
+            raise ReplicaLostError(f"{len(tried)} replicas were lost during this reply")
+        longest = max(len(job.prompt) for job in order.jobs)
+        able = [
+            member
+            for member in self.members.values()
+            if member.frontend is frontend and member.context > longest and member not in tried
+        ]
+        if not able:
+            raise ReplicaLostError("no replica that could make this same reply is left")
+        return able
+
+    async def _ask_all(self, method: str) -> dict[int, Any]:
+        members = dict(sorted(self.members.items()))
+        answers = await asyncio.gather(*(member.ask(method) for member in members.values()))
+        return {n: answer for n, answer in zip(members, answers, strict=True) if answer}
+
+    async def _watch(self, number: int, on_ready: Callable[["Fleet"], None]) -> None:
+        remote = self._remotes[number]
+        while True:
+            known = self.members.get(number)
+            try:
+                async with asyncio.timeout(SILENCE_SECONDS if known else None):
+                    greeting = await remote.call("greet", known and known.life)
+            except (ReplicaLostError, TimeoutError) as error:
+                self._drop(number, str(error) or f"silent for {SILENCE_SECONDS:g} s")
+                await asyncio.sleep(RETRY_SECONDS)
+                continue
+            if greeting:
+                self.frontend = await self._frontend_for(greeting)
+                self._drop(number, "it was replaced")
+                self.members[number] = Member(remote, greeting, self.frontend)
+                self.summary, greeting = greeting.summary, None  # its tokenizer is large
+                on_ready(self)
+
+    def _drop(self, number: int, reason: str) -> None:
+        if member := self.members.pop(number, None):
+            logger.warning("Replica %d is lost, with %d replies: %s", number, member.load, reason)
+            member.abandon(ReplicaLostError, reason)
+
+    async def _frontend_for(self, greeting: Greeting) -> Frontend:
+        async with self._building:
+            if (fingerprint := greeting.fingerprint) not in self._frontends:
+                if self._frontends:
+                    logger.warning("Replies cannot move to or from the new %s", fingerprint)
+                built = await asyncio.to_thread(_frontend, self._config, greeting)
+                self._frontends[fingerprint] = built
+            return self._frontends[fingerprint]
+
+
+def _blocks(job: Job, reply: Sequence[int] = ()) -> list[int]:
+    return blocks_of([*job.prompt, *reply], job.params.cache_salt)
+
+
+def _frontend(config: Config, greeting: Greeting) -> Frontend:
+    """From a replica's word, so that the ingress needs none of the model's files."""
+    tokenizer = pickle.loads(greeting.tokenizer)
+    card = ModelCard(
+        config=config,
+        fingerprint=greeting.fingerprint,
+        tokenizer=tokenizer,
+        chat_format=chat_format_of(config, tokenizer),
+        defaults=greeting.defaults,
+    )
+    return Frontend(card, greeting.vocab_size, greeting.context)

@@ -1,0 +1,91 @@
+"""Puts replicas on a Ray cluster for as long as the command runs."""
+
+import contextlib
+import logging
+import signal
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+import ray
+from ray import serve
+from ray.serve.schema import ApplicationStatusOverview
+
+from outrider.cluster import loopback
+from outrider.cluster.deployment import QUIET, RayRemote, bound_replicas
+from outrider.cluster.placement import room_for, threads_each
+from outrider.core.config import Config
+from outrider.core.errors import ConfigError, EngineError, first_line
+from outrider.core.machine import usable_cores
+from outrider.server.settings import ServerSettings
+from outrider.service.loader import load
+
+logger = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def connected(config: Config, replicas: int, address: str | None) -> Iterator[Config]:
+    """Gives the config with its threads settled. Without an address, the cluster is our own."""
+    stop = signal.getsignal(signal.SIGTERM)
+    try:
+        config = _join(config, replicas, address) if address else _start(config, replicas)
+        signal.signal(signal.SIGTERM, stop)  # Ray has put its own there
+        yield config
+    finally:
+        ray.shutdown()
+
+
+def _start(config: Config, replicas: int) -> Config:
+    cores = usable_cores()
+    threads = config.threads or threads_each(replicas, [cores])
+    if replicas * threads > cores:
+        logger.warning("The replicas' %d threads must share %d cores", replicas * threads, cores)
+    config = replace(config, threads=threads)
+    load(config).close()  # downloads, packs and times once for all, and refuses in one line
+    loopback.start_cluster(replicas * threads)
+    return config
+
+
+def _join(config: Config, replicas: int, address: str) -> Config:
+    try:
+        ray.init(address, logging_level="ERROR")
+    except Exception as error:  # Ray has many kinds for this
+        raise ConfigError(f"cannot join a Ray cluster at {address}: {first_line(error)}") from None
+    cpus = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+    threads = config.threads or threads_each(replicas, cpus)
+    if (room := room_for(threads, cpus)) < replicas:
+        logger.warning("The cluster has CPUs for %d replicas, and the rest wait for more", room)
+    return replace(config, threads=threads)
+
+
+class Hosted:
+    """An application for each replica. Those of an earlier run under this `name` give way."""
+
+    def __init__(self, name: str, config: Config, settings: ServerSettings, replicas: int) -> None:
+        self._prefix = f"{name}-"
+        serve.start(proxy_location="Disabled", logging_config=QUIET)
+        self.close()
+        targets = [
+            serve.RunTarget(replica, f"{self._prefix}{number}", route_prefix=None)
+            for number, replica in enumerate(bound_replicas(config, settings, replicas))
+        ]
+        handles = serve.run_many(targets, wait_for_applications_running=False)
+        self.remotes = [*map(RayRemote, handles)]
+
+    def require_hope(self) -> None:
+        """Raises once Serve has given up on every replica."""
+        states = self._states().values()
+        if all(state.status == "DEPLOY_FAILED" for state in states):
+            [deployment] = next(iter(states)).deployments.values()
+            reason = deployment.message.strip().rpartition("\n")[2]
+            raise EngineError(f"no replica could start: {reason}")
+
+    def close(self) -> None:
+        for name in self._states():
+            serve.delete(name, _blocking=False)
+        while self._states():
+            time.sleep(0.1)
+
+    def _states(self) -> dict[str, ApplicationStatusOverview]:
+        everyones = serve.status().applications
+        return {name: state for name, state in everyones.items() if name.startswith(self._prefix)}

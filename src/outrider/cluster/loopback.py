@@ -1,0 +1,37 @@
+"""A Ray cluster that stays on this machine. Two of its parts have no setting for that."""
+
+import ipaddress
+from unittest import mock
+
+# The first is Ray's switch for clusters of one machine, on Linux too, and is read on import.
+SETTINGS = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+# Only tokenizers and long prompts go there, and Ray would take 30% of the memory.
+_OBJECT_STORE_BYTES = 512 << 20
+
+
+def start_cluster(cpus: int) -> None:
+    """`SETTINGS` must have been in the environment when Ray was imported."""
+    import ray
+
+    # With the dashboard and usage statistics off, this process would do nothing but ask the
+    # metadata addresses of three clouds where it is. So would a search for TPUs.
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        ray.init(
+            "local",
+            num_cpus=cpus,
+            num_gpus=0,
+            resources={"TPU": 0},
+            object_store_memory=_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            logging_level="ERROR",
+        )
+
+
+def confine_replica() -> None:
+    """Once its constructor has run, a Serve replica opens a gRPC port on every interface."""
+    from ray._common.tls_utils import add_port_to_grpc_server as add_port
+    from ray.util import get_node_ip_address
+
+    if ipaddress.ip_address(get_node_ip_address()).is_loopback:
+        opener = "ray.serve._private.replica.add_port_to_grpc_server"
+        mock.patch(opener, lambda server, _address: add_port(server, "localhost:0")).start()

@@ -1,0 +1,56 @@
+"""What the ingress and a replica say to each other."""
+
+import secrets
+from collections.abc import AsyncGenerator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self
+
+from outrider.core.errors import EngineClosedError
+from outrider.core.grammar import GrammarSource
+from outrider.engine.job import Job
+from outrider.service.calls import Prepared
+
+
+class ReplicaLostError(EngineClosedError):
+    """The fault is the replica's and not the request's, so another may do better."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Greeting:
+    """`life` tells a replica from its replacement. `tokenizer` is pickled."""
+
+    life: str
+    fingerprint: str
+    context: int
+    vocab_size: int
+    cache_tokens: int
+    defaults: Mapping[str, float]
+    summary: list[str]
+    tokenizer: bytes
+
+
+@dataclass(frozen=True)
+class Order:
+    """All that decides a call's replies, down to the seeds."""
+
+    jobs: list[Job]
+    grammar: GrammarSource | None
+
+    @classmethod
+    def of(cls, prepared: Prepared) -> Self:
+        jobs = [replace(_seeded(job), constraints=()) for job in prepared.jobs]
+        return cls(jobs, prepared.grammar)
+
+
+class Remote(Protocol):
+    """Calls a `Replica`'s methods. It waits while there is none, and raises `ReplicaLostError`."""
+
+    async def call(self, method: str, *arguments: object) -> Any: ...
+
+    def stream(self, method: str, *arguments: object) -> AsyncGenerator[Any, None]: ...
+
+
+def _seeded(job: Job) -> Job:
+    if job.params.seed is not None:
+        return job
+    return replace(job, params=replace(job.params, seed=secrets.randbits(63)))

@@ -1,0 +1,67 @@
+"""Joins several runs of the same jobs into one stream, which repeats nothing and skips nothing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from outrider.core.errors import EngineError
+from outrider.engine.job import Job, Update
+
+
+@dataclass
+class Reply:
+    """What has been passed on of one choice, and how much of that the present run has made."""
+
+    job: Job
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    characters: int = 0
+    ended: bool = False
+    run_tokens: int = 0
+    run_characters: int = 0
+
+    def news(self, update: Update) -> Update | None:
+        """Chunks end wherever speculation did, so a run's may straddle the end of what is known."""
+        chunk, start = update.chunk, self.run_tokens
+        old_tokens, old_characters = len(self.tokens) - start, self.characters - self.run_characters
+        self.run_tokens += len(chunk.token_ids)
+        self.run_characters += len(chunk.text)
+        logprobs = [entry.logprob for entry in chunk.logprobs]
+        if old_tokens:
+            known = self.tokens[start : self.run_tokens], self.logprobs[start : self.run_tokens]
+            behind = old_tokens >= len(chunk.token_ids)
+            again = list(chunk.token_ids[:old_tokens]), logprobs[:old_tokens]
+            if again != known or (behind and update.ending):
+                raise EngineError("a replica was lost, and another did not repeat its reply")
+            if behind:
+                return None
+            chunk = replace(
+                chunk,
+                text=chunk.text[old_characters:],
+                token_ids=chunk.token_ids[old_tokens:],
+                logprobs=chunk.logprobs[old_tokens:],
+            )
+            update = replace(update, chunk=chunk, prompt_logprobs=())
+        self.tokens += chunk.token_ids
+        self.logprobs += logprobs[old_tokens:]
+        self.characters, self.ended = self.run_characters, update.ending is not None
+        return update
+
+
+class Transcript:
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self.replies = [Reply(job) for job in jobs for _ in range(job.options.choices)]
+        self.unfinished = len(self.replies)
+
+    def rewind(self) -> None:
+        """The updates that follow are from a new run."""
+        for reply in self.replies:
+            reply.run_tokens = reply.run_characters = 0
+
+    def news(self, updates: Sequence[Update]) -> list[Update]:
+        fresh = []
+        for update in updates:
+            reply = self.replies[update.index]
+            if not reply.ended and (new := reply.news(update)):
+                fresh.append(new)
+                self.unfinished -= reply.ended
+        return fresh

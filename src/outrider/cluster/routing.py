@@ -1,0 +1,69 @@
+"""Chooses the replica for a prompt: the one with its prefix, unless that would pile up work."""
+
+import itertools
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import TypeVar
+
+BLOCK_TOKENS = 16
+_BLOCKS_PER_FOLLOWER = 16
+_MOST_BLOCKS = 1 << 15
+
+_turns = itertools.count(1)
+
+
+def blocks_of(tokens: Sequence[int], salt: str | None) -> list[int]:
+    """A hash for each whole block, which covers all before it. A collision only costs a miss."""
+    blocks = zip(*[iter(tokens)] * BLOCK_TOKENS, strict=False)
+    chain = itertools.accumulate(blocks, lambda *link: hash(link), initial=hash(salt))
+    return list(chain)[1:]
+
+
+class Destination:
+    """A replica as the router sees it: its replies under way, and what its cache should hold."""
+
+    def __init__(self, cache_tokens: int) -> None:
+        self.load = self.last_turn = 0
+        self._room = min(cache_tokens // BLOCK_TOKENS, _MOST_BLOCKS)
+        # For each block, the prompts that came here and matched up to it and no further.
+        self._followers = OrderedDict[int, int]()
+
+    def match(self, blocks: Sequence[int]) -> int:
+        return bisect_left(blocks, True, key=lambda block: block not in self._followers)
+
+    def followers(self, block: int) -> int:
+        return self._followers[block]
+
+    def take(self, blocks: Sequence[int]) -> None:
+        if matched := self.match(blocks):
+            self._followers[blocks[matched - 1]] += 1
+        self.last_turn = next(_turns)
+        self.remember(blocks)
+
+    def remember(self, blocks: Sequence[int]) -> None:
+        for block in reversed(blocks):  # so that a text is forgotten from its end
+            self._followers[block] = self._followers.pop(block, 0)
+        while len(self._followers) > self._room:
+            self._followers.popitem(last=False)
+
+
+Chosen = TypeVar("Chosen", bound=Destination)
+
+
+def choose(candidates: Sequence[Chosen], blocks: Sequence[int]) -> Chosen:
+    """Each turn of a conversation matches further than the last, while the users of one system
+    prompt all part at the same block. So a block draws only a few followers to a replica, and
+    the rest are spread. A longer prefix is worth more of them, and a longer queue.
+    """
+    matches = [each.match(blocks) for each in candidates]
+    longest, least = max(matches), min(each.load for each in candidates)
+    worth = 2 + longest // _BLOCKS_PER_FOLLOWER
+    holders = [
+        each
+        for each, matched in zip(candidates, matches, strict=True)
+        if 0 < matched == longest
+        and each.followers(blocks[longest - 1]) < worth
+        and each.load <= 2 * (least + worth)
+    ]
+    return min(holders or candidates, key=lambda each: (each.load, each.last_turn))

@@ -1,0 +1,72 @@
+"""Replicas for tests: in this process, where they die on cue, or on a real Ray cluster."""
+
+import asyncio
+import contextlib
+import pickle
+from collections import Counter
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from outrider.cluster.fleet import Fleet
+from outrider.cluster.protocol import ReplicaLostError
+from outrider.cluster.replica import Replica
+from tests.support.running import listening, wait_until
+
+ENDLESS = {"prompt": "the", "n_predict": -1, "ignore_eos": True}
+
+
+class FakeRemote:
+    """`doom` is shared: each number in it lets one run pass that many updates, and then fail."""
+
+    def __init__(self, service, doom):
+        self.service, self.replica, self.doom = service, Replica(service), doom
+        self.orders, self.silent = [], False
+
+    async def call(self, method, *arguments):
+        while self.silent:
+            await asyncio.sleep(0.01)
+        return _carried(await getattr(self.replica, method)(*arguments))
+
+    async def stream(self, method, life, order):
+        self.orders.append(order := _carried(order))
+        left = self.doom.pop(0) if self.doom else -1
+        async with contextlib.aclosing(self.replica.run(life, order)) as batches:
+            async for events in batches:
+                for event in events:
+                    if not left:
+                        raise ReplicaLostError("killed")
+                    left -= 1
+                    while self.silent:
+                        await asyncio.sleep(0.01)
+                    yield [_carried(event)]
+
+
+def _carried(message):
+    return pickle.loads(pickle.dumps(message))
+
+
+@contextlib.contextmanager
+def fleet_of(services, **settings):
+    """An HTTP client of an ingress, which also has its `fleet`, `remotes` and `doom`."""
+    with (
+        listening(None, **settings) as server,
+        httpx.Client(base_url=server.url, timeout=60) as http,
+    ):
+        http.doom = []
+        http.remotes = [FakeRemote(service, http.doom) for service in services]
+        http.fleet = Fleet(services[0].model.config, http.remotes)
+        http.watching = asyncio.run_coroutine_threadsafe(
+            http.fleet.watch(server.site.open), server.loop
+        )
+        wait_until(lambda: len(http.fleet.members) == len(services))
+        yield http
+
+
+def metric(http, name, by="engine"):
+    families = text_string_to_metric_families(http.get("/metrics").text)
+    sums = Counter()
+    for sample in (sample for family in families for sample in family.samples):
+        if sample.name == name:
+            sums[sample.labels[by]] += sample.value
+    return dict(sums)
