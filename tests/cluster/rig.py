@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import pickle
 from collections import Counter
 
@@ -21,25 +22,29 @@ class FakeRemote:
 
     def __init__(self, service, doom):
         self.service, self.replica, self.doom = service, Replica(service), doom
-        self.orders, self.silent = [], False
+        self.orders, self.silent, self._left = [], False, {}
 
     async def call(self, method, *arguments):
+        if method == "run":
+            self.orders.append(arguments[-1])
+            self._left[arguments[1]] = self.doom.pop(0) if self.doom else math.inf
+        await self._while_silent()
+        return _carried(await getattr(self.replica, method)(*_carried(arguments)))
+
+    async def stream(self, method, *arguments):
+        async for message in self.replica.feed(*arguments):
+            await self._while_silent()
+            news = [(ticket, event) for ticket, events in pickle.loads(message) for event in events]
+            yield pickle.dumps([(ticket, self._fate(ticket, event)) for ticket, event in news])
+
+    def _fate(self, ticket, event):
+        self._left[ticket] -= 1
+        left = self._left[ticket]
+        return [event] if left >= 0 else [ReplicaLostError("killed")] if left == -1 else []
+
+    async def _while_silent(self):
         while self.silent:
             await asyncio.sleep(0.01)
-        return _carried(await getattr(self.replica, method)(*arguments))
-
-    async def stream(self, method, life, order):
-        self.orders.append(order := _carried(order))
-        left = self.doom.pop(0) if self.doom else -1
-        async with contextlib.aclosing(self.replica.run(life, order)) as batches:
-            async for events in batches:
-                for event in events:
-                    if not left:
-                        raise ReplicaLostError("killed")
-                    left -= 1
-                    while self.silent:
-                        await asyncio.sleep(0.01)
-                    yield [_carried(event)]
 
 
 def _carried(message):

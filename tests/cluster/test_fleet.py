@@ -1,5 +1,6 @@
 """The ingress over real engines, without Ray."""
 
+import asyncio
 import json
 import re
 from contextlib import ExitStack
@@ -7,8 +8,11 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from outrider.cluster import fleet, replica
+from outrider import SamplingParams
+from outrider.cluster import fleet, member, outbox, replica
+from outrider.cluster.protocol import Order, ReplicaLostError
 from outrider.cluster.replica import Replica
+from outrider.engine.job import Job
 from tests.cluster.rig import ENDLESS, fleet_of, metric
 from tests.support.running import FREE_ROWS, events_of, listening, serving, wait_until
 
@@ -42,7 +46,7 @@ def services(long, draft):
 
 @pytest.fixture
 def http(services, monkeypatch):
-    monkeypatch.setattr(replica, "PULSE_SECONDS", 0.01)
+    monkeypatch.setattr(replica, "FEED_SECONDS", 0.05)
     monkeypatch.setattr(fleet, "RETRY_SECONDS", 0.01)
     with fleet_of(services) as client:
         yield client
@@ -137,7 +141,7 @@ def test_a_request_that_kills_replicas_does_not_get_them_all(services):
 
 
 def test_a_silent_replica_loses_its_replies_and_may_come_back(http, monkeypatch):
-    monkeypatch.setattr(fleet, "SILENCE_SECONDS", 1)
+    monkeypatch.setattr(member, "SILENCE_SECONDS", 1)
     body = SAMPLED | {"prompt": "the", "stream": True}
     expected = text_of(events_of(http.post("/v1/completions", json=body)))
     silent = next(remote for remote in http.remotes if not remote.orders)
@@ -171,10 +175,22 @@ def test_limits_slots_and_metrics_span_the_replicas_and_disconnects_cancel(servi
             assert [slot["id"] for slot in slots if slot["is_processing"]] == [*range(8)]
             assert http.post("/v1/completions", json=ENDLESS).status_code == 429
         wait_until(lambda: metric(http, "vllm:num_requests_running") == {"0": 0, "1": 0})
-        assert [member.load for member in http.fleet.members.values()] == [0, 0]
+        assert [each.load for each in http.fleet.members.values()] == [0, 0]
         assert metric(http, "process_open_fds").keys() == {"0", "1"}
         families = re.findall(r"# TYPE (\S+)", http.get("/metrics").text)
         assert len(families) == len(set(families))
+
+
+def test_a_replica_stops_working_for_an_ingress_that_has_gone(services, monkeypatch):
+    monkeypatch.setattr(outbox, "ABANDONED_SECONDS", 1)
+
+    async def order_and_never_listen():
+        alone, job = Replica(services[1]), Job([5], SamplingParams(ignore_eos=True))
+        await alone.run((await alone.greet()).session, 0, Order([job], None))
+
+    with pytest.raises(ReplicaLostError, match="not heard"):
+        asyncio.run(order_and_never_listen())
+    wait_until(lambda: services[1].loop.engine.scheduler.idle)
 
 
 def test_stopping_ends_streams_with_an_error(http):

@@ -177,6 +177,17 @@ class TestALocalCluster:
         wait_until(lambda: not living(children))
 
 
+@pytest.mark.parametrize(
+    ("form", "message"), [("127.0.0.1:{}", "cannot join"), ("ray://127.0.0.1:{}", "HOST:PORT")]
+)
+def test_an_address_that_will_not_do_is_one_line(target, form, message):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        command = serve_command(target, 1, form.format(deaf.getsockname()[1]))
+        [line] = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
+    assert message in line
+
+
 @pytest.fixture(scope="class")
 def head(long, tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as free:

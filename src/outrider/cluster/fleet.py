@@ -25,10 +25,11 @@ from outrider.service.loader import chat_format_of
 
 logger = logging.getLogger(__name__)
 
-SILENCE_SECONDS = 10.0
 RETRY_SECONDS = 0.5
 # If it is the request that kills replicas, it must not get to try them all.
 MOST_REPLAYS = 2
+# From all replicas together. A larger fleet sends more tokens in each, and spares the ingress.
+_MESSAGES_PER_SECOND = 200
 
 
 class Fleet(Engines):
@@ -45,11 +46,9 @@ class Fleet(Engines):
 
     async def watch(self, on_ready: Callable[["Fleet"], None]) -> None:
         """Keeps `members` true. Cancelling it ends all replies."""
-        try:
-            await asyncio.gather(*(self._watch(n, on_ready) for n in range(len(self._remotes))))
-        finally:
-            while self.members:
-                self.members.popitem()[1].abandon(EngineClosedError, "the server is shutting down")
+        async with asyncio.TaskGroup() as watchers:
+            for number in range(len(self._remotes)):
+                watchers.create_task(self._watch(number, on_ready))
 
     def require_alive(self) -> None:
         if not self.members:
@@ -86,8 +85,10 @@ class Fleet(Engines):
                 transcript.rewind()
                 with contextlib.suppress(ReplicaLostError):
                     async with contextlib.aclosing(member.run(order)) as batches:
-                        while transcript.unfinished:
-                            yield transcript.news(await anext(batches))
+                        async for updates in batches:
+                            yield transcript.news(updates)
+                            if not transcript.unfinished:  # its other choices had ended before
+                                break
                     member.remember(_blocks(order.jobs[0], transcript.replies[0].tokens))
         except ReplicaLostError:
             self._replays["failed"] += 1
@@ -113,36 +114,30 @@ class Fleet(Engines):
         return {n: answer for n, answer in zip(members, answers, strict=True) if answer}
 
     async def _watch(self, number: int, on_ready: Callable[["Fleet"], None]) -> None:
-        remote = self._remotes[number]
         while True:
-            known = self.members.get(number)
             try:
-                async with asyncio.timeout(SILENCE_SECONDS if known else None):
-                    greeting = await remote.call("greet", known and known.life)
-            except (ReplicaLostError, TimeoutError) as error:
-                self._drop(number, str(error) or f"silent for {SILENCE_SECONDS:g} s")
-                await asyncio.sleep(RETRY_SECONDS)
-                continue
-            if greeting:
-                self.frontend = await self._frontend_for(greeting)
-                self._drop(number, "it was replaced")
-                self.members[number] = Member(remote, greeting, self.frontend)
-                self.summary, greeting = greeting.summary, None  # its tokenizer is large
+                member = self.members[number] = await self._meet(self._remotes[number])
+                self.frontend, self.summary = member.frontend, member.summary
                 on_ready(self)
+                await member.listen(len(self._remotes) / _MESSAGES_PER_SECOND)
+            except ReplicaLostError as error:
+                if lost := self.members.pop(number, None):
+                    logger.warning("Replica %d is lost (%d replies): %s", number, lost.load, error)
+                    lost.abandon(ReplicaLostError, str(error))
+            finally:
+                if stopped := self.members.pop(number, None):
+                    stopped.abandon(EngineClosedError, "the server is shutting down")
+            await asyncio.sleep(RETRY_SECONDS)
 
-    def _drop(self, number: int, reason: str) -> None:
-        if member := self.members.pop(number, None):
-            logger.warning("Replica %d is lost, with %d replies: %s", number, member.load, reason)
-            member.abandon(ReplicaLostError, reason)
-
-    async def _frontend_for(self, greeting: Greeting) -> Frontend:
+    async def _meet(self, remote: Remote) -> Member:
+        greeting: Greeting = await remote.call("greet")
         async with self._building:
             if (fingerprint := greeting.fingerprint) not in self._frontends:
                 if self._frontends:
                     logger.warning("Replies cannot move to or from the new %s", fingerprint)
                 built = await asyncio.to_thread(_frontend, self._config, greeting)
                 self._frontends[fingerprint] = built
-            return self._frontends[fingerprint]
+        return Member(remote, greeting, self._frontends[fingerprint])
 
 
 def _blocks(job: Job, reply: Sequence[int] = ()) -> list[int]:

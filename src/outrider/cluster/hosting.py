@@ -3,9 +3,11 @@
 import contextlib
 import logging
 import signal
+import socket
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from urllib.parse import urlsplit
 
 import ray
 from ray import serve
@@ -22,10 +24,13 @@ from outrider.service.loader import load
 
 logger = logging.getLogger(__name__)
 
+_CONNECT_SECONDS = 10
+
 
 @contextlib.contextmanager
 def connected(config: Config, replicas: int, address: str | None) -> Iterator[Config]:
     """Gives the config with its threads settled. Without an address, the cluster is our own."""
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.INFO)
     stop = signal.getsignal(signal.SIGTERM)
     try:
         config = _join(config, replicas, address) if address else _start(config, replicas)
@@ -48,6 +53,9 @@ def _start(config: Config, replicas: int) -> Config:
 
 def _join(config: Config, replicas: int, address: str) -> Config:
     try:
+        if address != "auto":  # Ray would keep trying for many minutes
+            where = urlsplit(f"//{address}")
+            socket.create_connection((where.hostname, where.port or 0), _CONNECT_SECONDS).close()
         ray.init(address, logging_level="ERROR")
     except Exception as error:  # Ray has many kinds for this
         raise ConfigError(f"cannot join a Ray cluster at {address}: {first_line(error)}") from None

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import socket
 import sys
 from concurrent.futures import wait
@@ -26,7 +27,8 @@ def serve_replicas(
     check_count("--replicas", replicas, 1, MAX_REPLICAS)
     if ray_address is None:
         os.environ.update(loopback.SETTINGS)
-    elif ray_address in ("", "local") or "://" in ray_address:
+        os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Ray's, of itself
+    elif not re.fullmatch(r"auto|[^/]+:\d+", ray_address):  # ray:// cannot stream
         raise ConfigError("--ray-address takes HOST:PORT or auto, on a node of that cluster")
     try:
         import ray.serve  # noqa: F401
@@ -53,7 +55,7 @@ def serve_replicas(
             hosted.require_hope()
         if not watching.done():
             where = f"the Ray cluster at {ray_address}" if ray_address else "this machine"
-            summary = [*fleet.summary, f"Replicas  {replicas}, each like that, on {where}"]
+            summary = [*fleet.summary, f"Replicas  {replicas} on {where}, each as above"]
             text = banner(summary, fleet.frontend.model, server.url, settings)
             print(text, file=sys.stderr, flush=True)
         watching.result()

@@ -3,8 +3,11 @@
 import ipaddress
 from unittest import mock
 
-# The first is Ray's switch for clusters of one machine, on Linux too, and is read on import.
-SETTINGS = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+SETTINGS = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds to loopback, on Linux too
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_worker_niceness": "0",  # or replicas would give way to every other process
+}
 # Only tokenizers and long prompts go there, and Ray would take 30% of the memory.
 _OBJECT_STORE_BYTES = 512 << 20
 

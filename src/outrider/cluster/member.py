@@ -1,9 +1,11 @@
-"""One life of a replica, as the ingress sees it."""
+"""One session with a replica, as the ingress sees it."""
 
 import asyncio
 import contextlib
+import itertools
+import pickle
 from collections.abc import AsyncGenerator
-from typing import Any
+from typing import Any, NoReturn
 
 from outrider.cluster.protocol import Greeting, Order, Remote, ReplicaLostError
 from outrider.cluster.routing import Destination
@@ -11,6 +13,7 @@ from outrider.engine.job import Failure, Update
 from outrider.service.frontend import Frontend
 from outrider.service.mail import Inbox
 
+SILENCE_SECONDS = 10.0
 _ANSWER_SECONDS = 2.0
 
 
@@ -19,26 +22,41 @@ class Member(Destination):
 
     def __init__(self, remote: Remote, greeting: Greeting, frontend: Frontend) -> None:
         super().__init__(greeting.cache_tokens)
-        self.life, self.context, self.frontend = greeting.life, greeting.context, frontend
-        self._remote, self._inboxes = remote, set[Inbox]()
+        self.context, self.summary, self.frontend = greeting.context, greeting.summary, frontend
+        self._remote, self._session = remote, greeting.session
+        self._tickets, self._inboxes = itertools.count(), dict[int, Inbox]()
+        self._calls: set[asyncio.Task[None]] = set()
+
+    async def listen(self, pause: float) -> NoReturn:
+        """Hands out the replica's updates, until it dies or falls silent."""
+        with contextlib.suppress(TimeoutError):
+            while True:
+                feed = contextlib.aclosing(self._remote.stream("feed", self._session, pause))
+                async with asyncio.timeout(SILENCE_SECONDS), feed as messages:
+                    async for message in messages:
+                        self._deliver(message)
+        raise ReplicaLostError(f"it was silent for {SILENCE_SECONDS:g} s")
 
     async def run(self, order: Order) -> AsyncGenerator[list[Update], None]:
-        """It never ends by itself. Closing it cancels the order."""
-        inbox, replies = Inbox(), sum(job.options.choices for job in order.jobs)
-        carrying = asyncio.create_task(self._carry(order, inbox))
-        self._inboxes.add(inbox)
+        """Closing it early cancels the order."""
+        unfinished = replies = sum(job.options.choices for job in order.jobs)
+        inbox = self._inboxes[ticket := next(self._tickets)] = Inbox()
+        self._calls.add(call := asyncio.create_task(self._call(ticket, order, inbox)))
+        call.add_done_callback(self._calls.remove)
         self.load += replies
         try:
-            while True:
+            while unfinished:
                 events = await inbox.take_all()
-                yield [event for event in events if isinstance(event, Update)]
-                for event in events:
-                    if not isinstance(event, Update):
-                        raise event
+                updates = [event for event in events if isinstance(event, Update)]
+                unfinished -= sum(update.ending is not None for update in updates)
+                yield updates
+                if unfinished and len(updates) < len(events):
+                    raise next(event for event in events if not isinstance(event, Update))
         finally:
             self.load -= replies
-            self._inboxes.remove(inbox)
-            carrying.cancel()
+            del self._inboxes[ticket]
+            if unfinished:
+                call.cancel()
 
     async def ask(self, method: str) -> Any:
         """None if no answer comes soon."""
@@ -46,15 +64,17 @@ class Member(Destination):
             return await asyncio.wait_for(self._remote.call(method), _ANSWER_SECONDS)
 
     def abandon(self, kind: type[Failure], reason: str) -> None:
-        """Ends its runs, which would wait for a silent replica or for a dead one's successor."""
-        for inbox in self._inboxes:
+        for inbox in self._inboxes.values():
             inbox.put(kind(reason))
 
-    async def _carry(self, order: Order, inbox: Inbox) -> None:
+    async def _call(self, ticket: int, order: Order, inbox: Inbox) -> None:
         try:
-            async with contextlib.aclosing(self._remote.stream("run", self.life, order)) as batches:
-                async for events in batches:
-                    for event in events:
-                        inbox.put(event)
+            await self._remote.call("run", self._session, ticket, order)
         except ReplicaLostError as error:
             inbox.put(error)
+
+    def _deliver(self, message: bytes) -> None:
+        for ticket, events in pickle.loads(message):
+            if inbox := self._inboxes.get(ticket):
+                for event in events:
+                    inbox.put(event)

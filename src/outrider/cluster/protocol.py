@@ -17,9 +17,9 @@ class ReplicaLostError(EngineClosedError):
 
 @dataclass(frozen=True, kw_only=True)
 class Greeting:
-    """`life` tells a replica from its replacement. `tokenizer` is pickled."""
+    """Only this replica knows the `session`, and not its replacement. `tokenizer` is pickled."""
 
-    life: str
+    session: str
     fingerprint: str
     context: int
     vocab_size: int
