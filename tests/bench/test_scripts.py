@@ -109,6 +109,11 @@ def test_streams_reports_its_parts(target):
     ]
 
 
+def test_scrape_reports_the_speed_lost(target):
+    result = run_script("scrape.py", "--model", target, "--rounds", 2, "--max-tokens", 200)
+    assert result.stdout.splitlines()[-1].startswith("Speed lost"), result.stderr
+
+
 def test_a_head_that_was_timed_can_be_raced_as_a_useless_one(roomy, prompts_file, tmp_path):
     flags = ["--model", roomy, "--rounds", 1]
     result = run_script("heads/cost.py", *flags, "--head", "dflash2", "--out", tmp_path)

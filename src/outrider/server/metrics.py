@@ -1,24 +1,19 @@
-"""Prometheus metrics: vLLM's names, which routers and dashboards know, and the planner's own."""
+"""Prometheus metrics: vLLM's and llama.cpp's names, which routers know, and the planner's own."""
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
-import prometheus_client
-from prometheus_client import CollectorRegistry, Histogram, Metric, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from outrider.core.batch import PAGE_TOKENS
 from outrider.engine.job import Ending
+from outrider.server.exposition import Exposition, Histogram, HistogramText
+from outrider.server.tally import SECONDS, TOKENS, Tally
 from outrider.service.service import Service
-from outrider.speculation.step import Step
 
-_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)
-_TOKENS = tuple(first * 10**power for power in range(6) for first in (1, 2, 5))
-_HISTOGRAMS = {
+_OF_REPLIES = {
     "time_to_first_token_seconds": "From queueing to the first token",
-    "inter_token_latency_seconds": "Between two steps of a reply, which may bring several tokens",
     "e2e_request_latency_seconds": "From queueing to the last token",
     "request_queue_time_seconds": "From queueing to admission",
     "request_inference_time_seconds": "From admission to the last token",
@@ -28,38 +23,55 @@ _HISTOGRAMS = {
     "request_prompt_tokens": "Tokens in a reply's prompt",
     "request_generation_tokens": "Tokens in a reply",
 }
+_BETWEEN_STEPS = "Between two steps of a reply, which may bring several tokens"
+# Reading /proc costs more than all the rest of a scrape.
+_PROCESS_REFRESH_SECONDS = 1
 
 
 class Metrics:
-    """The engine's thread adds up plain numbers, and a scrape turns them into metrics."""
-
     def __init__(self, service: Service) -> None:
-        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._service, self._engine = service, service.loop.engine
-        self._labels = {"model_name": service.model.config.name, "engine": "0"}
-        self._registry = CollectorRegistry()
-        self._histograms = {name: self._histogram(name) for name in _HISTOGRAMS}
+        self._config, self._engine = service.model.config, service.loop.engine
+        self._tally = tally = Tally(service.model.speculation.max_draft_tokens)
+        self._engine.observer = tally.note_step
         self._finished = Counter({"stop": 0, "length": 0, "abort": 0, "error": 0})
-        self._totals: dict[str, float] = dict.fromkeys(
-            ("steps", "drafts", "guessed", "draft_seconds", "verify_seconds", "plain_seconds"), 0
-        )
-        positions = range(service.model.speculation.max_draft_tokens)
-        self._verified_at, self._accepted_at = (Counter(dict.fromkeys(positions, 0)) for _ in "va")
-        self._verified_by, self._accepted_by = Counter[str](), Counter[str]()
-        self._stood_down = Counter[str]()
-        ProcessCollector(registry=self._registry)
-        self._registry.register(self)
-        self._engine.observer = self._note_step
+        # preStop hooks compare text: they wait for vLLM's "0.0", or for llama.cpp's bare "0".
+        self._labelled = Exposition(float, model_name=self._config.name, engine="0")
+        self._bare = Exposition(str)
+        self._of_replies = {
+            name: Histogram(TOKENS if name.endswith("tokens") else SECONDS) for name in _OF_REPLIES
+        }
+        self._histograms = [
+            HistogramText(self._labelled, f"vllm:{name}", meaning, histogram)
+            for name, meaning, histogram in (
+                *((name, _OF_REPLIES[name], each) for name, each in self._of_replies.items()),
+                ("inter_token_latency_seconds", _BETWEEN_STEPS, tally.step_seconds),
+                ("time_per_output_token_seconds", _BETWEEN_STEPS, tally.step_seconds),
+                ("iteration_tokens_total", "Tokens read and written by a step", tally.step_tokens),
+            )
+        ]
+        self._process = CollectorRegistry()
+        ProcessCollector(registry=self._process)
+        self._process_text, self._process_due = "", 0.0
 
     def render(self) -> bytes:
-        return prometheus_client.generate_latest(self._registry)
+        if (now := time.monotonic()) >= self._process_due:
+            self._process_text = generate_latest(self._process).decode()
+            self._process_due = now + _PROCESS_REFRESH_SECONDS
+        families = [
+            *self._load(),
+            *self._drafts(self._labelled, "vllm:"),
+            *self._planner(),
+            *(histogram.text() for histogram in self._histograms),
+            *self._llama_cpp(),
+            *self._drafts(self._bare, "llamacpp:"),
+            self._process_text,
+        ]
+        return "".join(families).encode(errors="replace")  # a path need not be UTF-8
 
     def note_ending(self, ending: Ending, reason: str) -> None:
         stats, queued = ending.stats, ending.queue_seconds
-        total, later_tokens = (
-            stats.prefill_seconds + stats.decode_seconds,
-            stats.completion_tokens - 1,
-        )
+        total = stats.prefill_seconds + stats.decode_seconds
+        later_tokens = stats.completion_tokens - 1
         self._finished[reason] += 1
         for name, value in {
             "time_to_first_token_seconds": stats.prefill_seconds,
@@ -72,117 +84,102 @@ class Metrics:
             "request_prompt_tokens": stats.prompt_tokens,
             "request_generation_tokens": stats.completion_tokens,
         }.items():
-            self._histograms[name].observe(value)
+            self._of_replies[name].observe(value)
 
     def note_unfinished(self, count: int, reason: str) -> None:
         self._finished[reason] += count
 
-    def collect(self) -> Iterator[Metric]:
-        yield from self._load_metrics()
-        yield from self._speculation_metrics()
-
-    def _note_step(self, step: Step) -> None:
-        totals, seconds = self._totals, time.perf_counter() - step.started
-        totals["steps"] += 1
-        totals["draft_seconds"] += step.draft_seconds
-        totals["verify_seconds"] += step.verify_seconds
-        decoding = [bid for bid in step.bids if bid.decoding]
-        kept_each = sum(bid.accepted for bid in decoding) / len(step.bids)
-        totals["plain_seconds"] += step.plain_seconds + kept_each * step.plain_token_seconds
-        for bid in decoding:
-            self._histograms["inter_token_latency_seconds"].observe(seconds)
-            totals["guessed"] += len(bid.guesses)
-            totals["drafts"] += bid.verified > 0
-            if not bid.verified:
-                self._stood_down[bid.reason.value] += 1
-            for position, guess in enumerate(bid.guesses[: bid.verified]):
-                self._verified_at[position] += 1
-                self._verified_by[guess.drafter] += 1
-                self._accepted_at[position] += position < bid.accepted
-                self._accepted_by[guess.drafter] += position < bid.accepted
-
-    def _load_metrics(self) -> Iterator[Metric]:
-        engine, counter = self._engine, self._counter
+    def _load(self) -> Iterator[str]:
+        engine, gauge, counter = self._engine, self._labelled.gauge, self._labelled.counter
         scheduler, pages = engine.scheduler, engine.runner.pages
-        yield self._gauge("vllm:num_requests_running", "Replies running", len(scheduler.running))
-        yield self._gauge("vllm:num_requests_waiting", "Replies waiting", scheduler.count_waiting())
+        yield gauge("vllm:num_requests_running", "Replies running", len(scheduler.running))
+        yield gauge("vllm:num_requests_waiting", "Replies waiting", scheduler.count_waiting())
         for name in ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"):
-            yield self._gauge(
-                name, "The share of pages that replies hold", 1 - pages.free / pages.size
-            )
-        yield self._gauge("outrider_idle_pages", "Pages kept only for the prefix cache", pages.idle)
-        yield self._gauge(
+            yield gauge(name, "The share of pages that replies hold", 1 - pages.free / pages.size)
+        # Without it, AIBrix's least-kv-cache routes at random.
+        yield gauge("vllm:cpu_cache_usage_perc", "Always 0, since no page is swapped out", 0)
+        yield gauge("outrider_idle_pages", "Pages kept only for the prefix cache", pages.idle)
+        yield gauge(
             "vllm:cache_config_info",
             "The pool of pages",
             1,
-            block_size=str(PAGE_TOKENS),
-            num_gpu_blocks=str(pages.size),
-            enable_prefix_caching=str(self._service.model.config.prefix_cache),
+            block_size=PAGE_TOKENS,
+            num_gpu_blocks=pages.size,
+            enable_prefix_caching=self._config.prefix_cache,
         )
-        yield counter("vllm:prompt_tokens", "Prompt tokens, cached or not", engine.prompt_tokens)
-        yield counter("vllm:generation_tokens", "Tokens of replies", engine.generated_tokens)
-        yield counter("vllm:prefix_cache_queries", "Prompt tokens", engine.prompt_tokens)
-        yield counter("vllm:prefix_cache_hits", "Cached prompt tokens", engine.cached_tokens)
-        yield counter("vllm:num_preemptions", "Replies paused for pages", scheduler.preemptions)
-        yield self._by("finished_reason", "vllm:request_success", "Replies ended", self._finished)
+        for name, meaning, value in (
+            ("prompt_tokens", "Prompt tokens, cached or not", engine.prompt_tokens),
+            ("generation_tokens", "Tokens of replies", engine.generated_tokens),
+            ("prefix_cache_queries", "Prompt tokens", engine.prompt_tokens),
+            ("prefix_cache_hits", "Cached prompt tokens", engine.cached_tokens),
+            ("num_preemptions", "Replies paused for pages", scheduler.preemptions),
+        ):
+            yield counter(f"vllm:{name}_total", meaning, value)
+        yield self._labelled.counters(
+            "vllm:request_success_total", "Replies ended", "finished_reason", self._finished
+        )
 
-    def _speculation_metrics(self) -> Iterator[Metric]:
-        totals, speculator, counter, by = (
-            self._totals,
-            self._engine.speculator,
-            self._counter,
-            self._by,
+    def _drafts(self, out: Exposition, peer: str) -> Iterator[str]:
+        tally, prefix = self._tally, f"{peer}spec_decode_num_"
+        yield out.counter(f"{prefix}drafts_total", "Steps of a reply that had drafts", tally.drafts)
+        yield out.counter(
+            f"{prefix}draft_tokens_total", "Drafts verified", tally.verified_at.total()
         )
-        verified, accepted = self._verified_at, self._accepted_at
-        prefix = "vllm:spec_decode_num_"
-        yield counter(f"{prefix}drafts", "Steps of a reply that had drafts", totals["drafts"])
-        yield counter(f"{prefix}draft_tokens", "Drafts verified", verified.total())
-        yield counter(f"{prefix}verified_tokens", "Drafts verified", verified.total())
-        yield counter(f"{prefix}accepted_tokens", "Drafts kept", accepted.total())
-        yield by("position", f"{prefix}verified_tokens_per_pos", "Drafts verified", verified)
-        yield by("position", f"{prefix}accepted_tokens_per_pos", "Drafts kept", accepted)
-        yield counter("outrider_steps", "Passes of the target model", totals["steps"])
-        yield counter("outrider_guessed_tokens", "Guesses, verified or cut", totals["guessed"])
-        yield counter("outrider_draft_seconds", "Drafting and planning", totals["draft_seconds"])
-        yield counter("outrider_verify_seconds", "In the target model", totals["verify_seconds"])
-        yield counter(
-            "outrider_estimated_plain_seconds",
-            "An estimate of what the same tokens would have taken without drafts",
-            totals["plain_seconds"],
-        )
-        yield by(
-            "reason", "outrider_stood_down", "Steps of a reply without drafts", self._stood_down
-        )
-        yield by(
-            "drafter", "outrider_drafter_verified_tokens", "Drafts verified", self._verified_by
-        )
-        yield by("drafter", "outrider_drafter_accepted_tokens", "Drafts kept", self._accepted_by)
-        yield by("drafter", "outrider_drafter_seconds", "Drafting", speculator.drafting_seconds)
-        yield by("drafter", "outrider_drafter_failures", "Errors and stalls", speculator.failures)
+        for name, meaning, counts in (
+            ("verified_tokens", "Drafts verified", tally.verified_at),
+            ("accepted_tokens", "Drafts kept", tally.accepted_at),
+        ):
+            yield out.counter(f"{prefix}{name}_total", meaning, counts.total())
+            yield out.counters(f"{prefix}{name}_per_pos_total", meaning, "position", counts)
 
-    def _histogram(self, name: str) -> Histogram:
-        family = Histogram(
-            f"vllm:{name}",
-            _HISTOGRAMS[name],
-            list(self._labels),
-            buckets=_TOKENS if name.endswith("tokens") else _SECONDS,
-            registry=self._registry,
+    def _planner(self) -> Iterator[str]:
+        tally, speculator, out = self._tally, self._engine.speculator, self._labelled
+        for name, meaning, value in (
+            ("steps", "Passes of the target model", tally.steps),
+            ("guessed_tokens", "Guesses, verified or cut", tally.guessed),
+            ("draft_seconds", "Drafting and planning", tally.draft_seconds),
+            ("verify_seconds", "In the target model", tally.verify_seconds),
+            ("estimated_plain_seconds", "The same tokens without drafts", tally.plain_seconds),
+        ):
+            yield out.counter(f"outrider_{name}_total", meaning, value)
+        yield out.counters(
+            "outrider_stood_down_total",
+            "Steps of a reply with no draft",
+            "reason",
+            tally.stood_down,
         )
-        return family.labels(**self._labels)
+        for name, meaning, counts in (
+            ("verified_tokens", "Drafts verified", tally.verified_by),
+            ("accepted_tokens", "Drafts kept", tally.accepted_by),
+            ("seconds", "Drafting", speculator.drafting_seconds),
+            ("failures", "Errors and stalls", speculator.failures),
+        ):
+            yield out.counters(f"outrider_drafter_{name}_total", meaning, "drafter", counts)
 
-    def _gauge(self, name: str, meaning: str, value: float, **more_labels: str) -> Metric:
-        labels = self._labels | more_labels
-        family = GaugeMetricFamily(name, meaning, labels=list(labels))
-        family.add_metric(list(labels.values()), value)
-        return family
+    def _llama_cpp(self) -> Iterator[str]:
+        engine, tally = self._engine, self._tally
+        scheduler, pages = engine.scheduler, engine.runner.pages
+        read, reading = engine.prompt_tokens - engine.cached_tokens, tally.prefill_seconds
+        written, writing = engine.generated_tokens, tally.step_seconds.sum
+        for name, meaning, value in (
+            ("prompt_tokens", "Prompt tokens that were not cached", read),
+            ("prompt_seconds", "Time spent on prompts, summed over replies", reading),
+            ("tokens_predicted", "Tokens of replies", written),
+            ("tokens_predicted_seconds", "Time spent decoding, summed over replies", writing),
+            ("n_decode", "Passes of the target model", tally.steps),
+        ):
+            yield self._bare.counter(f"llamacpp:{name}_total", meaning, value)
+        for name, meaning, value in (
+            ("requests_processing", "Replies running", len(scheduler.running)),
+            ("requests_deferred", "Replies waiting", scheduler.count_waiting()),
+            ("kv_cache_usage_ratio", "The share of pages in use", 1 - pages.free / pages.size),
+            ("prompt_tokens_seconds", "A prompt's mean rate", _ratio(read, reading)),
+            ("predicted_tokens_seconds", "A reply's mean rate", _ratio(written, writing)),
+            ("n_busy_slots_per_decode", "Mean batch", _ratio(tally.step_replies, tally.steps)),
+            ("n_tokens_max", "The longest context so far", tally.longest_context),
+        ):
+            yield self._bare.gauge(f"llamacpp:{name}", meaning, value)
 
-    def _counter(self, name: str, meaning: str, value: float) -> Metric:
-        family = CounterMetricFamily(name, meaning, labels=list(self._labels))
-        family.add_metric(list(self._labels.values()), value)
-        return family
 
-    def _by(self, label: str, name: str, meaning: str, counts: Mapping[Any, float]) -> Metric:
-        family = CounterMetricFamily(name, meaning, labels=[*self._labels, label])
-        for key, value in dict(counts).items():  # a copy, since the engine goes on counting
-            family.add_metric([*self._labels.values(), str(key)], value)
-        return family
+def _ratio(amount: float, per: float) -> float:
+    return amount / per if per else 0
