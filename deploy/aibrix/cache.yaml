@@ -1,0 +1,12 @@
+# Downloads, packed weights and kernels, so that only the first pod has to make them.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: opt-6-7b-cache
+spec:
+  # Any storage class has this mode, but it holds the replicas to one node. To spread them, use
+  # ReadWriteMany and delete the Deployment's affinity.
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests:
+      storage: 40Gi
