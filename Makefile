@@ -5,8 +5,12 @@ DRAFT ?= auto
 BIN := $(VENV)/bin
 # The tests' references for draft heads. Their pins clash with ours, so no extra can name them.
 REFERENCES := dflash==0.1.0 speculators==0.9.0
+# For deploy-check, from conda-forge. docs/guides/helm.md lists what else it needs.
+RIGS := $(abspath $(VENV))/rigs
+RIG_PACKAGES := kubernetes-server kubernetes-client kubernetes-helm etcd docker-compose prometheus
+RIG_PROGRAMS := kube-apiserver kubectl helm etcd docker-compose prometheus
 
-.PHONY: serve bench test test-real test-generic test-absent lint
+.PHONY: serve bench test test-real test-generic test-absent deploy-check lint
 
 serve bench: $(VENV)/.installed
 	$(BIN)/outrider $@ "$(MODEL)" $(if $(DRAFT),--draft "$(DRAFT)") $(ARGS)
@@ -25,6 +29,16 @@ test-generic: $(VENV)/.references
 # What can be checked of the instruction sets that this processor lacks.
 test-absent: $(VENV)/.references
 	$(BIN)/pytest -m absent_set $(ARGS)
+
+# deploy/ before a real API server, Helm, Compose and Prometheus, and the Dockerfile's steps.
+deploy-check: export PATH := $(RIGS)/bin:$(PATH)
+deploy-check: $(VENV)/.references
+	@test -d "$(CRDS)" || { echo "Give CRDS=FOLDER: docs/guides/helm.md lists its files"; exit 1; }
+	@for name in $(RIG_PROGRAMS); do command -v $$name >/dev/null && continue; \
+		command -v micromamba >/dev/null || { echo "Install $$name, or micromamba"; exit 1; }; \
+		micromamba create --yes --quiet --prefix $(RIGS) --channel conda-forge $(RIG_PACKAGES) || exit 1; \
+	done
+	CRDS="$(CRDS)" $(BIN)/pytest -m deploy_rig tests/deploy $(ARGS)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

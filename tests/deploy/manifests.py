@@ -1,0 +1,93 @@
+"""The files in deploy/, and the containers that llmaz and Compose would make of them."""
+
+import re
+from pathlib import Path
+
+import yaml
+
+ROOT = Path(__file__).parents[2]
+DEPLOY = ROOT / "deploy"
+CHART = DEPLOY / "helm/outrider"
+EVERY_OPTION = Path(__file__).with_name("every_option.yaml")
+COMPOSE_FILES = [DEPLOY / "compose/compose.yaml", DEPLOY / "compose/compose.adaptive.yaml"]
+
+
+def documents(folder):
+    texts = [path.read_text() for path in sorted((DEPLOY / folder).glob("*.yaml"))]
+    return parsed("\n---\n".join(texts))
+
+
+def parsed(text):
+    return list(filter(None, yaml.safe_load_all(text)))
+
+
+def one(objects, kind):
+    [found] = [each for each in objects if each["kind"] == kind]
+    return found
+
+
+def pod_of(objects):
+    return one(objects, "Deployment")["spec"]["template"]
+
+
+def llmaz_container(claims, models_folder="/workspace/models"):
+    """As llmaz's controller builds it: the roles pick the config, and fill in its variables."""
+    objects = documents("llmaz")
+    runtime = one(objects, "BackendRuntime")["spec"]
+    models = {o["metadata"]["name"]: o["spec"] for o in objects if o["kind"] == "OpenModel"}
+    names = {claim.get("role", "main"): claim["name"] for claim in claims}
+    variables = {"ModelName": names["main"]}
+    for role, name in names.items():
+        file = models[name]["source"]["modelHub"]["filename"]
+        variables["ModelPath" if role == "main" else "DraftModelPath"] = f"{models_folder}/{file}"
+    wanted = "speculative-decoding" if "draft" in names else "default"
+    [config] = [each for each in runtime["recommendedConfigs"] if each["name"] == wanted]
+    arguments = [
+        re.sub(r"\{\{ ?\.(\w+) ?\}\}", lambda match: variables[match[1]], argument)
+        for argument in config["args"]
+    ]
+    return runtime | {
+        "args": arguments,
+        "env": runtime.get("envs", []),
+        "resources": config["resources"],
+        "ports": [{"name": "http", "containerPort": 8080}],
+    }
+
+
+def playground_claims():
+    return one(documents("llmaz"), "Playground")["spec"]["modelClaims"]["models"]
+
+
+def compose_service(files, **variables):
+    """The files merged and filled in, as far as ours need. A rig compares it with Compose's."""
+
+    def filled(text):
+        def value(match):
+            name, operator, rest = match.groups()
+            return variables[name] if operator == "?" else variables.get(name, rest)
+
+        return re.sub(r"\$\{(\w+):([-?])([^}]*)\}", value, text)
+
+    service, environment, volumes = {}, {}, []
+    for file in files:
+        service |= (own := yaml.safe_load(file.read_text())["services"]["outrider"])
+        environment |= own["environment"]
+        volumes += own["volumes"]
+    return service | {
+        "command": list(map(filled, service["command"])),
+        "ports": list(map(filled, service["ports"])),
+        "volumes": list(map(filled, volumes)),
+        "environment": {k: filled(v) for k, v in environment.items() if v is not None},
+    }
+
+
+def compose_container(service):
+    variables = [{"name": name, "value": text} for name, text in service["environment"].items()]
+    return {"args": service["command"], "env": variables}
+
+
+def dockerfile():
+    """Each instruction's name and the rest of it."""
+    lines = (DEPLOY / "Dockerfile").read_text().splitlines()
+    text = "\n".join(line for line in lines if not line.lstrip().startswith("#"))
+    return [line.split(maxsplit=1) for line in text.replace("\\\n", "").splitlines() if line]

@@ -1,0 +1,85 @@
+"""Every manifest and the chart, before a real API server with the projects' own schemas."""
+
+import os
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.deploy.cluster import running_cluster
+from tests.deploy.manifests import CHART, DEPLOY, EVERY_OPTION, documents, one
+
+pytestmark = pytest.mark.deploy_rig
+
+STRICTLY = ["apply", "--validate=strict", "--warnings-as-errors"]
+SCHEMAS = [
+    "llmaz.io_openmodels.yaml",
+    "inference.llmaz.io_backendruntimes.yaml",
+    "inference.llmaz.io_playgrounds.yaml",
+    "autoscaling.aibrix.ai_podautoscalers.yaml",
+    "monitoring.coreos.com_servicemonitors.yaml",
+    "inference.networking.k8s.io_inferencepools.yaml",
+    "ray.io_rayservices.yaml",
+]
+
+
+def schema_files():
+    if not (folder := os.environ.get("CRDS")):
+        pytest.fail("CRDS must name a folder of CRDs: see docs/guides/helm.md", pytrace=False)
+    found = {name: next(Path(folder).rglob(name), None) for name in SCHEMAS}
+    if missing := [name for name, file in found.items() if not file]:
+        pytest.fail(f"{folder} lacks {', '.join(missing)}: see docs/guides/helm.md", pytrace=False)
+    return found.values()
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    files = schema_files()
+    with running_cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        cluster.kubectl("create", *(f"--filename={file}" for file in files))
+        cluster.kubectl("wait", "--for=condition=Established", "crd", "--all")
+        # A Deployment whose pods would break this standard gets a warning, which is an error here.
+        label = "pod-security.kubernetes.io/warn=restricted"
+        cluster.kubectl("label", "namespace", "default", label)
+        yield cluster
+
+
+def test_llmazs_schemas_add_no_config_name(cluster):
+    cluster.kubectl(*STRICTLY, "--filename", DEPLOY / "llmaz")
+    stored = cluster.stored("playground", "smollm2")["spec"]
+    assert "configName" not in stored["backendRuntimeConfig"]
+    assert [claim["role"] for claim in stored["modelClaims"]["models"]] == ["main", "draft"]
+
+
+def test_the_aibrix_manifests_are_accepted(cluster):
+    assert cluster.kubectl(*STRICTLY, "--kustomize", DEPLOY / "aibrix").count("created") == 4
+
+
+def test_the_kuberay_manifests_are_accepted(cluster):
+    assert "rayservice" in cluster.kubectl(*STRICTLY, "--filename", DEPLOY / "kuberay")
+
+
+@pytest.mark.parametrize(("flags", "count"), [([], 2), (["--values", EVERY_OPTION], 7)])
+def test_the_rendered_chart_is_accepted(cluster, flags, count):
+    text = cluster.helm("template", f"of-{count}", CHART, *flags)
+    assert cluster.kubectl(*STRICTLY, "--filename=-", input=text).count("created") == count
+
+
+def test_a_new_token_replaces_the_pods_and_nothing_else_does(cluster):
+    def generation(token):
+        flags = ["--values", EVERY_OPTION, "--set", f"hfToken.value={token}"]
+        assert token not in cluster.helm("upgrade", "--install", "live", CHART, *flags)
+        return cluster.stored("deployment", "live-outrider")["metadata"]["generation"]
+
+    assert [generation(token) for token in ("token-1", "token-1", "token-2")] == [1, 1, 2]
+
+
+def test_the_rig_refuses_a_misspelt_field_and_a_careless_pod(cluster):
+    playground = one(documents("llmaz"), "Playground")
+    playground["spec"]["backendRuntimeConfig"]["backend"] = "outrider"
+    deployment = one(documents("aibrix"), "Deployment")
+    del deployment["spec"]["template"]["spec"]["securityContext"]
+    for wrong, reason in ((playground, "unknown field"), (deployment, "PodSecurity")):
+        text = yaml.safe_dump(wrong)
+        result = cluster.attempt(*STRICTLY, "--dry-run=server", "--filename=-", input=text)
+        assert (result.returncode, reason in result.stderr) == (1, True)
