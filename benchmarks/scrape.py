@@ -22,6 +22,12 @@ from outrider.bench.figures import Figure
 from outrider.bench.layout import table
 from outrider.core.errors import ConfigError, OutriderError
 
+# As Go's client sends it, which gateways use.
+REQUEST = (
+    b"GET /metrics HTTP/1.1\r\nHost: 127.0.0.1\r\nUser-Agent: Go-http-client/1.1\r\n"
+    b"Accept-Encoding: gzip\r\n\r\n"
+)
+
 
 @dataclass
 class Scraper:
@@ -35,7 +41,7 @@ class Scraper:
 
     def scrape(self) -> None:
         started = time.perf_counter()
-        self.connection.sendall(b"GET /metrics HTTP/1.1\r\nHost: outrider\r\n\r\n")
+        self.connection.sendall(REQUEST)
         received = self._receive()
         while b"\r\n\r\n" not in received:
             received += self._receive()

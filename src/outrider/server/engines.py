@@ -41,7 +41,7 @@ class LocalEngine(Engines):
     def __init__(self, service: Service) -> None:
         self.frontend = self._service = service
         self.places = service.model.config.max_running_requests
-        self._metrics = Metrics(service)
+        self.own_metrics = Metrics(service)
 
     def require_alive(self) -> None:
         if not self._service.loop.alive:
@@ -52,7 +52,7 @@ class LocalEngine(Engines):
         return Generation(self._service, call, prepared, self.run(prepared.jobs))
 
     async def metrics(self) -> bytes:
-        return self._metrics.render()
+        return self.own_metrics.render()
 
     async def slots(self) -> list[Json]:
         return inspection.slots(self._service)
@@ -65,11 +65,11 @@ class LocalEngine(Engines):
                 async for updates in batches:
                     for update in updates:
                         if update.ending and update.chunk.finish_reason:
-                            self._metrics.note_ending(update.ending, update.chunk.finish_reason)
+                            self.own_metrics.note_ending(update.ending, update.chunk.finish_reason)
                             unfinished -= 1
                     yield updates
         except OutriderError:
             reason = "error"
             raise
         finally:
-            self._metrics.note_unfinished(unfinished, reason)
+            self.own_metrics.note_unfinished(unfinished, reason)

@@ -51,7 +51,7 @@ class Histogram:
 
 
 class HistogramText:
-    """A histogram under one name, which is written again only once it has changed."""
+    """A histogram under one name, with the names of its series written once."""
 
     def __init__(self, out: Exposition, name: str, meaning: str, histogram: Histogram) -> None:
         self._histogram = histogram
@@ -59,15 +59,12 @@ class HistogramText:
         edges = [*map(float, histogram.bounds), "+Inf"]
         self._series = [f"{name}_bucket{out.labels(le=edge)}" for edge in edges]
         self._series += [f"{name}_count{out.labels()}", f"{name}_sum{out.labels()}"]
-        self._counts: list[int] = []
-        self._text = ""
 
     def text(self) -> str:
-        if (counts := list(self._histogram.counts)) != self._counts:
-            values = [*accumulate(counts), sum(counts), self._histogram.sum]
-            samples = [f"{s} {value}\n" for s, value in zip(self._series, values, strict=True)]
-            self._counts, self._text = counts, self._header + "".join(samples)
-        return self._text
+        counts = list(self._histogram.counts)
+        values = [*accumulate(counts), sum(counts), self._histogram.sum]
+        samples = (f"{name} {value}\n" for name, value in zip(self._series, values, strict=True))
+        return self._header + "".join(samples)
 
 
 def _header(name: str, meaning: str, kind: str) -> str:

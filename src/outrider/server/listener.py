@@ -14,6 +14,7 @@ import uvicorn
 
 from outrider.core.errors import ConfigError, EngineError, starting_threads
 from outrider.server.app import create_app
+from outrider.server.scrapes import protocol_for
 from outrider.server.settings import ServerSettings
 from outrider.server.site import Site
 
@@ -37,7 +38,7 @@ class HttpServer:
         self.url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
         config = uvicorn.Config(
             create_app(self.site),
-            http="h11",
+            http=protocol_for(self.site),
             ws="none",
             lifespan="off",
             log_config=None,

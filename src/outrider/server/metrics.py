@@ -24,8 +24,8 @@ _OF_REPLIES = {
     "request_generation_tokens": "Tokens in a reply",
 }
 _BETWEEN_STEPS = "Between two steps of a reply, which may bring several tokens"
-# Reading /proc costs more than all the rest of a scrape.
-_PROCESS_REFRESH_SECONDS = 1
+# Routers need the load afresh. The bulk of the text is kept this long, or until a reply ends.
+_DETAILS_SECONDS = 1
 
 
 class Metrics:
@@ -51,28 +51,25 @@ class Metrics:
         ]
         self._process = CollectorRegistry()
         ProcessCollector(registry=self._process)
-        self._process_text, self._process_due = "", 0.0
+        self._details, self._details_due = b"", 0.0
 
     def render(self) -> bytes:
-        if (now := time.monotonic()) >= self._process_due:
-            self._process_text = generate_latest(self._process).decode()
-            self._process_due = now + _PROCESS_REFRESH_SECONDS
-        families = [
-            *self._load(),
-            *self._drafts(self._labelled, "vllm:"),
-            *self._planner(),
-            *(histogram.text() for histogram in self._histograms),
-            *self._llama_cpp(),
-            *self._drafts(self._bare, "llamacpp:"),
-            self._process_text,
-        ]
-        return "".join(families).encode(errors="replace")  # a path need not be UTF-8
+        if (now := time.monotonic()) >= self._details_due:
+            self._details_due = now + _DETAILS_SECONDS
+            self._details = generate_latest(self._process) + _encoded(
+                *self._drafts(self._labelled, "vllm:"),
+                *self._drafts(self._bare, "llamacpp:"),
+                *self._planner(),
+                *(histogram.text() for histogram in self._histograms),
+            )
+        return _encoded(*self._load(), *self._llama_cpp()) + self._details
 
     def note_ending(self, ending: Ending, reason: str) -> None:
         stats, queued = ending.stats, ending.queue_seconds
         total = stats.prefill_seconds + stats.decode_seconds
         later_tokens = stats.completion_tokens - 1
         self._finished[reason] += 1
+        self._details_due = 0.0
         for name, value in {
             "time_to_first_token_seconds": stats.prefill_seconds,
             "e2e_request_latency_seconds": total,
@@ -183,3 +180,7 @@ class Metrics:
 
 def _ratio(amount: float, per: float) -> float:
     return amount / per if per else 0
+
+
+def _encoded(*families: str) -> bytes:
+    return "".join(families).encode(errors="replace")  # a model's path need not be UTF-8

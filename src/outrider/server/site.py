@@ -30,6 +30,10 @@ class Site:
         return self._engines
 
     @property
+    def local_engine(self) -> LocalEngine | None:
+        return self._engines if isinstance(self._engines, LocalEngine) else None
+
+    @property
     def frontend(self) -> Frontend:
         return self.engines.frontend
 
