@@ -8,6 +8,7 @@ import yaml
 
 from tests.deploy.cluster import running_cluster
 from tests.deploy.manifests import CHART, DEPLOY, EVERY_OPTION, documents, one
+from tests.support.running import wait_until
 
 pytestmark = pytest.mark.deploy_rig
 
@@ -37,7 +38,9 @@ def cluster(tmp_path_factory):
     files = schema_files()
     with running_cluster(tmp_path_factory.mktemp("cluster")) as cluster:
         cluster.kubectl("create", *(f"--filename={file}" for file in files))
-        cluster.kubectl("wait", "--for=condition=Established", "crd", "--all")
+        # By itself, kubectl's wait fails on a CRD so new that it has no conditions yet.
+        established = ["wait", "--for=condition=Established", "crd", "--all"]
+        wait_until(lambda: cluster.attempt(*established).returncode == 0, seconds=120)
         # A Deployment whose pods would break this standard gets a warning, which is an error here.
         label = "pod-security.kubernetes.io/warn=restricted"
         cluster.kubectl("label", "namespace", "default", label)
