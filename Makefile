@@ -3,6 +3,8 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT ?= auto
 BIN := $(VENV)/bin
+# A file's tests share its fixtures, so each file stays in one process.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 # The tests' references for draft heads. Their pins clash with ours, so no extra can name them.
 REFERENCES := dflash==0.1.0 speculators==0.9.0
 # For deploy-check, from conda-forge. docs/guides/helm.md lists what else it needs.
@@ -10,17 +12,21 @@ RIGS := $(abspath $(VENV))/rigs
 RIG_PACKAGES := kubernetes-server kubernetes-client kubernetes-helm etcd docker-compose prometheus
 RIG_PROGRAMS := kube-apiserver kubectl helm etcd docker-compose prometheus
 
-.PHONY: serve bench test test-real test-generic test-absent deploy-check lint
+.PHONY: serve bench test test-real test-cluster test-generic test-absent deploy-check lint
 
 serve bench: $(VENV)/.installed
 	$(BIN)/outrider $@ "$(MODEL)" $(if $(DRAFT),--draft "$(DRAFT)") $(ARGS)
 
 test: $(VENV)/.references
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # Downloads 4 GB of small models, and runs real clients against a server process.
 test-real: $(VENV)/.references
 	$(BIN)/pytest -m real_model $(ARGS)
+
+# Starts Ray clusters on loopback.
+test-cluster: $(VENV)/.references $(VENV)/.installed-ray
+	$(BIN)/pytest -m cluster tests/cluster $(ARGS)
 
 # As on a processor with no vector extensions, where only the portable kernels run.
 test-generic: $(VENV)/.references

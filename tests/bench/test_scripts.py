@@ -114,8 +114,13 @@ def test_scrape_reports_the_speed_lost(target):
     assert result.stdout.splitlines()[-1].startswith("Speed lost"), result.stderr
 
 
-def test_a_head_that_was_timed_can_be_raced_as_a_useless_one(roomy, prompts_file, tmp_path):
-    flags = ["--model", roomy, "--rounds", 1]
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    return write_folder(tmp_path_factory.mktemp("deep"), num_hidden_layers=10)
+
+
+def test_a_head_that_was_timed_can_be_raced_as_a_useless_one(deep, prompts_file, tmp_path):
+    flags = ["--model", deep, "--rounds", 1]
     result = run_script("heads/cost.py", *flags, "--head", "dflash2", "--out", tmp_path)
     assert "projection" in result.stdout, result.stderr
     *_, step, published, gain = map(float, result.stdout.split()[-3:])
@@ -126,9 +131,11 @@ def test_a_head_that_was_timed_can_be_raced_as_a_useless_one(roomy, prompts_file
     assert result.stdout.split()[-2:] == ["1/1", "ok"], result.stderr
 
 
-def test_heads_that_have_learned_nothing_fail_the_check_of_acceptance(target, tmp_path):
-    flags = ["--model", target, "--replies", 2, "--max-tokens", 12, "--seconds", 0.01]
+def test_heads_that_have_learned_nothing_fail_the_check_of_acceptance(deep, tmp_path):
+    flags = ["--model", deep, "--replies", 2, "--max-tokens", 12, "--seconds", 0.01]
     result = run_script("heads/overfit.py", *flags, "--out", tmp_path)
     rows = [line.split() for line in result.stdout.splitlines()[2:]]
-    assert [(row[0], row[-1]) for row in rows] == [("DFlash2", "yes"), ("EAGLE-3", "yes")]
+    assert [(row[0], row[-1]) for row in rows] == [("DFlash2", "yes"), ("EAGLE-3", "yes")], (
+        result.stderr
+    )
     assert result.returncode == 1

@@ -17,24 +17,11 @@ import pytest
 
 from outrider.cluster import loopback
 from tests.cluster.rig import ENDLESS, metric
-from tests.support.running import events_of, wait_until
+from tests.support.running import OUTRIDER, events_of, wait_until
 
 pytestmark = pytest.mark.cluster
 
 KEY = "a-key"
-_SERVE = """
-import signal, sys
-from outrider import OutriderError
-from outrider.cluster.launch import serve_replicas
-from outrider.core.config import Config
-from outrider.server.settings import ServerSettings
-signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-settings = ServerSettings(port=0, api_keys=[{key!r}], shutdown_timeout=3)
-try:
-    serve_replicas(Config(model={model!r}, threads=1), settings, {replicas}, {address!r})
-except OutriderError as error:
-    sys.exit(f"error: {{error}}")
-"""
 # What KubeRay's head does with `serveConfigV2`.
 _HEAD = """
 import signal, sys
@@ -50,8 +37,9 @@ signal.pause()
 
 
 def serve_command(model, replicas, address=None):
-    code = _SERVE.format(key=KEY, model=str(model), replicas=replicas, address=address)
-    return [sys.executable, "-c", code]
+    flags = ["--port", 0, "--api-key", KEY, "--shutdown-timeout", 3, "--threads", 1]
+    flags += ["--replicas", replicas, *(["--ray-address", address] if address else [])]
+    return [*OUTRIDER, "serve", *map(str, [model, *flags])]
 
 
 @contextlib.contextmanager

@@ -59,7 +59,7 @@ def _dispatch(arguments: argparse.Namespace) -> None:
     for notice in settings.notices():
         logger.warning("%s", printable(notice))
     if settings.get("dry-run"):
-        settings.config(), settings.server()  # to check them
+        settings.config(), settings.server(), settings.replicas()  # to check them
         print(json.dumps(settings.report(), indent=2))
         return
     os.environ.update(settings.exports())  # before the hub's library is imported, which reads them

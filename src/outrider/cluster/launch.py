@@ -11,9 +11,8 @@ from dataclasses import replace
 
 from outrider.cluster import loopback
 from outrider.cluster.fleet import Fleet
-from outrider.cluster.placement import MAX_REPLICAS
 from outrider.core.config import Config
-from outrider.core.errors import ConfigError, check_count, first_line
+from outrider.core.errors import ConfigError, first_line
 from outrider.server.banner import banner
 from outrider.server.listener import HttpServer
 from outrider.server.settings import ServerSettings
@@ -24,7 +23,6 @@ def serve_replicas(
     config: Config, settings: ServerSettings, replicas: int, ray_address: str | None
 ) -> None:
     """Until a signal's handler raises. Without an address, it starts a cluster of its own."""
-    check_count("--replicas", replicas, 1, MAX_REPLICAS)
     if ray_address is None:
         os.environ.update(loopback.SETTINGS)
         os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Ray's, of itself

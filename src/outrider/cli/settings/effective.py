@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from outrider.cli.settings import own
 from outrider.cli.settings.flag import Fallback, Given, More, NoEffect, Refusal
+from outrider.cluster.placement import MAX_REPLICAS
 from outrider.core.config import Config
 from outrider.core.controls import PlannerControls
-from outrider.core.errors import ConfigError
+from outrider.core.errors import ConfigError, check_count
 from outrider.server.settings import ServerSettings
 
 Built = TypeVar("Built")
@@ -68,6 +69,11 @@ class Settings:
 
     def server(self) -> ServerSettings:
         return self._built(ServerSettings)
+
+    def replicas(self) -> int | None:
+        """None for a server without Ray."""
+        check_count("--replicas", count := self.get("replicas"), 1, MAX_REPLICAS)
+        return count or (1 if self.get("ray-address") else None)
 
     def exports(self) -> dict[str, str]:
         return {name[1:]: each.value for name, each in self.chosen.items() if name[0] == "$"}
