@@ -45,7 +45,6 @@ spec:
               resources:
                 requests: {cpu: 2, memory: 4Gi}
                 limits: {cpu: 2, memory: 4Gi}
-              # KubeRay's own probes may call wget, which the image lacks.
               readinessProbe:
                 httpGet: &raylet {path: /api/local_raylet_healthz, port: 52365}
                 timeoutSeconds: 5

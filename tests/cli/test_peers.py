@@ -7,7 +7,9 @@ from collections import Counter
 import pytest
 
 from outrider import ConfigError
+from outrider.cli.parsing import parse
 from outrider.cli.settings import own
+from outrider.cli.settings.gathering import Surroundings
 from outrider.cli.settings.kinds import SWITCH
 from tests.cli.peer_tables import GUIDES, TABLES, guide_with_tables
 from tests.support.settings import ADAPTIVE_ENVIRONMENT, settings_of, values_of
@@ -29,6 +31,7 @@ SCHEDULE = '"num_speculative_tokens_per_batch_size": [[1,1,7],[2,8,3]]'
         ("-a x,y --api-key k,l", {"served-model-name": ["x", "y"], "api-key": ["k", "l"]}),
         ("--temp 0.6 -n 9", {"temperature": 0.6, "max-tokens": 9}),
         ("--spec-type ngram-mod,draft-mtp", {"draft-kind": "mtp"}),
+        ("-sc.model d -cc.mode=3 --limit-mm-per-prompt.image 0 -n -2", {"draft": "d"}),
         ("--spec-type none", {"speculation": "off"}),
         ("--spec-type none -md d", {"draft": "d"}),
         (
@@ -63,7 +66,7 @@ def test_flags_become_our_settings(line, expected):
 
 
 def test_a_file_of_the_hub_is_named_in_either_order():
-    for line in ("-hf o/r:Q8_0 -hff a.gguf", "--hf-file a.gguf --hf-repo o/r"):
+    for line in ("-hf o/r:Q8_0 -hff a.gguf", "--hf-file a.gguf --hf-repo o/r -m a.gguf"):
         assert values_of(line) == {"model": "o/r:a.gguf"}
 
 
@@ -79,6 +82,21 @@ def test_llama_cpps_variables_yield_to_ours_and_to_flags():
     environment |= {"OUTRIDER_PORT": "2", "LLAMA_ARG_NO_CACHE_PROMPT": "1", "LLAMA_API_KEY": ""}
     expected = {"model": "m", "port": 2, "threads": 3, "prefix-cache": False}
     assert values_of("-t 3", **environment) == expected
+
+
+def test_a_higher_sources_draft_or_method_sets_a_lower_ones_aside():
+    head = {"SPEC_METHOD": "dflash", "DFLASH_MODEL": "h", "in_image": True}
+    assert values_of("m --spec-method ngram", **head) == {"model": "m", "draft": "none"}
+    for lower in (head, {"LLAMA_ARG_SPEC_TYPE": "none"}):
+        assert values_of("m --draft d", **lower) == {"model": "m", "draft": "d"}
+
+
+@pytest.mark.parametrize(
+    ("line", "port"), [("-m m", 8080), ("-hf o/r", 8080), ("--model m", 8000), ("-m m --port 1", 1)]
+)
+def test_the_image_listens_where_the_server_that_it_replaces_would(line, port):
+    around = Surroundings({}, in_image=True, defaults={"port": 8000})
+    assert parse(["serve", *line.split()], around).settings.server().port == port
 
 
 def test_keys_come_from_a_file(tmp_path):

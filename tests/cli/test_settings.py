@@ -73,6 +73,8 @@ def test_files_as_people_save_them_read_like_a_clean_one(file, data):
         ("port: 70000", "not 70000 (from port in "),
         ("host: [a, b]", "must be a single value"),
         ("api-key:", "is empty"),
+        ("api-key: []", "is empty"),
+        ("api-key: [null]", "is empty"),
         ("- port", "must hold lines like"),
         ("api-key: 'hunter2\nport: 1", "neither YAML nor JSON on line 2"),
         ("{api-key:hunter2}", "unknown key 'api-key'"),
@@ -96,7 +98,7 @@ def test_flags_beat_variables_which_beat_the_file(file):
     file.write_text("model: f\nport: 1\nthreads: 1\nhost: f\nlookup: no\napi-key: f\n")
     environment = {"OUTRIDER_CONFIG": str(file), "OUTRIDER_PORT": "2", "OUTRIDER_THREADS": "2"}
     environment |= {"OUTRIDER_HOST": "", "OUTRIDER_NO_LOOKUP": "0", "OUTRIDER_API_KEY": "v"}
-    settings = settings_of("--api-key a m --threads 3 --api-key b c", **environment)
+    settings = settings_of("m --api-key a --threads 3 --api-key b c", **environment)
     config, server = settings.config(), settings.server()
     assert (config.model, config.threads, config.lookup) == ("m", 3, True)
     assert (server.host, server.port, server.api_keys) == ("f", 2, ["a", "b", "c"])
@@ -122,6 +124,16 @@ def test_what_kubernetes_injects_does_no_harm_and_a_typo_is_named():
     assert settings.notices() == [
         "$OUTRIDER_THREAD is not known, and has no effect; did you mean OUTRIDER_THREADS?"
     ]
+
+
+def test_a_key_is_never_taken_for_the_model_nor_the_model_for_a_key():
+    assert values_of("--api-key a m") == {"api-key": ["a"], "model": "m"}
+    assert values_of("--api-key a b --hf-repo o/r") == {"api-key": ["a", "b"], "model": "o/r"}
+    assert values_of("--served-model-name a b", OUTRIDER_MODEL="m")["model"] == "m"
+    for line in ("--api-key a hunter2", "'--api-key hunter2'", "'--model m -hft hunter2'"):
+        with pytest.raises(ConfigError, match=r"could be a key|as one word") as failure:
+            settings_of(line, OUTRIDER_MODEL="m")
+        assert "hunter2" not in str(failure.value)
 
 
 def test_an_empty_key_never_means_no_key():

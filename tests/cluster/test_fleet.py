@@ -133,6 +133,24 @@ def test_replies_never_move_between_fingerprints(services, long):
         assert metric(http, "outrider_replays_total", "outcome") == {"resumed": 0, "failed": 3}
 
 
+def test_a_reply_moves_only_to_a_context_that_can_hold_it(services, long):
+    with serving(long, threads=1, max_model_len=64) as short:
+        for tokens, status in ((40, 200), (200, 503)):
+            with fleet_of([services[1], short]) as http:
+                http.fleet.members[1].load += 1
+                http.doom.append(10)
+                body = SAMPLED | {"prompt": "the", "max_tokens": tokens}
+                assert http.post("/v1/completions", json=body).status_code == status
+
+
+def test_a_replica_that_is_overdue_gets_no_new_reply(http):
+    http.remotes[0].silent = True
+    http.fleet.members[0]._heard_at -= member.SILENCE_SECONDS
+    for _ in range(2):
+        assert http.post("/v1/completions", json={"prompt": "the"}).status_code == 200
+    assert [len(remote.orders) for remote in http.remotes] == [0, 2]
+
+
 def test_a_request_that_kills_replicas_does_not_get_them_all(services):
     with fleet_of([services[1]] * 5) as http:
         http.doom += [1] * 5

@@ -30,6 +30,13 @@ def test_conversations_stay_put_and_a_shared_system_prompt_spreads():
     assert max(counts.values()) - min(counts.values()) <= 1
 
 
+def test_a_small_burst_with_a_very_long_opening_is_spread():
+    replicas, system = replicas_of(4), random_tokens(8000)
+    for number in range(32):
+        send(replicas, system + random_tokens(40, seed=number + 1)).load += 1
+    assert [replica.load for replica in replicas] == [8] * 4
+
+
 def test_a_burst_with_one_long_opening_is_levelled():
     replicas, system = replicas_of(4), random_tokens(4000)
     for number in range(100):

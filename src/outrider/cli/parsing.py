@@ -33,17 +33,45 @@ def parse(words: Sequence[str], around: gathering.Surroundings) -> argparse.Name
     command, rest = next(iter(words), None), words[1:]
     if command not in COMMANDS or command == "cache":
         return _parser().parse_args(words)
+    arguments = _parse(command, rest, around, awaits_model=False)
+    model = arguments.settings.chosen.get("model")
+    if not model:  # so it may have been taken for a second value, as in `--api-key KEY MODEL`
+        return _parse(command, rest, around, awaits_model=True)
+    if not (arguments.model or model.origin.startswith("-")) and _may_hide_a_model(rest):
+        raise ConfigError(
+            "the second word after --api-key could be a key or MODEL; "
+            "put commas between keys, or MODEL first"
+        )
+    if arguments.model and model.value != arguments.model:
+        raise ConfigError(f"{model.origin} names the model, so {arguments.model!r} has no place")
+    return arguments
+
+
+def _parse(
+    command: str, words: Sequence[str], around: gathering.Surroundings, awaits_model: bool
+) -> argparse.Namespace:
     like_serve = command in _LIKE_SERVE
-    flags, rest = scan(rest, gathering.ALL_FLAGS if like_serve else gathering.MODEL_FLAGS)
+    catalogue = gathering.ALL_FLAGS if like_serve else gathering.MODEL_FLAGS
+    flags, rest = scan(words, catalogue, awaits_model)
     if like_serve and not {"-h", "--help"} & set(rest):
         gathering.refuse_unknown_flags(rest)
+    if command == "generate" and (named := [f for f in flags if f.flag is own.FLAGS["model"]]):
+        rest.insert(0, named[-1].value)
     arguments = _parser().parse_args([command, *rest])
     if arguments.model:
         flags.insert(0, Given(own.FLAGS["model"], arguments.model, "MODEL"))
     arguments.settings = gathering.gather(flags, around, with_peers=like_serve)
-    if arguments.model and (named := arguments.settings.chosen["model"]).value != arguments.model:
-        raise ConfigError(f"{named.origin} names the model, so {arguments.model!r} has no place")
     return arguments
+
+
+def _may_hide_a_model(words: Sequence[str]) -> bool:
+    """A model's name that was taken for a key would open the server."""
+
+    def keys(awaits_model: bool) -> list[object]:
+        flags, _ = scan(words, gathering.ALL_FLAGS, awaits_model)
+        return [each.value for each in flags if each.flag is own.FLAGS["api-key"]]
+
+    return keys(awaits_model=True) != keys(awaits_model=False)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -40,7 +40,9 @@ class Ingress:
         confine_replica()
         # Read here, so that the key is not stored with the application.
         if KEY_VARIABLE in os.environ and not settings.api_keys:
-            settings = replace(settings, api_keys=[os.environ[KEY_VARIABLE].strip()])
+            settings = replace(
+                settings, api_keys=[*map(str.strip, os.environ[KEY_VARIABLE].split(","))]
+            )
         site, fleet = Site(settings), Fleet(config, [*map(RayRemote, handles)])
         self._response = _Routes(create_app(site))
         self._watching = asyncio.create_task(fleet.watch(site.open))

@@ -40,7 +40,7 @@ class Fleet(Engines):
         self.members: dict[int, Member] = {}
         self.summary: list[str] = []
         self._config, self._remotes = config, remotes
-        self._frontends: dict[str, Frontend] = {}
+        self._frontends: dict[tuple[str, int], Frontend] = {}
         self._building = asyncio.Lock()
         self._replays = Counter(resumed=0, failed=0)
 
@@ -98,15 +98,20 @@ class Fleet(Engines):
     def _able(self, order: Order, frontend: Frontend, tried: Collection[Member]) -> list[Member]:
         if len(tried) > MOST_REPLAYS:
             raise ReplicaLostError(f"{len(tried)} replicas were lost during this reply")
-        longest = max(len(job.prompt) for job in order.jobs)
+        # A shorter context would cut the reply off early.
+        ends = (len(job.prompt) + (job.params.max_tokens or frontend.context) for job in order.jobs)
+        needed, fingerprint = min(max(ends), frontend.context), frontend.model.fingerprint
         able = [
             member
             for member in self.members.values()
-            if member.frontend is frontend and member.context > longest and member not in tried
+            if member.frontend.model.fingerprint == fingerprint
+            and member.frontend.context >= needed
+            and member not in tried
         ]
         if not able:
             raise ReplicaLostError("no replica that could make this same reply is left")
-        return able
+        # When a whole node is lost, its replicas are given up one by one.
+        return [member for member in able if not member.is_overdue] or able
 
     async def _ask_all(self, method: str) -> dict[int, Any]:
         members = dict(sorted(self.members.items()))
@@ -132,12 +137,11 @@ class Fleet(Engines):
     async def _meet(self, remote: Remote) -> Member:
         greeting: Greeting = await remote.call("greet")
         async with self._building:
-            if (fingerprint := greeting.fingerprint) not in self._frontends:
+            if (kind := (greeting.fingerprint, greeting.context)) not in self._frontends:
                 if self._frontends:
-                    logger.warning("Replies cannot move to or from the new %s", fingerprint)
-                built = await asyncio.to_thread(_frontend, self._config, greeting)
-                self._frontends[fingerprint] = built
-        return Member(remote, greeting, self._frontends[fingerprint])
+                    logger.warning("Not every reply can move to the new %s, of %d tokens", *kind)
+                self._frontends[kind] = await asyncio.to_thread(_frontend, self._config, greeting)
+        return Member(remote, greeting, self._frontends[kind])
 
 
 def _blocks(job: Job, reply: Sequence[int] = ()) -> list[int]:

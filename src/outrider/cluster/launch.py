@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import re
 import socket
 import sys
 from concurrent.futures import wait
@@ -26,8 +25,6 @@ def serve_replicas(
     if ray_address is None:
         os.environ.update(loopback.SETTINGS)
         os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Ray's, of itself
-    elif not re.fullmatch(r"auto|[^/]+:\d+", ray_address):  # ray:// cannot stream
-        raise ConfigError("--ray-address takes HOST:PORT or auto, on a node of that cluster")
     try:
         import ray.serve  # noqa: F401
     except ImportError as error:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import pickle
+import time
 from collections.abc import AsyncGenerator
 from typing import Any, NoReturn
 
@@ -18,14 +19,19 @@ _ANSWER_SECONDS = 2.0
 
 
 class Member(Destination):
-    """Members with the same fingerprint share one `frontend`."""
+    """Members with the same fingerprint and context share one `frontend`."""
 
     def __init__(self, remote: Remote, greeting: Greeting, frontend: Frontend) -> None:
         super().__init__(greeting.cache_tokens)
-        self.context, self.summary, self.frontend = greeting.context, greeting.summary, frontend
+        self.summary, self.frontend = greeting.summary, frontend
+        self._heard_at = time.monotonic()
         self._remote, self._session = remote, greeting.session
         self._tickets, self._inboxes = itertools.count(), dict[int, Inbox]()
         self._calls: set[asyncio.Task[None]] = set()
+
+    @property
+    def is_overdue(self) -> bool:
+        return time.monotonic() - self._heard_at > SILENCE_SECONDS / 2
 
     async def listen(self, pause: float) -> NoReturn:
         """Hands out the replica's updates, until it dies or falls silent."""
@@ -74,6 +80,7 @@ class Member(Destination):
             inbox.put(error)
 
     def _deliver(self, message: bytes) -> None:
+        self._heard_at = time.monotonic()
         for ticket, events in pickle.loads(message):
             if inbox := self._inboxes.get(ticket):
                 for event in events:

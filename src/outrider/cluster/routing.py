@@ -54,7 +54,7 @@ Chosen = TypeVar("Chosen", bound=Destination)
 def choose(candidates: Sequence[Chosen], blocks: Sequence[int]) -> Chosen:
     """Each turn of a conversation matches further than the last, while the users of one system
     prompt all part at the same block. So a block draws only a few followers to a replica, and
-    the rest are spread. A longer prefix is worth more of them, and a longer queue.
+    the rest are spread. A longer prefix is worth more of them, and to the first a longer queue.
     """
     matches = [each.match(blocks) for each in candidates]
     longest, least = max(matches), min(each.load for each in candidates)
@@ -63,7 +63,7 @@ def choose(candidates: Sequence[Chosen], blocks: Sequence[int]) -> Chosen:
         each
         for each, matched in zip(candidates, matches, strict=True)
         if 0 < matched == longest
-        and each.followers(blocks[longest - 1]) < worth
-        and each.load <= 2 * (least + worth)
+        and (followers := each.followers(blocks[longest - 1])) < worth
+        and each.load <= 2 * (least + (2 if followers else worth))
     ]
     return min(holders or candidates, key=lambda each: (each.load, each.last_turn))

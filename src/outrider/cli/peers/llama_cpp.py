@@ -5,10 +5,14 @@ from pathlib import Path
 
 from outrider.cli.peers import rules
 from outrider.cli.peers.rules import honoured, refused, same_as, without_effect
-from outrider.cli.settings.flag import Flag, More, NoEffect, Others, Outcome, Refusal
-from outrider.cli.settings.kinds import COUNT_OR_DEFAULT, NAMES, SWITCH, TEXT, Kind
+from outrider.cli.settings.flag import Flag, More, NoEffect, OfTheDraft, Others, Outcome, Refusal
+from outrider.cli.settings.kinds import COUNT_OR_DEFAULT, NAMES, SWITCH, TEXT, WHOLE, Kind
 from outrider.core.errors import ConfigError
 from outrider.core.files import read_text
+
+_MODEL, _HUB_MODEL = "-m $LLAMA_ARG_MODEL", "--hf-repo -hf -hfr $LLAMA_ARG_HF_REPO"
+MODEL_SPELLINGS = f"{_MODEL} {_HUB_MODEL}".split()
+PORT = 8080
 
 _DRAFT, _HUB_DRAFT, _HUB_FILE = "--spec-draft-model", "--spec-draft-hf", "--hf-file"
 _DRAFT_KINDS = {
@@ -21,6 +25,10 @@ _DRAFT_KINDS = {
 _MAX_KEY_FILE_BYTES = 1 << 20
 
 
+def _local_model(path: str, others: Others) -> Outcome:
+    return NoEffect("downloads go to the hub's cache") if "--hf-repo" in others else {"model": path}
+
+
 def _hub_model(repository: str, others: Others) -> Outcome:
     file = others.get(_HUB_FILE)
     return {"model": f"{repository.partition(':')[0]}:{file}" if file else repository}
@@ -29,11 +37,15 @@ def _hub_model(repository: str, others: Others) -> Outcome:
 def _spec_types(types: list[str], others: Others) -> Outcome:
     if types == ["none"]:
         has_draft = _DRAFT in others or _HUB_DRAFT in others
-        return NoEffect("naming a draft turns it on") if has_draft else {"speculation": "off"}
+        return (
+            NoEffect("naming a draft turns it on")
+            if has_draft
+            else {"speculation": OfTheDraft("off")}
+        )
     drafts = [each for each in types if each != "none" and not each.startswith("ngram")]
     if unknown := [each for each in drafts if each not in _DRAFT_KINDS]:
         return Refusal(f"{unknown[0]!r} is not among ngram-*, {', '.join(_DRAFT_KINDS)}")
-    return {"draft-kind": _DRAFT_KINDS[drafts[0]]} if len(drafts) == 1 else {}
+    return {"draft-kind": OfTheDraft(_DRAFT_KINDS[drafts[0]])} if len(drafts) == 1 else {}
 
 
 def _key_file(name: str, _: Others) -> Outcome:
@@ -53,13 +65,17 @@ def _sets(spellings: str, kind: Kind, meaning: str, outcome: Callable[..., Outco
 
 
 FLAGS: list[Flag] = [
-    same_as("model", "-m $LLAMA_ARG_MODEL"),
-    honoured("--hf-repo -hf -hfr $LLAMA_ARG_HF_REPO", TEXT, "`--model`", _hub_model),
+    honoured(_MODEL, TEXT, "`--model`, unless `-hf` is given", _local_model),
+    honoured(_HUB_MODEL, TEXT, "`--model`", _hub_model),
     _sets(f"{_HUB_FILE} -hff $LLAMA_ARG_HF_FILE", TEXT, "The file of `-hf`", lambda _: {}),
     same_as(
         "draft", f"{_DRAFT} -md --model-draft $LLAMA_ARG_SPEC_DRAFT_MODEL $LLAMA_ARG_MODEL_DRAFT"
     ),
-    same_as("draft", f"{_HUB_DRAFT} -hfd -hfrd --hf-repo-draft $LLAMA_ARG_HFD_REPO"),
+    same_as(
+        "draft",
+        f"{_HUB_DRAFT} -hfd -hfrd --hf-repo-draft "
+        "$LLAMA_ARG_SPEC_DRAFT_HF_REPO $LLAMA_ARG_HFD_REPO",
+    ),
     rules.draft_length(
         "--spec-draft-n-max --draft-max --draft-n $LLAMA_ARG_SPEC_DRAFT_N_MAX $LLAMA_ARG_DRAFT_MAX"
     ),
@@ -87,7 +103,7 @@ FLAGS: list[Flag] = [
     same_as("served-model-name", "--alias -a $LLAMA_ARG_ALIAS"),
     same_as("host", "$LLAMA_ARG_HOST"),
     same_as("port", "$LLAMA_ARG_PORT"),
-    same_as("api-key", "$LLAMA_API_KEY"),
+    same_as("api-key", "$LLAMA_API_KEY $LLAMA_ARG_API_KEY"),
     honoured(
         "--api-key-file $LLAMA_ARG_API_KEY_FILE",
         TEXT,
@@ -105,7 +121,12 @@ FLAGS: list[Flag] = [
         ", which knows no built-in names",
     ),
     same_as("prefix-cache", "--cache-prompt $LLAMA_ARG_CACHE_PROMPT"),
-    same_as("max-tokens", "--n-predict --predict -n $LLAMA_ARG_N_PREDICT"),
+    _sets(
+        "--n-predict --predict -n $LLAMA_ARG_N_PREDICT",
+        WHOLE,
+        "`--max-tokens`",
+        lambda count: {"max-tokens": None if count < 0 else count},
+    ),
     same_as("temperature", "--temp $LLAMA_ARG_TEMPERATURE"),
     same_as("top-k", "$LLAMA_ARG_TOP_K"),
     same_as("top-p", "$LLAMA_ARG_TOP_P"),
@@ -223,7 +244,8 @@ FLAGS: list[Flag] = [
         unless="0",
     ),
     *refused(rules.NO_ADAPTERS, values="--lora, --lora-scaled, --control-vector"),
-    *refused(rules.TEXT_ONLY, values="-mm $LLAMA_ARG_MMPROJ", switches="--mmproj"),
+    *refused(rules.TEXT_ONLY, values="--mmproj -mm $LLAMA_ARG_MMPROJ"),
+    *without_effect(rules.TEXT_ONLY, switches="--no-mmproj --mmproj-auto, --mmproj-offload"),
     *refused(
         rules.GENERATION_ONLY,
         switches="--embedding --embeddings $LLAMA_ARG_EMBEDDINGS,"
@@ -233,6 +255,12 @@ FLAGS: list[Flag] = [
         "that sampler is not supported",
         values="--mirostat, --dry-multiplier, --xtc-probability, --dynatemp-range",
         unless="0",
+    ),
+    *refused("that sampler is not supported", values="--typical --typical-p", unless="1"),
+    *without_effect(
+        "its sampler is off",
+        values=f"{_each('--dry-{}', 'base allowed-length penalty-last-n sequence-breaker')},"
+        "--mirostat-lr, --mirostat-ent, --xtc-threshold, --dynatemp-exp",
     ),
     *refused(
         "send it with each request",

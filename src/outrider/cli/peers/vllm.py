@@ -22,7 +22,7 @@ def _tokenizer(name: str, others: Others) -> Outcome:
 
 
 FLAGS: list[Flag] = [
-    same_as("api-key", "$VLLM_API_KEY"),
+    honoured("$VLLM_API_KEY", TEXT, "One `--api-key`", lambda key, _: {"api-key": [key]}, True),
     same_as("quantization", "-q"),
     same_as("prefix-cache", "--enable-prefix-caching"),
     same_as("log-requests", "--enable-log-requests"),
@@ -57,6 +57,7 @@ FLAGS: list[Flag] = [
     *without_effect(
         rules.NO_GPU,
         values="--gpu-memory-utilization, --device, --swap-space, --cpu-offload-gb,"
+        "--max-cudagraph-capture-size,"
         "--num-gpu-blocks-override, --kv-cache-memory-bytes, --attention-backend, --moe-backend,"
         "--compilation-config -cc -O, --max-seq-len-to-capture, --distributed-executor-backend",
         switches="--enforce-eager, --disable-custom-all-reduce, --enable-expert-parallel -ep,"
@@ -73,6 +74,7 @@ FLAGS: list[Flag] = [
     *without_effect(
         "the formats are read from the model's files",
         values="--tool-call-parser, --reasoning-parser, --chat-template-content-format,"
+        "--model-impl, --safetensors-load-strategy,"
         "--tokenizer-mode, --config-format, --guided-decoding-backend, --structured-outputs-config",
         switches="--enable-auto-tool-choice, --enable-reasoning",
     ),
@@ -82,7 +84,8 @@ FLAGS: list[Flag] = [
     *without_effect("a request's own seed fixes its reply", values="--seed"),
     *without_effect(
         rules.OWN_LOGS,
-        values="--uvicorn-log-level, --max-log-len, --otlp-traces-endpoint",
+        values="--uvicorn-log-level, --max-log-len, --otlp-traces-endpoint,"
+        "--disable-access-log-for-endpoints",
         switches="--disable-log-stats, --disable-uvicorn-access-log, --enable-log-outputs",
     ),
     *without_effect(
@@ -111,7 +114,9 @@ FLAGS: list[Flag] = [
     *refused(
         "the format is found from the files", values="--load-format", unless="auto safetensors gguf"
     ),
-    *refused(rules.AS_PUBLISHED, values="--hf-overrides, --rope-scaling, --rope-theta"),
+    *refused(
+        rules.AS_PUBLISHED, values="--hf-overrides, --rope-scaling, --rope-theta", unless="{} none"
+    ),
     *refused(rules.NO_ADAPTERS, values="--lora-modules, --max-loras", switches="--enable-lora"),
     *refused(rules.GENERATION_ONLY, values="--task, --runner", unless="auto generate"),
     *refused("requests are served in order", values="--scheduling-policy", unless="fcfs"),

@@ -2,7 +2,15 @@
 
 from outrider.cli.peers import rules
 from outrider.cli.peers.rules import honoured, refused, without_effect
-from outrider.cli.settings.flag import Fallback, Flag, NoEffect, Others, Outcome, Refusal
+from outrider.cli.settings.flag import (
+    Fallback,
+    Flag,
+    NoEffect,
+    OfTheDraft,
+    Others,
+    Outcome,
+    Refusal,
+)
 from outrider.cli.settings.kinds import TABLE, TEXT
 from outrider.core.controls import read_schedule
 
@@ -19,9 +27,9 @@ def translate_method(given: str, _: Others) -> Outcome:
     if method in _LOOKUP_METHODS:
         return _LOOKUP_ALONE
     if method in ("none", "off"):
-        return {"speculation": "off"}
+        return {"speculation": OfTheDraft("off")}
     if kind := "mtp" if method.endswith("mtp") else _DRAFT_KINDS.get(method):
-        return {"draft-kind": kind}
+        return {"draft-kind": OfTheDraft(kind)}
     return Refusal(f"{method!r} is not among ngram, suffix, draft_model, eagle3, dflash and mtp")
 
 
@@ -119,7 +127,11 @@ FLAGS: list[Flag] = [
             "disable_mqa_scorer --speculative-disable-mqa-scorer"
         ),
     ),
-    *refused(rules.LOSSY, values=_keys("rejection_sample_method"), unless="standard block"),
+    *refused(
+        rules.LOSSY,
+        values=_keys("rejection_sample_method"),
+        unless="standard block strict probabilistic",
+    ),
     *refused(
         rules.LOSSY,
         values=_keys("acceptance_method --spec-decoding-acceptance-method"),

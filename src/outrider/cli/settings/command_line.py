@@ -13,22 +13,26 @@ from outrider.cli.settings.own import FLAGS
 from outrider.core.errors import ConfigError
 
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*(=.*)?", re.DOTALL)
-_NAMES_A_MODEL = re.compile(r"(--model|-m|-hf)(=.*)?")
 _WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|\S)+""")
 _QUOTED = re.compile(r"""(-[\w.-]+=)?(['"])(.*)\2""", re.DOTALL)
 
 
-def scan(words: Sequence[str], catalogue: Catalogue) -> tuple[list[Given], list[str]]:
-    """The flags that the catalogue knows, in order, and the other words."""
+def scan(
+    words: Sequence[str], catalogue: Catalogue, awaits_model: bool = False
+) -> tuple[list[Given], list[str]]:
+    """The flags that the catalogue knows, in order, and the other words.
+
+    While it `awaits_model`, a flag that could take several words takes only one.
+    """
     waiting, givens, others = deque(words), list[Given](), list[str]()
-    has_model = any(map(_NAMES_A_MODEL.fullmatch, words))
     while waiting and waiting[0] != "--":
         name, equals, attached = (word := waiting.popleft()).partition("=")
         if not (is_flag(word) and (spelled := catalogue.find(name))):
             others.append(word)
             continue
-        # Before MODEL has come, it could be the next word.
-        raw = attached if equals else _take(waiting, spelled, name, has_model or bool(others))
+        raw = (
+            attached if equals else _take(waiting, spelled, name, bool(others) or not awaits_model)
+        )
         if name == "--draft" and str(raw).isdecimal():  # llama.cpp's old spelling of a length
             spelled = catalogue.find("--draft-max") or spelled
         givens.append(spelled.given(raw, name))

@@ -45,10 +45,11 @@ def read_keys(
             name = shown(key.partition(":")[0])
             raise ConfigError(f"{origin}: unknown key {name!r}{catalogue.hint(spelling, prefix)}")
         raw: Raw = as_raw(value)
+        entries = (raw or [""]) if isinstance(raw, list) else [raw]
+        if spelled.flag is FLAGS["api-key"] and any(as_raw(each) in _UNSET for each in entries):
+            raise ConfigError(f"{key} in {origin} is empty; give a key, or remove the line")
         if raw not in _UNSET:
             givens.append(spelled.given(raw, f"{key} in {origin}"))
-        elif spelled.flag is FLAGS["api-key"]:
-            raise ConfigError(f"{key} in {origin} is empty; give a key, or remove the line")
     return givens
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
 
 from outrider.cli.settings import own
-from outrider.cli.settings.flag import Fallback, Given, More, NoEffect, Refusal
+from outrider.cli.settings.flag import Fallback, Given, More, NoEffect, OfTheDraft, Refusal
 from outrider.cluster.placement import MAX_REPLICAS
 from outrider.core.config import Config
 from outrider.core.controls import PlannerControls
@@ -28,6 +28,7 @@ class Chosen(NamedTuple):
     value: Any
     origin: str
     secret: bool
+    rank: int
 
 
 @dataclass
@@ -43,16 +44,21 @@ class Settings:
         """A later one wins."""
         settings, others = cls(), {given.flag.spellings[0]: given.value for given in givens}
         choices: list[tuple[str, Chosen]] = []
-        for flag, value, origin in givens:
+        for flag, value, origin, rank in givens:
             match outcome := flag.translate(value, others):
                 case Refusal(reason):
                     raise ConfigError(f"{origin} is refused: {reason}")
                 case NoEffect(reason):
                     settings.without_effect[origin] = reason
                 case _:
-                    choices += [(k, Chosen(v, origin, flag.secret)) for k, v in outcome.items()]
+                    for name, each in outcome.items():
+                        choices.append((name, Chosen(each, origin, flag.secret, rank)))
+        draft_rank = max((each.rank for name, each in choices if name == "draft"), default=0)
         for name, chosen in sorted(choices, key=lambda pair: isinstance(pair[1].value, More)):
-            settings._choose(name, chosen)
+            if not isinstance(chosen.value, OfTheDraft):
+                settings._choose(name, chosen)
+            elif chosen.rank >= draft_rank:
+                settings._choose(name, chosen._replace(value=chosen.value.value))
         return settings
 
     def get(self, name: str) -> Any:
@@ -73,7 +79,10 @@ class Settings:
     def replicas(self) -> int | None:
         """None for a server without Ray."""
         check_count("--replicas", count := self.get("replicas"), 1, MAX_REPLICAS)
-        return count or (1 if self.get("ray-address") else None)
+        address = self.get("ray-address")
+        if address and not re.fullmatch(r"auto|[^/]+:\d+", address):  # ray:// cannot stream
+            raise ConfigError("--ray-address takes HOST:PORT or auto, on a node of that cluster")
+        return count or (1 if address else None)
 
     def exports(self) -> dict[str, str]:
         return {name[1:]: each.value for name, each in self.chosen.items() if name[0] == "$"}
@@ -92,14 +101,15 @@ class Settings:
             for name, setting in own.SETTINGS.items()
             if name != "dry-run"
         }
-        for name, (value, origin, secret) in self.chosen.items():
+        for name, (value, origin, secret, _) in self.chosen.items():
             if name != "dry-run":
                 entries[name] = {"value": _HIDDEN if secret else value, "from": origin}
         return {"settings": entries, "without_effect": self.without_effect}
 
     def _choose(self, name: str, chosen: Chosen) -> None:
         if isinstance(chosen.value, Fallback):
-            self.chosen.setdefault(name, chosen._replace(value=chosen.value.value))
+            if name not in self.chosen or self.chosen[name].rank < chosen.rank:
+                self.chosen[name] = chosen._replace(value=chosen.value.value)
         elif isinstance(chosen.value, More):
             self.chosen[name] = chosen._replace(value=(self.get(name) or []) + chosen.value.values)
         elif chosen.value is None:

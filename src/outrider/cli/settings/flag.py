@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from outrider.cli.settings.kinds import SWITCH, Kind, Raw, shown
+from outrider.cli.settings.kinds import ANYTHING, SWITCH, Kind, Raw, shown
 from outrider.core.errors import ConfigError
 
 Verdict = Literal["honoured", "no effect", "refused"]
@@ -22,7 +22,13 @@ class Refusal(NamedTuple):
 
 
 class Fallback(NamedTuple):
-    """A value that holds only if nothing else gives one."""
+    """A value that holds unless its own source, or a higher one, gives another."""
+
+    value: Any
+
+
+class OfTheDraft(NamedTuple):
+    """A value that lapses if a higher source names the draft."""
 
     value: Any
 
@@ -58,11 +64,16 @@ class Flag:
 
 
 class Given(NamedTuple):
-    """`origin` is for people: the flag as it was spelled, the variable, or the file and its key."""
+    """
+    Attributes:
+        origin: For people: the flag as it was spelled, the variable, or the file and its key.
+        rank: Its source's precedence.
+    """
 
     flag: Flag
     value: Any
     origin: str
+    rank: int = 0
 
 
 class Spelled(NamedTuple):
@@ -91,6 +102,11 @@ class Catalogue:
         """Every switch can be turned off by a `no` before its name."""
         if flag := self._flags.get(spelling := _dashed(spelling)):
             return Spelled(flag, negated=False)
+        whole, dot, key = spelling.partition(".")
+        if dot and (flag := self._flags.get(whole)):  # vLLM's way to set one key of a JSON flag
+            if flag.section and flag.section != f"{whole}.":
+                return self.find(flag.section + key)
+            return Spelled(flag, negated=False) if flag.kind is ANYTHING else None
         flag = self._flags.get(_NEGATION.sub("", spelling))
         return Spelled(flag, negated=True) if flag and flag.kind is SWITCH else None
 

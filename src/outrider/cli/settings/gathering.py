@@ -10,10 +10,11 @@ from outrider.cli.settings.command_line import is_flag, scan, split_words
 from outrider.cli.settings.config_file import read_config_file, read_keys
 from outrider.cli.settings.effective import Settings
 from outrider.cli.settings.flag import Catalogue, Flag, Given
-from outrider.cli.settings.variables import read_variables, unknown_variables
+from outrider.cli.settings.variables import read_variables, variable_warnings
 from outrider.core.errors import ConfigError
 
 _PEERS_FLAGS = (*vllm.FLAGS, *vllm_speculation.FLAGS, *adaptive.FLAGS, *llama_cpp.FLAGS)
+_IMAGE = "the image"
 _MORE_WORDS = "EXTRA_ARGS"
 
 OUR_FLAGS = Catalogue(own.FLAGS.values())
@@ -40,17 +41,28 @@ def gather(flags: Sequence[Given], around: Surroundings, with_peers: bool) -> Se
     files = [
         each.value for source in sources for each in source if each.flag is own.FLAGS["config"]
     ]
-    defaults = [Given(own.FLAGS[name], each, "the image") for name, each in around.defaults.items()]
+    defaults = [Given(own.FLAGS[name], each, _IMAGE) for name, each in around.defaults.items()]
     sources = [defaults, read_config_file(files[-1], ALL_FLAGS) if files else [], *sources]
 
-    givens = _last_of_each(given for source in sources for given in _added_up(source))
-    settings = Settings.of(_last_of_each(part for given in givens for part in _opened(given)))
+    ranked = (
+        each._replace(rank=n) for n, source in enumerate(sources) for each in _added_up(source)
+    )
+    # A later JSON flag replaces an earlier one whole. Only then do its keys meet the flat flags.
+    keys = (key for given in _last_of_each(ranked) for key in _keys_of(given))
+    settings = Settings.of(_last_of_each(keys))
     if with_peers:
-        settings.warnings += unknown_variables(environment, catalogue)
+        settings.warnings += variable_warnings(environment, catalogue)
+    model, port = settings.chosen.get("model"), settings.chosen.get("port")
+    if model and port and port.origin == _IMAGE and model.origin in llama_cpp.MODEL_SPELLINGS:
+        settings.chosen["port"] = port._replace(value=llama_cpp.PORT)
     return settings
 
 
 def refuse_unknown_flags(words: Sequence[str], where: str = "") -> None:
+    for word in words:  # which may hold a secret
+        if len(parts := word.split()) > 1 and is_flag(parts[0]):
+            name = parts[0].partition("=")[0]
+            raise ConfigError(f"{name} and what follows it{where} came as one word; split them")
     if unknown := next(filter(is_flag, words), None):
         name = unknown.partition("=")[0]
         raise ConfigError(f"unrecognized argument {name!r}{where}{ALL_FLAGS.hint(name)}")
@@ -66,6 +78,7 @@ def _more_flags(environment: Mapping[str, str]) -> list[Given]:
 
 
 def _added_up(source: Iterable[Given]) -> Iterable[Given]:
+    """A repeated flag that adds up gets the values of those before it too."""
     so_far: dict[Flag, list[str]] = {}
     for given in source:
         if given.flag.kind.adds_up:
@@ -81,6 +94,9 @@ def _last_of_each(givens: Iterable[Given]) -> list[Given]:
     return list(last.values())
 
 
-def _opened(given: Given) -> list[Given]:
-    prefix = given.flag.section
-    return read_keys(given.value, prefix, given.origin, ALL_FLAGS) if prefix else [given]
+def _keys_of(given: Given) -> list[Given]:
+    """A flag that holds no JSON object stands for itself."""
+    if not given.flag.section:
+        return [given]
+    keys = read_keys(given.value, given.flag.section, given.origin, ALL_FLAGS)
+    return [key._replace(rank=given.rank) for key in keys]

@@ -23,9 +23,14 @@ def read_variables(environment: Mapping[str, str], catalogue: Catalogue) -> list
     ]
 
 
-def unknown_variables(environment: Mapping[str, str], catalogue: Catalogue) -> list[str]:
-    """A line for each. They are no error, since the environment is shared with other programs."""
-    return [
+def variable_warnings(environment: Mapping[str, str], catalogue: Catalogue) -> list[str]:
+    """An unknown one is no error, since the environment is shared with other programs."""
+    empty_keys = [
+        f"${name} is empty, and so sets no key"
+        for name, text in environment.items()
+        if not text.strip() and name.endswith("_API_KEY") and catalogue.find(f"${name}")
+    ]
+    return empty_keys + [
         f"${name} is not known, and has no effect{catalogue.hint(f'${name}', '$')}"
         for name, _ in _set_variables(environment)
         if name.startswith(_WATCHED) and not (name in _READ_ELSEWHERE or catalogue.find(f"${name}"))
