@@ -10,8 +10,8 @@ from outrider.backends.cpu.library import load_library
 from outrider.backends.cpu.packed_weights import PackedWeights
 from outrider.backends.cpu.packing import pack
 from outrider.backends.cpu.program import CpuProgram
-from outrider.backends.cpu.self_check import random_tensor
 from outrider.backends.cpu.weight_plan import WeightPlan
+from outrider.backends.trial_models import random_tensor
 from outrider.core.backend import Capacity
 from outrider.core.batch import Segment
 from outrider.core.inventory import Inventory

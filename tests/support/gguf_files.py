@@ -10,7 +10,7 @@ import transformers
 from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 
-from outrider.backends.cpu.self_check import random_tensor
+from outrider.backends.trial_models import random_tensor
 
 ARCHITECTURES = {
     **dict.fromkeys(("llama", "mistral", "mixtral"), gguf.MODEL_ARCH.LLAMA),

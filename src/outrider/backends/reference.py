@@ -129,7 +129,7 @@ class ReferenceProgram:
     def mix_experts(self, x: FloatArray, router_logits: FloatArray, experts: Experts) -> FloatArray:
         total = np.zeros_like(x)
         for row, logits in enumerate(router_logits):
-            for expert, weight in _route(logits, self._bias(experts.bias), experts.routing):
+            for expert, weight in route(logits, self._bias(experts.bias), experts.routing):
                 self._touched.setdefault(experts, set()).add(expert)
                 gate, up, down = (
                     m.of_expert(expert) for m in (experts.gate, experts.up, experts.down)
@@ -176,7 +176,7 @@ def _sigmoid(x: FloatArray) -> FloatArray:
     return np.asarray(np.exp(-np.logaddexp(0, -x)))
 
 
-def _route(logits: FloatArray, bias: FloatArray, routing: Routing) -> list[tuple[int, float]]:
+def route(logits: FloatArray, bias: FloatArray, routing: Routing) -> list[tuple[int, float]]:
     """The chosen experts, with their weights."""
     if routing.scoring == "softmax":
         scores = np.exp(logits - np.logaddexp.reduce(logits))

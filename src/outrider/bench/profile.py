@@ -5,9 +5,10 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from outrider.backends.cpu.gauges import Gauges
+from outrider.backends.cpu.program import CpuPass
 from outrider.jit.thread_pool import Ticks
 from outrider.sampling.sampler import Sampler
 from outrider.service.service import Service
@@ -39,8 +40,8 @@ class Instruments:
 
     def __init__(self, service: Service) -> None:
         model = service.model
-        self.target = Gauges(model.program)
-        self._draft = Gauges(model.draft.program) if model.draft else None
+        self.target = Gauges(cast(CpuPass, model.program))
+        self._draft = Gauges(cast(CpuPass, model.draft.program)) if model.draft else None
         self._draft_name = model.draft.name if model.draft else None
         self._speculator = service.loop.engine.speculator
 

@@ -94,6 +94,8 @@ def run_bench(arguments: argparse.Namespace) -> None:
     # No prompt is met twice, so a prefix cache would only take memory.
     config = dataclasses.replace(arguments.settings.config(), prefix_cache=False)
     params = dataclasses.replace(params_from(arguments), seed=arguments.seed or 0)
+    if config.backend == "torch":
+        raise ConfigError("bench reads the CPU kernels' own clocks, and so needs --backend cpu")
     if params.max_tokens == 1:
         raise ConfigError("--max-tokens must be at least 2, or there is no decoding to time")
     if arguments.plot:

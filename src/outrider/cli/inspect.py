@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from outrider.core.batch import PAGE_TOKENS
 from outrider.core.config import Config
 from outrider.core.errors import OutriderError, printable
-from outrider.core.machine import available_memory
 from outrider.core.ops import FINAL_STATE
 from outrider.core.progress import format_bytes
 from outrider.models.heads.block import BlockHead
@@ -18,6 +17,7 @@ from outrider.service.choice import (
     bytes_of,
     choose_draft,
     fit,
+    memory_for,
     names_a_draft,
     open_draft,
     open_target,
@@ -79,7 +79,7 @@ def _describe(role: str, opened: Opened) -> Lines:
     for tensor in checkpoint.tensors.values():
         sizes[tensor.type.name] += tensor.shape[0] * tensor.row_bytes
     yield "Stored as", ", ".join(f"{kind} {format_bytes(n)}" for kind, n in sizes.most_common())
-    yield "Runs as", f"{weights.type_names}, {format_bytes(weights.size)}, on {weights.isa.name}"
+    yield "Runs as", f"{weights.type_names}, {format_bytes(weights.size)}, on {opened.plan.runs_on}"
     windowed = spec.window and spec.windowed_layers and spec.window < spec.max_positions
     yield "Context", f"{spec.max_positions} tokens" + f", window {spec.window}" * bool(windowed)
     if checkpoint.missing_bytes:
@@ -125,7 +125,7 @@ def _memory(config: Config, target: Opened, draft: OpenedDraft | None) -> Lines:
         for tokens in sorted({min(longest, _USUAL_CONTEXT), longest})
     )
     yield "Memory", f"{', '.join(needs)} ({page / PAGE_TOKENS / 1e3:.0f} kB a token)"
-    yield "Available", format_bytes(available_memory())
+    yield "Available", format_bytes(memory_for(config))
     yield "Fits here", f"with a context of {fit(config, target, draft).context} tokens"
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, Literal, get_args
 
 from outrider.core.batch import PAGE_TOKENS
@@ -10,6 +11,8 @@ from outrider.core.errors import ConfigError, RequestError, check_choice, check_
 from outrider.core.params import SamplingParams
 
 Quantization = Literal["q8_0", "q4_0", "none"]
+BackendName = Literal["cpu", "torch"]
+FloatType = Literal["bfloat16", "float16", "float32"]
 DraftKind = Literal["model", "eagle3", "dflash", "mtp"]
 SpeculationMode = Literal["auto", "fixed", "off"]
 
@@ -38,6 +41,10 @@ class Config:
     chat_template: str | None = None
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     instruction_set: str | None = None
+    backend: BackendName | None = None
+    device: str | None = None
+    dtype: FloatType | None = None
+    gpu_memory_utilization: float = 0.9
     prefix_cache: bool = True
     kv_cache_tokens: int | None = None
     max_step_rows: int = 256
@@ -52,6 +59,14 @@ class Config:
         check_choice("speculation", self.speculation, get_args(SpeculationMode))
         if self.quantization is not None:
             check_choice("quantization", self.quantization, get_args(Quantization))
+        if self.backend is not None:
+            check_choice("backend", self.backend, get_args(BackendName))
+        if self.dtype is not None:
+            check_choice("dtype", self.dtype, get_args(FloatType))
+        if not (isinstance(share := self.gpu_memory_utilization, Real) and 0 < share <= 1):
+            raise ConfigError(
+                f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}"
+            )
         check_count("max_draft_tokens", self.max_draft_tokens, 0, MAX_DRAFT_TOKENS)
         check_count("threads", self.threads, 1, MAX_THREADS)
         check_count("max_model_len", self.max_model_len, 2, 2**31 - 1)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+from outrider.backends.choice import platform_for
 from outrider.core.batch import PAGE_TOKENS
 from outrider.core.config import Config
 from outrider.core.errors import ConfigError, ModelError, OutriderError
@@ -145,11 +146,16 @@ def fit(config: Config, target: Opened, draft: OpenedDraft | None, tenants: int 
     weight_bytes, page_bytes = bytes_of(target, draft)
     return plan_memory(
         config,
-        available=(available_memory() + (tenants - 1) * weight_bytes) // tenants,
+        available=(memory_for(config) + (tenants - 1) * weight_bytes) // tenants,
         weight_bytes=weight_bytes,
         page_bytes=page_bytes,
         model_context=target.model.decoder.max_positions,
     )
+
+
+def memory_for(config: Config) -> int:
+    on_device = platform_for(config).device_memory()
+    return available_memory() if on_device is None else on_device
 
 
 def bytes_of(target: Opened, draft: OpenedDraft | None) -> tuple[int, int]:

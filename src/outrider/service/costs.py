@@ -2,12 +2,10 @@
 
 import logging
 
-from outrider.backends.cpu.backend import ModelPlan
+from outrider.backends.interface import Backend, ModelPlan
 from outrider.core.batch import PAGE_TOKENS
 from outrider.core.config import Config
 from outrider.core.controls import ExpertCosts, read_expert_costs, read_step_costs
-from outrider.core.machine import processor_name
-from outrider.jit.thread_pool import ThreadPool
 from outrider.runner.runner import Runner
 from outrider.service.drafters import max_draft_tokens
 from outrider.speculation.estimates.costs import Costs, LearnedCosts
@@ -20,7 +18,7 @@ logger = logging.getLogger(__name__)
 _MOST_TIMED_ANSWERS = 4
 
 
-def target_costs(config: Config, plan: ModelPlan, runner: Runner, pool: ThreadPool) -> Costs:
+def target_costs(config: Config, plan: ModelPlan, runner: Runner, backend: Backend) -> Costs:
     if not max_draft_tokens(config):  # with nothing to plan, any costs will do
         return Costs({1: 1.0, 2: 2.0})
     if table := read_step_costs(config.controls.step_costs):
@@ -30,13 +28,13 @@ def target_costs(config: Config, plan: ModelPlan, runner: Runner, pool: ThreadPo
         logger.warning("%s has no experts, so expert costs have no effect", plan.checkpoint.name)
     elif given:
         return _given_costs(plan, given)
-    return timed_costs(plan, runner, pool, runner.rehearse)
+    return timed_costs(plan, runner, backend, runner.rehearse)
 
 
 def timed_costs(
-    plan: ModelPlan, runner: Runner, pool: ThreadPool, rehearse: Rehearsal
+    plan: ModelPlan, runner: Runner, backend: Backend, rehearse: Rehearsal
 ) -> LearnedCosts:
-    setup = f"{plan.fingerprint()} {pool.library.digest} {processor_name()} {pool.threads}"
+    setup = f"{plan.fingerprint()} {backend.setup}"
     name, most = plan.checkpoint.name, min(runner.capacity.rows, runner.capacity.positions)
     if plan.weights.use == "head":
         name, most = f"the head in {name}", _MOST_TIMED_ANSWERS

@@ -6,12 +6,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.metadata import version
 
-from outrider.backends.cpu.backend import CpuBackend
-from outrider.backends.cpu.library import load_library
-from outrider.backends.cpu.program import CpuProgram
+from outrider.backends.choice import platform_for
+from outrider.backends.interface import Backend, ModelPlan
+from outrider.core.backend import Program
 from outrider.core.config import Config
 from outrider.core.errors import ConfigError
-from outrider.core.machine import usable_cores
 from outrider.runner.runner import Runner
 from outrider.service.choice import Choice, choose_models, download_models
 from outrider.service.costs import target_costs
@@ -38,8 +37,9 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class LoadedModel(ModelCard):
-    backend: CpuBackend
-    program: CpuProgram
+    backend: Backend
+    plan: ModelPlan
+    program: Program
     runner: Runner
     speculation: Speculation
     draft: LoadedDraft | None
@@ -65,14 +65,12 @@ def load_choice(config: Config, choice: Choice) -> LoadedModel:
         drafters += users_drafters(own_drafters, target.tokenizer, target.vocab_size, cleanup)
         draft_names = [draft.name] if draft else []
         require_distinct_names([drafter.name for drafter in drafters] + draft_names)
-        backend = CpuBackend(
-            load_library(target.plan.weights.isa), config.threads or usable_cores()
-        )
+        backend = platform_for(config).start()
         cleanup.callback(backend.close)
         program, runner, small = start_models(backend, choice, config)
         speculation = Speculation(
             drafters=[*drafters, small.drafter] if small else drafters,
-            target_costs=target_costs(config, target.plan, runner, backend.pool),
+            target_costs=target_costs(config, target.plan, runner, backend),
             drafter_costs={small.name: small.costs} if small else {},
             max_draft_tokens=max_draft_tokens(config, usual),
             fixed=config.speculation == "fixed",
@@ -84,6 +82,7 @@ def load_choice(config: Config, choice: Choice) -> LoadedModel:
             config=config,
             fingerprint=f"outrider-{version('outrider')}-{target.plan.fingerprint()}",
             backend=backend,
+            plan=target.plan,
             program=program,
             runner=runner,
             tokenizer=target.tokenizer,

@@ -3,9 +3,9 @@
 import logging
 from dataclasses import dataclass, replace
 
-from outrider.backends.cpu.backend import ModelPlan, plan_model
+from outrider.backends.choice import platform_for
+from outrider.backends.interface import ModelPlan
 from outrider.core.config import Config
-from outrider.jit import instruction_sets
 from outrider.models.heads.fit import Host
 from outrider.models.heads.kinds import Kind
 from outrider.models.heads.model import HeadModel
@@ -17,7 +17,7 @@ from outrider.text.tokenizer import Tokenizer
 from outrider.text.vocabulary import require_same_vocabulary
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.locate import download
-from outrider.weights.quantization import FLOAT_TYPES, NATIVE_TYPES, Use
+from outrider.weights.quantization import FLOAT_TYPES, Use
 
 logger = logging.getLogger(__name__)
 
@@ -124,31 +124,21 @@ def _has_a_tokenizer(checkpoint: Checkpoint) -> bool:
 
 
 def _planned(checkpoint: Checkpoint, config: Config, use: Use) -> tuple[Model, ModelPlan]:
-    isa = instruction_sets.choose(config.instruction_set)
     model = build_model(checkpoint, config.max_model_len)
-    return model, plan_model(
-        isa, model.decoder, checkpoint, model.tensors, config.quantization, use
-    )
+    return model, platform_for(config).plan(model.decoder, checkpoint, model.tensors, use)
 
 
 def _planned_head(
     checkpoint: Checkpoint, kind: Kind, config: Config, host: Host
 ) -> tuple[HeadModel, ModelPlan]:
-    isa = instruction_sets.choose(config.instruction_set)
     model = build_head(checkpoint, kind, host)
-    return model, plan_model(
-        isa, model.head, checkpoint, model.tensors, config.quantization, "head"
-    )
+    return model, platform_for(config).plan(model.head, checkpoint, model.tensors, "head")
 
 
 def _warn_of_types(plan: ModelPlan, config: Config) -> None:
     name, weights = plan.checkpoint.name, plan.weights
-    changes = {
-        (weights.tensor_of(matrix).type, part.format.type)
-        for part in weights.packed
-        for matrix in part.matrices
-    }
-    if foreign := sorted((a.name, b.name) for a, b in changes if a not in NATIVE_TYPES):
+    changes = weights.conversions()
+    if foreign := sorted((a.name, b.name) for a, b in changes if a not in (b, *FLOAT_TYPES)):
         logger.warning(
             "%s has types without kernels of their own, so it is converted: %s",
             name,

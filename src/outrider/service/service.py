@@ -45,7 +45,7 @@ class Service(Frontend):
         super().close()
 
     def summary(self) -> list[str]:
-        model, weights = self.model, self.model.program.plan
+        model, weights = self.model, self.model.plan.weights
         drafters, pool_tokens = "none", model.runner.pages.size * PAGE_TOKENS
         if names := [d.name for d in model.speculation.drafters if d.name not in _ON_REQUEST]:
             most = model.speculation.max_draft_tokens
@@ -54,7 +54,7 @@ class Service(Frontend):
             f"Model     {model.config.model} ({weights.type_names}, {format_bytes(weights.size)})",
             f"Drafters  {drafters}",
             *([f"Draft     {model.draft_note}"] if model.draft_note else []),
-            f"CPU       instruction set {weights.isa.name}, threads {model.backend.pool.threads}",
+            model.backend.summary,
             f"Context   {self.context} tokens, in a pool of {pool_tokens}",
         ]
 

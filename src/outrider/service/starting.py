@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from outrider.backends.cpu.backend import CpuBackend, ModelPlan
-from outrider.backends.cpu.program import CpuPass, CpuProgram
-from outrider.core.backend import DRAFT_PASS_ROWS, Capacity
+from outrider.backends.interface import Backend, ModelPlan, ProgramWithHead
+from outrider.core.backend import DRAFT_PASS_ROWS, Capacity, Pass
 from outrider.core.config import Config
 from outrider.models.heads.block import BlockHead
 from outrider.runner.head_runner import HeadRunner
@@ -26,7 +25,7 @@ class LoadedDraft(NamedTuple):
     """Its state lies in the pages of `runner`, which for a head is the target's."""
 
     drafter: Drafter
-    program: CpuPass
+    program: Pass
     runner: Runner
     rehearse: Rehearsal
     costs: Costs
@@ -37,8 +36,8 @@ class LoadedDraft(NamedTuple):
 
 
 def start_models(
-    backend: CpuBackend, choice: Choice, config: Config
-) -> tuple[CpuProgram, Runner, LoadedDraft | None]:
+    backend: Backend, choice: Choice, config: Config
+) -> tuple[ProgramWithHead, Runner, LoadedDraft | None]:
     draft, memory = choice.draft, choice.memory
     head = draft.plan if isinstance(draft, OpenedHead) else None
     program, runner = _start(backend, choice.target, memory, config.max_step_rows, head)
@@ -52,13 +51,13 @@ def start_models(
     else:
         drafting, pages = _start(backend, draft, memory, DRAFT_PASS_ROWS)
         drafter, rehearse = ModelDrafter(draft.name, pages, config.lookup), pages.rehearse
-    costs = timed_costs(draft.plan, pages, backend.pool, rehearse)
+    costs = timed_costs(draft.plan, pages, backend, rehearse)
     return program, runner, LoadedDraft(drafter, drafting, pages, rehearse, costs)
 
 
 def _start(
-    backend: CpuBackend, model: Opened, memory: MemoryPlan, rows: int, head: ModelPlan | None = None
-) -> tuple[CpuProgram, Runner]:
+    backend: Backend, model: Opened, memory: MemoryPlan, rows: int, head: ModelPlan | None = None
+) -> tuple[ProgramWithHead, Runner]:
     positions = min(memory.context, model.plan.architecture.max_positions)
     capacity = Capacity(
         rows=rows, positions=positions, pages=memory.pages, idle_pages=memory.idle_pages

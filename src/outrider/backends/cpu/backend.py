@@ -1,69 +1,67 @@
 """The CPU back end's front door. A target and its drafters share one, and so its threads."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
-import xxhash
 
 from outrider.backends.cpu.kernels.catalogue import kv_format
 from outrider.backends.cpu.kv_pool import page_bytes
+from outrider.backends.cpu.library import load_library
 from outrider.backends.cpu.packed_weights import PackedWeights
 from outrider.backends.cpu.packing import load_packed
 from outrider.backends.cpu.program import CpuProgram, PackedHead
 from outrider.backends.cpu.weight_plan import WeightPlan
+from outrider.backends.interface import ModelPlan, inventory_of
 from outrider.core.arrays import FloatArray
 from outrider.core.backend import Capacity
-from outrider.core.config import Quantization
-from outrider.core.inventory import Inventory
+from outrider.core.config import Config
+from outrider.core.machine import processor_name, usable_cores
 from outrider.core.ops import Architecture, Head
+from outrider.jit import instruction_sets
 from outrider.jit.compiler import Library
-from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.thread_pool import ThreadPool
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.quantization import Use
 from outrider.weights.tensor import StoredTensor
 
 
-@dataclass(frozen=True)
-class ModelPlan:
-    """How a model would run, and the memory that it would take."""
+class CpuPlatform:
+    def __init__(self, config: Config) -> None:
+        self._config, self._isa = config, instruction_sets.choose(config.instruction_set)
 
-    architecture: Architecture
-    checkpoint: Checkpoint
-    weights: WeightPlan
-    page_bytes: int
+    def plan(
+        self,
+        architecture: Architecture,
+        checkpoint: Checkpoint,
+        tensors: Mapping[str, StoredTensor],
+        use: Use,
+    ) -> ModelPlan:
+        isa, inventory = self._isa, inventory_of(architecture, use)
+        quantization = self._config.quantization or checkpoint.default_quantization
+        weights = WeightPlan(isa, inventory, tensors, quantization, use)
+        kv = kv_format(isa, weights.full_precision)
+        return ModelPlan(
+            architecture=architecture,
+            checkpoint=checkpoint,
+            weights=weights,
+            page_bytes=page_bytes(kv, inventory.state),
+            runs_on=isa.name,
+            arithmetic=f"cpu-{isa.name}-{weights.type_names}-{kv.name}",
+        )
 
-    def fingerprint(self) -> str:
-        """Names all that decides the logits, apart from the release."""
-        model = f"{self.checkpoint.content_digest} {self.architecture!r}"
-        kv = kv_format(self.weights.isa, self.weights.full_precision).name
-        parts = "cpu", self.weights.isa.name, self.weights.type_names, kv
-        return "-".join([*parts, xxhash.xxh32_hexdigest(ascii(model).encode())])
+    def device_memory(self) -> None:
+        return None
 
-
-def plan_model(
-    isa: InstructionSet,
-    architecture: Architecture,
-    checkpoint: Checkpoint,
-    tensors: Mapping[str, StoredTensor],
-    quantization: Quantization | None,
-    use: Use,
-) -> ModelPlan:
-    quantization = quantization or checkpoint.default_quantization
-    if use == "head":
-        inventory = Inventory.of_head(cast(Head, architecture))
-    else:
-        inventory = Inventory(architecture)
-    weights = WeightPlan(isa, inventory, tensors, quantization, use)
-    page = page_bytes(kv_format(isa, weights.full_precision), inventory.state)
-    return ModelPlan(architecture, checkpoint, weights, page)
+    def start(self) -> "CpuBackend":
+        return CpuBackend(load_library(self._isa), self._config.threads or usable_cores())
 
 
 class CpuBackend:
     def __init__(self, library: Library, threads: int) -> None:
         self.pool = ThreadPool(library, threads)
+        self.summary = f"CPU       instruction set {library.isa.name}, threads {threads}"
+        self.setup = f"{library.digest} {processor_name()} {threads}"
 
     def load(
         self, plan: ModelPlan, capacity: Capacity, head: ModelPlan | None = None
@@ -93,5 +91,5 @@ class CpuBackend:
         self.pool.close()
 
     def _packed(self, plan: ModelPlan) -> PackedWeights:
-        data = load_packed(plan.weights, plan.checkpoint, self.pool.threads)
-        return PackedWeights(plan.weights, data)
+        weights = cast(WeightPlan, plan.weights)
+        return PackedWeights(weights, load_packed(weights, plan.checkpoint, self.pool.threads))

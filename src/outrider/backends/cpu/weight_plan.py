@@ -8,6 +8,7 @@ from itertools import groupby
 from gguf import GGMLQuantizationType as Type
 
 from outrider.backends.cpu.formats import PanelFormat, panel_format
+from outrider.backends.interface import Traffic
 from outrider.core.arrays import round_up
 from outrider.core.config import Quantization
 from outrider.core.inventory import Group, Inventory
@@ -54,27 +55,11 @@ class Packed:
         return self.panels * self.panel_bytes * (self.experts or 1)
 
 
-@dataclass(frozen=True)
-class Traffic:
-    """The weights that a pass reads: as many products for each row, and their bytes."""
-
-    products: int
-    bytes: int
-
-    @classmethod
-    def of(cls, parts: list[Packed]) -> "Traffic":
-        """Of one expert, where there are several."""
-        products = sum(part.outputs * part.inputs for part in parts)
-        return cls(products, sum(part.panels * part.panel_bytes for part in parts))
-
-
 class WeightPlan:
     """
     Attributes:
         packed: Everything, in the order of memory, which is that of a pass.
         groups: The parts of each group, which are several if its matrices differ in type.
-        one_row: What a pass of one row reads. It takes only a row of a table.
-        one_expert: What it reads more if every layer touches one more expert.
     """
 
     def __init__(
@@ -98,8 +83,8 @@ class WeightPlan:
         self.routing = inventory.mixtures[0].routing if inventory.mixtures else None
         routed = [part for part in self.packed if part.experts]
         always = [part for part in self.packed if not part.experts]
-        self.one_row = Traffic.of(always + routed * (self.routing.chosen if self.routing else 0))
-        self.one_expert = Traffic.of(routed)
+        self.one_row = _traffic(always + routed * (self.routing.chosen if self.routing else 0))
+        self.one_expert = _traffic(routed)
         for table in inventory.tables:
             self._add((table,))
 
@@ -115,6 +100,10 @@ class WeightPlan:
     def type_names(self) -> str:
         """Such as "q4_0+q8_0"."""
         return "+".join(panels.type.name.lower() for panels in self.formats)
+
+    def conversions(self) -> set[tuple[Type, Type]]:
+        parts = self.packed
+        return {(self.tensor_of(m).type, part.format.type) for part in parts for m in part.matrices}
 
     def tensor_of(self, matrix: Matrix) -> StoredTensor:
         """The first expert's stands for all."""
@@ -133,3 +122,9 @@ class WeightPlan:
             self.packed.append(part := Packed(tuple(matrices), panels, self.size))
             self.groups[group].append(part)
             self.size += part.size
+
+
+def _traffic(parts: list[Packed]) -> Traffic:
+    """Of one expert, where there are several."""
+    products = sum(part.outputs * part.inputs for part in parts)
+    return Traffic(products, sum(part.panels * part.panel_bytes for part in parts))

@@ -1,0 +1,113 @@
+"""What loading a model asks of a back end. Once it is loaded, `core.backend` is enough."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, cast
+
+import xxhash
+from gguf import GGMLQuantizationType as Type
+
+from outrider.core.arrays import FloatArray
+from outrider.core.backend import Capacity, Pass, Program
+from outrider.core.inventory import Inventory
+from outrider.core.ops import Architecture, Head, Routing
+from outrider.weights.checkpoint import Checkpoint
+from outrider.weights.quantization import Use
+from outrider.weights.tensor import StoredTensor
+
+
+class Traffic(NamedTuple):
+    """The weights that a pass reads: as many products for each row, and their bytes."""
+
+    products: int
+    bytes: int
+
+
+class Weights(Protocol):
+    """How a model's weights would be held, known before any is read.
+
+    Attributes:
+        one_row: What a pass of one row reads. It takes only a row of a table.
+        one_expert: What it reads more if every layer touches one more expert.
+    """
+
+    use: Use
+    size: int
+    routing: Routing | None
+    one_row: Traffic
+    one_expert: Traffic
+
+    @property
+    def type_names(self) -> str:
+        """Such as "q4_0+q8_0", the bulkiest first."""
+
+    def conversions(self) -> set[tuple[Type, Type]]:
+        """Each type that is stored, with one that it runs as."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelPlan:
+    """How a model would run, and the memory that it would take.
+
+    Attributes:
+        runs_on: The instruction set or the device.
+        arithmetic: Names all else that decides the logits, apart from the model and the release.
+    """
+
+    architecture: Architecture
+    checkpoint: Checkpoint
+    weights: Weights
+    page_bytes: int
+    runs_on: str
+    arithmetic: str
+
+    def fingerprint(self) -> str:
+        model = f"{self.checkpoint.content_digest} {self.architecture!r}"
+        return f"{self.arithmetic}-{xxhash.xxh32_hexdigest(ascii(model).encode())}"
+
+
+class ProgramWithHead(Program, Protocol):
+    @property
+    def head(self) -> Pass | None:
+        """The pass that drafts, if it was loaded with a head."""
+
+
+class Backend(Protocol):
+    """A target and its drafters share one."""
+
+    @property
+    def summary(self) -> str:
+        """Its line at start-up."""
+
+    @property
+    def setup(self) -> str:
+        """Names all that the time of a pass depends on, apart from the model."""
+
+    def load(
+        self, plan: ModelPlan, capacity: Capacity, head: ModelPlan | None = None
+    ) -> ProgramWithHead: ...
+
+    def draw(self, logits: FloatArray, temperature: float, floor: float, key: int) -> int: ...
+
+    def close(self) -> None: ...
+
+
+class Platform(Protocol):
+    """A back end before it has started, which is slow."""
+
+    def plan(
+        self,
+        architecture: Architecture,
+        checkpoint: Checkpoint,
+        tensors: Mapping[str, StoredTensor],
+        use: Use,
+    ) -> ModelPlan: ...
+
+    def device_memory(self) -> int | None:
+        """The bytes that it may take, or None if it runs in the machine's own memory."""
+
+    def start(self) -> Backend: ...
+
+
+def inventory_of(architecture: Architecture, use: Use) -> Inventory:
+    return Inventory.of_head(cast(Head, architecture)) if use == "head" else Inventory(architecture)

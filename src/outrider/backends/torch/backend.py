@@ -1,0 +1,144 @@
+"""The torch back end's front door."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import cast
+
+import torch
+from gguf import GGMLQuantizationType as Type
+
+from outrider.backends.interface import ModelPlan, inventory_of
+from outrider.backends.torch import by_row
+from outrider.backends.torch.device import Device
+from outrider.backends.torch.pages import page_bytes
+from outrider.backends.torch.program import LoadedHead, TorchProgram
+from outrider.backends.torch.self_check import checked
+from outrider.backends.torch.weights import DTYPES, DeviceWeights, WeightPlan
+from outrider.core.arrays import FloatArray
+from outrider.core.backend import Capacity
+from outrider.core.config import Config
+from outrider.core.errors import ConfigError, OutriderError, first_line
+from outrider.core.machine import processor_name, usable_cores
+from outrider.core.ops import Architecture, Head
+from outrider.core.progress import format_bytes, stage
+from outrider.weights.checkpoint import Checkpoint
+from outrider.weights.quantization import Use
+from outrider.weights.tensor import StoredTensor
+
+_FLOATS = {"float32": Type.F32, "float16": Type.F16, "bfloat16": Type.BF16}
+_OLDEST_GPU = (8, 0)  # Triton's
+
+
+class TorchPlatform:
+    def __init__(self, config: Config) -> None:
+        self._config, self._place = config, _place_named(config.device)
+        self._is_gpu = self._place.type == "cuda"
+        usual = "bfloat16" if self._is_gpu and config.quantization != "none" else "float32"
+        self._floats = _FLOATS[config.dtype or usual]
+        self._name = torch.cuda.get_device_name(self._place) if self._is_gpu else processor_name()
+
+    def plan(
+        self,
+        architecture: Architecture,
+        checkpoint: Checkpoint,
+        tensors: Mapping[str, StoredTensor],
+        use: Use,
+    ) -> ModelPlan:
+        inventory, floats = inventory_of(architecture, use), self._floats
+        weights = WeightPlan(inventory, tensors, floats, self._config.quantization, use)
+        parts = "torch", torch.__version__, self._name, weights.type_names, floats.name
+        return ModelPlan(
+            architecture=architecture,
+            checkpoint=checkpoint,
+            weights=weights,
+            page_bytes=page_bytes(inventory.state, DTYPES[floats]),
+            runs_on=self._name,
+            arithmetic=re.sub(r"[^\w.+]+", "-", " ".join(parts).lower()),
+        )
+
+    def device_memory(self) -> int | None:
+        if not self._is_gpu:
+            return None
+        free, total = torch.cuda.mem_get_info(self._place)
+        return min(free, int(total * self._config.gpu_memory_utilization))
+
+    def start(self) -> "TorchBackend":
+        if not self._is_gpu:
+            torch.set_num_threads(self._config.threads or usable_cores())
+            device = Device(place=self._place, kernels=by_row, pads=False, has_graphs=False)
+            return TorchBackend(device, self._name, self._floats)
+        try:
+            from outrider.backends.torch import triton_kernels
+
+            device = Device(place=self._place, kernels=triton_kernels, pads=True, has_graphs=True)
+            with stage(f"Checking the kernels on {self._name}"):
+                return TorchBackend(checked(device, self._floats), self._name, self._floats)
+        except OutriderError:
+            raise
+        except Exception as error:  # Triton's, its C compiler's or the driver's, of any class
+            raise ConfigError(
+                f"the kernels cannot run on {self._name}: {first_line(error)}; "
+                "Triton needs a C compiler and Python's headers, or use --backend cpu"
+            ) from error
+
+
+class TorchBackend:
+    def __init__(self, device: Device, name: str, floats: Type) -> None:
+        self._device, self._dtype = device, DTYPES[floats]
+        how = "with graphs" if device.has_graphs else "eager"
+        self.summary = f"Device    {device.place} ({name}), {floats.name.lower()}, {how}"
+        self.setup = f"{self.summary} {torch.get_num_threads()}"
+
+    def load(
+        self, plan: ModelPlan, capacity: Capacity, head: ModelPlan | None = None
+    ) -> TorchProgram:
+        with self._explaining_memory([plan, head] if head else [plan], capacity):
+            weights = self._uploaded(plan)
+            fed = head and LoadedHead(cast(Head, head.architecture), self._uploaded(head, weights))
+            return TorchProgram(
+                self._device, plan.architecture, weights, capacity, self._dtype, fed
+            )
+
+    def draw(self, logits: FloatArray, temperature: float, floor: float, key: int) -> int:
+        device = self._device
+        with device.current():
+            sent = torch.tensor(logits, dtype=torch.float32, device=device.place)
+            return device.kernels.draw(sent, temperature, floor, key)
+
+    def close(self) -> None:
+        """Tensors are freed with the programs that hold them."""
+
+    def _uploaded(self, plan: ModelPlan, lender: DeviceWeights | None = None) -> DeviceWeights:
+        weights = cast(WeightPlan, plan.weights)
+        with stage(f"Loading {plan.checkpoint.name} as {weights.type_names}", weights.size) as step:
+            return DeviceWeights(weights, self._device.place, step, lender)
+
+    @contextlib.contextmanager
+    def _explaining_memory(self, plans: list[ModelPlan], capacity: Capacity) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            weights = sum(plan.weights.size for plan in plans)
+            pages = capacity.pages * sum(plan.page_bytes for plan in plans)
+            raise ConfigError(
+                f"{self._device.place} ran out of memory for {format_bytes(weights)} of weights, "
+                f"{format_bytes(pages)} of keys and values, and a pass of {capacity.rows} rows; "
+                "lower --gpu-memory-utilization or --max-model-len"
+            ) from None
+
+
+def _place_named(name: str | None) -> torch.device:
+    if not (match := re.fullmatch(r"cpu|cuda(?::?(\d{1,4}))?", (name or "cuda").lower())):
+        raise ConfigError(f"device must be cpu, cuda or like cuda:1, not {name!r}")
+    if match[0] == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        cause = "no GPU or driver was found" if torch.version.cuda else "this PyTorch has no CUDA"
+        raise ConfigError(f"{cause}; use --backend cpu")
+    if (index := int(match[1] or 0)) >= (count := torch.cuda.device_count()):
+        raise ConfigError(f"there is no {name}: the GPUs here are numbered 0 to {count - 1}")
+    if torch.cuda.get_device_capability(index) < _OLDEST_GPU:
+        gpu = torch.cuda.get_device_name(index)
+        raise ConfigError(f"{gpu} is too old: it needs compute capability 8.0; use --backend cpu")
+    return torch.device("cuda", index)

@@ -1,0 +1,65 @@
+"""What differs between a GPU and the CPU: the kernels, the padding, the graphs and the waiting."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from outrider.backends.torch.kernels import Kernels
+from outrider.backends.torch.tables import Shape
+from outrider.core.arrays import round_up
+
+Result = TypeVar("Result")
+
+# A product's tile has 16 rows, so fewer would take as long.
+_BUCKETS = (16, 32, 48, 64, 96, 128, 192, 256)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    """A device that `pads` runs only a few shapes, and so can have a graph for each."""
+
+    place: torch.device
+    kernels: Kernels
+    pads: bool
+    has_graphs: bool
+
+    def padded(self, shape: Shape) -> Shape:
+        if not self.pads:
+            return Shape(shape.rows, max(shape.outputs, 1))
+        rows = next((n for n in _BUCKETS if n >= shape.rows), round_up(shape.rows, _BUCKETS[-1]))
+        return Shape(rows, _BUCKETS[0] if shape.outputs <= _BUCKETS[0] else rows)
+
+    def shapes(self, most_rows: int) -> list[Shape]:
+        """The largest first, so that the graphs of the others fit in its memory."""
+        every = (Shape(rows, outputs) for rows in range(1, most_rows + 1) for outputs in (1, rows))
+        return sorted(set(map(self.padded, every)), reverse=True)
+
+    def current(self) -> AbstractContextManager[object]:
+        """Triton launches on the thread's current GPU."""
+        return torch.cuda.device(self.place) if self.place.type == "cuda" else nullcontext()
+
+    def wait(self) -> None:
+        if self.place.type == "cuda":
+            torch.cuda.current_stream(self.place).synchronize()
+
+
+class Graphs:
+    """They share their memory, so a result holds only until any of them runs again."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
+        work()  # Triton compiles at the first launch, which cannot be captured
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+            result = work()
+
+        def replay() -> Result:
+            graph.replay()
+            return result
+
+        return replay

@@ -1,0 +1,150 @@
+"""`Ops` on tensors. It never looks at a value, so a pass can be captured as a graph."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+
+import torch
+
+from outrider.backends.torch.kernels import Kernels, Sight
+from outrider.backends.torch.pages import Pages
+from outrider.backends.torch.tables import Rows
+from outrider.backends.torch.weights import DeviceWeights
+from outrider.core.ops import (
+    Activation,
+    Attention,
+    Convolution,
+    Experts,
+    Matrix,
+    Memo,
+    Norm,
+    Rotation,
+    Vector,
+)
+
+Tensor = torch.Tensor
+
+
+@dataclass(kw_only=True)
+class TorchOps:
+    """For one pass. `touched` gains the number of experts that each layer has run."""
+
+    kernels: Kernels
+    weights: DeviceWeights
+    pages: Pages
+    waves: Mapping[Rotation, Tensor]
+    rows: Rows
+    page_list: Tensor
+    touched: list[Tensor] = field(default_factory=list)
+    _sights: dict[object, Sight] = field(default_factory=dict)
+    _has_only_outputs: bool = False
+
+    def embed(self, table: Matrix) -> Tensor:
+        return self.weights.groups[table,][0].floats(self.rows.tokens)
+
+    def embed_positions(self, table: Matrix, first: int) -> Tensor:
+        return self.weights.groups[table,][0].floats(self.rows.positions + first)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    def concat(self, *parts: Tensor) -> Tensor:
+        return torch.cat(parts, dim=1)
+
+    def convolve(self, x: Tensor, deltas: Tensor, convolution: Convolution) -> Tensor:
+        base = self.weights.vectors[convolution.base].view(convolution.length, -1)
+        spread = deltas[..., None].expand(-1, -1, convolution.group_size)
+        weights = base + spread.reshape(len(x), *base.shape)
+        earlier_rows = (self.rows.positions - self.rows.starts)[:, None]
+        terms = (
+            torch.where(earlier_rows >= back, weights[:, back] * x.roll(back, dims=0), 0)
+            for back in range(convolution.length)
+        )
+        return reduce(torch.add, terms)
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        weight, bias = self._vector(norm.weight), self._vector(norm.bias)
+        return self.kernels.norm(x, weight, bias, norm.epsilon, norm.centered)
+
+    def norm_heads(self, x: Tensor, weight: Vector, epsilon: float) -> Tensor:
+        return self.norm(x, Norm(weight, epsilon))
+
+    def activate(self, x: Tensor, function: Activation, times: Tensor | None = None) -> Tensor:
+        return self.kernels.activate(x, function, times)
+
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        return self.kernels.linear(x, self.weights.groups[matrix,][0], residual)
+
+    def linears(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
+        return self._products(x, matrices)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: Attention) -> Tensor:
+        self.store(keys, values, layer)
+        queries = self._rotated(queries, layer)
+        return self.kernels.attend(queries, self.pages.of[layer], self._sight(layer), layer)
+
+    def store(self, keys: Tensor, values: Tensor, layer: Attention) -> None:
+        keys = self._rotated(keys, layer)
+        self.kernels.store(keys, values, self.pages.of[layer], self.rows.slots)
+
+    def keep(self, x: Tensor, memo: Memo) -> None:
+        self.pages.of[memo].index_copy_(0, self.rows.slots.long(), x)
+
+    def recall(self, memo: Memo) -> Tensor:
+        kept = self.pages.of[memo][self.rows.slots_before]
+        return torch.where(self.rows.positions[:, None] > 0, kept, 0)
+
+    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+        routing = experts.routing
+        chosen, shares = self.kernels.route(router_logits, self._vector(experts.bias), routing)
+        live = self.rows.live_outputs if self._has_only_outputs else self.rows.live
+        # Padding goes to an expert past the last, which does not run.
+        owners, order = (
+            torch.where(live[:, None] > 0, chosen, routing.experts).flatten().sort(stable=True)
+        )
+        numbers = torch.arange(routing.experts + 1, dtype=owners.dtype, device=x.device)
+        bounds = torch.searchsorted(owners, numbers, out_int32=True)
+        self.touched.append((bounds.diff() > 0).sum())
+
+        gates, ups = self._products(x[order // routing.chosen], (experts.gate, experts.up), bounds)
+        inner = self.activate(gates, experts.activation, ups)
+        [results] = self._products(inner, (experts.down,), bounds)
+        by_choice = torch.empty_like(results).index_copy_(0, order, results).view(*shares.shape, -1)
+        # One by one, since a reduction's order may depend on the number of rows.
+        return reduce(torch.add, (by_choice * shares[..., None]).unbind(dim=1))
+
+    def output_rows(self, x: Tensor) -> Tensor:
+        self._has_only_outputs = True
+        return x[self.rows.outputs]
+
+    def _products(
+        self, x: Tensor, matrices: tuple[Matrix, ...], bounds: Tensor | None = None
+    ) -> list[Tensor]:
+        products: list[Tensor] = []
+        for weight in self.weights.groups[matrices]:
+            widths = [matrix.outputs for matrix in weight.fused.matrices]
+            products += self.kernels.linear(x, weight, bounds=bounds).split(widths, dim=1)
+        return products
+
+    def _rotated(self, x: Tensor, layer: Attention) -> Tensor:
+        if not layer.rotation.frequencies:
+            return x
+        waves = self.waves[layer.rotation]
+        return self.kernels.rotate(x, waves, self.rows.positions, layer.head_size)
+
+    def _sight(self, layer: Attention) -> Sight:
+        rows, kind = self.rows, (layer.first, layer.window, layer.anchored, layer.causal)
+        if kind not in self._sights:
+            firsts = rows.positions.clamp(max=layer.first)
+            if layer.window:
+                edges = rows.starts if layer.anchored else rows.positions
+                firsts = firsts.maximum(edges + (1 - layer.window))
+            stops = rows.positions + 1 if layer.causal else rows.stops
+            self._sights[kind] = Sight(firsts, stops, rows.page_lists, self.page_list)
+        return self._sights[kind]
+
+    def _vector(self, vector: Vector | None) -> Tensor | None:
+        return self.weights.vectors[vector] if vector else None

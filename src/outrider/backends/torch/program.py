@@ -1,0 +1,125 @@
+"""A model on a device: its passes, with the weights and the pages that they run on."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple, cast
+
+import torch
+
+from outrider.backends.torch.device import Device, Graphs
+from outrider.backends.torch.ops import TorchOps
+from outrider.backends.torch.pages import Pages, rotation_table
+from outrider.backends.torch.tables import BatchTables, Shape
+from outrider.backends.torch.weights import DeviceWeights
+from outrider.core.arrays import FloatArray
+from outrider.core.backend import DRAFT_PASS_ROWS, Capacity
+from outrider.core.batch import Batch
+from outrider.core.inventory import Inventory
+from outrider.core.ops import Architecture, Attention, Head, Rotation, Target
+
+
+class LoadedHead(NamedTuple):
+    architecture: Head
+    weights: DeviceWeights
+
+
+class _Results(NamedTuple):
+    logits: torch.Tensor
+    experts_touched: torch.Tensor
+
+
+class TorchPass:
+    """A run sends one table, and waits for the device once."""
+
+    def __init__(
+        self,
+        device: Device,
+        architecture: Architecture,
+        weights: DeviceWeights,
+        pages: Pages,
+        waves: Mapping[Rotation, torch.Tensor],
+        capacity: Capacity,
+        head: LoadedHead | None = None,
+    ) -> None:
+        self._device, self._architecture, self._weights = device, architecture, weights
+        self._pages, self._waves, self._fed_head = pages, waves, head
+        vocab_size = architecture.vocab_size
+        if head:  # whose own table may have less padding
+            vocab_size = min(vocab_size, head.architecture.vocab_size)
+        largest = device.padded(Shape(capacity.rows, capacity.rows))
+        self._tables = BatchTables(capacity, largest.rows, vocab_size, pages.spare, device.place)
+        self._replays: dict[Shape, Callable[[], _Results]] = {}
+        with device.current():
+            if device.has_graphs:
+                graphs = Graphs()
+                for shape in device.shapes(capacity.rows):
+                    self._replays[shape] = graphs.capture(partial(self._compute, shape))
+            # The largest pass, so that a GPU which is too small says so now.
+            sample = self._results(largest if device.pads else Shape(1, 1))
+            device.wait()
+        on_host = partial(torch.empty, pin_memory=device.place.type == "cuda")
+        self._fetched = _Results(on_host(capacity.rows, sample.logits.shape[1]), on_host(()))
+
+    def run(self, batch: Batch) -> FloatArray:
+        with self._device.current():
+            shape = self._tables.fill(batch)
+            results = self._results(self._device.padded(shape))
+            logits = self._fetched.logits[: shape.outputs]
+            logits.copy_(results.logits[: shape.outputs], non_blocking=True)
+            self._fetched.experts_touched.copy_(results.experts_touched, non_blocking=True)
+            self._device.wait()
+        return logits.numpy()
+
+    def experts_touched(self) -> float:
+        return float(self._fetched.experts_touched)
+
+    def _results(self, shape: Shape) -> _Results:
+        return self._replays[shape]() if self._replays else self._compute(shape)
+
+    def _compute(self, shape: Shape) -> _Results:
+        ops_with = partial(
+            TorchOps,
+            kernels=self._device.kernels,
+            pages=self._pages,
+            waves=self._waves,
+            rows=self._tables.rows(shape),
+            page_list=self._tables.pages,
+        )
+        ops = ops_with(weights=self._weights)
+        if head := self._fed_head:
+            logits, states = cast(Target, self._architecture).trace(ops, head.architecture.taps)
+            head.architecture.absorb(ops_with(weights=head.weights), states)
+        else:
+            logits = self._architecture.forward(ops)
+        touched = torch.stack(ops.touched).float().mean() if ops.touched else logits.new_zeros(())
+        return _Results(logits, touched)
+
+
+class TorchProgram(TorchPass):
+    """With a head, the architecture must be a `Target`. `head` is then the pass that drafts."""
+
+    def __init__(
+        self,
+        device: Device,
+        architecture: Architecture,
+        weights: DeviceWeights,
+        capacity: Capacity,
+        dtype: torch.dtype,
+        head: LoadedHead | None = None,
+    ) -> None:
+        state = Inventory(architecture).state
+        if head:
+            state |= Inventory.of_head(head.architecture).state
+        pages = Pages(state, capacity.pages, dtype, device.place)
+        rotations = {each.rotation for each in state if isinstance(each, Attention)}
+        waves = {r: rotation_table(r, capacity.positions).to(device.place) for r in rotations}
+        super().__init__(device, architecture, weights, pages, waves, capacity, head)
+        drafting = replace(capacity, rows=DRAFT_PASS_ROWS)
+        self.head = TorchPass(device, *head, pages, waves, drafting) if head else None
+
+    def copy_page(self, source: int, destination: int) -> None:
+        self._pages.copy(source, destination)
+
+    def discard_pages(self, pages: Collection[int]) -> None:
+        """The pool stays allocated, since graphs hold its addresses."""

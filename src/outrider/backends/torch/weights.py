@@ -1,0 +1,207 @@
+"""A model's weights on a device: their types and sizes first, and then the tensors."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Type
+
+from outrider.backends.interface import Traffic
+from outrider.core.config import Quantization
+from outrider.core.errors import ModelError
+from outrider.core.inventory import Group, Inventory
+from outrider.core.ops import Matrix, Vector
+from outrider.weights.blocks import BLOCK
+from outrider.weights.quantization import FLOAT_TYPES, Use, convert, decode
+from outrider.weights.tensor import StoredTensor
+
+DTYPES = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
+_QUANTIZED = (Type.Q8_0, Type.Q4_0)
+_SLAB_WEIGHTS = 1 << 24
+
+
+class Fused(NamedTuple):
+    """Matrices of one type that share their input, and so are one product."""
+
+    matrices: Group
+    type: Type
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Experts, outputs and inputs."""
+        first = self.matrices[0]
+        return first.experts or 1, sum(each.outputs for each in self.matrices), first.inputs
+
+    @property
+    def one_expert(self) -> Traffic:
+        (_, outputs, inputs), (block, block_bytes) = self.shape, GGML_QUANT_SIZES[self.type]
+        return Traffic(outputs * inputs, outputs * inputs // block * block_bytes)
+
+    @property
+    def size(self) -> int:
+        return self.shape[0] * self.one_expert.bytes
+
+
+class WeightPlan:
+    """`floats` is the type of all that is not quantized, and that products are rounded to."""
+
+    def __init__(
+        self,
+        inventory: Inventory,
+        tensors: Mapping[str, StoredTensor],
+        floats: Type,
+        quantization: Quantization | None,
+        use: Use = "target",
+    ) -> None:
+        self.tensors, self.floats, self.use, self._quantization = tensors, floats, use, quantization
+        self.vectors = set(inventory.vectors)
+        self.groups = {
+            group: [Fused(tuple(alike), kind) for kind, alike in groupby(group, self._type_of)]
+            for group in (*inventory.groups, *((table,) for table in inventory.tables))
+        }
+        self.size = sum(part.size for part in self._parts())
+        self.routing = inventory.mixtures[0].routing if inventory.mixtures else None
+        multiplied = [part for group in set(inventory.groups) for part in self.groups[group]]
+        routed = [part for part in multiplied if part.matrices[0].experts]
+        always = [part for part in multiplied if not part.matrices[0].experts]
+        self.one_row = _traffic(always + routed * (self.routing.chosen if self.routing else 0))
+        self.one_expert = _traffic(routed)
+
+    @property
+    def type_names(self) -> str:
+        sizes = Counter[str]()
+        for part in self._parts():
+            sizes[part.type.name.lower()] += part.size
+        return "+".join(name for name, _ in sizes.most_common())
+
+    def conversions(self) -> set[tuple[Type, Type]]:
+        return {(self._stored(each), part.type) for part in self._parts() for each in part.matrices}
+
+    def _parts(self) -> list[Fused]:
+        return [part for parts in self.groups.values() for part in parts]
+
+    def _stored(self, matrix: Matrix) -> Type:
+        return self.tensors[next(matrix.parts()).name].type
+
+    def _type_of(self, matrix: Matrix) -> Type:
+        stored, wanted = self._stored(matrix), self._quantization
+        if matrix.role == "sensitive":
+            return Type.F32
+        if stored in _QUANTIZED:
+            return stored
+        if wanted == "none" or matrix.inputs % BLOCK or (stored in FLOAT_TYPES and not wanted):
+            return self.floats
+        coarse = stored in FLOAT_TYPES and wanted == "q4_0" and matrix.role != "output"
+        return Type.Q4_0 if coarse else Type.Q8_0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Weight:
+    """Experts lie one below the other. Quantized blocks keep their numbers, in two tensors.
+
+    Attributes:
+        numbers: For each output: floats, Q8_0's codes, or Q4_0's bytes of two codes.
+        scales: For each output and block.
+        dtype: What its products' operands are rounded to.
+    """
+
+    fused: Fused
+    numbers: torch.Tensor
+    scales: torch.Tensor | None
+    bias: torch.Tensor | None
+    dtype: torch.dtype
+
+    def floats(self, outputs: torch.Tensor | slice) -> torch.Tensor:
+        numbers = self.numbers[outputs]
+        if self.scales is None:
+            return numbers.float()
+        scales = self.scales[outputs].float()
+        codes = numbers.unflatten(1, (scales.shape[1], -1))
+        if self.fused.type == Type.Q4_0:
+            codes = torch.cat([codes & 15, codes >> 4], dim=2).float() - 8
+        return (codes * scales[..., None]).flatten(1)
+
+
+class DeviceWeights:
+    """What it lacks, it takes from the `lender`."""
+
+    def __init__(
+        self,
+        plan: WeightPlan,
+        device: torch.device,
+        advance: Callable[[int], object] = lambda _: None,
+        lender: "DeviceWeights | None" = None,
+    ) -> None:
+        self._plan, self._device, self._advance = plan, device, advance
+        self.vectors: dict[Vector, torch.Tensor] = {
+            each: torch.tensor(plan.tensors[each.name].floats(), device=device).flatten()
+            for each in plan.vectors
+        }
+        self.groups: dict[Group, list[Weight]] = (lender.groups if lender else {}) | {
+            group: list(map(self._uploaded, parts)) for group, parts in plan.groups.items()
+        }
+
+    def _uploaded(self, fused: Fused) -> Weight:
+        """A slab at a time, so that neither memory ever holds a second copy."""
+        (experts, outputs, inputs), kind = fused.shape, fused.type
+        rows, scales = experts * outputs, None
+        if kind in _QUANTIZED:
+            scales = self._empty(rows, inputs // BLOCK, torch.float16)
+        dtype = DTYPES.get(kind) or (torch.int8 if kind == Type.Q8_0 else torch.uint8)
+        numbers, row = self._empty(rows, inputs // 2 if kind == Type.Q4_0 else inputs, dtype), 0
+        for matrices in zip(*(matrix.parts() for matrix in fused.matrices), strict=True):
+            for matrix in matrices:
+                stop = row + matrix.outputs
+                own_scales = None if scales is None else scales[row:stop]
+                _fill(self._plan.tensors[matrix.name], kind, numbers[row:stop], own_scales)
+                row = stop
+        self._advance(fused.size)
+        rounding = DTYPES.get(kind) or DTYPES[self._plan.floats]
+        bias = self._bias(fused.matrices)
+        return Weight(fused=fused, numbers=numbers, scales=scales, bias=bias, dtype=rounding)
+
+    def _bias(self, matrices: Group) -> torch.Tensor | None:
+        if not any(each.bias for each in matrices):
+            return None
+        return torch.cat(
+            [
+                self.vectors[m.bias] if m.bias else torch.zeros(m.outputs, device=self._device)
+                for m in matrices
+            ]
+        )
+
+    def _empty(self, rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(rows, columns, dtype=dtype, device=self._device)
+
+
+def _fill(
+    tensor: StoredTensor, kind: Type, numbers: torch.Tensor, scales: torch.Tensor | None
+) -> None:
+    height = max(1, _SLAB_WEIGHTS // tensor.shape[1])
+    for first in range(0, len(numbers), height):
+        slab = slice(first, min(first + height, len(numbers)))
+        stored = tensor.rows(slab.start, slab.stop)
+        if scales is None:
+            if tensor.type in DTYPES:
+                values = torch.tensor(stored).view(DTYPES[tensor.type])
+            else:
+                values = torch.tensor(decode(stored, tensor.type))
+            numbers[slab] = magnitudes = values.to(numbers.dtype)
+        else:
+            blocks = convert(stored, tensor.type, kind).reshape(len(stored), scales.shape[1], -1)
+            scales[slab] = magnitudes = torch.tensor(
+                blocks[..., :2].copy().view(np.float16)[..., 0]
+            )
+            numbers[slab] = torch.tensor(blocks[..., 2:]).flatten(1).view(numbers.dtype)
+        if not magnitudes.isfinite().all():
+            raise ModelError(f"tensor {tensor.name} holds NaN, infinity or too large a number")
+
+
+def _traffic(parts: list[Fused]) -> Traffic:
+    each = [part.one_expert for part in parts]
+    return Traffic(sum(one.products for one in each), sum(one.bytes for one in each))
