@@ -12,7 +12,7 @@ RIGS := $(abspath $(VENV))/rigs
 RIG_PACKAGES := kubernetes-server kubernetes-client kubernetes-helm etcd docker-compose prometheus
 RIG_PROGRAMS := kube-apiserver kubectl helm etcd docker-compose prometheus
 
-.PHONY: serve bench test test-real test-cluster test-generic test-absent deploy-check lint
+.PHONY: serve bench test test-real test-torch test-cluster test-generic test-absent deploy-check lint
 
 serve bench: $(VENV)/.installed
 	$(BIN)/outrider $@ "$(MODEL)" $(if $(DRAFT),--draft "$(DRAFT)") $(ARGS)
@@ -23,6 +23,10 @@ test: $(VENV)/.references
 # Downloads 4 GB of small models, and runs real clients against a server process.
 test-real: $(VENV)/.references
 	$(BIN)/pytest -m real_model $(ARGS)
+
+# The torch back end on CPU tensors, and its kernels in Triton's interpreter.
+test-torch: $(VENV)/.references $(VENV)/.installed-gpu
+	TRITON_INTERPRET=1 OMP_WAIT_POLICY=passive $(PYTEST) -m "torch_backend and not real_model" $(ARGS)
 
 # Starts Ray clusters on loopback.
 test-cluster: $(VENV)/.references $(VENV)/.installed-ray

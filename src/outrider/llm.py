@@ -5,7 +5,7 @@ import os
 from collections.abc import AsyncGenerator, Generator, Sequence
 from typing import Self, TypeGuard, cast, overload
 
-from outrider.core.config import Config, Quantization, SpeculationMode
+from outrider.core.config import BackendName, Config, FloatType, Quantization, SpeculationMode
 from outrider.core.controls import PlannerControls
 from outrider.core.drafter import Drafter
 from outrider.core.errors import EngineError
@@ -46,6 +46,10 @@ class LLM:
         chat_template: A Jinja file, or its text, in place of the model's own template.
         instruction_set: "avx512-vnni", "avx-vnni", "avx2", "neon-dotprod" or "portable".
             By default, the fastest that runs, apart from the untested "avx-vnni".
+        backend: "cpu", the default, or "torch", which alone heeds the next three.
+        device: "cuda", the default, or such as "cuda:1" and "cpu".
+        dtype: Of weights that are not quantized, keys and values. "bfloat16" on a GPU.
+        gpu_memory_utilization: The share of the GPU's memory to take.
     """
 
     def __init__(
@@ -66,6 +70,10 @@ class LLM:
         chat_template: str | os.PathLike[str] | None = None,
         instruction_set: str | None = None,
         prefix_cache: bool = True,
+        backend: BackendName | None = None,
+        device: str | None = None,
+        dtype: FloatType | None = None,
+        gpu_memory_utilization: float = Config.gpu_memory_utilization,
     ) -> None:
         config = Config(
             model=os.fspath(model),
@@ -83,6 +91,10 @@ class LLM:
             chat_template=None if chat_template is None else os.fspath(chat_template),
             instruction_set=instruction_set,
             prefix_cache=prefix_cache,
+            backend=backend,
+            device=device,
+            dtype=dtype,
+            gpu_memory_utilization=gpu_memory_utilization,
         )
         self._open_service: Service | None = Service(load(config))
 

@@ -32,6 +32,7 @@ SCHEDULE = '"num_speculative_tokens_per_batch_size": [[1,1,7],[2,8,3]]'
         ("--temp 0.6 -n 9", {"temperature": 0.6, "max-tokens": 9}),
         ("--spec-type ngram-mod,draft-mtp", {"draft-kind": "mtp"}),
         ("-sc.model d -cc.mode=3 --limit-mm-per-prompt.image 0 -n -2", {"draft": "d"}),
+        ("--dtype half --backend torch", {"backend": "torch", "dtype": "float16"}),
         ("--spec-type none", {"speculation": "off"}),
         ("--spec-type none -md d", {"draft": "d"}),
         (
@@ -150,7 +151,7 @@ def test_mangled_json_is_shown_with_a_form_that_works(arrived):
 
 def test_a_flag_without_effect_is_named_once():
     [notice] = settings_of("m -ngl 1 -ngl 2 --enforce-eager").notices()
-    assert notice == "No effect: -ngl, --enforce-eager (it runs on the CPU)"
+    assert notice.startswith("No effect: -ngl, --enforce-eager (a model runs whole")
 
 
 def test_the_adaptive_overlays_variables_become_controls():

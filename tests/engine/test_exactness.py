@@ -8,6 +8,7 @@ from outrider import SamplingParams
 from tests.support.running import (
     FREE_ROWS,
     INSTRUCTION_SETS,
+    TORCH,
     ScriptedDrafter,
     essence,
     random_tokens,
@@ -33,16 +34,24 @@ PARAMS = {
         ignore_eos=False,
     ),
 }
+FASTEST, *SLOWER = INSTRUCTION_SETS
+# `make test-generic` makes the portable set the fastest.
+SETUPS = [(FASTEST, kind) for kind in ("q8_0", "q4_0", "none")]
+SETUPS += [(isa, "q8_0") for isa in SLOWER if isa != "portable"]
 
 
-@pytest.fixture(scope="module", params=INSTRUCTION_SETS)
-def isa(request):
+@pytest.fixture(
+    scope="module",
+    params=[
+        *(
+            pytest.param({"instruction_set": i, "quantization": q}, id=f"{q}-{i}")
+            for i, q in SETUPS
+        ),
+        pytest.param(TORCH, id="torch", marks=pytest.mark.torch_backend),
+    ],
+)
+def settings(request):
     return request.param
-
-
-@pytest.fixture(scope="module", params=["q8_0", "q4_0", "none"])
-def settings(request, isa):
-    return {"quantization": request.param, "instruction_set": isa}
 
 
 @pytest.fixture(scope="module")

@@ -27,7 +27,7 @@ PROMPTS = [random_tokens(1), random_tokens(9, seed=1) * 3, random_tokens(70, see
 
 
 @pytest.fixture(scope="module", params=["dflash", "dflash2", "eagle3", "mtp"])
-def head(request, head_named):
+def head(request, head_named, backend):
     return head_named(request.param)
 
 

@@ -11,7 +11,7 @@ from tests.support.checkpoints import edit_json
 from tests.support.heads import gguf_twins
 from tests.support.heads.cases import CASES, CONVERTIBLE
 from tests.support.heads.coaching import TOLERANCE, coaching, texts_of, worst_error
-from tests.support.running import INSTRUCTION_SETS, random_tokens, serving
+from tests.support.running import INSTRUCTION_SETS, TORCH, random_tokens, serving
 
 PARAMS = SamplingParams(max_tokens=32, temperature=0, ignore_eos=True)
 # The second crosses a page and a chunk of attention while it drafts.
@@ -32,9 +32,12 @@ def logits_seen(head, **settings):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_draft_logits_match_over_steps_with_partial_acceptance(head_named, name):
+@pytest.mark.parametrize(
+    "backend_settings", [{}, pytest.param(TORCH, marks=pytest.mark.torch_backend)]
+)
+def test_draft_logits_match_over_steps_with_partial_acceptance(head_named, name, backend_settings):
     head = head_named(name)
-    assert worst_error(head, logits_seen(head, max_step_rows=40)) < TOLERANCE
+    assert worst_error(head, logits_seen(head, max_step_rows=40, **backend_settings)) < TOLERANCE
 
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)

@@ -17,6 +17,7 @@ from tests.support.families import CASES, CONVERTIBLE
 from tests.support.gguf_files import write_gguf
 from tests.support.running import (
     INSTRUCTION_SETS,
+    TORCH,
     ScriptedDrafter,
     cpu_logits,
     essence,
@@ -63,15 +64,28 @@ def test_logits_match_transformers(folder_of, case, tmp_path):
         assert_close(cpu_logits(file, TOKENS, quantization="none"), expected)
 
 
+@pytest.mark.torch_backend
 @pytest.mark.parametrize("case", CASES)
-def test_speculation_changes_nothing(folder_of, case, tmp_path):
+def test_the_torch_back_ends_logits_match_too(folder_of, case):
+    assert_close(
+        cpu_logits(folder_of(case), TOKENS, **TORCH), oracle_logits(folder_of(case), TOKENS)
+    )
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "backend_settings", [{}, pytest.param(TORCH, marks=pytest.mark.torch_backend)]
+)
+def test_speculation_changes_nothing(folder_of, case, backend_settings, tmp_path):
     folder = folder_of(case)
     params = SamplingParams(max_tokens=14, temperature=0.8, seed=1, logprobs=2, ignore_eos=True)
-    with serving(folder, speculation="off", threads=1) as service:
+    with serving(folder, speculation="off", threads=1, **backend_settings) as service:
         plain = [service.complete([prompt], params)[0] for prompt in PROMPTS]
     for name, wrong in WRONG.items():
         drafters = [ScriptedDrafter(PROMPTS, plain, wrong)]
-        with serving(folder, drafters, speculation="fixed", threads=2) as service:
+        with serving(
+            folder, drafters, speculation="fixed", threads=2, **backend_settings
+        ) as service:
             fast = service.complete(PROMPTS, params)
         assert list(map(essence, fast)) == list(map(essence, plain))
         assert all((reply.stats.accepted_tokens == 0) == (name == "always") for reply in fast)

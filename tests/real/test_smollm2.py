@@ -17,6 +17,8 @@ from tests.support.gguf_files import write_gguf
 from tests.support.running import (
     FREE_ROWS,
     INSTRUCTION_SETS,
+    TORCH,
+    client_of,
     essence,
     loaded,
     run_in_chunks,
@@ -87,6 +89,13 @@ def test_unquantized_greedy_text_is_the_same(oracle):
     params = SamplingParams(max_tokens=REPLY_TOKENS, temperature=0)
     with LLM(MODEL, quantization="none") as llm:
         assert [llm.chat(m, params).text for m in CONVERSATIONS] == [text for *_, text in oracle]
+
+
+def test_the_torch_back_end_serves_the_same_greedy_text(oracle, folder):
+    with client_of(folder, **TORCH) as http:
+        body = {"messages": CONVERSATIONS[0], "max_tokens": REPLY_TOKENS, "temperature": 0}
+        [choice] = http.post("/v1/chat/completions", json=body).json()["choices"]
+    assert choice["message"]["content"] == oracle[0][2]
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,9 @@ from outrider.speculation.drafters.interface import Draft, Drafter
 from outrider.weights.locate import open_checkpoint
 
 INSTRUCTION_SETS = [isa.name for isa in runnable()]
+TORCH = {"backend": "torch", "device": "cpu", "quantization": "none"}
+# For every model that a test loads. The `backend` fixture fills it.
+BACKEND = {}
 OUTRIDER = [sys.executable, "-m", "outrider"]
 # For tests that need drafts whatever the clock says: the planner is told that rows are free.
 FREE_ROWS = PlannerControls(step_costs="1:1000,256:1001")
@@ -35,7 +38,7 @@ FREE_ROWS = PlannerControls(step_costs="1:1000,256:1001")
 
 @contextlib.contextmanager
 def loaded(path, **settings):
-    model = load(Config(model=str(path), **settings))
+    model = load(Config(model=str(path), **BACKEND | settings))
     try:
         yield model
     finally:

@@ -94,8 +94,9 @@ class TorchBackend:
         self, plan: ModelPlan, capacity: Capacity, head: ModelPlan | None = None
     ) -> TorchProgram:
         with self._explaining_memory([plan, head] if head else [plan], capacity):
-            weights = self._uploaded(plan)
-            fed = head and LoadedHead(cast(Head, head.architecture), self._uploaded(head, weights))
+            weights, fed = self._uploaded(plan), None
+            if head:
+                fed = LoadedHead(cast(Head, head.architecture), self._uploaded(head, weights))
             return TorchProgram(
                 self._device, plan.architecture, weights, capacity, self._dtype, fed
             )

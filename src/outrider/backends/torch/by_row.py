@@ -17,7 +17,7 @@ from outrider.backends.torch.weights import Weight
 from outrider.core.batch import PAGE_TOKENS
 from outrider.core.ops import Activation, Attention, Routing
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
     "gelu": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,

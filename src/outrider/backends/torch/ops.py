@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 
 import torch
+from torch import Tensor
 
 from outrider.backends.torch.kernels import Kernels, Sight
 from outrider.backends.torch.pages import Pages
@@ -21,8 +22,6 @@ from outrider.core.ops import (
     Rotation,
     Vector,
 )
-
-Tensor = torch.Tensor
 
 
 @dataclass(kw_only=True)

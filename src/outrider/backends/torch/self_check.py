@@ -18,7 +18,7 @@ from outrider.core.inventory import Inventory
 
 logger = logging.getLogger(__name__)
 
-_TOLERANCES = {Type.F32: 1e-4, Type.F16: 0.05, Type.BF16: 0.15}
+_TOLERANCES = {Type.F32: 1e-4, Type.F16: 0.05, Type.BF16: 0.1}
 _DRAWS = 8
 
 

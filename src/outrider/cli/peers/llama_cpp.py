@@ -167,7 +167,7 @@ FLAGS: list[Flag] = [
         switches="--spec-default",
     ),
     *without_effect(
-        rules.NO_GPU,
+        rules.WHOLE_DEVICE,
         values="--n-gpu-layers --gpu-layers -ngl $LLAMA_ARG_N_GPU_LAYERS,"
         "--spec-draft-ngl -ngld --gpu-layers-draft --n-gpu-layers-draft "
         "$LLAMA_ARG_N_GPU_LAYERS_DRAFT, -dev $LLAMA_ARG_DEVICE,"

@@ -55,8 +55,8 @@ FLAGS: list[Flag] = [
     same_as("max-tokens", f"{_OVERRIDE}max_new_tokens"),
     honoured("--tokenizer", TEXT, "Must be the model itself", _tokenizer),
     *without_effect(
-        rules.NO_GPU,
-        values="--gpu-memory-utilization, --device, --swap-space, --cpu-offload-gb,"
+        rules.WHOLE_DEVICE,
+        values="--swap-space, --cpu-offload-gb,"
         "--max-cudagraph-capture-size,"
         "--num-gpu-blocks-override, --kv-cache-memory-bytes, --attention-backend, --moe-backend,"
         "--compilation-config -cc -O, --max-seq-len-to-capture, --distributed-executor-backend",
@@ -70,7 +70,7 @@ FLAGS: list[Flag] = [
         switches="--enable-chunked-prefill, --async-scheduling, --use-v2-block-manager,"
         "--disable-frontend-multiprocessing, --disable-async-output-proc",
     ),
-    *without_effect("--quantization sets the types", values="--dtype, --kv-cache-dtype"),
+    *without_effect("keys and values follow the weights' type", values="--kv-cache-dtype"),
     *without_effect(
         "the formats are read from the model's files",
         values="--tool-call-parser, --reasoning-parser, --chat-template-content-format,"

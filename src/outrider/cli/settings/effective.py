@@ -82,6 +82,8 @@ class Settings:
         address = self.get("ray-address")
         if address and not re.fullmatch(r"auto|[^/]+:\d+", address):  # ray:// cannot stream
             raise ConfigError("--ray-address takes HOST:PORT or auto, on a node of that cluster")
+        if (count or address) and self.get("backend") == "torch":
+            raise ConfigError("replicas reserve no GPU, and so need --backend cpu")
         return count or (1 if address else None)
 
     def exports(self) -> dict[str, str]:

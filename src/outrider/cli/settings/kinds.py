@@ -109,6 +109,12 @@ def _truth(raw: Raw) -> bool | None:
     return TRUTHS[word]
 
 
+def _float_type(raw: Raw) -> str | None:
+    """With vLLM's other names."""
+    name = _text(raw).strip().lower()
+    return {"auto": None, "half": "float16", "float": "float32"}.get(name, name)
+
+
 def _table(raw: Raw) -> str:
     """In the text form that `PlannerControls` reads."""
     if isinstance(raw, dict):
@@ -147,6 +153,7 @@ WHOLE = Kind(_whole)
 COUNT_OR_DEFAULT = Kind(_count_or_default)
 NUMBER = Kind(_number)
 SWITCH = Kind(_truth, words="none")
+FLOAT_TYPE = Kind(_float_type)
 TABLE = Kind(_table)
 SECTION = Kind(_section)
 NAMES = Kind(_entries, words="several")

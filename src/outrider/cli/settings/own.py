@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import get_args
 
 from outrider.cli.settings import kinds
-from outrider.cli.settings.flag import Flag
+from outrider.cli.settings.flag import Flag, NoEffect, Others, Outcome
 from outrider.cli.settings.kinds import COUNT_OR_DEFAULT, NUMBER, SWITCH, TABLE, TEXT, WHOLE, Kind
-from outrider.core.config import Config, DraftKind, Quantization, SpeculationMode
+from outrider.core.config import BackendName, Config, DraftKind, Quantization, SpeculationMode
 from outrider.core.controls import CodeMode, DraftLengths
 from outrider.server.settings import ServerSettings
 
@@ -22,6 +22,7 @@ class Setting:
     metavar: str | None
     help: str
     stored_as: str | None = None
+    needs_torch: bool = False
 
     @property
     def field(self) -> str:
@@ -33,9 +34,14 @@ class Setting:
             spellings=(f"--{self.name}", variable),
             kind=self.kind,
             meaning=self.help,
-            translate=lambda value, _: {self.name: value},
+            translate=self._translate,
             secret=self.kind is kinds.KEYS,
         )
+
+    def _translate(self, value: object, others: Others) -> Outcome:
+        if self.needs_torch and others.get("--backend") != "torch":
+            return NoEffect("it needs --backend torch")
+        return {self.name: value}
 
 
 def _choice(name: str, choices: object, help: str, stored_as: str | None = None) -> Setting:
@@ -100,6 +106,25 @@ MODEL = (
         "NAME",
         "avx512-vnni, avx-vnni, avx2, neon-dotprod or portable "
         "(default: the fastest that runs here, apart from the untested avx-vnni)",
+    ),
+)
+
+BACKEND = (
+    _choice("backend", BackendName, "our own CPU kernels (the default), or PyTorch and Triton"),
+    Setting("device", TEXT, "NAME", "cuda (the default), cuda:1 or cpu", needs_torch=True),
+    Setting(
+        "dtype",
+        kinds.FLOAT_TYPE,
+        "TYPE",
+        "bfloat16 (the default on a GPU), float16 or float32",
+        needs_torch=True,
+    ),
+    Setting(
+        "gpu-memory-utilization",
+        NUMBER,
+        "X",
+        f"the share of the GPU's memory to take (default: {Config.gpu_memory_utilization})",
+        needs_torch=True,
     ),
 )
 
@@ -212,6 +237,7 @@ REQUEST_DEFAULTS = (
 
 MODEL_GROUPS = {
     "model options": MODEL,
+    "back end, where all but the first need torch": BACKEND,
     "planner controls, none of which is needed": CONTROLS,
     f"other sources, beside {VARIABLE_PREFIX}* variables": SOURCES,
 }
@@ -219,5 +245,7 @@ SERVER_GROUPS = {
     "server options": SERVER,
     "for requests that do not say (default: the model's own)": REQUEST_DEFAULTS,
 }
-SETTINGS = {each.name: each for each in (*MODEL, *CONTROLS, *SERVER, *REQUEST_DEFAULTS, *SOURCES)}
+SETTINGS = {
+    each.name: each for each in (*MODEL, *BACKEND, *CONTROLS, *SERVER, *REQUEST_DEFAULTS, *SOURCES)
+}
 FLAGS = {name: setting.flag() for name, setting in SETTINGS.items()}
