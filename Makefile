@@ -22,7 +22,7 @@ test: $(VENV)/.references
 
 # Downloads 4 GB of small models, and runs real clients against a server process.
 test-real: $(VENV)/.references
-	$(BIN)/pytest -m real_model $(ARGS)
+	$(PYTEST) -m real_model $(ARGS)
 
 # The torch back end on CPU tensors, and its kernels in Triton's interpreter.
 test-torch: $(VENV)/.references $(VENV)/.installed-gpu
@@ -34,11 +34,11 @@ test-cluster: $(VENV)/.references $(VENV)/.installed-ray
 
 # As on a processor with no vector extensions, where only the portable kernels run.
 test-generic: $(VENV)/.references
-	NUMBA_CPU_NAME=generic $(BIN)/pytest tests/backends tests/engine/test_exactness.py $(ARGS)
+	NUMBA_CPU_NAME=generic $(PYTEST) tests/backends tests/engine/test_exactness.py $(ARGS)
 
 # What can be checked of the instruction sets that this processor lacks.
 test-absent: $(VENV)/.references
-	$(BIN)/pytest -m absent_set $(ARGS)
+	$(BIN)/pytest --numprocesses 2 -m absent_set $(ARGS)
 
 # deploy/ before a real API server, Helm, Compose and Prometheus, and the Dockerfile's steps.
 deploy-check: export PATH := $(RIGS)/bin:$(PATH)

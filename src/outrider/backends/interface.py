@@ -32,6 +32,7 @@ class Weights(Protocol):
     """
 
     use: Use
+    native_types: tuple[Type, ...]
     size: int
     routing: Routing | None
     one_row: Traffic

@@ -79,7 +79,7 @@ class OpsOfHeads:
             first=2,
             causal=False,
         )
-        return ops.attend(both, both, both, layer)
+        return ops.output_rows(ops.attend(both, both, both, layer))
 
 
 class OneProduct:
@@ -89,7 +89,7 @@ class OneProduct:
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
         table = Matrix("a", self.vocab_size, 2 * SUPERBLOCK)
-        return ops.linear(ops.embed(table), replace(table, name="b"))
+        return ops.linear(ops.output_rows(ops.embed(table)), replace(table, name="b"))
 
 
 @dataclass(frozen=True)

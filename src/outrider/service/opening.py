@@ -138,7 +138,7 @@ def _planned_head(
 def _warn_of_types(plan: ModelPlan, config: Config) -> None:
     name, weights = plan.checkpoint.name, plan.weights
     changes = weights.conversions()
-    if foreign := sorted((a.name, b.name) for a, b in changes if a not in (b, *FLOAT_TYPES)):
+    if foreign := sorted((a.name, b.name) for a, b in changes if a not in weights.native_types):
         logger.warning(
             "%s has types without kernels of their own, so it is converted: %s",
             name,

@@ -14,7 +14,7 @@ from outrider.weights.blocks import SCHEMES
 Use = Literal["target", "draft", "head"]
 
 FLOAT_TYPES = (Type.F32, Type.F16, Type.BF16)
-NATIVE_TYPES = (*SCHEMES, *FLOAT_TYPES)
+NATIVE_TYPES: tuple[Type, ...] = (*SCHEMES, *FLOAT_TYPES)
 _UNDER_FOUR_BITS = ("Q2_K", "Q3_K", "IQ1", "IQ2", "IQ3", "TQ1", "TQ2")
 
 

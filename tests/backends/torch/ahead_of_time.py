@@ -11,11 +11,13 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from outrider.backends.torch import triton_kernels
+from outrider.backends.torch.kernels import Sight
 from outrider.backends.torch.triton_kernels.sampling import winner
 from outrider.backends.trial_models import EveryOp, OneProduct, OpsOfHeads, Trial
-from outrider.core.ops import Routing
+from outrider.core.ops import Attention, Rotation, Routing
 from tests.backends.torch.rig import device_of, program_of
 
+LEAST_SHARED_MEMORY = 99 << 10  # of sm_86 and sm_89
 compiled = set()
 
 
@@ -26,7 +28,9 @@ def compile_instead(kernel, *arguments, grid, warmup, num_stages=3, **named):
     }
     signature = {n: "constexpr" if n in fixed else mangle_type(values[n]) for n in kernel.arg_names}
     source, options = ASTSource(kernel, signature, fixed), {"num_stages": num_stages}
-    assert triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["cubin"]
+    binary = triton.compile(source, GPUTarget("cuda", 90, 32), options)
+    assert binary.asm["cubin"]
+    assert binary.metadata.shared <= LEAST_SHARED_MEMORY, (kernel, binary.metadata.shared)
     compiled.add(kernel.__name__)
 
 
@@ -44,5 +48,8 @@ if __name__ == "__main__":
     grouped = Routing(experts=128, chosen=8, scoring="sigmoid", groups=8, chosen_groups=4)
     triton_kernels.route(logits, logits[0], grouped)
     triton_kernels.activate(logits, "gelu", None)
+    wide = Attention(layer=0, heads=1, kv_heads=1, head_size=256, scale=1.0, rotation=Rotation())
+    numbers, stored = logits[0].int(), logits.new_empty(16, 2, 1, 256)
+    triton_kernels.attend(logits.new_empty(1, 256), stored, Sight(*[numbers] * 4), wide)
     winner(logits[0], 1.0, 0.0, 2**63)
     print(*sorted(compiled))

@@ -36,23 +36,13 @@ def trial_of(architecture):
 
 
 class ReplayingGraphs:
-    """Like real ones, they get no arguments, and their results stay in the same memory."""
-
     def capture(self, work):
-        kept = work()
-
-        def replay():
-            for old, new in zip(kept, work(), strict=True):
-                old.copy_(new)
-            return kept
-
-        return replay
+        return work
 
 
 class StaleGraphs:
     def capture(self, work):
-        kept = work()
-        return lambda: kept
+        return lambda: None
 
 
 @pytest.fixture
@@ -71,8 +61,7 @@ def test_padding_and_static_buffers_change_nothing(architecture, monkeypatch):
         logits, expected = exact.run(batch), reference.run(batch)
         np.testing.assert_array_equal(padded.run(batch), logits)
         assert padded.experts_touched() == exact.experts_touched() == reference.experts_touched()
-        if architecture is EveryOp:  # the other leaves the choice of outputs to its caller
-            assert relative_error(logits, expected) < 1e-5
+        assert relative_error(logits, expected) < 1e-5
 
 
 def test_a_run_waits_for_the_device_once():

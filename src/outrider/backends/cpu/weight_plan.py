@@ -15,7 +15,7 @@ from outrider.core.inventory import Group, Inventory
 from outrider.core.ops import Matrix
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.weights.blocks import BLOCK
-from outrider.weights.quantization import Use, running_type
+from outrider.weights.quantization import NATIVE_TYPES, Use, running_type
 from outrider.weights.tensor import StoredTensor
 
 
@@ -73,7 +73,7 @@ class WeightPlan:
         self.isa = isa
         self.full_precision = quantization == "none"
         self._quantization = quantization
-        self.use = use
+        self.use, self.native_types = use, NATIVE_TYPES
         self.tensors = tensors
         self.packed: list[Packed] = []
         self.groups: dict[Group, list[Packed]] = {}

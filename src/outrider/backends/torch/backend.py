@@ -27,6 +27,8 @@ from outrider.weights.quantization import Use
 from outrider.weights.tensor import StoredTensor
 
 _FLOATS = {"float32": Type.F32, "float16": Type.F16, "bfloat16": Type.BF16}
+# Logits, tables of rotations, and what a pass needs on its way.
+_FOR_PASSES = 1 << 30
 _OLDEST_GPU = (8, 0)  # Triton's
 
 
@@ -60,8 +62,9 @@ class TorchPlatform:
     def device_memory(self) -> int | None:
         if not self._is_gpu:
             return None
+        torch.cuda.empty_cache()  # or what closed models have freed would count as taken
         free, total = torch.cuda.mem_get_info(self._place)
-        return min(free, int(total * self._config.gpu_memory_utilization))
+        return max(min(free, int(total * self._config.gpu_memory_utilization)) - _FOR_PASSES, 0)
 
     def start(self) -> "TorchBackend":
         if not self._is_gpu:
@@ -108,7 +111,7 @@ class TorchBackend:
             return device.kernels.draw(sent, temperature, floor, key)
 
     def close(self) -> None:
-        """Tensors are freed with the programs that hold them."""
+        """Tensors go back to PyTorch's allocator with the programs that hold them."""
 
     def _uploaded(self, plan: ModelPlan, lender: DeviceWeights | None = None) -> DeviceWeights:
         weights = cast(WeightPlan, plan.weights)
@@ -142,4 +145,8 @@ def _place_named(name: str | None) -> torch.device:
     if torch.cuda.get_device_capability(index) < _OLDEST_GPU:
         gpu = torch.cuda.get_device_name(index)
         raise ConfigError(f"{gpu} is too old: it needs compute capability 8.0; use --backend cpu")
+    try:
+        torch.cuda.mem_get_info(index)
+    except RuntimeError as error:  # it is full, or another process has it to itself
+        raise ConfigError(f"GPU {index} cannot be used: {first_line(error)}") from None
     return torch.device("cuda", index)

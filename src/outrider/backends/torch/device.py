@@ -3,15 +3,12 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 
 from outrider.backends.torch.kernels import Kernels
 from outrider.backends.torch.tables import Shape
 from outrider.core.arrays import round_up
-
-Result = TypeVar("Result")
 
 # A product's tile has 16 rows, so fewer would take as long.
 _BUCKETS = (16, 32, 48, 64, 96, 128, 192, 256)
@@ -47,19 +44,18 @@ class Device:
 
 
 class Graphs:
-    """They share their memory, so a result holds only until any of them runs again."""
+    """They share their memory, so each must leave its results outside it."""
 
     def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
+        # PyTorch's own stream for this belongs to whichever GPU captured first.
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
-    def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         work()  # Triton compiles at the first launch, which cannot be captured
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
-            result = work()
-
-        def replay() -> Result:
-            graph.replay()
-            return result
-
-        return replay
+        with (
+            torch.cuda.stream(self._stream),  # which is left even if the capture fails
+            torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+        ):
+            work()
+        return graph.replay

@@ -49,22 +49,22 @@ class TorchPass:
             vocab_size = min(vocab_size, head.architecture.vocab_size)
         largest = device.padded(Shape(capacity.rows, capacity.rows))
         self._tables = BatchTables(capacity, largest.rows, vocab_size, pages.spare, device.place)
-        self._replays: dict[Shape, Callable[[], _Results]] = {}
+        self._replays: dict[Shape, Callable[[], None]] = {}
         with device.current():
+            # The largest pass, so that a GPU which is too small says so now.
+            self._results = self._compute(largest if device.pads else Shape(1, 1))
             if device.has_graphs:
                 graphs = Graphs()
                 for shape in device.shapes(capacity.rows):
-                    self._replays[shape] = graphs.capture(partial(self._compute, shape))
-            # The largest pass, so that a GPU which is too small says so now.
-            sample = self._results(largest if device.pads else Shape(1, 1))
+                    self._replays[shape] = graphs.capture(partial(self._compute_in_place, shape))
             device.wait()
         on_host = partial(torch.empty, pin_memory=device.place.type == "cuda")
-        self._fetched = _Results(on_host(capacity.rows, sample.logits.shape[1]), on_host(()))
+        self._fetched = _Results(on_host(capacity.rows, self._results.logits.shape[1]), on_host(()))
 
     def run(self, batch: Batch) -> FloatArray:
         with self._device.current():
             shape = self._tables.fill(batch)
-            results = self._results(self._device.padded(shape))
+            results = self._run(self._device.padded(shape))
             logits = self._fetched.logits[: shape.outputs]
             logits.copy_(results.logits[: shape.outputs], non_blocking=True)
             self._fetched.experts_touched.copy_(results.experts_touched, non_blocking=True)
@@ -74,8 +74,17 @@ class TorchPass:
     def experts_touched(self) -> float:
         return float(self._fetched.experts_touched)
 
-    def _results(self, shape: Shape) -> _Results:
-        return self._replays[shape]() if self._replays else self._compute(shape)
+    def _run(self, shape: Shape) -> _Results:
+        if not self._replays:
+            return self._compute(shape)
+        self._replays[shape]()
+        return self._results
+
+    def _compute_in_place(self, shape: Shape) -> None:
+        """So that no graph keeps logits of its own."""
+        logits, experts_touched = self._compute(shape)
+        self._results.logits[: shape.outputs].copy_(logits)
+        self._results.experts_touched.copy_(experts_touched)
 
     def _compute(self, shape: Shape) -> _Results:
         ops_with = partial(

@@ -59,6 +59,7 @@ class WeightPlan:
         use: Use = "target",
     ) -> None:
         self.tensors, self.floats, self.use, self._quantization = tensors, floats, use, quantization
+        self.native_types: tuple[Type, ...] = (*_QUANTIZED, *FLOAT_TYPES)
         self.vectors = set(inventory.vectors)
         self.groups = {
             group: [Fused(tuple(alike), kind) for kind, alike in groupby(group, self._type_of)]

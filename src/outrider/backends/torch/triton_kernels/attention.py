@@ -8,8 +8,10 @@ from outrider.backends.torch.kernels import Sight
 from outrider.core.batch import PAGE_TOKENS
 from outrider.core.ops import Attention
 
-CHUNK, SPLITS, PAGE = tl.constexpr(64), tl.constexpr(8), tl.constexpr(PAGE_TOKENS)
+SPLITS, PAGE = tl.constexpr(8), tl.constexpr(PAGE_TOKENS)
 _SMALLEST_DOT = 16
+# Of a chunk's keys. With its values, they must fit the shared memory of the smallest cards.
+_LONGEST_CHUNK, _CHUNK_BYTES = 64, 32 << 10
 
 
 def attend(
@@ -26,6 +28,7 @@ def attend(
         size=size,
         padded_group=max(triton.next_power_of_2(group), _SMALLEST_DOT),
         padded_size=features,
+        length=min(_LONGEST_CHUNK, _CHUNK_BYTES // (features * stored.element_size())),
     )
     y = queries.new_empty(rows, layer.heads * size)
     _merge[(rows * layer.heads,)](sums, peaks, masses, y, size=size, padded_size=features)
@@ -50,8 +53,9 @@ def _split(
     size: tl.constexpr,
     padded_group: tl.constexpr,
     padded_size: tl.constexpr,
+    length: tl.constexpr,
 ) -> None:
-    """The query heads of one row that share a KV head, over one split's chunks."""
+    """The query heads of one row that share a KV head, over one split's chunks of `length`."""
     row, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     members, features = tl.arange(0, padded_group), tl.arange(0, padded_size)[None, :]
     heads = kv_head * group + members
@@ -64,9 +68,9 @@ def _split(
     peak = tl.full((padded_group,), float("-inf"), tl.float32)
     mass = tl.zeros((padded_group,), tl.float32)
     total = tl.zeros((padded_group, padded_size), tl.float32)
-    chunk = first // CHUNK + (split + SPLITS - first // CHUNK % SPLITS) % SPLITS
-    while chunk * CHUNK < stop:
-        positions = chunk * CHUNK + tl.arange(0, CHUNK)
+    chunk = first // length + (split + SPLITS - first // length % SPLITS) % SPLITS
+    while chunk * length < stop:
+        positions = chunk * length + tl.arange(0, length)
         seen = (positions >= first) & (positions < stop)
         slots = (
             tl.load(own_pages + positions // PAGE, seen, 0).to(tl.int64) * PAGE + positions % PAGE

@@ -70,8 +70,7 @@ def _product(
             a = tl.load(
                 x + rows * x_stride + k[None, :], (rows < stop) & (k[None, :] < inputs), 0.0
             )
-            held = (k[:, None] < inputs) & (columns < outputs)
-            b = _weights(numbers, scales, weight_rows, k[:, None], held, inputs, nibbles)
+            b = _weights(numbers, scales, weight_rows, columns < outputs, first, inputs, nibbles)
             total = tl.dot(a.to(operand), b.to(operand), total, input_precision="ieee")
         inside = (rows < stop) & (columns < outputs)
         if bias is not None:
@@ -87,11 +86,13 @@ def _weights(
     numbers: tl.tensor,
     scales: tl.tensor,
     rows: tl.tensor,
-    k: tl.tensor,
-    held: tl.tensor,
+    real: tl.tensor,
+    first: tl.tensor,
     inputs: tl.constexpr,
     nibbles: tl.constexpr,
 ) -> tl.tensor:
+    k = first + tl.arange(0, DEPTH)[:, None]
+    held = real & (k < inputs)
     if nibbles:  # a block's byte i holds its codes i and i + 16
         half: tl.constexpr = BLOCK // 2
         pairs = tl.load(numbers + rows * (inputs // 2) + k // BLOCK * half + k % half, held, 0)
@@ -99,6 +100,9 @@ def _weights(
     else:
         values = tl.load(numbers + rows * inputs + k, held, 0)
     if scales is not None:
-        scale = tl.load(scales + rows * (inputs // BLOCK) + k // BLOCK, held, 0.0)
-        values = values.to(tl.float32) * scale.to(tl.float32)
+        count: tl.constexpr = inputs // BLOCK
+        block = first // BLOCK + tl.arange(0, DEPTH // BLOCK)[:, None]
+        scale = tl.load(scales + rows * count + block, real & (block < count), 0.0).to(tl.float32)
+        spread = tl.broadcast_to(scale[:, None, :], (DEPTH // BLOCK, BLOCK, COLUMNS))
+        values = values.to(tl.float32) * tl.reshape(spread, (DEPTH, COLUMNS))
     return values
