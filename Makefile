@@ -26,7 +26,7 @@ test-real: $(VENV)/.references
 
 # The torch back end on CPU tensors, and its kernels in Triton's interpreter.
 test-torch: $(VENV)/.references $(VENV)/.installed-gpu
-	TRITON_INTERPRET=1 OMP_WAIT_POLICY=passive $(PYTEST) -m "torch_backend and not real_model" $(ARGS)
+	TRITON_INTERPRET=1 $(PYTEST) -m "torch_backend and not real_model" $(ARGS)
 
 # Starts Ray clusters on loopback.
 test-cluster: $(VENV)/.references $(VENV)/.installed-ray

@@ -2,7 +2,6 @@ import os
 import shutil
 import sys
 import threading
-from unittest import mock
 
 import huggingface_hub
 import pytest
@@ -10,7 +9,6 @@ import transformers
 from huggingface_hub import constants
 
 from outrider.cli.main import main
-from tests.support import running
 from tests.support.checkpoints import write_folder
 from tests.support.fake_hub import FakeHub
 
@@ -35,15 +33,6 @@ def target(tmp_path_factory):
 @pytest.fixture(scope="session")
 def draft(tmp_path_factory):
     return write_folder(tmp_path_factory.mktemp("draft"), noise=0.01)
-
-
-@pytest.fixture(
-    scope="module", params=["cpu", pytest.param("torch", marks=pytest.mark.torch_backend)]
-)
-def backend(request):
-    """For modules whose tests all back ends must pass."""
-    with mock.patch.dict(running.BACKEND, running.TORCH if request.param == "torch" else {}):
-        yield request.param
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """fast == plain with every kind of head, and a head's state wherever the prefix goes."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +14,9 @@ from outrider.engine.job import Job
 from tests.support.heads.cases import CASES
 from tests.support.heads.coaching import TOLERANCE, coaching, draft_setting, texts_of, worst_error
 from tests.support.running import (
+    BACKEND,
     FREE_ROWS,
+    TORCH,
     essence,
     random_tokens,
     rows_counted,
@@ -26,9 +29,19 @@ SAMPLED = replace(GREEDY, temperature=0.8, seed=5, top_p=0.9, frequency_penalty=
 PROMPTS = [random_tokens(1), random_tokens(9, seed=1) * 3, random_tokens(70, seed=2)]
 
 
-@pytest.fixture(scope="module", params=["dflash", "dflash2", "eagle3", "mtp"])
-def head(request, head_named, backend):
-    return head_named(request.param)
+@pytest.fixture(
+    scope="module",
+    params=[
+        *((name, {}) for name in ("dflash", "dflash2", "eagle3", "mtp")),
+        # Between them these two use every op, and CPU tensors are slow.
+        *(pytest.param((n, TORCH), marks=pytest.mark.torch_backend) for n in ("dflash2", "eagle3")),
+    ],
+    ids=lambda case: f"{case[0]}-{case[1].get('backend', 'cpu')}",
+)
+def head(request, head_named):
+    name, backend = request.param
+    with mock.patch.dict(BACKEND, backend):
+        yield head_named(name)
 
 
 @pytest.fixture(scope="module")

@@ -29,7 +29,7 @@ from outrider.weights.locate import open_checkpoint
 
 INSTRUCTION_SETS = [isa.name for isa in runnable()]
 TORCH = {"backend": "torch", "device": "cpu", "quantization": "none"}
-# For every model that a test loads. The `backend` fixture fills it.
+# Settings for every model that a test loads, for fixtures to patch.
 BACKEND = {}
 OUTRIDER = [sys.executable, "-m", "outrider"]
 # For tests that need drafts whatever the clock says: the planner is told that rows are free.

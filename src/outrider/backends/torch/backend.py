@@ -19,7 +19,7 @@ from outrider.core.arrays import FloatArray
 from outrider.core.backend import Capacity
 from outrider.core.config import Config
 from outrider.core.errors import ConfigError, OutriderError, first_line
-from outrider.core.machine import processor_name, usable_cores
+from outrider.core.machine import processor_name
 from outrider.core.ops import Architecture, Head
 from outrider.core.progress import format_bytes, stage
 from outrider.weights.checkpoint import Checkpoint
@@ -68,7 +68,6 @@ class TorchPlatform:
 
     def start(self) -> "TorchBackend":
         if not self._is_gpu:
-            torch.set_num_threads(self._config.threads or usable_cores())
             device = Device(place=self._place, kernels=by_row, pads=False, has_graphs=False)
             return TorchBackend(device, self._name, self._floats)
         try:
@@ -90,8 +89,9 @@ class TorchBackend:
     def __init__(self, device: Device, name: str, floats: Type) -> None:
         self._device, self._dtype = device, DTYPES[floats]
         how = "with graphs" if device.has_graphs else "eager"
-        self.summary = f"Device    {device.place} ({name}), {floats.name.lower()}, {how}"
-        self.setup = f"{self.summary} {torch.get_num_threads()}"
+        self.summary = self.setup = (
+            f"Device    {device.place} ({name}), {floats.name.lower()}, {how}"
+        )
 
     def load(
         self, plan: ModelPlan, capacity: Capacity, head: ModelPlan | None = None

@@ -1,7 +1,7 @@
 """What differs between a GPU and the CPU: the kernels, the padding, the graphs and the waiting."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -36,7 +36,7 @@ class Device:
 
     def current(self) -> AbstractContextManager[object]:
         """Triton launches on the thread's current GPU."""
-        return torch.cuda.device(self.place) if self.place.type == "cuda" else nullcontext()
+        return torch.cuda.device(self.place) if self.place.type == "cuda" else _one_thread()
 
     def wait(self) -> None:
         if self.place.type == "cuda":
@@ -59,3 +59,14 @@ class Graphs:
         ):
             work()
         return graph.replay
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Then no sum is split, and work on single rows is quicker too."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
