@@ -2,6 +2,7 @@ import os
 import shutil
 import sys
 import threading
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -17,9 +18,10 @@ transformers.logging.disable_progress_bar()
 
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
-    """Every run compiles the kernels afresh, and leaves the user's own cache alone."""
+    """A run compiles the kernels afresh, unless it is given a `TEST_CACHE` to share with others."""
     own = tmp_path_factory.getbasetemp()
     folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache"
+    folder = Path(os.environ.get("TEST_CACHE") or folder)
     folder.mkdir(exist_ok=True)
     os.environ["OUTRIDER_CACHE"] = str(folder)
     return folder
