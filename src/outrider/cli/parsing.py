@@ -1,7 +1,6 @@
 """The commands, and from their words to their arguments and settings."""
 
 import argparse
-import difflib
 import re
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -13,7 +12,7 @@ from outrider.cli.options import add_sampling_options, describe_settings
 from outrider.cli.settings import gathering, own
 from outrider.cli.settings.command_line import scan
 from outrider.cli.settings.flag import Given
-from outrider.core.errors import ConfigError
+from outrider.core.errors import ConfigError, did_you_mean
 
 COMMANDS = {
     "serve": "Serve a model through the OpenAI API and others.",
@@ -81,9 +80,7 @@ class _Parser(argparse.ArgumentParser):
         if unknown:
             flags = re.findall(r"--[a-z-]+", self.format_help())
             name = unknown[0].partition("=")[0]
-            nearest = difflib.get_close_matches(name, flags, n=1)
-            hint = f"; did you mean {nearest[0]}?" if nearest else ""
-            self.error(f"unrecognized argument {name!r}{hint}")
+            self.error(f"unrecognized argument {name!r}{did_you_mean(name, flags)}")
         return arguments, unknown
 
     def error(self, message: str) -> NoReturn:

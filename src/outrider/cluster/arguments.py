@@ -1,6 +1,5 @@
 """A Serve application's `args`: the fields of the two settings classes, and `replicas`."""
 
-import difflib
 from collections.abc import Collection, Mapping
 from dataclasses import fields
 from typing import Any, TypeVar
@@ -10,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from outrider.cluster.placement import MAX_REPLICAS
 from outrider.core.config import Config
 from outrider.core.controls import PlannerControls
-from outrider.core.errors import ConfigError, check_count
+from outrider.core.errors import ConfigError, check_count, did_you_mean
 from outrider.server.settings import ServerSettings
 
 _OF_THE_PROXY = ("host", "port", "ssl_certfile", "ssl_keyfile")
@@ -39,9 +38,7 @@ def _names(kind: type[Any]) -> list[str]:
 def _refuse_unknown(given: Collection[str], known: list[str]) -> None:
     for key in given:
         if key not in known:
-            nearest = difflib.get_close_matches(key, known, n=1)
-            hint = f"; did you mean {nearest[0]}?" if nearest else ""
-            raise ConfigError(f"unknown argument {key!r}{hint}")
+            raise ConfigError(f"unknown argument {key!r}{did_you_mean(key, known)}")
 
 
 def _read(kind: type[Kind], value: object, name: str = "") -> Kind:

@@ -1,6 +1,7 @@
 """Errors whose message is one line that a user can act on."""
 
-from collections.abc import Iterator
+import difflib
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from numbers import Integral
 
@@ -53,6 +54,12 @@ def starting_threads() -> Iterator[None]:
         raise ConfigError(
             "the system refused another thread; try fewer --threads, or raise its limits"
         ) from None
+
+
+def did_you_mean(given: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name, which is empty if no known one is near."""
+    nearest = difflib.get_close_matches(given, known, n=1)
+    return f"; did you mean {nearest[0]}?" if nearest else ""
 
 
 def first_line(error: BaseException) -> str:

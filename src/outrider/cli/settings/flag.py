@@ -1,13 +1,12 @@
 """A flag of ours or of a peer's, a value given for it, and finding one by any of its spellings."""
 
-import difflib
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from outrider.cli.settings.kinds import ANYTHING, SWITCH, Kind, Raw, shown
-from outrider.core.errors import ConfigError
+from outrider.core.errors import ConfigError, did_you_mean
 
 Verdict = Literal["honoured", "no effect", "refused"]
 _NEGATION = re.compile(r"(?<=^--)no-|(?<=^\$OUTRIDER_)NO_|(?<=^\$LLAMA_ARG_)NO_")
@@ -113,8 +112,7 @@ class Catalogue:
     def hint(self, spelling: str, prefix: str = "") -> str:
         """Names the nearest of the spellings that begin with `prefix`, without it."""
         known = [each.removeprefix(prefix) for each in self._flags if each.startswith(prefix)]
-        nearest = difflib.get_close_matches(_dashed(spelling).removeprefix(prefix), known, n=1)
-        return f"; did you mean {nearest[0]}?" if nearest else ""
+        return did_you_mean(_dashed(spelling).removeprefix(prefix), known)
 
 
 def _dashed(spelling: str) -> str:
