@@ -14,6 +14,8 @@ from tests.support.checkpoints import write_folder
 from tests.support.fake_hub import FakeHub
 
 transformers.logging.disable_progress_bar()
+# Here and in every child, a GPU is used only by a test that asks for one.
+os.environ["OUTRIDER_AUTO_GPU"] = "0"
 
 
 @pytest.fixture(scope="session", autouse=True)

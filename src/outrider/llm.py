@@ -46,8 +46,9 @@ class LLM:
         chat_template: A Jinja file, or its text, in place of the model's own template.
         instruction_set: "avx512-vnni", "avx-vnni", "avx2", "neon-dotprod" or "portable".
             By default, the fastest that runs, apart from the untested "avx-vnni".
-        backend: "cpu", the default, or "torch", which alone heeds the next three.
-        device: "cuda", the default, or such as "cuda:1" and "cpu".
+        backend: "cpu" or "torch". By default "torch" if there is a GPU for it, unless `device` or
+            `instruction_set` implies the other.
+        device: "cpu", "cuda" or such as "cuda:1".
         dtype: Of weights that are not quantized, keys and values. "bfloat16" on a GPU.
         gpu_memory_utilization: The share of the GPU's memory to take.
     """

@@ -33,6 +33,12 @@ SCHEDULE = '"num_speculative_tokens_per_batch_size": [[1,1,7],[2,8,3]]'
         ("--spec-type ngram-mod,draft-mtp", {"draft-kind": "mtp"}),
         ("-sc.model d -cc.mode=3 --limit-mm-per-prompt.image 0 -n -2", {"draft": "d"}),
         ("--dtype half --backend torch", {"backend": "torch", "dtype": "float16"}),
+        ("--device cuda:1 --dtype half", {"device": "cuda:1", "dtype": "float16"}),
+        ("-dev CUDA2,CUDA3", {"device": "cuda:2"}),
+        ("--device cpu --device auto -dev Vulkan0", {}),
+        ("--device none", {"backend": "cpu"}),
+        ("-ngl 0", {"backend": "cpu"}),
+        ("-ngl 0 -ngl all", {}),
         ("--spec-type none", {"speculation": "off"}),
         ("--spec-type none -md d", {"draft": "d"}),
         (
@@ -58,7 +64,7 @@ SCHEDULE = '"num_speculative_tokens_per_batch_size": [[1,1,7],[2,8,3]]'
             "--no-enable-prefix-caching --max-num-seqs 1024",
             {"prefix-cache": False, "max-running-requests": 256},
         ),
-        ("--enable-chunked-prefill False --dtype half --model m --tokenizer m", {}),
+        ("--enable-chunked-prefill False --dtype auto --model m --tokenizer m", {}),
         ("--download-dir /d --offline", {"$HF_HUB_CACHE": "/d", "$HF_HUB_OFFLINE": "1"}),
     ],
 )

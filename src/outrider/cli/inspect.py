@@ -125,7 +125,7 @@ def _memory(config: Config, target: Opened, draft: OpenedDraft | None) -> Lines:
         for tokens in sorted({min(longest, _USUAL_CONTEXT), longest})
     )
     yield "Memory", f"{', '.join(needs)} ({page / PAGE_TOKENS / 1e3:.0f} kB a token)"
-    yield "Available", format_bytes(memory_for(config))
+    yield "Available", format_bytes(memory_for(target))
     yield "Fits here", f"with a context of {fit(config, target, draft).context} tokens"
 
 

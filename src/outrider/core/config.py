@@ -1,5 +1,6 @@
 """The one typed configuration that the command line and the Python API both fill in."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
@@ -18,6 +19,7 @@ SpeculationMode = Literal["auto", "fixed", "off"]
 
 MAX_THREADS = 1024
 MAX_RUNNING_REQUESTS = 256
+_DEVICE = re.compile(r"cpu|cuda(:?\d{1,4})?", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,12 +57,32 @@ class Config:
         """What replies and metrics call the model."""
         return self.served_model_names[0] if self.served_model_names else self.model
 
+    @property
+    def names_a_gpu(self) -> bool:
+        return self.device is not None and self.device.lower() != "cpu"
+
+    @property
+    def named_backend(self) -> BackendName | None:
+        """The one that the settings imply. None leaves it to the machine."""
+        if self.backend:
+            return self.backend
+        if self.names_a_gpu:
+            return "torch"
+        return "cpu" if self.device or self.instruction_set else None
+
+    @property
+    def asks_for_gpu(self) -> bool:
+        return self.named_backend == "torch" and (self.names_a_gpu or self.device is None)
+
     def __post_init__(self) -> None:
         check_choice("speculation", self.speculation, get_args(SpeculationMode))
         if self.quantization is not None:
             check_choice("quantization", self.quantization, get_args(Quantization))
         if self.backend is not None:
             check_choice("backend", self.backend, get_args(BackendName))
+        device = self.device
+        if device is not None and not (isinstance(device, str) and _DEVICE.fullmatch(device)):
+            raise ConfigError(f"device must be cpu, cuda or like cuda:1, not {device!r}")
         if self.dtype is not None:
             check_choice("dtype", self.dtype, get_args(FloatType))
         if not (isinstance(share := self.gpu_memory_utilization, Real) and 0 < share <= 1):

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from outrider.backends.choice import platform_for
+from outrider.backends.choice import choose_platform
+from outrider.backends.interface import Platform
 from outrider.core.batch import PAGE_TOKENS
 from outrider.core.config import Config
 from outrider.core.errors import ConfigError, ModelError, OutriderError
@@ -51,8 +52,8 @@ class Choice:
     memory: MemoryPlan
 
 
-def choose_models(config: Config) -> Choice:
-    target, config = open_target(config)
+def choose_models(config: Config, platform: Platform | None = None) -> Choice:
+    target, config = open_target(config, platform)
     draft, note = None, None
     if max_draft_tokens(config):
         draft, note = choose_draft(config, target)
@@ -66,11 +67,12 @@ def names_a_draft(config: Config) -> bool:
     return bool(config.draft) and config.draft not in (AUTO, NONE)
 
 
-def open_target(config: Config) -> tuple[Opened, Config]:
+def open_target(config: Config, platform: Platform | None = None) -> tuple[Opened, Config]:
     """A head that names its target stands for both, and is the draft in the new config."""
     checkpoint = open_checkpoint(config.model, check_config)
+    platform = platform or choose_platform(config)
     if not (kind := kind_of(checkpoint)):
-        return open_model(checkpoint, config), config
+        return open_model(checkpoint, config, platform), config
     what = f"{config.model} is a draft head ({kind})"
     advice = "give the model that it was made for, and the head as --draft"
     if not (name := target_named_by(checkpoint)):
@@ -78,7 +80,7 @@ def open_target(config: Config) -> tuple[Opened, Config]:
     if names_a_draft(config):
         raise ConfigError(f"{what}, so there is no place for --draft {config.draft}")
     try:
-        target = open_model(open_checkpoint(name, parse_config), config)
+        target = open_model(open_checkpoint(name, parse_config), config, platform)
     except ModelError as error:
         raise ModelError(f"{what} whose target cannot be used: {error}; or {advice}") from None
     return target, replace(config, draft=NONE if config.draft == NONE else config.model)
@@ -100,7 +102,7 @@ def choose_draft(config: Config, target: Opened) -> tuple[OpenedDraft | None, st
             return draft, f"{draft.model.kind} head for {target.name}"
         return draft, None
     if has_mtp(target.checkpoint):
-        built_in = partial(open_head, target.checkpoint, "MTP", config, target)
+        built_in = partial(open_head, target.checkpoint, "MTP", target)
         return _if_usable(config, target, BUILT_IN, built_in, "which --draft none leaves out")
     sibling = sibling_of(target.model, target.checkpoint)
     if not config.draft:
@@ -116,7 +118,7 @@ def open_draft(name: str, config: Config, target: Opened) -> OpenedDraft:
     if name == BUILT_IN_NAME:
         if not has_mtp(target.checkpoint):
             raise ConfigError(f"an MTP draft is asked for, but {target.name} has no MTP layer")
-        return open_head(target.checkpoint, "MTP", config, target)
+        return open_head(target.checkpoint, "MTP", target)
     checkpoint = open_checkpoint(name, check_config, drafting=True)
     kind = kind_of(checkpoint)
     if config.draft_kind not in (None, found := _DRAFT_KINDS[kind]):
@@ -125,8 +127,8 @@ def open_draft(name: str, config: Config, target: Opened) -> OpenedDraft:
             f"{found}; leave the kind or method out, since it is read from the files"
         )
     if kind:
-        return open_head(checkpoint, kind, config, target)
-    return open_model(checkpoint, config, target)
+        return open_head(checkpoint, kind, target)
+    return open_model(checkpoint, config, target.platform, target)
 
 
 def download_models(choice: Choice, config: Config) -> Choice:
@@ -146,15 +148,16 @@ def fit(config: Config, target: Opened, draft: OpenedDraft | None, tenants: int 
     weight_bytes, page_bytes = bytes_of(target, draft)
     return plan_memory(
         config,
-        available=(memory_for(config) + (tenants - 1) * weight_bytes) // tenants,
+        available=(memory_for(target) + (tenants - 1) * weight_bytes) // tenants,
         weight_bytes=weight_bytes,
         page_bytes=page_bytes,
         model_context=target.model.decoder.max_positions,
+        gpu=target.plan.runs_on if target.is_on_gpu else None,
     )
 
 
-def memory_for(config: Config) -> int:
-    on_device = platform_for(config).device_memory()
+def memory_for(target: Opened) -> int:
+    on_device = target.platform.device_memory()
     return available_memory() if on_device is None else on_device
 
 

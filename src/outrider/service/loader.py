@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.metadata import version
 
-from outrider.backends.choice import platform_for
 from outrider.backends.interface import Backend, ModelPlan
 from outrider.core.backend import Program
 from outrider.core.config import Config
@@ -65,7 +64,7 @@ def load_choice(config: Config, choice: Choice) -> LoadedModel:
         drafters += users_drafters(own_drafters, target.tokenizer, target.vocab_size, cleanup)
         draft_names = [draft.name] if draft else []
         require_distinct_names([drafter.name for drafter in drafters] + draft_names)
-        backend = platform_for(config).start()
+        backend = target.platform.start()
         cleanup.callback(backend.close)
         program, runner, small = start_models(backend, choice, config)
         speculation = Speculation(

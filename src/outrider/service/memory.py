@@ -31,9 +31,15 @@ def needed_bytes(weight_bytes: int, page_bytes: int, tokens: int) -> float:
 
 
 def plan_memory(
-    config: Config, *, available: int, weight_bytes: int, page_bytes: int, model_context: int
+    config: Config,
+    *,
+    available: int,
+    weight_bytes: int,
+    page_bytes: int,
+    model_context: int,
+    gpu: str | None = None,
 ) -> MemoryPlan:
-    """`weight_bytes` and `page_bytes` count the draft model too."""
+    """`weight_bytes` and `page_bytes` count the draft model too. `gpu` names whose memory it is."""
     if config.max_model_len and config.max_model_len > model_context:
         raise ConfigError(
             f"--max-model-len {config.max_model_len} is longer than "
@@ -58,11 +64,12 @@ def plan_memory(
         if fitting_tokens > 0:
             flag = "--kv-cache-tokens" if chosen_tokens else "--max-model-len"
             advice = f"{flag} {fitting_tokens}, {advice}"
+        where, way_out = (f" on {gpu}", ", or --backend cpu") if gpu else ("", "")
         raise ConfigError(
-            f"not enough memory: the weights need {format_bytes(weight_bytes)}, a context of "
-            f"{needed_tokens} tokens {format_bytes(kv_bytes / _SHARE_FOR_PAGES)} and the rest "
+            f"not enough memory{where}: the weights need {format_bytes(weight_bytes)}, a context "
+            f"of {needed_tokens} tokens {format_bytes(kv_bytes / _SHARE_FOR_PAGES)} and the rest "
             f"{format_bytes(_WORKING_BYTES)}, but {format_bytes(available)} is available; "
-            f"try {advice}"
+            f"try {advice}{way_out}"
         )
     context = config.max_model_len or min(model_context, chosen_tokens or fitting_tokens)
     if chosen_tokens:

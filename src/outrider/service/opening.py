@@ -3,8 +3,7 @@
 import logging
 from dataclasses import dataclass, replace
 
-from outrider.backends.choice import platform_for
-from outrider.backends.interface import ModelPlan
+from outrider.backends.interface import ModelPlan, Platform
 from outrider.core.config import Config
 from outrider.models.heads.fit import Host
 from outrider.models.heads.kinds import Kind
@@ -31,6 +30,7 @@ class Opened:
     model: Model
     plan: ModelPlan
     tokenizer: Tokenizer
+    platform: Platform
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -45,13 +45,18 @@ class Opened:
         return self.plan.weights.size
 
     @property
+    def is_on_gpu(self) -> bool:
+        return self.platform.device_memory() is not None
+
+    @property
     def vocab_size(self) -> int:
         return min(self.model.decoder.vocab_size, len(self.tokenizer.pieces))
 
     def downloaded(self, config: Config) -> "Opened":
         if not self.checkpoint.missing_bytes:
             return self
-        model, plan = _planned(download(self.checkpoint), config, self.plan.weights.use)
+        checkpoint, use = download(self.checkpoint), self.plan.weights.use
+        model, plan = _planned(checkpoint, config, self.platform, use)
         return replace(self, model=model, plan=plan)
 
 
@@ -62,6 +67,7 @@ class OpenedHead:
     model: HeadModel
     plan: ModelPlan
     host: Host
+    platform: Platform
     built_in: bool
 
     @property
@@ -79,15 +85,18 @@ class OpenedHead:
     def downloaded(self, config: Config) -> "OpenedHead":
         if not self.checkpoint.missing_bytes:
             return self
-        model, plan = _planned_head(download(self.checkpoint), self.model.kind, config, self.host)
+        checkpoint = download(self.checkpoint)
+        model, plan = _planned_head(checkpoint, self.model.kind, self.platform, self.host)
         return replace(self, model=model, plan=plan)
 
 
-def open_model(checkpoint: Checkpoint, config: Config, target: Opened | None = None) -> Opened:
+def open_model(
+    checkpoint: Checkpoint, config: Config, platform: Platform, target: Opened | None = None
+) -> Opened:
     """With a `target`, as its draft."""
     # A model that drafts for itself keeps its types, and so shares its weights.
     drafting = target is not None and checkpoint.path.resolve() != target.checkpoint.path.resolve()
-    model, plan = _planned(checkpoint, config, "draft" if drafting else "target")
+    model, plan = _planned(checkpoint, config, platform, "draft" if drafting else "target")
     name, tokenizer = checkpoint.name, _tokenizer_of(checkpoint)
     if (tokens := len(tokenizer.pieces)) > (rows := model.decoder.vocab_size):
         logger.warning("%s has %d tokens but embeds only the first %d", name, tokens, rows)
@@ -101,15 +110,15 @@ def open_model(checkpoint: Checkpoint, config: Config, target: Opened | None = N
                 name,
                 rope.short_context,
             )
-    return Opened(model, plan, tokenizer)
+    return Opened(model, plan, tokenizer, platform)
 
 
-def open_head(checkpoint: Checkpoint, kind: Kind, config: Config, target: Opened) -> OpenedHead:
+def open_head(checkpoint: Checkpoint, kind: Kind, target: Opened) -> OpenedHead:
     host = Host(target.name, target.model.decoder, target.vocab_size)
-    model, plan = _planned_head(checkpoint, kind, config, host)
+    model, plan = _planned_head(checkpoint, kind, target.platform, host)
     if checkpoint is not target.checkpoint and _has_a_tokenizer(checkpoint):
         require_same_vocabulary(target.tokenizer, _tokenizer_of(checkpoint), checkpoint.name)
-    return OpenedHead(model, plan, host, built_in=checkpoint is target.checkpoint)
+    return OpenedHead(model, plan, host, target.platform, built_in=checkpoint is target.checkpoint)
 
 
 def _tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
@@ -123,16 +132,18 @@ def _has_a_tokenizer(checkpoint: Checkpoint) -> bool:
     return in_gguf or (checkpoint.path / "tokenizer.json").is_file()
 
 
-def _planned(checkpoint: Checkpoint, config: Config, use: Use) -> tuple[Model, ModelPlan]:
+def _planned(
+    checkpoint: Checkpoint, config: Config, platform: Platform, use: Use
+) -> tuple[Model, ModelPlan]:
     model = build_model(checkpoint, config.max_model_len)
-    return model, platform_for(config).plan(model.decoder, checkpoint, model.tensors, use)
+    return model, platform.plan(model.decoder, checkpoint, model.tensors, use)
 
 
 def _planned_head(
-    checkpoint: Checkpoint, kind: Kind, config: Config, host: Host
+    checkpoint: Checkpoint, kind: Kind, platform: Platform, host: Host
 ) -> tuple[HeadModel, ModelPlan]:
     model = build_head(checkpoint, kind, host)
-    return model, platform_for(config).plan(model.head, checkpoint, model.tensors, "head")
+    return model, platform.plan(model.head, checkpoint, model.tensors, "head")
 
 
 def _warn_of_types(plan: ModelPlan, config: Config) -> None:

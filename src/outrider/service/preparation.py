@@ -15,11 +15,13 @@ def prepare(config: Config) -> list[str]:
     choice = choose_models(config)
     sibling = sibling_of(choice.target.model, choice.target.checkpoint)
     if config.draft == AUTO and sibling and not choice.draft:
-        choice = choose_models(replace(config, draft=sibling))  # by its name, which says what fails
+        named = replace(config, draft=sibling)  # so that it says what fails
+        choice = choose_models(named, choice.target.platform)
     choice = replace(choice, optional=False)
     models = [model for model in (choice.target, choice.draft) if model]
+    packed = [] if choice.target.is_on_gpu else models
     try:
-        require_room(sum(m.plan.weights.size for m in models if m.checkpoint.missing_bytes))
+        require_room(sum(m.plan.weights.size for m in packed if m.checkpoint.missing_bytes))
     except (OSError, RuntimeError) as error:
         raise ConfigError(f"cannot write the cache: {error}") from None
     with keeping_everything():

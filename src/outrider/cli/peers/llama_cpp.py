@@ -6,7 +6,7 @@ from pathlib import Path
 from outrider.cli.peers import rules
 from outrider.cli.peers.rules import honoured, refused, same_as, without_effect
 from outrider.cli.settings.flag import Flag, More, NoEffect, OfTheDraft, Others, Outcome, Refusal
-from outrider.cli.settings.kinds import COUNT_OR_DEFAULT, NAMES, SWITCH, TEXT, WHOLE, Kind
+from outrider.cli.settings.kinds import ANYTHING, COUNT_OR_DEFAULT, NAMES, SWITCH, TEXT, WHOLE, Kind
 from outrider.core.errors import ConfigError
 from outrider.core.files import read_text
 
@@ -46,6 +46,10 @@ def _spec_types(types: list[str], others: Others) -> Outcome:
     if unknown := [each for each in drafts if each not in _DRAFT_KINDS]:
         return Refusal(f"{unknown[0]!r} is not among ngram-*, {', '.join(_DRAFT_KINDS)}")
     return {"draft-kind": OfTheDraft(_DRAFT_KINDS[drafts[0]])} if len(drafts) == 1 else {}
+
+
+def _gpu_layers(count: object, _: Others) -> Outcome:
+    return {"backend": "cpu"} if str(count) == "0" else NoEffect(rules.WHOLE_DEVICE)
 
 
 def _key_file(name: str, _: Others) -> Outcome:
@@ -98,6 +102,17 @@ FLAGS: list[Flag] = [
         COUNT_OR_DEFAULT,
         "`--threads`",
         lambda count: {"threads": count or None},
+    ),
+    honoured(
+        "--n-gpu-layers --gpu-layers -ngl $LLAMA_ARG_N_GPU_LAYERS",
+        ANYTHING,
+        f"0 is `--backend cpu`. Others have no effect: {rules.WHOLE_DEVICE}",
+        _gpu_layers,
+    ),
+    same_as(
+        "device",
+        "-dev $LLAMA_ARG_DEVICE",
+        ": `CUDA1` is `cuda:1`, and `none` is `--backend cpu`. Of a list, the first is taken",
     ),
     rules.batch_size("--parallel -np $LLAMA_ARG_N_PARALLEL"),
     same_as("served-model-name", "--alias -a $LLAMA_ARG_ALIAS"),
@@ -168,9 +183,8 @@ FLAGS: list[Flag] = [
     ),
     *without_effect(
         rules.WHOLE_DEVICE,
-        values="--n-gpu-layers --gpu-layers -ngl $LLAMA_ARG_N_GPU_LAYERS,"
-        "--spec-draft-ngl -ngld --gpu-layers-draft --n-gpu-layers-draft "
-        "$LLAMA_ARG_N_GPU_LAYERS_DRAFT, -dev $LLAMA_ARG_DEVICE,"
+        values="--spec-draft-ngl -ngld --gpu-layers-draft --n-gpu-layers-draft "
+        "$LLAMA_ARG_N_GPU_LAYERS_DRAFT,"
         "--spec-draft-device -devd --device-draft, --split-mode -sm $LLAMA_ARG_SPLIT_MODE,"
         "--tensor-split -ts $LLAMA_ARG_TENSOR_SPLIT, --main-gpu -mg $LLAMA_ARG_MAIN_GPU,"
         "--override-tensor -ot, --n-cpu-moe -ncmoe $LLAMA_ARG_N_CPU_MOE, --fit-target -fitt,"

@@ -9,7 +9,7 @@ from outrider.cli.settings.kinds import ANYTHING, SECTION, SWITCH, WHOLE, Kind, 
 from outrider.core.config import MAX_RUNNING_REQUESTS
 from outrider.core.controls import MAX_DRAFT_TOKENS
 
-WHOLE_DEVICE = "a model runs whole on the device that --backend chooses"
+WHOLE_DEVICE = "a model runs whole on one device, a GPU if there is one"
 PLANNED = "the planner measures what pays"
 SELF_TUNED = "it is chosen for this machine"
 OWN_LOGS = "logs go to standard error; see --log-format and --log-requests"

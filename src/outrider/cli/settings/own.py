@@ -1,10 +1,11 @@
 """Our own settings. Each is a flag, a key of the config file and an OUTRIDER_ variable."""
 
+import re
 from dataclasses import dataclass
 from typing import get_args
 
 from outrider.cli.settings import kinds
-from outrider.cli.settings.flag import Flag, NoEffect, Others, Outcome
+from outrider.cli.settings.flag import Flag, NoEffect, Others, Outcome, Translation
 from outrider.cli.settings.kinds import COUNT_OR_DEFAULT, NUMBER, SWITCH, TABLE, TEXT, WHOLE, Kind
 from outrider.core.config import BackendName, Config, DraftKind, Quantization, SpeculationMode
 from outrider.core.controls import CodeMode, DraftLengths
@@ -15,14 +16,17 @@ VARIABLE_PREFIX = "OUTRIDER_"
 
 @dataclass(frozen=True)
 class Setting:
-    """`stored_as` is its field in `Config` and the like, if that has another name."""
+    """`stored_as` is its field in `Config` and the like, if that has another name.
+
+    Without `translate`, its value is taken as it is.
+    """
 
     name: str
     kind: Kind
     metavar: str | None
     help: str
     stored_as: str | None = None
-    needs_torch: bool = False
+    translate: Translation | None = None
 
     @property
     def field(self) -> str:
@@ -34,14 +38,19 @@ class Setting:
             spellings=(f"--{self.name}", variable),
             kind=self.kind,
             meaning=self.help,
-            translate=self._translate,
+            translate=self.translate or (lambda value, _: {self.name: value}),
             secret=self.kind is kinds.KEYS,
         )
 
-    def _translate(self, value: object, others: Others) -> Outcome:
-        if self.needs_torch and others.get("--backend") != "torch":
-            return NoEffect("it needs --backend torch")
-        return {self.name: value}
+
+def _device(names: str, _: Others) -> Outcome:
+    """vLLM and llama.cpp have this flag too, and the second takes a list."""
+    name = names.partition(",")[0].strip().lower()
+    if re.fullmatch(r"(vulkan|rocm|sycl|metal|mtl)\d*", name):
+        return NoEffect("only CUDA's GPUs are used")
+    if name == "none":
+        return {"backend": "cpu"}
+    return {"device": None if name == "auto" else re.sub(r"^cuda(?=\d)", "cuda:", name)}
 
 
 def _choice(name: str, choices: object, help: str, stored_as: str | None = None) -> Setting:
@@ -92,7 +101,7 @@ MODEL = (
         Quantization,
         "what float weights become (default: q8_0; a GGUF file runs as stored)",
     ),
-    Setting("threads", COUNT_OR_DEFAULT, "N", "default: the cores that this process may use"),
+    Setting("threads", COUNT_OR_DEFAULT, "N", "for the CPU (default: the cores that it may use)"),
     Setting(
         "max-model-len",
         COUNT_OR_DEFAULT,
@@ -104,27 +113,26 @@ MODEL = (
         "instruction-set",
         TEXT,
         "NAME",
-        "avx512-vnni, avx-vnni, avx2, neon-dotprod or portable "
+        "avx512-vnni, avx-vnni, avx2, neon-dotprod or portable; implies --backend cpu "
         "(default: the fastest that runs here, apart from the untested avx-vnni)",
     ),
 )
 
 BACKEND = (
-    _choice("backend", BackendName, "our own CPU kernels (the default), or PyTorch and Triton"),
-    Setting("device", TEXT, "NAME", "cuda (the default), cuda:1 or cpu", needs_torch=True),
-    Setting(
-        "dtype",
-        kinds.FLOAT_TYPE,
-        "TYPE",
-        "bfloat16 (the default on a GPU), float16 or float32",
-        needs_torch=True,
+    _choice(
+        "backend",
+        BackendName,
+        "our own CPU kernels, or PyTorch and Triton (default: torch if there is a GPU for it)",
     ),
+    Setting(
+        "device", TEXT, "NAME", "cpu, cuda or like cuda:1; implies the back end", translate=_device
+    ),
+    Setting("dtype", kinds.FLOAT_TYPE, "TYPE", "on a GPU: bfloat16 (default), float16 or float32"),
     Setting(
         "gpu-memory-utilization",
         NUMBER,
         "X",
         f"the share of the GPU's memory to take (default: {Config.gpu_memory_utilization})",
-        needs_torch=True,
     ),
 )
 
@@ -237,7 +245,7 @@ REQUEST_DEFAULTS = (
 
 MODEL_GROUPS = {
     "model options": MODEL,
-    "back end, where all but the first need torch": BACKEND,
+    "back end": BACKEND,
     "planner controls, none of which is needed": CONTROLS,
     f"other sources, beside {VARIABLE_PREFIX}* variables": SOURCES,
 }

@@ -7,7 +7,7 @@ from outrider.cli.settings.flag import Catalogue, Given
 from outrider.cli.settings.own import FLAGS, VARIABLE_PREFIX
 
 _WATCHED = (VARIABLE_PREFIX, "LLAMA_ARG_", "VLLM_ADAPTIVE_K_", "VLLM_DRAFT_TRUNC_")
-_READ_ELSEWHERE = ("OUTRIDER_CACHE",)
+_READ_ELSEWHERE = ("OUTRIDER_CACHE", "OUTRIDER_AUTO_GPU")
 # Kubernetes gives every pod these for each Service, such as one that is called `outrider`.
 _SERVICE_LINK_NAME = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_(TCP|UDP|SCTP)")
 _SERVICE_LINK_VALUE = re.compile(r"(tcp|udp|sctp)://")
