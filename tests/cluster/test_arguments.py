@@ -33,6 +33,7 @@ def test_arguments_are_fields_and_numbers_may_be_quoted():
         (LEAST | {"port": 80}, "http_options"),
         (LEAST | {"api_keys": "secret"}, "^api_keys: (?!.*secret)"),
         (LEAST | {"threads": 0}, "^threads must be"),
+        (LEAST | {"device": "cuda:1"}, "Ray gives each replica its GPU"),
         ({"model": "m"}, "give threads"),
         ({"threads": 1}, "model: Field required"),
     ],

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from outrider.cluster.placement import MAX_REPLICAS
+from outrider.cluster.placement import MAX_REPLICAS, refuse_a_numbered_gpu
 from outrider.core.config import Config
 from outrider.core.controls import PlannerControls
 from outrider.core.errors import ConfigError, check_count, did_you_mean
@@ -26,6 +26,7 @@ def read_arguments(args: Mapping[str, Any]) -> tuple[Config, ServerSettings, int
         raise ConfigError(f"{misplaced[0]} belongs in Serve's http_options, whose proxy listens")
     config, replicas = _read(Config, args), _read(int, args.get("replicas", 1), "replicas")
     check_count("replicas", replicas, 1, MAX_REPLICAS)
+    refuse_a_numbered_gpu(config)
     if config.threads is None:  # the nodes to divide may not have joined yet
         raise ConfigError("give threads, the number of CPUs that each replica reserves")
     return config, _read(ServerSettings, args), replicas

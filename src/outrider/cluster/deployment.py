@@ -23,7 +23,7 @@ from outrider.core.errors import first_line
 from outrider.core.machine import usable_cores
 from outrider.server.settings import ServerSettings
 from outrider.service.choice import choose_models, fit
-from outrider.service.loader import load_choice
+from outrider.service.loader import LoadedModel, load, load_choice
 from outrider.service.service import Service
 
 QUIET = {"log_level": "WARNING", "enable_access_log": False}
@@ -35,22 +35,32 @@ class PlacedReplica(Replica):
     """It takes its share of the node that it finds itself on."""
 
     def __init__(self, config: Config, replicas: int) -> None:
-        assert config.threads
         confine_replica()
-        here = ray.get_runtime_context().get_node_id()
-        [cpus] = (node["Resources"]["CPU"] for node in ray.nodes() if node["NodeID"] == here)
-        tenants = min(replicas, int(cpus // config.threads))
-        # Ray counts hyperthreads as CPUs, and spinning threads must not share cores.
-        config = replace(config, threads=min(config.threads, max(usable_cores() // tenants, 1)))
-        choice = choose_models(config)
-        choice = replace(choice, memory=fit(config, choice.target, choice.draft, tenants))
-        super().__init__(Service(load_choice(config, choice)))
+        if config.asks_for_gpu:  # it has that to itself, and its threads are only a reservation
+            model = load(replace(config, threads=None))
+        else:
+            model = _load_beside_others(config, replicas)
+        super().__init__(Service(model))
+
+
+def _load_beside_others(config: Config, replicas: int) -> LoadedModel:
+    assert config.threads
+    here = ray.get_runtime_context().get_node_id()
+    [cpus] = (node["Resources"]["CPU"] for node in ray.nodes() if node["NodeID"] == here)
+    tenants = min(replicas, int(cpus // config.threads))
+    # Ray counts hyperthreads as CPUs, and spinning threads must not share cores.
+    config = replace(config, threads=min(config.threads, max(usable_cores() // tenants, 1)))
+    choice = choose_models(config)
+    choice = replace(choice, memory=fit(config, choice.target, choice.draft, tenants))
+    return load_choice(config, choice)
 
 
 def bound_replicas(config: Config, settings: ServerSettings, count: int) -> list[Any]:
+    # Left to choose, a replica would take a GPU that it has not reserved.
+    config = replace(config, backend=config.named_backend or "cpu")
     deployment = serve.deployment(
         PlacedReplica,
-        ray_actor_options={"num_cpus": config.threads},
+        ray_actor_options={"num_cpus": config.threads, "num_gpus": int(config.asks_for_gpu)},
         max_ongoing_requests=UNLIMITED,
         health_check_period_s=2,
         graceful_shutdown_wait_loop_s=0.2,

@@ -11,16 +11,19 @@ from urllib.parse import urlsplit
 
 import ray
 from ray import serve
+from ray.exceptions import RayError
 from ray.serve.schema import ApplicationStatusOverview
 
+from outrider.backends.choice import gpus_on_offer
 from outrider.cluster import loopback
 from outrider.cluster.deployment import QUIET, RayRemote, bound_replicas
-from outrider.cluster.placement import room_for, threads_each
-from outrider.core.config import Config
+from outrider.cluster.placement import require_a_gpu_each, room_for, threads_each
+from outrider.core.config import BackendName, Config
 from outrider.core.errors import ConfigError, EngineError, first_line
 from outrider.core.machine import usable_cores
 from outrider.server.settings import ServerSettings
-from outrider.service.loader import load
+from outrider.service.choice import choose_models
+from outrider.service.loader import load, load_choice
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +32,7 @@ _CONNECT_SECONDS = 10
 
 @contextlib.contextmanager
 def connected(config: Config, replicas: int, address: str | None) -> Iterator[Config]:
-    """Gives the config with its threads settled. Without an address, the cluster is our own."""
+    """Settles the threads and the back end. Without an address, the cluster is our own."""
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.INFO)
     stop = signal.getsignal(signal.SIGTERM)
     try:
@@ -46,9 +49,30 @@ def _start(config: Config, replicas: int) -> Config:
     if replicas * threads > cores:
         logger.warning("The replicas' %d threads must share %d cores", replicas * threads, cores)
     config = replace(config, threads=threads)
-    load(config).close()  # downloads, packs and times once for all, and refuses in one line
-    loopback.start_cluster(replicas * threads)
-    return config
+    gpus = gpus_on_offer(config)
+    if config.asks_for_gpu:
+        require_a_gpu_each(replicas, gpus, "this machine")
+    # A first load downloads, packs and times once for all, and refuses in one line.
+    if not gpus:
+        load(config).close()
+        loopback.start_cluster(replicas * threads)
+        return config
+    loopback.start_cluster(replicas * threads, gpus)
+    # In a worker that then ends, since a process keeps some of a GPU for as long as it lives.
+    trial = ray.remote(num_gpus=1, max_calls=1, max_retries=0)(_load_once)
+    try:
+        backend = ray.get(trial.remote(replace(config, threads=None), replicas, gpus))
+    except RayError as error:
+        raise EngineError(first_line(getattr(error, "cause", None) or error)) from None
+    return replace(config, backend=backend)
+
+
+def _load_once(config: Config, replicas: int, gpus: int) -> BackendName:
+    choice = choose_models(config)
+    if on_gpu := choice.target.is_on_gpu:
+        require_a_gpu_each(replicas, gpus, "this machine")
+    load_choice(config, choice).close()
+    return "torch" if on_gpu else "cpu"
 
 
 def _join(config: Config, replicas: int, address: str) -> Config:
@@ -59,6 +83,11 @@ def _join(config: Config, replicas: int, address: str) -> Config:
         ray.init(address, logging_level="ERROR")
     except Exception as error:  # Ray has many kinds for this
         raise ConfigError(f"cannot join a Ray cluster at {address}: {first_line(error)}") from None
+    gpus = int(ray.cluster_resources().get("GPU", 0))
+    if config.asks_for_gpu:
+        require_a_gpu_each(replicas, gpus, "the cluster")
+    elif gpus and not config.named_backend:
+        logger.warning("The replicas run on CPUs; --device cuda gives each a GPU of the cluster")
     cpus = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
     threads = config.threads or threads_each(replicas, cpus)
     if (room := room_for(threads, cpus)) < replicas:

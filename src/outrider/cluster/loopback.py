@@ -12,7 +12,7 @@ SETTINGS = {
 _OBJECT_STORE_BYTES = 512 << 20
 
 
-def start_cluster(cpus: int) -> None:
+def start_cluster(cpus: int, gpus: int = 0) -> None:
     """`SETTINGS` must have been in the environment when Ray was imported."""
     import ray
 
@@ -22,7 +22,7 @@ def start_cluster(cpus: int) -> None:
         ray.init(
             "local",
             num_cpus=cpus,
-            num_gpus=0,
+            num_gpus=gpus,
             resources={"TPU": 0},
             object_store_memory=_OBJECT_STORE_BYTES,
             include_dashboard=False,

@@ -1,6 +1,9 @@
-"""How replicas share the cores of a machine or a cluster."""
+"""How replicas share the cores and GPUs of a machine or a cluster."""
 
 from collections.abc import Sequence
+
+from outrider.core.config import Config
+from outrider.core.errors import ConfigError
 
 MAX_REPLICAS = 1024
 
@@ -16,3 +19,19 @@ def threads_each(replicas: int, node_cpus: Sequence[int]) -> int:
     return max(
         (threads for threads in counts if room_for(threads, node_cpus) >= replicas), default=1
     )
+
+
+def require_a_gpu_each(replicas: int, gpus: int, where: str) -> None:
+    if gpus < replicas:
+        raise ConfigError(
+            f"--replicas {replicas} needs a GPU for each, but {where} has {gpus}; "
+            f"use {'fewer, or ' if gpus else ''}--backend cpu"
+        )
+
+
+def refuse_a_numbered_gpu(config: Config) -> None:
+    if config.asks_for_gpu and (config.device or "cuda").lower() != "cuda":
+        raise ConfigError(
+            f"Ray gives each replica its GPU, so the device must be cuda, not {config.device}; "
+            "CUDA_VISIBLE_DEVICES limits its choice"
+        )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from outrider.cli.settings import own
 from outrider.cli.settings.flag import Fallback, Given, More, NoEffect, OfTheDraft, Refusal
-from outrider.cluster.placement import MAX_REPLICAS
+from outrider.cluster.placement import MAX_REPLICAS, refuse_a_numbered_gpu
 from outrider.core.config import Config
 from outrider.core.controls import PlannerControls
 from outrider.core.errors import ConfigError, check_count
@@ -82,8 +82,8 @@ class Settings:
         address = self.get("ray-address")
         if address and not re.fullmatch(r"auto|[^/]+:\d+", address):  # ray:// cannot stream
             raise ConfigError("--ray-address takes HOST:PORT or auto, on a node of that cluster")
-        if (count or address) and self.get("backend") == "torch":
-            raise ConfigError("replicas reserve no GPU, and so need --backend cpu")
+        if count or address:
+            refuse_a_numbered_gpu(self.config())
         return count or (1 if address else None)
 
     def exports(self) -> dict[str, str]:
