@@ -1,6 +1,6 @@
 # From the repository's root:
 #   docker build -f deploy/Dockerfile -t outrider:0.1.0 .
-# Add --build-arg EXTRAS=ray for Ray Serve.
+# Add --build-arg EXTRAS=gpu for GPUs, EXTRAS=ray for Ray Serve, or EXTRAS=gpu,ray.
 FROM debian:trixie-slim
 
 # The preStop hooks of llmaz's stock runtimes call curl, and KubeRay's probes call wget.
@@ -13,6 +13,13 @@ RUN useradd --uid 10001 --user-group --no-create-home --home-dir /nonexistent ou
     && install -d -o 10001 -g 0 -m 0775 /cache
 
 ARG EXTRAS=""
+# Triton builds its launchers at run time. CUDA comes with PyTorch, and the driver from the host.
+RUN case "$EXTRAS" in *gpu*) \
+        apt-get update \
+        && apt-get install --yes --no-install-recommends gcc libc6-dev python3-dev \
+        && rm -rf /var/lib/apt/lists/* ;; \
+    esac
+
 COPY pyproject.toml README.md /source/
 COPY src /source/src
 RUN python3 -m venv /opt/outrider \
@@ -34,7 +41,11 @@ RUN echo 'PATH=/opt/outrider/bin:$PATH' > /etc/profile.d/outrider.sh
 ENV PATH=/opt/outrider/bin:$PATH \
     HF_HOME=/cache/huggingface \
     OUTRIDER_CACHE=/cache/outrider \
+    TRITON_CACHE_DIR=/cache/triton \
     PYTHONUNBUFFERED=1
+# NVIDIA's runtime lends the driver for these. Some platforms only mount it in this folder.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 WORKDIR /app
 USER 10001:10001
 EXPOSE 8000

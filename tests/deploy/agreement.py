@@ -4,6 +4,7 @@ from tests.deploy.manifests import dockerfile, one, pod_of
 
 # The server may take this long beyond its timeout to tell the replies that it cuts off.
 _LAST_WORDS_SECONDS = 3
+GPU = "nvidia.com/gpu"
 
 
 def port_number(container, port):
@@ -36,7 +37,12 @@ def check_workload(objects, settings):
     assert selects(deployment["selector"]["matchLabels"], pod)
     assert selects(service["selector"], pod)
     assert [port_number(container, p["targetPort"]) for p in service["ports"]] == [settings["port"]]
-    assert deployment["strategy"]["rollingUpdate"]["maxUnavailable"] == 0
+    gpus = container["resources"]["limits"].get(GPU, 0)
+    assert (gpus, settings["device"]) in ((0, None), (1, "cuda"))
+    assert container["image"].endswith("-gpu") == bool(gpus)
+    assert not gpus or GPU in [each["key"] for each in pod["spec"]["tolerations"]]
+    # Nobody keeps a GPU spare for updates.
+    assert deployment["strategy"]["rollingUpdate"]["maxSurge" if gpus else "maxUnavailable"] == 0
     startup = container["startupProbe"]
     startup_seconds = startup["periodSeconds"] * startup["failureThreshold"]
     assert startup_seconds < deployment["progressDeadlineSeconds"]

@@ -8,6 +8,7 @@ import yaml
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
 CHART = DEPLOY / "helm/outrider"
+GPU_VALUES = CHART / "values-gpu.yaml"
 EVERY_OPTION = Path(__file__).with_name("every_option.yaml")
 COMPOSE_FILES = [DEPLOY / "compose/compose.yaml", DEPLOY / "compose/compose.adaptive.yaml"]
 
@@ -15,6 +16,26 @@ COMPOSE_FILES = [DEPLOY / "compose/compose.yaml", DEPLOY / "compose/compose.adap
 def documents(folder):
     texts = [path.read_text() for path in sorted((DEPLOY / folder).glob("*.yaml"))]
     return parsed("\n---\n".join(texts))
+
+
+def aibrix_on_gpus():
+    """The overlay's patches applied, as far as ours need. A rig compares it with kustomize's."""
+    folder = DEPLOY / "aibrix-gpu"
+    overlay = yaml.safe_load((folder / "kustomization.yaml").read_text())
+    [base] = overlay["resources"]
+    objects = [each for each in documents(folder / base) if each["kind"] != "Kustomization"]
+    for patch in overlay["patches"]:
+        for change in yaml.safe_load((folder / patch["path"]).read_text()):
+            *steps, last = change["path"].split("/")[1:]
+            place = one(objects, patch["target"]["kind"])
+            for step in steps:
+                place = place[int(step) if step.isdigit() else step]
+            if last == "-":
+                place.append(change["value"])
+            else:
+                assert (last in place) == (change["op"] == "replace")
+                place[last] = change["value"]
+    return objects
 
 
 def parsed(text):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.deploy.agreement import check_workload, selects
 from tests.deploy.containers import settings_of
-from tests.deploy.manifests import CHART, EVERY_OPTION, one, parsed, pod_of
+from tests.deploy.manifests import CHART, EVERY_OPTION, GPU_VALUES, one, parsed, pod_of
 from tests.deploy.rigs import attempt, output_of
 
 pytestmark = pytest.mark.deploy_rig
@@ -23,6 +23,14 @@ def test_the_defaults_make_a_whole_server():
     check_workload(objects, settings)
     assert settings["draft"] == "auto"
     assert "affinity" not in pod_of(objects)["spec"]
+
+
+def test_the_gpu_values_give_each_pod_one():
+    objects = rendered("--values", GPU_VALUES, "--set", "runtimeClassName=nvidia")
+    pod = pod_of(objects)["spec"]
+    settings = settings_of(pod["containers"][0])
+    check_workload(objects, settings)
+    assert (settings["device"], pod["runtimeClassName"]) == ("cuda", "nvidia")
 
 
 def test_every_option_reaches_the_server_and_its_neighbours():

@@ -7,7 +7,16 @@ import pytest
 import yaml
 
 from tests.deploy.cluster import running_cluster
-from tests.deploy.manifests import CHART, DEPLOY, EVERY_OPTION, documents, one
+from tests.deploy.manifests import (
+    CHART,
+    DEPLOY,
+    EVERY_OPTION,
+    GPU_VALUES,
+    aibrix_on_gpus,
+    documents,
+    one,
+    parsed,
+)
 from tests.support.running import wait_until
 
 pytestmark = pytest.mark.deploy_rig
@@ -56,6 +65,13 @@ def test_llmazs_schemas_add_no_config_name(cluster):
 
 def test_the_aibrix_manifests_are_accepted(cluster):
     assert cluster.kubectl(*STRICTLY, "--kustomize", DEPLOY / "aibrix").count("created") == 4
+
+
+def test_the_gpu_variants_are_accepted(cluster):
+    overlay = cluster.kubectl("kustomize", DEPLOY / "aibrix-gpu")
+    assert {o["kind"]: o for o in parsed(overlay)} == {o["kind"]: o for o in aibrix_on_gpus()}
+    for text in (overlay, cluster.helm("template", "on-gpus", CHART, "--values", GPU_VALUES)):
+        cluster.kubectl(*STRICTLY, "--dry-run=server", "--filename=-", input=text)
 
 
 def test_the_kuberay_manifests_are_accepted(cluster):

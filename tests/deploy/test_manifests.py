@@ -1,18 +1,23 @@
 """The manifests agree with each other, and with what the server makes of their arguments."""
 
+import json
 import re
+import subprocess
 import tomllib
 
+import jsonschema
 import pytest
 import yaml
 
-from tests.deploy.agreement import check_container, check_workload, selects
+from tests.deploy.agreement import GPU, check_container, check_workload, selects
 from tests.deploy.containers import settings_of
 from tests.deploy.manifests import (
     CHART,
     COMPOSE_FILES,
     DEPLOY,
+    GPU_VALUES,
     ROOT,
+    aibrix_on_gpus,
     compose_container,
     compose_service,
     dockerfile,
@@ -35,6 +40,7 @@ def test_every_image_is_this_version():
     }
     tags.add(one(documents("llmaz"), "BackendRuntime")["spec"]["version"])
     tags.add(yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"])
+    tags.add(yaml.safe_load(GPU_VALUES.read_text())["image"]["tag"].removesuffix("-gpu"))
     assert tags == {version}
 
 
@@ -43,6 +49,38 @@ def test_the_build_context_is_what_the_dockerfile_copies():
     rules = (ROOT / ".dockerignore").read_text().splitlines()
     assert "*" in rules
     assert {rule[1:] for rule in rules if rule.startswith("!")} == copied
+
+
+@pytest.mark.parametrize("extras", ["", "ray", "gpu", "ray,gpu"])
+def test_only_the_gpu_image_gets_what_triton_builds_with(extras):
+    steps = dockerfile()
+    [step] = [rest for name, rest in steps if name == "RUN" and "gcc" in rest]
+    assert steps.index(["ARG", 'EXTRAS=""']) < steps.index(["RUN", step])
+    only_said = re.sub(r"\b(apt-get|rm) ", "echo ", step)
+    said = subprocess.check_output(["/bin/sh", "-c", only_said], env={"EXTRAS": extras}, text=True)
+    assert ({"gcc", "libc6-dev", "python3-dev"} <= set(said.split())) == ("gpu" in extras)
+
+
+def test_the_image_keeps_tritons_kernels_in_the_cache_and_takes_no_gpu_unasked():
+    pairs = " ".join(rest for name, rest in dockerfile() if name == "ENV").split()
+    variables = dict(pair.split("=") for pair in pairs)
+    assert variables["TRITON_CACHE_DIR"].startswith("/cache/")
+    assert "NVIDIA_VISIBLE_DEVICES" not in variables
+
+
+def test_the_charts_gpu_values_fit_its_schema():
+    values = yaml.safe_load(GPU_VALUES.read_text())
+    jsonschema.validate(values, json.loads((CHART / "values.schema.json").read_text()))
+    assert (values["device"], values["resources"]["limits"][GPU]) == ("cuda", 1)
+
+
+def test_the_aibrix_overlay_serves_the_same_pair_on_a_gpu():
+    objects = aibrix_on_gpus()
+    settings = settings_of(pod_of(objects)["spec"]["containers"][0])
+    check_workload(objects, settings)
+    assert (settings["device"], settings["draft"]) == ("cuda", "facebook/opt-125m")
+    [source] = one(objects, "PodAutoscaler")["spec"]["metricsSources"]
+    assert int(source["targetValue"]) < settings["max-running-requests"]
 
 
 def test_the_playground_gets_our_runtime_and_names_no_config():

@@ -13,6 +13,8 @@ model: HuggingFaceTB/SmolLM2-1.7B-Instruct
 draft: auto
 # What replies and metrics call the model. Empty means the same as `model`.
 servedModelName: ""
+# cpu or cuda. Empty takes a GPU if the pod and the image have what that needs: see values-gpu.yaml.
+device: ""
 # More flags, which may be vLLM's or llama.cpp's. They come last, so they win.
 extraArgs: []
 extraEnv: []
@@ -99,6 +101,7 @@ securityContext:
   capabilities: { drop: [ALL] }
 extraVolumes: []
 extraVolumeMounts: []
+runtimeClassName: ""
 nodeSelector: {}
 tolerations: []
 affinity: {}

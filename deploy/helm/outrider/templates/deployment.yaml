@@ -45,6 +45,10 @@ spec:
             - --served-model-name
             - {{ . | quote }}
             {{- end }}
+            {{- with .Values.device }}
+            - --device
+            - {{ . | quote }}
+            {{- end }}
             - --port
             - {{ .Values.containerPort | quote }}
             - --shutdown-timeout
@@ -95,6 +99,9 @@ spec:
       terminationGracePeriodSeconds: {{ add .Values.drain.delaySeconds .Values.drain.timeoutSeconds 5 }}
       automountServiceAccountToken: false
       enableServiceLinks: false
+      {{- with .Values.runtimeClassName }}
+      runtimeClassName: {{ . | quote }}
+      {{- end }}
       securityContext:
         {{- toYaml .Values.podSecurityContext | nindent 8 }}
       volumes:
