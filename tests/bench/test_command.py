@@ -40,6 +40,23 @@ def test_built_in_prompts_give_an_answer_and_a_plot_on_an_ascii_terminal(target,
     assert "edit" in [node.text for node in ElementTree.parse(plot).findall("{*}text")]
 
 
+@pytest.mark.torch_backend
+def test_the_torch_back_end_gives_all_but_the_profile_and_the_limits(
+    cli, target, draft, prompts_file, monkeypatch
+):
+    monkeypatch.setattr("outrider.backends.torch.backend.processor_name", lambda: "Some Card")
+    monkeypatch.setattr("outrider.bench.steps._ROUNDS", 1)
+    flags = ["--backend", "torch", "--device", "cpu", "--draft", draft, "--fixed", 2]
+    flags += ["--prompts", prompts_file, "--count", 1, "--max-tokens", 6]
+    report = json.loads(cli("bench", target, *flags, "--json"))
+    [result] = report["decoding"]
+    assert report["processor"] == "Some Card"
+    assert [step["rows"] for step in report["steps"]] == [1, 2, 4, 8, 16, 32, 64, 128]
+    assert report["draft_pass"]["milliseconds"]["low"] > 0
+    assert result["identical_replies"] == result["best_fixed"]["identical_replies"] == 1
+    assert (result["profiles"], result["share_of_read_rate"]) == ({}, None)
+
+
 def test_servers_get_each_prompt_once(target, prompts_file, mock):
     flags = ["--prompts", prompts_file, "--count", 3, "--json"]
     with server_process(target, "--threads", 1) as ours:

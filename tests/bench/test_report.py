@@ -93,6 +93,15 @@ def test_the_limits_stand_beside_the_rates(result):
     assert result.peak_gigaproducts_per_second.median == 200
 
 
+def test_without_gauges_one_line_stands_for_the_profile_and_the_limits(result, order):
+    lineup = Lineup(None, Scripted("plain", order, (10, 6)), Scripted("fast", order, (20, 4)))
+    ungauged = summarize("chat", lineup, [play_round(lineup, [], 0)])
+    text = report_text(report_of(ungauged), "ascii")
+    assert ("2.00x on chat" in text, "Int8 peak" in text) == (True, False)
+    assert "only --backend cpu" in text
+    assert "only --backend cpu" not in report_text(report_of(result), "ascii")
+
+
 def test_prefill_is_compared_for_one_request_at_a_time(result):
     assert result.prefill_tokens_per_second == Figure(25, 12.5, 100)
     assert result.fixed[0].prefill_lead == result.fixed[0].total_lead == Figure(1.25, 1.125, 2)

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -22,7 +22,9 @@ _DECODING, _PREFILL, _TOTAL = map(attrgetter, ("rate", "prefill_rate", "total_ra
 
 @dataclass(frozen=True)
 class Lineup:
-    gauges: Gauges
+    """Only the CPU back end has `gauges`."""
+
+    gauges: Gauges | None
     plain: LocalContender
     speculative: Contender
     fixed: Sequence[Contender] = ()
@@ -34,8 +36,8 @@ class Round:
     """Each contender's run of one batch, and the machine's limits around the plain run."""
 
     runs: dict[str, Run]
-    read_seconds: float
-    peak_products_per_second: float
+    read_seconds: float | None = None
+    peak_products_per_second: float | None = None
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,10 @@ class RivalResult:
 
 @dataclass(frozen=True)
 class DecodingResult:
-    """Medians over the batches. `share_of_read_rate` is a bare read's time over a plain token's."""
+    """Medians over the batches. `share_of_read_rate` is a bare read's time over a plain token's.
+
+    Without gauges, the machine's three limits are None and there are no profiles.
+    """
 
     workload: str
     prompts: int
@@ -75,9 +80,9 @@ class DecodingResult:
     speculative_tokens_per_second: Figure
     decode_gain: Figure
     whole_request_gain: Figure
-    read_gigabytes_per_second: Figure
-    share_of_read_rate: Figure
-    peak_gigaproducts_per_second: Figure
+    read_gigabytes_per_second: Figure | None
+    share_of_read_rate: Figure | None
+    peak_gigaproducts_per_second: Figure | None
     prefill_tokens_per_second: Figure | None
     total_tokens_per_second: Figure | None
     profiles: dict[str, StepProfile]
@@ -88,9 +93,10 @@ class DecodingResult:
 
 def play_round(lineup: Lineup, batch: Batch, turn: int) -> Round:
     def gauge_limits() -> None:
-        for _ in range(_READS_PER_SIDE):
-            reads.append(lineup.gauges.read_seconds())
-            peaks.append(lineup.gauges.peak_products_per_second())
+        if gauges := lineup.gauges:
+            for _ in range(_READS_PER_SIDE):
+                reads.append(gauges.read_seconds())
+                peaks.append(gauges.peak_products_per_second())
 
     everyone: list[Contender] = [lineup.plain, lineup.speculative, *lineup.fixed, *lineup.servers]
     runs, reads, peaks = {}, list[float](), list[float]()
@@ -100,7 +106,7 @@ def play_round(lineup: Lineup, batch: Batch, turn: int) -> Round:
         runs[contender.name] = contender.run(batch)
         if contender is lineup.plain:
             gauge_limits()
-    return Round(runs, statistics.median(reads), max(peaks))
+    return Round(runs, statistics.median(reads), max(peaks)) if reads else Round(runs)
 
 
 def summarize(workload: str, lineup: Lineup, rounds: Sequence[Round]) -> DecodingResult | None:
@@ -115,8 +121,9 @@ def summarize(workload: str, lineup: Lineup, rounds: Sequence[Round]) -> Decodin
     stats = [reply.completion.stats for run in fast for reply in run.replies if reply.completion]
     steps = sum(each.speculation.steps for each in stats)
     tokens = sum(each.speculation.steps * each.speculation.tokens_per_step for each in stats)
-    reads = [each.read_seconds for each in rounds]
-    gigabytes = lineup.gauges.weight_bytes / 1e9
+    gauges, reads = lineup.gauges, [each.read_seconds for each in rounds]
+    gigabytes = gauges.weight_bytes / 1e9 if gauges else 0.0
+    peaks = [each.peak_products_per_second for each in rounds]
     fixed = [_rival(each.name, runs_of(each), plain, fast) for each in lineup.fixed]
     return DecodingResult(
         workload=workload,
@@ -131,17 +138,17 @@ def summarize(workload: str, lineup: Lineup, rounds: Sequence[Round]) -> Decodin
         speculative_tokens_per_second=Figure.of(run.rate for run in fast if run.rate),
         decode_gain=decode_gain,
         whole_request_gain=_whole_request_ratio(fast, plain),
-        read_gigabytes_per_second=Figure.of(gigabytes / read for read in reads),
-        share_of_read_rate=Figure.of(
-            read * run.rate for read, run in zip(reads, plain, strict=True) if run.rate
+        read_gigabytes_per_second=_figure(gigabytes / read for read in reads if read),
+        share_of_read_rate=_figure(
+            read * run.rate for read, run in zip(reads, plain, strict=True) if read
         ),
-        peak_gigaproducts_per_second=Figure.of(r.peak_products_per_second / 1e9 for r in rounds),
+        peak_gigaproducts_per_second=_figure(peak / 1e9 for peak in peaks if peak),
         prefill_tokens_per_second=_rate(_PREFILL, fast),
         total_tokens_per_second=_rate(_TOTAL, fast),
         profiles={
             name: profile
             for name, runs in (("plain", plain), ("speculative", fast))
-            if (profile := profile_of([r.profiler for r in runs if r.profiler], lineup.gauges))
+            if gauges and (profile := profile_of([r.profiler for r in runs if r.profiler], gauges))
         },
         fixed=fixed,
         best_fixed=min(fixed, key=_median_lead, default=None),
@@ -170,15 +177,19 @@ def _median_lead(rival: RivalResult) -> float:
     return rival.decode_lead.median if rival.decode_lead else math.inf
 
 
-def _rate(rate: Rate, runs: list[Run]) -> Figure | None:
-    known = list(filter(None, map(rate, runs)))
+def _figure(samples: Iterable[float]) -> Figure | None:
+    """A sample of 0 is one that could not be taken."""
+    known = list(filter(None, samples))
     return Figure.of(known) if known else None
+
+
+def _rate(rate: Rate, runs: list[Run]) -> Figure | None:
+    return _figure(map(rate, runs))
 
 
 def _ratio(rate: Rate, runs: list[Run], baselines: list[Run]) -> Figure | None:
     pairs = zip(map(rate, runs), map(rate, baselines), strict=True)
-    ratios = [a / b for a, b in pairs if a and b]
-    return Figure.of(ratios) if ratios else None
+    return _figure(a / b for a, b in pairs if b)
 
 
 def _whole_request_ratio(runs: list[Run], baselines: list[Run]) -> Figure:

@@ -63,6 +63,11 @@ class Instruments:
         return parts | {"python": after.wall - before.wall - sum(parts.values())}
 
 
+def instruments_of(service: Service) -> Instruments | None:
+    """None unless the CPU back end was loaded, since only its kernels time themselves."""
+    return Instruments(service) if isinstance(service.model.program, CpuPass) else None
+
+
 class Profiler:
     """The engine's observer for one run. A step lasts from the end of the one before."""
 

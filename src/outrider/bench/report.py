@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from outrider.bench.cases import Batch, encode
 from outrider.bench.decoding import DecodingResult, Lineup, play_round, summarize
 from outrider.bench.runs import Run
-from outrider.bench.steps import StepCost, measure_steps
+from outrider.bench.steps import FEW_ROWS, MANY_ROWS, StepCost, measure_steps
 from outrider.bench.workloads import Prompt
 from outrider.core.errors import ConfigError
 from outrider.core.machine import processor_name
@@ -19,7 +19,10 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Report:
-    """`lookup_share` is the share of the speculative runs' time that lookup took."""
+    """`lookup_share` is the share of the speculative runs' time that lookup took.
+
+    `processor` is the one that ran the model, which may be a GPU.
+    """
 
     model: str
     processor: str
@@ -34,7 +37,7 @@ class Report:
 def run_benchmark(lineup: Lineup, workloads: Mapping[str, Sequence[Batch]]) -> Report:
     service = lineup.plain.service
     with stage("Timing steps"):
-        steps, draft_pass = measure_steps(service.model)
+        steps, draft_pass = measure_steps(service.model, FEW_ROWS if lineup.gauges else MANY_ROWS)
         _warm_up(lineup)
     turns = itertools.count()
     results: list[DecodingResult] = []
@@ -55,7 +58,7 @@ def run_benchmark(lineup: Lineup, workloads: Mapping[str, Sequence[Batch]]) -> R
     lookup_seconds = sum(run.lookup_seconds for run in speculative_runs)
     return Report(
         model=service.model.config.model,
-        processor=processor_name(),
+        processor=processor_name() if lineup.gauges else service.model.plan.runs_on,
         setup=service.summary(),
         concurrency=len(speculative_runs[0].replies),
         steps=steps,

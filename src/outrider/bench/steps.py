@@ -1,6 +1,7 @@
 """What a pass of the whole model costs, by its number of rows, and what a draft's pass costs."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from outrider.bench.figures import Figure
@@ -9,7 +10,9 @@ from outrider.runner.runner import Extension, Runner
 from outrider.service.loader import LoadedModel
 from outrider.speculation.estimates.seeding import Rehearsal
 
-_ROW_COUNTS = (1, 2, 4, 8, 16)
+FEW_ROWS = (1, 2, 4, 8, 16)
+# On a GPU those all cost about the same.
+MANY_ROWS = (*FEW_ROWS, 32, 64, 128)
 _CONTEXT = 128
 _ROUNDS = 21
 
@@ -46,10 +49,13 @@ class Stepper:
         self._state.release()
 
 
-def measure_steps(model: LoadedModel) -> tuple[list[StepCost], StepCost | None]:
+def measure_steps(
+    model: LoadedModel, counts: Sequence[int]
+) -> tuple[list[StepCost], StepCost | None]:
     """The target's costs, and that of one answer of the draft model or head."""
     context = _context_for(model.runner)
-    seconds: dict[int, list[float]] = {rows: [] for rows in _ROW_COUNTS if rows <= context}
+    most = min(context, model.runner.capacity.rows)
+    seconds: dict[int, list[float]] = {rows: [] for rows in counts if rows <= most}
     target, draft_seconds = Stepper(model.runner, context, max(seconds)), []
     small = model.draft
     draft = Stepper(small.runner, _context_for(small.runner), 1, small.rehearse) if small else None

@@ -15,6 +15,7 @@ from outrider.core.errors import printable
 _NOISE = 0.05
 _ENOUGH_PROMPTS = 4
 _FEW_PROMPTS = f"With fewer than {_ENOUGH_PROMPTS} prompts in a workload, these figures are rough."
+_NO_GAUGES = "The profile and the machine's limits are left out: only --backend cpu measures them."
 
 
 def report_text(report: Report, encoding: str) -> str:
@@ -160,12 +161,13 @@ def _limits_table(results: Sequence[DecodingResult]) -> list[str]:
             f"{r.peak_gigaproducts_per_second:.0f}",
         ]
         for r in results
+        if r.read_gigabytes_per_second
     ]
-    return table(heading + rows)
+    return table(heading + rows) if rows else [_NO_GAUGES]
 
 
 def _steps_table(report: Report) -> list[str]:
-    rows = [[str(s.rows), f"{s.milliseconds:.1f}", _ratio(s.one_row_steps)] for s in report.steps]
+    rows = [[str(s.rows), f"{s.milliseconds:.2f}", _ratio(s.one_row_steps)] for s in report.steps]
     if draft := report.draft_pass:
         rows.append(["1, of the draft", f"{draft.milliseconds:.2f}", f"{draft.one_row_steps:.3f}"])
     return table([["Rows in a step", "Milliseconds", "One-row steps"], *rows])

@@ -84,7 +84,7 @@ def run_bench(arguments: argparse.Namespace) -> None:
     from outrider.bench.decoding import Lineup
     from outrider.bench.local import FixedLengthContender, LocalContender
     from outrider.bench.plot import svg_plot
-    from outrider.bench.profile import Instruments
+    from outrider.bench.profile import instruments_of
     from outrider.bench.report import run_benchmark
     from outrider.bench.text import report_text
     from outrider.bench.workloads import built_in_workloads, read_workloads
@@ -94,8 +94,6 @@ def run_bench(arguments: argparse.Namespace) -> None:
     # No prompt is met twice, so a prefix cache would only take memory.
     config = dataclasses.replace(arguments.settings.config(), prefix_cache=False)
     params = dataclasses.replace(params_from(arguments), seed=arguments.seed or 0)
-    if config.backend == "torch":
-        raise ConfigError("bench reads the CPU kernels' own clocks, and so needs --backend cpu")
     if params.max_tokens == 1:
         raise ConfigError("--max-tokens must be at least 2, or there is no decoding to time")
     if arguments.plot:
@@ -117,11 +115,11 @@ def run_bench(arguments: argparse.Namespace) -> None:
         for server in servers:
             for chat in {not isinstance(case.content, str) for case in cases}:
                 server.try_out(chat)
-        instruments = Instruments(service)
+        instruments = instruments_of(service)
         opted_out = dataclasses.replace(params, speculation="off")
         speculative = LocalContender("speculative", service, params, instruments)
         lineup = Lineup(
-            instruments.target,
+            instruments.target if instruments else None,
             LocalContender("plain", service, opted_out, instruments),
             speculative,
             [FixedLengthContender(speculative, n, length_file) for n in fixed_lengths],
