@@ -157,9 +157,10 @@ class Rig:
             drafter_costs["model"] = LearnedCosts(seed_table(self.draft_seconds), 0.0)
         controls = PlannerControls(**controls)
         table = read_step_costs(controls.step_costs)
+        self.target_costs = Costs(table) if table else LearnedCosts(seed_table(cost), 0.0)
         setup = Speculation(
             drafters=drafters,
-            target_costs=Costs(table) if table else LearnedCosts(seed_table(cost), 0.0),
+            target_costs=self.target_costs,
             drafter_costs=drafter_costs,
             max_draft_tokens=15 if fixed is None else fixed,
             fixed=fixed is not None,

@@ -13,7 +13,9 @@ Floats = NDArray[np.float64]
 
 # Cost is a staircase whose edges depend on the kernels, so each likely count has its own figure.
 MOST_ROWS = 256
-_KNOTS = np.array([*range(1, 73), 80, 96, 128, 192, MOST_ROWS])
+# Tiles and padding end at counts like these, so the next row may cost a whole stair more.
+ROUND_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, MOST_ROWS)
+_KNOTS = np.array([*range(1, 73), 80, 96, 97, 128, 129, 192, 193, MOST_ROWS])
 _ROWS = np.arange(1, MOST_ROWS + 1)
 # After the knots come the costs of a token of context, of attending to it, and of an extra expert.
 _RATES = 3
@@ -91,6 +93,15 @@ class Costs:
         """A table learns nothing."""
 
 
+class _Slowdown(NamedTuple):
+    """The rows of the pass that showed it, and what was believed until then."""
+
+    rows: int
+    costs: Costs
+    logs: Floats
+    doubt: Floats
+
+
 class LearnedCosts(Costs):
     """An extended Kalman filter over the logarithms of each knot's cost and of three rates.
 
@@ -116,6 +127,7 @@ class LearnedCosts(Costs):
         self._doubt = _FIRST_DOUBT.copy()
         self._rate_seeds = self._logs[-_RATES:] - self._logs[0]
         self._suspicion, self._noise_variance = 0.0, _LEAST_NOISE**2
+        self._slowdown: _Slowdown | None = None
         self._last_seconds: dict[int, float] = {}
         self._passes, self._due_at, self._off = 0, dict[int, int](), False
         self._publish()
@@ -127,7 +139,9 @@ class LearnedCosts(Costs):
         return super().seconds(load) + self.per_expert * surprise
 
     def observe(self, load: Load, seconds: float) -> None:
-        predicted, seconds = self.seconds(load), max(seconds, 1e-9)
+        seconds = max(seconds, 1e-9)
+        self._undo_false_slowdown(load, seconds)
+        predicted = self.seconds(load)
         self._note_noise(load.rows, seconds)
         if load.experts:
             self.spread.observe(load.rows, load.experts)
@@ -144,13 +158,25 @@ class LearnedCosts(Costs):
 
         shares = self._parts(load) / predicted
         self._doubt += _FORGETTING * (_FIRST_DOUBT - self._doubt)
-        error = self._believable(error, shares)
+        error = self._believable(error, shares, load.rows)
         pull = self._doubt @ shares
         gain = pull / (shares @ pull + self._noise_variance)
         self._logs += gain * error
         self._doubt -= np.outer(gain, pull)
         self._keep_plausible(load.rows)
         self._publish()
+
+    def _undo_false_slowdown(self, load: Load, seconds: float) -> None:
+        """If the next pass of about that size is as quick as ever, it was only two hiccups.
+
+        Otherwise the filter would put a wall between the two sizes, which no plan would cross.
+        """
+        slowdown, self._slowdown = self._slowdown, None
+        if slowdown and 2 * load.rows > slowdown.rows:
+            before, now = slowdown.costs.seconds(load), self.seconds(load)
+            if seconds**2 < before * now:
+                self._logs, self._doubt = slowdown.logs, slowdown.doubt
+                self._publish()
 
     def _note_noise(self, rows: int, seconds: float) -> None:
         """From one pass to the next of the same size, so that a wrong estimate is not noise."""
@@ -185,7 +211,7 @@ class LearnedCosts(Costs):
             return max(load.experts - self.spread.chosen, 0.0)
         return self._likely_extra(load.rows)
 
-    def _believable(self, error: float, shares: Floats) -> float:
+    def _believable(self, error: float, shares: Floats, rows: int) -> float:
         """One slow pass is a hiccup. A second, or a fast one, means that the costs have changed."""
         bound = _SURPRISE_DEVIATIONS * math.sqrt(
             shares @ self._doubt @ shares + self._noise_variance
@@ -194,6 +220,10 @@ class LearnedCosts(Costs):
         if error < -bound or (error > bound and self._suspicion > 1.3):
             self._doubt += min(error**2, 1.0) * _CHANGE
             self._suspicion = 0.0
+            if error > 0:
+                self._slowdown = _Slowdown(
+                    rows, self.frozen(), self._logs.copy(), self._doubt.copy()
+                )
             return error
         return min(error, bound)
 

@@ -1,6 +1,7 @@
 """First figures for a model's costs, timed once on each machine and kept in the cache."""
 
 import json
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -12,13 +13,16 @@ from outrider.core.controls import ExpertCosts
 from outrider.core.disk_cache import cached
 from outrider.core.progress import stage
 from outrider.runner.runner import Runner
-from outrider.speculation.estimates.costs import MOST_ROWS
+from outrider.speculation.estimates.costs import MOST_ROWS, ROUND_COUNTS
 from outrider.speculation.estimates.routing import ExpertSpread
 
 Rehearsal = Callable[[SequenceState, Sequence[int]], None]
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _ROW_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
+_BOTH_SIDES = sorted({*ROUND_COUNTS, *(count + 1 for count in ROUND_COUNTS)} - {MOST_ROWS + 1})
+# Rows are cheap if the most of `_ROW_COUNTS` take less than both of these.
+_CHEAP_PASSES, _CHEAP_SECONDS = 4, 0.1
 _MOST_ROUNDS = 5
 _ENOUGH_SECONDS = 2.0
 
@@ -30,23 +34,37 @@ def seed_costs(
 
     `setup` names everything that they depend on.
     """
-    counts = [n for n in _ROW_COUNTS if n <= most]
 
     def measure() -> Iterator[bytes]:
+        state = runner.new_state()
+
+        def seconds_for(rows: int) -> float:
+            started = time.perf_counter()
+            rehearse(state, runner.made_up_tokens(rows))
+            return time.perf_counter() - started
+
         with stage(f"Timing {name}"):
-            yield json.dumps(_time_passes(runner, counts, rehearse)).encode()
+            table = seed_table(seconds_for, most)
+        state.release()
+        yield json.dumps(list(table.items())).encode()
 
-    stamp = ascii((_FORMAT_VERSION, setup, counts))
+    stamp = ascii((_FORMAT_VERSION, setup, min(most, MOST_ROWS)))
     saved = cached(f"costs/{xxhash.xxh3_64_hexdigest(stamp.encode())}.bin", stamp, measure)
-    timed = dict(zip(counts, json.loads(bytes(saved)), strict=True))
-    return seed_table(timed.__getitem__, counts)
+    return dict(json.loads(bytes(saved)))
 
 
-def seed_table(
-    seconds: Callable[[int], float], counts: Sequence[int] = _ROW_COUNTS
-) -> dict[int, float]:
+def seed_table(seconds_for: Callable[[int], float], most: int = MOST_ROWS) -> dict[int, float]:
+    """`seconds_for` times one pass of so many rows.
+
+    Where rows are cheap, plans run to hundreds of them and stop at the edges of the staircase.
+    Steps would take long to find those, so both sides of each likely edge are timed too.
+    """
+    seconds_for(1)  # wakes the threads, and faults in the weights
+    table = _timed(seconds_for, [rows for rows in _ROW_COUNTS if rows <= most])
+    if table.get(_ROW_COUNTS[-1], math.inf) < min(_CHEAP_PASSES * table[1], _CHEAP_SECONDS):
+        table = _timed(seconds_for, [rows for rows in _BOTH_SIDES if rows <= most])
     # Far beyond the timed counts arithmetic is the limit, and each row costs the same.
-    return {rows: seconds(rows) for rows in counts} | {2 * counts[-1]: 2 * seconds(counts[-1])}
+    return table | {2 * max(table): 2 * table[max(table)]}
 
 
 def given_seed(given: ExpertCosts, spread: ExpertSpread) -> dict[int, float]:
@@ -56,19 +74,10 @@ def given_seed(given: ExpertCosts, spread: ExpertSpread) -> dict[int, float]:
     return dict(enumerate(seconds.tolist(), start=1))
 
 
-def _time_passes(runner: Runner, counts: list[int], rehearse: Rehearsal) -> list[float]:
-    state = runner.new_state()
-
-    def seconds_for(rows: int) -> float:
-        started = time.perf_counter()
-        rehearse(state, runner.made_up_tokens(rows))
-        return time.perf_counter() - started
-
-    seconds_for(1)  # wakes the threads, and faults in the weights
+def _timed(seconds_for: Callable[[int], float], counts: list[int]) -> dict[int, float]:
     rounds: list[list[float]] = []
     while len(rounds) < _MOST_ROUNDS and sum(map(sum, rounds)) < _ENOUGH_SECONDS:
         rounds.append([seconds_for(rows) for rows in counts])
-    state.release()
     # Disturbances only ever add time, and more rows never take less.
     fastest = np.min(rounds, axis=0)
-    return [float(seconds) for seconds in np.minimum.accumulate(fastest[::-1])[::-1]]
+    return dict(zip(counts, np.minimum.accumulate(fastest[::-1])[::-1].tolist(), strict=True))
