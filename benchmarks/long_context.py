@@ -56,6 +56,7 @@ def main() -> None:
         config = Config(
             model=arguments.model,
             speculation="off",
+            backend="cpu",
             threads=arguments.threads,
             max_model_len=arguments.long + max(ROW_COUNTS),
         )

@@ -125,6 +125,7 @@ def main() -> None:
     add("--rounds", type=int, default=7, help="default: %(default)s")
     arguments = parser.parse_args()
     common = {"model": arguments.model, "threads": arguments.threads, "max_model_len": 2 * CONTEXT}
+    common["backend"] = "cpu"
     heading = ["Head", "Feeding it", "One pass", "Of matmul speed", "Drafting", "Step"]
     lines = [[*heading, "Published tokens/step", "Projected gain"]]
     with contextlib.closing(Service(load(Config(**common, speculation="off")))) as plain:

@@ -8,6 +8,7 @@ from outrider import SamplingParams
 from tests.support.running import (
     FREE_ROWS,
     INSTRUCTION_SETS,
+    ON_GPU,
     TORCH,
     ScriptedDrafter,
     essence,
@@ -38,6 +39,10 @@ FASTEST, *SLOWER = INSTRUCTION_SETS
 # `make test-generic` makes the portable set the fastest.
 SETUPS = [(FASTEST, kind) for kind in ("q8_0", "q4_0", "none")]
 SETUPS += [(isa, "q8_0") for isa in SLOWER if isa != "portable"]
+TORCH_TYPES = {"float32": {}}
+if ON_GPU:  # where each type has kernels of its own
+    TORCH_TYPES |= {name: {"dtype": name} for name in ("bfloat16", "float16")}
+    TORCH_TYPES |= {name: {"quantization": name} for name in ("q8_0", "q4_0")}
 
 
 @pytest.fixture(
@@ -47,7 +52,10 @@ SETUPS += [(isa, "q8_0") for isa in SLOWER if isa != "portable"]
             pytest.param({"instruction_set": i, "quantization": q}, id=f"{q}-{i}")
             for i, q in SETUPS
         ),
-        pytest.param(TORCH, id="torch", marks=pytest.mark.torch_backend),
+        *(
+            pytest.param(TORCH | each, id=f"torch-{name}", marks=pytest.mark.torch_backend)
+            for name, each in TORCH_TYPES.items()
+        ),
     ],
 )
 def settings(request):

@@ -40,8 +40,7 @@ def start(target):
 
             def add(length):
                 job = Job(random_tokens(length, seed=next(seeds)), PARAMS)
-                draw = model.backend.draw
-                request = Request(job, lambda _: None, model.tokenizer, runner, draw)
+                request = Request(job, lambda _: None, model.tokenizer, runner, model.backend)
                 engine.add(request)
                 return request
 

@@ -199,8 +199,8 @@ class Rig:
 
         params = SamplingParams(temperature=0, max_tokens=max_tokens, speculation=speculation)
         job = Job(trace.prompt, params, Options(reuse_prefix=False))
-        request = Request(job, listen, tokenizer, self.target, draw=None)
-        request.sampler.guess = guess
+        request = Request(job, listen, tokenizer, self.target, draws=None)
+        request.sampler.guess, request.sampler.foresee = guess, lambda count: None
         self.target.texts[request.state] = text + [END] * 64
         self.engine.add(request)
         reply, quiet_start = Reply(request, self.now), self.quiet_now

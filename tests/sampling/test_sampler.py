@@ -21,8 +21,8 @@ SIGNIFICANCE = 1e-3
 
 
 @pytest.fixture(scope="module")
-def draw():
-    return CpuBackend(load_library(choose(None)), threads=1).draw
+def draws():
+    return CpuBackend(load_library(choose(None)), threads=1)
 
 
 def oracle_probabilities(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
@@ -54,19 +54,19 @@ def p_value(counts, probabilities):
         {"temperature": 1.2, "top_k": 50, "top_p": 0.95, "min_p": 0.05},
     ],
 )
-def test_draws_follow_the_distribution(draw, controls):
+def test_draws_follow_the_distribution(draws, controls):
     logits = np.random.default_rng(0).normal(0, 2, 200).astype(np.float32)
-    sampler = Sampler(SamplingParams(seed=1, **controls), [], 200, [], draw)
+    sampler = Sampler(SamplingParams(seed=1, **controls), [], 200, [], draws)
     counts = np.bincount([sampler.sample(logits) for _ in range(20_000)], minlength=200)
     assert p_value(counts, oracle_probabilities(logits, **controls)) > SIGNIFICANCE
     hotter = controls | {"temperature": controls["temperature"] * 1.1}
     assert p_value(counts, oracle_probabilities(logits, **hotter)) < SIGNIFICANCE
 
 
-def test_a_long_tail_gets_its_share(draw):
+def test_a_long_tail_gets_its_share(draws):
     logits = np.full(50_000, math.log(0.1 / 49_999), np.float32)
     logits[0] = math.log(0.9)
-    sampler = Sampler(SamplingParams(seed=2), [], len(logits), [], draw)
+    sampler = Sampler(SamplingParams(seed=2), [], len(logits), [], draws)
     in_tail = sum(sampler.sample(logits) != 0 for _ in range(5000))
     assert stats.binomtest(in_tail, 5000, 0.1).pvalue > SIGNIFICANCE
 
@@ -141,10 +141,10 @@ def test_padding_rows_are_never_sampled_and_unseeded_replies_differ(target):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("temperature", [1e-320, 1e-40, 1e-10])
-def test_a_vanishing_temperature_is_greedy(draw, temperature):
+def test_a_vanishing_temperature_is_greedy(draws, temperature):
     logits = np.random.default_rng(0).normal(0, 20, 200).astype(np.float32)
     params = SamplingParams(temperature=temperature, top_p=0.9, min_p=0.1)
-    assert Sampler(params, [], 200, [], draw).sample(logits) == logits.argmax()
+    assert Sampler(params, [], 200, [], draws).sample(logits) == logits.argmax()
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from outrider import SamplingParams
-from outrider.backends import reference
 from outrider.sampling.sampler import Sampler
 from outrider.speculation.drafters.interface import Ask, Subject
 from tests.support.checkpoints import oracle_logits, write_folder
@@ -26,7 +25,7 @@ _ids = itertools.count()
 
 class Watching(Sampler):
     def __init__(self):
-        super().__init__(GREEDY, [], 300, [], reference.draw)
+        super().__init__(GREEDY, [], 300, [], draws=None)
         self.seen = []
 
     def guess(self, logits, earlier_guesses):

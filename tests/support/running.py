@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import re
 import subprocess
 import sys
@@ -28,7 +29,10 @@ from outrider.speculation.drafters.interface import Draft, Drafter
 from outrider.weights.locate import open_checkpoint
 
 INSTRUCTION_SETS = [isa.name for isa in runnable()]
-TORCH = {"backend": "torch", "device": "cpu", "quantization": "none"}
+# `make gpu-check` sets it to "cuda".
+TORCH_DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+TORCH = {"backend": "torch", "device": TORCH_DEVICE, "quantization": "none"}
+ON_GPU = TORCH_DEVICE != "cpu"
 # Settings for every model that a test loads, for fixtures to patch.
 BACKEND = {}
 OUTRIDER = [sys.executable, "-m", "outrider"]

@@ -7,8 +7,7 @@ from typing import NamedTuple, Protocol, cast
 import xxhash
 from gguf import GGMLQuantizationType as Type
 
-from outrider.core.arrays import FloatArray
-from outrider.core.backend import Capacity, Pass, Program
+from outrider.core.backend import Capacity, Draws, Pass, Program
 from outrider.core.inventory import Inventory
 from outrider.core.ops import Architecture, Head, Routing
 from outrider.weights.checkpoint import Checkpoint
@@ -73,7 +72,7 @@ class ProgramWithHead(Program, Protocol):
         """The pass that drafts, if it was loaded with a head."""
 
 
-class Backend(Protocol):
+class Backend(Draws, Protocol):
     """A target and its drafters share one."""
 
     @property
@@ -87,8 +86,6 @@ class Backend(Protocol):
     def load(
         self, plan: ModelPlan, capacity: Capacity, head: ModelPlan | None = None
     ) -> ProgramWithHead: ...
-
-    def draw(self, logits: FloatArray, temperature: float, floor: float, key: int) -> int: ...
 
     def close(self) -> None: ...
 

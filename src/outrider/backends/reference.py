@@ -191,11 +191,15 @@ def route(logits: FloatArray, bias: FloatArray, routing: Routing) -> list[tuple[
 
 
 def draw(logits: FloatArray, temperature: float, floor: float, key: int) -> int:
-    tokens = np.arange(len(logits), dtype=np.uint32)
+    scores = logits + temperature * gumbel(key, len(logits))
+    return int(np.argmax(np.where(logits >= floor, scores, -np.inf)))
+
+
+def gumbel(key: int, count: int) -> NDArray[np.float64]:
+    tokens = np.arange(count, dtype=np.uint32)
     bits = _mix(_mix(tokens ^ np.uint32(key & 0xFFFFFFFF)) + np.uint32(key >> 32))
     uniform = ((bits >> (32 - noise.UNIFORM_BITS)) + 0.5) / 2**noise.UNIFORM_BITS
-    gumbel = -np.log(-np.log1p(-np.minimum(uniform, noise.LARGEST_UNIFORM)))
-    return int(np.argmax(np.where(logits >= floor, logits + temperature * gumbel, -np.inf)))
+    return np.asarray(-np.log(-np.log1p(-np.minimum(uniform, noise.LARGEST_UNIFORM))))
 
 
 def _mix(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:

@@ -1,6 +1,6 @@
 """What the layers above a back end may ask of it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -38,10 +38,13 @@ class Program(Pass, Protocol):
         """Nobody holds these pages any more, so their memory may go back to the system."""
 
 
-class Draw(Protocol):
-    def __call__(self, logits: FloatArray, temperature: float, floor: float, key: int) -> int:
+class Draws(Protocol):
+    def draw(self, logits: FloatArray, temperature: float, floor: float, key: int) -> int:
         """The token with the largest `logit + temperature * gumbel(key, token)`.
 
         Only tokens with `logit >= floor` compete. The noise is a function of the 64-bit key and
         the token id, so a drafter that uses the target's key meets the target's noise.
         """
+
+    def expect_draws(self, keys: Iterable[int], vocab_size: int) -> None:
+        """These keys may be drawn with after the next pass. That only ever saves time."""

@@ -110,6 +110,8 @@ def _extension(request: Request, bid: Bid) -> Extension:
         request.state.reserve(len(request.tokens) + bid.verified)
     tokens = request.tokens[request.state.length : bid.context] + bid.draft
     outputs = 1 + bid.verified if bid.rows == request.uncomputed else 0
+    if outputs:
+        request.foresee(bid.verified)
     return Extension(request.state, tokens, bid.rows if request.scores_prompt else outputs)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from outrider.core.arrays import FloatArray
-from outrider.core.backend import Draw
+from outrider.core.backend import Draws
 from outrider.core.results import Chunk, FinishReason, Stats, TokenLogprob
 from outrider.engine.job import Ending, Failure, Job, Listener, Update
 from outrider.runner.runner import Runner
@@ -35,7 +35,7 @@ class Request:
         listener: Listener,
         tokenizer: Tokenizer,
         runner: Runner,
-        draw: Draw,
+        draws: Draws,
         choice: int = 0,
         index: int = 0,
     ) -> None:
@@ -55,7 +55,7 @@ class Request:
             job.prompt,
             runner.vocab_size,
             _end_tokens(job, tokenizer, runner.vocab_size),
-            draw,
+            draws,
             options=options,
             choice=choice,
             bans=job.bans,
@@ -126,6 +126,13 @@ class Request:
                 scores.append(
                     token_logprob(row, self.tokens[following], alternatives, self._pieces)
                 )
+
+    def foresee(self, drafts: int) -> None:
+        """The next pass gives it logits to sample from, and a first token to its followers."""
+        self.sampler.foresee(1 + drafts)
+        if not self.generated:
+            for follower in self.followers:
+                follower.sampler.foresee(1)
 
     def follow(self, leader: "Request") -> None:
         """Take over what the leader learned from the prompt."""

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from outrider.core.arrays import FloatArray
-from outrider.core.backend import Draw
+from outrider.core.backend import Draws
 from outrider.core.errors import EngineError, RequestError
 from outrider.core.noise import noise_key
 from outrider.core.options import NO_OPTIONS, Options
@@ -31,7 +31,7 @@ class Sampler:
         prompt: Sequence[int],
         vocab_size: int,
         end_tokens: Collection[int],
-        draw: Draw,
+        draws: Draws,
         *,
         options: Options = NO_OPTIONS,
         choice: int = 0,
@@ -44,12 +44,19 @@ class Sampler:
         self.constraint, self.thinking = constraint, thinking
         self.seconds = 0.0
         self._params, self._options, self._vocab_size = params, options, vocab_size
-        self._draw, self._choice = draw, choice
+        self._draws, self._choice = draws, choice
         self._seed = secrets.randbits(63) if params.seed is None else int(params.seed)
         self._reply = array("q")
         wanted = Penalties.wanted(params)
         self._penalties = Penalties(params, prompt, options.penalty_window) if wanted else None
         self._bans = bans
+
+    def foresee(self, count: int) -> None:
+        """The next pass may give the logits for this many of the coming tokens."""
+        if self.temperature:
+            positions = range(len(self._reply), len(self._reply) + count)
+            keys = (noise_key(self._seed, self._choice, position) for position in positions)
+            self._draws.expect_draws(keys, self._vocab_size)
 
     def sample(self, logits: FloatArray) -> int:
         """Choose the next token from the target's logits, and commit to it."""
@@ -116,7 +123,7 @@ class Sampler:
         cutting_temperature = 1.0 if self._options.temperature_last else params.temperature
         floor = lowest_kept_logit(logits, params, cutting_temperature)
         key = noise_key(self._seed, self._choice, position)
-        return self._draw(logits, params.temperature, floor, key)
+        return self._draws.draw(logits, params.temperature, floor, key)
 
     @cached_property
     def _biases(self) -> tuple[np.typing.NDArray[np.int64], FloatArray]:

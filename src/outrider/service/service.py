@@ -131,7 +131,7 @@ class Service(Frontend):
         for job in jobs:
             if not model.config.prefix_cache:
                 job = replace(job, options=replace(job.options, reuse_prefix=False))
-            machinery = model.tokenizer, model.runner, model.backend.draw
+            machinery = model.tokenizer, model.runner, model.backend
             leader, *followers = (
                 Request(job, listener, *machinery, choice, next(indexes))
                 for choice in range(job.options.choices)

@@ -68,6 +68,8 @@ class Source:
         """The drafts, which are empty if the drafter failed. With a `load`, its cost is learned."""
         started = self._clock()
         try:
+            if not self.drafter.free:
+                self._foresee(asks)
             drafts = self.drafter.propose(asks)
             for _, draft in zip(asks, drafts, strict=True):
                 self._check(draft)
@@ -134,6 +136,11 @@ class Source:
                 self.outcomes += 1
                 self.hits += right
         return outcomes
+
+    def _foresee(self, asks: Sequence[Ask]) -> None:
+        for ask in asks:
+            answers = min(ask.limit, len(ask.expected) + self.drafter.reach)
+            ask.subject.sampler.foresee(len(ask.guesses) + answers)
 
     def _check(self, draft: Draft) -> None:
         tokens = draft.tokens

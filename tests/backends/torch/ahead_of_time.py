@@ -1,4 +1,4 @@
-"""Compiles for sm_90 every launch of some passes, and prints the kernels' names.
+"""Compiles every kernel for sm_90 and the largest for sm_86, and prints their names.
 
 The passes run on tensors without values, so one that needed any would fail, as it would in a graph.
 """
@@ -7,49 +7,65 @@ import torch
 import triton
 from gguf import GGMLQuantizationType as Type
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction, mangle_type
+from triton.runtime.jit import JITFunction
 
 from outrider.backends.torch import triton_kernels
 from outrider.backends.torch.kernels import Sight
-from outrider.backends.torch.triton_kernels.sampling import winner
-from outrider.backends.trial_models import EveryOp, OneProduct, OpsOfHeads, Trial
-from outrider.core.ops import Attention, Rotation, Routing
-from tests.backends.torch.rig import device_of, program_of
+from outrider.backends.trial_models import EveryOp, OpsOfHeads, Trial
+from outrider.core.ops import Attention, Matrix, Rotation, Routing
+from tests.backends.torch.rig import device_of, program_of, weight_of
 
 LEAST_SHARED_MEMORY = 99 << 10  # of sm_86 and sm_89
-compiled = set()
+compiled, run = set(), JITFunction.run
 
 
-def compile_instead(kernel, *arguments, grid, warmup, num_stages=3, **named):
-    values = dict(zip(kernel.arg_names, arguments, strict=False)) | named
-    fixed = {
-        p.name: values[p.name] for p in kernel.params if p.is_constexpr or values[p.name] is None
-    }
-    signature = {n: "constexpr" if n in fixed else mangle_type(values[n]) for n in kernel.arg_names}
-    source, options = ASTSource(kernel, signature, fixed), {"num_stages": num_stages}
-    binary = triton.compile(source, GPUTarget("cuda", 90, 32), options)
+class AbsentCard:
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_device(self):
+        return self.capability
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+
+def compile_instead(kernel, *arguments, warmup, **named):
+    binary = run(kernel, *arguments, warmup=True, **named)
     assert binary.asm["cubin"]
-    assert binary.metadata.shared <= LEAST_SHARED_MEMORY, (kernel, binary.metadata.shared)
+    overlaps = binary.metadata.target.arch >= 90
+    assert ("griddepcontrol.wait" in binary.asm["ptx"]) == binary.metadata.launch_pdl == overlaps
+    assert overlaps or binary.metadata.shared <= LEAST_SHARED_MEMORY, binary.metadata
     compiled.add(kernel.__name__)
+
+
+def launch_every_kernel():
+    device = device_of(triton_kernels, "meta", pads=True)
+    for architecture, floats in ((EveryOp, Type.BF16), (OpsOfHeads, Type.F32)):
+        program_of(Trial.of(architecture(), Type.F32), device, floats)
+    logits = torch.empty(1, 128, device="meta")
+    grouped = Routing(experts=128, chosen=8, scoring="sigmoid", groups=8, chosen_groups=4)
+    triton_kernels.route(logits, logits[0], grouped)
+    triton_kernels.activate(logits, "gelu", None, torch.float16)
+    triton_kernels.gumbel(logits[:, :2].int(), 1000)
+
+
+def launch_the_largest_tiles():
+    x = torch.empty(256, 1024, dtype=torch.bfloat16, device="meta")
+    for kind, rows in ((Type.BF16, 16), (Type.BF16, 256), (Type.Q8_0, 256), (Type.Q4_0, 16)):
+        triton_kernels.linear(x[:rows], weight_of(Matrix("m", 64, 1024), kind, Type.BF16, "meta"))
+    wide = Attention(layer=0, heads=4, kv_heads=1, head_size=256, scale=1.0, rotation=Rotation())
+    triton_kernels.attend(x, x.new_empty(16, 2, 1, 256), Sight(*[x[0].int()] * 6), wide)
 
 
 if __name__ == "__main__":
     JITFunction.run = compile_instead
-    device = device_of(triton_kernels, "meta", pads=True)
-    for architecture, kind, floats in (
-        (EveryOp, Type.F32, Type.BF16),
-        (OpsOfHeads, Type.F32, Type.F32),
-        (OneProduct, Type.Q8_0, Type.BF16),
-        (OneProduct, Type.Q4_0, Type.F16),
-    ):
-        program_of(Trial.of(architecture(), kind), device, floats)
-    logits = torch.empty(1, 128, device="meta")
-    grouped = Routing(experts=128, chosen=8, scoring="sigmoid", groups=8, chosen_groups=4)
-    triton_kernels.route(logits, logits[0], grouped)
-    triton_kernels.activate(logits, "gelu", None)
-    wide = Attention(layer=0, heads=1, kv_heads=1, head_size=256, scale=1.0, rotation=Rotation())
-    numbers, stored = logits[0].int(), logits.new_empty(16, 2, 1, 256)
-    triton_kernels.attend(logits.new_empty(1, 256), stored, Sight(*[numbers] * 4), wide)
-    winner(logits[0], 1.0, 0.0, 2**63)
+    triton.runtime.driver.set_active(AbsentCard(90))
+    launch_every_kernel()
+    launch_the_largest_tiles()
+    triton.runtime.driver.set_active(AbsentCard(86))
+    launch_the_largest_tiles()
     print(*sorted(compiled))

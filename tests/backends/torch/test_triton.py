@@ -1,9 +1,8 @@
-"""Each Triton kernel: run by the interpreter, and compiled for an H100 that need not be there."""
+"""Each Triton kernel: on a GPU or in the interpreter, and compiled for an H100 in any case."""
 
 import os
 import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,23 +11,42 @@ from gguf import GGMLQuantizationType as Type
 
 from outrider.backends import reference
 from outrider.backends.torch import by_row
-from outrider.backends.torch.kernels import Sight
-from outrider.backends.trial_models import EveryOp, OneProduct, OpsOfHeads, Trial
+from outrider.backends.torch.draws import NoisyDraws
+from outrider.backends.torch.kernels import Sight, Turning
+from outrider.backends.torch.pages import rotation_table
+from outrider.backends.torch.weights import DTYPES
+from outrider.backends.trial_models import EveryOp, OpsOfHeads, Trial
 from outrider.core.batch import Segment
-from outrider.core.ops import Attention, Rotation, Routing
-from tests.backends.torch.rig import device_of, program_of, ragged_batches, reference_of
-from tests.support.running import relative_error
+from outrider.core.ops import Attention, Matrix, Rotation, Routing, Vector
+from tests.backends.torch.rig import device_of, program_of, ragged_batches, reference_of, weight_of
+from tests.support.running import ON_GPU, TORCH_DEVICE, relative_error
 
 pytestmark = pytest.mark.torch_backend
+
+# The interpreter's products know no bfloat16.
+FLOATS = [Type.F32, Type.F16, *([Type.BF16] if ON_GPU else [])]
 
 
 @pytest.fixture(scope="module")
 def kernels():
     """Triton decides between compiling and interpreting when it is first imported."""
-    assert os.environ.get("TRITON_INTERPRET") == "1", "run these by `make test-torch`"
+    assert ON_GPU or os.environ.get("TRITON_INTERPRET") == "1", "run these by `make test-torch`"
     from outrider.backends.torch import triton_kernels
 
     return triton_kernels
+
+
+def sent(value):
+    if isinstance(value, torch.Tensor):
+        return value.to(TORCH_DEVICE)
+    return Sight(*map(sent, value)) if isinstance(value, Sight) else value
+
+
+def assert_same_result(kernels, name, *arguments, **tolerances):
+    result = getattr(kernels, name)(*map(sent, arguments))
+    expected = getattr(by_row, name)(*arguments)
+    torch.testing.assert_close(result, expected, check_device=False, **tolerances)
+    return result
 
 
 def random(*shape):
@@ -38,51 +56,69 @@ def random(*shape):
 @pytest.mark.parametrize("architecture", [EveryOp, OpsOfHeads])
 def test_a_ragged_batch_through_every_op_matches_the_reference(kernels, architecture):
     trial = Trial.of(architecture(), Type.F32)
-    program, expected = program_of(trial, device_of(kernels)), reference_of(trial)
+    program, expected = program_of(trial, device_of(kernels, TORCH_DEVICE)), reference_of(trial)
     for batch in ragged_batches((3, 1), (2, 1)):
         assert relative_error(program.run(batch), expected.run(batch)) < 1e-5
 
 
 def test_every_op_is_bit_identical_across_row_counts(kernels):
-    program, tokens = program_of(Trial.of(EveryOp(), Type.F32), device_of(kernels)), [4, 9, 4, 1]
+    program, tokens = (
+        program_of(Trial.of(EveryOp(), Type.F32), device_of(kernels, TORCH_DEVICE)),
+        [4, 9, 4, 1],
+    )
     together = program.run([Segment(tokens, 0, [2], 4)]).copy()
     apart = [program.run([Segment([t], at, [5], 1)]).copy() for at, t in enumerate(tokens)]
     np.testing.assert_array_equal(np.vstack(apart), together)
 
 
-@pytest.mark.parametrize(
-    ("kind", "floats", "tolerance"),
-    [
-        (Type.F32, Type.F32, 1e-5),
-        (Type.F16, Type.F16, 1e-3),
-        (Type.Q8_0, Type.F32, 1e-5),
-        (Type.Q4_0, Type.F32, 1e-5),
-    ],
-)
-def test_a_product_is_right_and_the_same_in_any_tile(kernels, kind, floats, tolerance):
-    trial = Trial.of(OneProduct(), kind)
-    program, [segment] = program_of(trial, device_of(kernels), floats), trial.batch
-    whole = program.run(trial.batch).copy()
-    assert trial.error_of(whole) < tolerance
-    for count in (1, 5, 17):
-        last_rows = replace(segment, tokens=segment.tokens[-count:], outputs=count)
-        np.testing.assert_array_equal(program.run([last_rows]), whole[-count:])
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_attention_over_many_chunks_reads_only_what_a_row_sees(kernels, dtype):
-    layer = Attention(layer=0, heads=6, kv_heads=2, head_size=24, scale=0.3, rotation=Rotation())
-    pages = torch.randperm(45, generator=torch.manual_seed(0)).int()
-    stored, queries = random(45 * 16, 2, 2, 24).to(dtype), random(3, 6 * 24)
-    for page, unseen in ((pages[0], slice(0, 3)), (pages[43], slice(12, 16))):
-        stored[page * 16 :][unseen] = torch.nan
-    spans = torch.tensor([[3, 700, 0], [130, 193, 0], [5, 6, 1]], dtype=torch.int32).T.contiguous()
-    result = kernels.attend(queries, stored, Sight(*spans, pages), layer)
-    expected = by_row.attend(queries, stored, Sight(*spans, pages), layer)
-    torch.testing.assert_close(result, expected, atol=4 * torch.finfo(dtype).eps, rtol=1e-5)
-    assert kernels.attend(queries[1:2], stored, Sight(*spans[:, 1:2], pages), layer).equal(
-        result[1:2]
+@pytest.mark.parametrize("floats", FLOATS)
+@pytest.mark.parametrize("kind", [None, Type.Q8_0, Type.Q4_0])
+@pytest.mark.parametrize("inputs", [96, 1056, *([4096] if ON_GPU else [])])
+def test_a_product_is_right_and_the_same_in_any_tile(kernels, kind, floats, inputs):
+    """Of these inputs, the first make one part and the others several."""
+    matrix = Matrix("m", 72, inputs, Vector("b", 72))
+    weight, on_device = (
+        weight_of(matrix, kind or floats, floats, place) for place in ("cpu", TORCH_DEVICE)
     )
+    x, residual = random(256 if ON_GPU else 34, inputs), random(256, 72)
+    whole = kernels.linear(sent(x), on_device, sent(residual[: len(x)]))
+    assert relative_error(whole.cpu(), by_row.linear(x, weight, residual[: len(x)])) < 1e-5
+    for count in (1, 17, *((5, 16, 33, 64, 65, 129) if ON_GPU else ())):
+        last = slice(len(x) - count, len(x))
+        assert kernels.linear(sent(x[last]), on_device, sent(residual[last])).equal(whole[last])
+
+
+@pytest.mark.parametrize("floats", FLOATS)
+@pytest.mark.parametrize("size", [24, *([128, 256, 512] if ON_GPU else [])])
+def test_attention_over_many_chunks_reads_only_what_a_row_sees(kernels, floats, size):
+    """Seven rows of a segment move their window across the ends of two chunks. One is alone."""
+    dtype = DTYPES[floats]
+    layer = Attention(layer=0, heads=6, kv_heads=2, head_size=size, scale=0.1, rotation=Rotation())
+    pages = torch.randperm(45, generator=torch.manual_seed(0)).int()
+    stored, queries = random(45 * 16, 2, 2, size).to(dtype), random(8, 6 * size).to(dtype)
+    for page, unseen in ((pages[3], slice(0, 12)), (pages[40], slice(4, 16))):
+        stored[page * 16 :][unseen] = torch.nan
+    spans = [*([60 + row, 638 + row, row, 7 - row, 0] for row in range(7)), [5, 6, 0, 1, 1]]
+    spans = torch.tensor(spans, dtype=torch.int32).T.contiguous()
+    arguments = queries, stored, Sight(*spans, pages), layer
+    tolerances = {"atol": 4 * torch.finfo(dtype).eps, "rtol": 1e-5}
+    together = assert_same_result(kernels, "attend", *arguments, **tolerances)
+    spans[2], spans[3] = 0, 1
+    for row in (0, 6) if not ON_GPU else range(8):
+        alone = queries[row : row + 1], stored, Sight(*spans[:, row : row + 1], pages), layer
+        assert kernels.attend(*map(sent, alone)).equal(together[row : row + 1])
+
+
+def test_a_value_that_overflows_spoils_only_the_rows_that_see_it(kernels):
+    layer = Attention(layer=0, heads=1, kv_heads=1, head_size=16, scale=1.0, rotation=Rotation())
+    x, rows = sent(random(3, 16)), sent(torch.arange(3, dtype=torch.int32))
+    values, stored = x.clone(), sent(torch.zeros(16, 2, 1, 16, dtype=torch.float16))
+    values[2, 5] = 1e6
+    turning = Turning(sent(rotation_table(layer.rotation, 3)), rows)
+    queries = kernels.rotate_and_store(x, x, values, turning, stored, rows)
+    sight = Sight(0 * rows, rows + 1, rows, 3 - rows, 0 * rows, 0 * rows)
+    finite = kernels.attend(queries, stored, sight, layer).isfinite().all(dim=1)
+    assert finite.tolist() == [True, True, False]
 
 
 @pytest.mark.parametrize(
@@ -96,29 +132,29 @@ def test_attention_over_many_chunks_reads_only_what_a_row_sees(kernels, dtype):
 def test_routing_matches_the_reference_even_in_ties(kernels, routing):
     logits = torch.cat([random(6, routing.experts), torch.zeros(1, routing.experts)])
     for bias in (None, random(routing.experts) / 4):
-        expected = by_row.route(logits, bias, routing)
-        torch.testing.assert_close(kernels.route(logits, bias, routing), expected)
+        assert_same_result(kernels, "route", logits, bias, routing)
 
 
 @pytest.mark.parametrize("function", ["silu", "gelu", "relu"])
 def test_activations_of_wide_rows(kernels, function):
     x, times = (4 * random(2, 2200)).split(1100, dim=1)
     for factor in (None, times):
-        expected = by_row.activate(x, function, factor)
-        torch.testing.assert_close(kernels.activate(x, function, factor), expected)
+        assert_same_result(kernels, "activate", x, function, factor, torch.float32)
 
 
 def test_a_draw_meets_the_same_noise_as_on_the_cpu(kernels):
-    logits, keys = random(5000), [*range(10), 2**31, 2**63 + 5, 2**64 - 1]
+    draws = NoisyDraws(device_of(kernels, TORCH_DEVICE))
+    logits, keys = random(5000).numpy(), [*range(10), 2**31, 2**63 + 5, 2**64 - 1]
     for floor in (-np.inf, 2.0):
-        tokens = [kernels.draw(logits, 0.9, floor, key) for key in keys]
-        assert tokens == [reference.draw(logits.numpy(), 0.9, floor, key) for key in keys]
+        tokens = [draws.draw(logits, 0.9, floor, key) for key in keys]
+        assert tokens == [reference.draw(logits, 0.9, floor, key) for key in keys]
 
 
+@pytest.mark.skipif(ON_GPU, reason="there they are compiled and captured in earnest")
 def test_every_kernel_compiles_for_sm_90_and_no_pass_looks_at_a_value(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.backends.torch.ahead_of_time"]
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stderr
-    names = "_activate _merge _norm _perturb _product _rotate _route _split _store"
+    names = "_activate _add_parts _merge _noise _norm _product _rotate_and_store _route _split"
     assert result.stdout.split() == names.split()

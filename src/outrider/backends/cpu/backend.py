@@ -1,6 +1,6 @@
 """The CPU back end's front door. A target and its drafters share one, and so its threads."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import cast
 
 import numpy as np
@@ -86,6 +86,9 @@ class CpuBackend:
             out=token,
         )
         return int(token[0])
+
+    def expect_draws(self, keys: Iterable[int], vocab_size: int) -> None:
+        """Its noise is made as it is needed."""
 
     def close(self) -> None:
         self.pool.close()

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import cast
 
 import torch
@@ -11,6 +11,7 @@ from gguf import GGMLQuantizationType as Type
 from outrider.backends.interface import ModelPlan, inventory_of
 from outrider.backends.torch import by_row
 from outrider.backends.torch.device import Device
+from outrider.backends.torch.draws import NoisyDraws
 from outrider.backends.torch.pages import page_bytes
 from outrider.backends.torch.program import LoadedHead, TorchProgram
 from outrider.backends.torch.self_check import checked
@@ -87,7 +88,7 @@ class TorchPlatform:
 
 class TorchBackend:
     def __init__(self, device: Device, name: str, floats: Type) -> None:
-        self._device, self._dtype = device, DTYPES[floats]
+        self._device, self._dtype, self._draws = device, DTYPES[floats], NoisyDraws(device)
         how = "with graphs" if device.has_graphs else "eager"
         self.summary = self.setup = (
             f"Device    {device.place} ({name}), {floats.name.lower()}, {how}"
@@ -96,19 +97,19 @@ class TorchBackend:
     def load(
         self, plan: ModelPlan, capacity: Capacity, head: ModelPlan | None = None
     ) -> TorchProgram:
-        with self._explaining_memory([plan, head] if head else [plan], capacity):
+        with self._explaining_failure([plan, head] if head else [plan], capacity):
             weights, fed = self._uploaded(plan), None
             if head:
                 fed = LoadedHead(cast(Head, head.architecture), self._uploaded(head, weights))
             return TorchProgram(
-                self._device, plan.architecture, weights, capacity, self._dtype, fed
+                self._device, self._draws, plan.architecture, weights, capacity, self._dtype, fed
             )
 
     def draw(self, logits: FloatArray, temperature: float, floor: float, key: int) -> int:
-        device = self._device
-        with device.current():
-            sent = torch.tensor(logits, dtype=torch.float32, device=device.place)
-            return device.kernels.draw(sent, temperature, floor, key)
+        return self._draws.draw(logits, temperature, floor, key)
+
+    def expect_draws(self, keys: Iterable[int], vocab_size: int) -> None:
+        self._draws.expect(keys, vocab_size)
 
     def close(self) -> None:
         """Tensors go back to PyTorch's allocator with the programs that hold them."""
@@ -119,7 +120,7 @@ class TorchBackend:
             return DeviceWeights(weights, self._device.place, step, lender)
 
     @contextlib.contextmanager
-    def _explaining_memory(self, plans: list[ModelPlan], capacity: Capacity) -> Iterator[None]:
+    def _explaining_failure(self, plans: list[ModelPlan], capacity: Capacity) -> Iterator[None]:
         try:
             yield
         except torch.OutOfMemoryError:
@@ -130,6 +131,13 @@ class TorchBackend:
                 f"{format_bytes(pages)} of keys and values, and a pass of {capacity.rows} rows; "
                 "lower --gpu-memory-utilization or --max-model-len"
             ) from None
+        except OutriderError:
+            raise
+        except Exception as error:  # Triton's, for a shape that the self-check did not have
+            raise ConfigError(
+                f"{plans[0].checkpoint.name} cannot run on {self._device.place}: "
+                f"{first_line(error)}; use --backend cpu"
+            ) from error
 
 
 def _place_named(name: str | None) -> torch.device:
@@ -138,7 +146,9 @@ def _place_named(name: str | None) -> torch.device:
     if match[0] == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
-        cause = "no GPU or driver was found" if torch.version.cuda else "this PyTorch has no CUDA"
+        cause = "this PyTorch has no CUDA"
+        if torch.version.cuda:
+            cause = f"no GPU was found, or no driver for this PyTorch's CUDA {torch.version.cuda}"
         raise ConfigError(f"{cause}; use --backend cpu")
     if (index := int(match[1] or 0)) >= (count := torch.cuda.device_count()):
         raise ConfigError(f"there is no {name}: the GPUs here are numbered 0 to {count - 1}")

@@ -12,10 +12,10 @@ import torch
 from torch.nn import functional
 
 from outrider.backends import reference
-from outrider.backends.torch.kernels import Sight
+from outrider.backends.torch.kernels import Sight, Turning
 from outrider.backends.torch.weights import Weight
 from outrider.core.batch import PAGE_TOKENS
-from outrider.core.ops import Activation, Attention, Routing
+from outrider.core.ops import Activation, Attention, Norm, Routing
 
 _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
@@ -43,35 +43,43 @@ def linear(
 
 
 def norm(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, epsilon: float, centered: bool
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, kind: Norm, dtype: torch.dtype
 ) -> torch.Tensor:
     def of_row(row: torch.Tensor) -> torch.Tensor:
         row = row.view(-1, len(weight))
-        row = row - row.mean(dim=1, keepdim=True) if centered else row
-        y = row / (row.square().mean(dim=1, keepdim=True) + epsilon).sqrt() * weight
+        row = row - row.mean(dim=1, keepdim=True) if kind.centered else row
+        y = row / (row.square().mean(dim=1, keepdim=True) + kind.epsilon).sqrt() * weight
         return (y if bias is None else y + bias).flatten()
 
-    return _each_row(of_row, x)
+    return _each_row(of_row, x).to(dtype)
 
 
-def activate(x: torch.Tensor, function: Activation, times: torch.Tensor | None) -> torch.Tensor:
-    y = _each_row(_ACTIVATIONS[function], x)
-    return y if times is None else y * times
-
-
-def rotate(
-    x: torch.Tensor, waves: torch.Tensor, positions: torch.Tensor, head_size: int
+def activate(
+    x: torch.Tensor, function: Activation, times: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
-    cos, sin = waves[positions, :, None].unbind(dim=1)
-    half = waves.shape[2]
-    first, second, rest = x.unflatten(1, (-1, head_size)).tensor_split([half, 2 * half], dim=2)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], 2).flatten(1)
+    y = _each_row(_ACTIVATIONS[function], x)
+    return (y if times is None else y * times).to(dtype)
 
 
-def store(
-    keys: torch.Tensor, values: torch.Tensor, stored: torch.Tensor, slots: torch.Tensor
-) -> None:
-    stored.flatten(1)[slots] = torch.cat([keys, values], dim=1).to(stored.dtype)
+def rotate_and_store(
+    queries: torch.Tensor | None,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    turning: Turning,
+    stored: torch.Tensor,
+    slots: torch.Tensor,
+) -> torch.Tensor | None:
+    cos, sin = turning.waves[turning.positions, :, None].unbind(dim=1)
+    half = turning.waves.shape[2]
+
+    def turned(x: torch.Tensor) -> torch.Tensor:
+        heads = x.float().unflatten(1, (-1, stored.shape[-1]))
+        first, second, rest = heads.tensor_split([half, 2 * half], dim=2)
+        parts = [first * cos - second * sin, second * cos + first * sin, rest]
+        return torch.cat(parts, dim=2).flatten(1).to(stored.dtype)
+
+    stored.flatten(1)[slots] = torch.cat([turned(keys), values.to(stored.dtype)], dim=1)
+    return None if queries is None else turned(queries)
 
 
 def attend(
@@ -85,7 +93,7 @@ def attend(
         keys, values = stored[slots].float().permute(1, 2, 0, 3)
         query = queries[row].clone().view(layer.kv_heads, -1, layer.head_size)
         y[row] = ((query @ keys.mT * layer.scale).softmax(dim=2) @ values).flatten()
-    return y
+    return y.to(stored.dtype)
 
 
 def route(
@@ -97,9 +105,10 @@ def route(
     return experts.int(), weights
 
 
-def draw(logits: torch.Tensor, temperature: float, floor: float, key: int) -> int:
-    return reference.draw(logits.numpy(), temperature, floor, key)
+def gumbel(keys: torch.Tensor, count: int) -> torch.Tensor:
+    noise = [reference.gumbel(key, count) for [key] in keys.numpy().view("<u8").tolist()]
+    return torch.tensor(np.array(noise, np.float32))
 
 
 def _each_row(function: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
-    return torch.stack([function(row.clone()) for row in x])
+    return torch.stack([function(row.float().clone()) for row in x])

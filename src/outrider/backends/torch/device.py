@@ -38,6 +38,10 @@ class Device:
         """Triton launches on the thread's current GPU."""
         return torch.cuda.device(self.place) if self.place.type == "cuda" else _one_thread()
 
+    def on_host(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """Memory to and from which nobody has to wait for a copy."""
+        return torch.empty(shape, dtype=dtype, pin_memory=self.place.type == "cuda")
+
     def wait(self) -> None:
         if self.place.type == "cuda":
             torch.cuda.current_stream(self.place).synchronize()

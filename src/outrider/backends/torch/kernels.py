@@ -1,6 +1,6 @@
 """The work whose result PyTorch would let depend on a row's neighbours.
 
-Rows of features are float32, and may be stretches of wider rows.
+Rows of features may be of any float type, and stretches of wider rows. All sums are in float32.
 """
 
 from typing import NamedTuple, Protocol
@@ -8,16 +8,29 @@ from typing import NamedTuple, Protocol
 import torch
 
 from outrider.backends.torch.weights import Weight
-from outrider.core.ops import Activation, Attention, Routing
+from outrider.core.ops import Activation, Attention, Norm, Routing
 
 
 class Sight(NamedTuple):
-    """Row i sees the positions from `firsts[i]` up to `stops[i]`, in `pages[page_lists[i]:]`."""
+    """Row i sees the positions from `firsts[i]` up to `stops[i]`, in `pages[page_lists[i]:]`.
+
+    Its segment has `rows_before[i]` before it, and `rows_left[i]` from it on. Within a segment,
+    `firsts` never falls.
+    """
 
     firsts: torch.Tensor
     stops: torch.Tensor
+    rows_before: torch.Tensor
+    rows_left: torch.Tensor
     page_lists: torch.Tensor
     pages: torch.Tensor
+
+
+class Turning(NamedTuple):
+    """A `rotation_table`, and each row's position in it."""
+
+    waves: torch.Tensor
+    positions: torch.Tensor
 
 
 class Kernels(Protocol):
@@ -35,23 +48,25 @@ class Kernels(Protocol):
         x: torch.Tensor,
         weight: torch.Tensor,
         bias: torch.Tensor | None,
-        epsilon: float,
-        centered: bool,
+        kind: Norm,
+        dtype: torch.dtype,
     ) -> torch.Tensor:
         """Of each stretch that is as long as `weight`."""
 
     def activate(
-        self, x: torch.Tensor, function: Activation, times: torch.Tensor | None
+        self, x: torch.Tensor, function: Activation, times: torch.Tensor | None, dtype: torch.dtype
     ) -> torch.Tensor: ...
 
-    def rotate(
-        self, x: torch.Tensor, waves: torch.Tensor, positions: torch.Tensor, head_size: int
-    ) -> torch.Tensor:
-        """`waves` is a `rotation_table`."""
-
-    def store(
-        self, keys: torch.Tensor, values: torch.Tensor, stored: torch.Tensor, slots: torch.Tensor
-    ) -> None: ...
+    def rotate_and_store(
+        self,
+        queries: torch.Tensor | None,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        turning: Turning,
+        stored: torch.Tensor,
+        slots: torch.Tensor,
+    ) -> torch.Tensor | None:
+        """Gives the rotated queries."""
 
     def attend(
         self, queries: torch.Tensor, stored: torch.Tensor, sight: Sight, layer: Attention
@@ -62,4 +77,5 @@ class Kernels(Protocol):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Each row's experts, the best first, and their weights."""
 
-    def draw(self, logits: torch.Tensor, temperature: float, floor: float, key: int) -> int: ...
+    def gumbel(self, keys: torch.Tensor, count: int) -> torch.Tensor:
+        """The noise of `count` tokens for each key, which is a row of its low and high half."""

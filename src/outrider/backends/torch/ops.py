@@ -7,7 +7,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from outrider.backends.torch.kernels import Kernels, Sight
+from outrider.backends.torch.kernels import Kernels, Sight, Turning
 from outrider.backends.torch.pages import Pages
 from outrider.backends.torch.tables import Rows
 from outrider.backends.torch.weights import DeviceWeights
@@ -26,9 +26,13 @@ from outrider.core.ops import (
 
 @dataclass(kw_only=True)
 class TorchOps:
-    """For one pass. `touched` gains the number of experts that each layer has run."""
+    """For one pass. `touched` gains the number of experts that each layer has run.
+
+    Norms, activations and attention feed products, so their results are already in `dtype`.
+    """
 
     kernels: Kernels
+    dtype: torch.dtype
     weights: DeviceWeights
     pages: Pages
     waves: Mapping[Rotation, Tensor]
@@ -45,10 +49,10 @@ class TorchOps:
         return self.weights.groups[table,][0].floats(self.rows.positions + first)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
-        return x + y
+        return x.float() + y
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
-        return x * factor
+        return x.float() * factor
 
     def concat(self, *parts: Tensor) -> Tensor:
         return torch.cat(parts, dim=1)
@@ -66,13 +70,13 @@ class TorchOps:
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         weight, bias = self._vector(norm.weight), self._vector(norm.bias)
-        return self.kernels.norm(x, weight, bias, norm.epsilon, norm.centered)
+        return self.kernels.norm(x, weight, bias, norm, self.dtype)
 
     def norm_heads(self, x: Tensor, weight: Vector, epsilon: float) -> Tensor:
         return self.norm(x, Norm(weight, epsilon))
 
     def activate(self, x: Tensor, function: Activation, times: Tensor | None = None) -> Tensor:
-        return self.kernels.activate(x, function, times)
+        return self.kernels.activate(x, function, times, self.dtype)
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         return self.kernels.linear(x, self.weights.groups[matrix,][0], residual)
@@ -81,16 +85,14 @@ class TorchOps:
         return self._products(x, matrices)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: Attention) -> Tensor:
-        self.store(keys, values, layer)
-        queries = self._rotated(queries, layer)
+        queries = self._rotate_and_store(queries, keys, values, layer)
         return self.kernels.attend(queries, self.pages.of[layer], self._sight(layer), layer)
 
     def store(self, keys: Tensor, values: Tensor, layer: Attention) -> None:
-        keys = self._rotated(keys, layer)
-        self.kernels.store(keys, values, self.pages.of[layer], self.rows.slots)
+        self._rotate_and_store(None, keys, values, layer)
 
     def keep(self, x: Tensor, memo: Memo) -> None:
-        self.pages.of[memo].index_copy_(0, self.rows.slots.long(), x)
+        self.pages.of[memo].index_copy_(0, self.rows.slots.long(), x.float())
 
     def recall(self, memo: Memo) -> Tensor:
         kept = self.pages.of[memo][self.rows.slots_before]
@@ -128,11 +130,12 @@ class TorchOps:
             products += self.kernels.linear(x, weight, bounds=bounds).split(widths, dim=1)
         return products
 
-    def _rotated(self, x: Tensor, layer: Attention) -> Tensor:
-        if not layer.rotation.frequencies:
-            return x
-        waves = self.waves[layer.rotation]
-        return self.kernels.rotate(x, waves, self.rows.positions, layer.head_size)
+    def _rotate_and_store(
+        self, queries: Tensor | None, keys: Tensor, values: Tensor, layer: Attention
+    ) -> Tensor | None:
+        turning = Turning(self.waves[layer.rotation], self.rows.positions)
+        stored, slots = self.pages.of[layer], self.rows.slots
+        return self.kernels.rotate_and_store(queries, keys, values, turning, stored, slots)
 
     def _sight(self, layer: Attention) -> Sight:
         rows, kind = self.rows, (layer.first, layer.window, layer.anchored, layer.causal)
@@ -142,7 +145,8 @@ class TorchOps:
                 edges = rows.starts if layer.anchored else rows.positions
                 firsts = firsts.maximum(edges + (1 - layer.window))
             stops = rows.positions + 1 if layer.causal else rows.stops
-            self._sights[kind] = Sight(firsts, stops, rows.page_lists, self.page_list)
+            segment = rows.positions - rows.starts, rows.stops - rows.positions
+            self._sights[kind] = Sight(firsts, stops, *segment, rows.page_lists, self.page_list)
         return self._sights[kind]
 
     def _vector(self, vector: Vector | None) -> Tensor | None:

@@ -18,7 +18,7 @@ class Pages:
     def __init__(
         self, state: Collection[State], count: int, dtype: torch.dtype, device: torch.device
     ) -> None:
-        self.spare = count
+        self.spare, self.dtype = count, dtype
         slots = (count + 1) * PAGE_TOKENS
         shapes = {each: _slot(each, dtype) for each in state}
         self.of = {

@@ -8,6 +8,7 @@ from typing import NamedTuple, cast
 import torch
 
 from outrider.backends.torch.device import Device, Graphs
+from outrider.backends.torch.draws import NoisyDraws
 from outrider.backends.torch.ops import TorchOps
 from outrider.backends.torch.pages import Pages, rotation_table
 from outrider.backends.torch.tables import BatchTables, Shape
@@ -35,6 +36,7 @@ class TorchPass:
     def __init__(
         self,
         device: Device,
+        draws: NoisyDraws,
         architecture: Architecture,
         weights: DeviceWeights,
         pages: Pages,
@@ -43,7 +45,7 @@ class TorchPass:
         head: LoadedHead | None = None,
     ) -> None:
         self._device, self._architecture, self._weights = device, architecture, weights
-        self._pages, self._waves, self._fed_head = pages, waves, head
+        self._draws, self._pages, self._waves, self._fed_head = draws, pages, waves, head
         vocab_size = architecture.vocab_size
         if head:  # whose own table may have less padding
             vocab_size = min(vocab_size, head.architecture.vocab_size)
@@ -58,8 +60,8 @@ class TorchPass:
                 for shape in device.shapes(capacity.rows):
                     self._replays[shape] = graphs.capture(partial(self._compute_in_place, shape))
             device.wait()
-        on_host = partial(torch.empty, pin_memory=device.place.type == "cuda")
-        self._fetched = _Results(on_host(capacity.rows, self._results.logits.shape[1]), on_host(()))
+        logits = device.on_host(capacity.rows, self._results.logits.shape[1])
+        self._fetched = _Results(logits, device.on_host())
 
     def run(self, batch: Batch) -> FloatArray:
         with self._device.current():
@@ -68,6 +70,7 @@ class TorchPass:
             logits = self._fetched.logits[: shape.outputs]
             logits.copy_(results.logits[: shape.outputs], non_blocking=True)
             self._fetched.experts_touched.copy_(results.experts_touched, non_blocking=True)
+            self._draws.send_for_noise()
             self._device.wait()
         return logits.numpy()
 
@@ -90,6 +93,7 @@ class TorchPass:
         ops_with = partial(
             TorchOps,
             kernels=self._device.kernels,
+            dtype=self._pages.dtype,
             pages=self._pages,
             waves=self._waves,
             rows=self._tables.rows(shape),
@@ -102,7 +106,7 @@ class TorchPass:
         else:
             logits = self._architecture.forward(ops)
         touched = torch.stack(ops.touched).float().mean() if ops.touched else logits.new_zeros(())
-        return _Results(logits, touched)
+        return _Results(logits.float(), touched)
 
 
 class TorchProgram(TorchPass):
@@ -111,6 +115,7 @@ class TorchProgram(TorchPass):
     def __init__(
         self,
         device: Device,
+        draws: NoisyDraws,
         architecture: Architecture,
         weights: DeviceWeights,
         capacity: Capacity,
@@ -123,9 +128,9 @@ class TorchProgram(TorchPass):
         pages = Pages(state, capacity.pages, dtype, device.place)
         rotations = {each.rotation for each in state if isinstance(each, Attention)}
         waves = {r: rotation_table(r, capacity.positions).to(device.place) for r in rotations}
-        super().__init__(device, architecture, weights, pages, waves, capacity, head)
+        super().__init__(device, draws, architecture, weights, pages, waves, capacity, head)
         drafting = replace(capacity, rows=DRAFT_PASS_ROWS)
-        self.head = TorchPass(device, *head, pages, waves, drafting) if head else None
+        self.head = TorchPass(device, draws, *head, pages, waves, drafting) if head else None
 
     def copy_page(self, source: int, destination: int) -> None:
         self._pages.copy(source, destination)

@@ -2,17 +2,20 @@
 
 import logging
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
-import torch
 from gguf import GGMLQuantizationType as Type
 
 from outrider.backends import reference, trial_models
 from outrider.backends.torch.device import Device
+from outrider.backends.torch.draws import NoisyDraws
 from outrider.backends.torch.program import TorchProgram
 from outrider.backends.torch.weights import DTYPES, DeviceWeights, WeightPlan
 from outrider.backends.trial_models import Trial
 from outrider.core.arrays import FloatArray
+from outrider.core.backend import Capacity
+from outrider.core.batch import Segment
 from outrider.core.errors import ConfigError, first_line
 from outrider.core.inventory import Inventory
 
@@ -20,12 +23,14 @@ logger = logging.getLogger(__name__)
 
 _TOLERANCES = {Type.F32: 1e-4, Type.F16: 0.05, Type.BF16: 0.1}
 _DRAWS = 8
+_TILE_ROWS = (32, 64, 128)
 
 
+@cache
 def checked(device: Device, floats: Type) -> Device:
     """The same device, without graphs if they do not give exactly what eager running gives."""
     eager = replace(device, has_graphs=False)
-    trials = [Trial.of(trial_models.OneProduct(), kind) for kind in (Type.Q8_0, Type.Q4_0)]
+    trials = [Trial.of(trial_models.OneProduct(), k) for k in (floats, Type.Q8_0, Type.Q4_0)]
     trials += [
         Trial.of(each, Type.F32) for each in (trial_models.OpsOfHeads(), trial_models.EveryOp())
     ]
@@ -33,22 +38,35 @@ def checked(device: Device, floats: Type) -> Device:
         logits = run_trial(eager, trial, floats)
         if not (error := trial.error_of(logits)) < _TOLERANCES[floats]:
             raise _failure(f"{type(trial.architecture).__name__} is off by {error:.2g}")
+        if isinstance(trial.architecture, trial_models.OneProduct):
+            _require_same_in_any_tile(eager, trial, floats)
         if device.has_graphs and (problem := _problem_of_graphs(device, trial, floats, logits)):
             logger.warning("Running without CUDA graphs, which is slower: %s", problem)
             device = eager
+    draws = NoisyDraws(device)
     for key, row in enumerate(logits[:_DRAWS]):
-        with device.current():
-            token = device.kernels.draw(torch.tensor(row, device=device.place), 1.0, -np.inf, key)
-        if token != reference.draw(row, 1.0, -np.inf, key):
+        if draws.draw(row, 1.0, -np.inf, key) != reference.draw(row, 1.0, -np.inf, key):
             raise _failure("a draw differs")
     return device
 
 
 def run_trial(device: Device, trial: Trial, floats: Type) -> FloatArray:
+    return _program(device, trial, floats, trial.capacity).run(trial.batch)
+
+
+def _program(device: Device, trial: Trial, floats: Type, capacity: Capacity) -> TorchProgram:
     plan = WeightPlan(Inventory(trial.architecture), trial.tensors, floats, None)
-    weights = DeviceWeights(plan, device.place)
-    program = TorchProgram(device, trial.architecture, weights, trial.capacity, DTYPES[floats])
-    return program.run(trial.batch)
+    weights, draws = DeviceWeights(plan, device.place), NoisyDraws(device)
+    return TorchProgram(device, draws, trial.architecture, weights, capacity, DTYPES[floats])
+
+
+def _require_same_in_any_tile(device: Device, trial: Trial, floats: Type) -> None:
+    """Tiles of all heights are written to add in one order, but the compiler has the last word."""
+    program = _program(device, trial, floats, replace(trial.capacity, rows=max(_TILE_ROWS)))
+    row = [Segment([1], start=0, pages=[0], outputs=1)]
+    alone = program.run(row).copy()
+    if any((program.run(row * count) != alone).any() for count in _TILE_ROWS):
+        raise _failure("a product depends on the number of rows")
 
 
 def _problem_of_graphs(device: Device, trial: Trial, floats: Type, eager: FloatArray) -> str | None:

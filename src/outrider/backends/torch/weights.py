@@ -192,14 +192,13 @@ def _fill(
                 values = torch.tensor(stored).view(DTYPES[tensor.type])
             else:
                 values = torch.tensor(decode(stored, tensor.type))
-            numbers[slab] = magnitudes = values.to(numbers.dtype)
+            numbers[slab] = values.to(numbers.device)
         else:
             blocks = convert(stored, tensor.type, kind).reshape(len(stored), scales.shape[1], -1)
-            scales[slab] = magnitudes = torch.tensor(
-                blocks[..., :2].copy().view(np.float16)[..., 0]
-            )
+            scales[slab] = torch.tensor(blocks[..., :2].copy().view(np.float16)[..., 0])
             numbers[slab] = torch.tensor(blocks[..., 2:]).flatten(1).view(numbers.dtype)
-        if not magnitudes.isfinite().all():
+        magnitudes = (numbers if scales is None else scales)[slab]
+        if not magnitudes.is_meta and not magnitudes.isfinite().all():
             raise ModelError(f"tensor {tensor.name} holds NaN, infinity or too large a number")
 
 

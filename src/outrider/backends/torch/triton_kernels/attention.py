@@ -1,17 +1,23 @@
-"""Attention over pages. Chunks lie at fixed positions, and are dealt in turn to fixed splits."""
+"""Attention over pages. Chunks lie at fixed positions, and are dealt in turn to fixed splits.
+
+Neighbouring rows of a segment share a tile, and so one read of the keys and values. What a row may
+not see gets a weight of exactly zero, and stored values are finite, so it adds exactly nothing.
+"""
 
 import torch
 import triton
 import triton.language as tl
 
 from outrider.backends.torch.kernels import Sight
+from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
 from outrider.core.batch import PAGE_TOKENS
 from outrider.core.ops import Attention
 
 SPLITS, PAGE = tl.constexpr(8), tl.constexpr(PAGE_TOKENS)
-_SMALLEST_DOT = 16
+NOTHING = tl.constexpr(float("-inf"))
+_SMALLEST_DOT, _TENSOR_CORE_HEIGHT = 16, 64
 # Of a chunk's keys. With its values, they must fit the shared memory of the smallest cards.
-_LONGEST_CHUNK, _CHUNK_BYTES = 64, 32 << 10
+_LONGEST_CHUNK, _CHUNK_BYTES = 64, 16 << 10
 
 
 def attend(
@@ -19,19 +25,23 @@ def attend(
 ) -> torch.Tensor:
     rows, size, group = len(queries), layer.head_size, layer.heads // layer.kv_heads
     features = max(triton.next_power_of_2(size), _SMALLEST_DOT)
-    sums = queries.new_empty(rows, layer.heads, SPLITS.value, size)
-    peaks, masses = (queries.new_empty(rows, layer.heads, SPLITS.value) for _ in range(2))
-    _split[rows, layer.kv_heads, SPLITS.value](
+    feature_bytes = features * stored.element_size()
+    tall = stored.dtype != torch.float32 and features <= 256
+    sums = stored.new_empty(rows, layer.heads, SPLITS.value, size, dtype=torch.float32)
+    peaks, masses = (sums.new_empty(sums.shape[:3]) for _ in range(2))
+    launch(
+        _split,
+        (rows, layer.kv_heads, SPLITS.value),
         *(queries, queries.stride(0), stored, *sight, layer.scale, sums, peaks, masses),
         kv_heads=layer.kv_heads,
         group=group,
         size=size,
-        padded_group=max(triton.next_power_of_2(group), _SMALLEST_DOT),
+        height=max(triton.next_power_of_2(group), _TENSOR_CORE_HEIGHT if tall else _SMALLEST_DOT),
         padded_size=features,
-        length=min(_LONGEST_CHUNK, _CHUNK_BYTES // (features * stored.element_size())),
+        length=max(_SMALLEST_DOT, min(_LONGEST_CHUNK, _CHUNK_BYTES // feature_bytes)),
     )
-    y = queries.new_empty(rows, layer.heads * size)
-    _merge[(rows * layer.heads,)](sums, peaks, masses, y, size=size, padded_size=features)
+    y = stored.new_empty(rows, layer.heads * size)
+    launch(_merge, (rows * layer.heads,), sums, peaks, masses, y, size, features, num_warps=1)
     return y
 
 
@@ -42,6 +52,8 @@ def _split(
     stored: tl.tensor,
     firsts: tl.tensor,
     stops: tl.tensor,
+    rows_before: tl.tensor,
+    rows_left: tl.tensor,
     page_lists: tl.tensor,
     pages: tl.tensor,
     scale: tl.tensor,
@@ -51,49 +63,54 @@ def _split(
     kv_heads: tl.constexpr,
     group: tl.constexpr,
     size: tl.constexpr,
-    padded_group: tl.constexpr,
+    height: tl.constexpr,
     padded_size: tl.constexpr,
     length: tl.constexpr,
 ) -> None:
-    """The query heads of one row that share a KV head, over one split's chunks of `length`."""
-    row, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    members, features = tl.arange(0, padded_group), tl.arange(0, padded_size)[None, :]
-    heads = kv_head * group + members
-    real = (members[:, None] < group) & (features < size)
-    query = tl.load(queries + row * query_stride + heads[:, None] * size + features, real, 0.0)
+    """The query heads that share a KV head, of as many rows as fill a tile, over one split."""
+    await_inputs()
+    top, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    if tl.load(rows_before + top) % (height // group) != 0:
+        return  # an earlier row's program does this one's work
+    lanes, features = tl.arange(0, height), tl.arange(0, padded_size)[None, :]
+    rows, heads = top + lanes // group, kv_head * group + lanes % group
+    live = lanes // group < tl.minimum(tl.load(rows_left + top), height // group)
+    real = live[:, None] & (features < size)
+    query = tl.load(queries + (rows * query_stride + heads * size)[:, None] + features, real, 0.0)
     query = query.to(stored.dtype.element_ty)
-    first, stop = tl.load(firsts + row), tl.load(stops + row)
-    own_pages = pages + tl.load(page_lists + row)
+    own_firsts, own_stops = tl.load(firsts + rows, live, 0), tl.load(stops + rows, live, 0)
+    first, stop = tl.load(firsts + top), tl.max(own_stops)
+    own_pages = pages + tl.load(page_lists + top)
 
-    peak = tl.full((padded_group,), float("-inf"), tl.float32)
-    mass = tl.zeros((padded_group,), tl.float32)
-    total = tl.zeros((padded_group, padded_size), tl.float32)
-    chunk = first // length + (split + SPLITS - first // length % SPLITS) % SPLITS
-    while chunk * length < stop:
-        positions = chunk * length + tl.arange(0, length)
-        seen = (positions >= first) & (positions < stop)
-        slots = (
-            tl.load(own_pages + positions // PAGE, seen, 0).to(tl.int64) * PAGE + positions % PAGE
-        )
+    peak = tl.full((height,), NOTHING, tl.float32)
+    mass = tl.zeros((height,), tl.float32)
+    total = tl.zeros((height, padded_size), tl.float32)
+    first_chunk = first // length + (split + SPLITS - first // length % SPLITS) % SPLITS
+    for start in tl.range(first_chunk * length, stop, SPLITS * length, num_stages=3):
+        positions = start + tl.arange(0, length)
+        held = (positions >= first) & (positions < stop)
+        page = tl.load(own_pages + positions // PAGE, held, 0).to(tl.int64)
+        slots = page * PAGE + positions % PAGE
         at = stored + (slots[:, None] * 2 * kv_heads + kv_head) * size + features
-        keys = tl.load(at, seen[:, None] & (features < size), 0.0)
-        values = tl.load(at + kv_heads * size, seen[:, None] & (features < size), 0.0)
+        keys = tl.load(at, held[:, None] & (features < size), 0.0)
+        values = tl.load(at + kv_heads * size, held[:, None] & (features < size), 0.0)
 
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
-        scores = tl.where(seen[None, :], scores, float("-inf"))
+        seen = (positions >= own_firsts[:, None]) & (positions < own_stops[:, None])
+        scores = tl.where(seen, scores, NOTHING)
         new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-        weights, fading = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
+        level = tl.where(new_peak == NOTHING, 0.0, new_peak)
+        weights, fading = tl.exp(scores - level[:, None]), tl.exp(peak - level)
         mass = mass * fading + tl.sum(weights, axis=1)
         total = tl.dot(
             weights.to(values.dtype), values, total * fading[:, None], input_precision="ieee"
         )
         peak = new_peak
-        chunk += SPLITS
 
-    places = (row * kv_heads * group + heads) * SPLITS + split
-    tl.store(sums + places[:, None] * size + features, total, real)
-    tl.store(peaks + places, peak, members < group)
-    tl.store(masses + places, mass, members < group)
+    places = (rows * kv_heads * group + heads) * SPLITS + split
+    tl.store(sums + places[:, None] * size + features, total, real & (mass != 0)[:, None])
+    tl.store(peaks + places, peak, live)
+    tl.store(masses + places, mass, live)
 
 
 @triton.jit
@@ -105,14 +122,13 @@ def _merge(
     size: tl.constexpr,
     padded_size: tl.constexpr,
 ) -> None:
-    """One head of one row. A split that saw nothing has a peak of minus infinity."""
+    """One head of one row. A split that saw nothing has no mass, and has left no sums."""
+    await_inputs()
     head, features = tl.program_id(0), tl.arange(0, padded_size)
     places = head * SPLITS + tl.arange(0, SPLITS)
-    peak = tl.load(peaks + places)
+    peak, mass = tl.load(peaks + places), tl.load(masses + places)
     fading = tl.exp(peak - tl.max(peak, axis=0))
-    parts = tl.load(
-        sums + places[:, None] * size + features[None, :], features[None, :] < size, 0.0
-    )
-    total = tl.sum(parts * fading[:, None], axis=0)
-    mass = tl.sum(tl.load(masses + places) * fading, axis=0)
-    tl.store(y + head * size + features, total / mass, features < size)
+    written = (mass != 0)[:, None] & (features < size)
+    parts = tl.load(sums + places[:, None] * size + features, written, 0.0)
+    total = tl.sum(parts * fading[:, None], axis=0) / tl.sum(mass * fading, axis=0)
+    tl.store(y + head * size + features, total, features < size)

@@ -1,16 +1,37 @@
-"""`x @ weight.T`, dense or by expert. One program adds up all of a tile's inputs, in order."""
+"""`x @ weight.T`, dense or by expert.
+
+A weight's shape alone cuts its inputs into parts. Each part is added up in order, and then the
+parts are. So a tile for more rows does the same sums, side by side.
+"""
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from gguf import GGMLQuantizationType as Type
 
+from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
 from outrider.backends.torch.weights import Weight
 from outrider.weights import blocks
 
-ROWS, COLUMNS, DEPTH = tl.constexpr(16), tl.constexpr(32), tl.constexpr(128)
-BLOCK = tl.constexpr(blocks.BLOCK)
-_OPERANDS = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+BLOCK, STRETCH = tl.constexpr(blocks.BLOCK), tl.constexpr(512)
+# With fewer programs than this, a large card's memory would wait for work.
+_PROGRAMS, _MOST_PARTS, _LEAST_STEPS = 256, 8, 4
+
+
+class Tile(NamedTuple):
+    """A program's share of the result, and how it is run. `depth` inputs make one step."""
+
+    rows: int
+    columns: int = 64
+    depth: int = 128
+    stages: int = 4
+    warps: int = 4
+
+
+_TILES = Tile(16), Tile(32), Tile(64, stages=3), Tile(128, stages=2)
+_FLOAT32_TILES = (Tile(16, depth=64, stages=2),)
 
 
 def linear(
@@ -19,21 +40,42 @@ def linear(
     residual: torch.Tensor | None = None,
     bounds: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    experts, outputs, inputs = weight.fused.shape
-    y = (x.new_empty if bounds is None else x.new_zeros)(len(x), outputs)
+    (experts, outputs, inputs), x = weight.fused.shape, x.to(weight.dtype)
+    tiles = _FLOAT32_TILES if weight.dtype == torch.float32 else _TILES
+    tile = next((each for each in tiles if each.rows * experts >= len(x)), tiles[-1])
+    parts = _parts(experts * outputs, inputs, tiles[0])
+    allocate = x.new_empty if bounds is None else x.new_zeros
+    sums = allocate(parts, len(x), outputs, dtype=torch.float32)
+    addends = weight.bias, residual, 0 if residual is None else residual.stride(0)
     # Runs of rows come first, so that programs which read the same weights run together.
-    runs = triton.cdiv(len(x), ROWS.value) if bounds is None else experts
-    _product[runs, triton.cdiv(outputs, COLUMNS.value)](
+    runs = triton.cdiv(len(x), tile.rows) if bounds is None else experts
+    launch(
+        _product,
+        (runs, triton.cdiv(outputs, tile.columns), parts),
         *(x, x.stride(0), len(x), bounds),
-        *(weight.numbers, weight.scales, weight.bias),
-        *(residual, 0 if residual is None else residual.stride(0), y),
+        *(weight.numbers, weight.scales, *(addends if parts == 1 else (None, None, 0)), sums),
         outputs=outputs,
         inputs=inputs,
+        steps=triton.cdiv(inputs, parts * tile.depth),
         nibbles=weight.fused.type == Type.Q4_0,
-        operand=_OPERANDS[weight.dtype],
-        num_stages=4,
+        height=tile.rows,
+        width=tile.columns,
+        depth=tile.depth,
+        stages=tile.stages,
+        num_warps=tile.warps,
+    )
+    if parts == 1:
+        return sums[0]
+    y = torch.empty_like(sums[0])
+    launch(
+        _add_parts, (len(x), triton.cdiv(outputs, STRETCH.value)), sums, *addends, y, outputs, parts
     )
     return y
+
+
+def _parts(outputs: int, inputs: int, tile: Tile) -> int:
+    wanted = _PROGRAMS // triton.cdiv(outputs, tile.columns)
+    return max(1, min(wanted, _MOST_PARTS, inputs // (_LEAST_STEPS * tile.depth)))
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -47,62 +89,115 @@ def _product(
     bias: tl.tensor,
     residual: tl.tensor,
     residual_stride: tl.tensor,
-    y: tl.tensor,
-    outputs: tl.constexpr,
+    sums: tl.tensor,
+    outputs: tl.tensor,
     inputs: tl.constexpr,
+    steps: tl.constexpr,
     nibbles: tl.constexpr,
-    operand: tl.constexpr,
+    height: tl.constexpr,
+    width: tl.constexpr,
+    depth: tl.constexpr,
+    stages: tl.constexpr,
 ) -> None:
-    run = tl.program_id(0)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    weight_rows = columns.to(tl.int64)
+    """The tile is transposed: a tensor core's left side is too tall for a few rows."""
+    await_inputs()
+    run, part = tl.program_id(0), tl.program_id(2)
+    columns = tl.program_id(1) * width + tl.arange(0, width)[:, None]
+    weight_rows = tl.minimum(columns, outputs - 1).to(tl.int64)
     if bounds is None:
-        top, stop = run * ROWS, tl.minimum(run * ROWS + ROWS, row_count)
+        top, stop = run * height, tl.minimum(run * height + height, row_count)
     else:
         top, stop = tl.load(bounds + run), tl.load(bounds + run + 1)
         weight_rows += run.to(tl.int64) * outputs
 
     while top < stop:
-        rows = top + tl.arange(0, ROWS)[:, None]
-        total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for first in range(0, inputs, DEPTH):
-            k = first + tl.arange(0, DEPTH)
-            a = tl.load(
-                x + rows * x_stride + k[None, :], (rows < stop) & (k[None, :] < inputs), 0.0
-            )
-            b = _weights(numbers, scales, weight_rows, columns < outputs, first, inputs, nibbles)
-            total = tl.dot(a.to(operand), b.to(operand), total, input_precision="ieee")
-        inside = (rows < stop) & (columns < outputs)
-        if bias is not None:
-            total += tl.load(bias + columns, columns < outputs)
-        if residual is not None:
-            total += tl.load(residual + rows * residual_stride + columns, inside)
-        tl.store(y + rows * outputs + columns, total, inside)
-        top += ROWS
+        rows = top + tl.arange(0, height)[None, :]
+        own_x, live = x + rows * x_stride, rows < stop
+        total = tl.zeros((width, height), tl.float32)
+        for step in tl.range(steps, num_stages=stages):
+            first = (part * steps + step) * depth
+            if nibbles:  # a block's byte i holds its codes i and i + 16
+                at = first // 2 + tl.arange(0, depth // 2)
+                pairs = tl.load(numbers + weight_rows * (inputs // 2) + at, at < inputs // 2, 0)
+                scale = _scales(scales, weight_rows, first, inputs, depth)
+                k = at // (BLOCK // 2) * BLOCK + at % (BLOCK // 2)
+                total = _add(total, _scaled(pairs & 15, 8, scale), own_x, live, k, inputs)
+                k += BLOCK // 2
+                total = _add(total, _scaled(pairs >> 4, 8, scale), own_x, live, k, inputs)
+            else:
+                k = first + tl.arange(0, depth)
+                weights = tl.load(numbers + weight_rows * inputs + k, k < inputs, 0)
+                if scales is not None:
+                    scale = _scales(scales, weight_rows, first, inputs, depth)
+                    weights = _scaled(weights.to(tl.uint8, bitcast=True) ^ 128, 128, scale)
+                total = _add(total, weights, own_x, live, k, inputs)
+        inside = live & (columns < outputs)
+        total = _with_addends(total, bias, residual, residual_stride, rows, columns, inside)
+        tl.store(sums + (part * row_count + rows) * outputs + columns, total, inside)
+        top += height
 
 
 @triton.jit
-def _weights(
-    numbers: tl.tensor,
-    scales: tl.tensor,
-    rows: tl.tensor,
-    real: tl.tensor,
-    first: tl.tensor,
+def _add(
+    total: tl.tensor,
+    weights: tl.tensor,
+    x: tl.tensor,
+    live: tl.tensor,
+    k: tl.tensor,
     inputs: tl.constexpr,
-    nibbles: tl.constexpr,
 ) -> tl.tensor:
-    k = first + tl.arange(0, DEPTH)[:, None]
-    held = real & (k < inputs)
-    if nibbles:  # a block's byte i holds its codes i and i + 16
-        half: tl.constexpr = BLOCK // 2
-        pairs = tl.load(numbers + rows * (inputs // 2) + k // BLOCK * half + k % half, held, 0)
-        values = tl.where(k % BLOCK < half, pairs & 15, pairs >> 4).to(tl.float32) - 8
-    else:
-        values = tl.load(numbers + rows * inputs + k, held, 0)
-    if scales is not None:
-        count: tl.constexpr = inputs // BLOCK
-        block = first // BLOCK + tl.arange(0, DEPTH // BLOCK)[:, None]
-        scale = tl.load(scales + rows * count + block, real & (block < count), 0.0).to(tl.float32)
-        spread = tl.broadcast_to(scale[:, None, :], (DEPTH // BLOCK, BLOCK, COLUMNS))
-        values = values.to(tl.float32) * tl.reshape(spread, (DEPTH, COLUMNS))
-    return values
+    features = tl.load(x + k[:, None], live & (k[:, None] < inputs), 0.0)
+    return tl.dot(weights.to(features.dtype), features, total, input_precision="ieee")
+
+
+@triton.jit
+def _scales(
+    scales: tl.tensor, rows: tl.tensor, first: tl.tensor, inputs: tl.constexpr, depth: tl.constexpr
+) -> tl.tensor:
+    block = first // BLOCK + tl.arange(0, depth // BLOCK)
+    return tl.load(scales + rows * (inputs // BLOCK) + block, block < inputs // BLOCK, 0.0)
+
+
+@triton.jit
+def _scaled(codes: tl.tensor, zero: tl.constexpr, scale: tl.tensor) -> tl.tensor:
+    """`(codes - zero) * scale`. Put in the low bits of 2 ** 23, a code needs no slow conversion."""
+    whole = (codes.to(tl.uint32) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + zero)
+    by_block = tl.reshape(whole, scale.shape[0], scale.shape[1], codes.shape[1] // scale.shape[1])
+    return tl.reshape(by_block * scale.to(tl.float32)[:, :, None], codes.shape)
+
+
+@triton.jit
+def _add_parts(
+    sums: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    residual_stride: tl.tensor,
+    y: tl.tensor,
+    outputs: tl.tensor,
+    parts: tl.constexpr,
+) -> None:
+    await_inputs()
+    row, columns = tl.program_id(0), tl.program_id(1) * STRETCH + tl.arange(0, STRETCH)
+    inside = columns < outputs
+    total = tl.zeros((STRETCH,), tl.float32)
+    for part in tl.static_range(parts):
+        total += tl.load(sums + (part * tl.num_programs(0) + row) * outputs + columns, inside)
+    total = _with_addends(total, bias, residual, residual_stride, row, columns, inside)
+    tl.store(y + row * outputs + columns, total, inside)
+
+
+@triton.jit
+def _with_addends(
+    total: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    residual_stride: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    inside: tl.tensor,
+) -> tl.tensor:
+    if bias is not None:
+        total += tl.load(bias + columns + 0 * rows, inside)
+    if residual is not None:
+        total += tl.load(residual + rows * residual_stride + columns, inside).to(tl.float32)
+    return total

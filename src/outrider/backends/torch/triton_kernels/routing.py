@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
 from outrider.core.ops import Routing
 
 
@@ -13,7 +14,9 @@ def route(
     weights = logits.new_empty(len(logits), routing.chosen)
     experts = torch.empty_like(weights, dtype=torch.int32)
     members = routing.experts // routing.groups
-    _route[(len(logits),)](
+    launch(
+        _route,
+        (len(logits),),
         *(logits, logits.stride(0), bias, routing.scale, experts, weights),
         softmax=routing.scoring == "softmax",
         normalized=routing.normalized,
@@ -44,6 +47,7 @@ def _route(
     padded_groups: tl.constexpr,
     padded_members: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, nothing = tl.program_id(0), float("-inf")
     group, member = tl.arange(0, padded_groups)[:, None], tl.arange(0, padded_members)[None, :]
     real, numbers = (group < groups) & (member < members), group * members + member

@@ -1,10 +1,10 @@
-"""The Gumbel-max draw, with the noise that `core.noise` defines."""
+"""The noise of the Gumbel-max draw, as `core.noise` defines it."""
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 
+from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
 from outrider.core import noise
 
 STRETCH = tl.constexpr(2048)
@@ -15,34 +15,19 @@ UNIFORM_BITS, LARGEST_UNIFORM = (
 )
 
 
-def draw(logits: torch.Tensor, temperature: float, floor: float, key: int) -> int:
-    return int(winner(logits, temperature, floor, key))
+def gumbel(keys: torch.Tensor, count: int) -> torch.Tensor:
+    y = keys.new_empty(len(keys), count, dtype=torch.float32)
+    launch(_noise, (len(keys), triton.cdiv(count, STRETCH.value)), keys, count, y)
+    return y
 
 
-def winner(logits: torch.Tensor, temperature: float, floor: float, key: int) -> torch.Tensor:
-    """Of equal scores, the lowest token wins."""
-    scores = torch.empty_like(logits)
-    low, high = np.array([key], "<u8").view("<i4").tolist()  # Triton would widen an unsigned one
-    grid = (triton.cdiv(len(logits), STRETCH.value),)
-    _perturb[grid](logits, len(logits), float(temperature), float(floor), low, high, scores)
-    return scores.argmax()
-
-
-@triton.jit(do_not_specialize=["key_low", "key_high"])
-def _perturb(
-    logits: tl.tensor,
-    count: tl.tensor,
-    temperature: tl.tensor,
-    floor: tl.tensor,
-    key_low: tl.tensor,
-    key_high: tl.tensor,
-    scores: tl.tensor,
-) -> None:
-    tokens = tl.program_id(0) * STRETCH + tl.arange(0, STRETCH)
-    values = tl.load(logits + tokens, tokens < count, 0.0)
+@triton.jit
+def _noise(keys: tl.tensor, count: tl.tensor, y: tl.tensor) -> None:
+    await_inputs()
+    row, tokens = tl.program_id(0), tl.program_id(1) * STRETCH + tl.arange(0, STRETCH)
+    key_low, key_high = tl.load(keys + 2 * row), tl.load(keys + 2 * row + 1)
     bits = _mix(_mix((tokens ^ key_low).to(tl.uint32)) + key_high.to(tl.uint32))
-    perturbed = tl.where(values >= floor, values + temperature * _gumbel(bits), float("-inf"))
-    tl.store(scores + tokens, perturbed, tokens < count)
+    tl.store(y + row * count + tokens, _gumbel(bits), tokens < count)
 
 
 @triton.jit
