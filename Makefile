@@ -3,14 +3,22 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT ?= auto
 BIN := $(VENV)/bin
-# A file's tests share its fixtures, so each file stays in one process.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+# A file's tests share its fixtures, so each file stays in one process. tests/support/workers.py
+# puts the files in order.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# A marker's tests, without the time that it takes to import the files that have none.
+marked = -m $(1) -o testpaths="$(shell grep -rlw --include='test_*.py' mark.$(1) tests | sort)"
 # The tests' references for draft heads. Their pins clash with ours, so no extra can name them.
 REFERENCES := dflash==0.1.0 speculators==0.9.0
 # For deploy-check, from conda-forge. docs/guides/helm.md lists what else it needs.
 RIGS := $(abspath $(VENV))/rigs
 RIG_PACKAGES := kubernetes-server kubernetes-client kubernetes-helm etcd docker-compose prometheus
 RIG_PROGRAMS := kube-apiserver kubectl helm etcd docker-compose prometheus
+
+# The tests start many processes, and each would compile the same modules again.
+unexport PYTHONDONTWRITEBYTECODE
+# Torch's and NumPy's spare threads would spin on the other worker's core.
+test test-real test-generic test-absent: export OMP_NUM_THREADS := 1
 
 .PHONY: serve bench test test-real test-torch test-cluster test-generic test-absent deploy-check lint
 
@@ -22,7 +30,7 @@ test: $(VENV)/.references
 
 # Downloads 4 GB of small models, and runs real clients against a server process.
 test-real: $(VENV)/.references
-	$(PYTEST) -m real_model $(ARGS)
+	$(PYTEST) $(call marked,real_model) $(ARGS)
 
 # The torch back end on CPU tensors, and its kernels in Triton's interpreter.
 test-torch: $(VENV)/.references $(VENV)/.installed-gpu
@@ -38,7 +46,7 @@ test-generic: $(VENV)/.references
 
 # What can be checked of the instruction sets that this processor lacks.
 test-absent: $(VENV)/.references
-	$(BIN)/pytest --numprocesses 2 -m absent_set $(ARGS)
+	$(BIN)/pytest --numprocesses 2 $(call marked,absent_set) $(ARGS)
 
 # deploy/ before a real API server, Helm, Compose and Prometheus, and the Dockerfile's steps.
 deploy-check: export PATH := $(RIGS)/bin:$(PATH)

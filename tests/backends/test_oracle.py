@@ -42,7 +42,7 @@ def test_the_reference_matches(case):
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 def test_unquantized_kernels_match(case, isa):
     folder, expected = case
-    actual = cpu_logits(folder, TOKENS, quantization="none", instruction_set=isa)
+    actual = cpu_logits(folder, TOKENS, quantization="none", instruction_set=isa, threads=2)
     np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
@@ -50,5 +50,5 @@ def test_unquantized_kernels_match(case, isa):
 @pytest.mark.parametrize(("quantization", "tolerance"), [("q8_0", 0.05), ("q4_0", 0.5)])
 def test_quantized_kernels_stay_close(case, isa, quantization, tolerance):
     folder, expected = case
-    actual = cpu_logits(folder, TOKENS, quantization=quantization, instruction_set=isa)
+    actual = cpu_logits(folder, TOKENS, quantization=quantization, instruction_set=isa, threads=2)
     assert 1e-4 < relative_error(actual, expected) < tolerance

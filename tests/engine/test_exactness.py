@@ -80,7 +80,7 @@ def check(target, settings, plain):
         replies = []
         for name, params in PARAMS.items():
             drafters = wrong and [ScriptedDrafter(PROMPTS, plain[name], wrong)]
-            with serving(target, drafters, **{"threads": 2} | settings | options) as service:
+            with serving(target, drafters, **settings | options) as service:
                 alone = [service.complete([prompt], params)[0] for prompt in PROMPTS]
                 together = service.complete(PROMPTS, params)
                 assert not service.loop.engine.speculator.failures
@@ -93,7 +93,7 @@ def check(target, settings, plain):
 
 
 def test_without_speculation(check):
-    assert check(speculation="off") == (0, 0)
+    assert check(speculation="off", threads=2) == (0, 0)
 
 
 def test_lookup(check):
@@ -116,7 +116,9 @@ def test_the_target_as_its_own_draft_is_always_right(check, target):
 
 
 def test_an_always_right_drafter(check):
-    drafted, accepted = check(lambda position: False, speculation="fixed", max_draft_tokens=19)
+    drafted, accepted = check(
+        lambda position: False, speculation="fixed", max_draft_tokens=19, threads=2
+    )
     assert accepted == drafted > 0
 
 

@@ -37,7 +37,8 @@ def logits_seen(head, **settings):
 )
 def test_draft_logits_match_over_steps_with_partial_acceptance(head_named, name, backend_settings):
     head = head_named(name)
-    assert worst_error(head, logits_seen(head, max_step_rows=40, **backend_settings)) < TOLERANCE
+    seen = logits_seen(head, max_step_rows=40, threads=2, **backend_settings)
+    assert worst_error(head, seen) < TOLERANCE
 
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)

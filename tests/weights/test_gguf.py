@@ -59,7 +59,7 @@ def test_quantized_files_run_as_the_gguf_package_decodes_them(wide, tmp_path, mi
     expected = run_in_chunks(reference_program(path), TOKENS)
     exact = cpu_logits(path, TOKENS, quantization="none", instruction_set=isa)
     assert relative_error(exact, expected) < 1e-4
-    with loaded(path, instruction_set=isa) as model:
+    with loaded(path, instruction_set=isa, threads=2) as model:
         assert model.program.plan.type_names == mix
         assert relative_error(run_in_chunks(model.program, TOKENS), expected) < 0.08
 
