@@ -1,6 +1,6 @@
 """SmolLM2-135M-Instruct against transformers. Run with -s to see the quality figures."""
 
-from dataclasses import replace
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import openai
@@ -59,24 +59,26 @@ def folder():
 @pytest.fixture(scope="module")
 def oracle(folder):
     """For each conversation: its tokens with the greedy reply, their logits, the reply's text."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    prompts = tokenizer.apply_chat_template(
+        CONVERSATIONS, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    rows = model.generate(**prompts, do_sample=False, max_new_tokens=REPLY_TOKENS).tolist()
     results = []
-    for messages in CONVERSATIONS:
-        prompt = tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, return_tensors="pt"
-        )
+    for row, mask in zip(rows, prompts["attention_mask"].tolist(), strict=True):
+        prompt, reply = row[mask.index(1) : len(mask)], row[len(mask) :]
+        if tokenizer.eos_token_id in reply:  # padding follows
+            reply = reply[: reply.index(tokenizer.eos_token_id) + 1]
         with torch.no_grad():
-            tokens = model.generate(**prompt, do_sample=False, max_new_tokens=REPLY_TOKENS)
-            logits = model(tokens).logits[0].numpy()
-        text = tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
-        results.append((tokens[0].tolist(), logits, text))
+            logits = model(torch.tensor([prompt + reply])).logits[0].numpy()
+        results.append((prompt + reply, logits, tokenizer.decode(reply, skip_special_tokens=True)))
     return results
 
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 def test_unquantized_logits_match(oracle, isa):
-    with loaded(MODEL, quantization="none", instruction_set=isa) as model:
+    with loaded(MODEL, quantization="none", instruction_set=isa, speculation="off") as model:
         worst = max(
             np.abs(run_in_chunks(model.program, tokens) - expected).max()
             for tokens, expected, _ in oracle
@@ -87,8 +89,9 @@ def test_unquantized_logits_match(oracle, isa):
 
 def test_unquantized_greedy_text_is_the_same(oracle):
     params = SamplingParams(max_tokens=REPLY_TOKENS, temperature=0)
-    with LLM(MODEL, quantization="none") as llm:
-        assert [llm.chat(m, params).text for m in CONVERSATIONS] == [text for *_, text in oracle]
+    with LLM(MODEL, quantization="none") as llm, ThreadPoolExecutor(len(CONVERSATIONS)) as callers:
+        texts = list(callers.map(lambda messages: llm.chat(messages, params).text, CONVERSATIONS))
+    assert texts == [text for *_, text in oracle]
 
 
 def test_the_torch_back_end_serves_the_same_greedy_text(oracle, folder):
@@ -104,7 +107,7 @@ def test_the_torch_back_end_serves_the_same_greedy_text(oracle, folder):
 )
 def test_quantized_quality(oracle, quantization, least_agreement, most_divergence):
     agreements, divergences = [], []
-    with loaded(MODEL, quantization=quantization) as model:
+    with loaded(MODEL, quantization=quantization, speculation="off") as model:
         for tokens, expected, _ in oracle:
             actual = run_in_chunks(model.program, tokens)
             p, q = special.log_softmax(expected, axis=1), special.log_softmax(actual, axis=1)
@@ -135,8 +138,8 @@ def test_a_gguf_tokenizer_gives_the_originals_ids(folder, gguf_file):
 def test_speculation_is_exact(gguf_file, temperature):
     params = SamplingParams(max_tokens=48, temperature=temperature, seed=7, logprobs=2)
     prompts = [messages[0]["content"] for messages in CONVERSATIONS[2:5]]
-    with LLM(MODEL, quantization="q4_0", threads=1) as llm:
-        plain = [llm.generate(prompt, replace(params, speculation="off")) for prompt in prompts]
+    with LLM(MODEL, quantization="q4_0", threads=1, speculation="off") as llm:
+        plain = [llm.generate(prompt, params) for prompt in prompts]
     with LLM(MODEL, quantization="q4_0", draft=gguf_file, threads=2, controls=FREE_ROWS) as llm:
         fast = llm.generate(prompts, params)
     assert list(map(essence, fast)) == list(map(essence, plain))
