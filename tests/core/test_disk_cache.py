@@ -1,14 +1,11 @@
 import os
 import shutil
 
-import numpy as np
 import pytest
 
 from outrider import LLM, SamplingParams
-from outrider.backends.cpu.backend import CpuBackend
-from outrider.backends.cpu.library import load_library
 from outrider.core.disk_cache import cached
-from outrider.jit.instruction_sets import PORTABLE
+from outrider.speculation.drafters.lookup.kernels.library import load_library
 from tests.support.checkpoints import write_folder
 
 PAYLOAD = bytes(range(256)) * 40_000
@@ -84,5 +81,4 @@ def test_changed_weights_are_packed_again(tmp_path, folder):
 def test_what_the_compiler_child_prints_is_not_taken_for_code(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("print('hello', end='')")
     monkeypatch.syspath_prepend(tmp_path)
-    library = load_library.__wrapped__(PORTABLE)
-    assert CpuBackend(library, threads=1).draw(np.eye(8, dtype=np.float32)[5], 0.01, 0.0, 1) == 5
+    assert load_library.__wrapped__().addresses["answer_all"]  # the quickest to compile
