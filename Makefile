@@ -20,7 +20,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Torch's and NumPy's spare threads would spin on the other worker's core.
 test test-real test-generic test-absent: export OMP_NUM_THREADS := 1
 
-.PHONY: serve bench test test-real test-torch test-cluster test-generic test-absent deploy-check lint
+.PHONY: serve bench test test-real test-torch gpu-check test-cluster test-generic test-absent deploy-check lint
 
 serve bench: $(VENV)/.installed
 	$(BIN)/outrider $@ "$(MODEL)" $(if $(DRAFT),--draft "$(DRAFT)") $(ARGS)
@@ -35,6 +35,13 @@ test-real: $(VENV)/.references
 # The torch back end on CPU tensors, and its kernels in Triton's interpreter.
 test-torch: $(VENV)/.references $(VENV)/.installed-gpu
 	TRITON_INTERPRET=1 $(PYTEST) -m "torch_backend and not real_model" $(ARGS)
+
+# The same tests and more on a GPU, and then a benchmark. It downloads no model.
+gpu-check: $(VENV)/.references $(VENV)/.installed-gpu
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU")'
+	TEST_DEVICE=cuda OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 12 \
+		-m "torch_backend and not real_model" $(ARGS)
+	$(BIN)/python benchmarks/gpu.py
 
 # Starts Ray clusters on loopback.
 test-cluster: $(VENV)/.references $(VENV)/.installed-ray
