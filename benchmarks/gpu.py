@@ -2,7 +2,7 @@
 
     python benchmarks/gpu.py
 
-It downloads nothing, needs 32 GB on the card and 15 GB in the temporary folder, and fails if
+It downloads nothing, needs 40 GB on the card and 15 GB in the temporary folder, and fails if
 speculation changes a bit of a reply.
 """
 
@@ -41,6 +41,7 @@ SHAPES = {
     "tiny": {"hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 1},
 }
 VOCAB_SIZE = 32000
+LARGEST_ERROR = 0.25
 ROW_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 GREEDY = SamplingParams(temperature=0, ignore_eos=True)
 SAMPLED = SamplingParams(temperature=0.8, top_p=0.95, seed=1, ignore_eos=True)
@@ -135,6 +136,7 @@ def report_steps(model: LoadedModel, rate: float, arguments: argparse.Namespace)
         ratios = f"{times[row_counts.index(8)] / times[0]:.3f}", f"{size / times[0] / rate:.0%}"
         cells = (f"{1000 * each:.2f}" for each in times)
         lines.append([kind.name.lower(), str(context), *cells, *ratios])
+        print(*lines[-1], file=sys.stderr)
         del runner  # so that the card holds one quantized model at a time
     print("\n".join(table(lines)), "\nBandwidth counts the weights alone, in a step of one row.\n")
 
@@ -148,6 +150,8 @@ def report_agreement(model: LoadedModel, peer: transformers.PreTrainedModel) -> 
         theirs = peer(torch.tensor([tokens], device=peer.device)).logits[0].float().cpu().numpy()
     error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
     print(f"Logits differ from transformers' by {error:.1%}, both in bfloat16.")
+    if not error < LARGEST_ERROR:
+        sys.exit("error: rounding cannot explain that")
 
 
 def peer_rate(peer: transformers.PreTrainedModel, prompt: list[int], count: int) -> float:

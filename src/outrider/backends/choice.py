@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 from importlib import metadata
 from importlib.util import find_spec
 
@@ -15,6 +16,7 @@ from outrider.core.errors import ConfigError, first_line
 logger = logging.getLogger(__name__)
 
 _GET_THE_EXTRA = "pip install 'outrider[gpu]'"
+_OLDEST_TRITON = (3, 6)
 
 
 def choose_platform(config: Config) -> Platform:
@@ -51,6 +53,10 @@ def _lack_in_packages() -> str | None:
             return f"PyTorch {version} has no CUDA; pip uninstall torch, then {_GET_THE_EXTRA}"
     if not (find_spec("torch") and find_spec("triton")):
         return f"it needs PyTorch and Triton: {_GET_THE_EXTRA}"
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        version = metadata.version("triton")
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_TRITON:
+            return f"Triton {version} is too old: {_GET_THE_EXTRA}"
     return None
 
 

@@ -60,6 +60,8 @@ class ModelPlan:
     page_bytes: int
     runs_on: str
     arithmetic: str
+    recent_page_bytes: int = 0
+    snapshot_bytes: int = 0
 
     def fingerprint(self) -> str:
         model = f"{self.checkpoint.content_digest} {self.architecture!r}"

@@ -1,7 +1,8 @@
 """The slow and obvious back end, in NumPy. The fast ones are checked against it."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,24 +11,43 @@ from outrider.core import noise
 from outrider.core.arrays import FloatArray
 from outrider.core.batch import PAGE_TOKENS, Batch, Segment
 from outrider.core.ops import (
+    GLU_CAP,
+    GLU_SHARPNESS,
     Activation,
     Architecture,
     Attention,
+    Borrowing,
     Convolution,
+    DeltaRule,
     Experts,
     Matrix,
     Memo,
     Norm,
+    Rotation,
     Routing,
+    State,
     Vector,
+    reach_of,
 )
 from outrider.weights.tensor import StoredTensor
 
-_ACTIVATIONS: dict[Activation, Callable[[FloatArray], ArrayLike]] = {
+_ACTIVATIONS: dict[Activation, Callable[[NDArray[Any]], ArrayLike]] = {
     "silu": lambda x: x * _sigmoid(x),
     "gelu": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
     "relu": lambda x: np.maximum(x, 0),
+    "sigmoid": lambda x: _sigmoid(x),
+    "tanh": np.tanh,
+    "capped_glu": lambda x: (
+        np.minimum(x, GLU_CAP) * _sigmoid(GLU_SHARPNESS * np.minimum(x, GLU_CAP))
+    ),
 }
+
+
+class _Slot(NamedTuple):
+    recent: bool
+    page: int
+    place: int
+    owner: State
 
 
 class ReferenceProgram:
@@ -36,7 +56,8 @@ class ReferenceProgram:
     def __init__(self, architecture: Architecture, tensors: Mapping[str, StoredTensor]) -> None:
         self._architecture = architecture
         self._weight = cache(lambda name: tensors[name].floats())
-        self._stored: dict[tuple[Hashable, int, int], FloatArray] = {}
+        self._stored: dict[_Slot, FloatArray] = {}
+        self._snapshots: dict[tuple[DeltaRule, int], FloatArray] = {}
         self._touched: dict[Experts, set[int]] = {}
         self._segment, self._positions = Segment((), 0, (), 0), range(0)
 
@@ -52,11 +73,13 @@ class ReferenceProgram:
         return sum(map(len, self._touched.values())) / max(len(self._touched), 1)
 
     def copy_page(self, source: int, destination: int) -> None:
-        held = [(slot, entry) for slot, entry in self._stored.items() if slot[1] == source]
-        self._stored |= {(layer, destination, at): entry for (layer, _, at), entry in held}
+        self._copy(False, source, destination)
+
+    def copy_recent_page(self, source: int, destination: int) -> None:
+        self._copy(True, source, destination)
 
     def discard_pages(self, pages: Collection[int]) -> None:
-        self._stored = {slot: entry for slot, entry in self._stored.items() if slot[1] not in pages}
+        self._stored = {s: x for s, x in self._stored.items() if s.recent or s.page not in pages}
 
     def embed(self, table: Matrix) -> FloatArray:
         return np.asarray(self._weight(table.name)[list(self._segment.tokens)])
@@ -69,6 +92,12 @@ class ReferenceProgram:
 
     def scale(self, x: FloatArray, factor: float) -> FloatArray:
         return x * np.float32(factor)
+
+    def weigh(self, x: FloatArray, weight: Vector) -> FloatArray:
+        return np.asarray(x * self._weight(weight.name))
+
+    def split(self, x: FloatArray, count: int) -> Sequence[FloatArray]:
+        return np.hsplit(x, count)
 
     def concat(self, *parts: FloatArray) -> FloatArray:
         return np.hstack(parts)
@@ -93,6 +122,8 @@ class ReferenceProgram:
         self, x: FloatArray, function: Activation, times: FloatArray | None = None
     ) -> FloatArray:
         y = np.asarray(_ACTIVATIONS[function](x), np.float32)
+        if times is not None and function == "capped_glu":
+            times = times.clip(-GLU_CAP, GLU_CAP) + 1
         return y if times is None else y * times
 
     def linear(
@@ -108,13 +139,35 @@ class ReferenceProgram:
         self, queries: FloatArray, keys: FloatArray, values: FloatArray, layer: Attention
     ) -> FloatArray:
         self.store(keys, values, layer)
-        rows = zip(queries, self._positions, strict=True)
-        return np.array([self._attend_from(position, query, layer) for query, position in rows])
+        own = Borrowing(lender=layer, heads=layer.heads, scale=layer.scale, rotation=layer.rotation)
+        return self._attend(queries, own, layer.sinks)
 
     def store(self, keys: FloatArray, values: FloatArray, layer: Attention) -> None:
-        for key, value, position in zip(keys, values, self._positions, strict=True):
-            entry = _rotate(key, position, layer), value.reshape(layer.kv_heads, -1)
-            self._stored[self._slot(layer.layer, position)] = np.array(entry)
+        shape = len(keys), layer.kv_heads, layer.head_size
+        rows = zip(keys.reshape(shape), values.reshape(shape), self._positions, strict=True)
+        for key, value, position in rows:
+            entry = _rotate(key, position, layer.rotation), value
+            self._stored[self._slot(layer, position)] = np.array(entry)
+
+    def borrow(self, queries: FloatArray, borrowing: Borrowing) -> FloatArray:
+        return self._attend(queries, borrowing, None)
+
+    def recur(
+        self, x: FloatArray, forgetting: FloatArray, writing: FloatArray, rule: DeltaRule
+    ) -> FloatArray:
+        for row, position in zip(np.hstack([x, forgetting, writing]), self._positions, strict=True):
+            self._stored[self._slot(rule, position)] = row
+        first, results = 0, []
+        state = np.zeros((rule.value_heads, rule.key_size, rule.value_size), np.float32)
+        if resumes := self._segment.resumes:
+            first, state = resumes.position, self._snapshots[rule, resumes.slot]
+        saves = {each.position: each.slot for each in self._segment.saves}
+        for position in range(first, self._positions.stop):
+            state, result = self._recur_once(state, position, rule)
+            results.append(result)
+            if position + 1 in saves:
+                self._snapshots[rule, saves[position + 1]] = state
+        return np.array(results[-len(x) :], np.float32)
 
     def keep(self, x: FloatArray, memo: Memo) -> None:
         for row, position in zip(x, self._positions, strict=True):
@@ -131,43 +184,87 @@ class ReferenceProgram:
         for row, logits in enumerate(router_logits):
             for expert, weight in route(logits, self._bias(experts.bias), experts.routing):
                 self._touched.setdefault(experts, set()).add(expert)
-                gate, up, down = (
-                    m.of_expert(expert) for m in (experts.gate, experts.up, experts.down)
+                gates, ups = (
+                    self._by_expert(x[row], m, expert) for m in (experts.gate, experts.up)
                 )
-                gates, ups = self.linears(x[row], gate, up)
-                total[row] += weight * self.linear(
-                    self.activate(gates, experts.activation, ups), down
-                )
+                inner = self.activate(gates, experts.activation, ups)
+                scale = self._weight(experts.scales.name)[expert] if experts.scales else 1
+                total[row] += weight * scale * self._by_expert(inner, experts.down, expert)
         return total
 
     def output_rows(self, x: FloatArray) -> FloatArray:
         return x
 
-    def _attend_from(self, position: int, query: FloatArray, layer: Attention) -> FloatArray:
+    def _by_expert(self, x: FloatArray, matrix: Matrix, expert: int) -> FloatArray:
+        bias = self._bias(matrix.bias).reshape(matrix.experts, -1)[expert] if matrix.bias else 0
+        return np.asarray(self.linear(x, matrix.of_expert(expert)) + bias)
+
+    def _attend(self, queries: FloatArray, how: Borrowing, sinks: Vector | None) -> FloatArray:
+        layer, results = how.lender, []
+        sunk = self._weight(sinks.name) if sinks else np.full(how.heads, -np.inf, np.float32)
+        for query, position in zip(queries, self._positions, strict=True):
+            place = self._segment.anchor if how.anchored else position
+            visible = self._visible(place - 1 if how.anchored else place, layer)
+            past = np.array([self._stored[self._slot(layer, each)] for each in visible])
+            past = past.repeat(how.heads // layer.kv_heads, axis=2)
+
+            turned = _rotate(query.reshape(how.heads, -1), place, how.rotation)
+            scores = np.column_stack(
+                [np.einsum("hd,phd->hp", turned, past[:, 0]) * how.scale, sunk]
+            )
+            weights = np.exp(scores - scores.max(axis=1, keepdims=True))
+            weights /= weights.sum(axis=1, keepdims=True)
+            results.append(np.ravel(np.einsum("hp,phd->hd", weights[:, :-1], past[:, 1])))
+        return np.array(results)
+
+    def _visible(self, position: int, layer: Attention) -> range:
         earliest = min(layer.first, position)
         if layer.window:
             edge = self._positions.start if layer.anchored else position
             earliest = max(earliest, edge + 1 - layer.window)
-        visible = range(earliest, position + 1 if layer.causal else self._positions.stop)
-        past = np.array([self._stored[self._slot(layer.layer, each)] for each in visible])
-        past = past.repeat(layer.heads // layer.kv_heads, axis=2)
+        return range(earliest, position + 1 if layer.causal else self._positions.stop)
 
-        scores = np.einsum("hd,phd->hp", _rotate(query, position, layer), past[:, 0])
-        weights = np.exp((scores - scores.max(axis=1, keepdims=True)) * layer.scale)
-        weights /= weights.sum(axis=1, keepdims=True)
-        return np.ravel(np.einsum("hp,phd->hd", weights, past[:, 1]))
+    def _recur_once(
+        self, state: FloatArray, position: int, rule: DeltaRule
+    ) -> tuple[FloatArray, FloatArray]:
+        taps = self._weight(rule.convolution.name).reshape(rule.channels, rule.length)
+        earlier = range(min(rule.length, position + 1))
+        inputs = [self._stored[self._slot(rule, position - back)] for back in earlier]
+        mixed = np.sum([taps[:, -1 - back] * inputs[back][: rule.channels] for back in earlier], 0)
+        width = rule.key_heads * rule.key_size
+        queries, keys, values = np.split(self.activate(mixed, "silu"), [width, 2 * width])
+        heads, group = np.arange(rule.value_heads), rule.value_heads // rule.key_heads
+        owners = heads % rule.key_heads if rule.tiled else heads // group
+        query, key = (_unit(each.reshape(rule.key_heads, -1))[owners] for each in (queries, keys))
+
+        forgetting, writing = np.split(inputs[0][rule.channels :], 2)
+        pace = np.logaddexp(0, forgetting + self._weight(rule.forgetting_bias.name))
+        state = state * np.exp(self._weight(rule.decay.name) * pace)[:, None, None]
+        surprise = values.reshape(rule.value_heads, -1) - np.einsum("hk,hkv->hv", key, state)
+        state = state + np.einsum("hk,hv->hkv", key, _sigmoid(writing)[:, None] * surprise)
+        return state, np.ravel(np.einsum("hk,hkv->hv", query, state)) * rule.key_size**-0.5
+
+    def _copy(self, recent: bool, source: int, destination: int) -> None:
+        held = [(slot, x) for slot, x in self._stored.items() if slot[:2] == (recent, source)]
+        self._stored |= {slot._replace(page=destination): x for slot, x in held}
 
     def _bias(self, bias: Vector | None) -> FloatArray:
         return self._weight(bias.name) if bias else np.zeros(1, np.float32)
 
-    def _slot(self, owner: Hashable, position: int) -> tuple[Hashable, int, int]:
-        return owner, self._segment.pages[position // PAGE_TOKENS], position % PAGE_TOKENS
+    def _slot(self, owner: State, position: int) -> _Slot:
+        recent = reach_of(owner) is not None
+        pages = self._segment.recents if recent else self._segment.pages
+        return _Slot(recent, pages[position // PAGE_TOKENS], position % PAGE_TOKENS, owner)
 
 
-def _rotate(x: FloatArray, position: int, layer: Attention) -> FloatArray:
-    angles = np.array(layer.rotation.frequencies, np.float32) * position
-    cos, sin = (layer.rotation.amplitude * wave(angles) for wave in (np.cos, np.sin))
-    heads, half = x.reshape(-1, layer.head_size), len(angles)
+def _unit(heads: FloatArray) -> FloatArray:
+    return np.asarray(heads / np.sqrt(np.sum(heads * heads, axis=1, keepdims=True) + 1e-6))
+
+
+def _rotate(heads: FloatArray, position: int, rotation: Rotation) -> FloatArray:
+    angles = np.array(rotation.frequencies, np.float32) * position
+    cos, sin = (rotation.amplitude * wave(angles) for wave in (np.cos, np.sin))
+    half = len(angles)
     first, second, rest = np.split(heads, [half, 2 * half], axis=1)
     return np.hstack([first * cos - second * sin, second * cos + first * sin, rest])
 

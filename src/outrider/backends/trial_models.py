@@ -92,6 +92,22 @@ class OneProduct:
         return ops.linear(ops.output_rows(ops.embed(table)), replace(table, name="b"))
 
 
+class OneLayer:
+    """Inputs enough for a GPU to cut its sums in parts, and queries that share their keys."""
+
+    vocab_size, max_positions = 64, 7
+
+    def forward(self, ops: Ops[Tensor]) -> Tensor:
+        table = Matrix("a", self.vocab_size, 4 * SUPERBLOCK)
+        widths = {"q": 128, "k": 32, "v": 32}
+        matrices = (Matrix(name, width, table.inputs) for name, width in widths.items())
+        queries, keys, values = ops.linears(ops.embed(table), *matrices)
+        layer = Attention(
+            layer=0, heads=4, kv_heads=1, head_size=32, scale=1.0, rotation=Rotation()
+        )
+        return ops.output_rows(ops.attend(queries, keys, values, layer))
+
+
 @dataclass(frozen=True)
 class Trial:
     """One pass over all of a model's positions, and the logits that it should give."""

@@ -18,6 +18,8 @@ class Capacity:
     positions: int
     pages: int
     idle_pages: int = 0
+    recent_pages: int = 0
+    snapshots: int = 0
 
 
 class Pass(Protocol):
@@ -33,6 +35,8 @@ class Program(Pass, Protocol):
 
     def copy_page(self, source: int, destination: int) -> None:
         """They may be the same page."""
+
+    def copy_recent_page(self, source: int, destination: int) -> None: ...
 
     def discard_pages(self, pages: Collection[int]) -> None:
         """Nobody holds these pages any more, so their memory may go back to the system."""

@@ -2,8 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 PAGE_TOKENS = 16
+
+
+class Snapshot(NamedTuple):
+    """A `slot` for every recurrent layer's state after `position` tokens, which end a page."""
+
+    position: int
+    slot: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,12 +20,28 @@ class Segment:
 
     The tokens take the positions from `start` on. Position p keeps its keys and values in page
     `pages[p // PAGE_TOKENS]`. Logits are returned for the last `outputs` tokens.
+
+    Attributes:
+        recent_pages: Like `pages`, for state that is `recent`, in a pool of its own. An entry that
+            no row reaches may be any page. By default the same numbers as `pages`.
+        resumes: Recurrent layers start from this, or else from zeros at position 0, and run through
+            the inputs in the recent pages up to `start`. It is only read.
+        saves: Written on the way. They lie past `resumes`, and perhaps before `start`.
+        anchor: For a head, the length of the sequence that the target has computed.
     """
 
     tokens: Sequence[int]
     start: int
     pages: Sequence[int]
     outputs: int
+    recent_pages: Sequence[int] | None = None
+    resumes: Snapshot | None = None
+    saves: Sequence[Snapshot] = ()
+    anchor: int = 0
+
+    @property
+    def recents(self) -> Sequence[int]:
+        return self.pages if self.recent_pages is None else self.recent_pages
 
 
 Batch = Sequence[Segment]

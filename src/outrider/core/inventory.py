@@ -6,7 +6,9 @@ from outrider.core.ops import (
     Activation,
     Architecture,
     Attention,
+    Borrowing,
     Convolution,
+    DeltaRule,
     Experts,
     Head,
     Matrix,
@@ -57,6 +59,12 @@ class Inventory:
     def scale(self, x: None, factor: float) -> None:
         pass
 
+    def weigh(self, x: None, weight: Vector) -> None:
+        self.vectors.append(weight)
+
+    def split(self, x: None, count: int) -> Sequence[None]:
+        return [None] * count
+
     def concat(self, *parts: None) -> None:
         pass
 
@@ -82,9 +90,17 @@ class Inventory:
 
     def attend(self, queries: None, keys: None, values: None, layer: Attention) -> None:
         self.store(keys, values, layer)
+        self.vectors += filter(None, [layer.sinks])
 
     def store(self, keys: None, values: None, layer: Attention) -> None:
         self.state[layer] = None
+
+    def borrow(self, queries: None, borrowing: Borrowing) -> None:
+        pass
+
+    def recur(self, x: None, forgetting: None, writing: None, rule: DeltaRule) -> None:
+        self.state[rule] = None
+        self.vectors += rule.convolution, rule.decay, rule.forgetting_bias
 
     def keep(self, x: None, memo: Memo) -> None:
         self.state[memo] = None
@@ -95,7 +111,8 @@ class Inventory:
     def mix_experts(self, x: None, router_logits: None, experts: Experts) -> None:
         self.mixtures.append(experts)
         self.groups += (experts.gate, experts.up), (experts.down,)
-        self.vectors += filter(None, [experts.bias])
+        self.vectors += filter(None, [experts.bias, experts.scales])
+        self.vectors += filter(None, (experts.gate.bias, experts.up.bias, experts.down.bias))
 
     def output_rows(self, x: None) -> None:
         pass

@@ -6,8 +6,10 @@ from typing import Literal, Protocol, TypeVar
 
 Tensor = TypeVar("Tensor")
 
-# "gelu" is the approximation by tanh.
-Activation = Literal["silu", "gelu", "relu"]
+# "gelu" is the approximation by tanh. "capped_glu" also changes the factor that it comes with:
+# `g * sigmoid(GLU_SHARPNESS * g) * (clip(times, -GLU_CAP, GLU_CAP) + 1)`, for g = min(x, GLU_CAP).
+Activation = Literal["silu", "gelu", "relu", "sigmoid", "tanh", "capped_glu"]
+GLU_SHARPNESS, GLU_CAP = 1.702, 7.0
 # Rounding hurts the "output" more than the "body". A "sensitive" matrix is small, and not rounded.
 Role = Literal["body", "output", "sensitive"]
 FINAL_STATE = -1
@@ -21,7 +23,10 @@ class Vector:
 
 @dataclass(frozen=True)
 class Matrix:
-    """A weight that maps `inputs` features to `outputs`, or one such for each of `experts`."""
+    """A weight that maps `inputs` features to `outputs`, or one such for each of `experts`.
+
+    The experts' biases lie one after another in the one `bias`.
+    """
 
     name: str
     outputs: int
@@ -31,7 +36,7 @@ class Matrix:
     experts: int = 0
 
     def of_expert(self, expert: int) -> "Matrix":
-        return replace(self, name=f"{self.name}/{expert}", experts=0)
+        return replace(self, name=f"{self.name}/{expert}", bias=None, experts=0)
 
     def parts(self) -> Iterator["Matrix"]:
         """Each expert's matrix, or just this one."""
@@ -69,6 +74,8 @@ class Attention:
         anchored: If so, the window is that of its segment's first row, and grows from there.
         first: A query sees no earlier position than this, other than its own.
         causal: If not, a query also sees the rest of its segment.
+        recent: Its keys and values lie in the recent pages, which go once the window has passed.
+        sinks: For each head, one more score in the softmax, which has no value and is not scaled.
     """
 
     layer: int
@@ -81,6 +88,59 @@ class Attention:
     anchored: bool = False
     first: int = 0
     causal: bool = True
+    recent: bool = False
+    sinks: Vector | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Borrowing:
+    """Attention of `heads` query heads over the keys and values that `lender` has stored.
+
+    A row sees what the lender's row sees. If `anchored`, every row instead turns as at its
+    segment's anchor, and sees the positions before that: all, or as many as the lender's window.
+    """
+
+    lender: Attention
+    heads: int
+    scale: float
+    rotation: Rotation
+    anchored: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaRule:
+    """A recurrent layer: a causal convolution, and then the gated delta rule for each value head.
+
+    Queries, keys and values lie side by side, as `channels`. With c = `convolution` as
+    [channel, `length`], row i's are `silu(sum(c[:, length - 1 - t] * x[i - t]))`, where rows before
+    the sequence are zero. Each head of the queries and keys is then divided by
+    `sqrt(sum of squares + 1e-6)`, and the queries by `sqrt(key_size)` too. A value head's state
+    S is [key_size, value_size] in float32, and starts as zeros:
+
+        S *= exp(decay * softplus(forgetting + forgetting_bias))
+        S += outer(key, sigmoid(writing) * (value - key @ S))
+        result = query @ S
+
+    Its inputs lie in the recent pages, and S only in snapshots, so undoing rows moves a length.
+
+    Attributes:
+        tiled: Value head j has key head `j % key_heads`, and not `j // (value_heads // key_heads)`.
+    """
+
+    layer: int
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    length: int
+    convolution: Vector
+    decay: Vector
+    forgetting_bias: Vector
+    tiled: bool = False
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
 
 @dataclass(frozen=True)
@@ -91,7 +151,14 @@ class Memo:
     width: int
 
 
-State = Attention | Memo
+State = Attention | Memo | DeltaRule
+
+
+def reach_of(state: State) -> int | None:
+    """How far back it reads the recent pages, or None if it lies in those that are kept."""
+    if isinstance(state, DeltaRule):
+        return state.length - 1
+    return state.window if isinstance(state, Attention) and state.recent else None
 
 
 @dataclass(frozen=True)
@@ -127,7 +194,10 @@ class Routing:
 
 @dataclass(frozen=True, kw_only=True)
 class Experts:
-    """Each computes `down(activation(gate(x)) * up(x))`. `bias` is the routing's."""
+    """Each computes `down(activation(gate(x)) * up(x))`. `bias` is the routing's.
+
+    `scales` multiplies each expert's weight, last of all.
+    """
 
     routing: Routing
     bias: Vector | None
@@ -135,6 +205,7 @@ class Experts:
     up: Matrix
     down: Matrix
     activation: Activation
+    scales: Vector | None = None
 
 
 class Ops(Protocol[Tensor]):
@@ -155,6 +226,12 @@ class Ops(Protocol[Tensor]):
 
     def scale(self, x: Tensor, factor: float) -> Tensor: ...
 
+    def weigh(self, x: Tensor, weight: Vector) -> Tensor:
+        """`x * weight`."""
+
+    def split(self, x: Tensor, count: int) -> Sequence[Tensor]:
+        """Its features, in equal stretches."""
+
     def concat(self, *parts: Tensor) -> Tensor:
         """Their features, side by side."""
 
@@ -166,7 +243,7 @@ class Ops(Protocol[Tensor]):
         """An RMS norm of each stretch of `weight.size` features."""
 
     def activate(self, x: Tensor, function: Activation, times: Tensor | None = None) -> Tensor:
-        """`function(x) * times`."""
+        """`function(x) * times`. An `x` of one feature stands for all those of `times`."""
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         """`x @ matrix.T + bias + residual`."""
@@ -179,6 +256,12 @@ class Ops(Protocol[Tensor]):
 
     def store(self, keys: Tensor, values: Tensor, layer: Attention) -> None:
         """`attend`, without queries."""
+
+    def borrow(self, queries: Tensor, borrowing: Borrowing) -> Tensor:
+        """`attend`, without keys and values."""
+
+    def recur(self, x: Tensor, forgetting: Tensor, writing: Tensor, rule: DeltaRule) -> Tensor:
+        """The gates have a feature for each value head."""
 
     def keep(self, x: Tensor, memo: Memo) -> None:
         """File each row under its position."""

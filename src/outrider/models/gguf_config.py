@@ -76,7 +76,8 @@ def config_of_gguf(checkpoint: Checkpoint) -> dict[str, Any]:
     match config:
         case {"num_hidden_layers": int(blocks), "num_nextn_predict_layers": int(spare)}:
             config["num_hidden_layers"] = blocks - spare
-    return config
+    family = FAMILIES.get(str(config["model_type"]))
+    return config | (family.gguf_fields(own, checkpoint) if family else {})
 
 
 def _any_layer_has(checkpoint: Checkpoint, *endings: str) -> bool:

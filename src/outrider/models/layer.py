@@ -1,9 +1,19 @@
 """One layer of a decoder, in the pieces that draft heads put together in their own ways."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from outrider.core.ops import Attention, Experts, Matrix, Norm, Ops, Rotation, Tensor, Vector
-from outrider.models.spec import Mixture, Spec
+from outrider.core.ops import (
+    Attention,
+    DeltaRule,
+    Experts,
+    Matrix,
+    Norm,
+    Ops,
+    Rotation,
+    Tensor,
+    Vector,
+)
+from outrider.models.spec import Mixture, Recurrence, Spec
 
 
 @dataclass(frozen=True)
@@ -16,6 +26,7 @@ class Layer:
     def attention(self) -> Attention:
         spec = self.spec
         scale = spec.attention_scale or spec.head_size**-0.5
+        window = spec.window if self.number in spec.windowed_layers else None
         return Attention(
             layer=self.number,
             heads=spec.heads,
@@ -23,7 +34,9 @@ class Layer:
             head_size=spec.head_size,
             scale=scale / (self.number + 1) if spec.scale_by_depth else scale,
             rotation=self.rotation,
-            window=spec.window if self.number in spec.windowed_layers else None,
+            window=window,
+            recent=0 < (window or 0) < spec.max_positions,
+            sinks=Vector(self.name("attn_sinks.weight"), spec.heads) if spec.sinks else None,
         )
 
     def name(self, module: str) -> str:
@@ -58,13 +71,16 @@ class Layer:
     def add_attention(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
         spec = self.spec
         inputs = self.norm(ops, x, "attn_norm") if spec.norm_first else x
-        queries, keys, values = ops.linears(inputs, *self.projections(spec.hidden_size))
-        queries = self.norm_heads(ops, queries, "attn_q_norm")
-        keys = self.norm_heads(ops, keys, "attn_k_norm")
-        x = self._add_product(
-            ops, x, ops.attend(queries, keys, values, self.attention), self.output
-        )
+        if spec.recurrence and self.number in spec.recurrence.layers:
+            x = self._add_product(ops, x, *self._recur(ops, inputs, spec.recurrence))
+        else:
+            x = self._add_product(ops, x, self._attend(ops, inputs), self.output)
         return x if spec.norm_first else self.norm(ops, x, "attn_norm")
+
+    def gates(self, inputs: int) -> tuple[Matrix, ...]:
+        """The projection to attention's gate, if it has one."""
+        gate = matrix_of(self.name("attn_gate"), self.spec.heads * self.spec.head_size, inputs)
+        return (gate,) if self.spec.attention_gate else ()
 
     def add_feed_forward(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
         spec, mixture = self.spec, self.spec.mixture
@@ -74,7 +90,7 @@ class Layer:
                 x, scaled(ops, self._mix_experts(ops, inputs, mixture), spec.residual_scale)
             )
             if mixture.shared_size:
-                x = self._add_product(ops, x, *self.mlp(ops, inputs, mixture.shared_size, "_shexp"))
+                x = self._add_shared_expert(ops, x, inputs, mixture)
         else:
             x = self._add_product(ops, x, *self.mlp(ops, inputs, spec.inner_size))
         return x if spec.norm_first else self.norm(ops, x, "ffn_norm")
@@ -94,18 +110,68 @@ class Layer:
         gates, ups = ops.linears(x, gate, up)
         return ops.activate(gates, spec.activation, times=ups), down
 
+    def _attend(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
+        width = self.spec.hidden_size
+        queries, keys, values, *gates = ops.linears(x, *self.projections(width), *self.gates(width))
+        queries = self.norm_heads(ops, queries, "attn_q_norm")
+        keys = self.norm_heads(ops, keys, "attn_k_norm")
+        mixed = ops.attend(queries, keys, values, self.attention)
+        return ops.activate(gates[0], "sigmoid", times=mixed) if gates else mixed
+
+    def _recur(self, ops: Ops[Tensor], x: Tensor, shape: Recurrence) -> tuple[Tensor, Matrix]:
+        """Its gated result, and the matrix that brings that back."""
+        hidden, heads = self.spec.hidden_size, shape.value_heads
+        inner = heads * shape.value_size
+        channels = 2 * shape.key_heads * shape.key_size + inner
+        rule = DeltaRule(
+            layer=self.number,
+            key_heads=shape.key_heads,
+            value_heads=heads,
+            key_size=shape.key_size,
+            value_size=shape.value_size,
+            length=shape.length,
+            convolution=Vector(self.name("ssm_conv1d.weight"), channels * shape.length),
+            decay=Vector(self.name("ssm_a.weight"), heads),
+            forgetting_bias=Vector(self.name("ssm_dt.bias"), heads),
+            tiled=shape.tiled,
+        )
+        widths = {"ssm_qkv": channels, "ssm_gate": inner, "ssm_alpha": heads, "ssm_beta": heads}
+        matrices = (matrix_of(self.name(name), width, hidden) for name, width in widths.items())
+        mixed, gate, forgetting, writing = ops.linears(x, *matrices)
+        gain = Vector(self.name("ssm_norm.weight"), shape.value_size)
+        results = ops.recur(mixed, forgetting, writing, rule)
+        normed = ops.norm_heads(results, gain, self.spec.norm_epsilon)
+        return ops.activate(gate, "silu", normed), matrix_of(self.name("ssm_out"), hidden, inner)
+
     def _mix_experts(self, ops: Ops[Tensor], x: Tensor, mixture: Mixture) -> Tensor:
         hidden, inner, count = self.spec.hidden_size, mixture.inner_size, mixture.routing.experts
-        router = Matrix(self.name("ffn_gate_inp.weight"), count, hidden, role="sensitive")
+
+        def stack(module: str, outputs: int, inputs: int) -> Matrix:
+            bias = Vector(self.name(f"{module}.bias"), count * outputs)
+            plain = Matrix(self.name(f"{module}.weight"), outputs, inputs, experts=count)
+            return replace(plain, bias=bias) if mixture.linear_biases else plain
+
+        router = matrix_of(self.name("ffn_gate_inp"), count, hidden, mixture.linear_biases)
         experts = Experts(
             routing=mixture.routing,
             bias=Vector(self.name("exp_probs_b.bias"), count) if mixture.biased else None,
-            gate=Matrix(self.name("ffn_gate_exps.weight"), inner, hidden, experts=count),
-            up=Matrix(self.name("ffn_up_exps.weight"), inner, hidden, experts=count),
-            down=Matrix(self.name("ffn_down_exps.weight"), hidden, inner, experts=count),
+            gate=stack("ffn_gate_exps", inner, hidden),
+            up=stack("ffn_up_exps", inner, hidden),
+            down=stack("ffn_down_exps", hidden, inner),
             activation=self.spec.activation,
         )
-        return ops.mix_experts(x, ops.linear(x, router), experts)
+        return ops.mix_experts(x, ops.linear(x, replace(router, role="sensitive")), experts)
+
+    def _add_shared_expert(
+        self, ops: Ops[Tensor], x: Tensor, inputs: Tensor, mixture: Mixture
+    ) -> Tensor:
+        inner, down = self.mlp(ops, inputs, mixture.shared_size, "_shexp")
+        if not mixture.shared_gate:
+            return self._add_product(ops, x, inner, down)
+        gate = Matrix(self.name("ffn_gate_inp_shexp.weight"), 1, down.outputs, role="sensitive")
+        return ops.add(
+            x, ops.activate(ops.linear(inputs, gate), "sigmoid", ops.linear(inner, down))
+        )
 
     def _add_product(self, ops: Ops[Tensor], x: Tensor, inputs: Tensor, matrix: Matrix) -> Tensor:
         if self.spec.residual_scale == 1:

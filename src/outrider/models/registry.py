@@ -3,13 +3,12 @@
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
 from outrider.core.errors import ModelError
 from outrider.core.inventory import Inventory
-from outrider.core.ops import Rotation
 from outrider.models.binding import Naming, bind
 from outrider.models.decoder import Decoder
 from outrider.models.families import FAMILIES
@@ -33,9 +32,25 @@ class Model:
     tensors: Mapping[str, StoredTensor]
 
 
+class Reading(NamedTuple):
+    """A checkpoint, adapted by its family."""
+
+    model_type: str
+    family: Family
+    naming: Naming
+    checkpoint: Checkpoint
+
+
 def parse_config(name: str, config: Mapping[str, Any]) -> Spec:
+    return _family_of(name, config).spec()
+
+
+def _family_of(name: str, config: Mapping[str, Any]) -> Family:
+    """Of a model that also sees or hears, only the text's part counts."""
     _refuse_the_unsupported(name, config)
-    return validated(name, FAMILIES[config["model_type"]], config).spec()
+    text = config.get("text_config")
+    fields = {**config, **text} if isinstance(text, Mapping) else config
+    return validated(name, FAMILIES[config["model_type"]], fields)
 
 
 def validated(name: str, family: type[AnyFamily], config: Mapping[str, Any]) -> AnyFamily:
@@ -53,24 +68,25 @@ def validated(name: str, family: type[AnyFamily], config: Mapping[str, Any]) -> 
     raise ModelError(f"{name} has an unusable config: {reason}")
 
 
-def read_family(checkpoint: Checkpoint) -> tuple[str, Spec, Naming]:
+def read_family(checkpoint: Checkpoint) -> Reading:
     is_gguf = bool(checkpoint.gguf_metadata)
     config = config_of_gguf(checkpoint) if is_gguf else checkpoint.config
-    spec = parse_config(checkpoint.name, config)
-    family = FAMILIES[config["model_type"]]
-    return config["model_type"], spec, family.gguf_naming if is_gguf else family.naming
+    family = _family_of(checkpoint.name, config)
+    naming = family.gguf_naming if is_gguf else family.naming
+    return Reading(config["model_type"], family, naming, family.adapted(checkpoint))
 
 
 def build_model(checkpoint: Checkpoint, longest: int | None = None) -> Model:
     """`longest` is the most tokens in a sequence, if that is less than the model could take."""
-    family, spec, naming = read_family(checkpoint)
+    model_type, family, naming, checkpoint = read_family(checkpoint)
+    spec = family.spec()
     if naming.interleaved and spec.rope and spec.rope.size != spec.head_size:
         raise ModelError(f"{checkpoint.name} rotates a part of each head, which is not supported")
     # As in transformers, a head that the checkpoint holds wins over tying.
     spec = replace(spec, tied=spec.tied and not naming.holds_a_head(checkpoint))
-    decoder = Decoder(spec, spec.rope.rotation(longest) if spec.rope else Rotation())
+    decoder = family.decoder(spec, longest)
     tensors = bind(checkpoint, naming, spec, Inventory(decoder).weights())
-    return Model(family, decoder, tensors)
+    return Model(model_type, decoder, tensors)
 
 
 def _refuse_the_unsupported(name: str, config: Mapping[str, Any]) -> None:
@@ -84,6 +100,9 @@ def _refuse_the_unsupported(name: str, config: Mapping[str, Any]) -> None:
     if not isinstance(family, str) or family not in FAMILIES:
         own_code = ", and code that comes with a model is never run" * ("auto_map" in config)
         raise ModelError(f"{name} has the architecture {shown}{own_code}; {supported}")
+    match config:
+        case {"quantization_config": {"quant_method": m}} if m in FAMILIES[family].quantizations:
+            return
     refuse_quantized(name, config)
 
 

@@ -16,14 +16,18 @@ class Mixture:
     Attributes:
         inner_size: Of one expert.
         shared_size: Of an ordinary feed-forward block that every row also goes through.
+        shared_gate: That block's result is multiplied by the sigmoid of a projection.
         biased: The routing has a bias.
+        linear_biases: So have the router's matrix and the experts'.
     """
 
     routing: Routing
     layers: Collection[int]
     inner_size: int
     shared_size: int = 0
+    shared_gate: bool = False
     biased: bool = False
+    linear_biases: bool = False
 
     def __post_init__(self) -> None:
         routing = self.routing
@@ -38,6 +42,23 @@ class Mixture:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Recurrence:
+    """A `DeltaRule` in place of attention, in `layers`."""
+
+    layers: Collection[int]
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    length: int
+    tiled: bool = False
+
+    def __post_init__(self) -> None:
+        if self.value_heads % self.key_heads:
+            raise ValueError("linear_num_value_heads must be a multiple of linear_num_key_heads")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Spec:
     """
     Attributes:
@@ -46,6 +67,7 @@ class Spec:
         layer_norm: Norms are centered and have a bias.
         norm_first: A block's norm comes before it, and not after its sum with the residual.
         qk_norm: Each head of the queries and keys has an RMS norm.
+        attention_gate: Attention's result is multiplied by the sigmoid of a projection.
         gated: The feed-forward block has a gate.
         attention_scale: By default, one over the root of the head's size.
         scale_by_depth: Layer n divides that by n + 1.
@@ -70,6 +92,8 @@ class Spec:
     norm_first: bool = True
     final_norm: bool = True
     qk_norm: bool = False
+    attention_gate: bool = False
+    sinks: bool = False
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
@@ -83,6 +107,7 @@ class Spec:
     window: int | None = None
     windowed_layers: Collection[int] = ()
     mixture: Mixture | None = None
+    recurrence: Recurrence | None = None
     spare_layers: int = 0
 
     def __post_init__(self) -> None:

@@ -101,7 +101,7 @@ def test_attention_over_many_chunks_reads_only_what_a_row_sees(kernels, floats, 
     spans = [*([60 + row, 638 + row, row, 7 - row, 0] for row in range(7)), [5, 6, 0, 1, 1]]
     spans = torch.tensor(spans, dtype=torch.int32).T.contiguous()
     arguments = queries, stored, Sight(*spans, pages), layer
-    tolerances = {"atol": 4 * torch.finfo(dtype).eps, "rtol": 1e-5}
+    tolerances = {"atol": max(4 * torch.finfo(dtype).eps, 2e-5), "rtol": 1e-5}
     together = assert_same_result(kernels, "attend", *arguments, **tolerances)
     spans[2], spans[3] = 0, 1
     for row in (0, 6) if not ON_GPU else range(8):

@@ -145,7 +145,7 @@ class TorchOps:
                 edges = rows.starts if layer.anchored else rows.positions
                 firsts = firsts.maximum(edges + (1 - layer.window))
             stops = rows.positions + 1 if layer.causal else rows.stops
-            segment = rows.positions - rows.starts, rows.stops - rows.positions
+            segment = rows.rows_before, rows.rows_left
             self._sights[kind] = Sight(firsts, stops, *segment, rows.page_lists, self.page_list)
         return self._sights[kind]
 

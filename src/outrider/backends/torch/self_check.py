@@ -15,7 +15,6 @@ from outrider.backends.torch.weights import DTYPES, DeviceWeights, WeightPlan
 from outrider.backends.trial_models import Trial
 from outrider.core.arrays import FloatArray
 from outrider.core.backend import Capacity
-from outrider.core.batch import Segment
 from outrider.core.errors import ConfigError, first_line
 from outrider.core.inventory import Inventory
 
@@ -30,7 +29,7 @@ _TILE_ROWS = (32, 64, 128)
 def checked(device: Device, floats: Type) -> Device:
     """The same device, without graphs if they do not give exactly what eager running gives."""
     eager = replace(device, has_graphs=False)
-    trials = [Trial.of(trial_models.OneProduct(), k) for k in (floats, Type.Q8_0, Type.Q4_0)]
+    trials = [Trial.of(trial_models.OneLayer(), kind) for kind in (floats, Type.Q8_0, Type.Q4_0)]
     trials += [
         Trial.of(each, Type.F32) for each in (trial_models.OpsOfHeads(), trial_models.EveryOp())
     ]
@@ -38,7 +37,7 @@ def checked(device: Device, floats: Type) -> Device:
         logits = run_trial(eager, trial, floats)
         if not (error := trial.error_of(logits)) < _TOLERANCES[floats]:
             raise _failure(f"{type(trial.architecture).__name__} is off by {error:.2g}")
-        if isinstance(trial.architecture, trial_models.OneProduct):
+        if isinstance(trial.architecture, trial_models.OneLayer):
             _require_same_in_any_tile(eager, trial, floats)
         if device.has_graphs and (problem := _problem_of_graphs(device, trial, floats, logits)):
             logger.warning("Running without CUDA graphs, which is slower: %s", problem)
@@ -63,10 +62,12 @@ def _program(device: Device, trial: Trial, floats: Type, capacity: Capacity) -> 
 def _require_same_in_any_tile(device: Device, trial: Trial, floats: Type) -> None:
     """Tiles of all heights are written to add in one order, but the compiler has the last word."""
     program = _program(device, trial, floats, replace(trial.capacity, rows=max(_TILE_ROWS)))
-    row = [Segment([1], start=0, pages=[0], outputs=1)]
-    alone = program.run(row).copy()
-    if any((program.run(row * count) != alone).any() for count in _TILE_ROWS):
-        raise _failure("a product depends on the number of rows")
+    [whole] = trial.batch
+    rows = [replace(whole, tokens=[t], start=at, outputs=1) for at, t in enumerate(whole.tokens)]
+    alone = np.vstack([program.run([row]).copy() for row in rows])
+    for count in (n // len(rows) for n in _TILE_ROWS):
+        if not np.array_equal(program.run([whole] * count), np.vstack([alone] * count)):
+            raise _failure("a result depends on the number of rows")
 
 
 def _problem_of_graphs(device: Device, trial: Trial, floats: Type, eager: FloatArray) -> str | None:

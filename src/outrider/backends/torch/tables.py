@@ -16,6 +16,7 @@ class Rows(NamedTuple):
 
     Attributes:
         starts, stops: The positions that the row's segment covers.
+        rows_before, rows_left: Those of its segment, the second with itself.
         page_lists: Where its sequence's pages begin in the list of all pages.
         live: 0 for padding.
     """
@@ -24,6 +25,8 @@ class Rows(NamedTuple):
     positions: torch.Tensor
     starts: torch.Tensor
     stops: torch.Tensor
+    rows_before: torch.Tensor
+    rows_left: torch.Tensor
     page_lists: torch.Tensor
     slots: torch.Tensor
     slots_before: torch.Tensor
@@ -81,6 +84,13 @@ class BatchTables:
             pages[listed : (listed := listed + len(held))] = held
             wanted = slice(output, output := output + segment.outputs)
             table.outputs[wanted] = range(row - segment.outputs, row)
+        # The padding shares its reads as the rows of a segment do.
+        table.rows_before[:] = table.positions - table.starts
+        table.rows_left[:] = table.stops - table.positions
+        table.rows_before[row:], table.rows_left[row:] = (
+            range(len(table.live) - row),
+            len(table.live),
+        )
         table.live_outputs[:output] = 1
         used = slice(self._head + listed)
         self._sent[used].copy_(self._staged[used], non_blocking=True)

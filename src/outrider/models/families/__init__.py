@@ -1,5 +1,6 @@
 """Each family reads its own config.json into a `Spec`, and says what its tensors are called."""
 
+from outrider.models.families import gemma, gpt_oss, qwen_hybrid
 from outrider.models.families.base import Family
 from outrider.models.families.glm import Glm4Moe
 from outrider.models.families.gpt2 import Gpt2
@@ -24,4 +25,7 @@ FAMILIES: dict[str, type[Family]] = {
     "mixtral": Mixtral,
     "qwen3_moe": Qwen3Moe,
     "glm4_moe": Glm4Moe,
+    **gemma.FAMILIES,
+    **gpt_oss.FAMILIES,
+    **qwen_hybrid.FAMILIES,
 }

@@ -1,13 +1,16 @@
 """What a family must say about itself."""
 
 from abc import abstractmethod
-from typing import Annotated, ClassVar, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from outrider.core.ops import Activation
+from outrider.core.ops import Activation, Rotation
 from outrider.models.binding import GGUF_NAMING, Naming
+from outrider.models.decoder import Decoder
 from outrider.models.spec import Spec
+from outrider.weights.checkpoint import Checkpoint
 
 Count = Annotated[int, Field(gt=0, le=4096)]
 CountOrZero = Annotated[int, Field(ge=0, le=4096)]
@@ -31,6 +34,7 @@ class Family(BaseModel):
         naming: Of the tensors in a Hugging Face folder.
         gguf_architecture: What GGUF files call it, if they can hold it.
         gguf_naming: Of the tensors in those.
+        quantizations: The `quant_method`s whose tensors `adapted` can read.
     """
 
     model_config = ConfigDict(allow_inf_nan=False, validate_by_name=True)
@@ -38,6 +42,20 @@ class Family(BaseModel):
     naming: ClassVar[Naming]
     gguf_architecture: ClassVar[str | None] = None
     gguf_naming: ClassVar[Naming] = GGUF_NAMING
+    quantizations: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def gguf_fields(cls, metadata: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+        """Fields that only this family reads from a GGUF file. The keys have lost their prefix."""
+        return {}
+
+    def adapted(self, checkpoint: Checkpoint) -> Checkpoint:
+        """With its tensors in the shapes and the values that the decoder uses. It reads none."""
+        return checkpoint
+
+    def decoder(self, spec: Spec, longest: int | None) -> Decoder:
+        """For sequences of up to `longest` tokens."""
+        return Decoder(spec, spec.rope.rotation(longest) if spec.rope else Rotation())
 
     @abstractmethod
     def spec(self) -> Spec:

@@ -33,13 +33,15 @@ _MTP_COPIES = (
 
 def has_mtp(checkpoint: Checkpoint) -> bool:
     """A config may announce layers that its checkpoint was saved without."""
-    _, spec, naming = read_family(checkpoint)
+    _, family, naming, checkpoint = read_family(checkpoint)
+    spec = family.spec()
     return bool(spec.spare_layers and _of_layer(checkpoint, naming, spec.layers))
 
 
 def build_mtp(checkpoint: Checkpoint, host: Host) -> HeadModel:
     """The first spare layer makes every guess."""
-    _, spec, naming = read_family(checkpoint)
+    _, family, naming, checkpoint = read_family(checkpoint)
+    spec = family.spec()
     number, target = spec.layers, host.decoder
     needs = Needs(spec.hidden_size, spec.hidden_size, number, (), spec.vocab_size)
     require_fit(checkpoint.name, needs, host)

@@ -27,6 +27,7 @@ class HeadLayer(Layer):
             first=self.first,
             causal=self.causal,
             anchored=self.anchored,
+            recent=False,
         )
 
     def store(self, ops: Ops[Tensor], x: Tensor) -> None:

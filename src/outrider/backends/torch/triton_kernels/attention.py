@@ -7,6 +7,7 @@ not see gets a weight of exactly zero, and stored values are finite, so it adds 
 import torch
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 from outrider.backends.torch.kernels import Sight
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
@@ -39,6 +40,9 @@ def attend(
         height=max(triton.next_power_of_2(group), _TENSOR_CORE_HEIGHT if tall else _SMALLEST_DOT),
         padded_size=features,
         length=max(_SMALLEST_DOT, min(_LONGEST_CHUNK, _CHUNK_BYTES // feature_bytes)),
+        # Looking up the pages takes stages of its own, before any keys can be asked for.
+        stages=5 if tall and cuda_capability_geq(9) and not cuda_capability_geq(12) else 3,
+        num_warps=4 if tall else 8,
     )
     y = stored.new_empty(rows, layer.heads * size)
     launch(_merge, (rows * layer.heads,), sums, peaks, masses, y, size, features, num_warps=1)
@@ -66,6 +70,7 @@ def _split(
     height: tl.constexpr,
     padded_size: tl.constexpr,
     length: tl.constexpr,
+    stages: tl.constexpr,
 ) -> None:
     """The query heads that share a KV head, of as many rows as fill a tile, over one split."""
     await_inputs()
@@ -74,7 +79,8 @@ def _split(
         return  # an earlier row's program does this one's work
     lanes, features = tl.arange(0, height), tl.arange(0, padded_size)[None, :]
     rows, heads = top + lanes // group, kv_head * group + lanes % group
-    live = lanes // group < tl.minimum(tl.load(rows_left + top), height // group)
+    left = tl.minimum(tl.load(rows_left + top), tl.num_programs(0) - top)
+    live = lanes // group < tl.minimum(left, height // group)
     real = live[:, None] & (features < size)
     query = tl.load(queries + (rows * query_stride + heads * size)[:, None] + features, real, 0.0)
     query = query.to(stored.dtype.element_ty)
@@ -86,7 +92,7 @@ def _split(
     mass = tl.zeros((height,), tl.float32)
     total = tl.zeros((height, padded_size), tl.float32)
     first_chunk = first // length + (split + SPLITS - first // length % SPLITS) % SPLITS
-    for start in tl.range(first_chunk * length, stop, SPLITS * length, num_stages=3):
+    for start in tl.range(first_chunk * length, stop, SPLITS * length, num_stages=stages):
         positions = start + tl.arange(0, length)
         held = (positions >= first) & (positions < stop)
         page = tl.load(own_pages + positions // PAGE, held, 0).to(tl.int64)

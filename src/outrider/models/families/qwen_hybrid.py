@@ -1,0 +1,5 @@
+"""Qwen3.5."""
+
+from outrider.models.families.base import Family
+
+FAMILIES: dict[str, type[Family]] = {}
