@@ -10,7 +10,7 @@ from outrider.backends.cpu.kv_pool import KvPool
 from outrider.core.config import Config
 from outrider.core.ops import Attention, Rotation
 from outrider.jit.instruction_sets import PORTABLE
-from outrider.service.memory import plan_memory
+from outrider.service.memory import Footprint, Trail, plan_memory
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux drops the memory at once")
@@ -25,12 +25,11 @@ def test_discarding_pages_frees_them_and_spares_their_neighbours():
     assert pages[[25, 26, 28]].mean() < 0.01
 
 
-def plan(available, max_model_len=None):
+def plan(available, max_model_len=None, trails=()):
     return plan_memory(
         Config(model="m", max_model_len=max_model_len),
+        Footprint(weight_bytes=2 * 10**9, page_bytes=3 * 10**6, trails=trails),
         available=available,
-        weight_bytes=2 * 10**9,
-        page_bytes=3 * 10**6,
         model_context=8192,
     )
 
@@ -52,3 +51,15 @@ def test_too_little_memory_names_the_sizes_and_a_context_that_fits():
 def test_a_context_beyond_the_models_own_is_refused():
     with pytest.raises(ConfigError, match="own context of 8192"):
         plan(10**12, max_model_len=8193)
+
+
+@pytest.mark.parametrize("gigabytes", [2.8, 3.5, 5, 8, 100])
+@pytest.mark.parametrize(
+    "trail", [Trail(3, 3 * 10**6, 19 * 10**6, 256), Trail(1024, 10**6, 0, 256)]
+)
+def test_trails_and_pages_fit_together_and_hold_one_whole_context(gigabytes, trail):
+    fitted = plan(int(gigabytes * 1e9), trails=[trail])
+    trail_bytes = Footprint(0, 0, [trail]).trail_bytes(fitted.trails, fitted.context)
+    assert fitted.pages * 3 * 10**6 + trail_bytes < (gigabytes - 2.3) * 1e9
+    assert fitted.pages * 16 >= fitted.context
+    assert fitted.trails >= {2.8: 1, 3.5: 1, 5: 4, 8: 8, 100: 64}[gigabytes]

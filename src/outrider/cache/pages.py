@@ -87,9 +87,14 @@ class PagePool:
     def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)
         self.prefixes.remove(page)
+        self._forget(page)
         return page
 
     def _free(self, pages: Collection[int]) -> None:
         for page in pages:
+            self._forget(page)
             heapq.heappush(self._returned, page)
         self.memory.discard_pages(pages)
+
+    def _forget(self, page: int) -> None:
+        """It no longer stands for its text."""

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from outrider.cache.pages import PagePool
 from outrider.cache.prefixes import Parent, Root
 from outrider.core.arrays import ceil_div
-from outrider.core.batch import PAGE_TOKENS
+from outrider.core.batch import PAGE_TOKENS, Segment
 
 
-class _Match(NamedTuple):
+class Match(NamedTuple):
     """Full pages to share, then perhaps a page to copy, which together reach `length`."""
 
     pages: list[int]
@@ -34,16 +34,33 @@ class SequenceState:
     @property
     def room(self) -> int:
         """The greatest length that could be reserved now."""
-        return (len(self.pages) + self._pool.free) * PAGE_TOKENS
+        return self._room_in(len(self.pages) + self._pool.free)
 
     def reserve(self, length: int) -> bool:
         """Hold pages for `length` tokens, or take none and say so."""
-        if length > self.room:
-            return False
-        self.pages += [
-            self._pool.take() for _ in range(ceil_div(length, PAGE_TOKENS) - len(self.pages))
-        ]
+        if (missing := ceil_div(length, PAGE_TOKENS) - len(self.pages)) > 0:
+            if length > self.room:
+                return False
+            self.pages += [self._pool.take() for _ in range(missing)]
+            self._note_pages()
         return True
+
+    def expect_return(self, length: int) -> None:
+        """Other texts are likely to part from this one here, or a few tokens earlier."""
+
+    def segment(self, tokens: Sequence[int], outputs: int, guesses: int) -> Segment:
+        """To extend it into reserved room. Once that has run, `advance` must follow.
+
+        Of the text that then results, only the last `guesses` tokens may be undone.
+        """
+        return Segment(tokens, self.length, self.pages, outputs)
+
+    def segment_ahead(self, tokens: Sequence[int], start: int, outputs: int) -> Segment:
+        """For a head, which writes past the length and never moves it."""
+        return Segment(tokens, start, self.pages, outputs, anchor=self.length)
+
+    def advance(self, count: int) -> None:
+        self.length += count
 
     def rewind(self, length: int) -> None:
         """Forget the tokens from `length` on. Their pages stay reserved, to be written again."""
@@ -56,6 +73,7 @@ class SequenceState:
         kept = ceil_div(length, PAGE_TOKENS)
         self.pages, spare = self.pages[:kept], self.pages[kept:]
         self._pool.give_back(spare)
+        self._note_pages()
 
     def release(self) -> None:
         self.published = self.length = 0
@@ -72,7 +90,7 @@ class SequenceState:
             if covered < len(own):
                 self._pool.publish(parent, own, self.pages[index])
             elif covered == PAGE_TOKENS:  # computed twice, to the same bits, so one copy can go
-                self._share(index, twin)
+                self._adopt_twin(index, twin)
             else:
                 self._pool.touch(twin)
 
@@ -82,27 +100,57 @@ class SequenceState:
 
     def cached_length(self, tokens: Sequence[int], limit: int) -> int:
         """The length, up to `limit`, that `reuse` would reach."""
-        return max(self._match(tokens, limit).length, self.length)
+        return max(self._usable(self._match(tokens, limit)).length, self.length)
 
     def room_after_reuse(self, tokens: Sequence[int], limit: int) -> int:
         """For a sequence without pages. Those that others hold anyway cost it nothing."""
-        shared = sum(map(self._pool.is_held, self._match(tokens, limit).pages))
-        return self.room + shared * PAGE_TOKENS
+        shared = sum(map(self._pool.is_held, self._usable(self._match(tokens, limit)).pages))
+        return self._room_in(len(self.pages) + self._pool.free + shared)
 
     def reuse(self, tokens: Sequence[int], limit: int) -> None:
         """Skip ahead in `tokens`, up to `limit`, as far as others have published them."""
         match = self._match(tokens, limit)
         if match.length <= self.length:
             return
+        usable = self._usable(match)
+        self._note_miss(match.length, max(usable.length, self.length))
+        if usable.length > self.length:
+            self._skip_to(usable)
+
+    def _room_in(self, pages: int) -> int:
+        return pages * PAGE_TOKENS
+
+    def _note_pages(self) -> None:
+        """Their number has changed."""
+
+    def _usable(self, match: Match) -> Match:
+        return match
+
+    def _note_miss(self, matched: int, usable: int) -> None:
+        """Others have published this much of its text, of which it can skip only so much."""
+
+    def _skip_to(self, match: Match) -> None:
+        self._share_full_pages(match)
+        self._copy_last_page(match)
+
+    def _share_full_pages(self, match: Match) -> None:
         for index, page in enumerate(match.pages, start=self.published // PAGE_TOKENS):
             self._share(index, page)
             self.published = (index + 1) * PAGE_TOKENS
         self.length = max(self.length, self.published)
-        if match.last_page is not None and self.reserve(match.length):
-            self._pool.memory.copy_page(match.last_page, self.pages[match.length // PAGE_TOKENS])
-            self.length = match.length
+        self._note_pages()
 
-    def _match(self, tokens: Sequence[int], limit: int) -> _Match:
+    def _copy_last_page(self, match: Match) -> bool:
+        if match.last_page is None or not self.reserve(match.length):
+            return False
+        self._pool.memory.copy_page(match.last_page, self.pages[match.length // PAGE_TOKENS])
+        self.length = match.length
+        return True
+
+    def _adopt_twin(self, index: int, twin: int) -> None:
+        self._share(index, twin)
+
+    def _match(self, tokens: Sequence[int], limit: int) -> Match:
         index, prefixes = self.published // PAGE_TOKENS, self._pool.prefixes
         parent, pages = self._before(index), list[int]()
         while True:
@@ -111,7 +159,7 @@ class SequenceState:
             page = prefixes.child(parent, wanted) if len(wanted) == PAGE_TOKENS else None
             if page is None:
                 last_page, more = prefixes.nearest_child(parent, wanted) or (None, 0)
-                return _Match(pages, last_page, start + more)
+                return Match(pages, last_page, start + more)
             pages.append(parent := page)
 
     def _before(self, index: int) -> Parent:

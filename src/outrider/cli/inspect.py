@@ -14,16 +14,15 @@ from outrider.models.heads.block import BlockHead
 from outrider.service.choice import (
     BUILT_IN,
     OpenedDraft,
-    bytes_of,
     choose_draft,
     fit,
+    footprint_of,
     memory_for,
     names_a_draft,
     open_draft,
     open_target,
 )
 from outrider.service.loader import chat_format_of
-from outrider.service.memory import needed_bytes
 from outrider.service.opening import Opened, OpenedHead
 from outrider.text.vocabulary import require_same_vocabulary
 
@@ -118,13 +117,18 @@ def _pair(target: Opened, draft: Opened) -> Lines:
 
 
 def _memory(config: Config, target: Opened, draft: OpenedDraft | None) -> Lines:
-    weights, page = bytes_of(target, draft)
+    footprint = footprint_of(config, target, draft)
     longest = config.max_model_len or target.model.decoder.max_positions
     needs = (
-        f"{format_bytes(needed_bytes(weights, page, tokens))} for {tokens} tokens"
+        f"{format_bytes(footprint.needed_bytes(tokens))} for {tokens} tokens"
         for tokens in sorted({min(longest, _USUAL_CONTEXT), longest})
     )
-    yield "Memory", f"{', '.join(needs)} ({page / PAGE_TOKENS / 1e3:.0f} kB a token)"
+    yield (
+        "Memory",
+        f"{', '.join(needs)} ({footprint.page_bytes / PAGE_TOKENS / 1e3:.0f} kB a token)",
+    )
+    if each := footprint.trail_bytes(1, longest) - footprint.trail_bytes(0, longest):
+        yield "", f"windows and recurrent state take up to {format_bytes(each)} for each request"
     yield "Available", format_bytes(memory_for(target))
     yield "Fits here", f"with a context of {fit(config, target, draft).context} tokens"
 

@@ -12,7 +12,10 @@ DRAFT_PASS_ROWS = 256
 
 @dataclass(frozen=True, kw_only=True)
 class Capacity:
-    """The most that a program will be asked to hold. `idle_pages` may be kept for reuse."""
+    """The most that a program will be asked to hold. `idle_pages` may be kept for reuse.
+
+    Windowed and recurrent layers have the last three. A row reads `reach` recent positions.
+    """
 
     rows: int
     positions: int
@@ -20,6 +23,7 @@ class Capacity:
     idle_pages: int = 0
     recent_pages: int = 0
     snapshots: int = 0
+    reach: int = 0
 
 
 class Pass(Protocol):

@@ -112,7 +112,8 @@ def _extension(request: Request, bid: Bid) -> Extension:
     outputs = 1 + bid.verified if bid.rows == request.uncomputed else 0
     if outputs:
         request.foresee(bid.verified)
-    return Extension(request.state, tokens, bid.rows if request.scores_prompt else outputs)
+    outputs = bid.rows if request.scores_prompt else outputs
+    return Extension(request.state, tokens, outputs, guesses=bid.verified)
 
 
 def _failure(error: Exception) -> Failure:

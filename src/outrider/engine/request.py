@@ -43,6 +43,7 @@ class Request:
         self.job, self.listener = job, listener
         self.tokens = list(job.prompt)
         self.state = runner.new_state(params.cache_salt)
+        self.state.expect_return(len(job.prompt))
         self.followers: list[Request] = []
         self.cached_tokens = 0
         self.cancelled = False

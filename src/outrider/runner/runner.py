@@ -6,20 +6,24 @@ from itertools import accumulate, pairwise
 
 from outrider.cache.pages import PagePool
 from outrider.cache.sequence import SequenceState
+from outrider.cache.trail import TrailingState, TrailPool
 from outrider.core.arrays import FloatArray
 from outrider.core.backend import Capacity, Program
-from outrider.core.batch import Segment
 
 _STRIDE = 1009
 
 
 @dataclass(frozen=True, slots=True)
 class Extension:
-    """Append `tokens` to a state that has reserved room, and get logits for the last `outputs`."""
+    """Append `tokens` to a state that has reserved room, and get logits for the last `outputs`.
+
+    Of the text that results, only the last `guesses` tokens may be undone.
+    """
 
     state: SequenceState
     tokens: Sequence[int]
     outputs: int
+    guesses: int = 0
 
 
 class Runner:
@@ -27,11 +31,20 @@ class Runner:
         """Logits are cut to `vocab_size`, so that a model's padding rows are never sampled."""
         self.capacity = capacity
         self.vocab_size = vocab_size
-        self.pages = PagePool(capacity.pages, capacity.idle_pages, program)
+        self.pages = (
+            TrailPool(capacity, program)
+            if capacity.recent_pages
+            else PagePool(capacity.pages, capacity.idle_pages, program)
+        )
         self._program = program
 
     def new_state(self, scope: str | None = None) -> SequenceState:
-        return SequenceState(self.pages, scope)
+        pool = self.pages
+        return (
+            TrailingState(pool, scope)
+            if isinstance(pool, TrailPool)
+            else SequenceState(pool, scope)
+        )
 
     def made_up_tokens(self, count: int) -> list[int]:
         """For timing. They lie far apart, since neighbouring ids would choose the same experts."""
@@ -41,7 +54,7 @@ class Runner:
         """For timing: a pass in which every row gets its logits, and that leaves no trace."""
         length = state.length
         state.reserve(length + len(tokens))
-        self.forward([Extension(state, tokens, len(tokens))])
+        self.forward([Extension(state, tokens, outputs=len(tokens), guesses=len(tokens))])
         state.rewind(length)
 
     def experts_touched(self) -> float:
@@ -51,9 +64,9 @@ class Runner:
     def forward(self, extensions: Sequence[Extension]) -> list[FloatArray]:
         """Each extension's logits, which are valid until the next call."""
         logits = self._program.run(
-            [Segment(e.tokens, e.state.length, e.state.pages, e.outputs) for e in extensions]
+            [e.state.segment(e.tokens, e.outputs, e.guesses) for e in extensions]
         )
         for extension in extensions:
-            extension.state.length += len(extension.tokens)
+            extension.state.advance(len(extension.tokens))
         bounds = accumulate((extension.outputs for extension in extensions), initial=0)
         return [logits[start:stop, : self.vocab_size] for start, stop in pairwise(bounds)]

@@ -6,17 +6,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from outrider.backends.choice import choose_platform
-from outrider.backends.interface import Platform
+from outrider.backends.interface import ModelPlan, Platform
+from outrider.core.backend import DRAFT_PASS_ROWS
 from outrider.core.batch import PAGE_TOKENS
 from outrider.core.config import Config
 from outrider.core.errors import ConfigError, ModelError, OutriderError
+from outrider.core.inventory import Inventory
 from outrider.core.machine import available_memory
+from outrider.core.ops import reach_of
 from outrider.models.heads.kinds import kind_of, target_named_by
 from outrider.models.heads.mtp_layers import has_mtp
 from outrider.models.heads.registry import check_config
 from outrider.models.registry import parse_config
 from outrider.service.drafters import max_draft_tokens
-from outrider.service.memory import MemoryPlan, plan_memory
+from outrider.service.memory import Footprint, MemoryPlan, Trail, plan_memory
 from outrider.service.opening import BUILT_IN_NAME, Opened, OpenedHead, open_head, open_model
 from outrider.service.siblings import sibling_of
 from outrider.speculation.drafters import lookup
@@ -145,12 +148,11 @@ def download_models(choice: Choice, config: Config) -> Choice:
 
 def fit(config: Config, target: Opened, draft: OpenedDraft | None, tenants: int = 1) -> MemoryPlan:
     """The `tenants` of a machine map the same weights, and divide the rest of its memory."""
-    weight_bytes, page_bytes = bytes_of(target, draft)
+    footprint = footprint_of(config, target, draft)
     return plan_memory(
         config,
-        available=(memory_for(target) + (tenants - 1) * weight_bytes) // tenants,
-        weight_bytes=weight_bytes,
-        page_bytes=page_bytes,
+        footprint,
+        available=(memory_for(target) + (tenants - 1) * footprint.weight_bytes) // tenants,
         model_context=target.model.decoder.max_positions,
         gpu=target.plan.runs_on if target.is_on_gpu else None,
     )
@@ -161,11 +163,21 @@ def memory_for(target: Opened) -> int:
     return available_memory() if on_device is None else on_device
 
 
-def bytes_of(target: Opened, draft: OpenedDraft | None) -> tuple[int, int]:
-    """Of all the weights, and of a page."""
+def footprint_of(config: Config, target: Opened, draft: OpenedDraft | None) -> Footprint:
     models = [model for model in (target, draft) if model]
     page = sum(model.plan.page_bytes for model in models) + PAGE_TOKENS * _PYTHON_BYTES_PER_TOKEN
-    return sum(model.weight_bytes for model in models), page
+    trails = [trail_of(target.plan, config.max_step_rows)]
+    if isinstance(draft, Opened):
+        trails.append(trail_of(draft.plan, DRAFT_PASS_ROWS))
+    return Footprint(sum(model.weight_bytes for model in models), page, list(filter(None, trails)))
+
+
+def trail_of(plan: ModelPlan, rows: int) -> Trail | None:
+    reaches = {reach_of(state) for state in Inventory(plan.architecture).state}
+    reach = max((each for each in reaches if each is not None), default=None)
+    return (
+        None if reach is None else Trail(reach, plan.recent_page_bytes, plan.snapshot_bytes, rows)
+    )
 
 
 def _open_matching(name: str, config: Config, target: Opened) -> OpenedDraft:

@@ -1,7 +1,11 @@
 """Fits the context and the pool of pages to the memory that is left beside the weights."""
 
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from outrider.cache import trail_sizes
 from outrider.core.arrays import ceil_div
 from outrider.core.batch import PAGE_TOKENS
 from outrider.core.config import Config
@@ -15,40 +19,82 @@ _SHARE_FOR_PAGES = 0.85
 _SHORTEST_DEFAULT_CONTEXT = 256
 # Idle pages stay resident, so the prefix cache does not get all of a pool that we sized ourselves.
 _IDLE_SHARE, _IDLE_CONTEXTS = 0.25, 2
+# A default context gives way until this many trails fit, but not below this length.
+_DEFAULT_TRAILS, _SHORTEST_CONTEXT_FOR_TRAILS = 4, 4096
+# Of the memory beyond one full context, trails get this share, and what pages have no use for.
+_SHARE_FOR_TRAILS = 0.5
+_LEAST_WANTED_TRAILS = 8
+
+
+class Trail(NamedTuple):
+    """The state of one model's windowed and recurrent layers, for passes of up to `rows`."""
+
+    reach: int
+    recent_page_bytes: int
+    snapshot_bytes: int
+    rows: int
+
+    def slots(self, sequences: int, tokens: int) -> tuple[int, int]:
+        """The recent pages and the snapshots for sequences of up to `tokens` each."""
+        each = min(trail_sizes.recent_pages_each(self.reach), ceil_div(tokens, PAGE_TOKENS))
+        recent_pages = sequences * each + trail_sizes.shared_recent_pages(self.rows)
+        snapshots = sequences * trail_sizes.SNAPSHOTS_EACH + trail_sizes.SHARED_SNAPSHOTS
+        return recent_pages, snapshots if self.snapshot_bytes else 0
+
+
+class Footprint(NamedTuple):
+    """Of a target and its draft together."""
+
+    weight_bytes: int
+    page_bytes: int
+    trails: Sequence[Trail] = ()
+
+    def trail_bytes(self, sequences: int, tokens: int) -> int:
+        sizes = ((trail, *trail.slots(sequences, tokens)) for trail in self.trails)
+        return sum(
+            t.recent_page_bytes * pages + t.snapshot_bytes * saved for t, pages, saved in sizes
+        )
+
+    def state_bytes(self, tokens: int, sequences: int = 1) -> int:
+        return ceil_div(tokens, PAGE_TOKENS) * self.page_bytes + self.trail_bytes(sequences, tokens)
+
+    def needed_bytes(self, tokens: int) -> float:
+        """The least available memory with which a context of `tokens` is accepted."""
+        return self.weight_bytes + _WORKING_BYTES + self.state_bytes(tokens) / _SHARE_FOR_PAGES
+
+    def fitting_tokens(self, room: float, sequences: int = 1) -> int:
+        lengths = range(PAGE_TOKENS, 2**40, PAGE_TOKENS)
+        return PAGE_TOKENS * bisect_right(
+            lengths, room, key=lambda n: self.state_bytes(n, sequences)
+        )
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """`trails` is the number of long sequences whose windows and recurrent state fit at once."""
+
     context: int
     pages: int
     idle_pages: int
-
-
-def needed_bytes(weight_bytes: int, page_bytes: int, tokens: int) -> float:
-    """The least available memory with which a context of `tokens` is accepted."""
-    pool_bytes = ceil_div(tokens, PAGE_TOKENS) * page_bytes
-    return weight_bytes + _WORKING_BYTES + pool_bytes / _SHARE_FOR_PAGES
+    trails: int
 
 
 def plan_memory(
     config: Config,
+    footprint: Footprint,
     *,
     available: int,
-    weight_bytes: int,
-    page_bytes: int,
     model_context: int,
     gpu: str | None = None,
 ) -> MemoryPlan:
-    """`weight_bytes` and `page_bytes` count the draft model too. `gpu` names whose memory it is."""
+    """`gpu` names whose memory it is."""
     if config.max_model_len and config.max_model_len > model_context:
         raise ConfigError(
             f"--max-model-len {config.max_model_len} is longer than "
             f"the model's own context of {model_context} tokens"
         )
-    fitting_pages = int(
-        (available - weight_bytes - _WORKING_BYTES) * _SHARE_FOR_PAGES // page_bytes
-    )
-    fitting_tokens = fitting_pages * PAGE_TOKENS
+    room = (available - footprint.weight_bytes - _WORKING_BYTES) * _SHARE_FOR_PAGES
+    fitting_tokens = footprint.fitting_tokens(room)
     chosen_tokens = config.kv_cache_tokens
     if chosen_tokens and chosen_tokens < (config.max_model_len or 0):
         raise ConfigError(
@@ -59,7 +105,7 @@ def plan_memory(
         chosen_tokens or config.max_model_len or min(model_context, _SHORTEST_DEFAULT_CONTEXT)
     )
     if fitting_tokens < needed_tokens:
-        kv_bytes = ceil_div(needed_tokens, PAGE_TOKENS) * page_bytes
+        weight_bytes, kv_bytes = footprint.weight_bytes, footprint.state_bytes(needed_tokens)
         advice = "a smaller model or --quantization q4_0"
         if fitting_tokens > 0:
             flag = "--kv-cache-tokens" if chosen_tokens else "--max-model-len"
@@ -71,12 +117,30 @@ def plan_memory(
             f"{format_bytes(_WORKING_BYTES)}, but {format_bytes(available)} is available; "
             f"try {advice}{way_out}"
         )
-    context = config.max_model_len or min(model_context, chosen_tokens or fitting_tokens)
-    if chosen_tokens:
-        pages = idle = ceil_div(chosen_tokens, PAGE_TOKENS)
-    else:
-        pages_each = ceil_div(context, PAGE_TOKENS) + 1
-        most_ever_used = max(config.max_running_requests, _IDLE_CONTEXTS) * pages_each
-        pages = min(fitting_pages, most_ever_used)
+    roomy = footprint.fitting_tokens(room, min(config.max_running_requests, _DEFAULT_TRAILS))
+    usual_tokens = max(roomy, min(fitting_tokens, _SHORTEST_CONTEXT_FOR_TRAILS))
+    context = config.max_model_len or min(model_context, chosen_tokens or usual_tokens)
+    return _divided(config, footprint, room, context)
+
+
+def _divided(config: Config, footprint: Footprint, room: float, context: int) -> MemoryPlan:
+    pages_each = ceil_div(context, PAGE_TOKENS) + 1
+    least_pages = pages_each - 1
+    most_pages = max(config.max_running_requests, _IDLE_CONTEXTS) * pages_each
+    if config.kv_cache_tokens:
+        least_pages = most_pages = ceil_div(config.kv_cache_tokens, PAGE_TOKENS)
+
+    def trails_in(size: float, most: int) -> int:
+        return bisect_right(
+            range(1, most + 1), size, key=lambda n: footprint.trail_bytes(n, context)
+        )
+
+    spare = room - least_pages * footprint.page_bytes
+    share = max(_SHARE_FOR_TRAILS * spare, room - most_pages * footprint.page_bytes)
+    wanted = max(config.max_running_requests, _LEAST_WANTED_TRAILS)
+    trails = max(trails_in(share, wanted), trails_in(spare, _DEFAULT_TRAILS), 1)
+    fitting_pages = int((room - footprint.trail_bytes(trails, context)) // footprint.page_bytes)
+    pages = idle = min(fitting_pages, most_pages)
+    if not config.kv_cache_tokens:
         idle = min(pages, max(int(_IDLE_SHARE * pages), _IDLE_CONTEXTS * pages_each))
-    return MemoryPlan(context, pages, idle if config.prefix_cache else 0)
+    return MemoryPlan(context, pages, idle if config.prefix_cache else 0, trails)

@@ -1,5 +1,6 @@
 """Puts the chosen models on a back end."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from outrider.backends.interface import Backend, ModelPlan, ProgramWithHead
@@ -8,7 +9,7 @@ from outrider.core.config import Config
 from outrider.models.heads.block import BlockHead
 from outrider.runner.head_runner import HeadRunner
 from outrider.runner.runner import Runner
-from outrider.service.choice import Choice
+from outrider.service.choice import Choice, trail_of
 from outrider.service.costs import timed_costs
 from outrider.service.memory import MemoryPlan
 from outrider.service.opening import Opened, OpenedHead
@@ -62,6 +63,11 @@ def _start(
     capacity = Capacity(
         rows=rows, positions=positions, pages=memory.pages, idle_pages=memory.idle_pages
     )
+    if trail := trail_of(model.plan, rows):
+        recent_pages, snapshots = trail.slots(memory.trails, positions)
+        capacity = replace(
+            capacity, recent_pages=recent_pages, snapshots=snapshots, reach=trail.reach
+        )
     program = backend.load(model.plan, capacity, head)
     return program, Runner(program, capacity, model.vocab_size)
 

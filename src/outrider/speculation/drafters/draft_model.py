@@ -105,7 +105,9 @@ class ModelDrafter(Drafter):
                 read, unread[:] = unread[:rows_left], unread[rows_left:]
                 rows_left -= len(read)
                 outputs = min(len(read), max(1 + len(ask.expected) - len(unread), 0))
-                extensions.append(Extension(self._sequences[ask.subject.id].state, read, outputs))
+                guesses = max(len(ask.guesses) + len(ask.expected) - len(unread), 0)
+                state = self._sequences[ask.subject.id].state
+                extensions.append(Extension(state, read, outputs, guesses))
         for (ask, _, draft), rows in zip(jobs, self.runner.forward(extensions), strict=False):
             sampler = ask.subject.sampler
             for logits in rows:
@@ -152,6 +154,7 @@ class ModelDrafter(Drafter):
             self.release(subject)
             state = self.runner.new_state(subject.cache_salt)
             self._sequences[subject.id] = _Sequence(state)
+            state.expect_return(subject.prompt_length)
             state.reuse(subject.tokens, reading.kept)
         sequence = self._sequences[subject.id]
         state, length = sequence.state, reading.kept + len(reading.tokens)

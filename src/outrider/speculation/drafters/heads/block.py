@@ -58,4 +58,4 @@ class BlockDrafter(HeadDrafter):
     def _segment(self, state: SequenceState, anchor: int, rows: int, skipped: int) -> Segment:
         state.reserve(state.length + rows)
         tokens = [anchor, *[self._block.mask_token] * (rows - 1)]
-        return Segment(tokens, state.length, state.pages, self._block.guesses_in(rows) - skipped)
+        return state.segment_ahead(tokens, state.length, self._block.guesses_in(rows) - skipped)

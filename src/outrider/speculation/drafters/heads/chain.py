@@ -49,9 +49,7 @@ class ChainDrafter(HeadDrafter):
 
     def rehearse(self, state: SequenceState, tokens: Sequence[int]) -> None:
         state.reserve(state.length + 1)
-        list(
-            self.runner.forward([Segment([each], state.length, state.pages, 1) for each in tokens])
-        )
+        list(self.runner.forward([state.segment_ahead([each], state.length, 1) for each in tokens]))
 
     def _still_right(self, ask: Ask) -> list[int]:
         """What need not run again. The target's next pass writes over all of it."""
@@ -73,7 +71,7 @@ class ChainDrafter(HeadDrafter):
         (start, ran), wanted = self._chains[ask.subject.id], _tokens_of(ask)
         ran.append(wanted[len(ran)])
         is_the_last = len(ran) == len(wanted)
-        return Segment(ran[-1:], start + len(ran) - 1, ask.subject.state.pages, int(is_the_last))
+        return ask.subject.state.segment_ahead(ran[-1:], start + len(ran) - 1, int(is_the_last))
 
 
 def _tokens_of(ask: Ask) -> list[int]:

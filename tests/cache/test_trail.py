@@ -1,0 +1,203 @@
+"""Windows and recurrent state, against a program that knows what each slot was given."""
+
+import random
+
+import numpy as np
+import pytest
+
+from outrider import EngineError
+from outrider.core.backend import Capacity
+from outrider.runner.runner import Extension, Runner
+from outrider.service.memory import Trail
+
+WINDOWED, RECURRENT = Trail(40, 1, 0, rows=64), Trail(3, 1, 1, rows=64)
+KINDS = pytest.mark.parametrize("trail", [WINDOWED, RECURRENT], ids=["windowed", "recurrent"])
+
+
+class CheckingProgram:
+    """A slot holds a hash of the whole text up to it. Every read checks that it follows on."""
+
+    def __init__(self, trail):
+        self.trail, self.pages, self.recent, self.snapshots = trail, {}, {}, {}
+        self.rows = self.longest_replay = 0
+
+    def run(self, batch):
+        written = [slot for segment in batch for _, slot in segment.saves]
+        read = {segment.resumes.slot for segment in batch if segment.resumes}
+        assert len(set(written) - read) == len(written)
+        for segment in batch:
+            self._run(segment)
+        return np.zeros((sum(segment.outputs for segment in batch), 1))
+
+    def _run(self, segment):
+        def text_to(position):
+            return self.pages[segment.pages[position // 16]][position % 16] if position >= 0 else 0
+
+        stop = segment.start + len(segment.tokens)
+        for position, token in enumerate(segment.tokens, segment.start):
+            text = hash((text_to(position - 1), token))
+            for pool, pages in ((self.pages, segment.pages), (self.recent, segment.recents)):
+                pool.setdefault(pages[position // 16], {})[position % 16] = text
+        first = segment.start
+        if self.trail.snapshot_bytes:
+            first, slot = segment.resumes or (0, None)
+            assert first <= segment.start
+            assert self.snapshots.get(slot, 0) == text_to(first - 1)
+            assert all(first < position <= stop for position, _ in segment.saves)
+            self.snapshots |= {slot: text_to(position - 1) for position, slot in segment.saves}
+        for position in range(max(first - self.trail.reach, 0), stop):
+            assert self.recent[segment.recents[position // 16]][position % 16] == text_to(position)
+        self.rows += len(segment.tokens)
+        self.longest_replay = max(self.longest_replay, segment.start - first)
+
+    def copy_page(self, source, destination):
+        self.pages[destination] = dict(self.pages[source])
+
+    def copy_recent_page(self, source, destination):
+        self.recent[destination] = dict(self.recent[source])
+
+    def discard_pages(self, pages):
+        for page in pages:
+            self.pages.pop(page, None)
+
+
+def runner_for(trail, sequences=8, pages=400, idle_pages=400):
+    recent_pages, snapshots = trail.slots(sequences, 10**6)
+    sizes = {"recent_pages": recent_pages, "snapshots": snapshots, "reach": trail.reach}
+    capacity = Capacity(
+        rows=trail.rows, positions=10**6, pages=pages, idle_pages=idle_pages, **sizes
+    )
+    runner = Runner(program := CheckingProgram(trail), capacity, 1)
+    runner.program = program
+    return runner
+
+
+class Text:
+    def __init__(self, runner, prompt):
+        self.runner, self.tokens, self.state = runner, list(prompt), runner.new_state()
+        self.state.expect_return(len(prompt))
+
+    def extension(self, rows, drafts=()):
+        """As the engine does: drafts come only after the last token."""
+        state = self.state
+        if state.length < len(self.tokens) - 1:
+            state.reuse(self.tokens, len(self.tokens) - 1)
+        known = self.tokens[state.length : state.length + rows]
+        drafts = list(drafts[: rows - 1]) if state.length == len(self.tokens) - 1 else []
+        if state.reserve(len(self.tokens) + len(drafts)):
+            return Extension(state, known + drafts, 0, len(drafts))
+        return None
+
+    def accept(self, tokens):
+        if self.state.length >= len(self.tokens):
+            self.tokens += tokens[: self.state.length - len(self.tokens) + 1]
+            self.state.rewind(len(self.tokens) - 1)
+        self.state.publish_full_pages(self.tokens, self.state.length)
+
+    def say(self, reply):
+        """Gives the rows that its prompt took."""
+        before, rest = self.runner.program.rows, len(self.tokens) + len(reply)
+        for token in reply:
+            length = len(self.tokens)
+            while len(self.tokens) == length:
+                self.runner.forward([self.extension(self.runner.capacity.rows)])
+                self.accept([token])
+        assert len(self.tokens) == rest
+        return self.runner.program.rows - before - (len(reply) - 1)
+
+    def finish(self):
+        self.state.publish(self.tokens, self.state.length)
+        self.state.release()
+
+
+def turn(runner, prompt, reply):
+    rows = (text := Text(runner, prompt)).say(reply)
+    text.finish()
+    return rows
+
+
+def words(first, count):
+    return list(range(first, first + count))
+
+
+@KINDS
+@pytest.mark.parametrize(
+    ("sequences", "pages", "idle_pages"), [(1, 40, 40), (2, 60, 0), (3, 50, 10), (8, 400, 400)]
+)
+def test_every_pass_finds_its_own_text_whatever_the_others_do(trail, sequences, pages, idle_pages):
+    choices, runner = random.Random(pages), runner_for(trail, sequences, pages, idle_pages)
+    texts, past, reused = [], [words(0, 150)], 0
+    for _ in range(1500):
+        if len(texts) < 5 and choices.random() < 0.15:
+            opening = choices.choice([*past[-3:], *(text.tokens for text in texts)])
+            cut = choices.choice([len(opening), len(opening) - 5, choices.randrange(300)])
+            texts.append(Text(runner, opening[:cut][:300] + [1] * choices.choice([1, 1, 70])))
+        batch, rows = {}, trail.rows
+        for text in texts:
+            right = [int(choices.random() < 0.1) for _ in range(choices.choice([1, 3, 60]))]
+            drafts = right[:-1] + [2] * choices.randrange(4)
+            length, share = text.state.length, min(rows, choices.choice([1, 20, 64]))
+            if share and (extension := text.extension(share, drafts)):
+                batch[text], rows = (extension, right), rows - len(extension.tokens)
+            reused += text.state.length - length
+        runner.forward([extension for extension, _ in batch.values()])
+        for text in list(texts):
+            if text in batch:
+                text.accept(batch[text][1])
+            if choices.random() < (0.04 if text in batch else 0.2) or len(text.tokens) > 400:
+                text.finish()
+                past.append(text.tokens)
+                if choices.random() < 0.7 or len(text.tokens) > 400:  # or else it was preempted
+                    texts.remove(text)
+    for text in texts:
+        text.finish()
+    pool = runner.pages
+    assert reused > 500
+    assert runner.program.longest_replay <= 96
+    assert (pool.free, pool.recent.claimed, pool.snapshots.claimed) == (pages, 0, 0)
+    for page in [pool.take() for _ in range(pages)]:
+        assert page not in pool.recent
+    assert pool.recent.in_use == pool.snapshots.in_use == 0
+
+
+@KINDS
+def test_a_long_text_holds_no_more_than_a_short_one(trail):
+    text, in_use = Text(runner := runner_for(trail), words(0, 5)), []
+    for _ in range(400):
+        text.say([7])
+        in_use.append((runner.pages.recent.in_use, runner.pages.snapshots.in_use))
+    assert max(in_use[-16:]) == max(in_use[80:96])
+
+
+@KINDS
+@pytest.mark.parametrize("length", [192, 195, 207])
+@pytest.mark.parametrize("dropped", [0, 4, 16])
+def test_a_turn_that_drops_the_reasoning_goes_on_where_it_parts(trail, length, dropped):
+    runner, prompt = runner_for(trail), words(0, length)
+    turn(runner, prompt, words(1000, 300))
+    assert turn(runner, prompt[: length - dropped] + words(2000, 30), [1]) == 30
+
+
+@KINDS
+def test_a_turn_that_keeps_the_reply_goes_on_near_its_end(trail):
+    runner, prompt, reply = runner_for(trail), words(0, 100), words(1000, 205)
+    turn(runner, prompt, reply)
+    assert turn(runner, prompt + reply[:-3] + words(2000, 30), [1]) == 30
+
+
+@KINDS
+def test_a_place_where_texts_have_parted_once_is_kept(trail):
+    runner, system = runner_for(trail), words(0, 203)
+    rows = [turn(runner, system + words(1000 * user, 200), [1, 2]) for user in (1, 2, 3)]
+    assert rows == [403, 403, 200]
+
+
+@KINDS
+def test_a_rollback_that_cannot_be_done_is_an_error(trail):
+    state = (runner := runner_for(trail)).new_state()
+    state.reserve(192)
+    for start in range(0, 192, 64):
+        runner.forward([Extension(state, words(start, 64), 0)])
+    state.rewind(180)
+    with pytest.raises(EngineError, match="cannot go back from 180 tokens to 100"):
+        state.rewind(100)
