@@ -9,12 +9,14 @@ from gguf import GGMLQuantizationType as Type
 from outrider.backends.reference import ReferenceProgram
 from outrider.core.arrays import FloatArray, ceil_div
 from outrider.core.backend import Capacity
-from outrider.core.batch import PAGE_TOKENS, Batch, Segment
+from outrider.core.batch import PAGE_TOKENS, Batch, Segment, Snapshot
 from outrider.core.inventory import Inventory
 from outrider.core.ops import (
     Architecture,
     Attention,
+    Borrowing,
     Convolution,
+    DeltaRule,
     Experts,
     Matrix,
     Memo,
@@ -82,6 +84,82 @@ class OpsOfHeads:
         return ops.output_rows(ops.attend(both, both, both, layer))
 
 
+class Windows:
+    """A window with sinks in the recent pages, a full layer, and those who borrow from both."""
+
+    vocab_size, max_positions = 72, _CHUNK + 21
+
+    def forward(self, ops: Ops[Tensor]) -> Tensor:
+        head, rotation = 24, Rotation((0.5,) * 8)
+        x = ops.scale(ops.embed(Matrix("a", self.vocab_size, 6 * head)), 8.0)
+        queries, keys, values = ops.split(x, 3)
+        full = Attention(layer=0, heads=2, kv_heads=2, head_size=head, scale=0.2, rotation=rotation)
+        sliding = replace(full, layer=1, window=11, recent=True, sinks=Vector("sinks", 2))
+        results = [ops.attend(queries, keys, values, layer) for layer in (full, sliding)]
+        for lender, anchored in (sliding, False), (sliding, True), (full, True):
+            how = Borrowing(
+                lender=lender, heads=6, scale=0.3, rotation=Rotation((0.25,) * 4), anchored=anchored
+            )
+            results.append(ops.borrow(x, how))
+        return ops.output_rows(ops.linear(ops.concat(*results), Matrix("b", 72, 22 * head)))
+
+
+class Gates:
+    """Activations that are not zero at zero, on rows with padding, and experts with biases."""
+
+    vocab_size, max_positions = 40, 19
+
+    def forward(self, ops: Ops[Tensor]) -> Tensor:
+        width = self.vocab_size
+        x = ops.scale(ops.embed(Matrix("a", width, width)), 40.0)
+        gate, up, down = (
+            Matrix(name, *shape, bias=Vector(f"{name} bias", 3 * shape[0]), experts=3)
+            for name, shape in {"x": (50, width), "y": (50, width), "z": (width, 50)}.items()
+        )
+        experts = Experts(
+            routing=Routing(experts=3, chosen=2),
+            bias=None,
+            gate=gate,
+            up=up,
+            down=down,
+            activation="capped_glu",
+            scales=Vector("scales", 3),
+        )
+        routed = ops.mix_experts(x, ops.linear(x, Matrix("router", 3, width)), experts)
+        one = ops.linear(routed, Matrix("one", 1, width, role="sensitive"))
+        x = ops.add(ops.activate(routed, "sigmoid"), ops.activate(one, "sigmoid", routed))
+        x = ops.activate(ops.scale(ops.weigh(x, Vector("gain", width)), 8.0), "tanh")
+        return ops.output_rows(ops.linear(x, Matrix("b", width, width)))
+
+
+class Recurrent:
+    """No ordinary layer. Value heads share key heads in both orders, and end inside a vector."""
+
+    vocab_size, max_positions = 64, 2 * PAGE_TOKENS + 7
+
+    def forward(self, ops: Ops[Tensor]) -> Tensor:
+        x, results = ops.scale(ops.embed(Matrix("a", self.vocab_size, 64)), 16.0), []
+        for layer, (key_size, value_size, length) in enumerate([(32, 64, 4), (10, 21, 3)]):
+            channels = 4 * (key_size + value_size)
+            rule = DeltaRule(
+                layer=layer,
+                key_heads=2,
+                value_heads=4,
+                key_size=key_size,
+                value_size=value_size,
+                length=length,
+                convolution=Vector(f"taps {layer}", channels * length),
+                decay=Vector(f"decay {layer}", 4),
+                forgetting_bias=Vector(f"bias {layer}", 4),
+                tiled=layer > 0,
+            )
+            widths = {"inputs": channels, "forgetting": 4, "writing": 4}
+            matrices = (Matrix(f"{name} {layer}", width, 64) for name, width in widths.items())
+            inputs, forgetting, writing = ops.linears(x, *matrices)
+            results.append(ops.recur(inputs, forgetting, writing, rule))
+        return ops.output_rows(ops.linear(ops.concat(*results), Matrix("b", 64, 4 * (64 + 21))))
+
+
 class OneProduct:
     """Rows for a whole tile and a part of one."""
 
@@ -120,18 +198,35 @@ class Trial:
 
     @classmethod
     def of(cls, architecture: Architecture, kind: Type) -> "Trial":
-        tensors, rows = {}, architecture.max_positions
-        for weight in Inventory(architecture).weights().values():
+        tensors, rows, inventory = {}, architecture.max_positions, Inventory(architecture)
+        for weight in inventory.weights().values():
             if isinstance(weight, Vector):
                 tensors[weight.name] = random_tensor(weight.name, (weight.size,), Type.F32)
             else:
                 shape = weight.outputs, weight.inputs
                 tensors |= {m.name: random_tensor(m.name, shape, kind) for m in weight.parts()}
-        capacity = Capacity(rows=rows, positions=rows, pages=ceil_div(rows, PAGE_TOKENS))
+        rules = [state for state in inventory.state if isinstance(state, DeltaRule)]
+        for name in (rule.decay.name for rule in rules):
+            decay = -np.abs(tensors[name].floats())
+            tensors[name] = _stored(name, decay.shape, Type.F32, decay.tobytes())
+        pages = ceil_div(rows, PAGE_TOKENS)
+        ends = range(PAGE_TOKENS, rows + 1, PAGE_TOKENS) if rules else ()
+        saves = [Snapshot(position, slot) for slot, position in enumerate(ends)]
+        capacity = Capacity(
+            rows=rows, positions=rows, pages=pages, recent_pages=pages + 1, snapshots=len(saves)
+        )
         tokens = [row % architecture.vocab_size for row in range(rows)]
-        batch = [Segment(tokens, start=0, pages=range(capacity.pages)[::-1], outputs=rows)]
+        whole = Segment(tokens, start=0, pages=range(pages)[::-1], outputs=rows, saves=saves)
+        batch = [replace(whole, recent_pages=range(1, pages + 1), anchor=rows - 5)]
         expected = ReferenceProgram(architecture, tensors).run(batch)
         return cls(architecture, tensors, capacity, batch, expected)
+
+    def last_rows(self, count: int) -> Batch:
+        """After `batch`, this gives its last logits again, by way of the first snapshot."""
+        [whole] = self.batch
+        start, resumes = len(whole.tokens) - count, whole.saves[0] if whole.saves else None
+        tail = replace(whole, tokens=whole.tokens[start:], start=start, outputs=count)
+        return [replace(tail, resumes=resumes, saves=())]
 
     def error_of(self, logits: FloatArray) -> float:
         return float(np.linalg.norm(logits - self.expected) / np.linalg.norm(self.expected))
@@ -149,5 +244,8 @@ def random_tensor(name: str, shape: tuple[int, ...], kind: Type) -> StoredTensor
     else:
         floats = random.normal(0, _WEIGHT_SIZE, shape).astype(np.float32)
         data = convert(floats.view(np.uint8), Type.F32, kind)
-    stored = data.tobytes()
-    return StoredTensor(name=name, type=kind, shape=shape, read=lambda at, n: stored[at : at + n])
+    return _stored(name, shape, kind, data.tobytes())
+
+
+def _stored(name: str, shape: tuple[int, ...], kind: Type, data: bytes) -> StoredTensor:
+    return StoredTensor(name=name, type=kind, shape=shape, read=lambda at, n: data[at : at + n])
