@@ -4,7 +4,7 @@ import math
 
 from outrider.jit.emitter import F32, I32
 from outrider.jit.instruction_sets import InstructionSet
-from outrider.jit.values import Value, constant, minimum, select
+from outrider.jit.values import Value, constant, maximum, minimum, select
 
 # Floats of this size have no fraction, so adding it rounds to the nearest whole number.
 _ROUNDER = 1.5 * 2**23
@@ -40,6 +40,16 @@ def exp(isa: InstructionSet, x: Value) -> Value:
 
 def sigmoid(isa: InstructionSet, x: Value) -> Value:
     return 1.0 / (1.0 + exp(isa, -x))
+
+
+def softplus(isa: InstructionSet, x: Value) -> Value:
+    """`ln(1 + e) = 2 * atanh(e / (2 + e))`, which keeps the digits of a small `e = exp(-|x|)`."""
+    e = exp(isa, -abs(x))
+    s = e / (2.0 + e)
+    # Below this its square changes nothing, and could be a slow subnormal.
+    floored = maximum(s, 1e-9)
+    series = polynomial(isa, floored * floored, [2 / k for k in range(1, 17, 2)])
+    return maximum(x, 0.0) + s * series
 
 
 def log(isa: InstructionSet, x: Value) -> Value:

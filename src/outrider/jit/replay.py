@@ -15,7 +15,7 @@ from outrider.jit.kernel import Int, Ints, Task
 from outrider.jit.memory import CACHE_LINE, Pointer
 from outrider.jit.values import Value, as_value, intrinsic, maximum, minimum, select
 
-CALL_WORDS = 32
+CALL_WORDS = 40
 BOARD_WORDS = 64
 _SPINS_BEFORE_YIELDING = 256
 # A few milliseconds: longer than Python takes between two passes, too short to matter when idle.

@@ -2,11 +2,19 @@
 
 from outrider.backends.cpu.batch_tables import BatchTables
 from outrider.backends.cpu.kernels.attention import SOFTMAX_HEADER, scratch_floats
-from outrider.backends.cpu.kernels.kv_cache import POSITION, SEGMENT_FIRST, SEGMENT_LAST
-from outrider.backends.cpu.kv_pool import KvPool, Rotations
+from outrider.backends.cpu.kernels.kv_cache import (
+    BEFORE_ANCHOR,
+    PAGE_TABLE,
+    POSITION,
+    RECENT_TABLE,
+    SEGMENT_FIRST,
+    SEGMENT_LAST,
+)
+from outrider.backends.cpu.kv_pool import Rotations
+from outrider.backends.cpu.state_memory import StateMemory
 from outrider.backends.cpu.tape import Rows, Tape
-from outrider.core.arrays import ceil_div, round_up
-from outrider.core.ops import Attention, Memo, Rotation, State
+from outrider.core.arrays import FloatArray, ceil_div, round_up
+from outrider.core.ops import Attention, Borrowing, Memo, Rotation, State, reach_of
 from outrider.jit.kernel import Argument
 from outrider.jit.thread_pool import Work
 from outrider.weights.blocks import BLOCK
@@ -20,10 +28,10 @@ _ATTENTION_ITEMS, _MOST_PARTS = 32, 4
 
 
 class AttentionCalls:
-    def __init__(self, tape: Tape, batch: BatchTables, kv_pool: KvPool, positions: int) -> None:
+    def __init__(self, tape: Tape, batch: BatchTables, memory: StateMemory, positions: int) -> None:
         self._tape = tape
         self._batch = batch
-        self._kv_pool = kv_pool
+        self._memory = memory
         self._positions = positions
         self._rotations: dict[Rotation, Rotations] = {}
 
@@ -33,7 +41,7 @@ class AttentionCalls:
             rotations.cover(positions)
 
     def store(self, keys: Rows, values: Rows, layer: Attention) -> None:
-        batch, kv = self._batch, self._kv_pool.format
+        batch, kv = self._batch, self._memory.format
         self._tape.record(
             f"store_kv_{kv.name}",
             Work(batch.rows.count, layer.kv_heads, _HEAD_GRAIN),
@@ -42,26 +50,32 @@ class AttentionCalls:
             values=values,
             value_stride=values.stride,
             rows=batch.rows.count,
-            **self._heads(layer),
+            **self._heads(layer, layer.rotation),
         )
 
-    def attend(self, queries: Rows, layer: Attention) -> Rows:
-        batch, kv = self._batch, self._kv_pool.format
+    def attend(self, queries: Rows, how: Borrowing, sinks: FloatArray | None = None) -> Rows:
+        """A layer's own queries borrow from it, as any others would."""
+        batch, kv, layer = self._batch, self._memory.format, how.lender
         horizon_word = POSITION if layer.causal else SEGMENT_LAST
+        edge_word = SEGMENT_FIRST if layer.anchored else SEGMENT_LAST
+        if how.anchored:
+            batch.needs.anchor = True
+            horizon_word = edge_word = BEFORE_ANCHOR
         parts = min(ceil_div(_ATTENTION_ITEMS, layer.kv_heads), _MOST_PARTS)
         softmax_floats = SOFTMAX_HEADER + round_up(layer.head_size, BLOCK)
-        softmaxes = Rows.new("attend", batch.rows, layer.heads * parts * softmax_floats)
-        group = layer.heads // layer.kv_heads
+        softmaxes = Rows.new("attend", batch.rows, how.heads * parts * softmax_floats)
+        group = how.heads // layer.kv_heads
         self._tape.record(
             f"attend_{kv.name}",
             Work(batch.spans, layer.kv_heads * parts),
             queries=queries,
             query_stride=queries.stride,
-            scale=layer.scale,
+            scale=how.scale,
             window=min(layer.window or self._positions, self._positions),
-            edge_word=SEGMENT_FIRST if layer.anchored else SEGMENT_LAST,
+            edge_word=edge_word,
             first_seen=layer.first,
             horizon_word=horizon_word,
+            anchored=how.anchored,
             span_table=batch.span_table,
             kv_heads=layer.kv_heads,
             group=group,
@@ -70,20 +84,21 @@ class AttentionCalls:
             out_stride=softmaxes.stride,
             softmax_floats=softmax_floats,
             **self._tape.scratch(scratch_floats(kv.isa, group, softmax_floats)),
-            **self._heads(layer),
+            **self._heads(layer, how.rotation),
         )
         out = Rows.new("merge_parts", batch.rows, queries.width)
         self._tape.record(
             "merge_parts",
-            Work(batch.rows.count, layer.heads, _MERGE_GRAIN),
+            Work(batch.rows.count, how.heads, _MERGE_GRAIN),
             softmaxes=softmaxes,
             stride=softmaxes.stride,
             softmax_floats=softmax_floats,
             row_table=batch.row_table,
             horizon_word=horizon_word,
-            heads=layer.heads,
+            heads=how.heads,
             head_size=layer.head_size,
             parts=parts,
+            sinks=0 if sinks is None else sinks,
             out=out,
             out_stride=out.stride,
         )
@@ -99,7 +114,7 @@ class AttentionCalls:
 
     def _use_memo(self, kernel: str, memo: Memo, **arguments: Argument | Rows) -> None:
         self._tape.record(
-            f"{kernel}_{self._kv_pool.format.name}",
+            f"{kernel}_{self._memory.format.name}",
             Work(self._batch.rows.count, grain=_ROW_GRAIN),
             width=round_up(memo.width, BLOCK),
             **self._paging(memo),
@@ -107,20 +122,23 @@ class AttentionCalls:
         )
 
     def _paging(self, state: State) -> dict[str, Argument]:
+        self._batch.needs.add(state)
+        pool = self._memory.pool_of(state)
         return {
             "row_table": self._batch.row_table,
             "page_tables": self._batch.page_tables,
-            "pool": self._kv_pool.start_of(state),
-            "page_bytes": self._kv_pool.page_bytes,
+            "pool": pool.start_of(state),
+            "page_bytes": pool.page_bytes,
         }
 
-    def _heads(self, layer: Attention) -> dict[str, Argument]:
-        if layer.rotation not in self._rotations:
-            self._rotations[layer.rotation] = Rotations(layer.rotation, self._positions)
-        rotations = self._rotations[layer.rotation].table
+    def _heads(self, layer: Attention, rotation: Rotation) -> dict[str, Argument]:
+        if rotation not in self._rotations:
+            self._rotations[rotation] = Rotations(rotation, self._positions)
+        rotations = self._rotations[rotation].table
         return self._paging(layer) | {
+            "table_word": PAGE_TABLE if reach_of(layer) is None else RECENT_TABLE,
             "rotations": rotations,
             "rotary_size": rotations.shape[1],
-            "head_bytes": self._kv_pool.format.head_bytes(layer.head_size),
+            "head_bytes": self._memory.format.head_bytes(layer.head_size),
             "head_size": layer.head_size,
         }

@@ -1,26 +1,60 @@
 """A batch as the flat arrays that kernels read. Kernels trust these, so they are checked here."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 import numpy as np
 
-from outrider.backends.cpu.kernels.attention import SPAN_ROWS, SPAN_WORDS
+from outrider.backends.cpu.kernels.attention import CHUNK, SPAN_ROWS, SPAN_WORDS
+from outrider.backends.cpu.kernels.delta_rule import NO_SLOT, SAVE_WORDS, SEGMENT_WORDS
 from outrider.backends.cpu.kernels.kv_cache import POSITION, ROW_WORDS
 from outrider.backends.cpu.kernels.runs import RowSet
 from outrider.core.arrays import ceil_div
 from outrider.core.backend import Capacity
-from outrider.core.batch import PAGE_TOKENS, Batch, Segment
+from outrider.core.batch import PAGE_TOKENS, Batch, Segment, Snapshot
+from outrider.core.ops import DeltaRule, State, reach_of
+
+_FROM_ZEROS = Snapshot(0, NO_SLOT)
+
+
+@dataclass
+class Needs:
+    """What a pass uses of its segments, noted as it is recorded. The rest is not looked at.
+
+    Attributes:
+        reach: The furthest back that any of its state reads the recent pages.
+    """
+
+    pages: bool = False
+    reach: int | None = None
+    snapshots: bool = False
+    anchor: bool = False
+
+    def add(self, state: State) -> None:
+        if (reach := reach_of(state)) is None:
+            self.pages = True
+        else:
+            self.reach = max(self.reach or 0, reach)
+        self.snapshots |= isinstance(state, DeltaRule)
 
 
 class BatchTables:
+    """`reached` is one past the last position that a row of the batch takes or turns as."""
+
     def __init__(self, capacity: Capacity, vocab_size: int) -> None:
         self._capacity = capacity
         self._vocab_size = vocab_size
+        self.needs, self.reached = Needs(), 0
         self.rows, self.outputs = RowSet(capacity.rows), RowSet(capacity.rows)
-        self.spans = np.zeros(1, np.int64)
+        self.spans, self.segments = np.zeros((2, 1), np.int64)
         self.tokens, self.positions, self.output_rows = np.zeros((3, capacity.rows), np.int64)
         self.row_table = np.zeros(capacity.rows * ROW_WORDS, np.int64)
         self.span_table = np.zeros(capacity.rows * SPAN_WORDS, np.int64)
-        # Sequences share pages, so together they may list more than the pool has.
-        most_each = min(capacity.pages, ceil_div(capacity.positions, PAGE_TOKENS))
+        self.segment_table = np.zeros(capacity.rows * SEGMENT_WORDS, np.int64)
+        self.save_table = np.zeros(capacity.snapshots * SAVE_WORDS, np.int64)
+        # Sequences share pages, so together they may list more than the pools have.
+        in_context = ceil_div(capacity.positions, PAGE_TOKENS)
+        most_each = min(capacity.pages, in_context) + in_context
         self.page_tables = np.zeros(capacity.rows * most_each, np.int64)
 
     def fill(self, batch: Batch) -> None:
@@ -29,18 +63,25 @@ class BatchTables:
         span_words: list[int] = []
         pages: list[int] = []
         output_rows: list[int] = []
+        recent_tables: list[int] = []
+        self.reached = 0
         for segment in batch:
+            self._check(segment)
             first, stop = len(tokens), len(tokens) + len(segment.tokens)
             last = segment.start + len(segment.tokens) - 1
+            table, recent_table = self._list_pages(segment, pages)
             for position in range(segment.start, last + 1):
-                row_words += position, len(pages), segment.start, last
+                row_words += position, table, recent_table, segment.start, last, segment.anchor - 1
             for row in range(first, stop, SPAN_ROWS):
                 span_words += row, min(SPAN_ROWS, stop - row)
             output_rows += range(stop - segment.outputs, stop)
-            pages += self._checked_pages(segment)
             tokens += segment.tokens
+            recent_tables.append(recent_table)
+            self.reached = max(self.reached, last + 1, self.needs.anchor * (segment.anchor + 1))
         if len(tokens) > self._capacity.rows or len(pages) > len(self.page_tables):
             raise ValueError("the batch has more rows or pages than the program can hold")
+        if self.needs.snapshots:
+            self._fill_segments(batch, recent_tables)
 
         self.tokens[: len(tokens)] = tokens
         self.row_table[: len(row_words)] = row_words
@@ -52,7 +93,7 @@ class BatchTables:
         self.outputs.make_one_run(len(output_rows))
         self.spans[0] = len(span_words) // SPAN_WORDS
 
-    def _checked_pages(self, segment: Segment) -> list[int]:
+    def _check(self, segment: Segment) -> None:
         tokens, end = segment.tokens, segment.start + len(segment.tokens)
         if not tokens or min(tokens) < 0 or max(tokens) >= self._vocab_size:
             raise ValueError("a segment is empty or has a token outside the vocabulary")
@@ -60,8 +101,60 @@ class BatchTables:
             raise ValueError("a segment has a position outside the context")
         if not 0 <= segment.outputs <= len(tokens):
             raise ValueError("a segment asks for more outputs than it has tokens")
-        needed = ceil_div(end, PAGE_TOKENS)
-        pages = list(segment.pages[:needed])
-        if len(pages) < needed or min(pages) < 0 or max(pages) >= self._capacity.pages:
-            raise ValueError("a segment lacks a page, or has one outside the pool")
-        return pages
+        if self.needs.anchor and not 0 < segment.anchor <= self._capacity.positions:
+            raise ValueError("a segment has no anchor, or one outside the context")
+        if self.needs.snapshots:
+            self._check_snapshots(segment, end)
+
+    def _check_snapshots(self, segment: Segment, end: int) -> None:
+        resumes = segment.resumes
+        for position, slot in [*segment.saves, resumes] if resumes else segment.saves:
+            if position % PAGE_TOKENS or not 0 <= slot < self._capacity.snapshots:
+                raise ValueError("a segment has a snapshot inside a page, or outside the pool")
+        resumed = (resumes or _FROM_ZEROS).position
+        if not 0 <= resumed <= segment.start:
+            raise ValueError("a segment resumes from a position that is not before it")
+        if not all(resumed < save.position <= end for save in segment.saves):
+            raise ValueError("a segment saves a position that it does not pass")
+
+    def _list_pages(self, segment: Segment, pages: list[int]) -> tuple[int, int]:
+        """Add its pages to the list, and say where position 0 would be, in each of its tables."""
+        needs, table = self.needs, len(pages)
+        earliest, end = segment.start, segment.start + len(segment.tokens)
+        if needs.anchor:
+            earliest, end = min(earliest, segment.anchor), max(end, segment.anchor)
+        if needs.snapshots:
+            earliest = min(earliest, (segment.resumes or _FROM_ZEROS).position)
+        stop = ceil_div(end, PAGE_TOKENS)
+        if needs.pages:
+            pages += _checked(segment.pages, 0, stop, self._capacity.pages, "page")
+        if needs.reach is None:
+            return table, 0
+        # Only those within reach, however long the context. Attention scores whole chunks.
+        first = max(earliest - needs.reach, 0) // CHUNK * CHUNK // PAGE_TOKENS
+        recent_table = len(pages) - first
+        pages += _checked(segment.recents, first, stop, self._capacity.recent_pages, "recent page")
+        return table, recent_table
+
+    def _fill_segments(self, batch: Batch, recent_tables: Sequence[int]) -> None:
+        written = [save.slot for segment in batch for save in segment.saves]
+        read = {segment.resumes.slot for segment in batch if segment.resumes}
+        if len(set(written) - read) < len(written):
+            raise ValueError("the batch saves to a snapshot twice, or to one that it resumes from")
+        words: list[int] = []
+        row = saves = 0
+        for segment, table in zip(batch, recent_tables, strict=True):
+            words += row, segment.start, segment.start + len(segment.tokens), table
+            words += *(segment.resumes or _FROM_ZEROS), saves, len(segment.saves)
+            row, saves = row + len(segment.tokens), saves + len(segment.saves)
+        self.segment_table[: len(words)] = words
+        save_words = [word for segment in batch for save in segment.saves for word in save]
+        self.save_table[: len(save_words)] = save_words
+        self.segments[0] = len(batch)
+
+
+def _checked(pages: Sequence[int], first: int, stop: int, pool: int, kind: str) -> Sequence[int]:
+    listed = pages[first:stop]
+    if len(pages) < stop or min(listed) < 0 or max(listed) >= pool:
+        raise ValueError(f"a segment lacks a {kind}, or has one outside the pool")
+    return listed

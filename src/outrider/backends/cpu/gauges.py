@@ -16,7 +16,7 @@ from outrider.jit.thread_pool import ONCE, KernelCall, Table, Ticks, Work
 _READ_ITEM_BYTES = 4096
 # A few milliseconds of work.
 _MULTIPLY_ITEMS_PER_THREAD = 1 << 20
-_PARTS = {"matmul": "matmuls", "store": "attention", "attend": "attention", "merge": "attention"}
+_PARTS = {"matmul": "matmuls"} | dict.fromkeys(("store", "attend", "merge", "recur"), "attention")
 
 
 class Gauges:

@@ -6,10 +6,11 @@ from itertools import groupby
 
 import numpy as np
 
+from outrider.backends.cpu.kernels.delta_rule import input_bytes
 from outrider.backends.cpu.kernels.kv_cache import KvFormat
 from outrider.core.arrays import ByteArray, advise, lazy_floats, reserve, round_up
 from outrider.core.batch import PAGE_TOKENS
-from outrider.core.ops import Memo, Rotation, State
+from outrider.core.ops import DeltaRule, Memo, Rotation, State
 from outrider.weights.blocks import BLOCK
 
 _POSITIONS_PER_FILL = 256
@@ -27,6 +28,8 @@ def page_bytes(kv: KvFormat, layers: Collection[State]) -> int:
 def _share_of_a_page(kv: KvFormat, layer: State) -> int:
     if isinstance(layer, Memo):
         return PAGE_TOKENS * round_up(layer.width, BLOCK) * kv.element_bytes
+    if isinstance(layer, DeltaRule):
+        return input_bytes(kv, layer)
     return layer.kv_heads * kv.head_bytes(layer.head_size)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from outrider.backends.cpu.weight_plan import Packed, WeightPlan
 from outrider.core.arrays import ByteArray, FloatArray, round_up
 from outrider.core.inventory import Group
-from outrider.core.ops import Vector
+from outrider.core.ops import Matrix, Vector
 from outrider.weights.blocks import BLOCK
 
 
@@ -30,4 +30,16 @@ class PackedWeights:
         padded = np.zeros(round_up(size, BLOCK), np.float32)
         if vector:
             padded[: vector.size] = self.plan.tensors[vector.name].floats()
+        return padded
+
+    def biases(self, matrices: Group) -> FloatArray:
+        """Side by side, as their results lie. If experts have any, there is a row for each."""
+        rows = max((matrix.experts or 1) if matrix.bias else 1 for matrix in matrices)
+        return np.hstack([self._bias(matrix, rows) for matrix in matrices])
+
+    def _bias(self, matrix: Matrix, rows: int) -> FloatArray:
+        padded = np.zeros((rows, round_up(matrix.outputs, BLOCK)), np.float32)
+        if matrix.bias:
+            floats = self.plan.tensors[matrix.bias.name].floats()
+            padded[:, : matrix.outputs] = floats.reshape(rows, matrix.outputs)
         return padded

@@ -7,10 +7,11 @@ from typing import NamedTuple, cast
 from outrider.backends.cpu.attention_calls import AttentionCalls
 from outrider.backends.cpu.batch_tables import BatchTables
 from outrider.backends.cpu.kernels.catalogue import kv_format
-from outrider.backends.cpu.kv_pool import KvPool
 from outrider.backends.cpu.packed_weights import PackedWeights
 from outrider.backends.cpu.recorder import Recorder
+from outrider.backends.cpu.recurrent_calls import RecurrentCalls
 from outrider.backends.cpu.routing_calls import RoutingCalls
+from outrider.backends.cpu.state_memory import StateMemory
 from outrider.backends.cpu.tape import Rows, Tape
 from outrider.core.arrays import FloatArray
 from outrider.core.backend import DRAFT_PASS_ROWS, Capacity
@@ -33,23 +34,25 @@ class CpuPass:
         pool: ThreadPool,
         architecture: Architecture,
         weights: PackedWeights,
-        kv_pool: KvPool,
+        memory: StateMemory,
         capacity: Capacity,
         head: PackedHead | None = None,
     ) -> None:
-        self.pool, self.plan, self.weights, self.kv_pool = pool, weights.plan, weights.data, kv_pool
+        self.pool, self.plan, self.weights = pool, weights.plan, weights.data
+        self.memory, self.kv_pool = memory, memory.kept
         vocab_size = architecture.vocab_size
         if head:  # whose own table may have less padding
             vocab_size = min(vocab_size, head.architecture.vocab_size)
         self._batch, self._tape = BatchTables(capacity, vocab_size), Tape(pool.threads)
-        self._attention = AttentionCalls(self._tape, self._batch, kv_pool, capacity.positions)
+        self._attention = AttentionCalls(self._tape, self._batch, memory, capacity.positions)
+        self._recurrent = RecurrentCalls(self._tape, self._batch, memory)
         self._routing = RoutingCalls(self._tape)
         calls, self._logits = self._tape.finish(self._record(architecture, weights, head))
         self.table = Table(pool, calls)
 
     def run(self, batch: Batch) -> FloatArray:
         self._batch.fill(batch)
-        self._attention.cover(max(segment.start + len(segment.tokens) for segment in batch))
+        self._attention.cover(self._batch.reached)
         self._routing.touched[0] = 0
         self.pool.replay(self.table)
         return self._logits[: self._batch.outputs.count[0]]
@@ -71,7 +74,8 @@ class CpuPass:
         return result
 
     def _recorder(self, weights: PackedWeights) -> Recorder:
-        return Recorder(self._tape, weights, self._batch, self._attention, self._routing)
+        calls = self._attention, self._recurrent, self._routing
+        return Recorder(self._tape, weights, self._batch, *calls)
 
 
 class CpuProgram(CpuPass):
@@ -90,13 +94,18 @@ class CpuProgram(CpuPass):
             head = head._replace(weights=replace(head.weights, lender=weights))
             state |= Inventory.of_head(head.architecture).state
         kv = kv_format(weights.plan.isa, weights.plan.full_precision)
-        kv_pool = KvPool(kv, state, capacity.pages)
-        super().__init__(pool, architecture, weights, kv_pool, capacity, head)
+        # As in a segment, the recent pages are by default numbered like the others.
+        capacity = replace(capacity, recent_pages=capacity.recent_pages or capacity.pages)
+        memory = StateMemory(kv, state, capacity)
+        super().__init__(pool, architecture, weights, memory, capacity, head)
         drafting = replace(capacity, rows=DRAFT_PASS_ROWS)
-        self.head = CpuPass(pool, *head, kv_pool, drafting) if head else None
+        self.head = CpuPass(pool, *head, memory, drafting) if head else None
 
     def copy_page(self, source: int, destination: int) -> None:
         self.kv_pool.copy_page(source, destination)
+
+    def copy_recent_page(self, source: int, destination: int) -> None:
+        self.memory.recent.copy_page(source, destination)
 
     def discard_pages(self, pages: Collection[int]) -> None:
         self.kv_pool.discard_pages(pages)

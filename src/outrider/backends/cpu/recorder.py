@@ -13,14 +13,17 @@ from outrider.backends.cpu.kernels.catalogue import activation_layout
 from outrider.backends.cpu.kernels.runs import RowSet
 from outrider.backends.cpu.kernels.small_ops import FUNCTIONS
 from outrider.backends.cpu.packed_weights import PackedWeights
+from outrider.backends.cpu.recurrent_calls import RecurrentCalls
 from outrider.backends.cpu.routing_calls import RoutingCalls
 from outrider.backends.cpu.tape import PLAIN, Arguments, Rows, Tape
-from outrider.core.arrays import ceil_div, round_up
+from outrider.core.arrays import FloatArray, ceil_div, round_up
 from outrider.core.inventory import Group
 from outrider.core.ops import (
     Activation,
     Attention,
+    Borrowing,
     Convolution,
+    DeltaRule,
     Experts,
     Matrix,
     Memo,
@@ -61,12 +64,14 @@ class Recorder:
         weights: PackedWeights,
         batch: BatchTables,
         attention: AttentionCalls,
+        recurrent: RecurrentCalls,
         routing: RoutingCalls,
     ) -> None:
         self._tape = tape
         self._weights = weights
         self._batch = batch
         self._attention = attention
+        self._recurrent = recurrent
         self._routing = routing
         self._each_row = np.arange(batch.rows.capacity, dtype=np.int64)
 
@@ -85,6 +90,15 @@ class Recorder:
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return self._gather(x, x.members, self._each_row, factor)
+
+    def weigh(self, x: Tensor, weight: Vector) -> Tensor:
+        return self._gather(x, x.members, self._each_row, weight=weight)
+
+    def split(self, x: Tensor, count: int) -> Sequence[Tensor]:
+        x, width = self.computed(x), x.width // count
+        parts = [replace(x, width=width, offset=x.offset + part * width) for part in range(count)]
+        # One that ends inside a block needs zeros after it, and so a copy.
+        return [self.concat(part) for part in parts] if width % BLOCK else parts
 
     def concat(self, *parts: Tensor) -> Tensor:
         whole = out = Rows.new("concat", parts[0].members, sum(part.width for part in parts))
@@ -149,12 +163,15 @@ class Recorder:
 
     def activate(self, x: Tensor, function: Activation, times: Tensor | None = None) -> Tensor:
         x, factors = self.computed(x), self.computed(times) if times else None
+        width = (factors or x).width
         return _by_block(
             "activate",
             x.members,
-            x.width,
+            width,
             x=x,
             stride=x.stride,
+            single=x.width == 1,
+            size=width,
             function=list(FUNCTIONS).index(function),
             times=factors or 0,
             times_stride=factors.stride if factors else 0,
@@ -168,10 +185,18 @@ class Recorder:
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: Attention) -> Tensor:
         self.store(keys, values, layer)
-        return self._attention.attend(self.computed(queries), layer)
+        own = Borrowing(lender=layer, heads=layer.heads, scale=layer.scale, rotation=layer.rotation)
+        return self._attention.attend(self.computed(queries), own, self._optional(layer.sinks))
 
     def store(self, keys: Tensor, values: Tensor, layer: Attention) -> None:
         self._attention.store(self.computed(keys), self.computed(values), layer)
+
+    def borrow(self, queries: Tensor, borrowing: Borrowing) -> Tensor:
+        return self._attention.attend(self.computed(queries), borrowing)
+
+    def recur(self, x: Tensor, forgetting: Tensor, writing: Tensor, rule: DeltaRule) -> Tensor:
+        x, forgetting, writing = self.computed(x), self.computed(forgetting), self.computed(writing)
+        return self._recurrent.recur(x, forgetting, writing, rule, self._weights)
 
     def keep(self, x: Tensor, memo: Memo) -> None:
         self._attention.keep(self.computed(x), memo)
@@ -181,7 +206,8 @@ class Recorder:
 
     def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
         bias = self._weights.vector(experts.bias, experts.routing.experts)
-        slots = self._routing.route(self.computed(router_logits), bias, experts.routing)
+        scales = self._optional(experts.scales)
+        slots = self._routing.route(self.computed(router_logits), bias, scales, experts.routing)
         inputs = self._gather(x, slots.members, slots.row_of_slot)
         gate, up = self.linears(inputs, experts.gate, experts.up)
         results = self.linear(self.activate(gate, experts.activation, up), experts.down)
@@ -189,6 +215,9 @@ class Recorder:
 
     def output_rows(self, x: Tensor) -> Tensor:
         return self._gather(x, self._batch.outputs, self._batch.output_rows)
+
+    def _optional(self, vector: Vector | None) -> FloatArray | None:
+        return self._weights.vector(vector, vector.size) if vector else None
 
     def _look_up(self, table: Matrix, indices: NDArray[np.int64], first: int) -> Rows:
         [(packed, weights)] = self._weights.parts((table,))
@@ -206,11 +235,23 @@ class Recorder:
         return out
 
     def _gather(
-        self, x: Tensor, members: RowSet, sources: NDArray[np.int64], factor: float = 1.0
+        self,
+        x: Tensor,
+        members: RowSet,
+        sources: NDArray[np.int64],
+        factor: float = 1.0,
+        weight: Vector | None = None,
     ) -> Pending:
         x = self.computed(x)
         return _by_block(
-            "gather", members, x.width, x=x, stride=x.stride, sources=sources, factor=factor
+            "gather",
+            members,
+            x.width,
+            x=x,
+            stride=x.stride,
+            sources=sources,
+            factor=factor,
+            weight=self._weights.vector(weight, x.width) if weight else 0,
         )
 
     def _multiply(self, x: Tensor, group: Group, residual: Rows | None) -> list[Rows]:
@@ -219,14 +260,15 @@ class Recorder:
         out, results = Rows.new("linear", x.members, sum(part.outputs for part, _ in parts)), []
         for part, weights in parts:
             layout = activation_layout(part.format, self._weights.plan.full_precision)
-            biases = [self._weights.vector(matrix.bias, matrix.outputs) for matrix in part.matrices]
+            biases = self._weights.biases(part.matrices)
             stream = None if part.experts else weights  # nobody knows in advance which experts
             self._tape.record(
                 f"matmul_{part.format.name}_{layout.name}",
                 Work(x.members.runs, part.panels, _MATMUL_GRAIN_BYTES // part.panel_bytes, stream),
                 weights=weights,
                 panel_count=part.panels,
-                bias=np.concatenate(biases),
+                bias=biases,
+                bias_stride=part.outputs if len(biases) > 1 else 0,
                 activations=self._lay_out(x, layout),
                 rows=x.members.table,
                 width=part.inputs,

@@ -33,7 +33,9 @@ class RoutingCalls:
         self._tape = tape
         self._slots: dict[Routing, Slots] = {}
 
-    def route(self, logits: Rows, bias: FloatArray, routing: Routing) -> Slots:
+    def route(
+        self, logits: Rows, bias: FloatArray, scales: FloatArray | None, routing: Routing
+    ) -> Slots:
         if routing not in self._slots:
             self._slots[routing] = Slots(routing, logits.members.capacity)
         slots = self._slots[routing]
@@ -51,6 +53,7 @@ class RoutingCalls:
             scale=routing.scale,
             groups=routing.groups,
             chosen_groups=routing.chosen_groups,
+            scales=0 if scales is None else scales,
             choices=slots.choices,
             weights=slots.weights,
             **self._tape.scratch(SCRATCH_FLOATS * routing.experts),

@@ -3,7 +3,8 @@
 The context is cut into chunks at fixed positions, which are dealt out in turn to a fixed number of
 parts. Each part keeps a running softmax over its chunks, and `merge_parts` joins them. So a query's
 sums depend on its own position alone, whichever thread and whichever neighbours it has. No slot
-past its horizon reaches its result. Slots behind its view get a weight of zero.
+past its horizon reaches its result. Slots behind its view get a weight of zero, and those behind
+the view of a whole sweep are skipped, so the pages that a window has left may hold anything.
 """
 
 import math
@@ -12,7 +13,7 @@ from functools import partial
 from itertools import product
 
 from outrider.backends.cpu.kernels.kv_cache import (
-    PAGE_TABLE,
+    BEFORE_ANCHOR,
     POSITION,
     ROW_WORDS,
     Angles,
@@ -123,10 +124,12 @@ def attend(
     edge_word: Int,
     first_seen: Int,
     horizon_word: Int,
+    anchored: Int,
     rotations: Floats,
     rotary_size: Int,
     span_table: Ints,
     row_table: Ints,
+    table_word: Int,
     page_tables: Ints,
     pool: Bytes,
     page_bytes: Int,
@@ -144,7 +147,7 @@ def attend(
     """An item is one KV head of one part of one span. `group` query heads share a KV head.
 
     Of a row's words, `horizon_word` picks the last position that it sees, and `edge_word` the one
-    where its window stops sliding.
+    where its window stops sliding. If `anchored`, all rows look back from the segment's anchor.
     """
     isa, scores = kv.isa, scratch + task.thread * scratch_stride
     padded_size = softmax_floats - SOFTMAX_HEADER
@@ -154,16 +157,18 @@ def attend(
         span = span_table + item // (kv_heads * parts) * SPAN_WORDS
         row, count = span[FIRST_ROW], span[HEIGHT] * group
         words = row_table + row * ROW_WORDS
-        position = words[POSITION]
-        view = _View(position, group, window, words[edge_word], first_seen, words[horizon_word])
+        position = words[select(anchored > 0, BEFORE_ANCHOR, POSITION)]
+        abreast = select(anchored > 0, count, group)
+        view = _View(position, abreast, window, words[edge_word], first_seen, words[horizon_word])
         last = view.horizon(count - 1)
-        pages = page_tables + words[PAGE_TABLE]
+        pages = page_tables + words[table_word]
         head = Head(kv, pool + index * head_bytes, pages, page_bytes, head_size)
         with when(part * CHUNK <= last):
             for query in loop(count):
                 r, query_head = query // group, index * group + query % group
                 features = queries + (row + r) * query_stride + query_head * head_size
-                angles = Angles(rotations + (position + r) * rotary_size, rotary_size)
+                turn = position + select(anchored > 0, 1, r)
+                angles = Angles(rotations + turn * rotary_size, rotary_size)
                 _begin(isa, own.starting_at(query), features, angles, head_size, scale)
 
             hidden_chunks = view.earliest(0) // CHUNK
@@ -197,10 +202,11 @@ def merge_parts(
     heads: Int,
     head_size: Int,
     parts: Int,
+    sinks: Floats,
     out: Floats,
     out_stride: Int,
 ) -> None:
-    """An item is one head of one row."""
+    """An item is one head of one row. `sinks` may be null."""
     for item in task.items():
         row, head = item // heads, item % heads
         begun = minimum(row_table[row * ROW_WORDS + horizon_word] // CHUNK + 1, parts)
@@ -214,6 +220,9 @@ def merge_parts(
             for feature in loop(head_size, step=isa.lanes):
                 total, addend = (each + SOFTMAX_HEADER + feature for each in (whole, other))
                 total.store(total.load(isa.lanes) + scale * addend.load(isa.lanes))
+        with when(sinks.address > 0):
+            _raise_peak(isa, whole, sinks[head], head_size)
+            whole[_WEIGHT] += exp(isa, sinks[head] - whole[_PEAK])
         for feature in loop(head_size, step=isa.lanes):
             mean = (whole + SOFTMAX_HEADER + feature).load(isa.lanes) / whole[_WEIGHT]
             target = out + row * out_stride + head * head_size + feature
@@ -259,9 +268,9 @@ def _absorb(
             for hidden in loop(minimum(view.earliest(first + i) - chunk.start, CHUNK)):
                 scores[i * CHUNK + hidden] = constant(-math.inf, F32)
             _exponentiate(isa, scores + i * CHUNK, visible(first + i), sweep.starting_at(i))
-        common = visible(first)
+        behind, common = maximum(view.earliest(first) - chunk.start, 0), visible(first)
         for known in specialized(height, isa.sweep.queries):
-            out_of_line(partial(_weigh, known), chunk, upcoming, sweep, scores, as_value(0), common)
+            out_of_line(partial(_weigh, known), chunk, upcoming, sweep, scores, behind, common)
         for i in loop(height, start=1):  # positions that only the later rows can see
             with when(visible(first + i) > common):
                 alone = sweep.starting_at(i), scores + i * CHUNK, common, visible(first + i)

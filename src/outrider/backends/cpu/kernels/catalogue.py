@@ -7,6 +7,7 @@ from outrider.backends.cpu.formats import BlockFormat, PanelFormat, panel_format
 from outrider.backends.cpu.kernels import (
     attention,
     convolution,
+    delta_rule,
     draw,
     experts,
     kv_cache,
@@ -66,6 +67,8 @@ def all_kernels(isa: InstructionSet) -> dict[str, Kernel]:
     for kv in (kv_format(isa, True), kv_format(isa, False)):
         kernels[f"store_kv_{kv.name}"] = Kernel(partial(kv_cache.store_kv, kv))
         kernels[f"attend_{kv.name}"] = Kernel(partial(attention.attend, kv))
+        kernels[f"store_inputs_{kv.name}"] = Kernel(partial(delta_rule.store_inputs, kv))
+        kernels[f"recur_{kv.name}"] = Kernel(partial(delta_rule.recur, kv))
         kernels[f"keep_{kv.name}"] = Kernel(partial(memos.keep, kv))
         kernels[f"recall_{kv.name}"] = Kernel(partial(memos.recall, kv))
     return kernels

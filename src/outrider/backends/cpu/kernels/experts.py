@@ -35,12 +35,13 @@ def route(
     scale: Float,
     groups: Int,
     chosen_groups: Int,
+    scales: Floats,
     scratch: Floats,
     scratch_stride: Int,
     choices: Ints,
     weights: Floats,
 ) -> None:
-    """An item is a row, and gets `chosen` choices and weights. See `Routing`."""
+    """An item is a row, and gets `chosen` choices and weights. `scales` may be null."""
     scores = scratch + task.thread * scratch_stride
     merits, group_merits = scores + experts, scores + 2 * experts
     for row in task.items():
@@ -58,6 +59,8 @@ def route(
         factor = select(normalized > 0, scale / total.value, scale)
         for choice in loop(first + chosen, start=first):
             weights[choice] *= factor
+            with when(scales.address > 0):
+                weights[choice] *= scales[choices[choice]]
 
 
 def sort_by_expert(

@@ -21,8 +21,9 @@ from outrider.jit.values import Value, maximum, minimum
 
 _LARGEST_HALF = 65504.0
 
-# The words that describe each row of a batch. The last two are positions.
-ROW_WORDS, POSITION, PAGE_TABLE, SEGMENT_FIRST, SEGMENT_LAST = 4, 0, 1, 2, 3
+# The words that describe each row of a batch. The last three are positions.
+ROW_WORDS = 6
+POSITION, PAGE_TABLE, RECENT_TABLE, SEGMENT_FIRST, SEGMENT_LAST, BEFORE_ANCHOR = range(ROW_WORDS)
 
 
 @dataclass(frozen=True)
@@ -95,18 +96,19 @@ def store_kv(
     rotary_size: Int,
     rows: Ints,
     row_table: Ints,
+    table_word: Int,
     page_tables: Ints,
     pool: Bytes,
     page_bytes: Int,
     head_bytes: Int,
     head_size: Int,
 ) -> None:
-    """An item is one KV head of one row."""
+    """An item is one KV head of one row. Of its words, `table_word` picks the table of pages."""
     lanes = kv.isa.lanes
     for item in task.items():
         index, row = item // rows[0], item % rows[0]
         position = row_table[row * ROW_WORDS + POSITION]
-        pages = page_tables + row_table[row * ROW_WORDS + PAGE_TABLE]
+        pages = page_tables + row_table[row * ROW_WORDS + table_word]
         head = Head(kv, pool + index * head_bytes, pages, page_bytes, head_size)
 
         key, key_slot = keys + row * key_stride + index * head_size, head.key(position)

@@ -26,6 +26,7 @@ def matmul(
     weights: Bytes,
     panel_count: Int,
     bias: Floats,
+    bias_stride: Int,
     activations: Bytes,
     rows: Ints,
     width: Int,
@@ -40,6 +41,7 @@ def matmul(
     for item in task.items():
         run, panel = Runs(rows)[item // panel_count], item % panel_count
         first, column = weights + (run.matrix * panel_count + panel) * panel_bytes, panel * lanes
+        own_bias = bias + run.matrix * bias_stride + column
         tiles = (run.height + (tile_rows - 1)) // tile_rows
         # A lone tile prefetches just ahead of itself. Several tiles find this panel in the cache
         # after the first, so they share out the next one, and memory never stands idle.
@@ -51,7 +53,7 @@ def matmul(
             upcoming = first + lead + tile * panel_bytes // tiles
             inputs = layout.tile(activations, width, row)
             corner = out + row * stride + column
-            arguments = first, upcoming, pace, inputs, width, bias + column, corner, stride
+            arguments = first, upcoming, pace, inputs, width, own_bias, corner, stride
             for known_height in specialized(height, tile_rows):
                 out_of_line(partial(_tile, panels, layout, known_height), *arguments)
             with when(residual.address > 0):

@@ -5,25 +5,47 @@
 
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from outrider.backends.cpu.kernels.activations import Layout, Place
 from outrider.backends.cpu.kernels.runs import Runs
-from outrider.core.ops import Activation
+from outrider.core.ops import GLU_CAP, GLU_SHARPNESS, Activation
 from outrider.jit.emitter import F32, I32
 from outrider.jit.flow import Variable, loop, when
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.kernel import Bytes, Float, Floats, Int, Ints, Task
-from outrider.jit.maths import sigmoid
+from outrider.jit.maths import polynomial, sigmoid
 from outrider.jit.memory import Pointer
-from outrider.jit.values import Value, constant, lane_numbers, maximum, select, sqrt
+from outrider.jit.values import Value, constant, lane_numbers, maximum, minimum, select, sqrt
 from outrider.weights.blocks import BLOCK
 
 # (1 + tanh(x)) / 2 is sigmoid(2x).
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
-FUNCTIONS: dict[Activation, Callable[[InstructionSet, Value], Value]] = {
-    "silu": lambda isa, x: x * sigmoid(isa, x),
-    "gelu": lambda isa, x: x * sigmoid(isa, _GELU_SLOPE * (x + 0.044715 * x * x * x)),
-    "relu": lambda isa, x: maximum(x, 0.0),
+_TANH_SERIES, _TANH_SERIES_REACH = [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835], 0.25
+
+
+class Function(NamedTuple):
+    """`result(x, sigmoid(argument(x)))`, so that all of them share the code of one sigmoid."""
+
+    argument: Callable[[Value], Value]
+    result: Callable[[InstructionSet, Value, Value], Value]
+
+
+def _tanh(isa: InstructionSet, x: Value, doubled: Value) -> Value:
+    """Near zero, the difference would lose its digits."""
+    series = x * polynomial(isa, x * x, _TANH_SERIES)
+    return select(abs(x) < _TANH_SERIES_REACH, series, 2.0 * doubled - 1.0)
+
+
+FUNCTIONS: dict[Activation, Function] = {
+    "silu": Function(lambda x: x, lambda isa, x, s: x * s),
+    "gelu": Function(lambda x: _GELU_SLOPE * (x + 0.044715 * x * x * x), lambda isa, x, s: x * s),
+    "relu": Function(lambda x: x, lambda isa, x, s: maximum(x, 0.0)),
+    "sigmoid": Function(lambda x: x, lambda isa, x, s: s),
+    "tanh": Function(lambda x: 2.0 * x, _tanh),
+    "capped_glu": Function(
+        lambda x: GLU_SHARPNESS * minimum(x, GLU_CAP), lambda isa, x, s: minimum(x, GLU_CAP) * s
+    ),
 }
 
 
@@ -36,13 +58,17 @@ def gather(
     stride: Int,
     sources: Ints,
     factor: Float,
+    weight: Floats,
     rows: Ints,
     width: Int,
     out: Bytes,
 ) -> None:
-    """`out[row] = factor * x[sources[row]]`."""
+    """`out[row] = factor * x[sources[row]] * weight`, where `weight` may be null."""
     for at in _places(task, out, rows, width):
-        layout.store(at, factor * (x + sources[at.row] * stride + at.feature).load(BLOCK))
+        y = Variable(factor * (x + sources[at.row] * stride + at.feature).load(BLOCK))
+        with when(weight.address > 0):
+            y.value *= (weight + at.feature).load(BLOCK)
+        layout.store(at, y.value)
 
 
 def add(
@@ -69,6 +95,8 @@ def activate(
     *,
     x: Floats,
     stride: Int,
+    single: Int,
+    size: Int,
     function: Int,
     times: Floats,
     times_stride: Int,
@@ -76,14 +104,26 @@ def activate(
     width: Int,
     out: Bytes,
 ) -> None:
-    """`function` is a place in `FUNCTIONS`, and `times` may be null."""
+    """`function` is a place in `FUNCTIONS`. `times` may be null. A `single` x has one feature."""
     for at in _places(task, out, rows, width):
-        y = Variable(_load(x, stride, at))
-        for number, apply in enumerate(FUNCTIONS.values()):
+        inputs = Variable(x[at.row * stride].spread(BLOCK))
+        with when(single.equals(0)):
+            inputs.value = _load(x, stride, at)
+        y = Variable(inputs.value)
+        for number, each in enumerate(FUNCTIONS.values()):
             with when(function.equals(number)):
-                y.value = apply(isa, y.value)
+                y.value = each.argument(inputs.value)
+        squashed = sigmoid(isa, y.value)
+        for number, each in enumerate(FUNCTIONS.values()):
+            with when(function.equals(number)):
+                y.value = each.result(isa, inputs.value, squashed)
         with when(times.address > 0):
-            y.value *= _load(times, times_stride, at)
+            factors = Variable(_load(times, times_stride, at))
+            with when(function.equals(list(FUNCTIONS).index("capped_glu"))):
+                factors.value = minimum(maximum(factors.value, -GLU_CAP), GLU_CAP) + 1.0
+            y.value *= factors.value
+        with when(at.feature + BLOCK > size):  # not every function is zero at zero
+            y.value = select(lane_numbers(BLOCK) < (size - at.feature).to(I32), y.value, 0.0)
         layout.store(at, y.value)
 
 

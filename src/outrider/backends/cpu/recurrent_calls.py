@@ -1,0 +1,68 @@
+"""The calls of a recurrent layer."""
+
+from outrider.backends.cpu.batch_tables import BatchTables
+from outrider.backends.cpu.kernels.delta_rule import arranged_taps, scratch_floats
+from outrider.backends.cpu.packed_weights import PackedWeights
+from outrider.backends.cpu.state_memory import StateMemory
+from outrider.backends.cpu.tape import Rows, Tape
+from outrider.core.ops import DeltaRule
+from outrider.jit.kernel import Argument
+from outrider.jit.thread_pool import Work
+
+# The least work that is worth handing to another core.
+_HEAD_GRAIN = 64
+
+
+class RecurrentCalls:
+    def __init__(self, tape: Tape, batch: BatchTables, memory: StateMemory) -> None:
+        self._tape = tape
+        self._batch = batch
+        self._memory = memory
+
+    def recur(
+        self, x: Rows, forgetting: Rows, writing: Rows, rule: DeltaRule, weights: PackedWeights
+    ) -> Rows:
+        batch, memory, kv = self._batch, self._memory, self._memory.format
+        batch.needs.add(rule)
+        inputs: dict[str, Argument] = {
+            "page_tables": batch.page_tables,
+            "pool": memory.recent.start_of(rule),
+            "page_bytes": memory.recent.page_bytes,
+            "key_heads": rule.key_heads,
+            "value_heads": rule.value_heads,
+            "key_size": rule.key_size,
+            "value_size": rule.value_size,
+        }
+        self._tape.record(
+            f"store_inputs_{kv.name}",
+            Work(batch.rows.count, 2 * rule.key_heads + rule.value_heads + 1, _HEAD_GRAIN),
+            x=x,
+            stride=x.stride,
+            forgetting=forgetting,
+            forgetting_stride=forgetting.stride,
+            writing=writing,
+            writing_stride=writing.stride,
+            decay=weights.vector(rule.decay, rule.value_heads),
+            forgetting_bias=weights.vector(rule.forgetting_bias, rule.value_heads),
+            rows=batch.rows.count,
+            row_table=batch.row_table,
+            **inputs,
+        )
+        out = Rows.new("recur", batch.rows, rule.value_heads * rule.value_size)
+        taps = weights.vector(rule.convolution, rule.convolution.size)
+        self._tape.record(
+            f"recur_{kv.name}",
+            Work(batch.segments, rule.value_heads),
+            segment_table=batch.segment_table,
+            save_table=batch.save_table,
+            snapshots=memory.snapshots_of(rule),
+            snapshot_floats=memory.snapshots.shape[1],
+            taps=arranged_taps(kv.isa, rule, taps),
+            length=rule.length,
+            tiled=rule.tiled,
+            out=out,
+            out_stride=out.stride,
+            **self._tape.scratch(scratch_floats(kv.isa, rule)),
+            **inputs,
+        )
+        return out
