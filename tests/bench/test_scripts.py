@@ -67,6 +67,11 @@ def test_long_context_reports_each_row_count(target):
     assert "own context of 512" in run_script("long_context.py", "--model", target).stderr
 
 
+def test_hybrid_times_the_model_that_it_writes():
+    result = run_script("hybrid.py", "--shape", "tiny", "--rounds", 1)
+    assert "In one-row steps" in result.stdout, result.stderr
+
+
 @pytest.fixture(scope="module")
 def roomy(tmp_path_factory):
     return write_folder(tmp_path_factory.mktemp("roomy"), max_position_embeddings=16_000)
