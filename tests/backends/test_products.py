@@ -14,6 +14,7 @@ from outrider.backends.cpu.weight_plan import WeightPlan
 from outrider.backends.trial_models import random_tensor
 from outrider.core.backend import Capacity
 from outrider.core.batch import Segment
+from outrider.core.errors import ModelError
 from outrider.core.inventory import Inventory
 from outrider.core.ops import Matrix
 from outrider.jit.instruction_sets import choose
@@ -47,7 +48,8 @@ def extreme_weights(kind):
     blocks = np.random.default_rng(0).integers(0, 256, (96, 512 // size, block_bytes), np.uint8)
     blocks[:4] = np.array([0x80, 0x7F, 0xFF, 0x00], np.uint8)[:, None, None]
     halves = unpack(blocks, kind).halves
-    halves[:] = np.ones(halves.shape[1] // 2, np.float16).view(np.uint8)
+    ones = np.ones(halves.shape[1] // 2, np.float16).view(np.uint8)
+    halves[:] = 128 if SCHEMES[kind].has_exponents else ones
     return blocks.reshape(96, -1)
 
 
@@ -123,3 +125,27 @@ def test_packing_rounds_no_weight(isa, kind, quantization):
         identity = stored(Type.F32, np.eye(*SHAPE, first, dtype=np.float32))
         actual = multiplier(isa, table, identity, quantization)(ROWS)
         np.testing.assert_array_equal(actual, expected[:, first : first + 96])
+
+
+def with_exponents(exponents):
+    blocks = extreme_weights(Type.MXFP4).reshape(96, -1, 17)
+    blocks[:, :, 0] = np.resize(exponents, blocks.shape[:2])
+    return blocks.reshape(96, -1)
+
+
+def test_mxfp4_keeps_every_normal_scale_in_its_own_size(isa):
+    rows = with_exponents(np.arange(253))
+    expected = gguf.dequantize(rows, Type.MXFP4)
+    expected[np.repeat(rows[:, ::17] < 2, 32, axis=1)] = 0
+    for first in range(0, 416 + 1, 83):
+        identity = stored(Type.F32, np.eye(*SHAPE, first, dtype=np.float32))
+        actual = multiplier(isa, stored(Type.MXFP4, rows), identity)(ROWS)
+        np.testing.assert_array_equal(actual, expected[:ROWS, first : first + 96])
+    assert panel_format(isa, Type.MXFP4, False).panel_bytes(2880) * 8 == 4.25 * 2880 * isa.lanes
+
+
+@pytest.mark.parametrize("exponent", [253, 255])
+def test_an_mxfp4_scale_that_overflows_or_means_nan_is_refused(isa, exponent):
+    w = stored(Type.MXFP4, with_exponents([120, exponent]))
+    with pytest.raises(ModelError, match="holds NaN, infinity or too large"):
+        multiplier(isa, random_tensor("x", SHAPE, Type.F32), w)

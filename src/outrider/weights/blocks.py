@@ -22,7 +22,7 @@ class Unpacked(NamedTuple):
     """The first axis of each counts GGUF's blocks.
 
     Attributes:
-        halves: A block's scale, and then that of its minimums.
+        halves: A block's scale, and then that of its minimums. Or its exponent's byte.
         multipliers: In a superblock, a signed byte of each half for each of its own blocks.
     """
 
@@ -38,6 +38,7 @@ class Scheme:
     Attributes:
         block: The weights that share a scale and a minimum.
         nested: Those are multiples of half floats that a superblock shares.
+        has_exponents: A scale is not a half float, but a byte e that stands for 2 ** (e - 128).
     """
 
     unpack: Callable[[ByteArray], Unpacked]
@@ -47,6 +48,7 @@ class Scheme:
     block: int = BLOCK
     nested: bool = False
     has_minimums: bool = False
+    has_exponents: bool = False
 
 
 def unpack(rows: ByteArray, kind: Type) -> Unpacked:
@@ -59,6 +61,10 @@ def _q8_0(blocks: ByteArray) -> Unpacked:
 
 def _q4_0(blocks: ByteArray) -> Unpacked:
     return Unpacked(_fields(blocks[:, 2:], bits=4, run=16), blocks[:, :2])
+
+
+def _mxfp4(blocks: ByteArray) -> Unpacked:
+    return Unpacked(_fields(blocks[:, 1:], bits=4, run=16), blocks[:, :1])
 
 
 def _q5_0(blocks: ByteArray) -> Unpacked:
@@ -110,4 +116,5 @@ SCHEMES = {
     Type.Q4_0: Scheme(unpack=_q4_0, bits=4, zero_point=8),
     Type.IQ4_XS: Scheme(unpack=_iq4_xs, bits=4, levels=_LEVELS, nested=True),
     Type.IQ4_NL: Scheme(unpack=_q4_0, bits=4, levels=_LEVELS),
+    Type.MXFP4: Scheme(unpack=_mxfp4, bits=4, levels=quants.MXFP4.kvalues, has_exponents=True),
 }

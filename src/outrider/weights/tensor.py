@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from outrider.core.arrays import ByteArray, FloatArray, round_up
+from outrider.core.arrays import ByteArray, FloatArray, ceil_div, round_up
 from outrider.core.errors import ModelError
 from outrider.weights.quantization import decode
 
@@ -58,13 +58,29 @@ class StoredTensor:
         return replace(part, read=lambda offset, count: self.read(start + offset, count))
 
     def transposed(self) -> "StoredTensor":
-        """Of a matrix of floats."""
+        """Of a matrix of floats, or of each in a stack."""
+        *stack, height, width = self.shape
 
-        def read(offset: int, count: int) -> bytes:
+        def read(matrix: int, offset: int, count: int) -> bytes:
             with _ONE_AT_A_TIME:
-                return _columns(self)[offset : offset + count]
+                return _columns(self, matrix)[offset : offset + count]
 
-        return replace(self, shape=self.shape[::-1], read=read)
+        size = height * width * GGML_QUANT_SIZES[self.type][1]
+        return replace(self, shape=(*stack, width, height), read=_in_pieces(size, read))
+
+    def even_rows_first(self) -> "StoredTensor":
+        """And then the odd ones: of a vector, of a matrix, or of each in a stack."""
+        one = replace(self, shape=self.shape[-2:])
+        height, row_bytes = one.shape[0], one.row_bytes
+
+        def read(half: int, offset: int, count: int) -> bytes:
+            (matrix, odd), (first, skipped) = divmod(half, 2), divmod(offset, row_bytes)
+            pairs = ceil_div(skipped + count, row_bytes)
+            data = self.read((matrix * height + 2 * first) * row_bytes, 2 * pairs * row_bytes)
+            rows = np.frombuffer(data, np.uint8).reshape(pairs, 2, row_bytes)[:, odd]
+            return rows.tobytes()[skipped : skipped + count]
+
+        return replace(self, read=_in_pieces(height // 2 * row_bytes, read))
 
     def floats(self) -> FloatArray:
         values = decode(self.rows(0, self.shape[0]), self.type).reshape(self.shape)
@@ -76,8 +92,22 @@ class StoredTensor:
             raise ModelError(f"tensor {self.name} holds NaN, infinity or too large a number")
 
 
+def _in_pieces(size: int, read: Callable[[int, int, int], bytes]) -> Callable[[int, int], bytes]:
+    """A reader of the whole, from one that takes a piece's number first and stays within it."""
+
+    def read_across(offset: int, count: int) -> bytes:
+        parts, end = [], offset + count
+        for piece in range(offset // size, ceil_div(end, size)):
+            start, stop = max(offset - piece * size, 0), min(end - piece * size, size)
+            parts.append(read(piece, start, stop - start))
+        return b"".join(parts)
+
+    return read_across
+
+
 # Threads ask for a matrix piece by piece, and each piece needs all its rows.
 @lru_cache(maxsize=2)
-def _columns(matrix: StoredTensor) -> bytes:
+def _columns(stack: StoredTensor, number: int) -> bytes:
+    matrix = stack.part(number * stack.shape[-2], stack.shape[-2:])
     numbers = matrix.rows(0, matrix.shape[0]).view(f"u{GGML_QUANT_SIZES[matrix.type][1]}")
     return numbers.T.tobytes()

@@ -132,7 +132,9 @@ class BlockFormat(PanelFormat):
     @property
     def dot_bits(self) -> int:
         """The width of what `codes` gives."""
-        return 8 if self.scheme.levels else self.scheme.bits
+        if levels := self.scheme.levels:
+            return max(map(abs, levels)).bit_length() + 1
+        return self.scheme.bits
 
     @property
     def zero_point(self) -> int:
@@ -194,8 +196,8 @@ class BlockFormat(PanelFormat):
         return weights
 
     def pack(self, rows: ByteArray) -> tuple[bytes, NDArray[Any]]:
-        words, half_bytes, multipliers = unpack(rows, self.type)
-        halves = np.ascontiguousarray(half_bytes).view(np.float16)
+        words, stored_scales, multipliers = unpack(rows, self.type)
+        halves, magnitudes = self._packed_scales(np.ascontiguousarray(stored_scales))
         if not self.scheme.levels:  # zero points differ by 0 or 128, which is the top bit
             words ^= np.uint32((self.zero_point ^ self.scheme.zero_point) * EACH_BYTE)
         codes = self._across_lanes(words, len(rows), self.block_size // 4)
@@ -208,7 +210,11 @@ class BlockFormat(PanelFormat):
         if multipliers is not None:
             own = self._across_lanes(multipliers, len(rows), self._factor_count)
             blocks = np.hstack([_bytes_by_block(own), blocks])
-        return np.hstack([heads, blocks.reshape(len(heads), -1)]).tobytes(), halves
+        return np.hstack([heads, blocks.reshape(len(heads), -1)]).tobytes(), magnitudes
+
+    def _packed_scales(self, stored: ByteArray) -> tuple[NDArray[Any], NDArray[Any]]:
+        """With numbers that are all finite if the weights are."""
+        return stored.view(np.float16), stored.view(np.float16)
 
     @property
     def _factor_count(self) -> int:
@@ -228,6 +234,27 @@ class BlockFormat(PanelFormat):
         return tuple(self.isa.from_half(place.load(lanes)) for place in places)
 
 
+class ExponentFormat(BlockFormat):
+    """A scale is one byte, the exponent of a float32.
+
+    The two that would be subnormal, and stall a processor, become zero. Files give them to blocks
+    of zeros, and no weight under them could reach 1e-37.
+    """
+
+    def factors(self, block: Block) -> tuple[Value, ...]:
+        return (((block.start.load(self.isa.lanes).to(I32) & 0xFF) << 23).view(F32),)
+
+    def _packed_scales(self, stored: ByteArray) -> tuple[NDArray[Any], NDArray[Any]]:
+        exponents = np.maximum(stored, 1) - 1
+        with np.errstate(over="ignore"):
+            largest = np.ldexp(np.float32(max(self.scheme.levels)), int(exponents.max()) - 127)
+        return exponents, largest
+
+    @property
+    def _scale_bytes(self) -> int:
+        return self.isa.lanes
+
+
 def _bytes_by_block(items: NDArray[Any]) -> ByteArray:
     panels, blocks, *_ = items.shape
     return np.ascontiguousarray(items).reshape(panels * blocks, -1).view(np.uint8)
@@ -236,5 +263,6 @@ def _bytes_by_block(items: NDArray[Any]) -> ByteArray:
 def panel_format(isa: InstructionSet, kind: Type, full_precision: bool) -> PanelFormat:
     """Only a product with integer activations can read a skewed panel."""
     if kind in SCHEMES:
-        return BlockFormat(isa, kind, skewed=isa.tile.skewed and not full_precision)
+        quantized = ExponentFormat if SCHEMES[kind].has_exponents else BlockFormat
+        return quantized(isa, kind, skewed=isa.tile.skewed and not full_precision)
     return FloatFormat(isa, kind)

@@ -8,6 +8,7 @@ from gguf import GGMLQuantizationType
 from outrider.core.errors import ModelError
 from outrider.core.files import read_model_json
 from outrider.weights.checkpoint import Checkpoint
+from outrider.weights.folders import mxfp4
 from outrider.weights.folders.entry import FolderEntry
 from outrider.weights.folders.safetensors_file import read_safetensors
 from outrider.weights.folders.torch_file import read_torch
@@ -28,23 +29,34 @@ def open_folder(name: str, listing: Listing, check_config: ConfigCheck) -> Check
     config = read_model_json(listing.folder / "config.json")
     check_config(name, config)
     shards = folder_weights(listing)
-    tensors: dict[str, StoredTensor] = {}
-    for shard in shards:
-        file = listing.file(shard)
-        for entry in read_torch(file) if shard.endswith(".bin") else read_safetensors(file):
-            if entry.name in tensors:
-                raise ModelError(f"{listing.label} holds the tensor {entry.name} in two files")
-            if not entry.name.endswith(_DERIVED_SUFFIXES):
-                tensors[entry.name] = _tensor(file, entry)
     return Checkpoint(
         name=name,
         path=listing.folder,
         weight_files=tuple(listing.folder / shard for shard in shards),
         file_names=tuple(listing.names),
         config=config,
-        tensors=tensors,
+        tensors=_tensors(listing, shards),
         default_quantization="q8_0",
     )
+
+
+def _tensors(listing: Listing, shards: list[str]) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    halves: dict[str, FolderEntry] = {}
+    for shard in shards:
+        file = listing.file(shard)
+        for entry in read_torch(file) if shard.endswith(".bin") else read_safetensors(file):
+            if entry.name in tensors or entry.name in halves:
+                raise ModelError(f"{listing.label} holds the tensor {entry.name} in two files")
+            if mxfp4.is_a_half(entry):
+                halves[entry.name] = entry
+            elif not entry.name.endswith(_DERIVED_SUFFIXES):
+                tensors[entry.name] = _tensor(file, entry)
+    for tensor in mxfp4.joined(listing.label, halves):
+        if tensor.name in tensors:
+            raise ModelError(f"{listing.label} holds {tensor.name} both as floats and as MXFP4")
+        tensors[tensor.name] = tensor
+    return tensors
 
 
 def _tensor(file: WeightFile, entry: FolderEntry) -> StoredTensor:

@@ -1,0 +1,57 @@
+"""MXFP4 as a folder holds it, in NAME_blocks and NAME_scales, read as one tensor of GGUF's type."""
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Type
+
+from outrider.core.arrays import ByteArray, ceil_div
+from outrider.core.errors import ModelError
+from outrider.weights.folders.entry import FolderEntry
+from outrider.weights.tensor import StoredTensor
+
+_CODES, _SCALES = "_blocks", "_scales"
+_BLOCK, _BLOCK_BYTES = GGML_QUANT_SIZES[Type.MXFP4]
+_CODE_BYTES = _BLOCK // 2
+_LOW_NIBBLES = np.uint64(0x0F0F0F0F0F0F0F0F)
+
+
+def is_a_half(entry: FolderEntry) -> bool:
+    return entry.dtype == "U8" and entry.name.endswith((_CODES, _SCALES))
+
+
+def joined(label: str, halves: dict[str, FolderEntry]) -> list[StoredTensor]:
+    """The two halves of a tensor may come from different shards."""
+    tensors = []
+    for name in dict.fromkeys(half.rpartition("_")[0] for half in halves):
+        for own, other in (_CODES, _SCALES), (_SCALES, _CODES):
+            if name + other not in halves:
+                raise ModelError(f"{label} holds the tensor {name}{own} without {name}{other}")
+        codes, scales = halves[name + _CODES], halves[name + _SCALES]
+        if codes.shape != (*scales.shape, _CODE_BYTES) or len(scales.shape) < 2 or 0 in codes.shape:
+            raise ModelError(
+                f"{label}: the shapes of {codes.name}, {list(codes.shape)}, and of its scales, "
+                f"{list(scales.shape)}, are not those of an MXFP4 matrix"
+            )
+        tensors.append(_tensor(name, codes, scales))
+    return tensors
+
+
+def _tensor(name: str, codes: FolderEntry, scales: FolderEntry) -> StoredTensor:
+    def read(offset: int, count: int) -> bytes:
+        first, skipped = divmod(offset, _BLOCK_BYTES)
+        blocks = np.empty((ceil_div(skipped + count, _BLOCK_BYTES), _BLOCK_BYTES), np.uint8)
+        blocks[:, 0] = np.frombuffer(scales.read(first, len(blocks)), np.uint8)
+        blocks[:, 1:] = _in_gguf_order(codes.read(first * _CODE_BYTES, len(blocks) * _CODE_BYTES))
+        return blocks.ravel()[skipped : skipped + count].tobytes()
+
+    shape = (*scales.shape[:-1], scales.shape[-1] * _BLOCK)
+    return StoredTensor(name=name, type=Type.MXFP4, shape=shape, read=read)
+
+
+def _in_gguf_order(codes: bytes) -> ByteArray:
+    """A folder's byte holds two neighbours, and GGUF's holds inputs i and i + 16."""
+    earlier, later = np.frombuffer(codes, np.uint64).reshape(-1, 2).T
+    even = earlier & _LOW_NIBBLES | (later & _LOW_NIBBLES) << 4
+    odd = earlier >> 4 & _LOW_NIBBLES | later & ~_LOW_NIBBLES
+    pairs = even.view(np.uint8) | odd.view(np.uint8).astype(np.uint16) << 8
+    return pairs.view(np.uint8).reshape(-1, _CODE_BYTES)
