@@ -235,7 +235,7 @@ class Trial:
 def random_tensor(name: str, shape: tuple[int, ...], kind: Type) -> StoredTensor:
     """Quantized blocks are random bytes with sane scales, since few types can be encoded here."""
     random = np.random.default_rng(list(name.encode()))
-    if kind in SCHEMES:
+    if kind in SCHEMES and not SCHEMES[kind].has_exponents:
         size, block_bytes = GGML_QUANT_SIZES[kind]
         data = random.integers(0, 256, (np.prod(shape) // size, block_bytes), np.uint8)
         halves = unpack(data, kind).halves.view(np.float16)
