@@ -1,5 +1,131 @@
-"""gpt-oss."""
+"""gpt-oss: windows in every other layer, attention sinks, and experts with biases."""
 
-from outrider.models.families.base import Family
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
-FAMILIES: dict[str, type[Family]] = {}
+from pydantic import Field
+
+from outrider.core.errors import ModelError
+from outrider.core.ops import GLU_CAP, GLU_SHARPNESS, Routing
+from outrider.models.families.base import Count, Epsilon, Family, LayerTypes, Size, windowed_layers
+from outrider.models.families.llama import LlamaLike
+from outrider.models.rope import Context, RopeScaling, Scale
+from outrider.models.spec import Mixture, Spec
+from outrider.weights.checkpoint import Checkpoint
+from outrider.weights.quantization import FLOAT_TYPES
+from outrider.weights.tensor import StoredTensor
+
+_YARN = RopeScaling(
+    rope_type="yarn", factor=32, original_max_position_embeddings=4096, truncate=False
+)
+_STACKED = re.compile(
+    r"\.mlp\.experts\.(?P<module>gate_up|down)_proj(?P<bias>_bias)?$"
+    r"|\.ffn_(?P<gguf_module>gate|up|down)_exps\.bias$"
+)
+
+
+class GptOss(LlamaLike):
+    """`yarn_truncate` comes from GGUF files."""
+
+    naming = LlamaLike.naming.plus(
+        {
+            "layers.#.self_attn.sinks": "attn_sinks.weight",
+            "layers.#.mlp.router": "ffn_gate_inp",
+            "layers.#.mlp.experts.gate_up_proj": "ffn_gate_exps.weight ffn_up_exps.weight",
+            "layers.#.mlp.experts.gate_up_proj_bias": "ffn_gate_exps.bias ffn_up_exps.bias",
+            "layers.#.mlp.experts.down_proj": "ffn_down_exps.weight",
+            "layers.#.mlp.experts.down_proj_bias": "ffn_down_exps.bias",
+        }
+    )
+    gguf_architecture = "gpt-oss"
+    gguf_naming = Family.gguf_naming.plus({"blk.#.post_attention_norm": "ffn_norm"})
+    quantizations = ("mxfp4",)
+
+    num_key_value_heads: Count | None = 8
+    head_dim: Count | None = 64
+    max_position_embeddings: Context = 131072
+    rms_norm_eps: Epsilon = 1e-5
+    rope_theta: Scale = 150000.0
+    yarn_truncate: bool | None = None
+    attention_bias: bool = True
+    sliding_window: Size | None = 128
+    layer_types: LayerTypes | None = None
+    num_local_experts: Count = Field(128, alias="num_experts")
+    num_experts_per_tok: Count = 4
+    swiglu_limit: float = GLU_CAP
+    swiglu_alpha: float = GLU_SHARPNESS
+
+    @classmethod
+    def gguf_fields(cls, metadata: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+        """The published files do not say that the model's YaRN ramp has fractional ends."""
+        return {
+            "yarn_truncate": metadata.get("rope.scaling.yarn_truncate", False),
+            "rope_parameters": {"rope_type": "default"},  # unless the file states a scaling
+        }
+
+    def spec(self) -> Spec:
+        for field, only in ("swiglu_limit", GLU_CAP), ("swiglu_alpha", GLU_SHARPNESS):
+            if (stated := getattr(self, field)) != only:
+                raise ValueError(f"{field} is {stated}, and only {only} is supported")
+        layers = range(self.num_hidden_layers)
+        if self.layer_types is not None and len(self.layer_types) != len(layers):
+            raise ValueError(f"layer_types must have an entry for each of {len(layers)} layers")
+        routing = Routing(experts=self.num_local_experts, chosen=self.num_experts_per_tok)
+        return replace(
+            super().spec(),
+            sinks=True,
+            qkv_bias=self.attention_bias,
+            output_bias=self.attention_bias,
+            activation="capped_glu",
+            window=self.sliding_window,
+            windowed_layers=windowed_layers(self.layer_types, otherwise=layers[::2]),
+            mixture=Mixture(
+                routing=routing,
+                layers=layers,
+                inner_size=self.intermediate_size,
+                linear_biases=True,
+            ),
+        )
+
+    def adapted(self, checkpoint: Checkpoint) -> Checkpoint:
+        tensors = {n: self._adapted(checkpoint.name, t) for n, t in checkpoint.tensors.items()}
+        return replace(checkpoint, tensors=tensors)
+
+    def _adapted(self, model: str, tensor: StoredTensor) -> StoredTensor:
+        """A folder's gate and up take turns, and its float experts are [inputs, outputs]."""
+        if not (found := _STACKED.search(tensor.name)):
+            return tensor
+        module, experts = found["module"] or found["gguf_module"], self.num_local_experts
+        hidden, inner = self.hidden_size, self.intermediate_size
+        shapes = {"gate_up": (2 * inner, hidden), "down": (hidden, inner)}
+        outputs, inputs = shapes.get(module, (inner, hidden))
+        if found["bias"] or found["gguf_module"]:
+            if tensor.type not in FLOAT_TYPES:
+                raise ModelError(f"{model}: the bias {tensor.name} is quantized")
+            _require_shape(model, tensor, experts, outputs)
+            tensor = replace(tensor, shape=(experts * outputs,))
+        elif tensor.type in FLOAT_TYPES:
+            _require_shape(model, tensor, experts, inputs, outputs)
+            tensor = tensor.transposed()
+        else:
+            _require_shape(model, tensor, experts, outputs, inputs)
+        return tensor.even_rows_first() if module == "gate_up" else tensor
+
+    def _scaling(self) -> RopeScaling:
+        scaling = self.rope_scaling or self.rope_parameters or _YARN
+        if self.yarn_truncate is None:
+            return scaling
+        return scaling.model_copy(update={"truncate": self.yarn_truncate})
+
+
+def _require_shape(model: str, tensor: StoredTensor, *shape: int) -> None:
+    if tensor.shape != shape:
+        raise ModelError(
+            f"{model}: tensor {tensor.name} has shape {list(tensor.shape)}, "
+            f"but the config calls for {list(shape)}"
+        )
+
+
+FAMILIES: dict[str, type[Family]] = {"gpt_oss": GptOss}
