@@ -96,6 +96,11 @@ def test_the_next_speakers_mark_ends_a_reply_only_in_glm():
     assert ends(byte_level(["[gMASK]", *markers])) == set(markers)
 
 
+def test_the_end_of_a_harmony_message_does_not_end_the_reply():
+    markers = ["<|return|>", "<|call|>", "<|endoftext|>"]
+    assert ends(byte_level(["<|channel|>", "<|end|>", *markers], pre="gpt-4o")) == set(markers)
+
+
 def test_an_ordinary_token_is_a_marker_only_if_the_template_writes_it():
     tokens = ["</s>", "<|endoftext|>", "<|im_end|>"]
     tokenizer = byte_level(tokens, TokenType.NORMAL, template="{{ x }}</s><|im_end|>")

@@ -22,6 +22,8 @@ _END_MARKERS = (
 )
 # GLM has no mark for the end of its turn: it begins the next speaker's.
 _GLM_SIGN, _GLM_END_MARKERS = "[gMASK]", ("<|user|>", "<|observation|>")
+# In gpt-oss's Harmony format, <|end|> closes only one message of a reply, such as its reasoning.
+_HARMONY_SIGN, _HARMONY_END_MARKERS = "<|channel|>", ("<|return|>", "<|call|>", "<|endoftext|>")
 _KEEP_SPACE_IN_PHI = ("<unk>", "<s>", "<|endoftext|>")
 
 
@@ -57,6 +59,8 @@ def added_tokens(
 
 def end_markers(added: Collection[str]) -> list[str]:
     markers = _END_MARKERS + (_GLM_END_MARKERS if _GLM_SIGN in added else ())
+    if _HARMONY_SIGN in added:
+        markers = _HARMONY_END_MARKERS
     return [marker for marker in markers if marker in added]
 
 
