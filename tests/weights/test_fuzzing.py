@@ -6,6 +6,7 @@ import sys
 
 import gguf
 import pytest
+import torch
 
 from outrider import LLM, OutriderError, SamplingParams
 from tests.support.gguf_files import write_gguf
@@ -15,6 +16,8 @@ from tests.support.weight_files import some_tensors, write_small_gguf, write_wei
 def write_models(root, config):
     """The tensors are tiny, so that most damage lands in a header."""
     tensors = {name: tensor[..., :2].clone() for name, tensor in some_tensors().items()}
+    halves = {"w_blocks": torch.ones(2, 1, 16).byte(), "w_scales": torch.ones(2, 1).byte()}
+    shutil.copy(config, write_weights(root / "safetensors-mxfp4", halves))
     for shards in 1, 2:
         for kind in "safetensors", "zip", "stream":
             shutil.copy(config, write_weights(root / f"{kind}-{shards}", tensors, kind, shards))
