@@ -30,7 +30,8 @@ class _Address(NamedTuple):
 
     def names_for(self, modules: str) -> list[str]:
         block = f"blk.{self.numbers[0]}." if self.numbers else ""
-        return [block + (m if "." in m else f"{m}.{self.kind}") for m in modules.split()]
+        names = (m if "." in m else f"{m}.{self.kind}" for m in modules.split())
+        return [name if name.startswith("blk.") else block + name for name in names]
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Naming:
             holds, one after another. Experts may be stacked in one tensor.
         prefixes: What may stand before those names, in order.
         unused: Modules to pass over.
+        other_parts: How the modules begin that are not the decoder's, such as a vision tower's.
         transposed: The matrices of the layers are stored as [inputs, outputs].
         native: Any other module goes by the decoder's own name.
         interleaved: In queries and keys, the features that turn together are neighbours.
@@ -49,6 +51,7 @@ class Naming:
     modules: Mapping[str, str]
     prefixes: tuple[str, ...] = ()
     unused: tuple[str, ...] = ()
+    other_parts: tuple[str, ...] = ()
     transposed: bool = False
     native: bool = False
     interleaved: bool = False
@@ -56,6 +59,9 @@ class Naming:
     def plus(self, modules: Mapping[str, str]) -> "Naming":
         """These come first, and win."""
         return replace(self, modules={**modules, **self.modules, **modules})
+
+    def passes_over(self, address: _Address) -> bool:
+        return address.module in self.unused or address.module.startswith(self.other_parts)
 
     def holds_a_head(self, checkpoint: Checkpoint) -> bool:
         return any(self.held_by(self.address(n)) == ["output.weight"] for n in checkpoint.tensors)
@@ -73,8 +79,9 @@ class Naming:
     def stored_name(self, weight: Weight, expert: int) -> str:
         """What the checkpoint would most likely call it."""
         address = _Address.of(weight.name)
-        for module, held in () if self.native else self.modules.items():
-            if weight.name in address.names_for(held):
+        for module, held in self.modules.items():
+            names = address.names_for(held)
+            if weight.name in names and not (self.native and len(names) > 1):
                 name = module.replace("#", "{}").format(*address.numbers, expert)
                 return name if "." in held else f"{name}.{address.kind}"
         return weight.name
@@ -98,7 +105,7 @@ def bind(
     spare_layers = range(spec.layers, spec.layers + spec.spare_layers)
     for tensor in checkpoint.tensors.values():
         address = naming.address(tensor.name)
-        if address.module in naming.unused or any(n in spare_layers for n in address.numbers[:1]):
+        if naming.passes_over(address) or any(n in spare_layers for n in address.numbers[:1]):
             continue
         held = _weights_in(address, naming, weights)
         if not held:
