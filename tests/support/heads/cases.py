@@ -93,5 +93,7 @@ CASES = {
     ),
     "mtp": Case(mtp.write, {}, is_convertible=True),
     "mtp without copies": Case(mtp.write, {"has_copies": False}, is_convertible=True),
+    "qwen3.5 mtp": Case(mtp.write_qwen, {"case": "qwen3.5"}, is_convertible=True),
+    "qwen3.5 moe mtp": Case(mtp.write_qwen, {"case": "qwen3.5 moe"}, is_convertible=True),
 }
 CONVERTIBLE = [name for name, case in CASES.items() if case.is_convertible]

@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 
 from tests.support import gguf_files
+from tests.support.modern import qwen_hybrid
 
 NAMES = {
     "fc.weight": "fc.weight",
@@ -41,7 +42,7 @@ DFLASH_SCALES = {
 def write_twin(path, head):
     """In float32. The twin of an MTP head is the whole model."""
     if head.path == head.target:
-        return gguf_files.write_gguf(path, head.path, lambda name: Type.F32)
+        return _write_model(path, head.path)
     fields = json.loads((head.path / "config.json").read_text())
     config = transformers.AutoConfig.for_model(**fields.get("transformer_layer_config", fields))
     target = transformers.AutoConfig.from_pretrained(head.target)
@@ -68,11 +69,15 @@ def write_twin(path, head):
 
 def write_mtp_alone(path, head):
     """As with the converter's `--mtp`: all of the model's keys, but none of its own layers."""
-    count = transformers.AutoConfig.from_pretrained(head.path).num_hidden_layers
+    count = transformers.AutoConfig.from_pretrained(head.path).get_text_config().num_hidden_layers
     dropped = tuple(f"blk.{index}." for index in range(count))
-    return gguf_files.write_gguf(
-        path, head.path, lambda name: Type.F32, keep=lambda name: not name.startswith(dropped)
-    )
+    return _write_model(path, head.path, keep=lambda name: not name.startswith(dropped))
+
+
+def _write_model(path, folder, **options):
+    is_hybrid = transformers.AutoConfig.from_pretrained(folder).model_type.startswith("qwen3_5")
+    write = qwen_hybrid.write_gguf if is_hybrid else gguf_files.write_gguf
+    return write(path, folder, lambda name: Type.F32, **options)
 
 
 def _describe_dflash(writer, config, settings):

@@ -1,5 +1,6 @@
-"""A GLM-4-MoE folder with the MTP layer that its published checkpoints carry."""
+"""GLM-4-MoE and Qwen3.5 folders with the MTP layer that their published checkpoints carry."""
 
+import copy
 import shutil
 from functools import partial
 
@@ -12,6 +13,7 @@ from transformers.modeling_layers import MtpModel
 from tests.support.checkpoints import edit_json, write_folder
 from tests.support.families import GLM
 from tests.support.heads import parts
+from tests.support.modern import qwen_hybrid
 
 # The layer is reused, so it has no limit of its own.
 DRAFTS = 5
@@ -66,3 +68,48 @@ def _logits(model, target, tokens, drafts):
         hidden = model.forward_layer(0, hidden, positions, cache, torch.tensor([fed]))[:, -1:]
         rows.append(model.shared_head(hidden)[0, 0])
     return torch.stack(rows)
+
+
+def write_qwen(folder, target_folder, *, case):
+    """Always with a new target."""
+    target = parts.load_target(qwen_hybrid.CASES[case].write(folder))
+    model = parts.randomise(QwenMtp(target)).eval()
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "norm" in name:  # its gain is one more
+                parameter.normal_(std=0.3)
+    added = {f"mtp.{name}": tensor for name, tensor in model.state_dict().items()}
+    stored = load_file(folder / "model.safetensors")
+    qwen_hybrid.replace_tensors(folder, stored | qwen_hybrid.with_each_expert_apart(added))
+    return parts.Head(folder, folder, DRAFTS, partial(_qwen_logits, model, target))
+
+
+class QwenMtp(torch.nn.Module):
+    """transformers has the parts, but passes over the layer. They are joined as vLLM joins them."""
+
+    def __init__(self, target):
+        super().__init__()
+        config, body = copy.deepcopy(target.config), target.model
+        config.layer_types = [qwen_hybrid.FULL] * config.num_hidden_layers
+        config._attn_implementation = "eager"
+        width = config.hidden_size
+        self.pre_fc_norm_embedding, self.pre_fc_norm_hidden, self.norm = (
+            type(body.norm)(width, config.rms_norm_eps) for _ in range(3)
+        )
+        self.fc = torch.nn.Linear(2 * width, width, bias=False)
+        self.layers = torch.nn.ModuleList([type(body.layers[0])(config, 0)])
+
+    def forward(self, embeddings, states, rotary):
+        both = [self.pre_fc_norm_embedding(embeddings), self.pre_fc_norm_hidden(states)]
+        x, count = self.fc(torch.cat(both, dim=-1)), states.shape[1]
+        turns = rotary(x, torch.arange(count).expand(3, 1, -1))
+        mask = torch.full((1, 1, count, count), -torch.inf).triu(1)
+        return self.norm(self.layers[0](x, position_embeddings=turns, attention_mask=mask))
+
+
+def _qwen_logits(model, target, tokens, drafts):
+    states, body = parts.hidden_states(target, tokens[:-1])[-1], target.model
+    for count in range(len(drafts)):
+        embeddings = body.embed_tokens(torch.tensor([tokens[1:] + drafts[:count]]))
+        states = torch.cat([states, model(embeddings, states, body.rotary_emb)[:, -1:]], dim=1)
+    return target.lm_head(states[0, -len(drafts) :])

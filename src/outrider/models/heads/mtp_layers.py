@@ -1,7 +1,9 @@
 """The layers for multi-token prediction that follow a model's last one, as a head."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
+from outrider.core.errors import ModelError
 from outrider.core.inventory import Inventory
 from outrider.core.ops import FINAL_STATE, Rotation
 from outrider.models.binding import Naming, bind
@@ -10,9 +12,8 @@ from outrider.models.heads.fit import Host, Needs, require_fit
 from outrider.models.heads.model import HeadModel
 from outrider.models.heads.parts import HeadLayer
 from outrider.models.heads.readout import Readout
-from outrider.models.registry import read_family
+from outrider.models.registry import Reading, read_family
 from outrider.weights.checkpoint import Checkpoint
-from outrider.weights.tensor import StoredTensor
 
 _MTP_MODULES = {
     "layers.#.enorm": "enorm",
@@ -29,21 +30,37 @@ _MTP_COPIES = (
     *("layers.#.embed_tokens", "layers.#.shared_head.head"),
     *("blk.#.nextn.embed_tokens", "blk.#.nextn.shared_head_head"),
 )
+# Qwen3.5's folders keep these layers apart from the others, and count them from zero.
+_APART = "mtp."
+_APART_MODULES = {
+    "mtp.pre_fc_norm_embedding": "blk.0.enorm.weight",
+    "mtp.pre_fc_norm_hidden": "blk.0.hnorm.weight",
+    "mtp.fc": "blk.0.eh_proj.weight",
+    "mtp.norm": "blk.0.out_norm.weight",
+}
+
+
+class _StoredLayer(NamedTuple):
+    """`checkpoint` has only the layer's tensors, if any."""
+
+    number: int
+    naming: Naming
+    checkpoint: Checkpoint
 
 
 def has_mtp(checkpoint: Checkpoint) -> bool:
     """A config may announce layers that its checkpoint was saved without."""
-    _, family, naming, checkpoint = read_family(checkpoint)
-    spec = family.spec()
-    return bool(spec.spare_layers and _of_layer(checkpoint, naming, spec.layers))
+    return bool(_first_spare_layer(read_family(checkpoint)).checkpoint.tensors)
 
 
 def build_mtp(checkpoint: Checkpoint, host: Host) -> HeadModel:
     """The first spare layer makes every guess."""
-    _, family, naming, checkpoint = read_family(checkpoint)
-    spec = family.spec()
-    number, target = spec.layers, host.decoder
-    needs = Needs(spec.hidden_size, spec.hidden_size, number, (), spec.vocab_size)
+    reading = read_family(checkpoint)
+    number, naming, own = _first_spare_layer(reading)
+    if not own.tensors:
+        raise ModelError(f"{checkpoint.name} has no MTP layer")
+    spec, target = reading.family.spec(), host.decoder
+    needs = Needs(spec.hidden_size, spec.hidden_size, spec.layers, (), spec.vocab_size)
     require_fit(checkpoint.name, needs, host)
     mixture = spec.mixture and replace(spec.mixture, layers=(number,))
     spec = replace(spec, mixture=mixture, spare_layers=0)
@@ -59,13 +76,23 @@ def build_mtp(checkpoint: Checkpoint, host: Host) -> HeadModel:
         output_norm=layer.name("out_norm"),
         feeds_normed=True,
     )
-    naming = replace(naming.plus(_MTP_MODULES), unused=naming.unused + _MTP_COPIES)
-    own = replace(checkpoint, tensors=_of_layer(checkpoint, naming, number))
     tensors = bind(own, naming, spec, Inventory.of_head(head).weights())
     readout = Readout(vocab_size=target.vocab_size, logit_count=target.vocab_size)
     return HeadModel("MTP", head, tensors, readout)
 
 
-def _of_layer(checkpoint: Checkpoint, naming: Naming, number: int) -> dict[str, StoredTensor]:
-    tensors = checkpoint.tensors.items()
-    return {name: each for name, each in tensors if naming.address(name).numbers[:1] == [number]}
+def _first_spare_layer(reading: Reading) -> _StoredLayer:
+    _, family, naming, checkpoint = reading
+    spec = family.spec()
+    if _APART in naming.other_parts:
+        inner = {_APART + m: held for m, held in naming.modules.items() if "#" in m}
+        number, naming = 0, Naming(inner | _APART_MODULES)
+        names = [n for n in checkpoint.tensors if n.startswith(_APART)]
+        names = [n for n in names if naming.address(n).numbers[:1] in ([], [number])]
+    else:
+        number = spec.layers
+        naming = replace(naming.plus(_MTP_MODULES), unused=naming.unused + _MTP_COPIES)
+        names = list(checkpoint.tensors) if spec.spare_layers else []
+        names = [n for n in names if naming.address(n).numbers[:1] == [number]]
+    tensors = {name: checkpoint.tensors[name] for name in names}
+    return _StoredLayer(number, naming, replace(checkpoint, tensors=tensors))

@@ -36,8 +36,10 @@ class HeadLayer(Layer):
     def attend(self, ops: Ops[Tensor], x: Tensor) -> tuple[Tensor, Matrix]:
         """What it has attended to, and the matrix that brings that back."""
         to_queries, _, _ = self.projections(self.inputs)
-        queries = self.norm_heads(ops, ops.linear(x, to_queries), "attn_q_norm")
-        return ops.attend(queries, *self._keys_and_values(ops, x), self.attention), self.output
+        queries, *gates = ops.linears(x, to_queries, *self.gates(self.inputs))
+        queries = self.norm_heads(ops, queries, "attn_q_norm")
+        mixed = ops.attend(queries, *self._keys_and_values(ops, x), self.attention)
+        return ops.activate(gates[0], "sigmoid", times=mixed) if gates else mixed, self.output
 
     def _keys_and_values(self, ops: Ops[Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = ops.linears(x, *self.projections(self.inputs)[1:])
