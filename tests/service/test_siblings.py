@@ -43,6 +43,8 @@ MODELS = {
     "Mistral-7B, from GGUF": (described(32000, 4096, 32, 32768, 2), None),
     "Qwen2.5-7B": (described(152064, 3584, 28, 131072, 151643, "qwen2"), "Qwen/Qwen2.5-0.5B"),
     "Qwen3-30B-A3B": (described(151936, 2048, 48, 40960, 151645, "qwen3_moe"), "Qwen/Qwen3-0.6B"),
+    "Qwen3.5-9B": (described(248320, 4096, 32, 262144, 248044, "qwen3_5"), "Qwen/Qwen3.5-0.8B"),
+    "Qwen3.5-2B": (described(248320, 2048, 24, 262144, 248044, "qwen3_5"), None),
     "gpt2-xl": (described(50257, 1600, 48, 1024, 50256, "gpt2"), "distilbert/distilgpt2"),
     "gpt2": (described(50257, 768, 12, 1024, 50256, "gpt2"), None),
     "opt-6.7b": (described(50272, 4096, 32, 2048, 2, "opt"), "facebook/opt-125m"),

@@ -62,6 +62,12 @@ _LINES = (
         draft="Qwen/Qwen3-0.6B-Base",
         tuned=(151645, "Qwen/Qwen3-0.6B"),
     ),
+    _Line(  # Tuned models state the same end token as base ones, and are far more common.
+        families=["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"],
+        vocab_sizes=[248320],
+        shapes=[(2560, 32), (4096, 32), (5120, 64), (2048, 40), (3072, 48), (4096, 60)],
+        draft="Qwen/Qwen3.5-0.8B",
+    ),
     _Line(
         families=["granite"],
         vocab_sizes=[49152],
