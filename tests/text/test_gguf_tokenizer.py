@@ -58,6 +58,12 @@ def test_each_family_has_its_own_words(pre, words):
     assert "|".join(found).replace("Ġ", " ") == words
 
 
+@pytest.mark.parametrize(("pre", "count"), [("qwen2", 3), ("qwen35", 1)])
+def test_a_vowel_sign_is_a_part_of_its_word_since_qwen35(pre, count):
+    splitter = byte_level_backend({}, [], RECIPES[pre]).pre_tokenizer
+    assert len(splitter.pre_tokenize_str("किताब")) == count
+
+
 @pytest.mark.parametrize("pre", RECIPES)
 def test_no_text_is_lost_and_only_qwen_composes_accents(pre):
     tokenizer, apart = byte_level(pre=pre), "e\N{COMBINING ACUTE ACCENT}"

@@ -59,5 +59,5 @@ def target_named_by(checkpoint: Checkpoint) -> str | None:
 def _refuse(name: str, kind: str) -> NoReturn:
     raise ModelError(
         f"{name} is a draft head of the kind {kind}; supported are EAGLE-3, DFlash, DFlash2, "
-        "and the MTP layers inside GLM-4-MoE"
+        "and the MTP layers inside GLM-4-MoE and Qwen3.5"
     )

@@ -30,8 +30,9 @@ _DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
 _GPT2_WORDS = rf"{_CONTRACTION}| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|{_SPACES}"
 
 
-def _words(number: str) -> str:
-    return rf"(?i:{_CONTRACTION})|{_LEAD}\p{{L}}+|{number}|{_SYMBOLS}[\r\n]*|\s*[\r\n]+|{_SPACES}"
+def _words(number: str, letters: str = r"\p{L}") -> str:
+    word, symbols = f"{_LEAD}[{letters}]+", rf" ?[^\s{letters}\p{{N}}]+"
+    return rf"(?i:{_CONTRACTION})|{word}|{number}|{symbols}[\r\n]*|\s*[\r\n]+|{_SPACES}"
 
 
 def _words_by_case(number: str, ending: str = "") -> str:
@@ -59,6 +60,7 @@ RECIPES = {
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), QWEN2),
     **dict.fromkeys(("dbrx", "smaug-bpe", "chatglm-bpe"), _GPT4),
     **dict.fromkeys(("tekken", "pixtral"), _TEKKEN),
+    "qwen35": Recipe([_words(_DIGIT, letters=r"\p{L}\p{M}")], composes=True),
     "glm4": replace(_GPT4, whole_words=True),
     "gpt-4o": Recipe([_words_by_case(_THREE_DIGITS, f"(?i:{_CONTRACTION})?")]),
     "deepseek-coder": Recipe([r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_SCRIPTS, _DIGIT]),
