@@ -18,7 +18,7 @@ from outrider.models.registry import build_model, parse_config
 from outrider.weights.locate import open_checkpoint
 from tests.support.checkpoints import VOCAB_SIZE, edit_json
 from tests.support.heads import mtp
-from tests.support.modern.qwen_hybrid import CASES, replace_tensors, write_gguf
+from tests.support.modern.qwen_hybrid import CASES, FUSED, replace_tensors, write_gguf
 from tests.support.running import random_tokens, reference_program, run_in_chunks
 
 TOKENS = random_tokens(70)
@@ -106,6 +106,16 @@ def test_quantized_queries_and_gates_are_parted_wherever_a_read_begins(folder_of
         assert tensor.type == Type.Q8_0
         expected = fused[:, half].reshape(256, -1)[50:200]
         np.testing.assert_array_equal(tensor.rows(50, 200), expected)
+
+
+def test_fused_gguf_tensors_give_the_same_weights(with_mtp, tmp_path):
+    apart = opened(write_gguf(tmp_path / "apart.gguf", with_mtp))
+    fused = opened(write_gguf(tmp_path / "fused.gguf", with_mtp, fused=FUSED))
+    assert len(apart.tensors) - len(fused.tensors) == 6
+    for build in (build_model, mtp_of):
+        tensors = build(fused).tensors
+        for name, expected in build(apart).tensors.items():
+            np.testing.assert_array_equal(tensors[name].floats(), expected.floats())
 
 
 def test_a_published_config():

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
+from itertools import product
 
 import gguf
 import numpy as np
@@ -44,6 +45,12 @@ NEXTN = {
     "mtp.pre_fc_norm_embedding": "enorm",
     "mtp.pre_fc_norm_hidden": "hnorm",
     "mtp.norm": "shared_head_norm",
+}
+# Newer converters always write the first two, and the last with `--fuse-qkv`.
+FUSED = {
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
 }
 
 
@@ -146,8 +153,8 @@ def _nest_config(path):
     path.write_text(json.dumps(config))
 
 
-def write_gguf(path, folder, type_of=lambda name: Type.Q8_0, edit=None, keep=lambda name: True):
-    """`edit` may change the writer before it writes, and `keep` chooses among the tensors."""
+def write_gguf(path, folder, type_of=lambda name: Type.Q8_0, keep=lambda name: True, fused=()):
+    """`keep` chooses among the tensors, and `fused` among the keys of `FUSED`."""
     config = transformers.AutoConfig.from_pretrained(folder).get_text_config()
     has_experts = "moe" in config.model_type
     architecture = gguf.MODEL_ARCH.QWEN35MOE if has_experts else gguf.MODEL_ARCH.QWEN35
@@ -158,13 +165,16 @@ def write_gguf(path, folder, type_of=lambda name: Type.Q8_0, edit=None, keep=lam
         writer.add_expert_count(config.num_experts)
         writer.add_expert_shared_feed_forward_length(config.shared_expert_intermediate_size)
     gguf_files.add_tokenizer(writer, folder, config)
-    for name, values in _converted(stored, config, architecture):
+    tensors = dict(_converted(stored, config, architecture))
+    for whole, layer in product(fused, range(config.num_hidden_layers + 1)):
+        parts = [f"blk.{layer}.{part}.weight" for part in FUSED[whole]]
+        if all(part in tensors for part in parts):
+            tensors[f"blk.{layer}.{whole}.weight"] = np.vstack(list(map(tensors.pop, parts)))
+    for name, values in tensors.items():
         if keep(name):
             is_kept = values.ndim == 1 or "conv1d" in name or "gate_inp" in name
             kind = Type.F32 if is_kept else type_of(name)
             writer.add_tensor(name, gguf_files._encode(name, values, kind), raw_dtype=kind)
-    if edit:
-        edit(writer)
     gguf_files.finish(writer)
     return path
 

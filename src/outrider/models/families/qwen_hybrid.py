@@ -59,6 +59,8 @@ class Qwen35(LlamaLike):
             "blk.#.attn_q": "attn_q attn_gate",
             "blk.#.attn_qkv": "ssm_qkv",
             "blk.#.attn_gate": "ssm_gate",
+            "blk.#.attn_qkv_gate": "ssm_qkv ssm_gate",
+            "blk.#.ssm_beta_alpha": "ssm_beta ssm_alpha",
             "blk.#.post_attention_norm": "ffn_norm",
         }
     )

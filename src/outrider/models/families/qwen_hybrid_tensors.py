@@ -1,7 +1,7 @@
 """Qwen3.5's tensors, from the forms that they are stored in to those that the decoder uses."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -36,7 +36,26 @@ def adapt_tensors(checkpoint: Checkpoint, spec: Spec, recurrence: Recurrence) ->
             return _computed(tensor, lambda logs: -np.exp(logs))
         return _computed(tensor, lambda gains: gains + 1) if _OFFSET_NORM.search(name) else tensor
 
-    return replace(checkpoint, tensors={n: adapt(n, t) for n, t in checkpoint.tensors.items()})
+    tensors = _attention_unfused(checkpoint.tensors, spec, recurrence)
+    return replace(checkpoint, tensors={name: adapt(name, each) for name, each in tensors.items()})
+
+
+def _attention_unfused(
+    tensors: Mapping[str, StoredTensor], spec: Spec, recurrence: Recurrence
+) -> dict[str, StoredTensor]:
+    """In GGUF, attention's three projections as one have the name of a recurrent layer's."""
+    unfused = dict(tensors)
+    queries, keys = 2 * spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+    places = {"q": (0, queries), "k": (queries, keys), "v": (queries + keys, keys)}
+    shape = queries + 2 * keys, spec.hidden_size
+    for layer in set(range(spec.layers + spec.spare_layers)).difference(recurrence.layers):
+        fused = tensors.get(f"blk.{layer}.attn_qkv.weight")
+        if fused and fused.shape == shape and f"blk.{layer}.attn_q.weight" not in tensors:
+            del unfused[fused.name]
+            for letter, (first, rows) in places.items():
+                name = f"blk.{layer}.attn_{letter}.weight"
+                unfused[name] = replace(fused.part(first, (rows, spec.hidden_size)), name=name)
+    return unfused
 
 
 def _queries_then_gates(tensor: StoredTensor, spec: Spec) -> StoredTensor:

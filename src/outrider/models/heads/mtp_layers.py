@@ -86,8 +86,8 @@ def _first_spare_layer(reading: Reading) -> _StoredLayer:
     spec = family.spec()
     if _APART in naming.other_parts:
         inner = {_APART + m: held for m, held in naming.modules.items() if "#" in m}
-        number, naming = 0, Naming(inner | _APART_MODULES)
-        names = [n for n in checkpoint.tensors if n.startswith(_APART)]
+        number, naming = 0, Naming(inner | _APART_MODULES, naming.prefixes)
+        names = [n for n in checkpoint.tensors if naming.address(n).module.startswith(_APART)]
         names = [n for n in names if naming.address(n).numbers[:1] in ([], [number])]
     else:
         number = spec.layers
