@@ -132,7 +132,9 @@ def _pieces(backend: tokenizers.Tokenizer, added: Mapping[int, str]) -> list[byt
         raise ModelError("the tokenizer's vocabulary is empty or mostly gaps")
     pieces, spell = [b""] * size, _speller(backend)
     for text, index in vocabulary.items():
-        pieces[index] = added[index].encode() if index in added else spell(text)
+        # Gemma 3's added tokens include runs of spaces, which are written as learned ones are.
+        is_verbatim = index in added and text.strip(SENTENCEPIECE_SPACE)
+        pieces[index] = added[index].encode() if is_verbatim else spell(text)
     return pieces
 
 
