@@ -163,3 +163,24 @@ def test_an_old_file_needs_only_its_tokens():
 def test_token_types_must_match_the_tokens():
     with pytest.raises(ModelError, match="damaged tokenizer: it has 256 tokens and 2 token types"):
         byte_level(token_type=[1, 1])
+
+
+def test_gemma_4_merges_as_listed_and_falls_back_on_bytes():
+    markers = ["<eos>", "<bos>", "<|turn>", "<turn|>", "<|tool_response>"]
+    learned = ["<0xC3>", "<0xA9>", "▁", "a", "\n", "▁a", "▁▁", "\n\n"]
+    kinds = [TokenType.CONTROL] * 4 + [TokenType.USER_DEFINED] + [TokenType.NORMAL] * 8
+    fields = {"tokens": markers + learned, "token_type": kinds, "bos_token_id": 1}
+    tokenizer = load(model="gemma4", merges=["\n \n", "▁ ▁", "▁ a"], **fields)
+    assert cut(tokenizer, "a a  a\n\n<turn|>a") == ["a", " a", "  ", "a", "\n\n", "<turn|>", "a"]
+    assert tokenizer.encode("é", True) == [1, 5, 6]
+    assert ends(tokenizer) == {"<eos>", "<turn|>", "<|tool_response>"}
+
+
+@pytest.mark.parametrize("run", ["  ", "▁▁"])
+def test_gemma_3s_added_runs_of_spaces_are_found_and_spelled(run):
+    tokens = ["<pad>", "<eos>", "<bos>", "<end_of_turn>", run, "▁", "a"]
+    kinds = [TokenType.CONTROL] * 4 + [TokenType.USER_DEFINED] + [TokenType.NORMAL] * 2
+    fields = {"bos_token_id": 2, "eos_token_id": 1, "add_space_prefix": False}
+    tokenizer = load(model="llama", tokens=tokens, token_type=kinds, **fields)
+    assert cut(tokenizer, "a  a a") == ["a", "  ", "a", " ", "a"]
+    assert ends(tokenizer) == {"<eos>", "<end_of_turn>"}

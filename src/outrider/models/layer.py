@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from outrider.core.ops import (
     Attention,
+    Borrowing,
     DeltaRule,
     Experts,
     Matrix,
@@ -18,9 +19,23 @@ from outrider.models.spec import Mixture, Recurrence, Spec
 
 @dataclass(frozen=True)
 class Layer:
+    """With a `borrowing`, it has no keys and values of its own."""
+
     spec: Spec
     rotation: Rotation
     number: int
+    borrowing: Borrowing | None = None
+
+    def sharing(self, lender: Attention, anchored: bool = False) -> "Layer":
+        own = self.attention
+        borrowing = Borrowing(
+            lender=lender,
+            heads=own.heads,
+            scale=own.scale,
+            rotation=own.rotation,
+            anchored=anchored,
+        )
+        return replace(self, borrowing=borrowing)
 
     @property
     def attention(self) -> Attention:
@@ -73,6 +88,9 @@ class Layer:
         inputs = self.norm(ops, x, "attn_norm") if spec.norm_first else x
         if spec.recurrence and self.number in spec.recurrence.layers:
             x = self._add_product(ops, x, *self._recur(ops, inputs, spec.recurrence))
+        elif spec.post_norms:
+            result = ops.linear(self._attend(ops, inputs), self.output)
+            x = ops.add(x, self.norm(ops, result, "post_attention_norm"))
         else:
             x = self._add_product(ops, x, self._attend(ops, inputs), self.output)
         return x if spec.norm_first else self.norm(ops, x, "attn_norm")
@@ -85,15 +103,30 @@ class Layer:
     def add_feed_forward(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
         spec, mixture = self.spec, self.spec.mixture
         inputs = self.norm(ops, x, "ffn_norm") if spec.norm_first else x
-        if mixture and self.number in mixture.layers:
-            x = ops.add(
-                x, scaled(ops, self._mix_experts(ops, inputs, mixture), spec.residual_scale)
-            )
+        if spec.post_norms:
+            result = ops.linear(*self.mlp(ops, inputs, spec.inner_size))
+            if mixture and mixture.beside and self.number in mixture.layers:
+                result = self._add_experts_beside(ops, result, x, mixture)
+            x = ops.add(x, self.norm(ops, result, "post_ffw_norm"))
+        elif mixture and self.number in mixture.layers:
+            mixed = self._mix_experts(ops, inputs, self._route(ops, inputs, mixture), mixture)
+            x = ops.add(x, scaled(ops, mixed, spec.residual_scale))
             if mixture.shared_size:
                 x = self._add_shared_expert(ops, x, inputs, mixture)
         else:
             x = self._add_product(ops, x, *self.mlp(ops, inputs, spec.inner_size))
         return x if spec.norm_first else self.norm(ops, x, "ffn_norm")
+
+    def finish(self, ops: Ops[Tensor], x: Tensor, own_input: Tensor | None = None) -> Tensor:
+        """What follows the feed-forward block. `own_input` is its embedding of the token."""
+        spec, hidden = self.spec, self.spec.hidden_size
+        if size := spec.layer_input_size:
+            gate = ops.linear(x, matrix_of(self.name("inp_gate"), size, hidden))
+            inner = ops.activate(gate, spec.activation, times=own_input)
+            result = ops.linear(inner, matrix_of(self.name("proj"), hidden, size))
+            x = ops.add(x, self.norm(ops, result, "post_norm"))
+        scale = Vector(self.name("layer_output_scale.weight"), hidden)
+        return ops.weigh(x, scale) if spec.layer_scales else x
 
     def mlp(
         self, ops: Ops[Tensor], x: Tensor, size: int, suffix: str = ""
@@ -111,10 +144,21 @@ class Layer:
         return ops.activate(gates, spec.activation, times=ups), down
 
     def _attend(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
-        width = self.spec.hidden_size
-        queries, keys, values, *gates = ops.linears(x, *self.projections(width), *self.gates(width))
+        spec, width = self.spec, self.spec.hidden_size
+        to_queries, to_keys, to_values = self.projections(width)
+        if self.borrowing:
+            queries = self.norm_heads(ops, ops.linear(x, to_queries), "attn_q_norm")
+            return ops.borrow(queries, self.borrowing)
+        if spec.keys_as_values:
+            queries, keys, *gates = ops.linears(x, to_queries, to_keys, *self.gates(width))
+            values = keys
+        else:
+            matrices = to_queries, to_keys, to_values, *self.gates(width)
+            queries, keys, values, *gates = ops.linears(x, *matrices)
         queries = self.norm_heads(ops, queries, "attn_q_norm")
         keys = self.norm_heads(ops, keys, "attn_k_norm")
+        if spec.value_norm:
+            values = self.norm_heads(ops, values, "attn_v_norm")
         mixed = ops.attend(queries, keys, values, self.attention)
         return ops.activate(gates[0], "sigmoid", times=mixed) if gates else mixed
 
@@ -143,7 +187,22 @@ class Layer:
         normed = ops.norm_heads(results, gain, self.spec.norm_epsilon)
         return ops.activate(gate, "silu", normed), matrix_of(self.name("ssm_out"), hidden, inner)
 
-    def _mix_experts(self, ops: Ops[Tensor], x: Tensor, mixture: Mixture) -> Tensor:
+    def _add_experts_beside(
+        self, ops: Ops[Tensor], dense: Tensor, x: Tensor, mixture: Mixture
+    ) -> Tensor:
+        logits = self._route(ops, self.norm(ops, x, "ffn_gate_inp_norm"), mixture)
+        logits = ops.scale(logits, self.spec.hidden_size**-0.5)
+        mixed = self._mix_experts(ops, self.norm(ops, x, "pre_ffw_norm_2"), logits, mixture)
+        return ops.add(
+            self.norm(ops, dense, "post_ffw_norm_1"), self.norm(ops, mixed, "post_ffw_norm_2")
+        )
+
+    def _route(self, ops: Ops[Tensor], x: Tensor, mixture: Mixture) -> Tensor:
+        shape = mixture.routing.experts, self.spec.hidden_size
+        router = matrix_of(self.name("ffn_gate_inp"), *shape, mixture.linear_biases)
+        return ops.linear(x, replace(router, role="sensitive"))
+
+    def _mix_experts(self, ops: Ops[Tensor], x: Tensor, logits: Tensor, mixture: Mixture) -> Tensor:
         hidden, inner, count = self.spec.hidden_size, mixture.inner_size, mixture.routing.experts
 
         def stack(module: str, outputs: int, inputs: int) -> Matrix:
@@ -151,7 +210,6 @@ class Layer:
             plain = Matrix(self.name(f"{module}.weight"), outputs, inputs, experts=count)
             return replace(plain, bias=bias) if mixture.linear_biases else plain
 
-        router = matrix_of(self.name("ffn_gate_inp"), count, hidden, mixture.linear_biases)
         experts = Experts(
             routing=mixture.routing,
             bias=Vector(self.name("exp_probs_b.bias"), count) if mixture.biased else None,
@@ -159,8 +217,9 @@ class Layer:
             up=stack("ffn_up_exps", inner, hidden),
             down=stack("ffn_down_exps", hidden, inner),
             activation=self.spec.activation,
+            scales=Vector(self.name("exp_scales.weight"), count) if mixture.beside else None,
         )
-        return ops.mix_experts(x, ops.linear(x, replace(router, role="sensitive")), experts)
+        return ops.mix_experts(x, logits, experts)
 
     def _add_shared_expert(
         self, ops: Ops[Tensor], x: Tensor, inputs: Tensor, mixture: Mixture

@@ -19,6 +19,8 @@ class Mixture:
         shared_gate: That block's result is multiplied by the sigmoid of a projection.
         biased: The routing has a bias.
         linear_biases: So have the router's matrix and the experts'.
+        beside: The block stays. It, the router and the experts have norms of their own, and each
+            expert has a scale.
     """
 
     routing: Routing
@@ -28,6 +30,7 @@ class Mixture:
     shared_gate: bool = False
     biased: bool = False
     linear_biases: bool = False
+    beside: bool = False
 
     def __post_init__(self) -> None:
         routing = self.routing
@@ -59,6 +62,22 @@ class Recurrence:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Variant:
+    """What one layer has in place of its spec's fields.
+
+    Attributes:
+        lender: It has no keys and values, and attends over those of this earlier layer.
+    """
+
+    inner_size: int
+    kv_heads: int
+    head_size: int
+    rope: Rope
+    keys_as_values: bool = False
+    lender: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Spec:
     """
     Attributes:
@@ -66,12 +85,19 @@ class Spec:
         first_position: With learned positions, the row of their table for position 0.
         layer_norm: Norms are centered and have a bias.
         norm_first: A block's norm comes before it, and not after its sum with the residual.
+        post_norms: A block's result has a norm too, before that sum.
         qk_norm: Each head of the queries and keys has an RMS norm.
+        value_norm: So has each of the values.
+        keys_as_values: One projection makes both.
         attention_gate: Attention's result is multiplied by the sigmoid of a projection.
         gated: The feed-forward block has a gate.
         attention_scale: By default, one over the root of the head's size.
         scale_by_depth: Layer n divides that by n + 1.
         window: The positions that a query sees in `windowed_layers`.
+        logit_cap: Logits are squeezed to within this of zero.
+        layer_input_size: Each layer also gets an embedding of the token, with so many features.
+        layer_scales: A weight multiplies all that leaves a layer.
+        variants: One for each layer, if they differ.
         spare_layers: The checkpoint may hold this many more, which predict further tokens.
     """
 
@@ -91,7 +117,10 @@ class Spec:
     layer_norm: bool = False
     norm_first: bool = True
     final_norm: bool = True
+    post_norms: bool = False
     qk_norm: bool = False
+    value_norm: bool = False
+    keys_as_values: bool = False
     attention_gate: bool = False
     sinks: bool = False
     qkv_bias: bool = False
@@ -104,6 +133,10 @@ class Spec:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float | None = None
+    layer_input_size: int = 0
+    layer_scales: bool = False
+    variants: tuple[Variant, ...] = ()
     window: int | None = None
     windowed_layers: Collection[int] = ()
     mixture: Mixture | None = None
@@ -117,6 +150,28 @@ class Spec:
             raise ValueError(f"a head of {self.head_size} features is not supported")
         if self.rope and self.rope.size > self.head_size:
             raise ValueError(f"cannot rotate {self.rope.size} of {self.head_size} features")
+        for number, variant in enumerate(self.variants):
+            own = self.of_layer(number)
+            lender = own if variant.lender is None else self.of_layer(variant.lender)
+            if (own.kv_heads, own.head_size) != (lender.kv_heads, lender.head_size):
+                raise ValueError(
+                    f"layer {number} shares the keys and values of layer {variant.lender}, "
+                    "whose heads differ from its own"
+                )
+
+    def of_layer(self, number: int) -> "Spec":
+        if not self.variants:
+            return self
+        variant = self.variants[number]
+        return replace(
+            self,
+            inner_size=variant.inner_size,
+            kv_heads=variant.kv_heads,
+            head_size=variant.head_size,
+            rope=variant.rope,
+            keys_as_values=variant.keys_as_values,
+            variants=(),
+        )
 
 
 def with_experts(spec: Spec, experts: int, chosen: int) -> Spec:

@@ -10,8 +10,12 @@ import tokenizers
 from outrider.core.errors import ModelError, first_line
 from outrider.text.loading.byte_level import RECIPES, Recipe, byte_level_backend
 from outrider.text.loading.gguf_tokens import added_tokens, end_markers, vocabulary_of
-from outrider.text.loading.sentencepiece_bpe import SpacePrefix, sentencepiece_backend
-from outrider.text.tokenizer import Tokenizer, begin_texts_with
+from outrider.text.loading.sentencepiece_bpe import (
+    SpacePrefix,
+    merging_backend,
+    sentencepiece_backend,
+)
+from outrider.text.tokenizer import SENTENCEPIECE_SPACE, Tokenizer, begin_texts_with
 
 logger = logging.getLogger(__name__)
 
@@ -52,8 +56,13 @@ def _build(name: str, fields: Mapping[str, Any]) -> Tokenizer:
         adds_bos = recipe.adds_bos
     elif fields["model"] == "llama":
         backend, adds_bos = _sentencepiece(fields, vocabulary, markers), True
+    elif fields["model"] == "gemma4":
+        merges = [merge.partition(" ")[::2] for merge in fields["merges"]]
+        backend, adds_bos = merging_backend(vocabulary, merges, "never"), True
     else:
-        raise ModelError(f"its tokenizer is {fields['model']!r}; supported are 'gpt2' and 'llama'")
+        raise ModelError(
+            f"its tokenizer is {fields['model']!r}; supported are 'gpt2', 'llama' and 'gemma4'"
+        )
     backend.add_tokens(added)
     if fields.get("add_bos_token", adds_bos) and "bos" in roles:
         begin_texts_with(backend, vocabulary[roles["bos"]])
@@ -100,7 +109,12 @@ def _sentencepiece(
     fields: Mapping[str, Any], vocabulary: dict[str, int], markers: Collection[str]
 ) -> tokenizers.Tokenizer:
     scores = fields.get("scores") or [0.0] * len(fields["tokens"])
-    learned = {token: scores[index] for token, index in vocabulary.items() if token not in markers}
+    # Gemma adds its runs of spaces. Unless a file has them as real spaces, only merges find them.
+    learned = {
+        token: scores[index]
+        for token, index in vocabulary.items()
+        if token not in markers or not token.strip(SENTENCEPIECE_SPACE)
+    }
     return sentencepiece_backend(vocabulary, learned, _space_prefix(fields, markers))
 
 

@@ -19,6 +19,10 @@ _END_MARKERS = (
     "<|im_end|>",
     "<|end|>",
     "<|endoftext|>",
+    "<eos>",
+    "<end_of_turn>",
+    "<turn|>",
+    "<|tool_response>",  # Gemma 4 begins the tool's answer, and stops there
 )
 # GLM has no mark for the end of its turn: it begins the next speaker's.
 _GLM_SIGN, _GLM_END_MARKERS = "[gMASK]", ("<|user|>", "<|observation|>")

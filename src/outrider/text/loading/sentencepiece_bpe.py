@@ -1,4 +1,4 @@
-"""SentencePiece's BPE, rebuilt from its tokens and their scores."""
+"""SentencePiece's BPE, rebuilt from its tokens and their scores or merges."""
 
 from collections.abc import Mapping
 from typing import Literal
@@ -17,7 +17,13 @@ def sentencepiece_backend(
     vocabulary: dict[str, int], scores: Mapping[str, float], prefix: SpacePrefix
 ) -> tokenizers.Tokenizer:
     """`scores` has the learned tokens, in order of id. Only those can be made by merging."""
-    backend = tokenizers.Tokenizer(models.BPE(vocabulary, _merges(scores), byte_fallback=True))
+    return merging_backend(vocabulary, _merges(scores), prefix)
+
+
+def merging_backend(
+    vocabulary: dict[str, int], merges: list[tuple[str, str]], prefix: SpacePrefix
+) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
     if prefix == "legacy":
         backend.normalizer = normalizers.Sequence(
             [

@@ -1,0 +1,113 @@
+"""What Gemma's tensors are called, and those that its checkpoints lack or store another way."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from outrider.core.arrays import FloatArray
+from outrider.models import binding
+from outrider.models.binding import Naming
+from outrider.models.families.llama import LlamaLike
+from outrider.models.spec import Spec
+from outrider.weights.checkpoint import Checkpoint
+from outrider.weights.tensor import StoredTensor
+
+# The text model's names begin with "model.language_model.", "language_model.model." or "model.".
+NAMING = replace(LlamaLike.naming, prefixes=("model.", "language_model.", "model.")).plus(
+    {
+        "embed_tokens_per_layer": "per_layer_token_embd",
+        "per_layer_model_projection": "per_layer_model_proj",
+        "per_layer_projection_norm": "per_layer_proj_norm",
+        "layers.#.self_attn.v_norm": "attn_v_norm",
+        "layers.#.post_attention_layernorm": "post_attention_norm",
+        "layers.#.pre_feedforward_layernorm": "ffn_norm",
+        "layers.#.post_feedforward_layernorm": "post_ffw_norm",
+        "layers.#.pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+        "layers.#.post_feedforward_layernorm_1": "post_ffw_norm_1",
+        "layers.#.post_feedforward_layernorm_2": "post_ffw_norm_2",
+        "layers.#.router.proj": "ffn_gate_inp",
+        "layers.#.router.scale": "ffn_gate_inp_norm.weight",
+        "layers.#.router.per_expert_scale": "exp_scales.weight",
+        "layers.#.experts.gate_up_proj": "ffn_gate_exps.weight ffn_up_exps.weight",
+        "layers.#.experts.down_proj": "ffn_down_exps.weight",
+        "layers.#.per_layer_input_gate": "inp_gate",
+        "layers.#.per_layer_projection": "proj",
+        "layers.#.post_per_layer_input_norm": "post_norm",
+        "layers.#.layer_scalar": "layer_output_scale.weight",
+    }
+)
+GGUF_NAMING = binding.GGUF_NAMING.plus(
+    {
+        "blk.#.ffn_gate_inp.scale": "ffn_gate_inp_norm.weight",
+        "blk.#.ffn_down_exps.scale": "exp_scales.weight",
+    }
+)
+
+_OTHER_SENSES = (
+    *("vision_tower.", "vision_embedder.", "embed_vision.", "multi_modal_projector."),
+    *("audio_tower.", "embed_audio."),
+)
+_SCALARS = (".layer_scalar", ".layer_output_scale.weight")
+_KEYS_AND_VALUES = ("attn_k", "attn_v", "attn_k_norm")
+
+
+def text_only(checkpoint: Checkpoint) -> Checkpoint:
+    tensors = {
+        name: tensor
+        for name, tensor in checkpoint.tensors.items()
+        if not name.removeprefix("model.").startswith(_OTHER_SENSES)
+    }
+    return replace(checkpoint, tensors=tensors)
+
+
+def with_one_added_to_norms(checkpoint: Checkpoint) -> Checkpoint:
+    def plus_one(tensor: StoredTensor) -> FloatArray:
+        return tensor.floats() + 1
+
+    norms = {
+        name: _computed(name, tensor.shape, partial(plus_one, tensor))
+        for name, tensor in checkpoint.tensors.items()
+        if name.endswith("norm.weight")
+    }
+    return replace(checkpoint, tensors={**checkpoint.tensors, **norms})
+
+
+def with_scalars_spread(checkpoint: Checkpoint, width: int) -> Checkpoint:
+    """Each layer's one number becomes a weight for each feature."""
+    scalars = {
+        name: _computed(name, (width,), tensor.floats)
+        for name, tensor in checkpoint.tensors.items()
+        if name.endswith(_SCALARS) and tensor.shape == (1,)
+    }
+    return replace(checkpoint, tensors={**checkpoint.tensors, **scalars})
+
+
+def with_own_keys_and_values(checkpoint: Checkpoint, naming: Naming, spec: Spec) -> Checkpoint:
+    """Layers that share lose the idle projections that published checkpoints keep for them.
+
+    The others gain ones for their value norm, which has no weight.
+    """
+    idle, norms = set[str](), {}
+    for number, variant in enumerate(spec.variants):
+        if variant.lender is not None:
+            idle |= {f"blk.{number}.{module}" for module in _KEYS_AND_VALUES}
+            continue
+        form = "blk.{}.attn_v_norm" if naming.native else "layers.{}.self_attn.v_norm"
+        name = f"{form.format(number)}.weight"
+        norms[name] = _computed(name, (variant.head_size,), partial(np.ones, 1, np.float32))
+
+    def is_idle(name: str) -> bool:
+        return any(each.rpartition(".")[0] in idle for each in naming.held_by(naming.address(name)))
+
+    kept = {name: tensor for name, tensor in checkpoint.tensors.items() if not is_idle(name)}
+    return replace(checkpoint, tensors=norms | kept)
+
+
+def _computed(name: str, shape: tuple[int, ...], values: Callable[[], FloatArray]) -> StoredTensor:
+    def read(offset: int, count: int) -> bytes:
+        return np.broadcast_to(values(), shape).tobytes()[offset : offset + count]
+
+    return StoredTensor(name=name, type=Type.F32, shape=shape, read=read)
