@@ -14,8 +14,8 @@ from outrider.core.arrays import ByteArray, FloatArray, ceil_div, round_up
 from outrider.core.errors import ModelError
 from outrider.weights.quantization import decode
 
-# The one tensor that may hold integers: which tokens a head's reduced vocabulary stands for.
-TOKEN_MAP = "d2t"
+# Only these hold integers: the tokens of a head's reduced vocabulary, and those of its clusters.
+TOKEN_MAP, TOKEN_ORDER = "d2t", "masked_embedding.token_ordering"
 INTEGER_TYPES = {GGMLQuantizationType.I64: "<i8", GGMLQuantizationType.I32: "<i4"}
 
 _ONE_AT_A_TIME = threading.Lock()

@@ -14,7 +14,7 @@ from outrider.weights.folders.safetensors_file import read_safetensors
 from outrider.weights.folders.torch_file import read_torch
 from outrider.weights.layout import folder_weights
 from outrider.weights.listing import Listing
-from outrider.weights.tensor import TOKEN_MAP, StoredTensor
+from outrider.weights.tensor import TOKEN_MAP, TOKEN_ORDER, StoredTensor
 from outrider.weights.weight_file import WeightFile
 
 ConfigCheck = Callable[[str, Mapping[str, Any]], object]
@@ -60,7 +60,7 @@ def _tensors(listing: Listing, shards: list[str]) -> dict[str, StoredTensor]:
 
 
 def _tensor(file: WeightFile, entry: FolderEntry) -> StoredTensor:
-    is_a_token_map = entry.name == TOKEN_MAP and entry.dtype in ("I64", "I32")
+    is_a_token_map = entry.name in (TOKEN_MAP, TOKEN_ORDER) and entry.dtype in ("I64", "I32")
     if entry.dtype not in ("F32", "F16", "BF16") and not is_a_token_map:
         raise ModelError(
             f"{file.label}: tensor {entry.name} has type {entry.dtype}; "
