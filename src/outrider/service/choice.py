@@ -39,6 +39,7 @@ _DRAFT_KINDS = {
     "DFlash": "dflash",
     "DFlash2": "dflash",
     "MTP": "mtp",
+    "Gemma 4 assistant": "mtp",
 }
 
 OpenedDraft = Opened | OpenedHead
