@@ -11,6 +11,7 @@ from outrider.core.ops import Matrix, Rotation
 from outrider.models.decoder import Decoder
 from outrider.models.families.base import Count, CountOrZero, LayerTypes, Size, windowed_layers
 from outrider.models.families.llama import LlamaLike
+from outrider.models.heads.assistant import Assistant
 from outrider.models.heads.block import BlockHead
 from outrider.models.heads.chain import ChainHead
 from outrider.models.heads.parts import HeadLayer
@@ -18,7 +19,7 @@ from outrider.models.heads.readout import Readout
 from outrider.models.spec import Spec
 from outrider.weights.tensor import StoredTensor
 
-AnyHead = BlockHead | ChainHead
+AnyHead = Assistant | BlockHead | ChainHead
 TapList = Annotated[list[CountOrZero], Field(min_length=1, max_length=64)]
 
 # Not the decoder's names, so that a borrowed table is never taken for the head's own.

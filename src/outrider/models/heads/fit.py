@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from outrider.core.errors import ModelError
+from outrider.core.ops import Attention
 from outrider.models.decoder import Decoder
 
 # Tables are padded past their last token, by up to about this much.
@@ -17,15 +18,27 @@ class Host(NamedTuple):
     decoder: Decoder
     tokens: int
 
+    def lender_for(self, borrower: Attention) -> Attention | None:
+        """The keys and values that its last layer of the same kind, windowed or full, sees."""
+        for number in reversed(range(self.decoder.spec.layers)):
+            layer = self.decoder.layer(number)
+            if bool(layer.attention.window) == bool(borrower.window):
+                return layer.borrowing.lender if layer.borrowing else layer.attention
+        return None
+
 
 class Needs(NamedTuple):
-    """What a head expects of its target. It borrows tables of `borrowed_width`, if any."""
+    """What a head expects of its target. It borrows tables of `borrowed_width`, if any.
+
+    It attends over the target's keys and values with each of the `borrowers`.
+    """
 
     width: int
     borrowed_width: int | None
     layers: int | None
     taps: Sequence[int]
     vocab_size: int
+    borrowers: Sequence[Attention] = ()
 
 
 def require_fit(name: str, needs: Needs, host: Host, made_for: str | None = None) -> None:
@@ -52,3 +65,15 @@ def _differences(needs: Needs, host: Host) -> Iterator[str]:
     padding = needs.vocab_size - host.tokens
     if needs.vocab_size != spec.vocab_size and not 0 <= padding <= _MOST_PADDING:
         yield f"its vocabulary has {needs.vocab_size} tokens, and the target's {spec.vocab_size}"
+    if needs.borrowers and not spec.value_norm:
+        yield "it reads the keys and values of a Gemma 4 model, and the target is of another family"
+    else:
+        yield from dict.fromkeys(filter(None, (_unlike(each, host) for each in needs.borrowers)))
+
+
+def _unlike(borrower: Attention, host: Host) -> str | None:
+    kind, lender = "windowed" if borrower.window else "full", host.lender_for(borrower)
+    if lender is None:
+        return f"it reads the keys and values of a {kind} layer, and the target has none"
+    wanted, found = (f"{each.kv_heads} KV heads of {each.head_size}" for each in (borrower, lender))
+    return None if wanted == found else f"its {kind} layers read {wanted}, and the target's {found}"

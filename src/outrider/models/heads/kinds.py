@@ -7,10 +7,12 @@ from typing import Any, Literal, NoReturn
 from outrider.core.errors import ModelError
 from outrider.weights.checkpoint import Checkpoint
 
-Kind = Literal["EAGLE-3", "DFlash", "DFlash2", "MTP"]
+Kind = Literal["EAGLE-3", "DFlash", "DFlash2", "MTP", "Gemma 4 assistant"]
 
 # By a part of their architecture's name, or by all of their type in the speculators layout.
 _KINDS: dict[str, Kind] = {"eagle3": "EAGLE-3", "dflash2": "DFlash2", "dflash": "DFlash"}
+# By their model's type, or their GGUF architecture.
+_ASSISTANTS = ("gemma4_assistant", "gemma4_unified_assistant", "gemma4-assistant")
 _OTHER_HEADS = ("dspark", "medusa")
 
 
@@ -18,6 +20,8 @@ def kind_in_config(name: str, config: Mapping[str, Any]) -> Kind | None:
     """Heads of other kinds are refused."""
     if stated := config.get("speculators_model_type"):
         return _KINDS.get(str(stated)) or _refuse(name, reprlib.repr(stated))
+    if config.get("model_type") in _ASSISTANTS:
+        return "Gemma 4 assistant"
     match config:
         case {"medusa_num_heads": _}:
             architecture = "medusa"
@@ -40,7 +44,8 @@ def kind_of(checkpoint: Checkpoint) -> Kind | None:
     """None for a whole model, even one that has MTP layers too."""
     name, tensors = checkpoint.name, checkpoint.tensors
     if checkpoint.gguf_metadata:
-        kind = _KINDS.get(str(checkpoint.gguf_metadata.get("general.architecture")))
+        architecture = str(checkpoint.gguf_metadata.get("general.architecture"))
+        kind = "Gemma 4 assistant" if architecture in _ASSISTANTS else _KINDS.get(architecture)
         if not kind and "blk.0.attn_norm.weight" not in tensors:
             return "MTP" if any(".nextn." in tensor for tensor in tensors) else None
     elif not (kind := kind_in_config(name, checkpoint.config)) and "fc.weight" in tensors:
@@ -59,5 +64,5 @@ def target_named_by(checkpoint: Checkpoint) -> str | None:
 def _refuse(name: str, kind: str) -> NoReturn:
     raise ModelError(
         f"{name} is a draft head of the kind {kind}; supported are EAGLE-3, DFlash, DFlash2, "
-        "and the MTP layers inside GLM-4-MoE and Qwen3.5"
+        "Gemma 4's assistants, and the MTP layers inside GLM-4-MoE and Qwen3.5 and Qwen3.5"
     )

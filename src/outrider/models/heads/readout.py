@@ -40,11 +40,28 @@ class Selector:
         return np.asarray((self.successors[tokens] * (before * features)).sum(axis=1))
 
 
+@dataclass(frozen=True)
+class Clusters:
+    """Only the tokens of the `chosen` best clusters get logits. `members` has a row for each."""
+
+    table: Codebook
+    members: Tokens
+    chosen: int
+
+    def best(self, scores: FloatArray, features: FloatArray) -> tuple[Tokens, FloatArray]:
+        """Those tokens, and their logits."""
+        clusters = self.members[scores.argpartition(-self.chosen)[-self.chosen :]]
+        # One cluster stays in the cache, and BLAS's threads would compete with the kernels.
+        logits = [np.einsum("tf,f->t", self.table[tokens], features) for tokens in clusters]
+        return clusters.ravel(), np.concatenate(logits)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Readout:
     """
     Attributes:
         logit_count: A row begins with so many logits. The rest is for the selector.
+            With `clusters`, those are the clusters' scores, and the rest is for their table.
         tokens: With a reduced vocabulary, the target's token for each of those.
         softcap: Logits are squeezed to within this of zero, after `multiplier` has scaled them.
     """
@@ -55,6 +72,7 @@ class Readout:
     multiplier: float = 1.0
     softcap: float | None = None
     selector: Selector | None = None
+    clusters: Clusters | None = None
 
     @property
     def size(self) -> int:
@@ -73,6 +91,8 @@ class Readout:
             count = min(selector.candidates, len(logits))
             tokens = logits.argpartition(-count)[-count:]
             logits = self._shaped(logits[tokens]) + selector.bonuses(features, previous, tokens)
+        elif self.clusters:
+            tokens, logits = self.clusters.best(logits, features)
         else:
             logits = self._shaped(logits)
         if tokens is None:
@@ -83,6 +103,8 @@ class Readout:
 
     @property
     def _codebooks(self) -> list[Codebook]:
+        if self.clusters:
+            return [self.clusters.table]
         return [self.selector.predecessors, self.selector.successors] if self.selector else []
 
     def _shaped(self, logits: FloatArray) -> FloatArray:

@@ -11,6 +11,7 @@ from outrider.core.errors import ModelError
 from outrider.core.inventory import Inventory
 from outrider.core.ops import Vector
 from outrider.models.binding import bind
+from outrider.models.heads.assistant_config import build_assistant, parse_assistant
 from outrider.models.heads.block import BlockHead
 from outrider.models.heads.config import OWN_EMBEDDING, OWN_OUTPUT, HeadConfig, Holdings
 from outrider.models.heads.dflash_config import DFlash2Config, DFlashConfig
@@ -37,7 +38,9 @@ _TOKEN_MAP = f"{TOKEN_MAP}.weight"
 
 def check_config(name: str, config: Mapping[str, Any]) -> None:
     """Of a head or of a whole model."""
-    if kind := kind_in_config(name, config):
+    if (kind := kind_in_config(name, config)) == "Gemma 4 assistant":
+        parse_assistant(name, config)
+    elif kind:
         _parsed(name, kind, settings_in_config(config))
     else:
         parse_config(name, config)
@@ -46,6 +49,8 @@ def check_config(name: str, config: Mapping[str, Any]) -> None:
 def build_head(checkpoint: Checkpoint, kind: Kind, host: Host) -> HeadModel:
     if kind == "MTP":
         return build_mtp(checkpoint, host)
+    if kind == "Gemma 4 assistant":
+        return build_assistant(checkpoint, host)
     name, config = checkpoint.name, _parsed(checkpoint.name, kind, settings_of(checkpoint))
     if _OWN_MASK in checkpoint.file_names:  # without it the head would load, and guess badly
         raise ModelError(

@@ -1,0 +1,147 @@
+"""The config and the tensors of Gemma 4's assistant."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+
+from outrider.core.errors import ModelError
+from outrider.core.inventory import Inventory
+from outrider.core.ops import Matrix, Vector
+from outrider.models.binding import Naming, bind
+from outrider.models.families import gemma_tensors
+from outrider.models.families.base import Size
+from outrider.models.families.gemma import Gemma4
+from outrider.models.gguf_config import config_of_gguf
+from outrider.models.heads.assistant import Assistant
+from outrider.models.heads.config import OWN_OUTPUT
+from outrider.models.heads.fit import Host, Needs, require_fit
+from outrider.models.heads.model import HeadModel
+from outrider.models.heads.readout import Clusters, Codebook, Readout, Tokens
+from outrider.models.registry import refuse_quantized, validated
+from outrider.models.spec import Spec
+from outrider.weights.checkpoint import Checkpoint
+from outrider.weights.tensor import INTEGER_TYPES, TOKEN_ORDER, StoredTensor
+
+_CENTROIDS, _MEMBERS = "centroids.weight", "cluster_members.weight"
+
+
+class AssistantConfig(Gemma4):
+    """With `use_ordered_embeddings`, the tokens lie in `num_centroids` clusters of one size."""
+
+    naming = Gemma4.naming.plus(
+        {
+            "lm_head": OWN_OUTPUT,
+            "pre_projection": "nextn.pre_projection.weight",
+            "post_projection": "nextn.post_projection.weight",
+            "masked_embedding.centroids": _CENTROIDS,
+            TOKEN_ORDER: _MEMBERS,
+        }
+    )
+    gguf_naming = Gemma4.gguf_naming.plus(
+        {
+            "output": OWN_OUTPUT,
+            "nextn.pre_projection": "nextn.pre_projection.weight",
+            "nextn.post_projection": "nextn.post_projection.weight",
+        }
+    )
+
+    backbone_hidden_size: Size = 1536
+    use_ordered_embeddings: bool = False
+    num_centroids: Size = 2048
+    centroid_intermediate_top_k: Size = 32
+    hidden_size_per_layer_input: Literal[0] | None = 0
+    enable_moe_block: Literal[False] = False
+
+    def spec(self) -> Spec:
+        clusters, chosen = self.num_centroids, self.centroid_intermediate_top_k
+        if self.use_ordered_embeddings and (self.vocab_size % clusters or chosen > clusters):
+            raise ValueError(
+                f"{self.vocab_size} tokens do not make {clusters} clusters, "
+                f"of which {chosen} are chosen"
+            )
+        return super().spec()
+
+    def adapted(self, checkpoint: Checkpoint) -> Checkpoint:
+        return gemma_tensors.with_scalars_spread(checkpoint, self.hidden_size)
+
+    def head(self, name: str, host: Host) -> Assistant:
+        spec, target, width = self.spec(), host.decoder, self.backbone_hidden_size
+        alone = [self.decoder(spec, None).layer(number) for number in range(spec.layers)]
+        borrowers = [layer.attention for layer in alone]
+        require_fit(name, Needs(width, width, None, (), self.vocab_size, borrowers), host)
+        lenders = filter(None, map(host.lender_for, borrowers))
+        centroids = Matrix(_CENTROIDS, self.num_centroids, self.hidden_size, role="output")
+        return Assistant(
+            layers=tuple(
+                layer.sharing(lender, anchored=True)
+                for layer, lender in zip(alone, lenders, strict=True)
+            ),
+            embedding=target.embedding,
+            embedding_scale=target.spec.embedding_scale,
+            output=Matrix(OWN_OUTPUT, self.vocab_size, self.hidden_size, role="output"),
+            centroids=centroids if self.use_ordered_embeddings else None,
+            max_positions=target.max_positions,
+        )
+
+    def _lender(self, number: int, slides: Sequence[bool]) -> None:
+        """All its lenders are the target's."""
+
+
+def parse_assistant(name: str, config: Mapping[str, Any]) -> AssistantConfig:
+    refuse_quantized(name, config)
+    text = config.get("text_config")
+    fields = {**config, **text} if isinstance(text, Mapping) else config
+    return validated(name, AssistantConfig, fields)
+
+
+def build_assistant(checkpoint: Checkpoint, host: Host) -> HeadModel:
+    name, is_gguf = checkpoint.name, bool(checkpoint.gguf_metadata)
+    config = parse_assistant(name, _gguf_config(checkpoint) if is_gguf else checkpoint.config)
+    head = config.head(name, host)
+    weights = Inventory.of_head(head).weights() | {OWN_OUTPUT: head.output}
+    if head.centroids:
+        weights[_MEMBERS] = Vector(_MEMBERS, config.vocab_size)
+    naming = _with_one_table(config.gguf_naming if is_gguf else config.naming, checkpoint)
+    tensors = bind(config.adapted(checkpoint), naming, config.spec(), weights)
+    readout = Readout(vocab_size=config.vocab_size, logit_count=config.vocab_size)
+    if head.centroids:
+        members = _tokens_in(name, tensors[_MEMBERS]).reshape(config.num_centroids, -1)
+        table, chosen = Codebook(tensors[OWN_OUTPUT]), config.centroid_intermediate_top_k
+        clusters = Clusters(table, members, chosen)
+        readout = replace(readout, logit_count=config.num_centroids, clusters=clusters)
+    return HeadModel("Gemma 4 assistant", head, tensors, readout)
+
+
+def _gguf_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The converter leaves out the clusters, and counts every layer as one for MTP."""
+    metadata = checkpoint.gguf_metadata
+    prefix = f"{metadata['general.architecture']}."
+    own = {key.removeprefix(prefix): value for key, value in metadata.items()}
+    return {
+        **config_of_gguf(checkpoint),
+        **AssistantConfig.gguf_fields(own, checkpoint),
+        "num_hidden_layers": own.get("block_count"),
+        "backbone_hidden_size": own.get("embedding_length_out"),
+    }
+
+
+def _with_one_table(naming: Naming, checkpoint: Checkpoint) -> Naming:
+    """It embeds with the target's table, so its own only stands in for a tied output head."""
+    table = "token_embd" if naming.native else "embed_tokens"
+    if any(naming.held_by(naming.address(name)) == [OWN_OUTPUT] for name in checkpoint.tensors):
+        return replace(naming, unused=(*naming.unused, table))
+    return naming.plus({table: OWN_OUTPUT})
+
+
+def _tokens_in(name: str, order: StoredTensor) -> Tokens:
+    if order.type not in INTEGER_TYPES:
+        raise ModelError(f"{name}: {order.name} must hold integers, not {order.type.name}")
+    count = order.shape[0]
+    tokens = order.rows(0, count).view(INTEGER_TYPES[order.type]).ravel().astype(np.int64)
+    if len(outside := tokens[(tokens < 0) | (tokens >= count)]):
+        raise ModelError(
+            f"{name}: {order.name} names the token {outside[0]}, outside the vocabulary of {count}"
+        )
+    return tokens

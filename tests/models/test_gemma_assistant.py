@@ -1,0 +1,142 @@
+"""Gemma 4's assistant against transformers' candidate generator."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+from safetensors.torch import load_file, save_file
+
+from outrider import ModelError
+from outrider.backends.reference import ReferenceProgram
+from outrider.core.batch import Segment
+from outrider.models.heads.fit import Host
+from outrider.models.heads.kinds import kind_of
+from outrider.models.heads.registry import build_head, check_config
+from outrider.models.registry import build_model
+from outrider.weights.locate import open_checkpoint
+from outrider.weights.tensor import TOKEN_ORDER
+from tests.support.checkpoints import edit_json
+from tests.support.modern.gemma import CASES, write_gguf
+from tests.support.modern.gemma_assistant import CLUSTERS, reference_drafts, write_assistant
+from tests.support.running import random_tokens
+
+SHARING, EXPERTS = "gemma4 with shared layers", "gemma4_text with experts"
+PAIRS = {
+    "clusters": (SHARING, CLUSTERS),
+    "tied": (EXPERTS, {}),
+    "untied": (EXPERTS, {"tie_word_embeddings": False}),
+}
+TOKENS, PAGES, STEPS = random_tokens(60), range(8), 4
+
+
+@pytest.fixture(scope="module")
+def target_of(tmp_path_factory):
+    return cache(lambda case: CASES[case].write(tmp_path_factory.mktemp("gemma")))
+
+
+@pytest.fixture(scope="module")
+def pair_of(tmp_path_factory, target_of):
+    @cache
+    def pair_of(name):
+        (case, fields), folder = PAIRS[name], tmp_path_factory.mktemp("assistant")
+        return write_assistant(folder, CASES[case], target_of(case), **fields), target_of(case)
+
+    return pair_of
+
+
+def built(path, target_folder):
+    target = build_model(open_checkpoint(str(target_folder), check_config))
+    checkpoint = open_checkpoint(str(path), check_config)
+    return target, build_head(checkpoint, kind_of(checkpoint), Host("target", target.decoder, 300))
+
+
+@dataclass
+class Absorbing:
+    decoder: object
+    head: object
+
+    def forward(self, ops):
+        logits, states = self.decoder.trace(ops, self.head.taps)
+        self.head.absorb(ops, states)
+        return logits
+
+
+def reference_logits(path, target_folder, tokens, guesses):
+    """Of each guess, given those before it."""
+    target, assistant = built(path, target_folder)
+    verifying = ReferenceProgram(Absorbing(target.decoder, assistant.head), target.tensors)
+    drafting = ReferenceProgram(assistant.head, {**target.tensors, **assistant.tensors})
+    drafting._stored = verifying._stored
+    return drafted_logits(verifying, drafting, assistant.readout, tokens, guesses)
+
+
+def drafted_logits(verifying, drafting, readout, tokens, guesses):
+    anchor, logits = len(tokens) - 1, []
+    # The last rows are rejected drafts, whose keys and values the head must not see.
+    verifying.run([Segment([*tokens[:-1], 7, 8, 9], 0, PAGES, 1)])
+    for step, token in enumerate([tokens[-1], *guesses[:-1]]):
+        [row] = drafting.run([Segment([token], anchor + step, PAGES, 1, anchor=anchor)])
+        logits.append(readout.logits(row, token).copy())
+    return np.array(logits)
+
+
+def assert_same_drafts(actual, expected, has_clusters):
+    """For the tokens of the other clusters, transformers repeats a logit that is below the rest."""
+    if has_clusters:
+        expected = np.where(expected > expected.min(axis=1, keepdims=True), expected, -np.inf)
+    np.testing.assert_allclose(actual, expected, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "length"), [("clusters", 60), ("clusters", 4), ("tied", 60), ("untied", 19)]
+)
+def test_draft_logits_match_transformers(pair_of, name, length, tmp_path):
+    (folder, target), tokens = pair_of(name), TOKENS[:length]
+    guesses, expected = reference_drafts(folder, target, tokens, STEPS)
+    actual = reference_logits(folder, target, tokens, guesses)
+    assert_same_drafts(actual, expected, name == "clusters")
+
+    # A GGUF file has no clusters, so every token has a logit.
+    twin = write_gguf(tmp_path / "assistant.gguf", folder, lambda name: Type.F32)
+    from_gguf, named = reference_logits(twin, target, tokens, guesses), np.isfinite(actual)
+    assert np.isfinite(from_gguf).all()
+    np.testing.assert_allclose(from_gguf[named], expected[named], atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("target", "fields", "text", "reason"),
+    [
+        (EXPERTS, {}, {}, "its full layers read 2 KV heads of 64, and the target's 1 KV heads of"),
+        (SHARING, {}, {"head_dim": 16}, ": its windowed layers read 2 KV heads of 16, [^;]*; a h"),
+        (SHARING, {"backbone_hidden_size": 96}, {}, "hidden size of 96, and the target's is 128"),
+        (SHARING, {}, {"vocab_size": 280}, "vocabulary has 280 tokens"),
+        ("gemma3_text", {}, {}, "the target is of another family"),
+        (SHARING, {"num_centroids": 7}, {}, "320 tokens do not make 7 clusters"),
+        (SHARING, {"centroid_intermediate_top_k": 41}, {}, "of which 41 are chosen"),
+        (SHARING, {}, {"hidden_size_per_layer_input": 8}, "hidden_size_per_layer_input"),
+    ],
+)
+def test_a_misfit_is_refused_with_what_differs(
+    pair_of, target_of, tmp_path, target, fields, text, reason
+):
+    config = shutil.copytree(pair_of("clusters")[0], tmp_path / "a") / "config.json"
+    edit_json(config, text_config=json.loads(config.read_text())["text_config"] | text, **fields)
+    with pytest.raises(ModelError, match=reason):
+        built(config.parent, target_of(target))
+
+
+@pytest.mark.parametrize(
+    ("order", "reason"),
+    [(torch.arange(1, 321), "names the token 320"), (torch.zeros(320), "must hold integers")],
+)
+def test_clusters_must_hold_tokens(pair_of, tmp_path, order, reason):
+    folder, target = pair_of("clusters")
+    weights = shutil.copytree(folder, tmp_path / "a") / "model.safetensors"
+    save_file(load_file(weights) | {TOKEN_ORDER: order}, weights)
+    with pytest.raises(ModelError, match=reason):
+        built(weights.parent, target)
