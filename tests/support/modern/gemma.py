@@ -181,7 +181,7 @@ def _add_gemma3_fields(writer, config):
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_key_length(config.head_dim)
     if (period := config.layer_types.index(FULL) + 1) != 6:
-        writer.add_sliding_window_pattern(period)
+        writer.add_sliding_window_pattern(period)  # llama.cpp reads it, but its converter assumes 6
     if factor := config.rope_parameters[FULL].get("factor"):
         writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
         writer.add_rope_scaling_factor(factor)

@@ -18,7 +18,7 @@ from outrider.models.heads.assistant import Assistant
 from outrider.models.heads.config import OWN_OUTPUT
 from outrider.models.heads.fit import Host, Needs, require_fit
 from outrider.models.heads.model import HeadModel
-from outrider.models.heads.readout import Clusters, Codebook, Readout, Tokens
+from outrider.models.heads.readout import Clusters, Readout, Tokens
 from outrider.models.registry import refuse_quantized, validated
 from outrider.models.spec import Spec
 from outrider.weights.checkpoint import Checkpoint
@@ -108,8 +108,7 @@ def build_assistant(checkpoint: Checkpoint, host: Host) -> HeadModel:
     readout = Readout(vocab_size=config.vocab_size, logit_count=config.vocab_size)
     if head.centroids:
         members = _tokens_in(name, tensors[_MEMBERS]).reshape(config.num_centroids, -1)
-        table, chosen = Codebook(tensors[OWN_OUTPUT]), config.centroid_intermediate_top_k
-        clusters = Clusters(table, members, chosen)
+        clusters = Clusters(tensors[OWN_OUTPUT], members, config.centroid_intermediate_top_k)
         readout = replace(readout, logit_count=config.num_centroids, clusters=clusters)
     return HeadModel("Gemma 4 assistant", head, tensors, readout)
 

@@ -15,16 +15,21 @@ Tokens = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Codebook:
-    """A row for each token. It stays in its stored type, since a step needs few of them."""
+    """A row for each token. It stays in its stored type, since a step needs few of them.
+
+    With `groups`, an entry is the rows of one group's tokens, which then lie together in memory.
+    """
 
     tensor: StoredTensor
+    groups: Tokens | None = None
 
     @cached_property
     def data(self) -> ByteArray:
-        return self.tensor.rows(0, self.tensor.shape[0])
+        rows = self.tensor.rows(0, self.tensor.shape[0])
+        return rows if self.groups is None else rows[self.groups]
 
-    def __getitem__(self, tokens: Tokens | list[int]) -> FloatArray:
-        return decode(self.data[tokens], self.tensor.type)
+    def __getitem__(self, entries: Tokens | list[int] | int) -> FloatArray:
+        return decode(self.data[entries], self.tensor.type)
 
 
 @dataclass(frozen=True)
@@ -44,16 +49,20 @@ class Selector:
 class Clusters:
     """Only the tokens of the `chosen` best clusters get logits. `members` has a row for each."""
 
-    table: Codebook
+    tensor: StoredTensor
     members: Tokens
     chosen: int
 
+    @cached_property
+    def table(self) -> Codebook:
+        return Codebook(self.tensor, self.members)
+
     def best(self, scores: FloatArray, features: FloatArray) -> tuple[Tokens, FloatArray]:
         """Those tokens, and their logits."""
-        clusters = self.members[scores.argpartition(-self.chosen)[-self.chosen :]]
-        # One cluster stays in the cache, and BLAS's threads would compete with the kernels.
-        logits = [np.einsum("tf,f->t", self.table[tokens], features) for tokens in clusters]
-        return clusters.ravel(), np.concatenate(logits)
+        clusters = scores.argpartition(-self.chosen)[-self.chosen :]
+        # One at a time, to stay in the cache. Not by BLAS, whose threads compete with the kernels.
+        logits = [np.einsum("tf,f->t", self.table[each], features) for each in clusters]
+        return self.members[clusters].ravel(), np.concatenate(logits)
 
 
 @dataclass(frozen=True, kw_only=True)
