@@ -22,7 +22,7 @@ from outrider.weights.locate import open_checkpoint
 from outrider.weights.tensor import TOKEN_ORDER
 from tests.support.checkpoints import edit_json
 from tests.support.modern.gemma import CASES, write_gguf
-from tests.support.modern.gemma_assistant import CLUSTERS, reference_drafts, write_assistant
+from tests.support.modern.gemma_assistant import CLUSTERS, write_assistant
 from tests.support.running import random_tokens
 
 SHARING, EXPERTS = "gemma4 with shared layers", "gemma4_text with experts"
@@ -31,7 +31,7 @@ PAIRS = {
     "tied": (EXPERTS, {}),
     "untied": (EXPERTS, {"tie_word_embeddings": False}),
 }
-TOKENS, PAGES, STEPS = random_tokens(60), range(8), 4
+TOKENS, PAGES, GUESSES = random_tokens(60), range(8), random_tokens(4, seed=1)
 
 
 @pytest.fixture(scope="module")
@@ -40,13 +40,13 @@ def target_of(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def pair_of(tmp_path_factory, target_of):
+def head_named(tmp_path_factory, target_of):
     @cache
-    def pair_of(name):
+    def head_named(name):
         (case, fields), folder = PAIRS[name], tmp_path_factory.mktemp("assistant")
-        return write_assistant(folder, CASES[case], target_of(case), **fields), target_of(case)
+        return write_assistant(folder, CASES[case], target_of(case), **fields)
 
-    return pair_of
+    return head_named
 
 
 def built(path, target_folder):
@@ -66,44 +66,34 @@ class Absorbing:
         return logits
 
 
-def reference_logits(path, target_folder, tokens, guesses):
-    """Of each guess, given those before it."""
+def reference_logits(path, target_folder, tokens):
+    """Of each of the `GUESSES`, given those before it."""
     target, assistant = built(path, target_folder)
     verifying = ReferenceProgram(Absorbing(target.decoder, assistant.head), target.tensors)
     drafting = ReferenceProgram(assistant.head, {**target.tensors, **assistant.tensors})
     drafting._stored = verifying._stored
-    return drafted_logits(verifying, drafting, assistant.readout, tokens, guesses)
-
-
-def drafted_logits(verifying, drafting, readout, tokens, guesses):
     anchor, logits = len(tokens) - 1, []
     # The last rows are rejected drafts, whose keys and values the head must not see.
     verifying.run([Segment([*tokens[:-1], 7, 8, 9], 0, PAGES, 1)])
-    for step, token in enumerate([tokens[-1], *guesses[:-1]]):
+    for step, token in enumerate([tokens[-1], *GUESSES[:-1]]):
         [row] = drafting.run([Segment([token], anchor + step, PAGES, 1, anchor=anchor)])
-        logits.append(readout.logits(row, token).copy())
+        logits.append(assistant.readout.logits(row, token))
     return np.array(logits)
-
-
-def assert_same_drafts(actual, expected, has_clusters):
-    """For the tokens of the other clusters, transformers repeats a logit that is below the rest."""
-    if has_clusters:
-        expected = np.where(expected > expected.min(axis=1, keepdims=True), expected, -np.inf)
-    np.testing.assert_allclose(actual, expected, atol=2e-4)
 
 
 @pytest.mark.parametrize(
     ("name", "length"), [("clusters", 60), ("clusters", 4), ("tied", 60), ("untied", 19)]
 )
-def test_draft_logits_match_transformers(pair_of, name, length, tmp_path):
-    (folder, target), tokens = pair_of(name), TOKENS[:length]
-    guesses, expected = reference_drafts(folder, target, tokens, STEPS)
-    actual = reference_logits(folder, target, tokens, guesses)
-    assert_same_drafts(actual, expected, name == "clusters")
+def test_draft_logits_match_transformers(head_named, name, length, tmp_path):
+    head, tokens = head_named(name), TOKENS[:length]
+    expected = head.logits(tokens, GUESSES)
+    np.testing.assert_allclose(
+        reference_logits(head.path, head.target, tokens), expected, atol=2e-4
+    )
 
     # A GGUF file has no clusters, so every token has a logit.
-    twin = write_gguf(tmp_path / "assistant.gguf", folder, lambda name: Type.F32)
-    from_gguf, named = reference_logits(twin, target, tokens, guesses), np.isfinite(actual)
+    twin = write_gguf(tmp_path / "assistant.gguf", head.path, lambda name: Type.F32)
+    from_gguf, named = reference_logits(twin, head.target, tokens), np.isfinite(expected)
     assert np.isfinite(from_gguf).all()
     np.testing.assert_allclose(from_gguf[named], expected[named], atol=2e-4)
 
@@ -122,9 +112,9 @@ def test_draft_logits_match_transformers(pair_of, name, length, tmp_path):
     ],
 )
 def test_a_misfit_is_refused_with_what_differs(
-    pair_of, target_of, tmp_path, target, fields, text, reason
+    head_named, target_of, tmp_path, target, fields, text, reason
 ):
-    config = shutil.copytree(pair_of("clusters")[0], tmp_path / "a") / "config.json"
+    config = shutil.copytree(head_named("clusters").path, tmp_path / "a") / "config.json"
     edit_json(config, text_config=json.loads(config.read_text())["text_config"] | text, **fields)
     with pytest.raises(ModelError, match=reason):
         built(config.parent, target_of(target))
@@ -134,9 +124,9 @@ def test_a_misfit_is_refused_with_what_differs(
     ("order", "reason"),
     [(torch.arange(1, 321), "names the token 320"), (torch.zeros(320), "must hold integers")],
 )
-def test_clusters_must_hold_tokens(pair_of, tmp_path, order, reason):
-    folder, target = pair_of("clusters")
-    weights = shutil.copytree(folder, tmp_path / "a") / "model.safetensors"
+def test_clusters_must_hold_tokens(head_named, tmp_path, order, reason):
+    head = head_named("clusters")
+    weights = shutil.copytree(head.path, tmp_path / "a") / "model.safetensors"
     save_file(load_file(weights) | {TOKEN_ORDER: order}, weights)
     with pytest.raises(ModelError, match=reason):
-        built(weights.parent, target)
+        built(weights.parent, head.target)

@@ -1,6 +1,7 @@
 """Tiny assistants for the Gemma 4 checkpoints, and what transformers drafts with them."""
 
 import shutil
+from functools import cache
 from types import SimpleNamespace
 
 import torch
@@ -9,8 +10,10 @@ from safetensors.torch import load_file, save_file
 from transformers.generation import candidate_generator
 
 from tests.support.checkpoints import SHAPE
+from tests.support.heads.parts import Head, load_target
 from tests.support.modern.gemma import FULL, GEMMA_4, SLIDING, with_lively_scales
 
+MOST_DRAFTS = 4
 CLUSTERS = {"use_ordered_embeddings": True, "num_centroids": 40, "centroid_intermediate_top_k": 6}
 _OWN_SHAPE = {
     "hidden_size": 64,
@@ -41,26 +44,39 @@ def write_assistant(folder, case, target_folder, **fields):
     save_file(with_lively_scales(load_file(weights), "gemma4"), weights, {"format": "pt"})
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(target_folder / name, folder)
-    return folder
+    return Head(folder, target_folder, MOST_DRAFTS, _oracle(folder, target_folder))
 
 
-@torch.no_grad()
-def reference_drafts(folder, target_folder, tokens, count):
-    """The greedy guesses after `tokens`, and their logits. The target has seen all but the last."""
-    target = transformers.AutoModelForCausalLM.from_pretrained(target_folder, dtype=torch.float32)
-    assistant = transformers.Gemma4AssistantForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    assistant.generation_config.num_assistant_tokens = count
-    seen = target(
-        torch.tensor([tokens[:-1]]), output_hidden_states=True, return_shared_kv_states=True
-    )
+def _oracle(folder, target_folder):
+    @cache
+    def models():
+        return load_target(target_folder), load_target(folder)
+
+    def oracle(tokens, drafts):
+        target, assistant = models()
+        assistant.generation_config.num_assistant_tokens = len(drafts)
+        # The generator embeds its own best guess, and gets the embedding of ours instead.
+        embed, inputs = target.get_input_embeddings(), iter([tokens[-1], *drafts])
+        generator = candidate_generator.SinglePositionMultiTokenCandidateGenerator(
+            assistant,
+            lambda _: embed(torch.tensor([[next(inputs)]])),
+            transformers.GenerationConfig(max_length=512),
+        )
+        seen = _seen_by(target, tokens[:-1])
+        _, [logits] = generator.get_candidates(torch.tensor([tokens]), {}, seen, False, 0)
+        if not assistant.config.use_ordered_embeddings:
+            return logits
+        # For the tokens of the other clusters, it repeats a logit that is below the rest.
+        return logits.where(logits > logits.amin(1, keepdim=True), -torch.inf)
+
+    return oracle
+
+
+def _seen_by(target, tokens):
+    seen = target(torch.tensor([tokens]), output_hidden_states=True, return_shared_kv_states=True)
     window, shared = target.config.get_text_config().sliding_window, seen.shared_kv_states
-    # While it generates, the target's cache hands over no more than that.
+    # As its cache hands them over after a step of one token.
     recent = tuple(each[:, :, -window:] for each in shared[SLIDING])
-    outputs = SimpleNamespace(
+    return SimpleNamespace(
         hidden_states=seen.hidden_states, shared_kv_states={FULL: shared[FULL], SLIDING: recent}
     )
-    generator = candidate_generator.SinglePositionMultiTokenCandidateGenerator(
-        assistant, target.get_input_embeddings(), transformers.GenerationConfig(max_length=512)
-    )
-    drafted, logits = generator.get_candidates(torch.tensor([tokens]), {}, outputs, False, 0)
-    return drafted[0, len(tokens) :].tolist(), logits[0].numpy()
