@@ -11,7 +11,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file, save_file
 
-from outrider import ModelError
+from outrider import ModelError, SamplingParams
 from outrider.backends.reference import ReferenceProgram
 from outrider.core.batch import Segment
 from outrider.models.heads.fit import Host
@@ -21,9 +21,10 @@ from outrider.models.registry import build_model
 from outrider.weights.locate import open_checkpoint
 from outrider.weights.tensor import TOKEN_ORDER
 from tests.support.checkpoints import edit_json
+from tests.support.heads.coaching import TOLERANCE, coaching, texts_of, worst_error
 from tests.support.modern.gemma import CASES, write_gguf
 from tests.support.modern.gemma_assistant import CLUSTERS, write_assistant
-from tests.support.running import random_tokens
+from tests.support.running import TORCH, essence, random_tokens, serving
 
 SHARING, EXPERTS = "gemma4 with shared layers", "gemma4_text with experts"
 PAIRS = {
@@ -130,3 +131,31 @@ def test_clusters_must_hold_tokens(head_named, tmp_path, order, reason):
     save_file(load_file(weights) | {TOKEN_ORDER: order}, weights)
     with pytest.raises(ModelError, match=reason):
         built(weights.parent, head.target)
+
+
+@pytest.mark.parametrize("name", ["clusters", "tied"])
+@pytest.mark.parametrize("backend", [{}, pytest.param(TORCH, marks=pytest.mark.torch_backend)])
+def test_served_it_drafts_as_transformers_does_and_changes_no_reply(head_named, name, backend):
+    head, settings = head_named(name), backend | {"quantization": "none"}
+    prompts = [TOKENS[:2], TOKENS[2:]]
+    params = SamplingParams(max_tokens=30, temperature=0.8, seed=1, logprobs=2, ignore_eos=True)
+    with serving(head.target, speculation="off", **settings) as service:
+        plain = service.complete(prompts, params)
+    with coaching(head, texts_of(prompts, plain), **settings) as service:
+        fast = service.complete(prompts, params)
+        cold = dict(service.coach.seen)
+        fast += service.complete(prompts, params)  # from the prefix cache
+    assert list(map(essence, fast)) == list(map(essence, plain * 2))
+    assert all(0 < reply.stats.accepted_tokens < reply.stats.drafted_tokens for reply in fast)
+    assert len(cold) > 20
+    assert worst_error(head, cold) < TOLERANCE
+    for key, logits in cold.items():
+        np.testing.assert_array_equal(service.coach.seen[key], logits)
+
+
+def test_it_is_a_draft_and_no_model(head_named, cli):
+    head = head_named("clusters")
+    assert "Gemma 4 assistant head: 3 layers of width 64" in cli(
+        "inspect", head.target, "--draft", head.path
+    )
+    assert "is a draft head (Gemma 4 assistant); give the model" in cli("inspect", head.path)
