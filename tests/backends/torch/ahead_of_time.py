@@ -11,9 +11,9 @@ from triton.runtime.jit import JITFunction
 
 from outrider.backends.torch import triton_kernels
 from outrider.backends.torch.kernels import Sight
-from outrider.backends.trial_models import EveryOp, OpsOfHeads, Trial
+from outrider.backends.trial_models import EveryOp, Gates, OpsOfHeads, Recurrent, Trial, Windows
 from outrider.core.ops import Attention, Matrix, Rotation, Routing
-from tests.backends.torch.rig import device_of, program_of, weight_of
+from tests.backends.torch.rig import Hybrid, device_of, program_of, weight_of
 
 LEAST_SHARED_MEMORY = 99 << 10  # of sm_86 and sm_89
 compiled, run = set(), JITFunction.run
@@ -44,8 +44,9 @@ def compile_instead(kernel, *arguments, warmup, **named):
 
 def launch_every_kernel():
     device = device_of(triton_kernels, "meta", pads=True)
-    for architecture, floats in ((EveryOp, Type.BF16), (OpsOfHeads, Type.F32)):
-        program_of(Trial.of(architecture(), Type.F32), device, floats)
+    program_of(Trial.of(OpsOfHeads(), Type.F32), device, Type.F32)
+    for architecture in (EveryOp(), Windows(), Gates(), Recurrent(), Hybrid(2, 4, 128, 128)):
+        program_of(Trial.of(architecture, Type.F32), device, Type.BF16)
     logits = torch.empty(1, 128, device="meta")
     grouped = Routing(experts=128, chosen=8, scoring="sigmoid", groups=8, chosen_groups=4)
     triton_kernels.route(logits, logits[0], grouped)
@@ -55,10 +56,15 @@ def launch_every_kernel():
 
 def launch_the_largest_tiles():
     x = torch.empty(256, 1024, dtype=torch.bfloat16, device="meta")
-    for kind, rows in ((Type.BF16, 16), (Type.BF16, 256), (Type.Q8_0, 256), (Type.Q4_0, 16)):
+    products = (Type.BF16, 16), (Type.BF16, 256), (Type.Q8_0, 256), (Type.Q4_0, 16)
+    for kind, rows in (*products, (Type.MXFP4, 256)):
         triton_kernels.linear(x[:rows], weight_of(Matrix("m", 64, 1024), kind, Type.BF16, "meta"))
-    wide = Attention(layer=0, heads=4, kv_heads=1, head_size=256, scale=1.0, rotation=Rotation())
-    triton_kernels.attend(x, x.new_empty(16, 2, 1, 256), Sight(*[x[0].int()] * 6), wide)
+    for size, dtype in ((256, torch.bfloat16), (512, torch.bfloat16), (512, torch.float32)):
+        wide = Attention(
+            layer=0, heads=2, kv_heads=1, head_size=size, scale=1.0, rotation=Rotation()
+        )
+        stored, sinks = x.new_empty(16, 2, 1, size, dtype=dtype), x[0].float()
+        triton_kernels.attend(x.to(dtype), stored, Sight(*[x[0].int()] * 6), wide, sinks)
 
 
 if __name__ == "__main__":

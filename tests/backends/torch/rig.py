@@ -1,5 +1,6 @@
 """The torch back end on any device, with any kernels."""
 
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,8 +17,55 @@ from outrider.backends.trial_models import random_tensor
 from outrider.core.backend import Capacity
 from outrider.core.batch import Segment
 from outrider.core.inventory import Inventory
+from outrider.core.ops import Attention, DeltaRule, Matrix, Rotation, Vector
 
-CAPACITY = Capacity(rows=40, positions=64, pages=8)
+CAPACITY = Capacity(rows=40, positions=64, pages=8, recent_pages=9, snapshots=3)
+
+
+@dataclass(frozen=True)
+class Hybrid:
+    """A recurrent layer and a window of any size, and so nothing in the pages that are kept."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    head_size: int = 16
+    tiled: bool = False
+    vocab_size, max_positions = 64, 37
+
+    def forward(self, ops):
+        heads, inner = self.value_heads, self.value_heads * self.value_size
+        channels = 2 * self.key_heads * self.key_size + inner
+        rule = DeltaRule(
+            layer=0,
+            key_heads=self.key_heads,
+            value_heads=heads,
+            key_size=self.key_size,
+            value_size=self.value_size,
+            length=4,
+            convolution=Vector("taps", 4 * channels),
+            decay=Vector("decay", heads),
+            forgetting_bias=Vector("bias", heads),
+            tiled=self.tiled,
+        )
+        window = Attention(
+            layer=1,
+            heads=2,
+            kv_heads=1,
+            head_size=self.head_size,
+            scale=self.head_size**-0.5,
+            rotation=Rotation((0.5,) * 4),
+            window=7,
+            recent=True,
+            sinks=Vector("sinks", 2),
+        )
+        x = ops.scale(ops.embed(Matrix("a", self.vocab_size, 64)), 8.0)
+        widths = channels, heads, heads, 2 * self.head_size, self.head_size, self.head_size
+        parts = ops.linears(x, *(Matrix(f"m{i}", width, 64) for i, width in enumerate(widths)))
+        recurred = ops.norm_heads(ops.recur(*parts[:3], rule), Vector("gain", inner), 1e-12)
+        attended = ops.scale(ops.attend(*parts[3:], window), 0.25)
+        return ops.output_rows(ops.concat(recurred, attended))
 
 
 def device_of(kernels=by_row, place="cpu", pads=False, has_graphs=False):
@@ -32,12 +80,13 @@ def program_of(trial, device, floats=Type.F32, capacity=CAPACITY):
     )
 
 
-def weight_of(matrix, kind, floats, place):
+def weight_of(matrix, kind, floats, place, given=None):
     architecture = SimpleNamespace(forward=lambda ops: ops.linear(None, matrix))
-    tensors = {matrix.name: random_tensor(matrix.name, (matrix.outputs, matrix.inputs), kind)}
+    shape = matrix.outputs, matrix.inputs
+    tensors = {each.name: random_tensor(each.name, shape, kind) for each in matrix.parts()}
     if bias := matrix.bias:
         tensors[bias.name] = random_tensor(bias.name, (bias.size,), Type.F32)
-    plan = WeightPlan(Inventory(architecture), tensors, floats, None)
+    plan = WeightPlan(Inventory(architecture), given or tensors, floats, None)
     return DeviceWeights(plan, torch.device(place)).groups[matrix,][0]
 
 
@@ -47,12 +96,19 @@ def reference_of(trial):
 
 def ragged_batches(*lengths):
     """Two sequences that grow together by each pair of lengths. The second gives one output."""
-    tokens, pages = np.random.default_rng(0).integers(0, 60, (2, 64)).tolist(), ([5, 1, 7], [0, 3])
-    starts = [0, 0]
+    tokens, pages = np.random.default_rng(0).integers(0, 40, (2, 64)).tolist(), ([5, 1, 7], [0, 3])
+    starts, recents = [0, 0], ([2, 8, 0], [7, 4])
     for pair in lengths:
         outputs = pair[0], 1
         yield [
-            Segment(tokens[i][starts[i] : starts[i] + pair[i]], starts[i], pages[i], outputs[i])
-            for i in range(2)
+            Segment(
+                tokens[i][start : start + pair[i]],
+                start,
+                pages[i],
+                outputs[i],
+                recents[i],
+                anchor=start or 1,
+            )
+            for i, start in enumerate(starts)
         ]
         starts = [start + length for start, length in zip(starts, pair, strict=True)]

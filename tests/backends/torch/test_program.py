@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from functools import cache
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -15,8 +16,9 @@ from outrider.backends import reference, trial_models
 from outrider.backends.torch import backend, by_row, program, self_check
 from outrider.backends.torch.device import Device
 from outrider.backends.torch.draws import NoisyDraws
-from outrider.backends.trial_models import EveryOp, OpsOfHeads, Trial
+from outrider.backends.trial_models import EveryOp, Gates, OpsOfHeads, Recurrent, Trial, Windows
 from outrider.core.batch import Segment
+from outrider.core.ops import Matrix
 from outrider.core.options import Options
 from outrider.engine.job import Job
 from tests.backends.torch.rig import device_of, program_of, ragged_batches, reference_of
@@ -59,11 +61,11 @@ class StaleGraphs:
 @pytest.fixture
 def short_trials(monkeypatch):
     self_check.checked.cache_clear()
-    for architecture in (EveryOp, OpsOfHeads):
+    for architecture in (EveryOp, OpsOfHeads, Windows):
         monkeypatch.setattr(architecture, "max_positions", 12)
 
 
-@pytest.mark.parametrize("architecture", [EveryOp, OpsOfHeads])
+@pytest.mark.parametrize("architecture", [EveryOp, OpsOfHeads, Windows, Gates, Recurrent])
 def test_padding_and_static_buffers_change_nothing(architecture, monkeypatch):
     monkeypatch.setattr(program, "Graphs", ReplayingGraphs)
     trial = trial_of(architecture)
@@ -150,6 +152,22 @@ def test_a_product_that_depends_on_the_rows_fails_the_self_check(monkeypatch):
     monkeypatch.setattr(by_row, "linear", lambda x, *a, **k: linear(x, *a, **k) + 1e-7 * len(x))
     with pytest.raises(ConfigError, match="depends on the number of rows"):
         self_check.checked(device_of(), Type.F32)
+
+
+@pytest.mark.usefixtures("short_trials")
+def test_a_replay_that_differs_fails_the_self_check(monkeypatch):
+    recur = by_row.recur
+    monkeypatch.setattr(by_row, "recur", lambda *a: recur(*a) + 1e-8 * a[2].origins[0])
+    with pytest.raises(ConfigError, match="Recurrent depends on where it resumes"):
+        self_check.checked(device_of(), Type.F32)
+
+
+def test_capped_logits_are_not_rounded():
+    def forward(ops):
+        return ops.activate(ops.output_rows(ops.embed(Matrix("a", 64, 64))), "tanh")
+
+    trial = Trial.of(SimpleNamespace(forward=forward, vocab_size=64, max_positions=8), Type.BF16)
+    assert trial.error_of(self_check.run_trial(device_of(), trial, Type.BF16)) < 1e-6
 
 
 @pytest.mark.parametrize(

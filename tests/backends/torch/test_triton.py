@@ -3,19 +3,29 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
+from outrider import ModelError
 from outrider.backends import reference
 from outrider.backends.torch import by_row
 from outrider.backends.torch.draws import NoisyDraws
 from outrider.backends.torch.kernels import Sight, Turning
 from outrider.backends.torch.pages import rotation_table
 from outrider.backends.torch.weights import DTYPES
-from outrider.backends.trial_models import EveryOp, OpsOfHeads, Trial
+from outrider.backends.trial_models import (
+    EveryOp,
+    Gates,
+    OpsOfHeads,
+    Recurrent,
+    Trial,
+    Windows,
+    random_tensor,
+)
 from outrider.core.batch import Segment
 from outrider.core.ops import Attention, Matrix, Rotation, Routing, Vector
 from tests.backends.torch.rig import device_of, program_of, ragged_batches, reference_of, weight_of
@@ -25,15 +35,6 @@ pytestmark = pytest.mark.torch_backend
 
 # The interpreter's products know no bfloat16.
 FLOATS = [Type.F32, Type.F16, *([Type.BF16] if ON_GPU else [])]
-
-
-@pytest.fixture(scope="module")
-def kernels():
-    """Triton decides between compiling and interpreting when it is first imported."""
-    assert ON_GPU or os.environ.get("TRITON_INTERPRET") == "1", "run these by `make test-torch`"
-    from outrider.backends.torch import triton_kernels
-
-    return triton_kernels
 
 
 def sent(value):
@@ -53,7 +54,7 @@ def random(*shape):
     return torch.randn(*shape, generator=torch.manual_seed(sum(shape)))
 
 
-@pytest.mark.parametrize("architecture", [EveryOp, OpsOfHeads])
+@pytest.mark.parametrize("architecture", [EveryOp, OpsOfHeads, Windows, Gates, Recurrent])
 def test_a_ragged_batch_through_every_op_matches_the_reference(kernels, architecture):
     trial = Trial.of(architecture(), Type.F32)
     program, expected = program_of(trial, device_of(kernels, TORCH_DEVICE)), reference_of(trial)
@@ -72,7 +73,7 @@ def test_every_op_is_bit_identical_across_row_counts(kernels):
 
 
 @pytest.mark.parametrize("floats", FLOATS)
-@pytest.mark.parametrize("kind", [None, Type.Q8_0, Type.Q4_0])
+@pytest.mark.parametrize("kind", [None, Type.Q8_0, Type.Q4_0, Type.MXFP4])
 @pytest.mark.parametrize("inputs", [96, 1056, *([4096] if ON_GPU else [])])
 def test_a_product_is_right_and_the_same_in_any_tile(kernels, kind, floats, inputs):
     """Of these inputs, the first make one part and the others several."""
@@ -89,6 +90,35 @@ def test_a_product_is_right_and_the_same_in_any_tile(kernels, kind, floats, inpu
 
 
 @pytest.mark.parametrize("floats", FLOATS)
+@pytest.mark.parametrize("inputs", [96, 2880 if ON_GPU else 1056])
+def test_each_expert_adds_its_own_bias_once(kernels, floats, inputs):
+    matrix = Matrix("m", 40, inputs, Vector("b", 3 * 40), experts=3)
+    x, bounds = random(7, inputs), torch.tensor([0, 2, 2, 6], dtype=torch.int32)
+    weight = weight_of(matrix, Type.MXFP4, floats, TORCH_DEVICE)
+    results = kernels.linear(sent(x), weight, bounds=sent(bounds)).cpu().numpy()
+    biases = random_tensor("b", (3, 40), Type.F32).floats()
+    for expert, rows in ((0, slice(0, 2)), (2, slice(2, 6))):
+        floats_of_expert = random_tensor(f"m/{expert}", (40, inputs), Type.MXFP4).floats()
+        expected = x[rows].to(weight.dtype).float().numpy() @ floats_of_expert.T + biases[expert]
+        assert relative_error(results[rows], expected) < 1e-5
+    assert not results[6].any()
+
+
+def test_every_code_of_mxfp4_is_read_exactly_and_too_large_a_scale_is_refused(kernels):
+    def stored(*exponents):
+        data = b"".join(bytes([e, *(17 * code ^ 0x30 for code in range(16))]) for e in exponents)
+        tensor = random_tensor("m", (len(exponents), 32), Type.MXFP4)
+        return replace(tensor, read=lambda at, count: data[at : at + count])
+
+    tensor, matrix = stored(0, 1, 2, 126, 127, 252), Matrix("m", 6, 32)
+    weight = weight_of(matrix, Type.MXFP4, Type.F32, TORCH_DEVICE, {"m": tensor})
+    for floats in (weight.floats(slice(None)), kernels.linear(sent(torch.eye(32)), weight).T):
+        np.testing.assert_array_equal(floats.cpu(), tensor.floats())
+    with pytest.raises(ModelError, match="too large a number"):
+        weight_of(matrix, Type.MXFP4, Type.F32, TORCH_DEVICE, {"m": stored(*[127] * 5, 255)})
+
+
+@pytest.mark.parametrize("floats", FLOATS)
 @pytest.mark.parametrize("size", [24, *([128, 256, 512] if ON_GPU else [])])
 def test_attention_over_many_chunks_reads_only_what_a_row_sees(kernels, floats, size):
     """Seven rows of a segment move their window across the ends of two chunks. One is alone."""
@@ -100,13 +130,14 @@ def test_attention_over_many_chunks_reads_only_what_a_row_sees(kernels, floats, 
         stored[page * 16 :][unseen] = torch.nan
     spans = [*([60 + row, 638 + row, row, 7 - row, 0] for row in range(7)), [5, 6, 0, 1, 1]]
     spans = torch.tensor(spans, dtype=torch.int32).T.contiguous()
-    arguments = queries, stored, Sight(*spans, pages), layer
+    sinks = torch.tensor([-200.0, -1, 0, 5, 9, 200])
+    arguments = queries, stored, Sight(*spans, pages), layer, sinks
     tolerances = {"atol": max(4 * torch.finfo(dtype).eps, 2e-5), "rtol": 1e-5}
     together = assert_same_result(kernels, "attend", *arguments, **tolerances)
     spans[2], spans[3] = 0, 1
     for row in (0, 6) if not ON_GPU else range(8):
         alone = queries[row : row + 1], stored, Sight(*spans[:, row : row + 1], pages), layer
-        assert kernels.attend(*map(sent, alone)).equal(together[row : row + 1])
+        assert kernels.attend(*map(sent, alone), sent(sinks)).equal(together[row : row + 1])
 
 
 def test_a_value_that_overflows_spoils_only_the_rows_that_see_it(kernels):
@@ -135,11 +166,16 @@ def test_routing_matches_the_reference_even_in_ties(kernels, routing):
         assert_same_result(kernels, "route", logits, bias, routing)
 
 
-@pytest.mark.parametrize("function", ["silu", "gelu", "relu"])
+@pytest.mark.parametrize("function", ["silu", "gelu", "relu", "sigmoid", "tanh", "capped_glu"])
 def test_activations_of_wide_rows(kernels, function):
     x, times = (4 * random(2, 2200)).split(1100, dim=1)
-    for factor in (None, times):
-        assert_same_result(kernels, "activate", x, function, factor, torch.float32)
+    for own, factor in ((x, None), (x, times), (x[:, 3:4], times)):
+        assert_same_result(kernels, "activate", own, function, factor, torch.float32)
+
+
+def test_tanh_keeps_its_digits_near_zero(kernels):
+    x = torch.logspace(-20, 3, 2000)[None] * torch.tensor([[1], [-1]])
+    assert_same_result(kernels, "activate", x, "tanh", None, torch.float32, atol=0, rtol=2e-6)
 
 
 def test_a_draw_meets_the_same_noise_as_on_the_cpu(kernels):
@@ -156,5 +192,5 @@ def test_every_kernel_compiles_for_sm_90_and_no_pass_looks_at_a_value(tmp_path):
     command = [sys.executable, "-m", "tests.backends.torch.ahead_of_time"]
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stderr
-    names = "_activate _add_parts _merge _noise _norm _product _rotate_and_store _route _split"
-    assert result.stdout.split() == names.split()
+    names = "_activate _add_parts _merge _noise _norm _product _recur _rotate _rotate_and_store"
+    assert result.stdout.split() == [*names.split(), "_route", "_split", "_store_inputs"]

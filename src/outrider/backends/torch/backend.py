@@ -12,7 +12,7 @@ from outrider.backends.interface import ModelPlan, inventory_of
 from outrider.backends.torch import by_row
 from outrider.backends.torch.device import Device
 from outrider.backends.torch.draws import NoisyDraws
-from outrider.backends.torch.pages import page_bytes
+from outrider.backends.torch.pages import StateBytes
 from outrider.backends.torch.program import LoadedHead, TorchProgram
 from outrider.backends.torch.self_check import checked
 from outrider.backends.torch.weights import DTYPES, DeviceWeights, WeightPlan
@@ -51,11 +51,14 @@ class TorchPlatform:
         inventory, floats = inventory_of(architecture, use), self._floats
         weights = WeightPlan(inventory, tensors, floats, self._config.quantization, use)
         parts = "torch", torch.__version__, self._name, weights.type_names, floats.name
+        sizes = StateBytes.of(inventory.state, DTYPES[floats])
         return ModelPlan(
             architecture=architecture,
             checkpoint=checkpoint,
             weights=weights,
-            page_bytes=page_bytes(inventory.state, DTYPES[floats]),
+            page_bytes=sizes.page,
+            recent_page_bytes=sizes.recent_page,
+            snapshot_bytes=sizes.snapshot,
             runs_on=self._name,
             arithmetic=re.sub(r"[^\w.+]+", "-", " ".join(parts).lower()),
         )
@@ -125,11 +128,16 @@ class TorchBackend:
             yield
         except torch.OutOfMemoryError:
             weights = sum(plan.weights.size for plan in plans)
-            pages = capacity.pages * sum(plan.page_bytes for plan in plans)
+            state = sum(
+                capacity.pages * plan.page_bytes
+                + capacity.recent_pages * plan.recent_page_bytes
+                + capacity.snapshots * plan.snapshot_bytes
+                for plan in plans
+            )
             raise ConfigError(
                 f"{self._device.place} ran out of memory for {format_bytes(weights)} of weights, "
-                f"{format_bytes(pages)} of keys and values, and a pass of {capacity.rows} rows; "
-                "lower --gpu-memory-utilization or --max-model-len"
+                f"{format_bytes(state)} of pages and snapshots, and a pass of {capacity.rows} "
+                "rows; lower --gpu-memory-utilization or --max-model-len"
             ) from None
         except OutriderError:
             raise

@@ -12,15 +12,26 @@ import torch
 from torch.nn import functional
 
 from outrider.backends import reference
-from outrider.backends.torch.kernels import Sight, Turning
+from outrider.backends.torch.kernels import Course, RuleWeights, Sight, Turning
 from outrider.backends.torch.weights import Weight
 from outrider.core.batch import PAGE_TOKENS
-from outrider.core.ops import Activation, Attention, Norm, Routing
+from outrider.core.ops import (
+    GLU_CAP,
+    GLU_SHARPNESS,
+    Activation,
+    Attention,
+    DeltaRule,
+    Norm,
+    Routing,
+)
 
 _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
     "gelu": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "capped_glu": lambda x: x.clamp(max=GLU_CAP) * (GLU_SHARPNESS * x.clamp(max=GLU_CAP)).sigmoid(),
 }
 
 
@@ -38,7 +49,8 @@ def linear(
             matrix = weight.floats(own).to(weight.dtype).float()
             for row in rows:
                 y[row] = matrix @ x[row].clone()
-    y = y if weight.bias is None else y + weight.bias
+            if weight.bias is not None:
+                y[rows.start : rows.stop] += weight.bias[own]
     return y if residual is None else y + residual
 
 
@@ -58,7 +70,17 @@ def activate(
     x: torch.Tensor, function: Activation, times: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
     y = _each_row(_ACTIVATIONS[function], x)
+    if times is not None and function == "capped_glu":
+        times = times.float().clamp(-GLU_CAP, GLU_CAP) + 1
     return (y if times is None else y * times).to(dtype)
+
+
+def rotate(x: torch.Tensor, turning: Turning, head_size: int, dtype: torch.dtype) -> torch.Tensor:
+    cos, sin = turning.waves[turning.positions, :, None].unbind(dim=1)
+    half, heads = turning.waves.shape[2], x.float().unflatten(1, (-1, head_size))
+    first, second, rest = heads.tensor_split([half, 2 * half], dim=2)
+    parts = [first * cos - second * sin, second * cos + first * sin, rest]
+    return torch.cat(parts, dim=2).flatten(1).to(dtype)
 
 
 def rotate_and_store(
@@ -69,31 +91,62 @@ def rotate_and_store(
     stored: torch.Tensor,
     slots: torch.Tensor,
 ) -> torch.Tensor | None:
-    cos, sin = turning.waves[turning.positions, :, None].unbind(dim=1)
-    half = turning.waves.shape[2]
-
-    def turned(x: torch.Tensor) -> torch.Tensor:
-        heads = x.float().unflatten(1, (-1, stored.shape[-1]))
-        first, second, rest = heads.tensor_split([half, 2 * half], dim=2)
-        parts = [first * cos - second * sin, second * cos + first * sin, rest]
-        return torch.cat(parts, dim=2).flatten(1).to(stored.dtype)
-
+    turned = partial(rotate, turning=turning, head_size=stored.shape[-1], dtype=stored.dtype)
     stored.flatten(1)[slots] = torch.cat([turned(keys), values.to(stored.dtype)], dim=1)
     return None if queries is None else turned(queries)
 
 
 def attend(
-    queries: torch.Tensor, stored: torch.Tensor, sight: Sight, layer: Attention
+    queries: torch.Tensor,
+    stored: torch.Tensor,
+    sight: Sight,
+    layer: Attention,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     y, queries = torch.empty(queries.shape), queries.to(stored.dtype).float()
     spans = zip(sight.firsts.tolist(), sight.stops.tolist(), sight.page_lists.tolist(), strict=True)
     for row, (first, stop, page_list) in enumerate(spans):
-        seen = torch.arange(first, stop)
-        slots = sight.pages[page_list + seen // PAGE_TOKENS] * PAGE_TOKENS + seen % PAGE_TOKENS
+        slots = _slots(sight.pages[page_list:], torch.arange(first, stop))
         keys, values = stored[slots].float().permute(1, 2, 0, 3)
         query = queries[row].clone().view(layer.kv_heads, -1, layer.head_size)
-        y[row] = ((query @ keys.mT * layer.scale).softmax(dim=2) @ values).flatten()
+        scores = query @ keys.mT * layer.scale
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.view(layer.kv_heads, -1, 1)], dim=2)
+        y[row] = (scores.softmax(dim=2)[..., : len(slots)] @ values).flatten()
     return y.to(stored.dtype)
+
+
+def store_inputs(
+    x: torch.Tensor,
+    forgetting: torch.Tensor,
+    writing: torch.Tensor,
+    stored: torch.Tensor,
+    slots: torch.Tensor,
+) -> None:
+    stored[slots] = torch.cat([each.to(stored.dtype) for each in (x, forgetting, writing)], dim=1)
+
+
+def recur(
+    stored: torch.Tensor,
+    snapshots: torch.Tensor,
+    course: Course,
+    weights: RuleWeights,
+    rule: DeltaRule,
+) -> torch.Tensor:
+    results = []
+    for row in (course.positions == course.starts).nonzero().flatten().tolist():
+        start, stop, origin, resumed, pages, saves = (int(each[row]) for each in course[1:-1])
+        state = snapshots[resumed].clone() if resumed >= 0 else torch.zeros(snapshots.shape[1:])
+        for position in range(origin, stop):
+            reached = torch.arange(max(position + 1 - rule.length, 0), position + 1)
+            inputs = stored[_slots(course.lists[pages:], reached)].float()
+            result = _advance(state, inputs, weights, rule)
+            if position >= start:
+                results.append(result)
+            page, place = divmod(position, PAGE_TOKENS)
+            if place == PAGE_TOKENS - 1 and (saved := int(course.lists[saves + page])) >= 0:
+                snapshots[saved] = state
+    return torch.stack(results)
 
 
 def route(
@@ -108,6 +161,31 @@ def route(
 def gumbel(keys: torch.Tensor, count: int) -> torch.Tensor:
     noise = [reference.gumbel(key, count) for [key] in keys.numpy().view("<u8").tolist()]
     return torch.tensor(np.array(noise, np.float32))
+
+
+def _advance(
+    state: torch.Tensor, inputs: torch.Tensor, weights: RuleWeights, rule: DeltaRule
+) -> torch.Tensor:
+    """Takes `state` past the last of `inputs`, and gives that position's result."""
+    taps = weights.convolution.view(rule.channels, rule.length).T[-len(inputs) :]
+    mixed = functional.silu((inputs[:, : rule.channels] * taps).sum(dim=0))
+    heads, values = mixed.tensor_split([2 * rule.key_heads * rule.key_size])
+    heads = heads.view(2, rule.key_heads, rule.key_size, 1)
+    heads = heads / (heads.square().sum(dim=2, keepdim=True) + 1e-6).sqrt()
+    group = rule.value_heads // rule.key_heads
+    query, key = heads.repeat(1, group, 1, 1) if rule.tiled else heads.repeat_interleave(group, 1)
+    forgetting, writing = inputs[-1, rule.channels :].chunk(2)
+
+    pace = functional.softplus(forgetting + weights.forgetting_bias)
+    state *= (weights.decay * pace).exp()[:, None, None]
+    surprise = values.view(rule.value_heads, -1) - (key * state).sum(dim=1)
+    state += key * (writing.sigmoid()[:, None] * surprise)[:, None]
+    result: torch.Tensor = (query * state).sum(dim=1).flatten() * rule.key_size**-0.5
+    return result
+
+
+def _slots(pages: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    return pages[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
 
 
 def _each_row(function: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from outrider.backends.torch.weights import Weight
-from outrider.core.ops import Activation, Attention, Norm, Routing
+from outrider.core.ops import Activation, Attention, DeltaRule, Norm, Routing
 
 
 class Sight(NamedTuple):
@@ -31,6 +31,32 @@ class Turning(NamedTuple):
 
     waves: torch.Tensor
     positions: torch.Tensor
+
+
+class Course(NamedTuple):
+    """For each row, the way that a recurrent layer takes through its segment.
+
+    Attributes:
+        starts, stops: The positions that the segment covers.
+        origins, resumed: The position and the slot of the snapshot that it resumes, or 0 and -1.
+        page_lists: Where in `lists` its recent pages begin.
+        save_lists: Likewise the slots that are saved at the end of each page, with -1 for none.
+    """
+
+    positions: torch.Tensor
+    starts: torch.Tensor
+    stops: torch.Tensor
+    origins: torch.Tensor
+    resumed: torch.Tensor
+    page_lists: torch.Tensor
+    save_lists: torch.Tensor
+    lists: torch.Tensor
+
+
+class RuleWeights(NamedTuple):
+    convolution: torch.Tensor
+    decay: torch.Tensor
+    forgetting_bias: torch.Tensor
 
 
 class Kernels(Protocol):
@@ -57,6 +83,10 @@ class Kernels(Protocol):
         self, x: torch.Tensor, function: Activation, times: torch.Tensor | None, dtype: torch.dtype
     ) -> torch.Tensor: ...
 
+    def rotate(
+        self, x: torch.Tensor, turning: Turning, head_size: int, dtype: torch.dtype
+    ) -> torch.Tensor: ...
+
     def rotate_and_store(
         self,
         queries: torch.Tensor | None,
@@ -69,8 +99,33 @@ class Kernels(Protocol):
         """Gives the rotated queries."""
 
     def attend(
-        self, queries: torch.Tensor, stored: torch.Tensor, sight: Sight, layer: Attention
+        self,
+        queries: torch.Tensor,
+        stored: torch.Tensor,
+        sight: Sight,
+        layer: Attention,
+        sinks: torch.Tensor | None = None,
     ) -> torch.Tensor: ...
+
+    def store_inputs(
+        self,
+        x: torch.Tensor,
+        forgetting: torch.Tensor,
+        writing: torch.Tensor,
+        stored: torch.Tensor,
+        slots: torch.Tensor,
+    ) -> None:
+        """Those of a recurrent layer, side by side."""
+
+    def recur(
+        self,
+        stored: torch.Tensor,
+        snapshots: torch.Tensor,
+        course: Course,
+        weights: RuleWeights,
+        rule: DeltaRule,
+    ) -> torch.Tensor:
+        """Over stored inputs alone, so that new rows are rounded as replayed ones are."""
 
     def route(
         self, logits: torch.Tensor, bias: torch.Tensor | None, routing: Routing

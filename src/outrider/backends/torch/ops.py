@@ -1,26 +1,29 @@
 """`Ops` on tensors. It never looks at a value, so a pass can be captured as a graph."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 
 import torch
 from torch import Tensor
 
-from outrider.backends.torch.kernels import Kernels, Sight, Turning
+from outrider.backends.torch.kernels import Course, Kernels, RuleWeights, Sight, Turning
 from outrider.backends.torch.pages import Pages
 from outrider.backends.torch.tables import Rows
 from outrider.backends.torch.weights import DeviceWeights
 from outrider.core.ops import (
     Activation,
     Attention,
+    Borrowing,
     Convolution,
+    DeltaRule,
     Experts,
     Matrix,
     Memo,
     Norm,
     Rotation,
     Vector,
+    reach_of,
 )
 
 
@@ -29,6 +32,7 @@ class TorchOps:
     """For one pass. `touched` gains the number of experts that each layer has run.
 
     Norms, activations and attention feed products, so their results are already in `dtype`.
+    A tanh caps logits, and a gate of one feature feeds the residual stream: those stay float32.
     """
 
     kernels: Kernels
@@ -37,7 +41,7 @@ class TorchOps:
     pages: Pages
     waves: Mapping[Rotation, Tensor]
     rows: Rows
-    page_list: Tensor
+    lists: Tensor
     touched: list[Tensor] = field(default_factory=list)
     _sights: dict[object, Sight] = field(default_factory=dict)
     _has_only_outputs: bool = False
@@ -53,6 +57,12 @@ class TorchOps:
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x.float() * factor
+
+    def weigh(self, x: Tensor, weight: Vector) -> Tensor:
+        return x.float() * self.weights.vectors[weight]
+
+    def split(self, x: Tensor, count: int) -> Sequence[Tensor]:
+        return x.chunk(count, dim=1)
 
     def concat(self, *parts: Tensor) -> Tensor:
         return torch.cat(parts, dim=1)
@@ -76,7 +86,8 @@ class TorchOps:
         return self.norm(x, Norm(weight, epsilon))
 
     def activate(self, x: Tensor, function: Activation, times: Tensor | None = None) -> Tensor:
-        return self.kernels.activate(x, function, times, self.dtype)
+        dtype = torch.float32 if function == "tanh" or x.shape[1] == 1 else self.dtype
+        return self.kernels.activate(x, function, times, dtype)
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         return self.kernels.linear(x, self.weights.groups[matrix,][0], residual)
@@ -86,10 +97,29 @@ class TorchOps:
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: Attention) -> Tensor:
         queries = self._rotate_and_store(queries, keys, values, layer)
-        return self.kernels.attend(queries, self.pages.of[layer], self._sight(layer), layer)
+        sight, sinks = self._sight(layer), self._vector(layer.sinks)
+        return self.kernels.attend(queries, self.pages.of[layer], sight, layer, sinks)
 
     def store(self, keys: Tensor, values: Tensor, layer: Attention) -> None:
         self._rotate_and_store(None, keys, values, layer)
+
+    def borrow(self, queries: Tensor, borrowing: Borrowing) -> Tensor:
+        lender, rows = borrowing.lender, self.rows
+        places = rows.anchors if borrowing.anchored else rows.positions
+        turning = Turning(self.waves[borrowing.rotation], places)
+        queries = self.kernels.rotate(queries, turning, lender.head_size, self.dtype)
+        layer = replace(lender, heads=borrowing.heads, scale=borrowing.scale)
+        sight = self._sight(lender, from_anchor=borrowing.anchored)
+        return self.kernels.attend(queries, self.pages.of[lender], sight, layer)
+
+    def recur(self, x: Tensor, forgetting: Tensor, writing: Tensor, rule: DeltaRule) -> Tensor:
+        rows, stored = self.rows, self.pages.of[rule]
+        self.kernels.store_inputs(x, forgetting, writing, stored, rows.recent_slots)
+        way = rows.positions, rows.starts, rows.stops, rows.origins, rows.resumed
+        course = Course(*way, rows.recent_lists, rows.save_lists, self.lists)
+        vectors = rule.convolution, rule.decay, rule.forgetting_bias
+        weights = RuleWeights(*(self.weights.vectors[each] for each in vectors))
+        return self.kernels.recur(stored, self.pages.snapshots[rule], course, weights, rule)
 
     def keep(self, x: Tensor, memo: Memo) -> None:
         self.pages.of[memo].index_copy_(0, self.rows.slots.long(), x.float())
@@ -101,6 +131,8 @@ class TorchOps:
     def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
         routing = experts.routing
         chosen, shares = self.kernels.route(router_logits, self._vector(experts.bias), routing)
+        if experts.scales:
+            shares = shares * self.weights.vectors[experts.scales][chosen]
         live = self.rows.live_outputs if self._has_only_outputs else self.rows.live
         # Padding goes to an expert past the last, which does not run.
         owners, order = (
@@ -134,19 +166,23 @@ class TorchOps:
         self, queries: Tensor | None, keys: Tensor, values: Tensor, layer: Attention
     ) -> Tensor | None:
         turning = Turning(self.waves[layer.rotation], self.rows.positions)
-        stored, slots = self.pages.of[layer], self.rows.slots
+        stored = self.pages.of[layer]
+        slots = self.rows.slots if reach_of(layer) is None else self.rows.recent_slots
         return self.kernels.rotate_and_store(queries, keys, values, turning, stored, slots)
 
-    def _sight(self, layer: Attention) -> Sight:
-        rows, kind = self.rows, (layer.first, layer.window, layer.anchored, layer.causal)
+    def _sight(self, layer: Attention, from_anchor: bool = False) -> Sight:
+        rows, kept = self.rows, reach_of(layer) is None
+        kind = layer.first, layer.window, layer.anchored, layer.causal, kept, from_anchor
         if kind not in self._sights:
-            firsts = rows.positions.clamp(max=layer.first)
+            lasts = (rows.anchors - 1).clamp(min=0) if from_anchor else rows.positions
+            firsts = lasts.clamp(max=layer.first)
             if layer.window:
-                edges = rows.starts if layer.anchored else rows.positions
+                edges = rows.starts if layer.anchored else lasts
                 firsts = firsts.maximum(edges + (1 - layer.window))
-            stops = rows.positions + 1 if layer.causal else rows.stops
+            stops = lasts + 1 if layer.causal else rows.stops
             segment = rows.rows_before, rows.rows_left
-            self._sights[kind] = Sight(firsts, stops, *segment, rows.page_lists, self.page_list)
+            page_lists = rows.page_lists if kept else rows.recent_lists
+            self._sights[kind] = Sight(firsts, stops, *segment, page_lists, self.lists)
         return self._sights[kind]
 
     def _vector(self, vector: Vector | None) -> Tensor | None:

@@ -1,36 +1,68 @@
-"""Keys, values and memos on a device. A position's place in them is its *slot*."""
+"""What sequences keep on a device. A position's place in a pool of pages is its *slot*."""
 
 from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 import torch
 
+from outrider.core.backend import Capacity
 from outrider.core.batch import PAGE_TOKENS
-from outrider.core.ops import Memo, Rotation, State
+from outrider.core.ops import DeltaRule, Memo, Rotation, State, reach_of
 
 
-def page_bytes(state: Iterable[State], dtype: torch.dtype) -> int:
-    return PAGE_TOKENS * sum(_slot(each, dtype).nbytes for each in state)
+class StateBytes(NamedTuple):
+    page: int
+    recent_page: int
+    snapshot: int
+
+    @classmethod
+    def of(cls, state: Collection[State], dtype: torch.dtype) -> "StateBytes":
+        page, recent_page = (
+            PAGE_TOKENS * sum(_slot(each, dtype).nbytes for each in pool) for pool in by_pool(state)
+        )
+        return cls(page, recent_page, sum(_snapshot(rule).nbytes for rule in rules_in(state)))
 
 
-class Pages:
+class Pool:
     """There is one more page than was asked for, in which the rows that pad a batch do no harm."""
 
     def __init__(
-        self, state: Collection[State], count: int, dtype: torch.dtype, device: torch.device
+        self, state: Iterable[State], count: int, dtype: torch.dtype, device: torch.device
     ) -> None:
-        self.spare, self.dtype = count, dtype
         slots = (count + 1) * PAGE_TOKENS
-        shapes = {each: _slot(each, dtype) for each in state}
-        self.of = {
-            each: torch.empty(slots, *slot.shape, dtype=slot.dtype, device=device)
-            for each, slot in shapes.items()
-        }
+        self.of = {each: _many(slots, _slot(each, dtype), device) for each in state}
+        for stored in self.of.values():
+            stored[-PAGE_TOKENS:] = 0
 
     def copy(self, source: int, destination: int) -> None:
         if source != destination:
             for slots in self.of.values():
                 pages = slots.unflatten(0, (-1, PAGE_TOKENS))
                 pages[destination] = pages[source]
+
+
+class Pages:
+    """Both pools, and the snapshots of the recurrent layers."""
+
+    def __init__(
+        self, state: Collection[State], capacity: Capacity, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        kept, recent = by_pool(state)
+        self.kept = Pool(kept, capacity.pages, dtype, device)
+        self.recent = Pool(recent, capacity.recent_pages, dtype, device)
+        self.of, self.dtype = self.kept.of | self.recent.of, dtype
+        count = max(capacity.snapshots, 1)  # a kernel needs an address
+        self.snapshots = {rule: _many(count, _snapshot(rule), device) for rule in rules_in(state)}
+
+
+def by_pool(state: Collection[State]) -> tuple[list[State], list[State]]:
+    """What lies in the pages that are kept, and what in the recent ones."""
+    kept = [each for each in state if reach_of(each) is None]
+    return kept, [each for each in state if reach_of(each) is not None]
+
+
+def rules_in(state: Iterable[State]) -> list[DeltaRule]:
+    return [each for each in state if isinstance(each, DeltaRule)]
 
 
 def rotation_table(rotation: Rotation, positions: int) -> torch.Tensor:
@@ -46,4 +78,15 @@ def _slot(state: State, dtype: torch.dtype) -> torch.Tensor:
     """Only its shape and type."""
     if isinstance(state, Memo):
         return torch.empty(state.width, dtype=torch.float32, device="meta")
+    if isinstance(state, DeltaRule):
+        return torch.empty(state.channels + 2 * state.value_heads, dtype=dtype, device="meta")
     return torch.empty(2, state.kv_heads, state.head_size, dtype=dtype, device="meta")
+
+
+def _snapshot(rule: DeltaRule) -> torch.Tensor:
+    shape = rule.value_heads, rule.key_size, rule.value_size
+    return torch.empty(shape, dtype=torch.float32, device="meta")
+
+
+def _many(count: int, like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return torch.empty(count, *like.shape, dtype=like.dtype, device=device)

@@ -17,7 +17,7 @@ from outrider.core.arrays import FloatArray
 from outrider.core.backend import DRAFT_PASS_ROWS, Capacity
 from outrider.core.batch import Batch
 from outrider.core.inventory import Inventory
-from outrider.core.ops import Architecture, Attention, Head, Rotation, Target
+from outrider.core.ops import Architecture, Attention, Borrowing, Head, Rotation, State, Target
 
 
 class LoadedHead(NamedTuple):
@@ -28,6 +28,19 @@ class LoadedHead(NamedTuple):
 class _Results(NamedTuple):
     logits: torch.Tensor
     experts_touched: torch.Tensor
+
+
+class _Uses(Inventory):
+    """Its `state` also has each layer that is borrowed from, turned as the borrower turns."""
+
+    def borrow(self, queries: None, borrowing: Borrowing) -> None:
+        self.state[replace(borrowing.lender, rotation=borrowing.rotation)] = None
+
+
+def _state_of(
+    kind: type[Inventory], architecture: Architecture, head: LoadedHead | None
+) -> dict[State, None]:
+    return kind(architecture).state | (kind.of_head(head.architecture).state if head else {})
 
 
 class TorchPass:
@@ -50,7 +63,8 @@ class TorchPass:
         if head:  # whose own table may have less padding
             vocab_size = min(vocab_size, head.architecture.vocab_size)
         largest = device.padded(Shape(capacity.rows, capacity.rows))
-        self._tables = BatchTables(capacity, largest.rows, vocab_size, pages.spare, device.place)
+        used = _state_of(_Uses, architecture, head)
+        self._tables = BatchTables(capacity, largest.rows, vocab_size, used, device.place)
         self._replays: dict[Shape, Callable[[], None]] = {}
         with device.current():
             # The largest pass, so that a GPU which is too small says so now.
@@ -97,7 +111,7 @@ class TorchPass:
             pages=self._pages,
             waves=self._waves,
             rows=self._tables.rows(shape),
-            page_list=self._tables.pages,
+            lists=self._tables.lists,
         )
         ops = ops_with(weights=self._weights)
         if head := self._fed_head:
@@ -122,18 +136,20 @@ class TorchProgram(TorchPass):
         dtype: torch.dtype,
         head: LoadedHead | None = None,
     ) -> None:
-        state = Inventory(architecture).state
-        if head:
-            state |= Inventory.of_head(head.architecture).state
-        pages = Pages(state, capacity.pages, dtype, device.place)
-        rotations = {each.rotation for each in state if isinstance(each, Attention)}
-        waves = {r: rotation_table(r, capacity.positions).to(device.place) for r in rotations}
+        pages = Pages(_state_of(Inventory, architecture, head), capacity, dtype, device.place)
+        used = _state_of(_Uses, architecture, head)
+        rotations = {each.rotation for each in used if isinstance(each, Attention)}
+        places = capacity.positions + 1  # an anchor may lie past the last
+        waves = {each: rotation_table(each, places).to(device.place) for each in rotations}
         super().__init__(device, draws, architecture, weights, pages, waves, capacity, head)
         drafting = replace(capacity, rows=DRAFT_PASS_ROWS)
         self.head = TorchPass(device, draws, *head, pages, waves, drafting) if head else None
 
     def copy_page(self, source: int, destination: int) -> None:
-        self._pages.copy(source, destination)
+        self._pages.kept.copy(source, destination)
+
+    def copy_recent_page(self, source: int, destination: int) -> None:
+        self._pages.recent.copy(source, destination)
 
     def discard_pages(self, pages: Collection[int]) -> None:
         """The pool stays allocated, since graphs hold its addresses."""

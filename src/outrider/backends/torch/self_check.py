@@ -14,7 +14,6 @@ from outrider.backends.torch.program import TorchProgram
 from outrider.backends.torch.weights import DTYPES, DeviceWeights, WeightPlan
 from outrider.backends.trial_models import Trial
 from outrider.core.arrays import FloatArray
-from outrider.core.backend import Capacity
 from outrider.core.errors import ConfigError, first_line
 from outrider.core.inventory import Inventory
 
@@ -23,22 +22,28 @@ logger = logging.getLogger(__name__)
 _TOLERANCES = {Type.F32: 1e-4, Type.F16: 0.05, Type.BF16: 0.1}
 _DRAWS = 8
 _TILE_ROWS = (32, 64, 128)
+_RESUMABLE, _RESUMED_ROWS = (trial_models.Windows, trial_models.Recurrent), 3
 
 
 @cache
 def checked(device: Device, floats: Type) -> Device:
     """The same device, without graphs if they do not give exactly what eager running gives."""
     eager = replace(device, has_graphs=False)
-    trials = [Trial.of(trial_models.OneLayer(), kind) for kind in (floats, Type.Q8_0, Type.Q4_0)]
-    trials += [
-        Trial.of(each, Type.F32) for each in (trial_models.OpsOfHeads(), trial_models.EveryOp())
-    ]
+    kinds = floats, Type.Q8_0, Type.Q4_0, Type.MXFP4
+    trials = [Trial.of(trial_models.OneLayer(), kind) for kind in kinds]
+    others = trial_models.OpsOfHeads, trial_models.EveryOp, trial_models.Gates, *_RESUMABLE
+    trials += [Trial.of(each(), Type.F32) for each in others]
     for trial in trials:
-        logits = run_trial(eager, trial, floats)
+        name, program = type(trial.architecture).__name__, _program(eager, trial, floats)
+        logits = program.run(trial.batch).copy()
         if not (error := trial.error_of(logits)) < _TOLERANCES[floats]:
-            raise _failure(f"{type(trial.architecture).__name__} is off by {error:.2g}")
+            raise _failure(f"{name} is off by {error:.2g}")
         if isinstance(trial.architecture, trial_models.OneLayer):
             _require_same_in_any_tile(eager, trial, floats)
+        if isinstance(trial.architecture, _RESUMABLE):
+            again = program.run(trial.last_rows(_RESUMED_ROWS))
+            if not np.array_equal(again, logits[-_RESUMED_ROWS:]):
+                raise _failure(f"{name} depends on where it resumes")
         if device.has_graphs and (problem := _problem_of_graphs(device, trial, floats, logits)):
             logger.warning("Running without CUDA graphs, which is slower: %s", problem)
             device = eager
@@ -50,10 +55,11 @@ def checked(device: Device, floats: Type) -> Device:
 
 
 def run_trial(device: Device, trial: Trial, floats: Type) -> FloatArray:
-    return _program(device, trial, floats, trial.capacity).run(trial.batch)
+    return _program(device, trial, floats).run(trial.batch)
 
 
-def _program(device: Device, trial: Trial, floats: Type, capacity: Capacity) -> TorchProgram:
+def _program(device: Device, trial: Trial, floats: Type, rows: int | None = None) -> TorchProgram:
+    capacity = replace(trial.capacity, rows=rows or trial.capacity.rows)
     plan = WeightPlan(Inventory(trial.architecture), trial.tensors, floats, None)
     weights, draws = DeviceWeights(plan, device.place), NoisyDraws(device)
     return TorchProgram(device, draws, trial.architecture, weights, capacity, DTYPES[floats])
@@ -61,7 +67,7 @@ def _program(device: Device, trial: Trial, floats: Type, capacity: Capacity) -> 
 
 def _require_same_in_any_tile(device: Device, trial: Trial, floats: Type) -> None:
     """Tiles of all heights are written to add in one order, but the compiler has the last word."""
-    program = _program(device, trial, floats, replace(trial.capacity, rows=max(_TILE_ROWS)))
+    program = _program(device, trial, floats, max(_TILE_ROWS))
     [whole] = trial.batch
     rows = [replace(whole, tokens=[t], start=at, outputs=1) for at, t in enumerate(whole.tokens)]
     alone = np.vstack([program.run([row]).copy() for row in rows])

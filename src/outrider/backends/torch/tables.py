@@ -1,14 +1,20 @@
 """A batch as tables on the device. They never move, so a captured graph can read the next one."""
 
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from outrider.backends.torch.pages import by_pool, rules_in
 from outrider.core.arrays import ceil_div
 from outrider.core.backend import Capacity
-from outrider.core.batch import PAGE_TOKENS, Batch
+from outrider.core.batch import PAGE_TOKENS, Batch, Segment
 from outrider.core.errors import EngineError
+from outrider.core.ops import State
+
+# Each sequence has a list of pages, one of recent pages, and one of the snapshots to save.
+_LISTS = 3
 
 
 class Rows(NamedTuple):
@@ -17,7 +23,8 @@ class Rows(NamedTuple):
     Attributes:
         starts, stops: The positions that the row's segment covers.
         rows_before, rows_left: Those of its segment, the second with itself.
-        page_lists: Where its sequence's pages begin in the list of all pages.
+        page_lists, recent_lists, save_lists: Where its sequence's begin in the table of all lists.
+        origins, resumed: The position and the slot of the snapshot that it resumes, or 0 and -1.
         live: 0 for padding.
     """
 
@@ -27,9 +34,15 @@ class Rows(NamedTuple):
     stops: torch.Tensor
     rows_before: torch.Tensor
     rows_left: torch.Tensor
+    anchors: torch.Tensor
+    origins: torch.Tensor
+    resumed: torch.Tensor
     page_lists: torch.Tensor
+    recent_lists: torch.Tensor
+    save_lists: torch.Tensor
     slots: torch.Tensor
     slots_before: torch.Tensor
+    recent_slots: torch.Tensor
     live: torch.Tensor
     outputs: torch.Tensor
     live_outputs: torch.Tensor
@@ -41,17 +54,28 @@ class Shape(NamedTuple):
 
 
 class BatchTables:
-    """A row of padding is a sequence of one token, in the spare page."""
+    """A row of padding is a sequence of one token, in the spare pages.
+
+    Of a segment's pages and snapshots, it only looks at the kinds that `state` needs.
+    """
 
     def __init__(
-        self, capacity: Capacity, rows: int, vocab_size: int, spare_page: int, device: torch.device
+        self,
+        capacity: Capacity,
+        rows: int,
+        vocab_size: int,
+        state: Collection[State],
+        device: torch.device,
     ) -> None:
-        self._capacity, self._vocab_size, self._spare = capacity, vocab_size, spare_page
+        self._capacity, self._vocab_size = capacity, vocab_size
+        self._has_kept, self._has_recent = map(bool, by_pool(state))
+        self._recurs = bool(rules_in(state))
         self._head = len(Rows._fields) * rows
-        size = self._head + 1 + capacity.rows * ceil_div(capacity.positions, PAGE_TOKENS)
+        lists = capacity.rows * (self._has_kept + self._has_recent + self._recurs)
+        size = self._head + _LISTS + lists * ceil_div(capacity.positions, PAGE_TOKENS)
         self._staged = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
         self._sent = torch.zeros(size, dtype=torch.int32, device=device)
-        self.pages = self._sent[self._head :]
+        self.lists = self._sent[self._head :]
         self.fill([])
 
     def rows(self, shape: Shape) -> Rows:
@@ -61,27 +85,42 @@ class BatchTables:
 
     def fill(self, batch: Batch) -> Shape:
         """With one copy, which nobody waits for."""
-        staged = self._staged.numpy()
-        table, pages = (
-            Rows(*staged[: self._head].reshape(len(Rows._fields), -1)),
-            staged[self._head :],
-        )
-        staged[: self._head] = 0
-        table.stops[:], table.slots[:], pages[0] = 1, self._spare * PAGE_TOKENS, self._spare
-        row, output, listed = 0, 0, 1
+        staged, capacity = self._staged.numpy(), self._capacity
+        table = Rows(*staged[: self._head].reshape(len(Rows._fields), -1))
+        lists = staged[self._head :]
+        staged[: self._head], lists[:_LISTS] = 0, (capacity.pages, capacity.recent_pages, -1)
+        table.stops[:], table.resumed[:], table.recent_lists[:], table.save_lists[:] = 1, -1, 1, 2
+        table.slots[:] = capacity.pages * PAGE_TOKENS
+        table.recent_slots[:] = capacity.recent_pages * PAGE_TOKENS
+        row, output, listed = 0, 0, _LISTS
+
+        def add_list(numbers: np.ndarray) -> int:
+            nonlocal listed
+            lists[listed : (listed := listed + len(numbers))] = numbers
+            return listed - len(numbers)
+
         for segment in batch:
-            own, stop = (
-                slice(row, row := row + len(segment.tokens)),
-                segment.start + len(segment.tokens),
-            )
-            held = np.asarray(segment.pages[: ceil_div(stop, PAGE_TOKENS)])
-            self._check(np.asarray(segment.tokens), row, stop, held)
+            own = slice(row, row := row + len(segment.tokens))
+            stop = segment.start + len(segment.tokens)
+            length = max(stop, segment.anchor)
+            fits = row <= capacity.rows and min(segment.start, segment.anchor) >= 0
+            _require(fits and length <= capacity.positions)
+            _require(_within(np.asarray(segment.tokens), self._vocab_size))
             reach = np.arange(segment.start - 1, stop).clip(min=0)
-            slots = held[reach // PAGE_TOKENS] * PAGE_TOKENS + reach % PAGE_TOKENS
             table.tokens[own], table.positions[own], table.live[own] = segment.tokens, reach[1:], 1
-            table.starts[own], table.stops[own], table.page_lists[own] = segment.start, stop, listed
-            table.slots[own], table.slots_before[own] = slots[1:], slots[:-1]
-            pages[listed : (listed := listed + len(held))] = held
+            table.starts[own], table.stops[own] = segment.start, stop
+            table.anchors[own] = segment.anchor
+            if self._has_kept:
+                held = _held(segment.pages, length, capacity.pages)
+                slots, table.page_lists[own] = _slots(held, reach), add_list(held)
+                table.slots[own], table.slots_before[own] = slots[1:], slots[:-1]
+            if self._has_recent:
+                held = _held(segment.recents, length, capacity.recent_pages)
+                table.recent_slots[own] = _slots(held, reach[1:])
+                table.recent_lists[own] = add_list(held)
+            if self._recurs:
+                table.save_lists[own] = add_list(_saves(segment, stop, capacity.snapshots))
+                table.origins[own], table.resumed[own] = segment.resumes or (0, -1)
             wanted = slice(output, output := output + segment.outputs)
             table.outputs[wanted] = range(row - segment.outputs, row)
         # The padding shares its reads as the rows of a segment do.
@@ -96,12 +135,35 @@ class BatchTables:
         self._sent[used].copy_(self._staged[used], non_blocking=True)
         return Shape(row, output)
 
-    def _check(self, tokens: np.ndarray, rows: int, stop: int, pages: np.ndarray) -> None:
-        """On a GPU, one index out of range would end every later pass too."""
-        capacity = self._capacity
-        fits = rows <= capacity.rows and stop <= min(capacity.positions, len(pages) * PAGE_TOKENS)
-        if not (fits and _within(tokens, self._vocab_size) and _within(pages, capacity.pages)):
-            raise EngineError("a batch names a token, a position or a page that the model lacks")
+
+def _held(pages: Sequence[int], length: int, limit: int) -> np.ndarray:
+    held = np.asarray(pages[: ceil_div(length, PAGE_TOKENS)], np.int64)
+    _require(length <= len(held) * PAGE_TOKENS and _within(held, limit))
+    return held
+
+
+def _slots(pages: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    return np.asarray(pages[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS)
+
+
+def _saves(segment: Segment, stop: int, limit: int) -> np.ndarray:
+    """For each page, the slot that takes the state at its end, or -1."""
+    saves, origin = np.full(ceil_div(stop, PAGE_TOKENS), -1), 0
+    if segment.resumes:
+        origin, slot = segment.resumes
+        _require(0 <= origin <= segment.start and 0 <= slot < limit)
+    for position, slot in segment.saves:
+        _require(origin < position <= stop and position % PAGE_TOKENS == 0 and 0 <= slot < limit)
+        saves[position // PAGE_TOKENS - 1] = slot
+    return saves
+
+
+def _require(in_range: bool) -> None:
+    """On a GPU, one index out of range would end every later pass too."""
+    if not in_range:
+        raise EngineError(
+            "a batch names a token, a position, a page or a snapshot that the model lacks"
+        )
 
 
 def _within(numbers: np.ndarray, limit: int) -> bool:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
@@ -21,7 +20,9 @@ from outrider.weights.quantization import FLOAT_TYPES, Use, convert, decode
 from outrider.weights.tensor import StoredTensor
 
 DTYPES = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
-_QUANTIZED = (Type.Q8_0, Type.Q4_0)
+NIBBLES = (Type.Q4_0, Type.MXFP4)
+_QUANTIZED = (Type.Q8_0, *NIBBLES)
+_LARGEST_EXPONENT = 252  # of MXFP4. With the next, its largest code would overflow a float.
 _SLAB_WEIGHTS = 1 << 24
 
 
@@ -106,8 +107,9 @@ class Weight:
     """Experts lie one below the other. Quantized blocks keep their numbers, in two tensors.
 
     Attributes:
-        numbers: For each output: floats, Q8_0's codes, or Q4_0's bytes of two codes.
-        scales: For each output and block.
+        numbers: For each output: floats, Q8_0's codes, or bytes of two codes.
+        scales: For each output and block: a half float, or MXFP4's biased exponent.
+        bias: For each output.
         dtype: What its products' operands are rounded to.
     """
 
@@ -121,11 +123,18 @@ class Weight:
         numbers = self.numbers[outputs]
         if self.scales is None:
             return numbers.float()
-        scales = self.scales[outputs].float()
+        scales = self.scales[outputs]
         codes = numbers.unflatten(1, (scales.shape[1], -1))
-        if self.fused.type == Type.Q4_0:
-            codes = torch.cat([codes & 15, codes >> 4], dim=2).float() - 8
-        return (codes * scales[..., None]).flatten(1)
+        if self.fused.type in NIBBLES:
+            codes = torch.cat([codes & 15, codes >> 4], dim=2)
+        if self.fused.type == Type.MXFP4:
+            # A code is a float of four bits. Moved into a half float, it is 2 ** 14 times smaller.
+            sizes = ((codes & 7).short() << 9).view(torch.float16).float() * 2**14
+            codes = torch.where(codes < 8, sizes, -sizes)
+            scales = (scales.int() << 23).clamp(min=1 << 22).view(torch.float32)
+        elif self.fused.type == Type.Q4_0:
+            codes = codes.float() - 8
+        return (codes * scales.float()[..., None]).flatten(1)
 
 
 class DeviceWeights:
@@ -152,9 +161,10 @@ class DeviceWeights:
         (experts, outputs, inputs), kind = fused.shape, fused.type
         rows, scales = experts * outputs, None
         if kind in _QUANTIZED:
-            scales = self._empty(rows, inputs // BLOCK, torch.float16)
+            scale_type = torch.uint8 if kind == Type.MXFP4 else torch.float16
+            scales = self._empty(rows, inputs // BLOCK, scale_type)
         dtype = DTYPES.get(kind) or (torch.int8 if kind == Type.Q8_0 else torch.uint8)
-        numbers, row = self._empty(rows, inputs // 2 if kind == Type.Q4_0 else inputs, dtype), 0
+        numbers, row = self._empty(rows, inputs // 2 if kind in NIBBLES else inputs, dtype), 0
         for matrices in zip(*(matrix.parts() for matrix in fused.matrices), strict=True):
             for matrix in matrices:
                 stop = row + matrix.outputs
@@ -169,12 +179,13 @@ class DeviceWeights:
     def _bias(self, matrices: Group) -> torch.Tensor | None:
         if not any(each.bias for each in matrices):
             return None
-        return torch.cat(
-            [
-                self.vectors[m.bias] if m.bias else torch.zeros(m.outputs, device=self._device)
-                for m in matrices
-            ]
-        )
+        biases = [
+            self.vectors[m.bias].view(-1, m.outputs)
+            if m.bias
+            else torch.zeros(m.experts or 1, m.outputs, device=self._device)
+            for m in matrices
+        ]
+        return torch.cat(biases, dim=1).flatten()
 
     def _empty(self, rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(rows, columns, dtype=dtype, device=self._device)
@@ -195,10 +206,12 @@ def _fill(
             numbers[slab] = values.to(numbers.device)
         else:
             blocks = convert(stored, tensor.type, kind).reshape(len(stored), scales.shape[1], -1)
-            scales[slab] = torch.tensor(blocks[..., :2].copy().view(np.float16)[..., 0])
-            numbers[slab] = torch.tensor(blocks[..., 2:]).flatten(1).view(numbers.dtype)
+            head = scales.element_size()
+            scales[slab] = torch.tensor(blocks[..., :head]).flatten(1).view(scales.dtype)
+            numbers[slab] = torch.tensor(blocks[..., head:]).flatten(1).view(numbers.dtype)
         magnitudes = (numbers if scales is None else scales)[slab]
-        if not magnitudes.is_meta and not magnitudes.isfinite().all():
+        sound = magnitudes <= _LARGEST_EXPONENT if kind == Type.MXFP4 else magnitudes.isfinite()
+        if not sound.is_meta and not sound.all():
             raise ModelError(f"tensor {tensor.name} holds NaN, infinity or too large a number")
 
 

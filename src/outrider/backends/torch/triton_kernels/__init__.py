@@ -2,8 +2,26 @@
 
 from outrider.backends.torch.triton_kernels.attention import attend
 from outrider.backends.torch.triton_kernels.matmul import linear
+from outrider.backends.torch.triton_kernels.recurrence import recur
 from outrider.backends.torch.triton_kernels.routing import route
-from outrider.backends.torch.triton_kernels.rowwise import activate, norm, rotate_and_store
+from outrider.backends.torch.triton_kernels.rowwise import (
+    activate,
+    norm,
+    rotate,
+    rotate_and_store,
+    store_inputs,
+)
 from outrider.backends.torch.triton_kernels.sampling import gumbel
 
-__all__ = ["activate", "attend", "gumbel", "linear", "norm", "rotate_and_store", "route"]
+__all__ = [
+    "activate",
+    "attend",
+    "gumbel",
+    "linear",
+    "norm",
+    "recur",
+    "rotate",
+    "rotate_and_store",
+    "route",
+    "store_inputs",
+]

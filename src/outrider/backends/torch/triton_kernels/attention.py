@@ -22,7 +22,11 @@ _LONGEST_CHUNK, _CHUNK_BYTES = 64, 16 << 10
 
 
 def attend(
-    queries: torch.Tensor, stored: torch.Tensor, sight: Sight, layer: Attention
+    queries: torch.Tensor,
+    stored: torch.Tensor,
+    sight: Sight,
+    layer: Attention,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     rows, size, group = len(queries), layer.head_size, layer.heads // layer.kv_heads
     features = max(triton.next_power_of_2(size), _SMALLEST_DOT)
@@ -45,7 +49,7 @@ def attend(
         num_warps=4 if tall else 8,
     )
     y = stored.new_empty(rows, layer.heads * size)
-    launch(_merge, (rows * layer.heads,), sums, peaks, masses, y, size, features, num_warps=1)
+    launch(_merge, (rows, layer.heads), sums, peaks, masses, sinks, y, size, features, num_warps=1)
     return y
 
 
@@ -124,17 +128,24 @@ def _merge(
     sums: tl.tensor,
     peaks: tl.tensor,
     masses: tl.tensor,
+    sinks: tl.tensor,
     y: tl.tensor,
     size: tl.constexpr,
     padded_size: tl.constexpr,
 ) -> None:
     """One head of one row. A split that saw nothing has no mass, and has left no sums."""
     await_inputs()
-    head, features = tl.program_id(0), tl.arange(0, padded_size)
+    head = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+    features = tl.arange(0, padded_size)
     places = head * SPLITS + tl.arange(0, SPLITS)
     peak, mass = tl.load(peaks + places), tl.load(masses + places)
-    fading = tl.exp(peak - tl.max(peak, axis=0))
+    level, sunk = tl.max(peak, axis=0), 0.0
+    if sinks is not None:
+        sink = tl.load(sinks + tl.program_id(1))
+        level = tl.maximum(level, sink)
+        sunk = tl.exp(sink - level)
+    fading = tl.exp(peak - level)
     written = (mass != 0)[:, None] & (features < size)
     parts = tl.load(sums + places[:, None] * size + features, written, 0.0)
-    total = tl.sum(parts * fading[:, None], axis=0) / tl.sum(mass * fading, axis=0)
+    total = tl.sum(parts * fading[:, None], axis=0) / (tl.sum(mass * fading, axis=0) + sunk)
     tl.store(y + head * size + features, total, features < size)

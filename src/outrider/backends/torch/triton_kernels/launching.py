@@ -7,11 +7,18 @@ from triton.language.target_info import cuda_capability_geq
 
 
 def launch(
-    kernel: triton.JITFunction, grid: tuple[int, ...], *arguments: object, **named: object
+    kernel: triton.JITFunction,
+    grid: tuple[int, ...],
+    *arguments: object,
+    fuses: bool = True,
+    **named: object,
 ) -> None:
-    """The kernel must `await_inputs` before it touches any memory."""
+    """The kernel must `await_inputs` before it touches any memory.
+
+    If it `fuses`, the compiler may round a product and a sum once.
+    """
     # Fusion is named because its default differs between Triton's releases.
-    kernel[grid](*arguments, **named, launch_pdl=cuda_capability_geq(9), enable_fp_fusion=True)
+    kernel[grid](*arguments, **named, launch_pdl=cuda_capability_geq(9), enable_fp_fusion=fuses)
 
 
 @triton.jit

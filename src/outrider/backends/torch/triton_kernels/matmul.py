@@ -9,10 +9,9 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from gguf import GGMLQuantizationType as Type
 
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
-from outrider.backends.torch.weights import Weight
+from outrider.backends.torch.weights import NIBBLES, Weight
 from outrider.weights import blocks
 
 BLOCK, STRETCH = tl.constexpr(blocks.BLOCK), tl.constexpr(512)
@@ -46,18 +45,24 @@ def linear(
     parts = _parts(experts * outputs, inputs, tiles[0])
     allocate = x.new_empty if bounds is None else x.new_zeros
     sums = allocate(parts, len(x), outputs, dtype=torch.float32)
-    addends = weight.bias, residual, 0 if residual is None else residual.stride(0)
+    addends = residual, 0 if residual is None else residual.stride(0)
     # Runs of rows come first, so that programs which read the same weights run together.
     runs = triton.cdiv(len(x), tile.rows) if bounds is None else experts
     launch(
         _product,
         (runs, triton.cdiv(outputs, tile.columns), parts),
         *(x, x.stride(0), len(x), bounds),
-        *(weight.numbers, weight.scales, *(addends if parts == 1 else (None, None, 0)), sums),
+        *(
+            weight.numbers,
+            weight.scales,
+            weight.bias,
+            *(addends if parts == 1 else (None, 0)),
+            sums,
+        ),
         outputs=outputs,
         inputs=inputs,
         steps=triton.cdiv(inputs, parts * tile.depth),
-        nibbles=weight.fused.type == Type.Q4_0,
+        nibbles=weight.fused.type in NIBBLES,
         height=tile.rows,
         width=tile.columns,
         depth=tile.depth,
@@ -121,9 +126,9 @@ def _product(
                 pairs = tl.load(numbers + weight_rows * (inputs // 2) + at, at < inputs // 2, 0)
                 scale = _scales(scales, weight_rows, first, inputs, depth)
                 k = at // (BLOCK // 2) * BLOCK + at % (BLOCK // 2)
-                total = _add(total, _scaled(pairs & 15, 8, scale), own_x, live, k, inputs)
+                total = _add(total, _of_nibbles(pairs & 15, scale), own_x, live, k, inputs)
                 k += BLOCK // 2
-                total = _add(total, _scaled(pairs >> 4, 8, scale), own_x, live, k, inputs)
+                total = _add(total, _of_nibbles(pairs >> 4, scale), own_x, live, k, inputs)
             else:
                 k = first + tl.arange(0, depth)
                 weights = tl.load(numbers + weight_rows * inputs + k, k < inputs, 0)
@@ -132,7 +137,9 @@ def _product(
                     weights = _scaled(weights.to(tl.uint8, bitcast=True) ^ 128, 128, scale)
                 total = _add(total, weights, own_x, live, k, inputs)
         inside = live & (columns < outputs)
-        total = _with_addends(total, bias, residual, residual_stride, rows, columns, inside)
+        if bias is not None:  # here, where the expert is known
+            total += tl.load(bias + weight_rows, part == 0, 0.0)
+        total = _with_residual(total, residual, residual_stride, rows, columns, inside)
         tl.store(sums + (part * row_count + rows) * outputs + columns, total, inside)
         top += height
 
@@ -155,21 +162,38 @@ def _scales(
     scales: tl.tensor, rows: tl.tensor, first: tl.tensor, inputs: tl.constexpr, depth: tl.constexpr
 ) -> tl.tensor:
     block = first // BLOCK + tl.arange(0, depth // BLOCK)
-    return tl.load(scales + rows * (inputs // BLOCK) + block, block < inputs // BLOCK, 0.0)
+    return tl.load(scales + rows * (inputs // BLOCK) + block, block < inputs // BLOCK, 0)
 
 
 @triton.jit
 def _scaled(codes: tl.tensor, zero: tl.constexpr, scale: tl.tensor) -> tl.tensor:
     """`(codes - zero) * scale`. Put in the low bits of 2 ** 23, a code needs no slow conversion."""
     whole = (codes.to(tl.uint32) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + zero)
-    by_block = tl.reshape(whole, scale.shape[0], scale.shape[1], codes.shape[1] // scale.shape[1])
-    return tl.reshape(by_block * scale.to(tl.float32)[:, :, None], codes.shape)
+    return _by_block(whole, scale.to(tl.float32))
+
+
+@triton.jit
+def _of_nibbles(codes: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Q4_0's weights, or MXFP4's, whose scales are bytes. See `Weight.floats`."""
+    if scale.dtype == tl.uint8:
+        bits = (codes.to(tl.uint16) & 7) << 9 | (codes.to(tl.uint16) & 8) << 12
+        levels = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 2.0**14
+        powers = tl.maximum(scale.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+        weights = _by_block(levels, powers)
+    else:
+        weights = _scaled(codes, 8, scale)
+    return weights
+
+
+@triton.jit
+def _by_block(levels: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    blocks = tl.reshape(levels, scale.shape[0], scale.shape[1], levels.shape[1] // scale.shape[1])
+    return tl.reshape(blocks * scale[:, :, None], levels.shape)
 
 
 @triton.jit
 def _add_parts(
     sums: tl.tensor,
-    bias: tl.tensor,
     residual: tl.tensor,
     residual_stride: tl.tensor,
     y: tl.tensor,
@@ -182,22 +206,19 @@ def _add_parts(
     total = tl.zeros((STRETCH,), tl.float32)
     for part in tl.static_range(parts):
         total += tl.load(sums + (part * tl.num_programs(0) + row) * outputs + columns, inside)
-    total = _with_addends(total, bias, residual, residual_stride, row, columns, inside)
+    total = _with_residual(total, residual, residual_stride, row, columns, inside)
     tl.store(y + row * outputs + columns, total, inside)
 
 
 @triton.jit
-def _with_addends(
+def _with_residual(
     total: tl.tensor,
-    bias: tl.tensor,
     residual: tl.tensor,
     residual_stride: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     inside: tl.tensor,
 ) -> tl.tensor:
-    if bias is not None:
-        total += tl.load(bias + columns + 0 * rows, inside)
     if residual is not None:
         total += tl.load(residual + rows * residual_stride + columns, inside).to(tl.float32)
     return total

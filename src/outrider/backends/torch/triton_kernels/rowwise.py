@@ -6,9 +6,10 @@ import triton.language as tl
 
 from outrider.backends.torch.kernels import Turning
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
-from outrider.core.ops import Activation, Norm
+from outrider.core.ops import GLU_CAP, GLU_SHARPNESS, Activation, Norm
 
 STRETCH = tl.constexpr(1024)
+CAP, SHARPNESS = tl.constexpr(GLU_CAP), tl.constexpr(GLU_SHARPNESS)
 
 
 def norm(
@@ -30,8 +31,21 @@ def norm(
 def activate(
     x: torch.Tensor, function: Activation, times: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
-    y, times_stride = x.new_empty(x.shape, dtype=dtype), 0 if times is None else times.stride(0)
-    launch(_activate, _stretches(x), x, x.stride(0), times, times_stride, y, x.shape[1], function)
+    y = x.new_empty((x if times is None else times).shape, dtype=dtype)
+    launch(
+        _activate,
+        _stretches(y),
+        *(x, x.stride(0), times, 0 if times is None else times.stride(0), y),
+        width=y.shape[1],
+        step=int(x.shape[1] > 1),
+        function=function,
+    )
+    return y
+
+
+def rotate(x: torch.Tensor, turning: Turning, head_size: int, dtype: torch.dtype) -> torch.Tensor:
+    y, half = x.new_empty(x.shape, dtype=dtype), turning.waves.shape[2]
+    launch(_rotate, _stretches(x), x, x.stride(0), *turning, y, x.shape[1], head_size, half)
     return y
 
 
@@ -56,6 +70,23 @@ def rotate_and_store(
         largest=torch.finfo(stored.dtype).max,
     )
     return turned
+
+
+def store_inputs(
+    x: torch.Tensor,
+    forgetting: torch.Tensor,
+    writing: torch.Tensor,
+    stored: torch.Tensor,
+    slots: torch.Tensor,
+) -> None:
+    launch(
+        _store_inputs,
+        _stretches(x),
+        *(x, x.stride(0), forgetting, forgetting.stride(0), writing, writing.stride(0)),
+        *(stored, slots),
+        channels=x.shape[1],
+        heads=writing.shape[1],
+    )
 
 
 def _stretches(x: torch.Tensor) -> tuple[int, int]:
@@ -95,20 +126,81 @@ def _activate(
     times_stride: tl.tensor,
     y: tl.tensor,
     width: tl.constexpr,
+    step: tl.constexpr,
     function: tl.constexpr,
 ) -> None:
     await_inputs()
     row, features = tl.program_id(0), tl.program_id(1) * STRETCH + tl.arange(0, STRETCH)
-    values = _floats(x + row * stride + features, features < width)
+    values = _floats(x + row * stride + features * step, features < width)
     if function == "silu":
         values *= tl.sigmoid(values)
     elif function == "gelu":  # (1 + tanh(z)) / 2 is sigmoid(2 z), and the factor is 2 sqrt(2 / pi)
         values *= tl.sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))
+    elif function == "sigmoid":
+        values = tl.sigmoid(values)
+    elif function == "tanh":
+        values = _tanh(values)
+    elif function == "capped_glu":
+        values = tl.where(values > CAP, CAP, values)
+        values *= tl.sigmoid(values * SHARPNESS)
     else:
+        tl.static_assert(function == "relu")
         values = tl.maximum(values, 0.0)
     if times is not None:
-        values *= _floats(times + row * times_stride + features, features < width)
+        factors = _floats(times + row * times_stride + features, features < width)
+        if function == "capped_glu":
+            factors = tl.where(factors > CAP, CAP, tl.where(factors < -CAP, -CAP, factors)) + 1.0
+        values *= factors
     tl.store(y + row * width + features, values, features < width)
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Its series near zero, where `1 - exp` would cancel."""
+    near, square, fall = tl.abs(x) < 0.3, x * x, tl.exp(-2.0 * tl.abs(x))
+    series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))
+    far = (1.0 - fall) / (1.0 + fall)
+    return tl.where(near, x + x * square * series, tl.where(x < 0, -far, far))
+
+
+@triton.jit
+def _store_inputs(
+    x: tl.tensor,
+    stride: tl.tensor,
+    forgetting: tl.tensor,
+    forgetting_stride: tl.tensor,
+    writing: tl.tensor,
+    writing_stride: tl.tensor,
+    stored: tl.tensor,
+    slots: tl.tensor,
+    channels: tl.constexpr,
+    heads: tl.constexpr,
+) -> None:
+    await_inputs()
+    row, features = tl.program_id(0), tl.program_id(1) * STRETCH + tl.arange(0, STRETCH)
+    at = stored + tl.load(slots + row).to(tl.int64) * (channels + 2 * heads) + features
+    inside, gate = features < channels, features < heads
+    tl.store(at, _floats(x + row * stride + features, inside), inside)
+    tl.store(at + channels, _floats(forgetting + row * forgetting_stride + features, gate), gate)
+    tl.store(at + channels + heads, _floats(writing + row * writing_stride + features, gate), gate)
+
+
+@triton.jit
+def _rotate(
+    x: tl.tensor,
+    stride: tl.tensor,
+    waves: tl.tensor,
+    positions: tl.tensor,
+    y: tl.tensor,
+    width: tl.constexpr,
+    head_size: tl.constexpr,
+    half: tl.constexpr,
+) -> None:
+    await_inputs()
+    row, features = tl.program_id(0), tl.program_id(1) * STRETCH + tl.arange(0, STRETCH)
+    inside, wave = features < width, waves + tl.load(positions + row) * 2 * half
+    turned = _turned(x + row * stride + features, inside, features % head_size, wave, half)
+    tl.store(y + row * width + features, turned, inside)
 
 
 @triton.jit
