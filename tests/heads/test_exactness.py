@@ -36,7 +36,7 @@ ON_TORCH = TORCH | ({"dtype": "bfloat16"} if ON_GPU else {})
 @pytest.fixture(
     scope="module",
     params=[
-        *((name, {}) for name in ("dflash", "dflash2", "eagle3", "mtp")),
+        *((name, {}) for name in ("dflash", "dflash2", "eagle3", "mtp", "qwen3.5 mtp")),
         *(pytest.param((name, ON_TORCH), marks=pytest.mark.torch_backend) for name in TORCH_HEADS),
     ],
     ids=lambda case: f"{case[0]}-{case[1].get('backend', 'cpu')}",
