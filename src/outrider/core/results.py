@@ -86,6 +86,7 @@ class Chunk:
     """The verified tokens of one step. Only the last chunk has `finish_reason` and `stats`."""
 
     text: str
+    reasoning: str = ""
     token_ids: tuple[int, ...]
     logprobs: tuple[TokenLogprob, ...]
     finish_reason: FinishReason | None = None
@@ -94,9 +95,13 @@ class Chunk:
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
-    """A whole reply. `logprobs` is empty unless the request asked for them."""
+    """A whole reply. `logprobs` is empty unless the request asked for them.
+
+    In a chat, `text` is the answer alone, and `reasoning` what the model thought before it.
+    """
 
     text: str
+    reasoning: str = ""
     token_ids: tuple[int, ...]
     logprobs: tuple[TokenLogprob, ...]
     finish_reason: FinishReason
@@ -109,6 +114,7 @@ def join_chunks(chunks: Sequence[Chunk]) -> Completion:
     assert last.stats is not None
     return Completion(
         text="".join(chunk.text for chunk in chunks),
+        reasoning="".join(chunk.reasoning for chunk in chunks),
         token_ids=tuple(token for chunk in chunks for token in chunk.token_ids),
         logprobs=tuple(entry for chunk in chunks for entry in chunk.logprobs),
         finish_reason=last.finish_reason,

@@ -12,6 +12,7 @@ from outrider.sampling.bans import Bans
 from outrider.sampling.grammar.constraint import Constraint
 from outrider.sampling.thinking import ThinkingRules
 from outrider.text.detokenizer import StopStrings
+from outrider.text.marks import NO_MARKS, Marks
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Job:
     bans: Bans | None = None
     constraints: Sequence[Constraint] = ()
     thinking: ThinkingRules | None = None
+    marks: Marks = NO_MARKS
 
     @cached_property
     def stops(self) -> StopStrings:

@@ -76,7 +76,7 @@ class Request:
         )
         self.track = Track(subject, tokenizer.pieces, speculates=params.speculation != "off")
         self._index, self._pieces = index, tokenizer.pieces
-        self._detokenizer = Detokenizer(tokenizer, job.stops, options)
+        self._detokenizer = Detokenizer(tokenizer, job.stops, options, job.marks)
         self._prompt_logprobs: list[TokenLogprob] = []
         self._furthest = 0
         self._created_at = self._first_token_at = time.perf_counter()

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from itertools import groupby
 
 from outrider.core.options import NO_OPTIONS, Options
+from outrider.text.marks import NO_MARKS, Marks
 from outrider.text.tokenizer import Tokenizer
 
 
@@ -37,21 +38,29 @@ class Detokenizer:
     """Holds back half characters, and text that may yet turn out to begin a stop string."""
 
     def __init__(
-        self, tokenizer: Tokenizer, stops: StopStrings, options: Options = NO_OPTIONS
+        self,
+        tokenizer: Tokenizer,
+        stops: StopStrings,
+        options: Options = NO_OPTIONS,
+        marks: Marks = NO_MARKS,
     ) -> None:
         self.stop_string: str | None = None
         self._pieces, self._stops = tokenizer.pieces, stops
         self._hidden = () if options.keep_special_tokens else tokenizer.special
         self._keeps_stop_string = options.keep_stop_string
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._marks, self._in_header = marks, False
         self._held = ""
 
     def push(self, token: int, may_stop: bool = True) -> str:
         """The text that this token makes safe to show."""
+        if sign := self._marks.signs.get(token):
+            self._in_header = token in self._marks.heading
+            return self.flush() + sign
         if token in self._hidden:
             return ""
         text = self._held + self._utf8.decode(self._pieces[token])
-        if may_stop and (found := self._stops.first_in(text)):
+        if may_stop and not self._in_header and (found := self._stops.first_in(text)):
             (start, self.stop_string), self._held = found, ""
             return text[: start + len(self.stop_string) * self._keeps_stop_string]
         safe = self._stops.safe_length(text)

@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 
 import tokenizers
 
 from outrider.core.errors import ModelError, RequestError, first_line
 from outrider.core.markers import MARKERS
+from outrider.text.marks import with_turn_ends
 
 # The library's own thread pool would compete with the kernels for cores.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -51,7 +52,8 @@ class Tokenizer:
             if token.special and token.content not in MARKERS
         )
         self._special_by_text = {added[index].content: index for index in self.special}
-        self.end_tokens = frozenset(end_tokens)
+        self.added_by_text = {token.content: index for index, token in added.items()}
+        self.end_tokens = with_turn_ends(end_tokens, self.added_by_text)
         self.named_tokens = named_tokens
         self.chat_template, self.tool_template = chat_template, tool_template
         self.longest_piece = max(map(len, self.pieces))
@@ -93,6 +95,17 @@ class Tokenizer:
         except Exception as error:  # the library raises nothing more specific
             raise RequestError(f"cannot tokenize the prompt: {first_line(error)}") from None
         return list(encoding.ids)
+
+    def encode_apart(self, pieces: Sequence[str], add_special_tokens: bool) -> list[int]:
+        """One text, in which no token may reach from one piece into the next."""
+        tokens = self.encode(pieces[0], add_special_tokens)
+        for piece in pieces[1:]:
+            own = self.encode(piece, False)
+            if self._spelled(own[:1]).startswith(b" ") and not piece.startswith(" "):
+                fenced, fence = self.encode(_FENCE + piece, False), self.encode(_FENCE, False)
+                own = fenced[len(fence) :] if fenced[: len(fence)] == fence else own
+            tokens += own
+        return tokens
 
     def _spelled(self, tokens: Iterable[int]) -> bytes:
         return b"".join([self.pieces[token] for token in tokens])
