@@ -1,5 +1,7 @@
 """Makes a random model want to say a certain text, and gives it templates that know tools."""
 
+from itertools import accumulate
+
 import numpy as np
 
 from outrider.sampling.sampler import Sampler
@@ -43,12 +45,17 @@ TEMPLATES = {
 
 
 def make_say(monkeypatch, pieces, text):
-    """Tokens that carry the text on get the highest logits. All the sampler's rules still apply."""
-    sample, script = _SAMPLE, text.encode()
+    """Tokens that carry the text on get the highest logits. All the sampler's rules still apply.
+
+    None of them reaches across a NUL, so one inside a special token has it spelled out.
+    """
+    sample, runs = _SAMPLE, text.encode().split(b"\0")
+    script, ends = b"".join(runs), list(accumulate(map(len, runs)))
 
     def biased(sampler, logits):
         said = b"".join(pieces[token] for token in sampler._reply)
-        rest = script[len(said) :] if script.startswith(said) else b""
+        end = next((end for end in ends if end > len(said)), 0)
+        rest = script[len(said) : end] if script.startswith(said) else b""
         bonus = np.array([100.0 + 20 * len(p) if rest.startswith(p) else 0 for p in pieces], "f")
         bonus[END_TOKEN] = 0 if rest else 100
         return sample(sampler, logits + bonus)

@@ -119,7 +119,8 @@ def test_parameters_cannot_multiply_a_shared_schema_without_bound():
 
 def rendered(source, *messages, **settings):
     conversation = Conversation(messages=messages, **settings)
-    return ChatFormat(ChatTemplate(source, {})).render(conversation, None, 10_000)
+    [text], shape = ChatFormat(ChatTemplate(source, {})).render(conversation, None, 10_000)
+    return text, shape
 
 
 def history():

@@ -1,28 +1,33 @@
 """Follows a reply's reasoning token by token, to count it and to end it within its budget."""
 
-from collections.abc import Sequence
+import string
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from outrider.core.markers import THINK_CLOSE, THINK_OPEN
 
-_OPEN, _CLOSE = THINK_OPEN.encode(), THINK_CLOSE.encode()
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ThinkingRules:
-    """`begun` if the prompt opened the reasoning. After `budget` tokens, `closing` is forced."""
+    """
+    Attributes:
+        begun: The prompt has opened the reasoning. Otherwise the reply may, with `opening`.
+        close: Ends it. In both of these, a token that has one of the `signs` is written so.
+        interruption: The tokens that are forced after `budget` tokens. They may go past `close`.
+    """
 
     begun: bool
+    opening: str
+    close: str
+    signs: Mapping[int, str]
     budget: int | None
-    closing: Sequence[int]
+    interruption: Sequence[int]
 
 
 class Thinking:
     def __init__(self, rules: ThinkingRules, pieces: Sequence[bytes]) -> None:
         self._rules, self._pieces = rules, pieces
         self._begun, self._over = rules.begun, False
-        self._tokens = self._closed = 0
-        self._tail = b""
+        self._tokens = self._forced = 0
+        self._tail = ""
 
     @property
     def tokens(self) -> int:
@@ -30,19 +35,22 @@ class Thinking:
 
     @property
     def forced_token(self) -> int | None:
-        budget = self._rules.budget
-        if budget is None or self._over or not self._begun or self._tokens < budget:
+        budget, interruption = self._rules.budget, self._rules.interruption
+        if budget is None or not self._begun or self._tokens < budget:
             return None
-        return self._rules.closing[self._closed]
+        if self._over and not 0 < self._forced < len(interruption):
+            return None
+        return interruption[self._forced]
 
     def commit(self, token: int) -> None:
+        self._forced = self._forced + 1 if token == self.forced_token else 0
         if self._over:
             return
-        self._closed = self._closed + 1 if token == self.forced_token else 0
+        rules = self._rules
         self._tokens += 1
-        text = self._tail + self._pieces[token]
+        text = self._tail + (rules.signs.get(token) or self._pieces[token].decode("latin-1"))
         if not self._begun:
-            text = text.lstrip()
-            self._begun = text.startswith(_OPEN)
-        self._over = _CLOSE in text if self._begun else not _OPEN.startswith(text)
-        self._tail = text[-len(_CLOSE) :]
+            text = text.lstrip(string.whitespace)
+            self._begun = text.startswith(rules.opening)
+        self._over = rules.close in text if self._begun else not rules.opening.startswith(text)
+        self._tail = text[-len(rules.close) :] if self._begun else text

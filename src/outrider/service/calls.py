@@ -1,12 +1,12 @@
 """The one generation call that every HTTP dialect makes, and how it becomes jobs."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from outrider.core.errors import RequestError
 from outrider.core.grammar import GrammarSource, Structure
-from outrider.core.markers import THINK_CLOSE
 from outrider.core.options import NO_OPTIONS, Options
 from outrider.core.params import SamplingParams
 from outrider.engine.job import Job
@@ -17,6 +17,7 @@ from outrider.service.prompts import Mixed, PromptEncoder
 from outrider.text.chat.conversation import Conversation
 from outrider.text.chat.shape import ReplyShape
 from outrider.text.infill import Infill, infill_ends
+from outrider.text.marks import ANY_SIGN
 from outrider.text.tokenizer import Tokenizer
 
 MAX_CHOICES = 128
@@ -65,7 +66,7 @@ class Call:
     @property
     def needs_grammar(self) -> bool:
         first = self.prompts[0]
-        return bool(self.structure or (isinstance(first, Conversation) and first.callable_tools))
+        return bool(self.structure or (isinstance(first, Conversation) and first.tools))
 
 
 class Prepared(NamedTuple):
@@ -84,7 +85,7 @@ class Preparer:
         self._prompts, self._tokenizer = prompts, tokenizer
         self._grammars = GrammarCompiler(
             tokenizer.pieces[:vocab_size],
-            tokenizer.special,
+            tokenizer.special.union(prompts.marks),
             tokenizer.end_tokens,
             tokenizer.encode_verbatim,
         )
@@ -95,12 +96,13 @@ class Preparer:
             *(self._encode(p, call) for p in call.prompts), strict=True
         )
         _check_multiples(call, params, sum(map(len, prompts)))
-        thinking = None
-        if isinstance(first := call.prompts[0], Conversation) and shape.reasoning != "never":
-            closing = self._tokenizer.encode_verbatim(THINK_CLOSE)
-            thinking = ThinkingRules(shape.reasoning == "begun", first.thinking_budget, closing)
-        prediction = self._prompts.encode_prediction(params)
-        jobs = [Job(p, params, call.options, prediction, bans, thinking=thinking) for p in prompts]
+        first = call.prompts[0]
+        thinking = self._thinking(shape, first) if isinstance(first, Conversation) else None
+        prediction, marks = self._prompts.encode_prediction(params), shape.framing.marks
+        jobs = [
+            Job(prompt, params, call.options, prediction, bans, thinking=thinking, marks=marks)
+            for prompt in prompts
+        ]
         grammar = shape.grammar(call.structure_param)
         jobs = self.constrain(jobs, grammar) if grammar else jobs
         return Prepared(jobs, list(texts), shape, grammar)
@@ -117,13 +119,32 @@ class Preparer:
         prompts, shape = self._prompts, ReplyShape(structure=call.structure)
         if isinstance(prompt, Infill):
             return prompts.encode_infill(prompt), None, shape
-        param, adds = "prompt", call.add_special_tokens is not False
         if isinstance(prompt, Conversation):
-            prompt, shape = prompts.render(prompt, call.structure)
-            param, adds = "messages", bool(call.add_special_tokens)
+            adds = bool(call.add_special_tokens)
+            tokens, shape = prompts.encode_conversation(
+                prompt, call.structure, adds, call.keep_last
+            )
+            return tokens, None, shape
         pieces = [prompt] if isinstance(prompt, str) else prompt
-        tokens = prompts.encode_mixed(pieces, param, adds, call.keep_last)
+        adds = call.add_special_tokens is not False
+        tokens = prompts.encode_mixed(pieces, "prompt", adds, call.keep_last)
         return tokens, prompt if isinstance(prompt, str) and not call.keep_last else None, shape
+
+    def _thinking(self, shape: ReplyShape, conversation: Conversation) -> ThinkingRules | None:
+        if shape.reasoning not in ("possible", "begun"):
+            return None
+        bounds, signs = shape.framing.bounds(shape), shape.framing.marks.signs
+        tokens = {sign: [token] for token, sign in signs.items()}
+        words = filter(None, re.split(f"({ANY_SIGN.pattern})", bounds.interruption))
+        runs = (tokens.get(word) or self._tokenizer.encode_verbatim(word) for word in words)
+        return ThinkingRules(
+            begun=shape.reasoning == "begun",
+            opening=bounds.opening,
+            close=bounds.close,
+            signs=signs,
+            budget=conversation.thinking_budget,
+            interruption=[token for run in runs for token in run],
+        )
 
     def _sampling(self, call: Call) -> tuple[SamplingParams, Bans | None]:
         params, encode = call.params, self._tokenizer.encode_verbatim

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 from outrider.core.config import Config
 from outrider.core.grammar import GrammarSource
+from outrider.core.params import SamplingParams
 from outrider.engine.job import Job
 from outrider.service.calls import Call, Prepared, Preparer
 from outrider.service.prompts import PromptEncoder
+from outrider.text.chat.conversation import Conversation
 from outrider.text.chat.format import ChatFormat
 from outrider.text.tokenizer import Tokenizer
 
@@ -37,6 +39,12 @@ class Frontend:
 
     def close(self) -> None:
         self._grammar_threads.shutdown(wait=False)
+
+    def prepare_chat(self, conversation: Conversation, params: SamplingParams) -> Prepared:
+        """For a caller in this process, on its own thread."""
+        self.prompts.check_params(params)
+        biases: dict[int | str, float] = dict(params.logit_bias.items())
+        return self._preparer.prepare(Call(prompts=[conversation], params=params, biases=biases))
 
     async def prepare(self, call: Call) -> Prepared:
         threads = self._grammar_threads if call.needs_grammar else None

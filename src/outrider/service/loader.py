@@ -28,7 +28,6 @@ from outrider.speculation.journal import Journal
 from outrider.speculation.speculator import Speculation
 from outrider.text.chat.format import ChatFormat
 from outrider.text.chat.template import ChatTemplate, read_template
-from outrider.text.chat.tool_formats.llama3 import PYTHON_TAG
 from outrider.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -95,15 +94,15 @@ def load_choice(config: Config, choice: Choice) -> LoadedModel:
 
 
 def chat_format_of(config: Config, tokenizer: Tokenizer) -> ChatFormat | None:
-    names, python_tag = tokenizer.named_tokens, tokenizer.token_named(PYTHON_TAG)
+    names, tokens = tokenizer.named_tokens, (tokenizer.added_by_text, tokenizer.special)
     if config.chat_template is not None:
         chosen = read_template(config.chat_template)
-        return ChatFormat(ChatTemplate(chosen, names).require_working(), None, python_tag)
+        return ChatFormat(ChatTemplate(chosen, names).require_working(), None, *tokens)
     if tokenizer.chat_template:
         try:
             template = ChatTemplate(tokenizer.chat_template, names).require_working()
             source = tokenizer.tool_template
-            return ChatFormat(template, ChatTemplate(source, names) if source else None, python_tag)
+            return ChatFormat(template, ChatTemplate(source, names) if source else None, *tokens)
         except ConfigError as error:  # completions can still be served
             logger.warning("Chat needs --chat-template: %s", error)
     return None

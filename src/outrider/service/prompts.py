@@ -1,7 +1,7 @@
 """Turns prompts and conversations into token ids that the model can take, or says why not."""
 
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from numbers import Integral
 
 from outrider.core.errors import RequestError
@@ -38,8 +38,18 @@ class PromptEncoder:
         return self._checked(list(prompt), "prompt")
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        text, _ = self.render(Conversation(messages=messages))
-        return self.encode_mixed([text], "messages", add_special_tokens=False)
+        return self.encode_conversation(Conversation(messages=messages))[0]
+
+    def encode_conversation(
+        self,
+        conversation: Conversation,
+        structure: Structure | None = None,
+        add_special_tokens: bool = False,
+        keep_last: int | None = None,
+    ) -> tuple[list[int], ReplyShape]:
+        pieces, shape = self.render(conversation, structure)
+        tokens = self._tokenizer.encode_apart(pieces, add_special_tokens)
+        return self._checked(self._last(tokens, keep_last), "messages"), shape
 
     def encode_mixed(
         self, pieces: Mixed, param: str, add_special_tokens: bool, keep_last: int | None = None
@@ -55,9 +65,7 @@ class PromptEncoder:
                 tokens += self._tokenizer.encode(piece, add_special_tokens and not index)
             else:
                 tokens.append(piece)
-        if keep_last:
-            tokens = tokens[-(self._context - 1 if keep_last < 0 else keep_last) :]
-        return self._checked(tokens, param)
+        return self._checked(self._last(tokens, keep_last), param)
 
     def encode_infill(self, infill: Infill) -> list[int]:
         self._check_characters(infill.characters, "prompt")
@@ -65,16 +73,23 @@ class PromptEncoder:
 
     def render(
         self, conversation: Conversation, structure: Structure | None = None
-    ) -> tuple[str, ReplyShape]:
-        text, shape = self.require_template().render(conversation, structure, self._max_characters)
-        self._check_characters(len(text), "messages")
-        return text, shape
+    ) -> tuple[list[str], ReplyShape]:
+        """The prompt's text is in pieces, for `Tokenizer.encode_apart`."""
+        chat_format = self.require_template()
+        pieces, shape = chat_format.render(conversation, structure, self._max_characters)
+        self._check_characters(sum(map(len, pieces)), "messages")
+        return pieces, shape
 
     def require_template(self) -> ChatFormat:
         if self._format is None:
             message = "this model has no chat template: give one with --chat-template"
             raise RequestError(message, "messages")
         return self._format
+
+    @property
+    def marks(self) -> Collection[int]:
+        """The tokens that give a chat's replies their structure."""
+        return self._format.framing.marks.signs.keys() if self._format else ()
 
     def check_params(self, params: SamplingParams) -> None:
         if not isinstance(params, SamplingParams):
@@ -98,6 +113,9 @@ class PromptEncoder:
         text = params.prediction[: self._context * _PREDICTED_CHARACTERS_PER_TOKEN]
         tokens = self._tokenizer.encode(text.encode(errors="replace").decode(), False)
         return [token for token in tokens[: self._context] if token < self.vocab_size]
+
+    def _last(self, tokens: list[int], count: int | None) -> list[int]:
+        return tokens[-(self._context - 1 if count < 0 else count) :] if count else tokens
 
     def _check_characters(self, count: int, param: str) -> None:
         if count > self._max_characters:

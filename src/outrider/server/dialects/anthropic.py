@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
 
 from outrider.core.errors import RequestError
 from outrider.core.grammar import Structure
@@ -20,6 +20,7 @@ from outrider.server.totals import Totals
 from outrider.service.calls import Call
 from outrider.service.frontend import Frontend
 from outrider.text.chat.conversation import Conversation, Tool
+from outrider.text.chat.messages import require_text
 
 _DELTAS = {
     "text": ("text_delta", "text"),
@@ -59,6 +60,14 @@ ContentBlock = Annotated[
 class Turn(BaseModel):
     role: Literal["user", "assistant", "system"]
     content: str | ListOf[ContentBlock]
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _only_text(cls, content: object) -> object:
+        require_text(content, "it")
+        for block in content if isinstance(content, list) else ():
+            require_text(block.get("content") if isinstance(block, dict) else None, "it")
+        return content
 
     def messages(self) -> Iterator[Json]:
         blocks = self.content
@@ -114,6 +123,7 @@ class ThinkingSettings(BaseModel):
 
 class OutputConfig(BaseModel):
     format: Format | None = None
+    effort: str | None = None
 
 
 class ConversationFields(BaseModel):
@@ -122,17 +132,22 @@ class ConversationFields(BaseModel):
     tools: ListOf[CustomTool] | None = None
     tool_choice: ToolChoice | None = None
     thinking: ThinkingSettings | None = None
+    output_config: OutputConfig | None = None
+    chat_template_kwargs: Json | None = None
 
     def conversation(self) -> Conversation:
         messages = [{"role": "system", "content": _joined(self.system)}] if self.system else []
         messages += (message for turn in self.messages for message in turn.messages())
         last, thinking = messages[-1], self.thinking
         begun = last["role"] == "assistant" and not last.get("tool_calls")
+        switches: Json = {"enable_thinking": thinking.type != "disabled"} if thinking else {}
+        if self.output_config and self.output_config.effort:
+            switches["reasoning_effort"] = self.output_config.effort
         return Conversation(
             messages=messages,
             tools=[Tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools or ()],
             ending="continue" if begun else "reply",
-            template_arguments={"enable_thinking": thinking.type != "disabled"} if thinking else {},
+            template_arguments=switches | (self.chat_template_kwargs or {}),
             thinking_budget=thinking.budget_tokens if thinking else None,
             **(self.tool_choice.settings() if self.tool_choice else {}),
         )
@@ -142,15 +157,14 @@ class CountTokensBody(QueryBody, ConversationFields):
     """Count the tokens of a conversation's prompt."""
 
     def answer(self, service: Frontend) -> Json:
-        text, _ = service.prompts.render(self.conversation())
-        return {"input_tokens": len(service.model.tokenizer.encode(text, False))}
+        pieces, _ = service.prompts.render(self.conversation())
+        return {"input_tokens": len(service.model.tokenizer.encode_apart(pieces, False))}
 
 
 class MessagesBody(SamplingBody, ConversationFields):
     """Answer a conversation, in Anthropic's terms."""
 
     stop_sequences: ListOf[str] | None = None
-    output_config: OutputConfig | None = None
     output_format: Format | None = None
 
     def call(self, defaults: Defaults) -> Call:

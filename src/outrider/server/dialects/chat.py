@@ -12,7 +12,7 @@ from outrider.server.dialects.openai import OpenAiBody, OpenAiWriter
 from outrider.server.dialects.sampling import Alternatives
 from outrider.server.generation import Generation, Piece
 from outrider.service.calls import Call
-from outrider.text.chat.conversation import MAX_TOOLS, Conversation, Tool
+from outrider.text.chat.conversation import MAX_TOOLS, Conversation, Tool, effort_arguments
 
 Budget = Annotated[int, Field(ge=0)]
 
@@ -106,11 +106,6 @@ class ChatBody(OpenAiBody):
 def exactly(name: str) -> dict[str, Any]:
     """The settings of a `Conversation` that make it call this tool once."""
     return {"tool_choice": "required", "callable_names": {name}, "parallel_calls": False}
-
-
-def effort_arguments(effort: str | None) -> Json:
-    """Some templates read the effort, and more only whether to think at all."""
-    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
 
 
 class ChatWriter(OpenAiWriter):

@@ -12,13 +12,14 @@ from outrider.core.results import TokenLogprob
 from outrider.server.body import ListOf
 from outrider.server.dialects.base import Defaults, Json, described_logprob, first_given, new_id
 from outrider.server.dialects.blocks import Block, BlockWriter
-from outrider.server.dialects.chat import Function, effort_arguments, exactly
+from outrider.server.dialects.chat import Budget, Function, exactly
 from outrider.server.dialects.sampling import Alternatives, SamplingBody, TokenLimit
 from outrider.server.dialects.structure import Format
 from outrider.server.generation import Generation, Piece
 from outrider.server.totals import Totals
 from outrider.service.calls import Call
-from outrider.text.chat.conversation import Conversation
+from outrider.text.chat.conversation import Conversation, effort_arguments
+from outrider.text.chat.messages import require_text
 
 _NEEDS_STATE = ("previous_response_id", "conversation", "prompt", "background")
 _ID_PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
@@ -60,6 +61,8 @@ class ResponsesBody(SamplingBody):
     parallel_tool_calls: bool | None = None
     text: TextSettings | None = None
     reasoning: ReasoningSettings | None = None
+    chat_template_kwargs: Json | None = None
+    thinking_token_budget: Budget | None = None
     top_logprobs: Alternatives | None = None
     include: ListOf[str] | None = None
     metadata: dict[str, str] | None = None
@@ -76,7 +79,9 @@ class ResponsesBody(SamplingBody):
         conversation = Conversation(
             messages=system + _messages(items),
             tools=[tool.tool() for tool in self.tools or ()],
-            template_arguments=effort_arguments(self.reasoning.effort if self.reasoning else None),
+            template_arguments=effort_arguments(self.reasoning.effort if self.reasoning else None)
+            | (self.chat_template_kwargs or {}),
+            thinking_budget=self.thinking_token_budget,
             **self._choice_of_tools(),
         )
         self.max_tokens = first_given(self.max_output_tokens, self.max_tokens)
@@ -115,6 +120,8 @@ def _messages(items: Sequence[Json]) -> list[Json]:
         return messages[-1]
 
     for index, item in enumerate(items):
+        for content in (item, item.get("content"), item.get("output")):
+            require_text(content, f"input[{index}]")
         match {"type": "message"} | item:
             case {"type": "message", "role": "assistant", "content": content}:
                 assistant("content", "tool_calls")["content"] = content

@@ -37,6 +37,8 @@ _LACKING: dict[str, tuple[object, ...]] = {
     "grammar_lazy": (False,),
     "post_sampling_probs": (False,),
     "chat_template": (),
+    "image_data": ([],),
+    "modalities": (["text"],),
     "n": (1,),
     "best_of": (1,),
     "n_probs": (0,),

@@ -27,17 +27,24 @@ class TokenizeBody(QueryBody):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: Json | None = None
+    reasoning_effort: str | None = None
 
     def answer(self, service: Frontend) -> Json:
         tokenizer, text = service.model.tokenizer, first_given(self.content, self.prompt, "")
+        apart = None
         if self.messages is not None:
             chat = ChatBody(**self.model_dump(include=set(ChatBody.model_fields)))
-            text, _ = service.prompts.render(chat.conversation())
+            apart, _ = service.prompts.render(chat.conversation())
+            text = "".join(apart)
         limit = max(MAX_BYTES, _BYTES_PER_TOKEN * service.context)
         if len(text.encode(errors="replace")) > limit:
             raise RequestError(f"the text is over the limit of {limit:,} bytes")
         adds = first_given(self.add_special, self.add_special_tokens, self.prompt is not None)
-        tokens = tokenizer.encode(text, adds, parse_special=self.parse_special is not False)
+        parses = self.parse_special is not False
+        if apart and parses:
+            tokens = tokenizer.encode_apart(apart, adds)
+        else:
+            tokens = tokenizer.encode(text, adds, parse_special=parses)
         if self.with_pieces:
             _check_count(tokens, service)
         pieces = ({"id": token, "piece": _piece(tokenizer.pieces[token])} for token in tokens)

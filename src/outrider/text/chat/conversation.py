@@ -65,6 +65,10 @@ class Conversation:
     def __post_init__(self) -> None:
         if len(self.tools) > MAX_TOOLS:
             raise RequestError(f"tools has {len(self.tools)}; the limit is {MAX_TOOLS}", "tools")
+        budget = self.thinking_budget
+        if budget is not None and not (isinstance(budget, int) and budget >= 0):
+            param = "thinking_token_budget"
+            raise RequestError(f"{param} must be a whole number of at least 0", param)
         names = {tool.name for tool in self.tools}
         if len(names) < len(self.tools):
             raise RequestError("two tools have the same name", "tools")
@@ -78,6 +82,11 @@ class Conversation:
     def callable_tools(self) -> list[Tool]:
         names = () if self.tool_choice == "none" else self.callable_names
         return [tool for tool in self.tools if names is None or tool.name in names]
+
+
+def effort_arguments(effort: str | None) -> dict[str, Any]:
+    """Some templates read the effort, and more only whether to think at all."""
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
 
 
 def schema_text(schema: Mapping[str, Any], param: str) -> str:

@@ -9,12 +9,13 @@ from typing import Any
 from outrider.core.errors import RequestError
 from outrider.core.json_limits import parse_within_limits
 from outrider.core.markers import CALL_CLOSE, CALL_OPEN
-from outrider.text.chat.conversation import MAX_MESSAGES, Message, Tool
+from outrider.text.chat.conversation import MAX_MESSAGES, Message
 
 Messages = list[dict[str, Any]]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _ROLE_ALIASES = {"developer": "system", "function": "tool"}
+_MEDIA = ("image", "audio", "video", "file", "document")
 _TOOL_INSTRUCTIONS = f"""\
 You can use these tools, which are described one to a line:
 <tools>
@@ -36,12 +37,20 @@ def normalized(messages: Sequence[Message]) -> Messages:
     return [_normalized(message, f"messages[{index}]") for index, message in enumerate(messages)]
 
 
-def with_tools_in_words(messages: Messages, tools: Sequence[Tool]) -> Messages:
+def require_text(content: object, where: str) -> None:
+    """Refuse the parts that need another sense, under any dialect's name for them."""
+    for part in content if isinstance(content, list) else [content]:
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        if isinstance(kind, str) and any(medium in kind for medium in _MEDIA):
+            raise _not_text(f"a part of the type {kind[:50]!r}", where)
+
+
+def with_tools_in_words(messages: Messages, tools: Sequence[Mapping[str, Any]]) -> Messages:
     """For a template that knows nothing of tools: they are explained in Hermes's format."""
     spoken = _joining_the_user([_in_words(message) for message in messages], "tool", "\n")
     if not tools:
         return spoken
-    instructions = _TOOL_INSTRUCTIONS % "\n".join(_json(t.described()["function"]) for t in tools)
+    instructions = _TOOL_INSTRUCTIONS % "\n".join(_json(tool["function"]) for tool in tools)
     if spoken[0]["role"] == "system":
         instructions = f"{spoken.pop(0)['content']}\n\n{instructions}"
     return [{"role": "system", "content": instructions}, *spoken]
@@ -50,6 +59,17 @@ def with_tools_in_words(messages: Messages, tools: Sequence[Tool]) -> Messages:
 def with_system_as_user(messages: Messages, start: int) -> Messages:
     """From `start` on, system messages count as the user's."""
     return messages[:start] + _joining_the_user(messages[start:], "system", "\n\n")
+
+
+def with_roles_alternating(messages: Messages) -> Messages:
+    """Plain messages in a row from one speaker become one."""
+    result: Messages = []
+    for role, group in groupby(messages, key=lambda message: message["role"]):
+        run = list(group)
+        if role in ("user", "assistant") and not any("tool_calls" in each for each in run):
+            run = [run[0] | {"content": "\n\n".join(each["content"] for each in run)}]
+        result += run
+    return result
 
 
 def with_objects_as_arguments(messages: Messages) -> Messages:
@@ -78,6 +98,8 @@ def _normalized(message: Message, where: str) -> dict[str, Any]:
     if "content" not in message and message["role"] != "assistant":
         raise RequestError(f"{where} has no content", where)
     given = {key: value for key, value in message.items() if value is not None}
+    if attached := next((key for key in ("images", "audio") if given.get(key)), None):
+        raise _not_text(attached, where)
     given["role"] = _ROLE_ALIASES.get(given["role"], given["role"])
     given["content"] = _text_of(given.get("content", ""), where)
     if isinstance(given.get("reasoning"), str):
@@ -93,11 +115,17 @@ def _normalized(message: Message, where: str) -> dict[str, Any]:
 def _text_of(content: object, where: str) -> str:
     if isinstance(content, str):
         return content
+    require_text(content, where)
     if isinstance(content, list):
         texts = [p.get("text", p.get("refusal")) if isinstance(p, Mapping) else p for p in content]
         if all(isinstance(text, str) for text in texts):
             return "\n".join(map(str, texts))
     raise RequestError(f"{where}.content must be text, or a list of text parts", where)
+
+
+def _not_text(what: str, where: str) -> RequestError:
+    reason = "this server takes only text, and no images, audio, video or files"
+    return RequestError(f"{where} has {what}, but {reason}", where)
 
 
 def _call(call: object, where: str) -> dict[str, Any]:

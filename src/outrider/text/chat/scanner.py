@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable, Generator
 from typing import Literal, NamedTuple, TypeVar
 
+from outrider.text.marks import ANY_SIGN
+
 Result = TypeVar("Result")
 Reading = Generator[None, None, Result]
 PartKind = Literal["text", "reasoning", "call", "arguments"]
@@ -32,7 +34,13 @@ class Scanner:
         self.ends_in_whole_call = False
 
     def sink(self, kind: PartKind) -> Sink:
-        return lambda text: self.parts.append(Part(kind, text)) if text else None
+        """It drops any mark that a model has put out of place."""
+
+        def write(text: str) -> None:
+            if text := ANY_SIGN.sub("", text):
+                self.parts.append(Part(kind, text))
+
+        return write
 
     def begin_call(self, name: str) -> None:
         self.ends_in_whole_call = False
@@ -48,6 +56,13 @@ class Scanner:
             if self.ended or not expected.startswith(rest):
                 return False
             yield
+
+    def character(self) -> Reading[str]:
+        """Empty at the end."""
+        while not (self.ended or self.unread):
+            yield
+        first, self.unread = self.unread[:1], self.unread[1:]
+        return first
 
     def skip_space(self) -> Reading[None]:
         while not (self.ended or self.unread.strip()):

@@ -2,49 +2,54 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from outrider.core.grammar import GrammarSource, Structure
-from outrider.core.markers import THINK_CLOSE, THINK_OPEN
 from outrider.text.chat.conversation import Tool
+from outrider.text.chat.framing.base import Framing, Reasoning
+from outrider.text.chat.framing.think_tags import ThinkTags
 from outrider.text.chat.scanner import Part, Reading, Scanner
 from outrider.text.chat.tool_formats.base import Rules, ToolFormat
 from outrider.text.chat.tool_formats.hermes import Hermes
 
-Reasoning = Literal["never", "possible", "begun"]
-
 
 @dataclass(frozen=True, kw_only=True)
 class ReplyShape:
-    """`tools` may be called, and with `must_call` one must be. An answer keeps to `structure`."""
+    """`tools` may be called, and with `must_call` one must be. An answer keeps to `structure`.
 
+    With `must_not_call`, a grammar keeps the model from calling the tools that it was shown.
+    """
+
+    framing: Framing = ThinkTags()  # noqa: RUF009 (it never changes)
     reasoning: Reasoning = "never"
     structure: Structure | None = None
     tools: Sequence[Tool] = ()
     tool_format: ToolFormat = Hermes()  # noqa: RUF009 (it has no state)
     must_call: bool = False
+    must_not_call: bool = False
     parallel_calls: bool = True
 
     def grammar(self, structure_param: str) -> GrammarSource | None:
-        if not (self.tools or self.structure):
+        if not (self.tools or self.structure or self.must_not_call):
             return None
-        rules, answers, gap = Rules(), [], '"\\n\\n"'
+        rules = Rules()
+        self.framing.define(rules, self)
+        params = ["tools"] * bool(self.tools) + [structure_param] * bool(self.structure)
+        parts = {name: structure for structure, name in rules.parts.items()}
+        return GrammarSource("\n".join(rules.lines), parts, " or ".join(params) or "tool_choice")
+
+    def define_answer(self, rules: Rules) -> None:
+        """Add the rule `answer`, for all that follows the reasoning."""
+        answers = []
         if self.tools:
             self.tool_format.define(rules, self.tools, self.parallel_calls)
             answers.append("text_or_calls" if self.free_text else "calls")
         if self.structure and not self.must_call:
             answers.append(rules.embed(self.structure))
-        rules.add("answer", *answers)
-        rules.add("opening[lazy]", f"/\\s*{THINK_OPEN}/")
-        rules.add("thought[lazy]", f'ANY_TEXT "{THINK_CLOSE}"')
-        thought = "thought" if self.free_text else f"thought {gap}"
-        first = {"never": "", "possible": f"(opening {thought})?", "begun": thought}
-        if self.structure and self.structure.kind != "json_schema" and "<" in self.structure.source:
-            first["possible"] = ""  # its own tags come first, and it may have one for thoughts
-        rules.add("start", f"{first[self.reasoning]} answer")
-        params = ["tools"] * bool(self.tools) + [structure_param] * bool(self.structure)
-        parts = {name: structure for structure, name in rules.parts.items()}
-        return GrammarSource("\n".join(rules.lines), parts, " or ".join(params))
+        rules.add("answer", *answers or ["ANY_TEXT"])
+
+    def read_calls(self, scanner: Scanner) -> Reading[None]:
+        if self.tools:
+            yield from self.tool_format.read(scanner, self.tools, self.free_text)
 
     @property
     def free_text(self) -> bool:
@@ -70,14 +75,6 @@ class ReplyParser:
         return parts
 
     def _read(self) -> Reading[None]:
-        shape, scanner = self._shape, self._scanner
-        if shape.reasoning == "begun" or (
-            shape.reasoning == "possible" and (yield from scanner.takes(THINK_OPEN))
-        ):
-            yield from scanner.skip_space()
-            yield from scanner.until(THINK_CLOSE, scanner.sink("reasoning"), trim=True)
-            for _ in range(2):
-                yield from scanner.takes("\n", after_space=False)
-        if shape.tools:
-            yield from shape.tool_format.read(scanner, shape.tools, shape.free_text)
+        scanner = self._scanner
+        yield from self._shape.framing.read(scanner, self._shape)
         yield from scanner.rest(scanner.sink("text"))

@@ -9,11 +9,12 @@ from outrider.core.errors import RequestError
 from outrider.core.grammar import MAX_GRAMMAR_BYTES, Structure
 from outrider.core.markers import CALL_CLOSE, CALL_OPEN
 from outrider.text.chat.conversation import Tool, schema_text
+from outrider.text.chat.messages import Messages
 from outrider.text.chat.scanner import Reading, Scanner
 from outrider.text.chat.tool_formats.parameters import Parameters
 
 # llguidance keeps what a rule has seen in 64 bits.
-_MOST_IN_ANY_ORDER = 64
+MOST_IN_ANY_ORDER = 64
 
 
 class Rules:
@@ -22,10 +23,12 @@ class Rules:
     def __init__(self) -> None:
         self.lines = ["ANY_TEXT: /(?s:.*)/"]
         self.parts: dict[Structure, str] = {}
-        self._schema_bytes = 0
+        self._schema_bytes = self._rule_bytes = 0
 
     def add(self, name: str, *alternatives: str) -> None:
         self.lines.append(f"{name}: {' | '.join(alternatives)}")
+        self._rule_bytes += len(self.lines[-1])
+        _require_small(self._rule_bytes)
 
     def embed(self, structure: Structure) -> str:
         return "@" + self.parts.setdefault(structure, f"part{len(self.parts)}")
@@ -33,9 +36,7 @@ class Rules:
     def value(self, schema: Mapping[str, Any], tool: Tool, fallback: str) -> str:
         text = schema_text(schema, "tools")
         self._schema_bytes += len(text)
-        if self._schema_bytes > MAX_GRAMMAR_BYTES:  # early, since parameters repeat what they share
-            limit = f"the limit of {MAX_GRAMMAR_BYTES >> 20} MiB"
-            raise RequestError(f"the schemas of the tools are over {limit}", "tools")
+        _require_small(self._schema_bytes)
         return self.embed(Structure("json_schema", text, None if tool.strict else fallback))
 
     def arguments(self, tool: Tool) -> str:
@@ -43,7 +44,7 @@ class Rules:
         that it thinks of late, so only a strict tool is.
         """
         parameters, schema = Parameters(tool), tool.schema
-        if parameters.closed and not tool.strict and len(parameters.schemas) <= _MOST_IN_ANY_ORDER:
+        if parameters.closed and not tool.strict and len(parameters.schemas) <= MOST_IN_ANY_ORDER:
             values = [self.value(parameters.standalone(n), tool, "{}") for n in parameters.schemas]
             keys = [literal(f"{literal(name)}: ") for name in parameters.schemas]
             pairs = list(map(" ".join, zip(keys, values, strict=True)))
@@ -56,7 +57,7 @@ class Rules:
         """Each at most once, and the first `required` once. Too many of them keep their order,
         which only works without a separator.
         """
-        if not items or len(items) > _MOST_IN_ANY_ORDER:
+        if not items or len(items) > MOST_IN_ANY_ORDER:
             return " ".join(f"({item}){'?' * (i >= required)}" for i, item in enumerate(items))
         one, rest = f"one{len(self.lines)}", f"rest{len(self.lines)}"
         each = (f"{x} {rest}::set_bit({i}) %if bit_clear({i})" for i, x in enumerate(items))
@@ -68,6 +69,17 @@ class Rules:
             f"{more} %if not(is_ones([0:{len(items)}]))",
         )
         return f"({one}::0x0){'' if required else '?'}"
+
+
+def _require_small(size: int) -> None:
+    """Checked as the grammar grows, since parameters repeat what they share."""
+    if size > MAX_GRAMMAR_BYTES:
+        limit = f"the limit of {MAX_GRAMMAR_BYTES >> 20} MiB"
+        raise RequestError(f"the schemas of the tools are over {limit}", "tools")
+
+
+def token(index: int) -> str:
+    return f"<[{index}]>"
 
 
 def literal(text: str) -> str:
@@ -84,6 +96,18 @@ class ToolFormat(ABC):
     @abstractmethod
     def read(self, scanner: Scanner, tools: Sequence[Tool], after_text: bool) -> Reading[None]:
         """Read any calls, and with `after_text` the text that may come before them."""
+
+    def history(self, messages: Messages) -> Messages:
+        """Earlier calls and their results, as the template wants them. It may change its input."""
+        return messages
+
+    def described(self, tool: dict[str, Any]) -> dict[str, Any]:
+        """The same for a tool."""
+        return tool
+
+    def finished(self, prompt: str) -> str:
+        """The prompt, from what the template made of those."""
+        return prompt
 
 
 class TaggedFormat(ToolFormat):

@@ -41,11 +41,10 @@ class Granite(ToolFormat):
                     more = (yield from scanner.word_until(_SEPARATOR)) is not None
                 return
 
-
-def with_calls_as_lists(messages: Messages) -> Messages:
-    for message in messages:
-        if calls := [call["function"] for call in message.pop("tool_calls", ())]:
-            message["content"] += CALL_LIST_OPEN + json.dumps(calls, ensure_ascii=False)
-        if message["role"] == "tool":
-            message["role"] = "tool_response"
-    return messages
+    def history(self, messages: Messages) -> Messages:
+        for message in messages:
+            if calls := [call["function"] for call in message.pop("tool_calls", ())]:
+                message["content"] += CALL_LIST_OPEN + json.dumps(calls, ensure_ascii=False)
+            if message["role"] == "tool":
+                message["role"] = "tool_response"
+        return messages

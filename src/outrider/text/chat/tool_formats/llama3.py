@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from outrider.text.chat.conversation import Tool
 from outrider.text.chat.scanner import Reading, Scanner
-from outrider.text.chat.tool_formats.base import Rules, ToolFormat, literal
+from outrider.text.chat.tool_formats.base import Rules, ToolFormat, literal, token
 
 PYTHON_TAG = "<|python_tag|>"
 
@@ -21,7 +21,7 @@ class Llama3(ToolFormat):
 
     def __init__(self, python_tag: int | None) -> None:
         """`python_tag` is the special token with which the model may announce a call."""
-        self._announcement = "" if python_tag is None else f"<[{python_tag}]>"
+        self._announcement = "" if python_tag is None else token(python_tag)
 
     def define(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> None:
         exact, loose = [], []

@@ -9,7 +9,7 @@ from outrider.text.chat.conversation import Tool
 Schema = Mapping[str, Any]
 
 _ALL_TYPES = frozenset({"string", "number", "boolean", "null", "array", "object"})
-_COMBINERS = ("allOf", "anyOf", "oneOf")
+COMBINERS = ("allOf", "anyOf", "oneOf")
 _MOST_HOPS, _MOST_MEMBERS = 8, 256
 
 
@@ -22,11 +22,14 @@ class Values:
 
 
 class Parameters:
-    """`schemas` has the required ones first. `closed` if the tool takes these and nothing else."""
+    """`schemas` has the required ones first. `closed` if the tool takes these and nothing else,
+    and otherwise `others` may describe the rest. With `inner`, they are those of a nested object.
+    """
 
-    def __init__(self, tool: Tool) -> None:
+    def __init__(self, tool: Tool, inner: Schema | None = None) -> None:
         self._root = tool.schema
-        own = self._resolved(self._root)
+        own = self.resolved(inner or self._root)
+        self.others = None if "patternProperties" in own else own.get("additionalProperties")
         listed, required = own.get("properties"), own.get("required")
         listed = listed if isinstance(listed, dict) else {}
         names = [n for n in required if isinstance(n, str)] if isinstance(required, list) else []
@@ -36,7 +39,7 @@ class Parameters:
             for name in (*names, *listed)
         }
         opened = own.get("additionalProperties") not in (None, False) or "patternProperties" in own
-        self.closed = "properties" in own and not (opened or own.keys() & _COMBINERS)
+        self.closed = "properties" in own and not (opened or own.keys() & COMBINERS)
 
     def standalone(self, name: str) -> Schema:
         """Its schema, with as much of the tool's as it refers to."""
@@ -62,8 +65,8 @@ class Parameters:
     def values(self, name: str) -> Values:
         values, members = Values(), [self.schemas.get(name, {})]
         for member in members:  # it grows as combinations are opened
-            schema = self._resolved(member)
-            parts = next((schema[key] for key in _COMBINERS if key in schema), None)
+            schema = self.resolved(member)
+            parts = next((schema[key] for key in COMBINERS if key in schema), None)
             kind, listed = (
                 schema.get("type"),
                 [schema["const"]] if "const" in schema else schema.get("enum"),
@@ -80,7 +83,7 @@ class Parameters:
                 values.types |= _ALL_TYPES
         return values if values.types or values.texts else Values(set(_ALL_TYPES))
 
-    def _resolved(self, schema: Schema) -> Schema:
+    def resolved(self, schema: Schema) -> Schema:
         for _ in range(_MOST_HOPS):
             if (target := self._target(schema)) is None:
                 break

@@ -8,6 +8,7 @@ import json
 from collections.abc import Mapping, Sequence
 
 from outrider.text.chat.conversation import Tool
+from outrider.text.chat.messages import Messages, with_objects_as_arguments
 from outrider.text.chat.scanner import Reading, Scanner, Sink
 from outrider.text.chat.tool_formats.base import Rules, TaggedFormat, literal
 from outrider.text.chat.tool_formats.parameters import Parameters, Values, type_of
@@ -23,6 +24,9 @@ class QwenXml(TaggedFormat):
         rules.add("text_value[lazy]", f'ANY_TEXT "{_END}"')
         rules.add("any_parameter", r'/<parameter=[^<>\n]{1,128}>\n/ text_value "\n"')
         super().define(rules, tools, parallel)
+
+    def history(self, messages: Messages) -> Messages:
+        return with_objects_as_arguments(messages)
 
     def _body(self, rules: Rules, tool: Tool) -> str:
         parameters = Parameters(tool)

@@ -1,0 +1,1 @@
+"""How each family of models sets its reasoning apart from its answer."""

@@ -1,0 +1,153 @@
+"""A tool's JSON schema as a grammar in Gemma 4's syntax, which llguidance cannot make itself."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from outrider.text.chat.conversation import Tool
+from outrider.text.chat.tool_formats.base import MOST_IN_ANY_ORDER, Rules, literal
+from outrider.text.chat.tool_formats.parameters import COMBINERS, Parameters, Schema
+
+_BARE_KEY = r"[^\s:,{}\[\]][^\n:,{}\[\]]*"
+_OF_NUMBERS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+# Larger counts of items or characters are let go.
+_MOST_REPEATS = 10_000
+
+
+def define_any_value(rules: Rules, quote: str) -> None:
+    rules.add("quote", quote)
+    rules.add("any_text", "quote ANY_TEXT quote")
+    rules.add("BARE_KEY", f"/{_BARE_KEY}:/")
+    rules.add("any_pair", '(BARE_KEY | any_text ":") any_value')
+    rules.add(
+        "any_value",
+        "any_text",
+        r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/",
+        '"true" | "false" | "null"',
+        '"[" (any_value ("," any_value)*)? "]"',
+        '"{" (any_pair ("," any_pair)*)? "}"',
+    )
+
+
+class ValueRules:
+    """Each schema within the tool's gets one rule, so that references may go round in circles."""
+
+    def __init__(self, rules: Rules, tool: Tool, number: int) -> None:
+        self._rules, self._tool, self._prefix = rules, tool, f"tool{number}_"
+        self._root = Parameters(tool)
+        self._names: dict[int | str, str] = {}
+        self._named: list[tuple[str, Schema]] = []
+
+    def arguments(self) -> str:
+        arguments = self._object(self._root)
+        for name, schema in self._named:  # it grows
+            self._rules.add(name, *self._alternatives(self._root.resolved(schema)) or ["any_value"])
+        return arguments
+
+    def _rule(self, schema: object) -> str:
+        if not (isinstance(schema, dict) and schema):
+            return "any_value"
+        key = reference if isinstance(reference := schema.get("$ref"), str) else id(schema)
+        if key not in self._names:
+            self._names[key] = f"{self._prefix}{len(self._names)}"
+            self._named.append((self._names[key], schema))
+        return self._names[key]
+
+    def _alternatives(self, schema: Schema) -> list[str]:
+        listed = [schema["const"]] if "const" in schema else schema.get("enum")
+        if isinstance(listed, list):
+            return list(map(_constant, listed))
+        if kind := schema.get("type", "object" if "properties" in schema else None):
+            kinds = kind if isinstance(kind, list) else [kind]
+            return [self._typed(each, schema) for each in dict.fromkeys(map(str, kinds))]
+        parts = next((schema[key] for key in COMBINERS if key in schema), None)
+        if not isinstance(parts, list) or ("allOf" in schema and len(parts) > 1):
+            return []
+        return list(map(self._rule, parts))
+
+    def _typed(self, kind: str, schema: Schema) -> str:
+        match kind:
+            case "string":
+                least, most = _counts(schema, "Length")
+                if not least and most is None:
+                    return "any_text"
+                return f"quote /(?s:.){{{least},{'' if most is None else most}}}/ quote"
+            case "number" | "integer":
+                bounds = {key: schema[key] for key in _OF_NUMBERS if key in schema}
+                return self._rules.value({"type": kind} | bounds, self._tool, '{"type":"number"}')
+            case "boolean":
+                return '"true" | "false"'
+            case "null":
+                return '"null"'
+            case "array":
+                return self._array(schema)
+            case "object":
+                return self._object(Parameters(self._tool, schema))
+        return "any_value"
+
+    def _array(self, schema: Schema) -> str:
+        least, most = _counts(schema, "Items")
+        if most == 0:
+            return '"[" "]"'
+        item = self._rule(None if "prefixItems" in schema else schema.get("items"))
+        times = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
+        more = "" if most == 1 else f'("," {item}){times}'
+        return f'"[" ({item} {more}){"" if least else "?"} "]"'
+
+    def _object(self, parameters: Parameters) -> str:
+        pairs = [f"{_key(name)} {self._rule(own)}" for name, own in parameters.schemas.items()]
+        other = "" if parameters.closed or parameters.others is False else self._other(parameters)
+        others = f'("," {other})*' if other else ""
+        ways = [f"{self._some_of(pairs, parameters.required)} {others}"] if pairs else []
+        if other and not parameters.required:
+            ways.append(f"{other} {others}")
+        members = f"({' | '.join(ways)}){'' if parameters.required else '?'}" if ways else ""
+        return f'"{{" {members} "}}"'
+
+    def _other(self, parameters: Parameters) -> str:
+        """A pair whose key is none of those listed."""
+        key = '(BARE_KEY | any_text ":")'
+        if parameters.schemas:
+            key = f"OTHER_KEY{len(self._rules.lines)}"
+            listed = " | ".join(literal(f"{name}:") for name in parameters.schemas)
+            self._rules.add(key, f"BARE_KEY & ~({listed})")
+        return f"{key} {self._rule(parameters.others)}"
+
+    def _some_of(self, pairs: list[str], required: int) -> str:
+        """At least one, and the first `required`. Too many of them keep their order."""
+        if len(pairs) <= MOST_IN_ANY_ORDER:
+            return self._rules.in_any_order(pairs, required, ",").removesuffix("?")
+        return f"({' | '.join(self._in_order(pairs, required))})"
+
+    def _in_order(self, pairs: list[str], required: int) -> Iterator[str]:
+        rest = ""
+        for index, pair in reversed(list(enumerate(pairs))):
+            if not (required and index):
+                yield f"{pair} {rest}"
+            name = f"from{len(self._rules.lines)}"
+            self._rules.add(name, f'("," {pair}){"?" * (index >= required)} {rest}')
+            rest = name
+
+
+def _counts(schema: Schema, what: str) -> tuple[int, int | None]:
+    least, most = (
+        count if type(count) is int and 0 <= count <= _MOST_REPEATS else None
+        for count in (schema.get(f"min{what}"), schema.get(f"max{what}"))
+    )
+    return least or 0, None if most is None else max(most, least or 0)
+
+
+def _key(name: str) -> str:
+    return literal(f"{name}:") if re.fullmatch(_BARE_KEY, name) else f'{_constant(name)} ":"'
+
+
+def _constant(value: Any) -> str:
+    if isinstance(value, str):
+        return f"quote {literal(value) if value else ''} quote"
+    if isinstance(value, list):
+        return '"[" ' + ' "," '.join(map(_constant, value)) + ' "]"'
+    if isinstance(value, dict):
+        pairs = (f"{_key(name)} {_constant(own)}" for name, own in value.items())
+        return '"{" ' + ' "," '.join(pairs) + ' "}"'
+    return literal(json.dumps(value))
