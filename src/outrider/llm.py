@@ -1,22 +1,30 @@
 """The Python API."""
 
 import asyncio
+import contextlib
 import os
-from collections.abc import AsyncGenerator, Generator, Sequence
-from typing import Self, TypeGuard, cast, overload
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from typing import Any, Self, TypedDict, TypeGuard, Unpack, cast, overload
 
 from outrider.core.config import BackendName, Config, FloatType, Quantization, SpeculationMode
 from outrider.core.controls import PlannerControls
 from outrider.core.drafter import Drafter
 from outrider.core.errors import EngineError
 from outrider.core.params import SamplingParams
-from outrider.core.results import Chunk, Completion
+from outrider.core.results import Chunk, Completion, join_chunks
+from outrider.service.calls import Prepared
 from outrider.service.loader import load
 from outrider.service.prompts import Prompt
 from outrider.service.service import Service
-from outrider.text.chat.conversation import Message
+from outrider.text.chat.conversation import Conversation, Message, effort_arguments
 
 _DEFAULTS = SamplingParams()
+
+
+class ChatOptions(TypedDict, total=False):
+    reasoning_effort: str | None
+    thinking_token_budget: int | None
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 class LLM:
@@ -116,11 +124,22 @@ class LLM:
             return service.complete([service.prompts.encode(each) for each in prompt], params)
         return service.complete([service.prompts.encode(cast(Prompt, prompt))], params)[0]
 
-    def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Completion:
-        """Answer a conversation of `{"role": ..., "content": ...}` messages."""
-        return self._service.complete(
-            [self._service.prompts.encode_chat(messages)], params or _DEFAULTS
-        )[0]
+    def chat(
+        self,
+        messages: Sequence[Message],
+        params: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Completion:
+        """Answer a conversation of `{"role": ..., "content": ...}` messages.
+
+        Args:
+            reasoning_effort: "none", "low", "medium" or "high", as far as the template can tell
+                them apart. By default, whatever the template does.
+            thinking_token_budget: The tokens after which reasoning is brought to an end.
+            chat_template_kwargs: More variables for the template, such as `enable_thinking`.
+        """
+        with contextlib.closing(self.stream_chat(messages, params, **options)) as chunks:
+            return join_chunks(list(chunks))
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None
@@ -128,11 +147,12 @@ class LLM:
         return self._service.stream(self._service.prompts.encode(prompt), params or _DEFAULTS)
 
     def stream_chat(
-        self, messages: Sequence[Message], params: SamplingParams | None = None
+        self,
+        messages: Sequence[Message],
+        params: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
     ) -> Generator[Chunk, None, None]:
-        return self._service.stream(
-            self._service.prompts.encode_chat(messages), params or _DEFAULTS
-        )
+        return self._service.stream_chat(self._prepared(messages, params, **options))
 
     async def agenerate(self, prompt: Prompt, params: SamplingParams | None = None) -> Completion:
         """Continue one prompt. Gather several calls to run them as a batch."""
@@ -140,10 +160,14 @@ class LLM:
         return await self._service.acomplete(tokens, params or _DEFAULTS)
 
     async def achat(
-        self, messages: Sequence[Message], params: SamplingParams | None = None
+        self,
+        messages: Sequence[Message],
+        params: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
     ) -> Completion:
-        tokens = await asyncio.to_thread(self._service.prompts.encode_chat, messages)
-        return await self._service.acomplete(tokens, params or _DEFAULTS)
+        chat = await asyncio.to_thread(self._prepared, messages, params, **options)
+        async with contextlib.aclosing(self._service.astream_chat(chat)) as chunks:
+            return join_chunks([chunk async for chunk in chunks])
 
     def astream(
         self, prompt: Prompt, params: SamplingParams | None = None
@@ -151,11 +175,12 @@ class LLM:
         return self._service.astream(self._service.prompts.encode(prompt), params or _DEFAULTS)
 
     def astream_chat(
-        self, messages: Sequence[Message], params: SamplingParams | None = None
+        self,
+        messages: Sequence[Message],
+        params: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[Chunk, None]:
-        return self._service.astream(
-            self._service.prompts.encode_chat(messages), params or _DEFAULTS
-        )
+        return self._service.astream_chat(self._prepared(messages, params, **options))
 
     def close(self) -> None:
         """Stop the threads and free the memory. Requests under way end with an `EngineError`."""
@@ -168,6 +193,23 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _prepared(
+        self,
+        messages: Sequence[Message],
+        params: SamplingParams | None,
+        *,
+        reasoning_effort: str | None = None,
+        thinking_token_budget: int | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Prepared:
+        conversation = Conversation(
+            messages=messages,
+            template_arguments=effort_arguments(reasoning_effort)
+            | dict(chat_template_kwargs or {}),
+            thinking_budget=thinking_token_budget,
+        )
+        return self._service.prepare_chat(conversation, params or _DEFAULTS)
 
     @property
     def _service(self) -> Service:

@@ -3,27 +3,28 @@
 import contextlib
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 from outrider.cli.options import params_from
 from outrider.core.disk_cache import cache_folder
 from outrider.core.errors import RequestError
-from outrider.core.params import SamplingParams
-from outrider.core.results import SpeculationStats, join_chunks
+from outrider.core.results import Chunk, SpeculationStats, join_chunks
 from outrider.service import preparation
 from outrider.service.loader import load
 from outrider.service.service import Service
+from outrider.text.chat.conversation import Conversation, effort_arguments
 
 
 def generate(arguments: Namespace) -> None:
     params = params_from(arguments)
     text = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
     with _started(arguments) as service:
-        _print_reply(service, service.prompts.encode(text), params)
+        _print_reply(service.stream(service.prompts.encode(text), params))
 
 
 def chat(arguments: Namespace) -> None:
     params = params_from(arguments)
+    effort = effort_arguments(arguments.reasoning_effort)
     opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
     with _started(arguments) as service:
         service.prompts.require_template()
@@ -34,7 +35,10 @@ def chat(arguments: Namespace) -> None:
                 continue
             turn = [*messages, {"role": "user", "content": line}]
             try:
-                reply = _print_reply(service, service.prompts.encode_chat(turn), params)
+                conversation = Conversation(messages=turn, template_arguments=effort)
+                reply = _print_reply(
+                    service.stream_chat(service.prepare_chat(conversation, params))
+                )
             except RequestError as error:
                 _note(f"error: {error}; /clear starts a new conversation")
             except KeyboardInterrupt:
@@ -54,10 +58,15 @@ def _started(arguments: Namespace) -> contextlib.closing[Service]:
     return contextlib.closing(service)
 
 
-def _print_reply(service: Service, prompt: list[int], params: SamplingParams) -> str:
-    chunks = []
-    with contextlib.closing(service.stream(prompt, params)) as stream:
+def _print_reply(stream: Generator[Chunk, None, None]) -> str:
+    chunks, thinking = [], False
+    with contextlib.closing(stream):
         for chunk in stream:
+            print(chunk.reasoning, end="", file=sys.stderr, flush=True)
+            thinking = thinking or bool(chunk.reasoning)
+            if thinking and chunk.text:
+                _note("\n[end of reasoning]")
+                thinking = False
             print(chunk.text, end="", flush=True)
             chunks.append(chunk)
     print(flush=True)

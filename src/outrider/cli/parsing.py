@@ -113,6 +113,8 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("prompt", metavar="PROMPT", help="the text, or - for standard input")
     add_sampling_options(generate, max_tokens=256)
     chat.add_argument("--system", metavar="TEXT", help="the system message")
+    efforts = "none, low, medium or high (default: as the chat template has it)"
+    chat.add_argument("--reasoning-effort", metavar="LEVEL", help=efforts)
     add_sampling_options(chat, max_tokens=None)
     add_bench_options(commands["bench"])
     return parser

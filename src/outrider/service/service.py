@@ -17,11 +17,13 @@ from outrider.engine.engine import Engine
 from outrider.engine.job import Failure, Job, Listener, Update
 from outrider.engine.loop import EngineLoop
 from outrider.engine.request import Request
+from outrider.service.calls import Prepared
 from outrider.service.frontend import Frontend
 from outrider.service.loader import LoadedModel
 from outrider.service.mail import Inbox
 from outrider.speculation.drafters.forced import ForcedDrafter
 from outrider.speculation.speculator import Speculator
+from outrider.text.chat.shape import ReplyParser
 
 # These draft only for the requests that bring a prediction or a grammar.
 _ON_REQUEST = (PREDICTION, ForcedDrafter.name)
@@ -89,6 +91,19 @@ class Service(Frontend):
     async def acomplete(self, prompt: Sequence[int], params: SamplingParams) -> Completion:
         async with contextlib.aclosing(self.astream(prompt, params)) as chunks:
             return join_chunks([chunk async for chunk in chunks])
+
+    def stream_chat(self, chat: Prepared) -> Generator[Chunk, None, None]:
+        """For what `prepare_chat` gives. The chunks have their reasoning apart from their text."""
+        parser = ReplyParser(chat.shape)
+        with contextlib.closing(self._updates(chat.jobs)) as updates:
+            yield from (_split(update.chunk, parser) for update in updates)
+
+    async def astream_chat(self, chat: Prepared) -> AsyncGenerator[Chunk, None]:
+        parser = ReplyParser(chat.shape)
+        async with contextlib.aclosing(self.run(chat.jobs)) as batches:
+            async for updates in batches:
+                for update in updates:
+                    yield _split(update.chunk, parser)
 
     async def run(self, jobs: Sequence[Job]) -> AsyncGenerator[list[Update], None]:
         """All their choices' updates, as many at a time as have come. One failure ends all."""
@@ -158,6 +173,14 @@ class Service(Frontend):
         finally:
             for request in requests:
                 request.cancelled = True
+
+
+def _split(chunk: Chunk, parser: ReplyParser) -> Chunk:
+    parts = parser.push(chunk.text, ended=chunk.finish_reason is not None)
+    text, reasoning = (
+        "".join(part.text for part in parts if part.kind == kind) for kind in ("text", "reasoning")
+    )
+    return replace(chunk, text=text, reasoning=reasoning)
 
 
 def _unwrapped(event: Update | Failure) -> Update:
