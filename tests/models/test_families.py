@@ -12,9 +12,11 @@ from safetensors.torch import load_file, save_file
 
 from outrider import LLM, ModelError, SamplingParams
 from outrider.models.families import FAMILIES
+from outrider.runner.runner import Extension
 from tests.support.checkpoints import edit_json, oracle_logits, write_folder
 from tests.support.families import CASES, CONVERTIBLE
 from tests.support.gguf_files import write_gguf
+from tests.support.modern.cases import MODERN_CASES
 from tests.support.running import (
     INSTRUCTION_SETS,
     TORCH,
@@ -48,8 +50,9 @@ def assert_close(actual, expected):
 
 
 def test_no_family_is_left_out():
-    assert {family for family, _ in CASES.values()} == set(FAMILIES)
-    assert {family for family, _ in CONVERTIBLE.values()} == set(FAMILIES) - {"opt"}
+    modern = {name for name in FAMILIES if name.startswith(("gemma", "gpt_oss", "qwen3_5"))}
+    assert {family for family, _ in CASES.values()} == set(FAMILIES) - modern
+    assert {family for family, _ in CONVERTIBLE.values()} == set(FAMILIES) - modern - {"opt"}
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -70,6 +73,31 @@ def test_the_torch_back_ends_logits_match_too(folder_of, case):
     assert_close(
         cpu_logits(folder_of(case), TOKENS, **TORCH), oracle_logits(folder_of(case), TOKENS)
     )
+
+
+@pytest.mark.parametrize("name", MODERN_CASES)
+@pytest.mark.parametrize(
+    "backends",
+    [
+        [{"quantization": "none", "instruction_set": isa} for isa in INSTRUCTION_SETS],
+        pytest.param([TORCH], marks=pytest.mark.torch_backend),
+    ],
+)
+def test_windowed_and_recurrent_families_match_past_three_windows(name, backends, tmp_path):
+    case = MODERN_CASES[name]
+    folder = case.write(tmp_path / "folder")
+    file = case.write_gguf(tmp_path / "model.gguf", folder, lambda name: Type.F32)
+    expected = case.oracle(folder, TOKENS)
+    for path, settings in ((file, backends[0]), *((folder, each) for each in backends)):
+        with loaded(path, speculation="off", **settings) as model:
+            logits = extended_in_chunks(model.runner, TOKENS)
+        assert_close(logits, expected[:, : logits.shape[1]])
+
+
+def extended_in_chunks(runner, tokens, chunk=23):
+    (state := runner.new_state()).reserve(len(tokens))
+    parts = (tokens[start : start + chunk] for start in range(0, len(tokens), chunk))
+    return np.vstack([runner.forward([Extension(state, p, len(p))])[0].copy() for p in parts])
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -61,16 +61,18 @@ def _start(config: Config, replicas: int) -> Config:
     # In a worker that then ends, since a process keeps some of a GPU for as long as it lives.
     trial = ray.remote(num_gpus=1, max_calls=1, max_retries=0)(_load_once)
     try:
-        backend = ray.get(trial.remote(replace(config, threads=None), replicas, gpus))
+        backend = ray.get(trial.remote(config, replicas, gpus))
     except RayError as error:
         raise EngineError(first_line(getattr(error, "cause", None) or error)) from None
     return replace(config, backend=backend)
 
 
 def _load_once(config: Config, replicas: int, gpus: int) -> BackendName:
-    choice = choose_models(config)
+    choice = choose_models(replace(config, threads=None))  # which a GPU would call idle
     if on_gpu := choice.target.is_on_gpu:
         require_a_gpu_each(replicas, gpus, "this machine")
+    else:  # the timings that it leaves in the cache hold for one number of threads
+        choice = choose_models(config := replace(config, backend="cpu"))
     load_choice(config, choice).close()
     return "torch" if on_gpu else "cpu"
 
