@@ -190,7 +190,7 @@ class Gemma3(Gemma):
     def adapted(self, checkpoint: Checkpoint) -> Checkpoint:
         if checkpoint.gguf_metadata:
             return checkpoint
-        return gemma_tensors.with_one_added_to_norms(gemma_tensors.text_only(checkpoint))
+        return gemma_tensors.with_one_added_to_norms(checkpoint)
 
     def spec(self) -> Spec:
         return replace(super().spec(), attention_scale=self.query_pre_attn_scalar**-0.5)
@@ -247,7 +247,7 @@ class Gemma4(Gemma):
         }
 
     def adapted(self, checkpoint: Checkpoint) -> Checkpoint:
-        spec, checkpoint = self.spec(), gemma_tensors.text_only(checkpoint)
+        spec = self.spec()
         naming = self.gguf_naming if checkpoint.gguf_metadata else self.naming
         checkpoint = gemma_tensors.with_scalars_spread(checkpoint, spec.hidden_size)
         return gemma_tensors.with_own_keys_and_values(checkpoint, naming, spec)

@@ -16,7 +16,14 @@ from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.tensor import StoredTensor
 
 # The text model's names begin with "model.language_model.", "language_model.model." or "model.".
-NAMING = replace(LlamaLike.naming, prefixes=("model.", "language_model.", "model.")).plus(
+NAMING = replace(
+    LlamaLike.naming,
+    prefixes=("model.", "language_model.", "model."),
+    other_parts=(
+        *("vision_tower.", "vision_embedder.", "embed_vision.", "multi_modal_projector."),
+        *("audio_tower.", "embed_audio."),
+    ),
+).plus(
     {
         "embed_tokens_per_layer": "per_layer_token_embd",
         "per_layer_model_projection": "per_layer_model_proj",
@@ -46,21 +53,8 @@ GGUF_NAMING = binding.GGUF_NAMING.plus(
     }
 )
 
-_OTHER_SENSES = (
-    *("vision_tower.", "vision_embedder.", "embed_vision.", "multi_modal_projector."),
-    *("audio_tower.", "embed_audio."),
-)
 _SCALARS = (".layer_scalar", ".layer_output_scale.weight")
 _KEYS_AND_VALUES = ("attn_k", "attn_v", "attn_k_norm")
-
-
-def text_only(checkpoint: Checkpoint) -> Checkpoint:
-    tensors = {
-        name: tensor
-        for name, tensor in checkpoint.tensors.items()
-        if not name.removeprefix("model.").startswith(_OTHER_SENSES)
-    }
-    return replace(checkpoint, tensors=tensors)
 
 
 def with_one_added_to_norms(checkpoint: Checkpoint) -> Checkpoint:
