@@ -114,7 +114,12 @@ def test_messages_as_real_clients_send_them():
 
 @pytest.mark.parametrize(
     "source",
-    ["{{ messages.__class__.__mro__ }}", "{{ messages.append(1) }}", "{{ raise_exception('no') }}"],
+    [
+        "{{ messages.__class__.__mro__ }}",
+        "{{ namespace().__class__.mro() }}",
+        "{{ messages.append(1) }}",
+        "{{ raise_exception('no') }}",
+    ],
 )
 def test_a_template_cannot_leave_its_sandbox(source):
     with pytest.raises(RequestError, match="the chat template rejected"):

@@ -12,6 +12,7 @@ from jinja2 import nodes
 from jinja2.compiler import CodeGenerator, Frame
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 _LONGEST_REPEAT = 1 << 20
 _LONGEST_VALUE = 1 << 24
@@ -46,6 +47,17 @@ class Sandbox(ImmutableSandboxedEnvironment):
         if isinstance(value, str | list | tuple) and len(value) > _LONGEST_VALUE:
             raise OverflowError("it builds too large a value")
         return value
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """A namespace holds only what has passed the checks already. Some templates read one for
+        each pair of messages, and checking again would use up their time.
+        """
+        if type(obj) is Namespace and not attribute.startswith("_"):
+            try:
+                return getattr(obj, attribute)
+            except AttributeError:
+                pass
+        return super().getattr(obj, attribute)
 
     def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:
         if getattr(function, "__name__", None) in _PADDING_METHODS:

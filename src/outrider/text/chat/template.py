@@ -19,6 +19,8 @@ from outrider.text.chat.sandbox import Sandbox, time_limit
 # Processor time, which grows with the conversation.
 RENDER_SECONDS, _SECONDS_PER_ITEM, _MOST_SECONDS = 0.5, 0.002, 4.0
 _ITEMS_PER_TOOL = 5
+# From each message, Gemma 4's and gpt-oss's templates look through all that follow.
+_SECONDS_PER_PAIR = 1e-5
 
 # These tags mark the assistant's words for training, and print nothing.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
@@ -76,7 +78,8 @@ class ChatTemplate:
             **(variables or {}),
         }
         items = len(messages) + _ITEMS_PER_TOOL * len(given["tools"] or ())
-        seconds = min(RENDER_SECONDS + _SECONDS_PER_ITEM * items, _MOST_SECONDS)
+        growth = _SECONDS_PER_ITEM * items + _SECONDS_PER_PAIR * len(messages) ** 2
+        seconds = min(RENDER_SECONDS + growth, _MOST_SECONDS)
         pieces, length = [], 0
         try:
             with time_limit(seconds):
