@@ -149,7 +149,7 @@ class Gemma(Family):
             divisors = tuple(math.inf if d > _STANDSTILL else d for d in self.rope_freqs)
         theta = (stated.rope_theta if stated else None) or theta
         if isinstance(stated, Proportional):
-            stated, divisors = None, stated.divisors(head_size)
+            divisors, stated = stated.divisors(head_size), None
         scaling = (None if slides else self.rope_scaling) or stated or RopeScaling()
         return Rope(
             size=head_size,

@@ -91,7 +91,7 @@ def with_own_keys_and_values(checkpoint: Checkpoint, naming: Naming, spec: Spec)
             continue
         form = "blk.{}.attn_v_norm" if naming.native else "layers.{}.self_attn.v_norm"
         name = f"{form.format(number)}.weight"
-        norms[name] = _computed(name, (variant.head_size,), partial(np.ones, 1, np.float32))
+        norms[name] = _computed(name, (variant.head_size,), lambda: np.ones(1, np.float32))
 
     def is_idle(name: str) -> bool:
         return any(each.rpartition(".")[0] in idle for each in naming.held_by(naming.address(name)))
