@@ -73,7 +73,7 @@ def measure(plain: Service, service: Service, shape: Shape, rounds: int) -> list
     groups = Inventory(head.plan.architecture).groups
     products = sum(matrix.inputs * matrix.outputs for group in groups for matrix in group)
     verifying = Stepper(model.runner, CONTEXT, shape.rows)
-    drafting = Stepper(model.runner, CONTEXT, shape.rows, model.draft.rehearse)
+    drafting = Stepper(model.runner, CONTEXT, shape.rows)
 
     def seconds_by_part(rows: int) -> dict[str, float]:
         before = gauges.ticks()
@@ -83,7 +83,7 @@ def measure(plain: Service, service: Service, shape: Shape, rounds: int) -> list
     for seed in range(rounds):
         _, plain_step = served_step(plain, 0, seed)
         all_drafts, step = served_step(service, shape.drafts, seed)
-        feeding, one_pass = seconds_by_part(1)["drafting"], drafting.seconds(1)
+        feeding, one_pass = seconds_by_part(1)["drafting"], drafting.seconds(1, model.draft.rehearse)
         matmul_speed = gauges.products_per_row / seconds_by_part(shape.rows)["matmuls"]
         ratios["speed"].append(products / one_pass / matmul_speed)
         times = {"feeding": feeding, "pass": one_pass, "drafting": all_drafts, "step": step}

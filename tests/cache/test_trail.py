@@ -186,10 +186,28 @@ def test_a_turn_that_keeps_the_reply_goes_on_near_its_end(trail):
 
 
 @KINDS
-def test_a_place_where_texts_have_parted_once_is_kept(trail):
-    runner, system = runner_for(trail), words(0, 203)
-    rows = [turn(runner, system + words(1000 * user, 200), [1, 2]) for user in (1, 2, 3)]
-    assert rows == [403, 403, 200]
+@pytest.mark.parametrize("chunk", [16, 64, 256])
+@pytest.mark.parametrize("length", [203, 300, 520])
+def test_a_place_where_texts_have_parted_once_is_kept(trail, chunk, length):
+    runner, system = runner_for(trail._replace(rows=chunk)), words(0, length)
+    rows = [turn(runner, system + words(1000 * user, 150), [1, 2]) for user in (1, 2, 3, 4)]
+    assert rows == [length + 150, length + 150, 150, 150]
+
+
+@KINDS
+def test_side_requests_leave_a_chat_in_a_small_cache(trail):
+    runner, prompt = runner_for(trail, sequences=5, idle_pages=100), words(0, 300)
+    turn(runner, prompt, words(1000, 50))
+    for side in (2, 3, 4):
+        turn(runner, words(1000 * side, 120), words(1000, 40))
+    assert turn(runner, prompt + words(9000, 30), [1]) == 30
+
+
+@KINDS
+def test_a_pool_is_as_full_as_what_runs_out_first(trail):
+    runner = runner_for(trail, sequences=2)
+    assert runner.new_state().reserve(320)
+    assert runner.pages.held_share == 0.5
 
 
 @KINDS

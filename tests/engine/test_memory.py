@@ -25,9 +25,9 @@ def test_discarding_pages_frees_them_and_spares_their_neighbours():
     assert pages[[25, 26, 28]].mean() < 0.01
 
 
-def plan(available, max_model_len=None, trails=()):
+def plan(available, max_model_len=None, trails=(), **settings):
     return plan_memory(
-        Config(model="m", max_model_len=max_model_len),
+        Config(model="m", max_model_len=max_model_len, **settings),
         Footprint(weight_bytes=2 * 10**9, page_bytes=3 * 10**6, trails=trails),
         available=available,
         model_context=8192,
@@ -63,3 +63,11 @@ def test_trails_and_pages_fit_together_and_hold_one_whole_context(gigabytes, tra
     assert fitted.pages * 3 * 10**6 + trail_bytes < (gigabytes - 2.3) * 1e9
     assert fitted.pages * 16 >= fitted.context
     assert fitted.trails >= {2.8: 1, 3.5: 1, 5: 4, 8: 8, 100: 64}[gigabytes]
+
+
+def test_cheap_trails_come_before_the_longest_context_and_follow_a_chosen_pool():
+    cheap = [Trail(128, 10**5, 0, 256)]
+    tight = plan(4 * 10**9, trails=cheap)
+    assert tight.trails == 64
+    assert 4096 < tight.context < plan(4 * 10**9).context
+    assert plan(10**11, trails=cheap, kv_cache_tokens=16384).trails == 16

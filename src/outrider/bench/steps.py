@@ -27,22 +27,18 @@ class StepCost:
 class Stepper:
     """Times passes that follow a context of made-up tokens. The engine must be idle."""
 
-    def __init__(
-        self, runner: Runner, context: int, most_rows: int, rehearse: Rehearsal | None = None
-    ) -> None:
-        """`rehearse` takes the place of the runner's own pass."""
+    def __init__(self, runner: Runner, context: int, most_rows: int) -> None:
         self._runner, self._state = runner, runner.new_state()
-        self._rehearse = rehearse or runner.rehearse
         if not self._state.reserve(context + most_rows):
             raise ConfigError(f"not enough memory to time steps after {context} tokens")
         while missing := context - self._state.length:
             tokens = runner.made_up_tokens(min(missing, runner.capacity.rows))
             runner.forward([Extension(self._state, tokens, outputs=0)])
 
-    def seconds(self, rows: int) -> float:
-        """Every row gets its logits, as in a verify step."""
+    def seconds(self, rows: int, rehearse: Rehearsal | None = None) -> float:
+        """Every row gets its logits, as in a verify step, unless `rehearse` runs another pass."""
         started = time.perf_counter()
-        self._rehearse(self._state, self._runner.made_up_tokens(rows))
+        (rehearse or self._runner.rehearse)(self._state, self._runner.made_up_tokens(rows))
         return time.perf_counter() - started
 
     def close(self) -> None:
@@ -57,14 +53,15 @@ def measure_steps(
     most = min(context, model.runner.capacity.rows)
     seconds: dict[int, list[float]] = {rows: [] for rows in counts if rows <= most}
     target, draft_seconds = Stepper(model.runner, context, max(seconds)), []
-    small = model.draft
-    draft = Stepper(small.runner, _context_for(small.runner), 1, small.rehearse) if small else None
+    small, draft = model.draft, target  # in whose pages a head runs
+    if small and small.runner is not model.runner:
+        draft = Stepper(small.runner, _context_for(small.runner), 1)
     for _ in range(_ROUNDS):
-        if draft:  # after the target's pass, which leaves none of the draft in the caches
-            draft_seconds.append(draft.seconds(1))
+        if small:  # after the target's pass, which leaves none of the draft in the caches
+            draft_seconds.append(draft.seconds(1, small.rehearse))
         for rows, samples in seconds.items():
             samples.append(target.seconds(rows))
-    for stepper in filter(None, (target, draft)):
+    for stepper in {target, draft}:
         stepper.close()
 
     def cost(rows: int, samples: list[float]) -> StepCost:
@@ -72,7 +69,7 @@ def measure_steps(
         return StepCost(rows, Figure.of(1000 * sample for sample in samples), in_steps)
 
     costs = [cost(rows, samples) for rows, samples in seconds.items()]
-    return costs, cost(1, draft_seconds) if draft else None
+    return costs, cost(1, draft_seconds) if small else None
 
 
 def _context_for(runner: Runner) -> int:

@@ -31,6 +31,10 @@ class Companions:
         return max(self.size - self._shared - self.claimed, 0)
 
     @property
+    def claimed_share(self) -> float:
+        return min(self.claimed / max(self.size - self._shared, 1), 1.0)
+
+    @property
     def in_use(self) -> int:
         """Held or idle."""
         return self.size - len(self._free)
@@ -71,12 +75,17 @@ class Companions:
             self.forget(next(iter(self._idle)))
 
     def move(self, page: int, twin: int) -> None:
-        """For the one holder of a page that gives way to another with the same text."""
-        del self._holders[page]
+        """For a page that gives way to another with the same text. At most its owner holds it."""
+        if page not in self._slots:
+            return
+        was_held = self._holders.pop(page, 0)
+        self._idle.pop(page, None)
         self.file(twin, self._slots.pop(page))
         if page in self._worth_keeping:
             self._worth_keeping.remove(page)
             self.keep(twin)
+        if not was_held:
+            self.let_go(twin)
 
     def forget(self, page: int) -> None:
         assert page not in self._holders

@@ -37,6 +37,11 @@ class PagePool:
         return self.size - len(self._holders)
 
     @property
+    def held_share(self) -> float:
+        """Of whatever runs out first."""
+        return len(self._holders) / self.size
+
+    @property
     def idle(self) -> int:
         return len(self._idle)
 

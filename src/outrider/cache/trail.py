@@ -23,8 +23,9 @@ from outrider.core.backend import Capacity, Program
 from outrider.core.batch import PAGE_TOKENS, Segment, Snapshot
 from outrider.core.errors import EngineError
 
-# However small the pools' idle share, it has room for a prompt's and a reply's end of two texts.
-_LEAST_IDLE_PLACES = 4
+# However small the pools' idle share, it has room for a chat and the side requests between
+# its turns. Each leaves the end of its prompt and of its reply.
+_LEAST_IDLE_PLACES = 16
 
 
 class TrailPool(PagePool):
@@ -47,6 +48,10 @@ class TrailPool(PagePool):
         shared = shared_recent_pages(capacity.rows)
         self.recent = companions(capacity.recent_pages, shared, self.recent_each)
         self.snapshots = companions(capacity.snapshots, SHARED_SNAPSHOTS, 1)
+
+    @property
+    def held_share(self) -> float:
+        return max(super().held_share, self.recent.claimed_share, self.snapshots.claimed_share)
 
     def _forget(self, page: int) -> None:
         self.recent.forget(page)
@@ -185,14 +190,14 @@ class TrailingState(SequenceState):
             if self._copy_last_page(match):
                 self._add_recent(full)  # perhaps the very slot, which nothing has written since
                 pool.program.copy_recent_page(source, self._slots[full])
+                pool.recent.keep(self.pages[full])  # the next match may end in this page instead
 
     def _adopt_twin(self, index: int, twin: int) -> None:
-        pool, own = self._pool, self.pages[index]
+        pool = self._pool
+        for companions in (pool.recent, pool.snapshots):
+            companions.move(self.pages[index], twin)
         if index in self._recent:
-            pool.recent.move(own, twin)
             self._slots[index] = pool.recent[twin]
-        if (index + 1) * PAGE_TOKENS in self._bases:
-            pool.snapshots.move(own, twin)
         super()._adopt_twin(index, twin)
 
     def _plan_saves(self) -> None:

@@ -92,7 +92,7 @@ class Metrics:
         yield gauge("vllm:num_requests_running", "Replies running", len(scheduler.running))
         yield gauge("vllm:num_requests_waiting", "Replies waiting", scheduler.count_waiting())
         for name in ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"):
-            yield gauge(name, "The share of pages that replies hold", 1 - pages.free / pages.size)
+            yield gauge(name, "The share of pages that replies hold", pages.held_share)
         # Without it, AIBrix's least-kv-cache routes at random.
         yield gauge("vllm:cpu_cache_usage_perc", "Always 0, since no page is swapped out", 0)
         yield gauge("outrider_idle_pages", "Pages kept only for the prefix cache", pages.idle)
@@ -169,7 +169,7 @@ class Metrics:
         for name, meaning, value in (
             ("requests_processing", "Replies running", len(scheduler.running)),
             ("requests_deferred", "Replies waiting", scheduler.count_waiting()),
-            ("kv_cache_usage_ratio", "The share of pages in use", 1 - pages.free / pages.size),
+            ("kv_cache_usage_ratio", "The share of pages in use", pages.held_share),
             ("prompt_tokens_seconds", "A prompt's mean rate", _ratio(read, reading)),
             ("predicted_tokens_seconds", "A reply's mean rate", _ratio(written, writing)),
             ("n_busy_slots_per_decode", "Mean batch", _ratio(tally.step_replies, tally.steps)),

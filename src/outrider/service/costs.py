@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 # An answer may be a block of many rows.
 _MOST_TIMED_ANSWERS = 4
+_USUAL_CONTEXT = 4096
 
 
 def target_costs(config: Config, plan: ModelPlan, runner: Runner, backend: Backend) -> Costs:
@@ -27,7 +28,7 @@ def target_costs(config: Config, plan: ModelPlan, runner: Runner, backend: Backe
     if given and not plan.weights.routing:
         logger.warning("%s has no experts, so expert costs have no effect", plan.checkpoint.name)
     elif given:
-        return _given_costs(plan, given)
+        return _given_costs(plan, runner, given)
     return timed_costs(plan, runner, backend, runner.rehearse)
 
 
@@ -40,12 +41,12 @@ def timed_costs(
         name, most = f"the head in {name}", _MOST_TIMED_ANSWERS
     seed = seed_costs(runner, rehearse, most, name, setup)
     per_expert = _seconds_to_read(plan.weights.one_expert.bytes, plan, seed[1])
-    return LearnedCosts(seed, _per_context(plan, seed[1]), _spread(plan), per_expert)
+    return LearnedCosts(seed, _per_context(plan, runner, seed[1]), _spread(plan), per_expert)
 
 
-def _given_costs(plan: ModelPlan, given: ExpertCosts) -> LearnedCosts:
+def _given_costs(plan: ModelPlan, runner: Runner, given: ExpertCosts) -> LearnedCosts:
     seed = given_seed(given, spread := _spread(plan))
-    return LearnedCosts(seed, _per_context(plan, seed[1]), spread, given.per_expert)
+    return LearnedCosts(seed, _per_context(plan, runner, seed[1]), spread, given.per_expert)
 
 
 def _spread(plan: ModelPlan) -> ExpertSpread:
@@ -53,8 +54,11 @@ def _spread(plan: ModelPlan) -> ExpertSpread:
     return ExpertSpread(routing.experts, routing.chosen) if routing else ExpertSpread()
 
 
-def _per_context(plan: ModelPlan, one_row: float) -> float:
-    return _seconds_to_read(plan.page_bytes / PAGE_TOKENS, plan, one_row)
+def _per_context(plan: ModelPlan, runner: Runner, one_row: float) -> float:
+    """A window counts by the share of a usual context that it covers."""
+    covered = min(runner.capacity.reach / _USUAL_CONTEXT, 1)
+    page_bytes = plan.page_bytes + covered * plan.recent_page_bytes
+    return _seconds_to_read(page_bytes / PAGE_TOKENS, plan, one_row)
 
 
 def _seconds_to_read(size: float, plan: ModelPlan, one_row: float) -> float:

@@ -21,6 +21,7 @@ from outrider.service.drafters import (
     users_drafters,
 )
 from outrider.service.frontend import ModelCard
+from outrider.service.memory import MemoryPlan
 from outrider.service.opening import OpenedHead
 from outrider.service.starting import LoadedDraft, start_models
 from outrider.speculation.drafters.custom_loader import load_drafter
@@ -39,6 +40,7 @@ class LoadedModel(ModelCard):
     plan: ModelPlan
     program: Program
     runner: Runner
+    memory: MemoryPlan
     speculation: Speculation
     draft: LoadedDraft | None
     draft_note: str | None
@@ -83,6 +85,7 @@ def load_choice(config: Config, choice: Choice) -> LoadedModel:
             plan=target.plan,
             program=program,
             runner=runner,
+            memory=choice.memory,
             tokenizer=target.tokenizer,
             chat_format=chat_format,
             defaults={**sampling_defaults(target.checkpoint), **config.sampling_defaults},

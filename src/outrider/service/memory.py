@@ -19,11 +19,12 @@ _SHARE_FOR_PAGES = 0.85
 _SHORTEST_DEFAULT_CONTEXT = 256
 # Idle pages stay resident, so the prefix cache does not get all of a pool that we sized ourselves.
 _IDLE_SHARE, _IDLE_CONTEXTS = 0.25, 2
-# A default context gives way until this many trails fit, but not below this length.
-_DEFAULT_TRAILS, _SHORTEST_CONTEXT_FOR_TRAILS = 4, 4096
+# A default context gives way to this many trails, or to as many as fit in this share of the pool,
+# but not below this length.
+_USUAL_TRAILS, _USUAL_SHARE_FOR_TRAILS, _SHORTEST_CONTEXT_FOR_TRAILS = 4, 0.25, 4096
 # Of the memory beyond one full context, trails get this share, and what pages have no use for.
 _SHARE_FOR_TRAILS = 0.5
-_LEAST_WANTED_TRAILS = 8
+_LEAST_WANTED_TRAILS, _CHOSEN_TOKENS_FOR_A_TRAIL = 8, 1024
 
 
 class Trail(NamedTuple):
@@ -55,6 +56,9 @@ class Footprint(NamedTuple):
             t.recent_page_bytes * pages + t.snapshot_bytes * saved for t, pages, saved in sizes
         )
 
+    def fitting_trails(self, room: float, tokens: int, most: int) -> int:
+        return bisect_right(range(1, most + 1), room, key=lambda n: self.trail_bytes(n, tokens))
+
     def state_bytes(self, tokens: int, sequences: int = 1) -> int:
         return ceil_div(tokens, PAGE_TOKENS) * self.page_bytes + self.trail_bytes(sequences, tokens)
 
@@ -77,6 +81,7 @@ class MemoryPlan:
     pages: int
     idle_pages: int
     trails: int
+    trail_bytes: int
 
 
 def plan_memory(
@@ -117,30 +122,36 @@ def plan_memory(
             f"{format_bytes(_WORKING_BYTES)}, but {format_bytes(available)} is available; "
             f"try {advice}{way_out}"
         )
-    roomy = footprint.fitting_tokens(room, min(config.max_running_requests, _DEFAULT_TRAILS))
+    running, longest = config.max_running_requests, config.max_model_len or model_context
+    usual_trails = footprint.fitting_trails(_USUAL_SHARE_FOR_TRAILS * room, longest, running)
+    usual_trails = max(usual_trails, _USUAL_TRAILS)
+    roomy = footprint.fitting_tokens(room, min(running, usual_trails))
     usual_tokens = max(roomy, min(fitting_tokens, _SHORTEST_CONTEXT_FOR_TRAILS))
     context = config.max_model_len or min(model_context, chosen_tokens or usual_tokens)
-    return _divided(config, footprint, room, context)
+    return _divided(config, footprint, room, context, usual_trails)
 
 
-def _divided(config: Config, footprint: Footprint, room: float, context: int) -> MemoryPlan:
+def _divided(
+    config: Config, footprint: Footprint, room: float, context: int, usual_trails: int
+) -> MemoryPlan:
     pages_each = ceil_div(context, PAGE_TOKENS) + 1
     least_pages = pages_each - 1
     most_pages = max(config.max_running_requests, _IDLE_CONTEXTS) * pages_each
-    if config.kv_cache_tokens:
-        least_pages = most_pages = ceil_div(config.kv_cache_tokens, PAGE_TOKENS)
-
-    def trails_in(size: float, most: int) -> int:
-        return bisect_right(
-            range(1, most + 1), size, key=lambda n: footprint.trail_bytes(n, context)
-        )
-
+    wanted = config.max_running_requests
+    if chosen_tokens := config.kv_cache_tokens:
+        least_pages = most_pages = ceil_div(chosen_tokens, PAGE_TOKENS)
+        wanted = min(wanted, chosen_tokens // _CHOSEN_TOKENS_FOR_A_TRAIL)
+    wanted = max(wanted, _LEAST_WANTED_TRAILS)
     spare = room - least_pages * footprint.page_bytes
     share = max(_SHARE_FOR_TRAILS * spare, room - most_pages * footprint.page_bytes)
-    wanted = max(config.max_running_requests, _LEAST_WANTED_TRAILS)
-    trails = max(trails_in(share, wanted), trails_in(spare, _DEFAULT_TRAILS), 1)
-    fitting_pages = int((room - footprint.trail_bytes(trails, context)) // footprint.page_bytes)
+    trails = max(
+        footprint.fitting_trails(share, context, wanted),
+        footprint.fitting_trails(spare, context, min(usual_trails, wanted)),
+        1,
+    )
+    trail_bytes = footprint.trail_bytes(trails, context)
+    fitting_pages = int((room - trail_bytes) // footprint.page_bytes)
     pages = idle = min(fitting_pages, most_pages)
     if not config.kv_cache_tokens:
         idle = min(pages, max(int(_IDLE_SHARE * pages), _IDLE_CONTEXTS * pages_each))
-    return MemoryPlan(context, pages, idle if config.prefix_cache else 0, trails)
+    return MemoryPlan(context, pages, idle if config.prefix_cache else 0, trails, trail_bytes)

@@ -52,20 +52,15 @@ class Service(Frontend):
         if names := [d.name for d in model.speculation.drafters if d.name not in _ON_REQUEST]:
             most = model.speculation.max_draft_tokens
             drafters = f"{' + '.join(names)} ({model.config.speculation}, up to {most} tokens)"
-        capacity, plan = model.runner.capacity, model.plan
-        trails = capacity.recent_pages * plan.recent_page_bytes
-        trails += capacity.snapshots * plan.snapshot_bytes
+        size, count = model.memory.trail_bytes, model.memory.trails
+        trails = f"{format_bytes(size)}, for the windows or recurrence of {count} long requests"
         return [
             f"Model     {model.config.model} ({weights.type_names}, {format_bytes(weights.size)})",
             f"Drafters  {drafters}",
             *([f"Draft     {model.draft_note}"] if model.draft_note else []),
             model.backend.summary,
             f"Context   {self.context} tokens, in a pool of {pool_tokens}",
-            *(
-                [f"State     {format_bytes(trails)} for windows and recurrent layers"]
-                if trails
-                else []
-            ),
+            *([f"State     {trails}"] if size else []),
         ]
 
     def complete(
