@@ -83,7 +83,10 @@ def measure(plain: Service, service: Service, shape: Shape, rounds: int) -> list
     for seed in range(rounds):
         _, plain_step = served_step(plain, 0, seed)
         all_drafts, step = served_step(service, shape.drafts, seed)
-        feeding, one_pass = seconds_by_part(1)["drafting"], drafting.seconds(1, model.draft.rehearse)
+        feeding, one_pass = (
+            seconds_by_part(1)["drafting"],
+            drafting.seconds(1, model.draft.rehearse),
+        )
         matmul_speed = gauges.products_per_row / seconds_by_part(shape.rows)["matmuls"]
         ratios["speed"].append(products / one_pass / matmul_speed)
         times = {"feeding": feeding, "pass": one_pass, "drafting": all_drafts, "step": step}

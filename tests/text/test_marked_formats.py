@@ -3,6 +3,7 @@
 import json
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import jsonschema
 import numpy as np
@@ -15,6 +16,7 @@ from outrider.text.chat.conversation import Conversation, Tool
 from outrider.text.chat.format import ChatFormat
 from outrider.text.chat.shield import MAX_SEAMS, Reserved, Shield
 from outrider.text.chat.template import ChatTemplate
+from outrider.text.detokenizer import Detokenizer, StopStrings
 from outrider.text.marks import SIGNS
 from outrider.text.tokenizer import Tokenizer
 from tests.support.checkpoints import END_TOKEN, train_tokenizer
@@ -121,6 +123,38 @@ def test_harmony_gets_each_result_after_its_own_call():
         ' to=functions.say<|channel|>commentary<|message|>{"text": "é"}<|call|>'
         f"<|start|>tool<|message|>SAY{NEXT}"
     )
+
+
+@pytest.mark.parametrize("between", ["<|start|>assistant", "<|end|>assistant", "<|end|>", ""])
+def test_harmonys_answer_survives_a_forgotten_mark(between):
+    _, shape = rendered(CHATS["Harmony"].template, USER)
+    text = f"<|channel|>analysis<|message|>a{between}<|channel|>final<|message|>b"
+    assert however_split(shape, signed(text))[0] == [("reasoning", "a"), ("text", "b")]
+
+
+@pytest.mark.parametrize(("text", "shown"), [(" to=functions.say", None), (" today. So", " today")])
+def test_no_stop_string_counts_in_a_header_that_the_prompt_opened(text, shown):
+    _, shape = rendered(CHATS["Harmony"].template, USER)
+    letters = SimpleNamespace(pieces={ord(c) + 100: c.encode() for c in text}, special=())
+    reader, said = Detokenizer(letters, StopStrings(["."]), marks=shape.framing.marks), ""
+    for letter in text:
+        said += "" if reader.stop_string else reader.push(ord(letter) + 100)
+    assert said == (shown or text)
+
+
+def test_thinking_that_is_off_wins_over_an_effort():
+    off = {"enable_thinking": False}
+    prompts = (
+        rendered(CHATS["Harmony"].template, USER, template_arguments=off | more)[0]
+        for more in ({}, {"reasoning_effort": "high"})
+    )
+    assert len(set(prompts)) == 1
+
+
+def test_a_wish_that_the_template_rejects_is_left_out():
+    source = "{{ raise_exception('no') if level == 'max' }}{{ level }}{{ messages[0].content }}"
+    prompts = [rendered(source, USER, wishes={"level": each})[0] for each in ("low", "max")]
+    assert prompts == ["low" + USER["content"], USER["content"]]
 
 
 def test_harmony_takes_only_efforts_that_it_can_map():

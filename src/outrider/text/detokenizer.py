@@ -50,16 +50,21 @@ class Detokenizer:
         self._keeps_stop_string = options.keep_stop_string
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._marks, self._in_header = marks, False
-        self._held = ""
+        self._held, self._first_header = "", marks.first_header
 
     def push(self, token: int, may_stop: bool = True) -> str:
         """The text that this token makes safe to show."""
         if sign := self._marks.signs.get(token):
-            self._in_header = token in self._marks.heading
+            self._in_header, self._first_header = token in self._marks.heading, ""
             return self.flush() + sign
         if token in self._hidden:
             return ""
         text = self._held + self._utf8.decode(self._pieces[token])
+        if opening := self._first_header:
+            if text != opening and opening.startswith(text):  # too early to tell
+                self._held = text
+                return ""
+            self._in_header, self._first_header = text.startswith(opening), ""
         if may_stop and not self._in_header and (found := self._stops.first_in(text)):
             (start, self.stop_string), self._held = found, ""
             return text[: start + len(self.stop_string) * self._keeps_stop_string]

@@ -26,10 +26,14 @@ ANY_SIGN = re.compile(f"[{''.join(SIGNS.values())}]")
 
 @dataclass(frozen=True)
 class Marks:
-    """The sign of each token. A header, in which no stop string counts, follows a `heading`."""
+    """The sign of each token. A header, in which no stop string counts, follows a `heading`.
+
+    A reply that begins with `first_header` carries on one that its prompt has opened.
+    """
 
     signs: Mapping[int, str] = field(default_factory=dict)
     heading: Collection[int] = ()
+    first_header: str = ""
 
 
 NO_MARKS = Marks()

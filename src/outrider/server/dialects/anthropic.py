@@ -141,13 +141,14 @@ class ConversationFields(BaseModel):
         last, thinking = messages[-1], self.thinking
         begun = last["role"] == "assistant" and not last.get("tool_calls")
         switches: Json = {"enable_thinking": thinking.type != "disabled"} if thinking else {}
-        if self.output_config and self.output_config.effort:
-            switches["reasoning_effort"] = self.output_config.effort
+        # Clients send it unasked, and each template knows other levels.
+        effort = self.output_config and self.output_config.effort
         return Conversation(
             messages=messages,
             tools=[Tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools or ()],
             ending="continue" if begun else "reply",
             template_arguments=switches | (self.chat_template_kwargs or {}),
+            wishes={"reasoning_effort": effort} if effort else {},
             thinking_budget=thinking.budget_tokens if thinking else None,
             **(self.tool_choice.settings() if self.tool_choice else {}),
         )

@@ -37,6 +37,7 @@ _EFFORTS = {
 # The template has no way to ask for no reasoning, so the prompt has it over with.
 _EMPTY_ANALYSIS = f"{CHANNEL}analysis{MESSAGE}{END}{START}assistant"
 _CHANNEL_NAME = re.compile(rf"{_CHANNEL}\s*(\w+)")
+_THOUGHT_END = re.compile(f"[{_END}{_START}{_CHANNEL}]")
 _RECIPIENT = re.compile(r"\bto=(\S+)")
 
 
@@ -44,12 +45,15 @@ class Harmony(Framing):
     def __init__(self, tokens: Mapping[str, int]) -> None:
         self._tokens = {mark: tokens[mark] for mark in HARMONY_MARKS}
         signs = {tokens[mark]: SIGNS[mark] for mark in HARMONY_MARKS}
-        self.marks = Marks(signs, heading={tokens[mark] for mark in (START, CHANNEL, CONSTRAIN)})
+        heading = {tokens[mark] for mark in (START, CHANNEL, CONSTRAIN)}
+        self.marks = Marks(signs, heading, first_header=" to=")
 
     def variables(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         effort = given.get("reasoning_effort")
-        if effort is None:
-            effort = "medium" if given.get("enable_thinking") is not False else "none"
+        if given.get("enable_thinking") is False:
+            effort = "none"
+        elif effort is None:
+            effort = "medium"
         if not (isinstance(effort, str) and effort in _EFFORTS):
             message = f"the reasoning effort must be one of {', '.join(_EFFORTS)}"
             raise RequestError(message, "reasoning_effort")
@@ -105,7 +109,7 @@ class Harmony(Framing):
                     scanner.sink("arguments")
                 )
             elif channel == "analysis" or recipient != "assistant":  # or a tool that it dreamt up
-                yield from scanner.until(_END, paragraphs.next("reasoning"))
+                yield from _read_thought(scanner, paragraphs.next("reasoning"))
             else:
                 if channel == "final" and not _calls_apart(shape):
                     yield from shape.read_calls(scanner)
@@ -118,9 +122,20 @@ def _calls_apart(shape: "ReplyShape") -> bool:
     return bool(shape.tools) and isinstance(shape.tool_format, HarmonyCalls)
 
 
+def _read_thought(scanner: Scanner, sink: Sink) -> Reading[None]:
+    """The next header ends it too, or a model that forgot the end would lose its answer."""
+    while not ((end := _THOUGHT_END.search(scanner.unread)) or scanner.ended):
+        sink(scanner.unread)
+        scanner.unread = ""
+        yield
+    stop = end.start() if end else len(scanner.unread)
+    sink(scanner.unread[:stop])
+    scanner.unread = scanner.unread[stop:].removeprefix(_END)
+
+
 def _read_header(scanner: Scanner) -> Reading[str | None]:
     """It is empty if the model just talks, and None if the reply ends before a message begins."""
-    for opening in (_START, _CHANNEL, "to="):
+    for opening in (_START, _CHANNEL, "to=", f"assistant{_CHANNEL}"):
         if (yield from scanner.takes(opening)):
             rest = yield from scanner.word_until(_MESSAGE)
             return None if rest is None else opening + rest
