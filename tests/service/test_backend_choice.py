@@ -38,14 +38,14 @@ class FakeGpu(CpuPlatform):
 @pytest.fixture
 def machine(monkeypatch):
     """It has a GPU and the extra, until a test says otherwise."""
-    machine = SimpleNamespace(gpus=1, modules={"torch", "triton"}, torch="2.13.0")
+    machine = SimpleNamespace(gpus=1, modules={"torch", "triton"}, torch="2.13.0", triton="3.7.1")
     machine.platform = mock.Mock(side_effect=FakeGpu)
     backend = SimpleNamespace(TorchPlatform=machine.platform)
     monkeypatch.delenv("OUTRIDER_AUTO_GPU")
     monkeypatch.setitem(sys.modules, "outrider.backends.torch.backend", backend)
     monkeypatch.setattr(choice, "visible_gpus", lambda: machine.gpus)
     monkeypatch.setattr(choice, "find_spec", lambda name: name in machine.modules)
-    metadata = SimpleNamespace(version=lambda _: machine.torch, PackageNotFoundError=KeyError)
+    metadata = SimpleNamespace(version=vars(machine).get, PackageNotFoundError=KeyError)
     monkeypatch.setattr(choice, "metadata", metadata)
     return machine
 
@@ -84,7 +84,9 @@ def test_torch_is_left_alone_and_nothing_is_said(machine, monkeypatch, caplog, c
 
 
 @pytest.mark.parametrize(
-    "lack", [{"modules": {"triton"}}, {"modules": {"torch"}}, {"torch": "2.13.0+cpu"}], ids=str
+    "lack",
+    [{"modules": {"triton"}}, {"modules": {"torch"}}, {"torch": "2.13.0+cpu"}, {"triton": "3.1.0"}],
+    ids=str,
 )
 def test_without_the_extra_a_load_says_once_how_to_get_it(machine, caplog, target, draft, lack):
     vars(machine).update(lack)

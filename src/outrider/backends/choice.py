@@ -16,7 +16,7 @@ from outrider.core.errors import ConfigError, first_line
 logger = logging.getLogger(__name__)
 
 _GET_THE_EXTRA = "pip install 'outrider[gpu]'"
-_OLDEST_TRITON = (3, 6)
+_OLDEST_TRITON = (3, 6)  # the first that the kernels have been compiled with
 
 
 def choose_platform(config: Config) -> Platform:
