@@ -138,7 +138,7 @@ def _product(
                 total = _add(total, weights, own_x, live, k, inputs)
         inside = live & (columns < outputs)
         if bias is not None:  # here, where the expert is known
-            total += tl.load(bias + weight_rows, part == 0, 0.0)
+            total += tl.where(part == 0, tl.load(bias + weight_rows), 0.0)
         total = _with_residual(total, residual, residual_stride, rows, columns, inside)
         tl.store(sums + (part * row_count + rows) * outputs + columns, total, inside)
         top += height

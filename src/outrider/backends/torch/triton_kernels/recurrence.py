@@ -98,7 +98,9 @@ def _recur(
 
     cells = snapshots + (head * key_size + features[:, None]) * value_size + columns
     real, slot = in_key[:, None] & in_value, tl.load(resumed + top).to(tl.int64)
-    state = tl.load(cells + slot * snapshot_size, real & (slot >= 0), 0.0)
+    state = tl.zeros((height, width), tl.float32)
+    if slot >= 0:
+        state = tl.load(cells + slot * snapshot_size, real, 0.0)
     position, stop = tl.load(origins + top), tl.load(stops + top)
     while position < stop:
         reached = tapped & (back <= position)
@@ -116,7 +118,8 @@ def _recur(
         result = tl.sum(query[:, None] * state, axis=0) * query_scale
 
         at = y + ((top + position - start) * value_heads + head) * value_size + columns
-        tl.store(at, result, in_value & (position >= start))
+        if position >= start:
+            tl.store(at, result, in_value)
         if (position % PAGE == PAGE - 1) & (saved >= 0):
             tl.store(cells + saved * snapshot_size, state, real)
         position += 1
