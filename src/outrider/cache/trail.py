@@ -203,7 +203,7 @@ class TrailingState(SequenceState):
     def _plan_saves(self) -> None:
         snapshots, latest = self._pool.snapshots, self._bases[-1]
         self._drop_bases_before(self._certain - MARGIN)
-        needed = {_page_start(self._certain - MARGIN), _page_start(self._certain)}
+        needed = {_base_for(self._certain), _page_start(self._certain)}
         for position in sorted(needed | self._return_bases()):
             if not latest < position <= self._certain:
                 continue
@@ -256,11 +256,11 @@ class TrailingState(SequenceState):
             self._pool.snapshots.keep(self._page_ending(base))
 
     def _return_bases(self) -> set[int]:
-        return {_page_start(length - MARGIN) for length in self._returns.values()}
+        return set(map(_base_for, self._returns.values()))
 
     def _serves_a_return(self, index: int) -> bool:
         return any(
-            self._first_index(_page_start(length - MARGIN)) <= index < ceil_div(length, PAGE_TOKENS)
+            self._first_index(_base_for(length)) <= index < ceil_div(length, PAGE_TOKENS)
             for length in self._returns.values()
         )
 
@@ -274,6 +274,11 @@ class TrailingState(SequenceState):
     def _path(self, match: Match) -> list[int]:
         last = [] if match.last_page is None else [match.last_page]
         return [*self.pages[: self.published // PAGE_TOKENS], *match.pages, *last]
+
+
+def _base_for(length: int) -> int:
+    """The last end of a page from which all of the margin before `length` can be reached."""
+    return _page_start(length - MARGIN)
 
 
 def _page_start(position: int) -> int:

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import torch
 
+from outrider.backends.state_kinds import by_pool, rules_in
 from outrider.core.backend import Capacity
 from outrider.core.batch import PAGE_TOKENS
-from outrider.core.ops import DeltaRule, Memo, Rotation, State, reach_of
+from outrider.core.ops import DeltaRule, Memo, Rotation, State
 
 
 class StateBytes(NamedTuple):
@@ -53,16 +54,6 @@ class Pages:
         self.of, self.dtype = self.kept.of | self.recent.of, dtype
         count = max(capacity.snapshots, 1)  # a kernel needs an address
         self.snapshots = {rule: _many(count, _snapshot(rule), device) for rule in rules_in(state)}
-
-
-def by_pool(state: Collection[State]) -> tuple[list[State], list[State]]:
-    """What lies in the pages that are kept, and what in the recent ones."""
-    kept = [each for each in state if reach_of(each) is None]
-    return kept, [each for each in state if reach_of(each) is not None]
-
-
-def rules_in(state: Iterable[State]) -> list[DeltaRule]:
-    return [each for each in state if isinstance(each, DeltaRule)]
 
 
 def rotation_table(rotation: Rotation, positions: int) -> torch.Tensor:

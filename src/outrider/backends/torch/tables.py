@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from outrider.backends.torch.pages import by_pool, rules_in
+from outrider.backends.state_kinds import by_pool, rules_in
 from outrider.core.arrays import ceil_div
 from outrider.core.backend import Capacity
 from outrider.core.batch import PAGE_TOKENS, Batch, Segment
