@@ -18,9 +18,9 @@ RIG_PROGRAMS := kube-apiserver kubectl helm etcd docker-compose prometheus
 # The tests start many processes, and each would compile the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 # Torch's and NumPy's spare threads would spin on the other worker's core.
-test test-real test-generic test-absent: export OMP_NUM_THREADS := 1
+test test-real test-browser test-generic test-absent: export OMP_NUM_THREADS := 1
 
-.PHONY: serve bench test test-real test-torch gpu-check test-cluster test-generic test-absent deploy-check lint
+.PHONY: serve bench test test-real test-browser test-torch gpu-check test-cluster test-generic test-absent deploy-check lint
 
 serve bench: $(VENV)/.installed
 	$(BIN)/outrider $@ "$(MODEL)" $(if $(DRAFT),--draft "$(DRAFT)") $(ARGS)
@@ -42,6 +42,11 @@ gpu-check: $(VENV)/.references $(VENV)/.installed-gpu
 	TEST_DEVICE=cuda OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 12 \
 		-m "torch_backend and not real_model" $(ARGS)
 	$(BIN)/python benchmarks/gpu.py
+
+# The page, in the Chromium on PATH.
+test-browser: $(VENV)/.references $(VENV)/.installed-browser
+	@command -v chromium >/dev/null || { echo "Install Chromium, so that chromium is on PATH"; exit 1; }
+	$(BIN)/pytest -m browser tests/server/page $(ARGS)
 
 # Starts Ray clusters on loopback.
 test-cluster: $(VENV)/.references $(VENV)/.installed-ray
