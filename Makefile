@@ -10,7 +10,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 marked = -m $(1) -o testpaths="$(shell grep -rlw --include='test_*.py' mark.$(1) tests | sort)"
 # The tests' references for draft heads. Their pins clash with ours, so no extra can name them.
 REFERENCES := dflash==0.1.0 speculators==0.9.0
-# For deploy-check, from conda-forge. docs/guides/helm.md lists what else it needs.
+# For deploy-check, from conda-forge. docs/contributing.md lists what else it needs.
 RIGS := $(abspath $(VENV))/rigs
 RIG_PACKAGES := kubernetes-server kubernetes-client kubernetes-helm etcd docker-compose prometheus
 RIG_PROGRAMS := kube-apiserver kubectl helm etcd docker-compose prometheus
@@ -63,7 +63,7 @@ test-absent: $(VENV)/.references
 # deploy/ before a real API server, Helm, Compose and Prometheus, and the Dockerfile's steps.
 deploy-check: export PATH := $(RIGS)/bin:$(PATH)
 deploy-check: $(VENV)/.references
-	@test -d "$(CRDS)" || { echo "Give CRDS=FOLDER: docs/guides/helm.md lists its files"; exit 1; }
+	@test -d "$(CRDS)" || { echo "Give CRDS=FOLDER: docs/contributing.md lists its files"; exit 1; }
 	@for name in $(RIG_PROGRAMS); do command -v $$name >/dev/null && continue; \
 		command -v micromamba >/dev/null || { echo "Install $$name, or micromamba"; exit 1; }; \
 		micromamba create --yes --quiet --prefix $(RIGS) --channel conda-forge $(RIG_PACKAGES) || exit 1; \

@@ -10,7 +10,7 @@ import pytest
 
 def program(name):
     if not (path := shutil.which(name)):
-        pytest.fail(f"{name} is not on PATH: see docs/guides/helm.md on make deploy-check", False)
+        pytest.fail(f"{name} is not on PATH: see docs/contributing.md on make deploy-check", False)
     return path
 
 

@@ -35,10 +35,10 @@ SCHEMAS = [
 
 def schema_files():
     if not (folder := os.environ.get("CRDS")):
-        pytest.fail("CRDS must name a folder of CRDs: see docs/guides/helm.md", pytrace=False)
+        pytest.fail("CRDS must name a folder of CRDs: see docs/contributing.md", pytrace=False)
     found = {name: next(Path(folder).rglob(name), None) for name in SCHEMAS}
     if missing := [name for name, file in found.items() if not file]:
-        pytest.fail(f"{folder} lacks {', '.join(missing)}: see docs/guides/helm.md", pytrace=False)
+        pytest.fail(f"{folder} lacks {', '.join(missing)}: see docs/contributing.md", pytrace=False)
     return found.values()
 
 

@@ -155,7 +155,7 @@ def test_yarn_lengthens_the_context_that_a_config_states(own_copy):
 
 
 def test_the_manuals_example_of_a_new_family_works(tmp_path, monkeypatch):
-    manual, names = (Path(__file__).parents[2] / "docs/models.md").read_text(), {}
+    manual, names = (Path(__file__).parents[2] / "docs/contributing.md").read_text(), {}
     exec(manual.split("```python")[1].split("```")[0], names)
     monkeypatch.setitem(FAMILIES, "starcoder2", names["StarCoder2"])
     folder = write_folder(tmp_path, family="starcoder2", sliding_window=30)
