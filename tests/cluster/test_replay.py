@@ -17,7 +17,8 @@ def run(cuts, tokens=TOKENS, logprob=-1.0):
         ids = tuple(tokens[start:end])
         logprobs = tuple(TokenLogprob(token_id=t, token_bytes=b"", logprob=logprob) for t in ids)
         chunk = Chunk(text="".join(TEXTS[start:end]), token_ids=ids, logprobs=logprobs)
-        yield Update(0, chunk, () if start else ["prompt"], "end" if end == len(tokens) else None)
+        ending = "end" if end == len(tokens) else None
+        yield Update(0, chunk, () if start else ["prompt"], ending, drafts=ids)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -31,6 +32,7 @@ def test_runs_that_are_cut_anywhere_join_into_one(seed):
     assert [token for update in passed for token in update.chunk.token_ids] == TOKENS
     assert [entry.token_id for update in passed for entry in update.chunk.logprobs] == TOKENS
     assert [entry for update in passed for entry in update.prompt_logprobs] == ["prompt"]
+    assert [draft for update in passed for draft in update.drafts] == TOKENS
     assert transcript.unfinished == 0
 
 

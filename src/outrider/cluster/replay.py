@@ -40,7 +40,8 @@ class Reply:
                 token_ids=chunk.token_ids[old_tokens:],
                 logprobs=chunk.logprobs[old_tokens:],
             )
-            update = replace(update, chunk=chunk, prompt_logprobs=())
+            drafts = update.drafts[old_tokens:]
+            update = replace(update, chunk=chunk, prompt_logprobs=(), drafts=drafts)
         self.tokens += chunk.token_ids
         self.logprobs += logprobs[old_tokens:]
         self.characters, self.ended = self.run_characters, update.ending is not None

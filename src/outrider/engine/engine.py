@@ -61,6 +61,8 @@ class Engine:
             self._conclude(request, _failure(error))
             return
         self.speculator.settle(step, bid, list(chunk.token_ids) if chunk else [])
+        if request.job.options.report_drafts:
+            request.drafts = bid.guesses[: bid.verified]
         forking = chunk is not None and in_prompt
         publish = request.state.publish if forking else request.state.publish_full_pages
         publish(request.tokens, request.state.length)

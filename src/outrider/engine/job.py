@@ -11,6 +11,7 @@ from outrider.core.results import Chunk, Stats, TokenLogprob
 from outrider.sampling.bans import Bans
 from outrider.sampling.grammar.constraint import Constraint
 from outrider.sampling.thinking import ThinkingRules
+from outrider.speculation.step import Guess
 from outrider.text.detokenizer import StopStrings
 from outrider.text.marks import NO_MARKS, Marks
 
@@ -52,12 +53,14 @@ class Update:
     """What one step gave one choice. `index` counts the choices of all the jobs sent together.
 
     The first update has the `prompt_logprobs`, from the second token on, and the last an `ending`.
+    `drafts` are the guesses for the chunk's places and beyond, if the job has them reported.
     """
 
     index: int
     chunk: Chunk
     prompt_logprobs: Sequence[TokenLogprob] = ()
     ending: Ending | None = None
+    drafts: Sequence[Guess] = ()
 
 
 Failure = EngineError | RequestError

@@ -14,6 +14,7 @@ from outrider.sampling.logprobs import token_logprob
 from outrider.sampling.sampler import Sampler, require_finite
 from outrider.sampling.thinking import Thinking
 from outrider.speculation.drafters.interface import Subject
+from outrider.speculation.step import Guess
 from outrider.speculation.track import Track
 from outrider.text.detokenizer import Detokenizer
 from outrider.text.tokenizer import Tokenizer
@@ -27,6 +28,7 @@ class Request:
         tokens: The prompt and the committed reply. `state` has computed a part of them.
         followers: The job's other choices, which wait for this one to compute the prompt.
         cached_tokens: Those of the prompt that the prefix cache spared it.
+        drafts: Those verified in its latest step, if the job has them reported.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class Request:
         self.state.expect_return(len(job.prompt))
         self.followers: list[Request] = []
         self.cached_tokens = 0
+        self.drafts: Sequence[Guess] = ()
         self.cancelled = False
         self.finish_reason: FinishReason | None = None
 
@@ -175,7 +178,7 @@ class Request:
         self.listener(self._update(outcome) if isinstance(outcome, Chunk) else outcome)
 
     def _update(self, chunk: Chunk) -> Update:
-        update = Update(self._index, chunk)
+        update = Update(self._index, chunk, drafts=self.drafts)
         if self.generated == len(chunk.token_ids):
             update.prompt_logprobs = self._prompt_logprobs
         if chunk.finish_reason:

@@ -21,6 +21,7 @@ class ServerSettings:
     shutdown_timeout: int = 25
     log_requests: bool = False
     log_prompts: bool = False
+    page: bool = True
 
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:

@@ -21,9 +21,11 @@ from outrider.service.calls import Prepared
 from outrider.service.frontend import Frontend
 from outrider.service.loader import LoadedModel
 from outrider.service.mail import Inbox
+from outrider.service.origins import Span, Traced, Tracer, with_drafts_reported
 from outrider.speculation.drafters.forced import ForcedDrafter
 from outrider.speculation.speculator import Speculator
-from outrider.text.chat.shape import ReplyParser
+from outrider.text.chat.scanner import Part
+from outrider.text.chat.shape import ReplyParser, ReplyShape
 
 # These draft only for the requests that bring a prediction or a grammar.
 _ON_REQUEST = (PREDICTION, ForcedDrafter.name)
@@ -100,6 +102,15 @@ class Service(Frontend):
                 for update in updates:
                     yield _split(update.chunk, parser)
 
+    def trace(self, prompt: Sequence[int], params: SamplingParams) -> Generator[Traced, None, None]:
+        """As `stream`, with where each token came from."""
+        self.prompts.check_params(params)
+        return self._trace(self._jobs([prompt], params)[0], ReplyShape())
+
+    def trace_chat(self, chat: Prepared) -> Generator[Traced, None, None]:
+        """As `stream_chat`, with where each token came from."""
+        return self._trace(chat.jobs[0], chat.shape)
+
     async def run(self, jobs: Sequence[Job]) -> AsyncGenerator[list[Update], None]:
         """All their choices' updates, as many at a time as have come. One failure ends all."""
         inbox = Inbox()
@@ -131,6 +142,13 @@ class Service(Frontend):
             async for updates in batches:
                 for update in updates:
                     yield update.chunk
+
+    def _trace(self, job: Job, shape: ReplyShape) -> Generator[Traced, None, None]:
+        tracer = Tracer(job, shape, self.model.tokenizer)
+        with contextlib.closing(self._updates([with_drafts_reported(job)])) as updates:
+            for update in updates:
+                spans = tracer.push(update)
+                yield Traced(_made_of(update.chunk, spans), spans)
 
     def _jobs(self, prompts: Sequence[Sequence[int]], params: SamplingParams) -> list[Job]:
         prediction = self.prompts.encode_prediction(params)
@@ -171,7 +189,10 @@ class Service(Frontend):
 
 
 def _split(chunk: Chunk, parser: ReplyParser) -> Chunk:
-    parts = parser.push(chunk.text, ended=chunk.finish_reason is not None)
+    return _made_of(chunk, parser.push(chunk.text, ended=chunk.finish_reason is not None))
+
+
+def _made_of(chunk: Chunk, parts: Sequence[Part | Span]) -> Chunk:
     text, reasoning = (
         "".join(part.text for part in parts if part.kind == kind) for kind in ("text", "reasoning")
     )
