@@ -20,7 +20,7 @@ from outrider.speculation.drafters.interface import Ask, Subject
 from outrider.text.loading.folder_tokenizer import load_folder_tokenizer
 from tests.support.running import essence, run_cli, wait_until
 
-EXAMPLE = f"{Path(__file__).parents[2] / 'examples' / 'ngram_drafter.py'}:NgramDrafter"
+EXAMPLE = f"{Path(__file__).parents[3] / 'examples' / 'ngram_drafter.py'}:NgramDrafter"
 VOCAB_SIZE = 290
 
 

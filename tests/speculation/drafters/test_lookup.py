@@ -18,7 +18,7 @@ from outrider.speculation.drafters.lookup.kernels.layout import LONGEST_MATCH
 from outrider.speculation.drafters.lookup.kernels.library import load_library
 from outrider.speculation.drafters.lookup.text import BYTES_PER_SLOT, SPARE_SLOTS
 
-TRACES = Path(__file__).parents[1] / "replay/traces.jsonl"
+TRACES = Path(__file__).parents[2] / "replay/traces.jsonl"
 SOURCE = list(range(100, 200))
 
 

@@ -21,7 +21,7 @@ from outrider.text.marks import SIGNS
 from outrider.text.tokenizer import Tokenizer
 from tests.support.checkpoints import END_TOKEN, train_tokenizer
 from tests.support.marked_chats import CHATS
-from tests.text.test_tool_calls import TOOLS, USER, however_split, parsed
+from tests.text.chat.test_tool_calls import TOOLS, USER, however_split, parsed
 
 TOKENS = {mark: index for index, mark in enumerate(SIGNS)}
 NEXT = "<|end|><|start|>assistant"

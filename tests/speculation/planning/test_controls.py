@@ -9,7 +9,6 @@ import pytest
 from outrider import LLM, ConfigError, PlannerControls, SamplingParams
 from outrider.core.controls import read_schedule, read_step_costs
 from outrider.speculation.estimates.costs import Costs
-from outrider.speculation.estimates.text_mode import ModeTracker
 from outrider.speculation.planning.steering import Steering
 from tests.support.running import FREE_ROWS, essence, random_tokens, run_cli, serving
 
@@ -89,22 +88,6 @@ def test_any_other_control_file_means_adapt(tmp_path, caplog, make, warnings):
     assert [steering.rules(1) for _ in range(3)] == [unsteered] * 3
     assert len(caplog.messages) == warnings
     assert all(message.isprintable() for message in caplog.messages)
-
-
-@pytest.mark.parametrize("size", [1, 2, 5])
-def test_the_kind_of_text_is_followed_however_it_is_split(size):
-    parts = {
-        b"So: ```": "code",
-        b"py\nx = `a`\n```": "prose",
-        b" <tool_call>": "tool_call",
-        b'{"text": "```': "tool_call",
-        b'"}</tool_call>': "prose",
-    }
-    tracker = ModeTracker()
-    for text, mode in parts.items():
-        for start in range(0, len(text), size):
-            tracker.read(text[start : start + size])
-        assert tracker.mode == mode
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import transformers
 
 from outrider import ModelError
 from outrider.text.loading.folder_tokenizer import load_folder_tokenizer
-from tests.support.checkpoints import train_tokenizer
+from tests.support.checkpoints import edit_json, train_tokenizer
 from tests.text.samples import FRAGMENTS, mixed_texts
 
 MARKERS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "<|far|>"]
@@ -104,3 +104,15 @@ def test_sentencepieces_own_file_is_refused_with_advice(tmp_path):
     (tmp_path / "tokenizer.model").touch()
     with pytest.raises(ModelError, match=r"no tokenizer\.json: .*save_pretrained.*GGUF"):
         load_folder_tokenizer(tmp_path)
+
+
+def test_every_listed_end_token_counts(own_copy):
+    edit_json(own_copy / "generation_config.json", eos_token_id=[0, 7])
+    assert load_folder_tokenizer(own_copy).end_tokens == {0, 2, 7}
+
+
+def test_a_tokenizers_own_truncation_never_cuts_a_prompt(own_copy):
+    library = train_tokenizer()
+    library.enable_truncation(4)
+    library.save(str(own_copy / "tokenizer.json"))
+    assert len(load_folder_tokenizer(own_copy).encode("0123456789", True)) == 10

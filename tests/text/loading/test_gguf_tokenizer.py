@@ -5,6 +5,7 @@ from gguf import TokenType
 from tokenizers import pre_tokenizers
 
 from outrider import ModelError
+from outrider.text.detokenizer import Detokenizer, StopStrings
 from outrider.text.loading.byte_level import RECIPES, byte_level_backend
 from outrider.text.loading.gguf_tokenizer import load_gguf_tokenizer
 from outrider.text.vocabulary import require_same_vocabulary
@@ -184,3 +185,21 @@ def test_gemma_3s_added_runs_of_spaces_are_found_and_spelled(run):
     tokenizer = load(model="llama", tokens=tokens, token_type=kinds, **fields)
     assert cut(tokenizer, "a  a a") == ["a", "  ", "a", " ", "a"]
     assert ends(tokenizer) == {"<eos>", "<end_of_turn>"}
+
+
+def test_sentencepiece_merges_by_score_and_falls_back_to_bytes():
+    kind = TokenType
+    words = {"▁": -9, "a": -9, "b": -9, "c": -9, "ab": -2, "bc": -1, "▁a": -3}
+    tokens = ["<unk>", "<s>", "</s>", "<0xC3>", "<0xA9>", *words]
+    fields = {
+        "model": "llama",
+        "tokens": tokens,
+        "scores": [0] * 5 + list(words.values()),
+        "token_type": [kind.UNKNOWN, *[kind.CONTROL] * 2, *[kind.BYTE] * 2, *[kind.NORMAL] * 7],
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    tokenizer = load_gguf_tokenizer("m", {f"tokenizer.ggml.{k}": v for k, v in fields.items()})
+    ids = tokenizer.encode("abc é</s>", add_special_tokens=True)
+    assert [tokens[i] for i in ids] == ["<s>", "▁a", "bc", "▁", "<0xC3>", "<0xA9>", "</s>"]
+    assert "".join(map(Detokenizer(tokenizer, StopStrings([])).push, ids)) == " abc é"

@@ -1,86 +1,14 @@
-import random
+"""Chat templates: how they are read, rendered and kept in their sandbox."""
 
-import gguf
 import pytest
 import transformers
 
 from outrider import ConfigError, RequestError
 from outrider.text.chat.messages import normalized
 from outrider.text.chat.template import ChatTemplate, read_template
-from outrider.text.detokenizer import Detokenizer, StopStrings
-from outrider.text.loading.folder_tokenizer import load_folder_tokenizer
-from outrider.text.loading.gguf_tokenizer import load_gguf_tokenizer
-from tests.support.checkpoints import TEMPLATE, edit_json, train_tokenizer
+from tests.support.checkpoints import TEMPLATE, train_tokenizer
 
 HELLO = [{"role": "user", "content": "hi"}]
-
-
-@pytest.fixture(scope="module")
-def tokenizer(target):
-    return load_folder_tokenizer(target)
-
-
-def test_any_tokens_decode_as_the_library_decodes_them(tokenizer):
-    choices, library = random.Random(0), train_tokenizer()
-    for _ in range(300):
-        tokens, detokenizer = (
-            choices.choices(range(300), k=20),
-            Detokenizer(tokenizer, StopStrings([])),
-        )
-        assert "".join(map(detokenizer.push, tokens)) + detokenizer.flush() == library.decode(
-            tokens
-        )
-
-
-def test_half_a_character_is_held_back(tokenizer):
-    pieces = list(map(Detokenizer(tokenizer, StopStrings([])).push, tokenizer.encode("é🐎", False)))
-    assert pieces == ["", "é", "", "", "", "🐎"]
-
-
-def test_no_part_of_a_stop_string_is_ever_shown(tokenizer):
-    choices = random.Random(0)
-    for _ in range(1000):
-        stops = ["".join(choices.choices("xyé", k=choices.randint(2, 5))) for _ in range(3)]
-        text, seen = "".join(choices.choices("xyé", k=12)), ""
-        for character in text:
-            seen += character
-            if found := [seen.index(stop) for stop in stops if stop in seen]:
-                seen = seen[: min(found)]
-                break
-        detokenizer, shown = Detokenizer(tokenizer, StopStrings(stops)), ""
-        for token in tokenizer.encode(text, False):
-            shown += "" if detokenizer.stop_string else detokenizer.push(token)
-        assert (shown + detokenizer.flush(), bool(detokenizer.stop_string)) == (seen, bool(found))
-
-
-def test_every_listed_end_token_counts(own_copy):
-    edit_json(own_copy / "generation_config.json", eos_token_id=[0, 7])
-    assert load_folder_tokenizer(own_copy).end_tokens == {0, 2, 7}
-
-
-def test_a_tokenizers_own_truncation_never_cuts_a_prompt(own_copy):
-    library = train_tokenizer()
-    library.enable_truncation(4)
-    library.save(str(own_copy / "tokenizer.json"))
-    assert len(load_folder_tokenizer(own_copy).encode("0123456789", True)) == 10
-
-
-def test_sentencepiece_merges_by_score_and_falls_back_to_bytes():
-    kind = gguf.TokenType
-    words = {"▁": -9, "a": -9, "b": -9, "c": -9, "ab": -2, "bc": -1, "▁a": -3}
-    tokens = ["<unk>", "<s>", "</s>", "<0xC3>", "<0xA9>", *words]
-    fields = {
-        "model": "llama",
-        "tokens": tokens,
-        "scores": [0] * 5 + list(words.values()),
-        "token_type": [kind.UNKNOWN, *[kind.CONTROL] * 2, *[kind.BYTE] * 2, *[kind.NORMAL] * 7],
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-    }
-    tokenizer = load_gguf_tokenizer("m", {f"tokenizer.ggml.{k}": v for k, v in fields.items()})
-    ids = tokenizer.encode("abc é</s>", add_special_tokens=True)
-    assert [tokens[i] for i in ids] == ["<s>", "▁a", "bc", "▁", "<0xC3>", "<0xA9>", "</s>"]
-    assert "".join(map(Detokenizer(tokenizer, StopStrings([])).push, ids)) == " abc é"
 
 
 def test_templates_render_as_in_transformers():

@@ -1,0 +1,72 @@
+"""Which guesses get rows, against brute force, and how they are put together and counted."""
+
+import itertools
+import math
+import random
+
+import pytest
+
+from outrider import SamplingParams
+from outrider.speculation.estimates.costs import Costs
+from outrider.speculation.estimates.survival import survivals_of
+from outrider.speculation.planning.fairness import Allowance
+from outrider.speculation.planning.market import Market
+from tests.support.running import FREE_ROWS, FakeDrafter, random_tokens, serving
+
+GREEDY = SamplingParams(max_tokens=40, temperature=0, ignore_eos=True)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_market_finds_the_most_profitable_rows_on_any_staircase(seed):
+    choices = random.Random(seed)
+    rises = (choices.choice([0, 0, 0.01, 0.4]) for _ in range(16))
+    costs = Costs(dict(enumerate(itertools.accumulate(rises, initial=1.0), start=1)))
+    survivals = [survivals_of([choices.random() ** 0.4 for _ in range(4)]) for _ in range(3)]
+    unbounded = [Allowance(math.inf, 0)] * 3
+    market = Market(costs, 3.0, 3, costs.of_rows(3), 9, [0] * 3, unbounded, one_length=False)
+
+    def profit(lengths):
+        tokens = sum(sum(own[:length]) for own, length in zip(survivals, lengths, strict=True))
+        return tokens - 3.0 * (costs.of_rows(3 + sum(lengths)) - costs.of_rows(3))
+
+    possible = [each for each in itertools.product(range(5), repeat=3) if sum(each) <= 9]
+    assert profit(market.best(survivals, 0.0).lengths) == pytest.approx(max(map(profit, possible)))
+
+
+def test_a_free_drafter_and_a_model_each_supply_what_they_know(target):
+    prompt = random_tokens(12)
+    with serving(target, draft=str(target), controls=FREE_ROWS, lookup=False) as service:
+        text = prompt + list(service.complete([prompt], GREEDY)[0].token_ids)
+        model = service.model.speculation.drafters[-1]
+
+        def knows_three_places_of_four(ask):
+            start = len(ask.subject.tokens) + len(ask.guesses)
+            return text[start : start + -start % 4]
+
+        copier = FakeDrafter(knows_three_places_of_four, "copier")
+        with serving(target, [copier, model], speculation="fixed", max_draft_tokens=12) as both:
+            stats = both.complete([prompt], GREEDY)[0].stats.speculation
+    assert stats.tokens_per_step == 13
+    assert [stats.by_drafter[name].accepted for name in ("copier", model.name)] == [27, 9]
+
+
+def test_a_reply_counts_its_drafts_by_position(target):
+    prompt = random_tokens(12)
+    with serving(target, speculation="off") as service:
+        [plain] = service.complete([prompt], GREEDY)
+    assert plain.stats.speculation.stood_down == {"speculation_off": 39}
+    assert plain.stats.speculation.estimated_gain <= 1
+    text = [*prompt, *plain.token_ids]
+
+    def right_twice(ask):
+        first, second, third = [*text[len(ask.subject.tokens) :], 0, 0][:3]
+        return [first, second, third ^ 1]
+
+    with serving(target, [FakeDrafter(right_twice)], speculation="fixed") as service:
+        stats = service.complete([prompt], GREEDY)[0].stats.speculation
+    assert (stats.steps, stats.tokens_per_step, stats.stood_down) == (13, 3, {})
+    assert [(count.drafted, count.accepted) for count in stats.by_position] == [
+        (13, 13),
+        (13, 13),
+        (12, 0),
+    ]
