@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from outrider.core.errors import RequestError
-from outrider.text.tokenizer import SENTENCEPIECE_SPACE, Tokenizer
+from outrider.text.pieces import SENTENCEPIECE_SPACE
+from outrider.text.tokenizer import Tokenizer
 
 _BAR, _GAP = "\N{FULLWIDTH VERTICAL LINE}", SENTENCEPIECE_SPACE
 # What each family calls the marks before the prefix, the suffix and the middle.

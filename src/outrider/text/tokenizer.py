@@ -1,8 +1,7 @@
 """Text to token ids, and token ids to bytes."""
 
 import os
-import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 
 import tokenizers
@@ -10,14 +9,13 @@ import tokenizers
 from outrider.core.errors import ModelError, RequestError, first_line
 from outrider.core.markers import MARKERS
 from outrider.text.marks import with_turn_ends
+from outrider.text.pieces import pieces_of
 
 # The library's own thread pool would compete with the kernels for cores.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
-SENTENCEPIECE_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 # No vocabulary joins this to what follows it, so it can take the space that is put in front.
 _FENCE = "\x02"
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Tokenizer:
@@ -44,7 +42,7 @@ class Tokenizer:
         _try_out(backend)
         self._backend = backend
         added = backend.get_added_tokens_decoder()
-        self.pieces = _pieces(backend, {index: token.content for index, token in added.items()})
+        self.pieces = pieces_of(backend, {index: token.content for index, token in added.items()})
         self.added = frozenset(added)
         self.special = frozenset(
             index
@@ -136,51 +134,3 @@ def _try_out(backend: tokenizers.Tokenizer) -> None:
         raise
     except BaseException as error:
         raise ModelError(f"the model's tokenizer is damaged: {first_line(error)}") from None
-
-
-def _pieces(backend: tokenizers.Tokenizer, added: Mapping[int, str]) -> list[bytes]:
-    vocabulary = backend.get_vocab(with_added_tokens=True)
-    size = max(vocabulary.values(), default=-1) + 1
-    if not 0 < size <= 2 * len(vocabulary) + 1024:
-        raise ModelError("the tokenizer's vocabulary is empty or mostly gaps")
-    pieces, spell = [b""] * size, _speller(backend)
-    for text, index in vocabulary.items():
-        # Gemma 3's added tokens include runs of spaces, which are written as learned ones are.
-        is_verbatim = index in added and text.strip(SENTENCEPIECE_SPACE)
-        pieces[index] = added[index].encode() if is_verbatim else spell(text)
-    return pieces
-
-
-def _speller(backend: tokenizers.Tokenizer) -> Callable[[str], bytes]:
-    """The library only decodes whole strings, which loses the bytes of a split character."""
-    decoder = backend.decoder
-    if decoder is None:
-        return lambda text: f" {text}".encode()
-    description = decoder.__getstate__().decode()
-    if '"ByteLevel"' in description:
-        return _spell_byte_level
-    if '"ByteFallback"' in description or '"Metaspace"' in description:
-        return _spell_sentencepiece
-    return lambda text: str(decoder.decode(["a", text]))[1:].encode()
-
-
-def _byte_level_alphabet() -> dict[int, int]:
-    """Printable bytes stand for themselves, and the others for the characters from U+0100 on."""
-    hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-    return {0x100 + rank: byte for rank, byte in enumerate(hidden)}
-
-
-_ALPHABET = _byte_level_alphabet()
-
-
-def _spell_byte_level(text: str) -> bytes:
-    try:
-        return text.translate(_ALPHABET).encode("latin-1")
-    except UnicodeEncodeError:
-        return text.encode()
-
-
-def _spell_sentencepiece(text: str) -> bytes:
-    if match := _BYTE_TOKEN.fullmatch(text):
-        return bytes.fromhex(match[1])
-    return text.replace(SENTENCEPIECE_SPACE, " ").encode()

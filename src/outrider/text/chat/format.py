@@ -1,20 +1,13 @@
-"""What a model's template can take and how the model replies, found by trying the template out."""
+"""From a conversation to its prompt, with the messages adapted to what the template can take."""
 
 import contextlib
 import uuid
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any
 
 from outrider.core.errors import RequestError
 from outrider.core.grammar import Structure
-from outrider.core.markers import CALL_LIST_OPEN, CALL_OPEN, THINK_CLOSE, THINK_OPEN
-from outrider.text import marks
-from outrider.text.chat.conversation import Conversation, Tool
-from outrider.text.chat.framing.base import Framing
-from outrider.text.chat.framing.harmony import Harmony
-from outrider.text.chat.framing.think_tags import ThinkTags
-from outrider.text.chat.framing.thought_channel import ThoughtChannel
+from outrider.text.chat.conversation import Conversation
 from outrider.text.chat.messages import (
     Messages,
     normalized,
@@ -23,24 +16,13 @@ from outrider.text.chat.messages import (
     with_system_as_user,
     with_tools_in_words,
 )
+from outrider.text.chat.probing import find_abilities, find_framing, find_tool_format
 from outrider.text.chat.shape import ReplyShape
 from outrider.text.chat.shield import Reserved, Shield
 from outrider.text.chat.template import ChatTemplate
-from outrider.text.chat.tool_formats.base import ToolFormat
-from outrider.text.chat.tool_formats.gemma import CALL_MARKS, GemmaCalls
-from outrider.text.chat.tool_formats.granite import Granite
-from outrider.text.chat.tool_formats.harmony import NAMESPACE, HarmonyCalls
 from outrider.text.chat.tool_formats.hermes import Hermes
-from outrider.text.chat.tool_formats.llama3 import PYTHON_TAG, Llama3
-from outrider.text.chat.tool_formats.qwen_xml import QwenXml
 
 _RESERVED_ARGUMENTS = {"messages", "tools", "add_generation_prompt"}
-_USER, _ASSISTANT = {"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}
-_SYSTEM = {"role": "system", "content": "PROBE_SYSTEM"}
-_KEY = {"type": "string", "description": "a key"}
-_TOOL = Tool("probe", "PROBE_TOOL", {"properties": {"key": _KEY}})
-_CALL = {"id": "a23456789", "function": {"name": "probe", "arguments": {"key": "PROBE_VALUE"}}}
-_RESULT = {"role": "tool", "tool_call_id": _CALL["id"], "content": "done"}
 
 
 class ChatFormat:
@@ -60,16 +42,11 @@ class ChatFormat:
     ) -> None:
         self.template, self._tool_template = template, tool_template or template
         tokens = tokens or {}
-        self.framing = _framing(template, tokens)
-        self.native_tools = _tool_format(self._try_calls(1), self.framing, tokens)
+        self.framing = find_framing(template, tokens)
+        self.native_tools = find_tool_format(self._tool_template, self.framing, tokens)
         control = {*special, *self.framing.marks.signs}
         self._reserved = Reserved([text for text in tokens if tokens[text] in control], tokens)
-        self._takes_repeated_roles = bool(_try(template, [_USER, _USER]))
-        self._takes_several_calls = self._try_calls(2).count("PROBE_VALUE") == 2
-        self._takes_system = "PROBE_SYSTEM" in _try(template, [_SYSTEM, _USER])
-        opening = [_SYSTEM] * self._takes_system
-        late = _try(template, [*opening, _USER, _ASSISTANT, _SYSTEM, _USER])
-        self._takes_late_system = late.count("PROBE_SYSTEM") == len(opening) + 1
+        self._takes = find_abilities(template, self._tool_template)
 
     def render(
         self, conversation: Conversation, structure: Structure | None, max_length: int
@@ -129,50 +106,10 @@ class ChatFormat:
         return shield.pieces(text), replace(shape, reasoning=reasoning)
 
     def _adapted(self, messages: Messages) -> Messages:
-        if not self._takes_several_calls:
+        if not self._takes.several_calls:
             messages = with_one_call_each(messages)
-        if not self._takes_system:
+        if not self._takes.system:
             messages = with_system_as_user(messages, start=0)
-        elif not self._takes_late_system:
+        elif not self._takes.late_system:
             messages = with_system_as_user(messages, start=int(messages[0]["role"] == "system"))
-        return messages if self._takes_repeated_roles else with_roles_alternating(messages)
-
-    def _try_calls(self, count: int) -> str:
-        calling = {"role": "assistant", "content": "", "tool_calls": [_CALL] * count}
-        return _try(self._tool_template, [_USER, calling, _RESULT], tools=[_TOOL.described()])
-
-
-def _try(template: ChatTemplate, messages: list[Any], **variables: Any) -> str:
-    with contextlib.suppress(RequestError):
-        return template.render(normalized(messages), 1 << 20, variables)
-    return ""
-
-
-def _framing(template: ChatTemplate, tokens: Mapping[str, int]) -> Framing:
-    answer = f"{marks.CHANNEL}final{marks.MESSAGE}{_ASSISTANT['content']}"
-    has_channels = tokens.keys() >= set(marks.HARMONY_MARKS)
-    if has_channels and answer in _try(template, [_USER, _ASSISTANT, _USER]):
-        return Harmony(tokens)
-    if all(m in template.source and m in tokens for m in (marks.THOUGHT_OPEN, marks.THOUGHT_CLOSE)):
-        return ThoughtChannel(tokens)
-    return ThinkTags(THINK_OPEN in template.source or THINK_CLOSE in template.source)
-
-
-def _tool_format(text: str, framing: Framing, tokens: Mapping[str, int]) -> ToolFormat | None:
-    unspaced = "".join(text.split())
-    if "PROBE_TOOL" not in text:
-        return None
-    if isinstance(framing, Harmony) and f"to={NAMESPACE}probe" in text:
-        return HarmonyCalls(tokens)
-    marked = isinstance(framing, ThoughtChannel) and tokens.keys() >= set(CALL_MARKS)
-    if marked and f"{marks.TOOL_CALL_OPEN}call:probe{{key:{marks.QUOTE}PROBE_VALUE" in text:
-        return GemmaCalls(tokens)
-    if f"{CALL_OPEN}<function=probe><parameter=key>PROBE_VALUE" in unspaced:
-        return QwenXml()
-    if f'{CALL_OPEN}{{"name":"probe","arguments":{{"key":"PROBE_VALUE"}}' in unspaced:
-        return Hermes()
-    if '{"name":"probe","parameters":{"key":"PROBE_VALUE"}' in unspaced:
-        return Llama3(tokens.get(PYTHON_TAG))
-    if CALL_LIST_OPEN in text and "PROBE_VALUE" not in text:
-        return Granite()
-    return None
+        return messages if self._takes.repeated_roles else with_roles_alternating(messages)

@@ -7,8 +7,9 @@ from outrider.core.grammar import GrammarSource, Structure
 from outrider.text.chat.conversation import Tool
 from outrider.text.chat.framing.base import Framing, Reasoning
 from outrider.text.chat.framing.think_tags import ThinkTags
+from outrider.text.chat.rules import Rules
 from outrider.text.chat.scanner import Part, Reading, Scanner
-from outrider.text.chat.tool_formats.base import Rules, ToolFormat
+from outrider.text.chat.tool_formats.base import ToolFormat
 from outrider.text.chat.tool_formats.hermes import Hermes
 
 

@@ -15,7 +15,8 @@ from outrider.text.loading.sentencepiece_bpe import (
     merging_backend,
     sentencepiece_backend,
 )
-from outrider.text.tokenizer import SENTENCEPIECE_SPACE, Tokenizer, begin_texts_with
+from outrider.text.pieces import SENTENCEPIECE_SPACE
+from outrider.text.tokenizer import Tokenizer, begin_texts_with
 
 logger = logging.getLogger(__name__)
 

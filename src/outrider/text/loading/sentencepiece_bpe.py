@@ -6,7 +6,7 @@ from typing import Literal
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from outrider.text.tokenizer import SENTENCEPIECE_SPACE
+from outrider.text.pieces import SENTENCEPIECE_SPACE
 
 # Added tokens cut a text into parts. "legacy" puts a space before each. The library's own schemes
 # put one only where there is none: before every part, before the first, or nowhere.

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from outrider.text.chat.rules import Rules
 from outrider.text.chat.scanner import Reading, Scanner
-from outrider.text.chat.tool_formats.base import Rules
 from outrider.text.marks import NO_MARKS, Marks
 
 if TYPE_CHECKING:

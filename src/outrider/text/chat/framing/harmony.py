@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from outrider.core.errors import RequestError
 from outrider.text.chat.framing.base import Bounds, Framing, Reasoning
+from outrider.text.chat.rules import Rules, token
 from outrider.text.chat.scanner import PartKind, Reading, Scanner, Sink
-from outrider.text.chat.tool_formats.base import Rules, token
 from outrider.text.chat.tool_formats.harmony import NAMESPACE, HarmonyCalls
 from outrider.text.marks import (
     ANY_SIGN,

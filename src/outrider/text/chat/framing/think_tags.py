@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 from outrider.core.markers import THINK_CLOSE, THINK_OPEN
 from outrider.text.chat.framing.base import Bounds, Framing, Reasoning
+from outrider.text.chat.rules import Rules
 from outrider.text.chat.scanner import Reading, Scanner
-from outrider.text.chat.tool_formats.base import Rules
 
 if TYPE_CHECKING:
     from outrider.text.chat.shape import ReplyShape

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 
 from outrider.text.chat.conversation import Tool
 from outrider.text.chat.messages import Messages, with_objects_as_arguments
+from outrider.text.chat.rules import Rules, literal, token
 from outrider.text.chat.scanner import Reading, Scanner, Sink
-from outrider.text.chat.tool_formats.base import Rules, ToolFormat, literal, token
+from outrider.text.chat.tool_formats.base import ToolFormat
 from outrider.text.chat.tool_formats.gemma_values import ValueRules, define_any_value
 from outrider.text.marks import QUOTE, SIGNS, TOOL_CALL_CLOSE, TOOL_CALL_OPEN
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from outrider.text.chat.conversation import Tool
-from outrider.text.chat.tool_formats.base import MOST_IN_ANY_ORDER, Rules, literal
+from outrider.text.chat.rules import MOST_IN_ANY_ORDER, Rules, literal
 from outrider.text.chat.tool_formats.parameters import COMBINERS, Parameters, Schema
 
 _BARE_KEY = r"[^\s:,{}\[\]][^\n:,{}\[\]]*"

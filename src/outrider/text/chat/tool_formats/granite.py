@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from outrider.core.markers import CALL_LIST_OPEN, CALL_OPEN
 from outrider.text.chat.conversation import Tool
 from outrider.text.chat.messages import Messages
+from outrider.text.chat.rules import Rules, literal
 from outrider.text.chat.scanner import Reading, Scanner
-from outrider.text.chat.tool_formats.base import Rules, ToolFormat, literal
+from outrider.text.chat.tool_formats.base import ToolFormat
 from outrider.text.chat.tool_formats.hermes import call_rule, read_call
 
 # The small models often write the second, whatever their template tells them.

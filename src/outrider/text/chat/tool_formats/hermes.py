@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 
 from outrider.text.chat.conversation import Tool
+from outrider.text.chat.rules import Rules, literal
 from outrider.text.chat.scanner import Reading, Scanner
-from outrider.text.chat.tool_formats.base import Rules, TaggedFormat, literal
+from outrider.text.chat.tool_formats.base import TaggedFormat
 
 _BEFORE_NAME, _AFTER_NAME = '{"name": "', '", "arguments": '
 

@@ -7,8 +7,9 @@ import re
 from collections.abc import Sequence
 
 from outrider.text.chat.conversation import Tool
+from outrider.text.chat.rules import Rules, literal, token
 from outrider.text.chat.scanner import Reading, Scanner
-from outrider.text.chat.tool_formats.base import Rules, ToolFormat, literal, token
+from outrider.text.chat.tool_formats.base import ToolFormat
 
 PYTHON_TAG = "<|python_tag|>"
 

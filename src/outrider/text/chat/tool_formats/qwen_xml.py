@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 
 from outrider.text.chat.conversation import Tool
 from outrider.text.chat.messages import Messages, with_objects_as_arguments
+from outrider.text.chat.rules import Rules, literal
 from outrider.text.chat.scanner import Reading, Scanner, Sink
-from outrider.text.chat.tool_formats.base import Rules, TaggedFormat, literal
+from outrider.text.chat.tool_formats.base import TaggedFormat
 from outrider.text.chat.tool_formats.parameters import Parameters, Values, type_of
 
 _END = "</parameter>"
