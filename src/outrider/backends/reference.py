@@ -139,8 +139,7 @@ class ReferenceProgram:
         self, queries: FloatArray, keys: FloatArray, values: FloatArray, layer: Attention
     ) -> FloatArray:
         self.store(keys, values, layer)
-        own = Borrowing(lender=layer, heads=layer.heads, scale=layer.scale, rotation=layer.rotation)
-        return self._attend(queries, own, layer.sinks)
+        return self._attend(queries, layer.over(layer), layer.sinks)
 
     def store(self, keys: FloatArray, values: FloatArray, layer: Attention) -> None:
         shape = len(keys), layer.kv_heads, layer.head_size

@@ -91,6 +91,16 @@ class Attention:
     recent: bool = False
     sinks: Vector | None = None
 
+    def over(self, lender: "Attention", anchored: bool = False) -> "Borrowing":
+        """Its queries, on the keys and values of `lender`, which may be itself."""
+        return Borrowing(
+            lender=lender,
+            heads=self.heads,
+            scale=self.scale,
+            rotation=self.rotation,
+            anchored=anchored,
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class Borrowing:

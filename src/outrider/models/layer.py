@@ -27,15 +27,7 @@ class Layer:
     borrowing: Borrowing | None = None
 
     def sharing(self, lender: Attention, anchored: bool = False) -> "Layer":
-        own = self.attention
-        borrowing = Borrowing(
-            lender=lender,
-            heads=own.heads,
-            scale=own.scale,
-            rotation=own.rotation,
-            anchored=anchored,
-        )
-        return replace(self, borrowing=borrowing)
+        return replace(self, borrowing=self.attention.over(lender, anchored))
 
     @property
     def attention(self) -> Attention:

@@ -41,6 +41,10 @@ class Checkpoint:
     missing_bytes: int = 0
     fetch: Callable[[], "Checkpoint"] | None = None
 
+    @property
+    def is_gguf(self) -> bool:
+        return bool(self.gguf_metadata)
+
     @cached_property
     def content_digest(self) -> str:
         """Of every vector and a few rows of every matrix, which is quick and tells models apart."""

@@ -1,5 +1,6 @@
 """Which type a tensor runs in, and how it gets there from the type it is stored in."""
 
+from functools import cache
 from typing import Literal
 
 import numpy as np
@@ -34,6 +35,7 @@ def running_type(
     return stored if stored in NATIVE_TYPES else Type.Q8_0
 
 
+@cache
 def can_decode(stored: Type) -> bool:
     try:
         decode(np.zeros(quants.quant_shape_to_byte_shape((1, 256), stored), np.uint8), stored)

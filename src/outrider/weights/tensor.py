@@ -5,10 +5,11 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from numpy.typing import NDArray
 
 from outrider.core.arrays import ByteArray, FloatArray, ceil_div, round_up
 from outrider.core.errors import ModelError
@@ -66,7 +67,7 @@ class StoredTensor:
                 return _columns(self, matrix)[offset : offset + count]
 
         size = height * width * GGML_QUANT_SIZES[self.type][1]
-        return replace(self, shape=(*stack, width, height), read=_in_pieces(size, read))
+        return replace(self, shape=(*stack, width, height), read=in_pieces(size, read))
 
     def even_rows_first(self) -> "StoredTensor":
         """And then the odd ones: of a vector, of a matrix, or of each in a stack."""
@@ -80,19 +81,48 @@ class StoredTensor:
             rows = np.frombuffer(data, np.uint8).reshape(pairs, 2, row_bytes)[:, odd]
             return rows.tobytes()[skipped : skipped + count]
 
-        return replace(self, read=_in_pieces(height // 2 * row_bytes, read))
+        return replace(self, read=in_pieces(height // 2 * row_bytes, read))
+
+    def mapped(self, function: Callable[[FloatArray], FloatArray]) -> "StoredTensor":
+        """In float32, since the stored type would round the result."""
+        return computed(self.name, self.shape, lambda: function(self.floats()))
 
     def floats(self) -> FloatArray:
         values = decode(self.rows(0, self.shape[0]), self.type).reshape(self.shape)
         self.require_finite(values)
         return values
 
-    def require_finite(self, values: np.typing.NDArray[Any]) -> None:
+    def integers(self, model: str) -> NDArray[np.int64]:
+        if self.type not in INTEGER_TYPES:
+            raise ModelError(f"{model}: {self.name} must hold integers, not {self.type.name}")
+        return self.rows(0, self.shape[0]).view(INTEGER_TYPES[self.type]).ravel().astype(np.int64)
+
+    def require_finite(self, values: NDArray[Any]) -> None:
         if not np.isfinite(values).all():
-            raise ModelError(f"tensor {self.name} holds NaN, infinity or too large a number")
+            self.refuse_its_numbers()
+
+    def refuse_its_numbers(self) -> NoReturn:
+        raise ModelError(f"tensor {self.name} holds NaN, infinity or too large a number")
+
+    def require_shape(self, model: str, shape: tuple[int, ...]) -> None:
+        if self.shape != shape:
+            raise ModelError(
+                f"{model}: tensor {self.name} has shape {list(self.shape)}, "
+                f"but the config calls for {list(shape)}"
+            )
 
 
-def _in_pieces(size: int, read: Callable[[int, int, int], bytes]) -> Callable[[int, int], bytes]:
+def computed(name: str, shape: tuple[int, ...], values: Callable[[], FloatArray]) -> StoredTensor:
+    """One that no file holds. Its `values` are made when it is read, and spread to its shape."""
+
+    def read(offset: int, count: int) -> bytes:
+        with np.errstate(over="ignore"):  # infinity is refused by whoever reads it
+            return np.broadcast_to(values(), shape).tobytes()[offset : offset + count]
+
+    return StoredTensor(name=name, type=GGMLQuantizationType.F32, shape=shape, read=read)
+
+
+def in_pieces(size: int, read: Callable[[int, int, int], bytes]) -> Callable[[int, int], bytes]:
     """A reader of the whole, from one that takes a piece's number first and stays within it."""
 
     def read_across(offset: int, count: int) -> bytes:

@@ -185,8 +185,8 @@ class Recorder:
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: Attention) -> Tensor:
         self.store(keys, values, layer)
-        own = Borrowing(lender=layer, heads=layer.heads, scale=layer.scale, rotation=layer.rotation)
-        return self._attention.attend(self.computed(queries), own, self._optional(layer.sinks))
+        sinks = self._optional(layer.sinks)
+        return self._attention.attend(self.computed(queries), layer.over(layer), sinks)
 
     def store(self, keys: Tensor, values: Tensor, layer: Attention) -> None:
         self._attention.store(self.computed(keys), self.computed(values), layer)

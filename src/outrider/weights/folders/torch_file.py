@@ -11,6 +11,7 @@ from typing import IO, BinaryIO, cast
 
 import numpy as np
 
+from outrider.core.arrays import ceil_div
 from outrider.core.errors import ModelError, first_line
 from outrider.weights.folders.entry import FolderEntry
 from outrider.weights.folders.torch_pickle import ForbiddenGlobalError, Storage, View, unpickle
@@ -128,7 +129,7 @@ def _read(file: WeightFile, start: Callable[[], int], view: View, offset: int, c
         return file.read(origin + offset, count)
     row_bytes = math.prod(shape[1:]) * width
     first, skipped = divmod(offset, row_bytes)
-    rows = replace(view, shape=(-(-(skipped + count) // row_bytes), *shape[1:]))
+    rows = replace(view, shape=(ceil_div(skipped + count, row_bytes), *shape[1:]))
     strides = [stride * width for stride in view.strides]
     data = file.read(origin + first * strides[0], rows.span * width)
     gathered = np.ndarray(rows.shape, f"u{width}", data, strides=strides).tobytes()

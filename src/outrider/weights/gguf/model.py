@@ -1,7 +1,6 @@
 """A GGUF file, or the parts of a split one, as a checkpoint."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any
 
 from outrider.core.errors import ModelError
@@ -11,8 +10,6 @@ from outrider.weights.listing import Listing
 from outrider.weights.quantization import FLOAT_TYPES, can_decode
 from outrider.weights.tensor import INTEGER_TYPES, TOKEN_MAP, StoredTensor
 from outrider.weights.weight_file import WeightFile
-
-_can_decode = cache(can_decode)
 
 
 def open_gguf(name: str, listing: Listing, parts: Sequence[str]) -> Checkpoint:
@@ -69,7 +66,7 @@ def _require_place(
 
 
 def _tensor(file: WeightFile, entry: TensorEntry) -> StoredTensor:
-    decodable = entry.type in FLOAT_TYPES or (len(entry.shape) > 1 and _can_decode(entry.type))
+    decodable = entry.type in FLOAT_TYPES or (len(entry.shape) > 1 and can_decode(entry.type))
     if not decodable and not (entry.name == TOKEN_MAP and entry.type in INTEGER_TYPES):
         raise ModelError(
             f"{file.label}: tensor {entry.name} has the unsupported type {entry.type.name}"

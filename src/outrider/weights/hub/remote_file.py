@@ -9,7 +9,7 @@ from collections.abc import Generator
 from typing import Any
 
 from huggingface_hub import constants, get_session, hf_hub_url, hf_raise_for_status
-from huggingface_hub.utils._headers import build_hf_headers
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from outrider.weights.hub.failures import explained
 from outrider.weights.weight_file import WeightFile
