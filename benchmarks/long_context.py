@@ -23,7 +23,7 @@ ROW_COUNTS = (1, 4)
 
 def measure(model: LoadedModel, short: int, long: int, rounds: int) -> list[str]:
     gauges = Gauges(model.program)
-    extra_bytes = (long - short) * model.program.kv_pool.page_bytes / PAGE_TOKENS
+    extra_bytes = (long - short) * model.program.memory.kept.page_bytes / PAGE_TOKENS
     steppers = [Stepper(model.runner, context, max(ROW_COUNTS)) for context in (short, long)]
     samples: dict[int, list[list[float]]] = {rows: [] for rows in ROW_COUNTS}
     for _ in range(rounds):

@@ -69,12 +69,12 @@ def test_any_neighbours_pages_and_outputs(program, expected):
 
 
 def test_free_slots_may_hold_nan(program, expected):
-    program.kv_pool.data[:] = 0xFF
+    program.memory.kept.data[:] = 0xFF
     np.testing.assert_array_equal(run_in_chunks(program, TOKENS, 7), expected)
 
 
 def test_a_pass_without_outputs_still_stores_its_keys(program, expected):
-    program.kv_pool.data[:] = 0xFF
+    program.memory.kept.data[:] = 0xFF
     assert len(program.run([Segment(TOKENS[:-1], 0, range(32), outputs=0)])) == 0
     last = program.run([Segment(TOKENS[-1:], len(TOKENS) - 1, range(32), outputs=1)])
     np.testing.assert_array_equal(last[0], expected[-1])

@@ -33,7 +33,7 @@ def test_rows_and_threads_change_no_bit(folder, isa):
     settings = {"threads": 3, "speculation": "off", "max_running_requests": 1}
     with loaded(folder, instruction_set=isa, **settings) as model:
         for chunk in (3, 5, 7, 17, 256):
-            model.program.kv_pool.data[:] = 0xFF
+            model.program.memory.kept.data[:] = 0xFF
             np.testing.assert_array_equal(run_in_chunks(model.program, TOKENS, chunk), expected)
 
 

@@ -60,7 +60,7 @@ def stored(kind, rows):
 
 def multiplier(isa, x, w, quantization=None):
     plan = WeightPlan(isa, Inventory(Product()), {"x": x, "w": w}, quantization)
-    assert {panels.type for panels in plan.formats} == {x.type, w.type}
+    assert set(plan.types) == {x.type, w.type}
     weights = np.frombuffer(b"".join(pack(plan, threads=1)), np.uint8)
     pool = CpuBackend(load_library(isa), 1).pool
     program = CpuProgram(

@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType as Type
 from outrider.backends.cpu.backend import CpuBackend
 from outrider.backends.cpu.library import load_library
 from outrider.backends.cpu.self_check import trial_program
-from outrider.backends.cpu.state_memory import StateBytes
+from outrider.backends.cpu.state_memory import state_bytes
 from outrider.backends.trial_models import Gates, Recurrent, Trial, Windows
 from outrider.core.batch import PAGE_TOKENS, Segment, Snapshot
 from outrider.core.inventory import Inventory
@@ -206,10 +206,10 @@ def test_a_copy_of_a_recent_page_serves_as_well(alone):
 
 def test_the_plan_states_the_memory_that_is_taken(alone):
     memory = trial_program(alone, trial := trial_of(RECURRENT[1]), None).memory
-    sizes = StateBytes.of(memory.format, Inventory(trial.architecture).state)
+    sizes = state_bytes(memory.format, Inventory(trial.architecture).state)
     assert sizes.snapshot == memory.snapshots[0].nbytes == 2 * 128 * 128 * 4
     assert sizes.recent_page * trial.capacity.recent_pages == memory.recent.data.nbytes
-    assert StateBytes.of(memory.format, [])[1:] == (0, 0)
+    assert state_bytes(memory.format, [])[1:] == (0, 0)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from outrider.core.options import Options
 from outrider.core.results import join_chunks
 from outrider.engine.job import Job
 from outrider.runner.runner import Runner
-from outrider.service.choice import trail_of
+from outrider.service.memory import trail_of
 from outrider.service.service import Service
 from tests.support.modern.cases import MODERN_CASES
 from tests.support.running import (

@@ -2,47 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, cast
+from typing import Protocol, cast
 
 import xxhash
-from gguf import GGMLQuantizationType as Type
 
+from outrider.backends.state_kinds import StateBytes
+from outrider.backends.weight_tally import WeightTally
 from outrider.core.backend import Capacity, Draws, Pass, Program
 from outrider.core.inventory import Inventory
-from outrider.core.ops import Architecture, Head, Routing
+from outrider.core.ops import Architecture, Head
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.quantization import Use
 from outrider.weights.tensor import StoredTensor
-
-
-class Traffic(NamedTuple):
-    """The weights that a pass reads: as many products for each row, and their bytes."""
-
-    products: int
-    bytes: int
-
-
-class Weights(Protocol):
-    """How a model's weights would be held, known before any is read.
-
-    Attributes:
-        one_row: What a pass of one row reads. It takes only a row of a table.
-        one_expert: What it reads more if every layer touches one more expert.
-    """
-
-    use: Use
-    native_types: tuple[Type, ...]
-    size: int
-    routing: Routing | None
-    one_row: Traffic
-    one_expert: Traffic
-
-    @property
-    def type_names(self) -> str:
-        """Such as "q4_0+q8_0", the bulkiest first."""
-
-    def conversions(self) -> set[tuple[Type, Type]]:
-        """Each type that is stored, with one that it runs as."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,18 +21,18 @@ class ModelPlan:
     """How a model would run, and the memory that it would take.
 
     Attributes:
+        reach: How far back a row reads the recent pages, if the model has any.
         runs_on: The instruction set or the device.
         arithmetic: Names all else that decides the logits, apart from the model and the release.
     """
 
     architecture: Architecture
     checkpoint: Checkpoint
-    weights: Weights
-    page_bytes: int
+    weights: WeightTally
+    state_bytes: StateBytes
+    reach: int | None
     runs_on: str
     arithmetic: str
-    recent_page_bytes: int = 0
-    snapshot_bytes: int = 0
 
     def fingerprint(self) -> str:
         model = f"{self.checkpoint.content_digest} {self.architecture!r}"

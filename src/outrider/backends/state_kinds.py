@@ -1,8 +1,17 @@
 """Which of a model's state lies where, on every back end."""
 
 from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from outrider.core.ops import DeltaRule, State, reach_of
+
+
+class StateBytes(NamedTuple):
+    """The memory of one of each."""
+
+    page: int
+    recent_page: int
+    snapshot: int
 
 
 def by_pool(state: Collection[State]) -> tuple[list[State], list[State]]:
@@ -14,3 +23,8 @@ def by_pool(state: Collection[State]) -> tuple[list[State], list[State]]:
 def rules_in(state: Iterable[State]) -> list[DeltaRule]:
     """What has snapshots too."""
     return [each for each in state if isinstance(each, DeltaRule)]
+
+
+def longest_reach(state: Iterable[State]) -> int | None:
+    """None if nothing lies in the recent pages."""
+    return max((reach for reach in map(reach_of, state) if reach is not None), default=None)

@@ -41,6 +41,11 @@ class Inventory:
         inventory.groups = [group for group in inventory.groups if group[0] not in head.borrowed]
         return inventory
 
+    @property
+    def all_groups(self) -> list[Group]:
+        """Each once: those of the products, and then each table as a group of its own."""
+        return list(dict.fromkeys([*self.groups, *((table,) for table in self.tables)]))
+
     def weights(self) -> dict[str, Matrix | Vector]:
         """All that the checkpoint must hold, by name."""
         matrices = self.tables + [matrix for group in self.groups for matrix in group]

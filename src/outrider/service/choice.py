@@ -6,20 +6,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from outrider.backends.choice import choose_platform
-from outrider.backends.interface import ModelPlan, Platform
+from outrider.backends.interface import Platform
 from outrider.core.backend import DRAFT_PASS_ROWS
 from outrider.core.batch import PAGE_TOKENS
 from outrider.core.config import Config
 from outrider.core.errors import ConfigError, ModelError, OutriderError
-from outrider.core.inventory import Inventory
 from outrider.core.machine import available_memory
-from outrider.core.ops import reach_of
 from outrider.models.heads.kinds import kind_of, target_named_by
 from outrider.models.heads.mtp_layers import has_mtp
 from outrider.models.heads.registry import check_config
 from outrider.models.registry import parse_config
 from outrider.service.drafters import max_draft_tokens
-from outrider.service.memory import Footprint, MemoryPlan, Trail, plan_memory
+from outrider.service.memory import Footprint, MemoryPlan, plan_memory, trail_of
 from outrider.service.opening import BUILT_IN_NAME, Opened, OpenedHead, open_head, open_model
 from outrider.service.siblings import sibling_of
 from outrider.speculation.drafters import lookup
@@ -166,19 +164,12 @@ def memory_for(target: Opened) -> int:
 
 def footprint_of(config: Config, target: Opened, draft: OpenedDraft | None) -> Footprint:
     models = [model for model in (target, draft) if model]
-    page = sum(model.plan.page_bytes for model in models) + PAGE_TOKENS * _PYTHON_BYTES_PER_TOKEN
+    page = sum(model.plan.state_bytes.page for model in models)
+    page += PAGE_TOKENS * _PYTHON_BYTES_PER_TOKEN
     trails = [trail_of(target.plan, config.max_step_rows)]
     if isinstance(draft, Opened):
         trails.append(trail_of(draft.plan, DRAFT_PASS_ROWS))
     return Footprint(sum(model.weight_bytes for model in models), page, list(filter(None, trails)))
-
-
-def trail_of(plan: ModelPlan, rows: int) -> Trail | None:
-    reaches = {reach_of(state) for state in Inventory(plan.architecture).state}
-    reach = max((each for each in reaches if each is not None), default=None)
-    return (
-        None if reach is None else Trail(reach, plan.recent_page_bytes, plan.snapshot_bytes, rows)
-    )
 
 
 def _open_matching(name: str, config: Config, target: Opened) -> OpenedDraft:

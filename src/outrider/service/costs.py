@@ -57,7 +57,7 @@ def _spread(plan: ModelPlan) -> ExpertSpread:
 def _per_context(plan: ModelPlan, runner: Runner, one_row: float) -> float:
     """A window counts by the share of a usual context that it covers."""
     covered = min(runner.capacity.reach / _USUAL_CONTEXT, 1)
-    page_bytes = plan.page_bytes + covered * plan.recent_page_bytes
+    page_bytes = plan.state_bytes.page + covered * plan.state_bytes.recent_page
     return _seconds_to_read(page_bytes / PAGE_TOKENS, plan, one_row)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from outrider.backends.interface import ModelPlan
 from outrider.cache import trail_sizes
 from outrider.core.arrays import ceil_div
 from outrider.core.batch import PAGE_TOKENS
@@ -41,6 +42,12 @@ class Trail(NamedTuple):
         recent_pages = sequences * each + trail_sizes.shared_recent_pages(self.rows)
         snapshots = sequences * trail_sizes.SNAPSHOTS_EACH + trail_sizes.SHARED_SNAPSHOTS
         return recent_pages, snapshots if self.snapshot_bytes else 0
+
+
+def trail_of(plan: ModelPlan, rows: int) -> Trail | None:
+    if plan.reach is None:
+        return None
+    return Trail(plan.reach, plan.state_bytes.recent_page, plan.state_bytes.snapshot, rows)
 
 
 class Footprint(NamedTuple):

@@ -9,9 +9,9 @@ from outrider.core.config import Config
 from outrider.models.heads.block import BlockHead
 from outrider.runner.head_runner import HeadRunner
 from outrider.runner.runner import Runner
-from outrider.service.choice import Choice, trail_of
+from outrider.service.choice import Choice
 from outrider.service.costs import timed_costs
-from outrider.service.memory import MemoryPlan
+from outrider.service.memory import MemoryPlan, trail_of
 from outrider.service.opening import Opened, OpenedHead
 from outrider.speculation.drafters.draft_model import ModelDrafter
 from outrider.speculation.drafters.heads.base import HeadDrafter

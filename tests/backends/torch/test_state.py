@@ -8,7 +8,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from outrider import EngineError
-from outrider.backends.torch.pages import Pages, StateBytes
+from outrider.backends.torch.pages import Pages, state_bytes
 from outrider.backends.trial_models import Recurrent, Trial, Windows
 from outrider.core.batch import PAGE_TOKENS, Segment, Snapshot
 from outrider.core.inventory import Inventory
@@ -91,7 +91,7 @@ def test_no_state_that_is_out_of_range_reaches_the_device(change):
 @pytest.mark.parametrize("architecture", [Windows(), Recurrent()])
 def test_the_planned_bytes_are_those_that_are_taken(architecture):
     state = Inventory(architecture).state
-    sizes = StateBytes.of(state, torch.bfloat16)
+    sizes = state_bytes(state, torch.bfloat16)
     pages = Pages(state, CAPACITY, torch.bfloat16, torch.device("meta"))
     taken = [
         sum(each.nbytes for each in tensors.values())

@@ -10,7 +10,7 @@ from outrider.backends.cpu.kernels.kv_cache import (
     SEGMENT_FIRST,
     SEGMENT_LAST,
 )
-from outrider.backends.cpu.kv_pool import Rotations
+from outrider.backends.cpu.rotations import Rotations
 from outrider.backends.cpu.state_memory import StateMemory
 from outrider.backends.cpu.tape import Rows, Tape
 from outrider.core.arrays import FloatArray, ceil_div, round_up

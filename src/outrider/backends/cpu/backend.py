@@ -10,9 +10,10 @@ from outrider.backends.cpu.library import load_library
 from outrider.backends.cpu.packed_weights import PackedWeights
 from outrider.backends.cpu.packing import load_packed
 from outrider.backends.cpu.program import CpuProgram, PackedHead
-from outrider.backends.cpu.state_memory import StateBytes
+from outrider.backends.cpu.state_memory import state_bytes
 from outrider.backends.cpu.weight_plan import WeightPlan
 from outrider.backends.interface import ModelPlan, inventory_of
+from outrider.backends.state_kinds import longest_reach
 from outrider.core.arrays import FloatArray
 from outrider.core.backend import Capacity
 from outrider.core.config import Config
@@ -41,14 +42,12 @@ class CpuPlatform:
         quantization = self._config.quantization or checkpoint.default_quantization
         weights = WeightPlan(isa, inventory, tensors, quantization, use)
         kv = kv_format(isa, weights.full_precision)
-        state_bytes = StateBytes.of(kv, inventory.state)
         return ModelPlan(
             architecture=architecture,
             checkpoint=checkpoint,
             weights=weights,
-            page_bytes=state_bytes.page,
-            recent_page_bytes=state_bytes.recent_page,
-            snapshot_bytes=state_bytes.snapshot,
+            state_bytes=state_bytes(kv, inventory.state),
+            reach=longest_reach(inventory.state),
             runs_on=isa.name,
             arithmetic=f"cpu-{isa.name}-{weights.type_names}-{kv.name}",
         )

@@ -64,7 +64,8 @@ class Gauges:
 
     def peak_products_per_second(self) -> float:
         """Of the int8 dot product that most of the weights use, with nothing to wait for."""
-        isa, panels = self._program.plan.isa, self._program.plan.formats[0]
+        plan = self._program.plan
+        isa, panels = plan.isa, plan.format_of(plan.types[0])
         bits = panels.dot_bits if isinstance(panels, BlockFormat) else 8
         items = _MULTIPLY_ITEMS_PER_THREAD * self._program.pool.threads
         zeros = np.frombuffer(reserve(MULTIPLIED_VECTORS * 4 * isa.lanes), np.uint8)

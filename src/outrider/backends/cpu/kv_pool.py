@@ -1,4 +1,4 @@
-"""The memory behind the pages of keys and values, and the rotations of their positions."""
+"""The memory behind the pages of keys and values."""
 
 import mmap
 from collections.abc import Collection
@@ -8,12 +8,11 @@ import numpy as np
 
 from outrider.backends.cpu.kernels.delta_rule import input_bytes
 from outrider.backends.cpu.kernels.kv_cache import KvFormat
-from outrider.core.arrays import ByteArray, advise, lazy_floats, reserve, round_up
+from outrider.core.arrays import ByteArray, advise, reserve, round_up
 from outrider.core.batch import PAGE_TOKENS
-from outrider.core.ops import DeltaRule, Memo, Rotation, State
+from outrider.core.ops import DeltaRule, Memo, State
 from outrider.weights.blocks import BLOCK
 
-_POSITIONS_PER_FILL = 256
 # The first pages are handed out first, so their memory is kept for the next request.
 _WARM_BYTES = 64 << 20
 
@@ -61,24 +60,3 @@ class KvPool:
             start = round_up(run[0] * self.page_bytes, mmap.PAGESIZE)
             stop = (run[-1] + 1) * self.page_bytes // mmap.PAGESIZE * mmap.PAGESIZE
             advise(self._memory, "MADV_DONTNEED", start, stop)
-
-
-class Rotations:
-    """Each position's cosines and sines, filled in fixed stretches as sequences reach them."""
-
-    def __init__(self, rotation: Rotation, positions: int) -> None:
-        self._frequencies = np.array(rotation.frequencies, np.float32)
-        self._amplitude = rotation.amplitude
-        self._filled = 0
-        # A spare stretch, because kernels load whole vectors and may read past a row's end.
-        rows = round_up(positions, _POSITIONS_PER_FILL) + _POSITIONS_PER_FILL
-        self.table = lazy_floats(rows, 2 * len(self._frequencies))
-
-    def cover(self, positions: int) -> None:
-        while self._filled < positions:
-            stop = self._filled + _POSITIONS_PER_FILL
-            stretch = np.arange(self._filled, stop, dtype=np.float32)
-            angles = np.outer(stretch, self._frequencies).astype(np.float64)
-            waves = np.hstack([np.cos(angles), np.sin(angles)])
-            self.table[self._filled : stop] = self._amplitude * waves
-            self._filled = stop

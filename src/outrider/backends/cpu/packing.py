@@ -9,6 +9,7 @@ import xxhash
 
 from outrider.backends.cpu.formats import LAYOUT_VERSION, PanelFormat
 from outrider.backends.cpu.weight_plan import WeightPlan
+from outrider.backends.weight_tally import tensor_of
 from outrider.core.arrays import ByteArray, round_up
 from outrider.core.disk_cache import Source, cached
 from outrider.core.errors import starting_threads
@@ -31,7 +32,7 @@ def load_packed(plan: WeightPlan, checkpoint: Checkpoint, threads: int) -> ByteA
                 yield slab
 
     contents = [
-        (matrix, plan.tensor_of(matrix).interleaved_head_size, packed.format.name)
+        (matrix, tensor_of(matrix, plan.tensors).interleaved_head_size, packed.format.name)
         for packed in plan.packed
         for matrix in packed.matrices
     ]

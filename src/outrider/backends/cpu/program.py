@@ -39,7 +39,7 @@ class CpuPass:
         head: PackedHead | None = None,
     ) -> None:
         self.pool, self.plan, self.weights = pool, weights.plan, weights.data
-        self.memory, self.kv_pool = memory, memory.kept
+        self.memory = memory
         vocab_size = architecture.vocab_size
         if head:  # whose own table may have less padding
             vocab_size = min(vocab_size, head.architecture.vocab_size)
@@ -102,10 +102,10 @@ class CpuProgram(CpuPass):
         self.head = CpuPass(pool, *head, memory, drafting) if head else None
 
     def copy_page(self, source: int, destination: int) -> None:
-        self.kv_pool.copy_page(source, destination)
+        self.memory.kept.copy_page(source, destination)
 
     def copy_recent_page(self, source: int, destination: int) -> None:
         self.memory.recent.copy_page(source, destination)
 
     def discard_pages(self, pages: Collection[int]) -> None:
-        self.kv_pool.discard_pages(pages)
+        self.memory.kept.discard_pages(pages)

@@ -1,29 +1,22 @@
 """All that sequences keep between passes: two pools of pages, and snapshots."""
 
 from collections.abc import Collection
-from typing import NamedTuple
 
 import numpy as np
 
 from outrider.backends.cpu.kernels.delta_rule import state_floats
 from outrider.backends.cpu.kernels.kv_cache import KvFormat
 from outrider.backends.cpu.kv_pool import KvPool, page_bytes
-from outrider.backends.state_kinds import by_pool, rules_in
+from outrider.backends.state_kinds import StateBytes, by_pool, rules_in
 from outrider.core.arrays import FloatArray, advise, reserve
 from outrider.core.backend import Capacity
 from outrider.core.ops import DeltaRule, State, reach_of
 
 
-class StateBytes(NamedTuple):
-    page: int
-    recent_page: int
-    snapshot: int
-
-    @classmethod
-    def of(cls, kv: KvFormat, state: Collection[State]) -> "StateBytes":
-        kept, recent = by_pool(state)
-        floats = sum(state_floats(kv.isa, rule) for rule in rules_in(state))
-        return cls(page_bytes(kv, kept), page_bytes(kv, recent) if recent else 0, 4 * floats)
+def state_bytes(kv: KvFormat, state: Collection[State]) -> StateBytes:
+    kept, recent = by_pool(state)
+    floats = sum(state_floats(kv.isa, rule) for rule in rules_in(state))
+    return StateBytes(page_bytes(kv, kept), page_bytes(kv, recent) if recent else 0, 4 * floats)
 
 
 class StateMemory:

@@ -1,6 +1,5 @@
 """Where each matrix will lie and in what type, known before any weight is read."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import groupby
@@ -8,7 +7,7 @@ from itertools import groupby
 from gguf import GGMLQuantizationType as Type
 
 from outrider.backends.cpu.formats import PanelFormat, panel_format
-from outrider.backends.interface import Traffic
+from outrider.backends.weight_tally import Traffic, WeightTally, tensor_of
 from outrider.core.arrays import round_up
 from outrider.core.config import Quantization
 from outrider.core.inventory import Group, Inventory
@@ -31,6 +30,10 @@ class Packed:
     offset: int
 
     @property
+    def type(self) -> Type:
+        return self.format.type
+
+    @property
     def outputs(self) -> int:
         return sum(round_up(matrix.outputs, BLOCK) for matrix in self.matrices)
 
@@ -51,16 +54,22 @@ class Packed:
         return int(self.format.panel_bytes(self.inputs))
 
     @property
+    def one_expert(self) -> Traffic:
+        return Traffic(self.outputs * self.inputs, self.panels * self.panel_bytes)
+
+    @property
     def size(self) -> int:
-        return self.panels * self.panel_bytes * (self.experts or 1)
+        return self.one_expert.bytes * (self.experts or 1)
 
 
-class WeightPlan:
+class WeightPlan(WeightTally):
     """
     Attributes:
         packed: Everything, in the order of memory, which is that of a pass.
         groups: The parts of each group, which are several if its matrices differ in type.
     """
+
+    native_types = NATIVE_TYPES
 
     def __init__(
         self,
@@ -70,61 +79,22 @@ class WeightPlan:
         quantization: Quantization | None,
         use: Use = "target",
     ) -> None:
+        def type_of(matrix: Matrix) -> Type:
+            stored = tensor_of(matrix, tensors).type
+            return running_type(stored, quantization, matrix.role, drafting=use != "target")
+
         self.isa = isa
         self.full_precision = quantization == "none"
-        self._quantization = quantization
-        self.use, self.native_types = use, NATIVE_TYPES
-        self.tensors = tensors
         self.packed: list[Packed] = []
-        self.groups: dict[Group, list[Packed]] = {}
-        self.size = 0
-        for group in inventory.groups:
-            self._add(group)
-        self.routing = inventory.mixtures[0].routing if inventory.mixtures else None
-        routed = [part for part in self.packed if part.experts]
-        always = [part for part in self.packed if not part.experts]
-        self.one_row = _traffic(always + routed * (self.routing.chosen if self.routing else 0))
-        self.one_expert = _traffic(routed)
-        for table in inventory.tables:
-            self._add((table,))
+        self.groups: dict[Group, list[Packed]] = {group: [] for group in inventory.all_groups}
+        offset = 0
+        for group, parts in self.groups.items():
+            for kind, matrices in groupby(group, type_of):
+                part = Packed(tuple(matrices), self.format_of(kind), offset)
+                parts.append(part)
+                self.packed.append(part)
+                offset += part.size
+        super().__init__(inventory, tensors, self.groups, use)
 
-    @property
-    def formats(self) -> list[PanelFormat]:
-        """The bulkiest first."""
-        sizes: Counter[PanelFormat] = Counter()
-        for part in self.packed:
-            sizes[part.format] += part.size
-        return [panels for panels, _ in sizes.most_common()]
-
-    @property
-    def type_names(self) -> str:
-        """Such as "q4_0+q8_0"."""
-        return "+".join(panels.type.name.lower() for panels in self.formats)
-
-    def conversions(self) -> set[tuple[Type, Type]]:
-        parts = self.packed
-        return {(self.tensor_of(m).type, part.format.type) for part in parts for m in part.matrices}
-
-    def tensor_of(self, matrix: Matrix) -> StoredTensor:
-        """The first expert's stands for all."""
-        return self.tensors[next(matrix.parts()).name]
-
-    def _running_type(self, matrix: Matrix) -> Type:
-        stored = self.tensor_of(matrix).type
-        return running_type(stored, self._quantization, matrix.role, self.use != "target")
-
-    def _add(self, group: Group) -> None:
-        if group in self.groups:
-            return
-        self.groups[group] = []
-        for kind, matrices in groupby(group, self._running_type):
-            panels = panel_format(self.isa, kind, self.full_precision)
-            self.packed.append(part := Packed(tuple(matrices), panels, self.size))
-            self.groups[group].append(part)
-            self.size += part.size
-
-
-def _traffic(parts: list[Packed]) -> Traffic:
-    """Of one expert, where there are several."""
-    products = sum(part.outputs * part.inputs for part in parts)
-    return Traffic(products, sum(part.panels * part.panel_bytes for part in parts))
+    def format_of(self, kind: Type) -> PanelFormat:
+        return panel_format(self.isa, kind, self.full_precision)

@@ -9,10 +9,11 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from outrider.backends.interface import ModelPlan, inventory_of
+from outrider.backends.state_kinds import longest_reach
 from outrider.backends.torch import by_row
 from outrider.backends.torch.device import Device
 from outrider.backends.torch.draws import NoisyDraws
-from outrider.backends.torch.pages import StateBytes
+from outrider.backends.torch.pages import state_bytes
 from outrider.backends.torch.program import LoadedHead, TorchProgram
 from outrider.backends.torch.self_check import checked
 from outrider.backends.torch.weights import DTYPES, DeviceWeights, WeightPlan
@@ -51,14 +52,12 @@ class TorchPlatform:
         inventory, floats = inventory_of(architecture, use), self._floats
         weights = WeightPlan(inventory, tensors, floats, self._config.quantization, use)
         parts = "torch", torch.__version__, self._name, weights.type_names, floats.name
-        sizes = StateBytes.of(inventory.state, DTYPES[floats])
         return ModelPlan(
             architecture=architecture,
             checkpoint=checkpoint,
             weights=weights,
-            page_bytes=sizes.page,
-            recent_page_bytes=sizes.recent_page,
-            snapshot_bytes=sizes.snapshot,
+            state_bytes=state_bytes(inventory.state, DTYPES[floats]),
+            reach=longest_reach(inventory.state),
             runs_on=self._name,
             arithmetic=re.sub(r"[^\w.+]+", "-", " ".join(parts).lower()),
         )
@@ -129,9 +128,9 @@ class TorchBackend:
         except torch.OutOfMemoryError:
             weights = sum(plan.weights.size for plan in plans)
             state = sum(
-                capacity.pages * plan.page_bytes
-                + capacity.recent_pages * plan.recent_page_bytes
-                + capacity.snapshots * plan.snapshot_bytes
+                capacity.pages * plan.state_bytes.page
+                + capacity.recent_pages * plan.state_bytes.recent_page
+                + capacity.snapshots * plan.state_bytes.snapshot
                 for plan in plans
             )
             raise ConfigError(

@@ -1,27 +1,20 @@
 """What sequences keep on a device. A position's place in a pool of pages is its *slot*."""
 
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
 
 import torch
 
-from outrider.backends.state_kinds import by_pool, rules_in
+from outrider.backends.state_kinds import StateBytes, by_pool, rules_in
 from outrider.core.backend import Capacity
 from outrider.core.batch import PAGE_TOKENS
 from outrider.core.ops import DeltaRule, Memo, Rotation, State
 
 
-class StateBytes(NamedTuple):
-    page: int
-    recent_page: int
-    snapshot: int
-
-    @classmethod
-    def of(cls, state: Collection[State], dtype: torch.dtype) -> "StateBytes":
-        page, recent_page = (
-            PAGE_TOKENS * sum(_slot(each, dtype).nbytes for each in pool) for pool in by_pool(state)
-        )
-        return cls(page, recent_page, sum(_snapshot(rule).nbytes for rule in rules_in(state)))
+def state_bytes(state: Collection[State], dtype: torch.dtype) -> StateBytes:
+    page, recent_page = (
+        PAGE_TOKENS * sum(_slot(each, dtype).nbytes for each in pool) for pool in by_pool(state)
+    )
+    return StateBytes(page, recent_page, sum(_snapshot(rule).nbytes for rule in rules_in(state)))
 
 
 class Pool:

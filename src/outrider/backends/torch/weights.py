@@ -1,6 +1,5 @@
 """A model's weights on a device: their types and sizes first, and then the tensors."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import groupby
@@ -10,9 +9,8 @@ import torch
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
-from outrider.backends.interface import Traffic
+from outrider.backends.weight_tally import Traffic, WeightTally, tensor_of
 from outrider.core.config import Quantization
-from outrider.core.errors import ModelError
 from outrider.core.inventory import Group, Inventory
 from outrider.core.ops import Matrix, Vector
 from outrider.weights.blocks import BLOCK
@@ -48,8 +46,10 @@ class Fused(NamedTuple):
         return self.shape[0] * self.one_expert.bytes
 
 
-class WeightPlan:
+class WeightPlan(WeightTally):
     """`floats` is the type of all that is not quantized, and that products are rounded to."""
+
+    native_types = (*_QUANTIZED, *FLOAT_TYPES)
 
     def __init__(
         self,
@@ -59,47 +59,27 @@ class WeightPlan:
         quantization: Quantization | None,
         use: Use = "target",
     ) -> None:
-        self.tensors, self.floats, self.use, self._quantization = tensors, floats, use, quantization
-        self.native_types: tuple[Type, ...] = (*_QUANTIZED, *FLOAT_TYPES)
+        def type_of(matrix: Matrix) -> Type:
+            return _running_type(matrix, tensor_of(matrix, tensors).type, quantization, floats)
+
+        self.floats = floats
         self.vectors = set(inventory.vectors)
         self.groups = {
-            group: [Fused(tuple(alike), kind) for kind, alike in groupby(group, self._type_of)]
-            for group in (*inventory.groups, *((table,) for table in inventory.tables))
+            group: [Fused(tuple(alike), kind) for kind, alike in groupby(group, type_of)]
+            for group in inventory.all_groups
         }
-        self.size = sum(part.size for part in self._parts())
-        self.routing = inventory.mixtures[0].routing if inventory.mixtures else None
-        multiplied = [part for group in set(inventory.groups) for part in self.groups[group]]
-        routed = [part for part in multiplied if part.matrices[0].experts]
-        always = [part for part in multiplied if not part.matrices[0].experts]
-        self.one_row = _traffic(always + routed * (self.routing.chosen if self.routing else 0))
-        self.one_expert = _traffic(routed)
+        super().__init__(inventory, tensors, self.groups, use)
 
-    @property
-    def type_names(self) -> str:
-        sizes = Counter[str]()
-        for part in self._parts():
-            sizes[part.type.name.lower()] += part.size
-        return "+".join(name for name, _ in sizes.most_common())
 
-    def conversions(self) -> set[tuple[Type, Type]]:
-        return {(self._stored(each), part.type) for part in self._parts() for each in part.matrices}
-
-    def _parts(self) -> list[Fused]:
-        return [part for parts in self.groups.values() for part in parts]
-
-    def _stored(self, matrix: Matrix) -> Type:
-        return self.tensors[next(matrix.parts()).name].type
-
-    def _type_of(self, matrix: Matrix) -> Type:
-        stored, wanted = self._stored(matrix), self._quantization
-        if matrix.role == "sensitive":
-            return Type.F32
-        if stored in _QUANTIZED:
-            return stored
-        if wanted == "none" or matrix.inputs % BLOCK or (stored in FLOAT_TYPES and not wanted):
-            return self.floats
-        coarse = stored in FLOAT_TYPES and wanted == "q4_0" and matrix.role != "output"
-        return Type.Q4_0 if coarse else Type.Q8_0
+def _running_type(matrix: Matrix, stored: Type, wanted: Quantization | None, floats: Type) -> Type:
+    if matrix.role == "sensitive":
+        return Type.F32
+    if stored in _QUANTIZED:
+        return stored
+    if wanted == "none" or matrix.inputs % BLOCK or (stored in FLOAT_TYPES and not wanted):
+        return floats
+    coarse = stored in FLOAT_TYPES and wanted == "q4_0" and matrix.role != "output"
+    return Type.Q4_0 if coarse else Type.Q8_0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -212,9 +192,4 @@ def _fill(
         magnitudes = (numbers if scales is None else scales)[slab]
         sound = magnitudes <= _LARGEST_EXPONENT if kind == Type.MXFP4 else magnitudes.isfinite()
         if not sound.is_meta and not sound.all():
-            raise ModelError(f"tensor {tensor.name} holds NaN, infinity or too large a number")
-
-
-def _traffic(parts: list[Fused]) -> Traffic:
-    each = [part.one_expert for part in parts]
-    return Traffic(sum(one.products for one in each), sum(one.bytes for one in each))
+            tensor.refuse_its_numbers()

@@ -1,0 +1,96 @@
+"""What a model's weights add up to, however a back end lays them out."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from gguf import GGMLQuantizationType as Type
+
+from outrider.core.inventory import Group, Inventory
+from outrider.core.ops import Matrix
+from outrider.weights.quantization import Use
+from outrider.weights.tensor import StoredTensor
+
+
+class Traffic(NamedTuple):
+    """The weights that a pass reads: as many products for each row, and their bytes."""
+
+    products: int
+    bytes: int
+
+
+class Part(Protocol):
+    """Matrices of one type that share their input, and so are one product."""
+
+    @property
+    def matrices(self) -> Group: ...
+
+    @property
+    def type(self) -> Type: ...
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def one_expert(self) -> Traffic:
+        """All of it, if it has no experts."""
+
+
+class WeightTally:
+    """Known before any weight is read. Each back end's plan extends it with its own layout.
+
+    Attributes:
+        native_types: Those that the back end has kernels for.
+        one_row: What a pass of one row reads. It takes only a row of a table.
+        one_expert: What it reads more if every layer touches one more expert.
+    """
+
+    native_types: tuple[Type, ...]
+
+    def __init__(
+        self,
+        inventory: Inventory,
+        tensors: Mapping[str, StoredTensor],
+        groups: Mapping[Group, Sequence[Part]],
+        use: Use,
+    ) -> None:
+        self.tensors, self.use = tensors, use
+        self._parts = [part for parts in groups.values() for part in parts]
+        self.size = sum(part.size for part in self._parts)
+        self.routing = inventory.mixtures[0].routing if inventory.mixtures else None
+        multiplied = [part for group in set(inventory.groups) for part in groups[group]]
+        routed = [part for part in multiplied if part.matrices[0].experts]
+        always = [part for part in multiplied if not part.matrices[0].experts]
+        self.one_row = _traffic(always + routed * (self.routing.chosen if self.routing else 0))
+        self.one_expert = _traffic(routed)
+
+    @property
+    def types(self) -> list[Type]:
+        """The bulkiest first."""
+        sizes = Counter[Type]()
+        for part in self._parts:
+            sizes[part.type] += part.size
+        return [kind for kind, _ in sizes.most_common()]
+
+    @property
+    def type_names(self) -> str:
+        """Such as "q4_0+q8_0"."""
+        return "+".join(kind.name.lower() for kind in self.types)
+
+    def conversions(self) -> set[tuple[Type, Type]]:
+        """Each type that is stored, with one that it runs as."""
+        return {
+            (tensor_of(matrix, self.tensors).type, part.type)
+            for part in self._parts
+            for matrix in part.matrices
+        }
+
+
+def tensor_of(matrix: Matrix, tensors: Mapping[str, StoredTensor]) -> StoredTensor:
+    """The first expert's stands for all."""
+    return tensors[next(matrix.parts()).name]
+
+
+def _traffic(parts: Iterable[Part]) -> Traffic:
+    each = [part.one_expert for part in parts]
+    return Traffic(sum(one.products for one in each), sum(one.bytes for one in each))
