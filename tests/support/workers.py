@@ -1,5 +1,6 @@
 """A pytest plugin that keeps each of xdist's workers busy, and out of the others' way."""
 
+import gc
 import os
 from unittest import mock
 
@@ -15,6 +16,17 @@ FIRST = (
     "tests/real/test_families.py",
     "tests/cli/test_commands.py",
 )
+
+
+def pytest_load_initial_conftests():
+    """Torch and the rest are about to make a million objects that last as long as the process."""
+    gc.disable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop():
+    gc.freeze()  # or every full collection would walk through them all
+    gc.enable()
 
 
 def pytest_collection_modifyitems(items):
