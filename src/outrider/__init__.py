@@ -55,3 +55,6 @@ else:
         if name not in _LATE:
             raise AttributeError(f"module 'outrider' has no attribute {name!r}")
         return getattr(importlib.import_module(f"outrider.{_LATE[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LATE})
