@@ -3,6 +3,7 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT ?= auto
 BIN := $(VENV)/bin
+models = "$(MODEL)" $(if $(DRAFT),--draft "$(DRAFT)")
 # A file's tests share its fixtures, so each file stays in one process. tests/support/workers.py
 # puts the files in order.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
@@ -18,63 +19,72 @@ RIG_PROGRAMS := kube-apiserver kubectl helm etcd docker-compose prometheus
 # The tests start many processes, and each would compile the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 # Torch's and NumPy's spare threads would spin on the other worker's core.
-test test-real test-browser test-generic test-absent: export OMP_NUM_THREADS := 1
+test test-real test-browser test-torch test-generic test-absent: export OMP_NUM_THREADS := 1
 
-.PHONY: serve bench test test-real test-browser test-torch gpu-check test-cluster test-generic test-absent deploy-check lint
+.PHONY: help serve bench dist lint test test-real test-browser test-install test-torch gpu-check
+.PHONY: test-cluster test-generic test-absent deploy-check
+# Two pips must not write one environment.
+.NOTPARALLEL:
 
-serve bench: $(VENV)/.installed
-	$(BIN)/outrider $@ "$(MODEL)" $(if $(DRAFT),--draft "$(DRAFT)") $(ARGS)
+help:
+	@echo "Each target installs what it needs into $(VENV), and passes ARGS=... on to its command."
+	@awk -F ':.* ## ' '/^[a-z-]+:.* ## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
 
-test: $(VENV)/.references
+serve: $(VENV)/.installed ## Serve a model: MODEL=... and DRAFT=... choose others
+	$(BIN)/outrider serve $(models) $(ARGS)
+
+bench: $(VENV)/.installed ## Measure what speculation gains here, with the same models
+	$(BIN)/outrider bench $(models) $(ARGS)
+
+dist: | $(BIN)/pip ## Build an sdist in dist/, and a wheel from it
+	$(BIN)/pip install --quiet build
+	$(BIN)/python -m build $(ARGS)
+
+lint: $(VENV)/.installed-lint ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: $(VENV)/.references ## Run the tests that need no download, on tiny random models
 	$(PYTEST) $(ARGS)
 
-# Downloads 4 GB of small models, and runs real clients against a server process.
-test-real: $(VENV)/.references
+test-real: $(VENV)/.references ## Real clients and small real models, a download of 4 GB
 	$(PYTEST) $(call marked,real_model) $(ARGS)
 
-# The torch back end on CPU tensors, and its kernels in Triton's interpreter.
-test-torch: $(VENV)/.references $(VENV)/.installed-gpu
+test-browser: $(VENV)/.references $(VENV)/.installed-browser ## The page, in a headless Chromium
+	@command -v chromium >/dev/null || { echo "Install Chromium, so that chromium is on PATH"; exit 1; }
+	$(BIN)/pytest -m browser tests/server/page $(ARGS)
+
+test-install: ## Install the wheel, the git URL and the oldest dependencies afresh, and use each
+	$(PYTHON) tests/package/installs.py $(ARGS)
+
+test-torch: $(VENV)/.references $(VENV)/.installed-gpu ## The GPU back end, in Triton's interpreter
 	TRITON_INTERPRET=1 $(PYTEST) -m "torch_backend and not real_model" $(ARGS)
 
-# The same tests and more on a GPU, and then a benchmark. It downloads no model.
-gpu-check: $(VENV)/.references $(VENV)/.installed-gpu
+gpu-check: $(VENV)/.references $(VENV)/.installed-gpu ## The same on a GPU, and a benchmark
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU")'
 	TEST_DEVICE=cuda OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 12 \
 		-m "torch_backend and not real_model" $(ARGS)
 	$(BIN)/python benchmarks/gpu.py
 
-# The page, in the Chromium on PATH.
-test-browser: $(VENV)/.references $(VENV)/.installed-browser
-	@command -v chromium >/dev/null || { echo "Install Chromium, so that chromium is on PATH"; exit 1; }
-	$(BIN)/pytest -m browser tests/server/page $(ARGS)
-
-# Starts Ray clusters on loopback.
-test-cluster: $(VENV)/.references $(VENV)/.installed-ray
+test-cluster: $(VENV)/.references $(VENV)/.installed-ray ## Replicas on Ray clusters, on loopback
 	$(BIN)/pytest -m cluster tests/cluster $(ARGS)
 
-# As on a processor with no vector extensions, where only the portable kernels run.
-test-generic: $(VENV)/.references
+test-generic: $(VENV)/.references ## The kernels, as on a processor with no vector extensions
 	NUMBA_CPU_NAME=generic $(PYTEST) tests/backends tests/engine/test_exactness.py $(ARGS)
 
-# What can be checked of the instruction sets that this processor lacks.
-test-absent: $(VENV)/.references
+test-absent: $(VENV)/.references ## What can be checked of the instruction sets that are not here
 	$(BIN)/pytest --numprocesses 2 $(call marked,absent_set) $(ARGS)
 
-# deploy/ before a real API server, Helm, Compose and Prometheus, and the Dockerfile's steps.
 deploy-check: export PATH := $(RIGS)/bin:$(PATH)
-deploy-check: $(VENV)/.references
+deploy-check: $(VENV)/.references ## deploy/ before a real API server, Helm, Compose and Prometheus
 	@test -d "$(CRDS)" || { echo "Give CRDS=FOLDER: docs/contributing.md lists its files"; exit 1; }
 	@for name in $(RIG_PROGRAMS); do command -v $$name >/dev/null && continue; \
 		command -v micromamba >/dev/null || { echo "Install $$name, or micromamba"; exit 1; }; \
 		micromamba create --yes --quiet --prefix $(RIGS) --channel conda-forge $(RIG_PACKAGES) || exit 1; \
 	done
 	CRDS="$(CRDS)" $(BIN)/pytest -m deploy_rig tests/deploy $(ARGS)
-
-lint: $(VENV)/.installed-lint
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Outrider needs Python 3.11 or newer; name one with PYTHON=...")'
