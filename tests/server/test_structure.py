@@ -91,6 +91,14 @@ def test_a_guess_that_exhausts_the_grammar_harms_no_reply(http):
     )
 
 
+def test_a_property_may_be_named_as_a_keyword_is(http):
+    path = {"type": "string", "format": "path", "maxLength": 2}
+    properties = {"enum": path, "propertyNames": {"type": "string"}}
+    schema = {"properties": properties, "required": [*properties], "additionalProperties": False}
+    reply = complete(http, json_schema=schema | {"type": "object"}, logit_bias=[['"', 50]], seed=1)
+    assert json.loads(reply["choices"][0]["text"]).keys() == properties.keys()
+
+
 def test_json_mode_gives_an_object(http):
     closers = {"logit_bias": [['"', 6], ["}", 6]], "max_tokens": 2000, "n": 4, "seed": 1}
     reply = complete(http, response_format={"type": "json_object"}, **closers)

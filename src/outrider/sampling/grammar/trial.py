@@ -23,6 +23,7 @@ LIMITS = LLParserLimits(verbose_errors=False)
 
 # Models write JSON with these spaces, and only where spaces are fixed can the rest be forced.
 _FIXED_SPACES = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _KNOWN_FORMATS = (
     "date-time",
     "time",
@@ -69,7 +70,7 @@ def _as_far_as_possible(part: Structure) -> dict[str, Any]:
         with contextlib.suppress(ValueError):
             _checked([attempt])
             return attempt
-    return _json_grammar(json.loads(part.fallback), lenient=True)
+    return _as_given(part._replace(source=part.fallback))
 
 
 def _json_grammar(schema: dict[str, Any], lenient: bool) -> dict[str, Any]:
@@ -87,15 +88,18 @@ def _says_nothing(keyword: str, value: object) -> bool:
 
 
 def _pruned(node: Any, unwanted: Callable[[str, object], bool]) -> Any:
+    """A schema without the `unwanted` keywords. Values and properties' names are no keywords."""
     if isinstance(node, list):
         return [_pruned(each, unwanted) for each in node]
     if not isinstance(node, dict):
         return node
-    return {
-        key: value if key in ("const", "enum") else _pruned(value, unwanted)
-        for key, value in node.items()
-        if not unwanted(key, value)
-    }
+    kept = {key: value for key, value in node.items() if not unwanted(key, value)}
+    for key, value in kept.items():
+        if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
+            kept[key] = {name: _pruned(schema, unwanted) for name, schema in value.items()}
+        elif key not in ("const", "enum"):
+            kept[key] = _pruned(value, unwanted)
+    return kept
 
 
 def _checked(grammars: list[dict[str, Any]]) -> str:

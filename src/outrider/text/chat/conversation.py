@@ -36,6 +36,12 @@ class Tool:
     def schema(self) -> dict[str, Any]:
         return {"type": "object", **(self.parameters or {"properties": {}})}
 
+    def let_go(self, what: str) -> None:
+        """Say that a format cannot enforce this part of the schema, which refuses a strict tool."""
+        if self.strict:
+            reason = f"this model's format for calls cannot enforce {what}"
+            raise RequestError(f"the tool {self.name} is strict, but {reason}", "tools")
+
     def described(self) -> dict[str, Any]:
         """As chat templates expect it."""
         function = {"name": self.name, "description": self.description or ""}

@@ -27,13 +27,20 @@ class Rules:
         _require_small(self._rule_bytes)
 
     def embed(self, structure: Structure) -> str:
+        """The name by which rules can refer to a grammar that is compiled by itself."""
         return "@" + self.parts.setdefault(structure, f"part{len(self.parts)}")
 
-    def value(self, schema: Mapping[str, Any], tool: Tool, fallback: str) -> str:
-        text = schema_text(schema, "tools")
-        self._schema_bytes += len(text)
+    def embed_for_tool(self, structure: Structure) -> str:
+        self._schema_bytes += len(structure.source)
         _require_small(self._schema_bytes)
-        return self.embed(Structure("json_schema", text, None if tool.strict else fallback))
+        return self.embed(structure)
+
+    def value(self, schema: Mapping[str, Any], tool: Tool, fallback: str) -> str:
+        """JSON that fits the schema, or else the schema `fallback`, unless the tool is strict."""
+        text = schema_text(schema, "tools")
+        return self.embed_for_tool(
+            Structure("json_schema", text, None if tool.strict else fallback)
+        )
 
     def arguments(self, tool: Tool) -> str:
         """A JSON object. Held to the schema's order, a model would lose the optional arguments

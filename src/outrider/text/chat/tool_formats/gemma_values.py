@@ -7,12 +7,28 @@ from typing import Any
 
 from outrider.text.chat.conversation import Tool
 from outrider.text.chat.rules import MOST_IN_ANY_ORDER, Rules, literal
-from outrider.text.chat.tool_formats.parameters import COMBINERS, Parameters, Schema
+from outrider.text.chat.tool_formats.bare_text import bare_text
+from outrider.text.chat.tool_formats.parameters import (
+    COMBINERS,
+    Parameters,
+    Schema,
+    count_bounds,
+    listed_values,
+    types_named,
+)
 
 _BARE_KEY = r"[^\s:,{}\[\]][^\n:,{}\[\]]*"
 _OF_NUMBERS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
-# Larger counts of items or characters are let go.
-_MOST_REPEATS = 10_000
+_OF_STRINGS = ("pattern", "minLength", "maxLength")
+_OF_ARRAYS = ("items", "prefixItems", "minItems", "maxItems")
+_OF_OBJECTS = ("properties", "required", "additionalProperties")
+# A reference is still there only if it could not be resolved.
+_UNENFORCED = (
+    *("$ref", "not", "if", "uniqueItems", "contains", "unevaluatedItems"),
+    *("patternProperties", "propertyNames", "minProperties", "maxProperties"),
+    *("dependentRequired", "dependentSchemas", "unevaluatedProperties"),
+)
+_SAYS_NOTHING = (("propertyNames", {"type": "string"}), ("uniqueItems", False))
 
 
 def define_any_value(rules: Rules, quote: str) -> None:
@@ -40,6 +56,7 @@ class ValueRules:
         self._named: list[tuple[str, Schema]] = []
 
     def arguments(self) -> str:
+        self._let_go_of_unenforced(self._root.resolved(self._tool.schema), typed=True)
         arguments = self._object(self._root)
         for name, schema in self._named:  # it grows
             self._rules.add(name, *self._alternatives(self._root.resolved(schema)) or ["any_value"])
@@ -48,31 +65,41 @@ class ValueRules:
     def _rule(self, schema: object) -> str:
         if not (isinstance(schema, dict) and schema):
             return "any_value"
-        key = reference if isinstance(reference := schema.get("$ref"), str) else id(schema)
+        # References share a rule only if what stands beside them is the same too.
+        key = json.dumps(schema) if "$ref" in schema else id(schema)
         if key not in self._names:
             self._names[key] = f"{self._prefix}{len(self._names)}"
             self._named.append((self._names[key], schema))
         return self._names[key]
 
     def _alternatives(self, schema: Schema) -> list[str]:
-        listed = [schema["const"]] if "const" in schema else schema.get("enum")
-        if isinstance(listed, list):
+        if (listed := listed_values(schema)) is not None:
             return list(map(_constant, listed))
-        if kind := schema.get("type", "object" if "properties" in schema else None):
-            kinds = kind if isinstance(kind, list) else [kind]
-            return [self._typed(each, schema) for each in dict.fromkeys(map(str, kinds))]
+        kinds = types_named(schema) or _types_implied(schema)
+        self._let_go_of_unenforced(schema, typed=bool(kinds))
+        if kinds:
+            return [self._typed(kind, schema) for kind in kinds]
         parts = next((schema[key] for key in COMBINERS if key in schema), None)
-        if not isinstance(parts, list) or ("allOf" in schema and len(parts) > 1):
+        if not isinstance(parts, list):
+            return []
+        if "allOf" in schema and len(parts) > 1:
+            self._tool.let_go("allOf with several schemas")
             return []
         return list(map(self._rule, parts))
+
+    def _let_go_of_unenforced(self, schema: Schema, typed: bool) -> None:
+        for key in _UNENFORCED:
+            if key in schema and (key, schema[key]) not in _SAYS_NOTHING:
+                self._tool.let_go(key)
+        combiners = [key for key in COMBINERS if key in schema]
+        if combiners and (typed or len(combiners) > 1):
+            self._tool.let_go(f"{combiners[-1]} beside {'a type' if typed else combiners[0]}")
 
     def _typed(self, kind: str, schema: Schema) -> str:
         match kind:
             case "string":
-                least, most = _counts(schema, "Length")
-                if not least and most is None:
-                    return "any_text"
-                return f"quote /(?s:.){{{least},{'' if most is None else most}}}/ quote"
+                text = bare_text(self._rules, self._tool, schema)
+                return f"quote {text} quote" if text else "any_text"
             case "number" | "integer":
                 bounds = {key: schema[key] for key in _OF_NUMBERS if key in schema}
                 return self._rules.value({"type": kind} | bounds, self._tool, '{"type":"number"}')
@@ -87,13 +114,23 @@ class ValueRules:
         return "any_value"
 
     def _array(self, schema: Schema) -> str:
-        least, most = _counts(schema, "Items")
+        least, most = count_bounds(schema, "Items")
+        first = listed if isinstance(listed := schema.get("prefixItems"), list) else []
+        later = schema.get("items")
+        if later is False:
+            most = len(first) if most is None else min(most, len(first))
         if most == 0:
             return '"[" "]"'
-        item = self._rule(None if "prefixItems" in schema else schema.get("items"))
-        times = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
-        more = "" if most == 1 else f'("," {item}){times}'
-        return f'"[" ({item} {more}){"" if least else "?"} "]"'
+        head, *others = [self._rule(each) for each in first[:most] or [later]]
+        named, rest = 1 + len(others), ""
+        if most is None or most > named:
+            times = f"{{{max(least - named, 0)},{'' if most is None else most - named}}}"
+            rest = f'("," {self._rule(later)}){times}'
+        for index, item in reversed(list(enumerate(others, start=1))):
+            name = f"items{len(self._rules.lines)}"
+            self._rules.add(name, f'("," {item} {rest}){"?" * (index >= least)}')
+            rest = name
+        return f'"[" ({head} {rest}){"" if least else "?"} "]"'
 
     def _object(self, parameters: Parameters) -> str:
         pairs = [f"{_key(name)} {self._rule(own)}" for name, own in parameters.schemas.items()]
@@ -130,12 +167,17 @@ class ValueRules:
             rest = name
 
 
-def _counts(schema: Schema, what: str) -> tuple[int, int | None]:
-    least, most = (
-        count if type(count) is int and 0 <= count <= _MOST_REPEATS else None
-        for count in (schema.get(f"min{what}"), schema.get(f"max{what}"))
-    )
-    return least or 0, None if most is None else max(most, least or 0)
+def _types_implied(schema: Schema) -> list[str]:
+    """By the keywords of a schema that names none."""
+    if "properties" not in schema and schema.keys() & COMBINERS:
+        return []
+    keywords = {
+        "object": _OF_OBJECTS,
+        "array": _OF_ARRAYS,
+        "string": _OF_STRINGS,
+        "number": _OF_NUMBERS,
+    }
+    return [kind for kind, own in keywords.items() if schema.keys() & own]
 
 
 def _key(name: str) -> str:

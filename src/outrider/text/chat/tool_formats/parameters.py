@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import unquote
 
 from outrider.text.chat.conversation import Tool
 
@@ -11,14 +12,20 @@ Schema = Mapping[str, Any]
 _ALL_TYPES = frozenset({"string", "number", "boolean", "null", "array", "object"})
 COMBINERS = ("allOf", "anyOf", "oneOf")
 _MOST_HOPS, _MOST_MEMBERS = 8, 256
+# Larger counts of items or characters are let go.
+MOST_REPEATS = 10_000
 
 
 @dataclass
 class Values:
-    """What a parameter can be: any value of `types`, or one of the listed `texts`."""
+    """What a parameter can be: any value of `types`, or one of the listed `texts`.
+
+    `strings` are the schemas by which "string" came to be among the types.
+    """
 
     types: set[str] = field(default_factory=set)
     texts: list[str] = field(default_factory=list)
+    strings: list[Schema] = field(default_factory=list)
 
 
 class Parameters:
@@ -67,20 +74,17 @@ class Parameters:
         for member in members:  # it grows as combinations are opened
             schema = self.resolved(member)
             parts = next((schema[key] for key in COMBINERS if key in schema), None)
-            kind, listed = (
-                schema.get("type"),
-                [schema["const"]] if "const" in schema else schema.get("enum"),
-            )
-            if isinstance(listed, list):
+            if (listed := listed_values(schema)) is not None:
                 values.texts += (each for each in listed if isinstance(each, str))
                 values.types |= {type_of(each) for each in listed} - {"string"}
-            elif kind:
-                kinds = kind if isinstance(kind, list) else [kind]
-                values.types |= {"number" if each == "integer" else str(each) for each in kinds}
+            elif kinds := types_named(schema):
+                values.types |= {"number" if each == "integer" else each for each in kinds}
+                values.strings += [schema] * ("string" in kinds)
             elif isinstance(parts, list) and len(members) < _MOST_MEMBERS:
                 members += (part for part in parts if isinstance(part, dict))
             else:
                 values.types |= _ALL_TYPES
+                values.strings.append(schema)
         return values if values.types or values.texts else Values(set(_ALL_TYPES))
 
     def resolved(self, schema: Schema) -> Schema:
@@ -97,7 +101,7 @@ class Parameters:
             return None
         target: Any = self._root
         try:
-            for step in reference.split("/")[1:]:
+            for step in unquote(reference).split("/")[1:]:
                 key = step.replace("~1", "/").replace("~0", "~")
                 target = target[int(key) if isinstance(target, list) else key]
         except (LookupError, TypeError, ValueError):
@@ -108,3 +112,22 @@ class Parameters:
 def type_of(value: object) -> str:
     names = {str: "string", bool: "boolean", type(None): "null", list: "array", dict: "object"}
     return names.get(type(value), "number")
+
+
+def types_named(schema: Schema) -> list[str]:
+    kind = schema.get("type") or []
+    return list(dict.fromkeys(map(str, kind if isinstance(kind, list) else [kind])))
+
+
+def listed_values(schema: Schema) -> list[Any] | None:
+    listed = [schema["const"]] if "const" in schema else schema.get("enum")
+    return listed if isinstance(listed, list) else None
+
+
+def count_bounds(schema: Schema, what: str, limit: int = MOST_REPEATS) -> tuple[int, int | None]:
+    """The least and the most, where `what` is "Length" or "Items". Past `limit` is no bound."""
+    least, most = (
+        count if type(count) is int and 0 <= count <= limit else None
+        for count in (schema.get(f"min{what}"), schema.get(f"max{what}"))
+    )
+    return least or 0, None if most is None else max(most, least or 0)

@@ -11,6 +11,7 @@ from outrider.text.chat.conversation import Tool
 from outrider.text.chat.messages import Messages, with_objects_as_arguments
 from outrider.text.chat.rules import Rules, literal
 from outrider.text.chat.scanner import Reading, Scanner, Sink
+from outrider.text.chat.tool_formats.bare_text import bare_text
 from outrider.text.chat.tool_formats.base import TaggedFormat
 from outrider.text.chat.tool_formats.parameters import Parameters, Values, type_of
 
@@ -61,14 +62,18 @@ class QwenXml(TaggedFormat):
 
 def _value(rules: Rules, tool: Tool, parameters: Parameters, name: str) -> str:
     values = parameters.values(name)
-    if "string" in values.types:
+    strings = [bare_text(rules, tool, schema, _END) for schema in values.strings]
+    if "string" in values.types and not (strings and all(strings)):
+        return "text_value"
+    if strings and values.types - {"string", "null"}:  # as JSON, a string would gain its quotes
+        tool.let_go("the form of a string that may also be of another type")
         return "text_value"
     words = [word for word, value in _CONSTANTS.items() if type_of(value) in values.types]
     options = [literal(f"{word}\n{_END}") for word in (*values.texts, *words)]
-    if values.types - {"null"}:
+    if values.types - {"string", "null"}:
         ending = literal(f"\n{_END}")
         options.append(f"{rules.value(parameters.standalone(name), tool, '{}')} {ending}")
-    return " | ".join(options)
+    return " | ".join([*options, *filter(None, strings)])
 
 
 def _read_value(scanner: Scanner, values: Values, write: Sink) -> Reading[bool]:
