@@ -157,7 +157,8 @@ def test_every_pass_finds_its_own_text_whatever_the_others_do(trail, sequences, 
     assert (pool.free, pool.recent.claimed, pool.snapshots.claimed) == (pages, 0, 0)
     for page in [pool.take() for _ in range(pages)]:
         assert page not in pool.recent
-    assert pool.recent.in_use == pool.snapshots.in_use == 0
+    for slots in pool.recent, pool.snapshots:
+        assert [slots.take() for _ in range(slots.size)] == list(range(slots.size))
 
 
 @KINDS
@@ -165,7 +166,8 @@ def test_a_long_text_holds_no_more_than_a_short_one(trail):
     text, in_use = Text(runner := runner_for(trail), words(0, 5)), []
     for _ in range(400):
         text.say([7])
-        in_use.append((runner.pages.recent.in_use, runner.pages.snapshots.in_use))
+        pool, pages = runner.pages, text.state.pages
+        in_use.append([sum(p in each for p in pages) for each in (pool.recent, pool.snapshots)])
     assert max(in_use[-16:]) == max(in_use[80:96])
 
 

@@ -142,10 +142,11 @@ def test_next_turns_recompute_nothing_before_the_place_where_they_part(model, pl
 
 def test_ten_windows_hold_no_more_pages_than_two(model):
     with service_of(model) as service:
-        pool, in_use = service.model.runner.pages, {}
-        service.loop.engine.observer = lambda _: in_use.update({len(in_use): pool.recent.in_use})
+        recent, in_use = service.model.runner.pages.recent, []
+        pages = range(service.model.runner.pages.size)
+        service.loop.engine.observer = lambda _: in_use.append(sum(p in recent for p in pages))
         service.complete([PROMPTS[0]], replace(PARAMS, max_tokens=240))
-    assert 0 < max(in_use[step] for step in range(200, 240)) <= max(map(in_use.get, range(80)))
+    assert 0 < max(in_use[200:240]) <= max(in_use[:80])
 
 
 def test_as_a_draft_it_goes_back_exactly(case, plain):

@@ -34,11 +34,6 @@ class Companions:
     def claimed_share(self) -> float:
         return min(self.claimed / max(self.size - self._shared, 1), 1.0)
 
-    @property
-    def in_use(self) -> int:
-        """Held or idle."""
-        return self.size - len(self._free)
-
     def take(self) -> int:
         """The lowest, which keeps the memory in use compact. It must be filed or put back."""
         if not self._free:

@@ -33,11 +33,8 @@ class TrailPool(PagePool):
 
     def __init__(self, capacity: Capacity, program: Program) -> None:
         super().__init__(capacity.pages, capacity.idle_pages, program)
-        self.program, self.reach, self.is_recurrent = (
-            program,
-            capacity.reach,
-            capacity.snapshots > 0,
-        )
+        self.program, self.reach = program, capacity.reach
+        self.is_recurrent = capacity.snapshots > 0
         self.recent_each = recent_pages_each(self.reach)
 
         def companions(size: int, shared: int, for_a_place: int) -> Companions:

@@ -1,7 +1,8 @@
 """Extends sequences through one model. The target and a draft model have a runner each."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
 
 from outrider.cache.pages import PagePool
@@ -31,20 +32,18 @@ class Runner:
         """Logits are cut to `vocab_size`, so that a model's padding rows are never sampled."""
         self.capacity = capacity
         self.vocab_size = vocab_size
-        self.pages = (
-            TrailPool(capacity, program)
-            if capacity.recent_pages
-            else PagePool(capacity.pages, capacity.idle_pages, program)
-        )
+        self.pages: PagePool
+        self._new_state: Callable[[str | None], SequenceState]
+        if capacity.recent_pages:
+            self.pages = TrailPool(capacity, program)
+            self._new_state = partial(TrailingState, self.pages)
+        else:
+            self.pages = PagePool(capacity.pages, capacity.idle_pages, program)
+            self._new_state = partial(SequenceState, self.pages)
         self._program = program
 
     def new_state(self, scope: str | None = None) -> SequenceState:
-        pool = self.pages
-        return (
-            TrailingState(pool, scope)
-            if isinstance(pool, TrailPool)
-            else SequenceState(pool, scope)
-        )
+        return self._new_state(scope)
 
     def made_up_tokens(self, count: int) -> list[int]:
         """For timing. They lie far apart, since neighbouring ids would choose the same experts."""
