@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 
 from outrider import ModelError
 from outrider.core.inventory import Inventory
-from outrider.models.families.gemma import Gemma3
+from outrider.models.families.gemma3 import Gemma3
 from outrider.models.registry import build_model, parse_config
 from outrider.weights.locate import open_checkpoint
 from tests.support.checkpoints import edit_json

@@ -63,8 +63,9 @@ class Naming:
     def passes_over(self, address: _Address) -> bool:
         return address.module in self.unused or address.module.startswith(self.other_parts)
 
-    def holds_a_head(self, checkpoint: Checkpoint) -> bool:
-        return any(self.held_by(self.address(n)) == ["output.weight"] for n in checkpoint.tensors)
+    def held_in(self, checkpoint: Checkpoint) -> set[str]:
+        """The names of all the decoder's weights that it holds."""
+        return {own for name in checkpoint.tensors for own in self.held_by(self.address(name))}
 
     def held_by(self, address: _Address) -> list[str]:
         """The names of the decoder's weights."""
@@ -114,12 +115,7 @@ def bind(
                 "for which its config has no place"
             )
         transposed = naming.transposed and bool(address.numbers) and isinstance(held[0], Matrix)
-        shape = _shape_of(held)[:: -1 if transposed else 1]
-        if tensor.shape != shape:
-            raise ModelError(
-                f"{checkpoint.name}: tensor {tensor.name} has shape {list(tensor.shape)}, "
-                f"but the config calls for {list(shape)}"
-            )
+        tensor.require_shape(checkpoint.name, _shape_of(held)[:: -1 if transposed else 1])
         for name, part in _split(tensor.transposed() if transposed else tensor, held):
             if name in bound:
                 raise ModelError(f"{checkpoint.name}: {tensor.name} repeats {bound[name].name}")

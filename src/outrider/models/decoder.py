@@ -33,9 +33,8 @@ class Decoder:
         return table if self.spec.tied else replace(table, name="output.weight", role="output")
 
     def layer(self, number: int) -> Layer:
-        spec, rotation = self.spec.of_layer(number), self.rotation
-        if spec.rope and spec.rope != self.spec.rope:
-            rotation = spec.rope.rotation(None)
+        spec = self.spec.of_layer(number)
+        rotation = self.rotation if spec.rope == self.spec.rope else spec.rotation()
         layer = Layer(spec, rotation, number)
         lender = self.spec.variants[number].lender if self.spec.variants else None
         return layer if lender is None else layer.sharing(self.layer(lender).attention)

@@ -57,9 +57,8 @@ _MOST_ROPE_FACTORS = 2048
 
 
 def config_of_gguf(checkpoint: Checkpoint) -> dict[str, Any]:
-    metadata, tensors = checkpoint.gguf_metadata, checkpoint.tensors
-    architecture = metadata.get("general.architecture")
-    own = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
+    own, tensors = unprefixed_metadata(checkpoint), checkpoint.tensors
+    architecture = checkpoint.gguf_metadata.get("general.architecture")
     stated = _renamed(own, _FIELDS)
     config = _DEFAULTS | {k: v for k, v in stated.items() if v or k not in _ZERO_MEANS_NONE}
     config |= {
@@ -78,6 +77,12 @@ def config_of_gguf(checkpoint: Checkpoint) -> dict[str, Any]:
             config["num_hidden_layers"] = blocks - spare
     family = FAMILIES.get(str(config["model_type"]))
     return config | (family.gguf_fields(own, checkpoint) if family else {})
+
+
+def unprefixed_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
+    """A model's own keys begin with the name of its architecture."""
+    prefix = f"{checkpoint.gguf_metadata.get('general.architecture')}."
+    return {key.removeprefix(prefix): value for key, value in checkpoint.gguf_metadata.items()}
 
 
 def _any_layer_has(checkpoint: Checkpoint, *endings: str) -> bool:

@@ -157,8 +157,7 @@ class Layer:
     def _recur(self, ops: Ops[Tensor], x: Tensor, shape: Recurrence) -> tuple[Tensor, Matrix]:
         """Its gated result, and the matrix that brings that back."""
         hidden, heads = self.spec.hidden_size, shape.value_heads
-        inner = heads * shape.value_size
-        channels = 2 * shape.key_heads * shape.key_size + inner
+        inner, channels = heads * shape.value_size, shape.channels
         rule = DeltaRule(
             layer=self.number,
             key_heads=shape.key_heads,

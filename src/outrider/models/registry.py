@@ -46,11 +46,14 @@ def parse_config(name: str, config: Mapping[str, Any]) -> Spec:
 
 
 def _family_of(name: str, config: Mapping[str, Any]) -> Family:
-    """Of a model that also sees or hears, only the text's part counts."""
     _refuse_the_unsupported(name, config)
+    return validated(name, FAMILIES[config["model_type"]], text_fields(config))
+
+
+def text_fields(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Of a model that also sees or hears, only the text's part counts."""
     text = config.get("text_config")
-    fields = {**config, **text} if isinstance(text, Mapping) else config
-    return validated(name, FAMILIES[config["model_type"]], fields)
+    return {**config, **text} if isinstance(text, Mapping) else config
 
 
 def validated(name: str, family: type[AnyFamily], config: Mapping[str, Any]) -> AnyFamily:
@@ -69,10 +72,9 @@ def validated(name: str, family: type[AnyFamily], config: Mapping[str, Any]) -> 
 
 
 def read_family(checkpoint: Checkpoint) -> Reading:
-    is_gguf = bool(checkpoint.gguf_metadata)
-    config = config_of_gguf(checkpoint) if is_gguf else checkpoint.config
+    config = config_of_gguf(checkpoint) if checkpoint.is_gguf else checkpoint.config
     family = _family_of(checkpoint.name, config)
-    naming = family.gguf_naming if is_gguf else family.naming
+    naming = family.naming_in(checkpoint)
     return Reading(config["model_type"], family, naming, family.adapted(checkpoint))
 
 
@@ -82,9 +84,9 @@ def build_model(checkpoint: Checkpoint, longest: int | None = None) -> Model:
     spec = family.spec()
     if naming.interleaved and spec.rope and spec.rope.size != spec.head_size:
         raise ModelError(f"{checkpoint.name} rotates a part of each head, which is not supported")
-    # As in transformers, a head that the checkpoint holds wins over tying.
-    spec = replace(spec, tied=spec.tied and not naming.holds_a_head(checkpoint))
-    decoder = family.decoder(spec, longest)
+    # As in transformers, an output matrix that the checkpoint holds wins over tying.
+    spec = replace(spec, tied=spec.tied and "output.weight" not in naming.held_in(checkpoint))
+    decoder = Decoder(spec, spec.rotation(longest))
     tensors = bind(checkpoint, naming, spec, Inventory(decoder).weights())
     return Model(model_type, decoder, tensors)
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from outrider.core.ops import Activation, Routing
+from outrider.core.ops import Activation, Rotation, Routing
 from outrider.models.rope import Rope
 
 _LARGEST_HEAD = 4096
@@ -59,6 +59,10 @@ class Recurrence:
     def __post_init__(self) -> None:
         if self.value_heads % self.key_heads:
             raise ValueError("linear_num_value_heads must be a multiple of linear_num_key_heads")
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,6 +162,10 @@ class Spec:
                     f"layer {number} shares the keys and values of layer {variant.lender}, "
                     "whose heads differ from its own"
                 )
+
+    def rotation(self, longest: int | None = None) -> Rotation:
+        """For sequences of up to `longest` tokens."""
+        return self.rope.rotation(longest) if self.rope else Rotation()
 
     def of_layer(self, number: int) -> "Spec":
         if not self.variants:

@@ -67,11 +67,11 @@ def load_choice(config: Config, choice: Choice) -> LoadedModel:
         require_distinct_names([drafter.name for drafter in drafters] + draft_names)
         backend = target.platform.start()
         cleanup.callback(backend.close)
-        program, runner, small = start_models(backend, choice, config)
+        program, runner, started = start_models(backend, choice, config)
         speculation = Speculation(
-            drafters=[*drafters, small.drafter] if small else drafters,
+            drafters=[*drafters, started.drafter] if started else drafters,
             target_costs=target_costs(config, target.plan, runner, backend),
-            drafter_costs={small.name: small.costs} if small else {},
+            drafter_costs={started.name: started.costs} if started else {},
             max_draft_tokens=max_draft_tokens(config, usual),
             fixed=config.speculation == "fixed",
             strict=config.strict_drafters,
@@ -90,7 +90,7 @@ def load_choice(config: Config, choice: Choice) -> LoadedModel:
             chat_format=chat_format,
             defaults={**sampling_defaults(target.checkpoint), **config.sampling_defaults},
             speculation=speculation,
-            draft=small,
+            draft=started,
             draft_note=choice.draft_note,
             close=cleanup.pop_all().close,
         )

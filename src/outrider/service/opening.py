@@ -122,7 +122,7 @@ def open_head(checkpoint: Checkpoint, kind: Kind, target: Opened) -> OpenedHead:
 
 
 def _tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
-    if checkpoint.gguf_metadata:
+    if checkpoint.is_gguf:
         return load_gguf_tokenizer(checkpoint.name, checkpoint.gguf_metadata)
     return load_folder_tokenizer(checkpoint.path)
 

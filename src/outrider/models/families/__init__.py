@@ -1,17 +1,20 @@
 """Each family reads its own config.json into a `Spec`, and says what its tensors are called."""
 
-from outrider.models.families import gemma, gpt_oss, qwen_hybrid
 from outrider.models.families.base import Family
+from outrider.models.families.gemma3 import Gemma3
+from outrider.models.families.gemma4 import Gemma4, Gemma4Unified
 from outrider.models.families.glm import Glm4Moe
 from outrider.models.families.gpt2 import Gpt2
+from outrider.models.families.gpt_oss import GptOss
 from outrider.models.families.granite import Granite, GraniteMoe
 from outrider.models.families.llama import Llama
 from outrider.models.families.mistral import Mistral, Mixtral
 from outrider.models.families.opt import Opt
 from outrider.models.families.phi import Phi3
 from outrider.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
+from outrider.models.families.qwen_hybrid import Qwen35, Qwen35Moe
 
-# By `model_type`.
+# By `model_type`. A GGUF file goes by the first that has its architecture.
 FAMILIES: dict[str, type[Family]] = {
     "llama": Llama,
     "mistral": Mistral,
@@ -25,7 +28,15 @@ FAMILIES: dict[str, type[Family]] = {
     "mixtral": Mixtral,
     "qwen3_moe": Qwen3Moe,
     "glm4_moe": Glm4Moe,
-    **gemma.FAMILIES,
-    **gpt_oss.FAMILIES,
-    **qwen_hybrid.FAMILIES,
+    "gemma3_text": Gemma3,
+    "gemma3": Gemma3,
+    "gemma4_text": Gemma4,
+    "gemma4": Gemma4,
+    "gemma4_unified_text": Gemma4Unified,
+    "gemma4_unified": Gemma4Unified,
+    "gpt_oss": GptOss,
+    "qwen3_5": Qwen35,
+    "qwen3_5_text": Qwen35,
+    "qwen3_5_moe": Qwen35Moe,
+    "qwen3_5_moe_text": Qwen35Moe,
 }

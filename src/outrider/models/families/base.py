@@ -6,9 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from outrider.core.ops import Activation, Rotation
+from outrider.core.ops import Activation
 from outrider.models.binding import GGUF_NAMING, Naming
-from outrider.models.decoder import Decoder
 from outrider.models.spec import Spec
 from outrider.weights.checkpoint import Checkpoint
 
@@ -49,13 +48,12 @@ class Family(BaseModel):
         """Fields that only this family reads from a GGUF file. The keys have lost their prefix."""
         return {}
 
+    def naming_in(self, checkpoint: Checkpoint) -> Naming:
+        return self.gguf_naming if checkpoint.is_gguf else self.naming
+
     def adapted(self, checkpoint: Checkpoint) -> Checkpoint:
         """With its tensors in the shapes and the values that the decoder uses. It reads none."""
         return checkpoint
-
-    def decoder(self, spec: Spec, longest: int | None) -> Decoder:
-        """For sequences of up to `longest` tokens."""
-        return Decoder(spec, spec.rope.rotation(longest) if spec.rope else Rotation())
 
     @abstractmethod
     def spec(self) -> Spec:

@@ -1,19 +1,15 @@
 """What Gemma's tensors are called, and those that its checkpoints lack or store another way."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
-from gguf import GGMLQuantizationType as Type
 
-from outrider.core.arrays import FloatArray
 from outrider.models import binding
 from outrider.models.binding import Naming
 from outrider.models.families.llama import LlamaLike
 from outrider.models.spec import Spec
 from outrider.weights.checkpoint import Checkpoint
-from outrider.weights.tensor import StoredTensor
+from outrider.weights.tensor import computed
 
 # The text model's names begin with "model.language_model.", "language_model.model." or "model.".
 NAMING = replace(
@@ -58,11 +54,8 @@ _KEYS_AND_VALUES = ("attn_k", "attn_v", "attn_k_norm")
 
 
 def with_one_added_to_norms(checkpoint: Checkpoint) -> Checkpoint:
-    def plus_one(tensor: StoredTensor) -> FloatArray:
-        return tensor.floats() + 1
-
     norms = {
-        name: _computed(name, tensor.shape, partial(plus_one, tensor))
+        name: tensor.mapped(lambda gains: gains + 1)
         for name, tensor in checkpoint.tensors.items()
         if name.endswith("norm.weight")
     }
@@ -72,7 +65,7 @@ def with_one_added_to_norms(checkpoint: Checkpoint) -> Checkpoint:
 def with_scalars_spread(checkpoint: Checkpoint, width: int) -> Checkpoint:
     """Each layer's one number becomes a weight for each feature."""
     scalars = {
-        name: _computed(name, (width,), tensor.floats)
+        name: computed(name, (width,), tensor.floats)
         for name, tensor in checkpoint.tensors.items()
         if name.endswith(_SCALARS) and tensor.shape == (1,)
     }
@@ -91,17 +84,10 @@ def with_own_keys_and_values(checkpoint: Checkpoint, naming: Naming, spec: Spec)
             continue
         form = "blk.{}.attn_v_norm" if naming.native else "layers.{}.self_attn.v_norm"
         name = f"{form.format(number)}.weight"
-        norms[name] = _computed(name, (variant.head_size,), lambda: np.ones(1, np.float32))
+        norms[name] = computed(name, (variant.head_size,), lambda: np.ones(1, np.float32))
 
     def is_idle(name: str) -> bool:
         return any(each.rpartition(".")[0] in idle for each in naming.held_by(naming.address(name)))
 
     kept = {name: tensor for name, tensor in checkpoint.tensors.items() if not is_idle(name)}
     return replace(checkpoint, tensors=norms | kept)
-
-
-def _computed(name: str, shape: tuple[int, ...], values: Callable[[], FloatArray]) -> StoredTensor:
-    def read(offset: int, count: int) -> bytes:
-        return np.broadcast_to(values(), shape).tobytes()[offset : offset + count]
-
-    return StoredTensor(name=name, type=Type.F32, shape=shape, read=read)

@@ -104,13 +104,13 @@ class GptOss(LlamaLike):
         if found["bias"] or found["gguf_module"]:
             if tensor.type not in FLOAT_TYPES:
                 raise ModelError(f"{model}: the bias {tensor.name} is quantized")
-            _require_shape(model, tensor, experts, outputs)
+            tensor.require_shape(model, (experts, outputs))
             tensor = replace(tensor, shape=(experts * outputs,))
         elif tensor.type in FLOAT_TYPES:
-            _require_shape(model, tensor, experts, inputs, outputs)
+            tensor.require_shape(model, (experts, inputs, outputs))
             tensor = tensor.transposed()
         else:
-            _require_shape(model, tensor, experts, outputs, inputs)
+            tensor.require_shape(model, (experts, outputs, inputs))
         return tensor.even_rows_first() if module == "gate_up" else tensor
 
     def _scaling(self) -> RopeScaling:
@@ -118,14 +118,3 @@ class GptOss(LlamaLike):
         if self.yarn_truncate is None:
             return scaling
         return scaling.model_copy(update={"truncate": self.yarn_truncate})
-
-
-def _require_shape(model: str, tensor: StoredTensor, *shape: int) -> None:
-    if tensor.shape != shape:
-        raise ModelError(
-            f"{model}: tensor {tensor.name} has shape {list(tensor.shape)}, "
-            f"but the config calls for {list(shape)}"
-        )
-
-
-FAMILIES: dict[str, type[Family]] = {"gpt_oss": GptOss}

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from outrider.core.ops import Routing
-from outrider.models.families.base import Count, CountOrZero, Family, Size
+from outrider.models.families.base import Count, CountOrZero, Size
 from outrider.models.families.llama import LlamaLike
 from outrider.models.families.qwen_hybrid_tensors import adapt_tensors
 from outrider.models.rope import Context, Share
@@ -146,11 +146,3 @@ class Qwen35Moe(Qwen35):
             shared_gate=True,
         )
         return replace(super().spec(), mixture=mixture)
-
-
-FAMILIES: dict[str, type[Family]] = {
-    "qwen3_5": Qwen35,
-    "qwen3_5_text": Qwen35,
-    "qwen3_5_moe": Qwen35Moe,
-    "qwen3_5_moe_text": Qwen35Moe,
-}

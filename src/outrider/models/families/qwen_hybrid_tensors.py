@@ -1,18 +1,16 @@
 """Qwen3.5's tensors, from the forms that they are stored in to those that the decoder uses."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
-from gguf import GGMLQuantizationType
 
-from outrider.core.arrays import FloatArray
 from outrider.core.errors import ModelError
 from outrider.models.spec import Recurrence, Spec
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.quantization import FLOAT_TYPES
-from outrider.weights.tensor import StoredTensor
+from outrider.weights.tensor import StoredTensor, in_pieces
 
 # Every norm but the recurrent layers' own stores its gain less one.
 _OFFSET_NORM = re.compile(r"(?<!linear_attn\.)norm(_embedding|_hidden)?\.weight$")
@@ -30,11 +28,11 @@ def adapt_tensors(checkpoint: Checkpoint, spec: Spec, recurrence: Recurrence) ->
             return tensor
         if name.endswith(".ffn_gate_inp_shexp.weight"):  # llama.cpp drops a dimension of one
             return replace(tensor, shape=(1, *tensor.shape))
-        if checkpoint.gguf_metadata:  # the converter has done what follows
+        if checkpoint.is_gguf:  # the converter has done what follows
             return tensor
         if name.endswith(".A_log"):
-            return _computed(tensor, lambda logs: -np.exp(logs))
-        return _computed(tensor, lambda gains: gains + 1) if _OFFSET_NORM.search(name) else tensor
+            return tensor.mapped(lambda logs: -np.exp(logs))
+        return tensor.mapped(lambda gains: gains + 1) if _OFFSET_NORM.search(name) else tensor
 
     tensors = _attention_unfused(checkpoint.tensors, spec, recurrence)
     return replace(checkpoint, tensors={name: adapt(name, each) for name, each in tensors.items()})
@@ -64,21 +62,15 @@ def _queries_then_gates(tensor: StoredTensor, spec: Spec) -> StoredTensor:
         return tensor
     run = spec.head_size * tensor.row_bytes
 
-    def read(offset: int, count: int) -> bytes:
-        pieces, end = [], offset + count
-        while offset < end:
-            index, within = divmod(offset, run)
-            half, head = divmod(index, spec.heads)
-            size = min(run - within, end - offset)
-            pieces.append(tensor.read((2 * head + half) * run + within, size))
-            offset += size
-        return b"".join(pieces)
+    def read(piece: int, offset: int, count: int) -> bytes:
+        half, head = divmod(piece, spec.heads)
+        return tensor.read((2 * head + half) * run + offset, count)
 
-    return replace(tensor, read=read)
+    return replace(tensor, read=in_pieces(run, read))
 
 
 def _flat_convolution(model: str, tensor: StoredTensor, shape: Recurrence) -> StoredTensor:
-    channels = 2 * shape.key_heads * shape.key_size + shape.value_heads * shape.value_size
+    channels = shape.channels
     shapes = (channels, shape.length), (channels, 1, shape.length)
     if tensor.shape not in shapes or tensor.type not in FLOAT_TYPES:
         raise ModelError(
@@ -86,13 +78,3 @@ def _flat_convolution(model: str, tensor: StoredTensor, shape: Recurrence) -> St
             f"but the config calls for {channels} channels of {shape.length} floats"
         )
     return replace(tensor, shape=(channels * shape.length,))
-
-
-def _computed(vector: StoredTensor, function: Callable[[FloatArray], FloatArray]) -> StoredTensor:
-    """In float32, since the stored type would round the result."""
-
-    def read(offset: int, count: int) -> bytes:
-        with np.errstate(over="ignore"):  # infinity is refused by whoever reads it
-            return function(vector.floats()).tobytes()[offset : offset + count]
-
-    return replace(vector, type=GGMLQuantizationType.F32, read=read)

@@ -4,25 +4,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-import numpy as np
-
 from outrider.core.errors import ModelError
 from outrider.core.inventory import Inventory
 from outrider.core.ops import Matrix, Vector
 from outrider.models.binding import Naming, bind
+from outrider.models.decoder import Decoder
 from outrider.models.families import gemma_tensors
 from outrider.models.families.base import Size
-from outrider.models.families.gemma import Gemma4
-from outrider.models.gguf_config import config_of_gguf
+from outrider.models.families.gemma4 import Gemma4
+from outrider.models.gguf_config import config_of_gguf, unprefixed_metadata
 from outrider.models.heads.assistant import Assistant
 from outrider.models.heads.config import OWN_OUTPUT
 from outrider.models.heads.fit import Host, Needs, require_fit
 from outrider.models.heads.model import HeadModel
 from outrider.models.heads.readout import Clusters, Readout, Tokens
-from outrider.models.registry import refuse_quantized, validated
+from outrider.models.registry import refuse_quantized, text_fields, validated
 from outrider.models.spec import Spec
 from outrider.weights.checkpoint import Checkpoint
-from outrider.weights.tensor import INTEGER_TYPES, TOKEN_ORDER, StoredTensor
+from outrider.weights.tensor import TOKEN_ORDER, StoredTensor
 
 _CENTROIDS, _MEMBERS = "centroids.weight", "cluster_members.weight"
 
@@ -68,7 +67,7 @@ class AssistantConfig(Gemma4):
 
     def head(self, name: str, host: Host) -> Assistant:
         spec, target, width = self.spec(), host.decoder, self.backbone_hidden_size
-        alone = [self.decoder(spec, None).layer(number) for number in range(spec.layers)]
+        alone = list(map(Decoder(spec, spec.rotation()).layer, range(spec.layers)))
         borrowers = [layer.attention for layer in alone]
         require_fit(name, Needs(width, width, None, (), self.vocab_size, borrowers), host)
         lenders = filter(None, map(host.lender_for, borrowers))
@@ -91,19 +90,18 @@ class AssistantConfig(Gemma4):
 
 def parse_assistant(name: str, config: Mapping[str, Any]) -> AssistantConfig:
     refuse_quantized(name, config)
-    text = config.get("text_config")
-    fields = {**config, **text} if isinstance(text, Mapping) else config
-    return validated(name, AssistantConfig, fields)
+    return validated(name, AssistantConfig, text_fields(config))
 
 
 def build_assistant(checkpoint: Checkpoint, host: Host) -> HeadModel:
-    name, is_gguf = checkpoint.name, bool(checkpoint.gguf_metadata)
-    config = parse_assistant(name, _gguf_config(checkpoint) if is_gguf else checkpoint.config)
+    name = checkpoint.name
+    fields = _gguf_config(checkpoint) if checkpoint.is_gguf else checkpoint.config
+    config = parse_assistant(name, fields)
     head = config.head(name, host)
     weights = Inventory.of_head(head).weights() | {OWN_OUTPUT: head.output}
     if head.centroids:
         weights[_MEMBERS] = Vector(_MEMBERS, config.vocab_size)
-    naming = _with_one_table(config.gguf_naming if is_gguf else config.naming, checkpoint)
+    naming = _with_one_table(config.naming_in(checkpoint), checkpoint)
     tensors = bind(config.adapted(checkpoint), naming, config.spec(), weights)
     readout = Readout(vocab_size=config.vocab_size, logit_count=config.vocab_size)
     if head.centroids:
@@ -115,9 +113,7 @@ def build_assistant(checkpoint: Checkpoint, host: Host) -> HeadModel:
 
 def _gguf_config(checkpoint: Checkpoint) -> dict[str, Any]:
     """The converter leaves out the clusters, and counts every layer as one for MTP."""
-    metadata = checkpoint.gguf_metadata
-    prefix = f"{metadata['general.architecture']}."
-    own = {key.removeprefix(prefix): value for key, value in metadata.items()}
+    own = unprefixed_metadata(checkpoint)
     return {
         **config_of_gguf(checkpoint),
         **AssistantConfig.gguf_fields(own, checkpoint),
@@ -129,16 +125,13 @@ def _gguf_config(checkpoint: Checkpoint) -> dict[str, Any]:
 def _with_one_table(naming: Naming, checkpoint: Checkpoint) -> Naming:
     """It embeds with the target's table, so its own only stands in for a tied output head."""
     table = "token_embd" if naming.native else "embed_tokens"
-    if any(naming.held_by(naming.address(name)) == [OWN_OUTPUT] for name in checkpoint.tensors):
+    if OWN_OUTPUT in naming.held_in(checkpoint):
         return replace(naming, unused=(*naming.unused, table))
     return naming.plus({table: OWN_OUTPUT})
 
 
 def _tokens_in(name: str, order: StoredTensor) -> Tokens:
-    if order.type not in INTEGER_TYPES:
-        raise ModelError(f"{name}: {order.name} must hold integers, not {order.type.name}")
-    count = order.shape[0]
-    tokens = order.rows(0, count).view(INTEGER_TYPES[order.type]).ravel().astype(np.int64)
+    tokens, count = order.integers(name), order.shape[0]
     if len(outside := tokens[(tokens < 0) | (tokens >= count)]):
         raise ModelError(
             f"{name}: {order.name} names the token {outside[0]}, outside the vocabulary of {count}"

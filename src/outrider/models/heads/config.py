@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AliasChoices, Field
 
-from outrider.core.ops import Matrix, Rotation
+from outrider.core.ops import Matrix
 from outrider.models.decoder import Decoder
 from outrider.models.families.base import Count, CountOrZero, LayerTypes, Size, windowed_layers
 from outrider.models.families.llama import LlamaLike
@@ -100,7 +100,7 @@ class HeadConfig(LlamaLike):
 
     def _layers(self, holdings: Holdings) -> list[HeadLayer]:
         spec = replace(self.spec(), qk_norm=holdings.qk_norm)
-        rotation = spec.rope.rotation(None) if spec.rope else Rotation()
+        rotation = spec.rotation()
         return [HeadLayer(spec, rotation, n, inputs=spec.hidden_size) for n in range(spec.layers)]
 
     def _ends(self, target: Decoder, holdings: Holdings) -> dict[str, Any]:

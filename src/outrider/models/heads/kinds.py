@@ -43,7 +43,7 @@ def kind_in_config(name: str, config: Mapping[str, Any]) -> Kind | None:
 def kind_of(checkpoint: Checkpoint) -> Kind | None:
     """None for a whole model, even one that has MTP layers too."""
     name, tensors = checkpoint.name, checkpoint.tensors
-    if checkpoint.gguf_metadata:
+    if checkpoint.is_gguf:
         architecture = str(checkpoint.gguf_metadata.get("general.architecture"))
         kind = "Gemma 4 assistant" if architecture in _ASSISTANTS else _KINDS.get(architecture)
         if not kind and "blk.0.attn_norm.weight" not in tensors:
@@ -64,5 +64,5 @@ def target_named_by(checkpoint: Checkpoint) -> str | None:
 def _refuse(name: str, kind: str) -> NoReturn:
     raise ModelError(
         f"{name} is a draft head of the kind {kind}; supported are EAGLE-3, DFlash, DFlash2, "
-        "Gemma 4's assistants, and the MTP layers inside GLM-4-MoE and Qwen3.5 and Qwen3.5"
+        "Gemma 4's assistants, and the MTP layers inside GLM-4-MoE and Qwen3.5"
     )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from outrider.core.errors import ModelError
 from outrider.core.inventory import Inventory
-from outrider.core.ops import FINAL_STATE, Rotation
+from outrider.core.ops import FINAL_STATE
 from outrider.models.binding import Naming, bind
 from outrider.models.heads.chain import FIRST_POSITION, Mtp
 from outrider.models.heads.fit import Host, Needs, require_fit
@@ -64,8 +64,7 @@ def build_mtp(checkpoint: Checkpoint, host: Host) -> HeadModel:
     require_fit(checkpoint.name, needs, host)
     mixture = spec.mixture and replace(spec.mixture, layers=(number,))
     spec = replace(spec, mixture=mixture, spare_layers=0)
-    rotation = spec.rope.rotation(None) if spec.rope else Rotation()
-    layer = HeadLayer(spec, rotation, number, inputs=spec.hidden_size, first=FIRST_POSITION)
+    layer = HeadLayer(spec, spec.rotation(), number, inputs=spec.hidden_size, first=FIRST_POSITION)
     head = Mtp(
         layers=(layer,),
         taps=(FINAL_STATE,),

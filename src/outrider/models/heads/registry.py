@@ -25,7 +25,7 @@ from outrider.models.heads.settings import settings_in_config, settings_of
 from outrider.models.registry import parse_config, refuse_quantized, validated
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.quantization import FLOAT_TYPES
-from outrider.weights.tensor import INTEGER_TYPES, TOKEN_MAP, StoredTensor
+from outrider.weights.tensor import TOKEN_MAP, StoredTensor
 
 _CONFIGS: dict[Kind, type[HeadConfig]] = {
     "EAGLE-3": Eagle3Config,
@@ -56,9 +56,9 @@ def build_head(checkpoint: Checkpoint, kind: Kind, host: Host) -> HeadModel:
         raise ModelError(
             f"{name} has a mask embedding of its own ({_OWN_MASK}), which is not supported"
         )
-    naming = config.gguf_naming if checkpoint.gguf_metadata else config.naming
+    naming = config.naming_in(checkpoint)
     checkpoint = replace(checkpoint, tensors=_tidied(checkpoint.tensors))
-    held = {own for tensor in checkpoint.tensors for own in naming.held_by(naming.address(tensor))}
+    held = naming.held_in(checkpoint)
     holdings = Holdings(
         embedding=OWN_EMBEDDING in held,
         output=OWN_OUTPUT in held or config.is_reduced,
@@ -106,10 +106,8 @@ def _tidied(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
 def _token_map(checkpoint: Checkpoint, d2t: StoredTensor | None, vocab_size: int) -> Tokens | None:
     if d2t is None:
         return None
-    if d2t.type not in INTEGER_TYPES:
-        raise ModelError(f"{checkpoint.name}: {d2t.name} must hold integers, not {d2t.type.name}")
-    tokens = d2t.rows(0, d2t.shape[0]).view(INTEGER_TYPES[d2t.type]).ravel().astype(np.int64)
-    if not checkpoint.gguf_metadata:  # only GGUF holds the ids themselves, and not offsets
+    tokens = d2t.integers(checkpoint.name)
+    if not checkpoint.is_gguf:  # only GGUF holds the ids themselves, and not offsets
         tokens += np.arange(len(tokens))
     if len(outside := tokens[(tokens < 0) | (tokens >= vocab_size)]):
         problem = f"names the token {outside[0]}, outside the vocabulary of {vocab_size}"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from outrider.models.gguf_config import config_of_gguf
+from outrider.models.gguf_config import config_of_gguf, unprefixed_metadata
 from outrider.weights.checkpoint import Checkpoint
 
 _GGUF_FIELDS = {
@@ -45,17 +45,15 @@ def _eagle_settings(config: Mapping[str, Any]) -> Any:
 
 
 def settings_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    metadata, tensors = checkpoint.gguf_metadata, checkpoint.tensors
-    if not metadata:
+    if not checkpoint.is_gguf:
         return settings_in_config(checkpoint.config)
-    prefix = f"{metadata['general.architecture']}."
-    own = {key.removeprefix(prefix): value for key, value in metadata.items()}
+    own = unprefixed_metadata(checkpoint)
     flat = {_GGUF_FIELDS.get(key, key): value for key, value in own.items()}
     flat["mask_token_id"] = own.get("tokenizer.ggml.mask_token_id")
     if isinstance(tokens := own.get("tokenizer.ggml.tokens"), list):
         flat["vocab_size"] = len(tokens)
     if isinstance(pattern := own.get("attention.sliding_window_pattern"), list):
         flat["layer_types"] = ["sliding_attention" if on else "full_attention" for on in pattern]
-    if output := tensors.get("output.weight"):
+    if output := checkpoint.tensors.get("output.weight"):
         flat["draft_vocab_size"] = output.shape[0]
     return settings_in_config(flat | config_of_gguf(checkpoint))

@@ -1,0 +1,60 @@
+"""Gemma 3."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+from outrider.models.families import gemma_tensors
+from outrider.models.families.base import (
+    Count,
+    Size,
+)
+from outrider.models.families.gemma import Gemma
+from outrider.models.rope import Scale
+from outrider.models.spec import Spec, Variant
+from outrider.weights.checkpoint import Checkpoint
+
+_LAYERS_OF_27B = 62
+
+
+class Gemma3(Gemma):
+    gguf_architecture = "gemma3"
+
+    vocab_size: Size = 262208
+    intermediate_size: Size = 9216
+    num_hidden_layers: Count = 26
+    num_key_value_heads: Count = 4
+    sliding_window: Size | None = 4096
+    query_pre_attn_scalar: Scale = 256
+    attn_logit_softcapping: None = None
+    use_bidirectional_attention: Literal[False] | None = None
+
+    @classmethod
+    def gguf_fields(cls, metadata: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+        """The files lack the scale of attention, so llama.cpp knows the 27B model by its depth."""
+        scalar = metadata.get("attention.key_length")
+        match metadata:
+            case {"embedding_length": int(width), "attention.head_count": int(heads)} if (
+                heads and metadata.get("block_count") == _LAYERS_OF_27B
+            ):
+                scalar = width // heads
+        return super().gguf_fields(metadata, checkpoint) | {"query_pre_attn_scalar": scalar}
+
+    def adapted(self, checkpoint: Checkpoint) -> Checkpoint:
+        if checkpoint.is_gguf:
+            return checkpoint
+        return gemma_tensors.with_one_added_to_norms(checkpoint)
+
+    def spec(self) -> Spec:
+        return replace(super().spec(), attention_scale=self.query_pre_attn_scalar**-0.5)
+
+    def _variants(self, slides: Sequence[bool]) -> list[Variant]:
+        return [
+            Variant(
+                inner_size=self.intermediate_size,
+                kv_heads=self.num_key_value_heads,
+                head_size=self.head_dim,
+                rope=self._rope(windowed, self.head_dim),
+            )
+            for windowed in slides
+        ]
