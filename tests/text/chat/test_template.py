@@ -6,7 +6,7 @@ import transformers
 from outrider import ConfigError, RequestError
 from outrider.text.chat.messages import normalized
 from outrider.text.chat.template import ChatTemplate, read_template
-from tests.support.checkpoints import TEMPLATE, train_tokenizer
+from tests.support.checkpoints import TEMPLATE, edit_json, train_tokenizer
 
 HELLO = [{"role": "user", "content": "hi"}]
 
@@ -47,6 +47,7 @@ def test_messages_as_real_clients_send_them():
         "{{ namespace().__class__.mro() }}",
         "{{ messages.append(1) }}",
         "{{ raise_exception('no') }}",
+        "{{ lipsum(1) }}",
     ],
 )
 def test_a_template_cannot_leave_its_sandbox(source):
@@ -68,6 +69,8 @@ def test_a_template_file_however_it_was_saved(tmp_path, encoding):
 def test_a_missing_or_broken_template_is_explained():
     with pytest.raises(ConfigError, match=r"cannot read gone\.jinja"):
         read_template("gone.jinja")
+    with pytest.raises(ConfigError, match="no file chatml, and no chat template is built in"):
+        read_template("chatml")
     with pytest.raises(ConfigError, match="on line 2"):
         ChatTemplate("\n{% for %}", {})
 
@@ -78,8 +81,17 @@ def test_a_template_that_cannot_work_is_refused_at_load(source):
         ChatTemplate(source, {}).require_working()
 
 
-def test_a_tokenizer_config_gives_its_template(target):
-    assert read_template(str(target / "tokenizer_config.json")) == TEMPLATE
+def test_a_tokenizer_config_gives_its_template_or_the_default_of_several(own_copy):
+    path = own_copy / "tokenizer_config.json"
+    assert read_template(str(path)) == TEMPLATE
+    edit_json(path, chat_template=[{"name": n, "template": n * 2} for n in ("rag", "default")])
+    assert read_template(str(path)) == "defaultdefault"
+
+
+def test_a_file_with_a_bare_name_is_still_read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "chatml").write_text(TEMPLATE)
+    assert read_template("chatml") == TEMPLATE
 
 
 @pytest.mark.parametrize(
@@ -90,6 +102,8 @@ def test_a_tokenizer_config_gives_its_template(target):
         "{{ 'a' * 10 ** 10 }}",
         "{{ 'a'.ljust(10 ** 10) }}",
         "{{ 'a' | center(10 ** 10) }}",
+        "{{ [1] | tojson(indent=10 ** 7) }}",
+        "{{ 1 | round(-(10 ** 7)) }}",
         "{% set n = namespace(s='a') %}{% for _ in 'x'*50 %}{% set n.s = n.s~n.s %}{% endfor %}",
         "{% set n = namespace(s='a') %}{% for _ in 'x'*50 %}{% set n.s = n.s+n.s %}{% endfor %}",
     ],

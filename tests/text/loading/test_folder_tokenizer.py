@@ -116,3 +116,13 @@ def test_a_tokenizers_own_truncation_never_cuts_a_prompt(own_copy):
     library.enable_truncation(4)
     library.save(str(own_copy / "tokenizer.json"))
     assert len(load_folder_tokenizer(own_copy).encode("0123456789", True)) == 10
+
+
+@pytest.mark.parametrize("as_files", [True, False])
+def test_a_template_for_tools_is_found_wherever_transformers_saves_it(tmp_path, as_files):
+    library = transformers.PreTrainedTokenizerFast(tokenizer_object=train_tokenizer())
+    library.chat_template = {"default": "{{ 1 }}", "tool_use": "{{ 2 }}"}
+    library.save_pretrained(tmp_path, save_jinja_files=as_files)
+    assert (tmp_path / "chat_template.jinja").exists() == as_files
+    tokenizer = load_folder_tokenizer(tmp_path)
+    assert (tokenizer.chat_template, tokenizer.tool_template) == ("{{ 1 }}", "{{ 2 }}")

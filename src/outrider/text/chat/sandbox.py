@@ -17,7 +17,7 @@ from jinja2.utils import Namespace
 _LONGEST_REPEAT = 1 << 20
 _LONGEST_VALUE = 1 << 24
 _MOST_BITS = 1 << 12
-_PADDING_FILTERS = ("batch", "center", "indent", "slice")
+_FILTERS_THAT_TAKE_A_SIZE = ("batch", "center", "indent", "round", "slice")
 _PADDING_METHODS = {"center", "expandtabs", "ljust", "rjust", "zfill"}
 # What Jinja calls the code that it compiles from a string.
 _TEMPLATE_FILENAME = "<template>"
@@ -32,15 +32,16 @@ class _Generator(CodeGenerator):
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
-    """One operation can build a value of any size in a step that no clock can interrupt."""
+    """Also bounds sizes, since one operation can build any value, and no clock interrupts it."""
 
     code_generator_class = _Generator
     intercepted_binops = frozenset({"+", "*", "**"})
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
-        for name in _PADDING_FILTERS:
-            self.filters[name] = _with_small_numbers(self.filters[name])
+        del self.globals["lipsum"]  # it loops in Jinja's own code, where the clock is not checked
+        for name in _FILTERS_THAT_TAKE_A_SIZE:
+            self.filters[name] = with_small_numbers(self.filters[name])
 
     @staticmethod
     def bounded(value: Any) -> Any:
@@ -61,7 +62,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:
         if getattr(function, "__name__", None) in _PADDING_METHODS:
-            function = _with_small_numbers(function)
+            function = with_small_numbers(function)
         return self.bounded(super().call(context, function, *arguments, **named))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
@@ -78,11 +79,13 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
 
-def _with_small_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
+def with_small_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def checked(*arguments: Any, **named: Any) -> Any:
-        if any(isinstance(n, int) and n > _LONGEST_REPEAT for n in (*arguments, *named.values())):
-            raise OverflowError("it pads to too large a size")
+        if any(
+            isinstance(n, int) and abs(n) > _LONGEST_REPEAT for n in (*arguments, *named.values())
+        ):
+            raise OverflowError("it asks for too large a size")
         return function(*arguments, **named)
 
     return checked

@@ -14,7 +14,8 @@ import jinja2
 from outrider.core.errors import ConfigError, RequestError, first_line
 from outrider.core.files import read_text
 from outrider.text.chat.conversation import Message
-from outrider.text.chat.sandbox import Sandbox, time_limit
+from outrider.text.chat.sandbox import Sandbox, time_limit, with_small_numbers
+from outrider.text.loading.tokenizer_settings import templates_by_name
 
 # Processor time, which grows with the conversation.
 RENDER_SECONDS, _SECONDS_PER_ITEM, _MOST_SECONDS = 0.5, 0.002, 4.0
@@ -24,17 +25,24 @@ _SECONDS_PER_PAIR = 1e-5
 
 # These tags mark the assistant's words for training, and print nothing.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
+_BARE_NAME = re.compile(r"[\w-]+")
 
 
 def read_template(path_or_source: str) -> str:
+    """From its own text, a Jinja file, or a JSON file with a `chat_template`."""
     if "{{" in path_or_source or "{%" in path_or_source:
         return path_or_source
     path = Path(os.path.expanduser(path_or_source))  # noqa: PTH111 (Path's own can raise)
+    if _BARE_NAME.fullmatch(path_or_source) and not os.path.exists(path):  # noqa: PTH110 (the same)
+        raise ConfigError(
+            f"there is no file {path_or_source}, and no chat template is built in by name as in "
+            "llama.cpp: leave --chat-template out to use the model's own, or give a Jinja file"
+        )
     source = read_text(path, ConfigError)
     with contextlib.suppress(json.JSONDecodeError, RecursionError):
         match json.loads(source):
-            case {"chat_template": str(template)}:  # such as a tokenizer_config.json
-                return template
+            case {"chat_template": given}:  # such as a tokenizer_config.json
+                return templates_by_name(given).get("default", source)
     return source
 
 
@@ -44,7 +52,7 @@ class ChatTemplate:
         environment = Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
-        environment.filters["tojson"] = _to_json
+        environment.filters["tojson"] = with_small_numbers(_to_json)
         helpers = {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
         try:
             self._template = environment.from_string(

@@ -11,10 +11,16 @@ from outrider.text.loading.tokenizer_settings import (
     TOKEN_NAMES,
     optional_json,
     read_settings,
+    templates_by_name,
     token_text,
 )
 from outrider.text.loading.vocab_files import read_vocab_files
 from outrider.text.tokenizer import Tokenizer
+
+_TEMPLATE_FILES = {
+    "default": "chat_template.jinja",
+    "tool_use": "additional_chat_templates/tool_use.jinja",
+}
 
 
 def load_folder_tokenizer(folder: Path) -> Tokenizer:
@@ -62,11 +68,7 @@ def _listed_end_tokens(path: Path) -> list[int]:
 
 
 def _chat_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
-    if (folder / "chat_template.jinja").is_file():
-        return {"default": read_text(folder / "chat_template.jinja", ModelError)}
-    given, templates = settings.get("chat_template"), {}
-    for entry in given if isinstance(given, list) else [{"name": "default", "template": given}]:
-        match entry:
-            case {"name": str(name), "template": str(template)}:
-                templates[name] = template
-    return templates
+    """As in transformers, files of their own win over the settings."""
+    found = {name: folder / file for name, file in _TEMPLATE_FILES.items()}
+    saved = {name: read_text(path, ModelError) for name, path in found.items() if path.is_file()}
+    return saved if "default" in saved else templates_by_name(settings.get("chat_template")) | saved

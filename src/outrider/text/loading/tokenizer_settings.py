@@ -36,3 +36,13 @@ def optional_json(path: Path) -> dict[str, Any]:
 def token_text(token: object) -> str | None:
     text = token.get("content") if isinstance(token, dict) else token
     return text if isinstance(text, str) else None
+
+
+def templates_by_name(given: object) -> dict[str, str]:
+    """From the setting `chat_template`, which is the "default" one, or a list of named ones."""
+    templates = {}
+    for entry in given if isinstance(given, list) else [{"name": "default", "template": given}]:
+        match entry:
+            case {"name": str(name), "template": str(template)}:
+                templates[name] = template
+    return templates
