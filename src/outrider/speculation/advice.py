@@ -1,11 +1,18 @@
 """Tells the user that a drafter does not pay, and what to try."""
 
+import logging
 import math
+from collections.abc import Sequence
 
 from outrider.core.arrays import ceil_div
 from outrider.speculation.estimates.costs import ONE_ROW, Costs
 from outrider.speculation.source import Source
+from outrider.speculation.step import Step
 
+logger = logging.getLogger(__name__)
+
+# A complaint must hold at several checks in a row, so that a stall does not cause a warning.
+_STEPS_BETWEEN_CHECKS, _COMPLAINTS_FOR_A_WARNING = 24, 3
 _WORTHWHILE_GAIN = 1.05
 _GOOD_CHANCE = 0.75
 _COSTLY_SHARE = 0.25
@@ -13,7 +20,29 @@ _LONGEST_DRAFT = 16
 _FLAGS = "(see --draft auto and --draft none)"
 
 
-def verdict(source: Source, target: Costs, fixed: bool) -> str | None:
+class Advisor:
+    """Warns at most once about each costly drafter."""
+
+    def __init__(self, sources: Sequence[Source], target: Costs, fixed: bool) -> None:
+        self._complaints = {source: 0 for source in sources if not source.drafter.free}
+        self._target, self._fixed = target, fixed
+        self._steps = 0
+
+    def note_step(self, step: Step) -> None:
+        if not (self._complaints and any(bid.limit for bid in step.bids)):
+            return
+        self._steps += 1
+        if self._steps % _STEPS_BETWEEN_CHECKS:
+            return
+        for source, earlier in list(self._complaints.items()):
+            line = None if source.benched else _complaint(source, self._target, self._fixed)
+            self._complaints[source] = earlier + 1 if line else 0
+            if self._complaints[source] == _COMPLAINTS_FOR_A_WARNING:
+                logger.warning("%s", line)
+                del self._complaints[source]
+
+
+def _complaint(source: Source, target: Costs, fixed: bool) -> str | None:
     """One line about a costly drafter, if it cannot speed up even a request that runs alone."""
     hits, outcomes = source.hits, source.outcomes
     # A fixed length keeps timing the drafter. Otherwise its latest costs may be from a stall.
@@ -26,7 +55,7 @@ def verdict(source: Source, target: Costs, fixed: bool) -> str | None:
     def pays_at(chance: float) -> bool:
         return any(gain(chance, n) >= _WORTHWHILE_GAIN for n in range(1, _LONGEST_DRAFT))
 
-    # Generous while outcomes are few, so that bad luck convicts nobody.
+    # Generous while outcomes are few, so that bad luck alone causes no complaint.
     at_best = (hits + 1 + math.sqrt(hits)) / (outcomes + 1)
     if pays_at(min(at_best, max(_GOOD_CHANCE, hits / (outcomes + 1)))):
         return None

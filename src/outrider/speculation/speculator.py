@@ -1,27 +1,21 @@
-"""The engine's one door to speculation: plan a step, time it, and learn from how it went."""
+"""All that the engine sees of speculation: plan a step, time it, and learn from how it went."""
 
-import logging
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from outrider.core.controls import PlannerControls
-from outrider.speculation.advice import verdict
+from outrider.speculation.advice import Advisor
 from outrider.speculation.drafters.interface import Drafter
 from outrider.speculation.estimates.costs import Costs
 from outrider.speculation.journal import Journal
 from outrider.speculation.planning import fairness
+from outrider.speculation.planning.overrides import Overrides
 from outrider.speculation.planning.planner import Planner
-from outrider.speculation.planning.steering import Steering
 from outrider.speculation.source import Source
 from outrider.speculation.step import Bid, Clock, Step
 from outrider.speculation.track import Track
-
-logger = logging.getLogger(__name__)
-
-# A verdict must hold several times in a row, so that a stall convicts nobody.
-_STEPS_BETWEEN_VERDICTS, _VERDICTS_TO_CONVICT = 24, 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,12 +45,10 @@ class Speculator:
             for drafter in setup.drafters
         }
         sources = list(self._sources.values())
-        steering = Steering(setup.controls, setup.max_draft_tokens, setup.fixed)
-        self._planner = Planner(sources, setup.target_costs, setup.controls, steering)
+        overrides = Overrides(setup.controls, setup.max_draft_tokens, setup.fixed)
+        self._planner = Planner(sources, setup.target_costs, setup.controls, overrides)
         self._costs, self._journal, self._clock = setup.target_costs, setup.journal, clock
-        self._verdicts = {source: 0 for source in sources if not source.drafter.free}
-        self._fixed = setup.fixed
-        self._speculating_steps = 0
+        self._advisor = Advisor(sources, setup.target_costs, setup.fixed)
 
     @property
     def failures(self) -> Counter[str]:
@@ -75,6 +67,7 @@ class Speculator:
         return step
 
     def note_pass(self, step: Step, experts_touched: float) -> None:
+        """The target's pass has just ended: learn from its time."""
         step.experts_touched = experts_touched
         step.verify_seconds = self._clock() - step.started - step.draft_seconds
         load = step.load(with_drafts=True)
@@ -95,8 +88,7 @@ class Speculator:
             )
         if self._journal:
             self._journal.note_step(step, predicted)
-        if self._verdicts and any(bid.limit for bid in step.bids):
-            self._judge_drafters()
+        self._advisor.note_step(step)
 
     def settle(self, step: Step, bid: Bid, text: Sequence[int]) -> None:
         """`text` is the tokens that the request has gained, of which prefill may have none."""
@@ -132,14 +124,3 @@ class Speculator:
         # No drafter has seen a request that opted out, and none is to remember its reply.
         for source in self._sources.values() if track.speculates else ():
             source.release(track)
-
-    def _judge_drafters(self) -> None:
-        self._speculating_steps += 1
-        if self._speculating_steps % _STEPS_BETWEEN_VERDICTS:
-            return
-        for source, earlier in list(self._verdicts.items()):
-            line = None if source.benched else verdict(source, self._costs, self._fixed)
-            self._verdicts[source] = earlier + 1 if line else 0
-            if self._verdicts[source] == _VERDICTS_TO_CONVICT:
-                logger.warning("%s", line)
-                del self._verdicts[source]

@@ -9,7 +9,7 @@ import pytest
 from outrider import LLM, ConfigError, PlannerControls, SamplingParams
 from outrider.core.controls import read_schedule, read_step_costs
 from outrider.speculation.estimates.costs import Costs
-from outrider.speculation.planning.steering import Steering
+from outrider.speculation.planning.overrides import Overrides
 from tests.support.running import FREE_ROWS, essence, random_tokens, run_cli, serving
 
 PARAMS = SamplingParams(max_tokens=60, temperature=0.8, seed=3, logprobs=2, ignore_eos=True)
@@ -35,8 +35,15 @@ def test_a_cost_table_never_falls():
 
 
 def test_a_range_of_the_schedule_holds_until_the_next_begins():
-    steering = Steering(PlannerControls(schedule="2-3:5,8-9:64"), most=15, fixed=False)
-    assert [steering.rules(size).most for size in (1, 2, 3, 7, 8, 50)] == [15, 5, 5, 5, 15, 15]
+    overrides = Overrides(PlannerControls(schedule="2-3:5,8-9:64"), most=15, fixed=False)
+    assert [overrides.limits(size).most_drafted for size in (1, 2, 3, 7, 8, 50)] == [
+        15,
+        5,
+        5,
+        5,
+        15,
+        15,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -63,7 +70,7 @@ def test_a_bad_control_is_refused_by_name(name, values):
 )
 def test_a_control_file_reads_however_it_was_saved(tmp_path, content):
     (tmp_path / "length").write_bytes(content)
-    rules = Steering(PlannerControls(length_file=tmp_path / "length"), 15, fixed=False).rules(1)
+    rules = Overrides(PlannerControls(length_file=tmp_path / "length"), 15, fixed=False).rules(1)
     assert (rules.most, rules.forced) == (3, True)
 
 
@@ -83,9 +90,9 @@ def test_a_control_file_reads_however_it_was_saved(tmp_path, content):
 )
 def test_any_other_control_file_means_adapt(tmp_path, caplog, make, warnings):
     make(path := tmp_path / "control")
-    steering = Steering(PlannerControls(length_file=path, cut_file=path), 15, fixed=False)
-    unsteered = Steering(PlannerControls(), 15, fixed=False).rules(1)
-    assert [steering.rules(1) for _ in range(3)] == [unsteered] * 3
+    overrides = Overrides(PlannerControls(length_file=path, cut_file=path), 15, fixed=False)
+    unsteered = Overrides(PlannerControls(), 15, fixed=False).rules(1)
+    assert [overrides.rules(1) for _ in range(3)] == [unsteered] * 3
     assert len(caplog.messages) == warnings
     assert all(message.isprintable() for message in caplog.messages)
 

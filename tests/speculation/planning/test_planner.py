@@ -10,27 +10,29 @@ from outrider import SamplingParams
 from outrider.speculation.estimates.costs import Costs
 from outrider.speculation.estimates.survival import survivals_of
 from outrider.speculation.planning.fairness import Allowance
-from outrider.speculation.planning.market import Market
+from outrider.speculation.planning.tradeoff import Tradeoff
 from tests.support.running import FREE_ROWS, FakeDrafter, random_tokens, serving
 
 GREEDY = SamplingParams(max_tokens=40, temperature=0, ignore_eos=True)
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_the_market_finds_the_most_profitable_rows_on_any_staircase(seed):
+def test_the_best_rows_are_found_on_any_staircase(seed):
     choices = random.Random(seed)
     rises = (choices.choice([0, 0, 0.01, 0.4]) for _ in range(16))
     costs = Costs(dict(enumerate(itertools.accumulate(rises, initial=1.0), start=1)))
     survivals = [survivals_of([choices.random() ** 0.4 for _ in range(4)]) for _ in range(3)]
     unbounded = [Allowance(math.inf, 0)] * 3
-    market = Market(costs, 3.0, 3, costs.of_rows(3), 9, [0] * 3, unbounded, one_length=False)
+    tradeoff = Tradeoff(costs, 3.0, 3, costs.of_rows(3), 9, [0] * 3, unbounded, one_length=False)
 
     def profit(lengths):
         tokens = sum(sum(own[:length]) for own, length in zip(survivals, lengths, strict=True))
         return tokens - 3.0 * (costs.of_rows(3 + sum(lengths)) - costs.of_rows(3))
 
     possible = [each for each in itertools.product(range(5), repeat=3) if sum(each) <= 9]
-    assert profit(market.best(survivals, 0.0).lengths) == pytest.approx(max(map(profit, possible)))
+    assert profit(tradeoff.best(survivals, 0.0).lengths) == pytest.approx(
+        max(map(profit, possible))
+    )
 
 
 def test_a_free_drafter_and_a_model_each_supply_what_they_know(target):

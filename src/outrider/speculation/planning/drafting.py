@@ -14,9 +14,9 @@ from outrider.speculation.step import Bid, Guess
 # A guess that is less likely to survive than this is not worth the time to appraise it.
 _LEAST_SURVIVAL = 0.03
 # A guess that is this likely needs no second opinion.
-_TRUSTED = 0.9
+_TRUSTED_CHANCE = 0.9
 
-Choice = Callable[[Source, list[Question]], list[Question]]
+Chooser = Callable[[Source, list[Question]], list[Question]]
 
 
 class Drafting:
@@ -29,12 +29,12 @@ class Drafting:
         self._costly.sort(key=lambda source: source.costs.of_rows(1))
         self._bids = [bid for bid in bids if bid.limit]
         self._least_survival = 0.0 if forced else _LEAST_SURVIVAL
-        self._heard_up_to: dict[tuple[Source, Bid], int] = {}
+        self._answered_up_to: dict[tuple[Source, Bid], int] = {}
 
     def ask_free_drafters(self) -> None:
-        self._carry_on(self._bids)
+        self._extend_for_free(self._bids)
 
-    def ask_costly_drafters(self, choose: Choice) -> None:
+    def ask_costly_drafters(self, choose: Chooser) -> None:
         """Go on for as long as `choose` picks any of the questions for a costly drafter."""
         growing = True
         while growing:
@@ -47,29 +47,31 @@ class Drafting:
                     growing = True
 
     def questions_for(self, source: Source, probe: bool = False) -> list[Question]:
+        """For each bid, from the first guess in doubt that this drafter has not yet covered."""
         places = []
         for bid in self._bids:
-            depth = self._heard_up_to.get((source, bid), 0)
-            while depth < len(bid.guesses) and bid.guesses[depth].chance >= _TRUSTED:
+            depth = self._answered_up_to.get((source, bid), 0)
+            while depth < len(bid.guesses) and bid.guesses[depth].chance >= _TRUSTED_CHANCE:
                 depth += 1
             if depth <= len(bid.guesses):
                 places.append((bid, depth))
         return questions_at(source, places, probe)
 
     def consult(self, source: Source, questions: Sequence[Question]) -> None:
+        """Ask a costly drafter, and let the free ones carry on from its answers."""
         self.consulted.add(source)
-        self._carry_on(self._hear(source, questions))
+        self._extend_for_free(self._ask(source, questions))
 
-    def _carry_on(self, bids: Sequence[Bid]) -> None:
+    def _extend_for_free(self, bids: Sequence[Bid]) -> None:
         while bids:
             places = [(bid, len(bid.guesses)) for bid in bids]
             for source in self._free:
                 if questions := questions_at(source, places):
-                    self._hear(source, questions)
+                    self._ask(source, questions)
             # Under a grammar, forced stretches and copied ones take turns.
             bids = [bid for bid, depth in places if _constraint(bid) and len(bid.guesses) > depth]
 
-    def _hear(self, source: Source, questions: Sequence[Question]) -> list[Bid]:
+    def _ask(self, source: Source, questions: Sequence[Question]) -> list[Bid]:
         """Ask, and return the bids whose guesses now end in this drafter's answer."""
         bids, asks = [q.bid for q in questions], [q.ask for q in questions]
         load = None if source.drafter.free else load_of(questions)
@@ -82,7 +84,7 @@ class Drafting:
             answer = source.appraise(bid, question.ask, draft, self._least_survival)
             bid.answers.append(answer)
             # A drafter that has nothing to say is not asked again in this step.
-            self._heard_up_to[source, bid] = depth + (len(answer.guesses) or bid.limit)
+            self._answered_up_to[source, bid] = depth + (len(answer.guesses) or bid.limit)
             if _merge(bid.guesses, depth, answer.guesses):
                 extended.append(bid)
         return extended
@@ -97,10 +99,10 @@ def _merge(guesses: list[Guess], depth: int, answer: Sequence[Guess]) -> bool:
     for place, new in enumerate(answer, start=depth):
         if place < len(guesses):
             old = guesses[place]
-            if old.token == new.token:  # the newcomer's chance has taken the agreement in
+            if old.token == new.token:  # the new chance already reflects the agreement
                 guesses[place] = old._replace(chance=new.chance)
                 continue
-            # The newcomer's chance has taken the dispute in, and the old one has yet to.
+            # The new chance already reflects the disagreement. The old one must still be lowered.
             if (doubted := old.chance * (1 - new.chance)) > new.chance:
                 guesses[place] = old._replace(chance=doubted)
                 return False

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from outrider.speculation.track import Track
 
-# The promise is 0.9 and 0.6. Plans rest on expectations, so they aim higher.
+# Of plain speed, a request is promised 0.9, or 0.6 if it has opted out of speculation.
+# Plans rest on expectations, so they aim higher.
 _OWED_IF_SPECULATING, _OWED_OTHERWISE = 0.96, 0.66
 
 
@@ -29,6 +30,7 @@ def allowance(track: Track, plain_step: float, plain_token: float) -> Allowance:
 
 
 def settle(track: Track, plain_seconds: float, seconds: float) -> None:
+    """A step took `seconds`, for tokens that plain decoding would have made in `plain_seconds`."""
     track.credit += plain_seconds / _owed(track) - seconds
 
 

@@ -8,9 +8,9 @@ from outrider.speculation.estimates.costs import Costs, Load
 from outrider.speculation.planning import fairness
 from outrider.speculation.planning.drafting import Drafting
 from outrider.speculation.planning.exploration import Explorer
-from outrider.speculation.planning.market import Market
+from outrider.speculation.planning.overrides import Limits, Overrides
 from outrider.speculation.planning.pace import Pace
-from outrider.speculation.planning.steering import Rules, Steering
+from outrider.speculation.planning.tradeoff import Tradeoff
 from outrider.speculation.planning.valuation import Valuation
 from outrider.speculation.source import Source
 from outrider.speculation.step import Bid, Step
@@ -26,12 +26,12 @@ class Planner:
         sources: Sequence[Source],
         costs: Costs,
         controls: PlannerControls,
-        steering: Steering,
+        overrides: Overrides,
     ) -> None:
         self.pace = Pace()
         self.explorer = Explorer(sources)
         self._sources, self._costs, self._controls = sources, costs, controls
-        self._steering = steering
+        self._overrides = overrides
         self._steps = 0
 
     def plan(self, step: Step) -> None:
@@ -41,25 +41,25 @@ class Planner:
         self._steps += 1
         period = self._controls.explore_every
         uncut = period is not None and period > 0 and self._steps % period == 0
-        rules = self._rules(len(decoding), uncut)
-        if not self._set_limits(step, rules):
+        limits = self._limits(len(decoding), uncut)
+        if not self._limit_bids(step, limits):
             return
 
-        market = self._market(step, rules)
-        drafting = Drafting(self._sources, step.bids, rules.forced)
+        tradeoff = self._tradeoff(step, limits)
+        drafting = Drafting(self._sources, step.bids, limits.forced)
         drafting.ask_free_drafters()
-        if rules.forced:
+        if limits.forced:
             drafting.ask_costly_drafters(lambda source, questions: questions)
         else:
-            market.raise_rate_to_reach([bid.survivals() for bid in step.bids])
-            drafting.ask_costly_drafters(Valuation(step, market, self.pace).worth_asking)
-        probing = period is None and not rules.forced
+            tradeoff.raise_value_of_time([bid.survivals() for bid in step.bids])
+            drafting.ask_costly_drafters(Valuation(step, tradeoff, self.pace).worth_asking)
+        probing = period is None and not limits.forced
         if probing:
-            self.explorer.probe_drafters(step, drafting, market)
-        survivals = [_eligible(bid, rules) for bid in step.bids]
-        self._choose_rows(step, market, rules, survivals)
+            self.explorer.probe_drafters(step, drafting, tradeoff)
+        survivals = [_eligible(bid, limits) for bid in step.bids]
+        self._choose_rows(step, tradeoff, limits, survivals)
         if probing and self._controls.step_costs is None:
-            self.explorer.probe_rows(step, market, survivals)
+            self.explorer.probe_rows(step, tradeoff, survivals)
         for bid in decoding if uncut else ():
             bid.exploring = True
 
@@ -67,76 +67,78 @@ class Planner:
         """What a step would take if all its requests were decoding plainly."""
         return self._costs.seconds(Load.of((1, bid.context) for bid in step.bids))
 
-    def _rules(self, batch_size: int, uncut: bool) -> Rules:
-        rules = self._steering.rules(batch_size)
-        if uncut:
-            most = rules.most if rules.forced else min(rules.most, _UNCUT_DRAFTS)
-            return Rules(most, forced=True, min_survival=0.0, most_verified=most)
-        if rules.forced:
-            return rules
+    def _limits(self, batch_size: int, uncut: bool) -> Limits:
+        limits = self._overrides.limits(batch_size)
+        if uncut:  # a step of `explore_every`, which lifts all cuts
+            most = limits.most_drafted if limits.forced else min(limits.most_drafted, _UNCUT_DRAFTS)
+            return Limits(most, forced=True, min_survival=0.0, most_verified=most)
+        if limits.forced:
+            return limits
         # No use in drafting what would be cut.
-        return rules._replace(most=min(rules.most, rules.most_verified))
+        return limits._replace(most_drafted=min(limits.most_drafted, limits.most_verified))
 
     def _set_modes(self, bids: Sequence[Bid]) -> None:
+        """The kind of text by whose rates each bid's chances go. Otherwise it is prose."""
         setting, modes = self._controls.code_mode, [bid.track.text.mode for bid in bids]
         if setting == "request" or (setting == "gated" and len(set(modes)) == 1):
             for bid, mode in zip(bids, modes, strict=True):
                 bid.mode = mode
 
-    def _set_limits(self, step: Step, rules: Rules) -> bool:
-        """Whether anybody may draft."""
+    def _limit_bids(self, step: Step, limits: Limits) -> bool:
+        """Set how many tokens each bid may draft, and say whether any may draft at all."""
         bidders = sum(bid.limit > 0 and bid.track.speculates for bid in step.bids)
         # Forced drafts get an even share, so that little is drafted that there are no rows for.
-        room = ceil_div(step.spare_rows, max(bidders, 1)) if rules.forced else step.spare_rows
+        room = ceil_div(step.spare_rows, max(bidders, 1)) if limits.forced else step.spare_rows
         for bid in step.bids:
             if not (bid.track.speculates and self._sources):
                 bid.limit, bid.reason = 0, Reason.OFF
             elif not (bid.limit and room):
                 bid.limit, bid.reason = 0, Reason.NO_ROOM
-            elif not rules.most:
+            elif not limits.most_drafted:
                 bid.limit, bid.reason = 0, Reason.CONTROL
             else:
-                bid.limit = min(bid.limit, room, rules.most)
+                bid.limit = min(bid.limit, room, limits.most_drafted)
         return any(bid.limit for bid in step.bids)
 
-    def _market(self, step: Step, rules: Rules) -> Market:
+    def _tradeoff(self, step: Step, limits: Limits) -> Tradeoff:
         load, bids = step.load(with_drafts=False), step.bids
         plain_step, plain_token = self._costs.seconds(load), self.plain_token_seconds(step)
-        return Market(
+        return Tradeoff(
             costs=self._costs,
-            rate=self.pace.gain * len(bids) / plain_token,
-            rows=load.rows,
+            tokens_per_second=self.pace.gain * len(bids) / plain_token,
+            plain_rows=load.rows,
             plain_seconds=plain_step,
             spare_rows=step.spare_rows,
             contexts=[bid.context for bid in bids],
             allowances=[fairness.allowance(bid.track, plain_step, plain_token) for bid in bids],
             one_length=self._controls.lengths == "batch",
-            min_survival=rules.min_survival,
+            min_survival=limits.min_survival,
         )
 
     def _choose_rows(
-        self, step: Step, market: Market, rules: Rules, survivals: Sequence[list[float]]
+        self, step: Step, tradeoff: Tradeoff, limits: Limits, survivals: Sequence[list[float]]
     ) -> None:
-        if rules.forced:
-            lengths = deserved = market.everything(survivals)
+        if limits.forced:
+            lengths = if_unfair = tradeoff.all_that_fit(survivals)
         else:
             # Time that has gone into drafting is no reason to throw the drafts away.
-            spent = min(step.routine_seconds(), market.patience)
-            lengths = deserved = market.best(survivals, spent).lengths
-            if len(lengths) > 1 and 0 in lengths:
-                deserved = market.best(survivals, 0.0, fair=False).lengths
-        for bid, own, length, rows in zip(step.bids, survivals, lengths, deserved, strict=True):
+            spent = min(step.routine_seconds(), tradeoff.slack_seconds)
+            lengths = if_unfair = tradeoff.best(survivals, spent).lengths
+            if len(lengths) > 1 and 0 in lengths:  # only to report why a request got none
+                if_unfair = tradeoff.best(survivals, 0.0, fair=False).lengths
+        for bid, own, length, rows in zip(step.bids, survivals, lengths, if_unfair, strict=True):
             bid.verified = length
             if length:
                 bid.reason = Reason.NO_ROOM  # only a lack of pages can still take its rows
             else:
-                bid.reason = Reason.FAIRNESS if rows else self._reason(bid, rules, bool(own))
+                bid.reason = Reason.FAIRNESS if rows else self._why_no_rows(bid, limits, bool(own))
 
-    def _reason(self, bid: Bid, rules: Rules, eligible: bool) -> Reason:
+    def _why_no_rows(self, bid: Bid, limits: Limits, eligible: bool) -> Reason:
         """Why a bid got no rows, where the drafting has not said so already."""
-        if bid.guesses and (bid.guesses[0].chance < rules.min_survival or not rules.most_verified):
+        below_the_cut = bid.guesses and bid.guesses[0].chance < limits.min_survival
+        if below_the_cut or (bid.guesses and not limits.most_verified):
             return Reason.CONTROL
-        if bid.guesses and (rules.forced or not eligible):
+        if bid.guesses and (limits.forced or not eligible):
             return Reason.NO_ROOM
         if bid.reason is not Reason.NO_GUESS:
             return bid.reason
@@ -145,10 +147,10 @@ class Planner:
         return Reason.FAILED if any(source.benched for source in self._sources) else bid.reason
 
 
-def _eligible(bid: Bid, rules: Rules) -> list[float]:
+def _eligible(bid: Bid, limits: Limits) -> list[float]:
     """The survivals of the guesses that may get a row."""
-    survivals = [s for s in bid.survivals()[: rules.most_verified] if s >= rules.min_survival]
-    if not rules.forced:
+    survivals = [s for s in bid.survivals()[: limits.most_verified] if s >= limits.min_survival]
+    if not limits.forced:
         # Nothing follows an end token, and the target's own row gives that one for nothing.
         ends = bid.track.subject.sampler.end_tokens
         ended = (depth for depth, guess in enumerate(bid.guesses) if guess.token in ends)

@@ -17,6 +17,8 @@ _ROUTINE_ROWS = 2
 
 
 class Question(NamedTuple):
+    """`rows` is the drafter's `work` for the ask, by which its time is estimated."""
+
     bid: Bid
     ask: Ask
     rows: int
@@ -43,6 +45,7 @@ def questions_at(
 
 
 def load_of(questions: Sequence[Question], most_unread: int = sys.maxsize) -> Load:
+    """The drafter's pass for them all, were none more than `most_unread` tokens behind."""
     return Load.of(
         (min(rows, most_unread + len(ask.expected)), bid.context) for bid, ask, rows in questions
     )
@@ -54,6 +57,7 @@ def routine_seconds(source: Source, questions: Sequence[Question]) -> float:
 
 
 def catch_up_seconds(source: Source, question: Question) -> float:
+    """What the answer takes beyond that, because the drafter is behind."""
     return source.costs.seconds(load_of([question])) - routine_seconds(source, [question])
 
 

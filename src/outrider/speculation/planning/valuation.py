@@ -1,7 +1,6 @@
 """Whether asking a costly drafter is expected to save more time than it takes."""
 
 from outrider.speculation.estimates.survival import survivals_of
-from outrider.speculation.planning.market import Market
 from outrider.speculation.planning.pace import Pace
 from outrider.speculation.planning.questions import (
     Question,
@@ -9,6 +8,7 @@ from outrider.speculation.planning.questions import (
     load_of,
     routine_seconds,
 )
+from outrider.speculation.planning.tradeoff import Tradeoff
 from outrider.speculation.source import Source
 from outrider.speculation.step import Step
 from outrider.speculation.track import Reason
@@ -23,78 +23,83 @@ _ANSWERS_AHEAD = (1, 3)
 _SECOND_OPINION = 0.5
 # A catch-up is paid for once a multiple of what it would have saved so far covers it. The multiple
 # grows with each step that wanted the drafter.
-_LEVERAGE_PER_STEP, _MOST_LEVERAGE = 0.4, 4.0
+_MULTIPLE_PER_STEP, _LARGEST_MULTIPLE = 0.4, 4.0
 
 
 class Valuation:
-    """The judgements of one step."""
+    """For one step: compares the best plan with a drafter's usual answer and without it."""
 
-    def __init__(self, step: Step, market: Market, pace: Pace) -> None:
-        self._step, self._market, self._pace = step, market, pace
+    def __init__(self, step: Step, tradeoff: Tradeoff, pace: Pace) -> None:
+        self._step, self._tradeoff, self._pace = step, tradeoff, pace
 
     def worth_asking(self, source: Source, questions: list[Question]) -> list[Question]:
-        if source.costs.seconds(load_of(questions)) < _NEGLIGIBLE * self._market.plain_seconds:
+        """Those that pay, catching up included. The bids of the others are told why not."""
+        if source.costs.seconds(load_of(questions)) < _NEGLIGIBLE * self._tradeoff.plain_seconds:
             return questions
-        paying, saving = self._prospect(source, questions)
+        paying, saving = self._expected_saving(source, questions)
         ready = self._worth_catching_up(source, paying, saving) if paying else []
         if ready and len(ready) < len(paying):
-            ready, _ = self._prospect(source, ready)
+            ready, _ = self._expected_saving(source, ready)
         for question in ready:
             question.bid.track.forgone.pop(source.name, None)
             self._step.one_off_seconds += catch_up_seconds(source, question)
         return ready
 
-    def _prospect(self, source: Source, questions: list[Question]) -> tuple[list[Question], float]:
+    def _expected_saving(
+        self, source: Source, questions: list[Question]
+    ) -> tuple[list[Question], float]:
         """Those whose answers would be verified, and the seconds that asking them would save."""
-        market, spent = self._market, self._step.routine_seconds()
+        tradeoff, spent = self._tradeoff, self._step.routine_seconds()
         now = {bid: bid.survivals() for bid in self._step.bids}
-        profit = market.best(list(now.values()), spent).profit
+        net_tokens = tradeoff.best(list(now.values()), spent).net_tokens
         for answers in _ANSWERS_AHEAD:
-            hoped = now | {q.bid: _hoped_for(source, q, answers) for q in questions}
+            if_asked = now | {q.bid: _survivals_if_asked(source, q, answers) for q in questions}
             drafting = spent + answers * routine_seconds(source, questions)
-            purchase = market.best(list(hoped.values()), drafting)
-            lengths = dict(zip(hoped, purchase.lengths, strict=True))
+            selection = tradeoff.best(list(if_asked.values()), drafting)
+            lengths = dict(zip(if_asked, selection.lengths, strict=True))
             if wanted := [q for q in questions if lengths[q.bid] > q.depth]:
-                gain = (purchase.profit - profit) / market.rate
+                gain = (selection.net_tokens - net_tokens) / tradeoff.tokens_per_second
                 if (saving := gain - _MARGIN * answers * routine_seconds(source, wanted)) > 0:
                     return wanted, saving
+        slower_than_target = source.costs.of_rows(1) > tradeoff.plain_seconds
         for bid, _, _ in questions:
             if bid.reason is Reason.NO_GUESS:
-                costly = source.outlook(bid) > 0.5 or source.costs.of_rows(1) > market.plain_seconds
+                costly = slower_than_target or source.outlook(bid) > 0.5
                 bid.reason = Reason.COSTLY if costly else Reason.UNLIKELY
         return [], 0.0
 
     def _worth_catching_up(
         self, source: Source, questions: list[Question], saving: float
     ) -> list[Question]:
-        """Nobody knows how long a reply will be, so a drafter first shows what it would save."""
-        step, market, remaining = self._step, self._market, self._pace.remaining
-        # How long the others can wait. Those who ask are repaid over the rest of their replies.
+        """Nobody knows how long a reply will be, so catching up waits for savings to add up."""
+        step, tradeoff, remaining = self._step, self._tradeoff, self._pace.remaining
+        # The delay that every request can bear. Those who ask win it back over their replies' rest.
         repaid = {q.bid: saving * remaining(q.bid.track) / 2 for q in questions}
-        patience = min(
+        slack = min(
             allowance.seconds + repaid.get(bid, 0.0)
-            for bid, allowance in zip(step.bids, market.allowances, strict=True)
+            for bid, allowance in zip(step.bids, tradeoff.allowances, strict=True)
         )
-        patience -= market.plain_seconds + step.one_off_seconds
+        slack -= tradeoff.plain_seconds + step.one_off_seconds
         ready = []
         for question in sorted(questions, key=lambda question: question.rows):
             track, seconds = question.bid.track, catch_up_seconds(source, question)
             forgone = track.forgone[source.name]
             forgone.steps += 1
             forgone.seconds += saving / len(questions)
-            time_to_repay = remaining(track) / min(track.generated, question.rows)
-            earned = min(max(_LEVERAGE_PER_STEP * forgone.steps, 1.0), _MOST_LEVERAGE)
-            if seconds > forgone.seconds * min(earned, time_to_repay):
+            # What is left of the reply, as a multiple of the stretch that the drafter has missed.
+            still_to_come = remaining(track) / min(track.generated, question.rows)
+            multiple = min(max(_MULTIPLE_PER_STEP * forgone.steps, 1.0), _LARGEST_MULTIPLE)
+            if seconds > forgone.seconds * min(multiple, still_to_come):
                 question.bid.reason = Reason.CATCH_UP
-            elif seconds > max(patience, 0.0):
+            elif seconds > max(slack, 0.0):
                 question.bid.reason = Reason.FAIRNESS
             else:
-                patience -= seconds
+                slack -= seconds
                 ready.append(question)
         return ready
 
 
-def _hoped_for(source: Source, question: Question, answers: int) -> list[float]:
+def _survivals_if_asked(source: Source, question: Question, answers: int) -> list[float]:
     """A bid's survivals, if the drafter gave this many answers of its usual quality."""
     bid, ask = question.bid, question.ask
     usual, chances = source.outlook(bid), [guess.chance for guess in bid.guesses]

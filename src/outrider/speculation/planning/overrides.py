@@ -1,4 +1,4 @@
-"""Turns the settings and the control files into the rules of one step."""
+"""Turns the settings and the control files into the limits of one step."""
 
 import logging
 import os
@@ -17,21 +17,21 @@ _COUNT = r"[0-9]{1,9}"
 _SHARE = r"0?\.[0-9]+|0\.?|1(\.0*)?|[1-9](\.[0-9]*)?e-0*[1-9][0-9]?"
 
 
-class Rules(NamedTuple):
+class Limits(NamedTuple):
     """
     Attributes:
-        most: The most tokens to draft for a request.
+        most_drafted: The most tokens to draft for a request.
         forced: Draft that many, and verify them whatever they cost.
         min_survival, most_verified: Cuts that apply once the drafts exist.
     """
 
-    most: int
+    most_drafted: int
     forced: bool
     min_survival: float
     most_verified: int
 
 
-class Steering:
+class Overrides:
     def __init__(self, controls: PlannerControls, most: int, fixed: bool) -> None:
         self._most, self._fixed = most, fixed
         self._warned = False
@@ -40,7 +40,7 @@ class Steering:
         self._length_file = ControlFile(controls.length_file, {"force N": _COUNT})
         self._cut_file = ControlFile(controls.cut_file, {"tau X": _SHARE, "live N": _COUNT})
 
-    def rules(self, batch_size: int) -> Rules:
+    def limits(self, batch_size: int) -> Limits:
         orders = self._length_file.read() | self._cut_file.read()
         most = self._most
         if "force" in orders:
@@ -50,8 +50,8 @@ class Steering:
                 logger.warning("A forced length is cut to --max-draft-tokens, which is %d", most)
         elif entry := bisect_right(self._schedule, (batch_size, MAX_DRAFT_TOKENS)):
             most = min(most, self._schedule[entry - 1][1])
-        return Rules(
-            most=most,
+        return Limits(
+            most_drafted=most,
             forced=self._fixed or "force" in orders,
             min_survival=orders.get("tau", self._min_survival),
             most_verified=int(orders.get("live", most)),

@@ -1,0 +1,124 @@
+"""Weighs the tokens that draft rows are expected to bring against the time that they add.
+
+The best rows are those that maximise `sum of their survivals - tokens_per_second * their seconds`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from outrider.speculation.estimates.costs import Costs
+from outrider.speculation.planning.fairness import Allowance
+
+# For each request in the step, the survival of each of its guesses.
+Survivals = Sequence[Sequence[float]]
+# A guess that could get a row: its rank, lowest first, its depth, and its request's index.
+_Candidate = tuple[float, int, int]
+
+
+class Selection(NamedTuple):
+    """
+    Attributes:
+        lengths: How many guesses of each request get rows.
+        net_tokens: The drafts expected to be kept, less the tokens that their time would have made.
+    """
+
+    lengths: list[int]
+    net_tokens: float
+
+
+@dataclass(slots=True)
+class Tradeoff:
+    """For one step. `contexts` and `allowances` have an entry for every request in it.
+
+    Attributes:
+        tokens_per_second: What a second would yield if it were spent on later steps instead.
+        plain_rows: The rows that the step has without any drafts.
+        plain_seconds: What those cost.
+        one_length: Every request gets the same number of rows, as far as its guesses go.
+    """
+
+    costs: Costs
+    tokens_per_second: float
+    plain_rows: int
+    plain_seconds: float
+    spare_rows: int
+    contexts: Sequence[int]
+    allowances: Sequence[Allowance]
+    one_length: bool
+    min_survival: float = 0.0
+
+    @property
+    def slack_seconds(self) -> float:
+        """The time that may be added to the step, even if nobody gains by it, and still be fair."""
+        return min(allowance.seconds for allowance in self.allowances) - self.plain_seconds
+
+    def best(self, survivals: Survivals, drafting_seconds: float, fair: bool = True) -> Selection:
+        """Every count of rows is tried, because cost is a staircase: past an edge, rows are cheap.
+
+        `drafting_seconds` are spent either way, and count only against the requests' allowances.
+        """
+        costs, rate, candidates = self.costs, self.tokens_per_second, self._candidates(survivals)
+        allowed = [allowance.seconds for allowance in self.allowances]
+        without_drafts = costs.of_rows(self.plain_rows)
+        tokens = attention = best_net = 0.0
+        best_count = 0
+        for count, (_, depth, request) in enumerate(candidates, start=1):
+            survival = survivals[request][depth]
+            tokens += survival
+            attention += costs.per_attended * self.contexts[request]
+            allowed[request] += survival * self.allowances[request].per_token
+            seconds = costs.of_rows(self.plain_rows + count) - without_drafts + attention
+            net = tokens - rate * seconds
+            if net <= best_net or (self.one_length and _same_depth_follows(candidates, count)):
+                continue
+            if not fair or self.plain_seconds + drafting_seconds + seconds <= min(allowed):
+                best_net, best_count = net, count
+        return Selection(_lengths(candidates[:best_count], len(survivals)), best_net)
+
+    def raise_value_of_time(self, survivals: Survivals) -> None:
+        """To the speed that these guesses could reach, if that beats the running speed.
+
+        Good guesses come in runs, so what this step leaves of one comes as cheaply in the next.
+        """
+        lengths, net_tokens = self.best(survivals, 0.0, fair=False)
+        rate, seconds = self.tokens_per_second, self.seconds_for(lengths)
+        tokens = len(survivals) + net_tokens + rate * seconds
+        self.tokens_per_second = max(rate, tokens / (self.plain_seconds + seconds))
+
+    def all_that_fit(self, survivals: Survivals) -> list[int]:
+        """The lengths that fill the spare rows, whatever they cost."""
+        return _lengths(self._candidates(survivals), len(survivals))
+
+    def seconds_for(self, lengths: Sequence[int]) -> float:
+        """What these draft rows add to the step."""
+        costs = self.costs
+        attended = sum(n * context for n, context in zip(lengths, self.contexts, strict=True))
+        rows = costs.of_rows(self.plain_rows + sum(lengths)) - costs.of_rows(self.plain_rows)
+        return rows + costs.per_attended * attended
+
+    def _candidates(self, survivals: Survivals) -> list[_Candidate]:
+        """Best first: by survival, less the tokens lost while the row attends to its context.
+
+        Survivals only fall with depth, so each request's come in order.
+        """
+        lost_each = self.tokens_per_second * self.costs.per_attended
+        candidates = [
+            (0.0 if self.one_length else lost_each * self.contexts[index] - survival, depth, index)
+            for index, own in enumerate(survivals)
+            for depth, survival in enumerate(own)
+            if survival >= self.min_survival
+        ]
+        candidates.sort()
+        return candidates[: self.spare_rows]
+
+
+def _same_depth_follows(candidates: Sequence[_Candidate], count: int) -> bool:
+    return count < len(candidates) and candidates[count][1] == candidates[count - 1][1]
+
+
+def _lengths(candidates: Sequence[_Candidate], requests: int) -> list[int]:
+    lengths = [0] * requests
+    for _, _, request in candidates:
+        lengths[request] += 1
+    return lengths
