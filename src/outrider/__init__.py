@@ -42,12 +42,12 @@ __all__ = [
 if TYPE_CHECKING:
     from outrider.core.drafter import Drafter, DraftRequest, Vocabulary
     from outrider.llm import LLM
-    from outrider.speculation.conformance import check_drafter
+    from outrider.speculation.drafters.custom.conformance import check_drafter
 else:
     # These bring in NumPy, LLVM and the rest, which `outrider --help` should not wait for.
     _LATE = {
         "LLM": "llm",
-        "check_drafter": "speculation.conformance",
+        "check_drafter": "speculation.drafters.custom.conformance",
         **dict.fromkeys(("Drafter", "DraftRequest", "Vocabulary"), "core.drafter"),
     }
 

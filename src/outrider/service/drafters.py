@@ -7,7 +7,7 @@ from functools import partial
 from outrider.core.config import Config
 from outrider.core.controls import MAX_DRAFT_TOKENS
 from outrider.core.errors import ConfigError
-from outrider.speculation.drafters.custom import CustomDrafter
+from outrider.speculation.drafters.custom.drafter import CustomDrafter
 from outrider.speculation.drafters.forced import ForcedDrafter
 from outrider.speculation.drafters.interface import Drafter
 from outrider.speculation.drafters.lookup import LookupDrafter, PredictionDrafter

@@ -24,7 +24,7 @@ from outrider.service.frontend import ModelCard
 from outrider.service.memory import MemoryPlan
 from outrider.service.opening import OpenedHead
 from outrider.service.starting import LoadedDraft, start_models
-from outrider.speculation.drafters.custom_loader import load_drafter
+from outrider.speculation.drafters.custom.loader import load_drafter
 from outrider.speculation.journal import Journal
 from outrider.speculation.speculator import Speculation
 from outrider.text.chat.format import ChatFormat

@@ -12,10 +12,11 @@ import pytest
 import torch
 
 from outrider import LLM, ConfigError, EngineError, PlannerControls, SamplingParams, check_drafter
-from outrider.speculation.drafters import custom_guard
-from outrider.speculation.drafters.custom import CustomDrafter
-from outrider.speculation.drafters.custom_guard import DrafterError, TokenView
-from outrider.speculation.drafters.custom_loader import load_drafter
+from outrider.speculation.drafters.custom import guard
+from outrider.speculation.drafters.custom.drafter import CustomDrafter
+from outrider.speculation.drafters.custom.failures import DrafterError
+from outrider.speculation.drafters.custom.loader import load_drafter
+from outrider.speculation.drafters.custom.token_view import TokenView
 from outrider.speculation.drafters.interface import Ask, Subject
 from outrider.text.loading.folder_tokenizer import load_folder_tokenizer
 from tests.support.running import essence, run_cli, wait_until
@@ -70,7 +71,7 @@ def adapt(target):
 @pytest.fixture
 def gate(monkeypatch):
     """Waiting for it is a stall, until the test opens it or ends."""
-    monkeypatch.setattr(custom_guard, "LONGEST_STEP_SECONDS", 0.05)
+    monkeypatch.setattr(guard, "LONGEST_STEP_SECONDS", 0.05)
     event = threading.Event()
     yield event
     event.set()
@@ -204,17 +205,17 @@ def test_a_stalled_release_holds_up_neither_the_engine_nor_closing(adapt, monkey
     with adapt(Made(release=lambda request_id: gate.wait())) as drafter:
         drafter.propose([ask()])
         drafter.release(ask().subject)
-        monkeypatch.setattr(custom_guard, "LONGEST_STEP_SECONDS", 0.05)
+        monkeypatch.setattr(guard, "LONGEST_STEP_SECONDS", 0.05)
         with pytest.raises(DrafterError, match="stalled"):
             drafter.propose([ask(1)])
     gate.set()
 
 
 def test_the_first_call_and_unread_tokens_earn_more_time(adapt, monkeypatch):
-    allowed, wait = [], custom_guard.wait
+    allowed, wait = [], guard.wait
     with adapt(Made()) as drafter:
         monkeypatch.setattr(
-            custom_guard, "wait", lambda jobs, seconds: allowed.append(seconds) or wait(jobs)
+            guard, "wait", lambda jobs, seconds: allowed.append(seconds) or wait(jobs)
         )
         growing = ask()
         for growth in (0, 0, 1000, 1, 100_000):
@@ -236,7 +237,7 @@ def test_a_failed_release_is_reported_by_the_next_call(adapt):
 def test_a_failed_setup_refuses_the_load(adapt, gate, monkeypatch):
     with pytest.raises(ConfigError, match="Made cannot start: setup raised OSError: no table"):
         adapt(Made(setup=raising(OSError("no table"))))
-    monkeypatch.setattr(custom_guard, "SETUP_SECONDS", 0.05)
+    monkeypatch.setattr(guard, "SETUP_SECONDS", 0.05)
     with pytest.raises(ConfigError, match="Made cannot start: it stalled"):
         adapt(Made(setup=lambda vocabulary: gate.wait()))
 

@@ -11,20 +11,20 @@ from pathlib import Path
 from types import ModuleType
 
 from outrider.core.errors import ConfigError
-from outrider.speculation.drafters.custom_guard import describe, printable
+from outrider.speculation.drafters.custom.failures import describe, one_line
 
 
 def load_drafter(spec: object) -> object:
     """A drafter, from itself, its class or factory, or `module:Name` or `file.py:Name` for one."""
     name = spec if isinstance(spec, str) else getattr(spec, "__name__", type(spec).__name__)
-    refusal = f"cannot load the drafter {printable(str(name))!r}"
+    refusal = f"cannot load the drafter {one_line(str(name))!r}"
     drafter = _find(spec, refusal) if isinstance(spec, str) else spec
     if inspect.isclass(drafter) or (callable(drafter) and not hasattr(drafter, "propose")):
         with _running_users_code(f"{refusal}: calling it without arguments"):
             drafter = drafter()
     propose = getattr(drafter, "propose", None)
     if not callable(propose):
-        kind = printable(type(drafter).__name__)
+        kind = one_line(type(drafter).__name__)
         raise ConfigError(f"{refusal}: an object of type {kind} has no method propose(request)")
     for method in ("propose", "setup", "release"):
         if inspect.iscoroutinefunction(getattr(drafter, method, None)):
@@ -47,7 +47,7 @@ def _find(spec: str, refusal: str) -> object:
     place = getattr(found, "__file__", None) or source
     for attribute in attributes.split("."):
         if not hasattr(found, attribute):
-            raise ConfigError(f"{refusal}: {printable(place)} has no {printable(attributes)}")
+            raise ConfigError(f"{refusal}: {one_line(place)} has no {one_line(attributes)}")
         found = getattr(found, attribute)
     return found
 

@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from outrider.core.controls import MAX_DRAFT_TOKENS
 from outrider.core.drafter import DraftRequest
 from outrider.core.errors import ConfigError
-from outrider.speculation.drafters.custom_guard import DrafterError, GuardedDrafter, TokenView
-from outrider.speculation.drafters.custom_loader import load_drafter
+from outrider.speculation.drafters.custom.failures import DrafterError
+from outrider.speculation.drafters.custom.guard import GuardedDrafter
+from outrider.speculation.drafters.custom.loader import load_drafter
+from outrider.speculation.drafters.custom.token_view import TokenView
 
 _BYTES = 256
 _STEPS = 24

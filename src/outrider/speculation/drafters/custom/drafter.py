@@ -4,7 +4,9 @@ import math
 from collections.abc import Sequence
 
 from outrider.core.drafter import DraftRequest
-from outrider.speculation.drafters.custom_guard import GuardedDrafter, Guess, TokenView
+from outrider.speculation.drafters.custom.answers import Proposal
+from outrider.speculation.drafters.custom.guard import GuardedDrafter
+from outrider.speculation.drafters.custom.token_view import TokenView
 from outrider.speculation.drafters.interface import Ask, Draft, Drafter, Signals, Subject
 from outrider.speculation.estimates.survival import log_odds
 from outrider.text.tokenizer import Tokenizer
@@ -62,7 +64,7 @@ def _request(ask: Ask) -> DraftRequest:
     )
 
 
-def _draft(guesses: Sequence[Guess]) -> Draft:
+def _draft(guesses: Sequence[Proposal]) -> Draft:
     return Draft(
         [guess.token for guess in guesses],
         [

@@ -1,0 +1,128 @@
+"""Runs a user's drafter on a thread of its own, and trusts neither its answers nor its speed."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+from outrider.core.drafter import DraftRequest, Vocabulary
+from outrider.core.errors import ConfigError, starting_threads
+from outrider.speculation.drafters.custom.answers import Proposal, read_answer
+from outrider.speculation.drafters.custom.failures import DrafterError, blaming, one_line
+
+# For all the requests of a step together. Tokens that the drafter has yet to read add to it.
+STEP_SECONDS = 1.0
+SECONDS_PER_NEW_TOKEN = 0.002
+# The first step gets all of this, for imports and compilation.
+LONGEST_STEP_SECONDS = 5.0
+SETUP_SECONDS = 60.0
+
+_NAME_CHARACTERS = 60
+
+
+class GuardedDrafter:
+    """Its methods are for one thread at a time, and return or raise within their deadlines."""
+
+    def __init__(self, drafter: Any, vocabulary: Vocabulary) -> None:
+        self._drafter = drafter
+        self._vocabulary = vocabulary
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self._overdue: Future[Any] | None = None
+        self._lengths: dict[int, int] = {}
+        self._warm = False
+        # Only the drafter's thread touches these two.
+        self._unreleased: set[int] = set()
+        self._release_failure: DrafterError | None = None
+
+        self._thread = threading.Thread(target=self._work, name="outrider-drafter", daemon=True)
+        with starting_threads():
+            self._thread.start()
+        try:
+            self.name: str = self._call(self._set_up, SETUP_SECONDS)
+        except BaseException as error:
+            self.close()
+            if not isinstance(error, DrafterError):
+                raise
+            name = one_line(type(drafter).__name__, _NAME_CHARACTERS)
+            raise ConfigError(f"the drafter {name} cannot start: {error}") from error.__cause__
+
+    def propose(self, requests: Sequence[DraftRequest]) -> list[list[Proposal]]:
+        if self._stuck():
+            raise DrafterError("it is still stalled in an earlier call")
+        unread = sum(len(r.tokens) - self._lengths.get(r.id, 0) for r in requests)
+        self._lengths.update((request.id, len(request.tokens)) for request in requests)
+        seconds = min(STEP_SECONDS + SECONDS_PER_NEW_TOKEN * unread, LONGEST_STEP_SECONDS)
+        if not self._warm:
+            self._warm, seconds = True, LONGEST_STEP_SECONDS
+        answers: list[list[Proposal]] = self._call(partial(self._ask, requests), seconds)
+        return answers
+
+    def release(self, request_id: int) -> None:
+        """Does not wait, so a failure in it is raised by the next `propose`."""
+        if self._lengths.pop(request_id, None) is not None:
+            self._submit(partial(self._release, request_id))
+
+    def close(self) -> None:
+        for request_id in list(self._lengths):
+            self.release(request_id)
+        self._jobs.put(None)
+        if not self._stuck():
+            self._thread.join(STEP_SECONDS)
+
+    def _stuck(self) -> bool:
+        return self._overdue is not None and not self._overdue.done()
+
+    def _submit(self, job: Callable[[], Any]) -> Future[Any]:
+        outcome: Future[Any] = Future()
+        self._jobs.put((job, outcome))
+        return outcome
+
+    def _call(self, job: Callable[[], Any], seconds: float) -> Any:
+        outcome = self._submit(job)
+        if not wait([outcome], seconds).done:
+            self._overdue = outcome
+            raise DrafterError(f"it stalled: no answer within {seconds:.2g} s")
+        return outcome.result()
+
+    # The rest runs on the drafter's thread. Even reading an answer may run the user's code.
+
+    def _work(self) -> None:
+        for job, outcome in iter(self._jobs.get, None):
+            try:
+                outcome.set_result(job())
+            except DrafterError as error:
+                outcome.set_exception(error)
+
+    def _set_up(self) -> str:
+        with blaming("setup"):
+            if setup := getattr(self._drafter, "setup", None):
+                setup(self._vocabulary)
+            name = one_line(str(getattr(self._drafter, "name", None) or ""), _NAME_CHARACTERS)
+            return name or one_line(type(self._drafter).__name__, _NAME_CHARACTERS)
+
+    def _ask(self, requests: Sequence[DraftRequest]) -> list[list[Proposal]]:
+        failure, self._release_failure = self._release_failure, None
+        if failure:
+            raise failure
+        answers = []
+        for request in requests:
+            if self._stuck():  # nobody waits for the rest any more
+                break
+            self._unreleased.add(request.id)
+            with blaming("propose"):
+                answer = self._drafter.propose(request)
+                answers.append(read_answer(answer, request.limit, self._vocabulary.size))
+        return answers
+
+    def _release(self, request_id: int) -> None:
+        if request_id not in self._unreleased:
+            return
+        self._unreleased.remove(request_id)
+        try:
+            with blaming("release"):
+                if release := getattr(self._drafter, "release", None):
+                    release(request_id)
+        except DrafterError as error:
+            self._release_failure = error
