@@ -72,7 +72,7 @@ test-cluster: $(VENV)/.references $(VENV)/.installed-ray ## Replicas on Ray clus
 	$(BIN)/pytest -m cluster tests/cluster $(ARGS)
 
 test-generic: $(VENV)/.references ## The kernels, as on a processor with no vector extensions
-	NUMBA_CPU_NAME=generic $(PYTEST) tests/backends tests/engine/test_exactness.py $(ARGS)
+	NUMBA_CPU_NAME=generic $(PYTEST) tests/jit tests/backends/cpu tests/engine/test_exactness.py $(ARGS)
 
 test-absent: $(VENV)/.references ## What can be checked of the instruction sets that are not here
 	$(BIN)/pytest --numprocesses 2 $(call marked,absent_set) $(ARGS)

@@ -9,7 +9,7 @@ import pytest
 # Handed out in this order and ahead of the rest, so that no worker is left alone with a long file.
 # The first compiles the kernels. The next two need none, or their worker would compile them too.
 FIRST = (
-    "tests/backends/test_products.py",
+    "tests/backends/cpu/test_products.py",
     "tests/replay/test_recovery.py",
     "tests/replay/test_never_slower.py",
     "tests/real/test_smollm2.py",

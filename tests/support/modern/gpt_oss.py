@@ -30,10 +30,11 @@ YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 
 @dataclass(frozen=True)
 class Case:
     mxfp4: bool
+    family = "gpt_oss"
 
     def write(self, folder):
         rope = YARN | {"truncate": False, "rope_theta": 150000.0}
-        write_folder(folder, family="gpt_oss", rope_parameters=rope, **SHAPE)
+        write_folder(folder, family=self.family, rope_parameters=rope, **SHAPE)
         tensors, random = {}, torch.Generator().manual_seed(0)
         for name, values in load_file(folder / "model.safetensors").items():
             if name.endswith("proj_bias"):

@@ -50,9 +50,11 @@ def assert_close(actual, expected):
 
 
 def test_no_family_is_left_out():
-    modern = {name for name in FAMILIES if name.startswith(("gemma", "gpt_oss", "qwen3_5"))}
-    assert {family for family, _ in CASES.values()} == set(FAMILIES) - modern
-    assert {family for family, _ in CONVERTIBLE.values()} == set(FAMILIES) - modern - {"opt"}
+    """Several names may stand for one class, and every modern case is also run as GGUF."""
+    modern = {FAMILIES[case.family] for case in MODERN_CASES.values()}
+    for cases, lacking in (CASES, set()), (CONVERTIBLE, {FAMILIES["opt"]}):
+        tested = modern | {FAMILIES[family] for family, _ in cases.values()}
+        assert set(FAMILIES.values()) - tested == lacking
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -155,7 +157,7 @@ def test_yarn_lengthens_the_context_that_a_config_states(own_copy):
 
 
 def test_the_manuals_example_of_a_new_family_works(tmp_path, monkeypatch):
-    manual, names = (Path(__file__).parents[2] / "docs/contributing.md").read_text(), {}
+    manual, names = (Path(__file__).parents[3] / "docs/contributing.md").read_text(), {}
     exec(manual.split("```python")[1].split("```")[0], names)
     monkeypatch.setitem(FAMILIES, "starcoder2", names["StarCoder2"])
     folder = write_folder(tmp_path, family="starcoder2", sliding_window=30)
