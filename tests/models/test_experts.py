@@ -8,7 +8,8 @@ import pytest
 
 from outrider import LLM, ConfigError, PlannerControls, SamplingParams
 from outrider.core.batch import Segment
-from outrider.speculation.estimates.costs import LearnedCosts, Load
+from outrider.speculation.estimates.costs import Load
+from outrider.speculation.estimates.learned_costs import LearnedCosts
 from outrider.speculation.estimates.routing import ExpertSpread
 from tests.support.checkpoints import write_folder
 from tests.support.running import (

@@ -19,7 +19,8 @@ from outrider.engine.request import Request
 from outrider.runner.runner import Runner
 from outrider.speculation.drafters.draft_model import ModelDrafter
 from outrider.speculation.drafters.lookup import LookupDrafter
-from outrider.speculation.estimates.costs import Costs, LearnedCosts
+from outrider.speculation.estimates.costs import Costs
+from outrider.speculation.estimates.learned_costs import LearnedCosts
 from outrider.speculation.estimates.seeding import seed_table
 from outrider.speculation.journal import Journal
 from outrider.speculation.speculator import Speculation, Speculator

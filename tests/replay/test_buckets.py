@@ -5,7 +5,8 @@ from collections import Counter
 
 import pytest
 
-from outrider.speculation.estimates.costs import LearnedCosts, Load
+from outrider.speculation.estimates.costs import Load
+from outrider.speculation.estimates.learned_costs import LearnedCosts
 from outrider.speculation.estimates.seeding import seed_table
 from tests.replay.rig import Rig, roofline, traces
 

@@ -8,7 +8,8 @@ from outrider.core.config import Config
 from outrider.core.controls import ExpertCosts, read_expert_costs, read_step_costs
 from outrider.runner.runner import Runner
 from outrider.service.drafters import max_draft_tokens
-from outrider.speculation.estimates.costs import Costs, LearnedCosts
+from outrider.speculation.estimates.costs import Costs
+from outrider.speculation.estimates.learned_costs import LearnedCosts
 from outrider.speculation.estimates.routing import ExpertSpread
 from outrider.speculation.estimates.seeding import Rehearsal, given_seed, seed_costs
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from outrider.core.errors import EngineError, first_line
 from outrider.speculation.drafters.interface import Ask, Draft, Drafter, Signals
-from outrider.speculation.estimates.costs import Costs, LearnedCosts, Load
+from outrider.speculation.estimates.costs import Costs, Load
+from outrider.speculation.estimates.learned_costs import LearnedCosts
 from outrider.speculation.estimates.survival import Calibrator, log_odds
 from outrider.speculation.step import Answer, Bid, Clock, Guess
 from outrider.speculation.track import Track

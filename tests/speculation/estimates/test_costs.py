@@ -6,7 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from outrider.speculation.estimates.costs import Costs, LearnedCosts, Load
+from outrider.speculation.estimates.costs import Costs, Load
+from outrider.speculation.estimates.learned_costs import LearnedCosts
 
 
 def test_costs_learn_a_staircase_and_the_price_of_context():

@@ -151,9 +151,11 @@ def test_thinking_that_is_off_wins_over_an_effort():
     assert len(set(prompts)) == 1
 
 
-def test_a_wish_that_the_template_rejects_is_left_out():
+def test_an_optional_argument_that_the_template_rejects_is_left_out():
     source = "{{ raise_exception('no') if level == 'max' }}{{ level }}{{ messages[0].content }}"
-    prompts = [rendered(source, USER, wishes={"level": each})[0] for each in ("low", "max")]
+    prompts = [
+        rendered(source, USER, optional_arguments={"level": each})[0] for each in ("low", "max")
+    ]
     assert prompts == ["low" + USER["content"], USER["content"]]
 
 

@@ -148,7 +148,7 @@ class ConversationFields(BaseModel):
             tools=[Tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools or ()],
             ending="continue" if begun else "reply",
             template_arguments=switches | (self.chat_template_kwargs or {}),
-            wishes={"reasoning_effort": effort} if effort else {},
+            optional_arguments={"reasoning_effort": effort} if effort else {},
             thinking_budget=thinking.budget_tokens if thinking else None,
             **(self.tool_choice.settings() if self.tool_choice else {}),
         )

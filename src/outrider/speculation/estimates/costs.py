@@ -1,43 +1,18 @@
 """What a pass of a model costs, by its rows, its context and the experts that it touches."""
 
-import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from outrider.speculation.estimates.routing import ExpertSpread
-
 Floats = NDArray[np.float64]
 
-# Cost is a staircase whose edges depend on the kernels, so each likely count has its own figure.
 MOST_ROWS = 256
 # Tiles and padding end at counts like these, so the next row may cost a whole stair more.
 ROUND_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, MOST_ROWS)
-_KNOTS = np.array([*range(1, 73), 80, 96, 97, 128, 129, 192, 193, MOST_ROWS])
-_ROWS = np.arange(1, MOST_ROWS + 1)
-# After the knots come the costs of a token of context, of attending to it, and of an extra expert.
-_RATES = 3
-# A row's attention costs about this share of reading the same keys and values from memory.
-_ATTENTION_PER_READ = 0.25
-
-# Standard deviations, of logarithms.
-_LEAST_NOISE = 0.08
-_SPEED_DOUBT, _DOUBT_PER_OCTAVE, _DOUBT_PER_KNOT, _RATE_DOUBT = 0.4, 0.15, 0.03, 0.4
-# The share of its first doubt that every figure regains at each observation.
-_FORGETTING = 0.004
-_SURPRISE_DEVIATIONS = 3.5
-_NOISE_MEMORY = 0.97
-# How far the rates may move from their seeds, beside the cost of one row.
-_RATE_LEEWAY = np.log([3, 3, 10])
-# Rows in one pass never cost much more than in a pass each.
-_LOG_CEILINGS = np.log(2 * _KNOTS - 1)
-# So that learning stays nearly free, each size is sampled once in this much time, or in this many
-# passes if they are quick. That waits until it has long been right, and two passes in a row that
-# are far off end it.
-_SECONDS_PER_SAMPLE, _MOST_PASSES_PER_SAMPLE, _ROUTINE_DEVIATIONS = 0.2, 8, 2.0
-_PASSES_TO_SETTLE = 40
+ALL_ROWS = np.arange(1, MOST_ROWS + 1)
+_ROWS_FOR_THE_LAST_SLOPE = 64
 
 
 class Load(NamedTuple):
@@ -70,14 +45,13 @@ class Costs:
 
     def __init__(self, table: Mapping[int, float]) -> None:
         self.per_context = self.per_attended = 0.0
-        self._by_rows: list[float] = [0.0, *_interpolated(table, _ROWS).tolist()]
-        self._beyond = (self._by_rows[-1] - self._by_rows[-65]) / 64
+        self._set_table(interpolated(table, ALL_ROWS))
 
     def of_rows(self, rows: int) -> float:
         """Without any context."""
         if rows < len(self._by_rows):
             return self._by_rows[rows]
-        return self._by_rows[-1] + (rows - len(_ROWS)) * self._beyond
+        return self._by_rows[-1] + (rows - MOST_ROWS) * self._per_further_row
 
     def seconds(self, load: Load) -> float:
         attention = self.per_context * load.context + self.per_attended * load.attended
@@ -92,179 +66,17 @@ class Costs:
     def observe(self, load: Load, seconds: float) -> None:
         """A table learns nothing."""
 
-
-class _Slowdown(NamedTuple):
-    """The rows of the pass that showed it, and what was believed until then."""
-
-    rows: int
-    costs: Costs
-    logs: Floats
-    doubt: Floats
+    def _set_table(self, seconds: Floats) -> None:
+        """For each of `ALL_ROWS`."""
+        self._by_rows: list[float] = [0.0, *seconds.tolist()]
+        rise = self._by_rows[-1] - self._by_rows[-1 - _ROWS_FOR_THE_LAST_SLOPE]
+        self._per_further_row = rise / _ROWS_FOR_THE_LAST_SLOPE
 
 
-class LearnedCosts(Costs):
-    """An extended Kalman filter over the logarithms of each knot's cost and of three rates.
-
-    Its doubt is mostly about the machine's speed, which moves every figure alike. The rest is a
-    random walk along the rows, so what is learned at one count carries over to the larger ones.
-
-    A knot is what its rows would cost if they all chose the same experts. The `seed` and `of_rows`
-    include the extra ones that they are likely to touch.
-    """
-
-    def __init__(
-        self,
-        seed: Mapping[int, float],
-        per_context: float,
-        spread: ExpertSpread | None = None,
-        per_expert: float = 0.0,
-    ) -> None:
-        super().__init__(seed)
-        self.spread = spread or ExpertSpread()
-        knots = _interpolated(seed, _KNOTS) - per_expert * self.spread.extra(_KNOTS)
-        rates = np.maximum([per_context, _ATTENTION_PER_READ * per_context, per_expert], 1e-15)
-        self._logs = np.log(np.concatenate([np.maximum.accumulate(knots), rates]))
-        self._doubt = _FIRST_DOUBT.copy()
-        self._rate_seeds = self._logs[-_RATES:] - self._logs[0]
-        self._suspicion, self._noise_variance = 0.0, _LEAST_NOISE**2
-        self._slowdown: _Slowdown | None = None
-        self._last_seconds: dict[int, float] = {}
-        self._passes, self._due_at, self._off = 0, dict[int, int](), False
-        self._publish()
-
-    def seconds(self, load: Load) -> float:
-        if not load.experts:
-            return super().seconds(load)
-        surprise = self._extra_experts(load) - self._likely_extra(load.rows)
-        return super().seconds(load) + self.per_expert * surprise
-
-    def observe(self, load: Load, seconds: float) -> None:
-        seconds = max(seconds, 1e-9)
-        self._undo_false_slowdown(load, seconds)
-        predicted = self.seconds(load)
-        self._note_noise(load.rows, seconds)
-        if load.experts:
-            self.spread.observe(load.rows, load.experts)
-        error = math.log(seconds / predicted)
-        self._passes += 1
-        # Stalls are all slow, so to sample every lone outlier would drag the common sizes up.
-        was_off, self._off = self._off, error**2 > _ROUTINE_DEVIATIONS**2 * self._noise_variance
-        if was_off and self._off:
-            self._passes, self._due_at = 0, {}
-        if _PASSES_TO_SETTLE < self._passes < self._due_at.get(load.rows, 0):
-            return
-        pause = min(int(_SECONDS_PER_SAMPLE / predicted), _MOST_PASSES_PER_SAMPLE)
-        self._due_at[load.rows] = self._passes + pause
-
-        shares = self._parts(load) / predicted
-        self._doubt += _FORGETTING * (_FIRST_DOUBT - self._doubt)
-        error = self._believable(error, shares, load.rows)
-        pull = self._doubt @ shares
-        gain = pull / (shares @ pull + self._noise_variance)
-        self._logs += gain * error
-        self._doubt -= np.outer(gain, pull)
-        self._keep_plausible(load.rows)
-        self._publish()
-
-    def _undo_false_slowdown(self, load: Load, seconds: float) -> None:
-        """If the next pass of about that size is as quick as ever, it was only two hiccups.
-
-        Otherwise the filter would put a wall between the two sizes, which no plan would cross.
-        """
-        slowdown, self._slowdown = self._slowdown, None
-        if slowdown and 2 * load.rows > slowdown.rows:
-            before, now = slowdown.costs.seconds(load), self.seconds(load)
-            if seconds**2 < before * now:
-                self._logs, self._doubt = slowdown.logs, slowdown.doubt
-                self._publish()
-
-    def _note_noise(self, rows: int, seconds: float) -> None:
-        """From one pass to the next of the same size, so that a wrong estimate is not noise."""
-        if before := self._last_seconds.get(rows):
-            variance = self._noise_variance
-            sample = min(math.log(seconds / before) ** 2 / 2, 4 * variance)
-            variance += (1 - _NOISE_MEMORY) * (sample - variance)
-            self._noise_variance = max(variance, _LEAST_NOISE**2)
-        if rows <= _KNOTS[-1]:
-            self._last_seconds[rows] = seconds
-
-    def _parts(self, load: Load) -> Floats:
-        """How much of the predicted time each figure stands for."""
-        parts = np.zeros(len(self._logs))
-        upper = min(max(int(_KNOTS.searchsorted(load.rows)), 1), len(_KNOTS) - 1)
-        low, high = _KNOTS[upper - 1], _KNOTS[upper]
-        weight = min((load.rows - low) / (high - low), 1.0)
-        seconds = self.of_rows(load.rows) - self.per_expert * self._likely_extra(load.rows)
-        parts[upper - 1], parts[upper] = (1 - weight) * seconds, weight * seconds
-        parts[-_RATES:] = (
-            self.per_context * load.context,
-            self.per_attended * load.attended,
-            self.per_expert * self._extra_experts(load),
-        )
-        return parts
-
-    def _likely_extra(self, rows: int) -> float:
-        return float(self._extra_by_rows[min(rows, MOST_ROWS) - 1])
-
-    def _extra_experts(self, load: Load) -> float:
-        if load.experts:
-            return max(load.experts - self.spread.chosen, 0.0)
-        return self._likely_extra(load.rows)
-
-    def _believable(self, error: float, shares: Floats, rows: int) -> float:
-        """One slow pass is a hiccup. A second, or a fast one, means that the costs have changed."""
-        bound = _SURPRISE_DEVIATIONS * math.sqrt(
-            shares @ self._doubt @ shares + self._noise_variance
-        )
-        self._suspicion = 0.8 * self._suspicion + (error > bound)
-        if error < -bound or (error > bound and self._suspicion > 1.3):
-            self._doubt += min(error**2, 1.0) * _CHANGE
-            self._suspicion = 0.0
-            if error > 0:
-                self._slowdown = _Slowdown(
-                    rows, self.frozen(), self._logs.copy(), self._doubt.copy()
-                )
-            return error
-        return min(error, bound)
-
-    def _keep_plausible(self, rows: int) -> None:
-        """What is seldom seen must not drift off. Where figures disagree, the one seen is right."""
-        logs, rates = self._logs[:-_RATES], self._logs[-_RATES:]
-        seen = min(int(_KNOTS.searchsorted(rows)), len(_KNOTS) - 1)
-        np.minimum.accumulate(logs[seen::-1], out=logs[seen::-1])
-        logs[0] = max(logs[0], logs[seen] - _LOG_CEILINGS[seen])
-        np.minimum(np.maximum.accumulate(logs), logs[0] + _LOG_CEILINGS, out=logs)
-        seeds = logs[0] + self._rate_seeds
-        rates[:] = np.minimum(np.maximum(rates, seeds - _RATE_LEEWAY), seeds + _RATE_LEEWAY)
-
-    def _publish(self) -> None:
-        costs = np.exp(self._logs)
-        rates: list[float] = costs[-_RATES:].tolist()
-        self.per_context, self.per_attended, self.per_expert = rates
-        self._extra_by_rows = np.maximum.accumulate(self.spread.extra(_ROWS))
-        same_experts = np.interp(_ROWS, _KNOTS, costs[:-_RATES])
-        self._by_rows[1:] = (same_experts + self.per_expert * self._extra_by_rows).tolist()
-        self._beyond = (self._by_rows[-1] - self._by_rows[-65]) / 64
-
-
-def _interpolated(table: Mapping[int, float], at: ArrayLike) -> Floats:
+def interpolated(table: Mapping[int, float], at: ArrayLike) -> Floats:
     rows, seconds = np.array(sorted(table.items()), np.float64).T
     upper = np.clip(rows.searchsorted(at), 1, len(rows) - 1)
     slope = np.diff(seconds)[upper - 1] / np.diff(rows)[upper - 1]
     line = seconds[upper] + (at - rows[upper]) * slope
     # Below the first point a steep line would reach zero, but fewer rows never cost less each.
     return np.asarray(np.maximum(line, seconds[0] * np.minimum(at / rows[0], 1)))
-
-
-def _covariance(speed: float, per_octave: float, per_knot: float, rate: float) -> Floats:
-    walked = per_octave**2 * np.log2(_KNOTS) + per_knot**2 * np.arange(len(_KNOTS))
-    covariance: Floats = np.diag([*np.zeros(len(_KNOTS)), *[rate**2] * _RATES]) + speed**2
-    covariance[:-_RATES, :-_RATES] += np.minimum.outer(walked, walked)
-    return covariance
-
-
-_FIRST_DOUBT = _covariance(_SPEED_DOUBT, _DOUBT_PER_OCTAVE, _DOUBT_PER_KNOT, _RATE_DOUBT)
-_CHANGE = _covariance(speed=1.0, per_octave=0.4, per_knot=0.1, rate=0.0)
-# A change also tilts the whole curve, as when memory gets faster and arithmetic does not.
-_TILT = 0.8 * np.log2(np.minimum(_KNOTS, 16))
-_CHANGE[:-_RATES, :-_RATES] += np.outer(_TILT, _TILT)

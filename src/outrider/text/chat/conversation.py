@@ -56,7 +56,7 @@ class Conversation:
         ending: Whether the prompt asks for a "reply", or to "continue" the last message, or is
             "bare" of either.
         template_arguments: More variables for the template, such as `enable_thinking`.
-        wishes: More of those, which are left out if the template rejects them.
+        optional_arguments: More of those, which are left out if the template rejects them.
         thinking_budget: The tokens after which reasoning is brought to an end.
     """
 
@@ -67,7 +67,7 @@ class Conversation:
     parallel_calls: bool = True
     ending: Literal["reply", "continue", "bare"] = "reply"
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
-    wishes: Mapping[str, Any] = field(default_factory=dict)
+    optional_arguments: Mapping[str, Any] = field(default_factory=dict)
     thinking_budget: int | None = None
 
     def __post_init__(self) -> None:

@@ -55,11 +55,11 @@ class ChatFormat:
         if taken := _RESERVED_ARGUMENTS & conversation.template_arguments.keys():
             param = "chat_template_kwargs"
             raise RequestError(f"{param} cannot set {', '.join(sorted(taken))}", param)
-        if wishes := conversation.wishes:
-            granted = {**wishes, **conversation.template_arguments}
+        if optional := conversation.optional_arguments:
+            merged = {**optional, **conversation.template_arguments}
             with contextlib.suppress(RequestError):
-                wishful = replace(conversation, template_arguments=granted, wishes={})
-                return self.render(wishful, structure, max_length)
+                trial = replace(conversation, template_arguments=merged, optional_arguments={})
+                return self.render(trial, structure, max_length)
         if self._tool_template is self.template:
             return self._render(conversation, structure, max_length, bool(self.native_tools))
         # A template just for tools needs some, and Hermes's fails on many a schema.
