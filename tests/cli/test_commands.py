@@ -152,7 +152,8 @@ def test_a_refused_thread_gets_a_line_and_no_traceback(target, own_copy, tmp_pat
     # The compiler's child needs a thread too, so the kernels are cached beforehand.
     run_cli("generate", own_copy if packed else target, "the", "--max-tokens", 1, check=True)
     (tmp_path / "sitecustomize.py").write_text("import threading; threading.stack_size(1 << 60)")
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    paths = filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     result = run_cli("generate", own_copy, "the", "--threads", threads, env=environment)
     assert result.stderr.splitlines()[-1].startswith("error: the system refused")
     assert "Cannot write the cache" not in result.stderr

@@ -8,11 +8,11 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import NoReturn
 
-from outrider.cli.bench import run_bench
-from outrider.cli.cache import run_cache
 from outrider.cli.logs import log_as_json
+from outrider.cli.options.parser import BAD_USAGE
 from outrider.cli.parsing import parse
 from outrider.cli.settings.effective import Settings
 from outrider.cli.settings.gathering import Surroundings
@@ -21,7 +21,6 @@ from outrider.core.errors import ConfigError, OutriderError, printable
 logger = logging.getLogger(__name__)
 
 _NO_MEMORY = "not enough memory; try a smaller model, --max-model-len or fewer --threads"
-_BAD_USAGE = 2
 
 
 def main() -> None:
@@ -30,18 +29,12 @@ def main() -> None:
 
 def run(words: Sequence[str], around: Surroundings) -> None:
     try:
-        arguments = parse(words, around)
-    except ConfigError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(_BAD_USAGE)
-    signal.signal(signal.SIGTERM, _exit_for_signal)
-    logging.basicConfig(format="%(message)s")
-    # NumPy's BLAS is never used, and its threads would only take memory.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    try:
-        _dispatch(arguments)
+        try:
+            _dispatch(_arguments(words, around))
+        finally:
+            _flush_output()
     except BrokenPipeError:  # the reader, such as `head`, has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        pass
     except OSError as error:
         _fail(_NO_MEMORY if error.errno == errno.ENOMEM else str(error))
     except MemoryError:
@@ -52,7 +45,19 @@ def run(words: Sequence[str], around: Surroundings) -> None:
         _exit_for_signal(signal.SIGINT)
 
 
+def _arguments(words: Sequence[str], around: Surroundings) -> argparse.Namespace:
+    try:
+        return parse(words, around)
+    except ConfigError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(BAD_USAGE)
+
+
 def _dispatch(arguments: argparse.Namespace) -> None:
+    signal.signal(signal.SIGTERM, _exit_for_signal)
+    logging.basicConfig(format="%(message)s")
+    # NumPy's BLAS is never used, and its threads would only take memory.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     settings: Settings = getattr(arguments, "settings", Settings())
     if arguments.command == "serve" and settings.get("log-format") == "json":
         log_as_json()
@@ -63,22 +68,18 @@ def _dispatch(arguments: argparse.Namespace) -> None:
         print(json.dumps(settings.report(), indent=2))
         return
     os.environ.update(settings.exports())  # before the hub's library is imported, which reads them
-    from outrider.cli import commands, inspect  # slow to import, so not for --help
+    import_module(f"outrider.cli.commands.{arguments.command}").run(arguments)
 
-    if arguments.command == "serve":
-        from outrider.cli.serve import serve  # and slower still
 
-        serve(arguments)
-        return
-    runs = {
-        "generate": commands.generate,
-        "chat": commands.chat,
-        "bench": run_bench,
-        "inspect": inspect.inspect,
-        "prepare": commands.prepare,
-        "cache": run_cache,
-    }
-    runs[arguments.command](arguments)
+def _flush_output() -> None:
+    """Python would at its exit, and answer a failure with a report of its own."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            if not isinstance(error, BrokenPipeError):
+                raise
 
 
 def _exit_for_signal(number: int, _frame: object = None) -> NoReturn:

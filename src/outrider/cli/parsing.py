@@ -1,37 +1,27 @@
-"""The commands, and from their words to their arguments and settings."""
+"""From a command's words to its arguments and settings."""
 
 import argparse
-import re
 from collections.abc import Sequence
-from importlib.metadata import version
-from typing import Any, NoReturn
 
-from outrider.cli.bench import add_bench_options
-from outrider.cli.cache import add_cache_options
-from outrider.cli.options import add_sampling_options, describe_settings
+from outrider.cli.options.help import COMMANDS
+from outrider.cli.options.parser import build_parser
 from outrider.cli.settings import gathering, own
 from outrider.cli.settings.command_line import scan
 from outrider.cli.settings.flag import Given
 from outrider.core.errors import ConfigError, did_you_mean
 
-COMMANDS = {
-    "serve": "Serve a model through the OpenAI API and others.",
-    "generate": "Continue one prompt.",
-    "chat": "Talk to a model in the terminal.",
-    "bench": "Measure what speculation gains on this machine.",
-    "inspect": "Say what a model is and whether it can run here, without its weights.",
-    "prepare": "Download, compile and pack, so that a later start is quick and offline.",
-    "cache": "Show or free the disk that packed weights and compiled kernels take.",
-}
 # So that a deployment can be checked and prepared with the very arguments that it serves with.
 _LIKE_SERVE = ("serve", "inspect", "prepare")
 
 
 def parse(words: Sequence[str], around: gathering.Surroundings) -> argparse.Namespace:
-    """Every command that takes a model gets its `settings`."""
-    command, rest = next(iter(words), None), words[1:]
+    """Every command that takes a model gets its `settings`. No words at all ask for help."""
+    command, *rest = words or ["--help"]
+    if command not in (known := [*COMMANDS, "-h", "--help", "--version"]):
+        name = command.partition("=")[0]
+        build_parser().error(f"{name!r} is not a command{did_you_mean(name, known)}")
     if command not in COMMANDS or command == "cache":
-        return _parser().parse_args(words)
+        return build_parser().parse_args([command, *rest])
     arguments = _parse(command, rest, around, awaits_model=False)
     model = arguments.settings.chosen.get("model")
     if not model:  # so it may have been taken for a second value, as in `--api-key KEY MODEL`
@@ -56,7 +46,7 @@ def _parse(
         gathering.refuse_unknown_flags(rest)
     if command == "generate" and (named := [f for f in flags if f.flag is own.FLAGS["model"]]):
         rest.insert(0, named[-1].value)
-    arguments = _parser().parse_args([command, *rest])
+    arguments = build_parser().parse_args([command, *rest])
     if arguments.model:
         flags.insert(0, Given(own.FLAGS["model"], arguments.model, "MODEL"))
     arguments.settings = gathering.gather(flags, around, with_peers=like_serve)
@@ -71,50 +61,3 @@ def _may_hide_a_model(words: Sequence[str]) -> bool:
         return [each.value for each in flags if each.flag is own.FLAGS["api-key"]]
 
     return keys(awaits_model=True) != keys(awaits_model=False)
-
-
-class _Parser(argparse.ArgumentParser):
-    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """Each command refuses what it does not know, since only it can suggest what was meant."""
-        arguments, unknown = super().parse_known_args(args, namespace)
-        if unknown:
-            flags = re.findall(r"--[a-z-]+", self.format_help())
-            name = unknown[0].partition("=")[0]
-            self.error(f"unrecognized argument {name!r}{did_you_mean(name, flags)}")
-        return arguments, unknown
-
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message} (see {self.prog} --help)\n")
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="outrider",
-        description="Speculative decoding: the same output as plain decoding, sooner.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("--version", action="version", version=f"outrider {version('outrider')}")
-    add = parser.add_subparsers(dest="command", required=True, metavar="COMMAND").add_parser
-    commands = {
-        name: add(name, help=summary, description=summary, allow_abbrev=False)
-        for name, summary in COMMANDS.items()
-    }
-    add_cache_options(commands.pop("cache"))
-    for name, command in commands.items():
-        count = None if name == "generate" else "?"  # before a PROMPT it cannot be left out
-        what = "a hub id, a folder or a GGUF file"
-        command.add_argument("model", nargs=count, metavar="MODEL", help=what)
-        describe_settings(command, own.MODEL_GROUPS)
-        if name in _LIKE_SERVE:
-            command.epilog = "The flags and variables of vLLM and llama.cpp are understood too."
-
-    describe_settings(commands["serve"], own.SERVER_GROUPS)
-    generate, chat = commands["generate"], commands["chat"]
-    generate.add_argument("prompt", metavar="PROMPT", help="the text, or - for standard input")
-    add_sampling_options(generate, max_tokens=256)
-    chat.add_argument("--system", metavar="TEXT", help="the system message")
-    efforts = "none, low, medium or high (default: as the chat template has it)"
-    chat.add_argument("--reasoning-effort", metavar="LEVEL", help=efforts)
-    add_sampling_options(chat, max_tokens=None)
-    add_bench_options(commands["bench"])
-    return parser

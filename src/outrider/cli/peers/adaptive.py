@@ -41,7 +41,7 @@ FLAGS: list[Flag] = [
     same_as("explore-every", "$VLLM_DRAFT_TRUNC_EXPLORE"),
     same_as("cut-file", "$VLLM_DRAFT_TRUNC_CONTROL"),
     same_as("plan-log", "$VLLM_DRAFT_TRUNC_LOG"),
-    *without_effect(rules.PLANNED, values="$VLLM_ADAPTIVE_K_ALPHA, $VLLM_ADAPTIVE_K_MARGIN"),
+    *without_effect(rules.PLANNED, values=["$VLLM_ADAPTIVE_K_ALPHA", "$VLLM_ADAPTIVE_K_MARGIN"]),
 ]
 
 IMAGE_VARIABLES: list[Flag] = [

@@ -60,10 +60,6 @@ def _key_file(name: str, _: Others) -> Outcome:
     return {"api-key": More(keys)}
 
 
-def _each(pattern: str, parts: str) -> str:
-    return ",".join(pattern.format(part) for part in parts.split())
-
-
 def _sets(spellings: str, kind: Kind, meaning: str, outcome: Callable[..., Outcome]) -> Flag:
     return honoured(spellings, kind, meaning, lambda value, _: outcome(value))
 
@@ -118,6 +114,9 @@ FLAGS: list[Flag] = [
     same_as("served-model-name", "--alias -a $LLAMA_ARG_ALIAS"),
     same_as("host", "$LLAMA_ARG_HOST"),
     same_as("port", "$LLAMA_ARG_PORT"),
+    same_as(
+        "page", "--ui --webui $LLAMA_ARG_UI $LLAMA_ARG_WEBUI", ", so `--no-webui` is `--no-page`"
+    ),
     same_as("api-key", "$LLAMA_API_KEY $LLAMA_ARG_API_KEY"),
     honoured(
         "--api-key-file $LLAMA_ARG_API_KEY_FILE",
@@ -133,7 +132,7 @@ FLAGS: list[Flag] = [
     same_as(
         "chat-template",
         "--chat-template-file $LLAMA_ARG_CHAT_TEMPLATE_FILE $LLAMA_ARG_CHAT_TEMPLATE",
-        ", which knows no built-in names",
+        ". A built-in name, such as `chatml`, is refused",
     ),
     same_as("prefix-cache", "--cache-prompt $LLAMA_ARG_CACHE_PROMPT"),
     _sets(
@@ -163,134 +162,207 @@ FLAGS: list[Flag] = [
     ),
     *without_effect(
         rules.PLANNED,
-        values="--spec-draft-n-min --draft-min --draft-n-min $LLAMA_ARG_SPEC_DRAFT_N_MIN "
-        "$LLAMA_ARG_DRAFT_MIN, --spec-draft-p-min --draft-p-min $LLAMA_ARG_SPEC_DRAFT_P_MIN "
-        "$LLAMA_ARG_DRAFT_P_MIN, --spec-draft-p-split --draft-p-split, --spec-draft-sampling",
+        values=[
+            (
+                "--spec-draft-n-min --draft-min --draft-n-min "
+                "$LLAMA_ARG_SPEC_DRAFT_N_MIN $LLAMA_ARG_DRAFT_MIN"
+            ),
+            "--spec-draft-p-min --draft-p-min $LLAMA_ARG_SPEC_DRAFT_P_MIN $LLAMA_ARG_DRAFT_P_MIN",
+            "--spec-draft-p-split --draft-p-split",
+            "--spec-draft-sampling",
+        ],
     ),
     *without_effect(
         "lookup is on, and weighs matches of every length",
-        values=",".join(
-            [
-                *(
-                    _each(f"--spec-ngram-{kind}{{}}", "size-n size-m min-hits")
-                    for kind in ("", "simple-", "map-k-", "map-k4v-")
-                ),
-                _each("--spec-ngram-mod-n-{}", "match min max"),
-                "--lookup-cache-static -lcs, --lookup-cache-dynamic -lcd",
-            ]
-        ),
-        switches="--spec-default",
+        values=[
+            *(
+                f"--spec-ngram-{kind}{limit}"
+                for kind in ("", "simple-", "map-k-", "map-k4v-")
+                for limit in ("size-n", "size-m", "min-hits")
+            ),
+            *(f"--spec-ngram-mod-n-{limit}" for limit in ("match", "min", "max")),
+            "--lookup-cache-static -lcs",
+            "--lookup-cache-dynamic -lcd",
+        ],
+        switches=["--spec-default"],
     ),
     *without_effect(
         rules.WHOLE_DEVICE,
-        values="--spec-draft-ngl -ngld --gpu-layers-draft --n-gpu-layers-draft "
-        "$LLAMA_ARG_N_GPU_LAYERS_DRAFT,"
-        "--spec-draft-device -devd --device-draft, --split-mode -sm $LLAMA_ARG_SPLIT_MODE,"
-        "--tensor-split -ts $LLAMA_ARG_TENSOR_SPLIT, --main-gpu -mg $LLAMA_ARG_MAIN_GPU,"
-        "--override-tensor -ot, --n-cpu-moe -ncmoe $LLAMA_ARG_N_CPU_MOE, --fit-target -fitt,"
-        "--fit-ctx -fitc",
-        switches="--cpu-moe -cmoe $LLAMA_ARG_CPU_MOE, --kv-offload -kvo -nkvo, --op-offload,"
-        "--fit -fit $LLAMA_ARG_FIT, --no-host, --backend-sampling -bs",
+        values=[
+            (
+                "--spec-draft-ngl -ngld --gpu-layers-draft --n-gpu-layers-draft "
+                "$LLAMA_ARG_N_GPU_LAYERS_DRAFT"
+            ),
+            "--spec-draft-device -devd --device-draft",
+            "--split-mode -sm $LLAMA_ARG_SPLIT_MODE",
+            "--tensor-split -ts $LLAMA_ARG_TENSOR_SPLIT",
+            "--main-gpu -mg $LLAMA_ARG_MAIN_GPU",
+            "--override-tensor -ot",
+            "--n-cpu-moe -ncmoe $LLAMA_ARG_N_CPU_MOE",
+            "--fit-target -fitt",
+            "--fit-ctx -fitc",
+        ],
+        switches=[
+            "--cpu-moe -cmoe $LLAMA_ARG_CPU_MOE",
+            "--kv-offload -kvo -nkvo",
+            "--op-offload",
+            "--fit -fit $LLAMA_ARG_FIT",
+            "--no-host",
+            "--backend-sampling -bs",
+        ],
     ),
     *without_effect(
         rules.SELF_TUNED,
-        values="--batch-size -b $LLAMA_ARG_BATCH, --ubatch-size -ub $LLAMA_ARG_UBATCH,"
-        "--threads-batch -tb, --spec-draft-threads -td --threads-draft, --threads-batch-draft -tbd,"
-        "--threads-http $LLAMA_ARG_THREADS_HTTP, --ctx-size-draft -cd, --poll, --prio,"
-        "--load-mode -lm, --defrag-thold -dt, --cache-ram -cram $LLAMA_ARG_CACHE_RAM,"
-        "--cache-reuse $LLAMA_ARG_CACHE_REUSE, --ctx-checkpoints -ctxcp --swa-checkpoints,"
-        "--slot-prompt-similarity -sps, --timeout -to $LLAMA_ARG_TIMEOUT",
-        switches="--flash-attn -fa $LLAMA_ARG_FLASH_ATTN, --mlock $LLAMA_ARG_MLOCK,"
-        "--mmap $LLAMA_ARG_MMAP, --repack -nr, --warmup, --swa-full, --check-tensors,"
-        "--cont-batching -cb -nocb $LLAMA_ARG_CONT_BATCHING, --kv-unified -kvu -no-kvu",
+        values=[
+            "--batch-size -b $LLAMA_ARG_BATCH",
+            "--ubatch-size -ub $LLAMA_ARG_UBATCH",
+            "--threads-batch -tb",
+            "--spec-draft-threads -td --threads-draft",
+            "--threads-batch-draft -tbd",
+            "--threads-http $LLAMA_ARG_THREADS_HTTP",
+            "--ctx-size-draft -cd",
+            "--poll",
+            "--prio",
+            "--load-mode -lm",
+            "--defrag-thold -dt",
+            "--cache-ram -cram $LLAMA_ARG_CACHE_RAM",
+            "--cache-reuse $LLAMA_ARG_CACHE_REUSE",
+            "--ctx-checkpoints -ctxcp --swa-checkpoints",
+            "--slot-prompt-similarity -sps",
+            "--timeout -to $LLAMA_ARG_TIMEOUT",
+        ],
+        switches=[
+            "--flash-attn -fa $LLAMA_ARG_FLASH_ATTN",
+            "--mlock $LLAMA_ARG_MLOCK",
+            "--mmap $LLAMA_ARG_MMAP",
+            "--repack -nr",
+            "--warmup",
+            "--swa-full",
+            "--check-tensors",
+            "--cont-batching -cb -nocb $LLAMA_ARG_CONT_BATCHING",
+            "--kv-unified -kvu -no-kvu",
+        ],
     ),
     *without_effect(
         "use taskset or numactl",
-        values="--cpu-mask -C, --cpu-range -Cr, --cpu-strict, --numa $LLAMA_ARG_NUMA",
+        values=["--cpu-mask -C", "--cpu-range -Cr", "--cpu-strict", "--numa $LLAMA_ARG_NUMA"],
     ),
     *without_effect(
         "keys and values are float16",
-        values="--cache-type-k -ctk $LLAMA_ARG_CACHE_TYPE_K, --cache-type-v -ctv "
-        "$LLAMA_ARG_CACHE_TYPE_V, --spec-draft-type-k -ctkd --cache-type-k-draft,"
-        "--spec-draft-type-v -ctvd --cache-type-v-draft",
+        values=[
+            "--cache-type-k -ctk $LLAMA_ARG_CACHE_TYPE_K",
+            "--cache-type-v -ctv $LLAMA_ARG_CACHE_TYPE_V",
+            "--spec-draft-type-k -ctkd --cache-type-k-draft",
+            "--spec-draft-type-v -ctvd --cache-type-v-draft",
+        ],
     ),
     *without_effect(
         "/metrics and /slots are always on, and hold no text",
-        switches="--metrics $LLAMA_ARG_ENDPOINT_METRICS, --slots $LLAMA_ARG_ENDPOINT_SLOTS",
+        switches=["--metrics $LLAMA_ARG_ENDPOINT_METRICS", "--slots $LLAMA_ARG_ENDPOINT_SLOTS"],
     ),
     *without_effect(
         "the formats are read from the model's files",
-        values="--reasoning-format $LLAMA_ARG_THINK",
-        switches="--jinja $LLAMA_ARG_JINJA",
+        values=["--reasoning-format $LLAMA_ARG_THINK"],
+        switches=["--jinja $LLAMA_ARG_JINJA"],
     ),
     *without_effect(
-        "llama.cpp's pages are not served",
-        values="--path",
-        switches="--ui --webui $LLAMA_ARG_UI $LLAMA_ARG_WEBUI",
+        "the page is Outrider's own",
+        values=[
+            "--path $LLAMA_ARG_STATIC_PATH",
+            "--ui-config --webui-config $LLAMA_ARG_WEBUI_CONFIG",
+            "--ui-config-file --webui-config-file $LLAMA_ARG_WEBUI_CONFIG_FILE",
+        ],
+        switches=[
+            "--ui-mcp-proxy --webui-mcp-proxy $LLAMA_ARG_UI_MCP_PROXY $LLAMA_ARG_WEBUI_MCP_PROXY"
+        ],
     ),
     *without_effect(
         "a reply ends when the context is full",
-        values="--keep",
-        switches="--context-shift $LLAMA_ARG_CONTEXT_SHIFT",
+        values=["--keep"],
+        switches=["--context-shift $LLAMA_ARG_CONTEXT_SHIFT"],
     ),
-    *without_effect("each request sets its own", values="-s, --repeat-last-n, --samplers"),
+    *without_effect("each request sets its own", values=["-s", "--repeat-last-n", "--samplers"]),
     *without_effect(
         rules.OWN_LOGS,
-        values="--log-file $LLAMA_ARG_LOG_FILE, --verbosity -lv --log-verbosity",
-        switches="--verbose -v --log-verbose, --log-disable, --log-colors, --log-prefix,"
-        "--log-timestamps, --perf",
+        values=["--log-file $LLAMA_ARG_LOG_FILE", "--verbosity -lv --log-verbosity"],
+        switches=[
+            "--verbose -v --log-verbose",
+            "--log-disable",
+            "--log-colors",
+            "--log-prefix",
+            "--log-timestamps",
+            "--perf",
+        ],
     ),
-    *refused(rules.LOSSY, values="--spec-synth-len, --spec-synth-rates"),
-    *refused(rules.ONE_MACHINE, values="--rpc $LLAMA_ARG_RPC"),
+    *refused(rules.LOSSY, values=["--spec-synth-len", "--spec-synth-rates"]),
+    *refused(rules.ONE_MACHINE, values=["--rpc $LLAMA_ARG_RPC"]),
     *refused(
         "download the file, and give its path",
-        values="--model-url -mu $LLAMA_ARG_MODEL_URL, --docker-repo -dr $LLAMA_ARG_DOCKER_REPO",
+        values=["--model-url -mu $LLAMA_ARG_MODEL_URL", "--docker-repo -dr $LLAMA_ARG_DOCKER_REPO"],
     ),
     *refused(
         "a server has one model",
-        values="--models-dir $LLAMA_ARG_MODELS_DIR, --models-preset $LLAMA_ARG_MODELS_PRESET",
+        values=["--models-dir $LLAMA_ARG_MODELS_DIR", "--models-preset $LLAMA_ARG_MODELS_PRESET"],
     ),
     *refused(
         rules.AS_PUBLISHED,
-        values="--override-kv, $LLAMA_ARG_ROPE_SCALING_TYPE, --rope-scale $LLAMA_ARG_ROPE_SCALE,"
-        "--rope-freq-base $LLAMA_ARG_ROPE_FREQ_BASE, --rope-freq-scale $LLAMA_ARG_ROPE_FREQ_SCALE,"
-        "--yarn-orig-ctx $LLAMA_ARG_YARN_ORIG_CTX",
-        unless="0",
+        values=[
+            "--override-kv",
+            "$LLAMA_ARG_ROPE_SCALING_TYPE",
+            "--rope-scale $LLAMA_ARG_ROPE_SCALE",
+            "--rope-freq-base $LLAMA_ARG_ROPE_FREQ_BASE",
+            "--rope-freq-scale $LLAMA_ARG_ROPE_FREQ_SCALE",
+            "--yarn-orig-ctx $LLAMA_ARG_YARN_ORIG_CTX",
+        ],
+        unless=["0"],
     ),
-    *refused(rules.NO_ADAPTERS, values="--lora, --lora-scaled, --control-vector"),
-    *refused(rules.TEXT_ONLY, values="--mmproj -mm $LLAMA_ARG_MMPROJ"),
-    *without_effect(rules.TEXT_ONLY, switches="--no-mmproj --mmproj-auto, --mmproj-offload"),
+    *refused(rules.NO_ADAPTERS, values=["--lora", "--lora-scaled", "--control-vector"]),
+    *refused(rules.TEXT_ONLY, values=["--mmproj -mm $LLAMA_ARG_MMPROJ"]),
+    *without_effect(rules.TEXT_ONLY, switches=["--no-mmproj --mmproj-auto", "--mmproj-offload"]),
     *refused(
         rules.GENERATION_ONLY,
-        switches="--embedding --embeddings $LLAMA_ARG_EMBEDDINGS,"
-        "--rerank --reranking $LLAMA_ARG_RERANKING",
+        switches=[
+            "--embedding --embeddings $LLAMA_ARG_EMBEDDINGS",
+            "--rerank --reranking $LLAMA_ARG_RERANKING",
+        ],
     ),
     *refused(
         "that sampler is not supported",
-        values="--mirostat, --dry-multiplier, --xtc-probability, --dynatemp-range",
-        unless="0",
+        values=["--mirostat", "--dry-multiplier", "--xtc-probability", "--dynatemp-range"],
+        unless=["0"],
     ),
-    *refused("that sampler is not supported", values="--typical --typical-p", unless="1"),
+    *refused("that sampler is not supported", values=["--typical --typical-p"], unless=["1"]),
     *without_effect(
         "its sampler is off",
-        values=f"{_each('--dry-{}', 'base allowed-length penalty-last-n sequence-breaker')},"
-        "--mirostat-lr, --mirostat-ent, --xtc-threshold, --dynatemp-exp",
+        values=[
+            "--dry-base",
+            "--dry-allowed-length",
+            "--dry-penalty-last-n",
+            "--dry-sequence-breaker",
+            "--mirostat-lr",
+            "--mirostat-ent",
+            "--xtc-threshold",
+            "--dynatemp-exp",
+        ],
     ),
     *refused(
         "send it with each request",
-        values="--grammar, --grammar-file, --json-schema -j, --logit-bias -l",
-        switches="--ignore-eos, --special -sp",
+        values=["--grammar", "--grammar-file", "--json-schema -j", "--logit-bias -l"],
+        switches=["--ignore-eos", "--special -sp"],
     ),
     *refused(
         "send chat_template_kwargs with each request",
-        values="--reasoning -rea $LLAMA_ARG_REASONING, --reasoning-budget $LLAMA_ARG_THINK_BUDGET,"
-        "--reasoning-effort",
-        unless="auto -1 default",
+        values=[
+            "--reasoning -rea $LLAMA_ARG_REASONING",
+            "--reasoning-budget $LLAMA_ARG_THINK_BUDGET",
+            "--reasoning-effort",
+        ],
+        unless=["auto", "-1", "default"],
     ),
-    *refused("put a proxy in front for that", values="--api-prefix $LLAMA_ARG_API_PREFIX"),
+    *refused("put a proxy in front for that", values=["--api-prefix $LLAMA_ARG_API_PREFIX"]),
     *refused(
         "a server's state cannot be changed or saved over HTTP",
-        values="--slot-save-path",
-        switches="--props $LLAMA_ARG_ENDPOINT_PROPS",
+        values=["--slot-save-path"],
+        switches=["--props $LLAMA_ARG_ENDPOINT_PROPS"],
     ),
 ]

@@ -1,6 +1,6 @@
-"""The three things that a peer's flag can be. Spellings are given with spaces between them."""
+"""The three things that a peer's flag can be. One string holds all spellings of one flag."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from outrider.cli.settings import own
@@ -65,8 +65,10 @@ def batch_size(spellings: str) -> Flag:
     )
 
 
-def without_effect(reason: str, *, values: str = "", switches: str = "") -> list[Flag]:
-    """Commas part the flags."""
+def without_effect(
+    reason: str, *, values: Sequence[str] = (), switches: Sequence[str] = ()
+) -> list[Flag]:
+    """`values` are the flags that take one, and `switches` those that take none."""
     return [
         Flag(
             spellings=spellings,
@@ -79,25 +81,30 @@ def without_effect(reason: str, *, values: str = "", switches: str = "") -> list
     ]
 
 
-def refused(reason: str, *, values: str = "", switches: str = "", unless: str = "") -> list[Flag]:
+def refused(
+    reason: str,
+    *,
+    values: Sequence[str] = (),
+    switches: Sequence[str] = (),
+    unless: Sequence[str] = (),
+) -> list[Flag]:
     """A switch that is off, or one of the values in `unless`, asks for what happens anyway."""
-    harmless = unless.split()
 
     def translate(value: Any, _: Others) -> Outcome:
-        if not value or any(_equal(value, word) for word in harmless):
+        if not value or any(_equal(value, word) for word in unless):
             return NoEffect("that is so already")
         return Refusal(reason)
 
-    meaning = f"unless {' or '.join(f'`{w}`' for w in harmless)}: {reason}" if harmless else reason
+    meaning = f"unless {' or '.join(f'`{w}`' for w in unless)}: {reason}" if unless else reason
     return [
         Flag(spellings=names, kind=kind, meaning=meaning, translate=translate, verdict="refused")
         for names, kind in _listed(values, switches)
     ]
 
 
-def _listed(values: str, switches: str) -> list[tuple[tuple[str, ...], Kind]]:
+def _listed(values: Sequence[str], switches: Sequence[str]) -> list[tuple[tuple[str, ...], Kind]]:
     lists = (values, ANYTHING), (switches, SWITCH)
-    return [(tuple(each.split()), kind) for text, kind in lists for each in text.split(",") if each]
+    return [(tuple(each.split()), kind) for flags, kind in lists for each in flags]
 
 
 def _equal(value: Any, word: str) -> bool:

@@ -56,75 +56,130 @@ FLAGS: list[Flag] = [
     honoured("--tokenizer", TEXT, "Must be the model itself", _tokenizer),
     *without_effect(
         rules.WHOLE_DEVICE,
-        values="--swap-space, --cpu-offload-gb,"
-        "--max-cudagraph-capture-size,"
-        "--num-gpu-blocks-override, --kv-cache-memory-bytes, --attention-backend, --moe-backend,"
-        "--compilation-config -cc -O, --max-seq-len-to-capture, --distributed-executor-backend",
-        switches="--enforce-eager, --disable-custom-all-reduce, --enable-expert-parallel -ep,"
-        "--enable-sleep-mode, --disable-cascade-attn, -O0 -O1 -O2 -O3",
+        values=[
+            "--swap-space",
+            "--cpu-offload-gb",
+            "--max-cudagraph-capture-size",
+            "--num-gpu-blocks-override",
+            "--kv-cache-memory-bytes",
+            "--attention-backend",
+            "--moe-backend",
+            "--compilation-config -cc -O",
+            "--max-seq-len-to-capture",
+            "--distributed-executor-backend",
+        ],
+        switches=[
+            "--enforce-eager",
+            "--disable-custom-all-reduce",
+            "--enable-expert-parallel -ep",
+            "--enable-sleep-mode",
+            "--disable-cascade-attn",
+            "-O0 -O1 -O2 -O3",
+        ],
     ),
     *without_effect(
         rules.SELF_TUNED,
-        values="--max-num-batched-tokens, --block-size, --num-scheduler-steps,"
-        "--long-prefill-token-threshold, --api-server-count -asc, --prefix-caching-hash-algo",
-        switches="--enable-chunked-prefill, --async-scheduling, --use-v2-block-manager,"
-        "--disable-frontend-multiprocessing, --disable-async-output-proc",
+        values=[
+            "--max-num-batched-tokens",
+            "--block-size",
+            "--num-scheduler-steps",
+            "--long-prefill-token-threshold",
+            "--api-server-count -asc",
+            "--prefix-caching-hash-algo",
+        ],
+        switches=[
+            "--enable-chunked-prefill",
+            "--async-scheduling",
+            "--use-v2-block-manager",
+            "--disable-frontend-multiprocessing",
+            "--disable-async-output-proc",
+        ],
     ),
-    *without_effect("keys and values follow the weights' type", values="--kv-cache-dtype"),
+    *without_effect("keys and values follow the weights' type", values=["--kv-cache-dtype"]),
     *without_effect(
         "the formats are read from the model's files",
-        values="--tool-call-parser, --reasoning-parser, --chat-template-content-format,"
-        "--model-impl, --safetensors-load-strategy,"
-        "--tokenizer-mode, --config-format, --guided-decoding-backend, --structured-outputs-config",
-        switches="--enable-auto-tool-choice, --enable-reasoning",
+        values=[
+            "--tool-call-parser",
+            "--reasoning-parser",
+            "--chat-template-content-format",
+            "--model-impl",
+            "--safetensors-load-strategy",
+            "--tokenizer-mode",
+            "--config-format",
+            "--guided-decoding-backend",
+            "--structured-outputs-config",
+        ],
+        switches=["--enable-auto-tool-choice", "--enable-reasoning"],
     ),
     *without_effect(
-        "a model's own code is never run", values="--code-revision", switches="--trust-remote-code"
+        "a model's own code is never run",
+        values=["--code-revision"],
+        switches=["--trust-remote-code"],
     ),
-    *without_effect("a request's own seed fixes its reply", values="--seed"),
+    *without_effect("a request's own seed fixes its reply", values=["--seed"]),
     *without_effect(
         rules.OWN_LOGS,
-        values="--uvicorn-log-level, --max-log-len, --otlp-traces-endpoint,"
-        "--disable-access-log-for-endpoints",
-        switches="--disable-log-stats, --disable-uvicorn-access-log, --enable-log-outputs",
+        values=[
+            "--uvicorn-log-level",
+            "--max-log-len",
+            "--otlp-traces-endpoint",
+            "--disable-access-log-for-endpoints",
+        ],
+        switches=["--disable-log-stats", "--disable-uvicorn-access-log", "--enable-log-outputs"],
     ),
     *without_effect(
         "replies and routes are always the same",
-        values="--root-path, --max-logprobs, --allowed-methods, --allowed-headers,"
-        "--per-request-spec-decode-metrics",
-        switches="--enable-prompt-tokens-details, --enable-request-id-headers,"
-        "--disable-fastapi-docs, --enable-server-load-tracking",
+        values=[
+            "--root-path",
+            "--max-logprobs",
+            "--allowed-methods",
+            "--allowed-headers",
+            "--per-request-spec-decode-metrics",
+        ],
+        switches=[
+            "--enable-prompt-tokens-details",
+            "--enable-request-id-headers",
+            "--disable-fastapi-docs",
+            "--enable-server-load-tracking",
+        ],
     ),
     *without_effect(
         rules.TEXT_ONLY,
-        values="--limit-mm-per-prompt, --mm-processor-kwargs",
-        switches="--language-model-only",
+        values=["--limit-mm-per-prompt", "--mm-processor-kwargs"],
+        switches=["--language-model-only"],
     ),
     *refused(
         rules.ONE_MACHINE,
-        values="--tensor-parallel-size -tp, --pipeline-parallel-size -pp, --nnodes",
-        unless="1",
+        values=["--tensor-parallel-size -tp", "--pipeline-parallel-size -pp", "--nnodes"],
+        unless=["1"],
     ),
-    *refused(rules.ONE_MACHINE, values="--kv-transfer-config"),
+    *refused(rules.ONE_MACHINE, values=["--kv-transfer-config"]),
     *refused(
         "download that revision, and give its folder",
-        values="--revision, --tokenizer-revision",
-        unless="main",
+        values=["--revision", "--tokenizer-revision"],
+        unless=["main"],
     ),
     *refused(
-        "the format is found from the files", values="--load-format", unless="auto safetensors gguf"
+        "the format is found from the files",
+        values=["--load-format"],
+        unless=["auto", "safetensors", "gguf"],
     ),
     *refused(
-        rules.AS_PUBLISHED, values="--hf-overrides, --rope-scaling, --rope-theta", unless="{} none"
+        rules.AS_PUBLISHED,
+        values=["--hf-overrides", "--rope-scaling", "--rope-theta"],
+        unless=["{}", "none"],
     ),
-    *refused(rules.NO_ADAPTERS, values="--lora-modules, --max-loras", switches="--enable-lora"),
-    *refused(rules.GENERATION_ONLY, values="--task, --runner", unless="auto generate"),
-    *refused("requests are served in order", values="--scheduling-policy", unless="fcfs"),
+    *refused(
+        rules.NO_ADAPTERS, values=["--lora-modules", "--max-loras"], switches=["--enable-lora"]
+    ),
+    *refused(rules.GENERATION_ONLY, values=["--task", "--runner"], unless=["auto", "generate"]),
+    *refused("requests are served in order", values=["--scheduling-policy"], unless=["fcfs"]),
     *refused(
         "send chat_template_kwargs with each request",
-        values="--default-chat-template-kwargs --chat-template-kwargs "
-        "$LLAMA_ARG_CHAT_TEMPLATE_KWARGS",
+        values=[
+            "--default-chat-template-kwargs --chat-template-kwargs $LLAMA_ARG_CHAT_TEMPLATE_KWARGS"
+        ],
     ),
-    *refused("put a proxy in front for that", values="--ssl-ca-certs, --middleware"),
-    *refused("put a proxy in front for that", values="--ssl-cert-reqs", unless="0"),
+    *refused("put a proxy in front for that", values=["--ssl-ca-certs", "--middleware"]),
+    *refused("put a proxy in front for that", values=["--ssl-cert-reqs"], unless=["0"]),
 ]

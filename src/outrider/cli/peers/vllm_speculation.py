@@ -55,10 +55,6 @@ def _scheduler(name: str, _: Others) -> Outcome:
     return Refusal("vLLM's classes cannot be loaded")
 
 
-def _keys(names: str) -> str:
-    return ",".join(KEY + name.strip() for name in names.split(","))
-
-
 FLAGS: list[Flag] = [
     rules.section("--speculative-config -sc", KEY),
     honoured(
@@ -93,75 +89,95 @@ FLAGS: list[Flag] = [
         "0 is `--no-reply-memory`",
         lambda size, _: {"reply-memory": size != "0"},
     ),
-    *without_effect("no cached block is ever dropped", switches=_keys("disable_eagle_block_drop")),
+    *without_effect("no cached block is ever dropped", switches=[f"{KEY}disable_eagle_block_drop"]),
     *without_effect(
         "lookup weighs matches of every length",
-        values=_keys(
-            "prompt_lookup_max --ngram-prompt-lookup-max, prompt_lookup_min "
-            "--ngram-prompt-lookup-min, suffix_decoding_max_tree_depth,"
-            "suffix_decoding_max_spec_factor, suffix_decoding_min_token_prob"
-        ),
+        values=[
+            f"{KEY}prompt_lookup_max --ngram-prompt-lookup-max",
+            f"{KEY}prompt_lookup_min --ngram-prompt-lookup-min",
+            f"{KEY}suffix_decoding_max_tree_depth",
+            f"{KEY}suffix_decoding_max_spec_factor",
+            f"{KEY}suffix_decoding_min_token_prob",
+        ],
     ),
     *without_effect(
         rules.PLANNED,
-        values=_keys(
-            "disable_by_batch_size --speculative-disable-by-batch-size, speculative_token_tree"
-        ),
-        switches=_keys("enable_adaptive_verification"),
+        values=[
+            f"{KEY}disable_by_batch_size --speculative-disable-by-batch-size",
+            f"{KEY}speculative_token_tree",
+        ],
+        switches=[f"{KEY}enable_adaptive_verification"],
     ),
     *without_effect(
         "a draft draws with the target's noise, and replies are exact",
-        values=_keys("draft_sample_method"),
-        switches=_keys("disable_logprobs --disable-logprobs-during-spec-decoding"),
+        values=[f"{KEY}draft_sample_method"],
+        switches=[f"{KEY}disable_logprobs --disable-logprobs-during-spec-decoding"],
     ),
     *without_effect(
         "not needed: a draft's kernels, types and context are chosen for it",
-        values=_keys(
-            "attention_backend, moe_backend, kv_cache_dtype, draft_lm_head_quantization,"
-            "quantization --speculative-model-quantization,"
-            "max_model_len --speculative-max-model-len, code_revision, draft_load_config"
-        ),
-        switches=_keys(
-            "enforce_eager, disable_padded_drafter_batch, parallel_drafting, draft_enable_eplb,"
-            "use_local_argmax_reduction, index_share_for_mtp_iteration,"
-            "disable_mqa_scorer --speculative-disable-mqa-scorer"
-        ),
+        values=[
+            f"{KEY}attention_backend",
+            f"{KEY}moe_backend",
+            f"{KEY}kv_cache_dtype",
+            f"{KEY}draft_lm_head_quantization",
+            f"{KEY}quantization --speculative-model-quantization",
+            f"{KEY}max_model_len --speculative-max-model-len",
+            f"{KEY}code_revision",
+            f"{KEY}draft_load_config",
+        ],
+        switches=[
+            f"{KEY}enforce_eager",
+            f"{KEY}disable_padded_drafter_batch",
+            f"{KEY}parallel_drafting",
+            f"{KEY}draft_enable_eplb",
+            f"{KEY}use_local_argmax_reduction",
+            f"{KEY}index_share_for_mtp_iteration",
+            f"{KEY}disable_mqa_scorer --speculative-disable-mqa-scorer",
+        ],
     ),
     *refused(
         rules.LOSSY,
-        values=_keys("rejection_sample_method"),
-        unless="standard block strict probabilistic",
+        values=[f"{KEY}rejection_sample_method"],
+        unless=["standard", "block", "strict", "probabilistic"],
     ),
     *refused(
         rules.LOSSY,
-        values=_keys("acceptance_method --spec-decoding-acceptance-method"),
-        unless="rejection_sampler",
+        values=[f"{KEY}acceptance_method --spec-decoding-acceptance-method"],
+        unless=["rejection_sampler"],
     ),
     *refused(
         rules.LOSSY,
-        values=_keys(
-            "synthetic_acceptance_rates, synthetic_acceptance_length, fly_window_size,"
-            "fly_entropy_threshold, fly_entropy_top_k,"
-            "posterior_threshold --typical-acceptance-sampler-posterior-threshold,"
-            "posterior_alpha --typical-acceptance-sampler-posterior-alpha"
-        ),
+        values=[
+            f"{KEY}synthetic_acceptance_rates",
+            f"{KEY}synthetic_acceptance_length",
+            f"{KEY}fly_window_size",
+            f"{KEY}fly_entropy_threshold",
+            f"{KEY}fly_entropy_top_k",
+            f"{KEY}posterior_threshold --typical-acceptance-sampler-posterior-threshold",
+            f"{KEY}posterior_alpha --typical-acceptance-sampler-posterior-alpha",
+        ],
     ),
     *refused(
         rules.ONE_MACHINE,
-        values=_keys(
-            "draft_tensor_parallel_size --speculative-draft-tensor-parallel-size -spec-draft-tp,"
-            "draft_decode_context_parallel_size"
-        ),
-        unless="1",
+        values=[
+            (
+                f"{KEY}draft_tensor_parallel_size "
+                "--speculative-draft-tensor-parallel-size -spec-draft-tp"
+            ),
+            f"{KEY}draft_decode_context_parallel_size",
+        ],
+        unless=["1"],
     ),
-    *refused(rules.ONE_MACHINE, switches=_keys("prefill_context_kv_only")),
-    *refused("give the draft's own folder as its model", values=_keys("subfolder")),
-    *refused("give the draft's own folder as its model", values=_keys("revision"), unless="main"),
+    *refused(rules.ONE_MACHINE, switches=[f"{KEY}prefill_context_kv_only"]),
+    *refused("give the draft's own folder as its model", values=[f"{KEY}subfolder"]),
     *refused(
-        "a draft must have the target's vocabulary", switches=_keys("use_heterogeneous_vocab")
+        "give the draft's own folder as its model", values=[f"{KEY}revision"], unless=["main"]
+    ),
+    *refused(
+        "a draft must have the target's vocabulary", switches=[f"{KEY}use_heterogeneous_vocab"]
     ),
     *refused(
         "it belongs to a method that is not supported",
-        values=_keys("dspark_draft_topk, xpress_topc, speculator_options"),
+        values=[f"{KEY}dspark_draft_topk", f"{KEY}xpress_topc", f"{KEY}speculator_options"],
     ),
 ]

@@ -17,11 +17,6 @@ from outrider.server.settings import ServerSettings
 Built = TypeVar("Built")
 
 _HIDDEN = "(hidden)"
-_DEFAULTS: dict[str, Any] = {"log_format": "text"} | {
-    each.name: getattr(kind, each.name, None)
-    for kind in (Config, PlannerControls, ServerSettings)
-    for each in fields(kind)
-}
 
 
 class Chosen(NamedTuple):
@@ -99,7 +94,7 @@ class Settings:
     def report(self) -> Mapping[str, Any]:
         """For JSON. A null is chosen from the model and the machine, or is off."""
         entries = {
-            name: {"value": _DEFAULTS.get(setting.field), "from": "default"}
+            name: {"value": setting.default, "from": "default"}
             for name, setting in own.SETTINGS.items()
             if name != "dry-run"
         }

@@ -1,14 +1,14 @@
 """Brings the sources of settings together, in their order of precedence."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from outrider.cli.peers import adaptive, llama_cpp, vllm, vllm_speculation
 from outrider.cli.settings import own
 from outrider.cli.settings.command_line import is_flag, scan, split_words
 from outrider.cli.settings.config_file import read_config_file, read_keys
-from outrider.cli.settings.effective import Settings
+from outrider.cli.settings.effective import Chosen, Settings
 from outrider.cli.settings.flag import Catalogue, Flag, Given
 from outrider.cli.settings.variables import read_variables, variable_warnings
 from outrider.core.errors import ConfigError
@@ -25,11 +25,15 @@ _IMAGE_FLAGS = Catalogue([*own.FLAGS.values(), *_PEERS_FLAGS, *adaptive.IMAGE_VA
 
 @dataclass(frozen=True)
 class Surroundings:
-    """Only `in_image` are variables with names as general as SPEC_METHOD taken to be ours."""
+    """
+    Attributes:
+        in_image: Only there are variables with names as general as SPEC_METHOD taken to be ours.
+        defaults: The image's values for the settings that no source gives.
+    """
 
     environment: Mapping[str, str]
     in_image: bool = False
-    defaults: Mapping[str, Any] = field(default_factory=dict)
+    defaults: Callable[[Settings], Mapping[str, Any]] = lambda _: {}
 
 
 def gather(flags: Sequence[Given], around: Surroundings, with_peers: bool) -> Settings:
@@ -41,8 +45,7 @@ def gather(flags: Sequence[Given], around: Surroundings, with_peers: bool) -> Se
     files = [
         each.value for source in sources for each in source if each.flag is own.FLAGS["config"]
     ]
-    defaults = [Given(own.FLAGS[name], each, _IMAGE) for name, each in around.defaults.items()]
-    sources = [defaults, read_config_file(files[-1], ALL_FLAGS) if files else [], *sources]
+    sources = [read_config_file(files[-1], ALL_FLAGS) if files else [], *sources]
 
     ranked = (
         each._replace(rank=n) for n, source in enumerate(sources) for each in _added_up(source)
@@ -52,9 +55,8 @@ def gather(flags: Sequence[Given], around: Surroundings, with_peers: bool) -> Se
     settings = Settings.of(_last_of_each(keys))
     if with_peers:
         settings.warnings += variable_warnings(environment, catalogue)
-    model, port = settings.chosen.get("model"), settings.chosen.get("port")
-    if model and port and port.origin == _IMAGE and model.origin in llama_cpp.MODEL_SPELLINGS:
-        settings.chosen["port"] = port._replace(value=llama_cpp.PORT)
+    for name, value in around.defaults(settings).items():
+        settings.chosen.setdefault(name, Chosen(value, _IMAGE, secret=False, rank=0))
     return settings
 
 

@@ -1,17 +1,23 @@
 """Our own settings. Each is a flag, a key of the config file and an OUTRIDER_ variable."""
 
 import re
-from dataclasses import dataclass
-from typing import get_args
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, get_args
 
 from outrider.cli.settings import kinds
-from outrider.cli.settings.flag import Flag, NoEffect, Others, Outcome, Translation
+from outrider.cli.settings.flag import Flag, NoEffect, Others, Outcome, Refusal, Translation
 from outrider.cli.settings.kinds import COUNT_OR_DEFAULT, NUMBER, SWITCH, TABLE, TEXT, WHOLE, Kind
 from outrider.core.config import BackendName, Config, DraftKind, Quantization, SpeculationMode
-from outrider.core.controls import CodeMode, DraftLengths
+from outrider.core.controls import CodeMode, DraftLengths, PlannerControls
 from outrider.server.settings import ServerSettings
 
 VARIABLE_PREFIX = "OUTRIDER_"
+_DEFAULTS: dict[str, Any] = {"log_format": "text"} | {
+    each.name: getattr(kind, each.name, None)
+    for kind in (Config, PlannerControls, ServerSettings)
+    for each in fields(kind)
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,10 @@ class Setting:
     @property
     def field(self) -> str:
         return self.stored_as or self.name.replace("-", "_")
+
+    @property
+    def default(self) -> Any:
+        return _DEFAULTS.get(self.field)
 
     def flag(self) -> Flag:
         variable = f"${VARIABLE_PREFIX}{self.name.upper().replace('-', '_')}"
@@ -53,6 +63,16 @@ def _device(names: str, _: Others) -> Outcome:
     return {"device": None if name == "auto" else re.sub(r"^cuda(?=\d)", "cuda:", name)}
 
 
+def _chat_template(given: str, _: Others) -> Outcome:
+    """llama.cpp takes the names of its built-in templates here, such as `chatml`."""
+    if re.fullmatch(r"[\w-]{1,40}(\.\d+)?", given) and not Path(given).exists():
+        return Refusal(
+            f"there is no file {given!r}, and no template is built in; "
+            "leave it out to use the model's own, or give a Jinja file"
+        )
+    return {"chat-template": given}
+
+
 def _choice(name: str, choices: object, help: str, stored_as: str | None = None) -> Setting:
     words = get_args(choices) if not isinstance(choices, tuple) else choices
     return Setting(name, kinds.one_of(*words), f"{{{','.join(words)}}}", help, stored_as)
@@ -69,6 +89,28 @@ SOURCES = (
 
 MODEL = (
     Setting("model", TEXT, "MODEL", "the same as MODEL"),
+    _choice(
+        "quantization",
+        Quantization,
+        "what float weights become (default: q8_0; a GGUF file runs as stored)",
+    ),
+    Setting(
+        "max-model-len",
+        COUNT_OR_DEFAULT,
+        "N",
+        "the longest prompt plus reply, in tokens (default: the longest that fits)",
+    ),
+    Setting(
+        "chat-template",
+        TEXT,
+        "FILE",
+        "a Jinja template in place of the model's own",
+        translate=_chat_template,
+    ),
+    _switch("prefix-cache", "compute every prompt in full, even if it begins like an earlier one"),
+)
+
+SPECULATION = (
     Setting(
         "draft",
         TEXT,
@@ -91,31 +133,10 @@ MODEL = (
     ),
     _switch("lookup", "do not draft by copying from earlier text"),
     _switch("reply-memory", "do not draft by copying from earlier replies"),
-    _switch("prefix-cache", "compute every prompt in full, even if it begins like an earlier one"),
     Setting(
         "drafter", kinds.TEXTS, "MODULE:CLASS", "a drafter of your own; may be repeated", "drafters"
     ),
     _switch("strict-drafters", "fail a request when a drafter fails"),
-    _choice(
-        "quantization",
-        Quantization,
-        "what float weights become (default: q8_0; a GGUF file runs as stored)",
-    ),
-    Setting("threads", COUNT_OR_DEFAULT, "N", "for the CPU (default: the cores that it may use)"),
-    Setting(
-        "max-model-len",
-        COUNT_OR_DEFAULT,
-        "N",
-        "the longest prompt plus reply, in tokens (default: the longest that fits)",
-    ),
-    Setting("chat-template", TEXT, "FILE", "a Jinja template in place of the model's own"),
-    Setting(
-        "instruction-set",
-        TEXT,
-        "NAME",
-        "avx512-vnni, avx-vnni, avx2, neon-dotprod or portable; implies --backend cpu "
-        "(default: the fastest that runs here, apart from the untested avx-vnni)",
-    ),
 )
 
 BACKEND = (
@@ -126,6 +147,14 @@ BACKEND = (
     ),
     Setting(
         "device", TEXT, "NAME", "cpu, cuda or like cuda:1; implies the back end", translate=_device
+    ),
+    Setting("threads", COUNT_OR_DEFAULT, "N", "for the CPU (default: the cores that it may use)"),
+    Setting(
+        "instruction-set",
+        TEXT,
+        "NAME",
+        "avx512-vnni, avx-vnni, avx2, neon-dotprod or portable; implies --backend cpu "
+        "(default: the fastest that runs here, apart from the untested avx-vnni)",
     ),
     Setting("dtype", kinds.FLOAT_TYPE, "TYPE", "on a GPU: bfloat16 (default), float16 or float32"),
     Setting(
@@ -184,6 +213,16 @@ SERVER = (
     ),
     Setting("host", TEXT, "HOST", f"default: {ServerSettings.host}"),
     Setting("port", WHOLE, "PORT", f"default: {ServerSettings.port}"),
+    _switch("page", "do not serve the page at /, with its chat, race and charts"),
+    Setting(
+        "shutdown-timeout",
+        WHOLE,
+        "SECONDS",
+        f"how long replies get after SIGTERM (default: {ServerSettings.shutdown_timeout})",
+    ),
+)
+
+ACCESS = (
     Setting(
         "api-key",
         kinds.KEYS,
@@ -200,6 +239,9 @@ SERVER = (
     _switch("allow-credentials", "let those pages send cookies"),
     Setting("ssl-certfile", TEXT, "FILE", "serve HTTPS with this PEM certificate"),
     Setting("ssl-keyfile", TEXT, "FILE", "its key, unless that is in the same file"),
+)
+
+CAPACITY = (
     Setting(
         "max-running-requests",
         WHOLE,
@@ -219,17 +261,14 @@ SERVER = (
         "N",
         "the size of the pool of keys and values (default: from the memory limit)",
     ),
-    Setting(
-        "shutdown-timeout",
-        WHOLE,
-        "SECONDS",
-        f"how long replies get after SIGTERM (default: {ServerSettings.shutdown_timeout})",
-    ),
+    Setting("replicas", WHOLE, "N", "run N replicas on Ray Serve, behind this one endpoint"),
+    Setting("ray-address", TEXT, "ADDRESS", "the Ray cluster for them (default: a new local one)"),
+)
+
+LOGS = (
     _choice("log-format", ("text", "json"), "default: text"),
     _switch("log-requests", "log a line for each request, without its text"),
     _switch("log-prompts", "the same, with its prompt"),
-    Setting("replicas", WHOLE, "N", "run N replicas on Ray Serve, behind this one endpoint"),
-    Setting("ray-address", TEXT, "ADDRESS", "the Ray cluster for them (default: a new local one)"),
 )
 
 REQUEST_DEFAULTS = (
@@ -243,17 +282,20 @@ REQUEST_DEFAULTS = (
     Setting("frequency-penalty", NUMBER, "X", "the same, for each time that it holds them"),
 )
 
-MODEL_GROUPS = {
-    "model options": MODEL,
-    "back end": BACKEND,
+# By their titles in --help, in its order.
+_COMMON = {"speculation, which is on by default": SPECULATION, "model": MODEL, "hardware": BACKEND}
+_RARE = {
     "planner controls, none of which is needed": CONTROLS,
     f"other sources, beside {VARIABLE_PREFIX}* variables": SOURCES,
 }
-SERVER_GROUPS = {
-    "server options": SERVER,
+_SERVING = {
+    "server": SERVER,
+    "access": ACCESS,
+    "capacity": CAPACITY,
+    "logs": LOGS,
     "for requests that do not say (default: the model's own)": REQUEST_DEFAULTS,
 }
-SETTINGS = {
-    each.name: each for each in (*MODEL, *BACKEND, *CONTROLS, *SERVER, *REQUEST_DEFAULTS, *SOURCES)
-}
+MODEL_GROUPS = _COMMON | _RARE
+SERVE_GROUPS = _COMMON | _SERVING | _RARE
+SETTINGS = {each.name: each for group in SERVE_GROUPS.values() for each in group}
 FLAGS = {name: setting.flag() for name, setting in SETTINGS.items()}

@@ -1,4 +1,4 @@
-"""`cache list` and `cache prune`."""
+"""`outrider cache`: lists and prunes."""
 
 import argparse
 import math
@@ -8,21 +8,8 @@ from outrider.core.disk_cache import cache_folder
 from outrider.core.errors import ConfigError, printable
 from outrider.core.progress import format_bytes
 
-_UNUSED_DAYS = 30
 
-
-def add_cache_options(parser: argparse.ArgumentParser) -> None:
-    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
-    actions.add_parser("list", help="Show what is kept, and its size.", allow_abbrev=False)
-    summary = "Delete what has long been unused, and the packed weights of models that are gone."
-    prune = actions.add_parser("prune", help=summary, description=summary, allow_abbrev=False)
-    which = prune.add_mutually_exclusive_group().add_argument
-    which("model", nargs="?", metavar="MODEL", help="delete this model's packed weights instead")
-    which("--unused-for", type=float, metavar="DAYS", help=f"default: {_UNUSED_DAYS}")
-    which("--all", action="store_true", help="delete everything; a later start rebuilds it")
-
-
-def run_cache(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> None:
     try:
         folder = cache_folder()
     except RuntimeError:
@@ -45,7 +32,7 @@ def _doomed(found: list[Entry], arguments: argparse.Namespace) -> list[Entry]:
         if not (own := [entry for entry in found if entry.belongs_to(arguments.model)]):
             raise ConfigError(f"nothing is cached for {arguments.model}; see outrider cache list")
         return own
-    days = _UNUSED_DAYS if arguments.unused_for is None else arguments.unused_for
+    days = arguments.unused_for
     if not 0 <= days < math.inf:
         raise ConfigError(f"--unused-for must be a number of days, not {days}")
     return [e for e in found if arguments.all or e.is_dead or e.unused_days >= days]

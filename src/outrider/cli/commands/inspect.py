@@ -1,4 +1,4 @@
-"""`inspect`: what a model is, and whether it can run here, from its headers alone."""
+"""`outrider inspect`: what a model is, and whether it can run here, from its headers alone."""
 
 import math
 from argparse import Namespace
@@ -31,7 +31,7 @@ _USUAL_CONTEXT = 4096
 Lines = Iterator[tuple[str, str]]
 
 
-def inspect(arguments: Namespace) -> None:
+def run(arguments: Namespace) -> None:
     """A pair that does not match, or too little memory, is the error that ends the report."""
     for label, text in _report(arguments.settings.config()):
         print(f"{label:<14}{printable(text)}".rstrip(), flush=True)

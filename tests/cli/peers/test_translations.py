@@ -7,9 +7,9 @@ from collections import Counter
 import pytest
 
 from outrider import ConfigError
+from outrider.cli.container import image_surroundings
 from outrider.cli.parsing import parse
 from outrider.cli.settings import own
-from outrider.cli.settings.gathering import Surroundings
 from outrider.cli.settings.kinds import SWITCH
 from tests.cli.peer_tables import GUIDES, TABLES, guide_with_tables
 from tests.support.settings import ADAPTIVE_ENVIRONMENT, settings_of, values_of
@@ -27,7 +27,10 @@ SCHEDULE = '"num_speculative_tokens_per_batch_size": [[1,1,7],[2,8,3]]'
         ("-c 4096 -t 3 -np 2", {"kv-cache-tokens": 4096, "threads": 3, "max-running-requests": 2}),
         ("-c 64 -t 2 -np 2 -n 5 -c 0 --threads -1 -np -1 -n -1", {}),
         ("--port 1 --port=2 -t 1 --threads 2 -t 3", {"port": 2, "threads": 3}),
-        ("-fa on -mg 0 -ngl 99 --no-mmap -cram 0 --no-webui -nkvo", {}),
+        ("-fa on -mg 0 -ngl 99 --no-mmap -cram 0 -nkvo", {}),
+        ("--no-webui", {"page": False}),
+        ("--no-ui", {"page": False}),
+        ("--no-page --webui", {"page": True}),
         ("-a x,y --api-key k,l", {"served-model-name": ["x", "y"], "api-key": ["k", "l"]}),
         ("--temp 0.6 -n 9", {"temperature": 0.6, "max-tokens": 9}),
         ("--spec-type ngram-mod,draft-mtp", {"draft-kind": "mtp"}),
@@ -102,8 +105,26 @@ def test_a_higher_sources_draft_or_method_sets_a_lower_ones_aside():
     ("line", "port"), [("-m m", 8080), ("-hf o/r", 8080), ("--model m", 8000), ("-m m --port 1", 1)]
 )
 def test_the_image_listens_where_the_server_that_it_replaces_would(line, port):
-    around = Surroundings({}, in_image=True, defaults={"port": 8000})
-    assert parse(["serve", *line.split()], around).settings.server().port == port
+    server = parse(["serve", *line.split()], image_surroundings({}, 8000)).settings.server()
+    assert (server.host, server.port) == ("0.0.0.0", port)
+
+
+def test_the_images_defaults_yield_to_every_source():
+    around = image_surroundings({"LLAMA_ARG_PORT": "1", "OUTRIDER_HOST": "::"}, 8000)
+    server = parse(["serve", "-m", "m"], around).settings.server()
+    assert (server.host, server.port) == ("::", 1)
+
+
+@pytest.mark.parametrize("variable", ["LLAMA_ARG_NO_WEBUI", "LLAMA_ARG_NO_UI", "OUTRIDER_NO_PAGE"])
+def test_a_variable_switches_the_page_off(variable):
+    assert settings_of("m").server().page
+    assert not settings_of("m", **{variable: "1"}).server().page
+
+
+def test_a_template_may_be_a_file_with_the_name_of_a_built_in_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "chatml").touch()
+    assert settings_of("m --chat-template chatml").config().chat_template == "chatml"
 
 
 def test_keys_come_from_a_file(tmp_path):
@@ -123,6 +144,7 @@ def test_keys_come_from_a_file(tmp_path):
         ("--spec-method medusa", "'medusa' is not among"),
         ("--spec-type draft-dspark", "'draft-dspark' is not among"),
         ("--scheduler-cls my.Scheduler", "classes cannot be loaded"),
+        ("--chat-template chatml", "no file 'chatml', and no template is built in"),
         ("--lora a.gguf", "merge them"),
         ("--mmproj a.gguf", "only text"),
         ("--tokenizer other", "beside the weights"),

@@ -1,4 +1,4 @@
-"""The `bench` command: its flags and its body. Slow imports wait, for the sake of --help."""
+"""`outrider bench`: lines up the contenders, runs them, and prints the report."""
 
 import argparse
 import contextlib
@@ -7,90 +7,28 @@ import json
 import sys
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from outrider.cli.options import add_sampling_options, params_from
+from outrider.bench.cases import batches_by_workload
+from outrider.bench.decoding import Lineup
+from outrider.bench.endpoint import Endpoint
+from outrider.bench.local import FixedLengthContender, LocalContender
+from outrider.bench.plot import svg_plot
+from outrider.bench.profile import instruments_of
+from outrider.bench.remote import RemoteContender, served_model
+from outrider.bench.report import run_benchmark
+from outrider.bench.text import report_text
+from outrider.bench.workloads import built_in_workloads, read_workloads
+from outrider.cli.options.bench import DEFAULT_COUNT, OtherServer
+from outrider.cli.options.sampling import params_from
 from outrider.core.config import Config
 from outrider.core.errors import ConfigError
 from outrider.core.params import SamplingParams
-
-if TYPE_CHECKING:
-    from outrider.bench.remote import RemoteContender
-
-_DEFAULT_COUNT = 10
+from outrider.service.drafters import max_draft_tokens
+from outrider.service.loader import load
+from outrider.service.service import Service
 
 
-@dataclasses.dataclass
-class _Server:
-    url: str
-    model: str | None = None
-    key_variable: str | None = None
-
-
-class _SetOnLastServer(argparse.Action):
-    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
-        if not namespace.against:
-            parser.error(f"{flag} must follow the --against that it belongs to")
-        setattr(namespace.against[-1], self.const, value)
-
-
-def add_bench_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("benchmark options").add_argument
-    add(
-        "--prompts",
-        type=Path,
-        action="append",
-        metavar="FILE",
-        help='JSON lines with "messages" or "prompt"; may be repeated (default: 20 built in)',
-    )
-    add("--count", type=_positive, metavar="N", help="prompts from each workload (default: 10)")
-    add("--raw", action="store_true", help='continue each "prompt" without the chat template')
-    add("--concurrency", type=_positive, default=1, metavar="N", help="run N prompts at once")
-    add(
-        "--fixed",
-        type=_lengths,
-        default=[],
-        metavar="N,N",
-        help="also run these fixed draft lengths, and compare auto with the best",
-    )
-    add(
-        "--against",
-        type=_Server,
-        action="append",
-        metavar="URL",
-        help="also measure this OpenAI-compatible server; may be repeated",
-    )
-    add(
-        "--against-model",
-        action=_SetOnLastServer,
-        const="model",
-        metavar="NAME",
-        help="the model to ask the preceding server for (default: the one that it lists)",
-    )
-    add(
-        "--against-key-env",
-        action=_SetOnLastServer,
-        const="key_variable",
-        metavar="VARIABLE",
-        help="the environment variable that holds the preceding server's API key",
-    )
-    add("--plot", type=Path, metavar="FILE.svg", help="also draw the rates in this file")
-    add("--json", action="store_true", help="print JSON instead of text")
-    add_sampling_options(parser, max_tokens=128)
-
-
-def run_bench(arguments: argparse.Namespace) -> None:
-    from outrider.bench.cases import batches_by_workload
-    from outrider.bench.decoding import Lineup
-    from outrider.bench.local import FixedLengthContender, LocalContender
-    from outrider.bench.plot import svg_plot
-    from outrider.bench.profile import instruments_of
-    from outrider.bench.report import run_benchmark
-    from outrider.bench.text import report_text
-    from outrider.bench.workloads import built_in_workloads, read_workloads
-    from outrider.service.loader import load
-    from outrider.service.service import Service
-
+def run(arguments: argparse.Namespace) -> None:
     # No prompt is met twice, so a prefix cache would only take memory.
     config = dataclasses.replace(arguments.settings.config(), prefix_cache=False)
     params = dataclasses.replace(params_from(arguments), seed=arguments.seed or 0)
@@ -99,7 +37,7 @@ def run_bench(arguments: argparse.Namespace) -> None:
     if arguments.plot:
         _require_writable_svg(arguments.plot)
     size, paths = arguments.concurrency, arguments.prompts
-    count = arguments.count or _DEFAULT_COUNT + -_DEFAULT_COUNT % size
+    count = arguments.count or DEFAULT_COUNT + -DEFAULT_COUNT % size
     workloads = read_workloads(paths, count) if paths else built_in_workloads(count)
 
     with contextlib.ExitStack() as stack:
@@ -137,11 +75,8 @@ def run_bench(arguments: argparse.Namespace) -> None:
 
 def _working_servers(
     arguments: argparse.Namespace, params: SamplingParams
-) -> list["RemoteContender"]:
-    from outrider.bench.endpoint import Endpoint
-    from outrider.bench.remote import RemoteContender, served_model
-
-    given: list[_Server] = arguments.against or []
+) -> list[RemoteContender]:
+    given: list[OtherServer] = arguments.against or []
     endpoints = [Endpoint(server.url, server.key_variable) for server in given]
     if len({endpoint.url for endpoint in endpoints}) < len(endpoints):
         raise ConfigError("--against names one server twice, which would show it each prompt twice")
@@ -155,8 +90,6 @@ def _working_servers(
 
 
 def _steered_by(length_file: Path, config: Config, longest: int) -> Config:
-    from outrider.service.drafters import max_draft_tokens
-
     if config.speculation != "auto" or config.controls.length_file:
         raise ConfigError("--fixed compares with --speculation auto, and needs its own length file")
     if longest > (most := max_draft_tokens(config)):
@@ -175,13 +108,3 @@ def _require_writable_svg(path: Path) -> None:
             pass
     except OSError as error:
         raise ConfigError(f"cannot write {path}: {error.strerror}") from None
-
-
-def _positive(text: str) -> int:
-    if not (text.strip().isdecimal() and int(text)):
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
-    return int(text)
-
-
-def _lengths(text: str) -> list[int]:
-    return sorted({_positive(entry) for entry in text.split(",")})

@@ -14,7 +14,7 @@ from outrider.service.loader import load
 from outrider.service.service import Service
 
 
-def serve(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> None:
     given: Settings = arguments.settings
     if replicas := given.replicas():
         serve_replicas(given.config(), given.server(), replicas, given.get("ray-address"))

@@ -1,35 +1,16 @@
-"""Flags that several commands share."""
+"""The sampling flags of the commands that write their own requests."""
 
 import argparse
 import logging
-from collections.abc import Mapping, Sequence
 from dataclasses import fields
 
-from outrider.cli.settings.own import Setting
-from outrider.core.config import Config
 from outrider.core.params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
 
-def describe_settings(
-    parser: argparse.ArgumentParser, groups: Mapping[str, Sequence[Setting]]
-) -> None:
-    """For --help alone, since they are taken from the command line before argparse sees it."""
-    for title, settings in groups.items():
-        add = parser.add_argument_group(title).add_argument
-        for each in settings:
-            if each.metavar:
-                add(f"--{each.name}", dest="_", metavar=each.metavar, help=each.help)
-            else:
-                flag = (
-                    f"--no-{each.name}" if getattr(Config, each.field, None) else f"--{each.name}"
-                )
-                add(flag, dest="_", action="store_true", help=each.help)
-
-
 def add_sampling_options(parser: argparse.ArgumentParser, max_tokens: int | None) -> None:
-    add = parser.add_argument_group("sampling options").add_argument
+    add = parser.add_argument_group("sampling").add_argument
     limit = f"the longest reply (default: {max_tokens or 'the rest of the context'})"
     add("--max-tokens", type=int, metavar="N", default=max_tokens, help=limit)
     add("--temperature", type=float, metavar="T", default=0.0, help="default: 0, which is greedy")

@@ -1,0 +1,39 @@
+"""`outrider chat`: a conversation, typed or piped in."""
+
+import contextlib
+import sys
+from argparse import Namespace
+
+from outrider.cli.options.sampling import params_from
+from outrider.cli.terminal.keyboard import turns
+from outrider.cli.terminal.reply import ReplyPrinter
+from outrider.core.errors import RequestError
+from outrider.service.loader import load
+from outrider.service.service import Service
+from outrider.text.chat.conversation import Conversation, effort_arguments
+
+
+def run(arguments: Namespace) -> None:
+    params = params_from(arguments)
+    effort = effort_arguments(arguments.reasoning_effort)
+    opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    with contextlib.closing(Service(load(arguments.settings.config()))) as service:
+        service.prompts.require_template()
+        printer, messages = ReplyPrinter(service), opening
+        printer.introduce()
+        for turn in turns():
+            if turn.strip() == "/clear":
+                messages = opening
+                continue
+            asked = [*messages, {"role": "user", "content": turn}]
+            try:
+                conversation = Conversation(messages=asked, template_arguments=effort)
+                reply = printer.show(service.trace_chat(service.prepare_chat(conversation, params)))
+            except RequestError as error:
+                printer.note(f"error: {error}; /clear starts a new conversation")
+            except KeyboardInterrupt:
+                if not sys.stdin.isatty():  # the turns to come were written for a whole reply
+                    raise
+                printer.note("That turn is forgotten.")
+            else:
+                messages = [*asked, {"role": "assistant", "content": reply}]

@@ -1,0 +1,19 @@
+"""`outrider generate`: continues one prompt."""
+
+import contextlib
+import sys
+from argparse import Namespace
+
+from outrider.cli.options.sampling import params_from
+from outrider.cli.terminal.reply import ReplyPrinter
+from outrider.service.loader import load
+from outrider.service.service import Service
+
+
+def run(arguments: Namespace) -> None:
+    params = params_from(arguments)
+    text = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
+    with contextlib.closing(Service(load(arguments.settings.config()))) as service:
+        printer = ReplyPrinter(service)
+        printer.introduce()
+        printer.show(service.trace(service.prompts.encode(text), params))

@@ -1,0 +1,1 @@
+"""What each command accepts, and its --help. Nothing slow is imported for that."""

@@ -1,0 +1,96 @@
+"""The argparse parser of all commands."""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from typing import Any, NoReturn
+
+from outrider.cli.options.bench import add_bench_options
+from outrider.cli.options.help import CACHE_ACTIONS, COMMANDS, OVERVIEW
+from outrider.cli.options.sampling import add_sampling_options
+from outrider.cli.settings import own
+from outrider.core.errors import did_you_mean, printable
+
+BAD_USAGE = 2
+_UNUSED_DAYS = 30
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Each command refuses what it does not know, since only it can suggest what was meant."""
+        arguments, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            flags = [flag for action in self._actions for flag in action.option_strings]
+            name = unknown[0].partition("=")[0]
+            self.error(f"unrecognized argument {name!r}{did_you_mean(name, flags)}")
+        return arguments, unknown
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(BAD_USAGE, f"error: {printable(message)} (see {self.prog} --help)\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(**OVERVIEW.for_argparse("outrider"))
+    parser.add_argument("--version", action="version", version=f"outrider {version('outrider')}")
+    # The overview lists the commands itself, in groups.
+    add = parser.add_subparsers(
+        dest="command", required=True, metavar="COMMAND", help=argparse.SUPPRESS
+    ).add_parser
+    commands = {
+        name: add(name, **each.for_argparse(f"outrider {name}")) for name, each in COMMANDS.items()
+    }
+    _add_cache_actions(commands.pop("cache"))
+    for name, command in commands.items():
+        count = None if name == "generate" else "?"  # before a PROMPT it cannot be left out
+        what = "a hub id, a folder or a GGUF file"
+        command.add_argument("model", nargs=count, metavar="MODEL", help=what)
+
+    _add_generate_options(commands["generate"])
+    _add_chat_options(commands["chat"])
+    add_bench_options(commands["bench"])
+    for name, command in commands.items():
+        _describe_settings(command, own.SERVE_GROUPS if name == "serve" else own.MODEL_GROUPS)
+    return parser
+
+
+def _add_generate_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", metavar="PROMPT", help="the text, or - for standard input")
+    add_sampling_options(parser, max_tokens=256)
+
+
+def _add_chat_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("conversation").add_argument
+    add("--system", metavar="TEXT", help="the system message")
+    efforts = "none, low, medium or high (default: as the chat template has it)"
+    add("--reasoning-effort", metavar="LEVEL", help=efforts)
+    add_sampling_options(parser, max_tokens=None)
+
+
+def _add_cache_actions(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_subparsers(dest="action", required=True, metavar="ACTION").add_parser
+    actions = {
+        name: add(name, help=each.summary, **each.for_argparse(f"{parser.prog} {name}"))
+        for name, each in CACHE_ACTIONS.items()
+    }
+    which = actions["prune"].add_mutually_exclusive_group().add_argument
+    which("model", nargs="?", metavar="MODEL", help="delete this model's packed weights instead")
+    days = "what counts as long (default: %(default)s)"
+    which("--unused-for", type=float, default=_UNUSED_DAYS, metavar="DAYS", help=days)
+    which("--all", action="store_true", help="delete everything; a later start rebuilds it")
+
+
+def _describe_settings(
+    parser: argparse.ArgumentParser, groups: Mapping[str, Sequence[own.Setting]]
+) -> None:
+    """For --help alone, since they are taken from the command line before argparse sees it."""
+    for title, settings in groups.items():
+        add = parser.add_argument_group(title).add_argument
+        for each in settings:
+            if each.metavar:
+                add(f"--{each.name}", dest="_", metavar=each.metavar, help=each.help)
+            else:
+                flag = f"--no-{each.name}" if each.default else f"--{each.name}"
+                add(flag, dest="_", action="store_true", help=each.help)

@@ -1,0 +1,44 @@
+"""How a token looks, by whose guess it was."""
+
+from collections.abc import Mapping
+from itertools import cycle
+
+from rich.style import Style
+
+from outrider.cli.terminal.screen import Phrase
+from outrider.core.errors import printable
+from outrider.service.origins import DrafterKind
+
+# The page's hues, in tones that light and dark grounds both show. No two differ in colour alone.
+_LOOKUP, _DRAFT = Style.parse("underline dodger_blue1"), Style.parse("bold dark_orange3")
+_CUSTOM = [
+    Style.parse(f"{shape} medium_purple2") for shape in ("italic", "reverse", "italic underline")
+]
+_SAMPLES: Mapping[DrafterKind, Phrase] = {
+    "lookup": Phrase("lookup", _LOOKUP),
+    "model": Phrase("draft model", _DRAFT),
+    "head": Phrase("draft head", _DRAFT),
+}
+
+
+class Legend:
+    """No command sends a prediction or a grammar, so their drafters need no style."""
+
+    def __init__(self, kinds: Mapping[str, DrafterKind]) -> None:
+        styles = cycle(_CUSTOM)
+        self._samples = {
+            name: _SAMPLES.get(kind) or Phrase(printable(name), next(styles))
+            for name, kind in kinds.items()
+            if kind not in ("prediction", "grammar")
+        }
+
+    def sample(self, drafter: str | None) -> Phrase:
+        """What a drafter is called, in the style of its tokens. None is the target."""
+        return self._samples.get(drafter or "") or Phrase(drafter or "target")
+
+    def line(self) -> list[Phrase]:
+        """Empty if nothing drafts."""
+        if not self._samples:
+            return []
+        samples = (each for sample in self._samples.values() for each in (sample, Phrase(", ")))
+        return [Phrase("Tokens    from "), *samples, Phrase("or the target itself")]

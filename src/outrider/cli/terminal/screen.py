@@ -1,0 +1,53 @@
+"""An output stream that knows whether a terminal reads it."""
+
+import io
+import os
+import re
+from collections.abc import Iterable
+from typing import NamedTuple, TextIO
+
+from rich.color import ColorSystem
+from rich.style import Style
+
+from outrider.core.errors import printable
+
+PLAIN, DIM = Style.null(), Style(dim=True)
+_RESET = "\x1b[0m"
+# Control characters but the tab and the line feed, and those that reorder the text around them.
+_OBEYED = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+class Phrase(NamedTuple):
+    text: str
+    style: Style = PLAIN
+
+
+class Screen:
+    """A pipe gets text exactly as it is. A terminal is shown what it would otherwise obey."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        """A stream is None in a process that was started with it closed."""
+        self._stream = stream or io.StringIO()
+        self._is_terminal = self._stream.isatty()
+        wants_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+        self.has_styles = self._is_terminal and not wants_plain
+
+    def write(self, text: str, style: Style = PLAIN) -> None:
+        if self._is_terminal:
+            text = _OBEYED.sub(lambda found: printable(found[0]), text)
+            encoding = self._stream.encoding
+            text = text.encode(encoding, "backslashreplace").decode(encoding)
+        if self.has_styles:
+            text = style.render(text, color_system=ColorSystem.EIGHT_BIT)
+        self._stream.write(text)
+        self._stream.flush()
+
+    def write_line(self, phrases: Iterable[Phrase]) -> None:
+        for text, style in phrases:
+            self.write(text, style)
+        self.write("\n")
+
+    def reset(self) -> None:
+        """For after a write that may have been cut short with its style still on."""
+        if self.has_styles:
+            self._stream.write(_RESET)

@@ -1,0 +1,37 @@
+"""`outrider inspect`."""
+
+from outrider.service import choice
+from outrider.weights.tensor import StoredTensor
+from tests.support.checkpoints import train_tokenizer, write_folder
+from tests.support.families import EXPERTS
+from tests.support.gguf_files import write_gguf
+
+
+def test_inspect_describes_a_pair_without_reading_a_weight(cli, draft, tmp_path, monkeypatch):
+    folder = write_folder(tmp_path / "mixture", family="mixtral", **EXPERTS)
+    file = write_gguf(tmp_path / "mixture.gguf", folder)
+    monkeypatch.setattr(StoredTensor, "rows", None)
+    report = cli("inspect", file, "--draft", draft)
+    for line in (
+        "Architecture  mixtral: 2 layers of width 128, 4 heads of 32 (2 KV), 320 tokens",
+        "Experts       2 of 6 for each token",
+        "Stored as     Q8_0 662 kB, F32 9 kB",
+        "Runs as       q5_0",
+        "Context       512 tokens",
+        "Pair          compatible",
+        "too much to gain",
+        "Fits here     with a context of 512 tokens",
+    ):
+        assert line in report
+    assert "error" not in report
+
+
+def test_inspect_says_why_a_model_or_a_pair_cannot_run(cli, target, own_copy, monkeypatch):
+    train_tokenizer("quite other words " * 9).save(str(own_copy / "tokenizer.json"))
+    report = cli("inspect", target, "--draft", own_copy)
+    assert "not compatible\nerror: the draft" in report
+    assert "tokens differ, the first being id" in report
+    assert "error: " in cli("inspect", target, "--chat-template", "/no/template.jinja")
+    monkeypatch.setattr(choice, "available_memory", lambda: 10**6)
+    report = cli("inspect", target)
+    assert report.index("Memory  ") < report.index("error: not enough memory")

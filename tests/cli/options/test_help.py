@@ -1,0 +1,72 @@
+"""--help and --version."""
+
+import re
+import shlex
+from importlib.metadata import version
+
+import pytest
+
+from outrider.cli.options.help import CACHE_ACTIONS, COMMANDS, OVERVIEW
+from outrider.cli.parsing import parse
+from outrider.cli.settings import own
+from outrider.cli.settings.gathering import Surroundings
+
+PAGES = {
+    "": OVERVIEW,
+    **COMMANDS,
+    **{f"cache {name}": each for name, each in CACHE_ACTIONS.items()},
+}
+
+
+@pytest.fixture
+def exits(capsys):
+    """Gives the status and all that was printed."""
+
+    def run(line):
+        with pytest.raises(SystemExit) as ending:
+            parse(shlex.split(line), Surroundings({}))
+        return ending.value.code, "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.mark.parametrize("command", PAGES)
+def test_every_command_ends_its_help_with_examples_that_it_accepts(exits, command):
+    status, text = exits(f"{command} --help")
+    examples = re.findall(r"outrider ([^>\n]*)", text.partition("\nexamples:\n")[2])
+    assert (status, len(examples)) == (0, len(PAGES[command].examples))
+    for example in (each for each in examples if "--help" not in each):
+        assert example.startswith(command)
+        arguments = parse(shlex.split(example), Surroundings({}))
+        if arguments.command != "cache":
+            arguments.settings.config(), arguments.settings.server()
+
+
+def test_no_words_at_all_list_the_commands(exits):
+    status, text = exits("")
+    assert (status, re.findall(r"^  ([a-z]+)  ", text, re.MULTILINE)) == (0, list(COMMANDS))
+
+
+def test_every_setting_is_shown_once_and_as_the_switch_that_changes_it(exits):
+    flags = re.findall(r"^  --([a-z-]+)", exits("serve --help")[1], re.MULTILINE)
+    assert [flag.removeprefix("no-") for flag in flags] == list(own.SETTINGS)
+    assert {"no-page", "no-lookup", "log-requests"} < set(flags)
+
+
+def test_the_version_is_the_installed_one(exits):
+    assert exits("--version") == (0, f"outrider {version('outrider')}\n")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("srve m", "'srve' is not a command; did you mean serve?"),
+        ("--verison", "did you mean --version?"),
+        ("--api-key=hunter2 serve", "'--api-key' is not a command"),
+        ("chat m --sytem x", "did you mean --system?"),
+        ("cache prune --al", "did you mean --all?"),
+    ],
+)
+def test_a_slip_gets_one_line_with_the_nearest_name(exits, line, message):
+    status, text = exits(line)
+    assert (status, message in text, text.count("\n")) == (2, True, 1), text
