@@ -218,3 +218,15 @@ def test_stopping_ends_streams_with_an_error(http):
         http.watching.cancel()
         *_, error, _ = filter(None, lines)
     assert "shutting down" in error
+
+
+def test_the_page_sees_every_replica_and_a_replayed_replys_origins(services, http):
+    http.doom.append(2)
+    body = SAMPLED | {"messages": MESSAGES}
+    spans = http.post("/page/reply", json=body | {"cache_salt": "s" * 32}).json()["spans"]
+    assert all(remote.orders for remote in http.remotes)
+    plain = http.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]
+    assert "".join(span["text"] for span in spans) == plain["content"]
+    assert {span["position"] for span in spans} == set(range(SAMPLED["max_tokens"]))
+    engines = http.get("/page/state").json()["engines"]
+    assert [bool(engines[number]["pass_seconds"]) for number in "01"] == [True, False]

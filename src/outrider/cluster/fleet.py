@@ -76,6 +76,9 @@ class Fleet(Engines):
         answers = (await self._ask_all("slots")).items()
         return [slot | {"id": n * each + slot["id"]} for n, slots in answers for slot in slots]
 
+    async def snapshots(self) -> dict[int, Json]:
+        return await self._ask_all("snapshot")
+
     async def _run(self, order: Order, frontend: Frontend) -> AsyncGenerator[list[Update], None]:
         transcript, blocks, tried = Transcript(order.jobs), _blocks(order.jobs[0]), set[Member]()
         try:
@@ -158,4 +161,4 @@ def _frontend(config: Config, greeting: Greeting) -> Frontend:
         chat_format=chat_format_of(config, tokenizer),
         defaults=greeting.defaults,
     )
-    return Frontend(card, greeting.vocab_size, greeting.context)
+    return Frontend(card, greeting.vocab_size, greeting.context, greeting.drafters)

@@ -9,6 +9,7 @@ from outrider.core.errors import EngineClosedError
 from outrider.core.grammar import GrammarSource
 from outrider.engine.job import Job
 from outrider.service.calls import Prepared
+from outrider.service.origins import DrafterKind
 
 
 class ReplicaLostError(EngineClosedError):
@@ -25,6 +26,7 @@ class Greeting:
     vocab_size: int
     cache_tokens: int
     defaults: Mapping[str, float]
+    drafters: Mapping[str, DrafterKind]
     summary: list[str]
     tokenizer: bytes
 

@@ -43,6 +43,7 @@ class Replica:
             vocab_size=model.runner.vocab_size,
             cache_tokens=model.runner.capacity.idle_pages * PAGE_TOKENS,
             defaults=model.defaults,
+            drafters=self._service.drafters,
             summary=self._service.summary(),
             tokenizer=self._tokenizer,
         )
@@ -73,6 +74,9 @@ class Replica:
 
     async def slots(self) -> list[Json]:
         return await self._engine.slots()
+
+    async def snapshot(self) -> Json:
+        return (await self._engine.snapshots())[0]
 
     def _outbox(self, session: str) -> Outbox:
         if (outbox := self._outboxes.get(session)) is None or outbox.abandoned:

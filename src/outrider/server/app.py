@@ -25,6 +25,7 @@ from outrider.server.errors import add_error_handlers
 from outrider.server.exchange import Exchange
 from outrider.server.gate import Gate
 from outrider.server.openapi import specification
+from outrider.server.page.routes import add_page
 from outrider.server.site import Site
 from outrider.server.transport import json_response
 
@@ -48,7 +49,8 @@ def create_app(site: Site) -> ASGIApp:
     for path, shape in POST_ROUTES.items():
         app.add_route(path, _post_route(site, shape), ["POST"])
     _add_get_routes(app, site)
-    gated = Gate(app, settings)
+    page_files = add_page(app, site) if settings.page else ()
+    gated = Gate(app, settings, page_files)
     if not settings.allowed_origins:
         return gated
     return CORSMiddleware(

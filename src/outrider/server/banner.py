@@ -20,4 +20,7 @@ def banner(summary: Sequence[str], model: ModelCard, url: str, settings: ServerS
         body = '{"messages": [{"role": "user", "content": "Why is the sky blue?"}]}'
     key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if settings.api_keys else ""
     example = f"Try:\n  curl {url}/v1/{route}{key} \\\n    -d '{body}'"
-    return "\n".join([*lines, f"Serving   {url}", "", example])
+    lines.append(f"Serving   {url}")
+    if settings.page:
+        lines.append(f"Page      {url}/ has a chat, a race against plain decoding, and the planner")
+    return "\n".join([*lines, "", example])

@@ -12,6 +12,7 @@ from outrider.server import inspection
 from outrider.server.dialects.base import Json
 from outrider.server.generation import Generation
 from outrider.server.metrics import Metrics
+from outrider.server.page.snapshot import snapshot
 from outrider.service.calls import Call
 from outrider.service.frontend import Frontend
 from outrider.service.service import Service
@@ -36,6 +37,10 @@ class Engines(ABC):
     @abstractmethod
     async def slots(self) -> list[Json]: ...
 
+    @abstractmethod
+    async def snapshots(self) -> dict[int, Json]:
+        """What the page shows of each engine, by its number."""
+
 
 class LocalEngine(Engines):
     def __init__(self, service: Service) -> None:
@@ -56,6 +61,9 @@ class LocalEngine(Engines):
 
     async def slots(self) -> list[Json]:
         return inspection.slots(self._service)
+
+    async def snapshots(self) -> dict[int, Json]:
+        return {0: snapshot(self._service, self.own_metrics.tally)}
 
     async def run(self, jobs: Sequence[Job]) -> AsyncGenerator[list[Update], None]:
         """`Service.run`, with the end of every reply counted."""

@@ -6,7 +6,7 @@ import logging
 import re
 import time
 import uuid
-from collections.abc import MutableMapping
+from collections.abc import Collection, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,8 +47,8 @@ def visit_of(scope: Scope) -> Visit:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, settings: ServerSettings, also_open: Collection[str]) -> None:
+        self._app, self._open_paths = app, {*OPEN_PATHS, *also_open}
         self._key_digests = [_digest(key) for key in settings.api_keys]
         self._logs = settings.log_requests or settings.log_prompts
         logger.setLevel(logging.INFO)
@@ -69,7 +69,7 @@ class Gate:
             await send(message)
 
         app, path = self._app, scope["path"]
-        if self._key_digests and visit.key is None and path not in OPEN_PATHS:
+        if self._key_digests and visit.key is None and path not in self._open_paths:
             refusal = "the API key is missing or wrong"
             app = error_response(HTTPException(401, refusal, {"WWW-Authenticate": "Bearer"}), path)
         try:

@@ -12,6 +12,7 @@ from outrider.engine.job import Ending, Update
 from outrider.server.totals import Totals
 from outrider.service.calls import Call, Prepared
 from outrider.service.frontend import Frontend
+from outrider.service.origins import Span, Tracer
 from outrider.text.chat.scanner import Part, PartKind
 from outrider.text.chat.shape import ReplyParser
 
@@ -27,6 +28,7 @@ class Piece:
         prompt: The number of its prompt.
         first: It begins the reply, and has the `prompt_logprobs` if they were asked for.
         totals: Set on the last piece of the whole call.
+        spans: The parts again, token by token, if the call has its drafts reported.
     """
 
     index: int
@@ -39,6 +41,7 @@ class Piece:
     finish: Finish | None
     ending: Ending | None
     totals: Totals | None = None
+    spans: Sequence[Span] = ()
 
     def text_of(self, kind: PartKind) -> str:
         return "".join([part.text for part in self.parts if part.kind == kind])
@@ -57,6 +60,12 @@ class Generation:
         self._updates = updates
         self._parsers: dict[int, ReplyParser] = {}
         self._endings: dict[int, Ending] = {}
+        self._tracers = [
+            Tracer(job, prepared.shape, service.model.tokenizer)
+            for job in prepared.jobs
+            if job.options.report_drafts
+            for _ in range(job.options.choices)
+        ]
 
     async def pieces(self) -> AsyncGenerator[list[Piece], None]:
         """As many at a time as have come. Closing it cancels what is left."""
@@ -98,6 +107,7 @@ class Generation:
             finish=finish,
             ending=ending,
             totals=self.totals,
+            spans=self._tracers[index].push(update) if self._tracers else (),
         )
 
     def _best(self, replies: list[Piece]) -> list[Piece]:
@@ -127,4 +137,5 @@ def _joined(pieces: Sequence[Piece]) -> Piece:
         token_ids=[token for piece in pieces for token in piece.token_ids],
         logprobs=[entry for piece in pieces for entry in piece.logprobs],
         prompt_logprobs=pieces[0].prompt_logprobs,
+        spans=[span for piece in pieces for span in piece.spans],
     )

@@ -31,7 +31,7 @@ _DETAILS_SECONDS = 1
 class Metrics:
     def __init__(self, service: Service) -> None:
         self._config, self._engine = service.model.config, service.loop.engine
-        self._tally = tally = Tally(service.model.speculation.max_draft_tokens)
+        self.tally = tally = Tally(service.model.speculation.max_draft_tokens)
         self._engine.observer = tally.note_step
         self._finished = Counter({"stop": 0, "length": 0, "abort": 0, "error": 0})
         # preStop hooks compare text: they wait for vLLM's "0.0", or for llama.cpp's bare "0".
@@ -117,7 +117,7 @@ class Metrics:
         )
 
     def _drafts(self, out: Exposition, peer: str) -> Iterator[str]:
-        tally, prefix = self._tally, f"{peer}spec_decode_num_"
+        tally, prefix = self.tally, f"{peer}spec_decode_num_"
         yield out.counter(f"{prefix}drafts_total", "Steps of a reply that had drafts", tally.drafts)
         yield out.counter(
             f"{prefix}draft_tokens_total", "Drafts verified", tally.verified_at.total()
@@ -130,7 +130,7 @@ class Metrics:
             yield out.counters(f"{prefix}{name}_per_pos_total", meaning, "position", counts)
 
     def _planner(self) -> Iterator[str]:
-        tally, speculator, out = self._tally, self._engine.speculator, self._labelled
+        tally, speculator, out = self.tally, self._engine.speculator, self._labelled
         for name, meaning, value in (
             ("steps", "Passes of the target model", tally.steps),
             ("guessed_tokens", "Guesses, verified or cut", tally.guessed),
@@ -154,7 +154,7 @@ class Metrics:
             yield out.counters(f"outrider_drafter_{name}_total", meaning, "drafter", counts)
 
     def _llama_cpp(self) -> Iterator[str]:
-        engine, tally = self._engine, self._tally
+        engine, tally = self._engine, self.tally
         scheduler, pages = engine.scheduler, engine.runner.pages
         read, reading = engine.prompt_tokens - engine.cached_tokens, tally.prefill_seconds
         written, writing = engine.generated_tokens, tally.step_seconds.sum

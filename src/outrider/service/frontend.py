@@ -10,6 +10,7 @@ from outrider.core.grammar import GrammarSource
 from outrider.core.params import SamplingParams
 from outrider.engine.job import Job
 from outrider.service.calls import Call, Prepared, Preparer
+from outrider.service.origins import DrafterKind
 from outrider.service.prompts import PromptEncoder
 from outrider.text.chat.conversation import Conversation
 from outrider.text.chat.format import ChatFormat
@@ -30,8 +31,10 @@ class ModelCard:
 
 
 class Frontend:
-    def __init__(self, model: ModelCard, vocab_size: int, context: int) -> None:
-        self.model, self.context = model, context
+    def __init__(
+        self, model: ModelCard, vocab_size: int, context: int, drafters: Mapping[str, DrafterKind]
+    ) -> None:
+        self.model, self.context, self.drafters = model, context, drafters
         self.prompts = PromptEncoder(model.tokenizer, model.chat_format, vocab_size, context)
         self._preparer = Preparer(self.prompts, model.tokenizer, vocab_size)
         # Threads of their own, so that slow grammars hold up no request that has none.

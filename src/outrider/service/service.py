@@ -21,7 +21,7 @@ from outrider.service.calls import Prepared
 from outrider.service.frontend import Frontend
 from outrider.service.loader import LoadedModel
 from outrider.service.mail import Inbox
-from outrider.service.origins import Span, Traced, Tracer, with_drafts_reported
+from outrider.service.origins import Span, Traced, Tracer, kind_of, with_drafts_reported
 from outrider.speculation.drafters.forced import ForcedDrafter
 from outrider.speculation.speculator import Speculator
 from outrider.text.chat.scanner import Part
@@ -38,7 +38,8 @@ class Service(Frontend):
 
     def __init__(self, model: LoadedModel) -> None:
         runner = model.runner
-        super().__init__(model, runner.vocab_size, runner.capacity.positions)
+        drafters = {drafter.name: kind_of(drafter) for drafter in model.speculation.drafters}
+        super().__init__(model, runner.vocab_size, runner.capacity.positions, drafters)
         speculator = Speculator(model.speculation, runner.vocab_size)
         self.loop = EngineLoop(Engine(runner, speculator, model.config.max_running_requests))
         # Also runs when the service is dropped or Python exits, while the kernels still exist.

@@ -1,0 +1,1 @@
+"""The page at `/`: its files in `static/`, and the routes that only it uses."""

@@ -1,0 +1,53 @@
+"""The page's files, which hold no secret and so need no key."""
+
+import hashlib
+from collections.abc import Mapping
+from functools import cache
+from importlib import resources
+from pathlib import PurePath
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+# Our own table, since the system's may call a script plain text, which a browser will not run.
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_POLICY = (
+    "default-src 'none'",
+    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    *(f"{name} 'none'" for name in ("base-uri", "form-action", "frame-ancestors")),
+    # The browser then refuses to parse any string as markup.
+    "require-trusted-types-for 'script'",
+)
+_HEADERS = {
+    "content-security-policy": "; ".join(_POLICY),
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+    # Asked for again each time, so that an upgrade never mixes old modules with new.
+    "cache-control": "no-cache",
+}
+
+
+class File:
+    def __init__(self, content: bytes, media_type: str) -> None:
+        self._content, self._media_type = content, media_type
+        self._headers = _HEADERS | {"etag": f'"{hashlib.sha256(content).hexdigest()[:32]}"'}
+
+    async def respond(self, request: Request) -> Response:
+        if self._headers["etag"] in request.headers.get("if-none-match", ""):
+            return Response(status_code=304, headers=self._headers)
+        return Response(self._content, headers=self._headers, media_type=self._media_type)
+
+
+@cache
+def files_by_path() -> Mapping[str, File]:
+    files = {}
+    for entry in (resources.files(__package__) / "static").iterdir():
+        if media_type := _TYPES.get(PurePath(entry.name).suffix):
+            path = "/" if entry.name == "index.html" else f"/page/{entry.name}"
+            files[path] = File(entry.read_bytes(), media_type)
+    return files

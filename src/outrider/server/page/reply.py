@@ -1,0 +1,76 @@
+"""The page's own dialect: a reply as spans of text, each with where its token came from."""
+
+import hashlib
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated
+
+from pydantic import Field
+
+from outrider.core.errors import RequestError
+from outrider.server.body import ListOf
+from outrider.server.dialects.base import Defaults, Json, Writer
+from outrider.server.dialects.sampling import SamplingBody
+from outrider.server.generation import Generation, Piece
+from outrider.server.totals import Totals
+from outrider.service.calls import Call
+from outrider.service.origins import Rejected, Span
+from outrider.text.chat.conversation import Conversation
+
+
+class ReplyBody(SamplingBody):
+    """Answer `messages` or continue a `prompt`.
+
+    Lookup drafts from earlier replies with the same salt, and this route spells out drafts. So
+    its salts must be long, and are kept apart from those of the API, which may be easy to guess.
+    """
+
+    messages: ListOf[Json] | None = None
+    prompt: str | None = None
+    cache_salt: Annotated[str, Field(min_length=32)]
+
+    def call(self, defaults: Defaults) -> Call:
+        if (self.messages is None) == (self.prompt is None):
+            raise RequestError("give either messages or a prompt", "messages")
+        prompt = Conversation(messages=self.messages or []) if self.prompt is None else self.prompt
+        call = self._call([prompt], defaults, report_drafts=True)
+        salt = f"page:{hashlib.sha256(ascii(self.cache_salt).encode()).hexdigest()}"
+        return replace(call, params=replace(call.params, cache_salt=salt))
+
+    def writer(self, generation: Generation) -> "ReplyWriter":
+        return ReplyWriter(generation)
+
+
+class ReplyWriter(Writer):
+    """Events are timed here, so that a replay shows the server's speed and not the network's."""
+
+    def __init__(self, generation: Generation) -> None:
+        super().__init__(generation)
+        self._started = time.perf_counter()
+
+    def whole(self, replies: Sequence[Piece], totals: Totals) -> Json:
+        return self.events(replies[0])[0]
+
+    def events(self, piece: Piece) -> list[Json]:
+        event = {
+            "seconds": time.perf_counter() - self._started,
+            "tokens": piece.token_ids,
+            "spans": [*map(self._span, piece.spans)],
+            "finish": piece.finish,
+        }
+        return [event | piece.totals.report() if piece.totals else event]
+
+    def _span(self, span: Span) -> Json:
+        return {
+            "kind": span.kind,
+            "text": span.text,
+            "position": span.origin.position,
+            "drafter": span.origin.drafter,
+            "rejected": [*map(self._rejected, span.origin.rejected)],
+        }
+
+    def _rejected(self, run: Rejected) -> Json:
+        """A custom drafter may guess from anything, such as documents that are not the reader's."""
+        is_custom = self.generation.service.drafters.get(run.drafter, "custom") == "custom"
+        return {"drafter": run.drafter, "text": None if is_custom else run.text}

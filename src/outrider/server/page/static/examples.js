@@ -1,0 +1,40 @@
+// Prompts to start from. They range from text that is mostly copied to text that is all new.
+
+const CODE = `\`\`\`python
+def summarise(orders):
+    total = sum(order.price * order.quantity for order in orders)
+    largest = max(orders, key=lambda order: order.price)
+    customers = {order.customer for order in orders}
+    return {"total": total, "largest": largest, "customers": len(customers)}
+\`\`\``;
+
+export const CHAT_EXAMPLES = [
+  {
+    title: "Edit some code",
+    hint: "Most of the reply is in the prompt, so lookup shines.",
+    text: `${CODE}\nRename \`customers\` to \`buyers\`. Reply with the whole code.`,
+  },
+  {
+    title: "Write a function",
+    hint: "New code repeats its own names and patterns.",
+    text: "Write a Python function that merges two sorted lists.",
+  },
+  {
+    title: "Explain something",
+    hint: "Fresh prose is the hard case, and needs a draft model.",
+    text: "Why is the sky blue? Answer in one paragraph.",
+  },
+];
+
+export const COMPLETION_EXAMPLES = [
+  {
+    title: "Repeat with a change",
+    hint: "Most of what follows is in the prompt, so lookup shines.",
+    text: `${CODE}\nThe same function, with \`customers\` renamed to \`buyers\`:\n\`\`\`python\ndef`,
+  },
+  {
+    title: "Continue some prose",
+    hint: "Fresh prose is the hard case, and needs a draft model.",
+    text: "The sky is blue because",
+  },
+];

@@ -1,0 +1,93 @@
+// The planner's panels, each drawn from one snapshot.
+
+import { Plot, caption, pair, roundUp, rows, stack } from "./charts.js";
+import { count, milliseconds, percent, plural, rate, times } from "./format.js";
+import { nameOf } from "./origins.js";
+import { sum } from "./snapshots.js";
+
+const LEAST_POSITIONS = 8;
+const stepsIn = (totals) => sum(Object.values(totals.steps_by_rows));
+
+export function figures({ totals }) {
+  const tokens = totals.step_replies + totals.kept;
+  const verified = sum(Object.values(totals.verified_at));
+  return [
+    ["tokens/s, decoding", tokens ? rate(tokens / totals.seconds) : "–"],
+    ["tokens a step", tokens ? (tokens / totals.step_replies).toFixed(2) : "–"],
+    ["of drafts kept", verified ? percent(sum(Object.values(totals.accepted_at)), verified) : "–"],
+  ].map(pair);
+}
+
+export function costs({ pass_seconds: all, totals }) {
+  if (!all.length) return [caption("Passes are timed only when speculation is on.")];
+  const used = all.map((_, index) => totals.steps_by_rows[index + 1] ?? 0);
+  const places = [16, 32].find((most) => !sum(used.slice(most))) ?? all.length;
+  const curve = all.slice(0, places);
+  const top = roundUp(Math.max(...curve));
+  const atRows = (index) => `${plural(index + 1, "row")}: ${milliseconds(curve[index])}`;
+  const plot = new Plot({
+    places,
+    top,
+    tick: (value) => `${Number((1000 * value).toPrecision(3))} ms`,
+    description: [0, 1, 3, 7, 15].map(atRows).join(", "),
+  });
+  const heights = used.slice(0, places).map((steps) => (top * steps) / Math.max(...used, 1));
+  plot.columns(heights, "usage", (index) => plural(used[index], "step")).curve(curve, atRows);
+  const ratio = times(curve[7] / curve[0]);
+  return [plot.element, caption(`8 rows cost ${ratio} as much as 1. Bars: sizes in use.`)];
+}
+
+export function acceptance({ totals }) {
+  const verified = Object.values(totals.verified_at);
+  const accepted = Object.values(totals.accepted_at);
+  const reached = verified.filter(Boolean).length;
+  const atPosition = (index) => `Draft ${index + 1}: ${accepted[index]} of ${verified[index]} kept`;
+  const shares = verified.slice(0, reached).map((total, index) => accepted[index] / total);
+  const plot = new Plot({
+    places: Math.max(reached, LEAST_POSITIONS),
+    top: 1,
+    tick: (value) => percent(value, 1),
+    description: shares.map((_, index) => atPosition(index)).join(", ") || "No drafts yet",
+  });
+  plot.columns(shares, "column-bar", atPosition);
+  const lines = Object.entries(totals.verified_by)
+    .filter(([, total]) => total)
+    .map(([drafter, total]) => [nameOf(drafter), `${count(totals.accepted_by[drafter])} of ${count(total)} kept`]);
+  return [plot.element, reached ? rows(lines) : caption("No drafts yet."), ...idleness(totals.stood_down)];
+}
+
+/** A request that opts out, as the race's plain run does, was not the planner's decision. */
+function idleness({ speculation_off: _, ...reasons }) {
+  const [commonest, steps] = Object.entries(reasons).sort((a, b) => b[1] - a[1])[0] ?? [];
+  return steps ? [caption(`Usual reason not to draft: ${commonest.replaceAll("_", " ")}.`)] : [];
+}
+
+export function time({ totals }) {
+  const steps = stepsIn(totals);
+  if (!steps) return [caption("No steps yet. Send a prompt, and this fills in.")];
+  const { seconds, draft_seconds: drafting, verify_seconds: pass, plain_seconds: plain } = totals;
+  const parts = [
+    { label: "The pass, without drafts", value: plain, fill: "solid" },
+    { label: "Extra rows for drafts", value: Math.max(pass - plain, 0), fill: "hatched" },
+    { label: "Drafting and planning", value: drafting, fill: "dotted" },
+    { label: "Sampling and the rest", value: Math.max(seconds - pass - drafting, 0), fill: "faint" },
+  ];
+  return stack(parts, (value) => milliseconds(value / steps));
+}
+
+export function load({ load: now, totals }) {
+  const free = Math.max(now.pool_tokens - now.held_tokens - now.idle_tokens, 0);
+  const parts = [
+    { label: "Held by replies", value: now.held_tokens, fill: "solid" },
+    { label: "Kept for reuse", value: now.idle_tokens, fill: "hatched" },
+    { label: "Free", value: free, fill: "faint" },
+  ];
+  const hits = totals.prompt_tokens ? percent(totals.cached_tokens, totals.prompt_tokens) : "–";
+  return [
+    rows([
+      ["Replies", `${now.running} of ${now.places} running, ${now.waiting} waiting`],
+      ["Prompt tokens from the cache", hits],
+    ]),
+    ...stack(parts, (value) => `${count(value)} tokens`),
+  ];
+}
