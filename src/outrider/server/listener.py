@@ -81,9 +81,11 @@ class HttpServer:
 
 def _listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    # Python would turn IPv4 away from `::`, which means every address.
+    both = host == "::" and socket.has_dualstack_ipv6()
     try:
         address = socket.getaddrinfo(host or None, port, family, flags=socket.AI_PASSIVE)[0][4]
-        listener = socket.create_server(address, family=family, backlog=2048)
+        listener = socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=both)
     except (socket.gaierror, UnicodeError):
         raise ConfigError(f"cannot listen on {host!r}: no such host") from None
     except OSError as error:
