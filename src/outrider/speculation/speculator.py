@@ -92,12 +92,27 @@ class Speculator:
 
     def settle(self, step: Step, bid: Bid, text: Sequence[int]) -> None:
         """`text` is the tokens that the request has gained, of which prefill may have none."""
-        track, tally = bid.track, bid.track.tally
         plain_seconds = step.plain_seconds + len(text[1:]) * step.plain_token_seconds
-        fairness.settle(track, plain_seconds, step.draft_seconds + step.verify_seconds)
-        track.read(text)
-        if not bid.decoding:
-            return
+        fairness.settle(bid.track, plain_seconds, step.draft_seconds + step.verify_seconds)
+        bid.track.read(text)
+        if bid.decoding:
+            self._count_and_learn(step, bid, text, plain_seconds)
+        # Once a step, and before a caller hears that its reply is whole.
+        if self._journal and (bid is step.bids[-1] or bid.track.subject.finished):
+            self._journal.flush()
+
+    def release(self, track: Track) -> None:
+        """The request has ended, or has been preempted."""
+        if track.subject.finished:
+            self._planner.pace.note_reply(track)
+        # No drafter has seen a request that opted out, and none is to remember its reply.
+        for source in self._sources.values() if track.speculates else ():
+            source.release(track)
+
+    def _count_and_learn(
+        self, step: Step, bid: Bid, text: Sequence[int], plain_seconds: float
+    ) -> None:
+        tally = bid.track.tally
         bid.accepted = accepted = sum(a == b for a, b in zip(text, bid.draft, strict=False))
         tally.steps += 1
         tally.tokens += len(text)
@@ -113,14 +128,3 @@ class Speculator:
             for chance, right in self._sources[answer.drafter].learn(bid, answer, text):
                 if self._journal:
                     self._journal.note_outcome(bid, answer.drafter, chance, right)
-        # Once a step, and before a caller hears that its reply is whole.
-        if self._journal and (bid is step.bids[-1] or track.subject.finished):
-            self._journal.flush()
-
-    def release(self, track: Track) -> None:
-        """The request has ended, or has been preempted."""
-        if track.subject.finished:
-            self._planner.pace.note_reply(track)
-        # No drafter has seen a request that opted out, and none is to remember its reply.
-        for source in self._sources.values() if track.speculates else ():
-            source.release(track)

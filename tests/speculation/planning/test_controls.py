@@ -70,8 +70,8 @@ def test_a_bad_control_is_refused_by_name(name, values):
 )
 def test_a_control_file_reads_however_it_was_saved(tmp_path, content):
     (tmp_path / "length").write_bytes(content)
-    rules = Overrides(PlannerControls(length_file=tmp_path / "length"), 15, fixed=False).rules(1)
-    assert (rules.most, rules.forced) == (3, True)
+    rules = Overrides(PlannerControls(length_file=tmp_path / "length"), 15, fixed=False).limits(1)
+    assert (rules.most_drafted, rules.forced) == (3, True)
 
 
 @pytest.mark.parametrize(
@@ -91,8 +91,8 @@ def test_a_control_file_reads_however_it_was_saved(tmp_path, content):
 def test_any_other_control_file_means_adapt(tmp_path, caplog, make, warnings):
     make(path := tmp_path / "control")
     overrides = Overrides(PlannerControls(length_file=path, cut_file=path), 15, fixed=False)
-    unsteered = Overrides(PlannerControls(), 15, fixed=False).rules(1)
-    assert [overrides.rules(1) for _ in range(3)] == [unsteered] * 3
+    unsteered = Overrides(PlannerControls(), 15, fixed=False).limits(1)
+    assert [overrides.limits(1) for _ in range(3)] == [unsteered] * 3
     assert len(caplog.messages) == warnings
     assert all(message.isprintable() for message in caplog.messages)
 
@@ -160,6 +160,14 @@ def test_a_log_that_cannot_be_written_is_refused_at_once_and_later_survived(
         log.parent.rmdir()
         assert list(map(essence, llm.generate(PROMPTS, PARAMS))) == plain
     assert sum("plan log" in message for message in caplog.messages) == 1
+
+
+def test_steps_that_only_read_prompts_are_logged_and_not_held_in_memory(target, tmp_path):
+    with LLM(target, controls=PlannerControls(log_file=(log := tmp_path / "plan.jsonl"))) as llm:
+        for prompt in PROMPTS:
+            llm.generate(prompt, SamplingParams(max_tokens=1))
+    events = [json.loads(line)["event"] for line in log.read_text().splitlines()]
+    assert events == ["step"] * len(PROMPTS)
 
 
 def test_every_control_has_a_flag(target, draft, tmp_path):
