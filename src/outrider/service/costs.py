@@ -38,9 +38,10 @@ def timed_costs(
 ) -> LearnedCosts:
     setup = f"{plan.fingerprint()} {backend.setup}"
     name, most = plan.checkpoint.name, min(runner.capacity.rows, runner.capacity.positions)
-    if plan.weights.use == "head":
-        name, most = f"the head in {name}", _MOST_TIMED_ANSWERS
-    seed = seed_costs(runner, rehearse, most, name, setup)
+    context = 0
+    if plan.weights.use == "head":  # it drafts from what the target has computed
+        name, most, context = f"the head in {name}", _MOST_TIMED_ANSWERS, 1
+    seed = seed_costs(runner, rehearse, most, name, setup, context)
     per_expert = _seconds_to_read(plan.weights.one_expert.bytes, plan, seed[1])
     return LearnedCosts(seed, _per_context(plan, runner, seed[1]), _spread(plan), per_expert)
 

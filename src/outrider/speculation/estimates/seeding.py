@@ -12,7 +12,7 @@ from outrider.cache.sequence import SequenceState
 from outrider.core.controls import ExpertCosts
 from outrider.core.disk_cache import cached
 from outrider.core.progress import stage
-from outrider.runner.runner import Runner
+from outrider.runner.runner import Extension, Runner
 from outrider.speculation.estimates.costs import MOST_ROWS, ROUND_COUNTS
 from outrider.speculation.estimates.routing import ExpertSpread
 
@@ -28,15 +28,18 @@ _ENOUGH_SECONDS = 2.0
 
 
 def seed_costs(
-    runner: Runner, rehearse: Rehearsal, most: int, name: str, setup: str
+    runner: Runner, rehearse: Rehearsal, most: int, name: str, setup: str, context: int = 0
 ) -> dict[int, float]:
-    """Seconds by rows, up to `most`, on an empty context in the runner's pages.
+    """Seconds by rows, up to `most`, after `context` tokens that the runner has computed.
 
     `setup` names everything that they depend on.
     """
 
     def measure() -> Iterator[bytes]:
         state = runner.new_state()
+        if context:
+            state.reserve(context)
+            runner.forward([Extension(state, runner.made_up_tokens(context), outputs=0)])
 
         def seconds_for(rows: int) -> float:
             started = time.perf_counter()

@@ -23,7 +23,10 @@ class HeadDrafter(Drafter):
 
     @abstractmethod
     def rehearse(self, state: SequenceState, tokens: Sequence[int]) -> None:
-        """For timing: one pass, with an answer to each token as if it followed the sequence."""
+        """For timing: one pass, with an answer to each token as if it followed the sequence.
+
+        As whenever a head is asked, the target must have computed some of that sequence.
+        """
 
     def _guess(self, ask: Ask, draft: Draft, row: FloatArray) -> None:
         """Add the token that a row of the head's output stands for."""

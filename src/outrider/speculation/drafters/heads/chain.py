@@ -1,7 +1,6 @@
 """Guesses with a head that needs a pass for each token, which it runs for all requests together."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from outrider.cache.sequence import SequenceState
@@ -50,9 +49,7 @@ class ChainDrafter(HeadDrafter):
 
     def rehearse(self, state: SequenceState, tokens: Sequence[int]) -> None:
         state.reserve(state.length + 1)
-        row = state.segment_ahead((), state.length, 1)
-        anchor = max(row.anchor, 1)  # an anchored head needs a position to look back at
-        list(self.runner.forward([replace(row, tokens=[each], anchor=anchor) for each in tokens]))
+        list(self.runner.forward([state.segment_ahead([each], state.length, 1) for each in tokens]))
 
     def _still_right(self, ask: Ask) -> list[int]:
         """What need not run again. The target's next pass writes over all of it."""
