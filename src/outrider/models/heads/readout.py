@@ -89,6 +89,7 @@ class Readout:
         return sum(book.tensor.shape[0] * book.tensor.row_bytes for book in self._codebooks)
 
     def load(self) -> None:
+        """Read its tables now, which would otherwise hold up the first draft."""
         for book in self._codebooks:
             book[[0]]
 
