@@ -133,6 +133,7 @@ def test_longrope_takes_its_short_factors_for_a_short_context(folder_of, caplog)
     folder, tokens = folder_of("phi3 with longrope"), TOKENS[:60]
     short = cpu_logits(folder, tokens, quantization="none", max_model_len=64)
     assert_close(short, oracle_logits(folder, tokens))
+    caplog.clear()  # transformers warns of this config, if no earlier test has used it
     with loaded(folder, max_model_len=64) as one, loaded(folder, max_model_len=65) as other:
         assert one.fingerprint != other.fingerprint
     assert not caplog.text
