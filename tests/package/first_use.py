@@ -18,6 +18,7 @@ import sys
 import urllib.error
 import urllib.request
 from pathlib import Path
+from urllib.parse import urljoin
 
 import gguf
 import numpy as np
@@ -93,6 +94,16 @@ def the_server_describes_itself(url):
     metrics = fetch(f"{url}/metrics")
     assert re.search(r"^vllm:spec_decode_num_accepted_tokens_total\S* [1-9]", metrics, re.MULTILINE)
     assert "process_resident_memory_bytes" in metrics
+
+
+def the_page_comes_with_all_that_it_links_to(url):
+    assert "<title>Outrider</title>" in fetch(f"{url}/")
+    waiting, seen = {f"{url}/"}, set()
+    while waiting:
+        seen.add(address := waiting.pop())
+        links = re.findall(r'(?:href=|src=|from |import )"([\w./-]+\.\w+)"', fetch(address))
+        waiting |= {urljoin(address, link) for link in links} - seen
+    assert len(seen) == len(list((PACKAGE / "server/page/static").iterdir())), seen
 
 
 def on_a_terminal(*arguments):
@@ -192,6 +203,7 @@ def main():
             a_stream_follows_a_schema,
             a_bad_request_is_explained,
             the_server_describes_itself,
+            the_page_comes_with_all_that_it_links_to,
             url=url,
         )
 

@@ -75,7 +75,8 @@ def test_the_wheel_holds_every_file_of_the_package_and_no_other(wheel):
     with zipfile.ZipFile(wheel) as archive:
         held = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert held == {f"outrider/{name}" for name in files_under(PACKAGE)}
-    assert {"outrider/py.typed", "outrider/bench/built_in_prompts.toml"} < held
+    data = ("py.typed", "bench/built_in_prompts.toml", "server/page/static/index.html")
+    assert {f"outrider/{name}" for name in data} < held
 
 
 def test_the_sdist_holds_nothing_stray_and_builds_the_same_wheel(unpacked_sdist, wheel):
