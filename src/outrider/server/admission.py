@@ -30,6 +30,8 @@ class Admission:
 
 
 class Place:
+    """What one request holds. To ask for more than there is room for raises a 429."""
+
     def __init__(self, admission: Admission, capacity: int) -> None:
         self.bytes = self.replies = 0
         self._admission, self._capacity = admission, capacity

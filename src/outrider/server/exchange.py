@@ -10,7 +10,7 @@ from outrider.server.body import read_body
 from outrider.server.dialects.base import GenerationBody
 from outrider.server.gate import Visit, visit_of
 from outrider.server.site import Site
-from outrider.server.transport import Line, unless_disconnected
+from outrider.server.transport import Responder, unless_disconnected
 from outrider.service.calls import Call
 
 
@@ -22,7 +22,7 @@ class Exchange(Response):
         self._site, self._shape = site, shape
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        line, visit = Line(scope, receive, send), visit_of(scope)
+        responder, visit = Responder(scope, receive, send), visit_of(scope)
         with self._site.place() as place:
             body = await read_body(Request(scope, receive), self._shape, place)
             call = body.call(self._site.frontend.model.defaults)
@@ -30,18 +30,21 @@ class Exchange(Response):
             call = replace(call, params=replace(call.params, cache_salt=salt))
             place.hold_replies(call.replies)
             try:
-                await unless_disconnected(receive, self._answer(body, call, line, visit))
+                await unless_disconnected(receive, self._answer(body, call, responder, visit))
             except ClientDisconnect:
-                if not line.begun:
+                if not responder.begun:
                     raise
 
-    async def _answer(self, body: GenerationBody, call: Call, line: Line, visit: Visit) -> None:
+    async def _answer(
+        self, body: GenerationBody, call: Call, responder: Responder, visit: Visit
+    ) -> None:
         generation = await self._site.engines.generation(call)
         if self._site.settings.log_prompts:
             decode = generation.service.model.tokenizer.decode
             visit.notes["prompts"] = [decode(job.prompt) for job in generation.prepared.jobs]
+        respond = responder.stream if body.stream else responder.whole
         try:
-            await (line.stream if body.stream else line.whole)(generation, body.writer(generation))
+            await respond(generation, body.writer(generation))
         finally:
             if totals := generation.totals:
                 visit.notes["prompt_tokens"] = totals.prompt_tokens

@@ -65,8 +65,8 @@ async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, Result
         watching.cancel()
 
 
-class Line:
-    """One request's way out. `begun` once its status has been sent."""
+class Responder:
+    """Sends one request's reply. It has `begun` once the status has been sent."""
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.begun = False

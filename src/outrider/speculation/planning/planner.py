@@ -79,7 +79,7 @@ class Planner:
 
     def _set_modes(self, bids: Sequence[Bid]) -> None:
         """The kind of text by whose rates each bid's chances go. Otherwise it is prose."""
-        setting, modes = self._controls.code_mode, [bid.track.text.mode for bid in bids]
+        setting, modes = self._controls.code_mode, [bid.track.mode_tracker.mode for bid in bids]
         if setting == "request" or (setting == "gated" and len(set(modes)) == 1):
             for bid, mode in zip(bids, modes, strict=True):
                 bid.mode = mode
