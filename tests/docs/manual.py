@@ -1,0 +1,70 @@
+"""The README and the pages under docs/, as GitHub reads them."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from markdown_it import MarkdownIt
+
+ROOT = Path(__file__).parents[2]
+PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
+
+
+@dataclass(frozen=True)
+class Block:
+    page: str
+    heading: str
+    line: int
+    language: str
+    text: str
+
+    def __str__(self):
+        return f"{self.page}:{self.line}"
+
+
+def blocks(page):
+    """An indented block counts too, and has no language."""
+    heading = ""
+    for before, token in zip([None, *_tokens(page)], _tokens(page), strict=False):
+        if before and before.type == "heading_open":
+            heading = token.content
+        elif token.type in ("fence", "code_block"):
+            yield Block(page, heading, token.map[0] + 1, token.info.strip(), token.content)
+
+
+def links(page):
+    """Where its links and images point."""
+    return [
+        span.attrGet("href") or span.attrGet("src") for span in _spans(page, "link_open", "image")
+    ]
+
+
+def code_spans(page):
+    return [span.content for span in _spans(page, "code_inline")]
+
+
+def anchors(page):
+    seen, found = Counter(), set()
+    for before, token in zip(_tokens(page), _tokens(page)[1:], strict=False):
+        if before.type == "heading_open":
+            words = "".join(span.content for span in token.children)
+            slug = re.sub(r"[^\w\- ]", "", words.lower()).replace(" ", "-")
+            found.add(f"{slug}-{seen[slug]}" if seen[slug] else slug)
+            seen[slug] += 1
+    return found
+
+
+def make_targets():
+    rules = re.findall(r"^([a-z][\w -]*):(?!=)", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    return {target for rule in rules for target in rule.split()}
+
+
+def _spans(page, *kinds):
+    return [span for token in _tokens(page) for span in token.children or () if span.type in kinds]
+
+
+@cache
+def _tokens(page):
+    return MarkdownIt("commonmark").enable("table").parse((ROOT / page).read_text())
