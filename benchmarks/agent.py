@@ -14,7 +14,8 @@ import uuid
 from pathlib import Path
 from typing import NamedTuple
 
-from outrider.bench.child_server import child_server
+from child_server import child_server
+
 from outrider.bench.endpoint import Endpoint
 from outrider.bench.figures import Figure
 from outrider.bench.layout import table

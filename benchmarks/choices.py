@@ -12,7 +12,8 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from outrider.bench.child_server import ChildServer, child_server
+from child_server import ChildServer, child_server
+
 from outrider.bench.figures import Figure
 from outrider.bench.layout import table
 from outrider.core.errors import ConfigError, OutriderError

@@ -16,7 +16,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from outrider.bench.child_server import ChildServer, child_server
+from child_server import ChildServer, child_server
+
 from outrider.bench.layout import table
 from outrider.core.errors import OutriderError
 

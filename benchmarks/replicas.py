@@ -16,7 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count, pairwise
 
-from outrider.bench.child_server import ChildServer, child_server
+from child_server import ChildServer, child_server
+
 from outrider.core.errors import OutriderError
 from outrider.core.machine import processor_name
 

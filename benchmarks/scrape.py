@@ -17,7 +17,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from outrider.bench.child_server import ChildServer, child_server
+from child_server import ChildServer, child_server
+
 from outrider.bench.figures import Figure
 from outrider.bench.layout import table
 from outrider.core.errors import ConfigError, OutriderError

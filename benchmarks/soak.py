@@ -18,7 +18,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from outrider.bench.child_server import ChildServer, child_server
+from child_server import ChildServer, child_server
+
 from outrider.bench.layout import table
 from outrider.core.errors import OutriderError
 
