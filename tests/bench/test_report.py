@@ -7,12 +7,14 @@ from xml.etree import ElementTree
 import pytest
 
 from outrider import Completion, Stats
-from outrider.bench.decoding import Lineup, play_round, summarize
+from outrider.bench.decoding import summarize
 from outrider.bench.figures import Figure
 from outrider.bench.plot import svg_plot
 from outrider.bench.report import Report
+from outrider.bench.rounds import Lineup, play_round
 from outrider.bench.runs import Reply, Run
-from outrider.bench.text import answer, report_text
+from outrider.bench.text import report_text
+from outrider.bench.verdict import answer
 from outrider.core.results import SpeculationStats
 
 GAUGES = SimpleNamespace(

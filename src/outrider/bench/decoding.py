@@ -1,43 +1,18 @@
-"""Gives every contender the same batches in turn, and works out the figures of a workload."""
+"""Works out the figures of a workload from its rounds."""
 
 import math
-import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
-from outrider.backends.cpu.gauges import Gauges
-from outrider.bench.cases import Batch
 from outrider.bench.figures import Figure
-from outrider.bench.local import LocalContender
 from outrider.bench.profile import StepProfile, profile_of
-from outrider.bench.runs import Contender, Run, rotated
-
-_READS_PER_SIDE = 3
+from outrider.bench.rounds import Lineup, Round
+from outrider.bench.runs import Contender, Run
 
 Rate = Callable[[Run], float]
 _DECODING, _PREFILL, _TOTAL = map(attrgetter, ("rate", "prefill_rate", "total_rate"))
-
-
-@dataclass(frozen=True)
-class Lineup:
-    """Only the CPU back end has `gauges`."""
-
-    gauges: Gauges | None
-    plain: LocalContender
-    speculative: Contender
-    fixed: Sequence[Contender] = ()
-    servers: Sequence[Contender] = ()
-
-
-@dataclass(frozen=True)
-class Round:
-    """Each contender's run of one batch, and the machine's limits around the plain run."""
-
-    runs: dict[str, Run]
-    read_seconds: float | None = None
-    peak_products_per_second: float | None = None
 
 
 @dataclass(frozen=True)
@@ -89,24 +64,6 @@ class DecodingResult:
     fixed: list[RivalResult]
     best_fixed: RivalResult | None
     against: list[RivalResult]
-
-
-def play_round(lineup: Lineup, batch: Batch, turn: int) -> Round:
-    def gauge_limits() -> None:
-        if gauges := lineup.gauges:
-            for _ in range(_READS_PER_SIDE):
-                reads.append(gauges.read_seconds())
-                peaks.append(gauges.peak_products_per_second())
-
-    everyone: list[Contender] = [lineup.plain, lineup.speculative, *lineup.fixed, *lineup.servers]
-    runs, reads, peaks = {}, list[float](), list[float]()
-    for contender in rotated(everyone, turn):
-        if contender is lineup.plain:
-            gauge_limits()
-        runs[contender.name] = contender.run(batch)
-        if contender is lineup.plain:
-            gauge_limits()
-    return Round(runs, statistics.median(reads), max(peaks)) if reads else Round(runs)
 
 
 def summarize(workload: str, lineup: Lineup, rounds: Sequence[Round]) -> DecodingResult | None:

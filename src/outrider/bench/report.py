@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from outrider.bench.cases import Batch, encode
-from outrider.bench.decoding import DecodingResult, Lineup, play_round, summarize
+from outrider.bench.decoding import DecodingResult, summarize
+from outrider.bench.rounds import Lineup, play_round
 from outrider.bench.runs import Run
 from outrider.bench.steps import FEW_ROWS, MANY_ROWS, StepCost, measure_steps
 from outrider.bench.workloads import Prompt

@@ -1,20 +1,16 @@
 """A report as text: the answer first, then the figures behind it."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from outrider.bench.decoding import DecodingResult, RivalResult
 from outrider.bench.figures import Figure
-from outrider.bench.layout import table
+from outrider.bench.layout import listed, table
 from outrider.bench.plot import terminal_plot
 from outrider.bench.profile import PARTS, StepProfile
 from outrider.bench.report import Report
+from outrider.bench.verdict import answer
 from outrider.core.errors import printable
 
-# Paired runs of the very same work differ by about this much.
-_NOISE = 0.05
-_ENOUGH_PROMPTS = 4
-_FEW_PROMPTS = f"With fewer than {_ENOUGH_PROMPTS} prompts in a workload, these figures are rough."
 _NO_GAUGES = "The profile and the machine's limits are left out: only --backend cpu measures them."
 
 
@@ -32,54 +28,6 @@ def report_text(report: Report, encoding: str) -> str:
     ]
     text = "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
     return text.encode(encoding, "backslashreplace").decode(encoding)
-
-
-def answer(results: Sequence[DecodingResult]) -> list[str]:
-    decoding = _listed(f"{r.decode_gain.median:.2f}x on {r.workload}" for r in results)
-    whole = _listed(f"{r.whole_request_gain.median:.2f}x" for r in results)
-    prompts = sum(result.prompts for result in results)
-    changed = prompts - sum(result.identical_replies for result in results)
-    return [
-        _verdict(results),
-        f"Against plain decoding, it decodes at {decoding}.",
-        f"Over the whole request, which includes reading the prompt, that is {whole}.",
-        f"{changed} of {prompts} replies CHANGED with speculation, which is a bug in Outrider."
-        if changed
-        else f"Speculation changed no reply ({prompts} compared).",
-        *([_FEW_PROMPTS] if min(result.prompts for result in results) < _ENOUGH_PROMPTS else []),
-        *filter(None, map(_against_best_fixed, results)),
-    ]
-
-
-def _verdict(results: Sequence[DecodingResult]) -> str:
-    # Speculation cannot speed up the prompt, so a gain that decoding does not show is noise.
-    wins = [
-        r.workload
-        for r in results
-        if min(r.whole_request_gain.median, r.decode_gain.median) > 1 + _NOISE
-    ]
-    losses = [r.workload for r in results if r.whole_request_gain.median < 1 - _NOISE]
-    if not any(result.drafted_tokens for result in results):
-        reasons = sum((Counter(result.stood_down) for result in results), Counter[str]())
-        why = f" ({reasons.most_common(1)[0][0]})" if reasons else ""
-        return f"Speculation gains nothing here: no draft was verified{why}."
-    if losses:
-        gains = f"pays on {_listed(wins)}, but " if wins else ""
-        return f"Speculation {gains}loses on {_listed(losses)}: try other drafters, or none."
-    if not wins:
-        return "Speculation makes no clear difference here: try a small --draft, or --draft auto."
-    if len(wins) < len(results):
-        return f"Speculation pays on {_listed(wins)}, and makes no clear difference otherwise."
-    return "Speculation pays here."
-
-
-def _against_best_fixed(result: DecodingResult) -> str | None:
-    if not ((best := result.best_fixed) and best.decode_lead):
-        return None
-    return (
-        f"On {result.workload}, auto decodes at {best.decode_lead.median:.2f}x the speed of "
-        f"the best fixed length ({best.name})."
-    )
 
 
 def _decoding_table(results: Sequence[DecodingResult]) -> list[str]:
@@ -186,13 +134,8 @@ def _notes(report: Report) -> list[str]:
 
 
 def _rates_listed(rates: Iterable[tuple[str, Figure | None]]) -> str:
-    return _listed(f"{rate.median if rate else 0:.1f} tokens/s on {name}" for name, rate in rates)
+    return listed(f"{rate.median if rate else 0:.1f} tokens/s on {name}" for name, rate in rates)
 
 
 def _ratio(figure: Figure | None) -> str:
     return f"{figure:.2f}" if figure else "-"
-
-
-def _listed(items: Iterable[str]) -> str:
-    *others, last = items
-    return f"{', '.join(others)} and {last}" if others else last

@@ -9,13 +9,13 @@ import tempfile
 from pathlib import Path
 
 from outrider.bench.cases import batches_by_workload
-from outrider.bench.decoding import Lineup
 from outrider.bench.endpoint import Endpoint
 from outrider.bench.local import FixedLengthContender, LocalContender
 from outrider.bench.plot import svg_plot
 from outrider.bench.profile import instruments_of
 from outrider.bench.remote import RemoteContender, served_model
 from outrider.bench.report import run_benchmark
+from outrider.bench.rounds import Lineup
 from outrider.bench.text import report_text
 from outrider.bench.workloads import built_in_workloads, read_workloads
 from outrider.cli.options.bench import DEFAULT_COUNT, OtherServer

@@ -4,6 +4,8 @@ import argparse
 import logging
 from dataclasses import fields
 
+from outrider.cli.settings.kinds import WHOLE
+from outrider.cli.settings.own import SETTINGS
 from outrider.core.params import SamplingParams
 
 logger = logging.getLogger(__name__)
@@ -14,12 +16,14 @@ def add_sampling_options(parser: argparse.ArgumentParser, max_tokens: int | None
     limit = f"the longest reply (default: {max_tokens or 'the rest of the context'})"
     add("--max-tokens", type=int, metavar="N", default=max_tokens, help=limit)
     add("--temperature", type=float, metavar="T", default=0.0, help="default: 0, which is greedy")
-    add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
-    add(
-        "--top-p", type=float, metavar="P", help="sample from the likeliest tokens that add up to P"
-    )
-    add("--min-p", type=float, metavar="P", help="drop tokens below P times the likeliest")
-    add("--repetition-penalty", type=float, metavar="X", help="above 1 discourages repeats")
+    for name in ("top-k", "top-p", "min-p", "repetition-penalty"):
+        alike = SETTINGS[name]  # the server's default for its requests
+        add(
+            f"--{name}",
+            type=int if alike.kind is WHOLE else float,
+            metavar=alike.metavar,
+            help=alike.help,
+        )
     add("--seed", type=int, metavar="N", help="fixes a sampled reply")
     add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
 

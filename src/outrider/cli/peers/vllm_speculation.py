@@ -15,7 +15,7 @@ from outrider.cli.settings.kinds import TABLE, TEXT
 from outrider.core.controls import read_schedule
 
 KEY = "--speculative-config."
-SCHEDULER = "--scheduler-cls"
+_SCHEDULER = "--scheduler-cls"
 
 _LOOKUP_METHODS = ("ngram", "[ngram]", "ngram_gpu", "suffix")
 _DRAFT_KINDS = {"draft_model": "model", "eagle3": "eagle3", "dflash": "dflash", "dflash2": "dflash"}
@@ -33,7 +33,7 @@ def translate_method(given: str, _: Others) -> Outcome:
     return Refusal(f"{method!r} is not among ngram, suffix, draft_model, eagle3, dflash and mtp")
 
 
-def is_adaptive(scheduler: str) -> bool:
+def _is_adaptive(scheduler: str) -> bool:
     return scheduler.endswith(".AdaptiveKScheduler")
 
 
@@ -42,13 +42,13 @@ def _model(name: str, _: Others) -> Outcome:
 
 
 def _schedule(ranges: str, others: Others) -> Outcome:
-    if not is_adaptive(others.get(SCHEDULER, "")):
+    if not _is_adaptive(others.get(_SCHEDULER, "")):
         return {"draft-schedule": ranges}
     return {"draft-schedule": f"1:{max(drafts for _, drafts in read_schedule(ranges))}"}
 
 
 def _scheduler(name: str, _: Others) -> Outcome:
-    if is_adaptive(name):
+    if _is_adaptive(name):
         return {}
     if name.startswith("vllm.") and name.endswith((".Scheduler", ".AsyncScheduler")):
         return NoEffect("there is one scheduler")
@@ -78,7 +78,7 @@ FLAGS: list[Flag] = [
         _schedule,
     ),
     honoured(
-        SCHEDULER,
+        _SCHEDULER,
         TEXT,
         "`AdaptiveKScheduler` is what the planner does. Classes that are not vLLM's are refused",
         _scheduler,
