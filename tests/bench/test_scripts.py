@@ -1,20 +1,40 @@
-"""The scripts in benchmarks/, each in a process of its own."""
+"""The scripts in benchmarks/."""
 
+import io
 import json
+import runpy
 import subprocess
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from tests.support.checkpoints import write_folder
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+# From the reference packages that the scripts for heads import.
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")
 
 
 def run_script(name, *arguments):
-    command = [sys.executable, BENCHMARKS / name, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=250)
+    """In this process, which has already imported what takes a script longest."""
+    script, out, err, status = BENCHMARKS / name, io.StringIO(), io.StringIO(), 0
+    with (
+        mock.patch.object(sys, "argv", [str(script), *map(str, arguments)]),
+        mock.patch.object(sys, "path", [str(script.parent), *sys.path]),
+        redirect_stdout(out),
+        redirect_stderr(err),
+    ):
+        try:
+            runpy.run_path(str(script), run_name="__main__")
+        except SystemExit as ending:
+            status = ending.code or 0
+            if isinstance(status, str):
+                print(status, file=sys.stderr)
+                status = 1
+    return subprocess.CompletedProcess(name, status, out.getvalue(), err.getvalue())
 
 
 def outcome(drafter, chance, right):
@@ -105,7 +125,9 @@ def test_a_short_soak_finds_no_fault(roomy, draft):
 
 
 def test_streams_reports_its_parts(target):
-    result = run_script("streams.py", "--model", target, "--streams", 8)
+    """In a process of its own, since it patches the engine's classes for good."""
+    command = [sys.executable, BENCHMARKS / "streams.py", "--model", target, "--streams", "8"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=250)
     assert [line.split()[0] for line in result.stdout.splitlines()[1:]] == [
         "HTTP",
         "Detokenizing",
