@@ -9,6 +9,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 from typing import NoReturn
 
 from outrider.cli.logs import log_as_json
@@ -28,6 +29,7 @@ def main() -> None:
 
 
 def run(words: Sequence[str], around: Surroundings) -> None:
+    _open_missing_streams()
     try:
         try:
             _dispatch(_arguments(words, around))
@@ -71,9 +73,16 @@ def _dispatch(arguments: argparse.Namespace) -> None:
     import_module(f"outrider.cli.commands.{arguments.command}").run(arguments)
 
 
+def _open_missing_streams() -> None:
+    """One that was closed at the start is None, and `print` would then use standard output."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115 (for good)
+
+
 def _flush_output() -> None:
     """Python would at its exit, and answer a failure with a report of its own."""
-    for stream in filter(None, (sys.stdout, sys.stderr)):
+    for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
         except OSError as error:

@@ -11,7 +11,7 @@ import pytest
 
 from outrider import LLM, SamplingParams
 from tests.support.checkpoints import edit_json
-from tests.support.running import OUTRIDER
+from tests.support.running import OUTRIDER, run_cli
 
 
 def started(*arguments, **options):
@@ -108,6 +108,11 @@ def test_generate_ends_quietly(endless, ending, status):
         last = process.communicate(timeout=60)[1].decode().splitlines()[-1]
     assert process.returncode == status
     assert last.startswith("[stopped after" if ending == "ctrl-c" else "Context")
+
+
+def test_a_closed_standard_error_sends_nothing_to_standard_output():
+    result = run_cli("serve", "m", "--port", "x", preexec_fn=lambda: os.close(2))
+    assert (result.returncode, result.stdout) == (2, "")
 
 
 @pytest.mark.parametrize("line", ["--help", "serve m --dry-run"])

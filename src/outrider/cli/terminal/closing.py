@@ -5,6 +5,8 @@ from outrider.cli.terminal.screen import DIM, Phrase
 from outrider.core.results import Completion, SpeculationStats, Stats
 from outrider.speculation.track import Reason
 
+_VISIBLE_GAIN = 1.05
+
 
 def closing_line(reply: Completion, legend: Legend) -> list[Phrase]:
     speculation = reply.stats.speculation
@@ -33,7 +35,8 @@ def _speed(stats: Stats) -> str:
 
 
 def _why_idle(stats: SpeculationStats) -> str:
-    if 2 * (idle := sum(stats.stood_down.values())) <= stats.steps:
+    idle = sum(stats.stood_down.values())
+    if 2 * idle <= stats.steps or (stats.by_drafter and stats.estimated_gain >= _VISIBLE_GAIN):
         return ""
     commonest = next(iter(stats.stood_down)).replace("_", " ")
     return f"; no drafts in {idle} of {stats.steps} steps: {commonest}"

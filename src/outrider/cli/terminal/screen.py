@@ -1,6 +1,5 @@
 """An output stream that knows whether a terminal reads it."""
 
-import io
 import os
 import re
 from collections.abc import Iterable
@@ -25,10 +24,8 @@ class Phrase(NamedTuple):
 class Screen:
     """A pipe gets text exactly as it is. A terminal is shown what it would otherwise obey."""
 
-    def __init__(self, stream: TextIO | None) -> None:
-        """A stream is None in a process that was started with it closed."""
-        self._stream = stream or io.StringIO()
-        self._is_terminal = self._stream.isatty()
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self._is_terminal = stream, stream.isatty()
         wants_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
         self.has_styles = self._is_terminal and not wants_plain
 
