@@ -11,7 +11,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from outrider import LLM, ConfigError, EngineError, SamplingParams
+from outrider import LLM, ConfigError, SamplingParams
 from outrider.backends import reference, trial_models
 from outrider.backends.torch import backend, by_row, program, self_check
 from outrider.backends.torch.device import Device
@@ -127,7 +127,7 @@ def test_draws_are_the_same_whether_expected_forgotten_or_not():
     ],
 )
 def test_no_index_that_is_out_of_range_reaches_the_device(segment):
-    with pytest.raises(EngineError, match="that the model lacks"):
+    with pytest.raises(ValueError, match="that the model lacks"):
         program_of(trial_of(EveryOp), device_of()).run([segment])
 
 

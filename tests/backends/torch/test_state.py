@@ -7,7 +7,6 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from outrider import EngineError
 from outrider.backends.torch.pages import Pages, state_bytes
 from outrider.backends.trial_models import Recurrent, Trial, Windows
 from outrider.core.batch import PAGE_TOKENS, Segment, Snapshot
@@ -78,13 +77,15 @@ def test_chunks_rejections_forks_and_neighbours_change_no_bit(request, kind, arc
         {"saves": [Snapshot(17, 0)]},
         {"saves": [Snapshot(32, 0)]},
         {"saves": [Snapshot(16, 1)], "resumes": Snapshot(16, 0)},
+        {"resumes": Snapshot(8, 0)},
+        {"saves": [Snapshot(16, 0), Snapshot(16, 0)]},
         {"anchor": 33},
         {"anchor": -1},
     ],
 )
 def test_no_state_that_is_out_of_range_reaches_the_device(change):
     program = program_of(Trial.of(SMALL, Type.F32), device_of())
-    with pytest.raises(EngineError, match="that the model lacks"):
+    with pytest.raises(ValueError, match=r"that the model lacks|snapshot|resumes|saves"):
         program.run([Segment([1], 20, [0, 1], 1, **change)])
 
 

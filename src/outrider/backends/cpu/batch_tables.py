@@ -9,6 +9,7 @@ from outrider.backends.cpu.kernels.attention import CHUNK, SPAN_ROWS, SPAN_WORDS
 from outrider.backends.cpu.kernels.delta_rule import NO_SLOT, SAVE_WORDS, SEGMENT_WORDS
 from outrider.backends.cpu.kernels.kv_cache import POSITION, ROW_WORDS
 from outrider.backends.cpu.kernels.runs import RowSet
+from outrider.backends.snapshot_rules import check_snapshots
 from outrider.core.arrays import ceil_div
 from outrider.core.backend import Capacity
 from outrider.core.batch import PAGE_TOKENS, Batch, Segment, Snapshot
@@ -65,6 +66,8 @@ class BatchTables:
         output_rows: list[int] = []
         recent_tables: list[int] = []
         self.reached = 0
+        if self.needs.snapshots:
+            check_snapshots(batch, self._capacity.snapshots)
         for segment in batch:
             self._check(segment)
             first, stop = len(tokens), len(tokens) + len(segment.tokens)
@@ -103,19 +106,6 @@ class BatchTables:
             raise ValueError("a segment asks for more outputs than it has tokens")
         if self.needs.anchor and not 0 < segment.anchor <= self._capacity.positions:
             raise ValueError("a segment has no anchor, or one outside the context")
-        if self.needs.snapshots:
-            self._check_snapshots(segment, end)
-
-    def _check_snapshots(self, segment: Segment, end: int) -> None:
-        resumes = segment.resumes
-        for position, slot in [*segment.saves, resumes] if resumes else segment.saves:
-            if position % PAGE_TOKENS or not 0 <= slot < self._capacity.snapshots:
-                raise ValueError("a segment has a snapshot inside a page, or outside the pool")
-        resumed = (resumes or _FROM_ZEROS).position
-        if not 0 <= resumed <= segment.start:
-            raise ValueError("a segment resumes from a position that is not before it")
-        if not all(resumed < save.position <= end for save in segment.saves):
-            raise ValueError("a segment saves a position that it does not pass")
 
     def _list_pages(self, segment: Segment, pages: list[int]) -> tuple[int, int]:
         """Add its pages to the list, and say where position 0 would be, in each of its tables."""
@@ -137,10 +127,6 @@ class BatchTables:
         return table, recent_table
 
     def _fill_segments(self, batch: Batch, recent_tables: Sequence[int]) -> None:
-        written = [save.slot for segment in batch for save in segment.saves]
-        read = {segment.resumes.slot for segment in batch if segment.resumes}
-        if len(set(written) - read) < len(written):
-            raise ValueError("the batch saves to a snapshot twice, or to one that it resumes from")
         words: list[int] = []
         row = saves = 0
         for segment, table in zip(batch, recent_tables, strict=True):

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from outrider.backends.snapshot_rules import check_snapshots
 from outrider.backends.state_kinds import by_pool, rules_in
 from outrider.core.arrays import ceil_div
 from outrider.core.backend import Capacity
 from outrider.core.batch import PAGE_TOKENS, Batch, Segment
-from outrider.core.errors import EngineError
 from outrider.core.ops import State
 
 # Each sequence has a list of pages, one of recent pages, and one of the snapshots to save.
@@ -86,6 +86,8 @@ class BatchTables:
     def fill(self, batch: Batch) -> Shape:
         """With one copy, which nobody waits for."""
         staged, capacity = self._staged.numpy(), self._capacity
+        if self._recurs:
+            check_snapshots(batch, capacity.snapshots)
         table = Rows(*staged[: self._head].reshape(len(Rows._fields), -1))
         lists = staged[self._head :]
         staged[: self._head], lists[:_LISTS] = 0, (capacity.pages, capacity.recent_pages, -1)
@@ -119,7 +121,7 @@ class BatchTables:
                 table.recent_slots[own] = _slots(held, reach[1:])
                 table.recent_lists[own] = add_list(held)
             if self._recurs:
-                table.save_lists[own] = add_list(_saves(segment, stop, capacity.snapshots))
+                table.save_lists[own] = add_list(_saves(segment, stop))
                 table.origins[own], table.resumed[own] = segment.resumes or (0, -1)
             wanted = slice(output, output := output + segment.outputs)
             table.outputs[wanted] = range(row - segment.outputs, row)
@@ -146,14 +148,10 @@ def _slots(pages: np.ndarray, positions: np.ndarray) -> np.ndarray:
     return np.asarray(pages[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS)
 
 
-def _saves(segment: Segment, stop: int, limit: int) -> np.ndarray:
+def _saves(segment: Segment, stop: int) -> np.ndarray:
     """For each page, the slot that takes the state at its end, or -1."""
-    saves, origin = np.full(ceil_div(stop, PAGE_TOKENS), -1), 0
-    if segment.resumes:
-        origin, slot = segment.resumes
-        _require(0 <= origin <= segment.start and 0 <= slot < limit)
+    saves = np.full(ceil_div(stop, PAGE_TOKENS), -1)
     for position, slot in segment.saves:
-        _require(origin < position <= stop and position % PAGE_TOKENS == 0 and 0 <= slot < limit)
         saves[position // PAGE_TOKENS - 1] = slot
     return saves
 
@@ -161,9 +159,7 @@ def _saves(segment: Segment, stop: int, limit: int) -> np.ndarray:
 def _require(in_range: bool) -> None:
     """On a GPU, one index out of range would end every later pass too."""
     if not in_range:
-        raise EngineError(
-            "a batch names a token, a position, a page or a snapshot that the model lacks"
-        )
+        raise ValueError("a batch names a token, a position or a page that the model lacks")
 
 
 def _within(numbers: np.ndarray, limit: int) -> bool:
