@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from outrider import LLM, ModelError, SamplingParams
 from outrider.models.families import FAMILIES
+from outrider.models.registry import parse_config
 from outrider.runner.runner import Extension
 from tests.support.checkpoints import edit_json, oracle_logits, write_folder
 from tests.support.families import CASES, CONVERTIBLE
@@ -240,3 +241,10 @@ def test_a_routing_or_rotation_that_cannot_be(folder_of, tmp_path, fields, messa
     edit_json(folder / "config.json", **fields)
     with pytest.raises(ModelError, match=message):
         LLM(folder)
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen2"])
+def test_layer_types_may_leave_no_layer_out(tmp_path, family):
+    config = json.loads((write_folder(tmp_path, family=family) / "config.json").read_text())
+    with pytest.raises(ModelError, match="layer_types must have an entry for each"):
+        parse_config("model", config | {"layer_types": ["sliding_attention"]})

@@ -60,7 +60,9 @@ class Family(BaseModel):
         """Raises `ValueError` if the fields contradict each other."""
 
 
-def windowed_layers(types: LayerTypes | None, otherwise: range) -> tuple[int, ...]:
+def windowed_layers(types: LayerTypes | None, count: int, otherwise: range) -> tuple[int, ...]:
     if types is None:
         return tuple(otherwise)
+    if len(types) < count:  # a head's config may keep the longer list of its target
+        raise ValueError(f"layer_types must have an entry for each of {count} layers")
     return tuple(layer for layer, kind in enumerate(types) if kind == "sliding_attention")

@@ -70,8 +70,6 @@ class GptOss(LlamaLike):
             if (stated := getattr(self, field)) != only:
                 raise ValueError(f"{field} is {stated}, and only {only} is supported")
         layers = range(self.num_hidden_layers)
-        if self.layer_types is not None and len(self.layer_types) != len(layers):
-            raise ValueError(f"layer_types must have an entry for each of {len(layers)} layers")
         routing = Routing(experts=self.num_local_experts, chosen=self.num_experts_per_tok)
         return replace(
             super().spec(),
@@ -80,7 +78,7 @@ class GptOss(LlamaLike):
             output_bias=self.attention_bias,
             activation="capped_glu",
             window=self.sliding_window,
-            windowed_layers=windowed_layers(self.layer_types, otherwise=layers[::2]),
+            windowed_layers=windowed_layers(self.layer_types, len(layers), otherwise=layers[::2]),
             mixture=Mixture(
                 routing=routing,
                 layers=layers,

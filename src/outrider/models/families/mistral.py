@@ -14,7 +14,8 @@ class Mistral(LlamaLike):
     layer_types: LayerTypes | None = None
 
     def spec(self) -> Spec:
-        layers = windowed_layers(self.layer_types, otherwise=range(self.num_hidden_layers))
+        count = self.num_hidden_layers
+        layers = windowed_layers(self.layer_types, count, otherwise=range(count))
         return replace(super().spec(), window=self.sliding_window, windowed_layers=layers)
 
 

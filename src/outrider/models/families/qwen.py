@@ -27,7 +27,7 @@ class Qwen2(LlamaLike):
 
     def _windowed_layers(self) -> tuple[int, ...]:
         later = range(self.max_window_layers, self.num_hidden_layers)
-        return windowed_layers(self.layer_types, otherwise=later)
+        return windowed_layers(self.layer_types, self.num_hidden_layers, otherwise=later)
 
 
 class Qwen3(Qwen2):

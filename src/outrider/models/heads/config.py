@@ -82,7 +82,9 @@ class HeadConfig(LlamaLike):
             output_bias=self.attention_bias,
             mlp_bias=self.mlp_bias,
             window=self.sliding_window if slides else None,
-            windowed_layers=windowed_layers(self.layer_types, otherwise=unlisted),
+            windowed_layers=windowed_layers(
+                self.layer_types, self.num_hidden_layers, otherwise=unlisted
+            ),
         )
 
     @abstractmethod
