@@ -9,7 +9,7 @@ MAX_GRAMMAR_BYTES = 1 << 20
 class Structure(NamedTuple):
     """`source` is a JSON schema, a regex, GBNF or Lark, or a JSON list of the allowed strings.
 
-    If it cannot be enforced, `fallback`, another JSON schema, stands in where there is one.
+    If it cannot be enforced, `fallback`, a source of the same kind, stands in if there is one.
     """
 
     kind: Literal["json_schema", "regex", "gbnf", "choice"]

@@ -17,7 +17,12 @@ from outrider.weights.layout import INDEXES, folder_weights, gguf_weights, is_fo
 
 _DEFAULT_TAG = "Q4_K_M"  # as for llama.cpp's -hf
 _SETTINGS = ("config.json", "tokenizer_config.json")
-_OPTIONAL = ("generation_config.json", "special_tokens_map.json", "chat_template.jinja")
+_OPTIONAL = (
+    "generation_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+)
 _OLD_TOKENIZER = ("vocab.json", "merges.txt")
 _SMALL_FILES = (
     *(*_SETTINGS, *_OPTIONAL, *INDEXES),
