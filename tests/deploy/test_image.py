@@ -86,4 +86,5 @@ def test_it_serves_with_nothing_writable_at_all(image, mounts, tmp_path):
     command = image.command(*words, mounts=[mounts[0], (tmp_path, "/cache", "ro")])
     with client_of_process(args=command) as http:
         assert http.post("/v1/completions", json=REQUEST).status_code == 200
+        assert "<title>Outrider</title>" in http.get("/").text
     assert "stays in memory" in http.banner
