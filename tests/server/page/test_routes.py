@@ -23,6 +23,12 @@ def url(speculating):
         yield server.url
 
 
+@pytest.fixture
+def lookup_alone(target):
+    with client_of(target, speculation="fixed", max_draft_tokens=8, threads=1) as http:
+        yield http
+
+
 def reply(http, **body):
     """Its spans, and its last event."""
     response = http.post("/page/reply", json={"cache_salt": SALT, "stream": True} | body)
@@ -83,8 +89,9 @@ def test_a_bad_body_is_refused_by_name(http, body, param):
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
 
 
-def test_rejected_drafts_quote_only_the_pages_own_conversation(http, speculating, monkeypatch):
-    pieces, salt = speculating.model.tokenizer.pieces, SALT[::-1]
+def test_rejected_drafts_quote_only_the_pages_own_conversation(lookup_alone, monkeypatch):
+    http, salt = lookup_alone, SALT[::-1]
+    pieces = http.service.model.tokenizer.pieces
 
     def say(text, route, **body):
         make_say(monkeypatch, pieces, text)
@@ -92,15 +99,14 @@ def test_rejected_drafts_quote_only_the_pages_own_conversation(http, speculating
 
     def lookups_guesses():
         spans = say("0123456ZZZ", "/page/reply", cache_salt=salt)["spans"]
-        runs = (run for span in spans for run in span["rejected"])
-        return "".join(run["text"] for run in runs if run["drafter"] == "lookup")
+        return "".join(run["text"] for span in spans for run in span["rejected"])
 
-    say("0123456789789789", "/v1/completions")
-    say("0123456789789789", "/v1/completions", cache_salt=salt)
-    say("0123456789789789", "/page/reply", cache_salt=SALT)
+    say("0123456789", "/v1/completions")
+    say("0123456789", "/v1/completions", cache_salt=salt)
+    say("0123456789", "/page/reply", cache_salt=SALT)
     assert "7" not in lookups_guesses()
-    for _ in range(3):
-        say("0123456789789789", "/page/reply", cache_salt=salt)
+    salt = salt.upper()  # whose memory has not yet seen the other ending
+    say("0123456789", "/page/reply", cache_salt=salt)
     assert "7" in lookups_guesses()
 
 

@@ -1,8 +1,8 @@
 // The server's two routes for this page. URLs are relative, so that a path prefix works.
 
-import { storedKey } from "./key.js";
+import { askForKey, storedKey } from "./key.js";
 
-export class ServerError extends Error {
+class ServerError extends Error {
   /** `status` is 0 if no answer came. */
   constructor(message, status = 0) {
     super(message);
@@ -50,6 +50,7 @@ async function request(path, options) {
     throw new ServerError("the server cannot be reached");
   });
   if (response.ok) return response;
+  if (response.status === 401 && key === storedKey()) askForKey({ refused: Boolean(key) });
   const body = await response.json().catch(() => null);
   throw new ServerError(body?.error?.message ?? `status ${response.status}`, response.status);
 }

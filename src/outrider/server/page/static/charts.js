@@ -26,7 +26,9 @@ export class Plot {
     const every = places <= 12 ? 1 : Math.ceil(places / 8);
     for (let place = 1; place <= places; place++) {
       if (place > 1 && place % every) continue;
-      this.element.append(svg("text", { x: this.#x(place), y: HEIGHT - 3, "text-anchor": "middle" }, place));
+      this.element.append(
+        svg("text", { x: this.#x(place), y: HEIGHT - 3, "text-anchor": "middle" }, place),
+      );
     }
   }
 
@@ -46,7 +48,9 @@ export class Plot {
     const r = values.length > 16 ? 1.25 : 2.25;
     this.element.append(
       svg("polyline", { class: "curve", points: points.join(" ") }),
-      ...points.map(([cx, cy], index) => svg("circle", { class: "dot", cx, cy, r }, svg("title", {}, title(index)))),
+      ...points.map(([cx, cy], index) =>
+        svg("circle", { class: "dot", cx, cy, r }, svg("title", {}, title(index))),
+      ),
     );
     return this;
   }
@@ -71,7 +75,8 @@ export function stack(parts, write) {
   const total = parts.reduce((all, part) => all + part.value, 0);
   const bar = html("div", { class: "stack", "aria-hidden": true });
   for (const { value, fill } of parts.filter((part) => part.value > 0)) {
-    bar.appendChild(html("span", { class: `fill ${fill}` })).style.flex = `${(100 * value) / total} 0 2px`;
+    bar.appendChild(html("span", { class: `fill ${fill}` })).style.flex =
+      `${(100 * value) / total} 0 2px`;
   }
   const keyed = ({ label, fill }) => html("span", {}, html("i", { class: `fill ${fill}` }), label);
   return [bar, rows(parts.map((part) => [keyed(part), write(part.value)]))];

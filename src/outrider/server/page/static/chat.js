@@ -37,14 +37,16 @@ async function send(text, signal) {
       speedometer.note(event);
       following(scroller, () => {
         transcript.add(event.spans);
-        const figures = event.finish ? [...finalSpeed(event), ...estimatedGain(event)] : speedometer.figures();
+        const figures = event.finish
+          ? [...finalSpeed(event), ...estimatedGain(event)]
+          : speedometer.figures();
         footer.replaceChildren(...figures);
       });
     }
     announce(`${transcript.text} ${footer.textContent}`);
   } catch (error) {
     if (!signal.aborted) {
-      const message = html("span", { class: "error", role: "alert" }, `No reply: ${error.message}`);
+      const message = html("span", { class: "error", role: "alert" }, `Failed: ${error.message}`);
       following(scroller, () => footer.replaceChildren(message));
       if (!composer.fields.text.value) composer.text = text;
       return;

@@ -12,7 +12,7 @@ export const CHAT_EXAMPLES = [
   {
     title: "Edit some code",
     hint: "Most of the reply is in the prompt, so lookup shines.",
-    text: `${CODE}\nRename \`customers\` to \`buyers\`. Reply with the whole code.`,
+    text: `${CODE}\nRename \`orders\` to \`sales\`. Reply with the whole code.`,
   },
   {
     title: "Write a function",
@@ -30,7 +30,7 @@ export const COMPLETION_EXAMPLES = [
   {
     title: "Repeat with a change",
     hint: "Most of what follows is in the prompt, so lookup shines.",
-    text: `${CODE}\nThe same function, with \`customers\` renamed to \`buyers\`:\n\`\`\`python\ndef`,
+    text: `${CODE}\nThe same function, with \`orders\` renamed to \`sales\`:\n\`\`\`python\ndef summarise(sales):`,
   },
   {
     title: "Continue some prose",

@@ -17,9 +17,21 @@ export class Lane {
 
   constructor(title) {
     this.#progress = html("progress", { "aria-label": title, value: 0 });
-    this.#scroller = html("div", { class: "scroller", tabindex: 0, role: "group", "aria-label": `${title} reply` });
+    this.#scroller = html("div", {
+      class: "scroller",
+      tabindex: 0,
+      role: "group",
+      "aria-label": `${title} reply`,
+    });
     const header = html("header", {}, html("h3", {}, title), this.#clock);
-    this.element = html("section", { class: "lane" }, header, this.#progress, this.#scroller, this.#footer);
+    this.element = html(
+      "section",
+      { class: "lane" },
+      header,
+      this.#progress,
+      this.#scroller,
+      this.#footer,
+    );
   }
 
   /** Goes back to the start of a run, or with none to an empty lane. */
@@ -41,7 +53,9 @@ export class Lane {
       const event = events[this.#played++];
       this.#speedometer.note(event);
       following(this.#scroller, () => this.#transcript.add(event.spans));
-      this.#footer.replaceChildren(...(event.finish ? finalSpeed(event) : this.#speedometer.figures()));
+      this.#footer.replaceChildren(
+        ...(event.finish ? finalSpeed(event) : this.#speedometer.figures()),
+      );
       this.#progress.value = this.#speedometer.tokens / tokens.length;
     }
   }

@@ -3,7 +3,7 @@
 import { fetchState } from "./api.js";
 import * as chat from "./chat.js";
 import { $ } from "./dom.js";
-import { askForKey, onNewKey, storedKey } from "./key.js";
+import { onNewKey, storedKey } from "./key.js";
 import { learnDrafters } from "./origins.js";
 import * as planner from "./planner.js";
 import * as race from "./race.js";
@@ -36,7 +36,6 @@ async function refresh() {
       report("trying", `Waiting for the server: ${error.message}`);
     } else if (key === storedKey()) {
       report("locked", "This server needs an API key.");
-      askForKey({ refused: Boolean(key) });
     }
   }
 }

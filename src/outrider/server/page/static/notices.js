@@ -9,7 +9,11 @@ export function noticesFor({ chats, drafters, engines }) {
   const kinds = Object.values(drafters);
   const notices = [];
   if (!chats) {
-    const rest = ["It continues your text instead. To chat, restart it with ", code("--chat-template FILE"), "."];
+    const rest = [
+      "It continues your text instead. To chat, restart it with ",
+      code("--chat-template FILE"),
+      ".",
+    ];
     notices.push(notice("This model has no chat template.", ...rest));
   }
   if (!kinds.length) {

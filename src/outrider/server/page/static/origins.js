@@ -2,7 +2,12 @@
 
 import { $, html } from "./dom.js";
 
-const NAMES = { target: "Target model", lookup: "Lookup", model: "Draft model", head: "Draft head" };
+const NAMES = {
+  target: "Target model",
+  lookup: "Lookup",
+  model: "Draft model",
+  head: "Draft head",
+};
 // The page sends no prediction and no grammar, so these never guess for it.
 const IDLE = ["prediction", "grammar"];
 

@@ -52,8 +52,15 @@ export function acceptance({ totals }) {
   plot.columns(shares, "column-bar", atPosition);
   const lines = Object.entries(totals.verified_by)
     .filter(([, total]) => total)
-    .map(([drafter, total]) => [nameOf(drafter), `${count(totals.accepted_by[drafter])} of ${count(total)} kept`]);
-  return [plot.element, reached ? rows(lines) : caption("No drafts yet."), ...idleness(totals.stood_down)];
+    .map(([drafter, total]) => [
+      nameOf(drafter),
+      `${count(totals.accepted_by[drafter])} of ${count(total)} kept`,
+    ]);
+  return [
+    plot.element,
+    reached ? rows(lines) : caption("No drafts yet."),
+    ...idleness(totals.stood_down),
+  ];
 }
 
 /** A request that opts out, as the race's plain run does, was not the planner's decision. */
@@ -70,7 +77,11 @@ export function time({ totals }) {
     { label: "The pass, without drafts", value: plain, fill: "solid" },
     { label: "Extra rows for drafts", value: Math.max(pass - plain, 0), fill: "hatched" },
     { label: "Drafting and planning", value: drafting, fill: "dotted" },
-    { label: "Sampling and the rest", value: Math.max(seconds - pass - drafting, 0), fill: "faint" },
+    {
+      label: "Sampling and the rest",
+      value: Math.max(seconds - pass - drafting, 0),
+      fill: "faint",
+    },
   ];
   return stack(parts, (value) => milliseconds(value / steps));
 }

@@ -17,7 +17,9 @@ export const composer = new Composer(view, race);
 export let recording = false;
 
 $(".lanes", view).append(...lanes.map((lane) => lane.element));
-composer.fields.replay.addEventListener("click", () => composer.run((signal) => replay(latest, signal)));
+composer.fields.replay.addEventListener("click", () =>
+  composer.run((signal) => replay(latest, signal)),
+);
 
 async function race(text, signal) {
   composer.fields.replay.hidden = true;
@@ -26,7 +28,7 @@ async function race(text, signal) {
   try {
     latest = await recordBoth(composer.body([{ role: "user", content: text }]), signal);
   } catch (error) {
-    const failure = html("span", { class: "error" }, `No race: ${error.message}`);
+    const failure = html("span", { class: "error" }, `Failed: ${error.message}`);
     verdict.replaceChildren(signal.aborted ? "Stopped." : failure);
     return;
   } finally {
@@ -53,7 +55,8 @@ async function recordBoth(body, signal) {
 /** With a salt of its own, a run finds no cached prompt and no earlier reply to copy. */
 async function record(body, signal) {
   const events = [];
-  for await (const event of streamReply({ ...body, cache_salt: newSalt() }, signal)) events.push(event);
+  for await (const event of streamReply({ ...body, cache_salt: newSalt() }, signal))
+    events.push(event);
   return {
     events,
     seconds: events.at(-1).seconds,
@@ -73,22 +76,32 @@ async function replay({ runs, disturbed }, signal) {
   verdict.scrollIntoView({ block: matchMedia("(width < 40rem)").matches ? "start" : "nearest" });
   const end = Math.max(...runs.map((run) => run.seconds));
   const started = performance.now();
-  for (let moment = 0; moment < end && !signal.aborted; moment = (performance.now() - started) / 1000) {
+  for (
+    let moment = 0;
+    moment < end && !signal.aborted;
+    moment = (performance.now() - started) / 1000
+  ) {
     for (const lane of lanes) lane.playUntil(moment);
     await new Promise(requestAnimationFrame);
   }
   for (const lane of lanes) lane.playUntil(end);
   verdict.replaceChildren(...judged(...runs));
-  if (disturbed) verdict.append(html("p", {}, "The server was also answering others, which skews the times."));
+  if (disturbed)
+    verdict.append(html("p", {}, "The server was also answering others, which skews the times."));
 }
 
 function judged(plain, speculative) {
-  const identical = plain.text === speculative.text && plain.tokens.join() === speculative.tokens.join();
+  const identical =
+    plain.text === speculative.text && plain.tokens.join() === speculative.tokens.join();
   return [
     html("span", { class: "ratio" }, `${times(plain.seconds / speculative.seconds)} as fast `),
     identical
       ? html("span", { class: "same" }, `✓ Identical, all ${plural(plain.tokens.length, "token")} `)
       : html("span", { class: "error" }, "✗ The replies differ "),
-    html("span", {}, `${seconds(speculative.seconds)} against ${seconds(plain.seconds)}, prompt included`),
+    html(
+      "span",
+      {},
+      `${seconds(speculative.seconds)} against ${seconds(plain.seconds)}, prompt included`,
+    ),
   ];
 }

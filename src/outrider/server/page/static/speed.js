@@ -8,7 +8,8 @@ const figure = (value, unit) => html("span", {}, html("b", {}, value), ` ${unit}
 /** From a reply's last event. */
 export function finalSpeed({ timings, speculation, finish }) {
   const figures = [html("span", {}, `${plural(timings.predicted_n, "token")} `)];
-  if (timings.predicted_per_second) figures.unshift(figure(rate(timings.predicted_per_second), "tokens/s"));
+  if (timings.predicted_per_second)
+    figures.unshift(figure(rate(timings.predicted_per_second), "tokens/s"));
   if (timings.draft_n) {
     figures.push(
       figure(`${timings.draft_n_accepted} of ${timings.draft_n}`, "drafts kept"),
@@ -37,6 +38,8 @@ export class Speedometer {
 
   figures() {
     const total = html("span", {}, `${plural(this.tokens, "token")} `);
-    return this.#seconds ? [figure(rate((this.tokens - 1) / this.#seconds), "tokens/s"), total] : [total];
+    return this.#seconds
+      ? [figure(rate((this.tokens - 1) / this.#seconds), "tokens/s"), total]
+      : [total];
   }
 }

@@ -45,7 +45,11 @@ function lines({ text, drafter, rejected }) {
   ];
 }
 
-const visible = (text) => text.replaceAll("\n", "↵").replaceAll("\t", "⇥").replace(/^ +| +$/g, dots);
+const visible = (text) =>
+  text
+    .replaceAll("\n", "↵")
+    .replaceAll("\t", "⇥")
+    .replace(/^ +| +$/g, dots);
 const dots = (spaces) => "·".repeat(spaces.length);
 
 /** Below the token if there is room, and never off the screen. */

@@ -26,7 +26,11 @@ export class Transcript {
       const rejection = span.rejected.length > 0 && span.position !== this.#lastPosition;
       this.#lastPosition = span.position;
       if (!span.text && !rejection) continue;
-      const token = html("span", { class: "token", "data-origin": kindOf(span.drafter) }, span.text);
+      const token = html(
+        "span",
+        { class: "token", "data-origin": kindOf(span.drafter) },
+        span.text,
+      );
       describe(token, span);
       if (rejection) this.#markRejection(token);
       if (span.kind === "reasoning") {

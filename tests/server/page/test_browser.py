@@ -1,0 +1,213 @@
+"""The page in a real headless Chromium."""
+
+import contextlib
+import re
+import shutil
+import threading
+
+import pytest
+
+from outrider.sampling.sampler import Sampler
+from tests.cluster.rig import fleet_of
+from tests.support.checkpoints import edit_json
+from tests.support.running import listening, serving, wait_until
+from tests.support.speech import make_say
+
+pytestmark = pytest.mark.browser
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
+expect.set_options(timeout=30_000)
+
+MARKUP = "<script>window.ran = 1</script><img src=x onerror='window.ran = 1'>"
+DIGIT = re.compile(r"\d")
+PHONE = {"viewport": {"width": 360, "height": 700}, "has_touch": True, "is_mobile": True}
+QUIET = ["gpu", "quic", "background-networking", "component-update", "sync"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium")
+    assert path, "these tests need chromium on PATH"
+    with playwright.sync_playwright() as driver:
+        flags = [f"--disable-{feature}" for feature in QUIET]
+        with contextlib.closing(driver.chromium.launch(executable_path=path, args=flags)) as it:
+            yield it
+
+
+@pytest.fixture(scope="module")
+def url(speculating):
+    with listening(speculating) as server:
+        yield server.url
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a page. The console must stay empty, apart from the statuses that are `refused`."""
+    complaints = []
+
+    def visit(url, refused=(), prepare=lambda page: None, **options):
+        def note(message):
+            if not any(f"status of {status}" in message.text for status in refused):
+                complaints.append(message.text)
+
+        page = pages.enter_context(contextlib.closing(browser.new_page(**options)))
+        page.on("console", note)
+        page.on("pageerror", complaints.append)
+        prepare(page)
+        page.goto(url)
+        return page
+
+    with contextlib.ExitStack() as pages:
+        yield visit
+    assert complaints == []
+
+
+def submit(page, view, text, limit=60):
+    form = page.locator(f"#{view}-view form")
+    form.get_by_label("Max tokens").fill(str(limit))
+    form.locator("textarea").fill(text)
+    form.get_by_role("button", name={"chat": "Send", "race": "Race"}[view]).click()
+
+
+def finished(page):
+    expect(page.locator(".reply .speed").last).to_contain_text("drafts kept")
+    return page.locator(".reply").last
+
+
+@pytest.fixture
+def say(speculating, monkeypatch):
+    return lambda text: make_say(monkeypatch, speculating.model.tokenizer.pieces, text)
+
+
+def test_a_chat_keeps_markup_as_text_and_fills_the_charts(visit, url, say):
+    say(MARKUP * 2)
+    page = visit(url)
+    page.get_by_role("button", name="Count from now").click()
+    expect(page.locator("#acceptance")).to_contain_text("No drafts yet")
+    submit(page, "chat", MARKUP, limit=200)
+    reply = finished(page)
+    assert page.locator(".question").text_content() == MARKUP
+    assert reply.locator(".answer").text_content() == MARKUP * 2
+    assert page.locator("main script, main img").count() == 0
+    assert page.evaluate("window.ran") is None
+
+    kept = int(re.search(r"(\d+) of \d+ drafts kept", reply.text_content())[1])
+    assert 0 < reply.locator("[data-origin=lookup]").count() <= kept
+    expect(page.locator("#acceptance .column-bar").first).to_be_visible()
+    expect(page.locator("#costs .usage").first).to_be_visible()
+    expect(page.locator("#costs .dot")).to_have_count(16)
+    expect(page.locator("#time .stack .solid")).to_be_visible()
+    expect(page.locator("#load")).to_contain_text("running")
+    assert "NaN" not in page.locator("#planner-view").inner_html()
+
+
+def test_rejected_drafts_show_on_hover_and_by_keyboard(visit, url, say):
+    say("0123456789 0123456x89 01234y")
+    page = visit(url)
+    submit(page, "chat", "the")
+    marks, tooltip = finished(page).locator(".rejection"), page.get_by_role("tooltip")
+    (mark := marks.filter(has_text=DIGIT).first).hover()
+    expect(tooltip).to_contain_text(re.compile(f"guessed.+model wrote{mark.text_content()}$"))
+    page.keyboard.press("Escape")
+    expect(tooltip).to_be_hidden()
+    page.get_by_label("Message").focus()
+    page.keyboard.press("Shift+Tab")
+    expect(marks.first).to_be_focused()
+    page.keyboard.press("ArrowRight")
+    expect(marks.nth(1)).to_be_focused()
+    expect(tooltip.locator("del").first).to_be_visible()
+
+
+def test_a_reply_streams_and_can_be_stopped(visit, url, speculating, say, monkeypatch):
+    say("0123456789" * 20)
+    sample, go_on, sampled = Sampler.sample, threading.Event(), []
+
+    def pausing(sampler, logits):
+        sampled.append(None)
+        if len(sampled) > 12:
+            go_on.wait(60)
+        return sample(sampler, logits)
+
+    monkeypatch.setattr(Sampler, "sample", pausing)
+    page, scheduler = visit(url), speculating.loop.engine.scheduler
+    try:
+        submit(page, "chat", "the", limit=200)
+        expect(page.locator(".reply .answer")).to_contain_text("01234")
+        page.get_by_role("button", name="Stop").click()
+        expect(page.locator(".reply .speed")).to_contain_text("stopped")
+        wait_until(lambda: all(request.cancelled for request in scheduler.running))
+    finally:
+        go_on.set()
+    wait_until(lambda: not scheduler.running)
+
+
+def test_the_race_ends_identical_and_each_run_starts_cold(visit, url, speculating):
+    page, engine, bodies = visit(f"{url}/#race"), speculating.loop.engine, []
+    page.on("request", lambda request: bodies.append(request.post_data_json))
+    cached = engine.cached_tokens
+    page.locator("#race-view").get_by_label("Temperature").fill("1")
+    submit(page, "race", "the herd follows the rider over the river " * 5)
+    expect(page.locator(".verdict")).to_contain_text(re.compile(r"\d. as fast ✓ Identical"))
+    plain, speculative = (page.locator(".lane .answer").nth(side) for side in (0, 1))
+    assert plain.text_content() == speculative.text_content()
+    assert plain.locator(".token:not([data-origin=target]), .rejection").count() == 0
+    assert engine.cached_tokens == cached
+    first, second = (body for body in bodies if body and "messages" in body)
+    assert (first.pop("speculation"), second.get("speculation")) == ("off", None)
+    assert first.pop("cache_salt") != second.pop("cache_salt")
+    assert first == second
+
+
+def test_the_race_would_notice_a_difference(visit, url):
+    def reseed(route):
+        body = route.request.post_data_json
+        changes = {"seed": len(body.get("speculation", "")), "ignore_eos": True}
+        route.continue_(post_data=body | changes)
+
+    page = visit(f"{url}/#race", reduced_motion="reduce")
+    page.route("**/page/reply", reseed)
+    submit(page, "race", "the herd")
+    expect(page.locator(".verdict")).to_contain_text("The replies differ")
+
+
+def test_a_phone_behind_a_prefix_waits_for_the_model_and_asks_for_the_key(visit, speculating, say):
+    def strip_prefix(route):
+        assert "/prefix/" in route.request.url
+        route.continue_(url=route.request.url.replace("/prefix/", "/", 1))
+
+    say("0123456789 0123456x89")
+    with listening(None, api_keys=["right"]) as server:
+        options = {"refused": (401, 503), "prepare": lambda page: page.route("**/*", strip_prefix)}
+        page = visit(f"{server.url}/prefix/", color_scheme="dark", **options, **PHONE)
+        for key, outcome in (("wrong", "did not accept"), ("right", "Loading model")):
+            page.get_by_role("dialog").get_by_label("API key").fill(key)
+            page.keyboard.press("Enter")
+            expect(page.get_by_text(outcome)).to_be_visible()
+        server.site.open(speculating)
+        submit(page, "chat", "w" * 200)
+        finished(page).locator(".rejection", has_text=DIGIT).last.tap()
+        expect(page.get_by_role("tooltip")).to_be_in_viewport(ratio=1)
+        for view in ("Race", "Planner", "Chat"):
+            page.get_by_role("link", name=view).tap()
+            expect(page.locator(f"#{view.lower()}-view")).to_be_visible()
+            assert page.evaluate(
+                "[...document.querySelectorAll('html, .scroller')]"
+                ".every(box => box.scrollWidth <= box.clientWidth)"
+            )
+
+
+def test_replicas_of_a_bare_model_say_what_is_missing(visit, own_copy):
+    edit_json(own_copy / "tokenizer_config.json", chat_template=None)
+    with serving(own_copy, threads=1) as service, fleet_of([service] * 2) as http:
+        page = visit(str(http.base_url), refused=[400])
+        expect(page.locator("#chat-view .notices")).to_contain_text("--chat-template")
+        expect(page.locator("#chat-view .notices")).to_contain_text("--draft auto")
+        expect(page.locator("#load")).to_contain_text("of 128 running")
+        page.get_by_label("Replica").select_option("1")
+        expect(page.locator("#load")).to_contain_text("of 64 running")
+
+        submit(page, "chat", too_long := "7" * 600)
+        expect(page.locator(".reply .error")).to_contain_text("512")
+        expect(page.get_by_label("Message")).to_have_value(too_long)
+        submit(page, "chat", "the herd", limit=1)
+        expect(page.locator(".reply .speed").last).to_contain_text("1 token")
