@@ -201,7 +201,7 @@ def test_replicas_of_a_bare_model_say_what_is_missing(visit, own_copy):
     with serving(own_copy, threads=1) as service, fleet_of([service] * 2) as http:
         page = visit(str(http.base_url), refused=[400])
         expect(page.locator("#chat-view .notices")).to_contain_text("--chat-template")
-        expect(page.locator("#chat-view .notices")).to_contain_text("--draft auto")
+        expect(page.locator("#chat-view .notices")).to_contain_text("--draft MODEL")
         expect(page.locator("#load")).to_contain_text("of 128 running")
         page.get_by_label("Replica").select_option("1")
         expect(page.locator("#load")).to_contain_text("of 64 running")

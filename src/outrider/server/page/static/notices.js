@@ -25,11 +25,9 @@ export function noticesFor({ chats, drafters, engines }) {
       notice(
         "There is no draft model.",
         "To guess new text as well as repeats, restart the server with ",
-        code("--draft auto"),
-        ", or with ",
         code("--draft MODEL"),
-        " for a smaller model of the same family.",
-        note ? ` (Draft: ${note}.)` : "",
+        ", naming a smaller model of the same family or a draft head.",
+        note ? ` Its own note on drafts: “${note}”.` : "",
       ),
     );
   }

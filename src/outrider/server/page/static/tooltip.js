@@ -1,7 +1,7 @@
 // Says where a token came from, and what was rejected in its place: on hover, focus or tap.
 
 import { $, html } from "./dom.js";
-import { nameOf } from "./origins.js";
+import { kindOf, nameOf } from "./origins.js";
 
 const MARGIN = 8;
 const tooltip = $("#tooltip");
@@ -34,15 +34,18 @@ function point(element) {
 }
 
 function lines({ text, drafter, rejected }) {
-  const guesses = rejected.flatMap((run) => [
-    html("span", {}, `${nameOf(run.drafter)} guessed`),
-    run.text === null ? html("i", {}, "something else") : html("del", {}, visible(run.text)),
-  ]);
+  const guessers = [...new Set(rejected.map((run) => nameOf(run.drafter)))].join(" + ");
+  const guesses = [html("span", {}, `${guessers} guessed`), html("p", {}, ...rejected.map(struck))];
   return [
-    ...guesses,
+    ...(rejected.length ? guesses : []),
     html("span", {}, `${nameOf(drafter)} ${drafter === null ? "wrote" : "rightly guessed"}`),
     text ? html("code", {}, visible(text)) : html("i", {}, "a token with no text of its own"),
   ];
+}
+
+function struck({ drafter, text }) {
+  const shown = text === null ? html("i", {}, "withheld") : visible(text);
+  return html("del", { class: "sample", "data-origin": kindOf(drafter) }, shown);
 }
 
 const visible = (text) =>
@@ -52,14 +55,15 @@ const visible = (text) =>
     .replace(/^ +| +$/g, dots);
 const dots = (spaces) => "·".repeat(spaces.length);
 
-/** Below the token if there is room, and never off the screen. */
+/** Above the token, clear of a finger, if there is room, and never off the screen. */
 function place() {
   const token = pointed.getClientRects()[0];
   const frame = pointed.closest(".scroller")?.getBoundingClientRect();
   tooltip.hidden = !token || token.bottom < frame.top || token.top > frame.bottom;
   if (tooltip.hidden) return;
   const { offsetWidth: width, offsetHeight: height } = tooltip;
-  const fitsBelow = token.bottom + height + 2 * MARGIN < innerHeight;
-  tooltip.style.top = `${fitsBelow ? token.bottom + MARGIN : token.top - height - MARGIN}px`;
-  tooltip.style.left = `${Math.max(Math.min(token.left, innerWidth - width - MARGIN), MARGIN)}px`;
+  const above = token.top - height - MARGIN;
+  tooltip.style.top = `${above > MARGIN ? above : token.bottom + MARGIN}px`;
+  const centred = token.left + (token.width - width) / 2;
+  tooltip.style.left = `${Math.max(Math.min(centred, innerWidth - width - MARGIN), MARGIN)}px`;
 }
