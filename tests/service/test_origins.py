@@ -12,6 +12,7 @@ from outrider.service.origins import Rejected, Tracer
 from outrider.speculation.step import Guess
 from outrider.text.chat.conversation import Conversation, Tool
 from outrider.text.chat.shape import ReplyShape
+from tests.support.marked_chats import CHATS
 from tests.support.running import FakeDrafter, essence, run_jobs, serving
 from tests.support.speech import TEMPLATES, make_say
 
@@ -127,3 +128,16 @@ def test_rejected_drafts_are_grouped_by_drafter(service):
     first, second = Tracer(Job(PROMPT, GREEDY), ReplyShape(), tokenizer).push(update)
     assert first.origin == (0, "one", ())
     assert second.origin == (1, None, (("one", "b"), ("two", "cd")))
+
+
+@pytest.mark.parametrize("family", CHATS)
+def test_tokens_that_frame_a_reply_show_nothing(family, tmp_path, monkeypatch):
+    framing = CHATS[family]
+    with serving(framing.write(tmp_path), threads=1) as service:
+        tokenizer = service.model.tokenizer
+        make_say(monkeypatch, tokenizer.pieces, framing.thought % "an 1" + framing.answer % "al 2")
+        reply, spans = traced(service.trace_chat(chat(service)))
+    assert (reply.reasoning, reply.text) == ("an 1", "al 2")
+    assert {span.origin.position for span in spans} == set(range(len(reply.token_ids)))
+    for span in spans:
+        assert span.text.encode() in tokenizer.pieces[reply.token_ids[span.origin.position]]
