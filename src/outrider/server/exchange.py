@@ -40,7 +40,7 @@ class Exchange(Response):
     ) -> None:
         generation = await self._site.engines.generation(call)
         if self._site.settings.log_prompts:
-            decode = generation.service.model.tokenizer.decode
+            decode = generation.frontend.model.tokenizer.decode
             visit.notes["prompts"] = [decode(job.prompt) for job in generation.prepared.jobs]
         respond = responder.stream if body.stream else responder.whole
         try:

@@ -50,18 +50,18 @@ class Piece:
 class Generation:
     def __init__(
         self,
-        service: Frontend,
+        frontend: Frontend,
         call: Call,
         prepared: Prepared,
         updates: AsyncGenerator[list[Update], None],
     ) -> None:
-        self.service, self.call, self.prepared = service, call, prepared
+        self.frontend, self.call, self.prepared = frontend, call, prepared
         self.totals: Totals | None = None
         self._updates = updates
         self._parsers: dict[int, ReplyParser] = {}
         self._endings: dict[int, Ending] = {}
         self._tracers = [
-            Tracer(job, prepared.shape, service.model.tokenizer)
+            Tracer(job, prepared.shape, frontend.model.tokenizer)
             for job in prepared.jobs
             if job.options.report_drafts
             for _ in range(job.options.choices)

@@ -7,27 +7,27 @@ from outrider.service.frontend import Frontend
 from outrider.service.service import Service
 
 
-def model_cards(service: Frontend, created: int) -> list[Json]:
-    names = service.model.config.served_model_names or [""]
-    return [model_card(service, created, name) for name in names]
+def model_cards(frontend: Frontend, created: int) -> list[Json]:
+    names = frontend.model.config.served_model_names or [""]
+    return [model_card(frontend, created, name) for name in names]
 
 
-def model_card(service: Frontend, created: int, name: str) -> Json:
-    config = service.model.config
+def model_card(frontend: Frontend, created: int, name: str) -> Json:
+    config = frontend.model.config
     return {
         "id": name if name in config.served_model_names else config.name,
         "object": "model",
         "created": created,
         "owned_by": "outrider",
-        "max_model_len": service.context,
+        "max_model_len": frontend.context,
     }
 
 
-def properties(service: Frontend, places: int) -> Json:
-    model, chat = service.model, service.model.chat_format
+def properties(frontend: Frontend, places: int) -> Json:
+    model, chat = frontend.model, frontend.model.chat_format
     defaults = described_settings(NativeBody(prompt="?").call(model.defaults).params)
     return {
-        "default_generation_settings": {"n_ctx": service.context, "params": defaults},
+        "default_generation_settings": {"n_ctx": frontend.context, "params": defaults},
         "total_slots": places,
         "model_alias": model.config.name,
         "model_path": model.config.model,

@@ -157,9 +157,9 @@ class ConversationFields(BaseModel):
 class CountTokensBody(QueryBody, ConversationFields):
     """Count the tokens of a conversation's prompt."""
 
-    def answer(self, service: Frontend) -> Json:
-        pieces, _ = service.prompts.render(self.conversation())
-        return {"input_tokens": len(service.model.tokenizer.encode_apart(pieces, False))}
+    def answer(self, frontend: Frontend) -> Json:
+        pieces, _ = frontend.prompts.render(self.conversation())
+        return {"input_tokens": len(frontend.model.tokenizer.encode_apart(pieces, False))}
 
 
 class MessagesBody(SamplingBody, ConversationFields):

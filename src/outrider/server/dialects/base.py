@@ -28,7 +28,7 @@ class Writer(ABC):
 
     def __init__(self, generation: Generation) -> None:
         self.generation = generation
-        self.model = generation.service.model
+        self.model = generation.frontend.model
         self.created = int(time.time())
 
     @abstractmethod
@@ -63,7 +63,7 @@ class QueryBody(BaseModel, ABC):
     """A question that does not run the model."""
 
     @abstractmethod
-    def answer(self, service: Frontend) -> Json:
+    def answer(self, frontend: Frontend) -> Json:
         """It is called off the event loop."""
 
 

@@ -123,7 +123,7 @@ class NativeWriter(Writer):
             "generation_settings": described_settings(job.params),
             "prompt": self.model.tokenizer.decode(job.prompt),
             "has_new_line": piece.index in self._with_new_line,
-            "truncated": piece.finish == "length" and length >= self.generation.service.context,
+            "truncated": piece.finish == "length" and length >= self.generation.frontend.context,
             "stop_type": "limit" if piece.finish == "length" else "word" if word else "eos",
             "stopping_word": word or "",
             "tokens_cached": piece.ending.stats.cached_tokens,

@@ -29,14 +29,14 @@ class TokenizeBody(QueryBody):
     chat_template_kwargs: Json | None = None
     reasoning_effort: str | None = None
 
-    def answer(self, service: Frontend) -> Json:
-        tokenizer, text = service.model.tokenizer, first_given(self.content, self.prompt, "")
+    def answer(self, frontend: Frontend) -> Json:
+        tokenizer, text = frontend.model.tokenizer, first_given(self.content, self.prompt, "")
         apart = None
         if self.messages is not None:
             chat = ChatBody(**self.model_dump(include=set(ChatBody.model_fields)))
-            apart, _ = service.prompts.render(chat.conversation())
+            apart, _ = frontend.prompts.render(chat.conversation())
             text = "".join(apart)
-        limit = max(MAX_BYTES, _BYTES_PER_TOKEN * service.context)
+        limit = max(MAX_BYTES, _BYTES_PER_TOKEN * frontend.context)
         if len(text.encode(errors="replace")) > limit:
             raise RequestError(f"the text is over the limit of {limit:,} bytes")
         adds = first_given(self.add_special, self.add_special_tokens, self.prompt is not None)
@@ -46,10 +46,10 @@ class TokenizeBody(QueryBody):
         else:
             tokens = tokenizer.encode(text, adds, parse_special=parses)
         if self.with_pieces:
-            _check_count(tokens, service)
+            _check_count(tokens, frontend)
         pieces = ({"id": token, "piece": _piece(tokenizer.pieces[token])} for token in tokens)
         listed = list(pieces) if self.with_pieces else tokens
-        return {"tokens": listed, "count": len(tokens), "max_model_len": service.context}
+        return {"tokens": listed, "count": len(tokens), "max_model_len": frontend.context}
 
 
 class DetokenizeBody(QueryBody):
@@ -57,15 +57,15 @@ class DetokenizeBody(QueryBody):
 
     tokens: ListOf[StrictInt]
 
-    def answer(self, service: Frontend) -> Json:
-        _check_count(self.tokens, service)
-        service.prompts.check_ids(self.tokens, "tokens")
-        text = service.model.tokenizer.decode(self.tokens)
+    def answer(self, frontend: Frontend) -> Json:
+        _check_count(self.tokens, frontend)
+        frontend.prompts.check_ids(self.tokens, "tokens")
+        text = frontend.model.tokenizer.decode(self.tokens)
         return {"content": text, "prompt": text}
 
 
-def _check_count(tokens: list[int], service: Frontend) -> None:
-    if len(tokens) > (limit := max(MAX_TOKENS, service.context)):
+def _check_count(tokens: list[int], frontend: Frontend) -> None:
+    if len(tokens) > (limit := max(MAX_TOKENS, frontend.context)):
         raise RequestError(f"spelling out {len(tokens):,} tokens is over the limit of {limit:,}")
 
 

@@ -72,5 +72,5 @@ class ReplyWriter(Writer):
 
     def _rejected(self, run: Rejected) -> Json:
         """A custom drafter may guess from anything, such as documents that are not the reader's."""
-        is_custom = self.generation.service.drafters.get(run.drafter, "custom") == "custom"
+        is_custom = self.generation.frontend.drafters.get(run.drafter, "custom") == "custom"
         return {"drafter": run.drafter, "text": None if is_custom else run.text}
