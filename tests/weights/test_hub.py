@@ -106,6 +106,15 @@ def test_only_the_files_that_are_needed_come(hub, publish, tmp_path):
     }
 
 
+def test_a_template_for_tools_comes_from_its_own_folder(publish, tmp_path):
+    template = tmp_path / "repository/additional_chat_templates/tool_use.jinja"
+    template.parent.mkdir(parents=True)
+    template.write_text("{{ tools }}")
+    publish()
+    copy = download(opened(REPOSITORY)).path / "additional_chat_templates/tool_use.jinja"
+    assert copy.read_text() == "{{ tools }}"
+
+
 def test_the_revision_that_was_inspected_is_the_one_downloaded(publish):
     publish()
     remote = opened(REPOSITORY)
