@@ -206,6 +206,8 @@ def test_native_sampling_has_the_temperature_last_and_a_window_for_penalties(htt
     assert tokens(temperature=100, top_k=0, top_p=1, min_p=0.999) == tokens(temperature=0)
     for samplers in (["top_k", "top_p", "infill"], "kp", "top_k;top_p"):
         assert tokens(samplers=samplers, temperature=3) == tokens(min_p=0, temperature=1)
+    uncut = tokens(top_k=0, top_p=1, min_p=0, temperature=1)
+    assert tokens(samplers=["dry"], temperature=3) == uncut
     assert tokens(samplers="edkypmxt", temperature=3) == tokens(temperature=3)
     assert tokens(samplers="tkpm", temperature=3) != tokens(temperature=3)
     few = {"temperature": 0, "logit_bias": [[t, 100] for t in range(70, 74)], "repeat_penalty": 100}

@@ -158,7 +158,8 @@ class SamplingBody(GenerationBody, StructureFields):
         }
         if limit in (_NO_LIMIT, 0):
             settings["max_tokens"] = None
-        if samplers := self._samplers():
+        samplers = self._samplers()
+        if self.samplers:
             settings |= {name: off for name, off in _CUTOFFS_OFF.items() if name not in samplers}
             if "temperature" not in samplers and settings.get("temperature"):
                 settings["temperature"] = 1.0
