@@ -10,21 +10,10 @@ from outrider.server.body import ListOf
 from outrider.server.dialects.base import Defaults, Json, described_logprob, new_id
 from outrider.server.dialects.openai import OpenAiBody, OpenAiWriter
 from outrider.server.dialects.sampling import Alternatives
+from outrider.server.dialects.tools import Budget, Function, exactly
 from outrider.server.generation import Generation, Piece
 from outrider.service.calls import Call
-from outrider.text.chat.conversation import MAX_TOOLS, Conversation, Tool, effort_arguments
-
-Budget = Annotated[int, Field(ge=0)]
-
-
-class Function(BaseModel):
-    name: str
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-
-    def tool(self) -> Tool:
-        return Tool(self.name, self.description, self.parameters, self.strict)
+from outrider.text.chat.conversation import MAX_TOOLS, Conversation, effort_arguments
 
 
 class FunctionTool(BaseModel):
@@ -101,11 +90,6 @@ class ChatBody(OpenAiBody):
         names = {tool.function.name for tool in choice.allowed_tools.tools}
         mode = choice.allowed_tools.mode
         return {"tool_choice": mode, "callable_names": names, "parallel_calls": parallel}
-
-
-def exactly(name: str) -> dict[str, Any]:
-    """The settings of a `Conversation` that make it call this tool once."""
-    return {"tool_choice": "required", "callable_names": {name}, "parallel_calls": False}
 
 
 class ChatWriter(OpenAiWriter):

@@ -12,9 +12,9 @@ from outrider.core.results import TokenLogprob
 from outrider.server.body import ListOf
 from outrider.server.dialects.base import Defaults, Json, described_logprob, first_given, new_id
 from outrider.server.dialects.blocks import Block, BlockWriter
-from outrider.server.dialects.chat import Budget, Function, exactly
 from outrider.server.dialects.sampling import Alternatives, SamplingBody, TokenLimit
 from outrider.server.dialects.structure import Format
+from outrider.server.dialects.tools import Budget, Function, exactly
 from outrider.server.generation import Generation, Piece
 from outrider.server.totals import Totals
 from outrider.service.calls import Call
