@@ -148,16 +148,16 @@ class TorchBackend:
 
 
 def _place_named(name: str | None) -> torch.device:
-    if not (match := re.fullmatch(r"cpu|cuda(?::?(\d{1,4}))?", (name or "cuda").lower())):
-        raise ConfigError(f"device must be cpu, cuda or like cuda:1, not {name!r}")
-    if match[0] == "cpu":
+    name = (name or "cuda").lower()
+    if name == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
         cause = "this PyTorch has no CUDA"
         if torch.version.cuda:
             cause = f"no GPU was found, or no driver for this PyTorch's CUDA {torch.version.cuda}"
         raise ConfigError(f"{cause}; use --backend cpu")
-    if (index := int(match[1] or 0)) >= (count := torch.cuda.device_count()):
+    index = int(name.removeprefix("cuda").removeprefix(":") or 0)
+    if index >= (count := torch.cuda.device_count()):
         raise ConfigError(f"there is no {name}: the GPUs here are numbered 0 to {count - 1}")
     if torch.cuda.get_device_capability(index) < _OLDEST_GPU:
         gpu = torch.cuda.get_device_name(index)
