@@ -130,6 +130,16 @@ def test_rejected_drafts_are_grouped_by_drafter(service):
     assert second.origin == (1, None, (("one", "b"), ("two", "cd")))
 
 
+def test_a_rejected_draft_may_finish_a_character_that_began_before_it(service):
+    tokenizer = service.model.tokenizer
+    tracer = Tracer(Job(PROMPT, GREEDY), ReplyShape(), tokenizer)
+    said, guessed = ([tokenizer.pieces.index(bytes([b])) for b in t.encode()] for t in ("é", "èñ"))
+    tracer.push(Update(0, Chunk(text="", token_ids=(said[0],), logprobs=())))
+    drafts = list(map(Guess, guessed[1:], [1] * 3, ["one", "one", "two"]))
+    update = Update(0, Chunk(text="é", token_ids=(said[1],), logprobs=()), drafts=drafts)
+    assert tracer.push(update)[-1].origin.rejected == (("one", "è"), ("two", "ñ"))
+
+
 @pytest.mark.parametrize("family", CHATS)
 def test_tokens_that_frame_a_reply_show_nothing(family, tmp_path, monkeypatch):
     framing = CHATS[family]

@@ -4,8 +4,10 @@ Rejected drafts may quote earlier replies with the same cache salt. Whoever show
 stranger must first make sure that the salt is that stranger's alone.
 """
 
+import codecs
 from collections import deque
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from itertools import groupby
 from typing import Literal, NamedTuple
@@ -17,6 +19,7 @@ from outrider.speculation.drafters.forced import ForcedDrafter
 from outrider.speculation.drafters.heads.base import HeadDrafter
 from outrider.speculation.drafters.interface import Drafter
 from outrider.speculation.drafters.lookup import LookupDrafter, PredictionDrafter
+from outrider.speculation.step import Guess
 from outrider.text.chat.scanner import Part, PartKind
 from outrider.text.chat.shape import ReplyParser, ReplyShape
 from outrider.text.detokenizer import Detokenizer, StopStrings
@@ -91,6 +94,8 @@ class Tracer:
         self._speller = Detokenizer(tokenizer, StopStrings(()), job.options, marks)
         self._pieces, self._parser = tokenizer.pieces, ReplyParser(shape)
         self._tokens = 0
+        # It holds the start of a character that the reply has yet to finish.
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         # Each token whose text the engine has yet to give, and how many characters are owed.
         self._owed: deque[tuple[Origin, int]] = deque()
         # What the parser has been given and has not passed on, and each character's token.
@@ -125,16 +130,17 @@ class Tracer:
             position, guesses = self._tokens + place, update.drafts[place:]
             if guesses and guesses[0].token == token:
                 origins.append(Origin(position, guesses[0].drafter))
-                continue
-            rejected = (
-                Rejected(drafter, self._spelled([guess.token for guess in run]))
-                for drafter, run in groupby(guesses, lambda guess: guess.drafter)
-            )
-            origins.append(Origin(position, None, tuple(rejected)))
+            else:
+                origins.append(Origin(position, None, tuple(self._rejected(guesses))))
+            self._decoder.decode(self._pieces[token])
         return origins
 
-    def _spelled(self, tokens: Sequence[int]) -> str:
-        return b"".join([self._pieces[token] for token in tokens]).decode(errors="replace")
+    def _rejected(self, guesses: Sequence[Guess]) -> Iterator[Rejected]:
+        decoder, left = copy(self._decoder), len(guesses)
+        for drafter, run in groupby(guesses, lambda guess: guess.drafter):
+            pieces = [self._pieces[guess.token] for guess in run]
+            left -= len(pieces)
+            yield Rejected(drafter, decoder.decode(b"".join(pieces), final=not left))
 
     def _spans(self, part: Part, latest: Origin) -> Iterator[Span]:
         """The parser drops tags, and makes up some text, which goes to the `latest` token."""
