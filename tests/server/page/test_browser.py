@@ -7,6 +7,7 @@ import threading
 
 import pytest
 
+from outrider.core.errors import EngineError
 from outrider.sampling.sampler import Sampler
 from tests.cluster.rig import fleet_of
 from tests.support.checkpoints import edit_json
@@ -110,45 +111,75 @@ def test_rejected_drafts_show_on_hover_and_by_keyboard(visit, url, say):
     expect(tooltip).to_contain_text(re.compile(f"guessed.+model wrote{mark.text_content()}$"))
     page.keyboard.press("Escape")
     expect(tooltip).to_be_hidden()
+    page.mouse.move(0, 0)
     page.get_by_label("Message").focus()
     page.keyboard.press("Shift+Tab")
     expect(marks.first).to_be_focused()
     page.keyboard.press("ArrowRight")
     expect(marks.nth(1)).to_be_focused()
     expect(tooltip.locator("del").first).to_be_visible()
+    left = tooltip.bounding_box()["x"]
+    page.set_viewport_size({"width": 1600, "height": 720})
+    wait_until(lambda: tooltip.bounding_box()["x"] > left)
+    page.evaluate("location.hash = 'race'")  # as Back does, with no click
+    expect(tooltip).to_be_hidden()
 
 
-def test_a_reply_streams_and_can_be_stopped(visit, url, speculating, say, monkeypatch):
-    say("0123456789" * 20)
-    sample, go_on, sampled = Sampler.sample, threading.Event(), []
+@pytest.fixture
+def go_on(say, monkeypatch):
+    """A reply of many lines pauses near its start until this is set, and fails near its end."""
+    say("0123456789\n" + "1\n" * 60)
+    sample, go_on = Sampler.sample, threading.Event()
 
     def pausing(sampler, logits):
-        sampled.append(None)
-        if len(sampled) > 12:
+        if len(sampler._reply) > 12:
             go_on.wait(60)
+        if len(sampler._reply) > 80:
+            raise EngineError("out of luck")
         return sample(sampler, logits)
 
     monkeypatch.setattr(Sampler, "sample", pausing)
+    yield go_on
+    go_on.set()
+
+
+def test_a_reply_streams_and_can_be_stopped(visit, url, speculating, go_on):
     page, scheduler = visit(url), speculating.loop.engine.scheduler
-    try:
-        submit(page, "chat", "the", limit=200)
-        expect(page.locator(".reply .answer")).to_contain_text("01234")
-        page.get_by_role("button", name="Stop").click()
-        expect(page.locator(".reply .speed")).to_contain_text("stopped")
-        wait_until(lambda: all(request.cancelled for request in scheduler.running))
-    finally:
-        go_on.set()
+    submit(page, "chat", "the", limit=200)
+    expect(page.locator(".reply .answer")).to_contain_text("01234")
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator(".reply .speed")).to_contain_text("stopped")
+    wait_until(lambda: all(request.cancelled for request in scheduler.running))
+    go_on.set()
     wait_until(lambda: not scheduler.running)
 
 
+@pytest.mark.parametrize("meanwhile", ["Chat", "Planner"])
+def test_a_late_failure_is_in_sight_with_the_prompt_to_try_again(visit, url, go_on, meanwhile):
+    page, prompt = visit(url, **PHONE), "the\n" * 10
+    submit(page, "chat", prompt, limit=200)
+    expect(page.locator(".reply .answer")).to_contain_text("01234")
+    page.get_by_role("link", name=meanwhile).tap()
+    expect(page.locator(f"#{meanwhile.lower()}-view")).to_be_visible()
+    go_on.set()
+    expect(page.locator(".reply .error")).to_contain_text("Failed")
+    page.get_by_role("link", name="Chat").tap()
+    expect(page.locator(".reply .error")).to_be_in_viewport()
+    expect(page.get_by_label("Message")).to_have_value(prompt)
+    expect(page.get_by_label("Message")).to_be_visible()
+
+
 def test_the_race_ends_identical_and_each_run_starts_cold(visit, url, speculating):
-    page, engine, bodies = visit(f"{url}/#race"), speculating.loop.engine, []
+    page = visit(f"{url}/#race", viewport={"width": 740, "height": 340})  # a phone on its side
+    engine, bodies = speculating.loop.engine, []
     page.on("request", lambda request: bodies.append(request.post_data_json))
     cached = engine.cached_tokens
     page.locator("#race-view").get_by_label("Temperature").fill("1")
     submit(page, "race", "the herd follows the rider over the river " * 5)
     expect(page.locator(".verdict")).to_contain_text(re.compile(r"\d. as fast ✓ Identical"))
     plain, speculative = (page.locator(".lane .answer").nth(side) for side in (0, 1))
+    expect(page.locator(".verdict")).to_be_in_viewport()
+    expect(page.locator(".lane .scroller").last).to_be_in_viewport(ratio=0.5)
     assert plain.text_content() == speculative.text_content()
     assert plain.locator(".token:not([data-origin=target]), .rejection").count() == 0
     assert engine.cached_tokens == cached
@@ -211,3 +242,7 @@ def test_replicas_of_a_bare_model_say_what_is_missing(visit, own_copy):
         expect(page.get_by_label("Message")).to_have_value(too_long)
         submit(page, "chat", "the herd", limit=1)
         expect(page.locator(".reply .speed").last).to_contain_text("1 token")
+
+        page.get_by_role("link", name="Race").click()
+        submit(page, "race", "the herd", limit=1)
+        expect(page.locator(".verdict")).to_contain_text("different replicas")

@@ -47,8 +47,10 @@ async function send(text, signal) {
   } catch (error) {
     if (!signal.aborted) {
       const message = html("span", { class: "error", role: "alert" }, `Failed: ${error.message}`);
-      following(scroller, () => footer.replaceChildren(message));
-      if (!composer.fields.text.value) composer.text = text;
+      following(scroller, () => {
+        footer.replaceChildren(message);
+        if (!composer.fields.text.value) composer.text = text;
+      });
       return;
     }
     footer.replaceChildren(...speedometer.figures(), html("span", {}, "stopped"));

@@ -103,9 +103,10 @@ export class Composer {
     if (!this.#running) this.#form.requestSubmit();
   }
 
+  /** In a hidden view it has no height to measure, and keeps its one row. */
   #fit() {
     const { text } = this.fields;
     text.style.height = "auto";
-    if (text.value) text.style.height = `${text.scrollHeight}px`;
+    if (text.value && text.scrollHeight) text.style.height = `${text.scrollHeight}px`;
   }
 }

@@ -44,12 +44,17 @@ async function recordBoth(body, signal) {
   verdict.replaceChildren("Run 1 of 2: timing plain decoding…");
   // Wakes the threads and pages in the weights, which the first run would otherwise pay for alone.
   await record({ prompt: "Ready", max_tokens: 2, speculation: "off" }, signal);
-  const before = await tokensServed();
+  const before = await snapshots();
   const plain = await record({ ...body, seed, speculation: "off" }, signal);
   verdict.replaceChildren("Run 2 of 2: timing speculation…");
   const speculative = await record({ ...body, seed }, signal);
-  const others = (await tokensServed()) - before - plain.tokens.length - speculative.tokens.length;
-  return { runs: [plain, speculative], disturbed: others > 0 };
+  const served = tokensIn(await snapshots()) - tokensIn(before);
+  const caveats = [];
+  if (served > plain.tokens.length + speculative.tokens.length)
+    caveats.push("The server was also answering others, which skews the times.");
+  if (before.length > 1)
+    caveats.push("The runs may have gone to different replicas, whose speeds can differ.");
+  return { runs: [plain, speculative], caveats };
 }
 
 /** With a salt of its own, a run finds no cached prompt and no earlier reply to copy. */
@@ -65,15 +70,13 @@ async function record(body, signal) {
   };
 }
 
-async function tokensServed() {
-  return merged(Object.values((await fetchState()).engines))?.totals.generated_tokens;
-}
+const snapshots = async () => Object.values((await fetchState()).engines);
+const tokensIn = (engines) => merged(engines)?.totals.generated_tokens;
 
 /** Stopping it skips to the end. */
-async function replay({ runs, disturbed }, signal) {
+async function replay({ runs, caveats }, signal) {
   lanes.forEach((lane, index) => lane.load(runs[index]));
-  verdict.replaceChildren("Replaying both at their true speeds…");
-  verdict.scrollIntoView({ block: matchMedia("(width < 40rem)").matches ? "start" : "nearest" });
+  reveal("Replaying both at their true speeds…");
   const end = Math.max(...runs.map((run) => run.seconds));
   const started = performance.now();
   for (
@@ -85,9 +88,13 @@ async function replay({ runs, disturbed }, signal) {
     await new Promise(requestAnimationFrame);
   }
   for (const lane of lanes) lane.playUntil(end);
-  verdict.replaceChildren(...judged(...runs));
-  if (disturbed)
-    verdict.append(html("p", {}, "The server was also answering others, which skews the times."));
+  reveal(...judged(...runs), ...caveats.map((text) => html("p", {}, text)));
+}
+
+/** Shows a verdict, with as much of the lanes as fits below it. */
+function reveal(...words) {
+  verdict.replaceChildren(...words);
+  for (const part of [$(".lanes", view), verdict]) part.scrollIntoView({ block: "nearest" });
 }
 
 function judged(plain, speculative) {

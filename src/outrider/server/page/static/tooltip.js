@@ -17,7 +17,10 @@ export function watchTokens() {
     document.addEventListener(type, (event) => point(event.target));
   }
   document.addEventListener("keydown", (event) => event.key === "Escape" && point(null));
-  document.addEventListener("scroll", () => pointed && place(), { capture: true, passive: true });
+  for (const type of ["scroll", "resize"]) {
+    addEventListener(type, () => pointed && place(), { capture: true, passive: true });
+  }
+  addEventListener("hashchange", () => point(null));
 }
 
 function point(element) {
