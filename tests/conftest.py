@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import sys
 import threading
 from pathlib import Path
@@ -16,6 +17,8 @@ from tests.support.fake_hub import FakeHub
 transformers.logging.disable_progress_bar()
 # Here and in every child, a GPU is used only by a test that asks for one.
 os.environ["OUTRIDER_AUTO_GPU"] = "0"
+# A shell's background job ignores Ctrl-C, and so would the children that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

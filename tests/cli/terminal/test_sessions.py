@@ -15,12 +15,7 @@ from tests.support.running import OUTRIDER, run_cli
 
 
 def started(*arguments, **options):
-    """A shell has its background jobs ignore Ctrl-C, and their children with them."""
-    return subprocess.Popen(
-        [*OUTRIDER, *map(str, arguments)],
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-        **options,
-    )
+    return subprocess.Popen([*OUTRIDER, *map(str, arguments)], **options)
 
 
 class Session:
