@@ -1,6 +1,7 @@
 """The commands, each in a process of its own."""
 
 import os
+import re
 import signal
 import socket
 import sys
@@ -51,6 +52,12 @@ def test_chat_keeps_the_conversation(target):
             messages.append({"role": "assistant", "content": llm.chat(messages, GREEDY).text})
             expected += as_printed(messages[-1]["content"])
     assert result.stdout == expected + as_printed(messages[1]["content"])
+
+
+def test_a_piped_chat_ends_at_a_refused_turn(target):
+    result = run_cli("chat", target, "--max-model-len", 64, input="the herd " * 99 + "\nthe herd\n")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert re.fullmatch("error: .*64.*", result.stderr.splitlines()[-1])
 
 
 def test_serve_runs_two_gguf_files_then_idles_and_stops(target, draft, tmp_path):

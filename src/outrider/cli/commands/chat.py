@@ -17,6 +17,7 @@ def run(arguments: Namespace) -> None:
     params = params_from(arguments)
     effort = effort_arguments(arguments.reasoning_effort)
     opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    is_typed = sys.stdin.isatty()  # piped turns count on a whole reply to each one before
     with contextlib.closing(Service(load(arguments.settings.config()))) as service:
         service.prompts.require_template()
         printer, messages = ReplyPrinter(service), opening
@@ -30,9 +31,11 @@ def run(arguments: Namespace) -> None:
                 conversation = Conversation(messages=asked, template_arguments=effort)
                 reply = printer.show(service.trace_chat(service.prepare_chat(conversation, params)))
             except RequestError as error:
+                if not is_typed:
+                    raise
                 printer.note(f"error: {error}; /clear starts a new conversation")
             except KeyboardInterrupt:
-                if not sys.stdin.isatty():  # the turns to come were written for a whole reply
+                if not is_typed:
                     raise
                 printer.note("That turn is forgotten.")
             else:
