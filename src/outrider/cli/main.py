@@ -7,7 +7,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
@@ -67,10 +67,20 @@ def _dispatch(arguments: argparse.Namespace) -> None:
         logger.warning("%s", printable(notice))
     if settings.get("dry-run"):
         settings.config(), settings.server(), settings.replicas()  # to check them
-        print(json.dumps(settings.report(), indent=2))
+        print(_one_entry_a_line(settings.report()))
         return
     os.environ.update(settings.exports())  # before the hub's library is imported, which reads them
     import_module(f"outrider.cli.commands.{arguments.command}").run(arguments)
+
+
+def _one_entry_a_line(report: Mapping[str, Mapping[str, object]]) -> str:
+    """JSON in which grep finds a setting together with its value and origin."""
+    sections = []
+    for title, entries in report.items():
+        lines = [f"    {json.dumps(name)}: {json.dumps(each)}" for name, each in entries.items()]
+        body = "\n" + ",\n".join(lines) + "\n  " if lines else ""
+        sections.append(f"  {json.dumps(title)}: {{{body}}}")
+    return "{\n" + ",\n".join(sections) + "\n}"
 
 
 def _open_missing_streams() -> None:

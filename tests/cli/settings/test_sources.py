@@ -160,3 +160,9 @@ def test_a_dry_run_says_where_each_setting_came_from_and_asks_the_hub_nothing(
         0,
     )
     assert "top_p must be" in cli("serve", "o/r", "--top-p", 7, "--dry-run")
+
+
+def test_a_dry_run_gives_each_setting_one_line(cli):
+    printed = cli("serve", "o/r", "-t", 2, "--dry-run")
+    assert '    "threads": {"value": 2, "from": "-t"},' in printed.splitlines()
+    assert json.loads(printed)["without_effect"] == {}
