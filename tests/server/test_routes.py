@@ -125,6 +125,7 @@ def test_sampling_fields_reach_the_sampler(http):
         ({"allowed_token_ids": [300]}, "allowed_token_ids", "token id 300"),
         ({"logit_bias": [[-1, False]]}, "logit_bias", "token id -1"),
         ({"use_beam_search": True}, "use_beam_search", "not supported"),
+        ({"num_beams": 4}, "num_beams", "not supported"),
         ({"speculation": "maybe"}, "speculation", "'off'"),
     ],
 )

@@ -21,6 +21,8 @@ _NO_LIMIT = -1
 # What we lack, with the values that change nothing. A dialect that has one declares the field.
 _LACKING: dict[str, tuple[object, ...]] = {
     "use_beam_search": (False,),
+    "num_beams": (1,),
+    "beam_width": (1,),
     "typical_p": (1,),
     "typ_p": (1,),
     "tfs_z": (1,),
