@@ -143,7 +143,7 @@ def make(command):
 
 def pip(command):
     """It installs this project, with extras that it has."""
-    verb, requirement = command.words
+    verb, requirement = (word for word in command.words if word != "-e")
     assert verb == "install"
     _require_extras(re.fullmatch(r"\.(?:\[(.*)\])?", requirement)[1])
 
