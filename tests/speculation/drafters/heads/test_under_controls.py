@@ -71,8 +71,10 @@ def test_cut_drafts_are_free_replies_are_exact_and_a_second_turn_is_warm(tmp_pat
     assert {draft["verified"] for draft in whole if draft["exploring"]} == {7}
     assert any(0 < draft["verified"] < 7 for draft in whole)
 
-    uncut = [number for number, (_, [draft]) in enumerate(all_cut) if draft["exploring"]]
-    assert uncut == list(range(uncut[0], len(all_cut), 4))
+    # A step for the reply's last token has no room for a guess, even in its turn to be uncut.
+    with_room = [draft for _, [draft] in all_cut if draft["stood_down"] != "no_room"]
+    uncut = [number for number, draft in enumerate(with_room) if draft["exploring"]]
+    assert uncut == list(range(uncut[0], len(with_room), 4))
     seven = [(step, draft) for step, [draft] in all_cut if len(draft["survivals"]) == 7]
     assert {step["experts"] for step, draft in seven if not draft["exploring"]} == {CHOSEN}
     assert min(step["experts"] for step, draft in seven if draft["exploring"]) > CHOSEN
