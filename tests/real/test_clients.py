@@ -28,7 +28,8 @@ class City(BaseModel):
 
 @pytest.fixture(scope="module")
 def url():
-    with server_process(MODEL, "--api-key", KEY) as server:
+    """Unquantized, since each instruction set rounds in its own way, and so words replies anew."""
+    with server_process(MODEL, "--api-key", KEY, "--quantization", "none") as server:
         yield server.url
 
 
@@ -39,11 +40,15 @@ def client(url):
 
 def test_openai_chat_goes_on_from_its_cache(client):
     first = client.chat.completions.create(messages=[QUESTION], **GREEDY)
-    assert "Paris" in first.choices[0].message.content
+    assert first.choices[0].message.content == "The capital of France is Paris."
     turns = [QUESTION, first.choices[0].message, {"role": "user", "content": "And of Italy?"}]
-    second = client.chat.completions.create(messages=turns, max_completion_tokens=30, **GREEDY)
-    assert "Rome" in second.choices[0].message.content
-    assert second.usage.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1
+    ask = GREEDY | {"messages": turns, "max_completion_tokens": 30, "logprobs": True}
+    warm = client.chat.completions.create(**ask)
+    cold = client.chat.completions.create(**ask, extra_body={"cache_salt": "apart"})
+    assert warm.choices[0].message.content == "The capital of Italy is Rome."
+    assert warm.choices == cold.choices
+    assert warm.usage.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1
+    assert cold.usage.prompt_tokens_details.cached_tokens == 0
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="another").models.list()
 
