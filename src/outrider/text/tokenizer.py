@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 
 import tokenizers
+import xxhash
 
 from outrider.core.errors import ModelError, RequestError, first_line
 from outrider.core.markers import MARKERS
@@ -27,6 +28,7 @@ class Tokenizer:
         end_tokens: Those that end a reply.
         named_tokens: `bos_token` and its kin, for the chat template.
         tool_template: What some models have in place of `chat_template` when there are tools.
+        chat_start: The token that every chat begins with, even if its template does not write it.
     """
 
     def __init__(
@@ -36,6 +38,8 @@ class Tokenizer:
         named_tokens: Mapping[str, str],
         chat_template: str | None,
         tool_template: str | None = None,
+        *,
+        chat_start: int | None = None,
     ) -> None:
         backend.no_truncation()
         backend.no_padding()
@@ -54,7 +58,13 @@ class Tokenizer:
         self.end_tokens = with_turn_ends(end_tokens, self.added_by_text)
         self.named_tokens = named_tokens
         self.chat_template, self.tool_template = chat_template, tool_template
+        self.chat_start = chat_start
         self.longest_piece = max(map(len, self.pieces))
+
+    def digest(self) -> str:
+        """A hash of everything that decides a text's tokens and a reply's end."""
+        settings = sorted(self.end_tokens), sorted(self.named_tokens.items()), self.chat_start
+        return xxhash.xxh3_64_hexdigest(f"{self._backend.to_str()} {settings!a}".encode())
 
     def special_tokens_among(self, strings: Iterable[str]) -> list[int]:
         tokens = (self._special_by_text.get(string) for string in strings)
@@ -95,8 +105,8 @@ class Tokenizer:
         return list(encoding.ids)
 
     def encode_apart(self, pieces: Sequence[str], add_special_tokens: bool) -> list[int]:
-        """One text, in which no token may reach from one piece into the next."""
-        tokens = self.encode(pieces[0], add_special_tokens)
+        """A chat's prompt, in which no token may reach from one piece into the next."""
+        tokens = self._encode_chat_opening(pieces[0], add_special_tokens)
         for piece in pieces[1:]:
             own = self.encode(piece, False)
             if self._spelled(own[:1]).startswith(b" ") and not piece.startswith(" "):
@@ -104,6 +114,18 @@ class Tokenizer:
                 own = fenced[len(fence) :] if fenced[: len(fence)] == fence else own
             tokens += own
         return tokens
+
+    def _encode_chat_opening(self, text: str, add_special_tokens: bool) -> list[int]:
+        """The start token comes exactly once, from the template or else from here."""
+        if self.chat_start is None:
+            return self.encode(text, add_special_tokens)
+        tokens, spelled = self.encode(text, False), self.decode([self.chat_start])
+        if tokens[:1] == [self.chat_start]:
+            return tokens
+        # The template may indent it, or the file may type it as a token that no text parses to.
+        if (unindented := text.lstrip()).startswith(spelled):
+            tokens = self.encode(unindented.removeprefix(spelled), False)
+        return [self.chat_start, *tokens]
 
     def _spelled(self, tokens: Iterable[int]) -> bytes:
         return b"".join([self.pieces[token] for token in tokens])
@@ -120,9 +142,12 @@ class Tokenizer:
         return {piece[0]: token for token, piece in enumerate(self.pieces) if len(piece) == 1}
 
 
-def begin_texts_with(backend: tokenizers.Tokenizer, token: int) -> None:
+def enclose_texts(backend: tokenizers.Tokenizer, start: int | None, end: int | None) -> None:
+    """Set the tokens that `add_special_tokens` puts before and after a text."""
+    given = {name: token for name, token in (("BOS", start), ("EOS", end)) if token is not None}
     backend.post_processor = tokenizers.processors.TemplateProcessing(
-        single="BOS $A", special_tokens=[("BOS", token)]
+        single=[part for part in ("BOS", "$A", "EOS") if part in ("$A", *given)],
+        special_tokens=list(given.items()),
     )
 
 

@@ -16,7 +16,7 @@ from outrider.text.loading.sentencepiece_bpe import (
     sentencepiece_backend,
 )
 from outrider.text.pieces import SENTENCEPIECE_SPACE
-from outrider.text.tokenizer import Tokenizer, begin_texts_with
+from outrider.text.tokenizer import Tokenizer, enclose_texts
 
 logger = logging.getLogger(__name__)
 
@@ -65,8 +65,11 @@ def _build(name: str, fields: Mapping[str, Any]) -> Tokenizer:
             f"its tokenizer is {fields['model']!r}; supported are 'gpt2', 'llama' and 'gemma4'"
         )
     backend.add_tokens(added)
-    if fields.get("add_bos_token", adds_bos) and "bos" in roles:
-        begin_texts_with(backend, vocabulary[roles["bos"]])
+    # Gemma 4 is incoherent without its start token, so llama.cpp overrules files that say no.
+    adds_bos = fields["model"] == "gemma4" or fields.get("add_bos_token", adds_bos)
+    start = vocabulary[roles["bos"]] if adds_bos and "bos" in roles else None
+    end = vocabulary[roles["eos"]] if fields.get("add_eos_token") and "eos" in roles else None
+    enclose_texts(backend, start, end)
 
     ends = [roles[role] for role in ("eos", "eot", "eom") if role in roles] + end_markers(markers)
     named = {key: roles[role] for key, role in _TOKEN_KEYS.items() if role in roles}
@@ -76,6 +79,7 @@ def _build(name: str, fields: Mapping[str, Any]) -> Tokenizer:
         [vocabulary[token] for token in ends],
         named,
         *(each if isinstance(each, str) else None for each in templates),
+        chat_start=start,
     )
 
 

@@ -11,7 +11,7 @@ from outrider.core.errors import ModelError, first_line
 from outrider.core.files import read_model_json, read_text
 from outrider.text.loading.byte_level import GPT2, QWEN2, byte_level_backend
 from outrider.text.loading.tokenizer_settings import TOKEN_NAMES, token_text
-from outrider.text.tokenizer import begin_texts_with
+from outrider.text.tokenizer import enclose_texts
 
 _RECIPES = {"GPT2Tokenizer": GPT2, "Qwen2Tokenizer": QWEN2}
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -39,9 +39,13 @@ def read_vocab_files(folder: Path, settings: Mapping[str, Any]) -> tokenizers.To
         raise
     except Exception as error:  # any setting may be of any type, and the library raises Exception
         raise ModelError(f"{folder} has a damaged tokenizer: {first_line(error)}") from None
-    bos = backend.token_to_id(token_text(settings.get("bos_token")) or "")
-    if settings.get("add_bos_token") and bos is not None:
-        begin_texts_with(backend, bos)
+    start, end = (
+        backend.token_to_id(token_text(settings.get(name)) or "")
+        if settings.get(f"add_{name}")
+        else None
+        for name in ("bos_token", "eos_token")
+    )
+    enclose_texts(backend, start, end)
     return backend
 
 
