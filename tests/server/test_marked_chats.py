@@ -122,6 +122,14 @@ def test_a_mark_out_of_place_is_not_shown_and_a_header_holds_no_stop_string(mode
     assert model.ask(stop=["assistant", "final"]) == ("Hm.", "the ", [], "stop")
 
 
+def test_a_stop_string_stops_at_a_mark_that_it_names_whole(model, say):
+    chat = model.chat
+    say(chat.thought % "Hm.", chat.answer % f"a{chat.marks[2]}b c")
+    assert model.ask(stop=[f"{chat.marks[2]}b"]) == ("Hm.", "a", [], "stop")
+    assert model.ask(stop=["." + chat.thought.partition("%s")[2]]) == ("Hm", "", [], "stop")
+    assert model.ask(stop=["<|", "|>b", "channel"]) == ("Hm.", "ab c", [], "stop")
+
+
 def test_nothing_in_a_request_can_forge_a_mark(model):
     tokenizer = model.service.model.tokenizer
 
