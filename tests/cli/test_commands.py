@@ -149,7 +149,7 @@ def test_stopping_in_mid_reply_tells_the_client(own_copy, signals):
             server.process.send_signal(number)
             time.sleep(0.5)
         *_, error, done = filter(None, reply.iter_lines())
-        assert ("the engine is closed" in error, done) == (True, "data: [DONE]")
+        assert ("the model was shut down" in error, done) == (True, "data: [DONE]")
         assert "Traceback" not in server.process.communicate(timeout=30)[1]
 
 

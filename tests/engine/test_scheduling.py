@@ -11,7 +11,7 @@ from outrider.engine.job import Job
 from outrider.engine.request import Request
 from outrider.runner.runner import Runner
 from outrider.speculation.speculator import Speculator
-from tests.support.running import FakeDrafter, loaded, random_tokens
+from tests.support.running import FakeDrafter, loaded, random_tokens, rows_counted
 
 PARAMS = SamplingParams(temperature=0, ignore_eos=True, logit_bias={0: -100})
 
@@ -26,9 +26,21 @@ class AlwaysWrong(FakeDrafter):
         return [0] * ask.limit
 
 
+def new_call():
+    return lambda update: None
+
+
+def run(engine, steps):
+    for _ in range(steps):
+        engine.step()
+
+
 @pytest.fixture
 def start(target):
-    """Gives an engine, and a function that adds a request with a prompt of some length."""
+    """Gives an engine, and a function that adds a request with a prompt of some length.
+
+    Requests that are given the same `call` share a listener, as those of one call do.
+    """
     with loaded(target, speculation="fixed") as model:
 
         def start(*drafters, pages=500, max_running=64, draft_tokens=15):
@@ -38,9 +50,9 @@ def start(target):
             )
             engine, seeds = Engine(runner, speculator, max_running), count()
 
-            def add(length):
-                job = Job(random_tokens(length, seed=next(seeds)), PARAMS)
-                request = Request(job, lambda _: None, model.tokenizer, runner, model.backend)
+            def add(length, call=None, seed=None):
+                job = Job(random_tokens(length, seed=next(seeds) if seed is None else seed), PARAMS)
+                request = Request(job, call or new_call(), model.tokenizer, runner, model.backend)
                 engine.add(request)
                 return request
 
@@ -62,7 +74,8 @@ def test_a_newcomer_prefills_in_small_bites_while_others_go_on(start):
 
 def test_the_batch_is_bounded_and_cancelled_requests_lose_their_place(start):
     engine, add = start(max_running=2)
-    requests = [add(5) for _ in range(4)]
+    call = new_call()
+    requests = [add(5, call) for _ in range(4)]
     engine.step()
     assert [request.generated for request in requests] == [1, 1, 0, 0]
     requests[0].cancelled = requests[2].cancelled = True
@@ -86,3 +99,78 @@ def test_little_more_is_drafted_than_a_step_can_verify(start):
     engine.step()
     engine.step()
     assert 256 - 60 <= drafter.proposed < 256
+
+
+def test_a_call_with_many_replies_leaves_a_place_for_a_newcomer(start):
+    engine, add = start(max_running=4)
+    call = new_call()
+    many = [add(5, call) for _ in range(20)]
+    run(engine, 3)
+    small = add(5)
+    run(engine, 8)
+    assert small.generated == 8
+    assert sum(request.generated for request in many[:4]) == 3 * 4 + 8 * 3
+    assert min(request.generated for request in many[:4]) > 3
+
+
+def test_more_calls_than_places_take_turns(start):
+    engine, add = start(max_running=2)
+    requests = [add(5) for _ in range(5)]
+    run(engine, 5)
+    before = [request.generated for request in requests]
+    run(engine, 10)
+    assert [request.generated for request in requests] == [count + 4 for count in before]
+    assert (len(engine.scheduler.running), engine.scheduler.count_waiting()) == (2, 3)
+    newcomer = add(5)
+    engine.step()
+    assert newcomer.generated == 1
+
+
+@pytest.mark.parametrize("steps_before", [1, 2])
+def test_a_short_prompt_passes_long_ones(start, steps_before):
+    engine, add = start()
+    for _ in range(4):
+        add(450)
+    run(engine, steps_before)
+    short = add(20)
+    engine.step()
+    assert short.generated == 1
+
+
+def test_a_long_prompt_advances_among_ever_new_short_ones(start):
+    engine, add = start()
+    long = add(450)
+    for _ in range(6):
+        short = add(300)
+        engine.step()
+        short.cancelled = True
+    assert long.generated
+
+
+def test_calls_with_the_same_prompt_compute_it_once(start):
+    engine, add = start()
+    requests = [add(450, seed=1) for _ in range(4)]
+    with rows_counted(engine.runner) as rows:
+        while not all(request.generated for request in requests):
+            engine.step()
+    assert sum(rows) < 2 * 450
+
+
+@pytest.mark.parametrize("replies", [1, 4])
+def test_a_call_that_fills_the_pool_gives_way_to_a_small_one(start, replies):
+    engine, add = start(pages=24)
+    call = new_call()
+    large = [add(256 // replies, call) for _ in range(replies)]
+    while engine.runner.pages.free:
+        engine.step()
+    small = add(5)
+    engine.step()
+    assert (small.generated, engine.scheduler.waiting) == (1, large[-1:])
+
+
+def test_a_small_request_passes_one_that_waits_for_pages(start):
+    engine, add = start(pages=24)
+    _, blocked, behind, small = add(200), add(200), add(120), add(5)
+    run(engine, 2)
+    assert small.generated
+    assert engine.scheduler.waiting == [blocked, behind]

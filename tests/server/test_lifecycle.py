@@ -1,6 +1,8 @@
 import contextlib
 import json
 import socket
+import threading
+from unittest import mock
 
 import httpx
 import pytest
@@ -35,41 +37,53 @@ def test_a_disconnect_frees_running_and_queued_requests(service, url, stream, pr
     assert [request.finish_reason for request in requests] == [None] * 3
 
 
-def test_a_queued_stream_is_kept_alive(service, url, monkeypatch):
+@contextlib.contextmanager
+def engine_held_up(service):
+    forward, release = service.model.runner.forward, threading.Event()
+
+    def late_forward(extensions):
+        release.wait()
+        return forward(extensions)
+
+    with mock.patch.object(service.model.runner, "forward", late_forward):
+        try:
+            yield release
+        finally:
+            release.set()
+
+
+def test_a_waiting_stream_is_kept_alive(service, http, monkeypatch):
     monkeypatch.setattr(transport, "KEEP_ALIVE_SECONDS", 0.01)
-    with connection(url, ENDLESS), connection(url, ENDLESS):
-        wait_until(lambda: len(service.loop.engine.scheduler.running) == 2)
-        with httpx.stream(
-            "POST", f"{url}/v1/completions", json=ENDLESS | {"stream": True}
-        ) as reply:
-            assert next(reply.iter_lines()) == ": keep-alive"
+    with (
+        engine_held_up(service),
+        http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as reply,
+    ):
+        assert next(reply.iter_lines()) == ": keep-alive"
 
 
-def test_a_long_wait_for_a_whole_reply_is_kept_alive_and_still_parses(service, url, monkeypatch):
+def test_a_long_wait_for_a_whole_reply_is_kept_alive_and_still_parses(service, http, monkeypatch):
     monkeypatch.setattr(transport, "SILENT_SECONDS", 0.01)
     monkeypatch.setattr(transport, "KEEP_ALIVE_SECONDS", 0.01)
-    with contextlib.ExitStack() as others:
-        for _ in range(2):
-            others.enter_context(connection(url, ENDLESS))
-        wait_until(lambda: len(service.loop.engine.scheduler.running) == 2)
-        with httpx.stream("POST", f"{url}/v1/completions", json={"prompt": "the"}) as reply:
-            pieces = reply.iter_text()
-            assert set(next(pieces)) == {"\n"}
-            others.close()
-            assert json.loads("".join(pieces))["object"] == "text_completion"
+    with (
+        engine_held_up(service) as release,
+        http.stream("POST", "/v1/completions", json={"prompt": "the"}) as reply,
+    ):
+        pieces = reply.iter_text()
+        assert set(next(pieces)) == {"\n"}
+        release.set()
+        assert json.loads("".join(pieces))["object"] == "text_completion"
 
 
-def test_a_failure_after_such_a_wait_does_not_pass_for_success(service, url, monkeypatch):
+def test_a_failure_after_such_a_wait_does_not_pass_for_success(service, http, monkeypatch):
     monkeypatch.setattr(transport, "SILENT_SECONDS", 0.01)
     impossible = {"prompt": "the", "allowed_token_ids": [5], "logit_bias": [[5, False]]}
-    with contextlib.ExitStack() as others:
-        for _ in range(2):
-            others.enter_context(connection(url, ENDLESS))
-        wait_until(lambda: len(service.loop.engine.scheduler.running) == 2)
-        with httpx.stream("POST", f"{url}/v1/completions", json=impossible) as reply:
-            others.close()
-            with pytest.raises(httpx.RemoteProtocolError):
-                reply.read()
+    with (
+        engine_held_up(service) as release,
+        http.stream("POST", "/v1/completions", json=impossible) as reply,
+    ):
+        release.set()
+        with pytest.raises(httpx.RemoteProtocolError):
+            reply.read()
 
 
 def test_a_disconnect_frees_every_choice_and_its_place(service):

@@ -22,13 +22,13 @@ class Engine:
     def __init__(self, runner: Runner, speculator: Speculator, max_running: int) -> None:
         self.runner = runner
         self.speculator = speculator
-        self.scheduler = Scheduler(runner.capacity.rows, max_running, speculator.release)
+        self.scheduler = Scheduler(runner.capacity, max_running, speculator.release)
         self.observer: Callable[[Step], None] | None = None
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
         self._news: list[tuple[Request, Chunk | Failure]] = []
 
     def add(self, request: Request) -> None:
-        self.scheduler.waiting.append(request)
+        self.scheduler.add(request)
 
     def step(self) -> None:
         rows, observer = self.scheduler.schedule(), self.observer
@@ -89,7 +89,7 @@ class Engine:
             self.generated_tokens += len(chunk.token_ids)
             self._news.append((follower, chunk))
             going_on += [] if chunk.finish_reason else [follower]
-        self.scheduler.waiting.extendleft(reversed(going_on))
+        self.scheduler.add_first(going_on)
 
     def _conclude(self, request: Request, outcome: Chunk | Failure) -> None:
         self._news.append((request, outcome))

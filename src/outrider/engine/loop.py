@@ -38,14 +38,15 @@ class EngineLoop:
             raise EngineError("a model's threads do not survive a fork: load it in this process")
         with self._changed:
             if self._end is not None:
-                raise self._reason()
+                closed = self._end[0] is EngineClosedError
+                raise EngineClosedError("the model has been closed") if closed else self._reason()
             self._arrivals += requests
             self._changed.notify()
 
     def close(self) -> None:
         if os.getpid() != self._process:  # no thread came along, and its lock may be held
             return
-        self._stop(EngineClosedError, "the engine is closed")
+        self._stop(EngineClosedError, "the model was shut down before the reply was finished")
         if self._thread is not threading.current_thread():
             self._thread.join()
 
