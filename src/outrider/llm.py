@@ -6,7 +6,14 @@ import os
 from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from typing import Any, Self, TypedDict, TypeGuard, Unpack, cast, overload
 
-from outrider.core.config import BackendName, Config, FloatType, Quantization, SpeculationMode
+from outrider.core.config import (
+    BackendName,
+    Config,
+    FloatType,
+    GenerationConfigMode,
+    Quantization,
+    SpeculationMode,
+)
 from outrider.core.controls import PlannerControls
 from outrider.core.drafter import Drafter
 from outrider.core.errors import EngineError
@@ -52,6 +59,8 @@ class LLM:
         threads: By default, the cores that this process may use.
         max_model_len: The longest prompt plus reply. By default, the longest that fits.
         chat_template: A Jinja file, or its text, in place of the model's own template.
+        generation_config: "auto" applies the model's own sampling settings, from its
+            `generation_config.json` or its GGUF file, and "none" sets them aside.
         instruction_set: "avx512-vnni", "avx-vnni", "avx2", "neon-dotprod" or "portable".
             By default, the fastest that runs, apart from the untested "avx-vnni".
         backend: "cpu" or "torch". By default "torch" if there is a GPU for it, unless `device` or
@@ -77,6 +86,7 @@ class LLM:
         threads: int | None = None,
         max_model_len: int | None = None,
         chat_template: str | os.PathLike[str] | None = None,
+        generation_config: GenerationConfigMode = "auto",
         instruction_set: str | None = None,
         prefix_cache: bool = True,
         backend: BackendName | None = None,
@@ -98,6 +108,7 @@ class LLM:
             threads=threads,
             max_model_len=max_model_len,
             chat_template=None if chat_template is None else os.fspath(chat_template),
+            generation_config=generation_config,
             instruction_set=instruction_set,
             prefix_cache=prefix_cache,
             backend=backend,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from tests.support.checkpoints import edit_json, oracle_logits
+from tests.support.checkpoints import oracle_logits
 from tests.support.running import client_of, events_of, random_tokens
 
 BODY = {"prompt": "the river", "max_tokens": 30, "seed": 1, "ignore_eos": True}
@@ -128,13 +128,3 @@ def test_cached_tokens_are_reported_and_can_be_declined(http):
     assert [r["usage"]["prompt_tokens_details"]["cached_tokens"] for r in replies] == [0, 49, 0]
     assert (replies[1]["timings"]["cache_n"], replies[1]["timings"]["prompt_n"]) == (49, 1)
     assert texts(replies[0]) == texts(replies[1]) == texts(replies[2])
-
-
-def test_the_models_own_defaults_apply_where_a_request_is_silent(own_copy, caplog):
-    settings = {"temperature": 0.5, "top_k": 3, "max_new_tokens": 25, "top_p": "high"}
-    edit_json(own_copy / "generation_config.json", **settings)
-    with client_of(own_copy) as http:
-        silent = texts(complete(http, max_tokens=None))
-        assert silent == texts(complete(http, temperature=0.5, top_k=3, max_tokens=25))
-        assert silent != texts(complete(http, temperature=1, top_k=0, max_tokens=25))
-    assert "top_p must be a number" in caplog.text

@@ -160,5 +160,6 @@ def _frontend(config: Config, greeting: Greeting) -> Frontend:
         tokenizer=tokenizer,
         chat_format=chat_format_of(config, tokenizer),
         defaults=greeting.defaults,
+        rules=greeting.rules,
     )
     return Frontend(card, greeting.vocab_size, greeting.context, greeting.drafters)

@@ -7,8 +7,10 @@ from typing import Any, Protocol, Self
 
 from outrider.core.errors import EngineClosedError
 from outrider.core.grammar import GrammarSource
+from outrider.core.sampling_settings import Settings
 from outrider.engine.job import Job
 from outrider.service.calls import Prepared
+from outrider.service.defaults import ModelRules
 from outrider.service.origins import DrafterKind
 
 
@@ -25,7 +27,8 @@ class Greeting:
     context: int
     vocab_size: int
     cache_tokens: int
-    defaults: Mapping[str, float]
+    defaults: Settings
+    rules: ModelRules
     drafters: Mapping[str, DrafterKind]
     summary: list[str]
     tokenizer: bytes

@@ -43,6 +43,7 @@ class Replica:
             vocab_size=model.runner.vocab_size,
             cache_tokens=model.runner.capacity.idle_pages * PAGE_TOKENS,
             defaults=model.defaults,
+            rules=model.rules,
             drafters=self._service.drafters,
             summary=self._service.summary(),
             tokenizer=self._tokenizer,

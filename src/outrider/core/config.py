@@ -9,13 +9,14 @@ from typing import Any, Literal, get_args
 from outrider.core.batch import PAGE_TOKENS
 from outrider.core.controls import MAX_DRAFT_TOKENS, PlannerControls
 from outrider.core.errors import ConfigError, RequestError, check_choice, check_count
-from outrider.core.params import SamplingParams
+from outrider.core.sampling_settings import resolve
 
 Quantization = Literal["q8_0", "q4_0", "none"]
 BackendName = Literal["cpu", "torch"]
 FloatType = Literal["bfloat16", "float16", "float32"]
 DraftKind = Literal["model", "eagle3", "dflash", "mtp"]
 SpeculationMode = Literal["auto", "fixed", "off"]
+GenerationConfigMode = Literal["auto", "none"]
 
 MAX_THREADS = 1024
 MAX_RUNNING_REQUESTS = 256
@@ -41,7 +42,9 @@ class Config:
     threads: int | None = None
     max_model_len: int | None = None
     chat_template: str | None = None
+    generation_config: GenerationConfigMode = "auto"
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
+    max_tokens_limit: int | None = None
     instruction_set: str | None = None
     backend: BackendName | None = None
     device: str | None = None
@@ -76,6 +79,7 @@ class Config:
 
     def __post_init__(self) -> None:
         check_choice("speculation", self.speculation, get_args(SpeculationMode))
+        check_choice("generation_config", self.generation_config, get_args(GenerationConfigMode))
         if self.quantization is not None:
             check_choice("quantization", self.quantization, get_args(Quantization))
         if self.backend is not None:
@@ -92,12 +96,13 @@ class Config:
         check_count("max_draft_tokens", self.max_draft_tokens, 0, MAX_DRAFT_TOKENS)
         check_count("threads", self.threads, 1, MAX_THREADS)
         check_count("max_model_len", self.max_model_len, 2, 2**31 - 1)
+        check_count("max_tokens_limit", self.max_tokens_limit, 1, 2**31 - 1)
         check_count("kv_cache_tokens", self.kv_cache_tokens, PAGE_TOKENS, 2**31 - 1)
         check_count("max_running_requests", self.max_running_requests, 1, MAX_RUNNING_REQUESTS)
         if not all(name and name.isprintable() for name in self.served_model_names):
             raise ConfigError("served_model_names must be printable, and not empty")
         try:
-            SamplingParams(**self.sampling_defaults)
+            resolve(self.sampling_defaults)
         except RequestError as error:
             raise ConfigError(str(error)) from None
         if not isinstance(self.controls, PlannerControls):

@@ -13,6 +13,7 @@ class Options:
         reuse_prefix: Whether the prompt may come from the prefix cache.
         temperature_last: The cut-offs see the logits at temperature 1, as in llama.cpp.
         penalty_window: Penalties count this many of the last tokens, of prompt and reply alike.
+        max_length: Prompt and reply end at this many tokens, unless the prompt alone has them.
         report_drafts: Each update says which guesses were verified for it.
     """
 
@@ -22,6 +23,7 @@ class Options:
     reuse_prefix: bool = True
     temperature_last: bool = False
     penalty_window: int | None = None
+    max_length: int | None = None
     keep_stop_string: bool = False
     keep_special_tokens: bool = False
     report_drafts: bool = False

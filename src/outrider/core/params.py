@@ -2,9 +2,9 @@
 
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
-from typing import Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
 from outrider.core.errors import RequestError
 
@@ -15,12 +15,22 @@ MAX_SALT_LENGTH = 1024
 _MAX_COUNT = 2**63 - 1
 
 
+class _UnsetInt(int):
+    """A field's default, which its type tells apart from the same number given on purpose."""
+
+
+class _UnsetFloat(float):
+    """The same, for the fields that are floats."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How to choose tokens and when to stop.
 
+    For a field that is left out, the model's generation config goes before the default here.
+
     Attributes:
-        max_tokens: The longest reply. None runs to the end of the context.
+        max_tokens: The longest reply. By default, it may run to the end of the context.
         min_tokens: End tokens and stop strings cannot end a reply shorter than this.
         temperature: 0 is greedy. It applies before the three cut-offs.
         top_k: Keep this many of the likeliest tokens; 0 or -1 keeps all.
@@ -42,14 +52,14 @@ class SamplingParams:
     """
 
     max_tokens: int | None = None
-    min_tokens: int = 0
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
+    min_tokens: int = _UnsetInt(0)
+    temperature: float = _UnsetFloat(1)
+    top_k: int = _UnsetInt(0)
+    top_p: float = _UnsetFloat(1)
+    min_p: float = _UnsetFloat(0)
+    presence_penalty: float = _UnsetFloat(0)
+    frequency_penalty: float = _UnsetFloat(0)
+    repetition_penalty: float = _UnsetFloat(1)
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
@@ -80,23 +90,36 @@ class SamplingParams:
 
     def _check_numbers(self) -> None:
         if self.max_tokens is not None:
-            _check_whole("max_tokens", self.max_tokens, 1, _MAX_COUNT)
+            check_whole("max_tokens", self.max_tokens, 1)
         if self.seed is not None:
-            _check_whole("seed", self.seed, -(2**63), 2**64 - 1)
+            check_whole("seed", self.seed, -(2**63), 2**64 - 1)
         if self.logprobs is not None:
-            _check_whole("logprobs", self.logprobs, 0, MAX_LOGPROBS)
-        _check_whole("min_tokens", self.min_tokens, 0, _MAX_COUNT)
+            check_whole("logprobs", self.logprobs, 0, MAX_LOGPROBS)
+        check_whole("min_tokens", self.min_tokens, 0)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             _refuse(
                 "min_tokens", f"at most max_tokens, which is {self.max_tokens}", self.min_tokens
             )
-        _check_whole("top_k", self.top_k, -1, _MAX_COUNT)
+        check_whole("top_k", self.top_k, -1)
         _check_range("temperature", self.temperature, 0, 100)
         _check_range("top_p", self.top_p, 0, 1)
         _check_range("min_p", self.min_p, 0, 1)
         _check_range("presence_penalty", self.presence_penalty, -2, 2)
         _check_range("frequency_penalty", self.frequency_penalty, -2, 2)
         _check_range("repetition_penalty", self.repetition_penalty, 0.01, 100)
+
+
+def given_fields(params: SamplingParams) -> dict[str, Any]:
+    """Return the fields that were not left to their defaults."""
+    unset = _UnsetInt | _UnsetFloat | None
+    return {name: value for name, value in vars(params).items() if not isinstance(value, unset)}
+
+
+def with_plain_numbers(params: SamplingParams) -> SamplingParams:
+    """NumPy would widen a float32 array that meets a subclass of float."""
+    unset = _UnsetInt | _UnsetFloat
+    plain: dict[str, Any] = {k: v.real for k, v in vars(params).items() if isinstance(v, unset)}
+    return replace(params, **plain)
 
 
 def _stop_strings(stop: str | Sequence[str] | None) -> tuple[object, ...]:
@@ -116,7 +139,7 @@ def _listed(name: str, values: Sequence[object] | None) -> tuple[object, ...]:
         _refuse(name, "a list", values)
 
 
-def _check_whole(name: str, value: object, low: int, high: int) -> None:
+def check_whole(name: str, value: object, low: int, high: int = _MAX_COUNT) -> None:
     if not (isinstance(value, Integral) and low <= int(value) <= high):
         bounds = f"of at least {low}" if high == _MAX_COUNT else f"from {low} to {high}"
         _refuse(name, f"a whole number {bounds}", value)

@@ -54,6 +54,8 @@ class Request:
 
         context = runner.capacity.positions
         self.max_length = min(context, len(job.prompt) + int(params.max_tokens or context))
+        if options.max_length and options.max_length > len(job.prompt):
+            self.max_length = min(self.max_length, options.max_length)
         self.sampler = Sampler(
             params,
             job.prompt,

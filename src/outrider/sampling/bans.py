@@ -1,30 +1,64 @@
-"""Tokens that a call has ruled out, always or after certain others. Its replies share one."""
+"""Tokens that are ruled out or biased, always or after certain others. Replies share these."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from outrider.core.arrays import FloatArray
 
 
-class Bans:
-    def __init__(self, allowed: Iterable[int] | None, banned: Iterable[Sequence[int]]) -> None:
-        """Only `allowed` tokens are chosen, and no `banned` run of tokens is completed."""
-        self._allowed = None if allowed is None else np.fromiter(set(allowed), np.int64)
-        lasts = defaultdict(set)
-        for *beginning, last in banned:
-            lasts[tuple(beginning)].add(last)
-        self._banned_after = {run: np.fromiter(own, np.int64) for run, own in lasts.items()}
-        self._lengths = set(map(len, lasts))
+class SequenceBiases:
+    def __init__(
+        self, biases: Mapping[tuple[int, ...], float] | None = None, never_first: Sequence[int] = ()
+    ) -> None:
+        """Each bias goes to the last token of its run, where the text ends with the run's others.
 
-    def apply(self, logits: FloatArray, reply: Sequence[int]) -> None:
+        No reply begins with one of the tokens in `never_first`.
+        """
+        self.biases, self.never_first = dict(biases or {}), list(never_first)
+        lasts = defaultdict[tuple[int, ...], dict[int, float]](dict)
+        for run, bias in self.biases.items():
+            lasts[run[:-1]][run[-1]] = bias
+        self._after = {
+            beginning: (np.fromiter(own, np.int64), np.fromiter(own.values(), np.float32))
+            for beginning, own in lasts.items()
+        }
+        self._lengths = sorted(set(map(len, lasts)))
+
+    def __bool__(self) -> bool:
+        return bool(self.biases or self.never_first)
+
+    def apply(self, logits: FloatArray, prompt: Sequence[int], reply: Sequence[int]) -> None:
+        """Change `logits` in place."""
+        if not reply:
+            logits[self.never_first] = -np.inf
+        longest = max(self._lengths, default=0)
+        text = (*prompt[-longest:], *reply[-longest:]) if longest else ()
+        for length in self._lengths:
+            if length <= len(text) and (found := self._after.get(text[len(text) - length :])):
+                tokens, biases = found
+                logits[tokens] += biases
+
+
+class Bans:
+    def __init__(
+        self, allowed: Iterable[int] | None, banned: Iterable[Sequence[int]], model: SequenceBiases
+    ) -> None:
+        """Only `allowed` tokens are chosen, and no reply holds a `banned` run of tokens.
+
+        The runs of the `model` may begin in the prompt, as they may in transformers.
+        """
+        self._allowed = None if allowed is None else np.fromiter(set(allowed), np.int64)
+        self._banned = SequenceBiases(dict.fromkeys(map(tuple, banned), -math.inf))
+        self._model = model
+
+    def apply(self, logits: FloatArray, prompt: Sequence[int], reply: Sequence[int]) -> None:
         """Change `logits` in place."""
         if self._allowed is not None:
             kept = logits[self._allowed]
             logits[:] = -np.inf
             logits[self._allowed] = kept
-        for length in self._lengths:
-            ending = tuple(reply[max(len(reply) - length, 0) :])
-            if (banned := self._banned_after.get(ending)) is not None:
-                logits[banned] = -np.inf
+        self._banned.apply(logits, (), reply)
+        self._model.apply(logits, prompt, reply)

@@ -49,7 +49,7 @@ class Sampler:
         self._reply = array("q")
         wanted = Penalties.wanted(params)
         self._penalties = Penalties(params, prompt, options.penalty_window) if wanted else None
-        self._bans = bans
+        self._bans, self._prompt = bans, prompt
 
     def foresee(self, count: int) -> None:
         """The next pass may give the logits for this many of the coming tokens."""
@@ -104,10 +104,10 @@ class Sampler:
             adjusted, reply = logits.copy(), self._reply + array("q", guesses)
             biased_tokens, biases = self._biases
             adjusted[biased_tokens] += biases
+            if self._bans:
+                self._bans.apply(adjusted, self._prompt, reply)
             if self._penalties:
                 self._penalties.apply(adjusted, np.frombuffer(reply, np.int64))
-            if self._bans:
-                self._bans.apply(adjusted, reply)
             if too_early_to_end and len(self.end_tokens) < len(logits):
                 adjusted[list(self.end_tokens)] = -np.inf
         if allowed is None:

@@ -1,6 +1,7 @@
 """What a server prints once it is ready."""
 
 from collections.abc import Sequence
+from itertools import starmap
 
 from outrider.server.settings import KEY_VARIABLE, ServerSettings
 from outrider.service.frontend import ModelCard
@@ -8,10 +9,8 @@ from outrider.service.frontend import ModelCard
 
 def banner(summary: Sequence[str], model: ModelCard, url: str, settings: ServerSettings) -> str:
     lines, chat = list(summary), model.chat_format
-    if defaults := model.defaults:
-        lines.append(
-            f"Defaults  {', '.join(f'{name} {value:g}' for name, value in defaults.items())}"
-        )
+    if model.defaults:
+        lines.append(f"Defaults  {', '.join(starmap(_setting, model.defaults.items()))}")
     route, body = "completions", '{"prompt": "The sky is blue because"}'
     if chat:
         tools = chat.native_tools
@@ -24,3 +23,7 @@ def banner(summary: Sequence[str], model: ModelCard, url: str, settings: ServerS
     if settings.page:
         lines.append(f"Page      {url}/ has a chat, a race against plain decoding, and the planner")
     return "\n".join([*lines, "", example])
+
+
+def _setting(name: str, value: object) -> str:
+    return f"{name} {value:g}" if isinstance(value, float) else f"{name} {value}"

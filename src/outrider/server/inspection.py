@@ -1,9 +1,12 @@
 """What the server says about itself. None of it holds any text of a request."""
 
+import math
+
 from outrider.engine.request import Request
 from outrider.server.dialects.base import Json
-from outrider.server.dialects.llama_cpp import NativeBody, described_settings
-from outrider.service.frontend import Frontend
+from outrider.server.dialects.chat import ChatBody
+from outrider.server.dialects.llama_cpp import described_rules, described_settings
+from outrider.service.frontend import Frontend, ModelCard
 from outrider.service.service import Service
 
 
@@ -25,9 +28,8 @@ def model_card(frontend: Frontend, created: int, name: str) -> Json:
 
 def properties(frontend: Frontend, places: int) -> Json:
     model, chat = frontend.model, frontend.model.chat_format
-    defaults = described_settings(NativeBody(prompt="?").call(model.defaults).params)
     return {
-        "default_generation_settings": {"n_ctx": frontend.context, "params": defaults},
+        "default_generation_settings": {"n_ctx": frontend.context, "params": _chat_settings(model)},
         "total_slots": places,
         "model_alias": model.config.name,
         "model_path": model.config.model,
@@ -44,6 +46,22 @@ def properties(frontend: Frontend, places: int) -> Json:
         "endpoint_props": False,
         "endpoint_metrics": True,
     }
+
+
+def _chat_settings(model: ModelCard) -> Json:
+    """Describe the settings of a chat request that gives none of its own."""
+    call = ChatBody(messages=[{"role": "user", "content": ""}]).call(model.defaults)
+    params, biases = model.rules.applied_to(call.params), model.rules.biases
+    banned = [run for run, bias in biases.biases.items() if bias == -math.inf]
+    of_the_model = {
+        "max_length": call.options.max_length,
+        "suppress_tokens": [run[0] for run in banned if len(run) == 1],
+        "begin_suppress_tokens": biases.never_first,
+        "bad_words_ids": [run for run in banned if len(run) > 1],
+        "sequence_bias": [pair for pair in biases.biases.items() if pair[1] > -math.inf],
+    }
+    described = described_settings(params, call.options) | described_rules(params)
+    return described | {name: value for name, value in of_the_model.items() if value}
 
 
 def slots(service: Service) -> list[Json]:
@@ -64,6 +82,6 @@ def _activity(request: Request) -> Json:
     }
     return {
         "id_task": request.track.subject.id,
-        "params": described_settings(request.job.params),
+        "params": described_settings(request.job.params, request.job.options),
         "next_token": [progress],
     }

@@ -13,6 +13,7 @@ from outrider.engine.job import Job
 from outrider.sampling.bans import Bans
 from outrider.sampling.grammar.compiler import GrammarCompiler
 from outrider.sampling.thinking import ThinkingRules
+from outrider.service.defaults import ModelRules
 from outrider.service.prompts import Mixed, PromptEncoder
 from outrider.text.chat.conversation import Conversation
 from outrider.text.chat.shape import ReplyShape
@@ -81,8 +82,10 @@ class Prepared(NamedTuple):
 class Preparer:
     """Does all that is slow or can be refused, before anything is queued. Thread-safe."""
 
-    def __init__(self, prompts: PromptEncoder, tokenizer: Tokenizer, vocab_size: int) -> None:
-        self._prompts, self._tokenizer = prompts, tokenizer
+    def __init__(
+        self, prompts: PromptEncoder, tokenizer: Tokenizer, vocab_size: int, rules: ModelRules
+    ) -> None:
+        self._prompts, self._tokenizer, self._rules = prompts, tokenizer, rules
         self._grammars = GrammarCompiler(
             tokenizer.pieces[:vocab_size],
             tokenizer.special.union(prompts.marks),
@@ -91,7 +94,7 @@ class Preparer:
         )
 
     def prepare(self, call: Call) -> Prepared:
-        params, bans = self._sampling(call)
+        params, bans = self.sampling(call)
         prompts, texts, (shape, *_) = zip(
             *(self._encode(p, call) for p in call.prompts), strict=True
         )
@@ -146,8 +149,9 @@ class Preparer:
             interruption=[token for run in runs for token in run],
         )
 
-    def _sampling(self, call: Call) -> tuple[SamplingParams, Bans | None]:
-        params, encode = call.params, self._tokenizer.encode_verbatim
+    def sampling(self, call: Call) -> tuple[SamplingParams, Bans | None]:
+        """Combine the call's settings with the model's rules."""
+        params, encode = self._rules.applied_to(call.params), self._tokenizer.encode_verbatim
         biases = {
             token: bias
             for key, bias in call.biases.items()
@@ -169,7 +173,9 @@ class Preparer:
             logprobs=0 if call.best and params.logprobs is None else params.logprobs,
         )
         self._prompts.check_params(params)
-        return params, Bans(call.allowed_tokens, banned) if banned or call.allowed_tokens else None
+        if not (banned or call.allowed_tokens or self._rules.biases):
+            return params, None
+        return params, Bans(call.allowed_tokens, banned, self._rules.biases)
 
 
 def _check_multiples(call: Call, params: SamplingParams, prompt_tokens: int) -> None:

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 from outrider.core.config import Config
 from outrider.core.grammar import GrammarSource
-from outrider.core.params import SamplingParams
+from outrider.core.params import SamplingParams, given_fields
+from outrider.core.sampling_settings import Settings, resolve
 from outrider.engine.job import Job
-from outrider.service.calls import Call, Prepared, Preparer
+from outrider.service.calls import AnyPrompt, Call, Prepared, Preparer
+from outrider.service.defaults import ModelRules, merge_settings
 from outrider.service.origins import DrafterKind
 from outrider.service.prompts import PromptEncoder
 from outrider.text.chat.conversation import Conversation
@@ -27,7 +29,8 @@ class ModelCard:
     fingerprint: str
     tokenizer: Tokenizer
     chat_format: ChatFormat | None
-    defaults: Mapping[str, float]
+    defaults: Settings
+    rules: ModelRules
 
 
 class Frontend:
@@ -36,7 +39,7 @@ class Frontend:
     ) -> None:
         self.model, self.context, self.drafters = model, context, drafters
         self.prompts = PromptEncoder(model.tokenizer, model.chat_format, vocab_size, context)
-        self._preparer = Preparer(self.prompts, model.tokenizer, vocab_size)
+        self._preparer = Preparer(self.prompts, model.tokenizer, vocab_size, model.rules)
         # Threads of their own, so that slow grammars hold up no request that has none.
         self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS, "outrider-grammar")
 
@@ -45,9 +48,14 @@ class Frontend:
 
     def prepare_chat(self, conversation: Conversation, params: SamplingParams) -> Prepared:
         """For a caller in this process, on its own thread."""
+        return self._preparer.prepare(self._local_call(conversation, params))
+
+    def _local_call(self, prompt: AnyPrompt, params: SamplingParams) -> Call:
+        """Fill in the model's defaults, as the dialects do for a request over HTTP."""
         self.prompts.check_params(params)
+        params, options = resolve(merge_settings(self.model.defaults, given_fields(params)))
         biases: dict[int | str, float] = dict(params.logit_bias.items())
-        return self._preparer.prepare(Call(prompts=[conversation], params=params, biases=biases))
+        return Call(prompts=[prompt], params=params, options=options, biases=biases)
 
     async def prepare(self, call: Call) -> Prepared:
         threads = self._grammar_threads if call.needs_grammar else None

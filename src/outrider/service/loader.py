@@ -13,7 +13,7 @@ from outrider.core.errors import ConfigError
 from outrider.runner.runner import Runner
 from outrider.service.choice import Choice, choose_models, download_models
 from outrider.service.costs import target_costs
-from outrider.service.defaults import sampling_defaults
+from outrider.service.defaults import read_generation_config
 from outrider.service.drafters import (
     free_drafters,
     max_draft_tokens,
@@ -53,6 +53,9 @@ def load(config: Config) -> LoadedModel:
 
 def load_choice(config: Config, choice: Choice) -> LoadedModel:
     chat_format = chat_format_of(config, choice.target.tokenizer)
+    defaults, rules = read_generation_config(
+        choice.target.checkpoint, choice.target.tokenizer, choice.target.vocab_size, config
+    )
     most, controls = max_draft_tokens(config), config.controls
     journal = None if controls.log_file is None else Journal(controls.log_file)
     own_drafters = [load_drafter(spec) for spec in config.drafters] if most else []
@@ -88,7 +91,8 @@ def load_choice(config: Config, choice: Choice) -> LoadedModel:
             memory=choice.memory,
             tokenizer=target.tokenizer,
             chat_format=chat_format,
-            defaults={**sampling_defaults(target.checkpoint), **config.sampling_defaults},
+            defaults=defaults,
+            rules=rules,
             speculation=speculation,
             draft=started,
             draft_note=choice.draft_note,

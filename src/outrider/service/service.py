@@ -152,8 +152,10 @@ class Service(Frontend):
                 yield Traced(_made_of(update.chunk, spans), spans)
 
     def _jobs(self, prompts: Sequence[Sequence[int]], params: SamplingParams) -> list[Job]:
+        call = self._local_call("", params)
+        params, bans = self._preparer.sampling(call)
         prediction = self.prompts.encode_prediction(params)
-        return [Job(prompt, params, prediction=prediction) for prompt in prompts]
+        return [Job(prompt, params, call.options, prediction, bans) for prompt in prompts]
 
     def _updates(self, jobs: Sequence[Job]) -> Generator[Update, None, None]:
         inbox = SimpleQueue[Update | Failure]()

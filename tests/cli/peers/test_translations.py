@@ -80,11 +80,11 @@ def test_a_file_of_the_hub_is_named_in_either_order():
         assert values_of(line) == {"model": "o/r:a.gguf"}
 
 
-def test_overrides_beat_vllms_neutral_defaults_in_either_order():
-    flags = ["--generation-config vllm", """--override-generation-config '{"top_k": 7}'"""]
-    for order in (flags, flags[::-1]):
-        defaults = settings_of(f"m {' '.join(order)}").config().sampling_defaults
-        assert (defaults["top_k"], defaults["temperature"]) == (7, 1)
+def test_vllms_overrides_hold_without_the_models_settings_and_its_length_is_a_cap():
+    overrides = """--override-generation-config '{"top_k": 7, "max_new_tokens": 50}'"""
+    config = settings_of(f"m {overrides} --generation-config vllm").config()
+    assert (config.generation_config, config.max_tokens_limit) == ("none", 50)
+    assert config.sampling_defaults == {"top_k": 7, "max_tokens": 50}
 
 
 def test_llama_cpps_variables_yield_to_ours_and_to_flags():

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from argparse import Namespace
 
-from outrider.cli.options.sampling import params_from
+from outrider.cli.options.sampling import params_from, with_fallbacks
 from outrider.cli.terminal.keyboard import turns
 from outrider.cli.terminal.reply import ReplyPrinter
 from outrider.core.errors import RequestError
@@ -20,6 +20,7 @@ def run(arguments: Namespace) -> None:
     is_typed = sys.stdin.isatty()  # piped turns count on a whole reply to each one before
     with contextlib.closing(Service(load(arguments.settings.config()))) as service:
         service.prompts.require_template()
+        params = with_fallbacks(params, arguments, service.model.defaults)
         printer, messages = ReplyPrinter(service), opening
         printer.introduce()
         for turn in turns():

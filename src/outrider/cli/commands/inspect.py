@@ -22,6 +22,7 @@ from outrider.service.choice import (
     open_draft,
     open_target,
 )
+from outrider.service.defaults import read_generation_config
 from outrider.service.loader import chat_format_of
 from outrider.service.opening import Opened, OpenedHead
 from outrider.text.vocabulary import require_same_vocabulary
@@ -40,6 +41,7 @@ def run(arguments: Namespace) -> None:
 def _report(config: Config) -> Lines:
     target, config = open_target(config)
     yield from _describe("Model", target)
+    read_generation_config(target.checkpoint, target.tokenizer, target.vocab_size, config)
     if chat := chat_format_of(config, target.tokenizer):
         tools = f"in the {chat.native_tools.name} format" if chat.native_tools else "put in words"
         yield "Chat", f"has a template, with tools {tools}"

@@ -58,7 +58,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _add_generate_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", metavar="PROMPT", help="the text, or - for standard input")
-    add_sampling_options(parser, max_tokens=256)
+    add_sampling_options(parser, max_tokens=256, model_first=True)
 
 
 def _add_chat_options(parser: argparse.ArgumentParser) -> None:
@@ -66,7 +66,7 @@ def _add_chat_options(parser: argparse.ArgumentParser) -> None:
     add("--system", metavar="TEXT", help="the system message")
     efforts = "none, low, medium or high (default: as the chat template has it)"
     add("--reasoning-effort", metavar="LEVEL", help=efforts)
-    add_sampling_options(parser, max_tokens=None)
+    add_sampling_options(parser, max_tokens=None, model_first=True)
 
 
 def _add_cache_actions(parser: argparse.ArgumentParser) -> None:

@@ -2,20 +2,27 @@
 
 import argparse
 import logging
-from dataclasses import fields
+from dataclasses import fields, replace
 
 from outrider.cli.settings.kinds import WHOLE
 from outrider.cli.settings.own import SETTINGS
-from outrider.core.params import SamplingParams
+from outrider.core.params import SamplingParams, given_fields
+from outrider.core.sampling_settings import Settings
 
 logger = logging.getLogger(__name__)
 
 
-def add_sampling_options(parser: argparse.ArgumentParser, max_tokens: int | None) -> None:
+def add_sampling_options(
+    parser: argparse.ArgumentParser, max_tokens: int | None, model_first: bool = False
+) -> None:
+    """With `model_first`, the model's generation config goes before the command's defaults."""
     add = parser.add_argument_group("sampling").add_argument
-    limit = f"the longest reply (default: {max_tokens or 'the rest of the context'})"
-    add("--max-tokens", type=int, metavar="N", default=max_tokens, help=limit)
-    add("--temperature", type=float, metavar="T", default=0.0, help="default: 0, which is greedy")
+    own = {"max_tokens": max_tokens, "temperature": 0.0}
+    parser.set_defaults(**({"fallbacks": own} if model_first else own))
+    default = "default: the model's own, or else" if model_first else "default:"
+    limit = f"the longest reply ({default} {max_tokens or 'the rest of the context'})"
+    add("--max-tokens", type=int, metavar="N", help=limit)
+    add("--temperature", type=float, metavar="T", help=f"{default} 0, which is greedy")
     for name in ("top-k", "top-p", "min-p", "repetition-penalty"):
         alike = SETTINGS[name]  # the server's default for its requests
         add(
@@ -29,7 +36,28 @@ def add_sampling_options(parser: argparse.ArgumentParser, max_tokens: int | None
 
 
 def params_from(arguments: argparse.Namespace) -> SamplingParams:
-    if not arguments.temperature and (arguments.top_k or arguments.top_p or arguments.min_p):
-        logger.warning("--top-k, --top-p and --min-p change nothing without a --temperature")
     given = {each.name: getattr(arguments, each.name, None) for each in fields(SamplingParams)}
-    return SamplingParams(**{name: value for name, value in given.items() if value is not None})
+    params = SamplingParams(**{name: value for name, value in given.items() if value is not None})
+    _warn_if_greedy(params)
+    return params
+
+
+def with_fallbacks(
+    params: SamplingParams, arguments: argparse.Namespace, defaults: Settings
+) -> SamplingParams:
+    """Add the command's own defaults, where neither a flag nor the model's `defaults` say."""
+    given = given_fields(params)
+    fallbacks = {
+        name: value
+        for name, value in arguments.fallbacks.items()
+        if name not in given and name not in defaults
+    }
+    params = replace(params, **fallbacks)
+    if "temperature" not in given:
+        _warn_if_greedy(replace(params, temperature=defaults.get("temperature", 0)))
+    return params
+
+
+def _warn_if_greedy(params: SamplingParams) -> None:
+    if not params.temperature and (params.top_k > 0 or params.top_p < 1 or params.min_p):
+        logger.warning("--top-k, --top-p and --min-p change nothing without a --temperature")

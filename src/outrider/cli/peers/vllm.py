@@ -3,16 +3,10 @@
 from outrider.cli.peers import rules
 from outrider.cli.peers.rules import honoured, refused, same_as, without_effect
 from outrider.cli.settings.flag import Fallback, Flag, NoEffect, Others, Outcome, Refusal
-from outrider.cli.settings.kinds import SWITCH, TEXT, WHOLE
+from outrider.cli.settings.kinds import COUNT_OR_DEFAULT, SWITCH, TEXT, WHOLE
 
 _OVERRIDE = "--override-generation-config."
-_NEUTRAL = {"temperature": 1.0, "top-k": 0, "top-p": 1.0, "min-p": 0.0, "repetition-penalty": 1.0}
-
-
-def _generation_config(source: str, _: Others) -> Outcome:
-    if source == "vllm":
-        return {name: Fallback(value) for name, value in _NEUTRAL.items()}
-    return {} if source == "auto" else Refusal("give its values as flags, such as --temperature")
+_SAMPLING_KEYS = ("temperature", "top-k", "top-p", "min-p", "repetition-penalty")
 
 
 def _tokenizer(name: str, others: Others) -> Outcome:
@@ -43,16 +37,15 @@ FLAGS: list[Flag] = [
     honoured(
         "--hf-token -hft", TEXT, "Sets `HF_TOKEN`", lambda key, _: {"$HF_TOKEN": key}, secret=True
     ),
-    honoured(
-        "--generation-config",
-        TEXT,
-        "`auto` keeps the model's sampling defaults, and `vllm` sets them aside. A path is refused",
-        _generation_config,
-    ),
     rules.section("--override-generation-config", _OVERRIDE),
-    *(same_as(name, _OVERRIDE + name.replace("-", "_")) for name in _NEUTRAL),
+    *(same_as(name, _OVERRIDE + name.replace("-", "_")) for name in _SAMPLING_KEYS),
     *(same_as(f"{n}-penalty", f"{_OVERRIDE}{n}_penalty") for n in ("presence", "frequency")),
-    same_as("max-tokens", f"{_OVERRIDE}max_new_tokens"),
+    honoured(
+        f"{_OVERRIDE}max_new_tokens",
+        COUNT_OR_DEFAULT,
+        "`--max-tokens-limit`, and the default of `--max-tokens`",
+        lambda count, _: {"max-tokens-limit": count, "max-tokens": Fallback(count)},
+    ),
     honoured("--tokenizer", TEXT, "Must be the model itself", _tokenizer),
     *without_effect(
         rules.WHOLE_DEVICE,

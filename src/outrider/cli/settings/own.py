@@ -73,6 +73,13 @@ def _chat_template(given: str, _: Others) -> Outcome:
     return {"chat-template": given}
 
 
+def _generation_config(mode: str, _: Others) -> Outcome:
+    """vLLM has this flag too. There `vllm` stands for none, and a folder may be named."""
+    if mode.lower() not in ("auto", "none", "vllm"):
+        return Refusal("it takes auto or none; give other values as flags, such as --temperature")
+    return {"generation-config": "auto" if mode.lower() == "auto" else "none"}
+
+
 def _choice(name: str, choices: object, help: str, stored_as: str | None = None) -> Setting:
     words = get_args(choices) if not isinstance(choices, tuple) else choices
     return Setting(name, kinds.one_of(*words), f"{{{','.join(words)}}}", help, stored_as)
@@ -106,6 +113,13 @@ MODEL = (
         "FILE",
         "a Jinja template in place of the model's own",
         translate=_chat_template,
+    ),
+    Setting(
+        "generation-config",
+        TEXT,
+        "{auto,none}",
+        "apply the model's own sampling settings (auto, the default), or set them aside",
+        translate=_generation_config,
     ),
     _switch("prefix-cache", "compute every prompt in full, even if it begins like an earlier one"),
 )
@@ -260,6 +274,12 @@ CAPACITY = (
         COUNT_OR_DEFAULT,
         "N",
         "the size of the pool of keys and values (default: from the memory limit)",
+    ),
+    Setting(
+        "max-tokens-limit",
+        COUNT_OR_DEFAULT,
+        "N",
+        "end every reply after N tokens, even if its request asks for more",
     ),
     Setting("replicas", WHOLE, "N", "run N replicas on Ray Serve, behind this one endpoint"),
     Setting("ray-address", TEXT, "ADDRESS", "the Ray cluster for them (default: a new local one)"),

@@ -15,7 +15,7 @@ from outrider.service.calls import Call
 from outrider.service.frontend import Frontend
 
 Json = dict[str, Any]
-# The model's own sampling settings, under the names of `SamplingParams`.
+# The sampling settings for requests that give none, as `core/sampling_settings.py` names them.
 Defaults = Mapping[str, Any]
 
 

@@ -1,11 +1,18 @@
 """llama.cpp's `/completion` and `/infill`, with its defaults and its order of samplers."""
 
+import sys
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, Field
 
+from outrider.core.options import Options
 from outrider.core.params import SamplingParams
+from outrider.core.sampling_settings import (
+    LLAMA_CPP_PENALTY_WINDOW,
+    LLAMA_CPP_SAMPLERS,
+    VLLM_SAMPLERS,
+)
 from outrider.server.body import ListOf
 from outrider.server.dialects.base import Defaults, Json, Writer, described_logprob
 from outrider.server.dialects.completions import Prompts, listed_prompts
@@ -16,12 +23,19 @@ from outrider.service.calls import AnyPrompt, Call
 from outrider.text.infill import Infill
 
 _MOST_FIELDS = 64
+_RANDOM_SEED = 0xFFFFFFFF
 
 
 class LlamaCppBody(SamplingBody):
-    fallbacks: ClassVar[Defaults] = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
-    llama_cpp_order = True
-    random_seeds = (-1, 0xFFFFFFFF)
+    fallbacks: ClassVar[Defaults] = {
+        "temperature": 0.8,
+        "top_k": 40,
+        "top_p": 0.95,
+        "min_p": 0.05,
+        "samplers": LLAMA_CPP_SAMPLERS,
+        "repeat_last_n": LLAMA_CPP_PENALTY_WINDOW,
+    }
+    random_seeds = (-1, _RANDOM_SEED)
 
     n: ChoiceCount | None = None
     n_cmpl: ChoiceCount | None = None
@@ -120,7 +134,8 @@ class NativeWriter(Writer):
         result |= {
             "stop": True,
             "model": self.model.config.name,
-            "generation_settings": described_settings(job.params),
+            "generation_settings": described_settings(job.params, job.options)
+            | described_rules(job.params),
             "prompt": self.model.tokenizer.decode(job.prompt),
             "has_new_line": piece.index in self._with_new_line,
             "truncated": piece.finish == "length" and length >= self.generation.frontend.context,
@@ -134,8 +149,9 @@ class NativeWriter(Writer):
         return {path: value for path, value in found.items() if value is not None}
 
 
-def described_settings(params: SamplingParams) -> Json:
-    limit = params.max_tokens or -1
+def described_settings(params: SamplingParams, options: Options) -> Json:
+    """Describe the settings that tell nothing of a request's text, so that /slots may show them."""
+    limit, window = params.max_tokens or -1, options.penalty_window
     return {
         "n_predict": limit,
         "max_tokens": limit,
@@ -146,7 +162,19 @@ def described_settings(params: SamplingParams) -> Json:
         "repeat_penalty": params.repetition_penalty,
         "presence_penalty": params.presence_penalty,
         "frequency_penalty": params.frequency_penalty,
+        "repeat_last_n": -1 if window in (None, sys.maxsize) else window,
+        "samplers": LLAMA_CPP_SAMPLERS if options.temperature_last else VLLM_SAMPLERS,
+        "min_tokens": params.min_tokens,
         "ignore_eos": params.ignore_eos,
+    }
+
+
+def described_rules(params: SamplingParams) -> Json:
+    """Describe the other settings, which are only for whoever gave them."""
+    return {
+        "seed": _RANDOM_SEED if params.seed is None else params.seed,
+        "stop": params.stop,
+        "logit_bias": [{"token": token, "bias": bias} for token, bias in params.logit_bias.items()],
     }
 
 

@@ -1,19 +1,18 @@
 """The sampling fields of OpenAI, vLLM and llama.cpp, which every dialect takes."""
 
-import re
-import sys
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, Field, StrictBool, StrictInt
 
 from outrider.core.errors import RequestError
-from outrider.core.options import Options
-from outrider.core.params import MAX_LOGPROBS, SamplingParams
+from outrider.core.params import MAX_LOGPROBS
+from outrider.core.sampling_settings import resolve
 from outrider.server.body import ListOf
 from outrider.server.dialects.base import Defaults, GenerationBody, first_given
 from outrider.server.dialects.structure import StructureFields
 from outrider.service.calls import MAX_CHOICES, AnyPrompt, Call
+from outrider.service.defaults import merge_settings
 
 MAX_WORDS, MAX_WORD_LENGTH = 1024, 256
 _NO_LIMIT = -1
@@ -51,8 +50,6 @@ _LACKING: dict[str, tuple[object, ...]] = {
     "functions": ([],),
     "tool_choice": ("none", "auto"),
 }
-_CUTOFFS_OFF = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
-_SAMPLERS_BY_LETTER = {"k": "top_k", "p": "top_p", "m": "min_p", "t": "temperature"}
 _PASSED_THROUGH = {
     "min_tokens",
     "temperature",
@@ -61,6 +58,8 @@ _PASSED_THROUGH = {
     "min_p",
     "presence_penalty",
     "frequency_penalty",
+    "repeat_last_n",
+    "seed",
     "stop",
     "stop_token_ids",
     "ignore_eos",
@@ -100,7 +99,6 @@ class Prediction(BaseModel):
 class SamplingBody(GenerationBody, StructureFields):
     # What applies where neither the request nor the model says.
     fallbacks: ClassVar[Defaults] = {}
-    llama_cpp_order: ClassVar[bool] = False
     random_seeds: ClassVar[tuple[int, ...]] = (-1,)
 
     max_tokens: TokenLimit | None = None
@@ -151,33 +149,28 @@ class SamplingBody(GenerationBody, StructureFields):
         given: dict[str, Any] = self.model_dump(include=_PASSED_THROUGH, exclude_none=True) | {
             "max_tokens": limit,
             "repetition_penalty": first_given(self.repetition_penalty, self.repeat_penalty),
-            "seed": None if self.seed in self.random_seeds else self.seed,
+            "samplers": self.samplers or None,
             "logprobs": logprobs,
             "prediction": self.prediction and self.prediction.text,
         }
-        settings = {**self.fallbacks, **defaults} | {
-            k: v for k, v in given.items() if v is not None
-        }
+        given = {name: value for name, value in given.items() if value is not None}
         if limit in (_NO_LIMIT, 0):
-            settings["max_tokens"] = None
-        samplers = self._samplers()
-        if self.samplers:
-            settings |= {name: off for name, off in _CUTOFFS_OFF.items() if name not in samplers}
-            if "temperature" not in samplers and settings.get("temperature"):
-                settings["temperature"] = 1.0
+            given["max_tokens"] = None
+        if self.seed in self.random_seeds:
+            given["seed"] = None
+        params, all_options = resolve(
+            merge_settings(merge_settings(self.fallbacks, defaults), given),
+            prompt_only=limit == 0,
+            reuse_prefix=self.cache_prompt is not False,
+            keep_stop_string=bool(self.include_stop_str_in_output),
+            keep_special_tokens=self.skip_special_tokens is False,
+            **options,
+        )
         param, structure = self.chosen_structure()
         return Call(
             prompts=prompts,
-            params=SamplingParams(**settings),
-            options=Options(
-                prompt_only=limit == 0,
-                reuse_prefix=self.cache_prompt is not False,
-                temperature_last=samplers[0] != "temperature" if samplers else self.llama_cpp_order,
-                penalty_window=self._penalty_window(),
-                keep_stop_string=bool(self.include_stop_str_in_output),
-                keep_special_tokens=self.skip_special_tokens is False,
-                **options,
-            ),
+            params=params,
+            options=all_options,
             best=best,
             structure=structure,
             structure_param=param,
@@ -199,20 +192,3 @@ class SamplingBody(GenerationBody, StructureFields):
         if sum(isinstance(key, str) for key in biases) > MAX_WORDS:
             raise RequestError(f"logit_bias is over the limit of {MAX_WORDS} texts", "logit_bias")
         return biases
-
-    def _samplers(self) -> list[str]:
-        """Those that we lack may stand anywhere in llama.cpp's list, since they must be neutral."""
-        given = self.samplers or []
-        if isinstance(given, str):
-            given = given.split(";") if re.search("[;_]|temperature", given) else list(given)
-        names = dict.fromkeys(_SAMPLERS_BY_LETTER.get(name, name) for name in given)
-        ours = [name for name in names if name in _SAMPLERS_BY_LETTER.values()]
-        cutoffs = [name for name in ours if name != "temperature"]
-        if "temperature" in ours[1:-1] or cutoffs != [n for n in _CUTOFFS_OFF if n in cutoffs]:
-            order = "top_k, top_p, min_p, with temperature first or last"
-            raise RequestError(f"samplers must be in this order: {order}", "samplers")
-        return ours
-
-    def _penalty_window(self) -> int | None:
-        window: int | None = first_given(self.repeat_last_n, 64 if self.llama_cpp_order else None)
-        return sys.maxsize if window == _NO_LIMIT else window
