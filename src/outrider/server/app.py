@@ -50,7 +50,7 @@ def create_app(site: Site) -> ASGIApp:
         app.add_route(path, _post_route(site, shape), ["POST"])
     _add_get_routes(app, site)
     page_files = add_page(app, site) if settings.page else ()
-    gated = Gate(app, settings, page_files)
+    gated = Gate(app, site, page_files)
     if not settings.allowed_origins:
         return gated
     return CORSMiddleware(

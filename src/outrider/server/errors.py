@@ -13,6 +13,7 @@ CLIENT_WENT_AWAY = 499
 
 _OPENAI_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     429: "rate_limit_error",
     500: "server_error",
     503: "unavailable_error",

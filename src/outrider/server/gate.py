@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from outrider.core.errors import printable
 from outrider.server.errors import CLIENT_WENT_AWAY, error_response
-from outrider.server.settings import ServerSettings
+from outrider.server.site import Site
 
 logger = logging.getLogger("outrider.requests")
 
@@ -47,8 +47,9 @@ def visit_of(scope: Scope) -> Visit:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, settings: ServerSettings, also_open: Collection[str]) -> None:
+    def __init__(self, app: ASGIApp, site: Site, also_open: Collection[str]) -> None:
         self._app, self._open_paths = app, {*OPEN_PATHS, *also_open}
+        self._guard, settings = site.guard, site.settings
         self._key_digests = [_digest(key) for key in settings.api_keys]
         self._logs = settings.log_requests or settings.log_prompts
         logger.setLevel(logging.INFO)
@@ -72,6 +73,8 @@ class Gate:
         if self._key_digests and visit.key is None and path not in self._open_paths:
             refusal = "the API key is missing or wrong"
             app = error_response(HTTPException(401, refusal, {"WWW-Authenticate": "Bearer"}), path)
+        elif not self._key_digests and (reason := self._guard.refusal(headers)):
+            app = error_response(HTTPException(403, reason), path)
         try:
             await app(scope, receive, send_with_id)
         finally:

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import ipaddress
 import logging
 import os
 import socket
@@ -31,9 +32,9 @@ class HttpServer:
 
     def __init__(self, settings: ServerSettings) -> None:
         _check_tls(settings)
-        self.site = Site(settings)
         self._listener = _listen(settings.host, settings.port)
         host, port = self._listener.getsockname()[:2]
+        self.site = Site(settings, port if ipaddress.ip_address(host).is_loopback else None)
         scheme = "https" if settings.ssl_certfile else "http"
         self.url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
         config = uvicorn.Config(

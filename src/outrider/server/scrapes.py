@@ -15,7 +15,7 @@ from outrider.server.site import Site
 
 # One whole request, with no header that could give it a body or change its answer.
 _PLAIN_SCRAPE = re.compile(
-    rb"GET /metrics HTTP/1\.1\r\nHost: [!-~]+\r\n"
+    rb"GET /metrics HTTP/1\.1\r\nHost: ([!-~]+)\r\n"
     rb"(?:(?:User-Agent|Accept|Accept-Encoding): [ -~]*\r\n)*\r\n"
 )
 _HEAD = (
@@ -28,10 +28,14 @@ def protocol_for(site: Site) -> type[H11Protocol]:
     if site.settings.log_requests or site.settings.log_prompts:
         return H11Protocol
 
+    def is_plain_scrape(data: bytes) -> bool:
+        scrape = _PLAIN_SCRAPE.fullmatch(data)
+        return scrape is not None and site.guard.answers_to(scrape[1].decode())
+
     class Protocol(H11Protocol):
         def data_received(self, data: bytes) -> None:
             engine = site.local_engine
-            if engine and _PLAIN_SCRAPE.fullmatch(data) and self._is_between_requests():
+            if engine and is_plain_scrape(data) and self._is_between_requests():
                 self.transport.write(self._response(engine.own_metrics.render()))
                 self.on_response_complete()
             else:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from starlette.exceptions import HTTPException
 
 from outrider.server.admission import Admission, Place
+from outrider.server.cross_site import CrossSiteGuard
 from outrider.server.engines import Engines, LocalEngine
 from outrider.server.settings import ServerSettings
 from outrider.service.frontend import Frontend
@@ -13,8 +14,11 @@ from outrider.service.service import Service
 
 
 class Site:
-    def __init__(self, settings: ServerSettings) -> None:
+    def __init__(self, settings: ServerSettings, loopback_port: int | None = None) -> None:
+        """`loopback_port` is the port that it listens on, if only this machine can reach that."""
         self.settings = settings
+        loopback = (settings.host, loopback_port) if loopback_port else None
+        self.guard = CrossSiteGuard(settings.allowed_origins, loopback)
         self.admission = Admission()
         self.started_at = int(time.time())
         self.draining = False

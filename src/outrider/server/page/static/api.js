@@ -46,6 +46,8 @@ async function request(path, options) {
   const key = storedKey();
   // Not `Authorization`, which a proxy in front may want for its own login.
   const headers = key ? { "x-api-key": key } : {};
+  // Tells a keyless server that this is its own page, whatever a proxy has done to `Host`.
+  headers["x-outrider-page"] = "1";
   const response = await fetch(path, { ...options, headers }).catch(() => {
     throw new ServerError("the server cannot be reached");
   });

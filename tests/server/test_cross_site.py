@@ -1,0 +1,93 @@
+"""No web page may call a server that has no key, and everyone else still can."""
+
+import http.client
+
+import httpx
+import pytest
+from starlette.datastructures import Headers
+
+from outrider.server.settings import ServerSettings
+from outrider.server.site import Site
+from tests.support.running import listening
+
+BODY = '{"prompt": "the", "max_tokens": 1}'
+
+
+def status(url, headers):
+    port = httpx.URL(url).port
+    headers = {name: value.format(port=port) for name, value in headers.items()}
+    headers["content-type"] = "text/plain"
+    return httpx.post(f"{url}/v1/completions", content=BODY, headers=headers).status_code
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"origin": "https://evil.example"},
+        {"origin": "null"},
+        {"origin": "http://127.0.0.1:1", "sec-fetch-site": "same-site"},
+        {"origin": "https://evil.example", "x-forwarded-host": "evil.example"},
+        {"host": "evil.example"},
+        {"host": "localhost.evil.example:{port}"},
+        {"host": "127.0.0.1.evil.example:{port}"},
+        {"host": "evil.example.:{port}"},
+        {"host": "evil.example:{port}", "origin": "http://evil.example:{port}"},
+        {"host": "evil.example:{port}", "x-forwarded-for": "10.0.0.1", "x-outrider-page": "1"},
+    ],
+    ids=str,
+)
+def test_foreign_pages_and_names_are_refused(url, headers):
+    assert status(url, headers) == 403
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {},
+        {"host": "LOCALHOST:{port}", "origin": "http://localhost:{port}"},
+        {"host": "[::1]:{port}"},
+        {"host": "host.docker.internal:{port}"},
+        {"host": "upstream"},
+        {"host": "llm.example.com", "x-forwarded-for": "10.0.0.1"},
+        {"host": "llm.example.com", "origin": "https://llm.example.com", "forwarded": "for=a"},
+        {"origin": "https://llm.example.com", "sec-fetch-site": "same-origin"},
+        {"origin": "http://llm.example.com", "x-outrider-page": "1"},
+        {"origin": "vscode-file://vscode-app"},
+    ],
+    ids=str,
+)
+def test_programs_containers_proxies_and_the_page_are_answered(url, headers):
+    assert status(url, headers) == 200
+
+
+def test_a_foreign_name_cannot_read_either(url):
+    """With no header but `Host`, a scrape would take the short cut past the gate."""
+    for path in ("/metrics", "/slots", "/"):
+        connection = http.client.HTTPConnection("127.0.0.1", httpx.URL(url).port)
+        connection.putrequest("GET", path, skip_host=True, skip_accept_encoding=True)
+        connection.putheader("Host", "evil.example")
+        connection.endheaders()
+        response = connection.getresponse()
+        assert (response.status, b"--allowed-origins" in response.read()) == (403, True)
+        connection.close()
+
+
+def test_a_configured_origin_and_its_name_are_answered(service):
+    with listening(service, allowed_origins=["https://a.example/"]) as server:
+        assert status(server.url, {"origin": "https://a.example"}) == 200
+        assert status(server.url, {"host": "a.example:{port}"}) == 200
+        assert status(server.url, {"origin": "https://a.example.evil.example"}) == 403
+    with listening(service, allowed_origins=["*"]) as server:
+        assert status(server.url, {"origin": "https://b.example", "host": "c.example"}) == 200
+
+
+def test_a_key_is_proof_enough(service):
+    with listening(service, api_keys=["k"]) as server:
+        foreign = {"origin": "https://b.example", "host": "c.example"}
+        assert [status(server.url, foreign | {"x-api-key": key}) for key in "kx"] == [200, 401]
+
+
+def test_beyond_loopback_any_name_is_answered_but_no_foreign_page():
+    guard = Site(ServerSettings(host="0.0.0.0")).guard
+    assert guard.refusal(Headers({"host": "llm.example.com:8000"})) is None
+    assert "may not call" in guard.refusal(Headers({"origin": "https://evil.example"}))
