@@ -126,3 +126,34 @@ def test_a_template_for_tools_is_found_wherever_transformers_saves_it(tmp_path, 
     assert (tmp_path / "chat_template.jinja").exists() == as_files
     tokenizer = load_folder_tokenizer(tmp_path)
     assert (tokenizer.chat_template, tokenizer.tool_template) == ("{{ 1 }}", "{{ 2 }}")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"tokenizer_config.json": LAYOUTS["qwen"][1] | {"tokenizer_class": None}},
+        {"tokenizer_config.json": {"added_tokens_decoder": {"1": START | {"rstrip": True}}}},
+        {"tokenizer_config.json": {"additional_special_tokens": ["<think>", "<|far|>"]}},
+        {"tokenizer_config.json": {"sep_token": "<think>", "tool_token": "<|im_start|>"}},
+        {"tokenizer_config.json": {"extra_special_tokens": {"far_token": "<|far|>"}}},
+        {"added_tokens.json": {"<|far|>": 301, "<think>": 300, "<|im_start|>": 1}},
+        {"special_tokens_map.json": {"eos_token": "<|endoftext|>"}},
+        {
+            "tokenizer_config.json": {"added_tokens_decoder": {}},
+            "special_tokens_map.json": {"eos_token": "<|endoftext|>", "bos_token": "<think>"},
+        },
+    ],
+)
+def test_the_files_beside_a_tokenizer_json_count_as_in_transformers(tmp_path, files):
+    train_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    settings = {"eos_token": "<|im_end|>"} | files.get("tokenizer_config.json", {})
+    for name, content in (files | {"tokenizer_config.json": settings}).items():
+        (tmp_path / name).write_text(json.dumps(content))
+    ours = load_folder_tokenizer(tmp_path)
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    for text in mixed_texts(40, MARKERS):
+        assert ours.encode(text, add_special_tokens=True) == theirs.encode(text), text
+    special = {index for index, token in theirs.added_tokens_decoder.items() if token.special}
+    assert ours.special == special - {ours.token_named("<think>")}
+    assert ours.end_tokens == {theirs.eos_token_id}
+    assert ours.named_tokens == theirs.special_tokens_map

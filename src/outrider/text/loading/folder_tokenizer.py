@@ -7,8 +7,9 @@ import tokenizers
 
 from outrider.core.errors import ModelError, first_line
 from outrider.core.files import read_text
+from outrider.text.loading.added_tokens import add_listed_tokens
 from outrider.text.loading.tokenizer_settings import (
-    TOKEN_NAMES,
+    named_tokens,
     optional_json,
     read_settings,
     templates_by_name,
@@ -26,7 +27,7 @@ _TEMPLATE_FILES = {
 def load_folder_tokenizer(folder: Path) -> Tokenizer:
     settings = read_settings(folder)
     backend = _backend(folder, settings)
-    named = {name: text for name in TOKEN_NAMES if (text := token_text(settings.get(name)))}
+    named = {name: token_text(token) or "" for name, token in named_tokens(settings).items()}
     end_tokens = _listed_end_tokens(folder / "config.json")
     end_tokens += _listed_end_tokens(folder / "generation_config.json")
     if "eos_token" in named and (token := backend.token_to_id(named["eos_token"])) is not None:
@@ -39,7 +40,9 @@ def load_folder_tokenizer(folder: Path) -> Tokenizer:
 
 def _backend(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
     if (folder / "tokenizer.json").is_file():
-        return _read_whole(folder / "tokenizer.json")
+        backend = _read_whole(folder / "tokenizer.json")
+        add_listed_tokens(backend, folder, settings)
+        return backend
     if (folder / "vocab.json").is_file():
         return read_vocab_files(folder, settings)
     if (folder / "tokenizer.model").is_file():

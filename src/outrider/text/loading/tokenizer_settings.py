@@ -1,11 +1,10 @@
 """What a Hugging Face folder says about its tokenizer, and what it leaves to be understood."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from outrider.core.files import read_model_json
-
-TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token")
 
 # The oldest folders name neither their tokenizer's class nor its tokens.
 _CLASS_OF_MODEL = {
@@ -20,8 +19,9 @@ _IMPLIED_NAMES = {
 
 def read_settings(folder: Path) -> dict[str, Any]:
     """`tokenizer_class` is always among them, if only as an empty string."""
-    settings = optional_json(folder / "special_tokens_map.json")
-    settings |= optional_json(folder / "tokenizer_config.json")
+    settings = optional_json(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" not in settings:  # Only then does transformers read the older file.
+        settings |= optional_json(folder / "special_tokens_map.json")
     model_type = str(optional_json(folder / "config.json").get("model_type"))
     kind = str(settings.get("tokenizer_class") or _CLASS_OF_MODEL.get(model_type, ""))
     kind = kind.removesuffix("Fast")
@@ -36,6 +36,14 @@ def optional_json(path: Path) -> dict[str, Any]:
 def token_text(token: object) -> str | None:
     text = token.get("content") if isinstance(token, dict) else token
     return text if isinstance(text, str) else None
+
+
+def named_tokens(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `bos_token` and its kin, which a chat template may use, as the settings give them."""
+    named = {key: value for key, value in settings.items() if key.endswith("_token")}
+    if isinstance(extra := settings.get("extra_special_tokens"), dict):
+        named |= extra
+    return {name: token for name, token in named.items() if token_text(token)}
 
 
 def templates_by_name(given: object) -> dict[str, str]:
