@@ -61,6 +61,9 @@ def test_a_missing_shard_is_named(tmp_path):
         ({"rms_norm_eps": 1e300}, "rms_norm_eps"),
         ({"rope_theta": 1e-300}, "rope_theta"),
         ({"eos_token_id": "end"}, "eos_token_id"),
+        ({"is_causal": False}, "bidirectional attention"),
+        ({"per_layer_config": {"1": {"sliding_window": 4}}}, "per_layer_config"),
+        ({"transformers_weights": "tuned.safetensors"}, "transformers_weights"),
     ],
 )
 def test_a_config_that_cannot_run(own_copy, changes, message):

@@ -133,6 +133,8 @@ def test_a_damaged_header_is_named(good, tmp_path, offset, patch, message):
         (lambda writer: writer.add_block_count(1), "holds the tensor blk.1"),
         (lambda writer: writer.add_feed_forward_length(64), "has shape"),
         (lambda writer: writer.add_expert_count(8), "has no place"),
+        (lambda writer: writer.add_causal_attention(False), "bidirectional attention"),
+        (lambda writer: writer.add_rope_scaling_attn_factors(2), "llama.rope.scaling.attn_factor"),
         (lambda writer: writer.add_kv_lora_rank(512), "MLA"),
         (lambda writer: writer.add_rope_dimension_count(16), "a part of each head"),
         (lambda writer: writer.add_tokenizer_pre("novel"), "pre-tokenizer is 'novel'"),

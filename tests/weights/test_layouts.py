@@ -136,3 +136,33 @@ def test_a_lora_adapter_in_gguf(tmp_path):
     writer.close()
     with pytest.raises(ModelError, match="is a LoRA adapter"):
         opened(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        "adapter_config.json",
+        "adapter_model.safetensors",
+        "adapter_model.bin",
+        "adapters.safetensors",
+    ],
+)
+@pytest.mark.parametrize("shards", [1, 2])
+def test_an_adapter_beside_the_weights_is_refused(tmp_path, file, shards):
+    (write_weights(tmp_path, TENSORS, shards=shards) / file).write_text("{}")
+    with pytest.raises(ModelError, match=rf"holds a LoRA adapter \({file}\) beside its weights"):
+        opened(tmp_path)
+
+
+def test_a_gguf_model_beside_an_adapter_must_be_named(tmp_path):
+    [path] = write_small_gguf(tmp_path / "model.gguf", TENSORS)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(ModelError, match=r"holds a LoRA adapter.* name its file"):
+        opened(tmp_path)
+    assert contents(opened(path)) == as_lists(TENSORS)
+
+
+def test_an_adapter_in_a_subfolder_is_not_the_models(tmp_path):
+    (tmp_path / "checkpoint-500").mkdir()
+    (tmp_path / "checkpoint-500/adapter_config.json").write_text("{}")
+    assert contents(opened(write_weights(tmp_path, TENSORS))) == as_lists(TENSORS)

@@ -1,7 +1,10 @@
 """A GGUF file's metadata, as the fields of a config.json."""
 
+import reprlib
 from collections.abc import Mapping
 from typing import Any
+
+from gguf import ExpertGatingFuncType
 
 from outrider.core.errors import ModelError
 from outrider.models.families import FAMILIES
@@ -13,6 +16,7 @@ _FIELDS = {
     "feed_forward_length": "intermediate_size",
     "block_count": "num_hidden_layers",
     "nextn_predict_layers": "num_nextn_predict_layers",
+    "attention.causal": "is_causal",
     "attention.head_count": "num_attention_heads",
     "attention.head_count_kv": "num_key_value_heads",
     "attention.key_length": "head_dim",
@@ -59,6 +63,7 @@ _MOST_ROPE_FACTORS = 2048
 def config_of_gguf(checkpoint: Checkpoint) -> dict[str, Any]:
     own, tensors = unprefixed_metadata(checkpoint), checkpoint.tensors
     architecture = checkpoint.gguf_metadata.get("general.architecture")
+    _refuse_unsupported_keys(checkpoint, own)
     stated = _renamed(own, _FIELDS)
     config = _DEFAULTS | {k: v for k, v in stated.items() if v or k not in _ZERO_MEANS_NONE}
     config |= {
@@ -83,6 +88,24 @@ def unprefixed_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
     """A model's own keys begin with the name of its architecture."""
     prefix = f"{checkpoint.gguf_metadata.get('general.architecture')}."
     return {key.removeprefix(prefix): value for key, value in checkpoint.gguf_metadata.items()}
+
+
+def _refuse_unsupported_keys(checkpoint: Checkpoint, own: Mapping[str, Any]) -> None:
+    """llama.cpp computes differently if one of these keys has another value."""
+    architecture = str(own.get("general.architecture"))
+    supported: dict[str, tuple[object, ...]] = {}
+    if "rope_factors_long.weight" not in checkpoint.tensors:
+        supported["rope.scaling.attn_factor"] = (1,)
+    if architecture.startswith("granite"):  # Here this key switches RoPE on and off.
+        supported["rope.scaling.finetuned"] = (True,)
+    if architecture == "glm4moe":
+        supported["expert_gating_func"] = (0, ExpertGatingFuncType.SIGMOID)
+    for key, values in supported.items():
+        if key in own and own[key] not in values:
+            raise ModelError(
+                f"{checkpoint.name} sets {architecture}.{key} to {reprlib.repr(own[key])}, "
+                "which is not supported"
+            )
 
 
 def _any_layer_has(checkpoint: Checkpoint, *endings: str) -> bool:

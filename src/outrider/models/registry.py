@@ -102,6 +102,11 @@ def _refuse_the_unsupported(name: str, config: Mapping[str, Any]) -> None:
     if not isinstance(family, str) or family not in FAMILIES:
         own_code = ", and code that comes with a model is never run" * ("auto_map" in config)
         raise ModelError(f"{name} has the architecture {shown}{own_code}; {supported}")
+    fields = text_fields(config)
+    if fields.get("is_causal") is False:
+        raise ModelError(f"{name} has bidirectional attention, so it cannot continue a text")
+    if fields.get("per_layer_config") and "per_layer_config" not in FAMILIES[family].model_fields:
+        raise ModelError(f"{name} has a per_layer_config, which is supported only for Gemma 4")
     match config:
         case {"quantization_config": {"quant_method": m}} if m in FAMILIES[family].quantizations:
             return

@@ -5,8 +5,12 @@ from outrider.core.files import read_model_json
 from outrider.weights.gguf.choice import Wish, choose_model, gguf_models, parts_of
 from outrider.weights.listing import Listing, in_a_line
 
-_WHOLE_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
-INDEXES = tuple(f"{whole}.index.json" for whole in _WHOLE_FILES)
+WHOLE_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+INDEXES = tuple(f"{whole}.index.json" for whole in WHOLE_FILES)
+_ADAPTER_FILES = (
+    *("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"),
+    "adapters.safetensors",  # MLX's name
+)
 _WEIGHT_SUFFIXES = (
     *(".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".ggml"),
     *(".onnx", ".h5", ".msgpack", ".npz", ".ot", ".tflite"),
@@ -15,13 +19,30 @@ _WEIGHT_SUFFIXES = (
 
 def is_folder_model(listing: Listing) -> bool:
     """Without weights that we know, its config may still tell what it is."""
-    has_weights = any(name in listing.names for name in _WHOLE_FILES + INDEXES)
+    has_weights = any(name in listing.names for name in WHOLE_FILES + INDEXES)
     return has_weights or ("config.json" in listing.names and not gguf_models(listing.names))
+
+
+def refuse_adapter(listing: Listing) -> None:
+    """transformers applies an adapter that lies beside the weights, so those are not the model."""
+    if not (files := in_a_line(name for name in _ADAPTER_FILES if name in listing.names)):
+        return
+    merge = "merge it into its base model (PEFT's merge_and_unload) and give the result"
+    if any(name in listing.names for name in WHOLE_FILES + INDEXES):
+        otherwise = "to run the weights without it, give a folder that lacks those files"
+    elif gguf_models(listing.names):
+        otherwise = "to run a GGUF model as it is, name its file or its tag"
+    else:
+        raise ModelError(f"{listing.label} is a LoRA adapter ({files}), not a whole model; {merge}")
+    raise ModelError(
+        f"{listing.label} holds a LoRA adapter ({files}) beside its weights, and adapters are not "
+        f"supported; {merge}, or {otherwise}"
+    )
 
 
 def folder_weights(listing: Listing) -> list[str]:
     """The files of a Hugging Face folder. Its index, if it has one, must be on disk."""
-    for whole, index in zip(_WHOLE_FILES, INDEXES, strict=True):
+    for whole, index in zip(WHOLE_FILES, INDEXES, strict=True):
         if whole in listing.names:
             return [whole]
         if index in listing.names:
@@ -54,13 +75,8 @@ def _shards(listing: Listing, index: str) -> list[str]:
 
 
 def _no_weights(listing: Listing) -> ModelError:
-    if "adapter_config.json" in listing.names:
-        return ModelError(
-            f"{listing.label} is a LoRA adapter, not a whole model; "
-            "merge it into its base model (PEFT's merge_and_unload) and give the result"
-        )
     others = in_a_line(name for name in listing.names if name.endswith(_WEIGHT_SUFFIXES))
     return ModelError(
         f"{listing.label} has {f'only {others}' if others else 'no weights'}; it needs "
-        f"{' or '.join(_WHOLE_FILES)} (or shards with their .index.json), or a GGUF model"
+        f"{' or '.join(WHOLE_FILES)} (or shards with their .index.json), or a GGUF model"
     )

@@ -9,7 +9,7 @@ from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.folders.model import ConfigCheck, open_folder
 from outrider.weights.gguf.choice import Wish, parts_of
 from outrider.weights.gguf.model import open_gguf
-from outrider.weights.layout import gguf_weights, is_folder_model
+from outrider.weights.layout import gguf_weights, is_folder_model, refuse_adapter
 from outrider.weights.listing import list_folder, local_file
 
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>.+))?")
@@ -30,7 +30,7 @@ def open_checkpoint(name: str, check_config: ConfigCheck, drafting: bool = False
     if is_file:
         return _open_file(name, path)
     if name and path.is_dir():
-        listing = list_folder(path)
+        refuse_adapter(listing := list_folder(path))
         if is_folder_model(listing):
             return open_folder(name, listing, check_config)
         return open_gguf(name, listing, gguf_weights(listing, Wish(drafting=drafting)))

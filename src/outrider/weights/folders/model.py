@@ -1,6 +1,7 @@
 """A Hugging Face folder as a checkpoint: `config.json` beside one file of weights or several."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from gguf import GGMLQuantizationType
@@ -12,8 +13,9 @@ from outrider.weights.folders import mxfp4
 from outrider.weights.folders.entry import FolderEntry
 from outrider.weights.folders.safetensors_file import read_safetensors
 from outrider.weights.folders.torch_file import read_torch
-from outrider.weights.layout import folder_weights
+from outrider.weights.layout import WHOLE_FILES, folder_weights
 from outrider.weights.listing import Listing
+from outrider.weights.mixed_parts import require_one_quantization
 from outrider.weights.tensor import TOKEN_MAP, TOKEN_ORDER, StoredTensor
 from outrider.weights.weight_file import WeightFile
 
@@ -29,6 +31,7 @@ def open_folder(name: str, listing: Listing, check_config: ConfigCheck) -> Check
     config = read_model_json(listing.folder / "config.json")
     check_config(name, config)
     shards = folder_weights(listing)
+    _require_usual_weights(name, config.get("transformers_weights"), shards)
     return Checkpoint(
         name=name,
         path=listing.folder,
@@ -40,11 +43,23 @@ def open_folder(name: str, listing: Listing, check_config: ConfigCheck) -> Check
     )
 
 
+def _require_usual_weights(name: str, named: object, shards: list[str]) -> None:
+    """transformers would read the file that the config names, in place of the usual ones."""
+    usual = shards[0] if shards[0] in WHOLE_FILES else f"model{Path(shards[0]).suffix}.index.json"
+    if named and named != usual:
+        raise ModelError(
+            f"{name}: config.json names its weights with transformers_weights, which is not "
+            "supported; rename that file to model.safetensors, and delete the key"
+        )
+
+
 def _tensors(listing: Listing, shards: list[str]) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     halves: dict[str, FolderEntry] = {}
+    parts: dict[str, list[StoredTensor]] = {}
     for shard in shards:
         file = listing.file(shard)
+        part = parts[file.label] = []
         for entry in read_torch(file) if shard.endswith(".bin") else read_safetensors(file):
             if entry.name in tensors or entry.name in halves:
                 raise ModelError(f"{listing.label} holds the tensor {entry.name} in two files")
@@ -52,6 +67,8 @@ def _tensors(listing: Listing, shards: list[str]) -> dict[str, StoredTensor]:
                 halves[entry.name] = entry
             elif not entry.name.endswith(_DERIVED_SUFFIXES):
                 tensors[entry.name] = _tensor(file, entry)
+                part.append(tensors[entry.name])
+    require_one_quantization(parts, "load them with transformers and call save_pretrained")
     for tensor in mxfp4.joined(listing.label, halves):
         if tensor.name in tensors:
             raise ModelError(f"{listing.label} holds {tensor.name} both as floats and as MXFP4")

@@ -7,6 +7,7 @@ from outrider.core.errors import ModelError
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.gguf.header import TensorEntry, read_header
 from outrider.weights.listing import Listing
+from outrider.weights.mixed_parts import require_one_quantization
 from outrider.weights.quantization import FLOAT_TYPES, can_decode
 from outrider.weights.tensor import INTEGER_TYPES, TOKEN_MAP, StoredTensor
 from outrider.weights.weight_file import WeightFile
@@ -31,20 +32,25 @@ def open_gguf(name: str, listing: Listing, parts: Sequence[str]) -> Checkpoint:
 def _read_parts(files: Sequence[WeightFile]) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
     metadata: dict[str, Any] = {}
     tensors: dict[str, StoredTensor] = {}
+    parts: dict[str, list[StoredTensor]] = {}
     for number, file in enumerate(files):
         own, entries = read_header(file)
         if number == 0:
             metadata = own
         _require_place(file, own, metadata, number, len(files))
-        for entry in entries:
-            if entry.name in tensors:
-                raise ModelError(f"{file.label} repeats the model's tensor {entry.name}")
-            tensors[entry.name] = _tensor(file, entry)
+        parts[file.label] = [_tensor(file, entry) for entry in entries]
+        for tensor in parts[file.label]:
+            if tensor.name in tensors:
+                raise ModelError(f"{file.label} repeats the model's tensor {tensor.name}")
+            tensors[tensor.name] = tensor
     if len(files) > 1 and metadata.get("split.tensors.count") != len(tensors):
         raise ModelError(
             f"{files[0].label} and its other parts hold {len(tensors)} tensors, which is not what "
             "it declares; download all the parts again"
         )
+    # Mixes that are tuned with an importance matrix single out layers, as converters do MTP layers.
+    singles_out = any("imatrix" in key or "nextn" in key for key in metadata)
+    require_one_quantization(parts, "join them with llama-gguf-split --merge", 1 + singles_out)
     return metadata, tensors
 
 
@@ -63,6 +69,12 @@ def _require_place(
         raise ModelError(
             f"{file.label} is not part {number + 1} of {count} of this model; download it again"
         )
+    for key in sorted(own.keys() & first.keys()):
+        if key.startswith("general.") and key != "general.alignment" and own[key] != first[key]:
+            raise ModelError(
+                f"{file.label} belongs to another model than the first part does, since their "
+                f"{key} differs; download all the parts again"
+            )
 
 
 def _tensor(file: WeightFile, entry: TensorEntry) -> StoredTensor:
