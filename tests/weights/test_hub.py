@@ -3,6 +3,7 @@ import os
 import shutil
 from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 import torch
 from huggingface_hub import constants, file_download
@@ -217,6 +218,111 @@ def test_offline_without_the_weights(publish, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(ModelError, match="HF_HUB_OFFLINE is set"):
         opened(REPOSITORY)
+
+
+def cut_off(hub, monkeypatch, how):
+    hub.requests = 0
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", how == "offline")
+    if how == "unreachable":
+        hub.shutdown()
+        hub.server_close()
+
+
+@pytest.fixture
+def commit(hub, tmp_path):
+    """Publishes two quantizations whose only tensor holds the number of the commit."""
+
+    def commit(number):
+        for tag in "Q4_K_M", "Q8_0":
+            write_small_gguf(
+                tmp_path / f"repository/m-{tag}.gguf", {"commit": torch.ones(1) * number}
+            )
+        hub.publish(tmp_path / "repository")
+
+    return commit
+
+
+def found(tag):
+    checkpoint = opened(REPOSITORY + tag)
+    assert not checkpoint.missing_bytes
+    return checkpoint.path.name, *contents(checkpoint)["commit"]
+
+
+@pytest.mark.parametrize("how", ["online", "offline", "unreachable"])
+@pytest.mark.parametrize("downloads_other", [False, True])
+def test_a_download_outlasts_new_commits(hub, commit, monkeypatch, how, downloads_other):
+    commit(1)
+    download(opened(f"{REPOSITORY}:Q4_K_M"))
+    commit(2)
+    other = opened(f"{REPOSITORY}:Q8_0")
+    if downloads_other:
+        download(other)
+    commit(3)
+    with pytest.raises(ModelError, match="no GGUF model tagged Q2_K"):
+        opened(f"{REPOSITORY}:Q2_K")
+    cut_off(hub, monkeypatch, how)
+    assert found(":Q4_K_M") == found("") == ("m-Q4_K_M.gguf", 1)
+    assert not downloads_other or found(":Q8_0") == ("m-Q8_0.gguf", 2)
+    assert hub.requests == 0
+
+
+def test_a_folder_outlasts_a_new_commit(hub, publish, monkeypatch):
+    publish()
+    download(opened(REPOSITORY))
+    publish({"newer": torch.ones(2)})
+    latest = huggingface_hub.resolve_revision(REPOSITORY)
+    huggingface_hub.snapshot_download(REPOSITORY, revision=latest, allow_patterns="*.json")
+    cut_off(hub, monkeypatch, "offline")
+    assert contents(opened(REPOSITORY)) == as_lists(TENSORS)
+
+
+def test_the_hubs_own_tools_update_a_download_and_see_which_is_in_use(hub, commit):
+    def refs():
+        [repository] = huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).repos
+        return {int(each.commit_hash) + 1: each.refs for each in repository.revisions}
+
+    commit(1)
+    download(opened(REPOSITORY))
+    commit(2)
+    download(opened(f"{REPOSITORY}:Q8_0"))
+    assert refs()[1] == {"outrider/m-Q4_K_M.gguf"}
+    huggingface_hub.snapshot_download(REPOSITORY, revision=max(hub.revisions))
+    assert found("") == ("m-Q4_K_M.gguf", 2)
+    assert not refs()[1]
+
+
+@pytest.mark.parametrize("how", ["online", "offline", "unreachable"])
+def test_a_commit_that_another_program_fetched_serves_only_without_the_hub(
+    hub, commit, monkeypatch, how, caplog
+):
+    commit(1)
+    huggingface_hub.hf_hub_download(REPOSITORY, "m-Q4_K_M.gguf", revision=max(hub.revisions))
+    commit(2)
+    download(opened(f"{REPOSITORY}:Q8_0"))
+    cut_off(hub, monkeypatch, how)
+    assert contents(opened(REPOSITORY))["commit"] == [2 if how == "online" else 1]
+    assert ("as of the commit" in caplog.text) == (how != "online")
+
+
+def test_the_only_download_does_not_stand_in_for_the_default(hub, commit, monkeypatch):
+    commit(1)
+    folder = download(opened(f"{REPOSITORY}:Q8_0")).path.parent
+    with monkeypatch.context() as patch:
+        cut_off(hub, patch, "offline")
+        with pytest.raises(ModelError, match=r"only m-Q8_0\.gguf was downloaded"):
+            opened(REPOSITORY)
+    shutil.rmtree(folder.parents[1] / "trees")
+    assert opened(REPOSITORY).path.name == "m-Q4_K_M.gguf"
+
+
+def test_an_adapter_in_a_repository_is_refused_unless_a_tag_names_a_model(hub, publish, tmp_path):
+    write_small_gguf(tmp_path / "repository/m-Q8_0.gguf", TENSORS)
+    (tmp_path / "repository/adapter_config.json").write_text("{}")
+    publish()
+    with pytest.raises(ModelError, match=r"holds a LoRA adapter \(adapter_config\.json\)"):
+        opened(REPOSITORY)
+    assert hub.sent(WEIGHTS) == 0
+    assert contents(opened(f"{REPOSITORY}:Q8_0")) == as_lists(TENSORS)
 
 
 def test_an_unreachable_hub_is_one_line(hub):

@@ -1,6 +1,8 @@
 """One revision of a repository: the files that it has, and those of them in the hub's cache."""
 
+import contextlib
 import glob
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +16,9 @@ from outrider.weights.hub.remote_file import remote_file
 from outrider.weights.listing import Listing, local_file
 from outrider.weights.weight_file import WeightFile
 
+_OWN_REFS = "refs/outrider"
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -21,12 +26,14 @@ class Snapshot:
     Attributes:
         sizes: Of each file, by its name.
         is_listed: False if only the files on disk are known, and the hub may have more.
+        is_main: False if it may never have been the head of the main branch.
     """
 
     repository: str
     revision: str
     sizes: Mapping[str, int]
     is_listed: bool = True
+    is_main: bool = True
 
     @property
     def listing(self) -> Listing:
@@ -47,9 +54,20 @@ class Snapshot:
                     self.repository, revision=self.revision, allow_patterns=patterns
                 )
 
+    def keep(self, model: str) -> None:
+        """Note that this revision holds the whole model, since any look-up may move `main`.
+
+        The note is a ref in the hub's cache, which also keeps `hf cache prune` from deleting it.
+        """
+        ref = _cache_of(self.repository) / _OWN_REFS / model
+        with contextlib.suppress(OSError):  # The cache may be read-only.
+            if self.is_main and _read_ref(ref) != self.revision:
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                ref.write_text(self.revision)
+
     @property
     def _folder(self) -> Path:
-        return _folder_of(self.repository, self.revision)
+        return _cache_of(self.repository) / "snapshots" / self.revision
 
     def _file(self, name: str) -> WeightFile:
         if self.missing([name]):
@@ -65,25 +83,45 @@ def latest_snapshot(repository: str) -> Snapshot:
     return Snapshot(repository, revision, sizes)
 
 
-def cached_snapshot(repository: str) -> Snapshot | None:
-    """What the hub said when it was last asked. Offline, only what is on disk counts."""
+def known_snapshots(repository: str) -> list[Snapshot]:
+    """Return the main branch as the hub last gave it, and then its earlier states that we kept."""
     with explained(repository):
-        try:
-            revision = hub.resolve_revision(repository, local_files_only=True).resolved
-        except errors.RevisionResolutionError:
-            return None
-        if not hub.is_offline_mode():
-            try:
-                tree = hub.get_cached_repo_tree(repository, revision=revision)
-                return Snapshot(repository, revision, {entry.path: entry.size for entry in tree})
-            except errors.CachedRepoTreeNotFoundError:  # a program fetched files one by one
-                pass
-        folder = _folder_of(repository, revision)
+        cache = _cache_of(repository)
+        refs = [cache / "refs/main", *_newest_first((cache / _OWN_REFS).rglob("*"))]
+        revisions = dict.fromkeys(filter(None, map(_read_ref, refs)))
+        return [_cached_snapshot(repository, revision) for revision in revisions]
+
+
+def detached_snapshots(repository: str) -> list[Snapshot]:
+    """Return those that no branch or tag names. Most are earlier states of the main branch."""
+    with explained(repository):
+        cache = _cache_of(repository)
+        named = set(map(_read_ref, cache.glob("refs/**/*")))
+        revisions = [folder.name for folder in _newest_first(cache.glob("snapshots/*"))]
+        detached = (each for each in revisions if each not in named and _COMMIT.fullmatch(each))
+        return [_cached_snapshot(repository, revision) for revision in detached]
+
+
+def _cached_snapshot(repository: str, revision: str) -> Snapshot:
+    try:
+        tree = hub.get_cached_repo_tree(repository, revision=revision)
+        return Snapshot(repository, revision, {entry.path: entry.size for entry in tree})
+    except errors.CachedRepoTreeNotFoundError:  # A program has fetched files one by one.
+        folder = _cache_of(repository) / "snapshots" / revision
         files = (path for path in folder.rglob("*") if path.is_file())
         sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
         return Snapshot(repository, revision, sizes, is_listed=False)
 
 
-def _folder_of(repository: str, revision: str) -> Path:
+def _read_ref(path: Path) -> str | None:
+    text = path.read_text(errors="replace").strip() if path.is_file() else ""
+    return text if _COMMIT.fullmatch(text) else None
+
+
+def _newest_first(paths: Iterable[Path]) -> list[Path]:
+    return sorted(paths, key=lambda path: path.stat().st_mtime, reverse=True)
+
+
+def _cache_of(repository: str) -> Path:
     cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
-    return cache / repo_folder_name(repo_id=repository, repo_type="model") / "snapshots" / revision
+    return cache / repo_folder_name(repo_id=repository, repo_type="model")
