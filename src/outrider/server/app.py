@@ -24,6 +24,7 @@ from outrider.server.dialects.tokens import DetokenizeBody, TokenizeBody
 from outrider.server.errors import add_error_handlers
 from outrider.server.exchange import Exchange
 from outrider.server.gate import Gate
+from outrider.server.model_names import require_served
 from outrider.server.openapi import specification
 from outrider.server.page.routes import add_page
 from outrider.server.site import Site
@@ -71,6 +72,7 @@ def _post_route(
             return Exchange(site, shape)
         with site.place() as place:
             body = await read_body(request, shape, place)
+            require_served(body.model, site.frontend.model.config)
             return await asyncio.to_thread(lambda: json_response(body.answer(site.frontend)))
 
     return route
@@ -98,7 +100,8 @@ def _add_get_routes(app: FastAPI, site: Site) -> None:
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        """The one model, under any name."""
+        """The one model, under any name that is not another model's."""
+        require_served(name, site.frontend.model.config)
         return json_response(inspection.model_card(site.frontend, site.started_at, name))
 
     @app.get("/props")

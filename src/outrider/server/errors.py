@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from outrider.core.errors import EngineClosedError, EngineError, OutriderError, RequestError
+from outrider.server.model_names import MODEL_NOT_FOUND
 
 CLIENT_WENT_AWAY = 499
 
@@ -32,7 +33,9 @@ def status_of(error: Exception) -> int:
         return error.status_code
     if isinstance(error, EngineClosedError):
         return 503
-    return 400 if isinstance(error, RequestError) else 500
+    if isinstance(error, RequestError):
+        return 404 if error.code == MODEL_NOT_FOUND else 400
+    return 500
 
 
 def error_body(error: Exception, path: str) -> dict[str, Any]:

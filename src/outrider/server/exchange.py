@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 from outrider.server.body import read_body
 from outrider.server.dialects.base import GenerationBody
 from outrider.server.gate import Visit, visit_of
+from outrider.server.model_names import require_served
 from outrider.server.site import Site
 from outrider.server.transport import Responder, unless_disconnected
 from outrider.service.calls import Call
@@ -25,6 +26,7 @@ class Exchange(Response):
         responder, visit = Responder(scope, receive, send), visit_of(scope)
         with self._site.place() as place:
             body = await read_body(Request(scope, receive), self._shape, place)
+            require_served(body.model, self._site.frontend.model.config)
             call = body.call(self._site.frontend.model.defaults)
             salt = visit.scoped(call.params.cache_salt)
             call = replace(call, params=replace(call.params, cache_salt=salt))

@@ -13,6 +13,7 @@ from outrider.server.gate import OPEN_PATHS
 _REFUSALS = {
     "400": "The request is invalid, or past a limit",
     "401": "The API key is missing or wrong",
+    "404": "The request names another model",
     "408": "The body stopped coming",
     "413": "The body is too large",
     "429": "The queue is full",

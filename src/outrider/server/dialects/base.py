@@ -62,6 +62,8 @@ class GenerationBody(BaseModel, ABC):
 class QueryBody(BaseModel, ABC):
     """A question that does not run the model."""
 
+    model: str | None = None
+
     @abstractmethod
     def answer(self, frontend: Frontend) -> Json:
         """It is called off the event loop."""

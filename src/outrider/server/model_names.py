@@ -1,0 +1,86 @@
+"""Tells a request for another model from one that only carries a label, such as `gpt-4o`."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from outrider.core.config import Config
+from outrider.core.errors import RequestError
+
+MODEL_NOT_FOUND = "model_not_found"
+_MAX_LENGTH = 512
+_FILE_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.(gguf|safetensors|bin|pth?)$")
+_QUANTIZATION = re.compile(r"[-_.:](?:ud-)?([it]?q\d\w*|b?fp?(?:16|32)|mxfp4\w*)$")
+_HUB_CACHE = re.compile(r".*models--([^/]+?)--([^/]+)/snapshots/[^/]+")
+_PARAMETER_COUNT = re.compile(r"(?<![a-z\d.])(\d+x)?\d+(\.\d+)?[bm](?![a-z\d])")
+# What clients hard-code. A gateway may put its provider's name in front, as in `openai/gpt-4o`.
+_LABEL = re.compile(r"(chat)?gpt-\d.*|o\d(-.*)?|(claude|gemini)-.*|default|auto|local(-model)?")
+_PROVIDERS = ("openai", "azure", "anthropic", "google", "hosted_vllm", "vllm", "local", "models")
+
+
+class _Name(NamedTuple):
+    """A hub id, a path or a file's name in parts. `owner` is empty unless it is a hub id."""
+
+    owner: str
+    words: tuple[str, ...]
+    quantization: str
+
+    @classmethod
+    def of(cls, text: str) -> Self:
+        *folders, name = _HUB_CACHE.sub(r"\1/\2", text.replace("\\", "/")).rstrip("/").split("/")
+        stem = _FILE_ENDING.sub("", name.rpartition(":")[2] if _FILE_ENDING.search(name) else name)
+        tag = _QUANTIZATION.search(stem := re.sub(r":(latest|main)$", "", stem))
+        words = re.findall(r"[^\W\d_]+|\d+", stem[: tag.start()] if tag else stem)
+        # A conversion to GGUF is the same model, whoever published it.
+        has_owner = len(folders) == 1 and folders[0] not in _PROVIDERS and "gguf" not in name
+        owner = folders[0] if has_owner else ""
+        return cls(owner, tuple(word for word in words if word != "gguf"), tag[1] if tag else "")
+
+    def is_same_model(self, other: "_Name") -> bool:
+        details = (self.owner, other.owner), (self.quantization, other.quantization)
+        return self.words == other.words and all(a == b or not (a and b) for a, b in details)
+
+    def shortens(self, other: "_Name") -> bool:
+        """Such as `smollm2:135m` does for `SmolLM2-135M-Instruct`."""
+        in_full = self._replace(words=other.words)
+        return set(self.words) <= set(other.words) and in_full.is_same_model(other)
+
+
+def require_served(requested: str | None, config: Config) -> None:
+    """Raise the error that becomes a 404, if the name is clearly another model's."""
+    listed = config.served_model_names or [config.model]
+    if not requested or requested in listed:
+        return
+    shown = requested[:_MAX_LENGTH]
+    if _is_another(shown.strip().lower(), [*listed, *_names_of(config.model)]):
+        raise RequestError(
+            f"the model {shown!r} is not served here; this server has {', '.join(listed)}",
+            "model",
+            MODEL_NOT_FOUND,
+        )
+
+
+def _names_of(model: str) -> list[str]:
+    """A file also goes by the name of the folder or repository that holds it."""
+    if os.path.exists(model):  # noqa: PTH110 (Path's own can raise)
+        model = str(Path(model).absolute())
+    holder = re.sub(r"[:/][^:/]*$", "", model) if _FILE_ENDING.search(model.lower()) else ""
+    tag = _Name.of(model.lower()).quantization
+    return [model, f"{holder}:{tag}" if tag else holder] if holder else [model]
+
+
+def _is_another(requested: str, served: list[str]) -> bool:
+    name, ours = _Name.of(requested), [_Name.of(each.lower()) for each in served]
+    if any(map(name.is_same_model, ours)) or (_LABEL.fullmatch(requested) and "/" not in requested):
+        return False
+    if _FILE_ENDING.search(requested):
+        return True
+    if "/" in requested or "\\" in requested:
+        provider, _, rest = requested.partition("/")
+        if provider in _PROVIDERS and "/" in rest:
+            return _is_another(rest, served)
+        return not (provider in _PROVIDERS and _LABEL.fullmatch(rest))
+    # A bare name is a label, unless it and ours both state a size, as `SmolLM2-1.7B` does.
+    sized = [each for each in served if _PARAMETER_COUNT.search(each.lower())]
+    return bool(sized and _PARAMETER_COUNT.search(requested)) and not any(map(name.shortens, ours))
