@@ -20,6 +20,7 @@ def test_json_compares_the_same_replies(target, draft, prompts_file):
     report = json.loads(bench(target, *flags, "--fixed", "3,2", "--json"))
     [result] = report["decoding"]
     assert (result["workload"], result["prompts"], result["identical_replies"]) == ("mine", 4, 4)
+    assert list(report["verdicts"]) == ["mine"]
     fixed = {rival["name"]: rival["identical_replies"] for rival in result["fixed"]}
     assert fixed == {"fixed 2": 4, "fixed 3": 4}
     assert result["best_fixed"] in result["fixed"]

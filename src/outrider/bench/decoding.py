@@ -40,7 +40,8 @@ class RivalResult:
 class DecodingResult:
     """Medians over the batches. `share_of_read_rate` is a bare read's time over a plain token's.
 
-    Without gauges, the machine's three limits are None and there are no profiles.
+    `gain_limit` is the most tokens a step of any reply in a batch, which no gain in decoding can
+    exceed. Without gauges, the machine's three limits are None and there are no profiles.
     """
 
     workload: str
@@ -50,6 +51,7 @@ class DecodingResult:
     drafted_tokens: int
     accepted_tokens: int
     tokens_per_step: float
+    gain_limit: Figure
     stood_down: dict[str, int]
     plain_tokens_per_second: Figure
     speculative_tokens_per_second: Figure
@@ -90,6 +92,7 @@ def summarize(workload: str, lineup: Lineup, rounds: Sequence[Round]) -> Decodin
         drafted_tokens=sum(each.drafted_tokens for each in stats),
         accepted_tokens=sum(each.accepted_tokens for each in stats),
         tokens_per_step=tokens / steps if steps else 1.0,
+        gain_limit=Figure.of(_most_tokens_per_step(run) for run in fast if run.rate),
         stood_down=dict(sum((Counter(s.speculation.stood_down) for s in stats), Counter[str]())),
         plain_tokens_per_second=Figure.of(run.rate for run in plain if run.rate),
         speculative_tokens_per_second=Figure.of(run.rate for run in fast if run.rate),
@@ -128,6 +131,10 @@ def _rival(name: str, runs: list[Run], plain: list[Run], fast: list[Run]) -> Riv
         total_tokens_per_second=_rate(_TOTAL, runs),
         total_lead=_ratio(_TOTAL, fast, runs),
     )
+
+
+def _most_tokens_per_step(run: Run) -> float:
+    return max(r.completion.stats.speculation.tokens_per_step for r in run.replies if r.completion)
 
 
 def _median_lead(rival: RivalResult) -> float:

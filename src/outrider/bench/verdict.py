@@ -1,60 +1,138 @@
-"""The answer to "what will I gain here?", in a few sentences."""
+"""The answer to "what will I gain here?", in a few sentences that the rounds bear out."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Literal
 
-from outrider.bench.decoding import DecodingResult
+from outrider.bench.decoding import DecodingResult, RivalResult
+from outrider.bench.figures import ENOUGH_SAMPLES, Figure
 from outrider.bench.layout import listed
 
-# Paired runs of the very same work differ by about this much.
+Verdict = Literal["faster", "slower", "no clear difference", "too noisy"]
+
+# Paired runs of the very same work differ by about this much on a quiet machine.
 _NOISE = 0.05
-_ENOUGH_PROMPTS = 4
-_FEW_PROMPTS = f"With fewer than {_ENOUGH_PROMPTS} prompts in a workload, these figures are rough."
+# Plain decoding does nearly the same work for every prompt, so its rate should vary less than this.
+_UNSTEADY = 1.25
+_FEW_ROUNDS = (
+    f"With fewer than {ENOUGH_SAMPLES} rounds in a workload, this is only a hint: raise --count."
+)
 
 
 def answer(results: Sequence[DecodingResult]) -> list[str]:
-    decoding = listed(f"{r.decode_gain.median:.2f}x on {r.workload}" for r in results)
-    whole = listed(f"{r.whole_request_gain.median:.2f}x" for r in results)
+    trusted = [result for result in results if verdict_on(result) != "too noisy"]
     prompts = sum(result.prompts for result in results)
     changed = prompts - sum(result.identical_replies for result in results)
-    return [
-        _verdict(results),
-        f"Against plain decoding, it decodes at {decoding}.",
-        f"Over the whole request, which includes reading the prompt, that is {whole}.",
+    lines = [_summary(results)]
+    if trusted:
+        decoding = listed(f"{r.decode_gain.median:.2f}x on {r.workload}" for r in trusted)
+        whole = listed(f"{r.whole_request_gain.median:.2f}x" for r in trusted)
+        lines += [
+            f"Against plain decoding, it decodes at {decoding}.",
+            f"Over the whole request, which includes reading the prompt, that is {whole}.",
+        ]
+    lines += [_why_noisy(result) for result in results if result not in trusted]
+    lines.append(
         f"{changed} of {prompts} replies CHANGED with speculation, which is a bug in Outrider."
         if changed
-        else f"Speculation changed no reply ({prompts} compared).",
-        *([_FEW_PROMPTS] if min(result.prompts for result in results) < _ENOUGH_PROMPTS else []),
-        *filter(None, map(_against_best_fixed, results)),
-    ]
+        else f"Speculation changed no reply ({prompts} compared)."
+    )
+    lines += [_FEW_ROUNDS] * any(map(_has_few_rounds, results))
+    return lines + [line for result in results for line in _against_rivals(result)]
 
 
-def _verdict(results: Sequence[DecodingResult]) -> str:
-    # Speculation cannot speed up the prompt, so a gain that decoding does not show is noise.
-    wins = [
-        r.workload
-        for r in results
-        if min(r.whole_request_gain.median, r.decode_gain.median) > 1 + _NOISE
-    ]
-    losses = [r.workload for r in results if r.whole_request_gain.median < 1 - _NOISE]
+def verdict_on(result: DecodingResult) -> Verdict:
+    """Compare speculation with plain decoding, on one workload."""
+    if _gains_more_than_its_drafts_explain(result):
+        return "too noisy"
+    whole, decoding = (
+        _compared(Figure.of(ratio * _share_without_head(result) for ratio in gain.samples), result)
+        for gain in (result.whole_request_gain, result.decode_gain)
+    )
+    if whole != "faster":
+        return whole
+    # Speculation saves only steps of decoding, so a gain that those do not show is chance.
+    if result.gain_limit.median <= 1 + _NOISE or decoding == "slower":
+        return "no clear difference"
+    return decoding
+
+
+def _compared(ratio: Figure, result: DecodingResult) -> Verdict:
+    """A difference counts if the rounds agree on it, and on an unsteady machine they all must."""
+    plain = result.plain_tokens_per_second
+    unsteady = plain.high > _UNSTEADY * plain.low
+    low, high = (ratio.low, ratio.high) if unsteady else ratio.interval()
+    if low > 1 and ratio.median > 1 + _NOISE:
+        return "faster"
+    if high < 1 and ratio.median < 1 - _NOISE:
+        return "slower"
+    return "too noisy" if unsteady and high - low > 4 * _NOISE else "no clear difference"
+
+
+def _gains_more_than_its_drafts_explain(result: DecodingResult) -> bool:
+    gain = result.decode_gain.median * _share_without_head(result)
+    return gain > result.gain_limit.median * (1 + _NOISE)
+
+
+def _share_without_head(result: DecodingResult) -> float:
+    """Plain runs still feed a draft head, which a server without that head would not do."""
+    if not (profile := result.profiles.get("plain")):
+        return 1.0
+    return 1 - profile.milliseconds["drafting"] / sum(profile.milliseconds.values())
+
+
+def _has_few_rounds(result: DecodingResult) -> bool:
+    return len(result.decode_gain.samples) < ENOUGH_SAMPLES
+
+
+def _summary(results: Sequence[DecodingResult]) -> str:
+    wins, losses, noisy = (
+        listed(found) if (found := [r.workload for r in results if verdict_on(r) == kind]) else ""
+        for kind in ("faster", "slower", "too noisy")
+    )
+    unsure = any(map(_has_few_rounds, results))
+    pays, loses = ("seems to pay", "seems to lose") if unsure else ("pays", "loses")
     if not any(result.drafted_tokens for result in results):
         reasons = sum((Counter(result.stood_down) for result in results), Counter[str]())
         why = f" ({reasons.most_common(1)[0][0]})" if reasons else ""
         return f"Speculation gains nothing here: no draft was verified{why}."
     if losses:
-        gains = f"pays on {listed(wins)}, but " if wins else ""
-        return f"Speculation {gains}loses on {listed(losses)}: try other drafters, or none."
-    if not wins:
-        return "Speculation makes no clear difference here: try a small --draft, or --draft auto."
-    if len(wins) < len(results):
-        return f"Speculation pays on {listed(wins)}, and makes no clear difference otherwise."
-    return "Speculation pays here."
+        gains = f"{pays} on {wins}, but " if wins else ""
+        return f"Speculation {gains}{loses} on {losses}: try other drafters, or none."
+    if not any(result.accepted_tokens for result in results):
+        return "Speculation gains nothing here: no draft was kept. Try --draft auto."
+    if all(verdict_on(result) == "faster" for result in results):
+        return f"Speculation {pays} here."
+    if wins and noisy:
+        return f"Speculation {pays} on {wins}, and the machine is too noisy to tell on {noisy}."
+    if wins:
+        return f"Speculation {pays} on {wins}, and makes no clear difference otherwise."
+    if noisy:
+        return "Speculation cannot be judged: the machine is too noisy. Try again when it is idle."
+    return "Speculation makes no clear difference here: try a small --draft, or --draft auto."
 
 
-def _against_best_fixed(result: DecodingResult) -> str | None:
-    if not ((best := result.best_fixed) and best.decode_lead):
-        return None
-    return (
-        f"On {result.workload}, auto decodes at {best.decode_lead.median:.2f}x the speed of "
-        f"the best fixed length ({best.name})."
-    )
+def _why_noisy(result: DecodingResult) -> str:
+    lead, rate = f"The times on {result.workload} are too noisy", result.plain_tokens_per_second
+    if _gains_more_than_its_drafts_explain(result):
+        limit = result.gain_limit.median
+        return f"{lead}: they show more than the {limit:.2f}x that the kept drafts can gain."
+    return f"{lead}: plain decoding alone ran at {rate.low:.1f} to {rate.high:.1f} tokens/s."
+
+
+def _against_rivals(result: DecodingResult) -> Iterator[str]:
+    for server in result.against:
+        yield from _against(result, "Outrider", server, server.name)
+    if best := result.best_fixed:
+        yield from _against(result, "auto", best, f"the best fixed length ({best.name})")
+
+
+def _against(result: DecodingResult, ours: str, rival: RivalResult, theirs: str) -> Iterator[str]:
+    if not (lead := rival.decode_lead):
+        return
+    verdict, where = _compared(lead, result), f"On {result.workload},"
+    if verdict == "too noisy":
+        yield f"{where} the machine is too noisy to compare {ours} with {theirs}."
+    else:
+        doubt = ", which is no clear difference" * (verdict == "no clear difference")
+        yield f"{where} {ours} decodes at {lead.median:.2f}x the speed of {theirs}{doubt}."

@@ -17,6 +17,7 @@ from outrider.bench.remote import RemoteContender, served_model
 from outrider.bench.report import run_benchmark
 from outrider.bench.rounds import Lineup
 from outrider.bench.text import report_text
+from outrider.bench.verdict import verdict_on
 from outrider.bench.workloads import built_in_workloads, read_workloads
 from outrider.cli.options.bench import DEFAULT_COUNT, OtherServer
 from outrider.cli.options.sampling import params_from
@@ -66,7 +67,8 @@ def run(arguments: argparse.Namespace) -> None:
         report = run_benchmark(lineup, batches)
 
     if arguments.json:
-        print(json.dumps(dataclasses.asdict(report)))
+        verdicts = {result.workload: verdict_on(result) for result in report.decoding}
+        print(json.dumps(dataclasses.asdict(report) | {"verdicts": verdicts}))
     else:
         print(f"\n{report_text(report, sys.stdout.encoding)}")
     if arguments.plot:
