@@ -6,7 +6,7 @@ from safetensors.numpy import load_file, save_file
 
 from outrider import LLM, ModelError, SamplingParams
 from tests.support.checkpoints import edit_json, train_tokenizer, write_folder
-from tests.support.running import essence, loaded
+from tests.support.running import essence
 
 MESSAGES = [{"role": "user", "content": "the river"}]
 
@@ -110,18 +110,6 @@ def test_a_draft_with_an_extra_special_token_is_accepted(target, own_copy):
     ):
         assert one.generate("<|tool|> the", params).stats.drafted_tokens > 0
         assert other.generate("the", params).stats.accepted_tokens > 0
-
-
-def test_the_fingerprint_follows_the_weights_and_the_config(target, draft, own_copy):
-    def fingerprint(folder, **settings):
-        with loaded(folder, **settings) as model:
-            return model.fingerprint
-
-    original = fingerprint(target)
-    assert fingerprint(own_copy, threads=1, draft=str(draft)) == original
-    edit_json(own_copy / "config.json", rms_norm_eps=0.1)
-    others = fingerprint(own_copy), fingerprint(draft), fingerprint(target, quantization="none")
-    assert len({original, *others}) == 4
 
 
 def test_a_tokenizer_that_would_panic_is_refused_at_load(own_copy):

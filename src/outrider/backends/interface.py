@@ -44,6 +44,10 @@ class ProgramWithHead(Program, Protocol):
     def head(self) -> Pass | None:
         """The pass that drafts, if it was loaded with a head."""
 
+    @property
+    def matrices_digest(self) -> str:
+        """A hash of every weight in the model's own matrices, taken as they were loaded."""
+
 
 class Backend(Draws, Protocol):
     """A target and its drafters share one."""

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from importlib.metadata import version
 
 from outrider.backends.interface import Backend, ModelPlan
 from outrider.core.backend import Program
@@ -20,6 +19,7 @@ from outrider.service.drafters import (
     require_distinct_names,
     users_drafters,
 )
+from outrider.service.fingerprint import fingerprint_of
 from outrider.service.frontend import ModelCard
 from outrider.service.memory import MemoryPlan
 from outrider.service.opening import OpenedHead
@@ -83,7 +83,7 @@ def load_choice(config: Config, choice: Choice) -> LoadedModel:
         )
         return LoadedModel(
             config=config,
-            fingerprint=f"outrider-{version('outrider')}-{target.plan.fingerprint()}",
+            fingerprint=fingerprint_of(config, target, program, chat_format, defaults, rules),
             backend=backend,
             plan=target.plan,
             program=program,

@@ -96,5 +96,4 @@ class CpuBackend:
         self.pool.close()
 
     def _packed(self, plan: ModelPlan) -> PackedWeights:
-        weights = cast(WeightPlan, plan.weights)
-        return PackedWeights(weights, load_packed(weights, plan.checkpoint, self.pool.threads))
+        return load_packed(cast(WeightPlan, plan.weights), plan.checkpoint, self.pool.threads)

@@ -30,7 +30,7 @@ from outrider.jit.values import Value
 from outrider.weights.blocks import BLOCK, EACH_BYTE, SCHEMES, SUPERBLOCK, Scheme, unpack
 from outrider.weights.quantization import decode
 
-LAYOUT_VERSION = 4
+LAYOUT_VERSION = 5
 
 
 class Block(NamedTuple):

@@ -17,6 +17,7 @@ class PackedWeights:
 
     plan: WeightPlan
     data: ByteArray
+    digest: str = ""
     lender: "PackedWeights | None" = None
 
     def parts(self, group: Group) -> list[tuple[Packed, ByteArray]]:

@@ -8,9 +8,10 @@ import numpy as np
 import xxhash
 
 from outrider.backends.cpu.formats import LAYOUT_VERSION, PanelFormat
+from outrider.backends.cpu.packed_weights import PackedWeights
 from outrider.backends.cpu.weight_plan import WeightPlan
 from outrider.backends.weight_tally import tensor_of
-from outrider.core.arrays import ByteArray, round_up
+from outrider.core.arrays import round_up
 from outrider.core.disk_cache import Source, cached
 from outrider.core.errors import starting_threads
 from outrider.core.progress import stage
@@ -24,12 +25,17 @@ _SLAB_WEIGHTS = 1 << 18
 _SLABS_AHEAD_PER_THREAD = 4
 
 
-def load_packed(plan: WeightPlan, checkpoint: Checkpoint, threads: int) -> ByteArray:
+def load_packed(plan: WeightPlan, checkpoint: Checkpoint, threads: int) -> PackedWeights:
+    """The file ends in a digest of the panels, so a later start reads nothing more to have one."""
+
     def produce() -> Iterator[bytes]:
+        digest = xxhash.xxh3_128()
         with stage(f"Packing {checkpoint.name} as {plan.type_names}", plan.size) as advance:
             for slab in pack(plan, threads):
                 advance(len(slab))
+                digest.update(slab)
                 yield slab
+        yield digest.digest()
 
     contents = [
         (matrix, tensor_of(matrix, plan.tensors).interleaved_head_size, packed.format.name)
@@ -41,7 +47,8 @@ def load_packed(plan: WeightPlan, checkpoint: Checkpoint, threads: int) -> ByteA
     place = str(checkpoint.path.resolve())
     source = Source(checkpoint.name if checkpoint.is_from_the_hub else place, place)
     packed = cached(_cache_name(plan, checkpoint), stamp, produce, plan.size, source)
-    return np.frombuffer(packed, np.uint8)
+    panels, digest = packed[: plan.size], packed[plan.size :]
+    return PackedWeights(plan, np.frombuffer(panels, np.uint8), digest.hex())
 
 
 def _cache_name(plan: WeightPlan, checkpoint: Checkpoint) -> str:

@@ -100,6 +100,7 @@ class CpuProgram(CpuPass):
         super().__init__(pool, architecture, weights, memory, capacity, head)
         drafting = replace(capacity, rows=DRAFT_PASS_ROWS)
         self.head = CpuPass(pool, *head, memory, drafting) if head else None
+        self.matrices_digest = weights.digest
 
     def copy_page(self, source: int, destination: int) -> None:
         self.memory.kept.copy_page(source, destination)

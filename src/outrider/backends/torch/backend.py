@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from importlib.metadata import distributions
 from typing import cast
 
 import torch
@@ -51,7 +52,8 @@ class TorchPlatform:
     ) -> ModelPlan:
         inventory, floats = inventory_of(architecture, use), self._floats
         weights = WeightPlan(inventory, tensors, floats, self._config.quantization, use)
-        parts = "torch", torch.__version__, self._name, weights.type_names, floats.name
+        triton = [f"triton {each.version}" for each in distributions(name="triton") if self._is_gpu]
+        parts = "torch", torch.__version__, *triton, self._name, weights.type_names, floats.name
         return ModelPlan(
             architecture=architecture,
             checkpoint=checkpoint,

@@ -144,6 +144,7 @@ class TorchProgram(TorchPass):
         super().__init__(device, draws, architecture, weights, pages, waves, capacity, head)
         drafting = replace(capacity, rows=DRAFT_PASS_ROWS)
         self.head = TorchPass(device, draws, *head, pages, waves, drafting) if head else None
+        self.matrices_digest = weights.digest.hexdigest()
 
     def copy_page(self, source: int, destination: int) -> None:
         self._pages.kept.copy(source, destination)

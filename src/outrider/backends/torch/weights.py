@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 import torch
+import xxhash
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
@@ -128,6 +129,7 @@ class DeviceWeights:
         lender: "DeviceWeights | None" = None,
     ) -> None:
         self._plan, self._device, self._advance = plan, device, advance
+        self.digest = xxhash.xxh3_128()
         self.vectors: dict[Vector, torch.Tensor] = {
             each: torch.tensor(plan.tensors[each.name].floats(), device=device).flatten()
             for each in plan.vectors
@@ -149,7 +151,8 @@ class DeviceWeights:
             for matrix in matrices:
                 stop = row + matrix.outputs
                 own_scales = None if scales is None else scales[row:stop]
-                _fill(self._plan.tensors[matrix.name], kind, numbers[row:stop], own_scales)
+                tensor = self._plan.tensors[matrix.name]
+                _fill(tensor, kind, numbers[row:stop], own_scales, self.digest)
                 row = stop
         self._advance(fused.size)
         rounding = DTYPES.get(kind) or DTYPES[self._plan.floats]
@@ -172,12 +175,17 @@ class DeviceWeights:
 
 
 def _fill(
-    tensor: StoredTensor, kind: Type, numbers: torch.Tensor, scales: torch.Tensor | None
+    tensor: StoredTensor,
+    kind: Type,
+    numbers: torch.Tensor,
+    scales: torch.Tensor | None,
+    digest: xxhash.xxh3_128,
 ) -> None:
     height = max(1, _SLAB_WEIGHTS // tensor.shape[1])
     for first in range(0, len(numbers), height):
         slab = slice(first, min(first + height, len(numbers)))
         stored = tensor.rows(slab.start, slab.stop)
+        digest.update(stored.data)
         if scales is None:
             if tensor.type in DTYPES:
                 values = torch.tensor(stored).view(DTYPES[tensor.type])

@@ -1,0 +1,42 @@
+"""The `system_fingerprint`, which changes whenever the same request might get another reply."""
+
+from importlib.metadata import version
+
+import xxhash
+
+from outrider.backends.interface import ProgramWithHead
+from outrider.core.config import Config
+from outrider.core.inventory import Inventory
+from outrider.core.sampling_settings import Settings
+from outrider.service.defaults import ModelRules
+from outrider.service.opening import Opened
+from outrider.text.chat.format import ChatFormat
+
+# These tokenize, render templates, mask grammars, compile kernels and sample.
+_LIBRARIES = ("tokenizers", "jinja2", "llguidance", "llvmlite", "numpy")
+
+
+def fingerprint_of(
+    config: Config,
+    target: Opened,
+    program: ProgramWithHead,
+    chat: ChatFormat | None,
+    defaults: Settings,
+    rules: ModelRules,
+) -> str:
+    """Drafts, threads and memory are left out, since they change no reply."""
+    inputs = (
+        program.matrices_digest,
+        target.plan.architecture,
+        target.tokenizer.digest(),
+        chat and chat.template.source,
+        target.tokenizer.tool_template if config.chat_template is None else None,
+        sorted(defaults.items()),
+        (sorted(rules.biases.biases.items()), rules.biases.never_first),
+        (rules.stop, rules.max_tokens_limit),
+        [version(library) for library in _LIBRARIES],
+    )
+    digest = xxhash.xxh3_64(ascii(inputs).encode())
+    for name in sorted({vector.name for vector in Inventory(target.plan.architecture).vectors}):
+        digest.update(target.model.tensors[name].floats().tobytes())
+    return f"outrider-{version('outrider')}-{target.plan.arithmetic}-{digest.hexdigest()}"
