@@ -52,6 +52,16 @@ def test_requests_carry_the_chosen_sampling_and_a_salt_each(mock):
     assert chat["cache_salt"] != raw["cache_salt"]
 
 
+def test_the_models_defaults_are_sent_unless_a_flag_replaces_them(mock):
+    server = contender(mock)
+    server.follow({"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1})
+    server.run([CHAT])
+    sent = [
+        mock.requests[0][key] for key in ("temperature", "top_k", "top_p", "repetition_penalty")
+    ]
+    assert sent == [0, 5, 0.8, 1.1]
+
+
 def test_a_strict_server_is_not_sent_the_cache_fields(mock):
     usual = mock.answer
     mock.answer = lambda body: (400, "text/plain", "no") if "cache_salt" in body else usual(body)

@@ -7,12 +7,16 @@ from typing import Any
 from outrider.bench.cases import Batch, Case
 from outrider.bench.endpoint import Endpoint, ServerError
 from outrider.bench.runs import Reply, Run, ask_together
-from outrider.core.params import SamplingParams
+from outrider.core.params import SamplingParams, given_fields
+from outrider.core.sampling_settings import Settings
 
 _TRIAL_TEXT = "Count from one to ten."
 _TRIAL_TOKENS = 4
-# Strict servers refuse fields that they do not know, so these are sent only when they matter.
-_SENT_IF_SET = ("top_p", "top_k", "min_p", "repetition_penalty", "stop")
+# Strict servers refuse fields that they do not know, so these are sent only if something sets them.
+_SENT_IF_SET = (
+    *("max_tokens", "temperature", "seed", "stop", "top_p", "top_k", "min_p"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
 _TEXT_FIELDS = ("content", "reasoning_content", "reasoning")
 
 
@@ -23,12 +27,11 @@ class RemoteContender:
         self._endpoint = endpoint
         self._takes_cache_fields = True
         self._tried: set[bool] = set()
-        defaults = SamplingParams()
-        self._sampling = {
-            name: getattr(params, name)
-            for name in ("max_tokens", "temperature", "seed", *_SENT_IF_SET)
-            if name not in _SENT_IF_SET or getattr(params, name) != getattr(defaults, name)
-        }
+        self._sampling = _sendable(given_fields(params))
+
+    def follow(self, defaults: Settings) -> None:
+        """Ask for our model's sampling defaults too, so that both sides write the same replies."""
+        self._sampling = _sendable(defaults) | self._sampling
 
     def try_out(self, chat: bool) -> None:
         """One short, untimed request for each route. It finds faults, and wakes the server."""
@@ -102,6 +105,10 @@ def served_model(endpoint: Endpoint, ours: str) -> str:
         listed = f"{len(names)} models ({', '.join(names[:3])})" if names else "no model"
         raise endpoint.failure(f"lists {listed}; name one with --against-model")
     return names[0]
+
+
+def _sendable(settings: Settings) -> dict[str, Any]:
+    return {name: settings[name] for name in _SENT_IF_SET if settings.get(name, ()) != ()}
 
 
 def _text_of(choice: dict[str, Any]) -> str:

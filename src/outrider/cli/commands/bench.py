@@ -52,6 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
         batches = batches_by_workload(service, workloads, size, arguments.raw)
         cases = [case for workload in batches.values() for batch in workload for case in batch]
         for server in servers:
+            server.follow(service.model.defaults)
             for chat in {not isinstance(case.content, str) for case in cases}:
                 server.try_out(chat)
         instruments = instruments_of(service)
