@@ -5,11 +5,11 @@ import socket
 
 import httpx
 import pytest
-from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from benchmarks.limits import PAST_THE_LIMITS
 from outrider.server import admission, body, transport
+from outrider.server.fields import Shape
 from tests.support.running import listening, wait_until
 
 USER = {"role": "user", "content": "the"}
@@ -29,7 +29,7 @@ def test_punctuation_inside_strings_counts_toward_no_limit():
     assert body.parse_body(f'{{"text": "{text}"}}'.encode(), Anything).text == '[{,"\\' * 400_000
 
 
-class Anything(BaseModel):
+class Anything(Shape):
     text: str
 
 

@@ -4,18 +4,19 @@ import asyncio
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Request
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import Field, ValidationError
 from starlette.exceptions import HTTPException
 
 from outrider.core.errors import RequestError
 from outrider.core.json_limits import check_structure
 from outrider.server.admission import Place
+from outrider.server.fields import Shape, check_fields
 
 MAX_BODY_BYTES = 16 << 20
 UPLOAD_SILENCE_SECONDS = 60.0
 _INLINE_BYTES = 64 << 10
 
-Body = TypeVar("Body", bound=BaseModel)
+Body = TypeVar("Body", bound=Shape)
 Item = TypeVar("Item")
 # Stop at a list's first bad item: describing millions of them takes gigabytes.
 ListOf = Annotated[list[Item], Field(fail_fast=True)]
@@ -42,9 +43,11 @@ async def read_body(request: Request, shape: type[Body], place: Place) -> Body:
 def parse_body(data: bytes, shape: type[Body]) -> Body:
     check_structure(data, "the request body")
     try:
-        return shape.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
+        body = shape.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:
         raise _described(error) from None
+    check_fields(body)
+    return body
 
 
 async def _receive(request: Request, place: Place) -> bytes:

@@ -4,17 +4,18 @@ import json
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import Field, field_validator
 
 from outrider.core.errors import RequestError
 from outrider.core.grammar import Structure
 from outrider.core.results import TokenLogprob
 from outrider.server.body import ListOf
-from outrider.server.dialects.base import Defaults, Json, QueryBody, first_given, new_id
+from outrider.server.dialects.base import Defaults, Json, QueryBody, new_id
 from outrider.server.dialects.blocks import Block, BlockWriter
 from outrider.server.dialects.sampling import SamplingBody, TextPart
 from outrider.server.dialects.structure import Format
 from outrider.server.dialects.tools import Budget, exactly
+from outrider.server.fields import Shape
 from outrider.server.generation import Generation, Piece
 from outrider.server.totals import Totals
 from outrider.service.calls import Call
@@ -29,24 +30,24 @@ _DELTAS = {
 }
 
 
-class TextBlock(BaseModel):
+class TextBlock(Shape):
     type: Literal["text"]
     text: str
 
 
-class ThinkingBlock(BaseModel):
+class ThinkingBlock(Shape):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
 
-class ToolUseBlock(BaseModel):
+class ToolUseBlock(Shape):
     type: Literal["tool_use"]
     id: str
     name: str
     input: Json
 
 
-class ToolResultBlock(BaseModel):
+class ToolResultBlock(Shape):
     type: Literal["tool_result"]
     tool_use_id: str
     content: str | ListOf[TextPart] | None = None
@@ -57,7 +58,7 @@ ContentBlock = Annotated[
 ]
 
 
-class Turn(BaseModel):
+class Turn(Shape):
     role: Literal["user", "assistant", "system"]
     content: str | ListOf[ContentBlock]
 
@@ -92,7 +93,7 @@ class Turn(BaseModel):
             }
 
 
-class CustomTool(BaseModel):
+class CustomTool(Shape):
     type: Literal["custom"] | None = None
     name: str
     description: str | None = None
@@ -100,7 +101,7 @@ class CustomTool(BaseModel):
     strict: bool | None = None
 
 
-class ToolChoice(BaseModel):
+class ToolChoice(Shape):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
@@ -116,17 +117,17 @@ class ToolChoice(BaseModel):
         return {"tool_choice": choice, "parallel_calls": not self.disable_parallel_tool_use}
 
 
-class ThinkingSettings(BaseModel):
+class ThinkingSettings(Shape):
     type: str
     budget_tokens: Budget | None = None
 
 
-class OutputConfig(BaseModel):
+class OutputConfig(Shape):
     format: Format | None = None
     effort: str | None = None
 
 
-class ConversationFields(BaseModel):
+class ConversationFields(Shape):
     messages: Annotated[ListOf[Turn], Field(min_length=1)]
     system: str | ListOf[TextPart] | None = None
     tools: ListOf[CustomTool] | None = None
@@ -169,7 +170,8 @@ class MessagesBody(SamplingBody, ConversationFields):
     output_format: Format | None = None
 
     def call(self, defaults: Defaults) -> Call:
-        self.stop = first_given(self.stop_sequences, self.stop)
+        others = [self.stop] if isinstance(self.stop, str) else self.stop
+        self.stop = [*(self.stop_sequences or ()), *(others or ())]
         return self._call([self.conversation()], defaults)
 
     def writer(self, generation: Generation) -> "MessagesWriter":

@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict
-
 from outrider.core.results import TokenLogprob
+from outrider.server.fields import Shape
+from outrider.server.foreign_fields import PROMPT_FIELDS, REPLY_FIELDS
 from outrider.server.generation import Generation, Piece
 from outrider.server.totals import Totals
 from outrider.service.calls import Call
@@ -44,10 +44,10 @@ class Writer(ABC):
         return [error]
 
 
-class GenerationBody(BaseModel, ABC):
-    """A null means the default, and unknown fields are ignored."""
+class GenerationBody(Shape, ABC):
+    """A null means the default."""
 
-    model_config = ConfigDict(extra="allow")
+    foreign_fields = (*PROMPT_FIELDS, *REPLY_FIELDS)
 
     model: str | None = None
     stream: bool | None = None
@@ -59,8 +59,10 @@ class GenerationBody(BaseModel, ABC):
     def writer(self, generation: Generation) -> Writer: ...
 
 
-class QueryBody(BaseModel, ABC):
+class QueryBody(Shape, ABC):
     """A question that does not run the model."""
+
+    foreign_fields = PROMPT_FIELDS
 
     model: str | None = None
 

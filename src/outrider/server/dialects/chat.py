@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from outrider.core.errors import RequestError
 from outrider.server.body import ListOf
@@ -11,22 +11,23 @@ from outrider.server.dialects.base import Defaults, Json, described_logprob, new
 from outrider.server.dialects.openai import OpenAiBody, OpenAiWriter
 from outrider.server.dialects.sampling import Alternatives
 from outrider.server.dialects.tools import Budget, Function, exactly
+from outrider.server.fields import Shape
 from outrider.server.generation import Generation, Piece
 from outrider.service.calls import Call
 from outrider.text.chat.conversation import MAX_TOOLS, Conversation, effort_arguments
 
 
-class FunctionTool(BaseModel):
+class FunctionTool(Shape):
     type: Literal["function"] = "function"
     function: Function
 
 
-class AllowedTools(BaseModel):
+class AllowedTools(Shape):
     mode: Literal["auto", "required"]
     tools: ListOf[FunctionTool]
 
 
-class AllowedToolsChoice(BaseModel):
+class AllowedToolsChoice(Shape):
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from outrider.core.options import Options
 from outrider.core.params import SamplingParams
@@ -17,6 +17,7 @@ from outrider.server.body import ListOf
 from outrider.server.dialects.base import Defaults, Json, Writer, described_logprob
 from outrider.server.dialects.completions import Prompts, listed_prompts
 from outrider.server.dialects.sampling import Alternatives, ChoiceCount, SamplingBody, Word
+from outrider.server.fields import Shape
 from outrider.server.generation import Generation, Piece
 from outrider.server.totals import Totals
 from outrider.service.calls import AnyPrompt, Call
@@ -35,6 +36,8 @@ class LlamaCppBody(SamplingBody):
         "samplers": LLAMA_CPP_SAMPLERS,
         "repeat_last_n": LLAMA_CPP_PENALTY_WINDOW,
     }
+    # SillyTavern always sends these. The temperature is last here, and raw text has no reasoning.
+    tolerated: ClassVar[tuple[str, ...]] = ("temperature_last", "include_reasoning")
     random_seeds = (-1, _RANDOM_SEED)
 
     n: ChoiceCount | None = None
@@ -63,13 +66,16 @@ class NativeBody(LlamaCppBody):
         return self._native_call(listed_prompts(self.prompt), defaults)
 
 
-class ExtraFile(BaseModel):
+class ExtraFile(Shape):
     filename: str = ""
     text: str
 
 
 class InfillBody(LlamaCppBody):
     """Fill in the middle, between a prefix and a suffix."""
+
+    # llama.vim and llama.vscode always send these, which only end a suggestion sooner.
+    tolerated = (*LlamaCppBody.tolerated, "n_indent", "t_max_predict_ms")
 
     input_prefix: str
     input_suffix: str

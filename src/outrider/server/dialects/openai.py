@@ -4,18 +4,17 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from pydantic import BaseModel
-
 from outrider.core.errors import RequestError
 from outrider.core.results import PREDICTION, TokenLogprob
 from outrider.server.dialects.base import Defaults, Json, Writer, new_id
 from outrider.server.dialects.sampling import Alternatives, ChoiceCount, SamplingBody
+from outrider.server.fields import Shape
 from outrider.server.generation import Generation, Piece
 from outrider.server.totals import Totals
 from outrider.service.calls import AnyPrompt, Call
 
 
-class StreamOptions(BaseModel):
+class StreamOptions(Shape):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 

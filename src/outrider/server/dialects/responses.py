@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from itertools import count
 from typing import Any, Literal
 
-from pydantic import BaseModel
-
 from outrider.core.errors import RequestError
 from outrider.core.grammar import Structure
 from outrider.core.results import TokenLogprob
@@ -15,6 +13,7 @@ from outrider.server.dialects.blocks import Block, BlockWriter
 from outrider.server.dialects.sampling import Alternatives, SamplingBody, TokenLimit
 from outrider.server.dialects.structure import Format
 from outrider.server.dialects.tools import Budget, Function, exactly
+from outrider.server.fields import Shape
 from outrider.server.generation import Generation, Piece
 from outrider.server.totals import Totals
 from outrider.service.calls import Call
@@ -34,22 +33,24 @@ class ResponsesTool(Function):
     type: Literal["function"]
 
 
-class AllowedResponsesTools(BaseModel):
+class AllowedResponsesTools(Shape):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
     tools: ListOf[ResponsesTool]
 
 
-class TextSettings(BaseModel):
+class TextSettings(Shape):
     format: Format | None = None
 
 
-class ReasoningSettings(BaseModel):
+class ReasoningSettings(Shape):
     effort: str | None = None
 
 
 class ResponsesBody(SamplingBody):
     """Answer a conversation, in the terms of OpenAI's Responses."""
+
+    tolerated = _NEEDS_STATE
 
     input: str | ListOf[Json]
     instructions: str | None = None

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BaseModel, Field, StrictBool, StrictInt
+from pydantic import AfterValidator, Field, StrictBool, StrictInt
 
 from outrider.core.errors import RequestError
 from outrider.core.params import MAX_LOGPROBS
@@ -11,45 +11,12 @@ from outrider.core.sampling_settings import resolve
 from outrider.server.body import ListOf
 from outrider.server.dialects.base import Defaults, GenerationBody, first_given
 from outrider.server.dialects.structure import StructureFields
+from outrider.server.fields import Shape
 from outrider.service.calls import MAX_CHOICES, AnyPrompt, Call
 from outrider.service.defaults import merge_settings
 
 MAX_WORDS, MAX_WORD_LENGTH = 1024, 256
 _NO_LIMIT = -1
-
-# What we lack, with the values that change nothing. A dialect that has one declares the field.
-_LACKING: dict[str, tuple[object, ...]] = {
-    "use_beam_search": (False,),
-    "num_beams": (1,),
-    "beam_width": (1,),
-    "typical_p": (1,),
-    "typ_p": (1,),
-    "tfs_z": (1,),
-    "top_a": (0,),
-    "top_n_sigma": (-1, 0),
-    "mirostat": (0,),
-    "mirostat_mode": (0,),
-    "dry_multiplier": (0,),
-    "xtc_probability": (0,),
-    "dynatemp_range": (0,),
-    "adaptive_target": (-1,),
-    "min_keep": (0, 1),
-    "logits_processors": ([],),
-    "grammar_lazy": (False,),
-    "post_sampling_probs": (False,),
-    "chat_template": (),
-    "image_data": ([],),
-    "modalities": (["text"],),
-    "n": (1,),
-    "best_of": (1,),
-    "n_probs": (0,),
-    "echo": (False,),
-    "suffix": ("",),
-    "prompt_logprobs": (),
-    "tools": ([],),
-    "functions": ([],),
-    "tool_choice": ("none", "auto"),
-}
 _PASSED_THROUGH = {
     "min_tokens",
     "temperature",
@@ -81,12 +48,12 @@ Word = Annotated[str, Field(max_length=MAX_WORD_LENGTH)]
 Bias = StrictBool | float
 
 
-class TextPart(BaseModel):
+class TextPart(Shape):
     type: Literal["text"] = "text"
     text: str
 
 
-class Prediction(BaseModel):
+class Prediction(Shape):
     type: Literal["content"] = "content"
     content: str | ListOf[TextPart]
 
@@ -144,7 +111,6 @@ class SamplingBody(GenerationBody, StructureFields):
         best: int | None = None,
         **options: Any,
     ) -> Call:
-        self._refuse_what_we_lack()
         limit = first_given(self.max_completion_tokens, self.max_tokens, self.n_predict)
         given: dict[str, Any] = self.model_dump(include=_PASSED_THROUGH, exclude_none=True) | {
             "max_tokens": limit,
@@ -180,11 +146,6 @@ class SamplingBody(GenerationBody, StructureFields):
             add_special_tokens=self.add_special_tokens,
             keep_last=self.truncate_prompt_tokens,
         )
-
-    def _refuse_what_we_lack(self) -> None:
-        for name, value in (self.model_extra or {}).items():
-            if name in _LACKING and value is not None and value not in _LACKING[name]:
-                raise RequestError(f"{name} is not supported here; leave it out", name)
 
     def _biases(self) -> dict[int | str, Any]:
         """llama.cpp also takes texts for ids, and `false` for a ban, which is None here."""

@@ -3,19 +3,21 @@
 import json
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from outrider.core.errors import RequestError
 from outrider.core.grammar import Structure
 from outrider.core.json_limits import parse_within_limits
 from outrider.server.body import ListOf
 from outrider.server.dialects.base import Json
+from outrider.server.fields import Shape
+from outrider.server.foreign_fields import Foreign
 from outrider.text.chat.conversation import schema_text
 
 _ANY_OBJECT = {"type": "object"}
 
 
-class NamedSchema(BaseModel):
+class NamedSchema(Shape):
     schema_: Json | None = Field(None, alias="schema")
 
 
@@ -34,7 +36,11 @@ class Format(NamedSchema):
         return _of_schema(_ANY_OBJECT if schema is None else schema, param)
 
 
-class StructuredOutputs(BaseModel):
+class StructuredOutputs(Shape):
+    foreign_fields = (
+        Foreign("whitespace_pattern disable_additional_properties", neutral=(False,)),
+    )
+
     json_: Json | str | None = Field(None, alias="json")
     json_object: bool | None = None
     regex: str | None = None
@@ -43,7 +49,7 @@ class StructuredOutputs(BaseModel):
     structural_tag: None = None
 
 
-class StructureFields(BaseModel):
+class StructureFields(Shape):
     response_format: Format | None = None
     structured_outputs: StructuredOutputs | None = None
     json_schema: Json | None = None

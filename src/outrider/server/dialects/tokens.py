@@ -6,6 +6,7 @@ from outrider.core.errors import RequestError
 from outrider.server.body import ListOf
 from outrider.server.dialects.base import Json, QueryBody, first_given
 from outrider.server.dialects.chat import ChatBody, FunctionTool
+from outrider.server.foreign_fields import PROMPT_FIELDS, TOKENIZER_FIELDS
 from outrider.service.frontend import Frontend
 
 # Tokenizing takes over a hundred times the text's own memory. A long context raises these.
@@ -15,6 +16,8 @@ _BYTES_PER_TOKEN = 8
 
 class TokenizeBody(QueryBody):
     """Turn llama.cpp's `content`, or vLLM's `prompt` or `messages`, into token ids."""
+
+    foreign_fields = (*PROMPT_FIELDS, *TOKENIZER_FIELDS)
 
     content: str | None = None
     add_special: bool | None = None

@@ -2,15 +2,16 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from outrider.server.dialects.base import Json
+from outrider.server.fields import Shape
 from outrider.text.chat.conversation import Tool
 
 Budget = Annotated[int, Field(ge=0)]
 
 
-class Function(BaseModel):
+class Function(Shape):
     name: str
     description: str | None = None
     parameters: Json | None = None

@@ -1,0 +1,161 @@
+"""Refuses the unknown fields of a body that were meant to change its reply. Others pass."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict
+
+from outrider.core.errors import RequestError
+from outrider.server.foreign_fields import CONTAINERS, NESTED_FIELDS, Foreign
+
+MAX_UNKNOWN_NAMES = 10_000
+_LONGEST_NAME = 40
+# In names up to the first length, another letter makes another word. From the second length on,
+# a name is still recognised with two mistakes.
+_SHORT_NAME, _LONG_NAME = 4, 10
+_EMPTY: tuple[object, ...] = (None, "", [], {})
+# Real fields of other APIs that change nothing here, though they look like ours.
+_LOOKALIKES = ("speed", "mode", "models", "context", "store")
+
+
+class Shape(BaseModel):
+    """An object in a request. It keeps its unknown fields, for `check_fields`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    foreign_fields: ClassVar[tuple[Foreign, ...]] = ()
+    # Fields that would be refused, but that this shape deals with or lets pass.
+    tolerated: ClassVar[tuple[str, ...]] = ()
+
+
+def _bare(name: str) -> str:
+    """`maxTokens`, `max-tokens` and `max_tokens` are the same without case and separators."""
+    return re.sub(r"[-_\s]", "", name.lower())
+
+
+def _shortened(name: str) -> set[str]:
+    return {name, *(name[:index] + name[index + 1 :] for index in range(len(name)))}
+
+
+def _is_a_slip(given: str, own: str) -> bool:
+    if len(own) > _SHORT_NAME:
+        return True
+    has_the_same_letters = len(given) != len(own) or sorted(given) == sorted(own)
+    return min(len(given), len(own)) > 2 and given[0] == own[0] and has_the_same_letters
+
+
+class _Vocabulary:
+    """The names that one kind of object knows, indexed so that each look-up takes microseconds."""
+
+    def __init__(
+        self, own: Iterable[str], foreign: Iterable[Foreign] = (), tolerated: Iterable[str] = ()
+    ) -> None:
+        self.own = list(own)
+        self.tolerated = {*tolerated, *_LOOKALIKES}
+        is_a_body = "model" in self.own
+        nested = [] if is_a_body else filter(self.advice, NESTED_FIELDS)
+        rows = sorted((*foreign, *nested), key=lambda row: not self.advice(row))
+        self._rows = {_bare(name): row for row in reversed(rows) for name in row.names.split()}
+        self._rows |= {_bare(name): Foreign(name, name) for name in self.own}
+        self._near: dict[str, str] = {}
+        for name in self.own:
+            spellings = _shortened(_bare(name))
+            if len(name) >= _LONG_NAME:
+                spellings = {shorter for each in spellings for shorter in _shortened(each)}
+            self._near |= dict.fromkeys(spellings - self._near.keys(), name)
+
+    def advice(self, row: Foreign) -> str | None:
+        return next((it for it in row.instead.split() if it.partition(".")[0] in self.own), None)
+
+    def meaning(self, name: str) -> Foreign | None:
+        """What an unknown name stands for, if it is another server's or a near miss of ours."""
+        if name in self.tolerated or len(name) > _LONGEST_NAME:
+            return None
+        if row := self._rows.get(bare := _bare(name)):
+            return row
+        # Two names are near if dropping letters from each makes them the same.
+        near = sorted({self._near[each] for each in _shortened(bare) & self._near.keys()})
+        meant = next((own for own in near if _is_a_slip(bare, _bare(own))), None)
+        return Foreign(name, meant) if meant else None
+
+
+# The objects that stay plain dictionaries, since templates may read any key of theirs.
+_MESSAGE = ("role", "content", "name", "tool_calls", "tool_call_id", "function_call")
+_DICTIONARIES = {
+    "messages": _Vocabulary(
+        (*_MESSAGE, "reasoning", "reasoning_content"),
+        [Foreign("prefix partial", neutral=(False,), how="use continue_final_message")],
+        tolerated=["images"],
+    ),
+    "function": _Vocabulary(["name", "arguments"]),
+    "function_call": _Vocabulary(["name", "arguments"]),
+    "tool_calls": _Vocabulary(["id", "type", "function"]),
+    "chat_template_kwargs": _Vocabulary(["enable_thinking", "reasoning_effort"]),
+}
+
+
+def check_fields(body: Shape) -> None:
+    """Raise a `RequestError` that names the first field that would be lost, and the right one."""
+    meanings: dict[tuple[_Vocabulary, str], Foreign | None] = {}
+    for path, vocabulary, known, unknown in _objects(body, ""):
+        for name, value in unknown.items():
+            if (vocabulary, name) not in meanings:
+                if len(meanings) == MAX_UNKNOWN_NAMES:
+                    limit = f"the limit of {MAX_UNKNOWN_NAMES:,} unknown fields"
+                    raise RequestError(f"the request body is over {limit}")
+                meanings[vocabulary, name] = vocabulary.meaning(name)
+            row = meanings[vocabulary, name]
+            if row and value not in _EMPTY and value not in row.neutral:
+                if path[:-1] in CONTAINERS and vocabulary.advice(row):
+                    row = row._replace(how="at the top level")
+                _refuse_unless_repeated(path + name, value, row, vocabulary.advice(row), known)
+
+
+def _refuse_unless_repeated(
+    path: str, value: object, row: Foreign, advice: str | None, known: Mapping[str, Any]
+) -> None:
+    """Clients for many servers send one value under each server's name, which loses nothing."""
+    if advice is None:
+        raise RequestError(f"{path} is not supported here; {row.how or 'leave it out'}", path)
+    ours: Any = known
+    for step in advice.split("."):
+        ours = ours.get(step) if isinstance(ours, dict) else getattr(ours, step, None)
+    if ours != value and {"effort": ours} != value:
+        how = f", {row.how}" if row.how else ""
+        raise RequestError(f"{path} is not a field here; use {advice}{how}", path)
+
+
+_Object = tuple[str, _Vocabulary, Mapping[str, Any], Mapping[str, Any]]
+
+
+def _objects(value: object, path: str, field: str = "") -> Iterator[_Object]:
+    """Yield each object's path, its vocabulary, and its known and unknown fields."""
+    known: Mapping[str, Any]
+    if isinstance(value, list):
+        for index, item in enumerate(value if value and isinstance(value[0], Shape | dict) else ()):
+            yield from _objects(item, f"{path[:-1]}[{index}].", field)
+        return
+    if isinstance(value, Shape):
+        vocabulary, known, unknown = _vocabulary_of(type(value)), vars(value), value.model_extra
+        for name in CONTAINERS if unknown and not path else ():
+            if unknown and isinstance(unknown.get(name), dict):
+                yield f"{name}.", vocabulary, known, unknown[name]
+    elif isinstance(value, dict) and field in _DICTIONARIES:
+        vocabulary = _DICTIONARIES[field]
+        known = {name: value[name] for name in vocabulary.own if name in value}
+        unknown = {name: value[name] for name in value if name not in known}
+    else:
+        return
+    if unknown:
+        yield path, vocabulary, known, unknown
+    for name, inner in known.items():
+        if isinstance(inner, Shape | list | dict):
+            yield from _objects(inner, f"{path}{name.rstrip('_')}.", name)
+
+
+@cache
+def _vocabulary_of(shape: type[Shape]) -> _Vocabulary:
+    own = (field.alias or name for name, field in shape.model_fields.items())
+    return _Vocabulary(own, shape.foreign_fields, shape.tolerated)
