@@ -161,8 +161,8 @@ def test_exploring_takes_about_one_percent_of_the_time():
     ("draft_share", "wrong", "cost", "words"),
     [
         (0.09, True, roofline, "only 0 of its"),
-        (1.5, False, roofline, "each answer takes 1"),
-        (0.09, False, linear, "verifying 3 drafts takes"),
+        (1.5, False, roofline, "each guess takes 1"),
+        (0.09, False, linear, "checking 3 guesses takes"),
         (0.09, False, roofline, None),
     ],
 )
@@ -174,4 +174,4 @@ def test_a_draft_that_does_not_pay_earns_one_line(caplog, draft_share, wrong, co
             rig.serve([text])
             assert len(caplog.messages) == bool(words)
     if words:
-        assert all(part in caplog.messages[0] for part in ("model does not pay", words, "Try"))
+        assert all(part in caplog.messages[0] for part in ("model saves no time", words, "Try"))

@@ -1,13 +1,14 @@
-"""Tells the user that a drafter does not pay, and what to try."""
+"""Tells the user, in plain words, why nothing was drafted and what to try."""
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from outrider.core.arrays import ceil_div
 from outrider.speculation.estimates.costs import ONE_ROW, Costs
 from outrider.speculation.source import Source
 from outrider.speculation.step import Step
+from outrider.speculation.track import Reason
 
 logger = logging.getLogger(__name__)
 
@@ -18,6 +19,19 @@ _GOOD_CHANCE = 0.75
 _COSTLY_SHARE = 0.25
 _LONGEST_DRAFT = 16
 _FLAGS = "(see --draft auto and --draft none)"
+
+# The API and the metrics give a reason by its name. People are shown these words instead.
+REASONS_IN_WORDS: Mapping[str, str] = {
+    Reason.OFF: "speculation is off",
+    Reason.CONTROL: "a setting that limits drafts allowed none",
+    Reason.NO_ROOM: "the reply was at its last token, or the batch or the KV cache was full",
+    Reason.NO_GUESS: "nothing could be guessed from the text so far",
+    Reason.UNLIKELY: "the guesses were too unlikely to be worth checking",
+    Reason.COSTLY: "guessing and checking would take longer than it would save",
+    Reason.CATCH_UP: "the draft model would spend longer reading this prompt than it would save",
+    Reason.FAIRNESS: "checking guesses would have slowed other requests too much",
+    Reason.FAILED: "a drafter failed, and is paused for a while",
+}
 
 
 class Advisor:
@@ -60,16 +74,16 @@ def _complaint(source: Source, target: Costs, fixed: bool) -> str | None:
     if pays_at(min(at_best, max(_GOOD_CHANCE, hits / (outcomes + 1)))):
         return None
     if outcomes and not source.has_guessed:
-        cause, advice = "it has not made one guess", "outrider.check_drafter on it"
+        cause, advice = "it has not made one guess", "testing it with outrider.check_drafter"
     elif pays_at(_GOOD_CHANCE):
         cause = f"only {hits} of its {outcomes} guesses were right"
-        advice = f"a drafter made for this very model {_FLAGS} or cooler sampling"
+        advice = f"a drafter made for this very model {_FLAGS} or a lower temperature"
     elif (share := answer / target.of_rows(1)) > _COSTLY_SHARE:
-        cause = f"each answer takes {share:.0%} of the time of one of the model's own tokens"
+        cause = f"each guess takes {share:.0%} of the time that the model needs for a token"
         advice = f"a drafter that takes about a tenth {_FLAGS}"
     else:
         rows = target.of_rows(4) / target.of_rows(1)
-        cause = f"verifying 3 drafts takes {rows:.1f} times as long as one token here"
+        cause = f"checking 3 guesses takes {rows:.1f} times as long as writing one token here"
         advice = "more --threads"
-    sequel = "--speculation auto would stand it down" if fixed else "It mostly stands down"
-    return f"The drafter {source.name} does not pay: {cause}. {sequel}. Try {advice}, or drop it."
+    sequel = "--speculation auto would skip it" if fixed else "It is mostly skipped"
+    return f"The drafter {source.name} saves no time: {cause}. {sequel}. Try {advice}, or drop it."

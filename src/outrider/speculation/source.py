@@ -163,7 +163,7 @@ class Source:
         self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
         if self.failures <= _FAILURES_LOGGED or self.failures.bit_count() == 1:
             logger.warning(
-                "The drafter %s is benched for %.0f s after failure %d: %r",
+                "The drafter %s is paused for %.0f s after failure %d: %r",
                 *(self.name, pause, self.failures, first_line(error)),
             )
 

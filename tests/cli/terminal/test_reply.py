@@ -8,8 +8,12 @@ from itertools import combinations
 import pytest
 
 from outrider import EngineError, SamplingParams
+from outrider.cli.terminal.closing import _why_idle
 from outrider.cli.terminal.legend import Legend
 from outrider.cli.terminal.reply import ReplyPrinter
+from outrider.core.results import SpeculationStats
+from outrider.speculation.advice import REASONS_IN_WORDS
+from outrider.speculation.track import Reason
 from outrider.text.chat.conversation import Conversation
 from tests.support.running import FakeDrafter, serving
 from tests.support.speech import TEMPLATES, make_say
@@ -87,7 +91,7 @@ def test_no_two_origins_differ_in_colour_alone():
     looks = [legend.sample(name).style.without_color for name in (None, *kinds)]
     assert all(str(one) != str(other) for one, other in combinations(looks, 2))
     line = "".join(phrase.text for phrase in legend.line())
-    assert line.endswith("from lookup, draft head, a, b, c, or the target itself")
+    assert line.endswith("from lookup, draft head, a, b, c, or the model itself")
     assert Legend({}).line() == []
 
 
@@ -124,13 +128,19 @@ def test_a_terminal_is_shown_what_its_encoding_lacks(shown):
     [
         ({"max_tokens": 1}, r"\[1 token; cut off by the length limit\]"),
         ({"speculation": "off"}, r"\[4 tokens, \S+ tokens/s; no drafts in 3 of 3 steps: .* off\]"),
-        ({}, r"\[4 tokens, .*, estimated gain \S+; no drafts in 3 of 3 steps: no guess\]"),
+        ({}, r"\[4 tokens, .*, estimated gain \S+; no drafts in 3 of 3 steps: nothing could .*\]"),
     ],
 )
 def test_the_closing_line_says_why_nothing_was_drafted(shown, settings, closing):
     params = SamplingParams(temperature=0, **settings)
     _, err = shown("xyz", Stream(is_terminal=False), Stream(is_terminal=False), params)
     assert re.fullmatch(closing, err.splitlines()[-1])
+
+
+def test_every_reason_not_to_draft_has_words_for_people():
+    assert REASONS_IN_WORDS.keys() == set(Reason)
+    stats = SpeculationStats(steps=3, stood_down={"catch_up_not_repaid": 3})
+    assert _why_idle(stats).endswith("would spend longer reading this prompt than it would save")
 
 
 @pytest.mark.parametrize("ending", [KeyboardInterrupt, EngineError])

@@ -3,6 +3,7 @@
 from outrider.cli.terminal.legend import Legend
 from outrider.cli.terminal.screen import DIM, Phrase
 from outrider.core.results import Completion, SpeculationStats, Stats
+from outrider.speculation.advice import REASONS_IN_WORDS
 from outrider.speculation.track import Reason
 
 _VISIBLE_GAIN = 1.05
@@ -38,7 +39,7 @@ def _why_idle(stats: SpeculationStats) -> str:
     idle = sum(stats.stood_down.values())
     if 2 * idle <= stats.steps or (stats.by_drafter and stats.estimated_gain >= _VISIBLE_GAIN):
         return ""
-    commonest = next(iter(stats.stood_down)).replace("_", " ")
+    commonest = REASONS_IN_WORDS[next(iter(stats.stood_down))]
     return f"; no drafts in {idle} of {stats.steps} steps: {commonest}"
 
 

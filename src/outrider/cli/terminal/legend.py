@@ -41,4 +41,4 @@ class Legend:
         if not self._samples:
             return []
         samples = (each for sample in self._samples.values() for each in (sample, Phrase(", ")))
-        return [Phrase("Tokens    from "), *samples, Phrase("or the target itself")]
+        return [Phrase("Tokens    from "), *samples, Phrase("or the model itself")]
