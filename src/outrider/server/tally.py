@@ -41,6 +41,7 @@ class Decoding:
 class Tally:
     """
     Attributes:
+        started_at: Tells these counts from those of an engine that ran before a restart.
         step_replies: The replies in each step, added up.
         drafts: Steps of a reply that had drafts.
         prefill_seconds: A step's time, once for each prompt that it read from.
@@ -49,6 +50,7 @@ class Tally:
     """
 
     def __init__(self, max_draft_tokens: int) -> None:
+        self.started_at = time.time()
         self.steps = self.step_replies = self.drafts = self.guessed = self.longest_context = 0
         self.draft_seconds = self.verify_seconds = self.plain_seconds = self.prefill_seconds = 0.0
         self.step_seconds, self.step_tokens = Histogram(SECONDS), Histogram(TOKENS)

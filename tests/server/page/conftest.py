@@ -1,6 +1,15 @@
+import contextlib
+import shutil
+import threading
+
 import pytest
 
-from tests.support.running import serving
+from outrider.core.errors import EngineError
+from outrider.sampling.sampler import Sampler
+from tests.support.running import listening, serving, wait_until
+from tests.support.speech import make_say
+
+QUIET = ["gpu", "quic", "background-networking", "component-update", "sync"]
 
 
 @pytest.fixture(scope="module")
@@ -8,3 +17,68 @@ def speculating(target, draft):
     """Every guess is verified, so there are drafts to show however busy the machine is."""
     with serving(target, draft=str(draft), speculation="fixed", threads=1) as service:
         yield service
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    path = shutil.which("chromium")
+    assert path, "these tests need chromium on PATH"
+    with playwright.sync_playwright() as driver:
+        flags = [f"--disable-{feature}" for feature in QUIET]
+        with contextlib.closing(driver.chromium.launch(executable_path=path, args=flags)) as it:
+            yield it
+
+
+@pytest.fixture(scope="module")
+def url(speculating):
+    with listening(speculating) as server:
+        yield server.url
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a page. The console must stay empty, apart from the statuses that are `refused`."""
+    complaints = []
+
+    def visit(url, refused=(), prepare=lambda page: None, **options):
+        def note(message):
+            # The page polls, so it may outlive a server that its test has closed.
+            expected = ["net::ERR_", *(f"status of {status}" for status in refused)]
+            if not any(words in message.text for words in expected):
+                complaints.append(message.text)
+
+        page = pages.enter_context(contextlib.closing(browser.new_page(**options)))
+        page.on("console", note)
+        page.on("pageerror", complaints.append)
+        prepare(page)
+        page.goto(url)
+        return page
+
+    with contextlib.ExitStack() as pages:
+        yield visit
+    assert complaints == []
+
+
+@pytest.fixture
+def say(speculating, monkeypatch):
+    return lambda text: make_say(monkeypatch, speculating.model.tokenizer.pieces, text)
+
+
+@pytest.fixture
+def go_on(speculating, say, monkeypatch):
+    """A reply of many lines pauses near its start until this is set, and fails near its end."""
+    wait_until(lambda: not speculating.loop.engine.scheduler.running)
+    say("0123456789\n" + "1\n" * 60)
+    sample, go_on = Sampler.sample, threading.Event()
+
+    def pausing(sampler, logits):
+        if len(sampler._reply) > 12:
+            go_on.wait(60)
+        if len(sampler._reply) > 80:
+            raise EngineError("out of luck")
+        return sample(sampler, logits)
+
+    monkeypatch.setattr(Sampler, "sample", pausing)
+    yield go_on
+    go_on.set()

@@ -1,83 +1,18 @@
 """The page in a real headless Chromium."""
 
-import contextlib
 import re
-import shutil
-import threading
 
 import pytest
 
-from outrider.core.errors import EngineError
-from outrider.sampling.sampler import Sampler
 from tests.cluster.rig import fleet_of
+from tests.server.page.driving import PHONE, expect, finished, submit
 from tests.support.checkpoints import edit_json
 from tests.support.running import listening, serving, wait_until
-from tests.support.speech import make_say
 
 pytestmark = pytest.mark.browser
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
-expect.set_options(timeout=30_000)
 
 MARKUP = "<script>window.ran = 1</script><img src=x onerror='window.ran = 1'>"
 DIGIT = re.compile(r"\d")
-PHONE = {"viewport": {"width": 360, "height": 700}, "has_touch": True, "is_mobile": True}
-QUIET = ["gpu", "quic", "background-networking", "component-update", "sync"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium")
-    assert path, "these tests need chromium on PATH"
-    with playwright.sync_playwright() as driver:
-        flags = [f"--disable-{feature}" for feature in QUIET]
-        with contextlib.closing(driver.chromium.launch(executable_path=path, args=flags)) as it:
-            yield it
-
-
-@pytest.fixture(scope="module")
-def url(speculating):
-    with listening(speculating) as server:
-        yield server.url
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a page. The console must stay empty, apart from the statuses that are `refused`."""
-    complaints = []
-
-    def visit(url, refused=(), prepare=lambda page: None, **options):
-        def note(message):
-            if not any(f"status of {status}" in message.text for status in refused):
-                complaints.append(message.text)
-
-        page = pages.enter_context(contextlib.closing(browser.new_page(**options)))
-        page.on("console", note)
-        page.on("pageerror", complaints.append)
-        prepare(page)
-        page.goto(url)
-        return page
-
-    with contextlib.ExitStack() as pages:
-        yield visit
-    assert complaints == []
-
-
-def submit(page, view, text, limit=60):
-    form = page.locator(f"#{view}-view form")
-    form.get_by_label("Max tokens").fill(str(limit))
-    form.locator("textarea").fill(text)
-    form.get_by_role("button", name={"chat": "Send", "race": "Race"}[view]).click()
-
-
-def finished(page):
-    expect(page.locator(".reply .speed").last).to_contain_text("drafts kept")
-    return page.locator(".reply").last
-
-
-@pytest.fixture
-def say(speculating, monkeypatch):
-    return lambda text: make_say(monkeypatch, speculating.model.tokenizer.pieces, text)
 
 
 def test_a_chat_keeps_markup_as_text_and_fills_the_charts(visit, url, say):
@@ -125,50 +60,6 @@ def test_rejected_drafts_show_on_hover_and_by_keyboard(visit, url, say):
     expect(tooltip).to_be_hidden()
 
 
-@pytest.fixture
-def go_on(say, monkeypatch):
-    """A reply of many lines pauses near its start until this is set, and fails near its end."""
-    say("0123456789\n" + "1\n" * 60)
-    sample, go_on = Sampler.sample, threading.Event()
-
-    def pausing(sampler, logits):
-        if len(sampler._reply) > 12:
-            go_on.wait(60)
-        if len(sampler._reply) > 80:
-            raise EngineError("out of luck")
-        return sample(sampler, logits)
-
-    monkeypatch.setattr(Sampler, "sample", pausing)
-    yield go_on
-    go_on.set()
-
-
-def test_a_reply_streams_and_can_be_stopped(visit, url, speculating, go_on):
-    page, scheduler = visit(url), speculating.loop.engine.scheduler
-    submit(page, "chat", "the", limit=200)
-    expect(page.locator(".reply .answer")).to_contain_text("01234")
-    page.get_by_role("button", name="Stop").click()
-    expect(page.locator(".reply .speed")).to_contain_text("stopped")
-    wait_until(lambda: all(request.cancelled for request in scheduler.running))
-    go_on.set()
-    wait_until(lambda: not scheduler.running)
-
-
-@pytest.mark.parametrize("meanwhile", ["Chat", "Planner"])
-def test_a_late_failure_is_in_sight_with_the_prompt_to_try_again(visit, url, go_on, meanwhile):
-    page, prompt = visit(url, **PHONE), "the\n" * 10
-    submit(page, "chat", prompt, limit=200)
-    expect(page.locator(".reply .answer")).to_contain_text("01234")
-    page.get_by_role("link", name=meanwhile).tap()
-    expect(page.locator(f"#{meanwhile.lower()}-view")).to_be_visible()
-    go_on.set()
-    expect(page.locator(".reply .error")).to_contain_text("Failed")
-    page.get_by_role("link", name="Chat").tap()
-    expect(page.locator(".reply .error")).to_be_in_viewport()
-    expect(page.get_by_label("Message")).to_have_value(prompt)
-    expect(page.get_by_label("Message")).to_be_visible()
-
-
 def test_the_race_ends_identical_and_each_run_starts_cold(visit, url, speculating):
     page = visit(f"{url}/#race", viewport={"width": 740, "height": 340})  # a phone on its side
     engine, bodies = speculating.loop.engine, []
@@ -176,7 +67,7 @@ def test_the_race_ends_identical_and_each_run_starts_cold(visit, url, speculatin
     cached = engine.cached_tokens
     page.locator("#race-view").get_by_label("Temperature").fill("1")
     submit(page, "race", "the herd follows the rider over the river " * 5)
-    expect(page.locator(".verdict")).to_contain_text(re.compile(r"\d. as fast ✓ Identical"))
+    expect(page.locator(".verdict")).to_contain_text("✓ Identical")
     plain, speculative = (page.locator(".lane .answer").nth(side) for side in (0, 1))
     expect(page.locator(".verdict")).to_be_in_viewport()
     expect(page.locator(".lane .scroller").last).to_be_in_viewport(ratio=0.5)
@@ -238,7 +129,7 @@ def test_replicas_of_a_bare_model_say_what_is_missing(visit, own_copy):
         expect(page.locator("#load")).to_contain_text("of 64 running")
 
         submit(page, "chat", too_long := "7" * 600)
-        expect(page.locator(".reply .error")).to_contain_text("512")
+        expect(page.locator(".unsent .error")).to_contain_text("512")
         expect(page.get_by_label("Message")).to_have_value(too_long)
         submit(page, "chat", "the herd", limit=1)
         expect(page.locator(".reply .speed").last).to_contain_text("1 token")

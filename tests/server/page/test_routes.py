@@ -17,12 +17,6 @@ MESSAGES = [{"role": "user", "content": "the herd"}]
 SAMPLED = {"messages": MESSAGES, "seed": 3, "max_tokens": 60, "ignore_eos": True}
 
 
-@pytest.fixture(scope="module")
-def url(speculating):
-    with listening(speculating) as server:
-        yield server.url
-
-
 @pytest.fixture
 def lookup_alone(target):
     with client_of(target, speculation="fixed", max_draft_tokens=8, threads=1) as http:

@@ -9,6 +9,7 @@ from outrider.server.page.files import files_by_path
 from outrider.server.page.reply import ReplyBody
 from outrider.server.site import Site
 from outrider.server.transport import json_response
+from outrider.speculation.advice import REASONS_IN_WORDS
 
 
 def add_page(app: FastAPI, site: Site) -> Collection[str]:
@@ -27,6 +28,7 @@ def add_page(app: FastAPI, site: Site) -> Collection[str]:
                 "chats": frontend.model.chat_format is not None,
                 "temperature": frontend.model.defaults.get("temperature"),
                 "drafters": frontend.drafters,
+                "reasons": REASONS_IN_WORDS,
                 "engines": await engines.snapshots(),
             }
         )

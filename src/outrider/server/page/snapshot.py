@@ -15,6 +15,7 @@ def snapshot(service: Service, tally: Tally) -> Json:
     # Without a drafter, nothing is ever timed.
     rows = range(1, _CURVE_ROWS + 1) if model.speculation.drafters else ()
     return {
+        "counting_since": tally.started_at,
         "summary": service.summary(),
         "draft_note": model.draft_note,
         "pass_seconds": [costs.of_rows(count) for count in rows],

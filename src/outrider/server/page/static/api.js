@@ -1,6 +1,6 @@
 // The server's two routes for this page. URLs are relative, so that a path prefix works.
 
-import { askForKey, storedKey } from "./key.js";
+import { storedKey } from "./key.js";
 
 class ServerError extends Error {
   /** `status` is 0 if no answer came. */
@@ -17,7 +17,7 @@ export function newSalt() {
 }
 
 export async function fetchState() {
-  return (await request("page/state", { signal: AbortSignal.timeout(15_000) })).json();
+  return (await request("page/state", { signal: AbortSignal.timeout(10_000) })).json();
 }
 
 /** Yields each step's event. The last has a `finish`, and the reply's figures. */
@@ -49,10 +49,10 @@ async function request(path, options) {
   // Tells a keyless server that this is its own page, whatever a proxy has done to `Host`.
   headers["x-outrider-page"] = "1";
   const response = await fetch(path, { ...options, headers }).catch(() => {
-    throw new ServerError("the server cannot be reached");
+    throw new ServerError("the server does not answer");
   });
   if (response.ok) return response;
-  if (response.status === 401 && key === storedKey()) askForKey({ refused: Boolean(key) });
   const body = await response.json().catch(() => null);
-  throw new ServerError(body?.error?.message ?? `status ${response.status}`, response.status);
+  const fallback = `the server or a proxy before it answered with status ${response.status}`;
+  throw new ServerError(body?.error?.message ?? fallback, response.status);
 }

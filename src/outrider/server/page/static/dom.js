@@ -16,22 +16,6 @@ function filled(element, attributes, children) {
   return element;
 }
 
-/** Makes a change, and follows it down unless the reader has scrolled away. */
-export function following(scroller, change) {
-  const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
-  change();
-  if (!scroller.clientHeight) onceShown.observe(scroller);
-  else if (atEnd) scroller.scrollTop = scroller.scrollHeight;
-}
-
-/** A scroller in a hidden view cannot move, so it catches up when it is shown. */
-const onceShown = new ResizeObserver((entries) => {
-  for (const { target } of entries.filter((entry) => entry.target.clientHeight)) {
-    target.scrollTop = target.scrollHeight;
-    onceShown.unobserve(target);
-  }
-});
-
 /** For screen readers, which would be swamped if they were told of every token. */
 export function announce(text) {
   $("#announcer").textContent = text;

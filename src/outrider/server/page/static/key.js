@@ -20,6 +20,7 @@ export function askForKey({ refused }) {
 export function onNewKey(listener) {
   button.hidden = !key;
   button.addEventListener("click", () => askForKey({ refused: false }));
+  form.elements.cancel.addEventListener("click", () => dialog.close());
   form.addEventListener("submit", (event) => {
     event.preventDefault();
     key = form.elements.key.value.trim();

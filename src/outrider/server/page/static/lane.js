@@ -1,7 +1,8 @@
 // One side of the race: it plays a recorded run up to a given moment.
 
-import { following, html } from "./dom.js";
-import { seconds } from "./format.js";
+import { html } from "./dom.js";
+import { Follower } from "./follower.js";
+import { plural, seconds } from "./format.js";
 import { Speedometer, finalSpeed } from "./speed.js";
 import { Transcript } from "./transcript.js";
 
@@ -9,7 +10,8 @@ export class Lane {
   #clock = html("span", { class: "clock" });
   #footer = html("p", { class: "speed" });
   #progress;
-  #scroller;
+  #content = html("div");
+  #follower;
   #run;
   #played;
   #transcript;
@@ -17,19 +19,19 @@ export class Lane {
 
   constructor(title) {
     this.#progress = html("progress", { "aria-label": title, value: 0 });
-    this.#scroller = html("div", {
-      class: "scroller",
-      tabindex: 0,
-      role: "group",
-      "aria-label": `${title} reply`,
-    });
+    const scroller = html(
+      "div",
+      { class: "scroller", tabindex: 0, role: "group", "aria-label": `${title} reply` },
+      this.#content,
+    );
+    this.#follower = new Follower(scroller, this.#content);
     const header = html("header", {}, html("h3", {}, title), this.#clock);
     this.element = html(
       "section",
       { class: "lane" },
       header,
       this.#progress,
-      this.#scroller,
+      scroller,
       this.#footer,
     );
   }
@@ -40,10 +42,18 @@ export class Lane {
     this.#played = 0;
     this.#transcript = new Transcript();
     this.#speedometer = new Speedometer();
-    this.#scroller.replaceChildren(this.#transcript.element);
+    this.#content.replaceChildren(this.#transcript.element);
+    this.#follower.follow();
     this.#footer.replaceChildren();
     this.#clock.textContent = "";
     this.#progress.value = 0;
+  }
+
+  /** Shows how far a run has got while it is timed. Drawing its text would slow the server. */
+  showTiming(elapsed, tokens, mostTokens) {
+    this.#clock.textContent = seconds(elapsed);
+    this.#footer.textContent = tokens ? `${plural(tokens, "token")} timed` : "Reading the prompt…";
+    this.#progress.value = tokens / mostTokens;
   }
 
   playUntil(moment) {
@@ -52,7 +62,8 @@ export class Lane {
     while (this.#played < events.length && events[this.#played].seconds <= moment) {
       const event = events[this.#played++];
       this.#speedometer.note(event);
-      following(this.#scroller, () => this.#transcript.add(event.spans));
+      this.#transcript.add(event.spans);
+      if (event.finish) this.#transcript.finish();
       this.#footer.replaceChildren(
         ...(event.finish ? finalSpeed(event) : this.#speedometer.figures()),
       );

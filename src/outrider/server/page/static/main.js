@@ -3,7 +3,7 @@
 import { fetchState } from "./api.js";
 import * as chat from "./chat.js";
 import { $ } from "./dom.js";
-import { onNewKey, storedKey } from "./key.js";
+import { askForKey, onNewKey, storedKey } from "./key.js";
 import { learnDrafters } from "./origins.js";
 import * as planner from "./planner.js";
 import * as race from "./race.js";
@@ -14,6 +14,7 @@ const wide = matchMedia("(width >= 64rem)");
 const composers = [chat.composer, race.composer];
 let adaptedTo = "";
 let connection = "trying";
+let refreshes = 0;
 
 function showView() {
   const views = wide.matches ? ["chat", "race"] : ["chat", "race", "planner"];
@@ -25,24 +26,26 @@ function showView() {
 }
 
 async function refresh() {
-  const key = storedKey();
-  try {
-    const state = await fetchState();
+  const [key, number] = [storedKey(), ++refreshes];
+  const state = await fetchState().catch((error) => ({ error }));
+  // An answer that a later question has overtaken would take the counts back in time.
+  if (number !== refreshes) return;
+  if (!state.error) {
     adapt(state);
-    planner.show(state.engines);
+    if (!race.recording) planner.show(state);
     report("ready", "");
-  } catch (error) {
-    if (error.status !== 401) {
-      report("trying", `Waiting for the server: ${error.message}`);
-    } else if (key === storedKey()) {
-      report("locked", "This server needs an API key.");
-    }
+  } else if (state.error.status === 401) {
+    // A reader who has closed the dialog is not asked again, until they try another key.
+    if (connection !== "locked") askForKey({ refused: Boolean(key) });
+    report("locked", "This server needs an API key.");
+  } else {
+    report("trying", `Not connected: ${state.error.message}. Trying again…`);
   }
 }
 
 /** The server may come back with another model. */
 function adapt(state) {
-  const facts = JSON.stringify([state.model, state.chats, state.drafters]);
+  const facts = JSON.stringify([state.model, state.chats, state.temperature, state.drafters]);
   if (facts === adaptedTo) return;
   adaptedTo = facts;
   $("#model").textContent = state.model;
@@ -55,12 +58,12 @@ function report(newConnection, trouble) {
   connection = newConnection;
   if ($("#trouble").textContent !== trouble) $("#trouble").textContent = trouble;
   for (const composer of composers) composer.ready = connection === "ready";
+  if (connection !== "ready") planner.markStale("Out of date: the page is not connected.");
 }
 
-/** Asks only for what somebody is looking at. */
+/** It asks in every view, so that the page can always say that the server is down. */
 async function poll() {
-  const watched = connection === "ready" && planner.isVisible() && !race.recording;
-  if (!document.hidden && (watched || connection === "trying")) await refresh();
+  if (!document.hidden && !race.recording) await refresh();
   setTimeout(poll, POLL_MILLISECONDS);
 }
 
@@ -71,7 +74,10 @@ function showColouring() {
 $("#colouring").addEventListener("change", showColouring);
 addEventListener("hashchange", showView);
 wide.addEventListener("change", showView);
-onNewKey(refresh);
+onNewKey(() => {
+  connection = "trying";
+  refresh();
+});
 watchTokens();
 showColouring();
 showView();

@@ -27,7 +27,7 @@ export function noticesFor({ chats, drafters, engines }) {
         "To guess new text as well as repeats, restart the server with ",
         code("--draft MODEL"),
         ", naming a smaller model of the same family or a draft head.",
-        note ? ` Its own note on drafts: “${note}”.` : "",
+        note ? ` The server adds: “${note}”.` : "",
       ),
     );
   }

@@ -12,19 +12,19 @@ export function figures({ totals }) {
   const tokens = totals.step_replies + totals.kept;
   const verified = sum(Object.values(totals.verified_at));
   return [
-    ["tokens/s, decoding", tokens ? rate(tokens / totals.seconds) : "–"],
+    ["tokens/s, writing", tokens ? rate(tokens / totals.seconds) : "–"],
     ["tokens a step", tokens ? (tokens / totals.step_replies).toFixed(2) : "–"],
     ["of drafts kept", verified ? percent(sum(Object.values(totals.accepted_at)), verified) : "–"],
   ].map(pair);
 }
 
 export function costs({ pass_seconds: all, totals }) {
-  if (!all.length) return [caption("Passes are timed only when speculation is on.")];
+  if (!all.length) return [caption("This is measured only when speculation is on.")];
   const used = all.map((_, index) => totals.steps_by_rows[index + 1] ?? 0);
   const places = [16, 32].find((most) => !sum(used.slice(most))) ?? all.length;
   const curve = all.slice(0, places);
   const top = roundUp(Math.max(...curve));
-  const atRows = (index) => `${plural(index + 1, "row")}: ${milliseconds(curve[index])}`;
+  const atRows = (index) => `${plural(index + 1, "token")}: ${milliseconds(curve[index])}`;
   const plot = new Plot({
     places,
     top,
@@ -34,10 +34,11 @@ export function costs({ pass_seconds: all, totals }) {
   const heights = used.slice(0, places).map((steps) => (top * steps) / Math.max(...used, 1));
   plot.columns(heights, "usage", (index) => plural(used[index], "step")).curve(curve, atRows);
   const ratio = times(curve[7] / curve[0]);
-  return [plot.element, caption(`8 rows cost ${ratio} as much as 1. Bars: sizes in use.`)];
+  const words = `Checking 8 tokens takes ${ratio} as long as 1. Bars show how often each size ran.`;
+  return [plot.element, caption(words)];
 }
 
-export function acceptance({ totals }) {
+export function acceptance({ totals }, reasonsInWords) {
   const verified = Object.values(totals.verified_at);
   const accepted = Object.values(totals.accepted_at);
   const reached = verified.filter(Boolean).length;
@@ -59,14 +60,14 @@ export function acceptance({ totals }) {
   return [
     plot.element,
     reached ? rows(lines) : caption("No drafts yet."),
-    ...idleness(totals.stood_down),
+    ...idleness(totals.stood_down, reasonsInWords),
   ];
 }
 
 /** A request that opts out, as the race's plain run does, was not the planner's decision. */
-function idleness({ speculation_off: _, ...reasons }) {
+function idleness({ speculation_off: _, ...reasons }, inWords) {
   const [commonest, steps] = Object.entries(reasons).sort((a, b) => b[1] - a[1])[0] ?? [];
-  return steps ? [caption(`Usual reason not to draft: ${commonest.replaceAll("_", " ")}.`)] : [];
+  return steps ? [caption(`When nothing was drafted, usually ${inWords[commonest]}.`)] : [];
 }
 
 export function time({ totals }) {
@@ -74,8 +75,8 @@ export function time({ totals }) {
   if (!steps) return [caption("No steps yet. Send a prompt, and this fills in.")];
   const { seconds, draft_seconds: drafting, verify_seconds: pass, plain_seconds: plain } = totals;
   const parts = [
-    { label: "The pass, without drafts", value: plain, fill: "solid" },
-    { label: "Extra rows for drafts", value: Math.max(pass - plain, 0), fill: "hatched" },
+    { label: "The model, without drafts", value: plain, fill: "solid" },
+    { label: "Checking the drafts", value: Math.max(pass - plain, 0), fill: "hatched" },
     { label: "Drafting and planning", value: drafting, fill: "dotted" },
     {
       label: "Sampling and the rest",
@@ -89,7 +90,7 @@ export function time({ totals }) {
 export function load({ load: now, totals }) {
   const free = Math.max(now.pool_tokens - now.held_tokens - now.idle_tokens, 0);
   const parts = [
-    { label: "Held by replies", value: now.held_tokens, fill: "solid" },
+    { label: "In use by replies", value: now.held_tokens, fill: "solid" },
     { label: "Kept for reuse", value: now.idle_tokens, fill: "hatched" },
     { label: "Free", value: free, fill: "faint" },
   ];

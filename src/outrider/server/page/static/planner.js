@@ -7,23 +7,49 @@ import { merged, since } from "./snapshots.js";
 
 const replica = $("#replica");
 const recount = $("#recount");
+const period = $("#period");
 let engines = {};
+let reasons = {};
+/** Each engine's latest snapshot, by when it began to count. A restart thus makes a new entry. */
+const lastSeen = new Map();
+/** After "Count from now", the `time` of the click and the `snapshots` that had been seen. */
 let baseline = null;
 let drawn = "";
 
-export const isVisible = () => $("#planner-view").offsetParent !== null;
-
 replica.addEventListener("change", draw);
 recount.addEventListener("click", () => {
-  baseline = baseline ? null : engines;
-  recount.textContent = baseline ? "Count from the start" : "Count from now";
+  baseline = baseline ? null : { time: new Date(), snapshots: new Map(lastSeen) };
+  showPeriod();
   draw();
 });
 
-export function show(latest) {
-  if (Object.keys(latest).join() !== Object.keys(engines).join()) listReplicas(Object.keys(latest));
-  engines = latest;
+export function show(state) {
+  const numbers = Object.keys(state.engines);
+  if (numbers.join() !== Object.keys(engines).join()) listReplicas(numbers);
+  ({ engines, reasons } = state);
+  for (const engine of Object.values(engines)) lastSeen.set(engine.counting_since, engine);
+  if (!Object.values(engines).some(baselineOf)) baseline = null;
+  showPeriod();
   draw();
+}
+
+/** Says why the figures are not being refreshed, until they are again. */
+export function markStale(why) {
+  setStatus(why, true);
+}
+
+const baselineOf = (engine) => baseline?.snapshots.get(engine.counting_since);
+
+function showPeriod() {
+  recount.textContent = baseline ? "Count from the start" : "Count from now";
+  const start = baseline?.time.toLocaleTimeString() ?? "the server started";
+  setStatus(`All requests since ${start}`, false);
+}
+
+function setStatus(text, isStale) {
+  if (period.textContent !== text) period.textContent = text;
+  $("#planner-view").classList.toggle("stale", isStale);
+  recount.disabled = isStale;
 }
 
 function listReplicas(numbers) {
@@ -38,12 +64,17 @@ function listReplicas(numbers) {
 
 function draw() {
   const numbers = replica.value ? [replica.value] : Object.keys(engines);
-  const snapshot = merged(numbers.map((number) => since(engines[number], baseline?.[number])));
+  const chosen = numbers.map((number) => engines[number]);
+  const snapshot = merged(chosen.map((engine) => since(engine, baselineOf(engine))));
+  if (!snapshot) return;
   // Redrawing an idle server would only take away the reader's selection.
-  if (!snapshot || JSON.stringify(snapshot) === drawn) return;
-  drawn = JSON.stringify(snapshot);
-  for (const [id, panel] of Object.entries(panels)) $(`#${id}`).replaceChildren(...panel(snapshot));
-  $("#summary").replaceChildren(...engines[numbers[0]].summary.flatMap(summaryLine));
+  const contents = JSON.stringify([snapshot, chosen[0].summary]);
+  if (contents === drawn) return;
+  drawn = contents;
+  for (const [id, panel] of Object.entries(panels)) {
+    $(`#${id}`).replaceChildren(...panel(snapshot, reasons));
+  }
+  $("#summary").replaceChildren(...chosen[0].summary.flatMap(summaryLine));
 }
 
 function summaryLine(line) {

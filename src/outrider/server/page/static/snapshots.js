@@ -14,10 +14,9 @@ export function merged(snapshots) {
   };
 }
 
-/** What an engine has counted since an earlier snapshot, or in all if it has restarted since. */
+/** What an engine has counted since an earlier snapshot, or in all if there is none. */
 export function since(snapshot, earlier) {
-  if (!earlier || earlier.totals.generated_tokens > snapshot.totals.generated_tokens)
-    return snapshot;
+  if (!earlier) return snapshot;
   return { ...snapshot, totals: combined(snapshot.totals, earlier.totals, -1) };
 }
 

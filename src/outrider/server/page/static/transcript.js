@@ -1,20 +1,44 @@
 // One reply's text, token by token.
 
 import { html } from "./dom.js";
+import { FormattedText } from "./formatted.js";
 import { kindOf } from "./origins.js";
 import { describe } from "./tooltip.js";
 
-const FENCE = "```";
 const ARROWS = { ArrowLeft: -1, ArrowRight: 1 };
 
-export class Transcript {
-  /** The answer so far, without any reasoning. */
+/** The reasoning or the answer. It is shown as marked tokens, or formatted if origins are hidden. */
+class Part {
   text = "";
-  #reasoning = html("div", { class: "text reasoning", dir: "auto" });
-  #answer = html("div", { class: "text answer", dir: "auto" });
+  #tokens = html("div", { class: "text", dir: "auto" });
+  #isInCode = false;
+  #backticks = 0;
+  formatted = new FormattedText();
+
+  constructor(name) {
+    this.#tokens.classList.add(name);
+    this.element = html("div", { class: `${name}-part` }, this.#tokens, this.formatted.element);
+  }
+
+  add(token) {
+    const [text, wasInCode] = [token.textContent, this.#isInCode];
+    for (const character of text) {
+      this.#backticks = character === "`" ? this.#backticks + 1 : 0;
+      if (this.#backticks === 3) this.#isInCode = !this.#isInCode;
+    }
+    token.classList.toggle("code", wasInCode || this.#isInCode);
+    this.#tokens.append(token);
+    this.formatted.add(text);
+    this.text += text;
+  }
+}
+
+export class Transcript {
+  #reasoning = new Part("reasoning");
+  #answer = new Part("answer");
   #rejections = [];
   #lastPosition = -1;
-  element = html("div", {}, this.#reasoning, this.#answer);
+  element = html("div", {}, this.#reasoning.element, this.#answer.element);
 
   constructor() {
     this.element.addEventListener("keydown", (event) => this.#moveFocus(event));
@@ -33,15 +57,23 @@ export class Transcript {
       );
       describe(token, span);
       if (rejection) this.#markRejection(token);
-      if (span.kind === "reasoning") {
-        this.#reasoning.append(token);
-      } else {
-        const wasCode = endsInCode(this.text);
-        this.text += span.text;
-        token.classList.toggle("code", wasCode || endsInCode(this.text));
-        this.#answer.append(token);
-      }
+      (span.kind === "reasoning" ? this.#reasoning : this.#answer).add(token);
     }
+  }
+
+  /** Draws any text that was still waiting for more. */
+  finish() {
+    for (const part of [this.#reasoning, this.#answer]) part.formatted.draw();
+  }
+
+  get isEmpty() {
+    return !this.#answer.text && !this.#reasoning.text;
+  }
+
+  /** The reply as later requests send it. */
+  get message() {
+    const reasoning = this.#reasoning.text && { reasoning_content: this.#reasoning.text };
+    return { role: "assistant", content: this.#answer.text, ...reasoning };
   }
 
   /** A reply is one stop for Tab, and the arrow keys go through its rejections. */
@@ -67,5 +99,3 @@ export function withCode(text) {
   const parts = text.split(/(```[^]*?```)/);
   return parts.map((part, index) => (index % 2 ? html("span", { class: "code" }, part) : part));
 }
-
-const endsInCode = (text) => text.split(FENCE).length % 2 === 0;

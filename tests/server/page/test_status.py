@@ -1,0 +1,93 @@
+"""The page says when the server is down or its figures are old, and claims no gain from noise."""
+
+import contextlib
+import re
+
+import httpx
+import pytest
+
+from outrider.server.listener import HttpServer
+from outrider.server.settings import ServerSettings
+from tests.server.page.driving import PHONE, expect, finished, submit
+from tests.support.running import listening, serving
+
+pytestmark = pytest.mark.browser
+
+# A server that is loading or shutting down answers with this.
+DOWN = [503]
+
+
+@contextlib.contextmanager
+def restarted(url, service):
+    settings = ServerSettings(port=httpx.URL(url).port)
+    with contextlib.closing(HttpServer(settings)) as server:
+        server.site.open(service)
+        yield
+
+
+def test_counts_begin_afresh_after_a_restart(visit, target, say):
+    """The new server has soon written more tokens than the old, but has verified fewer drafts."""
+    say("0123456789 " * 4)
+    with serving(target, speculation="fixed", threads=1) as old, listening(old) as server:
+        page = visit(url := server.url, refused=DOWN)
+        submit(page, "chat", "the")
+        finished(page)
+        expect(page.locator("#acceptance")).to_contain_text(re.compile(r"\d+ of \d+ kept"))
+        page.get_by_role("button", name="Count from now").click()
+        expect(page.locator("#period")).to_contain_text(re.compile(r"since \d"))
+    expect(page.locator("#period")).to_contain_text("Out of date")
+    with serving(target, speculation="fixed", threads=1) as new, restarted(url, new):
+        body = {"prompt": "the", "max_tokens": 100, "ignore_eos": True, "speculation": "off"}
+        httpx.post(f"{url}/v1/completions", json=body, timeout=60).raise_for_status()
+        expect(page.locator("#period")).to_have_text("All requests since the server started")
+        expect(page.get_by_role("button", name="Count from now")).to_be_enabled()
+        expect(page.locator("#figures")).to_contain_text("tokens a step1.00")
+        assert not re.search(r"(?<!\w)-\d|NaN", page.locator("#planner-view").inner_text())
+
+
+def test_a_phone_says_that_the_server_is_down_and_when_it_is_back(visit, speculating):
+    with listening(speculating) as server:
+        page = visit(url := server.url, refused=DOWN, **PHONE)
+        expect(page.get_by_role("button", name="Send")).to_be_enabled()
+    expect(page.get_by_text("the server does not answer")).to_be_in_viewport()
+    expect(page.get_by_role("button", name="Send")).to_be_disabled()
+    with restarted(url, speculating):
+        expect(page.locator("#trouble")).to_be_empty()
+        expect(page.get_by_role("button", name="Send")).to_be_enabled()
+
+
+def test_a_phone_can_close_the_key_dialog_and_open_it_again(visit, speculating):
+    with listening(speculating, api_keys=["right"]) as server:
+        page = visit(server.url, refused=[401, *DOWN], **PHONE)
+        page.get_by_role("button", name="Cancel").tap()
+        for _ in range(2):
+            page.wait_for_event("response", lambda response: response.status == 401)
+        expect(page.get_by_role("dialog")).to_be_hidden()
+        expect(page.get_by_text("needs an API key")).to_be_in_viewport()
+        page.get_by_role("button", name="API key").tap()
+        page.get_by_role("dialog").get_by_label("API key").fill("right")
+        page.get_by_role("button", name="Connect").tap()
+        expect(page.get_by_role("button", name="Send")).to_be_enabled()
+
+
+def test_a_race_shows_its_progress_and_says_that_the_planner_waits(visit, url, go_on):
+    page = visit(f"{url}/#race", reduced_motion="reduce")
+    submit(page, "race", "the", limit=40)
+    plain = page.locator(".lane").first
+    expect(plain.locator(".speed")).to_have_text("13 tokens timed")
+    expect(plain.locator("progress")).to_have_js_property("value", 13 / 40)
+    expect(plain.locator(".clock")).not_to_have_text(plain.locator(".clock").text_content())
+    expect(page.locator("#period")).to_contain_text("Paused while the race is timed")
+    expect(page.get_by_role("button", name="Count from now")).to_be_disabled()
+    go_on.set()
+    expect(page.locator(".verdict")).to_contain_text(re.compile(r"\d. as fast ✓ Identical"))
+    expect(page.locator("#period")).to_contain_text("All requests")
+
+
+def test_no_kept_draft_means_no_gain_and_the_planner_says_why(visit, target, say):
+    say("0123456789")
+    with serving(target, threads=1) as service, listening(service) as server:
+        page = visit(f"{server.url}/#race", refused=DOWN, reduced_motion="reduce")
+        submit(page, "race", "the", limit=8)
+        expect(page.locator(".verdict")).to_contain_text("No drafts kept, so no gain")
+        expect(page.locator("#acceptance")).to_contain_text("nothing could be guessed")
