@@ -16,6 +16,7 @@ from outrider.cli.logs import log_as_json
 from outrider.cli.options.parser import BAD_USAGE
 from outrider.cli.parsing import parse
 from outrider.cli.settings.effective import Settings
+from outrider.cli.settings.flag import SettingsError
 from outrider.cli.settings.gathering import Surroundings
 from outrider.core.errors import ConfigError, OutriderError, printable
 
@@ -51,7 +52,8 @@ def _arguments(words: Sequence[str], around: Surroundings) -> argparse.Namespace
     try:
         return parse(words, around)
     except ConfigError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        for line in error.lines if isinstance(error, SettingsError) else [str(error)]:
+            print(f"error: {printable(line)}", file=sys.stderr)
         sys.exit(BAD_USAGE)
 
 

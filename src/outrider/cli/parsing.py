@@ -42,8 +42,10 @@ def _parse(
     like_serve = command in _LIKE_SERVE
     catalogue = gathering.ALL_FLAGS if like_serve else gathering.MODEL_FLAGS
     flags, rest = scan(words, catalogue, awaits_model)
-    if like_serve and not {"-h", "--help"} & set(rest):
-        gathering.refuse_unknown_flags(rest)
+    unknown = [*gathering.unknown_flags(rest)]
+    if like_serve and unknown and not {"-h", "--help"} & set(rest):
+        # argparse would stop at the first of them. Any word after that may be its value.
+        flags, rest = [*flags, *unknown], [word for word in rest[:1] if word[:1] != "-"]
     if command == "generate" and (named := [f for f in flags if f.flag is own.FLAGS["model"]]):
         rest.insert(0, named[-1].value)
     arguments = build_parser().parse_args([command, *rest])

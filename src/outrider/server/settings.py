@@ -31,6 +31,9 @@ class ServerSettings:
         # An empty key is what an unset variable in a script leaves, and must not mean no key.
         if not all(key and key.isascii() and key.isprintable() for key in self.api_keys):
             raise ConfigError("an API key must be printable ASCII, and not empty")
+        # Docker's and systemd's files of variables keep such a comment in the value.
+        if any(key.startswith("# ") or " #" in key for key in self.api_keys):
+            raise ConfigError("an API key holds a # comment; put that on a line of its own")
         if self.allow_credentials and "*" in self.allowed_origins:
             raise ConfigError("--allow-credentials needs --allowed-origins to name each origin")
         if self.ssl_keyfile and not self.ssl_certfile:

@@ -6,6 +6,8 @@ import re
 import pytest
 
 from outrider import ConfigError
+from outrider.cli.main import run
+from outrider.cli.settings.gathering import Surroundings
 from tests.support.settings import settings_of, values_of
 
 CLEAN = """\
@@ -84,6 +86,18 @@ def test_files_as_people_save_them_read_like_a_clean_one(file, data):
         ("[" * 5000, "nested"),
         ("#" * 300_000, "limit of 256 KiB"),
         ("config: other.yaml", "another config file"),
+        ("port: 1\nhost: a\nport: 2", "sets port twice"),
+        ('{"port": 1, "port": 2}', "sets port twice"),
+        ("top-k: 1\nTOP_K: 2", "sets TOP_K twice"),
+        ("lookup: true\nno-lookup: true", "sets no-lookup twice"),
+        ("hf-token: hunter2\nhf-token: b", "sets hf-token twice"),
+        ("speculative-config: {model: a}\nspeculative-config: {method: mtp}", "twice"),
+        ("speculative-config:\n  model: a\n  model: b", "sets model twice"),
+        ("""speculative-config: '{"model": "a", "model": "b"}'""", "sets model twice"),
+        ("step-costs: {2: 5, 3: 6, 2: 7}", "step_costs must be"),
+        ("temp: 0.5\ntemperature: 1", "disagree"),
+        ("draft: a\nspeculative-config: {model: b}", "disagree"),
+        ("? [a]\n: b", "unknown key"),
     ],
     ids=lambda text: text[:20],
 )
@@ -92,6 +106,71 @@ def test_a_bad_file_gets_its_cause_and_never_shows_a_key(file, text, message):
     with pytest.raises(ConfigError, match=re.escape(message)) as failure:
         settings_of(f"m --config {file}")
     assert "hunter2" not in str(failure.value)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "api-key: a\nport: 1\napi-key: [b, c]\nport: '1'\nport:\n",
+        '{"api-key": "a", "port": 1, "api-key": "b", "api_key": "c", "port": 1}',
+    ],
+)
+def test_a_repeated_key_adds_up_or_agrees(file, text):
+    file.write_text(text)
+    server = settings_of(f"m --config {file}").server()
+    assert (server.api_keys, server.port) == (["a", "b", "c"], 1)
+
+
+def test_a_second_config_file_does_not_silently_replace_the_first(file):
+    file.write_text("port: 1")
+    assert values_of(f"m --config {file} --config {file}", OUTRIDER_CONFIG="gone")["port"] == 1
+    with pytest.raises(ConfigError, match="only one config file"):
+        settings_of(f"m --config keys.yaml --config {file}")
+
+
+def test_all_problems_are_reported_at_once(file, capsys):
+    file.write_text("prot: 1\nthreads: many\nlora: a\n")
+    line = f"serve m --tokenizer m -tp 2 --bogus hunter2 --top-k x --mirostat 2 --config {file} -md"
+    environment = {"OUTRIDER_PORT": "x", "EXTRA_ARGS": "--rpc a --wrong"}
+    with pytest.raises(SystemExit) as failure:
+        run(line.split(), Surroundings(environment, in_image=True))
+    lines = capsys.readouterr().err.splitlines()
+    named = "'prot' threads lora $OUTRIDER_PORT --rpc --wrong -tp --top-k --mirostat -md --bogus"
+    assert (failure.value.code, len(lines)) == (2, len(named.split()))
+    for name, line in zip(named.split(), lines, strict=True):
+        assert (line.startswith("error: "), name in line, "hunter2" in line) == (True, True, False)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "sk-abc  # Alice, Bob",
+        "sk-abc\t#Alice",
+        "sk-abc\xa0# Zoë",
+        '"sk-abc" # quoted',
+        "  'sk-abc'",
+    ],
+)
+def test_a_key_files_comments_and_quotes_are_no_part_of_a_key(file, line):
+    file.write_text(f"{line}\n  # sk-old\nx#y=\n", encoding="utf-16")
+    (other := file.with_name("other")).write_text("z")
+    keys = values_of(f"m --api-key-file {file} --api-key-file {other}")["api-key"]
+    assert keys == ["sk-abc", "x#y=", "z"]
+
+
+@pytest.mark.parametrize(
+    "line", ["hunter2 Alice", "// hunter2", "alice: hunter2", '"hunter2', "hunter2,", '""']
+)
+def test_a_line_that_is_not_one_key_is_refused(file, line):
+    file.write_text(f"a\n{line}\n")
+    with pytest.raises(ConfigError, match=r"line 2 of .* is not one key") as failure:
+        settings_of(f"m --api-key-file {file}")
+    assert "hunter2" not in str(failure.value)
+
+
+def test_a_comment_in_a_variable_never_becomes_keys():
+    with pytest.raises(ConfigError, match="holds a # comment"):
+        settings_of("m", OUTRIDER_API_KEY="sk-abc # Alice, Bob")
 
 
 def test_flags_beat_variables_which_beat_the_file(file):

@@ -1,14 +1,21 @@
 """The flags and variables of llama.cpp's server, in their old and new spellings."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 from outrider.cli.peers import rules
 from outrider.cli.peers.rules import honoured, refused, same_as, without_effect
 from outrider.cli.settings.flag import Flag, More, NoEffect, OfTheDraft, Others, Outcome, Refusal
-from outrider.cli.settings.kinds import ANYTHING, COUNT_OR_DEFAULT, NAMES, SWITCH, TEXT, WHOLE, Kind
-from outrider.core.errors import ConfigError
-from outrider.core.files import read_text
+from outrider.cli.settings.key_file import read_key_file
+from outrider.cli.settings.kinds import (
+    ANYTHING,
+    COUNT_OR_DEFAULT,
+    NAMES,
+    SWITCH,
+    TEXT,
+    TEXTS,
+    WHOLE,
+    Kind,
+)
 
 _MODEL, _HUB_MODEL = "-m $LLAMA_ARG_MODEL", "--hf-repo -hf -hfr $LLAMA_ARG_HF_REPO"
 MODEL_SPELLINGS = f"{_MODEL} {_HUB_MODEL}".split()
@@ -22,7 +29,6 @@ _DRAFT_KINDS = {
     "draft-dflash2": "dflash",
     "draft-mtp": "mtp",
 }
-_MAX_KEY_FILE_BYTES = 1 << 20
 
 
 def _local_model(path: str, others: Others) -> Outcome:
@@ -52,12 +58,8 @@ def _gpu_layers(count: object, _: Others) -> Outcome:
     return {"backend": "cpu"} if str(count) == "0" else NoEffect(rules.WHOLE_DEVICE)
 
 
-def _key_file(name: str, _: Others) -> Outcome:
-    lines = map(str.strip, read_text(Path(name), ConfigError, _MAX_KEY_FILE_BYTES).splitlines())
-    keys = [line for line in lines if line and not line.startswith("#")]
-    if not keys:
-        return Refusal(f"{name} holds no key")
-    return {"api-key": More(keys)}
+def _key_files(names: list[str], _: Others) -> Outcome:
+    return {"api-key": More([key for name in names for key in read_key_file(name)])}
 
 
 def _sets(spellings: str, kind: Kind, meaning: str, outcome: Callable[..., Outcome]) -> Flag:
@@ -120,9 +122,9 @@ FLAGS: list[Flag] = [
     same_as("api-key", "$LLAMA_API_KEY $LLAMA_ARG_API_KEY"),
     honoured(
         "--api-key-file $LLAMA_ARG_API_KEY_FILE",
-        TEXT,
-        "An `--api-key` on each line",
-        _key_file,
+        TEXTS,
+        "An `--api-key` on each line, where ` #` begins a comment. It may be repeated",
+        _key_files,
         secret=True,
     ),
     same_as("ssl-keyfile", "--ssl-key-file $LLAMA_ARG_SSL_KEY_FILE"),

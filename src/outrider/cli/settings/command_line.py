@@ -7,10 +7,9 @@ import re
 from collections import deque
 from collections.abc import Sequence
 
-from outrider.cli.settings.flag import Catalogue, Given, Spelled
+from outrider.cli.settings.flag import Catalogue, Given, Spelled, problem
 from outrider.cli.settings.kinds import TRUTHS, Raw
 from outrider.cli.settings.own import FLAGS
-from outrider.core.errors import ConfigError
 
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*(=.*)?", re.DOTALL)
 _WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|\S)+""")
@@ -30,9 +29,10 @@ def scan(
         if not (is_flag(word) and (spelled := catalogue.find(name))):
             others.append(word)
             continue
-        raw = (
-            attached if equals else _take(waiting, spelled, name, bool(others) or not awaits_model)
-        )
+        if not (equals or spelled.flag.kind.words == "none" or _has_value(waiting)):
+            givens.append(problem(f"{name} needs a value"))
+            continue
+        raw = attached if equals else _take(waiting, spelled, bool(others) or not awaits_model)
         if name == "--draft" and str(raw).isdecimal():  # llama.cpp's old spelling of a length
             spelled = catalogue.find("--draft-max") or spelled
         givens.append(spelled.given(raw, name))
@@ -49,15 +49,13 @@ def split_words(text: str) -> list[str]:
     return [m.expand(r"\1\3") if (m := _QUOTED.fullmatch(word)) else word for word in words]
 
 
-def _take(waiting: deque[str], spelled: Spelled, name: str, several_allowed: bool) -> Raw:
+def _take(waiting: deque[str], spelled: Spelled, several_allowed: bool) -> Raw:
     words = spelled.flag.kind.words
     if words == "none":
         # Peers' switches may be followed by a word such as `on`, where ours may be by a prompt.
         is_a_peers = spelled.flag not in FLAGS.values()
         has_word = is_a_peers and waiting and waiting[0].lower() in TRUTHS
         return waiting.popleft() if has_word else "true"
-    if not _has_value(waiting):
-        raise ConfigError(f"{name} needs a value")
     values = [waiting.popleft()]
     while words == "several" and several_allowed and _has_value(waiting):
         values.append(waiting.popleft())

@@ -9,17 +9,25 @@ from typing import Any
 
 import yaml
 
-from outrider.cli.settings.flag import Catalogue, Given
-from outrider.cli.settings.kinds import Raw, as_raw, parse_json, shown
+from outrider.cli.settings.flag import Catalogue, Flag, Given, problem
+from outrider.cli.settings.kinds import Raw, as_raw, parse_json, shown, with_repeats
 from outrider.cli.settings.own import FLAGS
 from outrider.core.errors import ConfigError
 from outrider.core.files import read_text
 
 _MAX_BYTES = 256 << 10
 _MAX_DEPTH = 8
+_MOST_KEYS = 50
 # Tabs and no-break spaces that an editor or a web page has put where YAML needs spaces.
 _FALSE_SPACE = re.compile(r"^[ \t\xa0]+|:[\t\xa0]+", re.MULTILINE)
 _UNSET = ("", "~", "null", "Null", "NULL")
+
+
+class _Loader(yaml.BaseLoader):
+    """Leaves every value as text, where other loaders would make `off` a False."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        return with_repeats((str(key), value) for key, value in self.construct_pairs(node, deep))
 
 
 def read_config_file(name: str, catalogue: Catalogue) -> list[Given]:
@@ -36,20 +44,25 @@ def read_config_file(name: str, catalogue: Catalogue) -> list[Given]:
 def read_keys(
     content: Mapping[str, Any], prefix: str, origin: str, catalogue: Catalogue
 ) -> list[Given]:
-    """Each key is a flag, once it has `prefix` before it."""
-    givens = []
+    """Each key is a flag, once it has `prefix` before it. A repeated one must add up or agree."""
+    givens, firsts = list[Given](), dict[Flag, Given]()
     for key, value in content.items():
         spelling = prefix + key.strip().lstrip("-").lower()
-        if not (spelled := catalogue.find(spelling)):
-            # A key that lacks the space after its colon has its value in it.
-            name = shown(key.partition(":")[0])
-            raise ConfigError(f"{origin}: unknown key {name!r}{catalogue.hint(spelling, prefix)}")
         raw: Raw = as_raw(value)
         entries = (raw or [""]) if isinstance(raw, list) else [raw]
-        if spelled.flag is FLAGS["api-key"] and any(as_raw(each) in _UNSET for each in entries):
-            raise ConfigError(f"{key} in {origin} is empty; give a key, or remove the line")
-        if raw not in _UNSET:
-            givens.append(spelled.given(raw, f"{key} in {origin}"))
+        if not (spelled := catalogue.find(spelling)):
+            # A key that lacks the space after its colon has its value in it.
+            name, hint = shown(key.partition(":")[0]), catalogue.hint(spelling, prefix)
+            givens.append(problem(f"{origin}: unknown key {name!r}{hint}"))
+            if len(givens) > _MOST_KEYS:  # Each hint takes milliseconds.
+                break
+        elif spelled.flag is FLAGS["api-key"] and any(as_raw(each) in _UNSET for each in entries):
+            givens.append(problem(f"{key} in {origin} is empty; give a key, or remove the line"))
+        elif raw not in _UNSET:
+            givens.append(given := spelled.given(raw, f"{key} in {origin}"))
+            first = firsts.setdefault(given.flag, given)
+            if first.value != given.value and not given.flag.kind.adds_up:
+                givens.append(problem(f"{origin} sets {key} twice; merge the two, or remove one"))
     return givens
 
 
@@ -59,8 +72,7 @@ def _parsed(text: str, name: str) -> Any:
     text = _FALSE_SPACE.sub(lambda found: found[0].expandtabs(2).replace("\xa0", " "), text)
     try:
         _require_plain(text, name)
-        # This loader leaves every value as text. Others would make `off` a False.
-        documents = [each for each in yaml.load_all(text, yaml.BaseLoader) if each]
+        documents = [each for each in yaml.load_all(text, _Loader) if each]
     except yaml.YAMLError as error:
         # Its own message quotes the line, which may hold a secret.
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)

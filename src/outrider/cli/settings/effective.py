@@ -2,12 +2,20 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
 
 from outrider.cli.settings import own
-from outrider.cli.settings.flag import Fallback, Given, More, NoEffect, OfTheDraft, Refusal
+from outrider.cli.settings.flag import (
+    Fallback,
+    Given,
+    More,
+    NoEffect,
+    OfTheDraft,
+    Refusal,
+    SettingsError,
+)
 from outrider.cluster.placement import MAX_REPLICAS, refuse_a_numbered_gpu
 from outrider.core.config import Config
 from outrider.core.controls import PlannerControls
@@ -17,6 +25,7 @@ from outrider.server.settings import ServerSettings
 Built = TypeVar("Built")
 
 _HIDDEN = "(hidden)"
+_RANK_OF_THE_FILE = 0
 
 
 class Chosen(NamedTuple):
@@ -38,16 +47,23 @@ class Settings:
     def of(cls, givens: Sequence[Given]) -> "Settings":
         """A later one wins."""
         settings, others = cls(), {given.flag.spellings[0]: given.value for given in givens}
-        choices: list[tuple[str, Chosen]] = []
+        choices, problems = list[tuple[str, Chosen]](), list[str]()
         for flag, value, origin, rank in givens:
-            match outcome := flag.translate(value, others):
+            try:
+                outcome = flag.translate(value, others)
+            except ConfigError as error:
+                problems.append(str(error))
+                continue
+            match outcome:
                 case Refusal(reason):
-                    raise ConfigError(f"{origin} is refused: {reason}")
+                    problems.append(f"{origin} is refused: {reason}")
                 case NoEffect(reason):
                     settings.without_effect[origin] = reason
                 case _:
                     for name, each in outcome.items():
                         choices.append((name, Chosen(each, origin, flag.secret, rank)))
+        if problems := [*problems, *_disagreements_in_the_file(choices)]:
+            raise SettingsError(list(dict.fromkeys(problems)))
         draft_rank = max((each.rank for name, each in choices if name == "draft"), default=0)
         for name, chosen in sorted(choices, key=lambda pair: isinstance(pair[1].value, More)):
             if not isinstance(chosen.value, OfTheDraft):
@@ -134,3 +150,13 @@ class Settings:
             if subject in (name, setting.field) and origin not in (None, f"--{name}"):
                 return f" (from {origin})"
         return ""
+
+
+def _disagreements_in_the_file(choices: Iterable[tuple[str, Chosen]]) -> Iterator[str]:
+    """Two keys may be names of one setting, as `temp` and `temperature` are."""
+    firsts: dict[str, Chosen] = {}
+    for name, chosen in choices:
+        if chosen.rank == _RANK_OF_THE_FILE and not isinstance(chosen.value, Fallback | More):
+            first = firsts.setdefault(name, chosen)
+            if first.value != chosen.value:
+                yield f"{first.origin} and {chosen.origin} disagree; remove one of them"

@@ -1,7 +1,7 @@
 """A flag of ours or of a peer's, a value given for it, and finding one by any of its spellings."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -75,6 +75,23 @@ class Given(NamedTuple):
     rank: int = 0
 
 
+class SettingsError(ConfigError):
+    """All that is wrong with the settings, so that one round of edits can mend it."""
+
+    def __init__(self, lines: Sequence[str]) -> None:
+        super().__init__(". ".join(lines))
+        self.lines = lines
+
+
+def problem(message: str) -> Given:
+    """Stands in for a flag that could not be read, until all problems are reported together."""
+
+    def fail(*_: object) -> Outcome:
+        raise ConfigError(message)
+
+    return Given(Flag(spellings=("",), kind=ANYTHING, meaning="", translate=fail), None, "")
+
+
 class Spelled(NamedTuple):
     flag: Flag
     negated: bool
@@ -84,7 +101,7 @@ class Spelled(NamedTuple):
             value = self.flag.kind.read(raw)
         except ValueError as expected:
             arrived = "" if self.flag.secret else f"; what arrived is: {shown(raw) or 'nothing'}"
-            raise ConfigError(f"{origin} must be {expected}{arrived}") from None
+            return problem(f"{origin} must be {expected}{arrived}")
         return Given(self.flag, not value if self.negated and value is not None else value, origin)
 
 

@@ -1,6 +1,6 @@
 """Brings the sources of settings together, in their order of precedence."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +9,11 @@ from outrider.cli.settings import own
 from outrider.cli.settings.command_line import is_flag, scan, split_words
 from outrider.cli.settings.config_file import read_config_file, read_keys
 from outrider.cli.settings.effective import Chosen, Settings
-from outrider.cli.settings.flag import Catalogue, Flag, Given
+from outrider.cli.settings.flag import Catalogue, Flag, Given, problem
 from outrider.cli.settings.variables import read_variables, variable_warnings
-from outrider.core.errors import ConfigError
 
 _PEERS_FLAGS = (*vllm.FLAGS, *vllm_speculation.FLAGS, *adaptive.FLAGS, *llama_cpp.FLAGS)
+_CONFIG = own.FLAGS["config"]
 _IMAGE = "the image"
 _MORE_WORDS = "EXTRA_ARGS"
 
@@ -42,10 +42,7 @@ def gather(flags: Sequence[Given], around: Surroundings, with_peers: bool) -> Se
     catalogue = (_IMAGE_FLAGS if around.in_image else ALL_FLAGS) if with_peers else OUR_FLAGS
     more_flags = _more_flags(environment) if around.in_image and with_peers else []
     sources = [read_variables(environment, catalogue), more_flags, list(flags)]
-    files = [
-        each.value for source in sources for each in source if each.flag is own.FLAGS["config"]
-    ]
-    sources = [read_config_file(files[-1], ALL_FLAGS) if files else [], *sources]
+    sources = [_config_file(sources), *sources]
 
     ranked = (
         each._replace(rank=n) for n, source in enumerate(sources) for each in _added_up(source)
@@ -60,23 +57,37 @@ def gather(flags: Sequence[Given], around: Surroundings, with_peers: bool) -> Se
     return settings
 
 
-def refuse_unknown_flags(words: Sequence[str], where: str = "") -> None:
-    for word in words:  # which may hold a secret
-        if len(parts := word.split()) > 1 and is_flag(parts[0]):
+def unknown_flags(words: Sequence[str], where: str = "") -> Iterator[Given]:
+    """Yield a problem for each. It shows only the name, since the rest may be a secret."""
+    for parts in map(str.split, words):
+        if parts and is_flag(parts[0]):
             name = parts[0].partition("=")[0]
-            raise ConfigError(f"{name} and what follows it{where} came as one word; split them")
-    if unknown := next(filter(is_flag, words), None):
-        name = unknown.partition("=")[0]
-        raise ConfigError(f"unrecognized argument {name!r}{where}{ALL_FLAGS.hint(name)}")
+            yield problem(
+                f"{name} and what follows it{where} came as one word; split them"
+                if len(parts) > 1
+                else f"unrecognized argument {name!r}{where}{ALL_FLAGS.hint(name)}"
+            )
+
+
+def _config_file(sources: Iterable[Sequence[Given]]) -> list[Given]:
+    """Read the one that the highest source names."""
+    named = [{each.value: None for each in source if each.flag is _CONFIG} for source in sources]
+    match [*next(filter(None, reversed(named)), ())]:
+        case []:
+            return []
+        case [name]:
+            return read_config_file(name, ALL_FLAGS)
+        case names:
+            return [problem(f"only one config file is read; merge {' and '.join(names)}")]
 
 
 def _more_flags(environment: Mapping[str, str]) -> list[Given]:
     where = f" in ${_MORE_WORDS}"
     givens, others = scan(split_words(environment.get(_MORE_WORDS, "")), ALL_FLAGS)
-    refuse_unknown_flags(others, where)
-    if others:
-        raise ConfigError(f"a word{where} belongs to no flag; quote a value that has spaces")
-    return [given._replace(origin=given.origin + where) for given in givens]
+    problems = [*unknown_flags(others, where)]
+    if others and not problems:
+        problems = [problem(f"a word{where} belongs to no flag; quote a value that has spaces")]
+    return [*(given._replace(origin=given.origin + where) for given in givens), *problems]
 
 
 def _added_up(source: Iterable[Given]) -> Iterable[Given]:
@@ -84,7 +95,7 @@ def _added_up(source: Iterable[Given]) -> Iterable[Given]:
     so_far: dict[Flag, list[str]] = {}
     for given in source:
         if given.flag.kind.adds_up:
-            so_far[given.flag] = [*so_far.get(given.flag, ()), *given.value]
+            so_far.setdefault(given.flag, []).extend(given.value)
         yield given._replace(value=so_far.get(given.flag, given.value))
 
 

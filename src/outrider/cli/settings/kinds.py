@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple
 
 from outrider.core.controls import unquoted
@@ -32,9 +32,25 @@ class Kind(NamedTuple):
     adds_up: bool = False
 
 
+class _RepeatedKey(str):
+    """It equals no other string, so a dictionary keeps it beside the key that it repeats."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+
+def with_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a dictionary whose `items` are all the pairs, where `dict` would drop repeated keys."""
+    content: dict[str, Any] = {}
+    for key, value in pairs:
+        content[_RepeatedKey(key) if key in content else key] = value
+    return content
+
+
 def parse_json(text: str) -> Any:
     """With its numbers as text."""
-    return json.loads(text, parse_int=str, parse_float=str, parse_constant=str)
+    return json.loads(
+        text, object_pairs_hook=with_repeats, parse_int=str, parse_float=str, parse_constant=str
+    )
 
 
 def as_raw(value: Any) -> Raw:

@@ -1,0 +1,29 @@
+"""Reads a file of API keys. Its errors give a line's number, and never its text."""
+
+import os
+import re
+from pathlib import Path
+
+from outrider.core.errors import ConfigError
+from outrider.core.files import read_text
+
+_MAX_BYTES = 1 << 20
+_COMMENT = re.compile(r"(^|\s)#.*")
+# One word, perhaps in quotes. A word that ends in a comma or a semicolon is from some list.
+_KEY = re.compile(r"""(["']?)([^\s"']*[^\s"',;])\1""")
+
+
+def read_key_file(name: str) -> list[str]:
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own can raise)
+    keys = []
+    for number, line in enumerate(read_text(path, ConfigError, _MAX_BYTES).splitlines(), start=1):
+        if not (text := _COMMENT.sub("", line).strip()):
+            continue
+        if not (key := _KEY.fullmatch(text)):
+            raise ConfigError(
+                f"line {number} of {name} is not one key alone; put ' #' before a comment"
+            )
+        keys.append(key[2])
+    if not keys:
+        raise ConfigError(f"{name} holds no key")
+    return keys
