@@ -94,14 +94,8 @@ PAST_THE_LIMITS: dict[str, tuple[str, Callable[[], bytes], str]] = {
     "schema too deep": (COMPLETIONS, body(json_schema=chained_schema), "cannot be enforced"),
     "grammar compile time": (
         COMPLETIONS,
-        body(
-            grammar=lambda: (
-                "root ::= r0\n"
-                + "".join(f"r{i} ::= r{i + 1}\n" for i in range(30_000))
-                + 'r30000 ::= "a"'
-            )
-        ),
-        "passed the limit of 0.6 s",
+        body(guided_regex="(a{1000}){1000000}"),
+        "passed the limit of 1 s",
     ),
     "text to tokenize": (
         "/tokenize",

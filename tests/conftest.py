@@ -11,6 +11,7 @@ import transformers
 from huggingface_hub import constants
 
 from outrider.cli.main import main
+from outrider.sampling.grammar import constraint
 from tests.support.checkpoints import write_folder
 from tests.support.fake_hub import FakeHub
 
@@ -19,6 +20,8 @@ transformers.logging.disable_progress_bar()
 os.environ["OUTRIDER_AUTO_GPU"] = "0"
 # A shell's background job ignores Ctrl-C, and so would the children that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# A grammar's late answer drops a draft, and no count of drafts may depend on a busy machine.
+constraint.OWN_WAIT_SECONDS = 60
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -99,6 +99,13 @@ def test_a_property_may_be_named_as_a_keyword_is(http):
     assert json.loads(reply["choices"][0]["text"]).keys() == properties.keys()
 
 
+def test_an_empty_schema_beside_a_grammar_is_no_schema(http):
+    free = complete(http, seed=1)["choices"]
+    assert complete(http, seed=1, json_schema={}, grammar="")["choices"] == free
+    assert complete(http, json_schema={}, grammar='root ::= "a"')["choices"][0]["text"] == "a"
+    assert complete(http, seed=1, json_schema={})["choices"] != free
+
+
 def test_json_mode_gives_an_object(http):
     closers = {"logit_bias": [['"', 6], ["}", 6]], "max_tokens": 2000, "n": 4, "seed": 1}
     reply = complete(http, response_format={"type": "json_object"}, **closers)
@@ -266,6 +273,11 @@ def test_a_tool_may_take_any_arguments(model, monkeypatch):
 def test_a_grammar_with_tags_of_its_own_is_not_taken_for_reasoning(model, monkeypatch):
     model.wants_to_say(monkeypatch, "<a><b>")
     assert model.ask(grammar='root ::= "<" [a-z] ">" root?')[1] == "<a><b>"
+
+
+def test_a_grammar_that_begins_with_spaces_is_not_taken_for_reasoning(model, monkeypatch):
+    model.wants_to_say(monkeypatch, "   a...")
+    assert model.ask(grammar='root ::= " " root "." | "a"')[1].strip() == "a..."
 
 
 def test_spaces_can_be_freed(model, monkeypatch):

@@ -1,7 +1,7 @@
 """The one step: schedule, plan, forward, accept. Plain decoding is a step with no drafts."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from outrider.core.arrays import FloatArray
 from outrider.core.errors import EngineError, RequestError, first_line
@@ -10,10 +10,14 @@ from outrider.engine.job import Failure
 from outrider.engine.request import Request
 from outrider.engine.scheduler import Scheduler
 from outrider.runner.runner import Extension, Runner
+from outrider.sampling.grammar.constraint import Constraint
 from outrider.speculation.speculator import Speculator
 from outrider.speculation.step import Bid, Step
 
 logger = logging.getLogger(__name__)
+
+# While every request waits for its grammar, the engine looks for new ones this often.
+_IDLE_SECONDS = 0.005
 
 
 class Engine:
@@ -26,14 +30,21 @@ class Engine:
         self.observer: Callable[[Step], None] | None = None
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
         self._news: list[tuple[Request, Chunk | Failure]] = []
+        self._held: list[Request] = []
 
     def add(self, request: Request) -> None:
         self.scheduler.add(request)
 
     def step(self) -> None:
-        rows, observer = self.scheduler.schedule(), self.observer
-        if not rows:
-            return
+        resumed = self._resume_held()
+        if rows := self.scheduler.schedule():
+            self._run(rows)
+        elif self._held and not resumed:
+            Constraint.wait_for_any(_constraints(self._held), _IDLE_SECONDS)
+
+    def _run(self, rows: dict[Request, int]) -> None:
+        observer = self.observer
+        Constraint.begin_step(_constraints(rows))
         bids = {request: _bid(request, count) for request, count in rows.items()}
         spare_rows = self.runner.capacity.rows - sum(rows.values())
         step = self.speculator.plan(list(bids.values()), spare_rows)
@@ -45,9 +56,30 @@ class Engine:
             if observer:
                 observer(step)
         finally:  # last and all at once, so that listeners wake once and find the work done
-            news, self._news = self._news, []
-            for request, outcome in news:
-                request.report(outcome)
+            self._report()
+
+    def _report(self) -> None:
+        news, self._news = self._news, []
+        for request, outcome in news:
+            request.report(outcome)
+
+    def _resume_held(self) -> bool:
+        """Give a token to each request whose grammar has caught up, and say whether any has."""
+        held, self._held, resumed = self._held, [], False
+        for request in held:
+            constraint, logits = request.sampler.constraint, request.held_logits
+            assert constraint
+            assert logits is not None
+            if request.cancelled:
+                continue
+            if constraint.ready():
+                request.drafts, resumed = (), True
+                request.track.tally.tokens += bool(request.generated)
+                self._accept_without_pass(request, logits[None])
+            else:
+                self._held.append(request)
+        self._report()
+        return resumed
 
     def _advance(self, request: Request, logits: FloatArray, step: Step, bid: Bid) -> None:
         has_next_token, in_prompt = request.uncomputed <= 0, not request.generated
@@ -60,6 +92,8 @@ class Engine:
         except Exception as error:  # one request's failure must not end the others
             self._conclude(request, _failure(error))
             return
+        if request.held_logits is not None:  # The next pass overwrites the row.
+            request.held_logits = request.held_logits.copy()
         self.speculator.settle(step, bid, list(chunk.token_ids) if chunk else [])
         if request.job.options.report_drafts:
             request.drafts = bid.guesses[: bid.verified]
@@ -77,26 +111,37 @@ class Engine:
         """Each other choice draws its first token from the same logits, and then joins as a
         preempted request does: it finds the prompt's pages published.
         """
-        going_on = []
+        self.scheduler.add_first(leader.followers)
+        if constraints := _constraints(leader.followers):
+            Constraint.begin_step(constraints)
+            logits = logits.copy()  # One copy serves all the choices that have to hold it.
         for follower in leader.followers:
             follower.follow(leader)
-            try:
-                chunk = follower.accept(logits, [])
-            except Exception as error:
-                self._news.append((follower, _failure(error)))
-                continue
-            follower.track.read(chunk.token_ids)
-            self.generated_tokens += len(chunk.token_ids)
-            self._news.append((follower, chunk))
-            going_on += [] if chunk.finish_reason else [follower]
-        self.scheduler.add_first(going_on)
+            self._accept_without_pass(follower, logits)
+
+    def _accept_without_pass(self, request: Request, logits: FloatArray) -> None:
+        try:
+            chunk = request.accept(logits, [])
+        except Exception as error:
+            self._conclude(request, _failure(error))
+            return
+        request.track.read(chunk.token_ids)
+        self._conclude(request, chunk)
 
     def _conclude(self, request: Request, outcome: Chunk | Failure) -> None:
-        self._news.append((request, outcome))
         if isinstance(outcome, Chunk):
             self.generated_tokens += len(outcome.token_ids)
         if not isinstance(outcome, Chunk) or outcome.finish_reason:
             self.scheduler.retire(request)
+        elif request.held_logits is not None:
+            self._held.append(request)
+            if not outcome.token_ids:
+                return
+        self._news.append((request, outcome))
+
+
+def _constraints(requests: Iterable[Request]) -> list[Constraint]:
+    return [request.sampler.constraint for request in requests if request.sampler.constraint]
 
 
 def _bid(request: Request, rows: int) -> Bid:

@@ -29,6 +29,7 @@ class Request:
         followers: The job's other choices, which wait for this one to compute the prompt.
         cached_tokens: Those of the prompt that the prefix cache spared it.
         drafts: Those verified in its latest step, if the job has them reported.
+        held_logits: The row for its next token, while it waits for its grammar's worker.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Request:
         self.followers: list[Request] = []
         self.cached_tokens = 0
         self.drafts: Sequence[Guess] = ()
+        self.held_logits: FloatArray | None = None
         self.cancelled = False
         self.finish_reason: FinishReason | None = None
 
@@ -150,6 +152,7 @@ class Request:
 
         Row i follows draft token i - 1, and is sampled only once that token is committed.
         So penalties, grammars and stop rules see exactly what they see in plain decoding.
+        If its grammar is late, the chunk ends early, perhaps empty, and the next row is held.
         """
         start, text, logprobs = len(self.tokens), "", list[TokenLogprob]()
         alternatives = self.job.params.logprobs
@@ -160,14 +163,19 @@ class Request:
             return Chunk(text="", token_ids=(), logprobs=(), finish_reason="length")
         try:
             for row, guess in zip(logits, [*draft, None], strict=True):
-                token = self.sampler.sample(row)
+                if (token := self.sampler.sample(row)) is None:
+                    self.held_logits = row
+                    break
+                self.held_logits = None
                 text += self._commit(token)
                 if alternatives is not None:
                     logprobs.append(token_logprob(row, token, alternatives, self._pieces))
                 if token != guess or self.finish_reason:
                     break
         finally:
-            self.state.rewind(min(self.state.length, len(self.tokens) - 1))
+            # The last token has to run for the next logits, unless those are held.
+            computed = len(self.tokens) - (self.held_logits is None)
+            self.state.rewind(min(self.state.length, computed))
         self.track.subject.finished = self.finish_reason is not None
         return Chunk(
             text=text + (self._detokenizer.flush() if self.finish_reason else ""),
@@ -175,6 +183,10 @@ class Request:
             logprobs=tuple(logprobs),
             finish_reason=self.finish_reason,
         )
+
+    def release_grammar(self) -> None:
+        if self.sampler.constraint:
+            self.sampler.constraint.release()
 
     def report(self, outcome: Chunk | Failure) -> None:
         self.listener(self._update(outcome) if isinstance(outcome, Chunk) else outcome)

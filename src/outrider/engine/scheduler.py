@@ -18,6 +18,8 @@ from outrider.speculation.track import Track
 
 # While replies are streaming, prefill takes smaller bites so that they keep flowing.
 _PREFILL_ROWS_BESIDE_DECODING = 64
+# Each call under a grammar has a process while it is admitted. More such calls wait for a place.
+_MAX_CALLS_WITH_GRAMMARS = 128
 
 
 @dataclass(eq=False)
@@ -31,7 +33,8 @@ class _Group:
 
 
 class Scheduler:
-    """An admitted request holds pages for all its committed tokens.
+    """An admitted request holds pages for all its committed tokens. One that waits for its grammar
+    has none of them left to compute, so it is passed over.
 
     If more are admitted than a batch has places, they take turns step by step.
     """
@@ -100,11 +103,15 @@ class Scheduler:
     def retire(self, request: Request) -> None:
         """What it has computed stays in the cache, for its next turn, its retry or its return."""
         group = self._groups[request.listener]
-        group.admitted.remove(request)
-        del self._admitted[request]
-        request.state.publish(request.tokens, request.state.length)
-        request.state.release()
-        self._on_release(request.track)
+        if request in self._admitted:
+            group.admitted.remove(request)
+            del self._admitted[request]
+            request.state.publish(request.tokens, request.state.length)
+            request.state.release()
+            self._on_release(request.track)
+        else:  # It has ended on a token from held logits, which needs no pages.
+            group.waiting.remove(request)
+        request.release_grammar()
         if not (group.admitted or group.waiting):
             del self._groups[request.listener]
 
@@ -157,7 +164,9 @@ class Scheduler:
         for request in [request for request in self._admitted if request.cancelled]:
             self.retire(request)
         for listener, group in list(self._groups.items()):
-            if any(request.cancelled for request in group.waiting):
+            if cancelled := [request for request in group.waiting if request.cancelled]:
+                for request in cancelled:
+                    request.release_grammar()
                 group.waiting = deque(request for request in group.waiting if not request.cancelled)
                 if not (group.admitted or group.waiting):
                     del self._groups[listener]
@@ -187,6 +196,8 @@ class Scheduler:
         for group in sorted(groups, key=lambda group: len(group.admitted)):
             while group.waiting and len(group.admitted) < self._max_running:
                 request = group.waiting[0]
+                if request.held_logits is not None or self._lacks_grammar_worker(group):
+                    break
                 if self._is_within_share([*group.admitted, request]):
                     while not self._has_room_for(request):
                         if not (victim := self._youngest_over_share()):
@@ -199,6 +210,12 @@ class Scheduler:
                 request.state.reserve(len(request.tokens))
                 group.admitted.append(request)
                 self._admitted[request] = 0
+
+    def _lacks_grammar_worker(self, group: _Group) -> bool:
+        if group.admitted or not group.waiting[0].job.constraints:
+            return False
+        calls = {request.listener for request in self._admitted if request.job.constraints}
+        return len(calls) >= max(_MAX_CALLS_WITH_GRAMMARS, self._max_running)
 
     def _has_room_for(self, request: Request) -> bool:
         # A spare page for each admitted request, so that a newcomer is not preempted at once.

@@ -47,6 +47,7 @@ class Sampler:
         self._draws, self._choice = draws, choice
         self._seed = secrets.randbits(63) if params.seed is None else int(params.seed)
         self._reply = array("q")
+        self._chosen: int | None = None
         wanted = Penalties.wanted(params)
         self._penalties = Penalties(params, prompt, options.penalty_window) if wanted else None
         self._bans, self._prompt = bans, prompt
@@ -58,22 +59,24 @@ class Sampler:
             keys = (noise_key(self._seed, self._choice, position) for position in positions)
             self._draws.expect_draws(keys, self._vocab_size)
 
-    def sample(self, logits: FloatArray) -> int:
-        """Choose the next token from the target's logits, and commit to it."""
-        started = time.perf_counter()
-        require_finite(logits)
-        allowed = self.constraint.allowed() if self.constraint else None
-        token = self.thinking.forced_token if self.thinking else None
-        if token is None or (allowed is not None and not allowed[token]):
-            adjusted = self._adjusted(logits, (), allowed)
-            if adjusted is not logits and adjusted.max() == -np.inf:
-                raise RequestError("the request's bans leave no token to choose")
-            token = self._choose(adjusted, len(self._reply))
-        self._reply.append(token)
-        if self.constraint:
-            self.constraint.commit(token)
-        if self.thinking:
-            self.thinking.commit(token)
+    def sample(self, logits: FloatArray) -> int | None:
+        """Choose the next token from the target's logits, and commit to it.
+
+        Return None if the grammar's worker is late. The caller must then bring the same logits
+        again, once the constraint is `ready`.
+        """
+        started, constraint = time.perf_counter(), self.constraint
+        if self._chosen is None and (not constraint or constraint.wait()):
+            self._chosen = self._choose_next(logits)
+            if constraint:
+                constraint.commit(self._chosen)
+        token = None
+        # Only the grammar's verdict on a token says whether the reply ends with it.
+        if self._chosen is not None and (not constraint or constraint.wait()):
+            token, self._chosen = self._chosen, None
+            self._reply.append(token)
+            if self.thinking:
+                self.thinking.commit(token)
         self.seconds += time.perf_counter() - started
         return token
 
@@ -94,6 +97,17 @@ class Sampler:
             probability = float(weights[token] / weights.sum())
         self.seconds += time.perf_counter() - started
         return token, probability
+
+    def _choose_next(self, logits: FloatArray) -> int:
+        require_finite(logits)
+        allowed = self.constraint.allowed() if self.constraint else None
+        forced = self.thinking.forced_token if self.thinking else None
+        if forced is not None and (allowed is None or allowed[forced]):
+            return forced
+        adjusted = self._adjusted(logits, (), allowed)
+        if adjusted is not logits and adjusted.max() == -np.inf:
+            raise RequestError("the request's bans leave no token to choose")
+        return self._choose(adjusted, len(self._reply))
 
     def _adjusted(
         self, logits: FloatArray, guesses: Sequence[int], allowed: Mask | None

@@ -93,6 +93,9 @@ class Preparer:
             tokenizer.encode_verbatim,
         )
 
+    def close(self) -> None:
+        self._grammars.close()
+
     def prepare(self, call: Call) -> Prepared:
         params, bans = self.sampling(call)
         prompts, texts, (shape, *_) = zip(

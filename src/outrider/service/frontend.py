@@ -45,6 +45,7 @@ class Frontend:
 
     def close(self) -> None:
         self._grammar_threads.shutdown(wait=False)
+        self._preparer.close()
 
     def prepare_chat(self, conversation: Conversation, params: SamplingParams) -> Prepared:
         """For a caller in this process, on its own thread."""

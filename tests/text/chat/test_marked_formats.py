@@ -247,7 +247,7 @@ def test_all_that_gemmas_grammar_allows_is_read_as_json_that_fits_the_schema(gem
     seen = set()
     for constraint in compiler.compile(shape.grammar(""), None, 25):
         text = ""
-        while not constraint.complete:
+        while constraint.wait() and not constraint.complete:
             odds = weights * constraint.allowed()
             constraint.commit(token := int(choices.choice(len(odds), p=odds / odds.sum())))
             text += signs.get(token) or gemma.pieces[token].decode()

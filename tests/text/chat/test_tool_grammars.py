@@ -6,12 +6,12 @@ import re
 import jsonschema
 import numpy as np
 import pytest
-from llguidance import LLMatcher
 
 from outrider import RequestError
-from outrider.core.grammar import Structure
-from outrider.sampling.grammar import trial
-from outrider.sampling.grammar.compiler import GrammarCompiler
+from outrider.core.grammar import GrammarSource, Structure
+from outrider.sampling.grammar.schemas import KNOWN_FORMATS
+from outrider.sampling.grammar.spelling import Spelling
+from outrider.sampling.grammar.translation import translate
 from outrider.text.chat.conversation import Tool
 from outrider.text.chat.tool_formats.string_formats import FORMATS
 from outrider.text.tokenizer import Tokenizer
@@ -31,12 +31,16 @@ def matcher_for():
     backend = train_tokenizer()
     backend.add_special_tokens(list(CHATS["Gemma 4"].marks))
     tokenizer = Tokenizer(backend, [END_TOKEN], {}, None)
-    spelling = GrammarCompiler(
+    spelling = Spelling.of(
         tokenizer.pieces, tokenizer.special, tokenizer.end_tokens, tokenizer.encode_verbatim
-    )._llg_tokenizer()
+    )
+    vocabulary = spelling.tokenizer()
 
     def compiled(lark, parts):
-        return LLMatcher(spelling, trial.translate(lark, parts), log_level=0)
+        matcher = translate(GrammarSource(lark, parts, ""), spelling).matcher(vocabulary)
+        if matcher.is_error():
+            raise ValueError(matcher.get_error())
+        return matcher
 
     compiled.tokenizer = tokenizer
     return compiled
@@ -175,7 +179,7 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("name", trial._KNOWN_FORMATS)
+@pytest.mark.parametrize("name", KNOWN_FORMATS)
 def test_a_format_takes_the_usual_spellings_and_none_that_json_would_not(matcher_for, name):
     assert all(re.fullmatch(FORMATS[name], example) for example in EXAMPLES[name])
     schema = json.dumps({"type": "string", "format": name})

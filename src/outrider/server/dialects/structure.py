@@ -66,9 +66,11 @@ class StructureFields(Shape):
             "structured_outputs",
         )
         format_ = self.response_format
+        # llama.cpp's clients send an empty schema beside `grammar` to mean that they have none.
+        schema = self.json_schema if self.grammar is None else self.json_schema or None
         return [
             ("response_format", format_.structure("response_format") if format_ else None),
-            ("json_schema", _of_schema(self.json_schema, "json_schema")),
+            ("json_schema", _of_schema(schema, "json_schema")),
             ("grammar", _of_grammar(self.grammar)),
             ("guided_json", _of_schema(self.guided_json, "guided_json")),
             ("guided_regex", _of_regex(self.guided_regex)),

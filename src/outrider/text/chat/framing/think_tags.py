@@ -30,11 +30,13 @@ class ThinkTags(Framing):
 
     def define(self, rules: Rules, shape: "ReplyShape") -> None:
         shape.define_answer(rules)
-        rules.add("opening[lazy]", f"/\\s*{THINK_OPEN}/")
+        structure = shape.structure
+        # The lexer would take spaces with which a grammar begins for the start of this tag.
+        spaces = "" if structure and structure.kind == "gbnf" else "\\s*"
+        rules.add("opening[lazy]", f"/{spaces}{THINK_OPEN}/")
         rules.add("thought[lazy]", f'ANY_TEXT "{THINK_CLOSE}"')
         thought = "thought" if shape.free_text else 'thought "\\n\\n"'
         first = {"possible": f"(opening {thought})?", "begun": thought}
-        structure = shape.structure
         if structure and structure.kind != "json_schema" and "<" in structure.source:
             del first["possible"]  # its own tags come first, and it may have one for thoughts
         rules.add("start", f"{first.get(shape.reasoning, '')} answer")

@@ -1,0 +1,160 @@
+"""Grammars run in processes that can be ended, and the engine does not wait for a slow one."""
+
+import contextlib
+import itertools
+import json
+import os
+import random
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from outrider.engine import scheduler
+from outrider.sampling.grammar import constraint
+from outrider.sampling.grammar.connection import Connection
+from tests.support.running import client_of, wait_until
+
+WORDS = ["".join(letters) for letters in itertools.product("abcdefghijklm", repeat=3)][:2000]
+# After "x7", llguidance follows a billion forced characters in one call.
+SPINS = "[xy](7(a{1000}){1000000}|c[0-9]{20})"
+LIST = {"grammar": 'root ::= item ("," item){5}\nitem ::= "(" item ")" | [a-c]+ "the herd"'}
+
+
+@pytest.fixture(scope="module")
+def http(target, draft):
+    with client_of(target, draft=str(draft), speculation="fixed") as client:
+        yield client
+
+
+@pytest.fixture
+def usual_patience(monkeypatch):
+    monkeypatch.setattr(constraint, "OWN_WAIT_SECONDS", 0.002)
+
+
+def post(http, **fields):
+    return http.post(
+        "/v1/completions", json={"prompt": "the", "max_tokens": 40, "seed": 1} | fields
+    )
+
+
+def choices(http, **fields):
+    response = post(http, **fields)
+    assert response.status_code == 200, response.text
+    return response.json()["choices"]
+
+
+def fork_server(http):
+    return http.service._preparer._grammars._fork_server._process
+
+
+def workers(http):
+    found = []
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            if int(path.read_text().rpartition(")")[2].split()[1]) == fork_server(http).pid:
+                found.append(int(path.parent.name))
+    return found
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        LIST | {"n": 3, "logprobs": 1, "echo": True},
+        LIST | {"prompt": ["the", "a herd"], "speculation": "off", "cache_prompt": False, "n": 2},
+        {"guided_regex": "[0-9]{4}", "max_tokens": 4, "n": 2},
+        {"guided_choice": ["a", "b"], "n": 4},
+    ],
+)
+def test_late_answers_change_no_reply(http, monkeypatch, fields):
+    expected, dice, wait = choices(http, **fields), random.Random(0), Connection.wait
+    for share in (0.2, 0.7):
+
+        def sometimes_late(self, question, seconds, share=share):
+            return dice.random() > share and wait(self, question, seconds)
+
+        monkeypatch.setattr(Connection, "wait", sometimes_late)
+        assert choices(http, **fields) == expected
+    wait_until(lambda: not workers(http))
+
+
+def test_others_are_served_while_a_worker_is_stuck(http, usual_patience, monkeypatch):
+    fields = {"guided_regex": "[0-9]{30}", "n": 2}
+    expected, stopped, commit = choices(http, **fields), [], constraint.Constraint.commit
+
+    def stop_the_worker_once(self, token):
+        if not stopped:
+            stopped.append(self._connection._process_id.answer)
+            os.kill(stopped[0], signal.SIGSTOP)
+        commit(self, token)
+
+    monkeypatch.setattr(constraint.Constraint, "commit", stop_the_worker_once)
+    with ThreadPoolExecutor(1) as pool:
+        stuck = pool.submit(choices, http, **fields)
+        wait_until(lambda: stopped)
+        try:
+            assert choices(http)
+            assert choices(http, **fields) == expected
+            assert not stuck.done()
+            wait_until(lambda: os.getpriority(os.PRIO_PROCESS, stopped[0]) >= 10)
+        finally:
+            os.kill(stopped[0], signal.SIGCONT)
+        assert stuck.result() == expected
+
+
+def test_a_grammar_that_spins_fails_alone_and_names_the_limit(http, usual_patience):
+    response = post(http, guided_regex=SPINS, logit_bias=[["7", 100]], speculation="off")
+    assert response.status_code == 400
+    assert "2 s of processor time for one token" in response.text
+    assert choices(http, **LIST)
+
+
+def test_a_guess_that_ends_the_worker_harms_no_reply(http, monkeypatch):
+    fields = LIST | {"n": 2}
+    expected, asked = choices(http, speculation="off", **fields), itertools.count()
+    ask = Connection.ask_about_guesses
+
+    def fatal_guess(self, *arguments):
+        if next(asked) == 20:
+            os.kill(self._process_id.answer, signal.SIGKILL)
+        return ask(self, *arguments)
+
+    monkeypatch.setattr(Connection, "ask_about_guesses", fatal_guess)
+    assert choices(http, **fields) == expected
+    assert next(asked) > 20
+
+
+def test_calls_beyond_the_limit_on_workers_wait_their_turn(target, monkeypatch):
+    monkeypatch.setattr(scheduler, "_MAX_CALLS_WITH_GRAMMARS", 1)
+    at_once, started, start = [], [], Connection._start
+
+    def counted_start(self):
+        at_once.append(1 + sum(other._channel is not None for other in started))
+        started.append(self)
+        start(self)
+
+    monkeypatch.setattr(Connection, "_start", counted_start)
+    with client_of(target, max_running_requests=1) as http, ThreadPoolExecutor(3) as pool:
+        fields = {"guided_regex": "[0-9]{200}", "max_tokens": 200}
+        assert len(list(pool.map(lambda _: choices(http, **fields), range(3)))) == 3
+        process = fork_server(http)
+    assert at_once == [1, 1, 1]
+    assert process.wait(30) is not None
+
+
+def test_a_lost_fork_server_is_replaced(http):
+    expected = choices(http, **LIST)
+    fork_server(http).kill()
+    fork_server(http).wait()
+    assert choices(http, **LIST) == expected
+
+
+def test_large_grammars_work(http):
+    assert choices(http, guided_choice=WORDS)[0]["text"] in WORDS
+    properties = {word: {"type": "boolean"} for word in WORDS[:700]}
+    schema = {"type": "object", "properties": properties, "additionalProperties": False}
+    [choice] = choices(http, json_schema=schema, max_tokens=200, logit_bias=[["}", -3]])
+    assert json.loads(choice["text"]).keys() <= properties.keys()
+    replies = choices(http, guided_regex="(a{100}){1000}", n=16, max_tokens=4)
+    assert {letter for reply in replies for letter in reply["text"]} == {"a"}
