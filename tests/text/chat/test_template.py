@@ -1,5 +1,7 @@
 """Chat templates: how they are read, rendered and kept in their sandbox."""
 
+import json
+
 import pytest
 import transformers
 
@@ -86,6 +88,26 @@ def test_a_tokenizer_config_gives_its_template_or_the_default_of_several(own_cop
     assert read_template(str(path)) == TEMPLATE
     edit_json(path, chat_template=[{"name": n, "template": n * 2} for n in ("rag", "default")])
     assert read_template(str(path)) == "defaultdefault"
+
+
+def test_a_template_that_was_copied_out_of_json_with_its_quotes(tmp_path):
+    (path := tmp_path / "t.jinja").write_text(json.dumps(TEMPLATE))
+    assert read_template(str(path)) == TEMPLATE
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"chat_template": "{{ messages }}",}', "not valid JSON"),
+        ('// mine\n{"chat_template": "{{ messages }}"}', "not valid JSON"),
+        ('{"template": "{{ messages }}"}', 'no "chat_template"'),
+        ('{"chat_template": [{"name": "rag", "template": "{{ messages }}"}]}', 'named "default"'),
+    ],
+)
+def test_json_is_never_run_as_the_template(tmp_path, content, message):
+    (path := tmp_path / "t.json").write_text(content)
+    with pytest.raises(ConfigError, match=message):
+        read_template(str(path))
 
 
 def test_a_file_with_a_bare_name_is_still_read(tmp_path, monkeypatch):

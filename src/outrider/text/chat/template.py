@@ -25,6 +25,7 @@ _SECONDS_PER_PAIR = 1e-5
 
 # These tags mark the assistant's words for training, and print nothing.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
+_TEMPLATE_KEY = re.compile(r'"chat_template"\s*:')
 _BARE_NAME = re.compile(r"[\w-]+")
 
 
@@ -38,12 +39,21 @@ def read_template(path_or_source: str) -> str:
             f"there is no file {path_or_source}, and no chat template is built in by name as in "
             "llama.cpp: leave --chat-template out to use the model's own, or give a Jinja file"
         )
-    source = read_text(path, ConfigError)
-    with contextlib.suppress(json.JSONDecodeError, RecursionError):
-        match json.loads(source):
-            case {"chat_template": given}:  # such as a tokenizer_config.json
-                return templates_by_name(given).get("default", source)
-    return source
+    return _template_in(read_text(path, ConfigError), path)
+
+
+def _template_in(source: str, path: Path) -> str:
+    """JSON that holds a template also runs as Jinja, and would print itself into every prompt."""
+    try:
+        content = json.loads(source)
+    except (ValueError, RecursionError) as error:
+        if _TEMPLATE_KEY.search(source):
+            raise ConfigError(f"{path} is not valid JSON: {error}") from None
+        return source
+    given = content.get("chat_template") if isinstance(content, dict) else content
+    if (template := templates_by_name(given).get("default")) is None:
+        raise ConfigError(f'{path} is JSON with no "chat_template", or with none named "default"')
+    return template
 
 
 class ChatTemplate:
