@@ -166,3 +166,13 @@ def test_an_adapter_in_a_subfolder_is_not_the_models(tmp_path):
     (tmp_path / "checkpoint-500").mkdir()
     (tmp_path / "checkpoint-500/adapter_config.json").write_text("{}")
     assert contents(opened(write_weights(tmp_path, TENSORS))) == as_lists(TENSORS)
+
+
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json", "tokenizer_config.json"])
+def test_a_key_that_an_edit_repeats_is_refused_unless_its_values_agree(tmp_path, file):
+    path = write_weights(tmp_path, TENSORS) / file
+    path.write_text('{"rope_scaling": {"factor": 4}, "rope_scaling": {"factor": 4.0}}')
+    assert contents(opened(tmp_path)) == as_lists(TENSORS)
+    path.write_text('{"text_config": {"rope_scaling": {"factor": 4}, "rope_scaling": null}}')
+    with pytest.raises(ModelError, match=f"{file} gives 'rope_scaling' twice"):
+        opened(tmp_path)

@@ -7,6 +7,7 @@ from pathlib import Path
 from outrider.core.errors import ModelError
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.folders.model import ConfigCheck, open_folder
+from outrider.weights.folders.repeated_keys import refuse_repeated_keys
 from outrider.weights.gguf.choice import Wish, parts_of
 from outrider.weights.gguf.model import open_gguf
 from outrider.weights.layout import gguf_weights, is_folder_model, refuse_adapter
@@ -32,6 +33,7 @@ def open_checkpoint(name: str, check_config: ConfigCheck, drafting: bool = False
     if name and path.is_dir():
         refuse_adapter(listing := list_folder(path))
         if is_folder_model(listing):
+            refuse_repeated_keys(listing)
             return open_folder(name, listing, check_config)
         return open_gguf(name, listing, gguf_weights(listing, Wish(drafting=drafting)))
     return _open_hub_id(name, check_config, drafting)
