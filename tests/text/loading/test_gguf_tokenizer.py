@@ -84,11 +84,19 @@ def test_some_families_take_a_whole_word_without_merging(pre, pieces):
         ({"pre": "default"}, "gpt-2"),
         ({"pre": None, "architecture": "qwen2"}, "qwen2"),
         ({"pre": None, "more": ["<|begin_of_text|>"]}, "llama-bpe"),
+        ({"pre": None, "more": ["<\uff5cfim\u2581hole\uff5c>"]}, "deepseek-coder"),
     ],
 )
 def test_an_unnamed_pre_tokenizer_is_guessed_aloud(fields, assumed, caplog):
     byte_level(**fields)
     assert f"m.gguf names no pre-tokenizer, so {assumed} is assumed" in caplog.text
+
+
+def test_a_guess_that_the_vocabulary_contradicts_is_refused():
+    fields = {"more": ["ab", "(ab"], "kind": TokenType.NORMAL, "merges": ["a b", "( ab"]}
+    assert cut(byte_level(**fields, pre=None, architecture="qwen2"), "(ab") == ["(ab"]
+    with pytest.raises(ModelError, match=r"would never make its token '\(ab'"):
+        byte_level(**fields, pre=None)
 
 
 @pytest.mark.parametrize(("architecture", "count"), [("granitemoe", 3), ("llama", 2)])

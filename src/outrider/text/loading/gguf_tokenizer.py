@@ -1,7 +1,7 @@
 """Rebuilds a tokenizer from a GGUF file's metadata: byte-level BPE or SentencePiece."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -28,7 +28,14 @@ _TOKEN_KEYS = {
 }
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 # Tokens that give a family away, for files that name no pre-tokenizer.
-_SIGNS = {"<|begin_of_text|>": "llama-bpe", "[gMASK]": "glm4", "[INST]": "tekken"}
+_SIGNS = {
+    "<|begin_of_text|>": "llama-bpe",
+    "[gMASK]": "glm4",
+    "[INST]": "tekken",
+    "<\uff5cfim\u2581hole\uff5c>": "deepseek-coder",
+    "<\uff5cbegin\u2581of\u2581sentence\uff5c>": "deepseek-llm",
+}
+_MERGES_TRIED, _MOST_CUT_SHARE = 2000, 0.02
 
 
 def load_gguf_tokenizer(name: str, metadata: Mapping[str, Any]) -> Tokenizer:
@@ -54,6 +61,8 @@ def _build(name: str, fields: Mapping[str, Any]) -> Tokenizer:
     if fields["model"] == "gpt2":
         recipe = _recipe(name, fields, markers)
         backend = byte_level_backend(vocabulary, fields.get("merges", []), recipe)
+        if not _names_a_pre_tokenizer(fields):
+            _require_fitting_guess(backend, fields.get("merges", []))
         adds_bos = recipe.adds_bos
     elif fields["model"] == "llama":
         backend, adds_bos = _sentencepiece(fields, vocabulary, markers), True
@@ -95,9 +104,26 @@ def _tokens_by_role(fields: Mapping[str, Any], vocabulary: Mapping[str, int]) ->
     }
 
 
+def _names_a_pre_tokenizer(fields: Mapping[str, Any]) -> bool:
+    return (fields.get("pre") or "default") != "default"
+
+
+def _require_fitting_guess(backend: tokenizers.Tokenizer, merges: Sequence[str]) -> None:
+    """BPE learns tokens within words only, so the right pre-tokenizer cuts none of them."""
+    sample = merges[:: max(1, len(merges) // _MERGES_TRIED)]
+    texts = (backend.decoder.decode([merge.replace(" ", "")]) for merge in sample)
+    whole = [text for text in texts if text.strip() and "\ufffd" not in text]
+    cut = [text for text in whole if len(backend.pre_tokenizer.pre_tokenize_str(text)) > 1]
+    if len(cut) > _MOST_CUT_SHARE * len(whole):
+        raise ModelError(
+            f"it names no pre-tokenizer, and the likeliest would never make its token {cut[0]!r}; "
+            "use a newer conversion, or name one with gguf-new-metadata --pre-tokenizer"
+        )
+
+
 def _recipe(name: str, fields: Mapping[str, Any], markers: Collection[str]) -> Recipe:
-    pre, architecture = fields.get("pre") or "default", str(fields.get("general.architecture"))
-    if pre == "default":
+    pre, architecture = str(fields.get("pre")), str(fields.get("general.architecture"))
+    if not _names_a_pre_tokenizer(fields):
         signs = (family for sign, family in _SIGNS.items() if sign in markers)
         pre = "qwen2" if architecture.startswith("qwen") else next(signs, "gpt-2")
         logger.warning(
