@@ -39,6 +39,16 @@ def test_a_bad_line_is_named(tmp_path, line):
         read_workloads([path], 2)
 
 
+def test_nothing_that_changes_a_prompt_is_dropped(tmp_path):
+    path, system = tmp_path / "mine.jsonl", {"role": "system", "content": "Be brief."}
+    for entry in {"prompt": "the café"}, {"messages": MESSAGES, "tools": [], "id": 7}:
+        path.write_text(json.dumps(entry | {"system": "Be brief."}))
+        assert contents(*read_workloads([path], 1)) == [[system, *MESSAGES]]
+    path.write_text(json.dumps({"messages": MESSAGES, "tools": [{"type": "function"}]}))
+    with pytest.raises(ConfigError, match='line 1 has "tools"'):
+        read_workloads([path], 1)
+
+
 def test_repeats_are_left_out_and_files_of_one_name_stay_apart(tmp_path):
     first, second = tmp_path / "a.jsonl", tmp_path / "a.txt"
     first.write_text(f'{LINE}\n{LINE}\n{{"prompt": "b"}}', encoding="utf-8")

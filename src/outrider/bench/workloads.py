@@ -7,12 +7,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 from outrider.core.errors import ConfigError
 from outrider.core.files import read_text
 from outrider.text.chat.conversation import Message
 
 logger = logging.getLogger(__name__)
+
+# Without these, a saved request would be another prompt, with another reply and another gain.
+_UNMEASURED = ("tools", "functions", "response_format", "grammar", "suffix", "prediction")
 
 
 @dataclass(frozen=True)
@@ -80,9 +84,16 @@ def _parse(line: str, origin: str) -> Prompt:
         reason = error.msg if isinstance(error, json.JSONDecodeError) else "it is too large"
         rule = "the file must have one whole object on each line"
         raise ConfigError(f"{origin} is not JSON ({reason}); {rule}") from None
+    if isinstance(entry, dict) and (found := [key for key in _UNMEASURED if entry.get(key)]):
+        raise ConfigError(f'{origin} has "{found[0]}", which the benchmark cannot run; remove it')
     match entry:
         case {"messages": [_, *_] as messages}:
-            return Prompt(messages, origin)
+            return Prompt(_instructions(entry) + messages, origin)
         case {"prompt": str(text)} if text.strip():
-            return Prompt(text, origin)
+            system = _instructions(entry)
+            return Prompt([*system, {"role": "user", "content": text}] if system else text, origin)
     raise ConfigError(f'{origin} must be an object with a list of "messages" or a text "prompt"')
+
+
+def _instructions(entry: dict[str, Any]) -> list[Message]:
+    return [{"role": "system", "content": entry["system"]}] if entry.get("system") else []
