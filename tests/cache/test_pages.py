@@ -4,8 +4,11 @@ import random
 
 import pytest
 
+from outrider.cache.boundaries import Boundaries
 from outrider.cache.pages import PagePool
 from outrider.cache.sequence import SequenceState
+
+END, LINE_END = 1000, 1001
 
 
 class Memory:
@@ -23,8 +26,11 @@ class Memory:
 
 
 class Reader:
-    def __init__(self, pool, tokens, scope=None):
-        self.state, self.tokens, self.scope = SequenceState(pool, scope), list(tokens), scope
+    def __init__(self, pool, tokens, scope=None, private=False):
+        self.tokens, self.scope = list(tokens), scope
+        length = len(self.tokens)
+        self.boundaries = Boundaries(self.tokens, length, length * private, {END}, {LINE_END})
+        self.state = SequenceState(pool, scope, self.boundaries)
         self._memory = pool.memory
 
     def compute(self, length):
@@ -53,8 +59,8 @@ class Reader:
         return self.scope, tuple(self.tokens[: position + 1])
 
 
-def remember(pool, tokens, scope=None):
-    reader = Reader(pool, tokens, scope)
+def remember(pool, tokens, scope=None, private=False):
+    reader = Reader(pool, tokens, scope, private)
     reader.reuse()
     reader.compute(len(tokens))
     reader.finish()
@@ -71,8 +77,9 @@ def test_every_sequence_reads_its_own_text_and_no_page_is_lost(size, most_idle):
 
     def new_reader():
         text = choices.choice(texts)[: choices.randrange(90)]
-        texts.append(text + choices.choices([0, 1], k=choices.randrange(1, 91 - len(text))))
-        return Reader(pool, texts[-1], choices.choice([None, "salt"]))
+        more = choices.choices([0, 1, END], [9, 9, 1], k=choices.randrange(1, 91 - len(text)))
+        texts.append(text + more)
+        return Reader(pool, texts[-1], choices.choice([None, "salt"]), choices.random() < 0.5)
 
     readers = [new_reader() for _ in range(5)]
     for _ in range(4000):
@@ -127,3 +134,31 @@ def test_the_end_of_a_text_is_evicted_before_its_beginning():
     remember(pool, range(64))
     remember(pool, [-1] * 20)
     assert cached(pool, range(64)) == 32
+
+
+def test_a_private_text_is_reused_to_its_last_boundary_within_the_common_beginning():
+    choices = random.Random(0)
+    for _ in range(60):
+        pool, texts = PagePool(400, 400, Memory()), [[]]
+        for _ in range(6):
+            text = choices.choice(texts)[: choices.randrange(700)]
+            more = choices.choices([0, 1, END, LINE_END], [99, 99, 1, 2], k=choices.randrange(400))
+            text += [*more, -len(texts)]
+            ends = [
+                end
+                for other in texts
+                for end in Reader(pool, other, private=True).boundaries.between(0, len(other))
+                if text[:end] == other[:end]
+            ]
+            assert cached(pool, text) == max(ends, default=0)
+            remember(pool, text, private=True)
+            texts.append(text)
+
+
+def test_a_block_ends_with_a_line_if_one_ends_in_time():
+    text = [0] * 800
+    for position in (100, 140, 200):
+        text[position - 1] = LINE_END
+    text[699] = END
+    boundaries = Boundaries(text, 800, 800, {END}, {LINE_END})
+    assert boundaries.between(0, 800) == [140, 396, 652, 700, 800]

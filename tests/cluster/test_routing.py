@@ -1,5 +1,6 @@
 from collections import Counter
 
+from outrider.cache.boundaries import Boundaries
 from outrider.cluster.routing import BLOCK_TOKENS, Destination, blocks_of, choose
 from tests.support.running import random_tokens
 
@@ -73,3 +74,14 @@ def test_the_oldest_text_is_forgotten_from_its_end():
 def test_replicas_without_a_cache_take_turns():
     replicas, text = replicas_of(3, cache_tokens=0), random_tokens(100)
     assert [send(replicas, text) for _ in range(6)] == replicas * 2
+
+
+def test_a_private_text_matches_only_up_to_its_boundaries():
+    def blocks(tokens):
+        return blocks_of(tokens, None, Boundaries(tokens, 0, len(tokens) + 1, message_ends={0}))
+
+    system, message = [*range(1, 40), 0], [*range(100, 160), 0]
+    replica = Destination(10_000)
+    replica.remember(blocks([*system, *message]))
+    guesses = [*message[:-2], 7, 0], message
+    assert [replica.match(blocks([*system, *guess])) for guess in guesses] == [2, 6]

@@ -69,11 +69,11 @@ class PagePool:
         if page in self._idle:
             self._idle.move_to_end(page)
 
-    def publish(self, parent: Parent, tokens: Tokens, page: int) -> None:
-        displaced = self.prefixes.add(parent, tokens, page)
-        if displaced is not None and displaced in self._idle:
-            del self._idle[displaced]
-            self._free([displaced])
+    def publish(self, parent: Parent, keys: Sequence[Tokens], page: int) -> None:
+        for displaced in self.prefixes.add(parent, keys, page):
+            if displaced in self._idle:
+                del self._idle[displaced]
+                self._free([displaced])
 
     def give_back(self, pages: Sequence[int]) -> None:
         """`pages` are in the order of their text."""

@@ -1,8 +1,10 @@
 """Which page holds which tokens: a tree of pages for each scope, in which a path is a text."""
 
-from bisect import bisect_left
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from outrider.core.batch import PAGE_TOKENS
 
 Tokens = tuple[int, ...]
 
@@ -17,52 +19,63 @@ Parent = int | Root
 
 
 class PrefixTree:
-    """A page is filed under the page before it and its own tokens, so no hash can collide.
+    """A page is filed under the page before it and under keys, so no hash can collide.
 
-    Only a full page has children. No page's tokens are the beginning of a sibling's.
+    A key is the text from the page's start to a boundary of the sequence that published it, and
+    only a text with that whole key finds the page. A full page's longest key may reach past its
+    end. So two texts that differ before a boundary share no page since their last common one,
+    and not even the number of pages in use tells how alike they are. Only a full page has children.
     """
 
     def __init__(self) -> None:
-        self._pages: dict[tuple[Parent, Tokens], int] = {}
-        self._places: dict[int, tuple[Parent, Tokens]] = {}
-        self._sorted_children: dict[Parent, list[Tokens]] = {}
+        self._pages: dict[tuple[Parent, Tokens], list[int]] = {}
+        self._places: dict[int, tuple[Parent, list[Tokens]]] = {}
+        self._key_lengths: dict[Parent, Counter[int]] = {}
 
     def __contains__(self, page: int) -> bool:
         return page in self._places
 
-    def child(self, parent: Parent, tokens: Tokens) -> int | None:
-        return self._pages.get((parent, tokens))
+    def child(self, parent: Parent, key: Tokens) -> int | None:
+        """Of several pages with that key, the latest."""
+        pages = self._pages.get((parent, key))
+        return pages[-1] if pages else None
 
-    def nearest_child(self, parent: Parent, tokens: Tokens) -> tuple[int, int] | None:
-        """The page that shares the longest beginning with `tokens`, and that length."""
-        children = self._sorted_children.get(parent, [])
-        place = bisect_left(children, tokens)
-        neighbours = children[max(place - 1, 0) : place + 1]
-        length, best = max(((_common(tokens, each), each) for each in neighbours), default=(0, ()))
-        return (self._pages[parent, best], length) if length else None
+    def best_child(
+        self, parent: Parent, tokens: Sequence[int], start: int
+    ) -> tuple[int, int] | None:
+        """The page with the longest key that the text has at `start`, and the tokens it serves."""
+        for length in sorted(self._key_lengths.get(parent, ()), reverse=True):
+            if start + length <= len(tokens):
+                page = self.child(parent, tuple(tokens[start : start + length]))
+                if page is not None:
+                    return page, min(length, PAGE_TOKENS)
+        return None
 
-    def add(self, parent: Parent, tokens: Tokens, page: int) -> int | None:
-        """File a page that no sibling covers. Returns the shorter one that it displaces, if any."""
-        children = self._sorted_children.setdefault(parent, [])
-        place, displaced = bisect_left(children, tokens), None
-        if place and _common(tokens, shorter := children[place - 1]) == len(shorter):
-            displaced, children[place - 1] = self._pages.pop((parent, shorter)), tokens
-            del self._places[displaced]
-        else:
-            children.insert(place, tokens)
-        self._pages[parent, tokens], self._places[page] = page, (parent, tokens)
+    def add(self, parent: Parent, keys: Sequence[Tokens], page: int) -> list[int]:
+        """File a page under more keys. Returns the partial pages that it makes needless."""
+        _, own = self._places.setdefault(page, (parent, []))
+        lengths, displaced = self._key_lengths.setdefault(parent, Counter()), []
+        for key in [key for key in keys if key not in own]:
+            self._pages.setdefault((parent, key), []).append(page)
+            lengths[len(key)] += 1
+            own.append(key)
+        for key in keys:
+            oldest = self._pages[parent, key][0]
+            if oldest != page and all(each in own for each in self._places[oldest][1]):
+                self.remove(oldest)
+                displaced.append(oldest)
         return displaced
 
     def remove(self, page: int) -> None:
-        assert page not in self._sorted_children, "a page outlives those that follow it"
-        parent, tokens = self._places.pop(page)
-        del self._pages[parent, tokens]
-        children = self._sorted_children[parent]
-        del children[bisect_left(children, tokens)]
-        if not children:
-            del self._sorted_children[parent]
-
-
-def _common(first: Sequence[int], second: Sequence[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+        assert page not in self._key_lengths, "a page outlives those that follow it"
+        parent, keys = self._places.pop(page)
+        lengths = self._key_lengths[parent]
+        for key in keys:
+            self._pages[parent, key].remove(page)
+            if not self._pages[parent, key]:
+                del self._pages[parent, key]
+            lengths[len(key)] -= 1
+            if not lengths[len(key)]:
+                del lengths[len(key)]
+        if not lengths:
+            del self._key_lengths[parent]

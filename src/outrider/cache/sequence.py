@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from outrider.cache.boundaries import EVERY_POSITION, Boundaries
 from outrider.cache.pages import PagePool
 from outrider.cache.prefixes import Parent, Root
 from outrider.core.arrays import ceil_div
@@ -18,18 +19,22 @@ class Match(NamedTuple):
 
 
 class SequenceState:
-    """`length` tokens are computed, and `pages` hold them. Only its own `scope` sees those.
+    """`length` tokens are computed, and `pages` hold them. Only its own `scope` sees those,
+    and only up to one of its `boundaries`.
 
     Published tokens are never written again. Full pages of them are shared, and the rest of a
     page is its owner's to fill, so a sequence that wants the beginning of one takes a copy.
     """
 
-    def __init__(self, pool: PagePool, scope: str | None) -> None:
+    def __init__(
+        self, pool: PagePool, scope: str | None, boundaries: Boundaries = EVERY_POSITION
+    ) -> None:
         self.length = 0
         self.pages: list[int] = []
         self.published = 0
         self._pool = pool
         self._root = Root(scope)
+        self._boundaries = boundaries
 
     @property
     def room(self) -> int:
@@ -80,16 +85,21 @@ class SequenceState:
         self.shrink(0)
 
     def publish(self, tokens: Sequence[int], length: int) -> None:
-        """Offer others the first `length` of its computed tokens, which `tokens` spells."""
+        """Offer others the first `length` of its computed tokens, which `tokens` spells.
+
+        What no boundary follows yet is left for a later call.
+        """
         assert length <= self.length
-        while self.published < length:
+        while ends := self._next_key_ends(length):
             index = self.published // PAGE_TOKENS
-            self.published = min((index + 1) * PAGE_TOKENS, length)
-            own, parent = tuple(tokens[index * PAGE_TOKENS : self.published]), self._before(index)
-            twin, covered = self._pool.prefixes.nearest_child(parent, own) or (0, 0)
-            if covered < len(own):
-                self._pool.publish(parent, own, self.pages[index])
-            elif covered == PAGE_TOKENS:  # computed twice, to the same bits, so one copy can go
+            start, parent = index * PAGE_TOKENS, self._before(index)
+            keys = [tuple(tokens[start:end]) for end in ends]
+            self.published = min(ends[-1], start + PAGE_TOKENS)
+            twin = self._pool.prefixes.child(parent, keys[-1])
+            self._pool.publish(parent, keys, self.pages[index] if twin is None else twin)
+            if twin is None:
+                continue
+            if len(keys[-1]) >= PAGE_TOKENS:  # computed twice, to the same bits, so one copy can go
                 self._adopt_twin(index, twin)
             else:
                 self._pool.touch(twin)
@@ -150,17 +160,29 @@ class SequenceState:
     def _adopt_twin(self, index: int, twin: int) -> None:
         self._share(index, twin)
 
+    def _next_key_ends(self, length: int) -> list[int]:
+        """Where the keys of the next page to publish end. Empty if it has no new key."""
+        if self.published >= length:
+            return []
+        start = self.published - self.published % PAGE_TOKENS
+        page_end = start + PAGE_TOKENS
+        ends = self._boundaries.between(start, min(page_end - 1, length))
+        if page_end <= length and (following := self._boundaries.first_from(page_end)):
+            ends.append(following)
+        return ends if ends and ends[-1] > self.published else []
+
     def _match(self, tokens: Sequence[int], limit: int) -> Match:
         index, prefixes = self.published // PAGE_TOKENS, self._pool.prefixes
         parent, pages = self._before(index), list[int]()
         while True:
             start = (index + len(pages)) * PAGE_TOKENS
-            wanted = tuple(tokens[start : min(start + PAGE_TOKENS, limit)])
-            page = prefixes.child(parent, wanted) if len(wanted) == PAGE_TOKENS else None
-            if page is None:
-                last_page, more = prefixes.nearest_child(parent, wanted) or (None, 0)
-                return Match(pages, last_page, start + more)
-            pages.append(parent := page)
+            child = prefixes.best_child(parent, tokens, start) if start < limit else None
+            if child is None:
+                return Match(pages, None, start)
+            parent, served = child[0], min(child[1], limit - start)
+            if served < PAGE_TOKENS:
+                return Match(pages, parent, start + served)
+            pages.append(parent)
 
     def _before(self, index: int) -> Parent:
         return self.pages[index - 1] if index else self._root

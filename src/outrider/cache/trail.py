@@ -7,6 +7,7 @@ the recurrent state at its end. A text can go on wherever enough of both are lef
 from collections.abc import Sequence
 from dataclasses import replace
 
+from outrider.cache.boundaries import Boundaries
 from outrider.cache.companions import Companions
 from outrider.cache.pages import PagePool
 from outrider.cache.sequence import Match, SequenceState
@@ -64,8 +65,8 @@ class TrailingState(SequenceState):
 
     _pool: TrailPool
 
-    def __init__(self, pool: TrailPool, scope: str | None) -> None:
-        super().__init__(pool, scope)
+    def __init__(self, pool: TrailPool, scope: str | None, boundaries: Boundaries) -> None:
+        super().__init__(pool, scope, boundaries)
         self._recent, self._bases = range(0), [0]
         self._slots: list[int] = []
         self._claimed = self._certain = self._extra_claims = 0

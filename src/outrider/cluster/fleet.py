@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import logging
 import pickle
+import sys
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from typing import Any
 
+from outrider.cache.boundaries import Boundaries
 from outrider.cluster.member import Member
 from outrider.cluster.metrics import merged_metrics
 from outrider.cluster.protocol import Greeting, Order, Remote, ReplicaLostError
@@ -60,7 +62,7 @@ class Fleet(Engines):
         prepared = await frontend.prepare(call)
         if len(self._frontends) > 1:
             self.require_alive()
-            chosen = choose([*self.members.values()], _blocks(prepared.jobs[0])).frontend
+            chosen = choose([*self.members.values()], _blocks(frontend, prepared.jobs[0])).frontend
             if chosen is not frontend:
                 frontend, prepared = chosen, await chosen.prepare(call)
         order = Order.of(prepared)
@@ -80,7 +82,8 @@ class Fleet(Engines):
         return await self._ask_all("snapshot")
 
     async def _run(self, order: Order, frontend: Frontend) -> AsyncGenerator[list[Update], None]:
-        transcript, blocks, tried = Transcript(order.jobs), _blocks(order.jobs[0]), set[Member]()
+        transcript, tried = Transcript(order.jobs), set[Member]()
+        blocks = _blocks(frontend, order.jobs[0])
         try:
             while transcript.unfinished:
                 tried.add(member := choose(self._able(order, frontend, tried), blocks))
@@ -92,7 +95,7 @@ class Fleet(Engines):
                             yield transcript.news(updates)
                             if not transcript.unfinished:  # its other choices had ended before
                                 break
-                    member.remember(_blocks(order.jobs[0], transcript.replies[0].tokens))
+                    member.remember(_blocks(frontend, order.jobs[0], transcript.replies[0].tokens))
         except ReplicaLostError:
             self._replays["failed"] += 1
             raise
@@ -147,8 +150,13 @@ class Fleet(Engines):
         return Member(remote, greeting, self._frontends[kind])
 
 
-def _blocks(job: Job, reply: Sequence[int] = ()) -> list[int]:
-    return blocks_of([*job.prompt, *reply], job.params.cache_salt)
+def _blocks(frontend: Frontend, job: Job, reply: Sequence[int] = ()) -> list[int]:
+    tokens, tokenizer = [*job.prompt, *reply], frontend.model.tokenizer
+    if not job.options.private_prompt:
+        return blocks_of(tokens, job.params.cache_salt)
+    # Only the boundaries that a longer text would have too, so that the next turn matches.
+    boundaries = Boundaries(tokens, 0, sys.maxsize, tokenizer.message_ends, tokenizer.line_ends)
+    return blocks_of(tokens, job.params.cache_salt, boundaries)
 
 
 def _frontend(config: Config, greeting: Greeting) -> Frontend:

@@ -6,6 +6,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import TypeVar
 
+from outrider.cache.boundaries import EVERY_POSITION, Boundaries
+
 BLOCK_TOKENS = 16
 _BLOCKS_PER_FOLLOWER = 16
 _MOST_BLOCKS = 1 << 15
@@ -13,11 +15,20 @@ _MOST_BLOCKS = 1 << 15
 _turns = itertools.count(1)
 
 
-def blocks_of(tokens: Sequence[int], salt: str | None) -> list[int]:
-    """A hash for each whole block, which covers all before it. A collision only costs a miss."""
-    blocks = zip(*[iter(tokens)] * BLOCK_TOKENS, strict=False)
-    chain = itertools.accumulate(blocks, lambda *link: hash(link), initial=hash(salt))
-    return list(chain)[1:]
+def blocks_of(
+    tokens: Sequence[int], salt: str | None, boundaries: Boundaries = EVERY_POSITION
+) -> list[int]:
+    """A hash for each whole block, which covers all before it. A collision only costs a miss.
+
+    It also covers the text up to the next boundary, as the cache's keys do, or the choice of a
+    replica would tell a client what the cache does not.
+    """
+    blocks = [hash(salt)]
+    for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
+        if (boundary := boundaries.first_from(end)) is None:
+            break
+        blocks.append(hash((blocks[-1], *tokens[end - BLOCK_TOKENS : boundary])))
+    return blocks[1:]
 
 
 class Destination:

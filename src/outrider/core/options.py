@@ -11,6 +11,10 @@ class Options:
         prompt_logprobs: Report the prompt's log-probabilities, with this many alternatives.
         prompt_only: Compute the prompt, and make no token.
         reuse_prefix: Whether the prompt may come from the prefix cache.
+        private_prompt: Strangers may have the same cache salt, and must not learn the prompt.
+        private_reply: They must not learn the reply either, even if they know the whole prompt.
+        settings_digest: Stands for all that decides the reply to a private prompt, beside that
+            prompt. None if chance has a part in it.
         temperature_last: The cut-offs see the logits at temperature 1, as in llama.cpp.
         penalty_window: Penalties count this many of the last tokens, of prompt and reply alike.
         max_length: Prompt and reply end at this many tokens, unless the prompt alone has them.
@@ -21,6 +25,9 @@ class Options:
     prompt_logprobs: int | None = None
     prompt_only: bool = False
     reuse_prefix: bool = True
+    private_prompt: bool = False
+    private_reply: bool = False
+    settings_digest: str | None = None
     temperature_last: bool = False
     penalty_window: int | None = None
     max_length: int | None = None

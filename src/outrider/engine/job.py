@@ -1,9 +1,14 @@
 """What the engine is given to do, and what it reports back."""
 
+import hashlib
+import sys
+import uuid
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from outrider.cache.boundaries import Boundaries
 from outrider.core.errors import EngineError, RequestError
 from outrider.core.options import NO_OPTIONS, Options
 from outrider.core.params import SamplingParams
@@ -14,6 +19,7 @@ from outrider.sampling.thinking import ThinkingRules
 from outrider.speculation.step import Guess
 from outrider.text.detokenizer import StopStrings
 from outrider.text.marks import NO_MARKS, Marks
+from outrider.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,36 @@ class Job:
     @cached_property
     def stops(self) -> StopStrings:
         return StopStrings(self.params.stop)
+
+    @property
+    def has_unique_replies(self) -> bool:
+        """Whether no later request may be drafted from them."""
+        return self.options.private_prompt and self.options.settings_digest is None
+
+    @cached_property
+    def drafter_salt(self) -> str | None:
+        """Drafters may guess one reply from another only if their jobs have the same one.
+
+        Strangers have the same one only if they would get the same reply anyway.
+        """
+        if not self.options.private_prompt:
+            return self.params.cache_salt
+        if self.has_unique_replies:
+            return uuid.uuid4().hex
+        prompt = hashlib.sha256(array("q", self.prompt)).hexdigest()
+        return f"{self.params.cache_salt}:{self.options.settings_digest}:{prompt}"
+
+    def boundaries(self, tokens: Sequence[int], tokenizer: Tokenizer) -> Boundaries:
+        """Those of `tokens`, which are the prompt and then one of its replies."""
+        if not self.options.private_prompt:
+            return Boundaries()
+        return Boundaries(
+            tokens,
+            prompt_length=len(self.prompt),
+            private_length=sys.maxsize if self.options.private_reply else len(self.prompt),
+            message_ends=tokenizer.message_ends,
+            line_ends=tokenizer.line_ends,
+        )
 
 
 @dataclass(frozen=True, slots=True)

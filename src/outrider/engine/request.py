@@ -45,7 +45,8 @@ class Request:
         params, options = job.params, job.options
         self.job, self.listener = job, listener
         self.tokens = list(job.prompt)
-        self.state = runner.new_state(params.cache_salt)
+        boundaries = job.boundaries(self.tokens, tokenizer)
+        self.state = runner.new_state(params.cache_salt, boundaries)
         self.state.expect_return(len(job.prompt))
         self.followers: list[Request] = []
         self.cached_tokens = 0
@@ -79,6 +80,9 @@ class Request:
             sampler=self.sampler,
             prediction=job.prediction,
             cache_salt=params.cache_salt,
+            boundaries=boundaries,
+            drafter_salt=job.drafter_salt,
+            has_unique_salt=job.has_unique_replies,
             reuses_prefix=options.reuse_prefix,
         )
         self.track = Track(subject, tokenizer.pieces, speculates=params.speculation != "off")
@@ -176,7 +180,9 @@ class Request:
             # The last token has to run for the next logits, unless those are held.
             computed = len(self.tokens) - (self.held_logits is None)
             self.state.rewind(min(self.state.length, computed))
-        self.track.subject.finished = self.finish_reason is not None
+        if self.finish_reason:
+            self.track.subject.finished = True
+            self.track.subject.boundaries.end_reply()
         return Chunk(
             text=text + (self._detokenizer.flush() if self.finish_reason else ""),
             token_ids=tuple(self.tokens[start:]),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
 
+from outrider.cache.boundaries import EVERY_POSITION, Boundaries
 from outrider.cache.pages import PagePool
 from outrider.cache.sequence import SequenceState
 from outrider.cache.trail import TrailingState, TrailPool
@@ -33,7 +34,7 @@ class Runner:
         self.capacity = capacity
         self.vocab_size = vocab_size
         self.pages: PagePool
-        self._new_state: Callable[[str | None], SequenceState]
+        self._new_state: Callable[[str | None, Boundaries], SequenceState]
         if capacity.recent_pages:
             self.pages = TrailPool(capacity, program)
             self._new_state = partial(TrailingState, self.pages)
@@ -42,8 +43,10 @@ class Runner:
             self._new_state = partial(SequenceState, self.pages)
         self._program = program
 
-    def new_state(self, scope: str | None = None) -> SequenceState:
-        return self._new_state(scope)
+    def new_state(
+        self, scope: str | None = None, boundaries: Boundaries = EVERY_POSITION
+    ) -> SequenceState:
+        return self._new_state(scope, boundaries)
 
     def made_up_tokens(self, count: int) -> list[int]:
         """For timing. They lie far apart, since neighbouring ids would choose the same experts."""

@@ -1,7 +1,5 @@
 """One generation request, from its body to the end of its reply, in any dialect."""
 
-from dataclasses import replace
-
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -10,6 +8,7 @@ from outrider.server.body import read_body
 from outrider.server.dialects.base import GenerationBody
 from outrider.server.gate import Visit, visit_of
 from outrider.server.model_names import require_served
+from outrider.server.privacy import isolated
 from outrider.server.site import Site
 from outrider.server.transport import Responder, unless_disconnected
 from outrider.service.calls import Call
@@ -28,8 +27,7 @@ class Exchange(Response):
             body = await read_body(Request(scope, receive), self._shape, place)
             require_served(body.model, self._site.frontend.model.config)
             call = body.call(self._site.frontend.model.defaults)
-            salt = visit.scoped(call.params.cache_salt)
-            call = replace(call, params=replace(call.params, cache_salt=salt))
+            call = isolated(call, visit.key, body.end_user)
             place.hold_replies(call.replies)
             try:
                 await unless_disconnected(receive, self._answer(body, call, responder, visit))

@@ -34,12 +34,6 @@ class Visit:
     key: int | None = None
     notes: dict[str, Any] = field(default_factory=dict)
 
-    def scoped(self, salt: str | None) -> str | None:
-        """A salt that no holder of another key can choose."""
-        if self.key is None:
-            return salt
-        return f"{self.key}:{hashlib.sha256(ascii(salt).encode()).hexdigest()}"
-
 
 def visit_of(scope: Scope) -> Visit:
     visit: Visit = scope[_VISIT]

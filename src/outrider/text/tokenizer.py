@@ -70,6 +70,15 @@ class Tokenizer:
         tokens = (self._special_by_text.get(string) for string in strings)
         return [token for token in tokens if token is not None]
 
+    @cached_property
+    def message_ends(self) -> frozenset[int]:
+        """The tokens with which chat templates close one message or open the next."""
+        return self.special.union(self.end_tokens)
+
+    @cached_property
+    def line_ends(self) -> frozenset[int]:
+        return frozenset(token for token, piece in enumerate(self.pieces) if b"\n" in piece)
+
     def token_named(self, *names: str) -> int | None:
         """The first of these that is a token."""
         return next((t for t in map(self._backend.token_to_id, names) if t is not None), None)

@@ -52,7 +52,7 @@ def ask(request_id=0, limit=3, guesses=()):
         prompt_length=2,
         max_length=99,
         sampler=None,
-        cache_salt="a",
+        drafter_salt="a",
     )
     return Ask(subject, guesses, limit)
 

@@ -192,8 +192,8 @@ def test_earlier_replies_vote_and_end_where_they_ended():
 @pytest.mark.parametrize("asking", [None, "", "a"])
 def test_replies_are_shared_only_under_the_same_salt(stored, asking):
     drafter = lookup()
-    finish(drafter, SOURCE, cache_salt=stored)
-    found = draft(drafter, subject([2], SOURCE[:9], cache_salt=asking)).tokens
+    finish(drafter, SOURCE, drafter_salt=stored)
+    found = draft(drafter, subject([2], SOURCE[:9], drafter_salt=asking)).tokens
     assert found == (SOURCE[9:13] if stored == asking else [])
 
 
@@ -217,10 +217,9 @@ def test_the_oldest_replies_are_forgotten_even_while_one_is_being_copied(monkeyp
 
 @pytest.mark.parametrize("length", [10, 50_000])
 def test_the_memory_of_replies_is_bounded(length):
-    memory, salts = reply_memory.ReplyMemory(), 30 if length > 10 else 300
+    memory, salts = reply_memory.ReplyMemory(), 30 if length > 10 else 7000
     for salt in map(str, range(salts)):
         memory.remember(salt, range(length))
-    assert len(memory.by_salt) <= reply_memory.MOST_SALTS
     assert sum(t.size_in_bytes for t in memory.by_salt.values()) <= reply_memory.REPLY_MEMORY_BYTES
     assert "0" not in memory.by_salt
     assert str(salts - 1) in memory.by_salt

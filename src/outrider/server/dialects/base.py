@@ -51,6 +51,16 @@ class GenerationBody(Shape, ABC):
 
     model: str | None = None
     stream: bool | None = None
+    user: Any = None
+    safety_identifier: Any = None
+    metadata: Any = None
+
+    @property
+    def end_user(self) -> list[str]:
+        """Every name by which the request says whom it is for."""
+        in_metadata = self.metadata.get("user_id") if isinstance(self.metadata, dict) else None
+        names = (self.user, self.safety_identifier, in_metadata)
+        return sorted({str(name) for name in names if name not in (None, "")})
 
     @abstractmethod
     def call(self, defaults: Defaults) -> Call: ...

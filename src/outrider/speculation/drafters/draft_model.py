@@ -152,7 +152,7 @@ class ModelDrafter(Drafter):
         subject, reading = ask.subject, self._reading(ask)
         if reading.afresh:
             self.release(subject)
-            state = self.runner.new_state(subject.cache_salt)
+            state = self.runner.new_state(subject.cache_salt, subject.boundaries)
             self._sequences[subject.id] = _Sequence(state)
             state.expect_return(subject.prompt_length)
             state.reuse(subject.tokens, reading.kept)

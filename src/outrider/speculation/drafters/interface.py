@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from outrider.cache.boundaries import EVERY_POSITION, Boundaries
 from outrider.cache.sequence import SequenceState
 from outrider.sampling.sampler import Sampler
 
@@ -22,7 +23,10 @@ class Subject:
         max_length: The length at which the reply is cut off.
         sampler: Lets a model guess with the request's own settings and noise.
         prediction: What the client expects the reply to be, perhaps nothing.
-        cache_salt: Requests may learn from each other's text only if this is the same.
+        cache_salt: The scope of its pages in a prefix cache.
+        boundaries: How far others in that scope may reuse those pages.
+        drafter_salt: Requests may be drafted from each other's text only if this is the same.
+        has_unique_salt: No other call has that salt, so the reply is not worth remembering.
         reuses_prefix: Whether its prompt may come from a prefix cache.
         finished: The reply is whole, as opposed to under way, preempted or cancelled.
     """
@@ -35,6 +39,9 @@ class Subject:
     sampler: Sampler
     prediction: Sequence[int] = ()
     cache_salt: str | None = None
+    boundaries: Boundaries = EVERY_POSITION
+    drafter_salt: str | None = None
+    has_unique_salt: bool = False
     reuses_prefix: bool = True
     finished: bool = False
 

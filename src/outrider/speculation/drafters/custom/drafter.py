@@ -60,7 +60,7 @@ def _request(ask: Ask) -> DraftRequest:
         tokens=TokenView(subject.tokens),
         prompt_length=subject.prompt_length,
         limit=ask.limit,
-        cache_salt=subject.cache_salt,
+        cache_salt=subject.drafter_salt,
     )
 
 

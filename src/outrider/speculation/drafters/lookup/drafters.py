@@ -22,7 +22,7 @@ class LookupDrafter(Drafter):
     Args:
         pieces: The bytes of each token.
         encode: Tokenizes, adding no special tokens.
-        reply_memory: Whether to copy from earlier replies with the same cache salt too.
+        reply_memory: Whether to copy from earlier replies with the same drafter salt too.
     """
 
     name = "lookup"
@@ -53,8 +53,8 @@ class LookupDrafter(Drafter):
     def release(self, subject: Subject) -> None:
         self._texts.pop(subject.id, None)
         self._quoted.pop(subject.id, None)
-        if self._remembers and subject.finished:
-            self._memory.remember(subject.cache_salt, subject.tokens[subject.prompt_length :])
+        if self._remembers and subject.finished and not subject.has_unique_salt:
+            self._memory.remember(subject.drafter_salt, subject.tokens[subject.prompt_length :])
 
     def _question(self, ask: Ask) -> list[int]:
         subject = ask.subject
@@ -65,7 +65,7 @@ class LookupDrafter(Drafter):
         if not self._quoter.backslashes.isdisjoint(new):
             self._quote_if_needed(subject)
         quoted = self._quoted.get(subject.id, self._nothing)
-        replies = self._memory.by_salt.get(subject.cache_salt, self._nothing)
+        replies = self._memory.by_salt.get(subject.drafter_salt, self._nothing)
         return question(ask, text, new, text, quoted, replies)
 
     def _quote_if_needed(self, subject: Subject) -> None:

@@ -1,4 +1,4 @@
-"""Earlier replies, kept apart by cache salt so that no user's text is drafted for another."""
+"""Earlier replies, kept apart by salt so that no user's text is drafted for another."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,6 @@ from outrider.speculation.drafters.lookup.kernels.layout import GAP
 from outrider.speculation.drafters.lookup.text import Text
 
 REPLY_MEMORY_BYTES = 32 << 20
-MOST_SALTS = 256
 MOST_TOKENS_PER_SALT = 1 << 18
 
 
@@ -18,9 +17,10 @@ class ReplyMemory:
 
     def __init__(self) -> None:
         self.by_salt: dict[str | None, Text] = {}
+        self._bytes = 0
 
     def remember(self, salt: str | None, reply: Sequence[int]) -> None:
-        text = self.by_salt.pop(salt, None) or Text()
+        text = self._forget(salt) if salt in self.by_salt else Text()
         half = MOST_TOKENS_PER_SALT // 2
         entry = [*reply, GAP][-half:]
         if text.length + len(entry) > MOST_TOKENS_PER_SALT:
@@ -28,7 +28,11 @@ class ReplyMemory:
             text = Text(text.tokens[-half:])
         text.extend(entry)
         self.by_salt[salt] = text
+        self._bytes += text.size_in_bytes
+        while self._bytes > REPLY_MEMORY_BYTES:
+            self._forget(next(iter(self.by_salt)))
 
-        size = sum(text.size_in_bytes for text in self.by_salt.values())
-        while size > REPLY_MEMORY_BYTES or len(self.by_salt) > MOST_SALTS:
-            size -= self.by_salt.pop(next(iter(self.by_salt))).size_in_bytes
+    def _forget(self, salt: str | None) -> Text:
+        text = self.by_salt.pop(salt)
+        self._bytes -= text.size_in_bytes
+        return text

@@ -1,0 +1,35 @@
+"""Decides whose cached text a call may reuse, and how much of its own text others may."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+from outrider.service.calls import Call
+
+
+def isolated(call: Call, api_key: int | None, end_user: Sequence[str]) -> Call:
+    """Give the call a cache scope that no other key, end user or salt has.
+
+    Clients that name the same salt trust each other. Any others may be strangers, even under one
+    key or user name: a gateway has one key for everybody, and a name is no secret.
+    """
+    params, options = call.params, call.options
+    if not params.cache_salt:
+        steering = call.structure, call.biases, call.allowed_tokens, call.bad_words
+        is_greedy = params.temperature == 0
+        # Whoever knows the whole prompt of a plain greedy reply could simply ask for it.
+        private_reply = not is_greedy or any(steering)
+        settings = (replace(params, max_tokens=None), steering) if private_reply else ()
+        repeatable = is_greedy or params.seed is not None
+        options = replace(
+            options,
+            private_prompt=True,
+            private_reply=private_reply,
+            settings_digest=_digest(settings) if repeatable else None,
+        )
+    scope = _digest((api_key, end_user, params.cache_salt or None))
+    return replace(call, params=replace(params, cache_salt=scope), options=options)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()
