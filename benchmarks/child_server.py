@@ -2,6 +2,7 @@
 
 import json
 import re
+import resource
 import subprocess
 import sys
 import tempfile
@@ -47,6 +48,11 @@ class ChildServer:
         with self.request("/metrics") as response:
             families = text_string_to_metric_families(response.read().decode())
         return sum(s.value for family in families for s in family.samples if s.name == name)
+
+
+def capping_memory(megabytes: int) -> Callable[[], None]:
+    """For `before`: a cap on the server's data, as in a container."""
+    return lambda: resource.setrlimit(resource.RLIMIT_DATA, (megabytes * 10**6,) * 2)
 
 
 @contextmanager

@@ -9,14 +9,13 @@ import argparse
 import contextlib
 import json
 import random
-import resource
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from child_server import ChildServer, child_server
+from child_server import ChildServer, capping_memory, child_server
 
 from outrider.bench.layout import table
 from outrider.core.errors import OutriderError
@@ -133,7 +132,7 @@ def refusals(server: ChildServer) -> list[list[str]]:
         }
         for _ in range(2):
             streams.enter_context(server.request(COMPLETIONS, endless))
-        seconds, status, text = timed(server, COMPLETIONS, body()())
+        seconds, status, text = timed(server, COMPLETIONS, endless)
     named = "yes" if b"queue is full" in text else "NO"
     while server.metric("vllm:num_requests_running"):
         time.sleep(0.1)
@@ -185,12 +184,9 @@ def main() -> None:
     add("--cap", type=int, default=1500, help="megabytes of data (default: %(default)s)")
     arguments = parser.parse_args()
 
-    def cap_memory() -> None:
-        resource.setrlimit(resource.RLIMIT_DATA, (arguments.cap * 10**6,) * 2)
-
     flags = [arguments.model, "--chat-template", ENDLESS_TEMPLATE]
     try:
-        with child_server(*flags, before=cap_memory) as server:
+        with child_server(*flags, before=capping_memory(arguments.cap)) as server:
             print("\n".join(table(refusals(server))), end="\n\n", flush=True)
             print("\n".join(table(growth(server))))
     except OutriderError as error:

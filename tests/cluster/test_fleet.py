@@ -191,7 +191,7 @@ def test_limits_slots_and_metrics_span_the_replicas_and_disconnects_cancel(servi
             wait_until(lambda: metric(http, "vllm:num_requests_running") == {"0": 4, "1": 4})
             slots = http.get("/slots").json()
             assert [slot["id"] for slot in slots if slot["is_processing"]] == [*range(8)]
-            assert http.post("/v1/completions", json=ENDLESS).status_code == 429
+            assert http.post("/v1/completions", json=body).status_code == 429
         wait_until(lambda: metric(http, "vllm:num_requests_running") == {"0": 0, "1": 0})
         assert [each.load for each in http.fleet.members.values()] == [0, 0]
         assert metric(http, "process_open_fds").keys() == {"0", "1"}

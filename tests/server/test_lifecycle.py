@@ -101,7 +101,10 @@ def test_a_full_queue_answers_429_until_it_has_room(service):
         listening(service, max_queued_requests=1) as server,
         httpx.Client(base_url=server.url) as http,
     ):
-        with connection(server.url, ENDLESS | {"n": 3}):
+        with contextlib.ExitStack() as clients:
+            for _ in range(3):
+                clients.enter_context(connection(server.url, ENDLESS))
+            wait_until(lambda: server.site.admission.replies == 3)
             wait_until(lambda: len(service.loop.engine.scheduler.running) == 2)
             refusal = http.post("/v1/completions", json={"prompt": "the"})
             assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "1")

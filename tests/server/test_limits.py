@@ -1,14 +1,10 @@
 """Each limit gives a 4xx that names it, and what users bring is well below."""
 
-import json
-import socket
-
 import httpx
 import pytest
-from starlette.exceptions import HTTPException
 
 from benchmarks.limits import PAST_THE_LIMITS
-from outrider.server import admission, body, transport
+from outrider.server import body, transport
 from outrider.server.fields import Shape
 from tests.support.running import listening, wait_until
 
@@ -46,31 +42,12 @@ def test_an_agents_many_tools_are_taken(http):
     assert choice["message"]["tool_calls"][0]["function"]["name"].startswith("tool")
 
 
-def test_a_body_that_stops_coming_gives_up_its_place(service, monkeypatch):
-    monkeypatch.setattr(body, "UPLOAD_SILENCE_SECONDS", 0.05)
-    with listening(service) as server:
-        with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), 30) as peer:
-            peer.sendall(b"POST /completion HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
-            assert peer.recv(100).startswith(b"HTTP/1.1 408")
-        assert server.site.admission.replies == 0
-
-
 def test_json_inside_a_string_has_the_same_limits(http):
     deep = "[" * 980 + "]" * 980
     calling = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": deep}}]}
     request = {"messages": [USER, calling], "max_tokens": 1}
     assert http.post("/v1/chat/completions", json=request).status_code == 200
     assert "nesting" in http.post("/v1/chat/completions", json=request | {"guided_json": deep}).text
-
-
-def test_requests_that_arrive_together_do_not_all_get_in_with_their_choices():
-    queue = admission.Admission()
-    with queue.place(4) as first, queue.place(4) as second:
-        first.hold_replies(100)
-        second.hold_replies(1)
-        with pytest.raises(HTTPException, match="429"):
-            second.hold_replies(100)
-    assert queue.replies == 0
 
 
 def test_a_client_that_stops_reading_gives_up_its_place(service, monkeypatch):
@@ -83,9 +60,3 @@ def test_a_client_that_stops_reading_gives_up_its_place(service, monkeypatch):
     ):
         assert server.site.admission.replies == 12
         wait_until(lambda: server.site.admission.replies == 0, seconds=100)
-
-
-def test_the_bodies_under_way_are_bounded_together(http, monkeypatch):
-    monkeypatch.setattr(admission, "MAX_HELD_BYTES", 1000)
-    assert http.post("/completion", content=json.dumps({"prompt": "a" * 1000})).status_code == 429
-    assert http.post("/completion", json={"prompt": "a", "n_predict": 1}).status_code == 200

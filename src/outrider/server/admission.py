@@ -1,4 +1,4 @@
-"""Bounds what the server holds at once, from the first byte of a request to its last."""
+"""Bounds what the server holds at once, from the end of a request's body to that of its reply."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,19 +12,27 @@ class Admission:
     """Counts replies, running or waiting, and the bytes of their bodies. For the event loop alone.
 
     While there is any room, a request gets in with all its choices, so that none is too big ever
-    to get in.
+    to get in. Once there is none, it still gets in with no more than an even share, so that a few
+    large requests cannot lock out the others.
+
+    Attributes:
+        requests: Those under way, including those whose bodies are still coming.
+        holders: Those of them that hold replies.
     """
 
     def __init__(self) -> None:
-        self.replies = self.bytes = 0
+        self.requests = self.holders = self.replies = self.bytes = 0
 
     @contextmanager
     def place(self, capacity: int) -> Iterator["Place"]:
         place = Place(self, capacity)
+        place.require_room(1)
+        self.requests += 1
         try:
-            place.hold_replies(1)
             yield place
         finally:
+            self.requests -= 1
+            self.holders -= bool(place.replies)
             self.replies -= place.replies
             self.bytes -= place.bytes
 
@@ -36,16 +44,24 @@ class Place:
         self.bytes = self.replies = 0
         self._admission, self._capacity = admission, capacity
 
-    def hold_replies(self, count: int) -> None:
+    def require_room(self, replies: int) -> None:
         others = self._admission.replies - self.replies
-        if count > self.replies and others >= self._capacity:
+        sharers = self._admission.holders + (not self.replies)
+        if others >= self._capacity and replies * sharers > self._capacity:
             raise HTTPException(429, f"the queue is full, with {others} replies under way")
-        self._admission.replies, self.replies = others + count, count
 
-    def hold_more_bytes(self, count: int) -> None:
-        if self._admission.bytes + count > MAX_HELD_BYTES:
-            raise HTTPException(
-                429, f"the queue is full, with {MAX_HELD_BYTES >> 20} MiB of bodies"
-            )
-        self._admission.bytes += count
-        self.bytes += count
+    def hold_replies(self, count: int) -> None:
+        if count > self.replies:
+            self.require_room(count)
+            self._admission.holders += not self.replies
+            self._admission.replies += count - self.replies
+            self.replies = count
+
+    def hold_body(self, size: int) -> None:
+        is_full = self._admission.bytes + size > MAX_HELD_BYTES
+        if is_full and size * self._capacity > MAX_HELD_BYTES:
+            message = f"the queue is full, with {MAX_HELD_BYTES >> 20} MiB of bodies"
+            raise HTTPException(429, message)
+        self.hold_replies(1)
+        self._admission.bytes += size
+        self.bytes = size

@@ -1,6 +1,5 @@
 """The routes."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from functools import cache
 from typing import Any
@@ -13,7 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from outrider.server import inspection
-from outrider.server.body import read_body
+from outrider.server.body import parse_body
 from outrider.server.dialects.anthropic import CountTokensBody, MessagesBody
 from outrider.server.dialects.base import GenerationBody, QueryBody
 from outrider.server.dialects.chat import ChatBody
@@ -28,7 +27,8 @@ from outrider.server.model_names import require_served
 from outrider.server.openapi import specification
 from outrider.server.page.routes import add_page
 from outrider.server.site import Site
-from outrider.server.transport import json_response
+from outrider.server.transport import json_response, unless_disconnected
+from outrider.service.frontend import Frontend
 
 POST_ROUTES: dict[str, type[GenerationBody | QueryBody]] = {
     "/v1/completions": CompletionBody,
@@ -71,11 +71,17 @@ def _post_route(
         if issubclass(shape, GenerationBody):
             return Exchange(site, shape)
         with site.place() as place:
-            body = await read_body(request, shape, place)
-            require_served(body.model, site.frontend.model.config)
-            return await asyncio.to_thread(lambda: json_response(body.answer(site.frontend)))
+            data = await site.receive(request, place)
+            answering = site.frontend.lanes.run(len(data), _answer, site.frontend, shape, data)
+            return await unless_disconnected(request.receive, answering)
 
     return route
+
+
+def _answer(frontend: Frontend, shape: type[QueryBody], data: bytes) -> Response:
+    body = parse_body(data, shape)
+    require_served(body.model, frontend.model.config)
+    return json_response(body.answer(frontend))
 
 
 def _add_get_routes(app: FastAPI, site: Site) -> None:

@@ -1,20 +1,12 @@
-"""Reads a JSON body within limits, and says what is wrong with one that does not fit its shape."""
+"""Parses a JSON body within limits, and says what is wrong with one that does not fit its shape."""
 
-import asyncio
 from typing import Annotated, Any, TypeVar
 
-from fastapi import Request
 from pydantic import Field, ValidationError
-from starlette.exceptions import HTTPException
 
 from outrider.core.errors import RequestError
 from outrider.core.json_limits import check_structure
-from outrider.server.admission import Place
 from outrider.server.fields import Shape, check_fields
-
-MAX_BODY_BYTES = 16 << 20
-UPLOAD_SILENCE_SECONDS = 60.0
-_INLINE_BYTES = 64 << 10
 
 Body = TypeVar("Body", bound=Shape)
 Item = TypeVar("Item")
@@ -32,15 +24,8 @@ _UNIONS = {
 _PLAIN_TYPES = {"str", "int", "bool", "float"}
 
 
-async def read_body(request: Request, shape: type[Body], place: Place) -> Body:
-    """JSON whatever the content type says, since `curl -d` calls it a form."""
-    data = await _receive(request, place)
-    if len(data) <= _INLINE_BYTES:
-        return parse_body(data, shape)
-    return await asyncio.to_thread(parse_body, data, shape)
-
-
 def parse_body(data: bytes, shape: type[Body]) -> Body:
+    """JSON whatever the content type says, since `curl -d` calls it a form."""
     check_structure(data, "the request body")
     try:
         body = shape.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
@@ -48,25 +33,6 @@ def parse_body(data: bytes, shape: type[Body]) -> Body:
         raise _described(error) from None
     check_fields(body)
     return body
-
-
-async def _receive(request: Request, place: Place) -> bytes:
-    too_large = HTTPException(413, f"the request body is over {MAX_BODY_BYTES >> 20} MiB")
-    stated = request.headers.get("content-length", "")
-    if stated.isdecimal() and int(stated) > MAX_BODY_BYTES:
-        raise too_large
-    pieces, stream = list[bytes](), request.stream()
-    try:
-        while True:
-            async with asyncio.timeout(UPLOAD_SILENCE_SECONDS):
-                if not (piece := await anext(stream, b"")):
-                    return b"".join(pieces)
-            place.hold_more_bytes(len(piece))
-            pieces.append(piece)
-            if place.bytes > MAX_BODY_BYTES:
-                raise too_large
-    except TimeoutError:
-        raise HTTPException(408, "the rest of the request body never came") from None
 
 
 def _described(error: ValidationError) -> RequestError:

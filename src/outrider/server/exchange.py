@@ -1,10 +1,13 @@
 """One generation request, from its body to the end of its reply, in any dialect."""
 
+from dataclasses import replace
+
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from outrider.server.body import read_body
+from outrider.server.admission import Place
+from outrider.server.body import parse_body
 from outrider.server.dialects.base import GenerationBody
 from outrider.server.gate import Visit, visit_of
 from outrider.server.model_names import require_served
@@ -24,20 +27,22 @@ class Exchange(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         responder, visit = Responder(scope, receive, send), visit_of(scope)
         with self._site.place() as place:
-            body = await read_body(Request(scope, receive), self._shape, place)
-            require_served(body.model, self._site.frontend.model.config)
-            call = body.call(self._site.frontend.model.defaults)
-            call = isolated(call, visit.key, body.end_user)
-            place.hold_replies(call.replies)
+            data = await self._site.receive(Request(scope, receive), place)
             try:
-                await unless_disconnected(receive, self._answer(body, call, responder, visit))
+                await unless_disconnected(receive, self._answer(data, place, responder, visit))
             except ClientDisconnect:
                 if not responder.begun:
                     raise
 
-    async def _answer(
-        self, body: GenerationBody, call: Call, responder: Responder, visit: Visit
-    ) -> None:
+    def _read(self, data: bytes, visit: Visit) -> tuple[GenerationBody, Call]:
+        body, model = parse_body(data, self._shape), self._site.frontend.model
+        require_served(body.model, model.config)
+        call = replace(body.call(model.defaults), size=len(data))
+        return body, isolated(call, visit.key, body.end_user)
+
+    async def _answer(self, data: bytes, place: Place, responder: Responder, visit: Visit) -> None:
+        body, call = await self._site.frontend.lanes.run(len(data), self._read, data, visit)
+        place.hold_replies(call.replies)
         generation = await self._site.engines.generation(call)
         if self._site.settings.log_prompts:
             decode = generation.frontend.model.tokenizer.decode

@@ -15,6 +15,7 @@ import uvicorn
 
 from outrider.core.errors import ConfigError, EngineError, starting_threads
 from outrider.server.app import create_app
+from outrider.server.connections import limited, most_connections
 from outrider.server.scrapes import protocol_for
 from outrider.server.settings import ServerSettings
 from outrider.server.site import Site
@@ -39,7 +40,7 @@ class HttpServer:
         self.url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
         config = uvicorn.Config(
             create_app(self.site),
-            http=protocol_for(self.site),
+            http=limited(protocol_for(self.site), most_connections(settings.max_queued_requests)),
             ws="none",
             lifespan="off",
             log_config=None,
@@ -65,9 +66,9 @@ class HttpServer:
         """Turn new requests away, and give those under way their time to finish."""
         site, seconds = self.site, self.site.settings.shutdown_timeout
         site.draining, deadline = True, time.monotonic() + seconds
-        if site.admission.replies:
+        if site.admission.requests:
             logger.warning("Stopping within %d s; Ctrl-C stops now", seconds)
-        while site.admission.replies and time.monotonic() < deadline:
+        while site.admission.requests and time.monotonic() < deadline:
             time.sleep(0.05)
 
     def close(self) -> None:

@@ -3,12 +3,14 @@
 import time
 from contextlib import AbstractContextManager
 
+from fastapi import Request
 from starlette.exceptions import HTTPException
 
 from outrider.server.admission import Admission, Place
 from outrider.server.cross_site import CrossSiteGuard
 from outrider.server.engines import Engines, LocalEngine
 from outrider.server.settings import ServerSettings
+from outrider.server.uploads import Uploads
 from outrider.service.frontend import Frontend
 from outrider.service.service import Service
 
@@ -19,7 +21,7 @@ class Site:
         self.settings = settings
         loopback = (settings.host, loopback_port) if loopback_port else None
         self.guard = CrossSiteGuard(settings.allowed_origins, loopback)
-        self.admission = Admission()
+        self.admission, self._uploads = Admission(), Uploads()
         self.started_at = int(time.time())
         self.draining = False
         self._engines: Engines | None = None
@@ -48,3 +50,8 @@ class Site:
 
     def place(self) -> AbstractContextManager[Place]:
         return self.admission.place(self.require_open().places + self.settings.max_queued_requests)
+
+    async def receive(self, request: Request, place: Place) -> bytes:
+        data = await self._uploads.receive(request)
+        place.hold_body(len(data))
+        return data

@@ -21,7 +21,7 @@ KEEP_ALIVE_SECONDS = 15.0
 # Proxies commonly give up after a minute. Until then a whole reply can still get any status.
 SILENT_SECONDS = 45.0
 STALLED_READER_SECONDS = 60.0
-_INLINE_LOGPROBS = 2000
+_INLINE_LOGPROBS, _LOGPROB_BYTES = 2000, 64
 
 Result = TypeVar("Result")
 Encode = Callable[[Any], str]
@@ -35,12 +35,15 @@ def json_response(content: Any) -> Response:
     return Response(_encode(content), media_type="application/json")
 
 
-async def _written(pieces: Sequence[Piece], write: Callable[[Encode], str]) -> str:
+async def _written(
+    generation: Generation, pieces: Sequence[Piece], write: Callable[[Encode], str]
+) -> str:
     """Many logprobs are written on a thread, and in Python: the C encoder keeps the GIL."""
     entries = (some for piece in pieces for some in (piece.logprobs, piece.prompt_logprobs) if some)
-    if sum(len(some) * (1 + len(some[0].top)) for some in entries) <= _INLINE_LOGPROBS:
+    logprobs = sum(len(some) * (1 + len(some[0].top)) for some in entries)
+    if logprobs <= _INLINE_LOGPROBS:
         return write(_encode)
-    return await asyncio.to_thread(write, _encode_in_python)
+    return await generation.frontend.lanes.run(logprobs * _LOGPROB_BYTES, write, _encode_in_python)
 
 
 def _encode_in_python(content: Any) -> str:
@@ -90,7 +93,8 @@ class Responder:
             try:
                 async with contextlib.aclosing(generation.pieces()) as batches:
                     async for pieces in batches:
-                        await self._write(await _written(pieces, partial(frames, pieces)))
+                        write = partial(frames, pieces)
+                        await self._write(await _written(generation, pieces, write))
             except OutriderError as error:
                 body = error_body(error, self._scope["path"])
                 ending = framed(writer.failure_events(body)) + ending
@@ -107,7 +111,9 @@ class Responder:
             # Too late for a status. Left unfinished, the reply is a failure to every client.
             await self._write(_encode(error_body(error, self._scope["path"])))
             return
-        text = await _written(replies, lambda encode: encode(writer.whole(replies, totals)))
+        text = await _written(
+            generation, replies, lambda encode: encode(writer.whole(replies, totals))
+        )
         if not self.begun:
             await self._begin(b"application/json", (b"content-length", b"%d" % len(text)))
         await self._write(text, last=True)

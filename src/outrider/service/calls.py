@@ -39,6 +39,7 @@ class Call:
         allowed_tokens: No others are chosen.
         bad_words: None of these is said, with a space before it or without.
         keep_last: A longer prompt is cut to its last tokens; -1 for as many as fit.
+        size: The bytes that the client sent, which tell how much work it is to prepare.
     """
 
     prompts: Sequence[AnyPrompt]
@@ -52,6 +53,7 @@ class Call:
     bad_words: Sequence[str] = ()
     add_special_tokens: bool | None = None
     keep_last: int | None = None
+    size: int = 0
 
     def __post_init__(self) -> None:
         if not self.prompts:
@@ -64,10 +66,11 @@ class Call:
     def replies(self) -> int:
         return len(self.prompts) * self.options.choices
 
-    @property
-    def needs_grammar(self) -> bool:
-        first = self.prompts[0]
-        return bool(self.structure or (isinstance(first, Conversation) and first.tools))
+
+class Encoded(NamedTuple):
+    tokens: list[int]
+    text: str | None
+    shape: ReplyShape
 
 
 class Prepared(NamedTuple):
@@ -97,10 +100,15 @@ class Preparer:
         self._grammars.close()
 
     def prepare(self, call: Call) -> Prepared:
+        prepared = self.assemble(call, [self.encode(prompt, call) for prompt in call.prompts])
+        if prepared.grammar:
+            return prepared._replace(jobs=self.constrain(prepared.jobs, prepared.grammar))
+        return prepared
+
+    def assemble(self, call: Call, encoded: Sequence[Encoded]) -> Prepared:
+        """Make the jobs, which still have to be constrained if there is a grammar."""
         params, bans = self.sampling(call)
-        prompts, texts, (shape, *_) = zip(
-            *(self._encode(p, call) for p in call.prompts), strict=True
-        )
+        prompts, texts, (shape, *_) = zip(*encoded, strict=True)
         _check_multiples(call, params, sum(map(len, prompts)))
         first = call.prompts[0]
         thinking = self._thinking(shape, first) if isinstance(first, Conversation) else None
@@ -109,9 +117,7 @@ class Preparer:
             Job(prompt, params, call.options, prediction, bans, thinking=thinking, marks=marks)
             for prompt in prompts
         ]
-        grammar = shape.grammar(call.structure_param)
-        jobs = self.constrain(jobs, grammar) if grammar else jobs
-        return Prepared(jobs, list(texts), shape, grammar)
+        return Prepared(jobs, list(texts), shape, shape.grammar(call.structure_param))
 
     def constrain(self, jobs: list[Job], grammar: GrammarSource) -> list[Job]:
         choices, salt = jobs[0].options.choices, jobs[0].params.cache_salt
@@ -121,20 +127,21 @@ class Preparer:
             for i, job in enumerate(jobs)
         ]
 
-    def _encode(self, prompt: AnyPrompt, call: Call) -> tuple[list[int], str | None, ReplyShape]:
+    def encode(self, prompt: AnyPrompt, call: Call) -> Encoded:
         prompts, shape = self._prompts, ReplyShape(structure=call.structure)
         if isinstance(prompt, Infill):
-            return prompts.encode_infill(prompt), None, shape
+            return Encoded(prompts.encode_infill(prompt), None, shape)
         if isinstance(prompt, Conversation):
             adds = bool(call.add_special_tokens)
             tokens, shape = prompts.encode_conversation(
                 prompt, call.structure, adds, call.keep_last
             )
-            return tokens, None, shape
+            return Encoded(tokens, None, shape)
         pieces = [prompt] if isinstance(prompt, str) else prompt
         adds = call.add_special_tokens is not False
         tokens = prompts.encode_mixed(pieces, "prompt", adds, call.keep_last)
-        return tokens, prompt if isinstance(prompt, str) and not call.keep_last else None, shape
+        is_whole = isinstance(prompt, str) and not call.keep_last
+        return Encoded(tokens, str(prompt) if is_whole else None, shape)
 
     def _thinking(self, shape: ReplyShape, conversation: Conversation) -> ThinkingRules | None:
         if shape.reasoning not in ("possible", "begun"):

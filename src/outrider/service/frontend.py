@@ -12,6 +12,7 @@ from outrider.core.sampling_settings import Settings, resolve
 from outrider.engine.job import Job
 from outrider.service.calls import AnyPrompt, Call, Prepared, Preparer
 from outrider.service.defaults import ModelRules, merge_settings
+from outrider.service.lanes import Lanes
 from outrider.service.origins import DrafterKind
 from outrider.service.prompts import PromptEncoder
 from outrider.text.chat.conversation import Conversation
@@ -40,6 +41,7 @@ class Frontend:
         self.model, self.context, self.drafters = model, context, drafters
         self.prompts = PromptEncoder(model.tokenizer, model.chat_format, vocab_size, context)
         self._preparer = Preparer(self.prompts, model.tokenizer, vocab_size, model.rules)
+        self.lanes = Lanes()
         # Threads of their own, so that slow grammars hold up no request that has none.
         self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS, "outrider-grammar")
 
@@ -59,13 +61,16 @@ class Frontend:
         return Call(prompts=[prompt], params=params, options=options, biases=biases)
 
     async def prepare(self, call: Call) -> Prepared:
-        threads = self._grammar_threads if call.needs_grammar else None
-        return await asyncio.get_running_loop().run_in_executor(
-            threads, self._preparer.prepare, call
-        )
+        """Prepare it prompt by prompt, so that other calls get their turns in between."""
+        run, preparer = self.lanes.run, self._preparer
+        encoded = [await run(call.size, preparer.encode, prompt, call) for prompt in call.prompts]
+        prepared = await run(call.size, preparer.assemble, call, encoded)
+        if prepared.grammar:
+            return prepared._replace(jobs=await self.constrain(prepared.jobs, prepared.grammar))
+        return prepared
 
     async def constrain(self, jobs: list[Job], grammar: GrammarSource) -> list[Job]:
-        """For jobs from another process, since constraints cannot travel."""
+        """Also for jobs from another process, since constraints cannot travel."""
         return await asyncio.get_running_loop().run_in_executor(
             self._grammar_threads, self._preparer.constrain, jobs, grammar
         )

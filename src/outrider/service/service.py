@@ -30,6 +30,8 @@ from outrider.text.chat.shape import ReplyParser, ReplyShape
 # These draft only for the requests that bring a prediction or a grammar.
 _ON_REQUEST = (PREDICTION, ForcedDrafter.name)
 
+_REQUEST_BYTES = 256
+
 
 class Service(Frontend):
     """Prompts must come from `prompts`. Closing a stream early cancels its request."""
@@ -116,7 +118,7 @@ class Service(Frontend):
         """All their choices' updates, as many at a time as have come. One failure ends all."""
         inbox = Inbox()
         if len(jobs) > 1 or jobs[0].options.choices > 1:
-            leaders = await asyncio.to_thread(self._requests, jobs, inbox.put)
+            leaders = await self.lanes.run(sum(map(_size, jobs)), self._requests, jobs, inbox.put)
         else:
             leaders = self._requests(jobs, inbox.put)
         with self._running(leaders) as unfinished:
@@ -189,6 +191,13 @@ class Service(Frontend):
         finally:
             for request in requests:
                 request.cancelled = True
+
+
+def _size(job: Job) -> int:
+    """Estimate the work of making its requests, in the bytes of a body that would take as long."""
+    params = job.params
+    each = _REQUEST_BYTES + len(job.prompt) + len(params.logit_bias) + len(params.stop_token_ids)
+    return job.options.choices * each + sum(map(len, params.stop))
 
 
 def _split(chunk: Chunk, parser: ReplyParser) -> Chunk:

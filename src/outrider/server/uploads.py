@@ -1,0 +1,53 @@
+"""Receives bodies. One that comes slowly, or never, keeps no other request out."""
+
+import asyncio
+
+from fastapi import Request
+from starlette.exceptions import HTTPException
+
+MAX_BODY_BYTES = 16 << 20
+MAX_UNFINISHED_BYTES = 128 << 20
+SILENCE_SECONDS = 60.0
+
+
+class Uploads:
+    """When the unfinished ones take too much memory, the oldest are given up. For one loop."""
+
+    def __init__(self) -> None:
+        self._unfinished: dict[asyncio.Timeout, bytearray] = {}
+        self._bytes = 0
+
+    async def receive(self, request: Request) -> bytes:
+        stated = request.headers.get("content-length", "")
+        _check_size(int(stated) if stated.isdecimal() else 0)
+        deadline, now = asyncio.timeout(SILENCE_SECONDS), asyncio.get_running_loop().time
+        body = self._unfinished[deadline] = bytearray()
+        try:
+            async with deadline:
+                async for piece in request.stream():
+                    if deadline not in self._unfinished:
+                        raise TimeoutError
+                    deadline.reschedule(now() + SILENCE_SECONDS)
+                    body += piece
+                    self._bytes += len(piece)
+                    _check_size(len(body))
+                    self._make_room()
+            return bytes(body)
+        except TimeoutError:
+            if deadline not in self._unfinished:
+                raise HTTPException(429, "too many request bodies are coming at once") from None
+            raise HTTPException(408, "the rest of the request body never came") from None
+        finally:
+            self._bytes -= len(self._unfinished.pop(deadline, b""))
+
+    def _make_room(self) -> None:
+        while self._bytes > MAX_UNFINISHED_BYTES:
+            oldest = next(iter(self._unfinished))
+            self._bytes -= len(self._unfinished.pop(oldest))
+            if not oldest.expired():
+                oldest.reschedule(0)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise HTTPException(413, f"the request body is over {MAX_BODY_BYTES >> 20} MiB")

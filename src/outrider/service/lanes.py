@@ -1,0 +1,65 @@
+"""Threads for the work that grows with a request, such as parsing and tokenizing."""
+
+import asyncio
+import itertools
+from bisect import bisect_left
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from queue import PriorityQueue
+from typing import Any, ParamSpec, TypeVar
+
+# The most bytes for each lane but the last: a chat's message, and an agent's whole context.
+_LANE_SIZES = (32 << 10, 512 << 10)
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class Lanes:
+    """Work waits only for work of about its own size, and the largest runs one at a time.
+
+    So large requests, however many, take one core and the memory of one.
+    """
+
+    def __init__(self) -> None:
+        self._lanes = [_Lane() for _ in range(len(_LANE_SIZES) + 1)]
+
+    async def run(
+        self,
+        size: int,
+        work: Callable[Arguments, Result],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Result:
+        """Run work on about `size` bytes. If this is cancelled in time, the work never starts."""
+        lane = self._lanes[bisect_left(_LANE_SIZES, size)]
+        return await asyncio.wrap_future(lane.submit(size, partial(work, *arguments, **keywords)))
+
+
+class _Lane:
+    """Self-clocked fair queueing: smaller work passes larger work, but not for ever."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "outrider-lane")
+        self._waiting = PriorityQueue[tuple[int, int, Future[Any]]]()
+        # Apart from the queue, so that cancelled work lets go of its request at once.
+        self._work: dict[Future[Any], Callable[[], Any]] = {}
+        self._clock, self._arrivals = 0, itertools.count()
+
+    def submit(self, size: int, work: Callable[[], Result]) -> Future[Result]:
+        future = Future[Result]()
+        self._work[future] = work
+        future.add_done_callback(self._work.pop)
+        self._waiting.put((self._clock + size, next(self._arrivals), future))
+        self._thread.submit(self._run_next)
+        return future
+
+    def _run_next(self) -> None:
+        due, _, future = self._waiting.get()
+        self._clock = max(self._clock, due)
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(self._work[future]())
+            except BaseException as error:
+                future.set_exception(error)
