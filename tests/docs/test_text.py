@@ -19,7 +19,7 @@ from tests.support.running import client_of
 PACKAGE = ROOT / "src/outrider"
 # The manual names these, though they are no part of the repository.
 FOREIGN_PATHS = {"original/", "metal/", "deploy/compose/.env"}
-FOREIGN_FLAGS = {"--build-arg", "--gpus"}
+FOREIGN_FLAGS = {"--build-arg", "--gpus", "--revisions"}
 
 each_page = pytest.mark.parametrize("page", PAGES)
 
