@@ -72,6 +72,12 @@ def test_a_foreign_name_cannot_read_either(url):
         connection.close()
 
 
+def test_any_origin_may_fetch_the_pages_files_and_no_more(url):
+    origin = {"origin": "http://llm.example.com"}
+    for path, expected in {"/page/main.js": 200, "/page/state": 403, "/metrics": 403}.items():
+        assert httpx.get(url + path, headers=origin).status_code == expected
+
+
 def test_a_configured_origin_and_its_name_are_answered(service):
     with listening(service, allowed_origins=["https://a.example/"]) as server:
         assert status(server.url, {"origin": "https://a.example"}) == 200

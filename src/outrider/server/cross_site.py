@@ -30,8 +30,12 @@ class CrossSiteGuard:
         self._names = {_split(origin.partition("://")[2])[0] for origin in self._origins}
         self._loopback = loopback
 
-    def refusal(self, headers: Headers) -> str | None:
-        """Why the request may not be answered, if it may not."""
+    def refusal(self, headers: Headers, is_page_file: bool = False) -> str | None:
+        """Why the request may not be answered, if it may not.
+
+        Any origin may fetch the page's files. They hold no secret, and behind a proxy that
+        rewrites `Host`, nothing tells the page's requests for its scripts from a foreign page's.
+        """
         if "*" in self._origins:
             return None
         host, origin = headers.get("host", ""), headers.get("origin")
@@ -40,7 +44,7 @@ class CrossSiteGuard:
                 f"this server has no API key, so it does not answer to the name {host[:200]!r}: "
                 "call it as localhost, or add that address to --allowed-origins"
             )
-        if origin is not None and not self._is_welcome(origin.lower(), headers):
+        if not (origin is None or is_page_file or self._is_welcome(origin.lower(), headers)):
             return f"pages at {origin[:200]!r} may not call this server: see --allowed-origins"
         return None
 

@@ -41,8 +41,8 @@ def visit_of(scope: Scope) -> Visit:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, site: Site, also_open: Collection[str]) -> None:
-        self._app, self._open_paths = app, {*OPEN_PATHS, *also_open}
+    def __init__(self, app: ASGIApp, site: Site, page_files: Collection[str]) -> None:
+        self._app, self._page_files = app, page_files
         self._guard, settings = site.guard, site.settings
         self._key_digests = [_digest(key) for key in settings.api_keys]
         self._logs = settings.log_requests or settings.log_prompts
@@ -64,10 +64,11 @@ class Gate:
             await send(message)
 
         app, path = self._app, scope["path"]
-        if self._key_digests and visit.key is None and path not in self._open_paths:
+        is_page_file = path in self._page_files
+        if self._key_digests and visit.key is None and not (is_page_file or path in OPEN_PATHS):
             refusal = "the API key is missing or wrong"
             app = error_response(HTTPException(401, refusal, {"WWW-Authenticate": "Bearer"}), path)
-        elif not self._key_digests and (reason := self._guard.refusal(headers)):
+        elif not self._key_digests and (reason := self._guard.refusal(headers, is_page_file)):
             app = error_response(HTTPException(403, reason), path)
         try:
             await app(scope, receive, send_with_id)

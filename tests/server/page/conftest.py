@@ -10,6 +10,8 @@ from tests.support.running import listening, serving, wait_until
 from tests.support.speech import make_say
 
 QUIET = ["gpu", "quic", "background-networking", "component-update", "sync"]
+# The browser asks no DNS server, and can reach nothing but this machine.
+NAMES = "MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +28,7 @@ def browser():
     assert path, "these tests need chromium on PATH"
     with playwright.sync_playwright() as driver:
         flags = [f"--disable-{feature}" for feature in QUIET]
+        flags += ["--no-proxy-server", f"--host-resolver-rules={NAMES}"]
         with contextlib.closing(driver.chromium.launch(executable_path=path, args=flags)) as it:
             yield it
 
