@@ -4,7 +4,7 @@ import re
 from itertools import groupby
 from pathlib import Path
 
-from outrider.cli.peers import adaptive, llama_cpp, vllm, vllm_speculation
+from outrider.cli.peers import adaptive, llama_cpp, llama_cpp_sampling, vllm, vllm_speculation
 
 GUIDES = Path(__file__).parents[2] / "docs" / "guides"
 TABLES = {
@@ -14,9 +14,9 @@ TABLES = {
         "adaptive": adaptive.FLAGS,
         "image": adaptive.IMAGE_VARIABLES,
     },
-    "llama-cpp.md": {"flags": llama_cpp.FLAGS},
+    "llama-cpp.md": {"flags": llama_cpp.FLAGS, "sampling": llama_cpp_sampling.FLAGS},
 }
-_PREFIXES = re.compile(r"^\$|--speculative-config\.|--override-generation-config\.")
+_PREFIXES = re.compile(r"^\$|--[a-z-]+-config\.")
 
 
 def table(flags):

@@ -30,4 +30,6 @@ def settings_of(line, in_image=False, command="serve", **environment):
 
 
 def values_of(line, **options):
-    return {name: each.value for name, each in settings_of(line, **options).chosen.items()}
+    """Without the defaults that llama.cpp's flags bring."""
+    chosen = settings_of(line, **options).chosen
+    return {name: each.value for name, each in chosen.items() if name != "sampling-fallbacks"}

@@ -44,6 +44,8 @@ class Config:
     chat_template: str | None = None
     generation_config: GenerationConfigMode = "auto"
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
+    sampling_fallbacks: Mapping[str, Any] = field(default_factory=dict)  # The model's beat these.
+    seed_of_seeds: int | None = None  # Fixes the seeds that requests without one are dealt.
     max_tokens_limit: int | None = None
     instruction_set: str | None = None
     backend: BackendName | None = None

@@ -51,7 +51,15 @@ _BY_SPELLING = {name.replace("_", ""): name for name in _BY_LETTER.values()} | {
 }
 VLLM_SAMPLERS = ("penalties", "temperature", "top_k", "top_p", "min_p")
 LLAMA_CPP_SAMPLERS = ("penalties", "top_k", "top_p", "min_p", "temperature")
-LLAMA_CPP_PENALTY_WINDOW = 64
+LLAMA_CPP_DEFAULTS: Settings = {
+    "temperature": 0.8,
+    "top_k": 40,
+    "top_p": 0.95,
+    "min_p": 0.05,
+    "samplers": ";".join(LLAMA_CPP_SAMPLERS),
+    "repeat_last_n": 64,
+}
+LLAMA_CPP_RANDOM_SEEDS = (-1, 0xFFFFFFFF)
 
 
 def resolve(settings: Settings, **options: Any) -> tuple[SamplingParams, Options]:

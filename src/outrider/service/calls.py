@@ -113,8 +113,17 @@ class Preparer:
         first = call.prompts[0]
         thinking = self._thinking(shape, first) if isinstance(first, Conversation) else None
         prediction, marks = self._prompts.encode_prediction(params), shape.framing.marks
+        seeded = self._rules.seeded
         jobs = [
-            Job(prompt, params, call.options, prediction, bans, thinking=thinking, marks=marks)
+            Job(
+                prompt,
+                seeded(params),
+                call.options,
+                prediction,
+                bans,
+                thinking=thinking,
+                marks=marks,
+            )
             for prompt in prompts
         ]
         return Prepared(jobs, list(texts), shape, shape.grammar(call.structure_param))

@@ -1,6 +1,7 @@
 """Reads how a model's makers want it sampled, from its generation config or its GGUF metadata."""
 
 import math
+import random
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -68,6 +69,12 @@ class ModelRules:
     biases: SequenceBiases = field(default_factory=SequenceBiases)
     stop: Sequence[str] = ()
     max_tokens_limit: int | None = None
+    seeds: random.Random | None = None
+
+    def seeded(self, params: SamplingParams) -> SamplingParams:
+        if self.seeds and params.seed is None:
+            return replace(params, seed=self.seeds.getrandbits(63))
+        return params
 
     def applied_to(self, params: SamplingParams) -> SamplingParams:
         """The model's stop strings are ends of its own, so `ignore_eos` sets them aside too."""
@@ -112,7 +119,7 @@ class _GenerationConfig(_Defaults):
             found["temperature"] = found.get("temperature", 1.0) if self.do_sample else 0.0
         return found
 
-    def rules(self, tokenizer: Tokenizer, vocab_size: int, limit: int | None) -> ModelRules:
+    def rules(self, tokenizer: Tokenizer, vocab_size: int, config: Config) -> ModelRules:
         # As in transformers, an end token alone is no bad word: no reply could end otherwise.
         ends = [[token] for token in tokenizer.end_tokens]
         banned = [run for run in self.bad_words_ids if run not in ends]
@@ -127,7 +134,8 @@ class _GenerationConfig(_Defaults):
                 never_first=[token for token in self.begin_suppress_tokens if token in known],
             ),
             stop=self.stop_strings,
-            max_tokens_limit=limit,
+            max_tokens_limit=config.max_tokens_limit,
+            seeds=None if config.seed_of_seeds is None else random.Random(config.seed_of_seeds),
         )
 
 
@@ -140,14 +148,15 @@ def read_generation_config(
     try:
         _refuse_unsupported(keys)
         parsed = _GenerationConfig(**{_GGUF_KEYS.get(key, key): keys[key] for key in keys})
-        defaults = merge_settings(parsed.defaults(), config.sampling_defaults)
+        of_the_model = {**config.sampling_fallbacks, **parsed.defaults()}
+        defaults = merge_settings(of_the_model, config.sampling_defaults)
         resolve({**defaults, "stop": parsed.stop_strings})
     except ValidationError as error:
         problem = "; ".join(f"{each['loc'][0]}: {each['msg']}" for each in error.errors()[:3])
     except RequestError as error:
         problem = str(error)
     else:
-        return defaults, parsed.rules(tokenizer, vocab_size, config.max_tokens_limit)
+        return defaults, parsed.rules(tokenizer, vocab_size, config)
     raise ModelError(
         f"{source} of {checkpoint.name}: {problem}. To run without the model's sampling settings, "
         'give --generation-config none, or generation_config="none" in Python'

@@ -32,7 +32,10 @@ SCHEDULE = '"num_speculative_tokens_per_batch_size": [[1,1,7],[2,8,3]]'
         ("--no-ui", {"page": False}),
         ("--no-page --webui", {"page": True}),
         ("-a x,y --api-key k,l", {"served-model-name": ["x", "y"], "api-key": ["k", "l"]}),
-        ("--temp 0.6 -n 9", {"temperature": 0.6, "max-tokens": 9}),
+        ("--temp 0.6 --repeat-last-n 8", {"temperature": 0.6, "repeat-last-n": 8}),
+        ("-n 9 -s 5 --jinja --no-context-shift --keep 4", {"max-tokens": 9, "seed": 5}),
+        ("--reasoning-format deepseek --no-prefill-assistant --top-nsigma -1.0", {}),
+        ("""--structured-outputs-config '{"backend": "a", "enable_in_reasoning": false}'""", {}),
         ("--spec-type ngram-mod,draft-mtp", {"draft-kind": "mtp"}),
         ("-sc.model d -cc.mode=3 --limit-mm-per-prompt.image 0 -n -2", {"draft": "d"}),
         ("--dtype half --backend torch", {"backend": "torch", "dtype": "float16"}),
@@ -146,6 +149,15 @@ def test_keys_come_from_a_file(tmp_path):
         ("--scheduler-cls my.Scheduler", "classes cannot be loaded"),
         ("--chat-template chatml", "no file 'chatml', and no template is built in"),
         ("--lora a.gguf", "merge them"),
+        ("--reasoning-format none", "always kept apart"),
+        ("--context-shift", "ends when the context is full"),
+        ("--no-jinja", "always use a Jinja template"),
+        ("--rope-scaling none", "as its files describe it"),
+        ("--tokenizer-mode mistral", "chat templates are always used"),
+        ("--structured-outputs-config.enable_in_reasoning true", "where reasoning ends"),
+        ("--samplers min_p;top_k", "--samplers is refused: samplers must be in this order"),
+        ("--samplers top_k;tempreture", "did you mean temperature?"),
+        ("--repeat-last-n -2", "--repeat-last-n is refused"),
         ("--mmproj a.gguf", "only text"),
         ("--tokenizer other", "beside the weights"),
         ("""-sc '{"num_spec_tokens": 5}'""", "did you mean num-speculative-tokens?"),
@@ -216,7 +228,7 @@ def test_no_spelling_has_two_meanings():
 def test_every_spelling_does_what_its_table_says(verdict):
     for flag in (each for each in PEERS_FLAGS if each.verdict == verdict):
         for spelling in flag.spellings:
-            value = "on" if flag.kind is SWITCH else "7"
+            value = "off" if "unless `on`" in flag.meaning else "on" if flag.kind is SWITCH else "7"
             environment = {spelling[1:]: value} if spelling[0] == "$" else {}
             line = "" if environment else f"{spelling} {value}"
             if verdict == "refused":

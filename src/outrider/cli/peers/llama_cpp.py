@@ -1,8 +1,9 @@
-"""The flags and variables of llama.cpp's server, in their old and new spellings."""
+"""The flags and variables of llama.cpp's server, apart from those for sampling."""
 
 from collections.abc import Callable
 
 from outrider.cli.peers import rules
+from outrider.cli.peers.llama_cpp_sampling import DEFAULTS
 from outrider.cli.peers.rules import honoured, refused, same_as, without_effect
 from outrider.cli.settings.flag import Flag, More, NoEffect, OfTheDraft, Others, Outcome, Refusal
 from outrider.cli.settings.key_file import read_key_file
@@ -13,7 +14,6 @@ from outrider.cli.settings.kinds import (
     SWITCH,
     TEXT,
     TEXTS,
-    WHOLE,
     Kind,
 )
 
@@ -32,12 +32,15 @@ _DRAFT_KINDS = {
 
 
 def _local_model(path: str, others: Others) -> Outcome:
-    return NoEffect("downloads go to the hub's cache") if "--hf-repo" in others else {"model": path}
+    if "--hf-repo" in others:
+        return NoEffect("downloads go to the hub's cache")
+    return {"model": path} | DEFAULTS
 
 
 def _hub_model(repository: str, others: Others) -> Outcome:
     file = others.get(_HUB_FILE)
-    return {"model": f"{repository.partition(':')[0]}:{file}" if file else repository}
+    model = f"{repository.partition(':')[0]}:{file}" if file else repository
+    return {"model": model} | DEFAULTS
 
 
 def _spec_types(types: list[str], others: Others) -> Outcome:
@@ -138,20 +141,7 @@ FLAGS: list[Flag] = [
     ),
     same_as("prefix-cache", "--cache-prompt $LLAMA_ARG_CACHE_PROMPT"),
     _sets(
-        "--n-predict --predict -n $LLAMA_ARG_N_PREDICT",
-        WHOLE,
-        "`--max-tokens`",
-        lambda count: {"max-tokens": None if count < 0 else count},
-    ),
-    same_as("temperature", "--temp $LLAMA_ARG_TEMPERATURE"),
-    same_as("top-k", "$LLAMA_ARG_TOP_K"),
-    same_as("top-p", "$LLAMA_ARG_TOP_P"),
-    same_as("min-p", "$LLAMA_ARG_MIN_P"),
-    same_as("repetition-penalty", "--repeat-penalty $LLAMA_ARG_REPEAT_PENALTY"),
-    same_as("presence-penalty", "$LLAMA_ARG_PRESENCE_PENALTY"),
-    same_as("frequency-penalty", "$LLAMA_ARG_FREQUENCY_PENALTY"),
-    _sets(
-        "--offline $LLAMA_ARG_OFFLINE",
+        "--offline $LLAMA_OFFLINE $LLAMA_ARG_OFFLINE",
         SWITCH,
         "Sets `HF_HUB_OFFLINE`",
         lambda on: {"$HF_HUB_OFFLINE": "1" if on else None},
@@ -263,11 +253,6 @@ FLAGS: list[Flag] = [
         switches=["--metrics $LLAMA_ARG_ENDPOINT_METRICS", "--slots $LLAMA_ARG_ENDPOINT_SLOTS"],
     ),
     *without_effect(
-        "the formats are read from the model's files",
-        values=["--reasoning-format $LLAMA_ARG_THINK"],
-        switches=["--jinja $LLAMA_ARG_JINJA"],
-    ),
-    *without_effect(
         "the page is Outrider's own",
         values=[
             "--path $LLAMA_ARG_STATIC_PATH",
@@ -278,12 +263,7 @@ FLAGS: list[Flag] = [
             "--ui-mcp-proxy --webui-mcp-proxy $LLAMA_ARG_UI_MCP_PROXY $LLAMA_ARG_WEBUI_MCP_PROXY"
         ],
     ),
-    *without_effect(
-        "a reply ends when the context is full",
-        values=["--keep"],
-        switches=["--context-shift $LLAMA_ARG_CONTEXT_SHIFT"],
-    ),
-    *without_effect("each request sets its own", values=["-s", "--repeat-last-n", "--samplers"]),
+    *without_effect("it is only for --context-shift", values=["--keep"]),
     *without_effect(
         rules.OWN_LOGS,
         values=["--log-file $LLAMA_ARG_LOG_FILE", "--verbosity -lv --log-verbosity"],
@@ -296,6 +276,28 @@ FLAGS: list[Flag] = [
             "--perf",
         ],
     ),
+    *refused(
+        "a reply ends when the context is full",
+        switches=["--context-shift $LLAMA_ARG_CONTEXT_SHIFT"],
+    ),
+    *refused(
+        "reasoning is always kept apart, in reasoning_content",
+        values=["--reasoning-format $LLAMA_ARG_THINK"],
+        unless=["auto", "deepseek"],
+    ),
+    *refused(
+        "reasoning and tool calls are always parsed; /completion gives raw text",
+        switches=["--skip-chat-parsing $LLAMA_ARG_SKIP_CHAT_PARSING"],
+    ),
+    *refused(
+        "chats always use a Jinja template", switches=["--jinja $LLAMA_ARG_JINJA"], unless=["on"]
+    ),
+    *refused(
+        "send continue_final_message with such a request",
+        switches=["--prefill-assistant $LLAMA_ARG_PREFILL_ASSISTANT"],
+    ),
+    *refused("the prefix always comes before the suffix", switches=["--spm-infill"]),
+    *refused("the server runs no tools of its own", values=["--tools $LLAMA_ARG_TOOLS"]),
     *refused(rules.LOSSY, values=["--spec-synth-len", "--spec-synth-rates"]),
     *refused(rules.ONE_MACHINE, values=["--rpc $LLAMA_ARG_RPC"]),
     *refused(
@@ -318,8 +320,22 @@ FLAGS: list[Flag] = [
         ],
         unless=["0"],
     ),
-    *refused(rules.NO_ADAPTERS, values=["--lora", "--lora-scaled", "--control-vector"]),
-    *refused(rules.TEXT_ONLY, values=["--mmproj -mm $LLAMA_ARG_MMPROJ"]),
+    *refused(
+        rules.AS_PUBLISHED,
+        values=[
+            f"--yarn-{name} $LLAMA_ARG_YARN_{name.upper().replace('-', '_')}"
+            for name in ("ext-factor", "attn-factor", "beta-slow", "beta-fast")
+        ],
+        unless=["-1"],
+    ),
+    *refused(
+        rules.NO_ADAPTERS,
+        values=["--lora", "--lora-scaled", "--control-vector", "--control-vector-scaled"],
+    ),
+    *refused(
+        rules.TEXT_ONLY,
+        values=["--mmproj -mm $LLAMA_ARG_MMPROJ", "--mmproj-url -mmu $LLAMA_ARG_MMPROJ_URL"],
+    ),
     *without_effect(rules.TEXT_ONLY, switches=["--no-mmproj --mmproj-auto", "--mmproj-offload"]),
     *refused(
         rules.GENERATION_ONLY,
@@ -329,37 +345,21 @@ FLAGS: list[Flag] = [
         ],
     ),
     *refused(
-        "that sampler is not supported",
-        values=["--mirostat", "--dry-multiplier", "--xtc-probability", "--dynatemp-range"],
-        unless=["0"],
-    ),
-    *refused("that sampler is not supported", values=["--typical --typical-p"], unless=["1"]),
-    *without_effect(
-        "its sampler is off",
-        values=[
-            "--dry-base",
-            "--dry-allowed-length",
-            "--dry-penalty-last-n",
-            "--dry-sequence-breaker",
-            "--mirostat-lr",
-            "--mirostat-ent",
-            "--xtc-threshold",
-            "--dynatemp-exp",
-        ],
-    ),
-    *refused(
-        "send it with each request",
-        values=["--grammar", "--grammar-file", "--json-schema -j", "--logit-bias -l"],
-        switches=["--ignore-eos", "--special -sp"],
-    ),
-    *refused(
-        "send chat_template_kwargs with each request",
+        "send reasoning_effort with each request",
         values=[
             "--reasoning -rea $LLAMA_ARG_REASONING",
-            "--reasoning-budget $LLAMA_ARG_THINK_BUDGET",
-            "--reasoning-effort",
+            "--reasoning-effort $LLAMA_ARG_REASONING_EFFORT",
         ],
-        unless=["auto", "-1", "default"],
+        unless=["auto", "default"],
+    ),
+    *refused(
+        "send thinking_token_budget with each request",
+        values=["--reasoning-budget $LLAMA_ARG_THINK_BUDGET"],
+        unless=["-1"],
+    ),
+    *refused(
+        "a reply's reasoning ends with fixed words",
+        values=["--reasoning-budget-message $LLAMA_ARG_THINK_BUDGET_MESSAGE"],
     ),
     *refused("put a proxy in front for that", values=["--api-prefix $LLAMA_ARG_API_PREFIX"]),
     *refused(

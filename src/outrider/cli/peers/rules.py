@@ -88,10 +88,11 @@ def refused(
     switches: Sequence[str] = (),
     unless: Sequence[str] = (),
 ) -> list[Flag]:
-    """A switch that is off, or one of the values in `unless`, asks for what happens anyway."""
+    """The values in `unless` ask for what happens anyway. So do empty ones, and by default off."""
+    neutral = unless or (["off"] if switches else [])
 
     def translate(value: Any, _: Others) -> Outcome:
-        if not value or any(_equal(value, word) for word in unless):
+        if value in (None, "", []) or any(_equal(value, word) for word in neutral):
             return NoEffect("that is so already")
         return Refusal(reason)
 
@@ -108,6 +109,8 @@ def _listed(values: Sequence[str], switches: Sequence[str]) -> list[tuple[tuple[
 
 
 def _equal(value: Any, word: str) -> bool:
+    if isinstance(value, bool):
+        return word == ("on" if value else "off")
     try:
         return float(value) == float(word)
     except (ValueError, TypeError):

@@ -6,6 +6,7 @@ from outrider.cli.settings.flag import Fallback, Flag, NoEffect, Others, Outcome
 from outrider.cli.settings.kinds import COUNT_OR_DEFAULT, SWITCH, TEXT, WHOLE
 
 _OVERRIDE = "--override-generation-config."
+_STRUCTURED = "--structured-outputs-config."
 _SAMPLING_KEYS = ("temperature", "top-k", "top-p", "min-p", "repetition-penalty")
 
 
@@ -46,6 +47,7 @@ FLAGS: list[Flag] = [
         "`--max-tokens-limit`, and the default of `--max-tokens`",
         lambda count, _: {"max-tokens-limit": count, "max-tokens": Fallback(count)},
     ),
+    rules.section("--structured-outputs-config", _STRUCTURED),
     honoured("--tokenizer", TEXT, "Must be the model itself", _tokenizer),
     *without_effect(
         rules.WHOLE_DEVICE,
@@ -94,22 +96,22 @@ FLAGS: list[Flag] = [
         values=[
             "--tool-call-parser",
             "--reasoning-parser",
-            "--chat-template-content-format",
             "--model-impl",
             "--safetensors-load-strategy",
-            "--tokenizer-mode",
-            "--config-format",
-            "--guided-decoding-backend",
-            "--structured-outputs-config",
+            f"{_STRUCTURED}reasoning_parser",
         ],
         switches=["--enable-auto-tool-choice", "--enable-reasoning"],
+    ),
+    *without_effect(
+        "one library enforces all grammars, and JSON has no free whitespace",
+        values=[f"{_STRUCTURED}backend --guided-decoding-backend"],
+        switches=[f"{_STRUCTURED}disable_fallback", f"{_STRUCTURED}disable_any_whitespace"],
     ),
     *without_effect(
         "a model's own code is never run",
         values=["--code-revision"],
         switches=["--trust-remote-code"],
     ),
-    *without_effect("a request's own seed fixes its reply", values=["--seed"]),
     *without_effect(
         rules.OWN_LOGS,
         values=[
@@ -158,10 +160,25 @@ FLAGS: list[Flag] = [
         unless=["auto", "safetensors", "gguf"],
     ),
     *refused(
-        rules.AS_PUBLISHED,
-        values=["--hf-overrides", "--rope-scaling", "--rope-theta"],
-        unless=["{}", "none"],
+        "Hugging Face's files and chat templates are always used",
+        values=["--tokenizer-mode", "--config-format"],
+        unless=["auto", "hf", "slow"],
     ),
+    *refused(
+        "a template gets each message's content as one string",
+        values=["--chat-template-content-format"],
+        unless=["auto", "string"],
+    ),
+    *refused(
+        "write additionalProperties: false in each schema",
+        switches=[f"{_STRUCTURED}disable_additional_properties"],
+    ),
+    *refused(
+        "a grammar begins where reasoning ends", switches=[f"{_STRUCTURED}enable_in_reasoning"]
+    ),
+    *refused(rules.AS_PUBLISHED, values=["--hf-overrides", "--rope-theta"], unless=["{}", "none"]),
+    # In llama.cpp, `none` turns the model's own scaling off.
+    *refused(rules.AS_PUBLISHED, values=["--rope-scaling"], unless=["{}"]),
     *refused(
         rules.NO_ADAPTERS, values=["--lora-modules", "--max-loras"], switches=["--enable-lora"]
     ),
@@ -170,8 +187,12 @@ FLAGS: list[Flag] = [
     *refused(
         "send chat_template_kwargs with each request",
         values=[
-            "--default-chat-template-kwargs --chat-template-kwargs $LLAMA_ARG_CHAT_TEMPLATE_KWARGS"
+            (
+                "--default-chat-template-kwargs --chat-template-kwargs "
+                "$LLAMA_CHAT_TEMPLATE_KWARGS $LLAMA_ARG_CHAT_TEMPLATE_KWARGS"
+            )
         ],
+        unless=["{}"],
     ),
     *refused("put a proxy in front for that", values=["--ssl-ca-certs", "--middleware"]),
     *refused("put a proxy in front for that", values=["--ssl-cert-reqs"], unless=["0"]),

@@ -37,7 +37,7 @@ class Chosen(NamedTuple):
 
 @dataclass
 class Settings:
-    """`chosen` is by our flag's name, or by `$NAME` for a variable that a peer's flag sets."""
+    """`chosen` is by our flag's name. Peers' flags set a few more, and variables as `$NAME`."""
 
     chosen: dict[str, Chosen] = field(default_factory=dict)
     without_effect: dict[str, str] = field(default_factory=dict)
@@ -78,10 +78,17 @@ class Settings:
     def config(self) -> Config:
         if not self.get("model"):
             raise ConfigError("no model is named; give a hub id, a folder or a GGUF file as MODEL")
+        of_peers = {
+            name.replace("-", "_"): self.get(name)
+            for name in ("repeat-last-n", "samplers", "seed")
+            if name in self.chosen
+        }
         return self._built(
             Config,
             controls=self._built(PlannerControls),
-            sampling_defaults=self._values(own.REQUEST_DEFAULTS),
+            sampling_defaults=self._values(own.REQUEST_DEFAULTS) | of_peers,
+            sampling_fallbacks=self.get("sampling-fallbacks") or {},
+            seed_of_seeds=self.get("seed-of-seeds"),
         )
 
     def server(self) -> ServerSettings:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from outrider.cli.peers import adaptive, llama_cpp, vllm, vllm_speculation
+from outrider.cli.peers import adaptive, llama_cpp, llama_cpp_sampling, vllm, vllm_speculation
 from outrider.cli.settings import own
 from outrider.cli.settings.command_line import is_flag, scan, split_words
 from outrider.cli.settings.config_file import read_config_file, read_keys
@@ -12,7 +12,13 @@ from outrider.cli.settings.effective import Chosen, Settings
 from outrider.cli.settings.flag import Catalogue, Flag, Given, problem
 from outrider.cli.settings.variables import read_variables, variable_warnings
 
-_PEERS_FLAGS = (*vllm.FLAGS, *vllm_speculation.FLAGS, *adaptive.FLAGS, *llama_cpp.FLAGS)
+_PEERS_FLAGS = (
+    *vllm.FLAGS,
+    *vllm_speculation.FLAGS,
+    *adaptive.FLAGS,
+    *llama_cpp.FLAGS,
+    *llama_cpp_sampling.FLAGS,
+)
 _CONFIG = own.FLAGS["config"]
 _IMAGE = "the image"
 _MORE_WORDS = "EXTRA_ARGS"

@@ -9,7 +9,8 @@ from pydantic import Field
 from outrider.core.options import Options
 from outrider.core.params import SamplingParams
 from outrider.core.sampling_settings import (
-    LLAMA_CPP_PENALTY_WINDOW,
+    LLAMA_CPP_DEFAULTS,
+    LLAMA_CPP_RANDOM_SEEDS,
     LLAMA_CPP_SAMPLERS,
     VLLM_SAMPLERS,
 )
@@ -24,21 +25,13 @@ from outrider.service.calls import AnyPrompt, Call
 from outrider.text.infill import Infill
 
 _MOST_FIELDS = 64
-_RANDOM_SEED = 0xFFFFFFFF
 
 
 class LlamaCppBody(SamplingBody):
-    fallbacks: ClassVar[Defaults] = {
-        "temperature": 0.8,
-        "top_k": 40,
-        "top_p": 0.95,
-        "min_p": 0.05,
-        "samplers": LLAMA_CPP_SAMPLERS,
-        "repeat_last_n": LLAMA_CPP_PENALTY_WINDOW,
-    }
+    fallbacks = LLAMA_CPP_DEFAULTS
     # SillyTavern always sends these. The temperature is last here, and raw text has no reasoning.
     tolerated: ClassVar[tuple[str, ...]] = ("temperature_last", "include_reasoning")
-    random_seeds = (-1, _RANDOM_SEED)
+    random_seeds = LLAMA_CPP_RANDOM_SEEDS
 
     n: ChoiceCount | None = None
     n_cmpl: ChoiceCount | None = None
@@ -178,7 +171,7 @@ def described_settings(params: SamplingParams, options: Options) -> Json:
 def described_rules(params: SamplingParams) -> Json:
     """Describe the other settings, which are only for whoever gave them."""
     return {
-        "seed": _RANDOM_SEED if params.seed is None else params.seed,
+        "seed": max(LLAMA_CPP_RANDOM_SEEDS) if params.seed is None else params.seed,
         "stop": params.stop,
         "logit_bias": [{"token": token, "bias": bias} for token, bias in params.logit_bias.items()],
     }

@@ -1,0 +1,118 @@
+"""llama.cpp's sampling flags, which bring its defaults with them."""
+
+from outrider.cli.peers.rules import honoured, refused, without_effect
+from outrider.cli.settings import own
+from outrider.cli.settings.flag import Flag, Others, Outcome, Refusal
+from outrider.cli.settings.kinds import NAMES, WHOLE
+from outrider.core.errors import RequestError
+from outrider.core.sampling_settings import (
+    LLAMA_CPP_DEFAULTS,
+    LLAMA_CPP_RANDOM_SEEDS,
+    resolve,
+)
+
+# A flag does what it does in llama.cpp only beside these: `--temp 2` without cut-offs is noise.
+DEFAULTS = {"sampling-fallbacks": LLAMA_CPP_DEFAULTS}
+
+
+def _default(name: str, value: object) -> Outcome:
+    try:
+        resolve({name.replace("-", "_"): value})
+    except RequestError as error:
+        return Refusal(str(error))
+    return {name: value} | DEFAULTS
+
+
+def _same_as(name: str, spellings: str) -> Flag:
+    kind = own.FLAGS[name].kind
+    return honoured(spellings, kind, f"`--{name}`", lambda value, _: _default(name, value))
+
+
+def _samplers(names: list[str], _: Others) -> Outcome:
+    return _default("samplers", ";".join(names)) if any(names) else Refusal("it names no sampler")
+
+
+def _seed_of_each_request(seed: int, _: Others) -> Outcome:
+    return {"seed": None if seed in LLAMA_CPP_RANDOM_SEEDS else seed}
+
+
+def _either_peers_seed(seed: int, others: Others) -> Outcome:
+    """Under vLLM's flag one prompt still gets many replies, which evaluations rely on."""
+    signs = {"-m", "--hf-repo", *(flag.spellings[0] for flag in FLAGS)} - {"--seed"}
+    if signs & others.keys() or str(others.get("--model")).lower().endswith(".gguf"):
+        return _seed_of_each_request(seed, others)
+    return {"seed-of-seeds": seed}
+
+
+FLAGS: list[Flag] = [
+    honoured(
+        "--n-predict --predict -n $LLAMA_ARG_N_PREDICT",
+        WHOLE,
+        "`--max-tokens`",
+        lambda count, _: {"max-tokens": None if count < 0 else count},
+    ),
+    _same_as("temperature", "--temp $LLAMA_ARG_TEMPERATURE"),
+    _same_as("top-k", "$LLAMA_ARG_TOP_K"),
+    _same_as("top-p", "$LLAMA_ARG_TOP_P"),
+    _same_as("min-p", "$LLAMA_ARG_MIN_P"),
+    _same_as("repetition-penalty", "--repeat-penalty $LLAMA_ARG_REPEAT_PENALTY"),
+    _same_as("presence-penalty", "$LLAMA_ARG_PRESENCE_PENALTY"),
+    _same_as("frequency-penalty", "$LLAMA_ARG_FREQUENCY_PENALTY"),
+    honoured(
+        "--repeat-last-n",
+        WHOLE,
+        "The default of `repeat_last_n`",
+        lambda count, _: _default("repeat-last-n", count),
+    ),
+    honoured(
+        "--samplers --sampler-seq --sampling-seq",
+        NAMES._replace(words="one"),
+        "The default of `samplers`",
+        _samplers,
+    ),
+    honoured("-s", WHOLE, "The default of `seed`", _seed_of_each_request),
+    honoured(
+        "--seed",
+        WHOLE,
+        "The same beside `-m`, `-hf`, a `.gguf` file or another flag of this table. Otherwise it "
+        "is vLLM's: requests without a seed each get another, in the same order after every start",
+        _either_peers_seed,
+    ),
+    *without_effect(
+        "its sampler is off",
+        values=[
+            "--dry-base",
+            "--dry-allowed-length",
+            "--dry-penalty-last-n",
+            "--dry-sequence-breaker",
+            "--mirostat-lr",
+            "--mirostat-ent",
+            "--xtc-threshold",
+            "--dynatemp-exp",
+            "--adaptive-decay",
+        ],
+    ),
+    *refused(
+        "that sampler is not supported",
+        values=["--mirostat", "--dry-multiplier", "--xtc-probability", "--dynatemp-range"],
+        unless=["0"],
+    ),
+    *refused("that sampler is not supported", values=["--typical --typical-p"], unless=["1"]),
+    *refused(
+        "that sampler is not supported",
+        values=["--top-nsigma --top-n-sigma", "--adaptive-target"],
+        unless=["-1"],
+    ),
+    *refused(
+        "send it with each request",
+        values=[
+            "--grammar",
+            "--grammar-file",
+            "--json-schema -j",
+            "--json-schema-file -jf",
+            "--logit-bias -l",
+        ],
+        switches=["--ignore-eos", "--special -sp"],
+    ),
+    *refused("send stop with each request", values=["--reverse-prompt -r"]),
+]
