@@ -102,6 +102,18 @@ def test_offsets_point_into_the_text_that_is_shown(http):
 
 
 @pytest.mark.parametrize("speculation", ["auto", "off"])
+def test_a_bad_word_is_not_spelled_with_other_tokens(http, speculation):
+    letters = [http.post("/tokenize", json={"content": c}).json()["tokens"][0] for c in " he"]
+    fields = {"allowed_token_ids": letters, "temperature": 9, "max_tokens": 200, "n": 8}
+
+    def words(**more):
+        return " ".join(texts(complete(http, speculation=speculation, **fields, **more))).split()
+
+    assert {"he", "hee"} <= set(words())
+    assert not {"he", "hee"} & set(words(bad_words=["he", "hee"]))
+
+
+@pytest.mark.parametrize("speculation", ["auto", "off"])
 def test_bans_hold_at_every_position(http, speculation):
     def said(**fields):
         two = {"allowed_token_ids": [LETTER_A, LETTER_B], "temperature": 5, "max_tokens": 80}

@@ -68,6 +68,7 @@ class Request:
             options=options,
             choice=choice,
             bans=job.bans,
+            pieces=tokenizer.pieces,
             constraint=job.constraints[choice] if job.constraints else None,
             thinking=Thinking(job.thinking, tokenizer.pieces) if job.thinking else None,
         )

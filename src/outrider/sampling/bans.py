@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from outrider.core.arrays import FloatArray
+from outrider.sampling.words import BannedWords
 
 
 class SequenceBiases:
@@ -44,7 +45,11 @@ class SequenceBiases:
 
 class Bans:
     def __init__(
-        self, allowed: Iterable[int] | None, banned: Iterable[Sequence[int]], model: SequenceBiases
+        self,
+        allowed: Iterable[int] | None,
+        banned: Iterable[Sequence[int]],
+        words: BannedWords | None,
+        model: SequenceBiases,
     ) -> None:
         """Only `allowed` tokens are chosen, and no reply holds a `banned` run of tokens.
 
@@ -52,13 +57,21 @@ class Bans:
         """
         self._allowed = None if allowed is None else np.fromiter(set(allowed), np.int64)
         self._banned = SequenceBiases(dict.fromkeys(map(tuple, banned), -math.inf))
-        self._model = model
+        self._words, self._model = words, model
 
-    def apply(self, logits: FloatArray, prompt: Sequence[int], reply: Sequence[int]) -> None:
-        """Change `logits` in place."""
+    def apply(
+        self,
+        logits: FloatArray,
+        prompt: Sequence[int],
+        reply: Sequence[int],
+        pieces: Sequence[bytes],
+    ) -> None:
+        """Change `logits` in place. `pieces` are the bytes of each token."""
         if self._allowed is not None:
             kept = logits[self._allowed]
             logits[:] = -np.inf
             logits[self._allowed] = kept
         self._banned.apply(logits, (), reply)
+        if self._words:
+            self._words.apply(logits, reply, pieces)
         self._model.apply(logits, prompt, reply)

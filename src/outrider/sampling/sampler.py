@@ -36,6 +36,7 @@ class Sampler:
         options: Options = NO_OPTIONS,
         choice: int = 0,
         bans: Bans | None = None,
+        pieces: Sequence[bytes] = (),
         constraint: Constraint | None = None,
         thinking: Thinking | None = None,
     ) -> None:
@@ -50,7 +51,7 @@ class Sampler:
         self._chosen: int | None = None
         wanted = Penalties.wanted(params)
         self._penalties = Penalties(params, prompt, options.penalty_window) if wanted else None
-        self._bans, self._prompt = bans, prompt
+        self._bans, self._prompt, self._pieces = bans, prompt, pieces
 
     def foresee(self, count: int) -> None:
         """The next pass may give the logits for this many of the coming tokens."""
@@ -119,7 +120,7 @@ class Sampler:
             biased_tokens, biases = self._biases
             adjusted[biased_tokens] += biases
             if self._bans:
-                self._bans.apply(adjusted, self._prompt, reply)
+                self._bans.apply(adjusted, self._prompt, reply, self._pieces)
             if self._penalties:
                 self._penalties.apply(adjusted, np.frombuffer(reply, np.int64))
             if too_early_to_end and len(self.end_tokens) < len(logits):

@@ -13,6 +13,7 @@ from outrider.engine.job import Job
 from outrider.sampling.bans import Bans
 from outrider.sampling.grammar.compiler import GrammarCompiler
 from outrider.sampling.thinking import ThinkingRules
+from outrider.sampling.words import Spellings
 from outrider.service.defaults import ModelRules
 from outrider.service.prompts import Mixed, PromptEncoder
 from outrider.text.chat.conversation import Conversation
@@ -89,6 +90,7 @@ class Preparer:
         self, prompts: PromptEncoder, tokenizer: Tokenizer, vocab_size: int, rules: ModelRules
     ) -> None:
         self._prompts, self._tokenizer, self._rules = prompts, tokenizer, rules
+        self._spellings = Spellings(tokenizer.pieces[:vocab_size])
         self._grammars = GrammarCompiler(
             tokenizer.pieces[:vocab_size],
             tokenizer.special.union(prompts.marks),
@@ -179,7 +181,8 @@ class Preparer:
         self._prompts.check_ids(biases, "logit_bias")
         self._prompts.check_ids(set(call.allowed_tokens or ()), "allowed_token_ids")
         banned = [[token] for token, bias in biases.items() if bias is None]
-        for word in filter(None, map(str.strip, call.bad_words)):
+        words = [*filter(None, map(str.strip, call.bad_words))]
+        for word in words:  # Their usual tokens are banned even inside longer words, as in vLLM.
             runs = encode(word), encode(f" {word}")
             banned += (run for run in runs if run and max(run) < self._prompts.vocab_size)
         stops = set(params.stop_token_ids)
@@ -192,9 +195,10 @@ class Preparer:
             logprobs=0 if call.best and params.logprobs is None else params.logprobs,
         )
         self._prompts.check_params(params)
-        if not (banned or call.allowed_tokens or self._rules.biases):
+        if not (banned or words or call.allowed_tokens or self._rules.biases):
             return params, None
-        return params, Bans(call.allowed_tokens, banned, self._rules.biases)
+        spelled = self._spellings.ban(words) if words else None
+        return params, Bans(call.allowed_tokens, banned, spelled, self._rules.biases)
 
 
 def _check_multiples(call: Call, params: SamplingParams, prompt_tokens: int) -> None:
