@@ -128,3 +128,11 @@ def test_use_after_a_fork_is_an_error_and_not_a_hang(llm):
 def test_a_stop_string_that_spells_a_special_token(llm):
     params = SamplingParams(max_tokens=9, logit_bias={1: 100}, stop="<|im_start|>")
     assert essence(llm.generate("the", params)) == ("", (1,), (), "stop")
+
+
+def test_float32_on_the_cpu_is_not_quantized(target):
+    def logprobs(**settings):
+        with LLM(target, **settings) as llm:
+            return llm.generate("the", SamplingParams(max_tokens=4, seed=1, logprobs=0)).logprobs
+
+    assert logprobs(dtype="float32") == logprobs(quantization="none") != logprobs()

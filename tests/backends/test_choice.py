@@ -63,6 +63,7 @@ def chosen(**settings):
         ({"backend": "torch", "device": "cpu"}, FakeGpu, None),
         ({"device": "cpu", "threads": 2}, CpuPlatform, None),
         ({"instruction_set": "portable", "dtype": "float16"}, CpuPlatform, "--dtype"),
+        ({"device": "cpu", "dtype": "float32"}, CpuPlatform, None),
         ({"backend": "cpu", "device": "cuda"}, CpuPlatform, "--device"),
         ({"device": "cpu", "gpu_memory_utilization": 0.5}, CpuPlatform, "--gpu-memory-utilization"),
     ],

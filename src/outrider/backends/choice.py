@@ -77,7 +77,7 @@ def _warn_of_idle_settings(config: Config, on_torch: bool) -> None:
         share = config.gpu_memory_utilization
         given = {
             "--device": config.names_a_gpu,
-            "--dtype": config.dtype,
+            "--dtype": config.dtype and (config.dtype != "float32" or config.quantization),
             "--gpu-memory-utilization": share != Config.gpu_memory_utilization,
         }
     if idle := ", ".join(flag for flag, value in given.items() if value):

@@ -39,7 +39,8 @@ class CpuPlatform:
         use: Use,
     ) -> ModelPlan:
         isa, inventory = self._isa, inventory_of(architecture, use)
-        quantization = self._config.quantization or checkpoint.default_quantization
+        usual = "none" if self._config.dtype == "float32" else checkpoint.default_quantization
+        quantization = self._config.quantization or usual
         weights = WeightPlan(isa, inventory, tensors, quantization, use)
         kv = kv_format(isa, weights.full_precision)
         return ModelPlan(

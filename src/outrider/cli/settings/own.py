@@ -170,7 +170,12 @@ BACKEND = (
         "avx512-vnni, avx-vnni, avx2, neon-dotprod or portable; implies --backend cpu "
         "(default: the fastest that runs here, apart from the untested avx-vnni)",
     ),
-    Setting("dtype", kinds.FLOAT_TYPE, "TYPE", "on a GPU: bfloat16 (default), float16 or float32"),
+    Setting(
+        "dtype",
+        kinds.FLOAT_TYPE,
+        "TYPE",
+        "bfloat16 (a GPU's default), float16, or float32, which on the CPU is --quantization none",
+    ),
     Setting(
         "gpu-memory-utilization",
         NUMBER,
