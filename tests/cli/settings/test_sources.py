@@ -215,6 +215,22 @@ def test_a_key_is_never_taken_for_the_model_nor_the_model_for_a_key():
         assert "hunter2" not in str(failure.value)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "OUTRIDER_API_KEYS",
+        "OUTRIDER_APIKEY",
+        "OUTRIDER_API_KEY_FILE",
+        "OUTRIDER_KEY",
+        "VLLM_API_KEYS",
+    ],
+)
+def test_a_misnamed_key_never_means_no_key(name):
+    with pytest.raises(ConfigError, match=f"{name} is not known, so the server would ask for no"):
+        settings_of("m", **{name: "k"})
+    assert settings_of("m --api-key a", **{name: "k"}).server().api_keys == ["a"]
+
+
 def test_an_empty_key_never_means_no_key():
     with pytest.raises(ConfigError, match="not empty"):
         settings_of("m", OUTRIDER_API_KEY="")

@@ -10,7 +10,7 @@ from outrider.cli.settings.command_line import is_flag, scan, split_words
 from outrider.cli.settings.config_file import read_config_file, read_keys
 from outrider.cli.settings.effective import Chosen, Settings
 from outrider.cli.settings.flag import Catalogue, Flag, Given, problem
-from outrider.cli.settings.variables import read_variables, variable_warnings
+from outrider.cli.settings.variables import read_variables, refuse_a_misnamed_key, variable_warnings
 
 _PEERS_FLAGS = (
     *vllm.FLAGS,
@@ -58,6 +58,8 @@ def gather(flags: Sequence[Given], around: Surroundings, with_peers: bool) -> Se
     settings = Settings.of(_last_of_each(keys))
     if with_peers:
         settings.warnings += variable_warnings(environment, catalogue)
+        if not settings.get("api-key"):
+            refuse_a_misnamed_key(environment, catalogue)
     for name, value in around.defaults(settings).items():
         settings.chosen.setdefault(name, Chosen(value, _IMAGE, secret=False, rank=0))
     return settings

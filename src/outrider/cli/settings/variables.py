@@ -5,9 +5,13 @@ from collections.abc import Iterator, Mapping
 
 from outrider.cli.settings.flag import Catalogue, Given
 from outrider.cli.settings.own import FLAGS, VARIABLE_PREFIX
+from outrider.core.errors import ConfigError
+from outrider.server.settings import KEY_VARIABLE
 
 _WATCHED = (VARIABLE_PREFIX, "LLAMA_ARG_", "VLLM_ADAPTIVE_K_", "VLLM_DRAFT_TRUNC_")
 _READ_ELSEWHERE = ("OUTRIDER_CACHE", "OUTRIDER_AUTO_GPU")
+_KEY_NAME = re.compile(r"API_?(KEY|TOKEN)|^OUTRIDER_(KEYS?|TOKEN)(_FILE)?$")
+_PEERS_KEY_NAME = re.compile(r"(VLLM|LLAMA)_API_?KEY")
 # Kubernetes gives every pod these for each Service, such as one that is called `outrider`.
 _SERVICE_LINK_NAME = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_(TCP|UDP|SCTP)")
 _SERVICE_LINK_VALUE = re.compile(r"(tcp|udp|sctp)://")
@@ -32,9 +36,24 @@ def variable_warnings(environment: Mapping[str, str], catalogue: Catalogue) -> l
     ]
     return empty_keys + [
         f"${name} is not known, and has no effect{catalogue.hint(f'${name}', '$')}"
-        for name, _ in _set_variables(environment)
-        if name.startswith(_WATCHED) and not (name in _READ_ELSEWHERE or catalogue.find(f"${name}"))
+        for name in _unknown_variables(environment, catalogue)
     ]
+
+
+def refuse_a_misnamed_key(environment: Mapping[str, str], catalogue: Catalogue) -> None:
+    """For a server without a key, which whoever set such a variable believes to have one."""
+    if name := next(filter(_KEY_NAME.search, _unknown_variables(environment, catalogue)), None):
+        raise ConfigError(
+            f"${name} is not known, so the server would ask for no key; "
+            f"set {KEY_VARIABLE} or give --api-key-file"
+        )
+
+
+def _unknown_variables(environment: Mapping[str, str], catalogue: Catalogue) -> Iterator[str]:
+    for name, _ in _set_variables(environment):
+        is_known = name in _READ_ELSEWHERE or catalogue.find(f"${name}")
+        if not is_known and (name.startswith(_WATCHED) or _PEERS_KEY_NAME.match(name)):
+            yield name
 
 
 def _set_variables(environment: Mapping[str, str]) -> Iterator[tuple[str, str]]:
