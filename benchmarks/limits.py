@@ -81,6 +81,7 @@ PAST_THE_LIMITS: dict[str, tuple[str, Callable[[], bytes], str]] = {
         "limit is 1,000,000",
     ),
     "keys": (COMPLETIONS, body(extra=lambda: dict.fromkeys(range(1_200_000), 0)), "500,000 keys"),
+    "fields": (COMPLETIONS, lambda: b"{" + b'"a":0,' * 490_000, "10,000 keys at the top level"),
     "response fields": (
         "/completion",
         body(response_fields=lambda: ["/" * 4_000_000]),

@@ -10,6 +10,8 @@ from outrider.core.errors import RequestError
 MAX_NESTING = 100
 # Parsed, each of these takes dozens of times the bytes that it took as text.
 MAX_CONTAINERS, MAX_KEYS, MAX_VALUES = 200_000, 500_000, 1_500_000
+# The parser cannot be interrupted, and it takes longest over the fields of a body.
+MAX_FIELDS = 10_000
 _SLICE_BYTES = 1 << 20
 
 
@@ -21,10 +23,13 @@ def parse_within_limits(text: str, name: str) -> Any:
 
 def check_structure(data: bytes, name: str) -> None:
     """Counts the punctuation outside strings, which is far cheaper than parsing."""
-    if data.count(b"[") + data.count(b"{") <= MAX_NESTING and len(data) <= MAX_KEYS:
+    if (
+        data.count(b"[") + data.count(b"{") <= MAX_NESTING
+        and data.count(b":") + data.count(b",") <= MAX_FIELDS
+    ):
         return
     text = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
-    in_string, depth, containers, keys, values = False, 0, 0, 0, 0
+    in_string, depth, containers, fields, keys, values = False, 0, 0, 0, 0, 0
     for start in range(0, len(text), _SLICE_BYTES):
         part = text[start : start + _SLICE_BYTES]
         quoted = np.logical_xor.accumulate(part == ord('"')) ^ in_string
@@ -34,11 +39,13 @@ def check_structure(data: bytes, name: str) -> None:
         depths = depth + np.cumsum(opens.view(np.int8) - closes.view(np.int8))
         in_string, depth = bool(quoted[-1]), depths[-1] if len(depths) else depth
         containers += int(opens.sum())
-        keys += int((syntax == ord(":")).sum())
+        key_depths = depths[syntax == ord(":")]
+        fields, keys = fields + int((key_depths == 1).sum()), keys + len(key_depths)
         values += int((syntax == ord(",")).sum())
         for count, limit, what in (
             (depths.max(initial=0), MAX_NESTING, "levels of nesting"),
             (containers, MAX_CONTAINERS, "lists and objects"),
+            (fields, MAX_FIELDS, "keys at the top level"),
             (keys, MAX_KEYS, "keys"),
             (values, MAX_VALUES, "values"),
         ):

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import sys
 
 from outrider.cli.settings.effective import Settings
@@ -28,6 +29,9 @@ def _serve_here(config: Config, settings: ServerSettings) -> None:
         contextlib.closing(HttpServer(settings)) as server,
         contextlib.closing(Service(load(config))) as service,
     ):
+        # Collections stop every thread, and would take 0.1 s each to walk what start-up has made.
+        gc.collect()
+        gc.freeze()
         server.site.open(service)
         try:
             text = banner(service.summary(), service.model, server.url, settings)
