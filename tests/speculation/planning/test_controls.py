@@ -80,7 +80,7 @@ def test_a_control_file_reads_however_it_was_saved(tmp_path, content):
         (lambda path: None, 0),
         (lambda path: path.write_text(""), 0),
         (lambda path: path.write_text("auto\n"), 0),
-        (lambda path: path.mkdir(), 0),
+        (lambda path: path.mkdir(), 2),
         (os.mkfifo, 0),
         *[
             (lambda path, content=content: path.write_bytes(content), 2)

@@ -65,7 +65,7 @@ class ControlFile:
         """`forms` gives the pattern of the number in each order, such as "force N"."""
         self._path = None if path is None else os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
         self._forms = forms
-        self._content = b""
+        self._content: bytes | str = b""
         self._order: dict[str, float] = {}
 
     def read(self) -> dict[str, float]:
@@ -74,7 +74,10 @@ class ControlFile:
             self._content, self._order = content, self._parse(content)
         return self._order
 
-    def _parse(self, content: bytes) -> dict[str, float]:
+    def _parse(self, content: bytes | str) -> dict[str, float]:
+        if isinstance(content, str):
+            logger.warning("Cannot read %r (%s); adapting", self._path, content)
+            return {}
         text = " ".join(decode_text(content, errors="replace").lower().split())
         word, _, number = text.partition(" ")
         for form, pattern in self._forms.items():
@@ -86,7 +89,8 @@ class ControlFile:
         return {}
 
 
-def _start_of(path: str) -> bytes:
+def _start_of(path: str) -> bytes | str:
+    """Return the file's first bytes, or why they cannot be read. It need not exist yet."""
     try:
         # A named pipe must not hold up the engine.
         descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0))
@@ -94,5 +98,7 @@ def _start_of(path: str) -> bytes:
             return os.read(descriptor, _LONGEST_FILE)
         finally:
             os.close(descriptor)
-    except OSError:
+    except (FileNotFoundError, BlockingIOError):
         return b""
+    except OSError as error:
+        return str(error.strerror)
