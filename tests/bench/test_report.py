@@ -233,8 +233,8 @@ def test_the_interval_of_a_median_narrows_with_more_rounds(count, dropped):
 
 
 def test_the_answer_owns_up_to_no_drafts_and_to_changed_replies(result):
-    idle = replace(result, drafted_tokens=0, stood_down={"rare": 1, "usual": 9})
-    assert "no draft was verified (usual)" in answer([idle])[0]
+    idle = replace(result, drafted_tokens=0, stood_down={"rare": 1, "catch_up_not_repaid": 9})
+    assert "no draft was verified (the draft model would spend longer" in answer([idle])[0]
     assert "1 of 3 replies CHANGED" in "".join(answer([replace(result, identical_replies=2)]))
 
 

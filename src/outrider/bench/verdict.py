@@ -7,6 +7,7 @@ from typing import Literal
 from outrider.bench.decoding import DecodingResult, RivalResult
 from outrider.bench.figures import ENOUGH_SAMPLES, Figure
 from outrider.bench.layout import listed
+from outrider.speculation.advice import REASONS_IN_WORDS
 
 Verdict = Literal["faster", "slower", "no clear difference", "too noisy"]
 
@@ -94,7 +95,8 @@ def _summary(results: Sequence[DecodingResult]) -> str:
     pays, loses = ("seems to pay", "seems to lose") if unsure else ("pays", "loses")
     if not any(result.drafted_tokens for result in results):
         reasons = sum((Counter(result.stood_down) for result in results), Counter[str]())
-        why = f" ({reasons.most_common(1)[0][0]})" if reasons else ""
+        usual = max(reasons, key=reasons.__getitem__, default="")
+        why = f" ({REASONS_IN_WORDS.get(usual, usual)})" if usual else ""
         return f"Speculation gains nothing here: no draft was verified{why}."
     if losses:
         gains = f"{pays} on {wins}, but " if wins else ""

@@ -50,7 +50,7 @@ class LocalEngine(Engines):
 
     def require_alive(self) -> None:
         if not self._service.loop.alive:
-            raise HTTPException(503, "the engine has stopped")
+            raise HTTPException(503, "the model has stopped, and the server's log says why")
 
     async def generation(self, call: Call) -> Generation:
         prepared = await self._service.prepare(call)

@@ -67,7 +67,7 @@ export function acceptance({ totals }, reasonsInWords) {
 /** A request that opts out, as the race's plain run does, was not the planner's decision. */
 function idleness({ speculation_off: _, ...reasons }, inWords) {
   const [commonest, steps] = Object.entries(reasons).sort((a, b) => b[1] - a[1])[0] ?? [];
-  return steps ? [caption(`When nothing was drafted, usually ${inWords[commonest]}.`)] : [];
+  return steps ? [caption(`Usual reason for no drafts: ${inWords[commonest]}.`)] : [];
 }
 
 export function time({ totals }) {
