@@ -67,7 +67,7 @@ class Fleet(Engines):
                 frontend, prepared = chosen, await chosen.prepare(call)
         order = Order.of(prepared)
         self.require_alive()
-        return Generation(frontend, call, prepared, self._run(order, frontend))
+        return Generation(frontend, call, prepared, self._run(order, frontend, call.replica))
 
     async def metrics(self) -> bytes:
         pages, replicas = await self._ask_all("metrics"), len(self._remotes)
@@ -81,12 +81,16 @@ class Fleet(Engines):
     async def snapshots(self) -> dict[int, Json]:
         return await self._ask_all("snapshot")
 
-    async def _run(self, order: Order, frontend: Frontend) -> AsyncGenerator[list[Update], None]:
+    async def _run(
+        self, order: Order, frontend: Frontend, replica: int | None
+    ) -> AsyncGenerator[list[Update], None]:
         transcript, tried = Transcript(order.jobs), set[Member]()
         blocks = _blocks(frontend, order.jobs[0])
         try:
             while transcript.unfinished:
-                tried.add(member := choose(self._able(order, frontend, tried), blocks))
+                able = self._able(order, frontend, tried)
+                wanted = [each for n, each in self.members.items() if n == replica and each in able]
+                tried.add(member := choose(wanted or able, blocks))
                 member.take(blocks)
                 transcript.rewind()
                 with contextlib.suppress(ReplicaLostError):

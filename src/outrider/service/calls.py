@@ -41,6 +41,7 @@ class Call:
         bad_words: None of these is said, with a space before it or without.
         keep_last: A longer prompt is cut to its last tokens; -1 for as many as fit.
         size: The bytes that the client sent, which tell how much work it is to prepare.
+        replica: In a cluster, the number of the replica that runs it, if that one can.
     """
 
     prompts: Sequence[AnyPrompt]
@@ -55,6 +56,7 @@ class Call:
     add_special_tokens: bool | None = None
     keep_last: int | None = None
     size: int = 0
+    replica: int | None = None
 
     def __post_init__(self) -> None:
         if not self.prompts:

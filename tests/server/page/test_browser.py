@@ -135,5 +135,8 @@ def test_replicas_of_a_bare_model_say_what_is_missing(visit, own_copy):
         expect(page.locator(".reply .speed").last).to_contain_text("1 token")
 
         page.get_by_role("link", name="Race").click()
+        for remote in http.remotes:
+            remote.orders.clear()
         submit(page, "race", "the herd", limit=1)
-        expect(page.locator(".verdict")).to_contain_text("different replicas")
+        expect(page.locator(".verdict")).to_contain_text("Identical")
+        assert sorted(len(remote.orders) for remote in http.remotes) == [0, 3]

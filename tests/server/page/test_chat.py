@@ -1,6 +1,7 @@
 """The chat shows what the model is sent, loses no typed text, and keeps its end in view."""
 
 import contextlib
+import threading
 
 import pytest
 
@@ -89,6 +90,38 @@ def test_a_turn_cut_off_by_a_failure_is_in_sight_and_sent_as_shown(visit, url, g
     expect(page.locator(".reply .error")).to_be_in_viewport()
     assert_the_screen_is_sent(page, turns=1)
     expect(page.get_by_role("button", name="Try again")).to_have_count(0)
+
+
+def test_a_turn_cut_off_by_a_shutdown_says_so_and_is_sent_after_the_restart(
+    visit, target, speculating, go_on
+):
+    with serving(target, threads=1) as old, listening(old) as server:
+        page = visit(server.url, refused=[503])
+        start_and_pause(page)
+        (closing := threading.Thread(target=old.loop.close)).start()
+        wait_until(lambda: not old.loop.alive)
+        go_on.set()
+        closing.join()
+        expect(page.locator(".reply .error")).to_contain_text("shut down before the reply was")
+        expect(page.locator("#trouble")).to_contain_text("not ready: the model has stopped")
+        expect(page.get_by_role("button", name="Try again")).to_be_disabled()
+        server.site.open(speculating)
+        expect(page.get_by_role("button", name="Try again")).to_be_enabled()
+        assert_the_screen_is_sent(page, turns=1)
+
+
+@pytest.mark.parametrize(("at_stake", "asks"), [("nothing", 0), ("typed text", 1), ("a turn", 1)])
+def test_a_reload_asks_before_it_loses_anything(visit, url, at_stake, asks):
+    page, dialogs = visit(url), []
+    page.on("dialog", lambda dialog: (dialogs.append(dialog.type), dialog.accept()))
+    page.get_by_label("Message").click()
+    if at_stake == "typed text":
+        page.keyboard.type("the")
+    elif at_stake == "a turn":
+        submit(page, "chat", "the", limit=1)
+        expect(page.locator(".reply .speed")).to_contain_text("1 token")
+    page.reload()
+    assert dialogs == ["beforeunload"] * asks
 
 
 def test_trying_again_replaces_the_turn_that_failed(visit, url, go_on, say):

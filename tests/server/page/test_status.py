@@ -1,6 +1,7 @@
 """The page says when the server is down or its figures are old, and claims no gain from noise."""
 
 import contextlib
+import json
 import re
 
 import httpx
@@ -8,6 +9,7 @@ import pytest
 
 from outrider.server.listener import HttpServer
 from outrider.server.settings import ServerSettings
+from outrider.speculation.track import Reason
 from tests.server.page.driving import PHONE, expect, finished, submit
 from tests.support.running import listening, serving
 
@@ -80,8 +82,16 @@ def test_a_race_shows_its_progress_and_says_that_the_planner_waits(visit, url, g
     expect(page.locator("#period")).to_contain_text("Paused while the race is timed")
     expect(page.get_by_role("button", name="Count from now")).to_be_disabled()
     go_on.set()
-    expect(page.locator(".verdict")).to_contain_text(re.compile(r"\d. as fast ✓ Identical"))
+    expect(page.locator(".verdict")).to_contain_text("✓ Identical")
     expect(page.locator("#period")).to_contain_text("All requests")
+
+
+def test_a_race_that_hangs_says_that_the_server_is_gone(visit, url, go_on):
+    page = visit(f"{url}/#race", **PHONE)
+    submit(page, "race", "the", limit=40)
+    expect(page.locator(".lane .speed").first).to_have_text("13 tokens timed")
+    page.route("**/page/state", lambda route: route.abort())
+    expect(page.get_by_text("the server does not answer")).to_be_in_viewport()
 
 
 def test_no_kept_draft_means_no_gain_and_the_planner_says_why(visit, target, say):
@@ -91,3 +101,42 @@ def test_no_kept_draft_means_no_gain_and_the_planner_says_why(visit, target, say
         submit(page, "race", "the", limit=8)
         expect(page.locator(".verdict")).to_contain_text("No drafts kept, so no gain")
         expect(page.locator("#acceptance")).to_contain_text("nothing could be guessed")
+
+
+@pytest.mark.parametrize(
+    ("seconds", "others", "verdict"),
+    [
+        (0.5, 0, "2.00× as fast"),  # noqa: RUF001
+        (2.0, 0, "0.50× as fast"),  # noqa: RUF001
+        (0.3, 0, "Too noisy to tell"),
+        (0.5, 1, "Too busy to tell"),
+    ],
+)
+def test_a_race_claims_only_what_its_drafts_explain(visit, url, say, seconds, others, verdict):
+    """The plain run reads for 0.1 s and writes for 0.9. At 3 tokens a step, 0.4 is the least."""
+
+    def retimed(route):
+        for _ in range(others):
+            httpx.post(f"{url}/v1/completions", json={"prompt": "a", "max_tokens": 1}, timeout=60)
+        *events, last = re.findall("data: (.*)", route.fetch().text())
+        last = json.loads(last)
+        last["seconds"] = 1.0 if "speculation" in route.request.post_data_json else seconds
+        last["timings"]["predicted_ms"], last["speculation"]["tokens_per_step"] = 900, 3
+        route.fulfill(body="".join(f"data: {each}\n\n" for each in (*events, json.dumps(last))))
+
+    say("0123456789 0123456789")
+    page = visit(f"{url}/#race", reduced_motion="reduce")
+    page.route("**/page/reply", retimed)
+    submit(page, "race", "the")
+    expect(page.locator(".verdict")).to_contain_text(f"{verdict} ✓ Identical")
+
+
+def test_the_planner_says_in_words_why_nothing_was_drafted(visit, url):
+    def idle(route):
+        state = route.fetch().json()
+        state["engines"]["0"]["totals"]["stood_down"] = {Reason.CATCH_UP: 9}
+        route.fulfill(json=state)
+
+    page = visit(url, prepare=lambda page: page.route("**/page/state", idle))
+    expect(page.locator("#acceptance")).to_contain_text("would spend longer reading this prompt")
+    page.unroute_all(behavior="wait")

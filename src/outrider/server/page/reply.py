@@ -24,11 +24,13 @@ class ReplyBody(SamplingBody):
 
     Lookup drafts from earlier replies with the same salt, and this route spells out drafts. So
     its salts must be long, and are kept apart from those of the API, which may be easy to guess.
+    A race names a `replica`, so that both its runs are timed on the same one.
     """
 
     messages: ListOf[Json] | None = None
     prompt: str | None = None
     cache_salt: Annotated[str, Field(min_length=32)]
+    replica: int | None = None
 
     def call(self, defaults: Defaults) -> Call:
         if (self.messages is None) == (self.prompt is None):
@@ -36,7 +38,7 @@ class ReplyBody(SamplingBody):
         prompt = Conversation(messages=self.messages or []) if self.prompt is None else self.prompt
         call = self._call([prompt], defaults, report_drafts=True)
         salt = f"page:{hashlib.sha256(ascii(self.cache_salt).encode()).hexdigest()}"
-        return replace(call, params=replace(call.params, cache_salt=salt))
+        return replace(call, params=replace(call.params, cache_salt=salt), replica=self.replica)
 
     def writer(self, generation: Generation) -> "ReplyWriter":
         return ReplyWriter(generation)

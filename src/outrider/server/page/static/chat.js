@@ -45,6 +45,11 @@ composer.fields.clear.addEventListener("click", () => {
   composer.fields.text.focus();
 });
 
+// Nothing is stored, so leaving would lose the conversation. The browser then asks first.
+addEventListener("beforeunload", (event) => {
+  if ($(".turn", view) || composer.text.trim()) event.preventDefault();
+});
+
 function showWelcomeIfEmpty() {
   earlier.hidden = !$(".turn", earlier);
   const isEmpty = !turns.length && earlier.hidden;

@@ -93,8 +93,8 @@ export class Composer {
     // Enter in a setting presses the form's submit button, and must not stop the work.
     this.fields.go.type = this.#running ? "button" : "submit";
     this.fields.go.disabled = !this.#running && !this.#ready;
-    for (const example of $(".examples", this.#view).children) {
-      example.disabled = Boolean(this.#running) || !this.#ready;
+    for (const button of this.#view.querySelectorAll(".examples button, .retry")) {
+      button.disabled = Boolean(this.#running) || !this.#ready;
     }
   }
 

@@ -10,6 +10,7 @@ import * as race from "./race.js";
 import { watchTokens } from "./tooltip.js";
 
 const POLL_MILLISECONDS = 1000;
+const POLLS_SKIPPED_IN_A_RACE = 4;
 const wide = matchMedia("(width >= 64rem)");
 const composers = [chat.composer, race.composer];
 let adaptedTo = "";
@@ -39,7 +40,8 @@ async function refresh() {
     if (connection !== "locked") askForKey({ refused: Boolean(key) });
     report("locked", "This server needs an API key.");
   } else {
-    report("trying", `Not connected: ${state.error.message}. Trying again…`);
+    const what = state.error.status === 503 ? "The server is not ready" : "Not connected";
+    report("trying", `${what}: ${state.error.message}. Trying again…`);
   }
 }
 
@@ -61,10 +63,11 @@ function report(newConnection, trouble) {
   if (connection !== "ready") planner.markStale("Out of date: the page is not connected.");
 }
 
-/** It asks in every view, so that the page can always say that the server is down. */
-async function poll() {
-  if (!document.hidden && !race.recording) await refresh();
-  setTimeout(poll, POLL_MILLISECONDS);
+/** It asks in every view, and even in a race, so that it can always say that the server is down. */
+async function poll(skipped = 0) {
+  const skips = document.hidden || (race.recording && skipped < POLLS_SKIPPED_IN_A_RACE);
+  if (!skips) await refresh();
+  setTimeout(poll, POLL_MILLISECONDS, skips ? skipped + 1 : 0);
 }
 
 function showColouring() {

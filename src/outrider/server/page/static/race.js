@@ -4,10 +4,9 @@ import { fetchState, newSalt, streamReply } from "./api.js";
 import { Composer } from "./composer.js";
 import { $, html } from "./dom.js";
 import { isExample } from "./examples.js";
-import { plural, seconds, times } from "./format.js";
 import { Lane } from "./lane.js";
 import { markStale } from "./planner.js";
-import { merged } from "./snapshots.js";
+import { judged } from "./verdict.js";
 
 const PROGRESS_MILLISECONDS = 250;
 const view = $("#race-view");
@@ -45,7 +44,7 @@ async function race(text, signal, wasTyped) {
     latest = await recordBoth(composer.body([{ role: "user", content: text }]), signal);
   } catch (error) {
     for (const lane of lanes) lane.load();
-    const failure = html("span", { class: "error" }, `Failed: ${error.message}`);
+    const failure = html("span", { class: "error" }, `Failed: ${error.message}.`);
     verdict.replaceChildren(signal.aborted ? "Stopped." : failure);
     return;
   } finally {
@@ -56,23 +55,30 @@ async function race(text, signal, wasTyped) {
   composer.fields.replay.hidden = false;
 }
 
-async function recordBoth(body, signal) {
-  const [seed] = crypto.getRandomValues(new Uint32Array(1));
+async function recordBoth(request, signal) {
   reveal("Run 1 of 2: timing plain decoding…");
+  const [seed] = crypto.getRandomValues(new Uint32Array(1));
+  const replica = await quietestReplica();
+  const body = { ...request, seed, replica };
   // Wakes the threads and pages in the weights, which the first run would otherwise pay for alone.
-  await record({ prompt: "Ready", max_tokens: 2, speculation: "off" }, signal);
-  const before = await snapshots();
-  const plain = await timeInLane(lanes[0], { ...body, seed, speculation: "off" }, signal);
+  await record({ prompt: "Ready", max_tokens: 2, speculation: "off", replica }, signal);
+  const before = await tokensWritten(replica);
+  const plain = await timeInLane(lanes[0], { ...body, speculation: "off" }, signal);
   verdict.replaceChildren("Run 2 of 2: timing speculation…");
-  const speculative = await timeInLane(lanes[1], { ...body, seed }, signal, plain.tokens.length);
-  const served = tokensIn(await snapshots()) - tokensIn(before);
-  const caveats = [];
-  if (served > plain.tokens.length + speculative.tokens.length)
-    caveats.push("The server was also answering others, which skews the times.");
-  if (before.length > 1)
-    caveats.push("The runs may have gone to different replicas, whose speeds can differ.");
-  return { runs: [plain, speculative], caveats };
+  const speculative = await timeInLane(lanes[1], body, signal, plain.tokens.length);
+  const written = (await tokensWritten(replica)) - before;
+  const wasAlone = written === plain.tokens.length + speculative.tokens.length;
+  return { runs: [plain, speculative], wasAlone };
 }
+
+/** A server that is no cluster has just one. */
+async function quietestReplica() {
+  const engines = Object.entries((await fetchState()).engines);
+  return Number(engines.sort(([, a], [, b]) => a.load.running - b.load.running)[0]?.[0]);
+}
+
+const tokensWritten = async (replica) =>
+  (await fetchState()).engines[replica]?.totals.generated_tokens;
 
 async function timeInLane(lane, body, signal, mostTokens = body.max_tokens) {
   const started = performance.now();
@@ -95,20 +101,20 @@ async function record(body, signal, onEvent = () => {}) {
     events.push(event);
     onEvent(event);
   }
+  const { seconds, timings, speculation } = events.at(-1);
   return {
     events,
-    seconds: events.at(-1).seconds,
-    draftsKept: events.at(-1).timings.draft_n_accepted,
+    seconds,
+    writingSeconds: timings.predicted_ms / 1000,
+    tokensPerStep: speculation.tokens_per_step,
+    draftsKept: timings.draft_n_accepted,
     tokens: events.flatMap((event) => event.tokens),
     text: events.flatMap((event) => event.spans.map((span) => span.text)).join(""),
   };
 }
 
-const snapshots = async () => Object.values((await fetchState()).engines);
-const tokensIn = (engines) => merged(engines)?.totals.generated_tokens;
-
 /** Stopping it skips to the end. */
-async function replay({ runs, caveats }, signal) {
+async function replay({ runs, wasAlone }, signal) {
   lanes.forEach((lane, index) => lane.load(runs[index]));
   reveal("Replaying both at their true speeds…");
   const end = Math.max(...runs.map((run) => run.seconds));
@@ -122,31 +128,11 @@ async function replay({ runs, caveats }, signal) {
     await new Promise(requestAnimationFrame);
   }
   for (const lane of lanes) lane.playUntil(end);
-  reveal(...judged(...runs), ...caveats.map((text) => html("p", {}, text)));
+  reveal(...judged(...runs, wasAlone));
 }
 
 /** Shows a verdict, with as much of the lanes as fits below it. */
 function reveal(...words) {
   verdict.replaceChildren(...words);
   for (const part of [$(".lanes", view), verdict]) part.scrollIntoView({ block: "nearest" });
-}
-
-function judged(plain, speculative) {
-  const identical =
-    plain.text === speculative.text && plain.tokens.join() === speculative.tokens.join();
-  // Without a kept draft, a shorter time can only be the machine's noise.
-  const outcome = speculative.draftsKept
-    ? `${times(plain.seconds / speculative.seconds)} as fast `
-    : "No drafts kept, so no gain ";
-  return [
-    html("span", { class: "ratio" }, outcome),
-    identical
-      ? html("span", { class: "same" }, `✓ Identical, all ${plural(plain.tokens.length, "token")} `)
-      : html("span", { class: "error" }, "✗ The replies differ "),
-    html(
-      "span",
-      {},
-      `${seconds(speculative.seconds)} against ${seconds(plain.seconds)}, prompt included`,
-    ),
-  ];
 }
