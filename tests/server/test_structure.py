@@ -308,6 +308,15 @@ def test_with_tools_and_a_schema_the_reply_is_one_or_the_other(model, monkeypatc
         assert model.ask(tools=TOOLS, json_schema=SCHEMA)[1:3] == expected
 
 
+def test_an_answer_in_json_is_never_taken_for_a_call(model, monkeypatch):
+    fields = {"tools": TOOLS, "response_format": {"type": "json_object"}} | model.one_call
+    model.wants_to_say(monkeypatch, '{"name": "wait", "parameters": {"for": 1}}')
+    assert model.ask(**fields)[2] == [("wait", "{}")] * (model.name == "Llama 3")
+    for text in ('{"name": "wait", "arguments": {"for": 1}}', '{"name": "wait", "parameter": 1}'):
+        model.wants_to_say(monkeypatch, text)
+        assert model.ask(**fields)[1:3] == (text, [])
+
+
 def test_reasoning_is_free_of_the_grammar_split_out_counted_and_bounded(model, monkeypatch):
     if model.name in ("Llama 3", "Granite"):
         pytest.skip("its template has no reasoning")

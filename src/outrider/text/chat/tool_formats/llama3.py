@@ -29,8 +29,9 @@ class Llama3(ToolFormat):
         for index, tool in enumerate(tools):
             rest = f'{rules.arguments(tool)} "}}"'
             rules.add(f"HEAD{index}", f"/{_head([tool])} ?/")
-            # In JSON's own lexemes, or the greedy lexer would shut out an answer in JSON.
-            head = ("{", '"name"', ": ", f'"{tool.name}"', ", ", '"parameters"', ": ")
+            # The lexer is greedy. In JSON's own lexemes, the head leaves room for an answer in
+            # JSON, until its last, longer one shuts out an answer that would be read as a call.
+            head = ("{", '"name"', ": ", f'"{tool.name}"', ", ", '"parameters": ')
             exact.append(" ".join([*map(literal, head), rest]))
             loose.append(f"HEAD{index} {rest}")
         rules.add("call", *exact)
@@ -42,12 +43,12 @@ class Llama3(ToolFormat):
         rules.add("text_or_calls", "NO_CALL", f"loose_call {more}", *announced)
 
     def read(self, scanner: Scanner, tools: Sequence[Tool], after_text: bool) -> Reading[None]:
-        name = yield from _read_head(scanner, tools)
+        name = yield from _read_head(scanner, tools, loose=after_text)
         while name:
             scanner.begin_call(name)
             scanner.ends_in_whole_call = yield from scanner.json_object(scanner.sink("arguments"))
             yield from scanner.word_until(_SEPARATOR)
-            if not (name := (yield from _read_head(scanner, tools))):
+            if not (name := (yield from _read_head(scanner, tools, loose=after_text))):
                 scanner.unread = ""  # it was cut off before its name
 
 
@@ -59,7 +60,8 @@ def _head(tools: Sequence[Tool]) -> str:
     return _SPACE.join(["", r"\{", kind, name, '"(?:parameters|arguments)"', ":"])
 
 
-def _read_head(scanner: Scanner, tools: Sequence[Tool]) -> Reading[str | None]:
+def _read_head(scanner: Scanner, tools: Sequence[Tool], loose: bool) -> Reading[str | None]:
+    """Unless it is `loose`, any other spelling than that of the rule `call` begins an answer."""
     pattern = re.compile(_head(tools) + _SPACE + r"(?=\{)")
     unspaced = [
         f'{{{kind}"name":"{tool.name}","{key}":'
@@ -72,5 +74,7 @@ def _read_head(scanner: Scanner, tools: Sequence[Tool]) -> Reading[str | None]:
         if scanner.ended or not any(head.startswith(so_far) for head in unspaced):
             return None
         yield
+    if not (loose or found[0] == f'{{"name": "{found[1]}", "parameters": '):
+        return None
     scanner.unread = scanner.unread[found.end() :]
     return found[1]
