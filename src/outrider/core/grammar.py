@@ -10,11 +10,13 @@ class Structure(NamedTuple):
     """`source` is a JSON schema, a regex, GBNF or Lark, or a JSON list of the allowed strings.
 
     If it cannot be enforced, `fallback`, a source of the same kind, stands in if there is one.
+    With `may_narrow`, branches of a `oneOf` that overlap may be narrowed until they do not.
     """
 
     kind: Literal["json_schema", "regex", "gbnf", "choice"]
     source: str
     fallback: str | None = None
+    may_narrow: bool = True
 
 
 class GrammarSource(NamedTuple):

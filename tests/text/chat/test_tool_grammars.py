@@ -157,12 +157,40 @@ def test_what_stands_beside_a_reference_holds_only_there(takes):
         ("Gemma 4", {"$ref": "#/nowhere"}, 1, r"\$ref"),
         ("Qwen XML", {"type": "string", "not": {"const": "a"}}, "a", "not"),
         ("Qwen XML", {"type": ["string", "integer"], "maxLength": 1}, "ab", "another type"),
+        ("Qwen XML", {"allOf": [{"type": "string"}, {"maxLength": 1}]}, "ab", "several schemas"),
     ],
 )
 def test_a_strict_tool_is_refused_where_others_are_let_go(takes, name, schema, value, cause):
     assert takes(name, schema, strict=False)(value)
     with pytest.raises(RequestError, match=f"t is strict, .* cannot enforce .*{cause}"):
         takes(name, schema)
+
+
+@BOTH
+def test_a_strict_tool_is_refused_for_a_rule_about_all_its_arguments(takes, name):
+    with pytest.raises(RequestError, match="cannot enforce minProperties"):
+        takes(name, {}, minProperties=1)
+
+
+@BOTH
+def test_a_strict_tool_is_refused_if_a_value_fits_two_branches(takes, name):
+    assert takes(name, {"oneOf": [{"enum": ["a", "b"]}, {"const": "c\x7f"}]})("c\x7f")
+    overlapping = {"oneOf": [{"enum": ["a", "b"]}, {"const": "a"}]}
+    assert takes(name, overlapping, strict=False)("a")
+    with pytest.raises(ValueError, match="two branches"):
+        takes(name, overlapping)
+    with pytest.raises(ValueError, match="two branches"):
+        takes(name, {"oneOf": [{"type": "object", "required": [key]} for key in "bc"]})
+
+
+@BOTH
+def test_a_strict_tool_is_held_to_large_bounds(takes, name):
+    schema = {"type": "string", "pattern": "^[ab]*$", "minLength": 1001, "maxLength": 1002}
+    judge = takes(name, schema)
+    assert [judge("a" * length) for length in (1000, 1001, 1003)] == [False, True, False]
+    assert takes(name, {"type": "string", "maxLength": 2**63})("a")
+    assert takes(name, {"type": "array", "maxItems": 99_999_999})([1])
+    assert not takes(name, {"type": "array", "minItems": 10_001})([1])
 
 
 EXAMPLES = {

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 from llguidance import LLMatcher, LLTokenizer
 
-Schema = dict[str, Any]
+from outrider.core.json_schema import ANNOTATIONS, listed_values, referred_to
+from outrider.sampling.grammar.one_of import Schema, with_exclusive_branches
 
 KNOWN_FORMATS = (
     "date-time",
@@ -24,19 +25,41 @@ KNOWN_FORMATS = (
 _FIXED_SPACES = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _VALUES = ("const", "enum", "default", "examples")
-_ANNOTATIONS = {"title", "description", "default", "examples", "$comment"}
 
 
-def enforceable(schema: Schema, lenient: bool) -> Schema:
+def enforceable(schema: Schema, lenient: bool, may_narrow: bool) -> Schema:
+    """With `lenient`, what cannot be enforced is let go."""
+    own = given if isinstance(given := schema.get("x-guidance"), dict) else {}
+    any_of = lenient or own.get("lenient") or own.get("coerce_one_of")
+    narrowed: dict[str, tuple[Schema, Schema]] = {}
+
+    def narrow(branch: Any, rule: Schema) -> Schema:
+        """llguidance cannot narrow a recursive reference, so each gets a new definition."""
+        if not _is_reference(branch):
+            return _held_to(branch, rule)
+        narrowed[name := f"narrowed-branch-{len(narrowed)}"] = branch, rule
+        return {"$ref": f"#/$defs/{name}"}
+
     def rewritten(node: Schema) -> Schema:
         if isinstance(node.get("format"), str) and node["format"] not in KNOWN_FORMATS:
             del node["format"]
-        return _without_spent_patterns(_without_property_names(node, schema))
+        # Pydantic's note on a union, beside which llguidance refuses a recursive reference.
+        node.pop("discriminator", None)
+        node = _without_spent_patterns(_without_property_names(node, schema))
+        if any_of:
+            return node
+        return with_exclusive_branches(node, schema, narrow if may_narrow else None)
 
-    own = given if isinstance(given := schema.get("x-guidance"), dict) else {}
+    result = dict(_map_schemas(schema, rewritten))
+    if narrowed and isinstance(definitions := result.get("$defs", {}), dict):
+        copies = {
+            name: _held_to(referred_to(branch, result) or branch, rule)
+            for name, (branch, rule) in narrowed.items()
+        }
+        result = result | {"$defs": definitions | copies}
     spaces = {} if own.get("whitespace_flexible") else _FIXED_SPACES
     style = {**spaces, "coerce_one_of": True, "lenient": lenient} | own
-    return dict(_map_schemas(schema, rewritten)) | {"x-guidance": style}
+    return result | {"x-guidance": style}
 
 
 def without_patterns(schema: Schema) -> Schema:
@@ -61,14 +84,29 @@ def _map_schemas(node: Any, change: Callable[[Schema], Schema]) -> Any:
     return change(copy)
 
 
+def _held_to(schema: Any, rule: Schema) -> Schema:
+    """Add to its `required` or `properties`. Under `allOf` it could hold no recursive reference."""
+    [(key, more)] = rule.items()
+    if not (
+        isinstance(schema, dict) and isinstance(own := schema.get(key, type(more)()), type(more))
+    ):
+        return {"allOf": [schema, rule]}
+    return schema | {key: own | more if isinstance(own, dict) else [*own, *more]}
+
+
+def _is_reference(schema: object) -> TypeGuard[Schema]:
+    return isinstance(schema, dict) and schema.keys() - ANNOTATIONS == {"$ref"}
+
+
 def _without_property_names(node: Schema, root: Schema) -> Schema:
     """Pydantic and Zod describe a map's keys with `propertyNames`, which llguidance lacks."""
-    names = _resolved(node.get("propertyNames"), root)
+    names = node.get("propertyNames")
+    names = referred_to(names, root) if _is_reference(names) else names
     listed, others = node.get("properties", {}), node.get("additionalProperties", True)
     if not isinstance(names, dict) or not isinstance(listed, dict):
         return node
     rules = {
-        k: v for k, v in names.items() if k not in _ANNOTATIONS and (k, v) != ("type", "string")
+        k: v for k, v in names.items() if k not in ANNOTATIONS and (k, v) != ("type", "string")
     }
     rest = {key: value for key, value in node.items() if key != "propertyNames"}
     if not rules:
@@ -78,20 +116,10 @@ def _without_property_names(node: Schema, root: Schema) -> Schema:
     closed = rest | {"additionalProperties": False}
     if rules.keys() == {"pattern"} and isinstance(rules["pattern"], str) and not listed:
         return closed | {"patternProperties": {rules["pattern"]: others}}
-    keys = [rules["const"]] if "const" in rules else rules.get("enum")
-    if len(rules) > 1 or not isinstance(keys, list):
+    if len(rules) > 1 or (keys := listed_values(rules)) is None:
         return node
     allowed = {key: listed.get(key, others) for key in keys if isinstance(key, str)}
     return closed | {"properties": dict.fromkeys(listed, False) | allowed}
-
-
-def _resolved(schema: Any, root: Schema) -> Any:
-    """Follow a reference to one of the root's definitions, if the schema is nothing else."""
-    if isinstance(schema, dict) and schema.keys() - _ANNOTATIONS == {"$ref"}:
-        match str(schema["$ref"]).split("/"):
-            case ["#", section, name] if isinstance(root.get(section), dict):
-                return root[section].get(name, schema)
-    return schema
 
 
 def _without_spent_patterns(node: Schema) -> Schema:

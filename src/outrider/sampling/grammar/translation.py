@@ -75,8 +75,8 @@ def translate(source: GrammarSource, spelling: Spelling) -> Translation:
 def _as_given(part: Structure) -> dict[str, Any]:
     match part.kind:
         case "json_schema":
-            schema = schemas.enforceable(json.loads(part.source), lenient=bool(part.fallback))
-            return {"json_schema": schema}
+            schema, lenient = json.loads(part.source), bool(part.fallback)
+            return {"json_schema": schemas.enforceable(schema, lenient, part.may_narrow)}
         case "regex":
             if (len(part.source) - len(part.source.rstrip("\\"))) % 2:
                 raise ValueError("it ends in a backslash that escapes nothing")

@@ -42,6 +42,13 @@ class Rules:
             Structure("json_schema", text, None if tool.strict else fallback)
         )
 
+    def check_one_of(self, tool: Tool) -> None:
+        """For a format that reads `oneOf` as `anyOf`. Compiling a strict tool's schema, though no
+        rule uses it, refuses it if a value might fit two branches.
+        """
+        if tool.strict and '"oneOf"' in (text := schema_text(tool.schema, "tools")):
+            self.embed_for_tool(Structure("json_schema", text, may_narrow=False))
+
     def arguments(self, tool: Tool) -> str:
         """A JSON object. Held to the schema's order, a model would lose the optional arguments
         that it thinks of late, so only a strict tool is.
@@ -86,4 +93,5 @@ def token(index: int) -> str:
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    """Write a string as both JSON and Lark read it. Lark wants DEL escaped too."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -15,7 +15,7 @@ from outrider.text.chat.tool_formats.parameters import COMBINERS, MOST_REPEATS, 
 from outrider.text.chat.tool_formats.string_formats import FORMATS
 
 _ANYTHING = "(?s:.*)"
-# A count multiplies the other regex's states, and with too many llguidance fails in mid-reply.
+# A count multiplies the other regex's states.
 _LONGEST_BESIDE_A_REGEX = 1000
 # An escape, a class of characters or one character. A class need not close, so no search fails.
 _REGEX_ATOM = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|.", re.DOTALL)
@@ -31,7 +31,7 @@ def bare_text(rules: Rules, tool: Tool, schema: Schema, end_tag: str = "") -> st
     name, pattern = schema.get("format"), schema.get("pattern")
     regexes = [FORMATS[name]] if isinstance(name, str) and name in FORMATS else []
     longest = _LONGEST_BESIDE_A_REGEX if regexes or pattern or end_tag else MOST_REPEATS
-    least, most = count_bounds(schema, "Length", longest)
+    least, most = count_bounds(tool, schema, "Length", longest)
     if least or most is not None:
         regexes.append(f"(?s:.){{{least},{'' if most is None else most}}}")
     without_pattern = _grammar(regexes or [_ANYTHING], end_tag)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from outrider.core.json_schema import listed_values
 from outrider.text.chat.conversation import Tool
 from outrider.text.chat.rules import MOST_IN_ANY_ORDER, Rules, literal
 from outrider.text.chat.tool_formats.bare_text import bare_text
@@ -13,7 +14,7 @@ from outrider.text.chat.tool_formats.parameters import (
     Parameters,
     Schema,
     count_bounds,
-    listed_values,
+    let_go_of_unenforced,
     types_named,
 )
 
@@ -22,13 +23,6 @@ _OF_NUMBERS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "mu
 _OF_STRINGS = ("pattern", "minLength", "maxLength")
 _OF_ARRAYS = ("items", "prefixItems", "minItems", "maxItems")
 _OF_OBJECTS = ("properties", "required", "additionalProperties")
-# A reference is still there only if it could not be resolved.
-_UNENFORCED = (
-    *("$ref", "not", "if", "uniqueItems", "contains", "unevaluatedItems"),
-    *("patternProperties", "propertyNames", "minProperties", "maxProperties"),
-    *("dependentRequired", "dependentSchemas", "unevaluatedProperties"),
-)
-_SAYS_NOTHING = (("propertyNames", {"type": "string"}), ("uniqueItems", False))
 
 
 def define_any_value(rules: Rules, quote: str) -> None:
@@ -56,7 +50,8 @@ class ValueRules:
         self._named: list[tuple[str, Schema]] = []
 
     def arguments(self) -> str:
-        self._let_go_of_unenforced(self._root.resolved(self._tool.schema), typed=True)
+        let_go_of_unenforced(self._tool, self._root.resolved(self._tool.schema), typed=True)
+        self._rules.check_one_of(self._tool)
         arguments = self._object(self._root)
         for name, schema in self._named:  # it grows
             self._rules.add(name, *self._alternatives(self._root.resolved(schema)) or ["any_value"])
@@ -76,7 +71,7 @@ class ValueRules:
         if (listed := listed_values(schema)) is not None:
             return list(map(_constant, listed))
         kinds = types_named(schema) or _types_implied(schema)
-        self._let_go_of_unenforced(schema, typed=bool(kinds))
+        let_go_of_unenforced(self._tool, schema, typed=bool(kinds))
         if kinds:
             return [self._typed(kind, schema) for kind in kinds]
         parts = next((schema[key] for key in COMBINERS if key in schema), None)
@@ -86,14 +81,6 @@ class ValueRules:
             self._tool.let_go("allOf with several schemas")
             return []
         return list(map(self._rule, parts))
-
-    def _let_go_of_unenforced(self, schema: Schema, typed: bool) -> None:
-        for key in _UNENFORCED:
-            if key in schema and (key, schema[key]) not in _SAYS_NOTHING:
-                self._tool.let_go(key)
-        combiners = [key for key in COMBINERS if key in schema]
-        if combiners and (typed or len(combiners) > 1):
-            self._tool.let_go(f"{combiners[-1]} beside {'a type' if typed else combiners[0]}")
 
     def _typed(self, kind: str, schema: Schema) -> str:
         match kind:
@@ -114,7 +101,7 @@ class ValueRules:
         return "any_value"
 
     def _array(self, schema: Schema) -> str:
-        least, most = count_bounds(schema, "Items")
+        least, most = count_bounds(self._tool, schema, "Items")
         first = listed if isinstance(listed := schema.get("prefixItems"), list) else []
         later = schema.get("items")
         if later is False:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import unquote
 
+from outrider.core.json_schema import listed_values, referred_to
 from outrider.text.chat.conversation import Tool
 
 Schema = Mapping[str, Any]
@@ -12,20 +12,30 @@ Schema = Mapping[str, Any]
 _ALL_TYPES = frozenset({"string", "number", "boolean", "null", "array", "object"})
 COMBINERS = ("allOf", "anyOf", "oneOf")
 _MOST_HOPS, _MOST_MEMBERS = 8, 256
-# Larger counts of items or characters are let go.
+# Larger counts of items or characters are slow, so only a strict tool is held to them.
 MOST_REPEATS = 10_000
+_MORE_THAN_ANY_REPLY_HOLDS = 100_000_000
+# A reference is still there only if it could not be resolved.
+_UNENFORCED = (
+    *("$ref", "not", "if", "uniqueItems", "contains", "unevaluatedItems"),
+    *("patternProperties", "propertyNames", "minProperties", "maxProperties"),
+    *("dependentRequired", "dependentSchemas", "unevaluatedProperties"),
+)
+_SAYS_NOTHING = (("propertyNames", {"type": "string"}), ("uniqueItems", False))
 
 
 @dataclass
 class Values:
     """What a parameter can be: any value of `types`, or one of the listed `texts`.
 
-    `strings` are the schemas by which "string" came to be among the types.
+    `strings` are the schemas by which "string" came to be among the types. If an `allOf` has
+    `intersected` several schemas, these are the values that fit any one of them.
     """
 
     types: set[str] = field(default_factory=set)
     texts: list[str] = field(default_factory=list)
     strings: list[Schema] = field(default_factory=list)
+    intersected: bool = False
 
 
 class Parameters:
@@ -59,7 +69,7 @@ class Parameters:
             if not isinstance(node, Mapping):
                 return node
             copy = {key: moved(value) for key, value in node.items() if key != "$defs"}
-            if (target := self._target(node)) is not None:
+            if (target := referred_to(node, self._root)) is not None:
                 if (place := places.setdefault(node["$ref"], len(places))) == len(targets):
                     targets.append(target)
                 copy["$ref"] = f"#/$defs/{place}"
@@ -81,6 +91,7 @@ class Parameters:
                 values.types |= {"number" if each == "integer" else each for each in kinds}
                 values.strings += [schema] * ("string" in kinds)
             elif isinstance(parts, list) and len(members) < _MOST_MEMBERS:
+                values.intersected |= "allOf" in schema and len(parts) > 1
                 members += (part for part in parts if isinstance(part, dict))
             else:
                 values.types |= _ALL_TYPES
@@ -89,24 +100,10 @@ class Parameters:
 
     def resolved(self, schema: Schema) -> Schema:
         for _ in range(_MOST_HOPS):
-            if (target := self._target(schema)) is None:
+            if (target := referred_to(schema, self._root)) is None:
                 break
             schema = {**target, **{key: value for key, value in schema.items() if key != "$ref"}}
         return schema
-
-    def _target(self, schema: Schema) -> Schema | None:
-        """What its `$ref` points to, if that is in the tool's schema."""
-        reference = schema.get("$ref")
-        if not (isinstance(reference, str) and reference.partition("/")[0] == "#"):
-            return None
-        target: Any = self._root
-        try:
-            for step in unquote(reference).split("/")[1:]:
-                key = step.replace("~1", "/").replace("~0", "~")
-                target = target[int(key) if isinstance(target, list) else key]
-        except (LookupError, TypeError, ValueError):
-            return None
-        return target if isinstance(target, Mapping) else None
 
 
 def type_of(value: object) -> str:
@@ -119,15 +116,26 @@ def types_named(schema: Schema) -> list[str]:
     return list(dict.fromkeys(map(str, kind if isinstance(kind, list) else [kind])))
 
 
-def listed_values(schema: Schema) -> list[Any] | None:
-    listed = [schema["const"]] if "const" in schema else schema.get("enum")
-    return listed if isinstance(listed, list) else None
-
-
-def count_bounds(schema: Schema, what: str, limit: int = MOST_REPEATS) -> tuple[int, int | None]:
-    """The least and the most, where `what` is "Length" or "Items". Past `limit` is no bound."""
+def count_bounds(
+    tool: Tool, schema: Schema, what: str, limit: int = MOST_REPEATS
+) -> tuple[int, int | None]:
+    """Return the least and the most, where `what` is "Length" or "Items"."""
     least, most = (
-        count if type(count) is int and 0 <= count <= limit else None
+        min(count, _MORE_THAN_ANY_REPLY_HOLDS)
+        if type(count) is int and count >= 0 and (tool.strict or count <= limit)
+        else None
         for count in (schema.get(f"min{what}"), schema.get(f"max{what}"))
     )
-    return least or 0, None if most is None else max(most, least or 0)
+    if most in (None, _MORE_THAN_ANY_REPLY_HOLDS):
+        return least or 0, None
+    return least or 0, max(most or 0, least or 0)
+
+
+def let_go_of_unenforced(tool: Tool, schema: Schema, typed: bool) -> None:
+    """For a schema that a format writes as rules of its own, and not as JSON."""
+    for key in _UNENFORCED:
+        if key in schema and (key, schema[key]) not in _SAYS_NOTHING:
+            tool.let_go(key)
+    combiners = [key for key in COMBINERS if key in schema]
+    if combiners and (typed or len(combiners) > 1):
+        tool.let_go(f"{combiners[-1]} beside {'a type' if typed else combiners[0]}")

@@ -13,7 +13,12 @@ from outrider.text.chat.rules import Rules, literal
 from outrider.text.chat.scanner import Reading, Scanner, Sink
 from outrider.text.chat.tool_formats.bare_text import bare_text
 from outrider.text.chat.tool_formats.base import TaggedFormat
-from outrider.text.chat.tool_formats.parameters import Parameters, Values, type_of
+from outrider.text.chat.tool_formats.parameters import (
+    Parameters,
+    Values,
+    let_go_of_unenforced,
+    type_of,
+)
 
 _END = "</parameter>"
 _CONSTANTS = {"True": True, "False": False, "None": None, "null": None}
@@ -32,12 +37,18 @@ class QwenXml(TaggedFormat):
 
     def _body(self, rules: Rules, tool: Tool) -> str:
         parameters = Parameters(tool)
+        let_go_of_unenforced(tool, parameters.resolved(tool.schema), typed=True)
+        rules.check_one_of(tool)
         items = [
             literal(f"<parameter={name}>\n") + f' ({_value(rules, tool, parameters, name)}) "\\n"'
             for name in parameters.schemas
         ]
         listed = rules.in_any_order(items, parameters.required, separator="")
-        others = "" if parameters.closed or items else "any_parameter*"
+        others = (
+            "" if parameters.closed or parameters.others is False or items else "any_parameter*"
+        )
+        if others and parameters.others not in (None, True, {}, {"type": "string"}):
+            tool.let_go("additionalProperties")
         return literal(f"<function={tool.name}>\n") + f' {listed} {others} "</function>"'
 
     def _read_body(self, scanner: Scanner, tools: Mapping[str, Tool]) -> Reading[None]:
@@ -62,6 +73,8 @@ class QwenXml(TaggedFormat):
 
 def _value(rules: Rules, tool: Tool, parameters: Parameters, name: str) -> str:
     values = parameters.values(name)
+    if values.intersected and (values.strings or values.texts):
+        tool.let_go("allOf with several schemas")
     strings = [bare_text(rules, tool, schema, _END) for schema in values.strings]
     if "string" in values.types and not (strings and all(strings)):
         return "text_value"
