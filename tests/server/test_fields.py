@@ -75,6 +75,10 @@ def turn(**fields):
             "response_format.json_schema.properties",
             "use schema",
         ),
+        (CHAT, {"raw": True}, "raw", "use /v1/completions"),
+        (CHAT, {"prefill": "{"}, "prefill", "use continue_final_message"),
+        (CHAT, {"truncate": 5}, "truncate", "use truncate_prompt_tokens"),
+        (CHAT, {"force_words_ids": [[2]]}, "force_words_ids", "not supported"),
         (TEXT, {"history": [QUESTION]}, "history", "use prompt"),
         (TEXT, {"top_logprobs": 3}, "top_logprobs", "use logprobs"),
         (TEXT, {"do_sample": False}, "do_sample", "use temperature"),
@@ -163,6 +167,7 @@ def test_any_one_slip_in_any_field_is_caught(route):
         ),
         (CHAT, {"enable_thinking": False, "chat_template_kwargs": {"enable_thinking": False}}),
         (CHAT, {"reasoning": {"effort": "low"}, "reasoning_effort": "low"}),
+        (TEXT, {"raw": True, "truncate": False}),
         (COUNT, {"max_tokens": 5, "temperature": 1, "stream": True}),
         (
             "/completion",

@@ -46,6 +46,9 @@ PROMPT_FIELDS: tuple[Foreign, ...] = (
     Foreign("continue_final_message", neutral=_OFF),
     Foreign("add_bos_token add_special", "add_special_tokens", (True,)),
     Foreign("truncation_side", neutral=("left",)),
+    Foreign("prefill assistant_prefill response_prefix", "continue_final_message"),
+    Foreign("raw", neutral=_OFF, how="use /v1/completions for text without a template"),
+    Foreign("raw", "prompt", (True, False)),
 )
 
 TOKENIZER_FIELDS = (
@@ -56,17 +59,18 @@ TOKENIZER_FIELDS = (
 REPLY_FIELDS = (
     Foreign(
         "max_output_tokens max_new_tokens num_predict max_tokens_to_sample max_length max_gen_len "
-        "max_generated_tokens max_response_tokens max_tokens_to_generate",
+        "max_generated_tokens max_response_tokens max_tokens_to_generate max_output_len",
         "max_output_tokens max_tokens",
         (-1,),
     ),
-    Foreign("min_new_tokens min_length", "min_tokens", _OFF),
+    Foreign("min_new_tokens min_length min_response_tokens", "min_tokens", _OFF),
+    Foreign("truncate max_input_tokens", "truncate_prompt_tokens", _OFF),
     Foreign(
         "stop_sequences stop_sequence stop_strings stopping_strings stop_words stop_str stop_regex "
         "end_sequences antiprompt",
         "stop_sequences stop",
     ),
-    Foreign("eos_token_id stop_tokens stop_ids", "stop_token_ids"),
+    Foreign("eos_token_id end_id stop_tokens stop_ids", "stop_token_ids"),
     Foreign("ban_eos_token", "ignore_eos", _OFF),
     Foreign("no_stop_trim", "include_stop_str_in_output", _OFF),
     Foreign("temp", "temperature"),
@@ -76,13 +80,18 @@ REPLY_FIELDS = (
     Foreign("random_seed sampler_seed sampling_seed", "seed", (-1,)),
     Foreign("rep_pen rep_penalty", "repetition_penalty", _ONE),
     Foreign(
-        "penalty_last_n rep_pen_range repetition_penalty_range repetition_context_size",
+        "penalty_last_n rep_pen_range repetition_penalty_range repetition_context_size "
+        "repeat_penalty_range presence_context_size frequency_context_size",
         "repeat_last_n",
         _OFF,
     ),
     Foreign("n n_cmpl num_return_sequences candidate_count num_generations", "n", _ONE),
     Foreign("best_of", neutral=_ONE),
-    Foreign("bad_words_ids suppress_tokens custom_token_bans sequence_bias", "logit_bias"),
+    Foreign(
+        "bad_words_ids suppress_tokens begin_suppress_tokens custom_token_bans sequence_bias "
+        "logit_biases embedding_bias",
+        "logit_bias",
+    ),
     Foreign("banned_strings banned_tokens", "bad_words"),
     Foreign("logprobs top_logprobs n_probs return_logprob", "top_logprobs logprobs", _OFF),
     Foreign("echo return_full_text", "echo", _OFF),
@@ -95,6 +104,8 @@ REPLY_FIELDS = (
         "format text output_format output_config schema response_schema response_mime_type",
         "text.format output_config.format response_format",
     ),
+    Foreign("json_mode", "text.format response_format", _OFF),
+    Foreign("json guided_json_schema", "guided_json", (True, False)),
     Foreign("regex", "guided_regex"),
     Foreign("choice choices", "guided_choice"),
     Foreign("ebnf gbnf grammar_string", "grammar"),
@@ -112,8 +123,12 @@ REPLY_FIELDS = (
     Foreign("reasoning_format", neutral=("auto", "deepseek", "parsed")),
     Foreign("modalities", neutral=(["text"],)),
     Foreign("audio web_search_options previous_response_id previous_input_messages"),
-    Foreign("lora lora_path lora_request lora_adapters adapter adapters adapter_id"),
-    Foreign("logits_processors custom_logit_processor negative_prompt repetition_detection"),
+    Foreign(
+        "lora lora_id lora_name lora_path lora_request lora_adapters adapter adapters adapter_id"
+    ),
+    Foreign("logits_processors logits_processor custom_logit_processor negative_prompt"),
+    Foreign("repetition_detection exponential_decay_length_penalty dola_layers force_words_ids"),
+    Foreign("forced_bos_token_id forced_eos_token_id top_p_min top_p_decay"),
     Foreign(
         "num_beams beam_width typical_p typ_p typical tfs_z tfs guidance_scale cfg_scale "
         "encoder_repetition_penalty",
@@ -122,7 +137,8 @@ REPLY_FIELDS = (
     Foreign(
         "use_beam_search no_repeat_ngram_size top_a top_h epsilon_cutoff eta_cutoff penalty_alpha "
         "mirostat mirostat_mode dry_multiplier xtc_probability dynatemp_range dynamic_temperature "
-        "smoothing_factor token_healing grammar_lazy watermark watermarking n_indent",
+        "smoothing_factor token_healing grammar_lazy watermark watermarking n_indent "
+        "encoder_no_repeat_ngram_size",
         neutral=_OFF,
     ),
     Foreign("top_n_sigma nsigma t_max_predict_ms max_time", neutral=_OFF_OR_NEGATIVE),
