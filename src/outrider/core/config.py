@@ -47,6 +47,7 @@ class Config:
     sampling_fallbacks: Mapping[str, Any] = field(default_factory=dict)  # The model's beat these.
     seed_of_seeds: int | None = None  # Fixes the seeds that requests without one are dealt.
     max_tokens_limit: int | None = None
+    max_tokens_if_unlimited: int | None = None  # For requests that ask for no limit.
     instruction_set: str | None = None
     backend: BackendName | None = None
     device: str | None = None

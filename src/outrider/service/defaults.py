@@ -69,6 +69,7 @@ class ModelRules:
     biases: SequenceBiases = field(default_factory=SequenceBiases)
     stop: Sequence[str] = ()
     max_tokens_limit: int | None = None
+    max_tokens_if_unlimited: int | None = None
     seeds: random.Random | None = None
 
     def seeded(self, params: SamplingParams) -> SamplingParams:
@@ -80,8 +81,8 @@ class ModelRules:
         """The model's stop strings are ends of its own, so `ignore_eos` sets them aside too."""
         if self.stop and not params.ignore_eos:
             params = replace(params, stop=[*params.stop, *self.stop])
-        if limit := self.max_tokens_limit:
-            most = min(params.max_tokens or limit, limit)
+        limits = params.max_tokens or self.max_tokens_if_unlimited, self.max_tokens_limit
+        if (most := min(filter(None, limits), default=None)) and most != params.max_tokens:
             params = replace(params, max_tokens=most, min_tokens=min(params.min_tokens, most))
         return params
 
@@ -135,6 +136,7 @@ class _GenerationConfig(_Defaults):
             ),
             stop=self.stop_strings,
             max_tokens_limit=config.max_tokens_limit,
+            max_tokens_if_unlimited=config.max_tokens_if_unlimited,
             seeds=None if config.seed_of_seeds is None else random.Random(config.seed_of_seeds),
         )
 

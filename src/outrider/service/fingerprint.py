@@ -33,7 +33,7 @@ def fingerprint_of(
         target.tokenizer.tool_template if config.chat_template is None else None,
         sorted(defaults.items()),
         (sorted(rules.biases.biases.items()), rules.biases.never_first),
-        (rules.stop, rules.max_tokens_limit),
+        (rules.stop, rules.max_tokens_limit, rules.max_tokens_if_unlimited),
         [version(library) for library in _LIBRARIES],
     )
     digest = xxhash.xxh3_64(ascii(inputs).encode())

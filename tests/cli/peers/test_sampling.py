@@ -12,7 +12,7 @@ REQUEST = {"prompt": "the rider and the river " * 12, "max_tokens": 60, "ignore_
 
 def started_with(line, folder):
     config = settings_of(line.format(folder)).config()
-    names = ("sampling_defaults", "sampling_fallbacks", "seed_of_seeds", "max_tokens_limit")
+    names = [name for name in vars(config) if name.startswith(("sampling", "seed", "max_tokens"))]
     return client_of(folder, **{name: getattr(config, name) for name in names})
 
 
@@ -79,10 +79,12 @@ def test_vllms_seed_repeats_a_run_whose_replies_all_differ(target, bare):
     assert (len(set(replies)), replies) == (3, run())
 
 
-def test_vllms_length_is_a_cap(target):
-    line = "{} --override-generation-config.max_new_tokens 5"
-    with started_with(line, target) as http:
-        for asked, made in ((60, 5), (-1, 5), (None, 5), (3, 3)):
+@pytest.mark.parametrize(
+    ("flag", "of_sixty"), [("--override-generation-config.max_new_tokens", 5), ("-n", 60)]
+)
+def test_vllms_length_is_a_cap_and_llama_cpps_a_default(target, flag, of_sixty):
+    with started_with(f"{{}} {flag} 5", target) as http:
+        for asked, made in ((60, of_sixty), (-1, 5), (None, 5), (3, 3)):
             reply = http.post("/v1/completions", json=REQUEST | {"max_tokens": asked}).json()
             assert reply["usage"]["completion_tokens"] == made
 

@@ -28,6 +28,10 @@ def _same_as(name: str, spellings: str) -> Flag:
     return honoured(spellings, kind, f"`--{name}`", lambda value, _: _default(name, value))
 
 
+def _length(count: int, _: Others) -> Outcome:
+    return dict.fromkeys(("max-tokens", "max-tokens-if-unlimited"), None if count < 0 else count)
+
+
 def _samplers(names: list[str], _: Others) -> Outcome:
     return _default("samplers", ";".join(names)) if any(names) else Refusal("it names no sampler")
 
@@ -48,8 +52,8 @@ FLAGS: list[Flag] = [
     honoured(
         "--n-predict --predict -n $LLAMA_ARG_N_PREDICT",
         WHOLE,
-        "`--max-tokens`",
-        lambda count, _: {"max-tokens": None if count < 0 else count},
+        "`--max-tokens`, and also the limit of a request that gives -1",
+        _length,
     ),
     _same_as("temperature", "--temp $LLAMA_ARG_TEMPERATURE"),
     _same_as("top-k", "$LLAMA_ARG_TOP_K"),

@@ -88,6 +88,7 @@ class Settings:
             controls=self._built(PlannerControls),
             sampling_defaults=self._values(own.REQUEST_DEFAULTS) | of_peers,
             sampling_fallbacks=self.get("sampling-fallbacks") or {},
+            max_tokens_if_unlimited=self.get("max-tokens-if-unlimited"),
             seed_of_seeds=self.get("seed-of-seeds"),
         )
 
