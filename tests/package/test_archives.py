@@ -15,7 +15,15 @@ from packaging.utils import canonicalize_name
 from tests.package.installs import ROOT
 
 PACKAGE = ROOT / "src/outrider"
-IN_THE_SDIST = {".gitignore", "README.md", "docs", "examples", "pyproject.toml", "src"}
+IN_THE_SDIST = {
+    ".gitignore",
+    "CHANGELOG.md",
+    "README.md",
+    "docs",
+    "examples",
+    "pyproject.toml",
+    "src",
+}
 # What a checkout that has been worked in may hold.
 LITTER = ("model.gguf", ".env", "venv/pyvenv.cfg", "src/outrider/__pycache__/llm.cpython-311.pyc")
 USERS_EXTRAS = ("gpu", "ray")
