@@ -36,6 +36,7 @@ class Constraint:
         self._tokens: list[int] = []
         self._question: Question | None = None
         self._verdict: Verdict | None = None
+        self._known_possible: list[int] = []
         self._own, self._shared = Patience(math.inf), Patience(0)
 
     @staticmethod
@@ -83,7 +84,7 @@ class Constraint:
 
     def commit(self, token: int) -> None:
         self._tokens.append(token)
-        self._verdict = None
+        self._verdict, self._known_possible = None, []
 
     def allowed_after(self, guesses: Sequence[int]) -> Mask | None:
         known = None if guesses else self._verdict
@@ -91,11 +92,18 @@ class Constraint:
         return self._unpacked(bitmask) if bitmask else None
 
     def forced_after(self, guesses: Sequence[int]) -> list[int]:
-        forced = self._scout("forced_after", guesses) or ()
+        bitmask = self._verdict.bitmask if self._verdict and not guesses else b""
+        if len(bitmask) - bitmask.count(0) > 1:  # There is a choice, so the worker is spared.
+            return []
+        if not (forced := self._scout("forced_after", guesses)):
+            return []
+        self._known_possible = [*guesses, *forced]
         return [token for token in forced if token < self._vocab_size]
 
     def count_possible(self, guesses: Sequence[int]) -> int:
         """Count the guesses that come before the first that is forbidden."""
+        if self._known_possible[: len(guesses)] == list(guesses):
+            return len(guesses)
         return self._scout("count_possible", guesses) or 0
 
     def release(self) -> None:
