@@ -5,15 +5,22 @@ import itertools
 import json
 import os
 import random
+import re
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from outrider import RequestError
+from outrider.core.grammar import GrammarSource
 from outrider.engine import scheduler
 from outrider.sampling.grammar import constraint
+from outrider.sampling.grammar.compiler import GrammarCompiler
 from outrider.sampling.grammar.connection import Connection
+from tests.sampling.grammar import languages
 from tests.support.running import client_of, wait_until
 
 WORDS = ["".join(letters) for letters in itertools.product("abcdefghijklm", repeat=3)][:2000]
@@ -50,10 +57,15 @@ def fork_server(http):
 
 
 def workers(http):
+    return set(living_in_group(fork_server(http).pid)) - {fork_server(http).pid}
+
+
+def living_in_group(leader):
     found = []
     for path in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError):
-            if int(path.read_text().rpartition(")")[2].split()[1]) == fork_server(http).pid:
+            state, _, group, *_ = path.read_text().rpartition(")")[2].split()
+            if state != "Z" and int(group) == leader:
                 found.append(int(path.parent.name))
     return found
 
@@ -77,6 +89,16 @@ def test_late_answers_change_no_reply(http, monkeypatch, fields):
         monkeypatch.setattr(Connection, "wait", sometimes_late)
         assert choices(http, **fields) == expected
     wait_until(lambda: not workers(http))
+
+
+def test_late_answers_change_no_reply_that_is_preempted(http, target, monkeypatch):
+    fields = {"guided_regex": "[a-z ]{300}", "max_tokens": 70, "n": 5, "logprobs": 1}
+    expected, dice, wait = choices(http, **fields), random.Random(0), Connection.wait
+    monkeypatch.setattr(Connection, "wait", lambda *given: dice.random() > 0.3 and wait(*given))
+    with client_of(target, kv_cache_tokens=160) as cramped:
+        assert choices(cramped, **fields) == expected
+        assert re.search(r"preemptions_total\S* [1-9]", cramped.get("/metrics").text)
+        wait_until(lambda: not workers(cramped))
 
 
 def test_others_are_served_while_a_worker_is_stuck(http, usual_patience, monkeypatch):
@@ -148,6 +170,57 @@ def test_a_lost_fork_server_is_replaced(http):
     fork_server(http).kill()
     fork_server(http).wait()
     assert choices(http, **LIST) == expected
+
+
+STUCK_SERVER = """
+import os, signal
+from outrider.core.grammar import GrammarSource
+from outrider.sampling.grammar.compiler import GrammarCompiler
+from tests.sampling.grammar.languages import END, PIECES, encode
+
+compiler = GrammarCompiler(PIECES, [], [END], encode)
+[reply] = compiler.compile(GrammarSource("start: /[ab]+/", {}, "grammar"), None, 1)
+reply.wait()
+os.kill(reply._connection._process_id.answer, signal.SIGSTOP)
+print(compiler._fork_server._process.pid, flush=True)
+signal.pause()
+"""
+
+
+def test_no_process_outlives_a_server_that_is_killed():
+    with subprocess.Popen([sys.executable, "-c", STUCK_SERVER], stdout=subprocess.PIPE) as server:
+        try:
+            leader = int(server.stdout.readline())
+            assert len(living_in_group(leader)) >= 2
+        finally:
+            server.kill()
+    wait_until(lambda: not living_in_group(leader))
+
+
+def test_the_largest_worker_is_ended_when_memory_passes_the_limit(monkeypatch):
+    monkeypatch.setattr("outrider.sampling.grammar.fork_server.MAX_BYTES", 8 << 20)
+    compiler = GrammarCompiler(languages.PIECES, [], [languages.END], languages.encode)
+    with contextlib.closing(compiler):
+        source = GrammarSource("start: /[xy](7a{50000}|c)/", {}, "grammar")
+        [small], [large] = (compiler.compile(source, None, 1) for _ in range(2))
+        assert small.wait()
+        for token in b"x7":
+            large.commit(token)
+        assert large.wait()
+        wait_until(lambda: len(living_in_group(compiler._fork_server._process.pid)) == 2)
+        large.commit(ord("a"))
+        assert large.wait()
+        with pytest.raises(RequestError, match="of memory"):
+            large.allowed()
+        small.commit(ord("x"))
+        assert small.wait()
+        assert small.allowed()[ord("c")]
+
+
+def test_a_rule_may_end_in_what_also_follows_it(http):
+    grammar = 'root ::= node\nnode ::= "(" node? ")" gap "\\n"\ngap ::= "\\n"*'
+    for choice in choices(http, grammar=grammar, n=4, logit_bias=[["(", -100]]):
+        assert re.fullmatch(r"\(+(\)\n+)+", choice["text"])
 
 
 def test_large_grammars_work(http):

@@ -41,6 +41,8 @@ class GrammarCompiler:
             translation = self._checked(source.lark, (*source.parts.items(),), source.param, scope)
         except OSError as error:
             raise EngineError(f"cannot compile a grammar: {first_line(error)}") from None
+        except EOFError:
+            raise EngineError("cannot start a grammar's process") from None
         connection = Connection(self._fork_server, translation, source.param)
         return [Constraint(connection, index, self._vocab_size) for index in range(replies)]
 
@@ -52,9 +54,12 @@ class GrammarCompiler:
     ) -> Translation:
         channel = self._fork_server.start_worker()
         with channel.socket:
+            deadline = time.monotonic() + _STUCK_SECONDS
+            channel.send(("process_id",))
+            channel.receive(deadline)  # Only a worker that has begun can be ended by its grammar.
             channel.send(("check", GrammarSource(lark, dict(parts), param)))
             try:
-                answer: Translation | str = channel.receive(time.monotonic() + _STUCK_SECONDS)
+                answer: Translation | str = channel.receive(deadline)
             except EOFError:
                 answer = (
                     f"compiling it passed the limit of {COMPILE_SECONDS:g} s of processor time, "

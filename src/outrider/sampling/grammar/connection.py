@@ -78,7 +78,10 @@ class Connection:
                 oldest = self._unanswered.popleft()
                 oldest.settled, oldest.answer, self._late_since = True, answer, None
         except EOFError:
-            if not self.retry_without_guesses():
+            if not self._process_id.answer:
+                self.failure = EngineError("cannot start a grammar's process")
+                self._stop()
+            elif not self.retry_without_guesses():
                 self.failure = self.refusal(
                     f"it passed the limit of {TOKEN_SECONDS:g} s of processor time for one token, "
                     f"or of {MAX_BYTES >> 30} GiB of memory"

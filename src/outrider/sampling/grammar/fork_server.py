@@ -53,7 +53,7 @@ class ForkServer:
                     start_new_session=True,  # Ctrl-C is for the server, which lets replies finish.
                 )
             self._stop = weakref.finalize(self, _stop, control, process)
-            control.sendall(pickle.dumps(self._spelling))
+            control.sendall(pickle.dumps((self._spelling, MAX_BYTES)))
             if not control.recv(1):
                 raise OSError("the process for grammars ended as it started")
             control.setblocking(False)
@@ -84,7 +84,7 @@ def _stop(control: socket.socket, process: subprocess.Popen[bytes]) -> None:
 def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     control = socket.socket(fileno=sys.stdin.fileno())
-    spelling: Spelling = pickle.load(sys.stdin.buffer)
+    spelling, max_bytes = pickle.load(sys.stdin.buffer)
     worker = Worker(spelling, spelling.tokenizer())
     gc.freeze()  # Otherwise a worker's first collection would copy every page that holds an object.
     control.sendall(b".")
@@ -94,13 +94,14 @@ def main() -> None:
             _, descriptors, _, _ = socket.recv_fds(control, 1, 1)
             if not descriptors:  # The server has gone. This process and its workers are a group.
                 os.killpg(0, signal.SIGKILL)
-            with socket.socket(fileno=descriptors[0]) as connected:
+            # If the system has no process to spare, only this caller's channel closes.
+            with socket.socket(fileno=descriptors[0]) as connected, contextlib.suppress(OSError):
                 children.add(_fork(worker, connected, control))
         while children and (ended := os.waitpid(-1, os.WNOHANG)[0]):
             children.remove(ended)
         inherited = _data_bytes(os.getpid())
         sizes = {child: max(_data_bytes(child) - inherited, 0) for child in children}
-        if sum(sizes.values()) > MAX_BYTES:
+        if sum(sizes.values()) > max_bytes:
             os.kill(max(sizes, key=sizes.__getitem__), signal.SIGKILL)
 
 
@@ -109,6 +110,9 @@ def _fork(worker: Worker, connected: socket.socket, control: socket.socket) -> i
         return child
     try:
         control.close()
+        # Where memory runs out before our limit, the kernel is to end a worker, not the server.
+        with contextlib.suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")
         worker.serve(Channel(connected))
     finally:
         os._exit(0)
