@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from outrider import LLM, SamplingParams
-from outrider.core.ops import Rotation
 from outrider.models.decoder import Decoder
 from outrider.models.registry import Model, build_model, parse_config
 from outrider.service import siblings
@@ -26,7 +25,7 @@ def described(vocabulary, width, layers, context, ends, family="llama"):
     sizes = {"vocab_size": vocabulary, "hidden_size": width, "num_hidden_layers": layers}
     config = SHAPE | sizes | {"max_position_embeddings": context, "eos_token_id": ends}
     name = "HuggingFaceTB/SmolLM2-1.7B-Instruct"  # which must count for nothing
-    decoder = Decoder(parse_config(name, config | {"model_type": family}), Rotation())
+    decoder = Decoder(parse_config(name, config | {"model_type": family}))
     checkpoint = Checkpoint(name=name, path=Path(name), weight_files=(), config=config, tensors={})
     return Model(family, decoder, {}), checkpoint
 

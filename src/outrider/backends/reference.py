@@ -145,7 +145,7 @@ class ReferenceProgram:
         shape = len(keys), layer.kv_heads, layer.head_size
         rows = zip(keys.reshape(shape), values.reshape(shape), self._positions, strict=True)
         for key, value, position in rows:
-            entry = _rotate(key, position, layer.rotation), value
+            entry = _rotate(key, position, layer.rotation, self._segment.short), value
             self._stored[self._slot(layer, position)] = np.array(entry)
 
     def borrow(self, queries: FloatArray, borrowing: Borrowing) -> FloatArray:
@@ -207,7 +207,7 @@ class ReferenceProgram:
             past = np.array([self._stored[self._slot(layer, each)] for each in visible])
             past = past.repeat(how.heads // layer.kv_heads, axis=2)
 
-            turned = _rotate(query.reshape(how.heads, -1), place, how.rotation)
+            turned = _rotate(query.reshape(how.heads, -1), place, how.rotation, self._segment.short)
             scores = np.column_stack(
                 [np.einsum("hd,phd->hp", turned, past[:, 0]) * how.scale, sunk]
             )
@@ -260,8 +260,8 @@ def _unit(heads: FloatArray) -> FloatArray:
     return np.asarray(heads / np.sqrt(np.sum(heads * heads, axis=1, keepdims=True) + 1e-6))
 
 
-def _rotate(heads: FloatArray, position: int, rotation: Rotation) -> FloatArray:
-    angles = np.array(rotation.frequencies, np.float32) * position
+def _rotate(heads: FloatArray, position: int, rotation: Rotation, short: bool) -> FloatArray:
+    angles = np.array(rotation.frequencies_for(short), np.float32) * position
     cos, sin = (rotation.amplitude * wave(angles) for wave in (np.cos, np.sin))
     half = len(angles)
     first, second, rest = np.split(heads, [half, 2 * half], axis=1)

@@ -10,9 +10,13 @@ Tokens = tuple[int, ...]
 
 
 class Root(NamedTuple):
-    """What the first page of every text in one scope follows."""
+    """What the first page of every text in one scope follows.
+
+    LongRoPE's `short` factors give a text other keys and values, and so a tree of its own.
+    """
 
     scope: str | None
+    short: bool = False
 
 
 Parent = int | Root

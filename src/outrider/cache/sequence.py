@@ -1,5 +1,6 @@
 """One sequence's pages in one model, and how it shares them with others of the same text."""
 
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -27,7 +28,11 @@ class SequenceState:
     """
 
     def __init__(
-        self, pool: PagePool, scope: str | None, boundaries: Boundaries = EVERY_POSITION
+        self,
+        pool: PagePool,
+        scope: str | None,
+        boundaries: Boundaries = EVERY_POSITION,
+        short_context: int = 0,
     ) -> None:
         self.length = 0
         self.pages: list[int] = []
@@ -35,6 +40,22 @@ class SequenceState:
         self._pool = pool
         self._root = Root(scope)
         self._boundaries = boundaries
+        self._short_context = short_context
+
+    @property
+    def longest(self) -> int:
+        """The length up to which its RoPE factors hold."""
+        return self._short_context if self._root.short else sys.maxsize
+
+    def choose_factors(self, tokens: Sequence[int], context: int) -> None:
+        """Take the RoPE factors for logits that follow `context` tokens.
+
+        They shape the keys of every position, so a change starts the sequence over.
+        """
+        if (short := context <= self._short_context) != self._root.short:
+            self.publish(tokens, self.length)
+            self.release()
+            self._root = Root(self._root.scope, short)
 
     @property
     def room(self) -> int:
@@ -58,11 +79,13 @@ class SequenceState:
 
         Of the text that then results, only the last `guesses` tokens may be undone.
         """
-        return Segment(tokens, self.length, self.pages, outputs)
+        return Segment(tokens, self.length, self.pages, outputs, short=self._root.short)
 
     def segment_ahead(self, tokens: Sequence[int], start: int, outputs: int) -> Segment:
         """For a head, which writes past the length and never moves it."""
-        return Segment(tokens, start, self.pages, outputs, anchor=self.length)
+        return Segment(
+            tokens, start, self.pages, outputs, anchor=self.length, short=self._root.short
+        )
 
     def advance(self, count: int) -> None:
         self.length += count

@@ -65,8 +65,10 @@ class TrailingState(SequenceState):
 
     _pool: TrailPool
 
-    def __init__(self, pool: TrailPool, scope: str | None, boundaries: Boundaries) -> None:
-        super().__init__(pool, scope, boundaries)
+    def __init__(
+        self, pool: TrailPool, scope: str | None, boundaries: Boundaries, short_context: int
+    ) -> None:
+        super().__init__(pool, scope, boundaries, short_context)
         self._recent, self._bases = range(0), [0]
         self._slots: list[int] = []
         self._claimed = self._certain = self._extra_claims = 0

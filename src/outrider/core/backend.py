@@ -14,6 +14,9 @@ DRAFT_PASS_ROWS = 256
 class Capacity:
     """The most that a program will be asked to hold. `idle_pages` may be kept for reuse.
 
+    Under LongRoPE, a sequence of up to `short_context` tokens uses the short factors. A table of
+    rotations begins with that many rows for those, and goes on with the rows for other sequences.
+
     Windowed and recurrent layers have the last three. A row reads `reach` recent positions.
     """
 
@@ -21,6 +24,7 @@ class Capacity:
     positions: int
     pages: int
     idle_pages: int = 0
+    short_context: int = 0
     recent_pages: int = 0
     snapshots: int = 0
     reach: int = 0

@@ -28,6 +28,7 @@ class Segment:
             the inputs in the recent pages up to `start`. It is only read.
         saves: Written on the way. They lie past `resumes`, and perhaps before `start`.
         anchor: For a head, the length of the sequence that the target has computed.
+        short: The whole sequence uses LongRoPE's short factors, and ends within `short_context`.
     """
 
     tokens: Sequence[int]
@@ -38,6 +39,7 @@ class Segment:
     resumes: Snapshot | None = None
     saves: Sequence[Snapshot] = ()
     anchor: int = 0
+    short: bool = False
 
     @property
     def recents(self) -> Sequence[int]:

@@ -58,10 +58,15 @@ class Rotation:
     """With n frequencies, a head's features i and i + n turn by `position * frequencies[i]`.
 
     They are also multiplied by `amplitude`. The features from 2n on stay as they are.
+    Under LongRoPE, a `short` segment turns by `short_frequencies` instead.
     """
 
     frequencies: tuple[float, ...] = ()
     amplitude: float = 1.0
+    short_frequencies: tuple[float, ...] = ()
+
+    def frequencies_for(self, short: bool) -> tuple[float, ...]:
+        return (short and self.short_frequencies) or self.frequencies
 
 
 @dataclass(frozen=True, kw_only=True)

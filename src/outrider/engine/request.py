@@ -105,8 +105,11 @@ class Request:
 
     @property
     def useful_drafts(self) -> int:
-        """Every step ends with a token of the target's own, so the last needs no draft."""
-        return self.max_length - len(self.tokens) - 1
+        """Every step ends with a token of the target's own, so the last needs no draft.
+
+        Nor can a draft be verified past the length at which its RoPE factors change.
+        """
+        return min(self.max_length - 1, self.state.longest) - len(self.tokens)
 
     @property
     def scores_prompt(self) -> bool:
@@ -121,6 +124,11 @@ class Request:
         if self.job.options.reuse_prefix or self.generated:
             return len(self.tokens) - 1
         return self._furthest
+
+    def choose_factors(self) -> None:
+        """Those for the next logits that it needs, which may be to score a token of its prompt."""
+        context = len(self._prompt_logprobs) + 1 if self.scores_prompt else len(self.tokens)
+        self.state.choose_factors(self.tokens, context)
 
     def skip_cached(self) -> None:
         self._admitted_at = self._admitted_at or time.perf_counter()

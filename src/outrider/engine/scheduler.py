@@ -86,6 +86,8 @@ class Scheduler:
     def schedule(self) -> dict[Request, int]:
         """How many of its uncomputed tokens each request gets to run."""
         self._drop_cancelled()
+        for request in self._admitted:
+            request.choose_factors()
         self._grow_admitted()
         for request in self._admitted:
             if request.uncomputed > 1:  # a neighbour may have computed the same text meanwhile
@@ -139,7 +141,8 @@ class Scheduler:
         for group in sorted(unfinished, key=urgency):
             for request in unfinished[group]:
                 if spare:
-                    rows[request] = min(request.uncomputed, spare)
+                    state = request.state
+                    rows[request] = min(request.uncomputed, spare, state.longest - state.length)
                     spare -= rows[request]
         return rows
 
@@ -198,6 +201,7 @@ class Scheduler:
                 request = group.waiting[0]
                 if request.held_logits is not None or self._lacks_grammar_worker(group):
                     break
+                request.choose_factors()
                 if self._is_within_share([*group.admitted, request]):
                     while not self._has_room_for(request):
                         if not (victim := self._youngest_over_share()):

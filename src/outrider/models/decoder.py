@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from outrider.core.ops import FINAL_STATE, Matrix, Ops, Rotation, Tensor, Vector
 from outrider.models.layer import Layer, matrix_of, norm_of, scaled
@@ -11,7 +12,10 @@ from outrider.models.spec import Spec
 @dataclass(frozen=True)
 class Decoder:
     spec: Spec
-    rotation: Rotation
+
+    @cached_property
+    def rotation(self) -> Rotation:
+        return self.spec.rotation()
 
     @property
     def vocab_size(self) -> int:

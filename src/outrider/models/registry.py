@@ -78,15 +78,14 @@ def read_family(checkpoint: Checkpoint) -> Reading:
     return Reading(config["model_type"], family, naming, family.adapted(checkpoint))
 
 
-def build_model(checkpoint: Checkpoint, longest: int | None = None) -> Model:
-    """`longest` is the most tokens in a sequence, if that is less than the model could take."""
+def build_model(checkpoint: Checkpoint) -> Model:
     model_type, family, naming, checkpoint = read_family(checkpoint)
     spec = family.spec()
     if naming.interleaved and spec.rope and spec.rope.size != spec.head_size:
         raise ModelError(f"{checkpoint.name} rotates a part of each head, which is not supported")
     # As in transformers, an output matrix that the checkpoint holds wins over tying.
     spec = replace(spec, tied=spec.tied and "output.weight" not in naming.held_in(checkpoint))
-    decoder = Decoder(spec, spec.rotation(longest))
+    decoder = Decoder(spec)
     tensors = bind(checkpoint, naming, spec, Inventory(decoder).weights())
     return Model(model_type, decoder, tensors)
 

@@ -71,22 +71,22 @@ class Rope:
         return min(max(self.context, int(stretched)), 2**31 - 1)
 
     @property
-    def short_context(self) -> int | None:
-        """Under LongRoPE, the longest context that gets the short factors, if there is a longer."""
-        return self._original if self._is_long_rope and self._original < self.context else None
+    def short_context(self) -> int:
+        """The longest sequence that gets LongRoPE's short factors, or 0 under other scalings."""
+        return self._original if self._is_long_rope else 0
 
-    def rotation(self, longest: int | None) -> Rotation:
-        """In float32, as the models were trained. No sequence will pass `longest` tokens."""
+    def rotation(self) -> Rotation:
+        """In float32, as the models were trained."""
         scaling, amplitude = self.scaling, 1.0
         exponents = np.arange(0, self.size, 2, dtype=np.float32) / np.float32(self.size)
         frequencies = np.asarray(1 / np.float32(self.theta) ** exponents, np.float32)
         if self._is_long_rope:
-            # A key is rotated once, so the choice cannot follow each sequence's length.
-            short = (longest or self.context) <= self._original
-            frequencies /= np.array(scaling.short_factor if short else scaling.long_factor)
+            factors = np.array([scaling.long_factor, scaling.short_factor])
+            long, short = np.asarray(frequencies / factors / (self.divisors or 1), np.float32)
             growth = math.log(max(self._factor, 1)) / math.log(self._original)
             amplitude = scaling.attention_factor or math.sqrt(1 + growth)
-        elif scaling.rope_type == "yarn":
+            return Rotation(tuple(long.tolist()), amplitude, tuple(short.tolist()))
+        if scaling.rope_type == "yarn":
             amplitude = scaling.attention_factor or self._yarn_amplitude()
         kept = self._share_kept(frequencies)
         frequencies = kept * frequencies + (1 - kept) * (frequencies / np.float32(self._factor))

@@ -163,9 +163,14 @@ class Spec:
                     "whose heads differ from its own"
                 )
 
-    def rotation(self, longest: int | None = None) -> Rotation:
-        """For sequences of up to `longest` tokens."""
-        return self.rope.rotation(longest) if self.rope else Rotation()
+    @property
+    def short_context(self) -> int:
+        """The longest sequence that gets LongRoPE's short factors, or 0 if no layer has any."""
+        ropes = [self.rope, *(variant.rope for variant in self.variants)]
+        return max(rope.short_context if rope else 0 for rope in ropes)
+
+    def rotation(self) -> Rotation:
+        return self.rope.rotation() if self.rope else Rotation()
 
     def of_layer(self, number: int) -> "Spec":
         if not self.variants:

@@ -17,7 +17,7 @@ class HeadRunner:
 
     def room(self, state: SequenceState) -> int:
         """The rows that could follow the sequence now."""
-        return min(state.room, self._positions) - state.length
+        return min(state.room, state.longest, self._positions) - state.length
 
     def forward(self, segments: Sequence[Segment]) -> Iterator[FloatArray]:
         """Each segment's outputs, which are valid until the next are asked for."""

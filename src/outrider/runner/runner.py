@@ -34,7 +34,7 @@ class Runner:
         self.capacity = capacity
         self.vocab_size = vocab_size
         self.pages: PagePool
-        self._new_state: Callable[[str | None, Boundaries], SequenceState]
+        self._new_state: Callable[[str | None, Boundaries, int], SequenceState]
         if capacity.recent_pages:
             self.pages = TrailPool(capacity, program)
             self._new_state = partial(TrailingState, self.pages)
@@ -46,7 +46,7 @@ class Runner:
     def new_state(
         self, scope: str | None = None, boundaries: Boundaries = EVERY_POSITION
     ) -> SequenceState:
-        return self._new_state(scope, boundaries)
+        return self._new_state(scope, boundaries, self.capacity.short_context)
 
     def made_up_tokens(self, count: int) -> list[int]:
         """For timing. They lie far apart, since neighbouring ids would choose the same experts."""

@@ -133,12 +133,12 @@ def open_draft(name: str, config: Config, target: Opened) -> OpenedDraft:
     return open_model(checkpoint, config, target.platform, target)
 
 
-def download_models(choice: Choice, config: Config) -> Choice:
-    choice = replace(choice, target=choice.target.downloaded(config))
+def download_models(choice: Choice) -> Choice:
+    choice = replace(choice, target=choice.target.downloaded())
     if not choice.draft:
         return choice
     try:
-        return replace(choice, draft=choice.draft.downloaded(config))
+        return replace(choice, draft=choice.draft.downloaded())
     except OutriderError as error:
         if not choice.optional:
             raise

@@ -59,7 +59,7 @@ def load_choice(config: Config, choice: Choice) -> LoadedModel:
     most, controls = max_draft_tokens(config), config.controls
     journal = None if controls.log_file is None else Journal(controls.log_file)
     own_drafters = [load_drafter(spec) for spec in config.drafters] if most else []
-    choice = download_models(choice, config)
+    choice = download_models(choice)
     target, draft = choice.target, choice.draft
     usual = draft.model.usual_drafts if isinstance(draft, OpenedHead) else None
 

@@ -52,11 +52,11 @@ class Opened:
     def vocab_size(self) -> int:
         return min(self.model.decoder.vocab_size, len(self.tokenizer.pieces))
 
-    def downloaded(self, config: Config) -> "Opened":
+    def downloaded(self) -> "Opened":
         if not self.checkpoint.missing_bytes:
             return self
         checkpoint, use = download(self.checkpoint), self.plan.weights.use
-        model, plan = _planned(checkpoint, config, self.platform, use)
+        model, plan = _planned(checkpoint, self.platform, use)
         return replace(self, model=model, plan=plan)
 
 
@@ -82,7 +82,7 @@ class OpenedHead:
     def weight_bytes(self) -> int:
         return self.plan.weights.size + self.model.readout.size
 
-    def downloaded(self, config: Config) -> "OpenedHead":
+    def downloaded(self) -> "OpenedHead":
         if not self.checkpoint.missing_bytes:
             return self
         checkpoint = download(self.checkpoint)
@@ -96,20 +96,12 @@ def open_model(
     """With a `target`, as its draft."""
     # A model that drafts for itself keeps its types, and so shares its weights.
     drafting = target is not None and checkpoint.path.resolve() != target.checkpoint.path.resolve()
-    model, plan = _planned(checkpoint, config, platform, "draft" if drafting else "target")
+    model, plan = _planned(checkpoint, platform, "draft" if drafting else "target")
     name, tokenizer = checkpoint.name, _tokenizer_of(checkpoint)
     if (tokens := len(tokenizer.pieces)) > (rows := model.decoder.vocab_size):
         logger.warning("%s has %d tokens but embeds only the first %d", name, tokens, rows)
     if target is None:
         _warn_of_types(plan, config)
-        rope = model.decoder.spec.rope
-        if rope and rope.short_context and not config.max_model_len:
-            logger.warning(
-                "%s runs with its long RoPE factors; --max-model-len %d would use the short ones, "
-                "which suit short texts better",
-                name,
-                rope.short_context,
-            )
     return Opened(model, plan, tokenizer, platform)
 
 
@@ -132,10 +124,8 @@ def _has_a_tokenizer(checkpoint: Checkpoint) -> bool:
     return in_gguf or (checkpoint.path / "tokenizer.json").is_file()
 
 
-def _planned(
-    checkpoint: Checkpoint, config: Config, platform: Platform, use: Use
-) -> tuple[Model, ModelPlan]:
-    model = build_model(checkpoint, config.max_model_len)
+def _planned(checkpoint: Checkpoint, platform: Platform, use: Use) -> tuple[Model, ModelPlan]:
+    model = build_model(checkpoint)
     return model, platform.plan(model.decoder, checkpoint, model.tensors, use)
 
 

@@ -61,7 +61,11 @@ def _start(
 ) -> tuple[ProgramWithHead, Runner]:
     positions = min(memory.context, model.plan.architecture.max_positions)
     capacity = Capacity(
-        rows=rows, positions=positions, pages=memory.pages, idle_pages=memory.idle_pages
+        rows=rows,
+        positions=positions,
+        pages=memory.pages,
+        idle_pages=memory.idle_pages,
+        short_context=min(model.model.decoder.spec.short_context, positions),
     )
     if trail := trail_of(model.plan, rows):
         recent_pages, snapshots = trail.slots(memory.trails, positions)

@@ -130,18 +130,6 @@ def test_a_window_that_leaves_whole_chunks_behind(tmp_path, window):
     assert_close(cpu_logits(folder, tokens, quantization="none"), oracle_logits(folder, tokens))
 
 
-def test_longrope_takes_its_short_factors_for_a_short_context(folder_of, caplog):
-    folder, tokens = folder_of("phi3 with longrope"), TOKENS[:60]
-    short = cpu_logits(folder, tokens, quantization="none", max_model_len=64)
-    assert_close(short, oracle_logits(folder, tokens))
-    caplog.clear()  # transformers warns of this config, if no earlier test has used it
-    with loaded(folder, max_model_len=64) as one, loaded(folder, max_model_len=65) as other:
-        assert one.fingerprint != other.fingerprint
-    assert not caplog.text
-    LLM(folder).close()
-    assert "--max-model-len 64 would use the short ones" in caplog.text
-
-
 def test_a_gguf_files_yarn_attn_factor_is_passed_over(folder_of, tmp_path):
     def edit(writer):
         writer.add_rope_scaling_yarn_attn_factor(0.878)

@@ -14,6 +14,7 @@ from outrider.backends.cpu.rotations import Rotations
 from outrider.backends.cpu.state_memory import StateMemory
 from outrider.backends.cpu.tape import Rows, Tape
 from outrider.core.arrays import FloatArray, ceil_div, round_up
+from outrider.core.backend import Capacity
 from outrider.core.ops import Attention, Borrowing, Memo, Rotation, State, reach_of
 from outrider.jit.kernel import Argument
 from outrider.jit.thread_pool import Work
@@ -28,17 +29,19 @@ _ATTENTION_ITEMS, _MOST_PARTS = 32, 4
 
 
 class AttentionCalls:
-    def __init__(self, tape: Tape, batch: BatchTables, memory: StateMemory, positions: int) -> None:
+    def __init__(
+        self, tape: Tape, batch: BatchTables, memory: StateMemory, capacity: Capacity
+    ) -> None:
         self._tape = tape
         self._batch = batch
         self._memory = memory
-        self._positions = positions
+        self._capacity, self._positions = capacity, capacity.positions
         self._rotations: dict[Rotation, Rotations] = {}
 
-    def cover(self, positions: int) -> None:
-        """Get ready for a batch that reaches this far."""
+    def cover(self, rows: int) -> None:
+        """Get ready for a batch that reaches this far into the tables of rotations."""
         for rotations in self._rotations.values():
-            rotations.cover(positions)
+            rotations.cover(rows)
 
     def store(self, keys: Rows, values: Rows, layer: Attention) -> None:
         batch, kv = self._batch, self._memory.format
@@ -133,7 +136,7 @@ class AttentionCalls:
 
     def _heads(self, layer: Attention, rotation: Rotation) -> dict[str, Argument]:
         if rotation not in self._rotations:
-            self._rotations[rotation] = Rotations(rotation, self._positions)
+            self._rotations[rotation] = Rotations(rotation, self._capacity)
         rotations = self._rotations[rotation].table
         return self._paging(layer) | {
             "table_word": PAGE_TABLE if reach_of(layer) is None else RECENT_TABLE,

@@ -40,7 +40,7 @@ class Needs:
 
 
 class BatchTables:
-    """`reached` is one past the last position that a row of the batch takes or turns as."""
+    """`reached` is one past the last row of the tables of rotations that the batch reads."""
 
     def __init__(self, capacity: Capacity, vocab_size: int) -> None:
         self._capacity = capacity
@@ -73,14 +73,17 @@ class BatchTables:
             first, stop = len(tokens), len(tokens) + len(segment.tokens)
             last = segment.start + len(segment.tokens) - 1
             table, recent_table = self._list_pages(segment, pages)
+            first_rotation = 0 if segment.short else self._capacity.short_context
+            common = table, recent_table, segment.start, last, segment.anchor - 1, first_rotation
             for position in range(segment.start, last + 1):
-                row_words += position, table, recent_table, segment.start, last, segment.anchor - 1
+                row_words += position, *common
             for row in range(first, stop, SPAN_ROWS):
                 span_words += row, min(SPAN_ROWS, stop - row)
             output_rows += range(stop - segment.outputs, stop)
             tokens += segment.tokens
             recent_tables.append(recent_table)
-            self.reached = max(self.reached, last + 1, self.needs.anchor * (segment.anchor + 1))
+            furthest = max(last, self.needs.anchor * segment.anchor)
+            self.reached = max(self.reached, first_rotation + furthest + 1)
         if len(tokens) > self._capacity.rows or len(pages) > len(self.page_tables):
             raise ValueError("the batch has more rows or pages than the program can hold")
         if self.needs.snapshots:

@@ -44,7 +44,7 @@ class CpuPass:
         if head:  # whose own table may have less padding
             vocab_size = min(vocab_size, head.architecture.vocab_size)
         self._batch, self._tape = BatchTables(capacity, vocab_size), Tape(pool.threads)
-        self._attention = AttentionCalls(self._tape, self._batch, memory, capacity.positions)
+        self._attention = AttentionCalls(self._tape, self._batch, memory, capacity)
         self._recurrent = RecurrentCalls(self._tape, self._batch, memory)
         self._routing = RoutingCalls(self._tape)
         calls, self._logits = self._tape.finish(self._record(architecture, weights, head))

@@ -2,28 +2,31 @@
 
 import numpy as np
 
+from outrider.backends.angles import angles_of
 from outrider.core.arrays import lazy_floats, round_up
+from outrider.core.backend import Capacity
 from outrider.core.ops import Rotation
 
 _POSITIONS_PER_FILL = 256
 
 
 class Rotations:
-    """Each position's cosines and sines, filled in fixed stretches as sequences reach them."""
+    """Each position's cosines and sines, filled in fixed stretches as sequences reach them.
 
-    def __init__(self, rotation: Rotation, positions: int) -> None:
-        self._frequencies = np.array(rotation.frequencies, np.float32)
-        self._amplitude = rotation.amplitude
+    The rows for short sequences come first.
+    """
+
+    def __init__(self, rotation: Rotation, capacity: Capacity) -> None:
+        self._rotation, self._short_rows = rotation, capacity.short_context
         self._filled = 0
         # A spare stretch, because kernels load whole vectors and may read past a row's end.
-        rows = round_up(positions, _POSITIONS_PER_FILL) + _POSITIONS_PER_FILL
-        self.table = lazy_floats(rows, 2 * len(self._frequencies))
+        rows = round_up(self._short_rows + capacity.positions, _POSITIONS_PER_FILL)
+        self.table = lazy_floats(rows + _POSITIONS_PER_FILL, 2 * len(rotation.frequencies))
 
-    def cover(self, positions: int) -> None:
-        while self._filled < positions:
+    def cover(self, rows: int) -> None:
+        while self._filled < rows:
             stop = self._filled + _POSITIONS_PER_FILL
-            stretch = np.arange(self._filled, stop, dtype=np.float32)
-            angles = np.outer(stretch, self._frequencies).astype(np.float64)
+            angles = angles_of(self._rotation, np.arange(self._filled, stop), self._short_rows)
             waves = np.hstack([np.cos(angles), np.sin(angles)])
-            self.table[self._filled : stop] = self._amplitude * waves
+            self.table[self._filled : stop] = self._rotation.amplitude * waves
             self._filled = stop

@@ -105,7 +105,7 @@ class TorchOps:
 
     def borrow(self, queries: Tensor, borrowing: Borrowing) -> Tensor:
         lender, rows = borrowing.lender, self.rows
-        places = rows.anchors if borrowing.anchored else rows.positions
+        places = rows.anchor_turns if borrowing.anchored else rows.turns
         turning = Turning(self.waves[borrowing.rotation], places)
         queries = self.kernels.rotate(queries, turning, lender.head_size, self.dtype)
         layer = replace(lender, heads=borrowing.heads, scale=borrowing.scale)
@@ -165,7 +165,7 @@ class TorchOps:
     def _rotate_and_store(
         self, queries: Tensor | None, keys: Tensor, values: Tensor, layer: Attention
     ) -> Tensor | None:
-        turning = Turning(self.waves[layer.rotation], self.rows.positions)
+        turning = Turning(self.waves[layer.rotation], self.rows.turns)
         stored = self.pages.of[layer]
         slots = self.rows.slots if reach_of(layer) is None else self.rows.recent_slots
         return self.kernels.rotate_and_store(queries, keys, values, turning, stored, slots)

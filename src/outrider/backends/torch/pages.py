@@ -2,8 +2,10 @@
 
 from collections.abc import Collection, Iterable
 
+import numpy as np
 import torch
 
+from outrider.backends.angles import angles_of
 from outrider.backends.state_kinds import StateBytes, by_pool, rules_in
 from outrider.core.backend import Capacity
 from outrider.core.batch import PAGE_TOKENS
@@ -49,12 +51,9 @@ class Pages:
         self.snapshots = {rule: _many(count, _snapshot(rule), device) for rule in rules_in(state)}
 
 
-def rotation_table(rotation: Rotation, positions: int) -> torch.Tensor:
-    """By position, then cosine or sine, then frequency."""
-    frequencies = torch.tensor(rotation.frequencies, dtype=torch.float32)
-    # Angles are rounded as the models' makers round them. In doubles, the waves of those angles
-    # come out the same however long the table is.
-    angles = torch.outer(torch.arange(positions).float(), frequencies).double()
+def rotation_table(rotation: Rotation, positions: int, short_rows: int = 0) -> torch.Tensor:
+    """By row, then cosine or sine, then frequency."""
+    angles = torch.from_numpy(angles_of(rotation, np.arange(short_rows + positions), short_rows))
     return (torch.stack([angles.cos(), angles.sin()], dim=1) * rotation.amplitude).float()
 
 

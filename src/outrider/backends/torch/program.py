@@ -140,7 +140,10 @@ class TorchProgram(TorchPass):
         used = _state_of(_Uses, architecture, head)
         rotations = {each.rotation for each in used if isinstance(each, Attention)}
         places = capacity.positions + 1  # an anchor may lie past the last
-        waves = {each: rotation_table(each, places).to(device.place) for each in rotations}
+        waves = {
+            each: rotation_table(each, places, capacity.short_context).to(device.place)
+            for each in rotations
+        }
         super().__init__(device, draws, architecture, weights, pages, waves, capacity, head)
         drafting = replace(capacity, rows=DRAFT_PASS_ROWS)
         self.head = TorchPass(device, draws, *head, pages, waves, drafting) if head else None

@@ -21,6 +21,7 @@ class Rows(NamedTuple):
     """Each has an entry for every row, but the last two, which have one for every output.
 
     Attributes:
+        turns, anchor_turns: The rows of a table of rotations for its position and its anchor.
         starts, stops: The positions that the row's segment covers.
         rows_before, rows_left: Those of its segment, the second with itself.
         page_lists, recent_lists, save_lists: Where its sequence's begin in the table of all lists.
@@ -30,6 +31,8 @@ class Rows(NamedTuple):
 
     tokens: torch.Tensor
     positions: torch.Tensor
+    turns: torch.Tensor
+    anchor_turns: torch.Tensor
     starts: torch.Tensor
     stops: torch.Tensor
     rows_before: torch.Tensor
@@ -112,6 +115,9 @@ class BatchTables:
             table.tokens[own], table.positions[own], table.live[own] = segment.tokens, reach[1:], 1
             table.starts[own], table.stops[own] = segment.start, stop
             table.anchors[own] = segment.anchor
+            first_turn = 0 if segment.short else capacity.short_context
+            table.turns[own] = first_turn + reach[1:]
+            table.anchor_turns[own] = first_turn + segment.anchor
             if self._has_kept:
                 held = _held(segment.pages, length, capacity.pages)
                 slots, table.page_lists[own] = _slots(held, reach), add_list(held)

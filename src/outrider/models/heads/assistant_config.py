@@ -67,7 +67,7 @@ class AssistantConfig(Gemma4):
 
     def head(self, name: str, host: Host) -> Assistant:
         spec, target, width = self.spec(), host.decoder, self.backbone_hidden_size
-        alone = list(map(Decoder(spec, spec.rotation()).layer, range(spec.layers)))
+        alone = list(map(Decoder(spec).layer, range(spec.layers)))
         borrowers = [layer.attention for layer in alone]
         require_fit(name, Needs(width, width, None, (), self.vocab_size, borrowers), host)
         lenders = filter(None, map(host.lender_for, borrowers))

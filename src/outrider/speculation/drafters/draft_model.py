@@ -128,31 +128,37 @@ class ModelDrafter(Drafter):
             valid = sequence.still_right(ask)
             kept = sequence.state.length - (sequence.committed + len(sequence.guesses) - valid)
             start = max(valid, length - window)
-            if kept > 0 and kept + length - start <= room:
+            most = min(room, sequence.state.longest - len(ask.expected))
+            if kept > 0 and kept + length - start <= most:
                 skimmed = sequence.skimmed or (skim and start > valid)
                 unbroken = len(tokens) - 1 if kept == start else sequence.unbroken
                 return _Reading(kept, _text_from(ask, start), skimmed, unbroken, afresh=False)
         # Afresh, which is also how it slides along a text longer than its own context.
         window = min(window, room if length < room else max(room // 2, 1))
-        cached = self._cached_length(ask.subject) if length < room else 0
+        cached = self._cached_length(ask) if length < room else 0
         opening = tokens[cached : window // _OPENING_SHARE]
         start = max(cached + len(opening), length - window + len(opening))
         unbroken = len(tokens) - 1 if start == cached + len(opening) else cached + len(opening)
         skimmed = skim and length - cached > window
         return _Reading(cached, opening + _text_from(ask, start), skimmed, unbroken)
 
-    def _cached_length(self, subject: Subject) -> int:
-        if not subject.reuses_prefix:
+    def _cached_length(self, ask: Ask) -> int:
+        if not ask.subject.reuses_prefix:
             return 0
-        state = self.runner.new_state(subject.cache_salt)
-        return state.cached_length(subject.tokens, len(subject.tokens) - 1)
+        return self._new_state(ask).cached_length(ask.subject.tokens, len(ask.subject.tokens) - 1)
+
+    def _new_state(self, ask: Ask) -> SequenceState:
+        subject = ask.subject
+        state = self.runner.new_state(subject.cache_salt, subject.boundaries)
+        state.choose_factors((), len(subject.tokens) + len(ask.guesses) + len(ask.expected))
+        return state
 
     def _prepare(self, ask: Ask) -> list[int]:
         """The tokens to run, or none if there are no pages for them."""
         subject, reading = ask.subject, self._reading(ask)
         if reading.afresh:
             self.release(subject)
-            state = self.runner.new_state(subject.cache_salt, subject.boundaries)
+            state = self._new_state(ask)
             self._sequences[subject.id] = _Sequence(state)
             state.expect_return(subject.prompt_length)
             state.reuse(subject.tokens, reading.kept)

@@ -14,6 +14,7 @@ from itertools import product
 
 from outrider.backends.cpu.kernels.kv_cache import (
     BEFORE_ANCHOR,
+    FIRST_ROTATION,
     POSITION,
     ROW_WORDS,
     Angles,
@@ -167,7 +168,7 @@ def attend(
             for query in loop(count):
                 r, query_head = query // group, index * group + query % group
                 features = queries + (row + r) * query_stride + query_head * head_size
-                turn = position + select(anchored > 0, 1, r)
+                turn = words[FIRST_ROTATION] + position + select(anchored > 0, 1, r)
                 angles = Angles(rotations + turn * rotary_size, rotary_size)
                 _begin(isa, own.starting_at(query), features, angles, head_size, scale)
 

@@ -21,9 +21,11 @@ from outrider.jit.values import Value, maximum, minimum
 
 _LARGEST_HALF = 65504.0
 
-# The words that describe each row of a batch. The last three are positions.
-ROW_WORDS = 6
-POSITION, PAGE_TABLE, RECENT_TABLE, SEGMENT_FIRST, SEGMENT_LAST, BEFORE_ANCHOR = range(ROW_WORDS)
+# The words that describe each row of a batch. The last three of these six are positions.
+POSITION, PAGE_TABLE, RECENT_TABLE, SEGMENT_FIRST, SEGMENT_LAST, BEFORE_ANCHOR = range(6)
+# The row of the table of rotations at which the sequence's position 0 lies.
+FIRST_ROTATION = 6
+ROW_WORDS = 7
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,8 @@ def store_kv(
         head = Head(kv, pool + index * head_bytes, pages, page_bytes, head_size)
 
         key, key_slot = keys + row * key_stride + index * head_size, head.key(position)
-        angles = Angles(rotations + position * rotary_size, rotary_size)
+        turn = row_table[row * ROW_WORDS + FIRST_ROTATION] + position
+        angles = Angles(rotations + turn * rotary_size, rotary_size)
         for feature, count, x in rotated(lanes, key, angles, head_size):
             encoded = kv.encode(x)
             for lane in range(lanes):
