@@ -317,6 +317,14 @@ def test_an_answer_in_json_is_never_taken_for_a_call(model, monkeypatch):
         assert model.ask(**fields)[1:3] == (text, [])
 
 
+def test_an_answer_to_a_regex_is_never_taken_for_a_call(model, monkeypatch):
+    fields = {"tools": TOOLS[1:], "guided_regex": "(?s).{1,200}", "parallel_tool_calls": False}
+    model.wants_to_say(monkeypatch, CALL[model.name].replace("cross", "wait"))
+    assert model.ask(**fields)[2] == [("wait", "{}")]
+    model.wants_to_say(monkeypatch, text := "." + CALL[model.name][:100])
+    assert model.ask(**fields)[1:3] == (text, [])
+
+
 def test_reasoning_is_free_of_the_grammar_split_out_counted_and_bounded(model, monkeypatch):
     if model.name in ("Llama 3", "Granite"):
         pytest.skip("its template has no reasoning")

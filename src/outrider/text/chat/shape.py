@@ -43,7 +43,9 @@ class ReplyShape:
         answers = []
         if self.tools:
             self.tool_format.define(rules, self.tools, self.parallel_calls)
-            answers.append("text_or_calls" if self.free_text else "calls")
+            beside_regex = self.structure and self.structure.kind in ("regex", "choice")
+            calls = self.tool_format.calls_beside_regex if beside_regex else "calls"
+            answers.append("text_or_calls" if self.free_text else calls)
         if self.structure and not self.must_call:
             answers.append(rules.embed(self.structure))
         rules.add("answer", *answers or ["ANY_TEXT"])

@@ -13,6 +13,8 @@ from outrider.text.chat.scanner import Reading, Scanner
 
 class ToolFormat(ABC):
     name: str
+    # The rule that stands in for `calls` beside an answer that is a single lexeme.
+    calls_beside_regex = "calls"
 
     @abstractmethod
     def define(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> None:
@@ -43,7 +45,9 @@ class TaggedFormat(ToolFormat):
         rules.add("call", f'"\\n" body "\\n{CALL_CLOSE}"')
         rules.add("GAP", r"/\n{1,2}/")
         more = f'(GAP? "{CALL_OPEN}" call)* GAP?' if parallel else ""
-        rules.add("calls", f'"{CALL_OPEN}" call {more}')
+        # Being lazy, the tag shuts out a formatted answer that could have gone on from it.
+        rules.add("first_tag[lazy]", f'"{CALL_OPEN}"')
+        rules.add("calls", f"first_tag call {more}")
         rules.add("text_and_tag[lazy]", f'ANY_TEXT "{CALL_OPEN}"')
         rules.add("text_or_calls", "ANY_TEXT", f"text_and_tag call {more}")
 
@@ -52,7 +56,7 @@ class TaggedFormat(ToolFormat):
         if after_text:
             opened = yield from scanner.until(CALL_OPEN, scanner.sink("text"), trim=True)
         else:
-            opened = yield from scanner.takes(CALL_OPEN)
+            opened = yield from scanner.takes(CALL_OPEN, after_space=False)
         if not opened:
             return
         while opened:

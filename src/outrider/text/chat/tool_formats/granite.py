@@ -27,15 +27,17 @@ class Granite(ToolFormat):
         rules.add("call", *(call_rule(rules, tool) for tool in tools))
         more = f"({literal(_SEPARATOR)} call)*" if parallel else ""
         rules.add("call_list", f'"[" call {more} "]"')
-        rules.add("calls", f"{literal(CALL_LIST_OPEN)} call_list")
+        # Being lazy, the tag shuts out a formatted answer that could have gone on from it.
+        rules.add("first_tag[lazy]", literal(CALL_LIST_OPEN))
+        rules.add("calls", "first_tag call_list")
         opening = rf"[ \t\r\n]*({'|'.join(map(re.escape, _OPENINGS))})"
         rules.add("OPENING", f"/{opening}/")
         rules.add("NO_CALL", f"ANY_TEXT & ~/{opening}(?s:.*)/")
         rules.add("text_or_calls", "NO_CALL", "OPENING call_list")
 
     def read(self, scanner: Scanner, tools: Sequence[Tool], after_text: bool) -> Reading[None]:
-        for opening in _OPENINGS:
-            if (yield from scanner.takes(opening)):
+        for opening in _OPENINGS if after_text else [CALL_LIST_OPEN]:
+            if (yield from scanner.takes(opening, after_space=after_text)):
                 more = yield from scanner.takes("[")
                 while more:
                     yield from read_call(scanner)

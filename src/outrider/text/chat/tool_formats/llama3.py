@@ -19,13 +19,14 @@ _SPACE = r"[ \t\r\n]*"
 
 class Llama3(ToolFormat):
     name = "Llama 3"
+    calls_beside_regex = "lazy_calls"
 
     def __init__(self, python_tag: int | None) -> None:
         """`python_tag` is the special token with which the model may announce a call."""
         self._announcement = "" if python_tag is None else token(python_tag)
 
     def define(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> None:
-        exact, loose = [], []
+        exact, loose, lazy = [], [], []
         for index, tool in enumerate(tools):
             rest = f'{rules.arguments(tool)} "}}"'
             rules.add(f"HEAD{index}", f"/{_head([tool])} ?/")
@@ -34,10 +35,14 @@ class Llama3(ToolFormat):
             head = ("{", '"name"', ": ", f'"{tool.name}"', ", ", '"parameters": ')
             exact.append(" ".join([*map(literal, head), rest]))
             loose.append(f"HEAD{index} {rest}")
+            # A regex outruns those lexemes, and only a lazy one can cut it short.
+            rules.add(f"lazy_head{index}[lazy]", literal("".join(head)))
+            lazy.append(f"lazy_head{index} {rest}")
         rules.add("call", *exact)
         rules.add("loose_call", *loose)
         more = f'("{_SEPARATOR}" call)*' if parallel else ""
         rules.add("calls", f"call {more}")
+        rules.add("lazy_calls", f"({' | '.join(lazy)}) {more}")
         rules.add("NO_CALL", f"ANY_TEXT & ~/{_head(tools)}(?s:.*)/")
         announced = [f"{self._announcement} loose_call {more}"] if self._announcement else []
         rules.add("text_or_calls", "NO_CALL", f"loose_call {more}", *announced)
