@@ -19,7 +19,8 @@ from outrider.text.chat.conversation import Conversation
 from outrider.text.chat.format import ChatFormat
 from outrider.text.tokenizer import Tokenizer
 
-_GRAMMAR_THREADS = 2
+# Each only waits for a process, so a quick grammar need not wait for a few slow ones.
+_GRAMMAR_THREADS = 16
 
 
 @dataclass(frozen=True, kw_only=True)

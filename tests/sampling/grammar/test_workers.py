@@ -9,6 +9,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -123,6 +124,27 @@ def test_others_are_served_while_a_worker_is_stuck(http, usual_patience, monkeyp
         finally:
             os.kill(stopped[0], signal.SIGCONT)
         assert stuck.result() == expected
+
+
+def test_a_quick_grammar_passes_several_that_are_slow_to_compile(http, monkeypatch):
+    compiler, release, held = http.service._preparer._grammars, threading.Event(), []
+    checked = compiler._checked
+
+    def slowly(lark, parts, *others):
+        if "slow" in str(parts):
+            held.append(parts)
+            release.wait()
+        return checked(lark, parts, *others)
+
+    monkeypatch.setattr(compiler, "_checked", slowly)
+    with ThreadPoolExecutor(8) as clients:
+        slow = [clients.submit(choices, http, guided_regex="slow") for _ in range(8)]
+        try:
+            wait_until(lambda: len(held) == 8)
+            assert choices(http, guided_regex="quick")[0]["text"] == "quick"
+        finally:
+            release.set()
+        assert {each.result()[0]["text"] for each in slow} == {"slow"}
 
 
 def test_a_grammar_that_spins_fails_alone_and_names_the_limit(http, usual_patience):

@@ -8,7 +8,7 @@ from outrider.core.errors import EngineError, RequestError, first_line
 from outrider.core.grammar import MAX_GRAMMAR_BYTES, GrammarSource, Structure
 from outrider.sampling.grammar.connection import Connection
 from outrider.sampling.grammar.constraint import Constraint
-from outrider.sampling.grammar.fork_server import MAX_BYTES, ForkServer
+from outrider.sampling.grammar.fork_server import MAX_BYTES, SLOW_SECONDS, ForkServer, demote
 from outrider.sampling.grammar.spelling import Spelling
 from outrider.sampling.grammar.translation import Translation
 from outrider.sampling.grammar.worker import COMPILE_SECONDS
@@ -56,10 +56,15 @@ class GrammarCompiler:
         with channel.socket:
             deadline = time.monotonic() + _STUCK_SECONDS
             channel.send(("process_id",))
-            channel.receive(deadline)  # Only a worker that has begun can be ended by its grammar.
+            # Only a worker that has begun can be ended by its grammar.
+            worker_id = channel.receive(deadline)
             channel.send(("check", GrammarSource(lark, dict(parts), param)))
             try:
-                answer: Translation | str = channel.receive(deadline)
+                try:
+                    answer: Translation | str = channel.receive(time.monotonic() + SLOW_SECONDS)
+                except TimeoutError:
+                    demote(worker_id)
+                    answer = channel.receive(deadline)
             except EOFError:
                 answer = (
                     f"compiling it passed the limit of {COMPILE_SECONDS:g} s of processor time, "

@@ -17,6 +17,8 @@ import threading
 import weakref
 from pathlib import Path
 
+import psutil
+
 from outrider.core.child import start_module
 from outrider.sampling.grammar.channel import Channel
 from outrider.sampling.grammar.spelling import Spelling
@@ -25,6 +27,8 @@ from outrider.sampling.grammar.worker import Worker
 # For all workers together. Beyond it, the largest is ended.
 MAX_BYTES = 1 << 30
 _SECONDS_BETWEEN_CHECKS = 0.02
+# A worker that is this late with an answer gets a tenth of a thread's share of a busy processor.
+SLOW_SECONDS, _SLOW_NICENESS = 0.1, 10
 
 
 class ForkServer:
@@ -75,6 +79,11 @@ class ForkServer:
             self._stop()
 
 
+def demote(worker_id: int) -> None:
+    with contextlib.suppress(OSError):  # It has just ended, or is nicer already.
+        os.setpriority(os.PRIO_PROCESS, worker_id, _SLOW_NICENESS)
+
+
 def _stop(control: socket.socket, process: subprocess.Popen[bytes]) -> None:
     control.close()
     with contextlib.suppress(subprocess.TimeoutExpired):
@@ -119,7 +128,12 @@ def _fork(worker: Worker, connected: socket.socket, control: socket.socket) -> i
 
 
 def _data_bytes(process_id: int) -> int:
-    return int(Path(f"/proc/{process_id}/statm").read_text().split()[5]) * resource.getpagesize()
+    """Only Linux tells a process's data from its libraries."""
+    try:
+        memory = psutil.Process(process_id).memory_info()
+    except psutil.ZombieProcess:
+        return 0
+    return int(getattr(memory, "data", memory.rss))
 
 
 if __name__ == "__main__":
