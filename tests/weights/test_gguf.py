@@ -84,7 +84,9 @@ def test_a_q8_0_file_replies_exactly_as_its_folder_does(target, good):
         (Type.Q6_K, None, "output", Type.Q6_K, Type.Q5_0),
         (Type.Q4_K, "q4_0", "body", Type.Q4_K, Type.Q4_K),
         (Type.Q5_1, None, "body", Type.Q8_0, Type.Q5_0),
-        (Type.Q3_K, None, "body", Type.Q4_0, Type.Q4_0),
+        (Type.Q3_K, None, "body", Type.Q6_K, Type.Q4_0),
+        (Type.IQ2_XS, "q8_0", "body", Type.Q6_K, Type.Q4_0),
+        (Type.Q2_K, "q4_0", "body", Type.Q4_0, Type.Q4_0),
         (Type.Q3_K, "none", "body", Type.F32, Type.F32),
     ],
 )
@@ -98,6 +100,14 @@ def test_a_type_without_kernels_is_converted_with_a_line(wide, tmp_path, caplog)
     expected = run_in_chunks(reference_program(path), TOKENS)
     assert relative_error(cpu_logits(path, TOKENS), expected) < 0.1
     assert "converted: Q4_1 to Q8_0\n" in caplog.text
+
+
+@pytest.mark.parametrize("kind", [Type.Q3_K, Type.Q2_K], ids=lambda kind: kind.name)
+def test_a_type_under_four_bits_is_not_rounded_to_four(wide, tmp_path, kind):
+    path = write_gguf(tmp_path / "model.gguf", wide, mix(kind))
+    expected = run_in_chunks(reference_program(path), TOKENS)
+    smaller = relative_error(cpu_logits(path, TOKENS, quantization="q4_0"), expected)
+    assert relative_error(cpu_logits(path, TOKENS), expected) < smaller / 2
 
 
 @pytest.mark.parametrize("share", [0.00002, 0.001, 0.01, 0.5, 0.9999])

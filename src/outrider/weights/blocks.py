@@ -60,30 +60,33 @@ def _q8_0(blocks: ByteArray) -> Unpacked:
 
 
 def _q4_0(blocks: ByteArray) -> Unpacked:
-    return Unpacked(_fields(blocks[:, 2:], bits=4, run=16), blocks[:, :2])
+    return Unpacked(bit_fields(blocks[:, 2:], bits=4, run=16), blocks[:, :2])
 
 
 def _mxfp4(blocks: ByteArray) -> Unpacked:
-    return Unpacked(_fields(blocks[:, 1:], bits=4, run=16), blocks[:, :1])
+    return Unpacked(bit_fields(blocks[:, 1:], bits=4, run=16), blocks[:, :1])
 
 
 def _q5_0(blocks: ByteArray) -> Unpacked:
     fifth_bits = _words(np.unpackbits(blocks[:, 2:6], axis=1, bitorder="little"))
-    return Unpacked(_fields(blocks[:, 6:], bits=4, run=16) | fifth_bits << 4, blocks[:, :2])
+    return Unpacked(bit_fields(blocks[:, 6:], bits=4, run=16) | fifth_bits << 4, blocks[:, :2])
 
 
 def _q4_k(blocks: ByteArray) -> Unpacked:
     multipliers = np.stack(quants.Q4_K.get_scale_min(blocks[:, 4:16]), axis=2)
-    return Unpacked(_fields(blocks[:, -128:], bits=4, run=32), blocks[:, :4], multipliers)
+    return Unpacked(bit_fields(blocks[:, -128:], bits=4, run=32), blocks[:, :4], multipliers)
 
 
 def _q5_k(blocks: ByteArray) -> Unpacked:
     low = _q4_k(blocks)
-    return low._replace(codes=low.codes | _fields(blocks[:, 16:48], bits=1, run=32) << 4)
+    return low._replace(codes=low.codes | bit_fields(blocks[:, 16:48], bits=1, run=32) << 4)
 
 
 def _q6_k(blocks: ByteArray) -> Unpacked:
-    low, high = _fields(blocks[:, :128], bits=4, run=64), _fields(blocks[:, 128:192], 2, run=32)
+    low, high = (
+        bit_fields(blocks[:, :128], bits=4, run=64),
+        bit_fields(blocks[:, 128:192], 2, run=32),
+    )
     return Unpacked(low | high << 4, blocks[:, 208:], blocks[:, 192:208])
 
 
@@ -92,14 +95,14 @@ def _iq4_xs(blocks: ByteArray) -> Unpacked:
     high = (_words(blocks[:, :4]) >> (16 + 2 * index)) & 3
     low = (_words(blocks[:, 4:8]) >> (4 * index)) & 15
     multipliers = ((low | high << 4) - 32).astype(np.uint8)
-    return Unpacked(_fields(blocks[:, 8:], bits=4, run=16), blocks[:, :2], multipliers)
+    return Unpacked(bit_fields(blocks[:, 8:], bits=4, run=16), blocks[:, :2], multipliers)
 
 
 def _words(data: ByteArray) -> Words:
     return np.ascontiguousarray(data).view(np.uint32)
 
 
-def _fields(data: ByteArray, bits: int, run: int) -> Words:
+def bit_fields(data: ByteArray, bits: int, run: int) -> Words:
     """Each `run` of bytes gives all its lowest fields of `bits` bits, then the next, and so on."""
     runs, mask = _words(data).view(f"V{run}"), np.uint32((2**bits - 1) * EACH_BYTE)
     fields = [(runs.view(np.uint32) >> at & mask).view(runs.dtype) for at in range(0, 8, bits)]

@@ -11,6 +11,7 @@ from outrider.core.arrays import ByteArray, FloatArray
 from outrider.core.config import Quantization
 from outrider.core.ops import Role
 from outrider.weights.blocks import SCHEMES
+from outrider.weights.widening import q6_k_of_floats, q6_k_of_q3_k
 
 Use = Literal["target", "draft", "head"]
 
@@ -22,11 +23,11 @@ _UNDER_FOUR_BITS = ("Q2_K", "Q3_K", "IQ1", "IQ2", "IQ3", "TQ1", "TQ2")
 def running_type(
     stored: Type, quantization: Quantization | None, role: Role, drafting: bool = False
 ) -> Type:
-    """Floats are quantized on request. Only in a draft does a quantized tensor become coarser."""
+    """Floats are quantized on request. Only in a draft does a type with kernels become coarser."""
     if quantization == "none" or role == "sensitive":
         return stored if stored in NATIVE_TYPES else Type.F32
     if stored.name.startswith(_UNDER_FOUR_BITS):
-        return Type.Q4_0
+        return Type.Q4_0 if drafting or quantization == "q4_0" else Type.Q6_K
     # A draft only guesses. Five bits save a third of its time, and four lose too many guesses.
     if drafting and not (stored in SCHEMES and SCHEMES[stored].bits <= 5):
         return Type.Q5_0
@@ -55,5 +56,9 @@ def convert(rows: ByteArray, stored: Type, running: Type) -> ByteArray:
     """Rows of whole blocks in another type. NaN and infinity survive, in the blocks' scales."""
     if stored == running:
         return rows
+    if (stored, running) == (Type.Q3_K, Type.Q6_K):
+        return q6_k_of_q3_k(rows)
     with np.errstate(all="ignore"):
+        if running == Type.Q6_K:
+            return q6_k_of_floats(decode(rows, stored))
         return quants.quantize(decode(rows, stored), running).view(np.uint8)
