@@ -3,7 +3,7 @@
     python benchmarks/neighbours.py --model HuggingFaceTB/SmolLM2-135M-Instruct
 
 The server runs under a cap on its data, as in a container. Each figure is the slowest answer
-while the load lasted.
+while the load lasted. Half of the small requests have a grammar.
 """
 
 import argparse
@@ -61,6 +61,12 @@ LOADS = {
     ),
     "regex of 100,000 letters, n=16": Load(
         lambda: {"prompt": "a", "guided_regex": "(a{100}){1000}", "n": 16, "max_tokens": 50}
+    ),
+    "20 grammars that never compile": Load(
+        lambda: {"prompt": "a", "guided_regex": "((a{100}){1000}){999}"}, clients=20
+    ),
+    "30 lists of 1,000 bad words": Load(
+        lambda: {"prompt": "a", "bad_words": words(1000), "max_tokens": 1}, clients=30
     ),
     "8 x 6 prompts of 400,000 characters": Load(
         lambda: {"prompt": [" ".join(words(50_000))] * 6, "truncate_prompt_tokens": 2}, clients=8
@@ -147,7 +153,8 @@ def measure(name: str, server: ChildServer, seconds: float) -> list[str]:
 
     def small_request() -> None:
         message = {"role": "user", "content": f"What is {chance.randrange(10**9)} plus one?"}
-        server.answer(CHAT, {"messages": [message], "max_tokens": 1})
+        grammar = chance.choice([{}, {"guided_regex": "[0-9]+"}])
+        server.answer(CHAT, {"messages": [message], "max_tokens": 1} | grammar)
 
     def weigh() -> None:
         nonlocal most_bytes

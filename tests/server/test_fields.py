@@ -218,3 +218,14 @@ def test_unknown_names_are_counted_once_each_up_to_a_limit():
 def test_over_http_it_is_a_400(http):
     response = http.post(CHAT, json=LEAST[CHAT] | {"max_token": 1, "stream": True})
     assert (response.status_code, response.json()["error"]["param"]) == (400, "max_token")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"enable_thinking": False}, {"think": False}, {"reasoning": {"effort": "low"}}],
+    ids=str,
+)
+def test_another_servers_switch_for_reasoning_passes_if_the_model_has_none(http, fields):
+    assert http.post(CHAT, json=LEAST[CHAT] | fields | {"max_tokens": 1}).status_code == 200
+    with pytest.raises(RequestError, match="is not a field here"):
+        parsed(CHAT, fields)

@@ -22,9 +22,11 @@ FORMS = [
 ]
 LABELS = [None, "", "default", "gpt-4o", "gpt-3.5-turbo", "claude-sonnet-4-5[1m]", "llama3", "x"]
 LABELS += ["openai/gpt-4o", "anthropic/claude-opus-4", "models/gemini-2.5-pro", "local-model"]
+LABELS += ["openai/my-model", "outrider/default", "litellm_proxy/gpt-4o", "openrouter/auto", "N/A"]
 OWN_NAMES = [SMALL, SMALL.lower(), f"openai/{SMALL}", "SmolLM2-135M-Instruct", "smollm2:135m"]
 OWN_NAMES += ["SmolLM2-135M-Instruct-Q8_0.gguf", "openai/SmolLM2-135M-Instruct"]
 OTHERS = [LARGE, f"openai/{LARGE}", "HuggingFaceTB/SmolLM2-135M", "openai/gpt-oss-20b", "a/b"]
+OTHERS += ["google/flan-t5-base", "openai/SmolLM2-1.7B-Instruct", "openrouter/qwen/qwen3-coder"]
 OTHERS += ["SmolLM2-1.7B-Instruct", "SmolLM2-1.7B-Instruct-Q8_0.gguf", "other.GGUF", "qwen3:8b"]
 OTHERS += ["/models/other", "./other", r"C:\models\other", "openai-community/gpt2", "a/" * 10**5]
 

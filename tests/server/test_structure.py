@@ -351,3 +351,12 @@ def test_the_older_functions_field(http):
     ).choices
     assert choice.message.function_call.to_dict() == {"name": "wait", "arguments": "{}"}
     assert choice.finish_reason == "function_call"
+
+
+def test_a_choice_that_holds_a_bad_word_is_never_begun(http):
+    def reply(*choices):
+        fields = {"guided_choice": choices, "bad_words": ["cat"], "n": 16, "seed": 1}
+        return http.post("/v1/completions", json={"prompt": "the"} | fields)
+
+    assert {each["text"] for each in reply("cat", "a cat.", "dog").json()["choices"]} == {"dog"}
+    assert "bans every choice" in reply("cat").json()["error"]["message"]

@@ -1,6 +1,7 @@
 import asyncio
 import threading
 import weakref
+from types import SimpleNamespace
 
 import pytest
 
@@ -23,22 +24,21 @@ def behind_held_work(scenario):
     return asyncio.run(main())
 
 
-def test_smaller_work_passes_larger_work_but_not_for_ever():
-    done = []
+def test_smaller_work_passes_larger_work_but_not_for_ever(monkeypatch):
+    done, clock = [], SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr("outrider.service.lanes.time", clock)
 
     async def scenario(lanes, release):
-        async def small_ones():
-            for _ in range(50):
-                await lanes.run(100, done.append, "small")
-
-        large = asyncio.create_task(lanes.run(1000, done.append, "large"))
-        flood = asyncio.gather(*(small_ones() for _ in range(4)))
-        await asyncio.sleep(0)
+        tasks = []
+        for second, size in [(0, 30_000), (0, 30_001), (5, 100), (60, 101)]:
+            clock.monotonic = lambda second=second: second
+            tasks.append(asyncio.create_task(lanes.run(size, done.append, size)))
+            await asyncio.sleep(0)
         release()
-        await asyncio.gather(large, flood)
+        await asyncio.gather(*tasks)
 
     behind_held_work(scenario)
-    assert 4 <= done.index("large") <= 40
+    assert done == [100, 30_000, 30_001, 101]
 
 
 def test_cancelled_work_never_starts_and_holds_nothing():

@@ -20,6 +20,7 @@ from outrider.speculation.track import Track
 _PREFILL_ROWS_BESIDE_DECODING = 64
 # Each call under a grammar has a process while it is admitted. More such calls wait for a place.
 _MAX_CALLS_WITH_GRAMMARS = 128
+_TOKENS_BEFORE_MAKING_WAY = 16
 
 
 @dataclass(eq=False)
@@ -199,7 +200,13 @@ class Scheduler:
         for group in sorted(groups, key=lambda group: len(group.admitted)):
             while group.waiting and len(group.admitted) < self._max_running:
                 request = group.waiting[0]
-                if request.held_logits is not None or self._lacks_grammar_worker(group):
+                if request.held_logits is not None:
+                    break
+                lacks_worker = self._lacks_grammar_worker(group)
+                donor = (
+                    self._grammar_worker_donor() if lacks_worker and not group.last_turn else None
+                )
+                if lacks_worker and not donor:
                     break
                 request.choose_factors()
                 if self._is_within_share([*group.admitted, request]):
@@ -209,6 +216,8 @@ class Scheduler:
                         self._preempt(victim)
                 elif not (line_moves := line_moves and self._has_room_for(request)):
                     break
+                while donor and donor.admitted:
+                    self._preempt(donor.admitted[-1])
                 group.waiting.remove(request)
                 request.skip_cached()
                 request.state.reserve(len(request.tokens))
@@ -220,6 +229,17 @@ class Scheduler:
             return False
         calls = {request.listener for request in self._admitted if request.job.constraints}
         return len(calls) >= max(_MAX_CALLS_WITH_GRAMMARS, self._max_running)
+
+    def _grammar_worker_donor(self) -> _Group | None:
+        """Return the call that has come furthest, which makes way for one that has not begun."""
+        progress = {
+            group: max(request.generated for request in group.admitted)
+            for group in self._groups.values()
+            if group.admitted and group.admitted[0].job.constraints
+            if all(request.held_logits is None for request in group.admitted)
+        }
+        furthest = max(progress, key=progress.__getitem__, default=None)
+        return furthest if furthest and progress[furthest] >= _TOKENS_BEFORE_MAKING_WAY else None
 
     def _has_room_for(self, request: Request) -> bool:
         # A spare page for each admitted request, so that a newcomer is not preempted at once.

@@ -79,7 +79,7 @@ def _post_route(
 
 
 def _answer(frontend: Frontend, shape: type[QueryBody], data: bytes) -> Response:
-    body = parse_body(data, shape)
+    body = parse_body(data, shape, frontend.model.reasons)
     require_served(body.model, frontend.model.config)
     return json_response(body.answer(frontend))
 

@@ -24,14 +24,14 @@ _UNIONS = {
 _PLAIN_TYPES = {"str", "int", "bool", "float"}
 
 
-def parse_body(data: bytes, shape: type[Body]) -> Body:
+def parse_body(data: bytes, shape: type[Body], model_reasons: bool = True) -> Body:
     """JSON whatever the content type says, since `curl -d` calls it a form."""
     check_structure(data, "the request body")
     try:
         body = shape.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:
         raise _described(error) from None
-    check_fields(body)
+    check_fields(body, model_reasons)
     return body
 
 

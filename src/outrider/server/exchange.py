@@ -35,7 +35,8 @@ class Exchange(Response):
                     raise
 
     def _read(self, data: bytes, visit: Visit) -> tuple[GenerationBody, Call]:
-        body, model = parse_body(data, self._shape), self._site.frontend.model
+        model = self._site.frontend.model
+        body = parse_body(data, self._shape, model.reasons)
         require_served(body.model, model.config)
         call = replace(body.call(model.defaults), size=len(data))
         return body, isolated(call, visit.key, body.end_user)

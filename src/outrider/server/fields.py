@@ -96,7 +96,7 @@ _DICTIONARIES = {
 }
 
 
-def check_fields(body: Shape) -> None:
+def check_fields(body: Shape, model_reasons: bool) -> None:
     """Raise a `RequestError` that names the first field that would be lost, and the right one."""
     meanings: dict[tuple[_Vocabulary, str], Foreign | None] = {}
     for path, vocabulary, known, unknown in _objects(body, ""):
@@ -107,7 +107,9 @@ def check_fields(body: Shape) -> None:
                     raise RequestError(f"the request body is over {limit}")
                 meanings[vocabulary, name] = vocabulary.meaning(name)
             row = meanings[vocabulary, name]
-            if row and value not in _EMPTY and value not in row.neutral:
+            if not row or (row.about_reasoning and not model_reasons):
+                continue
+            if value not in _EMPTY and value not in row.neutral:
                 if path[:-1] in CONTAINERS and vocabulary.advice(row):
                     row = row._replace(how="at the top level")
                 _refuse_unless_repeated(path + name, value, row, vocabulary.advice(row), known)

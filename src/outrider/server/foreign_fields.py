@@ -14,12 +14,14 @@ class Foreign(NamedTuple):
         instead: Our fields for the same thing. The first that the body declares is advised.
         neutral: The values that change nothing, beside null and empty ones.
         how: What to put in that field, if it takes another kind of value.
+        about_reasoning: It changes nothing for a model that does not reason.
     """
 
     names: str
     instead: str = ""
     neutral: tuple[object, ...] = ()
     how: str = ""
+    about_reasoning: bool = False
 
 
 _OFF, _ONE, _OFF_OR_NEGATIVE = (0,), (1,), (0, -1)
@@ -37,10 +39,11 @@ PROMPT_FIELDS: tuple[Foreign, ...] = (
     Foreign("tools functions tool_definitions", "tools"),
     Foreign("mcp_servers"),
     Foreign("chat_template_kwargs chat_template_args template_vars", "chat_template_kwargs"),
-    Foreign("think enable_thinking", "chat_template_kwargs.enable_thinking"),
+    Foreign("think enable_thinking", "chat_template_kwargs.enable_thinking", about_reasoning=True),
     Foreign(
         "reasoning_effort reasoning thinking",
         "reasoning_effort reasoning.effort thinking",
+        about_reasoning=True,
     ),
     Foreign("add_generation_prompt", neutral=(True,)),
     Foreign("continue_final_message", neutral=_OFF),
@@ -59,7 +62,7 @@ TOKENIZER_FIELDS = (
 REPLY_FIELDS = (
     Foreign(
         "max_output_tokens max_new_tokens num_predict max_tokens_to_sample max_length max_gen_len "
-        "max_generated_tokens max_response_tokens max_tokens_to_generate max_output_len",
+        "max_generated_tokens max_response_tokens max_tokens_to_generate max_output_len max_len",
         "max_output_tokens max_tokens",
         (-1,),
     ),
@@ -118,9 +121,10 @@ REPLY_FIELDS = (
         "reasoning_budget_tokens max_thinking_tokens",
         "thinking_token_budget thinking.budget_tokens",
         (-1,),
+        about_reasoning=True,
     ),
-    Foreign("include_reasoning separate_reasoning", neutral=(True,)),
-    Foreign("reasoning_format", neutral=("auto", "deepseek", "parsed")),
+    Foreign("include_reasoning separate_reasoning", neutral=(True,), about_reasoning=True),
+    Foreign("reasoning_format", neutral=("auto", "deepseek", "parsed"), about_reasoning=True),
     Foreign("modalities", neutral=(["text"],)),
     Foreign("audio web_search_options previous_response_id previous_input_messages"),
     Foreign(

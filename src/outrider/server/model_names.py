@@ -15,8 +15,13 @@ _QUANTIZATION = re.compile(r"[-_.:](?:ud-)?([it]?q\d\w*|b?fp?(?:16|32)|mxfp4\w*)
 _HUB_CACHE = re.compile(r".*models--([^/]+?)--([^/]+)/snapshots/[^/]+")
 _PARAMETER_COUNT = re.compile(r"(?<![a-z\d.])(\d+x)?\d+(\.\d+)?[bm](?![a-z\d])")
 # What clients hard-code. A gateway may put its provider's name in front, as in `openai/gpt-4o`.
-_LABEL = re.compile(r"(chat)?gpt-\d.*|o\d(-.*)?|(claude|gemini)-.*|default|auto|local(-model)?")
-_PROVIDERS = ("openai", "azure", "anthropic", "google", "hosted_vllm", "vllm", "local", "models")
+_LABEL = re.compile(r"((chat)?gpt-\d|o\d-|claude-|gemini-)[^/]*|n/a")
+_PROVIDERS = {
+    *("openai", "azure", "anthropic", "google", "openrouter", "litellm_proxy", "custom_openai"),
+    *("outrider", "hosted_vllm", "vllm", "lm_studio", "ollama", "ollama_chat", "local", "models"),
+}
+# Two providers also own models on the hub.
+_PROVIDERS_HUB_ID = re.compile(r"openai/(gpt-oss|whisper|clip).*|google/(?!gemini-).*")
 
 
 class _Name(NamedTuple):
@@ -72,15 +77,14 @@ def _names_of(model: str) -> list[str]:
 
 def _is_another(requested: str, served: list[str]) -> bool:
     name, ours = _Name.of(requested), [_Name.of(each.lower()) for each in served]
-    if any(map(name.is_same_model, ours)) or (_LABEL.fullmatch(requested) and "/" not in requested):
+    if any(map(name.is_same_model, ours)) or _LABEL.fullmatch(requested):
         return False
     if _FILE_ENDING.search(requested):
         return True
     if "/" in requested or "\\" in requested:
         provider, _, rest = requested.partition("/")
-        if provider in _PROVIDERS and "/" in rest:
-            return _is_another(rest, served)
-        return not (provider in _PROVIDERS and _LABEL.fullmatch(rest))
+        is_a_prefix = provider in _PROVIDERS and not _PROVIDERS_HUB_ID.fullmatch(requested)
+        return not is_a_prefix or _is_another(rest, served)
     # A bare name is a label, unless it and ours both state a size, as `SmolLM2-1.7B` does.
     sized = [each for each in served if _PARAMETER_COUNT.search(each.lower())]
     return bool(sized and _PARAMETER_COUNT.search(requested)) and not any(map(name.shortens, ours))

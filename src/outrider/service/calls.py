@@ -132,9 +132,9 @@ class Preparer:
         ]
         return Prepared(jobs, list(texts), shape, shape.grammar(call.structure_param))
 
-    def constrain(self, jobs: list[Job], grammar: GrammarSource) -> list[Job]:
+    def constrain(self, jobs: list[Job], grammar: GrammarSource, quick: bool = False) -> list[Job]:
         choices, salt = jobs[0].options.choices, jobs[0].params.cache_salt
-        constraints = self._grammars.compile(grammar, salt, len(jobs) * choices)
+        constraints = self._grammars.compile(grammar, salt, len(jobs) * choices, quick)
         return [
             replace(job, constraints=constraints[i * choices : (i + 1) * choices])
             for i, job in enumerate(jobs)

@@ -4,12 +4,14 @@ import asyncio
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 from outrider.core.config import Config
 from outrider.core.grammar import GrammarSource
 from outrider.core.params import SamplingParams, given_fields
 from outrider.core.sampling_settings import Settings, resolve
 from outrider.engine.job import Job
+from outrider.sampling.grammar.compiler import SlowGrammarError
 from outrider.service.calls import AnyPrompt, Call, Prepared, Preparer
 from outrider.service.defaults import ModelRules, merge_settings
 from outrider.service.lanes import Lanes
@@ -19,8 +21,9 @@ from outrider.text.chat.conversation import Conversation
 from outrider.text.chat.format import ChatFormat
 from outrider.text.tokenizer import Tokenizer
 
-# Each only waits for a process, so a quick grammar need not wait for a few slow ones.
-_GRAMMAR_THREADS = 16
+_QUICK_GRAMMAR_THREADS, _SLOW_GRAMMAR_THREADS = 4, 2
+# A bad word takes as long to prepare as this many bytes of a prompt.
+_BAD_WORD_BYTES = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +37,12 @@ class ModelCard:
     defaults: Settings
     rules: ModelRules
 
+    @property
+    def reasons(self) -> bool:
+        """Whether its chat template knows of reasoning, in any form."""
+        source = self.chat_format.template.source if self.chat_format else ""
+        return any(word in source for word in ("think", "reasoning"))
+
 
 class Frontend:
     def __init__(
@@ -43,11 +52,13 @@ class Frontend:
         self.prompts = PromptEncoder(model.tokenizer, model.chat_format, vocab_size, context)
         self._preparer = Preparer(self.prompts, model.tokenizer, vocab_size, model.rules)
         self.lanes = Lanes()
-        # Threads of their own, so that slow grammars hold up no request that has none.
-        self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS, "outrider-grammar")
+        # Threads of their own, so that a slow grammar holds up only other slow ones.
+        self._quick_grammars = ThreadPoolExecutor(_QUICK_GRAMMAR_THREADS, "outrider-grammar")
+        self._slow_grammars = ThreadPoolExecutor(_SLOW_GRAMMAR_THREADS, "outrider-grammar")
 
     def close(self) -> None:
-        self._grammar_threads.shutdown(wait=False)
+        self._quick_grammars.shutdown(wait=False)
+        self._slow_grammars.shutdown(wait=False)
         self._preparer.close()
 
     def prepare_chat(self, conversation: Conversation, params: SamplingParams) -> Prepared:
@@ -65,13 +76,16 @@ class Frontend:
         """Prepare it prompt by prompt, so that other calls get their turns in between."""
         run, preparer = self.lanes.run, self._preparer
         encoded = [await run(call.size, preparer.encode, prompt, call) for prompt in call.prompts]
-        prepared = await run(call.size, preparer.assemble, call, encoded)
+        size = call.size + _BAD_WORD_BYTES * len(call.bad_words)
+        prepared = await run(size, preparer.assemble, call, encoded)
         if prepared.grammar:
             return prepared._replace(jobs=await self.constrain(prepared.jobs, prepared.grammar))
         return prepared
 
     async def constrain(self, jobs: list[Job], grammar: GrammarSource) -> list[Job]:
         """Also for jobs from another process, since constraints cannot travel."""
-        return await asyncio.get_running_loop().run_in_executor(
-            self._grammar_threads, self._preparer.constrain, jobs, grammar
-        )
+        run, constrain = asyncio.get_running_loop().run_in_executor, self._preparer.constrain
+        try:
+            return await run(self._quick_grammars, partial(constrain, jobs, grammar, quick=True))
+        except SlowGrammarError:
+            return await run(self._slow_grammars, constrain, jobs, grammar)

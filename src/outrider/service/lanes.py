@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from bisect import bisect_left
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +12,8 @@ from typing import Any, ParamSpec, TypeVar
 
 # The most bytes for each lane but the last: a chat's message, and an agent's whole context.
 _LANE_SIZES = (32 << 10, 512 << 10)
+# Work can be passed for this long, times the square root of its bytes: 18 s for 32 KiB.
+_PATIENCE_SECONDS = 0.1
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -38,26 +41,26 @@ class Lanes:
 
 
 class _Lane:
-    """Self-clocked fair queueing: smaller work passes larger work, but not for ever."""
+    """Earliest deadline first: smaller work passes larger work, but not for ever."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "outrider-lane")
-        self._waiting = PriorityQueue[tuple[int, int, Future[Any]]]()
+        self._waiting = PriorityQueue[tuple[float, int, Future[Any]]]()
         # Apart from the queue, so that cancelled work lets go of its request at once.
         self._work: dict[Future[Any], Callable[[], Any]] = {}
-        self._clock, self._arrivals = 0, itertools.count()
+        self._arrivals = itertools.count()
 
     def submit(self, size: int, work: Callable[[], Result]) -> Future[Result]:
         future = Future[Result]()
         self._work[future] = work
         future.add_done_callback(self._work.pop)
-        self._waiting.put((self._clock + size, next(self._arrivals), future))
+        deadline = time.monotonic() + _PATIENCE_SECONDS * size**0.5
+        self._waiting.put((deadline, next(self._arrivals), future))
         self._thread.submit(self._run_next)
         return future
 
     def _run_next(self) -> None:
-        due, _, future = self._waiting.get()
-        self._clock = max(self._clock, due)
+        *_, future = self._waiting.get()
         if future.set_running_or_notify_cancel():
             try:
                 future.set_result(self._work[future]())

@@ -79,7 +79,7 @@ def operation(sign):
 
 NUMBERS = {"properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}}
 TERM = {"oneOf": [{"$ref": "#/$defs/sum"}, {"$ref": "#/$defs/product"}, {"type": "integer"}]}
-VALUES = [1, 7, 2.5, "a", "ba", None, {}, {"a": 1}, {"b": 2}, {"a": 1, "b": 2}, [1]]
+VALUES = [1, 7, 2.5, "a", "ba", None, {}, {"a": 1}, {"b": 2}, {"a": 1, "b": 2}, [1], []]
 VALUES += [{"sign": "+", "left": {"sign": "*", "left": 1, "right": 2}, "right": 3}, {"sign": "+"}]
 
 
@@ -87,6 +87,7 @@ VALUES += [{"sign": "+", "left": {"sign": "*", "left": 1, "right": 2}, "right": 
     "schema",
     [
         {"oneOf": [{"type": "string"}, {"type": "null"}, {"type": "array"}]},
+        {"oneOf": [{"type": "array", "items": {"type": kind}} for kind in ("string", "integer")]},
         {"type": "string", "oneOf": [{"pattern": "^a"}, {"pattern": "^b"}]},
         {"type": "number", "oneOf": [{"maximum": 1}, {"exclusiveMinimum": 5}]},
         {"oneOf": [{"const": number, "title": "a number"} for number in range(600)]},

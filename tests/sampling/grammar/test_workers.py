@@ -19,7 +19,7 @@ from outrider import RequestError
 from outrider.core.grammar import GrammarSource
 from outrider.engine import scheduler
 from outrider.sampling.grammar import constraint
-from outrider.sampling.grammar.compiler import GrammarCompiler
+from outrider.sampling.grammar.compiler import GrammarCompiler, SlowGrammarError
 from outrider.sampling.grammar.connection import Connection
 from tests.sampling.grammar import languages
 from tests.support.running import client_of, wait_until
@@ -128,15 +128,17 @@ def test_others_are_served_while_a_worker_is_stuck(http, usual_patience, monkeyp
 
 def test_a_quick_grammar_passes_several_that_are_slow_to_compile(http, monkeypatch):
     compiler, release, held = http.service._preparer._grammars, threading.Event(), []
-    checked = compiler._checked
+    check = compiler._check
 
-    def slowly(lark, parts, *others):
-        if "slow" in str(parts):
-            held.append(parts)
+    def slowly(source, quick):
+        if "slow" in str(source.parts):
+            if quick:
+                held.append(source)
+                raise SlowGrammarError
             release.wait()
-        return checked(lark, parts, *others)
+        return check(source, quick)
 
-    monkeypatch.setattr(compiler, "_checked", slowly)
+    monkeypatch.setattr(compiler, "_check", slowly)
     with ThreadPoolExecutor(8) as clients:
         slow = [clients.submit(choices, http, guided_regex="slow") for _ in range(8)]
         try:
@@ -183,8 +185,27 @@ def test_calls_beyond_the_limit_on_workers_wait_their_turn(target, monkeypatch):
         fields = {"guided_regex": "[0-9]{200}", "max_tokens": 200}
         assert len(list(pool.map(lambda _: choices(http, **fields), range(3)))) == 3
         process = fork_server(http)
-    assert at_once == [1, 1, 1]
+    assert set(at_once) == {1}
     assert process.wait(30) is not None
+
+
+def test_a_long_reply_gives_its_worker_to_a_new_call_and_goes_on_unchanged(target, monkeypatch):
+    monkeypatch.setattr(scheduler, "_MAX_CALLS_WITH_GRAMMARS", 1)
+    fields = {"guided_regex": "[0-9]{300}", "max_tokens": 300, "speculation": "off"}
+    with client_of(target, max_running_requests=1) as http, ThreadPoolExecutor(2) as pool:
+        expected, engine = choices(http, **fields), http.service.loop.engine
+        forward, newcomers = http.service.model.runner.forward, []
+
+        def forward_once_a_newcomer_waits(extensions):
+            if not newcomers:
+                newcomers.append(pool.submit(choices, http, guided_regex="new"))
+                wait_until(lambda: http.service.loop._arrivals)
+            return forward(extensions)
+
+        monkeypatch.setattr(http.service.model.runner, "forward", forward_once_a_newcomer_waits)
+        assert choices(http, **fields) == expected
+        assert newcomers[0].result(0)[0]["text"] == "new"
+        assert engine.scheduler.preemptions == 1
 
 
 def test_a_lost_fork_server_is_replaced(http):

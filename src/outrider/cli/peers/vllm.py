@@ -183,7 +183,7 @@ FLAGS: list[Flag] = [
         rules.NO_ADAPTERS, values=["--lora-modules", "--max-loras"], switches=["--enable-lora"]
     ),
     *refused(rules.GENERATION_ONLY, values=["--task", "--runner"], unless=["auto", "generate"]),
-    *refused("requests are served in order", values=["--scheduling-policy"], unless=["fcfs"]),
+    *refused("requests take turns", values=["--scheduling-policy"], unless=["fcfs"]),
     *refused(
         "send chat_template_kwargs with each request",
         values=[

@@ -12,9 +12,12 @@ from typing import Any
 
 from outrider.core.errors import EngineError, RequestError, first_line
 from outrider.sampling.grammar.channel import Channel
-from outrider.sampling.grammar.fork_server import MAX_BYTES, SLOW_SECONDS, ForkServer, demote
+from outrider.sampling.grammar.fork_server import MAX_BYTES, ForkServer
 from outrider.sampling.grammar.translation import Translation
 from outrider.sampling.grammar.worker import TOKEN_SECONDS
+
+# A worker that is this late with an answer gets a tenth of a thread's share of a busy processor.
+_SLOW_SECONDS, _SLOW_NICENESS = 0.1, 10
 
 
 @dataclass
@@ -86,8 +89,9 @@ class Connection:
                 self._stop()
         except TimeoutError:
             self._late_since = self._late_since or now
-            if now - self._late_since > SLOW_SECONDS and self._process_id.answer:
-                demote(self._process_id.answer)
+            if now - self._late_since > _SLOW_SECONDS and self._process_id.answer:
+                with contextlib.suppress(OSError):  # It has just ended, or is nicer already.
+                    os.setpriority(os.PRIO_PROCESS, self._process_id.answer, _SLOW_NICENESS)
         return question.settled
 
     def retry_without_guesses(self) -> bool:

@@ -27,8 +27,6 @@ from outrider.sampling.grammar.worker import Worker
 # For all workers together. Beyond it, the largest is ended.
 MAX_BYTES = 1 << 30
 _SECONDS_BETWEEN_CHECKS = 0.02
-# A worker that is this late with an answer gets a tenth of a thread's share of a busy processor.
-SLOW_SECONDS, _SLOW_NICENESS = 0.1, 10
 
 
 class ForkServer:
@@ -77,11 +75,6 @@ class ForkServer:
     def close(self) -> None:
         if self._stop:
             self._stop()
-
-
-def demote(worker_id: int) -> None:
-    with contextlib.suppress(OSError):  # It has just ended, or is nicer already.
-        os.setpriority(os.PRIO_PROCESS, worker_id, _SLOW_NICENESS)
 
 
 def _stop(control: socket.socket, process: subprocess.Popen[bytes]) -> None:

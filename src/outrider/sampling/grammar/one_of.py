@@ -22,7 +22,7 @@ _LISTS_OF_SCHEMAS = ("allOf", "anyOf", "oneOf", "prefixItems")
 
 def with_exclusive_branches(node: Schema, root: Schema, narrow: Narrow | None) -> Schema:
     """With `narrow`, objects that overlap must have the property that tells them apart, or else
-    they lose the properties that only other branches require.
+    they lose the properties that only other branches require. Arrays may have to hold an item.
 
     Raises:
         ValueError: Even so, a value might fit two branches.
@@ -41,13 +41,14 @@ def with_exclusive_branches(node: Schema, root: Schema, narrow: Narrow | None) -
     if _exclude_others(outlines, outlines, shared):
         return node
     required = dict.fromkeys(name for outline in outlines for name in _names(outline, "required"))
-    bans = []
+    bans: list[Schema] = []
     for outline in outlines:
         own = {*_names(outline, "required"), *_names(outline, "properties")}
         bans.append({"properties": {name: False for name in required if name not in own}})
-    narrowed = [{"allOf": both} for both in zip(outlines, bans, strict=True)]
-    if narrow and _exclude_others(narrowed, outlines, shared):
-        return node | {"oneOf": list(map(narrow, branches, bans))}
+    for limits in (bans, [{"minItems": 1}] * len(branches)):
+        narrowed = [{"allOf": both} for both in zip(outlines, limits, strict=True)]
+        if narrow and _exclude_others(narrowed, outlines, shared):
+            return node | {"oneOf": list(map(narrow, branches, limits))}
     raise ValueError("a value might fit two branches of a oneOf: use anyOf, or make them differ")
 
 

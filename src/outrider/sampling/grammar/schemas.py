@@ -87,11 +87,14 @@ def _map_schemas(node: Any, change: Callable[[Schema], Schema]) -> Any:
 def _held_to(schema: Any, rule: Schema) -> Schema:
     """Add to its `required` or `properties`. Under `allOf` it could hold no recursive reference."""
     [(key, more)] = rule.items()
-    if not (
-        isinstance(schema, dict) and isinstance(own := schema.get(key, type(more)()), type(more))
-    ):
-        return {"allOf": [schema, rule]}
-    return schema | {key: own | more if isinstance(own, dict) else [*own, *more]}
+    if isinstance(schema, dict) and key not in schema:
+        return schema | rule
+    own = schema.get(key) if isinstance(schema, dict) else None
+    if isinstance(own, dict) and isinstance(more, dict):
+        return {**schema, key: own | more}
+    if isinstance(own, list) and isinstance(more, list):
+        return {**schema, key: own + more}
+    return {"allOf": [schema, rule]}
 
 
 def _is_reference(schema: object) -> TypeGuard[Schema]:

@@ -16,7 +16,6 @@ from outrider.sampling.grammar.spelling import Spelling
 from outrider.sampling.grammar.translation import Translation, translate
 
 # These are processor time, so that a busy machine refuses no more than an idle one.
-COMPILE_SECONDS = 1.0
 TOKEN_SECONDS = 2.0
 # llguidance tokenizes all the forced text that lies ahead anew for every token.
 _MAX_FORCED_BYTES = 4096
@@ -69,9 +68,9 @@ class Worker:
     def process_id(self) -> int:
         return os.getpid()
 
-    def check(self, source: GrammarSource) -> Translation | str:
+    def check(self, source: GrammarSource, seconds: float) -> Translation | str:
         """Return the grammar in the form that `load` takes, or the reason to refuse it."""
-        _allow(COMPILE_SECONDS)
+        _allow(seconds)
         try:
             translation = translate(source, self._spelling)
         except RecursionError:

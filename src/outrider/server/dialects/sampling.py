@@ -10,7 +10,7 @@ from outrider.core.params import MAX_LOGPROBS
 from outrider.core.sampling_settings import resolve
 from outrider.server.body import ListOf
 from outrider.server.dialects.base import Defaults, GenerationBody, first_given
-from outrider.server.dialects.structure import StructureFields
+from outrider.server.dialects.structure import StructureFields, choices_without
 from outrider.server.fields import Shape
 from outrider.service.calls import MAX_CHOICES, AnyPrompt, Call
 from outrider.service.defaults import merge_settings
@@ -133,6 +133,8 @@ class SamplingBody(GenerationBody, StructureFields):
             **options,
         )
         param, structure = self.chosen_structure()
+        if structure and structure.kind == "choice" and self.bad_words:
+            structure = choices_without(self.bad_words, structure, param)
         return Call(
             prompts=prompts,
             params=params,

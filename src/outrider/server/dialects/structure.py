@@ -1,6 +1,7 @@
 """The many ways to ask for structured output: OpenAI's, vLLM's and llama.cpp's."""
 
 import json
+import re
 from typing import Any, Literal
 
 from pydantic import Field
@@ -109,6 +110,19 @@ def _of_regex(regex: str | None) -> Structure | None:
 
 def _of_grammar(grammar: str | None) -> Structure | None:
     return Structure("gbnf", grammar) if grammar else None
+
+
+def choices_without(bad_words: list[str], choices: Structure, param: str) -> Structure:
+    """Once a choice has begun the grammar forces its end, which is too late for a ban."""
+    bad = set(map(str.strip, bad_words))
+    kept = [
+        choice
+        for choice in json.loads(choices.source)
+        if bad.isdisjoint([choice.strip(), *re.findall(r"\w+", choice)])
+    ]
+    if not kept:
+        raise RequestError(f"bad_words bans every choice of {param}", param)
+    return choices._replace(source=json.dumps(kept))
 
 
 def _of_choices(choices: list[str] | None, param: str) -> Structure | None:
