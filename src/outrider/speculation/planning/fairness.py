@@ -11,7 +11,7 @@ from outrider.speculation.track import Track
 
 # Of plain speed, a request is promised 0.9, or 0.6 if it has opted out of speculation.
 # Plans rest on expectations, so they aim higher.
-_OWED_IF_SPECULATING, _OWED_OTHERWISE = 0.96, 0.66
+_OWED_IF_SPECULATING, _OWED_OTHERWISE = 0.96, 0.68
 
 
 class Allowance(NamedTuple):
