@@ -67,7 +67,7 @@ PAST_THE_LIMITS: dict[str, tuple[str, Callable[[], bytes], str]] = {
     "values": (COMPLETIONS, body(prompt=lambda: [1] * 5_000_000), "1,500,000 values"),
     "prompt, as text": (COMPLETIONS, body(prompt=lambda: "a " * 7_000_000), "maximum context"),
     "prompt, as ids": (COMPLETIONS, body(prompt=lambda: [1] * 1_400_000), "maximum context"),
-    "messages": (CHAT, body(messages=lambda: [USER] * 190_000), "50,000"),
+    "messages": (CHAT, body(messages=lambda: [USER] * 140_000), "50,000"),
     "n": (COMPLETIONS, body(n=10**9), "128"),
     "prompts times n": (COMPLETIONS, body(prompt=["a"] * 9, n=128), "limit is 1024"),
     "stop strings": (COMPLETIONS, body(stop=lambda: ["a"] * 1_000_000), "at most 1024 strings"),
@@ -80,7 +80,7 @@ PAST_THE_LIMITS: dict[str, tuple[str, Callable[[], bytes], str]] = {
         body(prompt=[5] * 400, n=128, prompt_logprobs=20),
         "limit is 1,000,000",
     ),
-    "keys": (COMPLETIONS, body(extra=lambda: dict.fromkeys(range(1_200_000), 0)), "500,000 keys"),
+    "keys": (COMPLETIONS, body(extra=lambda: dict.fromkeys(range(1_200_000), 0)), "300,000 keys"),
     "fields": (COMPLETIONS, lambda: b"{" + b'"a":0,' * 490_000, "10,000 keys at the top level"),
     "response fields": (
         "/completion",

@@ -72,10 +72,10 @@ LOADS = {
         lambda: {"prompt": [" ".join(words(50_000))] * 6, "truncate_prompt_tokens": 2}, clients=8
     ),
     "490,000 unknown fields": Load(lambda: {"prompt": "a", **many_keys(490_000)}),
-    "490,000 keys in a tool, 4 times": Load(
+    "290,000 keys in a tool, 4 times": Load(
         lambda: {
             "messages": [{"role": "user", "content": "a"}],
-            "tools": [{"function": {"name": "f", "parameters": many_keys(490_000)}}],
+            "tools": [{"function": {"name": "f", "parameters": many_keys(290_000)}}],
         },
         CHAT,
         clients=4,
@@ -160,7 +160,8 @@ def measure(name: str, server: ChildServer, seconds: float) -> list[str]:
         nonlocal most_bytes
         with contextlib.suppress(psutil.NoSuchProcess):
             family = server.process, *server.process.children(recursive=True)
-            most_bytes = max(most_bytes, sum(each.memory_info().rss for each in family))
+            most_bytes = max(most_bytes, sum(each.memory_full_info().pss for each in family))
+        time.sleep(0.3)
 
     probes = small_request, lambda: server.answer("/health"), weigh
     with under(LOADS[name], server) as statuses, ThreadPoolExecutor(len(probes)) as threads:

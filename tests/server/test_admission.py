@@ -7,12 +7,13 @@ import resource
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import httpx
 import pytest
 from starlette.exceptions import HTTPException
 
-from outrider.server import admission, connections, uploads
+from outrider.server import admission, connections, exchange, uploads
 from tests.support.running import listening, wait_until
 
 SMALL = {"prompt": "the", "max_tokens": 1}
@@ -148,3 +149,9 @@ def test_a_small_request_passes_large_ones_that_are_being_tokenized(service, mon
         finally:
             release.set()
         assert [reply.result().status_code for reply in replies] == [200] * 8
+
+
+def test_a_body_for_which_memory_runs_out_gets_a_503(http, monkeypatch):
+    monkeypatch.setattr(exchange, "parse_body", mock.Mock(side_effect=MemoryError))
+    response = http.post("/v1/completions", json=SMALL)
+    assert (response.status_code, response.headers["retry-after"]) == (503, "1")

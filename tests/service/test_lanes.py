@@ -25,7 +25,7 @@ def behind_held_work(scenario):
 
 
 def test_smaller_work_passes_larger_work_but_not_for_ever(monkeypatch):
-    done, clock = [], SimpleNamespace(monotonic=lambda: 0)
+    done, clock = [], SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: None)
     monkeypatch.setattr("outrider.service.lanes.time", clock)
 
     async def scenario(lanes, release):

@@ -8,8 +8,9 @@ import numpy as np
 from outrider.core.errors import RequestError
 
 MAX_NESTING = 100
-# Parsed, each of these takes dozens of times the bytes that it took as text.
-MAX_CONTAINERS, MAX_KEYS, MAX_VALUES = 200_000, 500_000, 1_500_000
+# Parsed, each of these takes dozens of times the bytes that it took as text. The keys suffice for
+# a bias on every token of the largest vocabularies.
+MAX_CONTAINERS, MAX_KEYS, MAX_VALUES = 200_000, 300_000, 1_500_000
 # The parser cannot be interrupted, and it takes longest over the fields of a body.
 MAX_FIELDS = 10_000
 _SLICE_BYTES = 1 << 20

@@ -70,7 +70,11 @@ def add_error_handlers(app: FastAPI) -> None:
     async def unexpected(request: Request, _error: Exception) -> Response:
         return await explain(request, EngineError("the server failed, and has logged why"))
 
+    async def out_of_memory(request: Request, _error: Exception) -> Response:
+        return await explain(request, HTTPException(503, "the server has no memory to spare now"))
+
     app.add_exception_handler(Exception, unexpected)
+    app.add_exception_handler(MemoryError, out_of_memory)
     app.add_exception_handler(OutriderError, explain)
     app.add_exception_handler(HTTPException, explain)
     app.add_exception_handler(ClientDisconnect, went_away)

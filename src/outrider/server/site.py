@@ -14,6 +14,9 @@ from outrider.server.uploads import Uploads
 from outrider.service.frontend import Frontend
 from outrider.service.service import Service
 
+# What a parsed body takes beyond its text.
+_BYTES_PER_VALUE, _MOST_GROWTH = 64, 32 << 20
+
 
 class Site:
     def __init__(self, settings: ServerSettings, loopback_port: int | None = None) -> None:
@@ -53,5 +56,5 @@ class Site:
 
     async def receive(self, request: Request, place: Place) -> bytes:
         data = await self._uploads.receive(request)
-        place.hold_body(len(data))
+        place.hold_body(len(data) + min(_BYTES_PER_VALUE * data.count(b","), _MOST_GROWTH))
         return data

@@ -6,7 +6,7 @@ from fastapi import Request
 from starlette.exceptions import HTTPException
 
 MAX_BODY_BYTES = 16 << 20
-MAX_UNFINISHED_BYTES = 128 << 20
+MAX_UNFINISHED_BYTES = 64 << 20
 SILENCE_SECONDS = 60.0
 
 
@@ -32,6 +32,8 @@ class Uploads:
                     self._bytes += len(piece)
                     _check_size(len(body))
                     self._make_room()
+            if deadline not in self._unfinished:
+                raise TimeoutError
             return bytes(body)
         except TimeoutError:
             if deadline not in self._unfinished:
@@ -43,7 +45,8 @@ class Uploads:
     def _make_room(self) -> None:
         while self._bytes > MAX_UNFINISHED_BYTES:
             oldest = next(iter(self._unfinished))
-            self._bytes -= len(self._unfinished.pop(oldest))
+            self._bytes -= len(self._unfinished[oldest])
+            self._unfinished.pop(oldest).clear()
             if not oldest.expired():
                 oldest.reschedule(0)
 

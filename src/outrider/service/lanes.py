@@ -14,6 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 _LANE_SIZES = (32 << 10, 512 << 10)
 # Work can be passed for this long, times the square root of its bytes: 18 s for 32 KiB.
 _PATIENCE_SECONDS = 0.1
+_REST_SECONDS = 0.05
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -62,7 +63,12 @@ class _Lane:
     def _run_next(self) -> None:
         *_, future = self._waiting.get()
         if future.set_running_or_notify_cancel():
+            started = time.monotonic()
             try:
                 future.set_result(self._work[future]())
             except BaseException as error:
                 future.set_exception(error)
+            # A parser holds the GIL throughout. Without a rest, other threads would get it only
+            # once between two bodies, and they need it many times to answer anything.
+            if (seconds := time.monotonic() - started) > _REST_SECONDS:
+                time.sleep(min(seconds / 5, _REST_SECONDS))
