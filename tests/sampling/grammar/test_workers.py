@@ -231,7 +231,9 @@ signal.pause()
 
 
 def test_no_process_outlives_a_server_that_is_killed():
-    with subprocess.Popen([sys.executable, "-c", STUCK_SERVER], stdout=subprocess.PIPE) as server:
+    # The fork server has to import the tests' tokenizer too, and never does so from its folder.
+    command, path = [sys.executable, "-c", STUCK_SERVER], {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | path) as server:
         try:
             leader = int(server.stdout.readline())
             assert len(living_in_group(leader)) >= 2
