@@ -108,6 +108,7 @@ def test_a_phone_behind_a_prefix_waits_for_the_model_and_asks_for_the_key(visit,
         server.site.open(speculating)
         submit(page, "chat", "w" * 200)
         finished(page).locator(".rejection", has_text=DIGIT).last.tap()
+        page.locator("body").dispatch_event("pointerover")  # as from a mouse that has not moved
         expect(page.get_by_role("tooltip")).to_be_in_viewport(ratio=1)
         for view in ("Race", "Planner", "Chat"):
             page.get_by_role("link", name=view).tap()

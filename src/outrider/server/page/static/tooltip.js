@@ -13,9 +13,11 @@ export function describe(element, span) {
 }
 
 export function watchTokens() {
-  for (const type of ["pointerover", "click", "focusin"]) {
+  for (const type of ["click", "focusin"]) {
     document.addEventListener(type, (event) => point(event.target));
   }
+  // A resting mouse gets a pointerover at each change of layout, which would undo a tap or a focus.
+  document.addEventListener("pointermove", ({ target }) => target !== pointed && point(target));
   document.addEventListener("keydown", (event) => event.key === "Escape" && point(null));
   for (const type of ["scroll", "resize"]) {
     addEventListener(type, () => pointed && place(), { capture: true, passive: true });
