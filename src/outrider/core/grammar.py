@@ -1,5 +1,6 @@
 """A language that a reply must keep to, as the client described it."""
 
+import json
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
@@ -25,3 +26,8 @@ class GrammarSource(NamedTuple):
     lark: str
     parts: Mapping[str, Structure]
     param: str
+
+
+def literal(text: str) -> str:
+    """Write a string as both JSON and Lark read it. Lark wants DEL escaped too."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -65,7 +65,7 @@ def _chat_settings(model: ModelCard) -> Json:
 
 
 def slots(service: Service) -> list[Json]:
-    running = list(service.loop.engine.scheduler.running)
+    running = service.loop.engine.scheduler.running
     common = {"n_ctx": service.context, "speculative": bool(service.model.speculation.drafters)}
     return [
         {"id": slot, **common, "is_processing": slot < len(running)}

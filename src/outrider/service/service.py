@@ -72,7 +72,6 @@ class Service(Frontend):
         self, prompts: Sequence[Sequence[int]], params: SamplingParams
     ) -> list[Completion]:
         """Run the prompts as one batch."""
-        self.prompts.check_params(params)
         chunks: list[list[Chunk]] = [[] for _ in prompts]
         with contextlib.closing(self._updates(self._jobs(prompts, params))) as updates:
             for update in updates:
@@ -107,7 +106,6 @@ class Service(Frontend):
 
     def trace(self, prompt: Sequence[int], params: SamplingParams) -> Generator[Traced, None, None]:
         """As `stream`, with where each token came from."""
-        self.prompts.check_params(params)
         return self._trace(self._jobs([prompt], params)[0], ReplyShape())
 
     def trace_chat(self, chat: Prepared) -> Generator[Traced, None, None]:

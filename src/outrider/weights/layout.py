@@ -19,8 +19,13 @@ _WEIGHT_SUFFIXES = (
 
 def is_folder_model(listing: Listing) -> bool:
     """Without weights that we know, its config may still tell what it is."""
-    has_weights = any(name in listing.names for name in WHOLE_FILES + INDEXES)
-    return has_weights or ("config.json" in listing.names and not gguf_models(listing.names))
+    if _has_folder_weights(listing):
+        return True
+    return "config.json" in listing.names and not gguf_models(listing.names)
+
+
+def _has_folder_weights(listing: Listing) -> bool:
+    return any(name in listing.names for name in WHOLE_FILES + INDEXES)
 
 
 def refuse_adapter(listing: Listing) -> None:
@@ -28,7 +33,7 @@ def refuse_adapter(listing: Listing) -> None:
     if not (files := in_a_line(name for name in _ADAPTER_FILES if name in listing.names)):
         return
     merge = "merge it into its base model (PEFT's merge_and_unload) and give the result"
-    if any(name in listing.names for name in WHOLE_FILES + INDEXES):
+    if _has_folder_weights(listing):
         otherwise = "to run the weights without it, give a folder that lacks those files"
     elif gguf_models(listing.names):
         otherwise = "to run a GGUF model as it is, name its file or its tag"

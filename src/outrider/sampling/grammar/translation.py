@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
-from outrider.core.grammar import GrammarSource, Structure
+from outrider.core.grammar import GrammarSource, Structure, literal
 from outrider.sampling.grammar import schemas
-from outrider.sampling.grammar.gbnf.lark import gbnf_to_lark, literal
+from outrider.sampling.grammar.gbnf.lark import gbnf_to_lark
 from outrider.sampling.grammar.spelling import Spelling
 
 # llguidance's own limits on matching would end sound replies halfway, and do not bound its time.

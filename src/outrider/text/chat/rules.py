@@ -1,11 +1,10 @@
 """Builds the Lark grammar of a reply, to which a framing and a tool format each add their rules."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from outrider.core.errors import RequestError
-from outrider.core.grammar import MAX_GRAMMAR_BYTES, Structure
+from outrider.core.grammar import MAX_GRAMMAR_BYTES, Structure, literal
 from outrider.text.chat.conversation import Tool, schema_text
 from outrider.text.chat.tool_formats.parameters import Parameters
 
@@ -90,8 +89,3 @@ def _require_small(size: int) -> None:
 
 def token(index: int) -> str:
     return f"<[{index}]>"
-
-
-def literal(text: str) -> str:
-    """Write a string as both JSON and Lark read it. Lark wants DEL escaped too."""
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

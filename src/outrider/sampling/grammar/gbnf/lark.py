@@ -1,9 +1,9 @@
 """Writes a GBNF grammar in llguidance's Lark."""
 
-import json
 from collections.abc import Callable
 from typing import NamedTuple
 
+from outrider.core.grammar import literal
 from outrider.sampling.grammar.gbnf import rewriting, tree
 from outrider.sampling.grammar.gbnf.lexemes import Lexemes
 from outrider.sampling.grammar.gbnf.parser import parse
@@ -41,11 +41,6 @@ def gbnf_to_lark(source: str, spelling: Spelling) -> Translated:
     )
     lexemes = Lexemes(rules)
     return Translated(_Writer(rules, lexemes).lark(), named, _is_endless(rules, lexemes))
-
-
-def literal(text: str) -> str:
-    """Lark's strings are JSON's, except that DEL too must be escaped."""
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 class _Writer:

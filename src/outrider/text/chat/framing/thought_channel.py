@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from outrider.core.grammar import literal
 from outrider.text.chat.framing.base import Bounds, Framing, Reasoning
-from outrider.text.chat.rules import Rules, literal, token
+from outrider.text.chat.rules import Rules, token
 from outrider.text.chat.scanner import Reading, Scanner
 from outrider.text.marks import GEMMA_MARKS, SIGNS, THOUGHT_CLOSE, THOUGHT_OPEN, Marks
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 from llguidance import regex_to_lark
 
-from outrider.core.grammar import MAX_GRAMMAR_BYTES, Structure
+from outrider.core.grammar import MAX_GRAMMAR_BYTES, Structure, literal
 from outrider.text.chat.conversation import Tool
-from outrider.text.chat.rules import Rules, literal
+from outrider.text.chat.rules import Rules
 from outrider.text.chat.tool_formats.parameters import COMBINERS, MOST_REPEATS, Schema, count_bounds
 from outrider.text.chat.tool_formats.string_formats import FORMATS
 

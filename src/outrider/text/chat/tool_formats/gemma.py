@@ -5,9 +5,10 @@ It is JSON with bare keys, in which text stands unescaped between two tokens of 
 
 from collections.abc import Mapping, Sequence
 
+from outrider.core.grammar import literal
 from outrider.text.chat.conversation import Tool
 from outrider.text.chat.messages import Messages, with_objects_as_arguments
-from outrider.text.chat.rules import Rules, literal, token
+from outrider.text.chat.rules import Rules, token
 from outrider.text.chat.scanner import Reading, Scanner, Sink
 from outrider.text.chat.tool_formats.base import ToolFormat
 from outrider.text.chat.tool_formats.gemma_values import ValueRules, define_any_value

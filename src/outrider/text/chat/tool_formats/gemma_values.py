@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from outrider.core.grammar import literal
 from outrider.core.json_schema import listed_values
 from outrider.text.chat.conversation import Tool
-from outrider.text.chat.rules import MOST_IN_ANY_ORDER, Rules, literal
+from outrider.text.chat.rules import MOST_IN_ANY_ORDER, Rules
 from outrider.text.chat.tool_formats.bare_text import bare_text
 from outrider.text.chat.tool_formats.parameters import (
     COMBINERS,

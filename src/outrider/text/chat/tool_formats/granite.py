@@ -7,10 +7,11 @@ import json
 import re
 from collections.abc import Sequence
 
+from outrider.core.grammar import literal
 from outrider.core.markers import CALL_LIST_OPEN, CALL_OPEN
 from outrider.text.chat.conversation import Tool
 from outrider.text.chat.messages import Messages
-from outrider.text.chat.rules import Rules, literal
+from outrider.text.chat.rules import Rules
 from outrider.text.chat.scanner import Reading, Scanner
 from outrider.text.chat.tool_formats.base import ToolFormat
 from outrider.text.chat.tool_formats.hermes import call_rule, read_call

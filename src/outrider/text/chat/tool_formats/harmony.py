@@ -7,9 +7,10 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from outrider.core.grammar import literal
 from outrider.text.chat.conversation import Tool
 from outrider.text.chat.messages import Messages, with_objects_as_arguments
-from outrider.text.chat.rules import Rules, literal, token
+from outrider.text.chat.rules import Rules, token
 from outrider.text.chat.scanner import Reading, Scanner
 from outrider.text.chat.tool_formats.base import ToolFormat
 from outrider.text.marks import CHANNEL, END, MESSAGE, START

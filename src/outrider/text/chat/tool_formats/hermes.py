@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 
+from outrider.core.grammar import literal
 from outrider.text.chat.conversation import Tool
-from outrider.text.chat.rules import Rules, literal
+from outrider.text.chat.rules import Rules
 from outrider.text.chat.scanner import Reading, Scanner
 from outrider.text.chat.tool_formats.base import TaggedFormat
 

@@ -6,8 +6,9 @@ No tag sets it apart from an answer in JSON, so it is a call only if it names on
 import re
 from collections.abc import Sequence
 
+from outrider.core.grammar import literal
 from outrider.text.chat.conversation import Tool
-from outrider.text.chat.rules import Rules, literal, token
+from outrider.text.chat.rules import Rules, token
 from outrider.text.chat.scanner import Reading, Scanner
 from outrider.text.chat.tool_formats.base import ToolFormat
 

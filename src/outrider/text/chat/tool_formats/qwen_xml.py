@@ -7,9 +7,10 @@ import contextlib
 import json
 from collections.abc import Mapping, Sequence
 
+from outrider.core.grammar import literal
 from outrider.text.chat.conversation import Tool
 from outrider.text.chat.messages import Messages, with_objects_as_arguments
-from outrider.text.chat.rules import Rules, literal
+from outrider.text.chat.rules import Rules
 from outrider.text.chat.scanner import Reading, Scanner, Sink
 from outrider.text.chat.tool_formats.bare_text import bare_text
 from outrider.text.chat.tool_formats.base import TaggedFormat
