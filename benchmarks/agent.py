@@ -16,10 +16,10 @@ from typing import NamedTuple
 
 from child_server import child_server
 
+from outrider.api.errors import OutriderError
 from outrider.bench.endpoint import Endpoint
 from outrider.bench.figures import Figure
 from outrider.bench.layout import table
-from outrider.core.errors import OutriderError
 
 SESSION = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
 OURS, PLAIN = "Outrider", "Outrider, plain"

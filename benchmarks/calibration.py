@@ -15,9 +15,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
 
+from outrider.api.errors import ConfigError, OutriderError
 from outrider.bench.layout import table
-from outrider.core.errors import ConfigError, OutriderError
-from outrider.core.files import read_text
+from outrider.system.files import read_text
 
 _BANDS = 5
 

@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from outrider.core.errors import ConfigError
+from outrider.api.errors import ConfigError
 
 _SILENCE_SECONDS = 600
 

@@ -14,10 +14,10 @@ from typing import Any
 
 from child_server import ChildServer, child_server
 
+from outrider.api.errors import ConfigError, OutriderError
 from outrider.bench.figures import Figure
 from outrider.bench.layout import table
-from outrider.core.errors import ConfigError, OutriderError
-from outrider.core.files import read_text
+from outrider.system.files import read_text
 
 CHOICES = 4
 

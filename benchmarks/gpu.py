@@ -21,20 +21,20 @@ import numpy as np
 import tokenizers
 import torch
 import transformers
-from gguf import GGMLQuantizationType as Type
 
-from outrider.backends.torch.weights import WeightPlan
+from outrider.api.config import Config
+from outrider.api.params import SamplingParams
+from outrider.backends.torch.weights import TorchWeightPlan
 from outrider.backends.trial_models import random_tensor
 from outrider.bench.figures import Figure
 from outrider.bench.layout import table
 from outrider.bench.steps import Stepper
-from outrider.core.config import Config
-from outrider.core.inventory import Inventory
-from outrider.core.params import SamplingParams
-from outrider.runner.runner import Extension, Runner
-from outrider.service.loader import LoadedModel, load
+from outrider.loading.loader import LoadedModel, load
+from outrider.models.inventory import Inventory
 from outrider.service.service import Service
-from outrider.speculation.drafters.interface import Ask, Draft, Drafter, Subject
+from outrider.speculation.drafters.interface import Ask, Draft, Proposer, Subject
+from outrider.weights.types import WeightType
+from outrider.worker.model_worker import Extension, ModelWorker
 
 SHAPES = {
     "7b": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
@@ -48,7 +48,7 @@ SAMPLED = SamplingParams(temperature=0.8, top_p=0.95, seed=1, ignore_eos=True)
 _seeds = itertools.count()
 
 
-class Foreknowing(Drafter):
+class Foreknowing(Proposer):
     """Knows the text to come, and spoils every fifth token of it."""
 
     name, prior, reach, free = "foreknowing", (1.4,), 8, True
@@ -107,20 +107,22 @@ def bandwidth(device: str, size: int) -> float:
     return 8 * source.nbytes / min(reads, copies / 2)
 
 
-def quantized(model: LoadedModel, kind: Type) -> tuple[Runner, int]:
+def quantized(model: LoadedModel, kind: WeightType) -> tuple[ModelWorker, int]:
     """A model of the same shape from random blocks, and the bytes that its pass reads."""
     plan, made_up = model.plan, cache(lambda shape: random_tensor("blocks", shape, kind))
     tensors = {
         name: made_up(tensor.shape) if len(tensor.shape) == 2 else tensor
         for name, tensor in plan.weights.tensors.items()
     }
-    weights = WeightPlan(Inventory(plan.architecture), tensors, Type.BF16, None)
-    program = model.backend.load(replace(plan, weights=weights), model.runner.capacity)
-    return Runner(program, model.runner.capacity, VOCAB_SIZE), weights.one_row.bytes
+    weights = TorchWeightPlan(Inventory(plan.architecture), tensors, WeightType.BF16, None)
+    runner = model.backend.load(replace(plan, weights=weights), model.worker.capacity)
+    return ModelWorker(runner, model.worker.capacity, VOCAB_SIZE), weights.one_row.bytes
 
 
-def step_times(runner: Runner, context: int, row_counts: Sequence[int], rounds: int) -> list[float]:
-    with contextlib.closing(Stepper(runner, context, max(row_counts))) as stepper:
+def step_times(
+    worker: ModelWorker, context: int, row_counts: Sequence[int], rounds: int
+) -> list[float]:
+    with contextlib.closing(Stepper(worker, context, max(row_counts))) as stepper:
         samples = [[stepper.seconds(rows) for rows in row_counts] for _ in range(rounds)]
     return np.median(samples, axis=0).tolist()
 
@@ -128,23 +130,27 @@ def step_times(runner: Runner, context: int, row_counts: Sequence[int], rounds: 
 def report_steps(model: LoadedModel, rate: float, arguments: argparse.Namespace) -> None:
     row_counts = [rows for rows in ROW_COUNTS if rows <= arguments.context]
     lines = [["Weights", "Context", *(f"ms for {n}" for n in row_counts), "8 over 1", "Bandwidth"]]
-    floats = model.runner, model.plan.weights.one_row.bytes
-    cases = [(Type.BF16, arguments.context), (Type.BF16, arguments.long_context)]
-    for kind, context in (*cases, (Type.Q8_0, arguments.context), (Type.Q4_0, arguments.context)):
-        runner, size = floats if kind == Type.BF16 else quantized(model, kind)
-        times = step_times(runner, context, row_counts, 3 * arguments.rounds)
+    floats = model.worker, model.plan.weights.one_row.bytes
+    cases = [(WeightType.BF16, arguments.context), (WeightType.BF16, arguments.long_context)]
+    for kind, context in (
+        *cases,
+        (WeightType.Q8_0, arguments.context),
+        (WeightType.Q4_0, arguments.context),
+    ):
+        worker, size = floats if kind == WeightType.BF16 else quantized(model, kind)
+        times = step_times(worker, context, row_counts, 3 * arguments.rounds)
         ratios = f"{times[row_counts.index(8)] / times[0]:.3f}", f"{size / times[0] / rate:.0%}"
         cells = (f"{1000 * each:.2f}" for each in times)
         lines.append([kind.name.lower(), str(context), *cells, *ratios])
         print(*lines[-1], file=sys.stderr)
-        del runner  # so that the card holds one quantized model at a time
+        del worker  # so that the card holds one quantized model at a time
     print("\n".join(table(lines)), "\nBandwidth counts the weights alone, in a step of one row.\n")
 
 
 def report_agreement(model: LoadedModel, peer: transformers.PreTrainedModel) -> None:
-    tokens, state = new_prompt(16), model.runner.new_state()
+    tokens, state = new_prompt(16), model.worker.new_state()
     state.reserve(len(tokens))
-    [ours] = model.runner.forward([Extension(state, tokens, len(tokens))])
+    [ours] = model.worker.forward([Extension(state, tokens, len(tokens))])
     state.release()
     with torch.no_grad():
         theirs = peer(torch.tensor([tokens], device=peer.device)).logits[0].float().cpu().numpy()

@@ -21,17 +21,16 @@ from pathlib import Path
 import gguf
 import numpy as np
 import tokenizers
-from gguf import GGMLQuantizationType as Type
 
+from outrider.api.config import PAGE_TOKENS, Config
+from outrider.api.errors import OutriderError
 from outrider.backends.cpu.gauges import Gauges
 from outrider.backends.trial_models import random_tensor
 from outrider.bench.figures import Figure
 from outrider.bench.layout import table
-from outrider.core.batch import PAGE_TOKENS
-from outrider.core.config import Config
-from outrider.core.errors import OutriderError
-from outrider.runner.runner import Extension
-from outrider.service.loader import LoadedModel, load
+from outrider.loading.loader import LoadedModel, load
+from outrider.weights.types import WeightType
+from outrider.worker.model_worker import Extension
 
 CONTEXT, PREFILL_ROWS, DRAFT_ROWS = 128, 256, 4
 FULL_ATTENTION_INTERVAL, HEAD_SIZE, KV_HEADS, STATE_SIDE, TAPS = 4, 256, 2, 128, 4
@@ -62,10 +61,10 @@ def write_model(path: Path, shape: Shape) -> None:
     describe(writer, shape)
     add_tokenizer(writer, shape.vocab_size)
     for name, (outputs, inputs) in matrices(shape):
-        stored = random_tensor(name, (min(outputs, _DISTINCT_ROWS), inputs), Type.Q8_0)
-        row_bytes = gguf.quant_shape_to_byte_shape((inputs,), Type.Q8_0)[0]
+        stored = random_tensor(name, (min(outputs, _DISTINCT_ROWS), inputs), WeightType.Q8_0)
+        row_bytes = gguf.quant_shape_to_byte_shape((inputs,), WeightType.Q8_0)[0]
         rows = np.frombuffer(stored.read(0, stored.shape[0] * row_bytes), np.uint8)
-        writer.add_tensor(name, np.resize(rows, (outputs, row_bytes)), raw_dtype=Type.Q8_0)
+        writer.add_tensor(name, np.resize(rows, (outputs, row_bytes)), raw_dtype=WeightType.Q8_0)
     for name, values in small_tensors(shape):
         writer.add_tensor(name, values.astype(np.float32))
     writer.write_header_to_file()
@@ -155,7 +154,7 @@ class Text:
     """Grows by one token a step, so every draft is rejected, which leaves the most to undo."""
 
     def __init__(self, model: LoadedModel, rows: int) -> None:
-        self._runner, self._state, self._rows = model.runner, model.runner.new_state(), rows
+        self._worker, self._state, self._rows = model.worker, model.worker.new_state(), rows
         self._extend(CONTEXT, outputs=0, guesses=0)
 
     def step_seconds(self) -> float:
@@ -169,15 +168,15 @@ class Text:
         return time.perf_counter() - started
 
     def _extend(self, rows: int, outputs: int, guesses: int) -> None:
-        runner, state = self._runner, self._state
+        worker, state = self._worker, self._state
         if not state.reserve(state.length + rows):
             sys.exit("error: not enough memory for the context")
-        runner.forward([Extension(state, runner.made_up_tokens(rows), outputs, guesses)])
+        worker.forward([Extension(state, worker.made_up_tokens(rows), outputs, guesses)])
         state.rewind(state.length - guesses)
 
 
 def measure(model: LoadedModel, rounds: int) -> list[str]:
-    gauges, plain, drafting = Gauges(model.program), Text(model, 1), Text(model, DRAFT_ROWS)
+    gauges, plain, drafting = Gauges(model.runner), Text(model, 1), Text(model, DRAFT_ROWS)
     # In turns, so that a change in the machine's speed touches all alike.
     timers = gauges.read_seconds, plain.step_seconds, drafting.step_seconds
     pages = [[[timer() for timer in timers] for _ in range(PAGE_TOKENS)] for _ in range(rounds + 1)]

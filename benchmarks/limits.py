@@ -17,8 +17,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from child_server import ChildServer, capping_memory, child_server
 
+from outrider.api.errors import OutriderError
 from outrider.bench.layout import table
-from outrider.core.errors import OutriderError
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 USER = {"role": "user", "content": "hello"}

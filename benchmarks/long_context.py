@@ -9,22 +9,21 @@ import argparse
 import contextlib
 import sys
 
+from outrider.api.config import PAGE_TOKENS, Config
+from outrider.api.errors import OutriderError
 from outrider.backends.cpu.gauges import Gauges
 from outrider.bench.figures import Figure
 from outrider.bench.layout import table
 from outrider.bench.steps import Stepper
-from outrider.core.batch import PAGE_TOKENS
-from outrider.core.config import Config
-from outrider.core.errors import OutriderError
-from outrider.service.loader import LoadedModel, load
+from outrider.loading.loader import LoadedModel, load
 
 ROW_COUNTS = (1, 4)
 
 
 def measure(model: LoadedModel, short: int, long: int, rounds: int) -> list[str]:
-    gauges = Gauges(model.program)
-    extra_bytes = (long - short) * model.program.memory.kept.page_bytes / PAGE_TOKENS
-    steppers = [Stepper(model.runner, context, max(ROW_COUNTS)) for context in (short, long)]
+    gauges = Gauges(model.runner)
+    extra_bytes = (long - short) * model.runner.memory.kept.page_bytes / PAGE_TOKENS
+    steppers = [Stepper(model.worker, context, max(ROW_COUNTS)) for context in (short, long)]
     samples: dict[int, list[list[float]]] = {rows: [] for rows in ROW_COUNTS}
     for _ in range(rounds):
         for rows in ROW_COUNTS:

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from outrider.speculation.drafters.interface import Ask, Subject
 from outrider.speculation.drafters.lookup import LookupDrafter
 from outrider.speculation.drafters.lookup.matcher import Matcher, question
-from outrider.speculation.drafters.lookup.text import Text
+from outrider.speculation.drafters.lookup.text import IndexedText
 
 DRAFT_TOKENS = 5
 SHORTEST_NGRAM, LONGEST_NGRAM = 2, 5
@@ -72,8 +72,8 @@ def kmp(histories: Tokens, length: int) -> Contender:
 
 def matcher(histories: Tokens, length: int) -> Contender:
     """The native call that `propose` makes: appending, indexing, searching and voting."""
-    native, nothing = Matcher(), Text()
-    texts = [Text(history[:length]) for history in histories]
+    native, nothing = Matcher(), IndexedText()
+    texts = [IndexedText(history[:length]) for history in histories]
     asks = asks_for(histories[:, :0])
 
     def prepare(length: int) -> Callable[[], object]:
@@ -182,7 +182,7 @@ def main(rounds: int) -> None:
     nanoseconds = []
     for _ in range(rounds):
         prompt, started = tokens[:64_000].tolist(), time.perf_counter()
-        Text(prompt)
+        IndexedText(prompt)
         nanoseconds.append(1e9 * (time.perf_counter() - started) / len(prompt))
     print(f"\nIndexing a prompt of 64,000 tokens: {spread(nanoseconds)} nanoseconds a token")
 

@@ -22,8 +22,8 @@ from typing import NamedTuple
 import psutil
 from child_server import ChildServer, capping_memory, child_server
 
+from outrider.api.errors import OutriderError
 from outrider.bench.layout import table
-from outrider.core.errors import OutriderError
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 REQUEST_SECONDS, HEALTH_SECONDS = 2.0, 0.5

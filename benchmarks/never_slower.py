@@ -14,19 +14,19 @@ import sys
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from outrider.api.config import Config
+from outrider.api.drafter import DraftRequest, Vocabulary
+from outrider.api.errors import ConfigError, OutriderError
+from outrider.api.params import SamplingParams
 from outrider.bench.cases import batches_by_workload, encode
 from outrider.bench.figures import Figure
 from outrider.bench.layout import table
 from outrider.bench.local import LocalContender
-from outrider.bench.runs import Run, rotated
+from outrider.bench.runs import BenchRun, rotated
 from outrider.bench.workloads import Prompt, Workload, read_workloads
-from outrider.core.config import Config
-from outrider.core.drafter import DraftRequest, Vocabulary
-from outrider.core.errors import ConfigError, OutriderError
-from outrider.core.params import SamplingParams
-from outrider.core.progress import stage
-from outrider.service.loader import load
+from outrider.loading.loader import load
 from outrider.service.service import Service
+from outrider.system.progress import stage
 
 CELLS = ("large-draft", "wrong-drafter", "hot", "concurrent", "long-prompt", "one-thread")
 USELESS_HEAD = "useless-head"
@@ -106,7 +106,7 @@ def measure(name: str, cell: Cell, prompts: list[Prompt]) -> CellResult:
         for contender in (plain, speculative):
             brief = replace(contender, params=SamplingParams(max_tokens=2, speculation="off"))
             brief.run([encode(service, Prompt("One, two,", "the warm-up"), raw=True)])
-        runs: dict[str, list[Run]] = {"speculative": [], "plain": []}
+        runs: dict[str, list[BenchRun]] = {"speculative": [], "plain": []}
         with stage(name, len(batches)) as advance:
             for turn, batch in enumerate(batches):
                 for contender in rotated([speculative, plain], turn):
@@ -115,7 +115,7 @@ def measure(name: str, cell: Cell, prompts: list[Prompt]) -> CellResult:
     return compare(name, runs["plain"], runs["speculative"])
 
 
-def compare(name: str, plain: list[Run], fast: list[Run]) -> CellResult:
+def compare(name: str, plain: list[BenchRun], fast: list[BenchRun]) -> CellResult:
     plain_seconds = [run.request_seconds for run in plain]
     fast_seconds = [run.request_seconds for run in fast]
     gains = [a / b for a, b in zip(plain_seconds, fast_seconds, strict=True)]
@@ -126,7 +126,7 @@ def compare(name: str, plain: list[Run], fast: list[Run]) -> CellResult:
         gains=gains,
         total_time_gain=sum(plain_seconds) / sum(fast_seconds),
         replies=len(stats),
-        identical_replies=sum(map(Run.count_same, plain, fast)),
+        identical_replies=sum(map(BenchRun.count_same, plain, fast)),
         drafted_tokens=sum(each.drafted_tokens for each in stats),
         accepted_tokens=sum(each.accepted_tokens for each in stats),
     )

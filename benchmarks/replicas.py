@@ -18,8 +18,8 @@ from itertools import count, pairwise
 
 from child_server import ChildServer, child_server
 
-from outrider.core.errors import OutriderError
-from outrider.core.machine import processor_name
+from outrider.api.errors import OutriderError
+from outrider.system.machine import processor_name
 
 CHAT = "/v1/chat/completions"
 SYSTEM = "You are the guide of a river museum. Answer briefly, and stay with the visitor's topic. "

@@ -19,9 +19,9 @@ from dataclasses import dataclass, field
 
 from child_server import ChildServer, child_server
 
+from outrider.api.errors import ConfigError, OutriderError
 from outrider.bench.figures import Figure
 from outrider.bench.layout import table
-from outrider.core.errors import ConfigError, OutriderError
 
 # As Go's client sends it, which gateways use.
 REQUEST = (

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 
 from child_server import ChildServer, child_server
 
+from outrider.api.errors import OutriderError
 from outrider.bench.layout import table
-from outrider.core.errors import OutriderError
 
 HANG_UP_SHARE, MALFORMED_SHARE, WARM_UP_SHARE = 0.2, 0.1, 0.15
 MOST_GROWTH, SAMPLE_SIZE = 0.05, 100

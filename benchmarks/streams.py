@@ -18,13 +18,13 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from outrider.api.config import Config
+from outrider.api.errors import OutriderError
 from outrider.bench.layout import table
-from outrider.core.config import Config
-from outrider.core.errors import OutriderError
-from outrider.engine.request import Request
+from outrider.engine.sequence import Request
+from outrider.loading.loader import load
 from outrider.server.listener import HttpServer
 from outrider.server.settings import ServerSettings
-from outrider.service.loader import load
 from outrider.service.service import Service
 from outrider.text.detokenizer import Detokenizer
 

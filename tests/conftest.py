@@ -6,12 +6,13 @@ import threading
 from pathlib import Path
 
 import huggingface_hub
+import hypothesis
 import pytest
 import transformers
 from huggingface_hub import constants
 
 from outrider.cli.main import main
-from outrider.sampling.grammar import constraint
+from outrider.structured_output import constraint
 from tests.support.checkpoints import write_folder
 from tests.support.fake_hub import FakeHub
 
@@ -22,6 +23,18 @@ os.environ["OUTRIDER_AUTO_GPU"] = "0"
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # A grammar's late answer drops a draft, and no count of drafts may depend on a busy machine.
 constraint.OWN_WAIT_SECONDS = 60
+# Property tests try the same few cases in every run. PROPERTY_EXAMPLES=N tries N fresh ones.
+_EXAMPLES = os.environ.get("PROPERTY_EXAMPLES")
+hypothesis.settings.register_profile(
+    "outrider",
+    max_examples=int(_EXAMPLES or 50),
+    derandomize=not _EXAMPLES,
+    database=None,
+    deadline=None,
+    print_blob=True,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("outrider")
 
 
 @pytest.fixture(scope="session", autouse=True)

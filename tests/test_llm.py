@@ -104,9 +104,9 @@ def test_closing_or_dropping_a_model_ends_its_threads(target):
 
 def test_closing_frees_the_weights(target):
     with LLM(target) as llm:
-        program = weakref.ref(llm._service.model.program)
+        runner = weakref.ref(llm._service.model.runner)
     gc.collect()
-    assert program() is None
+    assert runner() is None
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

@@ -19,14 +19,14 @@ import references
 import torch
 import transformers
 
+from outrider.api.config import Config
+from outrider.api.params import SamplingParams
 from outrider.backends.cpu.gauges import Gauges
 from outrider.bench.layout import table
 from outrider.bench.steps import Stepper
-from outrider.core.config import Config
-from outrider.core.inventory import Inventory
-from outrider.core.params import SamplingParams
-from outrider.service.choice import choose_models
-from outrider.service.loader import load
+from outrider.loading.loader import load
+from outrider.loading.plan import choose_models
+from outrider.models.inventory import Inventory
 from outrider.service.service import Service
 
 CONTEXT, STEPS = 256, 10
@@ -66,14 +66,14 @@ SHAPES = {
 
 def measure(plain: Service, service: Service, shape: Shape, rounds: int) -> list[str]:
     """Every figure is a median of ratios, each of which is from one round."""
-    model, gauges, ratios = service.model, Gauges(service.model.program), defaultdict(list)
+    model, gauges, ratios = service.model, Gauges(service.model.runner), defaultdict(list)
     head = choose_models(model.config).draft
     assert head
     assert model.draft
     groups = Inventory(head.plan.architecture).groups
     products = sum(matrix.inputs * matrix.outputs for group in groups for matrix in group)
-    verifying = Stepper(model.runner, CONTEXT, shape.rows)
-    drafting = Stepper(model.runner, CONTEXT, shape.rows)
+    verifying = Stepper(model.worker, CONTEXT, shape.rows)
+    drafting = Stepper(model.worker, CONTEXT, shape.rows)
 
     def seconds_by_part(rows: int) -> dict[str, float]:
         before = gauges.ticks()

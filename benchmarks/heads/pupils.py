@@ -28,8 +28,8 @@ class Text:
     anchors: torch.Tensor
     states: Sequence[torch.Tensor]
 
-    def features(self, taps: Sequence[int]) -> torch.Tensor:
-        return torch.cat([self.states[tap] for tap in taps], dim=-1)
+    def features(self, aux_layers: Sequence[int]) -> torch.Tensor:
+        return torch.cat([self.states[tap] for tap in aux_layers], dim=-1)
 
     def following(self) -> torch.Tensor:
         """For each anchor, the tokens that its drafts should be."""
@@ -41,10 +41,12 @@ class DFlash2Pupil:
     kind = "DFlash2"
 
     def __init__(self, target: Any, texts: Sequence[Text]) -> None:
-        self.head = references.new_dflash(target.config, 2, taps=5, block_size=_BLOCK, rank=32)
+        self.head = references.new_dflash(
+            target.config, 2, aux_layers=5, block_size=_BLOCK, rank=32
+        )
         self._target = target
         self._rivals = torch.cat([text.tokens for text in texts]).unique()
-        self._taps = [layer + 1 for layer in self.head.target_layer_ids]
+        self._aux_layers = [layer + 1 for layer in self.head.target_layer_ids]
 
     def loss(self, text: Text) -> torch.Tensor:
         """Of the logits, and of the selector's choice among the best of them."""
@@ -79,7 +81,7 @@ class DFlash2Pupil:
         hidden = self.head(
             position_ids=torch.arange(anchor + _BLOCK)[None],
             noise_embedding=self._embedded(text.tokens[anchor, None]),
-            target_hidden=text.features(self._taps)[:, :anchor],
+            target_hidden=text.features(self._aux_layers)[:, :anchor],
         )
         anchors = text.tokens[anchor, None]
         return self.head.propose(hidden[:, 1:], anchors, self._target.lm_head, 0)[0][0]
@@ -99,7 +101,7 @@ class DFlash2Pupil:
                 ],
                 attention_mask=visible[None, None],
                 noise_embedding=self._embedded(text.tokens[text.anchors]),
-                target_hidden=text.features(self._taps),
+                target_hidden=text.features(self._aux_layers),
             )
         return hidden.view(len(text.anchors), _BLOCK, -1)[:, 1:]
 

@@ -23,12 +23,12 @@ _INHERITED = (
 )
 
 
-def new_dflash(target: Any, layers: int, taps: int, block_size: int, rank: int | None) -> Any:
+def new_dflash(target: Any, layers: int, aux_layers: int, block_size: int, rank: int | None) -> Any:
     """Its layers have the sizes of the target's. With a selector's `rank`, it is a DFlash2."""
     settings = {
         "block_size": block_size,
         "mask_token_id": 0,
-        "target_layer_ids": dflash.build_target_layer_ids(target.num_hidden_layers, taps),
+        "target_layer_ids": dflash.build_target_layer_ids(target.num_hidden_layers, aux_layers),
     }
     if rank:
         settings |= {"selector_rank": rank, "selector_top_k": 16}

@@ -6,10 +6,10 @@ The names in `__all__` are the public Python API. Every submodule is private.
 import importlib
 from typing import TYPE_CHECKING
 
-from outrider.core.controls import PlannerControls
-from outrider.core.errors import ConfigError, EngineError, ModelError, OutriderError, RequestError
-from outrider.core.params import SamplingParams
-from outrider.core.results import (
+from outrider.api.controls import PlannerControls
+from outrider.api.errors import ConfigError, EngineError, ModelError, OutriderError, RequestError
+from outrider.api.params import SamplingParams
+from outrider.api.results import (
     Chunk,
     Completion,
     DraftCount,
@@ -40,7 +40,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from outrider.core.drafter import Drafter, DraftRequest, Vocabulary
+    from outrider.api.drafter import Drafter, DraftRequest, Vocabulary
     from outrider.llm import LLM
     from outrider.speculation.drafters.custom.conformance import check_drafter
 else:
@@ -48,7 +48,7 @@ else:
     _LATE = {
         "LLM": "llm",
         "check_drafter": "speculation.drafters.custom.conformance",
-        **dict.fromkeys(("Drafter", "DraftRequest", "Vocabulary"), "core.drafter"),
+        **dict.fromkeys(("Drafter", "DraftRequest", "Vocabulary"), "api.drafter"),
     }
 
     def __getattr__(name: str) -> object:

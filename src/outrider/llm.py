@@ -6,7 +6,7 @@ import os
 from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from typing import Any, Self, TypedDict, TypeGuard, Unpack, cast, overload
 
-from outrider.core.config import (
+from outrider.api.config import (
     BackendName,
     Config,
     FloatType,
@@ -14,16 +14,16 @@ from outrider.core.config import (
     Quantization,
     SpeculationMode,
 )
-from outrider.core.controls import PlannerControls
-from outrider.core.drafter import Drafter
-from outrider.core.errors import EngineError
-from outrider.core.params import SamplingParams
-from outrider.core.results import Chunk, Completion, join_chunks
-from outrider.service.calls import Prepared
-from outrider.service.loader import load
-from outrider.service.prompts import Prompt
+from outrider.api.controls import PlannerControls
+from outrider.api.drafter import Drafter
+from outrider.api.errors import EngineError
+from outrider.api.params import SamplingParams
+from outrider.api.results import Chunk, Completion, join_chunks
+from outrider.frontend.chat.conversation import Conversation, Message, effort_arguments
+from outrider.frontend.prompts import Prompt
+from outrider.frontend.requests import Prepared
+from outrider.loading.loader import load
 from outrider.service.service import Service
-from outrider.text.chat.conversation import Conversation, Message, effort_arguments
 
 _DEFAULTS = SamplingParams()
 

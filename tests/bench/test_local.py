@@ -3,9 +3,9 @@
 import pytest
 
 from outrider import SamplingParams
+from outrider.api.controls import PlannerControls
 from outrider.bench.cases import Case
 from outrider.bench.local import FixedLengthContender, LocalContender
-from outrider.core.controls import PlannerControls
 from tests.support.running import random_tokens, serving
 
 PARAMS = SamplingParams(max_tokens=40, temperature=1.5, seed=1, ignore_eos=True)

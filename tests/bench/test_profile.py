@@ -9,7 +9,7 @@ from outrider import SamplingParams
 from outrider.bench.cases import Case
 from outrider.bench.local import LocalContender
 from outrider.bench.profile import Instruments, profile_of
-from outrider.engine.request import Request
+from outrider.engine.sequence import Request
 from outrider.sampling.sampler import Sampler
 from tests.support.running import FakeDrafter, random_tokens, serving
 
@@ -57,7 +57,7 @@ def test_time_is_put_where_it_went(target, monkeypatch, part, owner, method):
 
 def test_kernels_are_sorted_into_parts_and_weights_are_counted(target):
     with serving(target, speculation="off") as service:
-        gauges, kernels = Instruments(service).target, service.model.program.table.kernels
+        gauges, kernels = Instruments(service).target, service.model.runner.table.kernels
     one_each = gauges.seconds_by_part(np.ones(len(kernels)))
     calls = {part: seconds / one_each["attention"] * 6 for part, seconds in one_each.items()}
     assert calls == pytest.approx({"matmuls": 9, "attention": 6, "small_ops": 11})

@@ -8,15 +8,15 @@ from xml.etree import ElementTree
 import pytest
 
 from outrider import Completion, Stats
+from outrider.api.results import SpeculationStats
 from outrider.bench.decoding import summarize
 from outrider.bench.figures import Figure
 from outrider.bench.plot import svg_plot
 from outrider.bench.report import Report
 from outrider.bench.rounds import Lineup, play_round
-from outrider.bench.runs import Reply, Run
+from outrider.bench.runs import BenchRun, TimedReply
 from outrider.bench.text import report_text
 from outrider.bench.verdict import answer, verdict_on
-from outrider.core.results import SpeculationStats
 
 GAUGES = SimpleNamespace(
     read_seconds=lambda: 0.04, peak_products_per_second=lambda: 2e11, weight_bytes=10**9
@@ -44,7 +44,9 @@ class Scripted:
     def run(self, batch):
         self._order.append(self.name[0])
         rate, seconds = next(self._timings)
-        return Run([Reply("a", 10, seconds, rate, self._completion, prefill_rate=100 / seconds)])
+        return BenchRun(
+            [TimedReply("a", 10, seconds, rate, self._completion, prefill_rate=100 / seconds)]
+        )
 
 
 @pytest.fixture
@@ -84,7 +86,7 @@ def test_auto_is_compared_with_the_best_fixed_length(result):
 
 
 def test_a_batch_takes_the_mean_of_its_requests():
-    run = Run([Reply("", 4, 1, 30), Reply("", 4, 6, 10), Reply("", 1, 2, 0)])
+    run = BenchRun([TimedReply("", 4, 1, 30), TimedReply("", 4, 6, 10), TimedReply("", 1, 2, 0)])
     assert (run.request_seconds, run.wall_seconds, run.rate) == (3, 6, 20)
     assert run.total_rate == 9 / 6
 
@@ -107,7 +109,7 @@ def test_without_gauges_one_line_stands_for_the_profile_and_the_limits(result, o
 def test_prefill_is_compared_for_one_request_at_a_time(result):
     assert result.prefill_tokens_per_second == Figure(25, 12.5, 100)
     assert result.fixed[0].prefill_lead == result.fixed[0].total_lead == Figure(1.25, 1.125, 2)
-    assert Run([Reply("", 4, 1, 30, prefill_rate=9)] * 2).prefill_rate == 0
+    assert BenchRun([TimedReply("", 4, 1, 30, prefill_rate=9)] * 2).prefill_rate == 0
 
 
 def measured(gains, plain_rates=None, per_step=3.0, name="chat", server_gains=()):

@@ -5,12 +5,12 @@ import pytest
 import yaml
 
 from outrider import ConfigError
+from outrider.api.config import Config
 from outrider.cluster.arguments import read_arguments
 from outrider.cluster.launch import serve_replicas
 from outrider.cluster.placement import threads_each
-from outrider.core.config import Config
+from outrider.loading import plan as choice
 from outrider.server.settings import ServerSettings
-from outrider.service import choice
 
 EXAMPLE = Path(__file__).parents[2] / "deploy/kuberay/rayservice.yaml"
 LEAST = {"model": "m", "threads": 2}

@@ -12,7 +12,7 @@ from outrider import SamplingParams
 from outrider.cluster import fleet, member, outbox, replica
 from outrider.cluster.protocol import Order, ReplicaLostError
 from outrider.cluster.replica import Replica
-from outrider.engine.job import Job
+from outrider.engine.request import EngineRequest
 from tests.cluster.rig import ENDLESS, fleet_of, metric
 from tests.support.running import FREE_ROWS, events_of, listening, serving, wait_until
 
@@ -173,7 +173,7 @@ def test_a_silent_replica_loses_its_replies_and_may_come_back(http, monkeypatch)
 
 def test_health_fails_from_the_last_engines_death_until_a_replacement(services, long):
     with serving(long, speculation="off", threads=1) as doomed, fleet_of([doomed]) as http:
-        doomed.model.runner.forward = lambda extensions: 1 / 0
+        doomed.model.worker.forward = lambda extensions: 1 / 0
         assert http.post("/v1/completions", json=ENDLESS).status_code == 503
         wait_until(lambda: http.get("/health").status_code == 503)
         assert metric(http, "outrider_replica_up") == {"0": 0}
@@ -203,7 +203,7 @@ def test_a_replica_stops_working_for_an_ingress_that_has_gone(services, monkeypa
     monkeypatch.setattr(outbox, "ABANDONED_SECONDS", 1)
 
     async def order_and_never_listen():
-        alone, job = Replica(services[1]), Job([5], SamplingParams(ignore_eos=True))
+        alone, job = Replica(services[1]), EngineRequest([5], SamplingParams(ignore_eos=True))
         await alone.run((await alone.greet()).session, 0, Order([job], None))
 
     with pytest.raises(ReplicaLostError, match="not heard"):

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 from outrider import ConfigError
-from outrider.core.config import Config
+from outrider.api.config import Config
 from outrider.server.settings import ServerSettings
 
 pytestmark = pytest.mark.cluster

@@ -5,7 +5,7 @@ import pytest
 
 from outrider import Chunk, EngineError, SamplingParams, TokenLogprob
 from outrider.cluster.replay import Transcript
-from outrider.engine.job import Job, Update
+from outrider.engine.request import EngineOutput, EngineRequest
 
 TOKENS = list(range(10, 22))
 # As with half characters and held stop strings, some tokens bring no text and some bring much.
@@ -18,12 +18,16 @@ def run(cuts, tokens=TOKENS, logprob=-1.0):
         logprobs = tuple(TokenLogprob(token_id=t, token_bytes=b"", logprob=logprob) for t in ids)
         chunk = Chunk(text="".join(TEXTS[start:end]), token_ids=ids, logprobs=logprobs)
         ending = "end" if end == len(tokens) else None
-        yield Update(0, chunk, () if start else ["prompt"], ending, drafts=ids)
+        yield EngineOutput(0, chunk, () if start else ["prompt"], ending, drafts=ids)
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_runs_that_are_cut_anywhere_join_into_one(seed):
-    rng, transcript, passed = random.Random(seed), Transcript([Job([1], SamplingParams())]), []
+    rng, transcript, passed = (
+        random.Random(seed),
+        Transcript([EngineRequest([1], SamplingParams())]),
+        [],
+    )
     for last in (False, False, True):
         updates = list(run(sorted(rng.sample(range(1, 12), rng.randrange(1, 8)))))
         transcript.rewind()
@@ -42,7 +46,7 @@ def test_runs_that_are_cut_anywhere_join_into_one(seed):
     ids=["another token", "an earlier end", "another logprob"],
 )
 def test_a_run_that_differs_from_what_was_sent_is_refused(other):
-    transcript = Transcript([Job([1], SamplingParams())])
+    transcript = Transcript([EngineRequest([1], SamplingParams())])
     transcript.news([next(run([5]))])
     transcript.rewind()
     with pytest.raises(EngineError, match="did not repeat"):
@@ -50,7 +54,7 @@ def test_a_run_that_differs_from_what_was_sent_is_refused(other):
 
 
 def test_a_choice_that_had_ended_is_not_sent_again():
-    transcript = Transcript([Job([1], SamplingParams())] * 2)
+    transcript = Transcript([EngineRequest([1], SamplingParams())] * 2)
     transcript.news(list(run([3])))
     transcript.rewind()
     assert (transcript.news(list(run([4]))), transcript.unfinished) == ([], 1)

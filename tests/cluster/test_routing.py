@@ -1,7 +1,7 @@
 from collections import Counter
 
-from outrider.cache.boundaries import Boundaries
 from outrider.cluster.routing import BLOCK_TOKENS, Destination, blocks_of, choose
+from outrider.kv_cache.boundaries import Boundaries
 from tests.support.running import random_tokens
 
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from outrider import SamplingParams
-from outrider.core.options import Options
-from outrider.core.results import join_chunks
+from outrider.api.options import Options
+from outrider.api.results import join_chunks
 from outrider.engine.engine import Engine
-from outrider.engine.job import Job
+from outrider.engine.request import EngineRequest
 from outrider.speculation.speculator import Speculator
 from tests.support.running import (
     FREE_ROWS,
@@ -25,7 +25,7 @@ PROMPT = random_tokens(70)
 
 
 def choices(service, count, params=PARAMS, prompts=(PROMPT,), **options):
-    jobs = [Job(prompt, params, Options(choices=count, **options)) for prompt in prompts]
+    jobs = [EngineRequest(prompt, params, Options(choices=count, **options)) for prompt in prompts]
     return [join_chunks([u.chunk for u in updates]) for updates in run_jobs(service, *jobs)]
 
 
@@ -48,9 +48,9 @@ def test_each_choice_speculates_and_is_the_same_whatever_n_is(target, draft, pla
 @pytest.mark.parametrize("prefix_cache", [True, False])
 def test_the_prompt_is_computed_once_and_its_pages_are_shared(target, prefix_cache):
     with serving(target, speculation="off", prefix_cache=prefix_cache) as service:
-        pages, held = service.model.runner.pages, []
+        pages, held = service.model.worker.pages, []
         service.loop.engine.observer = lambda step: held.append(pages.size - pages.free)
-        with rows_counted(service.model.runner) as rows:
+        with rows_counted(service.model.worker) as rows:
             choices(service, 4, replace(PARAMS, max_tokens=5))
     assert rows == [70, 4, 4, 4, 4]
     assert max(held) == 4 + 4
@@ -68,13 +68,13 @@ def test_the_prompt_is_computed_once_and_its_pages_are_shared(target, prefix_cac
 def test_choices_that_do_not_all_fit_wait_their_turn(target, draft, plain, settings):
     with serving(target, draft=str(draft), speculation="fixed", **settings) as service:
         assert list(map(essence, choices(service, 6))) == list(map(essence, plain))
-        for runner in (service.model.runner, service.model.draft.runner):
-            assert runner.pages.free == runner.pages.size
+        for worker in (service.model.worker, service.model.draft.worker):
+            assert worker.pages.free == worker.pages.size
 
 
 def test_prompt_logprobs_survive_preemption_in_prefill(target):
     prompts = [random_tokens(15, seed=1), random_tokens(90, seed=2)]
-    jobs = [Job(prompt, PARAMS, Options(prompt_logprobs=1)) for prompt in prompts]
+    jobs = [EngineRequest(prompt, PARAMS, Options(prompt_logprobs=1)) for prompt in prompts]
 
     def scores(service):
         return [updates[0].prompt_logprobs for updates in run_jobs(service, *jobs)]
@@ -106,17 +106,20 @@ def test_a_neighbours_drafts_do_not_change_when_four_choices_join(target, plain)
     def drafts_by_step(company):
         with serving(target, controls=FREE_ROWS) as service:
             model, seen = service.model, []
-            with rows_counted(model.runner) as passes:  # on this clock, each pass takes a second
+            with rows_counted(model.worker) as passes:  # on this clock, each pass takes a second
                 setup = replace(model.speculation, drafters=[drafter], max_draft_tokens=7)
-                engine = Engine(model.runner, Speculator(setup, 300, lambda: len(passes)), 64)
+                engine = Engine(model.worker, Speculator(setup, 300, lambda: len(passes)), 64)
                 engine.observer = lambda step: seen.append([bid.verified for bid in step.bids])
-                for jobs, steps in (([Job(own_prompt, params)], 5), (company, 30)):
+                for jobs, steps in (([EngineRequest(own_prompt, params)], 5), (company, 30)):
                     for leader in service._requests(jobs, lambda _: None):
                         engine.add(leader)
                     for _ in range(steps):
                         engine.step()
         return seen
 
-    alone, joined = drafts_by_step([]), drafts_by_step([Job(PROMPT, PARAMS, Options(choices=4))])
+    alone, joined = (
+        drafts_by_step([]),
+        drafts_by_step([EngineRequest(PROMPT, PARAMS, Options(choices=4))]),
+    )
     assert [step[0] for step in joined] == [step[0] for step in alone]
     assert [7] * 5 in joined

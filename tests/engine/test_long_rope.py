@@ -6,15 +6,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from gguf import GGMLQuantizationType as Type
 
 from outrider import SamplingParams
-from outrider.core.batch import Segment
-from outrider.core.options import Options
-from outrider.core.results import join_chunks
-from outrider.engine.job import Job
-from outrider.runner.runner import Runner
+from outrider.api.options import Options
+from outrider.api.results import join_chunks
+from outrider.backends.step import Segment
+from outrider.engine.request import EngineRequest
 from outrider.service.service import Service
+from outrider.weights.types import WeightType
+from outrider.worker.model_worker import ModelWorker
 from tests.support.checkpoints import oracle_logits, write_folder
 from tests.support.families import LONG_ROPE
 from tests.support.gguf_files import write_gguf
@@ -24,7 +24,7 @@ from tests.support.running import (
     essence,
     loaded,
     random_tokens,
-    reference_program,
+    reference_runner,
     rows_counted,
     run_jobs,
     serving,
@@ -66,10 +66,10 @@ def plain(model):
 
 def service_of(model, drafters=(), **capacity):
     """With an empty cache."""
-    old = model.runner
-    runner = Runner(model.program, replace(old.capacity, **capacity), old.vocab_size)
+    old = model.worker
+    worker = ModelWorker(model.runner, replace(old.capacity, **capacity), old.vocab_size)
     speculation = replace(model.speculation, drafters=drafters)
-    own = replace(model, runner=runner, speculation=speculation, close=lambda: None)
+    own = replace(model, worker=worker, speculation=speculation, close=lambda: None)
     return contextlib.closing(Service(own))
 
 
@@ -98,7 +98,7 @@ def test_replies_match_transformers_on_both_sides(model, plain):
 
 @pytest.mark.parametrize("context", [None, ORIGINAL - 1, ORIGINAL, ORIGINAL + 2])
 def test_a_gguf_file_matches_in_any_context_without_a_warning(folder, context, tmp_path, caplog):
-    file = write_gguf(tmp_path / "model.gguf", folder, lambda name: Type.F32)
+    file = write_gguf(tmp_path / "model.gguf", folder, lambda name: WeightType.F32)
     caplog.clear()  # transformers warns of this config, if no earlier test has used it
     with serving(file, max_model_len=context, **EXACT) as service:
         assert not caplog.text
@@ -108,7 +108,7 @@ def test_a_gguf_file_matches_in_any_context_without_a_warning(folder, context, t
 def test_the_reference_has_the_short_factors_too(folder):
     segment = Segment(TEXT[:ORIGINAL], 0, range(4), ORIGINAL, short=True)
     expected = oracle_logits(folder, TEXT[:ORIGINAL])
-    np.testing.assert_allclose(reference_program(folder).run([segment]), expected, atol=2e-4)
+    np.testing.assert_allclose(reference_runner(folder).run([segment]), expected, atol=2e-4)
 
 
 @pytest.mark.parametrize("wrong_at", [None, 0, 2])
@@ -132,7 +132,7 @@ def test_the_cache_serves_each_kind_only_its_own(model, plain):
 def test_a_text_is_computed_once_more_and_both_kinds_stay_cached(model, plain):
     prompt, reply = PROMPTS[3], plain[3]
     with service_of(model) as service:
-        with rows_counted(service.model.runner) as rows:
+        with rows_counted(service.model.worker) as rows:
             service.complete([prompt], PARAMS)
         assert sum(rows) == ORIGINAL + len(prompt) + PARAMS.max_tokens - 1
         for again in prompt, [*prompt, *reply.token_ids]:
@@ -142,10 +142,10 @@ def test_a_text_is_computed_once_more_and_both_kinds_stay_cached(model, plain):
 def test_crossing_shows_a_stranger_nothing_of_a_private_prompt(model):
     private = Options(private_prompt=True, private_reply=True)
     with service_of(model) as service:
-        run_jobs(service, Job(TEXT[:57], PARAMS, private))
+        run_jobs(service, EngineRequest(TEXT[:57], PARAMS, private))
         for length in 57, 80:
             guess = TEXT[:56] + random_tokens(length - 56, seed=length)
-            [updates] = run_jobs(service, Job(guess, PARAMS, private))
+            [updates] = run_jobs(service, EngineRequest(guess, PARAMS, private))
             assert updates[-1].ending.stats.cached_tokens == 0
 
 
@@ -158,13 +158,13 @@ def test_preempted_requests_resume_exactly(model, pages):
     with service_of(model, pages=pages, idle_pages=pages) as service:
         assert list(map(essence, service.complete(prompts, params))) == expected
         assert service.loop.engine.scheduler.preemptions > 0
-        assert service.model.runner.pages.free == pages
+        assert service.model.worker.pages.free == pages
 
 
 @pytest.mark.parametrize("length", [57, ORIGINAL])
 def test_each_choice_crosses_on_its_own(model, length):
     with service_of(model) as service:
-        replies = replies_to(service, Job(TEXT[:length], PARAMS, Options(choices=3)))
+        replies = replies_to(service, EngineRequest(TEXT[:length], PARAMS, Options(choices=3)))
     assert len({reply.token_ids for reply in replies}) == 3
     for reply in replies:
         assert_like_transformers(model.plan.checkpoint.path, TEXT[:length], reply)
@@ -175,7 +175,9 @@ def test_prompt_logprobs_equal_the_replys(model, plain, rows):
     scoring = Options(prompt_logprobs=2, prompt_only=True)
     with service_of(model, rows=rows) as service:
         for prompt, reply in zip(PROMPTS, plain, strict=True):
-            [[update]] = run_jobs(service, Job([*prompt, *reply.token_ids], PARAMS, scoring))
+            [[update]] = run_jobs(
+                service, EngineRequest([*prompt, *reply.token_ids], PARAMS, scoring)
+            )
             assert tuple(update.prompt_logprobs[len(prompt) - 1 :]) == reply.logprobs
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 from outrider import LLM, SamplingParams
-from outrider.core.options import Options
-from outrider.engine.job import Job
+from outrider.api.options import Options
+from outrider.engine.request import EngineRequest
 from tests.support.checkpoints import write_folder
 from tests.support.running import (
     essence,
@@ -30,7 +30,7 @@ def converse(service, turns=4):
 def test_a_warm_conversation_equals_a_cold_one(target, draft, quantization):
     with serving(target, quantization=quantization, speculation="off", prefix_cache=False) as cold:
         expected = converse(cold)
-        assert cold.model.runner.pages.idle == 0
+        assert cold.model.worker.pages.idle == 0
     with serving(target, quantization=quantization, draft=str(draft), speculation="fixed") as warm:
         replies = converse(warm)
     assert list(map(essence, replies)) == list(map(essence, expected))
@@ -45,7 +45,7 @@ def test_only_new_tokens_are_run_in_the_target_and_in_the_draft(target, draft):
         [first] = service.complete([prompt], PARAMS)
         longer = [*prompt, *first.token_ids, *random_tokens(9, seed=1)]
         model = service.model
-        with rows_counted(model.runner) as rows, rows_counted(model.draft.runner) as draft_rows:
+        with rows_counted(model.worker) as rows, rows_counted(model.draft.worker) as draft_rows:
             [warm] = service.complete([longer], PARAMS)
     with serving(target, draft=str(draft), speculation="fixed", lookup=False) as service:
         [cold] = service.complete([longer], PARAMS)
@@ -77,7 +77,7 @@ def test_a_salt_keeps_its_cache_to_itself(target):
 
 def test_prompts_sent_together_share_their_beginning(target):
     prompts = [[*random_tokens(300), last] for last in range(5, 13)]
-    with serving(target, speculation="off") as service, rows_counted(service.model.runner) as rows:
+    with serving(target, speculation="off") as service, rows_counted(service.model.worker) as rows:
         service.complete(prompts, SamplingParams(max_tokens=1))
     assert sum(rows) < 3 * 300
 
@@ -87,7 +87,7 @@ def test_prompt_logprobs_bypass_the_cache_and_match_the_replys(target):
         prompt = random_tokens(40)
         [reply] = service.complete([prompt], PARAMS)
         scoring = Options(prompt_logprobs=2, prompt_only=True)
-        [[update]] = run_jobs(service, Job([*prompt, *reply.token_ids], PARAMS, scoring))
+        [[update]] = run_jobs(service, EngineRequest([*prompt, *reply.token_ids], PARAMS, scoring))
     assert update.ending.stats.cached_tokens == update.ending.stats.completion_tokens == 0
     assert len(update.prompt_logprobs) == 60
     assert tuple(update.prompt_logprobs[39:]) == reply.logprobs
@@ -96,7 +96,7 @@ def test_prompt_logprobs_bypass_the_cache_and_match_the_replys(target):
 def test_a_retry_keeps_the_prefill_that_its_first_try_finished(tmp_path):
     prompt = random_tokens(20_000)
     with serving(write_folder(tmp_path, max_position_embeddings=30_000)) as service:
-        leaders = service._requests([Job(prompt, PARAMS)], lambda update: None)
+        leaders = service._requests([EngineRequest(prompt, PARAMS)], lambda update: None)
         with service._running(leaders):
             wait_until(lambda: leaders[0].state.length > 1000)
         wait_until(lambda: service.loop.engine.scheduler.idle)

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from outrider import EngineError, SamplingParams
-from outrider.runner.runner import Runner
 from outrider.service.service import Service
 from outrider.speculation.drafters.interface import Draft
+from outrider.worker.model_worker import ModelWorker
 from tests.support.checkpoints import write_folder
 from tests.support.running import FakeDrafter, essence, loaded, random_tokens, serving, wait_until
 
@@ -27,16 +27,16 @@ def plain(target):
 
 
 def all_pages_free(service):
-    runners = [service.model.runner, service.model.speculation.drafters[-1].runner]
-    return all(runner.pages.free == runner.pages.size for runner in runners)
+    workers = [service.model.worker, service.model.speculation.drafters[-1].worker]
+    return all(worker.pages.free == worker.pages.size for worker in workers)
 
 
 @pytest.mark.parametrize("pages", [7, 9, 14])
 def test_preempted_requests_resume_exactly(target, draft, plain, pages):
     with loaded(target, draft=str(draft), speculation="fixed", max_model_len=112) as model:
-        capacity = replace(model.runner.capacity, pages=pages)
-        cramped = Runner(model.program, capacity, model.runner.vocab_size)
-        with contextlib.closing(Service(replace(model, runner=cramped))) as service:
+        capacity = replace(model.worker.capacity, pages=pages)
+        cramped = ModelWorker(model.runner, capacity, model.worker.vocab_size)
+        with contextlib.closing(Service(replace(model, worker=cramped))) as service:
             assert list(map(essence, service.complete(PROMPTS, PARAMS))) == plain
             assert service.loop.engine.scheduler.preemptions > 0
             assert all_pages_free(service)
@@ -104,7 +104,7 @@ def test_a_broken_drafter_is_counted_and_changes_nothing(target, plain, answer):
 
 def test_one_failing_request_leaves_the_others(target, plain, monkeypatch):
     with serving(target, speculation="off") as service:
-        forward = service.model.runner.forward
+        forward = service.model.worker.forward
 
         def poisoned(extensions):
             results = forward(extensions)
@@ -113,7 +113,7 @@ def test_one_failing_request_leaves_the_others(target, plain, monkeypatch):
                     logits[:] = np.nan
             return results
 
-        monkeypatch.setattr(service.model.runner, "forward", poisoned)
+        monkeypatch.setattr(service.model.worker, "forward", poisoned)
         healthy = service.stream(PROMPTS[0], PARAMS)
         first = next(healthy)
         with pytest.raises(EngineError, match="not finite"):
@@ -123,7 +123,7 @@ def test_one_failing_request_leaves_the_others(target, plain, monkeypatch):
 
 def test_a_dead_engine_fails_requests_instead_of_hanging(target, monkeypatch):
     with serving(target) as service:
-        monkeypatch.setattr(service.model.runner, "forward", lambda extensions: 1 / 0)
+        monkeypatch.setattr(service.model.worker, "forward", lambda extensions: 1 / 0)
         for _ in range(2):
             with pytest.raises(EngineError, match="the engine failed: division by zero"):
                 service.complete(PROMPTS, PARAMS)

@@ -7,10 +7,10 @@ import pytest
 
 from outrider import SamplingParams
 from outrider.engine.engine import Engine
-from outrider.engine.job import Job
-from outrider.engine.request import Request
-from outrider.runner.runner import Runner
+from outrider.engine.request import EngineRequest
+from outrider.engine.sequence import Request
 from outrider.speculation.speculator import Speculator
+from outrider.worker.model_worker import ModelWorker
 from tests.support.running import FakeDrafter, loaded, random_tokens, rows_counted
 
 PARAMS = SamplingParams(temperature=0, ignore_eos=True, logit_bias={0: -100})
@@ -44,15 +44,17 @@ def start(target):
     with loaded(target, speculation="fixed") as model:
 
         def start(*drafters, pages=500, max_running=64, draft_tokens=15):
-            runner = Runner(model.program, replace(model.runner.capacity, pages=pages), 300)
+            worker = ModelWorker(model.runner, replace(model.worker.capacity, pages=pages), 300)
             speculator = Speculator(
                 replace(model.speculation, drafters=drafters, max_draft_tokens=draft_tokens), 300
             )
-            engine, seeds = Engine(runner, speculator, max_running), count()
+            engine, seeds = Engine(worker, speculator, max_running), count()
 
             def add(length, call=None, seed=None):
-                job = Job(random_tokens(length, seed=next(seeds) if seed is None else seed), PARAMS)
-                request = Request(job, call or new_call(), model.tokenizer, runner, model.backend)
+                job = EngineRequest(
+                    random_tokens(length, seed=next(seeds) if seed is None else seed), PARAMS
+                )
+                request = Request(job, call or new_call(), model.tokenizer, worker, model.backend)
                 engine.add(request)
                 return request
 
@@ -150,7 +152,7 @@ def test_a_long_prompt_advances_among_ever_new_short_ones(start):
 def test_calls_with_the_same_prompt_compute_it_once(start):
     engine, add = start()
     requests = [add(450, seed=1) for _ in range(4)]
-    with rows_counted(engine.runner) as rows:
+    with rows_counted(engine.worker) as rows:
         while not all(request.generated for request in requests):
             engine.step()
     assert sum(rows) < 2 * 450
@@ -161,7 +163,7 @@ def test_a_call_that_fills_the_pool_gives_way_to_a_small_one(start, replies):
     engine, add = start(pages=24)
     call = new_call()
     large = [add(256 // replies, call) for _ in range(replies)]
-    while engine.runner.pages.free:
+    while engine.worker.pages.free:
         engine.step()
     small = add(5)
     engine.step()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from outrider import LLM, ConfigError, PlannerControls, SamplingParams
-from outrider.core.batch import Segment
+from outrider.backends.step import Segment
 from outrider.speculation.estimates.costs import Load
 from outrider.speculation.estimates.learned_costs import LearnedCosts
 from outrider.speculation.estimates.routing import ExpertSpread
@@ -17,7 +17,7 @@ from tests.support.running import (
     essence,
     loaded,
     random_tokens,
-    reference_program,
+    reference_runner,
     serving,
 )
 
@@ -27,23 +27,23 @@ GREEDY = SamplingParams(max_tokens=24, temperature=0, ignore_eos=True, logprobs=
 
 
 @pytest.fixture(scope="module")
-def mixture(tmp_path_factory):
+def moe(tmp_path_factory):
     sizes = {"num_local_experts": EXPERTS, "num_experts_per_tok": CHOSEN, "intermediate_size": 32}
     return write_folder(tmp_path_factory.mktemp("mixture"), family="mixtral", **sizes)
 
 
 @pytest.fixture(scope="module")
-def plain(mixture):
-    with serving(mixture, speculation="off") as service:
+def plain(moe):
+    with serving(moe, speculation="off") as service:
         return service.complete([PROMPT], GREEDY)
 
 
-def decoding_steps(mixture, plain, log, speculation="auto", **controls):
+def decoding_steps(moe, plain, log, speculation="auto", **controls):
     controls, drafters = (
         PlannerControls(log_file=log, **controls),
         [ScriptedDrafter([PROMPT], plain)],
     )
-    with serving(mixture, drafters, controls=controls, speculation=speculation) as service:
+    with serving(moe, drafters, controls=controls, speculation=speculation) as service:
         assert essence(service.complete([PROMPT], GREEDY)[0]) == essence(plain[0])
     events = [json.loads(line) for line in log.read_text().splitlines()]
     steps = [event for event in events if event["event"] == "step"][1:]
@@ -51,19 +51,19 @@ def decoding_steps(mixture, plain, log, speculation="auto", **controls):
 
 
 @pytest.mark.parametrize("rows", [1, 2, 5, 40])
-def test_a_pass_runs_each_chosen_expert_once(mixture, rows):
-    batch, reference = [Segment(random_tokens(rows), 0, range(3), rows)], reference_program(mixture)
+def test_a_pass_runs_each_chosen_expert_once(moe, rows):
+    batch, reference = [Segment(random_tokens(rows), 0, range(3), rows)], reference_runner(moe)
     reference.run(batch)
-    with loaded(mixture, quantization="none") as model:
-        model.program.run(batch)
-        assert model.program.experts_touched() == reference.experts_touched() >= CHOSEN
+    with loaded(moe, quantization="none") as model:
+        model.runner.run(batch)
+        assert model.runner.experts_touched() == reference.experts_touched() >= CHOSEN
 
 
-def test_cut_drafts_run_no_experts(mixture, plain, tmp_path):
+def test_cut_drafts_run_no_experts(moe, plain, tmp_path):
     def run(live):
         (cut_file := tmp_path / f"cut {live}").write_text(f"live {live}")
         log = tmp_path / f"log {live}"
-        steps, drafts = decoding_steps(mixture, plain, log, "fixed", cut_file=cut_file)
+        steps, drafts = decoding_steps(moe, plain, log, "fixed", cut_file=cut_file)
         return [step["experts"] for step in steps], drafts
 
     uncut, _ = run(live=4)
@@ -73,16 +73,16 @@ def test_cut_drafts_run_no_experts(mixture, plain, tmp_path):
     assert set(run(live=0)[0]) == {CHOSEN}
 
 
-def test_the_planner_starts_from_given_costs(mixture, plain, tmp_path):
+def test_the_planner_starts_from_given_costs(moe, plain, tmp_path):
     """Only the first step is sure to be planned by them: this machine soon teaches it better."""
-    free, _ = decoding_steps(mixture, plain, tmp_path / "free", expert_costs="1000,0.001,0")
-    dear, _ = decoding_steps(mixture, plain, tmp_path / "dear", expert_costs=[0, 1000, 5000])
+    free, _ = decoding_steps(moe, plain, tmp_path / "free", expert_costs="1000,0.001,0")
+    dear, _ = decoding_steps(moe, plain, tmp_path / "dear", expert_costs=[0, 1000, 5000])
     assert free[0]["rows"] > 4
     assert dear[0]["rows"] < free[0]["rows"]
 
 
-def test_given_costs_follow_their_formula(mixture):
-    with loaded(mixture, controls=PlannerControls(expert_costs="'27.0,0.635,0.542'")) as model:
+def test_given_costs_follow_their_formula(moe):
+    with loaded(moe, controls=PlannerControls(expert_costs="'27.0,0.635,0.542'")) as model:
         costs = model.speculation.target_costs
     for rows in (1, 2, 8, 64):
         touched = EXPERTS * (1 - (1 - CHOSEN / EXPERTS) ** rows)

@@ -31,7 +31,7 @@ def test_logits_match_transformers(name):
     del oracle
     with loaded(name, quantization="none", speculation="off") as model:
         assert [model.tokenizer.encode(prompt, True) for prompt in PROMPTS] == prompts
-        actual = np.vstack([run_in_chunks(model.program, tokens) for tokens in prompts])
+        actual = np.vstack([run_in_chunks(model.runner, tokens) for tokens in prompts])
     worst = np.abs(actual - expected).max()
     print(f"\n{name}: the largest difference in a logit is {worst:.1e}")
     assert worst < 3e-5 * np.abs(expected).max()

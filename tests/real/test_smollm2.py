@@ -10,8 +10,8 @@ import transformers
 from scipy import special
 
 from outrider import LLM, SamplingParams
-from outrider.text.loading.folder_tokenizer import load_folder_tokenizer
-from outrider.text.loading.gguf_tokenizer import load_gguf_tokenizer
+from outrider.text.tokenizer_files.folder_tokenizer import load_folder_tokenizer
+from outrider.text.tokenizer_files.gguf_tokenizer import load_gguf_tokenizer
 from outrider.weights.locate import download, open_checkpoint
 from tests.support.gguf_files import write_gguf
 from tests.support.running import (
@@ -80,7 +80,7 @@ def oracle(folder):
 def test_unquantized_logits_match(oracle, isa):
     with loaded(MODEL, quantization="none", instruction_set=isa, speculation="off") as model:
         worst = max(
-            np.abs(run_in_chunks(model.program, tokens) - expected).max()
+            np.abs(run_in_chunks(model.runner, tokens) - expected).max()
             for tokens, expected, _ in oracle
         )
     print(f"\n{isa}: the largest difference in a logit is {worst:.1e}")
@@ -109,7 +109,7 @@ def test_quantized_quality(oracle, quantization, least_agreement, most_divergenc
     agreements, divergences = [], []
     with loaded(MODEL, quantization=quantization, speculation="off") as model:
         for tokens, expected, _ in oracle:
-            actual = run_in_chunks(model.program, tokens)
+            actual = run_in_chunks(model.runner, tokens)
             p, q = special.log_softmax(expected, axis=1), special.log_softmax(actual, axis=1)
             agreements.extend(actual.argmax(1) == expected.argmax(1))
             divergences.extend((np.exp(p) * (p - q)).sum(1))

@@ -9,9 +9,9 @@ import transformers
 from gguf import TokenType
 from huggingface_hub import snapshot_download
 
-from outrider.text.chat.template import ChatTemplate
-from outrider.text.loading.folder_tokenizer import load_folder_tokenizer
-from outrider.text.loading.gguf_tokenizer import load_gguf_tokenizer
+from outrider.frontend.chat.template import ChatTemplate
+from outrider.text.tokenizer_files.folder_tokenizer import load_folder_tokenizer
+from outrider.text.tokenizer_files.gguf_tokenizer import load_gguf_tokenizer
 from outrider.text.vocabulary import require_same_vocabulary
 from tests.text.samples import mixed_texts
 

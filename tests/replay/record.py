@@ -9,23 +9,23 @@ import json
 from pathlib import Path
 
 from outrider import SamplingParams
-from outrider.core.config import Config
-from outrider.runner.runner import Extension
+from outrider.api.config import Config
+from outrider.loading.loader import load
 from outrider.sampling.cutoffs import relative_weights
-from outrider.service.loader import load
 from outrider.service.service import Service
+from outrider.worker.model_worker import Extension
 
 TRACES = Path(__file__).with_name("traces.jsonl")
 TARGET, DRAFT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def guesses_before(runner, tokens, first):
+def guesses_before(worker, tokens, first):
     """The model's likeliest token and its probability, before each token from `first` on."""
-    state, guesses = runner.new_state(), []
+    state, guesses = worker.new_state(), []
     state.reserve(len(tokens))
-    for start in range(0, len(tokens) - 1, runner.capacity.rows):
-        part = tokens[:-1][start : start + runner.capacity.rows]
-        [logits] = runner.forward([Extension(state, part, len(part))])
+    for start in range(0, len(tokens) - 1, worker.capacity.rows):
+        part = tokens[:-1][start : start + worker.capacity.rows]
+        [logits] = worker.forward([Extension(state, part, len(part))])
         guesses += [
             (int(row.argmax()), 1 / float(relative_weights(row, 1).sum())) for row in logits
         ]
@@ -37,7 +37,7 @@ def record(service, kind, prompt):
     tokens = service.prompts.encode_chat([{"role": "user", "content": prompt}])
     [reply] = service.complete([tokens], SamplingParams(temperature=0, max_tokens=160))
     text = [*tokens, *reply.token_ids]
-    guesses = guesses_before(service.model.speculation.drafters[-1].runner, text, len(tokens))
+    guesses = guesses_before(service.model.speculation.drafters[-1].worker, text, len(tokens))
     pieces = service.model.tokenizer.pieces
     return {
         "kind": kind,

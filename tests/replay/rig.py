@@ -10,13 +10,12 @@ from types import SimpleNamespace
 import numpy as np
 
 from outrider import PlannerControls, SamplingParams
-from outrider.core.backend import Capacity
-from outrider.core.controls import read_step_costs
-from outrider.core.options import Options
+from outrider.api.controls import read_step_costs
+from outrider.api.options import Options
+from outrider.backends.model_runner import Capacity
 from outrider.engine.engine import Engine
-from outrider.engine.job import Job
-from outrider.engine.request import Request
-from outrider.runner.runner import Runner
+from outrider.engine.request import EngineRequest
+from outrider.engine.sequence import Request
 from outrider.speculation.drafters.draft_model import ModelDrafter
 from outrider.speculation.drafters.lookup import LookupDrafter
 from outrider.speculation.estimates.costs import Costs
@@ -24,6 +23,7 @@ from outrider.speculation.estimates.learned_costs import LearnedCosts
 from outrider.speculation.estimates.seeding import seed_table
 from outrider.speculation.journal import Journal
 from outrider.speculation.speculator import Speculation, Speculator
+from outrider.worker.model_worker import ModelWorker
 from tests.replay.record import TRACES
 
 NEVER_SAID, END = 0, 1
@@ -94,13 +94,13 @@ def joined(parts):
     return Trace("joined", parts[0].prompt, reply, guesses, probabilities)
 
 
-class _TimedRunner(Runner):
+class _TimedRunner(ModelWorker):
     """Moves the clock instead of computing. Its logits favour the next token of the trace."""
 
     def __init__(self, rig, seconds_for):
         capacity = Capacity(rows=256, positions=100_000, pages=100_000)
-        program = SimpleNamespace(discard_pages=len, experts_touched=float)
-        super().__init__(program, capacity, len(_recorded()[1]))
+        runner = SimpleNamespace(discard_pages=len, experts_touched=float)
+        super().__init__(runner, capacity, len(_recorded()[1]))
         self.texts, self.passes = {}, []
         self._rig, self._seconds_for = rig, seconds_for
 
@@ -199,7 +199,7 @@ class Rig:
             return trace.guesses[at], trace.probabilities[at]
 
         params = SamplingParams(temperature=0, max_tokens=max_tokens, speculation=speculation)
-        job = Job(trace.prompt, params, Options(reuse_prefix=False))
+        job = EngineRequest(trace.prompt, params, Options(reuse_prefix=False))
         request = Request(job, listen, tokenizer, self.target, draws=None)
         request.sampler.guess, request.sampler.foresee = guess, lambda count: None
         self.target.texts[request.state] = text + [END] * 64

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from outrider.core.controls import read_step_costs
+from outrider.api.controls import read_step_costs
 from outrider.speculation.estimates.costs import Costs
 from tests.replay.rig import END, Rig, flat, joined, roofline, traces
 

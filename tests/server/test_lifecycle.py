@@ -25,7 +25,7 @@ def connection(url, body):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("prompt", ["the", [5] * 90_000], ids=["decoding", "in prefill"])
 def test_a_disconnect_frees_running_and_queued_requests(service, url, stream, prompt):
-    scheduler, pages = service.loop.engine.scheduler, service.model.runner.pages
+    scheduler, pages = service.loop.engine.scheduler, service.model.worker.pages
     with contextlib.ExitStack() as connections:
         for _ in range(3):
             connections.enter_context(
@@ -39,13 +39,13 @@ def test_a_disconnect_frees_running_and_queued_requests(service, url, stream, pr
 
 @contextlib.contextmanager
 def engine_held_up(service):
-    forward, release = service.model.runner.forward, threading.Event()
+    forward, release = service.model.worker.forward, threading.Event()
 
     def late_forward(extensions):
         release.wait()
         return forward(extensions)
 
-    with mock.patch.object(service.model.runner, "forward", late_forward):
+    with mock.patch.object(service.model.worker, "forward", late_forward):
         try:
             yield release
         finally:
@@ -87,7 +87,7 @@ def test_a_failure_after_such_a_wait_does_not_pass_for_success(service, http, mo
 
 
 def test_a_disconnect_frees_every_choice_and_its_place(service):
-    scheduler, pages = service.loop.engine.scheduler, service.model.runner.pages
+    scheduler, pages = service.loop.engine.scheduler, service.model.worker.pages
     with listening(service) as server:
         with connection(server.url, ENDLESS | {"n": 5, "prompt": ["a", "b"]}):
             wait_until(lambda: (len(scheduler.running), len(scheduler.waiting)) == (2, 8))
@@ -132,7 +132,7 @@ def test_a_dead_engine_ends_streams_with_an_error_and_fails_the_health_check(ser
     with http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as reply:
         lines = reply.iter_lines()
         next(lines)
-        service.model.runner.forward = lambda extensions: 1 / 0
+        service.model.worker.forward = lambda extensions: 1 / 0
         *_, error, done = filter(None, lines)
     assert json.loads(error.removeprefix("data: "))["error"]["type"] == "server_error"
     assert done == "data: [DONE]"

@@ -5,7 +5,7 @@ import openai
 import pytest
 
 from outrider import RequestError
-from outrider.core.config import Config
+from outrider.api.config import Config
 from outrider.server.app import POST_ROUTES
 from outrider.server.model_names import require_served
 

@@ -53,11 +53,11 @@ def cached(reply):
 def observed(http, prompt, **fields):
     """What a guess shows: its hit, the work that its time reveals, and the pages that it takes."""
     model = http.service.model
-    runners = model.runner, model.draft.runner
-    before = model.runner.pages.idle
-    with rows_counted(runners[0]) as rows, rows_counted(runners[1]) as draft_rows:
+    workers = model.worker, model.draft.worker
+    before = model.worker.pages.idle
+    with rows_counted(workers[0]) as rows, rows_counted(workers[1]) as draft_rows:
         hit = cached(complete(http, prompt, allowed_token_ids=[9], **fields))
-    return hit, rows[0], draft_rows[0], model.runner.pages.idle - before
+    return hit, rows[0], draft_rows[0], model.worker.pages.idle - before
 
 
 @pytest.mark.parametrize("known_length", [5, 15, 31, 63])

@@ -18,7 +18,7 @@ import zipfile
 from collections import Counter
 from pathlib import Path
 
-from outrider.core.errors import ModelError
+from outrider.api.errors import ModelError
 from outrider.models.registry import parse_config
 from outrider.weights.locate import open_checkpoint
 

@@ -16,16 +16,16 @@ import httpx
 import numpy as np
 
 from outrider import PlannerControls
-from outrider.backends.reference import ReferenceProgram
-from outrider.core.batch import Segment
-from outrider.core.config import Config
+from outrider.api.config import Config
+from outrider.backends.reference import ReferenceRunner
+from outrider.backends.step import Segment
 from outrider.jit.instruction_sets import runnable
+from outrider.loading.loader import load
 from outrider.models.registry import build_model, parse_config
 from outrider.server.listener import HttpServer
 from outrider.server.settings import ServerSettings
-from outrider.service.loader import load
 from outrider.service.service import Service
-from outrider.speculation.drafters.interface import Draft, Drafter
+from outrider.speculation.drafters.interface import Draft, Proposer
 from outrider.weights.locate import open_checkpoint
 
 INSTRUCTION_SETS = [isa.name for isa in runnable()]
@@ -89,15 +89,15 @@ def run_jobs(service, *jobs):
 
 
 @contextlib.contextmanager
-def rows_counted(runner):
+def rows_counted(worker):
     """Gives a list that gains the rows of each pass."""
-    rows, forward = [], runner.forward
+    rows, forward = [], worker.forward
 
     def counting(extensions):
         rows.append(sum(len(extension.tokens) for extension in extensions))
         return forward(extensions)
 
-    with mock.patch.object(runner, "forward", counting):
+    with mock.patch.object(worker, "forward", counting):
         yield rows
 
 
@@ -112,21 +112,21 @@ def random_tokens(count, seed=0):
     return np.random.default_rng(seed).integers(3, 290, count).tolist()
 
 
-def run_in_chunks(program, tokens, chunk=256):
+def run_in_chunks(runner, tokens, chunk=256):
     chunks = [(start, tokens[start : start + chunk]) for start in range(0, len(tokens), chunk)]
     return np.vstack(
-        [program.run([Segment(part, start, range(32), len(part))]).copy() for start, part in chunks]
+        [runner.run([Segment(part, start, range(32), len(part))]).copy() for start, part in chunks]
     )
 
 
 def cpu_logits(path, tokens, **settings):
     with loaded(path, **settings) as model:
-        return run_in_chunks(model.program, tokens)
+        return run_in_chunks(model.runner, tokens)
 
 
-def reference_program(path):
+def reference_runner(path):
     model = build_model(open_checkpoint(str(path), parse_config))
-    return ReferenceProgram(model.decoder, model.tensors)
+    return ReferenceRunner(model.decoder, model.tensors)
 
 
 def relative_error(actual, expected):
@@ -145,7 +145,7 @@ def wait_until(condition, seconds=30):
         time.sleep(0.01)
 
 
-class FakeDrafter(Drafter):
+class FakeDrafter(Proposer):
     """Answers each ask with the tokens that `guess` gives, and is as sure as `log_odds` says."""
 
     reach = 8

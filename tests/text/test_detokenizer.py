@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from outrider.core.options import Options
+from outrider.api.options import Options
 from outrider.text.detokenizer import Detokenizer, StopStrings
-from outrider.text.loading.folder_tokenizer import load_folder_tokenizer
+from outrider.text.tokenizer_files.folder_tokenizer import load_folder_tokenizer
 from tests.support.checkpoints import train_tokenizer
 
 

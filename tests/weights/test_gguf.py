@@ -14,7 +14,7 @@ from tests.support.running import (
     essence,
     loaded,
     random_tokens,
-    reference_program,
+    reference_runner,
     relative_error,
     run_in_chunks,
 )
@@ -56,12 +56,12 @@ def test_a_float_file_matches_transformers(wide, tmp_path):
 @pytest.mark.parametrize("mix", MIXES)
 def test_quantized_files_run_as_the_gguf_package_decodes_them(wide, tmp_path, mix, isa):
     path = write_gguf(tmp_path / "model.gguf", wide, MIXES[mix])
-    expected = run_in_chunks(reference_program(path), TOKENS)
+    expected = run_in_chunks(reference_runner(path), TOKENS)
     exact = cpu_logits(path, TOKENS, quantization="none", instruction_set=isa)
     assert relative_error(exact, expected) < 1e-4
     with loaded(path, instruction_set=isa, threads=2) as model:
-        assert model.program.plan.type_names == mix
-        assert relative_error(run_in_chunks(model.program, TOKENS), expected) < 0.08
+        assert model.runner.plan.type_names == mix
+        assert relative_error(run_in_chunks(model.runner, TOKENS), expected) < 0.08
 
 
 def test_a_q8_0_file_replies_exactly_as_its_folder_does(target, good):
@@ -97,7 +97,7 @@ def test_the_type_that_a_tensor_runs_in(stored, asked, role, running, in_a_draft
 
 def test_a_type_without_kernels_is_converted_with_a_line(wide, tmp_path, caplog):
     path = write_gguf(tmp_path / "model.gguf", wide, mix(Type.Q4_1, ffn_up=Type.Q8_0))
-    expected = run_in_chunks(reference_program(path), TOKENS)
+    expected = run_in_chunks(reference_runner(path), TOKENS)
     assert relative_error(cpu_logits(path, TOKENS), expected) < 0.1
     assert "converted: Q4_1 to Q8_0\n" in caplog.text
 
@@ -105,7 +105,7 @@ def test_a_type_without_kernels_is_converted_with_a_line(wide, tmp_path, caplog)
 @pytest.mark.parametrize("kind", [Type.Q3_K, Type.Q2_K], ids=lambda kind: kind.name)
 def test_a_type_under_four_bits_is_not_rounded_to_four(wide, tmp_path, kind):
     path = write_gguf(tmp_path / "model.gguf", wide, mix(kind))
-    expected = run_in_chunks(reference_program(path), TOKENS)
+    expected = run_in_chunks(reference_runner(path), TOKENS)
     smaller = relative_error(cpu_logits(path, TOKENS, quantization="q4_0"), expected)
     assert relative_error(cpu_logits(path, TOKENS), expected) < smaller / 2
 

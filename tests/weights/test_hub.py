@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import constants, file_download
 
 from outrider import LLM, ConfigError, ModelError, SamplingParams
-from outrider.service import choice
+from outrider.loading import plan as choice
 from outrider.weights.locate import download
 from tests.support.checkpoints import edit_json, train_tokenizer
 from tests.support.fake_hub import REPOSITORY

@@ -3,12 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.core.ops import Rotation
+from outrider.models.ops import Rope
 
 
-def angles_of(
-    rotation: Rotation, rows: NDArray[np.integer], short_rows: int
-) -> NDArray[np.float64]:
+def angles_of(rotation: Rope, rows: NDArray[np.integer], short_rows: int) -> NDArray[np.float64]:
     """The first `short_rows` are the positions of a short sequence. Any other's follow, from 0.
 
     Angles are rounded to float32, as the models' makers round them. They are returned as doubles,

@@ -6,11 +6,11 @@ from typing import Protocol, cast
 
 import xxhash
 
+from outrider.backends.model_runner import Capacity, Draws, ForwardPass, ModelRunner
 from outrider.backends.state_kinds import StateBytes
 from outrider.backends.weight_tally import WeightTally
-from outrider.core.backend import Capacity, Draws, Pass, Program
-from outrider.core.inventory import Inventory
-from outrider.core.ops import Architecture, Head
+from outrider.models.inventory import Inventory
+from outrider.models.ops import Architecture, DraftHead
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.quantization import Use
 from outrider.weights.tensor import StoredTensor
@@ -39,9 +39,9 @@ class ModelPlan:
         return f"{self.arithmetic}-{xxhash.xxh32_hexdigest(ascii(model).encode())}"
 
 
-class ProgramWithHead(Program, Protocol):
+class RunnerWithHead(ModelRunner, Protocol):
     @property
-    def head(self) -> Pass | None:
+    def head(self) -> ForwardPass | None:
         """The pass that drafts, if it was loaded with a head."""
 
     @property
@@ -62,7 +62,7 @@ class Backend(Draws, Protocol):
 
     def load(
         self, plan: ModelPlan, capacity: Capacity, head: ModelPlan | None = None
-    ) -> ProgramWithHead: ...
+    ) -> RunnerWithHead: ...
 
     def close(self) -> None: ...
 
@@ -85,4 +85,8 @@ class Platform(Protocol):
 
 
 def inventory_of(architecture: Architecture, use: Use) -> Inventory:
-    return Inventory.of_head(cast(Head, architecture)) if use == "head" else Inventory(architecture)
+    return (
+        Inventory.of_head(cast(DraftHead, architecture))
+        if use == "head"
+        else Inventory(architecture)
+    )

@@ -7,28 +7,29 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from outrider.core import noise
-from outrider.core.arrays import FloatArray
-from outrider.core.batch import PAGE_TOKENS, Batch, Segment
-from outrider.core.ops import (
+from outrider.api.config import PAGE_TOKENS
+from outrider.backends import noise
+from outrider.backends.step import Batch, Segment
+from outrider.models.ops import (
     GLU_CAP,
     GLU_SHARPNESS,
     Activation,
     Architecture,
     Attention,
-    Borrowing,
     Convolution,
     DeltaRule,
     Experts,
+    HiddenStateCache,
     Matrix,
-    Memo,
     Norm,
-    Rotation,
+    Rope,
     Routing,
+    SharedKvAttention,
     State,
     Vector,
     reach_of,
 )
+from outrider.system.arrays import FloatArray
 from outrider.weights.tensor import StoredTensor
 
 _ACTIVATIONS: dict[Activation, Callable[[NDArray[Any]], ArrayLike]] = {
@@ -44,20 +45,20 @@ _ACTIVATIONS: dict[Activation, Callable[[NDArray[Any]], ArrayLike]] = {
 
 
 class _Slot(NamedTuple):
-    recent: bool
+    windowed: bool
     page: int
     place: int
     owner: State
 
 
-class ReferenceProgram:
+class ReferenceRunner:
     """Runs the stored weights in float32, one segment at a time. A tensor is [rows, features]."""
 
     def __init__(self, architecture: Architecture, tensors: Mapping[str, StoredTensor]) -> None:
         self._architecture = architecture
         self._weight = cache(lambda name: tensors[name].floats())
         self._stored: dict[_Slot, FloatArray] = {}
-        self._snapshots: dict[tuple[DeltaRule, int], FloatArray] = {}
+        self._state_checkpoints: dict[tuple[DeltaRule, int], FloatArray] = {}
         self._touched: dict[Experts, set[int]] = {}
         self._segment, self._positions = Segment((), 0, (), 0), range(0)
 
@@ -75,11 +76,11 @@ class ReferenceProgram:
     def copy_page(self, source: int, destination: int) -> None:
         self._copy(False, source, destination)
 
-    def copy_recent_page(self, source: int, destination: int) -> None:
+    def copy_window_page(self, source: int, destination: int) -> None:
         self._copy(True, source, destination)
 
     def discard_pages(self, pages: Collection[int]) -> None:
-        self._stored = {s: x for s, x in self._stored.items() if s.recent or s.page not in pages}
+        self._stored = {s: x for s, x in self._stored.items() if s.windowed or s.page not in pages}
 
     def embed(self, table: Matrix) -> FloatArray:
         return np.asarray(self._weight(table.name)[list(self._segment.tokens)])
@@ -93,7 +94,7 @@ class ReferenceProgram:
     def scale(self, x: FloatArray, factor: float) -> FloatArray:
         return x * np.float32(factor)
 
-    def weigh(self, x: FloatArray, weight: Vector) -> FloatArray:
+    def multiply(self, x: FloatArray, weight: Vector) -> FloatArray:
         return np.asarray(x * self._weight(weight.name))
 
     def split(self, x: FloatArray, count: int) -> Sequence[FloatArray]:
@@ -148,10 +149,10 @@ class ReferenceProgram:
             entry = _rotate(key, position, layer.rotation, self._segment.short), value
             self._stored[self._slot(layer, position)] = np.array(entry)
 
-    def borrow(self, queries: FloatArray, borrowing: Borrowing) -> FloatArray:
-        return self._attend(queries, borrowing, None)
+    def attend_shared(self, queries: FloatArray, shared_kv: SharedKvAttention) -> FloatArray:
+        return self._attend(queries, shared_kv, None)
 
-    def recur(
+    def gated_delta_rule(
         self, x: FloatArray, forgetting: FloatArray, writing: FloatArray, rule: DeltaRule
     ) -> FloatArray:
         for row, position in zip(np.hstack([x, forgetting, writing]), self._positions, strict=True):
@@ -159,26 +160,26 @@ class ReferenceProgram:
         first, results = 0, []
         state = np.zeros((rule.value_heads, rule.key_size, rule.value_size), np.float32)
         if resumes := self._segment.resumes:
-            first, state = resumes.position, self._snapshots[rule, resumes.slot]
+            first, state = resumes.position, self._state_checkpoints[rule, resumes.slot]
         saves = {each.position: each.slot for each in self._segment.saves}
         for position in range(first, self._positions.stop):
             state, result = self._recur_once(state, position, rule)
             results.append(result)
             if position + 1 in saves:
-                self._snapshots[rule, saves[position + 1]] = state
+                self._state_checkpoints[rule, saves[position + 1]] = state
         return np.array(results[-len(x) :], np.float32)
 
-    def keep(self, x: FloatArray, memo: Memo) -> None:
+    def store_hidden(self, x: FloatArray, hidden_cache: HiddenStateCache) -> None:
         for row, position in zip(x, self._positions, strict=True):
-            self._stored[self._slot(memo, position)] = row
+            self._stored[self._slot(hidden_cache, position)] = row
 
-    def recall(self, memo: Memo) -> FloatArray:
-        none = np.zeros(memo.width, np.float32)
+    def load_hidden(self, hidden_cache: HiddenStateCache) -> FloatArray:
+        none = np.zeros(hidden_cache.width, np.float32)
         return np.array(
-            [self._stored[self._slot(memo, p - 1)] if p else none for p in self._positions]
+            [self._stored[self._slot(hidden_cache, p - 1)] if p else none for p in self._positions]
         )
 
-    def mix_experts(self, x: FloatArray, router_logits: FloatArray, experts: Experts) -> FloatArray:
+    def moe(self, x: FloatArray, router_logits: FloatArray, experts: Experts) -> FloatArray:
         total = np.zeros_like(x)
         for row, logits in enumerate(router_logits):
             for expert, weight in route(logits, self._bias(experts.bias), experts.routing):
@@ -198,8 +199,10 @@ class ReferenceProgram:
         bias = self._bias(matrix.bias).reshape(matrix.experts, -1)[expert] if matrix.bias else 0
         return np.asarray(self.linear(x, matrix.of_expert(expert)) + bias)
 
-    def _attend(self, queries: FloatArray, how: Borrowing, sinks: Vector | None) -> FloatArray:
-        layer, results = how.lender, []
+    def _attend(
+        self, queries: FloatArray, how: SharedKvAttention, sinks: Vector | None
+    ) -> FloatArray:
+        layer, results = how.kv_source, []
         sunk = self._weight(sinks.name) if sinks else np.full(how.heads, -np.inf, np.float32)
         for query, position in zip(queries, self._positions, strict=True):
             place = self._segment.anchor if how.anchored else position
@@ -226,10 +229,12 @@ class ReferenceProgram:
     def _recur_once(
         self, state: FloatArray, position: int, rule: DeltaRule
     ) -> tuple[FloatArray, FloatArray]:
-        taps = self._weight(rule.convolution.name).reshape(rule.channels, rule.length)
+        aux_layers = self._weight(rule.convolution.name).reshape(rule.channels, rule.length)
         earlier = range(min(rule.length, position + 1))
         inputs = [self._stored[self._slot(rule, position - back)] for back in earlier]
-        mixed = np.sum([taps[:, -1 - back] * inputs[back][: rule.channels] for back in earlier], 0)
+        mixed = np.sum(
+            [aux_layers[:, -1 - back] * inputs[back][: rule.channels] for back in earlier], 0
+        )
         width = rule.key_heads * rule.key_size
         queries, keys, values = np.split(self.activate(mixed, "silu"), [width, 2 * width])
         heads, group = np.arange(rule.value_heads), rule.value_heads // rule.key_heads
@@ -243,24 +248,24 @@ class ReferenceProgram:
         state = state + np.einsum("hk,hv->hkv", key, _sigmoid(writing)[:, None] * surprise)
         return state, np.ravel(np.einsum("hk,hkv->hv", query, state)) * rule.key_size**-0.5
 
-    def _copy(self, recent: bool, source: int, destination: int) -> None:
-        held = [(slot, x) for slot, x in self._stored.items() if slot[:2] == (recent, source)]
+    def _copy(self, windowed: bool, source: int, destination: int) -> None:
+        held = [(slot, x) for slot, x in self._stored.items() if slot[:2] == (windowed, source)]
         self._stored |= {slot._replace(page=destination): x for slot, x in held}
 
     def _bias(self, bias: Vector | None) -> FloatArray:
         return self._weight(bias.name) if bias else np.zeros(1, np.float32)
 
     def _slot(self, owner: State, position: int) -> _Slot:
-        recent = reach_of(owner) is not None
-        pages = self._segment.recents if recent else self._segment.pages
-        return _Slot(recent, pages[position // PAGE_TOKENS], position % PAGE_TOKENS, owner)
+        windowed = reach_of(owner) is not None
+        pages = self._segment.window_table if windowed else self._segment.pages
+        return _Slot(windowed, pages[position // PAGE_TOKENS], position % PAGE_TOKENS, owner)
 
 
 def _unit(heads: FloatArray) -> FloatArray:
     return np.asarray(heads / np.sqrt(np.sum(heads * heads, axis=1, keepdims=True) + 1e-6))
 
 
-def _rotate(heads: FloatArray, position: int, rotation: Rotation, short: bool) -> FloatArray:
+def _rotate(heads: FloatArray, position: int, rotation: Rope, short: bool) -> FloatArray:
     angles = np.array(rotation.frequencies_for(short), np.float32) * position
     cos, sin = (rotation.amplitude * wave(angles) for wave in (np.cos, np.sin))
     half = len(angles)

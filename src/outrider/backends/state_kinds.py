@@ -3,14 +3,14 @@
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from outrider.core.ops import DeltaRule, State, reach_of
+from outrider.models.ops import DeltaRule, State, reach_of
 
 
 class StateBytes(NamedTuple):
     """The memory of one of each."""
 
     page: int
-    recent_page: int
+    window_page: int
     snapshot: int
 
 

@@ -4,32 +4,33 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES
-from gguf import GGMLQuantizationType as Type
 
-from outrider.backends.reference import ReferenceProgram
-from outrider.core.arrays import FloatArray, ceil_div
-from outrider.core.backend import Capacity
-from outrider.core.batch import PAGE_TOKENS, Batch, Segment, Snapshot
-from outrider.core.inventory import Inventory
-from outrider.core.ops import (
+from outrider.api.config import PAGE_TOKENS
+from outrider.backends.model_runner import Capacity
+from outrider.backends.reference import ReferenceRunner
+from outrider.backends.step import Batch, Segment, StateCheckpoint
+from outrider.models.inventory import Inventory
+from outrider.models.ops import (
     Architecture,
     Attention,
-    Borrowing,
     Convolution,
     DeltaRule,
     Experts,
+    HiddenStateCache,
     Matrix,
-    Memo,
     Norm,
     Ops,
-    Rotation,
+    Rope,
     Routing,
+    SharedKvAttention,
     Tensor,
     Vector,
 )
+from outrider.system.arrays import FloatArray, ceil_div
 from outrider.weights.blocks import SCHEMES, SUPERBLOCK, unpack
 from outrider.weights.quantization import convert, decode
 from outrider.weights.tensor import StoredTensor
+from outrider.weights.types import WeightType
 
 _WEIGHT_SIZE = 0.125
 _CHUNK = 64  # of attention, in both back ends
@@ -47,7 +48,7 @@ class EveryOp:
         x = ops.add(ops.embed(a), ops.embed_positions(Matrix("p", 300, width), 2))
         normed = ops.norm(x, Norm(gain, 1e-5, bias=gain, centered=True))
         queries, keys, values = ops.linears(normed, a, b, c)
-        rotation = Rotation((0.5,) * 30)
+        rotation = Rope((0.5,) * 30)
         layer = Attention(
             layer=0, heads=2, kv_heads=2, head_size=head, scale=0.1, rotation=rotation, window=250
         )
@@ -57,7 +58,7 @@ class EveryOp:
         experts = Experts(
             routing=routing, bias=None, gate=gate, up=up, down=down, activation="silu"
         )
-        routed = ops.mix_experts(mixed, ops.linear(x, Matrix("router", 4, width)), experts)
+        routed = ops.moe(mixed, ops.linear(x, Matrix("router", 4, width)), experts)
         return ops.scale(ops.output_rows(ops.linear(routed, b, residual=mixed)), 0.5)
 
 
@@ -67,17 +68,22 @@ class OpsOfHeads:
     vocab_size, max_positions = 64, _CHUNK + 5
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
-        memo, convolution = Memo("m", 60), Convolution(Vector("base", 3 * 60), 3, 20)
+        hidden_cache, convolution = (
+            HiddenStateCache("m", 60),
+            Convolution(Vector("base", 3 * 60), 3, 20),
+        )
         x = ops.embed(Matrix("a", self.vocab_size, 60))
-        ops.keep(ops.convolve(x, ops.linear(x, Matrix("deltas", 9, 60)), convolution), memo)
-        both = ops.concat(ops.recall(memo), x)
+        ops.store_hidden(
+            ops.convolve(x, ops.linear(x, Matrix("deltas", 9, 60)), convolution), hidden_cache
+        )
+        both = ops.concat(ops.load_hidden(hidden_cache), x)
         layer = Attention(
             layer=0,
             heads=1,
             kv_heads=1,
             head_size=120,
             scale=8.0,
-            rotation=Rotation((0.5,) * 30),
+            rotation=Rope((0.5,) * 30),
             first=2,
             causal=False,
         )
@@ -90,17 +96,21 @@ class Windows:
     vocab_size, max_positions = 72, _CHUNK + 21
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
-        head, rotation = 24, Rotation((0.5,) * 8)
+        head, rotation = 24, Rope((0.5,) * 8)
         x = ops.scale(ops.embed(Matrix("a", self.vocab_size, 6 * head)), 8.0)
         queries, keys, values = ops.split(x, 3)
         full = Attention(layer=0, heads=2, kv_heads=2, head_size=head, scale=0.2, rotation=rotation)
-        sliding = replace(full, layer=1, window=11, recent=True, sinks=Vector("sinks", 2))
+        sliding = replace(full, layer=1, window=11, windowed=True, sinks=Vector("sinks", 2))
         results = [ops.attend(queries, keys, values, layer) for layer in (full, sliding)]
-        for lender, anchored in (sliding, False), (sliding, True), (full, True):
-            how = Borrowing(
-                lender=lender, heads=6, scale=0.3, rotation=Rotation((0.25,) * 4), anchored=anchored
+        for kv_source, anchored in (sliding, False), (sliding, True), (full, True):
+            how = SharedKvAttention(
+                kv_source=kv_source,
+                heads=6,
+                scale=0.3,
+                rotation=Rope((0.25,) * 4),
+                anchored=anchored,
             )
-            results.append(ops.borrow(x, how))
+            results.append(ops.attend_shared(x, how))
         return ops.output_rows(ops.linear(ops.concat(*results), Matrix("b", 72, 22 * head)))
 
 
@@ -125,10 +135,10 @@ class Gates:
             activation="capped_glu",
             scales=Vector("scales", 3),
         )
-        routed = ops.mix_experts(x, ops.linear(x, Matrix("router", 3, width)), experts)
+        routed = ops.moe(x, ops.linear(x, Matrix("router", 3, width)), experts)
         one = ops.linear(routed, Matrix("one", 1, width, role="sensitive"))
         x = ops.add(ops.activate(routed, "sigmoid"), ops.activate(one, "sigmoid", routed))
-        x = ops.activate(ops.scale(ops.weigh(x, Vector("gain", width)), 8.0), "tanh")
+        x = ops.activate(ops.scale(ops.multiply(x, Vector("gain", width)), 8.0), "tanh")
         return ops.output_rows(ops.linear(x, Matrix("b", width, width)))
 
 
@@ -156,7 +166,7 @@ class Recurrent:
             widths = {"inputs": channels, "forgetting": 4, "writing": 4}
             matrices = (Matrix(f"{name} {layer}", width, 64) for name, width in widths.items())
             inputs, forgetting, writing = ops.linears(x, *matrices)
-            results.append(ops.recur(inputs, forgetting, writing, rule))
+            results.append(ops.gated_delta_rule(inputs, forgetting, writing, rule))
         return ops.output_rows(ops.linear(ops.concat(*results), Matrix("b", 64, 4 * (64 + 21))))
 
 
@@ -180,9 +190,7 @@ class OneLayer:
         widths = {"q": 128, "k": 32, "v": 32}
         matrices = (Matrix(name, width, table.inputs) for name, width in widths.items())
         queries, keys, values = ops.linears(ops.embed(table), *matrices)
-        layer = Attention(
-            layer=0, heads=4, kv_heads=1, head_size=32, scale=1.0, rotation=Rotation()
-        )
+        layer = Attention(layer=0, heads=4, kv_heads=1, head_size=32, scale=1.0, rotation=Rope())
         return ops.output_rows(ops.attend(queries, keys, values, layer))
 
 
@@ -197,28 +205,32 @@ class Trial:
     expected: FloatArray
 
     @classmethod
-    def of(cls, architecture: Architecture, kind: Type) -> "Trial":
+    def of(cls, architecture: Architecture, kind: WeightType) -> "Trial":
         tensors, rows, inventory = {}, architecture.max_positions, Inventory(architecture)
         for weight in inventory.weights().values():
             if isinstance(weight, Vector):
-                tensors[weight.name] = random_tensor(weight.name, (weight.size,), Type.F32)
+                tensors[weight.name] = random_tensor(weight.name, (weight.size,), WeightType.F32)
             else:
                 shape = weight.outputs, weight.inputs
                 tensors |= {m.name: random_tensor(m.name, shape, kind) for m in weight.parts()}
         rules = [state for state in inventory.state if isinstance(state, DeltaRule)]
         for name in (rule.decay.name for rule in rules):
             decay = -np.abs(tensors[name].floats())
-            tensors[name] = _stored(name, decay.shape, Type.F32, decay.tobytes())
+            tensors[name] = _stored(name, decay.shape, WeightType.F32, decay.tobytes())
         pages = ceil_div(rows, PAGE_TOKENS)
         ends = range(PAGE_TOKENS, rows + 1, PAGE_TOKENS) if rules else ()
-        saves = [Snapshot(position, slot) for slot, position in enumerate(ends)]
+        saves = [StateCheckpoint(position, slot) for slot, position in enumerate(ends)]
         capacity = Capacity(
-            rows=rows, positions=rows, pages=pages, recent_pages=pages + 1, snapshots=len(saves)
+            rows=rows,
+            positions=rows,
+            pages=pages,
+            window_pages=pages + 1,
+            state_checkpoints=len(saves),
         )
         tokens = [row % architecture.vocab_size for row in range(rows)]
         whole = Segment(tokens, start=0, pages=range(pages)[::-1], outputs=rows, saves=saves)
-        batch = [replace(whole, recent_pages=range(1, pages + 1), anchor=rows - 5)]
-        expected = ReferenceProgram(architecture, tensors).run(batch)
+        batch = [replace(whole, window_pages=range(1, pages + 1), anchor=rows - 5)]
+        expected = ReferenceRunner(architecture, tensors).run(batch)
         return cls(architecture, tensors, capacity, batch, expected)
 
     def last_rows(self, count: int) -> Batch:
@@ -232,7 +244,7 @@ class Trial:
         return float(np.linalg.norm(logits - self.expected) / np.linalg.norm(self.expected))
 
 
-def random_tensor(name: str, shape: tuple[int, ...], kind: Type) -> StoredTensor:
+def random_tensor(name: str, shape: tuple[int, ...], kind: WeightType) -> StoredTensor:
     """Quantized blocks are random bytes with sane scales, since few types can be encoded here."""
     random = np.random.default_rng(list(name.encode()))
     if kind in SCHEMES and not SCHEMES[kind].has_exponents:
@@ -243,9 +255,9 @@ def random_tensor(name: str, shape: tuple[int, ...], kind: Type) -> StoredTensor
         halves *= _WEIGHT_SIZE / decode(data, kind).std()
     else:
         floats = random.normal(0, _WEIGHT_SIZE, shape).astype(np.float32)
-        data = convert(floats.view(np.uint8), Type.F32, kind)
+        data = convert(floats.view(np.uint8), WeightType.F32, kind)
     return _stored(name, shape, kind, data.tobytes())
 
 
-def _stored(name: str, shape: tuple[int, ...], kind: Type, data: bytes) -> StoredTensor:
+def _stored(name: str, shape: tuple[int, ...], kind: WeightType, data: bytes) -> StoredTensor:
     return StoredTensor(name=name, type=kind, shape=shape, read=lambda at, n: data[at : at + n])

@@ -4,12 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from gguf import GGMLQuantizationType as Type
-
-from outrider.core.inventory import Group, Inventory
-from outrider.core.ops import Matrix
+from outrider.models.inventory import Group, Inventory
+from outrider.models.ops import Matrix
 from outrider.weights.quantization import Use
 from outrider.weights.tensor import StoredTensor
+from outrider.weights.types import WeightType
 
 
 class Traffic(NamedTuple):
@@ -19,14 +18,14 @@ class Traffic(NamedTuple):
     bytes: int
 
 
-class Part(Protocol):
+class WeightGroup(Protocol):
     """Matrices of one type that share their input, and so are one product."""
 
     @property
     def matrices(self) -> Group: ...
 
     @property
-    def type(self) -> Type: ...
+    def type(self) -> WeightType: ...
 
     @property
     def size(self) -> int: ...
@@ -45,13 +44,13 @@ class WeightTally:
         one_expert: What it reads more if every layer touches one more expert.
     """
 
-    native_types: tuple[Type, ...]
+    native_types: tuple[WeightType, ...]
 
     def __init__(
         self,
         inventory: Inventory,
         tensors: Mapping[str, StoredTensor],
-        groups: Mapping[Group, Sequence[Part]],
+        groups: Mapping[Group, Sequence[WeightGroup]],
         use: Use,
     ) -> None:
         self.tensors, self.use = tensors, use
@@ -65,9 +64,9 @@ class WeightTally:
         self.one_expert = _traffic(routed)
 
     @property
-    def types(self) -> list[Type]:
+    def types(self) -> list[WeightType]:
         """The bulkiest first."""
-        sizes = Counter[Type]()
+        sizes = Counter[WeightType]()
         for part in self._parts:
             sizes[part.type] += part.size
         return [kind for kind, _ in sizes.most_common()]
@@ -77,7 +76,7 @@ class WeightTally:
         """Such as "q4_0+q8_0"."""
         return "+".join(kind.name.lower() for kind in self.types)
 
-    def conversions(self) -> set[tuple[Type, Type]]:
+    def conversions(self) -> set[tuple[WeightType, WeightType]]:
         """Each type that is stored, with one that it runs as."""
         return {
             (tensor_of(matrix, self.tensors).type, part.type)
@@ -91,6 +90,6 @@ def tensor_of(matrix: Matrix, tensors: Mapping[str, StoredTensor]) -> StoredTens
     return tensors[next(matrix.parts()).name]
 
 
-def _traffic(parts: Iterable[Part]) -> Traffic:
+def _traffic(parts: Iterable[WeightGroup]) -> Traffic:
     each = [part.one_expert for part in parts]
     return Traffic(sum(one.products for one in each), sum(one.bytes for one in each))

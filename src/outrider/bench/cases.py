@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
+from outrider.api.errors import ConfigError, RequestError
 from outrider.bench.workloads import Prompt, Workload
-from outrider.core.errors import ConfigError, RequestError
+from outrider.frontend.chat.conversation import Message
 from outrider.service.service import Service
-from outrider.text.chat.conversation import Message
 
 logger = logging.getLogger(__name__)
 

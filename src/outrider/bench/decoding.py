@@ -9,9 +9,9 @@ from operator import attrgetter
 from outrider.bench.figures import Figure
 from outrider.bench.profile import StepProfile, profile_of
 from outrider.bench.rounds import Lineup, Round
-from outrider.bench.runs import Contender, Run
+from outrider.bench.runs import BenchRun, Contender
 
-Rate = Callable[[Run], float]
+Rate = Callable[[BenchRun], float]
 _DECODING, _PREFILL, _TOTAL = map(attrgetter, ("rate", "prefill_rate", "total_rate"))
 
 
@@ -71,7 +71,7 @@ class DecodingResult:
 def summarize(workload: str, lineup: Lineup, rounds: Sequence[Round]) -> DecodingResult | None:
     """None if no reply had a second token, so that there was no decoding to time."""
 
-    def runs_of(contender: Contender) -> list[Run]:
+    def runs_of(contender: Contender) -> list[BenchRun]:
         return [each.runs[contender.name] for each in rounds]
 
     plain, fast = runs_of(lineup.plain), runs_of(lineup.speculative)
@@ -88,7 +88,7 @@ def summarize(workload: str, lineup: Lineup, rounds: Sequence[Round]) -> Decodin
         workload=workload,
         prompts=len(stats),
         reply_tokens=sum(run.tokens for run in fast),
-        identical_replies=sum(map(Run.count_same, plain, fast)),
+        identical_replies=sum(map(BenchRun.count_same, plain, fast)),
         drafted_tokens=sum(each.drafted_tokens for each in stats),
         accepted_tokens=sum(each.accepted_tokens for each in stats),
         tokens_per_step=tokens / steps if steps else 1.0,
@@ -116,10 +116,12 @@ def summarize(workload: str, lineup: Lineup, rounds: Sequence[Round]) -> Decodin
     )
 
 
-def _rival(name: str, runs: list[Run], plain: list[Run], fast: list[Run]) -> RivalResult:
+def _rival(
+    name: str, runs: list[BenchRun], plain: list[BenchRun], fast: list[BenchRun]
+) -> RivalResult:
     return RivalResult(
         name=name,
-        identical_replies=sum(map(Run.count_same, plain, runs)),
+        identical_replies=sum(map(BenchRun.count_same, plain, runs)),
         reply_tokens=sum(run.tokens for run in runs),
         tokens_per_second=_rate(_DECODING, runs),
         decode_gain=_ratio(_DECODING, runs, plain),
@@ -133,7 +135,7 @@ def _rival(name: str, runs: list[Run], plain: list[Run], fast: list[Run]) -> Riv
     )
 
 
-def _most_tokens_per_step(run: Run) -> float:
+def _most_tokens_per_step(run: BenchRun) -> float:
     return max(r.completion.stats.speculation.tokens_per_step for r in run.replies if r.completion)
 
 
@@ -147,16 +149,16 @@ def _figure(samples: Iterable[float]) -> Figure | None:
     return Figure.of(known) if known else None
 
 
-def _rate(rate: Rate, runs: list[Run]) -> Figure | None:
+def _rate(rate: Rate, runs: list[BenchRun]) -> Figure | None:
     return _figure(map(rate, runs))
 
 
-def _ratio(rate: Rate, runs: list[Run], baselines: list[Run]) -> Figure | None:
+def _ratio(rate: Rate, runs: list[BenchRun], baselines: list[BenchRun]) -> Figure | None:
     pairs = zip(map(rate, runs), map(rate, baselines), strict=True)
     return _figure(a / b for a, b in pairs if b)
 
 
-def _whole_request_ratio(runs: list[Run], baselines: list[Run]) -> Figure:
+def _whole_request_ratio(runs: list[BenchRun], baselines: list[BenchRun]) -> Figure:
     return Figure.of_ratios(
         (run.seconds_per_token for run in baselines), (run.seconds_per_token for run in runs)
     )

@@ -11,7 +11,7 @@ from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnec
 from typing import Any
 from urllib.parse import urlsplit
 
-from outrider.core.errors import ConfigError, OutriderError, first_line
+from outrider.api.errors import ConfigError, OutriderError, first_line
 
 _CONNECT_SECONDS = 10
 _SILENCE_SECONDS = 600  # a long prefill on a CPU sends nothing for minutes

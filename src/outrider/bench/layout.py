@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len
 
-from outrider.core.errors import printable
+from outrider.api.errors import printable
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:

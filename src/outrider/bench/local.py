@@ -5,11 +5,11 @@ import uuid
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from outrider.api.params import SamplingParams
+from outrider.api.results import join_chunks
 from outrider.bench.cases import Batch, Case
 from outrider.bench.profile import Instruments, Profiler
-from outrider.bench.runs import Reply, Run, ask_together
-from outrider.core.params import SamplingParams
-from outrider.core.results import join_chunks
+from outrider.bench.runs import BenchRun, TimedReply, ask_together
 from outrider.service.service import Service
 
 
@@ -20,14 +20,14 @@ class LocalContender:
     params: SamplingParams
     instruments: Instruments | None = None
 
-    def run(self, batch: Batch) -> Run:
+    def run(self, batch: Batch) -> BenchRun:
         engine = self.service.loop.engine
         engine.observer = profiler = Profiler(self.instruments) if self.instruments else None
         before = engine.speculator.drafting_seconds["lookup"]
         replies = ask_together(self._ask, batch)
-        return Run(replies, engine.speculator.drafting_seconds["lookup"] - before, profiler)
+        return BenchRun(replies, engine.speculator.drafting_seconds["lookup"] - before, profiler)
 
-    def _ask(self, case: Case) -> Reply:
+    def _ask(self, case: Case) -> TimedReply:
         # Under a shared salt, lookup would copy the reply that another contender just gave.
         params = replace(self.params, cache_salt=uuid.uuid4().hex)
         started = time.perf_counter()
@@ -39,7 +39,7 @@ class LocalContender:
         later_tokens = tokens - len(first_chunk.token_ids)
         rate = later_tokens / (last - first) if later_tokens else 0.0
         prefill_rate = len(case.tokens) / (first - started)
-        return Reply(
+        return TimedReply(
             completion.text, max(tokens, 1), last - started, rate, completion, prefill_rate
         )
 
@@ -56,7 +56,7 @@ class FixedLengthContender:
     def name(self) -> str:
         return f"fixed {self.length}"
 
-    def run(self, batch: Batch) -> Run:
+    def run(self, batch: Batch) -> BenchRun:
         self.length_file.write_text(f"force {self.length}\n")
         try:
             return self.speculative.run(batch)

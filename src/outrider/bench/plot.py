@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from html import escape
 from typing import Literal
 
+from outrider.api.errors import printable
 from outrider.bench.figures import Figure
 from outrider.bench.layout import table
 from outrider.bench.report import Report
-from outrider.core.errors import printable
 
 Kind = Literal["plain", "speculative", "fixed", "server"]
 

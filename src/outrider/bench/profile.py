@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 from outrider.backends.cpu.gauges import Gauges
-from outrider.backends.cpu.program import CpuPass
+from outrider.backends.cpu.model_runner import CpuPass
 from outrider.jit.thread_pool import Ticks
 from outrider.sampling.sampler import Sampler
 from outrider.service.service import Service
@@ -40,8 +40,8 @@ class Instruments:
 
     def __init__(self, service: Service) -> None:
         model = service.model
-        self.target = Gauges(cast(CpuPass, model.program))
-        self._draft = Gauges(cast(CpuPass, model.draft.program)) if model.draft else None
+        self.target = Gauges(cast(CpuPass, model.runner))
+        self._draft = Gauges(cast(CpuPass, model.draft.runner)) if model.draft else None
         self._draft_name = model.draft.name if model.draft else None
         self._speculator = service.loop.engine.speculator
 
@@ -65,7 +65,7 @@ class Instruments:
 
 def instruments_of(service: Service) -> Instruments | None:
     """None unless the CPU back end was loaded, since only its kernels time themselves."""
-    return Instruments(service) if isinstance(service.model.program, CpuPass) else None
+    return Instruments(service) if isinstance(service.model.runner, CpuPass) else None
 
 
 class Profiler:

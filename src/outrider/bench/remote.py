@@ -4,11 +4,11 @@ import time
 import uuid
 from typing import Any
 
+from outrider.api.params import SamplingParams, given_fields
+from outrider.api.sampling_settings import Settings
 from outrider.bench.cases import Batch, Case
 from outrider.bench.endpoint import Endpoint, ServerError
-from outrider.bench.runs import Reply, Run, ask_together
-from outrider.core.params import SamplingParams, given_fields
-from outrider.core.sampling_settings import Settings
+from outrider.bench.runs import BenchRun, TimedReply, ask_together
 
 _TRIAL_TEXT = "Count from one to ten."
 _TRIAL_TOKENS = 4
@@ -47,10 +47,10 @@ class RemoteContender:
             self._takes_cache_fields = False
             self._ask(trial, max_tokens=_TRIAL_TOKENS)
 
-    def run(self, batch: Batch) -> Run:
-        return Run(ask_together(self._ask, batch))
+    def run(self, batch: Batch) -> BenchRun:
+        return BenchRun(ask_together(self._ask, batch))
 
-    def _ask(self, case: Case, **overrides: int) -> Reply:
+    def _ask(self, case: Case, **overrides: int) -> TimedReply:
         route, body = self._request_for(case)
         pieces: list[str] = []
         first = last = 0.0
@@ -81,7 +81,7 @@ class RemoteContender:
             )
         rate = (tokens - 1) / (last - first) if len(pieces) > 1 and last > first else 0.0
         prefill_rate = prompt_tokens / (first - started) if rate else 0.0
-        return Reply("".join(pieces), max(tokens, 1), last - started, rate, None, prefill_rate)
+        return TimedReply("".join(pieces), max(tokens, 1), last - started, rate, None, prefill_rate)
 
     def _request_for(self, case: Case) -> tuple[str, dict[str, Any]]:
         body = {"model": self._model, "stream": True, "stream_options": {"include_usage": True}}

@@ -5,15 +5,15 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from outrider.api.errors import ConfigError
 from outrider.bench.cases import Batch, encode
 from outrider.bench.decoding import DecodingResult, summarize
 from outrider.bench.rounds import Lineup, play_round
-from outrider.bench.runs import Run
+from outrider.bench.runs import BenchRun
 from outrider.bench.steps import FEW_ROWS, MANY_ROWS, StepCost, measure_steps
 from outrider.bench.workloads import Prompt
-from outrider.core.errors import ConfigError
-from outrider.core.machine import processor_name
-from outrider.core.progress import stage
+from outrider.system.machine import processor_name
+from outrider.system.progress import stage
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def run_benchmark(lineup: Lineup, workloads: Mapping[str, Sequence[Batch]]) -> R
         _warm_up(lineup)
     turns = itertools.count()
     results: list[DecodingResult] = []
-    speculative_runs: list[Run] = []
+    speculative_runs: list[BenchRun] = []
     for name, batches in workloads.items():
         rounds = []
         with stage(f"Decoding {name}", len(batches)) as advance:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from outrider.backends.cpu.gauges import Gauges
 from outrider.bench.cases import Batch
 from outrider.bench.local import LocalContender
-from outrider.bench.runs import Contender, Run, rotated
+from outrider.bench.runs import BenchRun, Contender, rotated
 
 _READS_PER_SIDE = 3
 
@@ -27,7 +27,7 @@ class Lineup:
 class Round:
     """Each contender's run of one batch, and the machine's limits around the plain run."""
 
-    runs: dict[str, Run]
+    runs: dict[str, BenchRun]
     read_seconds: float | None = None
     peak_products_per_second: float | None = None
 

@@ -7,16 +7,16 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
+from outrider.api.errors import starting_threads
+from outrider.api.results import Completion
 from outrider.bench.cases import Batch, Case
 from outrider.bench.profile import Profiler
-from outrider.core.errors import starting_threads
-from outrider.core.results import Completion
 
 Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
-class Reply:
+class TimedReply:
     """`rate` is the decode rate, and 0 if the reply came in one piece.
 
     `prefill_rate` is the prompt's tokens over the time to the first token, and 0 if none showed.
@@ -29,17 +29,17 @@ class Reply:
     completion: Completion | None = None  # only our own model gives one
     prefill_rate: float = 0.0
 
-    def same_as(self, other: "Reply") -> bool:
+    def same_as(self, other: "TimedReply") -> bool:
         if self.completion and other.completion:
             return self.completion.token_ids == other.completion.token_ids
         return self.text == other.text
 
 
 @dataclass(frozen=True)
-class Run:
+class BenchRun:
     """One contender's replies to one batch."""
 
-    replies: Sequence[Reply]
+    replies: Sequence[TimedReply]
     lookup_seconds: float = 0.0
     profiler: Profiler | None = None
 
@@ -74,7 +74,7 @@ class Run:
         """All the replies' tokens, over the time until the last, prefill included."""
         return self.tokens / self.wall_seconds
 
-    def count_same(self, other: "Run") -> int:
+    def count_same(self, other: "BenchRun") -> int:
         return sum(a.same_as(b) for a, b in zip(self.replies, other.replies, strict=True))
 
 
@@ -82,7 +82,7 @@ class Contender(Protocol):
     @property
     def name(self) -> str: ...
 
-    def run(self, batch: Batch) -> Run: ...
+    def run(self, batch: Batch) -> BenchRun: ...
 
 
 def rotated(contenders: Sequence[Item], turn: int) -> list[Item]:
@@ -91,10 +91,10 @@ def rotated(contenders: Sequence[Item], turn: int) -> list[Item]:
     return [*contenders[first:], *contenders[:first]]
 
 
-def ask_together(ask: Callable[[Case], Reply], batch: Batch) -> list[Reply]:
+def ask_together(ask: Callable[[Case], TimedReply], batch: Batch) -> list[TimedReply]:
     """On daemon threads: an executor would make Ctrl-C wait for a stalled server."""
 
-    def answer(case: Case, reply: Future[Reply]) -> None:
+    def answer(case: Case, reply: Future[TimedReply]) -> None:
         try:
             reply.set_result(ask(case))
         except Exception as error:
@@ -102,7 +102,7 @@ def ask_together(ask: Callable[[Case], Reply], batch: Batch) -> list[Reply]:
 
     if len(batch) == 1:
         return [ask(batch[0])]
-    replies = [Future[Reply]() for _ in batch]
+    replies = [Future[TimedReply]() for _ in batch]
     for case, reply in zip(batch, replies, strict=True):
         with starting_threads():
             threading.Thread(target=answer, args=(case, reply), daemon=True).start()

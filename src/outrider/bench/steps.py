@@ -4,11 +4,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from outrider.api.errors import ConfigError
 from outrider.bench.figures import Figure
-from outrider.core.errors import ConfigError
-from outrider.runner.runner import Extension, Runner
-from outrider.service.loader import LoadedModel
+from outrider.loading.loader import LoadedModel
 from outrider.speculation.estimates.seeding import Rehearsal
+from outrider.worker.model_worker import Extension, ModelWorker
 
 FEW_ROWS = (1, 2, 4, 8, 16)
 # On a GPU those all cost about the same.
@@ -27,18 +27,18 @@ class StepCost:
 class Stepper:
     """Times passes that follow a context of made-up tokens. The engine must be idle."""
 
-    def __init__(self, runner: Runner, context: int, most_rows: int) -> None:
-        self._runner, self._state = runner, runner.new_state()
+    def __init__(self, worker: ModelWorker, context: int, most_rows: int) -> None:
+        self._worker, self._state = worker, worker.new_state()
         if not self._state.reserve(context + most_rows):
             raise ConfigError(f"not enough memory to time steps after {context} tokens")
         while missing := context - self._state.length:
-            tokens = runner.made_up_tokens(min(missing, runner.capacity.rows))
-            runner.forward([Extension(self._state, tokens, outputs=0)])
+            tokens = worker.made_up_tokens(min(missing, worker.capacity.rows))
+            worker.forward([Extension(self._state, tokens, outputs=0)])
 
     def seconds(self, rows: int, rehearse: Rehearsal | None = None) -> float:
         """Every row gets its logits, as in a verify step, unless `rehearse` runs another pass."""
         started = time.perf_counter()
-        (rehearse or self._runner.rehearse)(self._state, self._runner.made_up_tokens(rows))
+        (rehearse or self._worker.rehearse)(self._state, self._worker.made_up_tokens(rows))
         return time.perf_counter() - started
 
     def close(self) -> None:
@@ -49,13 +49,13 @@ def measure_steps(
     model: LoadedModel, counts: Sequence[int]
 ) -> tuple[list[StepCost], StepCost | None]:
     """The target's costs, and that of one answer of the draft model or head."""
-    context = _context_for(model.runner)
-    most = min(context, model.runner.capacity.rows)
+    context = _context_for(model.worker)
+    most = min(context, model.worker.capacity.rows)
     seconds: dict[int, list[float]] = {rows: [] for rows in counts if rows <= most}
-    target, draft_seconds = Stepper(model.runner, context, max(seconds)), []
+    target, draft_seconds = Stepper(model.worker, context, max(seconds)), []
     small, draft = model.draft, target  # in whose pages a head runs
-    if small and small.runner is not model.runner:
-        draft = Stepper(small.runner, _context_for(small.runner), 1)
+    if small and small.worker is not model.worker:
+        draft = Stepper(small.worker, _context_for(small.worker), 1)
     for _ in range(_ROUNDS):
         if small:  # after the target's pass, which leaves none of the draft in the caches
             draft_seconds.append(draft.seconds(1, small.rehearse))
@@ -72,5 +72,5 @@ def measure_steps(
     return costs, cost(1, draft_seconds) if small else None
 
 
-def _context_for(runner: Runner) -> int:
-    return min(_CONTEXT, runner.capacity.positions // 2)
+def _context_for(worker: ModelWorker) -> int:
+    return min(_CONTEXT, worker.capacity.positions // 2)

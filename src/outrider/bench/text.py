@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from outrider.api.errors import printable
 from outrider.bench.decoding import DecodingResult, RivalResult
 from outrider.bench.figures import Figure
 from outrider.bench.layout import listed, table
@@ -9,7 +10,6 @@ from outrider.bench.plot import terminal_plot
 from outrider.bench.profile import PARTS, StepProfile
 from outrider.bench.report import Report
 from outrider.bench.verdict import answer
-from outrider.core.errors import printable
 
 _NO_GAUGES = "The profile and the machine's limits are left out: only --backend cpu measures them."
 

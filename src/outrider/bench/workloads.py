@@ -9,9 +9,9 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from outrider.core.errors import ConfigError
-from outrider.core.files import read_text
-from outrider.text.chat.conversation import Message
+from outrider.api.errors import ConfigError
+from outrider.frontend.chat.conversation import Message
+from outrider.system.files import read_text
 
 logger = logging.getLogger(__name__)
 

@@ -12,13 +12,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
+from outrider.api.errors import ConfigError, OutriderError, printable
 from outrider.cli.logs import log_as_json
 from outrider.cli.options.parser import BAD_USAGE
 from outrider.cli.parsing import parse
 from outrider.cli.settings.effective import Settings
 from outrider.cli.settings.flag import SettingsError
 from outrider.cli.settings.gathering import Surroundings
-from outrider.core.errors import ConfigError, OutriderError, printable
 
 logger = logging.getLogger(__name__)
 

@@ -3,12 +3,12 @@
 import argparse
 from collections.abc import Sequence
 
+from outrider.api.errors import ConfigError, did_you_mean
 from outrider.cli.options.help import COMMANDS
 from outrider.cli.options.parser import build_parser
 from outrider.cli.settings import gathering, own
 from outrider.cli.settings.command_line import scan
 from outrider.cli.settings.flag import Given
-from outrider.core.errors import ConfigError, did_you_mean
 
 # So that a deployment can be checked and prepared with the very arguments that it serves with.
 _LIKE_SERVE = ("serve", "inspect", "prepare")

@@ -11,11 +11,11 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from outrider.api.config import Config
 from outrider.cluster.arguments import read_arguments
 from outrider.cluster.deployment import QUIET, UNLIMITED, RayRemote, bound_replicas
 from outrider.cluster.fleet import Fleet
 from outrider.cluster.loopback import confine_replica
-from outrider.core.config import Config
 from outrider.server.app import create_app
 from outrider.server.settings import KEY_VARIABLE, ServerSettings
 from outrider.server.site import Site

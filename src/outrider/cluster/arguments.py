@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from outrider.api.config import Config
+from outrider.api.controls import PlannerControls
+from outrider.api.errors import ConfigError, check_count, did_you_mean
 from outrider.cluster.placement import MAX_REPLICAS, refuse_a_numbered_gpu
-from outrider.core.config import Config
-from outrider.core.controls import PlannerControls
-from outrider.core.errors import ConfigError, check_count, did_you_mean
 from outrider.server.settings import ServerSettings
 
 _OF_THE_PROXY = ("host", "port", "ssl_certfile", "ssl_keyfile")

@@ -15,16 +15,16 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
+from outrider.api.config import Config
+from outrider.api.errors import first_line
 from outrider.cluster.loopback import confine_replica
 from outrider.cluster.protocol import ReplicaLostError
 from outrider.cluster.replica import Replica
-from outrider.core.config import Config
-from outrider.core.errors import first_line
-from outrider.core.machine import usable_cores
+from outrider.loading.loader import LoadedModel, load, load_choice
+from outrider.loading.plan import choose_models, fit
 from outrider.server.settings import ServerSettings
-from outrider.service.choice import choose_models, fit
-from outrider.service.loader import LoadedModel, load, load_choice
 from outrider.service.service import Service
+from outrider.system.machine import usable_cores
 
 QUIET = {"log_level": "WARNING", "enable_access_log": False}
 # The ingress does the limiting, and a request that Serve held back would wait unseen.

@@ -9,21 +9,21 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from typing import Any
 
-from outrider.cache.boundaries import Boundaries
+from outrider.api.config import Config
+from outrider.api.errors import EngineClosedError
 from outrider.cluster.member import Member
 from outrider.cluster.metrics import merged_metrics
 from outrider.cluster.protocol import Greeting, Order, Remote, ReplicaLostError
 from outrider.cluster.replay import Transcript
 from outrider.cluster.routing import blocks_of, choose
-from outrider.core.config import Config
-from outrider.core.errors import EngineClosedError
-from outrider.engine.job import Job, Update
+from outrider.engine.request import EngineOutput, EngineRequest
+from outrider.frontend.frontend import Frontend, ModelCard
+from outrider.frontend.requests import GenerateRequest
+from outrider.kv_cache.boundaries import Boundaries
+from outrider.loading.loader import chat_format_of
 from outrider.server.dialects.base import Json
 from outrider.server.engines import Engines
 from outrider.server.generation import Generation
-from outrider.service.calls import Call
-from outrider.service.frontend import Frontend, ModelCard
-from outrider.service.loader import chat_format_of
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Fleet(Engines):
         if not self.members:
             raise EngineClosedError("no replica is ready")
 
-    async def generation(self, call: Call) -> Generation:
+    async def generation(self, call: GenerateRequest) -> Generation:
         """A reply names its fingerprint before its first token, so that much is settled here."""
         frontend = self.frontend
         prepared = await frontend.prepare(call)
@@ -83,7 +83,7 @@ class Fleet(Engines):
 
     async def _run(
         self, order: Order, frontend: Frontend, replica: int | None
-    ) -> AsyncGenerator[list[Update], None]:
+    ) -> AsyncGenerator[list[EngineOutput], None]:
         transcript, tried = Transcript(order.jobs), set[Member]()
         blocks = _blocks(frontend, order.jobs[0])
         try:
@@ -154,7 +154,7 @@ class Fleet(Engines):
         return Member(remote, greeting, self._frontends[kind])
 
 
-def _blocks(frontend: Frontend, job: Job, reply: Sequence[int] = ()) -> list[int]:
+def _blocks(frontend: Frontend, job: EngineRequest, reply: Sequence[int] = ()) -> list[int]:
     tokens, tokenizer = [*job.prompt, *reply], frontend.model.tokenizer
     if not job.options.private_prompt:
         return blocks_of(tokens, job.params.cache_salt)

@@ -14,16 +14,16 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.schema import ApplicationStatusOverview
 
-from outrider.backends.choice import gpus_on_offer
+from outrider.api.config import BackendName, Config
+from outrider.api.errors import ConfigError, EngineError, first_line
+from outrider.backends.selection import gpus_on_offer
 from outrider.cluster import loopback
 from outrider.cluster.deployment import QUIET, RayRemote, bound_replicas
 from outrider.cluster.placement import require_a_gpu_each, room_for, threads_each
-from outrider.core.config import BackendName, Config
-from outrider.core.errors import ConfigError, EngineError, first_line
-from outrider.core.machine import usable_cores
+from outrider.loading.loader import load, load_choice
+from outrider.loading.plan import choose_models
 from outrider.server.settings import ServerSettings
-from outrider.service.choice import choose_models
-from outrider.service.loader import load, load_choice
+from outrider.system.machine import usable_cores
 
 logger = logging.getLogger(__name__)
 

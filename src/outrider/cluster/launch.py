@@ -8,14 +8,14 @@ import sys
 from concurrent.futures import wait
 from dataclasses import replace
 
+from outrider.api.config import Config
+from outrider.api.errors import ConfigError, first_line
 from outrider.cluster import loopback
 from outrider.cluster.fleet import Fleet
-from outrider.core.config import Config
-from outrider.core.errors import ConfigError, first_line
+from outrider.frontend.chat.template import read_template
 from outrider.server.banner import banner
 from outrider.server.listener import HttpServer
 from outrider.server.settings import ServerSettings
-from outrider.text.chat.template import read_template
 
 
 def serve_replicas(

@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 
 from outrider.cluster.protocol import Greeting, Order, Remote, ReplicaLostError
 from outrider.cluster.routing import Destination
-from outrider.engine.job import Failure, Update
-from outrider.service.frontend import Frontend
-from outrider.service.mail import Inbox
+from outrider.engine.request import EngineOutput, Failure
+from outrider.frontend.frontend import Frontend
+from outrider.service.output_queue import OutputQueue
 
 SILENCE_SECONDS = 10.0
 _ANSWER_SECONDS = 2.0
@@ -26,7 +26,7 @@ class Member(Destination):
         self.summary, self.frontend = greeting.summary, frontend
         self._heard_at = time.monotonic()
         self._remote, self._session = remote, greeting.session
-        self._tickets, self._inboxes = itertools.count(), dict[int, Inbox]()
+        self._tickets, self._inboxes = itertools.count(), dict[int, OutputQueue]()
         self._calls: set[asyncio.Task[None]] = set()
 
     @property
@@ -43,21 +43,21 @@ class Member(Destination):
                         self._deliver(message)
         raise ReplicaLostError(f"it was silent for {SILENCE_SECONDS:g} s")
 
-    async def run(self, order: Order) -> AsyncGenerator[list[Update], None]:
+    async def run(self, order: Order) -> AsyncGenerator[list[EngineOutput], None]:
         """Closing it early cancels the order."""
         unfinished = replies = sum(job.options.choices for job in order.jobs)
-        inbox = self._inboxes[ticket := next(self._tickets)] = Inbox()
+        inbox = self._inboxes[ticket := next(self._tickets)] = OutputQueue()
         self._calls.add(call := asyncio.create_task(self._call(ticket, order, inbox)))
         call.add_done_callback(self._calls.remove)
         self.load += replies
         try:
             while unfinished:
                 events = await inbox.take_all()
-                updates = [event for event in events if isinstance(event, Update)]
+                updates = [event for event in events if isinstance(event, EngineOutput)]
                 unfinished -= sum(update.ending is not None for update in updates)
                 yield updates
                 if unfinished and len(updates) < len(events):
-                    raise next(event for event in events if not isinstance(event, Update))
+                    raise next(event for event in events if not isinstance(event, EngineOutput))
         finally:
             self.load -= replies
             del self._inboxes[ticket]
@@ -73,7 +73,7 @@ class Member(Destination):
         for inbox in self._inboxes.values():
             inbox.put(kind(reason))
 
-    async def _call(self, ticket: int, order: Order, inbox: Inbox) -> None:
+    async def _call(self, ticket: int, order: Order, inbox: OutputQueue) -> None:
         try:
             await self._remote.call("run", self._session, ticket, order)
         except ReplicaLostError as error:

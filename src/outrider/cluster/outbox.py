@@ -6,7 +6,7 @@ import pickle
 import time
 from collections.abc import Sequence
 
-from outrider.service.mail import Event
+from outrider.service.output_queue import Event
 
 ABANDONED_SECONDS = 30.0
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from outrider.core.config import Config
-from outrider.core.errors import ConfigError
+from outrider.api.config import Config
+from outrider.api.errors import ConfigError
 
 MAX_REPLICAS = 1024
 

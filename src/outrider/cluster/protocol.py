@@ -5,13 +5,13 @@ from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
 
-from outrider.core.errors import EngineClosedError
-from outrider.core.grammar import GrammarSource
-from outrider.core.sampling_settings import Settings
-from outrider.engine.job import Job
-from outrider.service.calls import Prepared
-from outrider.service.defaults import ModelRules
-from outrider.service.origins import DrafterKind
+from outrider.api.errors import EngineClosedError
+from outrider.api.sampling_settings import Settings
+from outrider.engine.request import EngineRequest
+from outrider.frontend.defaults import ModelRules
+from outrider.frontend.origins import DrafterKind
+from outrider.frontend.requests import Prepared
+from outrider.structured_output.source import GrammarSource
 
 
 class ReplicaLostError(EngineClosedError):
@@ -38,7 +38,7 @@ class Greeting:
 class Order:
     """All that decides a call's replies, down to the seeds."""
 
-    jobs: list[Job]
+    jobs: list[EngineRequest]
     grammar: GrammarSource | None
 
     @classmethod
@@ -55,7 +55,7 @@ class Remote(Protocol):
     def stream(self, method: str, *arguments: object) -> AsyncGenerator[Any, None]: ...
 
 
-def _seeded(job: Job) -> Job:
+def _seeded(job: EngineRequest) -> EngineRequest:
     if job.params.seed is not None:
         return job
     return replace(job, params=replace(job.params, seed=secrets.randbits(63)))

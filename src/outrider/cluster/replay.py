@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from outrider.core.errors import EngineError
-from outrider.engine.job import Job, Update
+from outrider.api.errors import EngineError
+from outrider.engine.request import EngineOutput, EngineRequest
 
 
 @dataclass
-class Reply:
+class ReplayedReply:
     """What has been passed on of one choice, and how much of that the present run has made."""
 
-    job: Job
+    job: EngineRequest
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     characters: int = 0
@@ -19,7 +19,7 @@ class Reply:
     run_tokens: int = 0
     run_characters: int = 0
 
-    def news(self, update: Update) -> Update | None:
+    def news(self, update: EngineOutput) -> EngineOutput | None:
         """Chunks end wherever speculation did, so a run's may straddle the end of what is known."""
         chunk, start = update.chunk, self.run_tokens
         old_tokens, old_characters = len(self.tokens) - start, self.characters - self.run_characters
@@ -49,8 +49,8 @@ class Reply:
 
 
 class Transcript:
-    def __init__(self, jobs: Sequence[Job]) -> None:
-        self.replies = [Reply(job) for job in jobs for _ in range(job.options.choices)]
+    def __init__(self, jobs: Sequence[EngineRequest]) -> None:
+        self.replies = [ReplayedReply(job) for job in jobs for _ in range(job.options.choices)]
         self.unfinished = len(self.replies)
 
     def rewind(self) -> None:
@@ -58,7 +58,7 @@ class Transcript:
         for reply in self.replies:
             reply.run_tokens = reply.run_characters = 0
 
-    def news(self, updates: Sequence[Update]) -> list[Update]:
+    def news(self, updates: Sequence[EngineOutput]) -> list[EngineOutput]:
         fresh = []
         for update in updates:
             reply = self.replies[update.index]

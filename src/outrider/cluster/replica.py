@@ -7,10 +7,10 @@ import time
 import uuid
 from collections.abc import AsyncGenerator
 
+from outrider.api.config import PAGE_TOKENS
+from outrider.api.errors import EngineError, RequestError
 from outrider.cluster.outbox import Outbox
 from outrider.cluster.protocol import Greeting, Order, ReplicaLostError
-from outrider.core.batch import PAGE_TOKENS
-from outrider.core.errors import EngineError, RequestError
 from outrider.server.dialects.base import Json
 from outrider.server.engines import LocalEngine
 from outrider.service.service import Service
@@ -40,8 +40,8 @@ class Replica:
             session=session,
             fingerprint=model.fingerprint,
             context=self._service.context,
-            vocab_size=model.runner.vocab_size,
-            cache_tokens=model.runner.capacity.idle_pages * PAGE_TOKENS,
+            vocab_size=model.worker.vocab_size,
+            cache_tokens=model.worker.capacity.idle_pages * PAGE_TOKENS,
             defaults=model.defaults,
             rules=model.rules,
             drafters=self._service.drafters,

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import TypeVar
 
-from outrider.cache.boundaries import EVERY_POSITION, Boundaries
+from outrider.kv_cache.boundaries import EVERY_POSITION, Boundaries
 
 BLOCK_TOKENS = 16
 _BLOCKS_PER_FOLLOWER = 16

@@ -3,16 +3,16 @@
 import logging
 from collections.abc import Callable, Iterable
 
-from outrider.core.arrays import FloatArray
-from outrider.core.errors import EngineError, RequestError, first_line
-from outrider.core.results import Chunk
-from outrider.engine.job import Failure
-from outrider.engine.request import Request
+from outrider.api.errors import EngineError, RequestError, first_line
+from outrider.api.results import Chunk
+from outrider.engine.request import Failure
 from outrider.engine.scheduler import Scheduler
-from outrider.runner.runner import Extension, Runner
-from outrider.sampling.grammar.constraint import Constraint
+from outrider.engine.sequence import Request
 from outrider.speculation.speculator import Speculator
 from outrider.speculation.step import Bid, Step
+from outrider.structured_output.constraint import Constraint
+from outrider.system.arrays import FloatArray
+from outrider.worker.model_worker import Extension, ModelWorker
 
 logger = logging.getLogger(__name__)
 
@@ -23,10 +23,10 @@ _IDLE_SECONDS = 0.005
 class Engine:
     """Not thread-safe: `EngineLoop` owns one. An `observer` hears of each finished step."""
 
-    def __init__(self, runner: Runner, speculator: Speculator, max_running: int) -> None:
-        self.runner = runner
+    def __init__(self, worker: ModelWorker, speculator: Speculator, max_running: int) -> None:
+        self.worker = worker
         self.speculator = speculator
-        self.scheduler = Scheduler(runner.capacity, max_running, speculator.release)
+        self.scheduler = Scheduler(worker.capacity, max_running, speculator.release)
         self.observer: Callable[[Step], None] | None = None
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
         self._news: list[tuple[Request, Chunk | Failure]] = []
@@ -46,10 +46,10 @@ class Engine:
         observer = self.observer
         Constraint.begin_step(_constraints(rows))
         bids = {request: _bid(request, count) for request, count in rows.items()}
-        spare_rows = self.runner.capacity.rows - sum(rows.values())
+        spare_rows = self.worker.capacity.rows - sum(rows.values())
         step = self.speculator.plan(list(bids.values()), spare_rows)
-        logits = self.runner.forward([_extension(request, bid) for request, bid in bids.items()])
-        self.speculator.note_pass(step, self.runner.experts_touched())
+        logits = self.worker.forward([_extension(request, bid) for request, bid in bids.items()])
+        self.speculator.note_pass(step, self.worker.experts_touched())
         try:
             for (request, bid), own in zip(bids.items(), logits, strict=True):
                 self._advance(request, own, step, bid)

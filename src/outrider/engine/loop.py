@@ -6,9 +6,9 @@ import sys
 import threading
 from collections.abc import Iterable
 
-from outrider.core.errors import EngineClosedError, EngineError, first_line, starting_threads
+from outrider.api.errors import EngineClosedError, EngineError, first_line, starting_threads
 from outrider.engine.engine import Engine
-from outrider.engine.request import Request
+from outrider.engine.sequence import Request
 
 logger = logging.getLogger(__name__)
 

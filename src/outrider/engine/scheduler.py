@@ -9,12 +9,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from outrider.core.arrays import ceil_div
-from outrider.core.backend import Capacity
-from outrider.core.batch import PAGE_TOKENS
-from outrider.engine.job import Listener
-from outrider.engine.request import Request
+from outrider.api.config import PAGE_TOKENS
+from outrider.backends.model_runner import Capacity
+from outrider.engine.request import Listener
+from outrider.engine.sequence import Request
 from outrider.speculation.track import Track
+from outrider.system.arrays import ceil_div
 
 # While replies are streaming, prefill takes smaller bites so that they keep flowing.
 _PREFILL_ROWS_BESIDE_DECODING = 64

@@ -10,24 +10,24 @@ from pathlib import Path
 import llvmlite
 import xxhash
 
-from outrider.core.child import run_module
-from outrider.core.disk_cache import cached
-from outrider.core.errors import ConfigError
-from outrider.core.progress import stage
+from outrider.api.errors import ConfigError
 from outrider.jit.instruction_sets import InstructionSet
+from outrider.system.child import run_module
+from outrider.system.disk_cache import cached
+from outrider.system.progress import stage
 
 _CODE_MARK = "object code: "
 _PACKAGE = Path(__file__).parents[1]
 
 
-def object_code(name: str, isa: InstructionSet, builder: str, folders: Sequence[str]) -> bytes:
+def object_code(name: str, isa: InstructionSet, builder: str, sources: Sequence[str]) -> bytes:
     """
     Args:
         name: What the user is told is being compiled, and the start of the file's name.
         builder: A module that, run with the instruction set's name, calls `hand_over`.
-        folders: The parts of this package that the generators can import.
+        sources: Glob patterns for the files of this package that the generators import.
     """
-    stamp = _stamp(isa, folders)
+    stamp = _stamp(isa, sources)
     return bytes(
         cached(f"kernels/{name}-{stamp}.bin", stamp, lambda: _build_in_child(name, isa, builder))
     )
@@ -38,12 +38,12 @@ def hand_over(code: bytes) -> None:
     print(f"\n{_CODE_MARK}{code.hex()}")
 
 
-def _stamp(isa: InstructionSet, folders: Sequence[str]) -> str:
+def _stamp(isa: InstructionSet, sources: Sequence[str]) -> str:
     digest = xxhash.xxh3_64(
         repr((llvmlite.__version__, sys.platform, platform.machine(), isa.features)).encode()
     )
-    for folder in folders:
-        for source in sorted((_PACKAGE / folder).rglob("*.py")):
+    for pattern in sources:
+        for source in sorted(_PACKAGE.glob(pattern)):
             digest.update(source.read_bytes())
     return digest.hexdigest()
 

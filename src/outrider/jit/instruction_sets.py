@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from numba.core import config as numba_config
 from numba.core.codegen import get_host_cpu_features
 
-from outrider.core.errors import ConfigError
+from outrider.api.errors import ConfigError
 from outrider.jit.dot_products import Avx2ByteDot, Avx2NarrowDot, DotProduct, NeonDot, VnniDot
 from outrider.jit.emitter import F16, F32, I8, I16, I32, VOID
 from outrider.jit.values import Value, constant, constants, intrinsic, select

@@ -23,7 +23,7 @@ _SPINS_BEFORE_PARKING = 100_000
 _READ_AHEAD_BYTES, _READ_AHEAD_STEP = 128 << 10, 1024
 
 
-class Call(IntEnum):
+class CallRecord(IntEnum):
     """The words of a table's row. The call has `*COUNTER * ITEMS_PER_COUNT` items.
 
     `TICKS` adds up the time that it has taken in all replays, in a unit of the processor's own.
@@ -60,16 +60,16 @@ def lead(isa: InstructionSet, task: Task, *, board: Ints, table: Ints, calls: In
     started = Variable(_ticks())
     for index in loop(calls):
         call = table + index * CALL_WORDS
-        items = Pointer.at(call[Call.COUNTER], I64)[0] * call[Call.ITEMS_PER_COUNT]
-        (board + Board.NEXT_STREAM_BYTES).store_release(call[Call.NEXT_STREAM_BYTES])
-        (board + Board.NEXT_STREAM).store_release(call[Call.NEXT_STREAM])
-        worth_sharing = (items > call[Call.GRAIN]) & (board[Board.THREADS] > 1)
+        items = Pointer.at(call[CallRecord.COUNTER], I64)[0] * call[CallRecord.ITEMS_PER_COUNT]
+        (board + Board.NEXT_STREAM_BYTES).store_release(call[CallRecord.NEXT_STREAM_BYTES])
+        (board + Board.NEXT_STREAM).store_release(call[CallRecord.NEXT_STREAM])
+        worth_sharing = (items > call[CallRecord.GRAIN]) & (board[Board.THREADS] > 1)
         with when(worth_sharing):
             _share(isa, board, call, items, task.thread)
         with when(worth_sharing.equals(0) & (items > 0)):
             _run(call, items * 0, items, task.thread)
         now = _ticks()
-        call[Call.TICKS] += now - started.value
+        call[CallRecord.TICKS] += now - started.value
         started.value = now
     (board + Board.REPLAYING).store_release(0)
 
@@ -112,7 +112,7 @@ def _share(isa: InstructionSet, board: Pointer, call: Pointer, items: Value, thr
     (board + Board.DONE).store_release(0)
     board[Board.CALL] = call.address
     board[Board.ITEMS] = items
-    (board + Board.GRAIN).store_release(call[Call.GRAIN])
+    (board + Board.GRAIN).store_release(call[CallRecord.GRAIN])
     (board + Board.UNCLAIMED).store_release(items)
     _work_off(board, thread)
     spins = Variable(0)
@@ -136,7 +136,7 @@ def _work_off(board: Pointer, thread: Value) -> None:
 
 
 def _run(call: Pointer, first: Value, last: Value, thread: Value) -> None:
-    call_address(call[Call.FUNCTION], call + Call.ARGUMENTS, first, last, thread)
+    call_address(call[CallRecord.FUNCTION], call + CallRecord.ARGUMENTS, first, last, thread)
 
 
 def _wait(isa: InstructionSet, board: Pointer, spins: Variable) -> None:

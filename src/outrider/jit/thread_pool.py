@@ -11,13 +11,13 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.core.arrays import ByteArray, reserve
-from outrider.core.errors import ConfigError, starting_threads
+from outrider.api.errors import ConfigError, starting_threads
 from outrider.jit import replay
 from outrider.jit.compiler import Library
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.kernel import Argument, Kernel
-from outrider.jit.replay import BOARD_WORDS, CALL_WORDS, Board, Call
+from outrider.jit.replay import BOARD_WORDS, CALL_WORDS, Board, CallRecord
+from outrider.system.arrays import ByteArray, reserve
 
 Counter = NDArray[np.int64]
 Ticks = NDArray[np.int64]
@@ -76,7 +76,7 @@ class Table:
 
     def ticks(self) -> Ticks:
         """Each call's time in all replays so far: see `ThreadPool.seconds_per_tick`."""
-        return self.words[:, Call.TICKS].copy()
+        return self.words[:, CallRecord.TICKS].copy()
 
 
 class ThreadPool:

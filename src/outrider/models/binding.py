@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from outrider.core.errors import ModelError
-from outrider.core.ops import Matrix, Vector
-from outrider.models.spec import Spec
+from outrider.api.errors import ModelError
+from outrider.models.config import ModelConfig
+from outrider.models.ops import Matrix, Vector
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.tensor import StoredTensor
 
@@ -99,7 +99,7 @@ GGUF_NAMING = Naming(
 
 
 def bind(
-    checkpoint: Checkpoint, naming: Naming, spec: Spec, weights: Mapping[str, Weight]
+    checkpoint: Checkpoint, naming: Naming, spec: ModelConfig, weights: Mapping[str, Weight]
 ) -> dict[str, StoredTensor]:
     """A tensor for each weight and expert. Any that is missing, misshapen or extra is refused."""
     bound: dict[str, StoredTensor] = {}

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from outrider.core.ops import FINAL_STATE, Matrix, Ops, Rotation, Tensor, Vector
+from outrider.models.config import ModelConfig
 from outrider.models.layer import Layer, matrix_of, norm_of, scaled
-from outrider.models.spec import Spec
+from outrider.models.ops import FINAL_STATE, Matrix, Ops, Rope, Tensor, Vector
 
 
 @dataclass(frozen=True)
 class Decoder:
-    spec: Spec
+    spec: ModelConfig
 
     @cached_property
-    def rotation(self) -> Rotation:
+    def rotation(self) -> Rope:
         return self.spec.rotation()
 
     @property
@@ -40,15 +40,15 @@ class Decoder:
         spec = self.spec.of_layer(number)
         rotation = self.rotation if spec.rope == self.spec.rope else spec.rotation()
         layer = Layer(spec, rotation, number)
-        lender = self.spec.variants[number].lender if self.spec.variants else None
-        return layer if lender is None else layer.sharing(self.layer(lender).attention)
+        kv_source = self.spec.variants[number].kv_source if self.spec.variants else None
+        return layer if kv_source is None else layer.sharing(self.layer(kv_source).attention)
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
         return self.trace(ops, ())[0]
 
-    def trace(self, ops: Ops[Tensor], taps: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
+    def trace(self, ops: Ops[Tensor], aux_layers: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
         spec, output = self.spec, self.output
-        ends_are_tapped = spec.layers in taps or FINAL_STATE in taps
+        ends_are_tapped = spec.layers in aux_layers or FINAL_STATE in aux_layers
         states = [x := self._embed(ops)]
         layer_inputs = self._embed_for_layers(ops, x) if spec.layer_input_size else ()
         for number in range(spec.layers):
@@ -66,7 +66,7 @@ class Decoder:
         logits = scaled(ops, ops.linear(x, output), spec.logit_scale)
         if cap := spec.logit_cap:
             logits = ops.scale(ops.activate(ops.scale(logits, 1 / cap), "tanh"), cap)
-        return logits, [states[tap] for tap in taps]
+        return logits, [states[tap] for tap in aux_layers]
 
     def _embed(self, ops: Ops[Tensor]) -> Tensor:
         spec, table = self.spec, self.embedding

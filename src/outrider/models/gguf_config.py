@@ -6,7 +6,7 @@ from typing import Any
 
 from gguf import ExpertGatingFuncType
 
-from outrider.core.errors import ModelError
+from outrider.api.errors import ModelError
 from outrider.models.families import FAMILIES
 from outrider.weights.checkpoint import Checkpoint
 

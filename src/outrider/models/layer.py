@@ -2,32 +2,32 @@
 
 from dataclasses import dataclass, replace
 
-from outrider.core.ops import (
+from outrider.models.config import ModelConfig, MoeConfig, Recurrence
+from outrider.models.ops import (
     Attention,
-    Borrowing,
     DeltaRule,
     Experts,
     Matrix,
     Norm,
     Ops,
-    Rotation,
+    Rope,
+    SharedKvAttention,
     Tensor,
     Vector,
 )
-from outrider.models.spec import Mixture, Recurrence, Spec
 
 
 @dataclass(frozen=True)
 class Layer:
-    """With a `borrowing`, it has no keys and values of its own."""
+    """With a `shared_kv`, it has no keys and values of its own."""
 
-    spec: Spec
-    rotation: Rotation
+    spec: ModelConfig
+    rotation: Rope
     number: int
-    borrowing: Borrowing | None = None
+    shared_kv: SharedKvAttention | None = None
 
-    def sharing(self, lender: Attention, anchored: bool = False) -> "Layer":
-        return replace(self, borrowing=self.attention.over(lender, anchored))
+    def sharing(self, kv_source: Attention, anchored: bool = False) -> "Layer":
+        return replace(self, shared_kv=self.attention.over(kv_source, anchored))
 
     @property
     def attention(self) -> Attention:
@@ -42,7 +42,7 @@ class Layer:
             scale=scale / (self.number + 1) if spec.scale_by_depth else scale,
             rotation=self.rotation,
             window=window,
-            recent=0 < (window or 0) < spec.max_positions,
+            windowed=0 < (window or 0) < spec.max_positions,
             sinks=Vector(self.name("attn_sinks.weight"), spec.heads) if spec.sinks else None,
         )
 
@@ -79,7 +79,7 @@ class Layer:
         spec = self.spec
         inputs = self.norm(ops, x, "attn_norm") if spec.norm_first else x
         if spec.recurrence and self.number in spec.recurrence.layers:
-            x = self._add_product(ops, x, *self._recur(ops, inputs, spec.recurrence))
+            x = self._add_product(ops, x, *self._gated_delta_rule(ops, inputs, spec.recurrence))
         elif spec.post_norms:
             result = ops.linear(self._attend(ops, inputs), self.output)
             x = ops.add(x, self.norm(ops, result, "post_attention_norm"))
@@ -93,18 +93,18 @@ class Layer:
         return (gate,) if self.spec.attention_gate else ()
 
     def add_feed_forward(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
-        spec, mixture = self.spec, self.spec.mixture
+        spec, moe = self.spec, self.spec.moe
         inputs = self.norm(ops, x, "ffn_norm") if spec.norm_first else x
         if spec.post_norms:
             result = ops.linear(*self.mlp(ops, inputs, spec.inner_size))
-            if mixture and mixture.beside and self.number in mixture.layers:
-                result = self._add_experts_beside(ops, result, x, mixture)
+            if moe and moe.beside and self.number in moe.layers:
+                result = self._add_experts_beside(ops, result, x, moe)
             x = ops.add(x, self.norm(ops, result, "post_ffw_norm"))
-        elif mixture and self.number in mixture.layers:
-            mixed = self._mix_experts(ops, inputs, self._route(ops, inputs, mixture), mixture)
+        elif moe and self.number in moe.layers:
+            mixed = self._mix_experts(ops, inputs, self._route(ops, inputs, moe), moe)
             x = ops.add(x, scaled(ops, mixed, spec.residual_scale))
-            if mixture.shared_size:
-                x = self._add_shared_expert(ops, x, inputs, mixture)
+            if moe.shared_size:
+                x = self._add_shared_expert(ops, x, inputs, moe)
         else:
             x = self._add_product(ops, x, *self.mlp(ops, inputs, spec.inner_size))
         return x if spec.norm_first else self.norm(ops, x, "ffn_norm")
@@ -118,7 +118,7 @@ class Layer:
             result = ops.linear(inner, matrix_of(self.name("proj"), hidden, size))
             x = ops.add(x, self.norm(ops, result, "post_norm"))
         scale = Vector(self.name("layer_output_scale.weight"), hidden)
-        return ops.weigh(x, scale) if spec.layer_scales else x
+        return ops.multiply(x, scale) if spec.layer_scales else x
 
     def mlp(
         self, ops: Ops[Tensor], x: Tensor, size: int, suffix: str = ""
@@ -138,9 +138,9 @@ class Layer:
     def _attend(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
         spec, width = self.spec, self.spec.hidden_size
         to_queries, to_keys, to_values = self.projections(width)
-        if self.borrowing:
+        if self.shared_kv:
             queries = self.norm_heads(ops, ops.linear(x, to_queries), "attn_q_norm")
-            return ops.borrow(queries, self.borrowing)
+            return ops.attend_shared(queries, self.shared_kv)
         if spec.keys_as_values:
             queries, keys, *gates = ops.linears(x, to_queries, to_keys, *self.gates(width))
             values = keys
@@ -154,7 +154,9 @@ class Layer:
         mixed = ops.attend(queries, keys, values, self.attention)
         return ops.activate(gates[0], "sigmoid", times=mixed) if gates else mixed
 
-    def _recur(self, ops: Ops[Tensor], x: Tensor, shape: Recurrence) -> tuple[Tensor, Matrix]:
+    def _gated_delta_rule(
+        self, ops: Ops[Tensor], x: Tensor, shape: Recurrence
+    ) -> tuple[Tensor, Matrix]:
         """Its gated result, and the matrix that brings that back."""
         hidden, heads = self.spec.hidden_size, shape.value_heads
         inner, channels = heads * shape.value_size, shape.channels
@@ -174,49 +176,49 @@ class Layer:
         matrices = (matrix_of(self.name(name), width, hidden) for name, width in widths.items())
         mixed, gate, forgetting, writing = ops.linears(x, *matrices)
         gain = Vector(self.name("ssm_norm.weight"), shape.value_size)
-        results = ops.recur(mixed, forgetting, writing, rule)
+        results = ops.gated_delta_rule(mixed, forgetting, writing, rule)
         normed = ops.norm_heads(results, gain, self.spec.norm_epsilon)
         return ops.activate(gate, "silu", normed), matrix_of(self.name("ssm_out"), hidden, inner)
 
     def _add_experts_beside(
-        self, ops: Ops[Tensor], dense: Tensor, x: Tensor, mixture: Mixture
+        self, ops: Ops[Tensor], dense: Tensor, x: Tensor, moe: MoeConfig
     ) -> Tensor:
-        logits = self._route(ops, self.norm(ops, x, "ffn_gate_inp_norm"), mixture)
+        logits = self._route(ops, self.norm(ops, x, "ffn_gate_inp_norm"), moe)
         logits = ops.scale(logits, self.spec.hidden_size**-0.5)
-        mixed = self._mix_experts(ops, self.norm(ops, x, "pre_ffw_norm_2"), logits, mixture)
+        mixed = self._mix_experts(ops, self.norm(ops, x, "pre_ffw_norm_2"), logits, moe)
         return ops.add(
             self.norm(ops, dense, "post_ffw_norm_1"), self.norm(ops, mixed, "post_ffw_norm_2")
         )
 
-    def _route(self, ops: Ops[Tensor], x: Tensor, mixture: Mixture) -> Tensor:
-        shape = mixture.routing.experts, self.spec.hidden_size
-        router = matrix_of(self.name("ffn_gate_inp"), *shape, mixture.linear_biases)
+    def _route(self, ops: Ops[Tensor], x: Tensor, moe: MoeConfig) -> Tensor:
+        shape = moe.routing.experts, self.spec.hidden_size
+        router = matrix_of(self.name("ffn_gate_inp"), *shape, moe.linear_biases)
         return ops.linear(x, replace(router, role="sensitive"))
 
-    def _mix_experts(self, ops: Ops[Tensor], x: Tensor, logits: Tensor, mixture: Mixture) -> Tensor:
-        hidden, inner, count = self.spec.hidden_size, mixture.inner_size, mixture.routing.experts
+    def _mix_experts(self, ops: Ops[Tensor], x: Tensor, logits: Tensor, moe: MoeConfig) -> Tensor:
+        hidden, inner, count = self.spec.hidden_size, moe.inner_size, moe.routing.experts
 
         def stack(module: str, outputs: int, inputs: int) -> Matrix:
             bias = Vector(self.name(f"{module}.bias"), count * outputs)
             plain = Matrix(self.name(f"{module}.weight"), outputs, inputs, experts=count)
-            return replace(plain, bias=bias) if mixture.linear_biases else plain
+            return replace(plain, bias=bias) if moe.linear_biases else plain
 
         experts = Experts(
-            routing=mixture.routing,
-            bias=Vector(self.name("exp_probs_b.bias"), count) if mixture.biased else None,
+            routing=moe.routing,
+            bias=Vector(self.name("exp_probs_b.bias"), count) if moe.biased else None,
             gate=stack("ffn_gate_exps", inner, hidden),
             up=stack("ffn_up_exps", inner, hidden),
             down=stack("ffn_down_exps", hidden, inner),
             activation=self.spec.activation,
-            scales=Vector(self.name("exp_scales.weight"), count) if mixture.beside else None,
+            scales=Vector(self.name("exp_scales.weight"), count) if moe.beside else None,
         )
-        return ops.mix_experts(x, logits, experts)
+        return ops.moe(x, logits, experts)
 
     def _add_shared_expert(
-        self, ops: Ops[Tensor], x: Tensor, inputs: Tensor, mixture: Mixture
+        self, ops: Ops[Tensor], x: Tensor, inputs: Tensor, moe: MoeConfig
     ) -> Tensor:
-        inner, down = self.mlp(ops, inputs, mixture.shared_size, "_shexp")
-        if not mixture.shared_gate:
+        inner, down = self.mlp(ops, inputs, moe.shared_size, "_shexp")
+        if not moe.shared_gate:
             return self._add_product(ops, x, inner, down)
         gate = Matrix(self.name("ffn_gate_inp_shexp.weight"), 1, down.outputs, role="sensitive")
         return ops.add(
@@ -229,7 +231,7 @@ class Layer:
         return ops.add(x, ops.scale(ops.linear(inputs, matrix), self.spec.residual_scale))
 
 
-def norm_of(spec: Spec, module: str, size: int | None = None) -> Norm:
+def norm_of(spec: ModelConfig, module: str, size: int | None = None) -> Norm:
     size, centered = size or spec.hidden_size, spec.layer_norm
     weight, bias = Vector(f"{module}.weight", size), Vector(f"{module}.bias", size)
     return Norm(weight, spec.norm_epsilon, bias if centered else None, centered)

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
-from outrider.core.errors import ModelError
-from outrider.core.inventory import Inventory
+from outrider.api.errors import ModelError
 from outrider.models.binding import Naming, bind
+from outrider.models.config import ModelConfig
 from outrider.models.decoder import Decoder
 from outrider.models.families import FAMILIES
 from outrider.models.families.base import Family
 from outrider.models.gguf_config import config_of_gguf
-from outrider.models.spec import Spec
+from outrider.models.inventory import Inventory
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.tensor import StoredTensor
 
@@ -41,7 +41,7 @@ class Reading(NamedTuple):
     checkpoint: Checkpoint
 
 
-def parse_config(name: str, config: Mapping[str, Any]) -> Spec:
+def parse_config(name: str, config: Mapping[str, Any]) -> ModelConfig:
     return _family_of(name, config).spec()
 
 

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
-from outrider.core.arrays import FloatArray
-from outrider.core.ops import Rotation
+from outrider.models.ops import Rope
+from outrider.system.arrays import FloatArray
 
 # Far wider than any model's, and narrow enough for float32.
 Scale = Annotated[float, Field(ge=1e-6, le=1e18)]
@@ -41,7 +41,7 @@ class RopeScaling(BaseModel):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rope:
+class RopeConfig:
     """
     Attributes:
         size: The features of a head that turn.
@@ -75,7 +75,7 @@ class Rope:
         """The longest sequence that gets LongRoPE's short factors, or 0 under other scalings."""
         return self._original if self._is_long_rope else 0
 
-    def rotation(self) -> Rotation:
+    def rotation(self) -> Rope:
         """In float32, as the models were trained."""
         scaling, amplitude = self.scaling, 1.0
         exponents = np.arange(0, self.size, 2, dtype=np.float32) / np.float32(self.size)
@@ -85,13 +85,13 @@ class Rope:
             long, short = np.asarray(frequencies / factors / (self.divisors or 1), np.float32)
             growth = math.log(max(self._factor, 1)) / math.log(self._original)
             amplitude = scaling.attention_factor or math.sqrt(1 + growth)
-            return Rotation(tuple(long.tolist()), amplitude, tuple(short.tolist()))
+            return Rope(tuple(long.tolist()), amplitude, tuple(short.tolist()))
         if scaling.rope_type == "yarn":
             amplitude = scaling.attention_factor or self._yarn_amplitude()
         kept = self._share_kept(frequencies)
         frequencies = kept * frequencies + (1 - kept) * (frequencies / np.float32(self._factor))
         frequencies = np.asarray(frequencies / (self.divisors or 1), np.float32)
-        return Rotation(tuple(frequencies.tolist()), amplitude)
+        return Rope(tuple(frequencies.tolist()), amplitude)
 
     @property
     def _is_long_rope(self) -> bool:

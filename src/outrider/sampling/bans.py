@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from outrider.core.arrays import FloatArray
 from outrider.sampling.words import BannedWords
+from outrider.system.arrays import FloatArray
 
 
 class SequenceBiases:

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from outrider.core.arrays import FloatArray
-from outrider.core.params import SamplingParams
+from outrider.api.params import SamplingParams
+from outrider.system.arrays import FloatArray
 
 
 def lowest_kept_logit(logits: FloatArray, params: SamplingParams, temperature: float) -> float:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from outrider.core.arrays import FloatArray
-from outrider.core.results import TokenLogprob
+from outrider.api.results import TokenLogprob
 from outrider.sampling.cutoffs import relative_weights
+from outrider.system.arrays import FloatArray
 
 
 def token_logprob(

@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.core.arrays import FloatArray
-from outrider.core.params import SamplingParams
+from outrider.api.params import SamplingParams
+from outrider.system.arrays import FloatArray
 
 
 class Penalties:

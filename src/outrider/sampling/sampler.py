@@ -9,17 +9,17 @@ from functools import cached_property
 
 import numpy as np
 
-from outrider.core.arrays import FloatArray
-from outrider.core.backend import Draws
-from outrider.core.errors import EngineError, RequestError
-from outrider.core.noise import noise_key
-from outrider.core.options import NO_OPTIONS, Options
-from outrider.core.params import SamplingParams
+from outrider.api.errors import EngineError, RequestError
+from outrider.api.options import NO_OPTIONS, Options
+from outrider.api.params import SamplingParams
+from outrider.backends.model_runner import Draws
+from outrider.backends.noise import noise_key
 from outrider.sampling.bans import Bans
 from outrider.sampling.cutoffs import lowest_kept_logit, relative_weights
-from outrider.sampling.grammar.constraint import Constraint, Mask
 from outrider.sampling.penalties import Penalties
 from outrider.sampling.thinking import Thinking
+from outrider.structured_output.constraint import Constraint, Mask
+from outrider.system.arrays import FloatArray
 
 
 class Sampler:

@@ -12,7 +12,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from outrider.core.arrays import FloatArray
+from outrider.system.arrays import FloatArray
 
 # Thai, Chinese and Japanese put no spaces between words, so theirs may end at any character.
 _LETTER = r"[^\W_\u0e00-\u0e7f\u2e80-\ua4cf]"

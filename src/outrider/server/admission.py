@@ -24,8 +24,8 @@ class Admission:
         self.requests = self.holders = self.replies = self.bytes = 0
 
     @contextmanager
-    def place(self, capacity: int) -> Iterator["Place"]:
-        place = Place(self, capacity)
+    def place(self, capacity: int) -> Iterator["AdmissionSlot"]:
+        place = AdmissionSlot(self, capacity)
         place.require_room(1)
         self.requests += 1
         try:
@@ -37,7 +37,7 @@ class Admission:
             self.bytes -= place.bytes
 
 
-class Place:
+class AdmissionSlot:
     """What one request holds. To ask for more than there is room for raises a 429."""
 
     def __init__(self, admission: Admission, capacity: int) -> None:

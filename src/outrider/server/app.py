@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from outrider.frontend.frontend import Frontend
 from outrider.server import inspection
 from outrider.server.body import parse_body
 from outrider.server.dialects.anthropic import CountTokensBody, MessagesBody
@@ -28,7 +29,6 @@ from outrider.server.openapi import specification
 from outrider.server.page.routes import add_page
 from outrider.server.site import Site
 from outrider.server.transport import json_response, unless_disconnected
-from outrider.service.frontend import Frontend
 
 POST_ROUTES: dict[str, type[GenerationBody | QueryBody]] = {
     "/v1/completions": CompletionBody,

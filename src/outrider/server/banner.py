@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import starmap
 
+from outrider.frontend.frontend import ModelCard
 from outrider.server.settings import KEY_VARIABLE, ServerSettings
-from outrider.service.frontend import ModelCard
 
 
 def banner(summary: Sequence[str], model: ModelCard, url: str, settings: ServerSettings) -> str:

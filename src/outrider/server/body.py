@@ -4,9 +4,9 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, ValidationError
 
-from outrider.core.errors import RequestError
-from outrider.core.json_limits import check_structure
+from outrider.api.errors import RequestError
 from outrider.server.fields import Shape, check_fields
+from outrider.system.json_limits import check_structure
 
 Body = TypeVar("Body", bound=Shape)
 Item = TypeVar("Item")

@@ -6,15 +6,15 @@ from collections.abc import AsyncGenerator, Sequence
 
 from starlette.exceptions import HTTPException
 
-from outrider.core.errors import OutriderError
-from outrider.engine.job import Job, Update
+from outrider.api.errors import OutriderError
+from outrider.engine.request import EngineOutput, EngineRequest
+from outrider.frontend.frontend import Frontend
+from outrider.frontend.requests import GenerateRequest
 from outrider.server import inspection
 from outrider.server.dialects.base import Json
 from outrider.server.generation import Generation
 from outrider.server.metrics import Metrics
 from outrider.server.page.snapshot import snapshot
-from outrider.service.calls import Call
-from outrider.service.frontend import Frontend
 from outrider.service.service import Service
 
 
@@ -28,7 +28,7 @@ class Engines(ABC):
     def require_alive(self) -> None: ...
 
     @abstractmethod
-    async def generation(self, call: Call) -> Generation:
+    async def generation(self, call: GenerateRequest) -> Generation:
         """Refuses what can be refused. The work starts with the first read."""
 
     @abstractmethod
@@ -52,7 +52,7 @@ class LocalEngine(Engines):
         if not self._service.loop.alive:
             raise HTTPException(503, "the model has stopped, and the server's log says why")
 
-    async def generation(self, call: Call) -> Generation:
+    async def generation(self, call: GenerateRequest) -> Generation:
         prepared = await self._service.prepare(call)
         return Generation(self._service, call, prepared, self.run(prepared.jobs))
 
@@ -65,7 +65,7 @@ class LocalEngine(Engines):
     async def snapshots(self) -> dict[int, Json]:
         return {0: snapshot(self._service, self.own_metrics.tally)}
 
-    async def run(self, jobs: Sequence[Job]) -> AsyncGenerator[list[Update], None]:
+    async def run(self, jobs: Sequence[EngineRequest]) -> AsyncGenerator[list[EngineOutput], None]:
         """`Service.run`, with the end of every reply counted."""
         unfinished, reason = sum(job.options.choices for job in jobs), "abort"
         try:

@@ -7,7 +7,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from outrider.core.errors import EngineClosedError, EngineError, OutriderError, RequestError
+from outrider.api.errors import EngineClosedError, EngineError, OutriderError, RequestError
 from outrider.server.model_names import MODEL_NOT_FOUND
 
 CLIENT_WENT_AWAY = 499

@@ -6,7 +6,8 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from outrider.server.admission import Place
+from outrider.frontend.requests import GenerateRequest
+from outrider.server.admission import AdmissionSlot
 from outrider.server.body import parse_body
 from outrider.server.dialects.base import GenerationBody
 from outrider.server.gate import Visit, visit_of
@@ -14,7 +15,6 @@ from outrider.server.model_names import require_served
 from outrider.server.privacy import isolated
 from outrider.server.site import Site
 from outrider.server.transport import Responder, unless_disconnected
-from outrider.service.calls import Call
 
 
 class Exchange(Response):
@@ -34,14 +34,16 @@ class Exchange(Response):
                 if not responder.begun:
                     raise
 
-    def _read(self, data: bytes, visit: Visit) -> tuple[GenerationBody, Call]:
+    def _read(self, data: bytes, visit: Visit) -> tuple[GenerationBody, GenerateRequest]:
         model = self._site.frontend.model
         body = parse_body(data, self._shape, model.reasons)
         require_served(body.model, model.config)
         call = replace(body.call(model.defaults), size=len(data))
         return body, isolated(call, visit.key, body.end_user)
 
-    async def _answer(self, data: bytes, place: Place, responder: Responder, visit: Visit) -> None:
+    async def _answer(
+        self, data: bytes, place: AdmissionSlot, responder: Responder, visit: Visit
+    ) -> None:
         body, call = await self._site.frontend.lanes.run(len(data), self._read, data, visit)
         place.hold_replies(call.replies)
         generation = await self._site.engines.generation(call)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict
 
-from outrider.core.errors import RequestError
+from outrider.api.errors import RequestError
 from outrider.server.foreign_fields import CONTAINERS, NESTED_FIELDS, Foreign
 
 MAX_UNKNOWN_NAMES = 10_000

@@ -14,7 +14,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from outrider.core.errors import printable
+from outrider.api.errors import printable
 from outrider.server.errors import CLIENT_WENT_AWAY, error_response
 from outrider.server.site import Site
 

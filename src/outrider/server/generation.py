@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Literal
 
-from outrider.core.results import TokenLogprob
-from outrider.engine.job import Ending, Update
+from outrider.api.results import TokenLogprob
+from outrider.engine.request import Ending, EngineOutput
+from outrider.frontend.chat.scanner import PartKind, ReplyPart
+from outrider.frontend.chat.shape import ReplyParser
+from outrider.frontend.frontend import Frontend
+from outrider.frontend.origins import Span, Tracer
+from outrider.frontend.requests import GenerateRequest, Prepared
 from outrider.server.totals import Totals
-from outrider.service.calls import Call, Prepared
-from outrider.service.frontend import Frontend
-from outrider.service.origins import Span, Tracer
-from outrider.text.chat.scanner import Part, PartKind
-from outrider.text.chat.shape import ReplyParser
 
 Finish = Literal["stop", "length", "tool_calls"]
 
@@ -34,7 +34,7 @@ class Piece:
     index: int
     prompt: int
     first: bool
-    parts: Sequence[Part]
+    parts: Sequence[ReplyPart]
     token_ids: Sequence[int]
     logprobs: Sequence[TokenLogprob]
     prompt_logprobs: Sequence[TokenLogprob]
@@ -51,9 +51,9 @@ class Generation:
     def __init__(
         self,
         frontend: Frontend,
-        call: Call,
+        call: GenerateRequest,
         prepared: Prepared,
-        updates: AsyncGenerator[list[Update], None],
+        updates: AsyncGenerator[list[EngineOutput], None],
     ) -> None:
         self.frontend, self.call, self.prepared = frontend, call, prepared
         self.totals: Totals | None = None
@@ -84,7 +84,7 @@ class Generation:
         joined = list(map(_joined, replies))
         return self._best(joined) if self.call.best else joined, self.totals
 
-    def _piece(self, update: Update) -> Piece:
+    def _piece(self, update: EngineOutput) -> Piece:
         index, chunk, ending = update.index, update.chunk, update.ending
         if first := index not in self._parsers:
             self._parsers[index] = ReplyParser(self.prepared.shape)
@@ -126,10 +126,10 @@ def _mean_logprob(reply: Piece) -> float:
 
 
 def _joined(pieces: Sequence[Piece]) -> Piece:
-    parts: list[Part] = []
+    parts: list[ReplyPart] = []
     for kind, run in groupby((p for piece in pieces for p in piece.parts), lambda part: part.kind):
         texts = [part.text for part in run]
-        parts += (Part(kind, text) for text in (texts if kind == "call" else ["".join(texts)]))
+        parts += (ReplyPart(kind, text) for text in (texts if kind == "call" else ["".join(texts)]))
     return replace(
         pieces[-1],
         first=True,

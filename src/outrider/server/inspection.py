@@ -2,11 +2,11 @@
 
 import math
 
-from outrider.engine.request import Request
+from outrider.engine.sequence import Request
+from outrider.frontend.frontend import Frontend, ModelCard
 from outrider.server.dialects.base import Json
 from outrider.server.dialects.chat import ChatBody
 from outrider.server.dialects.llama_cpp import described_rules, described_settings
-from outrider.service.frontend import Frontend, ModelCard
 from outrider.service.service import Service
 
 

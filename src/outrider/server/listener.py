@@ -13,7 +13,7 @@ from typing import NoReturn
 
 import uvicorn
 
-from outrider.core.errors import ConfigError, EngineError, starting_threads
+from outrider.api.errors import ConfigError, EngineError, starting_threads
 from outrider.server.app import create_app
 from outrider.server.connections import limited, most_connections
 from outrider.server.scrapes import protocol_for
@@ -77,8 +77,8 @@ class HttpServer:
         self._listener.close()
 
     def _run(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
-            runner.run(self._uvicorn.serve([self._listener]))
+        with asyncio.Runner(loop_factory=lambda: self.loop) as worker:
+            worker.run(self._uvicorn.serve([self._listener]))
 
 
 def _listen(host: str, port: int) -> socket.socket:

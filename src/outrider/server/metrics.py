@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
-from outrider.core.batch import PAGE_TOKENS
-from outrider.engine.job import Ending
+from outrider.api.config import PAGE_TOKENS
+from outrider.engine.request import Ending
 from outrider.server.exposition import Exposition, Histogram, HistogramText
 from outrider.server.tally import SECONDS, TOKENS, Tally
 from outrider.service.service import Service
@@ -88,7 +88,7 @@ class Metrics:
 
     def _load(self) -> Iterator[str]:
         engine, gauge, counter = self._engine, self._labelled.gauge, self._labelled.counter
-        scheduler, pages = engine.scheduler, engine.runner.pages
+        scheduler, pages = engine.scheduler, engine.worker.pages
         yield gauge("vllm:num_requests_running", "Replies running", len(scheduler.running))
         yield gauge("vllm:num_requests_waiting", "Replies waiting", scheduler.count_waiting())
         for name in ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"):
@@ -155,7 +155,7 @@ class Metrics:
 
     def _llama_cpp(self) -> Iterator[str]:
         engine, tally = self._engine, self.tally
-        scheduler, pages = engine.scheduler, engine.runner.pages
+        scheduler, pages = engine.scheduler, engine.worker.pages
         read, reading = engine.prompt_tokens - engine.cached_tokens, tally.prefill_seconds
         written, writing = engine.generated_tokens, tally.step_seconds.sum
         for name, meaning, value in (

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from outrider.core.config import Config
-from outrider.core.errors import RequestError
+from outrider.api.config import Config
+from outrider.api.errors import RequestError
 
 MODEL_NOT_FOUND = "model_not_found"
 _MAX_LENGTH = 512

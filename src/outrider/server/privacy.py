@@ -4,10 +4,12 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from outrider.service.calls import Call
+from outrider.frontend.requests import GenerateRequest
 
 
-def isolated(call: Call, api_key: int | None, end_user: Sequence[str]) -> Call:
+def isolated(
+    call: GenerateRequest, api_key: int | None, end_user: Sequence[str]
+) -> GenerateRequest:
     """Give the call a cache scope that no other key, end user or salt has.
 
     Clients that name the same salt trust each other. Any others may be strangers, even under one

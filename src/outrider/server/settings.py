@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from outrider.core.errors import ConfigError, check_count
+from outrider.api.errors import ConfigError, check_count
 
 KEY_VARIABLE = "OUTRIDER_API_KEY"
 

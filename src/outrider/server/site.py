@@ -6,12 +6,12 @@ from contextlib import AbstractContextManager
 from fastapi import Request
 from starlette.exceptions import HTTPException
 
-from outrider.server.admission import Admission, Place
+from outrider.frontend.frontend import Frontend
+from outrider.server.admission import Admission, AdmissionSlot
 from outrider.server.cross_site import CrossSiteGuard
 from outrider.server.engines import Engines, LocalEngine
 from outrider.server.settings import ServerSettings
 from outrider.server.uploads import Uploads
-from outrider.service.frontend import Frontend
 from outrider.service.service import Service
 
 # What a parsed body takes beyond its text.
@@ -51,10 +51,10 @@ class Site:
             raise HTTPException(503, "the server is shutting down")
         return self.engines
 
-    def place(self) -> AbstractContextManager[Place]:
+    def place(self) -> AbstractContextManager[AdmissionSlot]:
         return self.admission.place(self.require_open().places + self.settings.max_queued_requests)
 
-    async def receive(self, request: Request, place: Place) -> bytes:
+    async def receive(self, request: Request, place: AdmissionSlot) -> bytes:
         data = await self._uploads.receive(request)
         place.hold_body(len(data) + min(_BYTES_PER_VALUE * data.count(b","), _MOST_GROWTH))
         return data

@@ -6,8 +6,8 @@ from dataclasses import asdict
 from itertools import zip_longest
 from typing import Any
 
-from outrider.core.results import DraftCount, SpeculationStats
-from outrider.engine.job import Ending
+from outrider.api.results import DraftCount, SpeculationStats
+from outrider.engine.request import Ending
 
 _NO_DRAFTS = DraftCount(0, 0)
 

@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from outrider.core.errors import OutriderError
+from outrider.api.errors import OutriderError
 from outrider.server.dialects.base import Json, Writer
 from outrider.server.errors import error_body
 from outrider.server.generation import Generation, Piece

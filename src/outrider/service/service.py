@@ -9,23 +9,23 @@ from itertools import count, takewhile
 from queue import SimpleQueue
 from typing import cast
 
-from outrider.core.batch import PAGE_TOKENS
-from outrider.core.params import SamplingParams
-from outrider.core.progress import format_bytes
-from outrider.core.results import PREDICTION, Chunk, Completion, join_chunks
+from outrider.api.config import PAGE_TOKENS
+from outrider.api.params import SamplingParams
+from outrider.api.results import PREDICTION, Chunk, Completion, join_chunks
 from outrider.engine.engine import Engine
-from outrider.engine.job import Failure, Job, Listener, Update
 from outrider.engine.loop import EngineLoop
-from outrider.engine.request import Request
-from outrider.service.calls import Prepared
-from outrider.service.frontend import Frontend
-from outrider.service.loader import LoadedModel
-from outrider.service.mail import Inbox
-from outrider.service.origins import Span, Traced, Tracer, kind_of, with_drafts_reported
+from outrider.engine.request import EngineOutput, EngineRequest, Failure, Listener
+from outrider.engine.sequence import Request
+from outrider.frontend.chat.scanner import ReplyPart
+from outrider.frontend.chat.shape import ReplyParser, ReplyShape
+from outrider.frontend.frontend import Frontend
+from outrider.frontend.origins import Span, Traced, Tracer, kind_of, with_drafts_reported
+from outrider.frontend.requests import Prepared
+from outrider.loading.loader import LoadedModel
+from outrider.service.output_queue import OutputQueue
 from outrider.speculation.drafters.forced import ForcedDrafter
 from outrider.speculation.speculator import Speculator
-from outrider.text.chat.scanner import Part
-from outrider.text.chat.shape import ReplyParser, ReplyShape
+from outrider.system.progress import format_bytes
 
 # These draft only for the requests that bring a prediction or a grammar.
 _ON_REQUEST = (PREDICTION, ForcedDrafter.name)
@@ -39,11 +39,11 @@ class Service(Frontend):
     model: LoadedModel
 
     def __init__(self, model: LoadedModel) -> None:
-        runner = model.runner
+        worker = model.worker
         drafters = {drafter.name: kind_of(drafter) for drafter in model.speculation.drafters}
-        super().__init__(model, runner.vocab_size, runner.capacity.positions, drafters)
-        speculator = Speculator(model.speculation, runner.vocab_size)
-        self.loop = EngineLoop(Engine(runner, speculator, model.config.max_running_requests))
+        super().__init__(model, worker.vocab_size, worker.capacity.positions, drafters)
+        speculator = Speculator(model.speculation, worker.vocab_size)
+        self.loop = EngineLoop(Engine(worker, speculator, model.config.max_running_requests))
         # Also runs when the service is dropped or Python exits, while the kernels still exist.
         self._finalizer = weakref.finalize(self, _shut_down, self.loop, model.close)
 
@@ -53,19 +53,21 @@ class Service(Frontend):
 
     def summary(self) -> list[str]:
         model, weights = self.model, self.model.plan.weights
-        drafters, pool_tokens = "none", model.runner.pages.size * PAGE_TOKENS
+        drafters, pool_tokens = "none", model.worker.pages.size * PAGE_TOKENS
         if names := [d.name for d in model.speculation.drafters if d.name not in _ON_REQUEST]:
             most = model.speculation.max_draft_tokens
             drafters = f"{' + '.join(names)} ({model.config.speculation}, up to {most} tokens)"
-        size, count = model.memory.trail_bytes, model.memory.trails
-        trails = f"{format_bytes(size)}, for the windows or recurrence of {count} long requests"
+        size, count = model.memory.hybrid_bytes, model.memory.hybrid_states
+        hybrid_states = (
+            f"{format_bytes(size)}, for the windows or recurrence of {count} long requests"
+        )
         return [
             f"Model     {model.config.model} ({weights.type_names}, {format_bytes(weights.size)})",
             f"Drafters  {drafters}",
             *([f"Draft     {model.draft_note}"] if model.draft_note else []),
             model.backend.summary,
             f"Context   {self.context} tokens, in a pool of {pool_tokens}",
-            *([f"State     {trails}"] if size else []),
+            *([f"State     {hybrid_states}"] if size else []),
         ]
 
     def complete(
@@ -112,9 +114,9 @@ class Service(Frontend):
         """As `stream_chat`, with where each token came from."""
         return self._trace(chat.jobs[0], chat.shape)
 
-    async def run(self, jobs: Sequence[Job]) -> AsyncGenerator[list[Update], None]:
+    async def run(self, jobs: Sequence[EngineRequest]) -> AsyncGenerator[list[EngineOutput], None]:
         """All their choices' updates, as many at a time as have come. One failure ends all."""
-        inbox = Inbox()
+        inbox = OutputQueue()
         if len(jobs) > 1 or jobs[0].options.choices > 1:
             leaders = await self.lanes.run(sum(map(_size, jobs)), self._requests, jobs, inbox.put)
         else:
@@ -122,8 +124,8 @@ class Service(Frontend):
         with self._running(leaders) as unfinished:
             while unfinished:
                 events = await inbox.take_all()
-                updates = list(takewhile(lambda event: isinstance(event, Update), events))
-                yield cast(list[Update], updates)
+                updates = list(takewhile(lambda event: isinstance(event, EngineOutput), events))
+                yield cast(list[EngineOutput], updates)
                 unfinished -= sum(_unwrapped(event).ending is not None for event in events)
 
     def _stream(
@@ -144,33 +146,35 @@ class Service(Frontend):
                 for update in updates:
                     yield update.chunk
 
-    def _trace(self, job: Job, shape: ReplyShape) -> Generator[Traced, None, None]:
+    def _trace(self, job: EngineRequest, shape: ReplyShape) -> Generator[Traced, None, None]:
         tracer = Tracer(job, shape, self.model.tokenizer)
         with contextlib.closing(self._updates([with_drafts_reported(job)])) as updates:
             for update in updates:
                 spans = tracer.push(update)
                 yield Traced(_made_of(update.chunk, spans), spans)
 
-    def _jobs(self, prompts: Sequence[Sequence[int]], params: SamplingParams) -> list[Job]:
+    def _jobs(
+        self, prompts: Sequence[Sequence[int]], params: SamplingParams
+    ) -> list[EngineRequest]:
         call = self._local_call("", params)
         params, bans = self._preparer.sampling(call)
         prediction = self.prompts.encode_prediction(params)
-        return [Job(prompt, params, call.options, prediction, bans) for prompt in prompts]
+        return [EngineRequest(prompt, params, call.options, prediction, bans) for prompt in prompts]
 
-    def _updates(self, jobs: Sequence[Job]) -> Generator[Update, None, None]:
-        inbox = SimpleQueue[Update | Failure]()
+    def _updates(self, jobs: Sequence[EngineRequest]) -> Generator[EngineOutput, None, None]:
+        inbox = SimpleQueue[EngineOutput | Failure]()
         with self._running(self._requests(jobs, inbox.put)) as unfinished:
             while unfinished:
                 yield (update := _unwrapped(inbox.get()))
                 unfinished -= update.ending is not None
 
-    def _requests(self, jobs: Sequence[Job], listener: Listener) -> list[Request]:
+    def _requests(self, jobs: Sequence[EngineRequest], listener: Listener) -> list[Request]:
         """Each job's first choice, which has the others as its followers."""
         model, leaders, indexes = self.model, [], count()
         for job in jobs:
             if not model.config.prefix_cache:
                 job = replace(job, options=replace(job.options, reuse_prefix=False))
-            machinery = model.tokenizer, model.runner, model.backend
+            machinery = model.tokenizer, model.worker, model.backend
             leader, *followers = (
                 Request(job, listener, *machinery, choice, next(indexes))
                 for choice in range(job.options.choices)
@@ -191,7 +195,7 @@ class Service(Frontend):
                 request.cancelled = True
 
 
-def _size(job: Job) -> int:
+def _size(job: EngineRequest) -> int:
     """Estimate the work of making its requests, in the bytes of a body that would take as long."""
     params = job.params
     each = _REQUEST_BYTES + len(job.prompt) + len(params.logit_bias) + len(params.stop_token_ids)
@@ -202,15 +206,15 @@ def _split(chunk: Chunk, parser: ReplyParser) -> Chunk:
     return _made_of(chunk, parser.push(chunk.text, ended=chunk.finish_reason is not None))
 
 
-def _made_of(chunk: Chunk, parts: Sequence[Part | Span]) -> Chunk:
+def _made_of(chunk: Chunk, parts: Sequence[ReplyPart | Span]) -> Chunk:
     text, reasoning = (
         "".join(part.text for part in parts if part.kind == kind) for kind in ("text", "reasoning")
     )
     return replace(chunk, text=text, reasoning=reasoning)
 
 
-def _unwrapped(event: Update | Failure) -> Update:
-    if isinstance(event, Update):
+def _unwrapped(event: EngineOutput | Failure) -> EngineOutput:
+    if isinstance(event, EngineOutput):
         return event
     raise event
 

@@ -4,11 +4,11 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 
-from outrider.core.arrays import ceil_div
 from outrider.speculation.estimates.costs import ONE_ROW, Costs
-from outrider.speculation.source import Source
 from outrider.speculation.step import Step
 from outrider.speculation.track import Reason
+from outrider.speculation.tracked_drafter import TrackedDrafter
+from outrider.system.arrays import ceil_div
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ REASONS_IN_WORDS: Mapping[str, str] = {
 class Advisor:
     """Warns at most once about each costly drafter."""
 
-    def __init__(self, sources: Sequence[Source], target: Costs, fixed: bool) -> None:
+    def __init__(self, sources: Sequence[TrackedDrafter], target: Costs, fixed: bool) -> None:
         self._complaints = {source: 0 for source in sources if not source.drafter.free}
         self._target, self._fixed = target, fixed
         self._steps = 0
@@ -56,7 +56,7 @@ class Advisor:
                 del self._complaints[source]
 
 
-def _complaint(source: Source, target: Costs, fixed: bool) -> str | None:
+def _complaint(source: TrackedDrafter, target: Costs, fixed: bool) -> str | None:
     """One line about a costly drafter, if it cannot speed up even a request that runs alone."""
     hits, outcomes = source.hits, source.outcomes
     # A fixed length keeps timing the drafter. Otherwise its latest costs may be from a stall.

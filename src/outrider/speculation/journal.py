@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from outrider.core.errors import ConfigError
+from outrider.api.errors import ConfigError
 from outrider.speculation.step import Bid, Step
 
 logger = logging.getLogger(__name__)

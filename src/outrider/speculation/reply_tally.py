@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from outrider.core.results import DraftCount, SpeculationStats
+from outrider.api.results import DraftCount, SpeculationStats
 
 
 class ReplyTally:

@@ -5,24 +5,24 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from outrider.core.controls import PlannerControls
+from outrider.api.controls import PlannerControls
 from outrider.speculation.advice import Advisor
-from outrider.speculation.drafters.interface import Drafter
+from outrider.speculation.drafters.interface import Proposer
 from outrider.speculation.estimates.costs import Costs
 from outrider.speculation.journal import Journal
 from outrider.speculation.planning import fairness
 from outrider.speculation.planning.overrides import Overrides
 from outrider.speculation.planning.planner import Planner
-from outrider.speculation.source import Source
 from outrider.speculation.step import Bid, Clock, Step
 from outrider.speculation.track import Track
+from outrider.speculation.tracked_drafter import TrackedDrafter
 
 
 @dataclass(frozen=True, kw_only=True)
 class Speculation:
     """What a speculator is made from. A drafter without `drafter_costs` is timed from scratch."""
 
-    drafters: Sequence[Drafter]
+    drafters: Sequence[Proposer]
     target_costs: Costs
     drafter_costs: Mapping[str, Costs] = field(default_factory=dict)
     max_draft_tokens: int
@@ -39,7 +39,7 @@ class Speculator:
         self, setup: Speculation, vocab_size: int, clock: Clock = time.perf_counter
     ) -> None:
         self._sources = {
-            drafter.name: Source(
+            drafter.name: TrackedDrafter(
                 drafter, setup.drafter_costs.get(drafter.name), vocab_size, setup.strict, clock
             )
             for drafter in setup.drafters

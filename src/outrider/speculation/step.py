@@ -13,7 +13,7 @@ from outrider.speculation.track import Reason, Track
 Clock = Callable[[], float]
 
 
-class Guess(NamedTuple):
+class DraftToken(NamedTuple):
     """`chance` is that of being right if the guesses before it are."""
 
     token: int
@@ -26,7 +26,7 @@ class Answer(NamedTuple):
 
     drafter: str
     basis: Sequence[int]
-    guesses: Sequence[Guess]
+    guesses: Sequence[DraftToken]
     signals: Sequence[Signals]
 
 
@@ -52,7 +52,7 @@ class Bid:
     limit: int
     decoding: bool
     mode: TextMode = "prose"
-    guesses: list[Guess] = field(default_factory=list)
+    guesses: list[DraftToken] = field(default_factory=list)
     answers: list[Answer] = field(default_factory=list)
     verified: int = 0
     accepted: int = 0

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from outrider.core.errors import EngineError
+from outrider.api.errors import EngineError
 from outrider.speculation.drafters.interface import Subject
 from outrider.speculation.estimates.survival import Offset
 from outrider.speculation.estimates.text_mode import ModeTracker

@@ -7,7 +7,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple
 
-from outrider.core.options import NO_OPTIONS, Options
+from outrider.api.options import NO_OPTIONS, Options
 from outrider.text.marks import ANY_SIGN, NO_MARKS, Marks
 from outrider.text.tokenizer import Tokenizer
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from outrider.core.errors import RequestError
+from outrider.api.errors import RequestError
 from outrider.text.pieces import SENTENCEPIECE_SPACE
 from outrider.text.tokenizer import Tokenizer
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 import tokenizers
 
-from outrider.core.errors import ModelError
+from outrider.api.errors import ModelError
 
 SENTENCEPIECE_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")

@@ -7,8 +7,8 @@ from functools import cached_property
 import tokenizers
 import xxhash
 
-from outrider.core.errors import ModelError, RequestError, first_line
-from outrider.core.markers import MARKERS
+from outrider.api.errors import ModelError, RequestError, first_line
+from outrider.text.markers import MARKERS
 from outrider.text.marks import with_turn_ends
 from outrider.text.pieces import pieces_of
 

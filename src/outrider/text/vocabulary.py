@@ -1,6 +1,6 @@
 """Whether a draft model speaks the target's language."""
 
-from outrider.core.errors import ModelError
+from outrider.api.errors import ModelError
 from outrider.text.tokenizer import Tokenizer
 
 _ADVICE = "choose a draft from the target's own family, or leave out the draft to use lookup alone"

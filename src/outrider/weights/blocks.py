@@ -9,7 +9,7 @@ from gguf import GGML_QUANT_SIZES, quants
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-from outrider.core.arrays import ByteArray
+from outrider.system.arrays import ByteArray
 
 BLOCK, SUPERBLOCK = 32, 256
 EACH_BYTE = 0x01010101

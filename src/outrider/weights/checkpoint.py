@@ -8,7 +8,7 @@ from typing import Any
 
 import xxhash
 
-from outrider.core.config import Quantization
+from outrider.api.config import Quantization
 from outrider.weights.tensor import StoredTensor
 
 # A row of stacked experts is a whole matrix.

@@ -1,7 +1,7 @@
 """Which of a folder's or a repository's files are the model's weights."""
 
-from outrider.core.errors import ModelError
-from outrider.core.files import read_model_json
+from outrider.api.errors import ModelError
+from outrider.system.files import read_model_json
 from outrider.weights.gguf.choice import Wish, choose_model, gguf_models, parts_of
 from outrider.weights.listing import Listing, in_a_line
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from outrider.core.errors import ModelError
+from outrider.api.errors import ModelError
 from outrider.weights.weight_file import WeightFile
 
 _MOST_NAMES_SHOWN = 40

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from outrider.core.errors import ModelError
+from outrider.api.errors import ModelError
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.folders.model import ConfigCheck, open_folder
 from outrider.weights.folders.repeated_keys import refuse_repeated_keys

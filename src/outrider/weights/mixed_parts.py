@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 
 from gguf import GGMLQuantizationType as Type
 
-from outrider.core.errors import ModelError
+from outrider.api.errors import ModelError
 from outrider.weights.tensor import StoredTensor
 
 _NUMBER = re.compile(r"\.([0-9]{1,9})\.")

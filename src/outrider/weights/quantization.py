@@ -7,10 +7,10 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf import quants
 
-from outrider.core.arrays import ByteArray, FloatArray
-from outrider.core.config import Quantization
-from outrider.core.ops import Role
+from outrider.api.config import Quantization
+from outrider.system.arrays import ByteArray, FloatArray
 from outrider.weights.blocks import SCHEMES
+from outrider.weights.types import Role
 from outrider.weights.widening import q6_k_of_floats, q6_k_of_q3_k
 
 Use = Literal["target", "draft", "head"]

@@ -11,8 +11,8 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
-from outrider.core.arrays import ByteArray, FloatArray, ceil_div, round_up
-from outrider.core.errors import ModelError
+from outrider.api.errors import ModelError
+from outrider.system.arrays import ByteArray, FloatArray, ceil_div, round_up
 from outrider.weights.quantization import decode
 
 # Only these hold integers: the tokens of a head's reduced vocabulary, and those of its clusters.

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import BinaryIO, NoReturn
 
-from outrider.core.errors import ModelError, first_line
-from outrider.core.files import LFS_POINTER, lfs_advice
+from outrider.api.errors import ModelError, first_line
+from outrider.system.files import LFS_POINTER, lfs_advice
 
 
 @dataclass(frozen=True)

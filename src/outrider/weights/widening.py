@@ -9,7 +9,7 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-from outrider.core.arrays import ByteArray, FloatArray
+from outrider.system.arrays import ByteArray, FloatArray
 from outrider.weights.blocks import SUPERBLOCK, bit_fields
 
 _BLOCK, _ZERO_POINT, _LARGEST_CODE, _LARGEST_MULTIPLIER = 16, 32, 31, 127

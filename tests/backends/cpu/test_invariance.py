@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from outrider.core.batch import Segment
+from outrider.backends.step import Segment
 from tests.support.checkpoints import write_folder
 from tests.support.families import QWEN3_MOE
 from tests.support.running import INSTRUCTION_SETS, loaded, random_tokens, run_in_chunks
@@ -36,45 +36,45 @@ def settings(request, isa):
 @pytest.fixture(scope="module")
 def expected(folder, settings):
     with loaded(folder, threads=1, **settings) as model:
-        return run_in_chunks(model.program, TOKENS, chunk=1)
+        return run_in_chunks(model.runner, TOKENS, chunk=1)
 
 
 @pytest.fixture(scope="module")
-def program(folder, settings):
+def runner(folder, settings):
     with loaded(folder, threads=2, **settings) as model:
-        yield model.program
+        yield model.runner
 
 
-def test_any_number_of_rows(program, expected):
+def test_any_number_of_rows(runner, expected):
     for chunk in [*range(1, 19), 31, 32, 33, 90]:
-        np.testing.assert_array_equal(run_in_chunks(program, TOKENS, chunk), expected)
+        np.testing.assert_array_equal(run_in_chunks(runner, TOKENS, chunk), expected)
 
 
 def test_more_threads_than_cores(folder, settings, expected):
     with loaded(folder, threads=7, **settings) as model:
-        np.testing.assert_array_equal(run_in_chunks(model.program, TOKENS, 9), expected)
+        np.testing.assert_array_equal(run_in_chunks(model.runner, TOKENS, 9), expected)
 
 
-def test_any_neighbours_pages_and_outputs(program, expected):
+def test_any_neighbours_pages_and_outputs(runner, expected):
     random = np.random.default_rng(1)
     pages, position, rows = random.permutation(64).tolist(), 0, []
     while position < len(TOKENS):
         part = TOKENS[position : position + random.integers(1, 12)]
         before = Segment(random_tokens(random.integers(1, 20)), 0, pages[10:20], outputs=0)
         after = Segment(random_tokens(random.integers(2, 20)), 0, pages[20:30], outputs=2)
-        logits = program.run([before, Segment(part, position, pages, len(part)), after])
+        logits = runner.run([before, Segment(part, position, pages, len(part)), after])
         rows.append(logits[:-2].copy())
         position += len(part)
     np.testing.assert_array_equal(np.vstack(rows), expected)
 
 
-def test_free_slots_may_hold_nan(program, expected):
-    program.memory.kept.data[:] = 0xFF
-    np.testing.assert_array_equal(run_in_chunks(program, TOKENS, 7), expected)
+def test_free_slots_may_hold_nan(runner, expected):
+    runner.memory.kept.data[:] = 0xFF
+    np.testing.assert_array_equal(run_in_chunks(runner, TOKENS, 7), expected)
 
 
-def test_a_pass_without_outputs_still_stores_its_keys(program, expected):
-    program.memory.kept.data[:] = 0xFF
-    assert len(program.run([Segment(TOKENS[:-1], 0, range(32), outputs=0)])) == 0
-    last = program.run([Segment(TOKENS[-1:], len(TOKENS) - 1, range(32), outputs=1)])
+def test_a_pass_without_outputs_still_stores_its_keys(runner, expected):
+    runner.memory.kept.data[:] = 0xFF
+    assert len(runner.run([Segment(TOKENS[:-1], 0, range(32), outputs=0)])) == 0
+    last = runner.run([Segment(TOKENS[-1:], len(TOKENS) - 1, range(32), outputs=1)])
     np.testing.assert_array_equal(last[0], expected[-1])

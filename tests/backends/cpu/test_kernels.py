@@ -6,8 +6,8 @@ import pytest
 from outrider.backends import reference
 from outrider.backends.cpu.backend import CpuBackend
 from outrider.backends.cpu.library import load_library
-from outrider.core.batch import Segment
-from outrider.core.noise import noise_key
+from outrider.backends.noise import noise_key
+from outrider.backends.step import Segment
 from outrider.jit.instruction_sets import choose
 from tests.support.running import INSTRUCTION_SETS, loaded
 
@@ -38,4 +38,4 @@ def test_the_draw_matches_the_reference(isa, size):
 )
 def test_a_bad_batch_never_reaches_a_kernel(target, segment):
     with loaded(target) as model, pytest.raises(ValueError, match=r"segment|batch"):
-        model.program.run([segment])
+        model.runner.run([segment])

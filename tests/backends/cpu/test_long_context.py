@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from outrider.backends.cpu.kernels.attention import CHUNK
-from outrider.core.batch import Segment
+from outrider.backends.step import Segment
 from tests.support.checkpoints import oracle_logits, write_folder
 from tests.support.running import INSTRUCTION_SETS, loaded, random_tokens, run_in_chunks
 
@@ -23,26 +23,26 @@ def folder(request, tmp_path_factory):
 
 def test_it_matches_transformers(folder, isa):
     with loaded(folder, quantization="none", instruction_set=isa, speculation="off") as model:
-        actual = run_in_chunks(model.program, TOKENS)
+        actual = run_in_chunks(model.runner, TOKENS)
     np.testing.assert_allclose(actual, oracle_logits(folder, TOKENS), atol=1e-4)
 
 
 def test_rows_and_threads_change_no_bit(folder, isa):
     with loaded(folder, instruction_set=isa, threads=1, speculation="off") as model:
-        expected = run_in_chunks(model.program, TOKENS, chunk=1)
+        expected = run_in_chunks(model.runner, TOKENS, chunk=1)
     settings = {"threads": 3, "speculation": "off", "max_running_requests": 1}
     with loaded(folder, instruction_set=isa, **settings) as model:
         for chunk in (3, 5, 7, 17, 256):
-            model.program.memory.kept.data[:] = 0xFF
-            np.testing.assert_array_equal(run_in_chunks(model.program, TOKENS, chunk), expected)
+            model.runner.memory.kept.data[:] = 0xFF
+            np.testing.assert_array_equal(run_in_chunks(model.runner, TOKENS, chunk), expected)
 
 
 def test_a_later_row_that_is_nan_spoils_none_before_it(folder, isa):
     with loaded(folder, quantization="none", instruction_set=isa, speculation="off") as model:
-        program = model.program
-        expected = run_in_chunks(program, TOKENS[:70])
-        for rotations in program._attention._rotations.values():
+        runner = model.runner
+        expected = run_in_chunks(runner, TOKENS[:70])
+        for rotations in runner._attention._rotations.values():
             rotations.table[67] = np.nan
-        actual = program.run([Segment(TOKENS[60:70], 60, range(32), outputs=10)])
+        actual = runner.run([Segment(TOKENS[60:70], 60, range(32), outputs=10)])
     np.testing.assert_array_equal(actual[:7], expected[60:67])
     assert np.isnan(actual[7]).all()

@@ -9,7 +9,7 @@ from tests.support.running import (
     INSTRUCTION_SETS,
     cpu_logits,
     random_tokens,
-    reference_program,
+    reference_runner,
     relative_error,
     run_in_chunks,
 )
@@ -34,9 +34,7 @@ def case(request, tmp_path_factory):
 
 def test_the_reference_matches(case):
     folder, expected = case
-    np.testing.assert_allclose(
-        run_in_chunks(reference_program(folder), TOKENS), expected, atol=1e-4
-    )
+    np.testing.assert_allclose(run_in_chunks(reference_runner(folder), TOKENS), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)

@@ -4,20 +4,20 @@ import gguf
 import numpy as np
 import pytest
 
+from outrider.api.errors import ModelError
 from outrider.backends.cpu.backend import CpuBackend
 from outrider.backends.cpu.formats import panel_format
 from outrider.backends.cpu.library import load_library
+from outrider.backends.cpu.model_runner import CpuRunner
 from outrider.backends.cpu.packed_weights import PackedWeights
 from outrider.backends.cpu.packing import pack
-from outrider.backends.cpu.program import CpuProgram
-from outrider.backends.cpu.weight_plan import WeightPlan
+from outrider.backends.cpu.weight_plan import CpuWeightPlan
+from outrider.backends.model_runner import Capacity
+from outrider.backends.step import Segment
 from outrider.backends.trial_models import random_tensor
-from outrider.core.backend import Capacity
-from outrider.core.batch import Segment
-from outrider.core.errors import ModelError
-from outrider.core.inventory import Inventory
-from outrider.core.ops import Matrix
 from outrider.jit.instruction_sets import choose
+from outrider.models.inventory import Inventory
+from outrider.models.ops import Matrix
 from outrider.weights.blocks import SCHEMES, unpack
 from outrider.weights.quantization import NATIVE_TYPES
 from outrider.weights.tensor import StoredTensor
@@ -59,14 +59,14 @@ def stored(kind, rows):
 
 
 def multiplier(isa, x, w, quantization=None):
-    plan = WeightPlan(isa, Inventory(Product()), {"x": x, "w": w}, quantization)
+    plan = CpuWeightPlan(isa, Inventory(Product()), {"x": x, "w": w}, quantization)
     assert set(plan.types) == {x.type, w.type}
     weights = np.frombuffer(b"".join(pack(plan, threads=1)), np.uint8)
     pool = CpuBackend(load_library(isa), 1).pool
-    program = CpuProgram(
+    runner = CpuRunner(
         pool, Product(), PackedWeights(plan, weights), Capacity(rows=ROWS, positions=64, pages=4)
     )
-    return lambda rows: program.run([Segment(range(rows), 0, range(4), rows)]).copy()
+    return lambda rows: runner.run([Segment(range(rows), 0, range(4), rows)]).copy()
 
 
 def assert_exact(actual, x, weights):

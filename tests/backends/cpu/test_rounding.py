@@ -5,10 +5,10 @@ Random models magnify that loss, each by its own amount, so no fixed tolerance w
 
 import gguf
 import pytest
-from gguf import GGMLQuantizationType as Type
 
-from outrider.backends.reference import ReferenceProgram
+from outrider.backends.reference import ReferenceRunner
 from outrider.models.registry import build_model
+from outrider.weights.types import WeightType
 from tests.support.checkpoints import edit_json
 from tests.support.modern.cases import MODERN_CASES
 from tests.support.running import (
@@ -31,10 +31,10 @@ CHANGES = {
 
 
 def rounded(x):
-    return gguf.dequantize(gguf.quantize(x, Type.Q8_0), Type.Q8_0)
+    return gguf.dequantize(gguf.quantize(x, WeightType.Q8_0), WeightType.Q8_0)
 
 
-class RoundingProgram(ReferenceProgram):
+class RoundingProgram(ReferenceRunner):
     def linear(self, x, matrix, residual=None):
         if matrix.role == "sensitive":
             return super().linear(x, matrix, residual)
@@ -47,8 +47,8 @@ def test_the_error_is_that_of_the_same_rounding_in_numpy(name, tmp_path):
     edit_json(MODERN_CASES[name].write(tmp_path) / "config.json", **CHANGES[name])
     model = build_model(opened(tmp_path))
     exact, in_numpy = (
-        run_in_chunks(program(model.decoder, model.tensors), TOKENS)
-        for program in (ReferenceProgram, RoundingProgram)
+        run_in_chunks(runner(model.decoder, model.tensors), TOKENS)
+        for runner in (ReferenceRunner, RoundingProgram)
     )
     unavoidable = relative_error(in_numpy, exact)
     for isa in INSTRUCTION_SETS:

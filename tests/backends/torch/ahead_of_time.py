@@ -5,15 +5,15 @@ The passes run on tensors without values, so one that needed any would fail, as 
 
 import torch
 import triton
-from gguf import GGMLQuantizationType as Type
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from outrider.backends.torch import triton_kernels
-from outrider.backends.torch.kernels import Sight
+from outrider.backends.torch.kernels import AttentionMetadata
 from outrider.backends.trial_models import EveryOp, Gates, OpsOfHeads, Recurrent, Trial, Windows
-from outrider.core.ops import Attention, Matrix, Rotation, Routing
-from tests.backends.torch.rig import Hybrid, device_of, program_of, weight_of
+from outrider.models.ops import Attention, Matrix, Rope, Routing
+from outrider.weights.types import WeightType
+from tests.backends.torch.rig import Hybrid, device_of, runner_of, weight_of
 
 LEAST_SHARED_MEMORY = 99 << 10  # of sm_86 and sm_89
 compiled, run = set(), JITFunction.run
@@ -44,9 +44,9 @@ def compile_instead(kernel, *arguments, warmup, **named):
 
 def launch_every_kernel():
     device = device_of(triton_kernels, "meta", pads=True)
-    program_of(Trial.of(OpsOfHeads(), Type.F32), device, Type.F32)
+    runner_of(Trial.of(OpsOfHeads(), WeightType.F32), device, WeightType.F32)
     for architecture in (EveryOp(), Windows(), Gates(), Recurrent(), Hybrid(2, 4, 128, 128)):
-        program_of(Trial.of(architecture, Type.F32), device, Type.BF16)
+        runner_of(Trial.of(architecture, WeightType.F32), device, WeightType.BF16)
     logits = torch.empty(1, 128, device="meta")
     grouped = Routing(experts=128, chosen=8, scoring="sigmoid", groups=8, chosen_groups=4)
     triton_kernels.route(logits, logits[0], grouped)
@@ -56,15 +56,22 @@ def launch_every_kernel():
 
 def launch_the_largest_tiles():
     x = torch.empty(256, 1024, dtype=torch.bfloat16, device="meta")
-    products = (Type.BF16, 16), (Type.BF16, 256), (Type.Q8_0, 256), (Type.Q4_0, 16)
-    for kind, rows in (*products, (Type.MXFP4, 256)):
-        triton_kernels.linear(x[:rows], weight_of(Matrix("m", 64, 1024), kind, Type.BF16, "meta"))
-    for size, dtype in ((256, torch.bfloat16), (512, torch.bfloat16), (512, torch.float32)):
-        wide = Attention(
-            layer=0, heads=2, kv_heads=1, head_size=size, scale=1.0, rotation=Rotation()
+    products = (
+        (WeightType.BF16, 16),
+        (WeightType.BF16, 256),
+        (WeightType.Q8_0, 256),
+        (WeightType.Q4_0, 16),
+    )
+    for kind, rows in (*products, (WeightType.MXFP4, 256)):
+        triton_kernels.linear(
+            x[:rows], weight_of(Matrix("m", 64, 1024), kind, WeightType.BF16, "meta")
         )
+    for size, dtype in ((256, torch.bfloat16), (512, torch.bfloat16), (512, torch.float32)):
+        wide = Attention(layer=0, heads=2, kv_heads=1, head_size=size, scale=1.0, rotation=Rope())
         stored, sinks = x.new_empty(16, 2, 1, size, dtype=dtype), x[0].float()
-        triton_kernels.attend(x.to(dtype), stored, Sight(*[x[0].int()] * 6), wide, sinks)
+        triton_kernels.attend(
+            x.to(dtype), stored, AttentionMetadata(*[x[0].int()] * 6), wide, sinks
+        )
 
 
 if __name__ == "__main__":

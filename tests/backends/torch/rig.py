@@ -5,21 +5,21 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
-from gguf import GGMLQuantizationType as Type
 
-from outrider.backends.reference import ReferenceProgram
+from outrider.backends.model_runner import Capacity
+from outrider.backends.reference import ReferenceRunner
+from outrider.backends.step import Segment
 from outrider.backends.torch import by_row
 from outrider.backends.torch.device import Device
 from outrider.backends.torch.draws import NoisyDraws
-from outrider.backends.torch.program import TorchProgram
-from outrider.backends.torch.weights import DTYPES, DeviceWeights, WeightPlan
+from outrider.backends.torch.model_runner import TorchRunner
+from outrider.backends.torch.weights import DTYPES, DeviceWeights, TorchWeightPlan
 from outrider.backends.trial_models import random_tensor
-from outrider.core.backend import Capacity
-from outrider.core.batch import Segment
-from outrider.core.inventory import Inventory
-from outrider.core.ops import Attention, DeltaRule, Matrix, Rotation, Vector
+from outrider.models.inventory import Inventory
+from outrider.models.ops import Attention, DeltaRule, Matrix, Rope, Vector
+from outrider.weights.types import WeightType
 
-CAPACITY = Capacity(rows=40, positions=64, pages=8, recent_pages=9, snapshots=3)
+CAPACITY = Capacity(rows=40, positions=64, pages=8, window_pages=9, state_checkpoints=3)
 
 
 @dataclass(frozen=True)
@@ -55,15 +55,17 @@ class Hybrid:
             kv_heads=1,
             head_size=self.head_size,
             scale=self.head_size**-0.5,
-            rotation=Rotation((0.5,) * 4),
+            rotation=Rope((0.5,) * 4),
             window=7,
-            recent=True,
+            windowed=True,
             sinks=Vector("sinks", 2),
         )
         x = ops.scale(ops.embed(Matrix("a", self.vocab_size, 64)), 8.0)
         widths = channels, heads, heads, 2 * self.head_size, self.head_size, self.head_size
         parts = ops.linears(x, *(Matrix(f"m{i}", width, 64) for i, width in enumerate(widths)))
-        recurred = ops.norm_heads(ops.recur(*parts[:3], rule), Vector("gain", inner), 1e-12)
+        recurred = ops.norm_heads(
+            ops.gated_delta_rule(*parts[:3], rule), Vector("gain", inner), 1e-12
+        )
         attended = ops.scale(ops.attend(*parts[3:], window), 0.25)
         return ops.output_rows(ops.concat(recurred, attended))
 
@@ -72,10 +74,10 @@ def device_of(kernels=by_row, place="cpu", pads=False, has_graphs=False):
     return Device(place=torch.device(place), kernels=kernels, pads=pads, has_graphs=has_graphs)
 
 
-def program_of(trial, device, floats=Type.F32, capacity=CAPACITY):
-    plan = WeightPlan(Inventory(trial.architecture), trial.tensors, floats, None)
+def runner_of(trial, device, floats=WeightType.F32, capacity=CAPACITY):
+    plan = TorchWeightPlan(Inventory(trial.architecture), trial.tensors, floats, None)
     weights = DeviceWeights(plan, device.place)
-    return TorchProgram(
+    return TorchRunner(
         device, NoisyDraws(device), trial.architecture, weights, capacity, DTYPES[floats]
     )
 
@@ -85,19 +87,19 @@ def weight_of(matrix, kind, floats, place, given=None):
     shape = matrix.outputs, matrix.inputs
     tensors = {each.name: random_tensor(each.name, shape, kind) for each in matrix.parts()}
     if bias := matrix.bias:
-        tensors[bias.name] = random_tensor(bias.name, (bias.size,), Type.F32)
-    plan = WeightPlan(Inventory(architecture), given or tensors, floats, None)
+        tensors[bias.name] = random_tensor(bias.name, (bias.size,), WeightType.F32)
+    plan = TorchWeightPlan(Inventory(architecture), given or tensors, floats, None)
     return DeviceWeights(plan, torch.device(place)).groups[matrix,][0]
 
 
 def reference_of(trial):
-    return ReferenceProgram(trial.architecture, trial.tensors)
+    return ReferenceRunner(trial.architecture, trial.tensors)
 
 
 def ragged_batches(*lengths):
     """Two sequences that grow together by each pair of lengths. The second gives one output."""
     tokens, pages = np.random.default_rng(0).integers(0, 40, (2, 64)).tolist(), ([5, 1, 7], [0, 3])
-    starts, recents = [0, 0], ([2, 8, 0], [7, 4])
+    starts, window_table = [0, 0], ([2, 8, 0], [7, 4])
     for pair in lengths:
         outputs = pair[0], 1
         yield [
@@ -106,7 +108,7 @@ def ragged_batches(*lengths):
                 start,
                 pages[i],
                 outputs[i],
-                recents[i],
+                window_table[i],
                 anchor=start or 1,
             )
             for i, start in enumerate(starts)

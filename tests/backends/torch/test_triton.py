@@ -8,13 +8,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from gguf import GGMLQuantizationType as Type
 
 from outrider import ModelError
 from outrider.backends import reference
+from outrider.backends.step import Segment
 from outrider.backends.torch import by_row
 from outrider.backends.torch.draws import NoisyDraws
-from outrider.backends.torch.kernels import Sight, Turning
+from outrider.backends.torch.kernels import AttentionMetadata, RopeTable
 from outrider.backends.torch.pages import rotation_table
 from outrider.backends.torch.weights import DTYPES
 from outrider.backends.trial_models import (
@@ -26,21 +26,21 @@ from outrider.backends.trial_models import (
     Windows,
     random_tensor,
 )
-from outrider.core.batch import Segment
-from outrider.core.ops import Attention, Matrix, Rotation, Routing, Vector
-from tests.backends.torch.rig import device_of, program_of, ragged_batches, reference_of, weight_of
+from outrider.models.ops import Attention, Matrix, Rope, Routing, Vector
+from outrider.weights.types import WeightType
+from tests.backends.torch.rig import device_of, ragged_batches, reference_of, runner_of, weight_of
 from tests.support.running import ON_GPU, TORCH_DEVICE, relative_error
 
 pytestmark = pytest.mark.torch_backend
 
 # The interpreter's products know no bfloat16.
-FLOATS = [Type.F32, Type.F16, *([Type.BF16] if ON_GPU else [])]
+FLOATS = [WeightType.F32, WeightType.F16, *([WeightType.BF16] if ON_GPU else [])]
 
 
 def sent(value):
     if isinstance(value, torch.Tensor):
         return value.to(TORCH_DEVICE)
-    return Sight(*map(sent, value)) if isinstance(value, Sight) else value
+    return AttentionMetadata(*map(sent, value)) if isinstance(value, AttentionMetadata) else value
 
 
 def assert_same_result(kernels, name, *arguments, **tolerances):
@@ -56,24 +56,24 @@ def random(*shape):
 
 @pytest.mark.parametrize("architecture", [EveryOp, OpsOfHeads, Windows, Gates, Recurrent])
 def test_a_ragged_batch_through_every_op_matches_the_reference(kernels, architecture):
-    trial = Trial.of(architecture(), Type.F32)
-    program, expected = program_of(trial, device_of(kernels, TORCH_DEVICE)), reference_of(trial)
+    trial = Trial.of(architecture(), WeightType.F32)
+    runner, expected = runner_of(trial, device_of(kernels, TORCH_DEVICE)), reference_of(trial)
     for batch in ragged_batches((3, 1), (2, 1)):
-        assert relative_error(program.run(batch), expected.run(batch)) < 1e-5
+        assert relative_error(runner.run(batch), expected.run(batch)) < 1e-5
 
 
 def test_every_op_is_bit_identical_across_row_counts(kernels):
-    program, tokens = (
-        program_of(Trial.of(EveryOp(), Type.F32), device_of(kernels, TORCH_DEVICE)),
+    runner, tokens = (
+        runner_of(Trial.of(EveryOp(), WeightType.F32), device_of(kernels, TORCH_DEVICE)),
         [4, 9, 4, 1],
     )
-    together = program.run([Segment(tokens, 0, [2], 4)]).copy()
-    apart = [program.run([Segment([t], at, [5], 1)]).copy() for at, t in enumerate(tokens)]
+    together = runner.run([Segment(tokens, 0, [2], 4)]).copy()
+    apart = [runner.run([Segment([t], at, [5], 1)]).copy() for at, t in enumerate(tokens)]
     np.testing.assert_array_equal(np.vstack(apart), together)
 
 
 @pytest.mark.parametrize("floats", FLOATS)
-@pytest.mark.parametrize("kind", [None, Type.Q8_0, Type.Q4_0, Type.MXFP4])
+@pytest.mark.parametrize("kind", [None, WeightType.Q8_0, WeightType.Q4_0, WeightType.MXFP4])
 @pytest.mark.parametrize("inputs", [96, 1056, *([4096] if ON_GPU else [])])
 def test_a_product_is_right_and_the_same_in_any_tile(kernels, kind, floats, inputs):
     """Of these inputs, the first make one part and the others several."""
@@ -94,11 +94,11 @@ def test_a_product_is_right_and_the_same_in_any_tile(kernels, kind, floats, inpu
 def test_each_expert_adds_its_own_bias_once(kernels, floats, inputs):
     matrix = Matrix("m", 40, inputs, Vector("b", 3 * 40), experts=3)
     x, bounds = random(7, inputs), torch.tensor([0, 2, 2, 6], dtype=torch.int32)
-    weight = weight_of(matrix, Type.MXFP4, floats, TORCH_DEVICE)
+    weight = weight_of(matrix, WeightType.MXFP4, floats, TORCH_DEVICE)
     results = kernels.linear(sent(x), weight, bounds=sent(bounds)).cpu().numpy()
-    biases = random_tensor("b", (3, 40), Type.F32).floats()
+    biases = random_tensor("b", (3, 40), WeightType.F32).floats()
     for expert, rows in ((0, slice(0, 2)), (2, slice(2, 6))):
-        floats_of_expert = random_tensor(f"m/{expert}", (40, inputs), Type.MXFP4).floats()
+        floats_of_expert = random_tensor(f"m/{expert}", (40, inputs), WeightType.MXFP4).floats()
         expected = x[rows].to(weight.dtype).float().numpy() @ floats_of_expert.T + biases[expert]
         assert relative_error(results[rows], expected) < 1e-5
     assert not results[6].any()
@@ -107,15 +107,17 @@ def test_each_expert_adds_its_own_bias_once(kernels, floats, inputs):
 def test_every_code_of_mxfp4_is_read_exactly_and_too_large_a_scale_is_refused(kernels):
     def stored(*exponents):
         data = b"".join(bytes([e, *(17 * code ^ 0x30 for code in range(16))]) for e in exponents)
-        tensor = random_tensor("m", (len(exponents), 32), Type.MXFP4)
+        tensor = random_tensor("m", (len(exponents), 32), WeightType.MXFP4)
         return replace(tensor, read=lambda at, count: data[at : at + count])
 
     tensor, matrix = stored(0, 1, 2, 126, 127, 252), Matrix("m", 6, 32)
-    weight = weight_of(matrix, Type.MXFP4, Type.F32, TORCH_DEVICE, {"m": tensor})
+    weight = weight_of(matrix, WeightType.MXFP4, WeightType.F32, TORCH_DEVICE, {"m": tensor})
     for floats in (weight.floats(slice(None)), kernels.linear(sent(torch.eye(32)), weight).T):
         np.testing.assert_array_equal(floats.cpu(), tensor.floats())
     with pytest.raises(ModelError, match="too large a number"):
-        weight_of(matrix, Type.MXFP4, Type.F32, TORCH_DEVICE, {"m": stored(*[127] * 5, 255)})
+        weight_of(
+            matrix, WeightType.MXFP4, WeightType.F32, TORCH_DEVICE, {"m": stored(*[127] * 5, 255)}
+        )
 
 
 @pytest.mark.parametrize("floats", FLOATS)
@@ -123,7 +125,7 @@ def test_every_code_of_mxfp4_is_read_exactly_and_too_large_a_scale_is_refused(ke
 def test_attention_over_many_chunks_reads_only_what_a_row_sees(kernels, floats, size):
     """Seven rows of a segment move their window across the ends of two chunks. One is alone."""
     dtype = DTYPES[floats]
-    layer = Attention(layer=0, heads=6, kv_heads=2, head_size=size, scale=0.1, rotation=Rotation())
+    layer = Attention(layer=0, heads=6, kv_heads=2, head_size=size, scale=0.1, rotation=Rope())
     pages = torch.randperm(45, generator=torch.manual_seed(0)).int()
     stored, queries = random(45 * 16, 2, 2, size).to(dtype), random(8, 6 * size).to(dtype)
     for page, unseen in ((pages[3], slice(0, 12)), (pages[40], slice(4, 16))):
@@ -131,23 +133,28 @@ def test_attention_over_many_chunks_reads_only_what_a_row_sees(kernels, floats, 
     spans = [*([60 + row, 638 + row, row, 7 - row, 0] for row in range(7)), [5, 6, 0, 1, 1]]
     spans = torch.tensor(spans, dtype=torch.int32).T.contiguous()
     sinks = torch.tensor([-200.0, -1, 0, 5, 9, 200])
-    arguments = queries, stored, Sight(*spans, pages), layer, sinks
+    arguments = queries, stored, AttentionMetadata(*spans, pages), layer, sinks
     tolerances = {"atol": max(4 * torch.finfo(dtype).eps, 2e-5), "rtol": 1e-5}
     together = assert_same_result(kernels, "attend", *arguments, **tolerances)
     spans[2], spans[3] = 0, 1
     for row in (0, 6) if not ON_GPU else range(8):
-        alone = queries[row : row + 1], stored, Sight(*spans[:, row : row + 1], pages), layer
+        alone = (
+            queries[row : row + 1],
+            stored,
+            AttentionMetadata(*spans[:, row : row + 1], pages),
+            layer,
+        )
         assert kernels.attend(*map(sent, alone), sent(sinks)).equal(together[row : row + 1])
 
 
 def test_a_value_that_overflows_spoils_only_the_rows_that_see_it(kernels):
-    layer = Attention(layer=0, heads=1, kv_heads=1, head_size=16, scale=1.0, rotation=Rotation())
+    layer = Attention(layer=0, heads=1, kv_heads=1, head_size=16, scale=1.0, rotation=Rope())
     x, rows = sent(random(3, 16)), sent(torch.arange(3, dtype=torch.int32))
     values, stored = x.clone(), sent(torch.zeros(16, 2, 1, 16, dtype=torch.float16))
     values[2, 5] = 1e6
-    turning = Turning(sent(rotation_table(layer.rotation, 3)), rows)
+    turning = RopeTable(sent(rotation_table(layer.rotation, 3)), rows)
     queries = kernels.rotate_and_store(x, x, values, turning, stored, rows)
-    sight = Sight(0 * rows, rows + 1, rows, 3 - rows, 0 * rows, 0 * rows)
+    sight = AttentionMetadata(0 * rows, rows + 1, rows, 3 - rows, 0 * rows, 0 * rows)
     finite = kernels.attend(queries, stored, sight, layer).isfinite().all(dim=1)
     assert finite.tolist() == [True, True, False]
 

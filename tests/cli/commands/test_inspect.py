@@ -1,6 +1,6 @@
 """`outrider inspect`."""
 
-from outrider.service import choice
+from outrider.loading import plan as choice
 from outrider.weights.tensor import StoredTensor
 from tests.support.checkpoints import train_tokenizer, write_folder
 from tests.support.families import EXPERTS

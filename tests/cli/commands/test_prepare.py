@@ -4,8 +4,9 @@ import os
 from types import SimpleNamespace
 
 from outrider import LLM
-from outrider.core import disk_cache
-from outrider.service import choice, preparation
+from outrider.loading import plan as choice
+from outrider.loading import preparation
+from outrider.system import disk_cache
 from tests.support.running import run_cli
 
 

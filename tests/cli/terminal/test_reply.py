@@ -8,13 +8,13 @@ from itertools import combinations
 import pytest
 
 from outrider import EngineError, SamplingParams
+from outrider.api.results import SpeculationStats
 from outrider.cli.terminal.closing import _why_idle
 from outrider.cli.terminal.legend import Legend
 from outrider.cli.terminal.reply import ReplyPrinter
-from outrider.core.results import SpeculationStats
+from outrider.frontend.chat.conversation import Conversation
 from outrider.speculation.advice import REASONS_IN_WORDS
 from outrider.speculation.track import Reason
-from outrider.text.chat.conversation import Conversation
 from tests.support.running import FakeDrafter, serving
 from tests.support.speech import TEMPLATES, make_say
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from outrider import LLM, ModelError, SamplingParams
 from outrider.models.families import FAMILIES
 from outrider.models.registry import parse_config
-from outrider.runner.runner import Extension
+from outrider.worker.model_worker import Extension
 from tests.support.checkpoints import edit_json, oracle_logits, write_folder
 from tests.support.families import CASES, CONVERTIBLE
 from tests.support.gguf_files import write_gguf
@@ -26,7 +26,7 @@ from tests.support.running import (
     essence,
     loaded,
     random_tokens,
-    reference_program,
+    reference_runner,
     run_in_chunks,
     serving,
 )
@@ -62,7 +62,7 @@ def test_no_family_is_left_out():
 def test_logits_match_transformers(folder_of, case, tmp_path):
     folder = folder_of(case)
     expected = oracle_logits(folder, TOKENS)
-    assert_close(run_in_chunks(reference_program(folder), TOKENS), expected)
+    assert_close(run_in_chunks(reference_runner(folder), TOKENS), expected)
     for isa in INSTRUCTION_SETS:
         assert_close(cpu_logits(folder, TOKENS, quantization="none", instruction_set=isa), expected)
     if case in CONVERTIBLE:
@@ -93,14 +93,14 @@ def test_windowed_and_recurrent_families_match_past_three_windows(name, backends
     expected = case.oracle(folder, TOKENS)
     for path, settings in ((file, backends[0]), *((folder, each) for each in backends)):
         with loaded(path, speculation="off", **settings) as model:
-            logits = extended_in_chunks(model.runner, TOKENS)
+            logits = extended_in_chunks(model.worker, TOKENS)
         assert_close(logits, expected[:, : logits.shape[1]])
 
 
-def extended_in_chunks(runner, tokens, chunk=23):
-    (state := runner.new_state()).reserve(len(tokens))
+def extended_in_chunks(worker, tokens, chunk=23):
+    (state := worker.new_state()).reserve(len(tokens))
     parts = (tokens[start : start + chunk] for start in range(0, len(tokens), chunk))
-    return np.vstack([runner.forward([Extension(state, p, len(p))])[0].copy() for p in parts])
+    return np.vstack([worker.forward([Extension(state, p, len(p))])[0].copy() for p in parts])
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -143,7 +143,7 @@ def test_yarn_lengthens_the_context_that_a_config_states(own_copy):
     scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
     edit_json(own_copy / "config.json", rope_scaling=scaling, partial_rotary_factor=None)
     with loaded(own_copy) as model:
-        assert model.runner.capacity.positions == 2048
+        assert model.worker.capacity.positions == 2048
 
 
 def test_the_manuals_example_of_a_new_family_works(tmp_path, monkeypatch):

@@ -9,13 +9,13 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from outrider import ModelError
-from outrider.core.inventory import Inventory
 from outrider.models.families.gemma3 import Gemma3
+from outrider.models.inventory import Inventory
 from outrider.models.registry import build_model, parse_config
 from outrider.weights.locate import open_checkpoint
 from tests.support.checkpoints import edit_json
 from tests.support.modern.gemma import CASES, FULL, GEMMA_4, SLIDING
-from tests.support.running import random_tokens, reference_program, run_in_chunks
+from tests.support.running import random_tokens, reference_runner, run_in_chunks
 
 TOKENS = random_tokens(70)
 
@@ -34,7 +34,7 @@ def test_logits_match_transformers_from_a_folder_and_from_gguf(folder_of, name, 
     case, folder = CASES[name], folder_of(name)
     expected = case.oracle(folder, TOKENS)
     for path in folder, case.write_gguf(tmp_path / "m.gguf", folder, lambda name: Type.F32):
-        actual = run_in_chunks(reference_program(path), TOKENS, chunk=23)
+        actual = run_in_chunks(reference_runner(path), TOKENS, chunk=23)
         np.testing.assert_allclose(actual, expected, atol=2e-4)
 
 
@@ -49,13 +49,13 @@ def test_what_only_a_config_can_say_is_heeded(tmp_path):
         rope_parameters=ropes,
         **unusual,
     )
-    actual = run_in_chunks(reference_program(tmp_path), TOKENS[:25])
+    actual = run_in_chunks(reference_runner(tmp_path), TOKENS[:25])
     np.testing.assert_allclose(actual, case.oracle(tmp_path, TOKENS[:25]), atol=2e-4)
 
 
 def test_layers_that_share_keep_nothing_and_windowed_ones_only_what_is_recent(folder_of):
     state = Inventory(model_in(folder_of("gemma4 with shared layers")).decoder).state
-    kept = [(each.layer, each.head_size, each.recent) for each in state]
+    kept = [(each.layer, each.head_size, each.windowed) for each in state]
     assert kept == [(0, 32, True), (1, 32, True), (2, 64, False), (3, 32, True)]
 
 

@@ -8,13 +8,13 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file, save_file
 
 from outrider import ModelError
-from outrider.core.inventory import Inventory
+from outrider.models.inventory import Inventory
 from outrider.models.registry import build_model, parse_config
 from outrider.weights.locate import download
 from tests.support.checkpoints import edit_json
 from tests.support.fake_hub import REPOSITORY
 from tests.support.modern.gpt_oss import CASES, YARN
-from tests.support.running import random_tokens, reference_program, run_in_chunks
+from tests.support.running import random_tokens, reference_runner, run_in_chunks
 from tests.support.weight_files import opened
 
 TOKENS = random_tokens(70)
@@ -33,7 +33,7 @@ def published(folders, tmp_path):
 
 
 def logits_of(path):
-    return run_in_chunks(reference_program(path), TOKENS, chunk=16)
+    return run_in_chunks(reference_runner(path), TOKENS, chunk=16)
 
 
 @each_case

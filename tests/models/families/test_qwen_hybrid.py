@@ -19,7 +19,7 @@ from outrider.weights.locate import open_checkpoint
 from tests.support.checkpoints import VOCAB_SIZE, edit_json
 from tests.support.heads import mtp
 from tests.support.modern.qwen_hybrid import CASES, FUSED, replace_tensors, write_gguf
-from tests.support.running import random_tokens, reference_program, run_in_chunks
+from tests.support.running import random_tokens, reference_runner, run_in_chunks
 
 TOKENS = random_tokens(70)
 # The text's part of Qwen3.5-35B-A3B's config.
@@ -83,7 +83,7 @@ def test_logits_match_transformers_from_a_folder_and_from_gguf(folder_of, name, 
     case, folder = CASES[name], folder_of(name)
     expected = case.oracle(folder, TOKENS)
     for path in (folder, case.write_gguf(tmp_path / "model.gguf", folder, lambda _: Type.F32)):
-        logits = run_in_chunks(reference_program(path), TOKENS)
+        logits = run_in_chunks(reference_runner(path), TOKENS)
         np.testing.assert_allclose(logits, expected, atol=2e-4)
 
 
@@ -122,7 +122,7 @@ def test_a_published_config():
     spec = parse_config("model", {"model_type": "qwen3_5_moe", "text_config": PUBLISHED})
     assert set(range(40)) - set(spec.recurrence.layers) == set(range(3, 40, 4))
     assert (spec.rope.size, spec.rope.theta, spec.max_positions) == (64, 1e7, 262144)
-    assert (spec.mixture.routing.experts, spec.mixture.inner_size) == (256, 512)
+    assert (spec.moe.routing.experts, spec.moe.inner_size) == (256, 512)
 
 
 @pytest.mark.parametrize(

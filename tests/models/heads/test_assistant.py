@@ -12,8 +12,8 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file, save_file
 
 from outrider import ModelError, SamplingParams
-from outrider.backends.reference import ReferenceProgram
-from outrider.core.batch import Segment
+from outrider.backends.reference import ReferenceRunner
+from outrider.backends.step import Segment
 from outrider.models.heads.fit import Host
 from outrider.models.heads.kinds import kind_of
 from outrider.models.heads.registry import build_head, check_config
@@ -62,16 +62,16 @@ class Absorbing:
     head: object
 
     def forward(self, ops):
-        logits, states = self.decoder.trace(ops, self.head.taps)
-        self.head.absorb(ops, states)
+        logits, states = self.decoder.trace(ops, self.head.aux_layers)
+        self.head.draft_extend(ops, states)
         return logits
 
 
 def reference_logits(path, target_folder, tokens):
     """Of each of the `GUESSES`, given those before it."""
     target, assistant = built(path, target_folder)
-    verifying = ReferenceProgram(Absorbing(target.decoder, assistant.head), target.tensors)
-    drafting = ReferenceProgram(assistant.head, {**target.tensors, **assistant.tensors})
+    verifying = ReferenceRunner(Absorbing(target.decoder, assistant.head), target.tensors)
+    drafting = ReferenceRunner(assistant.head, {**target.tensors, **assistant.tensors})
     drafting._stored = verifying._stored
     anchor, logits = len(tokens) - 1, []
     # The last rows are rejected drafts, whose keys and values the head must not see.

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from outrider.core.errors import EngineError
+from outrider.api.errors import EngineError
 from outrider.sampling.sampler import Sampler
 from tests.support.running import listening, serving, wait_until
 from tests.support.speech import make_say

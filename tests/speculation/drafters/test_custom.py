@@ -18,7 +18,7 @@ from outrider.speculation.drafters.custom.failures import DrafterError
 from outrider.speculation.drafters.custom.loader import load_drafter
 from outrider.speculation.drafters.custom.token_view import TokenView
 from outrider.speculation.drafters.interface import Ask, Subject
-from outrider.text.loading.folder_tokenizer import load_folder_tokenizer
+from outrider.text.tokenizer_files.folder_tokenizer import load_folder_tokenizer
 from tests.support.running import essence, run_cli, wait_until
 
 EXAMPLE = f"{Path(__file__).parents[3] / 'examples' / 'ngram_drafter.py'}:NgramDrafter"

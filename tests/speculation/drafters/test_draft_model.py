@@ -91,8 +91,8 @@ def test_one_pass_checks_expected_tokens_up_to_the_first_it_disputes(draft, prom
 
 def test_the_draft_model_batches_across_requests(draft, monkeypatch):
     with drafter_of(draft) as drafter:
-        forward, sizes = drafter.runner.forward, []
-        monkeypatch.setattr(drafter.runner, "forward", lambda e: sizes.append(len(e)) or forward(e))
+        forward, sizes = drafter.worker.forward, []
+        monkeypatch.setattr(drafter.worker, "forward", lambda e: sizes.append(len(e)) or forward(e))
         chain(drafter, [subject(random_tokens(9, i)) for i in range(5)], 3)
     assert sizes == [5, 5, 5]
 
@@ -147,7 +147,7 @@ def test_a_draft_with_a_shorter_context_and_less_padding_slides(target, tmp_path
 
 def test_a_draft_model_out_of_pages_stands_down(draft):
     with drafter_of(draft) as drafter:
-        drafter.runner.pages.size = 1
+        drafter.worker.pages.size = 1
         guesses = chain(drafter, [subject(random_tokens(size)) for size in (14, 15)], 8)
         assert drafter.work(Ask(subject([5]), [], 1)) == 0
     assert list(map(len, guesses)) == [3, 0]
@@ -164,11 +164,11 @@ def test_a_token_that_only_the_target_has_does_not_stop_the_draft(draft):
 )
 def test_only_the_draft_is_cut_to_five_bits(target, draft, quantization, types):
     with loaded(target, draft=str(draft), quantization=quantization) as model:
-        assert (model.program.plan.type_names, model.draft.program.plan.type_names) == types
-        logits = run_in_chunks(model.draft.program, random_tokens(70))
+        assert (model.runner.plan.type_names, model.draft.runner.plan.type_names) == types
+        logits = run_in_chunks(model.draft.runner, random_tokens(70))
     assert relative_error(logits, oracle_logits(draft, random_tokens(70))) < 0.25
 
 
 def test_a_model_that_drafts_for_itself_keeps_its_weights(target):
     with loaded(target, draft=f"{target}/") as model:
-        assert model.draft.program.plan.type_names == "q8_0"
+        assert model.draft.runner.plan.type_names == "q8_0"

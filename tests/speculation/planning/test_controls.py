@@ -7,7 +7,7 @@ import os
 import pytest
 
 from outrider import LLM, ConfigError, PlannerControls, SamplingParams
-from outrider.core.controls import read_schedule, read_step_costs
+from outrider.api.controls import read_schedule, read_step_costs
 from outrider.speculation.estimates.costs import Costs
 from outrider.speculation.planning.overrides import Overrides
 from tests.support.running import FREE_ROWS, essence, random_tokens, run_cli, serving
@@ -133,14 +133,14 @@ def test_editing_the_control_files_in_mid_reply_changes_no_reply(target, draft, 
     cuts = itertools.cycle(["live 1", "tau 0.5", "auto", "live 0", "tau 0"])
     controls = PlannerControls(length_file=length, cut_file=cut)
     with serving(target, draft=str(draft), controls=controls) as service:
-        forward = service.model.runner.forward
+        forward = service.model.worker.forward
 
         def edit_and_forward(extensions):
             length.write_text(next(lengths))
             cut.write_text(next(cuts))
             return forward(extensions)
 
-        service.model.runner.forward = edit_and_forward
+        service.model.worker.forward = edit_and_forward
         replies = service.complete(PROMPTS, PARAMS)
     assert list(map(essence, replies)) == plain
     stats = replies[0].stats.speculation

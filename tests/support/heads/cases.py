@@ -40,8 +40,12 @@ def dflash_case(settings, *, is_convertible=True, **fields):
     return Case(dflash.write_original, {"settings": settings, **fields}, is_convertible)
 
 
-def wrapped_case(algorithm, block_size, taps, **fields):
-    common = {"algorithm": algorithm, "block_size": block_size, "aux_hidden_state_layer_ids": taps}
+def wrapped_case(algorithm, block_size, aux_layers, **fields):
+    common = {
+        "algorithm": algorithm,
+        "block_size": block_size,
+        "aux_hidden_state_layer_ids": aux_layers,
+    }
     return Case(dflash.write_speculators, common | fields)
 
 

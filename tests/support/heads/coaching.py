@@ -6,16 +6,16 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from outrider.runner.runner import Runner
 from outrider.service.service import Service
-from outrider.speculation.drafters.interface import Drafter
+from outrider.speculation.drafters.interface import Proposer
+from outrider.worker.model_worker import ModelWorker
 from tests.support.running import loaded
 
 LONGEST_BLOCK = 16
 TOLERANCE = 5e-4
 
 
-class Coached(Drafter):
+class Coached(Proposer):
     """Answers from `texts`, but wrongly at two positions of every seven.
 
     `seen` gains the head's logits under (committed tokens, guesses before this one).
@@ -35,7 +35,7 @@ class Coached(Drafter):
         text = next(text for text in self.texts if text[: len(known)] == known)
 
         def guess(logits, earlier):
-            room = min(self.head.runner.room(subject.state), subject.max_length - len(known))
+            room = min(self.head.worker.room(subject.state), subject.max_length - len(known))
             if room >= LONGEST_BLOCK:  # or the block may have been cut short
                 self.seen[tuple(known), tuple(earlier)] = logits.copy()
             position = len(known) + len(earlier)
@@ -61,8 +61,10 @@ def coaching(head, texts, pages=None, **settings):
         coach = Coached(own, texts)
         model = replace(model, speculation=replace(model.speculation, drafters=[*others, coach]))
         if pages:
-            capacity = replace(model.runner.capacity, pages=pages)
-            model = replace(model, runner=Runner(model.program, capacity, model.runner.vocab_size))
+            capacity = replace(model.worker.capacity, pages=pages)
+            model = replace(
+                model, worker=ModelWorker(model.runner, capacity, model.worker.vocab_size)
+            )
         with contextlib.closing(Service(model)) as service:
             service.coach = coach
             yield service

@@ -51,14 +51,16 @@ def write_original(folder, target_folder, *, draft_vocab_size):
     (folder / "config.json").write_text(json.dumps(fields, indent=2))
     torch.save(tensors, folder / "pytorch_model.bin")
     with warnings.catch_warnings(action="ignore"):
-        taps = resolve_target_layer_ids(None, target_folder)
-    return parts.Head(folder, target_folder, DRAFTS, partial(_logits, model.eval(), target, taps))
+        aux_layers = resolve_target_layer_ids(None, target_folder)
+    return parts.Head(
+        folder, target_folder, DRAFTS, partial(_logits, model.eval(), target, aux_layers)
+    )
 
 
-def _logits(model, target, taps, tokens, drafts):
+def _logits(model, target, aux_layers, tokens, drafts):
     # This is a training pass. At step j, each row is fed the token that lies j further on.
     ids = torch.tensor([tokens[1:] + drafts[:-1]])
-    context = parts.features(target, tokens[:-1], taps)
+    context = parts.features(target, tokens[:-1], aux_layers)
     anchor, rows = len(tokens) - 2, []
     hook = model.lm_head.register_forward_hook(lambda _, __, out: rows.append(out[0, anchor]))
     # transformers has renamed the keyword by which speculators passes its cache.

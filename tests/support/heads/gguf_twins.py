@@ -103,8 +103,8 @@ def _describe_eagle3(writer, config, fields, target):
     gguf_files.add_rope(writer, config, config.rope_parameters)
     writer.add_vocab_size(config.vocab_size)
     depth = target.num_hidden_layers
-    taps = fields.get("eagle_aux_hidden_state_layer_ids") or [2, depth // 2, depth - 3]
-    writer.add_array("eagle3.target_layers", taps)
+    aux_layers = fields.get("eagle_aux_hidden_state_layer_ids") or [2, depth // 2, depth - 3]
+    writer.add_array("eagle3.target_layers", aux_layers)
     writer.add_uint32("eagle3.target_hidden_size", target.hidden_size)
     for name in ("norm_before_residual", "norm_before_fc"):
         writer.add_bool(f"eagle3.{name}", fields.get(name, False))

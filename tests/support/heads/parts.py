@@ -48,9 +48,9 @@ def hidden_states(target, tokens):
     return target(torch.tensor([tokens]), output_hidden_states=True).hidden_states
 
 
-def features(target, tokens, taps):
+def features(target, tokens, aux_layers):
     states = hidden_states(target, tokens)
-    return torch.cat([states[tap] for tap in taps], dim=-1)
+    return torch.cat([states[tap] for tap in aux_layers], dim=-1)
 
 
 def layer_config(family, target, **fields):

@@ -76,7 +76,7 @@ def _seen_by(target, tokens):
     seen = target(torch.tensor([tokens]), output_hidden_states=True, return_shared_kv_states=True)
     window, shared = target.config.get_text_config().sliding_window, seen.shared_kv_states
     # As its cache hands them over after a step of one token.
-    recent = tuple(each[:, :, -window:] for each in shared[SLIDING])
+    windowed = tuple(each[:, :, -window:] for each in shared[SLIDING])
     return SimpleNamespace(
-        hidden_states=seen.hidden_states, shared_kv_states={FULL: shared[FULL], SLIDING: recent}
+        hidden_states=seen.hidden_states, shared_kv_states={FULL: shared[FULL], SLIDING: windowed}
     )

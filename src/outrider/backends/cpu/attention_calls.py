@@ -1,23 +1,30 @@
 """The calls that use a sequence's pages: layers of attention, and memos."""
 
-from outrider.backends.cpu.batch_tables import BatchTables
+from outrider.backends.cpu.batch_tables import CpuBatchTables
 from outrider.backends.cpu.kernels.attention import SOFTMAX_HEADER, scratch_floats
 from outrider.backends.cpu.kernels.kv_cache import (
     BEFORE_ANCHOR,
     PAGE_TABLE,
     POSITION,
-    RECENT_TABLE,
     SEGMENT_FIRST,
     SEGMENT_LAST,
+    WINDOW_TABLE,
 )
-from outrider.backends.cpu.rotations import Rotations
+from outrider.backends.cpu.rotations import RopeTables
 from outrider.backends.cpu.state_memory import StateMemory
 from outrider.backends.cpu.tape import Rows, Tape
-from outrider.core.arrays import FloatArray, ceil_div, round_up
-from outrider.core.backend import Capacity
-from outrider.core.ops import Attention, Borrowing, Memo, Rotation, State, reach_of
+from outrider.backends.model_runner import Capacity
 from outrider.jit.kernel import Argument
 from outrider.jit.thread_pool import Work
+from outrider.models.ops import (
+    Attention,
+    HiddenStateCache,
+    Rope,
+    SharedKvAttention,
+    State,
+    reach_of,
+)
+from outrider.system.arrays import FloatArray, ceil_div, round_up
 from outrider.weights.blocks import BLOCK
 
 # The least work that is worth handing to another core.
@@ -30,13 +37,13 @@ _ATTENTION_ITEMS, _MOST_PARTS = 32, 4
 
 class AttentionCalls:
     def __init__(
-        self, tape: Tape, batch: BatchTables, memory: StateMemory, capacity: Capacity
+        self, tape: Tape, batch: CpuBatchTables, memory: StateMemory, capacity: Capacity
     ) -> None:
         self._tape = tape
         self._batch = batch
         self._memory = memory
         self._capacity, self._positions = capacity, capacity.positions
-        self._rotations: dict[Rotation, Rotations] = {}
+        self._rotations: dict[Rope, RopeTables] = {}
 
     def cover(self, rows: int) -> None:
         """Get ready for a batch that reaches this far into the tables of rotations."""
@@ -56,9 +63,11 @@ class AttentionCalls:
             **self._heads(layer, layer.rotation),
         )
 
-    def attend(self, queries: Rows, how: Borrowing, sinks: FloatArray | None = None) -> Rows:
+    def attend(
+        self, queries: Rows, how: SharedKvAttention, sinks: FloatArray | None = None
+    ) -> Rows:
         """A layer's own queries borrow from it, as any others would."""
-        batch, kv, layer = self._batch, self._memory.format, how.lender
+        batch, kv, layer = self._batch, self._memory.format, how.kv_source
         horizon_word = POSITION if layer.causal else SEGMENT_LAST
         edge_word = SEGMENT_FIRST if layer.anchored else SEGMENT_LAST
         if how.anchored:
@@ -107,20 +116,22 @@ class AttentionCalls:
         )
         return out
 
-    def keep(self, x: Rows, memo: Memo) -> None:
-        self._use_memo("keep", memo, x=x, stride=x.stride)
+    def store_hidden(self, x: Rows, hidden_cache: HiddenStateCache) -> None:
+        self._use_hidden_cache("keep", hidden_cache, x=x, stride=x.stride)
 
-    def recall(self, memo: Memo) -> Rows:
-        out = Rows.new("recall", self._batch.rows, memo.width)
-        self._use_memo("recall", memo, out=out, stride=out.stride)
+    def load_hidden(self, hidden_cache: HiddenStateCache) -> Rows:
+        out = Rows.new("recall", self._batch.rows, hidden_cache.width)
+        self._use_hidden_cache("recall", hidden_cache, out=out, stride=out.stride)
         return out
 
-    def _use_memo(self, kernel: str, memo: Memo, **arguments: Argument | Rows) -> None:
+    def _use_hidden_cache(
+        self, kernel: str, hidden_cache: HiddenStateCache, **arguments: Argument | Rows
+    ) -> None:
         self._tape.record(
             f"{kernel}_{self._memory.format.name}",
             Work(self._batch.rows.count, grain=_ROW_GRAIN),
-            width=round_up(memo.width, BLOCK),
-            **self._paging(memo),
+            width=round_up(hidden_cache.width, BLOCK),
+            **self._paging(hidden_cache),
             **arguments,
         )
 
@@ -134,12 +145,12 @@ class AttentionCalls:
             "page_bytes": pool.page_bytes,
         }
 
-    def _heads(self, layer: Attention, rotation: Rotation) -> dict[str, Argument]:
+    def _heads(self, layer: Attention, rotation: Rope) -> dict[str, Argument]:
         if rotation not in self._rotations:
-            self._rotations[rotation] = Rotations(rotation, self._capacity)
+            self._rotations[rotation] = RopeTables(rotation, self._capacity)
         rotations = self._rotations[rotation].table
         return self._paging(layer) | {
-            "table_word": PAGE_TABLE if reach_of(layer) is None else RECENT_TABLE,
+            "table_word": PAGE_TABLE if reach_of(layer) is None else WINDOW_TABLE,
             "rotations": rotations,
             "rotary_size": rotations.shape[1],
             "head_bytes": self._memory.format.head_bytes(layer.head_size),

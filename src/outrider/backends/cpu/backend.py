@@ -5,23 +5,23 @@ from typing import cast
 
 import numpy as np
 
+from outrider.api.config import Config
 from outrider.backends.cpu.kernels.catalogue import kv_format
 from outrider.backends.cpu.library import load_library
+from outrider.backends.cpu.model_runner import CpuRunner, PackedHead
 from outrider.backends.cpu.packed_weights import PackedWeights
 from outrider.backends.cpu.packing import load_packed
-from outrider.backends.cpu.program import CpuProgram, PackedHead
 from outrider.backends.cpu.state_memory import state_bytes
-from outrider.backends.cpu.weight_plan import WeightPlan
+from outrider.backends.cpu.weight_plan import CpuWeightPlan
 from outrider.backends.interface import ModelPlan, inventory_of
+from outrider.backends.model_runner import Capacity
 from outrider.backends.state_kinds import longest_reach
-from outrider.core.arrays import FloatArray
-from outrider.core.backend import Capacity
-from outrider.core.config import Config
-from outrider.core.machine import processor_name, usable_cores
-from outrider.core.ops import Architecture, Head
 from outrider.jit import instruction_sets
 from outrider.jit.compiler import Library
 from outrider.jit.thread_pool import ThreadPool
+from outrider.models.ops import Architecture, DraftHead
+from outrider.system.arrays import FloatArray
+from outrider.system.machine import processor_name, usable_cores
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.quantization import Use
 from outrider.weights.tensor import StoredTensor
@@ -41,7 +41,7 @@ class CpuPlatform:
         isa, inventory = self._isa, inventory_of(architecture, use)
         usual = "none" if self._config.dtype == "float32" else checkpoint.default_quantization
         quantization = self._config.quantization or usual
-        weights = WeightPlan(isa, inventory, tensors, quantization, use)
+        weights = CpuWeightPlan(isa, inventory, tensors, quantization, use)
         kv = kv_format(isa, weights.full_precision)
         return ModelPlan(
             architecture=architecture,
@@ -66,12 +66,12 @@ class CpuBackend:
         self.summary = f"CPU       instruction set {library.isa.name}, threads {threads}"
         self.setup = f"{library.digest} {processor_name()} {threads}"
 
-    def load(
-        self, plan: ModelPlan, capacity: Capacity, head: ModelPlan | None = None
-    ) -> CpuProgram:
+    def load(self, plan: ModelPlan, capacity: Capacity, head: ModelPlan | None = None) -> CpuRunner:
         weights = self._packed(plan)
-        attached = PackedHead(cast(Head, head.architecture), self._packed(head)) if head else None
-        return CpuProgram(self.pool, plan.architecture, weights, capacity, attached)
+        attached = (
+            PackedHead(cast(DraftHead, head.architecture), self._packed(head)) if head else None
+        )
+        return CpuRunner(self.pool, plan.architecture, weights, capacity, attached)
 
     def draw(self, logits: FloatArray, temperature: float, floor: float, key: int) -> int:
         library = self.pool.library
@@ -97,4 +97,4 @@ class CpuBackend:
         self.pool.close()
 
     def _packed(self, plan: ModelPlan) -> PackedWeights:
-        return load_packed(cast(WeightPlan, plan.weights), plan.checkpoint, self.pool.threads)
+        return load_packed(cast(CpuWeightPlan, plan.weights), plan.checkpoint, self.pool.threads)

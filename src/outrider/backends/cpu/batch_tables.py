@@ -5,21 +5,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from outrider.api.config import PAGE_TOKENS
 from outrider.backends.cpu.kernels.attention import CHUNK, SPAN_ROWS, SPAN_WORDS
 from outrider.backends.cpu.kernels.delta_rule import NO_SLOT, SAVE_WORDS, SEGMENT_WORDS
 from outrider.backends.cpu.kernels.kv_cache import POSITION, ROW_WORDS
 from outrider.backends.cpu.kernels.runs import RowSet
-from outrider.backends.snapshot_rules import check_snapshots
-from outrider.core.arrays import ceil_div
-from outrider.core.backend import Capacity
-from outrider.core.batch import PAGE_TOKENS, Batch, Segment, Snapshot
-from outrider.core.ops import DeltaRule, State, reach_of
+from outrider.backends.model_runner import Capacity
+from outrider.backends.state_checkpoints import check_state_checkpoints
+from outrider.backends.step import Batch, Segment, StateCheckpoint
+from outrider.models.ops import DeltaRule, State, reach_of
+from outrider.system.arrays import ceil_div
 
-_FROM_ZEROS = Snapshot(0, NO_SLOT)
+_FROM_ZEROS = StateCheckpoint(0, NO_SLOT)
 
 
 @dataclass
-class Needs:
+class TableNeeds:
     """What a pass uses of its segments, noted as it is recorded. The rest is not looked at.
 
     Attributes:
@@ -28,7 +29,7 @@ class Needs:
 
     pages: bool = False
     reach: int | None = None
-    snapshots: bool = False
+    state_checkpoints: bool = False
     anchor: bool = False
 
     def add(self, state: State) -> None:
@@ -36,23 +37,23 @@ class Needs:
             self.pages = True
         else:
             self.reach = max(self.reach or 0, reach)
-        self.snapshots |= isinstance(state, DeltaRule)
+        self.state_checkpoints |= isinstance(state, DeltaRule)
 
 
-class BatchTables:
+class CpuBatchTables:
     """`reached` is one past the last row of the tables of rotations that the batch reads."""
 
     def __init__(self, capacity: Capacity, vocab_size: int) -> None:
         self._capacity = capacity
         self._vocab_size = vocab_size
-        self.needs, self.reached = Needs(), 0
+        self.needs, self.reached = TableNeeds(), 0
         self.rows, self.outputs = RowSet(capacity.rows), RowSet(capacity.rows)
         self.spans, self.segments = np.zeros((2, 1), np.int64)
         self.tokens, self.positions, self.output_rows = np.zeros((3, capacity.rows), np.int64)
         self.row_table = np.zeros(capacity.rows * ROW_WORDS, np.int64)
         self.span_table = np.zeros(capacity.rows * SPAN_WORDS, np.int64)
         self.segment_table = np.zeros(capacity.rows * SEGMENT_WORDS, np.int64)
-        self.save_table = np.zeros(capacity.snapshots * SAVE_WORDS, np.int64)
+        self.save_table = np.zeros(capacity.state_checkpoints * SAVE_WORDS, np.int64)
         # Sequences share pages, so together they may list more than the pools have.
         in_context = ceil_div(capacity.positions, PAGE_TOKENS)
         most_each = min(capacity.pages, in_context) + in_context
@@ -64,30 +65,30 @@ class BatchTables:
         span_words: list[int] = []
         pages: list[int] = []
         output_rows: list[int] = []
-        recent_tables: list[int] = []
+        window_tables: list[int] = []
         self.reached = 0
-        if self.needs.snapshots:
-            check_snapshots(batch, self._capacity.snapshots)
+        if self.needs.state_checkpoints:
+            check_state_checkpoints(batch, self._capacity.state_checkpoints)
         for segment in batch:
             self._check(segment)
             first, stop = len(tokens), len(tokens) + len(segment.tokens)
             last = segment.start + len(segment.tokens) - 1
-            table, recent_table = self._list_pages(segment, pages)
+            table, window_table = self._list_pages(segment, pages)
             first_rotation = 0 if segment.short else self._capacity.short_context
-            common = table, recent_table, segment.start, last, segment.anchor - 1, first_rotation
+            common = table, window_table, segment.start, last, segment.anchor - 1, first_rotation
             for position in range(segment.start, last + 1):
                 row_words += position, *common
             for row in range(first, stop, SPAN_ROWS):
                 span_words += row, min(SPAN_ROWS, stop - row)
             output_rows += range(stop - segment.outputs, stop)
             tokens += segment.tokens
-            recent_tables.append(recent_table)
+            window_tables.append(window_table)
             furthest = max(last, self.needs.anchor * segment.anchor)
             self.reached = max(self.reached, first_rotation + furthest + 1)
         if len(tokens) > self._capacity.rows or len(pages) > len(self.page_tables):
             raise ValueError("the batch has more rows or pages than the program can hold")
-        if self.needs.snapshots:
-            self._fill_segments(batch, recent_tables)
+        if self.needs.state_checkpoints:
+            self._fill_segments(batch, window_tables)
 
         self.tokens[: len(tokens)] = tokens
         self.row_table[: len(row_words)] = row_words
@@ -116,7 +117,7 @@ class BatchTables:
         earliest, end = segment.start, segment.start + len(segment.tokens)
         if needs.anchor:
             earliest, end = min(earliest, segment.anchor), max(end, segment.anchor)
-        if needs.snapshots:
+        if needs.state_checkpoints:
             earliest = min(earliest, (segment.resumes or _FROM_ZEROS).position)
         stop = ceil_div(end, PAGE_TOKENS)
         if needs.pages:
@@ -125,14 +126,16 @@ class BatchTables:
             return table, 0
         # Only those within reach, however long the context. Attention scores whole chunks.
         first = max(earliest - needs.reach, 0) // CHUNK * CHUNK // PAGE_TOKENS
-        recent_table = len(pages) - first
-        pages += _checked(segment.recents, first, stop, self._capacity.recent_pages, "recent page")
-        return table, recent_table
+        window_table = len(pages) - first
+        pages += _checked(
+            segment.window_table, first, stop, self._capacity.window_pages, "recent page"
+        )
+        return table, window_table
 
-    def _fill_segments(self, batch: Batch, recent_tables: Sequence[int]) -> None:
+    def _fill_segments(self, batch: Batch, window_tables: Sequence[int]) -> None:
         words: list[int] = []
         row = saves = 0
-        for segment, table in zip(batch, recent_tables, strict=True):
+        for segment, table in zip(batch, window_tables, strict=True):
             words += row, segment.start, segment.start + len(segment.tokens), table
             words += *(segment.resumes or _FROM_ZEROS), saves, len(segment.saves)
             row, saves = row + len(segment.tokens), saves + len(segment.saves)

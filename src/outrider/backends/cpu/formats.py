@@ -17,23 +17,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES
-from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
 from outrider.backends.cpu.codes import CODINGS, Index
-from outrider.core.arrays import ByteArray
 from outrider.jit.emitter import F32, I8, I16, I32
 from outrider.jit.flow import loop
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.memory import Pointer
 from outrider.jit.values import Value
+from outrider.system.arrays import ByteArray
 from outrider.weights.blocks import BLOCK, EACH_BYTE, SCHEMES, SUPERBLOCK, Scheme, unpack
 from outrider.weights.quantization import decode
+from outrider.weights.types import WeightType
 
 LAYOUT_VERSION = 5
 
 
-class Block(NamedTuple):
+class BlockLayout(NamedTuple):
     """`shared` is its superblock's halves, as floats."""
 
     number: Value
@@ -44,7 +44,7 @@ class Block(NamedTuple):
 @dataclass(frozen=True)
 class PanelFormat(ABC):
     isa: InstructionSet
-    type: Type
+    type: WeightType
     skewed: bool = False
 
     @property
@@ -73,9 +73,9 @@ class PanelFormat(ABC):
         """For a number that is known, or a generated one."""
         return inputs // self.block_size * self.block_bytes
 
-    def blocks(self, panel: Pointer, inputs: Value) -> Iterator[Block]:
+    def blocks(self, panel: Pointer, inputs: Value) -> Iterator[BlockLayout]:
         for number in loop(inputs // self.block_size):
-            yield Block(number, panel + number * self.block_bytes)
+            yield BlockLayout(number, panel + number * self.block_bytes)
 
     def input_of(self, lane: Value, number: Index) -> Index:
         """Which of the block's inputs this lane holds where lane 0 holds input `number`."""
@@ -89,7 +89,7 @@ class PanelFormat(ABC):
         """
 
     @abstractmethod
-    def weights(self, block: Block, step: Index) -> list[tuple[Index, Value]]:
+    def weights(self, block: BlockLayout, step: Index) -> list[tuple[Index, Value]]:
         """A step's weights as float vectors, each with the number of its input within the block."""
 
     def _across_lanes(self, items: NDArray[Any], rows: int, per_block: int) -> NDArray[Any]:
@@ -111,11 +111,11 @@ class FloatFormat(PanelFormat):
         groups = self._across_lanes(rows.view(np.uint32), len(rows), self.steps)
         return groups.tobytes(), decode(rows, self.type)
 
-    def weights(self, block: Block, step: Index) -> list[tuple[Index, Value]]:
+    def weights(self, block: BlockLayout, step: Index) -> list[tuple[Index, Value]]:
         group = (block.start.view(I32) + step * self.isa.lanes).load(self.isa.lanes)
-        if self.type == Type.F32:
+        if self.type == WeightType.F32:
             return [(step, group.view(F32))]
-        if self.type == Type.BF16:
+        if self.type == WeightType.BF16:
             even, odd = (group << 16).view(F32), (group >> 16 << 16).view(F32)
         else:
             even, odd = (self.isa.from_half(half.to(I16)) for half in (group, group >> 16))
@@ -157,7 +157,7 @@ class BlockFormat(PanelFormat):
         shared = inputs // SUPERBLOCK * self._half_bytes if self.scheme.nested else 0
         return super().panel_bytes(inputs) + shared
 
-    def blocks(self, panel: Pointer, inputs: Value) -> Iterator[Block]:
+    def blocks(self, panel: Pointer, inputs: Value) -> Iterator[BlockLayout]:
         if not self.scheme.nested:
             yield from super().blocks(panel, inputs)
             return
@@ -167,9 +167,9 @@ class BlockFormat(PanelFormat):
             shared = self._halves(start)
             for number in loop(count):
                 block = start + self._half_bytes + number * self.block_bytes
-                yield Block(superblock * count + number, block, shared)
+                yield BlockLayout(superblock * count + number, block, shared)
 
-    def factors(self, block: Block) -> tuple[Value, ...]:
+    def factors(self, block: BlockLayout) -> tuple[Value, ...]:
         """The lanes' scales, and then their minimums."""
         lanes = self.isa.lanes
         return tuple(
@@ -177,7 +177,7 @@ class BlockFormat(PanelFormat):
             for which, half in enumerate(block.shared)
         ) or self._halves(block.start)
 
-    def codes(self, block: Block, step: Index) -> list[tuple[Index, Value]]:
+    def codes(self, block: BlockLayout, step: Index) -> list[tuple[Index, Value]]:
         """A step's vectors of four codes a lane, each with the number of its first input."""
         lanes, groups = self.isa.lanes, (block.start + self._scale_bytes).view(I32)
         read = CODINGS[self.scheme.bits].read(lambda at: (groups + at * lanes).load(lanes), step)
@@ -186,7 +186,7 @@ class BlockFormat(PanelFormat):
             return [(first, self.isa.look_up(table, indices)) for first, indices in codes]
         return codes
 
-    def weights(self, block: Block, step: Index) -> list[tuple[Index, Value]]:
+    def weights(self, block: BlockLayout, step: Index) -> list[tuple[Index, Value]]:
         (scales, *minimums), weights = self.factors(block), []
         for first, codes in self.codes(block, step):
             signed = (codes - self.zero_point).view(I32)
@@ -241,7 +241,7 @@ class ExponentFormat(BlockFormat):
     of zeros, and no weight under them could reach 1e-37.
     """
 
-    def factors(self, block: Block) -> tuple[Value, ...]:
+    def factors(self, block: BlockLayout) -> tuple[Value, ...]:
         return (((block.start.load(self.isa.lanes).to(I32) & 0xFF) << 23).view(F32),)
 
     def _packed_scales(self, stored: ByteArray) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -260,7 +260,7 @@ def _bytes_by_block(items: NDArray[Any]) -> ByteArray:
     return np.ascontiguousarray(items).reshape(panels * blocks, -1).view(np.uint8)
 
 
-def panel_format(isa: InstructionSet, kind: Type, full_precision: bool) -> PanelFormat:
+def panel_format(isa: InstructionSet, kind: WeightType, full_precision: bool) -> PanelFormat:
     """Only a product with integer activations can read a skewed panel."""
     if kind in SCHEMES:
         quantized = ExponentFormat if SCHEMES[kind].has_exponents else BlockFormat

@@ -6,11 +6,11 @@ from itertools import groupby
 
 import numpy as np
 
+from outrider.api.config import PAGE_TOKENS
 from outrider.backends.cpu.kernels.delta_rule import input_bytes
 from outrider.backends.cpu.kernels.kv_cache import KvFormat
-from outrider.core.arrays import ByteArray, advise, reserve, round_up
-from outrider.core.batch import PAGE_TOKENS
-from outrider.core.ops import DeltaRule, Memo, State
+from outrider.models.ops import DeltaRule, HiddenStateCache, State
+from outrider.system.arrays import ByteArray, advise, reserve, round_up
 from outrider.weights.blocks import BLOCK
 
 # The first pages are handed out first, so their memory is kept for the next request.
@@ -25,7 +25,7 @@ def page_bytes(kv: KvFormat, layers: Collection[State]) -> int:
 
 
 def _share_of_a_page(kv: KvFormat, layer: State) -> int:
-    if isinstance(layer, Memo):
+    if isinstance(layer, HiddenStateCache):
         return PAGE_TOKENS * round_up(layer.width, BLOCK) * kv.element_bytes
     if isinstance(layer, DeltaRule):
         return input_bytes(kv, layer)

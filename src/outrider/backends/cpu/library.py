@@ -7,10 +7,17 @@ from outrider.jit.code_cache import object_code
 from outrider.jit.compiler import Library
 from outrider.jit.instruction_sets import InstructionSet
 
-_SOURCE_FOLDERS = ("backends/cpu", "jit", "weights", "core")
+_SOURCES = (
+    "backends/cpu/**/*.py",
+    "backends/noise.py",
+    "jit/*.py",
+    "weights/*.py",
+    "models/ops.py",
+    "api/config.py",
+)
 
 
 @cache
 def load_library(isa: InstructionSet) -> Library:
-    code = object_code(isa.name, isa, "outrider.backends.cpu.build", _SOURCE_FOLDERS)
+    code = object_code(isa.name, isa, "outrider.backends.cpu.build", _SOURCES)
     return Library(all_kernels(isa), isa, code)

@@ -4,25 +4,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from outrider.backends.cpu.weight_plan import Packed, WeightPlan
-from outrider.core.arrays import ByteArray, FloatArray, round_up
-from outrider.core.inventory import Group
-from outrider.core.ops import Matrix, Vector
+from outrider.backends.cpu.weight_plan import CpuWeightPlan, Packed
+from outrider.models.inventory import Group
+from outrider.models.ops import Matrix, Vector
+from outrider.system.arrays import ByteArray, FloatArray, round_up
 from outrider.weights.blocks import BLOCK
 
 
 @dataclass(frozen=True)
 class PackedWeights:
-    """Matrices that are not in the `plan` are the `lender`'s."""
+    """Matrices that are not in the `plan` are the `kv_source`'s."""
 
-    plan: WeightPlan
+    plan: CpuWeightPlan
     data: ByteArray
     digest: str = ""
-    lender: "PackedWeights | None" = None
+    kv_source: "PackedWeights | None" = None
 
     def parts(self, group: Group) -> list[tuple[Packed, ByteArray]]:
-        if self.lender and group not in self.plan.groups:
-            return self.lender.parts(group)
+        if self.kv_source and group not in self.plan.groups:
+            return self.kv_source.parts(group)
         parts = self.plan.groups[group]
         return [(part, self.data[part.offset : part.offset + part.size]) for part in parts]
 

@@ -7,14 +7,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import xxhash
 
+from outrider.api.errors import starting_threads
 from outrider.backends.cpu.formats import LAYOUT_VERSION, PanelFormat
 from outrider.backends.cpu.packed_weights import PackedWeights
-from outrider.backends.cpu.weight_plan import WeightPlan
+from outrider.backends.cpu.weight_plan import CpuWeightPlan
 from outrider.backends.weight_tally import tensor_of
-from outrider.core.arrays import round_up
-from outrider.core.disk_cache import Source, cached
-from outrider.core.errors import starting_threads
-from outrider.core.progress import stage
+from outrider.system.arrays import round_up
+from outrider.system.disk_cache import CacheOrigin, cached
+from outrider.system.progress import stage
 from outrider.weights.blocks import BLOCK
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.quantization import convert
@@ -25,7 +25,7 @@ _SLAB_WEIGHTS = 1 << 18
 _SLABS_AHEAD_PER_THREAD = 4
 
 
-def load_packed(plan: WeightPlan, checkpoint: Checkpoint, threads: int) -> PackedWeights:
+def load_packed(plan: CpuWeightPlan, checkpoint: Checkpoint, threads: int) -> PackedWeights:
     """The file ends in a digest of the panels, so a later start reads nothing more to have one."""
 
     def produce() -> Iterator[bytes]:
@@ -45,20 +45,20 @@ def load_packed(plan: WeightPlan, checkpoint: Checkpoint, threads: int) -> Packe
     layout = LAYOUT_VERSION, plan.isa.lanes, plan.isa.dots
     stamp = repr((layout, checkpoint.stamp(), contents))
     place = str(checkpoint.path.resolve())
-    source = Source(checkpoint.name if checkpoint.is_from_the_hub else place, place)
+    source = CacheOrigin(checkpoint.name if checkpoint.is_from_the_hub else place, place)
     packed = cached(_cache_name(plan, checkpoint), stamp, produce, plan.size, source)
     panels, digest = packed[: plan.size], packed[plan.size :]
     return PackedWeights(plan, np.frombuffer(panels, np.uint8), digest.hex())
 
 
-def _cache_name(plan: WeightPlan, checkpoint: Checkpoint) -> str:
+def _cache_name(plan: CpuWeightPlan, checkpoint: Checkpoint) -> str:
     source = xxhash.xxh3_64_hexdigest(bytes(checkpoint.path.resolve()))
     use = "-float" if plan.full_precision else "-draft" if plan.use == "draft" else ""
     use += "-head" if plan.use == "head" else ""  # which may lie in its target's files
     return f"weights/{source}-{plan.type_names}{use}-{plan.isa.name}.bin"
 
 
-def pack(plan: WeightPlan, threads: int) -> Iterator[bytes]:
+def pack(plan: CpuWeightPlan, threads: int) -> Iterator[bytes]:
     with ThreadPoolExecutor(threads) as executor:
         under_way: deque[Future[bytes]] = deque()
         for slab in _slabs(plan):
@@ -69,7 +69,7 @@ def pack(plan: WeightPlan, threads: int) -> Iterator[bytes]:
         yield from (future.result() for future in under_way)
 
 
-def _slabs(plan: WeightPlan) -> Iterator[tuple[StoredTensor, PanelFormat, int, int]]:
+def _slabs(plan: CpuWeightPlan) -> Iterator[tuple[StoredTensor, PanelFormat, int, int]]:
     for packed in plan.packed:
         for matrices in zip(*(matrix.parts() for matrix in packed.matrices), strict=True):
             for matrix in matrices:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outrider.backends.cpu.attention_calls import AttentionCalls
-from outrider.backends.cpu.batch_tables import BatchTables
+from outrider.backends.cpu.batch_tables import CpuBatchTables
 from outrider.backends.cpu.kernels.activations import Layout
 from outrider.backends.cpu.kernels.catalogue import activation_layout
 from outrider.backends.cpu.kernels.runs import RowSet
@@ -16,22 +16,22 @@ from outrider.backends.cpu.packed_weights import PackedWeights
 from outrider.backends.cpu.recurrent_calls import RecurrentCalls
 from outrider.backends.cpu.routing_calls import RoutingCalls
 from outrider.backends.cpu.tape import PLAIN, Arguments, Rows, Tape
-from outrider.core.arrays import FloatArray, ceil_div, round_up
-from outrider.core.inventory import Group
-from outrider.core.ops import (
+from outrider.jit.kernel import Argument
+from outrider.jit.thread_pool import Work
+from outrider.models.inventory import Group
+from outrider.models.ops import (
     Activation,
     Attention,
-    Borrowing,
     Convolution,
     DeltaRule,
     Experts,
+    HiddenStateCache,
     Matrix,
-    Memo,
     Norm,
+    SharedKvAttention,
     Vector,
 )
-from outrider.jit.kernel import Argument
-from outrider.jit.thread_pool import Work
+from outrider.system.arrays import FloatArray, ceil_div, round_up
 from outrider.weights.blocks import BLOCK
 
 # The least work that is worth handing to another core.
@@ -62,7 +62,7 @@ class Recorder:
         self,
         tape: Tape,
         weights: PackedWeights,
-        batch: BatchTables,
+        batch: CpuBatchTables,
         attention: AttentionCalls,
         recurrent: RecurrentCalls,
         routing: RoutingCalls,
@@ -91,7 +91,7 @@ class Recorder:
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return self._gather(x, x.members, self._each_row, factor)
 
-    def weigh(self, x: Tensor, weight: Vector) -> Tensor:
+    def multiply(self, x: Tensor, weight: Vector) -> Tensor:
         return self._gather(x, x.members, self._each_row, weight=weight)
 
     def split(self, x: Tensor, count: int) -> Sequence[Tensor]:
@@ -191,20 +191,22 @@ class Recorder:
     def store(self, keys: Tensor, values: Tensor, layer: Attention) -> None:
         self._attention.store(self.computed(keys), self.computed(values), layer)
 
-    def borrow(self, queries: Tensor, borrowing: Borrowing) -> Tensor:
-        return self._attention.attend(self.computed(queries), borrowing)
+    def attend_shared(self, queries: Tensor, shared_kv: SharedKvAttention) -> Tensor:
+        return self._attention.attend(self.computed(queries), shared_kv)
 
-    def recur(self, x: Tensor, forgetting: Tensor, writing: Tensor, rule: DeltaRule) -> Tensor:
+    def gated_delta_rule(
+        self, x: Tensor, forgetting: Tensor, writing: Tensor, rule: DeltaRule
+    ) -> Tensor:
         x, forgetting, writing = self.computed(x), self.computed(forgetting), self.computed(writing)
-        return self._recurrent.recur(x, forgetting, writing, rule, self._weights)
+        return self._recurrent.gated_delta_rule(x, forgetting, writing, rule, self._weights)
 
-    def keep(self, x: Tensor, memo: Memo) -> None:
-        self._attention.keep(self.computed(x), memo)
+    def store_hidden(self, x: Tensor, hidden_cache: HiddenStateCache) -> None:
+        self._attention.store_hidden(self.computed(x), hidden_cache)
 
-    def recall(self, memo: Memo) -> Tensor:
-        return self._attention.recall(memo)
+    def load_hidden(self, hidden_cache: HiddenStateCache) -> Tensor:
+        return self._attention.load_hidden(hidden_cache)
 
-    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+    def moe(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
         bias = self._weights.vector(experts.bias, experts.routing.experts)
         scales = self._optional(experts.scales)
         slots = self._routing.route(self.computed(router_logits), bias, scales, experts.routing)

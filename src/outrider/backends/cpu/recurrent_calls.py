@@ -1,33 +1,33 @@
 """The calls of a recurrent layer."""
 
-from outrider.backends.cpu.batch_tables import BatchTables
+from outrider.backends.cpu.batch_tables import CpuBatchTables
 from outrider.backends.cpu.kernels.delta_rule import arranged_taps, scratch_floats
 from outrider.backends.cpu.packed_weights import PackedWeights
 from outrider.backends.cpu.state_memory import StateMemory
 from outrider.backends.cpu.tape import Rows, Tape
-from outrider.core.ops import DeltaRule
 from outrider.jit.kernel import Argument
 from outrider.jit.thread_pool import Work
+from outrider.models.ops import DeltaRule
 
 # The least work that is worth handing to another core.
 _HEAD_GRAIN = 64
 
 
 class RecurrentCalls:
-    def __init__(self, tape: Tape, batch: BatchTables, memory: StateMemory) -> None:
+    def __init__(self, tape: Tape, batch: CpuBatchTables, memory: StateMemory) -> None:
         self._tape = tape
         self._batch = batch
         self._memory = memory
 
-    def recur(
+    def gated_delta_rule(
         self, x: Rows, forgetting: Rows, writing: Rows, rule: DeltaRule, weights: PackedWeights
     ) -> Rows:
         batch, memory, kv = self._batch, self._memory, self._memory.format
         batch.needs.add(rule)
         inputs: dict[str, Argument] = {
             "page_tables": batch.page_tables,
-            "pool": memory.recent.start_of(rule),
-            "page_bytes": memory.recent.page_bytes,
+            "pool": memory.windowed.start_of(rule),
+            "page_bytes": memory.windowed.page_bytes,
             "key_heads": rule.key_heads,
             "value_heads": rule.value_heads,
             "key_size": rule.key_size,
@@ -49,15 +49,15 @@ class RecurrentCalls:
             **inputs,
         )
         out = Rows.new("recur", batch.rows, rule.value_heads * rule.value_size)
-        taps = weights.vector(rule.convolution, rule.convolution.size)
+        aux_layers = weights.vector(rule.convolution, rule.convolution.size)
         self._tape.record(
             f"recur_{kv.name}",
             Work(batch.segments, rule.value_heads),
             segment_table=batch.segment_table,
             save_table=batch.save_table,
-            snapshots=memory.snapshots_of(rule),
-            snapshot_floats=memory.snapshots.shape[1],
-            taps=arranged_taps(kv.isa, rule, taps),
+            state_checkpoints=memory.snapshots_of(rule),
+            snapshot_floats=memory.state_checkpoints.shape[1],
+            aux_layers=arranged_taps(kv.isa, rule, aux_layers),
             length=rule.length,
             tiled=rule.tiled,
             out=out,

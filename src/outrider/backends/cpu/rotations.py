@@ -3,20 +3,20 @@
 import numpy as np
 
 from outrider.backends.angles import angles_of
-from outrider.core.arrays import lazy_floats, round_up
-from outrider.core.backend import Capacity
-from outrider.core.ops import Rotation
+from outrider.backends.model_runner import Capacity
+from outrider.models.ops import Rope
+from outrider.system.arrays import lazy_floats, round_up
 
 _POSITIONS_PER_FILL = 256
 
 
-class Rotations:
+class RopeTables:
     """Each position's cosines and sines, filled in fixed stretches as sequences reach them.
 
     The rows for short sequences come first.
     """
 
-    def __init__(self, rotation: Rotation, capacity: Capacity) -> None:
+    def __init__(self, rotation: Rope, capacity: Capacity) -> None:
         self._rotation, self._short_rows = rotation, capacity.short_context
         self._filled = 0
         # A spare stretch, because kernels load whole vectors and may read past a row's end.

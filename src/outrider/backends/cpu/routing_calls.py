@@ -5,9 +5,9 @@ import numpy as np
 from outrider.backends.cpu.kernels.experts import SCRATCH_FLOATS
 from outrider.backends.cpu.kernels.runs import RowSet
 from outrider.backends.cpu.tape import Rows, Tape
-from outrider.core.arrays import FloatArray, round_up
-from outrider.core.ops import Routing
 from outrider.jit.thread_pool import ONCE, Work
+from outrider.models.ops import Routing
+from outrider.system.arrays import FloatArray, round_up
 from outrider.weights.blocks import BLOCK
 
 # The least work that is worth handing to another core.

@@ -3,14 +3,14 @@
 import sys
 
 import numpy as np
-from gguf import GGMLQuantizationType as Type
 
+from outrider.api.config import Quantization
 from outrider.backends import reference
 from outrider.backends.cpu.backend import CpuBackend
+from outrider.backends.cpu.model_runner import CpuRunner
 from outrider.backends.cpu.packed_weights import PackedWeights
 from outrider.backends.cpu.packing import pack
-from outrider.backends.cpu.program import CpuProgram
-from outrider.backends.cpu.weight_plan import WeightPlan
+from outrider.backends.cpu.weight_plan import CpuWeightPlan
 from outrider.backends.trial_models import (
     EveryOp,
     Gates,
@@ -20,12 +20,12 @@ from outrider.backends.trial_models import (
     Trial,
     Windows,
 )
-from outrider.core.arrays import FloatArray
-from outrider.core.config import Quantization
-from outrider.core.inventory import Inventory
-from outrider.core.ops import Architecture
 from outrider.jit.compiler import Library
+from outrider.models.inventory import Inventory
+from outrider.models.ops import Architecture
+from outrider.system.arrays import FloatArray
 from outrider.weights.quantization import NATIVE_TYPES
+from outrider.weights.types import WeightType
 
 _TOLERANCES: dict[Quantization | None, float] = {"none": 1e-4, None: 0.05}
 _RESUMED_ROWS = 3
@@ -37,29 +37,27 @@ def check(library: Library) -> None:
     for kind in NATIVE_TYPES:
         _compare(backend, OneProduct(), kind)
     for architecture in OpsOfHeads(), Windows(), Gates(), Recurrent():
-        _compare(backend, architecture, Type.F32)
-    for key, logits in enumerate(_compare(backend, EveryOp(), Type.F32)):
+        _compare(backend, architecture, WeightType.F32)
+    for key, logits in enumerate(_compare(backend, EveryOp(), WeightType.F32)):
         if backend.draw(logits, 1.0, -np.inf, key) != reference.draw(logits, 1.0, -np.inf, key):
             sys.exit("the self-check failed for the draw")
 
 
-def trial_program(
-    backend: CpuBackend, trial: Trial, quantization: Quantization | None
-) -> CpuProgram:
+def trial_runner(backend: CpuBackend, trial: Trial, quantization: Quantization | None) -> CpuRunner:
     inventory = Inventory(trial.architecture)
-    plan = WeightPlan(backend.pool.library.isa, inventory, trial.tensors, quantization)
+    plan = CpuWeightPlan(backend.pool.library.isa, inventory, trial.tensors, quantization)
     weights = PackedWeights(plan, np.frombuffer(b"".join(pack(plan, threads=1)), np.uint8))
-    return CpuProgram(backend.pool, trial.architecture, weights, trial.capacity)
+    return CpuRunner(backend.pool, trial.architecture, weights, trial.capacity)
 
 
-def _compare(backend: CpuBackend, architecture: Architecture, kind: Type) -> FloatArray:
+def _compare(backend: CpuBackend, architecture: Architecture, kind: WeightType) -> FloatArray:
     name, trial = type(architecture).__name__, Trial.of(architecture, kind)
     for quantization, tolerance in _TOLERANCES.items():
-        program = trial_program(backend, trial, quantization)
-        logits = program.run(trial.batch).copy()
+        runner = trial_runner(backend, trial, quantization)
+        logits = runner.run(trial.batch).copy()
         if not (error := trial.error_of(logits)) < tolerance:
             sys.exit(f"the self-check failed for {name} in {kind.name}, off by {error:.2g}")
         resumed = trial.last_rows(_RESUMED_ROWS)
-        if resumed[0].resumes and not np.array_equal(program.run(resumed), logits[-_RESUMED_ROWS:]):
+        if resumed[0].resumes and not np.array_equal(runner.run(resumed), logits[-_RESUMED_ROWS:]):
             sys.exit(f"the self-check failed for {name}, which differs when it is resumed")
     return trial.expected

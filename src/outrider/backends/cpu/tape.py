@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from outrider.backends.cpu.kernels.activations import Layout, PlainRows
 from outrider.backends.cpu.kernels.runs import RowSet
-from outrider.core.arrays import FloatArray, lazy_floats, round_up
 from outrider.jit.kernel import Argument
 from outrider.jit.thread_pool import KernelCall, Work
+from outrider.system.arrays import FloatArray, lazy_floats, round_up
 from outrider.weights.blocks import BLOCK
 
 PLAIN = PlainRows()
 
 
-class Kind(NamedTuple):
+class BufferKind(NamedTuple):
     """Only buffers of one kind share memory.
 
     They are written in the same places, so padding that starts as zero stays zero.
@@ -28,7 +28,7 @@ class Kind(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    kind: Kind
+    kind: BufferKind
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Rows:
     @classmethod
     def new(cls, op: str, members: RowSet, width: int, layout: Layout = PLAIN) -> "Rows":
         stride = layout.row_floats(round_up(width, BLOCK))
-        kind = Kind(f"{op} {width} {layout.name}", members.capacity, stride)
+        kind = BufferKind(f"{op} {width} {layout.name}", members.capacity, stride)
         return cls(Buffer(kind), members, width)
 
     @property
@@ -94,7 +94,7 @@ class Tape:
 def _assign_memory(uses: Sequence[Iterable[Buffer]]) -> dict[Buffer, FloatArray]:
     """Given the buffers that each call touches. Those whose lives do not overlap share memory."""
     last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
-    spare: defaultdict[Kind, list[FloatArray]] = defaultdict(list)
+    spare: defaultdict[BufferKind, list[FloatArray]] = defaultdict(list)
     memory: dict[Buffer, FloatArray] = {}
     for index, buffers in enumerate(uses):
         touched = dict.fromkeys(buffers)

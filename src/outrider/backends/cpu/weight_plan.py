@@ -4,18 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import groupby
 
-from gguf import GGMLQuantizationType as Type
-
+from outrider.api.config import Quantization
 from outrider.backends.cpu.formats import PanelFormat, panel_format
 from outrider.backends.weight_tally import Traffic, WeightTally, tensor_of
-from outrider.core.arrays import round_up
-from outrider.core.config import Quantization
-from outrider.core.inventory import Group, Inventory
-from outrider.core.ops import Matrix
 from outrider.jit.instruction_sets import InstructionSet
+from outrider.models.inventory import Group, Inventory
+from outrider.models.ops import Matrix
+from outrider.system.arrays import round_up
 from outrider.weights.blocks import BLOCK
 from outrider.weights.quantization import NATIVE_TYPES, Use, running_type
 from outrider.weights.tensor import StoredTensor
+from outrider.weights.types import WeightType
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Packed:
     offset: int
 
     @property
-    def type(self) -> Type:
+    def type(self) -> WeightType:
         return self.format.type
 
     @property
@@ -62,7 +61,7 @@ class Packed:
         return self.one_expert.bytes * (self.experts or 1)
 
 
-class WeightPlan(WeightTally):
+class CpuWeightPlan(WeightTally):
     """
     Attributes:
         packed: Everything, in the order of memory, which is that of a pass.
@@ -79,7 +78,7 @@ class WeightPlan(WeightTally):
         quantization: Quantization | None,
         use: Use = "target",
     ) -> None:
-        def type_of(matrix: Matrix) -> Type:
+        def type_of(matrix: Matrix) -> WeightType:
             stored = tensor_of(matrix, tensors).type
             return running_type(stored, quantization, matrix.role, drafting=use != "target")
 
@@ -96,5 +95,5 @@ class WeightPlan(WeightTally):
                 offset += part.size
         super().__init__(inventory, tensors, self.groups, use)
 
-    def format_of(self, kind: Type) -> PanelFormat:
+    def format_of(self, kind: WeightType) -> PanelFormat:
         return panel_format(self.isa, kind, self.full_precision)

@@ -7,29 +7,29 @@ from importlib.metadata import distributions
 from typing import cast
 
 import torch
-from gguf import GGMLQuantizationType as Type
 
+from outrider.api.config import Config
+from outrider.api.errors import ConfigError, OutriderError, first_line
 from outrider.backends.interface import ModelPlan, inventory_of
+from outrider.backends.model_runner import Capacity
 from outrider.backends.state_kinds import longest_reach
 from outrider.backends.torch import by_row
 from outrider.backends.torch.device import Device
 from outrider.backends.torch.draws import NoisyDraws
+from outrider.backends.torch.model_runner import LoadedHead, TorchRunner
 from outrider.backends.torch.pages import state_bytes
-from outrider.backends.torch.program import LoadedHead, TorchProgram
 from outrider.backends.torch.self_check import checked
-from outrider.backends.torch.weights import DTYPES, DeviceWeights, WeightPlan
-from outrider.core.arrays import FloatArray
-from outrider.core.backend import Capacity
-from outrider.core.config import Config
-from outrider.core.errors import ConfigError, OutriderError, first_line
-from outrider.core.machine import processor_name
-from outrider.core.ops import Architecture, Head
-from outrider.core.progress import format_bytes, stage
+from outrider.backends.torch.weights import DTYPES, DeviceWeights, TorchWeightPlan
+from outrider.models.ops import Architecture, DraftHead
+from outrider.system.arrays import FloatArray
+from outrider.system.machine import processor_name
+from outrider.system.progress import format_bytes, stage
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.quantization import Use
 from outrider.weights.tensor import StoredTensor
+from outrider.weights.types import WeightType
 
-_FLOATS = {"float32": Type.F32, "float16": Type.F16, "bfloat16": Type.BF16}
+_FLOATS = {"float32": WeightType.F32, "float16": WeightType.F16, "bfloat16": WeightType.BF16}
 # Logits, tables of rotations, and what a pass needs on its way.
 _FOR_PASSES = 1 << 30
 _OLDEST_GPU = (8, 0)  # Triton's
@@ -51,7 +51,7 @@ class TorchPlatform:
         use: Use,
     ) -> ModelPlan:
         inventory, floats = inventory_of(architecture, use), self._floats
-        weights = WeightPlan(inventory, tensors, floats, self._config.quantization, use)
+        weights = TorchWeightPlan(inventory, tensors, floats, self._config.quantization, use)
         triton = [f"triton {each.version}" for each in distributions(name="triton") if self._is_gpu]
         parts = "torch", torch.__version__, *triton, self._name, weights.type_names, floats.name
         return ModelPlan(
@@ -91,7 +91,7 @@ class TorchPlatform:
 
 
 class TorchBackend:
-    def __init__(self, device: Device, name: str, floats: Type) -> None:
+    def __init__(self, device: Device, name: str, floats: WeightType) -> None:
         self._device, self._dtype, self._draws = device, DTYPES[floats], NoisyDraws(device)
         how = "with graphs" if device.has_graphs else "eager"
         self.summary = self.setup = (
@@ -100,12 +100,12 @@ class TorchBackend:
 
     def load(
         self, plan: ModelPlan, capacity: Capacity, head: ModelPlan | None = None
-    ) -> TorchProgram:
+    ) -> TorchRunner:
         with self._explaining_failure([plan, head] if head else [plan], capacity):
             weights, fed = self._uploaded(plan), None
             if head:
-                fed = LoadedHead(cast(Head, head.architecture), self._uploaded(head, weights))
-            return TorchProgram(
+                fed = LoadedHead(cast(DraftHead, head.architecture), self._uploaded(head, weights))
+            return TorchRunner(
                 self._device, self._draws, plan.architecture, weights, capacity, self._dtype, fed
             )
 
@@ -118,10 +118,10 @@ class TorchBackend:
     def close(self) -> None:
         """Tensors go back to PyTorch's allocator with the programs that hold them."""
 
-    def _uploaded(self, plan: ModelPlan, lender: DeviceWeights | None = None) -> DeviceWeights:
-        weights = cast(WeightPlan, plan.weights)
+    def _uploaded(self, plan: ModelPlan, kv_source: DeviceWeights | None = None) -> DeviceWeights:
+        weights = cast(TorchWeightPlan, plan.weights)
         with stage(f"Loading {plan.checkpoint.name} as {weights.type_names}", weights.size) as step:
-            return DeviceWeights(weights, self._device.place, step, lender)
+            return DeviceWeights(weights, self._device.place, step, kv_source)
 
     @contextlib.contextmanager
     def _explaining_failure(self, plans: list[ModelPlan], capacity: Capacity) -> Iterator[None]:
@@ -131,8 +131,8 @@ class TorchBackend:
             weights = sum(plan.weights.size for plan in plans)
             state = sum(
                 capacity.pages * plan.state_bytes.page
-                + capacity.recent_pages * plan.state_bytes.recent_page
-                + capacity.snapshots * plan.state_bytes.snapshot
+                + capacity.window_pages * plan.state_bytes.window_page
+                + capacity.state_checkpoints * plan.state_bytes.snapshot
                 for plan in plans
             )
             raise ConfigError(

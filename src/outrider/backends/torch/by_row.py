@@ -11,11 +11,16 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from outrider.api.config import PAGE_TOKENS
 from outrider.backends import reference
-from outrider.backends.torch.kernels import Course, RuleWeights, Sight, Turning
+from outrider.backends.torch.kernels import (
+    AttentionMetadata,
+    RecurrenceMetadata,
+    RopeTable,
+    RuleWeights,
+)
 from outrider.backends.torch.weights import Weight
-from outrider.core.batch import PAGE_TOKENS
-from outrider.core.ops import (
+from outrider.models.ops import (
     GLU_CAP,
     GLU_SHARPNESS,
     Activation,
@@ -75,7 +80,7 @@ def activate(
     return (y if times is None else y * times).to(dtype)
 
 
-def rotate(x: torch.Tensor, turning: Turning, head_size: int, dtype: torch.dtype) -> torch.Tensor:
+def rotate(x: torch.Tensor, turning: RopeTable, head_size: int, dtype: torch.dtype) -> torch.Tensor:
     cos, sin = turning.waves[turning.positions, :, None].unbind(dim=1)
     half, heads = turning.waves.shape[2], x.float().unflatten(1, (-1, head_size))
     first, second, rest = heads.tensor_split([half, 2 * half], dim=2)
@@ -87,7 +92,7 @@ def rotate_and_store(
     queries: torch.Tensor | None,
     keys: torch.Tensor,
     values: torch.Tensor,
-    turning: Turning,
+    turning: RopeTable,
     stored: torch.Tensor,
     slots: torch.Tensor,
 ) -> torch.Tensor | None:
@@ -99,7 +104,7 @@ def rotate_and_store(
 def attend(
     queries: torch.Tensor,
     stored: torch.Tensor,
-    sight: Sight,
+    sight: AttentionMetadata,
     layer: Attention,
     sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
@@ -126,17 +131,21 @@ def store_inputs(
     stored[slots] = torch.cat([each.to(stored.dtype) for each in (x, forgetting, writing)], dim=1)
 
 
-def recur(
+def gated_delta_rule(
     stored: torch.Tensor,
-    snapshots: torch.Tensor,
-    course: Course,
+    state_checkpoints: torch.Tensor,
+    course: RecurrenceMetadata,
     weights: RuleWeights,
     rule: DeltaRule,
 ) -> torch.Tensor:
     results = []
     for row in (course.positions == course.starts).nonzero().flatten().tolist():
         start, stop, origin, resumed, pages, saves = (int(each[row]) for each in course[1:-1])
-        state = snapshots[resumed].clone() if resumed >= 0 else torch.zeros(snapshots.shape[1:])
+        state = (
+            state_checkpoints[resumed].clone()
+            if resumed >= 0
+            else torch.zeros(state_checkpoints.shape[1:])
+        )
         for position in range(origin, stop):
             reached = torch.arange(max(position + 1 - rule.length, 0), position + 1)
             inputs = stored[_slots(course.lists[pages:], reached)].float()
@@ -145,7 +154,7 @@ def recur(
                 results.append(result)
             page, place = divmod(position, PAGE_TOKENS)
             if place == PAGE_TOKENS - 1 and (saved := int(course.lists[saves + page])) >= 0:
-                snapshots[saved] = state
+                state_checkpoints[saved] = state
     return torch.stack(results)
 
 
@@ -167,8 +176,8 @@ def _advance(
     state: torch.Tensor, inputs: torch.Tensor, weights: RuleWeights, rule: DeltaRule
 ) -> torch.Tensor:
     """Takes `state` past the last of `inputs`, and gives that position's result."""
-    taps = weights.convolution.view(rule.channels, rule.length).T[-len(inputs) :]
-    mixed = functional.silu((inputs[:, : rule.channels] * taps).sum(dim=0))
+    aux_layers = weights.convolution.view(rule.channels, rule.length).T[-len(inputs) :]
+    mixed = functional.silu((inputs[:, : rule.channels] * aux_layers).sum(dim=0))
     heads, values = mixed.tensor_split([2 * rule.key_heads * rule.key_size])
     heads = heads.view(2, rule.key_heads, rule.key_size, 1)
     heads = heads / (heads.square().sum(dim=2, keepdim=True) + 1e-6).sqrt()

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from outrider.backends.torch.kernels import Kernels
-from outrider.backends.torch.tables import Shape
-from outrider.core.arrays import round_up
+from outrider.backends.torch.tables import TableShape
+from outrider.system.arrays import round_up
 
 # A product's tile has 16 rows, so fewer would take as long.
 _BUCKETS = (16, 32, 48, 64, 96, 128, 192, 256)
@@ -23,15 +23,17 @@ class Device:
     pads: bool
     has_graphs: bool
 
-    def padded(self, shape: Shape) -> Shape:
+    def padded(self, shape: TableShape) -> TableShape:
         if not self.pads:
-            return Shape(shape.rows, max(shape.outputs, 1))
+            return TableShape(shape.rows, max(shape.outputs, 1))
         rows = next((n for n in _BUCKETS if n >= shape.rows), round_up(shape.rows, _BUCKETS[-1]))
-        return Shape(rows, _BUCKETS[0] if shape.outputs <= _BUCKETS[0] else rows)
+        return TableShape(rows, _BUCKETS[0] if shape.outputs <= _BUCKETS[0] else rows)
 
-    def shapes(self, most_rows: int) -> list[Shape]:
+    def shapes(self, most_rows: int) -> list[TableShape]:
         """The largest first, so that the graphs of the others fit in its memory."""
-        every = (Shape(rows, outputs) for rows in range(1, most_rows + 1) for outputs in (1, rows))
+        every = (
+            TableShape(rows, outputs) for rows in range(1, most_rows + 1) for outputs in (1, rows)
+        )
         return sorted(set(map(self.padded, every)), reverse=True)
 
     def current(self) -> AbstractContextManager[object]:

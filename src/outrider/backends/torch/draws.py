@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from outrider.backends.torch.device import Device
-from outrider.core.arrays import FloatArray
+from outrider.system.arrays import FloatArray
 
 _KEPT_ROWS = 256
 

@@ -8,10 +8,10 @@ from typing import NamedTuple, Protocol
 import torch
 
 from outrider.backends.torch.weights import Weight
-from outrider.core.ops import Activation, Attention, DeltaRule, Norm, Routing
+from outrider.models.ops import Activation, Attention, DeltaRule, Norm, Routing
 
 
-class Sight(NamedTuple):
+class AttentionMetadata(NamedTuple):
     """Row i sees the positions from `firsts[i]` up to `stops[i]`, in `pages[page_lists[i]:]`.
 
     Its segment has `rows_before[i]` before it, and `rows_left[i]` from it on. Within a segment,
@@ -26,14 +26,14 @@ class Sight(NamedTuple):
     pages: torch.Tensor
 
 
-class Turning(NamedTuple):
+class RopeTable(NamedTuple):
     """A `rotation_table`, and each row's position in it."""
 
     waves: torch.Tensor
     positions: torch.Tensor
 
 
-class Course(NamedTuple):
+class RecurrenceMetadata(NamedTuple):
     """For each row, the way that a recurrent layer takes through its segment.
 
     Attributes:
@@ -84,7 +84,7 @@ class Kernels(Protocol):
     ) -> torch.Tensor: ...
 
     def rotate(
-        self, x: torch.Tensor, turning: Turning, head_size: int, dtype: torch.dtype
+        self, x: torch.Tensor, turning: RopeTable, head_size: int, dtype: torch.dtype
     ) -> torch.Tensor: ...
 
     def rotate_and_store(
@@ -92,7 +92,7 @@ class Kernels(Protocol):
         queries: torch.Tensor | None,
         keys: torch.Tensor,
         values: torch.Tensor,
-        turning: Turning,
+        turning: RopeTable,
         stored: torch.Tensor,
         slots: torch.Tensor,
     ) -> torch.Tensor | None:
@@ -102,7 +102,7 @@ class Kernels(Protocol):
         self,
         queries: torch.Tensor,
         stored: torch.Tensor,
-        sight: Sight,
+        sight: AttentionMetadata,
         layer: Attention,
         sinks: torch.Tensor | None = None,
     ) -> torch.Tensor: ...
@@ -117,11 +117,11 @@ class Kernels(Protocol):
     ) -> None:
         """Those of a recurrent layer, side by side."""
 
-    def recur(
+    def gated_delta_rule(
         self,
         stored: torch.Tensor,
-        snapshots: torch.Tensor,
-        course: Course,
+        state_checkpoints: torch.Tensor,
+        course: RecurrenceMetadata,
         weights: RuleWeights,
         rule: DeltaRule,
     ) -> torch.Tensor:

@@ -7,21 +7,27 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from outrider.backends.torch.kernels import Course, Kernels, RuleWeights, Sight, Turning
+from outrider.backends.torch.kernels import (
+    AttentionMetadata,
+    Kernels,
+    RecurrenceMetadata,
+    RopeTable,
+    RuleWeights,
+)
 from outrider.backends.torch.pages import Pages
-from outrider.backends.torch.tables import Rows
+from outrider.backends.torch.tables import RowTables
 from outrider.backends.torch.weights import DeviceWeights
-from outrider.core.ops import (
+from outrider.models.ops import (
     Activation,
     Attention,
-    Borrowing,
     Convolution,
     DeltaRule,
     Experts,
+    HiddenStateCache,
     Matrix,
-    Memo,
     Norm,
-    Rotation,
+    Rope,
+    SharedKvAttention,
     Vector,
     reach_of,
 )
@@ -39,11 +45,11 @@ class TorchOps:
     dtype: torch.dtype
     weights: DeviceWeights
     pages: Pages
-    waves: Mapping[Rotation, Tensor]
-    rows: Rows
+    waves: Mapping[Rope, Tensor]
+    rows: RowTables
     lists: Tensor
     touched: list[Tensor] = field(default_factory=list)
-    _sights: dict[object, Sight] = field(default_factory=dict)
+    _sights: dict[object, AttentionMetadata] = field(default_factory=dict)
     _has_only_outputs: bool = False
 
     def embed(self, table: Matrix) -> Tensor:
@@ -58,7 +64,7 @@ class TorchOps:
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x.float() * factor
 
-    def weigh(self, x: Tensor, weight: Vector) -> Tensor:
+    def multiply(self, x: Tensor, weight: Vector) -> Tensor:
         return x.float() * self.weights.vectors[weight]
 
     def split(self, x: Tensor, count: int) -> Sequence[Tensor]:
@@ -103,32 +109,36 @@ class TorchOps:
     def store(self, keys: Tensor, values: Tensor, layer: Attention) -> None:
         self._rotate_and_store(None, keys, values, layer)
 
-    def borrow(self, queries: Tensor, borrowing: Borrowing) -> Tensor:
-        lender, rows = borrowing.lender, self.rows
-        places = rows.anchor_turns if borrowing.anchored else rows.turns
-        turning = Turning(self.waves[borrowing.rotation], places)
-        queries = self.kernels.rotate(queries, turning, lender.head_size, self.dtype)
-        layer = replace(lender, heads=borrowing.heads, scale=borrowing.scale)
-        sight = self._sight(lender, from_anchor=borrowing.anchored)
-        return self.kernels.attend(queries, self.pages.of[lender], sight, layer)
+    def attend_shared(self, queries: Tensor, shared_kv: SharedKvAttention) -> Tensor:
+        kv_source, rows = shared_kv.kv_source, self.rows
+        places = rows.anchor_turns if shared_kv.anchored else rows.turns
+        turning = RopeTable(self.waves[shared_kv.rotation], places)
+        queries = self.kernels.rotate(queries, turning, kv_source.head_size, self.dtype)
+        layer = replace(kv_source, heads=shared_kv.heads, scale=shared_kv.scale)
+        sight = self._sight(kv_source, from_anchor=shared_kv.anchored)
+        return self.kernels.attend(queries, self.pages.of[kv_source], sight, layer)
 
-    def recur(self, x: Tensor, forgetting: Tensor, writing: Tensor, rule: DeltaRule) -> Tensor:
+    def gated_delta_rule(
+        self, x: Tensor, forgetting: Tensor, writing: Tensor, rule: DeltaRule
+    ) -> Tensor:
         rows, stored = self.rows, self.pages.of[rule]
-        self.kernels.store_inputs(x, forgetting, writing, stored, rows.recent_slots)
+        self.kernels.store_inputs(x, forgetting, writing, stored, rows.window_slots)
         way = rows.positions, rows.starts, rows.stops, rows.origins, rows.resumed
-        course = Course(*way, rows.recent_lists, rows.save_lists, self.lists)
+        course = RecurrenceMetadata(*way, rows.window_lists, rows.save_lists, self.lists)
         vectors = rule.convolution, rule.decay, rule.forgetting_bias
         weights = RuleWeights(*(self.weights.vectors[each] for each in vectors))
-        return self.kernels.recur(stored, self.pages.snapshots[rule], course, weights, rule)
+        return self.kernels.gated_delta_rule(
+            stored, self.pages.state_checkpoints[rule], course, weights, rule
+        )
 
-    def keep(self, x: Tensor, memo: Memo) -> None:
-        self.pages.of[memo].index_copy_(0, self.rows.slots.long(), x.float())
+    def store_hidden(self, x: Tensor, hidden_cache: HiddenStateCache) -> None:
+        self.pages.of[hidden_cache].index_copy_(0, self.rows.slots.long(), x.float())
 
-    def recall(self, memo: Memo) -> Tensor:
-        kept = self.pages.of[memo][self.rows.slots_before]
+    def load_hidden(self, hidden_cache: HiddenStateCache) -> Tensor:
+        kept = self.pages.of[hidden_cache][self.rows.slots_before]
         return torch.where(self.rows.positions[:, None] > 0, kept, 0)
 
-    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+    def moe(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
         routing = experts.routing
         chosen, shares = self.kernels.route(router_logits, self._vector(experts.bias), routing)
         if experts.scales:
@@ -165,12 +175,12 @@ class TorchOps:
     def _rotate_and_store(
         self, queries: Tensor | None, keys: Tensor, values: Tensor, layer: Attention
     ) -> Tensor | None:
-        turning = Turning(self.waves[layer.rotation], self.rows.turns)
+        turning = RopeTable(self.waves[layer.rotation], self.rows.turns)
         stored = self.pages.of[layer]
-        slots = self.rows.slots if reach_of(layer) is None else self.rows.recent_slots
+        slots = self.rows.slots if reach_of(layer) is None else self.rows.window_slots
         return self.kernels.rotate_and_store(queries, keys, values, turning, stored, slots)
 
-    def _sight(self, layer: Attention, from_anchor: bool = False) -> Sight:
+    def _sight(self, layer: Attention, from_anchor: bool = False) -> AttentionMetadata:
         rows, kept = self.rows, reach_of(layer) is None
         kind = layer.first, layer.window, layer.anchored, layer.causal, kept, from_anchor
         if kind not in self._sights:
@@ -181,8 +191,8 @@ class TorchOps:
                 firsts = firsts.maximum(edges + (1 - layer.window))
             stops = lasts + 1 if layer.causal else rows.stops
             segment = rows.rows_before, rows.rows_left
-            page_lists = rows.page_lists if kept else rows.recent_lists
-            self._sights[kind] = Sight(firsts, stops, *segment, page_lists, self.lists)
+            page_lists = rows.page_lists if kept else rows.window_lists
+            self._sights[kind] = AttentionMetadata(firsts, stops, *segment, page_lists, self.lists)
         return self._sights[kind]
 
     def _vector(self, vector: Vector | None) -> Tensor | None:

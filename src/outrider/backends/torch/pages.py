@@ -5,18 +5,18 @@ from collections.abc import Collection, Iterable
 import numpy as np
 import torch
 
+from outrider.api.config import PAGE_TOKENS
 from outrider.backends.angles import angles_of
+from outrider.backends.model_runner import Capacity
 from outrider.backends.state_kinds import StateBytes, by_pool, rules_in
-from outrider.core.backend import Capacity
-from outrider.core.batch import PAGE_TOKENS
-from outrider.core.ops import DeltaRule, Memo, Rotation, State
+from outrider.models.ops import DeltaRule, HiddenStateCache, Rope, State
 
 
 def state_bytes(state: Collection[State], dtype: torch.dtype) -> StateBytes:
-    page, recent_page = (
+    page, window_page = (
         PAGE_TOKENS * sum(_slot(each, dtype).nbytes for each in pool) for pool in by_pool(state)
     )
-    return StateBytes(page, recent_page, sum(_snapshot(rule).nbytes for rule in rules_in(state)))
+    return StateBytes(page, window_page, sum(_snapshot(rule).nbytes for rule in rules_in(state)))
 
 
 class Pool:
@@ -43,15 +43,17 @@ class Pages:
     def __init__(
         self, state: Collection[State], capacity: Capacity, dtype: torch.dtype, device: torch.device
     ) -> None:
-        kept, recent = by_pool(state)
+        kept, windowed = by_pool(state)
         self.kept = Pool(kept, capacity.pages, dtype, device)
-        self.recent = Pool(recent, capacity.recent_pages, dtype, device)
-        self.of, self.dtype = self.kept.of | self.recent.of, dtype
-        count = max(capacity.snapshots, 1)  # a kernel needs an address
-        self.snapshots = {rule: _many(count, _snapshot(rule), device) for rule in rules_in(state)}
+        self.windowed = Pool(windowed, capacity.window_pages, dtype, device)
+        self.of, self.dtype = self.kept.of | self.windowed.of, dtype
+        count = max(capacity.state_checkpoints, 1)  # a kernel needs an address
+        self.state_checkpoints = {
+            rule: _many(count, _snapshot(rule), device) for rule in rules_in(state)
+        }
 
 
-def rotation_table(rotation: Rotation, positions: int, short_rows: int = 0) -> torch.Tensor:
+def rotation_table(rotation: Rope, positions: int, short_rows: int = 0) -> torch.Tensor:
     """By row, then cosine or sine, then frequency."""
     angles = torch.from_numpy(angles_of(rotation, np.arange(short_rows + positions), short_rows))
     return (torch.stack([angles.cos(), angles.sin()], dim=1) * rotation.amplitude).float()
@@ -59,7 +61,7 @@ def rotation_table(rotation: Rotation, positions: int, short_rows: int = 0) -> t
 
 def _slot(state: State, dtype: torch.dtype) -> torch.Tensor:
     """Only its shape and type."""
-    if isinstance(state, Memo):
+    if isinstance(state, HiddenStateCache):
         return torch.empty(state.width, dtype=torch.float32, device="meta")
     if isinstance(state, DeltaRule):
         return torch.empty(state.channels + 2 * state.value_heads, dtype=dtype, device="meta")

@@ -5,43 +5,43 @@ from dataclasses import replace
 from functools import cache
 
 import numpy as np
-from gguf import GGMLQuantizationType as Type
 
+from outrider.api.errors import ConfigError, first_line
 from outrider.backends import reference, trial_models
 from outrider.backends.torch.device import Device
 from outrider.backends.torch.draws import NoisyDraws
-from outrider.backends.torch.program import TorchProgram
-from outrider.backends.torch.weights import DTYPES, DeviceWeights, WeightPlan
+from outrider.backends.torch.model_runner import TorchRunner
+from outrider.backends.torch.weights import DTYPES, DeviceWeights, TorchWeightPlan
 from outrider.backends.trial_models import Trial
-from outrider.core.arrays import FloatArray
-from outrider.core.errors import ConfigError, first_line
-from outrider.core.inventory import Inventory
+from outrider.models.inventory import Inventory
+from outrider.system.arrays import FloatArray
+from outrider.weights.types import WeightType
 
 logger = logging.getLogger(__name__)
 
-_TOLERANCES = {Type.F32: 1e-4, Type.F16: 0.05, Type.BF16: 0.1}
+_TOLERANCES = {WeightType.F32: 1e-4, WeightType.F16: 0.05, WeightType.BF16: 0.1}
 _DRAWS = 8
 _TILE_ROWS = (32, 64, 128)
 _RESUMABLE, _RESUMED_ROWS = (trial_models.Windows, trial_models.Recurrent), 3
 
 
 @cache
-def checked(device: Device, floats: Type) -> Device:
+def checked(device: Device, floats: WeightType) -> Device:
     """The same device, without graphs if they do not give exactly what eager running gives."""
     eager = replace(device, has_graphs=False)
-    kinds = floats, Type.Q8_0, Type.Q4_0, Type.MXFP4
+    kinds = floats, WeightType.Q8_0, WeightType.Q4_0, WeightType.MXFP4
     trials = [Trial.of(trial_models.OneLayer(), kind) for kind in kinds]
     others = trial_models.OpsOfHeads, trial_models.EveryOp, trial_models.Gates, *_RESUMABLE
-    trials += [Trial.of(each(), Type.F32) for each in others]
+    trials += [Trial.of(each(), WeightType.F32) for each in others]
     for trial in trials:
-        name, program = type(trial.architecture).__name__, _program(eager, trial, floats)
-        logits = program.run(trial.batch).copy()
+        name, runner = type(trial.architecture).__name__, _runner(eager, trial, floats)
+        logits = runner.run(trial.batch).copy()
         if not (error := trial.error_of(logits)) < _TOLERANCES[floats]:
             raise _failure(f"{name} is off by {error:.2g}")
         if isinstance(trial.architecture, trial_models.OneLayer):
             _require_same_in_any_tile(eager, trial, floats)
         if isinstance(trial.architecture, _RESUMABLE):
-            again = program.run(trial.last_rows(_RESUMED_ROWS))
+            again = runner.run(trial.last_rows(_RESUMED_ROWS))
             if not np.array_equal(again, logits[-_RESUMED_ROWS:]):
                 raise _failure(f"{name} depends on where it resumes")
         if device.has_graphs and (problem := _problem_of_graphs(device, trial, floats, logits)):
@@ -54,29 +54,33 @@ def checked(device: Device, floats: Type) -> Device:
     return device
 
 
-def run_trial(device: Device, trial: Trial, floats: Type) -> FloatArray:
-    return _program(device, trial, floats).run(trial.batch)
+def run_trial(device: Device, trial: Trial, floats: WeightType) -> FloatArray:
+    return _runner(device, trial, floats).run(trial.batch)
 
 
-def _program(device: Device, trial: Trial, floats: Type, rows: int | None = None) -> TorchProgram:
+def _runner(
+    device: Device, trial: Trial, floats: WeightType, rows: int | None = None
+) -> TorchRunner:
     capacity = replace(trial.capacity, rows=rows or trial.capacity.rows)
-    plan = WeightPlan(Inventory(trial.architecture), trial.tensors, floats, None)
+    plan = TorchWeightPlan(Inventory(trial.architecture), trial.tensors, floats, None)
     weights, draws = DeviceWeights(plan, device.place), NoisyDraws(device)
-    return TorchProgram(device, draws, trial.architecture, weights, capacity, DTYPES[floats])
+    return TorchRunner(device, draws, trial.architecture, weights, capacity, DTYPES[floats])
 
 
-def _require_same_in_any_tile(device: Device, trial: Trial, floats: Type) -> None:
+def _require_same_in_any_tile(device: Device, trial: Trial, floats: WeightType) -> None:
     """Tiles of all heights are written to add in one order, but the compiler has the last word."""
-    program = _program(device, trial, floats, max(_TILE_ROWS))
+    runner = _runner(device, trial, floats, max(_TILE_ROWS))
     [whole] = trial.batch
     rows = [replace(whole, tokens=[t], start=at, outputs=1) for at, t in enumerate(whole.tokens)]
-    alone = np.vstack([program.run([row]).copy() for row in rows])
+    alone = np.vstack([runner.run([row]).copy() for row in rows])
     for count in (n // len(rows) for n in _TILE_ROWS):
-        if not np.array_equal(program.run([whole] * count), np.vstack([alone] * count)):
+        if not np.array_equal(runner.run([whole] * count), np.vstack([alone] * count)):
             raise _failure("a result depends on the number of rows")
 
 
-def _problem_of_graphs(device: Device, trial: Trial, floats: Type, eager: FloatArray) -> str | None:
+def _problem_of_graphs(
+    device: Device, trial: Trial, floats: WeightType, eager: FloatArray
+) -> str | None:
     try:
         same = np.array_equal(run_trial(device, trial, floats), eager)
     except RuntimeError as error:

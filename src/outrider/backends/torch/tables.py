@@ -6,18 +6,19 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from outrider.backends.snapshot_rules import check_snapshots
+from outrider.api.config import PAGE_TOKENS
+from outrider.backends.model_runner import Capacity
+from outrider.backends.state_checkpoints import check_state_checkpoints
 from outrider.backends.state_kinds import by_pool, rules_in
-from outrider.core.arrays import ceil_div
-from outrider.core.backend import Capacity
-from outrider.core.batch import PAGE_TOKENS, Batch, Segment
-from outrider.core.ops import State
+from outrider.backends.step import Batch, Segment
+from outrider.models.ops import State
+from outrider.system.arrays import ceil_div
 
 # Each sequence has a list of pages, one of recent pages, and one of the snapshots to save.
 _LISTS = 3
 
 
-class Rows(NamedTuple):
+class RowTables(NamedTuple):
     """Each has an entry for every row, but the last two, which have one for every output.
 
     Attributes:
@@ -41,22 +42,22 @@ class Rows(NamedTuple):
     origins: torch.Tensor
     resumed: torch.Tensor
     page_lists: torch.Tensor
-    recent_lists: torch.Tensor
+    window_lists: torch.Tensor
     save_lists: torch.Tensor
     slots: torch.Tensor
     slots_before: torch.Tensor
-    recent_slots: torch.Tensor
+    window_slots: torch.Tensor
     live: torch.Tensor
     outputs: torch.Tensor
     live_outputs: torch.Tensor
 
 
-class Shape(NamedTuple):
+class TableShape(NamedTuple):
     rows: int
     outputs: int
 
 
-class BatchTables:
+class TorchBatchTables:
     """A row of padding is a sequence of one token, in the spare pages.
 
     Of a segment's pages and snapshots, it only looks at the kinds that `state` needs.
@@ -73,7 +74,7 @@ class BatchTables:
         self._capacity, self._vocab_size = capacity, vocab_size
         self._has_kept, self._has_recent = map(bool, by_pool(state))
         self._recurs = bool(rules_in(state))
-        self._head = len(Rows._fields) * rows
+        self._head = len(RowTables._fields) * rows
         lists = capacity.rows * (self._has_kept + self._has_recent + self._recurs)
         size = self._head + _LISTS + lists * ceil_div(capacity.positions, PAGE_TOKENS)
         self._staged = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
@@ -81,22 +82,22 @@ class BatchTables:
         self.lists = self._sent[self._head :]
         self.fill([])
 
-    def rows(self, shape: Shape) -> Rows:
-        *by_row, outputs, live = self._sent[: self._head].view(len(Rows._fields), -1)
+    def rows(self, shape: TableShape) -> RowTables:
+        *by_row, outputs, live = self._sent[: self._head].view(len(RowTables._fields), -1)
         cut = [each[: shape.rows] for each in by_row]
-        return Rows._make([*cut, outputs[: shape.outputs], live[: shape.outputs]])
+        return RowTables._make([*cut, outputs[: shape.outputs], live[: shape.outputs]])
 
-    def fill(self, batch: Batch) -> Shape:
+    def fill(self, batch: Batch) -> TableShape:
         """With one copy, which nobody waits for."""
         staged, capacity = self._staged.numpy(), self._capacity
         if self._recurs:
-            check_snapshots(batch, capacity.snapshots)
-        table = Rows(*staged[: self._head].reshape(len(Rows._fields), -1))
+            check_state_checkpoints(batch, capacity.state_checkpoints)
+        table = RowTables(*staged[: self._head].reshape(len(RowTables._fields), -1))
         lists = staged[self._head :]
-        staged[: self._head], lists[:_LISTS] = 0, (capacity.pages, capacity.recent_pages, -1)
-        table.stops[:], table.resumed[:], table.recent_lists[:], table.save_lists[:] = 1, -1, 1, 2
+        staged[: self._head], lists[:_LISTS] = 0, (capacity.pages, capacity.window_pages, -1)
+        table.stops[:], table.resumed[:], table.window_lists[:], table.save_lists[:] = 1, -1, 1, 2
         table.slots[:] = capacity.pages * PAGE_TOKENS
-        table.recent_slots[:] = capacity.recent_pages * PAGE_TOKENS
+        table.window_slots[:] = capacity.window_pages * PAGE_TOKENS
         row, output, listed = 0, 0, _LISTS
 
         def add_list(numbers: np.ndarray) -> int:
@@ -123,9 +124,9 @@ class BatchTables:
                 slots, table.page_lists[own] = _slots(held, reach), add_list(held)
                 table.slots[own], table.slots_before[own] = slots[1:], slots[:-1]
             if self._has_recent:
-                held = _held(segment.recents, length, capacity.recent_pages)
-                table.recent_slots[own] = _slots(held, reach[1:])
-                table.recent_lists[own] = add_list(held)
+                held = _held(segment.window_table, length, capacity.window_pages)
+                table.window_slots[own] = _slots(held, reach[1:])
+                table.window_lists[own] = add_list(held)
             if self._recurs:
                 table.save_lists[own] = add_list(_saves(segment, stop))
                 table.origins[own], table.resumed[own] = segment.resumes or (0, -1)
@@ -141,7 +142,7 @@ class BatchTables:
         table.live_outputs[:output] = 1
         used = slice(self._head + listed)
         self._sent[used].copy_(self._staged[used], non_blocking=True)
-        return Shape(row, output)
+        return TableShape(row, output)
 
 
 def _held(pages: Sequence[int], length: int, limit: int) -> np.ndarray:

@@ -8,19 +8,23 @@ from typing import NamedTuple
 import torch
 import xxhash
 from gguf import GGML_QUANT_SIZES
-from gguf import GGMLQuantizationType as Type
 
+from outrider.api.config import Quantization
 from outrider.backends.weight_tally import Traffic, WeightTally, tensor_of
-from outrider.core.config import Quantization
-from outrider.core.inventory import Group, Inventory
-from outrider.core.ops import Matrix, Vector
+from outrider.models.inventory import Group, Inventory
+from outrider.models.ops import Matrix, Vector
 from outrider.weights.blocks import BLOCK
 from outrider.weights.quantization import FLOAT_TYPES, Use, convert, decode
 from outrider.weights.tensor import StoredTensor
+from outrider.weights.types import WeightType
 
-DTYPES = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
-NIBBLES = (Type.Q4_0, Type.MXFP4)
-_QUANTIZED = (Type.Q8_0, *NIBBLES)
+DTYPES = {
+    WeightType.F32: torch.float32,
+    WeightType.F16: torch.float16,
+    WeightType.BF16: torch.bfloat16,
+}
+NIBBLES = (WeightType.Q4_0, WeightType.MXFP4)
+_QUANTIZED = (WeightType.Q8_0, *NIBBLES)
 _LARGEST_EXPONENT = 252  # of MXFP4. With the next, its largest code would overflow a float.
 _SLAB_WEIGHTS = 1 << 24
 
@@ -29,7 +33,7 @@ class Fused(NamedTuple):
     """Matrices of one type that share their input, and so are one product."""
 
     matrices: Group
-    type: Type
+    type: WeightType
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -47,7 +51,7 @@ class Fused(NamedTuple):
         return self.shape[0] * self.one_expert.bytes
 
 
-class WeightPlan(WeightTally):
+class TorchWeightPlan(WeightTally):
     """`floats` is the type of all that is not quantized, and that products are rounded to."""
 
     native_types = (*_QUANTIZED, *FLOAT_TYPES)
@@ -56,11 +60,11 @@ class WeightPlan(WeightTally):
         self,
         inventory: Inventory,
         tensors: Mapping[str, StoredTensor],
-        floats: Type,
+        floats: WeightType,
         quantization: Quantization | None,
         use: Use = "target",
     ) -> None:
-        def type_of(matrix: Matrix) -> Type:
+        def type_of(matrix: Matrix) -> WeightType:
             return _running_type(matrix, tensor_of(matrix, tensors).type, quantization, floats)
 
         self.floats = floats
@@ -72,15 +76,17 @@ class WeightPlan(WeightTally):
         super().__init__(inventory, tensors, self.groups, use)
 
 
-def _running_type(matrix: Matrix, stored: Type, wanted: Quantization | None, floats: Type) -> Type:
+def _running_type(
+    matrix: Matrix, stored: WeightType, wanted: Quantization | None, floats: WeightType
+) -> WeightType:
     if matrix.role == "sensitive":
-        return Type.F32
+        return WeightType.F32
     if stored in _QUANTIZED:
         return stored
     if wanted == "none" or matrix.inputs % BLOCK or (stored in FLOAT_TYPES and not wanted):
         return floats
     coarse = stored in FLOAT_TYPES and wanted == "q4_0" and matrix.role != "output"
-    return Type.Q4_0 if coarse else Type.Q8_0
+    return WeightType.Q4_0 if coarse else WeightType.Q8_0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,25 +114,25 @@ class Weight:
         codes = numbers.unflatten(1, (scales.shape[1], -1))
         if self.fused.type in NIBBLES:
             codes = torch.cat([codes & 15, codes >> 4], dim=2)
-        if self.fused.type == Type.MXFP4:
+        if self.fused.type == WeightType.MXFP4:
             # A code is a float of four bits. Moved into a half float, it is 2 ** 14 times smaller.
             sizes = ((codes & 7).short() << 9).view(torch.float16).float() * 2**14
             codes = torch.where(codes < 8, sizes, -sizes)
             scales = (scales.int() << 23).clamp(min=1 << 22).view(torch.float32)
-        elif self.fused.type == Type.Q4_0:
+        elif self.fused.type == WeightType.Q4_0:
             codes = codes.float() - 8
         return (codes * scales.float()[..., None]).flatten(1)
 
 
 class DeviceWeights:
-    """What it lacks, it takes from the `lender`."""
+    """What it lacks, it takes from the `kv_source`."""
 
     def __init__(
         self,
-        plan: WeightPlan,
+        plan: TorchWeightPlan,
         device: torch.device,
         advance: Callable[[int], object] = lambda _: None,
-        lender: "DeviceWeights | None" = None,
+        kv_source: "DeviceWeights | None" = None,
     ) -> None:
         self._plan, self._device, self._advance = plan, device, advance
         self.digest = xxhash.xxh3_128()
@@ -134,7 +140,7 @@ class DeviceWeights:
             each: torch.tensor(plan.tensors[each.name].floats(), device=device).flatten()
             for each in plan.vectors
         }
-        self.groups: dict[Group, list[Weight]] = (lender.groups if lender else {}) | {
+        self.groups: dict[Group, list[Weight]] = (kv_source.groups if kv_source else {}) | {
             group: list(map(self._uploaded, parts)) for group, parts in plan.groups.items()
         }
 
@@ -143,9 +149,9 @@ class DeviceWeights:
         (experts, outputs, inputs), kind = fused.shape, fused.type
         rows, scales = experts * outputs, None
         if kind in _QUANTIZED:
-            scale_type = torch.uint8 if kind == Type.MXFP4 else torch.float16
+            scale_type = torch.uint8 if kind == WeightType.MXFP4 else torch.float16
             scales = self._empty(rows, inputs // BLOCK, scale_type)
-        dtype = DTYPES.get(kind) or (torch.int8 if kind == Type.Q8_0 else torch.uint8)
+        dtype = DTYPES.get(kind) or (torch.int8 if kind == WeightType.Q8_0 else torch.uint8)
         numbers, row = self._empty(rows, inputs // 2 if kind in NIBBLES else inputs, dtype), 0
         for matrices in zip(*(matrix.parts() for matrix in fused.matrices), strict=True):
             for matrix in matrices:
@@ -176,7 +182,7 @@ class DeviceWeights:
 
 def _fill(
     tensor: StoredTensor,
-    kind: Type,
+    kind: WeightType,
     numbers: torch.Tensor,
     scales: torch.Tensor | None,
     digest: xxhash.xxh3_128,
@@ -198,6 +204,8 @@ def _fill(
             scales[slab] = torch.tensor(blocks[..., :head]).flatten(1).view(scales.dtype)
             numbers[slab] = torch.tensor(blocks[..., head:]).flatten(1).view(numbers.dtype)
         magnitudes = (numbers if scales is None else scales)[slab]
-        sound = magnitudes <= _LARGEST_EXPONENT if kind == Type.MXFP4 else magnitudes.isfinite()
+        sound = (
+            magnitudes <= _LARGEST_EXPONENT if kind == WeightType.MXFP4 else magnitudes.isfinite()
+        )
         if not sound.is_meta and not sound.all():
             tensor.refuse_its_numbers()

@@ -8,6 +8,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+from outrider.api.config import Config
+from outrider.api.errors import ConfigError
+from outrider.api.params import SamplingParams
 from outrider.bench.cases import batches_by_workload
 from outrider.bench.endpoint import Endpoint
 from outrider.bench.local import FixedLengthContender, LocalContender
@@ -21,11 +24,8 @@ from outrider.bench.verdict import verdict_on
 from outrider.bench.workloads import built_in_workloads, read_workloads
 from outrider.cli.options.bench import DEFAULT_COUNT, OtherServer
 from outrider.cli.options.sampling import params_from
-from outrider.core.config import Config
-from outrider.core.errors import ConfigError
-from outrider.core.params import SamplingParams
-from outrider.service.drafters import max_draft_tokens
-from outrider.service.loader import load
+from outrider.loading.drafters import max_draft_tokens
+from outrider.loading.loader import load
 from outrider.service.service import Service
 
 

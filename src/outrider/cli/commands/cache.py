@@ -3,10 +3,10 @@
 import argparse
 import math
 
-from outrider.core.cache_contents import Entry, entries
-from outrider.core.disk_cache import cache_folder
-from outrider.core.errors import ConfigError, printable
-from outrider.core.progress import format_bytes
+from outrider.api.errors import ConfigError, printable
+from outrider.system.cache_contents import Entry, entries
+from outrider.system.disk_cache import cache_folder
+from outrider.system.progress import format_bytes
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -4,13 +4,13 @@ import contextlib
 import sys
 from argparse import Namespace
 
+from outrider.api.errors import RequestError
 from outrider.cli.options.sampling import params_from, with_fallbacks
 from outrider.cli.terminal.keyboard import turns
 from outrider.cli.terminal.reply import ReplyPrinter
-from outrider.core.errors import RequestError
-from outrider.service.loader import load
+from outrider.frontend.chat.conversation import Conversation, effort_arguments
+from outrider.loading.loader import load
 from outrider.service.service import Service
-from outrider.text.chat.conversation import Conversation, effort_arguments
 
 
 def run(arguments: Namespace) -> None:

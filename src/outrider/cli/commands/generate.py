@@ -6,7 +6,7 @@ from argparse import Namespace
 
 from outrider.cli.options.sampling import params_from, with_fallbacks
 from outrider.cli.terminal.reply import ReplyPrinter
-from outrider.service.loader import load
+from outrider.loading.loader import load
 from outrider.service.service import Service
 
 

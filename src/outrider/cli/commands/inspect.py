@@ -5,13 +5,11 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
 
-from outrider.core.batch import PAGE_TOKENS
-from outrider.core.config import Config
-from outrider.core.errors import OutriderError, printable
-from outrider.core.ops import FINAL_STATE
-from outrider.core.progress import format_bytes
-from outrider.models.heads.block import BlockHead
-from outrider.service.choice import (
+from outrider.api.config import PAGE_TOKENS, Config
+from outrider.api.errors import OutriderError, printable
+from outrider.frontend.defaults import read_generation_config
+from outrider.loading.loader import chat_format_of
+from outrider.loading.plan import (
     BUILT_IN,
     OpenedDraft,
     choose_draft,
@@ -22,9 +20,10 @@ from outrider.service.choice import (
     open_draft,
     open_target,
 )
-from outrider.service.defaults import read_generation_config
-from outrider.service.loader import chat_format_of
-from outrider.service.opening import Opened, OpenedHead
+from outrider.loading.resolve import Opened, OpenedHead
+from outrider.models.heads.block import BlockHead
+from outrider.models.ops import FINAL_STATE
+from outrider.system.progress import format_bytes
 from outrider.text.vocabulary import require_same_vocabulary
 
 _LARGEST_PAYING_SHARE = 1 / 3
@@ -97,8 +96,8 @@ def _describe_head(opened: OpenedHead) -> Lines:
         f"{opened.model.kind} head: {layers} of width {head.layers[0].spec.hidden_size}, "
         f"{head.output.outputs} tokens, {guesses} guess{'es' * (guesses > 1)} in a pass",
     )
-    after = ", ".join(map(str, head.taps))
-    yield "Reads", "the final state" if FINAL_STATE in head.taps else f"after {after} layers"
+    after = ", ".join(map(str, head.aux_layers))
+    yield "Reads", "the final state" if FINAL_STATE in head.aux_layers else f"after {after} layers"
     yield "Runs as", f"{weights.type_names}, {format_bytes(opened.weight_bytes)}"
     if missing and not opened.built_in:
         yield "To download", format_bytes(missing)
@@ -129,7 +128,7 @@ def _memory(config: Config, target: Opened, draft: OpenedDraft | None) -> Lines:
         "Memory",
         f"{', '.join(needs)} ({footprint.page_bytes / PAGE_TOKENS / 1e3:.0f} kB a token)",
     )
-    if each := footprint.trail_bytes(1, longest) - footprint.trail_bytes(0, longest):
+    if each := footprint.hybrid_bytes(1, longest) - footprint.hybrid_bytes(0, longest):
         yield "", f"windows and recurrent state take up to {format_bytes(each)} for each request"
     yield "Available", format_bytes(memory_for(target))
     yield "Fits here", f"with a context of {fit(config, target, draft).context} tokens"

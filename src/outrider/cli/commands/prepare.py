@@ -3,8 +3,8 @@
 import sys
 from argparse import Namespace
 
-from outrider.core.disk_cache import cache_folder
-from outrider.service.preparation import prepare
+from outrider.loading.prepare import prepare
+from outrider.system.disk_cache import cache_folder
 
 
 def run(arguments: Namespace) -> None:

@@ -5,13 +5,13 @@ import contextlib
 import gc
 import sys
 
+from outrider.api.config import Config
 from outrider.cli.settings.effective import Settings
 from outrider.cluster.launch import serve_replicas
-from outrider.core.config import Config
+from outrider.loading.loader import load
 from outrider.server.banner import banner
 from outrider.server.listener import HttpServer
 from outrider.server.settings import ServerSettings
-from outrider.service.loader import load
 from outrider.service.service import Service
 
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any, NoReturn
 
+from outrider.api.errors import did_you_mean, printable
 from outrider.cli.options.bench import add_bench_options
 from outrider.cli.options.help import CACHE_ACTIONS, COMMANDS, OVERVIEW
 from outrider.cli.options.sampling import add_sampling_options
 from outrider.cli.settings import own
-from outrider.core.errors import did_you_mean, printable
 
 BAD_USAGE = 2
 _UNUSED_DAYS = 30

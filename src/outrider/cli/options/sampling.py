@@ -4,10 +4,10 @@ import argparse
 import logging
 from dataclasses import fields, replace
 
+from outrider.api.params import SamplingParams, given_fields
+from outrider.api.sampling_settings import Settings
 from outrider.cli.settings.kinds import WHOLE
 from outrider.cli.settings.own import SETTINGS
-from outrider.core.params import SamplingParams, given_fields
-from outrider.core.sampling_settings import Settings
 
 logger = logging.getLogger(__name__)
 

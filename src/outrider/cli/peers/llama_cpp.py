@@ -14,7 +14,7 @@ from outrider.cli.settings.kinds import (
     SWITCH,
     TEXT,
     TEXTS,
-    Kind,
+    ValueKind,
 )
 
 _MODEL, _HUB_MODEL = "-m $LLAMA_ARG_MODEL", "--hf-repo -hf -hfr $LLAMA_ARG_HF_REPO"
@@ -65,7 +65,7 @@ def _key_files(names: list[str], _: Others) -> Outcome:
     return {"api-key": More([key for name in names for key in read_key_file(name)])}
 
 
-def _sets(spellings: str, kind: Kind, meaning: str, outcome: Callable[..., Outcome]) -> Flag:
+def _sets(spellings: str, kind: ValueKind, meaning: str, outcome: Callable[..., Outcome]) -> Flag:
     return honoured(spellings, kind, meaning, lambda value, _: outcome(value))
 
 

@@ -1,15 +1,15 @@
 """llama.cpp's sampling flags, which bring its defaults with them."""
 
-from outrider.cli.peers.rules import honoured, refused, without_effect
-from outrider.cli.settings import own
-from outrider.cli.settings.flag import Flag, Others, Outcome, Refusal
-from outrider.cli.settings.kinds import NAMES, WHOLE
-from outrider.core.errors import RequestError
-from outrider.core.sampling_settings import (
+from outrider.api.errors import RequestError
+from outrider.api.sampling_settings import (
     LLAMA_CPP_DEFAULTS,
     LLAMA_CPP_RANDOM_SEEDS,
     resolve,
 )
+from outrider.cli.peers.rules import honoured, refused, without_effect
+from outrider.cli.settings import own
+from outrider.cli.settings.flag import Flag, Others, Outcome, Refusal
+from outrider.cli.settings.kinds import NAMES, WHOLE
 
 # A flag does what it does in llama.cpp only beside these: `--temp 2` without cut-offs is noise.
 DEFAULTS = {"sampling-fallbacks": LLAMA_CPP_DEFAULTS}

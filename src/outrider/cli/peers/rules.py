@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from outrider.api.config import MAX_RUNNING_REQUESTS
+from outrider.api.controls import MAX_DRAFT_TOKENS
 from outrider.cli.settings import own
 from outrider.cli.settings.flag import Flag, NoEffect, Others, Outcome, Refusal, Translation
-from outrider.cli.settings.kinds import ANYTHING, SECTION, SWITCH, WHOLE, Kind, one_of
-from outrider.core.config import MAX_RUNNING_REQUESTS
-from outrider.core.controls import MAX_DRAFT_TOKENS
+from outrider.cli.settings.kinds import ANYTHING, SECTION, SWITCH, WHOLE, ValueKind, one_of
 
 WHOLE_DEVICE = "a model runs whole on one device, a GPU if there is one"
 PLANNED = "the planner measures what pays"
@@ -22,7 +22,7 @@ LOSSY = "it would change replies, which are always those of plain decoding"
 
 
 def honoured(
-    spellings: str, kind: Kind, meaning: str, translate: Translation, secret: bool = False
+    spellings: str, kind: ValueKind, meaning: str, translate: Translation, secret: bool = False
 ) -> Flag:
     names = tuple(spellings.split())
     return Flag(spellings=names, kind=kind, meaning=meaning, translate=translate, secret=secret)
@@ -103,7 +103,9 @@ def refused(
     ]
 
 
-def _listed(values: Sequence[str], switches: Sequence[str]) -> list[tuple[tuple[str, ...], Kind]]:
+def _listed(
+    values: Sequence[str], switches: Sequence[str]
+) -> list[tuple[tuple[str, ...], ValueKind]]:
     lists = (values, ANYTHING), (switches, SWITCH)
     return [(tuple(each.split()), kind) for flags, kind in lists for each in flags]
 

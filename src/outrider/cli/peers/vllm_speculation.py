@@ -1,5 +1,6 @@
 """The keys of vLLM's --speculative-config, and the flat flags that came before and after it."""
 
+from outrider.api.controls import read_schedule
 from outrider.cli.peers import rules
 from outrider.cli.peers.rules import honoured, refused, without_effect
 from outrider.cli.settings.flag import (
@@ -12,7 +13,6 @@ from outrider.cli.settings.flag import (
     Refusal,
 )
 from outrider.cli.settings.kinds import TABLE, TEXT
-from outrider.core.controls import read_schedule
 
 KEY = "--speculative-config."
 _SCHEDULER = "--scheduler-cls"

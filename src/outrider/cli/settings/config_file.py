@@ -9,11 +9,11 @@ from typing import Any
 
 import yaml
 
+from outrider.api.errors import ConfigError
 from outrider.cli.settings.flag import Catalogue, Flag, Given, problem
 from outrider.cli.settings.kinds import Raw, as_raw, parse_json, shown, with_repeats
 from outrider.cli.settings.own import FLAGS
-from outrider.core.errors import ConfigError
-from outrider.core.files import read_text
+from outrider.system.files import read_text
 
 _MAX_BYTES = 256 << 10
 _MAX_DEPTH = 8

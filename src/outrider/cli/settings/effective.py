@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
 
+from outrider.api.config import Config
+from outrider.api.controls import PlannerControls
+from outrider.api.errors import ConfigError, check_count
 from outrider.cli.settings import own
 from outrider.cli.settings.flag import (
     Fallback,
@@ -17,9 +20,6 @@ from outrider.cli.settings.flag import (
     SettingsError,
 )
 from outrider.cluster.placement import MAX_REPLICAS, refuse_a_numbered_gpu
-from outrider.core.config import Config
-from outrider.core.controls import PlannerControls
-from outrider.core.errors import ConfigError, check_count
 from outrider.server.settings import ServerSettings
 
 Built = TypeVar("Built")

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from outrider.cli.settings.kinds import ANYTHING, SWITCH, Kind, Raw, shown
-from outrider.core.errors import ConfigError, did_you_mean
+from outrider.api.errors import ConfigError, did_you_mean
+from outrider.cli.settings.kinds import ANYTHING, SWITCH, Raw, ValueKind, shown
 
 Verdict = Literal["honoured", "no effect", "refused"]
 _NEGATION = re.compile(r"(?<=^--)no-|(?<=^\$OUTRIDER_)NO_|(?<=^\$LLAMA_ARG_)NO_")
@@ -54,7 +54,7 @@ class Flag:
     """
 
     spellings: tuple[str, ...]
-    kind: Kind
+    kind: ValueKind
     meaning: str
     translate: Translation
     verdict: Verdict = "honoured"

@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
-from outrider.core.errors import ConfigError
-from outrider.core.files import read_text
+from outrider.api.errors import ConfigError
+from outrider.system.files import read_text
 
 _MAX_BYTES = 1 << 20
 _COMMENT = re.compile(r"(^|\s)#.*")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple
 
-from outrider.core.controls import unquoted
+from outrider.api.controls import unquoted
 
 # Text, or lists and mappings of it.
 Raw = str | list[Any] | dict[str, Any]
@@ -20,7 +20,7 @@ _MULTIPLIERS = {"": 1, "k": 1000, "K": 1 << 10, "m": 10**6, "M": 1 << 20}
 _SHOWN_CHARACTERS = 300
 
 
-class Kind(NamedTuple):
+class ValueKind(NamedTuple):
     """`read` gives None for the default, and raises a ValueError that says what it expects.
 
     `words` is how many follow the flag on a command line. The lists of a flag that `adds_up` are
@@ -63,7 +63,7 @@ def shown(raw: Raw) -> str:
     return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
 
 
-def one_of(*choices: str) -> Kind:
+def one_of(*choices: str) -> ValueKind:
     def read(raw: Raw) -> str:
         word = _text(raw).strip().lower()
         # What a program that writes YAML makes of a bare `off`.
@@ -72,7 +72,7 @@ def one_of(*choices: str) -> Kind:
             raise ValueError(f"one of {', '.join(choices)}")
         return word
 
-    return Kind(read)
+    return ValueKind(read)
 
 
 def _text(raw: Raw) -> str:
@@ -164,16 +164,16 @@ def _mended(text: str) -> str:
     return f"{{{', '.join(entries)}}}" if entries else '{"key": "value"}'
 
 
-TEXT = Kind(_text)
-WHOLE = Kind(_whole)
-COUNT_OR_DEFAULT = Kind(_count_or_default)
-NUMBER = Kind(_number)
-SWITCH = Kind(_truth, words="none")
-FLOAT_TYPE = Kind(_float_type)
-TABLE = Kind(_table)
-SECTION = Kind(_section)
-NAMES = Kind(_entries, words="several")
-KEYS = Kind(_entries, words="several", adds_up=True)
-TEXTS = Kind(_texts, adds_up=True)
-ORIGINS = Kind(_origins, adds_up=True)
-ANYTHING = Kind(lambda raw: raw)
+TEXT = ValueKind(_text)
+WHOLE = ValueKind(_whole)
+COUNT_OR_DEFAULT = ValueKind(_count_or_default)
+NUMBER = ValueKind(_number)
+SWITCH = ValueKind(_truth, words="none")
+FLOAT_TYPE = ValueKind(_float_type)
+TABLE = ValueKind(_table)
+SECTION = ValueKind(_section)
+NAMES = ValueKind(_entries, words="several")
+KEYS = ValueKind(_entries, words="several", adds_up=True)
+TEXTS = ValueKind(_texts, adds_up=True)
+ORIGINS = ValueKind(_origins, adds_up=True)
+ANYTHING = ValueKind(lambda raw: raw)

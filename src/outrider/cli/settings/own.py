@@ -5,11 +5,19 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, get_args
 
+from outrider.api.config import BackendName, Config, DraftKind, Quantization, SpeculationMode
+from outrider.api.controls import CodeMode, DraftLengths, PlannerControls
 from outrider.cli.settings import kinds
 from outrider.cli.settings.flag import Flag, NoEffect, Others, Outcome, Refusal, Translation
-from outrider.cli.settings.kinds import COUNT_OR_DEFAULT, NUMBER, SWITCH, TABLE, TEXT, WHOLE, Kind
-from outrider.core.config import BackendName, Config, DraftKind, Quantization, SpeculationMode
-from outrider.core.controls import CodeMode, DraftLengths, PlannerControls
+from outrider.cli.settings.kinds import (
+    COUNT_OR_DEFAULT,
+    NUMBER,
+    SWITCH,
+    TABLE,
+    TEXT,
+    WHOLE,
+    ValueKind,
+)
 from outrider.server.settings import ServerSettings
 
 VARIABLE_PREFIX = "OUTRIDER_"
@@ -28,7 +36,7 @@ class Setting:
     """
 
     name: str
-    kind: Kind
+    kind: ValueKind
     metavar: str | None
     help: str
     stored_as: str | None = None

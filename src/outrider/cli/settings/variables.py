@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from outrider.api.errors import ConfigError
 from outrider.cli.settings.flag import Catalogue, Given
 from outrider.cli.settings.own import FLAGS, VARIABLE_PREFIX
-from outrider.core.errors import ConfigError
 from outrider.server.settings import KEY_VARIABLE
 
 _WATCHED = (VARIABLE_PREFIX, "LLAMA_ARG_", "VLLM_ADAPTIVE_K_", "VLLM_DRAFT_TRUNC_")

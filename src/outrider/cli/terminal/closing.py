@@ -1,8 +1,8 @@
 """The line after a reply: its speed, and what speculation did for it."""
 
+from outrider.api.results import Completion, SpeculationStats, Stats
 from outrider.cli.terminal.legend import Legend
 from outrider.cli.terminal.screen import DIM, Phrase
-from outrider.core.results import Completion, SpeculationStats, Stats
 from outrider.speculation.advice import REASONS_IN_WORDS
 from outrider.speculation.track import Reason
 

@@ -5,9 +5,9 @@ from itertools import cycle
 
 from rich.style import Style
 
+from outrider.api.errors import printable
 from outrider.cli.terminal.screen import Phrase
-from outrider.core.errors import printable
-from outrider.service.origins import DrafterKind
+from outrider.frontend.origins import DrafterKind
 
 # The page's hues, in tones that light and dark grounds both show. No two differ in colour alone.
 _LOOKUP, _DRAFT = Style.parse("underline dodger_blue1"), Style.parse("bold dark_orange3")

@@ -4,12 +4,12 @@ import contextlib
 import sys
 from collections.abc import Generator, Iterable
 
+from outrider.api.errors import printable
+from outrider.api.results import Chunk, join_chunks
 from outrider.cli.terminal.closing import closing_line, stopped_line
 from outrider.cli.terminal.legend import Legend
 from outrider.cli.terminal.screen import DIM, Phrase, Screen
-from outrider.core.errors import printable
-from outrider.core.results import Chunk, join_chunks
-from outrider.service.origins import Span, Traced, kind_of
+from outrider.frontend.origins import Span, Traced, kind_of
 from outrider.service.service import Service
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, TextIO
 from rich.color import ColorSystem
 from rich.style import Style
 
-from outrider.core.errors import printable
+from outrider.api.errors import printable
 
 PLAIN, DIM = Style.null(), Style(dim=True)
 _RESET = "\x1b[0m"

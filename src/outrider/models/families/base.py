@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from outrider.core.ops import Activation
 from outrider.models.binding import GGUF_NAMING, Naming
-from outrider.models.spec import Spec
+from outrider.models.config import ModelConfig
+from outrider.models.ops import Activation
 from outrider.weights.checkpoint import Checkpoint
 
 Count = Annotated[int, Field(gt=0, le=4096)]
@@ -56,7 +56,7 @@ class Family(BaseModel):
         return checkpoint
 
     @abstractmethod
-    def spec(self) -> Spec:
+    def spec(self) -> ModelConfig:
         """Raises `ValueError` if the fields contradict each other."""
 
 

@@ -1,8 +1,8 @@
 """What the families before Llama share: learned positions, layer norms, biases and no gate."""
 
+from outrider.models.config import ModelConfig
 from outrider.models.families.base import ACTIVATIONS, ActivationName, Count, Epsilon, Family, Size
 from outrider.models.rope import Context
-from outrider.models.spec import Spec
 
 
 class Classic(Family):
@@ -17,8 +17,8 @@ class Classic(Family):
     enable_bias: bool = True
     tie_word_embeddings: bool = True
 
-    def spec(self) -> Spec:
-        return Spec(
+    def spec(self) -> ModelConfig:
+        return ModelConfig(
             vocab_size=self.vocab_size,
             max_positions=self.max_position_embeddings,
             layers=self.num_hidden_layers,

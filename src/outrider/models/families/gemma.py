@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from outrider.models.config import ModelConfig, Variant
 from outrider.models.families import gemma_tensors
 from outrider.models.families.base import (
     ACTIVATIONS,
@@ -17,8 +18,7 @@ from outrider.models.families.base import (
     LayerTypes,
     Size,
 )
-from outrider.models.rope import Context, Rope, RopeScaling, Scale, Share
-from outrider.models.spec import Spec, Variant
+from outrider.models.rope import Context, RopeConfig, RopeScaling, Scale, Share
 from outrider.weights.checkpoint import Checkpoint
 
 _GGUF_FIELDS = {
@@ -89,12 +89,12 @@ class Gemma(Family):
             fields["sliding_window_pattern"] = pattern
         return fields
 
-    def spec(self) -> Spec:
+    def spec(self) -> ModelConfig:
         slides = self._slides()
         variants = tuple(self._variants(slides))
         pairs = zip(variants, slides, strict=True)
         full = next((each for each, windowed in pairs if not windowed), variants[0])
-        return Spec(
+        return ModelConfig(
             vocab_size=self.vocab_size,
             max_positions=full.rope.max_positions,
             layers=self.num_hidden_layers,
@@ -129,7 +129,7 @@ class Gemma(Family):
         self._require_one_for_each_layer("layer_types", self.layer_types)
         return [kind == "sliding_attention" for kind in self.layer_types]
 
-    def _rope(self, slides: bool, head_size: int) -> Rope:
+    def _rope(self, slides: bool, head_size: int) -> RopeConfig:
         kinds, divisors = self.rope_parameters or RopeByKind(), tuple[float, ...]()
         if slides:
             stated, theta = kinds.sliding_attention, self.rope_local_base_freq
@@ -140,7 +140,7 @@ class Gemma(Family):
         if isinstance(stated, Proportional):
             divisors, stated = stated.divisors(head_size), None
         scaling = (None if slides else self.rope_scaling) or stated or RopeScaling()
-        return Rope(
+        return RopeConfig(
             size=head_size,
             theta=scaling.rope_theta or theta,
             context=self.max_position_embeddings,

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
+from outrider.models.config import ModelConfig, Variant
 from outrider.models.families import gemma_tensors
 from outrider.models.families.base import (
     Count,
@@ -11,7 +12,6 @@ from outrider.models.families.base import (
 )
 from outrider.models.families.gemma import Gemma
 from outrider.models.rope import Scale
-from outrider.models.spec import Spec, Variant
 from outrider.weights.checkpoint import Checkpoint
 
 _LAYERS_OF_27B = 62
@@ -45,7 +45,7 @@ class Gemma3(Gemma):
             return checkpoint
         return gemma_tensors.with_one_added_to_norms(checkpoint)
 
-    def spec(self) -> Spec:
+    def spec(self) -> ModelConfig:
         return replace(super().spec(), attention_scale=self.query_pre_attn_scalar**-0.5)
 
     def _variants(self, slides: Sequence[bool]) -> list[Variant]:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from outrider.core.ops import Routing
+from outrider.models.config import ModelConfig, MoeConfig, Variant
 from outrider.models.families import gemma_tensors
 from outrider.models.families.base import (
     Count,
@@ -14,8 +14,8 @@ from outrider.models.families.base import (
     Size,
 )
 from outrider.models.families.gemma import Gemma, Proportional, RopeByKind
+from outrider.models.ops import Routing
 from outrider.models.rope import Context
-from outrider.models.spec import Mixture, Spec, Variant
 from outrider.weights.checkpoint import Checkpoint
 
 
@@ -70,14 +70,14 @@ class Gemma4(Gemma):
         checkpoint = gemma_tensors.with_scalars_spread(checkpoint, spec.hidden_size)
         return gemma_tensors.with_own_keys_and_values(checkpoint, naming, spec)
 
-    def spec(self) -> Spec:
+    def spec(self) -> ModelConfig:
         return replace(
             super().spec(),
             attention_scale=1.0,
             value_norm=True,
             layer_scales=True,
             layer_input_size=self.hidden_size_per_layer_input or 0,
-            mixture=self._mixture() if self.enable_moe_block else None,
+            moe=self._moe() if self.enable_moe_block else None,
         )
 
     def _slides(self) -> list[bool]:
@@ -88,16 +88,16 @@ class Gemma4(Gemma):
         kv_heads = self._for_each_layer("num_key_value_heads", self.num_key_value_heads)
         variants = []
         for number, windowed in enumerate(slides):
-            own, lender = self._overrides(number, windowed), self._lender(number, slides)
+            own, kv_source = self._overrides(number, windowed), self._kv_source(number, slides)
             head_size = own.head_dim or self.head_dim
-            is_doubled = self.use_double_wide_mlp and lender is not None
+            is_doubled = self.use_double_wide_mlp and kv_source is not None
             variant = Variant(
                 inner_size=inner_sizes[number] * (2 if is_doubled else 1),
                 kv_heads=own.num_key_value_heads or kv_heads[number],
                 head_size=head_size,
                 rope=self._rope(windowed, head_size),
                 keys_as_values=self.attention_k_eq_v and not windowed,
-                lender=lender,
+                kv_source=kv_source,
             )
             variants.append(variant)
         return variants
@@ -110,7 +110,7 @@ class Gemma4(Gemma):
         kv_heads = self.num_global_key_value_heads if self.attention_k_eq_v else None
         return LayerOverrides(head_dim=self.global_head_dim, num_key_value_heads=kv_heads)
 
-    def _lender(self, number: int, slides: Sequence[bool]) -> int | None:
+    def _kv_source(self, number: int, slides: Sequence[bool]) -> int | None:
         """The last layer of its own kind before those that share."""
         first_shared = self.num_hidden_layers - self.num_kv_shared_layers
         if number < first_shared:
@@ -127,13 +127,13 @@ class Gemma4(Gemma):
         self._require_one_for_each_layer(field, values)
         return values
 
-    def _mixture(self) -> Mixture:
+    def _moe(self) -> MoeConfig:
         experts, chosen = self.num_local_experts, self.num_experts_per_tok
         if not (experts and chosen and self.moe_intermediate_size):
             raise ValueError(
                 "enable_moe_block needs num_experts, top_k_experts and moe_intermediate_size"
             )
-        return Mixture(
+        return MoeConfig(
             routing=Routing(experts=experts, chosen=chosen),
             layers=range(self.num_hidden_layers),
             inner_size=self.moe_intermediate_size,

@@ -6,8 +6,8 @@ import numpy as np
 
 from outrider.models import binding
 from outrider.models.binding import Naming
+from outrider.models.config import ModelConfig
 from outrider.models.families.llama import LlamaLike
-from outrider.models.spec import Spec
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.tensor import computed
 
@@ -72,14 +72,16 @@ def with_scalars_spread(checkpoint: Checkpoint, width: int) -> Checkpoint:
     return replace(checkpoint, tensors={**checkpoint.tensors, **scalars})
 
 
-def with_own_keys_and_values(checkpoint: Checkpoint, naming: Naming, spec: Spec) -> Checkpoint:
+def with_own_keys_and_values(
+    checkpoint: Checkpoint, naming: Naming, spec: ModelConfig
+) -> Checkpoint:
     """Layers that share lose the idle projections that published checkpoints keep for them.
 
     The others gain ones for their value norm, which has no weight.
     """
     idle, norms = set[str](), {}
     for number, variant in enumerate(spec.variants):
-        if variant.lender is not None:
+        if variant.kv_source is not None:
             idle |= {f"blk.{number}.{module}" for module in _KEYS_AND_VALUES}
             continue
         form = "blk.{}.attn_v_norm" if naming.native else "layers.{}.self_attn.v_norm"

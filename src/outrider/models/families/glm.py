@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from pydantic import Field
 
-from outrider.core.ops import Routing
+from outrider.models.config import ModelConfig, MoeConfig
 from outrider.models.families.base import Count, CountOrZero, Epsilon, Size
 from outrider.models.families.llama import LlamaLike
+from outrider.models.ops import Routing
 from outrider.models.rope import Context, Scale, Share
-from outrider.models.spec import Mixture, Spec
 
 
 class Glm4Moe(LlamaLike):
@@ -39,7 +39,7 @@ class Glm4Moe(LlamaLike):
     first_k_dense_replace: CountOrZero = 1
     num_nextn_predict_layers: CountOrZero = Field(1, alias="num_mtp_layers")
 
-    def spec(self) -> Spec:
+    def spec(self) -> ModelConfig:
         routing = Routing(
             experts=self.num_local_experts,
             chosen=self.num_experts_per_tok,
@@ -49,7 +49,7 @@ class Glm4Moe(LlamaLike):
             groups=self.n_group,
             chosen_groups=self.topk_group,
         )
-        mixture = Mixture(
+        moe = MoeConfig(
             routing=routing,
             layers=range(self.first_k_dense_replace, self.num_hidden_layers),
             inner_size=self.moe_intermediate_size,
@@ -60,6 +60,6 @@ class Glm4Moe(LlamaLike):
             super().spec(),
             qkv_bias=self.attention_bias,
             qk_norm=self.use_qk_norm,
-            mixture=mixture,
+            moe=moe,
             spare_layers=self.num_nextn_predict_layers,
         )

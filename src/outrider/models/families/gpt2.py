@@ -5,10 +5,10 @@ from dataclasses import replace
 from pydantic import Field
 
 from outrider.models.binding import Naming
+from outrider.models.config import ModelConfig
 from outrider.models.families.base import ActivationName, Count, Size
 from outrider.models.families.classic import Classic
 from outrider.models.rope import Context
-from outrider.models.spec import Spec
 
 
 class Gpt2(Classic):
@@ -40,7 +40,7 @@ class Gpt2(Classic):
     scale_attn_weights: bool = True
     scale_attn_by_inverse_layer_idx: bool = False
 
-    def spec(self) -> Spec:
+    def spec(self) -> ModelConfig:
         return replace(
             super().spec(),
             attention_scale=None if self.scale_attn_weights else 1.0,

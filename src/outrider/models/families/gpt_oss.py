@@ -7,12 +7,12 @@ from typing import Any
 
 from pydantic import Field
 
-from outrider.core.errors import ModelError
-from outrider.core.ops import GLU_CAP, GLU_SHARPNESS, Routing
+from outrider.api.errors import ModelError
+from outrider.models.config import ModelConfig, MoeConfig
 from outrider.models.families.base import Count, Epsilon, Family, LayerTypes, Size, windowed_layers
 from outrider.models.families.llama import LlamaLike
+from outrider.models.ops import GLU_CAP, GLU_SHARPNESS, Routing
 from outrider.models.rope import Context, RopeScaling, Scale
-from outrider.models.spec import Mixture, Spec
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.quantization import FLOAT_TYPES
 from outrider.weights.tensor import StoredTensor
@@ -65,7 +65,7 @@ class GptOss(LlamaLike):
             "rope_parameters": {"rope_type": "default"},  # unless the file states a scaling
         }
 
-    def spec(self) -> Spec:
+    def spec(self) -> ModelConfig:
         for field, only in ("swiglu_limit", GLU_CAP), ("swiglu_alpha", GLU_SHARPNESS):
             if (stated := getattr(self, field)) != only:
                 raise ValueError(f"{field} is {stated}, and only {only} is supported")
@@ -79,7 +79,7 @@ class GptOss(LlamaLike):
             activation="capped_glu",
             window=self.sliding_window,
             windowed_layers=windowed_layers(self.layer_types, len(layers), otherwise=layers[::2]),
-            mixture=Mixture(
+            moe=MoeConfig(
                 routing=routing,
                 layers=layers,
                 inner_size=self.intermediate_size,

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from outrider.models.config import ModelConfig, with_experts
 from outrider.models.families.base import Count
 from outrider.models.families.llama import Llama
 from outrider.models.rope import Scale
-from outrider.models.spec import Spec, with_experts
 
 
 class Granite(Llama):
@@ -16,7 +16,7 @@ class Granite(Llama):
     residual_multiplier: Scale = 1.0
     logits_scaling: Scale = 1.0
 
-    def spec(self) -> Spec:
+    def spec(self) -> ModelConfig:
         return replace(
             super().spec(),
             attention_scale=self.attention_multiplier,
@@ -42,5 +42,5 @@ class GraniteMoe(Granite):
     num_local_experts: Count = 8
     num_experts_per_tok: Count = 2
 
-    def spec(self) -> Spec:
+    def spec(self) -> ModelConfig:
         return with_experts(super().spec(), self.num_local_experts, self.num_experts_per_tok)

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from outrider.models.binding import Naming
+from outrider.models.config import ModelConfig
 from outrider.models.families.base import ACTIVATIONS, ActivationName, Count, Epsilon, Family, Size
-from outrider.models.rope import Context, Rope, RopeScaling, Scale, Share
-from outrider.models.spec import Spec
+from outrider.models.rope import Context, RopeConfig, RopeScaling, Scale, Share
 
 
 class LlamaLike(Family):
@@ -55,18 +55,18 @@ class LlamaLike(Family):
     rotary_dim: Count | None = None
     rope_freqs: tuple[Scale, ...] = ()
 
-    def spec(self) -> Spec:
+    def spec(self) -> ModelConfig:
         head_size = self.head_dim or self.hidden_size // self.num_attention_heads
         scaling, newer = self._scaling(), self.rope_parameters or RopeScaling()
         share = scaling.partial_rotary_factor or newer.partial_rotary_factor
-        rope = Rope(
+        rope = RopeConfig(
             size=self.rotary_dim or int(head_size * (share or self.partial_rotary_factor or 1)),
             theta=scaling.rope_theta or newer.rope_theta or self.rope_theta,
             context=self.max_position_embeddings,
             scaling=scaling,
             divisors=self.rope_freqs,
         )
-        return Spec(
+        return ModelConfig(
             vocab_size=self.vocab_size,
             max_positions=rope.max_positions,
             layers=self.num_hidden_layers,
@@ -92,6 +92,6 @@ class Llama(LlamaLike):
     attention_bias: bool = False
     mlp_bias: bool = False
 
-    def spec(self) -> Spec:
+    def spec(self) -> ModelConfig:
         biased = self.attention_bias
         return replace(super().spec(), qkv_bias=biased, output_bias=biased, mlp_bias=self.mlp_bias)

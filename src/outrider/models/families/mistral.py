@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from outrider.models.config import ModelConfig, with_experts
 from outrider.models.families.base import Count, Epsilon, LayerTypes, Size, windowed_layers
 from outrider.models.families.llama import Llama, LlamaLike
 from outrider.models.rope import Context, Scale
-from outrider.models.spec import Spec, with_experts
 
 
 class Mistral(LlamaLike):
@@ -13,7 +13,7 @@ class Mistral(LlamaLike):
     sliding_window: Size | None = 4096
     layer_types: LayerTypes | None = None
 
-    def spec(self) -> Spec:
+    def spec(self) -> ModelConfig:
         count = self.num_hidden_layers
         layers = windowed_layers(self.layer_types, count, otherwise=range(count))
         return replace(super().spec(), window=self.sliding_window, windowed_layers=layers)
@@ -38,5 +38,5 @@ class Mixtral(Mistral):
     num_local_experts: Count = 8
     num_experts_per_tok: Count = 2
 
-    def spec(self) -> Spec:
+    def spec(self) -> ModelConfig:
         return with_experts(super().spec(), self.num_local_experts, self.num_experts_per_tok)

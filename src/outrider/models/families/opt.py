@@ -6,9 +6,9 @@ from typing import Literal
 from pydantic import Field
 
 from outrider.models.binding import Naming
+from outrider.models.config import ModelConfig
 from outrider.models.families.base import ActivationName, Size
 from outrider.models.families.classic import Classic
-from outrider.models.spec import Spec
 
 
 class Opt(Classic):
@@ -40,7 +40,7 @@ class Opt(Classic):
     remove_final_layer_norm: bool = Field(False, alias="_remove_final_layer_norm")
     layer_norm_elementwise_affine: Literal[True] = True
 
-    def spec(self) -> Spec:
+    def spec(self) -> ModelConfig:
         return replace(
             super().spec(),
             embedding_size=self.word_embed_proj_dim,

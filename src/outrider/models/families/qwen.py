@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from pydantic import Field
 
-from outrider.core.ops import Routing
+from outrider.models.config import ModelConfig, MoeConfig
 from outrider.models.families.base import Count, CountOrZero, LayerTypes, Size, windowed_layers
 from outrider.models.families.llama import LlamaLike
+from outrider.models.ops import Routing
 from outrider.models.rope import Context
-from outrider.models.spec import Mixture, Spec
 
 
 class Qwen2(LlamaLike):
@@ -20,7 +20,7 @@ class Qwen2(LlamaLike):
     max_window_layers: CountOrZero = 28
     layer_types: LayerTypes | None = None
 
-    def spec(self) -> Spec:
+    def spec(self) -> ModelConfig:
         window = self.sliding_window if self.use_sliding_window else None
         layers = self._windowed_layers()
         return replace(super().spec(), qkv_bias=True, window=window, windowed_layers=layers)
@@ -36,7 +36,7 @@ class Qwen3(Qwen2):
     head_dim: Count | None = 128
     attention_bias: bool = False
 
-    def spec(self) -> Spec:
+    def spec(self) -> ModelConfig:
         biased = self.attention_bias
         return replace(super().spec(), qk_norm=True, qkv_bias=biased, output_bias=biased)
 
@@ -52,7 +52,7 @@ class Qwen3Moe(Qwen3):
     decoder_sparse_step: Count = 1
     mlp_only_layers: frozenset[int] | None = None
 
-    def spec(self) -> Spec:
+    def spec(self) -> ModelConfig:
         routing = Routing(
             experts=self.num_local_experts,
             chosen=self.num_experts_per_tok,
@@ -60,8 +60,8 @@ class Qwen3Moe(Qwen3):
         )
         step, dense = self.decoder_sparse_step, self.mlp_only_layers or ()
         layers = tuple(i for i in range(step - 1, self.num_hidden_layers, step) if i not in dense)
-        mixture = Mixture(routing=routing, layers=layers, inner_size=self.moe_intermediate_size)
-        return replace(super().spec(), mixture=mixture)
+        moe = MoeConfig(routing=routing, layers=layers, inner_size=self.moe_intermediate_size)
+        return replace(super().spec(), moe=moe)
 
     def _windowed_layers(self) -> tuple[int, ...]:
         return tuple(range(self.num_hidden_layers))

@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from outrider.core.ops import Routing
+from outrider.models.config import ModelConfig, MoeConfig, Recurrence
 from outrider.models.families.base import Count, CountOrZero, Size
 from outrider.models.families.llama import LlamaLike
 from outrider.models.families.qwen_hybrid_tensors import adapt_tensors
+from outrider.models.ops import Routing
 from outrider.models.rope import Context, Share
-from outrider.models.spec import Mixture, Recurrence, Spec
 from outrider.weights.checkpoint import Checkpoint
 
 _StateSide = Annotated[int, Field(gt=0, le=1024)]
@@ -100,7 +100,7 @@ class Qwen35(LlamaLike):
     def adapted(self, checkpoint: Checkpoint) -> Checkpoint:
         return adapt_tensors(checkpoint, self.spec(), self._recurrence())
 
-    def spec(self) -> Spec:
+    def spec(self) -> ModelConfig:
         return replace(
             super().spec(),
             qk_norm=True,
@@ -137,12 +137,12 @@ class Qwen35Moe(Qwen35):
     num_local_experts: Count = Field(256, alias="num_experts")
     num_experts_per_tok: Count = 8
 
-    def spec(self) -> Spec:
-        mixture = Mixture(
+    def spec(self) -> ModelConfig:
+        moe = MoeConfig(
             routing=Routing(experts=self.num_local_experts, chosen=self.num_experts_per_tok),
             layers=range(self.num_hidden_layers),
             inner_size=self.intermediate_size,
             shared_size=self.shared_expert_intermediate_size,
             shared_gate=True,
         )
-        return replace(super().spec(), mixture=mixture)
+        return replace(super().spec(), moe=moe)

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from outrider.core.errors import ModelError
-from outrider.models.spec import Recurrence, Spec
+from outrider.api.errors import ModelError
+from outrider.models.config import ModelConfig, Recurrence
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.quantization import FLOAT_TYPES
 from outrider.weights.tensor import StoredTensor, in_pieces
@@ -16,7 +16,7 @@ from outrider.weights.tensor import StoredTensor, in_pieces
 _OFFSET_NORM = re.compile(r"(?<!linear_attn\.)norm(_embedding|_hidden)?\.weight$")
 
 
-def adapt_tensors(checkpoint: Checkpoint, spec: Spec, recurrence: Recurrence) -> Checkpoint:
+def adapt_tensors(checkpoint: Checkpoint, spec: ModelConfig, recurrence: Recurrence) -> Checkpoint:
     """A tensor of an unexpected shape is left for binding to refuse."""
 
     def adapt(name: str, tensor: StoredTensor) -> StoredTensor:
@@ -39,7 +39,7 @@ def adapt_tensors(checkpoint: Checkpoint, spec: Spec, recurrence: Recurrence) ->
 
 
 def _attention_unfused(
-    tensors: Mapping[str, StoredTensor], spec: Spec, recurrence: Recurrence
+    tensors: Mapping[str, StoredTensor], spec: ModelConfig, recurrence: Recurrence
 ) -> dict[str, StoredTensor]:
     """In GGUF, attention's three projections as one have the name of a recurrent layer's."""
     unfused = dict(tensors)
@@ -56,7 +56,7 @@ def _attention_unfused(
     return unfused
 
 
-def _queries_then_gates(tensor: StoredTensor, spec: Spec) -> StoredTensor:
+def _queries_then_gates(tensor: StoredTensor, spec: ModelConfig) -> StoredTensor:
     """As stored, each head's query is followed by its gate."""
     if tensor.shape != (2 * spec.heads * spec.head_size, spec.hidden_size):
         return tensor

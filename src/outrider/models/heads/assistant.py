@@ -7,8 +7,8 @@ of the guesses before it only through the hidden state that the last one left in
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from outrider.core.ops import FINAL_STATE, Matrix, Memo, Ops, Tensor
 from outrider.models.layer import Layer, matrix_of, norm_of
+from outrider.models.ops import FINAL_STATE, HiddenStateCache, Matrix, Ops, Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class Assistant:
     output: Matrix
     centroids: Matrix | None
     max_positions: int
-    taps: tuple[int, ...] = (FINAL_STATE,)
+    aux_layers: tuple[int, ...] = (FINAL_STATE,)
 
     @property
     def vocab_size(self) -> int:
@@ -36,26 +36,26 @@ class Assistant:
     def borrowed(self) -> tuple[Matrix, ...]:
         return (self.embedding,)
 
-    def absorb(self, ops: Ops[Tensor], states: Sequence[Tensor]) -> None:
+    def draft_extend(self, ops: Ops[Tensor], states: Sequence[Tensor]) -> None:
         [final_state] = states
-        ops.keep(final_state, self._memo)
+        ops.store_hidden(final_state, self._hidden_cache)
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
         """For segments of one row."""
-        spec, outer = self.layers[0].spec, self._memo.width
+        spec, outer = self.layers[0].spec, self._hidden_cache.width
         token = ops.scale(ops.embed(self.embedding), self.embedding_scale)
-        both = ops.concat(token, ops.recall(self._memo))
+        both = ops.concat(token, ops.load_hidden(self._hidden_cache))
         x = ops.linear(both, matrix_of("nextn.pre_projection", spec.hidden_size, 2 * outer))
         for layer in self.layers:
             x = layer.finish(ops, layer.add_feed_forward(ops, layer.add_attention(ops, x)))
         x = ops.norm(x, norm_of(spec, "output_norm"))
         state = ops.linear(x, matrix_of("nextn.post_projection", outer, spec.hidden_size))
-        ops.keep(state, self._memo)
+        ops.store_hidden(state, self._hidden_cache)
         x = ops.output_rows(x)
         if self.centroids:
             return ops.concat(ops.linear(x, self.centroids), x)
         return ops.linear(x, self.output)
 
     @property
-    def _memo(self) -> Memo:
-        return Memo("hidden state", self.embedding.inputs)
+    def _hidden_cache(self) -> HiddenStateCache:
+        return HiddenStateCache("hidden state", self.embedding.inputs)

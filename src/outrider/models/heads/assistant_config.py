@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from outrider.core.errors import ModelError
-from outrider.core.inventory import Inventory
-from outrider.core.ops import Matrix, Vector
+from outrider.api.errors import ModelError
 from outrider.models.binding import Naming, bind
+from outrider.models.config import ModelConfig
 from outrider.models.decoder import Decoder
 from outrider.models.families import gemma_tensors
 from outrider.models.families.base import Size
@@ -15,11 +14,12 @@ from outrider.models.families.gemma4 import Gemma4
 from outrider.models.gguf_config import config_of_gguf, unprefixed_metadata
 from outrider.models.heads.assistant import Assistant
 from outrider.models.heads.config import OWN_OUTPUT
-from outrider.models.heads.fit import Host, Needs, require_fit
+from outrider.models.heads.fit import HeadRequirements, Host, require_fit
 from outrider.models.heads.model import HeadModel
 from outrider.models.heads.readout import Clusters, Readout, Tokens
+from outrider.models.inventory import Inventory
+from outrider.models.ops import Matrix, Vector
 from outrider.models.registry import refuse_quantized, text_fields, validated
-from outrider.models.spec import Spec
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.tensor import TOKEN_ORDER, StoredTensor
 
@@ -53,7 +53,7 @@ class AssistantConfig(Gemma4):
     hidden_size_per_layer_input: Literal[0] | None = 0
     enable_moe_block: Literal[False] = False
 
-    def spec(self) -> Spec:
+    def spec(self) -> ModelConfig:
         clusters, chosen = self.num_centroids, self.centroid_intermediate_top_k
         if self.use_ordered_embeddings and (self.vocab_size % clusters or chosen > clusters):
             raise ValueError(
@@ -69,13 +69,15 @@ class AssistantConfig(Gemma4):
         spec, target, width = self.spec(), host.decoder, self.backbone_hidden_size
         alone = list(map(Decoder(spec).layer, range(spec.layers)))
         borrowers = [layer.attention for layer in alone]
-        require_fit(name, Needs(width, width, None, (), self.vocab_size, borrowers), host)
-        lenders = filter(None, map(host.lender_for, borrowers))
+        require_fit(
+            name, HeadRequirements(width, width, None, (), self.vocab_size, borrowers), host
+        )
+        kv_sources = filter(None, map(host.kv_source_for, borrowers))
         centroids = Matrix(_CENTROIDS, self.num_centroids, self.hidden_size, role="output")
         return Assistant(
             layers=tuple(
-                layer.sharing(lender, anchored=True)
-                for layer, lender in zip(alone, lenders, strict=True)
+                layer.sharing(kv_source, anchored=True)
+                for layer, kv_source in zip(alone, kv_sources, strict=True)
             ),
             embedding=target.embedding,
             embedding_scale=target.spec.embedding_scale,
@@ -84,7 +86,7 @@ class AssistantConfig(Gemma4):
             max_positions=target.max_positions,
         )
 
-    def _lender(self, number: int, slides: Sequence[bool]) -> None:
+    def _kv_source(self, number: int, slides: Sequence[bool]) -> None:
         """All its lenders are the target's."""
 
 

@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from outrider.core.ops import Convolution, Matrix, Ops, Tensor, Vector
 from outrider.models.heads.parts import HeadBase, HeadLayer
 from outrider.models.layer import matrix_of, norm_of, scaled
+from outrider.models.ops import Convolution, Matrix, Ops, Tensor, Vector
 
 
 @dataclass(frozen=True)
-class Block:
+class DraftBlock:
     """Row i guesses its own token, or the next one if `anchor_guesses`."""
 
     size: int
@@ -36,11 +36,11 @@ class Refinements:
 
 @dataclass(frozen=True, kw_only=True)
 class BlockHead(HeadBase):
-    block: Block
+    block: DraftBlock
     embedding_scale: float
     refinements: Refinements | None
 
-    def absorb(self, ops: Ops[Tensor], states: Sequence[Tensor]) -> None:
+    def draft_extend(self, ops: Ops[Tensor], states: Sequence[Tensor]) -> None:
         spec = self.layers[0].spec
         fusion = matrix_of("fc", spec.hidden_size, len(states) * spec.hidden_size)
         context = ops.norm(ops.linear(ops.concat(*states), fusion), norm_of(spec, "hidden_norm"))

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
-from outrider.core.ops import Memo, Ops, Tensor
 from outrider.models.heads.parts import HeadBase, HeadLayer
 from outrider.models.layer import matrix_of, norm_of
+from outrider.models.ops import HiddenStateCache, Ops, Tensor
 
 # Position 0 has no state before it, so its row is never attended to.
 FIRST_POSITION = 1
@@ -25,8 +25,8 @@ class ChainHead(HeadBase, ABC):
     output_norm: str
     feeds_normed: bool
 
-    def absorb(self, ops: Ops[Tensor], states: Sequence[Tensor]) -> None:
-        ops.keep(self._fuse(ops, states), self._memo)
+    def draft_extend(self, ops: Ops[Tensor], states: Sequence[Tensor]) -> None:
+        ops.store_hidden(self._fuse(ops, states), self._hidden_cache)
         _, inputs = self._up_to_the_last_layer(ops)
         self.layers[-1].store(ops, inputs)
 
@@ -34,7 +34,7 @@ class ChainHead(HeadBase, ABC):
         """For segments of one row."""
         x = _through(ops, self.layers[-1], *self._up_to_the_last_layer(ops))
         normed = ops.norm(x, norm_of(self.layers[-1].spec, self.output_norm))
-        ops.keep(normed if self.feeds_normed else x, self._memo)
+        ops.store_hidden(normed if self.feeds_normed else x, self._hidden_cache)
         return ops.linear(ops.output_rows(normed), self.output)
 
     @abstractmethod
@@ -46,11 +46,11 @@ class ChainHead(HeadBase, ABC):
         """The first layer's residual, and the input of its attention."""
 
     @property
-    def _memo(self) -> Memo:
-        return Memo("hidden state", self.layers[0].spec.hidden_size)
+    def _hidden_cache(self) -> HiddenStateCache:
+        return HiddenStateCache("hidden state", self.layers[0].spec.hidden_size)
 
     def _up_to_the_last_layer(self, ops: Ops[Tensor]) -> tuple[Tensor, Tensor]:
-        x, inputs = self._enter(ops, ops.embed(self.embedding), ops.recall(self._memo))
+        x, inputs = self._enter(ops, ops.embed(self.embedding), ops.load_hidden(self._hidden_cache))
         for layer, following in pairwise(self.layers):
             x = _through(ops, layer, x, inputs)
             inputs = following.norm(ops, x, "attn_norm")

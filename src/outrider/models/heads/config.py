@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AliasChoices, Field
 
-from outrider.core.ops import Matrix
+from outrider.models.config import ModelConfig
 from outrider.models.decoder import Decoder
 from outrider.models.families.base import Count, CountOrZero, LayerTypes, Size, windowed_layers
 from outrider.models.families.llama import LlamaLike
@@ -16,7 +16,7 @@ from outrider.models.heads.block import BlockHead
 from outrider.models.heads.chain import ChainHead
 from outrider.models.heads.parts import HeadLayer
 from outrider.models.heads.readout import Readout
-from outrider.models.spec import Spec
+from outrider.models.ops import Matrix
 from outrider.weights.tensor import StoredTensor
 
 AnyHead = Assistant | BlockHead | ChainHead
@@ -69,7 +69,7 @@ class HeadConfig(LlamaLike):
     def usual_drafts(self) -> int | None:
         return self.speculative_tokens
 
-    def spec(self) -> Spec:
+    def spec(self) -> ModelConfig:
         is_qwen = self.model_type.startswith("qwen")
         slides = not is_qwen if self.use_sliding_window is None else self.use_sliding_window
         first_windowed = self.max_window_layers if is_qwen else 0
@@ -88,7 +88,7 @@ class HeadConfig(LlamaLike):
         )
 
     @abstractmethod
-    def taps(self, target_layers: int) -> list[int]: ...
+    def aux_layers(self, target_layers: int) -> list[int]: ...
 
     @abstractmethod
     def head(self, target: Decoder, holdings: Holdings) -> AnyHead: ...
@@ -114,7 +114,7 @@ class HeadConfig(LlamaLike):
             rows = self.draft_vocab_size or self.vocab_size
             output = Matrix(OWN_OUTPUT, rows, self.hidden_size, role="output")
         return {
-            "taps": tuple(self.taps(target.spec.layers)),
+            "aux_layers": tuple(self.aux_layers(target.spec.layers)),
             "embedding": embedding,
             "output": output,
             "borrowed": tuple(each for each in (embedding, output) if each in theirs),

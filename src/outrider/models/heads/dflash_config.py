@@ -6,16 +6,15 @@ from typing import Literal
 
 from pydantic import AliasChoices, Field
 
-from outrider.core.backend import DRAFT_PASS_ROWS
-from outrider.core.ops import Matrix
+from outrider.models.config import ModelConfig
 from outrider.models.decoder import Decoder
 from outrider.models.families.base import Count
-from outrider.models.heads.block import Block, BlockHead, Refinements
+from outrider.models.heads.block import BlockHead, DraftBlock, Refinements
 from outrider.models.heads.config import HeadConfig, Holdings, TapList
 from outrider.models.heads.parts import HeadLayer
 from outrider.models.heads.readout import Codebook, Readout, Selector
+from outrider.models.ops import DRAFT_PASS_ROWS, Matrix
 from outrider.models.rope import Scale
-from outrider.models.spec import Spec
 from outrider.weights.tensor import StoredTensor
 
 _CODEBOOKS = ("selector_predecessor.weight", "selector_successor.weight")
@@ -48,7 +47,7 @@ class DFlashConfig(HeadConfig):
     def usual_drafts(self) -> int:
         return self.speculative_tokens or self._block.guesses_in(self.block_size)
 
-    def spec(self) -> Spec:
+    def spec(self) -> ModelConfig:
         if self.target_hidden_size not in (None, self.hidden_size):
             raise ValueError("a DFlash head must be as wide as its target")
         spec = super().spec()
@@ -57,7 +56,7 @@ class DFlashConfig(HeadConfig):
         # speculators' window is so many positions before the anchor.
         return replace(spec, window=spec.window + 1) if spec.window and self._anchored else spec
 
-    def taps(self, target_layers: int) -> list[int]:
+    def aux_layers(self, target_layers: int) -> list[int]:
         if self.aux_hidden_state_layer_ids:
             return self.aux_hidden_state_layer_ids
         count, layers = self.num_hidden_layers, [target_layers // 2]
@@ -82,8 +81,8 @@ class DFlashConfig(HeadConfig):
         return replace(readout, multiplier=self.output_multiplier, softcap=softcap)
 
     @property
-    def _block(self) -> Block:
-        return Block(self.block_size, self.mask_token_id, self.sample_from_anchor)
+    def _block(self) -> DraftBlock:
+        return DraftBlock(self.block_size, self.mask_token_id, self.sample_from_anchor)
 
     @property
     def _anchored(self) -> bool:
@@ -124,7 +123,7 @@ class DFlash2Config(DFlashConfig):
     selector_rank: Count = 256
     selector_top_k: Count = 16
 
-    def spec(self) -> Spec:
+    def spec(self) -> ModelConfig:
         if self.hidden_size % self.conv_group_size:
             raise ValueError("hidden_size must be a multiple of conv_group_size")
         if self.is_reduced:

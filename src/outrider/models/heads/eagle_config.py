@@ -26,7 +26,7 @@ class Eagle3Config(HeadConfig):
     norm_output: bool = False
     use_aux_hidden_state: Literal[True] = True
 
-    def taps(self, target_layers: int) -> list[int]:
+    def aux_layers(self, target_layers: int) -> list[int]:
         return self.aux_hidden_state_layer_ids or [2, target_layers // 2, target_layers - 3]
 
     def head(self, target: Decoder, holdings: Holdings) -> Eagle3:

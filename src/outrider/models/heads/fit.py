@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from outrider.core.errors import ModelError
-from outrider.core.ops import Attention
+from outrider.api.errors import ModelError
 from outrider.models.decoder import Decoder
+from outrider.models.ops import Attention
 
 # Tables are padded past their last token, by up to about this much.
 _MOST_PADDING = 1024
@@ -18,16 +18,16 @@ class Host(NamedTuple):
     decoder: Decoder
     tokens: int
 
-    def lender_for(self, borrower: Attention) -> Attention | None:
+    def kv_source_for(self, borrower: Attention) -> Attention | None:
         """The keys and values that its last layer of the same kind, windowed or full, sees."""
         for number in reversed(range(self.decoder.spec.layers)):
             layer = self.decoder.layer(number)
             if bool(layer.attention.window) == bool(borrower.window):
-                return layer.borrowing.lender if layer.borrowing else layer.attention
+                return layer.shared_kv.kv_source if layer.shared_kv else layer.attention
         return None
 
 
-class Needs(NamedTuple):
+class HeadRequirements(NamedTuple):
     """What a head expects of its target. It borrows tables of `borrowed_width`, if any.
 
     It attends over the target's keys and values with each of the `borrowers`.
@@ -36,12 +36,14 @@ class Needs(NamedTuple):
     width: int
     borrowed_width: int | None
     layers: int | None
-    taps: Sequence[int]
+    aux_layers: Sequence[int]
     vocab_size: int
     borrowers: Sequence[Attention] = ()
 
 
-def require_fit(name: str, needs: Needs, host: Host, made_for: str | None = None) -> None:
+def require_fit(
+    name: str, needs: HeadRequirements, host: Host, made_for: str | None = None
+) -> None:
     if differences := list(_differences(needs, host)):
         advice = f"it was made for {made_for}" if made_for else "a head fits only its own target"
         raise ModelError(
@@ -49,7 +51,7 @@ def require_fit(name: str, needs: Needs, host: Host, made_for: str | None = None
         )
 
 
-def _differences(needs: Needs, host: Host) -> Iterator[str]:
+def _differences(needs: HeadRequirements, host: Host) -> Iterator[str]:
     spec, table = host.decoder.spec, host.decoder.embedding
     if needs.width != spec.hidden_size:
         yield f"it reads a hidden size of {needs.width}, and the target's is {spec.hidden_size}"
@@ -60,7 +62,7 @@ def _differences(needs: Needs, host: Host) -> Iterator[str]:
         )
     if needs.layers not in (None, spec.layers):
         yield f"it expects {needs.layers} layers, and the target has {spec.layers}"
-    elif outside := [tap for tap in needs.taps if not 0 <= tap <= spec.layers]:
+    elif outside := [tap for tap in needs.aux_layers if not 0 <= tap <= spec.layers]:
         yield f"it reads the state after {outside[0]} layers, and the target has {spec.layers}"
     padding = needs.vocab_size - host.tokens
     if needs.vocab_size != spec.vocab_size and not 0 <= padding <= _MOST_PADDING:
@@ -72,8 +74,10 @@ def _differences(needs: Needs, host: Host) -> Iterator[str]:
 
 
 def _unlike(borrower: Attention, host: Host) -> str | None:
-    kind, lender = "windowed" if borrower.window else "full", host.lender_for(borrower)
-    if lender is None:
+    kind, kv_source = "windowed" if borrower.window else "full", host.kv_source_for(borrower)
+    if kv_source is None:
         return f"it reads the keys and values of a {kind} layer, and the target has none"
-    wanted, found = (f"{each.kv_heads} KV heads of {each.head_size}" for each in (borrower, lender))
+    wanted, found = (
+        f"{each.kv_heads} KV heads of {each.head_size}" for each in (borrower, kv_source)
+    )
     return None if wanted == found else f"its {kind} layers read {wanted}, and the target's {found}"

@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any, Literal, NoReturn
 
-from outrider.core.errors import ModelError
+from outrider.api.errors import ModelError
 from outrider.weights.checkpoint import Checkpoint
 
 Kind = Literal["EAGLE-3", "DFlash", "DFlash2", "MTP", "Gemma 4 assistant"]

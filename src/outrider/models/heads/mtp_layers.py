@@ -3,15 +3,15 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from outrider.core.errors import ModelError
-from outrider.core.inventory import Inventory
-from outrider.core.ops import FINAL_STATE
+from outrider.api.errors import ModelError
 from outrider.models.binding import Naming, bind
 from outrider.models.heads.chain import FIRST_POSITION, Mtp
-from outrider.models.heads.fit import Host, Needs, require_fit
+from outrider.models.heads.fit import HeadRequirements, Host, require_fit
 from outrider.models.heads.model import HeadModel
 from outrider.models.heads.parts import HeadLayer
 from outrider.models.heads.readout import Readout
+from outrider.models.inventory import Inventory
+from outrider.models.ops import FINAL_STATE
 from outrider.models.registry import Reading, read_family
 from outrider.weights.checkpoint import Checkpoint
 
@@ -60,14 +60,14 @@ def build_mtp(checkpoint: Checkpoint, host: Host) -> HeadModel:
     if not own.tensors:
         raise ModelError(f"{checkpoint.name} has no MTP layer")
     spec, target = reading.family.spec(), host.decoder
-    needs = Needs(spec.hidden_size, spec.hidden_size, spec.layers, (), spec.vocab_size)
+    needs = HeadRequirements(spec.hidden_size, spec.hidden_size, spec.layers, (), spec.vocab_size)
     require_fit(checkpoint.name, needs, host)
-    mixture = spec.mixture and replace(spec.mixture, layers=(number,))
-    spec = replace(spec, mixture=mixture, spare_layers=0)
+    moe = spec.moe and replace(spec.moe, layers=(number,))
+    spec = replace(spec, moe=moe, spare_layers=0)
     layer = HeadLayer(spec, spec.rotation(), number, inputs=spec.hidden_size, first=FIRST_POSITION)
     head = Mtp(
         layers=(layer,),
-        taps=(FINAL_STATE,),
+        aux_layers=(FINAL_STATE,),
         embedding=target.embedding,
         output=target.output,
         borrowed=(target.embedding, target.output),

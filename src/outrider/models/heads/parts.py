@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from outrider.core.ops import Attention, Matrix, Ops, Tensor
 from outrider.models.layer import Layer
+from outrider.models.ops import Attention, Matrix, Ops, Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +27,7 @@ class HeadLayer(Layer):
             first=self.first,
             causal=self.causal,
             anchored=self.anchored,
-            recent=False,
+            windowed=False,
         )
 
     def store(self, ops: Ops[Tensor], x: Tensor) -> None:
@@ -51,7 +51,7 @@ class HeadBase:
     """`embedding` and `output` are its own, unless they are among the `borrowed`."""
 
     layers: tuple[HeadLayer, ...]
-    taps: tuple[int, ...]
+    aux_layers: tuple[int, ...]
     embedding: Matrix
     output: Matrix
     borrowed: tuple[Matrix, ...]

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.core.arrays import ByteArray, FloatArray
+from outrider.system.arrays import ByteArray, FloatArray
 from outrider.weights.quantization import decode
 from outrider.weights.tensor import StoredTensor
 

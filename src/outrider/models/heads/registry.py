@@ -7,21 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from outrider.core.errors import ModelError
-from outrider.core.inventory import Inventory
-from outrider.core.ops import Vector
+from outrider.api.errors import ModelError
 from outrider.models.binding import bind
 from outrider.models.heads.assistant_config import build_assistant, parse_assistant
 from outrider.models.heads.block import BlockHead
 from outrider.models.heads.config import OWN_EMBEDDING, OWN_OUTPUT, HeadConfig, Holdings
 from outrider.models.heads.dflash_config import DFlash2Config, DFlashConfig
 from outrider.models.heads.eagle_config import Eagle3Config
-from outrider.models.heads.fit import Host, Needs, require_fit
+from outrider.models.heads.fit import HeadRequirements, Host, require_fit
 from outrider.models.heads.kinds import Kind, kind_in_config, target_named_by
 from outrider.models.heads.model import HeadModel
 from outrider.models.heads.mtp_layers import build_mtp
 from outrider.models.heads.readout import Readout, Tokens
 from outrider.models.heads.settings import settings_in_config, settings_of
+from outrider.models.inventory import Inventory
+from outrider.models.ops import Vector
 from outrider.models.registry import parse_config, refuse_quantized, validated
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.quantization import FLOAT_TYPES
@@ -65,11 +65,11 @@ def build_head(checkpoint: Checkpoint, kind: Kind, host: Host) -> HeadModel:
         qk_norm="blk.0.attn_q_norm.weight" in held,
     )
     head = config.head(host.decoder, holdings)
-    needs = Needs(
+    needs = HeadRequirements(
         width=config.target_hidden_size or config.hidden_size,
         borrowed_width=config.hidden_size if head.borrowed else None,
         layers=config.num_target_layers,
-        taps=head.taps,
+        aux_layers=head.aux_layers,
         vocab_size=config.vocab_size,
     )
     require_fit(name, needs, host, target_named_by(checkpoint))

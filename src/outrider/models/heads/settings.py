@@ -39,8 +39,8 @@ def _eagle_settings(config: Mapping[str, Any]) -> Any:
     """SpecForge's ids name layers' outputs, and others' their inputs. Only its own begin at 1."""
     match settings := config.get("eagle_config"):
         case {"eagle_aux_hidden_state_layer_ids": [1, *_] as ids, **others}:
-            taps = [each + 1 if isinstance(each, int) else each for each in ids]
-            return {**others, "eagle_aux_hidden_state_layer_ids": taps}
+            aux_layers = [each + 1 if isinstance(each, int) else each for each in ids]
+            return {**others, "eagle_aux_hidden_state_layer_ids": aux_layers}
     return settings
 
 

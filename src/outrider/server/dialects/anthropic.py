@@ -6,22 +6,22 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from outrider.core.errors import RequestError
-from outrider.core.grammar import Structure
-from outrider.core.results import TokenLogprob
+from outrider.api.errors import RequestError
+from outrider.api.results import TokenLogprob
+from outrider.frontend.chat.conversation import Conversation, Tool
+from outrider.frontend.chat.messages import require_text
+from outrider.frontend.frontend import Frontend
+from outrider.frontend.requests import GenerateRequest
 from outrider.server.body import ListOf
 from outrider.server.dialects.base import Defaults, Json, QueryBody, new_id
-from outrider.server.dialects.blocks import Block, BlockWriter
+from outrider.server.dialects.blocks import BlockWriter, ContentBlock
 from outrider.server.dialects.sampling import SamplingBody, TextPart
 from outrider.server.dialects.structure import Format
 from outrider.server.dialects.tools import Budget, exactly
 from outrider.server.fields import Shape
 from outrider.server.generation import Generation, Piece
 from outrider.server.totals import Totals
-from outrider.service.calls import Call
-from outrider.service.frontend import Frontend
-from outrider.text.chat.conversation import Conversation, Tool
-from outrider.text.chat.messages import require_text
+from outrider.structured_output.source import Structure
 
 _DELTAS = {
     "text": ("text_delta", "text"),
@@ -53,14 +53,14 @@ class ToolResultBlock(Shape):
     content: str | ListOf[TextPart] | None = None
 
 
-ContentBlock = Annotated[
+InputBlock = Annotated[
     TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")
 ]
 
 
 class Turn(Shape):
     role: Literal["user", "assistant", "system"]
-    content: str | ListOf[ContentBlock]
+    content: str | ListOf[InputBlock]
 
     @field_validator("content", mode="before")
     @classmethod
@@ -169,7 +169,7 @@ class MessagesBody(SamplingBody, ConversationFields):
     stop_sequences: ListOf[str] | None = None
     output_format: Format | None = None
 
-    def call(self, defaults: Defaults) -> Call:
+    def call(self, defaults: Defaults) -> GenerateRequest:
         others = [self.stop] if isinstance(self.stop, str) else self.stop
         self.stop = [*(self.stop_sequences or ()), *(others or ())]
         return self._call([self.conversation()], defaults)
@@ -202,12 +202,12 @@ class MessagesWriter(BlockWriter):
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return [{"type": "message_start", "message": self._header | empty}]
 
-    def _opened(self, block: Block) -> list[Json]:
+    def _opened(self, block: ContentBlock) -> list[Json]:
         return [
             {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
         ]
 
-    def _extended(self, block: Block, text: str, logprobs: list[TokenLogprob]) -> list[Json]:
+    def _extended(self, block: ContentBlock, text: str, logprobs: list[TokenLogprob]) -> list[Json]:
         kind, key = _DELTAS[block.kind]
         return [
             {
@@ -217,7 +217,7 @@ class MessagesWriter(BlockWriter):
             }
         ]
 
-    def _closed(self, block: Block) -> list[Json]:
+    def _closed(self, block: ContentBlock) -> list[Json]:
         return [{"type": "content_block_stop", "index": block.index}]
 
     def _last_events(self, piece: Piece, totals: Totals) -> list[Json]:
@@ -233,7 +233,7 @@ def _joined(text: str | list[TextPart]) -> str:
     return text if isinstance(text, str) else "\n".join(part.text for part in text)
 
 
-def _content(block: Block) -> Json:
+def _content(block: ContentBlock) -> Json:
     if block.kind == "text":
         return {"type": "text", "text": block.text}
     if block.kind == "reasoning":

@@ -6,16 +6,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from outrider.core.results import TokenLogprob
+from outrider.api.results import TokenLogprob
+from outrider.frontend.frontend import Frontend
+from outrider.frontend.requests import GenerateRequest
 from outrider.server.fields import Shape
 from outrider.server.foreign_fields import PROMPT_FIELDS, REPLY_FIELDS
 from outrider.server.generation import Generation, Piece
 from outrider.server.totals import Totals
-from outrider.service.calls import Call
-from outrider.service.frontend import Frontend
 
 Json = dict[str, Any]
-# The sampling settings for requests that give none, as `core/sampling_settings.py` names them.
+# The sampling settings for requests that give none, as `api/sampling_settings.py` names them.
 Defaults = Mapping[str, Any]
 
 
@@ -63,7 +63,7 @@ class GenerationBody(Shape, ABC):
         return sorted({str(name) for name in names if name not in (None, "")})
 
     @abstractmethod
-    def call(self, defaults: Defaults) -> Call: ...
+    def call(self, defaults: Defaults) -> GenerateRequest: ...
 
     @abstractmethod
     def writer(self, generation: Generation) -> Writer: ...

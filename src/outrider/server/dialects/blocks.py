@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from outrider.core.results import TokenLogprob
+from outrider.api.results import TokenLogprob
 from outrider.server.dialects.base import Json, Writer, new_id
 from outrider.server.generation import Generation, Piece
 from outrider.server.totals import Totals
 
 
 @dataclass
-class Block:
+class ContentBlock:
     """For a call, `name` is the tool's, and the text is its arguments."""
 
     kind: Literal["text", "reasoning", "call"]
@@ -33,7 +33,7 @@ class BlockWriter(Writer):
 
     def __init__(self, generation: Generation) -> None:
         super().__init__(generation)
-        self.blocks: list[Block] = []
+        self.blocks: list[ContentBlock] = []
         self._unplaced_logprobs: list[TokenLogprob] = []
 
     def whole(self, replies: Sequence[Piece], totals: Totals) -> Json:
@@ -50,22 +50,22 @@ class BlockWriter(Writer):
         self._unplaced_logprobs += piece.logprobs
         for kind, text in piece.parts:
             if kind == "call":
-                events += self._open(Block(kind, len(self.blocks), name=text))
+                events += self._open(ContentBlock(kind, len(self.blocks), name=text))
                 continue
             if kind != "arguments" and not (self.blocks and self.blocks[-1].kind == kind):
-                events += self._open(Block(kind, len(self.blocks)))
+                events += self._open(ContentBlock(kind, len(self.blocks)))
             logprobs = self._take_logprobs() if kind == "text" else []
             self.blocks[-1].pieces.append(text)
             self.blocks[-1].logprobs += logprobs
             events += self._extended(self.blocks[-1], text, logprobs)
         if piece.finish:
-            events += [] if self.blocks else self._open(Block("text", 0))
+            events += [] if self.blocks else self._open(ContentBlock("text", 0))
             self.blocks[-1].logprobs += self._take_logprobs()
             self.blocks[-1].cut_off = piece.finish == "length"
             events += self._closed(self.blocks[-1])
         return events
 
-    def _open(self, block: Block) -> list[Json]:
+    def _open(self, block: ContentBlock) -> list[Json]:
         closing = self._closed(self.blocks[-1]) if self.blocks else []
         self.blocks.append(block)
         return closing + self._opened(block)
@@ -75,13 +75,15 @@ class BlockWriter(Writer):
         return taken
 
     @abstractmethod
-    def _opened(self, block: Block) -> list[Json]: ...
+    def _opened(self, block: ContentBlock) -> list[Json]: ...
 
     @abstractmethod
-    def _extended(self, block: Block, text: str, logprobs: list[TokenLogprob]) -> list[Json]: ...
+    def _extended(
+        self, block: ContentBlock, text: str, logprobs: list[TokenLogprob]
+    ) -> list[Json]: ...
 
     @abstractmethod
-    def _closed(self, block: Block) -> list[Json]: ...
+    def _closed(self, block: ContentBlock) -> list[Json]: ...
 
     @abstractmethod
     def _last_events(self, piece: Piece, totals: Totals) -> list[Json]: ...

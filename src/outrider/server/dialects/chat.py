@@ -5,21 +5,21 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from outrider.core.errors import RequestError
+from outrider.api.errors import RequestError
+from outrider.frontend.chat.conversation import MAX_TOOLS, Conversation, effort_arguments
+from outrider.frontend.requests import GenerateRequest
 from outrider.server.body import ListOf
 from outrider.server.dialects.base import Defaults, Json, described_logprob, new_id
 from outrider.server.dialects.openai import OpenAiBody, OpenAiWriter
 from outrider.server.dialects.sampling import Alternatives
-from outrider.server.dialects.tools import Budget, Function, exactly
+from outrider.server.dialects.tools import Budget, FunctionDefinition, exactly
 from outrider.server.fields import Shape
 from outrider.server.generation import Generation, Piece
-from outrider.service.calls import Call
-from outrider.text.chat.conversation import MAX_TOOLS, Conversation, effort_arguments
 
 
 class FunctionTool(Shape):
     type: Literal["function"] = "function"
-    function: Function
+    function: FunctionDefinition
 
 
 class AllowedTools(Shape):
@@ -43,15 +43,15 @@ class ChatBody(OpenAiBody):
         None
     )
     parallel_tool_calls: bool | None = None
-    functions: ListOf[Function] | None = None
-    function_call: Literal["none", "auto"] | Function | None = None
+    functions: ListOf[FunctionDefinition] | None = None
+    function_call: Literal["none", "auto"] | FunctionDefinition | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: Json | None = None
     reasoning_effort: str | None = None
     thinking_token_budget: Budget | None = None
 
-    def call(self, defaults: Defaults) -> Call:
+    def call(self, defaults: Defaults) -> GenerateRequest:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         logprobs = (self.top_logprobs or 0) if self.logprobs else None
@@ -83,8 +83,10 @@ class ChatBody(OpenAiBody):
 
     def _choice_of_tools(self) -> dict[str, Any]:
         choice = self.tool_choice or self.function_call or "auto"
-        if isinstance(choice, FunctionTool | Function):
-            return exactly(choice.name if isinstance(choice, Function) else choice.function.name)
+        if isinstance(choice, FunctionTool | FunctionDefinition):
+            return exactly(
+                choice.name if isinstance(choice, FunctionDefinition) else choice.function.name
+            )
         parallel = self.parallel_tool_calls is not False and not self.legacy_functions
         if isinstance(choice, str):
             return {"tool_choice": choice, "parallel_calls": parallel}

@@ -7,15 +7,15 @@ from typing import ClassVar, cast
 
 from pydantic import StrictBool, StrictInt
 
-from outrider.core.errors import RequestError
-from outrider.core.results import TokenLogprob
+from outrider.api.errors import RequestError
+from outrider.api.results import TokenLogprob
+from outrider.frontend.prompts import Mixed
+from outrider.frontend.requests import AnyPrompt, GenerateRequest
 from outrider.server.body import ListOf
 from outrider.server.dialects.base import Defaults, Json, first_given
 from outrider.server.dialects.openai import OpenAiBody, OpenAiWriter
 from outrider.server.dialects.sampling import Alternatives
 from outrider.server.generation import Generation, Piece
-from outrider.service.calls import AnyPrompt, Call
-from outrider.service.prompts import Mixed
 from outrider.text.infill import Infill
 
 Prompts = str | ListOf[StrictInt | str] | ListOf[str | ListOf[StrictInt | str]]
@@ -40,7 +40,7 @@ class CompletionBody(OpenAiBody):
     logprobs: StrictBool | int | None = None
     n_probs: Alternatives | None = None
 
-    def call(self, defaults: Defaults) -> Call:
+    def call(self, defaults: Defaults) -> GenerateRequest:
         logprobs = None if self.logprobs is False else self.logprobs
         logprobs = first_given(logprobs, self.n_probs or None)
         of_prompt = first_given(self.prompt_logprobs, logprobs if self.echo else None)

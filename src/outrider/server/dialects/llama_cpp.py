@@ -6,14 +6,15 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from outrider.core.options import Options
-from outrider.core.params import SamplingParams
-from outrider.core.sampling_settings import (
+from outrider.api.options import Options
+from outrider.api.params import SamplingParams
+from outrider.api.sampling_settings import (
     LLAMA_CPP_DEFAULTS,
     LLAMA_CPP_RANDOM_SEEDS,
     LLAMA_CPP_SAMPLERS,
     VLLM_SAMPLERS,
 )
+from outrider.frontend.requests import AnyPrompt, GenerateRequest
 from outrider.server.body import ListOf
 from outrider.server.dialects.base import Defaults, Json, Writer, described_logprob
 from outrider.server.dialects.completions import Prompts, listed_prompts
@@ -21,7 +22,6 @@ from outrider.server.dialects.sampling import Alternatives, ChoiceCount, Samplin
 from outrider.server.fields import Shape
 from outrider.server.generation import Generation, Piece
 from outrider.server.totals import Totals
-from outrider.service.calls import AnyPrompt, Call
 from outrider.text.infill import Infill
 
 _MOST_FIELDS = 64
@@ -43,7 +43,7 @@ class LlamaCppBody(SamplingBody):
     def writer(self, generation: Generation) -> "NativeWriter":
         return NativeWriter(generation, self)
 
-    def _native_call(self, prompts: Sequence[AnyPrompt], defaults: Defaults) -> Call:
+    def _native_call(self, prompts: Sequence[AnyPrompt], defaults: Defaults) -> GenerateRequest:
         if self.temperature and self.temperature < 0:
             self.temperature = 0.0
         logprobs, choices = self.n_probs or self.logprobs or None, self.n_cmpl or self.n or 1
@@ -55,7 +55,7 @@ class NativeBody(LlamaCppBody):
 
     prompt: Prompts
 
-    def call(self, defaults: Defaults) -> Call:
+    def call(self, defaults: Defaults) -> GenerateRequest:
         return self._native_call(listed_prompts(self.prompt), defaults)
 
 
@@ -75,7 +75,7 @@ class InfillBody(LlamaCppBody):
     input_extra: ListOf[ExtraFile] | None = None
     prompt: str | None = None
 
-    def call(self, defaults: Defaults) -> Call:
+    def call(self, defaults: Defaults) -> GenerateRequest:
         infill = Infill(
             prefix=self.input_prefix + (self.prompt or ""),
             suffix=self.input_suffix,

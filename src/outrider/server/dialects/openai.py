@@ -4,14 +4,14 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from outrider.core.errors import RequestError
-from outrider.core.results import PREDICTION, TokenLogprob
+from outrider.api.errors import RequestError
+from outrider.api.results import PREDICTION, TokenLogprob
+from outrider.frontend.requests import AnyPrompt, GenerateRequest
 from outrider.server.dialects.base import Defaults, Json, Writer, new_id
 from outrider.server.dialects.sampling import Alternatives, ChoiceCount, SamplingBody
 from outrider.server.fields import Shape
 from outrider.server.generation import Generation, Piece
 from outrider.server.totals import Totals
-from outrider.service.calls import AnyPrompt, Call
 
 
 class StreamOptions(Shape):
@@ -31,7 +31,7 @@ class OpenAiBody(SamplingBody):
         defaults: Defaults,
         logprobs: int | None,
         prompt_logprobs: int | None,
-    ) -> Call:
+    ) -> GenerateRequest:
         wanted = self.n or 1
         made = self.best_of or wanted
         if made < wanted:

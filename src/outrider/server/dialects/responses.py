@@ -4,21 +4,21 @@ from collections.abc import Sequence
 from itertools import count
 from typing import Any, Literal
 
-from outrider.core.errors import RequestError
-from outrider.core.grammar import Structure
-from outrider.core.results import TokenLogprob
+from outrider.api.errors import RequestError
+from outrider.api.results import TokenLogprob
+from outrider.frontend.chat.conversation import Conversation, effort_arguments
+from outrider.frontend.chat.messages import require_text
+from outrider.frontend.requests import GenerateRequest
 from outrider.server.body import ListOf
 from outrider.server.dialects.base import Defaults, Json, described_logprob, first_given, new_id
-from outrider.server.dialects.blocks import Block, BlockWriter
+from outrider.server.dialects.blocks import BlockWriter, ContentBlock
 from outrider.server.dialects.sampling import Alternatives, SamplingBody, TokenLimit
 from outrider.server.dialects.structure import Format
-from outrider.server.dialects.tools import Budget, Function, exactly
+from outrider.server.dialects.tools import Budget, FunctionDefinition, exactly
 from outrider.server.fields import Shape
 from outrider.server.generation import Generation, Piece
 from outrider.server.totals import Totals
-from outrider.service.calls import Call
-from outrider.text.chat.conversation import Conversation, effort_arguments
-from outrider.text.chat.messages import require_text
+from outrider.structured_output.source import Structure
 
 _NEEDS_STATE = ("previous_response_id", "conversation", "prompt", "background")
 _ID_PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
@@ -29,7 +29,7 @@ _EVENT_NAMES = {
 }
 
 
-class ResponsesTool(Function):
+class ResponsesTool(FunctionDefinition):
     type: Literal["function"]
 
 
@@ -68,7 +68,7 @@ class ResponsesBody(SamplingBody):
     include: ListOf[str] | None = None
     metadata: dict[str, str] | None = None
 
-    def call(self, defaults: Defaults) -> Call:
+    def call(self, defaults: Defaults) -> GenerateRequest:
         for name in _NEEDS_STATE:
             if (self.model_extra or {}).get(name):
                 reason = "this server stores no responses, so send the whole input each time"
@@ -181,18 +181,18 @@ class ResponsesWriter(BlockWriter):
         response = self._header | {"status": "failed", "output": [], "error": details}
         return [self._event("response.failed", response=response)]
 
-    def _opened(self, block: Block) -> list[Json]:
+    def _opened(self, block: ContentBlock) -> list[Json]:
         item: Json = _item(block, "in_progress") | ({} if block.kind == "call" else {"content": []})
         events = [self._event("response.output_item.added", output_index=block.index, item=item)]
         if block.kind != "call":
             events.append(self._about(block, "response.content_part.added", part=_part(block)))
         return events
 
-    def _extended(self, block: Block, text: str, logprobs: list[TokenLogprob]) -> list[Json]:
+    def _extended(self, block: ContentBlock, text: str, logprobs: list[TokenLogprob]) -> list[Json]:
         more = {"logprobs": [*map(described_logprob, logprobs)]} if block.kind == "text" else {}
         return [self._about(block, f"{_EVENT_NAMES[block.kind]}.delta", delta=text, **more)]
 
-    def _closed(self, block: Block) -> list[Json]:
+    def _closed(self, block: ContentBlock) -> list[Json]:
         done, item = f"{_EVENT_NAMES[block.kind]}.done", _item(block)
         if block.kind == "call":
             events = [self._about(block, done, name=block.name, arguments=block.text)]
@@ -221,7 +221,7 @@ class ResponsesWriter(BlockWriter):
         said = {"output": [*map(_item, self.blocks)], "usage": _usage(totals)}
         return self._header | outcome | said | totals.report()
 
-    def _about(self, block: Block, kind: str, **fields: Any) -> Json:
+    def _about(self, block: ContentBlock, kind: str, **fields: Any) -> Json:
         place: Json = {"item_id": _ID_PREFIXES[block.kind] + block.id, "output_index": block.index}
         place |= {} if block.kind == "call" else {"content_index": 0}
         return self._event(kind, **place, **fields)
@@ -230,7 +230,7 @@ class ResponsesWriter(BlockWriter):
         return {"type": kind, "sequence_number": next(self._numbers), **fields}
 
 
-def _item(block: Block, status: str | None = None) -> Json:
+def _item(block: ContentBlock, status: str | None = None) -> Json:
     status = status or ("incomplete" if block.cut_off else "completed")
     item: Json = {"id": _ID_PREFIXES[block.kind] + block.id, "status": status}
     if block.kind == "call":
@@ -241,7 +241,7 @@ def _item(block: Block, status: str | None = None) -> Json:
     return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
 
 
-def _part(block: Block) -> Json:
+def _part(block: ContentBlock) -> Json:
     if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": block.text}
     logprobs = [*map(described_logprob, block.logprobs)]

@@ -5,15 +5,15 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, StrictBool, StrictInt
 
-from outrider.core.errors import RequestError
-from outrider.core.params import MAX_LOGPROBS
-from outrider.core.sampling_settings import resolve
+from outrider.api.errors import RequestError
+from outrider.api.params import MAX_LOGPROBS
+from outrider.api.sampling_settings import resolve
+from outrider.frontend.defaults import merge_settings
+from outrider.frontend.requests import MAX_CHOICES, AnyPrompt, GenerateRequest
 from outrider.server.body import ListOf
 from outrider.server.dialects.base import Defaults, GenerationBody, first_given
 from outrider.server.dialects.structure import StructureFields, choices_without
 from outrider.server.fields import Shape
-from outrider.service.calls import MAX_CHOICES, AnyPrompt, Call
-from outrider.service.defaults import merge_settings
 
 MAX_WORDS, MAX_WORD_LENGTH = 1024, 256
 _NO_LIMIT = -1
@@ -110,7 +110,7 @@ class SamplingBody(GenerationBody, StructureFields):
         logprobs: int | None = None,
         best: int | None = None,
         **options: Any,
-    ) -> Call:
+    ) -> GenerateRequest:
         limit = first_given(self.max_completion_tokens, self.max_tokens, self.n_predict)
         given: dict[str, Any] = self.model_dump(include=_PASSED_THROUGH, exclude_none=True) | {
             "max_tokens": limit,
@@ -135,7 +135,7 @@ class SamplingBody(GenerationBody, StructureFields):
         param, structure = self.chosen_structure()
         if structure and structure.kind == "choice" and self.bad_words:
             structure = choices_without(self.bad_words, structure, param)
-        return Call(
+        return GenerateRequest(
             prompts=prompts,
             params=params,
             options=all_options,

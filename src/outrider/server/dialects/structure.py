@@ -6,14 +6,14 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from outrider.core.errors import RequestError
-from outrider.core.grammar import Structure
-from outrider.core.json_limits import parse_within_limits
+from outrider.api.errors import RequestError
+from outrider.frontend.chat.conversation import schema_text
 from outrider.server.body import ListOf
 from outrider.server.dialects.base import Json
 from outrider.server.fields import Shape
 from outrider.server.foreign_fields import Foreign
-from outrider.text.chat.conversation import schema_text
+from outrider.structured_output.source import Structure
+from outrider.system.json_limits import parse_within_limits
 
 _ANY_OBJECT = {"type": "object"}
 

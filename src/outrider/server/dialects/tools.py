@@ -4,14 +4,14 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from outrider.frontend.chat.conversation import Tool
 from outrider.server.dialects.base import Json
 from outrider.server.fields import Shape
-from outrider.text.chat.conversation import Tool
 
 Budget = Annotated[int, Field(ge=0)]
 
 
-class Function(Shape):
+class FunctionDefinition(Shape):
     name: str
     description: str | None = None
     parameters: Json | None = None

@@ -8,15 +8,15 @@ from typing import Annotated
 
 from pydantic import Field
 
-from outrider.core.errors import RequestError
+from outrider.api.errors import RequestError
+from outrider.frontend.chat.conversation import Conversation
+from outrider.frontend.origins import Rejected, Span
+from outrider.frontend.requests import GenerateRequest
 from outrider.server.body import ListOf
 from outrider.server.dialects.base import Defaults, Json, Writer
 from outrider.server.dialects.sampling import SamplingBody
 from outrider.server.generation import Generation, Piece
 from outrider.server.totals import Totals
-from outrider.service.calls import Call
-from outrider.service.origins import Rejected, Span
-from outrider.text.chat.conversation import Conversation
 
 
 class ReplyBody(SamplingBody):
@@ -32,7 +32,7 @@ class ReplyBody(SamplingBody):
     cache_salt: Annotated[str, Field(min_length=32)]
     replica: int | None = None
 
-    def call(self, defaults: Defaults) -> Call:
+    def call(self, defaults: Defaults) -> GenerateRequest:
         if (self.messages is None) == (self.prompt is None):
             raise RequestError("give either messages or a prompt", "messages")
         prompt = Conversation(messages=self.messages or []) if self.prompt is None else self.prompt

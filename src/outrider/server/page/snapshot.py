@@ -1,6 +1,6 @@
 """An engine's planner and load at one moment. It holds numbers, and no text of any request."""
 
-from outrider.core.batch import PAGE_TOKENS
+from outrider.api.config import PAGE_TOKENS
 from outrider.server.dialects.base import Json
 from outrider.server.tally import Tally
 from outrider.service.service import Service
@@ -11,7 +11,7 @@ _CURVE_ROWS = 64
 def snapshot(service: Service, tally: Tally) -> Json:
     """Several engines' `load` and `totals` add up. Counters are copied, since they go on."""
     engine, model, decoding = service.loop.engine, service.model, tally.decoding
-    pages, costs = engine.runner.pages, model.speculation.target_costs
+    pages, costs = engine.worker.pages, model.speculation.target_costs
     # Without a drafter, nothing is ever timed.
     rows = range(1, _CURVE_ROWS + 1) if model.speculation.drafters else ()
     return {

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from outrider.cache.sequence import SequenceState
-from outrider.runner.runner import Extension, Runner
-from outrider.speculation.drafters.interface import Ask, Draft, Drafter, Signals, Subject
+from outrider.kv_cache.page_table import PageTable
+from outrider.speculation.drafters.interface import Ask, Draft, Proposer, Signals, Subject
 from outrider.speculation.estimates.survival import log_odds
+from outrider.worker.model_worker import Extension, ModelWorker
 
 # The most that it reads to catch up. Of more, it reads the end, and the opening of a prompt.
 _WINDOW, _SKIM_WINDOW = 2048, 96
@@ -24,7 +24,7 @@ class _Sequence:
     Its first `unbroken` positions have nothing left out or guessed, so other requests can use them.
     """
 
-    state: SequenceState
+    state: PageTable
     committed: int = 0
     guesses: Sequence[int] = ()
     skimmed: bool = False
@@ -64,24 +64,24 @@ class _Job(NamedTuple):
     draft: Draft
 
 
-class ModelDrafter(Drafter):
+class ModelDrafter(Proposer):
     # For 1, the log-odds of its own probability, and the temperature.
     prior: Signals = (0.75, 1.0, 0.3)
     reach = 1
     free = False
     checks = True
 
-    def __init__(self, name: str, runner: Runner, skims: bool) -> None:
+    def __init__(self, name: str, worker: ModelWorker, skims: bool) -> None:
         """It `skims` long prompts at first, which loses little if lookup is there to copy."""
         self._skims = skims
         self.name = name
-        self.runner = runner
+        self.worker = worker
         self._sequences: dict[int, _Sequence] = {}
 
     def work(self, ask: Ask) -> int:
         kept, unread, *_ = self._reading(ask)
         sequence = self._sequences.get(ask.subject.id)
-        room = (sequence.state if sequence else self.runner.new_state()).room
+        room = (sequence.state if sequence else self.worker.new_state()).room
         return len(unread) if kept + len(unread) <= room else 0
 
     def propose(self, asks: Sequence[Ask]) -> Sequence[Draft]:
@@ -99,7 +99,7 @@ class ModelDrafter(Drafter):
             sequence.state.release()
 
     def _run_pass(self, jobs: Sequence[_Job]) -> None:
-        extensions, rows_left = [], self.runner.capacity.rows
+        extensions, rows_left = [], self.worker.capacity.rows
         for ask, unread, _ in jobs:
             if rows_left:
                 read, unread[:] = unread[:rows_left], unread[rows_left:]
@@ -108,7 +108,7 @@ class ModelDrafter(Drafter):
                 guesses = max(len(ask.guesses) + len(ask.expected) - len(unread), 0)
                 state = self._sequences[ask.subject.id].state
                 extensions.append(Extension(state, read, outputs, guesses))
-        for (ask, _, draft), rows in zip(jobs, self.runner.forward(extensions), strict=False):
+        for (ask, _, draft), rows in zip(jobs, self.worker.forward(extensions), strict=False):
             sampler = ask.subject.sampler
             for logits in rows:
                 if draft.tokens != list(ask.expected[: len(draft.tokens)]):
@@ -118,7 +118,7 @@ class ModelDrafter(Drafter):
                 draft.signals.append((1.0, log_odds(probability), min(sampler.temperature, 2)))
 
     def _reading(self, ask: Ask) -> _Reading:
-        tokens, room = ask.subject.tokens, self.runner.capacity.positions - len(ask.expected)
+        tokens, room = ask.subject.tokens, self.worker.capacity.positions - len(ask.expected)
         if room < 1:
             return _Reading(0, [], False)
         skim = ask.probe or (self._skims and _too_long_to_read(ask.subject))
@@ -147,9 +147,9 @@ class ModelDrafter(Drafter):
             return 0
         return self._new_state(ask).cached_length(ask.subject.tokens, len(ask.subject.tokens) - 1)
 
-    def _new_state(self, ask: Ask) -> SequenceState:
+    def _new_state(self, ask: Ask) -> PageTable:
         subject = ask.subject
-        state = self.runner.new_state(subject.cache_salt, subject.boundaries)
+        state = self.worker.new_state(subject.cache_salt, subject.boundaries)
         state.choose_factors((), len(subject.tokens) + len(ask.guesses) + len(ask.expected))
         return state
 
@@ -172,7 +172,7 @@ class ModelDrafter(Drafter):
         sequence.skimmed, sequence.unbroken = reading.skimmed, reading.unbroken
         sequence.committed, sequence.guesses = len(subject.tokens), [*ask.guesses, *ask.expected]
         # A special token that only the target has is read as token 0.
-        return [token if token < self.runner.vocab_size else 0 for token in reading.tokens]
+        return [token if token < self.worker.vocab_size else 0 for token in reading.tokens]
 
 
 def _too_long_to_read(subject: Subject) -> bool:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from outrider.speculation.drafters.interface import Ask, Draft, Drafter, Signals, Subject
+from outrider.speculation.drafters.interface import Ask, Draft, Proposer, Signals, Subject
 
 
-class ForcedDrafter(Drafter):
+class ForcedDrafter(Proposer):
     name = "forced_by_grammar"
     prior: Signals = (6.0,)
     reach = 8

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from outrider.cache.boundaries import EVERY_POSITION, Boundaries
-from outrider.cache.sequence import SequenceState
+from outrider.kv_cache.boundaries import EVERY_POSITION, Boundaries
+from outrider.kv_cache.page_table import PageTable
 from outrider.sampling.sampler import Sampler
 
 Signals = Sequence[float]
@@ -33,7 +33,7 @@ class Subject:
 
     id: int
     tokens: list[int]
-    state: SequenceState
+    state: PageTable
     prompt_length: int
     max_length: int
     sampler: Sampler
@@ -72,7 +72,7 @@ class Draft:
     signals: list[Signals] = field(default_factory=list)
 
 
-class Drafter(Protocol):
+class Proposer(Protocol):
     """Only proposes: a wrong or broken drafter costs time, and never changes a reply.
 
     It may be asked several times in a step or not at all, so it keeps its own place in each

@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import xxhash
 
-from outrider.cache.sequence import SequenceState
-from outrider.core.controls import ExpertCosts
-from outrider.core.disk_cache import cached
-from outrider.core.progress import stage
-from outrider.runner.runner import Extension, Runner
+from outrider.api.controls import ExpertCosts
+from outrider.kv_cache.page_table import PageTable
 from outrider.speculation.estimates.costs import MOST_ROWS, ROUND_COUNTS
 from outrider.speculation.estimates.routing import ExpertSpread
+from outrider.system.disk_cache import cached
+from outrider.system.progress import stage
+from outrider.worker.model_worker import Extension, ModelWorker
 
-Rehearsal = Callable[[SequenceState, Sequence[int]], None]
+Rehearsal = Callable[[PageTable, Sequence[int]], None]
 
 _FORMAT_VERSION = 2
 _ROW_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
@@ -28,7 +28,7 @@ _ENOUGH_SECONDS = 2.0
 
 
 def seed_costs(
-    runner: Runner, rehearse: Rehearsal, most: int, name: str, setup: str, context: int = 0
+    worker: ModelWorker, rehearse: Rehearsal, most: int, name: str, setup: str, context: int = 0
 ) -> dict[int, float]:
     """Seconds by rows, up to `most`, after `context` tokens that the runner has computed.
 
@@ -36,14 +36,14 @@ def seed_costs(
     """
 
     def measure() -> Iterator[bytes]:
-        state = runner.new_state()
+        state = worker.new_state()
         if context:
             state.reserve(context)
-            runner.forward([Extension(state, runner.made_up_tokens(context), outputs=0)])
+            worker.forward([Extension(state, worker.made_up_tokens(context), outputs=0)])
 
         def seconds_for(rows: int) -> float:
             started = time.perf_counter()
-            rehearse(state, runner.made_up_tokens(rows))
+            rehearse(state, worker.made_up_tokens(rows))
             return time.perf_counter() - started
 
         with stage(f"Timing {name}"):

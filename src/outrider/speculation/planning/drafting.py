@@ -6,30 +6,32 @@ about what follows the last. Free drafters carry on from its answer, and so on i
 
 from collections.abc import Callable, Sequence
 
-from outrider.sampling.grammar.constraint import Constraint
 from outrider.speculation.planning.questions import Question, load_of, questions_at
-from outrider.speculation.source import Source
-from outrider.speculation.step import Bid, Guess
+from outrider.speculation.step import Bid, DraftToken
+from outrider.speculation.tracked_drafter import TrackedDrafter
+from outrider.structured_output.constraint import Constraint
 
 # A guess that is less likely to survive than this is not worth the time to appraise it.
 _LEAST_SURVIVAL = 0.03
 # A guess that is this likely needs no second opinion.
 _TRUSTED_CHANCE = 0.9
 
-Chooser = Callable[[Source, list[Question]], list[Question]]
+Chooser = Callable[[TrackedDrafter, list[Question]], list[Question]]
 
 
 class Drafting:
     """The drafting of one step. When `forced`, even the least likely guesses are kept."""
 
-    def __init__(self, sources: Sequence[Source], bids: Sequence[Bid], forced: bool) -> None:
-        self.consulted: set[Source] = set()
+    def __init__(
+        self, sources: Sequence[TrackedDrafter], bids: Sequence[Bid], forced: bool
+    ) -> None:
+        self.consulted: set[TrackedDrafter] = set()
         self._free = [source for source in sources if source.drafter.free]
         self._costly = [source for source in sources if not source.drafter.free]
         self._costly.sort(key=lambda source: source.costs.of_rows(1))
         self._bids = [bid for bid in bids if bid.limit]
         self._least_survival = 0.0 if forced else _LEAST_SURVIVAL
-        self._answered_up_to: dict[tuple[Source, Bid], int] = {}
+        self._answered_up_to: dict[tuple[TrackedDrafter, Bid], int] = {}
 
     def ask_free_drafters(self) -> None:
         self._extend_for_free(self._bids)
@@ -46,7 +48,7 @@ class Drafting:
                     self.consult(source, chosen)
                     growing = True
 
-    def questions_for(self, source: Source, probe: bool = False) -> list[Question]:
+    def questions_for(self, source: TrackedDrafter, probe: bool = False) -> list[Question]:
         """For each bid, from the first guess in doubt that this drafter has not yet covered."""
         places = []
         for bid in self._bids:
@@ -57,7 +59,7 @@ class Drafting:
                 places.append((bid, depth))
         return questions_at(source, places, probe)
 
-    def consult(self, source: Source, questions: Sequence[Question]) -> None:
+    def consult(self, source: TrackedDrafter, questions: Sequence[Question]) -> None:
         """Ask a costly drafter, and let the free ones carry on from its answers."""
         self.consulted.add(source)
         self._extend_for_free(self._ask(source, questions))
@@ -71,7 +73,7 @@ class Drafting:
             # Under a grammar, forced stretches and copied ones take turns.
             bids = [bid for bid, depth in places if _constraint(bid) and len(bid.guesses) > depth]
 
-    def _ask(self, source: Source, questions: Sequence[Question]) -> list[Bid]:
+    def _ask(self, source: TrackedDrafter, questions: Sequence[Question]) -> list[Bid]:
         """Ask, and return the bids whose guesses now end in this drafter's answer."""
         bids, asks = [q.bid for q in questions], [q.ask for q in questions]
         load = None if source.drafter.free else load_of(questions)
@@ -94,7 +96,7 @@ def _constraint(bid: Bid) -> Constraint | None:
     return bid.track.subject.sampler.constraint
 
 
-def _merge(guesses: list[Guess], depth: int, answer: Sequence[Guess]) -> bool:
+def _merge(guesses: list[DraftToken], depth: int, answer: Sequence[DraftToken]) -> bool:
     """Work an answer into the guesses from `depth` on, and say whether they now end in it."""
     for place, new in enumerate(answer, start=depth):
         if place < len(guesses):

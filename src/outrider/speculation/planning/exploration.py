@@ -13,8 +13,8 @@ from outrider.speculation.estimates.costs import ONE_ROW
 from outrider.speculation.planning.drafting import Drafting
 from outrider.speculation.planning.questions import Question, load_of
 from outrider.speculation.planning.tradeoff import Survivals, Tradeoff
-from outrider.speculation.source import Source
 from outrider.speculation.step import Step
+from outrider.speculation.tracked_drafter import TrackedDrafter
 
 # The share of the time for all probes, and the part of it for drafters. Rows get the rest.
 _SHARE, _SHARE_FOR_DRAFTERS = 0.011, 0.008
@@ -54,7 +54,7 @@ class _DrafterProbe:
 
 
 class Explorer:
-    def __init__(self, sources: Sequence[Source]) -> None:
+    def __init__(self, sources: Sequence[TrackedDrafter]) -> None:
         self._probes = {source: _DrafterProbe() for source in sources if not source.drafter.free}
         self._row_budget = self._row_cost = 0.0
 
@@ -107,7 +107,7 @@ class Explorer:
         self._row_budget = min(self._row_budget + earned, most)
 
     def _may_try(
-        self, source: Source, probe: _DrafterProbe, question: Question, tradeoff: Tradeoff
+        self, source: TrackedDrafter, probe: _DrafterProbe, question: Question, tradeoff: Tradeoff
     ) -> bool:
         if probe.tries_left:
             # A right guess from a drafter that is thought poor earns it another try.

@@ -7,8 +7,8 @@ from bisect import bisect_right
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from outrider.core.controls import MAX_DRAFT_TOKENS, PlannerControls, read_schedule
-from outrider.core.files import decode_text
+from outrider.api.controls import MAX_DRAFT_TOKENS, PlannerControls, read_schedule
+from outrider.system.files import decode_text
 
 logger = logging.getLogger(__name__)
 

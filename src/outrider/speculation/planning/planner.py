@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from outrider.core.arrays import ceil_div
-from outrider.core.controls import PlannerControls
+from outrider.api.controls import PlannerControls
 from outrider.speculation.estimates.costs import Costs, Load
 from outrider.speculation.planning import fairness
 from outrider.speculation.planning.drafting import Drafting
@@ -12,9 +11,10 @@ from outrider.speculation.planning.overrides import Limits, Overrides
 from outrider.speculation.planning.pace import Pace
 from outrider.speculation.planning.tradeoff import Tradeoff
 from outrider.speculation.planning.valuation import Valuation
-from outrider.speculation.source import Source
 from outrider.speculation.step import Bid, Step
 from outrider.speculation.track import Reason
+from outrider.speculation.tracked_drafter import TrackedDrafter
+from outrider.system.arrays import ceil_div
 
 # What each request drafts in a periodic uncut step, unless a control says how many.
 _UNCUT_DRAFTS = 4
@@ -23,7 +23,7 @@ _UNCUT_DRAFTS = 4
 class Planner:
     def __init__(
         self,
-        sources: Sequence[Source],
+        sources: Sequence[TrackedDrafter],
         costs: Costs,
         controls: PlannerControls,
         overrides: Overrides,

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from outrider.speculation.drafters.interface import Ask
 from outrider.speculation.estimates.costs import Load
 from outrider.speculation.estimates.survival import survivals_of
-from outrider.speculation.source import Source
 from outrider.speculation.step import Bid
+from outrider.speculation.tracked_drafter import TrackedDrafter
 
 # A costly drafter checks the guesses of others for as long as they are this likely to survive.
 _WORTH_CHECKING = 0.3
@@ -29,7 +29,7 @@ class Question(NamedTuple):
 
 
 def questions_at(
-    source: Source, places: Iterable[tuple[Bid, int]], probe: bool = False
+    source: TrackedDrafter, places: Iterable[tuple[Bid, int]], probe: bool = False
 ) -> list[Question]:
     """For each bid, what follows that many of its guesses, if the drafter can say."""
     questions = []
@@ -51,12 +51,12 @@ def load_of(questions: Sequence[Question], most_unread: int = sys.maxsize) -> Lo
     )
 
 
-def routine_seconds(source: Source, questions: Sequence[Question]) -> float:
+def routine_seconds(source: TrackedDrafter, questions: Sequence[Question]) -> float:
     """What one answer to them all would take, had the drafter kept up."""
     return source.costs.seconds(load_of(questions, _ROUTINE_ROWS))
 
 
-def catch_up_seconds(source: Source, question: Question) -> float:
+def catch_up_seconds(source: TrackedDrafter, question: Question) -> float:
     """What the answer takes beyond that, because the drafter is behind."""
     return source.costs.seconds(load_of([question])) - routine_seconds(source, [question])
 

@@ -9,9 +9,9 @@ from outrider.speculation.planning.questions import (
     routine_seconds,
 )
 from outrider.speculation.planning.tradeoff import Tradeoff
-from outrider.speculation.source import Source
 from outrider.speculation.step import Step
 from outrider.speculation.track import Reason
+from outrider.speculation.tracked_drafter import TrackedDrafter
 
 # A drafter that takes this share of a step is asked without looking at the odds.
 _NEGLIGIBLE = 0.003
@@ -32,7 +32,7 @@ class Valuation:
     def __init__(self, step: Step, tradeoff: Tradeoff, pace: Pace) -> None:
         self._step, self._tradeoff, self._pace = step, tradeoff, pace
 
-    def worth_asking(self, source: Source, questions: list[Question]) -> list[Question]:
+    def worth_asking(self, source: TrackedDrafter, questions: list[Question]) -> list[Question]:
         """Those that pay, catching up included. The bids of the others are told why not."""
         if source.costs.seconds(load_of(questions)) < _NEGLIGIBLE * self._tradeoff.plain_seconds:
             return questions
@@ -46,7 +46,7 @@ class Valuation:
         return ready
 
     def _expected_saving(
-        self, source: Source, questions: list[Question]
+        self, source: TrackedDrafter, questions: list[Question]
     ) -> tuple[list[Question], float]:
         """Those whose answers would be verified, and the seconds that asking them would save."""
         tradeoff, spent = self._tradeoff, self._step.routine_seconds()
@@ -69,7 +69,7 @@ class Valuation:
         return [], 0.0
 
     def _worth_catching_up(
-        self, source: Source, questions: list[Question], saving: float
+        self, source: TrackedDrafter, questions: list[Question], saving: float
     ) -> list[Question]:
         """Nobody knows how long a reply will be, so catching up waits for savings to add up."""
         step, tradeoff, remaining = self._step, self._tradeoff, self._pace.remaining
@@ -99,7 +99,7 @@ class Valuation:
         return ready
 
 
-def _survivals_if_asked(source: Source, question: Question, answers: int) -> list[float]:
+def _survivals_if_asked(source: TrackedDrafter, question: Question, answers: int) -> list[float]:
     """A bid's survivals, if the drafter gave this many answers of its usual quality."""
     bid, ask = question.bid, question.ask
     usual, chances = source.outlook(bid), [guess.chance for guess in bid.guesses]

@@ -6,8 +6,8 @@ from typing import Any
 
 from gguf import GGMLQuantizationType
 
-from outrider.core.errors import ModelError
-from outrider.core.files import read_model_json
+from outrider.api.errors import ModelError
+from outrider.system.files import read_model_json
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.folders import mxfp4
 from outrider.weights.folders.entry import FolderEntry

@@ -4,8 +4,8 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
-from outrider.core.arrays import ByteArray, ceil_div
-from outrider.core.errors import ModelError
+from outrider.api.errors import ModelError
+from outrider.system.arrays import ByteArray, ceil_div
 from outrider.weights.folders.entry import FolderEntry
 from outrider.weights.tensor import StoredTensor
 

@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from outrider.core.errors import ModelError
-from outrider.core.files import read_model_json, read_text
+from outrider.api.errors import ModelError
+from outrider.system.files import read_model_json, read_text
 from outrider.weights.listing import Listing
 
 _EDITED_FILES = ("config.json", "generation_config.json", "tokenizer_config.json")

@@ -7,7 +7,7 @@ import json
 import math
 from typing import Any
 
-from outrider.core.errors import ModelError
+from outrider.api.errors import ModelError
 from outrider.weights.folders.entry import FolderEntry, are_sizes
 from outrider.weights.weight_file import WeightFile
 

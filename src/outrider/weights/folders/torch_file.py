@@ -11,8 +11,8 @@ from typing import IO, BinaryIO, cast
 
 import numpy as np
 
-from outrider.core.arrays import ceil_div
-from outrider.core.errors import ModelError, first_line
+from outrider.api.errors import ModelError, first_line
+from outrider.system.arrays import ceil_div
 from outrider.weights.folders.entry import FolderEntry
 from outrider.weights.folders.torch_pickle import ForbiddenGlobalError, Storage, View, unpickle
 from outrider.weights.weight_file import WeightFile

@@ -94,7 +94,7 @@ class _Machine:
     def __init__(self) -> None:
         self.stack: list[Any] = []
         self._marks: list[int] = []
-        self._memo: dict[int, object] = {}
+        self._hidden_cache: dict[int, object] = {}
 
     def run(self, opcode: str, argument: Any) -> None:
         stack = self.stack
@@ -104,9 +104,11 @@ class _Machine:
                     raise ValueError(f"its pickle has a name of {len(argument):,} characters")
                 stack.append(argument)
             case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
-                self._memo[len(self._memo) if argument is None else argument] = stack[-1]
+                self._hidden_cache[len(self._hidden_cache) if argument is None else argument] = (
+                    stack[-1]
+                )
             case "BINGET" | "LONG_BINGET":
-                stack.append(self._memo[argument])
+                stack.append(self._hidden_cache[argument])
             case "MARK":
                 self._marks.append(len(stack))
             case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":

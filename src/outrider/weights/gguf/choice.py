@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from outrider.core.errors import ModelError
+from outrider.api.errors import ModelError
 from outrider.weights.listing import Listing, in_a_line
 
 _PART = re.compile(r"(?P<stem>.*)-(?!00000)[0-9]{5}-of-(?P<count>(?!00000)[0-9]{5})\.gguf")

@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 
-from outrider.core.arrays import round_up
-from outrider.core.errors import ModelError
+from outrider.api.errors import ModelError
+from outrider.system.arrays import round_up
 from outrider.weights.weight_file import WeightFile
 
 _SCALAR_CODES = {

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from outrider.core.errors import ModelError
+from outrider.api.errors import ModelError
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.gguf.header import TensorEntry, read_header
 from outrider.weights.listing import Listing

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from huggingface_hub import constants, errors
 
-from outrider.core.errors import ModelError, first_line
-from outrider.core.progress import format_bytes
+from outrider.api.errors import ModelError, first_line
+from outrider.system.progress import format_bytes
 
 _MAKE_ROOM = "free some space, or set HF_HOME to a folder on another disk"
 

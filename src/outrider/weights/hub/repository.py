@@ -8,14 +8,14 @@ from itertools import product
 from huggingface_hub import is_offline_mode
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from outrider.core.errors import ModelError
-from outrider.core.progress import format_bytes
+from outrider.api.errors import ModelError
+from outrider.system.progress import format_bytes
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.folders.model import ConfigCheck, open_folder
 from outrider.weights.gguf.choice import Wish, gguf_models
 from outrider.weights.gguf.model import open_gguf
 from outrider.weights.hub.snapshot import (
-    Snapshot,
+    HubSnapshot,
     detached_snapshots,
     known_snapshots,
     latest_snapshot,
@@ -72,7 +72,7 @@ def open_repository(
     return checkpoint
 
 
-def _snapshot(name: str, repository: str, wish: Wish) -> Snapshot:
+def _snapshot(name: str, repository: str, wish: Wish) -> HubSnapshot:
     """Return one whose small files are on disk. A complete download spares asking the hub."""
     known = known_snapshots(repository)
     if cached := next((each for each in known if _is_complete(each, wish, strict=True)), None):
@@ -98,12 +98,12 @@ def _snapshot(name: str, repository: str, wish: Wish) -> Snapshot:
     return snapshot
 
 
-def _held(snapshots: list[Snapshot]) -> str:
+def _held(snapshots: list[HubSnapshot]) -> str:
     models = {m for each in snapshots for m in gguf_models(each.sizes) if not each.missing([m])}
     return f" (only {in_a_line(models)} was downloaded)" if models else ""
 
 
-def _is_complete(snapshot: Snapshot, wish: Wish, strict: bool) -> bool:
+def _is_complete(snapshot: HubSnapshot, wish: Wish, strict: bool) -> bool:
     """If `strict`, files on disk are not taken for all that the repository has."""
     may_have_more = strict and not snapshot.is_listed
     if may_have_more and not wish.tag and not _is_folder(snapshot, wish):
@@ -119,11 +119,11 @@ def _is_complete(snapshot: Snapshot, wish: Wish, strict: bool) -> bool:
     return not snapshot.missing(needed)
 
 
-def _weights(snapshot: Snapshot, wish: Wish) -> list[str]:
+def _weights(snapshot: HubSnapshot, wish: Wish) -> list[str]:
     if _is_folder(snapshot, wish):
         return folder_weights(snapshot.listing)
     return gguf_weights(snapshot.listing, wish, _DEFAULT_TAG)
 
 
-def _is_folder(snapshot: Snapshot, wish: Wish) -> bool:
+def _is_folder(snapshot: HubSnapshot, wish: Wish) -> bool:
     return not wish.tag and is_folder_model(snapshot.listing)

@@ -21,7 +21,7 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class HubSnapshot:
     """
     Attributes:
         sizes: Of each file, by its name.
@@ -75,15 +75,15 @@ class Snapshot:
         return local_file(self._folder / name)
 
 
-def latest_snapshot(repository: str) -> Snapshot:
+def latest_snapshot(repository: str) -> HubSnapshot:
     with explained(repository):
         revision = hub.resolve_revision(repository).resolved
         tree = hub.list_repo_tree(repository, revision=revision, recursive=True)
         sizes = {entry.path: entry.size for entry in tree if isinstance(entry, hub.RepoFile)}
-    return Snapshot(repository, revision, sizes)
+    return HubSnapshot(repository, revision, sizes)
 
 
-def known_snapshots(repository: str) -> list[Snapshot]:
+def known_snapshots(repository: str) -> list[HubSnapshot]:
     """Return the main branch as the hub last gave it, and then its earlier states that we kept."""
     with explained(repository):
         cache = _cache_of(repository)
@@ -92,7 +92,7 @@ def known_snapshots(repository: str) -> list[Snapshot]:
         return [_cached_snapshot(repository, revision) for revision in revisions]
 
 
-def detached_snapshots(repository: str) -> list[Snapshot]:
+def detached_snapshots(repository: str) -> list[HubSnapshot]:
     """Return those that no branch or tag names. Most are earlier states of the main branch."""
     with explained(repository):
         cache = _cache_of(repository)
@@ -102,15 +102,15 @@ def detached_snapshots(repository: str) -> list[Snapshot]:
         return [_cached_snapshot(repository, revision) for revision in detached]
 
 
-def _cached_snapshot(repository: str, revision: str) -> Snapshot:
+def _cached_snapshot(repository: str, revision: str) -> HubSnapshot:
     try:
         tree = hub.get_cached_repo_tree(repository, revision=revision)
-        return Snapshot(repository, revision, {entry.path: entry.size for entry in tree})
+        return HubSnapshot(repository, revision, {entry.path: entry.size for entry in tree})
     except errors.CachedRepoTreeNotFoundError:  # A program has fetched files one by one.
         folder = _cache_of(repository) / "snapshots" / revision
         files = (path for path in folder.rglob("*") if path.is_file())
         sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
-        return Snapshot(repository, revision, sizes, is_listed=False)
+        return HubSnapshot(repository, revision, sizes, is_listed=False)
 
 
 def _read_ref(path: Path) -> str | None:

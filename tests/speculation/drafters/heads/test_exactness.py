@@ -8,9 +8,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from outrider import PlannerControls, SamplingParams
-from outrider.core.options import Options
-from outrider.core.results import join_chunks
-from outrider.engine.job import Job
+from outrider.api.options import Options
+from outrider.api.results import join_chunks
+from outrider.engine.request import EngineRequest
 from tests.support.heads.cases import CASES
 from tests.support.heads.coaching import TOLERANCE, coaching, draft_setting, texts_of, worst_error
 from tests.support.running import (
@@ -93,7 +93,7 @@ def test_a_batch_drafts_and_replies_as_its_requests_do_alone(head, plain, params
 
 def test_after_a_fork(head):
     def choices(service):
-        job = Job(PROMPTS[2], replace(SAMPLED, max_tokens=24), Options(choices=3))
+        job = EngineRequest(PROMPTS[2], replace(SAMPLED, max_tokens=24), Options(choices=3))
         return [join_chunks([each.chunk for each in own]) for own in run_jobs(service, job)]
 
     with serving(head.target, speculation="off", quantization="none") as service:
@@ -113,7 +113,7 @@ def test_after_preemption(head, plain):
             map(essence, expected)
         )
         assert service.loop.engine.scheduler.preemptions > 0
-        assert service.model.runner.pages.free == 13
+        assert service.model.worker.pages.free == 13
     assert_same_logits(service.coach.seen, cold_logits(head, prompts, expected, SAMPLED), 80)
 
 
@@ -124,7 +124,7 @@ def test_a_second_turn_computes_only_its_new_tokens_and_drafts_as_it_does_cold(h
     expected = plain.complete(longer, SAMPLED)
     with coaching(head, texts_of(longer, expected)) as service:
         service.complete(PROMPTS[2:], replace(SAMPLED, speculation="off"))
-        with rows_counted(service.model.runner) as rows:
+        with rows_counted(service.model.worker) as rows:
             [warm] = service.complete(longer, SAMPLED)
     assert essence(warm) == essence(expected[0])
     assert rows[0] == 10
@@ -137,15 +137,15 @@ def test_after_steps_in_which_it_stood_down(head, plain, tmp_path):
     texts, controls = texts_of(PROMPTS, expected), PlannerControls(length_file=length_file)
     with (
         coaching(head, texts, controls=controls) as service,
-        rows_counted(service.model.runner) as rows,
+        rows_counted(service.model.worker) as rows,
     ):
-        forward = service.model.runner.forward
+        forward = service.model.worker.forward
 
         def pausing(extensions):
             length_file.write_text("force 0" if len(rows) % 6 < 3 else "")
             return forward(extensions)
 
-        service.model.runner.forward = pausing
+        service.model.worker.forward = pausing
         replies = service.complete(PROMPTS, GREEDY)
     assert list(map(essence, replies)) == list(map(essence, expected))
     assert all(reply.stats.speculation.stood_down["set_by_control"] >= 6 for reply in replies)

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from outrider import LLM, ConfigError, ModelError, SamplingParams
-from outrider.core.config import Config
-from outrider.runner.head_runner import HeadRunner
-from outrider.service.choice import choose_models
+from outrider.api.config import Config
+from outrider.loading.plan import choose_models
+from outrider.worker.head_worker import HeadWorker
 from tests.support.checkpoints import edit_json, train_tokenizer, write_folder
 from tests.support.fake_hub import REPOSITORY
 from tests.support.gguf_files import write_gguf
@@ -89,8 +89,8 @@ def test_a_head_that_names_no_usable_target_is_no_model(head_named, copy_of):
 def test_without_a_head_a_pass_does_no_more_than_before(head_named):
     head = head_named("dflash2")
     with loaded(head.target) as alone, loaded(head.target, draft=str(head.path)) as tapped:
-        own, with_head = alone.program.table.kernels, tapped.program.table.kernels
-    assert len(own) == alone.program.own_calls == tapped.program.own_calls < len(with_head)
+        own, with_head = alone.runner.table.kernels, tapped.runner.table.kernels
+    assert len(own) == alone.runner.own_calls == tapped.runner.own_calls < len(with_head)
 
 
 @pytest.mark.parametrize(
@@ -162,11 +162,11 @@ def head_of(target, folder):
     return choose_models(Config(model=str(target), draft=str(folder))).draft.model.head
 
 
-@pytest.mark.parametrize(("ids", "taps"), [([1, 3, 4], (2, 4, 5)), ([2, 3, 4], (2, 3, 4))])
-def test_specforges_ids_name_the_outputs_of_layers(copy_of, deep_target, ids, taps):
+@pytest.mark.parametrize(("ids", "aux_layers"), [([1, 3, 4], (2, 4, 5)), ([2, 3, 4], (2, 3, 4))])
+def test_specforges_ids_name_the_outputs_of_layers(copy_of, deep_target, ids, aux_layers):
     nested = {"eagle_aux_hidden_state_layer_ids": ids}
     edit_json((folder := copy_of("eagle3")) / "config.json", eagle_config=nested)
-    assert head_of(deep_target, folder).taps == taps
+    assert head_of(deep_target, folder).aux_layers == aux_layers
 
 
 @pytest.mark.parametrize(("name", "windows"), [("eagle3", [16]), ("dflash", [None, 16])])
@@ -197,14 +197,14 @@ def test_one_repository_may_hold_a_model_and_its_head(head_named, hub, tmp_path)
 
 
 def test_a_block_runs_once_in_a_step_however_its_answer_is_cut(head_named, monkeypatch):
-    head, starts, forward = head_named("dflash2"), [], HeadRunner.forward
+    head, starts, forward = head_named("dflash2"), [], HeadWorker.forward
 
-    def noted(runner, segments):
+    def noted(worker, segments):
         starts.extend(segment.start for segment in segments)
-        return forward(runner, segments)
+        return forward(worker, segments)
 
     with client_of(head.target, draft=str(head.path), **ALONE) as client:
-        monkeypatch.setattr(HeadRunner, "forward", noted)
+        monkeypatch.setattr(HeadWorker, "forward", noted)
         body = {"prompt": "the", "max_tokens": 30, "temperature": 0, "guided_regex": "(ab|c ){40}"}
         client.post("/v1/completions", json=body).raise_for_status()
     assert len(starts) == len(set(starts)) > 0

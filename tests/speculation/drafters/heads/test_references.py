@@ -68,11 +68,11 @@ def test_the_comparison_notices_one_wrong_tap(head_named, name, tmp_path):
     head = head_named(name)
     path = shutil.copytree(head.path, tmp_path / "head")
     config = json.loads((path / "config.json").read_text())
-    taps = (
+    aux_layers = (
         config.get("eagle_aux_hidden_state_layer_ids")
         or config["dflash_config"]["target_layer_ids"]
     )
-    taps[1] += 1
+    aux_layers[1] += 1
     edit_json(path / "config.json", **config)
     assert worst_error(head, logits_seen(replace(head, path=path))) > 100 * TOLERANCE
 

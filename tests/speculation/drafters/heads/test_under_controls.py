@@ -51,7 +51,7 @@ def test_cut_drafts_are_free_replies_are_exact_and_a_second_turn_is_warm(tmp_pat
     with coaching(head, texts, speculation="auto", lookup=True, controls=controls) as service:
         replies, adaptive = run(service, PROMPTS)
         assert replies == expected[:3]
-        with rows_counted(service.model.runner) as rows:
+        with rows_counted(service.model.worker) as rows:
             replies, forced = run(service, [second_turn], length="force 7")
         assert (replies, rows[0]) == (expected[3:], 10)
         replies, all_cut = run(service, PROMPTS[1:2], length="force 7", cut="live 0")

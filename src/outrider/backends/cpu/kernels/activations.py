@@ -9,20 +9,20 @@ from typing import ClassVar, NamedTuple, Protocol
 
 from outrider.backends.cpu.codes import Index
 from outrider.backends.cpu.kernels.runs import Runs
-from outrider.core.arrays import round_up
 from outrider.jit.dot_products import DotProduct
 from outrider.jit.emitter import F32, I8, I32
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.maths import nearest_integer
 from outrider.jit.memory import Pointer
 from outrider.jit.values import Value, maximum, minimum, select
+from outrider.system.arrays import round_up
 from outrider.weights.blocks import BLOCK
 
 # Keeps rows out of each other's cache sets, and lets a kernel load a vector at a row's very end.
 _ROW_PADDING = 16
 
 
-class Place(NamedTuple):
+class ActivationSlot(NamedTuple):
     """The `BLOCK` features from `feature` on, in one of `rows` that are `width` wide."""
 
     base: Pointer
@@ -39,7 +39,7 @@ class Layout(Protocol):
     def row_floats(self, width: int) -> int:
         """The memory that a row takes."""
 
-    def store(self, place: Place, x: Value) -> None: ...
+    def store(self, place: ActivationSlot, x: Value) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class PlainRows:
     def row_floats(self, width: int) -> int:
         return round_up(width, BLOCK) + _ROW_PADDING
 
-    def store(self, place: Place, x: Value) -> None:
+    def store(self, place: ActivationSlot, x: Value) -> None:
         (place.base.view(F32) + place.row * (place.width + _ROW_PADDING) + place.feature).store(x)
 
 
@@ -94,7 +94,7 @@ class Activations:
         factors = tile + blocks * height * self.number_bytes + block * height * self.factor_bytes
         return Record(numbers + row * self.number_bytes, factors + row * self.factor_bytes)
 
-    def store(self, place: Place, x: Value) -> None:
+    def store(self, place: ActivationSlot, x: Value) -> None:
         run = place.rows.of_row(place.row)
         within = (place.row - run.first) % self.isa.tile.rows
         first_row = place.row - within

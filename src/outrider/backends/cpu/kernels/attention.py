@@ -12,17 +12,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 
+from outrider.api.config import PAGE_TOKENS
 from outrider.backends.cpu.kernels.kv_cache import (
     BEFORE_ANCHOR,
     FIRST_ROTATION,
     POSITION,
     ROW_WORDS,
     Angles,
-    Head,
     KvFormat,
+    KvHead,
     rotated,
 )
-from outrider.core.batch import PAGE_TOKENS
 from outrider.jit.emitter import F32, I32
 from outrider.jit.flow import Variable, loop, out_of_line, specialized, when
 from outrider.jit.instruction_sets import InstructionSet
@@ -54,7 +54,7 @@ _NO_PEAK = -3e38
 class _Chunk:
     """The positions from `start` on, of which none past `last` has a page."""
 
-    head: Head
+    head: KvHead
     start: Value
     last: Value
 
@@ -163,7 +163,7 @@ def attend(
         view = _View(position, abreast, window, words[edge_word], first_seen, words[horizon_word])
         last = view.horizon(count - 1)
         pages = page_tables + words[table_word]
-        head = Head(kv, pool + index * head_bytes, pages, page_bytes, head_size)
+        head = KvHead(kv, pool + index * head_bytes, pages, page_bytes, head_size)
         with when(part * CHUNK <= last):
             for query in loop(count):
                 r, query_head = query // group, index * group + query % group
@@ -182,7 +182,7 @@ def attend(
                     select(more, start + parts * CHUNK, earliest),
                     last,
                 )
-                _absorb(_Chunk(head, start, last), upcoming, own, scores, view, count)
+                _draft_extend(_Chunk(head, start, last), upcoming, own, scores, view, count)
 
             for query in loop(count):
                 r, query_head = query // group, index * group + query % group
@@ -246,7 +246,7 @@ def _begin(
     softmax[_PEAK] = constant(_NO_PEAK, F32)
 
 
-def _absorb(
+def _draft_extend(
     chunk: _Chunk,
     upcoming: _Chunk,
     queries: _Queries,

@@ -10,10 +10,10 @@ from outrider.backends.cpu.kernels import (
     delta_rule,
     draw,
     experts,
+    hidden_caches,
     kv_cache,
     limits,
     matmul,
-    memos,
     small_ops,
 )
 from outrider.backends.cpu.kernels.activations import (
@@ -68,7 +68,7 @@ def all_kernels(isa: InstructionSet) -> dict[str, Kernel]:
         kernels[f"store_kv_{kv.name}"] = Kernel(partial(kv_cache.store_kv, kv))
         kernels[f"attend_{kv.name}"] = Kernel(partial(attention.attend, kv))
         kernels[f"store_inputs_{kv.name}"] = Kernel(partial(delta_rule.store_inputs, kv))
-        kernels[f"recur_{kv.name}"] = Kernel(partial(delta_rule.recur, kv))
-        kernels[f"keep_{kv.name}"] = Kernel(partial(memos.keep, kv))
-        kernels[f"recall_{kv.name}"] = Kernel(partial(memos.recall, kv))
+        kernels[f"recur_{kv.name}"] = Kernel(partial(delta_rule.gated_delta_rule, kv))
+        kernels[f"keep_{kv.name}"] = Kernel(partial(hidden_caches.store_hidden, kv))
+        kernels[f"recall_{kv.name}"] = Kernel(partial(hidden_caches.load_hidden, kv))
     return kernels

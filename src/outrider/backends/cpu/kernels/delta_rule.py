@@ -13,10 +13,8 @@ from functools import partial
 
 import numpy as np
 
-from outrider.backends.cpu.kernels.kv_cache import POSITION, RECENT_TABLE, ROW_WORDS, KvFormat
-from outrider.core.arrays import FloatArray, round_up
-from outrider.core.batch import PAGE_TOKENS
-from outrider.core.ops import DeltaRule
+from outrider.api.config import PAGE_TOKENS
+from outrider.backends.cpu.kernels.kv_cache import POSITION, ROW_WORDS, WINDOW_TABLE, KvFormat
 from outrider.jit.emitter import F32, I32
 from outrider.jit.flow import Variable, loop, out_of_line, when
 from outrider.jit.instruction_sets import InstructionSet
@@ -24,6 +22,8 @@ from outrider.jit.kernel import Bytes, Floats, Int, Ints, Task
 from outrider.jit.maths import exp, sigmoid, softplus
 from outrider.jit.memory import CACHE_LINE, Pointer
 from outrider.jit.values import Value, constant, lane_numbers, maximum, minimum, select, sqrt
+from outrider.models.ops import DeltaRule
+from outrider.system.arrays import FloatArray, round_up
 from outrider.weights.blocks import BLOCK
 
 # The words that describe a segment, and those of each snapshot that it saves.
@@ -55,16 +55,16 @@ def state_floats(isa: InstructionSet, rule: DeltaRule) -> int:
 
 
 def scratch_floats(isa: InstructionSet, rule: DeltaRule) -> int:
-    """What a thread needs in `recur`: see `_Workspace`."""
+    """What a thread needs in `gated_delta_rule`: see `_Workspace`."""
     key_width, value_width = _widths(isa, rule)
     rows = PAGE_TOKENS * (2 * key_width + value_width + 2)
     inputs = (PAGE_TOKENS + rule.length - 1) * max(key_width, value_width)
     return rule.key_size * value_width + rows + inputs
 
 
-def arranged_taps(isa: InstructionSet, rule: DeltaRule, taps: FloatArray) -> FloatArray:
+def arranged_taps(isa: InstructionSet, rule: DeltaRule, aux_layers: FloatArray) -> FloatArray:
     """From [channel][tap] to [head][tap][feature], padded as the heads in a page are."""
-    by_channel = taps[: rule.convolution.size].reshape(rule.channels, rule.length)
+    by_channel = aux_layers[: rule.convolution.size].reshape(rule.channels, rule.length)
     kinds = np.split(by_channel, [2 * rule.key_heads * rule.key_size])
     sizes, parts = (rule.key_size, rule.value_size), []
     for kind, size, width in zip(kinds, sizes, _widths(isa, rule), strict=True):
@@ -191,7 +191,7 @@ def store_inputs(
     for item in task.items():
         head, row = item // rows[0], item % rows[0]
         words = row_table + row * ROW_WORDS
-        position, pages = words[POSITION], page_tables + words[RECENT_TABLE]
+        position, pages = words[POSITION], page_tables + words[WINDOW_TABLE]
         inputs = _Inputs(kv, pool, pages, page_bytes, key_heads, value_heads, key_size, value_size)
         with when(head < inputs.heads):
             source, size = x + row * stride + inputs.channel(head), inputs.size(head)
@@ -211,7 +211,7 @@ def store_inputs(
                 (strengths + first).store(sigmoid(isa, strength))
 
 
-def recur(
+def gated_delta_rule(
     kv: KvFormat,
     task: Task,
     *,
@@ -220,13 +220,13 @@ def recur(
     page_tables: Ints,
     pool: Bytes,
     page_bytes: Int,
-    snapshots: Floats,
+    state_checkpoints: Floats,
     snapshot_floats: Int,
     key_heads: Int,
     value_heads: Int,
     key_size: Int,
     value_size: Int,
-    taps: Floats,
+    aux_layers: Floats,
     length: Int,
     tiled: Int,
     scratch: Floats,
@@ -243,7 +243,7 @@ def recur(
         inputs = _Inputs(kv, pool, pages, page_bytes, key_heads, value_heads, key_size, value_size)
         own = scratch + task.thread * scratch_stride
         space = _Workspace(own, key_size, inputs.key_width, inputs.value_width)
-        in_snapshots = snapshots + head * space.state_floats
+        in_snapshots = state_checkpoints + head * space.state_floats
 
         source = Variable((in_snapshots + words[_RESUMED_SLOT] * snapshot_floats).address)
         with when(words[_RESUMED_SLOT].equals(NO_SLOT)):
@@ -254,7 +254,7 @@ def recur(
         for first in loop(end, start=words[_RESUMED_POSITION], step=PAGE_TOKENS):
             stop = minimum(first + PAGE_TOKENS, end)
             first_new = minimum(maximum(start, first), stop)
-            _prepare(inputs, space, taps, length, owner, head, first, first_new, stop)
+            _prepare(inputs, space, aux_layers, length, owner, head, first, first_new, stop)
             results = out + (words[_ROW] + first - start) * out_stride + head * value_size
             for column in loop(value_size, step=columns):
                 strip = Pointer.at(source.value, F32) + column * key_size
@@ -274,7 +274,7 @@ def recur(
 def _prepare(
     inputs: _Inputs,
     space: _Workspace,
-    taps: Pointer,
+    aux_layers: Pointer,
     length: Value,
     owner: Value,
     head: Value,
@@ -293,7 +293,9 @@ def _prepare(
         (2 * key_heads + head, first, space.value(0)),
     ):
         with when(since < stop):
-            out_of_line(_convolve, inputs, number, taps, length, since, stop, space.unmixed, target)
+            out_of_line(
+                _convolve, inputs, number, aux_layers, length, since, stop, space.unmixed, target
+            )
     query_scale = 1.0 / sqrt(space.key_size.to(F32))
     for row in loop(stop - first, start=first_new - first):
         _set_length(isa, space.query(row), space.key_width, query_scale)
@@ -304,7 +306,7 @@ def _prepare(
 def _convolve(
     inputs: _Inputs,
     head: Value,
-    taps: Pointer,
+    aux_layers: Pointer,
     length: Value,
     first: Value,
     stop: Value,
@@ -319,7 +321,7 @@ def _convolve(
             x = select(position < 0, 0.0, kv.load(source + feature))
             (unmixed + (position - earliest) * width + feature).store(x)
 
-    own_taps = taps + inputs.padded_channel(head) * length
+    own_taps = aux_layers + inputs.padded_channel(head) * length
     for row in loop(stop - first):
         for feature in loop(width, step=columns):
             total = Variable(constant(0, F32, columns))

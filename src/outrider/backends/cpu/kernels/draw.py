@@ -2,7 +2,7 @@
 
 import math
 
-from outrider.core import noise
+from outrider.backends import noise
 from outrider.jit.emitter import F32, I32, I64
 from outrider.jit.flow import Variable, loop, when
 from outrider.jit.instruction_sets import InstructionSet

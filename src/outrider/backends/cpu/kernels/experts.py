@@ -7,7 +7,7 @@ which no neighbour can change.
 
 import math
 
-from outrider.backends.cpu.kernels.runs import Run, Runs
+from outrider.backends.cpu.kernels.runs import ExpertRun, Runs
 from outrider.jit.emitter import F32
 from outrider.jit.flow import Variable, loop, when
 from outrider.jit.instruction_sets import InstructionSet
@@ -88,7 +88,7 @@ def sort_by_expert(
         height = cursors[expert]
         cursors[expert] = first.value
         with when(height > 0):
-            runs[run.value] = Run(first.value, height, expert)
+            runs[run.value] = ExpertRun(first.value, height, expert)
             for slot in loop(first.value + height, start=first.value):
                 runs.assign(slot, run.value)
             first.value += height

@@ -10,19 +10,19 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from outrider.core.arrays import round_up
-from outrider.core.batch import PAGE_TOKENS
+from outrider.api.config import PAGE_TOKENS
 from outrider.jit.emitter import F32, I16
 from outrider.jit.flow import loop, when
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.kernel import Bytes, Floats, Int, Ints, Task
 from outrider.jit.memory import Pointer
 from outrider.jit.values import Value, maximum, minimum
+from outrider.system.arrays import round_up
 
 _LARGEST_HALF = 65504.0
 
 # The words that describe each row of a batch. The last three of these six are positions.
-POSITION, PAGE_TABLE, RECENT_TABLE, SEGMENT_FIRST, SEGMENT_LAST, BEFORE_ANCHOR = range(6)
+POSITION, PAGE_TABLE, WINDOW_TABLE, SEGMENT_FIRST, SEGMENT_LAST, BEFORE_ANCHOR = range(6)
 # The row of the table of rotations at which the sequence's position 0 lies.
 FIRST_ROTATION = 6
 ROW_WORDS = 7
@@ -53,7 +53,7 @@ class KvFormat:
 
 
 @dataclass(frozen=True)
-class Head:
+class KvHead:
     """Where one KV head of one sequence keeps its keys and values."""
 
     kv: KvFormat
@@ -111,7 +111,7 @@ def store_kv(
         index, row = item // rows[0], item % rows[0]
         position = row_table[row * ROW_WORDS + POSITION]
         pages = page_tables + row_table[row * ROW_WORDS + table_word]
-        head = Head(kv, pool + index * head_bytes, pages, page_bytes, head_size)
+        head = KvHead(kv, pool + index * head_bytes, pages, page_bytes, head_size)
 
         key, key_slot = keys + row * key_stride + index * head_size, head.key(position)
         turn = row_table[row * ROW_WORDS + FIRST_ROTATION] + position

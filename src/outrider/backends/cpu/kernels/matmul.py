@@ -7,15 +7,15 @@ them. Every tile adds its blocks in the same order, so a row's result is the sam
 from collections.abc import Sequence
 from functools import partial
 
-from outrider.backends.cpu.formats import Block, BlockFormat, PanelFormat
+from outrider.backends.cpu.formats import BlockFormat, BlockLayout, PanelFormat
 from outrider.backends.cpu.kernels.activations import Activations, Int8Activations, Record
 from outrider.backends.cpu.kernels.runs import Runs
-from outrider.core.arrays import ceil_div
 from outrider.jit.emitter import F32, I32
 from outrider.jit.flow import InMemory, Variable, loop, out_of_line, specialized, when
 from outrider.jit.kernel import Bytes, Floats, Int, Ints, Task
 from outrider.jit.memory import CACHE_LINE, Pointer
 from outrider.jit.values import Value, constant, minimum, select
+from outrider.system.arrays import ceil_div
 
 
 def matmul(
@@ -99,7 +99,7 @@ def _tile(
 def _add_integer_block(
     panels: BlockFormat,
     layout: Int8Activations,
-    block: Block,
+    block: BlockLayout,
     records: Sequence[Record],
     totals: Sequence[Variable],
 ) -> None:
@@ -126,7 +126,7 @@ def _add_integer_block(
 
 
 def _add_float_block(
-    panels: PanelFormat, block: Block, records: Sequence[Record], totals: Sequence[Variable]
+    panels: PanelFormat, block: BlockLayout, records: Sequence[Record], totals: Sequence[Variable]
 ) -> None:
     isa = panels.isa
     sums = [Variable(constant(0, F32, isa.lanes)) for _ in records]

@@ -29,7 +29,7 @@ class RowSet:
         self.table[_RUNS] = rows > 0
 
 
-class Run(NamedTuple):
+class ExpertRun(NamedTuple):
     first: Value
     height: Value
     matrix: Value
@@ -45,15 +45,15 @@ class Runs:
     def rows(self) -> Value:
         return self.table[_ROWS]
 
-    def __getitem__(self, run: Value) -> Run:
+    def __getitem__(self, run: Value) -> ExpertRun:
         entry = self._entry(run)
-        return Run(entry[_FIRST], entry[_HEIGHT], entry[_MATRIX])
+        return ExpertRun(entry[_FIRST], entry[_HEIGHT], entry[_MATRIX])
 
-    def __setitem__(self, index: Value, run: Run) -> None:
+    def __setitem__(self, index: Value, run: ExpertRun) -> None:
         entry = self._entry(index)
         entry[_FIRST], entry[_HEIGHT], entry[_MATRIX] = run
 
-    def of_row(self, row: Value) -> Run:
+    def of_row(self, row: Value) -> ExpertRun:
         return self[self._entry(row)[_RUN_OF_ROW]]
 
     def assign(self, row: Value, run: Value) -> None:

@@ -7,9 +7,8 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from outrider.backends.cpu.kernels.activations import Layout, Place
+from outrider.backends.cpu.kernels.activations import ActivationSlot, Layout
 from outrider.backends.cpu.kernels.runs import Runs
-from outrider.core.ops import GLU_CAP, GLU_SHARPNESS, Activation
 from outrider.jit.emitter import F32, I32
 from outrider.jit.flow import Variable, loop, when
 from outrider.jit.instruction_sets import InstructionSet
@@ -17,6 +16,7 @@ from outrider.jit.kernel import Bytes, Float, Floats, Int, Ints, Task
 from outrider.jit.maths import polynomial, sigmoid
 from outrider.jit.memory import Pointer
 from outrider.jit.values import Value, constant, lane_numbers, maximum, minimum, select, sqrt
+from outrider.models.ops import GLU_CAP, GLU_SHARPNESS, Activation
 from outrider.weights.blocks import BLOCK
 
 # (1 + tanh(x)) / 2 is sigmoid(2x).
@@ -24,7 +24,7 @@ _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 _TANH_SERIES, _TANH_SERIES_REACH = [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835], 0.25
 
 
-class Function(NamedTuple):
+class ActivationKind(NamedTuple):
     """`result(x, sigmoid(argument(x)))`, so that all of them share the code of one sigmoid."""
 
     argument: Callable[[Value], Value]
@@ -37,13 +37,15 @@ def _tanh(isa: InstructionSet, x: Value, doubled: Value) -> Value:
     return select(abs(x) < _TANH_SERIES_REACH, series, 2.0 * doubled - 1.0)
 
 
-FUNCTIONS: dict[Activation, Function] = {
-    "silu": Function(lambda x: x, lambda isa, x, s: x * s),
-    "gelu": Function(lambda x: _GELU_SLOPE * (x + 0.044715 * x * x * x), lambda isa, x, s: x * s),
-    "relu": Function(lambda x: x, lambda isa, x, s: maximum(x, 0.0)),
-    "sigmoid": Function(lambda x: x, lambda isa, x, s: s),
-    "tanh": Function(lambda x: 2.0 * x, _tanh),
-    "capped_glu": Function(
+FUNCTIONS: dict[Activation, ActivationKind] = {
+    "silu": ActivationKind(lambda x: x, lambda isa, x, s: x * s),
+    "gelu": ActivationKind(
+        lambda x: _GELU_SLOPE * (x + 0.044715 * x * x * x), lambda isa, x, s: x * s
+    ),
+    "relu": ActivationKind(lambda x: x, lambda isa, x, s: maximum(x, 0.0)),
+    "sigmoid": ActivationKind(lambda x: x, lambda isa, x, s: s),
+    "tanh": ActivationKind(lambda x: 2.0 * x, _tanh),
+    "capped_glu": ActivationKind(
         lambda x: GLU_SHARPNESS * minimum(x, GLU_CAP), lambda isa, x, s: minimum(x, GLU_CAP) * s
     ),
 }
@@ -151,7 +153,7 @@ def norm(
         scale = _inverse_spread(features, size, BLOCK, mean.value, epsilon)
         for feature in loop(width, step=BLOCK):
             values, gains, shifts = ((p + feature).load(BLOCK) for p in (features, weight, bias))
-            place = Place(out, Runs(rows), width, row, feature)
+            place = ActivationSlot(out, Runs(rows), width, row, feature)
             layout.store(place, (values - mean.value) * scale * gains + shifts)
 
 
@@ -207,12 +209,12 @@ def _mean(x: Pointer, size: Value, lanes: int, term: Callable[[Value], Value]) -
     return total.value.sum() / size.to(F32)
 
 
-def _places(task: Task, out: Pointer, rows: Pointer, width: Value) -> Iterator[Place]:
+def _places(task: Task, out: Pointer, rows: Pointer, width: Value) -> Iterator[ActivationSlot]:
     """An item is one block of one row, in the order of the records."""
     runs = Runs(rows)
     for item in task.items():
-        yield Place(out, runs, width, item % runs.rows, item // runs.rows * BLOCK)
+        yield ActivationSlot(out, runs, width, item % runs.rows, item // runs.rows * BLOCK)
 
 
-def _load(x: Pointer, stride: Value, at: Place) -> Value:
+def _load(x: Pointer, stride: Value, at: ActivationSlot) -> Value:
     return (x + at.row * stride + at.feature).load(BLOCK)

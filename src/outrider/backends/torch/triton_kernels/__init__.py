@@ -2,7 +2,7 @@
 
 from outrider.backends.torch.triton_kernels.attention import attend
 from outrider.backends.torch.triton_kernels.matmul import linear
-from outrider.backends.torch.triton_kernels.recurrence import recur
+from outrider.backends.torch.triton_kernels.recurrence import gated_delta_rule
 from outrider.backends.torch.triton_kernels.routing import route
 from outrider.backends.torch.triton_kernels.rowwise import (
     activate,
@@ -16,10 +16,10 @@ from outrider.backends.torch.triton_kernels.sampling import gumbel
 __all__ = [
     "activate",
     "attend",
+    "gated_delta_rule",
     "gumbel",
     "linear",
     "norm",
-    "recur",
     "rotate",
     "rotate_and_store",
     "route",

@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
-from outrider.backends.torch.kernels import Sight
+from outrider.api.config import PAGE_TOKENS
+from outrider.backends.torch.kernels import AttentionMetadata
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
-from outrider.core.batch import PAGE_TOKENS
-from outrider.core.ops import Attention
+from outrider.models.ops import Attention
 
 SPLITS, PAGE = tl.constexpr(8), tl.constexpr(PAGE_TOKENS)
 NOTHING = tl.constexpr(float("-inf"))
@@ -24,7 +24,7 @@ _LONGEST_CHUNK, _CHUNK_BYTES = 64, 16 << 10
 def attend(
     queries: torch.Tensor,
     stored: torch.Tensor,
-    sight: Sight,
+    sight: AttentionMetadata,
     layer: Attention,
     sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:

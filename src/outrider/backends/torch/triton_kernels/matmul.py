@@ -19,7 +19,7 @@ BLOCK, STRETCH = tl.constexpr(blocks.BLOCK), tl.constexpr(512)
 _PROGRAMS, _MOST_PARTS, _LEAST_STEPS = 256, 8, 4
 
 
-class Tile(NamedTuple):
+class TritonTile(NamedTuple):
     """A program's share of the result, and how it is run. `depth` inputs make one step."""
 
     rows: int
@@ -29,8 +29,8 @@ class Tile(NamedTuple):
     warps: int = 4
 
 
-_TILES = Tile(16), Tile(32), Tile(64, stages=3), Tile(128, stages=2)
-_FLOAT32_TILES = (Tile(16, depth=64, stages=2),)
+_TILES = TritonTile(16), TritonTile(32), TritonTile(64, stages=3), TritonTile(128, stages=2)
+_FLOAT32_TILES = (TritonTile(16, depth=64, stages=2),)
 
 
 def linear(
@@ -78,7 +78,7 @@ def linear(
     return y
 
 
-def _parts(outputs: int, inputs: int, tile: Tile) -> int:
+def _parts(outputs: int, inputs: int, tile: TritonTile) -> int:
     wanted = _PROGRAMS // triton.cdiv(outputs, tile.columns)
     return max(1, min(wanted, _MOST_PARTS, inputs // (_LEAST_STEPS * tile.depth)))
 

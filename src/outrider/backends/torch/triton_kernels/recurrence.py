@@ -7,30 +7,30 @@ import torch
 import triton
 import triton.language as tl
 
-from outrider.backends.torch.kernels import Course, RuleWeights
+from outrider.api.config import PAGE_TOKENS
+from outrider.backends.torch.kernels import RecurrenceMetadata, RuleWeights
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
-from outrider.core.batch import PAGE_TOKENS
-from outrider.core.ops import DeltaRule
+from outrider.models.ops import DeltaRule
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 # One warp has no barrier to wait at. This many floats of state take 64 registers in each thread.
 _STATE_OF_A_WARP = 2048
 
 
-def recur(
+def gated_delta_rule(
     stored: torch.Tensor,
-    snapshots: torch.Tensor,
-    course: Course,
+    state_checkpoints: torch.Tensor,
+    course: RecurrenceMetadata,
     weights: RuleWeights,
     rule: DeltaRule,
 ) -> torch.Tensor:
     rows, height = len(course.positions), triton.next_power_of_2(rule.key_size)
     width = min(triton.next_power_of_2(rule.value_size), max(_STATE_OF_A_WARP // height, 1))
-    y = snapshots.new_empty(rows, rule.value_heads * rule.value_size)
+    y = state_checkpoints.new_empty(rows, rule.value_heads * rule.value_size)
     launch(
-        _recur,
+        _gated_delta_rule,
         (rows, rule.value_heads, triton.cdiv(rule.value_size, width)),
-        *(stored, snapshots, *course, *weights, rule.key_size**-0.5, y),
+        *(stored, state_checkpoints, *course, *weights, rule.key_size**-0.5, y),
         key_heads=rule.key_heads,
         value_heads=rule.value_heads,
         key_size=rule.key_size,
@@ -47,9 +47,9 @@ def recur(
 
 
 @triton.jit
-def _recur(
+def _gated_delta_rule(
     stored: tl.tensor,
-    snapshots: tl.tensor,
+    state_checkpoints: tl.tensor,
     positions: tl.tensor,
     starts: tl.tensor,
     stops: tl.tensor,
@@ -90,13 +90,13 @@ def _recur(
     of_key = of_query + key_heads * key_size
     of_value = 2 * key_heads * key_size + head * value_size + columns
     back = tl.arange(0, padded_length)[:, None]
-    taps, tapped = convolution + (length - 1 - back), back < length
-    query_taps = tl.load(taps + of_query * length, tapped & in_key, 0.0)
-    key_taps = tl.load(taps + of_key * length, tapped & in_key, 0.0)
-    value_taps = tl.load(taps + of_value * length, tapped & in_value, 0.0)
+    aux_layers, tapped = convolution + (length - 1 - back), back < length
+    query_taps = tl.load(aux_layers + of_query * length, tapped & in_key, 0.0)
+    key_taps = tl.load(aux_layers + of_key * length, tapped & in_key, 0.0)
+    value_taps = tl.load(aux_layers + of_value * length, tapped & in_value, 0.0)
     decay, forgetting_bias = tl.load(decays + head), tl.load(forgetting_biases + head)
 
-    cells = snapshots + (head * key_size + features[:, None]) * value_size + columns
+    cells = state_checkpoints + (head * key_size + features[:, None]) * value_size + columns
     real, slot = in_key[:, None] & in_value, tl.load(resumed + top).to(tl.int64)
     state = tl.zeros((height, width), tl.float32)
     if slot >= 0:
@@ -131,8 +131,8 @@ def _slots(pages: tl.tensor, positions: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _convolved(inputs: tl.tensor, reached: tl.tensor, taps: tl.tensor) -> tl.tensor:
-    mixed = tl.sum(tl.load(inputs, reached, 0.0).to(tl.float32) * taps, axis=0)
+def _convolved(inputs: tl.tensor, reached: tl.tensor, aux_layers: tl.tensor) -> tl.tensor:
+    mixed = tl.sum(tl.load(inputs, reached, 0.0).to(tl.float32) * aux_layers, axis=0)
     return mixed * tl.sigmoid(mixed)
 
 

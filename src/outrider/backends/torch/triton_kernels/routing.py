@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
-from outrider.core.ops import Routing
+from outrider.models.ops import Routing
 
 
 def route(

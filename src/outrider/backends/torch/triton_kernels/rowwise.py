@@ -4,9 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
-from outrider.backends.torch.kernels import Turning
+from outrider.backends.torch.kernels import RopeTable
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
-from outrider.core.ops import GLU_CAP, GLU_SHARPNESS, Activation, Norm
+from outrider.models.ops import GLU_CAP, GLU_SHARPNESS, Activation, Norm
 
 STRETCH = tl.constexpr(1024)
 CAP, SHARPNESS = tl.constexpr(GLU_CAP), tl.constexpr(GLU_SHARPNESS)
@@ -43,7 +43,7 @@ def activate(
     return y
 
 
-def rotate(x: torch.Tensor, turning: Turning, head_size: int, dtype: torch.dtype) -> torch.Tensor:
+def rotate(x: torch.Tensor, turning: RopeTable, head_size: int, dtype: torch.dtype) -> torch.Tensor:
     y, half = x.new_empty(x.shape, dtype=dtype), turning.waves.shape[2]
     launch(_rotate, _stretches(x), x, x.stride(0), *turning, y, x.shape[1], head_size, half)
     return y
@@ -53,7 +53,7 @@ def rotate_and_store(
     queries: torch.Tensor | None,
     keys: torch.Tensor,
     values: torch.Tensor,
-    turning: Turning,
+    turning: RopeTable,
     stored: torch.Tensor,
     slots: torch.Tensor,
 ) -> torch.Tensor | None:

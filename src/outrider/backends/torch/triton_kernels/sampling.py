@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
+from outrider.backends import noise
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
-from outrider.core import noise
 
 STRETCH = tl.constexpr(2048)
 SHIFTS, MULTIPLIERS = tl.constexpr(noise.MIX_SHIFTS), tl.constexpr(noise.MIX_MULTIPLIERS)

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 
-from outrider.core.controls import MAX_DRAFT_TOKENS
-from outrider.core.drafter import DraftRequest
-from outrider.core.errors import ConfigError
+from outrider.api.controls import MAX_DRAFT_TOKENS
+from outrider.api.drafter import DraftRequest
+from outrider.api.errors import ConfigError
 from outrider.speculation.drafters.custom.failures import DrafterError
 from outrider.speculation.drafters.custom.guard import GuardedDrafter
 from outrider.speculation.drafters.custom.loader import load_drafter

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from outrider.core.drafter import DraftRequest
+from outrider.api.drafter import DraftRequest
 from outrider.speculation.drafters.custom.answers import Proposal
 from outrider.speculation.drafters.custom.guard import GuardedDrafter
 from outrider.speculation.drafters.custom.token_view import TokenView
-from outrider.speculation.drafters.interface import Ask, Draft, Drafter, Signals, Subject
+from outrider.speculation.drafters.interface import Ask, Draft, Proposer, Signals, Subject
 from outrider.speculation.estimates.survival import log_odds
 from outrider.text.tokenizer import Tokenizer
 
@@ -15,7 +15,7 @@ from outrider.text.tokenizer import Tokenizer
 _MOST_CONFIDENCE = 0.98
 
 
-class CustomDrafter(Drafter):
+class CustomDrafter(Proposer):
     # The confidence is taken at its word at first, and a guess without one for even odds.
     prior: Signals = (0.0, 1.0, 0.0)
     reach = 8

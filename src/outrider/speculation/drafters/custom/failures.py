@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from outrider.core.errors import OutriderError
+from outrider.api.errors import OutriderError
 
 _MESSAGE_CHARACTERS = 200
 

@@ -7,8 +7,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from outrider.core.drafter import DraftRequest, Vocabulary
-from outrider.core.errors import ConfigError, starting_threads
+from outrider.api.drafter import DraftRequest, Vocabulary
+from outrider.api.errors import ConfigError, starting_threads
 from outrider.speculation.drafters.custom.answers import Proposal, read_answer
 from outrider.speculation.drafters.custom.failures import DrafterError, blaming, one_line
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
-from outrider.core.errors import ConfigError
+from outrider.api.errors import ConfigError
 from outrider.speculation.drafters.custom.failures import describe, one_line
 
 

@@ -3,26 +3,26 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 
-from outrider.cache.sequence import SequenceState
-from outrider.core.arrays import FloatArray
+from outrider.kv_cache.page_table import PageTable
 from outrider.models.heads.readout import Readout
-from outrider.runner.head_runner import HeadRunner
-from outrider.speculation.drafters.interface import Ask, Draft, Drafter, Signals
+from outrider.speculation.drafters.interface import Ask, Draft, Proposer, Signals
 from outrider.speculation.estimates.survival import log_odds
+from outrider.system.arrays import FloatArray
+from outrider.worker.head_worker import HeadWorker
 
 _DEPTH_UNIT = 4
 
 
-class HeadDrafter(Drafter):
+class HeadDrafter(Proposer):
     # For 1, the log-odds of its own probability, the temperature, and how far ahead the guess is.
     prior: Signals = (0.75, 1.0, 0.3, 0.0)
     free = False
 
-    def __init__(self, name: str, runner: HeadRunner, readout: Readout) -> None:
-        self.name, self.runner, self.readout = name, runner, readout
+    def __init__(self, name: str, worker: HeadWorker, readout: Readout) -> None:
+        self.name, self.worker, self.readout = name, worker, readout
 
     @abstractmethod
-    def rehearse(self, state: SequenceState, tokens: Sequence[int]) -> None:
+    def rehearse(self, state: PageTable, tokens: Sequence[int]) -> None:
         """For timing: one pass, with an answer to each token as if it followed the sequence.
 
         As whenever a head is asked, the target must have computed some of that sequence.

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from outrider.cache.sequence import SequenceState
-from outrider.core.batch import Segment
-from outrider.models.heads.block import Block
+from outrider.backends.step import Segment
+from outrider.kv_cache.page_table import PageTable
+from outrider.models.heads.block import DraftBlock
 from outrider.models.heads.readout import Readout
-from outrider.runner.head_runner import HeadRunner
 from outrider.speculation.drafters.heads.base import HeadDrafter
 from outrider.speculation.drafters.interface import Ask, Draft, Subject
+from outrider.worker.head_worker import HeadWorker
 
 # Heads bear a shorter block than they were trained on, but little is known of very short ones.
 _SHORTEST_BLOCK = 8
@@ -17,8 +17,8 @@ _SHORTEST_BLOCK = 8
 class BlockDrafter(HeadDrafter):
     """A block starts at the last committed token, whatever other drafters have guessed since."""
 
-    def __init__(self, name: str, runner: HeadRunner, readout: Readout, block: Block) -> None:
-        super().__init__(name, runner, readout)
+    def __init__(self, name: str, worker: HeadWorker, readout: Readout, block: DraftBlock) -> None:
+        super().__init__(name, worker, readout)
         self.reach = self.horizon = block.guesses_in(block.size)
         self._block = block
         self._answered_at: dict[int, int] = {}
@@ -36,7 +36,7 @@ class BlockDrafter(HeadDrafter):
                 self._answered_at[ask.subject.id] = state.length
                 answered.append((ask, draft))
                 segments.append(self._segment(state, anchor, rows, len(ask.guesses)))
-        for (ask, draft), outputs in zip(answered, self.runner.forward(segments), strict=True):
+        for (ask, draft), outputs in zip(answered, self.worker.forward(segments), strict=True):
             for row in outputs[: ask.limit]:
                 self._guess(ask, draft, row)
         return drafts
@@ -44,18 +44,18 @@ class BlockDrafter(HeadDrafter):
     def release(self, subject: Subject) -> None:
         self._answered_at.pop(subject.id, None)
 
-    def rehearse(self, state: SequenceState, tokens: Sequence[int]) -> None:
-        rows = min(self._block.size, self.runner.room(state))
-        list(self.runner.forward([self._segment(state, token, rows, 0) for token in tokens]))
+    def rehearse(self, state: PageTable, tokens: Sequence[int]) -> None:
+        rows = min(self._block.size, self.worker.room(state))
+        list(self.worker.forward([self._segment(state, token, rows, 0) for token in tokens]))
 
     def _rows_for(self, ask: Ask) -> int:
         """None at all if they would not reach past the guesses that there are."""
         block, depth = self._block, len(ask.guesses)
         wanted = max(depth + ask.limit + (not block.anchor_guesses), _SHORTEST_BLOCK)
-        rows = min(wanted, block.size, self.runner.room(ask.subject.state))
+        rows = min(wanted, block.size, self.worker.room(ask.subject.state))
         return rows if block.guesses_in(rows) > depth else 0
 
-    def _segment(self, state: SequenceState, anchor: int, rows: int, skipped: int) -> Segment:
+    def _segment(self, state: PageTable, anchor: int, rows: int, skipped: int) -> Segment:
         state.reserve(state.length + rows)
         tokens = [anchor, *[self._block.mask_token] * (rows - 1)]
         return state.segment_ahead(tokens, state.length, self._block.guesses_in(rows) - skipped)

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from outrider.cache.sequence import SequenceState
-from outrider.core.batch import Segment
+from outrider.backends.step import Segment
+from outrider.kv_cache.page_table import PageTable
 from outrider.models.heads.readout import Readout
-from outrider.runner.head_runner import HeadRunner
 from outrider.speculation.drafters.heads.base import HeadDrafter
 from outrider.speculation.drafters.interface import Ask, Draft, Subject
+from outrider.worker.head_worker import HeadWorker
 
 # To carry on from other drafters' guesses takes a pass for each, and it does worse with each.
 _MOST_PASSES = 4
@@ -24,20 +24,20 @@ class _Chain(NamedTuple):
 class ChainDrafter(HeadDrafter):
     reach = 1
 
-    def __init__(self, name: str, runner: HeadRunner, readout: Readout) -> None:
-        super().__init__(name, runner, readout)
+    def __init__(self, name: str, worker: HeadWorker, readout: Readout) -> None:
+        super().__init__(name, worker, readout)
         self._chains: dict[int, _Chain] = {}
 
     def work(self, ask: Ask) -> int:
         passes = 1 + len(ask.guesses) - len(self._still_right(ask))
-        fits = len(ask.guesses) < self.runner.room(ask.subject.state)
+        fits = len(ask.guesses) < self.worker.room(ask.subject.state)
         return passes if fits and passes <= _MOST_PASSES else 0
 
     def propose(self, asks: Sequence[Ask]) -> Sequence[Draft]:
         drafts = [Draft() for _ in asks]
         waiting = [job for job in zip(asks, drafts, strict=True) if self._prepare(job[0])]
         while waiting:
-            outputs = self.runner.forward([self._next_row(ask) for ask, _ in waiting])
+            outputs = self.worker.forward([self._next_row(ask) for ask, _ in waiting])
             for (ask, draft), rows in zip(waiting, outputs, strict=True):
                 if len(rows):
                     self._guess(ask, draft, rows[0])
@@ -47,9 +47,9 @@ class ChainDrafter(HeadDrafter):
     def release(self, subject: Subject) -> None:
         self._chains.pop(subject.id, None)
 
-    def rehearse(self, state: SequenceState, tokens: Sequence[int]) -> None:
+    def rehearse(self, state: PageTable, tokens: Sequence[int]) -> None:
         state.reserve(state.length + 1)
-        list(self.runner.forward([state.segment_ahead([each], state.length, 1) for each in tokens]))
+        list(self.worker.forward([state.segment_ahead([each], state.length, 1) for each in tokens]))
 
     def _still_right(self, ask: Ask) -> list[int]:
         """What need not run again. The target's next pass writes over all of it."""

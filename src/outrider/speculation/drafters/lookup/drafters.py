@@ -3,20 +3,20 @@
 import math
 from collections.abc import Callable, Sequence
 
-from outrider.core.results import PREDICTION
-from outrider.speculation.drafters.interface import Ask, Draft, Drafter, Signals, Subject
+from outrider.api.results import PREDICTION
+from outrider.speculation.drafters.interface import Ask, Draft, Proposer, Signals, Subject
 from outrider.speculation.drafters.lookup.matcher import Matcher, question
 from outrider.speculation.drafters.lookup.quoting import MOST_QUOTED_TOKENS_PER_TOKEN, Quoter
 from outrider.speculation.drafters.lookup.reply_memory import ReplyMemory
 from outrider.speculation.drafters.lookup.signals import PRIOR
-from outrider.speculation.drafters.lookup.text import BYTES_PER_SLOT, GROWTH, Text
+from outrider.speculation.drafters.lookup.text import BYTES_PER_SLOT, GROWTH, IndexedText
 
 # The request with its room to grow, its quoted prompt, and a prediction with the reply's copy.
 BYTES_PER_TOKEN = math.ceil(BYTES_PER_SLOT * (2 * GROWTH + MOST_QUOTED_TOKENS_PER_TOKEN))
 _REACH = 8
 
 
-class LookupDrafter(Drafter):
+class LookupDrafter(Proposer):
     """Guesses that text which has begun to repeat will go on repeating.
 
     Args:
@@ -37,9 +37,9 @@ class LookupDrafter(Drafter):
         self._quoter = Quoter(pieces, encode)
         self._remembers = reply_memory
         self._memory = ReplyMemory()
-        self._nothing = Text()
-        self._texts: dict[int, Text] = {}
-        self._quoted: dict[int, Text] = {}
+        self._nothing = IndexedText()
+        self._texts: dict[int, IndexedText] = {}
+        self._quoted: dict[int, IndexedText] = {}
 
     def work(self, ask: Ask) -> int:
         return 1
@@ -60,7 +60,7 @@ class LookupDrafter(Drafter):
         subject = ask.subject
         text = self._texts.get(subject.id)
         if text is None:
-            text = self._texts[subject.id] = Text(subject.tokens[: subject.prompt_length])
+            text = self._texts[subject.id] = IndexedText(subject.tokens[: subject.prompt_length])
         new = subject.tokens[text.length :]
         if not self._quoter.backslashes.isdisjoint(new):
             self._quote_if_needed(subject)
@@ -70,10 +70,10 @@ class LookupDrafter(Drafter):
 
     def _quote_if_needed(self, subject: Subject) -> None:
         if subject.id not in self._quoted and self._quoter.is_quoting(subject):
-            self._quoted[subject.id] = Text(self._quoter.quoted_prompt(subject))
+            self._quoted[subject.id] = IndexedText(self._quoter.quoted_prompt(subject))
 
 
-class PredictionDrafter(Drafter):
+class PredictionDrafter(Proposer):
     """Guesses that the reply will be what the client predicted, but for some edits."""
 
     name = PREDICTION
@@ -83,8 +83,8 @@ class PredictionDrafter(Drafter):
 
     def __init__(self) -> None:
         self._matcher = Matcher()
-        self._nothing = Text()
-        self._texts: dict[int, tuple[Text, Text]] = {}
+        self._nothing = IndexedText()
+        self._texts: dict[int, tuple[IndexedText, IndexedText]] = {}
 
     def work(self, ask: Ask) -> int:
         return 1 if ask.subject.prediction else 0
@@ -101,8 +101,8 @@ class PredictionDrafter(Drafter):
     def release(self, subject: Subject) -> None:
         self._texts.pop(subject.id, None)
 
-    def _start(self, subject: Subject) -> tuple[Text, Text]:
-        reply = Text(searchable=False)
+    def _start(self, subject: Subject) -> tuple[IndexedText, IndexedText]:
+        reply = IndexedText(searchable=False)
         reply.expect_copy_of_main_source()
-        self._texts[subject.id] = reply, Text(subject.prediction[: subject.max_length])
+        self._texts[subject.id] = reply, IndexedText(subject.prediction[: subject.max_length])
         return self._texts[subject.id]

@@ -7,10 +7,10 @@ from outrider.speculation.drafters.interface import Ask, Draft
 from outrider.speculation.drafters.lookup.kernels.ballot import BALLOT_WORDS
 from outrider.speculation.drafters.lookup.kernels.library import load_library
 from outrider.speculation.drafters.lookup.signals import signals_for
-from outrider.speculation.drafters.lookup.text import Text
+from outrider.speculation.drafters.lookup.text import IndexedText
 
 
-def question(ask: Ask, text: Text, new: Sequence[int], *sources: Text) -> list[int]:
+def question(ask: Ask, text: IndexedText, new: Sequence[int], *sources: IndexedText) -> list[int]:
     """The words that append `new` to the text and draft from `sources`. They must be run."""
     guesses, limit = ask.guesses, ask.limit
     needed = text.length + len(new) + len(guesses) + limit

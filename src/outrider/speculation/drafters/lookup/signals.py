@@ -4,7 +4,11 @@ import math
 from functools import lru_cache
 
 from outrider.speculation.drafters.interface import Signals
-from outrider.speculation.drafters.lookup.kernels.layout import EVIDENCE_BITS, Evidence, Source
+from outrider.speculation.drafters.lookup.kernels.layout import (
+    EVIDENCE_BITS,
+    Evidence,
+    LookupSource,
+)
 
 # Fitted to the recorded replies in tests/replay.
 PRIOR = (-2.1, 1.7, 0.95, 0.85, -2.4, 0.9)
@@ -22,6 +26,6 @@ def signals_for(evidence: int) -> Signals:
         math.log1p(matched),
         math.log(votes / voters),
         math.log(votes),
-        doubt * (source == Source.REPLIES),
+        doubt * (source == LookupSource.REPLIES),
         doubt * resumed,
     )

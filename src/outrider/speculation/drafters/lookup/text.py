@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.core.arrays import round_up
 from outrider.speculation.drafters.lookup.kernels.drafting import TRUSTED_RUN
 from outrider.speculation.drafters.lookup.kernels.layout import (
     BUCKET_SLOTS,
@@ -16,6 +15,7 @@ from outrider.speculation.drafters.lookup.kernels.layout import (
     Header,
 )
 from outrider.speculation.drafters.lookup.kernels.library import load_library
+from outrider.system.arrays import round_up
 
 Tokens = Sequence[int] | NDArray[np.int32]
 
@@ -26,7 +26,7 @@ SPARE_SLOTS = 256
 _LINE_WORDS = 16
 
 
-class Text:
+class IndexedText:
     """
     Attributes:
         address: Of the native array. It changes when the text grows.

@@ -18,8 +18,8 @@ from outrider.speculation.drafters.lookup.kernels.layout import (
     POSITION_BITS,
     Evidence,
     Header,
-    Question,
-    Source,
+    LookupQuery,
+    LookupSource,
 )
 
 # A copy this long is no accident: when it breaks, the text was probably edited.
@@ -39,11 +39,11 @@ def answer_all(task: Task, *, questions: Ints, count: Int, answers: Ints, scratc
     # Appending prefetches the buckets that filing needs, so the batch's cache misses overlap.
     for stage in (_append, _file):
         for question in _each(questions, count):
-            stage(TextView.at(question[Question.TEXT]), question)
+            stage(TextView.at(question[LookupQuery.TEXT]), question)
     written = Variable(0)
     for question in _each(questions, count):
         _answer(question, answers.view(I32) + written.value, scratch)
-        written.value += 1 + 2 * question[Question.LIMIT]
+        written.value += 1 + 2 * question[LookupQuery.LIMIT]
 
 
 KERNELS = {"index_text": Kernel(index_text), "answer_all": Kernel(answer_all, builtin=True)}
@@ -54,15 +54,17 @@ def _each(questions: Pointer, count: Value) -> Iterator[Pointer]:
     for _ in loop(count):
         question = questions + offset.value
         yield question
-        offset.value += len(Question) + question[Question.NEW_TOKENS] + question[Question.GUESSES]
+        offset.value += (
+            len(LookupQuery) + question[LookupQuery.NEW_TOKENS] + question[LookupQuery.GUESSES]
+        )
 
 
 def _append(text: TextView, question: Pointer) -> None:
     """The guesses are written after the text's end, where the next question overwrites them."""
-    old_end, new = text[Header.END], question[Question.NEW_TOKENS]
-    written = new + question[Question.GUESSES]
+    old_end, new = text[Header.END], question[LookupQuery.NEW_TOKENS]
+    written = new + question[LookupQuery.GUESSES]
     for offset in loop(written):
-        text[old_end + offset] = question[len(Question) + offset]
+        text[old_end + offset] = question[len(LookupQuery) + offset]
     text[Header.END] = old_end + new
     for context in text.context_hashes(old_end + written).values():
         text.bucket(context).prefetch()
@@ -70,13 +72,16 @@ def _append(text: TextView, question: Pointer) -> None:
 
 def _file(text: TextView, question: Pointer) -> None:
     end = text[Header.END]
-    text.file_positions(end - question[Question.NEW_TOKENS], end)
+    text.file_positions(end - question[LookupQuery.NEW_TOKENS], end)
 
 
 def _answer(question: Pointer, answer: Pointer, scratch: Pointer) -> None:
-    text, sources = TextView.at(question[Question.TEXT]), Sources(question + Question.MAIN_SOURCE)
+    text, sources = (
+        TextView.at(question[LookupQuery.TEXT]),
+        Sources(question + LookupQuery.MAIN_SOURCE),
+    )
     committed = text[Header.END]
-    end = committed + question[Question.GUESSES]
+    end = committed + question[LookupQuery.GUESSES]
     latest = Cursor.load(text, Header.LATEST_COPY, sources)
     trusted = Cursor.load(text, Header.TRUSTED_COPY, sources)
 
@@ -103,7 +108,7 @@ def _answer(question: Pointer, answer: Pointer, scratch: Pointer) -> None:
         # A copy that is followed is known to be longer than a comparison can tell.
         followed = trusted.reached.value.equals(end) & trusted.place.value.equals(ballot.leader)
         matched = maximum(ballot.matched.value, select(followed, trusted.run.value, 0))
-        _write_draft(ballot, matched, resumed, text, end, question[Question.LIMIT], answer)
+        _write_draft(ballot, matched, resumed, text, end, question[LookupQuery.LIMIT], answer)
         # A run of 0 would mean no copy, so a guess with no match counts as 1.
         latest.move(ballot.leader, end, maximum(matched, 1))
         with when(resumed & (matched >= _TRUSTED_RUN_AFTER_EDIT)):
@@ -125,7 +130,7 @@ def _admit_longest_matches(
     contexts, found = text.context_hashes(end), Variable(0)
     for order in reversed(ORDERS):
         with when(found.value.equals(0)):
-            for number in loop(len(Source)):
+            for number in loop(len(LookupSource)):
                 source = sources[number]
                 with when(source[Header.END] > FIRST_POSITION):
                     for position in source.positions_under(contexts[order]):

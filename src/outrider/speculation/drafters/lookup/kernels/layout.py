@@ -31,7 +31,7 @@ class Header(IntEnum):
     TRUSTED_COPY = 6
 
 
-class Source(IntEnum):
+class LookupSource(IntEnum):
     """The texts that a draft may be copied from. The first wins ties."""
 
     MAIN = 0
@@ -39,7 +39,7 @@ class Source(IntEnum):
     REPLIES = 2
 
 
-class Question(IntEnum):
+class LookupQuery(IntEnum):
     """A question's int64 words. The new tokens come after them, and then the guesses.
 
     Its answer is int32 words: a count, room for `LIMIT` tokens, and room for their evidence.
@@ -65,4 +65,4 @@ class Evidence(IntEnum):
 
 
 EVIDENCE_BITS = 6
-MOST_VOTERS = len(Source) * BUCKET_SLOTS + 1
+MOST_VOTERS = len(LookupSource) * BUCKET_SLOTS + 1

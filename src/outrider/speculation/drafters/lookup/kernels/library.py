@@ -7,12 +7,12 @@ from outrider.jit.compiler import Library
 from outrider.jit.instruction_sets import FASTEST_FIRST
 from outrider.speculation.drafters.lookup.kernels.drafting import KERNELS
 
-_SOURCE_FOLDERS = ("speculation/drafters/lookup/kernels", "jit")
+_SOURCES = ("speculation/drafters/lookup/kernels/*.py", "jit/*.py")
 
 
 @cache
 def load_library() -> Library:
     # The matcher waits on memory and branches, so one build serves every processor.
     isa = FASTEST_FIRST["portable"]
-    code = object_code("lookup", isa, f"{__package__}.build", _SOURCE_FOLDERS)
+    code = object_code("lookup", isa, f"{__package__}.build", _SOURCES)
     return Library(KERNELS, isa, code)

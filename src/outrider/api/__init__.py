@@ -1,0 +1,1 @@
+"""Defines the public types: configuration, sampling parameters, results and errors."""

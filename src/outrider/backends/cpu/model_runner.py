@@ -1,0 +1,112 @@
+"""A model on the CPU: recorded passes, with the weights and the memory that they run on."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import NamedTuple, cast
+
+from outrider.backends.cpu.attention_calls import AttentionCalls
+from outrider.backends.cpu.batch_tables import CpuBatchTables
+from outrider.backends.cpu.kernels.catalogue import kv_format
+from outrider.backends.cpu.packed_weights import PackedWeights
+from outrider.backends.cpu.recorder import Recorder
+from outrider.backends.cpu.recurrent_calls import RecurrentCalls
+from outrider.backends.cpu.routing_calls import RoutingCalls
+from outrider.backends.cpu.state_memory import StateMemory
+from outrider.backends.cpu.tape import Rows, Tape
+from outrider.backends.model_runner import Capacity
+from outrider.backends.step import Batch
+from outrider.jit.thread_pool import Table, ThreadPool
+from outrider.models.inventory import Inventory
+from outrider.models.ops import DRAFT_PASS_ROWS, Architecture, DraftHead, Target
+from outrider.system.arrays import FloatArray
+
+
+class PackedHead(NamedTuple):
+    architecture: DraftHead
+    weights: PackedWeights
+
+
+class CpuPass:
+    """The first `own_calls` of its table compute the logits. The rest are the draft extend."""
+
+    def __init__(
+        self,
+        pool: ThreadPool,
+        architecture: Architecture,
+        weights: PackedWeights,
+        memory: StateMemory,
+        capacity: Capacity,
+        head: PackedHead | None = None,
+    ) -> None:
+        self.pool, self.plan, self.weights = pool, weights.plan, weights.data
+        self.memory = memory
+        vocab_size = architecture.vocab_size
+        if head:  # whose own table may have less padding
+            vocab_size = min(vocab_size, head.architecture.vocab_size)
+        self._batch, self._tape = CpuBatchTables(capacity, vocab_size), Tape(pool.threads)
+        self._attention = AttentionCalls(self._tape, self._batch, memory, capacity)
+        self._recurrent = RecurrentCalls(self._tape, self._batch, memory)
+        self._routing = RoutingCalls(self._tape)
+        calls, self._logits = self._tape.finish(self._record(architecture, weights, head))
+        self.table = Table(pool, calls)
+
+    def run(self, batch: Batch) -> FloatArray:
+        self._batch.fill(batch)
+        self._attention.cover(self._batch.reached)
+        self._routing.touched[0] = 0
+        self.pool.replay(self.table)
+        return self._logits[: self._batch.outputs.count[0]]
+
+    def experts_touched(self) -> float:
+        return int(self._routing.touched[0]) / max(self._routing.layers, 1)
+
+    def _record(
+        self, architecture: Architecture, weights: PackedWeights, head: PackedHead | None
+    ) -> Rows:
+        ops = self._recorder(weights)
+        if head:
+            logits, states = cast(Target, architecture).trace(ops, head.architecture.aux_layers)
+        else:
+            logits = architecture.forward(ops)
+        result, self.own_calls = ops.computed(logits), len(self._tape)
+        if head:
+            head.architecture.draft_extend(self._recorder(head.weights), states)
+        return result
+
+    def _recorder(self, weights: PackedWeights) -> Recorder:
+        calls = self._attention, self._recurrent, self._routing
+        return Recorder(self._tape, weights, self._batch, *calls)
+
+
+class CpuRunner(CpuPass):
+    """With a head, the architecture must be a `Target`. `head` is then the pass that drafts."""
+
+    def __init__(
+        self,
+        pool: ThreadPool,
+        architecture: Architecture,
+        weights: PackedWeights,
+        capacity: Capacity,
+        head: PackedHead | None = None,
+    ) -> None:
+        state = Inventory(architecture).state
+        if head:
+            head = head._replace(weights=replace(head.weights, kv_source=weights))
+            state |= Inventory.of_head(head.architecture).state
+        kv = kv_format(weights.plan.isa, weights.plan.full_precision)
+        # As in a segment, the recent pages are by default numbered like the others.
+        capacity = replace(capacity, window_pages=capacity.window_pages or capacity.pages)
+        memory = StateMemory(kv, state, capacity)
+        super().__init__(pool, architecture, weights, memory, capacity, head)
+        drafting = replace(capacity, rows=DRAFT_PASS_ROWS)
+        self.head = CpuPass(pool, *head, memory, drafting) if head else None
+        self.matrices_digest = weights.digest
+
+    def copy_page(self, source: int, destination: int) -> None:
+        self.memory.kept.copy_page(source, destination)
+
+    def copy_window_page(self, source: int, destination: int) -> None:
+        self.memory.windowed.copy_page(source, destination)
+
+    def discard_pages(self, pages: Collection[int]) -> None:
+        self.memory.kept.discard_pages(pages)

@@ -1,0 +1,1 @@
+"""Turns a request into token ids and a reply into text, off the engine's thread."""

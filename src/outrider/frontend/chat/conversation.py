@@ -1,0 +1,104 @@
+"""A conversation in OpenAI's terms, to which every dialect is translated."""
+
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from outrider.api.errors import RequestError
+
+Message = Mapping[str, Any]
+
+MAX_MESSAGES, MAX_TOOLS = 50_000, 512
+_TOOL_NAME = re.compile(r"[\w.:/@-]{1,128}")
+
+
+@dataclass(frozen=True)
+class Tool:
+    """`parameters` is a JSON schema. Unless `strict`, what cannot be enforced of it is let go."""
+
+    name: str
+    description: str | None = None
+    parameters: Mapping[str, Any] | None = None
+    strict: bool | None = None
+
+    def __post_init__(self) -> None:
+        if not _TOOL_NAME.fullmatch(self.name):
+            allowed = "1 to 128 letters, digits or any of _.:/@-"
+            raise RequestError(f"a tool's name must be {allowed}, not {self.name[:200]!r}", "tools")
+        schema = self.schema
+        if schema["type"] != "object" or not isinstance(schema.get("properties", {}), Mapping):
+            raise RequestError(f"the parameters of {self.name} must describe an object", "tools")
+        schema_text(schema, "tools")
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        return {"type": "object", **(self.parameters or {"properties": {}})}
+
+    def let_go(self, what: str) -> None:
+        """Say that a format cannot enforce this part of the schema, which refuses a strict tool."""
+        if self.strict:
+            reason = f"this model's format for calls cannot enforce {what}"
+            raise RequestError(f"the tool {self.name} is strict, but {reason}", "tools")
+
+    def described(self) -> dict[str, Any]:
+        """As chat templates expect it."""
+        function = {"name": self.name, "description": self.description or ""}
+        return {"type": "function", "function": function | {"parameters": self.schema}}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversation:
+    """
+    Attributes:
+        callable_names: Only these of the tools may be called, though the prompt shows all.
+        ending: Whether the prompt asks for a "reply", or to "continue" the last message, or is
+            "bare" of either.
+        template_arguments: More variables for the template, such as `enable_thinking`.
+        optional_arguments: More of those, which are left out if the template rejects them.
+        thinking_budget: The tokens after which reasoning is brought to an end.
+    """
+
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    tool_choice: Literal["none", "auto", "required"] = "auto"
+    callable_names: Collection[str] | None = None
+    parallel_calls: bool = True
+    ending: Literal["reply", "continue", "bare"] = "reply"
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    optional_arguments: Mapping[str, Any] = field(default_factory=dict)
+    thinking_budget: int | None = None
+
+    def __post_init__(self) -> None:
+        if len(self.tools) > MAX_TOOLS:
+            raise RequestError(f"tools has {len(self.tools)}; the limit is {MAX_TOOLS}", "tools")
+        budget = self.thinking_budget
+        if budget is not None and not (isinstance(budget, int) and budget >= 0):
+            param = "thinking_token_budget"
+            raise RequestError(f"{param} must be a whole number of at least 0", param)
+        names = {tool.name for tool in self.tools}
+        if len(names) < len(self.tools):
+            raise RequestError("two tools have the same name", "tools")
+        if unknown := next((n for n in self.callable_names or () if n not in names), None):
+            message = f"tool_choice names {unknown[:200]!r}, which is not among the tools"
+            raise RequestError(message, "tool_choice")
+        if self.tool_choice == "required" and not self.callable_tools:
+            raise RequestError("tool_choice requires a call, but there is no tool", "tool_choice")
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        names = () if self.tool_choice == "none" else self.callable_names
+        return [tool for tool in self.tools if names is None or tool.name in names]
+
+
+def effort_arguments(effort: str | None) -> dict[str, Any]:
+    """Some templates read the effort, and more only whether to think at all."""
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+
+
+def schema_text(schema: Mapping[str, Any], param: str) -> str:
+    try:
+        return json.dumps(schema, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
+    except ValueError:
+        raise RequestError(f"{param} holds NaN or infinity, which JSON lacks", param) from None

@@ -1,0 +1,79 @@
+"""Holds a string to its schema, in the formats that write it without JSON's quotes and escapes.
+
+llguidance knows `pattern`, `format` and lengths only inside JSON, so here they become regexes.
+"""
+
+import re
+from collections.abc import Iterator
+
+from llguidance import regex_to_lark
+
+from outrider.frontend.chat.conversation import Tool
+from outrider.frontend.chat.rules import Rules
+from outrider.frontend.chat.tool_formats.parameters import (
+    COMBINERS,
+    MOST_REPEATS,
+    Schema,
+    count_bounds,
+)
+from outrider.frontend.chat.tool_formats.string_formats import FORMATS
+from outrider.structured_output.source import MAX_GRAMMAR_BYTES, Structure, literal
+
+_ANYTHING = "(?s:.*)"
+# A count multiplies the other regex's states.
+_LONGEST_BESIDE_A_REGEX = 1000
+# An escape, a class of characters or one character. A class need not close, so no search fails.
+_REGEX_ATOM = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|.", re.DOTALL)
+
+
+def bare_text(rules: Rules, tool: Tool, schema: Schema, end_tag: str = "") -> str | None:
+    """A rule for the strings that fit, or None if any would.
+
+    With an `end_tag`, the text cannot hold that, and the rule ends in a newline and the tag.
+    """
+    for key in schema.keys() & {"$ref", "not", "if", *COMBINERS}:
+        tool.let_go(f"{key} for a string")
+    name, pattern = schema.get("format"), schema.get("pattern")
+    regexes = [FORMATS[name]] if isinstance(name, str) and name in FORMATS else []
+    longest = _LONGEST_BESIDE_A_REGEX if regexes or pattern or end_tag else MOST_REPEATS
+    least, most = count_bounds(tool, schema, "Length", longest)
+    if least or most is not None:
+        regexes.append(f"(?s:.){{{least},{'' if most is None else most}}}")
+    without_pattern = _grammar(regexes or [_ANYTHING], end_tag)
+    if isinstance(pattern, str):
+        branches = _branches(
+            pattern[:MAX_GRAMMAR_BYTES]
+        )  # if cut, it is still refused for its size
+        regexes.append("|".join(map(_as_whole_match, branches)))
+    if not regexes:
+        return None
+    fallback = None if tool.strict else without_pattern
+    return rules.embed_for_tool(Structure("gbnf", _grammar(regexes, end_tag), fallback))
+
+
+def _grammar(regexes: list[str], end_tag: str) -> str:
+    # In JSON Schema's dialect, \d and \w are ASCII.
+    text = " & ".join(f"/{regex_to_lark(regex, 'dw')}/" for regex in regexes)
+    if end_tag:
+        tag, ending = regex_to_lark(re.escape(end_tag)), literal(f"\n{end_tag}")
+        text = f"({text} & ~/{_ANYTHING}{tag}{_ANYTHING}/) {ending}"
+    return f"start: TEXT\nTEXT: {text}"
+
+
+def _branches(pattern: str) -> Iterator[list[str]]:
+    """The atoms of each alternative at the top level."""
+    branch, depth = list[str](), 0
+    for atom in _REGEX_ATOM.findall(pattern):
+        depth += (atom == "(") - (atom == ")")
+        if atom == "|" and not depth:
+            yield branch
+            branch = []
+        else:
+            branch.append(atom)
+    yield branch
+
+
+def _as_whole_match(branch: list[str]) -> str:
+    """A pattern may match anywhere in a string, except on a side where it has an anchor."""
+    before, after = (_ANYTHING * (anchor not in branch) for anchor in "^$")
+    return f"{before}(?:{''.join(branch)}){after}"

@@ -1,0 +1,78 @@
+"""A message addressed `to=functions.NAME`, with JSON as its text: gpt-oss.
+
+The model waits for a result after each, so a reply has at most one call.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from outrider.frontend.chat.conversation import Tool
+from outrider.frontend.chat.messages import Messages, with_objects_as_arguments
+from outrider.frontend.chat.rules import Rules, token
+from outrider.frontend.chat.scanner import Reading, Scanner
+from outrider.frontend.chat.tool_formats.base import ToolFormat
+from outrider.structured_output.source import literal
+from outrider.text.marks import CHANNEL, END, MESSAGE, START
+
+NAMESPACE = "functions."
+
+_THEN_PREAMBLE = f"{END}{START}assistant{CHANNEL}commentary{MESSAGE}"
+# A result is matched with one of this many calls, so that a long list takes no long search.
+_LOOK_AHEAD = 128
+
+
+class HarmonyCalls(ToolFormat):
+    """A call is a message like any other, so its framing reads it, and defines `content_type`."""
+
+    name = "Harmony"
+
+    def __init__(self, tokens: Mapping[str, int]) -> None:
+        self._channel, self._message = token(tokens[CHANNEL]), token(tokens[MESSAGE])
+
+    def define(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> None:
+        rules.add("call_channel", f'{self._channel} ("commentary" | "analysis")')
+        calls = []
+        for tool in tools:
+            recipient = literal(f" to={NAMESPACE}{tool.name}")
+            header = f"(call_channel {recipient} | {recipient} call_channel) content_type?"
+            calls.append(f"{header} {self._message} {rules.arguments(tool)}")
+        rules.add("calls", *calls)
+
+    def read(self, scanner: Scanner, tools: Sequence[Tool], after_text: bool) -> Reading[None]:
+        yield from ()
+
+    def history(self, messages: Messages) -> Messages:
+        """The template takes one call a message, and credits a result to the call before it."""
+        result: Messages = []
+        waiting: Messages = []
+        for message in with_objects_as_arguments(messages):
+            if message["role"] != "tool":
+                result += waiting
+                waiting = _one_for_each_call(message)
+                result += [] if waiting else [message]
+                continue
+            ids = [each["tool_calls"][0].get("id") for each in waiting[:_LOOK_AHEAD]]
+            own = ids.index(given) if (given := message.get("tool_call_id")) in ids else 0
+            result += [waiting.pop(own), message] if waiting else [message]
+            if own and "thinking" in waiting[0]:  # thoughts stay in front of all the calls
+                result[-2]["thinking"] = waiting[0].pop("thinking")
+        return result + waiting
+
+    def described(self, tool: dict[str, Any]) -> dict[str, Any]:
+        """The template fails on a choice whose default is not text."""
+        for schema in tool["function"]["parameters"].get("properties", {}).values():
+            is_choice = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+            if is_choice and not isinstance(schema.get("default", ""), str):
+                schema["default"] = json.dumps(schema["default"], ensure_ascii=False)
+        return tool
+
+
+def _one_for_each_call(message: dict[str, Any]) -> Messages:
+    """The template has one place for both thoughts and a preamble, which is the analysis."""
+    calls = message.get("tool_calls", ())
+    each = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]
+    said = (message.get("reasoning_content") or message.get("thinking"), message["content"])
+    if each and (texts := [text for text in said if text and isinstance(text, str)]):
+        each[0]["thinking"] = _THEN_PREAMBLE.join(texts)
+    return each

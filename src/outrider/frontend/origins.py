@@ -1,0 +1,161 @@
+"""Says which token each stretch of a reply's text came from, and who proposed that token.
+
+Rejected drafts may quote earlier replies with the same cache salt. Whoever shows them to a
+stranger must first make sure that the salt is that stranger's alone.
+"""
+
+import codecs
+from collections import deque
+from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import replace
+from itertools import groupby
+from typing import Literal, NamedTuple
+
+from outrider.api.results import Chunk
+from outrider.engine.request import EngineOutput, EngineRequest
+from outrider.frontend.chat.scanner import PartKind, ReplyPart
+from outrider.frontend.chat.shape import ReplyParser, ReplyShape
+from outrider.speculation.drafters.draft_model import ModelDrafter
+from outrider.speculation.drafters.forced import ForcedDrafter
+from outrider.speculation.drafters.heads.base import HeadDrafter
+from outrider.speculation.drafters.interface import Proposer
+from outrider.speculation.drafters.lookup import LookupDrafter, PredictionDrafter
+from outrider.speculation.step import DraftToken
+from outrider.text.detokenizer import Detokenizer, StopStrings
+from outrider.text.tokenizer import Tokenizer
+
+DrafterKind = Literal["lookup", "prediction", "grammar", "model", "head", "custom"]
+
+_KINDS: dict[type, DrafterKind] = {
+    LookupDrafter: "lookup",
+    PredictionDrafter: "prediction",
+    ForcedDrafter: "grammar",
+    ModelDrafter: "model",
+    HeadDrafter: "head",
+}
+
+
+class Rejected(NamedTuple):
+    """A run of one drafter's guesses that had rows, and were thrown away."""
+
+    drafter: str
+    text: str
+
+
+class Origin(NamedTuple):
+    """
+    Attributes:
+        position: Counts the reply's tokens from 0.
+        drafter: Whose guess it was, or None if it is the target's own.
+        rejected: What had been drafted from its place on.
+    """
+
+    position: int
+    drafter: str | None
+    rejected: tuple[Rejected, ...] = ()
+
+
+class Span(NamedTuple):
+    """Text from one token. Every token has at least one span, which is empty if it shows nothing.
+
+    A character that is split over tokens belongs to the one that completes it.
+    """
+
+    kind: PartKind
+    text: str
+    origin: Origin
+
+
+class Traced(NamedTuple):
+    """The spans of each kind join to the chunk's `text` and to its `reasoning`."""
+
+    chunk: Chunk
+    spans: Sequence[Span]
+
+
+def kind_of(drafter: Proposer) -> DrafterKind:
+    return next((kind for base, kind in _KINDS.items() if isinstance(drafter, base)), "custom")
+
+
+def with_drafts_reported(job: EngineRequest) -> EngineRequest:
+    return replace(job, options=replace(job.options, report_drafts=True))
+
+
+class Tracer:
+    """Follows one reply of a job that has its drafts reported.
+
+    Text lags behind its tokens twice: the engine holds back what may begin a stop string, and the
+    parser what may begin a tag. The spans' text is always what those two let through.
+    """
+
+    def __init__(self, job: EngineRequest, shape: ReplyShape, tokenizer: Tokenizer) -> None:
+        marks = replace(job.marks, first_header="")
+        self._speller = Detokenizer(tokenizer, StopStrings(()), job.options, marks)
+        self._pieces, self._parser = tokenizer.pieces, ReplyParser(shape)
+        self._tokens = 0
+        # It holds the start of a character that the reply has yet to finish.
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        # Each token whose text the engine has yet to give, and how many characters are owed.
+        self._owed: deque[tuple[Origin, int]] = deque()
+        # What the parser has been given and has not passed on, and each character's token.
+        self._unparsed, self._owners = "", list[Origin]()
+        self._without_span: deque[Origin] = deque()
+
+    def push(self, update: EngineOutput) -> list[Span]:
+        for token, origin in zip(update.chunk.token_ids, self._origins(update), strict=True):
+            self._owed.append((origin, len(self._speller.push(token))))
+            self._without_span.append(origin)
+            self._tokens += 1
+        spans: list[Span] = []
+        text, ended = update.chunk.text, update.ending is not None
+        while self._owed:
+            origin, length = self._owed.popleft()
+            last = ended and not self._owed
+            share, text = (text, "") if last else (text[:length], text[length:])
+            self._unparsed += share
+            self._owners += [origin] * len(share)
+            for part in self._parser.push(share, last):
+                spans += self._spans(part, origin)
+            if len(share) < length and not ended:
+                self._owed.appendleft((origin, length - len(share)))
+                break
+        if ended:
+            spans += self._empty_spans(self._tokens, "text")
+        return spans
+
+    def _origins(self, update: EngineOutput) -> list[Origin]:
+        origins = []
+        for place, token in enumerate(update.chunk.token_ids):
+            position, guesses = self._tokens + place, update.drafts[place:]
+            if guesses and guesses[0].token == token:
+                origins.append(Origin(position, guesses[0].drafter))
+            else:
+                origins.append(Origin(position, None, tuple(self._rejected(guesses))))
+            self._decoder.decode(self._pieces[token])
+        return origins
+
+    def _rejected(self, guesses: Sequence[DraftToken]) -> Iterator[Rejected]:
+        decoder, left = copy(self._decoder), len(guesses)
+        for drafter, run in groupby(guesses, lambda guess: guess.drafter):
+            pieces = [self._pieces[guess.token] for guess in run]
+            left -= len(pieces)
+            yield Rejected(drafter, decoder.decode(b"".join(pieces), final=not left))
+
+    def _spans(self, part: ReplyPart, latest: Origin) -> Iterator[Span]:
+        """The parser drops tags, and makes up some text, which goes to the `latest` token."""
+        if (start := self._unparsed.rfind(part.text)) < 0:
+            end, owners = len(self._unparsed), [latest] * len(part.text)
+        else:
+            end = start + len(part.text)
+            owners = self._owners[start:end]
+        self._unparsed, self._owners = self._unparsed[end:], self._owners[end:]
+        for origin, run in groupby(zip(owners, part.text, strict=True), lambda pair: pair[0]):
+            yield from self._empty_spans(origin.position, part.kind)
+            if self._without_span and self._without_span[0] is origin:
+                self._without_span.popleft()
+            yield Span(part.kind, "".join(character for _, character in run), origin)
+
+    def _empty_spans(self, before: int, kind: PartKind) -> Iterator[Span]:
+        while self._without_span and self._without_span[0].position < before:
+            yield Span(kind, "", self._without_span.popleft())

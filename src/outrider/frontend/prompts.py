@@ -1,0 +1,138 @@
+"""Turns prompts and conversations into token ids that the model can take, or says why not."""
+
+import reprlib
+from collections.abc import Collection, Iterable, Sequence
+from numbers import Integral
+
+from outrider.api.errors import RequestError
+from outrider.api.params import SamplingParams
+from outrider.frontend.chat.conversation import Conversation, Message
+from outrider.frontend.chat.format import ChatFormat
+from outrider.frontend.chat.shape import ReplyShape
+from outrider.structured_output.source import Structure
+from outrider.text.infill import Infill, encode_infill
+from outrider.text.tokenizer import Tokenizer
+
+Prompt = str | Sequence[int]
+Mixed = Sequence[int | str]
+
+_PREDICTED_CHARACTERS_PER_TOKEN = 8
+
+
+class PromptEncoder:
+    def __init__(
+        self, tokenizer: Tokenizer, chat_format: ChatFormat | None, vocab_size: int, context: int
+    ) -> None:
+        self.vocab_size = vocab_size
+        self._tokenizer = tokenizer
+        self._format = chat_format
+        self._context = context
+        # No longer text can fit, so it is refused without the cost of tokenizing it.
+        self._max_characters = context * tokenizer.longest_piece
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str):
+            return self.encode_mixed([prompt], "prompt", add_special_tokens=True)
+        if isinstance(prompt, bytes) or not isinstance(prompt, Iterable):
+            raise RequestError("prompt must be text or a list of token ids", "prompt")
+        return self._checked(list(prompt), "prompt")
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        return self.encode_conversation(Conversation(messages=messages))[0]
+
+    def encode_conversation(
+        self,
+        conversation: Conversation,
+        structure: Structure | None = None,
+        add_special_tokens: bool = False,
+        keep_last: int | None = None,
+    ) -> tuple[list[int], ReplyShape]:
+        pieces, shape = self.render(conversation, structure)
+        tokens = self._tokenizer.encode_apart(pieces, add_special_tokens)
+        return self._checked(self._last(tokens, keep_last), "messages"), shape
+
+    def encode_mixed(
+        self, pieces: Mixed, param: str, add_special_tokens: bool, keep_last: int | None = None
+    ) -> list[int]:
+        """Special tokens are added only if it begins with text. `keep_last` -1 keeps what fits."""
+        characters = sum(len(piece) for piece in pieces if isinstance(piece, str))
+        self._check_characters(characters, param)
+        if len(pieces) >= self._context and not keep_last:
+            raise self._too_long(f"{len(pieces)} tokens", param)
+        tokens: list[int] = []
+        for index, piece in enumerate(pieces):
+            if isinstance(piece, str):
+                tokens += self._tokenizer.encode(piece, add_special_tokens and not index)
+            else:
+                tokens.append(piece)
+        return self._checked(self._last(tokens, keep_last), param)
+
+    def encode_infill(self, infill: Infill) -> list[int]:
+        self._check_characters(infill.characters, "prompt")
+        return self._checked(encode_infill(infill, self._tokenizer), "prompt")
+
+    def render(
+        self, conversation: Conversation, structure: Structure | None = None
+    ) -> tuple[list[str], ReplyShape]:
+        """The prompt's text is in pieces, for `Tokenizer.encode_apart`."""
+        chat_format = self.require_template()
+        pieces, shape = chat_format.render(conversation, structure, self._max_characters)
+        self._check_characters(sum(map(len, pieces)), "messages")
+        return pieces, shape
+
+    def require_template(self) -> ChatFormat:
+        if self._format is None:
+            message = "this model has no chat template: give one with --chat-template"
+            raise RequestError(message, "messages")
+        return self._format
+
+    @property
+    def marks(self) -> Collection[int]:
+        """The tokens that give a chat's replies their structure."""
+        return self._format.framing.marks.signs.keys() if self._format else ()
+
+    def check_params(self, params: SamplingParams) -> None:
+        if not isinstance(params, SamplingParams):
+            raise RequestError(f"params must be a SamplingParams, not {type(params).__name__}")
+        self.check_ids(params.logit_bias, "logit_bias")
+        self.check_ids(params.stop_token_ids, "stop_token_ids")
+
+    def check_ids(self, tokens: Iterable[object], param: str) -> None:
+        for token in tokens:
+            if not (isinstance(token, int | Integral) and 0 <= int(token) < self.vocab_size):
+                raise RequestError(
+                    f"{param} has the token id {reprlib.repr(token)}, "
+                    f"but ids run from 0 to {self.vocab_size - 1}",
+                    param,
+                )
+
+    def encode_prediction(self, params: SamplingParams) -> list[int]:
+        """It is only a hint, so what could not be of use is left out instead of refused."""
+        if not params.prediction:
+            return []
+        text = params.prediction[: self._context * _PREDICTED_CHARACTERS_PER_TOKEN]
+        tokens = self._tokenizer.encode(text.encode(errors="replace").decode(), False)
+        return [token for token in tokens[: self._context] if token < self.vocab_size]
+
+    def _last(self, tokens: list[int], count: int | None) -> list[int]:
+        return tokens[-(self._context - 1 if count < 0 else count) :] if count else tokens
+
+    def _check_characters(self, count: int, param: str) -> None:
+        if count > self._max_characters:
+            raise self._too_long(f"at least {count} characters", param)
+
+    def _checked(self, tokens: list[int], param: str) -> list[int]:
+        if not tokens:
+            raise RequestError("the prompt is empty", param)
+        if len(tokens) >= self._context:
+            raise self._too_long(f"{len(tokens)} tokens", param)
+        self.check_ids(tokens, param)
+        return [int(token) for token in tokens]
+
+    def _too_long(self, size: str, param: str) -> RequestError:
+        return RequestError(
+            f"the prompt is too long: it has {size}, and the maximum context length is "
+            f"{self._context} tokens, including at least one for the reply",
+            param,
+            code="context_length_exceeded",
+        )

@@ -1,0 +1,1 @@
+"""Resolves a configuration to models, checks that they fit, and starts them."""

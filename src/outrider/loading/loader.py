@@ -1,0 +1,115 @@
+"""From a config to loaded models. Whatever can be refused is refused before the slow work."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from outrider.api.config import Config
+from outrider.api.errors import ConfigError
+from outrider.backends.interface import Backend, ModelPlan
+from outrider.backends.model_runner import ModelRunner
+from outrider.frontend.chat.format import ChatFormat
+from outrider.frontend.chat.template import ChatTemplate, read_template
+from outrider.frontend.defaults import read_generation_config
+from outrider.frontend.frontend import ModelCard
+from outrider.loading.costs import target_costs
+from outrider.loading.drafters import (
+    free_drafters,
+    max_draft_tokens,
+    require_distinct_names,
+    users_drafters,
+)
+from outrider.loading.fingerprint import fingerprint_of
+from outrider.loading.memory import MemoryPlan
+from outrider.loading.plan import LoadPlan, choose_models, download_models
+from outrider.loading.resolve import OpenedHead
+from outrider.loading.start import LoadedDraft, start_models
+from outrider.speculation.drafters.custom.loader import load_drafter
+from outrider.speculation.journal import Journal
+from outrider.speculation.speculator import Speculation
+from outrider.text.tokenizer import Tokenizer
+from outrider.worker.model_worker import ModelWorker
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedModel(ModelCard):
+    backend: Backend
+    plan: ModelPlan
+    runner: ModelRunner
+    worker: ModelWorker
+    memory: MemoryPlan
+    speculation: Speculation
+    draft: LoadedDraft | None
+    draft_note: str | None
+    close: Callable[[], None]
+
+
+def load(config: Config) -> LoadedModel:
+    return load_choice(config, choose_models(config))
+
+
+def load_choice(config: Config, choice: LoadPlan) -> LoadedModel:
+    chat_format = chat_format_of(config, choice.target.tokenizer)
+    defaults, rules = read_generation_config(
+        choice.target.checkpoint, choice.target.tokenizer, choice.target.vocab_size, config
+    )
+    most, controls = max_draft_tokens(config), config.controls
+    journal = None if controls.log_file is None else Journal(controls.log_file)
+    own_drafters = [load_drafter(spec) for spec in config.drafters] if most else []
+    choice = download_models(choice)
+    target, draft = choice.target, choice.draft
+    usual = draft.model.usual_drafts if isinstance(draft, OpenedHead) else None
+
+    with ExitStack() as cleanup:
+        drafters = free_drafters(config, target.tokenizer) if most else []
+        drafters += users_drafters(own_drafters, target.tokenizer, target.vocab_size, cleanup)
+        draft_names = [draft.name] if draft else []
+        require_distinct_names([drafter.name for drafter in drafters] + draft_names)
+        backend = target.platform.start()
+        cleanup.callback(backend.close)
+        runner, worker, started = start_models(backend, choice, config)
+        speculation = Speculation(
+            drafters=[*drafters, started.drafter] if started else drafters,
+            target_costs=target_costs(config, target.plan, worker, backend),
+            drafter_costs={started.name: started.costs} if started else {},
+            max_draft_tokens=max_draft_tokens(config, usual),
+            fixed=config.speculation == "fixed",
+            strict=config.strict_drafters,
+            controls=controls,
+            journal=journal,
+        )
+        return LoadedModel(
+            config=config,
+            fingerprint=fingerprint_of(config, target, runner, chat_format, defaults, rules),
+            backend=backend,
+            plan=target.plan,
+            runner=runner,
+            worker=worker,
+            memory=choice.memory,
+            tokenizer=target.tokenizer,
+            chat_format=chat_format,
+            defaults=defaults,
+            rules=rules,
+            speculation=speculation,
+            draft=started,
+            draft_note=choice.draft_note,
+            close=cleanup.pop_all().close,
+        )
+
+
+def chat_format_of(config: Config, tokenizer: Tokenizer) -> ChatFormat | None:
+    names, tokens = tokenizer.named_tokens, (tokenizer.added_by_text, tokenizer.special)
+    if config.chat_template is not None:
+        chosen = read_template(config.chat_template)
+        return ChatFormat(ChatTemplate(chosen, names).require_working(), None, *tokens)
+    if tokenizer.chat_template:
+        try:
+            template = ChatTemplate(tokenizer.chat_template, names).require_working()
+            source = tokenizer.tool_template
+            return ChatFormat(template, ChatTemplate(source, names) if source else None, *tokens)
+        except ConfigError as error:  # completions can still be served
+            logger.warning("Chat needs --chat-template: %s", error)
+    return None

@@ -1,0 +1,88 @@
+"""Puts the chosen models on a back end."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from outrider.api.config import Config
+from outrider.backends.interface import Backend, ModelPlan, RunnerWithHead
+from outrider.backends.model_runner import Capacity, ForwardPass
+from outrider.loading.costs import timed_costs
+from outrider.loading.memory import MemoryPlan, trail_of
+from outrider.loading.plan import LoadPlan
+from outrider.loading.resolve import Opened, OpenedHead
+from outrider.models.heads.block import BlockHead
+from outrider.models.ops import DRAFT_PASS_ROWS
+from outrider.speculation.drafters.draft_model import ModelDrafter
+from outrider.speculation.drafters.heads.base import HeadDrafter
+from outrider.speculation.drafters.heads.block import BlockDrafter
+from outrider.speculation.drafters.heads.chain import ChainDrafter
+from outrider.speculation.drafters.interface import Proposer
+from outrider.speculation.estimates.costs import Costs
+from outrider.speculation.estimates.seeding import Rehearsal
+from outrider.worker.head_worker import HeadWorker
+from outrider.worker.model_worker import ModelWorker
+
+
+class LoadedDraft(NamedTuple):
+    """Its state lies in the pages of `worker`, which for a head is the target's."""
+
+    drafter: Proposer
+    runner: ForwardPass
+    worker: ModelWorker
+    rehearse: Rehearsal
+    costs: Costs
+
+    @property
+    def name(self) -> str:
+        return self.drafter.name
+
+
+def start_models(
+    backend: Backend, choice: LoadPlan, config: Config
+) -> tuple[RunnerWithHead, ModelWorker, LoadedDraft | None]:
+    draft, memory = choice.draft, choice.memory
+    head = draft.plan if isinstance(draft, OpenedHead) else None
+    runner, worker = _start(backend, choice.target, memory, config.max_step_rows, head)
+    if draft is None:
+        return runner, worker, None
+    drafter: Proposer
+    if isinstance(draft, OpenedHead):
+        assert runner.head
+        drafter = _head_drafter(draft, HeadWorker(runner.head, worker.capacity.positions))
+        drafting, pages, rehearse = runner.head, worker, drafter.rehearse
+    else:
+        drafting, pages = _start(backend, draft, memory, DRAFT_PASS_ROWS)
+        drafter, rehearse = ModelDrafter(draft.name, pages, config.lookup), pages.rehearse
+    costs = timed_costs(draft.plan, pages, backend, rehearse)
+    return runner, worker, LoadedDraft(drafter, drafting, pages, rehearse, costs)
+
+
+def _start(
+    backend: Backend, model: Opened, memory: MemoryPlan, rows: int, head: ModelPlan | None = None
+) -> tuple[RunnerWithHead, ModelWorker]:
+    positions = min(memory.context, model.plan.architecture.max_positions)
+    capacity = Capacity(
+        rows=rows,
+        positions=positions,
+        pages=memory.pages,
+        idle_pages=memory.idle_pages,
+        short_context=min(model.model.decoder.spec.short_context, positions),
+    )
+    if trail := trail_of(model.plan, rows):
+        window_pages, state_checkpoints = trail.slots(memory.hybrid_states, positions)
+        capacity = replace(
+            capacity,
+            window_pages=window_pages,
+            state_checkpoints=state_checkpoints,
+            reach=trail.reach,
+        )
+    runner = backend.load(model.plan, capacity, head)
+    return runner, ModelWorker(runner, capacity, model.vocab_size)
+
+
+def _head_drafter(opened: OpenedHead, worker: HeadWorker) -> HeadDrafter:
+    head, readout = opened.model.head, opened.model.readout
+    readout.load()
+    if isinstance(head, BlockHead):
+        return BlockDrafter(opened.name, worker, readout, head.block)
+    return ChainDrafter(opened.name, worker, readout)

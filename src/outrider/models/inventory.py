@@ -1,0 +1,123 @@
+"""Finds an architecture's weights and state by running it, so that nothing is declared twice."""
+
+from collections.abc import Sequence
+
+from outrider.models.ops import (
+    Activation,
+    Architecture,
+    Attention,
+    Convolution,
+    DeltaRule,
+    DraftHead,
+    Experts,
+    HiddenStateCache,
+    Matrix,
+    Norm,
+    SharedKvAttention,
+    State,
+    Vector,
+)
+
+Group = tuple[Matrix, ...]
+
+
+class Inventory:
+    """An `Ops` that computes nothing and notes what it is asked to use, in order of use."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        self.tables: list[Matrix] = []
+        self.groups: list[Group] = []
+        self.vectors: list[Vector] = []
+        self.state: dict[State, None] = {}
+        self.mixtures: list[Experts] = []
+        architecture.forward(self)
+
+    @classmethod
+    def of_head(cls, head: DraftHead) -> "Inventory":
+        """Without what it borrows."""
+        inventory = cls(head)
+        head.draft_extend(inventory, [None] * len(head.aux_layers))
+        inventory.tables = [table for table in inventory.tables if table not in head.borrowed]
+        inventory.groups = [group for group in inventory.groups if group[0] not in head.borrowed]
+        return inventory
+
+    @property
+    def all_groups(self) -> list[Group]:
+        """Each once: those of the products, and then each table as a group of its own."""
+        return list(dict.fromkeys([*self.groups, *((table,) for table in self.tables)]))
+
+    def weights(self) -> dict[str, Matrix | Vector]:
+        """All that the checkpoint must hold, by name."""
+        matrices = self.tables + [matrix for group in self.groups for matrix in group]
+        weights: list[Matrix | Vector] = [*matrices, *self.vectors]
+        return {weight.name: weight for weight in weights}
+
+    def embed(self, table: Matrix) -> None:
+        self.tables.append(table)
+
+    def embed_positions(self, table: Matrix, first: int) -> None:
+        self.tables.append(table)
+
+    def add(self, x: None, y: None) -> None:
+        pass
+
+    def scale(self, x: None, factor: float) -> None:
+        pass
+
+    def multiply(self, x: None, weight: Vector) -> None:
+        self.vectors.append(weight)
+
+    def split(self, x: None, count: int) -> Sequence[None]:
+        return [None] * count
+
+    def concat(self, *parts: None) -> None:
+        pass
+
+    def convolve(self, x: None, deltas: None, convolution: Convolution) -> None:
+        self.vectors.append(convolution.base)
+
+    def norm(self, x: None, norm: Norm) -> None:
+        self.vectors += filter(None, (norm.weight, norm.bias))
+
+    def norm_heads(self, x: None, weight: Vector, epsilon: float) -> None:
+        self.vectors.append(weight)
+
+    def activate(self, x: None, function: Activation, times: None = None) -> None:
+        pass
+
+    def linear(self, x: None, matrix: Matrix, residual: None = None) -> None:
+        self.linears(x, matrix)
+
+    def linears(self, x: None, *matrices: Matrix) -> Sequence[None]:
+        self.groups.append(matrices)
+        self.vectors += [matrix.bias for matrix in matrices if matrix.bias]
+        return [None] * len(matrices)
+
+    def attend(self, queries: None, keys: None, values: None, layer: Attention) -> None:
+        self.store(keys, values, layer)
+        self.vectors += filter(None, [layer.sinks])
+
+    def store(self, keys: None, values: None, layer: Attention) -> None:
+        self.state[layer] = None
+
+    def attend_shared(self, queries: None, shared_kv: SharedKvAttention) -> None:
+        pass
+
+    def gated_delta_rule(self, x: None, forgetting: None, writing: None, rule: DeltaRule) -> None:
+        self.state[rule] = None
+        self.vectors += rule.convolution, rule.decay, rule.forgetting_bias
+
+    def store_hidden(self, x: None, hidden_cache: HiddenStateCache) -> None:
+        self.state[hidden_cache] = None
+
+    def load_hidden(self, hidden_cache: HiddenStateCache) -> None:
+        pass
+
+    def moe(self, x: None, router_logits: None, experts: Experts) -> None:
+        self.mixtures.append(experts)
+        self.groups += (experts.gate, experts.up), (experts.down,)
+        self.vectors += filter(None, [experts.bias, experts.scales])
+        self.vectors += filter(None, (experts.gate.bias, experts.up.bias, experts.down.bias))
+
+    def output_rows(self, x: None) -> None:
+        pass

@@ -1,0 +1,83 @@
+"""From a client's grammar to a constraint for each reply, within limits."""
+
+import time
+from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache
+
+from outrider.api.errors import EngineError, RequestError, first_line
+from outrider.structured_output.connection import Connection
+from outrider.structured_output.constraint import Constraint
+from outrider.structured_output.fork_server import MAX_BYTES, ForkServer
+from outrider.structured_output.source import MAX_GRAMMAR_BYTES, GrammarSource
+from outrider.structured_output.spelling import Spelling
+from outrider.structured_output.translation import Translation
+
+# Processor time: what most grammars need, and the limit.
+_QUICK_SECONDS, _COMPILE_SECONDS = 0.05, 1.0
+_REMEMBERED_GRAMMARS = 32
+_STUCK_SECONDS = 60
+
+
+class SlowGrammarError(Exception):
+    """A quick try did not finish compiling."""
+
+
+class GrammarCompiler:
+    """Thread-safe. It is slow, and for the threads that prepare requests."""
+
+    def __init__(
+        self,
+        pieces: Sequence[bytes],
+        special: Collection[int],
+        end_tokens: Collection[int],
+        encode: Callable[[str], list[int]],
+    ) -> None:
+        self._vocab_size = len(pieces)
+        self._fork_server = ForkServer(Spelling.of(pieces, special, end_tokens, encode))
+        # Gives a list for each grammar, which holds its translation once that is known.
+        self._memory = lru_cache(_REMEMBERED_GRAMMARS)(lambda *_: list[Translation]())
+
+    def compile(
+        self, source: GrammarSource, scope: str | None, replies: int, quick: bool = False
+    ) -> list[Constraint]:
+        """A grammar is remembered for its own `scope` alone, since speed would betray it."""
+        size = len(source.lark) + sum(len(part.source) for part in source.parts.values())
+        if size > MAX_GRAMMAR_BYTES:
+            raise _refusal(source.param, f"it is over the limit of {MAX_GRAMMAR_BYTES >> 20} MiB")
+        try:
+            self._fork_server.ensure_running()
+            if not (known := self._memory(source.lark, (*source.parts.items(),), scope)):
+                known.append(self._check(source, quick))
+        except OSError as error:
+            raise EngineError(f"cannot compile a grammar: {first_line(error)}") from None
+        except EOFError:
+            raise EngineError("cannot start a grammar's process") from None
+        connection = Connection(self._fork_server, known[0], source.param)
+        return [Constraint(connection, index, self._vocab_size) for index in range(replies)]
+
+    def close(self) -> None:
+        self._fork_server.close()
+
+    def _check(self, source: GrammarSource, quick: bool) -> Translation:
+        channel = self._fork_server.start_worker()
+        with channel.socket:
+            deadline = time.monotonic() + _STUCK_SECONDS
+            channel.send(("process_id",))
+            channel.receive(deadline)  # Only a worker that has begun can be ended by its grammar.
+            channel.send(("check", source, _QUICK_SECONDS if quick else _COMPILE_SECONDS))
+            try:
+                answer: Translation | str = channel.receive(deadline)
+            except EOFError:
+                if quick:
+                    raise SlowGrammarError from None
+                answer = (
+                    f"compiling it passed the limit of {_COMPILE_SECONDS:g} s of processor time, "
+                    f"of {MAX_BYTES >> 30} GiB of memory, or of the stack's depth"
+                )
+        if isinstance(answer, str):
+            raise _refusal(source.param, " ".join(answer.split())[:400])
+        return answer
+
+
+def _refusal(param: str, reason: str) -> RequestError:
+    return RequestError(f"{param} cannot be enforced: {reason}", param)

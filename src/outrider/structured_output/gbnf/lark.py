@@ -1,0 +1,121 @@
+"""Writes a GBNF grammar in llguidance's Lark."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from outrider.structured_output.gbnf import rewriting, tree
+from outrider.structured_output.gbnf.lexemes import Lexemes
+from outrider.structured_output.gbnf.parser import parse
+from outrider.structured_output.gbnf.tree import (
+    Alternatives,
+    Chars,
+    Node,
+    Reference,
+    Repeat,
+    Rules,
+    Terminal,
+    Tokens,
+)
+from outrider.structured_output.source import literal
+from outrider.structured_output.spelling import Spelling
+
+
+class Translated(NamedTuple):
+    """
+    Attributes:
+        named_tokens: Those that token terminals name. As in llama.cpp, no text may match them.
+        endless: A rule can never end, as `root ::= "a" root` cannot.
+    """
+
+    lark: str
+    named_tokens: set[int]
+    endless: bool
+
+
+def gbnf_to_lark(source: str, spelling: Spelling) -> Translated:
+    rules = rewriting.without_tail_recursion(parse(source, spelling.tokens))
+    spans = tree.merged(rewriting.named_tokens(rules), len(spelling.tokens) - 1)
+    named = {token for low, high in spans for token in range(low, high + 1)}
+    rules = rewriting.with_disjoint_tokens(
+        rules, len(spelling.tokens), spelling.special_token_ids, spelling.end_tokens
+    )
+    lexemes = Lexemes(rules)
+    return Translated(_Writer(rules, lexemes).lark(), named, _is_endless(rules, lexemes))
+
+
+class _Writer:
+    """Every group gets a line and a made-up name, since llguidance limits the nesting of
+    parentheses and reads meaning into the case of a name.
+    """
+
+    def __init__(self, rules: Rules, lexemes: Lexemes) -> None:
+        self._rules, self._lexemes = rules, lexemes
+        self._names: dict[tuple[str, str], str] = {}
+        self._written: dict[tuple[str, Node], str] = {}
+        self._called, self._pending = {"root": "start"}, ["root"]
+
+    def lark(self) -> str:
+        for name in self._lexemes.regular_rules:  # In this order, no reference is followed far.
+            self._terminal(self._rules[name])
+        lines = []
+        while self._pending:
+            name = self._pending.pop()
+            lines.append(f"{self._called[name]}: {self._rule(self._rules[name])}")
+        lines += (f"{name}: {body}" for (_, body), name in self._names.items())
+        return "\n".join(lines)
+
+    def _rule(self, node: Node) -> str:
+        if node in self._lexemes:
+            return self._terminal(node)
+        if isinstance(node, Tokens):
+            return f"<[{','.join(f'{low}-{high}' for low, high in node.ranges)}]>"
+        if isinstance(node, Reference):
+            if node.name not in self._called:
+                self._called[node.name] = f"rule{len(self._called)}"
+                self._pending.append(node.name)
+            return self._called[node.name]
+        return self._group("group", node, self._lexemes.parts(node), self._rule)
+
+    def _terminal(self, node: Node) -> str:
+        if isinstance(node, Terminal):
+            return literal(node.text)
+        if isinstance(node, Chars):
+            spans = "".join(f"\\x{{{low:x}}}-\\x{{{high:x}}}" for low, high in node.ranges)
+            return self._name("LEXEME", f"/[{spans}]/")
+        if isinstance(node, Reference):
+            if ("LEXEME", node) not in self._written:
+                self._written["LEXEME", node] = self._terminal(self._rules[node.name])
+            return self._written["LEXEME", node]
+        return self._group("LEXEME", node, tree.children(node), self._terminal)
+
+    def _group(self, kind: str, node: Node, parts: list[Node], write: Callable[[Node], str]) -> str:
+        if (kind, node) not in self._written:
+            body = (" | " if isinstance(node, Alternatives) else " ").join(
+                map(write, parts)
+            ) or '""'
+            if isinstance(node, Repeat):
+                body += f"{{{node.least},{node.most or ''}}}"
+            self._written[kind, node] = self._name(kind, body)
+        return self._written[kind, node]
+
+    def _name(self, kind: str, body: str) -> str:
+        return self._names.setdefault((kind, body), f"{kind}{len(self._names)}")
+
+
+def _is_endless(rules: Rules, lexemes: Lexemes) -> bool:
+    ending = set(lexemes.regular_rules)
+
+    def can_end(node: Node) -> bool:
+        if isinstance(node, Reference):
+            return node.name in ending
+        if isinstance(node, Repeat) and not node.least:
+            return True
+        return (any if isinstance(node, Alternatives) else all)(map(can_end, tree.children(node)))
+
+    while True:
+        known = len(ending)
+        for name in reversed(rules):  # The parser lists a rule before those that it uses.
+            if name not in ending and can_end(rules[name]):
+                ending.add(name)
+        if len(ending) == known:
+            return known < len(rules)

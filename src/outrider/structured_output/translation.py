@@ -1,0 +1,105 @@
+"""From a client's grammar, of any kind, to one that llguidance compiles."""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+
+from outrider.structured_output import schemas
+from outrider.structured_output.gbnf.lark import gbnf_to_lark
+from outrider.structured_output.source import GrammarSource, Structure, literal
+from outrider.structured_output.spelling import Spelling
+
+# llguidance's own limits on matching would end sound replies halfway, and do not bound its time.
+# They are out of reach here, and the worker process has limits on time and memory instead.
+_NO_LIMIT = 1 << 40
+LIMITS = LLParserLimits(
+    max_items_in_row=_NO_LIMIT,
+    initial_lexer_fuel=_NO_LIMIT,
+    step_lexer_fuel=_NO_LIMIT,
+    step_max_items=_NO_LIMIT,
+    max_lexer_states=_NO_LIMIT,
+    verbose_errors=False,  # The verbose ones quote the reply.
+)
+
+_LARK = re.compile(r"^[ \t\ufeff]*(?:%llguidance\b|[?!]?start[ \t]*:(?!:=))", re.MULTILINE)
+_GBNF = re.compile(r"\ufeff?(?:\s|#[^\r\n]*)*+[\w-]+[ \t]*::=")
+
+
+class Translation(NamedTuple):
+    """
+    Attributes:
+        grammars: llguidance's list of them, with the top one first.
+        reserved_tokens: Ordinary tokens that must count as special under this grammar.
+        forcing: Whether llguidance may look ahead for text that has no alternative.
+    """
+
+    grammars: list[dict[str, Any]]
+    reserved_tokens: frozenset[int] = frozenset()
+    forcing: bool = True
+
+    def text(self) -> str:
+        top, *parts = self.grammars
+        option = "" if self.forcing else '%llguidance {"no_forcing": true}\n'
+        return json.dumps({"grammars": [{"lark_grammar": option + top["lark_grammar"]}, *parts]})
+
+    def matcher(self, tokenizer: LLTokenizer) -> LLMatcher:
+        return LLMatcher(tokenizer, self.text(), log_level=0, limits=LIMITS)
+
+
+def translate(source: GrammarSource, spelling: Spelling) -> Translation:
+    """Raises ValueError, with the reason, for a grammar that cannot be enforced."""
+    grammars, named, endless = [{"lark_grammar": source.lark}], set[int](), False
+    for name, part in source.parts.items():
+        if part.kind == "gbnf" and (_GBNF.match(part.source) or not _LARK.search(part.source)):
+            lark, named_here, endless = gbnf_to_lark(part.source, spelling)
+            grammars.append({"name": name, "lark_grammar": lark})
+            named |= named_here
+        else:
+            grammars.append({"name": name} | _as_given(part))
+    # The reply's framing may need a token as text, as it needs </think> to end the reasoning.
+    framing = source.lark.encode(errors="replace")
+    tags = {token for token in named if spelling.tokens[token].startswith(b"<")}
+    reserved = named - {token for token in tags if spelling.tokens[token] in framing}
+    reserved = reserved.difference(spelling.special_token_ids)
+    # Forced text is tokenized as usual, which could give a reserved token, and must have an end.
+    translation = Translation(grammars, frozenset(reserved), forcing=not (reserved or endless))
+    if any(part.fallback for part in source.parts.values()) and _error_in(grammars):
+        for index, (name, part) in enumerate(source.parts.items(), start=1):
+            if part.fallback:
+                grammars[index] = {"name": name} | _as_far_as_possible(part, part.fallback)
+    return translation
+
+
+def _as_given(part: Structure) -> dict[str, Any]:
+    match part.kind:
+        case "json_schema":
+            schema, lenient = json.loads(part.source), bool(part.fallback)
+            return {"json_schema": schemas.enforceable(schema, lenient, part.may_narrow)}
+        case "regex":
+            if (len(part.source) - len(part.source.rstrip("\\"))) % 2:
+                raise ValueError("it ends in a backslash that escapes nothing")
+            # With "d", \d means 0 to 9, and not the digits of every script.
+            lark = f"start: /{regex_to_lark(part.source, 'd') or '(?:)'}/"
+        case "choice":  # As one lexeme, a long list costs the parser nothing.
+            lark = "start: CHOICE\nCHOICE: " + " | ".join(map(literal, json.loads(part.source)))
+        case "gbnf":
+            lark = part.source.removeprefix("\ufeff")
+    return {"lark_grammar": lark}
+
+
+def _as_far_as_possible(part: Structure, fallback: str) -> dict[str, Any]:
+    """Patterns are what most often fails, for their look-ahead."""
+    attempts = [given := _as_given(part)]
+    if "json_schema" in given:
+        attempts.append({"json_schema": schemas.without_patterns(given["json_schema"])})
+    for attempt in attempts:
+        if not _error_in([attempt]):
+            return attempt
+    return _as_given(part._replace(source=fallback))
+
+
+def _error_in(grammars: list[dict[str, Any]]) -> bool:
+    text = json.dumps({"grammars": grammars})
+    return LLMatcher.validate_grammar_with_warnings(text, limits=LIMITS)[0]

@@ -1,0 +1,1 @@
+"""Wraps the machine: files, the disk cache, child processes, cores and memory."""

@@ -1,0 +1,237 @@
+"""Padding, static buffers, graphs and the start, all without a GPU."""
+
+import subprocess
+import sys
+from functools import cache
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from outrider import LLM, ConfigError, SamplingParams
+from outrider.api.options import Options
+from outrider.backends import reference, trial_models
+from outrider.backends.step import Segment
+from outrider.backends.torch import backend, by_row, runner, self_check
+from outrider.backends.torch.device import Device
+from outrider.backends.torch.draws import NoisyDraws
+from outrider.backends.trial_models import EveryOp, Gates, OpsOfHeads, Recurrent, Trial, Windows
+from outrider.engine.request import EngineRequest
+from outrider.models.ops import Matrix
+from outrider.weights.types import WeightType
+from tests.backends.torch.rig import device_of, ragged_batches, reference_of, runner_of
+from tests.support.checkpoints import write_folder
+from tests.support.gguf_files import write_gguf
+from tests.support.heads.cases import CASES, TARGET_LAYERS
+from tests.support.running import (
+    FREE_ROWS,
+    TORCH_DEVICE,
+    cpu_logits,
+    loaded,
+    random_tokens,
+    reference_runner,
+    relative_error,
+    run_in_chunks,
+    run_jobs,
+    serving,
+)
+
+pytestmark = pytest.mark.torch_backend
+
+ON_TORCH = {"backend": "torch", "device": TORCH_DEVICE}
+
+
+@cache
+def trial_of(architecture):
+    return Trial.of(architecture(), WeightType.F32)
+
+
+class ReplayingGraphs:
+    def capture(self, work):
+        return work
+
+
+class StaleGraphs:
+    def capture(self, work):
+        return lambda: None
+
+
+@pytest.fixture
+def short_trials(monkeypatch):
+    self_check.checked.cache_clear()
+    for architecture in (EveryOp, OpsOfHeads, Windows):
+        monkeypatch.setattr(architecture, "max_positions", 12)
+
+
+@pytest.mark.parametrize("architecture", [EveryOp, OpsOfHeads, Windows, Gates, Recurrent])
+def test_padding_and_static_buffers_change_nothing(architecture, monkeypatch):
+    monkeypatch.setattr(runner, "Graphs", ReplayingGraphs)
+    trial = trial_of(architecture)
+    exact, oracle = runner_of(trial, device_of()), reference_of(trial)
+    padded = runner_of(trial, device_of(pads=True, has_graphs=True))
+    for batch in ragged_batches((20, 15), (1, 1), (3, 14), (17, 1), (1, 1)):
+        logits, expected = exact.run(batch), oracle.run(batch)
+        np.testing.assert_array_equal(padded.run(batch), logits)
+        assert padded.experts_touched() == exact.experts_touched() == oracle.experts_touched()
+        assert relative_error(logits, expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "controls", [{"temperature": 0}, {"temperature": 0.8, "top_p": 0.5, "presence_penalty": 1}]
+)
+@pytest.mark.parametrize("drafts_with", ["model", "eagle3", "dflash"])
+def test_each_pass_waits_for_the_device_once_and_nothing_else_does(
+    target, draft, tmp_path, controls, drafts_with
+):
+    if drafts_with != "model":
+        target = write_folder(tmp_path / "target", num_hidden_layers=TARGET_LAYERS)
+        draft = CASES[drafts_with].write(tmp_path, target).path
+    params = SamplingParams(max_tokens=12, ignore_eos=True, **controls)
+    settings = {"draft": str(draft), "speculation": "fixed", "controls": FREE_ROWS}
+    with (
+        serving(target, **ON_TORCH, **settings) as service,
+        counting(Device, "wait") as waits,
+        counting(runner.TorchPass, "run") as passes,
+    ):
+        jobs = (
+            EngineRequest(random_tokens(length), params, options=Options(choices=2))
+            for length in (5, 9)
+        )
+        choices = run_jobs(service, *jobs)
+    assert all(updates[-1].chunk.stats.drafted_tokens for updates in choices)
+    assert waits.call_count == passes.call_count
+
+
+def counting(owner, name):
+    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
+def test_draws_are_the_same_whether_expected_forgotten_or_not():
+    draws, logits = NoisyDraws(device_of()), np.sin(np.arange(500, dtype=np.float32))
+    for keys in (range(200), range(150, 300), range(2**64 - 400, 2**64)):
+        draws.expect(keys, len(logits))
+        draws.send_for_noise()
+        for key in [*keys[::-13], 7]:
+            for floor in (-np.inf, 0.99):
+                assert draws.draw(logits, 0.7, floor, key) == reference.draw(
+                    logits, 0.7, floor, key
+                )
+
+
+@pytest.mark.parametrize(
+    "segment",
+    [
+        Segment([EveryOp.vocab_size], 0, [0], 1),
+        Segment([1], 0, [8], 1),
+        Segment([1], 16, [0], 1),
+        Segment([1] * 41, 0, [0, 1, 2], 1),
+    ],
+)
+def test_no_index_that_is_out_of_range_reaches_the_device(segment):
+    with pytest.raises(ValueError, match="that the model lacks"):
+        runner_of(trial_of(EveryOp), device_of()).run([segment])
+
+
+@pytest.mark.parametrize(("graphs", "kept"), [(ReplayingGraphs, True), (StaleGraphs, False)])
+@pytest.mark.usefixtures("short_trials")
+def test_graphs_that_disagree_are_given_up_with_a_warning(monkeypatch, caplog, graphs, kept):
+    monkeypatch.setattr(runner, "Graphs", graphs)
+    assert (
+        self_check.checked(device_of(pads=True, has_graphs=True), WeightType.BF16).has_graphs
+        == kept
+    )
+    assert ("without CUDA graphs" in caplog.text) != kept
+
+
+@pytest.mark.usefixtures("short_trials")
+def test_a_wrong_kernel_fails_the_self_check(monkeypatch):
+    monkeypatch.setattr(by_row, "activate", lambda x, *_: x)
+    with pytest.raises(ConfigError, match=f"{trial_models.EveryOp.__name__} is off by"):
+        self_check.checked(device_of(), WeightType.F32)
+
+
+@pytest.mark.usefixtures("short_trials")
+def test_a_product_that_depends_on_the_rows_fails_the_self_check(monkeypatch):
+    linear = by_row.linear
+    monkeypatch.setattr(by_row, "linear", lambda x, *a, **k: linear(x, *a, **k) + 1e-7 * len(x))
+    with pytest.raises(ConfigError, match="depends on the number of rows"):
+        self_check.checked(device_of(), WeightType.F32)
+
+
+@pytest.mark.usefixtures("short_trials")
+def test_a_replay_that_differs_fails_the_self_check(monkeypatch):
+    gated_delta_rule = by_row.gated_delta_rule
+    monkeypatch.setattr(
+        by_row, "gated_delta_rule", lambda *a: gated_delta_rule(*a) + 1e-8 * a[2].origins[0]
+    )
+    with pytest.raises(ConfigError, match="Recurrent depends on where it resumes"):
+        self_check.checked(device_of(), WeightType.F32)
+
+
+def test_capped_logits_are_not_rounded():
+    def forward(ops):
+        return ops.activate(ops.output_rows(ops.embed(Matrix("a", 64, 64))), "tanh")
+
+    trial = Trial.of(
+        SimpleNamespace(forward=forward, vocab_size=64, max_positions=8), WeightType.BF16
+    )
+    assert trial.error_of(self_check.run_trial(device_of(), trial, WeightType.BF16)) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("settings", "least", "most"),
+    [
+        ({"dtype": "float16"}, 1e-5, 0.005),
+        ({"dtype": "bfloat16"}, 1e-3, 0.05),
+        ({"quantization": "q8_0"}, 1e-3, 0.05),
+        ({"quantization": "q4_0"}, 0.05, 0.5),
+    ],
+)
+def test_each_type_is_as_near_as_its_rounding_allows(target, settings, least, most):
+    expected = run_in_chunks(reference_runner(target), tokens := random_tokens(30))
+    assert (
+        least < relative_error(cpu_logits(target, tokens, **ON_TORCH, **settings), expected) < most
+    )
+
+
+@pytest.mark.parametrize("kind", [WeightType.Q8_0, WeightType.Q4_0])
+def test_quantized_files_are_not_rounded_again(target, tmp_path, kind):
+    file, tokens = write_gguf(tmp_path / "m.gguf", target, lambda name: kind), random_tokens(30)
+    expected = run_in_chunks(reference_runner(file), tokens)
+    assert relative_error(cpu_logits(file, tokens, **ON_TORCH, dtype="float32"), expected) < 1e-5
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+@pytest.mark.parametrize(("device", "cause"), [(None, "use --backend cpu"), ("tpu", "like cuda:1")])
+def test_a_missing_device_is_named(target, device, cause):
+    with pytest.raises(ConfigError, match=cause):
+        LLM(target, backend="torch", device=device)
+
+
+def test_too_little_memory_is_named_with_the_sizes(target, monkeypatch):
+    LLM(target, **ON_TORCH).close()  # so that a GPU has been through its self-check
+    with monkeypatch.context() as patch:
+        patch.setattr(backend.TorchPlatform, "device_memory", lambda _: 10**6)
+        with pytest.raises(ConfigError, match=r"the weights need .* but 1 MB is available"):
+            LLM(target, **ON_TORCH)
+    monkeypatch.setattr(runner, "Pages", mock.Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(ConfigError, match=r"ran out of memory for \d+ MB of weights"):
+        LLM(target, **ON_TORCH)
+
+
+def test_a_kernel_that_cannot_be_compiled_is_named(target, monkeypatch):
+    with loaded(target, **ON_TORCH) as model:
+        monkeypatch.setattr(runner, "Pages", mock.Mock(side_effect=OSError("no ptxas")))
+        with pytest.raises(ConfigError, match=r"cannot run on c.*: no ptxas; use --backend cpu"):
+            model.backend.load(model.plan, model.worker.capacity)
+
+
+def test_nothing_else_needs_torch_and_this_says_how_to_get_it(target):
+    code = "import sys; sys.modules['torch'] = None; from outrider.cli.main import main; main()"
+    for backend_name, status in (("cpu", 0), ("torch", 1)):
+        command = [sys.executable, "-c", code, "inspect", target, "--backend", backend_name]
+        result = subprocess.run(command, capture_output=True, text=True)
+        assert result.returncode == status
+    assert "pip install 'outrider[gpu]'" in result.stderr

@@ -1,0 +1,202 @@
+"""Templates' formats are found, histories are adapted to them, and replies are split."""
+
+import json
+import random
+from itertools import groupby
+
+import jsonschema
+import pytest
+
+from outrider import RequestError
+from outrider.frontend.chat.conversation import Conversation, Tool
+from outrider.frontend.chat.format import ChatFormat
+from outrider.frontend.chat.shape import ReplyParser, ReplyShape
+from outrider.frontend.chat.template import ChatTemplate
+from outrider.frontend.chat.tool_formats.granite import GraniteCalls
+from outrider.frontend.chat.tool_formats.hermes import Hermes
+from outrider.frontend.chat.tool_formats.llama3 import Llama3
+from outrider.frontend.chat.tool_formats.parameters import Parameters
+from outrider.frontend.chat.tool_formats.qwen_xml import QwenXml
+from tests.support.checkpoints import TEMPLATE
+from tests.support.speech import TEMPLATES
+
+PROPERTIES = {"text": {"type": "string"}, "times": {"type": "integer"}}
+TOOLS = [Tool("say", "Says it", {"properties": PROPERTIES}), Tool("wait")]
+TRICKY = 'a "}" \\ </tool_call> {\n é'
+ARGUMENTS = json.dumps({"text": TRICKY, "times": 2}, ensure_ascii=False)
+CALLS = [("call", "say"), ("arguments", ARGUMENTS), ("call", "wait"), ("arguments", "{}")]
+SPOKEN = {
+    Hermes(): f'<tool_call>\n{{"name": "say", "arguments": {ARGUMENTS}}}\n</tool_call>\n'
+    '<tool_call>\n{"name": "wait", "arguments": {}}\n</tool_call>',
+    QwenXml(): f"<tool_call>\n<function=say>\n<parameter=text>\n{TRICKY}\n</parameter>\n"
+    "<parameter=times>\n2\n</parameter>\n</function>\n</tool_call>\n"
+    "<tool_call>\n<function=wait>\n</function>\n</tool_call>",
+    Llama3(None): f' {{"type":"function", "name":"say",\n"parameters": {ARGUMENTS}}}; '
+    '{"name": "wait", "parameters": {}}',
+    GraniteCalls(): f'<|tool_call|>[{{"name": "say", "arguments": {ARGUMENTS}}}, '
+    '{"name": "wait", "arguments": {}}]',
+}
+USER = {"role": "user", "content": "hi"}
+
+
+def parsed(shape, pieces):
+    parser = ReplyParser(shape)
+    parts = [part for piece in pieces for part in parser.push(piece, ended=False)]
+    parts += parser.push("", ended=True)
+    runs = groupby(parts, key=lambda part: part.kind)
+    return [(kind, "".join(p.text for p in run)) for kind, run in runs], parser.made_whole_calls
+
+
+def however_split(shape, text):
+    whole, choices = parsed(shape, [text]), random.Random(0)
+    assert parsed(shape, text) == whole
+    for _ in range(20):
+        cuts = sorted(choices.choices(range(len(text) + 1), k=4))
+        assert parsed(shape, map(text.__getitem__, map(slice, [0, *cuts], [*cuts, None]))) == whole
+    return whole
+
+
+@pytest.mark.parametrize("tool_format", SPOKEN, ids=lambda each: each.name)
+def test_calls_are_read_however_the_text_is_split_or_cut_off(tool_format):
+    shape = ReplyShape(reasoning="possible", tools=TOOLS, tool_format=tool_format)
+    text = "\n<think>\nHm, <tool_call>.\n</think>\n\n" + SPOKEN[tool_format]
+    assert however_split(shape, text) == ([("reasoning", "Hm, <tool_call>."), *CALLS], True)
+    for length in range(len(text)):
+        parts, whole_calls = however_split(shape, text[:length])
+        if whole_calls:
+            assert parts[1:] in (CALLS[:2], CALLS)
+
+
+@pytest.mark.parametrize(
+    ("shape", "text", "expected"),
+    [
+        (
+            ReplyShape(tools=TOOLS, tool_format=Llama3(None)),
+            '{"name": "say", "parameters": 3}',
+            [("text", '{"name": "say", "parameters": 3}')],
+        ),
+        (ReplyShape(), "<think>a</think> b ", [("text", "<think>a</think> b ")]),
+        (ReplyShape(reasoning="possible"), " <thin air", [("text", " <thin air")]),
+        (ReplyShape(reasoning="possible"), "a<think>", [("text", "a<think>")]),
+        (ReplyShape(reasoning="begun"), "a</think>\n\n  b", [("reasoning", "a"), ("text", "  b")]),
+        (ReplyShape(reasoning="begun"), "a </thi", [("reasoning", "a </thi")]),
+        (ReplyShape(tools=TOOLS), "a <tool \n", [("text", "a <tool \n")]),
+        (
+            ReplyShape(tools=TOOLS),
+            "Sure.\n" + next(iter(SPOKEN.values())),
+            [("text", "Sure."), *CALLS],
+        ),
+        (
+            ReplyShape(tools=TOOLS, tool_format=Llama3(None)),
+            '{"name": "Ann", "parameters": {}}',
+            [("text", '{"name": "Ann", "parameters": {}}')],
+        ),
+    ],
+)
+def test_what_only_looks_like_a_marker_stays_text(shape, text, expected):
+    assert however_split(shape, text)[0] == expected
+
+
+def test_a_parameter_takes_along_only_the_definitions_that_it_needs():
+    tree = {
+        "type": "array",
+        "items": {"anyOf": [{"$ref": "#/$defs/tree"}, {"$ref": "#/$defs/leaf"}]},
+    }
+    definitions = {"tree": tree, "leaf": {"const": 1}, "unused": {"const": "UNUSED"}}
+    tool = Tool("t", None, {"properties": {"a": {"$ref": "#/$defs/tree"}}, "$defs": definitions})
+    schema = Parameters(tool).standalone("a")
+    assert "UNUSED" not in json.dumps(schema)
+    validator = jsonschema.Draft202012Validator(schema)
+    assert (validator.is_valid([1, [[1]]]), validator.is_valid([[2]])) == (True, False)
+
+
+def test_parameters_cannot_multiply_a_shared_schema_without_bound():
+    properties = {f"p{index}": {"$ref": "#"} for index in range(20_000)}
+    shape = ReplyShape(tools=[Tool("t", None, {"properties": properties})], tool_format=QwenXml())
+    with pytest.raises(RequestError, match="1 MiB"):
+        shape.grammar("")
+
+
+def rendered(source, *messages, **settings):
+    conversation = Conversation(messages=messages, **settings)
+    [text], shape = ChatFormat(ChatTemplate(source, {})).render(conversation, None, 10_000)
+    return text, shape
+
+
+def history():
+    functions = [{"name": "say", "arguments": '{"text": "é"}'}, {"name": "wait", "arguments": ""}]
+    calls = [{"id": "c", "type": "function", "function": function} for function in functions]
+    results = [{"role": "tool", "tool_call_id": "c", "content": text} for text in ("ONE", "TWO")]
+    return USER, {"role": "assistant", "content": None, "tool_calls": calls}, *results
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_the_format_is_found_from_the_template_which_gets_the_history(name):
+    text, shape = rendered(TEMPLATES[name], *history(), tools=TOOLS)
+    assert shape.tool_format.name == name
+    assert shape.reasoning == {"Hermes": "possible", "Qwen XML": "begun"}.get(name, "never")
+    assert all(word in text for word in ("Says it", "é", "wait", "ONE", "TWO"))
+    assert '\\"' not in text
+    assert "You can use" not in text
+
+
+def test_a_late_system_message_does_not_displace_the_first():
+    source = (
+        "{{ (messages | selectattr('role', 'eq', 'system') | list or [{}])[-1].content }}"
+        "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
+    )
+    first, late = ({"role": "system", "content": text} for text in ("ONE", "TWO"))
+    assert rendered(source, first, USER, late, USER)[0] == "ONEhi\n\nTWO\n\nhi"
+
+
+def test_results_in_words_keep_the_roles_alternating():
+    text, _ = rendered(TEMPLATE, *history(), USER)
+    assert "TWO\n</tool_response>\nhi<|im_end|>" in text
+
+
+def test_a_template_without_tools_has_them_explained():
+    text, shape = rendered(TEMPLATE, {"role": "system", "content": "Be."}, *history(), tools=TOOLS)
+    assert shape.tool_format.name == "Hermes"
+    assert text.startswith("<|im_start|>system\nBe.\n\nYou can use these tools")
+    assert '<tool_call>\n{"name": "say", "arguments": {"text": "é"}}\n</tool_call>' in text
+    assert "user\n<tool_response>\nONE\n</tool_response>\n<tool_response>\nTWO" in text
+
+
+@pytest.mark.parametrize(
+    ("refused", "expected"),
+    [
+        ("m.role == 'system'", "user:a\n\nhi;assistant:b;user:c\n\nhi;"),
+        ("m.role == 'system' and not loop.first", "system:a;user:hi;assistant:b;user:c\n\nhi;"),
+        ("false", "system:a;user:hi;assistant:b;system:c;user:hi;"),
+    ],
+)
+def test_system_messages_that_a_template_refuses_join_the_users(refused, expected):
+    source = (
+        f"{{% for m in messages %}}{{% if {refused} %}}{{{{ raise_exception('no') }}}}{{% endif %}}"
+        "{{ m.role }}:{{ m.content }};{% endfor %}"
+    )
+    a, b, c = (
+        {"role": r, "content": t}
+        for r, t in zip(("system", "assistant", "developer"), "abc", strict=True)
+    )
+    assert rendered(source, a, USER, b, c, USER)[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("words", "reasoning"), [("It is ", "never"), ("<think>Hm", "begun"), ("", "possible")]
+)
+def test_a_last_message_can_be_continued(words, reasoning):
+    last = {"role": "assistant", "content": words}
+    text, shape = rendered(TEMPLATES["Hermes"], USER, last, ending="continue")
+    assert text.endswith(f"assistant\n{words}")
+    assert shape.reasoning == reasoning
+
+
+def test_template_arguments_reach_the_template_but_cannot_replace_the_conversation():
+    source = TEMPLATES["Hermes"]
+    assert (
+        rendered(source, USER, template_arguments={"enable_thinking": False})[1].reasoning
+        == "never"
+    )
+    with pytest.raises(RequestError, match="cannot set messages"):
+        rendered(source, USER, template_arguments={"messages": []})

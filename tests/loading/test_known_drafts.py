@@ -1,0 +1,113 @@
+"""Which draft `auto` picks."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from outrider import LLM, SamplingParams
+from outrider.loading import known_drafts as siblings
+from outrider.loading.known_drafts import sibling_of
+from outrider.models.decoder import Decoder
+from outrider.models.registry import Model, build_model, parse_config
+from outrider.weights.checkpoint import Checkpoint
+from outrider.weights.locate import open_checkpoint
+from tests.support.checkpoints import END_TOKEN, SHAPE, train_tokenizer
+from tests.support.gguf_files import write_gguf
+from tests.support.running import essence, run_cli
+
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+LLAMA = "meta-llama/Llama-3.2-1B"
+LLAMA_ENDS = [128001, 128008, 128009]
+
+
+def described(vocabulary, width, layers, context, ends, family="llama"):
+    sizes = {"vocab_size": vocabulary, "hidden_size": width, "num_hidden_layers": layers}
+    config = SHAPE | sizes | {"max_position_embeddings": context, "eos_token_id": ends}
+    name = "HuggingFaceTB/SmolLM2-1.7B-Instruct"  # which must count for nothing
+    decoder = Decoder(parse_config(name, config | {"model_type": family}))
+    checkpoint = Checkpoint(name=name, path=Path(name), weight_files=(), config=config, tensors={})
+    return Model(family, decoder, {}), checkpoint
+
+
+MODELS = {
+    "SmolLM2-1.7B-Instruct": (described(49152, 2048, 24, 8192, 2), f"{SMOL}-Instruct"),
+    "SmolLM2-1.7B": (described(49152, 2048, 24, 8192, 0), SMOL),
+    "SmolLM2-360M-Instruct": (described(49152, 960, 32, 8192, 2), None),
+    "SmolLM2-135M-Instruct": (described(49152, 576, 30, 8192, 2), None),
+    "Llama-3.1-8B-Instruct": (described(128256, 4096, 32, 131072, LLAMA_ENDS), f"{LLAMA}-Instruct"),
+    "Llama-3.1-70B": (described(128256, 8192, 80, 131072, 128001), LLAMA),
+    "Llama-3.2-3B-Instruct": (described(128256, 3072, 28, 131072, LLAMA_ENDS), None),
+    "Llama-3-8B": (described(128256, 4096, 32, 8192, 128001), None),
+    "Mistral-7B, from GGUF": (described(32000, 4096, 32, 32768, 2), None),
+    "Qwen2.5-7B": (described(152064, 3584, 28, 131072, 151643, "qwen2"), "Qwen/Qwen2.5-0.5B"),
+    "Qwen3-30B-A3B": (described(151936, 2048, 48, 40960, 151645, "qwen3_moe"), "Qwen/Qwen3-0.6B"),
+    "Qwen3.5-9B": (described(248320, 4096, 32, 262144, 248044, "qwen3_5"), "Qwen/Qwen3.5-0.8B"),
+    "Qwen3.5-2B": (described(248320, 2048, 24, 262144, 248044, "qwen3_5"), None),
+    "gpt2-xl": (described(50257, 1600, 48, 1024, 50256, "gpt2"), "distilbert/distilgpt2"),
+    "gpt2": (described(50257, 768, 12, 1024, 50256, "gpt2"), None),
+    "opt-6.7b": (described(50272, 4096, 32, 2048, 2, "opt"), "facebook/opt-125m"),
+    "another vocabulary": (described(32000, 2048, 24, 8192, 2), None),
+    "another architecture": (described(49152, 2048, 24, 8192, 2, "granite"), None),
+}
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_sibling_goes_by_the_config(model):
+    description, sibling = MODELS[model]
+    assert sibling_of(*description) == sibling
+
+
+@pytest.fixture
+def make_sibling(monkeypatch):
+    """Enters the tiny target in the table, with the draft given."""
+
+    def make(draft):
+        line = replace(
+            siblings._LINES[0],
+            vocab_sizes=[SHAPE["vocab_size"]],
+            shapes=[(SHAPE["hidden_size"], SHAPE["num_hidden_layers"])],
+            tuned=(END_TOKEN, str(draft)),
+        )
+        monkeypatch.setattr(siblings, "_LINES", (line,))
+
+    return make
+
+
+def test_a_folder_and_its_gguf_file_have_the_same_sibling(target, tmp_path, make_sibling):
+    make_sibling("owner/tiny")
+    for path in (target, write_gguf(tmp_path / "model.gguf", target)):
+        checkpoint = open_checkpoint(str(path), parse_config)
+        assert sibling_of(build_model(checkpoint), checkpoint) == "owner/tiny"
+
+
+PROMPT = "the rider rides ahead of the herd and the rider rides"
+GREEDY = SamplingParams(max_tokens=30, temperature=0, ignore_eos=True)
+
+
+def test_auto_drafts_with_the_sibling(target, draft, make_sibling):
+    make_sibling(draft)
+    with LLM(target, draft="auto", speculation="fixed", lookup=False) as llm:
+        counts = llm.generate(PROMPT, GREEDY).stats.speculation.by_drafter
+    assert counts[str(draft)].accepted > 0
+
+
+@pytest.mark.parametrize("fault", ["truncated", "another vocabulary"])
+def test_auto_falls_back_to_lookup(target, own_copy, make_sibling, caplog, fault):
+    if fault == "truncated":
+        (own_copy / "model.safetensors").write_bytes(b"")
+    else:
+        train_tokenizer("quite other words " * 9).save(str(own_copy / "tokenizer.json"))
+    make_sibling(own_copy)
+    with LLM(target, draft="auto", speculation="fixed") as llm:
+        reply = llm.generate(PROMPT, GREEDY)
+    with LLM(target, speculation="off") as llm:
+        assert essence(reply) == essence(llm.generate(PROMPT, GREEDY))
+    assert str(own_copy) not in reply.stats.speculation.by_drafter
+    assert str(own_copy) in caplog.text
+
+
+def test_auto_runs_a_model_without_a_known_sibling(target):
+    result = run_cli("generate", target, PROMPT, "--draft", "auto", "--max-tokens", 5)
+    assert result.returncode == 0, result.stderr
+    assert "no small sibling" in result.stderr
