@@ -1,17 +1,22 @@
 """The one step: schedule, plan, forward, accept. Plain decoding is a step with no drafts."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import count
 
 from outrider.api.errors import EngineError, RequestError, first_line
 from outrider.api.results import Chunk
-from outrider.engine.request import Failure
+from outrider.backends.model_runner import Draws
+from outrider.engine.request import EngineRequest, Failure, Listener
 from outrider.engine.scheduler import Scheduler
 from outrider.engine.sequence import Request
+from outrider.engine.stats import EngineStats, SequenceStats
 from outrider.speculation.speculator import Speculator
 from outrider.speculation.step import Bid, Step
 from outrider.structured_output.constraint import Constraint
 from outrider.system.arrays import FloatArray
+from outrider.text.tokenizer import Tokenizer
 from outrider.worker.model_worker import Extension, ModelWorker
 
 logger = logging.getLogger(__name__)
@@ -20,10 +25,40 @@ logger = logging.getLogger(__name__)
 _IDLE_SECONDS = 0.005
 
 
+@dataclass(frozen=True)
+class Submission:
+    """The sequences of requests that were sent together: one for each choice, in output order."""
+
+    sequences: list[Request]
+    leaders: list[Request]
+
+    @property
+    def choices(self) -> int:
+        """How many endings the listener will hear, unless there is a failure."""
+        return len(self.sequences)
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self.leaders)
+
+    def cancel(self) -> None:
+        """Drop the unfinished sequences at the next step. Any thread may call this."""
+        for sequence in self.sequences:
+            sequence.cancelled = True
+
+
 class Engine:
     """Not thread-safe: `EngineLoop` owns one. An `observer` hears of each finished step."""
 
-    def __init__(self, worker: ModelWorker, speculator: Speculator, max_running: int) -> None:
+    def __init__(
+        self,
+        worker: ModelWorker,
+        speculator: Speculator,
+        max_running: int,
+        tokenizer: Tokenizer | None = None,
+        draws: Draws | None = None,
+        prefix_cache: bool = True,
+    ) -> None:
+        self._tokenizer, self._draws, self._prefix_cache = tokenizer, draws, prefix_cache
         self.worker = worker
         self.speculator = speculator
         self.scheduler = Scheduler(worker.capacity, max_running, speculator.release)
@@ -31,6 +66,51 @@ class Engine:
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
         self._news: list[tuple[Request, Chunk | Failure]] = []
         self._held: list[Request] = []
+
+    def prepare(self, requests: Iterable[EngineRequest], listener: Listener) -> Submission:
+        """Build the sequences, without starting them. Any thread may call this."""
+        assert self._tokenizer
+        assert self._draws
+        submission, indexes = Submission([], []), count()
+        for request in requests:
+            if not self._prefix_cache:
+                request = replace(request, options=replace(request.options, reuse_prefix=False))
+            machinery = self._tokenizer, self.worker, self._draws
+            leader, *followers = (
+                Request(request, listener, *machinery, choice, next(indexes))
+                for choice in range(request.options.choices)
+            )
+            leader.followers = followers
+            submission.leaders.append(leader)
+            submission.sequences.extend([leader, *followers])
+        return submission
+
+    def stats(self) -> EngineStats:
+        """Copy the engine's figures. Any thread may call this."""
+        pages = self.worker.pages
+        running = tuple(
+            SequenceStats(
+                each.track.subject.id,
+                each.job,
+                each.generated,
+                each.max_length - len(each.tokens),
+                each.finish_reason is not None,
+            )
+            for each in self.scheduler.running
+        )
+        return EngineStats(
+            running=running,
+            waiting=self.scheduler.count_waiting(),
+            preemptions=self.scheduler.preemptions,
+            prompt_tokens=self.prompt_tokens,
+            cached_tokens=self.cached_tokens,
+            generated_tokens=self.generated_tokens,
+            total_pages=pages.size,
+            idle_pages=pages.idle,
+            kv_cache_usage=pages.held_share,
+            speculation=self.speculator.stats(),
+            drafting_seconds=self.speculator.drafting_seconds,
+        )
 
     def add(self, request: Request) -> None:
         self.scheduler.add(request)
@@ -45,7 +125,7 @@ class Engine:
     def _run(self, rows: dict[Request, int]) -> None:
         observer = self.observer
         Constraint.begin_step(_constraints(rows))
-        bids = {request: _bid(request, count) for request, count in rows.items()}
+        bids = {request: _bid(request, n) for request, n in rows.items()}
         spare_rows = self.worker.capacity.rows - sum(rows.values())
         step = self.speculator.plan(list(bids.values()), spare_rows)
         logits = self.worker.forward([_extension(request, bid) for request, bid in bids.items()])

@@ -36,11 +36,11 @@ class ReplyTally:
             draft_seconds=self.draft_seconds,
             verify_seconds=self.verify_seconds,
             by_drafter={
-                name: DraftCount(n, self.accepted[name]) for name, n in self.drafted.items()
+                name: DraftCount(n, self.accepted[name]) for name, n in self.drafted.copy().items()
             },
             by_position=tuple(
-                DraftCount(n, self._accepted_at[i]) for i, n in self._drafted_at.items()
+                DraftCount(n, self._accepted_at[i]) for i, n in self._drafted_at.copy().items()
             ),
-            stood_down=dict(self.stood_down.most_common()),
+            stood_down=dict(self.stood_down.copy().most_common()),
             drafter_failures=dict(self.failures),
         )

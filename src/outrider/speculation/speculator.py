@@ -3,9 +3,10 @@
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from outrider.api.controls import PlannerControls
+from outrider.api.results import SpeculationStats
 from outrider.speculation.advice import Advisor
 from outrider.speculation.drafters.interface import Proposer
 from outrider.speculation.estimates.costs import Costs
@@ -13,6 +14,7 @@ from outrider.speculation.journal import Journal
 from outrider.speculation.planning import fairness
 from outrider.speculation.planning.overrides import Overrides
 from outrider.speculation.planning.planner import Planner
+from outrider.speculation.reply_tally import ReplyTally
 from outrider.speculation.step import Bid, Clock, Step
 from outrider.speculation.track import Track
 from outrider.speculation.tracked_drafter import TrackedDrafter
@@ -49,6 +51,11 @@ class Speculator:
         self._planner = Planner(sources, setup.target_costs, setup.controls, overrides)
         self._costs, self._journal, self._clock = setup.target_costs, setup.journal, clock
         self._advisor = Advisor(sources, setup.target_costs, setup.fixed)
+        self._totals = ReplyTally()
+
+    def stats(self) -> SpeculationStats:
+        """Return the totals over all sequences. Any thread may call this."""
+        return replace(self._totals.stats(), drafter_failures=self.failures)
 
     @property
     def failures(self) -> Counter[str]:
@@ -112,16 +119,16 @@ class Speculator:
     def _count_and_learn(
         self, step: Step, bid: Bid, text: Sequence[int], plain_seconds: float
     ) -> None:
-        tally = bid.track.tally
         bid.accepted = accepted = sum(a == b for a, b in zip(text, bid.draft, strict=False))
-        tally.steps += 1
-        tally.tokens += len(text)
-        tally.plain_seconds += plain_seconds
-        tally.draft_seconds += step.draft_seconds
-        tally.verify_seconds += step.verify_seconds
-        tally.count_drafts([guess.drafter for guess in bid.guesses[: bid.verified]], accepted)
-        if not bid.verified:
-            tally.stood_down[bid.reason.value] += 1
+        for tally in (bid.track.tally, self._totals):
+            tally.tokens += len(text)
+            tally.plain_seconds += plain_seconds
+            tally.draft_seconds += step.draft_seconds
+            tally.verify_seconds += step.verify_seconds
+            tally.count_drafts([guess.drafter for guess in bid.guesses[: bid.verified]], accepted)
+            if not bid.verified:
+                tally.stood_down[bid.reason.value] += 1
+            tally.steps += 1
         if self._journal:
             self._journal.note_draft(bid, accepted)
         for answer in bid.answers:

@@ -63,6 +63,10 @@ class Bid:
     def draft(self) -> list[int]:
         return self.tokens_before(self.verified)
 
+    @property
+    def drafts(self) -> list[DraftToken]:
+        return self.guesses
+
     def tokens_before(self, depth: int) -> list[int]:
         return [guess.token for guess in self.guesses[:depth]]
 
@@ -91,6 +95,10 @@ class Step:
     plain_seconds: float = 0.0
     plain_token_seconds: float = 0.0
     experts_touched: float = 0.0
+
+    @property
+    def scheduled(self) -> Sequence[Bid]:
+        return self.bids
 
     def routine_seconds(self) -> float:
         """The drafting so far, or all of it once that is over, without the one-off part."""
