@@ -3,8 +3,8 @@
 import numpy as np
 
 from outrider.structured_output.source import GrammarSource, Structure
-from outrider.structured_output.spelling import Spelling
 from outrider.structured_output.translation import translate
+from outrider.structured_output.vocabulary import GrammarVocabulary
 
 WORDS = ["aa", "ab", "ba", "bb", "aba", "aé", "é", "<b>"]
 SPECIAL = ["<x>", "<y>", "<end>"]
@@ -22,15 +22,15 @@ def encode(text):
     return tokens
 
 
-SPELLING = Spelling.of(PIECES, [X, Y], [END], encode)
-TOKENIZER = SPELLING.tokenizer()
+VOCABULARY = GrammarVocabulary.of(PIECES, [X, Y], [END], encode)
+TOKENIZER = VOCABULARY.tokenizer()
 
 
 def matcher_of(kind, source):
     grammar = GrammarSource("start: @part", {"part": Structure(kind, source)}, "grammar")
-    translation = translate(grammar, SPELLING)
-    reserved = translation.reserved_tokens
-    matcher = translation.matcher(SPELLING.tokenizer(reserved) if reserved else TOKENIZER)
+    translation = translate(grammar, VOCABULARY)
+    reserved = translation.extra_special_tokens
+    matcher = translation.matcher(VOCABULARY.tokenizer(reserved) if reserved else TOKENIZER)
     if matcher.is_error():
         raise ValueError(matcher.get_error())
     return matcher

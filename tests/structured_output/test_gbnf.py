@@ -10,7 +10,7 @@ from outrider.structured_output.gbnf.lark import gbnf_to_lark
 from tests.structured_output.languages import (
     END,
     PIECES,
-    SPELLING,
+    VOCABULARY,
     X,
     Y,
     accepts,
@@ -158,7 +158,7 @@ def test_the_usual_shape_of_a_string_stays_one_lexeme():
         text ::= "'" ([^'\\] | "\\" ['\\])* "'" gap
         gap ::= " "{0,4}
     """
-    lines = gbnf_to_lark(source, SPELLING).lark.splitlines()
+    lines = gbnf_to_lark(source, VOCABULARY).lark.splitlines()
     assert "{0,}" in " ".join(line for line in lines if line.startswith("LEXEME"))
     assert sum("{0,}" in line for line in lines if line.startswith("group")) == 1
 
@@ -199,7 +199,7 @@ def test_a_damaged_grammar_is_refused_by_the_parser_or_compiles():
             place = choices.randrange(len(source))
             source[place : place + choices.randint(0, 1)] = choices.choices(signs)
         try:
-            gbnf_to_lark("".join(source), SPELLING)
+            gbnf_to_lark("".join(source), VOCABULARY)
         except ValueError:
             outcomes["refused"] += 1
         else:

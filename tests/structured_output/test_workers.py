@@ -37,7 +37,7 @@ def http(target, draft):
 
 
 @pytest.fixture
-def usual_patience(monkeypatch):
+def usual_wait_budget(monkeypatch):
     monkeypatch.setattr(constraint, "OWN_WAIT_SECONDS", 0.002)
 
 
@@ -84,8 +84,8 @@ def test_late_answers_change_no_reply(http, monkeypatch, fields):
     expected, dice, wait = choices(http, **fields), random.Random(0), Connection.wait
     for share in (0.2, 0.7):
 
-        def sometimes_late(self, question, seconds, share=share):
-            return dice.random() > share and wait(self, question, seconds)
+        def sometimes_late(self, query, seconds, share=share):
+            return dice.random() > share and wait(self, query, seconds)
 
         monkeypatch.setattr(Connection, "wait", sometimes_late)
         assert choices(http, **fields) == expected
@@ -102,7 +102,7 @@ def test_late_answers_change_no_reply_that_is_preempted(http, target, monkeypatc
         wait_until(lambda: not workers(cramped))
 
 
-def test_others_are_served_while_a_worker_is_stuck(http, usual_patience, monkeypatch):
+def test_others_are_served_while_a_worker_is_stuck(http, usual_wait_budget, monkeypatch):
     fields = {"guided_regex": "[0-9]{30}", "n": 2}
     expected, stopped, commit = choices(http, **fields), [], constraint.Constraint.commit
 
@@ -149,29 +149,29 @@ def test_a_quick_grammar_passes_several_that_are_slow_to_compile(http, monkeypat
         assert {each.result()[0]["text"] for each in slow} == {"slow"}
 
 
-def test_a_grammar_that_spins_fails_alone_and_names_the_limit(http, usual_patience):
+def test_a_grammar_that_spins_fails_alone_and_names_the_limit(http, usual_wait_budget):
     response = post(http, guided_regex=SPINS, logit_bias=[["7", 100]], speculation="off")
     assert response.status_code == 400
     assert "2 s of processor time for one token" in response.text
     assert choices(http, **LIST)
 
 
-def test_a_guess_that_ends_the_worker_harms_no_reply(http, monkeypatch):
+def test_a_draft_that_ends_the_worker_harms_no_reply(http, monkeypatch):
     fields = LIST | {"n": 2}
     expected, asked = choices(http, speculation="off", **fields), itertools.count()
     ask = Connection.ask_about_guesses
 
-    def fatal_guess(self, *arguments):
+    def fatal_draft(self, *arguments):
         if next(asked) == 20:
             os.kill(self._process_id.answer, signal.SIGKILL)
         return ask(self, *arguments)
 
-    monkeypatch.setattr(Connection, "ask_about_guesses", fatal_guess)
+    monkeypatch.setattr(Connection, "ask_about_guesses", fatal_draft)
     assert choices(http, **fields) == expected
     assert next(asked) > 20
 
 
-def test_calls_beyond_the_limit_on_workers_wait_their_turn(target, monkeypatch):
+def test_requests_beyond_the_limit_on_workers_wait_their_turn(target, monkeypatch):
     monkeypatch.setattr(scheduler, "_MAX_CALLS_WITH_GRAMMARS", 1)
     at_once, started, start = [], [], Connection._start
 
@@ -189,7 +189,7 @@ def test_calls_beyond_the_limit_on_workers_wait_their_turn(target, monkeypatch):
     assert process.wait(30) is not None
 
 
-def test_a_long_reply_gives_its_worker_to_a_new_call_and_goes_on_unchanged(target, monkeypatch):
+def test_a_long_reply_gives_its_worker_to_a_new_request_and_goes_on_unchanged(target, monkeypatch):
     monkeypatch.setattr(scheduler, "_MAX_CALLS_WITH_GRAMMARS", 1)
     fields = {"guided_regex": "[0-9]{300}", "max_tokens": 300, "speculation": "off"}
     with client_of(target, max_running_requests=1) as http, ThreadPoolExecutor(2) as pool:

@@ -9,8 +9,8 @@ from outrider.structured_output.connection import Connection
 from outrider.structured_output.constraint import Constraint
 from outrider.structured_output.fork_server import MAX_BYTES, ForkServer
 from outrider.structured_output.source import MAX_GRAMMAR_BYTES, GrammarSource
-from outrider.structured_output.spelling import Spelling
 from outrider.structured_output.translation import Translation
+from outrider.structured_output.vocabulary import GrammarVocabulary
 
 # Processor time: what most grammars need, and the limit.
 _QUICK_SECONDS, _COMPILE_SECONDS = 0.05, 1.0
@@ -33,7 +33,7 @@ class GrammarCompiler:
         encode: Callable[[str], list[int]],
     ) -> None:
         self._vocab_size = len(pieces)
-        self._fork_server = ForkServer(Spelling.of(pieces, special, end_tokens, encode))
+        self._fork_server = ForkServer(GrammarVocabulary.of(pieces, special, end_tokens, encode))
         # Gives a list for each grammar, which holds its translation once that is known.
         self._memory = lru_cache(_REMEMBERED_GRAMMARS)(lambda *_: list[Translation]())
 
@@ -51,7 +51,7 @@ class GrammarCompiler:
         except OSError as error:
             raise EngineError(f"cannot compile a grammar: {first_line(error)}") from None
         except EOFError:
-            raise EngineError("cannot start a grammar's process") from None
+            raise EngineError("cannot start a grammar worker") from None
         connection = Connection(self._fork_server, known[0], source.param)
         return [Constraint(connection, index, self._vocab_size) for index in range(replies)]
 

@@ -1,4 +1,4 @@
-"""The engine's side of one call's worker, which the call's replies share."""
+"""The engine's connection to a grammar worker, which all the choices of a request share."""
 
 import contextlib
 import os
@@ -22,20 +22,20 @@ _SLOW_SECONDS, _SLOW_NICENESS = 0.1, 10
 
 @dataclass
 class GrammarQuery:
-    """It is `settled` once it has its answer, or once the worker has ended without giving one."""
+    """A message to a worker, `settled` once it is answered or the worker has ended."""
 
     settled: bool = False
     answer: Any = None
 
 
 class Connection:
-    """Only the engine's thread uses it.
+    """Starts, queries and stops one request's grammar worker, on the engine's thread only.
 
-    The worker runs only while a reply needs it, so a call in the queue costs no process. It keeps
-    nothing that the replies' tokens do not determine, so a new one can take over at any time.
+    The worker runs only while a reply needs it, so a queued request costs no process. Its state
+    follows from the replies' tokens alone, so a new worker can take over at any time.
 
     Attributes:
-        failure: Why no reply under this grammar can go on, once that is so.
+        failure: The error that ends every reply under this grammar, if there is one.
     """
 
     def __init__(self, fork_server: ForkServer, translation: Translation, param: str) -> None:
@@ -46,12 +46,12 @@ class Connection:
         self._unanswered: deque[GrammarQuery] = deque()
         self._tokens_sent: dict[int, int] = {}
         self._late_since: float | None = None
-        self._guessed, self._guessing = False, True
+        self._draft_sent, self._drafts_allowed = False, True
 
     def ask(
         self, method: str, index: int, tokens: Sequence[int], *arguments: object
     ) -> GrammarQuery:
-        """Ask one of `Worker`'s methods about the reply that has these tokens, without waiting."""
+        """Call a method of `GrammarWorker` for the reply with these tokens, without waiting."""
         self._catch_up()
         if not (self._channel or self.failure):
             self._start()
@@ -61,27 +61,27 @@ class Connection:
         return self._send(method, index, tokens[known:], *arguments)
 
     def ask_about_guesses(
-        self, method: str, index: int, tokens: Sequence[int], guesses: Sequence[int]
+        self, method: str, index: int, tokens: Sequence[int], draft: Sequence[int]
     ) -> GrammarQuery:
-        """A worker that is late, or that guesses have ended before, is not asked."""
+        """Ask about a draft, unless the worker is late or a draft has made it fail before."""
         self._catch_up()
-        if not self._guessing or self._late_since is not None:
+        if not self._drafts_allowed or self._late_since is not None:
             return GrammarQuery(settled=True)
-        question = self.ask(method, index, tokens, list(guesses))
-        self._guessed = self._guessing
-        return question
+        query = self.ask(method, index, tokens, list(draft))
+        self._draft_sent = self._drafts_allowed
+        return query
 
-    def wait(self, question: GrammarQuery, seconds: float) -> bool:
-        """Say whether the question is settled. A worker that is already late is not waited for."""
+    def wait(self, query: GrammarQuery, seconds: float) -> bool:
+        """Return whether the query is settled in time. A worker already late gets no time."""
         now = time.monotonic()
         try:
-            while self._channel and not question.settled:
+            while self._channel and not query.settled:
                 answer = self._channel.receive(now + seconds if self._late_since is None else now)
                 oldest = self._unanswered.popleft()
                 oldest.settled, oldest.answer, self._late_since = True, answer, None
         except EOFError:
             if not self._process_id.answer:
-                self.failure = EngineError("cannot start a grammar's process")
+                self.failure = EngineError("cannot start a grammar worker")
                 self._stop()
             elif not self.retry_without_guesses():
                 self.failure = self.refusal(
@@ -94,22 +94,23 @@ class Connection:
             if now - self._late_since > _SLOW_SECONDS and self._process_id.answer:
                 with contextlib.suppress(OSError):  # It has just ended, or is nicer already.
                     os.setpriority(os.PRIO_PROCESS, self._process_id.answer, _SLOW_NICENESS)
-        return question.settled
+        return query.settled
 
     def retry_without_guesses(self) -> bool:
-        """After a failure in which a guess may have had a part, start afresh and say so.
+        """Restart without drafts if one may have caused a failure, and return whether one may.
 
-        Speculation must not change a reply, so only a failure without guesses counts.
+        Speculation must not change a reply, so only a failure without drafts ends it.
         """
-        if guessed := self._guessed:
-            self._guessed = self._guessing = False
+        if draft_sent := self._draft_sent:
+            self._draft_sent = self._drafts_allowed = False
             self._stop()
-        return guessed
+        return draft_sent
 
     def refusal(self, reason: str) -> RequestError:
         return RequestError(f"{self._param} cannot be enforced any further: {reason}", self._param)
 
     def release(self, index: int) -> None:
+        """Drop a reply's matchers, and stop the worker if no other reply uses it."""
         if self._tokens_sent.pop(index, None) is not None:
             if self._tokens_sent:
                 self._send("forget", index)
@@ -120,7 +121,7 @@ class Connection:
         try:
             self._channel = self._fork_server.start_worker()
         except OSError as error:
-            self.failure = EngineError(f"cannot start a grammar's process: {first_line(error)}")
+            self.failure = EngineError(f"cannot start a grammar worker: {first_line(error)}")
             return
         self._process_id = self._send("process_id")
         self._send("load", self._translation)
@@ -128,31 +129,31 @@ class Connection:
     def _send(self, *message: object) -> GrammarQuery:
         assert self._channel
         self._channel.send(message)
-        self._unanswered.append(question := GrammarQuery())
-        return question
+        self._unanswered.append(query := GrammarQuery())
+        return query
 
     def _catch_up(self) -> None:
-        """A worker that was late may have answered since."""
+        """Collect the answers that a late worker has sent since the last wait."""
         if self._late_since is not None:
             self.wait(self._unanswered[-1], 0)
 
     def _stop(self) -> None:
-        """An idle worker ends when its channel closes, but a busy one would not notice."""
+        """Close the channel, and kill the worker if it is too busy to notice that."""
         if not self._channel:
             return
         if self._unanswered and self._process_id.answer and not self._channel.hung_up():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._process_id.answer, signal.SIGKILL)
         self._channel.socket.close()
-        for question in self._unanswered:
-            question.settled = True
+        for query in self._unanswered:
+            query.settled = True
         self._channel, self._late_since = None, None
         self._unanswered.clear()
         self._tokens_sent.clear()
 
     @staticmethod
     def wait_for_any(connections: Iterable["Connection"], seconds: float) -> None:
-        """Sleep until one of these workers has something to say, or for this long."""
+        """Sleep until one of these workers answers, or for at most `seconds`."""
         poll = select.poll()
         for connection in connections:
             if connection._channel:

@@ -1,4 +1,4 @@
-"""One reply's place in its grammar, and how long the engine waits to learn it."""
+"""The token masks that a grammar gives one reply, and how long a step waits for them."""
 
 import math
 import time
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outrider.structured_output.connection import Connection, GrammarQuery
-from outrider.structured_output.worker import Verdict
+from outrider.structured_output.worker import GrammarState
 
 Mask = NDArray[np.bool_]
 
@@ -20,117 +20,122 @@ OWN_WAIT_SECONDS, SHARED_WAIT_SECONDS = 0.002, 0.01
 
 
 @dataclass
-class Patience:
-    """The time that is left for waiting."""
+class WaitBudget:
+    """The seconds that a step may still spend waiting for grammar workers."""
 
     seconds: float
 
 
 class Constraint:
-    """Late answers cost time and nothing else: a reply waits for the verdict on each token, and
-    guesses that get no answer in time are dropped. Outside an engine's steps it waits for ever.
+    """Tracks one reply in its grammar, whose matcher runs in a worker process.
+
+    A late answer never changes a token: the reply waits for the mask of each token, and draft
+    tokens that get no answer in time are dropped. Outside an engine's steps, waits have no limit.
     """
 
     def __init__(self, connection: Connection, index: int, vocab_size: int) -> None:
         self._connection, self._index, self._vocab_size = connection, index, vocab_size
         self._tokens: list[int] = []
-        self._question: GrammarQuery | None = None
-        self._verdict: Verdict | None = None
-        self._known_possible: list[int] = []
-        self._own, self._shared = Patience(math.inf), Patience(0)
+        self._query: GrammarQuery | None = None
+        self._state: GrammarState | None = None
+        self._known_valid: list[int] = []
+        self._own, self._shared = WaitBudget(math.inf), WaitBudget(0)
 
     @staticmethod
     def begin_step(constraints: Iterable["Constraint"]) -> None:
-        """Renew their time, and set the workers of new replies going during the pass."""
-        shared = Patience(SHARED_WAIT_SECONDS)
+        """Renew the wait budgets, and ask for missing masks so that they overlap the forward."""
+        shared = WaitBudget(SHARED_WAIT_SECONDS)
         for constraint in constraints:
-            constraint._own, constraint._shared = Patience(OWN_WAIT_SECONDS), shared
-            constraint._ask_for_verdict()
+            constraint._own, constraint._shared = WaitBudget(OWN_WAIT_SECONDS), shared
+            constraint._request_state()
 
     @staticmethod
     def wait_for_any(constraints: Iterable["Constraint"], seconds: float) -> None:
+        """Sleep until a worker of these constraints answers, or for at most `seconds`."""
         Connection.wait_for_any((constraint._connection for constraint in constraints), seconds)
 
     def ready(self) -> bool:
-        """Say at once whether the verdict on the committed tokens is here."""
+        """Return, without waiting, whether the mask for the next token has arrived."""
         return self.wait(patient=False)
 
     def wait(self, patient: bool = True) -> bool:
-        """Wait for the verdict for as long as this step allows, and say whether it is here."""
+        """Wait for the next token's mask within the step's budget, and return whether it came."""
         connection = self._connection
-        while question := self._ask_for_verdict():
-            if not (self._wait_for(question) if patient else connection.wait(question, 0)):
+        while query := self._request_state():
+            if not (self._wait_for(query) if patient else connection.wait(query, 0)):
                 return False
-            self._question, verdict = None, question.answer
-            if verdict is None:  # The worker ended first. Unless that is final, another is asked.
-                self._verdict = Verdict() if connection.failure else None
-            elif not (verdict.failure and connection.retry_without_guesses()):
-                self._verdict = verdict
+            self._query, state = None, query.answer
+            if state is None:  # The worker ended first. Unless that is final, another is asked.
+                self._state = GrammarState() if connection.failure else None
+            elif not (state.failure and connection.retry_without_guesses()):
+                self._state = state
         return True
 
     @property
     def complete(self) -> bool:
-        """Nothing more can follow, not even more of the same."""
-        return self._verdict is not None and self._verdict.complete
+        """Whether the reply matches the grammar and no further text could extend it."""
+        return self._state is not None and self._state.complete
 
     def allowed(self) -> Mask:
-        """The tokens that may come next. The verdict must be here."""
-        assert self._verdict is not None
-        if self._verdict.failure:
-            raise self._connection.refusal(self._verdict.failure)
-        if self._connection.failure and not self._verdict.bitmask:
+        """Return the mask of the tokens that may come next. `wait` must have returned true."""
+        assert self._state is not None
+        if self._state.failure:
+            raise self._connection.refusal(self._state.failure)
+        if self._connection.failure and not self._state.bitmask:
             raise self._connection.failure
-        return self._unpacked(self._verdict.bitmask)
+        return self._unpack(self._state.bitmask)
 
     def commit(self, token: int) -> None:
         self._tokens.append(token)
-        self._verdict, self._known_possible = None, []
+        self._state, self._known_valid = None, []
 
-    def allowed_after(self, guesses: Sequence[int]) -> Mask | None:
-        known = None if guesses else self._verdict
-        bitmask = known.bitmask if known else self._scout("allowed_after", guesses)
-        return self._unpacked(bitmask) if bitmask else None
+    def allowed_after(self, draft: Sequence[int]) -> Mask | None:
+        """Return the mask that follows `draft`, or None if it is forbidden or the mask is late."""
+        known = None if draft else self._state
+        bitmask = known.bitmask if known else self._query_draft("allowed_after", draft)
+        return self._unpack(bitmask) if bitmask else None
 
-    def forced_after(self, guesses: Sequence[int]) -> list[int]:
-        bitmask = self._verdict.bitmask if self._verdict and not guesses else b""
-        if len(bitmask) - bitmask.count(0) > 1:  # There is a choice, so the worker is spared.
+    def forced_after(self, draft: Sequence[int]) -> list[int]:
+        """Return the tokens that the grammar forces after `draft`, or none if it answers late."""
+        bitmask = self._state.bitmask if self._state and not draft else b""
+        if len(bitmask) - bitmask.count(0) > 1:  # Several tokens fit, so none is forced.
             return []
-        if not (forced := self._scout("forced_after", guesses)):
+        if not (forced := self._query_draft("forced_after", draft)):
             return []
-        self._known_possible = [*guesses, *forced]
+        self._known_valid = [*draft, *forced]
         return [token for token in forced if token < self._vocab_size]
 
-    def count_possible(self, guesses: Sequence[int]) -> int:
-        """Count the guesses that come before the first that is forbidden."""
-        if self._known_possible[: len(guesses)] == list(guesses):
-            return len(guesses)
-        return self._scout("count_possible", guesses) or 0
+    def count_possible(self, draft: Sequence[int]) -> int:
+        """Count the draft tokens before the first forbidden one. A late answer counts as zero."""
+        if self._known_valid[: len(draft)] == list(draft):
+            return len(draft)
+        return self._query_draft("count_possible", draft) or 0
 
     def release(self) -> None:
-        """The reply has ended or left the batch. If it returns, it finds its place again."""
+        """Free the reply's matchers. After a preemption, they are rebuilt from its tokens."""
         self._connection.release(self._index)
 
-    def _ask_for_verdict(self) -> GrammarQuery | None:
-        if self._verdict is None and self._question is None:
-            self._question = self._connection.ask("judge", self._index, self._tokens)
-        return self._question
+    def _request_state(self) -> GrammarQuery | None:
+        if self._state is None and self._query is None:
+            self._query = self._connection.ask("judge", self._index, self._tokens)
+        return self._query
 
-    def _scout(self, method: str, guesses: Sequence[int]) -> Any:
+    def _query_draft(self, method: str, draft: Sequence[int]) -> Any:
         if self._own.seconds + self._shared.seconds <= 0:
             return None
-        question = self._connection.ask_about_guesses(method, self._index, self._tokens, guesses)
-        self._wait_for(question)
-        return question.answer
+        query = self._connection.ask_about_guesses(method, self._index, self._tokens, draft)
+        self._wait_for(query)
+        return query.answer
 
-    def _wait_for(self, question: GrammarQuery) -> bool:
+    def _wait_for(self, query: GrammarQuery) -> bool:
         started = time.monotonic()
-        settled = self._connection.wait(question, self._own.seconds + self._shared.seconds)
+        settled = self._connection.wait(query, self._own.seconds + self._shared.seconds)
         waited = time.monotonic() - started
         own = min(waited, self._own.seconds)
         self._own.seconds -= own
         self._shared.seconds = max(self._shared.seconds - (waited - own), 0)
         return settled
 
-    def _unpacked(self, bitmask: bytes) -> Mask:
+    def _unpack(self, bitmask: bytes) -> Mask:
         bits = np.frombuffer(bitmask, np.uint8)
         return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)

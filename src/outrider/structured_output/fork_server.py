@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 
 from outrider.structured_output.channel import Channel
-from outrider.structured_output.spelling import Spelling
+from outrider.structured_output.vocabulary import GrammarVocabulary
 from outrider.structured_output.worker import GrammarWorker
 from outrider.system.child import start_module
 
@@ -32,8 +32,8 @@ _SECONDS_BETWEEN_CHECKS = 0.02
 class ForkServer:
     """The server's handle on that process, which ends when the handle does. Thread-safe."""
 
-    def __init__(self, spelling: Spelling) -> None:
-        self._spelling = spelling
+    def __init__(self, vocabulary: GrammarVocabulary) -> None:
+        self._vocabulary = vocabulary
         self._starting = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._control: socket.socket
@@ -55,7 +55,7 @@ class ForkServer:
                     start_new_session=True,  # Ctrl-C is for the server, which lets replies finish.
                 )
             self._stop = weakref.finalize(self, _stop, control, process)
-            control.sendall(pickle.dumps((self._spelling, MAX_BYTES)))
+            control.sendall(pickle.dumps((self._vocabulary, MAX_BYTES)))
             if not control.recv(1):
                 raise OSError("the process for grammars ended as it started")
             control.setblocking(False)
@@ -86,8 +86,8 @@ def _stop(control: socket.socket, process: subprocess.Popen[bytes]) -> None:
 def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     control = socket.socket(fileno=sys.stdin.fileno())
-    spelling, max_bytes = pickle.load(sys.stdin.buffer)
-    worker = GrammarWorker(spelling, spelling.tokenizer())
+    vocabulary, max_bytes = pickle.load(sys.stdin.buffer)
+    worker = GrammarWorker(vocabulary, vocabulary.tokenizer())
     gc.freeze()  # Otherwise a worker's first collection would copy every page that holds an object.
     control.sendall(b".")
     children: set[int] = set()

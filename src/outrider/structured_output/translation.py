@@ -9,7 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from outrider.structured_output import schemas
 from outrider.structured_output.gbnf.lark import gbnf_to_lark
 from outrider.structured_output.source import GrammarSource, Structure, literal
-from outrider.structured_output.spelling import Spelling
+from outrider.structured_output.vocabulary import GrammarVocabulary
 
 # llguidance's own limits on matching would end sound replies halfway, and do not bound its time.
 # They are out of reach here, and the worker process has limits on time and memory instead.
@@ -31,12 +31,12 @@ class Translation(NamedTuple):
     """
     Attributes:
         grammars: llguidance's list of them, with the top one first.
-        reserved_tokens: Ordinary tokens that must count as special under this grammar.
+        extra_special_tokens: Ordinary tokens that must count as special under this grammar.
         forcing: Whether llguidance may look ahead for text that has no alternative.
     """
 
     grammars: list[dict[str, Any]]
-    reserved_tokens: frozenset[int] = frozenset()
+    extra_special_tokens: frozenset[int] = frozenset()
     forcing: bool = True
 
     def text(self) -> str:
@@ -48,21 +48,21 @@ class Translation(NamedTuple):
         return LLMatcher(tokenizer, self.text(), log_level=0, limits=LIMITS)
 
 
-def translate(source: GrammarSource, spelling: Spelling) -> Translation:
+def translate(source: GrammarSource, vocabulary: GrammarVocabulary) -> Translation:
     """Raises ValueError, with the reason, for a grammar that cannot be enforced."""
     grammars, named, endless = [{"lark_grammar": source.lark}], set[int](), False
     for name, part in source.parts.items():
         if part.kind == "gbnf" and (_GBNF.match(part.source) or not _LARK.search(part.source)):
-            lark, named_here, endless = gbnf_to_lark(part.source, spelling)
+            lark, named_here, endless = gbnf_to_lark(part.source, vocabulary)
             grammars.append({"name": name, "lark_grammar": lark})
             named |= named_here
         else:
             grammars.append({"name": name} | _as_given(part))
     # The reply's framing may need a token as text, as it needs </think> to end the reasoning.
     framing = source.lark.encode(errors="replace")
-    tags = {token for token in named if spelling.tokens[token].startswith(b"<")}
-    reserved = named - {token for token in tags if spelling.tokens[token] in framing}
-    reserved = reserved.difference(spelling.special_token_ids)
+    tags = {token for token in named if vocabulary.tokens[token].startswith(b"<")}
+    reserved = named - {token for token in tags if vocabulary.tokens[token] in framing}
+    reserved = reserved.difference(vocabulary.special_token_ids)
     # Forced text is tokenized as usual, which could give a reserved token, and must have an end.
     translation = Translation(grammars, frozenset(reserved), forcing=not (reserved or endless))
     if any(part.fallback for part in source.parts.values()) and _error_in(grammars):

@@ -1,4 +1,4 @@
-"""What runs in a worker process: one grammar's matchers, under a limit on processor time."""
+"""The grammar worker: a process that runs one grammar's matchers under a limit on CPU time."""
 
 import contextlib
 import os
@@ -12,20 +12,20 @@ from llguidance import LLMatcher, LLTokenizer
 from outrider.api.errors import first_line
 from outrider.structured_output.channel import Channel
 from outrider.structured_output.source import GrammarSource
-from outrider.structured_output.spelling import Spelling
 from outrider.structured_output.translation import Translation, translate
+from outrider.structured_output.vocabulary import GrammarVocabulary
 
-# These are processor time, so that a busy machine refuses no more than an idle one.
+# The limit is in CPU time, so that a busy machine refuses no more grammars than an idle one.
 TOKEN_SECONDS = 2.0
 # llguidance tokenizes all the forced text that lies ahead anew for every token.
 _MAX_FORCED_BYTES = 4096
 
 
-class Verdict(NamedTuple):
-    """What a grammar says of a reply so far.
+class GrammarState(NamedTuple):
+    """The state of a reply's grammar after its committed tokens.
 
     Attributes:
-        complete: Nothing more can follow, not even more of the same.
+        complete: Whether the reply matches and no further text could extend it.
         bitmask: The tokens that may come next.
         failure: Why the reply cannot go on, if it cannot.
     """
@@ -36,33 +36,38 @@ class Verdict(NamedTuple):
 
 
 @dataclass
-class _Reply:
-    """The judge sees committed tokens only. Guesses go to the scout, which has to take them back,
-    and whose mistakes in doing so can cost nothing but time.
+class _Matchers:
+    """The two matchers of one reply, kept apart so that a faulty rollback cannot reach the first.
+
+    Attributes:
+        committed: Consumes committed tokens only, and is never rolled back.
+        speculative: Consumes draft tokens too, and rolls them back.
+        pending: The committed tokens that `speculative` has yet to consume.
+        draft: The draft tokens that `speculative` has consumed.
     """
 
-    judge: LLMatcher
-    scout: LLMatcher
-    unscouted: list[int] = field(default_factory=list)
-    guesses: list[int] = field(default_factory=list)
+    committed: LLMatcher
+    speculative: LLMatcher
+    pending: list[int] = field(default_factory=list)
+    draft: list[int] = field(default_factory=list)
 
 
 class GrammarWorker:
-    """A message names one of the public methods and gives its arguments, and gets one answer.
+    """Answers each message, which names one of the public methods and gives its arguments.
 
-    Messages about a reply bring the tokens that it has committed since the last one.
+    A message about a reply carries the tokens that it has committed since the last one.
     """
 
-    def __init__(self, spelling: Spelling, tokenizer: LLTokenizer) -> None:
-        self._spelling, self._tokenizer = spelling, tokenizer
+    def __init__(self, vocabulary: GrammarVocabulary, tokenizer: LLTokenizer) -> None:
+        self._vocabulary, self._tokenizer = vocabulary, tokenizer
         self._start: LLMatcher
-        self._replies: dict[int, _Reply] = {}
+        self._replies: dict[int, _Matchers] = {}
 
     def serve(self, channel: Channel) -> None:
         with contextlib.suppress(EOFError):
             while True:
                 method, *arguments = channel.receive()
-                _allow(TOKEN_SECONDS)
+                _limit_cpu_time(TOKEN_SECONDS)
                 channel.send(getattr(self, method)(*arguments))
 
     def process_id(self) -> int:
@@ -70,9 +75,9 @@ class GrammarWorker:
 
     def check(self, source: GrammarSource, seconds: float) -> Translation | str:
         """Return the grammar in the form that `load` takes, or the reason to refuse it."""
-        _allow(seconds)
+        _limit_cpu_time(seconds)
         try:
-            translation = translate(source, self._spelling)
+            translation = translate(source, self._vocabulary)
         except RecursionError:
             return "it is nested too deeply"
         except ValueError as error:
@@ -87,54 +92,60 @@ class GrammarWorker:
 
     def load(self, translation: Translation) -> None:
         tokenizer = self._tokenizer
-        if translation.reserved_tokens:  # The time for this depends on the vocabulary alone.
-            seconds_left = _allow(0)
-            tokenizer = self._spelling.tokenizer(translation.reserved_tokens)
-            _allow(seconds_left)
+        if translation.extra_special_tokens:  # Not timed: its cost is the vocabulary's.
+            seconds_left = _limit_cpu_time(0)
+            tokenizer = self._vocabulary.tokenizer(translation.extra_special_tokens)
+            _limit_cpu_time(seconds_left)
         self._start = translation.matcher(tokenizer)
 
-    def judge(self, index: int, tokens: Sequence[int]) -> Verdict:
-        judge = self._advanced(index, tokens).judge
-        complete = judge.is_stopped() and not judge.is_error()
-        bitmask = judge.compute_bitmask()
-        if not judge.is_error():
-            return Verdict(complete, bitmask)
-        reason = first_line(ValueError(judge.get_error()))
-        return Verdict(complete, failure=reason.replace("NoExtensionBias", "no token can follow"))
+    def judge(self, index: int, tokens: Sequence[int]) -> GrammarState:
+        """Commit `tokens` to reply `index`, and return the mask for its next token."""
+        matcher = self._advance(index, tokens).committed
+        complete = matcher.is_stopped() and not matcher.is_error()
+        bitmask = matcher.compute_bitmask()
+        if not matcher.is_error():
+            return GrammarState(complete, bitmask)
+        reason = first_line(ValueError(matcher.get_error()))
+        return GrammarState(
+            complete, failure=reason.replace("NoExtensionBias", "no token can follow")
+        )
 
-    def count_possible(self, index: int, tokens: Sequence[int], guesses: list[int]) -> int:
-        """Count the guesses before the first that is forbidden, and leave the scout after them."""
-        reply = self._advanced(index, tokens)
-        if reply.unscouted or guesses != reply.guesses:
-            reply.scout.rollback(len(reply.guesses))
-            reply.scout.consume_tokens(reply.unscouted)
-            reply.unscouted, reply.guesses = [], guesses[: reply.scout.try_consume_tokens(guesses)]
-        return len(reply.guesses)
+    def count_possible(self, index: int, tokens: Sequence[int], draft: list[int]) -> int:
+        """Consume the draft up to its first forbidden token, and return how many tokens fit."""
+        matchers = self._advance(index, tokens)
+        if matchers.pending or draft != matchers.draft:
+            matchers.speculative.rollback(len(matchers.draft))
+            matchers.speculative.consume_tokens(matchers.pending)
+            matchers.pending, matchers.draft = (
+                [],
+                draft[: matchers.speculative.try_consume_tokens(draft)],
+            )
+        return len(matchers.draft)
 
-    def allowed_after(self, index: int, tokens: Sequence[int], guesses: list[int]) -> bytes | None:
-        if self.count_possible(index, tokens, guesses) < len(guesses):
+    def allowed_after(self, index: int, tokens: Sequence[int], draft: list[int]) -> bytes | None:
+        if self.count_possible(index, tokens, draft) < len(draft):
             return None
-        return self._replies[index].scout.compute_bitmask()
+        return self._replies[index].speculative.compute_bitmask()
 
-    def forced_after(self, index: int, tokens: Sequence[int], guesses: list[int]) -> list[int]:
-        if self.count_possible(index, tokens, guesses) < len(guesses):
+    def forced_after(self, index: int, tokens: Sequence[int], draft: list[int]) -> list[int]:
+        if self.count_possible(index, tokens, draft) < len(draft):
             return []
-        return self._replies[index].scout.compute_ff_tokens()
+        return self._replies[index].speculative.compute_ff_tokens()
 
     def forget(self, index: int) -> None:
         del self._replies[index]
 
-    def _advanced(self, index: int, tokens: Sequence[int]) -> _Reply:
+    def _advance(self, index: int, tokens: Sequence[int]) -> _Matchers:
         if index not in self._replies:
-            self._replies[index] = _Reply(self._start.deep_copy(), self._start.deep_copy())
-        reply = self._replies[index]
+            self._replies[index] = _Matchers(self._start.deep_copy(), self._start.deep_copy())
+        matchers = self._replies[index]
         for token in tokens:
-            reply.judge.consume_token(token)
-            _allow(TOKEN_SECONDS)
-        reply.unscouted += tokens
-        return reply
+            matchers.committed.consume_token(token)
+            _limit_cpu_time(TOKEN_SECONDS)
+        matchers.pending += tokens
+        return matchers
 
 
-def _allow(seconds: float) -> float:
-    """End this process after so much more processor time, or never for 0. Return what was left."""
+def _limit_cpu_time(seconds: float) -> float:
+    """End this process after `seconds` more CPU time, or never for 0. Return the time left."""
     return signal.setitimer(signal.ITIMER_PROF, seconds)[0]

@@ -12,8 +12,8 @@ from outrider.frontend.chat.conversation import Tool
 from outrider.frontend.chat.tool_formats.string_formats import FORMATS
 from outrider.structured_output.schemas import KNOWN_FORMATS
 from outrider.structured_output.source import GrammarSource, Structure
-from outrider.structured_output.spelling import Spelling
 from outrider.structured_output.translation import translate
+from outrider.structured_output.vocabulary import GrammarVocabulary
 from outrider.text.tokenizer import Tokenizer
 from tests.frontend.chat.test_marked_formats import rendered
 from tests.frontend.chat.test_tool_calls import USER
@@ -31,13 +31,13 @@ def matcher_for():
     backend = train_tokenizer()
     backend.add_special_tokens(list(CHATS["Gemma 4"].marks))
     tokenizer = Tokenizer(backend, [END_TOKEN], {}, None)
-    spelling = Spelling.of(
+    vocabulary = GrammarVocabulary.of(
         tokenizer.pieces, tokenizer.special, tokenizer.end_tokens, tokenizer.encode_verbatim
     )
-    vocabulary = spelling.tokenizer()
+    vocabulary = vocabulary.tokenizer()
 
     def compiled(lark, parts):
-        matcher = translate(GrammarSource(lark, parts, ""), spelling).matcher(vocabulary)
+        matcher = translate(GrammarSource(lark, parts, ""), vocabulary).matcher(vocabulary)
         if matcher.is_error():
             raise ValueError(matcher.get_error())
         return matcher

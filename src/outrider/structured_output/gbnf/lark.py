@@ -17,7 +17,7 @@ from outrider.structured_output.gbnf.tree import (
     Tokens,
 )
 from outrider.structured_output.source import literal
-from outrider.structured_output.spelling import Spelling
+from outrider.structured_output.vocabulary import GrammarVocabulary
 
 
 class Translated(NamedTuple):
@@ -32,12 +32,12 @@ class Translated(NamedTuple):
     endless: bool
 
 
-def gbnf_to_lark(source: str, spelling: Spelling) -> Translated:
-    rules = rewriting.without_tail_recursion(parse(source, spelling.tokens))
-    spans = tree.merged(rewriting.named_tokens(rules), len(spelling.tokens) - 1)
+def gbnf_to_lark(source: str, vocabulary: GrammarVocabulary) -> Translated:
+    rules = rewriting.without_tail_recursion(parse(source, vocabulary.tokens))
+    spans = tree.merged(rewriting.named_tokens(rules), len(vocabulary.tokens) - 1)
     named = {token for low, high in spans for token in range(low, high + 1)}
     rules = rewriting.with_disjoint_tokens(
-        rules, len(spelling.tokens), spelling.special_token_ids, spelling.end_tokens
+        rules, len(vocabulary.tokens), vocabulary.special_token_ids, vocabulary.end_tokens
     )
     lexemes = Lexemes(rules)
     return Translated(_Writer(rules, lexemes).lark(), named, _is_endless(rules, lexemes))

@@ -11,7 +11,7 @@ from llguidance import LLTokenizer, TokenizerWrapper
 
 
 @dataclass(frozen=True)
-class Spelling:
+class GrammarVocabulary:
     """The names are those that llguidance reads. `encode` must keep every byte.
 
     No text in a grammar matches a special token: only a terminal that names the token does.
