@@ -10,7 +10,31 @@ from outrider.jit import instruction_sets
 from outrider.jit.instruction_sets import choose
 from tests.support.running import INSTRUCTION_SETS
 
-GENERIC = os.environ.get("NUMBA_CPU_NAME") == "generic"
+GENERIC = os.environ.get("OUTRIDER_INSTRUCTION_SET") == "portable"
+
+
+@pytest.fixture
+def host(monkeypatch):
+    """Pretend to be a machine on which LLVM finds these features, or fails if given none."""
+    if GENERIC:
+        pytest.skip("`make test-generic` replaces the detection of features")
+
+    def pretend(*features, machine="x86_64", system="linux", hwcap=0):
+        def detect():
+            if not features:
+                raise RuntimeError("failed to get host cpu features.")
+            return {"avx2": False, "fma": True, "f16c": True} | dict.fromkeys(features, True)
+
+        libc = SimpleNamespace(getauxval={16: hwcap}.get)
+        for name, stand_in in {
+            "binding": SimpleNamespace(get_host_cpu_features=detect),
+            "platform": SimpleNamespace(machine=lambda: machine),
+            "sys": SimpleNamespace(platform=system),
+            "ctypes": SimpleNamespace(CDLL=lambda _: libc),
+        }.items():
+            monkeypatch.setattr(instruction_sets, name, stand_in)
+
+    return pretend
 
 
 def test_an_unknown_instruction_set_lists_the_choices():
@@ -18,31 +42,32 @@ def test_an_unknown_instruction_set_lists_the_choices():
         choose("sse")
 
 
-@pytest.mark.skipif(not GENERIC, reason="needs a generic target")
-def test_a_generic_target_runs_only_the_portable_set():
+@pytest.mark.skipif(not GENERIC, reason="needs `make test-generic`")
+def test_a_generic_run_tests_only_the_portable_set():
     assert INSTRUCTION_SETS == ["portable"]
+
+
+@pytest.mark.parametrize("features", [["sse2"], []], ids=["old", "unknown to LLVM"])
+def test_a_processor_without_vector_extensions_gets_the_portable_set(host, features):
+    host(*features)
+    assert choose(None).name == "portable"
     with pytest.raises(ConfigError, match="does not run on this processor"):
         choose("avx2")
 
 
-def test_a_set_that_nobody_has_run_must_be_asked_for(monkeypatch):
-    monkeypatch.setattr(instruction_sets.numba_config, "CPU_FEATURES", "+avx2,+fma,+f16c,+avxvnni")
+def test_an_unproven_set_must_be_asked_for(host):
+    host("avx2", "avxvnni")
     assert (choose(None).name, choose("avx-vnni").name) == ("avx2", "avx-vnni")
 
 
 @pytest.mark.parametrize(
-    ("system", "capabilities", "chosen"),
+    ("system", "hwcap", "chosen"),
     [
         ("linux", 1 << 20, "neon-dotprod"),
         ("linux", 0xFF, "portable"),
         ("darwin", 0, "neon-dotprod"),
     ],
 )
-def test_arms_dot_product_is_found_without_llvm(monkeypatch, system, capabilities, chosen):
-    libc = SimpleNamespace(getauxval={16: capabilities}.get)
-    monkeypatch.setattr(instruction_sets.numba_config, "CPU_FEATURES", None)
-    monkeypatch.setattr(instruction_sets, "get_host_cpu_features", lambda: "+neon")
-    monkeypatch.setattr(instruction_sets, "platform", SimpleNamespace(machine=lambda: "aarch64"))
-    monkeypatch.setattr(instruction_sets, "sys", SimpleNamespace(platform=system))
-    monkeypatch.setattr(instruction_sets, "ctypes", SimpleNamespace(CDLL=lambda _: libc))
+def test_arms_dot_product_is_found_without_llvm(host, system, hwcap, chosen):
+    host("neon", machine="aarch64", system=system, hwcap=hwcap)
     assert choose(None).name == chosen

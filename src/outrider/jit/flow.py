@@ -9,7 +9,6 @@ from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from outrider.jit.emitter import VOID, builder, writing
 from outrider.jit.memory import Pointer
@@ -21,7 +20,10 @@ class Variable:
 
     def __init__(self, initial: Operand) -> None:
         first = as_value(initial).raw
-        self._slot = cgutils.alloca_once(builder(), first.type)
+        # LLVM moves a stack slot into a register only if the entry block allocates it.
+        with builder().goto_entry_block():
+            self._slot = builder().alloca(first.type)
+            builder().store(first.type(None), self._slot)
         builder().store(first, self._slot)
 
     @property

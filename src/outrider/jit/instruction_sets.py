@@ -6,8 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from numba.core import config as numba_config
-from numba.core.codegen import get_host_cpu_features
+from llvmlite import binding
 
 from outrider.api.errors import ConfigError
 from outrider.jit.dot_products import Avx2ByteDot, Avx2NarrowDot, DotProduct, NeonDot, VnniDot
@@ -175,21 +174,24 @@ PORTABLE = InstructionSet(
 FASTEST_FIRST = {isa.name: isa for isa in (AVX512_VNNI, AVX_VNNI, AVX2, NEON, PORTABLE)}
 
 
+def host_features() -> frozenset[str]:
+    """Return LLVM's names for the features that this processor and its system support."""
+    if _is_arm_with_dot_product():  # LLVM does not detect it
+        return frozenset(NEON.features)
+    try:
+        return frozenset(name for name, on in binding.get_host_cpu_features().items() if on)
+    except RuntimeError:  # LLVM has no detection for this kind of processor
+        return frozenset()
+
+
 def runnable() -> list[InstructionSet]:
-    """The sets that Numba's target allows, which `NUMBA_CPU_NAME` and its kin can narrow."""
-    flags = vars(numba_config)["CPU_FEATURES"]
-    if flags is None:
-        flags = "+neon,+dotprod" if _is_arm_with_dot_product() else get_host_cpu_features()
-    enabled = set(flags.split(","))
-    return [
-        isa
-        for isa in FASTEST_FIRST.values()
-        if all(f"+{feature}" in enabled for feature in isa.features)
-    ]
+    """Return the instruction sets that run on this machine, fastest first."""
+    features = host_features()
+    return [isa for isa in FASTEST_FIRST.values() if features.issuperset(isa.features)]
 
 
 def choose(name: str | None) -> InstructionSet:
-    """The named set, or else the fastest proven one that runs here."""
+    """Return the named instruction set, or by default the fastest proven one that runs here."""
     choices = runnable()
     for isa in choices:
         if name == isa.name or (name is None and isa.proven):
@@ -200,7 +202,6 @@ def choose(name: str | None) -> InstructionSet:
 
 
 def _is_arm_with_dot_product() -> bool:
-    """LLVM's list of the host's features leaves this one out."""
     if platform.machine() not in ("aarch64", "arm64"):
         return False
     if sys.platform != "linux":

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from outrider.jit.emitter import ADDRESS, I32, I64, VOID, builder, call_intrinsic
+from outrider.jit.emitter import ADDRESS, I32, I64, VOID, builder, call_external
 from outrider.jit.values import Value, as_value, bits_of, constant, lane_numbers, vector_type
 
 CACHE_LINE = 64
@@ -51,12 +51,12 @@ class Pointer:
         """Store the first `count` lanes, and leave the memory after them alone."""
         mask = lane_numbers(value.lanes) < count.to(I32)
         arguments = [value.raw, self._to(value.raw.type), mask.raw]
-        call_intrinsic(f"llvm.masked.store.{value.suffix}.p0", VOID, arguments)
+        call_external(f"llvm.masked.store.{value.suffix}.p0", VOID, arguments)
 
     def prefetch(self) -> None:
         """Start to read this cache line. Any address is safe."""
         for_reading, keep_close, as_data = (constant(flag, I32).raw for flag in (0, 3, 1))
-        call_intrinsic("llvm.prefetch.p0", VOID, [self.raw, for_reading, keep_close, as_data])
+        call_external("llvm.prefetch.p0", VOID, [self.raw, for_reading, keep_close, as_data])
 
     def load_acquire(self) -> Value:
         return Value(builder().load_atomic(self._to(I64), "acquire", 8))

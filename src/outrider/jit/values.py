@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from llvmlite import ir
 
-from outrider.jit.emitter import F16, F32, I1, I32, I64, builder, call_intrinsic
+from outrider.jit.emitter import F16, F32, I1, I32, I64, builder, call_external
 
 Operand: TypeAlias = "Value | int | float"
 
@@ -172,7 +172,7 @@ def lane_numbers(lanes: int) -> Value:
 
 
 def intrinsic(name: str, result: ir.Type, *arguments: Value) -> Value:
-    return Value(call_intrinsic(name, result, [argument.raw for argument in arguments]))
+    return Value(call_external(name, result, [argument.raw for argument in arguments]))
 
 
 def opaque(x: Value, register_class: str) -> Value:

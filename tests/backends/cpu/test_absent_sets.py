@@ -1,6 +1,5 @@
 """What can be checked of the instruction sets that do not run here."""
 
-import os
 import platform
 import subprocess
 import sys
@@ -16,8 +15,7 @@ from outrider.jit.emitter import I32
 from outrider.jit.instruction_sets import FASTEST_FIRST, InstructionSet
 from tests.support.running import INSTRUCTION_SETS
 
-GENERIC = os.environ.get("NUMBA_CPU_NAME") == "generic"
-ABSENT = [] if GENERIC else [name for name in FASTEST_FIRST if name not in INSTRUCTION_SETS]
+ABSENT = [name for name in FASTEST_FIRST if name not in INSTRUCTION_SETS]
 COMPILE = """
 import sys
 from outrider.backends.cpu.kernels.catalogue import all_kernels
