@@ -11,6 +11,7 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 
 from outrider.backends.trial_models import random_tensor
+from outrider.weights.types import WeightType
 
 ARCHITECTURES = {
     **dict.fromkeys(("llama", "mistral", "mixtral"), gguf.MODEL_ARCH.LLAMA),
@@ -73,7 +74,7 @@ def write_gguf(path, folder, type_of=lambda name: Type.Q8_0, edit=None, keep=lam
         if not keep(name):
             continue
         is_kept = values.ndim == 1 or name.endswith(("gate_inp.weight", "position_embd.weight"))
-        kind = Type.F32 if is_kept else type_of(name)
+        kind = Type.F32 if is_kept else Type[type_of(name).name]
         writer.add_tensor(name, _encode(name, values, kind), raw_dtype=kind)
     if edit:
         edit(writer)
@@ -174,7 +175,7 @@ def _encode(name, values, kind):
             data = np.random.default_rng(list(name.encode())).integers(0, 256, blocks, np.uint8)
             data.view(np.float16)[:, -2:] = 0.001  # where their scales lie
             return data.reshape(shape)
-        data = random_tensor(name, values.shape, kind).read(0, math.prod(shape))
+        data = random_tensor(name, values.shape, WeightType[kind.name]).read(0, math.prod(shape))
         return np.frombuffer(data, np.uint8).reshape(shape)
 
 

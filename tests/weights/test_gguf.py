@@ -1,11 +1,11 @@
 import struct
 
-import gguf
 import numpy as np
 import pytest
 
 from outrider import LLM, ModelError, SamplingParams
 from outrider.weights.quantization import running_type
+from outrider.weights.types import WeightType
 from tests.support.checkpoints import oracle_logits, write_folder
 from tests.support.gguf_files import write_gguf
 from tests.support.running import (
@@ -19,7 +19,6 @@ from tests.support.running import (
     run_in_chunks,
 )
 
-Type = gguf.GGMLQuantizationType
 TOKENS = random_tokens(40)
 
 
@@ -28,11 +27,11 @@ def mix(usual, **others):
 
 
 MIXES = {
-    "q8_0": mix(Type.Q8_0),
-    "q4_0+q6_k": mix(Type.Q4_0, output=Type.Q6_K),
-    "q4_0+q8_0+q5_0": mix(Type.Q4_0, attn_v=Type.Q5_0, ffn_gate=Type.Q8_0),
-    "q4_k+q6_k": mix(Type.Q4_K, attn_k=Type.Q6_K, ffn_down=Type.Q6_K),
-    "iq4_xs+q5_k+iq4_nl": mix(Type.IQ4_XS, attn_q=Type.Q5_K, attn_v=Type.IQ4_NL),
+    "q8_0": mix(WeightType.Q8_0),
+    "q4_0+q6_k": mix(WeightType.Q4_0, output=WeightType.Q6_K),
+    "q4_0+q8_0+q5_0": mix(WeightType.Q4_0, attn_v=WeightType.Q5_0, ffn_gate=WeightType.Q8_0),
+    "q4_k+q6_k": mix(WeightType.Q4_K, attn_k=WeightType.Q6_K, ffn_down=WeightType.Q6_K),
+    "iq4_xs+q5_k+iq4_nl": mix(WeightType.IQ4_XS, attn_q=WeightType.Q5_K, attn_v=WeightType.IQ4_NL),
 }
 
 
@@ -47,7 +46,7 @@ def good(target, tmp_path_factory):
 
 
 def test_a_float_file_matches_transformers(wide, tmp_path):
-    path = write_gguf(tmp_path / "model.gguf", wide, lambda name: Type.F32)
+    path = write_gguf(tmp_path / "model.gguf", wide, lambda name: WeightType.F32)
     actual = cpu_logits(path, TOKENS, quantization="none")
     np.testing.assert_allclose(actual, oracle_logits(wide, TOKENS), atol=2e-4)
 
@@ -74,20 +73,20 @@ def test_a_q8_0_file_replies_exactly_as_its_folder_does(target, good):
 @pytest.mark.parametrize(
     ("stored", "asked", "role", "running", "in_a_draft"),
     [
-        (Type.BF16, "q4_0", "body", Type.Q4_0, Type.Q5_0),
-        (Type.BF16, "q4_0", "output", Type.Q8_0, Type.Q5_0),
-        (Type.BF16, "q4_0", "sensitive", Type.BF16, Type.BF16),
-        (Type.BF16, "none", "body", Type.BF16, Type.BF16),
-        (Type.F16, None, "body", Type.F16, Type.Q5_0),
-        (Type.Q8_0, "q4_0", "body", Type.Q8_0, Type.Q5_0),
-        (Type.Q4_0, "q8_0", "output", Type.Q4_0, Type.Q4_0),
-        (Type.Q6_K, None, "output", Type.Q6_K, Type.Q5_0),
-        (Type.Q4_K, "q4_0", "body", Type.Q4_K, Type.Q4_K),
-        (Type.Q5_1, None, "body", Type.Q8_0, Type.Q5_0),
-        (Type.Q3_K, None, "body", Type.Q6_K, Type.Q4_0),
-        (Type.IQ2_XS, "q8_0", "body", Type.Q6_K, Type.Q4_0),
-        (Type.Q2_K, "q4_0", "body", Type.Q4_0, Type.Q4_0),
-        (Type.Q3_K, "none", "body", Type.F32, Type.F32),
+        (WeightType.BF16, "q4_0", "body", WeightType.Q4_0, WeightType.Q5_0),
+        (WeightType.BF16, "q4_0", "output", WeightType.Q8_0, WeightType.Q5_0),
+        (WeightType.BF16, "q4_0", "sensitive", WeightType.BF16, WeightType.BF16),
+        (WeightType.BF16, "none", "body", WeightType.BF16, WeightType.BF16),
+        (WeightType.F16, None, "body", WeightType.F16, WeightType.Q5_0),
+        (WeightType.Q8_0, "q4_0", "body", WeightType.Q8_0, WeightType.Q5_0),
+        (WeightType.Q4_0, "q8_0", "output", WeightType.Q4_0, WeightType.Q4_0),
+        (WeightType.Q6_K, None, "output", WeightType.Q6_K, WeightType.Q5_0),
+        (WeightType.Q4_K, "q4_0", "body", WeightType.Q4_K, WeightType.Q4_K),
+        (WeightType.Q5_1, None, "body", WeightType.Q8_0, WeightType.Q5_0),
+        (WeightType.Q3_K, None, "body", WeightType.Q6_K, WeightType.Q4_0),
+        (WeightType.IQ2_XS, "q8_0", "body", WeightType.Q6_K, WeightType.Q4_0),
+        (WeightType.Q2_K, "q4_0", "body", WeightType.Q4_0, WeightType.Q4_0),
+        (WeightType.Q3_K, "none", "body", WeightType.F32, WeightType.F32),
     ],
 )
 def test_the_type_that_a_tensor_runs_in(stored, asked, role, running, in_a_draft):
@@ -96,13 +95,13 @@ def test_the_type_that_a_tensor_runs_in(stored, asked, role, running, in_a_draft
 
 
 def test_a_type_without_kernels_is_converted_with_a_line(wide, tmp_path, caplog):
-    path = write_gguf(tmp_path / "model.gguf", wide, mix(Type.Q4_1, ffn_up=Type.Q8_0))
+    path = write_gguf(tmp_path / "model.gguf", wide, mix(WeightType.Q4_1, ffn_up=WeightType.Q8_0))
     expected = run_in_chunks(reference_runner(path), TOKENS)
     assert relative_error(cpu_logits(path, TOKENS), expected) < 0.1
     assert "converted: Q4_1 to Q8_0\n" in caplog.text
 
 
-@pytest.mark.parametrize("kind", [Type.Q3_K, Type.Q2_K], ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", [WeightType.Q3_K, WeightType.Q2_K], ids=lambda kind: kind.name)
 def test_a_type_under_four_bits_is_not_rounded_to_four(wide, tmp_path, kind):
     path = write_gguf(tmp_path / "model.gguf", wide, mix(kind))
     expected = run_in_chunks(reference_runner(path), TOKENS)

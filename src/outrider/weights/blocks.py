@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, quants
-from gguf import GGMLQuantizationType as Type
+from gguf import quants
 from numpy.typing import NDArray
 
 from outrider.system.arrays import ByteArray
+from outrider.weights.types import WeightType
 
 BLOCK, SUPERBLOCK = 32, 256
 EACH_BYTE = 0x01010101
@@ -51,8 +51,8 @@ class Scheme:
     has_exponents: bool = False
 
 
-def unpack(rows: ByteArray, kind: Type) -> Unpacked:
-    return SCHEMES[kind].unpack(rows.reshape(-1, GGML_QUANT_SIZES[kind][1]))
+def unpack(rows: ByteArray, kind: WeightType) -> Unpacked:
+    return SCHEMES[kind].unpack(rows.reshape(-1, WeightType[kind.name].block_bytes))
 
 
 def _q8_0(blocks: ByteArray) -> Unpacked:
@@ -109,15 +109,15 @@ def bit_fields(data: ByteArray, bits: int, run: int) -> Words:
     return np.stack(fields, axis=2).reshape(len(data), -1).view(np.uint32)
 
 
-_LEVELS = tuple(quants.IQ4_NL.kvalues)
+_LEVELS, _FP4_LEVELS = tuple(quants.IQ4_NL.kvalues), quants.MXFP4.kvalues
 SCHEMES = {
-    Type.Q8_0: Scheme(unpack=_q8_0, bits=8, zero_point=128),
-    Type.Q6_K: Scheme(unpack=_q6_k, bits=6, zero_point=32, block=16, nested=True),
-    Type.Q5_K: Scheme(unpack=_q5_k, bits=5, nested=True, has_minimums=True),
-    Type.Q5_0: Scheme(unpack=_q5_0, bits=5, zero_point=16),
-    Type.Q4_K: Scheme(unpack=_q4_k, bits=4, nested=True, has_minimums=True),
-    Type.Q4_0: Scheme(unpack=_q4_0, bits=4, zero_point=8),
-    Type.IQ4_XS: Scheme(unpack=_iq4_xs, bits=4, levels=_LEVELS, nested=True),
-    Type.IQ4_NL: Scheme(unpack=_q4_0, bits=4, levels=_LEVELS),
-    Type.MXFP4: Scheme(unpack=_mxfp4, bits=4, levels=quants.MXFP4.kvalues, has_exponents=True),
+    WeightType.Q8_0: Scheme(unpack=_q8_0, bits=8, zero_point=128),
+    WeightType.Q6_K: Scheme(unpack=_q6_k, bits=6, zero_point=32, block=16, nested=True),
+    WeightType.Q5_K: Scheme(unpack=_q5_k, bits=5, nested=True, has_minimums=True),
+    WeightType.Q5_0: Scheme(unpack=_q5_0, bits=5, zero_point=16),
+    WeightType.Q4_K: Scheme(unpack=_q4_k, bits=4, nested=True, has_minimums=True),
+    WeightType.Q4_0: Scheme(unpack=_q4_0, bits=4, zero_point=8),
+    WeightType.IQ4_XS: Scheme(unpack=_iq4_xs, bits=4, levels=_LEVELS, nested=True),
+    WeightType.IQ4_NL: Scheme(unpack=_q4_0, bits=4, levels=_LEVELS),
+    WeightType.MXFP4: Scheme(unpack=_mxfp4, bits=4, levels=_FP4_LEVELS, has_exponents=True),
 }

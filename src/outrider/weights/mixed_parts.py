@@ -8,10 +8,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from gguf import GGMLQuantizationType as Type
-
 from outrider.api.errors import ModelError
 from outrider.weights.tensor import StoredTensor
+from outrider.weights.types import WeightType
 
 _NUMBER = re.compile(r"\.([0-9]{1,9})\.")
 # llama-quantize gives these more bits in some layers than in others.
@@ -22,7 +21,7 @@ class _Matrices:
     """The types and the layers in which each role occurs."""
 
     def __init__(self) -> None:
-        self.types = defaultdict[str, set[Type]](set)
+        self.types = defaultdict[str, set[WeightType]](set)
         self.layers = defaultdict[str, set[str]](set)
 
     def add(self, tensors: Iterable[StoredTensor]) -> "_Matrices":
@@ -56,7 +55,7 @@ def require_one_quantization(
         shared = [
             role
             for role, types in own.types.items()
-            if role in earlier.types and types | earlier.types[role] != {Type.F32}
+            if role in earlier.types and types | earlier.types[role] != {WeightType.F32}
         ]
         changed = [role for role in shared if own.types[role].isdisjoint(earlier.types[role])]
         layers = min(own.count_layers(changed), earlier.count_layers(changed))

@@ -8,16 +8,16 @@ from functools import lru_cache
 from typing import Any, NoReturn
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
 from outrider.api.errors import ModelError
 from outrider.system.arrays import ByteArray, FloatArray, ceil_div, round_up
 from outrider.weights.quantization import decode
+from outrider.weights.types import WeightType
 
 # Only these hold integers: the tokens of a head's reduced vocabulary, and those of its clusters.
 TOKEN_MAP, TOKEN_ORDER = "d2t", "masked_embedding.token_ordering"
-INTEGER_TYPES = {GGMLQuantizationType.I64: "<i8", GGMLQuantizationType.I32: "<i4"}
+INTEGER_TYPES = {WeightType.I64: "<i8", WeightType.I32: "<i4"}
 
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -33,15 +33,17 @@ class StoredTensor:
     """
 
     name: str
-    type: GGMLQuantizationType
+    type: WeightType
     shape: tuple[int, ...]
     read: Callable[[int, int], bytes]
     interleaved_head_size: int = 0
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "type", WeightType[self.type.name])  # It may be GGUF's enum.
+
     @property
     def row_bytes(self) -> int:
-        block_size, block_bytes = GGML_QUANT_SIZES[self.type]
-        return math.prod(self.shape[1:]) // block_size * block_bytes
+        return self.type.bytes_of(math.prod(self.shape[1:]))
 
     def rows(self, first: int, last: int) -> ByteArray:
         head = self.interleaved_head_size or 1
@@ -66,7 +68,7 @@ class StoredTensor:
             with _ONE_AT_A_TIME:
                 return _columns(self, matrix)[offset : offset + count]
 
-        size = height * width * GGML_QUANT_SIZES[self.type][1]
+        size = self.type.bytes_of(height * width)
         return replace(self, shape=(*stack, width, height), read=in_pieces(size, read))
 
     def even_rows_first(self) -> "StoredTensor":
@@ -119,7 +121,7 @@ def computed(name: str, shape: tuple[int, ...], values: Callable[[], FloatArray]
         with np.errstate(over="ignore"):  # infinity is refused by whoever reads it
             return np.broadcast_to(values(), shape).tobytes()[offset : offset + count]
 
-    return StoredTensor(name=name, type=GGMLQuantizationType.F32, shape=shape, read=read)
+    return StoredTensor(name=name, type=WeightType.F32, shape=shape, read=read)
 
 
 def in_pieces(size: int, read: Callable[[int, int, int], bytes]) -> Callable[[int, int], bytes]:
@@ -139,5 +141,5 @@ def in_pieces(size: int, read: Callable[[int, int, int], bytes]) -> Callable[[in
 @lru_cache(maxsize=2)
 def _columns(stack: StoredTensor, number: int) -> bytes:
     matrix = stack.part(number * stack.shape[-2], stack.shape[-2:])
-    numbers = matrix.rows(0, matrix.shape[0]).view(f"u{GGML_QUANT_SIZES[matrix.type][1]}")
+    numbers = matrix.rows(0, matrix.shape[0]).view(f"u{matrix.type.block_bytes}")
     return numbers.T.tobytes()

@@ -1,9 +1,68 @@
-"""Names the types that weights are stored in."""
+"""The types that weights are stored in and run as."""
 
-from typing import Literal
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from gguf import GGMLQuantizationType
-
-WeightType = GGMLQuantizationType
-# Rounding hurts the "output" more than the "body". A "sensitive" matrix is small, and not rounded.
+# How much rounding a matrix can take. It hurts the "output" matrix more than those of the "body".
+# A "sensitive" matrix, such as a router, is small and is never rounded.
 Role = Literal["body", "output", "sensitive"]
+
+_GGUF_IDS = (0, 1, 30, 26, 27, 8, 7, 6, 3, 2, 20, 39, 40, 14, 13, 12, 11, 10, 23, 21, 18, 22, 17, 16, 29, 19, 35, 34)  # fmt: skip  # noqa: E501
+
+if TYPE_CHECKING:
+    _AcceptedByGguf = Any
+else:
+
+    class _AcceptedByGguf:
+        """Members equal GGUF's ids for as long as a back end looks them up in GGUF's tables."""
+
+
+class WeightType(_AcceptedByGguf, IntEnum):  # type: ignore[misc]
+    """A number format that packs `block_size` weights into `block_bytes` bytes.
+
+    A type that GGUF also has goes by GGUF's name, and has the same layout.
+    """
+
+    block_size: int
+    block_bytes: int
+
+    def __new__(cls, block_size: int, block_bytes: int) -> Self:
+        member = int.__new__(cls, _GGUF_IDS[len(cls.__members__)])
+        member._value_ = int(member)
+        member.block_size, member.block_bytes = block_size, block_bytes
+        return member
+
+    F32 = 1, 4
+    F16 = 1, 2
+    BF16 = 1, 2
+    I32 = 1, 4
+    I64 = 1, 8
+
+    Q8_0 = 32, 34
+    Q5_1 = 32, 24
+    Q5_0 = 32, 22
+    Q4_1 = 32, 20
+    Q4_0 = 32, 18
+    IQ4_NL = 32, 18
+    MXFP4 = 32, 17
+    NVFP4 = 64, 36
+
+    Q6_K = 256, 210
+    Q5_K = 256, 176
+    Q4_K = 256, 144
+    Q3_K = 256, 110
+    Q2_K = 256, 84
+    IQ4_XS = 256, 136
+    IQ3_S = 256, 110
+    IQ3_XXS = 256, 98
+    IQ2_S = 256, 82
+    IQ2_XS = 256, 74
+    IQ2_XXS = 256, 66
+    IQ1_M = 256, 56
+    IQ1_S = 256, 50
+    TQ2_0 = 256, 66
+    TQ1_0 = 256, 54
+
+    def bytes_of(self, weights: int) -> int:
+        """Return the size of this many weights, which must fill whole blocks."""
+        return weights // self.block_size * self.block_bytes

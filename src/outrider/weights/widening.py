@@ -5,19 +5,18 @@ nothing of the others. Rounded to Q4_0, they would give worse text than their fi
 """
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES
-from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
 from outrider.system.arrays import ByteArray, FloatArray
 from outrider.weights.blocks import SUPERBLOCK, bit_fields
+from outrider.weights.types import WeightType
 
 _BLOCK, _ZERO_POINT, _LARGEST_CODE, _LARGEST_MULTIPLIER = 16, 32, 31, 127
 
 
 def q6_k_of_q3_k(rows: ByteArray) -> ByteArray:
     """The very same numbers: only the codes and the multipliers get more bits."""
-    blocks = rows.reshape(-1, GGML_QUANT_SIZES[Type.Q3_K][1])
+    blocks = rows.reshape(-1, WeightType.Q3_K.block_bytes)
     codes = bit_fields(blocks[:, 32:96], 2, run=32) | bit_fields(blocks[:, :32], 1, run=32) << 2
     scales = bit_fields(blocks[:, 96:104], 4, run=8) | bit_fields(blocks[:, 104:108], 2, run=4) << 4
     return _q6_k(codes.view(np.int8) - 4, scales.view(np.int8) - 32, blocks[:, 108:], len(rows))

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file, save_file
 
 from outrider import LLM, ModelError, SamplingParams
 from outrider.models.families import FAMILIES
 from outrider.models.registry import parse_config
+from outrider.weights.types import WeightType
 from outrider.worker.model_worker import Extension
 from tests.support.checkpoints import edit_json, oracle_logits, write_folder
 from tests.support.families import CASES, CONVERTIBLE
@@ -66,7 +66,7 @@ def test_logits_match_transformers(folder_of, case, tmp_path):
     for isa in INSTRUCTION_SETS:
         assert_close(cpu_logits(folder, TOKENS, quantization="none", instruction_set=isa), expected)
     if case in CONVERTIBLE:
-        file = write_gguf(tmp_path / "model.gguf", folder, lambda name: Type.F32)
+        file = write_gguf(tmp_path / "model.gguf", folder, lambda name: WeightType.F32)
         assert_close(cpu_logits(file, TOKENS, quantization="none"), expected)
 
 
@@ -89,7 +89,7 @@ def test_the_torch_back_ends_logits_match_too(folder_of, case):
 def test_windowed_and_recurrent_families_match_past_three_windows(name, backends, tmp_path):
     case = MODERN_CASES[name]
     folder = case.write(tmp_path / "folder")
-    file = case.write_gguf(tmp_path / "model.gguf", folder, lambda name: Type.F32)
+    file = case.write_gguf(tmp_path / "model.gguf", folder, lambda name: WeightType.F32)
     expected = case.oracle(folder, TOKENS)
     for path, settings in ((file, backends[0]), *((folder, each) for each in backends)):
         with loaded(path, speculation="off", **settings) as model:
@@ -135,7 +135,7 @@ def test_a_gguf_files_yarn_attn_factor_is_passed_over(folder_of, tmp_path):
         writer.add_rope_scaling_yarn_attn_factor(0.878)
 
     folder = folder_of("qwen2 with yarn")
-    file = write_gguf(tmp_path / "model.gguf", folder, lambda name: Type.F32, edit)
+    file = write_gguf(tmp_path / "model.gguf", folder, lambda name: WeightType.F32, edit)
     assert_close(cpu_logits(file, TOKENS, quantization="none"), oracle_logits(folder, TOKENS))
 
 
@@ -189,7 +189,9 @@ def test_glms_layer_for_further_tokens_is_passed_over(folder_of, tmp_path):
         writer.add_nextn_predict_layers(1)
         writer.add_tensor("blk.3.nextn.eh_proj.weight", np.zeros((4, 4), np.float32))
 
-    file = write_gguf(tmp_path / "model.gguf", folder_of("glm4_moe"), lambda name: Type.F32, edit)
+    file = write_gguf(
+        tmp_path / "model.gguf", folder_of("glm4_moe"), lambda name: WeightType.F32, edit
+    )
     assert_close(cpu_logits(file, TOKENS, quantization="none"), oracle_logits(folder, TOKENS))
 
 

@@ -6,13 +6,13 @@ from functools import cache
 
 import numpy as np
 import pytest
-from gguf import GGMLQuantizationType as Type
 
 from outrider import ModelError
 from outrider.models.families.gemma3 import Gemma3
 from outrider.models.inventory import Inventory
 from outrider.models.registry import build_model, parse_config
 from outrider.weights.locate import open_checkpoint
+from outrider.weights.types import WeightType
 from tests.support.checkpoints import edit_json
 from tests.support.modern.gemma import CASES, FULL, GEMMA_4, SLIDING
 from tests.support.running import random_tokens, reference_runner, run_in_chunks
@@ -33,7 +33,7 @@ def model_in(path):
 def test_logits_match_transformers_from_a_folder_and_from_gguf(folder_of, name, tmp_path):
     case, folder = CASES[name], folder_of(name)
     expected = case.oracle(folder, TOKENS)
-    for path in folder, case.write_gguf(tmp_path / "m.gguf", folder, lambda name: Type.F32):
+    for path in folder, case.write_gguf(tmp_path / "m.gguf", folder, lambda name: WeightType.F32):
         actual = run_in_chunks(reference_runner(path), TOKENS, chunk=23)
         np.testing.assert_allclose(actual, expected, atol=2e-4)
 

@@ -4,13 +4,13 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file, save_file
 
 from outrider import ModelError
 from outrider.models.inventory import Inventory
 from outrider.models.registry import build_model, parse_config
 from outrider.weights.locate import download
+from outrider.weights.types import WeightType
 from tests.support.checkpoints import edit_json
 from tests.support.fake_hub import REPOSITORY
 from tests.support.modern.gpt_oss import CASES, YARN
@@ -40,7 +40,7 @@ def logits_of(path):
 def test_a_folder_and_its_gguf_file_match_transformers(folders, tmp_path, name):
     case, folder = CASES[name], folders[name]
     expected = case.oracle(folder, TOKENS)
-    for path in folder, case.write_gguf(tmp_path / "model.gguf", folder, lambda _: Type.F32):
+    for path in folder, case.write_gguf(tmp_path / "model.gguf", folder, lambda _: WeightType.F32):
         np.testing.assert_allclose(logits_of(path), expected, atol=2e-4)
 
 
@@ -63,7 +63,7 @@ def test_mxfp4_experts_are_not_expanded(published):
     model = build_model(opened(published))
     (experts, *_) = Inventory(model.decoder).mixtures
     matrices = [part for m in (experts.gate, experts.up, experts.down) for part in m.parts()]
-    assert {model.tensors[matrix.name].type for matrix in matrices} == {Type.MXFP4}
+    assert {model.tensors[matrix.name].type for matrix in matrices} == {WeightType.MXFP4}
 
 
 def test_the_repositorys_other_copies_are_left_on_the_hub(published, hub):

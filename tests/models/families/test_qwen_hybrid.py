@@ -8,7 +8,6 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 
 from outrider import ModelError
@@ -16,6 +15,7 @@ from outrider.models.heads.fit import Host
 from outrider.models.heads.mtp_layers import build_mtp, has_mtp
 from outrider.models.registry import build_model, parse_config
 from outrider.weights.locate import open_checkpoint
+from outrider.weights.types import WeightType
 from tests.support.checkpoints import VOCAB_SIZE, edit_json
 from tests.support.heads import mtp
 from tests.support.modern.qwen_hybrid import CASES, FUSED, replace_tensors, write_gguf
@@ -82,7 +82,10 @@ def without(checkpoint, ending):
 def test_logits_match_transformers_from_a_folder_and_from_gguf(folder_of, name, tmp_path):
     case, folder = CASES[name], folder_of(name)
     expected = case.oracle(folder, TOKENS)
-    for path in (folder, case.write_gguf(tmp_path / "model.gguf", folder, lambda _: Type.F32)):
+    for path in (
+        folder,
+        case.write_gguf(tmp_path / "model.gguf", folder, lambda _: WeightType.F32),
+    ):
         logits = run_in_chunks(reference_runner(path), TOKENS)
         np.testing.assert_allclose(logits, expected, atol=2e-4)
 
@@ -103,7 +106,7 @@ def test_quantized_queries_and_gates_are_parted_wherever_a_read_begins(folder_of
     fused = checkpoint.tensors["blk.3.attn_q.weight"].rows(0, 512).reshape(4, 2, 64, -1)
     for half, module in enumerate(("attn_q", "attn_gate")):
         tensor = build_model(checkpoint).tensors[f"blk.3.{module}.weight"]
-        assert tensor.type == Type.Q8_0
+        assert tensor.type == WeightType.Q8_0
         expected = fused[:, half].reshape(256, -1)[50:200]
         np.testing.assert_array_equal(tensor.rows(50, 200), expected)
 

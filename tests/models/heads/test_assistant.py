@@ -8,7 +8,6 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file, save_file
 
 from outrider import ModelError, SamplingParams
@@ -20,6 +19,7 @@ from outrider.models.heads.registry import build_head, check_config
 from outrider.models.registry import build_model
 from outrider.weights.locate import open_checkpoint
 from outrider.weights.tensor import TOKEN_ORDER
+from outrider.weights.types import WeightType
 from tests.support.checkpoints import edit_json
 from tests.support.heads.coaching import TOLERANCE, coaching, texts_of, worst_error
 from tests.support.modern.gemma import CASES, write_gguf
@@ -93,7 +93,7 @@ def test_draft_logits_match_transformers(head_named, name, length, tmp_path):
     )
 
     # A GGUF file has no clusters, so every token has a logit.
-    twin = write_gguf(tmp_path / "assistant.gguf", head.path, lambda name: Type.F32)
+    twin = write_gguf(tmp_path / "assistant.gguf", head.path, lambda name: WeightType.F32)
     from_gguf, named = reference_logits(twin, head.target, tokens), np.isfinite(expected)
     assert np.isfinite(from_gguf).all()
     np.testing.assert_allclose(from_gguf[named], expected[named], atol=2e-4)

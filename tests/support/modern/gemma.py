@@ -150,7 +150,7 @@ def write_gguf(path, folder, type_of=lambda name: Type.Q8_0):
             continue
         name = _gguf_name(names, source.replace("language_model.", ""))
         values = values + 1 if is_third and name.endswith("norm.weight") else values
-        kind = Type.F32 if values.ndim == 1 or "ffn_gate_inp" in name else type_of(name)
+        kind = Type.F32 if values.ndim == 1 or "ffn_gate_inp" in name else Type[type_of(name).name]
         writer.add_tensor(name, gguf_files._encode(name, values, kind), raw_dtype=kind)
     gguf_files.finish(writer)
     return path

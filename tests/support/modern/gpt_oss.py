@@ -64,7 +64,7 @@ class Case:
             if values.ndim == 1 or name.endswith((".bias", "gate_inp.weight")):
                 kind = Type.F32
             else:
-                kind = Type.MXFP4 if self.mxfp4 and "_exps" in name else type_of(name)
+                kind = Type.MXFP4 if self.mxfp4 and "_exps" in name else Type[type_of(name).name]
             numbers = np.ascontiguousarray(values.numpy())
             writer.add_tensor(name, gguf.quantize(numbers, kind), raw_dtype=kind)
         finish(writer)

@@ -173,7 +173,7 @@ def write_gguf(path, folder, type_of=lambda name: Type.Q8_0, keep=lambda name: T
     for name, values in tensors.items():
         if keep(name):
             is_kept = values.ndim == 1 or "conv1d" in name or "gate_inp" in name
-            kind = Type.F32 if is_kept else type_of(name)
+            kind = Type.F32 if is_kept else Type[type_of(name).name]
             writer.add_tensor(name, gguf_files._encode(name, values, kind), raw_dtype=kind)
     gguf_files.finish(writer)
     return path

@@ -4,8 +4,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from gguf import GGMLQuantizationType
-
 from outrider.api.errors import ModelError
 from outrider.system.files import read_model_json
 from outrider.weights.checkpoint import Checkpoint
@@ -17,6 +15,7 @@ from outrider.weights.layout import WHOLE_FILES, folder_weights
 from outrider.weights.listing import Listing
 from outrider.weights.mixed_parts import require_one_quantization
 from outrider.weights.tensor import TOKEN_MAP, TOKEN_ORDER, StoredTensor
+from outrider.weights.types import WeightType
 from outrider.weights.weight_file import WeightFile
 
 ConfigCheck = Callable[[str, Mapping[str, Any]], object]
@@ -85,5 +84,5 @@ def _tensor(file: WeightFile, entry: FolderEntry) -> StoredTensor:
         )
     if 0 in entry.shape:
         file.damaged(f"tensor {entry.name} is empty")
-    kind = GGMLQuantizationType[entry.dtype]
+    kind = WeightType[entry.dtype]
     return StoredTensor(name=entry.name, type=kind, shape=entry.shape or (1,), read=entry.read)

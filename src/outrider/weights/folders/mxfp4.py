@@ -1,16 +1,15 @@
 """MXFP4 as a folder holds it, in NAME_blocks and NAME_scales, read as one tensor of GGUF's type."""
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES
-from gguf import GGMLQuantizationType as Type
 
 from outrider.api.errors import ModelError
 from outrider.system.arrays import ByteArray, ceil_div
 from outrider.weights.folders.entry import FolderEntry
 from outrider.weights.tensor import StoredTensor
+from outrider.weights.types import WeightType
 
 _CODES, _SCALES = "_blocks", "_scales"
-_BLOCK, _BLOCK_BYTES = GGML_QUANT_SIZES[Type.MXFP4]
+_BLOCK, _BLOCK_BYTES = WeightType.MXFP4.block_size, WeightType.MXFP4.block_bytes
 _CODE_BYTES = _BLOCK // 2
 _LOW_NIBBLES = np.uint64(0x0F0F0F0F0F0F0F0F)
 
@@ -45,7 +44,7 @@ def _tensor(name: str, codes: FolderEntry, scales: FolderEntry) -> StoredTensor:
         return blocks.ravel()[skipped : skipped + count].tobytes()
 
     shape = (*scales.shape[:-1], scales.shape[-1] * _BLOCK)
-    return StoredTensor(name=name, type=Type.MXFP4, shape=shape, read=read)
+    return StoredTensor(name=name, type=WeightType.MXFP4, shape=shape, read=read)
 
 
 def _in_gguf_order(codes: bytes) -> ByteArray:

@@ -9,10 +9,11 @@ import struct
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
+from gguf import GGMLQuantizationType, GGUFValueType
 
 from outrider.api.errors import ModelError
 from outrider.system.arrays import round_up
+from outrider.weights.types import WeightType
 from outrider.weights.weight_file import WeightFile
 
 _SCALAR_CODES = {
@@ -28,6 +29,7 @@ _SCALAR_CODES = {
     GGUFValueType.FLOAT64: "d",
     GGUFValueType.BOOL: "?",
 }
+_TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
 _MAX_HEADER_BYTES = 256 << 20
 _MAX_ENTRIES = 1 << 22  # of all lists together
 _MAX_NAMES = 1 << 18  # of tensors and fields
@@ -37,7 +39,7 @@ _MAX_DIMENSIONS = 4
 @dataclass(frozen=True)
 class TensorEntry:
     name: str
-    type: GGMLQuantizationType
+    type: WeightType
     shape: tuple[int, ...]
     start: int
 
@@ -82,21 +84,22 @@ class _Parser:
         if 0 in shape:
             self._file.damaged(f"tensor {name!r} is empty")
         type_id, offset = self._scalar("I"), self._scalar("Q")
-        if type_id not in GGML_QUANT_SIZES:
+        if not (kind := _TYPE_NAMES.get(type_id)):
             raise ModelError(f"{self._file.label}: tensor {name!r} has the unknown type {type_id}")
-        return TensorEntry(name, GGMLQuantizationType(type_id), shape, offset)
+        if kind not in WeightType.__members__:
+            raise ModelError(f"{self._file.label}: tensor {name} has the unsupported type {kind}")
+        return TensorEntry(name, WeightType[kind], shape, offset)
 
     def _place(self, entries: list[TensorEntry], alignment: object) -> list[TensorEntry]:
         if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
             self._file.damaged(f"its alignment is {alignment!r}")
         data_start, end = round_up(self._offset, alignment), 0
         for entry in sorted(entries, key=lambda entry: entry.start):
-            block_size, block_bytes = GGML_QUANT_SIZES[entry.type]
-            if entry.shape[-1] % block_size:
+            if entry.shape[-1] % entry.type.block_size:
                 self._file.damaged(f"the rows of tensor {entry.name!r} are not whole blocks")
             if entry.start % alignment or entry.start < end:
                 self._file.damaged(f"tensor {entry.name!r} is misaligned or overlaps another")
-            end = entry.start + math.prod(entry.shape) // block_size * block_bytes
+            end = entry.start + entry.type.bytes_of(math.prod(entry.shape))
         if entries:
             self._file.require_size(data_start + end)
         return [TensorEntry(e.name, e.type, e.shape, data_start + e.start) for e in entries]

@@ -8,7 +8,7 @@ from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.gguf.header import TensorEntry, read_header
 from outrider.weights.listing import Listing
 from outrider.weights.mixed_parts import require_one_quantization
-from outrider.weights.quantization import FLOAT_TYPES, can_decode
+from outrider.weights.quantization import FLOAT_TYPES
 from outrider.weights.tensor import INTEGER_TYPES, TOKEN_MAP, StoredTensor
 from outrider.weights.weight_file import WeightFile
 
@@ -78,8 +78,11 @@ def _require_place(
 
 
 def _tensor(file: WeightFile, entry: TensorEntry) -> StoredTensor:
-    decodable = entry.type in FLOAT_TYPES or (len(entry.shape) > 1 and can_decode(entry.type))
-    if not decodable and not (entry.name == TOKEN_MAP and entry.type in INTEGER_TYPES):
+    if entry.type in INTEGER_TYPES:
+        is_supported = entry.name == TOKEN_MAP
+    else:  # Only matrices may be quantized.
+        is_supported = entry.type in FLOAT_TYPES or len(entry.shape) > 1
+    if not is_supported:
         raise ModelError(
             f"{file.label}: tensor {entry.name} has the unsupported type {entry.type.name}"
         )
