@@ -138,10 +138,10 @@ BUSY = [10, 6, 9, 4, 10, 7]
 @pytest.mark.parametrize(
     ("gains", "verdict"),
     [
-        ((1.5, 1.2), "pays here"),
-        ((1.5, 1.0), "pays on chat, and makes no clear difference"),
-        ((1.5, 0.8), "pays on chat, but loses on edit"),
-        ((0.9, 0.8), "Speculation loses on chat and edit"),
+        ((1.5, 1.2), "is faster here"),
+        ((1.5, 1.0), "is faster on chat, and makes no clear difference"),
+        ((1.5, 0.8), "is faster on chat, but is slower on edit"),
+        ((0.9, 0.8), "Speculation is slower on chat and edit"),
         ((1.02, 0.98), "no clear difference here"),
     ],
 )
@@ -158,7 +158,7 @@ def test_a_gain_in_decoding_that_the_whole_request_lacks_does_not_pay():
 @pytest.mark.parametrize("plain_rates", [None, BUSY])
 def test_no_gain_is_claimed_when_no_draft_was_kept(plain_rates):
     lines = answer([measured([1.35] * 6, plain_rates, per_step=1)])
-    assert lines[0].startswith("Speculation gains nothing here: no draft was kept")
+    assert lines[0].startswith("Speculation gains nothing here: no draft token was accepted")
     assert "too noisy" in lines[1]
     assert "1.35" not in "".join(lines)
 
@@ -195,14 +195,14 @@ def test_a_noisy_workload_is_named_and_its_gain_left_out():
     noisy = measured([1.35, 0.7, 1.9, 1.4, 0.8, 1.3], BUSY, name="edit")
     assert answer([noisy])[0].startswith("Speculation cannot be judged: the machine is too noisy")
     first, decoding, _, why, _ = answer([measured([1.5] * 4), noisy])
-    assert first.endswith("pays on chat, and the machine is too noisy to tell on edit.")
-    assert decoding.endswith("decodes at 1.50x on chat.")
+    assert first.endswith("is faster on chat, and the machine is too noisy to tell on edit.")
+    assert decoding.endswith("is 1.50x on chat.")
     assert why.endswith("plain decoding alone ran at 4.0 to 10.0 tokens/s.")
 
 
 def test_few_rounds_give_only_a_hint():
     lines = answer([measured([1.5] * 3)])
-    assert (lines[0], "only a hint" in lines[-1]) == ("Speculation seems to pay here.", True)
+    assert (lines[0], "only a hint" in lines[-1]) == ("Speculation seems faster here.", True)
 
 
 def test_the_time_that_plain_runs_spend_on_a_head_is_no_gain():
@@ -236,7 +236,7 @@ def test_the_interval_of_a_median_narrows_with_more_rounds(count, dropped):
 
 def test_the_answer_owns_up_to_no_drafts_and_to_changed_replies(result):
     idle = replace(result, drafted_tokens=0, stood_down={"rare": 1, "catch_up_not_repaid": 9})
-    assert "no draft was verified (the draft model would spend longer" in answer([idle])[0]
+    assert "nothing was drafted (the draft model would spend longer" in answer([idle])[0]
     assert "1 of 3 replies CHANGED" in "".join(answer([replace(result, identical_replies=2)]))
 
 
@@ -245,7 +245,7 @@ def test_bars_are_to_scale_in_any_encoding(result, encoding, block):
     text = report_text(report_of(replace(result, workload="日本\x1b[2J\udcff")), encoding)
     assert [line.count(block) for line in text.splitlines() if block in line] == [14, 29, 22, 36]
     assert b"\x1b" not in text.encode(encoding)
-    assert "Lookup took 0.12%" in text
+    assert "Prompt lookup took 0.12%" in text
 
 
 def test_the_svg_shows_names_as_text(result):

@@ -110,4 +110,4 @@ def test_auto_falls_back_to_lookup(target, own_copy, make_sibling, caplog, fault
 def test_auto_runs_a_model_without_a_known_sibling(target):
     result = run_cli("generate", target, PROMPT, "--draft", "auto", "--max-tokens", 5)
     assert result.returncode == 0, result.stderr
-    assert "no small sibling" in result.stderr
+    assert "knows no draft model" in result.stderr

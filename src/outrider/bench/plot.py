@@ -48,7 +48,7 @@ def terminal_plot(report: Report, encoding: str) -> list[str]:
         for workload, bars in groups.items()
         for bar in bars
     ]
-    return ["Tokens a second while decoding (gain over plain)", *table(rows)]
+    return ["Decode tokens/s (speedup over plain decoding)", *table(rows)]
 
 
 def svg_plot(report: Report) -> str:
@@ -57,7 +57,7 @@ def svg_plot(report: Report) -> str:
     scale = _LONGEST_BAR / max(bar.rate.high for bar in every_bar)
     left = 2 * _MARGIN + _CHARACTER * max(len(bar.label) for bar in every_bar)
     title = f"{report.model} on {report.processor}"
-    legend = "Tokens a second while decoding: median, range, and gain over plain"
+    legend = "Decode tokens/s: median, range, and speedup over plain decoding"
     y = _MARGIN + _ROW // 2
     shapes = [_text(_MARGIN, y, title, bold=True), _text(_MARGIN, y + _ROW, legend)]
     y += _ROW

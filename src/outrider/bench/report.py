@@ -37,7 +37,7 @@ class Report:
 
 def run_benchmark(lineup: Lineup, workloads: Mapping[str, Sequence[Batch]]) -> Report:
     service = lineup.plain.service
-    with stage("Timing steps"):
+    with stage("Timing forward passes"):
         steps, draft_pass = measure_steps(service.model, FEW_ROWS if lineup.gauges else MANY_ROWS)
         _warm_up(lineup)
     turns = itertools.count()

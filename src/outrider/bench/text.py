@@ -11,7 +11,7 @@ from outrider.bench.profile import PARTS, StepProfile
 from outrider.bench.report import Report
 from outrider.bench.verdict import answer
 
-_NO_GAUGES = "The profile and the machine's limits are left out: only --backend cpu measures them."
+_NO_GAUGES = "No profile or hardware limits are shown: only --backend cpu measures them."
 
 
 def report_text(report: Report, encoding: str) -> str:
@@ -32,8 +32,8 @@ def report_text(report: Report, encoding: str) -> str:
 
 def _decoding_table(results: Sequence[DecodingResult]) -> list[str]:
     rows = [
-        ["", "Plain", "Speculative", "Gain in", "Gain over the", "Tokens", "Drafts", "Same"],
-        ["", "tokens/s", "tokens/s", "decoding", "whole request", "a step", "kept", "replies"],
+        ["", "Plain", "Speculative", "Speedup,", "Speedup,", "Tokens", "Acceptance", "Same"],
+        ["", "tokens/s", "tokens/s", "decode", "end to end", "a step", "rate", "output"],
     ]
     rows += [
         [
@@ -54,10 +54,10 @@ def _decoding_table(results: Sequence[DecodingResult]) -> list[str]:
 def _rivals_table(report: Report) -> list[str]:
     alone = report.concurrency == 1
     rows = [_rival_row(r, each, alone) for r in report.decoding for each in (*r.fixed, *r.against)]
-    leads = ["decoding", "whole request", "prefill" if alone else "total"]
+    leads = ["decode", "end to end", "prefill" if alone else "throughput"]
     heading = [
-        ["", "", "It decodes", "Speculative over it:", "", "", "Same as", "Length,"],
-        ["", "Contender", "tokens/s", *leads, "plain", "of ours"],
+        ["", "", "Its decode", "Our speedup over it:", "", "", "Same", "Output length"],
+        ["", "Compared with", "tokens/s", *leads, "output", "against ours"],
     ]
     return table(heading + rows) if rows else []
 
@@ -79,7 +79,7 @@ def _profile_table(results: Sequence[DecodingResult]) -> list[str]:
     parts = [part.replace("_", " ").capitalize() for part in PARTS]
     heading = [
         ["", "", "Mean step", "", *[""] * len(parts), "Matmuls", "Matmuls"],
-        ["", "", "ms", "Rows", *parts, "GB/s", "G products/s"],
+        ["", "", "ms", "Tokens", *parts, "GB/s", "GMAC/s"],
     ]
     rows = [[r.workload, name, *_profile_row(p)] for r in results for name, p in r.profiles.items()]
     return table(heading + rows) if rows else []
@@ -98,8 +98,8 @@ def _profile_row(profile: StepProfile) -> list[str]:
 
 def _limits_table(results: Sequence[DecodingResult]) -> list[str]:
     heading = [
-        ["", "Bare read of the", "Plain, share", "Int8 peak,"],
-        ["", "weights, GB/s", "of that rate", "G products/s"],
+        ["", "Memory bandwidth,", "Share that plain", "Int8 peak,"],
+        ["", "GB/s", "decoding reaches", "GMAC/s"],
     ]
     rows = [
         [
@@ -117,19 +117,19 @@ def _limits_table(results: Sequence[DecodingResult]) -> list[str]:
 def _steps_table(report: Report) -> list[str]:
     rows = [[str(s.rows), f"{s.milliseconds:.2f}", _ratio(s.one_row_steps)] for s in report.steps]
     if draft := report.draft_pass:
-        rows.append(["1, of the draft", f"{draft.milliseconds:.2f}", f"{draft.one_row_steps:.3f}"])
-    return table([["Rows in a step", "Milliseconds", "One-row steps"], *rows])
+        rows.append(["1, draft model", f"{draft.milliseconds:.2f}", f"{draft.one_row_steps:.3f}"])
+    return table([["Tokens in a forward pass", "Milliseconds", "Relative to 1 token"], *rows])
 
 
 def _notes(report: Report) -> list[str]:
-    notes = [f"Lookup took {report.lookup_share:.2%} of the speculative runs' time."]
+    notes = [f"Prompt lookup took {report.lookup_share:.2%} of the speculative runs' time."]
     if report.concurrency > 1:
         totals = _rates_listed((r.workload, r.total_tokens_per_second) for r in report.decoding)
-        notes.append(f"{report.concurrency} requests ran at once; rates are for each request.")
-        notes.append(f"In total, with speculation, they got {totals}.")
+        notes.append(f"{report.concurrency} requests ran at once; tokens/s above are per request.")
+        notes.append(f"Throughput with speculation was {totals}.")
     else:
         rates = _rates_listed((r.workload, r.prefill_tokens_per_second) for r in report.decoding)
-        notes.append(f"Prompts were read at {rates}.")
+        notes.append(f"Prefill ran at {rates}.")
     return [*notes, f"{report.processor}; each figure is a median (lowest to highest)."]
 
 

@@ -16,7 +16,7 @@ _NOISE = 0.05
 # Plain decoding does nearly the same work for every prompt, so its rate should vary less than this.
 _UNSTEADY = 1.25
 _FEW_ROUNDS = (
-    f"With fewer than {ENOUGH_SAMPLES} rounds in a workload, this is only a hint: raise --count."
+    f"With fewer than {ENOUGH_SAMPLES} batches in a workload, this is only a hint: raise --count."
 )
 
 
@@ -29,8 +29,8 @@ def answer(results: Sequence[DecodingResult]) -> list[str]:
         decoding = listed(f"{r.decode_gain.median:.2f}x on {r.workload}" for r in trusted)
         whole = listed(f"{r.whole_request_gain.median:.2f}x" for r in trusted)
         lines += [
-            f"Against plain decoding, it decodes at {decoding}.",
-            f"Over the whole request, which includes reading the prompt, that is {whole}.",
+            f"The decode speedup over plain decoding is {decoding}.",
+            f"End to end, which includes prefill, it is {whole}.",
         ]
     lines += [_why_noisy(result) for result in results if result not in trusted]
     lines.append(
@@ -92,23 +92,23 @@ def _summary(results: Sequence[DecodingResult]) -> str:
         for kind in ("faster", "slower", "too noisy")
     )
     unsure = any(map(_has_few_rounds, results))
-    pays, loses = ("seems to pay", "seems to lose") if unsure else ("pays", "loses")
+    faster, slower = ("seems faster", "seems slower") if unsure else ("is faster", "is slower")
     if not any(result.drafted_tokens for result in results):
         reasons = sum((Counter(result.stood_down) for result in results), Counter[str]())
         usual = max(reasons, key=reasons.__getitem__, default="")
         why = f" ({REASONS_IN_WORDS.get(usual, usual)})" if usual else ""
-        return f"Speculation gains nothing here: no draft was verified{why}."
+        return f"Speculation gains nothing here: nothing was drafted{why}."
     if losses:
-        gains = f"{pays} on {wins}, but " if wins else ""
-        return f"Speculation {gains}{loses} on {losses}: try other drafters, or none."
+        gains = f"{faster} on {wins}, but " if wins else ""
+        return f"Speculation {gains}{slower} on {losses}: try other drafters, or none."
     if not any(result.accepted_tokens for result in results):
-        return "Speculation gains nothing here: no draft was kept. Try --draft auto."
+        return "Speculation gains nothing here: no draft token was accepted. Try --draft auto."
     if all(verdict_on(result) == "faster" for result in results):
-        return f"Speculation {pays} here."
+        return f"Speculation {faster} here."
     if wins and noisy:
-        return f"Speculation {pays} on {wins}, and the machine is too noisy to tell on {noisy}."
+        return f"Speculation {faster} on {wins}, and the machine is too noisy to tell on {noisy}."
     if wins:
-        return f"Speculation {pays} on {wins}, and makes no clear difference otherwise."
+        return f"Speculation {faster} on {wins}, and makes no clear difference otherwise."
     if noisy:
         return "Speculation cannot be judged: the machine is too noisy. Try again when it is idle."
     return "Speculation makes no clear difference here: try a small --draft, or --draft auto."
@@ -118,7 +118,7 @@ def _why_noisy(result: DecodingResult) -> str:
     lead, rate = f"The times on {result.workload} are too noisy", result.plain_tokens_per_second
     if _gains_more_than_its_drafts_explain(result):
         limit = result.gain_limit.median
-        return f"{lead}: they show more than the {limit:.2f}x that the kept drafts can gain."
+        return f"{lead}: they show more than the {limit:.2f}x that accepted drafts can explain."
     return f"{lead}: plain decoding alone ran at {rate.low:.1f} to {rate.high:.1f} tokens/s."
 
 

@@ -22,7 +22,7 @@ from outrider.cli.settings.gathering import Surroundings
 
 logger = logging.getLogger(__name__)
 
-_NO_MEMORY = "not enough memory; try a smaller model, --max-model-len or fewer --threads"
+_NO_MEMORY = "not enough memory; try a smaller model, a lower --max-model-len or fewer --threads"
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from outrider.api.errors import ConfigError, did_you_mean
 from outrider.cli.options.help import COMMANDS
-from outrider.cli.options.parser import build_parser
+from outrider.cli.options.parser import FULL_HELP, build_parser
 from outrider.cli.settings import gathering, own
 from outrider.cli.settings.command_line import scan
 from outrider.cli.settings.flag import Given
@@ -29,10 +29,10 @@ def parse(words: Sequence[str], around: gathering.Surroundings) -> argparse.Name
     if not (arguments.model or model.origin.startswith("-")) and _may_hide_a_model(rest):
         raise ConfigError(
             "the second word after --api-key could be a key or MODEL; "
-            "put commas between keys, or MODEL first"
+            "separate keys with commas, or put MODEL first"
         )
     if arguments.model and model.value != arguments.model:
-        raise ConfigError(f"{model.origin} names the model, so {arguments.model!r} has no place")
+        raise ConfigError(f"{model.origin} already names the model; remove {arguments.model!r}")
     return arguments
 
 
@@ -43,12 +43,12 @@ def _parse(
     catalogue = gathering.ALL_FLAGS if like_serve else gathering.MODEL_FLAGS
     flags, rest = scan(words, catalogue, awaits_model)
     unknown = [*gathering.unknown_flags(rest)]
-    if like_serve and unknown and not {"-h", "--help"} & set(rest):
+    if like_serve and unknown and not {"-h", "--help", FULL_HELP} & set(rest):
         # argparse would stop at the first of them. Any word after that may be its value.
         flags, rest = [*flags, *unknown], [word for word in rest[:1] if word[:1] != "-"]
     if command == "generate" and (named := [f for f in flags if f.flag is own.FLAGS["model"]]):
         rest.insert(0, named[-1].value)
-    arguments = build_parser().parse_args([command, *rest])
+    arguments = build_parser(FULL_HELP in rest).parse_args([command, *rest])
     if arguments.model:
         flags.insert(0, Given(own.FLAGS["model"], arguments.model, "MODEL"))
     arguments.settings = gathering.gather(flags, around, with_peers=like_serve)

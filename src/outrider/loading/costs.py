@@ -26,7 +26,7 @@ def target_costs(config: Config, plan: ModelPlan, worker: ModelWorker, backend: 
         return Costs(table)
     given = read_expert_costs(config.controls.expert_costs)
     if given and not plan.weights.routing:
-        logger.warning("%s has no experts, so expert costs have no effect", plan.checkpoint.name)
+        logger.warning("%s has no experts, so --expert-costs is ignored", plan.checkpoint.name)
     elif given:
         return _given_costs(plan, worker, given)
     return timed_costs(plan, worker, backend, worker.rehearse)

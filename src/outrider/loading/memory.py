@@ -116,8 +116,8 @@ def plan_memory(
     chosen_tokens = config.kv_cache_tokens
     if chosen_tokens and chosen_tokens < (config.max_model_len or 0):
         raise ConfigError(
-            f"--kv-cache-tokens {chosen_tokens} cannot hold "
-            f"one --max-model-len of {config.max_model_len}"
+            f"--kv-cache-tokens {chosen_tokens} is less than --max-model-len "
+            f"{config.max_model_len}; the KV cache must hold one whole context"
         )
     needed_tokens = (
         chosen_tokens or config.max_model_len or min(model_context, _SHORTEST_DEFAULT_CONTEXT)
@@ -130,8 +130,8 @@ def plan_memory(
             advice = f"{flag} {fitting_tokens}, {advice}"
         where, way_out = (f" on {gpu}", ", or --backend cpu") if gpu else ("", "")
         raise ConfigError(
-            f"not enough memory{where}: the weights need {format_bytes(weight_bytes)}, a context "
-            f"of {needed_tokens} tokens {format_bytes(kv_bytes / _SHARE_FOR_PAGES)} and the rest "
+            f"not enough memory{where}: the weights need {format_bytes(weight_bytes)}, a KV cache "
+            f"of {needed_tokens:,} tokens {format_bytes(kv_bytes / _SHARE_FOR_PAGES)} and buffers "
             f"{format_bytes(_WORKING_BYTES)}, but {format_bytes(available)} is available; "
             f"try {advice}{way_out}"
         )

@@ -59,7 +59,7 @@ def choose_models(config: Config, platform: Platform | None = None) -> LoadPlan:
     if max_draft_tokens(config):
         draft, note = choose_draft(config, target)
     elif names_a_draft(config) or config.drafters:
-        logger.warning("Speculation is off, so no draft or drafter is loaded")
+        logger.warning("Speculation is off, so --draft and --drafter are ignored")
     memory = fit(config, target, draft)
     return LoadPlan(target, draft, note, not (names_a_draft(config) or config.draft_kind), memory)
 
@@ -95,7 +95,7 @@ def choose_draft(config: Config, target: Opened) -> tuple[OpenedDraft | None, st
         return open_draft(BUILT_IN_NAME, config, target), BUILT_IN
     if config.draft_kind and not config.draft:
         raise ConfigError(
-            f"a draft of the kind {config.draft_kind} is asked for, but none is named"
+            f"the draft kind is {config.draft_kind}, but no draft is named; give one with --draft"
         )
     if config.draft and config.draft != AUTO:
         draft = _open_matching(config.draft, config, target)
@@ -104,12 +104,12 @@ def choose_draft(config: Config, target: Opened) -> tuple[OpenedDraft | None, st
         return draft, None
     if has_mtp(target.checkpoint):
         built_in = partial(open_head, target.checkpoint, "MTP", target)
-        return _if_usable(config, target, BUILT_IN, built_in, "which --draft none leaves out")
+        return _if_usable(config, target, BUILT_IN, built_in, "which --draft none turns off")
     sibling = sibling_of(target.model, target.checkpoint)
     if not config.draft:
-        return None, sibling and f"none; --draft auto would add {sibling}, which is likely to pay"
+        return None, sibling and f"none; for more speed, try --draft auto, which adds {sibling}"
     if sibling is None:
-        return None, "none, since --draft auto knows no small sibling of this model"
+        return None, "none: --draft auto knows no draft model for this one"
     opening = partial(_open_matching, sibling, config, target)
     return _if_usable(config, target, sibling, opening, "picked by --draft auto")
 
@@ -118,14 +118,14 @@ def open_draft(name: str, config: Config, target: Opened) -> OpenedDraft:
     """A head is checked against the target, and a model is not yet."""
     if name == BUILT_IN_NAME:
         if not has_mtp(target.checkpoint):
-            raise ConfigError(f"an MTP draft is asked for, but {target.name} has no MTP layer")
+            raise ConfigError(f"the draft kind is mtp, but {target.name} has no MTP layer")
         return open_head(target.checkpoint, "MTP", target)
     checkpoint = open_checkpoint(name, check_config, drafting=True)
     kind = kind_of(checkpoint)
     if config.draft_kind not in (None, found := _DRAFT_KINDS[kind]):
         raise ConfigError(
-            f"a draft of the kind {config.draft_kind} is asked for, but {name} is of the kind "
-            f"{found}; leave the kind or method out, since it is read from the files"
+            f"the draft kind is {config.draft_kind}, but {name} is of the kind {found}; "
+            "leave out --draft-kind or the method, since the kind is read from the files"
         )
     if kind:
         return open_head(checkpoint, kind, target)
@@ -191,5 +191,5 @@ def _if_usable(
 
 
 def _do_without(name: str, error: OutriderError) -> str:
-    logger.warning("Going on without the draft %s: %s", name, error)
-    return f"none, since {name} cannot be used"
+    logger.warning("Continuing without the draft %s: %s", name, error)
+    return f"none: {name} cannot be used"

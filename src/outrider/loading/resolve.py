@@ -99,7 +99,7 @@ def open_model(
     model, plan = _planned(checkpoint, platform, "draft" if drafting else "target")
     name, tokenizer = checkpoint.name, _tokenizer_of(checkpoint)
     if (tokens := len(tokenizer.pieces)) > (rows := model.decoder.vocab_size):
-        logger.warning("%s has %d tokens but embeds only the first %d", name, tokens, rows)
+        logger.warning("%s has %d tokens in its tokenizer, but %d embeddings", name, tokens, rows)
     if target is None:
         _warn_of_types(plan, config)
     return Opened(model, plan, tokenizer, platform)
@@ -141,7 +141,7 @@ def _warn_of_types(plan: ModelPlan, config: Config) -> None:
     changes = weights.conversions()
     if foreign := sorted((a.name, b.name) for a, b in changes if a not in weights.native_types):
         logger.warning(
-            "%s has types without kernels of their own, so it is converted: %s",
+            "%s has weight types that this back end has no kernels for, so it is converted: %s",
             name,
             ", ".join(f"{stored} to {running}" for stored, running in foreign),
         )

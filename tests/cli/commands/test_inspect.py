@@ -13,14 +13,14 @@ def test_inspect_describes_a_pair_without_reading_a_weight(cli, draft, tmp_path,
     monkeypatch.setattr(StoredTensor, "rows", None)
     report = cli("inspect", file, "--draft", draft)
     for line in (
-        "Architecture  mixtral: 2 layers of width 128, 4 heads of 32 (2 KV), 320 tokens",
-        "Experts       2 of 6 for each token",
+        "Architecture  mixtral: 2 layers, hidden size 128, 4 heads of 32 (2 KV), vocabulary 320",
+        "Experts       2 of 6 active for each token",
         "Stored as     Q8_0 662 kB, F32 9 kB",
         "Runs as       q5_0",
         "Context       512 tokens",
         "Pair          compatible",
-        "too much to gain",
-        "Fits here     with a context of 512 tokens",
+        "too large to help",
+        "Fits here     yes, with a context of 512 tokens",
     ):
         assert line in report
     assert "error" not in report

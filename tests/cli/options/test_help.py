@@ -48,9 +48,17 @@ def test_no_words_at_all_list_the_commands(exits):
 
 
 def test_every_setting_is_shown_once_and_as_the_switch_that_changes_it(exits):
-    flags = re.findall(r"^  --([a-z-]+)", exits("serve --help")[1], re.MULTILINE)
+    flags = re.findall(r"^  --(?!help)([a-z-]+)", exits("serve --help=all")[1], re.MULTILINE)
     assert [flag.removeprefix("no-") for flag in flags] == list(own.SETTINGS)
     assert {"no-page", "no-lookup", "log-requests"} < set(flags)
+
+
+@pytest.mark.parametrize("command", [name for name in COMMANDS if name != "cache"])
+def test_only_the_full_help_shows_the_planners_flags(exits, command):
+    everyday, full = (exits(f"{command} {flag}")[1] for flag in ("--help", "--help=all"))
+    for setting in own.CONTROLS:
+        assert (f"--{setting.name}" in everyday, f"--{setting.name}" in full) == (False, True)
+    assert "--help=all" in everyday
 
 
 def test_the_version_is_the_installed_one(exits):

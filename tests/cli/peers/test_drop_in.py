@@ -93,7 +93,7 @@ def test_the_adaptive_overlays_environment(tmp_path):
     ("method", "names_a_draft", "message"),
     [
         ("eagle3", True, "is of the kind model"),
-        ("dflash", False, "but none is named"),
+        ("dflash", False, "but no draft is named"),
         ("mtp", False, "has no MTP layer"),
     ],
 )

@@ -142,30 +142,34 @@ def test_keys_come_from_a_file(tmp_path):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("-tp 2", "-tp is refused: a model runs on one device"),
+        ("-tp 2", "-tp is refused: a model cannot be split"),
         ("""-sc '{"rejection_sample_method": "fly"}'""", "in -sc is refused: it would change"),
-        ("--spec-decoding-acceptance-method typical_acceptance_sampler", "it would change replies"),
+        (
+            "--spec-decoding-acceptance-method typical_acceptance_sampler",
+            "it would change the output",
+        ),
         ("--spec-method medusa", "'medusa' is not among"),
         ("--spec-type draft-dspark", "'draft-dspark' is not among"),
         ("--scheduler-cls my.Scheduler", "classes cannot be loaded"),
         ("--chat-template chatml", "no file 'chatml', and no template is built in"),
         ("--lora a.gguf", "merge them"),
-        ("--reasoning-format none", "always kept apart"),
+        ("--reasoning-format none", "always returned separately"),
         ("--context-shift", "ends when the context is full"),
         ("--no-jinja", "always use a Jinja template"),
-        ("--rope-scaling none", "as its files describe it"),
+        ("--rope-scaling none", "edit its files instead"),
         ("--tokenizer-mode mistral", "chat templates are always used"),
         ("--structured-outputs-config.enable_in_reasoning true", "where reasoning ends"),
         ("--samplers min_p;top_k", "--samplers is refused: samplers must be in this order"),
         ("--samplers top_k;tempreture", "did you mean temperature?"),
         ("--repeat-last-n -2", "--repeat-last-n is refused"),
+        ("--scheduling-policy priority", "requests take turns"),
         ("--mmproj a.gguf", "only text"),
         ("--tokenizer other", "beside the weights"),
         ("""-sc '{"num_spec_tokens": 5}'""", "did you mean num-speculative-tokens?"),
         ("--tensor-paralel-size 1", "did you mean --tensor-parallel-size?"),
         ("-mlock", "unrecognized argument '-mlock'"),
         ("-md", "-md needs a value"),
-        ("other", "-m names the model, so 'other' has no place"),
+        ("other", "-m already names the model; remove 'other'"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_with_the_reason(line, message):
@@ -187,12 +191,21 @@ def test_mangled_json_is_shown_with_a_form_that_works(arrived):
         settings_of("m", in_image=True, SPEC_EXTRA=arrived)
     assert str(failure.value).endswith(f"what arrived is: {arrived}")
     form = re.search("'{.*?}'", str(failure.value))[0]
-    assert values_of(f"m -sc {form}") == {"model": "m", "draft": "o/r", "max-draft-tokens": 5}
+    assert values_of(f"m -sc {form}") == {
+        "model": "m",
+        "draft": "owner/name",
+        "max-draft-tokens": 5,
+    }
 
 
 def test_a_flag_without_effect_is_named_once():
     [notice] = settings_of("m -ngl 1 -ngl 2 --enforce-eager").notices()
-    assert notice.startswith("No effect: -ngl, --enforce-eager (a model runs whole")
+    assert notice.startswith("No effect: -ngl, --enforce-eager (the whole model runs")
+
+
+def test_first_come_first_served_is_not_promised():
+    [notice] = settings_of("m --scheduling-policy fcfs").notices()
+    assert notice.startswith("No effect: --scheduling-policy (requests take turns")
 
 
 def test_the_adaptive_overlays_variables_become_controls():

@@ -81,7 +81,9 @@ def test_drafted_tokens_have_the_style_that_the_legend_gives_their_drafter(shown
     [(style, name)] = STYLED.findall(legend)
     assert (name, STYLED.findall(out)) == ("fake", [(style, digit) for digit in "123"])
     assert STYLE.sub("", out) == "x12y3z\n"
-    closing = r"\[7 tokens, [\d.]+ tokens/s, estimated gain [\d.]+x; drafts kept: fake 3/3\]"
+    closing = (
+        r"\[7 tokens, [\d.]+ tokens/s, estimated gain [\d.]+x; draft tokens accepted: fake 3/3\]"
+    )
     assert re.fullmatch(closing, STYLE.sub("", err).splitlines()[-1])
 
 
@@ -126,9 +128,9 @@ def test_a_terminal_is_shown_what_its_encoding_lacks(shown):
 @pytest.mark.parametrize(
     ("settings", "closing"),
     [
-        ({"max_tokens": 1}, r"\[1 token; cut off by the length limit\]"),
-        ({"speculation": "off"}, r"\[4 tokens, \S+ tokens/s; no drafts in 3 of 3 steps: .* off\]"),
-        ({}, r"\[4 tokens, .*, estimated gain \S+; no drafts in 3 of 3 steps: nothing could .*\]"),
+        ({"max_tokens": 1}, r"\[1 token; stopped at the token limit\]"),
+        ({"speculation": "off"}, r"\[4 tokens, \S+ tokens/s; not drafting in 3 of 3 .* off\]"),
+        ({}, r"\[4 tokens, .*, estimated gain \S+; not drafting in 3 of 3 steps: .+\]"),
     ],
 )
 def test_the_closing_line_says_why_nothing_was_drafted(shown, settings, closing):

@@ -71,7 +71,7 @@ def test_a_chat_goes_on_after_ctrl_c_and_takes_pasted_lines_as_one_turn(endless)
         session.until(re.escape(lookup))
         session.process.send_signal(signal.SIGINT)
         session.until(r"\[stopped after \d+ tokens\]")
-        can_paste = "\x1b[?2004h" in session.until("forgotten[^>]*> ")
+        can_paste = "\x1b[?2004h" in session.until("dropped from[^>]*> ")
         session.type("\x1b[200~they\rwait\x1b[201~\r" if can_paste else "wait\r")
         sent = r'["they\nwait"]' if can_paste else '["wait"]'
         assert f"rejected the messages: {sent}" in session.until("/clear starts a new[^>]*> ")

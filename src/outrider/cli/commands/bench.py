@@ -82,7 +82,7 @@ def _working_servers(
     given: list[OtherServer] = arguments.against or []
     endpoints = [Endpoint(server.url, server.key_variable) for server in given]
     if len({endpoint.url for endpoint in endpoints}) < len(endpoints):
-        raise ConfigError("--against names one server twice, which would show it each prompt twice")
+        raise ConfigError("--against names one server twice; its prefix cache would skew the times")
     contenders = []
     for server, endpoint in zip(given, endpoints, strict=True):
         model = server.model or served_model(endpoint, arguments.settings.get("model"))
@@ -94,7 +94,7 @@ def _working_servers(
 
 def _steered_by(length_file: Path, config: Config, longest: int) -> Config:
     if config.speculation != "auto" or config.controls.length_file:
-        raise ConfigError("--fixed compares with --speculation auto, and needs its own length file")
+        raise ConfigError("--fixed needs --speculation auto, and no --length-file")
     if longest > (most := max_draft_tokens(config)):
         raise ConfigError(f"--fixed {longest} is above --max-draft-tokens, which is {most}")
     length_file.write_text("auto\n")
@@ -105,7 +105,7 @@ def _steered_by(length_file: Path, config: Config, longest: int) -> Config:
 def _require_writable_svg(path: Path) -> None:
     """Leaves the path as it was, in case the run fails."""
     if path.suffix.lower() != ".svg":
-        raise ConfigError(f"--plot writes SVG, so its file must end in .svg, unlike {path}")
+        raise ConfigError(f"--plot writes SVG, so {path} must end in .svg")
     try:
         with path.open("ab") if path.exists() else tempfile.TemporaryFile(dir=path.parent):
             pass

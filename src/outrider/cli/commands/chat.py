@@ -38,6 +38,6 @@ def run(arguments: Namespace) -> None:
             except KeyboardInterrupt:
                 if not is_typed:
                     raise
-                printer.note("That turn is forgotten.")
+                printer.note("That message and its reply were dropped from the conversation.")
             else:
                 messages = [*asked, {"role": "assistant", "content": reply}]

@@ -42,10 +42,11 @@ def _report(config: Config) -> Lines:
     yield from _describe("Model", target)
     read_generation_config(target.checkpoint, target.tokenizer, target.vocab_size, config)
     if chat := chat_format_of(config, target.tokenizer):
-        tools = f"in the {chat.native_tools.name} format" if chat.native_tools else "put in words"
-        yield "Chat", f"has a template, with tools {tools}"
+        tools = chat.native_tools
+        how = f"in the {tools.name} format" if tools else "explained in the prompt"
+        yield "Chat", f"has a chat template; tool calls are {how}"
     else:
-        yield "Chat", "needs --chat-template"
+        yield "Chat", "has no chat template; give one with --chat-template"
     yield "", ""
     if not (config.draft and names_a_draft(config)):
         draft, note = choose_draft(config, target)
@@ -67,13 +68,14 @@ def _describe(role: str, opened: Opened) -> Lines:
     yield role, checkpoint.name
     yield (
         "Architecture",
-        f"{opened.model.family}: {spec.layers} layers of width {spec.hidden_size}, "
-        f"{spec.heads} heads of {spec.head_size} ({spec.kv_heads} KV), {spec.vocab_size} tokens",
+        f"{opened.model.family}: {spec.layers} layers, hidden size {spec.hidden_size}, "
+        f"{spec.heads} heads of {spec.head_size} ({spec.kv_heads} KV), "
+        f"vocabulary {spec.vocab_size:,}",
     )
     parameters = _count(sum(math.prod(tensor.shape) for tensor in opened.model.tensors.values()))
     if routing := weights.routing:
-        yield "Experts", f"{routing.chosen} of {routing.experts} for each token"
-        parameters += f", of which a token uses {_count(weights.one_row.products)}"
+        yield "Experts", f"{routing.chosen} of {routing.experts} active for each token"
+        parameters += f" ({_count(weights.one_row.products)} active)"
     yield "Parameters", parameters
     sizes: Counter[str] = Counter()
     for tensor in checkpoint.tensors.values():
@@ -81,7 +83,8 @@ def _describe(role: str, opened: Opened) -> Lines:
     yield "Stored as", ", ".join(f"{kind} {format_bytes(n)}" for kind, n in sizes.most_common())
     yield "Runs as", f"{weights.type_names}, {format_bytes(weights.size)}, on {opened.plan.runs_on}"
     windowed = spec.window and spec.windowed_layers and spec.window < spec.max_positions
-    yield "Context", f"{spec.max_positions} tokens" + f", window {spec.window}" * bool(windowed)
+    window = f", with a sliding window of {spec.window:,}" if windowed else ""
+    yield "Context", f"{spec.max_positions:,} tokens{window}"
     if checkpoint.missing_bytes:
         yield "To download", format_bytes(checkpoint.missing_bytes)
 
@@ -93,15 +96,15 @@ def _describe_head(opened: OpenedHead) -> Lines:
     yield "Draft", BUILT_IN if opened.built_in else opened.name
     yield (
         "Architecture",
-        f"{opened.model.kind} head: {layers} of width {head.layers[0].spec.hidden_size}, "
-        f"{head.output.outputs} tokens, {guesses} guess{'es' * (guesses > 1)} in a pass",
+        f"{opened.model.kind} head: {layers}, hidden size {head.layers[0].spec.hidden_size}, "
+        f"vocabulary {head.output.outputs:,}, {guesses} draft token{'s' * (guesses > 1)} a pass",
     )
-    after = ", ".join(map(str, head.aux_layers))
-    yield "Reads", "the final state" if FINAL_STATE in head.aux_layers else f"after {after} layers"
+    after = "all" if FINAL_STATE in head.aux_layers else ", ".join(map(str, head.aux_layers))
+    yield "Reads", f"the target's hidden states after {after} layers"
     yield "Runs as", f"{weights.type_names}, {format_bytes(opened.weight_bytes)}"
     if missing and not opened.built_in:
         yield "To download", format_bytes(missing)
-    yield "Pair", "compatible: the hidden size, the layers and the vocabulary fit"
+    yield "Pair", "compatible: its hidden size, layers and vocabulary match the target"
 
 
 def _pair(target: Opened, draft: Opened) -> Lines:
@@ -111,27 +114,25 @@ def _pair(target: Opened, draft: Opened) -> Lines:
         yield "Pair", "not compatible"
         raise
     shared = min(len(target.tokenizer.pieces), len(draft.tokenizer.pieces))
-    yield "Pair", f"compatible: the {shared} token ids that they share mean the same in both"
+    yield "Pair", f"compatible: the {shared:,} token ids that they share are the same tokens"
     share = draft.plan.weights.one_row.bytes / target.plan.weights.one_row.bytes
-    outlook = "which can pay" if share < _LARGEST_PAYING_SHARE else "too much to gain a lot"
-    yield "", f"for a token, the draft reads {share:.0%} as much as the target, {outlook}"
+    outlook = "small enough to help" if share < _LARGEST_PAYING_SHARE else "too large to help much"
+    yield "", f"the draft's active weights are {share:.0%} of the target's: {outlook}"
 
 
 def _memory(config: Config, target: Opened, draft: OpenedDraft | None) -> Lines:
     footprint = footprint_of(config, target, draft)
     longest = config.max_model_len or target.model.decoder.max_positions
     needs = (
-        f"{format_bytes(footprint.needed_bytes(tokens))} for {tokens} tokens"
+        f"{format_bytes(footprint.needed_bytes(tokens))} for a context of {tokens:,}"
         for tokens in sorted({min(longest, _USUAL_CONTEXT), longest})
     )
-    yield (
-        "Memory",
-        f"{', '.join(needs)} ({footprint.page_bytes / PAGE_TOKENS / 1e3:.0f} kB a token)",
-    )
+    yield "Memory", ", ".join(needs)
+    yield "KV cache", f"{footprint.page_bytes / PAGE_TOKENS / 1e3:.0f} kB a token"
     if each := footprint.hybrid_bytes(1, longest) - footprint.hybrid_bytes(0, longest):
-        yield "", f"windows and recurrent state take up to {format_bytes(each)} for each request"
+        yield "", f"plus up to {format_bytes(each)} a request for sliding-window or recurrent state"
     yield "Available", format_bytes(memory_for(target))
-    yield "Fits here", f"with a context of {fit(config, target, draft).context} tokens"
+    yield "Fits here", f"yes, with a context of {fit(config, target, draft).context:,} tokens"
 
 
 def _count(parameters: int) -> str:

@@ -9,4 +9,4 @@ from outrider.system.disk_cache import cache_folder
 
 def run(arguments: Namespace) -> None:
     names = " and ".join(prepare(arguments.settings.config()))
-    print(f"Ready: {names}, with the same flags, from {cache_folder()}", file=sys.stderr)
+    print(f"Prepared {names} in {cache_folder()}. Serve with the same flags.", file=sys.stderr)

@@ -36,13 +36,13 @@ def add_bench_options(parser: argparse.ArgumentParser) -> None:
     each = f"prompts from each workload (default: {DEFAULT_COUNT})"
     add("--count", type=_positive, metavar="N", help=each)
     add("--raw", action="store_true", help='continue each "prompt" without the chat template')
-    add("--concurrency", type=_positive, default=1, metavar="N", help="run N prompts at once")
+    add("--concurrency", type=_positive, default=1, metavar="N", help="run N requests at once")
     add(
         "--fixed",
         type=_lengths,
         default=[],
         metavar="N,N",
-        help="also run these fixed draft lengths, and compare auto with the best",
+        help="also run these fixed draft lengths, and compare --speculation auto with the best",
     )
     add = parser.add_argument_group("other servers").add_argument
     add(
@@ -57,7 +57,7 @@ def add_bench_options(parser: argparse.ArgumentParser) -> None:
         action=_SetOnLastServer,
         const="model",
         metavar="NAME",
-        help="the model to ask the preceding server for (default: the one that it lists)",
+        help="the model name for the preceding --against (default: from its /v1/models)",
     )
     add(
         "--against-key-env",
@@ -67,7 +67,7 @@ def add_bench_options(parser: argparse.ArgumentParser) -> None:
         help="the environment variable that holds the preceding server's API key",
     )
     add = parser.add_argument_group("output").add_argument
-    add("--plot", type=Path, metavar="FILE.svg", help="also draw the rates in this file")
+    add("--plot", type=Path, metavar="FILE.svg", help="also plot tokens/s in this file")
     add("--json", action="store_true", help="print JSON instead of text")
     add_sampling_options(parser, max_tokens=128)
 

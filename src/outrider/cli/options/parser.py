@@ -1,7 +1,7 @@
 """The argparse parser of all commands."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any, NoReturn
 
@@ -12,6 +12,7 @@ from outrider.cli.options.sampling import add_sampling_options
 from outrider.cli.settings import own
 
 BAD_USAGE = 2
+FULL_HELP = "--help=all"  # As in vLLM.
 _UNUSED_DAYS = 30
 
 
@@ -32,7 +33,8 @@ class _Parser(argparse.ArgumentParser):
         self.exit(BAD_USAGE, f"error: {printable(message)} (see {self.prog} --help)\n")
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(full_help: bool = False) -> argparse.ArgumentParser:
+    """Build the parser. Its help shows the planner's flags only with `full_help`."""
     parser = _Parser(**OVERVIEW.for_argparse("outrider"))
     parser.add_argument("--version", action="version", version=f"outrider {version('outrider')}")
     # The overview lists the commands itself, in groups.
@@ -45,14 +47,18 @@ def build_parser() -> argparse.ArgumentParser:
     _add_cache_actions(commands.pop("cache"))
     for name, command in commands.items():
         count = None if name == "generate" else "?"  # before a PROMPT it cannot be left out
-        what = "a hub id, a folder or a GGUF file"
+        what = "a Hugging Face model id, a folder or a GGUF file"
         command.add_argument("model", nargs=count, metavar="MODEL", help=what)
+        more = "also show the flags that override the speculation planner"
+        command.add_argument(FULL_HELP, action="help", dest="help", help=more)
 
     _add_generate_options(commands["generate"])
     _add_chat_options(commands["chat"])
     add_bench_options(commands["bench"])
     for name, command in commands.items():
-        _describe_settings(command, own.SERVE_GROUPS if name == "serve" else own.MODEL_GROUPS)
+        for title, group in (own.SERVE_GROUPS if name == "serve" else own.MODEL_GROUPS).items():
+            if full_help or group is not own.CONTROLS:
+                _describe_settings(command, title, group)
     return parser
 
 
@@ -63,8 +69,8 @@ def _add_generate_options(parser: argparse.ArgumentParser) -> None:
 
 def _add_chat_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("conversation").add_argument
-    add("--system", metavar="TEXT", help="the system message")
-    efforts = "none, low, medium or high (default: as the chat template has it)"
+    add("--system", metavar="TEXT", help="the system prompt")
+    efforts = "none, low, medium or high (default: the chat template's)"
     add("--reasoning-effort", metavar="LEVEL", help=efforts)
     add_sampling_options(parser, max_tokens=None, model_first=True)
 
@@ -76,21 +82,21 @@ def _add_cache_actions(parser: argparse.ArgumentParser) -> None:
         for name, each in CACHE_ACTIONS.items()
     }
     which = actions["prune"].add_mutually_exclusive_group().add_argument
-    which("model", nargs="?", metavar="MODEL", help="delete this model's packed weights instead")
-    days = "what counts as long (default: %(default)s)"
+    which("model", nargs="?", metavar="MODEL", help="delete only this model's repacked weights")
+    days = "delete what has been unused this long (default: %(default)s)"
     which("--unused-for", type=float, default=_UNUSED_DAYS, metavar="DAYS", help=days)
-    which("--all", action="store_true", help="delete everything; a later start rebuilds it")
+    which("--all", action="store_true", help="delete everything; the next start rebuilds it")
 
 
 def _describe_settings(
-    parser: argparse.ArgumentParser, groups: Mapping[str, Sequence[own.Setting]]
+    parser: argparse.ArgumentParser, title: str, settings: Sequence[own.Setting]
 ) -> None:
-    """For --help alone, since they are taken from the command line before argparse sees it."""
-    for title, settings in groups.items():
-        add = parser.add_argument_group(title).add_argument
-        for each in settings:
-            if each.metavar:
-                add(f"--{each.name}", dest="_", metavar=each.metavar, help=each.help)
-            else:
-                flag = f"--no-{each.name}" if each.default else f"--{each.name}"
-                add(flag, dest="_", action="store_true", help=each.help)
+    """Add settings for --help alone: they leave the command line before argparse sees it."""
+    add = parser.add_argument_group(title).add_argument
+    for each in settings:
+        if each.metavar:
+            default = f" (default: {each.default})" if each.default else ""
+            add(f"--{each.name}", dest="_", metavar=each.metavar, help=each.help + default)
+        else:
+            flag = f"--no-{each.name}" if each.default else f"--{each.name}"
+            add(flag, dest="_", action="store_true", help=each.help)

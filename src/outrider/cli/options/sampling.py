@@ -19,8 +19,8 @@ def add_sampling_options(
     add = parser.add_argument_group("sampling").add_argument
     own = {"max_tokens": max_tokens, "temperature": 0.0}
     parser.set_defaults(**({"fallbacks": own} if model_first else own))
-    default = "default: the model's own, or else" if model_first else "default:"
-    limit = f"the longest reply ({default} {max_tokens or 'the rest of the context'})"
+    default = "default: the model's, or else" if model_first else "default:"
+    limit = f"the most tokens to generate ({default} {max_tokens or 'the rest of the context'})"
     add("--max-tokens", type=int, metavar="N", help=limit)
     add("--temperature", type=float, metavar="T", help=f"{default} 0, which is greedy")
     for name in ("top-k", "top-p", "min-p", "repetition-penalty"):
@@ -31,8 +31,8 @@ def add_sampling_options(
             metavar=alike.metavar,
             help=alike.help,
         )
-    add("--seed", type=int, metavar="N", help="fixes a sampled reply")
-    add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+    add("--seed", type=int, metavar="N", help="the random seed, for repeatable sampling")
+    add("--stop", action="append", metavar="TEXT", help="stop before this text; may be repeated")
 
 
 def params_from(arguments: argparse.Namespace) -> SamplingParams:
@@ -60,4 +60,4 @@ def with_fallbacks(
 
 def _warn_if_greedy(params: SamplingParams) -> None:
     if not params.temperature and (params.top_k > 0 or params.top_p < 1 or params.min_p):
-        logger.warning("--top-k, --top-p and --min-p change nothing without a --temperature")
+        logger.warning("--top-k, --top-p and --min-p have no effect at --temperature 0")

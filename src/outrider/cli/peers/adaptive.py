@@ -2,7 +2,7 @@
 
 from outrider.cli.peers import rules
 from outrider.cli.peers.rules import by_value, honoured, same_as, without_effect
-from outrider.cli.peers.vllm_speculation import KEY, translate_method
+from outrider.cli.peers.vllm_speculation import EXAMPLE, KEY, translate_method
 from outrider.cli.settings.flag import Flag, NoEffect, Others, Outcome
 from outrider.cli.settings.kinds import SWITCH, TABLE, TEXT
 
@@ -34,19 +34,21 @@ FLAGS: list[Flag] = [
     by_value(
         "code-mode", "$VLLM_ADAPTIVE_K_CODE_MODE", {"0": "off", "1": "request", "gated": "gated"}
     ),
-    honoured(_ONLINE, SWITCH, "Chooses between the next two; 1 by default", lambda _, __: {}),
-    honoured("$VLLM_ADAPTIVE_K_MODEL", TABLE, "`--expert-costs`, when that is 1", _cost_model),
-    honoured("$VLLM_ADAPTIVE_K_COST_MS", TABLE, "`--step-costs`, when that is 0", _cost_table),
+    honoured(_ONLINE, SWITCH, "1, the default, learns step costs", lambda _, __: {}),
+    honoured(
+        "$VLLM_ADAPTIVE_K_MODEL", TABLE, "`--expert-costs`, if costs are learned", _cost_model
+    ),
+    honoured("$VLLM_ADAPTIVE_K_COST_MS", TABLE, "`--step-costs`, if they are not", _cost_table),
     same_as("min-survival", "$VLLM_DRAFT_TRUNC_TAU"),
     same_as("explore-every", "$VLLM_DRAFT_TRUNC_EXPLORE"),
     same_as("cut-file", "$VLLM_DRAFT_TRUNC_CONTROL"),
     same_as("plan-log", "$VLLM_DRAFT_TRUNC_LOG"),
-    *without_effect(rules.PLANNED, values=["$VLLM_ADAPTIVE_K_ALPHA", "$VLLM_ADAPTIVE_K_MARGIN"]),
+    *without_effect(rules.PLANNED, "$VLLM_ADAPTIVE_K_ALPHA X", "$VLLM_ADAPTIVE_K_MARGIN X"),
 ]
 
 IMAGE_VARIABLES: list[Flag] = [
     honoured(_METHOD, TEXT, f"As `{KEY}method`. `none` is `--speculation off`", translate_method),
     honoured("$DFLASH_MODEL", TEXT, "`--draft`, unless another method is named", _dflash_model),
     rules.draft_length("$SPEC_TOKENS"),
-    rules.section("$SPEC_EXTRA", KEY),
+    rules.section("$SPEC_EXTRA", KEY, EXAMPLE),
 ]

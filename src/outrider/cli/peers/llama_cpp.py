@@ -33,7 +33,7 @@ _DRAFT_KINDS = {
 
 def _local_model(path: str, others: Others) -> Outcome:
     if "--hf-repo" in others:
-        return NoEffect("downloads go to the hub's cache")
+        return NoEffect("downloads go to the Hugging Face cache")
     return {"model": path} | DEFAULTS
 
 
@@ -47,7 +47,7 @@ def _spec_types(types: list[str], others: Others) -> Outcome:
     if types == ["none"]:
         has_draft = _DRAFT in others or _HUB_DRAFT in others
         return (
-            NoEffect("naming a draft turns it on")
+            NoEffect("naming a draft model turns speculation on")
             if has_draft
             else {"speculation": OfTheDraft("off")}
         )
@@ -87,14 +87,14 @@ FLAGS: list[Flag] = [
     honoured(
         "--spec-type $LLAMA_ARG_SPEC_TYPE",
         NAMES._replace(words="one"),
-        "A `draft-*` type is a `--draft-kind`, and lookup stands for every `ngram-*`. "
+        "A `draft-*` type is a `--draft-kind`, and prompt lookup stands for every `ngram-*`. "
         "`none` without a draft is `--speculation off`",
         _spec_types,
     ),
     _sets(
         "--ctx-size -c $LLAMA_ARG_CTX_SIZE",
         COUNT_OR_DEFAULT,
-        "`--kv-cache-tokens`: one pool for all requests, of which any may use all",
+        "`--kv-cache-tokens`: one KV cache that all requests share, and any one may fill",
         lambda tokens: {"kv-cache-tokens": tokens or None},
     ),
     same_as("max-model-len", "--kv-unified-per-slot $LLAMA_ARG_KV_UNIFIED_PER_SLOT"),
@@ -154,217 +154,200 @@ FLAGS: list[Flag] = [
     ),
     *without_effect(
         rules.PLANNED,
-        values=[
-            (
-                "--spec-draft-n-min --draft-min --draft-n-min "
-                "$LLAMA_ARG_SPEC_DRAFT_N_MIN $LLAMA_ARG_DRAFT_MIN"
-            ),
-            "--spec-draft-p-min --draft-p-min $LLAMA_ARG_SPEC_DRAFT_P_MIN $LLAMA_ARG_DRAFT_P_MIN",
-            "--spec-draft-p-split --draft-p-split",
-            "--spec-draft-sampling",
-        ],
+        (
+            "--spec-draft-n-min --draft-min --draft-n-min "
+            "$LLAMA_ARG_SPEC_DRAFT_N_MIN $LLAMA_ARG_DRAFT_MIN X"
+        ),
+        "--spec-draft-p-min --draft-p-min $LLAMA_ARG_SPEC_DRAFT_P_MIN $LLAMA_ARG_DRAFT_P_MIN X",
+        "--spec-draft-p-split --draft-p-split X",
+        "--spec-draft-sampling X",
     ),
     *without_effect(
-        "lookup is on, and weighs matches of every length",
-        values=[
-            *(
-                f"--spec-ngram-{kind}{limit}"
-                for kind in ("", "simple-", "map-k-", "map-k4v-")
-                for limit in ("size-n", "size-m", "min-hits")
-            ),
-            *(f"--spec-ngram-mod-n-{limit}" for limit in ("match", "min", "max")),
-            "--lookup-cache-static -lcs",
-            "--lookup-cache-dynamic -lcd",
-        ],
-        switches=["--spec-default"],
+        "prompt lookup is on by default, and tries n-grams of every length",
+        *(
+            f"--spec-ngram-{kind}{limit} X"
+            for kind in ("", "simple-", "map-k-", "map-k4v-")
+            for limit in ("size-n", "size-m", "min-hits")
+        ),
+        *(f"--spec-ngram-mod-n-{limit} X" for limit in ("match", "min", "max")),
+        "--lookup-cache-static -lcs X",
+        "--lookup-cache-dynamic -lcd X",
+        "--spec-default",
     ),
     *without_effect(
         rules.WHOLE_DEVICE,
-        values=[
-            (
-                "--spec-draft-ngl -ngld --gpu-layers-draft --n-gpu-layers-draft "
-                "$LLAMA_ARG_N_GPU_LAYERS_DRAFT"
-            ),
-            "--spec-draft-device -devd --device-draft",
-            "--split-mode -sm $LLAMA_ARG_SPLIT_MODE",
-            "--tensor-split -ts $LLAMA_ARG_TENSOR_SPLIT",
-            "--main-gpu -mg $LLAMA_ARG_MAIN_GPU",
-            "--override-tensor -ot",
-            "--n-cpu-moe -ncmoe $LLAMA_ARG_N_CPU_MOE",
-            "--fit-target -fitt",
-            "--fit-ctx -fitc",
-        ],
-        switches=[
-            "--cpu-moe -cmoe $LLAMA_ARG_CPU_MOE",
-            "--kv-offload -kvo -nkvo",
-            "--op-offload",
-            "--fit -fit $LLAMA_ARG_FIT",
-            "--no-host",
-            "--backend-sampling -bs",
-        ],
+        (
+            "--spec-draft-ngl -ngld --gpu-layers-draft --n-gpu-layers-draft "
+            "$LLAMA_ARG_N_GPU_LAYERS_DRAFT X"
+        ),
+        "--spec-draft-device -devd --device-draft X",
+        "--split-mode -sm $LLAMA_ARG_SPLIT_MODE X",
+        "--tensor-split -ts $LLAMA_ARG_TENSOR_SPLIT X",
+        "--main-gpu -mg $LLAMA_ARG_MAIN_GPU X",
+        "--override-tensor -ot X",
+        "--n-cpu-moe -ncmoe $LLAMA_ARG_N_CPU_MOE X",
+        "--fit-target -fitt X",
+        "--fit-ctx -fitc X",
+        "--cpu-moe -cmoe $LLAMA_ARG_CPU_MOE",
+        "--kv-offload -kvo -nkvo",
+        "--op-offload",
+        "--fit -fit $LLAMA_ARG_FIT",
+        "--no-host",
+        "--backend-sampling -bs",
     ),
     *without_effect(
         rules.SELF_TUNED,
-        values=[
-            "--batch-size -b $LLAMA_ARG_BATCH",
-            "--ubatch-size -ub $LLAMA_ARG_UBATCH",
-            "--threads-batch -tb",
-            "--spec-draft-threads -td --threads-draft",
-            "--threads-batch-draft -tbd",
-            "--threads-http $LLAMA_ARG_THREADS_HTTP",
-            "--ctx-size-draft -cd",
-            "--poll",
-            "--prio",
-            "--load-mode -lm",
-            "--defrag-thold -dt",
-            "--cache-ram -cram $LLAMA_ARG_CACHE_RAM",
-            "--cache-reuse $LLAMA_ARG_CACHE_REUSE",
-            "--ctx-checkpoints -ctxcp --swa-checkpoints",
-            "--slot-prompt-similarity -sps",
-            "--timeout -to $LLAMA_ARG_TIMEOUT",
-        ],
-        switches=[
-            "--flash-attn -fa $LLAMA_ARG_FLASH_ATTN",
-            "--mlock $LLAMA_ARG_MLOCK",
-            "--mmap $LLAMA_ARG_MMAP",
-            "--repack -nr",
-            "--warmup",
-            "--swa-full",
-            "--check-tensors",
-            "--cont-batching -cb -nocb $LLAMA_ARG_CONT_BATCHING",
-            "--kv-unified -kvu -no-kvu",
-        ],
+        "--batch-size -b $LLAMA_ARG_BATCH X",
+        "--ubatch-size -ub $LLAMA_ARG_UBATCH X",
+        "--threads-batch -tb X",
+        "--spec-draft-threads -td --threads-draft X",
+        "--threads-batch-draft -tbd X",
+        "--threads-http $LLAMA_ARG_THREADS_HTTP X",
+        "--ctx-size-draft -cd X",
+        "--poll X",
+        "--prio X",
+        "--load-mode -lm X",
+        "--defrag-thold -dt X",
+        "--cache-ram -cram $LLAMA_ARG_CACHE_RAM X",
+        "--cache-reuse $LLAMA_ARG_CACHE_REUSE X",
+        "--ctx-checkpoints -ctxcp --swa-checkpoints X",
+        "--slot-prompt-similarity -sps X",
+        "--timeout -to $LLAMA_ARG_TIMEOUT X",
+        "--flash-attn -fa $LLAMA_ARG_FLASH_ATTN",
+        "--mlock $LLAMA_ARG_MLOCK",
+        "--mmap $LLAMA_ARG_MMAP",
+        "--repack -nr",
+        "--warmup",
+        "--swa-full",
+        "--check-tensors",
+        "--cont-batching -cb -nocb $LLAMA_ARG_CONT_BATCHING",
+        "--kv-unified -kvu -no-kvu",
     ),
     *without_effect(
         "use taskset or numactl",
-        values=["--cpu-mask -C", "--cpu-range -Cr", "--cpu-strict", "--numa $LLAMA_ARG_NUMA"],
+        "--cpu-mask -C X",
+        "--cpu-range -Cr X",
+        "--cpu-strict X",
+        "--numa $LLAMA_ARG_NUMA X",
     ),
     *without_effect(
-        "keys and values are float16",
-        values=[
-            "--cache-type-k -ctk $LLAMA_ARG_CACHE_TYPE_K",
-            "--cache-type-v -ctv $LLAMA_ARG_CACHE_TYPE_V",
-            "--spec-draft-type-k -ctkd --cache-type-k-draft",
-            "--spec-draft-type-v -ctvd --cache-type-v-draft",
-        ],
+        "the KV cache's type cannot be chosen",
+        "--cache-type-k -ctk $LLAMA_ARG_CACHE_TYPE_K X",
+        "--cache-type-v -ctv $LLAMA_ARG_CACHE_TYPE_V X",
+        "--spec-draft-type-k -ctkd --cache-type-k-draft X",
+        "--spec-draft-type-v -ctvd --cache-type-v-draft X",
     ),
     *without_effect(
         "/metrics and /slots are always on, and hold no text",
-        switches=["--metrics $LLAMA_ARG_ENDPOINT_METRICS", "--slots $LLAMA_ARG_ENDPOINT_SLOTS"],
+        "--metrics $LLAMA_ARG_ENDPOINT_METRICS",
+        "--slots $LLAMA_ARG_ENDPOINT_SLOTS",
     ),
     *without_effect(
-        "the page is Outrider's own",
-        values=[
-            "--path $LLAMA_ARG_STATIC_PATH",
-            "--ui-config --webui-config $LLAMA_ARG_WEBUI_CONFIG",
-            "--ui-config-file --webui-config-file $LLAMA_ARG_WEBUI_CONFIG_FILE",
-        ],
-        switches=[
-            "--ui-mcp-proxy --webui-mcp-proxy $LLAMA_ARG_UI_MCP_PROXY $LLAMA_ARG_WEBUI_MCP_PROXY"
-        ],
+        "Outrider has its own web page",
+        "--path $LLAMA_ARG_STATIC_PATH X",
+        "--ui-config --webui-config $LLAMA_ARG_WEBUI_CONFIG X",
+        "--ui-config-file --webui-config-file $LLAMA_ARG_WEBUI_CONFIG_FILE X",
+        "--ui-mcp-proxy --webui-mcp-proxy $LLAMA_ARG_UI_MCP_PROXY $LLAMA_ARG_WEBUI_MCP_PROXY",
     ),
-    *without_effect("it is only for --context-shift", values=["--keep"]),
+    *without_effect("it is only for --context-shift", "--keep X"),
     *without_effect(
         rules.OWN_LOGS,
-        values=["--log-file $LLAMA_ARG_LOG_FILE", "--verbosity -lv --log-verbosity"],
-        switches=[
-            "--verbose -v --log-verbose",
-            "--log-disable",
-            "--log-colors",
-            "--log-prefix",
-            "--log-timestamps",
-            "--perf",
-        ],
+        "--log-file $LLAMA_ARG_LOG_FILE X",
+        "--verbosity -lv --log-verbosity X",
+        "--verbose -v --log-verbose",
+        "--log-disable",
+        "--log-colors",
+        "--log-prefix",
+        "--log-timestamps",
+        "--perf",
     ),
     *refused(
-        "a reply ends when the context is full",
-        switches=["--context-shift $LLAMA_ARG_CONTEXT_SHIFT"],
+        "the context is never shifted: a reply ends when the context is full",
+        "--context-shift $LLAMA_ARG_CONTEXT_SHIFT",
     ),
     *refused(
-        "reasoning is always kept apart, in reasoning_content",
-        values=["--reasoning-format $LLAMA_ARG_THINK"],
+        "reasoning is always returned separately, in reasoning_content",
+        "--reasoning-format $LLAMA_ARG_THINK X",
         unless=["auto", "deepseek"],
     ),
     *refused(
         "reasoning and tool calls are always parsed; /completion gives raw text",
-        switches=["--skip-chat-parsing $LLAMA_ARG_SKIP_CHAT_PARSING"],
+        "--skip-chat-parsing $LLAMA_ARG_SKIP_CHAT_PARSING",
     ),
-    *refused(
-        "chats always use a Jinja template", switches=["--jinja $LLAMA_ARG_JINJA"], unless=["on"]
-    ),
+    *refused("chats always use a Jinja template", "--jinja $LLAMA_ARG_JINJA", unless=["on"]),
     *refused(
         "send continue_final_message with such a request",
-        switches=["--prefill-assistant $LLAMA_ARG_PREFILL_ASSISTANT"],
+        "--prefill-assistant $LLAMA_ARG_PREFILL_ASSISTANT",
     ),
-    *refused("the prefix always comes before the suffix", switches=["--spm-infill"]),
-    *refused("the server runs no tools of its own", values=["--tools $LLAMA_ARG_TOOLS"]),
-    *refused(rules.LOSSY, values=["--spec-synth-len", "--spec-synth-rates"]),
-    *refused(rules.ONE_MACHINE, values=["--rpc $LLAMA_ARG_RPC"]),
+    *refused("the prefix always comes before the suffix", "--spm-infill"),
+    *refused("the server runs no tools of its own", "--tools $LLAMA_ARG_TOOLS X"),
+    *refused(rules.LOSSY, "--spec-synth-len X", "--spec-synth-rates X"),
+    *refused(rules.ONE_MACHINE, "--rpc $LLAMA_ARG_RPC X"),
     *refused(
         "download the file, and give its path",
-        values=["--model-url -mu $LLAMA_ARG_MODEL_URL", "--docker-repo -dr $LLAMA_ARG_DOCKER_REPO"],
+        "--model-url -mu $LLAMA_ARG_MODEL_URL X",
+        "--docker-repo -dr $LLAMA_ARG_DOCKER_REPO X",
     ),
     *refused(
-        "a server has one model",
-        values=["--models-dir $LLAMA_ARG_MODELS_DIR", "--models-preset $LLAMA_ARG_MODELS_PRESET"],
+        "a server runs one model",
+        "--models-dir $LLAMA_ARG_MODELS_DIR X",
+        "--models-preset $LLAMA_ARG_MODELS_PRESET X",
     ),
     *refused(
         rules.AS_PUBLISHED,
-        values=[
-            "--override-kv",
-            "$LLAMA_ARG_ROPE_SCALING_TYPE",
-            "--rope-scale $LLAMA_ARG_ROPE_SCALE",
-            "--rope-freq-base $LLAMA_ARG_ROPE_FREQ_BASE",
-            "--rope-freq-scale $LLAMA_ARG_ROPE_FREQ_SCALE",
-            "--yarn-orig-ctx $LLAMA_ARG_YARN_ORIG_CTX",
-        ],
+        "--override-kv X",
+        "$LLAMA_ARG_ROPE_SCALING_TYPE X",
+        "--rope-scale $LLAMA_ARG_ROPE_SCALE X",
+        "--rope-freq-base $LLAMA_ARG_ROPE_FREQ_BASE X",
+        "--rope-freq-scale $LLAMA_ARG_ROPE_FREQ_SCALE X",
+        "--yarn-orig-ctx $LLAMA_ARG_YARN_ORIG_CTX X",
         unless=["0"],
     ),
     *refused(
         rules.AS_PUBLISHED,
-        values=[
-            f"--yarn-{name} $LLAMA_ARG_YARN_{name.upper().replace('-', '_')}"
+        *(
+            f"--yarn-{name} $LLAMA_ARG_YARN_{name.upper().replace('-', '_')} X"
             for name in ("ext-factor", "attn-factor", "beta-slow", "beta-fast")
-        ],
+        ),
         unless=["-1"],
     ),
     *refused(
         rules.NO_ADAPTERS,
-        values=["--lora", "--lora-scaled", "--control-vector", "--control-vector-scaled"],
+        "--lora X",
+        "--lora-scaled X",
+        "--control-vector X",
+        "--control-vector-scaled X",
     ),
     *refused(
         rules.TEXT_ONLY,
-        values=["--mmproj -mm $LLAMA_ARG_MMPROJ", "--mmproj-url -mmu $LLAMA_ARG_MMPROJ_URL"],
+        "--mmproj -mm $LLAMA_ARG_MMPROJ X",
+        "--mmproj-url -mmu $LLAMA_ARG_MMPROJ_URL X",
     ),
-    *without_effect(rules.TEXT_ONLY, switches=["--no-mmproj --mmproj-auto", "--mmproj-offload"]),
+    *without_effect(rules.TEXT_ONLY, "--no-mmproj --mmproj-auto", "--mmproj-offload"),
     *refused(
         rules.GENERATION_ONLY,
-        switches=[
-            "--embedding --embeddings $LLAMA_ARG_EMBEDDINGS",
-            "--rerank --reranking $LLAMA_ARG_RERANKING",
-        ],
+        "--embedding --embeddings $LLAMA_ARG_EMBEDDINGS",
+        "--rerank --reranking $LLAMA_ARG_RERANKING",
     ),
     *refused(
         "send reasoning_effort with each request",
-        values=[
-            "--reasoning -rea $LLAMA_ARG_REASONING",
-            "--reasoning-effort $LLAMA_ARG_REASONING_EFFORT",
-        ],
+        "--reasoning -rea $LLAMA_ARG_REASONING X",
+        "--reasoning-effort $LLAMA_ARG_REASONING_EFFORT X",
         unless=["auto", "default"],
     ),
     *refused(
         "send thinking_token_budget with each request",
-        values=["--reasoning-budget $LLAMA_ARG_THINK_BUDGET"],
+        "--reasoning-budget $LLAMA_ARG_THINK_BUDGET X",
         unless=["-1"],
     ),
     *refused(
-        "a reply's reasoning ends with fixed words",
-        values=["--reasoning-budget-message $LLAMA_ARG_THINK_BUDGET_MESSAGE"],
+        "the text that ends over-budget reasoning is fixed",
+        "--reasoning-budget-message $LLAMA_ARG_THINK_BUDGET_MESSAGE X",
     ),
-    *refused("put a proxy in front for that", values=["--api-prefix $LLAMA_ARG_API_PREFIX"]),
+    *refused(rules.USE_A_PROXY, "--api-prefix $LLAMA_ARG_API_PREFIX X"),
     *refused(
         "a server's state cannot be changed or saved over HTTP",
-        values=["--slot-save-path"],
-        switches=["--props $LLAMA_ARG_ENDPOINT_PROPS"],
+        "--slot-save-path X",
+        "--props $LLAMA_ARG_ENDPOINT_PROPS",
     ),
 ]

@@ -1,4 +1,8 @@
-"""The three things that a peer's flag can be. One string holds all spellings of one flag."""
+"""Builds the rows of the peers' tables: each flag is honoured, has no effect, or is refused.
+
+One string holds all the spellings of one flag. For `without_effect` and `refused`, the string ends
+in ` X` if the flag takes a value, as in a usage line.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,19 +10,29 @@ from typing import Any
 from outrider.api.config import MAX_RUNNING_REQUESTS
 from outrider.api.controls import MAX_DRAFT_TOKENS
 from outrider.cli.settings import own
-from outrider.cli.settings.flag import Flag, NoEffect, Others, Outcome, Refusal, Translation
-from outrider.cli.settings.kinds import ANYTHING, SECTION, SWITCH, WHOLE, ValueKind, one_of
+from outrider.cli.settings.flag import (
+    Flag,
+    NoEffect,
+    Others,
+    Outcome,
+    Refusal,
+    Translation,
+    Verdict,
+)
+from outrider.cli.settings.kinds import ANYTHING, SWITCH, WHOLE, ValueKind, json_object, one_of
 
-WHOLE_DEVICE = "a model runs whole on one device, a GPU if there is one"
-PLANNED = "the planner measures what pays"
-SELF_TUNED = "it is chosen for this machine"
+ALREADY_SO = "Outrider already works that way"
+WHOLE_DEVICE = "the whole model runs on one device, which is a GPU if there is one"
+PLANNED = "draft lengths are tuned automatically, from measured speed"
+SELF_TUNED = "Outrider sets this itself"
 OWN_LOGS = "logs go to standard error; see --log-format and --log-requests"
-TEXT_ONLY = "only text is served"
-NO_ADAPTERS = "adapters are not supported; merge them into the model"
-AS_PUBLISHED = "a model runs as its files describe it; change those instead"
-GENERATION_ONLY = "only generation is served"
-ONE_MACHINE = "a model runs on one device; --replicas spreads requests over several"
-LOSSY = "it would change replies, which are always those of plain decoding"
+TEXT_ONLY = "only text is supported, not images or audio"
+NO_ADAPTERS = "LoRA adapters and control vectors are not supported; merge them into the model"
+AS_PUBLISHED = "a model's config cannot be overridden by flags; edit its files instead"
+GENERATION_ONLY = "only text generation is supported, not embeddings or reranking"
+ONE_MACHINE = "a model cannot be split across devices; --replicas runs a copy on each"
+LOSSY = "it would change the output, which is always that of plain decoding"
+USE_A_PROXY = "use a reverse proxy for that"
 
 
 def honoured(
@@ -38,10 +52,10 @@ def by_value(name: str, spellings: str, values: Mapping[str, str]) -> Flag:
     return honoured(spellings, one_of(*values), meaning, lambda word, _: {name: values[word]})
 
 
-def section(spellings: str, prefix: str) -> Flag:
+def section(spellings: str, prefix: str, example: str) -> Flag:
     return Flag(
         spellings=tuple(spellings.split()),
-        kind=SECTION,
+        kind=json_object(example),
         meaning=f"A JSON object with the keys `{prefix}*`",
         translate=lambda _, __: {},
         section=prefix,
@@ -52,7 +66,7 @@ def draft_length(spellings: str) -> Flag:
     def translate(count: int, _: Others) -> Outcome:
         return {"max-draft-tokens": min(count, MAX_DRAFT_TOKENS)}
 
-    meaning = f"`--max-draft-tokens`, up to {MAX_DRAFT_TOKENS}: a ceiling for the planner"
+    meaning = f"`--max-draft-tokens`, up to {MAX_DRAFT_TOKENS}. Fewer are drafted if that is faster"
     return honoured(spellings, WHOLE, meaning, translate)
 
 
@@ -65,49 +79,27 @@ def batch_size(spellings: str) -> Flag:
     )
 
 
-def without_effect(
-    reason: str, *, values: Sequence[str] = (), switches: Sequence[str] = ()
-) -> list[Flag]:
-    """`values` are the flags that take one, and `switches` those that take none."""
-    return [
-        Flag(
-            spellings=spellings,
-            kind=kind,
-            meaning=reason,
-            translate=lambda _, __: NoEffect(reason),
-            verdict="no effect",
-        )
-        for spellings, kind in _listed(values, switches)
-    ]
+def without_effect(reason: str, *usages: str) -> list[Flag]:
+    return [_flag(each, "no effect", reason, lambda _, __: NoEffect(reason)) for each in usages]
 
 
-def refused(
-    reason: str,
-    *,
-    values: Sequence[str] = (),
-    switches: Sequence[str] = (),
-    unless: Sequence[str] = (),
-) -> list[Flag]:
-    """The values in `unless` ask for what happens anyway. So do empty ones, and by default off."""
-    neutral = unless or (["off"] if switches else [])
+def refused(reason: str, *usages: str, unless: Sequence[str] = ()) -> list[Flag]:
+    """Refuse the flags, but not with an empty value or one in `unless`, which by default is off."""
+    harmless = unless or (() if all(each.endswith(" X") for each in usages) else ["off"])
 
     def translate(value: Any, _: Others) -> Outcome:
-        if value in (None, "", []) or any(_equal(value, word) for word in neutral):
-            return NoEffect("that is so already")
+        if value in (None, "", []) or any(_equal(value, word) for word in harmless):
+            return NoEffect(ALREADY_SO)
         return Refusal(reason)
 
     meaning = f"unless {' or '.join(f'`{w}`' for w in unless)}: {reason}" if unless else reason
-    return [
-        Flag(spellings=names, kind=kind, meaning=meaning, translate=translate, verdict="refused")
-        for names, kind in _listed(values, switches)
-    ]
+    return [_flag(each, "refused", meaning, translate) for each in usages]
 
 
-def _listed(
-    values: Sequence[str], switches: Sequence[str]
-) -> list[tuple[tuple[str, ...], ValueKind]]:
-    lists = (values, ANYTHING), (switches, SWITCH)
-    return [(tuple(each.split()), kind) for flags, kind in lists for each in flags]
+def _flag(usage: str, verdict: Verdict, meaning: str, translate: Translation) -> Flag:
+    names = tuple(usage.removesuffix(" X").split())
+    kind = ANYTHING if usage.endswith(" X") else SWITCH
+    return Flag(spellings=names, kind=kind, meaning=meaning, translate=translate, verdict=verdict)
 
 
 def _equal(value: Any, word: str) -> bool:

@@ -8,12 +8,17 @@ from outrider.cli.settings.kinds import COUNT_OR_DEFAULT, SWITCH, TEXT, WHOLE
 _OVERRIDE = "--override-generation-config."
 _STRUCTURED = "--structured-outputs-config."
 _SAMPLING_KEYS = ("temperature", "top-k", "top-p", "min-p", "repetition-penalty")
+_TAKING_TURNS = "requests take turns in the batch, whatever their order or priority"
 
 
 def _tokenizer(name: str, others: Others) -> Outcome:
     if name == others.get("--model"):
-        return NoEffect("that is so already")
-    return Refusal("the tokenizer must lie beside the weights, or in the GGUF file")
+        return NoEffect(rules.ALREADY_SO)
+    return Refusal("the tokenizer is always read from beside the weights, or from the GGUF file")
+
+
+def _scheduling_policy(policy: str, _: Others) -> Outcome:
+    return (NoEffect if policy.lower() == "fcfs" else Refusal)(_TAKING_TURNS)
 
 
 FLAGS: list[Flag] = [
@@ -38,7 +43,7 @@ FLAGS: list[Flag] = [
     honoured(
         "--hf-token -hft", TEXT, "Sets `HF_TOKEN`", lambda key, _: {"$HF_TOKEN": key}, secret=True
     ),
-    rules.section("--override-generation-config", _OVERRIDE),
+    rules.section("--override-generation-config", _OVERRIDE, '{"temperature": 0.7}'),
     *(same_as(name, _OVERRIDE + name.replace("-", "_")) for name in _SAMPLING_KEYS),
     *(same_as(f"{n}-penalty", f"{_OVERRIDE}{n}_penalty") for n in ("presence", "frequency")),
     honoured(
@@ -47,153 +52,143 @@ FLAGS: list[Flag] = [
         "`--max-tokens-limit`, and the default of `--max-tokens`",
         lambda count, _: {"max-tokens-limit": count, "max-tokens": Fallback(count)},
     ),
-    rules.section("--structured-outputs-config", _STRUCTURED),
+    rules.section("--structured-outputs-config", _STRUCTURED, '{"backend": "auto"}'),
     honoured("--tokenizer", TEXT, "Must be the model itself", _tokenizer),
     *without_effect(
         rules.WHOLE_DEVICE,
-        values=[
-            "--swap-space",
-            "--cpu-offload-gb",
-            "--max-cudagraph-capture-size",
-            "--num-gpu-blocks-override",
-            "--kv-cache-memory-bytes",
-            "--attention-backend",
-            "--moe-backend",
-            "--compilation-config -cc -O",
-            "--max-seq-len-to-capture",
-            "--distributed-executor-backend",
-        ],
-        switches=[
-            "--enforce-eager",
-            "--disable-custom-all-reduce",
-            "--enable-expert-parallel -ep",
-            "--enable-sleep-mode",
-            "--disable-cascade-attn",
-            "-O0 -O1 -O2 -O3",
-        ],
+        "--swap-space X",
+        "--cpu-offload-gb X",
+        "--max-cudagraph-capture-size X",
+        "--num-gpu-blocks-override X",
+        "--kv-cache-memory-bytes X",
+        "--attention-backend X",
+        "--moe-backend X",
+        "--compilation-config -cc -O X",
+        "--max-seq-len-to-capture X",
+        "--distributed-executor-backend X",
+        "--enforce-eager",
+        "--disable-custom-all-reduce",
+        "--enable-expert-parallel -ep",
+        "--enable-sleep-mode",
+        "--disable-cascade-attn",
+        "-O0 -O1 -O2 -O3",
     ),
     *without_effect(
         rules.SELF_TUNED,
-        values=[
-            "--max-num-batched-tokens",
-            "--block-size",
-            "--num-scheduler-steps",
-            "--long-prefill-token-threshold",
-            "--api-server-count -asc",
-            "--prefix-caching-hash-algo",
-        ],
-        switches=[
-            "--enable-chunked-prefill",
-            "--async-scheduling",
-            "--use-v2-block-manager",
-            "--disable-frontend-multiprocessing",
-            "--disable-async-output-proc",
-        ],
+        "--max-num-batched-tokens X",
+        "--block-size X",
+        "--num-scheduler-steps X",
+        "--long-prefill-token-threshold X",
+        "--api-server-count -asc X",
+        "--prefix-caching-hash-algo X",
+        "--enable-chunked-prefill",
+        "--async-scheduling",
+        "--use-v2-block-manager",
+        "--disable-frontend-multiprocessing",
+        "--disable-async-output-proc",
     ),
-    *without_effect("keys and values follow the weights' type", values=["--kv-cache-dtype"]),
+    *without_effect("the KV cache's type follows the model's", "--kv-cache-dtype X"),
     *without_effect(
-        "the formats are read from the model's files",
-        values=[
-            "--tool-call-parser",
-            "--reasoning-parser",
-            "--model-impl",
-            "--safetensors-load-strategy",
-            f"{_STRUCTURED}reasoning_parser",
-        ],
-        switches=["--enable-auto-tool-choice", "--enable-reasoning"],
+        "formats and parsers are detected from the model's files",
+        "--tool-call-parser X",
+        "--reasoning-parser X",
+        "--model-impl X",
+        "--safetensors-load-strategy X",
+        f"{_STRUCTURED}reasoning_parser X",
+        "--enable-auto-tool-choice",
+        "--enable-reasoning",
     ),
     *without_effect(
-        "one library enforces all grammars, and JSON has no free whitespace",
-        values=[f"{_STRUCTURED}backend --guided-decoding-backend"],
-        switches=[f"{_STRUCTURED}disable_fallback", f"{_STRUCTURED}disable_any_whitespace"],
+        "structured output always uses llguidance, and JSON has no free whitespace",
+        f"{_STRUCTURED}backend --guided-decoding-backend X",
+        f"{_STRUCTURED}disable_fallback",
+        f"{_STRUCTURED}disable_any_whitespace",
     ),
-    *without_effect(
-        "a model's own code is never run",
-        values=["--code-revision"],
-        switches=["--trust-remote-code"],
-    ),
+    *without_effect("a model's own code is never run", "--code-revision X", "--trust-remote-code"),
     *without_effect(
         rules.OWN_LOGS,
-        values=[
-            "--uvicorn-log-level",
-            "--max-log-len",
-            "--otlp-traces-endpoint",
-            "--disable-access-log-for-endpoints",
-        ],
-        switches=["--disable-log-stats", "--disable-uvicorn-access-log", "--enable-log-outputs"],
+        "--uvicorn-log-level X",
+        "--max-log-len X",
+        "--otlp-traces-endpoint X",
+        "--disable-access-log-for-endpoints X",
+        "--disable-log-stats",
+        "--disable-uvicorn-access-log",
+        "--enable-log-outputs",
     ),
     *without_effect(
-        "replies and routes are always the same",
-        values=[
-            "--root-path",
-            "--max-logprobs",
-            "--allowed-methods",
-            "--allowed-headers",
-            "--per-request-spec-decode-metrics",
-        ],
-        switches=[
-            "--enable-prompt-tokens-details",
-            "--enable-request-id-headers",
-            "--disable-fastapi-docs",
-            "--enable-server-load-tracking",
-        ],
+        "routes and response fields are not configurable",
+        "--root-path X",
+        "--max-logprobs X",
+        "--allowed-methods X",
+        "--allowed-headers X",
+        "--per-request-spec-decode-metrics X",
+        "--enable-prompt-tokens-details",
+        "--enable-request-id-headers",
+        "--disable-fastapi-docs",
+        "--enable-server-load-tracking",
     ),
     *without_effect(
         rules.TEXT_ONLY,
-        values=["--limit-mm-per-prompt", "--mm-processor-kwargs"],
-        switches=["--language-model-only"],
+        "--limit-mm-per-prompt X",
+        "--mm-processor-kwargs X",
+        "--language-model-only",
     ),
     *refused(
         rules.ONE_MACHINE,
-        values=["--tensor-parallel-size -tp", "--pipeline-parallel-size -pp", "--nnodes"],
+        "--tensor-parallel-size -tp X",
+        "--pipeline-parallel-size -pp X",
+        "--nnodes X",
         unless=["1"],
     ),
-    *refused(rules.ONE_MACHINE, values=["--kv-transfer-config"]),
+    *refused(rules.ONE_MACHINE, "--kv-transfer-config X"),
     *refused(
         "download that revision, and give its folder",
-        values=["--revision", "--tokenizer-revision"],
+        "--revision X",
+        "--tokenizer-revision X",
         unless=["main"],
     ),
     *refused(
-        "the format is found from the files",
-        values=["--load-format"],
+        "the format is detected from the files",
+        "--load-format X",
         unless=["auto", "safetensors", "gguf"],
     ),
     *refused(
         "Hugging Face's files and chat templates are always used",
-        values=["--tokenizer-mode", "--config-format"],
+        "--tokenizer-mode X",
+        "--config-format X",
         unless=["auto", "hf", "slow"],
     ),
     *refused(
         "a template gets each message's content as one string",
-        values=["--chat-template-content-format"],
+        "--chat-template-content-format X",
         unless=["auto", "string"],
     ),
     *refused(
         "write additionalProperties: false in each schema",
-        switches=[f"{_STRUCTURED}disable_additional_properties"],
+        f"{_STRUCTURED}disable_additional_properties",
     ),
     *refused(
-        "a grammar begins where reasoning ends", switches=[f"{_STRUCTURED}enable_in_reasoning"]
+        "structured output always begins where reasoning ends", f"{_STRUCTURED}enable_in_reasoning"
     ),
-    *refused(rules.AS_PUBLISHED, values=["--hf-overrides", "--rope-theta"], unless=["{}", "none"]),
+    *refused(rules.AS_PUBLISHED, "--hf-overrides X", "--rope-theta X", unless=["{}", "none"]),
     # In llama.cpp, `none` turns the model's own scaling off.
-    *refused(rules.AS_PUBLISHED, values=["--rope-scaling"], unless=["{}"]),
-    *refused(
-        rules.NO_ADAPTERS, values=["--lora-modules", "--max-loras"], switches=["--enable-lora"]
+    *refused(rules.AS_PUBLISHED, "--rope-scaling X", unless=["{}"]),
+    *refused(rules.NO_ADAPTERS, "--lora-modules X", "--max-loras X", "--enable-lora"),
+    *refused(rules.GENERATION_ONLY, "--task X", "--runner X", unless=["auto", "generate"]),
+    honoured(
+        "--scheduling-policy",
+        TEXT,
+        f"`fcfs` has no effect, and others are refused: {_TAKING_TURNS}",
+        _scheduling_policy,
     ),
-    *refused(rules.GENERATION_ONLY, values=["--task", "--runner"], unless=["auto", "generate"]),
-    *refused("requests take turns", values=["--scheduling-policy"], unless=["fcfs"]),
     *refused(
         "send chat_template_kwargs with each request",
-        values=[
-            (
-                "--default-chat-template-kwargs --chat-template-kwargs "
-                "$LLAMA_CHAT_TEMPLATE_KWARGS $LLAMA_ARG_CHAT_TEMPLATE_KWARGS"
-            )
-        ],
+        (
+            "--default-chat-template-kwargs --chat-template-kwargs "
+            "$LLAMA_CHAT_TEMPLATE_KWARGS $LLAMA_ARG_CHAT_TEMPLATE_KWARGS X"
+        ),
         unless=["{}"],
     ),
-    *refused("put a proxy in front for that", values=["--ssl-ca-certs", "--middleware"]),
-    *refused("put a proxy in front for that", values=["--ssl-cert-reqs"], unless=["0"]),
+    *refused(rules.USE_A_PROXY, "--ssl-ca-certs X", "--middleware X"),
+    *refused(rules.USE_A_PROXY, "--ssl-cert-reqs X", unless=["0"]),
 ]

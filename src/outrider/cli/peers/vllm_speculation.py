@@ -15,6 +15,7 @@ from outrider.cli.settings.flag import (
 from outrider.cli.settings.kinds import TABLE, TEXT
 
 KEY = "--speculative-config."
+EXAMPLE = '{"model": "owner/name", "num_speculative_tokens": 5}'
 _SCHEDULER = "--scheduler-cls"
 
 _LOOKUP_METHODS = ("ngram", "[ngram]", "ngram_gpu", "suffix")
@@ -51,36 +52,36 @@ def _scheduler(name: str, _: Others) -> Outcome:
     if _is_adaptive(name):
         return {}
     if name.startswith("vllm.") and name.endswith((".Scheduler", ".AsyncScheduler")):
-        return NoEffect("there is one scheduler")
+        return NoEffect("Outrider has only one scheduler")
     return Refusal("vLLM's classes cannot be loaded")
 
 
 FLAGS: list[Flag] = [
-    rules.section("--speculative-config -sc", KEY),
+    rules.section("--speculative-config -sc", KEY, EXAMPLE),
     honoured(
         f"{KEY}model --spec-model --speculative-model",
         TEXT,
-        "`--draft`, whose kind is read from its files. `[ngram]` is lookup alone",
+        "`--draft`, whose kind is read from its files. `[ngram]` is prompt lookup alone",
         _model,
     ),
     honoured(
         f"{KEY}method --spec-method",
         TEXT,
-        "`ngram`, `ngram_gpu` and `suffix` are lookup alone. `draft_model`, `eagle3`, `dflash` and "
-        "any `mtp` are a `--draft-kind`. Others are refused",
+        "`ngram`, `ngram_gpu` and `suffix` are prompt lookup alone. `draft_model`, "
+        "`eagle3`, `dflash` and any `mtp` are a `--draft-kind`. Others are refused",
         translate_method,
     ),
     rules.draft_length(f"{KEY}num_speculative_tokens --spec-tokens --num-speculative-tokens"),
     honoured(
         f"{KEY}num_speculative_tokens_per_batch_size",
         TABLE,
-        "`--draft-schedule`. Beside `AdaptiveKScheduler`, its longest length holds for every batch",
+        "`--draft-schedule`. With `AdaptiveKScheduler`, its longest length applies to every batch",
         _schedule,
     ),
     honoured(
         _SCHEDULER,
         TEXT,
-        "`AdaptiveKScheduler` is what the planner does. Classes that are not vLLM's are refused",
+        "Accepts `AdaptiveKScheduler`, as lengths already adapt, and vLLM's default schedulers",
         _scheduler,
     ),
     honoured(
@@ -89,95 +90,83 @@ FLAGS: list[Flag] = [
         "0 is `--no-reply-memory`",
         lambda size, _: {"reply-memory": size != "0"},
     ),
-    *without_effect("no cached block is ever dropped", switches=[f"{KEY}disable_eagle_block_drop"]),
     *without_effect(
-        "lookup weighs matches of every length",
-        values=[
-            f"{KEY}prompt_lookup_max --ngram-prompt-lookup-max",
-            f"{KEY}prompt_lookup_min --ngram-prompt-lookup-min",
-            f"{KEY}suffix_decoding_max_tree_depth",
-            f"{KEY}suffix_decoding_max_spec_factor",
-            f"{KEY}suffix_decoding_min_token_prob",
-        ],
+        "a prefix cache hit never drops its last block", f"{KEY}disable_eagle_block_drop"
+    ),
+    *without_effect(
+        "prompt lookup tries n-grams of every length",
+        f"{KEY}prompt_lookup_max --ngram-prompt-lookup-max X",
+        f"{KEY}prompt_lookup_min --ngram-prompt-lookup-min X",
+        f"{KEY}suffix_decoding_max_tree_depth X",
+        f"{KEY}suffix_decoding_max_spec_factor X",
+        f"{KEY}suffix_decoding_min_token_prob X",
     ),
     *without_effect(
         rules.PLANNED,
-        values=[
-            f"{KEY}disable_by_batch_size --speculative-disable-by-batch-size",
-            f"{KEY}speculative_token_tree",
-        ],
-        switches=[f"{KEY}enable_adaptive_verification"],
+        f"{KEY}disable_by_batch_size --speculative-disable-by-batch-size X",
+        f"{KEY}speculative_token_tree X",
+        f"{KEY}enable_adaptive_verification",
     ),
     *without_effect(
-        "a draft draws with the target's noise, and replies are exact",
-        values=[f"{KEY}draft_sample_method"],
-        switches=[f"{KEY}disable_logprobs --disable-logprobs-during-spec-decoding"],
+        "speculation never changes the sampled tokens or their logprobs",
+        f"{KEY}draft_sample_method X",
+        f"{KEY}disable_logprobs --disable-logprobs-during-spec-decoding",
     ),
     *without_effect(
-        "not needed: a draft's kernels, types and context are chosen for it",
-        values=[
-            f"{KEY}attention_backend",
-            f"{KEY}moe_backend",
-            f"{KEY}kv_cache_dtype",
-            f"{KEY}draft_lm_head_quantization",
-            f"{KEY}quantization --speculative-model-quantization",
-            f"{KEY}max_model_len --speculative-max-model-len",
-            f"{KEY}code_revision",
-            f"{KEY}draft_load_config",
-        ],
-        switches=[
-            f"{KEY}enforce_eager",
-            f"{KEY}disable_padded_drafter_batch",
-            f"{KEY}parallel_drafting",
-            f"{KEY}draft_enable_eplb",
-            f"{KEY}use_local_argmax_reduction",
-            f"{KEY}index_share_for_mtp_iteration",
-            f"{KEY}disable_mqa_scorer --speculative-disable-mqa-scorer",
-        ],
+        "the draft's kernels, types and context length are chosen automatically",
+        f"{KEY}attention_backend X",
+        f"{KEY}moe_backend X",
+        f"{KEY}kv_cache_dtype X",
+        f"{KEY}draft_lm_head_quantization X",
+        f"{KEY}quantization --speculative-model-quantization X",
+        f"{KEY}max_model_len --speculative-max-model-len X",
+        f"{KEY}code_revision X",
+        f"{KEY}draft_load_config X",
+        f"{KEY}enforce_eager",
+        f"{KEY}disable_padded_drafter_batch",
+        f"{KEY}parallel_drafting",
+        f"{KEY}draft_enable_eplb",
+        f"{KEY}use_local_argmax_reduction",
+        f"{KEY}index_share_for_mtp_iteration",
+        f"{KEY}disable_mqa_scorer --speculative-disable-mqa-scorer",
     ),
     *refused(
         rules.LOSSY,
-        values=[f"{KEY}rejection_sample_method"],
+        f"{KEY}rejection_sample_method X",
         unless=["standard", "block", "strict", "probabilistic"],
     ),
     *refused(
         rules.LOSSY,
-        values=[f"{KEY}acceptance_method --spec-decoding-acceptance-method"],
+        f"{KEY}acceptance_method --spec-decoding-acceptance-method X",
         unless=["rejection_sampler"],
     ),
     *refused(
         rules.LOSSY,
-        values=[
-            f"{KEY}synthetic_acceptance_rates",
-            f"{KEY}synthetic_acceptance_length",
-            f"{KEY}fly_window_size",
-            f"{KEY}fly_entropy_threshold",
-            f"{KEY}fly_entropy_top_k",
-            f"{KEY}posterior_threshold --typical-acceptance-sampler-posterior-threshold",
-            f"{KEY}posterior_alpha --typical-acceptance-sampler-posterior-alpha",
-        ],
+        f"{KEY}synthetic_acceptance_rates X",
+        f"{KEY}synthetic_acceptance_length X",
+        f"{KEY}fly_window_size X",
+        f"{KEY}fly_entropy_threshold X",
+        f"{KEY}fly_entropy_top_k X",
+        f"{KEY}posterior_threshold --typical-acceptance-sampler-posterior-threshold X",
+        f"{KEY}posterior_alpha --typical-acceptance-sampler-posterior-alpha X",
     ),
     *refused(
         rules.ONE_MACHINE,
-        values=[
-            (
-                f"{KEY}draft_tensor_parallel_size "
-                "--speculative-draft-tensor-parallel-size -spec-draft-tp"
-            ),
-            f"{KEY}draft_decode_context_parallel_size",
-        ],
+        (
+            f"{KEY}draft_tensor_parallel_size "
+            "--speculative-draft-tensor-parallel-size -spec-draft-tp X"
+        ),
+        f"{KEY}draft_decode_context_parallel_size X",
         unless=["1"],
     ),
-    *refused(rules.ONE_MACHINE, switches=[f"{KEY}prefill_context_kv_only"]),
-    *refused("give the draft's own folder as its model", values=[f"{KEY}subfolder"]),
-    *refused(
-        "give the draft's own folder as its model", values=[f"{KEY}revision"], unless=["main"]
-    ),
-    *refused(
-        "a draft must have the target's vocabulary", switches=[f"{KEY}use_heterogeneous_vocab"]
-    ),
+    *refused(rules.ONE_MACHINE, f"{KEY}prefill_context_kv_only"),
+    *refused("give the draft's own folder as its model", f"{KEY}subfolder X"),
+    *refused("give the draft's own folder as its model", f"{KEY}revision X", unless=["main"]),
+    *refused("a draft must have the target's vocabulary", f"{KEY}use_heterogeneous_vocab"),
     *refused(
         "it belongs to a method that is not supported",
-        values=[f"{KEY}dspark_draft_topk", f"{KEY}xpress_topc", f"{KEY}speculator_options"],
+        f"{KEY}dspark_draft_topk X",
+        f"{KEY}xpress_topc X",
+        f"{KEY}speculator_options X",
     ),
 ]

@@ -77,7 +77,9 @@ class Settings:
 
     def config(self) -> Config:
         if not self.get("model"):
-            raise ConfigError("no model is named; give a hub id, a folder or a GGUF file as MODEL")
+            raise ConfigError(
+                "no model is named; give a Hugging Face id, a folder or a GGUF file as MODEL"
+            )
         of_peers = {
             name.replace("-", "_"): self.get(name)
             for name in ("repeat-last-n", "samplers", "seed")

@@ -144,24 +144,19 @@ def _joined(raw: Raw) -> str:
     return ",".join(text.removesuffix(".0") for text in _texts(raw))
 
 
-def _section(raw: Raw) -> dict[str, Any]:
-    try:
-        content = parse_json(unquoted(raw)) if isinstance(raw, str) else raw
-    except (ValueError, RecursionError):
-        content = None
-    if not isinstance(content, dict):
-        raise ValueError(f"a JSON object, which in a shell is written '{_mended(shown(raw))}'")
-    return content
+def json_object(example: str) -> ValueKind:
+    """Make the kind of a flag that holds a JSON object, such as `example`."""
 
+    def read(raw: Raw) -> dict[str, Any]:
+        try:
+            content = parse_json(unquoted(raw)) if isinstance(raw, str) else raw
+        except (ValueError, RecursionError):
+            content = None
+        if not isinstance(content, dict):
+            raise ValueError(f"a JSON object, in single quotes in a shell, like '{example}'")
+        return content
 
-def _mended(text: str) -> str:
-    """Our best guess at the object that a shell has mangled."""
-    bare = re.sub(r"""["'\\]""", "", text)
-    entries = []
-    for key, value in re.findall(r"(\w+)\s*:\s*(\[.*\]|[^,}]+)", bare):
-        is_literal = re.fullmatch(r"[\d.\[\], -]+|true|false|null", word := value.strip().lower())
-        entries.append(f'"{key}": {word if is_literal else json.dumps(value.strip())}')
-    return f"{{{', '.join(entries)}}}" if entries else '{"key": "value"}'
+    return ValueKind(read)
 
 
 TEXT = ValueKind(_text)
@@ -171,7 +166,6 @@ NUMBER = ValueKind(_number)
 SWITCH = ValueKind(_truth, words="none")
 FLOAT_TYPE = ValueKind(_float_type)
 TABLE = ValueKind(_table)
-SECTION = ValueKind(_section)
 NAMES = ValueKind(_entries, words="several")
 KEYS = ValueKind(_entries, words="several", adds_up=True)
 TEXTS = ValueKind(_texts, adds_up=True)

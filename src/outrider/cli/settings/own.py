@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from outrider.api.config import BackendName, Config, DraftKind, Quantization, SpeculationMode
 from outrider.api.controls import CodeMode, DraftLengths, PlannerControls
@@ -65,7 +65,7 @@ def _device(names: str, _: Others) -> Outcome:
     """vLLM and llama.cpp have this flag too, and the second takes a list."""
     name = names.partition(",")[0].strip().lower()
     if re.fullmatch(r"(vulkan|rocm|sycl|metal|mtl)\d*", name):
-        return NoEffect("only CUDA's GPUs are used")
+        return NoEffect("the only GPUs that Outrider uses are CUDA ones")
     if name == "none":
         return {"backend": "cpu"}
     return {"device": None if name == "auto" else re.sub(r"^cuda(?=\d)", "cuda:", name)}
@@ -89,47 +89,48 @@ def _generation_config(mode: str, _: Others) -> Outcome:
 
 
 def _choice(name: str, choices: object, help: str, stored_as: str | None = None) -> Setting:
-    words = get_args(choices) if not isinstance(choices, tuple) else choices
+    words = get_args(choices)
     return Setting(name, kinds.one_of(*words), f"{{{','.join(words)}}}", help, stored_as)
 
 
 def _switch(name: str, help: str) -> Setting:
+    """Describe a switch. One that is on by default is shown, and explained, as `--no-NAME`."""
     return Setting(name, SWITCH, None, help)
 
 
 SOURCES = (
     Setting("config", TEXT, "FILE", "a YAML or JSON file whose keys are these flags' names"),
-    _switch("dry-run", "print the settings and where each came from, and do nothing else"),
+    _switch("dry-run", "print each setting and where it came from, and exit"),
 )
 
 MODEL = (
-    Setting("model", TEXT, "MODEL", "the same as MODEL"),
+    Setting("model", TEXT, "MODEL", "the same as the MODEL argument"),
     _choice(
         "quantization",
         Quantization,
-        "what float weights become (default: q8_0; a GGUF file runs as stored)",
+        "quantize float weights to this type (default: q8_0; a GGUF file runs as stored)",
     ),
     Setting(
         "max-model-len",
         COUNT_OR_DEFAULT,
         "N",
-        "the longest prompt plus reply, in tokens (default: the longest that fits)",
+        "the context length: prompt plus reply, in tokens (default: the longest that fits)",
     ),
     Setting(
         "chat-template",
         TEXT,
         "FILE",
-        "a Jinja template in place of the model's own",
+        "a Jinja chat template to use instead of the model's",
         translate=_chat_template,
     ),
     Setting(
         "generation-config",
         TEXT,
         "{auto,none}",
-        "apply the model's own sampling settings (auto, the default), or set them aside",
+        "auto uses the sampling defaults in the model's files, and none ignores them",
         translate=_generation_config,
     ),
-    _switch("prefix-cache", "compute every prompt in full, even if it begins like an earlier one"),
+    _switch("prefix-cache", "turn off prefix caching: never reuse an earlier prompt's KV cache"),
 )
 
 SPECULATION = (
@@ -138,39 +139,40 @@ SPECULATION = (
         TEXT,
         "MODEL",
         "a smaller model with the same vocabulary, or an EAGLE-3, DFlash or DFlash2 head; "
-        "auto picks a known model, and none leaves out a model's own MTP layer",
+        "auto picks a known draft model, and none turns off the model's own MTP layer",
     ),
     _choice("draft-kind", DraftKind, "refuse to start unless the draft is of this kind"),
     _choice(
         "speculation",
         SpeculationMode,
-        "verify the drafts that pay (auto, the default), all of them (fixed) or none (off)",
+        "auto drafts only as many tokens as save time, fixed always drafts --max-draft-tokens, "
+        "and off never drafts",
     ),
     Setting(
         "max-draft-tokens",
         WHOLE,
         "N",
-        "the most drafts for a request in one step "
-        "(default: 15; when fixed, a head's own number or else 4)",
+        "the most draft tokens for a request in one step "
+        "(default: 15; with --speculation fixed, a head's own number or else 4)",
     ),
-    _switch("lookup", "do not draft by copying from earlier text"),
-    _switch("reply-memory", "do not draft by copying from earlier replies"),
+    _switch("lookup", "turn off prompt lookup, which drafts by copying n-grams from earlier text"),
+    _switch("reply-memory", "keep prompt lookup from copying the replies to earlier requests"),
     Setting(
         "drafter", kinds.TEXTS, "MODULE:CLASS", "a drafter of your own; may be repeated", "drafters"
     ),
-    _switch("strict-drafters", "fail a request when a drafter fails"),
+    _switch("strict-drafters", "fail the request if a drafter fails, instead of going on without"),
 )
 
 BACKEND = (
     _choice(
         "backend",
         BackendName,
-        "our own CPU kernels, or PyTorch and Triton (default: torch if there is a GPU for it)",
+        "the built-in CPU kernels, or PyTorch and Triton (default: torch if a GPU is usable)",
     ),
     Setting(
-        "device", TEXT, "NAME", "cpu, cuda or like cuda:1; implies the back end", translate=_device
+        "device", TEXT, "NAME", "cpu, cuda or cuda:N; also picks the back end", translate=_device
     ),
-    Setting("threads", COUNT_OR_DEFAULT, "N", "for the CPU (default: the cores that it may use)"),
+    Setting("threads", COUNT_OR_DEFAULT, "N", "CPU threads (default: the usable physical cores)"),
     Setting(
         "instruction-set",
         TEXT,
@@ -182,52 +184,51 @@ BACKEND = (
         "dtype",
         kinds.FLOAT_TYPE,
         "TYPE",
-        "bfloat16 (a GPU's default), float16, or float32, which on the CPU is --quantization none",
+        "bfloat16 (a GPU's default), float16 or float32; on the CPU, float32 means "
+        "--quantization none",
     ),
-    Setting(
-        "gpu-memory-utilization",
-        NUMBER,
-        "X",
-        f"the share of the GPU's memory to take (default: {Config.gpu_memory_utilization})",
-    ),
+    Setting("gpu-memory-utilization", NUMBER, "X", "the fraction of the GPU's memory to use"),
 )
 
 CONTROLS = (
-    Setting("step-costs", TABLE, "TABLE", "rows:ms in place of measuring, like 2:29.7,3:33.1"),
+    Setting("step-costs", TABLE, "TABLE", "fixed step times, as TOKENS:MS, like 2:29.7,3:33.1"),
     Setting(
         "expert-costs",
         TABLE,
         "BASE,E,U",
-        "starting ms for a step, for each expert touched and for each row, like 27,0.6,0.5",
+        "for a mixture of experts, first estimates of the ms that a step, each active expert "
+        "and each token take, like 27,0.6,0.5",
     ),
     Setting(
         "draft-schedule",
         TABLE,
         "RANGES",
-        "the most drafts by batch size, like 1:7,2-4:5 or [[1,1,7],[2,4,5]]",
+        "the most draft tokens by batch size, like 1:7,2-4:5 or [[1,1,7],[2,4,5]]",
         "schedule",
     ),
-    _choice(
-        "draft-lengths",
-        DraftLengths,
-        "a length for each request (the default), or one for the batch",
-        "lengths",
-    ),
+    _choice("draft-lengths", DraftLengths, "choose a draft length per request or batch", "lengths"),
     _choice(
         "code-mode",
         CodeMode,
-        "separate rates for code: by request (the default), when the batch agrees, or never",
+        "track acceptance in code apart from prose: for each request, only while the whole "
+        "batch is in one or the other (gated), or never",
     ),
-    Setting("min-survival", NUMBER, "X", "never verify a draft less likely than X"),
+    Setting("min-survival", NUMBER, "X", "skip draft tokens whose chance of acceptance is below X"),
     Setting(
         "explore-every",
         WHOLE,
         "N",
-        "leave every Nth step uncut, or none for 0 (default: about 1%% of the time)",
+        "verify whole drafts in every Nth step, to keep measuring acceptance; 0 never does "
+        "(default: about 1%% of the time)",
     ),
-    Setting("length-file", TEXT, "FILE", "may say 'force N', and change at any time"),
-    Setting("cut-file", TEXT, "FILE", "may say 'tau X' or 'live N', and change at any time"),
-    Setting("plan-log", TEXT, "FILE", "append predictions and outcomes as JSON lines", "log_file"),
+    Setting("length-file", TEXT, "FILE", "read at every step; 'force N' drafts N tokens"),
+    Setting(
+        "cut-file",
+        TEXT,
+        "FILE",
+        "read at every step; 'tau X' sets --min-survival, and 'live N' verifies at most N tokens",
+    ),
+    Setting("plan-log", TEXT, "FILE", "append the planner's decisions as JSON lines", "log_file"),
 )
 
 SERVER = (
@@ -235,18 +236,13 @@ SERVER = (
         "served-model-name",
         kinds.NAMES,
         "NAME",
-        "what replies, /v1/models and metrics call the model (default: MODEL)",
+        "the model's name in responses, /v1/models and metrics (default: MODEL)",
         "served_model_names",
     ),
-    Setting("host", TEXT, "HOST", f"default: {ServerSettings.host}"),
-    Setting("port", WHOLE, "PORT", f"default: {ServerSettings.port}"),
-    _switch("page", "do not serve the page at /, with its chat, race and charts"),
-    Setting(
-        "shutdown-timeout",
-        WHOLE,
-        "SECONDS",
-        f"how long replies get after SIGTERM (default: {ServerSettings.shutdown_timeout})",
-    ),
+    Setting("host", TEXT, "HOST", "the address to listen on"),
+    Setting("port", WHOLE, "PORT", "the port to listen on"),
+    _switch("page", "turn off the web page at /"),
+    Setting("shutdown-timeout", WHOLE, "SECONDS", "how long requests may run on after SIGTERM"),
 )
 
 ACCESS = (
@@ -254,39 +250,28 @@ ACCESS = (
         "api-key",
         kinds.KEYS,
         "KEY",
-        "require this key; each of several has its own caches",
+        "require this API key; may be repeated, and keys never share a prefix cache",
         "api_keys",
     ),
     Setting(
         "allowed-origins",
         kinds.ORIGINS,
         "ORIGINS",
-        "let pages from these call the server, like https://a.example,https://b.example or *",
+        "the origins that CORS allows, like https://a.example,https://b.example or *",
     ),
-    _switch("allow-credentials", "let those pages send cookies"),
+    _switch("allow-credentials", "let those origins send cookies"),
     Setting("ssl-certfile", TEXT, "FILE", "serve HTTPS with this PEM certificate"),
-    Setting("ssl-keyfile", TEXT, "FILE", "its key, unless that is in the same file"),
+    Setting("ssl-keyfile", TEXT, "FILE", "the certificate's private key, if in another file"),
 )
 
 CAPACITY = (
-    Setting(
-        "max-running-requests",
-        WHOLE,
-        "N",
-        f"the most replies in one batch (default: {Config.max_running_requests})",
-    ),
-    Setting(
-        "max-queued-requests",
-        WHOLE,
-        "N",
-        "the replies that may wait beyond those, before a 429 "
-        f"(default: {ServerSettings.max_queued_requests})",
-    ),
+    Setting("max-running-requests", WHOLE, "N", "the largest batch for continuous batching"),
+    Setting("max-queued-requests", WHOLE, "N", "how many more requests may wait, before a 429"),
     Setting(
         "kv-cache-tokens",
         COUNT_OR_DEFAULT,
         "N",
-        "the size of the pool of keys and values (default: from the memory limit)",
+        "the size of the KV cache that all requests share (default: from the available memory)",
     ),
     Setting(
         "max-tokens-limit",
@@ -295,38 +280,38 @@ CAPACITY = (
         "end every reply after N tokens, even if its request asks for more",
     ),
     Setting("replicas", WHOLE, "N", "run N replicas on Ray Serve, behind this one endpoint"),
-    Setting("ray-address", TEXT, "ADDRESS", "the Ray cluster for them (default: a new local one)"),
+    Setting("ray-address", TEXT, "ADDRESS", "the Ray cluster to use (default: a new local one)"),
 )
 
 LOGS = (
-    _choice("log-format", ("text", "json"), "default: text"),
+    _choice("log-format", Literal["text", "json"], "plain lines, or one JSON object a line"),
     _switch("log-requests", "log a line for each request, without its text"),
-    _switch("log-prompts", "the same, with its prompt"),
+    _switch("log-prompts", "log a line for each request, with its prompt"),
 )
 
 REQUEST_DEFAULTS = (
-    Setting("max-tokens", COUNT_OR_DEFAULT, "N", "the longest reply"),
+    Setting("max-tokens", COUNT_OR_DEFAULT, "N", "the most tokens to generate"),
     Setting("temperature", NUMBER, "T", "0 is greedy"),
     Setting("top-k", WHOLE, "K", "sample from the K likeliest tokens"),
     Setting("top-p", NUMBER, "P", "sample from the likeliest tokens that add up to P"),
     Setting("min-p", NUMBER, "P", "drop tokens below P times the likeliest"),
     Setting("repetition-penalty", NUMBER, "X", "above 1 discourages repeats"),
-    Setting("presence-penalty", NUMBER, "X", "above 0 discourages tokens that the reply holds"),
-    Setting("frequency-penalty", NUMBER, "X", "the same, for each time that it holds them"),
+    Setting("presence-penalty", NUMBER, "X", "above 0 discourages tokens already in the reply"),
+    Setting("frequency-penalty", NUMBER, "X", "the same, once for each time that they appear"),
 )
 
-# By their titles in --help, in its order.
-_COMMON = {"speculation, which is on by default": SPECULATION, "model": MODEL, "hardware": BACKEND}
+# The keys are the headings of --help, in its order.
+_COMMON = {"speculative decoding (on by default)": SPECULATION, "model": MODEL, "hardware": BACKEND}
 _RARE = {
-    "planner controls, none of which is needed": CONTROLS,
-    f"other sources, beside {VARIABLE_PREFIX}* variables": SOURCES,
+    f"other sources of settings (each flag is also an {VARIABLE_PREFIX}* variable)": SOURCES,
+    "planner overrides (optional: draft lengths are tuned automatically)": CONTROLS,
 }
 _SERVING = {
     "server": SERVER,
     "access": ACCESS,
-    "capacity": CAPACITY,
+    "batching and KV cache": CAPACITY,
     "logs": LOGS,
-    "for requests that do not say (default: the model's own)": REQUEST_DEFAULTS,
+    "sampling defaults (a request's own values win; default: the model's)": REQUEST_DEFAULTS,
 }
 MODEL_GROUPS = _COMMON | _RARE
 SERVE_GROUPS = _COMMON | _SERVING | _RARE

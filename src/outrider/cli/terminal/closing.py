@@ -14,11 +14,11 @@ def closing_line(reply: Completion, legend: Legend) -> list[Phrase]:
     phrases = [Phrase(f"[{_speed(reply.stats)}", DIM)]
     for place, (drafter, count) in enumerate(speculation.by_drafter.items()):
         phrases += [
-            Phrase(", " if place else "; drafts kept: ", DIM),
+            Phrase(", " if place else "; draft tokens accepted: ", DIM),
             legend.sample(drafter),
             Phrase(f" {count.accepted}/{count.drafted}", DIM),
         ]
-    cut_off = "; cut off by the length limit" if reply.finish_reason == "length" else ""
+    cut_off = "; stopped at the token limit" if reply.finish_reason == "length" else ""
     return [*phrases, Phrase(f"{_why_idle(speculation)}{cut_off}]", DIM)]
 
 
@@ -40,7 +40,7 @@ def _why_idle(stats: SpeculationStats) -> str:
     if 2 * idle <= stats.steps or (stats.by_drafter and stats.estimated_gain >= _VISIBLE_GAIN):
         return ""
     commonest = REASONS_IN_WORDS[next(iter(stats.stood_down))]
-    return f"; no drafts in {idle} of {stats.steps} steps: {commonest}"
+    return f"; not drafting in {idle} of {stats.steps} steps: {commonest}"
 
 
 def _counted(tokens: int) -> str:
