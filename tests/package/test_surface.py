@@ -12,7 +12,7 @@ def today(target):
 
 
 def entries(text):
-    """Each line, after the lines that it is indented under."""
+    """Return the set of lines, each prefixed with the lines that it is indented under."""
     found, above = set(), []
     for line in filter(None, text.splitlines()):
         depth = (len(line) - len(line.lstrip())) // len(INDENT)
@@ -26,7 +26,7 @@ def test_nothing_public_has_gone_or_changed(today):
     assert not lost, "\n".join(["Users rely on these, so keep them working:", *lost])
 
 
-def test_nothing_becomes_public_unnoticed(today):
+def test_all_that_the_docs_show_is_pinned(today):
     new = sorted(entries(today) - entries(LISTING.read_text()))
     advice = "If these are meant to stay for good, run python -m tests.package.surface:"
     assert not new, "\n".join([advice, *new])
