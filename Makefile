@@ -9,8 +9,9 @@ models = "$(MODEL)" $(if $(DRAFT),--draft "$(DRAFT)")
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # A marker's tests, without the time that it takes to import the files that have none.
 marked = -m $(1) -o testpaths="$(shell grep -rlw --include='test_*.py' mark.$(1) tests | sort)"
-# The tests' references for draft heads. Their pins clash with ours, so no extra can name them.
-REFERENCES := dflash==0.1.0 speculators==0.9.0
+# The tests' references for draft heads and chat templates. They are installed without their
+# dependencies, which clash with ours, so no extra can name them.
+REFERENCES := dflash==0.1.0 speculators==0.9.0 trl==1.20.0
 # For deploy-check, from conda-forge. docs/contributing.md lists what else it needs.
 RIGS := $(abspath $(VENV))/rigs
 RIG_PACKAGES := kubernetes-server kubernetes-client kubernetes-helm etcd docker-compose prometheus
@@ -72,7 +73,7 @@ test-cluster: $(VENV)/.references $(VENV)/.installed-ray ## Replicas on Ray clus
 	$(BIN)/pytest -m cluster tests/cluster $(ARGS)
 
 test-generic: $(VENV)/.references ## The kernels, as on a processor with no vector extensions
-	NUMBA_CPU_NAME=generic $(PYTEST) tests/jit tests/backends/cpu tests/engine/test_exactness.py $(ARGS)
+	OUTRIDER_INSTRUCTION_SET=portable $(PYTEST) tests/jit tests/backends/cpu tests/engine/test_exactness.py $(ARGS)
 
 test-absent: $(VENV)/.references ## What can be checked of the instruction sets that are not here
 	$(BIN)/pytest --numprocesses 2 $(call marked,absent_set) $(ARGS)

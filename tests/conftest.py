@@ -12,6 +12,7 @@ import transformers
 from huggingface_hub import constants
 
 from outrider.cli.main import main
+from outrider.jit import instruction_sets
 from outrider.structured_output import constraint
 from tests.support.checkpoints import write_folder
 from tests.support.fake_hub import FakeHub
@@ -19,6 +20,9 @@ from tests.support.fake_hub import FakeHub
 transformers.logging.disable_progress_bar()
 # Here and in every child, a GPU is used only by a test that asks for one.
 os.environ["OUTRIDER_AUTO_GPU"] = "0"
+# `make test-generic` runs as on a processor with no vector extensions.
+if os.environ.get("OUTRIDER_INSTRUCTION_SET") == "portable":
+    instruction_sets.host_features = frozenset
 # A shell's background job ignores Ctrl-C, and so would the children that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # A grammar's late answer drops a draft, and no count of drafts may depend on a busy machine.
