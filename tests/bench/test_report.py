@@ -245,7 +245,7 @@ def test_bars_are_to_scale_in_any_encoding(result, encoding, block):
     text = report_text(report_of(replace(result, workload="日本\x1b[2J\udcff")), encoding)
     assert [line.count(block) for line in text.splitlines() if block in line] == [14, 29, 22, 36]
     assert b"\x1b" not in text.encode(encoding)
-    assert "Prompt lookup took 0.12%" in text
+    assert "N-gram lookup took 0.12%" in text
 
 
 def test_the_svg_shows_names_as_text(result):

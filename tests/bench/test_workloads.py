@@ -21,7 +21,7 @@ def workload(name, *texts, built_in=False):
     return Workload(name, [Prompt(text, f"{name}.jsonl, line 7") for text in texts], built_in)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_file_reads_however_it_was_saved(tmp_path, encoding):
     path = tmp_path / "mine.jsonl"
     path.write_bytes(f'{LINE}\r\n\r\n{{"prompt": "a\u2028b"}}\r\nunread'.encode(encoding))

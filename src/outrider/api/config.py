@@ -7,10 +7,10 @@ from numbers import Real
 from typing import Any, Literal, get_args
 
 from outrider.api.controls import MAX_DRAFT_TOKENS, PlannerControls
-from outrider.api.errors import ConfigError, RequestError, check_choice, check_count
+from outrider.api.errors import ConfigError, RequestError, check_choice, check_count, refuse
 from outrider.api.sampling_settings import resolve
 
-# The KV cache is handed out in pages of this many tokens.
+# The KV cache is allocated in pages (vLLM's blocks) of this many tokens.
 PAGE_TOKENS = 16
 Quantization = Literal["q8_0", "q4_0", "none"]
 BackendName = Literal["cpu", "torch"]
@@ -22,11 +22,29 @@ GenerationConfigMode = Literal["auto", "none"]
 MAX_THREADS = 1024
 MAX_RUNNING_REQUESTS = 256
 _DEVICE = re.compile(r"cpu|cuda(:?\d{1,4})?", re.IGNORECASE)
+_OPTIONAL_CHOICES = {"quantization": Quantization, "backend": BackendName, "dtype": FloatType}
+_OPTIONAL_COUNTS = {
+    "max_draft_tokens": (0, MAX_DRAFT_TOKENS),
+    "threads": (1, MAX_THREADS),
+    "max_model_len": (2, 2**31 - 1),
+    "max_tokens_limit": (1, 2**31 - 1),
+    "kv_cache_tokens": (PAGE_TOKENS, 2**31 - 1),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """A setting left at None is chosen from the model and the machine."""
+    """Says which model to run, and how. A field left at None is chosen automatically, or is off.
+
+    Most fields are the flag of the same name, which `outrider serve --help` describes.
+
+    Attributes:
+        sampling_defaults: Sampling settings for requests that lack them. They beat the model's.
+        sampling_fallbacks: Sampling settings that apply only if the model has none either.
+        seed_of_seeds: Seeds the generator that picks seeds for requests without one, as in vLLM.
+        max_tokens_if_unlimited: The `max_tokens` of requests that ask for no limit.
+        max_step_rows: The most tokens in one forward pass: vLLM's `max_num_batched_tokens`.
+    """
 
     model: str
     served_model_names: Sequence[str] = ()
@@ -45,10 +63,10 @@ class Config:
     chat_template: str | None = None
     generation_config: GenerationConfigMode = "auto"
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
-    sampling_fallbacks: Mapping[str, Any] = field(default_factory=dict)  # The model's beat these.
-    seed_of_seeds: int | None = None  # Fixes the seeds that requests without one are dealt.
+    sampling_fallbacks: Mapping[str, Any] = field(default_factory=dict)
+    seed_of_seeds: int | None = None
     max_tokens_limit: int | None = None
-    max_tokens_if_unlimited: int | None = None  # For requests that ask for no limit.
+    max_tokens_if_unlimited: int | None = None
     instruction_set: str | None = None
     backend: BackendName | None = None
     device: str | None = None
@@ -61,7 +79,7 @@ class Config:
 
     @property
     def name(self) -> str:
-        """What replies and metrics call the model."""
+        """Return the model's name in responses and metrics."""
         return self.served_model_names[0] if self.served_model_names else self.model
 
     @property
@@ -70,7 +88,7 @@ class Config:
 
     @property
     def named_backend(self) -> BackendName | None:
-        """The one that the settings imply. None leaves it to the machine."""
+        """Return the back end that the settings imply, or None to choose by the hardware."""
         if self.backend:
             return self.backend
         if self.names_a_gpu:
@@ -84,25 +102,18 @@ class Config:
     def __post_init__(self) -> None:
         check_choice("speculation", self.speculation, get_args(SpeculationMode))
         check_choice("generation_config", self.generation_config, get_args(GenerationConfigMode))
-        if self.quantization is not None:
-            check_choice("quantization", self.quantization, get_args(Quantization))
-        if self.backend is not None:
-            check_choice("backend", self.backend, get_args(BackendName))
+        for name, choices in _OPTIONAL_CHOICES.items():
+            if (value := getattr(self, name)) is not None:
+                check_choice(name, value, get_args(choices))
+        for name, (low, high) in _OPTIONAL_COUNTS.items():
+            if (value := getattr(self, name)) is not None:
+                check_count(name, value, low, high)
+        check_count("max_running_requests", self.max_running_requests, 1, MAX_RUNNING_REQUESTS)
         device = self.device
         if device is not None and not (isinstance(device, str) and _DEVICE.fullmatch(device)):
-            raise ConfigError(f"device must be cpu, cuda or like cuda:1, not {device!r}")
-        if self.dtype is not None:
-            check_choice("dtype", self.dtype, get_args(FloatType))
+            refuse("device", "cpu, cuda or like cuda:1", device)
         if not (isinstance(share := self.gpu_memory_utilization, Real) and 0 < share <= 1):
-            raise ConfigError(
-                f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}"
-            )
-        check_count("max_draft_tokens", self.max_draft_tokens, 0, MAX_DRAFT_TOKENS)
-        check_count("threads", self.threads, 1, MAX_THREADS)
-        check_count("max_model_len", self.max_model_len, 2, 2**31 - 1)
-        check_count("max_tokens_limit", self.max_tokens_limit, 1, 2**31 - 1)
-        check_count("kv_cache_tokens", self.kv_cache_tokens, PAGE_TOKENS, 2**31 - 1)
-        check_count("max_running_requests", self.max_running_requests, 1, MAX_RUNNING_REQUESTS)
+            refuse("gpu_memory_utilization", "above 0 and at most 1", share)
         if not all(name and name.isprintable() for name in self.served_model_names):
             raise ConfigError("served_model_names must be printable, and not empty")
         try:
@@ -110,7 +121,6 @@ class Config:
         except RequestError as error:
             raise ConfigError(str(error)) from None
         if not isinstance(self.controls, PlannerControls):
-            kind = type(self.controls).__name__
-            raise ConfigError(f"controls must be a PlannerControls, not {kind}")
+            refuse("controls", "a PlannerControls", self.controls)
         if not isinstance(self.drafters, list | tuple):
-            raise ConfigError(f"drafters must be a list, not {type(self.drafters).__name__}")
+            refuse("drafters", "a list", self.drafters)

@@ -1,9 +1,13 @@
-"""Errors whose message is one line that a user can act on."""
+"""Errors whose message is one line that a user can act on, and the checks that raise them."""
 
 import difflib
+import reprlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from numbers import Integral
+from numbers import Integral, Real
+from typing import NoReturn
+
+MAX_COUNT = 2**63 - 1
 
 
 class OutriderError(Exception):
@@ -11,7 +15,7 @@ class OutriderError(Exception):
 
 
 class ConfigError(OutriderError, ValueError):
-    """A setting is invalid, or this machine cannot honour it."""
+    """A setting is invalid, or this machine cannot run with it."""
 
 
 class ModelError(OutriderError):
@@ -32,22 +36,43 @@ class EngineError(OutriderError):
 
 
 class EngineClosedError(EngineError):
-    """It could not be finished because the model was being closed."""
+    """A request could not be finished because the model was being closed."""
 
 
-def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+# The checks below blame a setting, unless they are told that the value is a request's.
+Blame = type[ConfigError | RequestError]
+
+
+def refuse(name: str, expected: str, value: object, error: Blame = ConfigError) -> NoReturn:
+    message = f"{name} must be {expected}, not {reprlib.repr(value)}"
+    raise (RequestError(message, param=name) if error is RequestError else error(message)) from None
+
+
+def check_choice(
+    name: str, value: str, choices: tuple[str, ...], error: Blame = ConfigError
+) -> None:
     if value not in choices:
-        raise ConfigError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+        refuse(name, f"one of {', '.join(choices)}", value, error)
 
 
-def check_count(name: str, value: int | None, low: int, high: int) -> None:
-    if value is not None and not (isinstance(value, Integral) and low <= value <= high):
-        raise ConfigError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
+def check_count(
+    name: str, value: object, low: int, high: int = MAX_COUNT, error: Blame = ConfigError
+) -> None:
+    if not (isinstance(value, Integral) and low <= int(value) <= high):
+        bounds = f"of at least {low}" if high == MAX_COUNT else f"from {low} to {high}"
+        refuse(name, f"a whole number {bounds}", value, error)
+
+
+def check_number(
+    name: str, value: float, low: float, high: float, error: Blame = ConfigError
+) -> None:
+    if not (isinstance(value, Real) and low <= value <= high):  # NaN fails both comparisons.
+        refuse(name, f"a number from {low} to {high}", value, error)
 
 
 @contextmanager
 def starting_threads() -> Iterator[None]:
-    """Wrap only the call that starts them: Python reports a refusal as a bare `RuntimeError`."""
+    """Explain a failure to start threads. Wrap only that call: it raises a bare `RuntimeError`."""
     try:
         yield
     except RuntimeError:
@@ -57,17 +82,17 @@ def starting_threads() -> Iterator[None]:
 
 
 def did_you_mean(given: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name, which is empty if no known one is near."""
+    """Return the end of a message that suggests the nearest known name, if any is near."""
     nearest = difflib.get_close_matches(given, known, n=1)
     return f"; did you mean {nearest[0]}?" if nearest else ""
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, cut down to fit inside one of ours."""
+    """Shorten a library's error to one line that fits inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
 
 
 def printable(text: str) -> str:
-    """Text from a file or a server, whose line breaks and escape codes must not be obeyed."""
+    """Escape line breaks and control codes, so that a terminal shows them and does not obey."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

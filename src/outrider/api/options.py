@@ -5,20 +5,21 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """
+    """Holds a request's settings that are not in `SamplingParams`.
+
     Attributes:
-        choices: The replies to make from one pass over the prompt.
+        choices: OpenAI's `n`: how many replies to sample after one prefill.
         prompt_logprobs: Report the prompt's log-probabilities, with this many alternatives.
-        prompt_only: Compute the prompt, and make no token.
+        prompt_only: Prefill the prompt, and generate no token.
         reuse_prefix: Whether the prompt may come from the prefix cache.
-        private_prompt: Strangers may have the same cache salt, and must not learn the prompt.
+        private_prompt: Other users may share the cache salt, and must not learn the prompt.
         private_reply: They must not learn the reply either, even if they know the whole prompt.
         settings_digest: Stands for all that decides the reply to a private prompt, beside that
             prompt. None if chance has a part in it.
-        temperature_last: The cut-offs see the logits at temperature 1, as in llama.cpp.
+        temperature_last: Apply top-k, top-p and min-p before the temperature, as in llama.cpp.
         penalty_window: Penalties count this many of the last tokens, of prompt and reply alike.
         max_length: Prompt and reply end at this many tokens, unless the prompt alone has them.
-        report_drafts: Each update says which guesses were verified for it.
+        report_drafts: Each output says which draft tokens were verified for it.
     """
 
     choices: int = 1

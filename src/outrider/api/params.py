@@ -1,54 +1,67 @@
-"""What a request asks of the sampler."""
+"""The sampling parameters of a request."""
 
-import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Integral, Real
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
-from outrider.api.errors import RequestError
+from outrider.api.errors import (
+    MAX_COUNT,
+    RequestError,
+    check_choice,
+    check_count,
+    check_number,
+    refuse,
+)
 
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 1024
 MAX_STOP_LENGTH = 1024
 MAX_SALT_LENGTH = 1024
-_MAX_COUNT = 2**63 - 1
+_NUMBER_RANGES = {
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+}
 
 
 class _UnsetInt(int):
-    """A field's default, which its type tells apart from the same number given on purpose."""
+    """Marks a field's default, to tell it from the same number given on purpose."""
 
 
 class _UnsetFloat(float):
-    """The same, for the fields that are floats."""
+    """Marks a float field's default, to tell it from the same number given on purpose."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """How to choose tokens and when to stop.
+    """Says how a request samples its tokens, and when it stops.
 
-    For a field that is left out, the model's generation config goes before the default here.
+    A field that you leave out takes its value from the model's generation config, if that has one,
+    and otherwise the default here. An invalid value raises `RequestError`.
 
     Attributes:
-        max_tokens: The longest reply. By default, it may run to the end of the context.
-        min_tokens: End tokens and stop strings cannot end a reply shorter than this.
-        temperature: 0 is greedy. It applies before the three cut-offs.
+        max_tokens: The most tokens to generate. By default, only the context length limits them.
+        min_tokens: Stop tokens and stop strings cannot end the reply before this many tokens.
+        temperature: 0 is greedy. It is applied before `top_k`, `top_p` and `min_p`.
         top_k: Keep this many of the likeliest tokens; 0 or -1 keeps all.
         top_p: Of those, keep the fewest whose probabilities add up to this.
-        min_p: Drop tokens less likely than this share of the likeliest.
-        presence_penalty: Taken from the logit of each token that the reply holds.
-        frequency_penalty: The same, once for each time that the reply holds it.
-        repetition_penalty: Scales down the logits of tokens in the prompt or the reply.
+        min_p: Drop tokens less likely than this fraction of the likeliest.
+        presence_penalty: Subtracted from the logit of each token that is already in the reply.
+        frequency_penalty: Subtracted once for each time that the token is in the reply.
+        repetition_penalty: Above 1, lowers the logits of tokens in the prompt or the reply.
         logit_bias: Added to the logits of these token ids.
         stop: The reply ends before the first of these strings.
-        stop_token_ids: The reply ends at any of these, as at the model's own end tokens.
-        ignore_eos: The model's own end tokens end nothing.
-        seed: Fixes the reply. None draws a fresh seed.
+        stop_token_ids: The reply ends at any of these, as it does at the model's EOS tokens.
+        ignore_eos: Keep generating after the model's EOS tokens.
+        seed: Makes the reply repeatable. None picks a random seed.
         logprobs: Report each token's log-probability, with this many alternatives.
-        speculation: "off" decodes this request plainly. The reply is the same either way.
-        prediction: Text that much of the reply is expected to repeat, such as a file that is being
-            edited. It is one more source of drafts, and never changes the reply.
-        cache_salt: The prefix cache and lookup reuse only what had the same salt.
+        speculation: "off" turns off speculative decoding. The reply is the same either way.
+        prediction: Text that the reply is expected to repeat in large part, such as a file that is
+            being edited. It only supplies draft tokens, and never changes the reply.
+        cache_salt: Requests share the prefix cache and n-gram lookup only if this is the same.
     """
 
     max_tokens: int | None = None
@@ -72,41 +85,33 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         self._check_numbers()
-        if self.speculation not in ("auto", "off"):
-            _refuse("speculation", '"auto" or "off"', self.speculation)
+        check_choice("speculation", self.speculation, ("auto", "off"), RequestError)
         if not isinstance(self.prediction, str | None):
-            _refuse("prediction", "text", self.prediction)
-        salt = self.cache_salt
-        if not (salt is None or (isinstance(salt, str) and len(salt) <= MAX_SALT_LENGTH)):
-            _refuse("cache_salt", f"a string of at most {MAX_SALT_LENGTH} characters", salt)
+            refuse("prediction", "text", self.prediction, RequestError)
+        if self.cache_salt is not None:
+            _check_text("cache_salt", self.cache_salt, MAX_SALT_LENGTH)
         if not isinstance(self.logit_bias, Mapping):
-            _refuse("logit_bias", "a mapping from token ids to numbers", self.logit_bias)
+            refuse("logit_bias", "a map from token ids to numbers", self.logit_bias, RequestError)
         for bias in self.logit_bias.values():
-            _check_range("logit_bias", bias, -100, 100)
-        # Copies, because the engine reads these on another thread while the caller goes on.
+            check_number("logit_bias", bias, -100, 100, RequestError)
+        # These are copied, since the engine reads them on another thread while the caller goes on.
         object.__setattr__(self, "logit_bias", dict(self.logit_bias))
         object.__setattr__(self, "stop_token_ids", _listed("stop_token_ids", self.stop_token_ids))
         object.__setattr__(self, "stop", _stop_strings(self.stop))
 
     def _check_numbers(self) -> None:
         if self.max_tokens is not None:
-            check_whole("max_tokens", self.max_tokens, 1)
+            check_count("max_tokens", self.max_tokens, 1, error=RequestError)
         if self.seed is not None:
-            check_whole("seed", self.seed, -(2**63), 2**64 - 1)
+            check_count("seed", self.seed, -(2**63), 2**64 - 1, RequestError)
         if self.logprobs is not None:
-            check_whole("logprobs", self.logprobs, 0, MAX_LOGPROBS)
-        check_whole("min_tokens", self.min_tokens, 0)
-        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            _refuse(
-                "min_tokens", f"at most max_tokens, which is {self.max_tokens}", self.min_tokens
-            )
-        check_whole("top_k", self.top_k, -1)
-        _check_range("temperature", self.temperature, 0, 100)
-        _check_range("top_p", self.top_p, 0, 1)
-        _check_range("min_p", self.min_p, 0, 1)
-        _check_range("presence_penalty", self.presence_penalty, -2, 2)
-        _check_range("frequency_penalty", self.frequency_penalty, -2, 2)
-        _check_range("repetition_penalty", self.repetition_penalty, 0.01, 100)
+            check_count("logprobs", self.logprobs, 0, MAX_LOGPROBS, RequestError)
+        check_count("min_tokens", self.min_tokens, 0, error=RequestError)
+        if self.min_tokens > (most := self.max_tokens or MAX_COUNT):
+            refuse("min_tokens", f"at most max_tokens ({most})", self.min_tokens, RequestError)
+        check_count("top_k", self.top_k, -1, error=RequestError)
+        for name, (low, high) in _NUMBER_RANGES.items():
+            check_number(name, getattr(self, name), low, high, RequestError)
 
 
 def given_fields(params: SamplingParams) -> dict[str, Any]:
@@ -116,7 +121,7 @@ def given_fields(params: SamplingParams) -> dict[str, Any]:
 
 
 def with_plain_numbers(params: SamplingParams) -> SamplingParams:
-    """NumPy would widen a float32 array that meets a subclass of float."""
+    """Unmark the defaults, since NumPy would widen a float32 array that meets a float subclass."""
     unset = _UnsetInt | _UnsetFloat
     plain: dict[str, Any] = {k: v.real for k, v in vars(params).items() if isinstance(v, unset)}
     return replace(params, **plain)
@@ -125,30 +130,19 @@ def with_plain_numbers(params: SamplingParams) -> SamplingParams:
 def _stop_strings(stop: str | Sequence[str] | None) -> tuple[object, ...]:
     strings = (stop,) if isinstance(stop, str) else _listed("stop", stop)
     if len(strings) > MAX_STOP_STRINGS:
-        _refuse("stop", f"at most {MAX_STOP_STRINGS} strings", len(strings))
+        refuse("stop", f"at most {MAX_STOP_STRINGS} strings", len(strings), RequestError)
     for string in strings:
-        if not isinstance(string, str) or len(string) > MAX_STOP_LENGTH:
-            _refuse("stop", f"strings of at most {MAX_STOP_LENGTH} characters", string)
+        _check_text("stop", string, MAX_STOP_LENGTH)
     return tuple(string for string in strings if string)
+
+
+def _check_text(name: str, value: object, longest: int) -> None:
+    if not isinstance(value, str) or len(value) > longest:
+        refuse(name, f"text of at most {longest} characters", value, RequestError)
 
 
 def _listed(name: str, values: Sequence[object] | None) -> tuple[object, ...]:
     try:
         return () if values is None else tuple(values)
     except TypeError:
-        _refuse(name, "a list", values)
-
-
-def check_whole(name: str, value: object, low: int, high: int = _MAX_COUNT) -> None:
-    if not (isinstance(value, Integral) and low <= int(value) <= high):
-        bounds = f"of at least {low}" if high == _MAX_COUNT else f"from {low} to {high}"
-        _refuse(name, f"a whole number {bounds}", value)
-
-
-def _check_range(name: str, value: float, low: float, high: float) -> None:
-    if not (isinstance(value, Real) and low <= value <= high):  # NaN fails both comparisons
-        _refuse(name, f"a number from {low} to {high}", value)
-
-
-def _refuse(name: str, expected: str, value: object) -> NoReturn:
-    raise RequestError(f"{name} must be {expected}, not {reprlib.repr(value)}", param=name)
+        refuse(name, "a list", values, RequestError)

@@ -1,4 +1,4 @@
-"""What a request gives back."""
+"""The results of a request: its text, its log-probabilities and its statistics."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,13 +6,13 @@ from typing import Literal
 
 FinishReason = Literal["stop", "length"]
 
-# The drafter that copies from a request's own `prediction`.
+# This names the drafter that copies from a request's own `prediction`.
 PREDICTION = "prediction"
 
 
 @dataclass(frozen=True, kw_only=True)
 class TokenLogprob:
-    """A token's log-probability under the model itself, before penalties and temperature."""
+    """Gives a token's log-probability before penalties and temperature, and the `top` others."""
 
     token_id: int
     token_bytes: bytes
@@ -21,13 +21,13 @@ class TokenLogprob:
 
     @property
     def token(self) -> str:
-        """The token as text. Part of a character shows as escaped bytes."""
+        """Return the token as text. Part of a character shows as escaped bytes."""
         return self.token_bytes.decode(errors="backslashreplace")
 
 
 @dataclass(frozen=True)
 class DraftCount:
-    """Drafts that were verified, and those of them that were kept."""
+    """Counts the draft tokens that the target model verified, and those that it accepted."""
 
     drafted: int
     accepted: int
@@ -35,17 +35,16 @@ class DraftCount:
 
 @dataclass(frozen=True, kw_only=True)
 class SpeculationStats:
-    """What speculation did for one request, over the steps after its first token.
+    """Describes speculative decoding for one request, over the steps after its first token.
 
     Attributes:
-        tokens_per_step: Counts the target's own token, so plain decoding has 1.
-        estimated_gain: The time that plain decoding in the same batches is estimated to have
-            taken, over the time that these steps took. It is not a measurement.
-        draft_seconds: What these steps spent on drafting, for the whole batch.
-        verify_seconds: What they spent in the target model, for the whole batch.
-        by_position: The first entry counts each step's first draft, and so on.
-        stood_down: For each reason, the steps in which it left the request without drafts.
-        drafter_failures: How often each drafter raised, stalled or gave nonsense for it.
+        tokens_per_step: The mean acceptance length, with the target's own token. It is at least 1.
+        estimated_gain: The speedup over plain decoding in the same batches. It is an estimate.
+        draft_seconds: The time that these steps spent drafting, for the whole batch.
+        verify_seconds: The time that they spent in the target model, for the whole batch.
+        by_position: The first entry counts each step's first draft token, and so on.
+        stood_down: For each reason not to draft, the number of steps in which it applied.
+        drafter_failures: How often each drafter raised an error, stalled or gave invalid tokens.
     """
 
     steps: int = 0
@@ -61,9 +60,9 @@ class SpeculationStats:
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """Counts and times of one request. Decoding is timed from the first token to the last.
+    """Gives a request's token counts and times. Decoding is timed from the first token to the last.
 
-    `cached_tokens` are those of the prompt that came from the prefix cache.
+    `cached_tokens` counts the prompt's tokens that came from the prefix cache.
     """
 
     prompt_tokens: int
@@ -77,13 +76,13 @@ class Stats:
 
     @property
     def tokens_per_second(self) -> float:
-        """The decode rate: tokens after the first, over the time after the first."""
+        """Return the decode speed: the tokens after the first, over the time after the first."""
         return (self.completion_tokens - 1) / self.decode_seconds if self.decode_seconds else 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Chunk:
-    """The verified tokens of one step. Only the last chunk has `finish_reason` and `stats`."""
+    """Holds one step's part of a streamed reply. Only the last has `finish_reason` and `stats`."""
 
     text: str
     reasoning: str = ""
@@ -95,7 +94,7 @@ class Chunk:
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
-    """A whole reply. `logprobs` is empty unless the request asked for them.
+    """Holds a whole reply. `logprobs` is empty unless the request asked for them.
 
     In a chat, `text` is the answer alone, and `reasoning` what the model thought before it.
     """

@@ -15,9 +15,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from outrider.api.errors import RequestError, did_you_mean
+from outrider.api.errors import RequestError, check_count, did_you_mean
 from outrider.api.options import Options
-from outrider.api.params import SamplingParams, check_whole, with_plain_numbers
+from outrider.api.params import SamplingParams, with_plain_numbers
 
 Settings = Mapping[str, Any]
 
@@ -63,14 +63,14 @@ LLAMA_CPP_RANDOM_SEEDS = (-1, 0xFFFFFFFF)
 
 
 def resolve(settings: Settings, **options: Any) -> tuple[SamplingParams, Options]:
-    """Check the settings. `options` are further fields of the `Options` that are returned."""
+    """Check the settings and convert them. `options` are further fields of the `Options`."""
     fields = dict(settings)
     samplers = sampler_names(fields.pop("samplers", ()))
     window, max_length = fields.pop("repeat_last_n", None), fields.pop("max_length", None)
     if window is not None:
-        check_whole("repeat_last_n", window, -1)
+        check_count("repeat_last_n", window, -1, error=RequestError)
     if max_length is not None:
-        check_whole("max_length", max_length, 1)
+        check_count("max_length", max_length, 1, error=RequestError)
     params = with_plain_numbers(SamplingParams(**fields))
     ours = [name for name in samplers if name in LLAMA_CPP_SAMPLERS]
     if samplers:

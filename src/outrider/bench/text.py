@@ -122,7 +122,7 @@ def _steps_table(report: Report) -> list[str]:
 
 
 def _notes(report: Report) -> list[str]:
-    notes = [f"Prompt lookup took {report.lookup_share:.2%} of the speculative runs' time."]
+    notes = [f"N-gram lookup took {report.lookup_share:.2%} of the speculative runs' time."]
     if report.concurrency > 1:
         totals = _rates_listed((r.workload, r.total_tokens_per_second) for r in report.decoding)
         notes.append(f"{report.concurrency} requests ran at once; tokens/s above are per request.")

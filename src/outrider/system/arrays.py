@@ -1,4 +1,4 @@
-"""Array types, and memory that costs nothing until it is touched."""
+"""Array types, and memory that is allocated only when it is first written."""
 
 import contextlib
 import mmap
@@ -19,7 +19,7 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def reserve(size: int) -> mmap.mmap:
-    """Zeroed, page-aligned memory that becomes resident as it is written."""
+    """Map zeroed, page-aligned memory that becomes resident as it is written."""
     return mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY)
 
 

@@ -1,4 +1,4 @@
-"""Bytes that are slow to make, kept under the user's cache folder and memory-mapped.
+"""Keeps compiled kernels, repacked weights and timings on disk, and memory-maps them.
 
 A file is its payload followed by a checksum of the payload and of a stamp that describes the
 inputs. One comparison therefore finds both a stale file and a damaged one. A file's time says
@@ -37,7 +37,7 @@ _must_keep = ContextVar("must_keep", default=False)
 
 
 class CacheOrigin(NamedTuple):
-    """`name` is a hub id, or else the same as `path`."""
+    """Names the model that a cached file came from. `name` is a hub id, or else the `path`."""
 
     name: str
     path: str
@@ -56,9 +56,9 @@ def cached(
     size: int = 0,
     source: CacheOrigin | None = None,
 ) -> memoryview:
-    """The page-aligned bytes filed under `name`, produced anew unless they are whole and fresh.
+    """Return the page-aligned bytes cached as `name`, and produce them if stale, damaged or absent.
 
-    Unless the disk has room for `size`, it is not filled in vain.
+    If the disk has no room for `size` bytes, nothing is written, and the bytes stay in memory.
     """
     try:
         path = cache_folder() / name
@@ -78,12 +78,12 @@ def cached(
         if _must_keep.get():
             raise ConfigError(f"cannot write the cache: {error}") from None
         logger.warning("Cannot write the cache (%s), so %s stays in memory", error, name)
-    return in_memory(produce())
+    return _in_memory(produce())
 
 
 @contextlib.contextmanager
 def keeping_everything() -> Iterator[None]:
-    """Within this, what cannot be written is an error, and does not stay in memory instead."""
+    """Make a failure to write the cache an error, where it would otherwise be a warning."""
     token = _must_keep.set(True)
     try:
         yield
@@ -92,7 +92,7 @@ def keeping_everything() -> Iterator[None]:
 
 
 def require_room(size: int) -> None:
-    """Raises `OSError` unless the cache can take this many more bytes."""
+    """Raise `OSError` unless the cache can take this many more bytes."""
     folder = cache_folder()
     folder.mkdir(mode=0o755, parents=True, exist_ok=True)
     if size and not os.access(folder, os.W_OK):
@@ -116,7 +116,7 @@ def source_of(path: Path) -> CacheOrigin | None:
     return None
 
 
-def in_memory(pieces: Iterable[bytes]) -> memoryview:
+def _in_memory(pieces: Iterable[bytes]) -> memoryview:
     waiting = deque(pieces)
     size = sum(map(len, waiting))
     memory = reserve(size)
@@ -163,7 +163,7 @@ def _write(path: Path, stamp: str, produce: Callable[[], Iterable[bytes]]) -> No
 
 
 def _remove_abandoned_files(folder: Path) -> None:
-    """A process that was killed while writing leaves gigabytes behind."""
+    """Delete the gigabytes that a process leaves behind if it is killed while writing."""
     for partial in (path for path in folder.iterdir() if PARTIAL.fullmatch(path.name)):
         with contextlib.suppress(OSError):
             if time.time() - partial.stat().st_mtime > ABANDONED_AFTER_SECONDS:

@@ -17,13 +17,13 @@ _SLICE_BYTES = 1 << 20
 
 
 def parse_within_limits(text: str, name: str) -> Any:
-    """For JSON that came inside a string. Whatever is wrong with it is a `ValueError`."""
+    """Parse JSON that came inside a string of a request. Any fault raises a `ValueError`."""
     check_structure(text.encode(errors="replace"), name)
     return json.loads(text)
 
 
 def check_structure(data: bytes, name: str) -> None:
-    """Counts the punctuation outside strings, which is far cheaper than parsing."""
+    """Refuse oversized JSON by counting its punctuation, which is far cheaper than parsing it."""
     if (
         data.count(b"[") + data.count(b"{") <= MAX_NESTING
         and data.count(b":") + data.count(b",") <= MAX_FIELDS

@@ -10,7 +10,7 @@ import psutil
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The lowest of physical cores, affinity and cgroup quota, rounded down to at least one."""
+    """Return the lowest of physical cores, affinity and cgroup quota, and at least one."""
     limits: list[float] = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -23,7 +23,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """Bytes that can still be used without swapping or passing a limit."""
+    """Return the bytes that can still be used without swapping or passing a limit."""
     limits = [psutil.virtual_memory().available, *_left_by_ulimit()]
     for group in _cgroups(root, "memory"):
         match _words(group / "memory.max") or _words(group / "memory.limit_in_bytes"):
@@ -53,7 +53,7 @@ def _left_by_ulimit() -> Iterator[int]:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's control group and its ancestors, any of which may set the limit."""
+    """Yield this process's cgroup and its ancestors, any of which may set the limit."""
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

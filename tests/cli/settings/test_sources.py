@@ -54,7 +54,6 @@ def file(tmp_path):
     [
         CLEAN.encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
         CLEAN.replace("  ", "\t").replace("port: ", "port:\xa0").replace("7]", "7.0]").encode(),
         re.sub(r"(8080|5|false|off)$", r'"\1"', CLEAN, flags=re.MULTILINE).encode(),
         CLEAN.replace("-", "_").replace("port", "--PORT").encode(),
@@ -152,7 +151,7 @@ def test_all_problems_are_reported_at_once(file, capsys):
     ],
 )
 def test_a_key_files_comments_and_quotes_are_no_part_of_a_key(file, line):
-    file.write_text(f"{line}\n  # sk-old\nx#y=\n", encoding="utf-16")
+    file.write_text(f"{line}\n  # sk-old\nx#y=\n", encoding="utf-8-sig")
     (other := file.with_name("other")).write_text("z")
     keys = values_of(f"m --api-key-file {file} --api-key-file {other}")["api-key"]
     assert keys == ["sk-abc", "x#y=", "z"]

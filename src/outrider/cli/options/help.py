@@ -37,12 +37,12 @@ _RUNNING = {
         "MODEL [options]",
         "Start an OpenAI-compatible server, with continuous batching.",
         {
-            "With prompt lookup, and no draft model": f"outrider serve {_SMALL}",
+            "With n-gram lookup, and no draft model": f"outrider serve {_SMALL}",
             "Add a draft model": f"outrider serve {_LARGER} --draft auto",
             "For other machines": "outrider serve model.gguf --host 0.0.0.0 --api-key change-me",
             "Only check the settings": "outrider serve model.gguf -c 8192 --dry-run",
         },
-        "It also has Anthropic's and llama.cpp's routes, and a web page at /.\n"
+        "It also has Anthropic's and llama.cpp's routes, and a web UI at /.\n"
         "Many flags and variables of vLLM and llama.cpp are accepted too.",
     ),
     "chat": Help(

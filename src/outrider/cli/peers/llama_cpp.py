@@ -87,7 +87,7 @@ FLAGS: list[Flag] = [
     honoured(
         "--spec-type $LLAMA_ARG_SPEC_TYPE",
         NAMES._replace(words="one"),
-        "A `draft-*` type is a `--draft-kind`, and prompt lookup stands for every `ngram-*`. "
+        "A `draft-*` type is a `--draft-kind`, and n-gram lookup stands for every `ngram-*`. "
         "`none` without a draft is `--speculation off`",
         _spec_types,
     ),
@@ -163,7 +163,7 @@ FLAGS: list[Flag] = [
         "--spec-draft-sampling X",
     ),
     *without_effect(
-        "prompt lookup is on by default, and tries n-grams of every length",
+        "n-gram lookup is on by default, and tries every n-gram size",
         *(
             f"--spec-ngram-{kind}{limit} X"
             for kind in ("", "simple-", "map-k-", "map-k4v-")
@@ -243,7 +243,7 @@ FLAGS: list[Flag] = [
         "--slots $LLAMA_ARG_ENDPOINT_SLOTS",
     ),
     *without_effect(
-        "Outrider has its own web page",
+        "Outrider has its own web UI",
         "--path $LLAMA_ARG_STATIC_PATH X",
         "--ui-config --webui-config $LLAMA_ARG_WEBUI_CONFIG X",
         "--ui-config-file --webui-config-file $LLAMA_ARG_WEBUI_CONFIG_FILE X",

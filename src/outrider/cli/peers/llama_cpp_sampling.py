@@ -78,8 +78,7 @@ FLAGS: list[Flag] = [
     honoured(
         "--seed",
         WHOLE,
-        "The same with `-m`, `-hf`, a `.gguf` file or another flag of this table. Otherwise it "
-        "is vLLM's: requests without a seed each get another, in the same order after every start",
+        "As `-s` with `-m`, `-hf`, a `.gguf` file or another flag of this table, and else vLLM's",
         _either_peers_seed,
     ),
     *without_effect(

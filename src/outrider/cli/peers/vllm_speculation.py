@@ -61,13 +61,13 @@ FLAGS: list[Flag] = [
     honoured(
         f"{KEY}model --spec-model --speculative-model",
         TEXT,
-        "`--draft`, whose kind is read from its files. `[ngram]` is prompt lookup alone",
+        "`--draft`, whose kind is read from its files. `[ngram]` is n-gram lookup alone",
         _model,
     ),
     honoured(
         f"{KEY}method --spec-method",
         TEXT,
-        "`ngram`, `ngram_gpu` and `suffix` are prompt lookup alone. `draft_model`, "
+        "`ngram`, `ngram_gpu` and `suffix` are n-gram lookup alone. `draft_model`, "
         "`eagle3`, `dflash` and any `mtp` are a `--draft-kind`. Others are refused",
         translate_method,
     ),
@@ -94,7 +94,7 @@ FLAGS: list[Flag] = [
         "a prefix cache hit never drops its last block", f"{KEY}disable_eagle_block_drop"
     ),
     *without_effect(
-        "prompt lookup tries n-grams of every length",
+        "n-gram lookup tries every n-gram size",
         f"{KEY}prompt_lookup_max --ngram-prompt-lookup-max X",
         f"{KEY}prompt_lookup_min --ngram-prompt-lookup-min X",
         f"{KEY}suffix_decoding_max_tree_depth X",

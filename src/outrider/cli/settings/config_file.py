@@ -1,10 +1,8 @@
 """Reads settings from a YAML or JSON file, and from the JSON objects that some flags hold."""
 
 import contextlib
-import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -31,8 +29,7 @@ class _Loader(yaml.BaseLoader):
 
 
 def read_config_file(name: str, catalogue: Catalogue) -> list[Given]:
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own can raise)
-    content = _parsed(read_text(path, ConfigError, _MAX_BYTES), name)
+    content = _parsed(read_text(name, ConfigError, _MAX_BYTES), name)
     if not isinstance(content, dict):
         raise ConfigError(f"{name} must hold lines like `port: 8000`, or a JSON object")
     givens = read_keys(content, "--", name, catalogue)

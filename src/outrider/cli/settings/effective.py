@@ -99,7 +99,8 @@ class Settings:
 
     def replicas(self) -> int | None:
         """None for a server without Ray."""
-        check_count("--replicas", count := self.get("replicas"), 1, MAX_REPLICAS)
+        if (count := self.get("replicas")) is not None:
+            check_count("--replicas", count, 1, MAX_REPLICAS)
         address = self.get("ray-address")
         if address and not re.fullmatch(r"auto|[^/]+:\d+", address):  # ray:// cannot stream
             raise ConfigError("--ray-address takes HOST:PORT or auto, on a node of that cluster")

@@ -1,8 +1,6 @@
 """Reads a file of API keys. Its errors give a line's number, and never its text."""
 
-import os
 import re
-from pathlib import Path
 
 from outrider.api.errors import ConfigError
 from outrider.system.files import read_text
@@ -14,9 +12,8 @@ _KEY = re.compile(r"""(["']?)([^\s"']*[^\s"',;])\1""")
 
 
 def read_key_file(name: str) -> list[str]:
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own can raise)
     keys = []
-    for number, line in enumerate(read_text(path, ConfigError, _MAX_BYTES).splitlines(), start=1):
+    for number, line in enumerate(read_text(name, ConfigError, _MAX_BYTES).splitlines(), start=1):
         if not (text := _COMMENT.sub("", line).strip()):
             continue
         if not (key := _KEY.fullmatch(text)):

@@ -155,8 +155,8 @@ SPECULATION = (
         "the most draft tokens for a request in one step "
         "(default: 15; with --speculation fixed, a head's own number or else 4)",
     ),
-    _switch("lookup", "turn off prompt lookup, which drafts by copying n-grams from earlier text"),
-    _switch("reply-memory", "keep prompt lookup from copying the replies to earlier requests"),
+    _switch("lookup", "turn off n-gram lookup, which drafts by copying from earlier text"),
+    _switch("reply-memory", "keep n-gram lookup from copying the replies to earlier requests"),
     Setting(
         "drafter", kinds.TEXTS, "MODULE:CLASS", "a drafter of your own; may be repeated", "drafters"
     ),
@@ -241,7 +241,7 @@ SERVER = (
     ),
     Setting("host", TEXT, "HOST", "the address to listen on"),
     Setting("port", WHOLE, "PORT", "the port to listen on"),
-    _switch("page", "turn off the web page at /"),
+    _switch("page", "turn off the web UI at /"),
     Setting("shutdown-timeout", WHOLE, "SECONDS", "how long requests may run on after SIGTERM"),
 )
 
