@@ -6,15 +6,15 @@ from pathlib import Path
 import pytest
 
 from outrider import LLM, SamplingParams
-from outrider.loading import known_drafts as siblings
-from outrider.loading.known_drafts import sibling_of
+from outrider.loading import known_drafts
+from outrider.loading.known_drafts import known_draft_for
 from outrider.models.decoder import Decoder
 from outrider.models.registry import Model, build_model, parse_config
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.locate import open_checkpoint
 from tests.support.checkpoints import END_TOKEN, SHAPE, train_tokenizer
 from tests.support.gguf_files import write_gguf
-from tests.support.running import essence, run_cli
+from tests.support.running import essence, loaded
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 LLAMA = "meta-llama/Llama-3.2-1B"
@@ -53,52 +53,52 @@ MODELS = {
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_a_sibling_goes_by_the_config(model):
-    description, sibling = MODELS[model]
-    assert sibling_of(*description) == sibling
+def test_a_known_draft_goes_by_the_config(model):
+    description, draft = MODELS[model]
+    assert known_draft_for(*description) == draft
 
 
 @pytest.fixture
-def make_sibling(monkeypatch):
+def make_known(monkeypatch):
     """Enters the tiny target in the table, with the draft given."""
 
     def make(draft):
-        line = replace(
-            siblings._LINES[0],
+        series = replace(
+            known_drafts._SERIES[0],
             vocab_sizes=[SHAPE["vocab_size"]],
             shapes=[(SHAPE["hidden_size"], SHAPE["num_hidden_layers"])],
             tuned=(END_TOKEN, str(draft)),
         )
-        monkeypatch.setattr(siblings, "_LINES", (line,))
+        monkeypatch.setattr(known_drafts, "_SERIES", (series,))
 
     return make
 
 
-def test_a_folder_and_its_gguf_file_have_the_same_sibling(target, tmp_path, make_sibling):
-    make_sibling("owner/tiny")
+def test_a_folder_and_its_gguf_file_have_the_same_known_draft(target, tmp_path, make_known):
+    make_known("owner/tiny")
     for path in (target, write_gguf(tmp_path / "model.gguf", target)):
         checkpoint = open_checkpoint(str(path), parse_config)
-        assert sibling_of(build_model(checkpoint), checkpoint) == "owner/tiny"
+        assert known_draft_for(build_model(checkpoint), checkpoint) == "owner/tiny"
 
 
 PROMPT = "the rider rides ahead of the herd and the rider rides"
 GREEDY = SamplingParams(max_tokens=30, temperature=0, ignore_eos=True)
 
 
-def test_auto_drafts_with_the_sibling(target, draft, make_sibling):
-    make_sibling(draft)
+def test_auto_drafts_with_the_known_draft(target, draft, make_known):
+    make_known(draft)
     with LLM(target, draft="auto", speculation="fixed", lookup=False) as llm:
         counts = llm.generate(PROMPT, GREEDY).stats.speculation.by_drafter
     assert counts[str(draft)].accepted > 0
 
 
 @pytest.mark.parametrize("fault", ["truncated", "another vocabulary"])
-def test_auto_falls_back_to_lookup(target, own_copy, make_sibling, caplog, fault):
+def test_auto_falls_back_to_lookup(target, own_copy, make_known, caplog, fault):
     if fault == "truncated":
         (own_copy / "model.safetensors").write_bytes(b"")
     else:
         train_tokenizer("quite other words " * 9).save(str(own_copy / "tokenizer.json"))
-    make_sibling(own_copy)
+    make_known(own_copy)
     with LLM(target, draft="auto", speculation="fixed") as llm:
         reply = llm.generate(PROMPT, GREEDY)
     with LLM(target, speculation="off") as llm:
@@ -107,7 +107,6 @@ def test_auto_falls_back_to_lookup(target, own_copy, make_sibling, caplog, fault
     assert str(own_copy) in caplog.text
 
 
-def test_auto_runs_a_model_without_a_known_sibling(target):
-    result = run_cli("generate", target, PROMPT, "--draft", "auto", "--max-tokens", 5)
-    assert result.returncode == 0, result.stderr
-    assert "knows no draft model" in result.stderr
+def test_auto_runs_a_model_without_a_known_draft(target):
+    with loaded(target, draft="auto") as model:
+        assert (model.draft, "knows no draft model" in model.draft_note) == (None, True)

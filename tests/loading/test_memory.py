@@ -37,17 +37,17 @@ def test_a_context_beyond_the_models_own_is_refused():
 
 @pytest.mark.parametrize("gigabytes", [2.8, 3.5, 5, 8, 100])
 @pytest.mark.parametrize(
-    "trail", [HybridFootprint(3, 3 * 10**6, 19 * 10**6, 256), HybridFootprint(1024, 10**6, 0, 256)]
+    "hybrid", [HybridFootprint(3, 3 * 10**6, 19 * 10**6, 256), HybridFootprint(1024, 10**6, 0, 256)]
 )
-def test_trails_and_pages_fit_together_and_hold_one_whole_context(gigabytes, trail):
-    fitted = plan(int(gigabytes * 1e9), hybrid_states=[trail])
-    hybrid_bytes = Footprint(0, 0, [trail]).hybrid_bytes(fitted.hybrid_states, fitted.context)
+def test_hybrid_state_and_pages_fit_together_and_hold_one_whole_context(gigabytes, hybrid):
+    fitted = plan(int(gigabytes * 1e9), hybrid_states=[hybrid])
+    hybrid_bytes = Footprint(0, 0, [hybrid]).hybrid_bytes(fitted.hybrid_states, fitted.context)
     assert fitted.pages * 3 * 10**6 + hybrid_bytes < (gigabytes - 2.3) * 1e9
     assert fitted.pages * 16 >= fitted.context
     assert fitted.hybrid_states >= {2.8: 1, 3.5: 1, 5: 4, 8: 8, 100: 64}[gigabytes]
 
 
-def test_cheap_trails_come_before_the_longest_context_and_follow_a_chosen_pool():
+def test_small_hybrid_state_comes_before_the_longest_context_and_follows_a_chosen_kv_cache():
     cheap = [HybridFootprint(128, 10**5, 0, 256)]
     tight = plan(4 * 10**9, hybrid_states=cheap)
     assert tight.hybrid_states == 64

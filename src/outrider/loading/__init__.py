@@ -1,1 +1,7 @@
-"""Resolves a configuration to models, checks that they fit, and starts them."""
+"""Turns a `Config` into running models. `loader.load` goes through these modules in order.
+
+- `resolve` finds each checkpoint, and reads its headers and its tokenizer, but no weights.
+- `plan` chooses the draft, with the help of `known_drafts`, and checks that everything fits.
+- `memory` sizes the context and the KV cache for that plan.
+- `start` puts the weights on a back end. `drafters` and `costs` then set up speculation.
+"""

@@ -1,9 +1,9 @@
-"""What the planner starts out knowing of a model's costs."""
+"""Gives the planner its first estimates of how long a model's forward passes take."""
 
 import logging
 
 from outrider.api.config import PAGE_TOKENS, Config
-from outrider.api.controls import ExpertCosts, read_expert_costs, read_step_costs
+from outrider.api.controls import read_expert_costs, read_step_costs
 from outrider.backends.interface import Backend, ModelPlan
 from outrider.loading.drafters import max_draft_tokens
 from outrider.speculation.estimates.costs import Costs
@@ -14,13 +14,13 @@ from outrider.worker.model_worker import ModelWorker
 
 logger = logging.getLogger(__name__)
 
-# An answer may be a block of many rows.
-_MOST_TIMED_ANSWERS = 4
+# A head is timed for few requests at once, since each may need a block of many tokens.
+_MOST_TIMED_REQUESTS = 4
 _USUAL_CONTEXT = 4096
 
 
 def target_costs(config: Config, plan: ModelPlan, worker: ModelWorker, backend: Backend) -> Costs:
-    if not max_draft_tokens(config):  # with nothing to plan, any costs will do
+    if not max_draft_tokens(config):  # With nothing to plan, any costs will do.
         return Costs({1: 1.0, 2: 2.0})
     if table := read_step_costs(config.controls.step_costs):
         return Costs(table)
@@ -28,7 +28,8 @@ def target_costs(config: Config, plan: ModelPlan, worker: ModelWorker, backend: 
     if given and not plan.weights.routing:
         logger.warning("%s has no experts, so --expert-costs is ignored", plan.checkpoint.name)
     elif given:
-        return _given_costs(plan, worker, given)
+        seed = given_seed(given, spread := _spread(plan))
+        return LearnedCosts(seed, _per_context(plan, worker, seed[1]), spread, given.per_expert)
     return timed_costs(plan, worker, backend, worker.rehearse)
 
 
@@ -38,16 +39,11 @@ def timed_costs(
     setup = f"{plan.fingerprint()} {backend.setup}"
     name, most = plan.checkpoint.name, min(worker.capacity.rows, worker.capacity.positions)
     context = 0
-    if plan.weights.use == "head":  # it drafts from what the target has computed
-        name, most, context = f"the head in {name}", _MOST_TIMED_ANSWERS, 1
+    if plan.weights.use == "head":  # It drafts from the target's hidden states, so needs some.
+        name, most, context = f"the head in {name}", _MOST_TIMED_REQUESTS, 1
     seed = seed_costs(worker, rehearse, most, name, setup, context)
     per_expert = _seconds_to_read(plan.weights.one_expert.bytes, plan, seed[1])
     return LearnedCosts(seed, _per_context(plan, worker, seed[1]), _spread(plan), per_expert)
-
-
-def _given_costs(plan: ModelPlan, worker: ModelWorker, given: ExpertCosts) -> LearnedCosts:
-    seed = given_seed(given, spread := _spread(plan))
-    return LearnedCosts(seed, _per_context(plan, worker, seed[1]), spread, given.per_expert)
 
 
 def _spread(plan: ModelPlan) -> ExpertSpread:
@@ -56,12 +52,12 @@ def _spread(plan: ModelPlan) -> ExpertSpread:
 
 
 def _per_context(plan: ModelPlan, worker: ModelWorker, one_row: float) -> float:
-    """A window counts by the share of a usual context that it covers."""
+    """Estimate the seconds that each token of context adds. A sliding window counts in part."""
     covered = min(worker.capacity.reach / _USUAL_CONTEXT, 1)
     page_bytes = plan.state_bytes.page + covered * plan.state_bytes.window_page
     return _seconds_to_read(page_bytes / PAGE_TOKENS, plan, one_row)
 
 
 def _seconds_to_read(size: float, plan: ModelPlan, one_row: float) -> float:
-    """All comes from memory about as fast as the weights do in a pass of one row."""
+    """Assume that memory is read as fast as the weights are when decoding one token."""
     return one_row * size / plan.weights.one_row.bytes

@@ -9,7 +9,7 @@ from outrider.api.sampling_settings import Settings
 from outrider.backends.interface import RunnerWithHead
 from outrider.frontend.chat.format import ChatFormat
 from outrider.frontend.defaults import ModelRules
-from outrider.loading.resolve import Opened
+from outrider.loading.resolve import ResolvedModel
 from outrider.models.inventory import Inventory
 
 # These tokenize, render templates, mask grammars, compile kernels and sample.
@@ -18,13 +18,13 @@ _LIBRARIES = ("tokenizers", "jinja2", "llguidance", "llvmlite", "numpy")
 
 def fingerprint_of(
     config: Config,
-    target: Opened,
+    target: ResolvedModel,
     runner: RunnerWithHead,
     chat: ChatFormat | None,
     defaults: Settings,
     rules: ModelRules,
 ) -> str:
-    """Drafts, threads and memory are left out, since they change no reply."""
+    """Hash all that decides a reply. Drafts, threads and memory change none, so are left out."""
     inputs = (
         runner.matrices_digest,
         target.plan.architecture,

@@ -8,13 +8,14 @@ from outrider.weights.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Line:
-    """
+class _Series:
+    """Describes a series of models that share a vocabulary, and names their draft model.
+
     Attributes:
-        shapes: The width and layers of each member that is worth a draft. A member that reads
-            under three times the draft's weights is left out: the draft would use up the gain.
-        context: Tells it from another line of the same shapes, if there is one.
-        tuned: The end token of the instruction-tuned members, and their draft.
+        shapes: The hidden size and layers of each member that gains from a draft. One with under
+            three times the draft's weights is left out, since the draft would use up the gain.
+        context: The context length, if that is needed to tell it from another series.
+        tuned: The EOS token of the instruction-tuned members, and their draft model.
     """
 
     families: Collection[str]
@@ -25,22 +26,22 @@ class _Line:
     tuned: tuple[int, str] | None = None
 
 
-_LINES = (
-    _Line(
+_SERIES = (
+    _Series(
         families=["llama"],
         vocab_sizes=[49152],
         shapes=[(2048, 24)],
         draft="HuggingFaceTB/SmolLM2-135M",
         tuned=(2, "HuggingFaceTB/SmolLM2-135M-Instruct"),
     ),
-    _Line(  # Llama 2
+    _Series(  # Llama 2
         families=["llama"],
         vocab_sizes=[32000],
         shapes=[(4096, 32), (5120, 40), (8192, 80)],
         context=4096,
         draft="TinyLlama/TinyLlama-1.1B-Chat-v1.0",
     ),
-    _Line(  # Llama 3.1 and 3.3. Llama 3's special tokens differ.
+    _Series(  # Llama 3.1 and 3.3. Llama 3's special tokens differ.
         families=["llama"],
         vocab_sizes=[128256],
         shapes=[(4096, 32), (8192, 80)],
@@ -48,45 +49,45 @@ _LINES = (
         draft="meta-llama/Llama-3.2-1B",
         tuned=(128009, "meta-llama/Llama-3.2-1B-Instruct"),
     ),
-    _Line(
+    _Series(
         families=["qwen2"],
         vocab_sizes=[151936, 152064],
         shapes=[(2048, 36), (3584, 28), (5120, 48), (5120, 64), (8192, 80)],
         draft="Qwen/Qwen2.5-0.5B",
         tuned=(151645, "Qwen/Qwen2.5-0.5B-Instruct"),
     ),
-    _Line(
+    _Series(
         families=["qwen3", "qwen3_moe"],
         vocab_sizes=[151936],
         shapes=[(2560, 36), (4096, 36), (5120, 40), (5120, 64), (2048, 48), (4096, 94)],
         draft="Qwen/Qwen3-0.6B-Base",
         tuned=(151645, "Qwen/Qwen3-0.6B"),
     ),
-    _Line(  # Tuned models state the same end token as base ones, and are far more common.
+    _Series(  # Tuned models state the same EOS token as base ones, and are far more common.
         families=["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"],
         vocab_sizes=[248320],
         shapes=[(2560, 32), (4096, 32), (5120, 64), (2048, 40), (3072, 48), (4096, 60)],
         draft="Qwen/Qwen3.5-0.8B",
     ),
-    _Line(
+    _Series(
         families=["granite"],
         vocab_sizes=[49152],
         shapes=[(2048, 40), (4096, 40)],
         draft="ibm-granite/granite-3.1-1b-a400m-base",
     ),
-    _Line(  # the tuned ones have more tokens
+    _Series(  # Granite's tuned models have more tokens.
         families=["granite"],
         vocab_sizes=[49155, 49159],
         shapes=[(2048, 40), (4096, 40)],
         draft="ibm-granite/granite-3.1-1b-a400m-instruct",
     ),
-    _Line(
+    _Series(
         families=["gpt2"],
         vocab_sizes=[50257],
         shapes=[(1024, 24), (1280, 36), (1600, 48)],
         draft="distilbert/distilgpt2",
     ),
-    _Line(
+    _Series(
         families=["opt"],
         vocab_sizes=[50272],
         shapes=[(2048, 24), (2560, 32), (4096, 32), (5120, 40), (7168, 48), (9216, 64)],
@@ -95,28 +96,28 @@ _LINES = (
 )
 
 
-def sibling_of(model: Model, checkpoint: Checkpoint) -> str | None:
-    """The hub id of a draft for this model, or None if none is known to be worth its time.
+def known_draft_for(model: Model, checkpoint: Checkpoint) -> str | None:
+    """Return the hub id of a draft model for this model, or None if none is known to help.
 
     It goes by shape, which survives renaming, conversion and fine-tuning. A fine-tune may have
     changed tokens, so the caller must still compare vocabularies.
     """
     spec = model.decoder.spec
-    for line in _LINES:
+    for series in _SERIES:
         if (
-            model.family in line.families
-            and spec.vocab_size in line.vocab_sizes
-            and (spec.hidden_size, spec.layers) in line.shapes
-            and line.context in (None, spec.max_positions)
+            model.family in series.families
+            and spec.vocab_size in series.vocab_sizes
+            and (spec.hidden_size, spec.layers) in series.shapes
+            and series.context in (None, spec.max_positions)
         ):
-            if line.tuned and line.tuned[0] in _stated_ends(checkpoint):
-                return line.tuned[1]
-            return line.draft
+            if series.tuned and series.tuned[0] in _stated_ends(checkpoint):
+                return series.tuned[1]
+            return series.draft
     return None
 
 
 def _stated_ends(checkpoint: Checkpoint) -> list[object]:
-    """The tokenizer's end tokens will not do: a base model's may include the chat markers."""
+    """Return the config's EOS tokens. A base model's tokenizer may also list the chat markers."""
     stated = checkpoint.config.get("eos_token_id")
     ends = checkpoint.gguf_metadata.get("tokenizer.ggml.eos_token_id", stated)
     return ends if isinstance(ends, list) else [ends]

@@ -1,4 +1,4 @@
-"""From a config to loaded models. Whatever can be refused is refused before the slow work."""
+"""Loads a config's models. Every check that can come before a large download does so."""
 
 import logging
 from collections.abc import Callable
@@ -14,16 +14,11 @@ from outrider.frontend.chat.template import ChatTemplate, read_template
 from outrider.frontend.defaults import read_generation_config
 from outrider.frontend.frontend import ModelCard
 from outrider.loading.costs import target_costs
-from outrider.loading.drafters import (
-    free_drafters,
-    max_draft_tokens,
-    require_distinct_names,
-    users_drafters,
-)
+from outrider.loading.drafters import build_drafters, max_draft_tokens
 from outrider.loading.fingerprint import fingerprint_of
 from outrider.loading.memory import MemoryPlan
-from outrider.loading.plan import LoadPlan, choose_models, download_models
-from outrider.loading.resolve import OpenedHead
+from outrider.loading.plan import LoadPlan, choose_models
+from outrider.loading.resolve import ResolvedHead
 from outrider.loading.start import LoadedDraft, start_models
 from outrider.speculation.drafters.custom.loader import load_drafter
 from outrider.speculation.journal import Journal
@@ -51,26 +46,26 @@ def load(config: Config) -> LoadedModel:
     return load_choice(config, choose_models(config))
 
 
-def load_choice(config: Config, choice: LoadPlan) -> LoadedModel:
-    chat_format = chat_format_of(config, choice.target.tokenizer)
+def load_choice(config: Config, plan: LoadPlan) -> LoadedModel:
+    target, controls = plan.target, config.controls
+    chat_format = chat_format_of(config, target.tokenizer)
     defaults, rules = read_generation_config(
-        choice.target.checkpoint, choice.target.tokenizer, choice.target.vocab_size, config
+        target.plan.checkpoint, target.tokenizer, target.vocab_size, config
     )
-    most, controls = max_draft_tokens(config), config.controls
     journal = None if controls.log_file is None else Journal(controls.log_file)
-    own_drafters = [load_drafter(spec) for spec in config.drafters] if most else []
-    choice = download_models(choice)
-    target, draft = choice.target, choice.draft
-    usual = draft.model.usual_drafts if isinstance(draft, OpenedHead) else None
+    custom = [load_drafter(spec) for spec in config.drafters] if max_draft_tokens(config) else []
+    plan = plan.downloaded()
+    target, draft = plan.target, plan.draft
+    usual = draft.model.usual_drafts if isinstance(draft, ResolvedHead) else None
 
     with ExitStack() as cleanup:
-        drafters = free_drafters(config, target.tokenizer) if most else []
-        drafters += users_drafters(own_drafters, target.tokenizer, target.vocab_size, cleanup)
-        draft_names = [draft.name] if draft else []
-        require_distinct_names([drafter.name for drafter in drafters] + draft_names)
+        drafters = build_drafters(config, target, custom, cleanup)
+        names = [each.name for each in (*drafters, draft) if each]
+        if repeated := next((name for name in names if names.count(name) > 1), None):
+            raise ConfigError(f"two drafters are called {repeated!r}; give one another `name`")
         backend = target.platform.start()
         cleanup.callback(backend.close)
-        runner, worker, started = start_models(backend, choice, config)
+        runner, worker, started = start_models(backend, plan, config)
         speculation = Speculation(
             drafters=[*drafters, started.drafter] if started else drafters,
             target_costs=target_costs(config, target.plan, worker, backend),
@@ -88,14 +83,14 @@ def load_choice(config: Config, choice: LoadPlan) -> LoadedModel:
             plan=target.plan,
             runner=runner,
             worker=worker,
-            memory=choice.memory,
+            memory=plan.memory,
             tokenizer=target.tokenizer,
             chat_format=chat_format,
             defaults=defaults,
             rules=rules,
             speculation=speculation,
             draft=started,
-            draft_note=choice.draft_note,
+            draft_note=plan.draft_note,
             close=cleanup.pop_all().close,
         )
 
@@ -110,6 +105,6 @@ def chat_format_of(config: Config, tokenizer: Tokenizer) -> ChatFormat | None:
             template = ChatTemplate(tokenizer.chat_template, names).require_working()
             source = tokenizer.tool_template
             return ChatFormat(template, ChatTemplate(source, names) if source else None, *tokens)
-        except ConfigError as error:  # completions can still be served
+        except ConfigError as error:  # Completions can still be served.
             logger.warning("Chat needs --chat-template: %s", error)
     return None

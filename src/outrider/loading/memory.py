@@ -1,4 +1,8 @@
-"""Fits the context and the pool of pages to the memory that is left beside the weights."""
+"""Sizes the context and the KV cache to fit the memory that the weights leave.
+
+A model with sliding-window or recurrent layers also keeps *hybrid state* for each running sequence.
+That does not grow with the context as the KV cache does, so it limits how many sequences can run.
+"""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -13,22 +17,22 @@ from outrider.speculation.drafters.lookup import REPLY_MEMORY_BYTES
 from outrider.system.arrays import ceil_div
 from outrider.system.progress import format_bytes
 
-# For scratch buffers, the HTTP server and the requests' own state.
+# This is set aside for scratch buffers, the HTTP server and the requests' own state.
 _WORKING_BYTES = 300_000_000 + REPLY_MEMORY_BYTES
-_SHARE_FOR_PAGES = 0.85
+_SHARE_FOR_CACHE = 0.85
 _SHORTEST_DEFAULT_CONTEXT = 256
-# Idle pages stay resident, so the prefix cache does not get all of a pool that we sized ourselves.
+# Cached prefixes stay resident, so by default they get a quarter of the KV cache, or two contexts.
 _IDLE_SHARE, _IDLE_CONTEXTS = 0.25, 2
-# A default context gives way to this many trails, or to as many as fit in this share of the pool,
-# but not below this length.
-_USUAL_TRAILS, _USUAL_SHARE_FOR_TRAILS, _SHORTEST_CONTEXT_FOR_TRAILS = 4, 0.25, 4096
-# Of the memory beyond one full context, trails get this share, and what pages have no use for.
-_SHARE_FOR_TRAILS = 0.5
-_LEAST_WANTED_TRAILS, _CHOSEN_TOKENS_FOR_A_TRAIL = 8, 1024
+# A default context shrinks to leave hybrid state for this many sequences, or for as many as fit in
+# this share of the memory, but never below this length.
+_USUAL_SEQUENCES, _USUAL_HYBRID_SHARE, _SHORTEST_HYBRID_CONTEXT = 4, 0.25, 4096
+# Hybrid state gets this share of the memory beyond one context, and whatever pages cannot use.
+_SPARE_HYBRID_SHARE = 0.5
+_LEAST_WANTED_SEQUENCES, _CHOSEN_TOKENS_PER_SEQUENCE = 8, 1024
 
 
 class HybridFootprint(NamedTuple):
-    """The state of one model's windowed and recurrent layers, for passes of up to `rows`."""
+    """Gives the sizes of one model's hybrid state, for forward passes of up to `rows` tokens."""
 
     reach: int
     window_page_bytes: int
@@ -36,59 +40,60 @@ class HybridFootprint(NamedTuple):
     rows: int
 
     def slots(self, sequences: int, tokens: int) -> tuple[int, int]:
-        """The recent pages and the snapshots for sequences of up to `tokens` each."""
+        """Count the window pages and state checkpoints for sequences of up to `tokens` each."""
         each = min(hybrid_sizes.window_pages_each(self.reach), ceil_div(tokens, PAGE_TOKENS))
         window_pages = sequences * each + hybrid_sizes.shared_window_pages(self.rows)
-        state_checkpoints = (
-            sequences * hybrid_sizes.STATE_CHECKPOINTS_EACH + hybrid_sizes.SHARED_STATE_CHECKPOINTS
-        )
-        return window_pages, state_checkpoints if self.state_checkpoint_bytes else 0
+        saved = hybrid_sizes.SHARED_STATE_CHECKPOINTS
+        saved += sequences * hybrid_sizes.STATE_CHECKPOINTS_EACH
+        return window_pages, saved if self.state_checkpoint_bytes else 0
+
+    def bytes_for(self, sequences: int, tokens: int) -> int:
+        window_pages, saved = self.slots(sequences, tokens)
+        return window_pages * self.window_page_bytes + saved * self.state_checkpoint_bytes
 
 
 def trail_of(plan: ModelPlan, rows: int) -> HybridFootprint | None:
+    """Return the sizes of a model's hybrid state, or None if it has only full attention."""
     if plan.reach is None:
         return None
-    return HybridFootprint(
-        plan.reach, plan.state_bytes.window_page, plan.state_bytes.snapshot, rows
-    )
+    sizes = plan.state_bytes
+    return HybridFootprint(plan.reach, sizes.window_page, sizes.snapshot, rows)
 
 
 class Footprint(NamedTuple):
-    """Of a target and its draft together."""
+    """Gives the memory that a target and its draft need together."""
 
     weight_bytes: int
     page_bytes: int
     hybrid_states: Sequence[HybridFootprint] = ()
 
     def hybrid_bytes(self, sequences: int, tokens: int) -> int:
-        sizes = ((trail, *trail.slots(sequences, tokens)) for trail in self.hybrid_states)
-        return sum(
-            t.window_page_bytes * pages + t.state_checkpoint_bytes * saved
-            for t, pages, saved in sizes
-        )
+        return sum(each.bytes_for(sequences, tokens) for each in self.hybrid_states)
 
-    def fitting_trails(self, room: float, tokens: int, most: int) -> int:
+    def fitting_sequences(self, room: float, tokens: int, most: int) -> int:
         return bisect_right(range(1, most + 1), room, key=lambda n: self.hybrid_bytes(n, tokens))
 
     def state_bytes(self, tokens: int, sequences: int = 1) -> int:
-        return ceil_div(tokens, PAGE_TOKENS) * self.page_bytes + self.hybrid_bytes(
-            sequences, tokens
-        )
+        pages = ceil_div(tokens, PAGE_TOKENS)
+        return pages * self.page_bytes + self.hybrid_bytes(sequences, tokens)
 
     def needed_bytes(self, tokens: int) -> float:
-        """The least available memory with which a context of `tokens` is accepted."""
-        return self.weight_bytes + _WORKING_BYTES + self.state_bytes(tokens) / _SHARE_FOR_PAGES
+        """Return the least available memory in which a context of `tokens` fits."""
+        return self.weight_bytes + _WORKING_BYTES + self.state_bytes(tokens) / _SHARE_FOR_CACHE
 
     def fitting_tokens(self, room: float, sequences: int = 1) -> int:
         lengths = range(PAGE_TOKENS, 2**40, PAGE_TOKENS)
-        return PAGE_TOKENS * bisect_right(
-            lengths, room, key=lambda n: self.state_bytes(n, sequences)
-        )
+        pages = bisect_right(lengths, room, key=lambda n: self.state_bytes(n, sequences))
+        return pages * PAGE_TOKENS
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """`hybrid_states` counts the long sequences whose windows and recurrent state fit at once."""
+    """Divides the memory that the weights leave.
+
+    `idle_pages` is the most that the prefix cache may keep, and `hybrid_states` the number of long
+    sequences whose hybrid state fits at once.
+    """
 
     context: int
     pages: int
@@ -105,13 +110,13 @@ def plan_memory(
     model_context: int,
     gpu: str | None = None,
 ) -> MemoryPlan:
-    """`gpu` names whose memory it is."""
+    """Choose the context length and the KV cache's size. `gpu` names the device, for errors."""
     if config.max_model_len and config.max_model_len > model_context:
         raise ConfigError(
             f"--max-model-len {config.max_model_len} is longer than "
             f"the model's own context of {model_context} tokens"
         )
-    room = (available - footprint.weight_bytes - _WORKING_BYTES) * _SHARE_FOR_PAGES
+    room = (available - footprint.weight_bytes - _WORKING_BYTES) * _SHARE_FOR_CACHE
     fitting_tokens = footprint.fitting_tokens(room)
     chosen_tokens = config.kv_cache_tokens
     if chosen_tokens and chosen_tokens < (config.max_model_len or 0):
@@ -131,35 +136,36 @@ def plan_memory(
         where, way_out = (f" on {gpu}", ", or --backend cpu") if gpu else ("", "")
         raise ConfigError(
             f"not enough memory{where}: the weights need {format_bytes(weight_bytes)}, a KV cache "
-            f"of {needed_tokens:,} tokens {format_bytes(kv_bytes / _SHARE_FOR_PAGES)} and buffers "
+            f"of {needed_tokens:,} tokens {format_bytes(kv_bytes / _SHARE_FOR_CACHE)} and buffers "
             f"{format_bytes(_WORKING_BYTES)}, but {format_bytes(available)} is available; "
             f"try {advice}{way_out}"
         )
     running, longest = config.max_running_requests, config.max_model_len or model_context
-    usual_trails = footprint.fitting_trails(_USUAL_SHARE_FOR_TRAILS * room, longest, running)
-    usual_trails = max(usual_trails, _USUAL_TRAILS)
-    roomy = footprint.fitting_tokens(room, min(running, usual_trails))
-    usual_tokens = max(roomy, min(fitting_tokens, _SHORTEST_CONTEXT_FOR_TRAILS))
+    usual_sequences = footprint.fitting_sequences(_USUAL_HYBRID_SHARE * room, longest, running)
+    usual_sequences = max(usual_sequences, _USUAL_SEQUENCES)
+    roomy = footprint.fitting_tokens(room, min(running, usual_sequences))
+    usual_tokens = max(roomy, min(fitting_tokens, _SHORTEST_HYBRID_CONTEXT))
     context = config.max_model_len or min(model_context, chosen_tokens or usual_tokens)
-    return _divided(config, footprint, room, context, usual_trails)
+    return _divide(config, footprint, room, context, usual_sequences)
 
 
-def _divided(
-    config: Config, footprint: Footprint, room: float, context: int, usual_trails: int
+def _divide(
+    config: Config, footprint: Footprint, room: float, context: int, usual_sequences: int
 ) -> MemoryPlan:
+    """Divide `room` between pages of the KV cache and hybrid state."""
     pages_each = ceil_div(context, PAGE_TOKENS) + 1
     least_pages = pages_each - 1
     most_pages = max(config.max_running_requests, _IDLE_CONTEXTS) * pages_each
     wanted = config.max_running_requests
     if chosen_tokens := config.kv_cache_tokens:
         least_pages = most_pages = ceil_div(chosen_tokens, PAGE_TOKENS)
-        wanted = min(wanted, chosen_tokens // _CHOSEN_TOKENS_FOR_A_TRAIL)
-    wanted = max(wanted, _LEAST_WANTED_TRAILS)
+        wanted = min(wanted, chosen_tokens // _CHOSEN_TOKENS_PER_SEQUENCE)
+    wanted = max(wanted, _LEAST_WANTED_SEQUENCES)
     spare = room - least_pages * footprint.page_bytes
-    share = max(_SHARE_FOR_TRAILS * spare, room - most_pages * footprint.page_bytes)
+    share = max(_SPARE_HYBRID_SHARE * spare, room - most_pages * footprint.page_bytes)
     hybrid_states = max(
-        footprint.fitting_trails(share, context, wanted),
-        footprint.fitting_trails(spare, context, min(usual_trails, wanted)),
+        footprint.fitting_sequences(share, context, wanted),
+        footprint.fitting_sequences(spare, context, min(usual_sequences, wanted)),
         1,
     )
     hybrid_bytes = footprint.hybrid_bytes(hybrid_states, context)
@@ -167,6 +173,5 @@ def _divided(
     pages = idle = min(fitting_pages, most_pages)
     if not config.kv_cache_tokens:
         idle = min(pages, max(int(_IDLE_SHARE * pages), _IDLE_CONTEXTS * pages_each))
-    return MemoryPlan(
-        context, pages, idle if config.prefix_cache else 0, hybrid_states, hybrid_bytes
-    )
+    idle = idle if config.prefix_cache else 0
+    return MemoryPlan(context, pages, idle, hybrid_states, hybrid_bytes)

@@ -1,44 +1,48 @@
-"""A checkpoint as a model or as a head, planned for this machine without reading its weights."""
+"""Finds a model or a draft head, and works out how it would run here without reading weights."""
 
 import logging
 from dataclasses import dataclass, replace
 
 from outrider.api.config import Config
+from outrider.api.errors import ConfigError, ModelError
 from outrider.backends.interface import ModelPlan, Platform
+from outrider.backends.selection import choose_platform
 from outrider.models.heads.fit import Host
-from outrider.models.heads.kinds import Kind
+from outrider.models.heads.kinds import Kind, kind_of, target_named_by
 from outrider.models.heads.model import HeadModel
-from outrider.models.heads.registry import build_head
-from outrider.models.registry import Model, build_model
+from outrider.models.heads.registry import build_head, check_config
+from outrider.models.registry import Model, build_model, parse_config
 from outrider.text.tokenizer import Tokenizer
 from outrider.text.tokenizer_files.folder_tokenizer import load_folder_tokenizer
 from outrider.text.tokenizer_files.gguf_tokenizer import load_gguf_tokenizer
 from outrider.text.vocabulary import require_same_vocabulary
 from outrider.weights.checkpoint import Checkpoint
-from outrider.weights.locate import download
+from outrider.weights.locate import download, open_checkpoint
 from outrider.weights.quantization import FLOAT_TYPES, Use
 
 logger = logging.getLogger(__name__)
 
-BUILT_IN_NAME = "mtp"
+# These values of `--draft` are not the names of checkpoints.
+AUTO, NONE, MTP = "auto", "none", "mtp"
+_DRAFT_KINDS = {
+    None: "model",
+    "EAGLE-3": "eagle3",
+    "DFlash": "dflash",
+    "DFlash2": "dflash",
+    "MTP": "mtp",
+    "Gemma 4 assistant": "mtp",
+}
 
 
 @dataclass(frozen=True)
-class Opened:
-    """Its weights may still be on the hub."""
+class ResolvedModel:
+    """Describes a target or a draft model, whose weights may still be on the hub."""
 
+    name: str
     model: Model
     plan: ModelPlan
     tokenizer: Tokenizer
     platform: Platform
-
-    @property
-    def checkpoint(self) -> Checkpoint:
-        return self.plan.checkpoint
-
-    @property
-    def name(self) -> str:
-        return self.checkpoint.name
 
     @property
     def weight_bytes(self) -> int:
@@ -52,65 +56,100 @@ class Opened:
     def vocab_size(self) -> int:
         return min(self.model.decoder.vocab_size, len(self.tokenizer.pieces))
 
-    def downloaded(self) -> "Opened":
-        if not self.checkpoint.missing_bytes:
+    def downloaded(self) -> "ResolvedModel":
+        if not self.plan.checkpoint.missing_bytes:
             return self
-        checkpoint, use = download(self.checkpoint), self.plan.weights.use
-        model, plan = _planned(checkpoint, self.platform, use)
+        model, plan = _planned(download(self.plan.checkpoint), self.platform, self.plan.weights.use)
         return replace(self, model=model, plan=plan)
 
 
 @dataclass(frozen=True)
-class OpenedHead:
-    """It is `built_in` if it lies in its target's own files."""
+class ResolvedHead:
+    """Describes a draft head. Its name is `MTP` if it is a layer in its target's own files."""
 
+    name: str
     model: HeadModel
     plan: ModelPlan
-    host: Host
-    platform: Platform
-    built_in: bool
-
-    @property
-    def checkpoint(self) -> Checkpoint:
-        return self.plan.checkpoint
-
-    @property
-    def name(self) -> str:
-        return BUILT_IN_NAME if self.built_in else self.checkpoint.name
+    target: ResolvedModel
 
     @property
     def weight_bytes(self) -> int:
         return self.plan.weights.size + self.model.readout.size
 
-    def downloaded(self) -> "OpenedHead":
-        if not self.checkpoint.missing_bytes:
+    def downloaded(self) -> "ResolvedHead":
+        if not self.plan.checkpoint.missing_bytes:
             return self
-        checkpoint = download(self.checkpoint)
-        model, plan = _planned_head(checkpoint, self.model.kind, self.platform, self.host)
-        return replace(self, model=model, plan=plan)
+        return resolve_head(self.name, download(self.plan.checkpoint), self.model.kind, self.target)
 
 
-def open_model(
-    checkpoint: Checkpoint, config: Config, platform: Platform, target: Opened | None = None
-) -> Opened:
-    """With a `target`, as its draft."""
-    # A model that drafts for itself keeps its types, and so shares its weights.
-    drafting = target is not None and checkpoint.path.resolve() != target.checkpoint.path.resolve()
-    model, plan = _planned(checkpoint, platform, "draft" if drafting else "target")
+ResolvedDraft = ResolvedModel | ResolvedHead
+
+
+def names_a_draft(config: Config) -> bool:
+    return bool(config.draft) and config.draft not in (AUTO, NONE)
+
+
+def resolve_target(config: Config) -> tuple[ResolvedModel, Config]:
+    """Resolve `config.model`. If that is a head that names its target, it becomes the draft."""
+    checkpoint, platform = open_checkpoint(config.model, check_config), choose_platform(config)
+    if kind := kind_of(checkpoint):
+        what = f"{config.model} is a draft head ({kind})"
+        advice = "give the model that it was made for, and the head as --draft"
+        if not (name := target_named_by(checkpoint)):
+            raise ModelError(f"{what}; {advice}")
+        if names_a_draft(config):
+            raise ConfigError(f"{what}, so there is no place for --draft {config.draft}")
+        try:
+            target = _resolve_model(open_checkpoint(name, parse_config), platform, "target")
+        except ModelError as error:
+            raise ModelError(f"{what} whose target cannot be used: {error}; or {advice}") from None
+        config = replace(config, draft=NONE if config.draft == NONE else config.model)
+    else:
+        target = _resolve_model(checkpoint, platform, "target")
+    _warn_of_types(target.plan, config)
+    return target, config
+
+
+def resolve_draft(name: str, config: Config, target: ResolvedModel) -> ResolvedDraft:
+    """Resolve a draft model or a head, and refuse it unless it matches the target."""
+    checkpoint = open_checkpoint(name, check_config, drafting=True)
+    kind = kind_of(checkpoint)
+    if config.draft_kind not in (None, found := _DRAFT_KINDS[kind]):
+        raise ConfigError(
+            f"the draft kind is {config.draft_kind}, but {name} is of the kind {found}; "
+            "leave out --draft-kind or the method, since the kind is read from the files"
+        )
+    if kind:
+        head = resolve_head(checkpoint.name, checkpoint, kind, target)
+        if _has_a_tokenizer(checkpoint):
+            require_same_vocabulary(target.tokenizer, _tokenizer_of(checkpoint), checkpoint.name)
+        return head
+    # A model that drafts for itself keeps the target's types, and so shares its weights.
+    is_the_target = checkpoint.path.resolve() == target.plan.checkpoint.path.resolve()
+    draft = _resolve_model(checkpoint, target.platform, "target" if is_the_target else "draft")
+    require_same_vocabulary(target.tokenizer, draft.tokenizer, name)
+    return draft
+
+
+def resolve_head(
+    name: str, checkpoint: Checkpoint, kind: Kind, target: ResolvedModel
+) -> ResolvedHead:
+    model = build_head(checkpoint, kind, Host(target.name, target.model.decoder, target.vocab_size))
+    plan = target.platform.plan(model.head, checkpoint, model.tensors, "head")
+    return ResolvedHead(name, model, plan, target)
+
+
+def _resolve_model(checkpoint: Checkpoint, platform: Platform, use: Use) -> ResolvedModel:
+    model, plan = _planned(checkpoint, platform, use)
     name, tokenizer = checkpoint.name, _tokenizer_of(checkpoint)
     if (tokens := len(tokenizer.pieces)) > (rows := model.decoder.vocab_size):
         logger.warning("%s has %d tokens in its tokenizer, but %d embeddings", name, tokens, rows)
-    if target is None:
-        _warn_of_types(plan, config)
-    return Opened(model, plan, tokenizer, platform)
+    return ResolvedModel(name, model, plan, tokenizer, platform)
 
 
-def open_head(checkpoint: Checkpoint, kind: Kind, target: Opened) -> OpenedHead:
-    host = Host(target.name, target.model.decoder, target.vocab_size)
-    model, plan = _planned_head(checkpoint, kind, target.platform, host)
-    if checkpoint is not target.checkpoint and _has_a_tokenizer(checkpoint):
-        require_same_vocabulary(target.tokenizer, _tokenizer_of(checkpoint), checkpoint.name)
-    return OpenedHead(model, plan, host, target.platform, built_in=checkpoint is target.checkpoint)
+def _planned(checkpoint: Checkpoint, platform: Platform, use: Use) -> tuple[Model, ModelPlan]:
+    model = build_model(checkpoint)
+    return model, platform.plan(model.decoder, checkpoint, model.tensors, use)
 
 
 def _tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
@@ -124,19 +163,8 @@ def _has_a_tokenizer(checkpoint: Checkpoint) -> bool:
     return in_gguf or (checkpoint.path / "tokenizer.json").is_file()
 
 
-def _planned(checkpoint: Checkpoint, platform: Platform, use: Use) -> tuple[Model, ModelPlan]:
-    model = build_model(checkpoint)
-    return model, platform.plan(model.decoder, checkpoint, model.tensors, use)
-
-
-def _planned_head(
-    checkpoint: Checkpoint, kind: Kind, platform: Platform, host: Host
-) -> tuple[HeadModel, ModelPlan]:
-    model = build_head(checkpoint, kind, host)
-    return model, platform.plan(model.head, checkpoint, model.tensors, "head")
-
-
 def _warn_of_types(plan: ModelPlan, config: Config) -> None:
+    """Warn if the weights will not run in the type that the user expects."""
     name, weights = plan.checkpoint.name, plan.weights
     changes = weights.conversions()
     if foreign := sorted((a.name, b.name) for a, b in changes if a not in weights.native_types):

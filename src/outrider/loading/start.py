@@ -1,4 +1,4 @@
-"""Puts the chosen models on a back end."""
+"""Loads the planned models onto a back end, each with a worker that owns its KV cache."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from outrider.backends.model_runner import Capacity, ForwardPass
 from outrider.loading.costs import timed_costs
 from outrider.loading.memory import MemoryPlan, trail_of
 from outrider.loading.plan import LoadPlan
-from outrider.loading.resolve import Opened, OpenedHead
+from outrider.loading.resolve import ResolvedHead, ResolvedModel
 from outrider.models.heads.block import BlockHead
 from outrider.models.ops import DRAFT_PASS_ROWS
 from outrider.speculation.drafters.draft_model import ModelDrafter
@@ -24,7 +24,7 @@ from outrider.worker.model_worker import ModelWorker
 
 
 class LoadedDraft(NamedTuple):
-    """Its state lies in the pages of `worker`, which for a head is the target's."""
+    """Holds a running draft. `worker` has its KV cache, and for a head is the target's."""
 
     drafter: Proposer
     runner: ForwardPass
@@ -38,15 +38,15 @@ class LoadedDraft(NamedTuple):
 
 
 def start_models(
-    backend: Backend, choice: LoadPlan, config: Config
+    backend: Backend, plan: LoadPlan, config: Config
 ) -> tuple[RunnerWithHead, ModelWorker, LoadedDraft | None]:
-    draft, memory = choice.draft, choice.memory
-    head = draft.plan if isinstance(draft, OpenedHead) else None
-    runner, worker = _start(backend, choice.target, memory, config.max_step_rows, head)
+    draft, memory = plan.draft, plan.memory
+    head = draft.plan if isinstance(draft, ResolvedHead) else None
+    runner, worker = _start(backend, plan.target, memory, config.max_step_rows, head)
     if draft is None:
         return runner, worker, None
     drafter: Proposer
-    if isinstance(draft, OpenedHead):
+    if isinstance(draft, ResolvedHead):
         assert runner.head
         drafter = _head_drafter(draft, HeadWorker(runner.head, worker.capacity.positions))
         drafting, pages, rehearse = runner.head, worker, drafter.rehearse
@@ -58,7 +58,11 @@ def start_models(
 
 
 def _start(
-    backend: Backend, model: Opened, memory: MemoryPlan, rows: int, head: ModelPlan | None = None
+    backend: Backend,
+    model: ResolvedModel,
+    memory: MemoryPlan,
+    rows: int,
+    head: ModelPlan | None = None,
 ) -> tuple[RunnerWithHead, ModelWorker]:
     positions = min(memory.context, model.plan.architecture.max_positions)
     capacity = Capacity(
@@ -68,21 +72,21 @@ def _start(
         idle_pages=memory.idle_pages,
         short_context=min(model.model.decoder.spec.short_context, positions),
     )
-    if trail := trail_of(model.plan, rows):
-        window_pages, state_checkpoints = trail.slots(memory.hybrid_states, positions)
+    if hybrid := trail_of(model.plan, rows):
+        window_pages, state_checkpoints = hybrid.slots(memory.hybrid_states, positions)
         capacity = replace(
             capacity,
             window_pages=window_pages,
             state_checkpoints=state_checkpoints,
-            reach=trail.reach,
+            reach=hybrid.reach,
         )
     runner = backend.load(model.plan, capacity, head)
     return runner, ModelWorker(runner, capacity, model.vocab_size)
 
 
-def _head_drafter(opened: OpenedHead, worker: HeadWorker) -> HeadDrafter:
-    head, readout = opened.model.head, opened.model.readout
+def _head_drafter(resolved: ResolvedHead, worker: HeadWorker) -> HeadDrafter:
+    head, readout = resolved.model.head, resolved.model.readout
     readout.load()
     if isinstance(head, BlockHead):
-        return BlockDrafter(opened.name, worker, readout, head.block)
-    return ChainDrafter(opened.name, worker, readout)
+        return BlockDrafter(resolved.name, worker, readout, head.block)
+    return ChainDrafter(resolved.name, worker, readout)

@@ -1,6 +1,6 @@
 """`outrider inspect`."""
 
-from outrider.loading import plan as choice
+from outrider.loading import plan
 from outrider.weights.tensor import StoredTensor
 from tests.support.checkpoints import train_tokenizer, write_folder
 from tests.support.families import EXPERTS
@@ -29,9 +29,9 @@ def test_inspect_describes_a_pair_without_reading_a_weight(cli, draft, tmp_path,
 def test_inspect_says_why_a_model_or_a_pair_cannot_run(cli, target, own_copy, monkeypatch):
     train_tokenizer("quite other words " * 9).save(str(own_copy / "tokenizer.json"))
     report = cli("inspect", target, "--draft", own_copy)
-    assert "not compatible\nerror: the draft" in report
+    assert report.index("Architecture  ") < report.index("error: the draft")
     assert "tokens differ, the first being id" in report
     assert "error: " in cli("inspect", target, "--chat-template", "/no/template.jinja")
-    monkeypatch.setattr(choice, "available_memory", lambda: 10**6)
+    monkeypatch.setattr(plan, "available_memory", lambda: 10**6)
     report = cli("inspect", target)
     assert report.index("Memory  ") < report.index("error: not enough memory")

@@ -4,8 +4,8 @@ import os
 from types import SimpleNamespace
 
 from outrider import LLM
-from outrider.loading import plan as choice
-from outrider.loading import preparation
+from outrider.cli.commands import prepare
+from outrider.loading import plan
 from outrider.system import disk_cache
 from tests.support.running import run_cli
 
@@ -32,8 +32,8 @@ def test_a_full_disk_fails_prepare_and_only_slows_a_start(
 
 
 def test_prepare_fails_if_anything_would_be_missing_later(cli, own_cache, target, monkeypatch):
-    monkeypatch.setattr(choice, "sibling_of", lambda *_: "/no/draft")
-    monkeypatch.setattr(preparation, "sibling_of", choice.sibling_of)
+    for module in (plan, prepare):
+        monkeypatch.setattr(module, "known_draft_for", lambda *_: "/no/draft")
     assert "error: model '/no/draft' not found" in cli("prepare", target, "--draft", "auto")
     (own_cache / "costs").touch()
     assert "error: cannot write the cache" in cli("prepare", target)

@@ -6,25 +6,16 @@ from collections import Counter
 from collections.abc import Iterator
 
 from outrider.api.config import PAGE_TOKENS, Config
-from outrider.api.errors import OutriderError, printable
+from outrider.api.errors import printable
+from outrider.backends.interface import ModelPlan
 from outrider.frontend.defaults import read_generation_config
 from outrider.loading.loader import chat_format_of
-from outrider.loading.plan import (
-    BUILT_IN,
-    OpenedDraft,
-    choose_draft,
-    fit,
-    footprint_of,
-    memory_for,
-    names_a_draft,
-    open_draft,
-    open_target,
-)
-from outrider.loading.resolve import Opened, OpenedHead
+from outrider.loading.plan import OWN_MTP_LAYER, choose_draft, fit, footprint_of, memory_for
+from outrider.loading.resolve import MTP, ResolvedDraft, ResolvedHead, ResolvedModel, resolve_target
 from outrider.models.heads.block import BlockHead
 from outrider.models.ops import FINAL_STATE
+from outrider.models.registry import Model
 from outrider.system.progress import format_bytes
-from outrider.text.vocabulary import require_same_vocabulary
 
 _LARGEST_PAYING_SHARE = 1 / 3
 _USUAL_CONTEXT = 4096
@@ -32,15 +23,15 @@ Lines = Iterator[tuple[str, str]]
 
 
 def run(arguments: Namespace) -> None:
-    """A pair that does not match, or too little memory, is the error that ends the report."""
+    """Print each line as soon as it is known, since a failed check ends the report."""
     for label, text in _report(arguments.settings.config()):
         print(f"{label:<14}{printable(text)}".rstrip(), flush=True)
 
 
 def _report(config: Config) -> Lines:
-    target, config = open_target(config)
-    yield from _describe("Model", target)
-    read_generation_config(target.checkpoint, target.tokenizer, target.vocab_size, config)
+    target, config = resolve_target(config)
+    yield from _describe("Model", target.model, target.plan)
+    read_generation_config(target.plan.checkpoint, target.tokenizer, target.vocab_size, config)
     if chat := chat_format_of(config, target.tokenizer):
         tools = chat.native_tools
         how = f"in the {tools.name} format" if tools else "explained in the prompt"
@@ -48,31 +39,28 @@ def _report(config: Config) -> Lines:
     else:
         yield "Chat", "has no chat template; give one with --chat-template"
     yield "", ""
-    if not (config.draft and names_a_draft(config)):
-        draft, note = choose_draft(config, target)
-        if not draft:
-            yield "Draft", note or "none"
-    else:  # opened here, so that it is described even if it does not match
-        draft = open_draft(config.draft, config, target)
-    if isinstance(draft, OpenedHead):
+    draft, note = choose_draft(config, target)
+    if isinstance(draft, ResolvedHead):
         yield from _describe_head(draft)
     elif draft:
-        yield from _describe("Draft", draft)
+        yield from _describe("Draft", draft.model, draft.plan)
         yield from _pair(target, draft)
+    else:
+        yield "Draft", note or "none"
     yield "", ""
     yield from _memory(config, target, draft)
 
 
-def _describe(role: str, opened: Opened) -> Lines:
-    spec, weights, checkpoint = opened.model.decoder.spec, opened.plan.weights, opened.checkpoint
+def _describe(role: str, model: Model, plan: ModelPlan) -> Lines:
+    spec, weights, checkpoint = model.decoder.spec, plan.weights, plan.checkpoint
     yield role, checkpoint.name
     yield (
         "Architecture",
-        f"{opened.model.family}: {spec.layers} layers, hidden size {spec.hidden_size}, "
+        f"{model.family}: {spec.layers} layers, hidden size {spec.hidden_size}, "
         f"{spec.heads} heads of {spec.head_size} ({spec.kv_heads} KV), "
         f"vocabulary {spec.vocab_size:,}",
     )
-    parameters = _count(sum(math.prod(tensor.shape) for tensor in opened.model.tensors.values()))
+    parameters = _count(sum(math.prod(tensor.shape) for tensor in model.tensors.values()))
     if routing := weights.routing:
         yield "Experts", f"{routing.chosen} of {routing.experts} active for each token"
         parameters += f" ({_count(weights.one_row.products)} active)"
@@ -81,7 +69,7 @@ def _describe(role: str, opened: Opened) -> Lines:
     for tensor in checkpoint.tensors.values():
         sizes[tensor.type.name] += tensor.shape[0] * tensor.row_bytes
     yield "Stored as", ", ".join(f"{kind} {format_bytes(n)}" for kind, n in sizes.most_common())
-    yield "Runs as", f"{weights.type_names}, {format_bytes(weights.size)}, on {opened.plan.runs_on}"
+    yield "Runs as", f"{weights.type_names}, {format_bytes(weights.size)}, on {plan.runs_on}"
     windowed = spec.window and spec.windowed_layers and spec.window < spec.max_positions
     window = f", with a sliding window of {spec.window:,}" if windowed else ""
     yield "Context", f"{spec.max_positions:,} tokens{window}"
@@ -89,30 +77,25 @@ def _describe(role: str, opened: Opened) -> Lines:
         yield "To download", format_bytes(checkpoint.missing_bytes)
 
 
-def _describe_head(opened: OpenedHead) -> Lines:
-    head, weights, missing = opened.model.head, opened.plan.weights, opened.checkpoint.missing_bytes
+def _describe_head(draft: ResolvedHead) -> Lines:
+    head, weights, built_in = draft.model.head, draft.plan.weights, draft.name == MTP
     layers = f"{len(head.layers)} layer{'s' * (len(head.layers) > 1)}"
-    guesses = head.block.guesses_in(head.block.size) if isinstance(head, BlockHead) else 1
-    yield "Draft", BUILT_IN if opened.built_in else opened.name
+    drafts = head.block.guesses_in(head.block.size) if isinstance(head, BlockHead) else 1
+    yield "Draft", OWN_MTP_LAYER if built_in else draft.name
     yield (
         "Architecture",
-        f"{opened.model.kind} head: {layers}, hidden size {head.layers[0].spec.hidden_size}, "
-        f"vocabulary {head.output.outputs:,}, {guesses} draft token{'s' * (guesses > 1)} a pass",
+        f"{draft.model.kind} head: {layers}, hidden size {head.layers[0].spec.hidden_size}, "
+        f"vocabulary {head.output.outputs:,}, {drafts} draft token{'s' * (drafts > 1)} a pass",
     )
     after = "all" if FINAL_STATE in head.aux_layers else ", ".join(map(str, head.aux_layers))
     yield "Reads", f"the target's hidden states after {after} layers"
-    yield "Runs as", f"{weights.type_names}, {format_bytes(opened.weight_bytes)}"
-    if missing and not opened.built_in:
+    yield "Runs as", f"{weights.type_names}, {format_bytes(draft.weight_bytes)}"
+    if (missing := draft.plan.checkpoint.missing_bytes) and not built_in:
         yield "To download", format_bytes(missing)
     yield "Pair", "compatible: its hidden size, layers and vocabulary match the target"
 
 
-def _pair(target: Opened, draft: Opened) -> Lines:
-    try:
-        require_same_vocabulary(target.tokenizer, draft.tokenizer, draft.checkpoint.name)
-    except OutriderError:
-        yield "Pair", "not compatible"
-        raise
+def _pair(target: ResolvedModel, draft: ResolvedModel) -> Lines:
     shared = min(len(target.tokenizer.pieces), len(draft.tokenizer.pieces))
     yield "Pair", f"compatible: the {shared:,} token ids that they share are the same tokens"
     share = draft.plan.weights.one_row.bytes / target.plan.weights.one_row.bytes
@@ -120,7 +103,7 @@ def _pair(target: Opened, draft: Opened) -> Lines:
     yield "", f"the draft's active weights are {share:.0%} of the target's: {outlook}"
 
 
-def _memory(config: Config, target: Opened, draft: OpenedDraft | None) -> Lines:
+def _memory(config: Config, target: ResolvedModel, draft: ResolvedDraft | None) -> Lines:
     footprint = footprint_of(config, target, draft)
     longest = config.max_model_len or target.model.decoder.max_positions
     needs = (
@@ -136,8 +119,6 @@ def _memory(config: Config, target: Opened, draft: OpenedDraft | None) -> Lines:
 
 
 def _count(parameters: int) -> str:
-    return (
-        f"{parameters / 1e9:.2f} billion"
-        if parameters >= 1e9
-        else f"{parameters / 1e6:.3g} million"
-    )
+    if parameters >= 1e9:
+        return f"{parameters / 1e9:.2f} billion"
+    return f"{parameters / 1e6:.3g} million"
