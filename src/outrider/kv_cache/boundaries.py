@@ -1,4 +1,4 @@
-"""The places up to which other requests may reuse a text.
+"""The positions at which a hit in the prefix cache may end.
 
 A cache hit tells a client that someone has sent the same text, by its counters and by its speed.
 If reuse could end at any token, a client could read another's text by guessing token after token.
@@ -15,11 +15,12 @@ SHORTEST_BLOCK, LONGEST_BLOCK = 128, 256
 
 
 class Boundaries:
-    """Those of one growing text. By default, every position is one.
+    """The boundaries of one growing sequence. By default, every position is one.
 
     Args:
-        tokens: The text, which its owner goes on extending.
-        private_length: Every position from here on is a boundary.
+        tokens: The sequence's tokens, which their owner goes on extending.
+        private_length: The tokens before this are hidden from guessing. After it, every position
+            is a boundary.
         message_ends: The tokens after which a message is whole.
         line_ends: The tokens that hold a line break.
     """
@@ -43,13 +44,13 @@ class Boundaries:
         self._private_length = min(self._private_length, len(self._tokens) - 1)
 
     def between(self, start: int, stop: int) -> list[int]:
-        """Those after `start`, up to and including `stop`."""
+        """Return the boundaries after `start`, up to and including `stop`."""
         positions, last_private = self._scan(), min(stop, self._private_length - 1)
         found = positions[bisect_right(positions, start) : bisect_right(positions, last_private)]
         return [*found, *range(max(start + 1, self._private_length), stop + 1)]
 
     def first_from(self, position: int) -> int | None:
-        """The first at or after `position`, or None if the text has not come to one yet."""
+        """Return the first boundary at or after `position`, or None if there is none yet."""
         positions = self._scan()
         index = bisect_left(positions, position)
         first = min(

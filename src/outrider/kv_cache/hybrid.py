@@ -1,7 +1,16 @@
-"""The state of windowed and recurrent layers, of which a sequence holds only what trails its end.
+"""The KV cache of hybrid models, which have sliding-window or recurrent layers.
 
-Each page may have a *recent page*, with those layers' part of its positions, and a *snapshot* of
-the recurrent state at its end. A text can go on wherever enough of both are left.
+Such layers need state only near the end of a sequence, so it lies in two side pools. A page may
+have a *window page*, with the windowed layers' keys and values and the recurrent layers' inputs,
+and a *state checkpoint*, with the recurrent state after its last token.
+
+Recurrent state is never updated in place. A pass starts from the latest checkpoint, and replays the
+stored inputs up to its first row. Only committed tokens get checkpoints, so rejecting a draft still
+only moves a length.
+
+State that a sequence has left behind is freed, except at its end and at its *branch points*, where
+later requests are likely to diverge from it. A hit in the prefix cache is cut back to the last
+position whose state is left.
 """
 
 from collections.abc import Sequence
@@ -20,18 +29,18 @@ from outrider.kv_cache.hybrid_sizes import (
     shared_window_pages,
     window_pages_each,
 )
-from outrider.kv_cache.page_table import Match, PageTable
+from outrider.kv_cache.page_table import PageTable, PrefixMatch
 from outrider.kv_cache.pages import PagePool
 from outrider.kv_cache.side_pool import SidePool
 from outrider.system.arrays import ceil_div
 
-# However small the pools' idle share, it has room for a chat and the side requests between
-# its turns. Each leaves the end of its prompt and of its reply.
-_LEAST_IDLE_PLACES = 16
+# However small the prefix cache, it keeps this many positions to resume from: enough for a chat
+# and the side requests between its turns, which each leave the ends of a prompt and of a reply.
+_MIN_CACHED_POSITIONS = 16
 
 
 class HybridPagePool(PagePool):
-    """A row reads the recent pages up to `reach` positions back."""
+    """A page pool with its two side pools. A row reads window pages `reach` positions back."""
 
     def __init__(self, capacity: Capacity, runner: ModelRunner) -> None:
         super().__init__(capacity.pages, capacity.idle_pages, runner)
@@ -39,31 +48,28 @@ class HybridPagePool(PagePool):
         self.is_recurrent = capacity.state_checkpoints > 0
         self.window_pages_each = window_pages_each(self.reach)
 
-        def companions(size: int, shared: int, for_a_place: int) -> SidePool:
+        def side_pool(size: int, shared: int, per_position: int) -> SidePool:
             share = size * capacity.idle_pages // capacity.pages
-            most_idle = capacity.idle_pages and max(share, _LEAST_IDLE_PLACES * for_a_place)
-            return SidePool(size, shared, most_idle)
+            max_idle = capacity.idle_pages and max(share, _MIN_CACHED_POSITIONS * per_position)
+            return SidePool(size, shared, max_idle)
 
         shared = shared_window_pages(capacity.rows)
-        self.windowed = companions(capacity.window_pages, shared, self.window_pages_each)
-        self.state_checkpoints = companions(capacity.state_checkpoints, SHARED_STATE_CHECKPOINTS, 1)
+        self.windowed = side_pool(capacity.window_pages, shared, self.window_pages_each)
+        self.checkpoints = side_pool(capacity.state_checkpoints, SHARED_STATE_CHECKPOINTS, 1)
 
     @property
     def held_share(self) -> float:
-        return max(
-            super().held_share, self.windowed.claimed_share, self.state_checkpoints.claimed_share
-        )
+        return max(super().held_share, self.windowed.usage, self.checkpoints.usage)
 
-    def _forget(self, page: int) -> None:
-        self.windowed.forget(page)
-        self.state_checkpoints.forget(page)
+    def _evict_side_slots(self, page: int) -> None:
+        self.windowed.evict(page)
+        self.checkpoints.evict(page)
 
 
 class HybridPageTable(PageTable):
-    """It holds the recent pages in `_recent`, by index, and snapshots at the positions `_bases`.
+    """A page table that also references window pages and state checkpoints.
 
-    Snapshots are taken only of certain text, and every pass replays from the latest. So undoing
-    drafts still only moves a length.
+    With its pages it claims the most of both that it could need, so a pass never runs short.
     """
 
     _pool: HybridPagePool
@@ -72,225 +78,229 @@ class HybridPageTable(PageTable):
         self, pool: HybridPagePool, scope: str | None, boundaries: Boundaries, short_context: int
     ) -> None:
         super().__init__(pool, scope, boundaries, short_context)
-        self._recent, self._bases = range(0), [0]
-        self._slots: list[int] = []
-        self._claimed = self._certain = self._extra_claims = 0
+        self._window = range(0)  # the indices in `pages` whose window pages it references
+        self._window_table: list[int] = []  # like `pages`, and meaningless outside `_window`
+        self._checkpoints = [0]  # their positions, in order; position 0 needs no slot
+        self._committed = 0  # the length that no rejected draft can shorten
+        self._branch_points: dict[str, int] = {}  # the latest of each kind
+        self._claimed_window_pages = 0
+        # The pass under way writes these checkpoints, some with slots beyond the usual claim.
         self._saves: list[StateCheckpoint] = []
-        self._returns: dict[str, int] = {}
+        self._extra_claims = 0
 
     def expect_return(self, length: int) -> None:
-        self._returns["announced"] = length
+        self._branch_points["prompt end"] = length
 
     def segment(self, tokens: Sequence[int], outputs: int, guesses: int) -> Segment:
         pool, stop = self._pool, self.length + len(tokens)
-        self._certain = max(self._certain, stop - guesses)
-        for index in range(self._recent.stop, ceil_div(stop, PAGE_TOKENS)):
-            self._add_recent(index)
+        self._committed = max(self._committed, stop - guesses)
+        for index in range(self._window.stop, ceil_div(stop, PAGE_TOKENS)):
+            self._allocate_window_page(index)
         resumes = None
         if pool.is_recurrent:
-            self._plan_saves()
-            if base := self._bases[-1]:
-                resumes = StateCheckpoint(base, pool.state_checkpoints[self._page_ending(base)])
-        plain = super().segment(tokens, outputs, guesses)
-        return replace(plain, window_pages=self._slots, resumes=resumes, saves=tuple(self._saves))
+            self._allocate_checkpoints()
+            if latest := self._checkpoints[-1]:
+                resumes = StateCheckpoint(latest, pool.checkpoints[self._page_ending_at(latest)])
+        plain, saves = super().segment(tokens, outputs, guesses), tuple(self._saves)
+        return replace(plain, window_pages=self._window_table, resumes=resumes, saves=saves)
 
     def segment_ahead(self, tokens: Sequence[int], start: int, outputs: int) -> Segment:
-        return replace(super().segment_ahead(tokens, start, outputs), window_pages=self._slots)
+        plain = super().segment_ahead(tokens, start, outputs)
+        return replace(plain, window_pages=self._window_table)
 
     def advance(self, count: int) -> None:
         super().advance(count)
         for position, slot in self._saves:
-            self._pool.state_checkpoints.file(self._page_ending(position), slot)
-            self._bases.append(position)
-        self._end_saving()
-        settled = self._certain - MARGIN
-        self._drop_bases_before(settled)
-        earliest = self._first_index(self._bases[0] if self._pool.is_recurrent else settled)
-        self._hold_only(range(max(earliest, self._recent.start), self._recent.stop))
+            self._pool.checkpoints.attach(self._page_ending_at(position), slot)
+            self._checkpoints.append(position)
+        self._end_pass()
+        self._release_old_checkpoints()
+        oldest = self._checkpoints[0] if self._pool.is_recurrent else self._committed - MARGIN
+        self._slide_window_to(max(self._window_start(oldest), self._window.start))
 
     def rewind(self, length: int) -> None:
-        bases = [base for base in self._bases if base <= length]
-        if not bases or self._first_index(length) < self._recent.start:
+        if length < self._checkpoints[0] or self._window_start(length) < self._window.start:
             raise EngineError(f"cannot go back from {self.length} tokens to {length}")
         super().rewind(length)
-        self._certain = min(self._certain, length)
-        while self._bases[-1] > length:
-            page = self._page_ending(self._bases.pop())
-            self._pool.state_checkpoints.let_go(page)
-            self._pool.state_checkpoints.forget(page)
-        self._hold_only(range(self._recent.start, ceil_div(length, PAGE_TOKENS)))
+        self._committed = min(self._committed, length)
+        while self._checkpoints[-1] > length:
+            page = self._page_ending_at(self._checkpoints.pop())
+            self._pool.checkpoints.release(page)
+            self._pool.checkpoints.evict(page)
+        stop = ceil_div(length, PAGE_TOKENS)
+        for page in self.pages[stop : self._window.stop]:
+            self._pool.windowed.release(page)
+        self._window = range(self._window.start, stop)
 
     def release(self) -> None:
-        for _, slot in self._saves:  # of a pass that failed
-            self._pool.state_checkpoints.put_back(slot)
-        self._end_saving()
-        self._keep(self._recent, self._bases[0])
-        self._let_go_of_all()
-        self._certain = 0
+        for _, slot in self._saves:  # left by a pass that failed
+            self._pool.checkpoints.free(slot)
+        self._end_pass()
+        self._mark_state_cacheable()
+        self._release_state()
+        self._committed = 0
         super().release()
 
-    def _room_in(self, pages: int) -> int:
-        pool = self._pool
+    def _max_length_with(self, pages: int) -> int:
+        pool, claimed = self._pool, self._claimed_window_pages
         if (
             pool.is_recurrent
-            and not self._claimed
-            and pool.state_checkpoints.claimable < STATE_CHECKPOINTS_EACH
+            and not claimed
+            and pool.checkpoints.claimable < STATE_CHECKPOINTS_EACH
         ):
             return 0
-        windowed = self._claimed + pool.windowed.claimable
-        return super()._room_in(
-            pages if windowed >= pool.window_pages_each else min(pages, windowed)
-        )
+        if (window_pages := claimed + pool.windowed.claimable) < pool.window_pages_each:
+            pages = min(pages, window_pages)
+        return super()._max_length_with(pages)
 
-    def _note_pages(self) -> None:
-        pool, claimed = self._pool, min(len(self.pages), self._pool.window_pages_each)
-        pool.windowed.claimed += claimed - self._claimed
+    def _on_resize(self) -> None:
+        pool, before = self._pool, self._claimed_window_pages
+        self._claimed_window_pages = claimed = min(len(self.pages), pool.window_pages_each)
+        pool.windowed.claimed += claimed - before
         if pool.is_recurrent:
-            pool.state_checkpoints.claimed += STATE_CHECKPOINTS_EACH * (
-                bool(claimed) - bool(self._claimed)
-            )
-        self._claimed = claimed
-        del self._slots[len(self.pages) :]
-        self._slots += [0] * (len(self.pages) - len(self._slots))
+            pool.checkpoints.claimed += STATE_CHECKPOINTS_EACH * (bool(claimed) - bool(before))
+        del self._window_table[len(self.pages) :]
+        self._window_table += [0] * (len(self.pages) - len(self._window_table))
 
-    def _usable(self, match: Match) -> Match:
-        """Cut back to the last place from which the text can go on."""
-        pool, first = self._pool, self.published // PAGE_TOKENS
-        longest = min(match.length, self._room_in(ceil_div(match.length, PAGE_TOKENS)))
-        unbroken_from = base = length = 0
+    def _resumable(self, match: PrefixMatch) -> PrefixMatch:
+        """Cut a cache hit back to the last position whose hybrid state is still cached."""
+        pool, longest = self._pool, min(match.length, self._room_sharing(match))
+        unbroken_from = replay_from = length = 0
         for index, page in enumerate(self._path(match)[: ceil_div(longest, PAGE_TOKENS)]):
             end = min((index + 1) * PAGE_TOKENS, longest)
             if page not in pool.windowed:
                 unbroken_from = index + 1
-            if not pool.is_recurrent or (end % PAGE_TOKENS == 0 and page in pool.state_checkpoints):
-                base = end
-            if (
-                unbroken_from <= min(self._first_index(base), index)
-                and end - base <= LONGEST_REPLAY
-            ):
+            if not pool.is_recurrent or (end % PAGE_TOKENS == 0 and page in pool.checkpoints):
+                replay_from = end
+            has_window = unbroken_from <= min(self._window_start(replay_from), index)
+            if has_window and end - replay_from <= LONGEST_REPLAY:
                 length = end
-        full = max(length // PAGE_TOKENS - first, 0)
-        return Match(match.pages[:full], match.last_page if length % PAGE_TOKENS else None, length)
+        new_pages = max(length // PAGE_TOKENS - self.published // PAGE_TOKENS, 0)
+        partial_page = match.partial_page if length % PAGE_TOKENS else None
+        return PrefixMatch(match.pages[:new_pages], partial_page, length)
 
-    def _note_miss(self, matched: int, usable: int) -> None:
-        if matched - usable > PAGE_TOKENS + MARGIN:  # texts part here, as after a system prompt
-            self._returns["seen"] = matched
+    def _skip_to(self, match: PrefixMatch) -> None:
+        resumable = self._resumable(match)
+        if match.length - max(resumable.length, self.length) > PAGE_TOKENS + MARGIN:
+            # Two requests have diverged here, as after a system prompt, so a third may too.
+            self._branch_points["cache miss"] = match.length
+        if resumable.length > self.length:
+            self._resume_at(resumable)
 
-    def _skip_to(self, match: Match) -> None:
+    def _resume_at(self, match: PrefixMatch) -> None:
         pool, path, full = self._pool, self._path(match), match.length // PAGE_TOKENS
-        ends = range(full * PAGE_TOKENS, 0, -PAGE_TOKENS) if pool.is_recurrent else ()
-        base = next(
-            (end for end in ends if path[end // PAGE_TOKENS - 1] in pool.state_checkpoints), 0
-        )
-        wanted = range(self._first_index(base if pool.is_recurrent else match.length), full)
-        # Held first, since some may be its own, and would go when it lets go of those.
-        for index in wanted:
-            pool.windowed.hold(path[index])
-        if base:
-            pool.state_checkpoints.hold(path[base // PAGE_TOKENS - 1])
-        if match.last_page is not None:
-            pool.windowed.hold(match.last_page)
-        self._let_go_of_all()
+        saved = (count for count in range(full, 0, -1) if path[count - 1] in pool.checkpoints)
+        checkpoint = next(saved, 0) * PAGE_TOKENS
+        window = range(self._window_start(checkpoint if pool.is_recurrent else match.length), full)
+        # Reference the new state before releasing the old, since the two may overlap.
+        for index in window:
+            pool.windowed.add_ref(path[index])
+        if checkpoint:
+            pool.checkpoints.add_ref(path[checkpoint // PAGE_TOKENS - 1])
+        if match.partial_page is not None:
+            pool.windowed.add_ref(match.partial_page)
+        self._release_state()
         self._share_full_pages(match)
-        self._recent, self._bases, self._certain = wanted, [base], self.length
-        for index in wanted:
-            self._slots[index] = pool.windowed[path[index]]
-        self._keep(wanted, base)
-        if match.last_page is not None:
-            source = pool.windowed[match.last_page]
-            pool.windowed.keep(match.last_page)
-            pool.windowed.let_go(match.last_page)
-            if self._copy_last_page(match):
-                self._add_recent(full)  # perhaps the very slot, which nothing has written since
-                pool.runner.copy_window_page(source, self._slots[full])
-                pool.windowed.keep(self.pages[full])  # the next match may end in this page instead
+        self._window, self._checkpoints, self._committed = window, [checkpoint], self.length
+        for index in window:
+            self._window_table[index] = pool.windowed[path[index]]
+        self._mark_state_cacheable()
+        if match.partial_page is not None:
+            source = pool.windowed[match.partial_page]
+            pool.windowed.mark_cacheable(match.partial_page)
+            pool.windowed.release(match.partial_page)
+            self._copy_partial_page(match.partial_page, match.length)
+            self._allocate_window_page(full)  # may evict `source`, whose contents stay intact
+            pool.runner.copy_window_page(source, self._window_table[full])
+            pool.windowed.mark_cacheable(self.pages[full])  # the next hit may end in the copy
 
-    def _adopt_twin(self, index: int, twin: int) -> None:
-        pool = self._pool
-        for companions in (pool.windowed, pool.state_checkpoints):
-            companions.move(self.pages[index], twin)
-        if index in self._recent:
-            self._slots[index] = pool.windowed[twin]
-        super()._adopt_twin(index, twin)
+    def _deduplicate(self, index: int, duplicate: int) -> None:
+        for side_pool in self._pool.windowed, self._pool.checkpoints:
+            side_pool.move(self.pages[index], duplicate)
+        if index in self._window:
+            self._window_table[index] = self._pool.windowed[duplicate]
+        super()._deduplicate(index, duplicate)
 
-    def _plan_saves(self) -> None:
-        state_checkpoints, latest = self._pool.state_checkpoints, self._bases[-1]
-        self._drop_bases_before(self._certain - MARGIN)
-        needed = {_base_for(self._certain), _page_start(self._certain)}
-        for position in sorted(needed | self._return_bases()):
-            if not latest < position <= self._certain:
+    def _allocate_window_page(self, index: int) -> None:
+        windowed, page = self._pool.windowed, self.pages[index]
+        windowed.attach(page, windowed.allocate())
+        self._window_table[index] = windowed[page]
+        self._window = range(self._window.start, index + 1)
+
+    def _allocate_checkpoints(self) -> None:
+        """Plan checkpoints on both sides of the margin, and at branch points if slots are spare."""
+        checkpoints, latest = self._pool.checkpoints, self._checkpoints[-1]
+        self._release_old_checkpoints()
+        needed = {_checkpoint_for(self._committed), _page_start(self._committed)}
+        for position in sorted(needed | self._branch_checkpoints()):
+            if not latest < position <= self._committed:
                 continue
             if position not in needed:
-                if state_checkpoints.claimed >= state_checkpoints.size:
+                if checkpoints.claimed >= checkpoints.size:
                     continue
-                state_checkpoints.claimed += 1
+                checkpoints.claimed += 1
                 self._extra_claims += 1
-            self._saves.append(StateCheckpoint(position, state_checkpoints.take()))
+            self._saves.append(StateCheckpoint(position, checkpoints.allocate()))
 
-    def _end_saving(self) -> None:
-        self._pool.state_checkpoints.claimed -= self._extra_claims
+    def _end_pass(self) -> None:
+        self._pool.checkpoints.claimed -= self._extra_claims
         self._saves, self._extra_claims = [], 0
 
-    def _add_recent(self, index: int) -> None:
-        windowed, page = self._pool.windowed, self.pages[index]
-        windowed.file(page, windowed.take())
-        self._slots[index] = windowed[page]
-        self._recent = range(self._recent.start, index + 1)
+    def _release_old_checkpoints(self) -> None:
+        """Of the checkpoints before the margin, keep only the latest."""
+        while len(self._checkpoints) > 1 and self._checkpoints[1] <= self._committed - MARGIN:
+            self._release_checkpoint(self._checkpoints.pop(0))
 
-    def _drop_bases_before(self, position: int) -> None:
-        """All but the one from which `position` can be reached."""
-        while len(self._bases) > 1 and self._bases[1] <= position:
-            self._let_go_of_base(self._bases.pop(0))
+    def _release_checkpoint(self, position: int) -> None:
+        if position:
+            if position in self._branch_checkpoints():
+                self._pool.checkpoints.mark_cacheable(self._page_ending_at(position))
+            self._pool.checkpoints.release(self._page_ending_at(position))
 
-    def _let_go_of_base(self, base: int) -> None:
-        if base:
-            if base in self._return_bases():
-                self._pool.state_checkpoints.keep(self._page_ending(base))
-            self._pool.state_checkpoints.let_go(self._page_ending(base))
+    def _slide_window_to(self, start: int) -> None:
+        """Release the window pages before index `start`."""
+        for index in range(self._window.start, start):
+            if self._is_needed_at_a_branch_point(index):
+                self._pool.windowed.mark_cacheable(self.pages[index])
+            self._pool.windowed.release(self.pages[index])
+        self._window = range(start, self._window.stop)
 
-    def _hold_only(self, indices: range) -> None:
-        held, windowed = self._recent, self._pool.windowed
-        for index in (*range(held.start, indices.start), *range(indices.stop, held.stop)):
-            if index < indices.start and self._serves_a_return(index):
-                windowed.keep(self.pages[index])
-            windowed.let_go(self.pages[index])
-        self._recent = indices
+    def _release_state(self) -> None:
+        for position in self._checkpoints:
+            self._release_checkpoint(position)
+        self._slide_window_to(self._window.stop)
+        self._window, self._checkpoints = range(0), [0]
 
-    def _let_go_of_all(self) -> None:
-        for base in self._bases:
-            self._let_go_of_base(base)
-        self._hold_only(range(self._recent.stop, self._recent.stop))
-        self._recent, self._bases = range(0), [0]
+    def _mark_state_cacheable(self) -> None:
+        """Keep, for the prefix cache, what it takes to resume near the current length."""
+        for index in self._window:
+            self._pool.windowed.mark_cacheable(self.pages[index])
+        if oldest := self._checkpoints[0]:
+            self._pool.checkpoints.mark_cacheable(self._page_ending_at(oldest))
 
-    def _keep(self, indices: range, base: int) -> None:
-        for index in indices:
-            self._pool.windowed.keep(self.pages[index])
-        if base:
-            self._pool.state_checkpoints.keep(self._page_ending(base))
+    def _branch_checkpoints(self) -> set[int]:
+        return set(map(_checkpoint_for, self._branch_points.values()))
 
-    def _return_bases(self) -> set[int]:
-        return set(map(_base_for, self._returns.values()))
-
-    def _serves_a_return(self, index: int) -> bool:
+    def _is_needed_at_a_branch_point(self, index: int) -> bool:
         return any(
-            self._first_index(_base_for(length)) <= index < ceil_div(length, PAGE_TOKENS)
-            for length in self._returns.values()
+            self._window_start(_checkpoint_for(point)) <= index < ceil_div(point, PAGE_TOKENS)
+            for point in self._branch_points.values()
         )
 
-    def _first_index(self, position: int) -> int:
-        """Of the recent pages that a row at `position` reads."""
+    def _window_start(self, position: int) -> int:
+        """Return the index of the first window page that a row at `position` reads."""
         return max(position - self._pool.reach, 0) // PAGE_TOKENS
 
-    def _page_ending(self, position: int) -> int:
+    def _page_ending_at(self, position: int) -> int:
         return self.pages[position // PAGE_TOKENS - 1]
 
-    def _path(self, match: Match) -> list[int]:
-        last = [] if match.last_page is None else [match.last_page]
-        return [*self.pages[: self.published // PAGE_TOKENS], *match.pages, *last]
+    def _path(self, match: PrefixMatch) -> list[int]:
+        """Return every page of a cache hit, from the sequence's first."""
+        return self.pages[: self.published // PAGE_TOKENS] + match.all_pages
 
 
-def _base_for(length: int) -> int:
-    """The last end of a page from which all of the margin before `length` can be reached."""
+def _checkpoint_for(length: int) -> int:
+    """Return the position of the checkpoint that serves the whole margin before `length`."""
     return _page_start(length - MARGIN)
 
 

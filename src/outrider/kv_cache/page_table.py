@@ -1,4 +1,4 @@
-"""One sequence's pages in one model, and how it shares them with others of the same text."""
+"""One sequence's page table in one model, and its use of the prefix cache."""
 
 import sys
 from collections.abc import Sequence
@@ -12,20 +12,24 @@ from outrider.kv_cache.prefix_tree import Parent, Root
 from outrider.system.arrays import ceil_div
 
 
-class Match(NamedTuple):
-    """Full pages to share, then perhaps a page to copy, which together reach `length`."""
+class PrefixMatch(NamedTuple):
+    """A cache hit of `length` tokens: full pages to share, then perhaps a partial one to copy."""
 
     pages: list[int]
-    last_page: int | None
+    partial_page: int | None
     length: int
+
+    @property
+    def all_pages(self) -> list[int]:
+        return self.pages if self.partial_page is None else [*self.pages, self.partial_page]
 
 
 class PageTable:
-    """`length` tokens are computed, and `pages` hold them. Only its own `scope` sees those,
-    and only up to one of its `boundaries`.
+    """`pages` hold the sequence's `length` computed tokens, and the room reserved after them.
 
-    Published tokens are never written again. Full pages of them are shared, and the rest of a
-    page is its owner's to fill, so a sequence that wants the beginning of one takes a copy.
+    The first `published` tokens are in the prefix cache, and are never written again. Only the
+    same `scope` finds them there, and only up to one of the `boundaries`. Full pages are shared.
+    The rest of a partial page is its owner's to fill, so others take a copy.
     """
 
     def __init__(
@@ -45,11 +49,11 @@ class PageTable:
 
     @property
     def longest(self) -> int:
-        """The length up to which its RoPE factors hold."""
+        """Return the greatest length that the sequence's current LongRoPE factors allow."""
         return self._short_context if self._root.short else sys.maxsize
 
     def choose_factors(self, tokens: Sequence[int], context: int) -> None:
-        """Take the RoPE factors for logits that follow `context` tokens.
+        """Choose LongRoPE's short or long factors, for logits that follow `context` tokens.
 
         They shape the keys of every position, so a change starts the sequence over.
         """
@@ -60,30 +64,30 @@ class PageTable:
 
     @property
     def room(self) -> int:
-        """The greatest length that could be reserved now."""
-        return self._room_in(len(self.pages) + self._pool.free)
+        """Return the greatest length that could be reserved now."""
+        return self._max_length_with(len(self.pages) + self._pool.free)
 
     def reserve(self, length: int) -> bool:
-        """Hold pages for `length` tokens, or take none and say so."""
+        """Allocate pages for `length` tokens. If they do not fit, allocate none and say so."""
         if (missing := ceil_div(length, PAGE_TOKENS) - len(self.pages)) > 0:
             if length > self.room:
                 return False
-            self.pages += [self._pool.take() for _ in range(missing)]
-            self._note_pages()
+            self.pages += [self._pool.allocate() for _ in range(missing)]
+            self._on_resize()
         return True
 
     def expect_return(self, length: int) -> None:
-        """Other texts are likely to part from this one here, or a few tokens earlier."""
+        """Note that later requests are likely to branch off at `length`, or just before it."""
 
     def segment(self, tokens: Sequence[int], outputs: int, guesses: int) -> Segment:
-        """To extend it into reserved room. Once that has run, `advance` must follow.
+        """Describe a pass that appends `tokens` in reserved room. `advance` must follow the pass.
 
-        Of the text that then results, only the last `guesses` tokens may be undone.
+        Afterwards only the last `guesses` tokens, the draft, may be rewound.
         """
         return Segment(tokens, self.length, self.pages, outputs, short=self._root.short)
 
     def segment_ahead(self, tokens: Sequence[int], start: int, outputs: int) -> Segment:
-        """For a head, which writes past the length and never moves it."""
+        """Describe a draft head's pass, which writes past `length` and never moves it."""
         return Segment(
             tokens, start, self.pages, outputs, anchor=self.length, short=self._root.short
         )
@@ -97,95 +101,104 @@ class PageTable:
         self.length = length
 
     def shrink(self, length: int) -> None:
-        """Give back the pages that `length` tokens do not need."""
+        """Release the pages that `length` tokens do not need."""
         assert length >= self.length
         kept = ceil_div(length, PAGE_TOKENS)
         self.pages, spare = self.pages[:kept], self.pages[kept:]
-        self._pool.give_back(spare)
-        self._note_pages()
+        self._pool.release(spare)
+        self._on_resize()
 
     def release(self) -> None:
         self.published = self.length = 0
         self.shrink(0)
 
     def publish(self, tokens: Sequence[int], length: int) -> None:
-        """Offer others the first `length` of its computed tokens, which `tokens` spells.
+        """Add the first `length` of `tokens`, which must be computed, to the prefix cache.
 
-        What no boundary follows yet is left for a later call.
+        Tokens that no boundary follows yet are left for a later call.
         """
         assert length <= self.length
         while ends := self._next_key_ends(length):
             index = self.published // PAGE_TOKENS
-            start, parent = index * PAGE_TOKENS, self._before(index)
+            start, parent = index * PAGE_TOKENS, self._parent_of(index)
             keys = [tuple(tokens[start:end]) for end in ends]
             self.published = min(ends[-1], start + PAGE_TOKENS)
-            twin = self._pool.prefixes.child(parent, keys[-1])
-            self._pool.publish(parent, keys, self.pages[index] if twin is None else twin)
-            if twin is None:
+            duplicate = self._pool.prefix_cache.child(parent, keys[-1])
+            self._pool.publish(parent, keys, self.pages[index] if duplicate is None else duplicate)
+            if duplicate is None:
                 continue
-            if len(keys[-1]) >= PAGE_TOKENS:  # computed twice, to the same bits, so one copy can go
-                self._adopt_twin(index, twin)
+            if len(keys[-1]) >= PAGE_TOKENS:
+                self._deduplicate(index, duplicate)
             else:
-                self._pool.touch(twin)
+                self._pool.touch(duplicate)
 
     def publish_full_pages(self, tokens: Sequence[int], length: int) -> None:
-        """For a text that is still growing, whose last page would be filed anew at every step."""
+        """Publish a growing sequence but for its partial page, which changes at every step."""
         self.publish(tokens, length - length % PAGE_TOKENS)
 
     def cached_length(self, tokens: Sequence[int], limit: int) -> int:
-        """The length, up to `limit`, that `reuse` would reach."""
-        return max(self._usable(self._match(tokens, limit)).length, self.length)
+        """Return the length, up to `limit`, that `reuse` would reach."""
+        return max(self._resumable(self._match(tokens, limit)).length, self.length)
 
     def room_after_reuse(self, tokens: Sequence[int], limit: int) -> int:
-        """For a sequence without pages. Those that others hold anyway cost it nothing."""
-        shared = sum(map(self._pool.is_held, self._usable(self._match(tokens, limit)).pages))
-        return self._room_in(len(self.pages) + self._pool.free + shared)
+        """Return `room` for an empty table, counting the cached pages that others reference."""
+        return self._room_sharing(self._resumable(self._match(tokens, limit)))
 
     def reuse(self, tokens: Sequence[int], limit: int) -> None:
-        """Skip ahead in `tokens`, up to `limit`, as far as others have published them."""
+        """Skip the longest prefix of `tokens`, up to `limit`, that is in the prefix cache."""
         match = self._match(tokens, limit)
-        if match.length <= self.length:
-            return
-        usable = self._usable(match)
-        self._note_miss(match.length, max(usable.length, self.length))
-        if usable.length > self.length:
-            self._skip_to(usable)
+        if match.length > self.length:
+            self._skip_to(match)
 
-    def _room_in(self, pages: int) -> int:
+    # `HybridPageTable` extends the next five methods.
+
+    def _max_length_with(self, pages: int) -> int:
         return pages * PAGE_TOKENS
 
-    def _note_pages(self) -> None:
-        """Their number has changed."""
+    def _on_resize(self) -> None:
+        """React to a change in the number of pages."""
 
-    def _usable(self, match: Match) -> Match:
-        return match
+    def _resumable(self, match: PrefixMatch) -> PrefixMatch:
+        """Drop a hit's partial page if there is no page to copy it into."""
+        if match.length <= self._room_sharing(match):
+            return match
+        return PrefixMatch(match.pages, None, match.length - match.length % PAGE_TOKENS)
 
-    def _note_miss(self, matched: int, usable: int) -> None:
-        """Others have published this much of its text, of which it can skip only so much."""
+    def _skip_to(self, match: PrefixMatch) -> None:
+        self._share_full_pages(match := self._resumable(match))
+        if match.partial_page is not None:
+            self._copy_partial_page(match.partial_page, match.length)
 
-    def _skip_to(self, match: Match) -> None:
-        self._share_full_pages(match)
-        self._copy_last_page(match)
+    def _deduplicate(self, index: int, duplicate: int) -> None:
+        """Swap a page for a cached one that was computed from the same tokens, to the same bits."""
+        self._pool.add_ref(duplicate)
+        self._pool.release([self.pages[index]])
+        self.pages[index] = duplicate
 
-    def _share_full_pages(self, match: Match) -> None:
-        for index, page in enumerate(match.pages, start=self.published // PAGE_TOKENS):
-            self._share(index, page)
-            self.published = (index + 1) * PAGE_TOKENS
+    def _room_sharing(self, match: PrefixMatch) -> int:
+        shared = sum(map(self._pool.is_referenced, match.pages))
+        return self._max_length_with(len(self.pages) + self._pool.free + shared)
+
+    def _share_full_pages(self, match: PrefixMatch) -> None:
+        first = self.published // PAGE_TOKENS
+        stop = first + len(match.pages)
+        # Releasing the pages that they replace may evict, so the whole hit is referenced first.
+        for page in match.all_pages:
+            self._pool.add_ref(page)
+        self._pool.release(self.pages[first:stop])
+        self._pool.release(match.all_pages[len(match.pages) :])
+        self.pages[first:stop] = match.pages
+        self.published = max(self.published, stop * PAGE_TOKENS)
         self.length = max(self.length, self.published)
-        self._note_pages()
+        self._on_resize()
 
-    def _copy_last_page(self, match: Match) -> bool:
-        if match.last_page is None or not self.reserve(match.length):
-            return False
-        self._pool.memory.copy_page(match.last_page, self.pages[match.length // PAGE_TOKENS])
-        self.length = match.length
-        return True
-
-    def _adopt_twin(self, index: int, twin: int) -> None:
-        self._share(index, twin)
+    def _copy_partial_page(self, source: int, length: int) -> None:
+        self.reserve(length)  # may evict `source` and take its place, with its contents intact
+        self._pool.memory.copy_page(source, self.pages[length // PAGE_TOKENS])
+        self.length = length
 
     def _next_key_ends(self, length: int) -> list[int]:
-        """Where the keys of the next page to publish end. Empty if it has no new key."""
+        """Return the positions where the next page's cache keys end, or [] if none is new."""
         if self.published >= length:
             return []
         start = self.published - self.published % PAGE_TOKENS
@@ -195,23 +208,19 @@ class PageTable:
             ends.append(following)
         return ends if ends and ends[-1] > self.published else []
 
-    def _match(self, tokens: Sequence[int], limit: int) -> Match:
-        index, prefixes = self.published // PAGE_TOKENS, self._pool.prefixes
-        parent, pages = self._before(index), list[int]()
+    def _match(self, tokens: Sequence[int], limit: int) -> PrefixMatch:
+        """Walk down the prefix tree from this table's last published full page."""
+        index, cache = self.published // PAGE_TOKENS, self._pool.prefix_cache
+        parent, pages = self._parent_of(index), list[int]()
         while True:
             start = (index + len(pages)) * PAGE_TOKENS
-            child = prefixes.best_child(parent, tokens, start) if start < limit else None
+            child = cache.best_child(parent, tokens, start) if start < limit else None
             if child is None:
-                return Match(pages, None, start)
-            parent, served = child[0], min(child[1], limit - start)
-            if served < PAGE_TOKENS:
-                return Match(pages, parent, start + served)
+                return PrefixMatch(pages, None, start)
+            parent, matched = child[0], min(child[1], limit - start)
+            if matched < PAGE_TOKENS:
+                return PrefixMatch(pages, parent, start + matched)
             pages.append(parent)
 
-    def _before(self, index: int) -> Parent:
+    def _parent_of(self, index: int) -> Parent:
         return self.pages[index - 1] if index else self._root
-
-    def _share(self, index: int, page: int) -> None:
-        self._pool.hold(page)
-        self._pool.give_back(self.pages[index : index + 1])
-        self.pages[index : index + 1] = [page]

@@ -1,4 +1,4 @@
-"""The pool of pages. Each is free, held by sequences, or idle: kept for a text that may return."""
+"""The page allocator, with reference counts and least-recently-used eviction."""
 
 import heapq
 from collections import Counter, OrderedDict
@@ -15,91 +15,93 @@ class PageMemory(Protocol):
 
 
 class PagePool:
-    """Hands out the lowest free page first, which keeps the memory in use compact.
+    """Each page is free, referenced by sequences, or *idle*: kept only for the prefix cache.
 
-    With none free, or more than `most_idle` idle, the page that has been idle longest goes.
-    Whoever holds a page holds those before it, and lets go of the last first, so that is a leaf.
+    The page that has been idle longest is evicted when none is free, or when more than `max_idle`
+    are idle. It is always a leaf of the prefix tree, because a sequence references every page of
+    its prefix and releases the last one first.
     """
 
-    def __init__(self, size: int, most_idle: int, memory: PageMemory) -> None:
+    def __init__(self, size: int, max_idle: int, memory: PageMemory) -> None:
         self.size = size
-        self.prefixes = PrefixTree()
+        self.prefix_cache = PrefixTree()
         self.memory = memory
-        self._most_idle = most_idle
+        self._max_idle = max_idle
         self._never_used = 0
-        self._returned: list[int] = []
-        self._holders: Counter[int] = Counter()
+        self._free_heap: list[int] = []
+        self._ref_counts: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()
 
     @property
     def free(self) -> int:
-        """The pages that nobody holds, idle ones included."""
-        return self.size - len(self._holders)
+        """Count the pages that can be allocated, which includes the idle ones."""
+        return self.size - len(self._ref_counts)
 
     @property
     def held_share(self) -> float:
-        """Of whatever runs out first."""
-        return len(self._holders) / self.size
+        """Return the KV cache's usage, from 0 to 1, in the pool that will run out first."""
+        return len(self._ref_counts) / self.size
 
     @property
     def idle(self) -> int:
         return len(self._idle)
 
-    def is_held(self, page: int) -> bool:
-        return page in self._holders
+    def is_referenced(self, page: int) -> bool:
+        return page in self._ref_counts
 
-    def take(self) -> int:
+    def allocate(self) -> int:
+        """Reference the lowest free page, which keeps the resident memory compact."""
         assert self.free
-        if self._returned:
-            page = heapq.heappop(self._returned)
+        if self._free_heap:
+            page = heapq.heappop(self._free_heap)
         elif self._never_used < self.size:
             page, self._never_used = self._never_used, self._never_used + 1
         else:
             page = self._evict()
-        self._holders[page] = 1
+        self._ref_counts[page] = 1
         return page
 
-    def hold(self, page: int) -> None:
-        """Share a published page."""
+    def add_ref(self, page: int) -> None:
         self._idle.pop(page, None)
-        self._holders[page] += 1
+        self._ref_counts[page] += 1
 
     def touch(self, page: int) -> None:
-        """It has been wanted again, by somebody who holds the pages before it."""
+        """Make an idle page the last to be evicted. The caller must reference its prefix."""
         if page in self._idle:
             self._idle.move_to_end(page)
 
     def publish(self, parent: Parent, keys: Sequence[Tokens], page: int) -> None:
-        for displaced in self.prefixes.add(parent, keys, page):
+        """Add a page to the prefix cache, and free the idle pages that it makes redundant."""
+        for displaced in self.prefix_cache.add(parent, keys, page):
             if displaced in self._idle:
                 del self._idle[displaced]
                 self._free([displaced])
 
-    def give_back(self, pages: Sequence[int]) -> None:
-        """`pages` are in the order of their text."""
+    def release(self, pages: Sequence[int]) -> None:
+        """Drop one reference to each of `pages`, which must be in the order of their tokens."""
         unwanted = []
         for page in reversed(pages):
-            self._holders[page] -= 1
-            if not self._holders[page]:
-                del self._holders[page]
-                if page in self.prefixes:
+            self._ref_counts[page] -= 1
+            if not self._ref_counts[page]:
+                del self._ref_counts[page]
+                if page in self.prefix_cache:
                     self._idle[page] = None
                 else:
                     unwanted.append(page)
-        unwanted += [self._evict() for _ in range(len(self._idle) - self._most_idle)]
+        unwanted += [self._evict() for _ in range(len(self._idle) - self._max_idle)]
         self._free(unwanted)
 
     def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)
-        self.prefixes.remove(page)
-        self._forget(page)
+        self.prefix_cache.remove(page)
+        self._evict_side_slots(page)
         return page
 
     def _free(self, pages: Collection[int]) -> None:
         for page in pages:
-            self._forget(page)
-            heapq.heappush(self._returned, page)
+            self._evict_side_slots(page)
+            heapq.heappush(self._free_heap, page)
         self.memory.discard_pages(pages)
 
-    def _forget(self, page: int) -> None:
-        """It no longer stands for its text."""
+    def _evict_side_slots(self, page: int) -> None:
+        """Let a hybrid pool drop what belongs to a page whose contents are gone."""

@@ -1,4 +1,4 @@
-"""Which page holds which tokens: a tree of pages for each scope, in which a path is a text."""
+"""The prefix cache: a radix tree of pages for each scope, in which a path spells a prefix."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,9 +10,9 @@ Tokens = tuple[int, ...]
 
 
 class Root(NamedTuple):
-    """What the first page of every text in one scope follows.
+    """The parent of every sequence's first page in one scope, which is a cache salt.
 
-    LongRoPE's `short` factors give a text other keys and values, and so a tree of its own.
+    LongRoPE's `short` factors give the same tokens other keys and values, and so another tree.
     """
 
     scope: str | None
@@ -23,7 +23,7 @@ Parent = int | Root
 
 
 class PrefixTree:
-    """A page is filed under the page before it and under keys, so no hash can collide.
+    """Finds a page by its parent page and by the tokens themselves, so no hash can collide.
 
     A key is the text from the page's start to a boundary of the sequence that published it, and
     only a text with that whole key finds the page. A full page's longest key may reach past its
@@ -33,21 +33,21 @@ class PrefixTree:
 
     def __init__(self) -> None:
         self._pages: dict[tuple[Parent, Tokens], list[int]] = {}
-        self._places: dict[int, tuple[Parent, list[Tokens]]] = {}
+        self._entries: dict[int, tuple[Parent, list[Tokens]]] = {}
         self._key_lengths: dict[Parent, Counter[int]] = {}
 
     def __contains__(self, page: int) -> bool:
-        return page in self._places
+        return page in self._entries
 
     def child(self, parent: Parent, key: Tokens) -> int | None:
-        """Of several pages with that key, the latest."""
+        """Return the page that was last added under this parent and key."""
         pages = self._pages.get((parent, key))
         return pages[-1] if pages else None
 
     def best_child(
         self, parent: Parent, tokens: Sequence[int], start: int
     ) -> tuple[int, int] | None:
-        """The page with the longest key that the text has at `start`, and the tokens it serves."""
+        """Return the child with the longest key at `tokens[start:]`, and its tokens that match."""
         for length in sorted(self._key_lengths.get(parent, ()), reverse=True):
             if start + length <= len(tokens):
                 page = self.child(parent, tuple(tokens[start : start + length]))
@@ -56,8 +56,8 @@ class PrefixTree:
         return None
 
     def add(self, parent: Parent, keys: Sequence[Tokens], page: int) -> list[int]:
-        """File a page under more keys. Returns the partial pages that it makes needless."""
-        _, own = self._places.setdefault(page, (parent, []))
+        """Add keys for a page. Remove and return the partial pages that it makes redundant."""
+        _, own = self._entries.setdefault(page, (parent, []))
         lengths, displaced = self._key_lengths.setdefault(parent, Counter()), []
         for key in [key for key in keys if key not in own]:
             self._pages.setdefault((parent, key), []).append(page)
@@ -65,14 +65,14 @@ class PrefixTree:
             own.append(key)
         for key in keys:
             oldest = self._pages[parent, key][0]
-            if oldest != page and all(each in own for each in self._places[oldest][1]):
+            if oldest != page and all(each in own for each in self._entries[oldest][1]):
                 self.remove(oldest)
                 displaced.append(oldest)
         return displaced
 
     def remove(self, page: int) -> None:
-        assert page not in self._key_lengths, "a page outlives those that follow it"
-        parent, keys = self._places.pop(page)
+        assert page not in self._key_lengths, "a page must outlive its children"
+        parent, keys = self._entries.pop(page)
         lengths = self._key_lengths[parent]
         for key in keys:
             self._pages[parent, key].remove(page)

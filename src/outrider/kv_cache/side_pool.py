@@ -1,23 +1,27 @@
-"""Slots that each go with one page, but may be given up long before it."""
+"""A pool of window pages or of state checkpoints."""
 
 import heapq
 from collections import Counter, OrderedDict
 
 
 class SidePool:
-    """A slot is free, held by sequences, or idle: kept since a text may go on from there.
+    """Each slot in use belongs to one page of the main pool, and may be evicted long before it.
 
-    Sequences claim in advance the most that they could hold, so there is always a slot to take.
-    Claims leave `shared` slots over, for what is needed only during a pass.
+    A slot whose reference count reaches zero is freed, unless it was marked as cacheable. Then it
+    is idle, and the slot that has been idle longest is evicted first.
+
+    Sequences *claim* in advance the most slots that they could reference, so allocation cannot
+    fail. Claims leave `shared` slots over, for what is needed only during a forward pass.
     """
 
-    def __init__(self, size: int, shared: int, most_idle: int) -> None:
+    def __init__(self, size: int, shared: int, max_idle: int) -> None:
         self.size, self.claimed = size, 0
-        self._shared, self._most_idle = shared, most_idle
-        self._free = list(range(size))
+        self._shared, self._max_idle = shared, max_idle
+        self._free_heap = list(range(size))
+        # All of these are keyed by the page of the main pool.
         self._slots: dict[int, int] = {}
-        self._holders: Counter[int] = Counter()
-        self._worth_keeping: set[int] = set()
+        self._ref_counts: Counter[int] = Counter()
+        self._cacheable: set[int] = set()
         self._idle: OrderedDict[int, None] = OrderedDict()
 
     def __contains__(self, page: int) -> bool:
@@ -31,60 +35,60 @@ class SidePool:
         return max(self.size - self._shared - self.claimed, 0)
 
     @property
-    def claimed_share(self) -> float:
+    def usage(self) -> float:
         return min(self.claimed / max(self.size - self._shared, 1), 1.0)
 
-    def take(self) -> int:
-        """The lowest, which keeps the memory in use compact. It must be filed or put back."""
-        if not self._free:
-            self.forget(next(iter(self._idle)))
-        return heapq.heappop(self._free)
+    def allocate(self) -> int:
+        """Return the lowest free slot, which the caller must `attach` or `free`."""
+        if not self._free_heap:
+            self.evict(next(iter(self._idle)))
+        return heapq.heappop(self._free_heap)
 
-    def put_back(self, slot: int) -> None:
-        heapq.heappush(self._free, slot)
+    def free(self, slot: int) -> None:
+        heapq.heappush(self._free_heap, slot)
 
-    def file(self, page: int, slot: int) -> None:
-        """And hold it. If the page has one already, that has the same bits, and stays."""
+    def attach(self, page: int, slot: int) -> None:
+        """Give a page a slot, and reference it. An earlier slot has the same bits, and stays."""
         if page in self._slots:
-            self.put_back(slot)
+            self.free(slot)
         self._slots.setdefault(page, slot)
-        self.hold(page)
+        self.add_ref(page)
 
-    def hold(self, page: int) -> None:
+    def add_ref(self, page: int) -> None:
         self._idle.pop(page, None)
-        self._holders[page] += 1
+        self._ref_counts[page] += 1
 
-    def keep(self, page: int) -> None:
-        """Once nobody holds it."""
-        self._worth_keeping.add(page)
+    def mark_cacheable(self, page: int) -> None:
+        """Keep the page's slot for the prefix cache when its reference count reaches zero."""
+        self._cacheable.add(page)
 
-    def let_go(self, page: int) -> None:
-        self._holders[page] -= 1
-        if self._holders[page]:
+    def release(self, page: int) -> None:
+        self._ref_counts[page] -= 1
+        if self._ref_counts[page]:
             return
-        del self._holders[page]
+        del self._ref_counts[page]
         self._idle[page] = None
-        if page not in self._worth_keeping:
-            self.forget(page)
-        elif len(self._idle) > self._most_idle:
-            self.forget(next(iter(self._idle)))
+        if page not in self._cacheable:
+            self.evict(page)
+        elif len(self._idle) > self._max_idle:
+            self.evict(next(iter(self._idle)))
 
-    def move(self, page: int, twin: int) -> None:
-        """For a page that gives way to another with the same text. At most its owner holds it."""
+    def move(self, page: int, duplicate: int) -> None:
+        """Hand a page's slot, and its owner's reference if any, to a page with the same tokens."""
         if page not in self._slots:
             return
-        was_held = self._holders.pop(page, 0)
+        was_referenced = self._ref_counts.pop(page, 0)
         self._idle.pop(page, None)
-        self.file(twin, self._slots.pop(page))
-        if page in self._worth_keeping:
-            self._worth_keeping.remove(page)
-            self.keep(twin)
-        if not was_held:
-            self.let_go(twin)
+        self.attach(duplicate, self._slots.pop(page))
+        if page in self._cacheable:
+            self._cacheable.remove(page)
+            self.mark_cacheable(duplicate)
+        if not was_referenced:
+            self.release(duplicate)
 
-    def forget(self, page: int) -> None:
-        assert page not in self._holders
+    def evict(self, page: int) -> None:
+        assert page not in self._ref_counts
         if page in self._slots:
-            self.put_back(self._slots.pop(page))
+            self.free(self._slots.pop(page))
             self._idle.pop(page, None)
-            self._worth_keeping.discard(page)
+            self._cacheable.discard(page)
