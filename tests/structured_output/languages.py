@@ -22,15 +22,15 @@ def encode(text):
     return tokens
 
 
-VOCABULARY = GrammarVocabulary.of(PIECES, [X, Y], [END], encode)
+VOCABULARY = GrammarVocabulary(PIECES, [X, Y], [END], encode)
 TOKENIZER = VOCABULARY.tokenizer()
 
 
 def matcher_of(kind, source):
     grammar = GrammarSource("start: @part", {"part": Structure(kind, source)}, "grammar")
     translation = translate(grammar, VOCABULARY)
-    reserved = translation.extra_special_tokens
-    matcher = translation.matcher(VOCABULARY.tokenizer(reserved) if reserved else TOKENIZER)
+    extra = translation.extra_special_tokens
+    matcher = translation.matcher(VOCABULARY.tokenizer(extra) if extra else TOKENIZER)
     if matcher.is_error():
         raise ValueError(matcher.get_error())
     return matcher
@@ -43,7 +43,7 @@ def allowed(matcher):
 
 
 def accepts(matcher, text):
-    """Say whether the masks lead to this text, or to this list of tokens, and let it end there."""
+    """Return whether the masks lead to this text or list of tokens, and let it end there."""
     matcher = matcher.deep_copy()
     for token in encode(text) if isinstance(text, str) else text:
         if token not in allowed(matcher):

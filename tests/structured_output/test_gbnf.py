@@ -1,12 +1,17 @@
 """GBNF means what it means in llama.cpp: any reading of a text counts."""
 
-import random
-from collections import Counter
+import contextlib
+from unittest import mock
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from outrider import RequestError
+from outrider.structured_output.compiler import GrammarCompiler
 from outrider.structured_output.gbnf import lexemes
 from outrider.structured_output.gbnf.lark import gbnf_to_lark
+from outrider.structured_output.source import GrammarSource, Structure
 from tests.structured_output.languages import (
     END,
     PIECES,
@@ -34,65 +39,80 @@ TERMINALS = {
 }
 WITH_TOKENS = TERMINALS | {"<x>": {"X"}, f"<[{X}-{Y}]>": {"X", "Y"}, f"<[{Y}]>": {"Y"}}
 REPEATS = {"*": (0, 9), "+": (1, 9), "?": (0, 1), "{2}": (2, 2), "{0,2}": (0, 2), "{2,}": (2, 9)}
+NAMES = ["root", "start", "Start"]
 
 
 def joined(starts, ends):
     return {start + end for start in starts for end in ends if len(start + end) <= LONGEST}
 
 
-def random_part(choices, names, terminals, depth):
-    """Return a part's GBNF, and a function from each rule's short texts to the part's own."""
-    kind = choices.choice(["terminal", "terminal", "rule"] + ["|", " ", " ", "repeat"] * depth)
-    if kind == "terminal":
-        terminal = choices.choice(list(terminals))
-        return terminal, lambda known: terminals[terminal]
-    if kind == "rule":
-        name = choices.choice(names)
-        return name, lambda known: known[name]
-    left, of_left = random_part(choices, names, terminals, depth - 1)
-    if kind == "repeat":
-        sign = choices.choice(list(REPEATS))
-
-        def repeated(known):
-            (least, most), once, copies = REPEATS[sign], of_left(known), [{""}]
-            while len(copies) <= most:
-                copies.append(joined(copies[-1], once))
-            return set().union(*copies[least:])
-
-        return f"{left}{sign}", repeated
-    right, of_right = random_part(choices, names, terminals, depth - 1)
-    combine = set.union if kind == "|" else joined
-    return f"({left} {kind} {right})", lambda known: combine(of_left(known), of_right(known))
+def expressions(leaves):
+    """Draw a terminal, a rule's name, or a tuple of an operator and its operands."""
+    return st.recursive(
+        st.sampled_from(leaves),
+        lambda inner: (
+            st.tuples(st.sampled_from("|  "), inner, inner)
+            | st.tuples(st.sampled_from(list(REPEATS)), inner)
+        ),
+        max_leaves=8,
+    )
 
 
-def random_grammar(seed):
-    """Return its GBNF and its short texts, which are found by applying the rules over and over."""
-    choices = random.Random(seed)
-    names = ["root", "start", "Start"][: choices.randint(1, 3)]
-    terminals = WITH_TOKENS if seed % 4 == 0 else TERMINALS
-    lines, rules = [], {}
-    for name in names:
-        body, of_body = random_part(choices, names, terminals, 3)
-        way_out = choices.choice(list(terminals))
-        lines.append(f"{name} ::= {body} | {way_out}")
-        rules[name] = of_body, terminals[way_out]
-    known, before = {name: set() for name in names}, None
+@st.composite
+def grammars(draw):
+    """Draw rules by name. Each has a terminal as one alternative, so that it can end."""
+    names = NAMES[: draw(st.integers(1, 3))]
+    terminals = list(draw(st.sampled_from([TERMINALS, TERMINALS, WITH_TOKENS])))
+    parts, ways_out = expressions(terminals + names * 2), st.sampled_from(terminals)
+    return {name: ("|", (" ", draw(parts), draw(parts)), draw(ways_out)) for name in names}
+
+
+def printed(rules):
+    def text_of(part):
+        match part:
+            case (operator, left, right):
+                return f"({text_of(left)} {operator} {text_of(right)})"
+            case (repeat, item):
+                return text_of(item) + repeat
+        return part
+
+    return "\n".join(f"{name} ::= {text_of(body)}" for name, body in rules.items())
+
+
+def language(rules):
+    """Return the grammar's short texts, by applying its rules until no new one appears."""
+
+    def texts(part):
+        match part:
+            case ("|", left, right):
+                return texts(left) | texts(right)
+            case (" ", left, right):
+                return joined(texts(left), texts(right))
+            case (repeat, item):
+                (least, most), once, copies = REPEATS[repeat], texts(item), [{""}]
+                while len(copies) <= most:
+                    copies.append(joined(copies[-1], once))
+                return set().union(*copies[least:])
+        return (WITH_TOKENS | known)[part]
+
+    known, before = {name: set() for name in rules}, None
     while known != before:
-        before, known = known, {name: f(known) | texts for name, (f, texts) in rules.items()}
-    return "\n".join(lines), known["root"]
+        before, known = known, {name: texts(body) for name, body in rules.items()}
+    return known["root"]
 
 
-def test_random_grammars_allow_just_their_own_texts():
-    for seed in range(150):
-        source, texts = random_grammar(seed)
-        assert texts_of(matcher_of("gbnf", source), "abéXY", LONGEST) == texts, source
+@settings(max_examples=2 * settings.default.max_examples)
+@given(grammars())
+def test_a_grammar_allows_just_its_own_texts(rules):
+    assert texts_of(matcher_of("gbnf", printed(rules)), "abéXY", LONGEST) == language(rules)
 
 
-def test_a_grammar_too_large_to_analyse_is_still_exact(monkeypatch):
-    monkeypatch.setattr(lexemes, "_MAX_VISITS", 3)
-    for seed in range(20):
-        source, texts = random_grammar(seed)
-        assert texts_of(matcher_of("gbnf", source), "abéXY", LONGEST) == texts, source
+@settings(max_examples=settings.default.max_examples // 2 + 1)
+@given(grammars())
+def test_a_grammar_too_large_to_analyse_is_still_exact(rules):
+    with mock.patch.object(lexemes, "_MAX_VISITS", 3):
+        matcher = matcher_of("gbnf", printed(rules))
+    assert texts_of(matcher, "abéXY", LONGEST) == language(rules)
 
 
 @pytest.mark.parametrize(
@@ -158,7 +178,7 @@ def test_the_usual_shape_of_a_string_stays_one_lexeme():
         text ::= "'" ([^'\\] | "\\" ['\\])* "'" gap
         gap ::= " "{0,4}
     """
-    lines = gbnf_to_lark(source, VOCABULARY).lark.splitlines()
+    lines = gbnf_to_lark(source, VOCABULARY)[0].splitlines()
     assert "{0,}" in " ".join(line for line in lines if line.startswith("LEXEME"))
     assert sum("{0,}" in line for line in lines if line.startswith("group")) == 1
 
@@ -190,22 +210,45 @@ def test_what_is_no_grammar_is_refused_with_the_reason(source, message):
         matcher_of("gbnf", source)
 
 
-def test_a_damaged_grammar_is_refused_by_the_parser_or_compiles():
-    choices, outcomes = random.Random(0), Counter()
-    signs = [*'"[]()<>!|*+?{},.-^\\#\n\r 0a\0é\ud800', "::=", "\\u", "\\x", "<[", "root"]
-    for seed in range(1000):
-        source = list(random_grammar_text(seed % 40))
-        for _ in range(choices.randint(1, 3)):
-            place = choices.randrange(len(source))
-            source[place : place + choices.randint(0, 1)] = choices.choices(signs)
-        try:
-            gbnf_to_lark("".join(source), VOCABULARY)
-        except ValueError:
-            outcomes["refused"] += 1
-        else:
-            outcomes["compiled"] += bool(allowed(matcher_of("gbnf", "".join(source))))
-    assert min(outcomes["refused"], outcomes["compiled"]) > 100
+SYNTAX = [*'"[]()<>!|*+?{},.-^\\#\n\r 0a\0é\ud800', "::=", "\\u", "\\x", "<[", "root"]
+noise = st.lists(st.sampled_from(SYNTAX), max_size=3).map("".join)
 
 
-def random_grammar_text(seed):
-    return "root ::= " + random_part(random.Random(seed), ["root"], WITH_TOKENS, 3)[0] + ' | "a"'
+@st.composite
+def damaged_grammars(draw):
+    source = printed(draw(grammars()))
+    for _ in range(draw(st.integers(1, 3))):
+        place = draw(st.integers(len("root ::= "), len(source)))
+        source = source[:place] + draw(noise) + source[place + draw(st.integers(0, 1)) :]
+    return source
+
+
+any_source = damaged_grammars() | st.text() | st.text().map("root ::= ".__add__)
+
+
+@settings(max_examples=4 * settings.default.max_examples)
+@given(damaged_grammars())
+def test_what_the_parser_takes_compiles(source):
+    try:
+        gbnf_to_lark(source, VOCABULARY)
+    except ValueError:
+        return
+    assert allowed(matcher_of("gbnf", source))
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    with contextlib.closing(GrammarCompiler(PIECES, [X, Y], [END], encode)) as compiler:
+        yield compiler
+
+
+@given(any_source)
+def test_any_text_compiles_or_is_refused_with_its_reason(compiler, source):
+    grammar = GrammarSource("start: @part", {"part": Structure("gbnf", source)}, "grammar")
+    refusal = ""
+    try:
+        compiler.compile(grammar, None, 1)
+    except RequestError as error:
+        refusal = str(error)
+    # A worker that crashes is reported as one that passed a limit.
+    assert "compiling it passed the limit" not in refusal

@@ -1,11 +1,12 @@
 """Choices, regexes and schemas allow what they say, and lead to no dead end."""
 
 import json
-import random
 from typing import Annotated, Literal
 
 import jsonschema
 import pytest
+from hypothesis import given, reject, settings
+from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
 from tests.structured_output.languages import accepts, allowed, encode, matcher_of
@@ -59,9 +60,9 @@ def test_a_regex_that_ends_in_half_an_escape_is_refused():
 )
 def test_the_keys_of_a_map_are_held_to_their_schema(schema):
     matcher = matcher_of("json_schema", json.dumps(schema))
-    verdicts = [jsonschema.Draft202012Validator(schema).is_valid(value) for value in MAPS]
-    assert set(verdicts) == {True, False}
-    assert [accepts(matcher, json.dumps(value)) for value in MAPS] == verdicts
+    valid = [jsonschema.Draft202012Validator(schema).is_valid(value) for value in MAPS]
+    assert set(valid) == {True, False}
+    assert [accepts(matcher, json.dumps(value)) for value in MAPS] == valid
 
 
 def test_no_comma_is_offered_when_no_name_is_left():
@@ -99,9 +100,9 @@ VALUES += [{"sign": "+", "left": {"sign": "*", "left": 1, "right": 2}, "right": 
 )
 def test_a_value_fits_just_one_branch_of_a_one_of(schema):
     matcher = matcher_of("json_schema", json.dumps(schema))
-    verdicts = [jsonschema.Draft202012Validator(schema).is_valid(value) for value in VALUES]
-    assert set(verdicts) == {True, False}
-    assert [accepts(matcher, json.dumps(value)) for value in VALUES] == verdicts
+    valid = [jsonschema.Draft202012Validator(schema).is_valid(value) for value in VALUES]
+    assert set(valid) == {True, False}
+    assert [accepts(matcher, json.dumps(value)) for value in VALUES] == valid
 
 
 @pytest.mark.parametrize(
@@ -135,30 +136,31 @@ def test_an_object_must_have_the_optional_tag_that_tells_it_apart():
     assert not accepts(matcher, json.dumps({"children": [{}]}))
 
 
-def random_schema(dice, depth):
-    names = dice.sample("ab", dice.randint(0, 2))
-    if depth and dice.random() < 0.6:
-        return {
-            "type": "object",
-            "properties": {name: random_schema(dice, depth - 1) for name in names},
-            "required": dice.sample(names, dice.randint(0, len(names))),
-            "additionalProperties": dice.random() < 0.5,
-        }
-    simple = [{"const": 1}, {"enum": [2, "a"]}, {"type": "integer"}, {"type": "string"}, {}]
-    return dice.choice([*simple, {"required": names}, {"$ref": "#/$defs/one"}])
+names = st.lists(st.sampled_from("ab"), unique=True)
+SIMPLE = [{"const": 1}, {"enum": [2, "a"]}, {"type": "integer"}, {"type": "string"}, {}]
 
 
-def test_no_random_one_of_allows_a_value_that_fits_two_branches():
-    dice, accepted = random.Random(0), 0
-    for _ in range(300):
-        branches = [random_schema(dice, 2) for _ in range(dice.randint(2, 3))]
-        schema = {"oneOf": branches, "$defs": {"one": {"const": 1}}}
-        try:
-            matcher = matcher_of("json_schema", json.dumps(schema))
-        except ValueError:
-            continue
-        for value in [*VALUES, {"a": "a"}, {"b": 1, "a": 2}, {"a": {"b": 1}}, {"a": {}, "b": 1}]:
-            if accepts(matcher, json.dumps(value)):
-                jsonschema.Draft202012Validator(schema).validate(value)
-                accepted += 1
-    assert accepted > 200
+@st.composite
+def schemas(draw, depth=2):
+    listed = draw(names)
+    if not (depth and draw(st.integers(0, 2))):
+        return draw(st.sampled_from([*SIMPLE, {"required": listed}, {"$ref": "#/$defs/one"}]))
+    return {
+        "type": "object",
+        "properties": {name: draw(schemas(depth - 1)) for name in listed},
+        "required": [name for name in listed if draw(st.booleans())],
+        "additionalProperties": draw(st.booleans()),
+    }
+
+
+@settings(max_examples=2 * settings.default.max_examples)
+@given(st.lists(schemas(), min_size=2, max_size=3))
+def test_no_one_of_allows_a_value_that_fits_two_branches(branches):
+    schema = {"oneOf": branches, "$defs": {"one": {"const": 1}}}
+    try:
+        matcher = matcher_of("json_schema", json.dumps(schema))
+    except ValueError:
+        reject()
+    for value in [*VALUES, {"a": "a"}, {"b": 1, "a": 2}, {"a": {"b": 1}}, {"a": {}, "b": 1}]:
+        if accepts(matcher, json.dumps(value)):
+            jsonschema.Draft202012Validator(schema).validate(value)

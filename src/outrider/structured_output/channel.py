@@ -13,7 +13,7 @@ _LENGTH = struct.Struct("I")
 
 
 class Channel:
-    """Unlike with `multiprocessing`'s pipes, a peer that stops halfway holds nobody up."""
+    """A pickling socket on which, unlike `multiprocessing`'s, a stalled peer blocks nobody."""
 
     def __init__(self, connected: socket.socket) -> None:
         connected.setblocking(False)
@@ -22,7 +22,7 @@ class Channel:
         self._poll = select.poll()
 
     def send(self, message: object) -> None:
-        """Return at once. What the socket cannot take yet is sent during `receive`."""
+        """Send without blocking. What the socket cannot take yet is sent during `receive`."""
         data = pickle.dumps(message)
         self._outgoing += _LENGTH.pack(len(data)) + data
         self._flush()
@@ -62,7 +62,7 @@ class Channel:
         return _LENGTH.size + (int(_LENGTH.unpack_from(self._incoming)[0]) if known else 0)
 
     def _flush(self) -> None:
-        """If the other process has gone, `receive` says so."""
+        """Send what the socket takes. A lost peer is left for `receive` to report."""
         if self._outgoing:
             with contextlib.suppress(BlockingIOError, ConnectionError):
                 del self._outgoing[: self.socket.send(self._outgoing, socket.MSG_NOSIGNAL)]

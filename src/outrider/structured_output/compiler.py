@@ -1,4 +1,4 @@
-"""From a client's grammar to a constraint for each reply, within limits."""
+"""Compiles a request's grammar in a worker, within limits, and makes each reply's constraint."""
 
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -12,18 +12,18 @@ from outrider.structured_output.source import MAX_GRAMMAR_BYTES, GrammarSource
 from outrider.structured_output.translation import Translation
 from outrider.structured_output.vocabulary import GrammarVocabulary
 
-# Processor time: what most grammars need, and the limit.
+# The CPU time that most grammars need to compile, and the limit for any.
 _QUICK_SECONDS, _COMPILE_SECONDS = 0.05, 1.0
-_REMEMBERED_GRAMMARS = 32
+_CACHED_GRAMMARS = 32
 _STUCK_SECONDS = 60
 
 
 class SlowGrammarError(Exception):
-    """A quick try did not finish compiling."""
+    """The grammar did not compile in the time of a quick attempt."""
 
 
 class GrammarCompiler:
-    """Thread-safe. It is slow, and for the threads that prepare requests."""
+    """Compiles and caches grammars. It is thread-safe, and too slow for the engine's thread."""
 
     def __init__(
         self,
@@ -33,20 +33,20 @@ class GrammarCompiler:
         encode: Callable[[str], list[int]],
     ) -> None:
         self._vocab_size = len(pieces)
-        self._fork_server = ForkServer(GrammarVocabulary.of(pieces, special, end_tokens, encode))
+        self._fork_server = ForkServer(GrammarVocabulary(pieces, special, end_tokens, encode))
         # Gives a list for each grammar, which holds its translation once that is known.
-        self._memory = lru_cache(_REMEMBERED_GRAMMARS)(lambda *_: list[Translation]())
+        self._cache = lru_cache(_CACHED_GRAMMARS)(lambda *_: list[Translation]())
 
     def compile(
         self, source: GrammarSource, scope: str | None, replies: int, quick: bool = False
     ) -> list[Constraint]:
-        """A grammar is remembered for its own `scope` alone, since speed would betray it."""
+        """Return a constraint for each reply. Scopes share no cache, since timing shows a hit."""
         size = len(source.lark) + sum(len(part.source) for part in source.parts.values())
         if size > MAX_GRAMMAR_BYTES:
             raise _refusal(source.param, f"it is over the limit of {MAX_GRAMMAR_BYTES >> 20} MiB")
         try:
             self._fork_server.ensure_running()
-            if not (known := self._memory(source.lark, (*source.parts.items(),), scope)):
+            if not (known := self._cache(source.lark, (*source.parts.items(),), scope)):
                 known.append(self._check(source, quick))
         except OSError as error:
             raise EngineError(f"cannot compile a grammar: {first_line(error)}") from None
@@ -63,7 +63,7 @@ class GrammarCompiler:
         with channel.socket:
             deadline = time.monotonic() + _STUCK_SECONDS
             channel.send(("process_id",))
-            channel.receive(deadline)  # Only a worker that has begun can be ended by its grammar.
+            channel.receive(deadline)  # A failure before this answer is not the grammar's fault.
             channel.send(("check", source, _QUICK_SECONDS if quick else _COMPILE_SECONDS))
             try:
                 answer: Translation | str = channel.receive(deadline)

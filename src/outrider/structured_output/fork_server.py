@@ -24,13 +24,13 @@ from outrider.structured_output.vocabulary import GrammarVocabulary
 from outrider.structured_output.worker import GrammarWorker
 from outrider.system.child import start_module
 
-# For all workers together. Beyond it, the largest is ended.
+# The memory limit of all workers together. Beyond it, the largest is killed.
 MAX_BYTES = 1 << 30
 _SECONDS_BETWEEN_CHECKS = 0.02
 
 
 class ForkServer:
-    """The server's handle on that process, which ends when the handle does. Thread-safe."""
+    """A thread-safe handle on the fork server's process, which ends when the handle does."""
 
     def __init__(self, vocabulary: GrammarVocabulary) -> None:
         self._vocabulary = vocabulary
@@ -40,7 +40,7 @@ class ForkServer:
         self._stop: weakref.finalize[..., ForkServer] | None = None
 
     def ensure_running(self) -> None:
-        """This can take a second, so it is not for the engine's thread."""
+        """Start the process if it is not running. This is too slow for the engine's thread."""
         with self._starting:
             if self._process and self._process.poll() is None:
                 return
@@ -57,12 +57,12 @@ class ForkServer:
             self._stop = weakref.finalize(self, _stop, control, process)
             control.sendall(pickle.dumps((self._vocabulary, MAX_BYTES)))
             if not control.recv(1):
-                raise OSError("the process for grammars ended as it started")
+                raise OSError("the fork server of grammar workers ended as it started")
             control.setblocking(False)
             self._control, self._process = control, process
 
     def start_worker(self) -> Channel:
-        """Return at once. The worker lives until the channel is closed or it passes a limit."""
+        """Fork a worker without waiting. It lives until its channel closes or it passes a limit."""
         ours, theirs = socket.socketpair()
         with theirs:
             try:
@@ -121,7 +121,7 @@ def _fork(worker: GrammarWorker, connected: socket.socket, control: socket.socke
 
 
 def _data_bytes(process_id: int) -> int:
-    """Only Linux tells a process's data from its libraries."""
+    """Return a process's data size on Linux, and elsewhere its resident size."""
     try:
         memory = psutil.Process(process_id).memory_info()
     except psutil.ZombieProcess:

@@ -1,4 +1,4 @@
-"""What both grammars and tool formats need to read from a JSON schema."""
+"""Reads references and enums from a JSON schema, for grammars and tool parsers alike."""
 
 from collections.abc import Mapping
 from typing import Any

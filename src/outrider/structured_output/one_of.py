@@ -12,7 +12,7 @@ from llguidance import LLMatcher
 from outrider.structured_output.json_schema import ANNOTATIONS, listed_values, referred_to
 
 Schema = dict[str, Any]
-# Holds a branch to one more schema.
+# Restricts a branch by one more schema.
 Narrow = Callable[[Any, Schema], Schema]
 
 # Branches are told apart by what lies within this many levels of properties, items and references.
@@ -21,11 +21,10 @@ _LISTS_OF_SCHEMAS = ("allOf", "anyOf", "oneOf", "prefixItems")
 
 
 def with_exclusive_branches(node: Schema, root: Schema, narrow: Narrow | None) -> Schema:
-    """With `narrow`, objects that overlap must have the property that tells them apart, or else
-    they lose the properties that only other branches require. Arrays may have to hold an item.
+    """Return the schema with branches that exclude each other, or raise a ValueError.
 
-    Raises:
-        ValueError: Even so, a value might fit two branches.
+    With `narrow`, objects that overlap must have the property that tells them apart, or else they
+    lose the properties that only other branches require. Arrays may have to hold an item.
     """
     branches = node.get("oneOf")
     if not isinstance(branches, list) or len(branches) < 2:
@@ -34,7 +33,7 @@ def with_exclusive_branches(node: Schema, root: Schema, narrow: Narrow | None) -
     outlines = [_outline(branch, root, _DEPTH) for branch in branches]
     tags = _tags(outlines, shared)
     tagged = any(all(tag in _names(each, "required") for each in outlines) for tag in tags)
-    if tagged or _list_other_values(outlines):
+    if tagged or _are_disjoint_enums(outlines):
         return node
     if tags and narrow:
         return node | {"oneOf": [narrow(branch, {"required": tags[:1]}) for branch in branches]}
@@ -90,11 +89,11 @@ def _tags(outlines: list[Any], shared: Schema) -> list[str]:
         if not (is_object and isinstance(properties := outline.get("properties"), dict)):
             return []
         listed.append(properties)
-    return [name for name in listed[0] if _list_other_values([each.get(name) for each in listed])]
+    return [name for name in listed[0] if _are_disjoint_enums([each.get(name) for each in listed])]
 
 
-def _list_other_values(schemas: list[Any]) -> bool:
-    """This settles the usual cases in linear time."""
+def _are_disjoint_enums(schemas: list[Any]) -> bool:
+    """Return whether the schemas are disjoint enums, which settles most cases in linear time."""
     lists = [listed_values(schema) if isinstance(schema, dict) else None for schema in schemas]
     values = [value for listed in lists for value in listed or ()]
     distinct = {value for value in values if not isinstance(value, list | dict)}
@@ -102,7 +101,7 @@ def _list_other_values(schemas: list[Any]) -> bool:
 
 
 def _exclude_others(narrow: list[Any], wide: list[Any], shared: Schema) -> bool:
-    """Say whether llguidance finds that no value fits one of `narrow` and another of `wide`."""
+    """Return whether llguidance finds that no value fits one of `narrow` and another of `wide`."""
     if not (half := len(wide) // 2):
         return True
     halves = slice(half), slice(half, None)

@@ -8,19 +8,8 @@ from llguidance import LLMatcher, LLTokenizer
 
 from outrider.structured_output.json_schema import ANNOTATIONS, listed_values, referred_to
 from outrider.structured_output.one_of import Schema, with_exclusive_branches
+from outrider.structured_output.string_formats import FORMATS
 
-KNOWN_FORMATS = (
-    "date-time",
-    "time",
-    "date",
-    "duration",
-    "email",
-    "hostname",
-    "ipv4",
-    "ipv6",
-    "uuid",
-    "uri",
-)
 # Models write JSON with these spaces, and only where spaces are fixed can the rest be forced.
 _FIXED_SPACES = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
@@ -28,24 +17,24 @@ _VALUES = ("const", "enum", "default", "examples")
 
 
 def enforceable(schema: Schema, lenient: bool, may_narrow: bool) -> Schema:
-    """With `lenient`, what cannot be enforced is let go."""
+    """Rewrite a schema for llguidance. With `lenient`, keywords that it lacks are ignored."""
     own = given if isinstance(given := schema.get("x-guidance"), dict) else {}
     any_of = lenient or own.get("lenient") or own.get("coerce_one_of")
     narrowed: dict[str, tuple[Schema, Schema]] = {}
 
     def narrow(branch: Any, rule: Schema) -> Schema:
-        """llguidance cannot narrow a recursive reference, so each gets a new definition."""
+        """Narrow a branch. A reference gets a new definition, since it may be recursive."""
         if not _is_reference(branch):
-            return _held_to(branch, rule)
+            return _restricted(branch, rule)
         narrowed[name := f"narrowed-branch-{len(narrowed)}"] = branch, rule
         return {"$ref": f"#/$defs/{name}"}
 
     def rewritten(node: Schema) -> Schema:
-        if isinstance(node.get("format"), str) and node["format"] not in KNOWN_FORMATS:
+        if isinstance(node.get("format"), str) and node["format"] not in FORMATS:
             del node["format"]
         # Pydantic's note on a union, beside which llguidance refuses a recursive reference.
         node.pop("discriminator", None)
-        node = _without_spent_patterns(_without_property_names(node, schema))
+        node = _without_exhausted_patterns(_without_property_names(node, schema))
         if any_of:
             return node
         return with_exclusive_branches(node, schema, narrow if may_narrow else None)
@@ -53,7 +42,7 @@ def enforceable(schema: Schema, lenient: bool, may_narrow: bool) -> Schema:
     result = dict(_map_schemas(schema, rewritten))
     if narrowed and isinstance(definitions := result.get("$defs", {}), dict):
         copies = {
-            name: _held_to(referred_to(branch, result) or branch, rule)
+            name: _restricted(referred_to(branch, result) or branch, rule)
             for name, (branch, rule) in narrowed.items()
         }
         result = result | {"$defs": definitions | copies}
@@ -63,10 +52,7 @@ def enforceable(schema: Schema, lenient: bool, may_narrow: bool) -> Schema:
 
 
 def without_patterns(schema: Schema) -> Schema:
-    def rewritten(node: Schema) -> Schema:
-        return {key: value for key, value in node.items() if key != "pattern"}
-
-    return dict(_map_schemas(schema, rewritten))
+    return dict(_map_schemas(schema, lambda node: {k: node[k] for k in node if k != "pattern"}))
 
 
 def _map_schemas(node: Any, change: Callable[[Schema], Schema]) -> Any:
@@ -84,8 +70,8 @@ def _map_schemas(node: Any, change: Callable[[Schema], Schema]) -> Any:
     return change(copy)
 
 
-def _held_to(schema: Any, rule: Schema) -> Schema:
-    """Add to its `required` or `properties`. Under `allOf` it could hold no recursive reference."""
+def _restricted(schema: Any, rule: Schema) -> Schema:
+    """Merge `rule` into the schema if possible: llguidance refuses recursion under `allOf`."""
     [(key, more)] = rule.items()
     if isinstance(schema, dict) and key not in schema:
         return schema | rule
@@ -102,7 +88,7 @@ def _is_reference(schema: object) -> TypeGuard[Schema]:
 
 
 def _without_property_names(node: Schema, root: Schema) -> Schema:
-    """Pydantic and Zod describe a map's keys with `propertyNames`, which llguidance lacks."""
+    """Rewrite `propertyNames`, which Pydantic and Zod use for maps and llguidance lacks."""
     names = node.get("propertyNames")
     names = referred_to(names, root) if _is_reference(names) else names
     listed, others = node.get("properties", {}), node.get("additionalProperties", True)
@@ -125,7 +111,7 @@ def _without_property_names(node: Schema, root: Schema) -> Schema:
     return closed | {"properties": dict.fromkeys(listed, False) | allowed}
 
 
-def _without_spent_patterns(node: Schema) -> Schema:
+def _without_exhausted_patterns(node: Schema) -> Schema:
     """Fold into the listed properties each of `patternProperties` that matches no other name.
 
     llguidance would allow a comma for one more property, and then find no name for it.
@@ -150,7 +136,7 @@ def _matches(matcher: LLMatcher, name: str) -> bool:
 
 
 def _matches_another(start: LLMatcher, names: list[str]) -> bool:
-    """Say whether the pattern allows any byte, along the given names, that leads away from them."""
+    """Return whether the pattern allows a byte that leads away from all the given names."""
     texts = [_quoted(name) for name in names]
     known = {text[:length] for text in texts for length in range(len(text) + 1)}
     for prefix in known.difference(texts):
@@ -166,7 +152,7 @@ def _matches_another(start: LLMatcher, names: list[str]) -> bool:
 
 
 def _matcher(pattern: str) -> LLMatcher:
-    """Ask llguidance itself, a byte at a time, since Python reads some patterns differently."""
+    """Return llguidance's bytewise matcher for a pattern, which `re` might read differently."""
     grammar = LLMatcher.grammar_from_json_schema({"type": "string", "pattern": pattern})
     return LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
 

@@ -1,4 +1,4 @@
-"""A language that a reply must keep to, as the client described it."""
+"""The grammar that a reply must follow, as the client gave it and before it is compiled."""
 
 import json
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ MAX_GRAMMAR_BYTES = 1 << 20
 
 
 class Structure(NamedTuple):
-    """`source` is a JSON schema, a regex, GBNF or Lark, or a JSON list of the allowed strings.
+    """A structured output, whose `source` is a JSON schema, regex, GBNF, Lark or JSON list.
 
     If it cannot be enforced, `fallback`, a source of the same kind, stands in if there is one.
     With `may_narrow`, branches of a `oneOf` that overlap may be narrowed until they do not.
@@ -21,7 +21,7 @@ class Structure(NamedTuple):
 
 
 class GrammarSource(NamedTuple):
-    """Rules in Lark, in which `@name` stands for one of the `parts`. `param` is for errors."""
+    """A Lark grammar in which `@name` stands for one of `parts`. Errors name the field `param`."""
 
     lark: str
     parts: Mapping[str, Structure]
@@ -29,5 +29,5 @@ class GrammarSource(NamedTuple):
 
 
 def literal(text: str) -> str:
-    """Write a string as both JSON and Lark read it. Lark wants DEL escaped too."""
+    """Quote a string so that both JSON and Lark read it. Lark needs DEL escaped too."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

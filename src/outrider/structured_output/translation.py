@@ -1,4 +1,4 @@
-"""From a client's grammar, of any kind, to one that llguidance compiles."""
+"""Translates a client's grammar, of any kind, into one that llguidance compiles."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from outrider.structured_output.gbnf.lark import gbnf_to_lark
 from outrider.structured_output.source import GrammarSource, Structure, literal
 from outrider.structured_output.vocabulary import GrammarVocabulary
 
-# llguidance's own limits on matching would end sound replies halfway, and do not bound its time.
+# llguidance's own limits on matching would end valid replies halfway, and do not bound its time.
 # They are out of reach here, and the worker process has limits on time and memory instead.
 _NO_LIMIT = 1 << 40
 LIMITS = LLParserLimits(
@@ -28,9 +28,10 @@ _GBNF = re.compile(r"\ufeff?(?:\s|#[^\r\n]*)*+[\w-]+[ \t]*::=")
 
 
 class Translation(NamedTuple):
-    """
+    """A grammar in the form that llguidance compiles.
+
     Attributes:
-        grammars: llguidance's list of them, with the top one first.
+        grammars: The top-level grammar, and then those that it embeds.
         extra_special_tokens: Ordinary tokens that must count as special under this grammar.
         forcing: Whether llguidance may look ahead for text that has no alternative.
     """
@@ -39,17 +40,15 @@ class Translation(NamedTuple):
     extra_special_tokens: frozenset[int] = frozenset()
     forcing: bool = True
 
-    def text(self) -> str:
+    def matcher(self, tokenizer: LLTokenizer) -> LLMatcher:
         top, *parts = self.grammars
         option = "" if self.forcing else '%llguidance {"no_forcing": true}\n'
-        return json.dumps({"grammars": [{"lark_grammar": option + top["lark_grammar"]}, *parts]})
-
-    def matcher(self, tokenizer: LLTokenizer) -> LLMatcher:
-        return LLMatcher(tokenizer, self.text(), log_level=0, limits=LIMITS)
+        text = json.dumps({"grammars": [{"lark_grammar": option + top["lark_grammar"]}, *parts]})
+        return LLMatcher(tokenizer, text, log_level=0, limits=LIMITS)
 
 
 def translate(source: GrammarSource, vocabulary: GrammarVocabulary) -> Translation:
-    """Raises ValueError, with the reason, for a grammar that cannot be enforced."""
+    """Translate a grammar, or raise a ValueError that says why it cannot be enforced."""
     grammars, named, endless = [{"lark_grammar": source.lark}], set[int](), False
     for name, part in source.parts.items():
         if part.kind == "gbnf" and (_GBNF.match(part.source) or not _LARK.search(part.source)):
@@ -58,17 +57,17 @@ def translate(source: GrammarSource, vocabulary: GrammarVocabulary) -> Translati
             named |= named_here
         else:
             grammars.append({"name": name} | _as_given(part))
-    # The reply's framing may need a token as text, as it needs </think> to end the reasoning.
-    framing = source.lark.encode(errors="replace")
+    # The top-level grammar may need a token as text, as it needs </think> to end the reasoning.
+    top_level = source.lark.encode(errors="replace")
     tags = {token for token in named if vocabulary.tokens[token].startswith(b"<")}
-    reserved = named - {token for token in tags if vocabulary.tokens[token] in framing}
-    reserved = reserved.difference(vocabulary.special_token_ids)
-    # Forced text is tokenized as usual, which could give a reserved token, and must have an end.
-    translation = Translation(grammars, frozenset(reserved), forcing=not (reserved or endless))
-    if any(part.fallback for part in source.parts.values()) and _error_in(grammars):
+    extra = named - {token for token in tags if vocabulary.tokens[token] in top_level}
+    extra = extra.difference(vocabulary.special_token_ids)
+    # Forced text must be finite, and tokenizing it could give one of the extra special tokens.
+    translation = Translation(grammars, frozenset(extra), forcing=not (extra or endless))
+    if any(part.fallback for part in source.parts.values()) and _has_error(grammars):
         for index, (name, part) in enumerate(source.parts.items(), start=1):
             if part.fallback:
-                grammars[index] = {"name": name} | _as_far_as_possible(part, part.fallback)
+                grammars[index] = {"name": name} | _best_effort(part, part.fallback)
     return translation
 
 
@@ -89,17 +88,17 @@ def _as_given(part: Structure) -> dict[str, Any]:
     return {"lark_grammar": lark}
 
 
-def _as_far_as_possible(part: Structure, fallback: str) -> dict[str, Any]:
-    """Patterns are what most often fails, for their look-ahead."""
+def _best_effort(part: Structure, fallback: str) -> dict[str, Any]:
+    """Try the part as given, then without its patterns, which fail most often, then `fallback`."""
     attempts = [given := _as_given(part)]
     if "json_schema" in given:
         attempts.append({"json_schema": schemas.without_patterns(given["json_schema"])})
     for attempt in attempts:
-        if not _error_in([attempt]):
+        if not _has_error([attempt]):
             return attempt
     return _as_given(part._replace(source=fallback))
 
 
-def _error_in(grammars: list[dict[str, Any]]) -> bool:
+def _has_error(grammars: list[dict[str, Any]]) -> bool:
     text = json.dumps({"grammars": grammars})
     return LLMatcher.validate_grammar_with_warnings(text, limits=LIMITS)[0]

@@ -2,48 +2,38 @@
 
 import re
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Self
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
 
-@dataclass(frozen=True)
 class GrammarVocabulary:
-    """The names are those that llguidance reads. `encode` must keep every byte.
+    """Provides what llguidance's `TokenizerWrapper` reads. `encode` must keep every byte.
 
     No text in a grammar matches a special token: only a terminal that names the token does.
     """
 
-    tokens: Sequence[bytes]
-    special_token_ids: Sequence[int]
-    end_tokens: Sequence[int]
-    encode: Callable[[str], list[int]]
-    bos_token_id: None = None
+    bos_token_id = None
 
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         pieces: Sequence[bytes],
         special: Collection[int],
         end_tokens: Collection[int],
         encode: Callable[[str], list[int]],
-    ) -> Self:
+    ) -> None:
         ends = sorted(token for token in end_tokens if 0 <= token < len(pieces))
-        if not ends:  # llguidance needs an end token, so the model gets one that it cannot say.
+        if not ends:  # llguidance needs an end token, so the model gets one that it cannot sample.
             pieces, ends = [*pieces, b"<end>"], [len(pieces)]
-        marked = sorted(token for token in {*special, *ends} if token < len(pieces))
-        return cls(pieces, marked, ends, encode)
-
-    @property
-    def eos_token_id(self) -> int:
-        return self.end_tokens[0]
+        self.tokens, self.encode = pieces, encode
+        self.special_token_ids = sorted(token for token in {*special, *ends} if token < len(pieces))
+        self.end_tokens, self.eos_token_id = ends, ends[0]
 
     def __call__(self, text: bytes) -> list[int]:
-        """Tokenize forced text. Where it spells a special token it is cut in two, which spares
-        each worker the copy of the whole tokenizer that `encode` would otherwise make.
+        """Tokenize forced text, cutting it in two wherever it spells a special token.
+
+        Otherwise `encode` would copy the whole tokenizer in each worker.
         """
         cuts = [found.start() + 1 for found in self._special_texts.finditer(text)]
         parts = (text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
@@ -58,4 +48,4 @@ class GrammarVocabulary:
     def tokenizer(self, more_special: Collection[int] = ()) -> LLTokenizer:
         wrapper = TokenizerWrapper(self)
         wrapper.special_token_ids = sorted({*self.special_token_ids, *more_special})
-        return LLTokenizer(wrapper, eos_token=list(self.end_tokens))
+        return LLTokenizer(wrapper, eos_token=self.end_tokens)

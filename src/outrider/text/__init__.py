@@ -1,1 +1,1 @@
-"""Text to tokens and back: tokenizers, chat templates and stop strings."""
+"""Text to tokens and back: tokenizers, the detokenizer, stop strings and infill prompts."""

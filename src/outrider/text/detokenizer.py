@@ -13,7 +13,7 @@ from outrider.text.tokenizer import Tokenizer
 
 
 class StopStrings:
-    """Indexed by first and last character, so that a long list costs little more than a short."""
+    """Finds stop strings, indexed by first and last character so that a long list is cheap."""
 
     def __init__(self, strings: Iterable[str]) -> None:
         ordered = sorted(string for string in strings if not ANY_SIGN.search(string))
@@ -43,26 +43,26 @@ def _grouped(strings: Iterable[str], index: int) -> dict[str, tuple[str, ...]]:
     return {each: tuple(group) for each, group in groupby(sorted(strings, key=key), key)}
 
 
-class _Special(NamedTuple):
+class _HiddenToken(NamedTuple):
     """A token whose name the reply's text does not show.
 
     Attributes:
         overlap: How much of the name's beginning or end a stop string must cover to count.
-        sign: What stands for the token in the text, if it is a mark.
+        sentinel: What stands for the token in the text, if it is a control token.
     """
 
     name: str = ""
     overlap: int = 0
-    sign: str = ""
+    sentinel: str = ""
 
 
 # With two characters, "<|" stops at a special token, but "<", "|" and "start" never do.
-_LEAST_OVERLAP = 2
-_NO_SPECIAL = _Special()
+_MIN_OVERLAP = 2
+_NO_TOKEN = _HiddenToken()
 
 
 class Detokenizer:
-    """Holds back half characters, and text that may yet turn out to begin a stop string.
+    """Decodes incrementally, holding back partial characters and possible stop strings.
 
     Stop strings are searched for twice: in the text as it is shown, and in the text with its
     special tokens spelled out, so that they also find tokens that the reply leaves out.
@@ -91,15 +91,16 @@ class Detokenizer:
 
     def push(self, token: int, may_stop: bool = True) -> str:
         """Return the text that this token makes safe to show."""
-        if sign := self._marks.signs.get(token):
-            # Marks occur in every reply, so only a stop string that names one whole stops there.
+        if sentinel := self._marks.signs.get(token):
+            # Every reply has control tokens, so a stop string must spell one in full to match it.
             name = self._name(token)
-            text = self._append(self._unfinished(), may_stop, _Special(name, len(name), sign))
-            self._in_header = token in self._marks.heading
+            control = _HiddenToken(name, len(name), sentinel)
+            text = self._append(self._unfinished(), may_stop, control)
+            self._in_header = token in self._marks.header_starts
             return text
         if token in self._hidden:
             name = self._name(token)
-            special = _Special(name, min(len(name), _LEAST_OVERLAP))
+            special = _HiddenToken(name, min(len(name), _MIN_OVERLAP))
             return self._append(self._take_opening(), may_stop, special)
         text = self._utf8.decode(self._pieces[token])
         if header := self._first_header:
@@ -112,7 +113,7 @@ class Detokenizer:
     def end_at(self, token: int) -> str:
         """Return the rest of the text when this token ends the reply, or a stop string with it."""
         name = self._name(token)
-        return self._append(self._unfinished(), True, _Special(name, len(name))) + self.flush()
+        return self._append(self._unfinished(), True, _HiddenToken(name, len(name))) + self.flush()
 
     def flush(self) -> str:
         """Return what is still held when the reply ends."""
@@ -129,12 +130,12 @@ class Detokenizer:
     def _unfinished(self) -> str:
         return self._take_opening() + self._utf8.decode(b"", final=True)
 
-    def _append(self, text: str, may_stop: bool, special: _Special = _NO_SPECIAL) -> str:
+    def _append(self, text: str, may_stop: bool, special: _HiddenToken = _NO_TOKEN) -> str:
         """Add text and then a special token, and return what can now be shown."""
         if not self._stops:
-            return text + special.sign
+            return text + special.sentinel
         shown, spelled = len(self._held), len(self._spelled)
-        self._held += text + special.sign
+        self._held += text + special.sentinel
         self._spelled += text + special.name
         self._places += [*range(shown, shown + len(text)), *[shown + len(text)] * len(special.name)]
         found = [] if self._in_header else list(self._stops.matches(self._held, shown))
@@ -148,7 +149,7 @@ class Detokenizer:
         return self._release()
 
     def _matches_with_special_tokens(
-        self, searched: int, newest: _Special
+        self, searched: int, newest: _HiddenToken
     ) -> Iterator[tuple[int, str]]:
         newest_start = len(self._spelled) - len(newest.name)
         for start, stop in self._stops.matches(self._spelled, searched):

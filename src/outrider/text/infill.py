@@ -1,4 +1,4 @@
-"""Prompts that ask a code model to fill in the middle, between a prefix and a suffix."""
+"""Fill-in-the-middle (FIM) prompts, which ask a code model to join a prefix and a suffix."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from outrider.text.pieces import SENTENCEPIECE_SPACE
 from outrider.text.tokenizer import Tokenizer
 
 _BAR, _GAP = "\N{FULLWIDTH VERTICAL LINE}", SENTENCEPIECE_SPACE
-# What each family calls the marks before the prefix, the suffix and the middle.
-_MARKS = (
+# What each family calls the tokens before the prefix, the suffix and the middle.
+_FIM_TOKENS = (
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
     ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
     ("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),
@@ -23,7 +23,7 @@ _ENDS = (*_FILE_SEPARATORS, "<|fim_pad|>", "<fim_pad>", "<|endoftext|>", f"{_GAP
 
 @dataclass(frozen=True, kw_only=True)
 class Infill:
-    """`files` are the names and texts of other files. `param` is the field that asked for this."""
+    """A FIM request, with the names and texts of other `files`. Errors name the field `param`."""
 
     prefix: str
     suffix: str
@@ -36,21 +36,21 @@ class Infill:
 
 
 def encode_infill(infill: Infill, tokenizer: Tokenizer) -> list[int]:
-    found = ([tokenizer.token_named(name) for name in family] for family in _MARKS)
-    marks = next((tokens for tokens in found if None not in tokens), [])
-    if not marks:
+    found = ([tokenizer.token_named(name) for name in family] for family in _FIM_TOKENS)
+    fim_tokens = next((tokens for tokens in found if None not in tokens), [])
+    if not fim_tokens:
         raise RequestError(
             f"{infill.param} needs a model that can fill in the middle, and this one's "
-            f"vocabulary has no {_MARKS[0][0]} or the like",
+            f"vocabulary has no {_FIM_TOKENS[0][0]} or the like",
             infill.param,
         )
     separator = tokenizer.token_named(*_FILE_SEPARATORS)
     sections = [(separator, f"{name}\n{text}\n") for name, text in infill.files]
     sections += [(separator, "\n")] * bool(infill.files)
-    sections += zip(marks, (infill.prefix, infill.suffix, ""), strict=True)
+    sections += zip(fim_tokens, (infill.prefix, infill.suffix, ""), strict=True)
     tokens = tokenizer.encode("", add_special_tokens=True)
-    for mark, text in sections:
-        tokens += ([] if mark is None else [mark]) + tokenizer.encode_verbatim(text)
+    for token, text in sections:
+        tokens += ([] if token is None else [token]) + tokenizer.encode_verbatim(text)
     return tokens
 
 

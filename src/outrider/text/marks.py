@@ -1,13 +1,20 @@
-"""Tokens that give a reply its structure, told apart from text that merely spells them.
+"""The tags and control tokens with which chat models delimit reasoning and tool calls.
 
-In a reply's text each becomes a sign: a lone surrogate, to which no bytes ever decode.
+A tag such as <think> counts however it is tokenized. A control token must be told apart from text
+that spells its name, so in a reply's text it becomes a sentinel: a lone surrogate, to which no
+bytes ever decode.
 """
 
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-# Gemma 4's
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+CALL_OPEN, CALL_CLOSE, CALL_LIST_OPEN = "<tool_call>", "</tool_call>", "<|tool_call|>"
+# Tags reach a reply's text even where a tokenizer calls them special.
+TAGS = (THINK_OPEN, THINK_CLOSE, CALL_OPEN, CALL_CLOSE, CALL_LIST_OPEN)
+
+# Gemma 4's control tokens.
 THOUGHT_OPEN, THOUGHT_CLOSE, QUOTE = "<|channel>", "<channel|>", '<|"|>'
 TOOL_CALL_OPEN, TOOL_CALL_CLOSE = "<|tool_call>", "<tool_call|>"
 RESULT_OPEN, TURN_CLOSE = "<|tool_response>", "<turn|>"
@@ -15,24 +22,25 @@ GEMMA_MARKS = (
     *(THOUGHT_OPEN, THOUGHT_CLOSE, QUOTE, TOOL_CALL_OPEN, TOOL_CALL_CLOSE, RESULT_OPEN, TURN_CLOSE),
     *("<tool_response|>", "<|turn>", "<|tool>", "<tool|>", "<|think|>"),
 )
-# Harmony's
+# The control tokens of gpt-oss's Harmony format.
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"
 HARMONY_MARKS = (START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN)
 
-SIGNS = {mark: chr(0xD800 + index) for index, mark in enumerate(GEMMA_MARKS + HARMONY_MARKS)}
-ANY_SIGN = re.compile(f"[{''.join(SIGNS.values())}]")
+SENTINELS = {name: chr(0xD800 + i) for i, name in enumerate(GEMMA_MARKS + HARMONY_MARKS)}
+ANY_SIGN = re.compile(f"[{''.join(SENTINELS.values())}]")
 
 
 @dataclass(frozen=True)
 class Marks:
-    """The sign of each token. A header, in which no stop string counts, follows a `heading`.
+    """Maps a model's control tokens to their sentinels, for the detokenizer.
 
-    A reply that begins with `first_header` carries on one that its prompt has opened.
+    Each of `header_starts` opens a message header, in which no stop string counts. A reply that
+    begins with `first_header` continues a header that its prompt has opened.
     """
 
     signs: Mapping[int, str] = field(default_factory=dict)
-    heading: Collection[int] = ()
+    header_starts: Collection[int] = ()
     first_header: str = ""
 
 
@@ -40,9 +48,9 @@ NO_MARKS = Marks()
 
 
 def with_turn_ends(listed: Collection[int], added: Mapping[str, int]) -> frozenset[int]:
-    """Files often leave out the mark with which a model waits for a tool."""
+    """Add the end tokens at which a model waits for a tool, which its files often leave out."""
     ends = set(listed)
-    if all(mark in added for mark in HARMONY_MARKS):  # here END only ends one message of several
+    if all(name in added for name in HARMONY_MARKS):  # Here END only ends one message of several.
         ends = ends - {added[END]} | {added[CALL], added[RETURN]}
     if RESULT_OPEN in added and TURN_CLOSE in added:
         ends |= {added[RESULT_OPEN], added[TURN_CLOSE]}

@@ -1,4 +1,4 @@
-"""Text to token ids, and token ids to bytes."""
+"""Encodes text as token ids, and decodes token ids to bytes, with the `tokenizers` library."""
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -8,26 +8,26 @@ import tokenizers
 import xxhash
 
 from outrider.api.errors import ModelError, RequestError, first_line
-from outrider.text.markers import MARKERS
-from outrider.text.marks import with_turn_ends
+from outrider.text.marks import TAGS, with_turn_ends
 from outrider.text.pieces import pieces_of
 
 # The library's own thread pool would compete with the kernels for cores.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
-# No vocabulary joins this to what follows it, so it can take the space that is put in front.
-_FENCE = "\x02"
+# No vocabulary merges this with what follows, so it can absorb a tokenizer's prefix space.
+_SEPARATOR = "\x02"
 
 
 class Tokenizer:
-    """
+    """A model's tokenizer, with its end tokens and chat templates.
+
     Attributes:
         pieces: The bytes of each token. A token may hold only a part of a character.
-        added: Tokens outside the learned vocabulary, such as a chat format's markers.
-        special: Those of them that a reply's text leaves out.
-        end_tokens: Those that end a reply.
-        named_tokens: `bos_token` and its kin, for the chat template.
-        tool_template: What some models have in place of `chat_template` when there are tools.
+        added: Tokens outside the learned vocabulary, such as a chat format's control tokens.
+        special: The added tokens that a reply's text leaves out.
+        end_tokens: The tokens that end a reply.
+        named_tokens: `bos_token`, `eos_token` and the like, for the chat template.
+        tool_template: The template that replaces `chat_template` when there are tools, if any.
         chat_start: The token that every chat begins with, even if its template does not write it.
     """
 
@@ -43,16 +43,12 @@ class Tokenizer:
     ) -> None:
         backend.no_truncation()
         backend.no_padding()
-        _try_out(backend)
+        _check_encodes(backend)
         self._backend = backend
         added = backend.get_added_tokens_decoder()
         self.pieces = pieces_of(backend, {index: token.content for index, token in added.items()})
         self.added = frozenset(added)
-        self.special = frozenset(
-            index
-            for index, token in added.items()
-            if token.special and token.content not in MARKERS
-        )
+        self.special = frozenset(i for i, t in added.items() if t.special and t.content not in TAGS)
         self._special_by_text = {added[index].content: index for index in self.special}
         self.added_by_text = {token.content: index for index, token in added.items()}
         self.end_tokens = with_turn_ends(end_tokens, self.added_by_text)
@@ -62,13 +58,12 @@ class Tokenizer:
         self.longest_piece = max(map(len, self.pieces))
 
     def digest(self) -> str:
-        """A hash of everything that decides a text's tokens and a reply's end."""
+        """Hash everything that decides a text's tokens and a reply's end."""
         settings = sorted(self.end_tokens), sorted(self.named_tokens.items()), self.chat_start
         return xxhash.xxh3_64_hexdigest(f"{self._backend.to_str()} {settings!a}".encode())
 
     def special_tokens_among(self, strings: Iterable[str]) -> list[int]:
-        tokens = (self._special_by_text.get(string) for string in strings)
-        return [token for token in tokens if token is not None]
+        return [self._special_by_text[each] for each in strings if each in self._special_by_text]
 
     @cached_property
     def message_ends(self) -> frozenset[int]:
@@ -80,21 +75,21 @@ class Tokenizer:
         return frozenset(token for token, piece in enumerate(self.pieces) if b"\n" in piece)
 
     def token_named(self, *names: str) -> int | None:
-        """The first of these that is a token."""
+        """Return the id of the first of these names that is a token."""
         return next((t for t in map(self._backend.token_to_id, names) if t is not None), None)
 
     def decode(self, tokens: Iterable[int]) -> str:
-        """Special tokens included. Part of a character becomes U+FFFD."""
-        return self._spelled(tokens).decode(errors="replace")
+        """Return the tokens' text, special ones included. A partial character becomes U+FFFD."""
+        return self._to_bytes(tokens).decode(errors="replace")
 
     def encode_verbatim(self, text: str) -> list[int]:
-        """Tokens that spell just this text: with no space put in front, and none special."""
+        """Return tokens that decode to exactly this text, with no prefix space or special token."""
         wanted = text.encode(errors="replace")
-        for lead in ("", _FENCE):
+        for lead in ("", _SEPARATOR):
             tokens = self.encode(lead + wanted.decode(), False, parse_special=False)
-            while lead and len(self._spelled(tokens)) > len(wanted):
+            while lead and len(self._to_bytes(tokens)) > len(wanted):
                 del tokens[0]
-            if self._spelled(tokens) == wanted:
+            if self._to_bytes(tokens) == wanted:
                 return tokens
         # The tokenizer normalizes this text, so it is spelled byte by byte.
         return [self._byte_tokens[byte] for byte in wanted if byte in self._byte_tokens]
@@ -104,28 +99,33 @@ class Tokenizer:
         backend = self._literal_backend if literal else self._backend
         try:
             text.encode()
-            # Unlike `encode`, this lets go of the GIL, which the engine needs between passes.
+            # Unlike `encode`, this releases the GIL, which the engine needs between steps.
             [encoding] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         except UnicodeEncodeError as error:
             message = f"the prompt is not valid Unicode text: see character {error.start}"
             raise RequestError(message, param="prompt") from None
-        except Exception as error:  # the library raises nothing more specific
+        except Exception as error:  # The library raises nothing more specific.
             raise RequestError(f"cannot tokenize the prompt: {first_line(error)}") from None
         return list(encoding.ids)
 
     def encode_apart(self, pieces: Sequence[str], add_special_tokens: bool) -> list[int]:
-        """A chat's prompt, in which no token may reach from one piece into the next."""
+        """Encode a chat prompt piece by piece, so that no token spans two pieces."""
         tokens = self._encode_chat_opening(pieces[0], add_special_tokens)
         for piece in pieces[1:]:
             own = self.encode(piece, False)
-            if self._spelled(own[:1]).startswith(b" ") and not piece.startswith(" "):
-                fenced, fence = self.encode(_FENCE + piece, False), self.encode(_FENCE, False)
-                own = fenced[len(fence) :] if fenced[: len(fence)] == fence else own
+            if self._to_bytes(own[:1]).startswith(b" ") and not piece.startswith(" "):
+                separated, separator = (
+                    self.encode(_SEPARATOR + piece, False),
+                    self.encode(_SEPARATOR, False),
+                )
+                own = (
+                    separated[len(separator) :] if separated[: len(separator)] == separator else own
+                )
             tokens += own
         return tokens
 
     def _encode_chat_opening(self, text: str, add_special_tokens: bool) -> list[int]:
-        """The start token comes exactly once, from the template or else from here."""
+        """Encode a chat's first piece with exactly one BOS, even if the template writes none."""
         if self.chat_start is None:
             return self.encode(text, add_special_tokens)
         tokens, spelled = self.encode(text, False), self.decode([self.chat_start])
@@ -136,12 +136,12 @@ class Tokenizer:
             tokens = self.encode(unindented.removeprefix(spelled), False)
         return [self.chat_start, *tokens]
 
-    def _spelled(self, tokens: Iterable[int]) -> bytes:
+    def _to_bytes(self, tokens: Iterable[int]) -> bytes:
         return b"".join([self.pieces[token] for token in tokens])
 
     @cached_property
     def _literal_backend(self) -> tokenizers.Tokenizer:
-        """A copy, because the setting belongs to the tokenizer and threads share that."""
+        """A copy that encodes special tokens as text, since threads share a back end's settings."""
         backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
         backend.encode_special_tokens = True
         return backend
@@ -151,7 +151,7 @@ class Tokenizer:
         return {piece[0]: token for token, piece in enumerate(self.pieces) if len(piece) == 1}
 
 
-def enclose_texts(backend: tokenizers.Tokenizer, start: int | None, end: int | None) -> None:
+def set_bos_and_eos(backend: tokenizers.Tokenizer, start: int | None, end: int | None) -> None:
     """Set the tokens that `add_special_tokens` puts before and after a text."""
     given = {name: token for name, token in (("BOS", start), ("EOS", end)) if token is not None}
     backend.post_processor = tokenizers.processors.TemplateProcessing(
@@ -160,8 +160,8 @@ def enclose_texts(backend: tokenizers.Tokenizer, start: int | None, end: int | N
     )
 
 
-def _try_out(backend: tokenizers.Tokenizer) -> None:
-    """Some faults show only in use, as a Rust panic, which is not even an `Exception`."""
+def _check_encodes(backend: tokenizers.Tokenizer) -> None:
+    """Refuse a tokenizer that fails only in use, by a Rust panic that is not an `Exception`."""
     try:
         backend.encode("")
     except (KeyboardInterrupt, SystemExit):

@@ -1,4 +1,4 @@
-"""Whether a draft model speaks the target's language."""
+"""Checks that a draft model shares the target's vocabulary."""
 
 from outrider.api.errors import ModelError
 from outrider.text.tokenizer import Tokenizer
@@ -7,7 +7,7 @@ _ADVICE = "choose a draft from the target's own family, or leave out the draft t
 
 
 def require_same_vocabulary(target: Tokenizer, draft: Tokenizer, draft_name: str) -> None:
-    """Every shared id must mean the same bytes. Either side may have more added tokens."""
+    """Refuse a draft whose token ids mean other bytes. Either side may have more added tokens."""
     refusal = f"the draft {draft_name} does not share the target's vocabulary"
     shared = min(len(target.pieces), len(draft.pieces))
     differing = [i for i in range(shared) if target.pieces[i] != draft.pieces[i]]

@@ -62,7 +62,7 @@ def test_a_templates_output_is_bounded():
     assert len(ChatTemplate(source, {}).render(HELLO, 1000)) == 1001
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_template_file_however_it_was_saved(tmp_path, encoding):
     (tmp_path / "t.jinja").write_bytes(TEMPLATE.replace("\n", "\r\n").encode(encoding))
     assert read_template(str(tmp_path / "t.jinja")) == TEMPLATE

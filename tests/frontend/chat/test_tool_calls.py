@@ -1,65 +1,42 @@
-"""Templates' formats are found, histories are adapted to them, and replies are split."""
+"""Parsers are detected from templates, histories are adapted to them, and replies are parsed."""
 
 import json
-import random
-from itertools import groupby
 
 import jsonschema
 import pytest
 
 from outrider import RequestError
-from outrider.frontend.chat.conversation import Conversation, Tool
-from outrider.frontend.chat.format import ChatFormat
-from outrider.frontend.chat.shape import ReplyParser, ReplyShape
-from outrider.frontend.chat.template import ChatTemplate
-from outrider.frontend.chat.tool_formats.granite import GraniteCalls
-from outrider.frontend.chat.tool_formats.hermes import Hermes
-from outrider.frontend.chat.tool_formats.llama3 import Llama3
-from outrider.frontend.chat.tool_formats.parameters import Parameters
-from outrider.frontend.chat.tool_formats.qwen_xml import QwenXml
+from outrider.frontend.chat.conversation import Tool
+from outrider.frontend.chat.shape import ReplyShape
+from outrider.frontend.chat.tool_parsers.granite import GraniteToolParser
+from outrider.frontend.chat.tool_parsers.hermes import HermesToolParser
+from outrider.frontend.chat.tool_parsers.llama3 import Llama3ToolParser
+from outrider.frontend.chat.tool_parsers.parameters import ToolParameters
+from outrider.frontend.chat.tool_parsers.qwen_xml import QwenXmlToolParser
+from tests.frontend.chat.chats import TOOLS, USER, however_split, rendered
 from tests.support.checkpoints import TEMPLATE
 from tests.support.speech import TEMPLATES
 
-PROPERTIES = {"text": {"type": "string"}, "times": {"type": "integer"}}
-TOOLS = [Tool("say", "Says it", {"properties": PROPERTIES}), Tool("wait")]
 TRICKY = 'a "}" \\ </tool_call> {\n é'
 ARGUMENTS = json.dumps({"text": TRICKY, "times": 2}, ensure_ascii=False)
 CALLS = [("call", "say"), ("arguments", ARGUMENTS), ("call", "wait"), ("arguments", "{}")]
-SPOKEN = {
-    Hermes(): f'<tool_call>\n{{"name": "say", "arguments": {ARGUMENTS}}}\n</tool_call>\n'
+WRITTEN = {
+    HermesToolParser(): f'<tool_call>\n{{"name": "say", "arguments": {ARGUMENTS}}}\n</tool_call>\n'
     '<tool_call>\n{"name": "wait", "arguments": {}}\n</tool_call>',
-    QwenXml(): f"<tool_call>\n<function=say>\n<parameter=text>\n{TRICKY}\n</parameter>\n"
+    QwenXmlToolParser(): f"<tool_call>\n<function=say>\n<parameter=text>\n{TRICKY}\n</parameter>\n"
     "<parameter=times>\n2\n</parameter>\n</function>\n</tool_call>\n"
     "<tool_call>\n<function=wait>\n</function>\n</tool_call>",
-    Llama3(None): f' {{"type":"function", "name":"say",\n"parameters": {ARGUMENTS}}}; '
+    Llama3ToolParser(None): f' {{"type":"function", "name":"say",\n"parameters": {ARGUMENTS}}}; '
     '{"name": "wait", "parameters": {}}',
-    GraniteCalls(): f'<|tool_call|>[{{"name": "say", "arguments": {ARGUMENTS}}}, '
+    GraniteToolParser(): f'<|tool_call|>[{{"name": "say", "arguments": {ARGUMENTS}}}, '
     '{"name": "wait", "arguments": {}}]',
 }
-USER = {"role": "user", "content": "hi"}
 
 
-def parsed(shape, pieces):
-    parser = ReplyParser(shape)
-    parts = [part for piece in pieces for part in parser.push(piece, ended=False)]
-    parts += parser.push("", ended=True)
-    runs = groupby(parts, key=lambda part: part.kind)
-    return [(kind, "".join(p.text for p in run)) for kind, run in runs], parser.made_whole_calls
-
-
-def however_split(shape, text):
-    whole, choices = parsed(shape, [text]), random.Random(0)
-    assert parsed(shape, text) == whole
-    for _ in range(20):
-        cuts = sorted(choices.choices(range(len(text) + 1), k=4))
-        assert parsed(shape, map(text.__getitem__, map(slice, [0, *cuts], [*cuts, None]))) == whole
-    return whole
-
-
-@pytest.mark.parametrize("tool_format", SPOKEN, ids=lambda each: each.name)
-def test_calls_are_read_however_the_text_is_split_or_cut_off(tool_format):
-    shape = ReplyShape(reasoning="possible", tools=TOOLS, tool_format=tool_format)
-    text = "\n<think>\nHm, <tool_call>.\n</think>\n\n" + SPOKEN[tool_format]
+@pytest.mark.parametrize("tool_parser", WRITTEN, ids=lambda each: each.name)
+def test_calls_are_read_however_the_text_is_split_or_cut_off(tool_parser):
+    shape = ReplyShape(reasoning="possible", tools=TOOLS, tool_parser=tool_parser)
+    text = "\n<think>\nHm, <tool_call>.\n</think>\n\n" + WRITTEN[tool_parser]
     assert however_split(shape, text) == ([("reasoning", "Hm, <tool_call>."), *CALLS], True)
     for length in range(len(text)):
         parts, whole_calls = however_split(shape, text[:length])
@@ -71,7 +48,7 @@ def test_calls_are_read_however_the_text_is_split_or_cut_off(tool_format):
     ("shape", "text", "expected"),
     [
         (
-            ReplyShape(tools=TOOLS, tool_format=Llama3(None)),
+            ReplyShape(tools=TOOLS, tool_parser=Llama3ToolParser(None)),
             '{"name": "say", "parameters": 3}',
             [("text", '{"name": "say", "parameters": 3}')],
         ),
@@ -83,17 +60,17 @@ def test_calls_are_read_however_the_text_is_split_or_cut_off(tool_format):
         (ReplyShape(tools=TOOLS), "a <tool \n", [("text", "a <tool \n")]),
         (
             ReplyShape(tools=TOOLS),
-            "Sure.\n" + next(iter(SPOKEN.values())),
+            "Sure.\n" + next(iter(WRITTEN.values())),
             [("text", "Sure."), *CALLS],
         ),
         (
-            ReplyShape(tools=TOOLS, tool_format=Llama3(None)),
+            ReplyShape(tools=TOOLS, tool_parser=Llama3ToolParser(None)),
             '{"name": "Ann", "parameters": {}}',
             [("text", '{"name": "Ann", "parameters": {}}')],
         ),
     ],
 )
-def test_what_only_looks_like_a_marker_stays_text(shape, text, expected):
+def test_what_only_looks_like_a_tag_stays_text(shape, text, expected):
     assert however_split(shape, text)[0] == expected
 
 
@@ -104,7 +81,7 @@ def test_a_parameter_takes_along_only_the_definitions_that_it_needs():
     }
     definitions = {"tree": tree, "leaf": {"const": 1}, "unused": {"const": "UNUSED"}}
     tool = Tool("t", None, {"properties": {"a": {"$ref": "#/$defs/tree"}}, "$defs": definitions})
-    schema = Parameters(tool).standalone("a")
+    schema = ToolParameters(tool).standalone("a")
     assert "UNUSED" not in json.dumps(schema)
     validator = jsonschema.Draft202012Validator(schema)
     assert (validator.is_valid([1, [[1]]]), validator.is_valid([[2]])) == (True, False)
@@ -112,15 +89,11 @@ def test_a_parameter_takes_along_only_the_definitions_that_it_needs():
 
 def test_parameters_cannot_multiply_a_shared_schema_without_bound():
     properties = {f"p{index}": {"$ref": "#"} for index in range(20_000)}
-    shape = ReplyShape(tools=[Tool("t", None, {"properties": properties})], tool_format=QwenXml())
+    shape = ReplyShape(
+        tools=[Tool("t", None, {"properties": properties})], tool_parser=QwenXmlToolParser()
+    )
     with pytest.raises(RequestError, match="1 MiB"):
         shape.grammar("")
-
-
-def rendered(source, *messages, **settings):
-    conversation = Conversation(messages=messages, **settings)
-    [text], shape = ChatFormat(ChatTemplate(source, {})).render(conversation, None, 10_000)
-    return text, shape
 
 
 def history():
@@ -131,9 +104,9 @@ def history():
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_the_format_is_found_from_the_template_which_gets_the_history(name):
+def test_the_parser_is_detected_from_the_template_which_gets_the_history(name):
     text, shape = rendered(TEMPLATES[name], *history(), tools=TOOLS)
-    assert shape.tool_format.name == name
+    assert shape.tool_parser.name == name
     assert shape.reasoning == {"Hermes": "possible", "Qwen XML": "begun"}.get(name, "never")
     assert all(word in text for word in ("Says it", "é", "wait", "ONE", "TWO"))
     assert '\\"' not in text
@@ -149,14 +122,14 @@ def test_a_late_system_message_does_not_displace_the_first():
     assert rendered(source, first, USER, late, USER)[0] == "ONEhi\n\nTWO\n\nhi"
 
 
-def test_results_in_words_keep_the_roles_alternating():
+def test_results_written_as_text_keep_the_roles_alternating():
     text, _ = rendered(TEMPLATE, *history(), USER)
     assert "TWO\n</tool_response>\nhi<|im_end|>" in text
 
 
 def test_a_template_without_tools_has_them_explained():
     text, shape = rendered(TEMPLATE, {"role": "system", "content": "Be."}, *history(), tools=TOOLS)
-    assert shape.tool_format.name == "Hermes"
+    assert shape.tool_parser.name == "Hermes"
     assert text.startswith("<|im_start|>system\nBe.\n\nYou can use these tools")
     assert '<tool_call>\n{"name": "say", "arguments": {"text": "é"}}\n</tool_call>' in text
     assert "user\n<tool_response>\nONE\n</tool_response>\n<tool_response>\nTWO" in text

@@ -2,21 +2,21 @@
 
 import json
 import re
+import string
 
 import jsonschema
-import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from outrider import RequestError
 from outrider.frontend.chat.conversation import Tool
-from outrider.frontend.chat.tool_formats.string_formats import FORMATS
-from outrider.structured_output.schemas import KNOWN_FORMATS
 from outrider.structured_output.source import GrammarSource, Structure
+from outrider.structured_output.string_formats import FORMATS
 from outrider.structured_output.translation import translate
 from outrider.structured_output.vocabulary import GrammarVocabulary
 from outrider.text.tokenizer import Tokenizer
-from tests.frontend.chat.test_marked_formats import rendered
-from tests.frontend.chat.test_tool_calls import USER
+from tests.frontend.chat.chats import USER, rendered
 from tests.support.checkpoints import END_TOKEN, train_tokenizer
 from tests.support.marked_chats import CHATS
 from tests.support.speech import TEMPLATES
@@ -31,13 +31,13 @@ def matcher_for():
     backend = train_tokenizer()
     backend.add_special_tokens(list(CHATS["Gemma 4"].marks))
     tokenizer = Tokenizer(backend, [END_TOKEN], {}, None)
-    vocabulary = GrammarVocabulary.of(
+    vocabulary = GrammarVocabulary(
         tokenizer.pieces, tokenizer.special, tokenizer.end_tokens, tokenizer.encode_verbatim
     )
-    vocabulary = vocabulary.tokenizer()
+    lltokenizer = vocabulary.tokenizer()
 
     def compiled(lark, parts):
-        matcher = translate(GrammarSource(lark, parts, ""), vocabulary).matcher(vocabulary)
+        matcher = translate(GrammarSource(lark, parts, ""), vocabulary).matcher(lltokenizer)
         if matcher.is_error():
             raise ValueError(matcher.get_error())
         return matcher
@@ -48,19 +48,19 @@ def matcher_for():
 
 @pytest.fixture
 def takes(matcher_for):
-    def judge_of(name, schema, strict=True, **more):
+    def acceptor_of(name, schema, strict=True, **more):
         tool = Tool("t", None, {"properties": {"a": schema}, **more}, strict)
         template = CHATS[name].template if name in CHATS else TEMPLATES[name]
         tokenizer = matcher_for.tokenizer
         settings = {"tools": [tool], "tool_choice": "required", "parallel_calls": False}
         _, shape = rendered(template, USER, tokens=tokenizer.added_by_text, **settings)
         matcher = matcher_for(*shape.grammar("")[:2])
-        return lambda value: accepts(matcher, tokenizer.encode(spoken(name, value), False))
+        return lambda value: accepts(matcher, tokenizer.encode(written(name, value), False))
 
-    return judge_of
+    return acceptor_of
 
 
-def spoken(name, value):
+def written(name, value):
     if name == "Gemma 4":
         text = json.dumps(value, separators=(",", ":")).replace('"', QUOTE)
         text = QUOTE + value + QUOTE if isinstance(value, str) else text
@@ -78,10 +78,10 @@ def accepts(matcher, tokens):
     return matcher.is_accepting()
 
 
-def assert_agrees_with_jsonschema(judge, schema, values):
-    verdicts = [jsonschema.Draft202012Validator(schema).is_valid(value) for value in values]
-    assert set(verdicts) == {True, False}
-    assert list(map(judge, values)) == verdicts
+def assert_agrees_with_jsonschema(accepted, schema, values):
+    valid = [jsonschema.Draft202012Validator(schema).is_valid(value) for value in values]
+    assert set(valid) == {True, False}
+    assert list(map(accepted, values)) == valid
 
 
 @BOTH
@@ -106,13 +106,13 @@ def test_a_string_keeps_to_its_pattern_and_length(takes, name, rules):
 
 @BOTH
 def test_a_string_keeps_to_its_format_or_is_null(takes, name):
-    judge = takes(name, {"anyOf": [{"type": "string", "format": "date"}, {"type": "null"}]})
-    assert list(map(judge, ["2024-02-29", None, "2023-02-29", "today"])) == [1, 1, 0, 0]
+    accepted = takes(name, {"anyOf": [{"type": "string", "format": "date"}, {"type": "null"}]})
+    assert list(map(accepted, ["2024-02-29", None, "2023-02-29", "today"])) == [1, 1, 0, 0]
     assert takes(name, {"type": "string", "format": "path"})("any/thing")
 
 
 @BOTH
-def test_a_pattern_that_cannot_be_enforced_is_let_go_unless_the_tool_is_strict(takes, name):
+def test_a_pattern_that_cannot_be_enforced_is_ignored_unless_the_tool_is_strict(takes, name):
     schema = {"type": "string", "pattern": "^(?!a)", "maxLength": 2}
     assert list(map(takes(name, schema, strict=False), ["ab", "abc"])) == [True, False]
     with pytest.raises(ValueError, match="look-around"):
@@ -120,8 +120,8 @@ def test_a_pattern_that_cannot_be_enforced_is_let_go_unless_the_tool_is_strict(t
 
 
 def test_qwens_end_tag_ends_a_string_whatever_its_pattern(takes):
-    judge = takes("Qwen XML", {"type": "string", "pattern": "a"})
-    assert (judge("a</parameter"), judge("a</parameter>")) == (True, False)
+    accepted = takes("Qwen XML", {"type": "string", "pattern": "a"})
+    assert (accepted("a</parameter"), accepted("a</parameter>")) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -144,8 +144,8 @@ def test_gemmas_tuples_keep_to_their_items(takes, rules):
 def test_what_stands_beside_a_reference_holds_only_there(takes):
     word = {"$ref": "#/$defs/a%20word"}
     schema = {"type": "array", "prefixItems": [word | {"maxLength": 1}, word]}
-    judge = takes("Gemma 4", schema, **{"$defs": {"a word": {"type": "string"}}})
-    assert list(map(judge, [["a", "bb"], ["aa", "b"], ["a", 1]])) == [True, False, False]
+    accepted = takes("Gemma 4", schema, **{"$defs": {"a word": {"type": "string"}}})
+    assert list(map(accepted, [["a", "bb"], ["aa", "b"], ["a", 1]])) == [True, False, False]
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ def test_what_stands_beside_a_reference_holds_only_there(takes):
         ("Qwen XML", {"allOf": [{"type": "string"}, {"maxLength": 1}]}, "ab", "several schemas"),
     ],
 )
-def test_a_strict_tool_is_refused_where_others_are_let_go(takes, name, schema, value, cause):
+def test_a_strict_tool_is_refused_where_others_ignore_a_keyword(takes, name, schema, value, cause):
     assert takes(name, schema, strict=False)(value)
     with pytest.raises(RequestError, match=f"t is strict, .* cannot enforce .*{cause}"):
         takes(name, schema)
@@ -186,8 +186,8 @@ def test_a_strict_tool_is_refused_if_a_value_fits_two_branches(takes, name):
 @BOTH
 def test_a_strict_tool_is_held_to_large_bounds(takes, name):
     schema = {"type": "string", "pattern": "^[ab]*$", "minLength": 1001, "maxLength": 1002}
-    judge = takes(name, schema)
-    assert [judge("a" * length) for length in (1000, 1001, 1003)] == [False, True, False]
+    accepted = takes(name, schema)
+    assert [accepted("a" * length) for length in (1000, 1001, 1003)] == [False, True, False]
     assert takes(name, {"type": "string", "maxLength": 2**63})("a")
     assert takes(name, {"type": "array", "maxItems": 99_999_999})([1])
     assert not takes(name, {"type": "array", "minItems": 10_001})([1])
@@ -207,20 +207,15 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("name", KNOWN_FORMATS)
+@pytest.mark.parametrize("name", FORMATS)
 def test_a_format_takes_the_usual_spellings_and_none_that_json_would_not(matcher_for, name):
     assert all(re.fullmatch(FORMATS[name], example) for example in EXAMPLES[name])
     schema = json.dumps({"type": "string", "format": name})
-    ours, theirs = (
-        matcher_for("start: @it", {"it": structure})
-        for structure in (Structure("regex", FORMATS[name]), Structure("json_schema", schema))
-    )
-    dice, tokenizer = np.random.default_rng(0), matcher_for.tokenizer
-    for _ in range(20):
-        walk, tokens = ours.deep_copy(), []
-        while not (walk.is_stopped() or (walk.is_accepting() and dice.random() < 0.1)):
-            allowed = np.flatnonzero(np.frombuffer(walk.compute_logit_bias(), np.uint8))
-            tokens.append(int(dice.choice(np.setdiff1d(allowed, list(tokenizer.end_tokens)))))
-            walk.consume_token(tokens[-1])
-        text = json.dumps(tokenizer.decode(tokens))
-        assert accepts(theirs, tokenizer.encode(text, False)), text
+    matcher = matcher_for("start: @it", {"it": Structure("json_schema", schema)})
+
+    @given(st.from_regex(FORMATS[name], fullmatch=True, alphabet=string.printable))
+    def json_takes(text):
+        tokens = matcher_for.tokenizer.encode(json.dumps(text), False)
+        assert accepts(matcher, tokens)
+
+    json_takes()

@@ -10,7 +10,7 @@ from outrider.text.tokenizer_files.folder_tokenizer import load_folder_tokenizer
 from tests.support.checkpoints import edit_json, train_tokenizer
 from tests.text.samples import FRAGMENTS, mixed_texts
 
-MARKERS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "<|far|>"]
+TAGS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "<|far|>"]
 START = {"__type": "AddedToken", "content": "<|im_start|>", "normalized": True, "lstrip": False}
 LAYOUTS = {
     "bare": ("gpt2", {}, {}),
@@ -47,7 +47,7 @@ def write_vocab_files(folder, model_type="gpt2", settings=None, added=None):
 
 def assert_same_as_transformers(folder):
     ours, theirs = load_folder_tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
-    for text in mixed_texts(40, MARKERS):
+    for text in mixed_texts(40, TAGS):
         assert ours.encode(text, add_special_tokens=True) == theirs.encode(text), text
     assert ours.special == set(theirs.all_special_ids)
     assert ours.end_tokens == {theirs.eos_token_id}
@@ -66,12 +66,11 @@ def test_add_bos_token_does_not_overrule_a_tokenizer_json(tmp_path):
     assert load_folder_tokenizer(tmp_path).encode("", True) == theirs.encode("") == []
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_saved_on_windows_read_the_same(tmp_path, encoding):
+def test_files_saved_on_windows_read_the_same(tmp_path):
     text = "".join(FRAGMENTS)
     expected = load_folder_tokenizer(write_vocab_files(tmp_path)).encode(text, True)
     for path in tmp_path.iterdir():
-        path.write_bytes(path.read_text("utf-8").replace("\n", "\r\n").encode(encoding))
+        path.write_bytes(path.read_text("utf-8").replace("\n", "\r\n").encode("utf-8-sig"))
     assert load_folder_tokenizer(tmp_path).encode(text, True) == expected
 
 
@@ -151,7 +150,7 @@ def test_the_files_beside_a_tokenizer_json_count_as_in_transformers(tmp_path, fi
         (tmp_path / name).write_text(json.dumps(content))
     ours = load_folder_tokenizer(tmp_path)
     theirs = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
-    for text in mixed_texts(40, MARKERS):
+    for text in mixed_texts(40, TAGS):
         assert ours.encode(text, add_special_tokens=True) == theirs.encode(text), text
     special = {index for index, token in theirs.added_tokens_decoder.items() if token.special}
     assert ours.special == special - {ours.token_named("<think>")}

@@ -6,7 +6,7 @@ from tokenizers import pre_tokenizers
 
 from outrider import ModelError
 from outrider.text.detokenizer import Detokenizer, StopStrings
-from outrider.text.tokenizer_files.byte_level import RECIPES, byte_level_backend
+from outrider.text.tokenizer_files.byte_level import PRE_TOKENIZERS, byte_level_backend
 from outrider.text.tokenizer_files.gguf_tokenizer import load_gguf_tokenizer
 from outrider.text.vocabulary import require_same_vocabulary
 from tests.text.samples import mixed_texts
@@ -54,18 +54,18 @@ def ends(tokenizer):
     ],
 )
 def test_each_family_has_its_own_words(pre, words):
-    splitter = byte_level_backend({}, [], RECIPES[pre]).pre_tokenizer
+    splitter = byte_level_backend({}, [], PRE_TOKENIZERS[pre]).pre_tokenizer
     found = [word for word, _ in splitter.pre_tokenize_str("We'LL getURL 1234:/\n/")]
     assert "|".join(found).replace("Ġ", " ") == words
 
 
 @pytest.mark.parametrize(("pre", "count"), [("qwen2", 3), ("qwen35", 1)])
 def test_a_vowel_sign_is_a_part_of_its_word_since_qwen35(pre, count):
-    splitter = byte_level_backend({}, [], RECIPES[pre]).pre_tokenizer
+    splitter = byte_level_backend({}, [], PRE_TOKENIZERS[pre]).pre_tokenizer
     assert len(splitter.pre_tokenize_str("किताब")) == count
 
 
-@pytest.mark.parametrize("pre", RECIPES)
+@pytest.mark.parametrize("pre", PRE_TOKENIZERS)
 def test_no_text_is_lost_and_only_qwen_composes_accents(pre):
     tokenizer, apart = byte_level(pre=pre), "e\N{COMBINING ACUTE ACCENT}"
     for text in mixed_texts(5):

@@ -3,13 +3,13 @@
 import pytest
 import tokenizers
 from gguf import TokenType
-from tests.text.loading.test_gguf_tokenizer import byte_level, load, sentencepiece
 
-from outrider.text.tokenizer import enclose_texts
+from outrider.text.tokenizer import set_bos_and_eos
 from outrider.text.tokenizer_files.folder_tokenizer import load_folder_tokenizer
 from tests.support.checkpoints import TEMPLATE
 from tests.support.gguf_files import write_gguf
 from tests.support.running import client_of
+from tests.text.tokenizer_files.test_gguf_tokenizer import byte_level, load, sentencepiece
 
 
 def opening(tokenizer, *pieces, add_special_tokens=False):
@@ -61,7 +61,7 @@ def test_an_end_token_that_a_file_asks_for_follows_a_text_but_not_a_chat():
 
 def test_a_folder_leaves_it_to_the_template(own_copy):
     backend = tokenizers.Tokenizer.from_file(path := str(own_copy / "tokenizer.json"))
-    enclose_texts(backend, 0, None)
+    set_bos_and_eos(backend, 0, None)
     backend.save(path)
     tokenizer = load_folder_tokenizer(own_copy)
     assert opening(tokenizer, "a") == ["a"]

@@ -1,1 +1,1 @@
-"""From a conversation to a prompt, and from a reply to its reasoning, text and tool calls."""
+"""Chat templates, and the parsers that split a reply into reasoning, text and tool calls."""

@@ -1,4 +1,4 @@
-"""A conversation in OpenAI's terms, to which every dialect is translated."""
+"""A conversation in the terms of OpenAI's chat API, into which every other API is translated."""
 
 import json
 import re
@@ -16,7 +16,7 @@ _TOOL_NAME = re.compile(r"[\w.:/@-]{1,128}")
 
 @dataclass(frozen=True)
 class Tool:
-    """`parameters` is a JSON schema. Unless `strict`, what cannot be enforced of it is let go."""
+    """A function that the model may call, with a JSON schema as its `parameters`."""
 
     name: str
     description: str | None = None
@@ -36,28 +36,29 @@ class Tool:
     def schema(self) -> dict[str, Any]:
         return {"type": "object", **(self.parameters or {"properties": {}})}
 
-    def let_go(self, what: str) -> None:
-        """Say that a format cannot enforce this part of the schema, which refuses a strict tool."""
+    def refuse_if_strict(self, what: str) -> None:
+        """Report a part of the schema that cannot be enforced. Only a strict tool is refused."""
         if self.strict:
-            reason = f"this model's format for calls cannot enforce {what}"
+            reason = f"this model's tool-call format cannot enforce {what}"
             raise RequestError(f"the tool {self.name} is strict, but {reason}", "tools")
 
     def described(self) -> dict[str, Any]:
-        """As chat templates expect it."""
+        """Return the tool in the form that chat templates expect."""
         function = {"name": self.name, "description": self.description or ""}
         return {"type": "function", "function": function | {"parameters": self.schema}}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Conversation:
-    """
+    """The messages and tools of a chat request, with the settings that shape its prompt.
+
     Attributes:
-        callable_names: Only these of the tools may be called, though the prompt shows all.
-        ending: Whether the prompt asks for a "reply", or to "continue" the last message, or is
-            "bare" of either.
+        callable_names: The tools that may be called, if not all. The prompt still shows all.
+        ending: "reply" adds the generation prompt, "continue" leaves the last message open, and
+            "bare" does neither.
         template_arguments: More variables for the template, such as `enable_thinking`.
-        optional_arguments: More of those, which are left out if the template rejects them.
-        thinking_budget: The tokens after which reasoning is brought to an end.
+        optional_arguments: Template variables that are dropped if the template rejects them.
+        thinking_budget: The number of reasoning tokens after which reasoning is cut short.
     """
 
     messages: Sequence[Message]
@@ -93,7 +94,7 @@ class Conversation:
 
 
 def effort_arguments(effort: str | None) -> dict[str, Any]:
-    """Some templates read the effort, and more only whether to think at all."""
+    """Return the template variables for a reasoning effort. Most read only `enable_thinking`."""
     return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
 
 

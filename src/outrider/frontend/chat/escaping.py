@@ -1,7 +1,7 @@
-"""Keeps what a conversation says from becoming the tokens that structure its prompt.
+"""Special-token escaping: keeps a conversation's text from being encoded as control tokens.
 
-Where its text spells such a token, a seam goes in after the first character. The seam passes
-through the template, and the prompt is then tokenized in pieces, from one seam to the next.
+Where the text spells such a token, a random separator goes in after the first character. It passes
+through the chat template, and the prompt is then split there and tokenized piece by piece.
 """
 
 import re
@@ -11,56 +11,56 @@ from itertools import groupby
 from typing import Any
 
 from outrider.api.errors import RequestError
-from outrider.text.markers import MARKERS
+from outrider.text.marks import TAGS
 
-MAX_SEAMS = 100_000
-# A longer name is known by this much of it.
-_LONGEST_NAME = 64
-_RESULT_TAGS = ("<tool_response>", "</tool_response>")
+MAX_ESCAPES = 100_000
+# A longer token is recognized by this many of its characters.
+_MAX_NAME_LENGTH = 64
+_TAGS_BY_ROLE = {"": (), "user": TAGS, "tool": (*TAGS, "<tool_response>", "</tool_response>")}
 
 
-class Reserved:
-    """Nobody may write the `control` tokens. Tags like <think> are words to the system and the
-    assistant, and a user may stand in for a tool. They matter only where they are `added` tokens.
+def escape_patterns(special: Collection[str], added: Collection[str]) -> dict[str, re.Pattern[str]]:
+    """Return the pattern to escape in each role's text, with the default under the empty role.
+
+    Nobody may write `special` tokens. The system and the assistant may write tags like <think>,
+    and a user may pass on a tool's response. A tag matters only if it is an `added` token.
     """
-
-    def __init__(self, control: Collection[str], added: Collection[str]) -> None:
-        def pattern(*tags: str) -> re.Pattern[str]:
-            return _first_characters([*control, *(tag for tag in tags if tag in added)])
-
-        self.anywhere = pattern()
-        self.by_role = {"user": pattern(*MARKERS), "tool": pattern(*MARKERS, *_RESULT_TAGS)}
+    return {
+        role: _first_characters([*special, *(tag for tag in tags if tag in added)])
+        for role, tags in _TAGS_BY_ROLE.items()
+    }
 
 
-class Shield:
-    """For one prompt."""
+class SpecialTokenEscaper:
+    """Escapes the inputs of one prompt, and splits the prompt that is rendered from them."""
 
-    def __init__(self, reserved: Reserved) -> None:
-        self._reserved, self._seams = reserved, 0
-        self._seam = str(10**17 + secrets.randbelow(10**17))  # no filter escapes or recases digits
+    def __init__(self, patterns: Mapping[str, re.Pattern[str]]) -> None:
+        self._patterns, self._escapes = patterns, 0
+        # Digits pass through every Jinja filter that escapes text or changes its case.
+        self._separator = str(10**17 + secrets.randbelow(10**17))
 
-    def cover(self, value: Any, role: str = "") -> Any:
+    def escape(self, value: Any, role: str = "") -> Any:
         if isinstance(value, Mapping):
-            return {self.cover(key, role): self.cover(item, role) for key, item in value.items()}
+            return {self.escape(key, role): self.escape(item, role) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.cover(item, role) for item in value]
+            return [self.escape(item, role) for item in value]
         if not isinstance(value, str):
             return value
-        pattern = self._reserved.by_role.get(role, self._reserved.anywhere)
-        covered, count = pattern.subn(rf"\g<0>{self._seam}", value, MAX_SEAMS + 1)
-        self._seams += count
-        if self._seams > MAX_SEAMS:
-            message = f"the conversation spells special tokens more than {MAX_SEAMS:,} times"
+        pattern = self._patterns.get(role, self._patterns[""])
+        escaped, count = pattern.subn(rf"\g<0>{self._separator}", value, MAX_ESCAPES + 1)
+        self._escapes += count
+        if self._escapes > MAX_ESCAPES:
+            message = f"the conversation spells special tokens more than {MAX_ESCAPES:,} times"
             raise RequestError(message, "messages")
-        return covered
+        return escaped
 
-    def pieces(self, prompt: str) -> list[str]:
-        return prompt.split(self._seam)
+    def split(self, prompt: str) -> list[str]:
+        return prompt.split(self._separator)
 
 
 def _first_characters(names: Iterable[str]) -> re.Pattern[str]:
-    """Matches the first character of each name. As a tree, since there can be thousands."""
-    usable = sorted({name[:_LONGEST_NAME] for name in names if len(name) > 1})
+    """Compile a regex for the first character of any name, as a trie since there are thousands."""
+    usable = sorted({name[:_MAX_NAME_LENGTH] for name in names if len(name) > 1})
     return re.compile("|".join(f"{first}(?={rest})" for first, rest in _branches(usable)) or "(?!)")
 
 

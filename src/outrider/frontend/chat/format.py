@@ -1,4 +1,4 @@
-"""From a conversation to its prompt, with the messages adapted to what the template can take."""
+"""Renders a conversation into its prompt, adapting the messages to what the template takes."""
 
 import contextlib
 import uuid
@@ -6,31 +6,23 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from outrider.api.errors import RequestError
+from outrider.frontend.chat import probing
 from outrider.frontend.chat.conversation import Conversation
-from outrider.frontend.chat.escaping import Reserved, Shield
-from outrider.frontend.chat.messages import (
-    Messages,
-    normalized,
-    with_one_call_each,
-    with_roles_alternating,
-    with_system_as_user,
-    with_tools_in_words,
-)
-from outrider.frontend.chat.probing import find_abilities, find_framing, find_tool_format
+from outrider.frontend.chat.escaping import SpecialTokenEscaper, escape_patterns
+from outrider.frontend.chat.messages import normalized, with_tools_as_text
 from outrider.frontend.chat.shape import ReplyShape
 from outrider.frontend.chat.template import ChatTemplate
-from outrider.frontend.chat.tool_formats.hermes import Hermes
+from outrider.frontend.chat.tool_parsers.hermes import HermesToolParser
 from outrider.structured_output.source import Structure
 
 _RESERVED_ARGUMENTS = {"messages", "tools", "add_generation_prompt"}
 
 
 class ChatFormat:
-    """`native_tools` is None if the template has no tools, or writes them in an unknown way.
+    """A model's chat template, with the reasoning parser and the tool parser detected from it.
 
-    Args:
-        tokens: The tokenizer's added tokens, by their text.
-        special: Those of them that are special.
+    `tokens` are the tokenizer's added tokens by their text, and `special` the ids of the special
+    ones. `native_tools` is None if the template has no tools, or writes calls in an unknown way.
     """
 
     def __init__(
@@ -42,16 +34,16 @@ class ChatFormat:
     ) -> None:
         self.template, self._tool_template = template, tool_template or template
         tokens = tokens or {}
-        self.framing = find_framing(template, tokens)
-        self.native_tools = find_tool_format(self._tool_template, self.framing, tokens)
+        self.framing = probing.detect_reasoning_parser(template, tokens)
+        self.native_tools = probing.detect_tool_parser(self._tool_template, self.framing, tokens)
         control = {*special, *self.framing.marks.signs}
-        self._reserved = Reserved([text for text in tokens if tokens[text] in control], tokens)
-        self._takes = find_abilities(template, self._tool_template)
+        self._patterns = escape_patterns([t for t in tokens if tokens[t] in control], tokens)
+        self._capabilities = probing.detect_capabilities(template, self._tool_template)
 
     def render(
         self, conversation: Conversation, structure: Structure | None, max_length: int
     ) -> tuple[list[str], ReplyShape]:
-        """The prompt, in pieces to be tokenized apart, and the shape of the reply to it."""
+        """Return the prompt, in pieces to be tokenized separately, and the shape of its reply."""
         if taken := _RESERVED_ARGUMENTS & conversation.template_arguments.keys():
             param = "chat_template_kwargs"
             raise RequestError(f"{param} cannot set {', '.join(sorted(taken))}", param)
@@ -62,7 +54,7 @@ class ChatFormat:
                 return self.render(trial, structure, max_length)
         if self._tool_template is self.template:
             return self._render(conversation, structure, max_length, bool(self.native_tools))
-        # A template just for tools needs some, and Hermes's fails on many a schema.
+        # A separate template for tools needs at least one, and Hermes's fails on many schemas.
         if conversation.tools and self.native_tools:
             with contextlib.suppress(RequestError):
                 return self._render(conversation, structure, max_length, native=True)
@@ -71,45 +63,39 @@ class ChatFormat:
     def _render(
         self, conversation: Conversation, structure: Structure | None, max_length: int, native: bool
     ) -> tuple[list[str], ReplyShape]:
-        shield, framing = Shield(self._reserved), self.framing
-        calls = (self.native_tools if native else None) or Hermes()
-        tools = [calls.described(shield.cover(tool.described())) for tool in conversation.tools]
-        messages = [shield.cover(each, each["role"]) for each in normalized(conversation.messages)]
-        messages = calls.history(messages) if native else with_tools_in_words(messages, tools)
-        messages = self._adapted(messages)
-        last_words, end_mark = messages[-1]["content"], uuid.uuid4().hex
+        escaper, reasoning_parser = SpecialTokenEscaper(self._patterns), self.framing
+        tool_parser = (self.native_tools if native else None) or HermesToolParser()
+        tools = [tool_parser.adapt_tool(escaper.escape(t.described())) for t in conversation.tools]
+        given = [escaper.escape(each, each["role"]) for each in normalized(conversation.messages)]
+        messages = tool_parser.adapt_messages(given) if native else with_tools_as_text(given, tools)
+        messages = self._capabilities.adapt(messages)
+        last_text, end_marker = messages[-1]["content"], uuid.uuid4().hex
         if continuing := conversation.ending == "continue":
-            messages[-1]["content"] += end_mark
+            messages[-1]["content"] += end_marker
         replying, shown = conversation.ending == "reply", tools if native else []
-        variables = framing.variables(shield.cover(conversation.template_arguments))
+        arguments = escaper.escape(conversation.template_arguments)
+        variables = reasoning_parser.template_variables(arguments)
         text = (self._tool_template if shown else self.template).render(
             messages,
             max_length,
             {**variables, "tools": shown or None, "add_generation_prompt": replying},
         )
+        callable_tools = conversation.callable_tools
         shape = ReplyShape(
-            framing=framing,
+            framing=reasoning_parser,
             structure=structure,
-            tools=conversation.callable_tools,
-            tool_format=calls,
+            tools=callable_tools,
+            tool_parser=tool_parser,
             must_call=conversation.tool_choice == "required",
-            # A call that is made of marks could not be passed on as text.
-            must_not_call=bool(shown and framing.marks.signs and not conversation.callable_tools),
+            # A call that is made of control tokens could not be passed on as text.
+            must_not_call=bool(shown and reasoning_parser.marks.signs and not callable_tools),
             parallel_calls=conversation.parallel_calls,
         )
-        if len(text) > max_length:  # it has ended early, and stays too long to be taken
+        if len(text) > max_length:  # Rendering stopped early. The caller refuses it for its length.
             return [text], shape
-        if continuing and end_mark not in text:
+        if continuing and end_marker not in text:
             raise RequestError("the chat template leaves no last message to continue", "messages")
-        text = calls.finished(text.partition(end_mark)[0]) + framing.lead_in(variables) * replying
-        reasoning = framing.reasoning(text, last_words if continuing else None)
-        return shield.pieces(text), replace(shape, reasoning=reasoning)
-
-    def _adapted(self, messages: Messages) -> Messages:
-        if not self._takes.several_calls:
-            messages = with_one_call_each(messages)
-        if not self._takes.system:
-            messages = with_system_as_user(messages, start=0)
-        elif not self._takes.late_system:
-            messages = with_system_as_user(messages, start=int(messages[0]["role"] == "system"))
-        return messages if self._takes.repeated_roles else with_roles_alternating(messages)
+        text = tool_parser.finish_prompt(text.partition(end_marker)[0])
+        text += reasoning_parser.prompt_suffix(variables) * replying
+        reasoning = reasoning_parser.initial_state(text, last_text if continuing else None)
+        return escaper.split(text), replace(shape, reasoning=reasoning)

@@ -1,15 +1,15 @@
-"""Messages as clients send them, made into what a chat template can take."""
+"""Normalizes the messages that clients send, and rewrites them for templates that take less."""
 
 import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from outrider.api.errors import RequestError
 from outrider.frontend.chat.conversation import MAX_MESSAGES, Message
 from outrider.system.json_limits import parse_within_limits
-from outrider.text.markers import CALL_CLOSE, CALL_OPEN
+from outrider.text.marks import CALL_CLOSE, CALL_OPEN
 
 Messages = list[dict[str, Any]]
 
@@ -28,8 +28,25 @@ To use one, write its name and arguments as JSON, in this form:
 Its result will come back inside <tool_response> tags. If no tool is needed, just answer."""
 
 
+class TemplateCapabilities(NamedTuple):
+    """Says which conversations a template renders without an error or a dropped message."""
+
+    repeated_roles: bool
+    several_calls: bool
+    system: bool
+    late_system: bool
+
+    def adapt(self, messages: Messages) -> Messages:
+        if not self.several_calls:
+            messages = _with_one_call_each(messages)
+        if not (self.system and self.late_system):
+            kept = int(self.system and messages[0]["role"] == "system")
+            messages = messages[:kept] + _merged_into_user(messages[kept:], "system", "\n\n")
+        return messages if self.repeated_roles else _with_roles_alternating(messages)
+
+
 def normalized(messages: Sequence[Message]) -> Messages:
-    """Each has one of four roles and text as content, and its calls have objects as arguments."""
+    """Return copies with one of four roles, text as content, and parsed tool arguments."""
     if isinstance(messages, str | Mapping) or not messages:
         raise RequestError("messages must be a list of at least one message", "messages")
     if len(messages) > MAX_MESSAGES:
@@ -38,31 +55,26 @@ def normalized(messages: Sequence[Message]) -> Messages:
 
 
 def require_text(content: object, where: str) -> None:
-    """Refuse the parts that need another sense, under any dialect's name for them."""
+    """Refuse images, audio, video and files, under any API's name for them."""
     for part in content if isinstance(content, list) else [content]:
         kind = part.get("type") if isinstance(part, Mapping) else None
         if isinstance(kind, str) and any(medium in kind for medium in _MEDIA):
             raise _not_text(f"a part of the type {kind[:50]!r}", where)
 
 
-def with_tools_in_words(messages: Messages, tools: Sequence[Mapping[str, Any]]) -> Messages:
-    """For a template that knows nothing of tools: they are explained in Hermes's format."""
-    spoken = _joining_the_user([_in_words(message) for message in messages], "tool", "\n")
+def with_tools_as_text(messages: Messages, tools: Sequence[Mapping[str, Any]]) -> Messages:
+    """Write tools, calls and results as text in Hermes's format, for a template without tools."""
+    plain = _merged_into_user([_as_text(message) for message in messages], "tool", "\n")
     if not tools:
-        return spoken
+        return plain
     instructions = _TOOL_INSTRUCTIONS % "\n".join(_json(tool["function"]) for tool in tools)
-    if spoken[0]["role"] == "system":
-        instructions = f"{spoken.pop(0)['content']}\n\n{instructions}"
-    return [{"role": "system", "content": instructions}, *spoken]
+    if plain[0]["role"] == "system":
+        instructions = f"{plain.pop(0)['content']}\n\n{instructions}"
+    return [{"role": "system", "content": instructions}, *plain]
 
 
-def with_system_as_user(messages: Messages, start: int) -> Messages:
-    """From `start` on, system messages count as the user's."""
-    return messages[:start] + _joining_the_user(messages[start:], "system", "\n\n")
-
-
-def with_roles_alternating(messages: Messages) -> Messages:
-    """Plain messages in a row from one speaker become one."""
+def _with_roles_alternating(messages: Messages) -> Messages:
+    """Join consecutive messages of the user, or of the assistant, that have no tool calls."""
     result: Messages = []
     for role, group in groupby(messages, key=lambda message: message["role"]):
         run = list(group)
@@ -73,7 +85,7 @@ def with_roles_alternating(messages: Messages) -> Messages:
 
 
 def with_objects_as_arguments(messages: Messages) -> Messages:
-    """For a template that can only list them: a call that was cut off gets none."""
+    """Empty the arguments of calls that were cut off, for a template that iterates over them."""
     for message in messages:
         for call in message.get("tool_calls", ()):
             if not isinstance(call["function"]["arguments"], dict):
@@ -81,7 +93,7 @@ def with_objects_as_arguments(messages: Messages) -> Messages:
     return messages
 
 
-def with_one_call_each(messages: Messages) -> Messages:
+def _with_one_call_each(messages: Messages) -> Messages:
     result: Messages = []
     for message in messages:
         calls = message.get("tool_calls", ())
@@ -133,7 +145,7 @@ def _call(call: object, where: str) -> dict[str, Any]:
     if not (isinstance(call, dict) and isinstance(function, dict) and function.get("name")):
         raise RequestError(f"each of {where}.tool_calls needs a function with a name", where)
     arguments: Any = function.get("arguments") or {}
-    # A call that was cut off is no JSON, and stays the text that it was.
+    # The arguments of a call that was cut off are not valid JSON, and stay text.
     if isinstance(arguments, str):
         with contextlib.suppress(ValueError):
             arguments = parse_within_limits(arguments, where)
@@ -141,18 +153,18 @@ def _call(call: object, where: str) -> dict[str, Any]:
     return call | {"type": "function", "function": named}
 
 
-def _joining_the_user(messages: Messages, role: str, separator: str) -> Messages:
-    """Those of `role` make one turn with the user's beside them, as roles may have to alternate."""
+def _merged_into_user(messages: Messages, role: str, separator: str) -> Messages:
+    """Merge messages of `role` with adjacent user messages, since roles may have to alternate."""
     result: Messages = []
-    for heard, group in groupby(messages, key=lambda message: message["role"] in (role, "user")):
+    for mergeable, group in groupby(messages, key=lambda each: each["role"] in (role, "user")):
         run = list(group)
-        if heard and any(message["role"] == role for message in run):
+        if mergeable and any(message["role"] == role for message in run):
             run = [{"role": "user", "content": separator.join(each["content"] for each in run)}]
         result += run
     return result
 
 
-def _in_words(message: dict[str, Any]) -> dict[str, Any]:
+def _as_text(message: dict[str, Any]) -> dict[str, Any]:
     if message["role"] == "tool":
         return message | {"content": f"<tool_response>\n{message['content']}\n</tool_response>"}
     calls = (call["function"] for call in message.get("tool_calls", ()))

@@ -1,6 +1,6 @@
-"""Reads text that arrives in pieces. Each reading is a generator, which yields to wait for more.
+"""The building blocks of the streaming parsers. Each is a generator that yields to wait for text.
 
-A reading decides only on what it has seen in full, so the result is the same for any split.
+A parser decides only on text that it has seen in full, so its result is the same for any split.
 """
 
 import re
@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, TypeVar
 from outrider.text.marks import ANY_SIGN
 
 Result = TypeVar("Result")
-Reading = Generator[None, None, Result]
+Parsing = Generator[None, None, Result]
 PartKind = Literal["text", "reasoning", "call", "arguments"]
 Sink = Callable[[str], None]
 
@@ -18,23 +18,23 @@ _JSON_SYNTAX = re.compile(r'\\.?|["{}]', re.DOTALL)
 
 
 class ReplyPart(NamedTuple):
-    """A "call" has a tool's name as its text, and is followed by pieces of its "arguments"."""
+    """A piece of a parsed reply. A "call" holds a tool's name, and its "arguments" follow it."""
 
     kind: PartKind
     text: str
 
 
 class Scanner:
-    """`unread` has arrived, and after `ended` nothing more will."""
+    """Holds a reply's `unread` text and its parsed `parts`. Once `ended`, no more text comes."""
 
     def __init__(self) -> None:
         self.unread = ""
         self.ended = False
         self.parts: list[ReplyPart] = []
-        self.ends_in_whole_call = False
+        self.last_call_complete = False
 
     def sink(self, kind: PartKind) -> Sink:
-        """It drops any mark that a model has put out of place."""
+        """Return a function that emits text of this kind, less any misplaced control token."""
 
         def write(text: str) -> None:
             if text := ANY_SIGN.sub("", text):
@@ -43,11 +43,11 @@ class Scanner:
         return write
 
     def begin_call(self, name: str) -> None:
-        self.ends_in_whole_call = False
+        self.last_call_complete = False
         self.parts.append(ReplyPart("call", name))
 
-    def takes(self, expected: str, after_space: bool = True) -> Reading[bool]:
-        """Reads `expected` if it comes next, and otherwise nothing."""
+    def accept(self, expected: str, after_space: bool = True) -> Parsing[bool]:
+        """Consume `expected` if it comes next, and return whether it did."""
         while True:
             rest = self.unread.lstrip() if after_space else self.unread
             if rest.startswith(expected):
@@ -57,31 +57,32 @@ class Scanner:
                 return False
             yield
 
-    def character(self) -> Reading[str]:
-        """Empty at the end."""
+    def read_character(self) -> Parsing[str]:
+        """Consume and return one character, or the empty string at the end of the reply."""
         while not (self.ended or self.unread):
             yield
         first, self.unread = self.unread[:1], self.unread[1:]
         return first
 
-    def skip_space(self) -> Reading[None]:
+    def skip_space(self) -> Parsing[None]:
         while not (self.ended or self.unread.strip()):
             yield
         self.unread = self.unread.lstrip()
 
-    def until(
-        self, marker: str, sink: Sink, trim: bool = False, due: bool = False
-    ) -> Reading[bool]:
-        """Passes on what comes before `marker`, with `trim` less the space just before it.
+    def stream_until(
+        self, marker: str, sink: Sink, trim: bool = False, expected: bool = False
+    ) -> Parsing[bool]:
+        """Stream the text before `marker` to `sink`, consume the marker, and return if it came.
 
-        If it is `due`, then text that ends in its beginning has been cut off inside it.
+        `trim` drops the white space before the marker. If the marker is `expected`, a reply that
+        ends in a prefix of it was cut off there, and that prefix is dropped.
         """
         while True:
             before, found, after = self.unread.partition(marker)
-            if not found and (due or not self.ended):
+            if not found and (expected or not self.ended):
                 begun = next(n for n in range(len(marker), -1, -1) if before.endswith(marker[:n]))
                 before = before[: len(before) - begun]
-            if trim and (found or due or not self.ended):
+            if trim and (found or expected or not self.ended):
                 before = before.rstrip()
             sink(before)
             if found or self.ended:
@@ -90,35 +91,33 @@ class Scanner:
             self.unread = self.unread[len(before) :]
             yield
 
-    def word_until(self, marker: str) -> Reading[str | None]:
+    def read_until(self, marker: str) -> Parsing[str | None]:
+        """Consume and return the text before `marker`, or None if the reply ends first."""
         pieces: list[str] = []
-        return "".join(pieces) if (yield from self.until(marker, pieces.append)) else None
+        return "".join(pieces) if (yield from self.stream_until(marker, pieces.append)) else None
 
-    def json_object(self, sink: Sink) -> Reading[bool]:
-        """Passes on one object, and says whether it came to its end."""
-        depth, in_string = 0, False
+    def stream_json_call(self, name: str) -> Parsing[None]:
+        """Emit a call of the tool `name`, with the JSON object that comes next as its arguments."""
+        self.begin_call(name)
+        sink, depth, in_string = self.sink("arguments"), 0, False
         while True:
             safe = len(self.unread)
             for symbol in _JSON_SYNTAX.finditer(self.unread):
-                if symbol[0] == "\\" and not self.ended:  # what it escapes is still to come
+                if symbol[0] == "\\" and not self.ended:  # What it escapes is still to come.
                     safe -= 1
                 elif symbol[0] == '"':
                     in_string = not in_string
                 elif symbol[0] in "{}" and not in_string:
                     depth += 1 if symbol[0] == "{" else -1
                     if not depth:
-                        self._pass_on(symbol.end(), sink)
-                        return True
-            self._pass_on(safe, sink)
+                        self.stream(symbol.end(), sink)
+                        self.last_call_complete = True
+                        return
+            self.stream(safe, sink)
             if self.ended:
-                return False
+                return
             yield
 
-    def rest(self, sink: Sink) -> Reading[None]:
-        while True:
-            self._pass_on(len(self.unread), sink)
-            yield
-
-    def _pass_on(self, length: int, sink: Sink) -> None:
+    def stream(self, length: int, sink: Sink) -> None:
         sink(self.unread[:length])
         self.unread = self.unread[length:]

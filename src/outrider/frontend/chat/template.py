@@ -15,22 +15,22 @@ from outrider.api.errors import ConfigError, RequestError, first_line
 from outrider.frontend.chat.conversation import Message
 from outrider.frontend.chat.sandbox import Sandbox, time_limit, with_small_numbers
 from outrider.system.files import read_text
-from outrider.text.tokenizer_files.tokenizer_settings import templates_by_name
+from outrider.text.tokenizer_files.hf_settings import templates_by_name
 
-# Processor time, which grows with the conversation.
-RENDER_SECONDS, _SECONDS_PER_ITEM, _MOST_SECONDS = 0.5, 0.002, 4.0
+# The CPU time allowed for rendering grows with the conversation.
+RENDER_SECONDS, _SECONDS_PER_ITEM, _MAX_SECONDS = 0.5, 0.002, 4.0
 _ITEMS_PER_TOOL = 5
 # From each message, Gemma 4's and gpt-oss's templates look through all that follow.
 _SECONDS_PER_PAIR = 1e-5
 
-# These tags mark the assistant's words for training, and print nothing.
+# These tags mark the assistant's text for training, and print nothing.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
 _TEMPLATE_KEY = re.compile(r'"chat_template"\s*:')
 _BARE_NAME = re.compile(r"[\w-]+")
 
 
 def read_template(path_or_source: str) -> str:
-    """From its own text, a Jinja file, or a JSON file with a `chat_template`."""
+    """Return a template given inline, as a Jinja file, or as a JSON file with `chat_template`."""
     if "{{" in path_or_source or "{%" in path_or_source:
         return path_or_source
     path = Path(os.path.expanduser(path_or_source))  # noqa: PTH111 (Path's own can raise)
@@ -39,11 +39,8 @@ def read_template(path_or_source: str) -> str:
             f"there is no file {path_or_source}, and no chat template is built in by name as in "
             "llama.cpp: leave --chat-template out to use the model's own, or give a Jinja file"
         )
-    return _template_in(read_text(path, ConfigError), path)
-
-
-def _template_in(source: str, path: Path) -> str:
-    """JSON that holds a template also runs as Jinja, and would print itself into every prompt."""
+    source = read_text(path, ConfigError)
+    # JSON that holds a template is valid Jinja too, and would print itself into every prompt.
     try:
         content = json.loads(source)
     except (ValueError, RecursionError) as error:
@@ -72,12 +69,12 @@ class ChatTemplate:
             raise ConfigError(
                 f"the chat template has an error on line {error.lineno}: {first_line(error)}"
             ) from None
-        except Exception as error:  # Python's own compiler has limits and rules too
+        except Exception as error:  # Python's own compiler has limits and rules too.
             raise ConfigError(f"the chat template does not compile: {first_line(error)}") from None
 
     def require_working(self) -> Self:
-        """Refuse a template that would drop what users say without a word."""
-        with contextlib.suppress(RequestError):  # it may insist on another kind of conversation
+        """Refuse a template that would silently leave out the user's message."""
+        with contextlib.suppress(RequestError):  # It may require another kind of conversation.
             if "hello" not in self.render([{"role": "user", "content": "hello"}], 1 << 20):
                 raise ConfigError("the chat template never prints the content of `messages`")
         return self
@@ -88,16 +85,12 @@ class ChatTemplate:
         max_length: int,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """By default, the prompt for the assistant's next turn. It ends early past `max_length`."""
-        given = {
-            "add_generation_prompt": True,
-            "tools": None,
-            "documents": None,
-            **(variables or {}),
-        }
+        """Render the prompt, stopping as soon as it is longer than `max_length` characters."""
+        given: dict[str, Any] = {"add_generation_prompt": True, "tools": None, "documents": None}
+        given |= variables or {}
         items = len(messages) + _ITEMS_PER_TOOL * len(given["tools"] or ())
         growth = _SECONDS_PER_ITEM * items + _SECONDS_PER_PAIR * len(messages) ** 2
-        seconds = min(RENDER_SECONDS + growth, _MOST_SECONDS)
+        seconds = min(RENDER_SECONDS + growth, _MAX_SECONDS)
         pieces, length = [], 0
         try:
             with time_limit(seconds):
@@ -106,14 +99,14 @@ class ChatTemplate:
                     length += len(piece)
                     if length > max_length:
                         break
-        except Exception as error:  # a template can raise whatever Python can
+        except Exception as error:  # A template can raise any exception.
             message = f"the chat template rejected the messages: {first_line(error)}"
             raise RequestError(message, "messages") from None
         return "".join(pieces)
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes for HTML and sorts keys, which no model was trained on."""
+    """Replace Jinja's `tojson`, which escapes HTML and sorts keys, unlike any training data."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

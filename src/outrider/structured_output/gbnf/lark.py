@@ -1,38 +1,20 @@
 """Writes a GBNF grammar in llguidance's Lark."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from outrider.structured_output.gbnf import rewriting, tree
 from outrider.structured_output.gbnf.lexemes import Lexemes
 from outrider.structured_output.gbnf.parser import parse
-from outrider.structured_output.gbnf.tree import (
-    Alternatives,
-    Chars,
-    Node,
-    Reference,
-    Repeat,
-    Rules,
-    Terminal,
-    Tokens,
-)
+from outrider.structured_output.gbnf.tree import Alternatives, Node, Repeat, RuleRef, Rules
 from outrider.structured_output.source import literal
 from outrider.structured_output.vocabulary import GrammarVocabulary
 
 
-class Translated(NamedTuple):
+def gbnf_to_lark(source: str, vocabulary: GrammarVocabulary) -> tuple[str, set[int], bool]:
+    """Return the Lark, the tokens that the grammar names, and whether a rule can never end.
+
+    As in llama.cpp, no text may match a named token. `root ::= "a" root` never ends.
     """
-    Attributes:
-        named_tokens: Those that token terminals name. As in llama.cpp, no text may match them.
-        endless: A rule can never end, as `root ::= "a" root` cannot.
-    """
-
-    lark: str
-    named_tokens: set[int]
-    endless: bool
-
-
-def gbnf_to_lark(source: str, vocabulary: GrammarVocabulary) -> Translated:
     rules = rewriting.without_tail_recursion(parse(source, vocabulary.tokens))
     spans = tree.merged(rewriting.named_tokens(rules), len(vocabulary.tokens) - 1)
     named = {token for low, high in spans for token in range(low, high + 1)}
@@ -40,12 +22,13 @@ def gbnf_to_lark(source: str, vocabulary: GrammarVocabulary) -> Translated:
         rules, len(vocabulary.tokens), vocabulary.special_token_ids, vocabulary.end_tokens
     )
     lexemes = Lexemes(rules)
-    return Translated(_Writer(rules, lexemes).lark(), named, _is_endless(rules, lexemes))
+    return _LarkWriter(rules, lexemes).lark(), named, _is_endless(rules, lexemes)
 
 
-class _Writer:
-    """Every group gets a line and a made-up name, since llguidance limits the nesting of
-    parentheses and reads meaning into the case of a name.
+class _LarkWriter:
+    """Writes each group on a line of its own, under a generated name.
+
+    llguidance limits the nesting of parentheses, and reads meaning into the case of a name.
     """
 
     def __init__(self, rules: Rules, lexemes: Lexemes) -> None:
@@ -67,9 +50,9 @@ class _Writer:
     def _rule(self, node: Node) -> str:
         if node in self._lexemes:
             return self._terminal(node)
-        if isinstance(node, Tokens):
+        if isinstance(node, tree.TokenSet):
             return f"<[{','.join(f'{low}-{high}' for low, high in node.ranges)}]>"
-        if isinstance(node, Reference):
+        if isinstance(node, RuleRef):
             if node.name not in self._called:
                 self._called[node.name] = f"rule{len(self._called)}"
                 self._pending.append(node.name)
@@ -77,12 +60,12 @@ class _Writer:
         return self._group("group", node, self._lexemes.parts(node), self._rule)
 
     def _terminal(self, node: Node) -> str:
-        if isinstance(node, Terminal):
+        if isinstance(node, tree.Text):
             return literal(node.text)
-        if isinstance(node, Chars):
+        if isinstance(node, tree.CharClass):
             spans = "".join(f"\\x{{{low:x}}}-\\x{{{high:x}}}" for low, high in node.ranges)
             return self._name("LEXEME", f"/[{spans}]/")
-        if isinstance(node, Reference):
+        if isinstance(node, RuleRef):
             if ("LEXEME", node) not in self._written:
                 self._written["LEXEME", node] = self._terminal(self._rules[node.name])
             return self._written["LEXEME", node]
@@ -90,9 +73,8 @@ class _Writer:
 
     def _group(self, kind: str, node: Node, parts: list[Node], write: Callable[[Node], str]) -> str:
         if (kind, node) not in self._written:
-            body = (" | " if isinstance(node, Alternatives) else " ").join(
-                map(write, parts)
-            ) or '""'
+            separator = " | " if isinstance(node, Alternatives) else " "
+            body = separator.join(map(write, parts)) or '""'
             if isinstance(node, Repeat):
                 body += f"{{{node.least},{node.most or ''}}}"
             self._written[kind, node] = self._name(kind, body)
@@ -106,7 +88,7 @@ def _is_endless(rules: Rules, lexemes: Lexemes) -> bool:
     ending = set(lexemes.regular_rules)
 
     def can_end(node: Node) -> bool:
-        if isinstance(node, Reference):
+        if isinstance(node, RuleRef):
             return node.name in ending
         if isinstance(node, Repeat) and not node.least:
             return True

@@ -19,22 +19,22 @@ from typing import NamedTuple
 from outrider.structured_output.gbnf import tree
 from outrider.structured_output.gbnf.tree import (
     Alternatives,
-    Chars,
+    CharClass,
     Concatenation,
     Node,
-    Reference,
     Repeat,
+    RuleRef,
     Rules,
-    Terminal,
-    Tokens,
+    Text,
+    TokenSet,
 )
 
 # After visiting this many states, the search gives up and every lexeme is one character.
 _MAX_VISITS = 100_000
 
 
-class _Summary(NamedTuple):
-    """What is known of a regular part. Sets of characters are bit masks, and may hold too many.
+class _RegularPart(NamedTuple):
+    """Describes a part without recursion. Sets of characters are bit masks, and may hold more.
 
     Attributes:
         number: Equal for parts that are written alike.
@@ -51,24 +51,23 @@ class _Summary(NamedTuple):
 
 
 class Lexemes:
-    """`node in lexemes` says whether the node is a lexeme, where it is not inside another.
+    """Splits a grammar into lexemes, or raises a ValueError if no split suits llguidance.
 
-    Raises:
-        ValueError: llguidance cannot follow the grammar, however it is split.
+    `node in lexemes` says whether the node is a lexeme, where it is not inside another.
     """
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
         self._numbers: dict[object, int] = {}
-        self._summaries: dict[Node, _Summary | None] = {}
+        self._summaries: dict[Node, _RegularPart | None] = {}
         self._split: set[Node] = set()
-        self._letters: dict[Terminal, list[Node]] = {}
+        self._letters: dict[Text, list[Node]] = {}
         self._visits = 0
 
         # One bit stands for each run of characters that the grammar never tells apart.
         nodes = list(tree.walk(rules.values()))
-        spans = {span for node in nodes if isinstance(node, Chars) for span in node.ranges}
-        letters = {c for node in nodes if isinstance(node, Terminal) for c in node.text}
+        spans = {span for node in nodes if isinstance(node, CharClass) for span in node.ranges}
+        letters = {c for node in nodes if isinstance(node, Text) for c in node.text}
         spans.update((ord(letter), ord(letter)) for letter in letters)
         cuts = sorted({edge for low, high in spans for edge in (low, high + 1)})
         self._bits = {edge: index for index, edge in enumerate(cuts)}
@@ -78,14 +77,14 @@ class Lexemes:
             self._split |= conflicts
 
     def __contains__(self, node: Node) -> bool:
-        if isinstance(node, Chars):
+        if isinstance(node, CharClass):
             return True
         whole = node not in self._split and self._visits <= _MAX_VISITS
         return whole and self._summary(node) is not None
 
     def parts(self, node: Node) -> list[Node]:
         """Return what a node that is no lexeme is made of."""
-        if isinstance(node, Terminal):
+        if isinstance(node, Text):
             if node not in self._letters:
                 self._letters[node] = [tree.character(letter) for letter in node.text]
             return self._letters[node]
@@ -101,7 +100,7 @@ class Lexemes:
         """Return the rules that need no parser, each after those that it uses."""
         waiting, users = {}, defaultdict(list)
         for name, body in self._rules.items():
-            waiting[name] = {n.name for n in tree.walk([body]) if isinstance(n, Reference)}
+            waiting[name] = {n.name for n in tree.walk([body]) if isinstance(n, RuleRef)}
             for used in waiting[name]:
                 users[used].append(name)
         ready, regular = [name for name, uses in waiting.items() if not uses], []
@@ -116,26 +115,26 @@ class Lexemes:
             self._summaries[self._rules[name]] = None
         return regular
 
-    def _summary(self, node: Node) -> _Summary | None:
+    def _summary(self, node: Node) -> _RegularPart | None:
         if node not in self._summaries:
             self._summaries[node] = self._summarize(node)
         return self._summaries[node]
 
-    def _summarize(self, node: Node) -> _Summary | None:
+    def _summarize(self, node: Node) -> _RegularPart | None:
         parts = [part for item in tree.children(node) if (part := self._summary(item))]
-        if isinstance(node, Tokens) or len(parts) < len(tree.children(node)):
+        if isinstance(node, TokenSet) or len(parts) < len(tree.children(node)):
             return None
         numbers, used = tuple(part.number for part in parts), _union(part.used for part in parts)
         # `overlap` holds the characters with which a text could be read in two ways.
         first = extending = overlap = 0
         key: object
         match node:
-            case Reference(name):
+            case RuleRef(name):
                 return self._summaries[self._rules[name]]
-            case Chars(ranges):
+            case CharClass(ranges):
                 key, nullable = ranges, False
                 first = used = self._mask(ranges)
-            case Terminal(text):
+            case Text(text):
                 key, nullable, first = text, False, self._mask([(ord(text[0]),) * 2])
                 used = self._mask((ord(letter), ord(letter)) for letter in set(text))
             case Alternatives():
@@ -158,15 +157,16 @@ class Lexemes:
                     overlap = extending & first
                     extending |= first if part.nullable or least != most else 0
         number = self._numbers.setdefault(key, len(self._numbers))
-        return _Summary(number, nullable, first, used if overlap else extending, used)
+        return _RegularPart(number, nullable, first, used if overlap else extending, used)
 
     def _mask(self, ranges: Iterable[tuple[int, int]]) -> int:
         return _union((1 << self._bits[high + 1]) - (1 << self._bits[low]) for low, high in ranges)
 
     def _conflicts(self) -> set[Node]:
-        """Visit each set of terminals that the parser may expect at once, and return the lexemes
-        that are too long. Two that begin alike are, since one could outrun the other. So is one
-        that a character could either continue or follow.
+        """Return the lexemes to split, from each set of terminals that the parser may expect.
+
+        Two that begin alike conflict, since one could outrun the other. So does one that a
+        character could either continue or follow.
         """
         automaton = _Automaton(self._rules, self)
         conflicts: set[Node] = set()
@@ -195,11 +195,11 @@ class Lexemes:
                         conflicts.add(node)
         if self._visits > _MAX_VISITS:
             return set()
-        return {node for node in conflicts if not isinstance(node, Chars)}
+        return {node for node in conflicts if not isinstance(node, CharClass)}
 
     def _expected(
         self, automaton: "_Automaton", states: Iterable[int]
-    ) -> tuple[list[tuple[Tokens, int]], list["_Expected"]]:
+    ) -> tuple[list[tuple[TokenSet, int]], list["_Expected"]]:
         """Return the tokens and the lexemes that can come next, with the state after each."""
         tokens, lexemes = [], list[_Expected]()
         reached = set(pending := list(states))
@@ -209,7 +209,7 @@ class Lexemes:
             skips = list(automaton.skips[state])
             for node, after in automaton.terminals[state]:
                 self._visits += 1
-                if isinstance(node, Tokens):
+                if isinstance(node, TokenSet):
                     tokens.append((node, after))
                 elif summary := self._summary(node):
                     lexemes += [(node, summary, after)] if summary.first else []
@@ -221,13 +221,14 @@ class Lexemes:
         return tokens, lexemes
 
 
-_Expected = tuple[Node, _Summary, int]
+_Expected = tuple[Node, _RegularPart, int]
 _TOKEN_OR_TEXT = "a negated token cannot stand where text may stand too, unless it has a * or a +"
 
 
 class _Automaton:
-    """The order in which terminals can come. It allows too much, which is the safe side: counts
-    are forgotten, and a rule may return to any of its callers.
+    """Approximates the order in which terminals can come, as a finite automaton.
+
+    It allows too much, which is safe: it forgets counts, and a rule may return to any caller.
     """
 
     START, END = 0, 1
@@ -239,9 +240,9 @@ class _Automaton:
         pending = [(rules["root"], self.START, self.END)]
         while pending:
             node, before, after = pending.pop()
-            if isinstance(node, Tokens) or node in lexemes:
+            if isinstance(node, TokenSet) or node in lexemes:
                 self.terminals[before].append((node, after))
-            elif isinstance(node, Reference):
+            elif isinstance(node, RuleRef):
                 if node.name not in entries:
                     entries[node.name] = next(states), next(states)
                     pending.append((rules[node.name], *entries[node.name]))

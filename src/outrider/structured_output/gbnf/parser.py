@@ -1,4 +1,4 @@
-"""Reads GBNF as llama.cpp does.
+"""Parses GBNF as llama.cpp does.
 
 It also takes what is unambiguous though llama.cpp refuses it: underscores in names, left recursion,
 a line that begins with `|`, and a byte order mark.
@@ -25,14 +25,10 @@ _REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
 def parse(source: str, pieces: Sequence[bytes]) -> Rules:
-    """Return the rules that `root` uses. `pieces` has the text of each token.
-
-    Raises:
-        ValueError: The source is not a grammar. The message says where.
-    """
-    rules = _Parser(source.removeprefix("\ufeff"), pieces).rules()
+    """Return the rules that `root` uses. A ValueError gives the line and column of a fault."""
+    rules = _GbnfParser(source.removeprefix("\ufeff"), pieces).rules()
     uses = {
-        name: [node.name for node in tree.walk([body]) if isinstance(node, tree.Reference)]
+        name: [node.name for node in tree.walk([body]) if isinstance(node, tree.RuleRef)]
         for name, body in rules.items()
     }
     for name in ("root", *(name for names in uses.values() for name in names)):
@@ -46,7 +42,7 @@ def parse(source: str, pieces: Sequence[bytes]) -> Rules:
     return used
 
 
-class _Parser:
+class _GbnfParser:
     def __init__(self, source: str, pieces: Sequence[bytes]) -> None:
         self._source, self._pieces = source, pieces
         self._position = 0
@@ -77,7 +73,7 @@ class _Parser:
             self._match(_SPACE_AND_LINES)
 
     def _sequence(self, depth: int) -> Node:
-        """Outside parentheses, a sequence ends with its line."""
+        """Parse a sequence, which outside parentheses ends with its line."""
         space = _SPACE_AND_LINES if depth else _SPACE
         items = []
         while (item := self._item(depth)) is not None:
@@ -97,7 +93,7 @@ class _Parser:
             return tree.any_character()
         if self._peek() in ("<", "!"):
             negated = self._take("!")
-            return tree.Tokens(self._token_ids(), negated)
+            return tree.TokenSet(self._token_ids(), negated)
         if self._take("("):
             if depth == MAX_NESTING:
                 self._fail(f"parentheses are nested deeper than the limit of {MAX_NESTING}")
@@ -106,7 +102,7 @@ class _Parser:
             self._expect(")")
             return group
         name = self._match(_NAME)
-        return tree.Reference(name) if name else None
+        return tree.RuleRef(name) if name else None
 
     def _bounds(self) -> tuple[int, int | None] | None:
         for sign, bounds in _REPEATS.items():
@@ -138,7 +134,7 @@ class _Parser:
         if re.search(r"[\ud800-\udfff]", text):
             self._fail("a surrogate is no character: write the code point as \\UXXXXXXXX")
         if len(text) > 1:
-            return tree.Terminal(text)
+            return tree.Text(text)
         return tree.character(text) if text else tree.Concatenation([])
 
     def _class(self) -> Node:
@@ -153,7 +149,7 @@ class _Parser:
         ranges = [(low, high) for low, high in ranges if low <= high]
         excluded = ranges if negated else tree.complement(ranges, LAST_CHARACTER)
         allowed = tree.complement([*excluded, SURROGATES], LAST_CHARACTER)
-        return tree.Chars(allowed or self._fail("this class matches no character"))
+        return tree.CharClass(allowed or self._fail("this class matches no character"))
 
     def _code_point(self, last: int = 0xFFFFFFFF) -> int:
         if escape := self._match(_HEX_ESCAPE):

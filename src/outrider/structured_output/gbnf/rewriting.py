@@ -9,10 +9,10 @@ from outrider.structured_output.gbnf.tree import (
     Concatenation,
     Node,
     Ranges,
-    Reference,
     Repeat,
+    RuleRef,
     Rules,
-    Tokens,
+    TokenSet,
 )
 
 # This is llama.cpp's limit on the count of any repetition.
@@ -35,7 +35,7 @@ def without_tail_recursion(rules: Rules) -> Rules:
 def _split_at_tail_call(node: Node, name: str) -> tuple[Node | None, Node | None]:
     """Return `loop` and `rest` such that the node equals `loop name | rest`."""
     match node:
-        case Reference() if node.name == name:
+        case RuleRef() if node.name == name:
             return Concatenation([]), None
         case Repeat(item, 0, 1):
             loop, rest = _split_at_tail_call(item, name)
@@ -54,7 +54,7 @@ def _split_at_tail_call(node: Node, name: str) -> tuple[Node | None, Node | None
 
 def named_tokens(rules: Rules) -> list[tuple[int, int]]:
     nodes = tree.walk(rules.values())
-    return [span for node in nodes if isinstance(node, Tokens) for span in node.ranges]
+    return [span for node in nodes if isinstance(node, TokenSet) for span in node.ranges]
 
 
 def with_disjoint_tokens(
@@ -74,17 +74,17 @@ def with_disjoint_tokens(
 
     def terminals(ranges: Ranges) -> list[Node]:
         return [
-            Tokens(((cuts[index], cuts[index + 1] - 1),))
+            TokenSet(((cuts[index], cuts[index + 1] - 1),))
             for low, high in ranges
             for index in range(bisect_left(cuts, low), bisect_left(cuts, high + 1))
         ]
 
-    def other_terminals(node: Tokens) -> list[Node]:
+    def other_terminals(node: TokenSet) -> list[Node]:
         return terminals(tree.complement([*node.ranges, *ordinary, *ending], last))
 
     def rewritten(node: Node) -> Node:
         match node:
-            case Repeat(Tokens(negated=True) as item, 0 | 1, None):
+            case Repeat(TokenSet(negated=True) as item, 0 | 1, None):
                 # Any number of ordinary tokens is any text, and text can be followed by more text.
                 text = Repeat(tree.any_character(), 0, None)
                 if not (others := other_terminals(item)):
@@ -93,12 +93,14 @@ def with_disjoint_tokens(
                 return Concatenation(
                     [*first, text, Repeat(Concatenation([Alternatives(others), text]), 0, None)]
                 )
-            case Repeat(Tokens(negated=True) as item, count, most) if most == count <= _MAX_COPIES:
+            case Repeat(TokenSet(negated=True) as item, count, most) if (
+                most == count <= _MAX_COPIES
+            ):
                 # Written out, it is plain to `Lexemes` that text comes only after the last one.
                 return Concatenation([rewritten(item)] * count)
-            case Tokens(negated=True):
-                return Alternatives([Tokens(ordinary, negated=True), *other_terminals(node)])
-            case Tokens():
+            case TokenSet(negated=True):
+                return Alternatives([TokenSet(ordinary, negated=True), *other_terminals(node)])
+            case TokenSet():
                 return tree.choice(terminals(node.ranges))
         return tree.map_children(node, rewritten)
 

@@ -1,4 +1,4 @@
-"""The parts of a GBNF grammar. Nodes compare by identity, so any of them is cheap as a key."""
+"""The syntax tree of a GBNF grammar. Nodes compare by identity, so they are cheap as keys."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -8,27 +8,25 @@ Ranges = tuple[tuple[int, int], ...]
 
 
 @dataclass(eq=False)
-class Terminal:
+class Text:
     text: str
 
 
 @dataclass(eq=False)
-class Chars:
-    """One character out of a class."""
-
+class CharClass:
     ranges: Ranges
 
 
 @dataclass(eq=False)
-class Tokens:
-    """One whole token out of `ranges`, or, when `negated`, any other."""
+class TokenSet:
+    """Matches one whole token out of `ranges`, or, when `negated`, any other."""
 
     ranges: Ranges
     negated: bool = False
 
 
 @dataclass(eq=False)
-class Reference:
+class RuleRef:
     name: str
 
 
@@ -49,7 +47,7 @@ class Repeat:
     most: int | None
 
 
-Node = Terminal | Chars | Tokens | Reference | Concatenation | Alternatives | Repeat
+Node = Text | CharClass | TokenSet | RuleRef | Concatenation | Alternatives | Repeat
 Rules = dict[str, Node]
 
 LAST_CHARACTER = 0x10FFFF
@@ -64,12 +62,12 @@ def choice(items: list[Node]) -> Node:
     return items[0] if len(items) == 1 else Alternatives(items)
 
 
-def character(text: str) -> Chars:
-    return Chars(((ord(text), ord(text)),))
+def character(text: str) -> CharClass:
+    return CharClass(((ord(text), ord(text)),))
 
 
-def any_character() -> Chars:
-    return Chars(complement([SURROGATES], LAST_CHARACTER))
+def any_character() -> CharClass:
+    return CharClass(complement([SURROGATES], LAST_CHARACTER))
 
 
 def children(node: Node) -> list[Node]:

@@ -1,4 +1,4 @@
-"""Byte-level BPE, and how each family cuts text into words before it merges."""
+"""Byte-level BPE, and each family's pre-tokenizer, which splits text into words before merging."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,19 +8,20 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """
+class BpeConfig:
+    """How a family of byte-level tokenizers prepares text for BPE.
+
     Attributes:
-        splits: Patterns, each of which cuts further what those before it left.
-        whole_words: A word that is a token is taken as it is, whatever the merges would make.
-        composes: Text is first brought to Unicode's NFC.
-        adds_bos: What to do when the model's files do not say.
+        splits: Regexes, each of which further splits what the earlier ones left.
+        ignore_merges: Whether a word that is a token is taken whole, whatever the merges say.
+        nfc: Whether text is first normalized to Unicode's NFC.
+        add_bos: Whether to add a BOS, if the model's files do not say.
     """
 
     splits: Sequence[str]
-    whole_words: bool = False
-    composes: bool = False
-    adds_bos: bool = False
+    ignore_merges: bool = False
+    nfc: bool = False
+    add_bos: bool = False
 
 
 _CONTRACTION = "'s|'t|'re|'ve|'m|'ll|'d"
@@ -36,35 +37,35 @@ def _words(number: str, letters: str = r"\p{L}") -> str:
 
 
 def _words_by_case(number: str, ending: str = "") -> str:
-    """A capital after a small letter begins a new word."""
+    """Return a regex for words, in which a capital after a small letter begins a new one."""
     word = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
     return rf"{word}|{number}|{_SYMBOLS}[\r\n/]*|\s*[\r\n]+|{_SPACES}"
 
 
-GPT2 = Recipe([_GPT2_WORDS])
-QWEN2 = Recipe([_words(_DIGIT)], composes=True)
-_STARCODER = Recipe([_DIGIT, _GPT2_WORDS])
-_GPT4 = Recipe([_words(_THREE_DIGITS)])
-_LLAMA3 = replace(_GPT4, whole_words=True, adds_bos=True)
-_TEKKEN = Recipe([_words_by_case(_DIGIT)], whole_words=True, adds_bos=True)
+GPT2 = BpeConfig([_GPT2_WORDS])
+QWEN2 = BpeConfig([_words(_DIGIT)], nfc=True)
+_STARCODER = BpeConfig([_DIGIT, _GPT2_WORDS])
+_GPT4 = BpeConfig([_words(_THREE_DIGITS)])
+_LLAMA3 = replace(_GPT4, ignore_merges=True, add_bos=True)
+_TEKKEN = BpeConfig([_words_by_case(_DIGIT)], ignore_merges=True, add_bos=True)
 _DEEPSEEK_SCRIPTS = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 _NO_LETTERS_TO_DEEPSEEK = (
     r"\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2d\ua790-\ua7ff\uab30-\uab6f"
     r"\x{10570}-\x{105bf}\x{10d40}-\x{10d8f}\x{16e40}-\x{1dfff}"
 )
-# A GGUF file holds only one of these names, which llama.cpp's converter gives out.
-RECIPES = {
+# A GGUF file holds only one of these names, which llama.cpp's converter assigns.
+PRE_TOKENIZERS = {
     **dict.fromkeys(("gpt-2", "phi-2"), GPT2),
     **dict.fromkeys(("smollm", "starcoder", "refact"), _STARCODER),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "falcon3"), _LLAMA3),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), QWEN2),
     **dict.fromkeys(("dbrx", "smaug-bpe", "chatglm-bpe"), _GPT4),
     **dict.fromkeys(("tekken", "pixtral"), _TEKKEN),
-    "qwen35": Recipe([_words(_DIGIT, letters=r"\p{L}\p{M}")], composes=True),
-    "glm4": replace(_GPT4, whole_words=True),
-    "gpt-4o": Recipe([_words_by_case(_THREE_DIGITS, f"(?i:{_CONTRACTION})?")]),
-    "deepseek-coder": Recipe([r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_SCRIPTS, _DIGIT]),
-    "deepseek-llm": Recipe(
+    "qwen35": BpeConfig([_words(_DIGIT, letters=r"\p{L}\p{M}")], nfc=True),
+    "glm4": replace(_GPT4, ignore_merges=True),
+    "gpt-4o": BpeConfig([_words_by_case(_THREE_DIGITS, f"(?i:{_CONTRACTION})?")]),
+    "deepseek-coder": BpeConfig([r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_SCRIPTS, _DIGIT]),
+    "deepseek-llm": BpeConfig(
         [
             r"[\r\n]",
             rf"\s?[\p{{Lu}}\p{{Ll}}\p{{Lt}}&&[^{_NO_LETTERS_TO_DEEPSEEK}]]+",
@@ -78,16 +79,18 @@ RECIPES = {
 
 
 def byte_level_backend(
-    vocabulary: dict[str, int], merges: Sequence[str], recipe: Recipe, prefix_space: bool = False
+    vocabulary: dict[str, int], merges: Sequence[str], config: BpeConfig, prefix_space: bool = False
 ) -> tokenizers.Tokenizer:
-    """Each of `merges` is two tokens with a space between them."""
+    """Build the tokenizer. Each of `merges` is two tokens with a space between them."""
     pairs = [merge.partition(" ")[::2] for merge in merges]
-    backend = tokenizers.Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=recipe.whole_words))
-    if recipe.composes:
+    backend = tokenizers.Tokenizer(
+        models.BPE(vocabulary, pairs, ignore_merges=config.ignore_merges)
+    )
+    if config.nfc:
         backend.normalizer = normalizers.NFC()
     # The last step has GPT-2's split built in, and there puts its space before the text alone.
-    built_in = recipe.splits == GPT2.splits
-    splits = [pre_tokenizers.Split(Regex(p), "isolated") for p in recipe.splits if not built_in]
+    built_in = config.splits == GPT2.splits
+    splits = [pre_tokenizers.Split(Regex(p), "isolated") for p in config.splits if not built_in]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=built_in)
     backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     backend.decoder = decoders.ByteLevel()

@@ -13,14 +13,7 @@ from outrider.text.pieces import SENTENCEPIECE_SPACE
 SpacePrefix = Literal["legacy", "always", "first", "never"]
 
 
-def sentencepiece_backend(
-    vocabulary: dict[str, int], scores: Mapping[str, float], prefix: SpacePrefix
-) -> tokenizers.Tokenizer:
-    """`scores` has the learned tokens, in order of id. Only those can be made by merging."""
-    return merging_backend(vocabulary, _merges(scores), prefix)
-
-
-def merging_backend(
+def build_backend(
     vocabulary: dict[str, int], merges: list[tuple[str, str]], prefix: SpacePrefix
 ) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
@@ -37,8 +30,11 @@ def merging_backend(
     return backend
 
 
-def _merges(scores: Mapping[str, float]) -> list[tuple[str, str]]:
-    """SentencePiece joins whichever neighbours make the best-scoring token."""
+def merges_from_scores(scores: Mapping[str, float]) -> list[tuple[str, str]]:
+    """Return merges that, like SentencePiece, join the pair that makes the best-scoring token.
+
+    `scores` has the learned tokens, in order of id. Only those can be made by merging.
+    """
 
     def rank(token: str) -> tuple[float, bool]:
         # Where a file has lost the scores, ids give their order, but runs of spaces come last.
@@ -47,6 +43,6 @@ def _merges(scores: Mapping[str, float]) -> list[tuple[str, str]]:
     return [
         (token[:cut], token[cut:])
         for token in sorted(scores, key=rank)
-        for cut in range(len(token) - 1, 0, -1)  # of equals, the leftmost grows first
+        for cut in range(len(token) - 1, 0, -1)  # Among equals, the leftmost grows first.
         if token[:cut] in scores and token[cut:] in scores
     ]

@@ -1,1 +1,1 @@
-"""How each family of models sets its reasoning apart from its answer."""
+"""Reasoning parsers: how each model family separates its reasoning from its answer."""

@@ -1,49 +1,49 @@
-"""What a framing provides: its part in the prompt, the grammar and the reading of a reply."""
+"""The interface of a reasoning parser, which has a part in the prompt and the grammar too."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from outrider.frontend.chat.rules import Rules
-from outrider.frontend.chat.scanner import Reading, Scanner
+from outrider.frontend.chat.answer import AnswerFormat
+from outrider.frontend.chat.lark_builder import LarkBuilder
+from outrider.frontend.chat.scanner import Parsing, Scanner
 from outrider.text.marks import NO_MARKS, Marks
 
-if TYPE_CHECKING:
-    from outrider.frontend.chat.shape import ReplyShape
-
-# Under "answering", the prompt has got as far as the answer's own text.
-Reasoning = Literal["never", "possible", "begun", "answering"]
+# Where a prompt leaves off. With "answering", it ends inside the text of the answer.
+ReasoningState = Literal["never", "possible", "begun", "answering"]
 
 
-class Bounds(NamedTuple):
-    """What reasoning begins and ends with, and what is said to cut it short. Marks are signs."""
+class Delimiters(NamedTuple):
+    """The texts that open reasoning, close it, and cut it short when its budget is spent."""
 
     opening: str
     close: str
     interruption: str
 
 
-class Framing(ABC):
+class ReasoningParser(ABC):
     marks: Marks = NO_MARKS
 
-    def variables(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The request's variables, in the template's terms."""
+    def template_variables(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Translate a request's template arguments into those that the template reads."""
         return given
 
-    def lead_in(self, variables: Mapping[str, Any]) -> str:
-        """What follows the template's own request for a reply."""
+    def prompt_suffix(self, variables: Mapping[str, Any]) -> str:
+        """Return the text to append to the template's generation prompt."""
         return ""
 
     @abstractmethod
-    def reasoning(self, prompt: str, reply_so_far: str | None) -> Reasoning:
-        """Where the prompt leaves off. There is a `reply_so_far` if it continues a message."""
+    def initial_state(self, prompt: str, reply_so_far: str | None) -> ReasoningState:
+        """Return where the prompt leaves off. `reply_so_far` is the message that it continues."""
 
     @abstractmethod
-    def bounds(self, shape: "ReplyShape") -> Bounds: ...
+    def bounds(self, answer: AnswerFormat) -> Delimiters:
+        """Return the delimiters of reasoning, with control tokens as their sentinels."""
 
     @abstractmethod
-    def define(self, rules: Rules, shape: "ReplyShape") -> None:
-        """Add the rule `start`."""
+    def add_rules(self, grammar: LarkBuilder, state: ReasoningState, answer: AnswerFormat) -> None:
+        """Add the rule `start`, which matches the whole reply."""
 
     @abstractmethod
-    def read(self, scanner: Scanner, shape: "ReplyShape") -> Reading[None]: ...
+    def parse(self, scanner: Scanner, state: ReasoningState, answer: AnswerFormat) -> Parsing[None]:
+        """Emit the reply's reasoning and tool calls. What is left unread is answer text."""

@@ -1,54 +1,47 @@
-"""A reply as several messages, each with a header that names its channel: gpt-oss.
+"""The reasoning parser for gpt-oss's Harmony format, in which a reply is several messages.
 
-`analysis` holds reasoning and `final` the answer. `commentary` holds a call, or a word to the user
-before one.
+Each has a header that names its channel. `analysis` holds reasoning and `final` the answer.
+`commentary` holds a tool call, or a preamble that tells the user about one.
 """
 
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from outrider.api.errors import RequestError
-from outrider.frontend.chat.reasoning_parsers.base import Bounds, Framing, Reasoning
-from outrider.frontend.chat.rules import Rules, token
-from outrider.frontend.chat.scanner import PartKind, Reading, Scanner, Sink
-from outrider.frontend.chat.tool_formats.harmony import NAMESPACE, HarmonyCalls
-from outrider.text.marks import (
-    ANY_SIGN,
-    CHANNEL,
-    CONSTRAIN,
-    END,
-    HARMONY_MARKS,
-    MESSAGE,
-    SIGNS,
-    START,
-    Marks,
+from outrider.frontend.chat.answer import AnswerFormat
+from outrider.frontend.chat.lark_builder import LarkBuilder, token
+from outrider.frontend.chat.reasoning_parsers.base import (
+    Delimiters,
+    ReasoningParser,
+    ReasoningState,
 )
+from outrider.frontend.chat.scanner import Parsing, PartKind, Scanner, Sink
+from outrider.frontend.chat.tool_parsers.harmony import NAMESPACE, HarmonyToolParser
+from outrider.text import marks
+from outrider.text.marks import CHANNEL, CONSTRAIN, END, MESSAGE, SENTINELS, START
 
-if TYPE_CHECKING:
-    from outrider.frontend.chat.shape import ReplyShape
-
-_START, _CHANNEL, _MESSAGE, _END = (SIGNS[mark] for mark in (START, CHANNEL, MESSAGE, END))
+_START, _CHANNEL, _MESSAGE, _END = (SENTINELS[name] for name in (START, CHANNEL, MESSAGE, END))
 _EFFORTS = {
     **dict.fromkeys(("none", "minimal", "low"), "low"),
     "medium": "medium",
     **dict.fromkeys(("high", "xhigh", "max"), "high"),
 }
-# The template has no way to ask for no reasoning, so the prompt has it over with.
+# The template has no way to ask for no reasoning, so the prompt ends in an empty analysis.
 _EMPTY_ANALYSIS = f"{CHANNEL}analysis{MESSAGE}{END}{START}assistant"
 _CHANNEL_NAME = re.compile(rf"{_CHANNEL}\s*(\w+)")
-_THOUGHT_END = re.compile(f"[{_END}{_START}{_CHANNEL}]")
+_REASONING_END = re.compile(f"[{_END}{_START}{_CHANNEL}]")
 _RECIPIENT = re.compile(r"\bto=(\S+)")
 
 
-class Harmony(Framing):
+class HarmonyReasoningParser(ReasoningParser):
     def __init__(self, tokens: Mapping[str, int]) -> None:
-        self._tokens = {mark: tokens[mark] for mark in HARMONY_MARKS}
-        signs = {tokens[mark]: SIGNS[mark] for mark in HARMONY_MARKS}
-        heading = {tokens[mark] for mark in (START, CHANNEL, CONSTRAIN)}
-        self.marks = Marks(signs, heading, first_header=" to=")
+        self._terminals = [token(tokens[n]) for n in (START, CHANNEL, CONSTRAIN, MESSAGE, END)]
+        sentinels = {tokens[name]: SENTINELS[name] for name in marks.HARMONY_MARKS}
+        header_starts = {tokens[name] for name in (START, CHANNEL, CONSTRAIN)}
+        self.marks = marks.Marks(sentinels, header_starts, first_header=" to=")
 
-    def variables(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+    def template_variables(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         effort = given.get("reasoning_effort")
         if given.get("enable_thinking") is False:
             effort = "none"
@@ -59,85 +52,79 @@ class Harmony(Framing):
             raise RequestError(message, "reasoning_effort")
         return {"enable_thinking": effort != "none", **given, "reasoning_effort": _EFFORTS[effort]}
 
-    def lead_in(self, variables: Mapping[str, Any]) -> str:
+    def prompt_suffix(self, variables: Mapping[str, Any]) -> str:
         return _EMPTY_ANALYSIS if variables["enable_thinking"] is False else ""
 
-    def reasoning(self, prompt: str, reply_so_far: str | None) -> Reasoning:
+    def initial_state(self, prompt: str, reply_so_far: str | None) -> ReasoningState:
         if reply_so_far is not None:
             return "answering"
         return "never" if prompt.endswith(_EMPTY_ANALYSIS) else "possible"
 
-    def bounds(self, shape: "ReplyShape") -> Bounds:
+    def bounds(self, answer: AnswerFormat) -> Delimiters:
         # With tools, the model chooses what comes next, and the grammar rules out more analysis.
-        onward = "" if shape.tools else f"{_CHANNEL}final{_MESSAGE}"
-        return Bounds(f"{_CHANNEL}analysis{_MESSAGE}", _END, f"{_END}{_START}assistant{onward}")
+        onward = "" if answer.tools else f"{_CHANNEL}final{_MESSAGE}"
+        return Delimiters(f"{_CHANNEL}analysis{_MESSAGE}", _END, f"{_END}{_START}assistant{onward}")
 
-    def define(self, rules: Rules, shape: "ReplyShape") -> None:
-        start, channel, constrain, message, end = (
-            token(self._tokens[mark]) for mark in (START, CHANNEL, CONSTRAIN, MESSAGE, END)
-        )
-        rules.add("content_type", f'" " {constrain}? ("json" | "JSON")', f'{constrain} "json"')
-        rules.add("next_message", f'{end} {start} "assistant"')
-        rules.add("final", f'{channel} "final" content_type? {message}')
+    def add_rules(self, grammar: LarkBuilder, state: ReasoningState, answer: AnswerFormat) -> None:
+        start, channel, constrain, message, end = self._terminals
+        grammar.add("content_type", f'" " {constrain}? ("json" | "JSON")', f'{constrain} "json"')
+        grammar.add("next_message", f'{end} {start} "assistant"')
+        grammar.add("final", f'{channel} "final" content_type? {message}')
         aside = f"{message} ANY_TEXT next_message"
-        answering = shape.reasoning == "answering"
+        answering = state == "answering"
         final = "" if answering else "final"
-        if _calls_apart(shape):
-            shape.tool_format.define(rules, shape.tools, shape.parallel_calls)
+        if _has_native_calls(answer):
+            answer.tool_parser.add_rules(grammar, answer.tools, answer.parallel_calls)
             endings = ["next_message calls" if answering else "calls"]
-            if not shape.must_call:
-                endings += [f"{final} {rules.embed(s) if (s := shape.structure) else 'ANY_TEXT'}"]
+            if not answer.must_call:
+                text = grammar.embed(answer.structure) if answer.structure else "ANY_TEXT"
+                endings.append(f"{final} {text}")
         else:
-            shape.define_answer(rules)
+            answer.add_answer_rule(grammar)
             endings = [f"{final} answer"]
-        rules.add("ending", *endings)
-        analysis = f'({channel} "analysis" {aside})?' * (shape.reasoning == "possible")
-        preamble = f'({channel} "commentary" {aside})?' * (shape.free_text and not answering)
-        rules.add("start", f"{analysis} {preamble} ending")
+        grammar.add("ending", *endings)
+        analysis = f'({channel} "analysis" {aside})?' * (state == "possible")
+        preamble = f'({channel} "commentary" {aside})?' * (answer.free_text and not answering)
+        grammar.add("start", f"{analysis} {preamble} ending")
 
-    def read(self, scanner: Scanner, shape: "ReplyShape") -> Reading[None]:
-        names = {NAMESPACE + tool.name: tool.name for tool in shape.tools}
-        paragraphs = _Paragraphs(scanner)
-        header = "" if shape.reasoning == "answering" else (yield from _read_header(scanner))
+    def parse(self, scanner: Scanner, state: ReasoningState, answer: AnswerFormat) -> Parsing[None]:
+        names = {NAMESPACE + tool.name: tool.name for tool in answer.tools}
+        begun: set[PartKind] = set()
+        header = "" if state == "answering" else (yield from _parse_header(scanner))
         while header is not None:
             channel = (_CHANNEL_NAME.findall(header) or ["final"])[-1]
-            addressed = _RECIPIENT.search(ANY_SIGN.sub(" ", header))
+            addressed = _RECIPIENT.search(marks.ANY_SIGN.sub(" ", header))
             recipient = addressed[1] if addressed else "assistant"
             if recipient in names:
-                scanner.begin_call(names[recipient])
-                scanner.ends_in_whole_call = yield from scanner.json_object(
-                    scanner.sink("arguments")
-                )
-            elif channel == "analysis" or recipient != "assistant":  # or a tool that it dreamt up
-                yield from _read_thought(scanner, paragraphs.next("reasoning"))
+                yield from scanner.stream_json_call(names[recipient])
+            elif channel == "analysis" or recipient != "assistant":  # Or a tool that is unknown.
+                yield from _parse_reasoning(scanner, _paragraph(scanner, "reasoning", begun))
             else:
-                if channel == "final" and not _calls_apart(shape):
-                    yield from shape.read_calls(scanner)
-                yield from scanner.until(_END, paragraphs.next("text"))
-            header = yield from _read_header(scanner)
+                if channel == "final" and not _has_native_calls(answer):
+                    yield from answer.parse_calls(scanner)
+                yield from scanner.stream_until(_END, _paragraph(scanner, "text", begun))
+            header = yield from _parse_header(scanner)
 
 
-def _calls_apart(shape: "ReplyShape") -> bool:
-    """Otherwise the template knows no tools, and any calls are words of the answer."""
-    return bool(shape.tools) and isinstance(shape.tool_format, HarmonyCalls)
+def _has_native_calls(answer: AnswerFormat) -> bool:
+    """Return whether calls are messages of their own, and not a part of the answer's text."""
+    return bool(answer.tools) and isinstance(answer.tool_parser, HarmonyToolParser)
 
 
-def _read_thought(scanner: Scanner, sink: Sink) -> Reading[None]:
-    """The next header ends it too, or a model that forgot the end would lose its answer."""
-    while not ((end := _THOUGHT_END.search(scanner.unread)) or scanner.ended):
-        sink(scanner.unread)
-        scanner.unread = ""
+def _parse_reasoning(scanner: Scanner, sink: Sink) -> Parsing[None]:
+    """Stream reasoning up to <|end|>, or up to the next header if the model omits that token."""
+    while not ((end := _REASONING_END.search(scanner.unread)) or scanner.ended):
+        scanner.stream(len(scanner.unread), sink)
         yield
-    stop = end.start() if end else len(scanner.unread)
-    sink(scanner.unread[:stop])
-    scanner.unread = scanner.unread[stop:].removeprefix(_END)
+    scanner.stream(end.start() if end else len(scanner.unread), sink)
+    scanner.unread = scanner.unread.removeprefix(_END)
 
 
-def _read_header(scanner: Scanner) -> Reading[str | None]:
-    """It is empty if the model just talks, and None if the reply ends before a message begins."""
+def _parse_header(scanner: Scanner) -> Parsing[str | None]:
+    """Return a message's header, which may be empty, or None if the reply ends before its text."""
     for opening in (_START, _CHANNEL, "to=", f"assistant{_CHANNEL}"):
-        if (yield from scanner.takes(opening)):
-            rest = yield from scanner.word_until(_MESSAGE)
+        if (yield from scanner.accept(opening)):
+            rest = yield from scanner.read_until(_MESSAGE)
             return None if rest is None else opening + rest
     if " to=".startswith(scanner.unread) and scanner.ended:
         scanner.unread = ""
@@ -145,20 +132,15 @@ def _read_header(scanner: Scanner) -> Reading[str | None]:
     return ""
 
 
-class _Paragraphs:
-    """Puts a blank line between messages of one kind."""
+def _paragraph(scanner: Scanner, kind: PartKind, begun: set[PartKind]) -> Sink:
+    """Return a sink for one message, which puts a blank line after earlier text of its kind."""
+    gap = "\n\n" * (kind in begun)
 
-    def __init__(self, scanner: Scanner) -> None:
-        self._scanner, self._begun = scanner, set[PartKind]()
+    def write(text: str) -> None:
+        nonlocal gap
+        if text:
+            scanner.sink(kind)(gap + text)
+            begun.add(kind)
+            gap = ""
 
-    def next(self, kind: PartKind) -> Sink:
-        gap = "\n\n" * (kind in self._begun)
-
-        def write(text: str) -> None:
-            nonlocal gap
-            if text:
-                self._scanner.sink(kind)(gap + text)
-                self._begun.add(kind)
-                gap = ""
-
-        return write
+    return write

@@ -1,4 +1,4 @@
-"""Holds a string to its schema, in the formats that write it without JSON's quotes and escapes.
+"""Constrains a string to its schema, in formats that write it without JSON's quotes and escapes.
 
 llguidance knows `pattern`, `format` and lengths only inside JSON, so here they become regexes.
 """
@@ -9,49 +9,39 @@ from collections.abc import Iterator
 from llguidance import regex_to_lark
 
 from outrider.frontend.chat.conversation import Tool
-from outrider.frontend.chat.rules import Rules
-from outrider.frontend.chat.tool_formats.parameters import (
-    COMBINERS,
-    MOST_REPEATS,
-    Schema,
-    count_bounds,
-)
-from outrider.frontend.chat.tool_formats.string_formats import FORMATS
+from outrider.frontend.chat.lark_builder import LarkBuilder
+from outrider.frontend.chat.tool_parsers.parameters import COMBINERS, Schema, count_bounds
 from outrider.structured_output.source import MAX_GRAMMAR_BYTES, Structure, literal
+from outrider.structured_output.string_formats import FORMATS
 
 _ANYTHING = "(?s:.*)"
-# A count multiplies the other regex's states.
-_LONGEST_BESIDE_A_REGEX = 1000
 # An escape, a class of characters or one character. A class need not close, so no search fails.
 _REGEX_ATOM = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|.", re.DOTALL)
 
 
-def bare_text(rules: Rules, tool: Tool, schema: Schema, end_tag: str = "") -> str | None:
-    """A rule for the strings that fit, or None if any would.
+def bare_text(grammar: LarkBuilder, tool: Tool, schema: Schema, end_tag: str = "") -> str | None:
+    """Return a rule for the strings that fit the schema, or None if every string does.
 
-    With an `end_tag`, the text cannot hold that, and the rule ends in a newline and the tag.
+    With an `end_tag`, the text cannot contain the tag, and the rule ends in a newline and the tag.
     """
     for key in schema.keys() & {"$ref", "not", "if", *COMBINERS}:
-        tool.let_go(f"{key} for a string")
+        tool.refuse_if_strict(f"{key} for a string")
     name, pattern = schema.get("format"), schema.get("pattern")
     regexes = [FORMATS[name]] if isinstance(name, str) and name in FORMATS else []
-    longest = _LONGEST_BESIDE_A_REGEX if regexes or pattern or end_tag else MOST_REPEATS
-    least, most = count_bounds(tool, schema, "Length", longest)
+    least, most = count_bounds(tool, schema, "Length", bool(regexes or pattern or end_tag))
     if least or most is not None:
         regexes.append(f"(?s:.){{{least},{'' if most is None else most}}}")
-    without_pattern = _grammar(regexes or [_ANYTHING], end_tag)
+    without_pattern = _lark(regexes or [_ANYTHING], end_tag)
     if isinstance(pattern, str):
-        branches = _branches(
-            pattern[:MAX_GRAMMAR_BYTES]
-        )  # if cut, it is still refused for its size
+        branches = _branches(pattern[:MAX_GRAMMAR_BYTES])  # If cut, its size still refuses it.
         regexes.append("|".join(map(_as_whole_match, branches)))
     if not regexes:
         return None
     fallback = None if tool.strict else without_pattern
-    return rules.embed_for_tool(Structure("gbnf", _grammar(regexes, end_tag), fallback))
+    return grammar.embed_for_tool(Structure("gbnf", _lark(regexes, end_tag), fallback))
 
 
-def _grammar(regexes: list[str], end_tag: str) -> str:
+def _lark(regexes: list[str], end_tag: str) -> str:
     # In JSON Schema's dialect, \d and \w are ASCII.
     text = " & ".join(f"/{regex_to_lark(regex, 'dw')}/" for regex in regexes)
     if end_tag:
@@ -61,7 +51,7 @@ def _grammar(regexes: list[str], end_tag: str) -> str:
 
 
 def _branches(pattern: str) -> Iterator[list[str]]:
-    """The atoms of each alternative at the top level."""
+    """Yield the atoms of each of the pattern's top-level alternatives."""
     branch, depth = list[str](), 0
     for atom in _REGEX_ATOM.findall(pattern):
         depth += (atom == "(") - (atom == ")")
@@ -74,6 +64,6 @@ def _branches(pattern: str) -> Iterator[list[str]]:
 
 
 def _as_whole_match(branch: list[str]) -> str:
-    """A pattern may match anywhere in a string, except on a side where it has an anchor."""
+    """Pad a branch so that it matches anywhere in a string, except on a side with an anchor."""
     before, after = (_ANYTHING * (anchor not in branch) for anchor in "^$")
     return f"{before}(?:{''.join(branch)}){after}"

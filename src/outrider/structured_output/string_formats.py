@@ -17,13 +17,13 @@ _MAIL_WORD = "[A-Za-z0-9!#$%&'*+/=?^_`{|}~-]+"
 
 
 def _units(letters: str) -> str:
-    """Any run of these units of a duration, each after a number."""
+    """Return a regex for any run of these units of a duration, each after a number."""
     runs = [letters[start:end] for start in range(3) for end in range(start + 1, 4)]
     return f"({'|'.join(''.join(f'[0-9]+{unit}' for unit in run) for run in runs)})"
 
 
 def _groups(least: int, most: int) -> str:
-    """So many of an IPv6 address's groups, with colons between them."""
+    """Return a regex for `least` to `most` groups of an IPv6 address, joined by colons."""
     some = f"({_HEX}{{1,4}}(:{_HEX}{{1,4}}){{{max(least - 1, 0)},{most - 1}}})"
     return some + "?" * (not least) if most else ""
 

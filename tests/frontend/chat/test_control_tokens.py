@@ -1,49 +1,30 @@
-"""Readers, grammars and histories of the formats whose marks are tokens."""
+"""Parsers, grammars and histories of Gemma 4 and Harmony, whose delimiters are control tokens."""
 
 import json
-import os
-from pathlib import Path
 from types import SimpleNamespace
 
 import jsonschema
 import numpy as np
 import pytest
-import tokenizers
 
 from outrider import RequestError
-from outrider.frontend.chat.conversation import Conversation, Tool
-from outrider.frontend.chat.escaping import MAX_SEAMS, Reserved, Shield
-from outrider.frontend.chat.format import ChatFormat
-from outrider.frontend.chat.template import ChatTemplate
+from outrider.frontend.chat.conversation import Tool
 from outrider.structured_output.compiler import GrammarCompiler
 from outrider.text.detokenizer import Detokenizer, StopStrings
-from outrider.text.marks import SIGNS
 from outrider.text.tokenizer import Tokenizer
-from tests.frontend.chat.test_tool_calls import TOOLS, USER, however_split, parsed
+from tests.frontend.chat.chats import (
+    TOOLS,
+    USER,
+    calling,
+    however_split,
+    parsed,
+    rendered,
+    with_sentinels,
+)
 from tests.support.checkpoints import END_TOKEN, train_tokenizer
 from tests.support.marked_chats import CHATS
 
-TOKENS = {mark: index for index, mark in enumerate(SIGNS)}
 NEXT = "<|end|><|start|>assistant"
-
-
-def rendered(source, *messages, tokens=TOKENS, **settings):
-    chat = ChatFormat(ChatTemplate(source, {}), None, tokens)
-    pieces, shape = chat.render(Conversation(messages=messages, **settings), None, 1 << 20)
-    return "".join(pieces), shape
-
-
-def signed(text):
-    for mark, sign in SIGNS.items():
-        text = text.replace(mark, sign)
-    return text
-
-
-def calling(**fields):
-    functions = [{"name": "say", "arguments": '{"text": "é"}'}, {"name": "wait", "arguments": "{"}]
-    calls = [{"id": function["name"], "function": function} for function in functions]
-    results = [{"role": "tool", "tool_call_id": n, "content": n.upper()} for n in ("wait", "say")]
-    return USER, {"role": "assistant", "tool_calls": calls, **fields}, *results
 
 
 @pytest.mark.parametrize(
@@ -90,7 +71,7 @@ def calling(**fields):
 )
 def test_a_reply_is_read_however_it_is_split_or_cut_off(name, text, expected):
     _, shape = rendered(CHATS[name].template, USER, tools=TOOLS)
-    text = signed(text)
+    text = with_sentinels(text)
     assert however_split(shape, text) == (expected, expected[-1][0] == "arguments")
     for length in range(len(text)):
         parts, _ = parsed(shape, text[:length])
@@ -102,7 +83,7 @@ def test_a_reply_is_read_however_it_is_split_or_cut_off(name, text, expected):
 
 def test_a_later_thought_is_no_part_of_the_answer():
     _, shape = rendered(CHATS["Gemma 4"].template, USER)
-    parts, _ = however_split(shape, signed("a<|channel>thought\nb<channel|>c"))
+    parts, _ = however_split(shape, with_sentinels("a<|channel>thought\nb<channel|>c"))
     assert parts == [("text", "a"), ("reasoning", "b"), ("text", "c")]
 
 
@@ -126,10 +107,10 @@ def test_harmony_gets_each_result_after_its_own_call():
 
 
 @pytest.mark.parametrize("between", ["<|start|>assistant", "<|end|>assistant", "<|end|>", ""])
-def test_harmonys_answer_survives_a_forgotten_mark(between):
+def test_harmonys_answer_survives_a_forgotten_control_token(between):
     _, shape = rendered(CHATS["Harmony"].template, USER)
     text = f"<|channel|>analysis<|message|>a{between}<|channel|>final<|message|>b"
-    assert however_split(shape, signed(text))[0] == [("reasoning", "a"), ("text", "b")]
+    assert however_split(shape, with_sentinels(text))[0] == [("reasoning", "a"), ("text", "b")]
 
 
 @pytest.mark.parametrize(("text", "shown"), [(" to=functions.say", None), (" today. So", " today")])
@@ -170,9 +151,9 @@ def test_harmony_takes_only_efforts_that_it_can_map():
 
 
 @pytest.mark.parametrize("name", CHATS)
-def test_a_format_is_not_used_with_a_vocabulary_that_lacks_its_marks(name):
+def test_a_format_is_not_used_with_a_vocabulary_that_lacks_its_control_tokens(name):
     _, shape = rendered(CHATS[name].template, USER, tokens={}, tools=TOOLS)
-    assert (shape.tool_format.name, shape.reasoning) == ("Hermes", "never")
+    assert (shape.tool_parser.name, shape.reasoning) == ("Hermes", "never")
 
 
 def test_turns_are_joined_for_a_template_that_insists_on_alternation():
@@ -181,24 +162,6 @@ def test_turns_are_joined_for_a_template_that_insists_on_alternation():
         "{{ raise_exception('no') }}{% endif %}{{ m.content }};{% endfor %}"
     )
     assert rendered(source, USER, USER)[0] == "hi\n\nhi;"
-
-
-def test_tags_are_shielded_from_users_and_tools_but_not_from_the_assistant():
-    shield = Shield(Reserved(["<s>", "<<s>>"], ["<think>", "<tool_response>"]))
-    text = "<<s>> <think> <tool_response> <tool_call>"
-    seams = {
-        r: len(shield.pieces(shield.cover(text, r))) - 1 for r in ("assistant", "user", "tool")
-    }
-    assert seams == {"assistant": 2, "user": 3, "tool": 4}
-    with pytest.raises(RequestError, match="100,000 times"):
-        shield.cover("<s>" * MAX_SEAMS)
-
-
-def test_a_seam_adds_no_space_where_a_tokenizer_puts_one_in_front():
-    backend = train_tokenizer()
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=True)
-    tokenizer = Tokenizer(backend, [], {}, None)
-    assert tokenizer.decode(tokenizer.encode_apart(["a <", "|im_end|>"], False)) == " a <|im_end|>"
 
 
 @pytest.fixture(scope="module")
@@ -238,10 +201,10 @@ def test_all_that_gemmas_grammar_allows_is_read_as_json_that_fits_the_schema(gem
     tools, tokens = [Tool("t", None, schema, strict=True)], gemma.added_by_text
     _, shape = rendered(CHATS["Gemma 4"].template, USER, tokens=tokens, tools=tools, **settings)
     compiler = GrammarCompiler(gemma.pieces, gemma.special, gemma.end_tokens, gemma.encode_verbatim)
-    signs, choices = shape.framing.marks.signs, np.random.default_rng(0)
+    sentinels, choices = shape.framing.marks.signs, np.random.default_rng(0)
     # Syntax is likelier than words, so that a random walk comes to an end.
     weights = np.array(
-        [60.0 if i in signs or p in b":,[]}" else 1 for i, p in enumerate(gemma.pieces)]
+        [60.0 if i in sentinels or p in b":,[]}" else 1 for i, p in enumerate(gemma.pieces)]
     )
     weights[[not piece.isascii() for piece in gemma.pieces]] = 0
     seen = set()
@@ -250,38 +213,9 @@ def test_all_that_gemmas_grammar_allows_is_read_as_json_that_fits_the_schema(gem
         while constraint.wait() and not constraint.complete:
             odds = weights * constraint.allowed()
             constraint.commit(token := int(choices.choice(len(odds), p=odds / odds.sum())))
-            text += signs.get(token) or gemma.pieces[token].decode()
+            text += sentinels.get(token) or gemma.pieces[token].decode()
         (*_, (_, arguments)), whole = parsed(shape, [text])
         assert whole
         jsonschema.validate(json.loads(arguments), schema)
         seen |= json.loads(arguments).keys()
     assert len(seen) >= min(len(schema["properties"]), 6)
-
-
-@pytest.mark.parametrize(
-    ("pattern", "tool_format", "reasoning"),
-    [
-        ("qwen3?5*", "Qwen XML", "begun"),
-        ("gemma3*", "Hermes", "never"),
-        ("gemma4*", "Gemma 4", "possible"),
-        ("gptoss*", "Harmony", "possible"),
-    ],
-)
-def test_published_templates(pattern, tool_format, reasoning):
-    """CHAT_TEMPLATES names a folder of them, such as TRL's `chat_templates`."""
-    folder = os.environ.get("CHAT_TEMPLATES")
-    if not (paths := sorted(Path(folder).glob(f"{pattern}.jinja")) if folder else []):
-        pytest.skip("CHAT_TEMPLATES has no such template")
-    level = {"type": "integer", "enum": [1, 2], "default": 1}
-    tools = [*TOOLS, Tool("set", None, {"properties": {"level": level}})]
-    system = {"role": "system", "content": "BE"}
-    for path in paths:
-        source, history = path.read_text(), calling(content="SO", reasoning="HM")
-        settings = {"tools": tools, "template_arguments": {"enable_thinking": True}}
-        _, shape = rendered(source, system, USER, USER, **settings)
-        assert (shape.tool_format.name, shape.reasoning) == (tool_format, reasoning), path
-        _, shape = rendered(source, USER, template_arguments={"enable_thinking": False})
-        assert shape.reasoning != "begun", path
-        text, _ = rendered(source, system, *history, **settings)
-        assert all(word in text for word in ("BE", "Says it", "é", "WAIT", "SAY")), path
-        assert text.index("SO") < text.index("é"), path

@@ -1,4 +1,4 @@
-"""A tool's JSON schema as a grammar in Gemma 4's syntax, which llguidance cannot make itself."""
+"""Writes a tool's JSON schema as grammar rules in Gemma 4's syntax, which llguidance lacks."""
 
 import json
 import re
@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from outrider.frontend.chat.conversation import Tool
-from outrider.frontend.chat.rules import MOST_IN_ANY_ORDER, Rules
-from outrider.frontend.chat.tool_formats.bare_text import bare_text
-from outrider.frontend.chat.tool_formats.parameters import (
+from outrider.frontend.chat.lark_builder import MAX_IN_ANY_ORDER, LarkBuilder
+from outrider.frontend.chat.tool_parsers.bare_text import bare_text
+from outrider.frontend.chat.tool_parsers.parameters import (
     COMBINERS,
-    Parameters,
     Schema,
+    ToolParameters,
     count_bounds,
-    let_go_of_unenforced,
+    json_value_rule,
+    non_json_parameters,
+    refuse_unenforceable,
     types_named,
 )
 from outrider.structured_output.json_schema import listed_values
@@ -21,17 +23,20 @@ from outrider.structured_output.source import literal
 
 _BARE_KEY = r"[^\s:,{}\[\]][^\n:,{}\[\]]*"
 _OF_NUMBERS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
-_OF_STRINGS = ("pattern", "minLength", "maxLength")
-_OF_ARRAYS = ("items", "prefixItems", "minItems", "maxItems")
-_OF_OBJECTS = ("properties", "required", "additionalProperties")
+_KEYWORDS_BY_TYPE = {
+    "object": ("properties", "required", "additionalProperties"),
+    "array": ("items", "prefixItems", "minItems", "maxItems"),
+    "string": ("pattern", "minLength", "maxLength"),
+    "number": _OF_NUMBERS,
+}
 
 
-def define_any_value(rules: Rules, quote: str) -> None:
-    rules.add("quote", quote)
-    rules.add("any_text", "quote ANY_TEXT quote")
-    rules.add("BARE_KEY", f"/{_BARE_KEY}:/")
-    rules.add("any_pair", '(BARE_KEY | any_text ":") any_value')
-    rules.add(
+def add_any_value_rules(grammar: LarkBuilder, quote: str) -> None:
+    grammar.add("quote", quote)
+    grammar.add("any_text", "quote ANY_TEXT quote")
+    grammar.add("BARE_KEY", f"/{_BARE_KEY}:/")
+    grammar.add("any_pair", '(BARE_KEY | any_text ":") any_value')
+    grammar.add(
         "any_value",
         "any_text",
         r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/",
@@ -41,21 +46,19 @@ def define_any_value(rules: Rules, quote: str) -> None:
     )
 
 
-class ValueRules:
-    """Each schema within the tool's gets one rule, so that references may go round in circles."""
+class Gemma4ValueRules:
+    """Gives each schema within a tool's one named rule, so that references may be recursive."""
 
-    def __init__(self, rules: Rules, tool: Tool, number: int) -> None:
-        self._rules, self._tool, self._prefix = rules, tool, f"tool{number}_"
-        self._root = Parameters(tool)
+    def __init__(self, grammar: LarkBuilder, tool: Tool, number: int) -> None:
+        self._grammar, self._tool, self._prefix = grammar, tool, f"tool{number}_"
+        self._root = non_json_parameters(grammar, tool)
         self._names: dict[int | str, str] = {}
         self._named: list[tuple[str, Schema]] = []
 
     def arguments(self) -> str:
-        let_go_of_unenforced(self._tool, self._root.resolved(self._tool.schema), typed=True)
-        self._rules.check_one_of(self._tool)
         arguments = self._object(self._root)
-        for name, schema in self._named:  # it grows
-            self._rules.add(name, *self._alternatives(self._root.resolved(schema)) or ["any_value"])
+        for name, schema in self._named:  # The list grows as rules refer to more schemas.
+            self._grammar.add(name, *self._alternatives(schema) or ["any_value"])
         return arguments
 
     def _rule(self, schema: object) -> str:
@@ -69,28 +72,29 @@ class ValueRules:
         return self._names[key]
 
     def _alternatives(self, schema: Schema) -> list[str]:
+        schema = self._root.resolved(schema)
         if (listed := listed_values(schema)) is not None:
             return list(map(_constant, listed))
         kinds = types_named(schema) or _types_implied(schema)
-        let_go_of_unenforced(self._tool, schema, typed=bool(kinds))
+        refuse_unenforceable(self._tool, schema, typed=bool(kinds))
         if kinds:
             return [self._typed(kind, schema) for kind in kinds]
         parts = next((schema[key] for key in COMBINERS if key in schema), None)
         if not isinstance(parts, list):
             return []
         if "allOf" in schema and len(parts) > 1:
-            self._tool.let_go("allOf with several schemas")
+            self._tool.refuse_if_strict("allOf with several schemas")
             return []
         return list(map(self._rule, parts))
 
     def _typed(self, kind: str, schema: Schema) -> str:
         match kind:
             case "string":
-                text = bare_text(self._rules, self._tool, schema)
+                text = bare_text(self._grammar, self._tool, schema)
                 return f"quote {text} quote" if text else "any_text"
             case "number" | "integer":
-                bounds = {key: schema[key] for key in _OF_NUMBERS if key in schema}
-                return self._rules.value({"type": kind} | bounds, self._tool, '{"type":"number"}')
+                number = {"type": kind} | {key: schema[key] for key in _OF_NUMBERS if key in schema}
+                return json_value_rule(self._grammar, self._tool, number, '{"type":"number"}')
             case "boolean":
                 return '"true" | "false"'
             case "null":
@@ -98,7 +102,7 @@ class ValueRules:
             case "array":
                 return self._array(schema)
             case "object":
-                return self._object(Parameters(self._tool, schema))
+                return self._object(ToolParameters(self._tool, schema))
         return "any_value"
 
     def _array(self, schema: Schema) -> str:
@@ -115,12 +119,12 @@ class ValueRules:
             times = f"{{{max(least - named, 0)},{'' if most is None else most - named}}}"
             rest = f'("," {self._rule(later)}){times}'
         for index, item in reversed(list(enumerate(others, start=1))):
-            name = f"items{len(self._rules.lines)}"
-            self._rules.add(name, f'("," {item} {rest}){"?" * (index >= least)}')
+            name = f"items{len(self._grammar.lines)}"
+            self._grammar.add(name, f'("," {item} {rest}){"?" * (index >= least)}')
             rest = name
         return f'"[" ({head} {rest}){"" if least else "?"} "]"'
 
-    def _object(self, parameters: Parameters) -> str:
+    def _object(self, parameters: ToolParameters) -> str:
         pairs = [f"{_key(name)} {self._rule(own)}" for name, own in parameters.schemas.items()]
         other = "" if parameters.closed or parameters.others is False else self._other(parameters)
         others = f'("," {other})*' if other else ""
@@ -130,19 +134,19 @@ class ValueRules:
         members = f"({' | '.join(ways)}){'' if parameters.required else '?'}" if ways else ""
         return f'"{{" {members} "}}"'
 
-    def _other(self, parameters: Parameters) -> str:
-        """A pair whose key is none of those listed."""
+    def _other(self, parameters: ToolParameters) -> str:
+        """Return a rule for a key and its value, where the key is not a listed property."""
         key = '(BARE_KEY | any_text ":")'
         if parameters.schemas:
-            key = f"OTHER_KEY{len(self._rules.lines)}"
+            key = f"OTHER_KEY{len(self._grammar.lines)}"
             listed = " | ".join(literal(f"{name}:") for name in parameters.schemas)
-            self._rules.add(key, f"BARE_KEY & ~({listed})")
+            self._grammar.add(key, f"BARE_KEY & ~({listed})")
         return f"{key} {self._rule(parameters.others)}"
 
     def _some_of(self, pairs: list[str], required: int) -> str:
-        """At least one, and the first `required`. Too many of them keep their order."""
-        if len(pairs) <= MOST_IN_ANY_ORDER:
-            return self._rules.in_any_order(pairs, required, ",").removesuffix("?")
+        """Return a rule for one or more of the pairs, which include the first `required`."""
+        if len(pairs) <= MAX_IN_ANY_ORDER:
+            return self._grammar.in_any_order(pairs, required, ",").removesuffix("?")
         return f"({' | '.join(self._in_order(pairs, required))})"
 
     def _in_order(self, pairs: list[str], required: int) -> Iterator[str]:
@@ -150,22 +154,16 @@ class ValueRules:
         for index, pair in reversed(list(enumerate(pairs))):
             if not (required and index):
                 yield f"{pair} {rest}"
-            name = f"from{len(self._rules.lines)}"
-            self._rules.add(name, f'("," {pair}){"?" * (index >= required)} {rest}')
+            name = f"from{len(self._grammar.lines)}"
+            self._grammar.add(name, f'("," {pair}){"?" * (index >= required)} {rest}')
             rest = name
 
 
 def _types_implied(schema: Schema) -> list[str]:
-    """By the keywords of a schema that names none."""
+    """Infer the types of a schema that has no `type` from its other keywords."""
     if "properties" not in schema and schema.keys() & COMBINERS:
         return []
-    keywords = {
-        "object": _OF_OBJECTS,
-        "array": _OF_ARRAYS,
-        "string": _OF_STRINGS,
-        "number": _OF_NUMBERS,
-    }
-    return [kind for kind, own in keywords.items() if schema.keys() & own]
+    return [kind for kind, own in _KEYWORDS_BY_TYPE.items() if schema.keys() & own]
 
 
 def _key(name: str) -> str:

@@ -1,35 +1,38 @@
-"""A tool's schema, taken apart into parameters that can be written in any order."""
+"""Takes a tool's JSON schema apart into parameters, which a model may write in any order."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from outrider.frontend.chat.conversation import Tool
+from outrider.frontend.chat.conversation import Tool, schema_text
+from outrider.frontend.chat.lark_builder import MAX_IN_ANY_ORDER, LarkBuilder
 from outrider.structured_output.json_schema import listed_values, referred_to
+from outrider.structured_output.source import Structure, literal
 
 Schema = Mapping[str, Any]
 
 _ALL_TYPES = frozenset({"string", "number", "boolean", "null", "array", "object"})
 COMBINERS = ("allOf", "anyOf", "oneOf")
-_MOST_HOPS, _MOST_MEMBERS = 8, 256
+_MAX_HOPS, _MAX_MEMBERS = 8, 256
 # Larger counts of items or characters are slow, so only a strict tool is held to them.
-MOST_REPEATS = 10_000
-_MORE_THAN_ANY_REPLY_HOLDS = 100_000_000
-# A reference is still there only if it could not be resolved.
+# Beside a regex the limit is lower, since a count multiplies the regex's states.
+_MAX_COUNT, _MAX_COUNT_WITH_REGEX = 10_000, 1000
+_UNBOUNDED = 100_000_000
+# Formats that are not JSON cannot enforce these. A $ref remains only if it could not be resolved.
 _UNENFORCED = (
     *("$ref", "not", "if", "uniqueItems", "contains", "unevaluatedItems"),
     *("patternProperties", "propertyNames", "minProperties", "maxProperties"),
     *("dependentRequired", "dependentSchemas", "unevaluatedProperties"),
 )
-_SAYS_NOTHING = (("propertyNames", {"type": "string"}), ("uniqueItems", False))
+_VACUOUS = (("propertyNames", {"type": "string"}), ("uniqueItems", False))
 
 
 @dataclass
-class Values:
-    """What a parameter can be: any value of `types`, or one of the listed `texts`.
+class ParameterValues:
+    """The values that a parameter can take: any of one of the `types`, or one of the `texts`.
 
-    `strings` are the schemas by which "string" came to be among the types. If an `allOf` has
-    `intersected` several schemas, these are the values that fit any one of them.
+    `strings` are the schemas that allow the type "string". If an `allOf` has `intersected` several
+    schemas, the values are those that fit any one of them.
     """
 
     types: set[str] = field(default_factory=set)
@@ -38,9 +41,10 @@ class Values:
     intersected: bool = False
 
 
-class Parameters:
-    """`schemas` has the required ones first. `closed` if the tool takes these and nothing else,
-    and otherwise `others` may describe the rest. With `inner`, they are those of a nested object.
+class ToolParameters:
+    """The properties of a tool's arguments, or of the nested object that `inner` describes.
+
+    `schemas` lists the `required` ones first. Unless `closed`, more are allowed, and fit `others`.
     """
 
     def __init__(self, tool: Tool, inner: Schema | None = None) -> None:
@@ -59,7 +63,7 @@ class Parameters:
         self.closed = "properties" in own and not (opened or own.keys() & COMBINERS)
 
     def standalone(self, name: str) -> Schema:
-        """Its schema, with as much of the tool's as it refers to."""
+        """Return a parameter's schema, with copies of the definitions that it refers to."""
         places: dict[str, int] = {}
         targets: list[Schema] = []
 
@@ -76,12 +80,13 @@ class Parameters:
             return copy
 
         schema = moved(self.schemas[name])
-        definitions = {str(place): moved(each) for place, each in enumerate(targets)}  # it grows
+        # `targets` grows while it is read.
+        definitions = {str(place): moved(each) for place, each in enumerate(targets)}
         return {**schema, "$defs": definitions} if definitions else self.schemas[name]
 
-    def values(self, name: str) -> Values:
-        values, members = Values(), [self.schemas.get(name, {})]
-        for member in members:  # it grows as combinations are opened
+    def values(self, name: str) -> ParameterValues:
+        values, members = ParameterValues(), [self.schemas.get(name, {})]
+        for member in members:  # The list grows as combinations are opened.
             schema = self.resolved(member)
             parts = next((schema[key] for key in COMBINERS if key in schema), None)
             if (listed := listed_values(schema)) is not None:
@@ -90,20 +95,54 @@ class Parameters:
             elif kinds := types_named(schema):
                 values.types |= {"number" if each == "integer" else each for each in kinds}
                 values.strings += [schema] * ("string" in kinds)
-            elif isinstance(parts, list) and len(members) < _MOST_MEMBERS:
+            elif isinstance(parts, list) and len(members) < _MAX_MEMBERS:
                 values.intersected |= "allOf" in schema and len(parts) > 1
                 members += (part for part in parts if isinstance(part, dict))
             else:
                 values.types |= _ALL_TYPES
                 values.strings.append(schema)
-        return values if values.types or values.texts else Values(set(_ALL_TYPES))
+        return values if values.types or values.texts else ParameterValues(set(_ALL_TYPES))
 
     def resolved(self, schema: Schema) -> Schema:
-        for _ in range(_MOST_HOPS):
+        for _ in range(_MAX_HOPS):
             if (target := referred_to(schema, self._root)) is None:
                 break
             schema = {**target, **{key: value for key, value in schema.items() if key != "$ref"}}
         return schema
+
+
+def json_value_rule(grammar: LarkBuilder, tool: Tool, schema: Schema, fallback: str = "{}") -> str:
+    """Return a rule for JSON that fits the schema, with a `fallback` unless the tool is strict."""
+    text = schema_text(schema, "tools")
+    return grammar.embed_for_tool(Structure("json_schema", text, None if tool.strict else fallback))
+
+
+def json_arguments_rule(grammar: LarkBuilder, tool: Tool) -> str:
+    """Return a rule for a tool's arguments as a JSON object.
+
+    Only a strict tool keeps the schema's order, which costs the arguments a model thinks of late.
+    """
+    parameters, schema = ToolParameters(tool), tool.schema
+    if parameters.closed and not tool.strict and len(parameters.schemas) <= MAX_IN_ANY_ORDER:
+        pairs = []
+        for name in parameters.schemas:
+            value = json_value_rule(grammar, tool, parameters.standalone(name))
+            pairs.append(f"{literal(literal(name) + ': ')} {value}")
+        return f'"{{" {grammar.in_any_order(pairs, parameters.required, ", ")} "}}"'
+    if parameters.closed and "properties" in schema:
+        schema["additionalProperties"] = False
+    return json_value_rule(grammar, tool, schema, '{"type":"object"}')
+
+
+def non_json_parameters(grammar: LarkBuilder, tool: Tool) -> ToolParameters:
+    """Return a tool's parameters for a format that is not JSON, checking them if it is strict."""
+    parameters = ToolParameters(tool)
+    refuse_unenforceable(tool, parameters.resolved(tool.schema), typed=True)
+    # These formats read oneOf as anyOf. Compiling the schema, though no rule uses it, refuses it
+    # if a value might fit two branches.
+    if tool.strict and '"oneOf"' in (text := schema_text(tool.schema, "tools")):
+        grammar.embed_for_tool(Structure("json_schema", text, may_narrow=False))
+    return parameters
 
 
 def type_of(value: object) -> str:
@@ -117,25 +156,26 @@ def types_named(schema: Schema) -> list[str]:
 
 
 def count_bounds(
-    tool: Tool, schema: Schema, what: str, limit: int = MOST_REPEATS
+    tool: Tool, schema: Schema, what: str, with_regex: bool = False
 ) -> tuple[int, int | None]:
-    """Return the least and the most, where `what` is "Length" or "Items"."""
+    """Return a schema's minimum and maximum count, where `what` is "Length" or "Items"."""
+    limit = _MAX_COUNT_WITH_REGEX if with_regex else _MAX_COUNT
     least, most = (
-        min(count, _MORE_THAN_ANY_REPLY_HOLDS)
+        min(count, _UNBOUNDED)
         if type(count) is int and count >= 0 and (tool.strict or count <= limit)
         else None
         for count in (schema.get(f"min{what}"), schema.get(f"max{what}"))
     )
-    if most in (None, _MORE_THAN_ANY_REPLY_HOLDS):
+    if most in (None, _UNBOUNDED):
         return least or 0, None
     return least or 0, max(most or 0, least or 0)
 
 
-def let_go_of_unenforced(tool: Tool, schema: Schema, typed: bool) -> None:
-    """For a schema that a format writes as rules of its own, and not as JSON."""
+def refuse_unenforceable(tool: Tool, schema: Schema, typed: bool) -> None:
+    """Refuse a strict tool if this schema has keywords that only a JSON grammar can enforce."""
     for key in _UNENFORCED:
-        if key in schema and (key, schema[key]) not in _SAYS_NOTHING:
-            tool.let_go(key)
+        if key in schema and (key, schema[key]) not in _VACUOUS:
+            tool.refuse_if_strict(key)
     combiners = [key for key in COMBINERS if key in schema]
     if combiners and (typed or len(combiners) > 1):
-        tool.let_go(f"{combiners[-1]} beside {'a type' if typed else combiners[0]}")
+        tool.refuse_if_strict(f"{combiners[-1]} beside {'a type' if typed else combiners[0]}")

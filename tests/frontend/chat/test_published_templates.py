@@ -1,0 +1,56 @@
+"""The chat templates that model families publish, from the copies in the `trl` package."""
+
+from importlib.metadata import distribution
+
+import pytest
+
+from outrider.frontend.chat.conversation import Conversation, Tool
+from outrider.frontend.chat.format import ChatFormat
+from outrider.frontend.chat.template import ChatTemplate
+from tests.frontend.chat.chats import TOKENS, TOOLS, USER, calling
+
+LEVEL = {"type": "integer", "enum": [1, 2], "default": 1}
+SETTINGS = {
+    "tools": [*TOOLS, Tool("set", None, {"properties": {"level": LEVEL}})],
+    "template_arguments": {"enable_thinking": True},
+}
+SYSTEM = {"role": "system", "content": "BE"}
+
+
+def published(pattern):
+    """Find the files without importing `trl`, which is installed without its dependencies."""
+    paths = distribution("trl").locate_file("trl/chat_templates").glob(f"{pattern}.jinja")
+    return sorted(path for path in paths if not path.stem.endswith("_training"))
+
+
+def rendered(chat, *messages, **settings):
+    pieces, shape = chat.render(Conversation(messages=messages, **settings), None, 1 << 20)
+    return "".join(pieces), shape
+
+
+@pytest.mark.parametrize(
+    ("pattern", "native_tools", "reasoning"),
+    [
+        ("qwen2_5", "Hermes", "never"),
+        ("qwen3", "Hermes", "possible"),
+        ("qwen3_coder", "Qwen XML", "never"),
+        ("qwen3_5*", "Qwen XML", "begun"),
+        ("llama3_[12]", "Llama 3", "never"),
+        ("gemma3", None, "never"),
+        ("gemma4*", "Gemma 4", "possible"),
+        ("gptoss", "Harmony", "possible"),
+    ],
+)
+def test_parsers_are_detected_and_no_message_is_lost(pattern, native_tools, reasoning):
+    paths = published(pattern)
+    assert paths
+    for path in paths:
+        chat = ChatFormat(ChatTemplate(path.read_text(), {}), None, TOKENS)
+        assert (chat.native_tools and chat.native_tools.name) == native_tools, path
+        assert rendered(chat, SYSTEM, USER, USER, **SETTINGS)[1].reasoning == reasoning, path
+        _, shape = rendered(chat, USER, template_arguments={"enable_thinking": False})
+        assert shape.reasoning != "begun", path
+        text, _ = rendered(chat, SYSTEM, *calling(content="SO", reasoning="HM"), **SETTINGS)
+        assert all(word in text for word in ("BE", "Says it", "é", "WAIT", "SAY")), path
+        if native_tools != "Llama 3":  # Its template has no place for text before a call.
+            assert text.index("SO") < text.index("é"), path
