@@ -77,8 +77,8 @@ def test_servers_get_each_prompt_once(target, prompts_file, mock):
     [
         ("--count 0", "at least 1"),
         ("--max-tokens 1", "at least 2"),
-        ("--fixed 2,x", "not 'x'"),
-        ("--fixed 5 --max-draft-tokens 4", "above --max-draft-tokens"),
+        ("--fixed 2,x", "invalid lengths value: '2,x'"),
+        ("--fixed 5 --max-draft-tokens 4", "from 1 to 4, not 5"),
         ("--fixed 2 --speculation fixed", "--speculation auto"),
         ("--plot gone/plot.svg", "cannot write gone/plot.svg"),
         ("--plot plot.png", "must end in .svg"),

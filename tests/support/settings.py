@@ -3,7 +3,6 @@
 import shlex
 
 from outrider.cli.parsing import parse
-from outrider.cli.settings.gathering import Surroundings
 
 ADAPTIVE_ENVIRONMENT = {
     "SPEC_METHOD": "dflash",
@@ -23,13 +22,14 @@ ADAPTIVE_ENVIRONMENT = {
 
 
 def settings_of(line, in_image=False, command="serve", **environment):
-    """Checked, as a start would check them."""
-    settings = parse([command, *shlex.split(line)], Surroundings(environment, in_image)).settings
+    """Parse the settings, and check them as a start would."""
+    settings = parse([command, *shlex.split(line)], environment, 8000 if in_image else None).settings
     settings.config(), settings.server()
     return settings
 
 
 def values_of(line, **options):
-    """Without the defaults that llama.cpp's flags bring."""
+    """Return the values given, without the defaults that llama.cpp's flags or the image bring."""
     chosen = settings_of(line, **options).chosen
-    return {name: each.value for name, each in chosen.items() if name != "sampling-fallbacks"}
+    chosen.pop("sampling-fallbacks", None)
+    return {name: each.value for name, each in chosen.items() if each.origin != "the image"}

@@ -1,4 +1,4 @@
-"""Logs as JSON lines, for collectors that take nothing else."""
+"""Writes logs as JSON lines, for collectors that take nothing else."""
 
 import io
 import json
@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 
 def log_as_json() -> None:
-    """What is printed to standard error from now on becomes records too."""
+    """Format log records as JSON, and turn all that is printed to standard error into records."""
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_JsonFormatter())
     logging.basicConfig(handlers=[handler], force=True)

@@ -16,9 +16,8 @@ from outrider.api.errors import ConfigError, OutriderError, printable
 from outrider.cli.logs import log_as_json
 from outrider.cli.options.parser import BAD_USAGE
 from outrider.cli.parsing import parse
-from outrider.cli.settings.effective import Settings
+from outrider.cli.settings.effective import EffectiveSettings
 from outrider.cli.settings.flag import SettingsError
-from outrider.cli.settings.gathering import Surroundings
 
 logger = logging.getLogger(__name__)
 
@@ -26,17 +25,20 @@ _NO_MEMORY = "not enough memory; try a smaller model, a lower --max-model-len or
 
 
 def main() -> None:
-    run(sys.argv[1:], Surroundings(os.environ))
+    run(sys.argv[1:], os.environ)
 
 
-def run(words: Sequence[str], around: Surroundings) -> None:
+def run(
+    words: Sequence[str], environment: Mapping[str, str], image_port: int | None = None
+) -> None:
+    """Run a command line. Only the container image gives `image_port`, its default port."""
     _open_missing_streams()
     try:
         try:
-            _dispatch(_arguments(words, around))
+            _dispatch(_arguments(words, environment, image_port))
         finally:
             _flush_output()
-    except BrokenPipeError:  # the reader, such as `head`, has had enough
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
         pass
     except OSError as error:
         _fail(_NO_MEMORY if error.errno == errno.ENOMEM else str(error))
@@ -48,9 +50,11 @@ def run(words: Sequence[str], around: Surroundings) -> None:
         _exit_for_signal(signal.SIGINT)
 
 
-def _arguments(words: Sequence[str], around: Surroundings) -> argparse.Namespace:
+def _arguments(
+    words: Sequence[str], environment: Mapping[str, str], image_port: int | None
+) -> argparse.Namespace:
     try:
-        return parse(words, around)
+        return parse(words, environment, image_port)
     except ConfigError as error:
         for line in error.lines if isinstance(error, SettingsError) else [str(error)]:
             print(f"error: {printable(line)}", file=sys.stderr)
@@ -62,21 +66,21 @@ def _dispatch(arguments: argparse.Namespace) -> None:
     logging.basicConfig(format="%(message)s")
     # NumPy's BLAS is never used, and its threads would only take memory.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    settings: Settings = getattr(arguments, "settings", Settings())
+    settings: EffectiveSettings = getattr(arguments, "settings", EffectiveSettings())
     if arguments.command == "serve" and settings.get("log-format") == "json":
         log_as_json()
     for notice in settings.notices():
         logger.warning("%s", printable(notice))
     if settings.get("dry-run"):
-        settings.config(), settings.server(), settings.replicas()  # to check them
+        settings.config(), settings.server(), settings.replicas()  # Building them checks them.
         print(_one_entry_a_line(settings.report()))
         return
-    os.environ.update(settings.exports())  # before the hub's library is imported, which reads them
+    os.environ.update(settings.exports())  # huggingface_hub reads these when it is imported.
     import_module(f"outrider.cli.commands.{arguments.command}").run(arguments)
 
 
 def _one_entry_a_line(report: Mapping[str, Mapping[str, object]]) -> str:
-    """JSON in which grep finds a setting together with its value and origin."""
+    """Write JSON in which grep finds a setting together with its value and origin."""
     sections = []
     for title, entries in report.items():
         lines = [f"    {json.dumps(name)}: {json.dumps(each)}" for name, each in entries.items()]
@@ -86,14 +90,14 @@ def _one_entry_a_line(report: Mapping[str, Mapping[str, object]]) -> str:
 
 
 def _open_missing_streams() -> None:
-    """One that was closed at the start is None, and `print` would then use standard output."""
+    """Replace streams that were closed at the start, or `print` would use standard output."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
-            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115 (for good)
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115 (it stays open)
 
 
 def _flush_output() -> None:
-    """Python would at its exit, and answer a failure with a report of its own."""
+    """Flush now, since Python prints a report of its own if a flush at exit fails."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
@@ -104,7 +108,7 @@ def _flush_output() -> None:
 
 
 def _exit_for_signal(number: int, _frame: object = None) -> NoReturn:
-    """By an exception, so that a compiler child and half-written cache files are cleaned up."""
+    """Exit by an exception, which cleans up a compiler child and half-written cache files."""
     sys.exit(128 + number)
 
 

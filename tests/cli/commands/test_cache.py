@@ -33,7 +33,7 @@ def test_prune_takes_what_is_dead_or_old_and_nothing_foreign(
     assert [str(model) in left for model in (target, draft, own_copy)] == [True, False, False]
 
     assert "error: nothing is cached for" in cli("cache", "prune", draft)
-    assert "must be a number of days" in cli("cache", "prune", "--unused-for", "nan")
+    assert "--unused-for must be a number" in cli("cache", "prune", "--unused-for", "nan")
     assert str(target) in cli("cache", "prune", f"{target}/")
     assert "0 kB is left" in cli("cache", "prune", "--all")
     assert set(own_cache.glob("*/*")) == {*foreign, busy}

@@ -9,7 +9,6 @@ import pytest
 from outrider.cli.options.help import CACHE_ACTIONS, COMMANDS, OVERVIEW
 from outrider.cli.parsing import parse
 from outrider.cli.settings import own
-from outrider.cli.settings.gathering import Surroundings
 
 PAGES = {
     "": OVERVIEW,
@@ -24,7 +23,7 @@ def exits(capsys):
 
     def run(line):
         with pytest.raises(SystemExit) as ending:
-            parse(shlex.split(line), Surroundings({}))
+            parse(shlex.split(line), {})
         return ending.value.code, "".join(capsys.readouterr())
 
     return run
@@ -33,18 +32,18 @@ def exits(capsys):
 @pytest.mark.parametrize("command", PAGES)
 def test_every_command_ends_its_help_with_examples_that_it_accepts(exits, command):
     status, text = exits(f"{command} --help")
-    examples = re.findall(r"outrider ([^>\n]*)", text.partition("\nexamples:\n")[2])
+    examples = re.findall(r"outrider ([^>#\n]*)", text.partition("\nexamples:\n")[2])
     assert (status, len(examples)) == (0, len(PAGES[command].examples))
     for example in (each for each in examples if "--help" not in each):
         assert example.startswith(command)
-        arguments = parse(shlex.split(example), Surroundings({}))
+        arguments = parse(shlex.split(example), {})
         if arguments.command != "cache":
             arguments.settings.config(), arguments.settings.server()
 
 
 def test_no_words_at_all_list_the_commands(exits):
     status, text = exits("")
-    assert (status, re.findall(r"^  ([a-z]+)  ", text, re.MULTILINE)) == (0, list(COMMANDS))
+    assert (status, re.findall(r"^    ([a-z]+)  ", text, re.MULTILINE)) == (0, list(COMMANDS))
 
 
 def test_every_setting_is_shown_once_and_as_the_switch_that_changes_it(exits):

@@ -7,7 +7,6 @@ from collections import Counter
 import pytest
 
 from outrider import ConfigError
-from outrider.cli.container import image_surroundings
 from outrider.cli.parsing import parse
 from outrider.cli.settings import own
 from outrider.cli.settings.kinds import SWITCH
@@ -109,13 +108,13 @@ def test_a_higher_sources_draft_or_method_sets_a_lower_ones_aside():
     ("line", "port"), [("-m m", 8080), ("-hf o/r", 8080), ("--model m", 8000), ("-m m --port 1", 1)]
 )
 def test_the_image_listens_where_the_server_that_it_replaces_would(line, port):
-    server = parse(["serve", *line.split()], image_surroundings({}, 8000)).settings.server()
+    server = parse(["serve", *line.split()], {}, image_port=8000).settings.server()
     assert (server.host, server.port) == ("0.0.0.0", port)
 
 
 def test_the_images_defaults_yield_to_every_source():
-    around = image_surroundings({"LLAMA_ARG_PORT": "1", "OUTRIDER_HOST": "::"}, 8000)
-    server = parse(["serve", "-m", "m"], around).settings.server()
+    environment = {"LLAMA_ARG_PORT": "1", "OUTRIDER_HOST": "::"}
+    server = parse(["serve", "-m", "m"], environment, image_port=8000).settings.server()
     assert (server.host, server.port) == ("::", 1)
 
 

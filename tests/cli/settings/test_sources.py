@@ -7,7 +7,6 @@ import pytest
 
 from outrider import ConfigError
 from outrider.cli.main import run
-from outrider.cli.settings.gathering import Surroundings
 from tests.support.settings import settings_of, values_of
 
 CLEAN = """\
@@ -132,7 +131,7 @@ def test_all_problems_are_reported_at_once(file, capsys):
     line = f"serve m --tokenizer m -tp 2 --bogus hunter2 --top-k x --mirostat 2 --config {file} -md"
     environment = {"OUTRIDER_PORT": "x", "EXTRA_ARGS": "--rpc a --wrong"}
     with pytest.raises(SystemExit) as failure:
-        run(line.split(), Surroundings(environment, in_image=True))
+        run(line.split(), environment, image_port=8000)
     lines = capsys.readouterr().err.splitlines()
     named = "'prot' threads lora $OUTRIDER_PORT --rpc --wrong -tp --top-k --mirostat -md --bogus"
     assert (failure.value.code, len(lines)) == (2, len(named.split()))

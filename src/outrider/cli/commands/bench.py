@@ -1,4 +1,4 @@
-"""`outrider bench`: lines up the contenders, runs them, and prints the report."""
+"""`outrider bench`: checks its flags, runs every contender, and prints the report."""
 
 import argparse
 import contextlib
@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from outrider.api.config import Config
-from outrider.api.errors import ConfigError
+from outrider.api.errors import ConfigError, check_count
 from outrider.api.params import SamplingParams
 from outrider.bench.cases import batches_by_workload
 from outrider.bench.endpoint import Endpoint
@@ -23,29 +23,31 @@ from outrider.bench.text import report_text
 from outrider.bench.verdict import verdict_on
 from outrider.bench.workloads import built_in_workloads, read_workloads
 from outrider.cli.options.bench import DEFAULT_COUNT, OtherServer
-from outrider.cli.options.sampling import params_from
+from outrider.cli.options.sampling import params_from, with_fallbacks
 from outrider.loading.drafters import max_draft_tokens
 from outrider.loading.loader import load
 from outrider.service.service import Service
+from outrider.system.arrays import round_up
 
 
 def run(arguments: argparse.Namespace) -> None:
-    # No prompt is met twice, so a prefix cache would only take memory.
+    # No prompt is sent twice, so a prefix cache would only take memory.
     config = dataclasses.replace(arguments.settings.config(), prefix_cache=False)
-    params = dataclasses.replace(params_from(arguments), seed=arguments.seed or 0)
-    if params.max_tokens == 1:
-        raise ConfigError("--max-tokens must be at least 2, or there is no decoding to time")
+    params = with_fallbacks(params_from(arguments), arguments, {})
+    params = dataclasses.replace(params, seed=arguments.seed or 0)
+    check_count("--max-tokens", params.max_tokens, 2)  # Decoding is timed from the first token.
+    check_count("--concurrency", size := arguments.concurrency, 1)
+    count, paths = arguments.count, arguments.prompts
+    check_count("--count", count := round_up(DEFAULT_COUNT, size) if count is None else count, 1)
     if arguments.plot:
         _require_writable_svg(arguments.plot)
-    size, paths = arguments.concurrency, arguments.prompts
-    count = arguments.count or DEFAULT_COUNT + -DEFAULT_COUNT % size
     workloads = read_workloads(paths, count) if paths else built_in_workloads(count)
 
     with contextlib.ExitStack() as stack:
         fixed_lengths = arguments.fixed
         if fixed_lengths:
             length_file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "length")
-            config = _steered_by(length_file, config, max(fixed_lengths))
+            config = _steered_by(length_file, config, fixed_lengths)
         servers = _working_servers(arguments, params)
         service = stack.enter_context(contextlib.closing(Service(load(config))))
         print("\n".join(service.summary()), file=sys.stderr, flush=True)
@@ -92,18 +94,21 @@ def _working_servers(
     return contenders
 
 
-def _steered_by(length_file: Path, config: Config, longest: int) -> Config:
+def _steered_by(length_file: Path, config: Config, lengths: list[int]) -> Config:
+    """Give the planner a length file, through which each fixed length is forced in its turn."""
     if config.speculation != "auto" or config.controls.length_file:
         raise ConfigError("--fixed needs --speculation auto, and no --length-file")
-    if longest > (most := max_draft_tokens(config)):
-        raise ConfigError(f"--fixed {longest} is above --max-draft-tokens, which is {most}")
+    for length in lengths:
+        check_count(
+            "--fixed, which --max-draft-tokens limits,", length, 1, max_draft_tokens(config)
+        )
     length_file.write_text("auto\n")
     controls = dataclasses.replace(config.controls, length_file=length_file)
     return dataclasses.replace(config, controls=controls)
 
 
 def _require_writable_svg(path: Path) -> None:
-    """Leaves the path as it was, in case the run fails."""
+    """Check the path before the slow run, and leave it as it was."""
     if path.suffix.lower() != ".svg":
         raise ConfigError(f"--plot writes SVG, so {path} must end in .svg")
     try:

@@ -1,4 +1,4 @@
-"""`outrider inspect`: what a model is, and whether it can run here, from its headers alone."""
+"""`outrider inspect`: says what a model is and whether it can run here, from its headers."""
 
 import math
 from argparse import Namespace

@@ -1,4 +1,4 @@
-"""`outrider serve`: the server's life, from the first probe to the last reply."""
+"""`outrider serve`: listens for health checks, loads the model, and serves until it is stopped."""
 
 import argparse
 import contextlib
@@ -6,7 +6,7 @@ import gc
 import sys
 
 from outrider.api.config import Config
-from outrider.cli.settings.effective import Settings
+from outrider.cli.settings.effective import EffectiveSettings
 from outrider.cluster.launch import serve_replicas
 from outrider.loading.loader import load
 from outrider.server.banner import banner
@@ -16,7 +16,7 @@ from outrider.service.service import Service
 
 
 def run(arguments: argparse.Namespace) -> None:
-    given: Settings = arguments.settings
+    given: EffectiveSettings = arguments.settings
     if replicas := given.replicas():
         serve_replicas(given.config(), given.server(), replicas, given.get("ray-address"))
     else:

@@ -34,16 +34,11 @@ def add_bench_options(parser: argparse.ArgumentParser) -> None:
         help='JSON lines with "messages" or "prompt"; may be repeated (default: 20 built in)',
     )
     each = f"prompts from each workload (default: {DEFAULT_COUNT})"
-    add("--count", type=_positive, metavar="N", help=each)
+    add("--count", type=int, metavar="N", help=each)
     add("--raw", action="store_true", help='continue each "prompt" without the chat template')
-    add("--concurrency", type=_positive, default=1, metavar="N", help="run N requests at once")
-    add(
-        "--fixed",
-        type=_lengths,
-        default=[],
-        metavar="N,N",
-        help="also run these fixed draft lengths, and compare --speculation auto with the best",
-    )
+    add("--concurrency", type=int, default=1, metavar="N", help="run N requests at once")
+    fixed = "also run these fixed draft lengths, and compare --speculation auto with the best"
+    add("--fixed", type=lengths, default=[], metavar="N,N", help=fixed)
     add = parser.add_argument_group("other servers").add_argument
     add(
         "--against",
@@ -72,11 +67,6 @@ def add_bench_options(parser: argparse.ArgumentParser) -> None:
     add_sampling_options(parser, max_tokens=128)
 
 
-def _positive(text: str) -> int:
-    if not (text.strip().isdecimal() and int(text)):
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
-    return int(text)
-
-
-def _lengths(text: str) -> list[int]:
-    return sorted({_positive(entry) for entry in text.split(",")})
+def lengths(text: str) -> list[int]:
+    """Read numbers between commas. argparse shows this function's name if that fails."""
+    return sorted({int(entry) for entry in text.split(",")})

@@ -1,13 +1,13 @@
 """The argparse parser of all commands."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any, NoReturn
 
 from outrider.api.errors import did_you_mean, printable
 from outrider.cli.options.bench import add_bench_options
-from outrider.cli.options.help import CACHE_ACTIONS, COMMANDS, OVERVIEW
+from outrider.cli.options.help import CACHE_ACTIONS, COMMANDS, OVERVIEW, CommandHelp
 from outrider.cli.options.sampling import add_sampling_options
 from outrider.cli.settings import own
 
@@ -16,12 +16,26 @@ FULL_HELP = "--help=all"  # As in vLLM.
 _UNUSED_DAYS = 30
 
 
-class _Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)
+class _CommandParser(argparse.ArgumentParser):
+    def __init__(self, prog: str, page: CommandHelp, **options: Any) -> None:
+        super().__init__(
+            prog,
+            usage=f"{prog} {page.operands}",
+            description=f"{page.summary}\n\n{page.remarks}".strip(),
+            epilog="\n  ".join(["examples:", *page.examples]),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+            **options,
+        )
+
+    def add_commands(self, dest: str, pages: Mapping[str, CommandHelp]) -> dict[str, Any]:
+        add = self.add_subparsers(
+            title=f"{dest}s", prog=self.prog, dest=dest, required=True, metavar=dest.upper()
+        ).add_parser
+        return {name: add(name, help=page.summary, page=page) for name, page in pages.items()}
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """Each command refuses what it does not know, since only it can suggest what was meant."""
+        """Refuse unknown words here, since only this command can suggest what was meant."""
         arguments, unknown = super().parse_known_args(args, namespace)
         if unknown:
             flags = [flag for action in self._actions for flag in action.option_strings]
@@ -35,18 +49,12 @@ class _Parser(argparse.ArgumentParser):
 
 def build_parser(full_help: bool = False) -> argparse.ArgumentParser:
     """Build the parser. Its help shows the planner's flags only with `full_help`."""
-    parser = _Parser(**OVERVIEW.for_argparse("outrider"))
+    parser = _CommandParser("outrider", OVERVIEW)
     parser.add_argument("--version", action="version", version=f"outrider {version('outrider')}")
-    # The overview lists the commands itself, in groups.
-    add = parser.add_subparsers(
-        dest="command", required=True, metavar="COMMAND", help=argparse.SUPPRESS
-    ).add_parser
-    commands = {
-        name: add(name, **each.for_argparse(f"outrider {name}")) for name, each in COMMANDS.items()
-    }
-    _add_cache_actions(commands.pop("cache"))
+    commands = parser.add_commands("command", COMMANDS)
+    _add_prune_options(commands.pop("cache").add_commands("action", CACHE_ACTIONS)["prune"])
     for name, command in commands.items():
-        count = None if name == "generate" else "?"  # before a PROMPT it cannot be left out
+        count = None if name == "generate" else "?"  # Before a PROMPT it cannot be left out.
         what = "a Hugging Face model id, a folder or a GGUF file"
         command.add_argument("model", nargs=count, metavar="MODEL", help=what)
         more = "also show the flags that override the speculation planner"
@@ -75,13 +83,8 @@ def _add_chat_options(parser: argparse.ArgumentParser) -> None:
     add_sampling_options(parser, max_tokens=None, model_first=True)
 
 
-def _add_cache_actions(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_subparsers(dest="action", required=True, metavar="ACTION").add_parser
-    actions = {
-        name: add(name, help=each.summary, **each.for_argparse(f"{parser.prog} {name}"))
-        for name, each in CACHE_ACTIONS.items()
-    }
-    which = actions["prune"].add_mutually_exclusive_group().add_argument
+def _add_prune_options(parser: argparse.ArgumentParser) -> None:
+    which = parser.add_mutually_exclusive_group().add_argument
     which("model", nargs="?", metavar="MODEL", help="delete only this model's repacked weights")
     days = "delete what has been unused this long (default: %(default)s)"
     which("--unused-for", type=float, default=_UNUSED_DAYS, metavar="DAYS", help=days)

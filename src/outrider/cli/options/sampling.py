@@ -15,49 +15,33 @@ logger = logging.getLogger(__name__)
 def add_sampling_options(
     parser: argparse.ArgumentParser, max_tokens: int | None, model_first: bool = False
 ) -> None:
-    """With `model_first`, the model's generation config goes before the command's defaults."""
+    """Add the flags. With `model_first`, the model's generation config beats their defaults."""
     add = parser.add_argument_group("sampling").add_argument
     own = {"max_tokens": max_tokens, "temperature": 0.0}
-    parser.set_defaults(**({"fallbacks": own} if model_first else own))
+    parser.set_defaults(fallbacks=own, **({} if model_first else own))
     default = "default: the model's, or else" if model_first else "default:"
     limit = f"the most tokens to generate ({default} {max_tokens or 'the rest of the context'})"
     add("--max-tokens", type=int, metavar="N", help=limit)
     add("--temperature", type=float, metavar="T", help=f"{default} 0, which is greedy")
     for name in ("top-k", "top-p", "min-p", "repetition-penalty"):
-        alike = SETTINGS[name]  # the server's default for its requests
-        add(
-            f"--{name}",
-            type=int if alike.kind is WHOLE else float,
-            metavar=alike.metavar,
-            help=alike.help,
-        )
+        same = SETTINGS[name]  # `serve` has the same flag.
+        number = int if same.kind is WHOLE else float
+        add(f"--{name}", type=number, metavar=same.metavar, help=same.help)
     add("--seed", type=int, metavar="N", help="the random seed, for repeatable sampling")
     add("--stop", action="append", metavar="TEXT", help="stop before this text; may be repeated")
 
 
 def params_from(arguments: argparse.Namespace) -> SamplingParams:
     given = {each.name: getattr(arguments, each.name, None) for each in fields(SamplingParams)}
-    params = SamplingParams(**{name: value for name, value in given.items() if value is not None})
-    _warn_if_greedy(params)
-    return params
+    return SamplingParams(**{name: value for name, value in given.items() if value is not None})
 
 
 def with_fallbacks(
     params: SamplingParams, arguments: argparse.Namespace, defaults: Settings
 ) -> SamplingParams:
     """Add the command's own defaults, where neither a flag nor the model's `defaults` say."""
-    given = given_fields(params)
-    fallbacks = {
-        name: value
-        for name, value in arguments.fallbacks.items()
-        if name not in given and name not in defaults
-    }
-    params = replace(params, **fallbacks)
-    if "temperature" not in given:
-        _warn_if_greedy(replace(params, temperature=defaults.get("temperature", 0)))
-    return params
-
-
-def _warn_if_greedy(params: SamplingParams) -> None:
-    if not params.temperature and (params.top_k > 0 or params.top_p < 1 or params.min_p):
+    known = {**defaults, **given_fields(params)}
+    fallbacks = {name: value for name, value in arguments.fallbacks.items() if name not in known}
+    if not known.get("temperature") and (params.top_k > 0 or params.top_p < 1 or params.min_p):
         logger.warning("--top-k, --top-p and --min-p have no effect at --temperature 0")
+    return replace(params, **fallbacks)

@@ -1,21 +1,11 @@
 """The flags and variables of llama.cpp's server, apart from those for sampling."""
 
-from collections.abc import Callable
-
 from outrider.cli.peers import rules
 from outrider.cli.peers.llama_cpp_sampling import DEFAULTS
-from outrider.cli.peers.rules import honoured, refused, same_as, without_effect
+from outrider.cli.peers.rules import honoured, refused, same_as, sets, without_effect
 from outrider.cli.settings.flag import Flag, More, NoEffect, OfTheDraft, Others, Outcome, Refusal
 from outrider.cli.settings.key_file import read_key_file
-from outrider.cli.settings.kinds import (
-    ANYTHING,
-    COUNT_OR_DEFAULT,
-    NAMES,
-    SWITCH,
-    TEXT,
-    TEXTS,
-    ValueKind,
-)
+from outrider.cli.settings.kinds import ANYTHING, COUNT_OR_DEFAULT, NAMES, SWITCH, TEXT, TEXTS
 
 _MODEL, _HUB_MODEL = "-m $LLAMA_ARG_MODEL", "--hf-repo -hf -hfr $LLAMA_ARG_HF_REPO"
 MODEL_SPELLINGS = f"{_MODEL} {_HUB_MODEL}".split()
@@ -65,14 +55,10 @@ def _key_files(names: list[str], _: Others) -> Outcome:
     return {"api-key": More([key for name in names for key in read_key_file(name)])}
 
 
-def _sets(spellings: str, kind: ValueKind, meaning: str, outcome: Callable[..., Outcome]) -> Flag:
-    return honoured(spellings, kind, meaning, lambda value, _: outcome(value))
-
-
 FLAGS: list[Flag] = [
     honoured(_MODEL, TEXT, "`--model`, unless `-hf` is given", _local_model),
     honoured(_HUB_MODEL, TEXT, "`--model`", _hub_model),
-    _sets(f"{_HUB_FILE} -hff $LLAMA_ARG_HF_FILE", TEXT, "The file of `-hf`", lambda _: {}),
+    honoured(f"{_HUB_FILE} -hff $LLAMA_ARG_HF_FILE", TEXT, "The file of `-hf`", lambda _, __: {}),
     same_as(
         "draft", f"{_DRAFT} -md --model-draft $LLAMA_ARG_SPEC_DRAFT_MODEL $LLAMA_ARG_MODEL_DRAFT"
     ),
@@ -91,19 +77,15 @@ FLAGS: list[Flag] = [
         "`none` without a draft is `--speculation off`",
         _spec_types,
     ),
-    _sets(
+    sets(
+        "kv-cache-tokens",
         "--ctx-size -c $LLAMA_ARG_CTX_SIZE",
         COUNT_OR_DEFAULT,
-        "`--kv-cache-tokens`: one KV cache that all requests share, and any one may fill",
-        lambda tokens: {"kv-cache-tokens": tokens or None},
+        lambda tokens: tokens or None,
+        ": one KV cache that all requests share, and any one may fill",
     ),
     same_as("max-model-len", "--kv-unified-per-slot $LLAMA_ARG_KV_UNIFIED_PER_SLOT"),
-    _sets(
-        "-t $LLAMA_ARG_THREADS",
-        COUNT_OR_DEFAULT,
-        "`--threads`",
-        lambda count: {"threads": count or None},
-    ),
+    sets("threads", "-t $LLAMA_ARG_THREADS", COUNT_OR_DEFAULT, lambda count: count or None),
     honoured(
         "--n-gpu-layers --gpu-layers -ngl $LLAMA_ARG_N_GPU_LAYERS",
         ANYTHING,
@@ -140,18 +122,8 @@ FLAGS: list[Flag] = [
         ". A built-in name, such as `chatml`, is refused",
     ),
     same_as("prefix-cache", "--cache-prompt $LLAMA_ARG_CACHE_PROMPT"),
-    _sets(
-        "--offline $LLAMA_OFFLINE $LLAMA_ARG_OFFLINE",
-        SWITCH,
-        "Sets `HF_HUB_OFFLINE`",
-        lambda on: {"$HF_HUB_OFFLINE": "1" if on else None},
-    ),
-    _sets(
-        "--log-jsonl $LLAMA_ARG_LOG_JSONL",
-        SWITCH,
-        "`--log-format json`",
-        lambda on: {"log-format": "json" if on else None},
-    ),
+    sets("$HF_HUB_OFFLINE", "--offline $LLAMA_OFFLINE $LLAMA_ARG_OFFLINE", SWITCH, {True: "1"}.get),
+    sets("log-format", "--log-jsonl $LLAMA_ARG_LOG_JSONL", SWITCH, {True: "json"}.get, ": `json`"),
     *without_effect(
         rules.PLANNED,
         (

@@ -1,17 +1,13 @@
 """llama.cpp's sampling flags, which bring its defaults with them."""
 
 from outrider.api.errors import RequestError
-from outrider.api.sampling_settings import (
-    LLAMA_CPP_DEFAULTS,
-    LLAMA_CPP_RANDOM_SEEDS,
-    resolve,
-)
+from outrider.api.sampling_settings import LLAMA_CPP_DEFAULTS, LLAMA_CPP_RANDOM_SEEDS, resolve
 from outrider.cli.peers.rules import honoured, refused, without_effect
 from outrider.cli.settings import own
 from outrider.cli.settings.flag import Flag, Others, Outcome, Refusal
 from outrider.cli.settings.kinds import NAMES, WHOLE
 
-# A flag does what it does in llama.cpp only beside these: `--temp 2` without cut-offs is noise.
+# A flag behaves as in llama.cpp only with its other defaults: `--temp 2` without top-k is noise.
 DEFAULTS = {"sampling-fallbacks": LLAMA_CPP_DEFAULTS}
 
 
@@ -41,7 +37,7 @@ def _seed_of_each_request(seed: int, _: Others) -> Outcome:
 
 
 def _either_peers_seed(seed: int, others: Others) -> Outcome:
-    """Under vLLM's flag one prompt still gets many replies, which evaluations rely on."""
+    """Guess whose --seed this is. Under vLLM's, one prompt still gets many different replies."""
     signs = {"-m", "--hf-repo", *(flag.spellings[0] for flag in FLAGS)} - {"--seed"}
     if signs & others.keys() or str(others.get("--model")).lower().endswith(".gguf"):
         return _seed_of_each_request(seed, others)

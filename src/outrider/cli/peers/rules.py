@@ -4,7 +4,7 @@ One string holds all the spellings of one flag. For `without_effect` and `refuse
 in ` X` if the flag takes a value, as in a usage line.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from outrider.api.config import MAX_RUNNING_REQUESTS
@@ -16,8 +16,8 @@ from outrider.cli.settings.flag import (
     Others,
     Outcome,
     Refusal,
+    Support,
     Translation,
-    Verdict,
 )
 from outrider.cli.settings.kinds import ANYTHING, SWITCH, WHOLE, ValueKind, json_object, one_of
 
@@ -33,6 +33,8 @@ GENERATION_ONLY = "only text generation is supported, not embeddings or rerankin
 ONE_MACHINE = "a model cannot be split across devices; --replicas runs a copy on each"
 LOSSY = "it would change the output, which is always that of plain decoding"
 USE_A_PROXY = "use a reverse proxy for that"
+# No message and no dry run shows the values of these.
+_SECRETS = ("api-key", "$HF_TOKEN")
 
 
 def honoured(
@@ -47,9 +49,18 @@ def same_as(name: str, spellings: str, remark: str = "") -> Flag:
     return honoured(spellings, ours.kind, f"`--{name}`{remark}", ours.translate, ours.secret)
 
 
+def sets(
+    name: str, spellings: str, kind: ValueKind, convert: Callable[[Any], Any], remark: str = ""
+) -> Flag:
+    """Make a flag that sets `name`, a setting or a `$VARIABLE`, to its converted value."""
+    meaning = f"Sets `{name[1:]}`" if name[0] == "$" else f"`--{name}`{remark}"
+    secret = name in _SECRETS
+    return honoured(spellings, kind, meaning, lambda value, _: {name: convert(value)}, secret)
+
+
 def by_value(name: str, spellings: str, values: Mapping[str, str]) -> Flag:
-    meaning = f"`--{name}`: {', '.join(f'{theirs} is `{ours}`' for theirs, ours in values.items())}"
-    return honoured(spellings, one_of(*values), meaning, lambda word, _: {name: values[word]})
+    remark = ", ".join(f"{theirs} is `{ours}`" for theirs, ours in values.items())
+    return sets(name, spellings, one_of(*values), values.get, f": {remark}")
 
 
 def section(spellings: str, prefix: str, example: str) -> Flag:
@@ -63,20 +74,15 @@ def section(spellings: str, prefix: str, example: str) -> Flag:
 
 
 def draft_length(spellings: str) -> Flag:
-    def translate(count: int, _: Others) -> Outcome:
-        return {"max-draft-tokens": min(count, MAX_DRAFT_TOKENS)}
-
-    meaning = f"`--max-draft-tokens`, up to {MAX_DRAFT_TOKENS}. Fewer are drafted if that is faster"
-    return honoured(spellings, WHOLE, meaning, translate)
+    remark = f", up to {MAX_DRAFT_TOKENS}. Fewer are drafted if that is faster"
+    return sets("max-draft-tokens", spellings, WHOLE, lambda n: min(n, MAX_DRAFT_TOKENS), remark)
 
 
 def batch_size(spellings: str) -> Flag:
-    def translate(count: int, _: Others) -> Outcome:
-        return {"max-running-requests": None if count == -1 else min(count, MAX_RUNNING_REQUESTS)}
+    def capped(count: int) -> int | None:
+        return None if count == -1 else min(count, MAX_RUNNING_REQUESTS)
 
-    return honoured(
-        spellings, WHOLE, f"`--max-running-requests`, up to {MAX_RUNNING_REQUESTS}", translate
-    )
+    return sets("max-running-requests", spellings, WHOLE, capped, f", up to {MAX_RUNNING_REQUESTS}")
 
 
 def without_effect(reason: str, *usages: str) -> list[Flag]:
@@ -96,7 +102,7 @@ def refused(reason: str, *usages: str, unless: Sequence[str] = ()) -> list[Flag]
     return [_flag(each, "refused", meaning, translate) for each in usages]
 
 
-def _flag(usage: str, verdict: Verdict, meaning: str, translate: Translation) -> Flag:
+def _flag(usage: str, verdict: Support, meaning: str, translate: Translation) -> Flag:
     names = tuple(usage.removesuffix(" X").split())
     kind = ANYTHING if usage.endswith(" X") else SWITCH
     return Flag(spellings=names, kind=kind, meaning=meaning, translate=translate, verdict=verdict)

@@ -1,7 +1,7 @@
 """vLLM's flags, apart from those for speculation."""
 
 from outrider.cli.peers import rules
-from outrider.cli.peers.rules import honoured, refused, same_as, without_effect
+from outrider.cli.peers.rules import honoured, refused, same_as, sets, without_effect
 from outrider.cli.settings.flag import Fallback, Flag, NoEffect, Others, Outcome, Refusal
 from outrider.cli.settings.kinds import COUNT_OR_DEFAULT, SWITCH, TEXT, WHOLE
 
@@ -22,27 +22,21 @@ def _scheduling_policy(policy: str, _: Others) -> Outcome:
 
 
 FLAGS: list[Flag] = [
-    honoured("$VLLM_API_KEY", TEXT, "One `--api-key`", lambda key, _: {"api-key": [key]}, True),
+    sets("api-key", "$VLLM_API_KEY", TEXT, lambda key: [key], ", with one key"),
     same_as("quantization", "-q"),
     same_as("prefix-cache", "--enable-prefix-caching"),
     same_as("log-requests", "--enable-log-requests"),
-    honoured(
-        "--disable-log-requests",
-        SWITCH,
-        "`--no-log-requests`",
-        lambda off, _: {"log-requests": not off},
-    ),
+    sets("log-requests", "--disable-log-requests", SWITCH, lambda off: not off, ", negated"),
     rules.batch_size("--max-num-seqs"),
-    honoured(
+    sets(
+        "replicas",
         "--data-parallel-size -dp",
         WHOLE,
-        "`--replicas`, if above 1",
-        lambda count, _: {"replicas": count if count != 1 else None},
+        lambda n: None if n == 1 else n,
+        ", if above 1",
     ),
-    honoured("--download-dir", TEXT, "Sets `HF_HUB_CACHE`", lambda at, _: {"$HF_HUB_CACHE": at}),
-    honoured(
-        "--hf-token -hft", TEXT, "Sets `HF_TOKEN`", lambda key, _: {"$HF_TOKEN": key}, secret=True
-    ),
+    sets("$HF_HUB_CACHE", "--download-dir", TEXT, str),
+    sets("$HF_TOKEN", "--hf-token -hft", TEXT, str),
     rules.section("--override-generation-config", _OVERRIDE, '{"temperature": 0.7}'),
     *(same_as(name, _OVERRIDE + name.replace("-", "_")) for name in _SAMPLING_KEYS),
     *(same_as(f"{n}-penalty", f"{_OVERRIDE}{n}_penalty") for n in ("presence", "frequency")),

@@ -1,1 +1,1 @@
-"""From flags, variables and a file to one checked set of settings."""
+"""Defines our settings, and reads them from flags, variables and a config file."""

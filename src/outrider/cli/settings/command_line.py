@@ -7,7 +7,7 @@ import re
 from collections import deque
 from collections.abc import Sequence
 
-from outrider.cli.settings.flag import Catalogue, Given, Spelled, problem
+from outrider.cli.settings.flag import FlagTable, Given, Spelled, problem
 from outrider.cli.settings.kinds import TRUTHS, Raw
 from outrider.cli.settings.own import FLAGS
 
@@ -17,16 +17,16 @@ _QUOTED = re.compile(r"""(-[\w.-]+=)?(['"])(.*)\2""", re.DOTALL)
 
 
 def scan(
-    words: Sequence[str], catalogue: Catalogue, awaits_model: bool = False
+    words: Sequence[str], table: FlagTable, awaits_model: bool = False
 ) -> tuple[list[Given], list[str]]:
-    """The flags that the catalogue knows, in order, and the other words.
+    """Return the flags that the table knows, in order, and the other words.
 
     While it `awaits_model`, a flag that could take several words takes only one.
     """
     waiting, givens, others = deque(words), list[Given](), list[str]()
     while waiting and waiting[0] != "--":
         name, equals, attached = (word := waiting.popleft()).partition("=")
-        if not (is_flag(word) and (spelled := catalogue.find(name))):
+        if not (is_flag(word) and (spelled := table.find(name))):
             others.append(word)
             continue
         if not (equals or spelled.flag.kind.words == "none" or _has_value(waiting)):
@@ -34,7 +34,7 @@ def scan(
             continue
         raw = attached if equals else _take(waiting, spelled, bool(others) or not awaits_model)
         if name == "--draft" and str(raw).isdecimal():  # llama.cpp's old spelling of a length
-            spelled = catalogue.find("--draft-max") or spelled
+            spelled = table.find("--draft-max") or spelled
         givens.append(spelled.given(raw, name))
     return givens, [*others, *waiting]
 
@@ -44,7 +44,7 @@ def is_flag(word: str) -> bool:
 
 
 def split_words(text: str) -> list[str]:
-    """Quotes around a word go, and those inside it stay, so JSON survives with or without any."""
+    """Split at spaces. Only quotes around a whole word are removed, so those in JSON survive."""
     words = _WORD.findall(text)
     return [m.expand(r"\1\3") if (m := _QUOTED.fullmatch(word)) else word for word in words]
 

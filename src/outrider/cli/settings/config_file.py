@@ -8,48 +8,52 @@ from typing import Any
 import yaml
 
 from outrider.api.errors import ConfigError
-from outrider.cli.settings.flag import Catalogue, Flag, Given, problem
+from outrider.cli.settings.flag import Flag, FlagTable, Given, problem
 from outrider.cli.settings.kinds import Raw, as_raw, parse_json, shown, with_repeats
 from outrider.cli.settings.own import FLAGS
 from outrider.system.files import read_text
 
 _MAX_BYTES = 256 << 10
-_MAX_DEPTH = 8
 _MOST_KEYS = 50
-# Tabs and no-break spaces that an editor or a web page has put where YAML needs spaces.
+# Editors and web pages put tabs and no-break spaces where YAML needs plain spaces.
 _FALSE_SPACE = re.compile(r"^[ \t\xa0]+|:[\t\xa0]+", re.MULTILINE)
 _UNSET = ("", "~", "null", "Null", "NULL")
 
 
-class _Loader(yaml.BaseLoader):
+class _TextLoader(yaml.BaseLoader):
     """Leaves every value as text, where other loaders would make `off` a False."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         return with_repeats((str(key), value) for key, value in self.construct_pairs(node, deep))
 
+    def compose_node(self, parent: Any, index: Any) -> yaml.Node:
+        if self.check_event(yaml.AliasEvent):  # Aliases can make a small file expand without end.
+            raise ConfigError("has a YAML alias; quote any value that begins with *")
+        return super().compose_node(parent, index)
 
-def read_config_file(name: str, catalogue: Catalogue) -> list[Given]:
+
+def read_config_file(name: str, table: FlagTable) -> list[Given]:
     content = _parsed(read_text(name, ConfigError, _MAX_BYTES), name)
     if not isinstance(content, dict):
         raise ConfigError(f"{name} must hold lines like `port: 8000`, or a JSON object")
-    givens = read_keys(content, "--", name, catalogue)
+    givens = read_keys(content, "--", name, table)
     if any(given.flag is FLAGS["config"] for given in givens):
         raise ConfigError(f"{name} cannot name another config file")
     return givens
 
 
 def read_keys(
-    content: Mapping[str, Any], prefix: str, origin: str, catalogue: Catalogue
+    content: Mapping[str, Any], prefix: str, origin: str, table: FlagTable
 ) -> list[Given]:
-    """Each key is a flag, once it has `prefix` before it. A repeated one must add up or agree."""
+    """Read each key as the flag `prefix` + key. A repeated key must add up or agree."""
     givens, firsts = list[Given](), dict[Flag, Given]()
     for key, value in content.items():
         spelling = prefix + key.strip().lstrip("-").lower()
         raw: Raw = as_raw(value)
         entries = (raw or [""]) if isinstance(raw, list) else [raw]
-        if not (spelled := catalogue.find(spelling)):
+        if not (spelled := table.find(spelling)):
             # A key that lacks the space after its colon has its value in it.
-            name, hint = shown(key.partition(":")[0]), catalogue.hint(spelling, prefix)
+            name, hint = shown(key.partition(":")[0]), table.hint(spelling, prefix)
             givens.append(problem(f"{origin}: unknown key {name!r}{hint}"))
             if len(givens) > _MOST_KEYS:  # Each hint takes milliseconds.
                 break
@@ -65,11 +69,14 @@ def read_keys(
 
 def _parsed(text: str, name: str) -> Any:
     with contextlib.suppress(ValueError, RecursionError):
-        return parse_json(text)  # YAML would refuse its tabs
+        return parse_json(text)  # YAML is not quite a superset of JSON.
     text = _FALSE_SPACE.sub(lambda found: found[0].expandtabs(2).replace("\xa0", " "), text)
     try:
-        _require_plain(text, name)
-        documents = [each for each in yaml.load_all(text, _Loader) if each]
+        documents = [each for each in yaml.load_all(text, _TextLoader) if each]
+    except ConfigError as error:
+        raise ConfigError(f"{name} {error}") from None
+    except RecursionError:
+        raise ConfigError(f"{name} is nested too deeply") from None
     except yaml.YAMLError as error:
         # Its own message quotes the line, which may hold a secret.
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
@@ -78,14 +85,3 @@ def _parsed(text: str, name: str) -> Any:
     if len(documents) > 1:
         raise ConfigError(f"{name} holds {len(documents)} YAML documents, and must hold one")
     return documents[0] if documents else {}
-
-
-def _require_plain(text: str, name: str) -> None:
-    depth = 0
-    for event in yaml.parse(text, yaml.BaseLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if isinstance(event, yaml.AliasEvent):
-            raise ConfigError(f"{name} has a YAML alias; quote any value that begins with *")
-        if depth > _MAX_DEPTH:
-            raise ConfigError(f"{name} is nested more than {_MAX_DEPTH} deep")

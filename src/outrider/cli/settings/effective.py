@@ -1,10 +1,10 @@
-"""The settings that hold, each with where it came from, and the objects that they make."""
+"""The settings that apply, each with where it came from, and the `Config` that they make."""
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from outrider.api.config import Config
 from outrider.api.controls import PlannerControls
@@ -24,30 +24,22 @@ from outrider.server.settings import ServerSettings
 
 Built = TypeVar("Built")
 
-_HIDDEN = "(hidden)"
 _RANK_OF_THE_FILE = 0
 
 
-class Chosen(NamedTuple):
-    value: Any
-    origin: str
-    secret: bool
-    rank: int
-
-
 @dataclass
-class Settings:
-    """`chosen` is by our flag's name. Peers' flags set a few more, and variables as `$NAME`."""
+class EffectiveSettings:
+    """Holds each setting's winning value by our flag's name, or by `$NAME` if it is exported."""
 
-    chosen: dict[str, Chosen] = field(default_factory=dict)
+    chosen: dict[str, Given] = field(default_factory=dict)
     without_effect: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, givens: Sequence[Given]) -> "Settings":
-        """A later one wins."""
+    def of(cls, givens: Sequence[Given]) -> "EffectiveSettings":
+        """Translate the flags into our settings. Of two values for one setting, the later wins."""
         settings, others = cls(), {given.flag.spellings[0]: given.value for given in givens}
-        choices, problems = list[tuple[str, Chosen]](), list[str]()
+        choices, problems = list[tuple[str, Given]](), list[str]()
         for flag, value, origin, rank in givens:
             try:
                 outcome = flag.translate(value, others)
@@ -61,7 +53,7 @@ class Settings:
                     settings.without_effect[origin] = reason
                 case _:
                     for name, each in outcome.items():
-                        choices.append((name, Chosen(each, origin, flag.secret, rank)))
+                        choices.append((name, Given(flag, each, origin, rank)))
         if problems := [*problems, *_disagreements_in_the_file(choices)]:
             raise SettingsError(list(dict.fromkeys(problems)))
         draft_rank = max((each.rank for name, each in choices if name == "draft"), default=0)
@@ -80,15 +72,14 @@ class Settings:
             raise ConfigError(
                 "no model is named; give a Hugging Face id, a folder or a GGUF file as MODEL"
             )
-        of_peers = {
-            name.replace("-", "_"): self.get(name)
-            for name in ("repeat-last-n", "samplers", "seed")
-            if name in self.chosen
-        }
+        sampling = self._values(own.REQUEST_DEFAULTS)
+        for name in ("repeat-last-n", "samplers", "seed"):  # Only the peers' flags set these.
+            if name in self.chosen:
+                sampling[name.replace("-", "_")] = self.get(name)
         return self._built(
             Config,
             controls=self._built(PlannerControls),
-            sampling_defaults=self._values(own.REQUEST_DEFAULTS) | of_peers,
+            sampling_defaults=sampling,
             sampling_fallbacks=self.get("sampling-fallbacks") or {},
             max_tokens_if_unlimited=self.get("max-tokens-if-unlimited"),
             seed_of_seeds=self.get("seed-of-seeds"),
@@ -98,7 +89,7 @@ class Settings:
         return self._built(ServerSettings)
 
     def replicas(self) -> int | None:
-        """None for a server without Ray."""
+        """Return the number of replicas, or None for a server without Ray."""
         if (count := self.get("replicas")) is not None:
             check_count("--replicas", count, 1, MAX_REPLICAS)
         address = self.get("ray-address")
@@ -119,18 +110,16 @@ class Settings:
         return [*self.warnings, *lines]
 
     def report(self) -> Mapping[str, Any]:
-        """For JSON. A null is chosen from the model and the machine, or is off."""
+        """Describe the settings for --dry-run. A None is chosen automatically, or is off."""
         entries = {
-            name: {"value": setting.default, "from": "default"}
-            for name, setting in own.SETTINGS.items()
-            if name != "dry-run"
+            name: {"value": s.default, "from": "default"} for name, s in own.SETTINGS.items()
         }
-        for name, (value, origin, secret, _) in self.chosen.items():
-            if name != "dry-run":
-                entries[name] = {"value": _HIDDEN if secret else value, "from": origin}
+        for name, (flag, value, origin, _) in self.chosen.items():
+            entries[name] = {"value": "(hidden)" if flag.secret else value, "from": origin}
+        del entries["dry-run"]
         return {"settings": entries, "without_effect": self.without_effect}
 
-    def _choose(self, name: str, chosen: Chosen) -> None:
+    def _choose(self, name: str, chosen: Given) -> None:
         if isinstance(chosen.value, Fallback):
             if name not in self.chosen or self.chosen[name].rank < chosen.rank:
                 self.chosen[name] = chosen._replace(value=chosen.value.value)
@@ -154,7 +143,7 @@ class Settings:
             raise ConfigError(f"{error}{self._blame(str(error))}") from None
 
     def _blame(self, message: str) -> str:
-        """Where the setting that a message begins with came from, unless that is plain."""
+        """Say where the setting that begins an error came from, unless it was its own flag."""
         subject = re.sub(r"^--| .*", "", message, flags=re.DOTALL)
         for name, setting in own.SETTINGS.items():
             origin = self.chosen[name].origin if name in self.chosen else None
@@ -163,9 +152,9 @@ class Settings:
         return ""
 
 
-def _disagreements_in_the_file(choices: Iterable[tuple[str, Chosen]]) -> Iterator[str]:
-    """Two keys may be names of one setting, as `temp` and `temperature` are."""
-    firsts: dict[str, Chosen] = {}
+def _disagreements_in_the_file(choices: Iterable[tuple[str, Given]]) -> Iterator[str]:
+    """Find keys that give one setting different values, as `temp` and `temperature` might."""
+    firsts: dict[str, Given] = {}
     for name, chosen in choices:
         if chosen.rank == _RANK_OF_THE_FILE and not isinstance(chosen.value, Fallback | More):
             first = firsts.setdefault(name, chosen)

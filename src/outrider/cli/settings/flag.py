@@ -1,4 +1,4 @@
-"""A flag of ours or of a peer's, a value given for it, and finding one by any of its spellings."""
+"""Describes flags, and the values given for them. A peer is vLLM or llama.cpp."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from outrider.api.errors import ConfigError, did_you_mean
 from outrider.cli.settings.kinds import ANYTHING, SWITCH, Raw, ValueKind, shown
 
-Verdict = Literal["honoured", "no effect", "refused"]
+Support = Literal["honoured", "no effect", "refused"]
 _NEGATION = re.compile(r"(?<=^--)no-|(?<=^\$OUTRIDER_)NO_|(?<=^\$LLAMA_ARG_)NO_")
 
 
@@ -21,53 +21,48 @@ class Refusal(NamedTuple):
 
 
 class Fallback(NamedTuple):
-    """A value that holds unless its own source, or a higher one, gives another."""
+    """Wraps a value that applies unless its own source, or a higher one, gives another."""
 
     value: Any
 
 
 class OfTheDraft(NamedTuple):
-    """A value that lapses if a higher source names the draft."""
+    """Wraps a value that is dropped if a higher source names the draft."""
 
     value: Any
 
 
 class More(NamedTuple):
-    """Values that are added to whatever else gives some."""
+    """Wraps values that are added to those from any other source."""
 
     values: list[str]
 
 
-# The value of every flag that was given, by its first spelling.
+# A translation sees the value of every flag that was given, by its first spelling.
 Others = Mapping[str, Any]
-# Our settings by name, or variables to export by `$NAME`.
+# It returns our settings by name, and variables to export by `$NAME`.
 Outcome = Mapping[str, Any] | NoEffect | Refusal
 Translation = Callable[[Any, Others], Outcome]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Flag:
-    """
-    Attributes:
-        spellings: Such as `--threads`, `-t` and `$LLAMA_ARG_THREADS`.
-        section: It holds a JSON object, whose keys are flags with this before them.
+    """Describes a flag, whose `spellings` are like `--threads`, `-t` and `$LLAMA_ARG_THREADS`.
+
+    A flag with a `section` holds a JSON object, whose keys are flags once that prefix is added.
     """
 
     spellings: tuple[str, ...]
     kind: ValueKind
     meaning: str
     translate: Translation
-    verdict: Verdict = "honoured"
+    verdict: Support = "honoured"
     section: str | None = None
     secret: bool = False
 
 
 class Given(NamedTuple):
-    """
-    Attributes:
-        origin: For people: the flag as it was spelled, the variable, or the file and its key.
-        rank: Its source's precedence.
-    """
+    """Holds a flag's value, with its `origin` for messages, and its source's precedence."""
 
     flag: Flag
     value: Any
@@ -76,7 +71,7 @@ class Given(NamedTuple):
 
 
 class SettingsError(ConfigError):
-    """All that is wrong with the settings, so that one round of edits can mend it."""
+    """Lists all that is wrong with the settings, so that one round of edits can fix it."""
 
     def __init__(self, lines: Sequence[str]) -> None:
         super().__init__(". ".join(lines))
@@ -84,7 +79,7 @@ class SettingsError(ConfigError):
 
 
 def problem(message: str) -> Given:
-    """Stands in for a flag that could not be read, until all problems are reported together."""
+    """Stand in for a flag that could not be read, until all problems are reported together."""
 
     def fail(*_: object) -> Outcome:
         raise ConfigError(message)
@@ -105,17 +100,14 @@ class Spelled(NamedTuple):
         return Given(self.flag, not value if self.negated and value is not None else value, origin)
 
 
-class Catalogue:
-    """Of two flags with one spelling, the first has it."""
+class FlagTable:
+    """Finds a flag by any of its spellings."""
 
     def __init__(self, flags: Iterable[Flag]) -> None:
-        self._flags: dict[str, Flag] = {}
-        for flag in flags:
-            for spelling in flag.spellings:
-                self._flags.setdefault(_dashed(spelling), flag)
+        self._flags = {_dashed(name): flag for flag in flags for name in flag.spellings}
 
     def find(self, spelling: str) -> Spelled | None:
-        """Every switch can be turned off by a `no` before its name."""
+        """Look up a spelling. Any switch can be negated by a `no` before its name."""
         if flag := self._flags.get(spelling := _dashed(spelling)):
             return Spelled(flag, negated=False)
         whole, dot, key = spelling.partition(".")
@@ -127,7 +119,7 @@ class Catalogue:
         return Spelled(flag, negated=True) if flag and flag.kind is SWITCH else None
 
     def hint(self, spelling: str, prefix: str = "") -> str:
-        """Names the nearest of the spellings that begin with `prefix`, without it."""
+        """Suggest the nearest of the spellings that begin with `prefix`, without the prefix."""
         known = [each.removeprefix(prefix) for each in self._flags if each.startswith(prefix)]
         return did_you_mean(_dashed(spelling).removeprefix(prefix), known)
 

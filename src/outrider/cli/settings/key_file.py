@@ -7,7 +7,7 @@ from outrider.system.files import read_text
 
 _MAX_BYTES = 1 << 20
 _COMMENT = re.compile(r"(^|\s)#.*")
-# One word, perhaps in quotes. A word that ends in a comma or a semicolon is from some list.
+# A key is one word, perhaps in quotes. A comma or semicolon at its end was pasted from a list.
 _KEY = re.compile(r"""(["']?)([^\s"']*[^\s"',;])\1""")
 
 

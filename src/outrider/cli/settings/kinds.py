@@ -1,4 +1,4 @@
-"""How a setting's value is read. Every source gives text, so `8080` and `"8080"` are the same."""
+"""Parses the values of settings. Every source gives text, so `8080` and `"8080"` are the same."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from outrider.api.controls import unquoted
 
-# Text, or lists and mappings of it.
+# A raw value is text, or lists and mappings of text.
 Raw = str | list[Any] | dict[str, Any]
 
 TRUTHS: dict[str, bool | None] = {
@@ -16,15 +16,14 @@ TRUTHS: dict[str, bool | None] = {
     **dict.fromkeys(("0", "false", "no", "off", "disabled"), False),
     "auto": None,
 }
-_MULTIPLIERS = {"": 1, "k": 1000, "K": 1 << 10, "m": 10**6, "M": 1 << 20}
+_MULTIPLIERS = {"k": 1000, "K": 1 << 10, "m": 10**6, "M": 1 << 20}
 _SHOWN_CHARACTERS = 300
 
 
 class ValueKind(NamedTuple):
-    """`read` gives None for the default, and raises a ValueError that says what it expects.
+    """Says how to read a value, how many `words` it takes, and whether repeating it `adds_up`.
 
-    `words` is how many follow the flag on a command line. The lists of a flag that `adds_up` are
-    joined when one source repeats it.
+    `read` returns None for the default, and raises a ValueError that says what it expects.
     """
 
     read: Callable[[Raw], Any]
@@ -33,7 +32,7 @@ class ValueKind(NamedTuple):
 
 
 class _RepeatedKey(str):
-    """It equals no other string, so a dictionary keeps it beside the key that it repeats."""
+    """Equals no other string, so a dictionary keeps it beside the key that it repeats."""
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
@@ -47,14 +46,14 @@ def with_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def parse_json(text: str) -> Any:
-    """With its numbers as text."""
+    """Parse JSON, leaving numbers as text and keeping repeated keys."""
     return json.loads(
         text, object_pairs_hook=with_repeats, parse_int=str, parse_float=str, parse_constant=str
     )
 
 
 def as_raw(value: Any) -> Raw:
-    """Only JSON has values that are not text already."""
+    """Turn JSON's booleans and nulls into text."""
     return str(value).lower() if isinstance(value, bool) else "" if value is None else value
 
 
@@ -66,7 +65,7 @@ def shown(raw: Raw) -> str:
 def one_of(*choices: str) -> ValueKind:
     def read(raw: Raw) -> str:
         word = _text(raw).strip().lower()
-        # What a program that writes YAML makes of a bare `off`.
+        # A program that rewrites YAML turns a bare `off` into `false`.
         word = "off" if word == "false" else word
         if word not in choices:
             raise ValueError(f"one of {', '.join(choices)}")
@@ -90,7 +89,7 @@ def _entries(raw: Raw) -> list[str]:
 
 
 def _origins(raw: Raw) -> list[str]:
-    """vLLM takes a JSON list, whose quotes a shell may have stripped."""
+    """Read origins between commas, or in a JSON list as vLLM takes them."""
     lists = (text.strip().removeprefix("[").removesuffix("]") for text in _texts(raw))
     return re.findall(r"""[^\s,"']+""", " ".join(lists))
 
@@ -126,13 +125,13 @@ def _truth(raw: Raw) -> bool | None:
 
 
 def _float_type(raw: Raw) -> str | None:
-    """With vLLM's other names."""
+    """Read a float type, by our name or by vLLM's."""
     name = _text(raw).strip().lower()
     return {"auto": None, "half": "float16", "float": "float32"}.get(name, name)
 
 
 def _table(raw: Raw) -> str:
-    """In the text form that `PlannerControls` reads."""
+    """Write a list or a mapping in the text form that `PlannerControls` reads."""
     if isinstance(raw, dict):
         return ",".join(f"{key}:{_text(value)}" for key, value in raw.items())
     if isinstance(raw, list) and raw and all(isinstance(row, list) for row in raw):

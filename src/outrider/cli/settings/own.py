@@ -30,10 +30,7 @@ _DEFAULTS: dict[str, Any] = {"log_format": "text"} | {
 
 @dataclass(frozen=True)
 class Setting:
-    """`stored_as` is its field in `Config` and the like, if that has another name.
-
-    Without `translate`, its value is taken as it is.
-    """
+    """Describes a setting. `stored_as` is its field in `Config` or the like, if that differs."""
 
     name: str
     kind: ValueKind
@@ -62,7 +59,7 @@ class Setting:
 
 
 def _device(names: str, _: Others) -> Outcome:
-    """vLLM and llama.cpp have this flag too, and the second takes a list."""
+    """Read a device as vLLM or llama.cpp name it. Of llama.cpp's list, the first is used."""
     name = names.partition(",")[0].strip().lower()
     if re.fullmatch(r"(vulkan|rocm|sycl|metal|mtl)\d*", name):
         return NoEffect("the only GPUs that Outrider uses are CUDA ones")
@@ -72,7 +69,7 @@ def _device(names: str, _: Others) -> Outcome:
 
 
 def _chat_template(given: str, _: Others) -> Outcome:
-    """llama.cpp takes the names of its built-in templates here, such as `chatml`."""
+    """Refuse the names of llama.cpp's built-in templates, such as `chatml`."""
     if re.fullmatch(r"[\w-]{1,40}(\.\d+)?", given) and not Path(given).exists():
         return Refusal(
             f"there is no file {given!r}, and no template is built in; "
@@ -82,7 +79,7 @@ def _chat_template(given: str, _: Others) -> Outcome:
 
 
 def _generation_config(mode: str, _: Others) -> Outcome:
-    """vLLM has this flag too. There `vllm` stands for none, and a folder may be named."""
+    """Take vLLM's `vllm` for none, and refuse the folder that vLLM also accepts here."""
     if mode.lower() not in ("auto", "none", "vllm"):
         return Refusal("it takes auto or none; give other values as flags, such as --temperature")
     return {"generation-config": "auto" if mode.lower() == "auto" else "none"}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from outrider.api.errors import ConfigError
-from outrider.cli.settings.flag import Catalogue, Given
+from outrider.cli.settings.flag import FlagTable, Given
 from outrider.cli.settings.own import FLAGS, VARIABLE_PREFIX
 from outrider.server.settings import KEY_VARIABLE
 
@@ -17,43 +17,36 @@ _SERVICE_LINK_NAME = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_(TCP|UDP|SCTP)"
 _SERVICE_LINK_VALUE = re.compile(r"(tcp|udp|sctp)://")
 
 
-def read_variables(environment: Mapping[str, str], catalogue: Catalogue) -> list[Given]:
-    """Ours come last, so that they win."""
-    found = sorted(_set_variables(environment), key=lambda pair: pair[0].startswith(_WATCHED[0]))
+def read_variables(environment: Mapping[str, str], table: FlagTable) -> list[Given]:
+    """Read the variables that the table knows. Ours come last, so that they win."""
+    found = sorted(
+        _set_variables(environment), key=lambda pair: pair[0].startswith(VARIABLE_PREFIX)
+    )
     return [
         spelled.given(text, f"${name}")
         for name, text in found
-        if (spelled := catalogue.find(f"${name}"))
+        if (spelled := table.find(f"${name}"))
     ]
 
 
-def variable_warnings(environment: Mapping[str, str], catalogue: Catalogue) -> list[str]:
-    """An unknown one is no error, since the environment is shared with other programs."""
-    empty_keys = [
+def check_variables(environment: Mapping[str, str], table: FlagTable, has_key: bool) -> list[str]:
+    """Return warnings about unknown variables, but refuse a misnamed key if there is no other."""
+    warnings = [
         f"${name} is empty, and so sets no key"
         for name, text in environment.items()
-        if not text.strip() and name.endswith("_API_KEY") and catalogue.find(f"${name}")
+        if not text.strip() and name.endswith("_API_KEY") and table.find(f"${name}")
     ]
-    return empty_keys + [
-        f"${name} is not known, and has no effect{catalogue.hint(f'${name}', '$')}"
-        for name in _unknown_variables(environment, catalogue)
-    ]
-
-
-def refuse_a_misnamed_key(environment: Mapping[str, str], catalogue: Catalogue) -> None:
-    """For a server without a key, which whoever set such a variable believes to have one."""
-    if name := next(filter(_KEY_NAME.search, _unknown_variables(environment, catalogue)), None):
-        raise ConfigError(
-            f"${name} is not known, so the server would ask for no key; "
-            f"set {KEY_VARIABLE} or give --api-key-file"
-        )
-
-
-def _unknown_variables(environment: Mapping[str, str], catalogue: Catalogue) -> Iterator[str]:
     for name, _ in _set_variables(environment):
-        is_known = name in _READ_ELSEWHERE or catalogue.find(f"${name}")
-        if not is_known and (name.startswith(_WATCHED) or _PEERS_KEY_NAME.match(name)):
-            yield name
+        is_known = name in _READ_ELSEWHERE or table.find(f"${name}")
+        if is_known or not (name.startswith(_WATCHED) or _PEERS_KEY_NAME.match(name)):
+            continue
+        if _KEY_NAME.search(name) and not has_key:
+            raise ConfigError(
+                f"${name} is not known, so the server would ask for no key; "
+                f"set {KEY_VARIABLE} or give --api-key-file"
+            )
+        warnings.append(f"${name} is not known, and has no effect{table.hint(f'${name}', '$')}")
+    return warnings
 
 
 def _set_variables(environment: Mapping[str, str]) -> Iterator[tuple[str, str]]:

@@ -1,16 +1,14 @@
-"""Brings the sources of settings together, in their order of precedence."""
+"""Merges flags, environment variables and the config file, in their order of precedence."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from outrider.cli.peers import adaptive, llama_cpp, llama_cpp_sampling, vllm, vllm_speculation
 from outrider.cli.settings import own
 from outrider.cli.settings.command_line import is_flag, scan, split_words
 from outrider.cli.settings.config_file import read_config_file, read_keys
-from outrider.cli.settings.effective import Chosen, Settings
-from outrider.cli.settings.flag import Catalogue, Flag, Given, problem
-from outrider.cli.settings.variables import read_variables, refuse_a_misnamed_key, variable_warnings
+from outrider.cli.settings.effective import EffectiveSettings
+from outrider.cli.settings.flag import Flag, FlagTable, Given, problem
+from outrider.cli.settings.variables import check_variables, read_variables
 
 _PEERS_FLAGS = (
     *vllm.FLAGS,
@@ -20,34 +18,23 @@ _PEERS_FLAGS = (
     *llama_cpp_sampling.FLAGS,
 )
 _CONFIG = own.FLAGS["config"]
-_IMAGE = "the image"
 _MORE_WORDS = "EXTRA_ARGS"
 
-OUR_FLAGS = Catalogue(own.FLAGS.values())
-ALL_FLAGS = Catalogue([*own.FLAGS.values(), *_PEERS_FLAGS])
-MODEL_FLAGS = Catalogue(own.FLAGS[s.name] for group in own.MODEL_GROUPS.values() for s in group)
-_IMAGE_FLAGS = Catalogue([*own.FLAGS.values(), *_PEERS_FLAGS, *adaptive.IMAGE_VARIABLES])
+OUR_FLAGS = FlagTable(own.FLAGS.values())
+ALL_FLAGS = FlagTable([*own.FLAGS.values(), *_PEERS_FLAGS])
+MODEL_FLAGS = FlagTable(own.FLAGS[s.name] for group in own.MODEL_GROUPS.values() for s in group)
+# Only in the image are variables with names as general as SPEC_METHOD taken to be ours.
+_IMAGE_FLAGS = FlagTable([*own.FLAGS.values(), *_PEERS_FLAGS, *adaptive.IMAGE_VARIABLES])
 
 
-@dataclass(frozen=True)
-class Surroundings:
-    """
-    Attributes:
-        in_image: Only there are variables with names as general as SPEC_METHOD taken to be ours.
-        defaults: The image's values for the settings that no source gives.
-    """
-
-    environment: Mapping[str, str]
-    in_image: bool = False
-    defaults: Callable[[Settings], Mapping[str, Any]] = lambda _: {}
-
-
-def gather(flags: Sequence[Given], around: Surroundings, with_peers: bool) -> Settings:
-    """Flags beat variables, which beat the config file."""
-    environment = around.environment
-    catalogue = (_IMAGE_FLAGS if around.in_image else ALL_FLAGS) if with_peers else OUR_FLAGS
-    more_flags = _more_flags(environment) if around.in_image and with_peers else []
-    sources = [read_variables(environment, catalogue), more_flags, list(flags)]
+def gather(
+    flags: Sequence[Given], environment: Mapping[str, str], image_port: int | None, with_peers: bool
+) -> EffectiveSettings:
+    """Let flags beat variables, which beat the config file, which beats the image's defaults."""
+    in_image = image_port is not None
+    table = (_IMAGE_FLAGS if in_image else ALL_FLAGS) if with_peers else OUR_FLAGS
+    more_flags = _more_flags(environment) if in_image and with_peers else []
+    sources = [read_variables(environment, table), more_flags, list(flags)]
     sources = [_config_file(sources), *sources]
 
     ranked = (
@@ -55,18 +42,20 @@ def gather(flags: Sequence[Given], around: Surroundings, with_peers: bool) -> Se
     )
     # A later JSON flag replaces an earlier one whole. Only then do its keys meet the flat flags.
     keys = (key for given in _last_of_each(ranked) for key in _keys_of(given))
-    settings = Settings.of(_last_of_each(keys))
+    settings = EffectiveSettings.of(_last_of_each(keys))
     if with_peers:
-        settings.warnings += variable_warnings(environment, catalogue)
-        if not settings.get("api-key"):
-            refuse_a_misnamed_key(environment, catalogue)
-    for name, value in around.defaults(settings).items():
-        settings.chosen.setdefault(name, Chosen(value, _IMAGE, secret=False, rank=0))
+        settings.warnings += check_variables(environment, table, bool(settings.get("api-key")))
+    if in_image:
+        # A container's loopback cannot be reached, and llama.cpp's flags imply its port.
+        model = settings.chosen.get("model")
+        port = llama_cpp.PORT if model and model.origin in llama_cpp.MODEL_SPELLINGS else image_port
+        for name, value in (("host", "0.0.0.0"), ("port", port)):
+            settings.chosen.setdefault(name, Given(own.FLAGS[name], value, "the image"))
     return settings
 
 
 def unknown_flags(words: Sequence[str], where: str = "") -> Iterator[Given]:
-    """Yield a problem for each. It shows only the name, since the rest may be a secret."""
+    """Yield a problem for each flag among the words. It shows no value, which may be a secret."""
     for parts in map(str.split, words):
         if parts and is_flag(parts[0]):
             name = parts[0].partition("=")[0]
@@ -78,7 +67,7 @@ def unknown_flags(words: Sequence[str], where: str = "") -> Iterator[Given]:
 
 
 def _config_file(sources: Iterable[Sequence[Given]]) -> list[Given]:
-    """Read the one that the highest source names."""
+    """Read the config file that the highest source names."""
     named = [{each.value: None for each in source if each.flag is _CONFIG} for source in sources]
     match [*next(filter(None, reversed(named)), ())]:
         case []:
@@ -99,7 +88,7 @@ def _more_flags(environment: Mapping[str, str]) -> list[Given]:
 
 
 def _added_up(source: Iterable[Given]) -> Iterable[Given]:
-    """A repeated flag that adds up gets the values of those before it too."""
+    """Give a repeated flag that adds up the values of those before it too."""
     so_far: dict[Flag, list[str]] = {}
     for given in source:
         if given.flag.kind.adds_up:
@@ -116,7 +105,7 @@ def _last_of_each(givens: Iterable[Given]) -> list[Given]:
 
 
 def _keys_of(given: Given) -> list[Given]:
-    """A flag that holds no JSON object stands for itself."""
+    """Expand a flag that holds a JSON object into its keys. Any other stands for itself."""
     if not given.flag.section:
         return [given]
     keys = read_keys(given.value, given.flag.section, given.origin, ALL_FLAGS)
