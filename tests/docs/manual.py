@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 from markdown_it import MarkdownIt
@@ -19,7 +20,6 @@ PAGES = [
 @dataclass(frozen=True)
 class Block:
     page: str
-    heading: str
     line: int
     language: str
     text: str
@@ -29,17 +29,14 @@ class Block:
 
 
 def blocks(page):
-    """An indented block counts too, and has no language."""
-    heading = ""
-    for before, token in zip([None, *_tokens(page)], _tokens(page), strict=False):
-        if before and before.type == "heading_open":
-            heading = token.content
-        elif token.type in ("fence", "code_block"):
-            yield Block(page, heading, token.map[0] + 1, token.info.strip(), token.content)
+    """Yield the page's code blocks. An indented block counts too, and has no language."""
+    for token in _tokens(page):
+        if token.type in ("fence", "code_block"):
+            yield Block(page, token.map[0] + 1, token.info.strip(), token.content)
 
 
 def links(page):
-    """Where its links and images point."""
+    """Return the targets of the page's links and images."""
     return [
         span.attrGet("href") or span.attrGet("src") for span in _spans(page, "link_open", "image")
     ]
@@ -49,9 +46,18 @@ def code_spans(page):
     return [span.content for span in _spans(page, "code_inline")]
 
 
+def table_cells(page):
+    """Return the prose of each table cell, with a `_` in place of each code span."""
+    return [
+        "".join("_" if span.type == "code_inline" else span.content for span in token.children)
+        for before, token in pairwise(_tokens(page))
+        if before.type in ("th_open", "td_open")
+    ]
+
+
 def anchors(page):
     seen, found = Counter(), set()
-    for before, token in zip(_tokens(page), _tokens(page)[1:], strict=False):
+    for before, token in pairwise(_tokens(page)):
         if before.type == "heading_open":
             words = "".join(span.content for span in token.children)
             slug = re.sub(r"[^\w\- ]", "", words.lower()).replace(" ", "-")

@@ -87,6 +87,8 @@ def _run(words, variables, typed=""):
     with (
         mock.patch.dict(os.environ, variables),
         mock.patch.multiple(sys, argv=["outrider", *words], stdin=io.StringIO(typed)),
+        # `--log-format json` wraps standard error, and a wrapper around another never stops logging.
+        mock.patch.object(sys, "stderr", sys.stderr),
         mock.patch("signal.signal"),
         contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")) as output,
     ):

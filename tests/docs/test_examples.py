@@ -1,6 +1,5 @@
-"""Every block of code in the manual is run, checked as far as it can be here, or exempt."""
+"""Every block of code in the manual is run, or checked as far as it can be here."""
 
-import re
 from dataclasses import replace
 
 import pytest
@@ -16,8 +15,6 @@ from tests.docs.stand_ins import StandIns
 from tests.support.running import FREE_ROWS, client_of
 
 BLOCKS = [block for page in PAGES for block in blocks(page)]
-# The reason why nothing is done with a block, by its page, heading and language.
-EXEMPT = {("docs/usage.md", "In a terminal", "text"): "a sample of output, with its times"}
 # What the reader is expected to have set.
 VARIABLES = {
     "REGISTRY": "registry.example",
@@ -57,13 +54,6 @@ def script(block, folder, http):
         programs.check(command, str(http.base_url))
 
 
-def session(block, folder, http):
-    """The commands are run. What follows them is only an illustration."""
-    typed = re.findall(r"^\$ ((?:.*\\\n)*.*)", block.text, re.MULTILINE)
-    assert typed
-    script(replace(block, text="\n".join(typed)), folder, http)
-
-
 def program(block, folder, http):
     exec(compile("\n" * block.line + block.text, block.page, "exec"), {"__name__": "__main__"})
 
@@ -94,7 +84,6 @@ def prompts(block, folder, http):
 
 LANGUAGES = {
     "sh": script,
-    "console": session,
     "python": program,
     "yaml": manifest_or_config,
     "json": reply,
@@ -120,17 +109,9 @@ def fields_of(value, path=()):
     return {field for key, item in value.items() for field in fields_of(item, (*path, key))}
 
 
-def place_of(block):
-    return block.page, block.heading, block.language
-
-
-@pytest.mark.parametrize("block", [b for b in BLOCKS if place_of(b) not in EXEMPT], ids=str)
+@pytest.mark.parametrize("block", BLOCKS, ids=str)
 def test_a_block_works(block, try_out):
     try_out(block)
-
-
-def test_each_exemption_is_for_one_block():
-    assert sorted(place for place in map(place_of, BLOCKS) if place in EXEMPT) == sorted(EXEMPT)
 
 
 @pytest.mark.parametrize(
@@ -151,4 +132,4 @@ def test_each_exemption_is_for_one_block():
 )
 def test_a_wrong_block_fails(language, text, complaint, try_out):
     with pytest.raises(AssertionError, match=complaint):
-        try_out(Block("page.md", "", 1, language, text))
+        try_out(Block("page.md", 1, language, text))

@@ -13,13 +13,25 @@ import outrider
 from outrider.cli.settings.own import SETTINGS
 from outrider.models.families import FAMILIES
 from tests.cli.peer_tables import TABLES
-from tests.docs.manual import PAGES, ROOT, anchors, code_spans, links, make_targets
+from tests.docs.manual import (
+    PAGES,
+    ROOT,
+    anchors,
+    blocks,
+    code_spans,
+    links,
+    make_targets,
+    table_cells,
+)
 from tests.support.running import client_of
 
 PACKAGE = ROOT / "src/outrider"
 # The manual names these, though they are no part of the repository.
 FOREIGN_PATHS = {"original/", "metal/", "deploy/compose/.env"}
 FOREIGN_FLAGS = {"--build-arg", "--gpus", "--revisions"}
+NOT_FOR_USERS = {"CHANGELOG.md", "docs/architecture.md", "docs/contributing.md"}
+# Code spans do not count, so a cell may list any number of flags or fields.
+MOST_WORDS_IN_A_CELL = 25
 
 each_page = pytest.mark.parametrize("page", PAGES)
 
@@ -36,7 +48,7 @@ def source():
 
 @cache
 def paths():
-    """Each with a slash in front, and a folder with one behind."""
+    """Return the repository's paths, each with a leading slash. Folders end with one too."""
     folders = ("src", "tests", "benchmarks", "deploy", "docs", "examples", ".ci")
     found = (path for folder in folders for path in (ROOT / folder).glob("**/*"))
     files = [f"/{path.relative_to(ROOT)}" for path in found if "__pycache__" not in path.parts]
@@ -57,6 +69,34 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_links_every_page():
     assert set(PAGES) - set(links("README.md")) == {"README.md"}
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in NOT_FOR_USERS])
+def test_a_page_begins_with_what_to_type(page):
+    """Only the README first says what the project is."""
+    first = next(blocks(page))
+    assert first.language in ("sh", "python")
+    assert first.line <= (12 if page == "README.md" else 3)
+
+
+def paragraphs_in_cells(page):
+    return [
+        cell
+        for cell in table_cells(page)
+        if sum(any(map(str.isalnum, word)) for word in cell.split()) > MOST_WORDS_IN_A_CELL
+    ]
+
+
+@each_page
+def test_no_table_cell_is_a_paragraph(page):
+    assert not paragraphs_in_cells(page)
+
+
+def test_only_prose_makes_a_cell_a_paragraph(tmp_path):
+    flags, longest = "`--flag`; " * 40, " ".join(["word"] * MOST_WORDS_IN_A_CELL)
+    cells = [flags, longest, f"{longest} [more](page.md)"]
+    (page := tmp_path / "page.md").write_text("| Heading |\n|---|\n|" + "|\n|".join(cells) + "|")
+    assert paragraphs_in_cells(page) == [f"{longest} more"]
 
 
 @each_page
