@@ -32,7 +32,7 @@ from outrider.bench.steps import Stepper
 from outrider.loading.loader import LoadedModel, load
 from outrider.models.inventory import Inventory
 from outrider.service.service import Service
-from outrider.speculation.drafters.interface import Ask, Draft, Proposer, Subject
+from outrider.speculation.drafters.interface import DraftQuery, Proposal, Proposer
 from outrider.weights.types import WeightType
 from outrider.worker.model_worker import Extension, ModelWorker
 
@@ -54,17 +54,17 @@ class Foreknowing(Proposer):
     name, prior, reach, free = "foreknowing", (1.4,), 8, True
     text: Sequence[int] = ()
 
-    def work(self, ask: Ask) -> int:
+    def work(self, query: DraftQuery) -> int:
         return 1
 
-    def propose(self, asks: Sequence[Ask]) -> list[Draft]:
-        [ask] = asks
-        first = len(ask.subject.tokens) + len(ask.guesses)
-        ahead = enumerate(self.text[first : first + min(ask.limit, self.reach)], first)
+    def propose(self, queries: list[DraftQuery]) -> list[Proposal]:
+        [query] = queries
+        first = len(query.sequence.tokens) + len(query.drafted)
+        ahead = enumerate(self.text[first : first + min(query.limit, self.reach)], first)
         tokens = [token ^ (position % 5 == 0) for position, token in ahead]
-        return [Draft(tokens, [(1.0,)] * len(tokens))]
+        return [Proposal(tokens, [(1.0,)] * len(tokens))]
 
-    def release(self, subject: Subject) -> None:
+    def release(self, sequence: object) -> None:
         pass
 
 

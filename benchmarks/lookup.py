@@ -2,6 +2,7 @@
 
 The text is Python's standard library, as code and its documentation's prose, split into words.
 Every contender sees the same requests, each a token longer at every step, on one thread.
+It needs `pip install numba`.
 """
 
 import argparse
@@ -12,14 +13,15 @@ import time
 from array import array
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import SimpleNamespace
 
 import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.speculation.drafters.interface import Ask, Subject
+from outrider.speculation.drafters.interface import DraftQuery
 from outrider.speculation.drafters.lookup import LookupDrafter
-from outrider.speculation.drafters.lookup.matcher import Matcher, question
+from outrider.speculation.drafters.lookup.matcher import Matcher, pack_query
 from outrider.speculation.drafters.lookup.text import IndexedText
 
 DRAFT_TOKENS = 5
@@ -74,43 +76,36 @@ def matcher(histories: Tokens, length: int) -> Contender:
     """The native call that `propose` makes: appending, indexing, searching and voting."""
     native, nothing = Matcher(), IndexedText()
     texts = [IndexedText(history[:length]) for history in histories]
-    asks = asks_for(histories[:, :0])
+    queries = queries_for(histories[:, :0])
 
     def prepare(length: int) -> Callable[[], object]:
         words = array("q")
-        for ask, text, history in zip(asks, texts, histories, strict=True):
+        for query, text, history in zip(queries, texts, histories, strict=True):
             new = history[text.length : length].tolist()
-            words.extend(question(ask, text, new, text, nothing, nothing))
-        return lambda: native.match(words, len(asks), len(asks) * DRAFT_TOKENS)
+            words.extend(pack_query(query, text, new, text, nothing, nothing))
+        return lambda: native.match(words, len(queries), len(queries) * DRAFT_TOKENS)
 
     return prepare
 
 
 def propose(histories: Tokens, length: int) -> Contender:
     drafter = LookupDrafter([], lambda text: [], reply_memory=False)
-    asks = asks_for(histories[:, :length])
+    queries = queries_for(histories[:, :length])
 
     def prepare(length: int) -> Callable[[], object]:
-        for ask, history in zip(asks, histories, strict=True):
-            ask.subject.tokens += history[len(ask.subject.tokens) : length].tolist()
-        return lambda: drafter.propose(asks)
+        for query, history in zip(queries, histories, strict=True):
+            query.sequence.tokens += history[len(query.sequence.tokens) : length].tolist()
+        return lambda: drafter.propose(queries)
 
     return prepare
 
 
-def asks_for(prompts: Tokens) -> list[Ask]:
-    subjects = (
-        Subject(
-            id=number,
-            tokens=tokens,
-            state=None,
-            prompt_length=len(tokens),
-            max_length=2**20,
-            sampler=None,
-        )
+def queries_for(prompts: Tokens) -> list[DraftQuery]:
+    sequences = (
+        SimpleNamespace(id=number, tokens=tokens, prompt_length=len(tokens), drafter_salt=None)
         for number, tokens in enumerate(prompts.tolist())
     )
-    return [Ask(subject, (), DRAFT_TOKENS) for subject in subjects]
+    return [DraftQuery(sequence, (), DRAFT_TOKENS) for sequence in sequences]
 
 
 def library_tokens(count: int) -> Tokens:

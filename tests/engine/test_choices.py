@@ -8,7 +8,7 @@ from outrider import SamplingParams
 from outrider.api.options import Options
 from outrider.api.results import join_chunks
 from outrider.engine.engine import Engine
-from outrider.engine.request import EngineRequest
+from outrider.sequence.request import EngineRequest
 from outrider.speculation.speculator import Speculator
 from tests.support.running import (
     FREE_ROWS,
@@ -25,8 +25,10 @@ PROMPT = random_tokens(70)
 
 
 def choices(service, count, params=PARAMS, prompts=(PROMPT,), **options):
-    jobs = [EngineRequest(prompt, params, Options(choices=count, **options)) for prompt in prompts]
-    return [join_chunks([u.chunk for u in updates]) for updates in run_jobs(service, *jobs)]
+    requests = [
+        EngineRequest(prompt, params, Options(choices=count, **options)) for prompt in prompts
+    ]
+    return [join_chunks([u.chunk for u in updates]) for updates in run_jobs(service, *requests)]
 
 
 @pytest.fixture(scope="module")
@@ -74,10 +76,10 @@ def test_choices_that_do_not_all_fit_wait_their_turn(target, draft, plain, setti
 
 def test_prompt_logprobs_survive_preemption_in_prefill(target):
     prompts = [random_tokens(15, seed=1), random_tokens(90, seed=2)]
-    jobs = [EngineRequest(prompt, PARAMS, Options(prompt_logprobs=1)) for prompt in prompts]
+    requests = [EngineRequest(prompt, PARAMS, Options(prompt_logprobs=1)) for prompt in prompts]
 
     def scores(service):
-        return [updates[0].prompt_logprobs for updates in run_jobs(service, *jobs)]
+        return [updates[0].prompt_logprobs for updates in run_jobs(service, *requests)]
 
     with serving(target) as service:
         expected = scores(service)
@@ -108,11 +110,13 @@ def test_a_neighbours_drafts_do_not_change_when_four_choices_join(target, plain)
             model, seen = service.model, []
             with rows_counted(model.worker) as passes:  # on this clock, each pass takes a second
                 setup = replace(model.speculation, drafters=[drafter], max_draft_tokens=7)
-                engine = Engine(model.worker, Speculator(setup, 300, lambda: len(passes)), 64)
-                engine.observer = lambda step: seen.append([bid.verified for bid in step.bids])
-                for jobs, steps in (([EngineRequest(own_prompt, params)], 5), (company, 30)):
-                    for leader in service._requests(jobs, lambda _: None):
-                        engine.add(leader)
+                speculator = Speculator(setup, 300, lambda: len(passes))
+                engine = Engine(model.worker, speculator, 64, model.tokenizer, model.backend)
+                engine.observer = lambda step: seen.append(
+                    [each.verified for each in step.scheduled]
+                )
+                for requests, steps in (([EngineRequest(own_prompt, params)], 5), (company, 30)):
+                    engine.add(engine.prepare(requests, lambda _: None))
                     for _ in range(steps):
                         engine.step()
         return seen

@@ -85,7 +85,7 @@ def test_text_held_for_a_stop_string_is_flushed_at_the_limit(run, endless):
 
 
 def test_a_rejected_end_token_ends_nothing(target, endless):
-    drafter = FakeDrafter(lambda ask: [END_TOKEN])
+    drafter = FakeDrafter(lambda query: [END_TOKEN])
     with serving(target, [drafter], speculation="fixed") as service:
         [reply] = service.complete([PROMPT], ENDLESS)
     assert essence(reply) == essence(endless)

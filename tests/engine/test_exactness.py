@@ -83,7 +83,7 @@ def check(target, settings, plain):
             with serving(target, drafters, **settings | options) as service:
                 alone = [service.complete([prompt], params)[0] for prompt in PROMPTS]
                 together = service.complete(PROMPTS, params)
-                assert not service.loop.engine.speculator.failures
+                assert not service.loop.engine.stats().speculation.drafter_failures
             assert list(map(essence, alone + together)) == list(map(essence, plain[name] * 2))
             replies += alone + together
         stats = [reply.stats for reply in replies]

@@ -8,8 +8,8 @@ import pytest
 from outrider import SamplingParams
 from outrider.api.options import Options
 from outrider.api.results import join_chunks
-from outrider.engine.request import EngineRequest
 from outrider.loading.memory import trail_of
+from outrider.sequence.request import EngineRequest
 from outrider.service.service import Service
 from outrider.worker.model_worker import ModelWorker
 from tests.support.modern.cases import MODERN_CASES
@@ -156,11 +156,11 @@ def test_as_a_draft_it_goes_back_exactly(case, plain):
     with loaded(folder, **drafting, **settings) as model:
         drafter, guesses = model.draft.drafter, []
 
-        def propose(asks):
-            propose_truly([replace(a, expected=[1] * min(a.limit - 1, 20)) for a in asks])
-            propose_truly([replace(a, guesses=[*a.guesses, 1, 1], limit=1) for a in asks])
-            guesses.append(len(asks))
-            return propose_truly(asks)
+        def propose(queries):
+            propose_truly([replace(a, expected=[1] * min(a.limit - 1, 20)) for a in queries])
+            propose_truly([replace(a, drafted=[*a.drafted, 1, 1], limit=1) for a in queries])
+            guesses.append(len(queries))
+            return propose_truly(queries)
 
         propose_truly, drafter.propose = drafter.propose, propose
         with service_of(model, [drafter]) as service:

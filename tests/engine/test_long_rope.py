@@ -11,7 +11,7 @@ from outrider import SamplingParams
 from outrider.api.options import Options
 from outrider.api.results import join_chunks
 from outrider.backends.step import Segment
-from outrider.engine.request import EngineRequest
+from outrider.sequence.request import EngineRequest
 from outrider.service.service import Service
 from outrider.weights.types import WeightType
 from outrider.worker.model_worker import ModelWorker
@@ -78,8 +78,8 @@ def cold(model, prompt):
         return service.complete([prompt], PARAMS)[0]
 
 
-def replies_to(service, job):
-    return [join_chunks([each.chunk for each in updates]) for updates in run_jobs(service, job)]
+def replies_to(service, request):
+    return [join_chunks([each.chunk for each in updates]) for updates in run_jobs(service, request)]
 
 
 def assert_like_transformers(folder, prompt, reply):

@@ -4,15 +4,15 @@ import pytest
 
 from outrider import LLM, SamplingParams
 from outrider.api.options import Options
-from outrider.engine.request import EngineRequest
-from tests.support.checkpoints import write_folder
+from outrider.sequence.request import EngineRequest
 from tests.support.running import (
+    engine_of,
     essence,
+    loaded,
     random_tokens,
     rows_counted,
     run_jobs,
     serving,
-    wait_until,
 )
 
 PARAMS = SamplingParams(max_tokens=21, temperature=0.8, seed=5, logprobs=2, ignore_eos=True)
@@ -93,12 +93,15 @@ def test_prompt_logprobs_bypass_the_cache_and_match_the_replys(target):
     assert tuple(update.prompt_logprobs[39:]) == reply.logprobs
 
 
-def test_a_retry_keeps_the_prefill_that_its_first_try_finished(tmp_path):
-    prompt = random_tokens(20_000)
-    with serving(write_folder(tmp_path, max_position_embeddings=30_000)) as service:
-        leaders = service._requests([EngineRequest(prompt, PARAMS)], lambda update: None)
-        with service._running(leaders):
-            wait_until(lambda: leaders[0].state.length > 1000)
-        wait_until(lambda: service.loop.engine.scheduler.idle)
-        [retry] = service.complete([prompt[:1001]], PARAMS)
-    assert retry.stats.cached_tokens == 1000
+def test_a_retry_keeps_the_prefill_that_its_first_try_finished(target):
+    request = EngineRequest(random_tokens(300), PARAMS)
+    with loaded(target) as model:
+        engine = engine_of(model, {"rows": 100})
+        engine.add(first_try := engine.prepare([request], print))
+        engine.step()
+        first_try.cancel()
+        engine.step()
+        assert engine.scheduler.idle
+        engine.add(retry := engine.prepare([request], print))
+        engine.step()
+    assert retry.sequences[0].cached_tokens == 100

@@ -11,7 +11,7 @@ import pytest
 
 from outrider import EngineError, SamplingParams
 from outrider.service.service import Service
-from outrider.speculation.drafters.interface import Draft
+from outrider.speculation.drafters.interface import Proposal
 from outrider.worker.model_worker import ModelWorker
 from tests.support.checkpoints import write_folder
 from tests.support.running import FakeDrafter, essence, loaded, random_tokens, serving, wait_until
@@ -60,10 +60,10 @@ def test_closing_a_stream_frees_its_pages_early(tmp_path):
     with serving(folder, draft=str(folder), speculation="fixed") as service:
         stream = service.stream(PROMPTS[0], replace(PARAMS, max_tokens=None))
         next(stream), next(stream)
-        [request] = service.loop.engine.scheduler.running
+        [sequence] = service.loop.engine.scheduler.running
         stream.close()
         wait_until(lambda: all_pages_free(service))
-        assert request.finish_reason is None
+        assert sequence.finish_reason is None
 
 
 def test_a_stream_that_is_left_early_does_not_keep_its_event_loop_alive(target):
@@ -82,13 +82,13 @@ def test_a_stream_that_is_left_early_does_not_keep_its_event_loop_alive(target):
 @pytest.mark.parametrize(
     "answer",
     [
-        lambda asks: 1 / 0,
-        lambda asks: None,
-        lambda asks: [],
-        lambda asks: [Draft([-1], [(1.0,)]) for _ in asks],
-        lambda asks: [Draft([300], [(1.0,)]) for _ in asks],
-        lambda asks: [Draft([1.5], [(1.0,)]) for _ in asks],
-        lambda asks: [Draft([4], []) for _ in asks],
+        lambda queries: 1 / 0,
+        lambda queries: None,
+        lambda queries: [],
+        lambda queries: [Proposal([-1], [(1.0,)]) for _ in queries],
+        lambda queries: [Proposal([300], [(1.0,)]) for _ in queries],
+        lambda queries: [Proposal([1.5], [(1.0,)]) for _ in queries],
+        lambda queries: [Proposal([4], []) for _ in queries],
     ],
 )
 def test_a_broken_drafter_is_counted_and_changes_nothing(target, plain, answer):
@@ -96,7 +96,7 @@ def test_a_broken_drafter_is_counted_and_changes_nothing(target, plain, answer):
     broken.propose = answer
     with serving(target, [broken]) as service:
         replies = service.complete(PROMPTS, PARAMS)
-        assert service.loop.engine.speculator.failures["broken"] > 0
+        assert service.loop.engine.stats().speculation.drafter_failures["broken"] > 0
     assert list(map(essence, replies)) == plain
     assert replies[0].stats.speculation.stood_down["drafter_failed"] > 0
     assert replies[0].stats.speculation.drafter_failures["broken"] > 0

@@ -7,8 +7,7 @@ import pytest
 
 from outrider import SamplingParams
 from outrider.engine.engine import Engine
-from outrider.engine.request import EngineRequest
-from outrider.engine.sequence import Request
+from outrider.sequence.sequence import EngineRequest, Sequence
 from outrider.speculation.speculator import Speculator
 from outrider.worker.model_worker import ModelWorker
 from tests.support.running import FakeDrafter, loaded, random_tokens, rows_counted
@@ -21,9 +20,9 @@ class AlwaysWrong(FakeDrafter):
         super().__init__(self._zeros)
         self.proposed = 0
 
-    def _zeros(self, ask):
-        self.proposed += ask.limit
-        return [0] * ask.limit
+    def _zeros(self, query):
+        self.proposed += query.limit
+        return [0] * query.limit
 
 
 def new_call():
@@ -51,12 +50,14 @@ def start(target):
             engine, seeds = Engine(worker, speculator, max_running), count()
 
             def add(length, call=None, seed=None):
-                job = EngineRequest(
+                request = EngineRequest(
                     random_tokens(length, seed=next(seeds) if seed is None else seed), PARAMS
                 )
-                request = Request(job, call or new_call(), model.tokenizer, worker, model.backend)
-                engine.add(request)
-                return request
+                sequence = Sequence(
+                    request, call or new_call(), model.tokenizer, worker, model.backend
+                )
+                engine.add([sequence])
+                return sequence
 
             return engine, add
 
@@ -77,21 +78,21 @@ def test_a_newcomer_prefills_in_small_bites_while_others_go_on(start):
 def test_the_batch_is_bounded_and_cancelled_requests_lose_their_place(start):
     engine, add = start(max_running=2)
     call = new_call()
-    requests = [add(5, call) for _ in range(4)]
+    sequences = [add(5, call) for _ in range(4)]
     engine.step()
-    assert [request.generated for request in requests] == [1, 1, 0, 0]
-    requests[0].cancelled = requests[2].cancelled = True
+    assert [sequence.generated for sequence in sequences] == [1, 1, 0, 0]
+    sequences[0].cancelled = sequences[2].cancelled = True
     engine.step()
-    assert [request.generated for request in requests] == [1, 2, 0, 1]
+    assert [sequence.generated for sequence in sequences] == [1, 2, 0, 1]
 
 
 def test_preemption_is_the_last_resort_and_keeps_the_order(start):
     engine, add = start(AlwaysWrong(), pages=6, draft_tokens=64)
-    requests = [add(10), add(10), add(90)]
+    sequences = [add(10), add(10), add(90)]
     while not engine.scheduler.preemptions:
         engine.step()
-    assert len(requests[1].tokens) == 3 * 16 + 1
-    assert list(engine.scheduler.waiting) == requests[1:]
+    assert len(sequences[1].tokens) == 3 * 16 + 1
+    assert list(engine.scheduler.waiting) == sequences[1:]
 
 
 def test_little_more_is_drafted_than_a_step_can_verify(start):
@@ -111,17 +112,17 @@ def test_a_call_with_many_replies_leaves_a_place_for_a_newcomer(start):
     small = add(5)
     run(engine, 8)
     assert small.generated == 8
-    assert sum(request.generated for request in many[:4]) == 3 * 4 + 8 * 3
-    assert min(request.generated for request in many[:4]) > 3
+    assert sum(sequence.generated for sequence in many[:4]) == 3 * 4 + 8 * 3
+    assert min(sequence.generated for sequence in many[:4]) > 3
 
 
 def test_more_calls_than_places_take_turns(start):
     engine, add = start(max_running=2)
-    requests = [add(5) for _ in range(5)]
+    sequences = [add(5) for _ in range(5)]
     run(engine, 5)
-    before = [request.generated for request in requests]
+    before = [sequence.generated for sequence in sequences]
     run(engine, 10)
-    assert [request.generated for request in requests] == [count + 4 for count in before]
+    assert [sequence.generated for sequence in sequences] == [count + 4 for count in before]
     assert (len(engine.scheduler.running), engine.scheduler.count_waiting()) == (2, 3)
     newcomer = add(5)
     engine.step()
@@ -151,9 +152,9 @@ def test_a_long_prompt_advances_among_ever_new_short_ones(start):
 
 def test_calls_with_the_same_prompt_compute_it_once(start):
     engine, add = start()
-    requests = [add(450, seed=1) for _ in range(4)]
+    sequences = [add(450, seed=1) for _ in range(4)]
     with rows_counted(engine.worker) as rows:
-        while not all(request.generated for request in requests):
+        while not all(sequence.generated for sequence in sequences):
             engine.step()
     assert sum(rows) < 2 * 450
 

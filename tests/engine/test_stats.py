@@ -2,20 +2,16 @@
 
 from outrider import SamplingParams
 from outrider.api.options import Options
-from outrider.engine.engine import Engine
-from outrider.engine.request import EngineRequest
-from outrider.speculation.speculator import Speculator
-from tests.support.running import loaded, random_tokens
+from outrider.sequence.request import EngineRequest
+from tests.support.running import engine_of, loaded, random_tokens
 
 
 def test_stats_follow_a_request_with_three_choices(target, draft):
     params = SamplingParams(max_tokens=20, seed=1, ignore_eos=True)
     request, outputs = EngineRequest(random_tokens(40), params, Options(choices=3)), []
     with loaded(target, draft=str(draft), speculation="fixed") as model:
-        speculator = Speculator(model.speculation, 300)
-        engine = Engine(model.worker, speculator, 2, model.tokenizer, model.backend)
-        for leader in engine.prepare([request], outputs.append):
-            engine.add(leader)
+        engine = engine_of(model, max_running=2)
+        engine.add(engine.prepare([request], outputs.append))
         queued = engine.stats()
         engine.step()
         engine.step()

@@ -14,8 +14,7 @@ from outrider.api.controls import read_step_costs
 from outrider.api.options import Options
 from outrider.backends.model_runner import Capacity
 from outrider.engine.engine import Engine
-from outrider.engine.request import EngineRequest
-from outrider.engine.sequence import Request
+from outrider.sequence.sequence import EngineRequest, Sequence
 from outrider.speculation.drafters.draft_model import ModelDrafter
 from outrider.speculation.drafters.lookup import LookupDrafter
 from outrider.speculation.estimates.costs import Costs
@@ -123,7 +122,7 @@ class _TimedRunner(ModelWorker):
 class Reply:
     """`quiet_seconds` leaves the noise out: the planner meets it, but it blurs no comparison."""
 
-    request: Request
+    sequence: Sequence
     started: float
     seconds: float = 0.0
     quiet_seconds: float = 0.0
@@ -192,19 +191,19 @@ class Rig:
             if chunk.stats:
                 reply.seconds, reply.stats = self.now - reply.started, chunk.stats
                 reply.quiet_seconds = self.quiet_now - quiet_start
-                assert request.tokens == text[: len(request.tokens)]
+                assert sequence.tokens == text[: len(sequence.tokens)]
 
         def guess(logits, earlier_guesses):
-            at = min(request.generated + len(earlier_guesses), len(trace.reply) - 1)
+            at = min(sequence.generated + len(earlier_guesses), len(trace.reply) - 1)
             return trace.guesses[at], trace.probabilities[at]
 
         params = SamplingParams(temperature=0, max_tokens=max_tokens, speculation=speculation)
-        job = EngineRequest(trace.prompt, params, Options(reuse_prefix=False))
-        request = Request(job, listen, tokenizer, self.target, draws=None)
-        request.sampler.guess, request.sampler.foresee = guess, lambda count: None
-        self.target.texts[request.state] = text + [END] * 64
-        self.engine.add(request)
-        reply, quiet_start = Reply(request, self.now), self.quiet_now
+        request = EngineRequest(trace.prompt, params, Options(reuse_prefix=False))
+        sequence = Sequence(request, listen, tokenizer, self.target, draws=None)
+        sequence.sampler.guess, sequence.sampler.foresee = guess, lambda count: None
+        self.target.texts[sequence.state] = text + [END] * 64
+        self.engine.add([sequence])
+        reply, quiet_start = Reply(sequence, self.now), self.quiet_now
         return reply
 
     def run(self, until=lambda: False):

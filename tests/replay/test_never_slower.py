@@ -85,7 +85,7 @@ def test_a_short_reply_that_arrives_late_is_treated_fairly(length, others, specu
     seconds = []
     for rig in (Rig(roofline, lookup=False), Rig(roofline, draft_share=0.09)):
         neighbours = [rig.add(copying(traces("chat")[0], 700)) for _ in range(others)]
-        rig.run(until=lambda last=neighbours[-1]: last.request.generated > 20)
+        rig.run(until=lambda last=neighbours[-1]: last.sequence.generated > 20)
         late = rig.add(traces("chat")[1].cut(length), speculation=speculation)
         rig.run(until=lambda late=late: late.stats)
         seconds.append(late.quiet_seconds)

@@ -26,7 +26,7 @@ def steps_until(rig, reply, tokens_per_step, window):
 
 
 def run_to(rig, reply, generated):
-    rig.run(until=lambda: reply.request.generated >= generated)
+    rig.run(until=lambda: reply.sequence.generated >= generated)
 
 
 def probe_seconds(rig):
@@ -71,9 +71,9 @@ def test_speculation_backs_off_when_rows_turn_dear(seed, draft_share):
     run_to(rig, reply := rig.add(LONG_CHAT), 200 + 37 * seed)
     rig.cost, change = linear, len(reply.steps)
     rig.run(until=lambda: len(reply.steps) == change + 50)
-    started, generated = rig.quiet_now, reply.request.generated
+    started, generated = rig.quiet_now, reply.sequence.generated
     run_to(rig, reply, generated + 1000)
-    speed = (reply.request.generated - generated) * TOKEN_SECONDS / (rig.quiet_now - started)
+    speed = (reply.sequence.generated - generated) * TOKEN_SECONDS / (rig.quiet_now - started)
     print(f"{speed:.3f} of plain afterwards")
     assert speed > 0.97
 
@@ -84,9 +84,9 @@ def test_the_plan_holds_when_the_whole_machine_changes_speed(seed, factor):
     rig = Rig(roofline, draft_share=0.09, seed=seed)
     run_to(rig, reply := rig.add(LONG_CHAT), 300)
     rig.cost = lambda rows: factor * roofline(rows)
-    started, generated = rig.now, reply.request.generated
+    started, generated = rig.now, reply.sequence.generated
     run_to(rig, reply, 600)
-    assert (reply.request.generated - generated) * rig.cost(1) / (rig.now - started) > 1.5
+    assert (reply.sequence.generated - generated) * rig.cost(1) / (rig.now - started) > 1.5
 
 
 @SEEDS

@@ -10,23 +10,29 @@ import sys
 import time
 from dataclasses import dataclass, replace
 from itertools import groupby
+from types import SimpleNamespace
 from unittest import mock
 
 import httpx
 import numpy as np
 
-from outrider import PlannerControls
+from outrider import PlannerControls, SamplingParams
 from outrider.api.config import Config
 from outrider.backends.reference import ReferenceRunner
 from outrider.backends.step import Segment
+from outrider.engine.engine import Engine
 from outrider.jit.instruction_sets import runnable
 from outrider.loading.loader import load
 from outrider.models.registry import build_model, parse_config
+from outrider.sequence.request import EngineRequest
+from outrider.sequence.sequence import Sequence
 from outrider.server.listener import HttpServer
 from outrider.server.settings import ServerSettings
 from outrider.service.service import Service
-from outrider.speculation.drafters.interface import Draft, Proposer
+from outrider.speculation.drafters.interface import Proposal, Proposer
+from outrider.speculation.speculator import Speculator
 from outrider.weights.locate import open_checkpoint
+from outrider.worker.model_worker import ModelWorker
 
 INSTRUCTION_SETS = [isa.name for isa in runnable()]
 # `make gpu-check` sets it to "cuda".
@@ -56,6 +62,29 @@ def serving(path, drafters=None, **settings):
             model = replace(model, speculation=replace(model.speculation, drafters=drafters))
         with contextlib.closing(Service(model)) as service:
             yield service
+
+
+def with_empty_cache(model, capacity=(), **speculation):
+    """The same loaded weights, with a new KV cache and other `Speculation` fields.
+
+    It writes to the same memory, so only one such model may be in use at a time.
+    """
+    capacity = replace(model.worker.capacity, **dict(capacity))
+    worker = ModelWorker(model.runner, capacity, model.worker.vocab_size)
+    speculation = replace(model.speculation, **speculation)
+    return replace(model, worker=worker, speculation=speculation, close=lambda: None)
+
+
+def service_of(model, capacity=(), **speculation):
+    """A service that starts empty, on a model that is already loaded."""
+    return contextlib.closing(Service(with_empty_cache(model, capacity, **speculation)))
+
+
+def engine_of(model, capacity=(), max_running=64, clock=time.perf_counter, **speculation):
+    """An engine to step by hand, on a model that is already loaded."""
+    model = with_empty_cache(model, capacity, **speculation)
+    speculator = Speculator(model.speculation, model.worker.vocab_size, clock)
+    return Engine(model.worker, speculator, max_running, model.tokenizer, model.backend)
 
 
 @contextlib.contextmanager
@@ -145,21 +174,37 @@ def wait_until(condition, seconds=30):
         time.sleep(0.01)
 
 
+def bare_sequence(prompt, reply=(), prediction=(), **attributes):
+    """A greedy sequence with no model behind it, for asking a drafter directly."""
+    request = EngineRequest(prompt, SamplingParams(temperature=0), prediction=prediction)
+    tokenizer = SimpleNamespace(pieces=[], end_tokens=(), special=(), special_tokens_among=list)
+    worker = SimpleNamespace(
+        new_state=lambda *_: SimpleNamespace(expect_return=int),
+        capacity=SimpleNamespace(positions=10**6),
+        vocab_size=300,
+    )
+    sequence = Sequence(request, print, tokenizer, worker, None)
+    sequence.tokens += reply
+    assert attributes.keys() <= vars(sequence).keys()
+    vars(sequence).update(attributes)
+    return sequence
+
+
 class FakeDrafter(Proposer):
-    """Answers each ask with the tokens that `guess` gives, and is as sure as `log_odds` says."""
+    """Answers each query with the tokens that `guess` gives, and is as sure as `log_odds` says."""
 
     reach = 8
 
     def __init__(self, guess, name="fake", log_odds=5.0, free=True):
         self.name, self.prior, self.free, self.guess = name, (log_odds,), free, guess
 
-    def work(self, ask):
+    def work(self, query):
         return 1
 
-    def propose(self, asks):
-        return [Draft(tokens, [(1.0,)] * len(tokens)) for tokens in map(self.guess, asks)]
+    def propose(self, queries):
+        return [Proposal(tokens, [(1.0,)] * len(tokens)) for tokens in map(self.guess, queries)]
 
-    def release(self, subject):
+    def release(self, sequence):
         pass
 
 
@@ -174,10 +219,10 @@ class ScriptedDrafter(FakeDrafter):
         ]
         self._wrong = wrong
 
-    def _continuation(self, ask):
-        known = ask.subject.tokens
+    def _continuation(self, query):
+        known = query.sequence.tokens
         text = next(text for text in self._texts if text[: len(known)] == known)
-        following = text[len(known) : len(known) + ask.limit]
+        following = text[len(known) : len(known) + query.limit]
         return [token ^ self._wrong(position) for position, token in enumerate(following)]
 
 

@@ -1,1 +1,1 @@
-"""The step loop, its scheduler and the state of each request."""
+"""Continuous batching: the scheduler, the step, and the thread that runs them."""

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from outrider.api.errors import EngineClosedError, EngineError, first_line, starting_threads
 from outrider.engine.engine import Engine
-from outrider.engine.sequence import Request
+from outrider.sequence.sequence import Sequence
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ class EngineLoop:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._process = os.getpid()
-        self._arrivals: list[Request] = []
+        self._arrivals: list[Sequence] = []
         self._end: tuple[type[EngineError], str] | None = None
         self._changed = threading.Condition()
         sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_INTERVAL_SECONDS))
@@ -32,19 +32,19 @@ class EngineLoop:
     def alive(self) -> bool:
         return self._end is None
 
-    def submit(self, requests: Iterable[Request]) -> None:
-        """Each request's listener will hear a last chunk or an error, unless it is cancelled."""
+    def submit(self, submission: Iterable[Sequence]) -> None:
+        """Start the sequences. The listener hears each one end or fail, unless it is cancelled."""
         if os.getpid() != self._process:
             raise EngineError("a model's threads do not survive a fork: load it in this process")
         with self._changed:
             if self._end is not None:
                 closed = self._end[0] is EngineClosedError
                 raise EngineClosedError("the model has been closed") if closed else self._reason()
-            self._arrivals += requests
+            self._arrivals += submission
             self._changed.notify()
 
     def close(self) -> None:
-        if os.getpid() != self._process:  # no thread came along, and its lock may be held
+        if os.getpid() != self._process:  # A fork has no thread, and its lock may be held.
             return
         self._stop(EngineClosedError, "the model was shut down before the reply was finished")
         if self._thread is not threading.current_thread():
@@ -58,15 +58,14 @@ class EngineLoop:
             logger.exception("The engine failed")
             self._stop(EngineError, f"the engine failed: {first_line(error)}")
         scheduler = self.engine.scheduler
-        for request in (*scheduler.running, *scheduler.waiting, *self._arrivals):
-            request.listener(self._reason())
+        for sequence in (*scheduler.running, *scheduler.waiting, *self._arrivals):
+            sequence.listener(self._reason())
 
     def _wait_for_work(self) -> bool:
         with self._changed:
             while self.alive and not self._arrivals and self.engine.scheduler.idle:
                 self._changed.wait()
-            for request in self._arrivals:
-                self.engine.add(request)
+            self.engine.add(self._arrivals)
             self._arrivals.clear()
             return self.alive
 

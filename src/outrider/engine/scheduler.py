@@ -1,56 +1,57 @@
-"""Decides which requests run in a step, and for how many tokens.
+"""Decides which sequences run in a step, and for how many tokens.
 
-Places in the batch, prefill rows and pages are shared among calls, not among requests, so a call
-with many prompts or choices gets no more of them than a call with one. Within a call, the first
-to come is the first served.
+Places in the batch, prefill rows and pages are shared fairly among API calls, not among sequences,
+so a call with many prompts or choices gets no more of them than a call with one. Within a call,
+the first to come is the first served.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from outrider.api.config import PAGE_TOKENS
 from outrider.backends.model_runner import Capacity
-from outrider.engine.request import Listener
-from outrider.engine.sequence import Request
-from outrider.speculation.track import Track
+from outrider.sequence.request import Listener
+from outrider.sequence.sequence import Sequence
+from outrider.speculation.step import ScheduledSequence
 from outrider.system.arrays import ceil_div
 
-# While replies are streaming, prefill takes smaller bites so that they keep flowing.
+# While replies are streaming, prefill runs in smaller chunks so that they keep flowing.
 _PREFILL_ROWS_BESIDE_DECODING = 64
-# Each call under a grammar has a process while it is admitted. More such calls wait for a place.
+# Each call under a grammar has a worker process while it is admitted, so their number is capped.
 _MAX_CALLS_WITH_GRAMMARS = 128
 _TOKENS_BEFORE_MAKING_WAY = 16
 
 
 @dataclass(eq=False)
-class _Group:
-    """The requests of one call, with the numbers of its last turn and its last turn to prefill."""
+class _SequenceGroup:
+    """The sequences of one API call, and the turns at which it last ran and last prefilled."""
 
-    waiting: deque[Request] = field(default_factory=deque)
-    admitted: list[Request] = field(default_factory=list)
+    waiting: deque[Sequence] = field(default_factory=deque)
+    admitted: list[Sequence] = field(default_factory=list)
     last_turn: int = 0
     last_prefill: int = 0
 
 
 class Scheduler:
-    """An admitted request holds pages for all its committed tokens. One that waits for its grammar
-    has none of them left to compute, so it is passed over.
+    """Admits and preempts sequences, and fills each step's batch.
 
-    If more are admitted than a batch has places, they take turns step by step.
+    An admitted sequence holds pages for all its committed tokens. One that waits for its grammar
+    has none of them left to compute, so it is passed over. If more are admitted than a batch has
+    places, they take turns step by step. Any thread may read `running` and `waiting`.
     """
 
     def __init__(
-        self, capacity: Capacity, max_running: int, on_release: Callable[[Track], None]
+        self, capacity: Capacity, max_running: int, on_release: Callable[[Sequence], None]
     ) -> None:
         self.preemptions = 0
         self._capacity = capacity
         self._max_running = min(max_running, capacity.rows)
         self._on_release = on_release
-        # The requests of one call report to one listener.
-        self._groups: dict[Listener, _Group] = {}
+        # The sequences of one call report to one listener.
+        self._groups: dict[Listener, _SequenceGroup] = {}
         # Oldest first, each with the number of its last turn.
-        self._admitted: dict[Request, int] = {}
+        self._admitted: dict[Sequence, int] = {}
         self._turns = self._prefill_steps = 0
 
     @property
@@ -58,205 +59,221 @@ class Scheduler:
         return not self._groups
 
     @property
-    def running(self) -> list[Request]:
-        """As many admitted requests as a batch holds. Any thread may ask."""
+    def running(self) -> list[Sequence]:
+        """List the oldest admitted sequences, as many as a batch holds."""
         return list(self._admitted)[: self._max_running]
 
     @property
-    def waiting(self) -> list[Request]:
-        """The others, whether they wait for a turn or for pages. Any thread may ask."""
+    def waiting(self) -> list[Sequence]:
+        """List the sequences that wait for a turn in the batch, or for pages."""
         waiting = list(self._admitted)[self._max_running :]
         for group in list(self._groups.values()):
             waiting += group.waiting
         return waiting
 
     def count_waiting(self) -> int:
-        """With the choices that wait for a prompt. Any thread may ask."""
+        """Count the waiting sequences, and the choices whose prompt is not yet computed."""
         waiting = self.waiting
-        in_prompt = [request for request in (*waiting, *self.running) if not request.generated]
-        return len(waiting) + sum(len(request.followers) for request in in_prompt)
+        in_prompt = [sequence for sequence in (*waiting, *self.running) if not sequence.generated]
+        return len(waiting) + sum(len(sequence.followers) for sequence in in_prompt)
 
-    def add(self, request: Request) -> None:
-        self._group_of(request).waiting.append(request)
+    def add(self, sequence: Sequence) -> None:
+        self._group_of(sequence).waiting.append(sequence)
 
-    def add_first(self, requests: Sequence[Request]) -> None:
-        """Queue requests that have begun, ahead of the rest of their call."""
-        for request in reversed(requests):
-            self._group_of(request).waiting.appendleft(request)
+    def add_first(self, sequences: list[Sequence]) -> None:
+        """Queue sequences that have begun, ahead of the rest of their call."""
+        for sequence in reversed(sequences):
+            self._group_of(sequence).waiting.appendleft(sequence)
 
-    def schedule(self) -> dict[Request, int]:
-        """How many of its uncomputed tokens each request gets to run."""
+    def schedule(self) -> list[ScheduledSequence]:
+        """Choose the next step's sequences, and how many uncomputed tokens each of them runs."""
         self._drop_cancelled()
-        for request in self._admitted:
-            request.choose_factors()
+        for sequence in self._admitted:
+            sequence.choose_rope_factors()
         self._grow_admitted()
-        for request in self._admitted:
-            if request.uncomputed > 1:  # a neighbour may have computed the same text meanwhile
-                request.skip_cached()
+        for sequence in self._admitted:
+            if sequence.uncomputed > 1:  # Another may have computed the same text meanwhile.
+                sequence.skip_cached()
         self._admit_waiting()
 
-        rows = {request: 1 for request in self._admitted if request.uncomputed == 1}
-        spare = self._capacity.rows - min(len(rows), self._max_running - 1)
-        rows |= self._prefill_rows(min(spare, _PREFILL_ROWS_BESIDE_DECODING) if rows else spare)
-        if len(rows) > self._max_running:
-            rows = {request: rows[request] for request in self._in_turn(rows)}
-        self._note_step(rows)
-        return rows
+        batch = [ScheduledSequence(each, 1) for each in self._admitted if each.uncomputed == 1]
+        spare = self._capacity.rows - min(len(batch), self._max_running - 1)
+        batch += self._prefills(min(spare, _PREFILL_ROWS_BESIDE_DECODING) if batch else spare)
+        if len(batch) > self._max_running:
+            batch = self._take_turns(batch)
+        self._note_turns([each.sequence for each in batch])
+        return batch
 
-    def retire(self, request: Request) -> None:
-        """What it has computed stays in the cache, for its next turn, its retry or its return."""
-        group = self._groups[request.listener]
-        if request in self._admitted:
-            group.admitted.remove(request)
-            del self._admitted[request]
-            request.state.publish(request.tokens, request.state.length)
-            request.state.release()
-            self._on_release(request.track)
+    def reserve_for_drafts(self, batch: Iterable[ScheduledSequence]) -> None:
+        """Reserve pages for the planned draft tokens. Short of pages, cut drafts; never preempt."""
+        for each in batch:
+            if each.verified:
+                state, length = each.sequence.state, len(each.sequence.tokens)
+                each.verified = min(each.verified, state.room - length)
+                state.reserve(length + each.verified)
+
+    def retire(self, sequence: Sequence) -> None:
+        """Take a sequence out of the batch. What it has computed stays in the prefix cache."""
+        group = self._groups[sequence.listener]
+        if sequence in self._admitted:
+            group.admitted.remove(sequence)
+            del self._admitted[sequence]
+            sequence.state.publish(sequence.tokens, sequence.state.length)
+            sequence.state.release()
+            self._on_release(sequence)
         else:  # It has ended on a token from held logits, which needs no pages.
-            group.waiting.remove(request)
-        request.release_grammar()
+            group.waiting.remove(sequence)
+        sequence.release_grammar()
         if not (group.admitted or group.waiting):
-            del self._groups[request.listener]
+            del self._groups[sequence.listener]
 
-    def _group_of(self, request: Request) -> _Group:
-        return self._groups.setdefault(request.listener, _Group(last_prefill=self._turns))
+    def _group_of(self, sequence: Sequence) -> _SequenceGroup:
+        return self._groups.setdefault(sequence.listener, _SequenceGroup(last_prefill=self._turns))
 
-    def _prefill_rows(self, spare: int) -> dict[Request, int]:
-        """Short prompts go first. For the rest, steps alternate between the call with the least
-        left, which ends waits soonest, and the call that has waited longest, so that none starves.
+    def _prefills(self, spare: int) -> Iterator[ScheduledSequence]:
+        """Share the spare rows among the sequences in prefill.
 
+        Short prompts go first. For the rest, steps alternate between the call with the least left,
+        which ends waits soonest, and the call that has waited longest, so that none starves.
         Splitting each step evenly would make calls with one system prompt compute it side by side.
         """
         unfinished = {
             group: prompts
             for group in self._groups.values()
-            if (prompts := [request for request in group.admitted if request.uncomputed > 1])
+            if (prompts := [sequence for sequence in group.admitted if sequence.uncomputed > 1])
         }
 
-        def urgency(group: _Group) -> tuple[int, int]:
-            left = sum(request.uncomputed for request in unfinished[group])
+        def urgency(group: _SequenceGroup) -> tuple[int, int]:
+            left = sum(sequence.uncomputed for sequence in unfinished[group])
             by_wait = self._prefill_steps % 2 and left > spare // 2
             return (group.last_prefill if by_wait else -1), left
 
-        rows = {}
         for group in sorted(unfinished, key=urgency):
-            for request in unfinished[group]:
+            for sequence in unfinished[group]:
                 if spare:
-                    state = request.state
-                    rows[request] = min(request.uncomputed, spare, state.longest - state.length)
-                    spare -= rows[request]
-        return rows
+                    state = sequence.state
+                    rows = min(sequence.uncomputed, spare, state.longest - state.length)
+                    spare -= rows
+                    yield ScheduledSequence(sequence, rows)
 
-    def _in_turn(self, ready: Iterable[Request]) -> list[Request]:
-        """Fill the batch in rounds of one request from each call, the longest rested first."""
+    def _take_turns(self, ready: list[ScheduledSequence]) -> list[ScheduledSequence]:
+        """Fill the batch in rounds of one sequence from each call, least recently run first."""
         rounds, turns = dict.fromkeys(self._groups, 0), {}
-        for request in sorted(ready, key=self._admitted.__getitem__):
-            turns[request] = rounds[request.listener], self._groups[request.listener].last_turn
-            rounds[request.listener] += 1
+        for each in sorted(ready, key=lambda each: self._admitted[each.sequence]):
+            call = each.sequence.listener
+            turns[each] = rounds[call], self._groups[call].last_turn
+            rounds[call] += 1
         return sorted(turns, key=turns.__getitem__)[: self._max_running]
 
-    def _note_step(self, rows: Iterable[Request]) -> None:
-        self._prefill_steps += any(request.uncomputed > 1 for request in rows)
-        for request in rows:
+    def _note_turns(self, batch: list[Sequence]) -> None:
+        self._prefill_steps += any(sequence.uncomputed > 1 for sequence in batch)
+        for sequence in batch:
             self._turns += 1
-            group = self._groups[request.listener]
-            group.last_turn = self._admitted[request] = self._turns
-            if request.uncomputed > 1:
+            group = self._groups[sequence.listener]
+            group.last_turn = self._admitted[sequence] = self._turns
+            if sequence.uncomputed > 1:
                 group.last_prefill = self._turns
 
     def _drop_cancelled(self) -> None:
-        for request in [request for request in self._admitted if request.cancelled]:
-            self.retire(request)
+        for sequence in [sequence for sequence in self._admitted if sequence.cancelled]:
+            self.retire(sequence)
         for listener, group in list(self._groups.items()):
-            if cancelled := [request for request in group.waiting if request.cancelled]:
-                for request in cancelled:
-                    request.release_grammar()
-                group.waiting = deque(request for request in group.waiting if not request.cancelled)
+            if cancelled := [sequence for sequence in group.waiting if sequence.cancelled]:
+                for sequence in cancelled:
+                    sequence.release_grammar()
+                group.waiting = deque(each for each in group.waiting if not each.cancelled)
                 if not (group.admitted or group.waiting):
                     del self._groups[listener]
 
     def _grow_admitted(self) -> None:
+        """Reserve pages for every admitted sequence's new tokens, and preempt if they run out."""
         if not self._reserve_all():
-            for request in self._admitted:  # first take back what rejected drafts left reserved
-                request.state.shrink(len(request.tokens))
+            for sequence in self._admitted:  # First take back what rejected drafts left reserved.
+                sequence.state.shrink(len(sequence.tokens))
         while not self._reserve_all():
             self._preempt(self._youngest_over_share() or next(reversed(self._admitted)))
 
     def _reserve_all(self) -> bool:
-        return all(request.state.reserve(len(request.tokens)) for request in self._admitted)
+        return all(sequence.state.reserve(len(sequence.tokens)) for sequence in self._admitted)
 
-    def _preempt(self, request: Request) -> None:
-        """Recomputing its tokens later gives the same bits."""
-        self.add_first([request])
-        self.retire(request)
+    def _preempt(self, sequence: Sequence) -> None:
+        """Free a sequence's pages and queue it again. Recomputing them gives the same bits."""
+        self.add_first([sequence])
+        self.retire(sequence)
         self.preemptions += 1
 
     def _admit_waiting(self) -> None:
-        """A request within its call's fair share gets in at once, at the cost of calls that are
-        over theirs. Larger requests wait in line, so that the largest is not passed for ever.
+        """Admit the sequences that there is room for, from the calls with the fewest first.
+
+        A sequence within its call's fair share gets in at once, by preempting calls that are over
+        theirs. Larger ones wait in line, so that the largest is not passed for ever.
         """
         line_moves = True
         groups = [group for group in self._groups.values() if group.waiting]
         for group in sorted(groups, key=lambda group: len(group.admitted)):
             while group.waiting and len(group.admitted) < self._max_running:
-                request = group.waiting[0]
-                if request.held_logits is not None:
+                sequence = group.waiting[0]
+                if (
+                    sequence.held_logits is not None
+                    or (displaced := self._displaced(group)) is None
+                ):
                     break
-                lacks_worker = self._lacks_grammar_worker(group)
-                donor = (
-                    self._grammar_worker_donor() if lacks_worker and not group.last_turn else None
-                )
-                if lacks_worker and not donor:
-                    break
-                request.choose_factors()
-                if self._is_within_share([*group.admitted, request]):
-                    while not self._has_room_for(request):
+                sequence.choose_rope_factors()
+                if self._is_within_share([*group.admitted, sequence]):
+                    while not self._has_room_for(sequence):
                         if not (victim := self._youngest_over_share()):
                             return
                         self._preempt(victim)
-                elif not (line_moves := line_moves and self._has_room_for(request)):
+                elif not (line_moves := line_moves and self._has_room_for(sequence)):
                     break
-                while donor and donor.admitted:
-                    self._preempt(donor.admitted[-1])
-                group.waiting.remove(request)
-                request.skip_cached()
-                request.state.reserve(len(request.tokens))
-                group.admitted.append(request)
-                self._admitted[request] = 0
+                while displaced:
+                    self._preempt(displaced[-1])
+                group.waiting.remove(sequence)
+                sequence.skip_cached()
+                sequence.state.reserve(len(sequence.tokens))
+                group.admitted.append(sequence)
+                self._admitted[sequence] = 0
 
-    def _lacks_grammar_worker(self, group: _Group) -> bool:
-        if group.admitted or not group.waiting[0].job.constraints:
-            return False
-        calls = {request.listener for request in self._admitted if request.job.constraints}
-        return len(calls) >= max(_MAX_CALLS_WITH_GRAMMARS, self._max_running)
+    def _displaced(self, group: _SequenceGroup) -> list[Sequence] | None:
+        """Return the sequences that must leave for a call to enter, or None if it has to wait.
 
-    def _grammar_worker_donor(self) -> _Group | None:
-        """Return the call that has come furthest, which makes way for one that has not begun."""
-        progress = {
-            group: max(request.generated for request in group.admitted)
-            for group in self._groups.values()
-            if group.admitted and group.admitted[0].job.constraints
-            if all(request.held_logits is None for request in group.admitted)
-        }
-        furthest = max(progress, key=progress.__getitem__, default=None)
-        return furthest if furthest and progress[furthest] >= _TOKENS_BEFORE_MAKING_WAY else None
+        With every grammar worker taken, the call that has come furthest gives its own to a call
+        that has not begun. The result is then that call's own list, which preemption empties.
+        """
+        if group.admitted or not group.waiting[0].request.constraints:
+            return []
+        calls = [each.admitted for each in self._groups.values() if each.admitted]
+        calls = [call for call in calls if call[0].request.constraints]
+        if len(calls) < max(_MAX_CALLS_WITH_GRAMMARS, self._max_running):
+            return []
+        movable = [call for call in calls if all(each.held_logits is None for each in call)]
+        furthest = max(movable, key=_progress, default=[])
+        makes_way = not group.last_turn and _progress(furthest) >= _TOKENS_BEFORE_MAKING_WAY
+        return furthest if makes_way else None
 
-    def _has_room_for(self, request: Request) -> bool:
-        # A spare page for each admitted request, so that a newcomer is not preempted at once.
-        needed = len(request.tokens) + PAGE_TOKENS * len(self._admitted)
-        return request.state.room_after_reuse(request.tokens, request.reusable) >= needed
+    def _has_room_for(self, sequence: Sequence) -> bool:
+        # A spare page for each admitted sequence, so that a newcomer is not preempted at once.
+        needed = len(sequence.tokens) + PAGE_TOKENS * len(self._admitted)
+        return sequence.state.room_after_reuse(sequence.tokens, sequence.reusable) >= needed
 
-    def _is_within_share(self, requests: Sequence[Request]) -> bool:
-        """Their number counts too, since each holds a place for windowed or recurrent state."""
+    def _is_within_share(self, sequences: list[Sequence]) -> bool:
+        """Say whether one call's sequences are within its fair share, in pages and in number.
+
+        Their number counts because each holds a slot for sliding-window or recurrent state.
+        """
         calls = len(self._groups)
-        pages = sum(ceil_div(len(request.tokens), PAGE_TOKENS) + 1 for request in requests)
-        most_requests = max(ceil_div(len(self._admitted), calls), 1)
-        return pages * calls <= self._capacity.pages and len(requests) <= most_requests
+        pages = sum(ceil_div(len(sequence.tokens), PAGE_TOKENS) + 1 for sequence in sequences)
+        max_sequences = max(ceil_div(len(self._admitted), calls), 1)
+        return pages * calls <= self._capacity.pages and len(sequences) <= max_sequences
 
-    def _youngest_over_share(self) -> Request | None:
+    def _youngest_over_share(self) -> Sequence | None:
         over = {
             listener
             for listener, group in self._groups.items()
             if not self._is_within_share(group.admitted)
         }
         return next((each for each in reversed(self._admitted) if each.listener in over), None)
+
+
+def _progress(call: list[Sequence]) -> int:
+    return max((sequence.generated for sequence in call), default=0)

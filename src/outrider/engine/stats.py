@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from outrider.api.results import SpeculationStats
-from outrider.engine.request import EngineRequest
+from outrider.sequence.request import EngineRequest
+from outrider.sequence.sequence import Sequence
 
 
 class SequenceStats(NamedTuple):
@@ -16,6 +17,11 @@ class SequenceStats(NamedTuple):
     generated: int
     remaining: int
     finished: bool
+
+    @classmethod
+    def of(cls, sequence: Sequence) -> "SequenceStats":
+        remaining, ended = sequence.max_length - len(sequence.tokens), bool(sequence.finish_reason)
+        return cls(sequence.id, sequence.request, sequence.generated, remaining, ended)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -2,11 +2,10 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from outrider.speculation.estimates.costs import ONE_ROW, Costs
-from outrider.speculation.step import Step
-from outrider.speculation.track import Reason
+from outrider.speculation.step import Reason, Step
 from outrider.speculation.tracked_drafter import TrackedDrafter
 from outrider.system.arrays import ceil_div
 
@@ -35,35 +34,35 @@ REASONS_IN_WORDS: Mapping[str, str] = {
 
 
 class Advisor:
-    """Warns at most once about each costly drafter."""
+    """Warns about each draft model, head or custom drafter that saves no time, at most once."""
 
-    def __init__(self, sources: Sequence[TrackedDrafter], target: Costs, fixed: bool) -> None:
-        self._complaints = {source: 0 for source in sources if not source.drafter.free}
+    def __init__(self, drafters: list[TrackedDrafter], target: Costs, fixed: bool) -> None:
+        self._complaints = {drafter: 0 for drafter in drafters if not drafter.free}
         self._target, self._fixed = target, fixed
         self._steps = 0
 
     def note_step(self, step: Step) -> None:
-        if not (self._complaints and any(bid.limit for bid in step.bids)):
+        if not (self._complaints and any(each.limit for each in step.scheduled)):
             return
         self._steps += 1
         if self._steps % _STEPS_BETWEEN_CHECKS:
             return
-        for source, earlier in list(self._complaints.items()):
-            line = None if source.benched else _complaint(source, self._target, self._fixed)
-            self._complaints[source] = earlier + 1 if line else 0
-            if self._complaints[source] == _COMPLAINTS_FOR_A_WARNING:
+        for drafter, earlier in list(self._complaints.items()):
+            line = None if drafter.suspended else _complaint(drafter, self._target, self._fixed)
+            self._complaints[drafter] = earlier + 1 if line else 0
+            if self._complaints[drafter] == _COMPLAINTS_FOR_A_WARNING:
                 logger.warning("%s", line)
-                del self._complaints[source]
+                del self._complaints[drafter]
 
 
-def _complaint(source: TrackedDrafter, target: Costs, fixed: bool) -> str | None:
-    """One line about a costly drafter, if it cannot speed up even a request that runs alone."""
-    hits, outcomes = source.hits, source.outcomes
+def _complaint(drafter: TrackedDrafter, target: Costs, fixed: bool) -> str | None:
+    """Return a warning if the drafter cannot speed up even a request that runs alone."""
+    hits, outcomes = drafter.hits, drafter.outcomes
     # A fixed length keeps timing the drafter. Otherwise its latest costs may be from a stall.
-    answer = source.costs.seconds(ONE_ROW) if fixed else source.seconds_at_best(ONE_ROW)
+    answer = drafter.costs.seconds(ONE_ROW) if fixed else drafter.seconds_at_best(ONE_ROW)
 
     def gain(chance: float, drafts: int) -> float:
-        seconds = target.of_rows(1 + drafts) + ceil_div(drafts, source.drafter.reach) * answer
+        seconds = target.of_rows(1 + drafts) + ceil_div(drafts, drafter.proposer.reach) * answer
         return sum(chance**depth for depth in range(drafts + 1)) * target.of_rows(1) / seconds
 
     def pays_at(chance: float) -> bool:
@@ -73,7 +72,7 @@ def _complaint(source: TrackedDrafter, target: Costs, fixed: bool) -> str | None
     at_best = (hits + 1 + math.sqrt(hits)) / (outcomes + 1)
     if pays_at(min(at_best, max(_GOOD_CHANCE, hits / (outcomes + 1)))):
         return None
-    if outcomes and not source.has_guessed:
+    if outcomes and not drafter.has_drafted:
         cause, advice = "it has not made one guess", "testing it with outrider.check_drafter"
     elif pays_at(_GOOD_CHANCE):
         cause = f"only {hits} of its {outcomes} guesses were right"
@@ -86,4 +85,4 @@ def _complaint(source: TrackedDrafter, target: Costs, fixed: bool) -> str | None
         cause = f"checking 3 guesses takes {rows:.1f} times as long as writing one token here"
         advice = "more --threads"
     sequel = "--speculation auto would skip it" if fixed else "It is mostly skipped"
-    return f"The drafter {source.name} saves no time: {cause}. {sequel}. Try {advice}, or drop it."
+    return f"The drafter {drafter.name} saves no time: {cause}. {sequel}. Try {advice}, or drop it."

@@ -3,11 +3,11 @@
 import json
 import logging
 import os
-from collections.abc import Mapping
 from pathlib import Path
 
 from outrider.api.errors import ConfigError
-from outrider.speculation.step import Bid, Step
+from outrider.speculation.drafters.interface import Proposal
+from outrider.speculation.step import ScheduledSequence, Step
 
 logger = logging.getLogger(__name__)
 
@@ -24,37 +24,38 @@ class Journal:
 
     def note_step(self, step: Step, predicted_seconds: float) -> None:
         self._note(
-            "step",
-            {
-                "requests": len(step.bids),
-                "rows": step.load(with_drafts=True).rows,
-                "experts": round(step.experts_touched, 2),
-                "predicted_ms": round(1000 * predicted_seconds, 3),
-                "verify_ms": round(1000 * step.verify_seconds, 3),
-                "draft_ms": round(1000 * step.draft_seconds, 3),
-            },
+            event="step",
+            requests=len(step.scheduled),
+            rows=step.load(with_drafts=True).rows,
+            experts=round(step.experts_touched, 2),
+            predicted_ms=round(1000 * predicted_seconds, 3),
+            verify_ms=round(1000 * step.verify_seconds, 3),
+            draft_ms=round(1000 * step.draft_seconds, 3),
         )
 
-    def note_draft(self, bid: Bid, accepted: int) -> None:
+    def note_draft(self, scheduled: ScheduledSequence) -> None:
         self._note(
-            "draft",
-            {
-                "request": bid.track.subject.id,
-                "drafters": [guess.drafter for guess in bid.guesses],
-                "survivals": [round(survival, 4) for survival in bid.survivals()],
-                "verified": bid.verified,
-                "accepted": accepted,
-                "exploring": bid.exploring,
-                "stood_down": None if bid.verified else bid.reason,
-            },
+            event="draft",
+            request=scheduled.sequence.id,
+            drafters=[draft.drafter for draft in scheduled.drafts],
+            survivals=[round(survival, 4) for survival in scheduled.survivals()],
+            verified=scheduled.verified,
+            accepted=scheduled.accepted,
+            exploring=scheduled.exploring,
+            stood_down=None if scheduled.verified else scheduled.reason,
         )
 
-    def note_outcome(self, bid: Bid, drafter: str, chance: float, right: bool) -> None:
-        about = {"request": bid.track.subject.id, "drafter": drafter, "mode": bid.mode}
-        self._note("outcome", about | {"chance": round(chance, 4), "right": right})
+    def note_outcomes(
+        self, scheduled: ScheduledSequence, proposal: Proposal, outcomes: list[bool]
+    ) -> None:
+        about = {"request": scheduled.sequence.id, "drafter": proposal.drafter}
+        for chance, right in zip(proposal.chances, outcomes, strict=False):
+            self._note(
+                event="outcome", **about, mode=scheduled.mode, chance=round(chance, 4), right=right
+            )
 
     def flush(self) -> None:
-        """Opened anew each time, so that the file can be rotated or removed."""
+        """Append the new lines. The file is opened each time, so that it can be rotated."""
         lines, self._lines = self._lines, []
         try:
             with self._path.open("a") as file:
@@ -64,5 +65,5 @@ class Journal:
                 logger.warning("Cannot write the plan log (%s); going on without it", error)
             self._warned = True
 
-    def _note(self, event: str, fields: Mapping[str, object]) -> None:
-        self._lines.append(json.dumps({"event": event, **fields}) + "\n")
+    def _note(self, **fields: object) -> None:
+        self._lines.append(json.dumps(fields) + "\n")

@@ -1,32 +1,36 @@
 """All that the engine sees of speculation: plan a step, time it, and learn from how it went."""
 
 import time
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, abc
 from dataclasses import dataclass, field, replace
 
 from outrider.api.controls import PlannerControls
 from outrider.api.results import SpeculationStats
+from outrider.sequence.sequence import Sequence
+from outrider.sequence.speculation_counts import SpeculationCounts
 from outrider.speculation.advice import Advisor
 from outrider.speculation.drafters.interface import Proposer
 from outrider.speculation.estimates.costs import Costs
 from outrider.speculation.journal import Journal
 from outrider.speculation.planning import fairness
-from outrider.speculation.planning.overrides import Overrides
 from outrider.speculation.planning.planner import Planner
-from outrider.speculation.reply_tally import ReplyTally
-from outrider.speculation.step import Bid, Clock, Step
-from outrider.speculation.track import Track
+from outrider.speculation.planning.policy import DraftPolicy
+from outrider.speculation.step import Clock, ScheduledSequence, Step
 from outrider.speculation.tracked_drafter import TrackedDrafter
 
 
 @dataclass(frozen=True, kw_only=True)
 class Speculation:
-    """What a speculator is made from. A drafter without `drafter_costs` is timed from scratch."""
+    """The drafters and settings of a speculator. Costs that are not given are learned from zero.
 
-    drafters: Sequence[Proposer]
+    Attributes:
+        fixed: Always draft and verify `max_draft_tokens`, whatever that costs.
+        strict: A drafter's failure ends its requests, instead of suspending the drafter.
+    """
+
+    drafters: abc.Sequence[Proposer]
     target_costs: Costs
-    drafter_costs: Mapping[str, Costs] = field(default_factory=dict)
+    drafter_costs: abc.Mapping[str, Costs] = field(default_factory=dict)
     max_draft_tokens: int
     fixed: bool = False
     strict: bool = False
@@ -35,103 +39,102 @@ class Speculation:
 
 
 class Speculator:
-    """For each step: `plan`, the target's pass, `note_pass`, and `settle` for each bid."""
+    """In each step, the engine calls `plan`, runs the target, then `note_forward` and `settle`."""
 
     def __init__(
         self, setup: Speculation, vocab_size: int, clock: Clock = time.perf_counter
     ) -> None:
-        self._sources = {
-            drafter.name: TrackedDrafter(
-                drafter, setup.drafter_costs.get(drafter.name), vocab_size, setup.strict, clock
+        drafters = [
+            TrackedDrafter(
+                each, setup.drafter_costs.get(each.name), vocab_size, setup.strict, clock
             )
-            for drafter in setup.drafters
-        }
-        sources = list(self._sources.values())
-        overrides = Overrides(setup.controls, setup.max_draft_tokens, setup.fixed)
-        self._planner = Planner(sources, setup.target_costs, setup.controls, overrides)
-        self._costs, self._journal, self._clock = setup.target_costs, setup.journal, clock
-        self._advisor = Advisor(sources, setup.target_costs, setup.fixed)
-        self._totals = ReplyTally()
-
-    def stats(self) -> SpeculationStats:
-        """Return the totals over all sequences. Any thread may call this."""
-        return replace(self._totals.stats(), drafter_failures=self.failures)
-
-    @property
-    def failures(self) -> Counter[str]:
-        return +Counter({name: source.failures for name, source in self._sources.items()})
+            for each in setup.drafters
+        ]
+        self._drafters = {drafter.name: drafter for drafter in drafters}
+        policy = DraftPolicy(setup.controls, setup.max_draft_tokens, setup.fixed)
+        self._planner = Planner(drafters, setup.target_costs, policy)
+        self._costs, self._plan_log, self._clock = setup.target_costs, setup.journal, clock
+        self._advisor = Advisor(drafters, setup.target_costs, setup.fixed)
+        self._totals = SpeculationCounts()
 
     @property
     def drafting_seconds(self) -> Counter[str]:
-        return Counter({name: source.seconds for name, source in self._sources.items()})
+        return Counter({name: drafter.seconds for name, drafter in self._drafters.items()})
 
-    def plan(self, bids: Sequence[Bid], spare_rows: int) -> Step:
-        """Each bid's `draft` is then to be verified. The caller may lower its `verified`."""
-        step = Step(bids, spare_rows, self._clock, started=self._clock())
-        if any(bid.decoding for bid in bids):
+    # ALIASES
+    @property
+    def failures(self) -> Counter[str]:
+        return Counter(self.stats().drafter_failures)
+
+    # END ALIASES
+
+    def stats(self) -> SpeculationStats:
+        """Return the totals over all sequences. Any thread may call this."""
+        failures = {name: each.failures for name, each in self._drafters.items() if each.failures}
+        return replace(self._totals.stats(), drafter_failures=failures)
+
+    def plan(self, scheduled: list[ScheduledSequence], max_rows: int) -> Step:
+        """Fill in each sequence's `drafts` and `verified`. The caller may lower `verified`."""
+        spare_rows = max_rows - sum(each.rows for each in scheduled)
+        step = Step(scheduled, spare_rows, self._clock, started=self._clock())
+        if any(each.decoding for each in scheduled):
             self._planner.plan(step)
         step.draft_seconds = self._clock() - step.started
         return step
 
-    def note_pass(self, step: Step, experts_touched: float) -> None:
-        """The target's pass has just ended: learn from its time."""
+    def note_forward(self, step: Step, experts_touched: float) -> None:
+        """Learn from the time of the target's forward pass, which has just ended."""
         step.experts_touched = experts_touched
         step.verify_seconds = self._clock() - step.started - step.draft_seconds
         load = step.load(with_drafts=True)
         predicted = self._costs.seconds(load)
         load = load._replace(experts=experts_touched)
-        if self._sources:
+        if self._drafters:
             self._costs.observe(load, step.verify_seconds)
-        # Scaled to what this pass took, so that a hiccup of the machine is not blamed on drafts.
+        # Scaled to what this pass took, so that a stall of the machine is not blamed on drafts.
         scale = step.verify_seconds / self._costs.seconds(load)
         step.plain_seconds = scale * self._costs.seconds(step.load(with_drafts=False))
         step.plain_token_seconds = scale * self._planner.plain_token_seconds(step)
-        self._planner.explorer.after_step(step, predicted)
-        if all(bid.decoding for bid in step.bids):
-            expected = sum(sum(bid.survivals()[: bid.verified]) for bid in step.bids)
-            seconds = step.routine_seconds() + step.verify_seconds
-            self._planner.pace.note_step(
-                1 + expected / len(step.bids), seconds / step.plain_seconds
-            )
-        if self._journal:
-            self._journal.note_step(step, predicted)
+        self._planner.explorer.note_step(step, predicted)
+        self._planner.pace.note_step(step)
+        if self._plan_log:
+            self._plan_log.note_step(step, predicted)
         self._advisor.note_step(step)
 
-    def settle(self, step: Step, bid: Bid, text: Sequence[int]) -> None:
-        """`text` is the tokens that the request has gained, of which prefill may have none."""
-        plain_seconds = step.plain_seconds + len(text[1:]) * step.plain_token_seconds
-        fairness.settle(bid.track, plain_seconds, step.draft_seconds + step.verify_seconds)
-        bid.track.read(text)
-        if bid.decoding:
-            self._count_and_learn(step, bid, text, plain_seconds)
-        # Once a step, and before a caller hears that its reply is whole.
-        if self._journal and (bid is step.bids[-1] or bid.track.subject.finished):
-            self._journal.flush()
+    def settle(self, step: Step, scheduled: ScheduledSequence, new_tokens: list[int]) -> None:
+        """Count and learn from the tokens that a sequence gained. In prefill there may be none."""
+        sequence = scheduled.sequence
+        plain_seconds = step.plain_seconds + len(new_tokens[1:]) * step.plain_token_seconds
+        fairness.settle(sequence, plain_seconds, step.draft_seconds + step.verify_seconds)
+        if scheduled.decoding:
+            pairs = zip(new_tokens, scheduled.verified_ids, strict=False)
+            scheduled.accepted = sum(token == drafted for token, drafted in pairs)
+            for counts in (sequence.speculation_counts, self._totals):
+                counts.tokens += len(new_tokens)
+                counts.plain_seconds += plain_seconds
+                counts.draft_seconds += step.draft_seconds
+                counts.verify_seconds += step.verify_seconds
+                counts.steps += 1
+                counts.count_drafts(scheduled.drafts[: scheduled.verified], scheduled.accepted)
+                if not scheduled.verified:
+                    counts.stood_down[scheduled.reason.value] += 1
+            self._learn(scheduled, new_tokens)
+        # The log is written once a step, and before a caller hears that its reply is whole.
+        if self._plan_log and (scheduled is step.scheduled[-1] or sequence.has_whole_reply):
+            self._plan_log.flush()
 
-    def release(self, track: Track) -> None:
-        """The request has ended, or has been preempted."""
-        if track.subject.finished:
-            self._planner.pace.note_reply(track)
+    def release(self, sequence: Sequence) -> None:
+        """Free the drafters' state for a sequence that has ended or been preempted."""
+        if sequence.has_whole_reply:
+            self._planner.pace.note_reply(sequence)
         # No drafter has seen a request that opted out, and none is to remember its reply.
-        for source in self._sources.values() if track.speculates else ():
-            source.release(track)
+        for drafter in self._drafters.values() if sequence.speculates else ():
+            drafter.release(sequence)
 
-    def _count_and_learn(
-        self, step: Step, bid: Bid, text: Sequence[int], plain_seconds: float
-    ) -> None:
-        bid.accepted = accepted = sum(a == b for a, b in zip(text, bid.draft, strict=False))
-        for tally in (bid.track.tally, self._totals):
-            tally.tokens += len(text)
-            tally.plain_seconds += plain_seconds
-            tally.draft_seconds += step.draft_seconds
-            tally.verify_seconds += step.verify_seconds
-            tally.count_drafts([guess.drafter for guess in bid.guesses[: bid.verified]], accepted)
-            if not bid.verified:
-                tally.stood_down[bid.reason.value] += 1
-            tally.steps += 1
-        if self._journal:
-            self._journal.note_draft(bid, accepted)
-        for answer in bid.answers:
-            for chance, right in self._sources[answer.drafter].learn(bid, answer, text):
-                if self._journal:
-                    self._journal.note_outcome(bid, answer.drafter, chance, right)
+    def _learn(self, scheduled: ScheduledSequence, new_tokens: list[int]) -> None:
+        if self._plan_log:
+            self._plan_log.note_draft(scheduled)
+        for proposal in scheduled.proposals:
+            outcomes = self._drafters[proposal.drafter].learn(scheduled, proposal, new_tokens)
+            if self._plan_log:
+                self._plan_log.note_outcomes(scheduled, proposal, outcomes)

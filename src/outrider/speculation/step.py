@@ -1,91 +1,97 @@
-"""One step, as speculation sees it."""
+"""One step's batch: the scheduler chooses its sequences, and the planner adds their drafts."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
 
-from outrider.speculation.drafters.interface import Signals
+from outrider.sequence.request import DraftToken as DraftToken
+from outrider.sequence.sequence import Sequence
+from outrider.sequence.text_mode import TextMode
+from outrider.speculation.drafters.interface import Proposal
 from outrider.speculation.estimates.costs import Load
 from outrider.speculation.estimates.survival import survivals_of
-from outrider.speculation.estimates.text_mode import TextMode
-from outrider.speculation.track import Reason, Track
 
 Clock = Callable[[], float]
 
 
-class DraftToken(NamedTuple):
-    """`chance` is that of being right if the guesses before it are."""
+class Reason(StrEnum):
+    """Why a sequence had no draft verified in a step, as `stood_down` reports it."""
 
-    token: int
-    chance: float
-    drafter: str
-
-
-class Answer(NamedTuple):
-    """What one drafter said would follow `basis`, kept until the text shows how right it was."""
-
-    drafter: str
-    basis: Sequence[int]
-    guesses: Sequence[DraftToken]
-    signals: Sequence[Signals]
+    OFF = "speculation_off"
+    CONTROL = "set_by_control"
+    NO_ROOM = "no_room"
+    NO_GUESS = "no_guess"
+    UNLIKELY = "guesses_too_unlikely"
+    COSTLY = "drafter_too_costly"
+    CATCH_UP = "catch_up_not_repaid"
+    FAIRNESS = "fair_to_other_requests"
+    FAILED = "drafter_failed"
 
 
-@dataclass(eq=False, slots=True)
-class Bid:
-    """One request's part in a step.
+class ScheduledSequence:
+    """One sequence's part in one step.
 
     Attributes:
-        rows: The rows that it has without any drafts: one, or a chunk of prefill.
+        rows: The tokens that it runs apart from drafts: one, or a chunk of prefill.
         context: Its computed tokens, once those rows have run.
-        limit: The most drafts that it could use.
-        decoding: It has a token of its reply, and this step gives it the next.
-        guesses: The best continuation that the drafters have put together.
-        verified: How many of those get a row.
+        samples: The rows reach its last token, so the step samples the next.
+        decoding: Its reply has begun, and it is past any prefill.
+        limit: The most draft tokens that it may have.
+        mode: The kind of text by whose acceptance rates its drafts are judged.
+        drafts: The best continuation that the drafters' `proposals` add up to.
+        verified: How many of the drafts get a row.
         accepted: How many of those were kept, once the step is settled.
-        exploring: Its guesses or its rows were had to learn from, whether or not they pay.
-        reason: What is to blame if none gets a row.
+        exploring: Its drafts or rows are there to be learned from, whether or not they pay.
+        reason: The cause to report if no draft gets a row.
     """
 
-    track: Track
-    rows: int
-    context: int
-    limit: int
-    decoding: bool
-    mode: TextMode = "prose"
-    guesses: list[DraftToken] = field(default_factory=list)
-    answers: list[Answer] = field(default_factory=list)
-    verified: int = 0
-    accepted: int = 0
-    exploring: bool = False
-    reason: Reason = Reason.NO_GUESS
+    def __init__(self, sequence: Sequence, rows: int) -> None:
+        self.sequence, self.rows = sequence, rows
+        self.context = sequence.state.length + rows
+        self.samples = rows == sequence.uncomputed
+        self.decoding = sequence.uncomputed == 1 and sequence.generated > 0
+        self.limit = sequence.room_for_drafts if self.decoding else 0
+        self.mode: TextMode = "prose"
+        self.drafts: list[DraftToken] = []
+        self.proposals: list[Proposal] = []
+        self.verified = self.accepted = 0
+        self.exploring = False
+        self.reason = Reason.NO_GUESS
 
     @property
-    def draft(self) -> list[int]:
-        return self.tokens_before(self.verified)
-
-    @property
-    def drafts(self) -> list[DraftToken]:
-        return self.guesses
-
-    def tokens_before(self, depth: int) -> list[int]:
-        return [guess.token for guess in self.guesses[:depth]]
+    def verified_ids(self) -> list[int]:
+        return [draft.token for draft in self.drafts[: self.verified]]
 
     def survivals(self) -> list[float]:
-        return survivals_of([guess.chance for guess in self.guesses])
+        return survivals_of([draft.chance for draft in self.drafts])
+
+    # ALIASES
+    @property
+    def track(self) -> Sequence:
+        return self.sequence
+
+    @property
+    def guesses(self) -> list[DraftToken]:
+        return self.drafts
+
+    # END ALIASES
 
 
 @dataclass(eq=False, slots=True)
 class Step:
-    """
+    """A batch, and the times that were measured and estimated for it.
+
     Attributes:
-        draft_seconds: All the time before the target's pass, planning included.
-        one_off_seconds: The part of that which went into catching up and probing.
-        plain_seconds: What the pass would have taken without drafts, as estimated afterwards.
-        plain_token_seconds: The same, without any prefill either.
-        experts_touched: In the pass, by the mean layer that has any.
+        spare_rows: The rows of the forward pass that are left for draft tokens.
+        draft_seconds: All the time before the target's forward pass, planning included.
+        one_off_seconds: The part of `draft_seconds` that went into catching up and probing.
+        verify_seconds: The time of the target's forward pass.
+        plain_seconds: What that would have taken without drafts, as estimated afterwards.
+        plain_token_seconds: What it would have taken without drafts and without prefill.
+        experts_touched: The mean number of experts that an MoE layer used in the pass.
     """
 
-    bids: Sequence[Bid]
+    scheduled: list[ScheduledSequence]
     spare_rows: int
     clock: Clock
     started: float
@@ -96,13 +102,16 @@ class Step:
     plain_token_seconds: float = 0.0
     experts_touched: float = 0.0
 
-    @property
-    def scheduled(self) -> Sequence[Bid]:
-        return self.bids
-
     def routine_seconds(self) -> float:
-        """The drafting so far, or all of it once that is over, without the one-off part."""
+        """Return the time spent drafting so far, without catching up and probing."""
         return max((self.draft_seconds or self.clock() - self.started) - self.one_off_seconds, 0.0)
 
     def load(self, with_drafts: bool) -> Load:
-        return Load.of((bid.rows + bid.verified * with_drafts, bid.context) for bid in self.bids)
+        return Load.of((s.rows + s.verified * with_drafts, s.context) for s in self.scheduled)
+
+    # ALIASES
+    @property
+    def bids(self) -> list[ScheduledSequence]:
+        return self.scheduled
+
+    # END ALIASES

@@ -1,22 +1,25 @@
-"""A drafter, with all that has been learned about it: how right, how costly and how reliable."""
+"""A drafter with what has been learned about it: its acceptance rate, its cost and its failures."""
 
 import logging
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 from outrider.api.errors import EngineError, first_line
-from outrider.speculation.drafters.interface import Ask, Draft, Proposer, Signals
+from outrider.sequence.sequence import Sequence
+from outrider.speculation.drafters.interface import DraftQuery, Proposal, Proposer
 from outrider.speculation.estimates.costs import Costs, Load
 from outrider.speculation.estimates.learned_costs import LearnedCosts
-from outrider.speculation.estimates.survival import Calibrator, log_odds
-from outrider.speculation.step import Answer, Bid, Clock, DraftToken
-from outrider.speculation.track import Track
+from outrider.speculation.estimates.survival import Calibrator, Offset, Signals, log_odds
+from outrider.speculation.step import Clock, ScheduledSequence
 
 logger = logging.getLogger(__name__)
 
 # Weights for: another drafter agrees, that one's log-odds, and the chance of one that disagrees.
 _RIVAL_PRIOR = (1.0, 0.6, -1.0)
-# Weights for 1 and the temperature, to foresee a guess that has not been made.
-_OUTLOOK_PRIOR = (1.0, -0.2)
+# Weights for 1 and the temperature, to predict acceptance before a token is drafted.
+_FORECAST_PRIOR = (1.0, -0.2)
 # Until it has been timed, a drafter is taken to be nearly free.
 _UNTIMED = {1: 1e-4, 2: 2e-4}
 _FAILURES_LOGGED = 3
@@ -24,142 +27,165 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 600.0
 _PAUSE_PER_WASTED_SECOND = 100
 
 
-class TrackedDrafter:
+@dataclass(slots=True)
+class DrafterHistory:
+    """How one drafter has done on one sequence. It outlasts a preemption.
+
+    The missed seconds and steps are what the drafter would have saved, had it been caught up.
     """
+
+    offset: Offset = field(default_factory=Offset)
+    forecast_offset: Offset = field(default_factory=Offset)
+    missed_seconds: float = 0.0
+    missed_steps: int = 0
+
+
+class TrackedDrafter:
+    """Calls a drafter, times it, scores its tokens, and suspends it for a while when it fails.
+
     Attributes:
         seconds: All the time that the drafter has taken.
-        outcomes, hits: Its guesses whose fate is known, verified or not, and the right ones.
+        outcomes, hits: Its tokens whose fate is known, verified or not, and the right ones.
     """
 
     def __init__(
-        self, drafter: Proposer, costs: Costs | None, vocab_size: int, strict: bool, clock: Clock
+        self, proposer: Proposer, costs: Costs | None, vocab_size: int, strict: bool, clock: Clock
     ) -> None:
-        self.drafter, self.name = drafter, drafter.name
+        self.proposer, self.name, self.free = proposer, proposer.name, proposer.free
         self.costs = costs or LearnedCosts(_UNTIMED, per_context=0.0)
         self.seconds = 0.0
-        self._confirmed_costs = self.costs.frozen()
-        self.has_guessed = False
+        self.has_drafted = False
         self.failures = self.outcomes = self.hits = 0
-        self._calibrator = Calibrator((*drafter.prior, *_RIVAL_PRIOR))
-        self._outlook = Calibrator(_OUTLOOK_PRIOR)
+        self._confirmed_costs = self.costs.frozen()
+        self._calibrator = Calibrator((*proposer.prior, *_RIVAL_PRIOR))
+        self._forecaster = Calibrator(_FORECAST_PRIOR)
+        self._histories: WeakKeyDictionary[Sequence, DrafterHistory] = WeakKeyDictionary()
         self._vocab_size, self._strict, self._clock = vocab_size, strict, clock
-        self._benched_until, self._pause = 0.0, _FIRST_PAUSE_SECONDS
+        self._suspended_until, self._pause = 0.0, _FIRST_PAUSE_SECONDS
 
     @property
-    def benched(self) -> bool:
-        return self.failures > 0 and self._clock() < self._benched_until
+    def suspended(self) -> bool:
+        return self.failures > 0 and self._clock() < self._suspended_until
+
+    def history(self, sequence: Sequence) -> DrafterHistory:
+        histories = self._histories
+        return histories.get(sequence) or histories.setdefault(sequence, DrafterHistory())
 
     def seconds_at_best(self, load: Load) -> float:
-        """What it would take if all the slowing since its last probe was only a stall."""
+        """Estimate its time as if any slowing since its last probe was only a passing stall."""
         return min(self.costs.seconds(load), self._confirmed_costs.seconds(load))
 
     def confirm_costs(self) -> None:
         self._confirmed_costs = self.costs.frozen()
 
-    def outlook(self, bid: Bid) -> float:
-        """The chance that a guess would be right, before asking for it."""
-        offset = bid.track.offsets[self._outlook]
-        return self._outlook.chance(_outlook_signals(bid), bid.mode, offset)
+    def forecast(self, scheduled: ScheduledSequence) -> float:
+        """Return the chance that the drafter's next token would be accepted, without asking it."""
+        offset = self.history(scheduled.sequence).forecast_offset
+        return self._forecaster.chance(_forecast_signals(scheduled), scheduled.mode, offset)
 
-    def reopen(self) -> None:
-        self._calibrator.reopen()
-        self._outlook.reopen()
+    def reset_confidence(self) -> None:
+        self._calibrator.reset_confidence()
+        self._forecaster.reset_confidence()
 
-    def ask(self, bids: Sequence[Bid], asks: Sequence[Ask], load: Load | None) -> Sequence[Draft]:
-        """The drafts, which are empty if the drafter failed. With a `load`, its cost is learned."""
+    def propose(self, queries: list[DraftQuery]) -> list[Proposal]:
+        """Return the drafter's proposals, or empty ones if it fails, and learn what it costs."""
         started = self._clock()
         try:
-            if not self.drafter.free:
-                self._foresee(asks)
-            drafts = self.drafter.propose(asks)
-            for _, draft in zip(asks, drafts, strict=True):
-                self._check(draft)
+            for query in () if self.free else queries:
+                tokens = min(query.limit, len(query.expected) + self.proposer.reach)
+                query.sequence.sampler.foresee(query.depth + tokens)
+            proposals = self.proposer.propose(queries)
+            for _, proposal in zip(queries, proposals, strict=True):
+                self._check(proposal)
         except Exception as error:
-            self._bench(error, [bid.track for bid in bids], self._clock() - started)
-            for bid in bids:
-                self.release(bid.track)  # its state for these can no longer be trusted
-            return [Draft() for _ in asks]
+            self._fail(error, [query.sequence for query in queries], self._clock() - started)
+            for query in queries:
+                self.release(query.sequence)  # Its state for these can no longer be trusted.
+            return [Proposal() for _ in queries]
         seconds = self._clock() - started
         self.seconds += seconds
-        if load:
-            self.costs.observe(load, seconds)
-        return drafts
+        if not self.free:
+            self.costs.observe(load_of(queries), seconds)
+        return proposals
 
-    def release(self, track: Track) -> None:
+    def release(self, sequence: Sequence) -> None:
         started = self._clock()
         try:
-            self.drafter.release(track.subject)
+            self.proposer.release(sequence)
         except Exception as error:
-            if not self.benched:
-                self._bench(error, [track], self._clock() - started)
+            if not self.suspended:
+                self._fail(error, [sequence], self._clock() - started)
         self.seconds += self._clock() - started
 
-    def appraise(self, bid: Bid, ask: Ask, draft: Draft, least_survival: float) -> Answer:
-        """Give each token its chance, in the light of the guesses that the bid already has."""
-        offset, rivals = bid.track.offsets[self._calibrator], bid.guesses[len(ask.guesses) :]
-        guesses: list[DraftToken] = []
-        evidence: list[Signals] = []
-        survival = 1.0
-        for depth, token in enumerate(draft.tokens[: ask.limit]):
+    def score(
+        self, scheduled: ScheduledSequence, query: DraftQuery, raw: Proposal, min_survival: float
+    ) -> Proposal:
+        """Give each token its chance of acceptance, in the light of other drafters' tokens.
+
+        The result ends with the first token whose survival is below `min_survival`.
+        """
+        offset, rivals = self.history(query.sequence).offset, scheduled.drafts[query.depth :]
+        scored, survival = Proposal(drafter=self.name, follows=query.drafted), 1.0
+        for place, token in enumerate(raw.tokens[: query.limit]):
             about_rival: Signals = (0.0, 0.0, 0.0)
-            if depth < len(rivals) and rivals[depth].token == token:
-                about_rival = (1.0, log_odds(rivals[depth].chance), 0.0)
-            elif depth < len(rivals):
-                about_rival, rivals = (0.0, 0.0, rivals[depth].chance), []
-            evidence.append((*draft.signals[depth], *about_rival))
-            chance = self._calibrator.chance(evidence[-1], bid.mode, offset)
-            guesses.append(DraftToken(token, chance, self.name))
-            if (survival := survival * chance) < least_survival:
+            if place < len(rivals) and rivals[place].token == token:
+                about_rival = (1.0, log_odds(rivals[place].chance), 0.0)
+            elif place < len(rivals):
+                about_rival, rivals = (0.0, 0.0, rivals[place].chance), []
+            scored.tokens.append(token)
+            scored.signals.append(signals := (*raw.signals[place], *about_rival))
+            scored.chances.append(self._calibrator.chance(signals, scheduled.mode, offset))
+            if (survival := survival * scored.chances[-1]) < min_survival:
                 break
-        return Answer(self.name, ask.guesses, guesses, evidence)
+        return scored
 
-    def learn(self, bid: Bid, answer: Answer, text: Sequence[int]) -> list[tuple[float, bool]]:
-        """Each chance that `text`, the step's new tokens, puts to the test, with its outcome.
+    def learn(
+        self, scheduled: ScheduledSequence, proposal: Proposal, new_tokens: list[int]
+    ) -> list[bool]:
+        """Learn from the proposed tokens that the step has tested, and say which were right.
 
-        A guess needs no row to be tested, only the true token at its place. So cutting drafts
+        A token needs no row to be tested, only the true token at its place. So cutting drafts
         hides nothing from the estimator that would bias it.
         """
-        depth, offsets, outcomes = len(answer.basis), bid.track.offsets, []
-        if text[:depth] != answer.basis or len(text) <= depth:
+        depth, mode, outcomes = len(proposal.follows), scheduled.mode, []
+        if new_tokens[:depth] != proposal.follows or len(new_tokens) <= depth:
             return []
-        for guess, signals, token in zip(
-            answer.guesses, answer.signals, text[depth:], strict=False
+        history = self.history(scheduled.sequence)
+        for token, signals, true_token in zip(
+            proposal.tokens, proposal.signals, new_tokens[depth:], strict=False
         ):
-            right = guess.token == token
-            self._calibrator.learn(signals, bid.mode, offsets[self._calibrator], right)
-            outcomes.append((guess.chance, right))
+            outcomes.append(right := token == true_token)
+            self._calibrator.learn(signals, mode, history.offset, right)
             if not right:
                 break
-        if not self.drafter.free:
-            self.has_guessed |= bool(outcomes)
-            for right in [right for _, right in outcomes] or [False]:  # silence gains nothing
-                self._outlook.learn(_outlook_signals(bid), bid.mode, offsets[self._outlook], right)
+        if not self.free:
+            self.has_drafted |= bool(outcomes)
+            signals = _forecast_signals(scheduled)
+            for right in outcomes or [False]:  # An empty proposal gains no more than a wrong one.
+                self._forecaster.learn(signals, mode, history.forecast_offset, right)
                 self.outcomes += 1
                 self.hits += right
         return outcomes
 
-    def _foresee(self, asks: Sequence[Ask]) -> None:
-        for ask in asks:
-            answers = min(ask.limit, len(ask.expected) + self.drafter.reach)
-            ask.subject.sampler.foresee(len(ask.guesses) + answers)
-
-    def _check(self, draft: Draft) -> None:
-        tokens = draft.tokens
+    def _check(self, proposal: Proposal) -> None:
+        tokens = proposal.tokens
         in_range = all(type(token) is int and 0 <= token < self._vocab_size for token in tokens)
-        if not in_range or len(draft.signals) != len(tokens):
+        if not in_range or len(proposal.signals) != len(tokens):
             raise ValueError(f"it proposed {tokens[:16]!r}, which the model cannot verify")
 
-    def _bench(self, error: Exception, tracks: Sequence[Track], wasted: float) -> None:
+    def _fail(self, error: Exception, sequences: list[Sequence], wasted: float) -> None:
+        """Count a failure. Then end the sequences in strict mode, or else suspend the drafter."""
         self.failures += 1
-        for track in tracks:
-            track.tally.failures[self.name] += 1
+        for sequence in sequences:
+            sequence.speculation_counts.drafter_failures[self.name] += 1
+            if self._strict:
+                message = f"the drafter {self.name} failed: {first_line(error)}"
+                sequence.drafter_error = EngineError(message)
+                sequence.drafter_error.__cause__ = error
         if self._strict:
-            for track in tracks:
-                track.failure = EngineError(f"the drafter {self.name} failed: {first_line(error)}")
-                track.failure.__cause__ = error
             return
         pause = max(self._pause, _PAUSE_PER_WASTED_SECOND * wasted)
-        self._benched_until = self._clock() + pause
+        self._suspended_until = self._clock() + pause
         self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
         if self.failures <= _FAILURES_LOGGED or self.failures.bit_count() == 1:
             logger.warning(
@@ -168,5 +194,13 @@ class TrackedDrafter:
             )
 
 
-def _outlook_signals(bid: Bid) -> Signals:
-    return 1.0, min(bid.track.subject.sampler.temperature, 3.0)
+def load_of(queries: Iterable[DraftQuery], max_unread: int = sys.maxsize) -> Load:
+    """Describe a drafter's pass for the queries, were it at most `max_unread` tokens behind."""
+    return Load.of(
+        (min(query.work, max_unread + len(query.expected)), len(query.sequence.tokens))
+        for query in queries
+    )
+
+
+def _forecast_signals(scheduled: ScheduledSequence) -> Signals:
+    return 1.0, min(scheduled.sequence.sampler.temperature, 3.0)

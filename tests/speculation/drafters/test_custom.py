@@ -17,9 +17,9 @@ from outrider.speculation.drafters.custom.drafter import CustomDrafter
 from outrider.speculation.drafters.custom.failures import DrafterError
 from outrider.speculation.drafters.custom.loader import load_drafter
 from outrider.speculation.drafters.custom.token_view import TokenView
-from outrider.speculation.drafters.interface import Ask, Subject
+from outrider.speculation.drafters.interface import DraftQuery
 from outrider.text.tokenizer_files.folder_tokenizer import load_folder_tokenizer
-from tests.support.running import essence, run_cli, wait_until
+from tests.support.running import bare_sequence, essence, run_cli, wait_until
 
 EXAMPLE = f"{Path(__file__).parents[3] / 'examples' / 'ngram_drafter.py'}:NgramDrafter"
 VOCAB_SIZE = 290
@@ -44,17 +44,9 @@ def raising(error):
     return method
 
 
-def ask(request_id=0, limit=3, guesses=()):
-    subject = Subject(
-        id=request_id,
-        tokens=[7, 8, 9],
-        state=None,
-        prompt_length=2,
-        max_length=99,
-        sampler=None,
-        drafter_salt="a",
-    )
-    return Ask(subject, guesses, limit)
+def query(request_id=0, limit=3, guesses=()):
+    sequence = bare_sequence([7, 8], [9], id=request_id, drafter_salt="a")
+    return DraftQuery(sequence, guesses, limit)
 
 
 @pytest.fixture(autouse=True)
@@ -93,7 +85,7 @@ def gate(monkeypatch):
 )
 def test_answers_become_plain_tokens_within_the_limit(adapt, answer, tokens):
     with adapt(Made(lambda request: answer)) as drafter:
-        [draft] = drafter.propose([ask()])
+        [draft] = drafter.propose([query()])
     assert draft.tokens == tokens
     assert all(type(token) is int for token in draft.tokens)
     assert np.isfinite(draft.signals).all()
@@ -102,7 +94,7 @@ def test_answers_become_plain_tokens_within_the_limit(adapt, answer, tokens):
 
 def test_confidence_is_believed_at_first(adapt):
     with adapt(Made(lambda request: [(4, 0.9), (5, 0.2), 6])) as drafter:
-        [draft] = drafter.propose([ask()])
+        [draft] = drafter.propose([query()])
     assert 1 / (1 + np.exp(-np.dot(draft.signals, drafter.prior))) == pytest.approx([0.9, 0.2, 0.5])
 
 
@@ -136,9 +128,9 @@ def test_a_failure_names_its_cause_and_does_not_last(adapt, propose, message):
     users = Made(propose)
     with adapt(users) as drafter:
         with pytest.raises(DrafterError, match=message):
-            drafter.propose([ask()])
+            drafter.propose([query()])
         users.propose = lambda request: [5]
-        assert drafter.propose([ask()])[0].tokens == [5]
+        assert drafter.propose([query()])[0].tokens == [5]
 
 
 def test_the_calls_that_a_drafter_gets(adapt):
@@ -149,12 +141,12 @@ def test_the_calls_that_a_drafter_gets(adapt):
         threads.add(threading.current_thread())
 
     with adapt(Made(record, setup=record, release=record)) as drafter:
-        first, second = ask(1, limit=5), ask(2)
-        assert (drafter.work(first), drafter.work(ask(guesses=[4]))) == (1, 0)
+        first, second = query(1, limit=5), query(2)
+        assert (drafter.work(first), drafter.work(query(guesses=[4]))) == (1, 0)
         drafter.propose([first, second])
-        first.subject.tokens.append(10)
-        for subject in (second.subject, second.subject, ask(3).subject):
-            drafter.release(subject)
+        first.sequence.tokens.append(10)
+        for sequence in (second.sequence, second.sequence, query(3).sequence):
+            drafter.release(sequence)
     [thread] = threads
     wait_until(lambda: not thread.is_alive())
     vocabulary, request, _, *released = calls
@@ -187,27 +179,27 @@ def test_a_stalled_drafter_is_not_asked_again_until_it_returns(adapt, gate, monk
 
     with adapt(Made(propose, release=released.append)) as drafter:
         with pytest.raises(DrafterError, match=r"stalled: no answer within 0\.05 s"):
-            drafter.propose([ask(1), ask(2)])
+            drafter.propose([query(1), query(2)])
         wait_until(lambda: asked)
         for request_id in (1, 2):
-            drafter.release(ask(request_id).subject)
+            drafter.release(query(request_id).sequence)
         with pytest.raises(DrafterError, match="still stalled"):
-            drafter.propose([ask(3)])
+            drafter.propose([query(3)])
         monkeypatch.undo()
         gate.set()
         wait_until(lambda: released)
-        assert drafter.propose([ask(4)])[0].tokens == [4]
+        assert drafter.propose([query(4)])[0].tokens == [4]
         assert (asked, released) == ([1, 4], [1])
 
 
 def test_a_stalled_release_holds_up_neither_the_engine_nor_closing(adapt, monkeypatch):
     gate = threading.Event()
     with adapt(Made(release=lambda request_id: gate.wait())) as drafter:
-        drafter.propose([ask()])
-        drafter.release(ask().subject)
+        drafter.propose([query()])
+        drafter.release(query().sequence)
         monkeypatch.setattr(guard, "LONGEST_STEP_SECONDS", 0.05)
         with pytest.raises(DrafterError, match="stalled"):
-            drafter.propose([ask(1)])
+            drafter.propose([query(1)])
     gate.set()
 
 
@@ -215,11 +207,11 @@ def test_the_first_call_and_unread_tokens_earn_more_time(adapt, monkeypatch):
     allowed, wait = [], guard.wait
     with adapt(Made()) as drafter:
         monkeypatch.setattr(
-            guard, "wait", lambda jobs, seconds: allowed.append(seconds) or wait(jobs)
+            guard, "wait", lambda tasks, seconds: allowed.append(seconds) or wait(tasks)
         )
-        growing = ask()
+        growing = query()
         for growth in (0, 0, 1000, 1, 100_000):
-            growing.subject.tokens += [4] * growth
+            growing.sequence.tokens += [4] * growth
             drafter.propose([growing])
     assert allowed == pytest.approx([5, 1, 3, 1.002, 5])
 
@@ -227,10 +219,10 @@ def test_the_first_call_and_unread_tokens_earn_more_time(adapt, monkeypatch):
 def test_a_failed_release_is_reported_by_the_next_call(adapt):
     error = KeyError("gone")
     with adapt(Made(release=raising(error))) as drafter:
-        drafter.propose([ask()])
-        drafter.release(ask().subject)
+        drafter.propose([query()])
+        drafter.release(query().sequence)
         with pytest.raises(DrafterError, match="release raised KeyError") as caught:
-            drafter.propose([ask(1)])
+            drafter.propose([query(1)])
     assert caught.value.__cause__ is error
 
 

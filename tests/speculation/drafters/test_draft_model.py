@@ -1,16 +1,16 @@
 """A draft model's fault only lowers acceptance, so its logits are checked against an oracle."""
 
 import contextlib
-import itertools
 
 import numpy as np
 import pytest
 
 from outrider import SamplingParams
 from outrider.sampling.sampler import Sampler
-from outrider.speculation.drafters.interface import Ask, Subject
+from outrider.speculation.drafters.interface import DraftQuery
 from tests.support.checkpoints import oracle_logits, write_folder
 from tests.support.running import (
+    bare_sequence,
     essence,
     loaded,
     random_tokens,
@@ -20,7 +20,6 @@ from tests.support.running import (
 )
 
 GREEDY = SamplingParams(temperature=0, ignore_eos=True)
-_ids = itertools.count()
 
 
 class Watching(Sampler):
@@ -33,15 +32,8 @@ class Watching(Sampler):
         return super().guess(logits, earlier_guesses)
 
 
-def subject(tokens):
-    return Subject(
-        id=next(_ids),
-        tokens=tokens,
-        state=None,
-        prompt_length=len(tokens),
-        max_length=10**6,
-        sampler=Watching(),
-    )
+def sequence(tokens):
+    return bare_sequence(tokens, sampler=Watching())
 
 
 @contextlib.contextmanager
@@ -50,11 +42,13 @@ def drafter_of(folder, lookup=False):
         yield model.speculation.drafters[-1]
 
 
-def chain(drafter, subjects, length):
-    guesses = [[] for _ in subjects]
+def chain(drafter, sequences, length):
+    guesses = [[] for _ in sequences]
     for _ in range(length):
-        asks = [Ask(each, list(own), 1) for each, own in zip(subjects, guesses, strict=True)]
-        for own, draft in zip(guesses, drafter.propose(asks), strict=True):
+        queries = [
+            DraftQuery(each, list(own), 1) for each, own in zip(sequences, guesses, strict=True)
+        ]
+        for own, draft in zip(guesses, drafter.propose(queries), strict=True):
             own += draft.tokens
     return guesses
 
@@ -65,11 +59,11 @@ def assert_saw_logits_of(folder, each, text, count):
 
 
 def test_draft_logits_are_right_after_any_acceptance_or_pause(draft):
-    subjects = [subject(random_tokens(300)), subject(random_tokens(3, seed=1))]
+    sequences = [sequence(random_tokens(300)), sequence(random_tokens(3, seed=1))]
     steps = [(0, 1), (1, 1), (3, 1), (4, 1), (2, 20), (4, 20), (4, 0), (0, 0)]
     with drafter_of(draft) as drafter:
         for accepted, own_tokens in steps:
-            for each, guesses in zip(subjects, chain(drafter, subjects, 4), strict=True):
+            for each, guesses in zip(sequences, chain(drafter, sequences, 4), strict=True):
                 assert_saw_logits_of(draft, each, each.tokens + guesses[:3], 4)
                 each.tokens.extend(guesses[:accepted] + random_tokens(own_tokens, accepted))
 
@@ -78,12 +72,12 @@ def test_draft_logits_are_right_after_any_acceptance_or_pause(draft):
 @pytest.mark.parametrize("agreed", range(5))
 def test_one_pass_checks_expected_tokens_up_to_the_first_it_disputes(draft, prompt_length, agreed):
     with drafter_of(draft) as drafter:
-        [own] = chain(drafter, [subject(random_tokens(prompt_length))], 6)
-        each = subject(random_tokens(prompt_length))
+        [own] = chain(drafter, [sequence(random_tokens(prompt_length))], 6)
+        each = sequence(random_tokens(prompt_length))
         expected = own[:agreed] + [token ^ 1 for token in own[agreed:4]]
-        [answer] = drafter.propose([Ask(each, [], 9, expected)])
+        [answer] = drafter.propose([DraftQuery(each, [], 9, expected)])
         assert answer.tokens == own[: agreed + 1]
-        following = Ask(each, answer.tokens, 1)
+        following = DraftQuery(each, answer.tokens, 1)
         assert drafter.work(following) == 1
         assert drafter.propose([following])[0].tokens == [own[agreed + 1]]
         assert_saw_logits_of(draft, each, each.tokens + answer.tokens, agreed + 2)
@@ -93,25 +87,25 @@ def test_the_draft_model_batches_across_requests(draft, monkeypatch):
     with drafter_of(draft) as drafter:
         forward, sizes = drafter.worker.forward, []
         monkeypatch.setattr(drafter.worker, "forward", lambda e: sizes.append(len(e)) or forward(e))
-        chain(drafter, [subject(random_tokens(9, i)) for i in range(5)], 3)
+        chain(drafter, [sequence(random_tokens(9, i)) for i in range(5)], 3)
     assert sizes == [5, 5, 5]
 
 
 def test_of_a_very_long_prompt_it_reads_the_opening_and_the_end(tmp_path):
     folder, each = (
         write_folder(tmp_path, max_position_embeddings=4096),
-        subject(random_tokens(2500)),
+        sequence(random_tokens(2500)),
     )
     with drafter_of(folder) as drafter:
-        assert drafter.work(Ask(each, [], 1)) == 2048
+        assert drafter.work(DraftQuery(each, [], 1)) == 2048
         [guesses] = chain(drafter, [each], 2)
     assert_saw_logits_of(folder, each, each.tokens[:256] + each.tokens[-1792:] + guesses[:1], 2)
 
 
 def test_a_probe_skims_and_leaves_later_answers_right(draft):
-    each = subject(random_tokens(300))
+    each = sequence(random_tokens(300))
     with drafter_of(draft) as drafter:
-        probe = Ask(each, [], 1, probe=True)
+        probe = DraftQuery(each, [], 1, probe=True)
         assert drafter.work(probe) == 96
         drafter.propose([probe])
         assert_saw_logits_of(draft, each, each.tokens[:12] + each.tokens[-84:], 1)
@@ -122,9 +116,12 @@ def test_a_probe_skims_and_leaves_later_answers_right(draft):
 
 
 def test_beside_lookup_it_skims_a_long_prompt_until_the_reply_is_long_too(tmp_path):
-    folder, each = write_folder(tmp_path, max_position_embeddings=1024), subject(random_tokens(300))
+    folder, each = (
+        write_folder(tmp_path, max_position_embeddings=1024),
+        sequence(random_tokens(300)),
+    )
     with drafter_of(folder, lookup=True) as drafter:
-        assert drafter.work(Ask(subject(random_tokens(192)), [], 1)) == 192
+        assert drafter.work(DraftQuery(sequence(random_tokens(192)), [], 1)) == 192
         for reply_length in range(0, 256, 51):
             each.tokens += random_tokens(300 + reply_length - len(each.tokens), reply_length)
             chain(drafter, [each], 1)
@@ -139,7 +136,7 @@ def test_a_draft_with_a_shorter_context_and_less_padding_slides(target, tmp_path
     prompt, params = random_tokens(10), SamplingParams(max_tokens=60, seed=1, ignore_eos=True)
     with serving(target, draft=str(short), lookup=False, speculation="fixed") as service:
         [fast] = service.complete([prompt], params)
-        assert not service.loop.engine.speculator.failures
+        assert not service.loop.engine.stats().speculation.drafter_failures
     with serving(target, speculation="off") as service:
         assert essence(service.complete([prompt], params)[0]) == essence(fast)
     assert set(fast.stats.speculation.stood_down) <= {"no_room"}
@@ -148,14 +145,14 @@ def test_a_draft_with_a_shorter_context_and_less_padding_slides(target, tmp_path
 def test_a_draft_model_out_of_pages_stands_down(draft):
     with drafter_of(draft) as drafter:
         drafter.worker.pages.size = 1
-        guesses = chain(drafter, [subject(random_tokens(size)) for size in (14, 15)], 8)
-        assert drafter.work(Ask(subject([5]), [], 1)) == 0
+        guesses = chain(drafter, [sequence(random_tokens(size)) for size in (14, 15)], 8)
+        assert drafter.work(DraftQuery(sequence([5]), [], 1)) == 0
     assert list(map(len, guesses)) == [3, 0]
 
 
 def test_a_token_that_only_the_target_has_does_not_stop_the_draft(draft):
     with drafter_of(draft) as drafter:
-        assert list(map(len, chain(drafter, [subject([5, 999, 6])], 2))) == [2]
+        assert list(map(len, chain(drafter, [sequence([5, 999, 6])], 2))) == [2]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from outrider.speculation.drafters.interface import Ask, Subject
+from outrider.speculation.drafters.interface import DraftQuery
 from outrider.speculation.drafters.lookup import (
     BYTES_PER_TOKEN,
     LookupDrafter,
@@ -17,6 +17,7 @@ from outrider.speculation.drafters.lookup import (
 from outrider.speculation.drafters.lookup.kernels.layout import LONGEST_MATCH
 from outrider.speculation.drafters.lookup.kernels.library import load_library
 from outrider.speculation.drafters.lookup.text import BYTES_PER_SLOT, SPARE_SLOTS
+from tests.support.running import bare_sequence
 
 TRACES = Path(__file__).parents[2] / "replay/traces.jsonl"
 SOURCE = list(range(100, 200))
@@ -26,45 +27,38 @@ def lookup(remembers=True):
     return LookupDrafter([], None, reply_memory=remembers)
 
 
-def subject(prompt, reply=(), *, number=0, **fields):
-    fields = {"max_length": 10**6, "sampler": None} | fields
-    return Subject(
-        id=number, tokens=[*prompt, *reply], prompt_length=len(prompt), state=None, **fields
-    )
-
-
-def draft(drafter, request, guesses=(), limit=4):
-    [answer] = drafter.propose([Ask(request, guesses, limit)])
+def draft(drafter, sequence, guesses=(), limit=4):
+    [answer] = drafter.propose([DraftQuery(sequence, guesses, limit)])
     assert len(answer.signals) == len(answer.tokens) <= limit
     return answer
 
 
-def write(drafter, request, reply):
+def write(drafter, sequence, reply):
     """Commit a token at a time, as with every draft rejected, and return the last draft."""
     for token in reply:
-        draft(drafter, request)
-        request.tokens.append(token)
-    return draft(drafter, request).tokens
+        draft(drafter, sequence)
+        sequence.tokens.append(token)
+    return draft(drafter, sequence).tokens
 
 
-def replay(drafter, request, reply):
+def replay(drafter, sequence, reply):
     """Decode speculatively. Returns the steps, and each checked guess's signals and outcome."""
-    steps, outcomes, text = 0, [], [*request.tokens, *reply]
-    while len(request.tokens) < len(text):
-        answer, steps = draft(drafter, request, limit=15), steps + 1
+    steps, outcomes, text = 0, [], [*sequence.tokens, *reply]
+    while len(sequence.tokens) < len(text):
+        answer, steps = draft(drafter, sequence, limit=15), steps + 1
         for token, signals, truth in zip(
-            answer.tokens, answer.signals, text[len(request.tokens) :], strict=False
+            answer.tokens, answer.signals, text[len(sequence.tokens) :], strict=False
         ):
             outcomes.append((signals, token == truth))
             if token != truth:
                 break
-            request.tokens.append(token)
-        request.tokens += text[len(request.tokens) :][:1]
+            sequence.tokens.append(token)
+        sequence.tokens += text[len(sequence.tokens) :][:1]
     return steps, outcomes
 
 
 def finish(drafter, reply, **fields):
-    drafter.release(subject([1], reply, number=99, **{"finished": True} | fields))
+    drafter.release(bare_sequence([1], reply, **{"finish_reason": "stop"} | fields))
 
 
 def brute_force(tokens, limit):
@@ -86,18 +80,18 @@ def brute_force(tokens, limit):
 
 def test_a_batch_agrees_with_brute_force():
     """No context here occurs more often than a bucket can hold."""
-    choices, drafter, asks = random.Random(0), lookup(), []
-    for number in range(500):
+    choices, drafter, queries = random.Random(0), lookup(), []
+    for _ in range(500):
         tokens = [choices.randrange(30) for _ in range(choices.randrange(1, 40))]
         for _ in range(choices.randrange(4)):
             start = choices.randrange(len(tokens))
             tokens += tokens[start : start + choices.randrange(1, 45)]
         if max(Counter(tokens).values()) <= 6:
             prompt = choices.randint(1, len(tokens))
-            request = subject(tokens[:prompt], tokens[prompt:], number=number)
-            asks.append(Ask(request, (), choices.randrange(10)))
-    drafts = [answer.tokens for answer in drafter.propose(asks)]
-    assert drafts == [brute_force(ask.subject.tokens, ask.limit) for ask in asks]
+            sequence = bare_sequence(tokens[:prompt], tokens[prompt:])
+            queries.append(DraftQuery(sequence, (), choices.randrange(10)))
+    drafts = [answer.tokens for answer in drafter.propose(queries)]
+    assert drafts == [brute_force(query.sequence.tokens, query.limit) for query in queries]
     assert sum(map(bool, drafts)) > 200
 
 
@@ -113,20 +107,20 @@ def test_a_batch_agrees_with_brute_force():
     ],
 )
 def test_what_is_drafted(tokens, expected):
-    assert draft(lookup(), subject(tokens), limit=len(expected) or 4).tokens == expected
+    assert draft(lookup(), bare_sequence(tokens), limit=len(expected) or 4).tokens == expected
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_guesses_are_continued_and_leave_no_trace(seed):
     choices, asked, undisturbed = random.Random(seed), lookup(), lookup()
-    request = subject(SOURCE)
-    assert draft(asked, request, [7, 120, 121]).tokens == [122, 123, 124, 125]
+    sequence = bare_sequence(SOURCE)
+    assert draft(asked, sequence, [7, 120, 121]).tokens == [122, 123, 124, 125]
     # Guesses may make an index grow sooner, which changes what shares a bucket. So none grows.
-    while len(request.tokens) < len(SOURCE) + SPARE_SLOTS - 16:
-        expected = draft(undisturbed, request)
-        assert draft(asked, request) == expected
-        draft(asked, request, expected.tokens[:2] + choices.sample(SOURCE, choices.randrange(3)))
-        request.tokens += expected.tokens[: choices.randrange(5)] + choices.sample(SOURCE, 1)
+    while len(sequence.tokens) < len(SOURCE) + SPARE_SLOTS - 16:
+        expected = draft(undisturbed, sequence)
+        assert draft(asked, sequence) == expected
+        draft(asked, sequence, expected.tokens[:2] + choices.sample(SOURCE, choices.randrange(3)))
+        sequence.tokens += expected.tokens[: choices.randrange(5)] + choices.sample(SOURCE, 1)
 
 
 def test_the_history_is_never_read_again():
@@ -138,10 +132,10 @@ def test_the_history_is_never_read_again():
             self.read += len(part)
             return part
 
-    drafter, request = lookup(), subject(range(5000))
-    request.tokens = Counting(request.tokens)
-    assert write(drafter, request, range(1000)) == [1000, 1001, 1002, 1003]
-    assert request.tokens.read == 6000
+    drafter, sequence = lookup(), bare_sequence(range(5000))
+    sequence.tokens = Counting(sequence.tokens)
+    assert write(drafter, sequence, range(1000)) == [1000, 1001, 1002, 1003]
+    assert sequence.tokens.read == 6000
 
 
 # Later copies of each pair of the source's tokens, which outvote it and lead astray.
@@ -159,33 +153,36 @@ EDITS = {
 def test_a_copy_resumes_straight_after_an_edit(reply, resumes_at):
     expected = list(range(resumes_at, resumes_at + 4))
     assert brute_force(SOURCE + DECOYS + reply, 4) != expected
-    assert write(lookup(), subject(SOURCE + DECOYS), reply) == expected
-    assert write(PredictionDrafter(), subject([1], prediction=SOURCE + DECOYS), reply) == expected
+    assert write(lookup(), bare_sequence(SOURCE + DECOYS), reply) == expected
+    assert (
+        write(PredictionDrafter(), bare_sequence([1], prediction=SOURCE + DECOYS), reply)
+        == expected
+    )
 
 
 def test_a_copy_keeps_its_place_among_lines_that_are_alike():
     lines = [token for number in range(100, 140) for token in (*range(12), number)]
-    drafter, request = lookup(), subject([99, *lines, 98], [99])
-    steps, _ = replay(drafter, request, lines)
+    drafter, sequence = lookup(), bare_sequence([99, *lines, 98], [99])
+    steps, _ = replay(drafter, sequence, lines)
     assert steps <= len(lines) // 16 + 2
 
 
 def test_a_prediction_is_drafted_from_its_start_to_its_end():
-    drafter, request = PredictionDrafter(), subject([1, 150], prediction=SOURCE)
-    assert drafter.work(Ask(request, (), 4))
-    assert not drafter.work(Ask(subject([1]), (), 4))
-    assert draft(drafter, request).tokens == SOURCE[:4]
-    assert draft(drafter, request, SOURCE[:3]).tokens == SOURCE[3:7]
-    assert write(drafter, request, [7, 8, *SOURCE[:-2]]) == SOURCE[-2:]
-    drafter.release(request)
-    assert draft(drafter, request).tokens == SOURCE[-2:]
+    drafter, sequence = PredictionDrafter(), bare_sequence([1, 150], prediction=SOURCE)
+    assert drafter.work(DraftQuery(sequence, (), 4))
+    assert not drafter.work(DraftQuery(bare_sequence([1]), (), 4))
+    assert draft(drafter, sequence).tokens == SOURCE[:4]
+    assert draft(drafter, sequence, SOURCE[:3]).tokens == SOURCE[3:7]
+    assert write(drafter, sequence, [7, 8, *SOURCE[:-2]]) == SOURCE[-2:]
+    drafter.release(sequence)
+    assert draft(drafter, sequence).tokens == SOURCE[-2:]
 
 
 def test_earlier_replies_vote_and_end_where_they_ended():
     drafter = lookup()
     for ending in ([5, 6], [5, 6], [7, 8]):
         finish(drafter, [*SOURCE, *ending])
-    assert write(drafter, subject([2]), SOURCE) == [5, 6]
+    assert write(drafter, bare_sequence([2]), SOURCE) == [5, 6]
 
 
 @pytest.mark.parametrize("stored", [None, "", "a"])
@@ -193,26 +190,26 @@ def test_earlier_replies_vote_and_end_where_they_ended():
 def test_replies_are_shared_only_under_the_same_salt(stored, asking):
     drafter = lookup()
     finish(drafter, SOURCE, drafter_salt=stored)
-    found = draft(drafter, subject([2], SOURCE[:9], drafter_salt=asking)).tokens
+    found = draft(drafter, bare_sequence([2], SOURCE[:9], drafter_salt=asking)).tokens
     assert found == (SOURCE[9:13] if stored == asking else [])
 
 
-@pytest.mark.parametrize(("remembers", "finished"), [(False, True), (True, False)])
-def test_a_reply_is_not_remembered(remembers, finished):
+@pytest.mark.parametrize(("remembers", "finish_reason"), [(False, "stop"), (True, None)])
+def test_a_reply_is_not_remembered(remembers, finish_reason):
     drafter = lookup(remembers)
-    finish(drafter, SOURCE, finished=finished)
-    assert draft(drafter, subject([2], SOURCE[:9])).tokens == []
+    finish(drafter, SOURCE, finish_reason=finish_reason)
+    assert draft(drafter, bare_sequence([2], SOURCE[:9])).tokens == []
 
 
 def test_the_oldest_replies_are_forgotten_even_while_one_is_being_copied(monkeypatch):
-    monkeypatch.setattr(reply_memory, "MOST_TOKENS_PER_SALT", 4000)
-    drafter, request = lookup(), subject([2])
+    monkeypatch.setattr(reply_memory, "MAX_TOKENS_PER_SALT", 4000)
+    drafter, sequence = lookup(), bare_sequence([2])
     for start in (1000, 3000):
         finish(drafter, range(start, start + 1900))
-    assert write(drafter, request, range(4800, 4820)) == [4820, 4821, 4822, 4823]
+    assert write(drafter, sequence, range(4800, 4820)) == [4820, 4821, 4822, 4823]
     finish(drafter, range(6000, 6300))
-    assert write(drafter, request, [4820]) == [4821, 4822, 4823, 4824]
-    assert write(drafter, subject([2], number=1), range(1000, 1020)) == []
+    assert write(drafter, sequence, [4820]) == [4821, 4822, 4823, 4824]
+    assert write(drafter, bare_sequence([2]), range(1000, 1020)) == []
 
 
 @pytest.mark.parametrize("length", [10, 50_000])
@@ -250,8 +247,10 @@ def test_text_is_found_inside_a_json_string():
     words = Words(CODE, call)
     prompt, reply = words.encode(CODE), words.encode(call)
     words.encoded = 0
-    unaware, _ = replay(lookup(), subject(prompt), reply)
-    steps, _ = replay(LookupDrafter(words.pieces, words.encode, False), subject(prompt), reply)
+    unaware, _ = replay(lookup(), bare_sequence(prompt), reply)
+    steps, _ = replay(
+        LookupDrafter(words.pieces, words.encode, False), bare_sequence(prompt), reply
+    )
     assert steps <= len(reply) // 16 + 12 < unaware // 2
     assert words.encoded == 1
 
@@ -261,30 +260,30 @@ def test_a_reply_that_does_not_quote_pays_nothing_for_it():
     words = Words(CODE, text)
     prompt, reply = words.encode(CODE), words.encode(text)
     words.encoded = 0
-    write(LookupDrafter(words.pieces, words.encode, False), subject(prompt), reply)
+    write(LookupDrafter(words.pieces, words.encode, False), bare_sequence(prompt), reply)
     assert words.encoded == 0
 
 
 def test_a_running_request_stays_within_its_stated_memory():
     drafter = LookupDrafter([b'"\\'], lambda text: [0] * 6 * len(text), reply_memory=False)
     predictor = PredictionDrafter()
-    request = subject([0] * 20_000, prediction=[0] * 10**5, max_length=20_300)
-    write(drafter, request, [0] * 300)
-    draft(predictor, request)
+    sequence = bare_sequence([0] * 20_000, id=0, prediction=[0] * 10**5, max_length=20_300)
+    write(drafter, sequence, [0] * 300)
+    draft(predictor, sequence)
     texts = [drafter._texts[0], drafter._quoted[0], *predictor._texts[0]]
     spare = len(texts) * (SPARE_SLOTS + 32) * BYTES_PER_SLOT
     assert sum(text.size_in_bytes for text in texts) <= BYTES_PER_TOKEN * 20_300 + spare
-    drafter.release(request)
-    predictor.release(request)
+    drafter.release(sequence)
+    predictor.release(sequence)
     assert not drafter._texts | drafter._quoted | predictor._texts
 
 
 def test_the_prior_predicts_recorded_replies():
     drafter, outcomes = lookup(), []
     for trace in map(json.loads, TRACES.read_text().splitlines()):
-        request = subject(trace["prompt_tokens"], finished=True)
-        outcomes += replay(drafter, request, trace["reply_tokens"])[1]
-        drafter.release(request)
+        sequence = bare_sequence(trace["prompt_tokens"], finish_reason="stop")
+        outcomes += replay(drafter, sequence, trace["reply_tokens"])[1]
+        drafter.release(sequence)
     signals, right = map(np.array, zip(*outcomes, strict=True))
     chances = 1 / (1 + np.exp(-signals @ drafter.prior))
     assert np.mean((chances - right) ** 2) < 0.6 * right.var()

@@ -6,8 +6,8 @@ import random
 
 import pytest
 
+from outrider.sequence.text_mode import ModeTracker
 from outrider.speculation.estimates.survival import Calibrator, Offset
-from outrider.speculation.estimates.text_mode import ModeTracker
 
 
 def test_the_estimator_learns_its_signal_and_a_rate_for_each_kind_of_text():
@@ -21,7 +21,9 @@ def test_the_estimator_learns_its_signal_and_a_rate_for_each_kind_of_text():
     )
     for _ in range(6000):
         signal, mode = choices.uniform(-3, 3), choices.choice(modes)
-        calibrator.learn((1, signal), mode, Offset(doubt=0), choices.random() < truth(signal, mode))
+        calibrator.learn(
+            (1, signal), mode, Offset(variance=0), choices.random() < truth(signal, mode)
+        )
     for signal, mode in itertools.product((-2, 0, 2), modes):
         chance = calibrator.chance((1, signal), mode, Offset())
         assert chance == pytest.approx(truth(signal, mode), abs=0.12)

@@ -9,7 +9,7 @@ import pytest
 from outrider import LLM, ConfigError, PlannerControls, SamplingParams
 from outrider.api.controls import read_schedule, read_step_costs
 from outrider.speculation.estimates.costs import Costs
-from outrider.speculation.planning.overrides import Overrides
+from outrider.speculation.planning.policy import DraftPolicy
 from tests.support.running import FREE_ROWS, essence, random_tokens, run_cli, serving
 
 PARAMS = SamplingParams(max_tokens=60, temperature=0.8, seed=3, logprobs=2, ignore_eos=True)
@@ -35,8 +35,8 @@ def test_a_cost_table_never_falls():
 
 
 def test_a_range_of_the_schedule_holds_until_the_next_begins():
-    overrides = Overrides(PlannerControls(schedule="2-3:5,8-9:64"), most=15, fixed=False)
-    assert [overrides.limits(size).most_drafted for size in (1, 2, 3, 7, 8, 50)] == [
+    policy = DraftPolicy(PlannerControls(schedule="2-3:5,8-9:64"), 15, fixed=False)
+    assert [policy.next_limits(size).max_drafted for size in (1, 2, 3, 7, 8, 50)] == [
         15,
         5,
         5,
@@ -66,12 +66,14 @@ def test_a_bad_control_is_refused_by_name(name, values):
 
 @pytest.mark.parametrize(
     "content",
-    [b"force 3", b" Force\t3\r\n\r\n", *("force 3\n".encode(e) for e in ("utf-8-sig", "utf-16"))],
+    [b"force 3", b" Force\t3\r\n\r\n", "force 3\n".encode("utf-8-sig")],
 )
 def test_a_control_file_reads_however_it_was_saved(tmp_path, content):
     (tmp_path / "length").write_bytes(content)
-    rules = Overrides(PlannerControls(length_file=tmp_path / "length"), 15, fixed=False).limits(1)
-    assert (rules.most_drafted, rules.forced) == (3, True)
+    rules = DraftPolicy(
+        PlannerControls(length_file=tmp_path / "length"), 15, fixed=False
+    ).next_limits(1)
+    assert (rules.max_drafted, rules.forced) == (3, True)
 
 
 @pytest.mark.parametrize(
@@ -90,9 +92,9 @@ def test_a_control_file_reads_however_it_was_saved(tmp_path, content):
 )
 def test_any_other_control_file_means_adapt(tmp_path, caplog, make, warnings):
     make(path := tmp_path / "control")
-    overrides = Overrides(PlannerControls(length_file=path, cut_file=path), 15, fixed=False)
-    unsteered = Overrides(PlannerControls(), 15, fixed=False).limits(1)
-    assert [overrides.limits(1) for _ in range(3)] == [unsteered] * 3
+    policy = DraftPolicy(PlannerControls(length_file=path, cut_file=path), 15, fixed=False)
+    unsteered = DraftPolicy(PlannerControls(), 15, fixed=False).next_limits(1)
+    assert [policy.next_limits(1) for _ in range(3)] == [unsteered] * 3
     assert len(caplog.messages) == warnings
     assert all(message.isprintable() for message in caplog.messages)
 

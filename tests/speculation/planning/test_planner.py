@@ -41,8 +41,8 @@ def test_a_free_drafter_and_a_model_each_supply_what_they_know(target):
         text = prompt + list(service.complete([prompt], GREEDY)[0].token_ids)
         model = service.model.speculation.drafters[-1]
 
-        def knows_three_places_of_four(ask):
-            start = len(ask.subject.tokens) + len(ask.guesses)
+        def knows_three_places_of_four(query):
+            start = len(query.sequence.tokens) + len(query.drafted)
             return text[start : start + -start % 4]
 
         copier = FakeDrafter(knows_three_places_of_four, "copier")
@@ -60,8 +60,8 @@ def test_a_reply_counts_its_drafts_by_position(target):
     assert plain.stats.speculation.estimated_gain <= 1
     text = [*prompt, *plain.token_ids]
 
-    def right_twice(ask):
-        first, second, third = [*text[len(ask.subject.tokens) :], 0, 0][:3]
+    def right_twice(query):
+        first, second, third = [*text[len(query.sequence.tokens) :], 0, 0][:3]
         return [first, second, third ^ 1]
 
     with serving(target, [FakeDrafter(right_twice)], speculation="fixed") as service:

@@ -1,6 +1,7 @@
 """A random head is never right, so these tests tell it what to answer and note its own logits."""
 
 import contextlib
+import copy
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -27,21 +28,25 @@ class Coached(Proposer):
         self.reach, self.horizon = head.reach, head.horizon
         self.work, self.release = head.work, head.release
 
-    def propose(self, asks):
-        return self.head.propose([replace(ask, subject=self._coached(ask.subject)) for ask in asks])
+    def propose(self, queries):
+        return self.head.propose(
+            [replace(query, sequence=self._coached(query.sequence)) for query in queries]
+        )
 
-    def _coached(self, subject):
-        known = subject.tokens
+    def _coached(self, sequence):
+        known = sequence.tokens
         text = next(text for text in self.texts if text[: len(known)] == known)
 
         def guess(logits, earlier):
-            room = min(self.head.worker.room(subject.state), subject.max_length - len(known))
+            room = min(self.head.worker.room(sequence.state), sequence.max_length - len(known))
             if room >= LONGEST_BLOCK:  # or the block may have been cut short
                 self.seen[tuple(known), tuple(earlier)] = logits.copy()
             position = len(known) + len(earlier)
             return text[min(position, len(text) - 1)] ^ (position % 7 in (0, 2)), 0.9
 
-        return replace(subject, sampler=SimpleNamespace(guess=guess, temperature=0))
+        coached = copy.copy(sequence)
+        coached.sampler = SimpleNamespace(guess=guess, temperature=0)
+        return coached
 
 
 def texts_of(prompts, replies):
@@ -68,7 +73,7 @@ def coaching(head, texts, pages=None, **settings):
         with contextlib.closing(Service(model)) as service:
             service.coach = coach
             yield service
-            assert not service.loop.engine.speculator.failures
+            assert not service.loop.engine.stats().speculation.drafter_failures
 
 
 def worst_error(head, seen):

@@ -1,1 +1,1 @@
-"""The sources of guesses, behind one interface."""
+"""The drafters, which propose tokens for the target model to verify. See `interface.py`."""

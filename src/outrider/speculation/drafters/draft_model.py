@@ -1,15 +1,17 @@
-"""Guesses with a small model: each answer comes from one pass, for all requests together."""
+"""Drafts with a small model. Each proposal takes one forward pass, for all sequences together."""
 
-from collections.abc import Sequence
+from collections import abc
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from outrider.kv_cache.page_table import PageTable
-from outrider.speculation.drafters.interface import Ask, Draft, Proposer, Signals, Subject
+from outrider.sequence.sequence import Sequence
+from outrider.speculation.drafters.interface import DraftQuery, Proposal, Proposer
 from outrider.speculation.estimates.survival import log_odds
 from outrider.worker.model_worker import Extension, ModelWorker
 
-# The most that it reads to catch up. Of more, it reads the end, and the opening of a prompt.
+# The most tokens that the model reads to catch up, in full or when it skims. Of a longer text it
+# reads the end, and gives one part in `_OPENING_SHARE` to the opening of the prompt.
 _WINDOW, _SKIM_WINDOW = 2048, 96
 _OPENING_SHARE = 8
 # A reply of this length, and of half its prompt's, is likely to repay reading the prompt in full.
@@ -17,16 +19,16 @@ _LONG_REPLY = 256
 
 
 @dataclass
-class _Sequence:
-    """The model has been through the request's first `committed` tokens, and then `guesses`.
+class _DraftCache:
+    """The draft model's KV cache for one sequence: `committed` tokens, and then `drafted` ones.
 
     It has only `skimmed` them if it left some out to save time, and may later start over.
-    Its first `unbroken` positions have nothing left out or guessed, so other requests can use them.
+    Its first `unbroken` positions have nothing left out or drafted, so the prefix cache gets them.
     """
 
     state: PageTable
     committed: int = 0
-    guesses: Sequence[int] = ()
+    drafted: abc.Sequence[int] = ()
     skimmed: bool = False
     unbroken: int = 0
 
@@ -34,19 +36,19 @@ class _Sequence:
     def shareable(self) -> int:
         return min(self.unbroken, self.state.length)
 
-    def still_right(self, ask: Ask) -> int:
-        """How much of that the ask's text begins with. Its last token must be run again."""
-        tokens, valid = ask.subject.tokens, self.committed
-        following = [*tokens[valid : valid + len(self.guesses)], *ask.guesses]
-        for guess, actual in zip(self.guesses, following, strict=False):
-            if guess != actual:
+    def valid_length(self, query: DraftQuery) -> int:
+        """Count the cached tokens that the query's text begins with. Its last must run again."""
+        tokens, valid = query.sequence.tokens, self.committed
+        following = [*tokens[valid : valid + len(self.drafted)], *query.drafted]
+        for drafted, actual in zip(self.drafted, following, strict=False):
+            if drafted != actual:
                 break
             valid += 1
-        return min(valid, len(tokens) + len(ask.guesses) - 1)
+        return min(valid, len(tokens) + query.depth - 1)
 
 
-class _Reading(NamedTuple):
-    """To answer an ask, the model keeps this much of its state, and reads these tokens.
+class _CatchUp(NamedTuple):
+    """To answer a query, the model keeps `kept` positions of its KV cache and runs `tokens`.
 
     If it starts `afresh`, what it keeps comes from the prefix cache.
     """
@@ -58,130 +60,126 @@ class _Reading(NamedTuple):
     afresh: bool = True
 
 
-class _Job(NamedTuple):
-    ask: Ask
+class _PendingQuery(NamedTuple):
+    query: DraftQuery
     unread: list[int]
-    draft: Draft
+    proposal: Proposal
 
 
 class ModelDrafter(Proposer):
-    # For 1, the log-odds of its own probability, and the temperature.
-    prior: Signals = (0.75, 1.0, 0.3)
+    """A draft model. It `skims` long prompts at first, which loses little beside lookup."""
+
+    # Weights for 1, the log-odds of the model's own probability, and the temperature.
+    prior = (0.75, 1.0, 0.3)
     reach = 1
     free = False
     checks = True
 
     def __init__(self, name: str, worker: ModelWorker, skims: bool) -> None:
-        """It `skims` long prompts at first, which loses little if lookup is there to copy."""
-        self._skims = skims
-        self.name = name
-        self.worker = worker
-        self._sequences: dict[int, _Sequence] = {}
+        self.name, self.worker, self._skims = name, worker, skims
+        self._caches: dict[int, _DraftCache] = {}
 
-    def work(self, ask: Ask) -> int:
-        kept, unread, *_ = self._reading(ask)
-        sequence = self._sequences.get(ask.subject.id)
-        room = (sequence.state if sequence else self.worker.new_state()).room
+    def work(self, query: DraftQuery) -> int:
+        kept, unread, *_ = self._plan_catch_up(query)
+        cache = self._caches.get(query.sequence.id)
+        room = (cache.state if cache else self.worker.new_state()).room
         return len(unread) if kept + len(unread) <= room else 0
 
-    def propose(self, asks: Sequence[Ask]) -> Sequence[Draft]:
-        jobs = [_Job(ask, self._prepare(ask), Draft()) for ask in asks]
-        while waiting := [job for job in jobs if job.unread]:
-            self._run_pass(waiting)
-        for ask in asks:
-            sequence = self._sequences[ask.subject.id]
-            sequence.state.publish_full_pages(ask.subject.tokens, sequence.shareable)
-        return [job.draft for job in jobs]
+    def propose(self, queries: list[DraftQuery]) -> list[Proposal]:
+        pending = [_PendingQuery(query, self._prepare(query), Proposal()) for query in queries]
+        while unfinished := [each for each in pending if each.unread]:
+            self._forward(unfinished)
+        for query in queries:
+            cache = self._caches[query.sequence.id]
+            cache.state.publish_full_pages(query.sequence.tokens, cache.shareable)
+        return [each.proposal for each in pending]
 
-    def release(self, subject: Subject) -> None:
-        if sequence := self._sequences.pop(subject.id, None):
-            sequence.state.publish(subject.tokens, sequence.shareable)
-            sequence.state.release()
+    def release(self, sequence: Sequence) -> None:
+        if cache := self._caches.pop(sequence.id, None):
+            cache.state.publish(sequence.tokens, cache.shareable)
+            cache.state.release()
 
-    def _run_pass(self, jobs: Sequence[_Job]) -> None:
+    def _forward(self, pending: list[_PendingQuery]) -> None:
+        """Run as many unread tokens as fit in one pass, and draft from the last rows of each."""
         extensions, rows_left = [], self.worker.capacity.rows
-        for ask, unread, _ in jobs:
+        for query, unread, _ in pending:
             if rows_left:
                 read, unread[:] = unread[:rows_left], unread[rows_left:]
                 rows_left -= len(read)
-                outputs = min(len(read), max(1 + len(ask.expected) - len(unread), 0))
-                guesses = max(len(ask.guesses) + len(ask.expected) - len(unread), 0)
-                state = self._sequences[ask.subject.id].state
-                extensions.append(Extension(state, read, outputs, guesses))
-        for (ask, _, draft), rows in zip(jobs, self.worker.forward(extensions), strict=False):
-            sampler = ask.subject.sampler
-            for logits in rows:
-                if draft.tokens != list(ask.expected[: len(draft.tokens)]):
-                    break  # these rows follow a token that it does not believe in
-                token, probability = sampler.guess(logits, [*ask.guesses, *draft.tokens])
-                draft.tokens.append(token)
-                draft.signals.append((1.0, log_odds(probability), min(sampler.temperature, 2)))
+                outputs = min(len(read), max(1 + len(query.expected) - len(unread), 0))
+                drafts = max(query.depth + len(query.expected) - len(unread), 0)
+                state = self._caches[query.sequence.id].state
+                extensions.append(Extension(state, read, outputs, drafts))
+        logits = self.worker.forward(extensions)
+        for (query, _, proposal), rows in zip(pending, logits, strict=False):
+            sampler = query.sequence.sampler
+            for row in rows:
+                if proposal.tokens != list(query.expected[: len(proposal.tokens)]):
+                    break  # The remaining rows follow an expected token that the model disputes.
+                token, probability = sampler.guess(row, [*query.drafted, *proposal.tokens])
+                proposal.tokens.append(token)
+                proposal.signals.append((1.0, log_odds(probability), min(sampler.temperature, 2)))
 
-    def _reading(self, ask: Ask) -> _Reading:
-        tokens, room = ask.subject.tokens, self.worker.capacity.positions - len(ask.expected)
+    def _plan_catch_up(self, query: DraftQuery) -> _CatchUp:
+        tokens, room = query.sequence.tokens, self.worker.capacity.positions - len(query.expected)
         if room < 1:
-            return _Reading(0, [], False)
-        skim = ask.probe or (self._skims and _too_long_to_read(ask.subject))
-        length, window = len(tokens) + len(ask.guesses), _SKIM_WINDOW if skim else _WINDOW
-        sequence = self._sequences.get(ask.subject.id)
-        if sequence and (skim or not sequence.skimmed):
-            valid = sequence.still_right(ask)
-            kept = sequence.state.length - (sequence.committed + len(sequence.guesses) - valid)
+            return _CatchUp(0, [], False)
+        skim = query.probe or (self._skims and _too_long_to_read(query.sequence))
+        length, window = len(tokens) + query.depth, _SKIM_WINDOW if skim else _WINDOW
+        cache = self._caches.get(query.sequence.id)
+        if cache and (skim or not cache.skimmed):
+            valid = cache.valid_length(query)
+            kept = cache.state.length - (cache.committed + len(cache.drafted) - valid)
             start = max(valid, length - window)
-            most = min(room, sequence.state.longest - len(ask.expected))
+            most = min(room, cache.state.longest - len(query.expected))
             if kept > 0 and kept + length - start <= most:
-                skimmed = sequence.skimmed or (skim and start > valid)
-                unbroken = len(tokens) - 1 if kept == start else sequence.unbroken
-                return _Reading(kept, _text_from(ask, start), skimmed, unbroken, afresh=False)
-        # Afresh, which is also how it slides along a text longer than its own context.
+                skimmed = cache.skimmed or (skim and start > valid)
+                unbroken = len(tokens) - 1 if kept == start else cache.unbroken
+                return _CatchUp(kept, _text_from(query, start), skimmed, unbroken, afresh=False)
+        # Starting afresh is also how the model slides along a text longer than its own context.
         window = min(window, room if length < room else max(room // 2, 1))
-        cached = self._cached_length(ask) if length < room else 0
+        cached = 0
+        if length < room and query.sequence.request.options.reuse_prefix:
+            cached = self._new_state(query).cached_length(tokens, len(tokens) - 1)
         opening = tokens[cached : window // _OPENING_SHARE]
         start = max(cached + len(opening), length - window + len(opening))
         unbroken = len(tokens) - 1 if start == cached + len(opening) else cached + len(opening)
         skimmed = skim and length - cached > window
-        return _Reading(cached, opening + _text_from(ask, start), skimmed, unbroken)
+        return _CatchUp(cached, opening + _text_from(query, start), skimmed, unbroken)
 
-    def _cached_length(self, ask: Ask) -> int:
-        if not ask.subject.reuses_prefix:
-            return 0
-        return self._new_state(ask).cached_length(ask.subject.tokens, len(ask.subject.tokens) - 1)
-
-    def _new_state(self, ask: Ask) -> PageTable:
-        subject = ask.subject
-        state = self.worker.new_state(subject.cache_salt, subject.boundaries)
-        state.choose_factors((), len(subject.tokens) + len(ask.guesses) + len(ask.expected))
+    def _new_state(self, query: DraftQuery) -> PageTable:
+        sequence = query.sequence
+        state = self.worker.new_state(sequence.request.params.cache_salt, sequence.boundaries)
+        state.choose_factors((), len(sequence.tokens) + query.depth + len(query.expected))
         return state
 
-    def _prepare(self, ask: Ask) -> list[int]:
-        """The tokens to run, or none if there are no pages for them."""
-        subject, reading = ask.subject, self._reading(ask)
-        if reading.afresh:
-            self.release(subject)
-            state = self._new_state(ask)
-            self._sequences[subject.id] = _Sequence(state)
-            state.expect_return(subject.prompt_length)
-            state.reuse(subject.tokens, reading.kept)
-        sequence = self._sequences[subject.id]
-        state, length = sequence.state, reading.kept + len(reading.tokens)
-        if state.length < reading.kept or not state.reserve(length):
-            if reading.afresh:
-                state.release()
+    def _prepare(self, query: DraftQuery) -> list[int]:
+        """Roll the cache back, and return the tokens to run, or none if pages cannot be had."""
+        sequence, plan = query.sequence, self._plan_catch_up(query)
+        if plan.afresh:
+            self.release(sequence)
+            state = self._new_state(query)
+            self._caches[sequence.id] = _DraftCache(state)
+            state.expect_return(sequence.prompt_length)
+            state.reuse(sequence.tokens, plan.kept)
+        cache = self._caches[sequence.id]
+        if cache.state.length < plan.kept or not cache.state.reserve(plan.kept + len(plan.tokens)):
+            if plan.afresh:
+                cache.state.release()
             return []
-        state.rewind(reading.kept)
-        sequence.skimmed, sequence.unbroken = reading.skimmed, reading.unbroken
-        sequence.committed, sequence.guesses = len(subject.tokens), [*ask.guesses, *ask.expected]
+        cache.state.rewind(plan.kept)
+        cache.skimmed, cache.unbroken = plan.skimmed, plan.unbroken
+        cache.committed, cache.drafted = len(sequence.tokens), [*query.drafted, *query.expected]
         # A special token that only the target has is read as token 0.
-        return [token if token < self.worker.vocab_size else 0 for token in reading.tokens]
+        return [token if token < self.worker.vocab_size else 0 for token in plan.tokens]
 
 
-def _too_long_to_read(subject: Subject) -> bool:
-    length, generated = len(subject.tokens), len(subject.tokens) - subject.prompt_length
-    long_reply = generated >= max(_LONG_REPLY, min(subject.prompt_length, _WINDOW) // 2)
-    going_on = subject.max_length - length >= generated // 2
-    return subject.prompt_length > 2 * _SKIM_WINDOW and not (long_reply and going_on)
+def _too_long_to_read(sequence: Sequence) -> bool:
+    long_reply = sequence.generated >= max(_LONG_REPLY, min(sequence.prompt_length, _WINDOW) // 2)
+    going_on = sequence.max_length - len(sequence.tokens) >= sequence.generated // 2
+    return sequence.prompt_length > 2 * _SKIM_WINDOW and not (long_reply and going_on)
 
 
-def _text_from(ask: Ask, start: int) -> list[int]:
-    tokens = ask.subject.tokens
-    return [*tokens[start:], *ask.guesses[max(start - len(tokens), 0) :], *ask.expected]
+def _text_from(query: DraftQuery, start: int) -> list[int]:
+    tokens = query.sequence.tokens
+    return [*tokens[start:], *query.drafted[max(start - len(tokens), 0) :], *query.expected]

@@ -1,91 +1,74 @@
-"""What a drafter is asked, and what it answers."""
+"""The interface that every drafter implements: it gets queries, and returns proposals."""
 
 import sys
-from collections.abc import Sequence
+from collections import abc
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from outrider.kv_cache.boundaries import EVERY_POSITION, Boundaries
-from outrider.kv_cache.page_table import PageTable
-from outrider.sampling.sampler import Sampler
-
-Signals = Sequence[float]
-
-
-@dataclass(eq=False, slots=True, kw_only=True)
-class Subject:
-    """A request, as its drafters see it. They change nothing that it holds.
-
-    Attributes:
-        tokens: The prompt and the committed reply. It only ever grows.
-        state: The target's pages. Whenever a drafter is asked, they hold all tokens but the last.
-            It may reserve more and write there.
-        max_length: The length at which the reply is cut off.
-        sampler: Lets a model guess with the request's own settings and noise.
-        prediction: What the client expects the reply to be, perhaps nothing.
-        cache_salt: The scope of its pages in a prefix cache.
-        boundaries: How far others in that scope may reuse those pages.
-        drafter_salt: Requests may be drafted from each other's text only if this is the same.
-        has_unique_salt: No other call has that salt, so the reply is not worth remembering.
-        reuses_prefix: Whether its prompt may come from a prefix cache.
-        finished: The reply is whole, as opposed to under way, preempted or cancelled.
-    """
-
-    id: int
-    tokens: list[int]
-    state: PageTable
-    prompt_length: int
-    max_length: int
-    sampler: Sampler
-    prediction: Sequence[int] = ()
-    cache_salt: str | None = None
-    boundaries: Boundaries = EVERY_POSITION
-    drafter_salt: str | None = None
-    has_unique_salt: bool = False
-    reuses_prefix: bool = True
-    finished: bool = False
+from outrider.sequence.sequence import Sequence
+from outrider.speculation.estimates.survival import Signals
 
 
 @dataclass(slots=True)
-class Ask:
-    """Guess up to `limit` tokens that follow the subject's tokens and then `guesses`.
+class DraftQuery:
+    """Asks for up to `limit` tokens that follow the sequence's tokens and then `drafted`.
 
     Attributes:
-        guesses: This step's drafts so far, from any drafter. They may never be committed.
+        drafted: This step's draft tokens so far, from any drafter. They may never be committed.
         expected: What other drafters say comes next, shorter than `limit`. A drafter that `checks`
-            goes through it in the same pass, and so answers with several tokens.
-        probe: It only tests the drafter, so a rough answer will do if that is much cheaper.
+            runs it in the same forward pass, and so proposes several tokens.
+        probe: The query only tests the drafter, so a rough answer will do if it is much cheaper.
+        work: What the drafter's `work` returned for this query.
     """
 
-    subject: Subject
-    guesses: Sequence[int]
+    sequence: Sequence
+    drafted: abc.Sequence[int]
     limit: int
-    expected: Sequence[int] = ()
+    expected: abc.Sequence[int] = ()
     probe: bool = False
+    work: int = 0
+
+    @property
+    def depth(self) -> int:
+        return len(self.drafted)
+
+    # ALIASES
+    @property
+    def subject(self) -> Sequence:
+        return self.sequence
+
+    # END ALIASES
 
 
 @dataclass(slots=True)
-class Draft:
-    """Guessed tokens, each with the drafter's own evidence for it, given the tokens before it."""
+class Proposal:
+    """A drafter's tokens for one query, each with its evidence, given the tokens before it.
+
+    A drafter gives `tokens` and `signals`. `TrackedDrafter.score` adds the rest: each token's
+    chance of acceptance, the drafter's name, and the draft tokens that the proposal `follows`.
+    """
 
     tokens: list[int] = field(default_factory=list)
     signals: list[Signals] = field(default_factory=list)
+    chances: list[float] = field(default_factory=list)
+    drafter: str = ""
+    follows: abc.Sequence[int] = ()
 
 
 class Proposer(Protocol):
-    """Only proposes: a wrong or broken drafter costs time, and never changes a reply.
+    """A drafter. It only proposes: a wrong or broken one costs time, and never changes a reply.
 
     It may be asked several times in a step or not at all, so it keeps its own place in each
-    request and catches up.
+    sequence and catches up.
 
     Attributes:
-        prior: A weight for each signal. Until outcomes teach better, the weighted sum of a guess's
-            signals is taken for the log-odds that it is right. The first signal is always 1, and
-            the others should stay within a few units of 0.
-        reach: About how many tokens one answer holds.
-        free: It costs so little that it is always asked, and never timed.
-        horizon: It guesses no further than this past the committed tokens.
-        checks: It makes use of an ask's `expected`.
+        prior: A weight for each signal. Until outcomes teach better, the weighted sum of a token's
+            signals is taken for the log-odds that it is accepted. The first signal is always 1,
+            and the others should stay within a few units of 0.
+        reach: About how many tokens one proposal holds.
+        free: It costs so little that it is always asked, and its cost is not learned.
+        horizon: It drafts no further than this past the committed tokens.
+        checks: It makes use of a query's `expected` tokens.
     """
 
     name: str
@@ -95,11 +78,11 @@ class Proposer(Protocol):
     horizon: int = sys.maxsize
     checks: bool = False
 
-    def work(self, ask: Ask) -> int:
-        """The rows, or other units, that its time for an answer goes by. 0 declines the ask."""
+    def work(self, query: DraftQuery) -> int:
+        """Return the rows, or other units of time, that the query would take. 0 declines it."""
 
-    def propose(self, asks: Sequence[Ask]) -> Sequence[Draft]:
-        """One draft for each ask, and at most one ask for each subject. A draft may be empty."""
+    def propose(self, queries: list[DraftQuery]) -> list[Proposal]:
+        """Return a proposal, perhaps empty, for each query. No two queries share a sequence."""
 
-    def release(self, subject: Subject) -> None:
-        """Drop whatever is kept for a request, which may be nothing. It may be asked for again."""
+    def release(self, sequence: Sequence) -> None:
+        """Drop whatever is kept for a sequence, if anything. It may be asked about again later."""

@@ -8,17 +8,18 @@ from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
 
-MOST_ROWS = 256
+MAX_ROWS = 256
 # Tiles and padding end at counts like these, so the next row may cost a whole stair more.
-ROUND_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, MOST_ROWS)
-ALL_ROWS = np.arange(1, MOST_ROWS + 1)
+ROUND_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, MAX_ROWS)
+ALL_ROWS = np.arange(1, MAX_ROWS + 1)
 _ROWS_FOR_THE_LAST_SLOPE = 64
 
 
 class Load(NamedTuple):
-    """`context` adds up the sequences' lengths, and `attended` those that each row attends to.
+    """The size of a forward pass, as far as its cost depends on it.
 
-    `experts` is how many the mean layer touched, once a pass has shown that.
+    `context` adds up the sequences' lengths, and `attended` the positions that each row attends to.
+    `experts` is how many the mean MoE layer used, once the pass has run.
     """
 
     rows: int
@@ -28,7 +29,7 @@ class Load(NamedTuple):
 
     @classmethod
     def of(cls, sequences: Iterable[tuple[int, int]]) -> "Load":
-        """From each sequence's rows, and its length once they have run."""
+        """Add up a batch from each sequence's rows, and its length once they have run."""
         rows = context = attended = 0
         for count, length in sequences:
             rows += count
@@ -48,26 +49,26 @@ class Costs:
         self._set_table(interpolated(table, ALL_ROWS))
 
     def of_rows(self, rows: int) -> float:
-        """Without any context."""
+        """Return the seconds for a pass of this many rows, without any context."""
         if rows < len(self._by_rows):
             return self._by_rows[rows]
-        return self._by_rows[-1] + (rows - MOST_ROWS) * self._per_further_row
+        return self._by_rows[-1] + (rows - MAX_ROWS) * self._per_further_row
 
     def seconds(self, load: Load) -> float:
         attention = self.per_context * load.context + self.per_attended * load.attended
         return self.of_rows(load.rows) + attention
 
     def frozen(self) -> "Costs":
-        """The present figures, as a table."""
+        """Copy the present figures into a fixed table."""
         table = Costs(dict(enumerate(self._by_rows[1:], start=1)))
         table.per_context, table.per_attended = self.per_context, self.per_attended
         return table
 
     def observe(self, load: Load, seconds: float) -> None:
-        """A table learns nothing."""
+        """Learn from the time of a pass. A fixed table ignores it."""
 
     def _set_table(self, seconds: Floats) -> None:
-        """For each of `ALL_ROWS`."""
+        """Take the seconds for each count in `ALL_ROWS`."""
         self._by_rows: list[float] = [0.0, *seconds.tolist()]
         rise = self._by_rows[-1] - self._by_rows[-1 - _ROWS_FOR_THE_LAST_SLOPE]
         self._per_further_row = rise / _ROWS_FOR_THE_LAST_SLOPE

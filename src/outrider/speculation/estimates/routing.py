@@ -4,16 +4,16 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 _OCTAVES = np.arange(1, 9)
-# In passes: what the first guess counts for, and how far back a mean reaches.
+# Counted in passes: what the first estimate counts for, and how far back a mean reaches.
 _FIRST_WEIGHT, _MEMORY = 0.5, 20
 
 
 class ExpertSpread:
-    """Each row chooses `chosen` of a layer's experts. A dense model chooses one of one.
+    """Predicts how many experts a pass uses, when each row is routed to `chosen` of them.
 
     Rows touch fewer experts than random choices would: neighbouring tokens choose alike, and some
     experts are seldom chosen. That shortfall differs between a few drafts and a chunk of prefill,
-    so it is learned for each octave of rows.
+    so it is learned for each octave of rows. A dense model counts as choosing one expert of one.
     """
 
     def __init__(self, experts: int = 1, chosen: int = 1) -> None:
@@ -23,7 +23,7 @@ class ExpertSpread:
         self._weights = np.full(len(_OCTAVES), _FIRST_WEIGHT)
 
     def extra(self, rows: ArrayLike) -> NDArray[np.float64]:
-        """The experts that a layer touches beyond those of one row."""
+        """Predict how many experts a layer uses beyond those of one row."""
         return np.asarray(np.interp(np.log2(rows), _OCTAVES, self._shares) * self._at_random(rows))
 
     def observe(self, rows: int, touched: float) -> None:

@@ -10,7 +10,7 @@ import xxhash
 
 from outrider.api.controls import ExpertCosts
 from outrider.kv_cache.page_table import PageTable
-from outrider.speculation.estimates.costs import MOST_ROWS, ROUND_COUNTS
+from outrider.speculation.estimates.costs import MAX_ROWS, ROUND_COUNTS
 from outrider.speculation.estimates.routing import ExpertSpread
 from outrider.system.disk_cache import cached
 from outrider.system.progress import stage
@@ -20,19 +20,19 @@ Rehearsal = Callable[[PageTable, Sequence[int]], None]
 
 _FORMAT_VERSION = 2
 _ROW_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
-_BOTH_SIDES = sorted({*ROUND_COUNTS, *(count + 1 for count in ROUND_COUNTS)} - {MOST_ROWS + 1})
+_BOTH_SIDES = sorted({*ROUND_COUNTS, *(count + 1 for count in ROUND_COUNTS)} - {MAX_ROWS + 1})
 # Rows are cheap if the most of `_ROW_COUNTS` take less than both of these.
 _CHEAP_PASSES, _CHEAP_SECONDS = 4, 0.1
-_MOST_ROUNDS = 5
+_MAX_ROUNDS = 5
 _ENOUGH_SECONDS = 2.0
 
 
 def seed_costs(
     worker: ModelWorker, rehearse: Rehearsal, most: int, name: str, setup: str, context: int = 0
 ) -> dict[int, float]:
-    """Seconds by rows, up to `most`, after `context` tokens that the runner has computed.
+    """Return the seconds for passes of up to `most` rows, after `context` computed tokens.
 
-    `setup` names everything that they depend on.
+    `setup` names everything that they depend on, and is their key in the disk cache.
     """
 
     def measure() -> Iterator[bytes]:
@@ -51,18 +51,18 @@ def seed_costs(
         state.release()
         yield json.dumps(list(table.items())).encode()
 
-    stamp = ascii((_FORMAT_VERSION, setup, min(most, MOST_ROWS)))
+    stamp = ascii((_FORMAT_VERSION, setup, min(most, MAX_ROWS)))
     saved = cached(f"costs/{xxhash.xxh3_64_hexdigest(stamp.encode())}.bin", stamp, measure)
     return dict(json.loads(bytes(saved)))
 
 
-def seed_table(seconds_for: Callable[[int], float], most: int = MOST_ROWS) -> dict[int, float]:
-    """`seconds_for` times one pass of so many rows.
+def seed_table(seconds_for: Callable[[int], float], most: int = MAX_ROWS) -> dict[int, float]:
+    """Build a table of seconds by rows with `seconds_for`, which times one pass.
 
     Where rows are cheap, plans run to hundreds of them and stop at the edges of the staircase.
     Steps would take long to find those, so both sides of each likely edge are timed too.
     """
-    seconds_for(1)  # wakes the threads, and faults in the weights
+    seconds_for(1)  # This wakes the threads, and faults in the weights.
     table = _timed(seconds_for, [rows for rows in _ROW_COUNTS if rows <= most])
     if table.get(_ROW_COUNTS[-1], math.inf) < min(_CHEAP_PASSES * table[1], _CHEAP_SECONDS):
         table = _timed(seconds_for, [rows for rows in _BOTH_SIDES if rows <= most])
@@ -71,7 +71,7 @@ def seed_table(seconds_for: Callable[[int], float], most: int = MOST_ROWS) -> di
 
 
 def given_seed(given: ExpertCosts, spread: ExpertSpread) -> dict[int, float]:
-    rows = np.arange(1, MOST_ROWS + 1)
+    rows = np.arange(1, MAX_ROWS + 1)
     experts = spread.chosen + spread.extra(rows)
     seconds = given.base + given.per_expert * experts + given.per_row * rows
     return dict(enumerate(seconds.tolist(), start=1))
@@ -79,7 +79,7 @@ def given_seed(given: ExpertCosts, spread: ExpertSpread) -> dict[int, float]:
 
 def _timed(seconds_for: Callable[[int], float], counts: list[int]) -> dict[int, float]:
     rounds: list[list[float]] = []
-    while len(rounds) < _MOST_ROUNDS and sum(map(sum, rounds)) < _ENOUGH_SECONDS:
+    while len(rounds) < _MAX_ROUNDS and sum(map(sum, rounds)) < _ENOUGH_SECONDS:
         rounds.append([seconds_for(rows) for rows in counts])
     # Disturbances only ever add time, and more rows never take less.
     fastest = np.min(rounds, axis=0)

@@ -1,113 +1,134 @@
-"""Puts each request's guesses together from the answers of all drafters.
+"""Puts each sequence's draft together from the proposals of all drafters.
 
-Free drafters go first. A costly one is then asked from the first guess that is in doubt, or else
-about what follows the last. Free drafters carry on from its answer, and so on in turn.
+Free drafters go first. A costly one is then asked from the first draft token that is in doubt, or
+else about what follows the last. Free drafters carry on from its proposal, and so on in turn.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from outrider.speculation.planning.questions import Question, load_of, questions_at
-from outrider.speculation.step import Bid, DraftToken
+from outrider.sequence.request import DraftToken
+from outrider.speculation.drafters.interface import DraftQuery, Proposal
+from outrider.speculation.estimates.survival import survivals_of
+from outrider.speculation.step import ScheduledSequence
 from outrider.speculation.tracked_drafter import TrackedDrafter
-from outrider.structured_output.constraint import Constraint
 
-# A guess that is less likely to survive than this is not worth the time to appraise it.
-_LEAST_SURVIVAL = 0.03
-# A guess that is this likely needs no second opinion.
+# Past a token that is less likely to survive than this, a proposal is not worth scoring.
+_MIN_SURVIVAL = 0.03
+# A draft token that is this likely needs no second opinion.
 _TRUSTED_CHANCE = 0.9
+# A costly drafter checks the tokens of others for as long as they are this likely to survive.
+_WORTH_CHECKING = 0.3
 
-Chooser = Callable[[TrackedDrafter, list[Question]], list[Question]]
+Queries = dict[ScheduledSequence, DraftQuery]
 
 
 class Drafting:
-    """The drafting of one step. When `forced`, even the least likely guesses are kept."""
+    """The drafting of one step. When `forced`, even the least likely tokens are kept."""
 
     def __init__(
-        self, sources: Sequence[TrackedDrafter], bids: Sequence[Bid], forced: bool
+        self, drafters: list[TrackedDrafter], batch: list[ScheduledSequence], forced: bool
     ) -> None:
         self.consulted: set[TrackedDrafter] = set()
-        self._free = [source for source in sources if source.drafter.free]
-        self._costly = [source for source in sources if not source.drafter.free]
-        self._costly.sort(key=lambda source: source.costs.of_rows(1))
-        self._bids = [bid for bid in bids if bid.limit]
-        self._least_survival = 0.0 if forced else _LEAST_SURVIVAL
-        self._answered_up_to: dict[tuple[TrackedDrafter, Bid], int] = {}
+        self._free = [drafter for drafter in drafters if drafter.free]
+        self._costly = [drafter for drafter in drafters if not drafter.free]
+        self._costly.sort(key=lambda drafter: drafter.costs.of_rows(1))
+        self._batch = [each for each in batch if each.limit]
+        self._min_survival = 0.0 if forced else _MIN_SURVIVAL
+        self._covered_depth: dict[tuple[TrackedDrafter, ScheduledSequence], int] = {}
 
     def ask_free_drafters(self) -> None:
-        self._extend_for_free(self._bids)
+        self._extend_for_free(self._batch)
 
-    def ask_costly_drafters(self, choose: Chooser) -> None:
-        """Go on for as long as `choose` picks any of the questions for a costly drafter."""
+    def ask_costly_drafters(self, choose: Callable[[TrackedDrafter, Queries], Queries]) -> None:
+        """Go on for as long as `choose` picks any of the possible queries for a costly drafter."""
         growing = True
         while growing:
             growing = False
-            for source in self._costly:
-                if (possible := self.questions_for(source)) and (
-                    chosen := choose(source, possible)
-                ):
-                    self.consult(source, chosen)
+            for drafter in self._costly:
+                if (queries := self.queries_for(drafter)) and (chosen := choose(drafter, queries)):
+                    self.consult(drafter, chosen)
                     growing = True
 
-    def questions_for(self, source: TrackedDrafter, probe: bool = False) -> list[Question]:
-        """For each bid, from the first guess in doubt that this drafter has not yet covered."""
-        places = []
-        for bid in self._bids:
-            depth = self._answered_up_to.get((source, bid), 0)
-            while depth < len(bid.guesses) and bid.guesses[depth].chance >= _TRUSTED_CHANCE:
+    def queries_for(self, drafter: TrackedDrafter, probe: bool = False) -> Queries:
+        """Make a query for each sequence, at the first doubtful token that the drafter has left."""
+        depths = {}
+        for each in self._batch:
+            depth = self._covered_depth.get((drafter, each), 0)
+            while depth < len(each.drafts) and each.drafts[depth].chance >= _TRUSTED_CHANCE:
                 depth += 1
-            if depth <= len(bid.guesses):
-                places.append((bid, depth))
-        return questions_at(source, places, probe)
+            if depth <= len(each.drafts):
+                depths[each] = depth
+        return _queries_at(drafter, depths, probe)
 
-    def consult(self, source: TrackedDrafter, questions: Sequence[Question]) -> None:
-        """Ask a costly drafter, and let the free ones carry on from its answers."""
-        self.consulted.add(source)
-        self._extend_for_free(self._ask(source, questions))
+    def consult(self, drafter: TrackedDrafter, queries: Queries) -> None:
+        """Ask a costly drafter, and let the free ones carry on from its proposals."""
+        self.consulted.add(drafter)
+        self._extend_for_free(self._ask(drafter, queries))
 
-    def _extend_for_free(self, bids: Sequence[Bid]) -> None:
-        while bids:
-            places = [(bid, len(bid.guesses)) for bid in bids]
-            for source in self._free:
-                if questions := questions_at(source, places):
-                    self._ask(source, questions)
+    def _extend_for_free(self, batch: list[ScheduledSequence]) -> None:
+        while batch:
+            depths = {each: len(each.drafts) for each in batch}
+            for drafter in self._free:
+                if queries := _queries_at(drafter, depths):
+                    self._ask(drafter, queries)
             # Under a grammar, forced stretches and copied ones take turns.
-            bids = [bid for bid, depth in places if _constraint(bid) and len(bid.guesses) > depth]
+            batch = [
+                s for s in batch if s.sequence.sampler.constraint and len(s.drafts) > depths[s]
+            ]
 
-    def _ask(self, source: TrackedDrafter, questions: Sequence[Question]) -> list[Bid]:
-        """Ask, and return the bids whose guesses now end in this drafter's answer."""
-        bids, asks = [q.bid for q in questions], [q.ask for q in questions]
-        load = None if source.drafter.free else load_of(questions)
-        extended = []
-        for question, draft in zip(questions, source.ask(bids, asks, load), strict=True):
-            bid, depth = question.bid, question.depth
-            if draft.tokens and (constraint := _constraint(bid)):
-                possible = constraint.count_possible([*question.ask.guesses, *draft.tokens])
-                del draft.tokens[max(possible - depth, 0) :]
-            answer = source.appraise(bid, question.ask, draft, self._least_survival)
-            bid.answers.append(answer)
+    def _ask(self, drafter: TrackedDrafter, queries: Queries) -> list[ScheduledSequence]:
+        """Ask a drafter, and return the sequences whose drafts now end in its proposal."""
+        extended, proposals = [], drafter.propose(list(queries.values()))
+        for (each, query), proposal in zip(queries.items(), proposals, strict=True):
+            if proposal.tokens and (constraint := each.sequence.sampler.constraint):
+                possible = constraint.count_possible([*query.drafted, *proposal.tokens])
+                del proposal.tokens[max(possible - query.depth, 0) :]
+            proposal = drafter.score(each, query, proposal, self._min_survival)
+            each.proposals.append(proposal)
             # A drafter that has nothing to say is not asked again in this step.
-            self._answered_up_to[source, bid] = depth + (len(answer.guesses) or bid.limit)
-            if _merge(bid.guesses, depth, answer.guesses):
-                extended.append(bid)
+            self._covered_depth[drafter, each] = query.depth + (len(proposal.tokens) or each.limit)
+            if _merge(each.drafts, proposal):
+                extended.append(each)
         return extended
 
 
-def _constraint(bid: Bid) -> Constraint | None:
-    return bid.track.subject.sampler.constraint
+def _queries_at(
+    drafter: TrackedDrafter, depths: dict[ScheduledSequence, int], probe: bool = False
+) -> Queries:
+    """Make a query at each sequence's depth, except where the drafter cannot answer it."""
+    proposer, queries = drafter.proposer, {}
+    for each, depth in () if drafter.suspended else depths.items():
+        drafted = [draft.token for draft in each.drafts[:depth]]
+        limit = min(each.limit, proposer.horizon) - depth
+        if limit > 0 and not (drafted and drafted[-1] in each.sequence.sampler.end_tokens):
+            expected = _worth_checking(each, depth) if proposer.checks and not probe else []
+            query = DraftQuery(each.sequence, drafted, limit, expected, probe)
+            query.work = proposer.work(query)
+            if query.work:
+                queries[each] = query
+    return queries
 
 
-def _merge(guesses: list[DraftToken], depth: int, answer: Sequence[DraftToken]) -> bool:
-    """Work an answer into the guesses from `depth` on, and say whether they now end in it."""
-    for place, new in enumerate(answer, start=depth):
-        if place < len(guesses):
-            old = guesses[place]
-            if old.token == new.token:  # the new chance already reflects the agreement
-                guesses[place] = old._replace(chance=new.chance)
+def _worth_checking(each: ScheduledSequence, depth: int) -> list[int]:
+    rest = each.drafts[depth : each.limit - 1]
+    survivals = survivals_of([draft.chance for draft in rest])
+    return [draft.token for draft in rest[: sum(s >= _WORTH_CHECKING for s in survivals)]]
+
+
+def _merge(drafts: list[DraftToken], proposal: Proposal) -> bool:
+    """Work a scored proposal into a sequence's drafts, and say whether they now end in it."""
+    depth, pairs = len(proposal.follows), zip(proposal.tokens, proposal.chances, strict=True)
+    proposed = [DraftToken(token, chance, proposal.drafter) for token, chance in pairs]
+    for place, new in enumerate(proposed, start=depth):
+        if place < len(drafts):
+            old = drafts[place]
+            if old.token == new.token:  # The new chance already reflects the agreement.
+                drafts[place] = old._replace(chance=new.chance)
                 continue
             # The new chance already reflects the disagreement. The old one must still be lowered.
             if (doubted := old.chance * (1 - new.chance)) > new.chance:
-                guesses[place] = old._replace(chance=doubted)
+                drafts[place] = old._replace(chance=doubted)
                 return False
-        guesses[place:] = answer[place - depth :]
+        drafts[place:] = proposed[place - depth :]
         return True
     return False

@@ -10,18 +10,14 @@ from typing import NamedTuple
 from outrider.speculation.estimates.costs import Costs
 from outrider.speculation.planning.fairness import Allowance
 
-# For each request in the step, the survival of each of its guesses.
+# For each sequence in the step, the survival of each of its draft tokens.
 Survivals = Sequence[Sequence[float]]
-# A guess that could get a row: its rank, lowest first, its depth, and its request's index.
+# A draft token that could get a row: its rank, lowest first, its depth, and its sequence's index.
 _Candidate = tuple[float, int, int]
 
 
-class Selection(NamedTuple):
-    """
-    Attributes:
-        lengths: How many guesses of each request get rows.
-        net_tokens: The drafts expected to be kept, less the tokens that their time would have made.
-    """
+class RowChoice(NamedTuple):
+    """How many drafts each sequence verifies, and the tokens that gains, net of their time."""
 
     lengths: list[int]
     net_tokens: float
@@ -29,13 +25,13 @@ class Selection(NamedTuple):
 
 @dataclass(slots=True)
 class Tradeoff:
-    """For one step. `contexts` and `allowances` have an entry for every request in it.
+    """The costs of one step. `contexts` and `allowances` have an entry for each sequence.
 
     Attributes:
         tokens_per_second: What a second would yield if it were spent on later steps instead.
         plain_rows: The rows that the step has without any drafts.
-        plain_seconds: What those cost.
-        one_length: Every request gets the same number of rows, as far as its guesses go.
+        plain_seconds: The time that those rows take.
+        one_length: Every sequence gets the same number of rows, as far as its drafts go.
     """
 
     costs: Costs
@@ -50,36 +46,37 @@ class Tradeoff:
 
     @property
     def slack_seconds(self) -> float:
-        """The time that may be added to the step, even if nobody gains by it, and still be fair."""
+        """Return the time that may fairly be added to the step, even if nobody gains by it."""
         return min(allowance.seconds for allowance in self.allowances) - self.plain_seconds
 
-    def best(self, survivals: Survivals, drafting_seconds: float, fair: bool = True) -> Selection:
-        """Every count of rows is tried, because cost is a staircase: past an edge, rows are cheap.
+    def best(self, survivals: Survivals, drafting_seconds: float, fair: bool = True) -> RowChoice:
+        """Choose the draft rows that gain the most.
 
-        `drafting_seconds` are spent either way, and count only against the requests' allowances.
+        Every count of rows is tried, because cost rises in steps: just past one, rows are cheap.
+        `drafting_seconds` are spent either way, and count only against the allowances.
         """
         costs, rate, candidates = self.costs, self.tokens_per_second, self._candidates(survivals)
         allowed = [allowance.seconds for allowance in self.allowances]
         without_drafts = costs.of_rows(self.plain_rows)
         tokens = attention = best_net = 0.0
         best_count = 0
-        for count, (_, depth, request) in enumerate(candidates, start=1):
-            survival = survivals[request][depth]
+        for count, (_, depth, index) in enumerate(candidates, start=1):
+            survival = survivals[index][depth]
             tokens += survival
-            attention += costs.per_attended * self.contexts[request]
-            allowed[request] += survival * self.allowances[request].per_token
+            attention += costs.per_attended * self.contexts[index]
+            allowed[index] += survival * self.allowances[index].per_token
             seconds = costs.of_rows(self.plain_rows + count) - without_drafts + attention
             net = tokens - rate * seconds
             if net <= best_net or (self.one_length and _same_depth_follows(candidates, count)):
                 continue
             if not fair or self.plain_seconds + drafting_seconds + seconds <= min(allowed):
                 best_net, best_count = net, count
-        return Selection(_lengths(candidates[:best_count], len(survivals)), best_net)
+        return RowChoice(_lengths(candidates[:best_count], len(survivals)), best_net)
 
     def raise_value_of_time(self, survivals: Survivals) -> None:
-        """To the speed that these guesses could reach, if that beats the running speed.
+        """Raise `tokens_per_second` to the speed that these drafts could reach, if it is higher.
 
-        Good guesses come in runs, so what this step leaves of one comes as cheaply in the next.
+        Good drafts come in runs, so what this step leaves of one comes as cheaply in the next.
         """
         lengths, net_tokens = self.best(survivals, 0.0, fair=False)
         rate, seconds = self.tokens_per_second, self.seconds_for(lengths)
@@ -87,20 +84,20 @@ class Tradeoff:
         self.tokens_per_second = max(rate, tokens / (self.plain_seconds + seconds))
 
     def all_that_fit(self, survivals: Survivals) -> list[int]:
-        """The lengths that fill the spare rows, whatever they cost."""
+        """Return the lengths that fill the spare rows, whatever they cost."""
         return _lengths(self._candidates(survivals), len(survivals))
 
     def seconds_for(self, lengths: Sequence[int]) -> float:
-        """What these draft rows add to the step."""
+        """Return the time that these draft rows add to the step."""
         costs = self.costs
         attended = sum(n * context for n, context in zip(lengths, self.contexts, strict=True))
         rows = costs.of_rows(self.plain_rows + sum(lengths)) - costs.of_rows(self.plain_rows)
         return rows + costs.per_attended * attended
 
     def _candidates(self, survivals: Survivals) -> list[_Candidate]:
-        """Best first: by survival, less the tokens lost while the row attends to its context.
+        """Rank the draft tokens by survival, less the tokens lost to each row's attention.
 
-        Survivals only fall with depth, so each request's come in order.
+        Survivals only fall with depth, so each sequence's come in order.
         """
         lost_each = self.tokens_per_second * self.costs.per_attended
         candidates = [
@@ -117,8 +114,8 @@ def _same_depth_follows(candidates: Sequence[_Candidate], count: int) -> bool:
     return count < len(candidates) and candidates[count][1] == candidates[count - 1][1]
 
 
-def _lengths(candidates: Sequence[_Candidate], requests: int) -> list[int]:
-    lengths = [0] * requests
-    for _, _, request in candidates:
-        lengths[request] += 1
+def _lengths(candidates: Sequence[_Candidate], sequences: int) -> list[int]:
+    lengths = [0] * sequences
+    for _, _, index in candidates:
+        lengths[index] += 1
     return lengths

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from outrider import PlannerControls, SamplingParams
 from outrider.api.options import Options
 from outrider.api.results import join_chunks
-from outrider.engine.request import EngineRequest
+from outrider.sequence.request import EngineRequest
 from tests.support.heads.cases import CASES
 from tests.support.heads.coaching import TOLERANCE, coaching, draft_setting, texts_of, worst_error
 from tests.support.running import (
@@ -75,7 +75,7 @@ def test_a_head_as_it_is_beside_lookup(head, plain, params, mode):
     with serving(head.target, speculation=mode, controls=FREE_ROWS, **draft_setting(head)) as fast:
         replies = [fast.complete([prompt], params)[0] for prompt in PROMPTS]
         replies += fast.complete(PROMPTS, params)
-        assert not fast.loop.engine.speculator.failures
+        assert not fast.loop.engine.stats().speculation.drafter_failures
         name = fast.model.draft.name
     assert list(map(essence, replies)) == list(map(essence, expected * 2))
     assert any(name in reply.stats.speculation.by_drafter for reply in replies)
@@ -93,8 +93,8 @@ def test_a_batch_drafts_and_replies_as_its_requests_do_alone(head, plain, params
 
 def test_after_a_fork(head):
     def choices(service):
-        job = EngineRequest(PROMPTS[2], replace(SAMPLED, max_tokens=24), Options(choices=3))
-        return [join_chunks([each.chunk for each in own]) for own in run_jobs(service, job)]
+        request = EngineRequest(PROMPTS[2], replace(SAMPLED, max_tokens=24), Options(choices=3))
+        return [join_chunks([each.chunk for each in own]) for own in run_jobs(service, request)]
 
     with serving(head.target, speculation="off", quantization="none") as service:
         expected = choices(service)

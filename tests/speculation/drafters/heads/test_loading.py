@@ -238,8 +238,8 @@ def test_inspect_and_prepare_know_heads(cli, head_named, tmp_path):
     head = head_named("dflash2")
     for path in (head.path, gguf_twins.write_twin(tmp_path / "head.gguf", head)):
         report = cli("inspect", head.target, "--draft", path)
-        assert "DFlash2 head: 2 layers of width 128, 320 tokens, 7 guesses in a pass" in report
-        assert "Reads         after 2, 4, 6 layers" in report
+        assert "head: 2 layers, hidden size 128, vocabulary 320, 7 draft tokens a pass" in report
+        assert "Reads         the target's hidden states after 2, 4, 6 layers" in report
     assert "Draft         the model's own MTP layer" in cli("inspect", head_named("mtp").target)
     assert cli("prepare", head.target, "--draft", head.path) == ""
     assert str(head.path) in cli("cache", "list")

@@ -88,14 +88,14 @@ def test_it_carries_on_from_other_drafters_guesses_as_they_change(head_named, na
     with coaching(head, [[*prompt, *[7] * 22]], quantization="none") as service:
         coach, propose = service.coach, service.coach.propose
 
-        def after_the_others(asks):
-            starting = [ask for ask in asks if not ask.guesses]
+        def after_the_others(queries):
+            starting = [query for query in queries if not query.drafted]
             for guesses in others:
                 limit = head.most_drafts - len(guesses)
-                detours = [replace(ask, guesses=guesses, limit=limit) for ask in starting]
+                detours = [replace(query, drafted=guesses, limit=limit) for query in starting]
                 is_a_block = coach.reach > 1  # which declines to run twice in a step, but can
-                propose([ask for ask in detours if is_a_block or coach.work(ask)])
-            return propose(asks)
+                propose([query for query in detours if is_a_block or coach.work(query)])
+            return propose(queries)
 
         coach.propose = after_the_others
         service.complete([prompt], params)

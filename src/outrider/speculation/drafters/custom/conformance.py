@@ -24,7 +24,7 @@ _TEXTS = (
 
 
 @dataclass(frozen=True)
-class _Scene:
+class _Scenario:
     """A rule, and how to treat requests so as to test it. Growths and limits repeat in turn."""
 
     rule: str
@@ -35,14 +35,14 @@ class _Scene:
     prompt_share: float = 0.5
 
 
-_SCENES = (
-    _Scene("propose must answer as a request grows by one token, whatever was guessed"),
-    _Scene("a request may grow by several tokens at once", growths=(3, 2, 5)),
-    _Scene("steps may be skipped, or asked about twice", growths=(0, 1, 40, 0, 2)),
-    _Scene("the limit may change at every call", limits=(1, MAX_DRAFT_TOKENS, 2, 15)),
-    _Scene("a prompt may be a single token", prompt_share=0),
-    _Scene("calls for several requests may be interleaved", growths=(1, 3), interleaved=True),
-    _Scene("a released request may be asked about again", paused=True),
+_SCENARIOS = (
+    _Scenario("propose must answer as a request grows by one token, whatever was guessed"),
+    _Scenario("a request may grow by several tokens at once", growths=(3, 2, 5)),
+    _Scenario("steps may be skipped, or asked about twice", growths=(0, 1, 40, 0, 2)),
+    _Scenario("the limit may change at every call", limits=(1, MAX_DRAFT_TOKENS, 2, 15)),
+    _Scenario("a prompt may be a single token", prompt_share=0),
+    _Scenario("calls for several requests may be interleaved", growths=(1, 3), interleaved=True),
+    _Scenario("a released request may be asked about again", paused=True),
 )
 
 
@@ -68,13 +68,13 @@ def check_drafter(
         raise ConfigError(f"vocab_size must be at least {_BYTES}, not {vocab_size!r}")
     vocabulary = _ByteVocabulary(vocab_size)
     with closing(GuardedDrafter(load_drafter(drafter), vocabulary)) as guarded:
-        check = _Check(guarded, [vocabulary.encode(text) for text in texts], repeatable)
+        check = _ConformanceCheck(guarded, [vocabulary.encode(text) for text in texts], repeatable)
         refusal = f"the drafter {guarded.name}"
-        for scene in _SCENES:
+        for scenario in _SCENARIOS:
             try:
-                check.play(scene)
+                check.run(scenario)
             except DrafterError as error:
-                message = f'{refusal} breaks the rule "{scene.rule}": {error}'
+                message = f'{refusal} breaks the rule "{scenario.rule}": {error}'
                 raise ConfigError(message) from error.__cause__
     if not check.has_guessed:
         raise ConfigError(f"{refusal} never guessed; pass texts=[...] in which it would")
@@ -91,7 +91,7 @@ class _ByteVocabulary:
         return bytes(min(token, _BYTES - 1) for token in tokens).decode(errors="replace")
 
 
-class _Check:
+class _ConformanceCheck:
     def __init__(
         self, drafter: GuardedDrafter, texts: Sequence[list[int]], repeatable: bool
     ) -> None:
@@ -101,33 +101,37 @@ class _Check:
         self._repeatable = repeatable
         self._ids = itertools.count()
 
-    def play(self, scene: _Scene) -> None:
+    def run(self, scenario: _Scenario) -> None:
         # Even a single text must make several requests, if they are to be interleaved.
         texts = [*self._texts, self._texts[0][::-1]]
-        lives = [self._life(text, scene) for text in texts]
-        turns = itertools.zip_longest(*lives) if scene.interleaved else lives
+        calls = [self._calls_for(text, scenario) for text in texts]
+        turns = itertools.zip_longest(*calls) if scenario.interleaved else calls
         history = [call for turn in turns for call in turn if call]
         for request, guessed in history if self._repeatable else ():
             self._compare_with_new_request(request, guessed)
-        self._drafter.propose([])  # raises what the last release did
+        self._drafter.propose([])  # This raises the last release's failure, if any.
 
-    def _life(self, text: list[int], scene: _Scene) -> Iterator[tuple[DraftRequest, list[int]]]:
-        request_id, prompt_length = next(self._ids), max(1, int(scene.prompt_share * len(text)))
+    def _calls_for(
+        self, text: list[int], scenario: _Scenario
+    ) -> Iterator[tuple[DraftRequest, list[int]]]:
+        request_id, prompt_length = next(self._ids), max(1, int(scenario.prompt_share * len(text)))
         tokens = text[:prompt_length]
         for step in range(_STEPS):
-            limit = scene.limits[step % len(scene.limits)]
+            limit = scenario.limits[step % len(scenario.limits)]
             request = DraftRequest(
                 id=request_id, tokens=TokenView(tokens), prompt_length=prompt_length, limit=limit
             )
-            yield request, self._ask(request)
-            tokens += text[len(tokens) : len(tokens) + scene.growths[step % len(scene.growths)]]
-            if scene.paused and step % 3 == 2:
+            yield request, self._propose(request)
+            tokens += text[
+                len(tokens) : len(tokens) + scenario.growths[step % len(scenario.growths)]
+            ]
+            if scenario.paused and step % 3 == 2:
                 self._drafter.release(request_id)
         self._drafter.release(request_id)
 
     def _compare_with_new_request(self, request: DraftRequest, guessed: list[int]) -> None:
         twin = replace(request, id=next(self._ids))
-        afresh = self._ask(twin)
+        afresh = self._propose(twin)
         self._drafter.release(twin.id)
         if afresh != guessed:
             raise DrafterError(
@@ -135,7 +139,7 @@ class _Check:
                 "request with the same tokens; if that is meant, pass repeatable=False"
             )
 
-    def _ask(self, request: DraftRequest) -> list[int]:
-        [guesses] = self._drafter.propose([request])
-        self.has_guessed |= bool(guesses)
-        return [guess.token for guess in guesses]
+    def _propose(self, request: DraftRequest) -> list[int]:
+        [proposal] = self._drafter.propose([request])
+        self.has_guessed |= bool(proposal.tokens)
+        return proposal.tokens

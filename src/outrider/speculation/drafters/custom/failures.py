@@ -13,7 +13,7 @@ class DrafterError(OutriderError):
 
 
 def one_line(text: str, most: int = _MESSAGE_CHARACTERS) -> str:
-    """A user's text, as one short line that is safe in a log."""
+    """Shorten a user's text to one printable line, which is safe in a log."""
     line = " ".join("".join(c if c.isprintable() else " " for c in text[: 4 * most]).split())
     return line if len(line) <= most else line[: most - 3] + "..."
 
@@ -27,6 +27,7 @@ def describe(error: BaseException) -> str:
 
 @contextmanager
 def blaming(method: str) -> Iterator[None]:
+    """Turn whatever the user's method raises into a `DrafterError` that names the method."""
     try:
         yield
     except DrafterError:

@@ -9,10 +9,11 @@ from typing import Any
 
 from outrider.api.drafter import DraftRequest, Vocabulary
 from outrider.api.errors import ConfigError, starting_threads
-from outrider.speculation.drafters.custom.answers import Proposal, read_answer
+from outrider.speculation.drafters.custom.answers import read_answer
 from outrider.speculation.drafters.custom.failures import DrafterError, blaming, one_line
+from outrider.speculation.drafters.interface import Proposal
 
-# For all the requests of a step together. Tokens that the drafter has yet to read add to it.
+# The deadline for all the requests of a step. Tokens that the drafter has yet to read add to it.
 STEP_SECONDS = 1.0
 SECONDS_PER_NEW_TOKEN = 0.002
 # The first step gets all of this, for imports and compilation.
@@ -23,12 +24,12 @@ _NAME_CHARACTERS = 60
 
 
 class GuardedDrafter:
-    """Its methods are for one thread at a time, and return or raise within their deadlines."""
+    """Calls a user's drafter, and returns or raises within a deadline. It is not thread-safe."""
 
     def __init__(self, drafter: Any, vocabulary: Vocabulary) -> None:
         self._drafter = drafter
         self._vocabulary = vocabulary
-        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self._tasks: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
         self._overdue: Future[Any] | None = None
         self._lengths: dict[int, int] = {}
         self._warm = False
@@ -48,7 +49,7 @@ class GuardedDrafter:
             name = one_line(type(drafter).__name__, _NAME_CHARACTERS)
             raise ConfigError(f"the drafter {name} cannot start: {error}") from error.__cause__
 
-    def propose(self, requests: Sequence[DraftRequest]) -> list[list[Proposal]]:
+    def propose(self, requests: Sequence[DraftRequest]) -> list[Proposal]:
         if self._stuck():
             raise DrafterError("it is still stalled in an earlier call")
         unread = sum(len(r.tokens) - self._lengths.get(r.id, 0) for r in requests)
@@ -56,31 +57,31 @@ class GuardedDrafter:
         seconds = min(STEP_SECONDS + SECONDS_PER_NEW_TOKEN * unread, LONGEST_STEP_SECONDS)
         if not self._warm:
             self._warm, seconds = True, LONGEST_STEP_SECONDS
-        answers: list[list[Proposal]] = self._call(partial(self._ask, requests), seconds)
+        answers: list[Proposal] = self._call(partial(self._propose, requests), seconds)
         return answers
 
     def release(self, request_id: int) -> None:
-        """Does not wait, so a failure in it is raised by the next `propose`."""
+        """Queue the drafter's `release` without waiting. The next `propose` raises its failure."""
         if self._lengths.pop(request_id, None) is not None:
             self._submit(partial(self._release, request_id))
 
     def close(self) -> None:
         for request_id in list(self._lengths):
             self.release(request_id)
-        self._jobs.put(None)
+        self._tasks.put(None)
         if not self._stuck():
             self._thread.join(STEP_SECONDS)
 
     def _stuck(self) -> bool:
         return self._overdue is not None and not self._overdue.done()
 
-    def _submit(self, job: Callable[[], Any]) -> Future[Any]:
+    def _submit(self, task: Callable[[], Any]) -> Future[Any]:
         outcome: Future[Any] = Future()
-        self._jobs.put((job, outcome))
+        self._tasks.put((task, outcome))
         return outcome
 
-    def _call(self, job: Callable[[], Any], seconds: float) -> Any:
-        outcome = self._submit(job)
+    def _call(self, task: Callable[[], Any], seconds: float) -> Any:
+        outcome = self._submit(task)
         if not wait([outcome], seconds).done:
             self._overdue = outcome
             raise DrafterError(f"it stalled: no answer within {seconds:.2g} s")
@@ -89,9 +90,9 @@ class GuardedDrafter:
     # The rest runs on the drafter's thread. Even reading an answer may run the user's code.
 
     def _work(self) -> None:
-        for job, outcome in iter(self._jobs.get, None):
+        for task, outcome in iter(self._tasks.get, None):
             try:
-                outcome.set_result(job())
+                outcome.set_result(task())
             except DrafterError as error:
                 outcome.set_exception(error)
 
@@ -102,13 +103,13 @@ class GuardedDrafter:
             name = one_line(str(getattr(self._drafter, "name", None) or ""), _NAME_CHARACTERS)
             return name or one_line(type(self._drafter).__name__, _NAME_CHARACTERS)
 
-    def _ask(self, requests: Sequence[DraftRequest]) -> list[list[Proposal]]:
+    def _propose(self, requests: Sequence[DraftRequest]) -> list[Proposal]:
         failure, self._release_failure = self._release_failure, None
         if failure:
             raise failure
         answers = []
         for request in requests:
-            if self._stuck():  # nobody waits for the rest any more
+            if self._stuck():  # Nobody waits for the rest any more.
                 break
             self._unreleased.add(request.id)
             with blaming("propose"):

@@ -1,4 +1,4 @@
-"""From what a user passed or typed to their drafter."""
+"""Finds and builds a user's drafter from an object, a class or a name."""
 
 import importlib
 import importlib.util
@@ -15,7 +15,7 @@ from outrider.speculation.drafters.custom.failures import describe, one_line
 
 
 def load_drafter(spec: object) -> object:
-    """A drafter, from itself, its class or factory, or `module:Name` or `file.py:Name` for one."""
+    """Return a drafter given as itself, a class or factory, `module:Name` or `file.py:Name`."""
     name = spec if isinstance(spec, str) else getattr(spec, "__name__", type(spec).__name__)
     refusal = f"cannot load the drafter {one_line(str(name))!r}"
     drafter = _find(spec, refusal) if isinstance(spec, str) else spec
@@ -63,7 +63,7 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _make_importable(folder: Path) -> None:
-    """Last on the path, so that a stray file there cannot replace a library that loads later."""
+    """Put a folder last on the path, so that a stray file in it cannot shadow a library."""
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
     importlib.invalidate_caches()

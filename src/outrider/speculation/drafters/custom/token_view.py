@@ -6,7 +6,7 @@ from typing import overload
 
 
 class TokenView(Sequence[int]):
-    """What a list that only ever grows holds now, without a copy."""
+    """A read-only view of the present contents of a list that only grows. It copies nothing."""
 
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens

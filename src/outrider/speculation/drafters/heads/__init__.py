@@ -1,1 +1,1 @@
-"""Drafters for heads, whose state lies in the target's pages and so never needs to catch up."""
+"""Drafters for heads (EAGLE, MTP, DFlash), whose KV cache lies in the target model's pages."""

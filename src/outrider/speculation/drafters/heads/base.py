@@ -1,11 +1,11 @@
-"""What the drafters for all kinds of head share."""
+"""What the drafters for all kinds of head share. None of them ever needs to catch up."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
 
 from outrider.kv_cache.page_table import PageTable
 from outrider.models.heads.readout import Readout
-from outrider.speculation.drafters.interface import Ask, Draft, Proposer, Signals
+from outrider.speculation.drafters.interface import DraftQuery, Proposal, Proposer
 from outrider.speculation.estimates.survival import log_odds
 from outrider.system.arrays import FloatArray
 from outrider.worker.head_worker import HeadWorker
@@ -14,8 +14,8 @@ _DEPTH_UNIT = 4
 
 
 class HeadDrafter(Proposer):
-    # For 1, the log-odds of its own probability, the temperature, and how far ahead the guess is.
-    prior: Signals = (0.75, 1.0, 0.3, 0.0)
+    # Weights for 1, the log-odds of the head's own probability, the temperature, and the depth.
+    prior = (0.75, 1.0, 0.3, 0.0)
     free = False
 
     def __init__(self, name: str, worker: HeadWorker, readout: Readout) -> None:
@@ -23,16 +23,16 @@ class HeadDrafter(Proposer):
 
     @abstractmethod
     def rehearse(self, state: PageTable, tokens: Sequence[int]) -> None:
-        """For timing: one pass, with an answer to each token as if it followed the sequence.
+        """Run one pass for timing, which drafts from each token as if it followed the sequence.
 
         As whenever a head is asked, the target must have computed some of that sequence.
         """
 
-    def _guess(self, ask: Ask, draft: Draft, row: FloatArray) -> None:
-        """Add the token that a row of the head's output stands for."""
-        sampler, earlier = ask.subject.sampler, [*ask.guesses, *draft.tokens]
-        logits = self.readout.logits(row, (earlier or ask.subject.tokens)[-1])
+    def _add_token(self, query: DraftQuery, proposal: Proposal, row: FloatArray) -> None:
+        """Sample a draft token from a row of the head's output, and append it to the proposal."""
+        sampler, earlier = query.sequence.sampler, [*query.drafted, *proposal.tokens]
+        logits = self.readout.logits(row, (earlier or query.sequence.tokens)[-1])
         token, probability = sampler.guess(logits, earlier)
-        draft.tokens.append(token)
+        proposal.tokens.append(token)
         depth = len(earlier) / _DEPTH_UNIT
-        draft.signals.append((1.0, log_odds(probability), min(sampler.temperature, 2), depth))
+        proposal.signals.append((1.0, log_odds(probability), min(sampler.temperature, 2), depth))

@@ -1,21 +1,22 @@
-"""Guesses with a head that needs a pass for each token, which it runs for all requests together."""
+"""Drafts with an autoregressive head, such as EAGLE or MTP: one batched pass for each token."""
 
-from collections.abc import Sequence
+from collections import abc
 from typing import NamedTuple
 
 from outrider.backends.step import Segment
 from outrider.kv_cache.page_table import PageTable
 from outrider.models.heads.readout import Readout
+from outrider.sequence.sequence import Sequence
 from outrider.speculation.drafters.heads.base import HeadDrafter
-from outrider.speculation.drafters.interface import Ask, Draft, Subject
+from outrider.speculation.drafters.interface import DraftQuery, Proposal
 from outrider.worker.head_worker import HeadWorker
 
-# To carry on from other drafters' guesses takes a pass for each, and it does worse with each.
-_MOST_PASSES = 4
+# To carry on from other drafters' tokens takes a pass for each, and the head does worse with each.
+_MAX_PASSES = 4
 
 
 class _Chain(NamedTuple):
-    """The head has been through these tokens, from the end of what the target had computed."""
+    """The tokens that the head has run, from the `start` where the target's KV cache ended."""
 
     start: int
     tokens: list[int]
@@ -28,51 +29,51 @@ class ChainDrafter(HeadDrafter):
         super().__init__(name, worker, readout)
         self._chains: dict[int, _Chain] = {}
 
-    def work(self, ask: Ask) -> int:
-        passes = 1 + len(ask.guesses) - len(self._still_right(ask))
-        fits = len(ask.guesses) < self.worker.room(ask.subject.state)
-        return passes if fits and passes <= _MOST_PASSES else 0
+    def work(self, query: DraftQuery) -> int:
+        passes = 1 + query.depth - len(self._still_valid(query))
+        fits = query.depth < self.worker.room(query.sequence.state)
+        return passes if fits and passes <= _MAX_PASSES else 0
 
-    def propose(self, asks: Sequence[Ask]) -> Sequence[Draft]:
-        drafts = [Draft() for _ in asks]
-        waiting = [job for job in zip(asks, drafts, strict=True) if self._prepare(job[0])]
+    def propose(self, queries: list[DraftQuery]) -> list[Proposal]:
+        proposals = [Proposal() for _ in queries]
+        waiting = [pair for pair in zip(queries, proposals, strict=True) if self._prepare(pair[0])]
         while waiting:
-            outputs = self.worker.forward([self._next_row(ask) for ask, _ in waiting])
-            for (ask, draft), rows in zip(waiting, outputs, strict=True):
+            outputs = self.worker.forward([self._next_row(query) for query, _ in waiting])
+            for (query, proposal), rows in zip(waiting, outputs, strict=True):
                 if len(rows):
-                    self._guess(ask, draft, rows[0])
-            waiting = [(ask, draft) for ask, draft in waiting if not draft.tokens]
-        return drafts
+                    self._add_token(query, proposal, rows[0])
+            waiting = [(query, proposal) for query, proposal in waiting if not proposal.tokens]
+        return proposals
 
-    def release(self, subject: Subject) -> None:
-        self._chains.pop(subject.id, None)
+    def release(self, sequence: Sequence) -> None:
+        self._chains.pop(sequence.id, None)
 
-    def rehearse(self, state: PageTable, tokens: Sequence[int]) -> None:
+    def rehearse(self, state: PageTable, tokens: abc.Sequence[int]) -> None:
         state.reserve(state.length + 1)
         list(self.worker.forward([state.segment_ahead([each], state.length, 1) for each in tokens]))
 
-    def _still_right(self, ask: Ask) -> list[int]:
-        """What need not run again. The target's next pass writes over all of it."""
-        chain, kept = self._chains.get(ask.subject.id), list[int]()
-        if chain and chain.start == ask.subject.state.length:
-            for ran, wanted in zip(chain.tokens, _tokens_of(ask)[:-1], strict=False):
+    def _still_valid(self, query: DraftQuery) -> list[int]:
+        """Return the tokens that need not run again. The target's next pass overwrites them all."""
+        chain, kept = self._chains.get(query.sequence.id), list[int]()
+        if chain and chain.start == query.sequence.state.length:
+            for ran, wanted in zip(chain.tokens, _tokens_of(query)[:-1], strict=False):
                 if ran != wanted:
                     break
                 kept.append(ran)
         return kept
 
-    def _prepare(self, ask: Ask) -> bool:
-        """Whether there are pages for it."""
-        state = ask.subject.state
-        self._chains[ask.subject.id] = _Chain(state.length, self._still_right(ask))
-        return state.reserve(state.length + 1 + len(ask.guesses))
+    def _prepare(self, query: DraftQuery) -> bool:
+        """Roll the chain back and reserve pages for the query. Say whether there were enough."""
+        state = query.sequence.state
+        self._chains[query.sequence.id] = _Chain(state.length, self._still_valid(query))
+        return state.reserve(state.length + 1 + query.depth)
 
-    def _next_row(self, ask: Ask) -> Segment:
-        (start, ran), wanted = self._chains[ask.subject.id], _tokens_of(ask)
+    def _next_row(self, query: DraftQuery) -> Segment:
+        (start, ran), wanted = self._chains[query.sequence.id], _tokens_of(query)
         ran.append(wanted[len(ran)])
         is_the_last = len(ran) == len(wanted)
-        return ask.subject.state.segment_ahead(ran[-1:], start + len(ran) - 1, int(is_the_last))
+        return query.sequence.state.segment_ahead(ran[-1:], start + len(ran) - 1, int(is_the_last))
 
 
-def _tokens_of(ask: Ask) -> list[int]:
-    return [ask.subject.tokens[-1], *ask.guesses]
+def _tokens_of(query: DraftQuery) -> list[int]:
+    return [query.sequence.tokens[-1], *query.drafted]

@@ -1,4 +1,4 @@
-"""Drafts copied from text that already exists: the request, earlier replies, or a prediction."""
+"""N-gram lookup: drafts copied from the sequence itself, earlier replies, or a prediction."""
 
 from outrider.speculation.drafters.lookup.drafters import (
     BYTES_PER_TOKEN,

@@ -1,23 +1,46 @@
-"""The two drafters that copy: they differ only in which texts they copy from."""
+"""The two n-gram drafters, which differ only in the texts that they copy from."""
 
+import json
 import math
-from collections.abc import Callable, Sequence
+from abc import abstractmethod
+from collections import abc
 
 from outrider.api.results import PREDICTION
-from outrider.speculation.drafters.interface import Ask, Draft, Proposer, Signals, Subject
-from outrider.speculation.drafters.lookup.matcher import Matcher, question
-from outrider.speculation.drafters.lookup.quoting import MOST_QUOTED_TOKENS_PER_TOKEN, Quoter
+from outrider.sequence.sequence import Sequence
+from outrider.speculation.drafters.interface import DraftQuery, Proposal, Proposer
+from outrider.speculation.drafters.lookup.matcher import PRIOR, Matcher, pack_query
 from outrider.speculation.drafters.lookup.reply_memory import ReplyMemory
-from outrider.speculation.drafters.lookup.signals import PRIOR
 from outrider.speculation.drafters.lookup.text import BYTES_PER_SLOT, GROWTH, IndexedText
 
-# The request with its room to grow, its quoted prompt, and a prediction with the reply's copy.
-BYTES_PER_TOKEN = math.ceil(BYTES_PER_SLOT * (2 * GROWTH + MOST_QUOTED_TOKENS_PER_TOKEN))
-_REACH = 8
+_MAX_QUOTED_TOKENS_PER_TOKEN = 2
+# How far back from an escape the string's opening quote is sought.
+_RECENT_TOKENS = 128
+# The sequence with its room to grow, its quoted prompt, and a prediction with the reply's copy.
+BYTES_PER_TOKEN = math.ceil(BYTES_PER_SLOT * (2 * GROWTH + _MAX_QUOTED_TOKENS_PER_TOKEN))
 
 
-class LookupDrafter(Proposer):
-    """Guesses that text which has begun to repeat will go on repeating.
+class _NgramDrafter(Proposer):
+    prior = PRIOR
+    reach = 8
+    free = True
+
+    def __init__(self) -> None:
+        self._matcher = Matcher()
+        self._nothing = IndexedText()
+
+    def propose(self, queries: list[DraftQuery]) -> list[Proposal]:
+        packed: list[int] = []
+        for query in queries:
+            packed += self._pack(query)
+        return self._matcher.propose(queries, packed)
+
+    @abstractmethod
+    def _pack(self, query: DraftQuery) -> list[int]:
+        """Call `pack_query` with the texts that this drafter copies from."""
+
+
+class LookupDrafter(_NgramDrafter):
+    """Prompt lookup: drafts on the bet that text which has begun to repeat will go on repeating.
 
     Args:
         pieces: The bytes of each token.
@@ -26,83 +49,82 @@ class LookupDrafter(Proposer):
     """
 
     name = "lookup"
-    prior: Signals = PRIOR
-    reach = _REACH
-    free = True
 
     def __init__(
-        self, pieces: Sequence[bytes], encode: Callable[[str], list[int]], reply_memory: bool
+        self,
+        pieces: abc.Sequence[bytes],
+        encode: abc.Callable[[str], list[int]],
+        reply_memory: bool,
     ) -> None:
-        self._matcher = Matcher()
-        self._quoter = Quoter(pieces, encode)
-        self._remembers = reply_memory
+        super().__init__()
+        self._pieces, self._encode, self._remembers = pieces, encode, reply_memory
+        self._backslashes = frozenset(token for token, piece in enumerate(pieces) if b"\\" in piece)
         self._memory = ReplyMemory()
-        self._nothing = IndexedText()
         self._texts: dict[int, IndexedText] = {}
         self._quoted: dict[int, IndexedText] = {}
 
-    def work(self, ask: Ask) -> int:
+    def work(self, query: DraftQuery) -> int:
         return 1
 
-    def propose(self, asks: Sequence[Ask]) -> Sequence[Draft]:
-        words: list[int] = []
-        for ask in asks:
-            words += self._question(ask)
-        return self._matcher.drafts(asks, words)
+    def release(self, sequence: Sequence) -> None:
+        self._texts.pop(sequence.id, None)
+        self._quoted.pop(sequence.id, None)
+        if self._remembers and sequence.has_whole_reply and not sequence.request.has_unique_replies:
+            self._memory.remember(sequence.drafter_salt, sequence.tokens[sequence.prompt_length :])
 
-    def release(self, subject: Subject) -> None:
-        self._texts.pop(subject.id, None)
-        self._quoted.pop(subject.id, None)
-        if self._remembers and subject.finished and not subject.has_unique_salt:
-            self._memory.remember(subject.drafter_salt, subject.tokens[subject.prompt_length :])
-
-    def _question(self, ask: Ask) -> list[int]:
-        subject = ask.subject
-        text = self._texts.get(subject.id)
+    def _pack(self, query: DraftQuery) -> list[int]:
+        sequence = query.sequence
+        text = self._texts.get(sequence.id)
         if text is None:
-            text = self._texts[subject.id] = IndexedText(subject.tokens[: subject.prompt_length])
-        new = subject.tokens[text.length :]
-        if not self._quoter.backslashes.isdisjoint(new):
-            self._quote_if_needed(subject)
-        quoted = self._quoted.get(subject.id, self._nothing)
-        replies = self._memory.by_salt.get(subject.drafter_salt, self._nothing)
-        return question(ask, text, new, text, quoted, replies)
+            text = self._texts[sequence.id] = IndexedText(sequence.tokens[: sequence.prompt_length])
+        new = sequence.tokens[text.length :]
+        if not (self._backslashes.isdisjoint(new) or sequence.id in self._quoted):
+            self._index_quoted_prompt(sequence)
+        quoted = self._quoted.get(sequence.id, self._nothing)
+        replies = self._memory.by_salt.get(sequence.drafter_salt, self._nothing)
+        return pack_query(query, text, new, text, quoted, replies)
 
-    def _quote_if_needed(self, subject: Subject) -> None:
-        if subject.id not in self._quoted and self._quoter.is_quoting(subject):
-            self._quoted[subject.id] = IndexedText(self._quoter.quoted_prompt(subject))
+    def _index_quoted_prompt(self, sequence: Sequence) -> None:
+        """Index the prompt as a JSON string, if the reply has a backslash after a double quote.
+
+        Inside a JSON string, newlines and quotes are escaped, so the same text has other tokens.
+        """
+        tokens, length = sequence.tokens, sequence.prompt_length
+        recent = self._spell(tokens[max(length, len(tokens) - _RECENT_TOKENS) :])
+        if b"\\" in recent.partition(b'"')[2]:
+            prompt = self._spell(tokens[:length]).decode(errors="replace")
+            quoted = self._encode(json.dumps(prompt, ensure_ascii=False))
+            self._quoted[sequence.id] = IndexedText(
+                quoted[-_MAX_QUOTED_TOKENS_PER_TOKEN * length :]
+            )
+
+    def _spell(self, tokens: list[int]) -> bytes:
+        # A model's vocabulary may be padded beyond its tokenizer's.
+        return b"".join([self._pieces[token] for token in tokens if token < len(self._pieces)])
 
 
-class PredictionDrafter(Proposer):
-    """Guesses that the reply will be what the client predicted, but for some edits."""
+class PredictionDrafter(_NgramDrafter):
+    """Predicted outputs: drafts from the reply that the client expects, allowing for edits."""
 
     name = PREDICTION
-    prior: Signals = PRIOR
-    reach = _REACH
-    free = True
 
     def __init__(self) -> None:
-        self._matcher = Matcher()
-        self._nothing = IndexedText()
+        super().__init__()
         self._texts: dict[int, tuple[IndexedText, IndexedText]] = {}
 
-    def work(self, ask: Ask) -> int:
-        return 1 if ask.subject.prediction else 0
+    def work(self, query: DraftQuery) -> int:
+        return 1 if query.sequence.request.prediction else 0
 
-    def propose(self, asks: Sequence[Ask]) -> Sequence[Draft]:
-        words: list[int] = []
-        for ask in asks:
-            subject = ask.subject
-            reply, prediction = self._texts.get(subject.id) or self._start(subject)
-            new = subject.tokens[subject.prompt_length + reply.length :]
-            words += question(ask, reply, new, prediction, self._nothing, self._nothing)
-        return self._matcher.drafts(asks, words)
+    def release(self, sequence: Sequence) -> None:
+        self._texts.pop(sequence.id, None)
 
-    def release(self, subject: Subject) -> None:
-        self._texts.pop(subject.id, None)
-
-    def _start(self, subject: Subject) -> tuple[IndexedText, IndexedText]:
-        reply = IndexedText(searchable=False)
-        reply.expect_copy_of_main_source()
-        self._texts[subject.id] = reply, IndexedText(subject.prediction[: subject.max_length])
-        return self._texts[subject.id]
+    def _pack(self, query: DraftQuery) -> list[int]:
+        sequence = query.sequence
+        if sequence.id not in self._texts:
+            reply = IndexedText(searchable=False)
+            reply.expect_copy_of_main_source()
+            prediction = IndexedText(sequence.request.prediction[: sequence.max_length])
+            self._texts[sequence.id] = reply, prediction
+        reply, prediction = self._texts[sequence.id]
+        new = sequence.tokens[sequence.prompt_length + reply.length :]
+        return pack_query(query, reply, new, prediction, self._nothing, self._nothing)

@@ -6,14 +6,11 @@ from outrider.speculation.drafters.lookup.kernels.layout import GAP
 from outrider.speculation.drafters.lookup.text import IndexedText
 
 REPLY_MEMORY_BYTES = 32 << 20
-MOST_TOKENS_PER_SALT = 1 << 18
+MAX_TOKENS_PER_SALT = 1 << 18
 
 
 class ReplyMemory:
-    """
-    Attributes:
-        by_salt: Each salt's replies as one text, the salt that replied longest ago first.
-    """
+    """Holds each salt's replies as one indexed text, and evicts the least recently used salt."""
 
     def __init__(self) -> None:
         self.by_salt: dict[str | None, IndexedText] = {}
@@ -21,9 +18,9 @@ class ReplyMemory:
 
     def remember(self, salt: str | None, reply: Sequence[int]) -> None:
         text = self._forget(salt) if salt in self.by_salt else IndexedText()
-        half = MOST_TOKENS_PER_SALT // 2
+        half = MAX_TOKENS_PER_SALT // 2
         entry = [*reply, GAP][-half:]
-        if text.length + len(entry) > MOST_TOKENS_PER_SALT:
+        if text.length + len(entry) > MAX_TOKENS_PER_SALT:
             # Forgetting means indexing anew, so forget much and seldom.
             text = IndexedText(text.tokens[-half:])
         text.extend(entry)

@@ -1,4 +1,4 @@
-"""A sequence of tokens with its index, laid out for the native matcher."""
+"""A text with its n-gram index, laid out for the native matcher."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from outrider.speculation.drafters.lookup.kernels.layout import (
     FIRST_POSITION,
     GAP,
     HEADER_WORDS,
-    Header,
+    TextHeader,
 )
 from outrider.speculation.drafters.lookup.kernels.library import load_library
 from outrider.system.arrays import round_up
@@ -27,11 +27,12 @@ _LINE_WORDS = 16
 
 
 class IndexedText:
-    """
+    """Tokens and their n-gram hash table in one native array, as `kernels/layout.py` describes.
+
     Attributes:
-        address: Of the native array. It changes when the text grows.
-        length: The tokens in it. Whoever has the matcher append tokens adds them here.
-        capacity: The tokens, guesses and drafts that fit.
+        address: Where the array lies. It changes when the text grows.
+        length: The number of tokens. Whoever has the matcher append tokens adds them here.
+        capacity: How many tokens fit, draft tokens included.
     """
 
     __slots__ = ("_searchable", "_words", "address", "capacity", "length")
@@ -54,21 +55,21 @@ class IndexedText:
         old_end = FIRST_POSITION + self.length
         self._words[old_end : old_end + len(tokens)] = tokens
         self.length += len(tokens)
-        self._words[Header.END] = FIRST_POSITION + self.length
+        self._words[TextHeader.END] = FIRST_POSITION + self.length
         load_library().call("index_text", address=self.address, after=old_end)
 
     def reserve(self, capacity: int) -> None:
-        """Growing indexes the text anew, which comes to a constant time for each token."""
+        """Make room by indexing the text anew, which comes to a constant time for each token."""
         if capacity > self.capacity:
-            tokens, copies = self.tokens, self._words[Header.LATEST_COPY : HEADER_WORDS]
+            tokens, copies = self.tokens, self._words[TextHeader.LATEST_COPY : HEADER_WORDS]
             self._allocate(int(capacity * GROWTH))
-            self._words[Header.LATEST_COPY : HEADER_WORDS] = copies
+            self._words[TextHeader.LATEST_COPY : HEADER_WORDS] = copies
             self.extend(tokens)
 
     def expect_copy_of_main_source(self) -> None:
-        """From the start of both."""
+        """Make the matcher assume that this text copies its main source from the first token."""
         cursor = (FIRST_POSITION, FIRST_POSITION, TRUSTED_RUN)
-        self._words[Header.TRUSTED_COPY : Header.TRUSTED_COPY + len(cursor)] = cursor
+        self._words[TextHeader.TRUSTED_COPY : TextHeader.TRUSTED_COPY + len(cursor)] = cursor
 
     def _allocate(self, capacity: int) -> None:
         self.length, self.capacity = 0, capacity + SPARE_SLOTS
@@ -78,5 +79,5 @@ class IndexedText:
         words = np.zeros(table + buckets * BUCKET_SLOTS + _LINE_WORDS, np.int32)
         self._words = words[-words.ctypes.data // words.itemsize % _LINE_WORDS :]
         self._words[HEADER_WORDS:table] = GAP
-        self._words[Header.TABLE], self._words[Header.BUCKETS] = table, buckets
+        self._words[TextHeader.TABLE], self._words[TextHeader.BUCKETS] = table, buckets
         self.address: int = self._words.ctypes.data

@@ -4,17 +4,17 @@ from outrider.jit.emitter import I64
 from outrider.jit.flow import Variable, loop, repeat_while, when
 from outrider.jit.memory import Pointer
 from outrider.jit.values import Value, maximum, select
-from outrider.speculation.drafters.lookup.kernels.index import Sources
-from outrider.speculation.drafters.lookup.kernels.layout import GAP, MOST_VOTERS
+from outrider.speculation.drafters.lookup.kernels.index import LookupSources
+from outrider.speculation.drafters.lookup.kernels.layout import GAP, MAX_VOTERS
 
-BALLOT_WORDS = 2 * MOST_VOTERS
+BALLOT_WORDS = 2 * MAX_VOTERS
 
 
 class Ballot:
-    """Voters are places, in order of precedence."""
+    """A vote on the next token. The voters are places of matches, in order of precedence."""
 
-    def __init__(self, scratch: Pointer, sources: Sources) -> None:
-        self._places, self._choices = scratch, scratch + MOST_VOTERS
+    def __init__(self, scratch: Pointer, sources: LookupSources) -> None:
+        self._places, self._choices = scratch, scratch + MAX_VOTERS
         self._sources = sources
         self.voters = Variable(0)
         self.matched = Variable(0)
@@ -24,19 +24,19 @@ class Ballot:
         return self._places[0]
 
     def admit(self, place: Value, matched: Value) -> None:
-        """A longer match puts out all the others, and a shorter one has no vote."""
+        """Add a voter. A longer match removes all the others, and a shorter one has no vote."""
         others = select(matched > self.matched.value, 0, self.voters.value)
         self._places[others] = place
         self.voters.value = select(matched < self.matched.value, others, others + 1)
         self.matched.value = maximum(matched, self.matched.value)
 
     def appoint(self, place: Value, matched: Value) -> None:
-        """Leave it all to one place."""
+        """Make one place the only voter."""
         self._places[0] = place
         self.voters.value, self.matched.value = 1, matched
 
     def vote(self, offset: Value) -> Value:
-        """The commonest token this far after the voters. Those that chose another drop out."""
+        """Return the commonest token this far after the voters, and drop those that disagree."""
         voters = self.voters.value
         winner = Variable(self._choice(0, offset))
         with when(voters > 1):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from outrider.jit.flow import Variable, repeat_while, true_lanes, when
 from outrider.jit.values import Value, maximum, minimum, select
-from outrider.speculation.drafters.lookup.kernels.index import Sources, TextView, match_length
+from outrider.speculation.drafters.lookup.kernels.index import LookupSources, TextView, match_length
 from outrider.speculation.drafters.lookup.kernels.layout import EDIT_WINDOW
 
 # Places are scored in tokens of distance from where the copy was expected to resume.
@@ -15,7 +15,7 @@ _NO_SCORE = -(1 << 20)
 
 
 @dataclass(frozen=True)
-class Cursor:
+class CopyCursor:
     """The `run` tokens before `place` in a source are those before `reached` in the text.
 
     A run of 0 means that there is no copy.
@@ -26,7 +26,7 @@ class Cursor:
     run: Variable
 
     @classmethod
-    def load(cls, text: TextView, field: int, sources: Sources) -> "Cursor":
+    def load(cls, text: TextView, field: int, sources: LookupSources) -> "CopyCursor":
         place, reached, run = (text[field + offset] for offset in range(3))
         # The memory of replies may have shrunk since the last step.
         run = select(sources.tokens_after(place) < 0, 0, run)
@@ -42,7 +42,7 @@ class Cursor:
     def move(self, place: Value, reached: Value, run: Value) -> None:
         self.place.value, self.reached.value, self.run.value = place, reached, run
 
-    def follow(self, text: TextView, end: Value, sources: Sources) -> None:
+    def follow(self, text: TextView, end: Value, sources: LookupSources) -> None:
         """Advance for as long as the text goes on copying."""
 
         def agrees() -> Value:
@@ -65,8 +65,8 @@ class Resumption:
         return self.score + _SCORE_FOR_BEING_NEAR > matched_elsewhere * _SCORE_PER_MATCHED_TOKEN
 
 
-def resume(copy: Cursor, text: TextView, end: Value, sources: Sources) -> Resumption:
-    """Seek the text's end in the source, just beyond the point where the two parted."""
+def resume(copy: CopyCursor, text: TextView, end: Value, sources: LookupSources) -> Resumption:
+    """Search for the text's last tokens in the source, just beyond where the two parted."""
     parted, written = copy.place.value, end - copy.reached.value
     source = sources.pointer(parted)
     # One token that matches nothing has most likely replaced one token.

@@ -1,4 +1,4 @@
-"""The kernels: one indexes a text, and one answers a whole batch of questions."""
+"""The kernels: one indexes a text, and one answers a whole batch of queries."""
 
 from collections.abc import Iterator
 
@@ -8,18 +8,18 @@ from outrider.jit.kernel import Int, Ints, Kernel, Task
 from outrider.jit.memory import Pointer
 from outrider.jit.values import Value, constant, maximum, minimum, select
 from outrider.speculation.drafters.lookup.kernels.ballot import Ballot
-from outrider.speculation.drafters.lookup.kernels.cursor import Cursor, resume
-from outrider.speculation.drafters.lookup.kernels.index import Sources, TextView, match_length
+from outrider.speculation.drafters.lookup.kernels.cursor import CopyCursor, resume
+from outrider.speculation.drafters.lookup.kernels.index import LookupSources, TextView, match_length
 from outrider.speculation.drafters.lookup.kernels.layout import (
     EVIDENCE_BITS,
     FIRST_POSITION,
     GAP,
-    ORDERS,
+    NGRAM_SIZES,
     POSITION_BITS,
     Evidence,
-    Header,
     LookupQuery,
     LookupSource,
+    TextHeader,
 )
 
 # A copy this long is no accident: when it breaks, the text was probably edited.
@@ -32,58 +32,58 @@ _DRAFTS_PER_MATCHED_TOKEN = 4
 
 def index_text(task: Task, *, address: Int, after: Int) -> None:
     text = TextView.at(address)
-    text.file_positions(after, text[Header.END])
+    text.index_positions(after, text[TextHeader.END])
 
 
-def answer_all(task: Task, *, questions: Ints, count: Int, answers: Ints, scratch: Ints) -> None:
-    # Appending prefetches the buckets that filing needs, so the batch's cache misses overlap.
-    for stage in (_append, _file):
-        for question in _each(questions, count):
-            stage(TextView.at(question[LookupQuery.TEXT]), question)
+def answer_all(task: Task, *, queries: Ints, count: Int, answers: Ints, scratch: Ints) -> None:
+    # Appending prefetches the buckets that indexing needs, so the batch's cache misses overlap.
+    for stage in (_append, _index):
+        for query in _each(queries, count):
+            stage(TextView.at(query[LookupQuery.TEXT]), query)
     written = Variable(0)
-    for question in _each(questions, count):
-        _answer(question, answers.view(I32) + written.value, scratch)
-        written.value += 1 + 2 * question[LookupQuery.LIMIT]
+    for query in _each(queries, count):
+        _answer(query, answers.view(I32) + written.value, scratch)
+        written.value += 1 + 2 * query[LookupQuery.LIMIT]
 
 
 KERNELS = {"index_text": Kernel(index_text), "answer_all": Kernel(answer_all, builtin=True)}
 
 
-def _each(questions: Pointer, count: Value) -> Iterator[Pointer]:
+def _each(queries: Pointer, count: Value) -> Iterator[Pointer]:
     offset = Variable(0)
     for _ in loop(count):
-        question = questions + offset.value
-        yield question
+        query = queries + offset.value
+        yield query
         offset.value += (
-            len(LookupQuery) + question[LookupQuery.NEW_TOKENS] + question[LookupQuery.GUESSES]
+            len(LookupQuery) + query[LookupQuery.NEW_TOKENS] + query[LookupQuery.DRAFTED]
         )
 
 
-def _append(text: TextView, question: Pointer) -> None:
-    """The guesses are written after the text's end, where the next question overwrites them."""
-    old_end, new = text[Header.END], question[LookupQuery.NEW_TOKENS]
-    written = new + question[LookupQuery.GUESSES]
+def _append(text: TextView, query: Pointer) -> None:
+    """Append the new tokens. Draft tokens go past the end, for the next query to overwrite."""
+    old_end, new = text[TextHeader.END], query[LookupQuery.NEW_TOKENS]
+    written = new + query[LookupQuery.DRAFTED]
     for offset in loop(written):
-        text[old_end + offset] = question[len(LookupQuery) + offset]
-    text[Header.END] = old_end + new
+        text[old_end + offset] = query[len(LookupQuery) + offset]
+    text[TextHeader.END] = old_end + new
     for context in text.context_hashes(old_end + written).values():
         text.bucket(context).prefetch()
 
 
-def _file(text: TextView, question: Pointer) -> None:
-    end = text[Header.END]
-    text.file_positions(end - question[LookupQuery.NEW_TOKENS], end)
+def _index(text: TextView, query: Pointer) -> None:
+    end = text[TextHeader.END]
+    text.index_positions(end - query[LookupQuery.NEW_TOKENS], end)
 
 
-def _answer(question: Pointer, answer: Pointer, scratch: Pointer) -> None:
+def _answer(query: Pointer, answer: Pointer, scratch: Pointer) -> None:
     text, sources = (
-        TextView.at(question[LookupQuery.TEXT]),
-        Sources(question + LookupQuery.MAIN_SOURCE),
+        TextView.at(query[LookupQuery.TEXT]),
+        LookupSources(query + LookupQuery.MAIN_SOURCE),
     )
-    committed = text[Header.END]
-    end = committed + question[LookupQuery.GUESSES]
-    latest = Cursor.load(text, Header.LATEST_COPY, sources)
-    trusted = Cursor.load(text, Header.TRUSTED_COPY, sources)
+    committed = text[TextHeader.END]
+    end = committed + query[LookupQuery.DRAFTED]
+    latest = CopyCursor.load(text, TextHeader.LATEST_COPY, sources)
+    trusted = CopyCursor.load(text, TextHeader.TRUSTED_COPY, sources)
 
     def follow_copies(until: Value) -> None:
         latest.follow(text, until, sources)
@@ -92,8 +92,8 @@ def _answer(question: Pointer, answer: Pointer, scratch: Pointer) -> None:
             trusted.move(*latest.values())
 
     def store_copies() -> None:
-        latest.store(text, Header.LATEST_COPY)
-        trusted.store(text, Header.TRUSTED_COPY)
+        latest.store(text, TextHeader.LATEST_COPY)
+        trusted.store(text, TextHeader.TRUSTED_COPY)
 
     follow_copies(committed)
     with when(end > committed):
@@ -108,8 +108,8 @@ def _answer(question: Pointer, answer: Pointer, scratch: Pointer) -> None:
         # A copy that is followed is known to be longer than a comparison can tell.
         followed = trusted.reached.value.equals(end) & trusted.place.value.equals(ballot.leader)
         matched = maximum(ballot.matched.value, select(followed, trusted.run.value, 0))
-        _write_draft(ballot, matched, resumed, text, end, question[LookupQuery.LIMIT], answer)
-        # A run of 0 would mean no copy, so a guess with no match counts as 1.
+        _write_draft(ballot, matched, resumed, text, end, query[LookupQuery.LIMIT], answer)
+        # A run of 0 would mean no copy, so a draft with no match counts as 1.
         latest.move(ballot.leader, end, maximum(matched, 1))
         with when(resumed & (matched >= _TRUSTED_RUN_AFTER_EDIT)):
             trusted.move(*latest.values())
@@ -118,7 +118,7 @@ def _answer(question: Pointer, answer: Pointer, scratch: Pointer) -> None:
 
 
 def _admit_longest_matches(
-    ballot: Ballot, copy: Cursor, text: TextView, end: Value, sources: Sources
+    ballot: Ballot, copy: CopyCursor, text: TextView, end: Value, sources: LookupSources
 ) -> None:
     tail = text.words + end
     # The copy under way comes first, even if newer positions have pushed it out of its buckets.
@@ -128,24 +128,24 @@ def _admit_longest_matches(
         ballot.admit(admitted, match_length(sources.pointer(admitted), tail))
 
     contexts, found = text.context_hashes(end), Variable(0)
-    for order in reversed(ORDERS):
+    for size in reversed(NGRAM_SIZES):
         with when(found.value.equals(0)):
             for number in loop(len(LookupSource)):
                 source = sources[number]
-                with when(source[Header.END] > FIRST_POSITION):
-                    for position in source.positions_under(contexts[order]):
+                with when(source[TextHeader.END] > FIRST_POSITION):
+                    for position in source.positions_under(contexts[size]):
                         start, place = source.words + position, number << POSITION_BITS | position
                         with when(~(start.address.equals(tail.address) | place.equals(admitted))):
                             matched = match_length(start, tail)
-                            with when((matched >= order) & (start[0] > GAP)):
+                            with when((matched >= size) & (start[0] > GAP)):
                                 ballot.admit(place, matched)
-            found.value = select(ballot.matched.value >= order, 1, 0)
+            found.value = select(ballot.matched.value >= size, 1, 0)
 
 
 def _prefer_resumption(
-    ballot: Ballot, copy: Cursor, text: TextView, end: Value, sources: Sources
+    ballot: Ballot, copy: CopyCursor, text: TextView, end: Value, sources: LookupSources
 ) -> Value:
-    """Just after an edit, a short match in the right place beats a longer one elsewhere."""
+    """Just after an edit, prefer a short match in the right place to a longer one elsewhere."""
     resumed = Variable(0)
     recent = (copy.run.value > 0) & (end - copy.reached.value <= _LONGEST_EDIT)
     with when(recent & (ballot.matched.value < TRUSTED_RUN)):

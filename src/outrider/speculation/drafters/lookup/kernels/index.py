@@ -1,4 +1,4 @@
-"""Files each position of a text under hashes of the tokens before it, and finds it again."""
+"""The n-gram index: a hash table from the tokens before each position to that position."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,9 +10,9 @@ from outrider.jit.values import Value, as_value, lane_bits, lane_numbers, leadin
 from outrider.speculation.drafters.lookup.kernels.layout import (
     BUCKET_SLOTS,
     LONGEST_MATCH,
-    ORDERS,
+    NGRAM_SIZES,
     POSITION_BITS,
-    Header,
+    TextHeader,
 )
 
 POSITION_MASK = (1 << POSITION_BITS) - 1
@@ -34,15 +34,15 @@ class TextView:
         self.words[position] = value.to(I32)
 
     def context_hashes(self, position: Value) -> dict[int, Value]:
-        """For each order, a hash of that many tokens before the position."""
+        """Hash the n-gram of each size that ends just before the position."""
         running, hashes = as_value(1), {}
-        for length in range(1, max(ORDERS) + 1):
+        for length in range(1, max(NGRAM_SIZES) + 1):
             running = (running + self[position - length]) * _GOLDEN_RATIO
-            if length in ORDERS:
+            if length in NGRAM_SIZES:
                 hashes[length] = running
         return hashes
 
-    def file_positions(self, after: Value, last: Value) -> None:
+    def index_positions(self, after: Value, last: Value) -> None:
         for position in loop(last + 1, start=after + 1):
             for context in self.context_hashes(position).values():
                 bucket = self.bucket(context)
@@ -51,24 +51,24 @@ class TextView:
                 bucket.store(select(lane_numbers(BUCKET_SLOTS).equals(0), entry, older))
 
     def positions_under(self, context: Value) -> Iterator[Value]:
-        """Newest first. Now and then, one of them belongs to another context."""
+        """Yield the positions under a hash, newest first. A few may be another n-gram's."""
         bucket = self.bucket(context)
         tags = bucket.load(BUCKET_SLOTS) & ~POSITION_MASK
         for slot in true_lanes(tags.equals(_tag(context))):
             yield bucket[slot].to(I64) & POSITION_MASK
 
     def bucket(self, context: Value) -> Pointer:
-        number = (context.shift_in_zeros(32) * self[Header.BUCKETS]) >> 32
-        return self.words + (self[Header.TABLE] + number * BUCKET_SLOTS)
+        number = (context.shift_in_zeros(32) * self[TextHeader.BUCKETS]) >> 32
+        return self.words + (self[TextHeader.TABLE] + number * BUCKET_SLOTS)
 
 
 def _tag(context: Value) -> Value:
-    """Tells apart the contexts that share a bucket. Never 0, which is an empty slot."""
+    """Make a tag that tells apart the n-grams in a bucket. It is never 0, an empty slot."""
     return (context.to(I32) & ~POSITION_MASK) | (1 << POSITION_BITS)
 
 
 def match_length(left: Pointer, right: Pointer) -> Value:
-    """How many tokens agree just before two addresses, up to `LONGEST_MATCH`."""
+    """Count the tokens that agree just before two addresses, up to `LONGEST_MATCH`."""
     half = LONGEST_MATCH // 2
 
     def agreeing(back: int) -> Value:
@@ -82,8 +82,8 @@ def match_length(left: Pointer, right: Pointer) -> Value:
 
 
 @dataclass(frozen=True)
-class Sources:
-    """The addresses of a question's sources, by number."""
+class LookupSources:
+    """The addresses of a query's sources, by number."""
 
     addresses: Pointer
 
@@ -94,4 +94,4 @@ class Sources:
         return self[place >> POSITION_BITS].words + (place & POSITION_MASK)
 
     def tokens_after(self, place: Value) -> Value:
-        return self[place >> POSITION_BITS][Header.END] - (place & POSITION_MASK)
+        return self[place >> POSITION_BITS][TextHeader.END] - (place & POSITION_MASK)

@@ -10,8 +10,8 @@ from enum import IntEnum
 # Not a token. It surrounds texts and separates replies, and a draft ends where it meets one.
 GAP = -1
 LONGEST_MATCH = 32
-# The lengths of the contexts under which each position is filed.
-ORDERS = (1, 2, 4, 8)
+# The lengths of the n-grams under which each position is indexed.
+NGRAM_SIZES = (1, 2, 4, 8)
 # A bucket keeps only its newest positions, which bounds the work however the text repeats.
 BUCKET_SLOTS = 8
 # How far beyond an edit the copy is sought.
@@ -22,11 +22,11 @@ HEADER_WORDS = 16
 FIRST_POSITION = HEADER_WORDS + LONGEST_MATCH
 
 
-class Header(IntEnum):
+class TextHeader(IntEnum):
     END = 0
     TABLE = 1
     BUCKETS = 2
-    # Each of these two is followed by the rest of a `Cursor`'s fields.
+    # Each of these two is followed by the rest of a `CopyCursor`'s fields.
     LATEST_COPY = 3
     TRUSTED_COPY = 6
 
@@ -40,7 +40,7 @@ class LookupSource(IntEnum):
 
 
 class LookupQuery(IntEnum):
-    """A question's int64 words. The new tokens come after them, and then the guesses.
+    """A query's int64 words. The new tokens come after them, and then the step's draft tokens.
 
     Its answer is int32 words: a count, room for `LIMIT` tokens, and room for their evidence.
     """
@@ -51,7 +51,7 @@ class LookupQuery(IntEnum):
     REPLIES_SOURCE = 3
     LIMIT = 4
     NEW_TOKENS = 5
-    GUESSES = 6
+    DRAFTED = 6
 
 
 class Evidence(IntEnum):
@@ -65,4 +65,4 @@ class Evidence(IntEnum):
 
 
 EVIDENCE_BITS = 6
-MOST_VOTERS = len(LookupSource) * BUCKET_SLOTS + 1
+MAX_VOTERS = len(LookupSource) * BUCKET_SLOTS + 1

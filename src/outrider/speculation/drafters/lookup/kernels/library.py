@@ -1,4 +1,4 @@
-"""The compiled matcher."""
+"""Loads the matcher's compiled code, which the first start builds and keeps on disk."""
 
 from functools import cache
 

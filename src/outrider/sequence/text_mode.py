@@ -1,4 +1,4 @@
-"""Whether a reply is in prose, code or a tool call, which drafters guess at different rates."""
+"""Tracks whether a reply is in prose, code or a tool call, whose acceptance rates differ."""
 
 import re
 from typing import Literal
@@ -10,7 +10,7 @@ _LONGEST_MARKER = len(b"</tool_call>")
 
 
 class ModeTracker:
-    """A marker may be split over any number of tokens."""
+    """Follows code fences and tool-call tags, which may be split over any number of tokens."""
 
     def __init__(self) -> None:
         self.mode: TextMode = "prose"
