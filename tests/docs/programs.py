@@ -87,7 +87,7 @@ def _run(words, variables, typed=""):
     with (
         mock.patch.dict(os.environ, variables),
         mock.patch.multiple(sys, argv=["outrider", *words], stdin=io.StringIO(typed)),
-        # `--log-format json` wraps standard error, and a wrapper around another never stops logging.
+        # `--log-format json` wraps standard error, and two such wrappers would log in a loop.
         mock.patch.object(sys, "stderr", sys.stderr),
         mock.patch("signal.signal"),
         contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")) as output,
