@@ -1,1 +1,1 @@
-"""One decoder, written against `Ops`, and the families that configure it."""
+"""One decoder, written against `Ops`, the parts that it is made of, and the model families."""

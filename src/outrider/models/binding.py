@@ -1,12 +1,11 @@
 """Finds the decoder's weights among a checkpoint's tensors, however these are named and fused."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from outrider.api.errors import ModelError
-from outrider.models.config import ModelConfig
 from outrider.models.ops import Matrix, Vector
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.tensor import StoredTensor
@@ -17,7 +16,7 @@ _KIND = re.compile(r"\.(weight|bias)$")
 
 
 class _Address(NamedTuple):
-    """A name, taken apart. `module` has a # for each of the `numbers`: a layer, and an expert."""
+    """A tensor's name, parsed. `module` has a # for each of the `numbers`: layer, then expert."""
 
     module: str
     numbers: list[int]
@@ -36,39 +35,31 @@ class _Address(NamedTuple):
 
 @dataclass(frozen=True)
 class Naming:
-    """
-    Attributes:
-        modules: For each stored module, with # for its numbers, the decoder's modules that it
-            holds, one after another. Experts may be stacked in one tensor.
-        prefixes: What may stand before those names, in order.
-        unused: Modules to pass over.
-        other_parts: How the modules begin that are not the decoder's, such as a vision tower's.
-        transposed: The matrices of the layers are stored as [inputs, outputs].
-        native: Any other module goes by the decoder's own name.
-        interleaved: In queries and keys, the features that turn together are neighbours.
-    """
+    """How a checkpoint's tensors map to the decoder's weights."""
 
+    # Each stored module, with # for its numbers, and the decoder's modules that are fused in it.
+    # Experts may be stacked in one tensor.
     modules: Mapping[str, str]
-    prefixes: tuple[str, ...] = ()
-    unused: tuple[str, ...] = ()
-    other_parts: tuple[str, ...] = ()
-    transposed: bool = False
-    native: bool = False
-    interleaved: bool = False
+    prefixes: tuple[str, ...] = ()  # What may stand before the stored names, in order.
+    unused: tuple[str, ...] = ()  # Modules to ignore.
+    other_parts: tuple[str, ...] = ()  # Prefixes of modules to ignore, such as a vision tower's.
+    transposed: bool = False  # The layers' matrices are stored as [inputs, outputs].
+    native: bool = False  # A module that is not listed has the decoder's own name.
+    interleaved_head_size: int = 0  # The `StoredTensor` field, for the queries and keys.
 
     def plus(self, modules: Mapping[str, str]) -> "Naming":
-        """These come first, and win."""
+        """Return a copy with more modules, which come first and override those of the same name."""
         return replace(self, modules={**modules, **self.modules, **modules})
 
-    def passes_over(self, address: _Address) -> bool:
+    def ignores(self, address: _Address) -> bool:
         return address.module in self.unused or address.module.startswith(self.other_parts)
 
     def held_in(self, checkpoint: Checkpoint) -> set[str]:
-        """The names of all the decoder's weights that it holds."""
+        """Return the names of all the decoder's weights that a checkpoint holds."""
         return {own for name in checkpoint.tensors for own in self.held_by(self.address(name))}
 
     def held_by(self, address: _Address) -> list[str]:
-        """The names of the decoder's weights."""
+        """Return the names of the decoder's weights that one tensor holds."""
         own = address.module.removeprefix("blk.#.") if self.native else ""
         return address.names_for(self.modules.get(address.module, own))
 
@@ -78,7 +69,7 @@ class Naming:
         return _Address.of(stored_name)
 
     def stored_name(self, weight: Weight, expert: int) -> str:
-        """What the checkpoint would most likely call it."""
+        """Guess what the checkpoint would call a weight, for an error message."""
         address = _Address.of(weight.name)
         for module, held in self.modules.items():
             names = address.names_for(held)
@@ -93,20 +84,22 @@ GGUF_NAMING = Naming(
         "blk.#.attn_qkv": "attn_q attn_k attn_v",
         "blk.#.ffn_gate_up_exps": "ffn_gate_exps ffn_up_exps",
     },
-    unused=("rope_freqs", "rope_factors_long", "rope_factors_short"),  # they count as config
+    unused=("rope_freqs", "rope_factors_long", "rope_factors_short"),  # These count as config.
     native=True,
 )
 
 
 def bind(
-    checkpoint: Checkpoint, naming: Naming, spec: ModelConfig, weights: Mapping[str, Weight]
+    checkpoint: Checkpoint,
+    naming: Naming,
+    weights: Mapping[str, Weight],
+    skipped_layers: Container[int] = (),
 ) -> dict[str, StoredTensor]:
-    """A tensor for each weight and expert. Any that is missing, misshapen or extra is refused."""
+    """Find the tensor of each weight and expert, and refuse any missing, misshapen or extra one."""
     bound: dict[str, StoredTensor] = {}
-    spare_layers = range(spec.layers, spec.layers + spec.spare_layers)
     for tensor in checkpoint.tensors.values():
         address = naming.address(tensor.name)
-        if naming.passes_over(address) or any(n in spare_layers for n in address.numbers[:1]):
+        if naming.ignores(address) or any(n in skipped_layers for n in address.numbers[:1]):
             continue
         held = _weights_in(address, naming, weights)
         if not held:
@@ -119,14 +112,15 @@ def bind(
         for name, part in _split(tensor.transposed() if transposed else tensor, held):
             if name in bound:
                 raise ModelError(f"{checkpoint.name}: {tensor.name} repeats {bound[name].name}")
-            turns = naming.interleaved and (".attn_q." in name or ".attn_k." in name)
-            bound[name] = replace(part, interleaved_head_size=spec.head_size) if turns else part
+            if ".attn_q." in name or ".attn_k." in name:
+                part = replace(part, interleaved_head_size=naming.interleaved_head_size)
+            bound[name] = part
     _require_all(checkpoint.name, naming, weights, bound)
     return bound
 
 
 def _weights_in(address: _Address, naming: Naming, weights: Mapping[str, Weight]) -> list[Weight]:
-    """Nothing, unless the decoder has a use for all that a tensor of this name holds."""
+    """Return the weights that a tensor holds, or none if the decoder lacks any of them."""
     names = naming.held_by(address)
     if not all(name in weights for name in names):
         return []
@@ -138,7 +132,7 @@ def _weights_in(address: _Address, naming: Naming, weights: Mapping[str, Weight]
 
 
 def _shape_of(weights: Sequence[Weight]) -> tuple[int, ...]:
-    """Of a tensor that holds these."""
+    """Return the shape of a tensor in which these weights are fused."""
     first = weights[0]
     rows = sum(each.outputs if isinstance(each, Matrix) else each.size for each in weights)
     if isinstance(first, Vector):

@@ -1,4 +1,4 @@
-"""A GGUF file's metadata, as the fields of a config.json."""
+"""Translates a GGUF file's metadata into the fields of a config.json."""
 
 import reprlib
 from collections.abc import Mapping
@@ -41,7 +41,7 @@ _FIELDS = {
     "expert_weights_norm": "norm_topk_prob",
     "leading_dense_block_count": "first_k_dense_replace",
 }
-# What llama.cpp takes a missing key for, where a family's default is another.
+# llama.cpp's defaults for missing keys, where they differ from a family's.
 _DEFAULTS = {
     "head_dim": None,
     "rope_theta": 10000.0,
@@ -50,7 +50,7 @@ _DEFAULTS = {
     "num_nextn_predict_layers": 0,
 }
 _ZERO_MEANS_NONE = ("sliding_window", "n_group", "topk_group", "original_max_position_embeddings")
-# Not yarn_attn_factor, which may be the amplitude or a factor of it. llama.cpp passes it over too.
+# As in llama.cpp, yarn_attn_factor is ignored: it may be the amplitude, or a factor of that.
 _YARN_FIELDS = {
     "rope.scaling.original_context_length": "original_max_position_embeddings",
     "rope.scaling.yarn_beta_fast": "beta_fast",
@@ -68,7 +68,7 @@ def config_of_gguf(checkpoint: Checkpoint) -> dict[str, Any]:
     config = _DEFAULTS | {k: v for k, v in stated.items() if v or k not in _ZERO_MEANS_NONE}
     config |= {
         "model_type": _model_type(architecture, bool(config.get("num_local_experts"))),
-        "tie_word_embeddings": True,  # unless it holds a head
+        "tie_word_embeddings": True,  # unless the file has an output matrix
         "attention_bias": _any_layer_has(checkpoint, ".attn_q.bias", ".attn_qkv.bias"),
         "mlp_bias": _any_layer_has(checkpoint, ".ffn_up.bias"),
         "use_qk_norm": _any_layer_has(checkpoint, ".attn_q_norm.weight"),
@@ -78,20 +78,20 @@ def config_of_gguf(checkpoint: Checkpoint) -> dict[str, Any]:
     if embedding := tensors.get("token_embd.weight"):
         config["vocab_size"] = embedding.shape[0]
     match config:
-        case {"num_hidden_layers": int(blocks), "num_nextn_predict_layers": int(spare)}:
-            config["num_hidden_layers"] = blocks - spare
+        case {"num_hidden_layers": int(blocks), "num_nextn_predict_layers": int(mtp_layers)}:
+            config["num_hidden_layers"] = blocks - mtp_layers
     family = FAMILIES.get(str(config["model_type"]))
     return config | (family.gguf_fields(own, checkpoint) if family else {})
 
 
 def unprefixed_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
-    """A model's own keys begin with the name of its architecture."""
+    """Return the metadata, without the architecture's name in front of the model's own keys."""
     prefix = f"{checkpoint.gguf_metadata.get('general.architecture')}."
     return {key.removeprefix(prefix): value for key, value in checkpoint.gguf_metadata.items()}
 
 
 def _refuse_unsupported_keys(checkpoint: Checkpoint, own: Mapping[str, Any]) -> None:
-    """llama.cpp computes differently if one of these keys has another value."""
+    """Refuse a value with which llama.cpp would compute something that this decoder does not."""
     architecture = str(own.get("general.architecture"))
     supported: dict[str, tuple[object, ...]] = {}
     if "rope_factors_long.weight" not in checkpoint.tensors:
@@ -109,7 +109,7 @@ def _refuse_unsupported_keys(checkpoint: Checkpoint, own: Mapping[str, Any]) -> 
 
 
 def _any_layer_has(checkpoint: Checkpoint, *endings: str) -> bool:
-    """A file of MTP layers alone has no layer 0."""
+    """Look for a tensor in every layer, since a file of MTP layers alone has no layer 0."""
     return any(name.endswith(endings) for name in checkpoint.tensors)
 
 

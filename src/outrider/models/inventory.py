@@ -1,9 +1,9 @@
 """Finds an architecture's weights and state by running it, so that nothing is declared twice."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from outrider.models.ops import (
-    Activation,
     Architecture,
     Attention,
     Convolution,
@@ -13,16 +13,16 @@ from outrider.models.ops import (
     HiddenStateCache,
     Matrix,
     Norm,
-    SharedKvAttention,
     State,
     Vector,
 )
 
+# Matrices that share their input, which a back end may fuse into one matmul.
 Group = tuple[Matrix, ...]
 
 
 class Inventory:
-    """An `Ops` that computes nothing and notes what it is asked to use, in order of use."""
+    """An `Ops` that computes nothing, and lists the weights and state in their order of use."""
 
     def __init__(self, architecture: Architecture) -> None:
         self.tables: list[Matrix] = []
@@ -34,7 +34,7 @@ class Inventory:
 
     @classmethod
     def of_head(cls, head: DraftHead) -> "Inventory":
-        """Without what it borrows."""
+        """List what a draft head uses, apart from the matrices that it borrows from its target."""
         inventory = cls(head)
         head.draft_extend(inventory, [None] * len(head.aux_layers))
         inventory.tables = [table for table in inventory.tables if table not in head.borrowed]
@@ -42,12 +42,16 @@ class Inventory:
         return inventory
 
     @property
+    def kv_caches(self) -> list[Attention]:
+        return [state for state in self.state if isinstance(state, Attention)]
+
+    @property
     def all_groups(self) -> list[Group]:
-        """Each once: those of the products, and then each table as a group of its own."""
+        """The matmuls' groups and then the embedding tables, as groups of one, without repeats."""
         return list(dict.fromkeys([*self.groups, *((table,) for table in self.tables)]))
 
     def weights(self) -> dict[str, Matrix | Vector]:
-        """All that the checkpoint must hold, by name."""
+        """Return every weight that the checkpoint must hold, by name."""
         matrices = self.tables + [matrix for group in self.groups for matrix in group]
         weights: list[Matrix | Vector] = [*matrices, *self.vectors]
         return {weight.name: weight for weight in weights}
@@ -58,20 +62,11 @@ class Inventory:
     def embed_positions(self, table: Matrix, first: int) -> None:
         self.tables.append(table)
 
-    def add(self, x: None, y: None) -> None:
-        pass
-
-    def scale(self, x: None, factor: float) -> None:
-        pass
-
     def multiply(self, x: None, weight: Vector) -> None:
         self.vectors.append(weight)
 
     def split(self, x: None, count: int) -> Sequence[None]:
         return [None] * count
-
-    def concat(self, *parts: None) -> None:
-        pass
 
     def convolve(self, x: None, deltas: None, convolution: Convolution) -> None:
         self.vectors.append(convolution.base)
@@ -81,9 +76,6 @@ class Inventory:
 
     def norm_heads(self, x: None, weight: Vector, epsilon: float) -> None:
         self.vectors.append(weight)
-
-    def activate(self, x: None, function: Activation, times: None = None) -> None:
-        pass
 
     def linear(self, x: None, matrix: Matrix, residual: None = None) -> None:
         self.linears(x, matrix)
@@ -100,9 +92,6 @@ class Inventory:
     def store(self, keys: None, values: None, layer: Attention) -> None:
         self.state[layer] = None
 
-    def attend_shared(self, queries: None, shared_kv: SharedKvAttention) -> None:
-        pass
-
     def gated_delta_rule(self, x: None, forgetting: None, writing: None, rule: DeltaRule) -> None:
         self.state[rule] = None
         self.vectors += rule.convolution, rule.decay, rule.forgetting_bias
@@ -110,14 +99,13 @@ class Inventory:
     def store_hidden(self, x: None, hidden_cache: HiddenStateCache) -> None:
         self.state[hidden_cache] = None
 
-    def load_hidden(self, hidden_cache: HiddenStateCache) -> None:
-        pass
-
     def moe(self, x: None, router_logits: None, experts: Experts) -> None:
         self.mixtures.append(experts)
         self.groups += (experts.gate, experts.up), (experts.down,)
         self.vectors += filter(None, [experts.bias, experts.scales])
         self.vectors += filter(None, (experts.gate.bias, experts.up.bias, experts.down.bias))
 
-    def output_rows(self, x: None) -> None:
-        pass
+    def _ignore(self, *arguments: Any, **keywords: Any) -> None:
+        """Stand in for an op that brings no weights and no state."""
+
+    add = scale = concat = activate = attend_shared = load_hidden = output_rows = _ignore

@@ -1,4 +1,4 @@
-"""The operations that architectures are written in, and the weights and state that they name."""
+"""The `Ops` interface that models are written against, and the weights and state that they name."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +12,7 @@ Tensor = TypeVar("Tensor")
 # `g * sigmoid(GLU_SHARPNESS * g) * (clip(times, -GLU_CAP, GLU_CAP) + 1)`, for g = min(x, GLU_CAP).
 Activation = Literal["silu", "gelu", "relu", "sigmoid", "tanh", "capped_glu"]
 GLU_SHARPNESS, GLU_CAP = 1.702, 7.0
+# As an auxiliary layer, this means the hidden state after the final norm.
 FINAL_STATE = -1
 # A drafter's forward pass takes at most this many rows.
 DRAFT_PASS_ROWS = 256
@@ -19,6 +20,8 @@ DRAFT_PASS_ROWS = 256
 
 @dataclass(frozen=True)
 class Vector:
+    """A weight of one dimension, such as a bias or a norm's gain."""
+
     name: str
     size: int
 
@@ -41,13 +44,16 @@ class Matrix:
         return replace(self, name=f"{self.name}/{expert}", bias=None, experts=0)
 
     def parts(self) -> Iterator["Matrix"]:
-        """Each expert's matrix, or just this one."""
+        """Yield each expert's matrix, or just this one if it has no experts."""
         return map(self.of_expert, range(self.experts)) if self.experts else iter([self])
 
 
 @dataclass(frozen=True)
 class Norm:
-    """`x / sqrt(mean(x * x) + epsilon) * weight + bias`, less x's mean first if `centered`."""
+    """The norm `x / sqrt(mean(x * x) + epsilon) * weight + bias`.
+
+    If `centered`, it is a layer norm, which first subtracts the mean of x.
+    """
 
     weight: Vector
     epsilon: float
@@ -57,10 +63,10 @@ class Norm:
 
 @dataclass(frozen=True)
 class Rope:
-    """With n frequencies, a head's features i and i + n turn by `position * frequencies[i]`.
+    """A RoPE: with n frequencies, features i and i + n rotate by `position * frequencies[i]`.
 
-    They are also multiplied by `amplitude`. The features from 2n on stay as they are.
-    Under LongRoPE, a `short` segment turns by `short_frequencies` instead.
+    They are also multiplied by `amplitude`. A head's features from 2n on stay as they are.
+    Under LongRoPE, a `short` segment uses `short_frequencies` instead.
     """
 
     frequencies: tuple[float, ...] = ()
@@ -73,15 +79,15 @@ class Rope:
 
 @dataclass(frozen=True, kw_only=True)
 class Attention:
-    """One layer of attention, and so the keys and values that a sequence keeps for it.
+    """One layer of attention, and so the KV cache that a sequence keeps for it.
 
     Attributes:
-        scale: Multiplies the scores.
-        window: A query sees this many positions, its own included.
-        anchored: If so, the window is that of its segment's first row, and grows from there.
+        scale: The factor of the scores.
+        window: The positions that a query sees, its own included.
+        anchored: The window is that of the segment's first row, and grows from there.
         first: A query sees no earlier position than this, other than its own.
-        causal: If not, a query also sees the rest of its segment.
-        windowed: Its keys and values lie in the recent pages, which go once the window has passed.
+        causal: If false, a query also sees the rest of its segment.
+        windowed: The KV cache lies in window pages, which are freed once the window has passed.
         sinks: For each head, one more score in the softmax, which has no value and is not scaled.
     """
 
@@ -99,7 +105,7 @@ class Attention:
     sinks: Vector | None = None
 
     def over(self, kv_source: "Attention", anchored: bool = False) -> "SharedKvAttention":
-        """Its queries, on the keys and values of `kv_source`, which may be itself."""
+        """Describe this layer's queries attending over the KV cache of `kv_source`."""
         return SharedKvAttention(
             kv_source=kv_source,
             heads=self.heads,
@@ -111,10 +117,10 @@ class Attention:
 
 @dataclass(frozen=True, kw_only=True)
 class SharedKvAttention:
-    """Attention of `heads` query heads over the keys and values that `kv_source` has stored.
+    """Attention of `heads` query heads over the KV cache that `kv_source` has stored.
 
-    A row sees what the lender's row sees. If `anchored`, every row instead turns as at its
-    segment's anchor, and sees the positions before that: all, or as many as the lender's window.
+    A row sees what the same row of `kv_source` sees. If `anchored`, every row instead gets the RoPE
+    of its segment's anchor, and sees the positions before that, within the window of `kv_source`.
     """
 
     kv_source: Attention
@@ -138,7 +144,7 @@ class DeltaRule:
         S += outer(key, sigmoid(writing) * (value - key @ S))
         result = query @ S
 
-    Its inputs lie in the recent pages, and S only in snapshots, so undoing rows moves a length.
+    The inputs lie in window pages, and S only in state checkpoints, so a rollback moves a length.
 
     Attributes:
         tiled: Value head j has key head `j % key_heads`, and not `j // (value_heads // key_heads)`.
@@ -162,7 +168,7 @@ class DeltaRule:
 
 @dataclass(frozen=True)
 class HiddenStateCache:
-    """Features that a sequence keeps for each position, beside its keys and values."""
+    """Hidden states that a sequence keeps for each position, in the pages of its KV cache."""
 
     name: str
     width: int
@@ -172,7 +178,7 @@ State = Attention | HiddenStateCache | DeltaRule
 
 
 def reach_of(state: State) -> int | None:
-    """How far back it reads the recent pages, or None if it lies in those that are kept."""
+    """Return how many positions back a state reads window pages, or None if it uses none."""
     if isinstance(state, DeltaRule):
         return state.length - 1
     return state.window if isinstance(state, Attention) and state.windowed else None
@@ -180,9 +186,9 @@ def reach_of(state: State) -> int | None:
 
 @dataclass(frozen=True)
 class Convolution:
-    """`y[i, c] = sum((base[t, c] + deltas[i, t, c // group_size]) * x[i - t, c])` for t < `length`.
+    """A causal convolution with weights for each row, which stops at its segment's first row.
 
-    It reaches no further back than the first row of its segment.
+    `y[i, c] = sum((base[t, c] + deltas[i, t, c // group_size]) * x[i - t, c])`, for t < `length`.
     """
 
     base: Vector
@@ -211,9 +217,9 @@ class Routing:
 
 @dataclass(frozen=True, kw_only=True)
 class Experts:
-    """Each computes `down(activation(gate(x)) * up(x))`. `bias` is the routing's.
+    """A MoE layer's experts, of which each computes `down(activation(gate(x)) * up(x))`.
 
-    `scales` multiplies each expert's weight, last of all.
+    `bias` is the routing's bias. `scales` multiplies each expert's routing weight, last of all.
     """
 
     routing: Routing
@@ -234,68 +240,70 @@ class Ops(Protocol[Tensor]):
     """
 
     def embed(self, table: Matrix) -> Tensor:
-        """The table's row for each token of the batch."""
+        """Return the table's row for each token of the batch."""
 
     def embed_positions(self, table: Matrix, first: int) -> Tensor:
-        """The table's row `first + position` for each token of the batch."""
+        """Return the table's row `first + position` for each token of the batch."""
 
     def add(self, x: Tensor, y: Tensor) -> Tensor: ...
 
     def scale(self, x: Tensor, factor: float) -> Tensor: ...
 
     def multiply(self, x: Tensor, weight: Vector) -> Tensor:
-        """`x * weight`."""
+        """Return `x * weight`."""
 
     def split(self, x: Tensor, count: int) -> Sequence[Tensor]:
-        """Its features, in equal stretches."""
+        """Split the features into `count` equal parts."""
 
     def concat(self, *parts: Tensor) -> Tensor:
-        """Their features, side by side."""
+        """Join the features of all parts, side by side."""
 
     def convolve(self, x: Tensor, deltas: Tensor, convolution: Convolution) -> Tensor: ...
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
     def norm_heads(self, x: Tensor, weight: Vector, epsilon: float) -> Tensor:
-        """An RMS norm of each stretch of `weight.size` features."""
+        """Apply an RMS norm to each run of `weight.size` features."""
 
     def activate(self, x: Tensor, function: Activation, times: Tensor | None = None) -> Tensor:
-        """`function(x) * times`. An `x` of one feature stands for all those of `times`."""
+        """Return `function(x) * times`. An `x` of one feature is broadcast."""
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        """`x @ matrix.T + bias + residual`."""
+        """Return `x @ matrix.T + bias + residual`."""
 
     def linears(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
-        """`linear` for several matrices that share their input."""
+        """Apply several matrices to one input, which a back end may do in one matmul."""
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: Attention) -> Tensor:
-        """Rotate queries and keys, store keys and values, then attend over the stored ones."""
+        """Apply RoPE, store the keys and values in the KV cache, and attend over the cache."""
 
     def store(self, keys: Tensor, values: Tensor, layer: Attention) -> None:
-        """`attend`, without queries."""
+        """Apply RoPE to the keys, and store them and the values in the KV cache."""
 
     def attend_shared(self, queries: Tensor, shared_kv: SharedKvAttention) -> Tensor:
-        """`attend`, without keys and values."""
+        """Apply RoPE to the queries, and attend over another layer's KV cache."""
 
     def gated_delta_rule(
         self, x: Tensor, forgetting: Tensor, writing: Tensor, rule: DeltaRule
     ) -> Tensor:
-        """The gates have a feature for each value head."""
+        """Run the recurrence. `forgetting` and `writing` have a feature for each value head."""
 
     def store_hidden(self, x: Tensor, hidden_cache: HiddenStateCache) -> None:
-        """File each row under its position."""
+        """Store each row in the hidden-state cache, at its position."""
 
     def load_hidden(self, hidden_cache: HiddenStateCache) -> Tensor:
-        """What is filed under the position before each row's, or zeros at position 0."""
+        """Return the hidden state stored at the position before each row's, or zeros at 0."""
 
     def moe(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
-        """The weighted sum of the results of the experts that each row is routed to."""
+        """Return the weighted sum of the results of the experts that each row is routed to."""
 
     def output_rows(self, x: Tensor) -> Tensor:
-        """Only the rows whose logits the batch asks for."""
+        """Keep only the rows whose logits the batch asks for."""
 
 
 class Architecture(Protocol):
+    """A model that a back end can run."""
+
     @property
     def vocab_size(self) -> int: ...
 
@@ -303,22 +311,25 @@ class Architecture(Protocol):
     def max_positions(self) -> int: ...
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
-        """The logits of the batch's output rows."""
+        """Return the logits of the batch's output rows."""
 
 
 class Target(Architecture, Protocol):
-    def trace(self, ops: Ops[Tensor], aux_layers: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
-        """`forward`, and the hidden states of all rows at each tap.
+    """A model whose hidden states a draft head can read."""
 
-        Tap i is the residual stream after i layers, and `FINAL_STATE` is what the output head sees.
+    def trace(self, ops: Ops[Tensor], aux_layers: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
+        """Run `forward`, and also return all rows' hidden states at the auxiliary layers.
+
+        Number i means the residual stream after i layers. `FINAL_STATE` is also allowed.
         """
 
 
 class DraftHead(Architecture, Protocol):
-    """Drafts from a target's hidden states. Its state lies in the target's pages, and at each
-    position depends on the tokens up to there alone. So it is shared and reused with those pages.
+    """A model that drafts from a target's hidden states.
 
-    `forward` drafts past the target's last position, where `draft_extend` will overwrite it.
+    Its state lies in the target's pages, and at each position depends only on the tokens up to
+    there, so the prefix cache shares it with those pages. `forward` drafts past the target's last
+    position, where `draft_extend` will overwrite what it stored.
     """
 
     @property
@@ -326,7 +337,7 @@ class DraftHead(Architecture, Protocol):
 
     @property
     def borrowed(self) -> Sequence[Matrix]:
-        """The target's matrices that it uses too."""
+        """The target's matrices that the head uses too."""
 
     def draft_extend(self, ops: Ops[Tensor], states: Sequence[Tensor]) -> None:
-        """Ends each of the target's passes, and stores what later drafts need of its rows."""
+        """Store what later drafts need of the target's rows, at the end of its forward pass."""

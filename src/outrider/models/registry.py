@@ -1,4 +1,4 @@
-"""From a checkpoint to a decoder with its tensors, or to the reason why there can be none."""
+"""Builds a decoder and its tensors from a checkpoint, or says why that cannot be done."""
 
 import reprlib
 from collections.abc import Mapping
@@ -25,15 +25,15 @@ _METHOD_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "fp8": "FP8", "fbgemm_fp8": "FP8"
 
 @dataclass(frozen=True)
 class Model:
-    """`family` is a key of `FAMILIES`, and `tensors` go by the decoder's names."""
+    """A decoder and its tensors, by the decoder's names. `family` is a key of `FAMILIES`."""
 
     family: str
     decoder: Decoder
     tensors: Mapping[str, StoredTensor]
 
 
-class Reading(NamedTuple):
-    """A checkpoint, adapted by its family."""
+class FamilyCheckpoint(NamedTuple):
+    """A checkpoint whose tensors its family has adapted."""
 
     model_type: str
     family: Family
@@ -42,7 +42,7 @@ class Reading(NamedTuple):
 
 
 def parse_config(name: str, config: Mapping[str, Any]) -> ModelConfig:
-    return _family_of(name, config).spec()
+    return _family_of(name, config).config
 
 
 def _family_of(name: str, config: Mapping[str, Any]) -> Family:
@@ -51,16 +51,16 @@ def _family_of(name: str, config: Mapping[str, Any]) -> Family:
 
 
 def text_fields(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Of a model that also sees or hears, only the text's part counts."""
+    """Flatten a multimodal config, so that its text model's fields win."""
     text = config.get("text_config")
     return {**config, **text} if isinstance(text, Mapping) else config
 
 
 def validated(name: str, family: type[AnyFamily], config: Mapping[str, Any]) -> AnyFamily:
-    """One whose `spec` does not raise."""
+    """Parse a config as a family, and turn any fault in it into a `ModelError`."""
     try:
         fields = family.model_validate(config)
-        fields.spec()
+        fields.config  # noqa: B018 (building it finds the fields that conflict)
         return fields
     except ValidationError as error:
         problem = error.errors()[0]
@@ -71,22 +71,20 @@ def validated(name: str, family: type[AnyFamily], config: Mapping[str, Any]) -> 
     raise ModelError(f"{name} has an unusable config: {reason}")
 
 
-def read_family(checkpoint: Checkpoint) -> Reading:
+def read_family(checkpoint: Checkpoint) -> FamilyCheckpoint:
     config = config_of_gguf(checkpoint) if checkpoint.is_gguf else checkpoint.config
     family = _family_of(checkpoint.name, config)
     naming = family.naming_in(checkpoint)
-    return Reading(config["model_type"], family, naming, family.adapted(checkpoint))
+    return FamilyCheckpoint(config["model_type"], family, naming, family.adapted(checkpoint))
 
 
 def build_model(checkpoint: Checkpoint) -> Model:
     model_type, family, naming, checkpoint = read_family(checkpoint)
-    spec = family.spec()
-    if naming.interleaved and spec.rope and spec.rope.size != spec.head_size:
-        raise ModelError(f"{checkpoint.name} rotates a part of each head, which is not supported")
     # As in transformers, an output matrix that the checkpoint holds wins over tying.
-    spec = replace(spec, tied=spec.tied and "output.weight" not in naming.held_in(checkpoint))
-    decoder = Decoder(spec)
-    tensors = bind(checkpoint, naming, spec, Inventory(decoder).weights())
+    tied = family.config.tied and "output.weight" not in naming.held_in(checkpoint)
+    decoder, count = Decoder(replace(family.config, tied=tied)), family.num_hidden_layers
+    mtp_layers = range(count, count + family.config.mtp_layers)
+    tensors = bind(checkpoint, naming, Inventory(decoder).weights(), mtp_layers)
     return Model(model_type, decoder, tensors)
 
 

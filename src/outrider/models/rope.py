@@ -1,7 +1,8 @@
-"""Rotary position embeddings, and the ways of stretching them over a longer context."""
+"""Rotary position embeddings (RoPE), and the scalings that stretch them over a longer context."""
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Literal
 
 import numpy as np
@@ -10,14 +11,14 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 from outrider.models.ops import Rope
 from outrider.system.arrays import FloatArray
 
-# Far wider than any model's, and narrow enough for float32.
+# These ranges are far wider than any model needs, and narrow enough for float32.
 Scale = Annotated[float, Field(ge=1e-6, le=1e18)]
 Context = Annotated[int, Field(ge=2, lt=2**31)]
 Share = Annotated[float, Field(gt=0, le=1)]
 
 
 class RopeScaling(BaseModel):
-    """Fields as in transformers. "dynamic" changes nothing within the model's own context."""
+    """transformers' `rope_scaling`. "dynamic" changes nothing within the model's own context."""
 
     model_config = ConfigDict(allow_inf_nan=False, frozen=True)
 
@@ -42,18 +43,11 @@ class RopeScaling(BaseModel):
 
 @dataclass(frozen=True, kw_only=True)
 class RopeConfig:
-    """
-    Attributes:
-        size: The features of a head that turn.
-        context: The positions that the config states.
-        divisors: Slow down each pair, which is how GGUF files hold Llama 3's scaling.
-    """
-
-    size: int
+    size: int  # The features of a head that rotate.
     theta: float
-    context: int
+    context: int  # The config's max_position_embeddings.
     scaling: RopeScaling
-    divisors: tuple[float, ...] = ()
+    divisors: tuple[float, ...] = ()  # One for each frequency: GGUF's form of Llama 3's scaling.
 
     def __post_init__(self) -> None:
         if self.size % 2 or self.size < 2:
@@ -66,7 +60,7 @@ class RopeConfig:
 
     @property
     def max_positions(self) -> int:
-        """Makers tell users to add YaRN to a config, and to leave its context as it is."""
+        """The context length. Model cards say to add YaRN and leave the stated length alone."""
         stretched = self._original * self._factor if self.scaling.rope_type == "yarn" else 0
         return min(max(self.context, int(stretched)), 2**31 - 1)
 
@@ -75,8 +69,9 @@ class RopeConfig:
         """The longest sequence that gets LongRoPE's short factors, or 0 under other scalings."""
         return self._original if self._is_long_rope else 0
 
-    def rotation(self) -> Rope:
-        """In float32, as the models were trained."""
+    @cached_property
+    def for_ops(self) -> Rope:
+        """The frequencies, computed in float32 as they were in training."""
         scaling, amplitude = self.scaling, 1.0
         exponents = np.arange(0, self.size, 2, dtype=np.float32) / np.float32(self.size)
         frequencies = np.asarray(1 / np.float32(self.theta) ** exponents, np.float32)
@@ -106,14 +101,14 @@ class RopeConfig:
         return self.scaling.factor or self.context / self._original
 
     def _share_kept(self, frequencies: FloatArray) -> FloatArray:
-        """Pairs that turn often within the original context keep their speed; others slow."""
+        """Return 1 for a pair that keeps its frequency, 0 for one that is scaled, or a blend."""
         scaling, pairs = self.scaling, np.arange(len(frequencies))
         if scaling.rope_type == "llama3":
-            turns = frequencies * self._original / (2 * math.pi)
-            kept = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
+            rotations = frequencies * self._original / (2 * math.pi)
+            kept = np.interp(rotations, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
         elif scaling.rope_type == "yarn":
-            fast = self._pair_that_turns(scaling.beta_fast or 32)
-            slow = self._pair_that_turns(scaling.beta_slow or 1)
+            fast = self._pair_that_rotates(scaling.beta_fast or 32)
+            slow = self._pair_that_rotates(scaling.beta_slow or 1)
             if scaling.truncate:
                 fast, slow = math.floor(fast), math.ceil(slow)
             fast, slow = max(fast, 0), min(slow, self.size - 1)
@@ -122,8 +117,8 @@ class RopeConfig:
             kept = np.full(len(pairs), scaling.rope_type != "linear")
         return np.asarray(kept, np.float32)
 
-    def _pair_that_turns(self, times: float) -> float:
-        """So many times within the original context."""
+    def _pair_that_rotates(self, times: float) -> float:
+        """Return the index of the pair that rotates this many times in the original context."""
         return self.size / 2 * math.log(self._original / (2 * math.pi * times), self.theta)
 
     def _yarn_amplitude(self) -> float:

@@ -226,7 +226,7 @@ def test_tensors_that_do_not_fit_are_named(folder_of, tmp_path, change, message)
         ({"rope_parameters": {"partial_rotary_factor": 0.01}}, "cannot rotate 0"),
     ],
 )
-def test_a_routing_or_rotation_that_cannot_be(folder_of, tmp_path, fields, message):
+def test_a_routing_or_rope_that_cannot_be(folder_of, tmp_path, fields, message):
     folder = rewritten(folder_of("glm4_moe"), tmp_path, dict)
     edit_json(folder / "config.json", **fields)
     with pytest.raises(ModelError, match=message):

@@ -62,10 +62,12 @@ def test_layers_that_share_keep_nothing_and_windowed_ones_only_what_is_recent(fo
 def test_a_multimodal_config_leaves_out_gemma_3s_defaults():
     text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
     text |= {"sliding_window": 1024, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
-    spec = parse_config("4b", {"model_type": "gemma3", "text_config": text})
-    assert (spec.vocab_size, spec.heads, spec.kv_heads, spec.head_size) == (262208, 8, 4, 256)
-    assert set(range(34)) - set(spec.windowed_layers) == {5, 11, 17, 23, 29}
-    ropes = [spec.of_layer(number).rope for number in (4, 5)]
+    config = parse_config("4b", {"model_type": "gemma3", "text_config": text})
+    attentions = [layer.attention for layer in config.layers]
+    assert config.vocab_size == 262208
+    assert {(each.heads, each.kv_heads, each.head_size) for each in attentions} == {(8, 4, 256)}
+    assert [n for n, each in enumerate(attentions) if not each.window] == [5, 11, 17, 23, 29]
+    ropes = [attentions[number].rope for number in (4, 5)]
     assert [(rope.theta, rope.scaling.factor) for rope in ropes] == [(1e4, None), (1e6, 8.0)]
 
 

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from outrider import ModelError
+from outrider.models.attention.delta import GatedDeltaNet
 from outrider.models.heads.fit import Host
 from outrider.models.heads.mtp_layers import build_mtp, has_mtp
 from outrider.models.registry import build_model, parse_config
@@ -122,10 +123,12 @@ def test_fused_gguf_tensors_give_the_same_weights(with_mtp, tmp_path):
 
 
 def test_a_published_config():
-    spec = parse_config("model", {"model_type": "qwen3_5_moe", "text_config": PUBLISHED})
-    assert set(range(40)) - set(spec.recurrence.layers) == set(range(3, 40, 4))
-    assert (spec.rope.size, spec.rope.theta, spec.max_positions) == (64, 1e7, 262144)
-    assert (spec.moe.routing.experts, spec.moe.inner_size) == (256, 512)
+    config = parse_config("model", {"model_type": "qwen3_5_moe", "text_config": PUBLISHED})
+    full = [layer for layer in config.layers if not isinstance(layer.attention, GatedDeltaNet)]
+    assert [layer.number for layer in full] == list(range(3, 40, 4))
+    rope, moe = full[0].attention.rope, full[0].ffn
+    assert (rope.size, rope.theta, config.max_positions) == (64, 1e7, 262144)
+    assert (moe.routing.experts, moe.inner_size) == (256, 512)
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def built(path, target_folder):
 
 
 @dataclass
-class Absorbing:
+class WithDraftExtend:
     decoder: object
     head: object
 
@@ -70,7 +70,7 @@ class Absorbing:
 def reference_logits(path, target_folder, tokens):
     """Of each of the `GUESSES`, given those before it."""
     target, assistant = built(path, target_folder)
-    verifying = ReferenceRunner(Absorbing(target.decoder, assistant.head), target.tensors)
+    verifying = ReferenceRunner(WithDraftExtend(target.decoder, assistant.head), target.tensors)
     drafting = ReferenceRunner(assistant.head, {**target.tensors, **assistant.tensors})
     drafting._stored = verifying._stored
     anchor, logits = len(tokens) - 1, []

@@ -1,4 +1,4 @@
-"""Each family reads its own config.json into a `Spec`, and says what its tensors are called."""
+"""The model families. Each turns its config.json into a `ModelConfig`, and names its tensors."""
 
 from outrider.models.families.base import Family
 from outrider.models.families.gemma3 import Gemma3
@@ -14,7 +14,7 @@ from outrider.models.families.phi import Phi3
 from outrider.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
 from outrider.models.families.qwen_hybrid import Qwen35, Qwen35Moe
 
-# By `model_type`. A GGUF file goes by the first that has its architecture.
+# The keys are `model_type`s. A GGUF file gets the first family that has its architecture.
 FAMILIES: dict[str, type[Family]] = {
     "llama": Llama,
     "mistral": Mistral,

@@ -1,14 +1,17 @@
-"""What a family must say about itself."""
+"""The base class of model families."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from outrider.models.binding import GGUF_NAMING, Naming
 from outrider.models.config import ModelConfig
+from outrider.models.layer import AttentionSublayer, Layer, NormConfig, Sublayer
 from outrider.models.ops import Activation
+from outrider.models.rope import Context
 from outrider.weights.checkpoint import Checkpoint
 
 Count = Annotated[int, Field(gt=0, le=4096)]
@@ -27,42 +30,80 @@ ACTIVATIONS: dict[ActivationName, Activation] = {
 
 
 class Family(BaseModel):
-    """Its fields are those of its config.json, with the defaults that transformers gives them.
+    """The fields of a family's config.json, with the defaults that transformers gives them.
 
-    Attributes:
-        naming: Of the tensors in a Hugging Face folder.
-        gguf_architecture: What GGUF files call it, if they can hold it.
-        gguf_naming: Of the tensors in those.
-        quantizations: The `quant_method`s whose tensors `adapted` can read.
+    Its methods turn those into the decoder's parts, and raise `ValueError` if they conflict.
     """
 
     model_config = ConfigDict(allow_inf_nan=False, validate_by_name=True)
 
-    naming: ClassVar[Naming]
-    gguf_architecture: ClassVar[str | None] = None
+    naming: ClassVar[Naming]  # The tensors' names in a Hugging Face folder.
     gguf_naming: ClassVar[Naming] = GGUF_NAMING
-    quantizations: ClassVar[tuple[str, ...]] = ()
+    gguf_architecture: ClassVar[str | None] = None  # None if GGUF files cannot hold the family.
+    quantizations: ClassVar[tuple[str, ...]] = ()  # The `quant_method`s that `adapted` can read.
+
+    vocab_size: Size
+    hidden_size: Size
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    max_position_embeddings: Context
+    tie_word_embeddings: bool = True
+
+    @abstractmethod
+    def norm(self) -> NormConfig: ...
+
+    @abstractmethod
+    def attention(self, number: int) -> AttentionSublayer: ...
+
+    @abstractmethod
+    def ffn(self, number: int) -> Sublayer: ...
+
+    def layer(self, number: int) -> Layer:
+        return Layer(
+            number=number,
+            hidden_size=self.hidden_size,
+            max_positions=self.max_positions,
+            norm=self.norm(),
+            attention=self.attention(number),
+            ffn=self.ffn(number),
+        )
+
+    def decoder_config(self) -> ModelConfig:
+        return ModelConfig(
+            vocab_size=self.vocab_size,
+            max_positions=self.max_positions,
+            hidden_size=self.hidden_size,
+            layers=tuple(map(self.layer, range(self.num_hidden_layers))),
+            final_norm=self.norm(),
+            tied=self.tie_word_embeddings,
+        )
+
+    @cached_property
+    def config(self) -> ModelConfig:
+        """The result of `decoder_config`, which is built only once."""
+        return self.decoder_config()
+
+    @property
+    def max_positions(self) -> int:
+        return self.max_position_embeddings
 
     @classmethod
     def gguf_fields(cls, metadata: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
-        """Fields that only this family reads from a GGUF file. The keys have lost their prefix."""
+        """Return the fields that only this family reads from GGUF's unprefixed metadata."""
         return {}
 
     def naming_in(self, checkpoint: Checkpoint) -> Naming:
         return self.gguf_naming if checkpoint.is_gguf else self.naming
 
     def adapted(self, checkpoint: Checkpoint) -> Checkpoint:
-        """With its tensors in the shapes and the values that the decoder uses. It reads none."""
+        """Give the tensors the shapes and values that the decoder uses, without reading them."""
         return checkpoint
 
-    @abstractmethod
-    def spec(self) -> ModelConfig:
-        """Raises `ValueError` if the fields contradict each other."""
-
-
-def windowed_layers(types: LayerTypes | None, count: int, otherwise: range) -> tuple[int, ...]:
-    if types is None:
-        return tuple(otherwise)
-    if len(types) < count:  # a head's config may keep the longer list of its target
-        raise ValueError(f"layer_types must have an entry for each of {count} layers")
-    return tuple(layer for layer, kind in enumerate(types) if kind == "sliding_attention")
+    def _slides(self, number: int, types: LayerTypes | None, otherwise: bool) -> bool:
+        """Return whether `layer_types` gives a layer the sliding window."""
+        if types is None:
+            return otherwise
+        # A draft head's config may keep the longer list of its target.
+        if len(types) < (count := self.num_hidden_layers):
+            raise ValueError(f"layer_types must have an entry for each of {count} layers")
+        return types[number] == "sliding_attention"

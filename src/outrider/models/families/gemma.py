@@ -2,36 +2,33 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from outrider.models.config import ModelConfig, Variant
+from outrider.models.attention.gqa import GroupedQueryAttention
+from outrider.models.config import ModelConfig
 from outrider.models.families import gemma_tensors
-from outrider.models.families.base import (
-    ACTIVATIONS,
-    ActivationName,
-    Count,
-    Epsilon,
-    Family,
-    LayerTypes,
-    Size,
-)
+from outrider.models.families.base import ActivationName, Count, Epsilon, Family, LayerTypes, Size
+from outrider.models.layer import NormConfig
 from outrider.models.rope import Context, RopeConfig, RopeScaling, Scale, Share
 from outrider.weights.checkpoint import Checkpoint
 
+_Value = TypeVar("_Value")
 _GGUF_FIELDS = {
     "rope.freq_base_swa": "rope_local_base_freq",
     "final_logit_softcapping": "final_logit_softcapping",
     "attention.shared_kv_layers": "num_kv_shared_layers",
 }
-# GGUF files stop a pair from turning by dividing its frequency by 1e30.
+# GGUF files stop a RoPE pair from rotating by dividing its frequency by 1e30.
 _STANDSTILL = 1e18
 
 
 class Proportional(BaseModel):
-    """Only a share of the pairs turn, each as fast as it would if all did."""
+    """A RoPE in which only a share of the pairs rotate, each as fast as it would if all did."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -41,8 +38,8 @@ class Proportional(BaseModel):
     factor: Scale = 1.0
 
     def divisors(self, head_size: int) -> tuple[float, ...]:
-        turning = int(self.partial_rotary_factor * head_size // 2)
-        return (self.factor,) * turning + (math.inf,) * (head_size // 2 - turning)
+        rotating = int(self.partial_rotary_factor * head_size // 2)
+        return (self.factor,) * rotating + (math.inf,) * (head_size // 2 - rotating)
 
 
 class RopeByKind(BaseModel):
@@ -53,20 +50,17 @@ class RopeByKind(BaseModel):
 
 
 class Gemma(Family):
-    """`rope_theta`, `rope_scaling` and GGUF's `rope_freqs` are those of the full layers."""
+    """In Gemma, `rope_theta`, `rope_scaling` and `rope_freqs` apply to full attention only."""
 
     naming = gemma_tensors.NAMING
     gguf_naming = gemma_tensors.GGUF_NAMING
 
-    vocab_size: Size
     hidden_size: Size = 2304
-    num_hidden_layers: Count
     num_attention_heads: Count = 8
     head_dim: Count = 256
     hidden_activation: ActivationName = "gelu_pytorch_tanh"
     max_position_embeddings: Context = 131072
     rms_norm_eps: Epsilon = 1e-6
-    tie_word_embeddings: bool = True
     attention_bias: bool = False
     final_logit_softcapping: Scale | None = None
     sliding_window: Size | None
@@ -89,47 +83,45 @@ class Gemma(Family):
             fields["sliding_window_pattern"] = pattern
         return fields
 
-    def spec(self) -> ModelConfig:
-        slides = self._slides()
-        variants = tuple(self._variants(slides))
-        pairs = zip(variants, slides, strict=True)
-        full = next((each for each, windowed in pairs if not windowed), variants[0])
-        return ModelConfig(
-            vocab_size=self.vocab_size,
-            max_positions=full.rope.max_positions,
-            layers=self.num_hidden_layers,
-            hidden_size=self.hidden_size,
-            inner_size=full.inner_size,
+    def norm(self) -> NormConfig:
+        return NormConfig(self.rms_norm_eps)
+
+    def attention(self, number: int) -> GroupedQueryAttention:
+        kv_heads, head_size = self._heads(number)
+        return GroupedQueryAttention(
             heads=self.num_attention_heads,
-            kv_heads=full.kv_heads,
-            head_size=full.head_size,
-            norm_epsilon=self.rms_norm_eps,
-            tied=self.tie_word_embeddings,
-            rope=full.rope,
-            post_norms=True,
-            qk_norm=True,
+            kv_heads=kv_heads,
+            head_size=head_size,
+            rope=self._rope(number),
+            window=self.sliding_window if self._is_sliding(number) else None,
             qkv_bias=self.attention_bias,
             output_bias=self.attention_bias,
-            activation=ACTIVATIONS[self.hidden_activation],
-            embedding_scale=self.hidden_size**0.5,
-            logit_cap=self.final_logit_softcapping,
-            variants=variants,
-            window=self.sliding_window,
-            windowed_layers=tuple(number for number, each in enumerate(slides) if each),
+            qk_norm=True,
         )
 
+    def decoder_config(self) -> ModelConfig:
+        return replace(
+            super().decoder_config(),
+            embedding_scale=self.hidden_size**0.5,
+            logit_softcap=self.final_logit_softcapping,
+        )
+
+    @cached_property
+    def max_positions(self) -> int:
+        full_layers = (n for n in range(self.num_hidden_layers) if not self._is_sliding(n))
+        return self._rope(next(full_layers, 0)).max_positions
+
     @abstractmethod
-    def _variants(self, slides: Sequence[bool]) -> list[Variant]: ...
+    def _heads(self, number: int) -> tuple[int, int]:
+        """Return a layer's count of KV heads, and their size."""
 
-    def _slides(self) -> list[bool]:
-        """For each layer, whether it has the window."""
-        count, period = self.num_hidden_layers, self.sliding_window_pattern
+    def _is_sliding(self, number: int) -> bool:
         if self.layer_types is None:
-            return [bool(self.sliding_window and (n + 1) % period) for n in range(count)]
-        self._require_one_for_each_layer("layer_types", self.layer_types)
-        return [kind == "sliding_attention" for kind in self.layer_types]
+            return bool(self.sliding_window and (number + 1) % self.sliding_window_pattern)
+        return self._of_layer(number, "layer_types", self.layer_types) == "sliding_attention"
 
-    def _rope(self, slides: bool, head_size: int) -> RopeConfig:
+    def _rope(self, number: int) -> RopeConfig:
+        slides, (_, head_size) = self._is_sliding(number), self._heads(number)
         kinds, divisors = self.rope_parameters or RopeByKind(), tuple[float, ...]()
         if slides:
             stated, theta = kinds.sliding_attention, self.rope_local_base_freq
@@ -148,6 +140,7 @@ class Gemma(Family):
             divisors=divisors,
         )
 
-    def _require_one_for_each_layer(self, field: str, values: Sequence[object]) -> None:
+    def _of_layer(self, number: int, field: str, values: list[_Value]) -> _Value:
         if len(values) != self.num_hidden_layers:
             raise ValueError(f"{field} lists {len(values)} of {self.num_hidden_layers} layers")
+        return values[number]

@@ -1,16 +1,16 @@
 """Gemma 3."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
-from outrider.models.config import ModelConfig, Variant
+from outrider.models.attention.gqa import GroupedQueryAttention
 from outrider.models.families import gemma_tensors
-from outrider.models.families.base import (
-    Count,
-    Size,
-)
+from outrider.models.families.base import ACTIVATIONS, Count, Size
 from outrider.models.families.gemma import Gemma
+from outrider.models.ffn.dense import Mlp
+from outrider.models.gemma_layers import SandwichNormLayer
+from outrider.models.layer import Layer
 from outrider.models.rope import Scale
 from outrider.weights.checkpoint import Checkpoint
 
@@ -31,7 +31,7 @@ class Gemma3(Gemma):
 
     @classmethod
     def gguf_fields(cls, metadata: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
-        """The files lack the scale of attention, so llama.cpp knows the 27B model by its depth."""
+        # The files lack the scale of attention, so llama.cpp knows the 27B model by its depth.
         scalar = metadata.get("attention.key_length")
         match metadata:
             case {"embedding_length": int(width), "attention.head_count": int(heads)} if (
@@ -45,16 +45,15 @@ class Gemma3(Gemma):
             return checkpoint
         return gemma_tensors.with_one_added_to_norms(checkpoint)
 
-    def spec(self) -> ModelConfig:
-        return replace(super().spec(), attention_scale=self.query_pre_attn_scalar**-0.5)
+    def attention(self, number: int) -> GroupedQueryAttention:
+        return replace(super().attention(number), scale=self.query_pre_attn_scalar**-0.5)
 
-    def _variants(self, slides: Sequence[bool]) -> list[Variant]:
-        return [
-            Variant(
-                inner_size=self.intermediate_size,
-                kv_heads=self.num_key_value_heads,
-                head_size=self.head_dim,
-                rope=self._rope(windowed, self.head_dim),
-            )
-            for windowed in slides
-        ]
+    def ffn(self, number: int) -> Mlp:
+        activation = ACTIVATIONS[self.hidden_activation]
+        return Mlp(inner_size=self.intermediate_size, activation=activation)
+
+    def layer(self, number: int) -> Layer:
+        return SandwichNormLayer(**vars(super().layer(number)))
+
+    def _heads(self, number: int) -> tuple[int, int]:
+        return self.num_key_value_heads, self.head_dim

@@ -1,19 +1,21 @@
 """Gemma 4, whose layers differ in their heads, and may share keys and values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from outrider.models.config import ModelConfig, MoeConfig, Variant
+from outrider.models.attention.gqa import GroupedQueryAttention
+from outrider.models.attention.shared_kv import KvSharingAttention
+from outrider.models.config import ModelConfig
 from outrider.models.families import gemma_tensors
-from outrider.models.families.base import (
-    Count,
-    CountOrZero,
-    Size,
-)
+from outrider.models.families.base import ACTIVATIONS, Count, CountOrZero, Size
 from outrider.models.families.gemma import Gemma, Proportional, RopeByKind
+from outrider.models.ffn.dense import Mlp
+from outrider.models.ffn.moe import Moe
+from outrider.models.gemma_layers import Gemma4Layer, PerLayerEmbedding
+from outrider.models.layer import Layer
 from outrider.models.ops import Routing
 from outrider.models.rope import Context
 from outrider.weights.checkpoint import Checkpoint
@@ -27,7 +29,7 @@ class LayerOverrides(BaseModel):
 
 
 class Gemma4(Gemma):
-    """Only GGUF files have lists for sizes. `per_layer_config` replaces the `global` fields."""
+    """Sizes are lists only in GGUF files. `per_layer_config` overrides the `global` fields."""
 
     gguf_architecture = "gemma4"
 
@@ -66,78 +68,87 @@ class Gemma4(Gemma):
         }
 
     def adapted(self, checkpoint: Checkpoint) -> Checkpoint:
-        spec, naming = self.spec(), self.naming_in(checkpoint)
-        checkpoint = gemma_tensors.with_scalars_spread(checkpoint, spec.hidden_size)
-        return gemma_tensors.with_own_keys_and_values(checkpoint, naming, spec)
+        checkpoint = gemma_tensors.with_scalars_spread(checkpoint, self.hidden_size)
+        naming, layers = self.naming_in(checkpoint), range(self.num_hidden_layers)
+        attentions = list(map(self.attention, layers))
+        return gemma_tensors.with_own_keys_and_values(checkpoint, naming, attentions)
 
-    def spec(self) -> ModelConfig:
-        return replace(
-            super().spec(),
-            attention_scale=1.0,
+    def attention(self, number: int) -> GroupedQueryAttention:
+        attention = replace(
+            super().attention(number),
+            scale=1.0,
             value_norm=True,
-            layer_scales=True,
-            layer_input_size=self.hidden_size_per_layer_input or 0,
+            keys_as_values=self.attention_k_eq_v and not self._is_sliding(number),
+        )
+        if (source := self._kv_source(number)) is None:
+            return attention
+        if self._heads(source) != self._heads(number):
+            raise ValueError(
+                f"layer {number} shares the keys and values of layer {source}, "
+                "whose heads differ from its own"
+            )
+        kv_source = self.attention(source).kv_cache(self.layer(source))
+        return KvSharingAttention(**vars(attention), kv_source=kv_source)
+
+    def ffn(self, number: int) -> Mlp:
+        size = self._size_of_layer(number, "intermediate_size", self.intermediate_size)
+        if self.use_double_wide_mlp and self._kv_source(number) is not None:
+            size *= 2
+        return Mlp(inner_size=size, activation=ACTIVATIONS[self.hidden_activation])
+
+    def layer(self, number: int) -> Layer:
+        return Gemma4Layer(
+            **vars(super().layer(number)),
             moe=self._moe() if self.enable_moe_block else None,
+            input_size=self.hidden_size_per_layer_input or 0,
+            activation=ACTIVATIONS[self.hidden_activation],
         )
 
-    def _slides(self) -> list[bool]:
-        return [*super()._slides()[:-1], False]  # transformers makes the last a full layer
+    def decoder_config(self) -> ModelConfig:
+        size = self.hidden_size_per_layer_input
+        embedding = PerLayerEmbedding(size, self.rms_norm_eps) if size else None
+        return replace(super().decoder_config(), per_layer_embedding=embedding)
 
-    def _variants(self, slides: Sequence[bool]) -> list[Variant]:
-        inner_sizes = self._for_each_layer("intermediate_size", self.intermediate_size)
-        kv_heads = self._for_each_layer("num_key_value_heads", self.num_key_value_heads)
-        variants = []
-        for number, windowed in enumerate(slides):
-            own, kv_source = self._overrides(number, windowed), self._kv_source(number, slides)
-            head_size = own.head_dim or self.head_dim
-            is_doubled = self.use_double_wide_mlp and kv_source is not None
-            variant = Variant(
-                inner_size=inner_sizes[number] * (2 if is_doubled else 1),
-                kv_heads=own.num_key_value_heads or kv_heads[number],
-                head_size=head_size,
-                rope=self._rope(windowed, head_size),
-                keys_as_values=self.attention_k_eq_v and not windowed,
-                kv_source=kv_source,
-            )
-            variants.append(variant)
-        return variants
+    def _is_sliding(self, number: int) -> bool:
+        # transformers gives the last layer full attention, whatever the config says.
+        return super()._is_sliding(number) and number < self.num_hidden_layers - 1
 
-    def _overrides(self, number: int, slides: bool) -> LayerOverrides:
+    def _heads(self, number: int) -> tuple[int, int]:
+        kv_heads = self._size_of_layer(number, "num_key_value_heads", self.num_key_value_heads)
         if self.per_layer_config is not None:
-            return self.per_layer_config.get(number) or LayerOverrides()
-        if slides:
-            return LayerOverrides()
-        kv_heads = self.num_global_key_value_heads if self.attention_k_eq_v else None
-        return LayerOverrides(head_dim=self.global_head_dim, num_key_value_heads=kv_heads)
+            own = self.per_layer_config.get(number) or LayerOverrides()
+            return own.num_key_value_heads or kv_heads, own.head_dim or self.head_dim
+        if self._is_sliding(number):
+            return kv_heads, self.head_dim
+        global_heads = self.num_global_key_value_heads if self.attention_k_eq_v else None
+        return global_heads or kv_heads, self.global_head_dim
 
-    def _kv_source(self, number: int, slides: Sequence[bool]) -> int | None:
-        """The last layer of its own kind before those that share."""
+    def _kv_source(self, number: int) -> int | None:
+        """Return the layer whose KV cache this one shares: the last of its kind that has one."""
         first_shared = self.num_hidden_layers - self.num_kv_shared_layers
         if number < first_shared:
             return None
         for earlier in reversed(range(first_shared)):
-            if slides[earlier] == slides[number]:
+            if self._is_sliding(earlier) == self._is_sliding(number):
                 return earlier
         raise ValueError(
             f"num_kv_shared_layers leaves layer {number} no earlier one of its kind to share with"
         )
 
-    def _for_each_layer(self, field: str, value: int | list[int]) -> list[int]:
-        values = value if isinstance(value, list) else [value] * self.num_hidden_layers
-        self._require_one_for_each_layer(field, values)
-        return values
+    def _size_of_layer(self, number: int, field: str, value: int | list[int]) -> int:
+        return self._of_layer(number, field, value) if isinstance(value, list) else value
 
-    def _moe(self) -> MoeConfig:
+    def _moe(self) -> Moe:
         experts, chosen = self.num_local_experts, self.num_experts_per_tok
         if not (experts and chosen and self.moe_intermediate_size):
             raise ValueError(
                 "enable_moe_block needs num_experts, top_k_experts and moe_intermediate_size"
             )
-        return MoeConfig(
+        return Moe(
             routing=Routing(experts=experts, chosen=chosen),
-            layers=range(self.num_hidden_layers),
             inner_size=self.moe_intermediate_size,
-            beside=True,
+            activation=ACTIVATIONS[self.hidden_activation],
+            expert_scales=True,
         )
 
 

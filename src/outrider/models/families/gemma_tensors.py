@@ -1,12 +1,14 @@
-"""What Gemma's tensors are called, and those that its checkpoints lack or store another way."""
+"""The names of Gemma's tensors, and those that its checkpoints lack or store in another form."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from outrider.models import binding
+from outrider.models.attention.gqa import GroupedQueryAttention
+from outrider.models.attention.shared_kv import KvSharingAttention
 from outrider.models.binding import Naming
-from outrider.models.config import ModelConfig
 from outrider.models.families.llama import LlamaLike
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.tensor import computed
@@ -63,7 +65,7 @@ def with_one_added_to_norms(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def with_scalars_spread(checkpoint: Checkpoint, width: int) -> Checkpoint:
-    """Each layer's one number becomes a weight for each feature."""
+    """Turn each layer's output scale, which is one number, into a weight for each feature."""
     scalars = {
         name: computed(name, (width,), tensor.floats)
         for name, tensor in checkpoint.tensors.items()
@@ -73,20 +75,20 @@ def with_scalars_spread(checkpoint: Checkpoint, width: int) -> Checkpoint:
 
 
 def with_own_keys_and_values(
-    checkpoint: Checkpoint, naming: Naming, spec: ModelConfig
+    checkpoint: Checkpoint, naming: Naming, attentions: Sequence[GroupedQueryAttention]
 ) -> Checkpoint:
-    """Layers that share lose the idle projections that published checkpoints keep for them.
+    """Drop the unused projections that published checkpoints keep for layers with shared KV.
 
-    The others gain ones for their value norm, which has no weight.
+    The other layers get a vector of ones for their value norm, which has no stored weight.
     """
     idle, norms = set[str](), {}
-    for number, variant in enumerate(spec.variants):
-        if variant.kv_source is not None:
+    for number, attention in enumerate(attentions):
+        if isinstance(attention, KvSharingAttention):
             idle |= {f"blk.{number}.{module}" for module in _KEYS_AND_VALUES}
             continue
         form = "blk.{}.attn_v_norm" if naming.native else "layers.{}.self_attn.v_norm"
         name = f"{form.format(number)}.weight"
-        norms[name] = computed(name, (variant.head_size,), lambda: np.ones(1, np.float32))
+        norms[name] = computed(name, (attention.head_size,), lambda: np.ones(1, np.float32))
 
     def is_idle(name: str) -> bool:
         return any(each.rpartition(".")[0] in idle for each in naming.held_by(naming.address(name)))

@@ -4,9 +4,11 @@ from dataclasses import replace
 
 from pydantic import Field
 
-from outrider.models.config import ModelConfig, MoeConfig
+from outrider.models.attention.gqa import GroupedQueryAttention
+from outrider.models.config import ModelConfig
 from outrider.models.families.base import Count, CountOrZero, Epsilon, Size
 from outrider.models.families.llama import LlamaLike
+from outrider.models.layer import Sublayer
 from outrider.models.ops import Routing
 from outrider.models.rope import Context, Scale, Share
 
@@ -39,7 +41,13 @@ class Glm4Moe(LlamaLike):
     first_k_dense_replace: CountOrZero = 1
     num_nextn_predict_layers: CountOrZero = Field(1, alias="num_mtp_layers")
 
-    def spec(self) -> ModelConfig:
+    def attention(self, number: int) -> GroupedQueryAttention:
+        attention = super().attention(number)
+        return replace(attention, qkv_bias=self.attention_bias, qk_norm=self.use_qk_norm)
+
+    def ffn(self, number: int) -> Sublayer:
+        if number < self.first_k_dense_replace:
+            return self.mlp()
         routing = Routing(
             experts=self.num_local_experts,
             chosen=self.num_experts_per_tok,
@@ -49,17 +57,8 @@ class Glm4Moe(LlamaLike):
             groups=self.n_group,
             chosen_groups=self.topk_group,
         )
-        moe = MoeConfig(
-            routing=routing,
-            layers=range(self.first_k_dense_replace, self.num_hidden_layers),
-            inner_size=self.moe_intermediate_size,
-            shared_size=self.n_shared_experts * self.moe_intermediate_size,
-            biased=True,
-        )
-        return replace(
-            super().spec(),
-            qkv_bias=self.attention_bias,
-            qk_norm=self.use_qk_norm,
-            moe=moe,
-            spare_layers=self.num_nextn_predict_layers,
-        )
+        moe = self.moe(routing, self.moe_intermediate_size)
+        return replace(moe, shared_size=self.n_shared_experts * moe.inner_size, routing_bias=True)
+
+    def decoder_config(self) -> ModelConfig:
+        return replace(super().decoder_config(), mtp_layers=self.num_nextn_predict_layers)

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from pydantic import Field
 
+from outrider.models.attention.gqa import GroupedQueryAttention
 from outrider.models.binding import Naming
-from outrider.models.config import ModelConfig
 from outrider.models.families.base import ActivationName, Count, Size
 from outrider.models.families.classic import Classic
 from outrider.models.rope import Context
@@ -40,9 +40,8 @@ class Gpt2(Classic):
     scale_attn_weights: bool = True
     scale_attn_by_inverse_layer_idx: bool = False
 
-    def spec(self) -> ModelConfig:
-        return replace(
-            super().spec(),
-            attention_scale=None if self.scale_attn_weights else 1.0,
-            scale_by_depth=self.scale_attn_by_inverse_layer_idx,
-        )
+    def attention(self, number: int) -> GroupedQueryAttention:
+        attention = super().attention(number)
+        scale = attention.head_size**-0.5 if self.scale_attn_weights else 1.0
+        depth = number + 1 if self.scale_attn_by_inverse_layer_idx else 1
+        return replace(attention, scale=scale / depth)

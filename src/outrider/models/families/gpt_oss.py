@@ -8,9 +8,10 @@ from typing import Any
 from pydantic import Field
 
 from outrider.api.errors import ModelError
-from outrider.models.config import ModelConfig, MoeConfig
-from outrider.models.families.base import Count, Epsilon, Family, LayerTypes, Size, windowed_layers
+from outrider.models.attention.gqa import GroupedQueryAttention
+from outrider.models.families.base import Count, Epsilon, Family, LayerTypes, Size
 from outrider.models.families.llama import LlamaLike
+from outrider.models.ffn.moe import Moe
 from outrider.models.ops import GLU_CAP, GLU_SHARPNESS, Routing
 from outrider.models.rope import Context, RopeScaling, Scale
 from outrider.weights.checkpoint import Checkpoint
@@ -27,8 +28,6 @@ _STACKED = re.compile(
 
 
 class GptOss(LlamaLike):
-    """`yarn_truncate` comes from GGUF files."""
-
     naming = LlamaLike.naming.plus(
         {
             "layers.#.self_attn.sinks": "attn_sinks.weight",
@@ -48,7 +47,7 @@ class GptOss(LlamaLike):
     max_position_embeddings: Context = 131072
     rms_norm_eps: Epsilon = 1e-5
     rope_theta: Scale = 150000.0
-    yarn_truncate: bool | None = None
+    yarn_truncate: bool | None = None  # Only GGUF files have this field.
     attention_bias: bool = True
     sliding_window: Size | None = 128
     layer_types: LayerTypes | None = None
@@ -59,40 +58,36 @@ class GptOss(LlamaLike):
 
     @classmethod
     def gguf_fields(cls, metadata: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
-        """The published files do not say that the model's YaRN ramp has fractional ends."""
+        # The published files do not say that the model's YaRN ramp has fractional ends.
         return {
             "yarn_truncate": metadata.get("rope.scaling.yarn_truncate", False),
             "rope_parameters": {"rope_type": "default"},  # unless the file states a scaling
         }
 
-    def spec(self) -> ModelConfig:
+    def attention(self, number: int) -> GroupedQueryAttention:
+        slides = self._slides(number, self.layer_types, otherwise=number % 2 == 0)
+        return replace(
+            super().attention(number),
+            window=self.sliding_window if slides else None,
+            qkv_bias=self.attention_bias,
+            output_bias=self.attention_bias,
+            sinks=True,
+        )
+
+    def ffn(self, number: int) -> Moe:
         for field, only in ("swiglu_limit", GLU_CAP), ("swiglu_alpha", GLU_SHARPNESS):
             if (stated := getattr(self, field)) != only:
                 raise ValueError(f"{field} is {stated}, and only {only} is supported")
-        layers = range(self.num_hidden_layers)
         routing = Routing(experts=self.num_local_experts, chosen=self.num_experts_per_tok)
-        return replace(
-            super().spec(),
-            sinks=True,
-            qkv_bias=self.attention_bias,
-            output_bias=self.attention_bias,
-            activation="capped_glu",
-            window=self.sliding_window,
-            windowed_layers=windowed_layers(self.layer_types, len(layers), otherwise=layers[::2]),
-            moe=MoeConfig(
-                routing=routing,
-                layers=layers,
-                inner_size=self.intermediate_size,
-                linear_biases=True,
-            ),
-        )
+        moe = self.moe(routing, self.intermediate_size)
+        return replace(moe, activation="capped_glu", linear_biases=True)
 
     def adapted(self, checkpoint: Checkpoint) -> Checkpoint:
         tensors = {n: self._adapted(checkpoint.name, t) for n, t in checkpoint.tensors.items()}
         return replace(checkpoint, tensors=tensors)
 
     def _adapted(self, model: str, tensor: StoredTensor) -> StoredTensor:
-        """A folder's gate and up take turns, and its float experts are [inputs, outputs]."""
+        """Undo a folder's layout: gate and up rows alternate, and floats are [inputs, outputs]."""
         if not (found := _STACKED.search(tensor.name)):
             return tensor
         module, experts = found["module"] or found["gguf_module"], self.num_local_experts

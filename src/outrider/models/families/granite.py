@@ -2,9 +2,13 @@
 
 from dataclasses import replace
 
-from outrider.models.config import ModelConfig, with_experts
+from outrider.models.attention.gqa import GroupedQueryAttention
+from outrider.models.config import ModelConfig
 from outrider.models.families.base import Count
 from outrider.models.families.llama import Llama
+from outrider.models.ffn.moe import Moe
+from outrider.models.layer import Layer
+from outrider.models.ops import Routing
 from outrider.models.rope import Scale
 
 
@@ -16,12 +20,16 @@ class Granite(Llama):
     residual_multiplier: Scale = 1.0
     logits_scaling: Scale = 1.0
 
-    def spec(self) -> ModelConfig:
+    def attention(self, number: int) -> GroupedQueryAttention:
+        return replace(super().attention(number), scale=self.attention_multiplier)
+
+    def layer(self, number: int) -> Layer:
+        return replace(super().layer(number), residual_scale=self.residual_multiplier)
+
+    def decoder_config(self) -> ModelConfig:
         return replace(
-            super().spec(),
-            attention_scale=self.attention_multiplier,
+            super().decoder_config(),
             embedding_scale=self.embedding_multiplier,
-            residual_scale=self.residual_multiplier,
             logit_scale=1 / self.logits_scaling,
         )
 
@@ -42,5 +50,6 @@ class GraniteMoe(Granite):
     num_local_experts: Count = 8
     num_experts_per_tok: Count = 2
 
-    def spec(self) -> ModelConfig:
-        return with_experts(super().spec(), self.num_local_experts, self.num_experts_per_tok)
+    def ffn(self, number: int) -> Moe:
+        routing = Routing(experts=self.num_local_experts, chosen=self.num_experts_per_tok)
+        return self.moe(routing, self.intermediate_size)

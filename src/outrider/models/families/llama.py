@@ -1,15 +1,23 @@
 """Llama 2 and 3, and what the many families that descend from it have in common."""
 
 from dataclasses import replace
+from functools import cached_property
+from typing import ClassVar
 
+from outrider.api.errors import ModelError
+from outrider.models.attention.gqa import GroupedQueryAttention
 from outrider.models.binding import Naming
-from outrider.models.config import ModelConfig
 from outrider.models.families.base import ACTIVATIONS, ActivationName, Count, Epsilon, Family, Size
+from outrider.models.ffn.dense import Mlp
+from outrider.models.ffn.moe import Moe
+from outrider.models.layer import NormConfig, Sublayer
+from outrider.models.ops import Routing
 from outrider.models.rope import Context, RopeConfig, RopeScaling, Scale, Share
+from outrider.weights.checkpoint import Checkpoint
 
 
 class LlamaLike(Family):
-    """`rotary_dim` and `rope_freqs` come from GGUF files."""
+    """A family with RMS norms, RoPE, grouped-query attention and gated MLPs."""
 
     naming = Naming(
         {
@@ -36,12 +44,10 @@ class LlamaLike(Family):
         },
         prefixes=("model.",),
     )
+    # Whether llama.cpp's converter reorders the rows of the queries and keys for its own RoPE.
+    gguf_interleaves: ClassVar[bool] = False
 
-    vocab_size: Size
-    hidden_size: Size
     intermediate_size: Size
-    num_hidden_layers: Count
-    num_attention_heads: Count
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
     max_position_embeddings: Context = 2048
@@ -52,34 +58,61 @@ class LlamaLike(Family):
     rope_scaling: RopeScaling | None = None
     rope_parameters: RopeScaling | None = None
     partial_rotary_factor: Share | None = None
-    rotary_dim: Count | None = None
+    rotary_dim: Count | None = None  # Only GGUF files have this field and the next.
     rope_freqs: tuple[Scale, ...] = ()
 
-    def spec(self) -> ModelConfig:
-        head_size = self.head_dim or self.hidden_size // self.num_attention_heads
+    def norm(self) -> NormConfig:
+        return NormConfig(self.rms_norm_eps)
+
+    def attention(self, number: int) -> GroupedQueryAttention:
+        return GroupedQueryAttention(
+            heads=self.num_attention_heads,
+            kv_heads=self.num_key_value_heads or self.num_attention_heads,
+            head_size=self.head_size,
+            rope=self.rope,
+        )
+
+    def ffn(self, number: int) -> Sublayer:
+        return self.mlp()
+
+    def mlp(self) -> Mlp:
+        return Mlp(inner_size=self.intermediate_size, activation=ACTIVATIONS[self.hidden_act])
+
+    def moe(self, routing: Routing, inner_size: int) -> Moe:
+        return Moe(routing=routing, inner_size=inner_size, activation=ACTIVATIONS[self.hidden_act])
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def max_positions(self) -> int:
+        return self.rope.max_positions
+
+    @cached_property
+    def rope(self) -> RopeConfig:
         scaling, newer = self._scaling(), self.rope_parameters or RopeScaling()
         share = scaling.partial_rotary_factor or newer.partial_rotary_factor
-        rope = RopeConfig(
-            size=self.rotary_dim or int(head_size * (share or self.partial_rotary_factor or 1)),
+        share = share or self.partial_rotary_factor or 1
+        return RopeConfig(
+            size=self.rotary_dim or int(self.head_size * share),
             theta=scaling.rope_theta or newer.rope_theta or self.rope_theta,
             context=self.max_position_embeddings,
             scaling=scaling,
             divisors=self.rope_freqs,
         )
-        return ModelConfig(
-            vocab_size=self.vocab_size,
-            max_positions=rope.max_positions,
-            layers=self.num_hidden_layers,
-            hidden_size=self.hidden_size,
-            inner_size=self.intermediate_size,
-            heads=self.num_attention_heads,
-            kv_heads=self.num_key_value_heads or self.num_attention_heads,
-            head_size=head_size,
-            norm_epsilon=self.rms_norm_eps,
-            tied=self.tie_word_embeddings,
-            rope=rope,
-            activation=ACTIVATIONS[self.hidden_act],
-        )
+
+    def naming_in(self, checkpoint: Checkpoint) -> Naming:
+        if checkpoint.is_gguf and self.gguf_interleaves:
+            return replace(self.gguf_naming, interleaved_head_size=self.head_size)
+        return super().naming_in(checkpoint)
+
+    def adapted(self, checkpoint: Checkpoint) -> Checkpoint:
+        if self.naming_in(checkpoint).interleaved_head_size not in (0, self.rope.size):
+            raise ModelError(
+                f"{checkpoint.name} rotates a part of each head, which is not supported"
+            )
+        return checkpoint
 
     def _scaling(self) -> RopeScaling:
         return self.rope_scaling or self.rope_parameters or RopeScaling()
@@ -87,11 +120,14 @@ class LlamaLike(Family):
 
 class Llama(LlamaLike):
     gguf_architecture = "llama"
-    gguf_naming = replace(Family.gguf_naming, interleaved=True)
+    gguf_interleaves = True
 
     attention_bias: bool = False
     mlp_bias: bool = False
 
-    def spec(self) -> ModelConfig:
+    def attention(self, number: int) -> GroupedQueryAttention:
         biased = self.attention_bias
-        return replace(super().spec(), qkv_bias=biased, output_bias=biased, mlp_bias=self.mlp_bias)
+        return replace(super().attention(number), qkv_bias=biased, output_bias=biased)
+
+    def mlp(self) -> Mlp:
+        return replace(super().mlp(), bias=self.mlp_bias)

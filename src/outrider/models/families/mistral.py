@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
-from outrider.models.config import ModelConfig, with_experts
-from outrider.models.families.base import Count, Epsilon, LayerTypes, Size, windowed_layers
-from outrider.models.families.llama import Llama, LlamaLike
+from outrider.models.attention.gqa import GroupedQueryAttention
+from outrider.models.families.base import Count, Epsilon, LayerTypes, Size
+from outrider.models.families.llama import LlamaLike
+from outrider.models.ffn.moe import Moe
+from outrider.models.ops import Routing
 from outrider.models.rope import Context, Scale
 
 
@@ -13,10 +15,9 @@ class Mistral(LlamaLike):
     sliding_window: Size | None = 4096
     layer_types: LayerTypes | None = None
 
-    def spec(self) -> ModelConfig:
-        count = self.num_hidden_layers
-        layers = windowed_layers(self.layer_types, count, otherwise=range(count))
-        return replace(super().spec(), window=self.sliding_window, windowed_layers=layers)
+    def attention(self, number: int) -> GroupedQueryAttention:
+        slides = self._slides(number, self.layer_types, otherwise=True)
+        return replace(super().attention(number), window=self.sliding_window if slides else None)
 
 
 class Mixtral(Mistral):
@@ -28,7 +29,8 @@ class Mixtral(Mistral):
             "layers.#.block_sparse_moe.experts.#.w2": "ffn_down_exps",
         }
     )
-    gguf_naming = Llama.gguf_naming.plus(  # files from before experts were stacked
+    gguf_interleaves = True
+    gguf_naming = Mistral.gguf_naming.plus(  # Older files have a tensor for each expert.
         {f"blk.#.ffn_{name}.#": f"ffn_{name}_exps" for name in ("gate", "up", "down")}
     )
 
@@ -38,5 +40,6 @@ class Mixtral(Mistral):
     num_local_experts: Count = 8
     num_experts_per_tok: Count = 2
 
-    def spec(self) -> ModelConfig:
-        return with_experts(super().spec(), self.num_local_experts, self.num_experts_per_tok)
+    def ffn(self, number: int) -> Moe:
+        routing = Routing(experts=self.num_local_experts, chosen=self.num_experts_per_tok)
+        return self.moe(routing, self.intermediate_size)

@@ -9,6 +9,7 @@ from outrider.models.binding import Naming
 from outrider.models.config import ModelConfig
 from outrider.models.families.base import ActivationName, Size
 from outrider.models.families.classic import Classic
+from outrider.models.layer import Layer, PostNormLayer
 
 
 class Opt(Classic):
@@ -40,11 +41,15 @@ class Opt(Classic):
     remove_final_layer_norm: bool = Field(False, alias="_remove_final_layer_norm")
     layer_norm_elementwise_affine: Literal[True] = True
 
-    def spec(self) -> ModelConfig:
+    def layer(self, number: int) -> Layer:
+        layer = super().layer(number)
+        return layer if self.do_layer_norm_before else PostNormLayer(**vars(layer))
+
+    def decoder_config(self) -> ModelConfig:
+        has_final_norm = self.do_layer_norm_before and not self.remove_final_layer_norm
         return replace(
-            super().spec(),
+            super().decoder_config(),
             embedding_size=self.word_embed_proj_dim,
             first_position=2,
-            norm_first=self.do_layer_norm_before,
-            final_norm=self.do_layer_norm_before and not self.remove_final_layer_norm,
+            final_norm=self.norm() if has_final_norm else None,
         )

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from pydantic import Field
 
-from outrider.models.config import ModelConfig, MoeConfig
-from outrider.models.families.base import Count, CountOrZero, LayerTypes, Size, windowed_layers
+from outrider.models.attention.gqa import GroupedQueryAttention
+from outrider.models.families.base import Count, CountOrZero, LayerTypes, Size
 from outrider.models.families.llama import LlamaLike
+from outrider.models.layer import Sublayer
 from outrider.models.ops import Routing
 from outrider.models.rope import Context
 
@@ -20,14 +21,13 @@ class Qwen2(LlamaLike):
     max_window_layers: CountOrZero = 28
     layer_types: LayerTypes | None = None
 
-    def spec(self) -> ModelConfig:
-        window = self.sliding_window if self.use_sliding_window else None
-        layers = self._windowed_layers()
-        return replace(super().spec(), qkv_bias=True, window=window, windowed_layers=layers)
+    def attention(self, number: int) -> GroupedQueryAttention:
+        slides = self._has_window(number) and self.use_sliding_window
+        window = self.sliding_window if slides else None
+        return replace(super().attention(number), qkv_bias=True, window=window)
 
-    def _windowed_layers(self) -> tuple[int, ...]:
-        later = range(self.max_window_layers, self.num_hidden_layers)
-        return windowed_layers(self.layer_types, self.num_hidden_layers, otherwise=later)
+    def _has_window(self, number: int) -> bool:
+        return self._slides(number, self.layer_types, otherwise=number >= self.max_window_layers)
 
 
 class Qwen3(Qwen2):
@@ -36,9 +36,9 @@ class Qwen3(Qwen2):
     head_dim: Count | None = 128
     attention_bias: bool = False
 
-    def spec(self) -> ModelConfig:
+    def attention(self, number: int) -> GroupedQueryAttention:
         biased = self.attention_bias
-        return replace(super().spec(), qk_norm=True, qkv_bias=biased, output_bias=biased)
+        return replace(super().attention(number), qk_norm=True, qkv_bias=biased, output_bias=biased)
 
 
 class Qwen3Moe(Qwen3):
@@ -52,16 +52,15 @@ class Qwen3Moe(Qwen3):
     decoder_sparse_step: Count = 1
     mlp_only_layers: frozenset[int] | None = None
 
-    def spec(self) -> ModelConfig:
+    def ffn(self, number: int) -> Sublayer:
+        if (number + 1) % self.decoder_sparse_step or number in (self.mlp_only_layers or ()):
+            return self.mlp()
         routing = Routing(
             experts=self.num_local_experts,
             chosen=self.num_experts_per_tok,
             normalized=self.norm_topk_prob,
         )
-        step, dense = self.decoder_sparse_step, self.mlp_only_layers or ()
-        layers = tuple(i for i in range(step - 1, self.num_hidden_layers, step) if i not in dense)
-        moe = MoeConfig(routing=routing, layers=layers, inner_size=self.moe_intermediate_size)
-        return replace(super().spec(), moe=moe)
+        return self.moe(routing, self.moe_intermediate_size)
 
-    def _windowed_layers(self) -> tuple[int, ...]:
-        return tuple(range(self.num_hidden_layers))
+    def _has_window(self, number: int) -> bool:
+        return True

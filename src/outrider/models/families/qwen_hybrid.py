@@ -6,10 +6,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from outrider.models.config import ModelConfig, MoeConfig, Recurrence
+from outrider.models.attention.delta import GatedDeltaNet
+from outrider.models.attention.gqa import GroupedQueryAttention
+from outrider.models.config import ModelConfig
 from outrider.models.families.base import Count, CountOrZero, Size
 from outrider.models.families.llama import LlamaLike
-from outrider.models.families.qwen_hybrid_tensors import adapt_tensors
+from outrider.models.families.qwen_hybrid_tensors import TensorAdapter
+from outrider.models.ffn.moe import Moe
+from outrider.models.layer import Layer
 from outrider.models.ops import Routing
 from outrider.models.rope import Context, Share
 from outrider.weights.checkpoint import Checkpoint
@@ -26,10 +30,7 @@ _GGUF_FIELDS = {
 
 
 class Qwen35(LlamaLike):
-    """Its RoPE has three axes, which for text are all the position, so it is the ordinary one.
-
-    `tiled_value_heads` and `num_nextn_predict_layers` come from GGUF files.
-    """
+    """Qwen3.5's text model. For text, its three-axis RoPE is the ordinary one."""
 
     naming = replace(
         LlamaLike.naming.plus(
@@ -80,7 +81,7 @@ class Qwen35(LlamaLike):
     linear_value_head_dim: _StateSide = 128
     linear_num_key_heads: Count = 16
     linear_num_value_heads: Count = 32
-    tiled_value_heads: bool = False
+    tiled_value_heads: bool = False  # Only GGUF files have this field and the next.
     num_nextn_predict_layers: CountOrZero = 0
 
     @classmethod
@@ -91,39 +92,44 @@ class Qwen35(LlamaLike):
                 fields["linear_value_head_dim"] = inner / heads  # a fraction is refused
         match metadata:
             case {"attention.recurrent_layers": [*flags], "block_count": int(blocks)}:
-                spare = metadata.get("nextn_predict_layers")
-                own = flags[: blocks - spare] if isinstance(spare, int) else flags
+                mtp = metadata.get("nextn_predict_layers")
+                own = flags[: blocks - mtp] if isinstance(mtp, int) else flags
                 fields["layer_types"] = [f"{'linear' if on else 'full'}_attention" for on in own]
-        # llama.cpp's converter reorders them. To undo that would cut through quantized blocks.
+        # llama.cpp's converter reorders the value heads. Undoing that would cut quantized blocks.
         return fields | {"tiled_value_heads": True}
 
     def adapted(self, checkpoint: Checkpoint) -> Checkpoint:
-        return adapt_tensors(checkpoint, self.spec(), self._recurrence())
+        layers = range(self.num_hidden_layers + self.num_nextn_predict_layers)
+        adapter = TensorAdapter(checkpoint, self.hidden_size, self.attention(0), self._delta_net())
+        return adapter.adapted(attention_layers=[n for n in layers if not self._is_recurrent(n)])
 
-    def spec(self) -> ModelConfig:
-        return replace(
-            super().spec(),
-            qk_norm=True,
-            attention_gate=True,
-            recurrence=self._recurrence(),
-            spare_layers=self.num_nextn_predict_layers,
-        )
+    def attention(self, number: int) -> GroupedQueryAttention:
+        return replace(super().attention(number), qk_norm=True, gated=True)
 
-    def _recurrence(self) -> Recurrence:
+    def layer(self, number: int) -> Layer:
+        layer, delta_net = super().layer(number), self._delta_net()
+        return replace(layer, attention=delta_net) if self._is_recurrent(number) else layer
+
+    def decoder_config(self) -> ModelConfig:
+        return replace(super().decoder_config(), mtp_layers=self.num_nextn_predict_layers)
+
+    def _is_recurrent(self, number: int) -> bool:
         count, types = self.num_hidden_layers, self.layer_types
+        if number >= count:  # An MTP layer has attention.
+            return False
         if types is None:
-            layers = tuple(n for n in range(count) if (n + 1) % self.full_attention_interval)
-        elif len(types) == count:
-            layers = tuple(n for n in range(count) if types[n] == "linear_attention")
-        else:
+            return (number + 1) % self.full_attention_interval != 0
+        if len(types) != count:
             raise ValueError(f"layer_types names {len(types)} layers, and there are {count}")
-        return Recurrence(
-            layers=layers,
+        return types[number] == "linear_attention"
+
+    def _delta_net(self) -> GatedDeltaNet:
+        return GatedDeltaNet(
             key_heads=self.linear_num_key_heads,
             value_heads=self.linear_num_value_heads,
             key_size=self.linear_key_head_dim,
             value_size=self.linear_value_head_dim,
-            length=self.linear_conv_kernel_dim,
+            conv_length=self.linear_conv_kernel_dim,
             tiled=self.tiled_value_heads,
         )
 
@@ -137,12 +143,7 @@ class Qwen35Moe(Qwen35):
     num_local_experts: Count = Field(256, alias="num_experts")
     num_experts_per_tok: Count = 8
 
-    def spec(self) -> ModelConfig:
-        moe = MoeConfig(
-            routing=Routing(experts=self.num_local_experts, chosen=self.num_experts_per_tok),
-            layers=range(self.num_hidden_layers),
-            inner_size=self.intermediate_size,
-            shared_size=self.shared_expert_intermediate_size,
-            shared_gate=True,
-        )
-        return replace(super().spec(), moe=moe)
+    def ffn(self, number: int) -> Moe:
+        routing = Routing(experts=self.num_local_experts, chosen=self.num_experts_per_tok)
+        moe = self.moe(routing, self.intermediate_size)
+        return replace(moe, shared_size=self.shared_expert_intermediate_size, shared_gate=True)

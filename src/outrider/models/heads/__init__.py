@@ -1,1 +1,1 @@
-"""Draft heads: small models that guess from the target's hidden states."""
+"""Draft heads: small models that draft tokens from the target's hidden states."""

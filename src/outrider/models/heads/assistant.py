@@ -1,29 +1,24 @@
-"""Gemma 4's assistant, which drafts one token after another over its target's keys and values.
+"""Gemma 4's assistant, which drafts one token after another over its target's KV cache.
 
-It stores none of its own. Every guess of a chain stands at the position of the first, and knows
-of the guesses before it only through the hidden state that the last one left in the memo.
+It has no KV cache of its own. Every token of a draft stands at the position of the first, and
+knows of those before it only through the hidden state that the last one left in the cache.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from outrider.models.layer import Layer, matrix_of, norm_of
+from outrider.models.layer import Layer, matrix_of
 from outrider.models.ops import FINAL_STATE, HiddenStateCache, Matrix, Ops, Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
 class Assistant:
-    """
-    Attributes:
-        embedding: The target's, as is `embedding_scale`.
-        centroids: If given, a row is their scores and then the features for `output`, of which the
-            readout needs only a few rows.
-    """
-
     layers: tuple[Layer, ...]
-    embedding: Matrix
+    embedding: Matrix  # This and its scale are the target's.
     embedding_scale: float
     output: Matrix
+    # With centroids, a row of the result holds their scores and then the features for `output`,
+    # of which the readout needs only a few rows.
     centroids: Matrix | None
     max_positions: int
     aux_layers: tuple[int, ...] = (FINAL_STATE,)
@@ -41,15 +36,15 @@ class Assistant:
         ops.store_hidden(final_state, self._hidden_cache)
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
-        """For segments of one row."""
-        spec, outer = self.layers[0].spec, self._hidden_cache.width
+        """Draft one token for each segment, which must be of one row."""
+        width, outer = self.layers[0].hidden_size, self._hidden_cache.width
         token = ops.scale(ops.embed(self.embedding), self.embedding_scale)
         both = ops.concat(token, ops.load_hidden(self._hidden_cache))
-        x = ops.linear(both, matrix_of("nextn.pre_projection", spec.hidden_size, 2 * outer))
+        x = ops.linear(both, matrix_of("nextn.pre_projection", width, 2 * outer))
         for layer in self.layers:
-            x = layer.finish(ops, layer.add_feed_forward(ops, layer.add_attention(ops, x)))
-        x = ops.norm(x, norm_of(spec, "output_norm"))
-        state = ops.linear(x, matrix_of("nextn.post_projection", outer, spec.hidden_size))
+            x = layer.add_ffn(ops, layer.add_attention(ops, x))
+        x = ops.norm(x, self.layers[0].norm.named("output_norm", width))
+        state = ops.linear(x, matrix_of("nextn.post_projection", outer, width))
         ops.store_hidden(state, self._hidden_cache)
         x = ops.output_rows(x)
         if self.centroids:

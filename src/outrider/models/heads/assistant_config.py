@@ -1,16 +1,19 @@
 """The config and the tensors of Gemma 4's assistant."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
 from outrider.api.errors import ModelError
+from outrider.models.attention.gqa import GroupedQueryAttention
+from outrider.models.attention.shared_kv import KvSharingAttention
 from outrider.models.binding import Naming, bind
 from outrider.models.config import ModelConfig
 from outrider.models.decoder import Decoder
 from outrider.models.families import gemma_tensors
 from outrider.models.families.base import Size
 from outrider.models.families.gemma4 import Gemma4
+from outrider.models.gemma_layers import Gemma4Layer
 from outrider.models.gguf_config import config_of_gguf, unprefixed_metadata
 from outrider.models.heads.assistant import Assistant
 from outrider.models.heads.config import OWN_OUTPUT
@@ -18,7 +21,7 @@ from outrider.models.heads.fit import HeadRequirements, Host, require_fit
 from outrider.models.heads.model import HeadModel
 from outrider.models.heads.readout import Clusters, Readout, Tokens
 from outrider.models.inventory import Inventory
-from outrider.models.ops import Matrix, Vector
+from outrider.models.ops import Attention, Matrix, Vector
 from outrider.models.registry import refuse_quantized, text_fields, validated
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.tensor import TOKEN_ORDER, StoredTensor
@@ -27,7 +30,7 @@ _CENTROIDS, _MEMBERS = "centroids.weight", "cluster_members.weight"
 
 
 class AssistantConfig(Gemma4):
-    """With `use_ordered_embeddings`, the tokens lie in `num_centroids` clusters of one size."""
+    """The assistant's config. `use_ordered_embeddings` puts the tokens in equal clusters."""
 
     naming = Gemma4.naming.plus(
         {
@@ -53,41 +56,65 @@ class AssistantConfig(Gemma4):
     hidden_size_per_layer_input: Literal[0] | None = 0
     enable_moe_block: Literal[False] = False
 
-    def spec(self) -> ModelConfig:
+    def decoder_config(self) -> ModelConfig:
         clusters, chosen = self.num_centroids, self.centroid_intermediate_top_k
         if self.use_ordered_embeddings and (self.vocab_size % clusters or chosen > clusters):
             raise ValueError(
                 f"{self.vocab_size} tokens do not make {clusters} clusters, "
                 f"of which {chosen} are chosen"
             )
-        return super().spec()
+        return super().decoder_config()
 
     def adapted(self, checkpoint: Checkpoint) -> Checkpoint:
         return gemma_tensors.with_scalars_spread(checkpoint, self.hidden_size)
 
     def head(self, name: str, host: Host) -> Assistant:
-        spec, target, width = self.spec(), host.decoder, self.backbone_hidden_size
-        alone = list(map(Decoder(spec).layer, range(spec.layers)))
-        borrowers = [layer.attention for layer in alone]
-        require_fit(
-            name, HeadRequirements(width, width, None, (), self.vocab_size, borrowers), host
+        target, width = host.decoder, self.backbone_hidden_size
+        own = [self.attention(layer.number) for layer in self.config.layers]
+        sources = _last_kv_caches(target)
+        needs = HeadRequirements(width, width, None, (), self.vocab_size)
+        require_fit(name, needs, host, more_differences=dict.fromkeys(_misfits(own, sources)))
+        sharing = (
+            KvSharingAttention(**vars(each), kv_source=sources[bool(each.window)], anchored=True)
+            for each in own
         )
-        kv_sources = filter(None, map(host.kv_source_for, borrowers))
         centroids = Matrix(_CENTROIDS, self.num_centroids, self.hidden_size, role="output")
         return Assistant(
             layers=tuple(
-                layer.sharing(kv_source, anchored=True)
-                for layer, kv_source in zip(alone, kv_sources, strict=True)
+                replace(layer, attention=attention)
+                for layer, attention in zip(self.config.layers, sharing, strict=True)
             ),
             embedding=target.embedding,
-            embedding_scale=target.spec.embedding_scale,
+            embedding_scale=target.config.embedding_scale,
             output=Matrix(OWN_OUTPUT, self.vocab_size, self.hidden_size, role="output"),
             centroids=centroids if self.use_ordered_embeddings else None,
             max_positions=target.max_positions,
         )
 
-    def _kv_source(self, number: int, slides: Sequence[bool]) -> None:
-        """All its lenders are the target's."""
+    def _kv_source(self, number: int) -> None:
+        """Ignore `num_kv_shared_layers`, since every layer reads a KV cache of the target's."""
+
+
+def _last_kv_caches(target: Decoder) -> dict[bool, Attention]:
+    """Return the KV caches of a Gemma 4's last windowed layer (True) and last full one (False)."""
+    return {
+        bool(layer.attention.window): layer.attention.kv_cache(layer)
+        for layer in target.config.layers
+        if isinstance(layer, Gemma4Layer) and isinstance(layer.attention, GroupedQueryAttention)
+    }
+
+
+def _misfits(own: Sequence[GroupedQueryAttention], sources: dict[bool, Attention]) -> Iterator[str]:
+    if not sources:
+        yield "it reads the keys and values of a Gemma 4 model, and the target is of another family"
+        return
+    for attention in own:
+        kind = "windowed" if attention.window else "full"
+        wanted = f"{attention.kv_heads} KV heads of {attention.head_size}"
+        if not (source := sources.get(bool(attention.window))):
+            yield f"it reads the keys and values of a {kind} layer, and the target has none"
+        elif wanted != (found := f"{source.kv_heads} KV heads of {source.head_size}"):
+            yield f"its {kind} layers read {wanted}, and the target's {found}"
 
 
 def parse_assistant(name: str, config: Mapping[str, Any]) -> AssistantConfig:
@@ -104,7 +131,7 @@ def build_assistant(checkpoint: Checkpoint, host: Host) -> HeadModel:
     if head.centroids:
         weights[_MEMBERS] = Vector(_MEMBERS, config.vocab_size)
     naming = _with_one_table(config.naming_in(checkpoint), checkpoint)
-    tensors = bind(config.adapted(checkpoint), naming, config.spec(), weights)
+    tensors = bind(config.adapted(checkpoint), naming, weights)
     readout = Readout(vocab_size=config.vocab_size, logit_count=config.vocab_size)
     if head.centroids:
         members = _tokens_in(name, tensors[_MEMBERS]).reshape(config.num_centroids, -1)
@@ -114,7 +141,7 @@ def build_assistant(checkpoint: Checkpoint, host: Host) -> HeadModel:
 
 
 def _gguf_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The converter leaves out the clusters, and counts every layer as one for MTP."""
+    """Read a GGUF file's config, which has no clusters, and counts every layer as one for MTP."""
     own = unprefixed_metadata(checkpoint)
     return {
         **config_of_gguf(checkpoint),
@@ -125,7 +152,7 @@ def _gguf_config(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _with_one_table(naming: Naming, checkpoint: Checkpoint) -> Naming:
-    """It embeds with the target's table, so its own only stands in for a tied output head."""
+    """Ignore the assistant's own embedding table, unless it stands in for a tied output matrix."""
     table = "token_embd" if naming.native else "embed_tokens"
     if OWN_OUTPUT in naming.held_in(checkpoint):
         return replace(naming, unused=(*naming.unused, table))

@@ -1,7 +1,7 @@
 """EAGLE-3 and MTP, which draft one token after another.
 
-The row at position i pairs token i with a hidden state from position i - 1. That is the target's
-wherever the target has been, and beyond that the head's own, which it leaves in the same memo.
+The row at position i pairs token i with the hidden state of position i - 1. That is the target's
+wherever the target has run. Further on it is the head's own, in the same hidden-state cache.
 """
 
 from abc import ABC, abstractmethod
@@ -11,7 +11,7 @@ from itertools import pairwise
 from typing import Literal
 
 from outrider.models.heads.parts import HeadBase, HeadLayer
-from outrider.models.layer import matrix_of, norm_of
+from outrider.models.layer import matrix_of
 from outrider.models.ops import HiddenStateCache, Ops, Tensor
 
 # Position 0 has no state before it, so its row is never attended to.
@@ -20,67 +20,60 @@ FIRST_POSITION = 1
 
 @dataclass(frozen=True, kw_only=True)
 class ChainHead(HeadBase, ABC):
-    """With `feeds_normed`, a later guess gets the hidden state from after the last norm."""
-
     output_norm: str
-    feeds_normed: bool
+    feeds_normed: bool  # The next draft token gets the hidden state from after the output norm.
 
     def draft_extend(self, ops: Ops[Tensor], states: Sequence[Tensor]) -> None:
         ops.store_hidden(self._fuse(ops, states), self._hidden_cache)
         _, inputs = self._up_to_the_last_layer(ops)
-        self.layers[-1].store(ops, inputs)
+        self.layers[-1].store_kv(ops, inputs)
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
-        """For segments of one row."""
+        """Draft one token for each segment, which must be of one row."""
         x = _through(ops, self.layers[-1], *self._up_to_the_last_layer(ops))
-        normed = ops.norm(x, norm_of(self.layers[-1].spec, self.output_norm))
+        normed = self._normed(ops, x, self.output_norm)
         ops.store_hidden(normed if self.feeds_normed else x, self._hidden_cache)
         return ops.linear(ops.output_rows(normed), self.output)
 
     @abstractmethod
     def _fuse(self, ops: Ops[Tensor], states: Sequence[Tensor]) -> Tensor:
-        """The target's states as one, of the head's width."""
+        """Combine the target's hidden states into one of the head's width."""
 
     @abstractmethod
     def _enter(self, ops: Ops[Tensor], token: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """The first layer's residual, and the input of its attention."""
+        """Return the first layer's residual, and the input of its attention."""
 
     @property
     def _hidden_cache(self) -> HiddenStateCache:
-        return HiddenStateCache("hidden state", self.layers[0].spec.hidden_size)
+        return HiddenStateCache("hidden state", self.hidden_size)
 
     def _up_to_the_last_layer(self, ops: Ops[Tensor]) -> tuple[Tensor, Tensor]:
         x, inputs = self._enter(ops, ops.embed(self.embedding), ops.load_hidden(self._hidden_cache))
         for layer, following in pairwise(self.layers):
             x = _through(ops, layer, x, inputs)
-            inputs = following.norm(ops, x, "attn_norm")
+            inputs = following.normed(ops, x, "attn_norm")
         return x, inputs
 
 
 @dataclass(frozen=True, kw_only=True)
 class Eagle3(ChainHead):
-    """`tap_norm` says whether the states get a norm, `each` or all `together`."""
-
     target_width: int
-    tap_norm: Literal["each", "together"] | None
+    aux_norm: Literal["each", "together"] | None  # How the auxiliary hidden states get a norm.
     norm_before_residual: bool
 
     def _fuse(self, ops: Ops[Tensor], states: Sequence[Tensor]) -> Tensor:
-        spec, width = self.layers[0].spec, len(states) * self.target_width
-        if self.tap_norm == "each":
-            norms = (
-                norm_of(spec, f"blk.{n}.fc_norm", self.target_width) for n in range(len(states))
-            )
-            states = list(map(ops.norm, states, norms))
+        size, width = self.target_width, len(states) * self.target_width
+        if self.aux_norm == "each":
+            states = [self._normed(ops, x, f"blk.{n}.fc_norm", size) for n, x in enumerate(states)]
         x = ops.concat(*states)
-        if self.tap_norm == "together":
-            x = ops.norm(x, norm_of(spec, "input_norm", width))
-        return ops.linear(x, matrix_of("fc", spec.hidden_size, width))
+        if self.aux_norm == "together":
+            x = self._normed(ops, x, "input_norm", width)
+        return ops.linear(x, matrix_of("fc", self.hidden_size, width))
 
     def _enter(self, ops: Ops[Tensor], token: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         layer = self.layers[0]
-        normed = layer.norm(ops, state, "attn_norm_2")
-        inputs = ops.concat(layer.norm(ops, token, "attn_norm"), normed)
+        normed = layer.normed(ops, state, "attn_norm_2")
+        inputs = ops.concat(layer.normed(ops, token, "attn_norm"), normed)
         return normed if self.norm_before_residual else state, inputs
 
 
@@ -91,11 +84,11 @@ class Mtp(ChainHead):
         return final_state
 
     def _enter(self, ops: Ops[Tensor], token: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        layer, width = self.layers[0], self.layers[0].spec.hidden_size
-        both = ops.concat(layer.norm(ops, token, "enorm"), layer.norm(ops, state, "hnorm"))
-        x = ops.linear(both, matrix_of(layer.name("eh_proj"), width, 2 * width))
-        return x, layer.norm(ops, x, "attn_norm")
+        layer, width = self.layers[0], self.hidden_size
+        both = ops.concat(layer.normed(ops, token, "enorm"), layer.normed(ops, state, "hnorm"))
+        x = ops.linear(both, layer.matrix("eh_proj", width, 2 * width))
+        return x, layer.normed(ops, x, "attn_norm")
 
 
 def _through(ops: Ops[Tensor], layer: HeadLayer, x: Tensor, inputs: Tensor) -> Tensor:
-    return layer.add_feed_forward(ops, ops.linear(*layer.attend(ops, inputs), residual=x))
+    return layer.add_ffn(ops, layer.attention.forward(ops, layer, inputs, residual=x))

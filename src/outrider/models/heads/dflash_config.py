@@ -9,8 +9,8 @@ from pydantic import AliasChoices, Field
 from outrider.models.config import ModelConfig
 from outrider.models.decoder import Decoder
 from outrider.models.families.base import Count
-from outrider.models.heads.block import BlockHead, DraftBlock, Refinements
-from outrider.models.heads.config import HeadConfig, Holdings, TapList
+from outrider.models.heads.block import BlockHead, DFlash2Sizes, DraftBlock
+from outrider.models.heads.config import HeadConfig, HeldTensors, LayerList
 from outrider.models.heads.parts import HeadLayer
 from outrider.models.heads.readout import Codebook, Readout, Selector
 from outrider.models.ops import DRAFT_PASS_ROWS, Matrix
@@ -21,12 +21,11 @@ _CODEBOOKS = ("selector_predecessor.weight", "selector_successor.weight")
 
 
 class DFlashConfig(HeadConfig):
-    """`target_layer_ids` name the layers whose outputs it reads, so each is one below its tap."""
-
     naming = HeadConfig.naming.plus({"hidden_norm": "hidden_norm"})
     gguf_naming = HeadConfig.gguf_naming.plus({"enc.output_norm": "hidden_norm"})
 
-    target_layer_ids: TapList | None = None
+    # These name layers by their outputs, so each is one below its auxiliary layer.
+    target_layer_ids: LayerList | None = None
     block_size: int = Field(16, ge=2, le=DRAFT_PASS_ROWS)
     mask_token_id: int = Field(ge=0)
     sample_from_anchor: bool = False
@@ -36,7 +35,7 @@ class DFlashConfig(HeadConfig):
     output_multiplier: Scale = 1.0
     final_logit_softcapping: float = Field(0.0, le=1e18)
     speculators_model_type: str | None = None
-    # Variants that would load, and then guess badly.
+    # These variants are refused, since they would load and then draft badly.
     attention_sink_bias: Literal[False] = False
     attention_value_scale: Literal[1] = 1
     use_swa: Literal[False] = False
@@ -47,14 +46,18 @@ class DFlashConfig(HeadConfig):
     def usual_drafts(self) -> int:
         return self.speculative_tokens or self._block.guesses_in(self.block_size)
 
-    def spec(self) -> ModelConfig:
+    @property
+    def window(self) -> int | None:
+        window = super().window
+        if window and window < self.block_size:
+            raise ValueError("sliding_window must not be shorter than block_size")
+        # In the speculators layout, the window counts only the positions before the anchor.
+        return window + 1 if window and self._anchored else window
+
+    def decoder_config(self) -> ModelConfig:
         if self.target_hidden_size not in (None, self.hidden_size):
             raise ValueError("a DFlash head must be as wide as its target")
-        spec = super().spec()
-        if spec.window and spec.window < self.block_size:
-            raise ValueError("sliding_window must not be shorter than block_size")
-        # speculators' window is so many positions before the anchor.
-        return replace(spec, window=spec.window + 1) if spec.window and self._anchored else spec
+        return super().decoder_config()
 
     def aux_layers(self, target_layers: int) -> list[int]:
         if self.aux_hidden_state_layer_ids:
@@ -64,16 +67,21 @@ class DFlashConfig(HeadConfig):
             layers = [round(1 + j * (target_layers - 4) / (count - 1)) for j in range(count)]
         return [layer + 1 for layer in self.target_layer_ids or layers]
 
-    def head(self, target: Decoder, holdings: Holdings) -> BlockHead:
+    def head(self, target: Decoder, held: HeldTensors) -> BlockHead:
         return BlockHead(
             layers=tuple(
-                replace(layer, causal=self._is_causal(layer), anchored=self._anchored)
-                for layer in self._layers(holdings)
+                HeadLayer.of(
+                    layer,
+                    qk_norm=held.qk_norm,
+                    causal=self._is_causal(layer.number),
+                    anchored=self._anchored,
+                )
+                for layer in self.config.layers
             ),
             block=self._block,
             embedding_scale=self.input_embedding_scale,
-            refinements=None,
-            **self._ends(target, holdings),
+            dflash2=None,
+            **self._ends(target, held),
         )
 
     def refine(self, readout: Readout, tensors: Mapping[str, StoredTensor]) -> Readout:
@@ -88,9 +96,9 @@ class DFlashConfig(HeadConfig):
     def _anchored(self) -> bool:
         return self.speculators_model_type is not None
 
-    def _is_causal(self, layer: HeadLayer) -> bool:
+    def _is_causal(self, number: int) -> bool:
         if self.is_causal is None:
-            return layer.number in layer.spec.windowed_layers and not self.sliding_window_non_causal
+            return self._is_sliding(number) and not self.sliding_window_non_causal
         return self.is_causal
 
 
@@ -123,16 +131,16 @@ class DFlash2Config(DFlashConfig):
     selector_rank: Count = 256
     selector_top_k: Count = 16
 
-    def spec(self) -> ModelConfig:
+    def decoder_config(self) -> ModelConfig:
         if self.hidden_size % self.conv_group_size:
             raise ValueError("hidden_size must be a multiple of conv_group_size")
         if self.is_reduced:
             raise ValueError("DFlash2 cannot have a reduced vocabulary")
-        return super().spec()
+        return super().decoder_config()
 
-    def head(self, target: Decoder, holdings: Holdings) -> BlockHead:
-        refinements = Refinements(self.conv_kernel_size, self.conv_group_size, self.selector_rank)
-        return replace(super().head(target, holdings), refinements=refinements)
+    def head(self, target: Decoder, held: HeldTensors) -> BlockHead:
+        sizes = DFlash2Sizes(self.conv_kernel_size, self.conv_group_size, self.selector_rank)
+        return replace(super().head(target, held), dflash2=sizes)
 
     def readout_weights(self) -> list[Matrix]:
         return [Matrix(name, self.vocab_size, self.selector_rank) for name in _CODEBOOKS]

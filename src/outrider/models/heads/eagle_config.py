@@ -1,11 +1,11 @@
 """EAGLE-3's config and tensor names."""
 
-from dataclasses import replace
 from typing import Literal
 
 from outrider.models.decoder import Decoder
 from outrider.models.heads.chain import FIRST_POSITION, Eagle3
-from outrider.models.heads.config import HeadConfig, Holdings
+from outrider.models.heads.config import HeadConfig, HeldTensors
+from outrider.models.heads.parts import HeadLayer
 
 
 class Eagle3Config(HeadConfig):
@@ -16,9 +16,8 @@ class Eagle3Config(HeadConfig):
             "fc_norm.#": "fc_norm",
         }
     )
-    gguf_naming = replace(HeadConfig.gguf_naming, interleaved=True).plus(
-        {"enc.output_norm": "input_norm"}
-    )
+    gguf_naming = HeadConfig.gguf_naming.plus({"enc.output_norm": "input_norm"})
+    gguf_interleaves = True
 
     norm_before_residual: bool = False
     norm_before_fc: bool = False
@@ -29,14 +28,17 @@ class Eagle3Config(HeadConfig):
     def aux_layers(self, target_layers: int) -> list[int]:
         return self.aux_hidden_state_layer_ids or [2, target_layers // 2, target_layers - 3]
 
-    def head(self, target: Decoder, holdings: Holdings) -> Eagle3:
-        first, *others = (replace(each, first=FIRST_POSITION) for each in self._layers(holdings))
+    def head(self, target: Decoder, held: HeldTensors) -> Eagle3:
+        first, *others = (
+            HeadLayer.of(layer, qk_norm=held.qk_norm, first=FIRST_POSITION)
+            for layer in self.config.layers
+        )
         return Eagle3(
-            layers=(replace(first, inputs=2 * self.hidden_size), *others),
+            layers=(HeadLayer.of(first, input_size=2 * self.hidden_size), *others),
             output_norm="output_norm",
             feeds_normed=self.norm_output,
-            target_width=target.spec.hidden_size,
-            tap_norm="each" if self.fc_norm else "together" if self.norm_before_fc else None,
+            target_width=target.config.hidden_size,
+            aux_norm="each" if self.fc_norm else "together" if self.norm_before_fc else None,
             norm_before_residual=self.norm_before_residual,
-            **self._ends(target, holdings),
+            **self._ends(target, held),
         )

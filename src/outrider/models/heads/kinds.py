@@ -1,4 +1,4 @@
-"""Which kind of head a checkpoint holds, if any."""
+"""Tells which kind of draft head a checkpoint holds, if any."""
 
 import reprlib
 from collections.abc import Mapping
@@ -9,15 +9,15 @@ from outrider.weights.checkpoint import Checkpoint
 
 Kind = Literal["EAGLE-3", "DFlash", "DFlash2", "MTP", "Gemma 4 assistant"]
 
-# By a part of their architecture's name, or by all of their type in the speculators layout.
+# A key is a part of the architecture's name, or the whole of `speculators_model_type`.
 _KINDS: dict[str, Kind] = {"eagle3": "EAGLE-3", "dflash2": "DFlash2", "dflash": "DFlash"}
-# By their model's type, or their GGUF architecture.
+# These are `model_type`s, and a GGUF architecture.
 _ASSISTANTS = ("gemma4_assistant", "gemma4_unified_assistant", "gemma4-assistant")
 _OTHER_HEADS = ("dspark", "medusa")
 
 
 def kind_in_config(name: str, config: Mapping[str, Any]) -> Kind | None:
-    """Heads of other kinds are refused."""
+    """Return the kind of head that a config describes, and refuse an unsupported kind."""
     if stated := config.get("speculators_model_type"):
         return _KINDS.get(str(stated)) or _refuse(name, reprlib.repr(stated))
     if config.get("model_type") in _ASSISTANTS:
@@ -41,7 +41,7 @@ def kind_in_config(name: str, config: Mapping[str, Any]) -> Kind | None:
 
 
 def kind_of(checkpoint: Checkpoint) -> Kind | None:
-    """None for a whole model, even one that has MTP layers too."""
+    """Return the kind of head, or None for a whole model, even one that has MTP layers too."""
     name, tensors = checkpoint.name, checkpoint.tensors
     if checkpoint.is_gguf:
         architecture = str(checkpoint.gguf_metadata.get("general.architecture"))
@@ -49,8 +49,8 @@ def kind_of(checkpoint: Checkpoint) -> Kind | None:
         if not kind and "blk.0.attn_norm.weight" not in tensors:
             return "MTP" if any(".nextn." in tensor for tensor in tensors) else None
     elif not (kind := kind_in_config(name, checkpoint.config)) and "fc.weight" in tensors:
-        is_the_third = any(tensor.endswith(".hidden_norm.weight") for tensor in tensors)
-        return "EAGLE-3" if is_the_third else _refuse(name, "EAGLE-1 or EAGLE-2")
+        is_eagle3 = any(tensor.endswith(".hidden_norm.weight") for tensor in tensors)
+        return "EAGLE-3" if is_eagle3 else _refuse(name, "EAGLE-1 or EAGLE-2")
     return "DFlash2" if kind == "DFlash" and any("selector" in each for each in tensors) else kind
 
 

@@ -1,4 +1,4 @@
-"""A head, as its checkpoint describes it."""
+"""A draft head with its tensors."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from outrider.weights.tensor import StoredTensor
 
 @dataclass(frozen=True)
 class HeadModel:
-    """`usual_drafts` is how many tokens its makers draft in a step, if they say."""
+    """A loaded draft head. `usual_drafts` is the draft length that its makers use, if they say."""
 
     kind: Kind
     head: AnyHead

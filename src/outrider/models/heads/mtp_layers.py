@@ -1,4 +1,4 @@
-"""The layers for multi-token prediction that follow a model's last one, as a head."""
+"""Makes a draft head of the multi-token prediction (MTP) layers inside a model's checkpoint."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from outrider.models.heads.parts import HeadLayer
 from outrider.models.heads.readout import Readout
 from outrider.models.inventory import Inventory
 from outrider.models.ops import FINAL_STATE
-from outrider.models.registry import Reading, read_family
+from outrider.models.registry import FamilyCheckpoint, read_family
 from outrider.weights.checkpoint import Checkpoint
 
 _MTP_MODULES = {
@@ -25,7 +25,7 @@ _MTP_MODULES = {
     "blk.#.nextn.eh_proj": "eh_proj",
     "blk.#.nextn.shared_head_norm": "out_norm",
 }
-# They repeat the model's own tables.
+# These modules repeat the model's own tables.
 _MTP_COPIES = (
     *("layers.#.embed_tokens", "layers.#.shared_head.head"),
     *("blk.#.nextn.embed_tokens", "blk.#.nextn.shared_head_head"),
@@ -41,7 +41,7 @@ _APART_MODULES = {
 
 
 class _StoredLayer(NamedTuple):
-    """`checkpoint` has only the layer's tensors, if any."""
+    """An MTP layer's place in a checkpoint, which is cut down to that layer's tensors, if any."""
 
     number: int
     naming: Naming
@@ -49,22 +49,21 @@ class _StoredLayer(NamedTuple):
 
 
 def has_mtp(checkpoint: Checkpoint) -> bool:
-    """A config may announce layers that its checkpoint was saved without."""
-    return bool(_first_spare_layer(read_family(checkpoint)).checkpoint.tensors)
+    """Look for an MTP layer's tensors, since a config may announce layers that were not saved."""
+    return bool(_first_mtp_layer(read_family(checkpoint)).checkpoint.tensors)
 
 
 def build_mtp(checkpoint: Checkpoint, host: Host) -> HeadModel:
-    """The first spare layer makes every guess."""
+    """Build a head in which the first MTP layer drafts every token."""
     reading = read_family(checkpoint)
-    number, naming, own = _first_spare_layer(reading)
+    number, naming, own = _first_mtp_layer(reading)
     if not own.tensors:
         raise ModelError(f"{checkpoint.name} has no MTP layer")
-    spec, target = reading.family.spec(), host.decoder
-    needs = HeadRequirements(spec.hidden_size, spec.hidden_size, spec.layers, (), spec.vocab_size)
+    family, target = reading.family, host.decoder
+    width, count = family.hidden_size, family.num_hidden_layers
+    needs = HeadRequirements(width, width, count, (), family.vocab_size)
     require_fit(checkpoint.name, needs, host)
-    moe = spec.moe and replace(spec.moe, layers=(number,))
-    spec = replace(spec, moe=moe, spare_layers=0)
-    layer = HeadLayer(spec, spec.rotation(), number, inputs=spec.hidden_size, first=FIRST_POSITION)
+    layer = HeadLayer.of(replace(family.layer(count), number=number), first=FIRST_POSITION)
     head = Mtp(
         layers=(layer,),
         aux_layers=(FINAL_STATE,),
@@ -75,23 +74,22 @@ def build_mtp(checkpoint: Checkpoint, host: Host) -> HeadModel:
         output_norm=layer.name("out_norm"),
         feeds_normed=True,
     )
-    tensors = bind(own, naming, spec, Inventory.of_head(head).weights())
+    tensors = bind(own, naming, Inventory.of_head(head).weights())
     readout = Readout(vocab_size=target.vocab_size, logit_count=target.vocab_size)
     return HeadModel("MTP", head, tensors, readout)
 
 
-def _first_spare_layer(reading: Reading) -> _StoredLayer:
+def _first_mtp_layer(reading: FamilyCheckpoint) -> _StoredLayer:
     _, family, naming, checkpoint = reading
-    spec = family.spec()
     if _APART in naming.other_parts:
         inner = {_APART + m: held for m, held in naming.modules.items() if "#" in m}
         number, naming = 0, Naming(inner | _APART_MODULES, naming.prefixes)
         names = [n for n in checkpoint.tensors if naming.address(n).module.startswith(_APART)]
         names = [n for n in names if naming.address(n).numbers[:1] in ([], [number])]
     else:
-        number = spec.layers
+        number = family.num_hidden_layers
         naming = replace(naming.plus(_MTP_MODULES), unused=naming.unused + _MTP_COPIES)
-        names = list(checkpoint.tensors) if spec.spare_layers else []
+        names = list(checkpoint.tensors) if family.config.mtp_layers else []
         names = [n for n in names if naming.address(n).numbers[:1] == [number]]
     tensors = {name: checkpoint.tensors[name] for name in names}
     return _StoredLayer(number, naming, replace(checkpoint, tensors=tensors))

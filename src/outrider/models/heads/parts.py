@@ -1,54 +1,66 @@
-"""What every head is made of."""
+"""The parts that EAGLE-3, MTP and DFlash heads share."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
+from outrider.models.attention.gqa import GroupedQueryAttention
 from outrider.models.layer import Layer
 from outrider.models.ops import Attention, Matrix, Ops, Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
-class HeadLayer(Layer):
-    """Its keys and values are a product of their own, so that they can be had without queries.
+class HeadAttention(GroupedQueryAttention):
+    """Attention with a separate matmul for keys and values, since draft extend needs no queries.
 
-    Attributes:
-        inputs: The features that its attention takes.
+    `Attention` explains the fields.
     """
 
-    inputs: int
     first: int = 0
     causal: bool = True
     anchored: bool = False
 
-    @property
-    def attention(self) -> Attention:
+    def forward(
+        self, ops: Ops[Tensor], layer: Layer, x: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        projected = self.project(ops, layer, x, "q", "gate")
+        queries = self.norm_heads(ops, layer, projected["q"], "q")
+        attended = ops.attend(queries, *self.keys_and_values(ops, layer, x), self.kv_cache(layer))
+        if self.gated:
+            attended = ops.activate(projected["gate"], "sigmoid", times=attended)
+        return layer.add_linear(ops, attended, self.output(layer), residual)
+
+    def keys_and_values(self, ops: Ops[Tensor], layer: Layer, x: Tensor) -> tuple[Tensor, Tensor]:
+        projected = self.project(ops, layer, x, "k", "v")
+        return self.norm_heads(ops, layer, projected["k"], "k"), projected["v"]
+
+    def kv_cache(self, layer: Layer) -> Attention:
         return replace(
-            super().attention,
-            layer=-1 - self.number,  # it shares its pages with the target's layers
+            super().kv_cache(layer),
+            layer=-1 - layer.number,  # It shares its pages with the target's layers.
             first=self.first,
             causal=self.causal,
             anchored=self.anchored,
             windowed=False,
         )
 
-    def store(self, ops: Ops[Tensor], x: Tensor) -> None:
-        ops.store(*self._keys_and_values(ops, x), self.attention)
 
-    def attend(self, ops: Ops[Tensor], x: Tensor) -> tuple[Tensor, Matrix]:
-        """What it has attended to, and the matrix that brings that back."""
-        to_queries, _, _ = self.projections(self.inputs)
-        queries, *gates = ops.linears(x, to_queries, *self.gates(self.inputs))
-        queries = self.norm_heads(ops, queries, "attn_q_norm")
-        mixed = ops.attend(queries, *self._keys_and_values(ops, x), self.attention)
-        return ops.activate(gates[0], "sigmoid", times=mixed) if gates else mixed, self.output
+@dataclass(frozen=True, kw_only=True)
+class HeadLayer(Layer):
+    attention: HeadAttention
 
-    def _keys_and_values(self, ops: Ops[Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = ops.linears(x, *self.projections(self.inputs)[1:])
-        return self.norm_heads(ops, keys, "attn_k_norm"), values
+    @classmethod
+    def of(cls, layer: Layer, **changes: Any) -> "HeadLayer":
+        """Make a head's layer from a decoder's, with these `changes` to its attention."""
+        attention = HeadAttention(**vars(layer.attention) | changes)
+        return cls(**vars(replace(layer, attention=attention)))
+
+    def store_kv(self, ops: Ops[Tensor], x: Tensor) -> None:
+        ops.store(*self.attention.keys_and_values(ops, self, x), self.attention.kv_cache(self))
 
 
 @dataclass(frozen=True, kw_only=True)
 class HeadBase:
-    """`embedding` and `output` are its own, unless they are among the `borrowed`."""
+    """A head's layers and its two tables. A table that is among the `borrowed` is the target's."""
 
     layers: tuple[HeadLayer, ...]
     aux_layers: tuple[int, ...]
@@ -60,3 +72,10 @@ class HeadBase:
     @property
     def vocab_size(self) -> int:
         return self.embedding.outputs
+
+    @property
+    def hidden_size(self) -> int:
+        return self.layers[0].hidden_size
+
+    def _normed(self, ops: Ops[Tensor], x: Tensor, module: str, size: int = 0) -> Tensor:
+        return ops.norm(x, self.layers[0].norm.named(module, size or self.hidden_size))

@@ -1,4 +1,4 @@
-"""From a row of a head's output to logits for the target's tokens."""
+"""Turns a row of a draft head's output into logits for the target's tokens."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +15,7 @@ Tokens = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Codebook:
-    """A row for each token. It stays in its stored type, since a step needs few of them.
+    """A table with a row for each token, kept in its stored type since a step needs few rows.
 
     With `groups`, an entry is the rows of one group's tokens, which then lie together in memory.
     """
@@ -34,7 +34,7 @@ class Codebook:
 
 @dataclass(frozen=True)
 class Selector:
-    """DFlash2's second look at a row's best `candidates`, in the light of the token before."""
+    """DFlash2's selector, which scores a row's best `candidates` again, given the token before."""
 
     predecessors: Codebook
     successors: Codebook
@@ -47,7 +47,7 @@ class Selector:
 
 @dataclass(frozen=True)
 class Clusters:
-    """Only the tokens of the `chosen` best clusters get logits. `members` has a row for each."""
+    """Clusters of tokens, one to a row of `members`. Only the `chosen` best get logits."""
 
     tensor: StoredTensor
     members: Tokens
@@ -58,43 +58,37 @@ class Clusters:
         return Codebook(self.tensor, self.members)
 
     def best(self, scores: FloatArray, features: FloatArray) -> tuple[Tokens, FloatArray]:
-        """Those tokens, and their logits."""
+        """Return the tokens of the best clusters, and their logits."""
         clusters = scores.argpartition(-self.chosen)[-self.chosen :]
-        # One at a time, to stay in the cache. Not by BLAS, whose threads compete with the kernels.
+        # One cluster at a time fits the CPU's cache. BLAS's threads would compete with the kernels.
         logits = [np.einsum("tf,f->t", self.table[each], features) for each in clusters]
         return self.members[clusters].ravel(), np.concatenate(logits)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Readout:
-    """
-    Attributes:
-        logit_count: A row begins with so many logits. The rest is for the selector.
-            With `clusters`, those are the clusters' scores, and the rest is for their table.
-        tokens: With a reduced vocabulary, the target's token for each of those.
-        softcap: Logits are squeezed to within this of zero, after `multiplier` has scaled them.
-    """
-
     vocab_size: int
+    # A row begins with this many logits, or clusters' scores. The rest are features, for the
+    # selector or for the clusters' table.
     logit_count: int
-    tokens: Tokens | None = None
+    tokens: Tokens | None = None  # With a reduced vocabulary, the target's token for each logit.
     multiplier: float = 1.0
-    softcap: float | None = None
+    softcap: float | None = None  # It applies after the multiplier.
     selector: Selector | None = None
     clusters: Clusters | None = None
 
     @property
     def size(self) -> int:
-        """The memory that it takes once loaded."""
+        """The bytes of memory that the tables take once they are loaded."""
         return sum(book.tensor.shape[0] * book.tensor.row_bytes for book in self._codebooks)
 
     def load(self) -> None:
-        """Read its tables now, which would otherwise hold up the first draft."""
+        """Read the tables now, so that they do not hold up the first draft."""
         for book in self._codebooks:
             book[[0]]
 
     def logits(self, row: FloatArray, previous: int) -> FloatArray:
-        """Tokens that the head cannot name get minus infinity."""
+        """Return a logit for every token: minus infinity for those that the head cannot draft."""
         logits, features, tokens = row[: self.logit_count], row[self.logit_count :], self.tokens
         if selector := self.selector:
             logits = logits[: self.vocab_size]  # the target's output head may have more padding

@@ -1,4 +1,4 @@
-"""From a checkpoint to a head with its tensors, or to the reason why it cannot be used."""
+"""Builds a draft head and its tensors from a checkpoint, or says why it cannot be used."""
 
 import math
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from outrider.api.errors import ModelError
 from outrider.models.binding import bind
 from outrider.models.heads.assistant_config import build_assistant, parse_assistant
 from outrider.models.heads.block import BlockHead
-from outrider.models.heads.config import OWN_EMBEDDING, OWN_OUTPUT, HeadConfig, Holdings
+from outrider.models.heads.config import OWN_EMBEDDING, OWN_OUTPUT, HeadConfig, HeldTensors
 from outrider.models.heads.dflash_config import DFlash2Config, DFlashConfig
 from outrider.models.heads.eagle_config import Eagle3Config
 from outrider.models.heads.fit import HeadRequirements, Host, require_fit
@@ -37,7 +37,7 @@ _TOKEN_MAP = f"{TOKEN_MAP}.weight"
 
 
 def check_config(name: str, config: Mapping[str, Any]) -> None:
-    """Of a head or of a whole model."""
+    """Refuse an unusable config.json, whether of a head or of a whole model."""
     if (kind := kind_in_config(name, config)) == "Gemma 4 assistant":
         parse_assistant(name, config)
     elif kind:
@@ -52,19 +52,19 @@ def build_head(checkpoint: Checkpoint, kind: Kind, host: Host) -> HeadModel:
     if kind == "Gemma 4 assistant":
         return build_assistant(checkpoint, host)
     name, config = checkpoint.name, _parsed(checkpoint.name, kind, settings_of(checkpoint))
-    if _OWN_MASK in checkpoint.file_names:  # without it the head would load, and guess badly
+    if _OWN_MASK in checkpoint.file_names:  # Without it, the head would load and draft badly.
         raise ModelError(
             f"{name} has a mask embedding of its own ({_OWN_MASK}), which is not supported"
         )
     naming = config.naming_in(checkpoint)
     checkpoint = replace(checkpoint, tensors=_tidied(checkpoint.tensors))
-    held = naming.held_in(checkpoint)
-    holdings = Holdings(
-        embedding=OWN_EMBEDDING in held,
-        output=OWN_OUTPUT in held or config.is_reduced,
-        qk_norm="blk.0.attn_q_norm.weight" in held,
+    names = naming.held_in(checkpoint)
+    held = HeldTensors(
+        embedding=OWN_EMBEDDING in names,
+        output=OWN_OUTPUT in names or config.is_reduced,
+        qk_norm="blk.0.attn_q_norm.weight" in names,
     )
-    head = config.head(host.decoder, holdings)
+    head = config.head(host.decoder, held)
     needs = HeadRequirements(
         width=config.target_hidden_size or config.hidden_size,
         borrowed_width=config.hidden_size if head.borrowed else None,
@@ -75,9 +75,9 @@ def build_head(checkpoint: Checkpoint, kind: Kind, host: Host) -> HeadModel:
     require_fit(name, needs, host, target_named_by(checkpoint))
 
     weights = Inventory.of_head(head).weights() | {m.name: m for m in config.readout_weights()}
-    if config.is_reduced or _TOKEN_MAP in held:
+    if config.is_reduced or _TOKEN_MAP in names:
         weights[_TOKEN_MAP] = Vector(_TOKEN_MAP, head.output.outputs)
-    tensors = bind(checkpoint, naming, head.layers[0].spec, weights)
+    tensors = bind(checkpoint, naming, weights)
     if isinstance(head, BlockHead) and head.block.mask_token >= head.vocab_size:
         raise ModelError(f"{name}: its mask token {head.block.mask_token} has no embedding")
     readout = Readout(
@@ -94,7 +94,7 @@ def _parsed(name: str, kind: Kind, settings: Mapping[str, Any]) -> HeadConfig:
 
 
 def _tidied(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """EAGLE's `midlayer` becomes layer 0, and a convolution's base becomes a vector."""
+    """Rename EAGLE's `midlayer` to layer 0, and flatten each convolution's base to a vector."""
     tidied = {}
     for name, tensor in tensors.items():
         name, shape = name.replace("midlayer.", "layers.0.", 1), tensor.shape
@@ -107,7 +107,7 @@ def _token_map(checkpoint: Checkpoint, d2t: StoredTensor | None, vocab_size: int
     if d2t is None:
         return None
     tokens = d2t.integers(checkpoint.name)
-    if not checkpoint.is_gguf:  # only GGUF holds the ids themselves, and not offsets
+    if not checkpoint.is_gguf:  # A folder holds offsets, and GGUF the ids themselves.
         tokens += np.arange(len(tokens))
     if len(outside := tokens[(tokens < 0) | (tokens >= vocab_size)]):
         problem = f"names the token {outside[0]}, outside the vocabulary of {vocab_size}"

@@ -1,4 +1,4 @@
-"""A head's settings as one flat config, from its authors' layout, the speculators one or GGUF."""
+"""Flattens a head's config, from its authors' layout, the speculators layout or GGUF."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -36,7 +36,7 @@ def settings_in_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _eagle_settings(config: Mapping[str, Any]) -> Any:
-    """SpecForge's ids name layers' outputs, and others' their inputs. Only its own begin at 1."""
+    """Shift SpecForge's ids, which alone begin at 1, from layers' outputs to their inputs."""
     match settings := config.get("eagle_config"):
         case {"eagle_aux_hidden_state_layer_ids": [1, *_] as ids, **others}:
             aux_layers = [each + 1 if isinstance(each, int) else each for each in ids]

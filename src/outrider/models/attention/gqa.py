@@ -1,0 +1,91 @@
+"""Grouped-query attention, of which multi-head and multi-query attention are special cases."""
+
+from dataclasses import dataclass
+
+from outrider.models.layer import Layer
+from outrider.models.ops import Attention, Matrix, Ops, Rope, Tensor
+from outrider.models.rope import RopeConfig
+
+_MAX_HEAD_SIZE = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedQueryAttention:
+    """Attention over the layer's own KV cache. The defaults are Llama's."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    rope: RopeConfig | None
+    input_size: int | None = None  # None means the hidden size.
+    scale: float | None = None  # None means 1 / sqrt(head_size).
+    window: int | None = None  # A sliding window, which includes the query's own position.
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: bool = False  # Each query head and key head gets an RMS norm.
+    value_norm: bool = False
+    keys_as_values: bool = False  # The key projection also makes the values.
+    gated: bool = False  # The sigmoid of one more projection multiplies the result.
+    sinks: bool = False
+
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads:
+            raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
+        if self.head_size % 2 or not 0 < self.head_size <= _MAX_HEAD_SIZE:
+            raise ValueError(f"a head of {self.head_size} features is not supported")
+        if self.rope and self.rope.size > self.head_size:
+            raise ValueError(f"cannot rotate {self.rope.size} of {self.head_size} features")
+
+    def forward(
+        self, ops: Ops[Tensor], layer: Layer, x: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        projected = self.project(ops, layer, x, "q", "k", "v", "gate")
+        queries = self.norm_heads(ops, layer, projected["q"], "q")
+        keys = self.norm_heads(ops, layer, projected["k"], "k")
+        values = self.norm_heads(ops, layer, projected["k" if self.keys_as_values else "v"], "v")
+        attended = ops.attend(queries, keys, values, self.kv_cache(layer))
+        if self.gated:
+            attended = ops.activate(projected["gate"], "sigmoid", times=attended)
+        return layer.add_linear(ops, attended, self.output(layer), residual)
+
+    def project(self, ops: Ops[Tensor], layer: Layer, x: Tensor, *parts: str) -> dict[str, Tensor]:
+        """Compute, in one matmul, those of the named projections that this attention has."""
+        matrices = {part: each for part, each in self.projections(layer).items() if part in parts}
+        return dict(zip(matrices, ops.linears(x, *matrices.values()), strict=True))
+
+    def projections(self, layer: Layer) -> dict[str, Matrix]:
+        width, kv_width = self.heads * self.head_size, self.kv_heads * self.head_size
+        inputs = self.input_size or layer.hidden_size
+        matrices = {
+            "q": layer.matrix("attn_q", width, inputs, self.qkv_bias),
+            "k": layer.matrix("attn_k", kv_width, inputs, self.qkv_bias),
+        }
+        if not self.keys_as_values:
+            matrices["v"] = layer.matrix("attn_v", kv_width, inputs, self.qkv_bias)
+        if self.gated:
+            matrices["gate"] = layer.matrix("attn_gate", width, inputs)
+        return matrices
+
+    def norm_heads(self, ops: Ops[Tensor], layer: Layer, x: Tensor, part: str) -> Tensor:
+        if not (self.value_norm if part == "v" else self.qk_norm):
+            return x
+        weight = layer.vector(f"attn_{part}_norm.weight", self.head_size)
+        return ops.norm_heads(x, weight, layer.norm.epsilon)
+
+    def kv_cache(self, layer: Layer) -> Attention:
+        """Describe the KV cache that the layer attends over, and how it does so."""
+        return Attention(
+            layer=layer.number,
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            head_size=self.head_size,
+            scale=self.scale or self.head_size**-0.5,
+            rotation=self.rope.for_ops if self.rope else Rope(),
+            window=self.window,
+            windowed=0 < (self.window or 0) < layer.max_positions,
+            sinks=layer.vector("attn_sinks.weight", self.heads) if self.sinks else None,
+        )
+
+    def output(self, layer: Layer) -> Matrix:
+        shape = layer.hidden_size, self.heads * self.head_size
+        return layer.matrix("attn_output", *shape, self.output_bias)
