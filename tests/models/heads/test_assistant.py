@@ -155,7 +155,7 @@ def test_served_it_drafts_as_transformers_does_and_changes_no_reply(head_named, 
 
 def test_it_is_a_draft_and_no_model(head_named, cli):
     head = head_named("clusters")
-    assert "Gemma 4 assistant head: 3 layers of width 64" in cli(
+    assert "Gemma 4 assistant head: 3 layers, hidden size 64" in cli(
         "inspect", head.target, "--draft", head.path
     )
     assert "is a draft head (Gemma 4 assistant); give the model" in cli("inspect", head.path)
