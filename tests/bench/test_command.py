@@ -1,4 +1,4 @@
-"""`outrider bench`, in a process of its own."""
+"""`outrider bench`."""
 
 import json
 import os
@@ -6,11 +6,17 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.support.running import run_cli, server_process
+from tests.support.commands import assert_one_error_line, outrider
+from tests.support.running import listening, run_cli, serving
 
 
-def bench(target, *flags, **options):
-    result = run_cli("bench", target, "--max-tokens", 16, *flags, **options)
+@pytest.fixture(autouse=True)
+def few_timed_passes(monkeypatch):
+    monkeypatch.setattr("outrider.bench.steps._ROUNDS", 1)
+
+
+def bench(target, *flags, run=outrider, **options):
+    result = run("bench", target, "--max-tokens", 16, *flags, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
@@ -33,7 +39,7 @@ def test_json_compares_the_same_replies(target, draft, prompts_file):
 
 def test_built_in_prompts_give_an_answer_and_a_plot_on_an_ascii_terminal(target, tmp_path):
     plot, ascii_only = tmp_path / "plot.svg", os.environ | {"PYTHONIOENCODING": "ascii"}
-    text = bench(target, "--count", 2, "--plot", plot, env=ascii_only)
+    text = bench(target, "--count", 2, "--plot", plot, run=run_cli, env=ascii_only)
     assert text.lstrip().startswith("Speculation ")
     assert "Speculation changed no reply" in text
     assert "###" in text
@@ -46,7 +52,6 @@ def test_the_torch_back_end_gives_all_but_the_profile_and_the_limits(
     cli, target, draft, prompts_file, monkeypatch
 ):
     monkeypatch.setattr("outrider.backends.torch.backend.processor_name", lambda: "Some Card")
-    monkeypatch.setattr("outrider.bench.steps._ROUNDS", 1)
     flags = ["--backend", "torch", "--device", "cpu", "--draft", draft, "--fixed", 2]
     flags += ["--prompts", prompts_file, "--count", 1, "--max-tokens", 6]
     report = json.loads(cli("bench", target, *flags, "--json"))
@@ -58,12 +63,13 @@ def test_the_torch_back_end_gives_all_but_the_profile_and_the_limits(
     assert (result["profiles"], result["share_of_read_rate"]) == ({}, None)
 
 
-def test_servers_get_each_prompt_once(target, prompts_file, mock):
+def test_servers_get_each_prompt_once(target, prompts_file, mock, monkeypatch):
+    monkeypatch.setenv("MOCK_KEY", "made-up")
     flags = ["--prompts", prompts_file, "--count", 3, "--json"]
-    with server_process(target, "--threads", 1) as ours:
+    with serving(target, threads=1) as service, listening(service) as ours:
         flags += ["--against", ours.url, "--against", mock.url]
         flags += ["--against-model", "chosen", "--against-key-env", "MOCK_KEY"]
-        report = json.loads(bench(target, *flags, env=os.environ | {"MOCK_KEY": "made-up"}))
+        report = json.loads(bench(target, *flags))
     identical = {r["name"]: r["identical_replies"] for r in report["decoding"][0]["against"]}
     assert identical == {f"{ours.url}/v1": 3, f"{mock.url}/v1": 0}
     asked = [body["messages"][0]["content"] for body in mock.requests]
@@ -88,9 +94,11 @@ def test_servers_get_each_prompt_once(target, prompts_file, mock):
         ("--against {url}", "sent no usage"),
     ],
 )
-def test_a_mistake_gets_one_line_before_the_model_is_opened(tmp_path, mock, flags, message):
+def test_a_mistake_gets_one_line_before_the_model_is_opened(
+    tmp_path, mock, monkeypatch, flags, message
+):
+    monkeypatch.chdir(tmp_path)
     mock.answer = lambda body: mock.stream(mock.events()[:-1])
-    result = run_cli("bench", "./gone.gguf", *flags.format(url=mock.url).split(), cwd=tmp_path)
-    [line] = result.stderr.splitlines()
-    assert (result.returncode > 0, line[:7], message in line) == (True, "error: ", True), line
+    result = outrider("bench", "./gone.gguf", *flags.format(url=mock.url).split())
+    assert_one_error_line(result, message)
     assert not list(tmp_path.iterdir())

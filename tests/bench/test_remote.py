@@ -10,7 +10,7 @@ import pytest
 from outrider import ConfigError, SamplingParams
 from outrider.bench import remote
 from outrider.bench.cases import Case
-from outrider.bench.endpoint import Endpoint, ServerError
+from outrider.bench.endpoint import Endpoint, RemoteServerError
 from outrider.bench.remote import RemoteContender, served_model
 
 PARAMS = SamplingParams(max_tokens=7, temperature=0, seed=0, top_k=5)
@@ -73,9 +73,9 @@ def test_a_strict_server_is_not_sent_the_cache_fields(mock):
 def test_the_key_is_sent_only_when_named_and_is_never_shown(mock, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "made-up")
     mock.answer = lambda body: (401, "application/json", json.dumps({"error": "bad made-up"}))
-    with pytest.raises(ServerError, match=r"401: bad \[key\]; .* --against-key-env"):
+    with pytest.raises(RemoteServerError, match=r"401: bad \[key\]; .* --against-key-env"):
         contender(mock, "OPENAI_API_KEY").try_out(chat=True)
-    with pytest.raises(ServerError):
+    with pytest.raises(RemoteServerError):
         contender(mock).try_out(chat=True)
     assert mock.keys == ["Bearer made-up", None]
     with pytest.raises(ConfigError, match="must name an environment variable"):
@@ -96,20 +96,20 @@ def test_the_key_is_sent_only_when_named_and_is_never_shown(mock, monkeypatch):
 )
 def test_a_faulty_server_is_found_by_the_trial(mock, answer, message):
     mock.answer = lambda body: answer(mock)
-    with pytest.raises(ServerError, match=f"^{mock.url}/v1 .*{message}"):
+    with pytest.raises(RemoteServerError, match=f"^{mock.url}/v1 .*{message}"):
         contender(mock).try_out(chat=True)
 
 
 def test_a_failure_in_a_batch_reaches_the_caller(mock):
     mock.answer = lambda body: (503, "text/plain", "busy")
-    with pytest.raises(ServerError, match="503: busy"):
+    with pytest.raises(RemoteServerError, match="503: busy"):
         contender(mock).run([CHAT, CHAT])
 
 
 def test_a_port_where_nothing_listens_is_unreachable():
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
-        with pytest.raises(ServerError, match="cannot be reached"):
+        with pytest.raises(RemoteServerError, match="cannot be reached"):
             Endpoint(f"127.0.0.1:{held.getsockname()[1]}").get("models")
 
 
@@ -117,7 +117,7 @@ def test_the_model_is_the_only_one_or_ours(mock):
     assert served_model(Endpoint(mock.url), "ours") == "mock"
     mock.models = ["a", "ours"]
     assert served_model(Endpoint(mock.url), "ours") == "ours"
-    with pytest.raises(ServerError, match=r"2 models \(a, ours\); name one"):
+    with pytest.raises(RemoteServerError, match=r"2 models \(a, ours\); name one"):
         served_model(Endpoint(mock.url), "other")
 
 

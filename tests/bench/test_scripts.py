@@ -1,17 +1,16 @@
 """The scripts in benchmarks/."""
 
-import io
 import json
 import runpy
 import subprocess
 import sys
-from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from tests.support.checkpoints import write_folder
+from tests.support.commands import run_here
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 # From the reference packages that the scripts for heads import.
@@ -19,22 +18,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is dep
 
 
 def run_script(name, *arguments):
-    """In this process, which has already imported what takes a script longest."""
-    script, out, err, status = BENCHMARKS / name, io.StringIO(), io.StringIO(), 0
-    with (
-        mock.patch.object(sys, "argv", [str(script), *map(str, arguments)]),
-        mock.patch.object(sys, "path", [str(script.parent), *sys.path]),
-        redirect_stdout(out),
-        redirect_stderr(err),
-    ):
-        try:
-            runpy.run_path(str(script), run_name="__main__")
-        except SystemExit as ending:
-            status = ending.code or 0
-            if isinstance(status, str):
-                print(status, file=sys.stderr)
-                status = 1
-    return subprocess.CompletedProcess(name, status, out.getvalue(), err.getvalue())
+    script = BENCHMARKS / name
+    with mock.patch.object(sys, "path", [str(script.parent), *sys.path]):
+        return run_here(
+            lambda: runpy.run_path(str(script), run_name="__main__"), script, *arguments
+        )
 
 
 def outcome(drafter, chance, right):
@@ -119,9 +107,8 @@ def test_the_agents_later_turns_compute_less_than_their_prompts(roomy):
 def test_a_short_soak_finds_no_fault(roomy, draft):
     flags = ["--model", roomy, "--draft", draft, "--kv-cache-tokens", 1024]
     result = run_script("soak.py", *flags, "--requests", 200)
-    checks = [line for line in result.stdout.splitlines() if not line.startswith("memory")]
-    assert checks[-1].startswith("same as alone"), result.stderr
-    assert not any("FAILED" in line for line in checks), result.stdout
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert all(check in result.stdout for check in ("memory, warm", "same as alone"))
 
 
 def test_streams_reports_its_parts(target):

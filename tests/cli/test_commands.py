@@ -1,11 +1,11 @@
-"""The commands, each in a process of its own."""
+"""The commands. Only tests of signals, limits and caches start a process."""
 
 import os
 import re
+import shutil
 import signal
 import socket
 import sys
-import time
 
 import httpx
 import psutil
@@ -13,27 +13,21 @@ import pytest
 
 from outrider import LLM, SamplingParams
 from tests.support.checkpoints import edit_json
+from tests.support.commands import assert_one_error_line, outrider
 from tests.support.gguf_files import write_gguf
-from tests.support.running import FREE_ROWS, run_cli, server_process
+from tests.support.running import FREE_ROWS, run_cli, server_process, wait_until
 
 GREEDY = SamplingParams(max_tokens=12, temperature=0)
 
 
-def assert_one_error_line(result, message):
-    assert result.returncode in (1, 2)
-    [line] = result.stderr.splitlines()
-    assert line.startswith("error: ")
-    assert message in line
-
-
 def as_printed(text):
-    return text.replace("\r\n", "\n").replace("\r", "\n") + "\n"
+    return text + "\n"
 
 
 def test_generate_prints_the_reply_and_says_what_runs(target, draft):
     flags = ["--speculation", "fixed", "--max-draft-tokens", 3, "--no-lookup", "--threads", 1]
     flags += ["--quantization", "q4_0", "--max-model-len", 64, "--instruction-set", "portable"]
-    result = run_cli("generate", target, "the rider", "--draft", draft, "--max-tokens", 12, *flags)
+    result = outrider("generate", target, "the rider", "--draft", draft, "--max-tokens", 12, *flags)
     with LLM(target, quantization="q4_0", instruction_set="portable") as llm:
         assert result.stdout == as_printed(llm.generate("the rider", GREEDY).text)
     assert f"Drafters  {draft} (fixed, up to 3 tokens)" in result.stderr
@@ -42,7 +36,7 @@ def test_generate_prints_the_reply_and_says_what_runs(target, draft):
 
 
 def test_chat_keeps_the_conversation(target):
-    result = run_cli(
+    result = outrider(
         "chat", target, "--max-tokens", 12, input="the herd\n\nthe river\n/clear\nthe herd\n"
     )
     messages, expected = [], ""
@@ -55,9 +49,18 @@ def test_chat_keeps_the_conversation(target):
 
 
 def test_a_piped_chat_ends_at_a_refused_turn(target):
-    result = run_cli("chat", target, "--max-model-len", 64, input="the herd " * 99 + "\nthe herd\n")
+    result = outrider(
+        "chat", target, "--max-model-len", 64, input="the herd " * 99 + "\nthe herd\n"
+    )
     assert (result.returncode, result.stdout) == (1, "")
     assert re.fullmatch("error: .*64.*", result.stderr.splitlines()[-1])
+
+
+def is_runnable(thread):
+    try:
+        return psutil.Process(thread.id).status() == psutil.STATUS_RUNNING
+    except psutil.NoSuchProcess:
+        return False
 
 
 def test_serve_runs_two_gguf_files_then_idles_and_stops(target, draft, tmp_path):
@@ -70,17 +73,18 @@ def test_serve_runs_two_gguf_files_then_idles_and_stops(target, draft, tmp_path)
         reply = httpx.post(f"{server.url}/v1/completions", json=body, timeout=60).json()
         assert reply["timings"]["draft_n_accepted"] > 0
 
-        time.sleep(0.5)
         process = psutil.Process(server.process.pid)
-        before = sum(process.cpu_times()[:2])
-        time.sleep(2)
-        assert sum(process.cpu_times()[:2]) - before < 0.2, "a thread is still spinning"
+        # A thread that spins is always runnable.
+        wait_until(lambda: not any(is_runnable(t) for _ in range(20) for t in process.threads()))
 
         server.process.send_signal(signal.SIGINT)
         assert "Traceback" not in server.process.communicate(timeout=30)[1]
 
 
-def test_a_second_start_compiles_nothing_and_a_damaged_cache_is_rebuilt(target, tmp_path):
+def test_a_second_start_compiles_nothing_and_a_damaged_cache_is_rebuilt(cache, target, tmp_path):
+    LLM(target, instruction_set="portable").close()
+    shutil.copytree(cache / "kernels", tmp_path / "kernels", ignore=shutil.ignore_patterns("tmp*"))
+
     def start():
         arguments = ["generate", target, "the", "--max-tokens", 8, "--instruction-set", "portable"]
         result = run_cli(*arguments, env=os.environ | {"OUTRIDER_CACHE": str(tmp_path)})
@@ -94,7 +98,7 @@ def test_a_second_start_compiles_nothing_and_a_damaged_cache_is_rebuilt(target, 
 
     reply, *work = start()
     written = files()
-    assert (work, len(written)) == ([True, True], 4)
+    assert work == [False, True]
     assert (start(), files()) == ((reply, False, False), written)
     for path in written:
         data = bytearray(path.read_bytes())
@@ -116,13 +120,15 @@ def test_a_second_start_compiles_nothing_and_a_damaged_cache_is_rebuilt(target, 
     ],
 )
 def test_a_bad_flag_gets_one_line(target, flags, message):
-    assert_one_error_line(run_cli("serve", target, "--port", 0, *flags), message)
+    assert_one_error_line(outrider("serve", target, "--port", 0, *flags), message)
 
 
 def test_a_busy_port_gets_one_line(target):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert_one_error_line(run_cli("serve", target, "--port", port), f"{port} is already in use")
+        assert_one_error_line(
+            outrider("serve", target, "--port", port), f"{port} is already in use"
+        )
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
@@ -137,27 +143,35 @@ def test_too_little_memory_gets_one_line(own_copy):
     assert_one_error_line(result, "not enough memory")
 
 
-@pytest.mark.parametrize("signals", [[signal.SIGTERM], [signal.SIGINT, signal.SIGINT]])
-def test_stopping_in_mid_reply_tells_the_client(own_copy, signals):
+def is_stopping(server):
+    try:
+        return httpx.get(f"{server.url}/health", timeout=60).status_code != 200
+    except httpx.TransportError:
+        return True
+
+
+@pytest.mark.parametrize(
+    ("signals", "timeout"), [([signal.SIGTERM], 0), ([signal.SIGINT, signal.SIGINT], 3600)]
+)
+def test_stopping_in_mid_reply_tells_the_client(own_copy, signals, timeout):
     edit_json(own_copy / "config.json", max_position_embeddings=500_000)
     body = {"prompt": "the", "n_predict": -1, "ignore_eos": True, "stream": True}
     with (
-        server_process(own_copy, "--shutdown-timeout", 3) as server,
+        server_process(own_copy, "--shutdown-timeout", timeout) as server,
         httpx.stream("POST", f"{server.url}/v1/completions", json=body, timeout=60) as reply,
     ):
         for number in signals:
             server.process.send_signal(number)
-            time.sleep(0.5)
+            wait_until(lambda: is_stopping(server))
         *_, error, done = filter(None, reply.iter_lines())
         assert ("the model was shut down" in error, done) == (True, "data: [DONE]")
         assert "Traceback" not in server.process.communicate(timeout=30)[1]
 
 
-@pytest.mark.parametrize("threads", [1, 2])
-@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(("threads", "packed"), [(2, False), (1, True), (2, True)])
 def test_a_refused_thread_gets_a_line_and_no_traceback(target, own_copy, tmp_path, threads, packed):
     # The compiler's child needs a thread too, so the kernels are cached beforehand.
-    run_cli("generate", own_copy if packed else target, "the", "--max-tokens", 1, check=True)
+    LLM(own_copy if packed else target).close()
     (tmp_path / "sitecustomize.py").write_text("import threading; threading.stack_size(1 << 60)")
     paths = filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")])
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}

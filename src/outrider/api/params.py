@@ -1,7 +1,8 @@
 """The sampling parameters of a request."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from copy import copy
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from outrider.api.errors import (
@@ -120,11 +121,18 @@ def given_fields(params: SamplingParams) -> dict[str, Any]:
     return {name: value for name, value in vars(params).items() if not isinstance(value, unset)}
 
 
+def with_changes(params: SamplingParams, **changes: Any) -> SamplingParams:
+    """Copy checked parameters with changes that are known to be valid, and check nothing again."""
+    changed = copy(params)
+    vars(changed).update(changes)
+    return changed
+
+
 def with_plain_numbers(params: SamplingParams) -> SamplingParams:
     """Unmark the defaults, since NumPy would widen a float32 array that meets a float subclass."""
     unset = _UnsetInt | _UnsetFloat
-    plain: dict[str, Any] = {k: v.real for k, v in vars(params).items() if isinstance(v, unset)}
-    return replace(params, **plain)
+    plain = {name: value.real for name, value in vars(params).items() if isinstance(value, unset)}
+    return with_changes(params, **plain)
 
 
 def _stop_strings(stop: str | Sequence[str] | None) -> tuple[object, ...]:

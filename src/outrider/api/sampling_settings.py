@@ -12,12 +12,11 @@ import re
 import reprlib
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from outrider.api.errors import RequestError, check_count, did_you_mean
 from outrider.api.options import Options
-from outrider.api.params import SamplingParams, with_plain_numbers
+from outrider.api.params import SamplingParams, with_changes, with_plain_numbers
 
 Settings = Mapping[str, Any]
 
@@ -106,9 +105,9 @@ def _sampler_name(spelling: str) -> str:
 def _with_only(samplers: Sequence[str], params: SamplingParams) -> SamplingParams:
     for name, off in _OFF.items():
         if name not in samplers:
-            params = replace(params, **off)
+            params = with_changes(params, **off)
     if "temperature" not in samplers and params.temperature:
-        params = replace(params, temperature=1.0)
+        params = with_changes(params, temperature=1.0)
     return params
 
 

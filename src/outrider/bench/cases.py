@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Case:
-    """One prompt: as another server is sent it, and as our own model reads it."""
+    """Holds one prompt, both as another server is sent it and as tokens for our own model."""
 
     content: str | list[Message]
     tokens: list[int]
@@ -25,7 +25,7 @@ Batch = Sequence[Case]
 
 
 def encode(service: Service, prompt: Prompt, raw: bool = False) -> Case:
-    """Plain text is a user's message, unless it is to stay `raw` or the model cannot chat."""
+    """Tokenize a prompt. Text becomes a user's message, unless `raw` or the model cannot chat."""
     content = prompt.content
     if isinstance(content, str):
         if raw or not service.model.chat_format:
@@ -37,7 +37,7 @@ def encode(service: Service, prompt: Prompt, raw: bool = False) -> Case:
 def batches_by_workload(
     service: Service, workloads: Sequence[Workload], size: int, raw: bool = False
 ) -> dict[str, list[Batch]]:
-    """Only full batches. Workloads are mixed into one if any is too small to fill a batch."""
+    """Make full batches only. Workloads are mixed into one if any is too small to fill a batch."""
     encoded = {w.name: cases for w in workloads if (cases := _encode_all(service, w, raw))}
     if not encoded:
         raise ConfigError(f"no built-in prompt fits a context of {service.context} tokens")

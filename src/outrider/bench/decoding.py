@@ -1,4 +1,4 @@
-"""Works out the figures of a workload from its rounds."""
+"""Works out a workload's results from its rounds. The fields are the keys of `bench --json`."""
 
 import math
 from collections import Counter
@@ -16,9 +16,10 @@ _DECODING, _PREFILL, _TOTAL = map(attrgetter, ("rate", "prefill_rate", "total_ra
 
 
 @dataclass(frozen=True)
-class RivalResult:
-    """Gains are over our plain decoding. A lead is our speculation's speed over this rival's.
+class ContenderResult:
+    """Compares a fixed draft length, or another server, with our own runs.
 
+    A gain is its speedup over our plain decoding, and a lead is our speculation's speedup over it.
     The decoding and prefill figures are None for a server whose replies each came in one piece.
     """
 
@@ -38,10 +39,10 @@ class RivalResult:
 
 @dataclass(frozen=True)
 class DecodingResult:
-    """Medians over the batches. `share_of_read_rate` is a bare read's time over a plain token's.
+    """Gives one workload's medians. On a GPU, it has no profiles and no hardware limits.
 
-    `gain_limit` is the most tokens a step of any reply in a batch, which no gain in decoding can
-    exceed. Without gauges, the machine's three limits are None and there are no profiles.
+    `share_of_read_rate` is the share of the memory bandwidth that plain decoding reaches.
+    `gain_limit` is the best tokens a step of any reply in a batch, which bounds the speedup.
     """
 
     workload: str
@@ -63,75 +64,77 @@ class DecodingResult:
     prefill_tokens_per_second: Figure | None
     total_tokens_per_second: Figure | None
     profiles: dict[str, StepProfile]
-    fixed: list[RivalResult]
-    best_fixed: RivalResult | None
-    against: list[RivalResult]
+    fixed: list[ContenderResult]
+    best_fixed: ContenderResult | None
+    against: list[ContenderResult]
 
 
 def summarize(workload: str, lineup: Lineup, rounds: Sequence[Round]) -> DecodingResult | None:
-    """None if no reply had a second token, so that there was no decoding to time."""
+    """Return None if no reply had a second token, so that there was no decoding to time."""
 
     def runs_of(contender: Contender) -> list[BenchRun]:
         return [each.runs[contender.name] for each in rounds]
 
-    plain, fast = runs_of(lineup.plain), runs_of(lineup.speculative)
-    if not (decode_gain := _ratio(_DECODING, fast, plain)):
+    plain, speculative = runs_of(lineup.plain), runs_of(lineup.speculative)
+    if not (decode_gain := _ratio(_DECODING, speculative, plain)):
         return None
-    stats = [reply.completion.stats for run in fast for reply in run.replies if reply.completion]
+    stats = [
+        reply.completion.stats for run in speculative for reply in run.replies if reply.completion
+    ]
     steps = sum(each.speculation.steps for each in stats)
     tokens = sum(each.speculation.steps * each.speculation.tokens_per_step for each in stats)
     gauges, reads = lineup.gauges, [each.read_seconds for each in rounds]
     gigabytes = gauges.weight_bytes / 1e9 if gauges else 0.0
     peaks = [each.peak_products_per_second for each in rounds]
-    fixed = [_rival(each.name, runs_of(each), plain, fast) for each in lineup.fixed]
+    fixed = [_compare(each.name, runs_of(each), plain, speculative) for each in lineup.fixed]
     return DecodingResult(
         workload=workload,
         prompts=len(stats),
-        reply_tokens=sum(run.tokens for run in fast),
-        identical_replies=sum(map(BenchRun.count_same, plain, fast)),
+        reply_tokens=sum(run.tokens for run in speculative),
+        identical_replies=sum(map(BenchRun.count_same, plain, speculative)),
         drafted_tokens=sum(each.drafted_tokens for each in stats),
         accepted_tokens=sum(each.accepted_tokens for each in stats),
         tokens_per_step=tokens / steps if steps else 1.0,
-        gain_limit=Figure.of(_most_tokens_per_step(run) for run in fast if run.rate),
+        gain_limit=Figure.of(_most_tokens_per_step(run) for run in speculative if run.rate),
         stood_down=dict(sum((Counter(s.speculation.stood_down) for s in stats), Counter[str]())),
         plain_tokens_per_second=Figure.of(run.rate for run in plain if run.rate),
-        speculative_tokens_per_second=Figure.of(run.rate for run in fast if run.rate),
+        speculative_tokens_per_second=Figure.of(run.rate for run in speculative if run.rate),
         decode_gain=decode_gain,
-        whole_request_gain=_whole_request_ratio(fast, plain),
+        whole_request_gain=_whole_request_ratio(speculative, plain),
         read_gigabytes_per_second=_figure(gigabytes / read for read in reads if read),
         share_of_read_rate=_figure(
             read * run.rate for read, run in zip(reads, plain, strict=True) if read
         ),
         peak_gigaproducts_per_second=_figure(peak / 1e9 for peak in peaks if peak),
-        prefill_tokens_per_second=_rate(_PREFILL, fast),
-        total_tokens_per_second=_rate(_TOTAL, fast),
+        prefill_tokens_per_second=_figure(map(_PREFILL, speculative)),
+        total_tokens_per_second=_figure(map(_TOTAL, speculative)),
         profiles={
             name: profile
-            for name, runs in (("plain", plain), ("speculative", fast))
-            if gauges and (profile := profile_of([r.profiler for r in runs if r.profiler], gauges))
+            for name, runs in (("plain", plain), ("speculative", speculative))
+            if (profile := profile_of([run.profiler for run in runs if run.profiler]))
         },
         fixed=fixed,
         best_fixed=min(fixed, key=_median_lead, default=None),
-        against=[_rival(each.name, runs_of(each), plain, fast) for each in lineup.servers],
+        against=[_compare(each.name, runs_of(each), plain, speculative) for each in lineup.servers],
     )
 
 
-def _rival(
-    name: str, runs: list[BenchRun], plain: list[BenchRun], fast: list[BenchRun]
-) -> RivalResult:
-    return RivalResult(
+def _compare(
+    name: str, runs: list[BenchRun], plain: list[BenchRun], speculative: list[BenchRun]
+) -> ContenderResult:
+    return ContenderResult(
         name=name,
         identical_replies=sum(map(BenchRun.count_same, plain, runs)),
         reply_tokens=sum(run.tokens for run in runs),
-        tokens_per_second=_rate(_DECODING, runs),
+        tokens_per_second=_figure(map(_DECODING, runs)),
         decode_gain=_ratio(_DECODING, runs, plain),
         whole_request_gain=_whole_request_ratio(runs, plain),
-        decode_lead=_ratio(_DECODING, fast, runs),
-        whole_request_lead=_whole_request_ratio(fast, runs),
-        prefill_tokens_per_second=_rate(_PREFILL, runs),
-        prefill_lead=_ratio(_PREFILL, fast, runs),
-        total_tokens_per_second=_rate(_TOTAL, runs),
-        total_lead=_ratio(_TOTAL, fast, runs),
+        decode_lead=_ratio(_DECODING, speculative, runs),
+        whole_request_lead=_whole_request_ratio(speculative, runs),
+        prefill_tokens_per_second=_figure(map(_PREFILL, runs)),
+        prefill_lead=_ratio(_PREFILL, speculative, runs),
+        total_tokens_per_second=_figure(map(_TOTAL, runs)),
+        total_lead=_ratio(_TOTAL, speculative, runs),
     )
 
 
@@ -139,18 +142,14 @@ def _most_tokens_per_step(run: BenchRun) -> float:
     return max(r.completion.stats.speculation.tokens_per_step for r in run.replies if r.completion)
 
 
-def _median_lead(rival: RivalResult) -> float:
-    return rival.decode_lead.median if rival.decode_lead else math.inf
+def _median_lead(other: ContenderResult) -> float:
+    return other.decode_lead.median if other.decode_lead else math.inf
 
 
 def _figure(samples: Iterable[float]) -> Figure | None:
-    """A sample of 0 is one that could not be taken."""
+    """Summarize the samples, without those of 0, which could not be taken."""
     known = list(filter(None, samples))
     return Figure.of(known) if known else None
-
-
-def _rate(rate: Rate, runs: list[BenchRun]) -> Figure | None:
-    return _figure(map(rate, runs))
 
 
 def _ratio(rate: Rate, runs: list[BenchRun], baselines: list[BenchRun]) -> Figure | None:
@@ -159,6 +158,5 @@ def _ratio(rate: Rate, runs: list[BenchRun], baselines: list[BenchRun]) -> Figur
 
 
 def _whole_request_ratio(runs: list[BenchRun], baselines: list[BenchRun]) -> Figure:
-    return Figure.of_ratios(
-        (run.seconds_per_token for run in baselines), (run.seconds_per_token for run in runs)
-    )
+    pairs = zip(runs, baselines, strict=True)
+    return Figure.of(base.seconds_per_token / run.seconds_per_token for run, base in pairs)

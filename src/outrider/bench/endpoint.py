@@ -1,4 +1,4 @@
-"""HTTP to another server, with each failure as one line.
+"""Talks HTTP to another server, and reports each failure in one line.
 
 It follows no redirect and uses no proxy, so the key and the prompts go only where the user said.
 """
@@ -18,7 +18,7 @@ _SILENCE_SECONDS = 600  # a long prefill on a CPU sends nothing for minutes
 _MOST_BYTES = 1 << 22
 
 
-class ServerError(OutriderError):
+class RemoteServerError(OutriderError):
     """Another server cannot be measured. `status` is its HTTP status, if it refused."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
@@ -27,7 +27,7 @@ class ServerError(OutriderError):
 
 
 class Endpoint:
-    """`url` may name the host alone, the API's root, or one of its completion routes."""
+    """Calls one server. `url` may name the host alone, the API's root, or a completion route."""
 
     def __init__(self, url: str, key_variable: str | None = None) -> None:
         try:
@@ -51,7 +51,7 @@ class Endpoint:
             return self._parse(response.read(_MOST_BYTES), route)
 
     def events(self, route: str, body: dict[str, Any]) -> Iterator[Any]:
-        """The server-sent events of a reply, each as soon as it arrives."""
+        """Yield the server-sent events of a reply, each as soon as it arrives."""
         with self._request("POST", route, json.dumps(body).encode()) as response:
             if "json" in response.getheader("Content-Type", ""):
                 raise self.failure(f"did not stream: {_complaint(response.read(_MOST_BYTES))}")
@@ -65,10 +65,10 @@ class Endpoint:
                     raise self.failure(f"failed in mid-reply: {_complaint(data)}")
                 yield event
 
-    def failure(self, what: str, status: int | None = None) -> ServerError:
+    def failure(self, what: str, status: int | None = None) -> RemoteServerError:
         if self._key:  # some servers quote the key that they refuse
             what = what.replace(self._key, "[key]")
-        return ServerError(f"{self.url} {what[:400]}", status)
+        return RemoteServerError(f"{self.url} {what[:400]}", status)
 
     @contextmanager
     def _request(self, method: str, route: str, body: bytes | None) -> Iterator[HTTPResponse]:
@@ -91,7 +91,7 @@ class Endpoint:
             except (OSError, HTTPException, UnicodeError) as error:
                 raise self.failure(f"broke off its reply: {first_line(error)}") from None
 
-    def _refusal(self, route: str, response: HTTPResponse) -> ServerError:
+    def _refusal(self, route: str, response: HTTPResponse) -> RemoteServerError:
         reason = _complaint(response.read(_MOST_BYTES)) or response.reason
         if response.status in (401, 403):
             reason += "; name the variable that holds its key with --against-key-env"

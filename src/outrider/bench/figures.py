@@ -24,7 +24,7 @@ class Figure:
 
     @classmethod
     def of_ratios(cls, numerators: Iterable[float], denominators: Iterable[float]) -> Self:
-        """Pair by pair, because a shared machine changes speed from one minute to the next."""
+        """Divide pair by pair, since a shared machine changes speed from minute to minute."""
         return cls.of(top / bottom for top, bottom in zip(numerators, denominators, strict=True))
 
     def interval(self) -> tuple[float, float]:

@@ -23,9 +23,9 @@ class LocalContender:
     def run(self, batch: Batch) -> BenchRun:
         engine = self.service.loop.engine
         engine.observer = profiler = Profiler(self.instruments) if self.instruments else None
-        before = engine.speculator.drafting_seconds["lookup"]
+        before = engine.stats().drafting_seconds["lookup"]
         replies = ask_together(self._ask, batch)
-        return BenchRun(replies, engine.speculator.drafting_seconds["lookup"] - before, profiler)
+        return BenchRun(replies, engine.stats().drafting_seconds["lookup"] - before, profiler)
 
     def _ask(self, case: Case) -> TimedReply:
         # Under a shared salt, lookup would copy the reply that another contender just gave.
@@ -46,7 +46,7 @@ class LocalContender:
 
 @dataclass(frozen=True)
 class FixedLengthContender:
-    """Pins the planner through its length file, for the time of one run."""
+    """Forces one draft length during each of its runs, through the planner's length file."""
 
     speculative: LocalContender
     length: int

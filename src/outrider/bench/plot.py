@@ -1,4 +1,4 @@
-"""Decode rates as bars, for a terminal or as an SVG file."""
+"""Plots decode speeds as bars, for a terminal or as an SVG file."""
 
 from dataclasses import dataclass
 from html import escape
@@ -104,9 +104,9 @@ def _bars_by_workload(report: Report) -> dict[str, list[_Bar]]:
             _Bar("plain", "plain", r.plain_tokens_per_second),
             _Bar("speculative", "speculative", r.speculative_tokens_per_second, r.decode_gain),
             *(
-                _Bar(rival.name, "fixed" if rival in r.fixed else "server", rate, rival.decode_gain)
-                for rival in (*r.fixed, *r.against)
-                if (rate := rival.tokens_per_second)
+                _Bar(other.name, "fixed" if other in r.fixed else "server", rate, other.decode_gain)
+                for other in (*r.fixed, *r.against)
+                if (rate := other.tokens_per_second)
             ),
         ]
         for r in report.decoding

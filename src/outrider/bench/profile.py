@@ -1,16 +1,14 @@
-"""Where the time of a decoding step goes, taken from the benchmark's own runs."""
+"""Measures where the time of a decoding step goes, during the benchmark's own runs."""
 
 import statistics
 import time
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from outrider.backends.cpu.gauges import Gauges
 from outrider.backends.cpu.model_runner import CpuPass
 from outrider.jit.thread_pool import Ticks
-from outrider.sampling.sampler import Sampler
 from outrider.service.service import Service
 from outrider.speculation.step import Step
 
@@ -19,7 +17,7 @@ PARTS = ("matmuls", "attention", "small_ops", "drafting", "sampling", "python")
 
 @dataclass(frozen=True)
 class StepProfile:
-    """Means over the steps without prefill. The last two figures are rates inside the matmuls."""
+    """Gives means over the steps without prefill. The last two are rates inside the matmuls."""
 
     steps: int
     rows: float
@@ -28,85 +26,82 @@ class StepProfile:
     gigaproducts_per_second: float
 
 
-class _Reading(NamedTuple):
+class ClockReading(NamedTuple):
+    """Holds running totals: the ticks of each model's kernels, and otherwise seconds."""
+
     wall: float
-    target: Ticks
-    draft: Ticks | None
-    drafters: Mapping[str, float]
+    sampling: float
+    other_drafters: float
+    kernels: list[Ticks]
+
+
+class ProfiledStep(NamedTuple):
+    rows: int
+    experts_touched: float
+    before: ClockReading
+    after: ClockReading
 
 
 class Instruments:
-    """Every clock that the service's work runs on."""
+    """Reads every clock that the engine's work runs on. Only CPU kernels time themselves."""
 
-    def __init__(self, service: Service) -> None:
-        model = service.model
-        self.target = Gauges(cast(CpuPass, model.runner))
-        self._draft = Gauges(cast(CpuPass, model.draft.runner)) if model.draft else None
-        self._draft_name = model.draft.name if model.draft else None
-        self._speculator = service.loop.engine.speculator
+    def __init__(self, service: Service, runners: Sequence[CpuPass]) -> None:
+        self.target, *_ = self._gauges = [Gauges(runner) for runner in runners]
+        self._stats, self._draft = service.loop.engine.stats, service.model.draft
 
-    def read(self) -> _Reading:
-        draft = self._draft.ticks() if self._draft else None
-        drafters = self._speculator.drafting_seconds
-        return _Reading(time.perf_counter(), self.target.ticks(), draft, drafters)
+    def read(self, sampling: float) -> ClockReading:
+        # Of the draft model, only the kernels count. What surrounds them is sampling and Python.
+        drafting = self._stats().drafting_seconds
+        others = sum(drafting.values()) - (drafting[self._draft.name] if self._draft else 0)
+        return ClockReading(
+            time.perf_counter(), sampling, others, [g.ticks() for g in self._gauges]
+        )
 
-    def seconds_by_part(
-        self, before: _Reading, after: _Reading, sampling: float
-    ) -> dict[str, float]:
-        # Of the draft model, only the passes count. What surrounds them is sampling and Python.
-        others = after.drafters.keys() - {self._draft_name}
-        drafting = sum(after.drafters[name] - before.drafters[name] for name in others)
-        if self._draft and after.draft is not None and before.draft is not None:
-            drafting += sum(self._draft.seconds_by_part(after.draft - before.draft).values())
-        parts = self.target.seconds_by_part(after.target - before.target)
-        parts |= {"drafting": drafting + parts.get("drafting", 0.0), "sampling": sampling}
+    def seconds_by_part(self, before: ClockReading, after: ClockReading) -> dict[str, float]:
+        spans = zip(self._gauges, before.kernels, after.kernels, strict=True)
+        parts, *of_drafts = (gauges.seconds_by_part(end - start) for gauges, start, end in spans)
+        drafting = parts.get("drafting", 0.0) + sum(sum(each.values()) for each in of_drafts)
+        parts["drafting"] = drafting + after.other_drafters - before.other_drafters
+        parts["sampling"] = after.sampling - before.sampling
         return parts | {"python": after.wall - before.wall - sum(parts.values())}
 
 
 def instruments_of(service: Service) -> Instruments | None:
-    """None unless the CPU back end was loaded, since only its kernels time themselves."""
-    return Instruments(service) if isinstance(service.model.runner, CpuPass) else None
+    runners = [each.runner for each in (service.model, service.model.draft) if each]
+    on_cpu = [runner for runner in runners if isinstance(runner, CpuPass)]
+    return Instruments(service, on_cpu) if on_cpu else None
 
 
 class Profiler:
-    """The engine's observer for one run. A step lasts from the end of the one before."""
+    """Observes the engine's steps for one run. A step lasts from the end of the one before."""
 
     def __init__(self, instruments: Instruments) -> None:
-        self._instruments = instruments
-        self._before = instruments.read()
-        self._sampling_before: defaultdict[Sampler, float] = defaultdict(float)
-        self.experts_touched: list[float] = []
-        self._steps: list[tuple[_Reading, _Reading, float, int]] = []
+        self.instruments, self._before = instruments, instruments.read(0.0)
+        self._sampling_seconds: dict[object, float] = {}
+        self.steps: list[ProfiledStep] = []
 
     def __call__(self, step: Step) -> None:
-        """It only takes readings, since its own time is a part of the step."""
-        now, sampling, rows = self._instruments.read(), 0.0, 0
-        for bid in step.bids:
-            sampler = bid.track.subject.sampler
-            sampling += sampler.seconds - self._sampling_before[sampler]
-            self._sampling_before[sampler] = sampler.seconds
-            rows += bid.rows + bid.verified
-        if all(bid.decoding for bid in step.bids):
-            self._steps.append((self._before, now, sampling, rows))
-            self.experts_touched.append(step.experts_touched)
+        """Only take readings, since the time that this takes is a part of the next step."""
+        for each in step.scheduled:
+            sampler = each.sequence.sampler
+            self._sampling_seconds[sampler] = sampler.seconds
+        now = self.instruments.read(sum(self._sampling_seconds.values()))
+        if all(each.decoding for each in step.scheduled):
+            rows = sum(each.rows + each.verified for each in step.scheduled)
+            self.steps.append(ProfiledStep(rows, step.experts_touched, self._before, now))
         self._before = now
 
-    def steps(self) -> list[tuple[int, dict[str, float]]]:
-        """Each one's rows, and its seconds by part."""
-        return [
-            (rows, self._instruments.seconds_by_part(before, after, sampling))
-            for before, after, sampling, rows in self._steps
-        ]
 
-
-def profile_of(profilers: Sequence[Profiler], target: Gauges) -> StepProfile | None:
-    """None if every step had some prefill in it, or the processor has no clock for its kernels."""
-    steps = [step for profiler in profilers for step in profiler.steps()]
-    if not any(seconds["matmuls"] for _, seconds in steps):
+def profile_of(profilers: Sequence[Profiler]) -> StepProfile | None:
+    """Return None if every step had some prefill, or the CPU has no clock for its kernels."""
+    steps = [step for profiler in profilers for step in profiler.steps]
+    seconds = [p.instruments.seconds_by_part(s.before, s.after) for p in profilers for s in p.steps]
+    if not any(each["matmuls"] for each in seconds):
         return None
-    rows = statistics.fmean(rows for rows, _ in steps)
-    experts = statistics.fmean(n for profiler in profilers for n in profiler.experts_touched)
-    mean = {part: statistics.fmean(seconds[part] for _, seconds in steps) for part in PARTS}
+    rows = statistics.fmean(step.rows for step in steps)
+    experts = statistics.fmean(step.experts_touched for step in steps)
+    mean = {part: statistics.fmean(each[part] for each in seconds) for part in PARTS}
+    target = profilers[0].instruments.target
     return StepProfile(
         steps=len(steps),
         rows=rows,

@@ -1,4 +1,4 @@
-"""Any OpenAI-compatible server as a contender, timed from its stream."""
+"""Runs any OpenAI-compatible server as a contender, and times it from its stream."""
 
 import time
 import uuid
@@ -7,7 +7,7 @@ from typing import Any
 from outrider.api.params import SamplingParams, given_fields
 from outrider.api.sampling_settings import Settings
 from outrider.bench.cases import Batch, Case
-from outrider.bench.endpoint import Endpoint, ServerError
+from outrider.bench.endpoint import Endpoint, RemoteServerError
 from outrider.bench.runs import BenchRun, TimedReply, ask_together
 
 _TRIAL_TEXT = "Count from one to ten."
@@ -34,14 +34,14 @@ class RemoteContender:
         self._sampling = _sendable(defaults) | self._sampling
 
     def try_out(self, chat: bool) -> None:
-        """One short, untimed request for each route. It finds faults, and wakes the server."""
+        """Send one short, untimed request to each route, to find faults and to wake the server."""
         if chat in self._tried:
             return
         self._tried.add(chat)
         trial = Case([{"role": "user", "content": _TRIAL_TEXT}] if chat else _TRIAL_TEXT, [])
         try:
             self._ask(trial, max_tokens=_TRIAL_TOKENS)
-        except ServerError as error:
+        except RemoteServerError as error:
             if error.status not in (400, 422):
                 raise
             self._takes_cache_fields = False
@@ -69,7 +69,7 @@ class RemoteContender:
             match event:
                 case {"usage": {"completion_tokens": int(count)}}:
                     tokens = count
-            match event:  # its chat template may not be ours
+            match event:  # Its chat template may not be ours.
                 case {"usage": {"prompt_tokens": int(count)}} if count > 0:
                     prompt_tokens = count
         if not finished:
@@ -86,7 +86,7 @@ class RemoteContender:
     def _request_for(self, case: Case) -> tuple[str, dict[str, Any]]:
         body = {"model": self._model, "stream": True, "stream_options": {"include_usage": True}}
         body |= self._sampling
-        if self._takes_cache_fields:  # so that an earlier benchmark has not warmed its caches
+        if self._takes_cache_fields:  # An earlier benchmark must not have warmed its caches.
             body |= {"cache_salt": uuid.uuid4().hex, "cache_prompt": False}
         if isinstance(case.content, str):
             return "completions", body | {"prompt": case.content}
@@ -94,7 +94,7 @@ class RemoteContender:
 
 
 def served_model(endpoint: Endpoint, ours: str) -> str:
-    """The only model that the server lists, or the one with the same name as ours."""
+    """Return the only model that the server lists, or the one with the same name as ours."""
     names = []
     match endpoint.get("models"):
         case {"data": list(cards)}:
@@ -112,7 +112,7 @@ def _sendable(settings: Settings) -> dict[str, Any]:
 
 
 def _text_of(choice: dict[str, Any]) -> str:
-    """Reasoning counts too, because usage counts its tokens."""
+    """Return a streamed choice's text or its reasoning, since usage counts both."""
     delta = choice.get("delta")
     texts = map(delta.get, _TEXT_FIELDS) if isinstance(delta, dict) else [choice.get("text")]
     return next((text for text in texts if text and isinstance(text, str)), "")

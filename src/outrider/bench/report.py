@@ -20,10 +20,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Report:
-    """`lookup_share` is the share of the speculative runs' time that lookup took.
-
-    `processor` is the one that ran the model, which may be a GPU.
-    """
+    """Holds all results. `lookup_share` is n-gram lookup's share of the speculative runs' time."""
 
     model: str
     processor: str
@@ -70,7 +67,7 @@ def run_benchmark(lineup: Lineup, workloads: Mapping[str, Sequence[Batch]]) -> R
 
 
 def _warm_up(lineup: Lineup) -> None:
-    """A first request pays for things that no later one does, whichever contender makes it."""
+    """Run an untimed request, since the first one is slower whichever contender makes it."""
     plain = lineup.plain
     brief = replace(plain, params=replace(plain.params, max_tokens=8, speculation="auto"))
     brief.run([encode(plain.service, Prompt("One, two,", "the warm-up"), raw=True)])

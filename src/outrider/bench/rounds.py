@@ -1,4 +1,4 @@
-"""Gives every contender the same batch in turn."""
+"""Runs a round, in which every contender gets the same batch in turn."""
 
 import statistics
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _READS_PER_SIDE = 3
 
 @dataclass(frozen=True)
 class Lineup:
-    """Only the CPU back end has `gauges`."""
+    """Lists the contenders. Only the CPU back end has `gauges`, which measure its limits."""
 
     gauges: Gauges | None
     plain: LocalContender
@@ -25,7 +25,7 @@ class Lineup:
 
 @dataclass(frozen=True)
 class Round:
-    """Each contender's run of one batch, and the machine's limits around the plain run."""
+    """Holds each contender's run of one batch, and the hardware's limits around the plain run."""
 
     runs: dict[str, BenchRun]
     read_seconds: float | None = None

@@ -1,10 +1,9 @@
-"""Timed replies as a client sees them, and the order in which contenders take their turns."""
+"""Times replies as a client sees them. A contender is one of the setups that are compared."""
 
 import statistics
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
 from typing import Protocol, TypeVar
 
 from outrider.api.errors import starting_threads
@@ -17,16 +16,13 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class TimedReply:
-    """`rate` is the decode rate, and 0 if the reply came in one piece.
-
-    `prefill_rate` is the prompt's tokens over the time to the first token, and 0 if none showed.
-    """
+    """Times one reply. Its decode `rate` and its `prefill_rate` are 0 if they cannot be told."""
 
     text: str
     tokens: int
     seconds: float
     rate: float
-    completion: Completion | None = None  # only our own model gives one
+    completion: Completion | None = None  # Only our own model gives one.
     prefill_rate: float = 0.0
 
     def same_as(self, other: "TimedReply") -> bool:
@@ -37,7 +33,7 @@ class TimedReply:
 
 @dataclass(frozen=True)
 class BenchRun:
-    """One contender's replies to one batch."""
+    """Holds one contender's replies to one batch."""
 
     replies: Sequence[TimedReply]
     lookup_seconds: float = 0.0
@@ -53,7 +49,7 @@ class BenchRun:
 
     @property
     def seconds_per_token(self) -> float:
-        """Over whole requests. It stays comparable when another server's reply is shorter."""
+        """Return the end-to-end time a token, which is comparable across lengths of reply."""
         return self.request_seconds / statistics.fmean(reply.tokens for reply in self.replies)
 
     @property
@@ -66,12 +62,12 @@ class BenchRun:
 
     @property
     def prefill_rate(self) -> float:
-        """0 for several requests at once, whose first tokens also wait for each other's."""
+        """Return 0 for several requests at once, since their prefills wait for each other."""
         return self.replies[0].prefill_rate if len(self.replies) == 1 else 0.0
 
     @property
     def total_rate(self) -> float:
-        """All the replies' tokens, over the time until the last, prefill included."""
+        """Return the throughput: all the replies' tokens over the whole time, prefill included."""
         return self.tokens / self.wall_seconds
 
     def count_same(self, other: "BenchRun") -> int:
@@ -86,24 +82,16 @@ class Contender(Protocol):
 
 
 def rotated(contenders: Sequence[Item], turn: int) -> list[Item]:
-    """Each goes first in turn, so that a drifting machine favours none."""
+    """Let each contender go first in turn, so that a machine whose speed drifts favours none."""
     first = turn % len(contenders)
     return [*contenders[first:], *contenders[:first]]
 
 
 def ask_together(ask: Callable[[Case], TimedReply], batch: Batch) -> list[TimedReply]:
-    """On daemon threads: an executor would make Ctrl-C wait for a stalled server."""
-
-    def answer(case: Case, reply: Future[TimedReply]) -> None:
-        try:
-            reply.set_result(ask(case))
-        except Exception as error:
-            reply.set_exception(error)
-
+    """Ask on a pool of daemon threads: an executor would make Ctrl-C wait for a stalled server."""
     if len(batch) == 1:
         return [ask(batch[0])]
-    replies = [Future[TimedReply]() for _ in batch]
-    for case, reply in zip(batch, replies, strict=True):
-        with starting_threads():
-            threading.Thread(target=answer, args=(case, reply), daemon=True).start()
-    return [reply.result() for reply in replies]
+    with starting_threads():
+        pool = ThreadPool(len(batch))
+    with pool:
+        return pool.map(ask, batch, chunksize=1)

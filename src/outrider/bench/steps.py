@@ -1,4 +1,4 @@
-"""What a pass of the whole model costs, by its number of rows, and what a draft's pass costs."""
+"""Times the target's forward pass by its number of tokens (rows), and the draft's for one."""
 
 import time
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ class Stepper:
             worker.forward([Extension(self._state, tokens, outputs=0)])
 
     def seconds(self, rows: int, rehearse: Rehearsal | None = None) -> float:
-        """Every row gets its logits, as in a verify step, unless `rehearse` runs another pass."""
+        """Time a pass that verifies this many tokens, or else the pass that `rehearse` runs."""
         started = time.perf_counter()
         (rehearse or self._worker.rehearse)(self._state, self._worker.made_up_tokens(rows))
         return time.perf_counter() - started
@@ -48,16 +48,16 @@ class Stepper:
 def measure_steps(
     model: LoadedModel, counts: Sequence[int]
 ) -> tuple[list[StepCost], StepCost | None]:
-    """The target's costs, and that of one answer of the draft model or head."""
+    """Return the target's costs, and that of one forward pass of the draft model or head."""
     context = _context_for(model.worker)
     most = min(context, model.worker.capacity.rows)
     seconds: dict[int, list[float]] = {rows: [] for rows in counts if rows <= most}
     target, draft_seconds = Stepper(model.worker, context, max(seconds)), []
-    small, draft = model.draft, target  # in whose pages a head runs
+    small, draft = model.draft, target  # A head runs in the target's KV cache.
     if small and small.worker is not model.worker:
         draft = Stepper(small.worker, _context_for(small.worker), 1)
     for _ in range(_ROUNDS):
-        if small:  # after the target's pass, which leaves none of the draft in the caches
+        if small:  # This follows the target's pass, which evicts the draft from the CPU's caches.
             draft_seconds.append(draft.seconds(1, small.rehearse))
         for rows, samples in seconds.items():
             samples.append(target.seconds(rows))

@@ -1,9 +1,9 @@
-"""A report as text: the answer first, then the figures behind it."""
+"""Writes a report as text: the verdict first, then the figures behind it."""
 
 from collections.abc import Iterable, Sequence
 
 from outrider.api.errors import printable
-from outrider.bench.decoding import DecodingResult, RivalResult
+from outrider.bench.decoding import ContenderResult, DecodingResult
 from outrider.bench.figures import Figure
 from outrider.bench.layout import listed, table
 from outrider.bench.plot import terminal_plot
@@ -15,12 +15,12 @@ _NO_GAUGES = "No profile or hardware limits are shown: only --backend cpu measur
 
 
 def report_text(report: Report, encoding: str) -> str:
-    """Holds only characters that `encoding` has."""
+    """Write the report, escaping any character that `encoding` lacks."""
     sections = [
         answer(report.decoding),
         _decoding_table(report.decoding),
         terminal_plot(report, encoding),
-        _rivals_table(report),
+        _comparison_table(report),
         _profile_table(report.decoding),
         _limits_table(report.decoding),
         _steps_table(report),
@@ -51,9 +51,11 @@ def _decoding_table(results: Sequence[DecodingResult]) -> list[str]:
     return table(rows)
 
 
-def _rivals_table(report: Report) -> list[str]:
+def _comparison_table(report: Report) -> list[str]:
     alone = report.concurrency == 1
-    rows = [_rival_row(r, each, alone) for r in report.decoding for each in (*r.fixed, *r.against)]
+    rows = [
+        _comparison_row(r, each, alone) for r in report.decoding for each in (*r.fixed, *r.against)
+    ]
     leads = ["decode", "end to end", "prefill" if alone else "throughput"]
     heading = [
         ["", "", "Its decode", "Our speedup over it:", "", "", "Same", "Output length"],
@@ -62,16 +64,16 @@ def _rivals_table(report: Report) -> list[str]:
     return table(heading + rows) if rows else []
 
 
-def _rival_row(result: DecodingResult, rival: RivalResult, alone: bool) -> list[str]:
+def _comparison_row(result: DecodingResult, other: ContenderResult, alone: bool) -> list[str]:
     return [
         result.workload,
-        rival.name,
-        f"{rival.tokens_per_second.median:.1f}" if rival.tokens_per_second else "-",
-        _ratio(rival.decode_lead),
-        _ratio(rival.whole_request_lead),
-        _ratio(rival.prefill_lead if alone else rival.total_lead),
-        f"{rival.identical_replies}/{result.prompts}",
-        f"{rival.reply_tokens / result.reply_tokens:.0%}",
+        other.name,
+        f"{other.tokens_per_second.median:.1f}" if other.tokens_per_second else "-",
+        _ratio(other.decode_lead),
+        _ratio(other.whole_request_lead),
+        _ratio(other.prefill_lead if alone else other.total_lead),
+        f"{other.identical_replies}/{result.prompts}",
+        f"{other.reply_tokens / result.reply_tokens:.0%}",
     ]
 
 

@@ -1,10 +1,10 @@
-"""The answer to "what will I gain here?", in a few sentences that the rounds bear out."""
+"""Says in a few sentences whether speculation is faster here, as far as the rounds show it."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from outrider.bench.decoding import DecodingResult, RivalResult
+from outrider.bench.decoding import ContenderResult, DecodingResult
 from outrider.bench.figures import ENOUGH_SAMPLES, Figure
 from outrider.bench.layout import listed
 from outrider.speculation.advice import REASONS_IN_WORDS
@@ -39,7 +39,7 @@ def answer(results: Sequence[DecodingResult]) -> list[str]:
         else f"Speculation changed no reply ({prompts} compared)."
     )
     lines += [_FEW_ROUNDS] * any(map(_has_few_rounds, results))
-    return lines + [line for result in results for line in _against_rivals(result)]
+    return lines + [line for result in results for line in _comparisons(result)]
 
 
 def verdict_on(result: DecodingResult) -> Verdict:
@@ -59,7 +59,7 @@ def verdict_on(result: DecodingResult) -> Verdict:
 
 
 def _compared(ratio: Figure, result: DecodingResult) -> Verdict:
-    """A difference counts if the rounds agree on it, and on an unsteady machine they all must."""
+    """Count a difference if the rounds agree on it. On an unsteady machine, they all must."""
     plain = result.plain_tokens_per_second
     unsteady = plain.high > _UNSTEADY * plain.low
     low, high = (ratio.low, ratio.high) if unsteady else ratio.interval()
@@ -76,7 +76,7 @@ def _gains_more_than_its_drafts_explain(result: DecodingResult) -> bool:
 
 
 def _share_without_head(result: DecodingResult) -> float:
-    """Plain runs still feed a draft head, which a server without that head would not do."""
+    """Discount the time in which plain runs keep a draft head's KV cache up to date."""
     if not (profile := result.profiles.get("plain")):
         return 1.0
     return 1 - profile.milliseconds["drafting"] / sum(profile.milliseconds.values())
@@ -122,15 +122,17 @@ def _why_noisy(result: DecodingResult) -> str:
     return f"{lead}: plain decoding alone ran at {rate.low:.1f} to {rate.high:.1f} tokens/s."
 
 
-def _against_rivals(result: DecodingResult) -> Iterator[str]:
+def _comparisons(result: DecodingResult) -> Iterator[str]:
     for server in result.against:
         yield from _against(result, "Outrider", server, server.name)
     if best := result.best_fixed:
         yield from _against(result, "auto", best, f"the best fixed length ({best.name})")
 
 
-def _against(result: DecodingResult, ours: str, rival: RivalResult, theirs: str) -> Iterator[str]:
-    if not (lead := rival.decode_lead):
+def _against(
+    result: DecodingResult, ours: str, other: ContenderResult, theirs: str
+) -> Iterator[str]:
+    if not (lead := other.decode_lead):
         return
     verdict, where = _compared(lead, result), f"On {result.workload},"
     if verdict == "too noisy":

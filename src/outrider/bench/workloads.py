@@ -1,4 +1,4 @@
-"""The prompts of a benchmark: a user's JSON-lines files, or those built in."""
+"""Reads the prompts of a benchmark: a user's JSON-lines files, or those built in."""
 
 import json
 import logging
@@ -21,7 +21,7 @@ _UNMEASURED = ("tools", "functions", "response_format", "grammar", "suffix", "pr
 
 @dataclass(frozen=True)
 class Prompt:
-    """Plain text or a conversation, and where it was found, for error messages."""
+    """Holds plain text or a conversation, and where it was found, for error messages."""
 
     content: str | list[Message]
     origin: str
@@ -43,7 +43,7 @@ def built_in_workloads(count: int) -> list[Workload]:
 
 
 def read_workloads(paths: Sequence[Path], count: int) -> list[Workload]:
-    """The first `count` new prompts of each file. A server's caches would flatter a repeat."""
+    """Read `count` prompts from each file. Repeats are skipped, as caches would speed them up."""
     workloads, seen = [], set[str]()
     stems = [path.stem for path in paths]
     for path in paths:

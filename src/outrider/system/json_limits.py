@@ -22,13 +22,11 @@ def parse_within_limits(text: str, name: str) -> Any:
     return json.loads(text)
 
 
-def check_structure(data: bytes, name: str) -> None:
-    """Refuse oversized JSON by counting its punctuation, which is far cheaper than parsing it."""
-    if (
-        data.count(b"[") + data.count(b"{") <= MAX_NESTING
-        and data.count(b":") + data.count(b",") <= MAX_FIELDS
-    ):
-        return
+def check_structure(data: bytes, name: str) -> int:
+    """Refuse oversized JSON by counting its punctuation, and return the number of commas."""
+    commas, brackets = data.count(b","), data.count(b"[") + data.count(b"{")
+    if brackets <= MAX_NESTING and data.count(b":") + commas <= MAX_FIELDS:
+        return commas
     text = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     in_string, depth, containers, fields, keys, values = False, 0, 0, 0, 0, 0
     for start in range(0, len(text), _SLICE_BYTES):
@@ -52,3 +50,4 @@ def check_structure(data: bytes, name: str) -> None:
         ):
             if count > limit:
                 raise RequestError(f"{name} is over the limit of {limit:,} {what}")
+    return values

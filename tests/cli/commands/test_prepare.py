@@ -7,14 +7,14 @@ from outrider import LLM
 from outrider.cli.commands import prepare
 from outrider.loading import plan
 from outrider.system import disk_cache
-from tests.support.running import run_cli
+from tests.support.commands import outrider
 
 
 def test_a_prepared_model_starts_with_nothing_left_to_do(cli, own_cache, own_copy, draft):
     assert cli("prepare", own_copy, "--draft", draft) == ""
     for path in own_copy.iterdir():  # as an image's layer does
         os.utime(path, (int(path.stat().st_mtime),) * 2)
-    result = run_cli("generate", own_copy, "the", "--draft", draft, "--max-tokens", 2)
+    result = outrider("generate", own_copy, "the", "--draft", draft, "--max-tokens", 2)
     assert result.returncode == 0
     assert result.stderr.startswith("Model ")
     (probe := own_cache / "probe").touch()
