@@ -3,6 +3,8 @@
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from outrider import ConfigError
 from outrider.bench.cases import batches_by_workload, encode
@@ -21,12 +23,42 @@ def workload(name, *texts, built_in=False):
     return Workload(name, [Prompt(text, f"{name}.jsonl, line 7") for text in texts], built_in)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-def test_a_file_reads_however_it_was_saved(tmp_path, encoding):
-    path = tmp_path / "mine.jsonl"
-    path.write_bytes(f'{LINE}\r\n\r\n{{"prompt": "a\u2028b"}}\r\nunread'.encode(encoding))
-    [read] = read_workloads([path], 2)
-    assert (read.name, contents(read)) == ("mine", [MESSAGES, "a\u2028b"])
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    return tmp_path_factory.mktemp("prompts") / "mine.jsonl"
+
+
+@given(
+    st.lists(st.text('a"\\ é\n\r\x85\u2028').filter(str.strip), min_size=1),
+    st.integers(1, 4),
+    st.sampled_from(["\n", "\r\n", "\n \n"]),
+    st.sampled_from(["utf-8", "utf-8-sig"]),
+)
+def test_a_file_gives_its_first_distinct_prompts_however_it_was_saved(
+    file, texts, count, ending, encoding
+):
+    lines = (json.dumps({"prompt": text}, ensure_ascii=False) for text in texts)
+    file.write_bytes(ending.join(lines).encode(encoding))
+    [read] = read_workloads([file], count)
+    assert (read.name, contents(read)) == ("mine", [*dict.fromkeys(texts)][:count])
+
+
+KEYS = st.sampled_from(["prompt", "messages", "system", "role", "content"])
+VALUES = st.recursive(
+    st.none() | st.integers() | st.sampled_from(["", "user", "the"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=2),
+)
+
+
+@given(st.dictionaries(KEYS, VALUES))
+def test_any_object_gives_tokens_or_an_error_with_its_line(file, service, entry):
+    file.write_text(f"\n{json.dumps(entry)}")
+    try:
+        [[[case]]] = batches_by_workload(service, read_workloads([file], 1), 1).values()
+    except ConfigError as error:
+        assert "mine.jsonl, line 2" in str(error)  # noqa: PT017 (either outcome is right)
+    else:
+        assert case.tokens
 
 
 @pytest.mark.parametrize(

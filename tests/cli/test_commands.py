@@ -82,11 +82,11 @@ def test_serve_runs_two_gguf_files_then_idles_and_stops(target, draft, tmp_path)
 
 
 def test_a_second_start_compiles_nothing_and_a_damaged_cache_is_rebuilt(cache, target, tmp_path):
-    LLM(target, instruction_set="portable").close()
+    LLM(target).close()
     shutil.copytree(cache / "kernels", tmp_path / "kernels", ignore=shutil.ignore_patterns("tmp*"))
 
     def start():
-        arguments = ["generate", target, "the", "--max-tokens", 8, "--instruction-set", "portable"]
+        arguments = ["generate", target, "the", "--max-tokens", 8]
         result = run_cli(*arguments, env=os.environ | {"OUTRIDER_CACHE": str(tmp_path)})
         assert result.returncode == 0
         return result.stdout, "Compiling" in result.stderr, "Packing" in result.stderr
@@ -100,7 +100,8 @@ def test_a_second_start_compiles_nothing_and_a_damaged_cache_is_rebuilt(cache, t
     written = files()
     assert work == [False, True]
     assert (start(), files()) == ((reply, False, False), written)
-    for path in written:
+    # Of the kernels, only lookup's are damaged, since they are the quickest to compile.
+    for path in (p for p in written if p.parent.name != "kernels" or "lookup" in p.name):
         data = bytearray(path.read_bytes())
         data[len(data) // 2] ^= 1
         path.write_bytes(data)
