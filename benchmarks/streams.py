@@ -81,7 +81,7 @@ def measure(service: Service, port: int, streams: int, tokens: int) -> list[str]
         "Both": http + seconds["text"],
         "All": total,
     }
-    count = service.loop.engine.generated_tokens
+    count = service.stats().generated_tokens
     rows = ([k, f"{s:.2f}", f"{1e6 * s / count:.0f}", f"{s / total:.1%}"] for k, s in parts.items())
     return table([["Part", "Seconds", "Microseconds a token", "Share"], *rows])
 
@@ -101,7 +101,7 @@ def main() -> None:
             contextlib.closing(HttpServer(ServerSettings(port=0))) as server,
             contextlib.closing(Service(load(config))) as service,
         ):
-            server.site.open(service)
+            server.state.open(service)
             port = int(server.url.rpartition(":")[2])
             print("\n".join(measure(service, port, arguments.streams, arguments.max_tokens)))
     except OutriderError as error:

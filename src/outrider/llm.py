@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
-from typing import Any, Self, TypedDict, TypeGuard, Unpack, cast, overload
+from typing import Any, Self, TypedDict, Unpack, cast, overload
 
 from outrider.api.config import (
     BackendName,
@@ -20,8 +20,9 @@ from outrider.api.errors import EngineError
 from outrider.api.params import SamplingParams
 from outrider.api.results import Chunk, Completion, join_chunks
 from outrider.frontend.chat.conversation import Conversation, Message, effort_arguments
+from outrider.frontend.outputs import OutputProcessor
 from outrider.frontend.prompts import Prompt
-from outrider.frontend.requests import Prepared
+from outrider.frontend.requests import AnyPrompt
 from outrider.loading.loader import load
 from outrider.service.service import Service
 
@@ -130,10 +131,11 @@ class LLM:
         self, prompt: Prompt | list[str] | list[list[int]], params: SamplingParams | None = None
     ) -> Completion | list[Completion]:
         """Continue a prompt, or each of a list of prompts as one batch."""
-        service, params = self._service, params or _DEFAULTS
-        if _is_batch(prompt):
-            return service.complete([service.prompts.encode(each) for each in prompt], params)
-        return service.complete([service.prompts.encode(cast(Prompt, prompt))], params)[0]
+        service, is_batch = self._service, _is_batch(prompt)
+        given = cast(Sequence[Prompt], prompt if is_batch else [prompt])
+        prompts = [*map(service.prompts.encode, given)]
+        completions = service.complete(prompts, params or _DEFAULTS) if prompts else []
+        return completions if is_batch else completions[0]
 
     def chat(
         self,
@@ -149,13 +151,12 @@ class LLM:
             thinking_token_budget: The tokens after which reasoning is brought to an end.
             chat_template_kwargs: More variables for the template, such as `enable_thinking`.
         """
-        with contextlib.closing(self.stream_chat(messages, params, **options)) as chunks:
-            return join_chunks(list(chunks))
+        return self._service.complete([_conversation(messages, **options)], params or _DEFAULTS)[0]
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> Generator[Chunk, None, None]:
-        return self._service.stream(self._service.prompts.encode(prompt), params or _DEFAULTS)
+        return self._stream(self._service.prompts.encode(prompt), params)
 
     def stream_chat(
         self,
@@ -163,12 +164,11 @@ class LLM:
         params: SamplingParams | None = None,
         **options: Unpack[ChatOptions],
     ) -> Generator[Chunk, None, None]:
-        return self._service.stream_chat(self._prepared(messages, params, **options))
+        return self._stream(_conversation(messages, **options), params)
 
     async def agenerate(self, prompt: Prompt, params: SamplingParams | None = None) -> Completion:
         """Continue one prompt. Gather several calls to run them as a batch."""
-        tokens = await asyncio.to_thread(self._service.prompts.encode, prompt)
-        return await self._service.acomplete(tokens, params or _DEFAULTS)
+        return await _joined(await asyncio.to_thread(self.astream, prompt, params))
 
     async def achat(
         self,
@@ -176,14 +176,14 @@ class LLM:
         params: SamplingParams | None = None,
         **options: Unpack[ChatOptions],
     ) -> Completion:
-        chat = await asyncio.to_thread(self._prepared, messages, params, **options)
-        async with contextlib.aclosing(self._service.astream_chat(chat)) as chunks:
-            return join_chunks([chunk async for chunk in chunks])
+        return await _joined(
+            await asyncio.to_thread(self.astream_chat, messages, params, **options)
+        )
 
     def astream(
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> AsyncGenerator[Chunk, None]:
-        return self._service.astream(self._service.prompts.encode(prompt), params or _DEFAULTS)
+        return self._astream(self._service.prompts.encode(prompt), params)
 
     def astream_chat(
         self,
@@ -191,7 +191,7 @@ class LLM:
         params: SamplingParams | None = None,
         **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[Chunk, None]:
-        return self._service.astream_chat(self._prepared(messages, params, **options))
+        return self._astream(_conversation(messages, **options), params)
 
     def close(self) -> None:
         """Stop the threads and free the memory. Requests under way end with an `EngineError`."""
@@ -205,22 +205,31 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _prepared(
-        self,
-        messages: Sequence[Message],
-        params: SamplingParams | None,
-        *,
-        reasoning_effort: str | None = None,
-        thinking_token_budget: int | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> Prepared:
-        conversation = Conversation(
-            messages=messages,
-            template_arguments=effort_arguments(reasoning_effort)
-            | dict(chat_template_kwargs or {}),
-            thinking_budget=thinking_token_budget,
-        )
-        return self._service.prepare_chat(conversation, params or _DEFAULTS)
+    def _stream(
+        self, prompt: AnyPrompt, params: SamplingParams | None
+    ) -> Generator[Chunk, None, None]:
+        outputs = self._service.generate([prompt], params or _DEFAULTS)
+
+        def chunks() -> Generator[Chunk, None, None]:
+            with contextlib.closing(outputs):
+                yield from (output.chunk for output in outputs)
+
+        return chunks()
+
+    def _astream(
+        self, prompt: AnyPrompt, params: SamplingParams | None
+    ) -> AsyncGenerator[Chunk, None]:
+        service = self._service
+        requests, shape = service.prepare(service.request([prompt], params or _DEFAULTS))
+        processor = OutputProcessor(requests, shape, service.model.tokenizer)
+
+        async def chunks() -> AsyncGenerator[Chunk, None]:
+            async with contextlib.aclosing(aiter(service.run(requests))) as batches:
+                async for batch in batches:
+                    for output in batch:
+                        yield processor.process(output).chunk
+
+        return chunks()
 
     @property
     def _service(self) -> Service:
@@ -229,5 +238,23 @@ class LLM:
         return self._open_service
 
 
-def _is_batch(prompt: object) -> TypeGuard[Sequence[Prompt]]:
+def _conversation(
+    messages: Sequence[Message],
+    *,
+    reasoning_effort: str | None = None,
+    thinking_token_budget: int | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+) -> Conversation:
+    arguments = effort_arguments(reasoning_effort) | dict(chat_template_kwargs or {})
+    return Conversation(
+        messages=messages, template_arguments=arguments, thinking_budget=thinking_token_budget
+    )
+
+
+async def _joined(stream: AsyncGenerator[Chunk, None]) -> Completion:
+    async with contextlib.aclosing(stream) as chunks:
+        return join_chunks([chunk async for chunk in chunks])
+
+
+def _is_batch(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and all(isinstance(p, Sequence) for p in prompt)

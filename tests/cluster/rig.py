@@ -18,15 +18,15 @@ ENDLESS = {"prompt": "the", "n_predict": -1, "ignore_eos": True}
 
 
 class FakeRemote:
-    """`doom` is shared: each number in it lets one run pass that many updates, and then fail."""
+    """`doom` is shared: each number in it lets one run pass that many outputs, and then fail."""
 
     def __init__(self, service, doom):
         self.service, self.replica, self.doom = service, Replica(service), doom
-        self.orders, self.silent, self._left = [], False, {}
+        self.runs, self.silent, self._left = [], False, {}
 
     async def call(self, method, *arguments):
         if method == "run":
-            self.orders.append(arguments[-1])
+            self.runs.append(arguments[2])
             self._left[arguments[1]] = self.doom.pop(0) if self.doom else math.inf
         await self._while_silent()
         return _carried(await getattr(self.replica, method)(*_carried(arguments)))
@@ -34,12 +34,18 @@ class FakeRemote:
     async def stream(self, method, *arguments):
         async for message in self.replica.feed(*arguments):
             await self._while_silent()
-            news = [(ticket, event) for ticket, events in pickle.loads(message) for event in events]
-            yield pickle.dumps([(ticket, self._fate(ticket, event)) for ticket, event in news])
+            pending = [
+                (request_id, event)
+                for request_id, events in pickle.loads(message)
+                for event in events
+            ]
+            yield pickle.dumps(
+                [(request_id, self._fate(request_id, event)) for request_id, event in pending]
+            )
 
-    def _fate(self, ticket, event):
-        self._left[ticket] -= 1
-        left = self._left[ticket]
+    def _fate(self, request_id, event):
+        self._left[request_id] -= 1
+        left = self._left[request_id]
         return [event] if left >= 0 else [ReplicaLostError("killed")] if left == -1 else []
 
     async def _while_silent(self):
@@ -62,9 +68,9 @@ def fleet_of(services, **settings):
         http.remotes = [FakeRemote(service, http.doom) for service in services]
         http.fleet = Fleet(services[0].model.config, http.remotes)
         http.watching = asyncio.run_coroutine_threadsafe(
-            http.fleet.watch(server.site.open), server.loop
+            http.fleet.watch(server.state.open), server.loop
         )
-        wait_until(lambda: len(http.fleet.members) == len(services))
+        wait_until(lambda: len(http.fleet.replicas) == len(services))
         yield http
 
 

@@ -9,8 +9,8 @@ import httpx
 import pytest
 
 from outrider import SamplingParams
-from outrider.cluster import fleet, member, outbox, replica
-from outrider.cluster.protocol import Order, ReplicaLostError
+from outrider.cluster import client, fleet, replica
+from outrider.cluster.protocol import ReplicaLostError
 from outrider.cluster.replica import Replica
 from outrider.engine.request import EngineRequest
 from tests.cluster.rig import ENDLESS, fleet_of, metric
@@ -48,8 +48,8 @@ def services(long, draft):
 def http(services, monkeypatch):
     monkeypatch.setattr(replica, "FEED_SECONDS", 0.05)
     monkeypatch.setattr(fleet, "RETRY_SECONDS", 0.01)
-    with fleet_of(services) as client:
-        yield client
+    with fleet_of(services) as http:
+        yield http
 
 
 def lasting(value):
@@ -82,14 +82,14 @@ def test_a_replayed_stream_keeps_its_id_and_its_one_tool_call(http):
     assert sum("id" in call for call in calls) == 1
     arguments = json.loads("".join(call["function"]["arguments"] for call in calls))
     assert len(arguments["a"]) == 40
-    assert [len(remote.orders) for remote in http.remotes] == [1, 1]
+    assert [len(remote.runs) for remote in http.remotes] == [1, 1]
 
 
 def test_each_prompt_without_a_seed_gets_its_own_and_keeps_it(http):
     http.doom.append(9)
     fields = SAMPLED | {"seed": None, "prompt": ["the", "the"]}
     texts = [c["text"] for c in http.post("/v1/completions", json=fields).json()["choices"]]
-    seeds = [job.params.seed for job in http.remotes[0].orders[0].jobs]
+    seeds = [request.params.seed for request in http.remotes[0].runs[0]]
     again = [
         http.post("/v1/completions", json=SAMPLED | {"prompt": "the", "seed": seed}).json()
         for seed in seeds
@@ -111,7 +111,7 @@ def test_a_bad_request_is_refused_and_not_replayed(http):
     impossible = {"prompt": "the", "allowed_token_ids": [5], "logit_bias": [[5, False]]}
     late = http.post("/v1/completions", json=impossible)
     assert (early.status_code, late.status_code) == (400, 400)
-    assert sum(len(remote.orders) for remote in http.remotes) == 1
+    assert sum(len(remote.runs) for remote in http.remotes) == 1
 
 
 def test_replies_never_move_between_fingerprints(services, long):
@@ -122,7 +122,7 @@ def test_replies_never_move_between_fingerprints(services, long):
         replies = [http.post("/v1/completions", json={"prompt": "a"}).json() for _ in range(2)]
         served = [services[1].model.fingerprint, other.model.fingerprint]
         assert sorted(reply["system_fingerprint"] for reply in replies) == sorted(served)
-        assert [len(remote.orders) for remote in http.remotes] == [1, 1]
+        assert [len(remote.runs) for remote in http.remotes] == [1, 1]
 
         http.doom += [3, 3, 3]
         *_, last = events_of(http.post("/v1/completions", json=ENDLESS | {"stream": True}))
@@ -137,7 +137,7 @@ def test_a_reply_moves_only_to_a_context_that_can_hold_it(services, long):
     with serving(long, threads=1, max_model_len=64) as short:
         for tokens, status in ((40, 200), (200, 503)):
             with fleet_of([services[1], short]) as http:
-                http.fleet.members[1].load += 1
+                http.fleet.replicas[1].load += 1
                 http.doom.append(10)
                 body = SAMPLED | {"prompt": "the", "max_tokens": tokens}
                 assert http.post("/v1/completions", json=body).status_code == status
@@ -145,30 +145,30 @@ def test_a_reply_moves_only_to_a_context_that_can_hold_it(services, long):
 
 def test_a_replica_that_is_overdue_gets_no_new_reply(http):
     http.remotes[0].silent = True
-    http.fleet.members[0]._heard_at -= member.SILENCE_SECONDS
+    http.fleet.replicas[0]._heard_at -= client.SILENCE_SECONDS
     for _ in range(2):
         assert http.post("/v1/completions", json={"prompt": "the"}).status_code == 200
-    assert [len(remote.orders) for remote in http.remotes] == [0, 2]
+    assert [len(remote.runs) for remote in http.remotes] == [0, 2]
 
 
 def test_a_request_that_kills_replicas_does_not_get_them_all(services):
     with fleet_of([services[1]] * 5) as http:
         http.doom += [1] * 5
         assert "3 replicas were lost" in http.post("/v1/completions", json=ENDLESS).text
-        assert sum(len(remote.orders) for remote in http.remotes) == 3
+        assert sum(len(remote.runs) for remote in http.remotes) == 3
 
 
 def test_a_silent_replica_loses_its_replies_and_may_come_back(http, monkeypatch):
-    monkeypatch.setattr(member, "SILENCE_SECONDS", 1)
+    monkeypatch.setattr(client, "SILENCE_SECONDS", 1)
     body = SAMPLED | {"prompt": "the", "stream": True}
     expected = text_of(events_of(http.post("/v1/completions", json=body)))
-    silent = next(remote for remote in http.remotes if not remote.orders)
+    silent = next(remote for remote in http.remotes if not remote.runs)
     silent.silent = True
     assert text_of(events_of(http.post("/v1/completions", json=body))) == expected
-    assert (len(silent.orders), len(http.fleet.members)) == (1, 1)
+    assert (len(silent.runs), len(http.fleet.replicas)) == (1, 1)
     assert sorted(metric(http, "outrider_replica_up").values()) == [0, 1]
     silent.silent = False
-    wait_until(lambda: len(http.fleet.members) == 2)
+    wait_until(lambda: len(http.fleet.replicas) == 2)
 
 
 def test_health_fails_from_the_last_engines_death_until_a_replacement(services, long):
@@ -193,22 +193,22 @@ def test_limits_slots_and_metrics_span_the_replicas_and_disconnects_cancel(servi
             assert [slot["id"] for slot in slots if slot["is_processing"]] == [*range(8)]
             assert http.post("/v1/completions", json=body).status_code == 429
         wait_until(lambda: metric(http, "vllm:num_requests_running") == {"0": 0, "1": 0})
-        assert [each.load for each in http.fleet.members.values()] == [0, 0]
+        assert [each.load for each in http.fleet.replicas.values()] == [0, 0]
         assert metric(http, "process_open_fds").keys() == {"0", "1"}
         families = re.findall(r"# TYPE (\S+)", http.get("/metrics").text)
         assert len(families) == len(set(families))
 
 
 def test_a_replica_stops_working_for_an_ingress_that_has_gone(services, monkeypatch):
-    monkeypatch.setattr(outbox, "ABANDONED_SECONDS", 1)
+    monkeypatch.setattr(replica, "ABANDONED_SECONDS", 1)
 
-    async def order_and_never_listen():
-        alone, job = Replica(services[1]), EngineRequest([5], SamplingParams(ignore_eos=True))
-        await alone.run((await alone.greet()).session, 0, Order([job], None))
+    async def run_and_never_listen():
+        alone, request = Replica(services[1]), EngineRequest([5], SamplingParams(ignore_eos=True))
+        await alone.run((await alone.connect()).session, 0, [request], None)
 
     with pytest.raises(ReplicaLostError, match="not heard"):
-        asyncio.run(order_and_never_listen())
-    wait_until(lambda: services[1].loop.engine.scheduler.idle)
+        asyncio.run(run_and_never_listen())
+    wait_until(lambda: not services[1].stats().running)
 
 
 def test_stopping_ends_streams_with_an_error(http):
@@ -224,7 +224,7 @@ def test_the_page_sees_every_replica_and_a_replayed_replys_origins(services, htt
     http.doom.append(2)
     body = SAMPLED | {"messages": MESSAGES}
     spans = http.post("/page/reply", json=body | {"cache_salt": "s" * 32}).json()["spans"]
-    assert all(remote.orders for remote in http.remotes)
+    assert all(remote.runs for remote in http.remotes)
     plain = http.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]
     assert "".join(span["text"] for span in spans) == plain["content"]
     assert {span["position"] for span in spans} == set(range(SAMPLED["max_tokens"]))

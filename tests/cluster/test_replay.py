@@ -4,7 +4,7 @@ from itertools import pairwise
 import pytest
 
 from outrider import Chunk, EngineError, SamplingParams, TokenLogprob
-from outrider.cluster.replay import Transcript
+from outrider.cluster.replay import ReplayFilter
 from outrider.engine.request import EngineOutput, EngineRequest
 
 TOKENS = list(range(10, 22))
@@ -23,21 +23,21 @@ def run(cuts, tokens=TOKENS, logprob=-1.0):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_runs_that_are_cut_anywhere_join_into_one(seed):
-    rng, transcript, passed = (
+    rng, replay, passed = (
         random.Random(seed),
-        Transcript([EngineRequest([1], SamplingParams())]),
+        ReplayFilter([EngineRequest([1], SamplingParams())]),
         [],
     )
     for last in (False, False, True):
-        updates = list(run(sorted(rng.sample(range(1, 12), rng.randrange(1, 8)))))
-        transcript.rewind()
-        passed += transcript.news(updates if last else updates[: rng.randrange(len(updates))])
-    assert "".join(update.chunk.text for update in passed) == "".join(TEXTS)
-    assert [token for update in passed for token in update.chunk.token_ids] == TOKENS
-    assert [entry.token_id for update in passed for entry in update.chunk.logprobs] == TOKENS
-    assert [entry for update in passed for entry in update.prompt_logprobs] == ["prompt"]
-    assert [draft for update in passed for draft in update.drafts] == TOKENS
-    assert transcript.unfinished == 0
+        outputs = list(run(sorted(rng.sample(range(1, 12), rng.randrange(1, 8)))))
+        replay.rewind()
+        passed += replay.unsent(outputs if last else outputs[: rng.randrange(len(outputs))])
+    assert "".join(output.chunk.text for output in passed) == "".join(TEXTS)
+    assert [token for output in passed for token in output.chunk.token_ids] == TOKENS
+    assert [entry.token_id for output in passed for entry in output.chunk.logprobs] == TOKENS
+    assert [entry for output in passed for entry in output.prompt_logprobs] == ["prompt"]
+    assert [draft for output in passed for draft in output.drafts] == TOKENS
+    assert replay.unfinished == 0
 
 
 @pytest.mark.parametrize(
@@ -46,15 +46,15 @@ def test_runs_that_are_cut_anywhere_join_into_one(seed):
     ids=["another token", "an earlier end", "another logprob"],
 )
 def test_a_run_that_differs_from_what_was_sent_is_refused(other):
-    transcript = Transcript([EngineRequest([1], SamplingParams())])
-    transcript.news([next(run([5]))])
-    transcript.rewind()
+    replay = ReplayFilter([EngineRequest([1], SamplingParams())])
+    replay.unsent([next(run([5]))])
+    replay.rewind()
     with pytest.raises(EngineError, match="did not repeat"):
-        transcript.news(list(run([2], **other)))
+        replay.unsent(list(run([2], **other)))
 
 
 def test_a_choice_that_had_ended_is_not_sent_again():
-    transcript = Transcript([EngineRequest([1], SamplingParams())] * 2)
-    transcript.news(list(run([3])))
-    transcript.rewind()
-    assert (transcript.news(list(run([4]))), transcript.unfinished) == ([], 1)
+    replay = ReplayFilter([EngineRequest([1], SamplingParams())] * 2)
+    replay.unsent(list(run([3])))
+    replay.rewind()
+    assert (replay.unsent(list(run([4]))), replay.unfinished) == ([], 1)

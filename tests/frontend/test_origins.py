@@ -50,19 +50,18 @@ def say(service, drafter, monkeypatch):
     return say
 
 
-def traced(stream):
-    chunks, spans = zip(*stream, strict=True)
-    return join_chunks(chunks), [span for some in spans for span in some]
+def traced(service, prompt, params=GREEDY):
+    outputs = list(service.generate([prompt], params, report_drafts=True))
+    return join_chunks([o.chunk for o in outputs]), [span for o in outputs for span in o.spans]
 
 
-def chat(service, **conversation):
-    messages = [{"role": "user", "content": "the"}]
-    return service.prepare_chat(Conversation(messages=messages, **conversation), GREEDY)
+def chat(**conversation):
+    return Conversation(messages=[{"role": "user", "content": "the"}], **conversation)
 
 
 def test_each_token_names_its_drafter_and_the_drafts_that_it_replaced(service, say):
     say("012x45678")
-    reply, spans = traced(service.trace(PROMPT, GREEDY))
+    reply, spans = traced(service, PROMPT, GREEDY)
     assert [(span.text, span.origin.drafter) for span in spans] == [
         ("0", None),
         *((digit, "fake") for digit in "12"),
@@ -86,7 +85,7 @@ def test_nothing_is_reported_unless_asked_for(service, say):
 
 def test_text_held_back_for_a_stop_string_keeps_its_own_token(service, say):
     say("0123x1234567")
-    reply, spans = traced(service.trace(PROMPT, replace(GREEDY, stop=["12345"])))
+    reply, spans = traced(service, PROMPT, replace(GREEDY, stop=["12345"]))
     assert reply.text == "0123x"
     assert [span.text for span in spans] == [*"0123x", *[""] * 5]
     assert [span.origin.position for span in spans] == list(range(10))
@@ -95,14 +94,14 @@ def test_text_held_back_for_a_stop_string_keeps_its_own_token(service, say):
 @pytest.mark.parametrize(("limit", "texts"), [(5, ["1", "", "", "€", "2"]), (3, ["1", "", "�"])])
 def test_a_split_character_belongs_to_its_last_token(service, say, limit, texts):
     say("1€2")
-    _, spans = traced(service.trace(PROMPT, replace(GREEDY, max_tokens=limit)))
+    _, spans = traced(service, PROMPT, replace(GREEDY, max_tokens=limit))
     assert [span.text for span in spans] == texts
 
 
 def test_reasoning_loses_its_tags_and_keeps_its_tokens(service, say):
     say("<think>\nk <1 x\n</think>\n\nk<2")
-    reply, spans = traced(service.trace_chat(chat(service)))
-    plain = join_chunks(list(service.stream_chat(chat(service))))
+    reply, spans = traced(service, chat())
+    plain = service.complete([chat()], GREEDY)[0]
     assert (reply.reasoning, reply.text) == (plain.reasoning, plain.text) == ("k <1 x", "k<2")
     assert [span.origin.position for span in spans] == list(range(len(reply.token_ids)))
     for span in filter(lambda span: span.text, spans):
@@ -114,7 +113,7 @@ def test_reasoning_loses_its_tags_and_keeps_its_tokens(service, say):
 def test_tool_calls_have_spans_too(service, say):
     say('1<tool_call>\n{"name": "cross", "arguments": {}}\n</tool_call>')
     tools = [Tool("cross", None, None, None)]
-    reply, spans = traced(service.trace_chat(chat(service, tools=tools)))
+    reply, spans = traced(service, chat(tools=tools))
     joined = {s.kind: "".join(each.text for each in spans if each.kind == s.kind) for s in spans}
     assert joined == {"text": "1", "call": "cross", "arguments": "{}"}
     assert {span.origin.position for span in spans} == set(range(len(reply.token_ids)))
@@ -151,7 +150,7 @@ def test_tokens_that_frame_a_reply_show_nothing(family, tmp_path, monkeypatch):
     with serving(framing.write(tmp_path), threads=1) as service:
         tokenizer = service.model.tokenizer
         make_say(monkeypatch, tokenizer.pieces, framing.thought % "an 1" + framing.answer % "al 2")
-        reply, spans = traced(service.trace_chat(chat(service)))
+        reply, spans = traced(service, chat())
     assert (reply.reasoning, reply.text) == ("an 1", "al 2")
     assert {span.origin.position for span in spans} == set(range(len(reply.token_ids)))
     for span in spans:

@@ -13,7 +13,7 @@ import httpx
 import pytest
 from starlette.exceptions import HTTPException
 
-from outrider.server import admission, connections, exchange, uploads
+from outrider.server.http import admission, connections, handler, uploads
 from tests.support.running import listening, wait_until
 
 SMALL = {"prompt": "the", "max_tokens": 1}
@@ -41,7 +41,7 @@ def small_request(server):
 
 def test_a_full_queue_still_takes_a_request_within_an_even_share():
     queue = admission.Admission()
-    with queue.place(4) as first, queue.place(4) as second:
+    with queue.slot(4) as first, queue.slot(4) as second:
         first.hold_replies(100)
         second.hold_replies(2)
         with pytest.raises(HTTPException, match="429"):
@@ -55,9 +55,9 @@ def test_what_the_queue_holds_stays_bounded():
         if held and choices.random() < 0.2:
             held.pop(choices.randrange(len(held))).close()
         with contextlib.suppress(HTTPException), contextlib.ExitStack() as request:
-            place = request.enter_context(queue.place(capacity))
-            place.hold_body(choices.randrange(1 << 25))
-            place.hold_replies(choices.choice([1, 2, 5, 100]))
+            slot = request.enter_context(queue.slot(capacity))
+            slot.hold_body(choices.randrange(1 << 25))
+            slot.hold_replies(choices.choice([1, 2, 5, 100]))
             held.append(request.pop_all())
         assert queue.holders == queue.requests == len(held) <= capacity
         assert queue.replies <= 100 + 5 * capacity
@@ -66,7 +66,7 @@ def test_what_the_queue_holds_stays_bounded():
 
 def test_large_bodies_do_not_lock_out_a_small_one():
     queue = admission.Admission()
-    with queue.place(100) as first, queue.place(100) as second:
+    with queue.slot(100) as first, queue.slot(100) as second:
         first.hold_body(admission.MAX_HELD_BYTES)
         with pytest.raises(HTTPException, match="256 MiB of bodies"):
             second.hold_body(16 << 20)
@@ -76,7 +76,7 @@ def test_large_bodies_do_not_lock_out_a_small_one():
 
 def test_uploads_that_stop_take_no_place_in_the_queue(service):
     with listening(service, max_queued_requests=0) as server, peers(server, 20, unfinished(1)):
-        wait_until(lambda: server.site.admission.requests == 20)
+        wait_until(lambda: server.state.admission.requests == 20)
         assert small_request(server).status_code == 200
 
 
@@ -84,16 +84,16 @@ def test_an_upload_that_stops_is_given_up(service, monkeypatch):
     monkeypatch.setattr(uploads, "SILENCE_SECONDS", 0.05)
     with listening(service) as server, peers(server, 1, unfinished(1)) as [peer]:
         assert peer.recv(100).startswith(b"HTTP/1.1 408")
-        wait_until(lambda: server.site.admission.requests == 0)
+        wait_until(lambda: server.state.admission.requests == 0)
 
 
 def test_the_oldest_upload_makes_room_for_a_new_one(service, monkeypatch):
     monkeypatch.setattr(uploads, "MAX_UNFINISHED_BYTES", 1000)
     with listening(service) as server, peers(server, 2, unfinished(500)) as [oldest, _]:
-        wait_until(lambda: server.site.admission.requests == 2)
+        wait_until(lambda: server.state.admission.requests == 2)
         assert small_request(server).status_code == 200
         assert oldest.recv(100).startswith(b"HTTP/1.1 429")
-        wait_until(lambda: server.site.admission.requests == 1)
+        wait_until(lambda: server.state.admission.requests == 1)
 
 
 @pytest.mark.parametrize("sent", [b"", b"POST /completion HT", unfinished(1)], ids=len)
@@ -109,7 +109,7 @@ def test_silent_connections_make_way_but_a_reply_does_not(service, monkeypatch, 
         assert small_request(server).status_code == 200
         with contextlib.suppress(ConnectionResetError):
             assert oldest.recv(1) == b""
-        wait_until(lambda: server.site.admission.replies == 1)
+        wait_until(lambda: server.state.admission.replies == 1)
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_a_small_request_passes_large_ones_that_are_being_tokenized(service, mon
         url = f"{server.url}/v1/completions"
         replies = [clients.submit(httpx.post, url, content=large, timeout=60) for _ in range(8)]
         try:
-            wait_until(lambda: server.site.admission.holders == 8 and entered)
+            wait_until(lambda: server.state.admission.holders == 8 and entered)
             assert small_request(server).status_code == 200
             assert len(entered) == 1
         finally:
@@ -152,6 +152,6 @@ def test_a_small_request_passes_large_ones_that_are_being_tokenized(service, mon
 
 
 def test_a_body_for_which_memory_runs_out_gets_a_503(http, monkeypatch):
-    monkeypatch.setattr(exchange, "parse_body", mock.Mock(side_effect=MemoryError))
+    monkeypatch.setattr(handler, "parse_body", mock.Mock(side_effect=MemoryError))
     response = http.post("/v1/completions", json=SMALL)
     assert (response.status_code, response.headers["retry-after"]) == (503, "1")

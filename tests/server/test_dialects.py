@@ -38,13 +38,13 @@ def say(service, monkeypatch):
 @pytest.fixture
 def prompts(service, monkeypatch):
     """The text of each prompt that reaches the engine."""
-    seen, submit = [], service.loop.submit
+    seen, run = [], service.run
 
-    def spy(leaders):
-        seen.extend(service.model.tokenizer.decode(leader.tokens) for leader in leaders)
-        submit(leaders)
+    def spy(requests):
+        seen.extend(service.model.tokenizer.decode(request.prompt) for request in requests)
+        return run(requests)
 
-    monkeypatch.setattr(service.loop, "submit", spy)
+    monkeypatch.setattr(service, "run", spy)
     return seen
 
 

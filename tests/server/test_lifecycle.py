@@ -7,7 +7,7 @@ from unittest import mock
 import httpx
 import pytest
 
-from outrider.server import transport
+from outrider.server.http import responder
 from tests.support.running import listening, wait_until
 
 ENDLESS = {"prompt": "the", "n_predict": -1, "ignore_eos": True}
@@ -53,7 +53,7 @@ def engine_held_up(service):
 
 
 def test_a_waiting_stream_is_kept_alive(service, http, monkeypatch):
-    monkeypatch.setattr(transport, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(responder, "KEEP_ALIVE_SECONDS", 0.01)
     with (
         engine_held_up(service),
         http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as reply,
@@ -62,8 +62,8 @@ def test_a_waiting_stream_is_kept_alive(service, http, monkeypatch):
 
 
 def test_a_long_wait_for_a_whole_reply_is_kept_alive_and_still_parses(service, http, monkeypatch):
-    monkeypatch.setattr(transport, "SILENT_SECONDS", 0.01)
-    monkeypatch.setattr(transport, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(responder, "SILENT_SECONDS", 0.01)
+    monkeypatch.setattr(responder, "KEEP_ALIVE_SECONDS", 0.01)
     with (
         engine_held_up(service) as release,
         http.stream("POST", "/v1/completions", json={"prompt": "the"}) as reply,
@@ -75,7 +75,7 @@ def test_a_long_wait_for_a_whole_reply_is_kept_alive_and_still_parses(service, h
 
 
 def test_a_failure_after_such_a_wait_does_not_pass_for_success(service, http, monkeypatch):
-    monkeypatch.setattr(transport, "SILENT_SECONDS", 0.01)
+    monkeypatch.setattr(responder, "SILENT_SECONDS", 0.01)
     impossible = {"prompt": "the", "allowed_token_ids": [5], "logit_bias": [[5, False]]}
     with (
         engine_held_up(service) as release,
@@ -91,9 +91,9 @@ def test_a_disconnect_frees_every_choice_and_its_place(service):
     with listening(service) as server:
         with connection(server.url, ENDLESS | {"n": 5, "prompt": ["a", "b"]}):
             wait_until(lambda: (len(scheduler.running), len(scheduler.waiting)) == (2, 8))
-            assert server.site.admission.replies == 10
+            assert server.state.admission.replies == 10
         wait_until(lambda: scheduler.idle and pages.free == pages.size)
-        wait_until(lambda: server.site.admission.replies == server.site.admission.bytes == 0)
+        wait_until(lambda: server.state.admission.replies == server.state.admission.bytes == 0)
 
 
 def test_a_full_queue_answers_429_until_it_has_room(service):
@@ -104,7 +104,7 @@ def test_a_full_queue_answers_429_until_it_has_room(service):
         with contextlib.ExitStack() as clients:
             for _ in range(3):
                 clients.enter_context(connection(server.url, ENDLESS))
-            wait_until(lambda: server.site.admission.replies == 3)
+            wait_until(lambda: server.state.admission.replies == 3)
             wait_until(lambda: len(service.loop.engine.scheduler.running) == 2)
             refusal = http.post("/v1/completions", json={"prompt": "the"})
             assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "1")
@@ -112,7 +112,7 @@ def test_a_full_queue_answers_429_until_it_has_room(service):
             assert http.get("/health").status_code == 200
             assert [slot["is_processing"] for slot in http.get("/slots").json()] == [True, True]
             assert http.get("/slots?fail_on_no_slot=1").status_code == 503
-        wait_until(lambda: server.site.admission.replies == 0)
+        wait_until(lambda: server.state.admission.replies == 0)
         assert http.post("/v1/completions", json={"prompt": "the"}).status_code == 200
 
 
@@ -123,7 +123,7 @@ def test_everything_answers_503_while_the_model_loads(service):
         error = http.get("/health").json()["error"]
         assert (error["code"], error["message"]) == (503, "Loading model")
         assert http.post("/v1/completions", json={"prompt": "the"}).status_code == 503
-        server.site.open(service)
+        server.state.open(service)
         assert http.get("/health").status_code == 200
 
 

@@ -4,8 +4,9 @@ import httpx
 import pytest
 
 from benchmarks.limits import PAST_THE_LIMITS
-from outrider.server import body, transport
-from outrider.server.fields import Shape
+from outrider.server.dialects import body
+from outrider.server.dialects.fields import RequestModel
+from outrider.server.http import responder
 from tests.support.running import listening, wait_until
 
 USER = {"role": "user", "content": "the"}
@@ -25,7 +26,7 @@ def test_punctuation_inside_strings_counts_toward_no_limit():
     assert body.parse_body(f'{{"text": "{text}"}}'.encode(), Anything).text == '[{,"\\' * 400_000
 
 
-class Anything(Shape):
+class Anything(RequestModel):
     text: str
 
 
@@ -51,12 +52,12 @@ def test_json_inside_a_string_has_the_same_limits(http):
 
 
 def test_a_client_that_stops_reading_gives_up_its_place(service, monkeypatch):
-    monkeypatch.setattr(transport, "STALLED_READER_SECONDS", 0.05)
+    monkeypatch.setattr(responder, "STALLED_READER_SECONDS", 0.05)
     fields = {"max_tokens": -1, "ignore_eos": True, "logprobs": 20, "stream": True}
     fields |= {"prompt": [5] * 1000, "echo": True, "n": 12}  # more than the buffers hold
     with (
         listening(service) as server,
         httpx.stream("POST", f"{server.url}/v1/completions", json=fields),
     ):
-        assert server.site.admission.replies == 12
-        wait_until(lambda: server.site.admission.replies == 0, seconds=100)
+        assert server.state.admission.replies == 12
+        wait_until(lambda: server.state.admission.replies == 0, seconds=100)

@@ -1,19 +1,15 @@
 """What gateways, autoscalers and preStop hooks read from /metrics."""
 
 import contextlib
-import socket
-from http.client import HTTPResponse
-from unittest import mock
 
+import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from outrider.server.exposition import Exposition, Histogram, HistogramText
-from outrider.server.gate import Gate
+from outrider.server.metrics.prometheus import family, render
 from tests.support.running import FREE_ROWS, client_of, listening, wait_until
 
 BODY = {"prompt": "the rider rides ahead", "max_tokens": 40, "seed": 1, "ignore_eos": True}
-SCRAPE = b"GET /metrics HTTP/1.1\r\nHost: a\r\nUser-Agent: Go-http-client/1.1\r\n\r\n"
 # AIBrix's gateway reads them all. The inference gateway reads the first three and the info.
 READ_BY_GATEWAYS = {
     "gauge": [
@@ -47,7 +43,7 @@ READ_BY_GATEWAYS = {
 
 
 def samples_of(text):
-    return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+    return [sample for each in text_string_to_metric_families(text) for sample in each.samples]
 
 
 def as_a_hook_reads(http, *names):
@@ -105,69 +101,12 @@ def test_llama_cpps_names_add_up_to_the_replies_timings(target, draft):
     assert values["vllm:iteration_tokens_total_sum"] == theirs["prompt_tokens_total"] + 2 * 39
 
 
-@contextlib.contextmanager
-def connected(service, **settings):
-    with listening(service, **settings) as server:
-        address = ("127.0.0.1", int(server.url.rpartition(":")[2]))
-        with socket.create_connection(address, timeout=60) as connection:
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            yield connection
-
-
-def answer_to(connection, request):
-    connection.sendall(request)
-    response = HTTPResponse(connection)
-    response.begin()
-    return response.status, set(response.headers), response.read()
-
-
-def test_the_short_cut_answers_as_the_route_does_on_the_same_connection(service):
-    unusual = SCRAPE.replace(b"User-Agent", b"X-Other")
-    with (
-        connected(service) as connection,
-        mock.patch.object(Gate, "_key_in", return_value=None) as passed_the_gate,
-    ):
-        assert answer_to(connection, unusual)[0] == 200  # by now uvicorn has its date
-        answers = [answer_to(connection, each) for each in (SCRAPE, unusual, SCRAPE)]
-    assert passed_the_gate.call_count == 2
-    shapes = [(*head, [s.name for s in samples_of(body.decode())]) for *head, body in answers]
-    assert shapes[0] == shapes[1] == shapes[2]
-
-
-def test_a_body_that_looks_like_a_scrape_is_only_a_body(service):
-    head = f"POST /tokenize HTTP/1.1\r\nHost: a\r\nContent-Length: {len(SCRAPE)}\r\n"
-    with connected(service) as connection:
-        connection.sendall(f"{head}Expect: 100-continue\r\n\r\n".encode())
-        assert connection.recv(1000).startswith(b"HTTP/1.1 100")
-        assert answer_to(connection, SCRAPE)[0] == 400
-
-
-def test_a_scrape_is_still_refused_while_loading_and_logged_on_request(service, caplog):
-    with connected(None) as connection:
-        assert answer_to(connection, SCRAPE)[0] == 503
-    with connected(service, log_requests=True) as connection:
-        assert answer_to(connection, SCRAPE)[0] == 200
+def test_a_scrape_is_logged_on_request(service, caplog):
+    with listening(service, log_requests=True) as server:
+        assert httpx.get(f"{server.url}/metrics").status_code == 200
     assert "GET /metrics 200" in caplog.text
 
 
-def test_any_text_survives_as_a_label():
-    name = 'C:\\new "model"\n{é}'
-    out = Exposition(float, model_name=name)
-    text = out.gauge("a", "A", 1, more=name) + out.counters("b_total", "B", "more", {name: 2})
-    labels = {"model_name": name, "more": name}
-    assert [(s.labels, s.value) for s in samples_of(text)] == [(labels, 1), (labels, 2)]
-
-
-def test_buckets_include_their_bound_and_all_below():
-    histogram = Histogram([1, 2])
-    written = HistogramText(Exposition(float), "h", "H", histogram)
-    assert {sample.value for sample in samples_of(written.text())} == {0}
-    for value in (0.5, 1, 1.5, 7):
-        histogram.observe(value)
-    assert [(s.name, s.labels.get("le"), s.value) for s in samples_of(written.text())] == [
-        ("h_bucket", "1.0", 2),
-        ("h_bucket", "2.0", 3),
-        ("h_bucket", "+Inf", 4),
-        ("h_count", None, 4),
-        ("h_sum", None, 10),
-    ]
+def test_a_name_that_is_not_unicode_does_not_break_a_scrape():
+    [sample] = samples_of(render([family("a", "A", 1, model_name='"\udcff"\n')]).decode())
+    assert sample.labels == {"model_name": '"?"\n'}

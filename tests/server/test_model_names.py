@@ -6,8 +6,8 @@ import pytest
 
 from outrider import RequestError
 from outrider.api.config import Config
-from outrider.server.app import POST_ROUTES
-from outrider.server.model_names import require_served
+from outrider.server.dialects.model_names import require_served
+from outrider.server.http.app import POST_ROUTES
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"

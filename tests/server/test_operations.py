@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from prometheus_client.parser import text_string_to_metric_families
 
-from outrider.server.app import POST_ROUTES
+from outrider.server.http.app import POST_ROUTES
 from tests.support.checkpoints import edit_json
 from tests.support.running import (
     FREE_ROWS,
@@ -163,9 +163,9 @@ def test_json_logs_hold_prompts_only_on_request(target, flag, monkeypatch):
 
 def test_sigterm_lets_replies_finish_and_turns_new_ones_away(own_copy):
     edit_json(own_copy / "config.json", max_position_embeddings=500_000)
-    body = BODY | {"max_tokens": 3000, "stream": True, "speculation": "off"}
+    body = BODY | {"max_tokens": 1000, "stream": True, "speculation": "off"}
     with (
-        server_process(own_copy) as server,
+        server_process(own_copy, "--shutdown-timeout", 600) as server,
         httpx.Client(base_url=server.url, timeout=60) as http,
         http.stream("POST", "/v1/completions", json=body | {"max_tokens": -1}) as endless,
         http.stream("POST", "/v1/completions", json=body) as reply,
@@ -174,9 +174,9 @@ def test_sigterm_lets_replies_finish_and_turns_new_ones_away(own_copy):
         wait_until(lambda: http.get("/health").status_code == 503)
         assert http.post("/v1/completions", json=BODY).status_code == 503
         *_, last, _ = filter(None, reply.iter_lines())
-        assert json.loads(last.removeprefix("data: "))["timings"]["predicted_n"] == 3000
+        assert json.loads(last.removeprefix("data: "))["timings"]["predicted_n"] == 1000
         endless.close()
-        assert server.process.wait(timeout=15) == 128 + signal.SIGTERM
+        assert server.process.wait(timeout=60) == 128 + signal.SIGTERM
 
 
 def test_metrics_add_up_to_what_the_replies_report(target, draft):

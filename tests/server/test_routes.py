@@ -115,7 +115,7 @@ def test_sampling_fields_reach_the_sampler(http):
         ({"stop_token_ids": [300]}, "stop_token_ids", "token id 300"),
         ({"temperature": float("nan")}, "temperature", "nan"),
         ({"max_tokens": -5}, "max_tokens", "at least 0"),
-        ({"min_tokens": 20}, "min_tokens", "max_tokens, which is 16"),
+        ({"min_tokens": 20}, "min_tokens", "max_tokens (16)"),
         ({"stop": ["a", None]}, "stop", "a string or a list of strings"),
         ({"n": 0}, "n", "greater than or equal to 1"),
         ({"n": 3, "best_of": 2}, "best_of", "at least n"),

@@ -16,9 +16,9 @@ from outrider.cluster.arguments import read_arguments
 from outrider.cluster.deployment import QUIET, UNLIMITED, RayRemote, bound_replicas
 from outrider.cluster.fleet import Fleet
 from outrider.cluster.loopback import confine_replica
-from outrider.server.app import create_app
+from outrider.server.http.app import create_app
+from outrider.server.http.state import AppState
 from outrider.server.settings import KEY_VARIABLE, ServerSettings
-from outrider.server.site import Site
 
 
 def build(args: Mapping[str, Any]) -> Any:
@@ -43,9 +43,9 @@ class Ingress:
             settings = replace(
                 settings, api_keys=[*map(str.strip, os.environ[KEY_VARIABLE].split(","))]
             )
-        site, fleet = Site(settings), Fleet(config, [*map(RayRemote, handles)])
-        self._response = _Routes(create_app(site))
-        self._watching = asyncio.create_task(fleet.watch(site.open))
+        state, fleet = AppState(settings), Fleet(config, [*map(RayRemote, handles)])
+        self._response = _Routes(create_app(state))
+        self._watching = asyncio.create_task(fleet.watch(state.open))
 
     async def __call__(self, _request: Request) -> Response:
         return self._response

@@ -97,7 +97,7 @@ def _join(config: Config, replicas: int, address: str) -> Config:
     return replace(config, threads=threads)
 
 
-class Hosted:
+class ReplicaApps:
     """An application for each replica. Those of an earlier run under this `name` give way."""
 
     def __init__(self, name: str, config: Config, settings: ServerSettings, replicas: int) -> None:
@@ -111,7 +111,7 @@ class Hosted:
         handles = serve.run_many(targets, wait_for_applications_running=False)
         self.remotes = [*map(RayRemote, handles)]
 
-    def require_hope(self) -> None:
+    def check_not_failed(self) -> None:
         """Raises once Serve has given up on every replica."""
         states = self._states().values()
         if all(state.status == "DEPLOY_FAILED" for state in states):

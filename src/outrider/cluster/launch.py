@@ -30,7 +30,7 @@ def serve_replicas(
     except ImportError as error:
         advice = "replicas need Ray Serve: pip install 'outrider[ray]'"
         raise ConfigError(f"{advice} ({first_line(error)})") from None
-    from outrider.cluster.hosting import Hosted, connected
+    from outrider.cluster.hosting import ReplicaApps, connected
 
     if config.chat_template:  # other nodes may not have the file
         config = replace(config, chat_template=read_template(config.chat_template))
@@ -38,16 +38,16 @@ def serve_replicas(
         server = cleanup.enter_context(contextlib.closing(HttpServer(settings)))
         config = cleanup.enter_context(connected(config, replicas, ray_address))
         name = f"outrider-{socket.gethostname()}-{server.url.rpartition(':')[2]}"
-        hosted = Hosted(name, config, settings, replicas)
+        apps = ReplicaApps(name, config, settings, replicas)
         if ray_address:  # our own cluster ends with us
-            cleanup.callback(hosted.close)
-        fleet = Fleet(config, hosted.remotes)
-        watching = asyncio.run_coroutine_threadsafe(fleet.watch(server.site.open), server.loop)
+            cleanup.callback(apps.close)
+        fleet = Fleet(config, apps.remotes)
+        watching = asyncio.run_coroutine_threadsafe(fleet.watch(server.state.open), server.loop)
         cleanup.callback(server.close)  # while Ray is there, so that cut replies can say why
         cleanup.callback(watching.cancel)
         cleanup.callback(server.drain)
         while not wait([watching], timeout=0.5).done and not fleet.summary:
-            hosted.require_hope()
+            apps.check_not_failed()
         if not watching.done():
             where = f"the Ray cluster at {ray_address}" if ray_address else "this machine"
             summary = [*fleet.summary, f"Replicas  {replicas} on {where}, each as above"]

@@ -1,32 +1,24 @@
-"""One page of metrics for all replicas, told apart by the label `engine`, as in vLLM."""
+"""Merges the metrics of all replicas, which the label `engine` tells apart, as in vLLM."""
 
-import re
 from collections.abc import Mapping
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
+from prometheus_client import Metric
 
-_BARE_NAME = re.compile(rb"^(\w[\w:]*) ", re.MULTILINE)
+from outrider.server.metrics.prometheus import family, render
 
 
 def merged_metrics(
-    pages: Mapping[int, bytes], model: str, replicas: int, replays: Mapping[str, int]
+    by_replica: Mapping[int, list[Metric]], model: str, replicas: int, replays: Mapping[str, int]
 ) -> bytes:
-    """As text, since parsing would take longer than a scraper's period."""
-    families: dict[bytes, list[bytes]] = {}
-    for number, page in pages.items():
-        labelled = _BARE_NAME.sub(rb'\1{engine="0"} ', page)
-        labelled = labelled.replace(b'engine="0"', b'engine="%d"' % number)
-        for family in labelled.split(b"# HELP ")[1:]:
-            meaning, kind, samples = family.split(b"\n", 2)
-            families.setdefault(b"# HELP %s\n%s\n" % (meaning, kind), []).append(samples)
-    own = CollectorRegistry()
-    up = Gauge("outrider_replica_up", "It has answered", ["model_name", "engine"], registry=own)
-    for number in range(replicas):
-        up.labels(model, number).set(number in pages)
-    meaning_of_replays = "Requests whose replica was lost"
-    lost = Counter("outrider_replays", meaning_of_replays, ["model_name", "outcome"], registry=own)
-    for outcome, count in replays.items():
-        lost.labels(model, outcome).inc(count)
-    return b"".join([head + b"".join(rest) for head, rest in families.items()]) + generate_latest(
-        own
+    merged: dict[str, Metric] = {}
+    for number, families in by_replica.items():
+        for each in families:
+            metric = merged.setdefault(each.name, Metric(each.name, each.documentation, each.type))
+            for name, labels, value, *_ in each.samples:
+                metric.add_sample(name, labels | {"engine": str(number)}, value)
+    up = {number: number in by_replica for number in range(replicas)}
+    own = (
+        ("outrider_replica_up", "Whether the replica answered this scrape", up, "engine"),
+        ("outrider_replays_total", "Requests whose replica was lost", replays, "outcome"),
     )
+    return render([*merged.values(), *(family(*row, model_name=model) for row in own)])

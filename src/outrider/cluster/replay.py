@@ -1,4 +1,4 @@
-"""Joins several runs of the same jobs into one stream, which repeats nothing and skips nothing."""
+"""Joins the runs of a replayed request into one stream, which repeats and skips nothing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -11,7 +11,7 @@ from outrider.engine.request import EngineOutput, EngineRequest
 class ReplayedReply:
     """What has been passed on of one choice, and how much of that the present run has made."""
 
-    job: EngineRequest
+    request: EngineRequest
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     characters: int = 0
@@ -19,9 +19,9 @@ class ReplayedReply:
     run_tokens: int = 0
     run_characters: int = 0
 
-    def news(self, update: EngineOutput) -> EngineOutput | None:
+    def unsent(self, output: EngineOutput) -> EngineOutput | None:
         """Chunks end wherever speculation did, so a run's may straddle the end of what is known."""
-        chunk, start = update.chunk, self.run_tokens
+        chunk, start = output.chunk, self.run_tokens
         old_tokens, old_characters = len(self.tokens) - start, self.characters - self.run_characters
         self.run_tokens += len(chunk.token_ids)
         self.run_characters += len(chunk.text)
@@ -30,7 +30,7 @@ class ReplayedReply:
             known = self.tokens[start : self.run_tokens], self.logprobs[start : self.run_tokens]
             behind = old_tokens >= len(chunk.token_ids)
             again = list(chunk.token_ids[:old_tokens]), logprobs[:old_tokens]
-            if again != known or (behind and update.ending):
+            if again != known or (behind and output.ending):
                 raise EngineError("a replica was lost, and another did not repeat its reply")
             if behind:
                 return None
@@ -40,29 +40,31 @@ class ReplayedReply:
                 token_ids=chunk.token_ids[old_tokens:],
                 logprobs=chunk.logprobs[old_tokens:],
             )
-            drafts = update.drafts[old_tokens:]
-            update = replace(update, chunk=chunk, prompt_logprobs=(), drafts=drafts)
+            drafts = output.drafts[old_tokens:]
+            output = replace(output, chunk=chunk, prompt_logprobs=(), drafts=drafts)
         self.tokens += chunk.token_ids
         self.logprobs += logprobs[old_tokens:]
-        self.characters, self.ended = self.run_characters, update.ending is not None
-        return update
+        self.characters, self.ended = self.run_characters, output.ending is not None
+        return output
 
 
-class Transcript:
-    def __init__(self, jobs: Sequence[EngineRequest]) -> None:
-        self.replies = [ReplayedReply(job) for job in jobs for _ in range(job.options.choices)]
+class ReplayFilter:
+    def __init__(self, requests: Sequence[EngineRequest]) -> None:
+        self.replies = [
+            ReplayedReply(request) for request in requests for _ in range(request.options.choices)
+        ]
         self.unfinished = len(self.replies)
 
     def rewind(self) -> None:
-        """The updates that follow are from a new run."""
+        """The outputs that follow are from a new run."""
         for reply in self.replies:
             reply.run_tokens = reply.run_characters = 0
 
-    def news(self, updates: Sequence[EngineOutput]) -> list[EngineOutput]:
+    def unsent(self, outputs: Sequence[EngineOutput]) -> list[EngineOutput]:
         fresh = []
-        for update in updates:
-            reply = self.replies[update.index]
-            if not reply.ended and (new := reply.news(update)):
+        for output in outputs:
+            reply = self.replies[output.index]
+            if not reply.ended and (new := reply.unsent(output)):
                 fresh.append(new)
                 self.unfinished -= reply.ended
         return fresh

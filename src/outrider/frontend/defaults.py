@@ -4,7 +4,8 @@ import math
 import random
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from copy import copy
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
@@ -62,6 +63,13 @@ _Run = Annotated[list[int], Field(min_length=1)]
 _Texts = Annotated[list[str], BeforeValidator(lambda it: [it] if isinstance(it, str) else it)]
 
 
+def with_changes(params: SamplingParams, **changes: Any) -> SamplingParams:
+    """Copy checked parameters with changes that are known to be valid, and check nothing again."""
+    changed = copy(params)
+    vars(changed).update(changes)
+    return changed
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelRules:
     """What holds for every reply of a model, beside whatever its request asks for."""
@@ -74,16 +82,16 @@ class ModelRules:
 
     def seeded(self, params: SamplingParams) -> SamplingParams:
         if self.seeds and params.seed is None:
-            return replace(params, seed=self.seeds.getrandbits(63))
+            return with_changes(params, seed=self.seeds.getrandbits(63))
         return params
 
     def applied_to(self, params: SamplingParams) -> SamplingParams:
         """The model's stop strings are ends of its own, so `ignore_eos` sets them aside too."""
         if self.stop and not params.ignore_eos:
-            params = replace(params, stop=[*params.stop, *self.stop])
+            params = with_changes(params, stop=(*params.stop, *filter(None, self.stop)))
         limits = params.max_tokens or self.max_tokens_if_unlimited, self.max_tokens_limit
         if (most := min(filter(None, limits), default=None)) and most != params.max_tokens:
-            params = replace(params, max_tokens=most, min_tokens=min(params.min_tokens, most))
+            params = with_changes(params, max_tokens=most, min_tokens=min(params.min_tokens, most))
         return params
 
 

@@ -1,26 +1,37 @@
-"""All that a model does with a request before any weight is read, which can run far from them."""
+"""Turns a `GenerateRequest` into `EngineRequest`s. It needs no weights, so an ingress has one."""
 
 import asyncio
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from outrider.api.config import Config
+from outrider.api.errors import RequestError, check_number
 from outrider.api.params import SamplingParams, given_fields
 from outrider.api.sampling_settings import Settings, resolve
 from outrider.engine.request import EngineRequest
 from outrider.frontend.chat.conversation import Conversation
 from outrider.frontend.chat.format import ChatFormat
-from outrider.frontend.defaults import ModelRules, merge_settings
+from outrider.frontend.chat.shape import ReplyShape
+from outrider.frontend.defaults import ModelRules, merge_settings, with_changes
 from outrider.frontend.lanes import Lanes
 from outrider.frontend.origins import DrafterKind
 from outrider.frontend.prompts import PromptEncoder
-from outrider.frontend.requests import AnyPrompt, GenerateRequest, Prepared, Preparer
-from outrider.structured_output.compiler import SlowGrammarError
+from outrider.frontend.requests import AnyPrompt, GenerateRequest
+from outrider.sampling.bans import Bans
+from outrider.sampling.thinking import ThinkingRules
+from outrider.sampling.words import Spellings
+from outrider.structured_output.compiler import GrammarCompiler, SlowGrammarError
 from outrider.structured_output.source import GrammarSource
+from outrider.text.infill import Infill, infill_ends
+from outrider.text.marks import ANY_SIGN
 from outrider.text.tokenizer import Tokenizer
 
+# These grow with the number of replies, so a small HTTP body could ask for gigabytes of them.
+MAX_PROMPT_LOGPROBS, MAX_RULES = 1_000_000, 4_000_000
 _QUICK_GRAMMAR_THREADS, _SLOW_GRAMMAR_THREADS = 4, 2
 # A bad word takes as long to prepare as this many bytes of a prompt.
 _BAD_WORD_BYTES = 256
@@ -28,7 +39,7 @@ _BAD_WORD_BYTES = 256
 
 @dataclass(frozen=True, kw_only=True)
 class ModelCard:
-    """A model without its weights."""
+    """Holds all of a model that the front end needs, which is everything but its weights."""
 
     config: Config
     fingerprint: str
@@ -39,55 +50,175 @@ class ModelCard:
 
     @property
     def reasons(self) -> bool:
-        """Whether its chat template knows of reasoning, in any form."""
+        """Tell whether the chat template mentions reasoning, in any form."""
         source = self.chat_format.template.source if self.chat_format else ""
         return any(word in source for word in ("think", "reasoning"))
 
 
 class Frontend:
+    """Does all that is slow or can be refused before a request is queued. It is thread-safe."""
+
     def __init__(
         self, model: ModelCard, vocab_size: int, context: int, drafters: Mapping[str, DrafterKind]
     ) -> None:
         self.model, self.context, self.drafters = model, context, drafters
-        self.prompts = PromptEncoder(model.tokenizer, model.chat_format, vocab_size, context)
-        self._preparer = Preparer(self.prompts, model.tokenizer, vocab_size, model.rules)
+        tokenizer, pieces = model.tokenizer, model.tokenizer.pieces[:vocab_size]
+        self.prompts = PromptEncoder(tokenizer, model.chat_format, vocab_size, context)
         self.lanes = Lanes()
-        # Threads of their own, so that a slow grammar holds up only other slow ones.
+        self._spellings = Spellings(pieces)
+        special = tokenizer.special.union(self.prompts.marks)
+        self._grammars = GrammarCompiler(
+            pieces, special, tokenizer.end_tokens, tokenizer.encode_verbatim
+        )
+        # Grammars have two pools of their own, so that a slow one holds up only other slow ones.
         self._quick_grammars = ThreadPoolExecutor(_QUICK_GRAMMAR_THREADS, "outrider-grammar")
         self._slow_grammars = ThreadPoolExecutor(_SLOW_GRAMMAR_THREADS, "outrider-grammar")
 
     def close(self) -> None:
         self._quick_grammars.shutdown(wait=False)
         self._slow_grammars.shutdown(wait=False)
-        self._preparer.close()
+        self._grammars.close()
 
-    def prepare_chat(self, conversation: Conversation, params: SamplingParams) -> Prepared:
-        """For a caller in this process, on its own thread."""
-        return self._preparer.prepare(self._local_call(conversation, params))
-
-    def _local_call(self, prompt: AnyPrompt, params: SamplingParams) -> GenerateRequest:
-        """Fill in the model's defaults, as the dialects do for a request over HTTP."""
-        self.prompts.check_params(params)
-        params, options = resolve(merge_settings(self.model.defaults, given_fields(params)))
+    def request(
+        self, prompts: Sequence[AnyPrompt], params: SamplingParams, **options: Any
+    ) -> GenerateRequest:
+        """Make a local caller's request, with the model's defaults, as a dialect does for HTTP."""
+        if not isinstance(params, SamplingParams):
+            raise RequestError(f"params must be a SamplingParams, not {type(params).__name__}")
+        self.prompts.check_ids(params.logit_bias, "logit_bias")
+        settings = merge_settings(self.model.defaults, given_fields(params))
+        params, all_options = resolve(settings, **options)
         biases: dict[int | str, float] = dict(params.logit_bias.items())
-        return GenerateRequest(prompts=[prompt], params=params, options=options, biases=biases)
+        return GenerateRequest(prompts=prompts, params=params, options=all_options, biases=biases)
 
-    async def prepare(self, call: GenerateRequest) -> Prepared:
-        """Prepare it prompt by prompt, so that other calls get their turns in between."""
-        run, preparer = self.lanes.run, self._preparer
-        encoded = [await run(call.size, preparer.encode, prompt, call) for prompt in call.prompts]
-        size = call.size + _BAD_WORD_BYTES * len(call.bad_words)
-        prepared = await run(size, preparer.assemble, call, encoded)
-        if prepared.grammar:
-            return prepared._replace(jobs=await self.constrain(prepared.jobs, prepared.grammar))
-        return prepared
+    def prepare(self, request: GenerateRequest) -> tuple[list[EngineRequest], ReplyShape]:
+        """Return an engine request for each prompt, and how to parse the replies."""
+        tokenized = [self._tokenize(prompt, request) for prompt in request.prompts]
+        requests, shape, grammar = self._assemble(request, tokenized)
+        return self._constrain(requests, grammar) if grammar else requests, shape
+
+    async def aprepare(self, request: GenerateRequest) -> tuple[list[EngineRequest], ReplyShape]:
+        """Do `prepare`'s steps off the event loop, letting other requests in between them."""
+        run, size = self.lanes.run, request.body_bytes
+        tokenized = [await run(size, self._tokenize, prompt, request) for prompt in request.prompts]
+        size += _BAD_WORD_BYTES * len(request.bad_words)
+        requests, shape, grammar = await run(size, self._assemble, request, tokenized)
+        return await self.constrain(requests, grammar) if grammar else requests, shape
 
     async def constrain(
-        self, jobs: list[EngineRequest], grammar: GrammarSource
+        self, requests: list[EngineRequest], grammar: GrammarSource
     ) -> list[EngineRequest]:
-        """Also for jobs from another process, since constraints cannot travel."""
-        run, constrain = asyncio.get_running_loop().run_in_executor, self._preparer.constrain
+        """Compile the grammar off the event loop, and give each choice a constraint."""
+        run = asyncio.get_running_loop().run_in_executor
+        constrain = partial(self._constrain, requests, grammar)
         try:
-            return await run(self._quick_grammars, partial(constrain, jobs, grammar, quick=True))
+            return await run(self._quick_grammars, partial(constrain, quick=True))
         except SlowGrammarError:
-            return await run(self._slow_grammars, constrain, jobs, grammar)
+            return await run(self._slow_grammars, constrain)
+
+    def _tokenize(
+        self, prompt: AnyPrompt, request: GenerateRequest
+    ) -> tuple[list[int], ReplyShape]:
+        encoder, shape = self.prompts, ReplyShape(structure=request.structure)
+        adds, keep_last = request.add_special_tokens, request.keep_last
+        if isinstance(prompt, Conversation):
+            return encoder.encode_conversation(prompt, request.structure, bool(adds), keep_last)
+        if isinstance(prompt, Infill):
+            return encoder.encode_infill(prompt), shape
+        pieces = [prompt] if isinstance(prompt, str) else prompt
+        return encoder.encode_mixed(pieces, adds is not False, keep_last), shape
+
+    def _assemble(
+        self, request: GenerateRequest, tokenized: Sequence[tuple[list[int], ReplyShape]]
+    ) -> tuple[list[EngineRequest], ReplyShape, GrammarSource | None]:
+        params, bans = self._sampling(request)
+        prompts, (shape, *_) = zip(*tokenized, strict=True)
+        if request.body_bytes:
+            _check_limits(request, params, sum(map(len, prompts)))
+        first = request.prompts[0]
+        thinking = self._thinking(shape, first) if isinstance(first, Conversation) else None
+        prediction = self.prompts.encode_prediction(params)
+        requests = [
+            EngineRequest(
+                prompt,
+                self.model.rules.seeded(params),
+                request.options,
+                prediction,
+                bans,
+                thinking=thinking,
+                marks=shape.framing.marks,
+            )
+            for prompt in prompts
+        ]
+        return requests, shape, shape.grammar(request.structure_param)
+
+    def _constrain(
+        self, requests: list[EngineRequest], grammar: GrammarSource, quick: bool = False
+    ) -> list[EngineRequest]:
+        choices, salt = requests[0].options.choices, requests[0].params.cache_salt
+        constraints = self._grammars.compile(grammar, salt, len(requests) * choices, quick)
+        return [
+            replace(request, constraints=constraints[i * choices : (i + 1) * choices])
+            for i, request in enumerate(requests)
+        ]
+
+    def _thinking(self, shape: ReplyShape, conversation: Conversation) -> ThinkingRules | None:
+        if shape.reasoning not in ("possible", "begun"):
+            return None
+        bounds, signs = shape.framing.bounds(shape), shape.framing.marks.signs
+        tokens = {sign: [token] for token, sign in signs.items()}
+        words = filter(None, re.split(f"({ANY_SIGN.pattern})", bounds.interruption))
+        runs = (tokens.get(word) or self.model.tokenizer.encode_verbatim(word) for word in words)
+        return ThinkingRules(
+            begun=shape.reasoning == "begun",
+            opening=bounds.opening,
+            close=bounds.close,
+            signs=signs,
+            budget=conversation.thinking_budget,
+            interruption=[token for run in runs for token in run],
+        )
+
+    def _sampling(self, request: GenerateRequest) -> tuple[SamplingParams, Bans | None]:
+        """Tokenize the request's biases and bad words, and add the model's own rules."""
+        rules, encode = self.model.rules, self.model.tokenizer.encode_verbatim
+        params = rules.applied_to(request.params)
+        biases = {
+            token: bias
+            for key, bias in request.biases.items()
+            for token in (encode(key) if isinstance(key, str) else [key])
+        }
+        logit_bias = {token: bias for token, bias in biases.items() if bias is not None}
+        self.prompts.check_ids(biases, "logit_bias")
+        self.prompts.check_ids(set(request.allowed_tokens or ()), "allowed_token_ids")
+        self.prompts.check_ids(params.stop_token_ids, "stop_token_ids")
+        for bias in logit_bias.values():
+            check_number("logit_bias", bias, -100, 100, RequestError)
+        banned = [[token] for token, bias in biases.items() if bias is None]
+        words = [*filter(None, map(str.strip, request.bad_words))]
+        for word in words:  # Their usual tokens are banned even inside longer words, as in vLLM.
+            runs = encode(word), encode(f" {word}")
+            banned += (run for run in runs if run and max(run) < self.prompts.vocab_size)
+        stops = set(params.stop_token_ids)
+        if isinstance(request.prompts[0], Infill):
+            stops.update(infill_ends(self.model.tokenizer))
+        params = with_changes(
+            params,
+            logit_bias=logit_bias,
+            stop_token_ids=tuple(sorted(stops)),
+            logprobs=0 if request.best and params.logprobs is None else params.logprobs,
+        )
+        if not (banned or words or request.allowed_tokens or rules.biases):
+            return params, None
+        spelled = self._spellings.ban(words) if words else None
+        return params, Bans(request.allowed_tokens, banned, spelled, rules.biases)
+
+
+def _check_limits(request: GenerateRequest, params: SamplingParams, prompt_tokens: int) -> None:
+    if (alternatives := request.options.prompt_logprobs) is not None:
+        entries = prompt_tokens * request.options.choices * (alternatives + 1)
+        if entries > MAX_PROMPT_LOGPROBS:
+            message = f"the request asks for {entries:,} prompt logprobs, and the limit is"
+            raise RequestError(f"{message} {MAX_PROMPT_LOGPROBS:,}", "prompt_logprobs")
+    if request.replies * (len(params.logit_bias) + len(params.stop_token_ids)) > MAX_RULES:
+        message = "the entries of logit_bias and stop_token_ids, times the number of replies,"
+        raise RequestError(f"{message} are over the limit of {MAX_RULES:,}", "logit_bias")

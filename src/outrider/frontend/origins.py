@@ -37,7 +37,7 @@ _KINDS: dict[type, DrafterKind] = {
 
 
 class Rejected(NamedTuple):
-    """A run of one drafter's guesses that had rows, and were thrown away."""
+    """A run of one drafter's drafts that had rows, and were thrown away."""
 
     drafter: str
     text: str
@@ -47,7 +47,7 @@ class Origin(NamedTuple):
     """
     Attributes:
         position: Counts the reply's tokens from 0.
-        drafter: Whose guess it was, or None if it is the target's own.
+        drafter: Whose draft it was, or None if it is the target's own.
         rejected: What had been drafted from its place on.
     """
 
@@ -78,20 +78,16 @@ def kind_of(drafter: Proposer) -> DrafterKind:
     return next((kind for base, kind in _KINDS.items() if isinstance(drafter, base)), "custom")
 
 
-def with_drafts_reported(job: EngineRequest) -> EngineRequest:
-    return replace(job, options=replace(job.options, report_drafts=True))
-
-
 class Tracer:
-    """Follows one reply of a job that has its drafts reported.
+    """Follows one reply of a request that has its drafts reported.
 
     Text lags behind its tokens twice: the engine holds back what may begin a stop string, and the
     parser what may begin a tag. The spans' text is always what those two let through.
     """
 
-    def __init__(self, job: EngineRequest, shape: ReplyShape, tokenizer: Tokenizer) -> None:
-        marks = replace(job.marks, first_header="")
-        self._speller = Detokenizer(tokenizer, StopStrings(()), job.options, marks)
+    def __init__(self, request: EngineRequest, shape: ReplyShape, tokenizer: Tokenizer) -> None:
+        marks = replace(request.marks, first_header="")
+        self._speller = Detokenizer(tokenizer, StopStrings(()), request.options, marks)
         self._pieces, self._parser = tokenizer.pieces, ReplyParser(shape)
         self._tokens = 0
         # It holds the start of a character that the reply has yet to finish.
@@ -102,13 +98,13 @@ class Tracer:
         self._unparsed, self._owners = "", list[Origin]()
         self._without_span: deque[Origin] = deque()
 
-    def push(self, update: EngineOutput) -> list[Span]:
-        for token, origin in zip(update.chunk.token_ids, self._origins(update), strict=True):
+    def push(self, output: EngineOutput) -> list[Span]:
+        for token, origin in zip(output.chunk.token_ids, self._origins(output), strict=True):
             self._owed.append((origin, len(self._speller.push(token))))
             self._without_span.append(origin)
             self._tokens += 1
         spans: list[Span] = []
-        text, ended = update.chunk.text, update.ending is not None
+        text, ended = output.chunk.text, output.ending is not None
         while self._owed:
             origin, length = self._owed.popleft()
             last = ended and not self._owed
@@ -124,21 +120,21 @@ class Tracer:
             spans += self._empty_spans(self._tokens, "text")
         return spans
 
-    def _origins(self, update: EngineOutput) -> list[Origin]:
+    def _origins(self, output: EngineOutput) -> list[Origin]:
         origins = []
-        for place, token in enumerate(update.chunk.token_ids):
-            position, guesses = self._tokens + place, update.drafts[place:]
-            if guesses and guesses[0].token == token:
-                origins.append(Origin(position, guesses[0].drafter))
+        for place, token in enumerate(output.chunk.token_ids):
+            position, drafts = self._tokens + place, output.drafts[place:]
+            if drafts and drafts[0].token == token:
+                origins.append(Origin(position, drafts[0].drafter))
             else:
-                origins.append(Origin(position, None, tuple(self._rejected(guesses))))
+                origins.append(Origin(position, None, tuple(self._rejected(drafts))))
             self._decoder.decode(self._pieces[token])
         return origins
 
-    def _rejected(self, guesses: Sequence[DraftToken]) -> Iterator[Rejected]:
-        decoder, left = copy(self._decoder), len(guesses)
-        for drafter, run in groupby(guesses, lambda guess: guess.drafter):
-            pieces = [self._pieces[guess.token] for guess in run]
+    def _rejected(self, drafts: Sequence[DraftToken]) -> Iterator[Rejected]:
+        decoder, left = copy(self._decoder), len(drafts)
+        for drafter, run in groupby(drafts, lambda draft: draft.drafter):
+            pieces = [self._pieces[draft.token] for draft in run]
             left -= len(pieces)
             yield Rejected(drafter, decoder.decode(b"".join(pieces), final=not left))
 

@@ -32,7 +32,7 @@ class PromptEncoder:
 
     def encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
-            return self.encode_mixed([prompt], "prompt", add_special_tokens=True)
+            return self.encode_mixed([prompt], add_special_tokens=True)
         if isinstance(prompt, bytes) or not isinstance(prompt, Iterable):
             raise RequestError("prompt must be text or a list of token ids", "prompt")
         return self._checked(list(prompt), "prompt")
@@ -52,20 +52,20 @@ class PromptEncoder:
         return self._checked(self._last(tokens, keep_last), "messages"), shape
 
     def encode_mixed(
-        self, pieces: Mixed, param: str, add_special_tokens: bool, keep_last: int | None = None
+        self, pieces: Mixed, add_special_tokens: bool, keep_last: int | None = None
     ) -> list[int]:
         """Special tokens are added only if it begins with text. `keep_last` -1 keeps what fits."""
         characters = sum(len(piece) for piece in pieces if isinstance(piece, str))
-        self._check_characters(characters, param)
+        self._check_characters(characters, "prompt")
         if len(pieces) >= self._context and not keep_last:
-            raise self._too_long(f"{len(pieces)} tokens", param)
+            raise self._too_long(f"{len(pieces)} tokens", "prompt")
         tokens: list[int] = []
         for index, piece in enumerate(pieces):
             if isinstance(piece, str):
                 tokens += self._tokenizer.encode(piece, add_special_tokens and not index)
             else:
                 tokens.append(piece)
-        return self._checked(self._last(tokens, keep_last), param)
+        return self._checked(self._last(tokens, keep_last), "prompt")
 
     def encode_infill(self, infill: Infill) -> list[int]:
         self._check_characters(infill.characters, "prompt")
@@ -90,12 +90,6 @@ class PromptEncoder:
     def marks(self) -> Collection[int]:
         """The tokens that give a chat's replies their structure."""
         return self._format.framing.marks.signs.keys() if self._format else ()
-
-    def check_params(self, params: SamplingParams) -> None:
-        if not isinstance(params, SamplingParams):
-            raise RequestError(f"params must be a SamplingParams, not {type(params).__name__}")
-        self.check_ids(params.logit_bias, "logit_bias")
-        self.check_ids(params.stop_token_ids, "stop_token_ids")
 
     def check_ids(self, tokens: Iterable[object], param: str) -> None:
         for token in tokens:

@@ -14,11 +14,10 @@ from typing import NoReturn
 import uvicorn
 
 from outrider.api.errors import ConfigError, EngineError, starting_threads
-from outrider.server.app import create_app
-from outrider.server.connections import limited, most_connections
-from outrider.server.scrapes import protocol_for
+from outrider.server.http.app import create_app
+from outrider.server.http.connections import limited_protocol, most_connections
+from outrider.server.http.state import AppState
 from outrider.server.settings import ServerSettings
-from outrider.server.site import Site
 
 logger = logging.getLogger(__name__)
 
@@ -35,12 +34,12 @@ class HttpServer:
         _check_tls(settings)
         self._listener = _listen(settings.host, settings.port)
         host, port = self._listener.getsockname()[:2]
-        self.site = Site(settings, port if ipaddress.ip_address(host).is_loopback else None)
+        self.state = self.site = AppState(settings)
         scheme = "https" if settings.ssl_certfile else "http"
         self.url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
         config = uvicorn.Config(
-            create_app(self.site),
-            http=limited(protocol_for(self.site), most_connections(settings.max_queued_requests)),
+            create_app(self.state, port if ipaddress.ip_address(host).is_loopback else None),
+            http=limited_protocol(most_connections(settings.max_queued_requests)),
             ws="none",
             lifespan="off",
             log_config=None,
@@ -64,11 +63,11 @@ class HttpServer:
 
     def drain(self) -> None:
         """Turn new requests away, and give those under way their time to finish."""
-        site, seconds = self.site, self.site.settings.shutdown_timeout
-        site.draining, deadline = True, time.monotonic() + seconds
-        if site.admission.requests:
+        state, seconds = self.state, self.state.settings.shutdown_timeout
+        state.draining, deadline = True, time.monotonic() + seconds
+        if state.admission.requests:
             logger.warning("Stopping within %d s; Ctrl-C stops now", seconds)
-        while site.admission.requests and time.monotonic() < deadline:
+        while state.admission.requests and time.monotonic() < deadline:
             time.sleep(0.05)
 
     def close(self) -> None:

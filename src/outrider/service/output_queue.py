@@ -1,4 +1,4 @@
-"""Carries updates from the engine's thread to an event loop."""
+"""Carries outputs from the engine's thread to an event loop."""
 
 import asyncio
 import contextlib
@@ -7,48 +7,56 @@ from collections import deque
 
 from outrider.engine.request import EngineOutput, Failure
 
-Event = EngineOutput | Failure
-
 
 class OutputQueue:
-    """Made and read on one event loop, and filled from any thread."""
+    """Any thread may put outputs in. The event loop that made the queue takes them out."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._bell = _bells.setdefault(id(self._loop), _Bell())
-        self._events: deque[Event] = deque()
+        self._waker = _wakers.setdefault(id(self._loop), _Waker())
+        self._items: deque[EngineOutput | Failure] = deque()
         self._filled = asyncio.Event()
 
-    def put(self, event: Event) -> None:
-        self._events.append(event)
-        self._bell.ring(self._loop, self._filled)
+    def put(self, item: EngineOutput | Failure) -> None:
+        self._items.append(item)
+        self._waker.wake(self._loop, self._filled)
 
-    async def take_all(self) -> list[Event]:
-        while not self._events:
+    async def take(self) -> list[EngineOutput]:
+        """Wait for outputs, and return all that have come. A failure is raised in its turn."""
+        while not self._items:
             await self._filled.wait()
             self._filled.clear()
-        return [self._events.popleft() for _ in range(len(self._events))]
+        outputs: list[EngineOutput] = []
+        while self._items:
+            item = self._items[0]
+            if not isinstance(item, EngineOutput):
+                if outputs:
+                    break
+                raise item
+            outputs.append(item)
+            self._items.popleft()
+        return outputs
 
 
-class _Bell:
-    """Wakes a loop once for all the inboxes that a step has filled, since a wake is costly."""
+class _Waker:
+    """Wakes an event loop once for all the queues that a step has filled, since that is costly."""
 
     def __init__(self) -> None:
         self._due: deque[asyncio.Event] = deque()
-        self._ringing = False
+        self._scheduled = False
 
-    def ring(self, loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:
+    def wake(self, loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:
         self._due.append(event)
-        if not self._ringing:
-            self._ringing = True
+        if not self._scheduled:
+            self._scheduled = True
             with contextlib.suppress(RuntimeError):  # the caller's event loop has closed
-                loop.call_soon_threadsafe(self._answer)
+                loop.call_soon_threadsafe(self._set_events)
 
-    def _answer(self) -> None:
-        self._ringing = False
+    def _set_events(self) -> None:
+        self._scheduled = False
         while self._due:
             self._due.popleft().set()
 
 
-# By the id of its loop. A bell lives only as long as an inbox does, which keeps the loop alive.
-_bells: weakref.WeakValueDictionary[int, _Bell] = weakref.WeakValueDictionary()
+# Keyed by the id of the event loop. A waker lives only as long as a queue, which holds that loop.
+_wakers: weakref.WeakValueDictionary[int, _Waker] = weakref.WeakValueDictionary()

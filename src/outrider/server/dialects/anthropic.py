@@ -11,16 +11,17 @@ from outrider.api.results import TokenLogprob
 from outrider.frontend.chat.conversation import Conversation, Tool
 from outrider.frontend.chat.messages import require_text
 from outrider.frontend.frontend import Frontend
+from outrider.frontend.outputs import RequestOutput
 from outrider.frontend.requests import GenerateRequest
-from outrider.server.body import ListOf
 from outrider.server.dialects.base import Defaults, Json, QueryBody, new_id
 from outrider.server.dialects.blocks import BlockWriter, ContentBlock
+from outrider.server.dialects.body import ListOf
+from outrider.server.dialects.fields import RequestModel
+from outrider.server.dialects.generation import Generation
 from outrider.server.dialects.sampling import SamplingBody, TextPart
 from outrider.server.dialects.structure import Format
 from outrider.server.dialects.tools import Budget, exactly
-from outrider.server.fields import Shape
-from outrider.server.generation import Generation, Piece
-from outrider.server.totals import Totals
+from outrider.server.dialects.totals import Totals
 from outrider.structured_output.source import Structure
 
 _DELTAS = {
@@ -30,24 +31,24 @@ _DELTAS = {
 }
 
 
-class TextBlock(Shape):
+class TextBlock(RequestModel):
     type: Literal["text"]
     text: str
 
 
-class ThinkingBlock(Shape):
+class ThinkingBlock(RequestModel):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
 
-class ToolUseBlock(Shape):
+class ToolUseBlock(RequestModel):
     type: Literal["tool_use"]
     id: str
     name: str
     input: Json
 
 
-class ToolResultBlock(Shape):
+class ToolResultBlock(RequestModel):
     type: Literal["tool_result"]
     tool_use_id: str
     content: str | ListOf[TextPart] | None = None
@@ -58,7 +59,7 @@ InputBlock = Annotated[
 ]
 
 
-class Turn(Shape):
+class Turn(RequestModel):
     role: Literal["user", "assistant", "system"]
     content: str | ListOf[InputBlock]
 
@@ -93,7 +94,7 @@ class Turn(Shape):
             }
 
 
-class CustomTool(Shape):
+class CustomTool(RequestModel):
     type: Literal["custom"] | None = None
     name: str
     description: str | None = None
@@ -101,7 +102,7 @@ class CustomTool(Shape):
     strict: bool | None = None
 
 
-class ToolChoice(Shape):
+class ToolChoice(RequestModel):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
@@ -117,17 +118,17 @@ class ToolChoice(Shape):
         return {"tool_choice": choice, "parallel_calls": not self.disable_parallel_tool_use}
 
 
-class ThinkingSettings(Shape):
+class ThinkingSettings(RequestModel):
     type: str
     budget_tokens: Budget | None = None
 
 
-class OutputConfig(Shape):
+class OutputConfig(RequestModel):
     format: Format | None = None
     effort: str | None = None
 
 
-class ConversationFields(Shape):
+class ConversationFields(RequestModel):
     messages: Annotated[ListOf[Turn], Field(min_length=1)]
     system: str | ListOf[TextPart] | None = None
     tools: ListOf[CustomTool] | None = None
@@ -169,10 +170,10 @@ class MessagesBody(SamplingBody, ConversationFields):
     stop_sequences: ListOf[str] | None = None
     output_format: Format | None = None
 
-    def call(self, defaults: Defaults) -> GenerateRequest:
+    def to_request(self, defaults: Defaults) -> GenerateRequest:
         others = [self.stop] if isinstance(self.stop, str) else self.stop
         self.stop = [*(self.stop_sequences or ()), *(others or ())]
-        return self._call([self.conversation()], defaults)
+        return self._request([self.conversation()], defaults)
 
     def writer(self, generation: Generation) -> "MessagesWriter":
         return MessagesWriter(generation)
@@ -198,7 +199,7 @@ class MessagesWriter(BlockWriter):
         }
 
     def opening_events(self) -> list[Json]:
-        usage = {"input_tokens": len(self.generation.prepared.jobs[0].prompt), "output_tokens": 0}
+        usage = {"input_tokens": len(self.generation.engine_requests[0].prompt), "output_tokens": 0}
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return [{"type": "message_start", "message": self._header | empty}]
 
@@ -220,13 +221,13 @@ class MessagesWriter(BlockWriter):
     def _closed(self, block: ContentBlock) -> list[Json]:
         return [{"type": "content_block_stop", "index": block.index}]
 
-    def _last_events(self, piece: Piece, totals: Totals) -> list[Json]:
-        delta = {"type": "message_delta", "delta": _stop(piece), "usage": _usage(totals)}
+    def _last_events(self, output: RequestOutput, totals: Totals) -> list[Json]:
+        delta = {"type": "message_delta", "delta": _stop(output), "usage": _usage(totals)}
         return [delta | totals.report(), {"type": "message_stop"}]
 
-    def _finished(self, piece: Piece, totals: Totals) -> Json:
+    def _finished(self, output: RequestOutput, totals: Totals) -> Json:
         said = {"content": [*map(_content, self.blocks)], "usage": _usage(totals)}
-        return self._header | said | _stop(piece) | totals.report()
+        return self._header | said | _stop(output) | totals.report()
 
 
 def _joined(text: str | list[TextPart]) -> str:
@@ -245,10 +246,10 @@ def _content(block: ContentBlock) -> Json:
     return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
 
 
-def _stop(piece: Piece) -> Json:
-    sequence = piece.ending.stop_string if piece.ending and piece.finish == "stop" else None
+def _stop(output: RequestOutput) -> Json:
+    sequence = output.ending.stop_string if output.ending and output.finish == "stop" else None
     reasons = {"length": "max_tokens", "tool_calls": "tool_use"}
-    reason = reasons.get(str(piece.finish), "stop_sequence" if sequence else "end_turn")
+    reason = reasons.get(str(output.finish), "stop_sequence" if sequence else "end_turn")
     return {"stop_reason": reason, "stop_sequence": sequence}
 
 

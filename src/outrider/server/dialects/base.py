@@ -8,11 +8,12 @@ from typing import Any, ClassVar
 
 from outrider.api.results import TokenLogprob
 from outrider.frontend.frontend import Frontend
+from outrider.frontend.outputs import RequestOutput
 from outrider.frontend.requests import GenerateRequest
-from outrider.server.fields import Shape
-from outrider.server.foreign_fields import PROMPT_FIELDS, REPLY_FIELDS
-from outrider.server.generation import Generation, Piece
-from outrider.server.totals import Totals
+from outrider.server.dialects.fields import RequestModel
+from outrider.server.dialects.foreign_fields import PROMPT_FIELDS, REPLY_FIELDS
+from outrider.server.dialects.generation import Generation
+from outrider.server.dialects.totals import Totals
 
 Json = dict[str, Any]
 # The sampling settings for requests that give none, as `api/sampling_settings.py` names them.
@@ -32,10 +33,10 @@ class Writer(ABC):
         self.created = int(time.time())
 
     @abstractmethod
-    def whole(self, replies: Sequence[Piece], totals: Totals) -> Json | list[Json]: ...
+    def whole(self, replies: Sequence[RequestOutput], totals: Totals) -> Json | list[Json]: ...
 
     @abstractmethod
-    def events(self, piece: Piece) -> list[Json]: ...
+    def events(self, output: RequestOutput) -> list[Json]: ...
 
     def opening_events(self) -> list[Json]:
         return []
@@ -44,7 +45,7 @@ class Writer(ABC):
         return [error]
 
 
-class GenerationBody(Shape, ABC):
+class GenerationBody(RequestModel, ABC):
     """A null means the default."""
 
     foreign_fields = (*PROMPT_FIELDS, *REPLY_FIELDS)
@@ -63,13 +64,13 @@ class GenerationBody(Shape, ABC):
         return sorted({str(name) for name in names if name not in (None, "")})
 
     @abstractmethod
-    def call(self, defaults: Defaults) -> GenerateRequest: ...
+    def to_request(self, defaults: Defaults) -> GenerateRequest: ...
 
     @abstractmethod
     def writer(self, generation: Generation) -> Writer: ...
 
 
-class QueryBody(Shape, ABC):
+class QueryBody(RequestModel, ABC):
     """A question that does not run the model."""
 
     foreign_fields = PROMPT_FIELDS

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from outrider.api.results import TokenLogprob
+from outrider.frontend.outputs import RequestOutput
 from outrider.server.dialects.base import Json, Writer, new_id
-from outrider.server.generation import Generation, Piece
-from outrider.server.totals import Totals
+from outrider.server.dialects.generation import Generation
+from outrider.server.dialects.totals import Totals
 
 
 @dataclass
@@ -36,19 +37,20 @@ class BlockWriter(Writer):
         self.blocks: list[ContentBlock] = []
         self._unplaced_logprobs: list[TokenLogprob] = []
 
-    def whole(self, replies: Sequence[Piece], totals: Totals) -> Json:
+    def whole(self, replies: Sequence[RequestOutput], totals: Totals) -> Json:
         [reply] = replies
         self._block_events(reply)
         return self._finished(reply, totals)
 
-    def events(self, piece: Piece) -> list[Json]:
-        events = self._block_events(piece)
-        return events + self._last_events(piece, piece.totals) if piece.totals else events
+    def events(self, output: RequestOutput) -> list[Json]:
+        events = self._block_events(output)
+        totals = self.generation.totals
+        return events + self._last_events(output, totals) if output.last and totals else events
 
-    def _block_events(self, piece: Piece) -> list[Json]:
+    def _block_events(self, output: RequestOutput) -> list[Json]:
         events: list[Json] = []
-        self._unplaced_logprobs += piece.logprobs
-        for kind, text in piece.parts:
+        self._unplaced_logprobs += output.logprobs
+        for kind, text in output.parts:
             if kind == "call":
                 events += self._open(ContentBlock(kind, len(self.blocks), name=text))
                 continue
@@ -58,10 +60,10 @@ class BlockWriter(Writer):
             self.blocks[-1].pieces.append(text)
             self.blocks[-1].logprobs += logprobs
             events += self._extended(self.blocks[-1], text, logprobs)
-        if piece.finish:
+        if output.finish:
             events += [] if self.blocks else self._open(ContentBlock("text", 0))
             self.blocks[-1].logprobs += self._take_logprobs()
-            self.blocks[-1].cut_off = piece.finish == "length"
+            self.blocks[-1].cut_off = output.finish == "length"
             events += self._closed(self.blocks[-1])
         return events
 
@@ -86,8 +88,8 @@ class BlockWriter(Writer):
     def _closed(self, block: ContentBlock) -> list[Json]: ...
 
     @abstractmethod
-    def _last_events(self, piece: Piece, totals: Totals) -> list[Json]: ...
+    def _last_events(self, output: RequestOutput, totals: Totals) -> list[Json]: ...
 
     @abstractmethod
-    def _finished(self, piece: Piece, totals: Totals) -> Json:
-        """The whole reply, once `piece` has ended it."""
+    def _finished(self, output: RequestOutput, totals: Totals) -> Json:
+        """The whole reply, once `output` has ended it."""

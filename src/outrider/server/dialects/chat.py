@@ -7,27 +7,28 @@ from pydantic import Field
 
 from outrider.api.errors import RequestError
 from outrider.frontend.chat.conversation import MAX_TOOLS, Conversation, effort_arguments
+from outrider.frontend.outputs import RequestOutput
 from outrider.frontend.requests import GenerateRequest
-from outrider.server.body import ListOf
 from outrider.server.dialects.base import Defaults, Json, described_logprob, new_id
+from outrider.server.dialects.body import ListOf
+from outrider.server.dialects.fields import RequestModel
+from outrider.server.dialects.generation import Generation
 from outrider.server.dialects.openai import OpenAiBody, OpenAiWriter
 from outrider.server.dialects.sampling import Alternatives
 from outrider.server.dialects.tools import Budget, FunctionDefinition, exactly
-from outrider.server.fields import Shape
-from outrider.server.generation import Generation, Piece
 
 
-class FunctionTool(Shape):
+class FunctionTool(RequestModel):
     type: Literal["function"] = "function"
     function: FunctionDefinition
 
 
-class AllowedTools(Shape):
+class AllowedTools(RequestModel):
     mode: Literal["auto", "required"]
     tools: ListOf[FunctionTool]
 
 
-class AllowedToolsChoice(Shape):
+class AllowedToolsChoice(RequestModel):
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools
 
@@ -51,12 +52,12 @@ class ChatBody(OpenAiBody):
     reasoning_effort: str | None = None
     thinking_token_budget: Budget | None = None
 
-    def call(self, defaults: Defaults) -> GenerateRequest:
+    def to_request(self, defaults: Defaults) -> GenerateRequest:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         logprobs = (self.top_logprobs or 0) if self.logprobs else None
         prompts = [self.conversation()]
-        return self._call_with_choices(prompts, defaults, logprobs, self.prompt_logprobs)
+        return self._request_with_choices(prompts, defaults, logprobs, self.prompt_logprobs)
 
     def writer(self, generation: Generation) -> "ChatWriter":
         return ChatWriter(generation, self)
@@ -109,10 +110,10 @@ class ChatWriter(OpenAiWriter):
         role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
         return [
             self._event([{"index": index, "finish_reason": None, **role}])
-            for index in range(self.generation.call.replies)
+            for index in range(self.generation.request.replies)
         ]
 
-    def _whole_content(self, reply: Piece) -> Json:
+    def _whole_content(self, reply: RequestOutput) -> Json:
         said = self._said(reply)
         for call in said.get("tool_calls", ()):
             del call["index"]
@@ -120,42 +121,42 @@ class ChatWriter(OpenAiWriter):
         message = {"role": "assistant", "content": content, "refusal": None} | said
         return {"message": message} | self._beside(reply)
 
-    def _partial_content(self, piece: Piece) -> Json:
-        return {"delta": self._said(piece) or {"content": ""}} | self._beside(piece)
+    def _partial_content(self, output: RequestOutput) -> Json:
+        return {"delta": self._said(output) or {"content": ""}} | self._beside(output)
 
-    def _said(self, piece: Piece) -> Json:
+    def _said(self, output: RequestOutput) -> Json:
         said: Json = {}
-        if text := piece.text_of("text"):
+        if text := output.text_of("text"):
             said["content"] = text
-        if reasoning := piece.text_of("reasoning"):
+        if reasoning := output.text_of("reasoning"):
             said["reasoning_content"] = said["reasoning"] = reasoning
-        if calls := self._calls(piece):
+        if calls := self._calls(output):
             said |= (
                 {"function_call": calls[0]["function"]} if self._legacy else {"tool_calls": calls}
             )
         return said
 
-    def _calls(self, piece: Piece) -> list[Json]:
+    def _calls(self, output: RequestOutput) -> list[Json]:
         calls: list[Json] = []
-        for kind, text in piece.parts:
+        for kind, text in output.parts:
             if kind == "call":
                 function = {"name": text, "arguments": ""}
-                head = {"index": self._calls_made[piece.index], "id": new_id("call_")}
+                head = {"index": self._calls_made[output.index], "id": new_id("call_")}
                 calls.append(head | {"type": "function", "function": function})
-                self._calls_made[piece.index] += 1
+                self._calls_made[output.index] += 1
             elif kind == "arguments":
                 going_on = {
-                    "index": self._calls_made[piece.index] - 1,
+                    "index": self._calls_made[output.index] - 1,
                     "function": {"arguments": ""},
                 }
                 calls = calls or [going_on]
                 calls[-1]["function"]["arguments"] += text
         return calls
 
-    def _beside(self, piece: Piece) -> Json:
-        entries = [*map(described_logprob, piece.logprobs)]
-        legacy_call = self._legacy and piece.finish == "tool_calls"
+    def _beside(self, output: RequestOutput) -> Json:
+        entries = [*map(described_logprob, output.logprobs)]
+        legacy_call = self._legacy and output.finish == "tool_calls"
         return {
             "logprobs": {"content": entries, "refusal": None} if entries else None,
-            "finish_reason": "function_call" if legacy_call else piece.finish,
+            "finish_reason": "function_call" if legacy_call else output.finish,
         }

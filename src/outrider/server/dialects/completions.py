@@ -9,13 +9,14 @@ from pydantic import StrictBool, StrictInt
 
 from outrider.api.errors import RequestError
 from outrider.api.results import TokenLogprob
+from outrider.frontend.outputs import RequestOutput
 from outrider.frontend.prompts import Mixed
 from outrider.frontend.requests import AnyPrompt, GenerateRequest
-from outrider.server.body import ListOf
 from outrider.server.dialects.base import Defaults, Json, first_given
+from outrider.server.dialects.body import ListOf
+from outrider.server.dialects.generation import Generation
 from outrider.server.dialects.openai import OpenAiBody, OpenAiWriter
 from outrider.server.dialects.sampling import Alternatives
-from outrider.server.generation import Generation, Piece
 from outrider.text.infill import Infill
 
 Prompts = str | ListOf[StrictInt | str] | ListOf[str | ListOf[StrictInt | str]]
@@ -40,11 +41,11 @@ class CompletionBody(OpenAiBody):
     logprobs: StrictBool | int | None = None
     n_probs: Alternatives | None = None
 
-    def call(self, defaults: Defaults) -> GenerateRequest:
+    def to_request(self, defaults: Defaults) -> GenerateRequest:
         logprobs = None if self.logprobs is False else self.logprobs
         logprobs = first_given(logprobs, self.n_probs or None)
         of_prompt = first_given(self.prompt_logprobs, logprobs if self.echo else None)
-        return self._call_with_choices(self._prompts(), defaults, logprobs, of_prompt)
+        return self._request_with_choices(self._prompts(), defaults, logprobs, of_prompt)
 
     def writer(self, generation: Generation) -> "CompletionWriter":
         return CompletionWriter(generation, self)
@@ -68,45 +69,45 @@ class CompletionWriter(OpenAiWriter):
         self._echoes = bool(body.echo)
         self._lengths = Counter[int]()
         tokenizer = self.model.tokenizer
-        self._hidden = () if generation.call.options.keep_special_tokens else tokenizer.special
+        self._hidden = () if generation.request.options.keep_special_tokens else tokenizer.special
 
-    def _whole_content(self, reply: Piece) -> Json:
+    def _whole_content(self, reply: RequestOutput) -> Json:
         return self._partial_content(reply)
 
-    def _partial_content(self, piece: Piece) -> Json:
-        echoing = self._echoes and piece.first
-        echoed = self._prompt_text(piece.prompt) if echoing else ""
+    def _partial_content(self, output: RequestOutput) -> Json:
+        echoing = self._echoes and output.first
+        echoed = self._prompt_text(output.prompt) if echoing else ""
         logprobs = None
-        if self.generation.call.params.logprobs is not None and (echoing or piece.logprobs):
-            self._lengths[piece.index] += len(echoed)
-            logprobs = _columns(piece.logprobs, self._offsets(piece))
+        if self.generation.request.params.logprobs is not None and (echoing or output.logprobs):
+            self._lengths[output.index] += len(echoed)
+            logprobs = _columns(output.logprobs, self._offsets(output))
             if echoing:
-                before = self._prompt_columns(piece, len(echoed))
+                before = self._prompt_columns(output, len(echoed))
                 logprobs = {key: before[key] + column for key, column in logprobs.items()}
-        return {"text": echoed + piece.text_of("text"), "logprobs": logprobs}
+        return {"text": echoed + output.text_of("text"), "logprobs": logprobs}
 
     def _prompt_text(self, number: int) -> str:
-        prepared = self.generation.prepared
-        return prepared.texts[number] or self.model.tokenizer.decode(prepared.jobs[number].prompt)
+        request = self.generation.request
+        if isinstance(text := request.prompts[number], str) and text and not request.keep_last:
+            return text
+        return self.model.tokenizer.decode(self.generation.engine_requests[number].prompt)
 
-    def _offsets(self, piece: Piece) -> list[int]:
-        shown = (b"" if e.token_id in self._hidden else e.token_bytes for e in piece.logprobs)
-        *offsets, end = accumulate(map(_characters, shown), initial=self._lengths[piece.index])
-        self._lengths[piece.index] = end
+    def _offsets(self, output: RequestOutput) -> list[int]:
+        shown = (b"" if e.token_id in self._hidden else e.token_bytes for e in output.logprobs)
+        *offsets, end = accumulate(map(_characters, shown), initial=self._lengths[output.index])
+        self._lengths[output.index] = end
         return offsets
 
-    def _prompt_columns(self, piece: Piece, length: int) -> Json:
+    def _prompt_columns(self, output: RequestOutput, length: int) -> Json:
         """The first token has no logprob. Offsets count back from the end of the text, since
         what a tokenizer adds, it adds in front.
         """
-        prompt, pieces = (
-            self.generation.prepared.jobs[piece.prompt].prompt,
-            self.model.tokenizer.pieces,
-        )
+        prompt = self.generation.engine_requests[output.prompt].prompt
+        pieces = self.model.tokenizer.pieces
         to_the_end = list(accumulate(_characters(pieces[token]) for token in reversed(prompt)))
         first, *offsets = (max(length - distance, 0) for distance in reversed(to_the_end))
         opening = pieces[prompt[0]].decode(errors="backslashreplace")
-        columns = _columns(piece.prompt_logprobs, offsets)
+        columns = _columns(output.prompt_logprobs, offsets)
         heads = opening, None, None, first
         return {key: [head, *columns[key]] for key, head in zip(columns, heads, strict=True)}
 

@@ -14,14 +14,15 @@ from outrider.api.sampling_settings import (
     LLAMA_CPP_SAMPLERS,
     VLLM_SAMPLERS,
 )
+from outrider.frontend.outputs import RequestOutput
 from outrider.frontend.requests import AnyPrompt, GenerateRequest
-from outrider.server.body import ListOf
 from outrider.server.dialects.base import Defaults, Json, Writer, described_logprob
+from outrider.server.dialects.body import ListOf
 from outrider.server.dialects.completions import Prompts, listed_prompts
+from outrider.server.dialects.fields import RequestModel
+from outrider.server.dialects.generation import Generation
 from outrider.server.dialects.sampling import Alternatives, ChoiceCount, SamplingBody, Word
-from outrider.server.fields import Shape
-from outrider.server.generation import Generation, Piece
-from outrider.server.totals import Totals
+from outrider.server.dialects.totals import Totals
 from outrider.text.infill import Infill
 
 _MOST_FIELDS = 64
@@ -43,11 +44,11 @@ class LlamaCppBody(SamplingBody):
     def writer(self, generation: Generation) -> "NativeWriter":
         return NativeWriter(generation, self)
 
-    def _native_call(self, prompts: Sequence[AnyPrompt], defaults: Defaults) -> GenerateRequest:
+    def _native_request(self, prompts: Sequence[AnyPrompt], defaults: Defaults) -> GenerateRequest:
         if self.temperature and self.temperature < 0:
             self.temperature = 0.0
         logprobs, choices = self.n_probs or self.logprobs or None, self.n_cmpl or self.n or 1
-        return self._call(prompts, defaults, logprobs=logprobs, choices=choices)
+        return self._request(prompts, defaults, logprobs=logprobs, choices=choices)
 
 
 class NativeBody(LlamaCppBody):
@@ -55,11 +56,11 @@ class NativeBody(LlamaCppBody):
 
     prompt: Prompts
 
-    def call(self, defaults: Defaults) -> GenerateRequest:
-        return self._native_call(listed_prompts(self.prompt), defaults)
+    def to_request(self, defaults: Defaults) -> GenerateRequest:
+        return self._native_request(listed_prompts(self.prompt), defaults)
 
 
-class ExtraFile(Shape):
+class ExtraFile(RequestModel):
     filename: str = ""
     text: str
 
@@ -75,14 +76,14 @@ class InfillBody(LlamaCppBody):
     input_extra: ListOf[ExtraFile] | None = None
     prompt: str | None = None
 
-    def call(self, defaults: Defaults) -> GenerateRequest:
+    def to_request(self, defaults: Defaults) -> GenerateRequest:
         infill = Infill(
             prefix=self.input_prefix + (self.prompt or ""),
             suffix=self.input_suffix,
             param="input_suffix",
             files=[(file.filename, file.text) for file in self.input_extra or ()],
         )
-        return self._native_call([infill], defaults)
+        return self._native_request([infill], defaults)
 
 
 class NativeWriter(Writer):
@@ -93,54 +94,54 @@ class NativeWriter(Writer):
         self._counts: dict[int, int] = {}
         self._with_new_line: set[int] = set()
 
-    def whole(self, replies: Sequence[Piece], totals: Totals) -> Json | list[Json]:
+    def whole(self, replies: Sequence[RequestOutput], totals: Totals) -> Json | list[Json]:
         results = [self._result(reply, self._content(reply)) for reply in replies]
         return results if len(results) > 1 else results[0]
 
-    def events(self, piece: Piece) -> list[Json]:
-        content = self._content(piece)
-        if not piece.finish:
+    def events(self, output: RequestOutput) -> list[Json]:
+        content = self._content(output)
+        if not output.finish:
             return [content]
         nothing: Json = {
             key: [] for key in ("tokens", "completion_probabilities") if key in content
         }
-        return [content, self._result(piece, content | nothing | {"content": ""})]
+        return [content, self._result(output, content | nothing | {"content": ""})]
 
-    def _content(self, piece: Piece) -> Json:
-        index, text = piece.index, piece.text_of("text")
-        self._counts[index] = self._counts.get(index, 0) + len(piece.token_ids)
+    def _content(self, output: RequestOutput) -> Json:
+        index, text = output.index, output.text_of("text")
+        self._counts[index] = self._counts.get(index, 0) + len(output.token_ids)
         if "\n" in text:
             self._with_new_line.add(index)
         content = {
             "index": index,
             "content": text,
-            "tokens": list(piece.token_ids) if self._returns_tokens else [],
+            "tokens": list(output.token_ids) if self._returns_tokens else [],
             "stop": False,
             "id_slot": -1,
             "tokens_predicted": self._counts[index],
-            "tokens_evaluated": len(self.generation.prepared.jobs[piece.prompt].prompt),
+            "tokens_evaluated": len(self.generation.engine_requests[output.prompt].prompt),
         }
-        if piece.logprobs:
-            entries = [described_logprob(entry, with_ids=True) for entry in piece.logprobs]
+        if output.logprobs:
+            entries = [described_logprob(entry, with_ids=True) for entry in output.logprobs]
             content["completion_probabilities"] = entries
         return content
 
-    def _result(self, piece: Piece, content: Json) -> Json:
-        assert piece.ending
-        job, word = self.generation.prepared.jobs[piece.prompt], piece.ending.stop_string
-        length = len(job.prompt) + self._counts[piece.index]
-        result = content | Totals([piece.ending]).report()
+    def _result(self, output: RequestOutput, content: Json) -> Json:
+        assert output.ending
+        request, word = self.generation.engine_requests[output.prompt], output.ending.stop_string
+        length = len(request.prompt) + self._counts[output.index]
+        result = content | Totals([output.ending]).report()
         result |= {
             "stop": True,
             "model": self.model.config.name,
-            "generation_settings": described_settings(job.params, job.options)
-            | described_rules(job.params),
-            "prompt": self.model.tokenizer.decode(job.prompt),
-            "has_new_line": piece.index in self._with_new_line,
-            "truncated": piece.finish == "length" and length >= self.generation.frontend.context,
-            "stop_type": "limit" if piece.finish == "length" else "word" if word else "eos",
+            "generation_settings": described_settings(request.params, request.options)
+            | described_rules(request.params),
+            "prompt": self.model.tokenizer.decode(request.prompt),
+            "has_new_line": output.index in self._with_new_line,
+            "truncated": output.finish == "length" and length >= self.generation.frontend.context,
+            "stop_type": "limit" if output.finish == "length" else "word" if word else "eos",
             "stopping_word": word or "",
-            "tokens_cached": piece.ending.stats.cached_tokens,
+            "tokens_cached": output.ending.stats.cached_tokens,
         }
         if not self._fields:
             return result

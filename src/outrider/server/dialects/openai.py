@@ -6,15 +6,16 @@ from typing import ClassVar
 
 from outrider.api.errors import RequestError
 from outrider.api.results import PREDICTION, TokenLogprob
+from outrider.frontend.outputs import RequestOutput
 from outrider.frontend.requests import AnyPrompt, GenerateRequest
 from outrider.server.dialects.base import Defaults, Json, Writer, new_id
+from outrider.server.dialects.fields import RequestModel
+from outrider.server.dialects.generation import Generation
 from outrider.server.dialects.sampling import Alternatives, ChoiceCount, SamplingBody
-from outrider.server.fields import Shape
-from outrider.server.generation import Generation, Piece
-from outrider.server.totals import Totals
+from outrider.server.dialects.totals import Totals
 
 
-class StreamOptions(Shape):
+class StreamOptions(RequestModel):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
@@ -25,7 +26,7 @@ class OpenAiBody(SamplingBody):
     prompt_logprobs: Alternatives | None = None
     stream_options: StreamOptions | None = None
 
-    def _call_with_choices(
+    def _request_with_choices(
         self,
         prompts: Sequence[AnyPrompt],
         defaults: Defaults,
@@ -39,7 +40,7 @@ class OpenAiBody(SamplingBody):
         if made > wanted and self.stream:
             reason = "the best are known only at the end"
             raise RequestError(f"best_of above n cannot be streamed: {reason}", "best_of")
-        return self._call(
+        return self._request(
             prompts,
             defaults,
             logprobs=logprobs,
@@ -59,7 +60,7 @@ class OpenAiWriter(Writer):
         super().__init__(generation)
         self._stream_options = body.stream_options or StreamOptions()
         self._lists_prompt_logprobs = body.prompt_logprobs is not None
-        self._prompt_tokens = sum(len(job.prompt) for job in generation.prepared.jobs)
+        self._prompt_tokens = sum(len(request.prompt) for request in generation.engine_requests)
         self._streamed_tokens = 0
         self._header = {
             "id": new_id(self.id_prefix),
@@ -68,17 +69,17 @@ class OpenAiWriter(Writer):
             "system_fingerprint": self.model.fingerprint,
         }
 
-    def whole(self, replies: Sequence[Piece], totals: Totals) -> Json:
+    def whole(self, replies: Sequence[RequestOutput], totals: Totals) -> Json:
         choices = [self._choice(reply, self._whole_content(reply)) for reply in replies]
         closing = {"usage": _usage(totals)} | totals.report()
         return self._header | {"object": self.whole_object, "choices": choices} | closing
 
-    def events(self, piece: Piece) -> list[Json]:
-        self._streamed_tokens += len(piece.token_ids)
-        if not (piece.parts or piece.logprobs or piece.finish or piece.first):
+    def events(self, output: RequestOutput) -> list[Json]:
+        self._streamed_tokens += len(output.token_ids)
+        if not (output.parts or output.logprobs or output.finish or output.first):
             return []
-        events = [self._event([self._choice(piece, self._partial_content(piece))])]
-        if totals := piece.totals:
+        events = [self._event([self._choice(output, self._partial_content(output))])]
+        if output.last and (totals := self.generation.totals):
             if self._stream_options.include_usage:
                 events.append(self._event([]) | {"usage": _usage(totals)})
             events[-1] |= totals.report()
@@ -92,17 +93,17 @@ class OpenAiWriter(Writer):
             event["usage"] = None
         return event
 
-    def _choice(self, piece: Piece, content: Json) -> Json:
-        choice = {"index": piece.index, "finish_reason": piece.finish, **content}
-        if piece.first and self._lists_prompt_logprobs:
-            choice["prompt_logprobs"] = [None, *map(_by_id, piece.prompt_logprobs)]
+    def _choice(self, output: RequestOutput, content: Json) -> Json:
+        choice = {"index": output.index, "finish_reason": output.finish, **content}
+        if output.first and self._lists_prompt_logprobs:
+            choice["prompt_logprobs"] = [None, *map(_by_id, output.prompt_logprobs)]
         return choice
 
     @abstractmethod
-    def _whole_content(self, reply: Piece) -> Json: ...
+    def _whole_content(self, reply: RequestOutput) -> Json: ...
 
     @abstractmethod
-    def _partial_content(self, piece: Piece) -> Json: ...
+    def _partial_content(self, output: RequestOutput) -> Json: ...
 
 
 def _by_id(entry: TokenLogprob) -> Json:

@@ -8,16 +8,17 @@ from outrider.api.errors import RequestError
 from outrider.api.results import TokenLogprob
 from outrider.frontend.chat.conversation import Conversation, effort_arguments
 from outrider.frontend.chat.messages import require_text
+from outrider.frontend.outputs import RequestOutput
 from outrider.frontend.requests import GenerateRequest
-from outrider.server.body import ListOf
 from outrider.server.dialects.base import Defaults, Json, described_logprob, first_given, new_id
 from outrider.server.dialects.blocks import BlockWriter, ContentBlock
+from outrider.server.dialects.body import ListOf
+from outrider.server.dialects.fields import RequestModel
+from outrider.server.dialects.generation import Generation
 from outrider.server.dialects.sampling import Alternatives, SamplingBody, TokenLimit
 from outrider.server.dialects.structure import Format
 from outrider.server.dialects.tools import Budget, FunctionDefinition, exactly
-from outrider.server.fields import Shape
-from outrider.server.generation import Generation, Piece
-from outrider.server.totals import Totals
+from outrider.server.dialects.totals import Totals
 from outrider.structured_output.source import Structure
 
 _NEEDS_STATE = ("previous_response_id", "conversation", "prompt", "background")
@@ -33,17 +34,17 @@ class ResponsesTool(FunctionDefinition):
     type: Literal["function"]
 
 
-class AllowedResponsesTools(Shape):
+class AllowedResponsesTools(RequestModel):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
     tools: ListOf[ResponsesTool]
 
 
-class TextSettings(Shape):
+class TextSettings(RequestModel):
     format: Format | None = None
 
 
-class ReasoningSettings(Shape):
+class ReasoningSettings(RequestModel):
     effort: str | None = None
 
 
@@ -68,7 +69,7 @@ class ResponsesBody(SamplingBody):
     include: ListOf[str] | None = None
     metadata: dict[str, str] | None = None
 
-    def call(self, defaults: Defaults) -> GenerateRequest:
+    def to_request(self, defaults: Defaults) -> GenerateRequest:
         for name in _NEEDS_STATE:
             if (self.model_extra or {}).get(name):
                 reason = "this server stores no responses, so send the whole input each time"
@@ -88,7 +89,7 @@ class ResponsesBody(SamplingBody):
         self.max_tokens = first_given(self.max_output_tokens, self.max_tokens)
         included = "message.output_text.logprobs" in (self.include or ())
         logprobs = (self.top_logprobs or 0) if included or self.top_logprobs else None
-        return self._call([conversation], defaults, logprobs=logprobs)
+        return self._request([conversation], defaults, logprobs=logprobs)
 
     def writer(self, generation: Generation) -> "ResponsesWriter":
         return ResponsesWriter(generation, self)
@@ -152,7 +153,7 @@ def _reasoning(item: Json) -> str:
 class ResponsesWriter(BlockWriter):
     def __init__(self, generation: Generation, body: ResponsesBody) -> None:
         super().__init__(generation)
-        self._numbers, params = count(), generation.call.params
+        self._numbers, params = count(), generation.request.params
         echoed = {"instructions", "max_output_tokens", "metadata", "tools", "tool_choice"}
         self._header = {
             "id": new_id("resp_"),
@@ -207,13 +208,13 @@ class ResponsesWriter(BlockWriter):
             self._event("response.output_item.done", output_index=block.index, item=item),
         ]
 
-    def _last_events(self, piece: Piece, totals: Totals) -> list[Json]:
-        response = self._finished(piece, totals)
+    def _last_events(self, output: RequestOutput, totals: Totals) -> list[Json]:
+        response = self._finished(output, totals)
         return [self._event(f"response.{response['status']}", response=response)]
 
-    def _finished(self, piece: Piece, totals: Totals) -> Json:
+    def _finished(self, output: RequestOutput, totals: Totals) -> Json:
         outcome: Json = {"status": "completed"}
-        if piece.finish == "length":
+        if output.finish == "length":
             outcome = {
                 "status": "incomplete",
                 "incomplete_details": {"reason": "max_output_tokens"},

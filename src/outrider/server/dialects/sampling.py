@@ -9,12 +9,13 @@ from outrider.api.errors import RequestError
 from outrider.api.params import MAX_LOGPROBS
 from outrider.api.sampling_settings import resolve
 from outrider.frontend.defaults import merge_settings
-from outrider.frontend.requests import MAX_CHOICES, AnyPrompt, GenerateRequest
-from outrider.server.body import ListOf
+from outrider.frontend.requests import AnyPrompt, GenerateRequest
 from outrider.server.dialects.base import Defaults, GenerationBody, first_given
+from outrider.server.dialects.body import ListOf
+from outrider.server.dialects.fields import RequestModel
 from outrider.server.dialects.structure import StructureFields, choices_without
-from outrider.server.fields import Shape
 
+MAX_CHOICES, MAX_REPLIES = 128, 1024
 MAX_WORDS, MAX_WORD_LENGTH = 1024, 256
 _NO_LIMIT = -1
 _PASSED_THROUGH = {
@@ -48,12 +49,12 @@ Word = Annotated[str, Field(max_length=MAX_WORD_LENGTH)]
 Bias = StrictBool | float
 
 
-class TextPart(Shape):
+class TextPart(RequestModel):
     type: Literal["text"] = "text"
     text: str
 
 
-class Prediction(Shape):
+class Prediction(RequestModel):
     type: Literal["content"] = "content"
     content: str | ListOf[TextPart]
 
@@ -102,7 +103,7 @@ class SamplingBody(GenerationBody, StructureFields):
     cache_salt: str | None = None
     cache_prompt: bool | None = None
 
-    def _call(
+    def _request(
         self,
         prompts: Sequence[AnyPrompt],
         defaults: Defaults,
@@ -135,6 +136,11 @@ class SamplingBody(GenerationBody, StructureFields):
         param, structure = self.chosen_structure()
         if structure and structure.kind == "choice" and self.bad_words:
             structure = choices_without(self.bad_words, structure, param)
+        if not prompts:
+            raise RequestError("the prompt is empty", "prompt")
+        if (replies := len(prompts) * all_options.choices) > MAX_REPLIES:
+            message = f"prompts times n is {replies}, and the limit is {MAX_REPLIES}"
+            raise RequestError(message, "n" if all_options.choices > 1 else "prompt")
         return GenerateRequest(
             prompts=prompts,
             params=params,

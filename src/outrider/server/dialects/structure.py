@@ -8,17 +8,17 @@ from pydantic import Field
 
 from outrider.api.errors import RequestError
 from outrider.frontend.chat.conversation import schema_text
-from outrider.server.body import ListOf
 from outrider.server.dialects.base import Json
-from outrider.server.fields import Shape
-from outrider.server.foreign_fields import Foreign
+from outrider.server.dialects.body import ListOf
+from outrider.server.dialects.fields import RequestModel
+from outrider.server.dialects.foreign_fields import Foreign
 from outrider.structured_output.source import Structure
 from outrider.system.json_limits import parse_within_limits
 
 _ANY_OBJECT = {"type": "object"}
 
 
-class NamedSchema(Shape):
+class NamedSchema(RequestModel):
     schema_: Json | None = Field(None, alias="schema")
 
 
@@ -37,7 +37,7 @@ class Format(NamedSchema):
         return _of_schema(_ANY_OBJECT if schema is None else schema, param)
 
 
-class StructuredOutputs(Shape):
+class StructuredOutputs(RequestModel):
     foreign_fields = (
         Foreign("whitespace_pattern disable_additional_properties", neutral=(False,)),
     )
@@ -50,7 +50,7 @@ class StructuredOutputs(Shape):
     structural_tag: None = None
 
 
-class StructureFields(Shape):
+class StructureFields(RequestModel):
     response_format: Format | None = None
     structured_outputs: StructuredOutputs | None = None
     json_schema: Json | None = None

@@ -4,10 +4,10 @@ from pydantic import StrictInt
 
 from outrider.api.errors import RequestError
 from outrider.frontend.frontend import Frontend
-from outrider.server.body import ListOf
 from outrider.server.dialects.base import Json, QueryBody, first_given
+from outrider.server.dialects.body import ListOf
 from outrider.server.dialects.chat import ChatBody, FunctionTool
-from outrider.server.foreign_fields import PROMPT_FIELDS, TOKENIZER_FIELDS
+from outrider.server.dialects.foreign_fields import PROMPT_FIELDS, TOKENIZER_FIELDS
 
 # Tokenizing takes over a hundred times the text's own memory. A long context raises these.
 MAX_BYTES, MAX_TOKENS = 1 << 20, 1 << 17

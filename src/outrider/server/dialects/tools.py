@@ -6,12 +6,12 @@ from pydantic import Field
 
 from outrider.frontend.chat.conversation import Tool
 from outrider.server.dialects.base import Json
-from outrider.server.fields import Shape
+from outrider.server.dialects.fields import RequestModel
 
 Budget = Annotated[int, Field(ge=0)]
 
 
-class FunctionDefinition(Shape):
+class FunctionDefinition(RequestModel):
     name: str
     description: str | None = None
     parameters: Json | None = None

@@ -10,13 +10,15 @@ from pydantic import Field
 
 from outrider.api.errors import RequestError
 from outrider.frontend.chat.conversation import Conversation
+from outrider.frontend.defaults import with_changes
 from outrider.frontend.origins import Rejected, Span
+from outrider.frontend.outputs import RequestOutput
 from outrider.frontend.requests import GenerateRequest
-from outrider.server.body import ListOf
 from outrider.server.dialects.base import Defaults, Json, Writer
+from outrider.server.dialects.body import ListOf
+from outrider.server.dialects.generation import Generation
 from outrider.server.dialects.sampling import SamplingBody
-from outrider.server.generation import Generation, Piece
-from outrider.server.totals import Totals
+from outrider.server.dialects.totals import Totals
 
 
 class ReplyBody(SamplingBody):
@@ -32,13 +34,15 @@ class ReplyBody(SamplingBody):
     cache_salt: Annotated[str, Field(min_length=32)]
     replica: int | None = None
 
-    def call(self, defaults: Defaults) -> GenerateRequest:
+    def to_request(self, defaults: Defaults) -> GenerateRequest:
         if (self.messages is None) == (self.prompt is None):
             raise RequestError("give either messages or a prompt", "messages")
         prompt = Conversation(messages=self.messages or []) if self.prompt is None else self.prompt
-        call = self._call([prompt], defaults, report_drafts=True)
+        request = self._request([prompt], defaults, report_drafts=True)
         salt = f"page:{hashlib.sha256(ascii(self.cache_salt).encode()).hexdigest()}"
-        return replace(call, params=replace(call.params, cache_salt=salt), replica=self.replica)
+        return replace(
+            request, params=with_changes(request.params, cache_salt=salt), replica=self.replica
+        )
 
     def writer(self, generation: Generation) -> "ReplyWriter":
         return ReplyWriter(generation)
@@ -51,17 +55,18 @@ class ReplyWriter(Writer):
         super().__init__(generation)
         self._started = time.perf_counter()
 
-    def whole(self, replies: Sequence[Piece], totals: Totals) -> Json:
+    def whole(self, replies: Sequence[RequestOutput], totals: Totals) -> Json:
         return self.events(replies[0])[0]
 
-    def events(self, piece: Piece) -> list[Json]:
+    def events(self, output: RequestOutput) -> list[Json]:
         event = {
             "seconds": time.perf_counter() - self._started,
-            "tokens": piece.token_ids,
-            "spans": [*map(self._span, piece.spans)],
-            "finish": piece.finish,
+            "tokens": output.token_ids,
+            "spans": [*map(self._span, output.spans)],
+            "finish": output.finish,
         }
-        return [event | piece.totals.report() if piece.totals else event]
+        totals = self.generation.totals
+        return [event | totals.report() if output.last and totals else event]
 
     def _span(self, span: Span) -> Json:
         return {

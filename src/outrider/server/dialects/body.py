@@ -1,14 +1,14 @@
-"""Parses a JSON body within limits, and says what is wrong with one that does not fit its shape."""
+"""Parses a JSON body within limits, and says what is wrong with an invalid one."""
 
 from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, ValidationError
 
 from outrider.api.errors import RequestError
-from outrider.server.fields import Shape, check_fields
+from outrider.server.dialects.fields import RequestModel, check_fields
 from outrider.system.json_limits import check_structure
 
-Body = TypeVar("Body", bound=Shape)
+Body = TypeVar("Body", bound=RequestModel)
 Item = TypeVar("Item")
 # Stop at a list's first bad item: describing millions of them takes gigabytes.
 ListOf = Annotated[list[Item], Field(fail_fast=True)]
@@ -24,11 +24,11 @@ _UNIONS = {
 _PLAIN_TYPES = {"str", "int", "bool", "float"}
 
 
-def parse_body(data: bytes, shape: type[Body], model_reasons: bool = True) -> Body:
+def parse_body(data: bytes, body_type: type[Body], model_reasons: bool = True) -> Body:
     """JSON whatever the content type says, since `curl -d` calls it a form."""
     check_structure(data, "the request body")
     try:
-        body = shape.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
+        body = body_type.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:
         raise _described(error) from None
     check_fields(body, model_reasons)

@@ -8,25 +8,26 @@ import time
 from collections.abc import AsyncGenerator
 from typing import Any, NoReturn
 
-from outrider.cluster.protocol import Greeting, Order, Remote, ReplicaLostError
+from outrider.cluster.protocol import Remote, ReplicaInfo, ReplicaLostError
 from outrider.cluster.routing import Destination
-from outrider.engine.request import EngineOutput, Failure
+from outrider.engine.request import EngineOutput, EngineRequest, Failure
 from outrider.frontend.frontend import Frontend
 from outrider.service.output_queue import OutputQueue
+from outrider.structured_output.source import GrammarSource
 
 SILENCE_SECONDS = 10.0
 _ANSWER_SECONDS = 2.0
 
 
-class Member(Destination):
+class ReplicaClient(Destination):
     """Members with the same fingerprint and context share one `frontend`."""
 
-    def __init__(self, remote: Remote, greeting: Greeting, frontend: Frontend) -> None:
-        super().__init__(greeting.cache_tokens)
-        self.summary, self.frontend = greeting.summary, frontend
+    def __init__(self, remote: Remote, info: ReplicaInfo, frontend: Frontend) -> None:
+        super().__init__(info.cache_tokens)
+        self.summary, self.frontend = info.summary, frontend
         self._heard_at = time.monotonic()
-        self._remote, self._session = remote, greeting.session
-        self._tickets, self._inboxes = itertools.count(), dict[int, OutputQueue]()
+        self._remote, self._session = remote, info.session
+        self._request_ids, self._queues = itertools.count(), dict[int, OutputQueue]()
         self._calls: set[asyncio.Task[None]] = set()
 
     @property
@@ -34,7 +35,7 @@ class Member(Destination):
         return time.monotonic() - self._heard_at > SILENCE_SECONDS / 2
 
     async def listen(self, pause: float) -> NoReturn:
-        """Hands out the replica's updates, until it dies or falls silent."""
+        """Hands out the replica's outputs, until it dies or falls silent."""
         with contextlib.suppress(TimeoutError):
             while True:
                 feed = contextlib.aclosing(self._remote.stream("feed", self._session, pause))
@@ -43,24 +44,25 @@ class Member(Destination):
                         self._deliver(message)
         raise ReplicaLostError(f"it was silent for {SILENCE_SECONDS:g} s")
 
-    async def run(self, order: Order) -> AsyncGenerator[list[EngineOutput], None]:
-        """Closing it early cancels the order."""
-        unfinished = replies = sum(job.options.choices for job in order.jobs)
-        inbox = self._inboxes[ticket := next(self._tickets)] = OutputQueue()
-        self._calls.add(call := asyncio.create_task(self._call(ticket, order, inbox)))
+    async def run(
+        self, requests: list[EngineRequest], grammar: GrammarSource | None
+    ) -> AsyncGenerator[list[EngineOutput], None]:
+        """Run the requests on the replica. Closing this early cancels them."""
+        unfinished = replies = sum(request.options.choices for request in requests)
+        queue = self._queues[request_id := next(self._request_ids)] = OutputQueue()
+        self._calls.add(
+            call := asyncio.create_task(self._call(queue, request_id, requests, grammar))
+        )
         call.add_done_callback(self._calls.remove)
         self.load += replies
         try:
             while unfinished:
-                events = await inbox.take_all()
-                updates = [event for event in events if isinstance(event, EngineOutput)]
-                unfinished -= sum(update.ending is not None for update in updates)
-                yield updates
-                if unfinished and len(updates) < len(events):
-                    raise next(event for event in events if not isinstance(event, EngineOutput))
+                outputs = await queue.take()
+                unfinished -= sum(output.ending is not None for output in outputs)
+                yield outputs
         finally:
             self.load -= replies
-            del self._inboxes[ticket]
+            del self._queues[request_id]
             if unfinished:
                 call.cancel()
 
@@ -70,18 +72,18 @@ class Member(Destination):
             return await asyncio.wait_for(self._remote.call(method), _ANSWER_SECONDS)
 
     def abandon(self, kind: type[Failure], reason: str) -> None:
-        for inbox in self._inboxes.values():
-            inbox.put(kind(reason))
+        for queue in self._queues.values():
+            queue.put(kind(reason))
 
-    async def _call(self, ticket: int, order: Order, inbox: OutputQueue) -> None:
+    async def _call(self, queue: OutputQueue, *arguments: object) -> None:
         try:
-            await self._remote.call("run", self._session, ticket, order)
+            await self._remote.call("run", self._session, *arguments)
         except ReplicaLostError as error:
-            inbox.put(error)
+            queue.put(error)
 
     def _deliver(self, message: bytes) -> None:
         self._heard_at = time.monotonic()
-        for ticket, events in pickle.loads(message):
-            if inbox := self._inboxes.get(ticket):
+        for request_id, events in pickle.loads(message):
+            if queue := self._queues.get(request_id):
                 for event in events:
-                    inbox.put(event)
+                    queue.put(event)

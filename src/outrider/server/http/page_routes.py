@@ -1,27 +1,25 @@
-"""The page's routes. They change with the page, and are no part of the API."""
+"""The web UI's routes. They change with it, and are no part of the public API."""
 
 from collections.abc import Collection
 
 from fastapi import FastAPI, Request, Response
+from starlette.routing import Route
 
-from outrider.server.exchange import Exchange
+from outrider.server.http.handler import PostHandler
+from outrider.server.http.responder import json_response
+from outrider.server.http.state import AppState
 from outrider.server.page.files import files_by_path
 from outrider.server.page.reply import ReplyBody
-from outrider.server.site import Site
-from outrider.server.transport import json_response
 from outrider.speculation.advice import REASONS_IN_WORDS
 
 
-def add_page(app: FastAPI, site: Site) -> Collection[str]:
-    """Gives the paths that need no key."""
+def add_page(app: FastAPI, state: AppState) -> Collection[str]:
+    """Add the web UI's routes, and return the paths that need no API key."""
 
-    async def reply(_request: Request) -> Response:
-        return Exchange(site, ReplyBody)
-
-    async def state(_request: Request) -> Response:
-        engines = site.require_open()
-        engines.require_alive()
-        frontend = engines.frontend
+    async def describe(_request: Request) -> Response:
+        engine = state.require_open()
+        engine.check_health()
+        frontend = engine.frontend
         response = json_response(
             {
                 "model": frontend.model.config.name,
@@ -29,14 +27,14 @@ def add_page(app: FastAPI, site: Site) -> Collection[str]:
                 "temperature": frontend.model.defaults.get("temperature"),
                 "drafters": frontend.drafters,
                 "reasons": REASONS_IN_WORDS,
-                "engines": await engines.snapshots(),
+                "engines": await engine.snapshots(),
             }
         )
         response.headers["cache-control"] = "no-store"
         return response
 
-    app.add_route("/page/reply", reply, ["POST"])
-    app.add_route("/page/state", state)
+    app.routes.append(Route("/page/reply", PostHandler(state, ReplyBody), methods=["POST"]))
+    app.add_route("/page/state", describe)
     for path, file in files_by_path().items():
         app.add_route(path, file.respond)
     return files_by_path().keys()

@@ -2,7 +2,7 @@
 
 import math
 
-from outrider.engine.sequence import Request
+from outrider.engine.stats import SequenceStats
 from outrider.frontend.frontend import Frontend, ModelCard
 from outrider.server.dialects.base import Json
 from outrider.server.dialects.chat import ChatBody
@@ -26,11 +26,11 @@ def model_card(frontend: Frontend, created: int, name: str) -> Json:
     }
 
 
-def properties(frontend: Frontend, places: int) -> Json:
+def properties(frontend: Frontend, max_running: int) -> Json:
     model, chat = frontend.model, frontend.model.chat_format
     return {
         "default_generation_settings": {"n_ctx": frontend.context, "params": _chat_settings(model)},
-        "total_slots": places,
+        "total_slots": max_running,
         "model_alias": model.config.name,
         "model_path": model.config.model,
         "modalities": {"vision": False, "audio": False},
@@ -50,22 +50,22 @@ def properties(frontend: Frontend, places: int) -> Json:
 
 def _chat_settings(model: ModelCard) -> Json:
     """Describe the settings of a chat request that gives none of its own."""
-    call = ChatBody(messages=[{"role": "user", "content": ""}]).call(model.defaults)
-    params, biases = model.rules.applied_to(call.params), model.rules.biases
+    request = ChatBody(messages=[{"role": "user", "content": ""}]).to_request(model.defaults)
+    params, biases = model.rules.applied_to(request.params), model.rules.biases
     banned = [run for run, bias in biases.biases.items() if bias == -math.inf]
     of_the_model = {
-        "max_length": call.options.max_length,
+        "max_length": request.options.max_length,
         "suppress_tokens": [run[0] for run in banned if len(run) == 1],
         "begin_suppress_tokens": biases.never_first,
         "bad_words_ids": [run for run in banned if len(run) > 1],
         "sequence_bias": [pair for pair in biases.biases.items() if pair[1] > -math.inf],
     }
-    described = described_settings(params, call.options) | described_rules(params)
+    described = described_settings(params, request.options) | described_rules(params)
     return described | {name: value for name, value in of_the_model.items() if value}
 
 
 def slots(service: Service) -> list[Json]:
-    running = service.loop.engine.scheduler.running
+    running = service.stats().running
     common = {"n_ctx": service.context, "speculative": bool(service.model.speculation.drafters)}
     return [
         {"id": slot, **common, "is_processing": slot < len(running)}
@@ -74,14 +74,14 @@ def slots(service: Service) -> list[Json]:
     ]
 
 
-def _activity(request: Request) -> Json:
+def _activity(sequence: SequenceStats) -> Json:
     progress = {
-        "has_next_token": request.finish_reason is None,
-        "n_remain": request.max_length - len(request.tokens),
-        "n_decoded": request.generated,
+        "has_next_token": not sequence.finished,
+        "n_remain": sequence.remaining,
+        "n_decoded": sequence.generated,
     }
     return {
-        "id_task": request.track.subject.id,
-        "params": described_settings(request.job.params, request.job.options),
+        "id_task": sequence.id,
+        "params": described_settings(sequence.request.params, sequence.request.options),
         "next_token": [progress],
     }

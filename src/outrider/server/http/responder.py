@@ -13,9 +13,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from outrider.api.errors import OutriderError
+from outrider.frontend.outputs import RequestOutput
 from outrider.server.dialects.base import Json, Writer
-from outrider.server.errors import error_body
-from outrider.server.generation import Generation, Piece
+from outrider.server.dialects.generation import Generation
+from outrider.server.http.errors import error_body
 
 KEEP_ALIVE_SECONDS = 15.0
 # Proxies commonly give up after a minute. Until then a whole reply can still get any status.
@@ -36,10 +37,12 @@ def json_response(content: Any) -> Response:
 
 
 async def _written(
-    generation: Generation, pieces: Sequence[Piece], write: Callable[[Encode], str]
+    generation: Generation, outputs: Sequence[RequestOutput], write: Callable[[Encode], str]
 ) -> str:
     """Many logprobs are written on a thread, and in Python: the C encoder keeps the GIL."""
-    entries = (some for piece in pieces for some in (piece.logprobs, piece.prompt_logprobs) if some)
+    entries = (
+        some for output in outputs for some in (output.logprobs, output.prompt_logprobs) if some
+    )
     logprobs = sum(len(some) * (1 + len(some[0].top)) for some in entries)
     if logprobs <= _INLINE_LOGPROBS:
         return write(_encode)
@@ -83,18 +86,18 @@ class Responder:
                 return "".join([f"event: {e['type']}\ndata: {encode(e)}\n\n" for e in events])
             return "".join([f"data: {encode(event)}\n\n" for event in events])
 
-        def frames(pieces: list[Piece], encode: Encode) -> str:
-            return "".join([framed(writer.events(piece), encode) for piece in pieces])
+        def frames(outputs: list[RequestOutput], encode: Encode) -> str:
+            return "".join([framed(writer.events(output), encode) for output in outputs])
 
         await self._begin(b"text/event-stream")
         await self._write(framed(writer.opening_events()))
         ending = writer.terminator
         async with self._kept_alive(KEEP_ALIVE_SECONDS, writer.keep_alive):
             try:
-                async with contextlib.aclosing(generation.pieces()) as batches:
-                    async for pieces in batches:
-                        write = partial(frames, pieces)
-                        await self._write(await _written(generation, pieces, write))
+                async with contextlib.aclosing(generation.stream()) as batches:
+                    async for outputs in batches:
+                        write = partial(frames, outputs)
+                        await self._write(await _written(generation, outputs, write))
             except OutriderError as error:
                 body = error_body(error, self._scope["path"])
                 ending = framed(writer.failure_events(body)) + ending

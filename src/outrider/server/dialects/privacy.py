@@ -1,27 +1,28 @@
-"""Decides whose cached text a call may reuse, and how much of its own text others may."""
+"""Decides whose cached text a request may reuse, and how much of its own text others may."""
 
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 
+from outrider.frontend.defaults import with_changes
 from outrider.frontend.requests import GenerateRequest
 
 
 def isolated(
-    call: GenerateRequest, api_key: int | None, end_user: Sequence[str]
+    request: GenerateRequest, api_key: int | None, end_user: Sequence[str]
 ) -> GenerateRequest:
-    """Give the call a cache scope that no other key, end user or salt has.
+    """Give the request a cache scope that no other key, end user or salt has.
 
     Clients that name the same salt trust each other. Any others may be strangers, even under one
     key or user name: a gateway has one key for everybody, and a name is no secret.
     """
-    params, options = call.params, call.options
+    params, options = request.params, request.options
     if not params.cache_salt:
-        steering = call.structure, call.biases, call.allowed_tokens, call.bad_words
+        steering = request.structure, request.biases, request.allowed_tokens, request.bad_words
         is_greedy = params.temperature == 0
         # Whoever knows the whole prompt of a plain greedy reply could simply ask for it.
         private_reply = not is_greedy or any(steering)
-        settings = (replace(params, max_tokens=None), steering) if private_reply else ()
+        settings = (with_changes(params, max_tokens=None), steering) if private_reply else ()
         repeatable = is_greedy or params.seed is not None
         options = replace(
             options,
@@ -30,7 +31,7 @@ def isolated(
             settings_digest=_digest(settings) if repeatable else None,
         )
     scope = _digest((api_key, end_user, params.cache_salt or None))
-    return replace(call, params=replace(params, cache_salt=scope), options=options)
+    return replace(request, params=with_changes(params, cache_salt=scope), options=options)
 
 
 def _digest(value: object) -> str:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from pydantic import BaseModel, ConfigDict
 
 from outrider.api.errors import RequestError
-from outrider.server.foreign_fields import CONTAINERS, NESTED_FIELDS, Foreign
+from outrider.server.dialects.foreign_fields import CONTAINERS, NESTED_FIELDS, Foreign
 
 MAX_UNKNOWN_NAMES = 10_000
 _LONGEST_NAME = 40
@@ -20,13 +20,13 @@ _EMPTY: tuple[object, ...] = (None, "", [], {})
 _LOOKALIKES = ("speed", "mode", "models", "context", "store")
 
 
-class Shape(BaseModel):
+class RequestModel(BaseModel):
     """An object in a request. It keeps its unknown fields, for `check_fields`."""
 
     model_config = ConfigDict(extra="allow")
 
     foreign_fields: ClassVar[tuple[Foreign, ...]] = ()
-    # Fields that would be refused, but that this shape deals with or lets pass.
+    # Fields that would be refused, but that this body_type deals with or lets pass.
     tolerated: ClassVar[tuple[str, ...]] = ()
 
 
@@ -46,7 +46,7 @@ def _is_a_slip(given: str, own: str) -> bool:
     return min(len(given), len(own)) > 2 and given[0] == own[0] and has_the_same_letters
 
 
-class _Vocabulary:
+class _KnownFields:
     """The names that one kind of object knows, indexed so that each look-up takes microseconds."""
 
     def __init__(
@@ -84,35 +84,35 @@ class _Vocabulary:
 # The objects that stay plain dictionaries, since templates may read any key of theirs.
 _MESSAGE = ("role", "content", "name", "tool_calls", "tool_call_id", "function_call")
 _DICTIONARIES = {
-    "messages": _Vocabulary(
+    "messages": _KnownFields(
         (*_MESSAGE, "reasoning", "reasoning_content"),
         [Foreign("prefix partial", neutral=(False,), how="use continue_final_message")],
         tolerated=["images"],
     ),
-    "function": _Vocabulary(["name", "arguments"]),
-    "function_call": _Vocabulary(["name", "arguments"]),
-    "tool_calls": _Vocabulary(["id", "type", "function"]),
-    "chat_template_kwargs": _Vocabulary(["enable_thinking", "reasoning_effort"]),
+    "function": _KnownFields(["name", "arguments"]),
+    "function_call": _KnownFields(["name", "arguments"]),
+    "tool_calls": _KnownFields(["id", "type", "function"]),
+    "chat_template_kwargs": _KnownFields(["enable_thinking", "reasoning_effort"]),
 }
 
 
-def check_fields(body: Shape, model_reasons: bool) -> None:
+def check_fields(body: RequestModel, model_reasons: bool) -> None:
     """Raise a `RequestError` that names the first field that would be lost, and the right one."""
-    meanings: dict[tuple[_Vocabulary, str], Foreign | None] = {}
-    for path, vocabulary, known, unknown in _objects(body, ""):
+    meanings: dict[tuple[_KnownFields, str], Foreign | None] = {}
+    for path, fields, known, unknown in _objects(body, ""):
         for name, value in unknown.items():
-            if (vocabulary, name) not in meanings:
+            if (fields, name) not in meanings:
                 if len(meanings) == MAX_UNKNOWN_NAMES:
                     limit = f"the limit of {MAX_UNKNOWN_NAMES:,} unknown fields"
                     raise RequestError(f"the request body is over {limit}")
-                meanings[vocabulary, name] = vocabulary.meaning(name)
-            row = meanings[vocabulary, name]
+                meanings[fields, name] = fields.meaning(name)
+            row = meanings[fields, name]
             if not row or (row.about_reasoning and not model_reasons):
                 continue
             if value not in _EMPTY and value not in row.neutral:
-                if path[:-1] in CONTAINERS and vocabulary.advice(row):
+                if path[:-1] in CONTAINERS and fields.advice(row):
                     row = row._replace(how="at the top level")
-                _refuse_unless_repeated(path + name, value, row, vocabulary.advice(row), known)
+                _refuse_unless_repeated(path + name, value, row, fields.advice(row), known)
 
 
 def _refuse_unless_repeated(
@@ -129,35 +129,37 @@ def _refuse_unless_repeated(
         raise RequestError(f"{path} is not a field here; use {advice}{how}", path)
 
 
-_Object = tuple[str, _Vocabulary, Mapping[str, Any], Mapping[str, Any]]
+_Object = tuple[str, _KnownFields, Mapping[str, Any], Mapping[str, Any]]
 
 
 def _objects(value: object, path: str, field: str = "") -> Iterator[_Object]:
-    """Yield each object's path, its vocabulary, and its known and unknown fields."""
+    """Yield each object's path, its fields, and its known and unknown fields."""
     known: Mapping[str, Any]
     if isinstance(value, list):
-        for index, item in enumerate(value if value and isinstance(value[0], Shape | dict) else ()):
+        for index, item in enumerate(
+            value if value and isinstance(value[0], RequestModel | dict) else ()
+        ):
             yield from _objects(item, f"{path[:-1]}[{index}].", field)
         return
-    if isinstance(value, Shape):
-        vocabulary, known, unknown = _vocabulary_of(type(value)), vars(value), value.model_extra
+    if isinstance(value, RequestModel):
+        fields, known, unknown = _fields_of(type(value)), vars(value), value.model_extra
         for name in CONTAINERS if unknown and not path else ():
             if unknown and isinstance(unknown.get(name), dict):
-                yield f"{name}.", vocabulary, known, unknown[name]
+                yield f"{name}.", fields, known, unknown[name]
     elif isinstance(value, dict) and field in _DICTIONARIES:
-        vocabulary = _DICTIONARIES[field]
-        known = {name: value[name] for name in vocabulary.own if name in value}
+        fields = _DICTIONARIES[field]
+        known = {name: value[name] for name in fields.own if name in value}
         unknown = {name: value[name] for name in value if name not in known}
     else:
         return
     if unknown:
-        yield path, vocabulary, known, unknown
+        yield path, fields, known, unknown
     for name, inner in known.items():
-        if isinstance(inner, Shape | list | dict):
+        if isinstance(inner, RequestModel | list | dict):
             yield from _objects(inner, f"{path}{name.rstrip('_')}.", name)
 
 
 @cache
-def _vocabulary_of(shape: type[Shape]) -> _Vocabulary:
-    own = (field.alias or name for name, field in shape.model_fields.items())
-    return _Vocabulary(own, shape.foreign_fields, shape.tolerated)
+def _fields_of(body_type: type[RequestModel]) -> _KnownFields:
+    own = (field.alias or name for name, field in body_type.model_fields.items())
+    return _KnownFields(own, body_type.foreign_fields, body_type.tolerated)

@@ -24,17 +24,17 @@ class Admission:
         self.requests = self.holders = self.replies = self.bytes = 0
 
     @contextmanager
-    def place(self, capacity: int) -> Iterator["AdmissionSlot"]:
-        place = AdmissionSlot(self, capacity)
-        place.require_room(1)
+    def slot(self, capacity: int) -> Iterator["AdmissionSlot"]:
+        slot = AdmissionSlot(self, capacity)
+        slot.require_room(1)
         self.requests += 1
         try:
-            yield place
+            yield slot
         finally:
             self.requests -= 1
-            self.holders -= bool(place.replies)
-            self.replies -= place.replies
-            self.bytes -= place.bytes
+            self.holders -= bool(slot.replies)
+            self.replies -= slot.replies
+            self.bytes -= slot.bytes
 
 
 class AdmissionSlot:

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from outrider.server.dialects.base import GenerationBody, Json
-from outrider.server.gate import OPEN_PATHS
+from outrider.server.http.auth import OPEN_PATHS
 
 _REFUSALS = {
     "400": "The request is invalid, or past a limit",
@@ -24,15 +24,15 @@ _JSON: Json = {"application/json": {"schema": {}}}
 
 def specification(base: Json, posts: Mapping[str, type[BaseModel]], secured: bool) -> Json:
     references, definitions = models_json_schema(
-        [(shape, "validation") for shape in posts.values()],
+        [(body_type, "validation") for body_type in posts.values()],
         ref_template="#/components/schemas/{model}",
     )
     paths: dict[str, Any] = dict(base["paths"])
-    for path, shape in posts.items():
-        streams: Json = {"text/event-stream": {}} if issubclass(shape, GenerationBody) else {}
-        body = {"application/json": {"schema": references[shape, "validation"]}}
+    for path, body_type in posts.items():
+        streams: Json = {"text/event-stream": {}} if issubclass(body_type, GenerationBody) else {}
+        body = {"application/json": {"schema": references[body_type, "validation"]}}
         operation = {
-            "summary": (shape.__doc__ or "").partition("\n")[0],
+            "summary": (body_type.__doc__ or "").partition("\n")[0],
             "requestBody": {"required": True, "content": body},
             "responses": {"200": {"description": "The reply", "content": _JSON | streams}},
         }

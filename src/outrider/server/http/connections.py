@@ -24,12 +24,12 @@ def most_connections(queued_requests: int) -> int:
     return max(files - _OTHER_FILES, files // 2)
 
 
-def limited(protocol: type[H11Protocol], most: int) -> type[H11Protocol]:
+def limited_protocol(most: int) -> type[H11Protocol]:
     """Past `most` connections, close the one that has longest failed to send a whole request."""
     by_age: dict[H11Protocol, None] = {}
 
-    class Protocol(protocol):  # type: ignore[misc, valid-type]
-        def connection_made(self, transport: asyncio.Transport) -> None:
+    class LimitedProtocol(H11Protocol):
+        def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
             by_age[self] = None
             if len(by_age) > most:
@@ -43,8 +43,8 @@ def limited(protocol: type[H11Protocol], most: int) -> type[H11Protocol]:
                 by_age[self] = by_age.pop(self)
             super().on_response_complete()
 
-        def connection_lost(self, error: Exception | None) -> None:
+        def connection_lost(self, exc: Exception | None) -> None:
             by_age.pop(self, None)
-            super().connection_lost(error)
+            super().connection_lost(exc)
 
-    return Protocol
+    return LimitedProtocol

@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from outrider.api.errors import EngineClosedError, EngineError, OutriderError, RequestError
-from outrider.server.model_names import MODEL_NOT_FOUND
+from outrider.server.dialects.model_names import MODEL_NOT_FOUND
 
 CLIENT_WENT_AWAY = 499
 

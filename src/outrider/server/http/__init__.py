@@ -1,0 +1,1 @@
+"""The ASGI application: routes, authentication, admission, and sending replies."""

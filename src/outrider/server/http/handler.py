@@ -1,0 +1,81 @@
+"""Handles every POST, from the first byte of its body to the last of its reply."""
+
+from dataclasses import dataclass, replace
+
+from fastapi import Request, Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from outrider.frontend.requests import GenerateRequest
+from outrider.server.dialects.base import GenerationBody, QueryBody
+from outrider.server.dialects.body import parse_body
+from outrider.server.dialects.model_names import require_served
+from outrider.server.dialects.privacy import isolated
+from outrider.server.http.admission import AdmissionSlot
+from outrider.server.http.auth import RequestContext, context_of
+from outrider.server.http.responder import Responder, json_response, unless_disconnected
+from outrider.server.http.state import AppState
+
+# A parsed body takes this much more memory than its text for each value, up to a limit.
+_BYTES_PER_VALUE, _MOST_GROWTH = 64, 32 << 20
+
+
+@dataclass(frozen=True)
+class PostHandler:
+    """It is an ASGI app of its own, so that a request keeps its admission slot while it streams."""
+
+    state: AppState
+    body_type: type[GenerationBody | QueryBody]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        state, responder = self.state, Responder(scope, receive, send)
+        capacity = state.require_open().max_running + state.settings.max_queued_requests
+        with state.admission.slot(capacity) as slot:
+            data = await state.uploads.receive(Request(scope, receive))
+            slot.hold_body(len(data) + min(_BYTES_PER_VALUE * data.count(b","), _MOST_GROWTH))
+            try:
+                answering = self._answer(data, slot, responder, context_of(scope))
+                response = await unless_disconnected(receive, answering)
+            except ClientDisconnect:
+                if responder.begun:
+                    return
+                raise
+        if response:
+            await response(scope, receive, send)
+
+    async def _answer(
+        self, data: bytes, slot: AdmissionSlot, responder: Responder, context: RequestContext
+    ) -> Response | None:
+        """Return the answer to a query, or generate a reply and send it."""
+        read = await self.state.frontend.lanes.run(len(data), self._read, data, context.key)
+        if isinstance(read, Response):
+            return read
+        body, request = read
+        slot.hold_replies(request.replies)
+        generation, log = await self.state.engine.generate(request), context.log_fields
+        if self.state.settings.log_prompts:
+            decode = generation.frontend.model.tokenizer.decode
+            log["prompts"] = [decode(each.prompt) for each in generation.engine_requests]
+        respond = responder.stream if body.stream else responder.whole
+        try:
+            await respond(generation, body.writer(generation))
+        finally:
+            if totals := generation.totals:
+                log["prompt_tokens"] = totals.prompt_tokens
+                log["cached_tokens"] = totals.cached_tokens
+                log["completion_tokens"] = totals.completion_tokens
+                log["tokens_per_step"] = round(totals.speculation.tokens_per_step, 2)
+        return None
+
+    def _read(
+        self, data: bytes, api_key: int | None
+    ) -> Response | tuple[GenerationBody, GenerateRequest]:
+        """Parse the body, off the event loop. A query, such as to tokenize, is answered here."""
+        frontend = self.state.frontend
+        body = parse_body(data, self.body_type, frontend.model.reasons)
+        assert isinstance(body, GenerationBody | QueryBody)
+        require_served(body.model, frontend.model.config)
+        if isinstance(body, QueryBody):
+            return json_response(body.answer(frontend))
+        request = replace(body.to_request(frontend.model.defaults), body_bytes=len(data))
+        return body, isolated(request, api_key, body.end_user)
