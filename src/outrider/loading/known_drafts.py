@@ -102,13 +102,13 @@ def known_draft_for(model: Model, checkpoint: Checkpoint) -> str | None:
     It goes by shape, which survives renaming, conversion and fine-tuning. A fine-tune may have
     changed tokens, so the caller must still compare vocabularies.
     """
-    spec = model.decoder.spec
+    config = model.decoder.config
     for series in _SERIES:
         if (
             model.family in series.families
-            and spec.vocab_size in series.vocab_sizes
-            and (spec.hidden_size, spec.layers) in series.shapes
-            and series.context in (None, spec.max_positions)
+            and config.vocab_size in series.vocab_sizes
+            and (config.hidden_size, len(config.layers)) in series.shapes
+            and series.context in (None, config.max_positions)
         ):
             if series.tuned and series.tuned[0] in _stated_ends(checkpoint):
                 return series.tuned[1]

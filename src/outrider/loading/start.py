@@ -70,7 +70,7 @@ def _start(
         positions=positions,
         pages=memory.pages,
         idle_pages=memory.idle_pages,
-        short_context=min(model.model.decoder.spec.short_context, positions),
+        short_context=min(model.model.decoder.config.short_context, positions),
     )
     if hybrid := trail_of(model.plan, rows):
         window_pages, state_checkpoints = hybrid.slots(memory.hybrid_states, positions)

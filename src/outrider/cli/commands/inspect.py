@@ -13,6 +13,7 @@ from outrider.loading.loader import chat_format_of
 from outrider.loading.plan import OWN_MTP_LAYER, choose_draft, fit, footprint_of, memory_for
 from outrider.loading.resolve import MTP, ResolvedDraft, ResolvedHead, ResolvedModel, resolve_target
 from outrider.models.heads.block import BlockHead
+from outrider.models.inventory import Inventory
 from outrider.models.ops import FINAL_STATE
 from outrider.models.registry import Model
 from outrider.system.progress import format_bytes
@@ -52,14 +53,13 @@ def _report(config: Config) -> Lines:
 
 
 def _describe(role: str, model: Model, plan: ModelPlan) -> Lines:
-    spec, weights, checkpoint = model.decoder.spec, plan.weights, plan.checkpoint
+    config, weights, checkpoint = model.decoder.config, plan.weights, plan.checkpoint
+    attention = Inventory(model.decoder).kv_caches
+    shape = [f"{len(config.layers)} layers", f"hidden size {config.hidden_size}"]
+    if shown := min(attention, key=lambda each: bool(each.window), default=None):
+        shape.append(f"{shown.heads} heads of {shown.head_size} ({shown.kv_heads} KV)")
     yield role, checkpoint.name
-    yield (
-        "Architecture",
-        f"{model.family}: {spec.layers} layers, hidden size {spec.hidden_size}, "
-        f"{spec.heads} heads of {spec.head_size} ({spec.kv_heads} KV), "
-        f"vocabulary {spec.vocab_size:,}",
-    )
+    yield "Architecture", f"{model.family}: {', '.join(shape)}, vocabulary {config.vocab_size:,}"
     parameters = _count(sum(math.prod(tensor.shape) for tensor in model.tensors.values()))
     if routing := weights.routing:
         yield "Experts", f"{routing.chosen} of {routing.experts} active for each token"
@@ -70,9 +70,9 @@ def _describe(role: str, model: Model, plan: ModelPlan) -> Lines:
         sizes[tensor.type.name] += tensor.shape[0] * tensor.row_bytes
     yield "Stored as", ", ".join(f"{kind} {format_bytes(n)}" for kind, n in sizes.most_common())
     yield "Runs as", f"{weights.type_names}, {format_bytes(weights.size)}, on {plan.runs_on}"
-    windowed = spec.window and spec.windowed_layers and spec.window < spec.max_positions
-    window = f", with a sliding window of {spec.window:,}" if windowed else ""
-    yield "Context", f"{spec.max_positions:,} tokens{window}"
+    window = next((each.window for each in attention if each.windowed), None)
+    sliding = f", with a sliding window of {window:,}" if window else ""
+    yield "Context", f"{config.max_positions:,} tokens{sliding}"
     if checkpoint.missing_bytes:
         yield "To download", format_bytes(checkpoint.missing_bytes)
 
@@ -84,7 +84,7 @@ def _describe_head(draft: ResolvedHead) -> Lines:
     yield "Draft", OWN_MTP_LAYER if built_in else draft.name
     yield (
         "Architecture",
-        f"{draft.model.kind} head: {layers}, hidden size {head.layers[0].spec.hidden_size}, "
+        f"{draft.model.kind} head: {layers}, hidden size {head.layers[0].hidden_size}, "
         f"vocabulary {head.output.outputs:,}, {drafts} draft token{'s' * (drafts > 1)} a pass",
     )
     after = "all" if FINAL_STATE in head.aux_layers else ", ".join(map(str, head.aux_layers))
