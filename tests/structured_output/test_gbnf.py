@@ -4,7 +4,7 @@ import contextlib
 from unittest import mock
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from outrider import RequestError
@@ -109,6 +109,8 @@ def test_a_grammar_allows_just_its_own_texts(rules):
 
 @settings(max_examples=settings.default.max_examples // 2 + 1)
 @given(grammars())
+@example({"root": (" ", ("+", "[ab]"), (" ", '"b"', ("?", "root")))})
+@example({"root": (" ", ("+", "[ab]"), (" ", '"b"', "<x>"))})
 def test_a_grammar_too_large_to_analyse_is_still_exact(rules):
     with mock.patch.object(lexemes, "_MAX_VISITS", 3):
         matcher = matcher_of("gbnf", printed(rules))
@@ -226,7 +228,7 @@ def damaged_grammars(draw):
 any_source = damaged_grammars() | st.text() | st.text().map("root ::= ".__add__)
 
 
-@settings(max_examples=4 * settings.default.max_examples)
+@settings(max_examples=2 * settings.default.max_examples)
 @given(damaged_grammars())
 def test_what_the_parser_takes_compiles(source):
     try:

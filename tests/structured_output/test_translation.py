@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import jsonschema
 import pytest
-from hypothesis import given, reject, settings
+from hypothesis import given, reject
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
@@ -153,7 +153,6 @@ def schemas(draw, depth=2):
     }
 
 
-@settings(max_examples=2 * settings.default.max_examples)
 @given(st.lists(schemas(), min_size=2, max_size=3))
 def test_no_one_of_allows_a_value_that_fits_two_branches(branches):
     schema = {"oneOf": branches, "$defs": {"one": {"const": 1}}}

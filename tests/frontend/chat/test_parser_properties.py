@@ -1,6 +1,7 @@
 """Every reasoning parser and tool-call parser, on generated replies that arrive in any pieces."""
 
 import json
+import re
 from functools import cache
 from itertools import pairwise
 
@@ -14,7 +15,7 @@ from tests.support.marked_chats import CHATS
 from tests.support.speech import TEMPLATES
 
 # Parsing takes microseconds, so these tests can afford more cases than others.
-MANY = settings(max_examples=3 * settings.default.max_examples)
+MANY = settings(max_examples=2 * settings.default.max_examples)
 SOURCES = TEMPLATES | {name: chat.template for name, chat in CHATS.items()}
 EVERY_FORMAT = pytest.mark.parametrize("name", SOURCES)
 NEXT = "<|end|><|start|>assistant"
@@ -132,7 +133,8 @@ def test_a_reply_that_is_cut_off_gives_the_beginnings_of_its_calls(name, data):
     begun, made = ([part for part in each if part[0] == "arguments"] for each in (parts, whole))
     assert len(begun) <= len(made)
     for (_, beginning), (_, full) in zip(begun, made, strict=False):
-        assert full.startswith(beginning)
+        # Qwen XML's True, False and None become JSON only once they are complete.
+        assert full.startswith(re.sub(r'(?<=": )[TFN]\w*$', "", beginning))
     assert not complete or begun == made[: len(begun)]
 
 

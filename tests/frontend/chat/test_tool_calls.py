@@ -52,6 +52,11 @@ def test_calls_are_read_however_the_text_is_split_or_cut_off(tool_parser):
             '{"name": "say", "parameters": 3}',
             [("text", '{"name": "say", "parameters": 3}')],
         ),
+        (
+            ReplyShape(tools=TOOLS, tool_parser=Llama3ToolParser(None)),
+            '{"name": "wait", "parameters": {}}; "arguments":',
+            CALLS[2:],
+        ),
         (ReplyShape(), "<think>a</think> b ", [("text", "<think>a</think> b ")]),
         (ReplyShape(reasoning="possible"), " <thin air", [("text", " <thin air")]),
         (ReplyShape(reasoning="possible"), "a<think>", [("text", "a<think>")]),
@@ -70,7 +75,7 @@ def test_calls_are_read_however_the_text_is_split_or_cut_off(tool_parser):
         ),
     ],
 )
-def test_what_only_looks_like_a_tag_stays_text(shape, text, expected):
+def test_what_only_looks_like_a_tag_or_a_call_is_not_taken_for_one(shape, text, expected):
     assert however_split(shape, text)[0] == expected
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from outrider.api.errors import RequestError
+from outrider.api.errors import RequestError, check_count
 
 Message = Mapping[str, Any]
 
@@ -74,10 +74,8 @@ class Conversation:
     def __post_init__(self) -> None:
         if len(self.tools) > MAX_TOOLS:
             raise RequestError(f"tools has {len(self.tools)}; the limit is {MAX_TOOLS}", "tools")
-        budget = self.thinking_budget
-        if budget is not None and not (isinstance(budget, int) and budget >= 0):
-            param = "thinking_token_budget"
-            raise RequestError(f"{param} must be a whole number of at least 0", param)
+        if self.thinking_budget is not None:
+            check_count("thinking_token_budget", self.thinking_budget, 0, error=RequestError)
         names = {tool.name for tool in self.tools}
         if len(names) < len(self.tools):
             raise RequestError("two tools have the same name", "tools")

@@ -2,23 +2,22 @@
 
 from dataclasses import dataclass, field
 
-from outrider.frontend.chat.answer import AnswerFormat
 from outrider.frontend.chat.lark_builder import LarkBuilder
-from outrider.frontend.chat.reasoning_parsers.base import ReasoningParser, ReasoningState
+from outrider.frontend.chat.reasoning_parsers.base import ReasoningParser
 from outrider.frontend.chat.reasoning_parsers.think_tags import ThinkTagsReasoningParser
+from outrider.frontend.chat.reply_options import ReplyOptions
 from outrider.frontend.chat.scanner import Parsing, ReplyPart, Scanner
 from outrider.structured_output.source import GrammarSource
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReplyShape(AnswerFormat):
-    """Describes the reply that a prompt asks for: its answer, and the reasoning before that.
+class ReplyShape(ReplyOptions):
+    """Joins a reply's options with the model's reasoning parser, which is given those options.
 
     With `must_not_call`, a grammar keeps the model from calling the tools that it was shown.
     """
 
     framing: ReasoningParser = field(default_factory=ThinkTagsReasoningParser)
-    reasoning: ReasoningState = "never"
     must_not_call: bool = False
 
     def grammar(self, structure_param: str) -> GrammarSource | None:
@@ -26,7 +25,7 @@ class ReplyShape(AnswerFormat):
         if not (self.tools or self.structure or self.must_not_call):
             return None
         grammar = LarkBuilder()
-        self.framing.add_rules(grammar, self.reasoning, self)
+        self.framing.add_rules(grammar, self)
         params = ["tools"] * bool(self.tools) + [structure_param] * bool(self.structure)
         parts = {name: structure for structure, name in grammar.parts.items()}
         return GrammarSource("\n".join(grammar.lines), parts, " or ".join(params) or "tool_choice")
@@ -52,7 +51,7 @@ class ReplyParser:
         return parts
 
     def _parse(self, shape: ReplyShape) -> Parsing[None]:
-        yield from shape.framing.parse(self._scanner, shape.reasoning, shape)
+        yield from shape.framing.parse(self._scanner, shape)
         while True:
             self._scanner.stream(len(self._scanner.unread), self._scanner.sink("text"))
             yield

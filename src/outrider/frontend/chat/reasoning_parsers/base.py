@@ -2,15 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from outrider.frontend.chat.answer import AnswerFormat
 from outrider.frontend.chat.lark_builder import LarkBuilder
+from outrider.frontend.chat.reply_options import ReasoningState, ReplyOptions
 from outrider.frontend.chat.scanner import Parsing, Scanner
 from outrider.text.marks import NO_MARKS, Marks
-
-# Where a prompt leaves off. With "answering", it ends inside the text of the answer.
-ReasoningState = Literal["never", "possible", "begun", "answering"]
 
 
 class Delimiters(NamedTuple):
@@ -37,13 +34,13 @@ class ReasoningParser(ABC):
         """Return where the prompt leaves off. `reply_so_far` is the message that it continues."""
 
     @abstractmethod
-    def bounds(self, answer: AnswerFormat) -> Delimiters:
+    def bounds(self, options: ReplyOptions) -> Delimiters:
         """Return the delimiters of reasoning, with control tokens as their sentinels."""
 
     @abstractmethod
-    def add_rules(self, grammar: LarkBuilder, state: ReasoningState, answer: AnswerFormat) -> None:
+    def add_rules(self, grammar: LarkBuilder, options: ReplyOptions) -> None:
         """Add the rule `start`, which matches the whole reply."""
 
     @abstractmethod
-    def parse(self, scanner: Scanner, state: ReasoningState, answer: AnswerFormat) -> Parsing[None]:
+    def parse(self, scanner: Scanner, options: ReplyOptions) -> Parsing[None]:
         """Emit the reply's reasoning and tool calls. What is left unread is answer text."""

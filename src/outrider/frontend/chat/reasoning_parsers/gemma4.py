@@ -2,13 +2,9 @@
 
 from collections.abc import Mapping
 
-from outrider.frontend.chat.answer import AnswerFormat
 from outrider.frontend.chat.lark_builder import LarkBuilder, token
-from outrider.frontend.chat.reasoning_parsers.base import (
-    Delimiters,
-    ReasoningParser,
-    ReasoningState,
-)
+from outrider.frontend.chat.reasoning_parsers.base import Delimiters, ReasoningParser
+from outrider.frontend.chat.reply_options import ReasoningState, ReplyOptions
 from outrider.frontend.chat.scanner import Parsing, Scanner
 from outrider.structured_output.source import literal
 from outrider.text.marks import GEMMA_MARKS, SENTINELS, THOUGHT_CLOSE, THOUGHT_OPEN, Marks
@@ -29,19 +25,19 @@ class Gemma4ReasoningParser(ReasoningParser):
             return "begun"
         return "never" if reply_so_far or prompt.endswith(THOUGHT_CLOSE) else "possible"
 
-    def bounds(self, answer: AnswerFormat) -> Delimiters:
+    def bounds(self, options: ReplyOptions) -> Delimiters:
         return Delimiters(_OPEN + _NAME, _CLOSE, _CLOSE)
 
-    def add_rules(self, grammar: LarkBuilder, state: ReasoningState, answer: AnswerFormat) -> None:
-        answer.add_answer_rule(grammar)
+    def add_rules(self, grammar: LarkBuilder, options: ReplyOptions) -> None:
+        options.add_answer_rule(grammar)
         thought = f"ANY_TEXT {self._close}"
         first = {"possible": f"({self._open} {literal(_NAME)} {thought})?", "begun": thought}
-        grammar.add("start", f"{first.get(state, '')} answer")
+        grammar.add("start", f"{first.get(options.reasoning, '')} answer")
 
-    def parse(self, scanner: Scanner, state: ReasoningState, answer: AnswerFormat) -> Parsing[None]:
-        if state == "begun" or (yield from scanner.accept(_OPEN)):
-            yield from _parse_reasoning(scanner, named=state != "begun")
-        yield from answer.parse_calls(scanner)
+    def parse(self, scanner: Scanner, options: ReplyOptions) -> Parsing[None]:
+        if options.reasoning == "begun" or (yield from scanner.accept(_OPEN)):
+            yield from _parse_reasoning(scanner, named=options.reasoning != "begun")
+        yield from options.parse_calls(scanner)
         # Where no grammar stops it, the model may begin to reason again.
         while (yield from scanner.stream_until(_OPEN, scanner.sink("text"))):
             yield from _parse_reasoning(scanner, named=True)

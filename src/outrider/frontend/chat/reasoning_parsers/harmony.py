@@ -9,13 +9,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from outrider.api.errors import RequestError
-from outrider.frontend.chat.answer import AnswerFormat
 from outrider.frontend.chat.lark_builder import LarkBuilder, token
-from outrider.frontend.chat.reasoning_parsers.base import (
-    Delimiters,
-    ReasoningParser,
-    ReasoningState,
-)
+from outrider.frontend.chat.reasoning_parsers.base import Delimiters, ReasoningParser
+from outrider.frontend.chat.reply_options import ReasoningState, ReplyOptions
 from outrider.frontend.chat.scanner import Parsing, PartKind, Scanner, Sink
 from outrider.frontend.chat.tool_parsers.harmony import NAMESPACE, HarmonyToolParser
 from outrider.text import marks
@@ -60,37 +56,37 @@ class HarmonyReasoningParser(ReasoningParser):
             return "answering"
         return "never" if prompt.endswith(_EMPTY_ANALYSIS) else "possible"
 
-    def bounds(self, answer: AnswerFormat) -> Delimiters:
+    def bounds(self, options: ReplyOptions) -> Delimiters:
         # With tools, the model chooses what comes next, and the grammar rules out more analysis.
-        onward = "" if answer.tools else f"{_CHANNEL}final{_MESSAGE}"
+        onward = "" if options.tools else f"{_CHANNEL}final{_MESSAGE}"
         return Delimiters(f"{_CHANNEL}analysis{_MESSAGE}", _END, f"{_END}{_START}assistant{onward}")
 
-    def add_rules(self, grammar: LarkBuilder, state: ReasoningState, answer: AnswerFormat) -> None:
+    def add_rules(self, grammar: LarkBuilder, options: ReplyOptions) -> None:
         start, channel, constrain, message, end = self._terminals
         grammar.add("content_type", f'" " {constrain}? ("json" | "JSON")', f'{constrain} "json"')
         grammar.add("next_message", f'{end} {start} "assistant"')
         grammar.add("final", f'{channel} "final" content_type? {message}')
         aside = f"{message} ANY_TEXT next_message"
-        answering = state == "answering"
+        answering = options.reasoning == "answering"
         final = "" if answering else "final"
-        if _has_native_calls(answer):
-            answer.tool_parser.add_rules(grammar, answer.tools, answer.parallel_calls)
+        if _has_native_calls(options):
+            options.tool_parser.add_rules(grammar, options.tools, options.parallel_calls)
             endings = ["next_message calls" if answering else "calls"]
-            if not answer.must_call:
-                text = grammar.embed(answer.structure) if answer.structure else "ANY_TEXT"
+            if not options.must_call:
+                text = grammar.embed(options.structure) if options.structure else "ANY_TEXT"
                 endings.append(f"{final} {text}")
         else:
-            answer.add_answer_rule(grammar)
+            options.add_answer_rule(grammar)
             endings = [f"{final} answer"]
         grammar.add("ending", *endings)
-        analysis = f'({channel} "analysis" {aside})?' * (state == "possible")
-        preamble = f'({channel} "commentary" {aside})?' * (answer.free_text and not answering)
+        analysis = f'({channel} "analysis" {aside})?' * (options.reasoning == "possible")
+        preamble = f'({channel} "commentary" {aside})?' * (options.free_text and not answering)
         grammar.add("start", f"{analysis} {preamble} ending")
 
-    def parse(self, scanner: Scanner, state: ReasoningState, answer: AnswerFormat) -> Parsing[None]:
-        names = {NAMESPACE + tool.name: tool.name for tool in answer.tools}
+    def parse(self, scanner: Scanner, options: ReplyOptions) -> Parsing[None]:
+        names = {NAMESPACE + tool.name: tool.name for tool in options.tools}
         begun: set[PartKind] = set()
-        header = "" if state == "answering" else (yield from _parse_header(scanner))
+        header = "" if options.reasoning == "answering" else (yield from _parse_header(scanner))
         while header is not None:
             channel = (_CHANNEL_NAME.findall(header) or ["final"])[-1]
             addressed = _RECIPIENT.search(marks.ANY_SIGN.sub(" ", header))
@@ -100,15 +96,15 @@ class HarmonyReasoningParser(ReasoningParser):
             elif channel == "analysis" or recipient != "assistant":  # Or a tool that is unknown.
                 yield from _parse_reasoning(scanner, _paragraph(scanner, "reasoning", begun))
             else:
-                if channel == "final" and not _has_native_calls(answer):
-                    yield from answer.parse_calls(scanner)
+                if channel == "final" and not _has_native_calls(options):
+                    yield from options.parse_calls(scanner)
                 yield from scanner.stream_until(_END, _paragraph(scanner, "text", begun))
             header = yield from _parse_header(scanner)
 
 
-def _has_native_calls(answer: AnswerFormat) -> bool:
+def _has_native_calls(options: ReplyOptions) -> bool:
     """Return whether calls are messages of their own, and not a part of the answer's text."""
-    return bool(answer.tools) and isinstance(answer.tool_parser, HarmonyToolParser)
+    return bool(options.tools) and isinstance(options.tool_parser, HarmonyToolParser)
 
 
 def _parse_reasoning(scanner: Scanner, sink: Sink) -> Parsing[None]:

@@ -1,12 +1,8 @@
 """The reasoning parser for `<think>...</think>`: Qwen3, Qwen3.5 and DeepSeek-R1's distills."""
 
-from outrider.frontend.chat.answer import AnswerFormat
 from outrider.frontend.chat.lark_builder import LarkBuilder
-from outrider.frontend.chat.reasoning_parsers.base import (
-    Delimiters,
-    ReasoningParser,
-    ReasoningState,
-)
+from outrider.frontend.chat.reasoning_parsers.base import Delimiters, ReasoningParser
+from outrider.frontend.chat.reply_options import ReasoningState, ReplyOptions
 from outrider.frontend.chat.scanner import Parsing, Scanner
 from outrider.text.marks import THINK_CLOSE, THINK_OPEN
 
@@ -25,26 +21,28 @@ class ThinkTagsReasoningParser(ReasoningParser):
         over = reply or ending.endswith(THINK_CLOSE)
         return "possible" if self._has_tags and not over else "never"
 
-    def bounds(self, answer: AnswerFormat) -> Delimiters:
+    def bounds(self, options: ReplyOptions) -> Delimiters:
         return Delimiters(THINK_OPEN, THINK_CLOSE, THINK_CLOSE)
 
-    def add_rules(self, grammar: LarkBuilder, state: ReasoningState, answer: AnswerFormat) -> None:
-        answer.add_answer_rule(grammar)
-        structure = answer.structure
+    def add_rules(self, grammar: LarkBuilder, options: ReplyOptions) -> None:
+        options.add_answer_rule(grammar)
+        structure = options.structure
         # The lexer would take spaces with which a grammar begins for the start of this tag.
         spaces = "" if structure and structure.kind == "gbnf" else "\\s*"
         grammar.add("opening[lazy]", f"/{spaces}{THINK_OPEN}/")
         grammar.add("thought[lazy]", f'ANY_TEXT "{THINK_CLOSE}"')
-        thought = "thought" if answer.free_text else 'thought "\\n\\n"'
+        thought = "thought" if options.free_text else 'thought "\\n\\n"'
         first = {"possible": f"(opening {thought})?", "begun": thought}
         if structure and structure.kind != "json_schema" and "<" in structure.source:
             del first["possible"]  # The structure's tags come first, and one may be <think>.
-        grammar.add("start", f"{first.get(state, '')} answer")
+        grammar.add("start", f"{first.get(options.reasoning, '')} answer")
 
-    def parse(self, scanner: Scanner, state: ReasoningState, answer: AnswerFormat) -> Parsing[None]:
-        if state == "begun" or (state == "possible" and (yield from scanner.accept(THINK_OPEN))):
+    def parse(self, scanner: Scanner, options: ReplyOptions) -> Parsing[None]:
+        if options.reasoning == "begun" or (
+            options.reasoning == "possible" and (yield from scanner.accept(THINK_OPEN))
+        ):
             yield from scanner.skip_space()
             yield from scanner.stream_until(THINK_CLOSE, scanner.sink("reasoning"), trim=True)
             for _ in range(2):
                 yield from scanner.accept("\n", after_space=False)
-        yield from answer.parse_calls(scanner)
+        yield from options.parse_calls(scanner)

@@ -47,7 +47,7 @@ def add_any_value_rules(grammar: LarkBuilder, quote: str) -> None:
 
 
 class Gemma4ValueRules:
-    """Gives each schema within a tool's one named rule, so that references may be recursive."""
+    """Gives each subschema of a tool one named rule, so that references may be recursive."""
 
     def __init__(self, grammar: LarkBuilder, tool: Tool, number: int) -> None:
         self._grammar, self._tool, self._prefix = grammar, tool, f"tool{number}_"

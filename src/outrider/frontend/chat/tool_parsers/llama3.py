@@ -50,12 +50,11 @@ class Llama3ToolParser(ToolParser):
         grammar.add("text_or_calls", "NO_CALL", f"loose_call {more}", *announced)
 
     def parse(self, scanner: Scanner, tools: Sequence[Tool], after_text: bool) -> Parsing[None]:
-        name = yield from _parse_head(scanner, tools, loose=after_text)
-        while name:
+        if name := (yield from _parse_head(scanner, tools, loose=after_text)):
             yield from scanner.stream_json_call(name)
-            yield from scanner.read_until(_SEPARATOR)
-            if not (name := (yield from _parse_head(scanner, tools, loose=after_text))):
-                scanner.unread = ""  # The call was cut off before its name.
+            while (yield from scanner.read_until(_SEPARATOR)) is not None:
+                if name := (yield from _parse_head(scanner, tools, loose=after_text)):
+                    yield from scanner.stream_json_call(name)
 
 
 def _head(tools: Sequence[Tool]) -> str:

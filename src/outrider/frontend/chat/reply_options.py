@@ -1,7 +1,8 @@
-"""What may follow a reply's reasoning: free text, structured output or tool calls."""
+"""What one reply may hold: reasoning, and then free text, structured output or tool calls."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from outrider.frontend.chat.conversation import Tool
 from outrider.frontend.chat.lark_builder import LarkBuilder
@@ -10,11 +11,15 @@ from outrider.frontend.chat.tool_parsers.base import ToolParser
 from outrider.frontend.chat.tool_parsers.hermes import HermesToolParser
 from outrider.structured_output.source import Structure
 
+# Where a prompt leaves off. With "answering", it ends inside the text of the answer.
+ReasoningState = Literal["never", "possible", "begun", "answering"]
+
 
 @dataclass(frozen=True, kw_only=True)
-class AnswerFormat:
-    """An answer fits `structure` or calls `tools`. With `must_call`, it can only call them."""
+class ReplyOptions:
+    """The answer fits `structure` or calls `tools`. With `must_call`, it can only call them."""
 
+    reasoning: ReasoningState = "never"
     structure: Structure | None = None
     tools: Sequence[Tool] = ()
     tool_parser: ToolParser = field(default_factory=HermesToolParser)
