@@ -21,14 +21,14 @@ from typing import Any
 from outrider.api.config import Config
 from outrider.api.errors import OutriderError
 from outrider.bench.layout import table
-from outrider.engine.sequence import Request
 from outrider.loading.loader import load
+from outrider.sequence.sequence import Sequence
 from outrider.server.listener import HttpServer
 from outrider.server.settings import ServerSettings
 from outrider.service.service import Service
 from outrider.text.detokenizer import Detokenizer
 
-HTTP_THREADS = ("outrider-http", "asyncio")
+HTTP_THREADS = ("outrider-http", "outrider-lane", "asyncio")
 
 
 def run_clients(port: int, streams: int, tokens: int) -> None:
@@ -65,7 +65,7 @@ def timed(method: Callable[..., Any], seconds: Counter[str]) -> Callable[..., An
 def measure(service: Service, port: int, streams: int, tokens: int) -> list[str]:
     seconds = Counter[str]()
     Detokenizer.push = timed(Detokenizer.push, seconds)
-    Request.report = timed(Request.report, seconds)
+    Sequence.report = timed(Sequence.report, seconds)
     clients = multiprocessing.get_context("spawn").Process(
         target=run_clients, args=(port, streams, tokens)
     )

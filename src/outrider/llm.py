@@ -45,9 +45,10 @@ class LLM:
         model: A hub id, a folder of safetensors, or a GGUF file.
         draft: A smaller model with the same vocabulary, in any of the same forms, or "auto" for a
             known small sibling of the model, if it has one.
-        speculation: "auto" verifies the drafts that pay, "fixed" all of them, and "off" none.
-        max_draft_tokens: The most drafts for a request in one step: 15, or 4 when fixed.
-        lookup: Whether to draft by copying from earlier in the request.
+        speculation: "auto" picks each step's draft length for speed, "fixed" always verifies
+            `max_draft_tokens`, and "off" decodes plainly.
+        max_draft_tokens: The most draft tokens for a request in one step: 15, or 4 when fixed.
+        lookup: Whether to use prompt lookup, which drafts by copying from earlier in the request.
         reply_memory: Whether lookup also copies from earlier replies with the same `cache_salt`.
         drafters: Your own `Drafter`s, or "module:Class" names of them.
         strict_drafters: A drafter's failure ends the request with an error, instead of being
@@ -67,7 +68,7 @@ class LLM:
         backend: "cpu" or "torch". By default "torch" if there is a GPU for it, unless `device` or
             `instruction_set` implies the other.
         device: "cpu", "cuda" or such as "cuda:1".
-        dtype: Of weights that are not quantized, keys and values. "bfloat16" on a GPU.
+        dtype: The type of the KV cache and of unquantized weights. On a GPU, "bfloat16".
         gpu_memory_utilization: The share of the GPU's memory to take.
     """
 

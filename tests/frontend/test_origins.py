@@ -78,9 +78,9 @@ def test_each_token_names_its_drafter_and_the_drafts_that_it_replaced(service, s
 
 def test_nothing_is_reported_unless_asked_for(service, say):
     say("012x45678")
-    [updates] = run_jobs(service, EngineRequest(PROMPT, GREEDY))
-    assert updates[-1].ending.stats.drafted_tokens
-    assert not any(update.drafts for update in updates)
+    [outputs] = run_jobs(service, EngineRequest(PROMPT, GREEDY))
+    assert outputs[-1].ending.stats.drafted_tokens
+    assert not any(output.drafts for output in outputs)
 
 
 def test_text_held_back_for_a_stop_string_keeps_its_own_token(service, say):
@@ -128,8 +128,8 @@ def test_rejected_drafts_are_grouped_by_drafter(service):
         DraftToken(c, 1, "two"),
         DraftToken(d, 1, "two"),
     ]
-    update = EngineOutput(0, Chunk(text="ad", token_ids=(a, d), logprobs=()), drafts=drafts)
-    first, second = Tracer(EngineRequest(PROMPT, GREEDY), ReplyShape(), tokenizer).push(update)
+    output = EngineOutput(0, Chunk(text="ad", token_ids=(a, d), logprobs=()), drafts=drafts)
+    first, second = Tracer(EngineRequest(PROMPT, GREEDY), ReplyShape(), tokenizer).push(output)
     assert first.origin == (0, "one", ())
     assert second.origin == (1, None, (("one", "b"), ("two", "cd")))
 
@@ -140,8 +140,8 @@ def test_a_rejected_draft_may_finish_a_character_that_began_before_it(service):
     said, guessed = ([tokenizer.pieces.index(bytes([b])) for b in t.encode()] for t in ("é", "èñ"))
     tracer.push(EngineOutput(0, Chunk(text="", token_ids=(said[0],), logprobs=())))
     drafts = list(map(DraftToken, guessed[1:], [1] * 3, ["one", "one", "two"]))
-    update = EngineOutput(0, Chunk(text="é", token_ids=(said[1],), logprobs=()), drafts=drafts)
-    assert tracer.push(update)[-1].origin.rejected == (("one", "è"), ("two", "ñ"))
+    output = EngineOutput(0, Chunk(text="é", token_ids=(said[1],), logprobs=()), drafts=drafts)
+    assert tracer.push(output)[-1].origin.rejected == (("one", "è"), ("two", "ñ"))
 
 
 @pytest.mark.parametrize("family", CHATS)

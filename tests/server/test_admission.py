@@ -68,13 +68,14 @@ def test_large_bodies_do_not_lock_out_a_small_one():
     queue = admission.Admission()
     with queue.slot(100) as first, queue.slot(100) as second:
         first.hold_body(admission.MAX_HELD_BYTES)
-        with pytest.raises(HTTPException, match="256 MiB of bodies"):
+        with pytest.raises(HTTPException, match="256 MiB of request bodies"):
             second.hold_body(16 << 20)
+        second.hold_body(1000)
         second.hold_body(100_000)
-        assert queue.replies == 2
+        assert (queue.replies, queue.bytes) == (2, admission.MAX_HELD_BYTES + 100_000)
 
 
-def test_uploads_that_stop_take_no_place_in_the_queue(service):
+def test_uploads_that_stop_take_no_slot_in_the_queue(service):
     with listening(service, max_queued_requests=0) as server, peers(server, 20, unfinished(1)):
         wait_until(lambda: server.state.admission.requests == 20)
         assert small_request(server).status_code == 200

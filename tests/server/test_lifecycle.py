@@ -86,7 +86,7 @@ def test_a_failure_after_such_a_wait_does_not_pass_for_success(service, http, mo
             reply.read()
 
 
-def test_a_disconnect_frees_every_choice_and_its_place(service):
+def test_a_disconnect_frees_every_choice_and_its_slot(service):
     scheduler, pages = service.loop.engine.scheduler, service.model.worker.pages
     with listening(service) as server:
         with connection(server.url, ENDLESS | {"n": 5, "prompt": ["a", "b"]}):

@@ -4,8 +4,6 @@ import httpx
 import pytest
 
 from benchmarks.limits import PAST_THE_LIMITS
-from outrider.server.dialects import body
-from outrider.server.dialects.fields import RequestModel
 from outrider.server.http import responder
 from tests.support.running import listening, wait_until
 
@@ -21,13 +19,9 @@ def test_past_a_limit(http, name):
     assert len(response.content) < 1000
 
 
-def test_punctuation_inside_strings_counts_toward_no_limit():
-    text = '[{,\\"\\\\' * 400_000
-    assert body.parse_body(f'{{"text": "{text}"}}'.encode(), Anything).text == '[{,"\\' * 400_000
-
-
-class Anything(RequestModel):
-    text: str
+def test_punctuation_inside_strings_counts_toward_no_limit(http):
+    body = {"prompt": "the", "max_tokens": 1, "note": '[{,"\\' * 400_000}
+    assert http.post("/v1/completions", json=body).status_code == 200
 
 
 def test_an_agents_many_tools_are_taken(http):
@@ -51,7 +45,7 @@ def test_json_inside_a_string_has_the_same_limits(http):
     assert "nesting" in http.post("/v1/chat/completions", json=request | {"guided_json": deep}).text
 
 
-def test_a_client_that_stops_reading_gives_up_its_place(service, monkeypatch):
+def test_a_client_that_stops_reading_gives_up_its_slot(service, monkeypatch):
     monkeypatch.setattr(responder, "STALLED_READER_SECONDS", 0.05)
     fields = {"max_tokens": -1, "ignore_eos": True, "logprobs": 20, "stream": True}
     fields |= {"prompt": [5] * 1000, "echo": True, "n": 12}  # more than the buffers hold

@@ -164,7 +164,7 @@ def test_nothing_in_a_request_can_forge_a_mark(model):
 def test_every_dialect_has_the_switch(model, say, monkeypatch):
     prompts, run = [], model.service.run
     monkeypatch.setattr(
-        model.service, "run", lambda jobs: prompts.append(jobs[0].prompt) or run(jobs)
+        model.service, "run", lambda requests: prompts.append(requests[0].prompt) or run(requests)
     )
     say(model.chat.answer % "Yes.")
     for effort, thinking in (("none", "disabled"), ("high", "adaptive")):

@@ -56,7 +56,7 @@ class Ingress:
 
 
 class _Routes(Response):
-    """Serve hands a response the raw connection, so streams and disconnects work as ever."""
+    """Runs the app as a response, which gets Serve's raw connection to stream and see it close."""
 
     def __init__(self, app: ASGIApp) -> None:
         super().__init__()

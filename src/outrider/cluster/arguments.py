@@ -43,7 +43,7 @@ def _refuse_unknown(given: Collection[str], known: list[str]) -> None:
 
 
 def _read(kind: type[Kind], value: object, name: str = "") -> Kind:
-    """Numbers may be quoted. No error quotes a value, which may be a key."""
+    """Convert a value, whose numbers may be quoted. No error shows it, as it may be an API key."""
     try:
         return TypeAdapter(kind).validate_python(value)
     except ValidationError as error:

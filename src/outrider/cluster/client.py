@@ -1,4 +1,4 @@
-"""One session with a replica, as the ingress sees it."""
+"""The ingress's connection to one replica."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ _ANSWER_SECONDS = 2.0
 
 
 class ReplicaClient(Destination):
-    """Members with the same fingerprint and context share one `frontend`."""
+    """Runs requests on one replica. Those with one fingerprint and context share a `frontend`."""
 
     def __init__(self, remote: Remote, info: ReplicaInfo, frontend: Frontend) -> None:
         super().__init__(info.cache_tokens)
@@ -35,7 +35,7 @@ class ReplicaClient(Destination):
         return time.monotonic() - self._heard_at > SILENCE_SECONDS / 2
 
     async def listen(self, pause: float) -> NoReturn:
-        """Hands out the replica's outputs, until it dies or falls silent."""
+        """Put the replica's outputs in their queues, until it dies or falls silent."""
         with contextlib.suppress(TimeoutError):
             while True:
                 feed = contextlib.aclosing(self._remote.stream("feed", self._session, pause))
@@ -67,7 +67,7 @@ class ReplicaClient(Destination):
                 call.cancel()
 
     async def ask(self, method: str) -> Any:
-        """None if no answer comes soon."""
+        """Call a method of the replica, and return None if no answer comes soon."""
         with contextlib.suppress(ReplicaLostError, TimeoutError):
             return await asyncio.wait_for(self._remote.call(method), _ANSWER_SECONDS)
 
@@ -83,7 +83,7 @@ class ReplicaClient(Destination):
 
     def _deliver(self, message: bytes) -> None:
         self._heard_at = time.monotonic()
-        for request_id, events in pickle.loads(message):
+        for request_id, outputs in pickle.loads(message):
             if queue := self._queues.get(request_id):
-                for event in events:
-                    queue.put(event)
+                for output in outputs:
+                    queue.put(output)

@@ -32,7 +32,7 @@ UNLIMITED = 1 << 30
 
 
 class PlacedReplica(Replica):
-    """It takes its share of the node that it finds itself on."""
+    """Loads the model within its share of the node that Ray has placed it on."""
 
     def __init__(self, config: Config, replicas: int) -> None:
         confine_replica()

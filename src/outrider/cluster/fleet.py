@@ -1,4 +1,4 @@
-"""The replicas as one source of replies: it knows who is alive, routes, and replays."""
+"""Makes the replicas one engine for the routes: it tracks their health, routes and replays."""
 
 import asyncio
 import contextlib
@@ -13,13 +13,13 @@ from typing import Any
 
 from outrider.api.config import Config
 from outrider.api.errors import EngineClosedError
+from outrider.api.params import with_changes
 from outrider.cluster.client import ReplicaClient
 from outrider.cluster.metrics import merged_metrics
 from outrider.cluster.protocol import Remote, ReplicaInfo, ReplicaLostError
 from outrider.cluster.replay import ReplayFilter
 from outrider.cluster.routing import blocks_of, choose
 from outrider.engine.request import EngineOutput, EngineRequest
-from outrider.frontend.defaults import with_changes
 from outrider.frontend.frontend import Frontend, ModelCard
 from outrider.frontend.requests import GenerateRequest
 from outrider.kv_cache.boundaries import Boundaries
@@ -34,12 +34,13 @@ logger = logging.getLogger(__name__)
 RETRY_SECONDS = 0.5
 # If it is the request that kills replicas, it must not get to try them all.
 MOST_REPLAYS = 2
-# From all replicas together. A larger fleet sends more tokens in each, and spares the ingress.
+# The limit for all replicas together, so that a larger fleet sends more tokens in each message.
 _MESSAGES_PER_SECOND = 200
+_DIFFERS = "A replica differs from the others (fingerprint %s, context %d), which limits failover"
 
 
 class Fleet(EngineClient):
-    """It has a `frontend` and a `summary` once the first replica has answered."""
+    """Sends requests to replicas. It has a `frontend` and a `summary` once one has answered."""
 
     def __init__(self, config: Config, remotes: Sequence[Remote]) -> None:
         self.max_running = len(remotes) * config.max_running_requests
@@ -51,7 +52,7 @@ class Fleet(EngineClient):
         self._replays = Counter(resumed=0, failed=0)
 
     async def watch(self, on_ready: Callable[["Fleet"], None]) -> None:
-        """Keeps `replicas` true. Cancelling it ends all replies."""
+        """Keep `replicas` up to date. Cancelling this ends all replies."""
         async with asyncio.TaskGroup() as watchers:
             for number in range(len(self._remotes)):
                 watchers.create_task(self._watch(number, on_ready))
@@ -101,7 +102,7 @@ class Fleet(EngineClient):
         blocks = _blocks(frontend, requests[0])
         try:
             while replay.unfinished:
-                able = self._able(requests, frontend, tried)
+                able = self._candidates(requests, frontend, tried)
                 wanted = [
                     each for n, each in self.replicas.items() if n == replica and each in able
                 ]
@@ -120,7 +121,7 @@ class Fleet(EngineClient):
             raise
         self._replays["resumed"] += len(tried) > 1
 
-    def _able(
+    def _candidates(
         self, requests: list[EngineRequest], frontend: Frontend, tried: Collection[ReplicaClient]
     ) -> list[ReplicaClient]:
         if len(tried) > MOST_REPLAYS:
@@ -157,7 +158,7 @@ class Fleet(EngineClient):
                 await client.listen(len(self._remotes) / _MESSAGES_PER_SECOND)
             except ReplicaLostError as error:
                 if lost := self.replicas.pop(number, None):
-                    logger.warning("Replica %d is lost (%d replies): %s", number, lost.load, error)
+                    logger.warning("Lost replica %d, with %d replies: %s", number, lost.load, error)
                     lost.abandon(ReplicaLostError, str(error))
             finally:
                 if stopped := self.replicas.pop(number, None):
@@ -169,7 +170,7 @@ class Fleet(EngineClient):
         async with self._building:
             if (kind := (info.fingerprint, info.context)) not in self._frontends:
                 if self._frontends:
-                    logger.warning("Not every reply can move to the new %s, of %d tokens", *kind)
+                    logger.warning(_DIFFERS, *kind)
                 self._frontends[kind] = await asyncio.to_thread(_frontend, self._config, info)
         return ReplicaClient(remote, info, self._frontends[kind])
 
@@ -192,7 +193,7 @@ def _blocks(frontend: Frontend, request: EngineRequest, reply: Sequence[int] = (
 
 
 def _frontend(config: Config, info: ReplicaInfo) -> Frontend:
-    """From a replica's word, so that the ingress needs none of the model's files."""
+    """Build a front end from what a replica sent, so that the ingress needs no model files."""
     tokenizer = pickle.loads(info.tokenizer)
     card = ModelCard(
         config=config,

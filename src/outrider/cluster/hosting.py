@@ -32,7 +32,7 @@ _CONNECT_SECONDS = 10
 
 @contextlib.contextmanager
 def connected(config: Config, replicas: int, address: str | None) -> Iterator[Config]:
-    """Settles the threads and the back end. Without an address, the cluster is our own."""
+    """Join a Ray cluster, or start one, and yield the config with threads and back end chosen."""
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.INFO)
     stop = signal.getsignal(signal.SIGTERM)
     try:
@@ -98,7 +98,7 @@ def _join(config: Config, replicas: int, address: str) -> Config:
 
 
 class ReplicaApps:
-    """An application for each replica. Those of an earlier run under this `name` give way."""
+    """Deploys a Serve application for each replica, replacing any earlier ones of this `name`."""
 
     def __init__(self, name: str, config: Config, settings: ServerSettings, replicas: int) -> None:
         self._prefix = f"{name}-"
@@ -112,7 +112,7 @@ class ReplicaApps:
         self.remotes = [*map(RayRemote, handles)]
 
     def check_not_failed(self) -> None:
-        """Raises once Serve has given up on every replica."""
+        """Raise once Ray Serve has given up on every replica."""
         states = self._states().values()
         if all(state.status == "DEPLOY_FAILED" for state in states):
             [deployment] = next(iter(states)).deployments.values()

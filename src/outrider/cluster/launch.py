@@ -21,7 +21,7 @@ from outrider.server.settings import ServerSettings
 def serve_replicas(
     config: Config, settings: ServerSettings, replicas: int, ray_address: str | None
 ) -> None:
-    """Until a signal's handler raises. Without an address, it starts a cluster of its own."""
+    """Serve until a signal's handler raises. Without an address, start a local Ray cluster."""
     if ray_address is None:
         os.environ.update(loopback.SETTINGS)
         os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Ray's, of itself

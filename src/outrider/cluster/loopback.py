@@ -1,4 +1,8 @@
-"""A Ray cluster that stays on this machine. Two of its parts have no setting for that."""
+"""Keeps a local Ray cluster on loopback. This is the only file that uses Ray's private names.
+
+Two parts of Ray reach beyond the machine, and have no setting against that. `mock.patch` replaces
+them, since it fails if a name has gone, where an assignment would silently do nothing.
+"""
 
 import ipaddress
 from unittest import mock
@@ -13,7 +17,7 @@ _OBJECT_STORE_BYTES = 512 << 20
 
 
 def start_cluster(cpus: int, gpus: int = 0) -> None:
-    """`SETTINGS` must have been in the environment when Ray was imported."""
+    """Start Ray here. `SETTINGS` must have been in the environment when Ray was imported."""
     import ray
 
     # With the dashboard and usage statistics off, this process would do nothing but ask the
@@ -31,7 +35,7 @@ def start_cluster(cpus: int, gpus: int = 0) -> None:
 
 
 def confine_replica() -> None:
-    """Once its constructor has run, a Serve replica opens a gRPC port on every interface."""
+    """Bind the gRPC port that a Serve replica is about to open to loopback, if its node is."""
     from ray._common.tls_utils import add_port_to_grpc_server as add_port
     from ray.util import get_node_ip_address
 

@@ -1,4 +1,4 @@
-"""What the ingress and a replica say to each other."""
+"""The messages and calls between the ingress and a replica."""
 
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass
@@ -11,12 +11,12 @@ from outrider.frontend.origins import DrafterKind
 
 
 class ReplicaLostError(EngineClosedError):
-    """The fault is the replica's and not the request's, so another may do better."""
+    """A replica failed through no fault of the request, so another may succeed."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReplicaInfo:
-    """Only this replica knows the `session`, and not its replacement. `tokenizer` is pickled."""
+    """Describes a replica to the ingress. Its replacement will not know the `session`."""
 
     session: str
     fingerprint: str
@@ -27,7 +27,7 @@ class ReplicaInfo:
     rules: ModelRules
     drafters: Mapping[str, DrafterKind]
     summary: list[str]
-    tokenizer: bytes
+    tokenizer: bytes  # pickled
 
 
 class Remote(Protocol):

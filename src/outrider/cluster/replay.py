@@ -9,9 +9,8 @@ from outrider.engine.request import EngineOutput, EngineRequest
 
 @dataclass
 class ReplayedReply:
-    """What has been passed on of one choice, and how much of that the present run has made."""
+    """Records what was sent of one choice, and how much of that the present run has repeated."""
 
-    request: EngineRequest
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     characters: int = 0
@@ -20,7 +19,7 @@ class ReplayedReply:
     run_characters: int = 0
 
     def unsent(self, output: EngineOutput) -> EngineOutput | None:
-        """Chunks end wherever speculation did, so a run's may straddle the end of what is known."""
+        """Return the part of an output that has not been sent, checking that the rest matches."""
         chunk, start = output.chunk, self.run_tokens
         old_tokens, old_characters = len(self.tokens) - start, self.characters - self.run_characters
         self.run_tokens += len(chunk.token_ids)
@@ -51,12 +50,12 @@ class ReplayedReply:
 class ReplayFilter:
     def __init__(self, requests: Sequence[EngineRequest]) -> None:
         self.replies = [
-            ReplayedReply(request) for request in requests for _ in range(request.options.choices)
+            ReplayedReply() for request in requests for _ in range(request.options.choices)
         ]
         self.unfinished = len(self.replies)
 
     def rewind(self) -> None:
-        """The outputs that follow are from a new run."""
+        """Expect the outputs of a new run, from its beginning."""
         for reply in self.replies:
             reply.run_tokens = reply.run_characters = 0
 

@@ -1,4 +1,4 @@
-"""One engine, which takes orders from an ingress and feeds it their outputs."""
+"""One engine of a cluster, which takes requests from an ingress and feeds back their outputs."""
 
 import asyncio
 import contextlib
@@ -52,11 +52,11 @@ class Replica:
     def __init__(self, service: Service) -> None:
         self._service, self._engine = service, LocalEngine(service)
         self._sessions: dict[str, _PendingOutputs] = {}
-        # Now, since it later gains a copy of itself with a setting that pickling drops.
+        # Pickled now, since the tokenizer later gains a copy with a setting that pickling drops.
         self._tokenizer = pickle.dumps(service.model.tokenizer)
 
     def check_health(self) -> None:
-        """Ray Serve replaces a replica for which this raises."""
+        """Raise if the engine has stopped, so that Ray Serve replaces the replica."""
         if not self._service.loop.alive:
             raise ReplicaLostError("the engine has stopped")
 
@@ -92,7 +92,7 @@ class Replica:
         requests: list[EngineRequest],
         grammar: GrammarSource | None,
     ) -> None:
-        """A request's own failure is fed like an output. Only the replica's is raised."""
+        """Run the requests. Their own failure is fed like an output; the replica's is raised."""
         self._pending(session)
         try:
             if grammar:

@@ -18,10 +18,10 @@ _turns = itertools.count(1)
 def blocks_of(
     tokens: Sequence[int], salt: str | None, boundaries: Boundaries = EVERY_POSITION
 ) -> list[int]:
-    """A hash for each whole block, which covers all before it. A collision only costs a miss.
+    """Hash each whole block together with all before it. A collision only costs a cache miss.
 
-    It also covers the text up to the next boundary, as the cache's keys do, or the choice of a
-    replica would tell a client what the cache does not.
+    A hash also covers the text up to the next boundary, as the prefix cache's keys do. Otherwise
+    the choice of a replica would tell a client what the cache does not.
     """
     blocks = [hash(salt)]
     for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
@@ -32,7 +32,7 @@ def blocks_of(
 
 
 class Destination:
-    """A replica as the router sees it: its replies under way, and what its cache should hold."""
+    """Tracks a replica for routing: its load, and the blocks that its prefix cache should hold."""
 
     def __init__(self, cache_tokens: int) -> None:
         self.load = self.last_turn = 0
@@ -63,7 +63,9 @@ Chosen = TypeVar("Chosen", bound=Destination)
 
 
 def choose(candidates: Sequence[Chosen], blocks: Sequence[int]) -> Chosen:
-    """Each turn of a conversation matches further than the last, while the users of one system
+    """Choose the least loaded replica, among those that have the longest prefix if any do.
+
+    Each turn of a conversation matches further than the last, while the users of one system
     prompt all part at the same block. So a block draws only a few followers to a replica, and
     the rest are spread. A longer prefix is worth more of them, and to the first a longer queue.
     """

@@ -4,7 +4,6 @@ import math
 import random
 import reprlib
 from collections.abc import Mapping, Sequence
-from copy import copy
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -12,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from outrider.api.config import Config
 from outrider.api.errors import ModelError, RequestError
-from outrider.api.params import SamplingParams
+from outrider.api.params import SamplingParams, with_changes
 from outrider.api.sampling_settings import Settings, resolve
 from outrider.sampling.bans import SequenceBiases
 from outrider.system.files import read_model_json
@@ -63,16 +62,9 @@ _Run = Annotated[list[int], Field(min_length=1)]
 _Texts = Annotated[list[str], BeforeValidator(lambda it: [it] if isinstance(it, str) else it)]
 
 
-def with_changes(params: SamplingParams, **changes: Any) -> SamplingParams:
-    """Copy checked parameters with changes that are known to be valid, and check nothing again."""
-    changed = copy(params)
-    vars(changed).update(changes)
-    return changed
-
-
 @dataclass(frozen=True, kw_only=True)
 class ModelRules:
-    """What holds for every reply of a model, beside whatever its request asks for."""
+    """Holds the rules for every reply of a model, whatever its request asks for."""
 
     biases: SequenceBiases = field(default_factory=SequenceBiases)
     stop: Sequence[str] = ()
@@ -86,7 +78,7 @@ class ModelRules:
         return params
 
     def applied_to(self, params: SamplingParams) -> SamplingParams:
-        """The model's stop strings are ends of its own, so `ignore_eos` sets them aside too."""
+        """Add the limits on length, and the model's stop strings unless `ignore_eos` is set."""
         if self.stop and not params.ignore_eos:
             params = with_changes(params, stop=(*params.stop, *filter(None, self.stop)))
         limits = params.max_tokens or self.max_tokens_if_unlimited, self.max_tokens_limit
@@ -96,7 +88,7 @@ class ModelRules:
 
 
 class _Defaults(BaseModel):
-    """The keys that a request can replace, under our names."""
+    """Holds the keys of a generation config that a request can override, under our names."""
 
     temperature: float | None = None
     top_k: int | None = None
@@ -174,7 +166,7 @@ def read_generation_config(
 
 
 def merge_settings(defaults: Settings, given: Settings) -> dict[str, Any]:
-    """What is given wins. So a given `max_tokens` also lowers a default `min_tokens`."""
+    """Override the defaults. A given `max_tokens` also lowers a default `min_tokens`."""
     merged = {**defaults, **given}
     if given.get("max_tokens") and "min_tokens" in defaults and "min_tokens" not in given:
         merged["min_tokens"] = min(defaults["min_tokens"], given["max_tokens"])

@@ -10,13 +10,13 @@ from typing import Any
 
 from outrider.api.config import Config
 from outrider.api.errors import RequestError, check_number
-from outrider.api.params import SamplingParams, given_fields
+from outrider.api.params import SamplingParams, given_fields, with_changes
 from outrider.api.sampling_settings import Settings, resolve
 from outrider.engine.request import EngineRequest
 from outrider.frontend.chat.conversation import Conversation
 from outrider.frontend.chat.format import ChatFormat
 from outrider.frontend.chat.shape import ReplyShape
-from outrider.frontend.defaults import ModelRules, merge_settings, with_changes
+from outrider.frontend.defaults import ModelRules, merge_settings
 from outrider.frontend.lanes import Lanes
 from outrider.frontend.origins import DrafterKind
 from outrider.frontend.prompts import PromptEncoder

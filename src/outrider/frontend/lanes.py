@@ -1,4 +1,4 @@
-"""Threads for the work that grows with a request, such as parsing and tokenizing."""
+"""Runs the work that grows with a request, such as parsing and tokenizing, off the event loop."""
 
 import asyncio
 import itertools
@@ -21,9 +21,9 @@ Result = TypeVar("Result")
 
 
 class Lanes:
-    """Work waits only for work of about its own size, and the largest runs one at a time.
+    """Has one thread for each range of sizes, so that work waits only for work of its own size.
 
-    So large requests, however many, take one core and the memory of one.
+    Large requests, however many, then take one core and the memory of one.
     """
 
     def __init__(self) -> None:
@@ -42,7 +42,7 @@ class Lanes:
 
 
 class _Lane:
-    """Earliest deadline first: smaller work passes larger work, but not for ever."""
+    """Runs work by earliest deadline, so that small work passes large work, but not for ever."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "outrider-lane")

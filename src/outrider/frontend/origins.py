@@ -37,18 +37,19 @@ _KINDS: dict[type, DrafterKind] = {
 
 
 class Rejected(NamedTuple):
-    """A run of one drafter's drafts that had rows, and were thrown away."""
+    """Holds a run of one drafter's tokens that were verified and rejected."""
 
     drafter: str
     text: str
 
 
 class Origin(NamedTuple):
-    """
+    """Says where one token of a reply came from.
+
     Attributes:
         position: Counts the reply's tokens from 0.
-        drafter: Whose draft it was, or None if it is the target's own.
-        rejected: What had been drafted from its place on.
+        drafter: The drafter that proposed it, or None if only the target model did.
+        rejected: The draft that it replaced, from its position on.
     """
 
     position: int
@@ -57,7 +58,7 @@ class Origin(NamedTuple):
 
 
 class Span(NamedTuple):
-    """Text from one token. Every token has at least one span, which is empty if it shows nothing.
+    """Holds text from one token. Every token has at least one span, which may be empty.
 
     A character that is split over tokens belongs to the one that completes it.
     """
@@ -79,7 +80,7 @@ def kind_of(drafter: Proposer) -> DrafterKind:
 
 
 class Tracer:
-    """Follows one reply of a request that has its drafts reported.
+    """Splits one reply into spans. Its request must have `report_drafts`.
 
     Text lags behind its tokens twice: the engine holds back what may begin a stop string, and the
     parser what may begin a tag. The spans' text is always what those two let through.
@@ -87,7 +88,7 @@ class Tracer:
 
     def __init__(self, request: EngineRequest, shape: ReplyShape, tokenizer: Tokenizer) -> None:
         marks = replace(request.marks, first_header="")
-        self._speller = Detokenizer(tokenizer, StopStrings(()), request.options, marks)
+        self._detokenizer = Detokenizer(tokenizer, StopStrings(()), request.options, marks)
         self._pieces, self._parser = tokenizer.pieces, ReplyParser(shape)
         self._tokens = 0
         # It holds the start of a character that the reply has yet to finish.
@@ -100,7 +101,7 @@ class Tracer:
 
     def push(self, output: EngineOutput) -> list[Span]:
         for token, origin in zip(output.chunk.token_ids, self._origins(output), strict=True):
-            self._owed.append((origin, len(self._speller.push(token))))
+            self._owed.append((origin, len(self._detokenizer.push(token))))
             self._without_span.append(origin)
             self._tokens += 1
         spans: list[Span] = []
@@ -139,7 +140,7 @@ class Tracer:
             yield Rejected(drafter, decoder.decode(b"".join(pieces), final=not left))
 
     def _spans(self, part: ReplyPart, latest: Origin) -> Iterator[Span]:
-        """The parser drops tags, and makes up some text, which goes to the `latest` token."""
+        """Split a part by token. Text that the parser made up goes to the `latest` token."""
         if (start := self._unparsed.rfind(part.text)) < 0:
             end, owners = len(self._unparsed), [latest] * len(part.text)
         else:

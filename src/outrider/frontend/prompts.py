@@ -54,7 +54,7 @@ class PromptEncoder:
     def encode_mixed(
         self, pieces: Mixed, add_special_tokens: bool, keep_last: int | None = None
     ) -> list[int]:
-        """Special tokens are added only if it begins with text. `keep_last` -1 keeps what fits."""
+        """Tokenize text and ids. Special tokens are added only if it begins with text."""
         characters = sum(len(piece) for piece in pieces if isinstance(piece, str))
         self._check_characters(characters, "prompt")
         if len(pieces) >= self._context and not keep_last:
@@ -74,7 +74,7 @@ class PromptEncoder:
     def render(
         self, conversation: Conversation, structure: Structure | None = None
     ) -> tuple[list[str], ReplyShape]:
-        """The prompt's text is in pieces, for `Tokenizer.encode_apart`."""
+        """Apply the chat template. The text is in pieces, for `Tokenizer.encode_apart`."""
         chat_format = self.require_template()
         pieces, shape = chat_format.render(conversation, structure, self._max_characters)
         self._check_characters(sum(map(len, pieces)), "messages")
@@ -88,7 +88,7 @@ class PromptEncoder:
 
     @property
     def marks(self) -> Collection[int]:
-        """The tokens that give a chat's replies their structure."""
+        """Return the special tokens that set off reasoning and tool calls in a reply."""
         return self._format.framing.marks.signs.keys() if self._format else ()
 
     def check_ids(self, tokens: Iterable[object], param: str) -> None:
@@ -101,7 +101,7 @@ class PromptEncoder:
                 )
 
     def encode_prediction(self, params: SamplingParams) -> list[int]:
-        """It is only a hint, so what could not be of use is left out instead of refused."""
+        """Tokenize a prediction. It is only a hint, so what cannot be used is dropped."""
         if not params.prediction:
             return []
         text = params.prediction[: self._context * _PREDICTED_CHARACTERS_PER_TOKEN]

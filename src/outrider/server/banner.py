@@ -1,4 +1,4 @@
-"""What a server prints once it is ready."""
+"""Writes the lines that a server prints once it is ready."""
 
 from collections.abc import Sequence
 from itertools import starmap

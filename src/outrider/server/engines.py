@@ -17,7 +17,7 @@ from outrider.service.service import Service
 
 
 class EngineClient(Protocol):
-    """What the routes need of one engine or many. `max_running` replies can run at once."""
+    """Gives the routes one engine or many, which can run `max_running` replies at once."""
 
     frontend: Frontend
     max_running: int

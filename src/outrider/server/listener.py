@@ -1,4 +1,4 @@
-"""The socket and the HTTP loop."""
+"""Opens the socket, and runs the HTTP server on a thread."""
 
 import asyncio
 import errno
@@ -23,12 +23,12 @@ logger = logging.getLogger(__name__)
 
 # Longer than clients and load balancers keep theirs, so that none sends into a closing connection.
 _IDLE_CONNECTION_SECONDS = 75
-# For the errors of the replies that were cut off to leave.
-_LAST_WORDS_SECONDS = 2
+# At shutdown, replies that were cut off have this long to send their errors.
+_FLUSH_SECONDS = 2
 
 
 class HttpServer:
-    """Answers on a thread of its own from the start, so that probes get a 503 during loading."""
+    """Serves from the moment it is made, so that probes get a 503 while the model loads."""
 
     def __init__(self, settings: ServerSettings) -> None:
         _check_tls(settings)
@@ -45,7 +45,7 @@ class HttpServer:
             log_config=None,
             access_log=False,
             timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
-            timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
+            timeout_graceful_shutdown=_FLUSH_SECONDS,
             ssl_certfile=settings.ssl_certfile,
             ssl_keyfile=settings.ssl_keyfile,
         )
@@ -56,7 +56,7 @@ class HttpServer:
             self._thread.start()
 
     def wait(self) -> NoReturn:
-        """Until a signal's handler raises."""
+        """Block until a signal's handler raises."""
         while self._thread.is_alive():
             time.sleep(1)
         raise EngineError("the HTTP server has failed")
@@ -66,7 +66,7 @@ class HttpServer:
         state, seconds = self.state, self.state.settings.shutdown_timeout
         state.draining, deadline = True, time.monotonic() + seconds
         if state.admission.requests:
-            logger.warning("Stopping within %d s; Ctrl-C stops now", seconds)
+            logger.warning("Waiting up to %d s for requests to finish; Ctrl-C stops now", seconds)
         while state.admission.requests and time.monotonic() < deadline:
             time.sleep(0.05)
 
@@ -76,8 +76,8 @@ class HttpServer:
         self._listener.close()
 
     def _run(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self.loop) as worker:
-            worker.run(self._uvicorn.serve([self._listener]))
+        with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+            runner.run(self._uvicorn.serve([self._listener]))
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -111,7 +111,7 @@ def _check_tls(settings: ServerSettings) -> None:
         context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
     except ssl.SSLError:
         raise ConfigError(
-            f"TLS needs a PEM certificate and its unencrypted key, and {files} will not do"
+            f"TLS needs a PEM certificate and its unencrypted key, but got {files}"
         ) from None
     except OSError as error:
         raise ConfigError(f"cannot read {files}: {error.strerror}") from None

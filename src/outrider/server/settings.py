@@ -1,4 +1,4 @@
-"""How the server listens, whom it lets in, and what it logs."""
+"""The settings of the HTTP server: its address, access, queue and logs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -24,8 +24,7 @@ class ServerSettings:
     page: bool = True
 
     def __post_init__(self) -> None:
-        if not 0 <= self.port <= 65535:
-            raise ConfigError(f"--port must be from 0 to 65535, not {self.port}")
+        check_count("--port", self.port, 0, 65535)
         check_count("--max-queued-requests", self.max_queued_requests, 0, 1 << 20)
         check_count("--shutdown-timeout", self.shutdown_timeout, 0, 86_400)
         # An empty key is what an unset variable in a script leaves, and must not mean no key.
@@ -33,7 +32,7 @@ class ServerSettings:
             raise ConfigError("an API key must be printable ASCII, and not empty")
         # Docker's and systemd's files of variables keep such a comment in the value.
         if any(key.startswith("# ") or " #" in key for key in self.api_keys):
-            raise ConfigError("an API key holds a # comment; put that on a line of its own")
+            raise ConfigError("an API key holds a # comment; put the comment on its own line")
         if self.allow_credentials and "*" in self.allowed_origins:
             raise ConfigError("--allow-credentials needs --allowed-origins to name each origin")
         if self.ssl_keyfile and not self.ssl_certfile:

@@ -20,7 +20,7 @@ from outrider.server.dialects.fields import RequestModel
 from outrider.server.dialects.generation import Generation
 from outrider.server.dialects.sampling import SamplingBody, TextPart
 from outrider.server.dialects.structure import Format
-from outrider.server.dialects.tools import Budget, exactly
+from outrider.server.dialects.tools import Budget, exactly, tool_settings
 from outrider.server.dialects.totals import Totals
 from outrider.structured_output.source import Structure
 
@@ -110,12 +110,10 @@ class ToolChoice(RequestModel):
     def settings(self) -> dict[str, Any]:
         if self.type == "tool":
             if not self.name:
-                raise RequestError(
-                    "tool_choice is of the type tool, but has no name", "tool_choice"
-                )
+                raise RequestError("tool_choice of type tool needs a name", "tool_choice")
             return exactly(self.name)
         choice = "required" if self.type == "any" else self.type
-        return {"tool_choice": choice, "parallel_calls": not self.disable_parallel_tool_use}
+        return tool_settings(choice, not self.disable_parallel_tool_use)
 
 
 class ThinkingSettings(RequestModel):
@@ -210,13 +208,8 @@ class MessagesWriter(BlockWriter):
 
     def _extended(self, block: ContentBlock, text: str, logprobs: list[TokenLogprob]) -> list[Json]:
         kind, key = _DELTAS[block.kind]
-        return [
-            {
-                "type": "content_block_delta",
-                "index": block.index,
-                "delta": {"type": kind, key: text},
-            }
-        ]
+        delta = {"type": kind, key: text}
+        return [{"type": "content_block_delta", "index": block.index, "delta": delta}]
 
     def _closed(self, block: ContentBlock) -> list[Json]:
         return [{"type": "content_block_stop", "index": block.index}]
@@ -254,7 +247,7 @@ def _stop(output: RequestOutput) -> Json:
 
 
 def _usage(totals: Totals) -> Json:
-    """Here the cached tokens are not a part of the input tokens."""
+    """Count tokens as Anthropic does, with the cached ones apart from the input tokens."""
     return {
         "input_tokens": totals.prompt_tokens - totals.cached_tokens,
         "cache_read_input_tokens": totals.cached_tokens,

@@ -1,4 +1,4 @@
-"""What a dialect provides: a body that becomes a call, and a writer of its replies."""
+"""The base classes of a dialect: a body that becomes a request, and a writer of its replies."""
 
 import time
 import uuid
@@ -21,7 +21,7 @@ Defaults = Mapping[str, Any]
 
 
 class Writer(ABC):
-    """Writes one call's replies, whole or as the events of a stream."""
+    """Writes one request's replies, whole or as the events of a stream."""
 
     names_events: ClassVar[bool] = False
     keep_alive: ClassVar[str] = ": keep-alive\n\n"
@@ -46,7 +46,7 @@ class Writer(ABC):
 
 
 class GenerationBody(RequestModel, ABC):
-    """A null means the default."""
+    """The body of a request that runs the model. A null field means the default."""
 
     foreign_fields = (*PROMPT_FIELDS, *REPLY_FIELDS)
 
@@ -58,7 +58,7 @@ class GenerationBody(RequestModel, ABC):
 
     @property
     def end_user(self) -> list[str]:
-        """Every name by which the request says whom it is for."""
+        """List every name by which the request identifies its end user."""
         in_metadata = self.metadata.get("user_id") if isinstance(self.metadata, dict) else None
         names = (self.user, self.safety_identifier, in_metadata)
         return sorted({str(name) for name in names if name not in (None, "")})
@@ -71,7 +71,7 @@ class GenerationBody(RequestModel, ABC):
 
 
 class QueryBody(RequestModel, ABC):
-    """A question that does not run the model."""
+    """The body of a request that does not run the model, such as one to tokenize."""
 
     foreign_fields = PROMPT_FIELDS
 
@@ -79,7 +79,7 @@ class QueryBody(RequestModel, ABC):
 
     @abstractmethod
     def answer(self, frontend: Frontend) -> Json:
-        """It is called off the event loop."""
+        """Return the reply. This runs off the event loop."""
 
 
 def new_id(prefix: str) -> str:

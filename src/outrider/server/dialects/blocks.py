@@ -1,4 +1,4 @@
-"""For the dialects in which a reply is a list of blocks, each opened, extended and closed."""
+"""The writer for dialects whose reply is a list of blocks, each opened, extended and closed."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -14,19 +14,19 @@ from outrider.server.dialects.totals import Totals
 
 @dataclass
 class ContentBlock:
-    """For a call, `name` is the tool's, and the text is its arguments."""
+    """Holds one block of a reply. In a tool call, `name` is the tool and the text its arguments."""
 
     kind: Literal["text", "reasoning", "call"]
     index: int
     name: str = ""
     id: str = field(default_factory=lambda: new_id(""))
-    pieces: list[str] = field(default_factory=list)
+    deltas: list[str] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
     cut_off: bool = False
 
     @property
     def text(self) -> str:
-        return "".join(self.pieces)
+        return "".join(self.deltas)
 
 
 class BlockWriter(Writer):
@@ -57,7 +57,7 @@ class BlockWriter(Writer):
             if kind != "arguments" and not (self.blocks and self.blocks[-1].kind == kind):
                 events += self._open(ContentBlock(kind, len(self.blocks)))
             logprobs = self._take_logprobs() if kind == "text" else []
-            self.blocks[-1].pieces.append(text)
+            self.blocks[-1].deltas.append(text)
             self.blocks[-1].logprobs += logprobs
             events += self._extended(self.blocks[-1], text, logprobs)
         if output.finish:
@@ -92,4 +92,4 @@ class BlockWriter(Writer):
 
     @abstractmethod
     def _finished(self, output: RequestOutput, totals: Totals) -> Json:
-        """The whole reply, once `output` has ended it."""
+        """Return the whole reply, which `output` has just ended."""

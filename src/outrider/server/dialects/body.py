@@ -1,4 +1,4 @@
-"""Parses a JSON body within limits, and says what is wrong with an invalid one."""
+"""Parses a JSON body, and says what is wrong with an invalid one."""
 
 from typing import Annotated, Any, TypeVar
 
@@ -6,7 +6,6 @@ from pydantic import Field, ValidationError
 
 from outrider.api.errors import RequestError
 from outrider.server.dialects.fields import RequestModel, check_fields
-from outrider.system.json_limits import check_structure
 
 Body = TypeVar("Body", bound=RequestModel)
 Item = TypeVar("Item")
@@ -25,8 +24,10 @@ _PLAIN_TYPES = {"str", "int", "bool", "float"}
 
 
 def parse_body(data: bytes, body_type: type[Body], model_reasons: bool = True) -> Body:
-    """JSON whatever the content type says, since `curl -d` calls it a form."""
-    check_structure(data, "the request body")
+    """Parse data that has passed `check_structure`.
+
+    It is JSON whatever the content type says, since `curl -d` calls it a form.
+    """
     try:
         body = body_type.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:
@@ -50,7 +51,7 @@ def _described(error: ValidationError) -> RequestError:
 
 
 def _path_step(step: Any) -> str:
-    """Pydantic's path also names the members of unions, which mean nothing to a client."""
+    """Write one step of an error's path, leaving out pydantic's names for a union's members."""
     if isinstance(step, int):
         return f"[{step}]"
     is_field = step.isidentifier() and step.islower() and step not in _PLAIN_TYPES

@@ -15,7 +15,7 @@ from outrider.server.dialects.fields import RequestModel
 from outrider.server.dialects.generation import Generation
 from outrider.server.dialects.openai import OpenAiBody, OpenAiWriter
 from outrider.server.dialects.sampling import Alternatives
-from outrider.server.dialects.tools import Budget, FunctionDefinition, exactly
+from outrider.server.dialects.tools import Budget, FunctionDefinition, exactly, tool_settings
 
 
 class FunctionTool(RequestModel):
@@ -84,16 +84,15 @@ class ChatBody(OpenAiBody):
 
     def _choice_of_tools(self) -> dict[str, Any]:
         choice = self.tool_choice or self.function_call or "auto"
-        if isinstance(choice, FunctionTool | FunctionDefinition):
-            return exactly(
-                choice.name if isinstance(choice, FunctionDefinition) else choice.function.name
-            )
+        if isinstance(choice, FunctionTool):
+            return exactly(choice.function.name)
+        if isinstance(choice, FunctionDefinition):
+            return exactly(choice.name)
         parallel = self.parallel_tool_calls is not False and not self.legacy_functions
         if isinstance(choice, str):
-            return {"tool_choice": choice, "parallel_calls": parallel}
-        names = {tool.function.name for tool in choice.allowed_tools.tools}
-        mode = choice.allowed_tools.mode
-        return {"tool_choice": mode, "callable_names": names, "parallel_calls": parallel}
+            return tool_settings(choice, parallel)
+        allowed = choice.allowed_tools
+        return tool_settings(allowed.mode, parallel, {tool.function.name for tool in allowed.tools})
 
 
 class ChatWriter(OpenAiWriter):
@@ -114,27 +113,29 @@ class ChatWriter(OpenAiWriter):
         ]
 
     def _whole_content(self, reply: RequestOutput) -> Json:
-        said = self._said(reply)
-        for call in said.get("tool_calls", ()):
+        message = self._message(reply)
+        for call in message.get("tool_calls", ()):
             del call["index"]
-        content = None if {"tool_calls", "function_call"} & said.keys() else ""
-        message = {"role": "assistant", "content": content, "refusal": None} | said
-        return {"message": message} | self._beside(reply)
+        content = None if {"tool_calls", "function_call"} & message.keys() else ""
+        message = {"role": "assistant", "content": content, "refusal": None} | message
+        return {"message": message} | self._logprobs_and_finish(reply)
 
     def _partial_content(self, output: RequestOutput) -> Json:
-        return {"delta": self._said(output) or {"content": ""}} | self._beside(output)
+        return {"delta": self._message(output) or {"content": ""}} | self._logprobs_and_finish(
+            output
+        )
 
-    def _said(self, output: RequestOutput) -> Json:
-        said: Json = {}
+    def _message(self, output: RequestOutput) -> Json:
+        message: Json = {}
         if text := output.text_of("text"):
-            said["content"] = text
+            message["content"] = text
         if reasoning := output.text_of("reasoning"):
-            said["reasoning_content"] = said["reasoning"] = reasoning
+            message["reasoning_content"] = message["reasoning"] = reasoning
         if calls := self._calls(output):
-            said |= (
+            message |= (
                 {"function_call": calls[0]["function"]} if self._legacy else {"tool_calls": calls}
             )
-        return said
+        return message
 
     def _calls(self, output: RequestOutput) -> list[Json]:
         calls: list[Json] = []
@@ -145,15 +146,15 @@ class ChatWriter(OpenAiWriter):
                 calls.append(head | {"type": "function", "function": function})
                 self._calls_made[output.index] += 1
             elif kind == "arguments":
-                going_on = {
+                continued = {
                     "index": self._calls_made[output.index] - 1,
                     "function": {"arguments": ""},
                 }
-                calls = calls or [going_on]
+                calls = calls or [continued]
                 calls[-1]["function"]["arguments"] += text
         return calls
 
-    def _beside(self, output: RequestOutput) -> Json:
+    def _logprobs_and_finish(self, output: RequestOutput) -> Json:
         entries = [*map(described_logprob, output.logprobs)]
         legacy_call = self._legacy and output.finish == "tool_calls"
         return {

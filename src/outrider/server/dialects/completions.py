@@ -23,7 +23,7 @@ Prompts = str | ListOf[StrictInt | str] | ListOf[str | ListOf[StrictInt | str]]
 
 
 def listed_prompts(given: str | Sequence[int | str | Mixed]) -> list[str | Mixed]:
-    """A list with a token id in it is one prompt, in which llama.cpp allows text too."""
+    """Return the prompts. A list with a token id in it is one, in which llama.cpp allows text."""
     if isinstance(given, str):
         return [given]
     several = [each for each in given if not isinstance(each, int)]
@@ -99,8 +99,9 @@ class CompletionWriter(OpenAiWriter):
         return offsets
 
     def _prompt_columns(self, output: RequestOutput, length: int) -> Json:
-        """The first token has no logprob. Offsets count back from the end of the text, since
-        what a tokenizer adds, it adds in front.
+        """Return the echoed prompt's logprobs, of which the first token has none.
+
+        Offsets count back from the end of the text, since a tokenizer adds its tokens in front.
         """
         prompt = self.generation.engine_requests[output.prompt].prompt
         pieces = self.model.tokenizer.pieces

@@ -21,17 +21,17 @@ _LOOKALIKES = ("speed", "mode", "models", "context", "store")
 
 
 class RequestModel(BaseModel):
-    """An object in a request. It keeps its unknown fields, for `check_fields`."""
+    """A JSON object in a request body. It keeps its unknown fields, for `check_fields`."""
 
     model_config = ConfigDict(extra="allow")
 
     foreign_fields: ClassVar[tuple[Foreign, ...]] = ()
-    # Fields that would be refused, but that this body_type deals with or lets pass.
+    # Fields that would be refused, but that this class deals with or lets pass.
     tolerated: ClassVar[tuple[str, ...]] = ()
 
 
 def _bare(name: str) -> str:
-    """`maxTokens`, `max-tokens` and `max_tokens` are the same without case and separators."""
+    """Drop case and separators, so that `maxTokens`, `max-tokens` and `max_tokens` match."""
     return re.sub(r"[-_\s]", "", name.lower())
 
 
@@ -39,7 +39,7 @@ def _shortened(name: str) -> set[str]:
     return {name, *(name[:index] + name[index + 1 :] for index in range(len(name)))}
 
 
-def _is_a_slip(given: str, own: str) -> bool:
+def _is_a_typo(given: str, own: str) -> bool:
     if len(own) > _SHORT_NAME:
         return True
     has_the_same_letters = len(given) != len(own) or sorted(given) == sorted(own)
@@ -47,7 +47,7 @@ def _is_a_slip(given: str, own: str) -> bool:
 
 
 class _KnownFields:
-    """The names that one kind of object knows, indexed so that each look-up takes microseconds."""
+    """Indexes the field names that one kind of object knows, to look one up in microseconds."""
 
     def __init__(
         self, own: Iterable[str], foreign: Iterable[Foreign] = (), tolerated: Iterable[str] = ()
@@ -70,14 +70,14 @@ class _KnownFields:
         return next((it for it in row.instead.split() if it.partition(".")[0] in self.own), None)
 
     def meaning(self, name: str) -> Foreign | None:
-        """What an unknown name stands for, if it is another server's or a near miss of ours."""
+        """Return what an unknown name means, if it is another server's or a typo of ours."""
         if name in self.tolerated or len(name) > _LONGEST_NAME:
             return None
         if row := self._rows.get(bare := _bare(name)):
             return row
         # Two names are near if dropping letters from each makes them the same.
         near = sorted({self._near[each] for each in _shortened(bare) & self._near.keys()})
-        meant = next((own for own in near if _is_a_slip(bare, _bare(own))), None)
+        meant = next((own for own in near if _is_a_typo(bare, _bare(own))), None)
         return Foreign(name, meant) if meant else None
 
 
@@ -118,7 +118,7 @@ def check_fields(body: RequestModel, model_reasons: bool) -> None:
 def _refuse_unless_repeated(
     path: str, value: object, row: Foreign, advice: str | None, known: Mapping[str, Any]
 ) -> None:
-    """Clients for many servers send one value under each server's name, which loses nothing."""
+    """Refuse a field, unless it repeats our field's value, as clients of many servers do."""
     if advice is None:
         raise RequestError(f"{path} is not supported here; {row.how or 'leave it out'}", path)
     ours: Any = known
@@ -133,7 +133,7 @@ _Object = tuple[str, _KnownFields, Mapping[str, Any], Mapping[str, Any]]
 
 
 def _objects(value: object, path: str, field: str = "") -> Iterator[_Object]:
-    """Yield each object's path, its fields, and its known and unknown fields."""
+    """Yield each object's path, the names that it knows, and its known and unknown fields."""
     known: Mapping[str, Any]
     if isinstance(value, list):
         for index, item in enumerate(

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 
 class Foreign(NamedTuple):
-    """
+    """Describes a field that another server has, and what to send here in its place.
+
     Attributes:
         names: Its names elsewhere, between spaces.
         instead: Our fields for the same thing. The first that the body declares is advised.

@@ -1,4 +1,4 @@
-"""What the server says about itself. None of it holds any text of a request."""
+"""Answers `/v1/models`, `/props` and `/slots`, none of which holds any text of a request."""
 
 import math
 

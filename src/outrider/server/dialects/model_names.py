@@ -25,7 +25,7 @@ _PROVIDERS_HUB_ID = re.compile(r"openai/(gpt-oss|whisper|clip).*|google/(?!gemin
 
 
 class _Name(NamedTuple):
-    """A hub id, a path or a file's name in parts. `owner` is empty unless it is a hub id."""
+    """Holds the parts of a hub id, path or file name. Only a hub id has an `owner`."""
 
     owner: str
     words: tuple[str, ...]
@@ -47,7 +47,7 @@ class _Name(NamedTuple):
         return self.words == other.words and all(a == b or not (a and b) for a, b in details)
 
     def shortens(self, other: "_Name") -> bool:
-        """Such as `smollm2:135m` does for `SmolLM2-135M-Instruct`."""
+        """Tell whether this abbreviates the other, as `smollm2:135m` does `SmolLM2-135M-Chat`."""
         in_full = self._replace(words=other.words)
         return set(self.words) <= set(other.words) and in_full.is_same_model(other)
 
@@ -67,7 +67,7 @@ def require_served(requested: str | None, config: Config) -> None:
 
 
 def _names_of(model: str) -> list[str]:
-    """A file also goes by the name of the folder or repository that holds it."""
+    """List the model's names. A file also goes by the name of its folder or repository."""
     if os.path.exists(model):  # noqa: PTH110 (Path's own can raise)
         model = str(Path(model).absolute())
     holder = re.sub(r"[:/][^:/]*$", "", model) if _FILE_ENDING.search(model.lower()) else ""

@@ -107,7 +107,7 @@ class OpenAiWriter(Writer):
 
 
 def _by_id(entry: TokenLogprob) -> Json:
-    """vLLM's form. The prompt's own token has a rank only if it is among the likeliest."""
+    """Describe a prompt token as vLLM does. It has a rank only if it is among the likeliest."""
     ranked = [(entry, None), *((each, rank) for rank, each in enumerate(entry.top, start=1))]
     return {
         str(each.token_id): {"logprob": each.logprob, "rank": rank, "decoded_token": each.token}

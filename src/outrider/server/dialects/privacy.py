@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from outrider.frontend.defaults import with_changes
+from outrider.api.params import with_changes
 from outrider.frontend.requests import GenerateRequest
 
 

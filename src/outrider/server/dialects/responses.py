@@ -17,7 +17,7 @@ from outrider.server.dialects.fields import RequestModel
 from outrider.server.dialects.generation import Generation
 from outrider.server.dialects.sampling import Alternatives, SamplingBody, TokenLimit
 from outrider.server.dialects.structure import Format
-from outrider.server.dialects.tools import Budget, FunctionDefinition, exactly
+from outrider.server.dialects.tools import Budget, FunctionDefinition, exactly, tool_settings
 from outrider.server.dialects.totals import Totals
 from outrider.structured_output.source import Structure
 
@@ -102,17 +102,14 @@ class ResponsesBody(SamplingBody):
         choice = self.tool_choice or "auto"
         if isinstance(choice, ResponsesTool):
             return exactly(choice.name)
-        settings = {"tool_choice": choice, "parallel_calls": self.parallel_tool_calls is not False}
+        parallel = self.parallel_tool_calls is not False
         if isinstance(choice, str):
-            return settings
-        return settings | {
-            "tool_choice": choice.mode,
-            "callable_names": {t.name for t in choice.tools},
-        }
+            return tool_settings(choice, parallel)
+        return tool_settings(choice.mode, parallel, {tool.name for tool in choice.tools})
 
 
 def _messages(items: Sequence[Json]) -> list[Json]:
-    """The assistant's reasoning, text and calls come as items in a row, and make one message."""
+    """Convert items to chat messages. The assistant's reasoning, text and calls make one."""
     messages: list[Json] = []
 
     def assistant(*unless_it_has: str) -> Json:
@@ -186,22 +183,24 @@ class ResponsesWriter(BlockWriter):
         item: Json = _item(block, "in_progress") | ({} if block.kind == "call" else {"content": []})
         events = [self._event("response.output_item.added", output_index=block.index, item=item)]
         if block.kind != "call":
-            events.append(self._about(block, "response.content_part.added", part=_part(block)))
+            events.append(
+                self._block_event(block, "response.content_part.added", part=_part(block))
+            )
         return events
 
     def _extended(self, block: ContentBlock, text: str, logprobs: list[TokenLogprob]) -> list[Json]:
         more = {"logprobs": [*map(described_logprob, logprobs)]} if block.kind == "text" else {}
-        return [self._about(block, f"{_EVENT_NAMES[block.kind]}.delta", delta=text, **more)]
+        return [self._block_event(block, f"{_EVENT_NAMES[block.kind]}.delta", delta=text, **more)]
 
     def _closed(self, block: ContentBlock) -> list[Json]:
         done, item = f"{_EVENT_NAMES[block.kind]}.done", _item(block)
         if block.kind == "call":
-            events = [self._about(block, done, name=block.name, arguments=block.text)]
+            events = [self._block_event(block, done, name=block.name, arguments=block.text)]
         else:
             [part] = item["content"]
             events = [
-                self._about(block, done, text=block.text, logprobs=part.get("logprobs", [])),
-                self._about(block, "response.content_part.done", part=part),
+                self._block_event(block, done, text=block.text, logprobs=part.get("logprobs", [])),
+                self._block_event(block, "response.content_part.done", part=part),
             ]
         return [
             *events,
@@ -222,7 +221,7 @@ class ResponsesWriter(BlockWriter):
         said = {"output": [*map(_item, self.blocks)], "usage": _usage(totals)}
         return self._header | outcome | said | totals.report()
 
-    def _about(self, block: ContentBlock, kind: str, **fields: Any) -> Json:
+    def _block_event(self, block: ContentBlock, kind: str, **fields: Any) -> Json:
         place: Json = {"item_id": _ID_PREFIXES[block.kind] + block.id, "output_index": block.index}
         place |= {} if block.kind == "call" else {"content_index": 0}
         return self._event(kind, **place, **fields)

@@ -156,7 +156,7 @@ class SamplingBody(GenerationBody, StructureFields):
         )
 
     def _biases(self) -> dict[int | str, Any]:
-        """llama.cpp also takes texts for ids, and `false` for a ban, which is None here."""
+        """Read `logit_bias`. llama.cpp also takes texts for ids, and `false` (here None) to ban."""
         biases = {k: None if v is False else v for k, v in dict(self.logit_bias or ()).items()}
         if sum(isinstance(key, str) for key in biases) > MAX_WORDS:
             raise RequestError(f"logit_bias is over the limit of {MAX_WORDS} texts", "logit_bias")

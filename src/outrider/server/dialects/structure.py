@@ -23,7 +23,7 @@ class NamedSchema(RequestModel):
 
 
 class Format(NamedSchema):
-    """Chat nests the schema under `json_schema`, and the other dialects do not."""
+    """A response format. Chat nests its schema under `json_schema`, and other dialects do not."""
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
@@ -61,11 +61,9 @@ class StructureFields(RequestModel):
     guided_grammar: str | None = None
 
     def structures(self) -> list[tuple[str, Structure | None]]:
-        """Each field that can ask for one, with what it asks for."""
-        nested, param = (
-            self.structured_outputs or StructuredOutputs(json=None),
-            "structured_outputs",
-        )
+        """List each field that can ask for structured output, with what it asks for."""
+        nested = self.structured_outputs or StructuredOutputs(json=None)
+        param = "structured_outputs"
         format_ = self.response_format
         # llama.cpp's clients send an empty schema beside `grammar` to mean that they have none.
         schema = self.json_schema if self.grammar is None else self.json_schema or None
@@ -88,7 +86,7 @@ class StructureFields(RequestModel):
         given = [(param, structure) for param, structure in self.structures() if structure]
         if len(given) > 1:
             (first, _), (second, _), *_ = given
-            raise RequestError(f"{first} and {second} both shape the reply; give one", second)
+            raise RequestError(f"{first} and {second} both constrain the reply; give one", second)
         return given[0] if given else ("", None)
 
 
@@ -113,7 +111,7 @@ def _of_grammar(grammar: str | None) -> Structure | None:
 
 
 def choices_without(bad_words: list[str], choices: Structure, param: str) -> Structure:
-    """Once a choice has begun the grammar forces its end, which is too late for a ban."""
+    """Drop the choices with a bad word. Once one has begun, the grammar would force its end."""
     bad = set(map(str.strip, bad_words))
     kept = [
         choice

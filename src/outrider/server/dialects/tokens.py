@@ -69,7 +69,7 @@ class DetokenizeBody(QueryBody):
 
 def _check_count(tokens: list[int], frontend: Frontend) -> None:
     if len(tokens) > (limit := max(MAX_TOKENS, frontend.context)):
-        raise RequestError(f"spelling out {len(tokens):,} tokens is over the limit of {limit:,}")
+        raise RequestError(f"{len(tokens):,} tokens are over the limit of {limit:,} to detokenize")
 
 
 def _piece(spelling: bytes) -> str | list[int]:

@@ -21,6 +21,11 @@ class FunctionDefinition(RequestModel):
         return Tool(self.name, self.description, self.parameters, self.strict)
 
 
+def tool_settings(mode: str, parallel: bool, names: set[str] | None = None) -> dict[str, Any]:
+    """Return a `Conversation`'s settings for a `tool_choice`. `names` limits what is callable."""
+    return {"tool_choice": mode, "parallel_calls": parallel, "callable_names": names}
+
+
 def exactly(name: str) -> dict[str, Any]:
-    """The settings of a `Conversation` that make it call this tool once."""
-    return {"tool_choice": "required", "callable_names": {name}, "parallel_calls": False}
+    """Return a `Conversation`'s settings that make the model call this tool once."""
+    return tool_settings("required", False, {name})

@@ -1,4 +1,4 @@
-"""What all the replies of one call add up to."""
+"""Adds up the token counts and timings of all the replies of one request."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,7 @@ _NO_DRAFTS = DraftCount(0, 0)
 
 
 class Totals:
-    """`endings` has each prompt's `choices` in a row. A prompt counts once, and every reply."""
+    """Counts each prompt once, and every reply. `endings` has each prompt's `choices` in a row."""
 
     def __init__(self, endings: Sequence[Ending], choices: int = 1) -> None:
         self._stats = [ending.stats for ending in endings]
@@ -27,7 +27,7 @@ class Totals:
         return self.speculation.by_drafter.get(drafter, _NO_DRAFTS)
 
     def report(self) -> dict[str, Any]:
-        """llama.cpp's `timings` and our `speculation`, which every dialect's reply carries."""
+        """Return llama.cpp's `timings` and our `speculation`, which every dialect sends."""
         return {"timings": self._timings(), "speculation": asdict(self.speculation)}
 
     def _timings(self) -> dict[str, Any]:
@@ -52,7 +52,7 @@ class Totals:
 
 
 def _merged(replies: Sequence[SpeculationStats]) -> SpeculationStats:
-    """Counts add up. Replies share their steps, so the seconds are the longest reply's."""
+    """Add up the counts. Replies share their steps, so the seconds are the longest reply's."""
     steps = sum(each.steps for each in replies)
     if len(replies) == 1 or not steps:
         return replies[0]

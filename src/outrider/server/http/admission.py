@@ -9,15 +9,15 @@ MAX_HELD_BYTES = 256 << 20
 
 
 class Admission:
-    """Counts replies, running or waiting, and the bytes of their bodies. For the event loop alone.
+    """Counts replies, running or waiting, and their bodies' bytes. Only the event loop uses it.
 
     While there is any room, a request gets in with all its choices, so that none is too big ever
     to get in. Once there is none, it still gets in with no more than an even share, so that a few
     large requests cannot lock out the others.
 
     Attributes:
-        requests: Those under way, including those whose bodies are still coming.
-        holders: Those of them that hold replies.
+        requests: The requests under way, including those whose bodies are still coming.
+        holders: The requests among those that hold at least one reply.
     """
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class Admission:
 
 
 class AdmissionSlot:
-    """What one request holds. To ask for more than there is room for raises a 429."""
+    """Holds one request's share of the queue. Asking for more than there is room for is a 429."""
 
     def __init__(self, admission: Admission, capacity: int) -> None:
         self.bytes = self.replies = 0
@@ -48,7 +48,7 @@ class AdmissionSlot:
         others = self._admission.replies - self.replies
         sharers = self._admission.holders + (not self.replies)
         if others >= self._capacity and replies * sharers > self._capacity:
-            raise HTTPException(429, f"the queue is full, with {others} replies under way")
+            raise HTTPException(429, f"the queue is full, with {others} replies running or waiting")
 
     def hold_replies(self, count: int) -> None:
         if count > self.replies:
@@ -58,10 +58,9 @@ class AdmissionSlot:
             self.replies = count
 
     def hold_body(self, size: int) -> None:
-        is_full = self._admission.bytes + size > MAX_HELD_BYTES
-        if is_full and size * self._capacity > MAX_HELD_BYTES:
-            message = f"the queue is full, with {MAX_HELD_BYTES >> 20} MiB of bodies"
+        total = self._admission.bytes - self.bytes + size
+        if total > MAX_HELD_BYTES and size * self._capacity > MAX_HELD_BYTES:
+            message = f"the queue is full, with {MAX_HELD_BYTES >> 20} MiB of request bodies"
             raise HTTPException(429, message)
         self.hold_replies(1)
-        self._admission.bytes += size
-        self.bytes = size
+        self._admission.bytes, self.bytes = total, size

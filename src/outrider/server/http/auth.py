@@ -1,4 +1,4 @@
-"""What every request passes first: it gets an id, shows its key, and is logged when it ends."""
+"""The middleware that gives every request an id, checks its API key, and logs it."""
 
 import hashlib
 import hmac
@@ -21,7 +21,7 @@ from outrider.server.settings import ServerSettings
 
 logger = logging.getLogger("outrider.requests")
 
-# Probes and scrapers have no key, and these show no user's text.
+# These need no key, since probes and scrapers have none. They show no user's text.
 OPEN_PATHS = ("/health", "/v1/health", "/metrics", "/openapi.json")
 _REQUEST_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
 _CONTEXT = "outrider.context"
@@ -99,7 +99,7 @@ class AuthMiddleware:
 
 
 def _digest(key: str) -> bytes:
-    """Of one length for every key, so that comparing tells nothing of a key's length."""
+    """Hash a key, so that the time of a comparison tells nothing of its length."""
     return hashlib.sha256(key.strip().encode()).digest()
 
 

@@ -15,7 +15,7 @@ _MOST_FILES = 10_240
 
 
 def most_connections(queued_requests: int) -> int:
-    """Also raise the limit on open files as far as they need, if the system allows that."""
+    """Return the limit on connections, and raise the limit on open files to suit it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     files = queued_requests + _SPARE_CONNECTIONS + _OTHER_FILES
     if soft != resource.RLIM_INFINITY and soft < files:

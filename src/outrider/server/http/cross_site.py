@@ -19,10 +19,11 @@ _AUTHORITY = re.compile(r"(?P<name>.*?)(?::(?P<port>\d{1,5}))?", re.ASCII | re.D
 
 
 class CrossSiteGuard:
-    """
+    """Checks a request's `Host` and `Origin`.
+
     Args:
         loopback: The name and port that the server listens on, if only this machine can reach it.
-            Any other server is known by names that it cannot foresee.
+            Without it, any host name passes, since the server cannot foresee its names.
     """
 
     def __init__(self, allowed_origins: Sequence[str], loopback: tuple[str, int] | None) -> None:
@@ -31,7 +32,7 @@ class CrossSiteGuard:
         self._loopback = loopback
 
     def refusal(self, headers: Headers, is_page_file: bool = False) -> str | None:
-        """Why the request may not be answered, if it may not.
+        """Return the reason to refuse the request, or None.
 
         Any origin may fetch the page's files. They hold no secret, and behind a proxy that
         rewrites `Host`, nothing tells the page's requests for its scripts from a foreign page's.
@@ -39,16 +40,16 @@ class CrossSiteGuard:
         if "*" in self._origins:
             return None
         host, origin = headers.get("host", ""), headers.get("origin")
-        if not self.answers_to(host, proxied=any(name in headers for name in _PROXY_HEADERS)):
+        if not self._answers_to(host, proxied=any(name in headers for name in _PROXY_HEADERS)):
             return (
-                f"this server has no API key, so it does not answer to the name {host[:200]!r}: "
+                f"this server has no API key, so it refuses the host name {host[:200]!r}: "
                 "call it as localhost, or add that address to --allowed-origins"
             )
         if not (origin is None or is_page_file or self._is_welcome(origin.lower(), headers)):
-            return f"pages at {origin[:200]!r} may not call this server: see --allowed-origins"
+            return f"web pages at {origin[:200]!r} may not call this server: see --allowed-origins"
         return None
 
-    def answers_to(self, host: str, proxied: bool = False) -> bool:
+    def _answers_to(self, host: str, proxied: bool) -> bool:
         if self._loopback is None:
             return True
         name, port = _split(host.lower())

@@ -1,4 +1,4 @@
-"""Every failure, in the error shape of the route's own dialect."""
+"""Turns every failure into an error response, in the dialect of its route."""
 
 import json
 from typing import Any
@@ -68,10 +68,12 @@ def add_error_handlers(app: FastAPI) -> None:
         return Response(status_code=CLIENT_WENT_AWAY)
 
     async def unexpected(request: Request, _error: Exception) -> Response:
-        return await explain(request, EngineError("the server failed, and has logged why"))
+        return await explain(request, EngineError("internal error; the server's log says why"))
 
     async def out_of_memory(request: Request, _error: Exception) -> Response:
-        return await explain(request, HTTPException(503, "the server has no memory to spare now"))
+        return await explain(
+            request, HTTPException(503, "the server is out of memory; try again later")
+        )
 
     app.add_exception_handler(Exception, unexpected)
     app.add_exception_handler(MemoryError, out_of_memory)

@@ -15,6 +15,7 @@ from outrider.server.http.admission import AdmissionSlot
 from outrider.server.http.auth import RequestContext, context_of
 from outrider.server.http.responder import Responder, json_response, unless_disconnected
 from outrider.server.http.state import AppState
+from outrider.system.json_limits import check_structure
 
 # A parsed body takes this much more memory than its text for each value, up to a limit.
 _BYTES_PER_VALUE, _MOST_GROWTH = 64, 32 << 20
@@ -22,7 +23,7 @@ _BYTES_PER_VALUE, _MOST_GROWTH = 64, 32 << 20
 
 @dataclass(frozen=True)
 class PostHandler:
-    """It is an ASGI app of its own, so that a request keeps its admission slot while it streams."""
+    """Answers one route as an ASGI app, so that a request keeps its slot while it streams."""
 
     state: AppState
     body_type: type[GenerationBody | QueryBody]
@@ -32,7 +33,7 @@ class PostHandler:
         capacity = state.require_open().max_running + state.settings.max_queued_requests
         with state.admission.slot(capacity) as slot:
             data = await state.uploads.receive(Request(scope, receive))
-            slot.hold_body(len(data) + min(_BYTES_PER_VALUE * data.count(b","), _MOST_GROWTH))
+            slot.hold_body(len(data))
             try:
                 answering = self._answer(data, slot, responder, context_of(scope))
                 response = await unless_disconnected(receive, answering)
@@ -50,7 +51,8 @@ class PostHandler:
         read = await self.state.frontend.lanes.run(len(data), self._read, data, context.key)
         if isinstance(read, Response):
             return read
-        body, request = read
+        body, request, values = read
+        slot.hold_body(len(data) + min(_BYTES_PER_VALUE * values, _MOST_GROWTH))
         slot.hold_replies(request.replies)
         generation, log = await self.state.engine.generate(request), context.log_fields
         if self.state.settings.log_prompts:
@@ -69,13 +71,13 @@ class PostHandler:
 
     def _read(
         self, data: bytes, api_key: int | None
-    ) -> Response | tuple[GenerationBody, GenerateRequest]:
-        """Parse the body, off the event loop. A query, such as to tokenize, is answered here."""
-        frontend = self.state.frontend
+    ) -> Response | tuple[GenerationBody, GenerateRequest, int]:
+        """Answer a query, or return a body, its request and its size in values."""
+        frontend, values = self.state.frontend, check_structure(data, "the request body")
         body = parse_body(data, self.body_type, frontend.model.reasons)
         assert isinstance(body, GenerationBody | QueryBody)
         require_served(body.model, frontend.model.config)
         if isinstance(body, QueryBody):
             return json_response(body.answer(frontend))
         request = replace(body.to_request(frontend.model.defaults), body_bytes=len(data))
-        return body, isolated(request, api_key, body.end_user)
+        return body, isolated(request, api_key, body.end_user), values

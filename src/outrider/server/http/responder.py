@@ -1,4 +1,4 @@
-"""Replies out, whole or streamed. Long waits are kept alive, and a client that leaves cancels."""
+"""Sends replies, whole or streamed. It keeps long waits alive, and cancels on a disconnect."""
 
 import asyncio
 import contextlib
@@ -39,7 +39,7 @@ def json_response(content: Any) -> Response:
 async def _written(
     generation: Generation, outputs: Sequence[RequestOutput], write: Callable[[Encode], str]
 ) -> str:
-    """Many logprobs are written on a thread, and in Python: the C encoder keeps the GIL."""
+    """Encode a reply, and one with many logprobs on a thread, without the C encoder's GIL."""
     entries = (
         some for output in outputs for some in (output.logprobs, output.prompt_logprobs) if some
     )
@@ -79,7 +79,7 @@ class Responder:
         self._scope, self._receive, self._send = scope, receive, send
 
     async def stream(self, generation: Generation, writer: Writer) -> None:
-        """As server-sent events. A late failure is the last of them."""
+        """Send the reply as server-sent events. A late failure is the last event."""
 
         def framed(events: list[Json], encode: Encode = _encode) -> str:
             if writer.names_events:
@@ -104,7 +104,7 @@ class Responder:
         await self._write(ending, last=True)
 
     async def whole(self, generation: Generation, writer: Writer) -> None:
-        """After a long wait it begins with blank lines, which JSON allows."""
+        """Send the reply as one JSON body. After a long wait, blank lines go before it."""
         try:
             async with self._kept_alive(SILENT_SECONDS, "\n"):
                 replies, totals = await generation.whole()
@@ -145,7 +145,7 @@ class Responder:
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def _write(self, text: str, last: bool = False) -> None:
-        """A client that has stopped reading counts as gone, or it would keep its place for ever."""
+        """Send text. A client that stops reading counts as gone, or it would keep its slot."""
         if text or last:
             message = {"type": "http.response.body", "body": text.encode(), "more_body": not last}
             try:

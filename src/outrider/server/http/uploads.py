@@ -1,4 +1,4 @@
-"""Receives bodies. One that comes slowly, or never, keeps no other request out."""
+"""Receives request bodies, so that a slow or stalled upload keeps no other request out."""
 
 import asyncio
 
@@ -11,7 +11,7 @@ SILENCE_SECONDS = 60.0
 
 
 class Uploads:
-    """When the unfinished ones take too much memory, the oldest are given up. For one loop."""
+    """Gives up the oldest unfinished uploads when all together take too much memory."""
 
     def __init__(self) -> None:
         self._unfinished: dict[asyncio.Timeout, bytearray] = {}
@@ -37,8 +37,8 @@ class Uploads:
             return bytes(body)
         except TimeoutError:
             if deadline not in self._unfinished:
-                raise HTTPException(429, "too many request bodies are coming at once") from None
-            raise HTTPException(408, "the rest of the request body never came") from None
+                raise HTTPException(429, "too many requests are uploading at once") from None
+            raise HTTPException(408, "timed out waiting for the rest of the request body") from None
         finally:
             self._bytes -= len(self._unfinished.pop(deadline, b""))
 

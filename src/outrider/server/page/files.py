@@ -1,4 +1,4 @@
-"""The page's files, which hold no secret and so need no key."""
+"""Serves the web UI's files, which hold no secret and so need no API key."""
 
 import hashlib
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The page's own dialect: a reply as spans of text, each with where its token came from."""
+"""The web UI's dialect: a reply as spans of text, each with the drafter of its token."""
 
 import hashlib
 import time
@@ -9,8 +9,8 @@ from typing import Annotated
 from pydantic import Field
 
 from outrider.api.errors import RequestError
+from outrider.api.params import with_changes
 from outrider.frontend.chat.conversation import Conversation
-from outrider.frontend.defaults import with_changes
 from outrider.frontend.origins import Rejected, Span
 from outrider.frontend.outputs import RequestOutput
 from outrider.frontend.requests import GenerateRequest
@@ -49,7 +49,7 @@ class ReplyBody(SamplingBody):
 
 
 class ReplyWriter(Writer):
-    """Events are timed here, so that a replay shows the server's speed and not the network's."""
+    """Stamps each event with the time, so that a replay shows the server's speed alone."""
 
     def __init__(self, generation: Generation) -> None:
         super().__init__(generation)
@@ -78,6 +78,6 @@ class ReplyWriter(Writer):
         }
 
     def _rejected(self, run: Rejected) -> Json:
-        """A custom drafter may guess from anything, such as documents that are not the reader's."""
+        """Describe rejected drafts, hiding a custom drafter's, which may quote private text."""
         is_custom = self.generation.frontend.drafters.get(run.drafter, "custom") == "custom"
         return {"drafter": run.drafter, "text": None if is_custom else run.text}
