@@ -5,7 +5,7 @@
 It downloads nothing, and needs 2 GB for the model and as much in the cache. With --file the model
 is kept, and llama.cpp can run it: `llama-bench -m FILE -t 2 -d 128 -p 4,256 -n 32`.
 
-A recurrent layer replays the rows since its last snapshot, so each round is the mean over a page.
+A recurrent layer replays the rows since its last checkpoint, so each round is the mean over a page.
 """
 
 import argparse
@@ -62,9 +62,10 @@ def write_model(path: Path, shape: Shape) -> None:
     add_tokenizer(writer, shape.vocab_size)
     for name, (outputs, inputs) in matrices(shape):
         stored = random_tensor(name, (min(outputs, _DISTINCT_ROWS), inputs), WeightType.Q8_0)
-        row_bytes = gguf.quant_shape_to_byte_shape((inputs,), WeightType.Q8_0)[0]
+        row_bytes = WeightType.Q8_0.bytes_of(inputs)
         rows = np.frombuffer(stored.read(0, stored.shape[0] * row_bytes), np.uint8)
-        writer.add_tensor(name, np.resize(rows, (outputs, row_bytes)), raw_dtype=WeightType.Q8_0)
+        blocks = np.resize(rows, (outputs, row_bytes))
+        writer.add_tensor(name, blocks, raw_dtype=gguf.GGMLQuantizationType.Q8_0)
     for name, values in small_tensors(shape):
         writer.add_tensor(name, values.astype(np.float32))
     writer.write_header_to_file()
@@ -112,7 +113,7 @@ def is_recurrent(layer: int) -> bool:
 
 
 def matrices(shape: Shape) -> Iterator[tuple[str, tuple[int, int]]]:
-    """The embedding is also the output head."""
+    """Yield each matrix's name and shape. The embedding is also the output head."""
     hidden, state, queries = (
         shape.hidden,
         shape.recurrent_heads * STATE_SIDE,
@@ -135,7 +136,7 @@ def matrices(shape: Shape) -> Iterator[tuple[str, tuple[int, int]]]:
 
 def small_tensors(shape: Shape) -> Iterator[tuple[str, np.ndarray]]:
     random, heads = np.random.default_rng(0), shape.recurrent_heads
-    # With these gains, a product's results have a spread of about 1.
+    # With these gains, a matmul's results have a spread of about 1.
     gains = np.full(shape.hidden, 8 / shape.hidden**0.5)
     yield "output_norm.weight", gains
     for layer in range(shape.layers):

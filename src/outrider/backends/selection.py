@@ -20,24 +20,24 @@ _OLDEST_TRITON = (3, 6)  # the first that the kernels have been compiled with
 
 
 def choose_platform(config: Config) -> Platform:
-    """It may be slow and may warn, so a load calls it once."""
+    """Choose the back end. This may be slow and may warn, so a load calls it once."""
     platform = None
     if config.named_backend == "torch":
         platform = _torch_platform(config)
     elif gpus_on_offer(config):
         platform = _gpu_if_usable(config)
-    _warn_of_idle_settings(config, on_torch=platform is not None)
+    _warn_of_ignored_settings(config, on_torch=platform is not None)
     return platform or CpuPlatform(config)
 
 
 def gpus_on_offer(config: Config) -> int:
-    """Those that it asks for or would take by default. It may yet find them unusable."""
+    """Count the GPUs that a config asks for or gets by default. They may yet prove unusable."""
     by_default = config.named_backend is None and os.environ.get("OUTRIDER_AUTO_GPU") != "0"
     return visible_gpus() if by_default or config.asks_for_gpu else 0
 
 
 def _gpu_if_usable(config: Config) -> Platform | None:
-    if not (obstacle := _lack_in_packages()):
+    if not (obstacle := _package_problem()):
         try:
             return _torch_platform(config)
         except (ConfigError, RuntimeError) as error:  # the second is CUDA's
@@ -46,8 +46,8 @@ def _gpu_if_usable(config: Config) -> Platform | None:
     return None
 
 
-def _lack_in_packages() -> str | None:
-    """As far as that shows without importing them, which takes seconds."""
+def _package_problem() -> str | None:
+    """Say what is wrong with PyTorch or Triton, without the seconds that importing them takes."""
     with contextlib.suppress(metadata.PackageNotFoundError):
         if (version := metadata.version("torch")).endswith("+cpu"):
             return f"PyTorch {version} has no CUDA; pip uninstall torch, then {_GET_THE_EXTRA}"
@@ -69,7 +69,7 @@ def _torch_platform(config: Config) -> Platform:
     return TorchPlatform(config)
 
 
-def _warn_of_idle_settings(config: Config, on_torch: bool) -> None:
+def _warn_of_ignored_settings(config: Config, on_torch: bool) -> None:
     given: dict[str, object]
     if on_torch:
         given = {"--threads": config.threads, "--instruction-set": config.instruction_set}
@@ -80,5 +80,7 @@ def _warn_of_idle_settings(config: Config, on_torch: bool) -> None:
             "--dtype": config.dtype and (config.dtype != "float32" or config.quantization),
             "--gpu-memory-utilization": share != Config.gpu_memory_utilization,
         }
-    if idle := ", ".join(flag for flag, value in given.items() if value):
-        logger.warning("No effect: %s (the back end is %s)", idle, "torch" if on_torch else "cpu")
+    if ignored := ", ".join(flag for flag, value in given.items() if value):
+        logger.warning(
+            "No effect: %s (the back end is %s)", ignored, "torch" if on_torch else "cpu"
+        )

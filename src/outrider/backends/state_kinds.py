@@ -1,4 +1,4 @@
-"""Which of a model's state lies where, on every back end."""
+"""Sorts a model's state into the KV cache's pools, for every back end."""
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from outrider.models.ops import DeltaRule, State, reach_of
 
 
 class StateBytes(NamedTuple):
-    """The memory of one of each."""
+    """The size of one page, one window page and one state checkpoint."""
 
     page: int
     window_page: int
@@ -15,16 +15,16 @@ class StateBytes(NamedTuple):
 
 
 def by_pool(state: Collection[State]) -> tuple[list[State], list[State]]:
-    """What lies in the pages that are kept, and what in the recent ones."""
+    """Split the state into what lies in ordinary pages and what lies in window pages."""
     kept = [each for each in state if reach_of(each) is None]
     return kept, [each for each in state if reach_of(each) is not None]
 
 
 def rules_in(state: Iterable[State]) -> list[DeltaRule]:
-    """What has snapshots too."""
+    """Return the recurrent layers, which also have state checkpoints."""
     return [each for each in state if isinstance(each, DeltaRule)]
 
 
 def longest_reach(state: Iterable[State]) -> int | None:
-    """None if nothing lies in the recent pages."""
+    """Return how far back a row reads the window pages, or None if the model has none."""
     return max((reach for reach in map(reach_of, state) if reach is not None), default=None)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES
 
 from outrider.api.config import PAGE_TOKENS
 from outrider.backends.model_runner import Capacity
@@ -37,7 +36,7 @@ _CHUNK = 64  # of attention, in both back ends
 
 
 class EveryOp:
-    """Two heads of whole sweeps and a remainder, and a context in which one part has two chunks."""
+    """Tests the common ops, on heads that end inside a sweep and a split with two chunks."""
 
     vocab_size, max_positions = 160, 4 * _CHUNK + 3
 
@@ -63,19 +62,16 @@ class EveryOp:
 
 
 class OpsOfHeads:
-    """Widths that end inside a vector, and a segment that ends in a second chunk."""
+    """Tests the ops of draft heads, on widths that end inside a vector, over two chunks."""
 
     vocab_size, max_positions = 64, _CHUNK + 5
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
-        hidden_cache, convolution = (
-            HiddenStateCache("m", 60),
-            Convolution(Vector("base", 3 * 60), 3, 20),
-        )
+        hidden_cache = HiddenStateCache("m", 60)
+        convolution = Convolution(Vector("base", 3 * 60), 3, 20)
         x = ops.embed(Matrix("a", self.vocab_size, 60))
-        ops.store_hidden(
-            ops.convolve(x, ops.linear(x, Matrix("deltas", 9, 60)), convolution), hidden_cache
-        )
+        deltas = ops.linear(x, Matrix("deltas", 9, 60))
+        ops.store_hidden(ops.convolve(x, deltas, convolution), hidden_cache)
         both = ops.concat(ops.load_hidden(hidden_cache), x)
         layer = Attention(
             layer=0,
@@ -91,7 +87,7 @@ class OpsOfHeads:
 
 
 class Windows:
-    """A window with sinks in the recent pages, a full layer, and those who borrow from both."""
+    """Tests a sliding window with sinks, a full-attention layer, and shared KV over both."""
 
     vocab_size, max_positions = 72, _CHUNK + 21
 
@@ -115,7 +111,7 @@ class Windows:
 
 
 class Gates:
-    """Activations that are not zero at zero, on rows with padding, and experts with biases."""
+    """Tests activations that are not zero at zero, on padded rows, and experts with biases."""
 
     vocab_size, max_positions = 40, 19
 
@@ -143,7 +139,7 @@ class Gates:
 
 
 class Recurrent:
-    """No ordinary layer. Value heads share key heads in both orders, and end inside a vector."""
+    """Tests recurrent layers alone, whose value heads share key heads in both orders."""
 
     vocab_size, max_positions = 64, 2 * PAGE_TOKENS + 7
 
@@ -170,8 +166,8 @@ class Recurrent:
         return ops.output_rows(ops.linear(ops.concat(*results), Matrix("b", 64, 4 * (64 + 21))))
 
 
-class OneProduct:
-    """Rows for a whole tile and a part of one."""
+class OneMatmul:
+    """Tests a matmul, with rows for a whole tile and a part of one."""
 
     vocab_size, max_positions = 64, 19
 
@@ -181,7 +177,7 @@ class OneProduct:
 
 
 class OneLayer:
-    """Inputs enough for a GPU to cut its sums in parts, and queries that share their keys."""
+    """Tests grouped-query attention, after a matmul wide enough for a GPU to split its sums."""
 
     vocab_size, max_positions = 64, 7
 
@@ -234,7 +230,7 @@ class Trial:
         return cls(architecture, tensors, capacity, batch, expected)
 
     def last_rows(self, count: int) -> Batch:
-        """After `batch`, this gives its last logits again, by way of the first snapshot."""
+        """Return a batch that repeats the last logits of `batch`, from its first checkpoint."""
         [whole] = self.batch
         start, resumes = len(whole.tokens) - count, whole.saves[0] if whole.saves else None
         tail = replace(whole, tokens=whole.tokens[start:], start=start, outputs=count)
@@ -245,11 +241,11 @@ class Trial:
 
 
 def random_tensor(name: str, shape: tuple[int, ...], kind: WeightType) -> StoredTensor:
-    """Quantized blocks are random bytes with sane scales, since few types can be encoded here."""
+    """Make up a tensor. Few types have an encoder, so blocks are random bytes with sane scales."""
     random = np.random.default_rng(list(name.encode()))
     if kind in SCHEMES and not SCHEMES[kind].has_exponents:
-        size, block_bytes = GGML_QUANT_SIZES[kind]
-        data = random.integers(0, 256, (np.prod(shape) // size, block_bytes), np.uint8)
+        blocks = np.prod(shape) // kind.block_size
+        data = random.integers(0, 256, (blocks, kind.block_bytes), np.uint8)
         halves = unpack(data, kind).halves.view(np.float16)
         halves[:] = random.uniform(-1, 1, halves.shape)
         halves *= _WEIGHT_SIZE / decode(data, kind).std()

@@ -12,14 +12,14 @@ from outrider.weights.types import WeightType
 
 
 class Traffic(NamedTuple):
-    """The weights that a pass reads: as many products for each row, and their bytes."""
+    """The weights that a pass reads: their number, each a multiply-add a row, and their bytes."""
 
     products: int
     bytes: int
 
 
 class WeightGroup(Protocol):
-    """Matrices of one type that share their input, and so are one product."""
+    """Matrices of one type that share their input, and so are one fused matmul."""
 
     @property
     def matrices(self) -> Group: ...
@@ -32,16 +32,16 @@ class WeightGroup(Protocol):
 
     @property
     def one_expert(self) -> Traffic:
-        """All of it, if it has no experts."""
+        """Return the traffic of one expert, or of the whole group if it has no experts."""
 
 
 class WeightTally:
-    """Known before any weight is read. Each back end's plan extends it with its own layout.
+    """A model's sizes and types, known before any weight is read. A back end adds its layout.
 
     Attributes:
-        native_types: Those that the back end has kernels for.
-        one_row: What a pass of one row reads. It takes only a row of a table.
-        one_expert: What it reads more if every layer touches one more expert.
+        native_types: The types that the back end has kernels for.
+        one_row: What a pass of one row reads. An embedding table does not count.
+        one_expert: The extra that it reads if every MoE layer runs one more expert.
     """
 
     native_types: tuple[WeightType, ...]
@@ -65,7 +65,7 @@ class WeightTally:
 
     @property
     def types(self) -> list[WeightType]:
-        """The bulkiest first."""
+        """List the types that the weights run as, the one with the most bytes first."""
         sizes = Counter[WeightType]()
         for part in self._parts:
             sizes[part.type] += part.size
@@ -73,11 +73,11 @@ class WeightTally:
 
     @property
     def type_names(self) -> str:
-        """Such as "q4_0+q8_0"."""
+        """Join the types' names, as in "q4_0+q8_0"."""
         return "+".join(kind.name.lower() for kind in self.types)
 
     def conversions(self) -> set[tuple[WeightType, WeightType]]:
-        """Each type that is stored, with one that it runs as."""
+        """Return every pair of a stored type and a type that it runs as."""
         return {
             (tensor_of(matrix, self.tensors).type, part.type)
             for part in self._parts
@@ -86,7 +86,7 @@ class WeightTally:
 
 
 def tensor_of(matrix: Matrix, tensors: Mapping[str, StoredTensor]) -> StoredTensor:
-    """The first expert's stands for all."""
+    """Return a matrix's stored tensor. The first expert's stands for all the experts."""
     return tensors[next(matrix.parts()).name]
 
 

@@ -1,1 +1,1 @@
-"""Native code from Python: the vector language, instruction sets, compiler and thread pool."""
+"""The JIT compiler of the CPU kernels: a small vector language over LLVM, and a thread pool."""

@@ -1,4 +1,4 @@
-"""Gets object code: from the cache, or else from a child process that builds it."""
+"""The disk cache of compiled kernels, and the child process that fills it."""
 
 import platform
 import re
@@ -21,7 +21,8 @@ _PACKAGE = Path(__file__).parents[1]
 
 
 def object_code(name: str, isa: InstructionSet, builder: str, sources: Sequence[str]) -> bytes:
-    """
+    """Return object code from the cache, and compile it first if it is not there.
+
     Args:
         name: What the user is told is being compiled, and the start of the file's name.
         builder: A module that, run with the instruction set's name, calls `hand_over`.
@@ -34,7 +35,7 @@ def object_code(name: str, isa: InstructionSet, builder: str, sources: Sequence[
 
 
 def hand_over(code: bytes) -> None:
-    # On a marked line, because start-up hooks and libraries may print too.
+    """Print object code for the parent, on a marked line, since libraries may print too."""
     print(f"\n{_CODE_MARK}{code.hex()}")
 
 
@@ -49,7 +50,7 @@ def _stamp(isa: InstructionSet, sources: Sequence[str]) -> str:
 
 
 def _build_in_child(name: str, isa: InstructionSet, builder: str) -> Iterator[bytes]:
-    """A failure in LLVM or an illegal instruction kills the child, and we live to explain it."""
+    """Compile in a child, so that an abort or an illegal instruction becomes an error here."""
     with stage(f"Compiling the {name} kernels"):
         child = run_module(builder, isa.name, stdin=subprocess.DEVNULL)
         code = re.search(rf"^{_CODE_MARK}([0-9a-f]+)\r?$", child.stdout.decode("latin-1"), re.M)

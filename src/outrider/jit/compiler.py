@@ -1,4 +1,4 @@
-"""From kernel generators to object code, and from object code to functions."""
+"""Compiles kernel generators to object code, and links object code into the process."""
 
 import ctypes
 from collections.abc import Callable, Mapping
@@ -16,7 +16,7 @@ _KernelFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 3)
 
 
 def compile_kernels(kernels: Mapping[str, Kernel], isa: InstructionSet) -> bytes:
-    """LLVM ends the process when it meets something it cannot compile: call this in a child."""
+    """Return object code. Call this in a child, since LLVM aborts on what it cannot compile."""
     machine = _target_machine(isa)
     source = ir.Module("kernels")
     source.triple, source.data_layout = machine.triple, str(machine.target_data)
@@ -57,12 +57,12 @@ class Library:
         self.bind(name, thread=thread, **arguments)()
 
     def bind(self, name: str, *, thread: int = 0, **arguments: Argument) -> Callable[[], None]:
-        """`call`, with the arguments encoded ahead of time. Their arrays must stay alive."""
+        """Prepare a `call`, with its arguments encoded once. Their arrays must stay alive."""
         words = self.kernels[name].encode(arguments)
         return partial(self._functions[name], (ctypes.c_int64 * len(words))(*words), 0, 1, thread)
 
     def builtin(self, name: str) -> Callable[..., object]:
-        """A `builtin` kernel as a function of its arguments: all of them, in order, as integers."""
+        """Return a `builtin` kernel as a function that takes its arguments' words, in order."""
         return as_builtin(name, self._linker.get_function_address(_entry_symbol(name)), self)
 
 

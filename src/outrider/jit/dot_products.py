@@ -36,7 +36,7 @@ class DotProduct:
 
 
 class VnniDot(DotProduct):
-    """One instruction, for unsigned codes."""
+    """VNNI's `vpdpbusd`, which takes unsigned codes."""
 
     def add(self, total: Value, codes: Value, activations: Value) -> Value:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}"  # AVX-VNNI goes by this name too
@@ -44,7 +44,7 @@ class VnniDot(DotProduct):
 
 
 class NeonDot(DotProduct):
-    """One instruction, for signed codes."""
+    """NEON's `sdot`, which takes signed codes."""
 
     def add(self, total: Value, codes: Value, activations: Value) -> Value:
         name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
@@ -52,14 +52,14 @@ class NeonDot(DotProduct):
 
 
 class Avx2ByteDot(DotProduct):
-    """Unsigned bytes. The sum of two products saturates at 2**15, which 255 * 128 stays below."""
+    """AVX2 on unsigned bytes. A pair of products saturates at 2**15, which is above 255 * 128."""
 
     def add(self, total: Value, codes: Value, activations: Value) -> Value:
         return _in_order(total + _widen_pairs(_multiply_pairs(codes, activations)))
 
 
 class Avx2NarrowDot(DotProduct):
-    """A whole block's products fit 16-bit lanes, and widen once.
+    """AVX2 on codes of under 8 bits. A whole block's products fit 16-bit lanes, and widen once.
 
     A lane adds eight pairs: at most 8 * 15 * 254, or with bounded pairs 8 * 31 * 128. Blocks
     of six-bit codes are half as long, so for them it is 4 * 63 * 128.
@@ -84,5 +84,5 @@ def _widen_pairs(pairs: Value) -> Value:
 
 
 def _in_order(total: Value) -> Value:
-    """Left to itself, LLVM regroups an unrolled sum and runs out of registers."""
+    """Stop LLVM from regrouping an unrolled sum, which would run out of registers."""
     return opaque(total, register_class="x")

@@ -36,7 +36,7 @@ class Variable:
 
 
 class InMemory(Variable):
-    """A variable that lives at an address, which leaves the registers to others."""
+    """A variable that is kept at an address, to leave the registers to other variables."""
 
     def __init__(self, place: Pointer, initial: Value) -> None:
         self._place, self._lanes = place, initial.lanes
@@ -78,7 +78,7 @@ def loop(stop: Value | int, *, start: Value | int = 0, step: Value | int = 1) ->
 
 
 def true_lanes(condition: Value) -> Iterator[Value]:
-    """Loop over the numbers of the lanes that are true, of fewer than 64, lowest first."""
+    """Loop over the indices of the true lanes, lowest first. There must be under 64 lanes."""
     left = Variable(lane_bits(condition))
     with repeat_while(lambda: left.value > 0):
         yield trailing_zeros(left.value)

@@ -1,4 +1,4 @@
-"""Everything that differs between processors, one object for each kind."""
+"""The instruction sets, which hold everything that differs between processors."""
 
 import ctypes
 import platform
@@ -20,13 +20,13 @@ _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 
 @dataclass(frozen=True, kw_only=True)
 class Tile:
-    """The piece of a matrix product that is computed in one sweep of the weights.
+    """The piece of a matmul that is computed in one sweep of the weights.
 
     Attributes:
         rows: The most rows that share the sweep.
         prefetch_bytes: How far it reads ahead. Less starves tall tiles, and more slows one row.
         unrolled: A block is straight code. Its sums take the registers, and totals wait in memory.
-        skewed: Each of eight lanes starts at another input, which spares a broadcast.
+        skewed: Each of eight lanes starts at a different input, which spares a broadcast.
     """
 
     rows: int
@@ -37,7 +37,7 @@ class Tile:
 
 @dataclass(frozen=True, kw_only=True)
 class Sweep:
-    """The most queries that share a sweep of keys or values, and the registers for their sums."""
+    """Attention's tile: the most queries that share a read, and the registers for their sums."""
 
     queries: int
     accumulators: int
@@ -45,7 +45,7 @@ class Sweep:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class InstructionSet:
-    """The portable operations: nothing here needs FMA, half floats or a library call.
+    """An instruction set. This base class is portable: it needs no FMA, half floats or libm.
 
     Attributes:
         features: What LLVM may use. Code is compiled for exactly these, whatever the host has.
@@ -66,7 +66,7 @@ class InstructionSet:
         return a * b + c
 
     def from_half(self, bits: Value) -> Value:
-        """Finite half floats, given as 16-bit integers."""
+        """Widen finite half floats, which are given as 16-bit integers."""
         wide = bits.to(I32)
         magnitude = wide & 0x7FFF
         normal = ((magnitude << 13) + (112 << 23)).view(F32)
@@ -74,7 +74,7 @@ class InstructionSet:
         return (size.view(I32) | (wide >> 15 << 31)).view(F32)
 
     def to_half(self, x: Value) -> Value:
-        """The bits of the nearest half float, for |x| <= 65504."""
+        """Return the bits of the nearest half float, for |x| <= 65504."""
         size = abs(x)
         moved = (size * (1 / _HALF_BIAS)).view(I32)
         normal = (moved + 0xFFF + ((moved >> 13) & 1)) >> 13
@@ -83,7 +83,7 @@ class InstructionSet:
         return (select(size < 2.0**-14, subnormal, normal) | sign).to(I16)
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
-        """For each byte of `indices`, that one of the table's 16 bytes."""
+        """Replace each byte of `indices` with that entry of a table of 16 bytes."""
         choices = [constant(entry, I8, indices.lanes) for entry in table]
         for bit in range(4):
             pairs = zip(choices[::2], choices[1::2], strict=True)

@@ -10,6 +10,7 @@ import struct
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count
 from typing import Annotated, Any, get_args
 
 import numpy as np
@@ -18,7 +19,7 @@ from numpy.typing import NDArray
 
 from outrider.jit.emitter import ADDRESS, F32, I8, I32, I64, VOID, writing
 from outrider.jit.flow import loop
-from outrider.jit.memory import Pointer
+from outrider.jit.memory import Pointer, Strided
 from outrider.jit.values import Value
 
 Int = Annotated[Value, I64]
@@ -26,8 +27,10 @@ Float = Annotated[Value, F32]
 Bytes = Annotated[Pointer, I8]
 Ints = Annotated[Pointer, I64]
 Floats = Annotated[Pointer, F32]
+FloatRows = Annotated[Strided, F32]
 
-Argument = int | float | NDArray[Any]
+# None is a null pointer.
+Argument = int | float | NDArray[Any] | None
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Task:
 @dataclass(frozen=True)
 class Kernel:
     generate: Callable[..., None]
-    # It takes microseconds, so Python is to call it directly: see `Library.builtin`.
+    # A kernel that takes only microseconds also gets a cheap entry point: see `Library.builtin`.
     builtin: bool = False
 
     @cached_property
@@ -56,28 +59,32 @@ class Kernel:
     def emit(self, module: ir.Module, name: str) -> None:
         function = ir.Function(module, ir.FunctionType(VOID, [ADDRESS, I64, I64, I64]), name)
         with writing(function):
-            words = Pointer(function.args[0], I64)
-            arguments = {
-                name: _decode(words[index], *annotation)
-                for index, (name, annotation) in enumerate(self._parameters.items())
-            }
+            words = (Pointer(function.args[0], I64)[index] for index in count())
+            arguments = {name: _decode(words, *kind) for name, kind in self._parameters.items()}
             self.generate(Task(*map(Value, function.args[1:])), **arguments)
 
     def encode(self, arguments: Mapping[str, Argument]) -> list[int]:
-        """One word for each argument. An array stands for its address, and must stay alive."""
+        """Turn arguments into words. An array stands for its address, and must stay alive."""
         assert arguments.keys() == self._parameters.keys(), (arguments.keys(), self._parameters)
-        return [_encode(arguments[name], *kind) for name, kind in self._parameters.items()]
+        kinds = self._parameters.items()
+        return [word for name, kind in kinds for word in _encode(arguments[name], *kind)]
 
 
-def _encode(argument: Argument, kind: type, element: ir.Type) -> int:
+def _encode(argument: Argument, kind: type, element: ir.Type) -> list[int]:
+    """Return one word, or for a `Strided` array two: its address and its stride."""
+    length = 2 if kind is Strided else 1
     if isinstance(argument, np.ndarray):
-        return argument.ctypes.data
+        return [argument.ctypes.data, argument.strides[0] // argument.itemsize][:length]
+    if argument is None:
+        return [0] * length
     if kind is Value and element is F32:
-        return int.from_bytes(struct.pack("<f", argument), "little")
-    return int(argument)
+        return [int.from_bytes(struct.pack("<f", argument), "little")]
+    assert kind is not Strided
+    return [int(argument)]
 
 
-def _decode(word: Value, kind: type, element: ir.Type) -> Value | Pointer:
-    if kind is Pointer:
-        return Pointer.at(word, element)
-    return word.to(I32).view(F32) if element is F32 else word
+def _decode(words: Iterator[Value], kind: type, element: ir.Type) -> Value | Pointer | Strided:
+    if kind is Value:
+        return next(words).to(I32).view(F32) if element is F32 else next(words)
+    pointer = Pointer.at(next(words), element)
+    return Strided(pointer, next(words)) if kind is Strided else pointer

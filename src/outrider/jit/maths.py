@@ -16,12 +16,12 @@ _EXP_RANGE = 80.0
 
 
 def nearest_integer(x: Value) -> Value:
-    """For |x| < 2**22. Ties go to the even number."""
+    """Round to an integer, for |x| < 2**22. Ties go to the even number."""
     return (x + _ROUNDER).view(I32) - constant(_ROUNDER, F32).view(I32)
 
 
 def polynomial(isa: InstructionSet, x: Value, coefficients: list[float]) -> Value:
-    """`sum(c[i] * x**i)`, by Horner's rule."""
+    """Compute `sum(c[i] * x**i)` by Horner's rule."""
     total = constant(coefficients[-1], F32, x.lanes)
     for coefficient in reversed(coefficients[:-1]):
         total = isa.multiply_add(total, x, constant(coefficient, F32, x.lanes))
@@ -29,7 +29,7 @@ def polynomial(isa: InstructionSet, x: Value, coefficients: list[float]) -> Valu
 
 
 def exp(isa: InstructionSet, x: Value) -> Value:
-    """`2**n * exp(r)` with |r| <= ln(2) / 2. It is zero below -80 and level above 80."""
+    """Compute `2**n * exp(r)` with |r| <= ln(2) / 2. It is 0 below -80 and constant above 80."""
     capped = minimum(x, _EXP_RANGE)
     n = nearest_integer(capped * math.log2(math.e))
     r = capped - n.to(F32) * _LN2_HIGH - n.to(F32) * _LN2_LOW
@@ -43,7 +43,7 @@ def sigmoid(isa: InstructionSet, x: Value) -> Value:
 
 
 def softplus(isa: InstructionSet, x: Value) -> Value:
-    """`ln(1 + e) = 2 * atanh(e / (2 + e))`, which keeps the digits of a small `e = exp(-|x|)`."""
+    """Use `ln(1 + e) = 2 * atanh(e / (2 + e))`, which is accurate for a small `e = exp(-|x|)`."""
     e = exp(isa, -abs(x))
     s = e / (2.0 + e)
     # Below this its square changes nothing, and could be a slow subnormal.
@@ -53,7 +53,7 @@ def softplus(isa: InstructionSet, x: Value) -> Value:
 
 
 def log(isa: InstructionSet, x: Value) -> Value:
-    """`n * ln(2) + 2 * atanh((m - 1) / (m + 1))` for positive `x = 2**n * m` with m near 1."""
+    """Compute `n * ln(2) + 2 * atanh((m - 1) / (m + 1))`, for `x = 2**n * m > 0` and m near 1."""
     n = (x.view(I32) - constant(math.sqrt(0.5), F32).view(I32)) >> _MANTISSA_BITS
     m = (x.view(I32) - (n << _MANTISSA_BITS)).view(F32)
     s = (m - 1.0) / (m + 1.0)

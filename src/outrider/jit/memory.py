@@ -74,3 +74,14 @@ class Pointer:
 
     def _to(self, pointee: ir.Type) -> ir.Value:
         return builder().bitcast(self.raw, pointee.as_pointer())
+
+
+@dataclass(frozen=True, eq=False)
+class Strided:
+    """A two-dimensional array whose rows begin `stride` elements apart. Indexing gives a row."""
+
+    base: Pointer
+    stride: Value
+
+    def __getitem__(self, row: Value) -> Pointer:
+        return self.base + row * self.stride

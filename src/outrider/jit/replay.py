@@ -24,7 +24,7 @@ _READ_AHEAD_BYTES, _READ_AHEAD_STEP = 128 << 10, 1024
 
 
 class CallRecord(IntEnum):
-    """The words of a table's row. The call has `*COUNTER * ITEMS_PER_COUNT` items.
+    """The words of one call in a table. The call has `*COUNTER * ITEMS_PER_COUNT` items.
 
     `TICKS` adds up the time that it has taken in all replays, in a unit of the processor's own.
     `NEXT_STREAM` is the address of the next long run of memory that a later call will read.
@@ -56,6 +56,7 @@ class Board(IntEnum):
 
 
 def lead(isa: InstructionSet, task: Task, *, board: Ints, table: Ints, calls: Int) -> None:
+    """Run the table's calls in order, and post those that are big enough to share."""
     (board + Board.REPLAYING).store_release(1)
     started = Variable(_ticks())
     for index in loop(calls):
@@ -75,7 +76,7 @@ def lead(isa: InstructionSet, task: Task, *, board: Ints, table: Ints, calls: In
 
 
 def follow(isa: InstructionSet, task: Task, *, board: Ints) -> None:
-    """Help with whatever is posted, and return once nothing has been for a while."""
+    """Help with each posted call, and return when none has been posted for a while."""
     spins, stream, fetched = Variable(0), Variable(0), Variable(0)
     replaying = board + Board.REPLAYING
     with repeat_while(
@@ -93,7 +94,7 @@ def read_ticks(task: Task, *, out: Ints) -> None:
 
 
 def _read_ahead(board: Pointer, thread: Value, stream: Variable, fetched: Variable) -> None:
-    """Memory would stand idle during small ops, so fetch what this thread will likely claim next.
+    """Prefetch the weights that this thread will likely claim next, while small ops run.
 
     The address and the size may belong to different calls, which only wastes a prefetch.
     """
@@ -148,7 +149,7 @@ def _wait(isa: InstructionSet, board: Pointer, spins: Variable) -> None:
 
 
 def _ticks() -> Value:
-    """Always 0 on other processors, where only the kernel may be allowed to read the counter."""
+    """Read the cycle counter on x86 and ARM. Elsewhere that may be privileged, so return 0."""
     if platform.machine().lower() in ("x86_64", "amd64", "aarch64", "arm64"):
         return intrinsic("llvm.readcyclecounter", I64)
     return as_value(0)

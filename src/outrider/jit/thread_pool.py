@@ -26,7 +26,7 @@ ONCE: Counter = np.ones(1, np.int64)
 
 
 def pool_kernels(isa: InstructionSet) -> dict[str, Kernel]:
-    """What a library must hold for a pool to run on it."""
+    """Return the kernels that a library needs for a thread pool to run on it."""
     return {
         "lead": Kernel(partial(replay.lead, isa)),
         "follow": Kernel(partial(replay.follow, isa)),
@@ -36,7 +36,7 @@ def pool_kernels(isa: InstructionSet) -> dict[str, Kernel]:
 
 @dataclass(frozen=True)
 class Work:
-    """How a call splits: `counter[0] * per_count` items, claimed at least `grain` at a time.
+    """A call's `counter[0] * per_count` items, which threads claim at least `grain` at a time.
 
     The counter is read at each replay, so one table serves batches of every size.
     If the items read a `stream` of memory in order, idle threads fetch some of it beforehand.
@@ -56,7 +56,7 @@ class KernelCall:
 
 
 class Table:
-    """Kernel calls, encoded once for a pool."""
+    """A list of kernel calls, encoded once for a pool to replay, much like a CUDA graph."""
 
     def __init__(self, pool: "ThreadPool", calls: Sequence[KernelCall]) -> None:
         library, self._board = pool.library, pool.board
@@ -75,12 +75,12 @@ class Table:
         self.lead = library.bind("lead", board=self._board, table=self.words, calls=len(calls))
 
     def ticks(self) -> Ticks:
-        """Each call's time in all replays so far: see `ThreadPool.seconds_per_tick`."""
+        """Return each call's time in all replays so far: see `ThreadPool.seconds_per_tick`."""
         return self.words[:, CallRecord.TICKS].copy()
 
 
 class ThreadPool:
-    """`threads - 1` workers, joined by whichever thread calls `replay`."""
+    """A pool of `threads - 1` workers, which the thread that calls `replay` joins."""
 
     def __init__(self, library: Library, threads: int) -> None:
         self.library = library
@@ -90,10 +90,10 @@ class ThreadPool:
         self.board[Board.YIELD_FUNCTION] = _yield_function()
         self._one_leader = threading.Lock()
         self._closed = False
-        self._alarms = [threading.Event() for _ in range(threads - 1)]
+        self._wake_events = [threading.Event() for _ in range(threads - 1)]
         self._workers = [
             threading.Thread(target=self._work, args=pair, name="outrider-worker", daemon=True)
-            for pair in enumerate(self._alarms, start=1)
+            for pair in enumerate(self._wake_events, start=1)
         ]
         try:
             with starting_threads():
@@ -105,16 +105,16 @@ class ThreadPool:
 
     def replay(self, table: Table) -> None:
         with self._one_leader:
-            for alarm in self._alarms:
-                if not alarm.is_set():
-                    alarm.set()
+            for wake in self._wake_events:
+                if not wake.is_set():
+                    wake.set()
             table.lead()
 
     def seconds_per_tick(self) -> float:
-        """Measured, in a few hundredths of a second. It is 0 where there is no counter."""
+        """Time the cycle counter for a few hundredths of a second. Return 0 if there is none."""
 
         def both_clocks() -> tuple[float, float, int]:
-            """How long the reading took comes first, so that the least disturbed is the least."""
+            """Put the reading's own duration first, so that `min` finds the least disturbed."""
             ticks, before = np.zeros(1, np.int64), time.perf_counter()
             self.library.call("read_ticks", out=ticks)
             return time.perf_counter() - before, before, int(ticks[0])
@@ -126,15 +126,15 @@ class ThreadPool:
 
     def close(self) -> None:
         self._closed = True
-        for alarm, worker in zip(self._alarms, self._workers, strict=True):
+        for wake, worker in zip(self._wake_events, self._workers, strict=True):
             if worker.is_alive() and worker is not threading.current_thread():
-                alarm.set()
+                wake.set()
                 worker.join()
 
-    def _work(self, thread: int, alarm: threading.Event) -> None:
+    def _work(self, thread: int, wake: threading.Event) -> None:
         while not self._closed:
-            alarm.wait()
-            alarm.clear()
+            wake.wait()
+            wake.clear()
             self.library.call("follow", thread=thread, board=self.board)
 
 

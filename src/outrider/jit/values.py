@@ -95,12 +95,12 @@ class Value:
 
     @property
     def suffix(self) -> str:
-        """How LLVM spells this type in the name of an intrinsic."""
+        """Spell this value's type as LLVM does in the name of an intrinsic."""
         element = f"{'f' if self.is_float else 'i'}{bits_of(self.element)}"
         return f"v{self.lanes}{element}" if self.lanes > 1 else element
 
     def to(self, element: ir.Type) -> Value:
-        """The same numbers as another type. Integers count as signed."""
+        """Convert the numbers to another type. Integers count as signed."""
         if element == self.element:
             return self
         emit, wider = builder(), bits_of(element) > bits_of(self.element)
@@ -111,12 +111,12 @@ class Value:
         return Value(convert(self.raw, vector_type(element, self.lanes)))
 
     def view(self, element: ir.Type) -> Value:
-        """The same bits as another type."""
+        """Reinterpret the bits as another type."""
         lanes = self.lanes * bits_of(self.element) // bits_of(element)
         return Value(builder().bitcast(self.raw, vector_type(element, lanes)))
 
     def spread(self, lanes: int) -> Value:
-        """A scalar in every lane."""
+        """Broadcast a scalar to every lane."""
         if self.lanes == lanes:
             return self
         blank = ir.Constant(ir.VectorType(self.element, lanes), ir.Undefined)
@@ -176,7 +176,7 @@ def intrinsic(name: str, result: ir.Type, *arguments: Value) -> Value:
 
 
 def opaque(x: Value, register_class: str) -> Value:
-    """`x`, in a register, at this point of the code. No instruction is emitted."""
+    """Force `x` into a register here, and hide it from the optimizer. This emits no code."""
     signature = ir.FunctionType(x.raw.type, [x.raw.type])
     return Value(builder().asm(signature, "", f"={register_class},0", [x.raw], side_effect=True))
 
@@ -188,12 +188,12 @@ def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
 
 
 def maximum(left: Value, right: Operand) -> Value:
-    """The larger. A NaN on the left is kept."""
+    """Return the larger value. A NaN on the left is kept."""
     return select(left < right, right, left)
 
 
 def minimum(left: Value, right: Operand) -> Value:
-    """The smaller. A NaN on the left is kept."""
+    """Return the smaller value. A NaN on the left is kept."""
     return select(left > right, right, left)
 
 
@@ -202,17 +202,17 @@ def sqrt(x: Value) -> Value:
 
 
 def lane_bits(condition: Value) -> Value:
-    """An integer whose bit i is the condition's lane i."""
+    """Return an integer whose bit i is the condition's lane i."""
     return Value(builder().zext(condition.view(ir.IntType(condition.lanes)).raw, I64))
 
 
 def leading_zeros(x: Value) -> Value:
-    """Undefined for 0."""
+    """Count the leading zero bits of `x`, which must not be 0."""
     return intrinsic(f"llvm.ctlz.{x.suffix}", x.raw.type, x, constant(1, I1))
 
 
 def trailing_zeros(x: Value) -> Value:
-    """Undefined for 0."""
+    """Count the trailing zero bits of `x`, which must not be 0."""
     return intrinsic(f"llvm.cttz.{x.suffix}", x.raw.type, x, constant(1, I1))
 
 

@@ -1,4 +1,4 @@
-"""Attention over enough chunks for every part of a split context to have several."""
+"""Attention over enough chunks for every split of the context to have several."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,12 @@ from tests.support.checkpoints import oracle_logits, write_folder
 from tests.support.running import INSTRUCTION_SETS, loaded, random_tokens, run_in_chunks
 
 TOKENS = random_tokens(6 * CHUNK + 9)
-HEADS = {"one part": (32, 32), "two parts": (16, 16), "four parts": (6, 2), "a large group": (7, 1)}
+HEADS = {
+    "one split": (32, 32),
+    "two splits": (16, 16),
+    "four splits": (6, 2),
+    "a large group": (7, 1),
+}
 
 pytestmark = pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 
@@ -41,8 +46,8 @@ def test_a_later_row_that_is_nan_spoils_none_before_it(folder, isa):
     with loaded(folder, quantization="none", instruction_set=isa, speculation="off") as model:
         runner = model.runner
         expected = run_in_chunks(runner, TOKENS[:70])
-        for rotations in runner._attention._rotations.values():
-            rotations.table[67] = np.nan
+        for table in runner._attention._rope_tables.values():
+            table.cos_sin[67] = np.nan
         actual = runner.run([Segment(TOKENS[60:70], 60, range(32), outputs=10)])
     np.testing.assert_array_equal(actual[:7], expected[60:67])
     assert np.isnan(actual[7]).all()

@@ -8,7 +8,6 @@ import pytest
 
 from outrider.backends.reference import ReferenceRunner
 from outrider.models.registry import build_model
-from outrider.weights.types import WeightType
 from tests.support.checkpoints import edit_json
 from tests.support.modern.cases import MODERN_CASES
 from tests.support.running import (
@@ -31,10 +30,11 @@ CHANGES = {
 
 
 def rounded(x):
-    return gguf.dequantize(gguf.quantize(x, WeightType.Q8_0), WeightType.Q8_0)
+    q8_0 = gguf.GGMLQuantizationType.Q8_0
+    return gguf.dequantize(gguf.quantize(x, q8_0), q8_0)
 
 
-class RoundingProgram(ReferenceRunner):
+class RoundingRunner(ReferenceRunner):
     def linear(self, x, matrix, residual=None):
         if matrix.role == "sensitive":
             return super().linear(x, matrix, residual)
@@ -48,7 +48,7 @@ def test_the_error_is_that_of_the_same_rounding_in_numpy(name, tmp_path):
     model = build_model(opened(tmp_path))
     exact, in_numpy = (
         run_in_chunks(runner(model.decoder, model.tensors), TOKENS)
-        for runner in (ReferenceRunner, RoundingProgram)
+        for runner in (ReferenceRunner, RoundingRunner)
     )
     unavoidable = relative_error(in_numpy, exact)
     for isa in INSTRUCTION_SETS:

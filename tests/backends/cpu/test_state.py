@@ -1,4 +1,4 @@
-"""Windows, borrowed keys and recurrent layers: right, and the same bits however they are run."""
+"""Windows, shared KV and recurrent layers: right, and the same bits however they are run."""
 
 import contextlib
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ from tests.support.running import INSTRUCTION_SETS
 
 @dataclass(frozen=True)
 class Sliding:
-    """Only recent pages, for long enough that the window leaves whole chunks behind."""
+    """Only window pages, for long enough that the window leaves whole chunks behind."""
 
     head: int
     window: int
@@ -37,8 +37,8 @@ class Sliding:
         shape = {"heads": 2, "kv_heads": 2, "head_size": self.head, "window": self.window}
         layer = Attention(layer=0, windowed=True, sinks=Vector("sinks", 2), **shape, **common)
         own = ops.attend(ops.scale(queries, 16.0), keys, values, layer)
-        borrowed = ops.attend_shared(x, SharedKvAttention(kv_source=layer, heads=4, **common))
-        return ops.output_rows(ops.concat(own, borrowed))
+        shared = ops.attend_shared(x, SharedKvAttention(kv_source=layer, heads=4, **common))
+        return ops.output_rows(ops.concat(own, shared))
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def spoil(runner):
 
 
 def piece(whole, start, stop, resumes=None):
-    """Of the trial's one segment, with the snapshots that it passes."""
+    """Cut a piece from the trial's one segment, with the checkpoints that it passes."""
     passed = resumes.position if resumes else 0
     saves = [save for save in whole.saves if passed < save.position <= stop]
     tokens = whole.tokens[start:stop]
@@ -118,7 +118,7 @@ def piece(whole, start, stop, resumes=None):
 
 
 def without_pages_before(segment, position):
-    """Those that end before it become page 0, which a trial never writes."""
+    """Replace the window pages before `position` with page 0, which a trial never writes."""
     gone = max(position, 0) // PAGE_TOKENS
     return replace(segment, window_pages=[0] * gone + list(segment.window_table[gone:]))
 
@@ -163,7 +163,7 @@ def test_anchored_rows_are_the_same_wherever_their_segment_begins(alone):
 
 @each_of(RECURRENT)
 @pytest.mark.parametrize("quantization", ["none", None])
-def test_a_replay_from_any_snapshot_equals_one_pass(alone, threaded, model, quantization):
+def test_a_replay_from_any_checkpoint_equals_one_pass(alone, threaded, model, quantization):
     [whole] = (trial := trial_of(model)).batch
     expected = (one_pass := trial_runner(alone, trial, quantization)).run(trial.batch)
     runner, reach = trial_runner(threaded, trial, quantization), getattr(model, "length", 4) - 1
@@ -200,7 +200,7 @@ def test_rejected_rows_and_neighbours_leave_no_trace(alone, threaded, model):
         start += kept
 
 
-def test_a_copy_of_a_recent_page_serves_as_well(alone):
+def test_a_copy_of_a_window_page_serves_as_well(alone):
     [whole], runner = (trial := trial_of(RECURRENT[0])).batch, trial_runner(alone, trial, None)
     spoil(runner)
     expected = runner.run(trial.batch)[-1].copy()
@@ -220,7 +220,7 @@ def test_the_plan_states_the_memory_that_is_taken(alone):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"window_pages": [1, 2]}, "lacks a recent page"),
+        ({"window_pages": [1, 2]}, "lacks a window page"),
         ({"window_pages": [1, 2, 4]}, "outside the pool"),
         ({"window_pages": [-1, 2, 3]}, "outside the pool"),
         ({"resumes": StateCheckpoint(16, 2)}, "outside the pool"),

@@ -1,4 +1,4 @@
-"""The calls that use a sequence's pages: layers of attention, and memos."""
+"""Records the calls of attention layers, and of the hidden-state caches in the same pages."""
 
 from outrider.backends.cpu.batch_tables import CpuBatchTables
 from outrider.backends.cpu.kernels.attention import SOFTMAX_HEADER, scratch_floats
@@ -10,7 +10,7 @@ from outrider.backends.cpu.kernels.kv_cache import (
     SEGMENT_LAST,
     WINDOW_TABLE,
 )
-from outrider.backends.cpu.rotations import RopeTables
+from outrider.backends.cpu.rope_table import CpuRopeTable
 from outrider.backends.cpu.state_memory import StateMemory
 from outrider.backends.cpu.tape import Rows, Tape
 from outrider.backends.model_runner import Capacity
@@ -30,9 +30,9 @@ from outrider.weights.blocks import BLOCK
 # The least work that is worth handing to another core.
 _HEAD_GRAIN = _ROW_GRAIN = 16
 _MERGE_GRAIN = 128
-# With few KV heads the context is split, to give threads more to share. The split decides the order
-# of sums, so it may depend on the model and never on the machine.
-_ATTENTION_ITEMS, _MOST_PARTS = 32, 4
+# With few KV heads the context is split, to give threads more to share. The number of splits
+# decides the order of sums, so it may depend on the model and never on the machine.
+_ATTENTION_ITEMS, _MAX_SPLITS = 32, 4
 
 
 class AttentionCalls:
@@ -43,12 +43,12 @@ class AttentionCalls:
         self._batch = batch
         self._memory = memory
         self._capacity, self._positions = capacity, capacity.positions
-        self._rotations: dict[Rope, RopeTables] = {}
+        self._rope_tables: dict[Rope, CpuRopeTable] = {}
 
     def cover(self, rows: int) -> None:
-        """Get ready for a batch that reaches this far into the tables of rotations."""
-        for rotations in self._rotations.values():
-            rotations.cover(rows)
+        """Fill the first `rows` of every RoPE table, for a batch that reads them."""
+        for table in self._rope_tables.values():
+            table.cover(rows)
 
     def store(self, keys: Rows, values: Rows, layer: Attention) -> None:
         batch, kv = self._batch, self._memory.format
@@ -56,9 +56,7 @@ class AttentionCalls:
             f"store_kv_{kv.name}",
             Work(batch.rows.count, layer.kv_heads, _HEAD_GRAIN),
             keys=keys,
-            key_stride=keys.stride,
             values=values,
-            value_stride=values.stride,
             rows=batch.rows.count,
             **self._heads(layer, layer.rotation),
         )
@@ -66,22 +64,21 @@ class AttentionCalls:
     def attend(
         self, queries: Rows, how: SharedKvAttention, sinks: FloatArray | None = None
     ) -> Rows:
-        """A layer's own queries borrow from it, as any others would."""
+        """Attend over stored keys and values. A layer's own queries are a case of shared KV."""
         batch, kv, layer = self._batch, self._memory.format, how.kv_source
         horizon_word = POSITION if layer.causal else SEGMENT_LAST
         edge_word = SEGMENT_FIRST if layer.anchored else SEGMENT_LAST
         if how.anchored:
             batch.needs.anchor = True
             horizon_word = edge_word = BEFORE_ANCHOR
-        parts = min(ceil_div(_ATTENTION_ITEMS, layer.kv_heads), _MOST_PARTS)
+        splits = min(ceil_div(_ATTENTION_ITEMS, layer.kv_heads), _MAX_SPLITS)
         softmax_floats = SOFTMAX_HEADER + round_up(layer.head_size, BLOCK)
-        softmaxes = Rows.new("attend", batch.rows, how.heads * parts * softmax_floats)
+        softmaxes = Rows.new("attend", batch.rows, how.heads * splits * softmax_floats)
         group = how.heads // layer.kv_heads
         self._tape.record(
             f"attend_{kv.name}",
-            Work(batch.spans, layer.kv_heads * parts),
+            Work(batch.spans, layer.kv_heads * splits),
             queries=queries,
-            query_stride=queries.stride,
             scale=how.scale,
             window=min(layer.window or self._positions, self._positions),
             edge_word=edge_word,
@@ -91,37 +88,34 @@ class AttentionCalls:
             span_table=batch.span_table,
             kv_heads=layer.kv_heads,
             group=group,
-            parts=parts,
+            splits=splits,
             out=softmaxes,
-            out_stride=softmaxes.stride,
             softmax_floats=softmax_floats,
-            **self._tape.scratch(scratch_floats(kv.isa, group, softmax_floats)),
+            scratch=self._tape.scratch(scratch_floats(kv.isa, group, softmax_floats)),
             **self._heads(layer, how.rotation),
         )
-        out = Rows.new("merge_parts", batch.rows, queries.width)
+        out = Rows.new("merge_splits", batch.rows, queries.width)
         self._tape.record(
-            "merge_parts",
+            "merge_splits",
             Work(batch.rows.count, how.heads, _MERGE_GRAIN),
             softmaxes=softmaxes,
-            stride=softmaxes.stride,
             softmax_floats=softmax_floats,
             row_table=batch.row_table,
             horizon_word=horizon_word,
             heads=how.heads,
             head_size=layer.head_size,
-            parts=parts,
-            sinks=0 if sinks is None else sinks,
+            splits=splits,
+            sinks=sinks,
             out=out,
-            out_stride=out.stride,
         )
         return out
 
     def store_hidden(self, x: Rows, hidden_cache: HiddenStateCache) -> None:
-        self._use_hidden_cache("keep", hidden_cache, x=x, stride=x.stride)
+        self._use_hidden_cache("store_hidden", hidden_cache, x=x)
 
     def load_hidden(self, hidden_cache: HiddenStateCache) -> Rows:
-        out = Rows.new("recall", self._batch.rows, hidden_cache.width)
-        self._use_hidden_cache("recall", hidden_cache, out=out, stride=out.stride)
+        out = Rows.new("load_hidden", self._batch.rows, hidden_cache.width)
+        self._use_hidden_cache("load_hidden", hidden_cache, out=out)
         return out
 
     def _use_hidden_cache(
@@ -145,14 +139,14 @@ class AttentionCalls:
             "page_bytes": pool.page_bytes,
         }
 
-    def _heads(self, layer: Attention, rotation: Rope) -> dict[str, Argument]:
-        if rotation not in self._rotations:
-            self._rotations[rotation] = RopeTables(rotation, self._capacity)
-        rotations = self._rotations[rotation].table
+    def _heads(self, layer: Attention, rope: Rope) -> dict[str, Argument]:
+        if rope not in self._rope_tables:
+            self._rope_tables[rope] = CpuRopeTable(rope, self._capacity)
+        cos_sin = self._rope_tables[rope].cos_sin
         return self._paging(layer) | {
             "table_word": PAGE_TABLE if reach_of(layer) is None else WINDOW_TABLE,
-            "rotations": rotations,
-            "rotary_size": rotations.shape[1],
+            "rope_table": cos_sin,
+            "rotary_size": cos_sin.shape[1],
             "head_bytes": self._memory.format.head_bytes(layer.head_size),
             "head_size": layer.head_size,
         }

@@ -1,4 +1,4 @@
-"""A batch as the flat arrays that kernels read. Kernels trust these, so they are checked here."""
+"""A batch's attention and recurrence metadata, as the flat arrays that CPU kernels read."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from outrider.api.config import PAGE_TOKENS
+from outrider.backends.batch_checks import check_batch
 from outrider.backends.cpu.kernels.attention import CHUNK, SPAN_ROWS, SPAN_WORDS
 from outrider.backends.cpu.kernels.delta_rule import NO_SLOT, SAVE_WORDS, SEGMENT_WORDS
 from outrider.backends.cpu.kernels.kv_cache import POSITION, ROW_WORDS
 from outrider.backends.cpu.kernels.runs import RowSet
 from outrider.backends.model_runner import Capacity
-from outrider.backends.state_checkpoints import check_state_checkpoints
 from outrider.backends.step import Batch, Segment, StateCheckpoint
 from outrider.models.ops import DeltaRule, State, reach_of
 from outrider.system.arrays import ceil_div
@@ -21,10 +21,10 @@ _FROM_ZEROS = StateCheckpoint(0, NO_SLOT)
 
 @dataclass
 class TableNeeds:
-    """What a pass uses of its segments, noted as it is recorded. The rest is not looked at.
+    """What a pass uses of its segments, noted while it is recorded. The rest is ignored.
 
     Attributes:
-        reach: The furthest back that any of its state reads the recent pages.
+        reach: The furthest back that any of its state reads the window pages.
     """
 
     pages: bool = False
@@ -41,7 +41,7 @@ class TableNeeds:
 
 
 class CpuBatchTables:
-    """`reached` is one past the last row of the tables of rotations that the batch reads."""
+    """The tables of one pass. `reached` counts the rows of a RoPE table that the batch needs."""
 
     def __init__(self, capacity: Capacity, vocab_size: int) -> None:
         self._capacity = capacity
@@ -67,15 +67,15 @@ class CpuBatchTables:
         output_rows: list[int] = []
         window_tables: list[int] = []
         self.reached = 0
-        if self.needs.state_checkpoints:
-            check_state_checkpoints(batch, self._capacity.state_checkpoints)
+        check_batch(batch, self._capacity, self._vocab_size, self.needs.state_checkpoints)
         for segment in batch:
-            self._check(segment)
+            if self.needs.anchor and not segment.anchor:
+                raise ValueError("a segment has no anchor")
             first, stop = len(tokens), len(tokens) + len(segment.tokens)
             last = segment.start + len(segment.tokens) - 1
             table, window_table = self._list_pages(segment, pages)
-            first_rotation = 0 if segment.short else self._capacity.short_context
-            common = table, window_table, segment.start, last, segment.anchor - 1, first_rotation
+            rope_offset = 0 if segment.short else self._capacity.short_context
+            common = table, window_table, segment.start, last, segment.anchor - 1, rope_offset
             for position in range(segment.start, last + 1):
                 row_words += position, *common
             for row in range(first, stop, SPAN_ROWS):
@@ -84,9 +84,9 @@ class CpuBatchTables:
             tokens += segment.tokens
             window_tables.append(window_table)
             furthest = max(last, self.needs.anchor * segment.anchor)
-            self.reached = max(self.reached, first_rotation + furthest + 1)
-        if len(tokens) > self._capacity.rows or len(pages) > len(self.page_tables):
-            raise ValueError("the batch has more rows or pages than the program can hold")
+            self.reached = max(self.reached, rope_offset + furthest + 1)
+        if len(pages) > len(self.page_tables):
+            raise ValueError("the batch lists more pages than the page tables can hold")
         if self.needs.state_checkpoints:
             self._fill_segments(batch, window_tables)
 
@@ -100,19 +100,8 @@ class CpuBatchTables:
         self.outputs.make_one_run(len(output_rows))
         self.spans[0] = len(span_words) // SPAN_WORDS
 
-    def _check(self, segment: Segment) -> None:
-        tokens, end = segment.tokens, segment.start + len(segment.tokens)
-        if not tokens or min(tokens) < 0 or max(tokens) >= self._vocab_size:
-            raise ValueError("a segment is empty or has a token outside the vocabulary")
-        if segment.start < 0 or end > self._capacity.positions:
-            raise ValueError("a segment has a position outside the context")
-        if not 0 <= segment.outputs <= len(tokens):
-            raise ValueError("a segment asks for more outputs than it has tokens")
-        if self.needs.anchor and not 0 < segment.anchor <= self._capacity.positions:
-            raise ValueError("a segment has no anchor, or one outside the context")
-
     def _list_pages(self, segment: Segment, pages: list[int]) -> tuple[int, int]:
-        """Add its pages to the list, and say where position 0 would be, in each of its tables."""
+        """Append a segment's two page tables to `pages`, and return where each has position 0."""
         needs, table = self.needs, len(pages)
         earliest, end = segment.start, segment.start + len(segment.tokens)
         if needs.anchor:
@@ -124,11 +113,11 @@ class CpuBatchTables:
             pages += _checked(segment.pages, 0, stop, self._capacity.pages, "page")
         if needs.reach is None:
             return table, 0
-        # Only those within reach, however long the context. Attention scores whole chunks.
+        # List only the window pages within reach, from a whole chunk, as attention scores those.
         first = max(earliest - needs.reach, 0) // CHUNK * CHUNK // PAGE_TOKENS
         window_table = len(pages) - first
         pages += _checked(
-            segment.window_table, first, stop, self._capacity.window_pages, "recent page"
+            segment.window_table, first, stop, self._capacity.window_pages, "window page"
         )
         return table, window_table
 

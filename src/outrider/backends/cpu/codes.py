@@ -1,4 +1,4 @@
-"""How a block's codes of 4, 5, 6 or 8 bits fill its groups, so that few instructions free them."""
+"""How a block's codes of 4, 5, 6 or 8 bits fill its groups, so that they unpack cheaply."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -20,11 +20,11 @@ class Coding(ABC):
 
     @abstractmethod
     def write(self, codes: Words) -> Words:
-        """Groups from words of four codes. The axes are panel, block, word and lane."""
+        """Pack words of four codes into groups. The axes are panel, block, word and lane."""
 
     @abstractmethod
     def read(self, group: Groups, step: Index) -> Codes:
-        """One step's words, each with the number of its first input."""
+        """Unpack one step's words, each with the number of its first input."""
 
 
 class _Bytes(Coding):
@@ -38,7 +38,7 @@ class _Bytes(Coding):
 
 
 class _SixBits(Coding):
-    """A block of 16. Its first 12 codes have a byte each, and the other four their top bits."""
+    """Of a block's 16 codes, 12 have a byte each, and four lie in those bytes' top bits."""
 
     steps = 1
 

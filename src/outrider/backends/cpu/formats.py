@@ -16,7 +16,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES
 from numpy.typing import NDArray
 
 from outrider.backends.cpu.codes import CODINGS, Index
@@ -34,7 +33,7 @@ LAYOUT_VERSION = 5
 
 
 class BlockLayout(NamedTuple):
-    """`shared` is its superblock's halves, as floats."""
+    """One block of a panel. `shared` holds its superblock's half-float factors, widened."""
 
     number: Value
     start: Pointer
@@ -62,15 +61,15 @@ class PanelFormat(ABC):
     @property
     @abstractmethod
     def steps(self) -> int:
-        """In how many a kernel goes through a block."""
+        """Count the steps in which a kernel goes through a block."""
 
     @property
     def mean_block_bytes(self) -> int:
-        """With its share of its superblock's halves."""
+        """Return the size of a block with its share of the superblock's factors."""
         return int(self.panel_bytes(SUPERBLOCK)) * self.block_size // SUPERBLOCK
 
     def panel_bytes(self, inputs: Any) -> Any:
-        """For a number that is known, or a generated one."""
+        """Return the size of a panel, for `inputs` that is an int or a generated value."""
         return inputs // self.block_size * self.block_bytes
 
     def blocks(self, panel: Pointer, inputs: Value) -> Iterator[BlockLayout]:
@@ -78,22 +77,22 @@ class PanelFormat(ABC):
             yield BlockLayout(number, panel + number * self.block_bytes)
 
     def input_of(self, lane: Value, number: Index) -> Index:
-        """Which of the block's inputs this lane holds where lane 0 holds input `number`."""
+        """Return the input that this lane holds where lane 0 holds input `number`."""
         return (4 * lane + number) % self.block_size if self.skewed else number
 
     @abstractmethod
     def pack(self, rows: ByteArray) -> tuple[bytes, NDArray[Any]]:
-        """Panels from rows in GGUF's layout, whose count is a multiple of the lanes.
+        """Make panels from rows in GGUF's layout, whose count is a multiple of the lanes.
 
-        With them come numbers that are all finite if the weights are.
+        Also return some numbers that are all finite if the weights are.
         """
 
     @abstractmethod
     def weights(self, block: BlockLayout, step: Index) -> list[tuple[Index, Value]]:
-        """A step's weights as float vectors, each with the number of its input within the block."""
+        """Load a step's weights as float vectors, each with the index of its input in the block."""
 
     def _across_lanes(self, items: NDArray[Any], rows: int, per_block: int) -> NDArray[Any]:
-        """From the order of rows to the axes panel, block, item and lane."""
+        """Reorder row-major items to the axes panel, block, item and lane."""
         lanes = self.isa.lanes
         return items.reshape(rows // lanes, lanes, -1, per_block).transpose(0, 2, 3, 1)
 
@@ -101,7 +100,7 @@ class PanelFormat(ABC):
 class FloatFormat(PanelFormat):
     @property
     def steps(self) -> int:
-        return BLOCK * GGML_QUANT_SIZES[self.type][1] // 4
+        return BLOCK * self.type.block_bytes // 4
 
     @property
     def block_bytes(self) -> int:
@@ -123,7 +122,7 @@ class FloatFormat(PanelFormat):
 
 
 class BlockFormat(PanelFormat):
-    """Small integers, with a scale and perhaps a minimum for each block."""
+    """A quantized type: integer codes, with a scale and perhaps a minimum for each block."""
 
     @property
     def scheme(self) -> Scheme:
@@ -131,14 +130,14 @@ class BlockFormat(PanelFormat):
 
     @property
     def dot_bits(self) -> int:
-        """The width of what `codes` gives."""
+        """Return the width in bits of the numbers that `codes` gives."""
         if levels := self.scheme.levels:
             return max(map(abs, levels)).bit_length() + 1
         return self.scheme.bits
 
     @property
     def zero_point(self) -> int:
-        """What `codes` adds to each number. A minimum makes that needless."""
+        """Return the offset that `codes` adds to each number. A type with minimums needs none."""
         return 0 if self.scheme.has_minimums else self.isa.dots[self.dot_bits].zero_point
 
     @property
@@ -170,7 +169,7 @@ class BlockFormat(PanelFormat):
                 yield BlockLayout(superblock * count + number, block, shared)
 
     def factors(self, block: BlockLayout) -> tuple[Value, ...]:
-        """The lanes' scales, and then their minimums."""
+        """Load the lanes' scales, and then their minimums if the type has any."""
         lanes = self.isa.lanes
         return tuple(
             half * (block.start + which * lanes).load(lanes).to(I32).to(F32)
@@ -178,7 +177,7 @@ class BlockFormat(PanelFormat):
         ) or self._halves(block.start)
 
     def codes(self, block: BlockLayout, step: Index) -> list[tuple[Index, Value]]:
-        """A step's vectors of four codes a lane, each with the number of its first input."""
+        """Load a step's vectors of four codes a lane, each with the index of its first input."""
         lanes, groups = self.isa.lanes, (block.start + self._scale_bytes).view(I32)
         read = CODINGS[self.scheme.bits].read(lambda at: (groups + at * lanes).load(lanes), step)
         codes = [(first, words.view(I8)) for first, words in read]
@@ -213,7 +212,7 @@ class BlockFormat(PanelFormat):
         return np.hstack([heads, blocks.reshape(len(heads), -1)]).tobytes(), magnitudes
 
     def _packed_scales(self, stored: ByteArray) -> tuple[NDArray[Any], NDArray[Any]]:
-        """With numbers that are all finite if the weights are."""
+        """Return the scales to store, and numbers that are all finite if the weights are."""
         return stored.view(np.float16), stored.view(np.float16)
 
     @property
@@ -235,7 +234,7 @@ class BlockFormat(PanelFormat):
 
 
 class ExponentFormat(BlockFormat):
-    """A scale is one byte, the exponent of a float32.
+    """MXFP4, in which a scale is one byte: the exponent of a float32.
 
     The two that would be subnormal, and stall a processor, become zero. Files give them to blocks
     of zeros, and no weight under them could reach 1e-37.
@@ -261,7 +260,7 @@ def _bytes_by_block(items: NDArray[Any]) -> ByteArray:
 
 
 def panel_format(isa: InstructionSet, kind: WeightType, full_precision: bool) -> PanelFormat:
-    """Only a product with integer activations can read a skewed panel."""
+    """Return a type's layout. Only a matmul with integer activations can read a skewed panel."""
     if kind in SCHEMES:
         quantized = ExponentFormat if SCHEMES[kind].has_exponents else BlockFormat
         return quantized(isa, kind, skewed=isa.tile.skewed and not full_precision)

@@ -1,4 +1,4 @@
-"""How fast this machine can run a model, and where a program's time has gone."""
+"""Profiles a forward pass, and measures the machine's memory bandwidth and peak arithmetic."""
 
 import time
 from functools import partial
@@ -16,14 +16,15 @@ from outrider.system.arrays import reserve
 _READ_ITEM_BYTES = 4096
 # A few milliseconds of work.
 _MULTIPLY_ITEMS_PER_THREAD = 1 << 20
-_PARTS = {"matmul": "matmuls"} | dict.fromkeys(("store", "attend", "merge", "recur"), "attention")
+_ATTENTION_KERNELS = ("store_kv", "attend", "merge_splits", "store_inputs", "gated_delta_rule")
 
 
 class Gauges:
-    """
+    """Measures one model's forward pass on its own threads.
+
     Attributes:
         weight_bytes: What a pass of one row reads.
-        products_per_row: The multiplications in one row's matrix products.
+        products_per_row: The multiply-adds in one row's matmuls.
     """
 
     def __init__(self, runner: CpuPass) -> None:
@@ -31,28 +32,27 @@ class Gauges:
         self.products_per_row = runner.plan.one_row.products
         self._runner = runner
         self._seconds_per_tick = runner.pool.seconds_per_tick()
-        ops = [kernel.partition("_")[0] for kernel in runner.table.kernels]
-        own = [_PARTS.get(op, "small_ops") for op in ops[: runner.own_calls]]
-        parts = np.array(own + ["drafting"] * (len(ops) - len(own)))
-        self._calls_of = {str(part): parts == part for part in set(parts)}
+        parts = np.array([_part_of(kernel) for kernel in runner.table.kernels], object)
+        parts[runner.own_calls :] = "drafting"
+        self._calls_of = {part: parts == part for part in set(parts)}
 
     def bytes_read(self, experts_touched: float) -> float:
-        """By a pass whose mean layer touches this many experts."""
+        """Return the weight bytes that a pass reads if each MoE layer runs this many experts."""
         plan = self._runner.plan
         extra = experts_touched - plan.routing.chosen if plan.routing else 0
         return self.weight_bytes + extra * plan.one_expert.bytes
 
     def ticks(self) -> Ticks:
-        """Each kernel call's time in all the program's passes so far. This is quick to take."""
+        """Return each kernel call's time in all passes so far. This is quick to take."""
         return self._runner.table.ticks()
 
     def seconds_by_part(self, ticks: Ticks) -> dict[str, float]:
-        """Of "matmuls", "attention" and "small_ops", and of "drafting" if it feeds a head."""
+        """Add up the time in "matmuls", "attention", "small_ops" and, with a head, "drafting"."""
         seconds = ticks * self._seconds_per_tick
         return {part: float(seconds @ calls) for part, calls in self._calls_of.items()}
 
     def read_seconds(self) -> float:
-        """To read what a pass reads, on the same threads, and compute nothing.
+        """Time a read of the weights that a pass reads, with no arithmetic.
 
         Prefetching helps on some processors and hinders on others, so the faster way counts.
         """
@@ -63,7 +63,7 @@ class Gauges:
         return min(read(ahead=distance, sink=sink) for distance in distances)
 
     def peak_products_per_second(self) -> float:
-        """Of the int8 dot product that most of the weights use, with nothing to wait for."""
+        """Measure the multiply-adds a second of the model's main int8 dot product, from cache."""
         plan = self._runner.plan
         isa, panels = plan.isa, plan.format_of(plan.types[0])
         bits = panels.dot_bits if isinstance(panels, BlockFormat) else 8
@@ -77,3 +77,9 @@ class Gauges:
         started = time.perf_counter()
         self._runner.pool.replay(table)
         return time.perf_counter() - started
+
+
+def _part_of(kernel: str) -> str:
+    if kernel.startswith("matmul"):
+        return "matmuls"
+    return "attention" if kernel.startswith(_ATTENTION_KERNELS) else "small_ops"

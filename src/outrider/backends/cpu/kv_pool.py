@@ -1,4 +1,4 @@
-"""The memory behind the pages of keys and values."""
+"""The memory behind one pool of KV cache pages."""
 
 import mmap
 from collections.abc import Collection
@@ -13,12 +13,12 @@ from outrider.models.ops import DeltaRule, HiddenStateCache, State
 from outrider.system.arrays import ByteArray, advise, reserve, round_up
 from outrider.weights.blocks import BLOCK
 
-# The first pages are handed out first, so their memory is kept for the next request.
+# The lowest pages are allocated first, so their memory is kept for the next request.
 _WARM_BYTES = 64 << 20
 
 
 def page_bytes(kv: KvFormat, layers: Collection[State]) -> int:
-    """A page holds every layer, so the pages in use are one resident stretch of memory."""
+    """Return the size of a page. It holds every layer, so the pages in use lie together."""
     size = sum(_share_of_a_page(kv, layer) for layer in layers)
     # An odd number of 2 KiB units, or one head's pages would all compete for the same cache sets.
     return round_up(size, 4096) + 2048

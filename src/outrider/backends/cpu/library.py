@@ -1,4 +1,4 @@
-"""The back end's compiled kernels."""
+"""Loads the CPU back end's compiled kernels."""
 
 from functools import cache
 
@@ -7,6 +7,7 @@ from outrider.jit.code_cache import object_code
 from outrider.jit.compiler import Library
 from outrider.jit.instruction_sets import InstructionSet
 
+# A change in any of these files may change the generated code.
 _SOURCES = (
     "backends/cpu/**/*.py",
     "backends/noise.py",

@@ -13,7 +13,7 @@ from outrider.weights.blocks import BLOCK
 
 @dataclass(frozen=True)
 class PackedWeights:
-    """Matrices that are not in the `plan` are the `kv_source`'s."""
+    """Packed matrices. A draft head takes those that are not in its `plan` from its target's."""
 
     plan: CpuWeightPlan
     data: ByteArray
@@ -27,16 +27,17 @@ class PackedWeights:
         return [(part, self.data[part.offset : part.offset + part.size]) for part in parts]
 
     def vector(self, vector: Vector | None, size: int) -> FloatArray:
-        """Filled up with zeros, to `size` and on to a whole block."""
+        """Read a vector, padded with zeros to `size` and on to a whole block. None is all zeros."""
         padded = np.zeros(round_up(size, BLOCK), np.float32)
         if vector:
             padded[: vector.size] = self.plan.tensors[vector.name].floats()
         return padded
 
     def biases(self, matrices: Group) -> FloatArray:
-        """Side by side, as their results lie. If experts have any, there is a row for each."""
+        """Lay the matrices' biases side by side, as their results lie, in a row for each expert."""
         rows = max((matrix.experts or 1) if matrix.bias else 1 for matrix in matrices)
-        return np.hstack([self._bias(matrix, rows) for matrix in matrices])
+        biases = np.hstack([self._bias(matrix, rows) for matrix in matrices])
+        return np.broadcast_to(biases, (matrices[0].experts or 1, biases.shape[1]))
 
     def _bias(self, matrix: Matrix, rows: int) -> FloatArray:
         padded = np.zeros((rows, round_up(matrix.outputs, BLOCK)), np.float32)

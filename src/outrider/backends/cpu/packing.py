@@ -26,7 +26,7 @@ _SLABS_AHEAD_PER_THREAD = 4
 
 
 def load_packed(plan: CpuWeightPlan, checkpoint: Checkpoint, threads: int) -> PackedWeights:
-    """The file ends in a digest of the panels, so a later start reads nothing more to have one."""
+    """Map the packed weights from the cache. The file ends in their digest, to spare a read."""
 
     def produce() -> Iterator[bytes]:
         digest = xxhash.xxh3_128()

@@ -1,4 +1,4 @@
-"""The CPU's `Ops`: writes down kernel calls, which the thread pool replays for every batch."""
+"""The CPU back end's `Ops`. It records kernel calls, which are replayed for every batch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -44,10 +44,10 @@ _CONVOLUTION_GRAIN = 4
 
 @dataclass(frozen=True)
 class Pending:
-    """A small op, put off until it is known which layouts its result is wanted in."""
+    """A small op that is recorded only once it is known which layouts its readers need."""
 
     kernel: str
-    members: RowSet
+    row_set: RowSet
     width: int
     work: Work
     arguments: Arguments
@@ -79,20 +79,20 @@ class Recorder:
         return x if isinstance(x, Rows) else self._lay_out(x, PLAIN)
 
     def embed(self, table: Matrix) -> Tensor:
-        return self._look_up(table, self._batch.tokens, 0)
+        return self._embed(table, self._batch.tokens, 0)
 
     def embed_positions(self, table: Matrix, first: int) -> Tensor:
-        return self._look_up(table, self._batch.positions, first)
+        return self._embed(table, self._batch.positions, first)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         x, y = self.computed(x), self.computed(y)
-        return _by_block("add", x.members, x.width, x=x, x_stride=x.stride, y=y, y_stride=y.stride)
+        return _by_block("add", x.row_set, x.width, x=x, y=y)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
-        return self._gather(x, x.members, self._each_row, factor)
+        return self._gather(x, x.row_set, self._each_row, factor)
 
     def multiply(self, x: Tensor, weight: Vector) -> Tensor:
-        return self._gather(x, x.members, self._each_row, weight=weight)
+        return self._gather(x, x.row_set, self._each_row, weight=weight)
 
     def split(self, x: Tensor, count: int) -> Sequence[Tensor]:
         x, width = self.computed(x), x.width // count
@@ -101,32 +101,27 @@ class Recorder:
         return [self.concat(part) for part in parts] if width % BLOCK else parts
 
     def concat(self, *parts: Tensor) -> Tensor:
-        whole = out = Rows.new("concat", parts[0].members, sum(part.width for part in parts))
+        whole = out = Rows.new("concat", parts[0].row_set, sum(part.width for part in parts))
         for x in map(self.computed, parts):
-            work = Work(x.members.count, grain=max(_BLOCK_GRAIN * BLOCK // x.width, 1))
-            self._tape.record(
-                "copy", work, x=x, stride=x.stride, size=x.width, out=out, out_stride=out.stride
-            )
+            work = Work(x.row_set.count, grain=max(_BLOCK_GRAIN * BLOCK // x.width, 1))
+            self._tape.record("copy", work, x=x, size=x.width, out=out)
             out = replace(out, offset=out.offset + x.width)
         return whole
 
     def convolve(self, x: Tensor, deltas: Tensor, convolution: Convolution) -> Tensor:
         x, deltas = self.computed(x), self.computed(deltas)
-        out = Rows.new("convolve", x.members, x.width)
+        out = Rows.new("convolve", x.row_set, x.width)
         self._tape.record(
             "convolve",
-            Work(x.members.count, grain=_CONVOLUTION_GRAIN),
+            Work(x.row_set.count, grain=_CONVOLUTION_GRAIN),
             x=x,
-            stride=x.stride,
             size=x.width,
             base=self._weights.vector(convolution.base, convolution.base.size + BLOCK),
             deltas=deltas,
-            delta_stride=deltas.stride,
             length=convolution.length,
             group_size=convolution.group_size,
             row_table=self._batch.row_table,
             out=out,
-            out_stride=out.stride,
         )
         return out
 
@@ -134,30 +129,27 @@ class Recorder:
         x = self.computed(x)
         arguments: Arguments = {
             "x": x,
-            "stride": x.stride,
             "size": x.width,
             "weight": self._weights.vector(norm.weight, x.width),
             "bias": self._weights.vector(norm.bias, x.width),
             "epsilon": norm.epsilon,
             "centered": norm.centered,
         }
-        work = Work(x.members.count, grain=_ROW_GRAIN)
-        return Pending("norm", x.members, x.width, work, arguments)
+        work = Work(x.row_set.count, grain=_ROW_GRAIN)
+        return Pending("norm", x.row_set, x.width, work, arguments)
 
     def norm_heads(self, x: Tensor, weight: Vector, epsilon: float) -> Tensor:
         x = self.computed(x)
-        out, heads = Rows.new("norm_heads", x.members, x.width), x.width // weight.size
+        out, heads = Rows.new("norm_heads", x.row_set, x.width), x.width // weight.size
         self._tape.record(
             "norm_heads",
-            Work(x.members.count, heads, _HEAD_GRAIN),
+            Work(x.row_set.count, heads, _HEAD_GRAIN),
             x=x,
-            stride=x.stride,
             heads=heads,
             size=weight.size,
             weight=self._weights.vector(weight, weight.size),
             epsilon=epsilon,
             out=out,
-            out_stride=out.stride,
         )
         return out
 
@@ -166,22 +158,20 @@ class Recorder:
         width = (factors or x).width
         return _by_block(
             "activate",
-            x.members,
+            x.row_set,
             width,
             x=x,
-            stride=x.stride,
             single=x.width == 1,
             size=width,
             function=list(FUNCTIONS).index(function),
-            times=factors or 0,
-            times_stride=factors.stride if factors else 0,
+            times=factors,
         )
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        return self._multiply(x, (matrix,), self.computed(residual) if residual else None)[0]
+        return self._matmul(x, (matrix,), self.computed(residual) if residual else None)[0]
 
     def linears(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
-        return self._multiply(x, matrices, None)
+        return self._matmul(x, matrices, None)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: Attention) -> Tensor:
         self.store(keys, values, layer)
@@ -210,10 +200,10 @@ class Recorder:
         bias = self._weights.vector(experts.bias, experts.routing.experts)
         scales = self._optional(experts.scales)
         slots = self._routing.route(self.computed(router_logits), bias, scales, experts.routing)
-        inputs = self._gather(x, slots.members, slots.row_of_slot)
+        inputs = self._gather(x, slots.row_set, slots.row_of_slot)
         gate, up = self.linears(inputs, experts.gate, experts.up)
         results = self.linear(self.activate(gate, experts.activation, up), experts.down)
-        return self._routing.sum_choices(self.computed(results), slots, x.members)
+        return self._routing.sum_choices(self.computed(results), slots, x.row_set)
 
     def output_rows(self, x: Tensor) -> Tensor:
         return self._gather(x, self._batch.outputs, self._batch.output_rows)
@@ -221,25 +211,24 @@ class Recorder:
     def _optional(self, vector: Vector | None) -> FloatArray | None:
         return self._weights.vector(vector, vector.size) if vector else None
 
-    def _look_up(self, table: Matrix, indices: NDArray[np.int64], first: int) -> Rows:
+    def _embed(self, table: Matrix, indices: NDArray[np.int64], first: int) -> Rows:
         [(packed, weights)] = self._weights.parts((table,))
         out = Rows.new("embed", self._batch.rows, table.inputs)
         self._tape.record(
             f"embed_{packed.format.name}",
-            Work(out.members.count),
+            Work(out.row_set.count),
             weights=weights,
             indices=indices,
             first=first,
             width=packed.inputs,
             out=out,
-            stride=out.stride,
         )
         return out
 
     def _gather(
         self,
         x: Tensor,
-        members: RowSet,
+        row_set: RowSet,
         sources: NDArray[np.int64],
         factor: float = 1.0,
         weight: Vector | None = None,
@@ -247,37 +236,32 @@ class Recorder:
         x = self.computed(x)
         return _by_block(
             "gather",
-            members,
+            row_set,
             x.width,
             x=x,
-            stride=x.stride,
             sources=sources,
             factor=factor,
-            weight=self._weights.vector(weight, x.width) if weight else 0,
+            weight=self._weights.vector(weight, x.width) if weight else None,
         )
 
-    def _multiply(self, x: Tensor, group: Group, residual: Rows | None) -> list[Rows]:
+    def _matmul(self, x: Tensor, group: Group, residual: Rows | None) -> list[Rows]:
         parts = self._weights.parts(group)
-        x = self._gather(x, x.members, self._each_row) if isinstance(x, Rows) else x
-        out, results = Rows.new("linear", x.members, sum(part.outputs for part, _ in parts)), []
+        x = self._gather(x, x.row_set, self._each_row) if isinstance(x, Rows) else x
+        out, results = Rows.new("linear", x.row_set, sum(part.outputs for part, _ in parts)), []
         for part, weights in parts:
             layout = activation_layout(part.format, self._weights.plan.full_precision)
-            biases = self._weights.biases(part.matrices)
-            stream = None if part.experts else weights  # nobody knows in advance which experts
+            stream = None if part.experts else weights  # the experts are not known in advance
             self._tape.record(
                 f"matmul_{part.format.name}_{layout.name}",
-                Work(x.members.runs, part.panels, _MATMUL_GRAIN_BYTES // part.panel_bytes, stream),
+                Work(x.row_set.runs, part.panels, _MATMUL_GRAIN_BYTES // part.panel_bytes, stream),
                 weights=weights,
                 panel_count=part.panels,
-                bias=biases,
-                bias_stride=part.outputs if len(biases) > 1 else 0,
+                bias=self._weights.biases(part.matrices),
                 activations=self._lay_out(x, layout),
-                rows=x.members.table,
+                rows=x.row_set.table,
                 width=part.inputs,
-                residual=residual or 0,
-                residual_stride=residual.stride if residual else 0,
+                residual=residual,
                 out=out,
-                stride=out.stride,
             )
             for matrix in part.matrices:
                 results.append(replace(out, width=matrix.outputs))
@@ -286,11 +270,11 @@ class Recorder:
 
     def _lay_out(self, x: Pending, layout: Layout) -> Rows:
         if layout.name not in x.results:
-            x.results[layout.name] = out = Rows.new("small op", x.members, x.width, layout)
+            x.results[layout.name] = out = Rows.new("small op", x.row_set, x.width, layout)
             self._tape.record(
                 f"{x.kernel}_{layout.name}",
                 x.work,
-                rows=x.members.table,
+                rows=x.row_set.table,
                 width=round_up(x.width, BLOCK),
                 out=out,
                 **x.arguments,
@@ -298,6 +282,6 @@ class Recorder:
         return x.results[layout.name]
 
 
-def _by_block(kernel: str, members: RowSet, width: int, /, **arguments: Argument | Rows) -> Pending:
-    work = Work(members.count, ceil_div(width, BLOCK), _BLOCK_GRAIN)
-    return Pending(kernel, members, width, work, arguments)
+def _by_block(kernel: str, row_set: RowSet, width: int, /, **arguments: Argument | Rows) -> Pending:
+    work = Work(row_set.count, ceil_div(width, BLOCK), _BLOCK_GRAIN)
+    return Pending(kernel, row_set, width, work, arguments)

@@ -1,4 +1,4 @@
-"""The calls of a recurrent layer."""
+"""Records the calls of a recurrent layer."""
 
 from outrider.backends.cpu.batch_tables import CpuBatchTables
 from outrider.backends.cpu.kernels.delta_rule import arranged_taps, scratch_floats
@@ -37,32 +37,27 @@ class RecurrentCalls:
             f"store_inputs_{kv.name}",
             Work(batch.rows.count, 2 * rule.key_heads + rule.value_heads + 1, _HEAD_GRAIN),
             x=x,
-            stride=x.stride,
             forgetting=forgetting,
-            forgetting_stride=forgetting.stride,
             writing=writing,
-            writing_stride=writing.stride,
             decay=weights.vector(rule.decay, rule.value_heads),
             forgetting_bias=weights.vector(rule.forgetting_bias, rule.value_heads),
             rows=batch.rows.count,
             row_table=batch.row_table,
             **inputs,
         )
-        out = Rows.new("recur", batch.rows, rule.value_heads * rule.value_size)
-        aux_layers = weights.vector(rule.convolution, rule.convolution.size)
+        out = Rows.new("gated_delta_rule", batch.rows, rule.value_heads * rule.value_size)
+        taps = weights.vector(rule.convolution, rule.convolution.size)
         self._tape.record(
-            f"recur_{kv.name}",
+            f"gated_delta_rule_{kv.name}",
             Work(batch.segments, rule.value_heads),
             segment_table=batch.segment_table,
             save_table=batch.save_table,
-            state_checkpoints=memory.snapshots_of(rule),
-            snapshot_floats=memory.state_checkpoints.shape[1],
-            aux_layers=arranged_taps(kv.isa, rule, aux_layers),
+            checkpoints=memory.checkpoints_of(rule),
+            taps=arranged_taps(kv.isa, rule, taps),
             length=rule.length,
             tiled=rule.tiled,
             out=out,
-            out_stride=out.stride,
-            **self._tape.scratch(scratch_floats(kv.isa, rule)),
+            scratch=self._tape.scratch(scratch_floats(kv.isa, rule)),
             **inputs,
         )
         return out

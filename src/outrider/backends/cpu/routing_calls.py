@@ -1,4 +1,4 @@
-"""The calls that send rows to their experts, and bring the results back."""
+"""Records the calls of an MoE layer that send rows to experts, and sum their results."""
 
 import numpy as np
 
@@ -19,13 +19,13 @@ class Slots:
 
     def __init__(self, routing: Routing, rows: int) -> None:
         self.chosen = routing.chosen
-        self.members = RowSet(count := rows * routing.chosen)
+        self.row_set = RowSet(count := rows * routing.chosen)
         self.choices, self.slot_of_choice, self.row_of_slot = np.zeros((3, count), np.int64)
         self.weights = np.zeros(count, np.float32)
 
 
 class RoutingCalls:
-    """`touched` adds up the experts that the `layers` have run, until somebody resets it."""
+    """`touched` counts the experts that all MoE `layers` have run since it was last reset."""
 
     def __init__(self, tape: Tape) -> None:
         self.layers = 0
@@ -37,14 +37,13 @@ class RoutingCalls:
         self, logits: Rows, bias: FloatArray, scales: FloatArray | None, routing: Routing
     ) -> Slots:
         if routing not in self._slots:
-            self._slots[routing] = Slots(routing, logits.members.capacity)
+            self._slots[routing] = Slots(routing, logits.row_set.capacity)
         slots = self._slots[routing]
         self.layers += 1
         self._tape.record(
             "route",
-            Work(logits.members.count, grain=_ROW_GRAIN),
+            Work(logits.row_set.count, grain=_ROW_GRAIN),
             logits=logits,
-            stride=logits.stride,
             bias=bias,
             experts=routing.experts,
             chosen=routing.chosen,
@@ -53,38 +52,36 @@ class RoutingCalls:
             scale=routing.scale,
             groups=routing.groups,
             chosen_groups=routing.chosen_groups,
-            scales=0 if scales is None else scales,
+            scales=scales,
             choices=slots.choices,
             weights=slots.weights,
-            **self._tape.scratch(SCRATCH_FLOATS * routing.experts),
+            scratch=self._tape.scratch(SCRATCH_FLOATS * routing.experts),
         )
         self._tape.record(
             "sort_by_expert",
             Work(ONCE),
-            rows=logits.members.table,
+            rows=logits.row_set.table,
             experts=routing.experts,
             chosen=routing.chosen,
             choices=slots.choices,
             cursors=np.zeros(routing.experts, np.int64),
-            slots=slots.members.table,
+            slots=slots.row_set.table,
             slot_of_choice=slots.slot_of_choice,
             row_of_slot=slots.row_of_slot,
             touched=self.touched,
         )
         return slots
 
-    def sum_choices(self, results: Rows, slots: Slots, members: RowSet) -> Rows:
-        out = Rows.new("sum_choices", members, results.width)
+    def sum_choices(self, results: Rows, slots: Slots, row_set: RowSet) -> Rows:
+        out = Rows.new("sum_choices", row_set, results.width)
         self._tape.record(
             "sum_choices",
-            Work(members.count, grain=_ROW_GRAIN),
+            Work(row_set.count, grain=_ROW_GRAIN),
             results=results,
-            stride=results.stride,
             chosen=slots.chosen,
             slot_of_choice=slots.slot_of_choice,
             weights=slots.weights,
             width=round_up(results.width, BLOCK),
             out=out,
-            out_stride=out.stride,
         )
         return out

@@ -14,7 +14,7 @@ from outrider.backends.cpu.weight_plan import CpuWeightPlan
 from outrider.backends.trial_models import (
     EveryOp,
     Gates,
-    OneProduct,
+    OneMatmul,
     OpsOfHeads,
     Recurrent,
     Trial,
@@ -32,10 +32,10 @@ _RESUMED_ROWS = 3
 
 
 def check(library: Library) -> None:
-    """Exits with a message if any kernel is wrong."""
+    """Exit with a message if any kernel is wrong."""
     backend = CpuBackend(library, threads=1)
     for kind in NATIVE_TYPES:
-        _compare(backend, OneProduct(), kind)
+        _compare(backend, OneMatmul(), kind)
     for architecture in OpsOfHeads(), Windows(), Gates(), Recurrent():
         _compare(backend, architecture, WeightType.F32)
     for key, logits in enumerate(_compare(backend, EveryOp(), WeightType.F32)):

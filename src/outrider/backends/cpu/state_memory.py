@@ -1,4 +1,4 @@
-"""All that sequences keep between passes: two pools of pages, and snapshots."""
+"""The memory of the whole KV cache: pages, window pages and state checkpoints."""
 
 from collections.abc import Collection
 
@@ -20,7 +20,7 @@ def state_bytes(kv: KvFormat, state: Collection[State]) -> StateBytes:
 
 
 class StateMemory:
-    """`state_checkpoints` is [slot, floats]. It becomes resident as it is written."""
+    """A model's pools, which become resident as they are written. A checkpoint is a row."""
 
     def __init__(self, kv: KvFormat, state: Collection[State], capacity: Capacity) -> None:
         kept, windowed = by_pool(state)
@@ -40,5 +40,5 @@ class StateMemory:
     def pool_of(self, state: State) -> KvPool:
         return self.kept if reach_of(state) is None else self.windowed
 
-    def snapshots_of(self, rule: DeltaRule) -> FloatArray:
+    def checkpoints_of(self, rule: DeltaRule) -> FloatArray:
         return self.state_checkpoints[:, self._offsets[rule] :]

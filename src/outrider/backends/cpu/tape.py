@@ -1,4 +1,4 @@
-"""Kernel calls as they are written down, before their buffers have any memory."""
+"""Records kernel calls, and then gives their buffers memory, shared where lifetimes allow."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,9 +16,9 @@ PLAIN = PlainRows()
 
 
 class BufferKind(NamedTuple):
-    """Only buffers of one kind share memory.
+    """What two buffers must have in common to share memory.
 
-    They are written in the same places, so padding that starts as zero stays zero.
+    Buffers of one kind are written in the same places, so padding that starts as zero stays zero.
     """
 
     role: str
@@ -33,22 +33,18 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Rows:
-    """`width` features from column `offset` of a buffer, then zeros up to a whole block."""
+    """A tensor: `width` features from column `offset` of a buffer, then zeros to a whole block."""
 
     buffer: Buffer
-    members: RowSet
+    row_set: RowSet
     width: int
     offset: int = 0
 
     @classmethod
-    def new(cls, op: str, members: RowSet, width: int, layout: Layout = PLAIN) -> "Rows":
+    def new(cls, op: str, row_set: RowSet, width: int, layout: Layout = PLAIN) -> "Rows":
         stride = layout.row_floats(round_up(width, BLOCK))
-        kind = BufferKind(f"{op} {width} {layout.name}", members.capacity, stride)
-        return cls(Buffer(kind), members, width)
-
-    @property
-    def stride(self) -> int:
-        return self.buffer.kind.stride
+        kind = BufferKind(f"{op} {width} {layout.name}", row_set.capacity, stride)
+        return cls(Buffer(kind), row_set, width)
 
 
 Arguments = Mapping[str, Argument | Rows]
@@ -66,15 +62,14 @@ class Tape:
     def record(self, kernel: str, work: Work, /, **arguments: Argument | Rows) -> None:
         self._calls.append((kernel, work, arguments))
 
-    def scratch(self, floats: int) -> dict[str, Argument]:
-        """The arguments that give each thread a row of its own."""
+    def scratch(self, floats: int) -> FloatArray:
+        """Return scratch memory with a row of at least `floats` for each thread."""
         if floats not in self._scratches:
             self._scratches[floats] = lazy_floats(self._threads, PLAIN.row_floats(floats))
-        scratch = self._scratches[floats]
-        return {"scratch": scratch, "scratch_stride": scratch.shape[1]}
+        return self._scratches[floats]
 
     def finish(self, result: Rows) -> tuple[list[KernelCall], FloatArray]:
-        """The calls with their memory, and the array in which a replay leaves the result."""
+        """Return the calls with their memory, and the array in which a replay leaves `result`."""
         uses = [
             [value.buffer for value in arguments.values() if isinstance(value, Rows)]
             for _, _, arguments in self._calls
@@ -92,7 +87,7 @@ class Tape:
 
 
 def _assign_memory(uses: Sequence[Iterable[Buffer]]) -> dict[Buffer, FloatArray]:
-    """Given the buffers that each call touches. Those whose lives do not overlap share memory."""
+    """Allocate the buffers that each call `uses`, and reuse the memory of those that are done."""
     last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
     spare: defaultdict[BufferKind, list[FloatArray]] = defaultdict(list)
     memory: dict[Buffer, FloatArray] = {}

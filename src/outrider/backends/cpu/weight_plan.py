@@ -19,7 +19,7 @@ from outrider.weights.types import WeightType
 
 @dataclass(frozen=True)
 class Packed:
-    """Matrices of one type that share their input, end to end, and so on for each expert.
+    """The matrices of one fused matmul, end to end, and so on for each expert.
 
     Each is padded with zeros to whole blocks, both ways.
     """
@@ -62,9 +62,10 @@ class Packed:
 
 
 class CpuWeightPlan(WeightTally):
-    """
+    """The layout of a model's packed weights.
+
     Attributes:
-        packed: Everything, in the order of memory, which is that of a pass.
+        packed: Every part, in the order of memory, which is the order in which a pass reads them.
         groups: The parts of each group, which are several if its matrices differ in type.
     """
 

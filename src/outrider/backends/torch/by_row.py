@@ -80,9 +80,9 @@ def activate(
     return (y if times is None else y * times).to(dtype)
 
 
-def rotate(x: torch.Tensor, turning: RopeTable, head_size: int, dtype: torch.dtype) -> torch.Tensor:
-    cos, sin = turning.waves[turning.positions, :, None].unbind(dim=1)
-    half, heads = turning.waves.shape[2], x.float().unflatten(1, (-1, head_size))
+def rotate(x: torch.Tensor, rope: RopeTable, head_size: int, dtype: torch.dtype) -> torch.Tensor:
+    cos, sin = rope.cos_sin[rope.positions, :, None].unbind(dim=1)
+    half, heads = rope.cos_sin.shape[2], x.float().unflatten(1, (-1, head_size))
     first, second, rest = heads.tensor_split([half, 2 * half], dim=2)
     parts = [first * cos - second * sin, second * cos + first * sin, rest]
     return torch.cat(parts, dim=2).flatten(1).to(dtype)
@@ -92,26 +92,28 @@ def rotate_and_store(
     queries: torch.Tensor | None,
     keys: torch.Tensor,
     values: torch.Tensor,
-    turning: RopeTable,
+    rope: RopeTable,
     stored: torch.Tensor,
     slots: torch.Tensor,
 ) -> torch.Tensor | None:
-    turned = partial(rotate, turning=turning, head_size=stored.shape[-1], dtype=stored.dtype)
-    stored.flatten(1)[slots] = torch.cat([turned(keys), values.to(stored.dtype)], dim=1)
-    return None if queries is None else turned(queries)
+    rotated = partial(rotate, rope=rope, head_size=stored.shape[-1], dtype=stored.dtype)
+    stored.flatten(1)[slots] = torch.cat([rotated(keys), values.to(stored.dtype)], dim=1)
+    return None if queries is None else rotated(queries)
 
 
 def attend(
     queries: torch.Tensor,
     stored: torch.Tensor,
-    sight: AttentionMetadata,
+    metadata: AttentionMetadata,
     layer: Attention,
     sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     y, queries = torch.empty(queries.shape), queries.to(stored.dtype).float()
-    spans = zip(sight.firsts.tolist(), sight.stops.tolist(), sight.page_lists.tolist(), strict=True)
+    spans = zip(
+        metadata.firsts.tolist(), metadata.stops.tolist(), metadata.page_lists.tolist(), strict=True
+    )
     for row, (first, stop, page_list) in enumerate(spans):
-        slots = _slots(sight.pages[page_list:], torch.arange(first, stop))
+        slots = _slots(metadata.pages[page_list:], torch.arange(first, stop))
         keys, values = stored[slots].float().permute(1, 2, 0, 3)
         query = queries[row].clone().view(layer.kv_heads, -1, layer.head_size)
         scores = query @ keys.mT * layer.scale
@@ -133,28 +135,24 @@ def store_inputs(
 
 def gated_delta_rule(
     stored: torch.Tensor,
-    state_checkpoints: torch.Tensor,
-    course: RecurrenceMetadata,
+    checkpoints: torch.Tensor,
+    metadata: RecurrenceMetadata,
     weights: RuleWeights,
     rule: DeltaRule,
 ) -> torch.Tensor:
     results = []
-    for row in (course.positions == course.starts).nonzero().flatten().tolist():
-        start, stop, origin, resumed, pages, saves = (int(each[row]) for each in course[1:-1])
-        state = (
-            state_checkpoints[resumed].clone()
-            if resumed >= 0
-            else torch.zeros(state_checkpoints.shape[1:])
-        )
-        for position in range(origin, stop):
+    for row in (metadata.positions == metadata.starts).nonzero().flatten().tolist():
+        start, stop, first, slot, pages, saves = (int(each[row]) for each in metadata[1:-1])
+        state = checkpoints[slot].clone() if slot >= 0 else torch.zeros(checkpoints.shape[1:])
+        for position in range(first, stop):
             reached = torch.arange(max(position + 1 - rule.length, 0), position + 1)
-            inputs = stored[_slots(course.lists[pages:], reached)].float()
+            inputs = stored[_slots(metadata.lists[pages:], reached)].float()
             result = _advance(state, inputs, weights, rule)
             if position >= start:
                 results.append(result)
             page, place = divmod(position, PAGE_TOKENS)
-            if place == PAGE_TOKENS - 1 and (saved := int(course.lists[saves + page])) >= 0:
-                state_checkpoints[saved] = state
+            if place == PAGE_TOKENS - 1 and (saved := int(metadata.lists[saves + page])) >= 0:
+                checkpoints[saved] = state
     return torch.stack(results)
 
 
@@ -175,9 +173,9 @@ def gumbel(keys: torch.Tensor, count: int) -> torch.Tensor:
 def _advance(
     state: torch.Tensor, inputs: torch.Tensor, weights: RuleWeights, rule: DeltaRule
 ) -> torch.Tensor:
-    """Takes `state` past the last of `inputs`, and gives that position's result."""
-    aux_layers = weights.convolution.view(rule.channels, rule.length).T[-len(inputs) :]
-    mixed = functional.silu((inputs[:, : rule.channels] * aux_layers).sum(dim=0))
+    """Advance `state` past the last of `inputs`, and return that position's result."""
+    taps = weights.convolution.view(rule.channels, rule.length).T[-len(inputs) :]
+    mixed = functional.silu((inputs[:, : rule.channels] * taps).sum(dim=0))
     heads, values = mixed.tensor_split([2 * rule.key_heads * rule.key_size])
     heads = heads.view(2, rule.key_heads, rule.key_size, 1)
     heads = heads / (heads.square().sum(dim=2, keepdim=True) + 1e-6).sqrt()

@@ -1,6 +1,6 @@
-"""The work whose result PyTorch would let depend on a row's neighbours.
+"""The interface of the batch-invariant kernels, which replace PyTorch's own where those are not.
 
-Rows of features may be of any float type, and stretches of wider rows. All sums are in float32.
+Inputs may be of any float type, and slices of wider rows. All sums are in float32.
 """
 
 from typing import NamedTuple, Protocol
@@ -27,27 +27,27 @@ class AttentionMetadata(NamedTuple):
 
 
 class RopeTable(NamedTuple):
-    """A `rotation_table`, and each row's position in it."""
+    """A table of RoPE cosines and sines, and the entry of each of the batch's rows in it."""
 
-    waves: torch.Tensor
+    cos_sin: torch.Tensor
     positions: torch.Tensor
 
 
 class RecurrenceMetadata(NamedTuple):
-    """For each row, the way that a recurrent layer takes through its segment.
+    """For each row, where a recurrent layer resumes its segment, and where it saves checkpoints.
 
     Attributes:
         starts, stops: The positions that the segment covers.
-        origins, resumed: The position and the slot of the snapshot that it resumes, or 0 and -1.
-        page_lists: Where in `lists` its recent pages begin.
+        resumed_positions, resumed_slots: The checkpoint that it resumes from, or 0 and -1.
+        page_lists: Where in `lists` its window pages begin.
         save_lists: Likewise the slots that are saved at the end of each page, with -1 for none.
     """
 
     positions: torch.Tensor
     starts: torch.Tensor
     stops: torch.Tensor
-    origins: torch.Tensor
-    resumed: torch.Tensor
+    resumed_positions: torch.Tensor
+    resumed_slots: torch.Tensor
     page_lists: torch.Tensor
     save_lists: torch.Tensor
     lists: torch.Tensor
@@ -67,7 +67,7 @@ class Kernels(Protocol):
         residual: torch.Tensor | None = None,
         bounds: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """With `bounds`, expert e takes the rows from `bounds[e]` to the next; the rest get 0."""
+        """Do a matmul. Expert e takes rows `bounds[e]` up to `bounds[e + 1]`; the rest get 0."""
 
     def norm(
         self,
@@ -77,14 +77,14 @@ class Kernels(Protocol):
         kind: Norm,
         dtype: torch.dtype,
     ) -> torch.Tensor:
-        """Of each stretch that is as long as `weight`."""
+        """Normalize each stretch of a row that is as long as `weight`."""
 
     def activate(
         self, x: torch.Tensor, function: Activation, times: torch.Tensor | None, dtype: torch.dtype
     ) -> torch.Tensor: ...
 
     def rotate(
-        self, x: torch.Tensor, turning: RopeTable, head_size: int, dtype: torch.dtype
+        self, x: torch.Tensor, rope: RopeTable, head_size: int, dtype: torch.dtype
     ) -> torch.Tensor: ...
 
     def rotate_and_store(
@@ -92,17 +92,17 @@ class Kernels(Protocol):
         queries: torch.Tensor | None,
         keys: torch.Tensor,
         values: torch.Tensor,
-        turning: RopeTable,
+        rope: RopeTable,
         stored: torch.Tensor,
         slots: torch.Tensor,
     ) -> torch.Tensor | None:
-        """Gives the rotated queries."""
+        """Apply RoPE to queries and keys, store the keys and values, and return the queries."""
 
     def attend(
         self,
         queries: torch.Tensor,
         stored: torch.Tensor,
-        sight: AttentionMetadata,
+        metadata: AttentionMetadata,
         layer: Attention,
         sinks: torch.Tensor | None = None,
     ) -> torch.Tensor: ...
@@ -115,22 +115,22 @@ class Kernels(Protocol):
         stored: torch.Tensor,
         slots: torch.Tensor,
     ) -> None:
-        """Those of a recurrent layer, side by side."""
+        """Store a recurrent layer's inputs and gates, side by side, in the window pages."""
 
     def gated_delta_rule(
         self,
         stored: torch.Tensor,
-        state_checkpoints: torch.Tensor,
-        course: RecurrenceMetadata,
+        checkpoints: torch.Tensor,
+        metadata: RecurrenceMetadata,
         weights: RuleWeights,
         rule: DeltaRule,
     ) -> torch.Tensor:
-        """Over stored inputs alone, so that new rows are rounded as replayed ones are."""
+        """Run the recurrence on stored inputs alone, so new rows round as replayed ones do."""
 
     def route(
         self, logits: torch.Tensor, bias: torch.Tensor | None, routing: Routing
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each row's experts, the best first, and their weights."""
+        """Return each row's experts, the best first, and their weights."""
 
     def gumbel(self, keys: torch.Tensor, count: int) -> torch.Tensor:
-        """The noise of `count` tokens for each key, which is a row of its low and high half."""
+        """Return Gumbel noise for `count` tokens. A row of `keys` is a low and a high half."""

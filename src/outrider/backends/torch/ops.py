@@ -1,4 +1,4 @@
-"""`Ops` on tensors. It never looks at a value, so a pass can be captured as a graph."""
+"""The torch back end's `Ops`. It never looks at a value, so a CUDA graph can capture a pass."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -35,9 +35,9 @@ from outrider.models.ops import (
 
 @dataclass(kw_only=True)
 class TorchOps:
-    """For one pass. `touched` gains the number of experts that each layer has run.
+    """The ops of one pass. Each MoE layer appends the number of experts that it ran to `touched`.
 
-    Norms, activations and attention feed products, so their results are already in `dtype`.
+    Norms, activations and attention feed matmuls, so their results are already in `dtype`.
     A tanh caps logits, and a gate of one feature feeds the residual stream: those stay float32.
     """
 
@@ -49,7 +49,7 @@ class TorchOps:
     rows: RowTables
     lists: Tensor
     touched: list[Tensor] = field(default_factory=list)
-    _sights: dict[object, AttentionMetadata] = field(default_factory=dict)
+    _metadata: dict[object, AttentionMetadata] = field(default_factory=dict)
     _has_only_outputs: bool = False
 
     def embed(self, table: Matrix) -> Tensor:
@@ -99,37 +99,38 @@ class TorchOps:
         return self.kernels.linear(x, self.weights.groups[matrix,][0], residual)
 
     def linears(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
-        return self._products(x, matrices)
+        return self._matmuls(x, matrices)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: Attention) -> Tensor:
         queries = self._rotate_and_store(queries, keys, values, layer)
-        sight, sinks = self._sight(layer), self._vector(layer.sinks)
-        return self.kernels.attend(queries, self.pages.of[layer], sight, layer, sinks)
+        metadata, sinks = self._attention_metadata(layer), self._vector(layer.sinks)
+        return self.kernels.attend(queries, self.pages.of[layer], metadata, layer, sinks)
 
     def store(self, keys: Tensor, values: Tensor, layer: Attention) -> None:
         self._rotate_and_store(None, keys, values, layer)
 
     def attend_shared(self, queries: Tensor, shared_kv: SharedKvAttention) -> Tensor:
         kv_source, rows = shared_kv.kv_source, self.rows
-        places = rows.anchor_turns if shared_kv.anchored else rows.turns
-        turning = RopeTable(self.waves[shared_kv.rotation], places)
-        queries = self.kernels.rotate(queries, turning, kv_source.head_size, self.dtype)
+        places = rows.anchor_rope_rows if shared_kv.anchored else rows.rope_rows
+        rope = RopeTable(self.waves[shared_kv.rotation], places)
+        queries = self.kernels.rotate(queries, rope, kv_source.head_size, self.dtype)
         layer = replace(kv_source, heads=shared_kv.heads, scale=shared_kv.scale)
-        sight = self._sight(kv_source, from_anchor=shared_kv.anchored)
-        return self.kernels.attend(queries, self.pages.of[kv_source], sight, layer)
+        metadata = self._attention_metadata(kv_source, from_anchor=shared_kv.anchored)
+        return self.kernels.attend(queries, self.pages.of[kv_source], metadata, layer)
 
     def gated_delta_rule(
         self, x: Tensor, forgetting: Tensor, writing: Tensor, rule: DeltaRule
     ) -> Tensor:
         rows, stored = self.rows, self.pages.of[rule]
         self.kernels.store_inputs(x, forgetting, writing, stored, rows.window_slots)
-        way = rows.positions, rows.starts, rows.stops, rows.origins, rows.resumed
-        course = RecurrenceMetadata(*way, rows.window_lists, rows.save_lists, self.lists)
+        extent = rows.positions, rows.starts, rows.stops
+        resumed = rows.resumed_positions, rows.resumed_slots
+        lists = rows.window_lists, rows.save_lists, self.lists
+        metadata = RecurrenceMetadata(*extent, *resumed, *lists)
         vectors = rule.convolution, rule.decay, rule.forgetting_bias
         weights = RuleWeights(*(self.weights.vectors[each] for each in vectors))
-        return self.kernels.gated_delta_rule(
-            stored, self.pages.state_checkpoints[rule], course, weights, rule
-        )
+        checkpoints = self.pages.state_checkpoints[rule]
+        return self.kernels.gated_delta_rule(stored, checkpoints, metadata, weights, rule)
 
     def store_hidden(self, x: Tensor, hidden_cache: HiddenStateCache) -> None:
         self.pages.of[hidden_cache].index_copy_(0, self.rows.slots.long(), x.float())
@@ -152,9 +153,9 @@ class TorchOps:
         bounds = torch.searchsorted(owners, numbers, out_int32=True)
         self.touched.append((bounds.diff() > 0).sum())
 
-        gates, ups = self._products(x[order // routing.chosen], (experts.gate, experts.up), bounds)
+        gates, ups = self._matmuls(x[order // routing.chosen], (experts.gate, experts.up), bounds)
         inner = self.activate(gates, experts.activation, ups)
-        [results] = self._products(inner, (experts.down,), bounds)
+        [results] = self._matmuls(inner, (experts.down,), bounds)
         by_choice = torch.empty_like(results).index_copy_(0, order, results).view(*shares.shape, -1)
         # One by one, since a reduction's order may depend on the number of rows.
         return reduce(torch.add, (by_choice * shares[..., None]).unbind(dim=1))
@@ -163,27 +164,27 @@ class TorchOps:
         self._has_only_outputs = True
         return x[self.rows.outputs]
 
-    def _products(
+    def _matmuls(
         self, x: Tensor, matrices: tuple[Matrix, ...], bounds: Tensor | None = None
     ) -> list[Tensor]:
-        products: list[Tensor] = []
+        results: list[Tensor] = []
         for weight in self.weights.groups[matrices]:
             widths = [matrix.outputs for matrix in weight.fused.matrices]
-            products += self.kernels.linear(x, weight, bounds=bounds).split(widths, dim=1)
-        return products
+            results += self.kernels.linear(x, weight, bounds=bounds).split(widths, dim=1)
+        return results
 
     def _rotate_and_store(
         self, queries: Tensor | None, keys: Tensor, values: Tensor, layer: Attention
     ) -> Tensor | None:
-        turning = RopeTable(self.waves[layer.rotation], self.rows.turns)
+        rope = RopeTable(self.waves[layer.rotation], self.rows.rope_rows)
         stored = self.pages.of[layer]
         slots = self.rows.slots if reach_of(layer) is None else self.rows.window_slots
-        return self.kernels.rotate_and_store(queries, keys, values, turning, stored, slots)
+        return self.kernels.rotate_and_store(queries, keys, values, rope, stored, slots)
 
-    def _sight(self, layer: Attention, from_anchor: bool = False) -> AttentionMetadata:
+    def _attention_metadata(self, layer: Attention, from_anchor: bool = False) -> AttentionMetadata:
         rows, kept = self.rows, reach_of(layer) is None
         kind = layer.first, layer.window, layer.anchored, layer.causal, kept, from_anchor
-        if kind not in self._sights:
+        if kind not in self._metadata:
             lasts = (rows.anchors - 1).clamp(min=0) if from_anchor else rows.positions
             firsts = lasts.clamp(max=layer.first)
             if layer.window:
@@ -192,8 +193,10 @@ class TorchOps:
             stops = lasts + 1 if layer.causal else rows.stops
             segment = rows.rows_before, rows.rows_left
             page_lists = rows.page_lists if kept else rows.window_lists
-            self._sights[kind] = AttentionMetadata(firsts, stops, *segment, page_lists, self.lists)
-        return self._sights[kind]
+            self._metadata[kind] = AttentionMetadata(
+                firsts, stops, *segment, page_lists, self.lists
+            )
+        return self._metadata[kind]
 
     def _vector(self, vector: Vector | None) -> Tensor | None:
         return self.weights.vectors[vector] if vector else None

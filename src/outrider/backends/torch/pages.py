@@ -1,4 +1,4 @@
-"""What sequences keep on a device. A position's place in a pool of pages is its *slot*."""
+"""The KV cache's memory on a device. A position's place in a pool of pages is its *slot*."""
 
 from collections.abc import Collection, Iterable
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from outrider.api.config import PAGE_TOKENS
-from outrider.backends.angles import angles_of
+from outrider.backends.angles import rope_angles
 from outrider.backends.model_runner import Capacity
 from outrider.backends.state_kinds import StateBytes, by_pool, rules_in
 from outrider.models.ops import DeltaRule, HiddenStateCache, Rope, State
@@ -16,11 +16,11 @@ def state_bytes(state: Collection[State], dtype: torch.dtype) -> StateBytes:
     page, window_page = (
         PAGE_TOKENS * sum(_slot(each, dtype).nbytes for each in pool) for pool in by_pool(state)
     )
-    return StateBytes(page, window_page, sum(_snapshot(rule).nbytes for rule in rules_in(state)))
+    return StateBytes(page, window_page, sum(_checkpoint(rule).nbytes for rule in rules_in(state)))
 
 
 class Pool:
-    """There is one more page than was asked for, in which the rows that pad a batch do no harm."""
+    """A tensor of slots for each layer, with one spare page for the rows that pad a batch."""
 
     def __init__(
         self, state: Iterable[State], count: int, dtype: torch.dtype, device: torch.device
@@ -38,7 +38,7 @@ class Pool:
 
 
 class Pages:
-    """Both pools, and the snapshots of the recurrent layers."""
+    """A model's pages, window pages and state checkpoints."""
 
     def __init__(
         self, state: Collection[State], capacity: Capacity, dtype: torch.dtype, device: torch.device
@@ -49,18 +49,18 @@ class Pages:
         self.of, self.dtype = self.kept.of | self.windowed.of, dtype
         count = max(capacity.state_checkpoints, 1)  # a kernel needs an address
         self.state_checkpoints = {
-            rule: _many(count, _snapshot(rule), device) for rule in rules_in(state)
+            rule: _many(count, _checkpoint(rule), device) for rule in rules_in(state)
         }
 
 
-def rotation_table(rotation: Rope, positions: int, short_rows: int = 0) -> torch.Tensor:
-    """By row, then cosine or sine, then frequency."""
-    angles = torch.from_numpy(angles_of(rotation, np.arange(short_rows + positions), short_rows))
-    return (torch.stack([angles.cos(), angles.sin()], dim=1) * rotation.amplitude).float()
+def rotation_table(rope: Rope, positions: int, short_rows: int = 0) -> torch.Tensor:
+    """Return a RoPE table, whose axes are position, cosine or sine, and frequency."""
+    angles = torch.from_numpy(rope_angles(rope, np.arange(short_rows + positions), short_rows))
+    return (torch.stack([angles.cos(), angles.sin()], dim=1) * rope.amplitude).float()
 
 
 def _slot(state: State, dtype: torch.dtype) -> torch.Tensor:
-    """Only its shape and type."""
+    """Return a tensor with the shape and type of one slot, and no memory."""
     if isinstance(state, HiddenStateCache):
         return torch.empty(state.width, dtype=torch.float32, device="meta")
     if isinstance(state, DeltaRule):
@@ -68,7 +68,7 @@ def _slot(state: State, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(2, state.kv_heads, state.head_size, dtype=dtype, device="meta")
 
 
-def _snapshot(rule: DeltaRule) -> torch.Tensor:
+def _checkpoint(rule: DeltaRule) -> torch.Tensor:
     shape = rule.value_heads, rule.key_size, rule.value_size
     return torch.empty(shape, dtype=torch.float32, device="meta")
 

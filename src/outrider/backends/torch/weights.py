@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 import torch
 import xxhash
-from gguf import GGML_QUANT_SIZES
 
 from outrider.api.config import Quantization
 from outrider.backends.weight_tally import Traffic, WeightTally, tensor_of
 from outrider.models.inventory import Group, Inventory
 from outrider.models.ops import Matrix, Vector
 from outrider.weights.blocks import BLOCK
-from outrider.weights.quantization import FLOAT_TYPES, Use, convert, decode
+from outrider.weights.quantization import FLOAT_TYPES, Use, convert, decode, running_type
 from outrider.weights.tensor import StoredTensor
 from outrider.weights.types import WeightType
 
@@ -30,21 +29,21 @@ _SLAB_WEIGHTS = 1 << 24
 
 
 class Fused(NamedTuple):
-    """Matrices of one type that share their input, and so are one product."""
+    """Matrices of one type that share their input, and so are one fused matmul."""
 
     matrices: Group
     type: WeightType
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """Experts, outputs and inputs."""
+        """Return the numbers of experts, outputs and inputs."""
         first = self.matrices[0]
         return first.experts or 1, sum(each.outputs for each in self.matrices), first.inputs
 
     @property
     def one_expert(self) -> Traffic:
-        (_, outputs, inputs), (block, block_bytes) = self.shape, GGML_QUANT_SIZES[self.type]
-        return Traffic(outputs * inputs, outputs * inputs // block * block_bytes)
+        _, outputs, inputs = self.shape
+        return Traffic(outputs * inputs, self.type.bytes_of(outputs * inputs))
 
     @property
     def size(self) -> int:
@@ -52,7 +51,7 @@ class Fused(NamedTuple):
 
 
 class TorchWeightPlan(WeightTally):
-    """`floats` is the type of all that is not quantized, and that products are rounded to."""
+    """The weights' types. Unquantized weights, and the operands of matmuls, are `floats`."""
 
     native_types = (*_QUANTIZED, *FLOAT_TYPES)
 
@@ -65,7 +64,11 @@ class TorchWeightPlan(WeightTally):
         use: Use = "target",
     ) -> None:
         def type_of(matrix: Matrix) -> WeightType:
-            return _running_type(matrix, tensor_of(matrix, tensors).type, quantization, floats)
+            native = (floats,) if matrix.inputs % BLOCK else (*_QUANTIZED, floats)
+            if matrix.role == "sensitive":
+                native = (WeightType.F32,)
+            stored = tensor_of(matrix, tensors).type
+            return running_type(stored, quantization, matrix.role, native=native)
 
         self.floats = floats
         self.vectors = set(inventory.vectors)
@@ -76,28 +79,15 @@ class TorchWeightPlan(WeightTally):
         super().__init__(inventory, tensors, self.groups, use)
 
 
-def _running_type(
-    matrix: Matrix, stored: WeightType, wanted: Quantization | None, floats: WeightType
-) -> WeightType:
-    if matrix.role == "sensitive":
-        return WeightType.F32
-    if stored in _QUANTIZED:
-        return stored
-    if wanted == "none" or matrix.inputs % BLOCK or (stored in FLOAT_TYPES and not wanted):
-        return floats
-    coarse = stored in FLOAT_TYPES and wanted == "q4_0" and matrix.role != "output"
-    return WeightType.Q4_0 if coarse else WeightType.Q8_0
-
-
 @dataclass(frozen=True, kw_only=True)
 class Weight:
-    """Experts lie one below the other. Quantized blocks keep their numbers, in two tensors.
+    """A fused matrix on the device, with its experts one below the other.
 
     Attributes:
         numbers: For each output: floats, Q8_0's codes, or bytes of two codes.
         scales: For each output and block: a half float, or MXFP4's biased exponent.
         bias: For each output.
-        dtype: What its products' operands are rounded to.
+        dtype: What its matmul's operands are rounded to.
     """
 
     fused: Fused
@@ -125,7 +115,7 @@ class Weight:
 
 
 class DeviceWeights:
-    """What it lacks, it takes from the `kv_source`."""
+    """A model's weights on the device. A draft head takes those it lacks from its target's."""
 
     def __init__(
         self,
@@ -141,11 +131,11 @@ class DeviceWeights:
             for each in plan.vectors
         }
         self.groups: dict[Group, list[Weight]] = (kv_source.groups if kv_source else {}) | {
-            group: list(map(self._uploaded, parts)) for group, parts in plan.groups.items()
+            group: list(map(self._upload, parts)) for group, parts in plan.groups.items()
         }
 
-    def _uploaded(self, fused: Fused) -> Weight:
-        """A slab at a time, so that neither memory ever holds a second copy."""
+    def _upload(self, fused: Fused) -> Weight:
+        """Upload a slab at a time, so that neither host nor device ever holds a second copy."""
         (experts, outputs, inputs), kind = fused.shape, fused.type
         rows, scales = experts * outputs, None
         if kind in _QUANTIZED:

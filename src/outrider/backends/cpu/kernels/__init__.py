@@ -1,4 +1,5 @@
-"""Kernel generators. Calling one emits machine code; it computes nothing itself.
+"""The generators of the CPU kernels. Calling one emits code, and computes nothing itself.
 
-No result may depend on how many rows share a pass or on which thread takes an item.
+Threads share a kernel's work in *items*, which each kernel's docstring defines. For batch
+invariance, no result may depend on how many rows share a pass, or on which thread takes an item.
 """

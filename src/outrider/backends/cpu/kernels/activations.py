@@ -1,6 +1,6 @@
-"""Where small ops put their results: in plain rows, or laid out for a matrix product's tiles.
+"""The layouts of activations: plain rows, or packed and quantized for a matmul's tiles.
 
-For a product, each run's rows are grouped into tiles, and a tile holds one record for each block
+For a matmul, each run's rows are grouped into tiles, and a tile holds one record for each block
 and row, in that order: first all their numbers, which so stay aligned, and then all their factors.
 """
 
@@ -23,7 +23,7 @@ _ROW_PADDING = 16
 
 
 class ActivationSlot(NamedTuple):
-    """The `BLOCK` features from `feature` on, in one of `rows` that are `width` wide."""
+    """The place of `BLOCK` features, from `feature` on, in one of `rows` that are `width` wide."""
 
     base: Pointer
     rows: Runs
@@ -37,7 +37,7 @@ class Layout(Protocol):
     def name(self) -> str: ...
 
     def row_floats(self, width: int) -> int:
-        """The memory that a row takes."""
+        """Return the memory that a row takes, in floats."""
 
     def store(self, place: ActivationSlot, x: Value) -> None: ...
 
@@ -62,7 +62,7 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class Activations:
-    """Records of floats."""
+    """A matmul's input as records of floats."""
 
     isa: InstructionSet
     block_size: int
@@ -111,9 +111,9 @@ class Activations:
 
 @dataclass(frozen=True)
 class Int8Activations(Activations):
-    """Records of bytes from -127 to 127, with their scale, the dot product's correction and their
-    scaled sum.
+    """A matmul's input as records of bytes from -127 to 127.
 
+    A record's factors are its scale, the dot product's correction, and its negated, scaled sum.
     For skewed panels the bytes are repeated, so that a load can wrap around.
     """
 
@@ -133,7 +133,7 @@ class Int8Activations(Activations):
         return self.block_size + 4 * self.isa.lanes * self.isa.tile.skewed
 
     def four_numbers(self, record: Record, first: Index) -> Value:
-        """For each lane, the four bytes that go with lane 0's from input `first` on."""
+        """Load each lane's four activations, of which lane 0's begin at input `first`."""
         words, lanes = (record.numbers + first).view(I32), self.isa.lanes
         return (words.load(lanes) if self.isa.tile.skewed else words[0].spread(lanes)).view(I8)
 

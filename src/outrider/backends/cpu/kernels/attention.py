@@ -1,10 +1,12 @@
-"""Attention, which reads a KV head once for all the rows and query heads that share it.
+"""Paged attention, which reads a KV head once for all the rows and query heads that share it.
 
-The context is cut into chunks at fixed positions, which are dealt out in turn to a fixed number of
-parts. Each part keeps a running softmax over its chunks, and `merge_parts` joins them. So a query's
-sums depend on its own position alone, whichever thread and whichever neighbours it has. No slot
-past its horizon reaches its result. Slots behind its view get a weight of zero, and those behind
-the view of a whole sweep are skipped, so the pages that a window has left may hold anything.
+As in flash decoding, the context is cut into chunks, here at fixed positions, which are dealt in
+turn to a fixed number of splits. Each split keeps an online softmax over its chunks, and
+`merge_splits` joins them. So a query's sums depend on its own position alone, in any batch.
+
+No slot past a query's *horizon*, the last position that it sees, reaches its result. Slots before
+its window get a weight of zero, and those before the window of a whole sweep are skipped, so the
+pages that a window has left may hold anything.
 """
 
 import math
@@ -15,18 +17,18 @@ from itertools import product
 from outrider.api.config import PAGE_TOKENS
 from outrider.backends.cpu.kernels.kv_cache import (
     BEFORE_ANCHOR,
-    FIRST_ROTATION,
     POSITION,
+    ROPE_OFFSET,
     ROW_WORDS,
-    Angles,
+    CosSin,
     KvFormat,
     KvHead,
-    rotated,
+    apply_rope,
 )
 from outrider.jit.emitter import F32, I32
 from outrider.jit.flow import Variable, loop, out_of_line, specialized, when
 from outrider.jit.instruction_sets import InstructionSet
-from outrider.jit.kernel import Bytes, Float, Floats, Int, Ints, Task
+from outrider.jit.kernel import Bytes, Float, FloatRows, Floats, Int, Ints, Task
 from outrider.jit.maths import exp
 from outrider.jit.memory import CACHE_LINE, Pointer
 from outrider.jit.values import (
@@ -43,16 +45,16 @@ CHUNK = 64
 # A span is neighbouring rows of one sequence, which attend together.
 SPAN_ROWS = 16
 SPAN_WORDS, FIRST_ROW, HEIGHT = 2, 0, 1
-# A running softmax is this many floats, which hold its peak score and its total weight, and then
-# its weighted sum of values.
+# An online softmax is a header of this many floats, with its peak score and its total weight,
+# and then its weighted sum of values.
 SOFTMAX_HEADER, _PEAK, _WEIGHT = 16, 0, 1
-# Finite, so that a part which the window hides adds zero and not NaN.
+# Finite, so that a split which the window hides adds zero and not NaN.
 _NO_PEAK = -3e38
 
 
 @dataclass(frozen=True)
-class _Chunk:
-    """The positions from `start` on, of which none past `last` has a page."""
+class _KvChunk:
+    """A chunk of one KV head, from position `start`. No position past `last` has a page."""
 
     head: KvHead
     start: Value
@@ -67,7 +69,7 @@ class _Chunk:
 
 @dataclass(frozen=True)
 class _Queries:
-    """Each has an entry of `stride` floats: its features, and then its running softmax."""
+    """A span's queries. Each has `stride` floats: its features, and then its online softmax."""
 
     entries: Pointer
     stride: Value
@@ -84,10 +86,10 @@ class _Queries:
 
 
 @dataclass(frozen=True)
-class _View:
-    """What a span's queries see. Each `group` of them is one position on from `position`.
+class _Mask:
+    """The attention mask of a span, whose queries come `group` to a position, from `position`.
 
-    The window slides along with them as far as `last_edge`.
+    Their window slides along with them as far as `last_edge`.
     """
 
     position: Value
@@ -110,7 +112,7 @@ class _View:
 
 
 def scratch_floats(isa: InstructionSet, group: int, softmax_floats: int) -> int:
-    """What a thread needs in `attend`: one sweep's scores, and an entry for each query."""
+    """Return a thread's scratch in `attend`: one sweep's scores, and an entry for each query."""
     return isa.sweep.queries * CHUNK + SPAN_ROWS * group * 2 * softmax_floats
 
 
@@ -118,15 +120,14 @@ def attend(
     kv: KvFormat,
     task: Task,
     *,
-    queries: Floats,
-    query_stride: Int,
+    queries: FloatRows,
     scale: Float,
     window: Int,
     edge_word: Int,
     first_seen: Int,
     horizon_word: Int,
     anchored: Int,
-    rotations: Floats,
+    rope_table: Floats,
     rotary_size: Int,
     span_table: Ints,
     row_table: Ints,
@@ -138,82 +139,79 @@ def attend(
     head_size: Int,
     kv_heads: Int,
     group: Int,
-    parts: Int,
-    scratch: Floats,
-    scratch_stride: Int,
-    out: Floats,
-    out_stride: Int,
+    splits: Int,
+    scratch: FloatRows,
+    out: FloatRows,
     softmax_floats: Int,
 ) -> None:
-    """An item is one KV head of one part of one span. `group` query heads share a KV head.
+    """Attend with one span, over one split of one KV head, for each item.
 
-    Of a row's words, `horizon_word` picks the last position that it sees, and `edge_word` the one
-    where its window stops sliding. If `anchored`, all rows look back from the segment's anchor.
+    `group` query heads share a KV head. Of a row's words, `horizon_word` picks its horizon, and
+    `edge_word` the position where its window stops sliding. If `anchored`, all rows look back
+    from the segment's anchor.
     """
-    isa, scores = kv.isa, scratch + task.thread * scratch_stride
+    isa, scores = kv.isa, scratch[task.thread]
     padded_size = softmax_floats - SOFTMAX_HEADER
     own = _Queries(scores + isa.sweep.queries * CHUNK, padded_size + softmax_floats, padded_size)
     for item in task.items():
-        index, part = item % kv_heads, item // kv_heads % parts
-        span = span_table + item // (kv_heads * parts) * SPAN_WORDS
+        index, split = item % kv_heads, item // kv_heads % splits
+        span = span_table + item // (kv_heads * splits) * SPAN_WORDS
         row, count = span[FIRST_ROW], span[HEIGHT] * group
         words = row_table + row * ROW_WORDS
         position = words[select(anchored > 0, BEFORE_ANCHOR, POSITION)]
         abreast = select(anchored > 0, count, group)
-        view = _View(position, abreast, window, words[edge_word], first_seen, words[horizon_word])
-        last = view.horizon(count - 1)
+        mask = _Mask(position, abreast, window, words[edge_word], first_seen, words[horizon_word])
+        last = mask.horizon(count - 1)
         pages = page_tables + words[table_word]
         head = KvHead(kv, pool + index * head_bytes, pages, page_bytes, head_size)
-        with when(part * CHUNK <= last):
+        with when(split * CHUNK <= last):
             for query in loop(count):
                 r, query_head = query // group, index * group + query % group
-                features = queries + (row + r) * query_stride + query_head * head_size
-                turn = words[FIRST_ROTATION] + position + select(anchored > 0, 1, r)
-                angles = Angles(rotations + turn * rotary_size, rotary_size)
-                _begin(isa, own.starting_at(query), features, angles, head_size, scale)
+                features = queries[row + r] + query_head * head_size
+                rope_row = words[ROPE_OFFSET] + position + select(anchored > 0, 1, r)
+                cos_sin = CosSin(rope_table + rope_row * rotary_size, rotary_size)
+                _begin(isa, own.starting_at(query), features, cos_sin, head_size, scale)
 
-            hidden_chunks = view.earliest(0) // CHUNK
-            earliest = (part + (hidden_chunks + (parts - 1 - part)) // parts * parts) * CHUNK
-            for start in loop(last + 1, start=earliest, step=parts * CHUNK):
+            hidden_chunks = mask.earliest(0) // CHUNK
+            earliest = (split + (hidden_chunks + (splits - 1 - split)) // splits * splits) * CHUNK
+            for start in loop(last + 1, start=earliest, step=splits * CHUNK):
                 # After its last chunk, a thread most often goes on to the next head's first.
-                more = start + parts * CHUNK <= last
-                upcoming = _Chunk(
+                more = start + splits * CHUNK <= last
+                upcoming = _KvChunk(
                     replace(head, base=head.base + select(more, 0, head_bytes)),
-                    select(more, start + parts * CHUNK, earliest),
+                    select(more, start + splits * CHUNK, earliest),
                     last,
                 )
-                _draft_extend(_Chunk(head, start, last), upcoming, own, scores, view, count)
+                _attend_chunk(_KvChunk(head, start, last), upcoming, own, scores, mask, count)
 
             for query in loop(count):
                 r, query_head = query // group, index * group + query % group
-                target = out + (row + r) * out_stride + (query_head * parts + part) * softmax_floats
+                target = out[row + r] + (query_head * splits + split) * softmax_floats
                 for first in loop(softmax_floats, step=isa.lanes):
                     (target + first).store((own.softmax(query) + first).load(isa.lanes))
 
 
-def merge_parts(
+def merge_splits(
     isa: InstructionSet,
     task: Task,
     *,
-    softmaxes: Floats,
-    stride: Int,
+    softmaxes: FloatRows,
     softmax_floats: Int,
     row_table: Ints,
     horizon_word: Int,
     heads: Int,
     head_size: Int,
-    parts: Int,
+    splits: Int,
     sinks: Floats,
-    out: Floats,
-    out_stride: Int,
+    out: FloatRows,
 ) -> None:
-    """An item is one head of one row. `sinks` may be null."""
+    """Join the splits of one head of one row for each item. `sinks` may be null."""
     for item in task.items():
         row, head = item // heads, item % heads
-        begun = minimum(row_table[row * ROW_WORDS + horizon_word] // CHUNK + 1, parts)
-        whole = softmaxes + row * stride + head * parts * softmax_floats
-        for part in loop(begun, start=1):
-            other = whole + part * softmax_floats
+        begun = minimum(row_table[row * ROW_WORDS + horizon_word] // CHUNK + 1, splits)
+        whole = softmaxes[row] + head * splits * softmax_floats
+        for split in loop(begun, start=1):
+            other = whole + split * softmax_floats
             peak = maximum(whole[_PEAK], other[_PEAK])
             _raise_peak(isa, whole, peak, head_size)
             scale = exp(isa, other[_PEAK] - peak)
@@ -226,7 +224,7 @@ def merge_parts(
             whole[_WEIGHT] += exp(isa, sinks[head] - whole[_PEAK])
         for feature in loop(head_size, step=isa.lanes):
             mean = (whole + SOFTMAX_HEADER + feature).load(isa.lanes) / whole[_WEIGHT]
-            target = out + row * out_stride + head * head_size + feature
+            target = out[row] + head * head_size + feature
             target.store_first(head_size - feature, mean)
 
 
@@ -234,11 +232,11 @@ def _begin(
     isa: InstructionSet,
     query: _Queries,
     features: Pointer,
-    angles: Angles,
+    cos_sin: CosSin,
     size: Value,
     scale: Value,
 ) -> None:
-    for feature, count, x in rotated(isa.lanes, features, angles, size):
+    for feature, count, x in apply_rope(isa.lanes, features, cos_sin, size):
         (query.features(0) + feature).store_first(count, x * scale)
     softmax = query.softmax(0)
     for first in loop(SOFTMAX_HEADER + size, step=isa.lanes):
@@ -246,30 +244,30 @@ def _begin(
     softmax[_PEAK] = constant(_NO_PEAK, F32)
 
 
-def _draft_extend(
-    chunk: _Chunk,
-    upcoming: _Chunk,
+def _attend_chunk(
+    chunk: _KvChunk,
+    upcoming: _KvChunk,
     queries: _Queries,
     scores: Pointer,
-    view: _View,
+    mask: _Mask,
     count: Value,
 ) -> None:
     """Add a chunk to the softmax of `count` queries."""
     isa = chunk.head.kv.isa
 
     def visible(query: Value) -> Value:
-        return minimum(view.horizon(query) + 1 - chunk.start, CHUNK)
+        return minimum(mask.horizon(query) + 1 - chunk.start, CHUNK)
 
-    for first in loop(count, start=view.first_to_see(chunk.start), step=isa.sweep.queries):
+    for first in loop(count, start=mask.first_to_see(chunk.start), step=isa.sweep.queries):
         sweep, height = queries.starting_at(first), minimum(count - first, isa.sweep.queries)
         for known in specialized(height, isa.sweep.queries):
             most = visible(first + (known - 1))
             out_of_line(partial(_score, known), chunk, upcoming, sweep, scores, most)
         for i in loop(height):
-            for hidden in loop(minimum(view.earliest(first + i) - chunk.start, CHUNK)):
+            for hidden in loop(minimum(mask.earliest(first + i) - chunk.start, CHUNK)):
                 scores[i * CHUNK + hidden] = constant(-math.inf, F32)
             _exponentiate(isa, scores + i * CHUNK, visible(first + i), sweep.starting_at(i))
-        behind, common = maximum(view.earliest(first) - chunk.start, 0), visible(first)
+        behind, common = maximum(mask.earliest(first) - chunk.start, 0), visible(first)
         for known in specialized(height, isa.sweep.queries):
             out_of_line(partial(_weigh, known), chunk, upcoming, sweep, scores, behind, common)
         for i in loop(height, start=1):  # positions that only the later rows can see
@@ -279,9 +277,14 @@ def _draft_extend(
 
 
 def _score(
-    height: int, chunk: _Chunk, upcoming: _Chunk, queries: _Queries, scores: Pointer, count: Value
+    height: int,
+    chunk: _KvChunk,
+    upcoming: _KvChunk,
+    queries: _Queries,
+    scores: Pointer,
+    count: Value,
 ) -> None:
-    """`scores[q, p] = dot(query[q], key[p])`, for the chunk's first `count` positions or more."""
+    """Set `scores[q, p] = dot(query[q], key[p])` for at least the first `count` positions."""
     kv = chunk.head.kv
     isa, offsets = kv.isa, _vector_offsets(kv.isa, height, least=PAGE_TOKENS)
     line = CACHE_LINE // kv.element_bytes
@@ -334,8 +337,8 @@ def _raise_peak(isa: InstructionSet, softmax: Pointer, peak: Value, size: Value)
 
 def _weigh(
     height: int,
-    chunk: _Chunk,
-    upcoming: _Chunk,
+    chunk: _KvChunk,
+    upcoming: _KvChunk,
     queries: _Queries,
     weights: Pointer,
     start: Value,
@@ -368,7 +371,7 @@ def _weigh(
 def _add_outer_product(
     kv: KvFormat, scalars: list[Pointer], vectors: list[Pointer], totals: list[list[Variable]]
 ) -> None:
-    """`totals[i][j] += scalars[i] * vectors[j]`, with only the shorter list held in registers."""
+    """Do `totals[i][j] += scalars[i] * vectors[j]`, with only the shorter list in registers."""
     cells = list(product(range(len(scalars)), range(len(vectors))))
     if len(scalars) < len(vectors):
         cells.sort(key=lambda cell: cell[1])
@@ -378,6 +381,6 @@ def _add_outer_product(
 
 
 def _vector_offsets(isa: InstructionSet, height: int, least: int) -> range:
-    """Where the vectors of one sweep start: as many as `height` queries leave registers for."""
+    """Return the offsets of a sweep's vectors: as many as `height` queries have registers for."""
     vectors = 1 << ((isa.sweep.accumulators // height).bit_length() - 1)
     return range(0, max(min(vectors * isa.lanes, CHUNK), least), isa.lanes)

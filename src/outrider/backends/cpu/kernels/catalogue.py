@@ -10,7 +10,7 @@ from outrider.backends.cpu.kernels import (
     delta_rule,
     draw,
     experts,
-    hidden_caches,
+    hidden_cache,
     kv_cache,
     limits,
     matmul,
@@ -48,7 +48,7 @@ def all_kernels(isa: InstructionSet) -> dict[str, Kernel]:
         "route": Kernel(partial(experts.route, isa)),
         "sort_by_expert": Kernel(experts.sort_by_expert),
         "sum_choices": Kernel(experts.sum_choices),
-        "merge_parts": Kernel(partial(attention.merge_parts, isa)),
+        "merge_splits": Kernel(partial(attention.merge_splits, isa)),
         "read_through": Kernel(limits.read_through),
     }
     for bits, dot in isa.dots.items():
@@ -68,7 +68,7 @@ def all_kernels(isa: InstructionSet) -> dict[str, Kernel]:
         kernels[f"store_kv_{kv.name}"] = Kernel(partial(kv_cache.store_kv, kv))
         kernels[f"attend_{kv.name}"] = Kernel(partial(attention.attend, kv))
         kernels[f"store_inputs_{kv.name}"] = Kernel(partial(delta_rule.store_inputs, kv))
-        kernels[f"recur_{kv.name}"] = Kernel(partial(delta_rule.gated_delta_rule, kv))
-        kernels[f"keep_{kv.name}"] = Kernel(partial(hidden_caches.store_hidden, kv))
-        kernels[f"recall_{kv.name}"] = Kernel(partial(hidden_caches.load_hidden, kv))
+        kernels[f"gated_delta_rule_{kv.name}"] = Kernel(partial(delta_rule.gated_delta_rule, kv))
+        kernels[f"store_hidden_{kv.name}"] = Kernel(partial(hidden_cache.store_hidden, kv))
+        kernels[f"load_hidden_{kv.name}"] = Kernel(partial(hidden_cache.load_hidden, kv))
     return kernels

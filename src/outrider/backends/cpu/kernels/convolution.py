@@ -4,7 +4,7 @@ from outrider.backends.cpu.kernels.kv_cache import POSITION, ROW_WORDS, SEGMENT_
 from outrider.jit.emitter import F32
 from outrider.jit.flow import Variable, loop
 from outrider.jit.instruction_sets import InstructionSet
-from outrider.jit.kernel import Floats, Int, Ints, Task
+from outrider.jit.kernel import FloatRows, Floats, Int, Ints, Task
 from outrider.jit.values import constant, minimum
 
 
@@ -12,19 +12,16 @@ def convolve(
     isa: InstructionSet,
     task: Task,
     *,
-    x: Floats,
-    stride: Int,
+    x: FloatRows,
     size: Int,
     base: Floats,
-    deltas: Floats,
-    delta_stride: Int,
+    deltas: FloatRows,
     length: Int,
     group_size: Int,
     row_table: Ints,
-    out: Floats,
-    out_stride: Int,
+    out: FloatRows,
 ) -> None:
-    """An item is a row. A vector may be loaded from the last of the `base`."""
+    """Convolve one row for each item. `base` must be followed by a vector of padding."""
     groups = size // group_size
     for row in task.items():
         words = row_table + row * ROW_WORDS
@@ -34,7 +31,7 @@ def convolve(
             for feature in loop(stop, start=group * group_size, step=isa.lanes):
                 total = Variable(constant(0, F32, isa.lanes))
                 for back in loop(reach):
-                    delta = deltas[row * delta_stride + back * groups + group]
+                    delta = deltas.base[row * deltas.stride + back * groups + group]
                     weights = (base + back * size + feature).load(isa.lanes) + delta
-                    total.value += weights * (x + (row - back) * stride + feature).load(isa.lanes)
-                (out + row * out_stride + feature).store_first(stop - feature, total.value)
+                    total.value += weights * (x[row - back] + feature).load(isa.lanes)
+                (out[row] + feature).store_first(stop - feature, total.value)

@@ -1,14 +1,14 @@
-"""The gated delta rule. Every row, new or replayed, is computed from what the recent pages hold.
+"""The gated delta rule. Every row, new or replayed, is computed from what the window pages hold.
 
 In a page, each head of the queries, keys and values lies as [token][feature], padded with zeros to
 whole strips. Then come the gates, as [token][decay or writing][value head] in float32.
 
 A value head's state lies as [strip][key feature][column]. Its columns never meet, so one strip
-stays in the nearest cache for all of a page's rows. Snapshots lie at the ends of pages, and each
+stays in the nearest cache for all of a page's rows. Checkpoints lie at the ends of pages, and each
 page is begun afresh from the state alone, so resuming changes no bit.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -18,7 +18,7 @@ from outrider.backends.cpu.kernels.kv_cache import POSITION, ROW_WORDS, WINDOW_T
 from outrider.jit.emitter import F32, I32
 from outrider.jit.flow import Variable, loop, out_of_line, when
 from outrider.jit.instruction_sets import InstructionSet
-from outrider.jit.kernel import Bytes, Floats, Int, Ints, Task
+from outrider.jit.kernel import Bytes, FloatRows, Floats, Int, Ints, Task
 from outrider.jit.maths import exp, sigmoid, softplus
 from outrider.jit.memory import CACHE_LINE, Pointer
 from outrider.jit.values import Value, constant, lane_numbers, maximum, minimum, select, sqrt
@@ -26,7 +26,7 @@ from outrider.models.ops import DeltaRule
 from outrider.system.arrays import FloatArray, round_up
 from outrider.weights.blocks import BLOCK
 
-# The words that describe a segment, and those of each snapshot that it saves.
+# The words that describe a segment, and those of each checkpoint that it saves.
 SEGMENT_WORDS = 8
 _ROW, _START, _STOP, _TABLE, _RESUMED_POSITION, _RESUMED_SLOT, _FIRST_SAVE, _SAVES = range(8)
 SAVE_WORDS, _SAVED_POSITION, _SAVED_SLOT = 2, 0, 1
@@ -37,12 +37,12 @@ _LINE_FLOATS = CACHE_LINE // 4
 
 
 def strip_columns(isa: InstructionSet) -> int:
-    """Enough vectors to hide an addition's latency. With 128 key features it is 16 KiB at most."""
+    """Return a strip's width, which hides an addition's latency. 128 rows of it fit 16 KiB."""
     return min(4 * isa.lanes, BLOCK)
 
 
 def input_bytes(kv: KvFormat, rule: DeltaRule) -> int:
-    """The layer's share of a page."""
+    """Return the layer's share of a window page."""
     key_width, value_width = _widths(kv.isa, rule)
     channels = 2 * rule.key_heads * key_width + rule.value_heads * value_width
     gates = 2 * round_up(rule.value_heads, kv.isa.lanes)
@@ -50,21 +50,21 @@ def input_bytes(kv: KvFormat, rule: DeltaRule) -> int:
 
 
 def state_floats(isa: InstructionSet, rule: DeltaRule) -> int:
-    """The layer's share of a snapshot."""
+    """Return the layer's share of a state checkpoint."""
     return rule.value_heads * rule.key_size * _widths(isa, rule)[1]
 
 
 def scratch_floats(isa: InstructionSet, rule: DeltaRule) -> int:
-    """What a thread needs in `gated_delta_rule`: see `_Workspace`."""
+    """Return the size of a thread's `_Workspace`."""
     key_width, value_width = _widths(isa, rule)
     rows = PAGE_TOKENS * (2 * key_width + value_width + 2)
     inputs = (PAGE_TOKENS + rule.length - 1) * max(key_width, value_width)
     return rule.key_size * value_width + rows + inputs
 
 
-def arranged_taps(isa: InstructionSet, rule: DeltaRule, aux_layers: FloatArray) -> FloatArray:
-    """From [channel][tap] to [head][tap][feature], padded as the heads in a page are."""
-    by_channel = aux_layers[: rule.convolution.size].reshape(rule.channels, rule.length)
+def arranged_taps(isa: InstructionSet, rule: DeltaRule, taps: FloatArray) -> FloatArray:
+    """Reorder convolution weights from [channel][tap] to [head][tap][padded feature]."""
+    by_channel = taps[: rule.convolution.size].reshape(rule.channels, rule.length)
     kinds = np.split(by_channel, [2 * rule.key_heads * rule.key_size])
     sizes, parts = (rule.key_size, rule.value_size), []
     for kind, size, width in zip(kinds, sizes, _widths(isa, rule), strict=True):
@@ -119,7 +119,7 @@ class _Inputs:
         return self._start(head, position) + position % PAGE_TOKENS * self.width(head)
 
     def gates(self, position: Value) -> tuple[Pointer, Pointer]:
-        """What is left of each value head's state, and how strongly it is written."""
+        """Point at each value head's decay (the paper's alpha) and write strength (its beta)."""
         width = _padded(self.value_heads, self.kv.isa.lanes)
         decays = self._start(self.heads, position).view(F32) + position % PAGE_TOKENS * 2 * width
         return decays, decays + width
@@ -160,7 +160,7 @@ class _Workspace:
 
     @property
     def unmixed(self) -> Pointer:
-        """One head's inputs to the convolution."""
+        """Point at the room for one head's inputs to the convolution."""
         return self.gates(PAGE_TOKENS)
 
 
@@ -168,12 +168,9 @@ def store_inputs(
     kv: KvFormat,
     task: Task,
     *,
-    x: Floats,
-    stride: Int,
-    forgetting: Floats,
-    forgetting_stride: Int,
-    writing: Floats,
-    writing_stride: Int,
+    x: FloatRows,
+    forgetting: FloatRows,
+    writing: FloatRows,
     decay: Floats,
     forgetting_bias: Floats,
     rows: Ints,
@@ -186,7 +183,7 @@ def store_inputs(
     key_size: Int,
     value_size: Int,
 ) -> None:
-    """An item is one head of one row. After the last head, one more stands for the gates."""
+    """Store one head of one row for each item. An extra head stands for the gates."""
     isa, lanes = kv.isa, kv.isa.lanes
     for item in task.items():
         head, row = item // rows[0], item % rows[0]
@@ -194,7 +191,7 @@ def store_inputs(
         position, pages = words[POSITION], page_tables + words[WINDOW_TABLE]
         inputs = _Inputs(kv, pool, pages, page_bytes, key_heads, value_heads, key_size, value_size)
         with when(head < inputs.heads):
-            source, size = x + row * stride + inputs.channel(head), inputs.size(head)
+            source, size = x[row] + inputs.channel(head), inputs.size(head)
             target = inputs.features(head, position)
             for feature in loop(inputs.width(head), step=lanes):
                 inside = lane_numbers(lanes) < (size - feature).to(I32)
@@ -202,7 +199,7 @@ def store_inputs(
                 (target + feature).store(kv.encode(select(inside, features, 0.0)))
         with when(head.equals(inputs.heads)):
             decays, strengths = inputs.gates(position)
-            own = forgetting + row * forgetting_stride, writing + row * writing_stride
+            own = forgetting[row], writing[row]
             for first in loop(value_heads, step=lanes):
                 pace, strength, rate, bias = (
                     (each + first).load(lanes) for each in (*own, decay, forgetting_bias)
@@ -220,32 +217,29 @@ def gated_delta_rule(
     page_tables: Ints,
     pool: Bytes,
     page_bytes: Int,
-    state_checkpoints: Floats,
-    snapshot_floats: Int,
+    checkpoints: FloatRows,
     key_heads: Int,
     value_heads: Int,
     key_size: Int,
     value_size: Int,
-    aux_layers: Floats,
+    taps: Floats,
     length: Int,
     tiled: Int,
-    scratch: Floats,
-    scratch_stride: Int,
-    out: Floats,
-    out_stride: Int,
+    scratch: FloatRows,
+    out: FloatRows,
 ) -> None:
-    """An item is one value head of one segment."""
+    """Run one value head through one segment, from its checkpoint, for each item."""
     isa, columns = kv.isa, strip_columns(kv.isa)
     for item in task.items():
         words, head = segment_table + item // value_heads * SEGMENT_WORDS, item % value_heads
         owner = select(tiled > 0, head % key_heads, head // (value_heads // key_heads))
         pages, start, end = page_tables + words[_TABLE], words[_START], words[_STOP]
         inputs = _Inputs(kv, pool, pages, page_bytes, key_heads, value_heads, key_size, value_size)
-        own = scratch + task.thread * scratch_stride
+        own = scratch[task.thread]
         space = _Workspace(own, key_size, inputs.key_width, inputs.value_width)
-        in_snapshots = state_checkpoints + head * space.state_floats
+        own_checkpoints = replace(checkpoints, base=checkpoints.base + head * space.state_floats)
 
-        source = Variable((in_snapshots + words[_RESUMED_SLOT] * snapshot_floats).address)
+        source = Variable(own_checkpoints[words[_RESUMED_SLOT]].address)
         with when(words[_RESUMED_SLOT].equals(NO_SLOT)):
             source.value = space.state.address
             for first in loop(space.state_floats, step=columns):
@@ -254,19 +248,19 @@ def gated_delta_rule(
         for first in loop(end, start=words[_RESUMED_POSITION], step=PAGE_TOKENS):
             stop = minimum(first + PAGE_TOKENS, end)
             first_new = minimum(maximum(start, first), stop)
-            _prepare(inputs, space, aux_layers, length, owner, head, first, first_new, stop)
-            results = out + (words[_ROW] + first - start) * out_stride + head * value_size
+            _prepare(inputs, space, taps, length, owner, head, first, first_new, stop)
+            results = out[words[_ROW] + first - start] + head * value_size
             for column in loop(value_size, step=columns):
                 strip = Pointer.at(source.value, F32) + column * key_size
                 rows = first_new - first, stop - first
-                places = results + column, out_stride, value_size - column
+                places = results + column, out.stride, value_size - column
                 out_of_line(partial(_advance, isa), space, strip, column, *rows, *places)
             source.value = space.state.address
 
             for index in loop(words[_SAVES]):
                 save = save_table + (words[_FIRST_SAVE] + index) * SAVE_WORDS
                 with when(save[_SAVED_POSITION].equals(stop)):
-                    target = in_snapshots + save[_SAVED_SLOT] * snapshot_floats
+                    target = own_checkpoints[save[_SAVED_SLOT]]
                     for at in loop(space.state_floats, step=columns):
                         (target + at).store((space.state + at).load(columns))
 
@@ -274,7 +268,7 @@ def gated_delta_rule(
 def _prepare(
     inputs: _Inputs,
     space: _Workspace,
-    aux_layers: Pointer,
+    taps: Pointer,
     length: Value,
     owner: Value,
     head: Value,
@@ -293,9 +287,7 @@ def _prepare(
         (2 * key_heads + head, first, space.value(0)),
     ):
         with when(since < stop):
-            out_of_line(
-                _convolve, inputs, number, aux_layers, length, since, stop, space.unmixed, target
-            )
+            out_of_line(_convolve, inputs, number, taps, length, since, stop, space.unmixed, target)
     query_scale = 1.0 / sqrt(space.key_size.to(F32))
     for row in loop(stop - first, start=first_new - first):
         _set_length(isa, space.query(row), space.key_width, query_scale)
@@ -306,7 +298,7 @@ def _prepare(
 def _convolve(
     inputs: _Inputs,
     head: Value,
-    aux_layers: Pointer,
+    taps: Pointer,
     length: Value,
     first: Value,
     stop: Value,
@@ -321,7 +313,7 @@ def _convolve(
             x = select(position < 0, 0.0, kv.load(source + feature))
             (unmixed + (position - earliest) * width + feature).store(x)
 
-    own_taps = aux_layers + inputs.padded_channel(head) * length
+    own_taps = taps + inputs.padded_channel(head) * length
     for row in loop(stop - first):
         for feature in loop(width, step=columns):
             total = Variable(constant(0, F32, columns))
@@ -372,7 +364,7 @@ def _advance(
             change = strength * ((space.value(row) + column).load(columns) - decay * recalled.value)
             query, key = space.query(row), space.key(row)
             next_key = space.key(minimum(row + 1, rows - 1))
-            # A snapshot comes from memory, so the first rows share out the fetch of the next strip.
+            # A checkpoint comes from memory, so the first rows prefetch the next strip.
             upcoming = source + size * (columns + minimum(row * _LINE_FLOATS, columns // 2))
             recalled.value, result = zeros, Variable(zeros)
             for feature in loop(size):

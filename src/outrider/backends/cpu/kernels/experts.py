@@ -1,7 +1,7 @@
-"""Routing in a mixture of experts.
+"""Routing in a mixture of experts (MoE).
 
 Each of a row's choices becomes a row of its own, a *slot*. Slots are sorted by expert, so that a
-product reads each touched expert once. A row then adds up its slots in the order of its choices,
+matmul reads each touched expert once. A row then adds up its slots in the order of its choices,
 which no neighbour can change.
 """
 
@@ -11,7 +11,7 @@ from outrider.backends.cpu.kernels.runs import ExpertRun, Runs
 from outrider.jit.emitter import F32
 from outrider.jit.flow import Variable, loop, when
 from outrider.jit.instruction_sets import InstructionSet
-from outrider.jit.kernel import Float, Floats, Int, Ints, Task
+from outrider.jit.kernel import Float, FloatRows, Floats, Int, Ints, Task
 from outrider.jit.maths import exp, sigmoid
 from outrider.jit.memory import Pointer
 from outrider.jit.values import Value, as_value, constant, maximum, select
@@ -25,8 +25,7 @@ def route(
     isa: InstructionSet,
     task: Task,
     *,
-    logits: Floats,
-    stride: Int,
+    logits: FloatRows,
     bias: Floats,
     experts: Int,
     chosen: Int,
@@ -36,16 +35,15 @@ def route(
     groups: Int,
     chosen_groups: Int,
     scales: Floats,
-    scratch: Floats,
-    scratch_stride: Int,
+    scratch: FloatRows,
     choices: Ints,
     weights: Floats,
 ) -> None:
-    """An item is a row, and gets `chosen` choices and weights. `scales` may be null."""
-    scores = scratch + task.thread * scratch_stride
+    """Choose one row's `chosen` experts and their weights for each item. `scales` may be null."""
+    scores = scratch[task.thread]
     merits, group_merits = scores + experts, scores + 2 * experts
     for row in task.items():
-        _score(isa, logits + row * stride, experts, softmax, scores)
+        _score(isa, logits[row], experts, softmax, scores)
         for expert in loop(experts):
             merits[expert] = scores[expert] + bias[expert]
         with when(chosen_groups < groups):
@@ -76,7 +74,7 @@ def sort_by_expert(
     row_of_slot: Ints,
     touched: Ints,
 ) -> None:
-    """A counting sort, in one item. It fills `slots`, and adds their runs to `touched`."""
+    """Fill `slots` by a counting sort, in one item, and add the number of runs to `touched`."""
     count, runs = Runs(rows).rows * chosen, Runs(slots)
     for expert in loop(experts):
         cursors[expert] = as_value(0)
@@ -105,23 +103,21 @@ def sort_by_expert(
 def sum_choices(
     task: Task,
     *,
-    results: Floats,
-    stride: Int,
+    results: FloatRows,
     chosen: Int,
     slot_of_choice: Ints,
     weights: Floats,
     width: Int,
-    out: Floats,
-    out_stride: Int,
+    out: FloatRows,
 ) -> None:
-    """An item is a row."""
+    """Add up the weighted results of one row's experts for each item."""
     for row in task.items():
         for feature in loop(width, step=BLOCK):
             total = Variable(constant(0, F32, BLOCK))
             for choice in loop((row + 1) * chosen, start=row * chosen):
-                result = results + slot_of_choice[choice] * stride + feature
+                result = results[slot_of_choice[choice]] + feature
                 total.value += weights[choice] * result.load(BLOCK)
-            (out + row * out_stride + feature).store(total.value)
+            (out[row] + feature).store(total.value)
 
 
 def _score(
@@ -161,7 +157,7 @@ def _close_groups(
 
 
 def _take_best(values: Pointer, count: Value) -> Value:
-    """The index of the first of the largest, which is then struck out. NaN gives some index too."""
+    """Strike out the first largest value, and return its index, which is valid even with NaN."""
     index, best = Variable(0), Variable(-math.inf)
     for candidate in loop(count):
         better = values[candidate] > best.value

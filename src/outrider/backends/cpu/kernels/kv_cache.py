@@ -1,4 +1,4 @@
-"""Rotary embedding, and how keys and values lie in their pages.
+"""The layout of keys and values in a page, and the kernel that applies RoPE and stores them.
 
 In a page, each layer and KV head has its keys as [feature][token], so that one vector scores
 several tokens, and then its values as [token][feature].
@@ -14,7 +14,7 @@ from outrider.api.config import PAGE_TOKENS
 from outrider.jit.emitter import F32, I16
 from outrider.jit.flow import loop, when
 from outrider.jit.instruction_sets import InstructionSet
-from outrider.jit.kernel import Bytes, Floats, Int, Ints, Task
+from outrider.jit.kernel import Bytes, FloatRows, Floats, Int, Ints, Task
 from outrider.jit.memory import Pointer
 from outrider.jit.values import Value, maximum, minimum
 from outrider.system.arrays import round_up
@@ -23,8 +23,8 @@ _LARGEST_HALF = 65504.0
 
 # The words that describe each row of a batch. The last three of these six are positions.
 POSITION, PAGE_TABLE, WINDOW_TABLE, SEGMENT_FIRST, SEGMENT_LAST, BEFORE_ANCHOR = range(6)
-# The row of the table of rotations at which the sequence's position 0 lies.
-FIRST_ROTATION = 6
+# The row of the RoPE table at which the sequence's position 0 lies.
+ROPE_OFFSET = 6
 ROW_WORDS = 7
 
 
@@ -39,7 +39,7 @@ class KvFormat:
         return F32 if self.element_bytes == 4 else I16
 
     def head_bytes(self, head_size: int) -> int:
-        """One KV head's share of a page. Values are padded to whole vectors."""
+        """Return one KV head's share of a page. Values are padded to whole vectors."""
         return PAGE_TOKENS * (head_size + round_up(head_size, self.isa.lanes)) * self.element_bytes
 
     def encode(self, x: Value) -> Value:
@@ -67,7 +67,7 @@ class KvHead:
         return (self.size + (self.kv.isa.lanes - 1)) & -self.kv.isa.lanes
 
     def key(self, position: Value) -> Pointer:
-        """The first feature. The next ones lie `PAGE_TOKENS` apart."""
+        """Point at a key's first feature. The next ones lie `PAGE_TOKENS` apart."""
         return self._page(position) + position % PAGE_TOKENS
 
     def value(self, position: Value) -> Pointer:
@@ -79,8 +79,8 @@ class KvHead:
         return (self.base + page * self.page_bytes).view(self.kv.element)
 
 
-class Angles(NamedTuple):
-    """One position's cosines and then its sines, which turn a head's first `size` features."""
+class CosSin(NamedTuple):
+    """One position's RoPE cosines and then its sines, for a head's first `size` features."""
 
     table: Pointer
     size: Value
@@ -90,11 +90,9 @@ def store_kv(
     kv: KvFormat,
     task: Task,
     *,
-    keys: Floats,
-    key_stride: Int,
-    values: Floats,
-    value_stride: Int,
-    rotations: Floats,
+    keys: FloatRows,
+    values: FloatRows,
+    rope_table: Floats,
     rotary_size: Int,
     rows: Ints,
     row_table: Ints,
@@ -105,7 +103,7 @@ def store_kv(
     head_bytes: Int,
     head_size: Int,
 ) -> None:
-    """An item is one KV head of one row. Of its words, `table_word` picks the table of pages."""
+    """Store one KV head of one row for each item. `table_word` picks the row's page table."""
     lanes = kv.isa.lanes
     for item in task.items():
         index, row = item // rows[0], item % rows[0]
@@ -113,29 +111,29 @@ def store_kv(
         pages = page_tables + row_table[row * ROW_WORDS + table_word]
         head = KvHead(kv, pool + index * head_bytes, pages, page_bytes, head_size)
 
-        key, key_slot = keys + row * key_stride + index * head_size, head.key(position)
-        turn = row_table[row * ROW_WORDS + FIRST_ROTATION] + position
-        angles = Angles(rotations + turn * rotary_size, rotary_size)
-        for feature, count, x in rotated(lanes, key, angles, head_size):
+        key, key_slot = keys[row] + index * head_size, head.key(position)
+        rope_row = row_table[row * ROW_WORDS + ROPE_OFFSET] + position
+        cos_sin = CosSin(rope_table + rope_row * rotary_size, rotary_size)
+        for feature, count, x in apply_rope(lanes, key, cos_sin, head_size):
             encoded = kv.encode(x)
             for lane in range(lanes):
                 with when(count > lane):
                     key_slot[(feature + lane) * PAGE_TOKENS] = encoded[lane]
 
-        value, value_slot = values + row * value_stride + index * head_size, head.value(position)
+        value, value_slot = values[row] + index * head_size, head.value(position)
         for feature in loop(head_size, step=lanes):
             (value_slot + feature).store(kv.encode((value + feature).load(lanes)))
 
 
-def rotated(
-    lanes: int, x: Pointer, angles: Angles, size: Value
+def apply_rope(
+    lanes: int, x: Pointer, cos_sin: CosSin, size: Value
 ) -> Iterator[tuple[Value, Value, Value]]:
-    """A rotated head, as (first feature, lanes in use, vector)."""
-    half = angles.size >> 1
+    """Apply RoPE to a head, and yield each vector after its first feature and its lanes in use."""
+    half = cos_sin.size >> 1
     for pair in loop(half, step=lanes):
-        cos, sin = (angles.table + pair).load(lanes), (angles.table + half + pair).load(lanes)
+        cos, sin = (cos_sin.table + pair).load(lanes), (cos_sin.table + half + pair).load(lanes)
         first, second = (x + pair).load(lanes), (x + half + pair).load(lanes)
         yield pair, half - pair, first * cos - second * sin
         yield half + pair, half - pair, second * cos + first * sin
-    for feature in loop(size, start=angles.size, step=lanes):
+    for feature in loop(size, start=cos_sin.size, step=lanes):
         yield feature, size - feature, (x + feature).load(lanes)

@@ -1,4 +1,4 @@
-"""Kernels that only read, or only multiply: a matrix product can be no faster than either."""
+"""Roofline kernels, which only read or only multiply. A matmul is no faster than either."""
 
 from outrider.jit.dot_products import DotProduct
 from outrider.jit.emitter import I8, I32
@@ -13,7 +13,7 @@ MULTIPLIED_VECTORS = 64
 
 
 def read_through(task: Task, *, data: Bytes, item_bytes: Int, ahead: Int, sink: Bytes) -> None:
-    """Load every byte. With nothing `ahead`, prefetching is left to the processor."""
+    """Load every byte. If `ahead` is 0, prefetching is left to the processor."""
     seen = Variable(constant(0, I8, CACHE_LINE))
     start, stop = task.first * item_bytes, task.last * item_bytes
     for offset in loop(stop, start=start, step=CACHE_LINE):
@@ -24,7 +24,7 @@ def read_through(task: Task, *, data: Bytes, item_bytes: Int, ahead: Int, sink: 
 
 
 def multiply_only(isa: InstructionSet, dot: DotProduct, task: Task, *, data: Bytes) -> None:
-    """An item is one vector of codes times a tile's rows. `data` is zero, and so it stays."""
+    """Multiply one vector of codes by a tile's rows for each item. `data` must be all zeros."""
     words, zero = data.view(I32), constant(0, I32, isa.lanes)
     sums = [Variable(dot.start(zero)) for _ in range(isa.tile.rows)]
     for item in task.items():

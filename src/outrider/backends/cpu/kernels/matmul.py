@@ -1,4 +1,4 @@
-"""`out = activations @ weights.T + bias + residual`, and rows of an embedding table.
+"""The matmul, `out = activations @ weights.T + bias + residual`, and the embedding lookup.
 
 A tile keeps one panel's totals for a few rows in registers, and reads each weight once for all of
 them. Every tile adds its blocks in the same order, so a row's result is the same in any tile.
@@ -12,7 +12,7 @@ from outrider.backends.cpu.kernels.activations import Activations, Int8Activatio
 from outrider.backends.cpu.kernels.runs import Runs
 from outrider.jit.emitter import F32, I32
 from outrider.jit.flow import InMemory, Variable, loop, out_of_line, specialized, when
-from outrider.jit.kernel import Bytes, Floats, Int, Ints, Task
+from outrider.jit.kernel import Bytes, FloatRows, Int, Ints, Task
 from outrider.jit.memory import CACHE_LINE, Pointer
 from outrider.jit.values import Value, constant, minimum, select
 from outrider.system.arrays import ceil_div
@@ -25,23 +25,20 @@ def matmul(
     *,
     weights: Bytes,
     panel_count: Int,
-    bias: Floats,
-    bias_stride: Int,
+    bias: FloatRows,
     activations: Bytes,
     rows: Ints,
     width: Int,
-    residual: Floats,
-    residual_stride: Int,
-    out: Floats,
-    stride: Int,
+    residual: FloatRows,
+    out: FloatRows,
 ) -> None:
-    """An item is one of a matrix's panels, for one run of rows. `residual` may be null."""
+    """Multiply one panel by one run of rows for each item. `residual` may be null."""
     lanes, tile_rows = panels.isa.lanes, panels.isa.tile.rows
     panel_bytes = panels.panel_bytes(width)
     for item in task.items():
         run, panel = Runs(rows)[item // panel_count], item % panel_count
         first, column = weights + (run.matrix * panel_count + panel) * panel_bytes, panel * lanes
-        own_bias = bias + run.matrix * bias_stride + column
+        own_bias = bias[run.matrix] + column
         tiles = (run.height + (tile_rows - 1)) // tile_rows
         # A lone tile prefetches just ahead of itself. Several tiles find this panel in the cache
         # after the first, so they share out the next one, and memory never stands idle.
@@ -52,14 +49,14 @@ def matmul(
             height = minimum(run.height - tile * tile_rows, tile_rows)
             upcoming = first + lead + tile * panel_bytes // tiles
             inputs = layout.tile(activations, width, row)
-            corner = out + row * stride + column
-            arguments = first, upcoming, pace, inputs, width, own_bias, corner, stride
+            corner = out[row] + column
+            arguments = first, upcoming, pace, inputs, width, own_bias, corner, out.stride
             for known_height in specialized(height, tile_rows):
                 out_of_line(partial(_tile, panels, layout, known_height), *arguments)
-            with when(residual.address > 0):
+            with when(residual.base.address > 0):
                 for r in loop(height):
-                    addend = (residual + (row + r) * residual_stride + column).load(lanes)
-                    (corner + r * stride).store((corner + r * stride).load(lanes) + addend)
+                    addend = (residual[row + r] + column).load(lanes)
+                    (corner + r * out.stride).store((corner + r * out.stride).load(lanes) + addend)
 
 
 def _tile(
@@ -75,7 +72,7 @@ def _tile(
     out: Pointer,
     stride: Value,
 ) -> None:
-    """For each cache line that it reads, it prefetches `pace` bytes more from `upcoming`."""
+    """Compute a tile, and prefetch `pace` bytes from `upcoming` for each cache line it reads."""
     first, unrolled = bias.load(panels.isa.lanes), panels.isa.tile.unrolled
     places = [out + stride * row for row in range(height)]
     totals = [InMemory(place, first) if unrolled else Variable(first) for place in places]
@@ -103,7 +100,7 @@ def _add_integer_block(
     records: Sequence[Record],
     totals: Sequence[Variable],
 ) -> None:
-    """`total += scale * dot(codes, activations) - minimum * sum(activations)`."""
+    """Do `total += scale * dot(codes, activations) - minimum * sum(activations)`."""
     isa, dot = panels.isa, layout.dot
 
     def correction(record: Record) -> Value:
@@ -147,10 +144,9 @@ def embed(
     indices: Ints,
     first: Int,
     width: Int,
-    out: Floats,
-    stride: Int,
+    out: FloatRows,
 ) -> None:
-    """An item is a row. An entry is one lane of a panel, so a tied head needs no second copy."""
+    """Embed one row for each item. It reads a lane of a panel, so tied weights need no copy."""
     for row in task.items():
         entry = first + indices[row]
         panel, lane = entry // panels.isa.lanes, entry % panels.isa.lanes
@@ -158,4 +154,4 @@ def embed(
             for step in loop(panels.steps):
                 for feature, values in panels.weights(block, step):
                     place = block.number * panels.block_size + panels.input_of(lane, feature)
-                    out[row * stride + place] = values[lane]
+                    out.base[row * out.stride + place] = values[lane]

@@ -1,6 +1,6 @@
-"""The rows that a call works on, in runs. A run is neighbouring rows that meet the same matrix.
+"""The rows that a kernel works on, in *runs*: neighbouring rows that use the same matrix.
 
-A batch is one run. In a mixture of experts, each expert that any row chose has a run.
+A dense layer's batch is one run. In an MoE layer, each expert that any row chose has a run.
 """
 
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _ENTRY_WORDS, _RUN_OF_ROW, _FIRST, _HEIGHT, _MATRIX = 4, 0, 1, 2, 3
 
 
 class RowSet:
-    """The table's memory. `count` and `runs` are counters within it."""
+    """The memory of a table of runs. `count` and `runs` are views of its two counters."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -37,7 +37,7 @@ class ExpertRun(NamedTuple):
 
 @dataclass(frozen=True)
 class Runs:
-    """The table, as generated code sees it."""
+    """A table of runs, as generated code reads and writes it."""
 
     table: Pointer
 

@@ -1,4 +1,4 @@
-"""The work between matrix products. Most of it can write straight into a product's input.
+"""The ops between matmuls. Most can write straight into the next matmul's quantized input.
 
 `width` is a whole number of blocks. Features past a row's true size are zero, and stay so.
 """
@@ -12,9 +12,9 @@ from outrider.backends.cpu.kernels.runs import Runs
 from outrider.jit.emitter import F32, I32
 from outrider.jit.flow import Variable, loop, when
 from outrider.jit.instruction_sets import InstructionSet
-from outrider.jit.kernel import Bytes, Float, Floats, Int, Ints, Task
+from outrider.jit.kernel import Bytes, Float, FloatRows, Floats, Int, Ints, Task
 from outrider.jit.maths import polynomial, sigmoid
-from outrider.jit.memory import Pointer
+from outrider.jit.memory import Pointer, Strided
 from outrider.jit.values import Value, constant, lane_numbers, maximum, minimum, select, sqrt
 from outrider.models.ops import GLU_CAP, GLU_SHARPNESS, Activation
 from outrider.weights.blocks import BLOCK
@@ -25,14 +25,14 @@ _TANH_SERIES, _TANH_SERIES_REACH = [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835], 0.
 
 
 class ActivationKind(NamedTuple):
-    """`result(x, sigmoid(argument(x)))`, so that all of them share the code of one sigmoid."""
+    """An activation function as `result(x, sigmoid(argument(x)))`, so that all share a sigmoid."""
 
     argument: Callable[[Value], Value]
     result: Callable[[InstructionSet, Value, Value], Value]
 
 
 def _tanh(isa: InstructionSet, x: Value, doubled: Value) -> Value:
-    """Near zero, the difference would lose its digits."""
+    """Use the series near zero, where `2 * sigmoid(2 * x) - 1` would lose its digits."""
     series = x * polynomial(isa, x * x, _TANH_SERIES)
     return select(abs(x) < _TANH_SERIES_REACH, series, 2.0 * doubled - 1.0)
 
@@ -56,8 +56,7 @@ def gather(
     layout: Layout,
     task: Task,
     *,
-    x: Floats,
-    stride: Int,
+    x: FloatRows,
     sources: Ints,
     factor: Float,
     weight: Floats,
@@ -65,9 +64,9 @@ def gather(
     width: Int,
     out: Bytes,
 ) -> None:
-    """`out[row] = factor * x[sources[row]] * weight`, where `weight` may be null."""
+    """Set `out[row] = factor * x[sources[row]] * weight`, where `weight` may be null."""
     for at in _places(task, out, rows, width):
-        y = Variable(factor * (x + sources[at.row] * stride + at.feature).load(BLOCK))
+        y = Variable(factor * (x[sources[at.row]] + at.feature).load(BLOCK))
         with when(weight.address > 0):
             y.value *= (weight + at.feature).load(BLOCK)
         layout.store(at, y.value)
@@ -78,16 +77,14 @@ def add(
     layout: Layout,
     task: Task,
     *,
-    x: Floats,
-    x_stride: Int,
-    y: Floats,
-    y_stride: Int,
+    x: FloatRows,
+    y: FloatRows,
     rows: Ints,
     width: Int,
     out: Bytes,
 ) -> None:
     for at in _places(task, out, rows, width):
-        layout.store(at, _load(x, x_stride, at) + _load(y, y_stride, at))
+        layout.store(at, _load(x, at) + _load(y, at))
 
 
 def activate(
@@ -95,22 +92,23 @@ def activate(
     layout: Layout,
     task: Task,
     *,
-    x: Floats,
-    stride: Int,
+    x: FloatRows,
     single: Int,
     size: Int,
     function: Int,
-    times: Floats,
-    times_stride: Int,
+    times: FloatRows,
     rows: Ints,
     width: Int,
     out: Bytes,
 ) -> None:
-    """`function` is a place in `FUNCTIONS`. `times` may be null. A `single` x has one feature."""
+    """Set `out = FUNCTIONS[function](x) * times`. `times` may be null.
+
+    A `single` x has one feature, which stands for all.
+    """
     for at in _places(task, out, rows, width):
-        inputs = Variable(x[at.row * stride].spread(BLOCK))
+        inputs = Variable(x.base[at.row * x.stride].spread(BLOCK))
         with when(single.equals(0)):
-            inputs.value = _load(x, stride, at)
+            inputs.value = _load(x, at)
         y = Variable(inputs.value)
         for number, each in enumerate(FUNCTIONS.values()):
             with when(function.equals(number)):
@@ -119,8 +117,8 @@ def activate(
         for number, each in enumerate(FUNCTIONS.values()):
             with when(function.equals(number)):
                 y.value = each.result(isa, inputs.value, squashed)
-        with when(times.address > 0):
-            factors = Variable(_load(times, times_stride, at))
+        with when(times.base.address > 0):
+            factors = Variable(_load(times, at))
             with when(function.equals(list(FUNCTIONS).index("capped_glu"))):
                 factors.value = minimum(maximum(factors.value, -GLU_CAP), GLU_CAP) + 1.0
             y.value *= factors.value
@@ -134,8 +132,7 @@ def norm(
     layout: Layout,
     task: Task,
     *,
-    x: Floats,
-    stride: Int,
+    x: FloatRows,
     size: Int,
     weight: Floats,
     bias: Floats,
@@ -145,12 +142,12 @@ def norm(
     width: Int,
     out: Bytes,
 ) -> None:
-    """An item is a row."""
+    """Apply RMSNorm, or LayerNorm if `centered`, to one row for each item."""
     for row in task.items():
-        features, mean = x + row * stride, Variable(0.0)
+        features, mean = x[row], Variable(0.0)
         with when(centered > 0):
             mean.value = _mean(features, size, BLOCK, lambda values: values)
-        scale = _inverse_spread(features, size, BLOCK, mean.value, epsilon)
+        scale = _inverse_deviation(features, size, BLOCK, mean.value, epsilon)
         for feature in loop(width, step=BLOCK):
             values, gains, shifts = ((p + feature).load(BLOCK) for p in (features, weight, bias))
             place = ActivationSlot(out, Runs(rows), width, row, feature)
@@ -161,20 +158,18 @@ def norm_heads(
     isa: InstructionSet,
     task: Task,
     *,
-    x: Floats,
-    stride: Int,
+    x: FloatRows,
     heads: Int,
     size: Int,
     weight: Floats,
     epsilon: Float,
-    out: Floats,
-    out_stride: Int,
+    out: FloatRows,
 ) -> None:
-    """An item is one head of one row."""
+    """Apply RMSNorm to one head of one row for each item."""
     for item in task.items():
         row, first = item // heads, item % heads * size
-        features, target = x + row * stride + first, out + row * out_stride + first
-        scale = _inverse_spread(features, size, isa.lanes, constant(0, F32), epsilon)
+        features, target = x[row] + first, out[row] + first
+        scale = _inverse_deviation(features, size, isa.lanes, constant(0, F32), epsilon)
         for feature in loop(size, step=isa.lanes):
             values, gains = ((each + feature).load(isa.lanes) for each in (features, weight))
             (target + feature).store_first(size - feature, values * scale * gains)
@@ -184,20 +179,18 @@ def copy(
     isa: InstructionSet,
     task: Task,
     *,
-    x: Floats,
-    stride: Int,
+    x: FloatRows,
     size: Int,
-    out: Floats,
-    out_stride: Int,
+    out: FloatRows,
 ) -> None:
-    """An item is a row. Nothing is written past its `size` features."""
+    """Copy one row for each item, and write nothing past its `size` features."""
     for row in task.items():
         for feature in loop(size, step=isa.lanes):
-            values = (x + row * stride + feature).load(isa.lanes)
-            (out + row * out_stride + feature).store_first(size - feature, values)
+            values = (x[row] + feature).load(isa.lanes)
+            (out[row] + feature).store_first(size - feature, values)
 
 
-def _inverse_spread(x: Pointer, size: Value, lanes: int, mean: Value, epsilon: Value) -> Value:
+def _inverse_deviation(x: Pointer, size: Value, lanes: int, mean: Value, epsilon: Value) -> Value:
     return 1.0 / sqrt(_mean(x, size, lanes, lambda v: (v - mean) * (v - mean)) + epsilon)
 
 
@@ -210,11 +203,11 @@ def _mean(x: Pointer, size: Value, lanes: int, term: Callable[[Value], Value]) -
 
 
 def _places(task: Task, out: Pointer, rows: Pointer, width: Value) -> Iterator[ActivationSlot]:
-    """An item is one block of one row, in the order of the records."""
+    """Yield one block of one row for each item, in the order of the records."""
     runs = Runs(rows)
     for item in task.items():
         yield ActivationSlot(out, runs, width, item % runs.rows, item // runs.rows * BLOCK)
 
 
-def _load(x: Pointer, stride: Value, at: ActivationSlot) -> Value:
-    return (x + at.row * stride + at.feature).load(BLOCK)
+def _load(x: Strided, at: ActivationSlot) -> Value:
+    return (x[at.row] + at.feature).load(BLOCK)

@@ -1,4 +1,4 @@
-"""Attention over pages. Chunks lie at fixed positions, and are dealt in turn to fixed splits.
+"""Paged attention. Chunks lie at fixed positions, and are dealt in turn to fixed splits.
 
 Neighbouring rows of a segment share a tile, and so one read of the keys and values. What a row may
 not see gets a weight of exactly zero, and stored values are finite, so it adds exactly nothing.
@@ -24,7 +24,7 @@ _LONGEST_CHUNK, _CHUNK_BYTES = 64, 16 << 10
 def attend(
     queries: torch.Tensor,
     stored: torch.Tensor,
-    sight: AttentionMetadata,
+    metadata: AttentionMetadata,
     layer: Attention,
     sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
@@ -37,7 +37,7 @@ def attend(
     launch(
         _split,
         (rows, layer.kv_heads, SPLITS.value),
-        *(queries, queries.stride(0), stored, *sight, layer.scale, sums, peaks, masses),
+        *(queries, queries.stride(0), stored, *metadata, layer.scale, sums, peaks, masses),
         kv_heads=layer.kv_heads,
         group=group,
         size=size,
@@ -76,7 +76,7 @@ def _split(
     length: tl.constexpr,
     stages: tl.constexpr,
 ) -> None:
-    """The query heads that share a KV head, of as many rows as fill a tile, over one split."""
+    """Attend over one split of one KV head, with the queries of as many rows as fill a tile."""
     await_inputs()
     top, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     if tl.load(rows_before + top) % (height // group) != 0:
@@ -133,7 +133,7 @@ def _merge(
     size: tl.constexpr,
     padded_size: tl.constexpr,
 ) -> None:
-    """One head of one row. A split that saw nothing has no mass, and has left no sums."""
+    """Join the splits of one head of one row. One that saw nothing has no mass, and no sums."""
     await_inputs()
     head = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
     features = tl.arange(0, padded_size)

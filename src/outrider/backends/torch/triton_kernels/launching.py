@@ -1,4 +1,4 @@
-"""From compute capability 9.0, a kernel starts while the one before it is still finishing."""
+"""Dependent launch (PDL): from compute capability 9.0, a kernel starts before the last ends."""
 
 import triton
 import triton.language as tl
@@ -13,7 +13,7 @@ def launch(
     fuses: bool = True,
     **named: object,
 ) -> None:
-    """The kernel must `await_inputs` before it touches any memory.
+    """Launch a kernel, which must call `await_inputs` before it touches any memory.
 
     If it `fuses`, the compiler may round a product and a sum once.
     """

@@ -1,7 +1,7 @@
-"""`x @ weight.T`, dense or by expert.
+"""The matmul, `x @ weight.T`, dense or grouped by expert.
 
-A weight's shape alone cuts its inputs into parts. Each part is added up in order, and then the
-parts are. So a tile for more rows does the same sums, side by side.
+It is split-K, by the weight's shape alone. Each split is added up in order, and then the
+splits are. So a tile for more rows does the same sums, side by side.
 """
 
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from outrider.weights import blocks
 
 BLOCK, STRETCH = tl.constexpr(blocks.BLOCK), tl.constexpr(512)
 # With fewer programs than this, a large card's memory would wait for work.
-_PROGRAMS, _MOST_PARTS, _LEAST_STEPS = 256, 8, 4
+_PROGRAMS, _MAX_SPLITS, _MIN_STEPS = 256, 8, 4
 
 
 class TritonTile(NamedTuple):
@@ -42,26 +42,22 @@ def linear(
     (experts, outputs, inputs), x = weight.fused.shape, x.to(weight.dtype)
     tiles = _FLOAT32_TILES if weight.dtype == torch.float32 else _TILES
     tile = next((each for each in tiles if each.rows * experts >= len(x)), tiles[-1])
-    parts = _parts(experts * outputs, inputs, tiles[0])
+    splits = _splits(experts * outputs, inputs, tiles[0])
     allocate = x.new_empty if bounds is None else x.new_zeros
-    sums = allocate(parts, len(x), outputs, dtype=torch.float32)
+    sums = allocate(splits, len(x), outputs, dtype=torch.float32)
     addends = residual, 0 if residual is None else residual.stride(0)
     # Runs of rows come first, so that programs which read the same weights run together.
     runs = triton.cdiv(len(x), tile.rows) if bounds is None else experts
     launch(
-        _product,
-        (runs, triton.cdiv(outputs, tile.columns), parts),
+        _matmul,
+        (runs, triton.cdiv(outputs, tile.columns), splits),
         *(x, x.stride(0), len(x), bounds),
-        *(
-            weight.numbers,
-            weight.scales,
-            weight.bias,
-            *(addends if parts == 1 else (None, 0)),
-            sums,
-        ),
+        *(weight.numbers, weight.scales, weight.bias),
+        *(addends if splits == 1 else (None, 0)),
+        sums,
         outputs=outputs,
         inputs=inputs,
-        steps=triton.cdiv(inputs, parts * tile.depth),
+        steps=triton.cdiv(inputs, splits * tile.depth),
         nibbles=weight.fused.type in NIBBLES,
         height=tile.rows,
         width=tile.columns,
@@ -69,22 +65,28 @@ def linear(
         stages=tile.stages,
         num_warps=tile.warps,
     )
-    if parts == 1:
+    if splits == 1:
         return sums[0]
     y = torch.empty_like(sums[0])
     launch(
-        _add_parts, (len(x), triton.cdiv(outputs, STRETCH.value)), sums, *addends, y, outputs, parts
+        _add_splits,
+        (len(x), triton.cdiv(outputs, STRETCH.value)),
+        sums,
+        *addends,
+        y,
+        outputs,
+        splits,
     )
     return y
 
 
-def _parts(outputs: int, inputs: int, tile: TritonTile) -> int:
+def _splits(outputs: int, inputs: int, tile: TritonTile) -> int:
     wanted = _PROGRAMS // triton.cdiv(outputs, tile.columns)
-    return max(1, min(wanted, _MOST_PARTS, inputs // (_LEAST_STEPS * tile.depth)))
+    return max(1, min(wanted, _MAX_SPLITS, inputs // (_MIN_STEPS * tile.depth)))
 
 
 @triton.jit(do_not_specialize=["row_count"])
-def _product(
+def _matmul(
     x: tl.tensor,
     x_stride: tl.tensor,
     row_count: tl.tensor,
@@ -104,9 +106,9 @@ def _product(
     depth: tl.constexpr,
     stages: tl.constexpr,
 ) -> None:
-    """The tile is transposed: a tensor core's left side is too tall for a few rows."""
+    """Compute one tile, transposed, since a tensor core's left side is too tall for a few rows."""
     await_inputs()
-    run, part = tl.program_id(0), tl.program_id(2)
+    run, split = tl.program_id(0), tl.program_id(2)
     columns = tl.program_id(1) * width + tl.arange(0, width)[:, None]
     weight_rows = tl.minimum(columns, outputs - 1).to(tl.int64)
     if bounds is None:
@@ -120,7 +122,7 @@ def _product(
         own_x, live = x + rows * x_stride, rows < stop
         total = tl.zeros((width, height), tl.float32)
         for step in tl.range(steps, num_stages=stages):
-            first = (part * steps + step) * depth
+            first = (split * steps + step) * depth
             if nibbles:  # a block's byte i holds its codes i and i + 16
                 at = first // 2 + tl.arange(0, depth // 2)
                 pairs = tl.load(numbers + weight_rows * (inputs // 2) + at, at < inputs // 2, 0)
@@ -138,9 +140,9 @@ def _product(
                 total = _add(total, weights, own_x, live, k, inputs)
         inside = live & (columns < outputs)
         if bias is not None:  # here, where the expert is known
-            total += tl.where(part == 0, tl.load(bias + weight_rows), 0.0)
+            total += tl.where(split == 0, tl.load(bias + weight_rows), 0.0)
         total = _with_residual(total, residual, residual_stride, rows, columns, inside)
-        tl.store(sums + (part * row_count + rows) * outputs + columns, total, inside)
+        tl.store(sums + (split * row_count + rows) * outputs + columns, total, inside)
         top += height
 
 
@@ -167,14 +169,14 @@ def _scales(
 
 @triton.jit
 def _scaled(codes: tl.tensor, zero: tl.constexpr, scale: tl.tensor) -> tl.tensor:
-    """`(codes - zero) * scale`. Put in the low bits of 2 ** 23, a code needs no slow conversion."""
+    """Return `(codes - zero) * scale`. In the low bits of 2 ** 23, a code needs no conversion."""
     whole = (codes.to(tl.uint32) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + zero)
     return _by_block(whole, scale.to(tl.float32))
 
 
 @triton.jit
 def _of_nibbles(codes: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """Q4_0's weights, or MXFP4's, whose scales are bytes. See `Weight.floats`."""
+    """Dequantize Q4_0, or MXFP4 if the scales are bytes. See `Weight.floats`."""
     if scale.dtype == tl.uint8:
         bits = (codes.to(tl.uint16) & 7) << 9 | (codes.to(tl.uint16) & 8) << 12
         levels = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 2.0**14
@@ -192,20 +194,20 @@ def _by_block(levels: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _add_parts(
+def _add_splits(
     sums: tl.tensor,
     residual: tl.tensor,
     residual_stride: tl.tensor,
     y: tl.tensor,
     outputs: tl.tensor,
-    parts: tl.constexpr,
+    splits: tl.constexpr,
 ) -> None:
     await_inputs()
     row, columns = tl.program_id(0), tl.program_id(1) * STRETCH + tl.arange(0, STRETCH)
     inside = columns < outputs
     total = tl.zeros((STRETCH,), tl.float32)
-    for part in tl.static_range(parts):
-        total += tl.load(sums + (part * tl.num_programs(0) + row) * outputs + columns, inside)
+    for split in tl.static_range(splits):
+        total += tl.load(sums + (split * tl.num_programs(0) + row) * outputs + columns, inside)
     total = _with_residual(total, residual, residual_stride, row, columns, inside)
     tl.store(y + row * outputs + columns, total, inside)
 

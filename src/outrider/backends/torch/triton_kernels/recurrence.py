@@ -19,18 +19,18 @@ _STATE_OF_A_WARP = 2048
 
 def gated_delta_rule(
     stored: torch.Tensor,
-    state_checkpoints: torch.Tensor,
-    course: RecurrenceMetadata,
+    checkpoints: torch.Tensor,
+    metadata: RecurrenceMetadata,
     weights: RuleWeights,
     rule: DeltaRule,
 ) -> torch.Tensor:
-    rows, height = len(course.positions), triton.next_power_of_2(rule.key_size)
+    rows, height = len(metadata.positions), triton.next_power_of_2(rule.key_size)
     width = min(triton.next_power_of_2(rule.value_size), max(_STATE_OF_A_WARP // height, 1))
-    y = state_checkpoints.new_empty(rows, rule.value_heads * rule.value_size)
+    y = checkpoints.new_empty(rows, rule.value_heads * rule.value_size)
     launch(
         _gated_delta_rule,
         (rows, rule.value_heads, triton.cdiv(rule.value_size, width)),
-        *(stored, state_checkpoints, *course, *weights, rule.key_size**-0.5, y),
+        *(stored, checkpoints, *metadata, *weights, rule.key_size**-0.5, y),
         key_heads=rule.key_heads,
         value_heads=rule.value_heads,
         key_size=rule.key_size,
@@ -49,12 +49,12 @@ def gated_delta_rule(
 @triton.jit
 def _gated_delta_rule(
     stored: tl.tensor,
-    state_checkpoints: tl.tensor,
+    checkpoints: tl.tensor,
     positions: tl.tensor,
     starts: tl.tensor,
     stops: tl.tensor,
-    origins: tl.tensor,
-    resumed: tl.tensor,
+    resumed_positions: tl.tensor,
+    resumed_slots: tl.tensor,
     page_lists: tl.tensor,
     save_lists: tl.tensor,
     lists: tl.tensor,
@@ -81,7 +81,7 @@ def _gated_delta_rule(
     own_pages, own_saves = lists + tl.load(page_lists + top), lists + tl.load(save_lists + top)
     channels: tl.constexpr = 2 * key_heads * key_size + value_heads * value_size
     slot_size: tl.constexpr = channels + 2 * value_heads
-    snapshot_size: tl.constexpr = value_heads * key_size * value_size
+    checkpoint_size: tl.constexpr = value_heads * key_size * value_size
 
     features, columns = tl.arange(0, height), tl.program_id(2) * width + tl.arange(0, width)
     in_key, in_value = features < key_size, columns < value_size
@@ -90,18 +90,18 @@ def _gated_delta_rule(
     of_key = of_query + key_heads * key_size
     of_value = 2 * key_heads * key_size + head * value_size + columns
     back = tl.arange(0, padded_length)[:, None]
-    aux_layers, tapped = convolution + (length - 1 - back), back < length
-    query_taps = tl.load(aux_layers + of_query * length, tapped & in_key, 0.0)
-    key_taps = tl.load(aux_layers + of_key * length, tapped & in_key, 0.0)
-    value_taps = tl.load(aux_layers + of_value * length, tapped & in_value, 0.0)
+    taps, tapped = convolution + (length - 1 - back), back < length
+    query_taps = tl.load(taps + of_query * length, tapped & in_key, 0.0)
+    key_taps = tl.load(taps + of_key * length, tapped & in_key, 0.0)
+    value_taps = tl.load(taps + of_value * length, tapped & in_value, 0.0)
     decay, forgetting_bias = tl.load(decays + head), tl.load(forgetting_biases + head)
 
-    cells = state_checkpoints + (head * key_size + features[:, None]) * value_size + columns
-    real, slot = in_key[:, None] & in_value, tl.load(resumed + top).to(tl.int64)
+    cells = checkpoints + (head * key_size + features[:, None]) * value_size + columns
+    real, slot = in_key[:, None] & in_value, tl.load(resumed_slots + top).to(tl.int64)
     state = tl.zeros((height, width), tl.float32)
     if slot >= 0:
-        state = tl.load(cells + slot * snapshot_size, real, 0.0)
-    position, stop = tl.load(origins + top), tl.load(stops + top)
+        state = tl.load(cells + slot * checkpoint_size, real, 0.0)
+    position, stop = tl.load(resumed_positions + top), tl.load(stops + top)
     while position < stop:
         reached = tapped & (back <= position)
         inputs = stored + _slots(own_pages, tl.where(reached, position - back, 0)) * slot_size
@@ -121,7 +121,7 @@ def _gated_delta_rule(
         if position >= start:
             tl.store(at, result, in_value)
         if (position % PAGE == PAGE - 1) & (saved >= 0):
-            tl.store(cells + saved * snapshot_size, state, real)
+            tl.store(cells + saved * checkpoint_size, state, real)
         position += 1
 
 
@@ -131,8 +131,8 @@ def _slots(pages: tl.tensor, positions: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _convolved(inputs: tl.tensor, reached: tl.tensor, aux_layers: tl.tensor) -> tl.tensor:
-    mixed = tl.sum(tl.load(inputs, reached, 0.0).to(tl.float32) * aux_layers, axis=0)
+def _convolved(inputs: tl.tensor, reached: tl.tensor, taps: tl.tensor) -> tl.tensor:
+    mixed = tl.sum(tl.load(inputs, reached, 0.0).to(tl.float32) * taps, axis=0)
     return mixed * tl.sigmoid(mixed)
 
 
@@ -143,7 +143,7 @@ def _unit(head: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _softplus(x: tl.tensor) -> tl.tensor:
-    """A slow head lives on small results, so what `1 + small` rounds away is added back."""
+    """Add back what `1 + small` rounds away, since a slowly decaying head has small results."""
     small = tl.exp(-tl.abs(x))
     whole = 1.0 + small
     return tl.maximum(x, 0.0) + (tl.log(whole) + (small - (whole - 1.0)) / whole)

@@ -1,4 +1,4 @@
-"""Chooses each row's experts. Of equal merits, the lowest number wins."""
+"""MoE routing, which chooses each row's experts. Ties go to the lowest number."""
 
 import torch
 import triton
@@ -81,7 +81,7 @@ def _route(
 def _ranks(
     merits: tl.tensor, numbers: tl.tensor, limit: tl.constexpr, count: tl.constexpr
 ) -> tl.tensor:
-    """From 0 for the best `count`, and `count` for the rest. A NaN still gets a rank."""
+    """Rank the best `count` from 0, and give the rest `count`. A NaN still gets a rank."""
     ranks = tl.full(merits.shape, count, tl.int32)
     for rank in tl.static_range(count):
         free = ranks == count

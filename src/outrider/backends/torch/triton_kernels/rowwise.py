@@ -1,4 +1,4 @@
-"""Norms, activations, rotations and stores. A program takes a stretch of one row."""
+"""Norms, activations, RoPE and stores to the KV cache. A program takes a stretch of one row."""
 
 import torch
 import triton
@@ -43,9 +43,9 @@ def activate(
     return y
 
 
-def rotate(x: torch.Tensor, turning: RopeTable, head_size: int, dtype: torch.dtype) -> torch.Tensor:
-    y, half = x.new_empty(x.shape, dtype=dtype), turning.waves.shape[2]
-    launch(_rotate, _stretches(x), x, x.stride(0), *turning, y, x.shape[1], head_size, half)
+def rotate(x: torch.Tensor, rope: RopeTable, head_size: int, dtype: torch.dtype) -> torch.Tensor:
+    y, half = x.new_empty(x.shape, dtype=dtype), rope.cos_sin.shape[2]
+    launch(_rotate, _stretches(x), x, x.stride(0), *rope, y, x.shape[1], head_size, half)
     return y
 
 
@@ -53,23 +53,23 @@ def rotate_and_store(
     queries: torch.Tensor | None,
     keys: torch.Tensor,
     values: torch.Tensor,
-    turning: RopeTable,
+    rope: RopeTable,
     stored: torch.Tensor,
     slots: torch.Tensor,
 ) -> torch.Tensor | None:
-    turned = None if queries is None else stored.new_empty(queries.shape)
+    rotated = None if queries is None else stored.new_empty(queries.shape)
     launch(
         _rotate_and_store,
         _stretches(keys if queries is None else queries),
-        *(queries, 0 if queries is None else queries.stride(0), turned),
-        *(keys, keys.stride(0), values, values.stride(0), *turning, stored, slots),
+        *(queries, 0 if queries is None else queries.stride(0), rotated),
+        *(keys, keys.stride(0), values, values.stride(0), *rope, stored, slots),
         query_width=0 if queries is None else queries.shape[1],
         width=keys.shape[1],
         head_size=stored.shape[-1],
-        half=turning.waves.shape[2],
+        half=rope.cos_sin.shape[2],
         largest=torch.finfo(stored.dtype).max,
     )
-    return turned
+    return rotated
 
 
 def store_inputs(
@@ -156,7 +156,7 @@ def _activate(
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
-    """Its series near zero, where `1 - exp` would cancel."""
+    """Use the series near zero, where `1 - exp` would lose its digits."""
     near, square, fall = tl.abs(x) < 0.3, x * x, tl.exp(-2.0 * tl.abs(x))
     series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))
     far = (1.0 - fall) / (1.0 + fall)
@@ -189,7 +189,7 @@ def _store_inputs(
 def _rotate(
     x: tl.tensor,
     stride: tl.tensor,
-    waves: tl.tensor,
+    cos_sin: tl.tensor,
     positions: tl.tensor,
     y: tl.tensor,
     width: tl.constexpr,
@@ -198,21 +198,23 @@ def _rotate(
 ) -> None:
     await_inputs()
     row, features = tl.program_id(0), tl.program_id(1) * STRETCH + tl.arange(0, STRETCH)
-    inside, wave = features < width, waves + tl.load(positions + row) * 2 * half
-    turned = _turned(x + row * stride + features, inside, features % head_size, wave, half)
-    tl.store(y + row * width + features, turned, inside)
+    inside, own_cos_sin = features < width, cos_sin + tl.load(positions + row) * 2 * half
+    rotated = _apply_rope(
+        x + row * stride + features, inside, features % head_size, own_cos_sin, half
+    )
+    tl.store(y + row * width + features, rotated, inside)
 
 
 @triton.jit
 def _rotate_and_store(
     queries: tl.tensor,
     query_stride: tl.tensor,
-    turned: tl.tensor,
+    rotated: tl.tensor,
     keys: tl.tensor,
     key_stride: tl.tensor,
     values: tl.tensor,
     value_stride: tl.tensor,
-    waves: tl.tensor,
+    cos_sin: tl.tensor,
     positions: tl.tensor,
     stored: tl.tensor,
     slots: tl.tensor,
@@ -225,30 +227,32 @@ def _rotate_and_store(
     await_inputs()
     row, features = tl.program_id(0), tl.program_id(1) * STRETCH + tl.arange(0, STRETCH)
     inside, place = features < width, features % head_size
-    wave = waves + tl.load(positions + row) * 2 * half
+    own_cos_sin = cos_sin + tl.load(positions + row) * 2 * half
     at = stored + tl.load(slots + row).to(tl.int64) * 2 * width + features
-    key = _turned(keys + row * key_stride + features, inside, place, wave, half)
+    key = _apply_rope(keys + row * key_stride + features, inside, place, own_cos_sin, half)
     value = _floats(values + row * value_stride + features, inside)
     if queries is not None:
         asked = features < query_width
-        query = _turned(queries + row * query_stride + features, asked, place, wave, half)
-        tl.store(turned + row * query_width + features, query, asked)
-    # A value that is not finite spoils its key instead, which only those who see it meet.
+        query = _apply_rope(
+            queries + row * query_stride + features, asked, place, own_cos_sin, half
+        )
+        tl.store(rotated + row * query_width + features, query, asked)
+    # A masked NaN value would still spoil other rows' sums, so the NaN moves to its key.
     finite = tl.abs(value) <= largest
     tl.store(at, tl.where(finite, key, float("nan")), inside)
     tl.store(at + width, tl.where(finite, value, 0.0), inside)
 
 
 @triton.jit
-def _turned(
-    x: tl.tensor, inside: tl.tensor, place: tl.tensor, wave: tl.tensor, half: tl.constexpr
+def _apply_rope(
+    x: tl.tensor, inside: tl.tensor, place: tl.tensor, own_cos_sin: tl.tensor, half: tl.constexpr
 ) -> tl.tensor:
     own = _floats(x, inside)
     if half > 0:
-        turns, leads = inside & (place < 2 * half), place < half
-        partner = _floats(x + tl.where(leads, half, -half), turns)
-        cos = tl.load(wave + place % half, turns, 1.0)
-        sin = tl.load(wave + half + place % half, turns, 0.0)
+        rotates, leads = inside & (place < 2 * half), place < half
+        partner = _floats(x + tl.where(leads, half, -half), rotates)
+        cos = tl.load(own_cos_sin + place % half, rotates, 1.0)
+        sin = tl.load(own_cos_sin + half + place % half, rotates, 0.0)
         own = own * cos + tl.where(leads, -partner, partner) * sin
     return own
 

@@ -1,9 +1,9 @@
-"""Features that are kept for each position. In a page, a memo lies as [token][feature]."""
+"""The hidden-state cache of a draft head, which lies in a page as [token][feature]."""
 
 from outrider.api.config import PAGE_TOKENS
 from outrider.backends.cpu.kernels.kv_cache import PAGE_TABLE, POSITION, ROW_WORDS, KvFormat
 from outrider.jit.flow import loop
-from outrider.jit.kernel import Bytes, Floats, Int, Ints, Task
+from outrider.jit.kernel import Bytes, FloatRows, Int, Ints, Task
 from outrider.jit.memory import Pointer
 from outrider.jit.values import Value, maximum, select
 
@@ -12,42 +12,40 @@ def store_hidden(
     kv: KvFormat,
     task: Task,
     *,
-    x: Floats,
-    stride: Int,
+    x: FloatRows,
     width: Int,
     row_table: Ints,
     page_tables: Ints,
     pool: Bytes,
     page_bytes: Int,
 ) -> None:
-    """An item is a row. `width` is a whole number of blocks."""
+    """Store one row at its position for each item. `width` is a whole number of blocks."""
     for row in task.items():
         words = row_table + row * ROW_WORDS
         pages = page_tables + words[PAGE_TABLE]
         slot = _slot(kv, pool, pages, page_bytes, width, words[POSITION])
         for feature in loop(width, step=kv.isa.lanes):
-            (slot + feature).store(kv.encode((x + row * stride + feature).load(kv.isa.lanes)))
+            (slot + feature).store(kv.encode((x[row] + feature).load(kv.isa.lanes)))
 
 
 def load_hidden(
     kv: KvFormat,
     task: Task,
     *,
-    out: Floats,
-    stride: Int,
+    out: FloatRows,
     width: Int,
     row_table: Ints,
     page_tables: Ints,
     pool: Bytes,
     page_bytes: Int,
 ) -> None:
-    """An item is a row."""
+    """Load the entry before one row's position for each item, or zeros at position 0."""
     for row in task.items():
         words = row_table + row * ROW_WORDS
         pages, before = page_tables + words[PAGE_TABLE], words[POSITION] - 1
         slot = _slot(kv, pool, pages, page_bytes, width, maximum(before, 0))
         for feature in loop(width, step=kv.isa.lanes):
-            (out + row * stride + feature).store(select(before < 0, 0.0, kv.load(slot + feature)))
+            (out[row] + feature).store(select(before < 0, 0.0, kv.load(slot + feature)))
 
 
 def _slot(

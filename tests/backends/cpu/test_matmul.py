@@ -1,4 +1,4 @@
-"""Matrix products of every native type, also on inputs that would show any overflow."""
+"""Matmuls of every native type, also on inputs that would show any overflow."""
 
 import gguf
 import numpy as np
@@ -21,9 +21,9 @@ from outrider.models.ops import Matrix
 from outrider.weights.blocks import SCHEMES, unpack
 from outrider.weights.quantization import NATIVE_TYPES
 from outrider.weights.tensor import StoredTensor
+from outrider.weights.types import WeightType
 from tests.support.running import INSTRUCTION_SETS
 
-Type = gguf.GGMLQuantizationType
 SHAPE, ROWS = (96, 512), 40
 
 each_type = pytest.mark.parametrize("kind", NATIVE_TYPES, ids=lambda kind: kind.name)
@@ -35,16 +35,20 @@ def isa(request):
     return choose(request.param)
 
 
-class Product:
+class Matmul:
     vocab_size, max_positions = 96, 64
 
     def forward(self, ops):
         return ops.linear(ops.embed(Matrix("x", *SHAPE)), Matrix("w", *SHAPE))
 
 
+def dequantize(rows, kind):
+    return gguf.dequantize(rows, gguf.GGMLQuantizationType[kind.name])
+
+
 def extreme_weights(kind):
     """Halves of one, and the first rows all of the largest and smallest codes and multipliers."""
-    size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    size, block_bytes = kind.block_size, kind.block_bytes
     blocks = np.random.default_rng(0).integers(0, 256, (96, 512 // size, block_bytes), np.uint8)
     blocks[:4] = np.array([0x80, 0x7F, 0xFF, 0x00], np.uint8)[:, None, None]
     halves = unpack(blocks, kind).halves
@@ -59,12 +63,12 @@ def stored(kind, rows):
 
 
 def multiplier(isa, x, w, quantization=None):
-    plan = CpuWeightPlan(isa, Inventory(Product()), {"x": x, "w": w}, quantization)
+    plan = CpuWeightPlan(isa, Inventory(Matmul()), {"x": x, "w": w}, quantization)
     assert set(plan.types) == {x.type, w.type}
     weights = np.frombuffer(b"".join(pack(plan, threads=1)), np.uint8)
     pool = CpuBackend(load_library(isa), 1).pool
     runner = CpuRunner(
-        pool, Product(), PackedWeights(plan, weights), Capacity(rows=ROWS, positions=64, pages=4)
+        pool, Matmul(), PackedWeights(plan, weights), Capacity(rows=ROWS, positions=64, pages=4)
     )
     return lambda rows: runner.run([Segment(range(rows), 0, range(4), rows)]).copy()
 
@@ -78,9 +82,9 @@ def assert_exact(actual, x, weights):
 
 
 @each_type
-def test_a_tile_is_the_decoded_product_within_the_rounding_and_the_same_at_any_height(isa, kind):
-    x, w = random_tensor("x", SHAPE, Type.F32), random_tensor("w", SHAPE, kind)
-    inputs, weights = x.floats()[:ROWS], gguf.dequantize(w.rows(0, 96), kind).astype(float)
+def test_a_tile_is_the_decoded_matmul_within_the_rounding_and_the_same_at_any_height(isa, kind):
+    x, w = random_tensor("x", SHAPE, WeightType.F32), random_tensor("w", SHAPE, kind)
+    inputs, weights = x.floats()[:ROWS], dequantize(w.rows(0, 96), kind).astype(float)
     multiply = multiplier(isa, x, w)
     actual = multiply(ROWS)
     # A step is at most a block's largest pair over 127, and rounding is even within half a step.
@@ -100,8 +104,8 @@ def test_tiles_are_exact_on_whole_numbers(isa, kind, quantization):
     x[:, ::16] = np.copysign(127, x[:, ::16])
     x[:, 1::2] = np.clip(x[:, 1::2], -127 - x[:, ::2], 127 - x[:, ::2])
     weights = extreme_weights(kind)
-    multiply = multiplier(isa, stored(Type.F32, x), stored(kind, weights), quantization)
-    assert_exact(multiply(ROWS), x[:ROWS], gguf.dequantize(weights, kind))
+    multiply = multiplier(isa, stored(WeightType.F32, x), stored(kind, weights), quantization)
+    assert_exact(multiply(ROWS), x[:ROWS], dequantize(weights, kind))
 
 
 @each_quantized_type
@@ -111,8 +115,8 @@ def test_the_largest_activations_side_by_side_do_not_saturate(isa, kind):
     x[1::2] = -127
     weights, dot = extreme_weights(kind), isa.dots[panel_format(isa, kind, False).dot_bits]
     rounded = x / 127 * (128 if dot.bounds_pairs else 127)
-    multiply = multiplier(isa, stored(Type.F32, x), stored(kind, weights))
-    assert_exact(multiply(2), rounded[:2], gguf.dequantize(weights, kind))
+    multiply = multiplier(isa, stored(WeightType.F32, x), stored(kind, weights))
+    assert_exact(multiply(2), rounded[:2], dequantize(weights, kind))
 
 
 @each_type
@@ -120,32 +124,34 @@ def test_the_largest_activations_side_by_side_do_not_saturate(isa, kind):
 def test_packing_rounds_no_weight(isa, kind, quantization):
     """Read back from its panels as an embedding, each is what the gguf package decodes."""
     table = random_tensor("table", SHAPE, kind)
-    expected = gguf.dequantize(table.rows(0, ROWS), kind)
+    expected = dequantize(table.rows(0, ROWS), kind)
     for first in range(0, 416 + 1, 83):
-        identity = stored(Type.F32, np.eye(*SHAPE, first, dtype=np.float32))
+        identity = stored(WeightType.F32, np.eye(*SHAPE, first, dtype=np.float32))
         actual = multiplier(isa, table, identity, quantization)(ROWS)
         np.testing.assert_array_equal(actual, expected[:, first : first + 96])
 
 
 def with_exponents(exponents):
-    blocks = extreme_weights(Type.MXFP4).reshape(96, -1, 17)
+    blocks = extreme_weights(WeightType.MXFP4).reshape(96, -1, 17)
     blocks[:, :, 0] = np.resize(exponents, blocks.shape[:2])
     return blocks.reshape(96, -1)
 
 
 def test_mxfp4_keeps_every_normal_scale_in_its_own_size(isa):
     rows = with_exponents(np.arange(253))
-    expected = gguf.dequantize(rows, Type.MXFP4)
+    expected = dequantize(rows, WeightType.MXFP4)
     expected[np.repeat(rows[:, ::17] < 2, 32, axis=1)] = 0
     for first in range(0, 416 + 1, 83):
-        identity = stored(Type.F32, np.eye(*SHAPE, first, dtype=np.float32))
-        actual = multiplier(isa, stored(Type.MXFP4, rows), identity)(ROWS)
+        identity = stored(WeightType.F32, np.eye(*SHAPE, first, dtype=np.float32))
+        actual = multiplier(isa, stored(WeightType.MXFP4, rows), identity)(ROWS)
         np.testing.assert_array_equal(actual, expected[:ROWS, first : first + 96])
-    assert panel_format(isa, Type.MXFP4, False).panel_bytes(2880) * 8 == 4.25 * 2880 * isa.lanes
+    assert (
+        panel_format(isa, WeightType.MXFP4, False).panel_bytes(2880) * 8 == 4.25 * 2880 * isa.lanes
+    )
 
 
 @pytest.mark.parametrize("exponent", [253, 255])
 def test_an_mxfp4_scale_that_overflows_or_means_nan_is_refused(isa, exponent):
-    w = stored(Type.MXFP4, with_exponents([120, exponent]))
+    w = stored(WeightType.MXFP4, with_exponents([120, exponent]))
     with pytest.raises(ModelError, match="holds NaN, infinity or too large"):
-        multiplier(isa, random_tensor("x", SHAPE, Type.F32), w)
+        multiplier(isa, random_tensor("x", SHAPE, WeightType.F32), w)
