@@ -1,8 +1,10 @@
 """What a model's weights add up to, however a back end lays them out."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
 
 from outrider.models.inventory import Group, Inventory
 from outrider.models.ops import Matrix
@@ -18,21 +20,38 @@ class Traffic(NamedTuple):
     bytes: int
 
 
-class WeightGroup(Protocol):
-    """Matrices of one type that share their input, and so are one fused matmul."""
+@dataclass(frozen=True)
+class FusedMatrix:
+    """Matrices of one type that share their input, and so are one matmul."""
+
+    matrices: Group
+    type: WeightType
 
     @property
-    def matrices(self) -> Group: ...
+    def outputs(self) -> int:
+        return sum(matrix.outputs for matrix in self.matrices)
 
     @property
-    def type(self) -> WeightType: ...
+    def inputs(self) -> int:
+        return self.matrices[0].inputs
 
     @property
-    def size(self) -> int: ...
+    def experts(self) -> int:
+        return self.matrices[0].experts
 
     @property
     def one_expert(self) -> Traffic:
-        """Return the traffic of one expert, or of the whole group if it has no experts."""
+        """Return the traffic of one expert, or of the whole matrix if it has no experts."""
+        weights = self.outputs * self.inputs
+        return Traffic(weights, self.type.bytes_of(weights))
+
+    @property
+    def size(self) -> int:
+        return self.one_expert.bytes * (self.experts or 1)
+
+    def pieces(self) -> Iterator[Matrix]:
+        """Yield the stored matrices in the order of memory, which is expert by expert."""
+        return chain.from_iterable(zip(*(matrix.parts() for matrix in self.matrices), strict=True))
 
 
 class WeightTally:
@@ -50,7 +69,7 @@ class WeightTally:
         self,
         inventory: Inventory,
         tensors: Mapping[str, StoredTensor],
-        groups: Mapping[Group, Sequence[WeightGroup]],
+        groups: Mapping[Group, Sequence[FusedMatrix]],
         use: Use,
     ) -> None:
         self.tensors, self.use = tensors, use
@@ -58,8 +77,8 @@ class WeightTally:
         self.size = sum(part.size for part in self._parts)
         self.routing = inventory.mixtures[0].routing if inventory.mixtures else None
         multiplied = [part for group in set(inventory.groups) for part in groups[group]]
-        routed = [part for part in multiplied if part.matrices[0].experts]
-        always = [part for part in multiplied if not part.matrices[0].experts]
+        routed = [part for part in multiplied if part.experts]
+        always = [part for part in multiplied if not part.experts]
         self.one_row = _traffic(always + routed * (self.routing.chosen if self.routing else 0))
         self.one_expert = _traffic(routed)
 
@@ -90,6 +109,6 @@ def tensor_of(matrix: Matrix, tensors: Mapping[str, StoredTensor]) -> StoredTens
     return tensors[next(matrix.parts()).name]
 
 
-def _traffic(parts: Iterable[WeightGroup]) -> Traffic:
+def _traffic(parts: Iterable[FusedMatrix]) -> Traffic:
     each = [part.one_expert for part in parts]
     return Traffic(sum(one.products for one in each), sum(one.bytes for one in each))

@@ -27,6 +27,7 @@ Float = Annotated[Value, F32]
 Bytes = Annotated[Pointer, I8]
 Ints = Annotated[Pointer, I64]
 Floats = Annotated[Pointer, F32]
+ByteRows = Annotated[Strided, I8]
 FloatRows = Annotated[Strided, F32]
 
 # None is a null pointer.

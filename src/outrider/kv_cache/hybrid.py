@@ -44,7 +44,7 @@ class HybridPagePool(PagePool):
 
     def __init__(self, capacity: Capacity, runner: ModelRunner) -> None:
         super().__init__(capacity.pages, capacity.idle_pages, runner)
-        self.runner, self.reach = runner, capacity.reach
+        self.reach = capacity.reach
         self.is_recurrent = capacity.state_checkpoints > 0
         self.window_pages_each = window_pages_each(self.reach)
 

@@ -194,7 +194,7 @@ class PageTable:
 
     def _copy_partial_page(self, source: int, length: int) -> None:
         self.reserve(length)  # may evict `source` and take its place, with its contents intact
-        self._pool.memory.copy_page(source, self.pages[length // PAGE_TOKENS])
+        self._pool.runner.copy_page(source, self.pages[length // PAGE_TOKENS])
         self.length = length
 
     def _next_key_ends(self, length: int) -> list[int]:

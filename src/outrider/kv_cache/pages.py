@@ -3,15 +3,9 @@
 import heapq
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Sequence
-from typing import Protocol
 
+from outrider.backends.model_runner import ModelRunner
 from outrider.kv_cache.prefix_tree import Parent, PrefixTree, Tokens
-
-
-class PageMemory(Protocol):
-    def copy_page(self, source: int, destination: int) -> None: ...
-
-    def discard_pages(self, pages: Collection[int]) -> None: ...
 
 
 class PagePool:
@@ -22,10 +16,10 @@ class PagePool:
     its prefix and releases the last one first.
     """
 
-    def __init__(self, size: int, max_idle: int, memory: PageMemory) -> None:
+    def __init__(self, size: int, max_idle: int, runner: ModelRunner) -> None:
         self.size = size
         self.prefix_cache = PrefixTree()
-        self.memory = memory
+        self.runner = runner
         self._max_idle = max_idle
         self._never_used = 0
         self._free_heap: list[int] = []
@@ -101,7 +95,7 @@ class PagePool:
         for page in pages:
             self._evict_side_slots(page)
             heapq.heappush(self._free_heap, page)
-        self.memory.discard_pages(pages)
+        self.runner.discard_pages(pages)
 
     def _evict_side_slots(self, page: int) -> None:
         """Let a hybrid pool drop what belongs to a page whose contents are gone."""

@@ -131,12 +131,10 @@ class AttentionCalls:
 
     def _paging(self, state: State) -> dict[str, Argument]:
         self._batch.needs.add(state)
-        pool = self._memory.pool_of(state)
         return {
             "row_table": self._batch.row_table,
             "page_tables": self._batch.page_tables,
-            "pool": pool.start_of(state),
-            "page_bytes": pool.page_bytes,
+            "pool": self._memory.pages_of(state),
         }
 
     def _heads(self, layer: Attention, rope: Rope) -> dict[str, Argument]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from outrider.backends.cpu.weight_plan import CpuWeightPlan, Packed
+from outrider.backends.cpu.weight_plan import CpuWeightPlan, PackedMatrix
 from outrider.models.inventory import Group
 from outrider.models.ops import Matrix, Vector
 from outrider.system.arrays import ByteArray, FloatArray, round_up
@@ -20,7 +20,7 @@ class PackedWeights:
     digest: str = ""
     kv_source: "PackedWeights | None" = None
 
-    def parts(self, group: Group) -> list[tuple[Packed, ByteArray]]:
+    def parts(self, group: Group) -> list[tuple[PackedMatrix, ByteArray]]:
         if self.kv_source and group not in self.plan.groups:
             return self.kv_source.parts(group)
         parts = self.plan.groups[group]

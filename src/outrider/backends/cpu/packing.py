@@ -71,12 +71,11 @@ def pack(plan: CpuWeightPlan, threads: int) -> Iterator[bytes]:
 
 def _slabs(plan: CpuWeightPlan) -> Iterator[tuple[StoredTensor, PanelFormat, int, int]]:
     for packed in plan.packed:
-        for matrices in zip(*(matrix.parts() for matrix in packed.matrices), strict=True):
-            for matrix in matrices:
-                height = round_up(max(1, _SLAB_WEIGHTS // matrix.inputs), BLOCK)
-                for first in range(0, matrix.outputs, height):
-                    last = min(first + height, matrix.outputs)
-                    yield plan.tensors[matrix.name], packed.format, first, last
+        for matrix in packed.pieces():
+            height = round_up(max(1, _SLAB_WEIGHTS // matrix.inputs), BLOCK)
+            for first in range(0, matrix.outputs, height):
+                last = min(first + height, matrix.outputs)
+                yield plan.tensors[matrix.name], packed.format, first, last
 
 
 def _pack_slab(tensor: StoredTensor, panels: PanelFormat, first: int, last: int) -> bytes:

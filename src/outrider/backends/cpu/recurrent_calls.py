@@ -26,8 +26,7 @@ class RecurrentCalls:
         batch.needs.add(rule)
         inputs: dict[str, Argument] = {
             "page_tables": batch.page_tables,
-            "pool": memory.windowed.start_of(rule),
-            "page_bytes": memory.windowed.page_bytes,
+            "pool": memory.pages_of(rule),
             "key_heads": rule.key_heads,
             "value_heads": rule.value_heads,
             "key_size": rule.key_size,

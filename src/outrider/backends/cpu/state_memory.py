@@ -1,44 +1,88 @@
-"""The memory of the whole KV cache: pages, window pages and state checkpoints."""
+"""The memory of the KV cache: pages, window pages and state checkpoints."""
 
+import mmap
 from collections.abc import Collection
+from itertools import accumulate, groupby
 
 import numpy as np
 
-from outrider.backends.cpu.kernels.delta_rule import state_floats
+from outrider.api.config import PAGE_TOKENS
+from outrider.backends.cpu.kernels.delta_rule import input_bytes, state_floats
 from outrider.backends.cpu.kernels.kv_cache import KvFormat
-from outrider.backends.cpu.kv_pool import KvPool, page_bytes
 from outrider.backends.model_runner import Capacity
 from outrider.backends.state_kinds import StateBytes, by_pool, rules_in
-from outrider.models.ops import DeltaRule, State, reach_of
-from outrider.system.arrays import FloatArray, advise, reserve
+from outrider.models.ops import DeltaRule, HiddenStateCache, State, reach_of
+from outrider.system.arrays import ByteArray, FloatArray, advise, reserve, round_up
+from outrider.weights.blocks import BLOCK
+
+# The lowest pages are allocated first, so their memory is kept for the next request.
+_WARM_BYTES = 64 << 20
+
+
+class KvPool:
+    """`data` has a row of bytes for each slot, which becomes resident when it is written."""
+
+    def __init__(self, slots: int, page_bytes: int) -> None:
+        self.page_bytes = page_bytes
+        self._memory = reserve(slots * page_bytes)
+        advise(self._memory, "MADV_HUGEPAGE")
+        data = np.frombuffer(self._memory, np.uint8, slots * page_bytes)
+        self.data = data.reshape(slots, page_bytes)
+
+    def copy_page(self, source: int, destination: int) -> None:
+        self.data[destination] = self.data[source]
+
+    def discard_pages(self, pages: Collection[int]) -> None:
+        cold = sorted(page for page in pages if page * self.page_bytes >= _WARM_BYTES)
+        for _, numbered in groupby(enumerate(cold), key=lambda pair: pair[1] - pair[0]):
+            run = [page for _, page in numbered]
+            # Rounded inwards, because the system's pages straddle ours.
+            start = round_up(run[0] * self.page_bytes, mmap.PAGESIZE)
+            stop = (run[-1] + 1) * self.page_bytes // mmap.PAGESIZE * mmap.PAGESIZE
+            advise(self._memory, "MADV_DONTNEED", start, stop)
+
+
+class StateMemory:
+    """A model's three pools. A slot holds every layer, so the slots in use lie together."""
+
+    def __init__(self, kv: KvFormat, state: Collection[State], capacity: Capacity) -> None:
+        sizes, rules = state_bytes(kv, state), rules_in(state)
+        self.format = kv
+        self.kept = KvPool(capacity.pages, sizes.page)
+        self.windowed = KvPool(capacity.window_pages, sizes.window_page)
+        checkpoints = KvPool(capacity.state_checkpoints, sizes.snapshot)
+        self.state_checkpoints = checkpoints.data.view(np.float32)
+        self._page_offsets: dict[State, int] = {}
+        for layers in by_pool(state):
+            offsets = accumulate((_share_of_a_page(kv, layer) for layer in layers), initial=0)
+            self._page_offsets.update(zip(layers, offsets, strict=False))
+        offsets = accumulate((state_floats(kv.isa, rule) for rule in rules), initial=0)
+        self._checkpoint_offsets = dict(zip(rules, offsets, strict=False))
+
+    def pages_of(self, layer: State) -> ByteArray:
+        pool = self.kept if reach_of(layer) is None else self.windowed
+        return pool.data[:, self._page_offsets[layer] :]
+
+    def checkpoints_of(self, rule: DeltaRule) -> FloatArray:
+        return self.state_checkpoints[:, self._checkpoint_offsets[rule] :]
 
 
 def state_bytes(kv: KvFormat, state: Collection[State]) -> StateBytes:
     kept, windowed = by_pool(state)
+    window_page = _page_bytes(kv, windowed) if windowed else 0
     floats = sum(state_floats(kv.isa, rule) for rule in rules_in(state))
-    return StateBytes(page_bytes(kv, kept), page_bytes(kv, windowed) if windowed else 0, 4 * floats)
+    return StateBytes(_page_bytes(kv, kept), window_page, 4 * floats)
 
 
-class StateMemory:
-    """A model's pools, which become resident as they are written. A checkpoint is a row."""
+def _page_bytes(kv: KvFormat, layers: Collection[State]) -> int:
+    size = sum(_share_of_a_page(kv, layer) for layer in layers)
+    # An odd number of 2 KiB units, or one head's pages would all compete for the same cache sets.
+    return round_up(size, 4096) + 2048
 
-    def __init__(self, kv: KvFormat, state: Collection[State], capacity: Capacity) -> None:
-        kept, windowed = by_pool(state)
-        self.format = kv
-        self.kept = KvPool(kv, kept, capacity.pages)
-        self.windowed = KvPool(kv, windowed, capacity.window_pages)
-        self._offsets: dict[DeltaRule, int] = {}
-        floats = 0
-        for rule in rules_in(state):
-            self._offsets[rule] = floats
-            floats += state_floats(kv.isa, rule)
-        memory = reserve(4 * capacity.state_checkpoints * floats)
-        advise(memory, "MADV_HUGEPAGE")
-        numbers = np.frombuffer(memory, np.float32, capacity.state_checkpoints * floats)
-        self.state_checkpoints = numbers.reshape(capacity.state_checkpoints, floats)
 
-    def pool_of(self, state: State) -> KvPool:
-        return self.kept if reach_of(state) is None else self.windowed
-
-    def checkpoints_of(self, rule: DeltaRule) -> FloatArray:
-        return self.state_checkpoints[:, self._offsets[rule] :]
+def _share_of_a_page(kv: KvFormat, layer: State) -> int:
+    if isinstance(layer, HiddenStateCache):
+        return PAGE_TOKENS * round_up(layer.width, BLOCK) * kv.element_bytes
+    if isinstance(layer, DeltaRule):
+        return input_bytes(kv, layer)
+    return layer.kv_heads * kv.head_bytes(layer.head_size)

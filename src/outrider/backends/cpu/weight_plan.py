@@ -6,7 +6,7 @@ from itertools import groupby
 
 from outrider.api.config import Quantization
 from outrider.backends.cpu.formats import PanelFormat, panel_format
-from outrider.backends.weight_tally import Traffic, WeightTally, tensor_of
+from outrider.backends.weight_tally import FusedMatrix, Traffic, WeightTally, tensor_of
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.models.inventory import Group, Inventory
 from outrider.models.ops import Matrix
@@ -18,19 +18,11 @@ from outrider.weights.types import WeightType
 
 
 @dataclass(frozen=True)
-class Packed:
-    """The matrices of one fused matmul, end to end, and so on for each expert.
+class PackedMatrix(FusedMatrix):
+    """A fused matrix as panels. Each of its matrices is padded with zeros to whole blocks."""
 
-    Each is padded with zeros to whole blocks, both ways.
-    """
-
-    matrices: Group
     format: PanelFormat
     offset: int
-
-    @property
-    def type(self) -> WeightType:
-        return self.format.type
 
     @property
     def outputs(self) -> int:
@@ -39,10 +31,6 @@ class Packed:
     @property
     def inputs(self) -> int:
         return round_up(self.matrices[0].inputs, BLOCK)
-
-    @property
-    def experts(self) -> int:
-        return self.matrices[0].experts
 
     @property
     def panels(self) -> int:
@@ -55,10 +43,6 @@ class Packed:
     @property
     def one_expert(self) -> Traffic:
         return Traffic(self.outputs * self.inputs, self.panels * self.panel_bytes)
-
-    @property
-    def size(self) -> int:
-        return self.one_expert.bytes * (self.experts or 1)
 
 
 class CpuWeightPlan(WeightTally):
@@ -85,12 +69,12 @@ class CpuWeightPlan(WeightTally):
 
         self.isa = isa
         self.full_precision = quantization == "none"
-        self.packed: list[Packed] = []
-        self.groups: dict[Group, list[Packed]] = {group: [] for group in inventory.all_groups}
+        self.packed: list[PackedMatrix] = []
+        self.groups: dict[Group, list[PackedMatrix]] = {group: [] for group in inventory.all_groups}
         offset = 0
         for group, parts in self.groups.items():
             for kind, matrices in groupby(group, type_of):
-                part = Packed(tuple(matrices), self.format_of(kind), offset)
+                part = PackedMatrix(tuple(matrices), kind, self.format_of(kind), offset)
                 parts.append(part)
                 self.packed.append(part)
                 offset += part.size

@@ -46,7 +46,7 @@ def linear(
     residual: torch.Tensor | None = None,
     bounds: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    _, outputs, _ = weight.fused.shape
+    outputs = weight.fused.outputs
     x, y = x.to(weight.dtype).float(), torch.zeros(len(x), outputs)
     for expert, run in enumerate(pairwise([0, len(x)] if bounds is None else bounds.tolist())):
         if rows := range(*run):
@@ -109,10 +109,8 @@ def attend(
     sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     y, queries = torch.empty(queries.shape), queries.to(stored.dtype).float()
-    spans = zip(
-        metadata.firsts.tolist(), metadata.stops.tolist(), metadata.page_lists.tolist(), strict=True
-    )
-    for row, (first, stop, page_list) in enumerate(spans):
+    spans = torch.stack([metadata.firsts, metadata.stops, metadata.page_lists], dim=1)
+    for row, (first, stop, page_list) in enumerate(spans.tolist()):
         slots = _slots(metadata.pages[page_list:], torch.arange(first, stop))
         keys, values = stored[slots].float().permute(1, 2, 0, 3)
         query = queries[row].clone().view(layer.kv_heads, -1, layer.head_size)

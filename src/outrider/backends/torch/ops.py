@@ -192,10 +192,8 @@ class TorchOps:
                 firsts = firsts.maximum(edges + (1 - layer.window))
             stops = lasts + 1 if layer.causal else rows.stops
             segment = rows.rows_before, rows.rows_left
-            page_lists = rows.page_lists if kept else rows.window_lists
-            self._metadata[kind] = AttentionMetadata(
-                firsts, stops, *segment, page_lists, self.lists
-            )
+            pages = rows.page_lists if kept else rows.window_lists, self.lists
+            self._metadata[kind] = AttentionMetadata(firsts, stops, *segment, *pages)
         return self._metadata[kind]
 
     def _vector(self, vector: Vector | None) -> Tensor | None:

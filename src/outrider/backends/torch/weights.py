@@ -3,13 +3,12 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple
 
 import torch
 import xxhash
 
 from outrider.api.config import Quantization
-from outrider.backends.weight_tally import Traffic, WeightTally, tensor_of
+from outrider.backends.weight_tally import FusedMatrix, WeightTally, tensor_of
 from outrider.models.inventory import Group, Inventory
 from outrider.models.ops import Matrix, Vector
 from outrider.weights.blocks import BLOCK
@@ -26,28 +25,6 @@ NIBBLES = (WeightType.Q4_0, WeightType.MXFP4)
 _QUANTIZED = (WeightType.Q8_0, *NIBBLES)
 _LARGEST_EXPONENT = 252  # of MXFP4. With the next, its largest code would overflow a float.
 _SLAB_WEIGHTS = 1 << 24
-
-
-class Fused(NamedTuple):
-    """Matrices of one type that share their input, and so are one fused matmul."""
-
-    matrices: Group
-    type: WeightType
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        """Return the numbers of experts, outputs and inputs."""
-        first = self.matrices[0]
-        return first.experts or 1, sum(each.outputs for each in self.matrices), first.inputs
-
-    @property
-    def one_expert(self) -> Traffic:
-        _, outputs, inputs = self.shape
-        return Traffic(outputs * inputs, self.type.bytes_of(outputs * inputs))
-
-    @property
-    def size(self) -> int:
-        return self.shape[0] * self.one_expert.bytes
 
 
 class TorchWeightPlan(WeightTally):
@@ -73,7 +50,7 @@ class TorchWeightPlan(WeightTally):
         self.floats = floats
         self.vectors = set(inventory.vectors)
         self.groups = {
-            group: [Fused(tuple(alike), kind) for kind, alike in groupby(group, type_of)]
+            group: [FusedMatrix(tuple(alike), kind) for kind, alike in groupby(group, type_of)]
             for group in inventory.all_groups
         }
         super().__init__(inventory, tensors, self.groups, use)
@@ -90,7 +67,7 @@ class Weight:
         dtype: What its matmul's operands are rounded to.
     """
 
-    fused: Fused
+    fused: FusedMatrix
     numbers: torch.Tensor
     scales: torch.Tensor | None
     bias: torch.Tensor | None
@@ -134,22 +111,19 @@ class DeviceWeights:
             group: list(map(self._upload, parts)) for group, parts in plan.groups.items()
         }
 
-    def _upload(self, fused: Fused) -> Weight:
+    def _upload(self, fused: FusedMatrix) -> Weight:
         """Upload a slab at a time, so that neither host nor device ever holds a second copy."""
-        (experts, outputs, inputs), kind = fused.shape, fused.type
-        rows, scales = experts * outputs, None
+        rows, inputs = (fused.experts or 1) * fused.outputs, fused.inputs
+        kind, scales = fused.type, None
         if kind in _QUANTIZED:
             scale_type = torch.uint8 if kind == WeightType.MXFP4 else torch.float16
             scales = self._empty(rows, inputs // BLOCK, scale_type)
         dtype = DTYPES.get(kind) or (torch.int8 if kind == WeightType.Q8_0 else torch.uint8)
         numbers, row = self._empty(rows, inputs // 2 if kind in NIBBLES else inputs, dtype), 0
-        for matrices in zip(*(matrix.parts() for matrix in fused.matrices), strict=True):
-            for matrix in matrices:
-                stop = row + matrix.outputs
-                own_scales = None if scales is None else scales[row:stop]
-                tensor = self._plan.tensors[matrix.name]
-                _fill(tensor, kind, numbers[row:stop], own_scales, self.digest)
-                row = stop
+        for matrix in fused.pieces():
+            own = slice(row, row := row + matrix.outputs)
+            own_scales = None if scales is None else scales[own]
+            _fill(self._plan.tensors[matrix.name], kind, numbers[own], own_scales, self.digest)
         self._advance(fused.size)
         rounding = DTYPES.get(kind) or DTYPES[self._plan.floats]
         bias = self._bias(fused.matrices)

@@ -5,7 +5,7 @@ and row, in that order: first all their numbers, which so stay aligned, and then
 """
 
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, NamedTuple
 
 from outrider.backends.cpu.codes import Index
 from outrider.backends.cpu.kernels.runs import Runs
@@ -32,18 +32,10 @@ class ActivationSlot(NamedTuple):
     feature: Value
 
 
-class Layout(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    def row_floats(self, width: int) -> int:
-        """Return the memory that a row takes, in floats."""
-
-    def store(self, place: ActivationSlot, x: Value) -> None: ...
-
-
 @dataclass(frozen=True)
 class PlainRows:
+    """Rows of floats, which `row_floats` pads."""
+
     name = "plain"
 
     def row_floats(self, width: int) -> int:
@@ -158,3 +150,6 @@ class Int8Activations(Activations):
         record.factors.view(F32)[0] = scale
         record.factors.view(I32)[1] = self.dot.zero_point * negated_sum
         record.factors.view(F32)[2] = scale * negated_sum.to(F32)
+
+
+Layout = PlainRows | Activations

@@ -28,18 +28,10 @@ from outrider.backends.cpu.kernels.kv_cache import (
 from outrider.jit.emitter import F32, I32
 from outrider.jit.flow import Variable, loop, out_of_line, specialized, when
 from outrider.jit.instruction_sets import InstructionSet
-from outrider.jit.kernel import Bytes, Float, FloatRows, Floats, Int, Ints, Task
+from outrider.jit.kernel import ByteRows, Float, FloatRows, Floats, Int, Ints, Task
 from outrider.jit.maths import exp
 from outrider.jit.memory import CACHE_LINE, Pointer
-from outrider.jit.values import (
-    Value,
-    as_value,
-    constant,
-    lane_numbers,
-    maximum,
-    minimum,
-    select,
-)
+from outrider.jit.values import Value, as_value, constant, lane_numbers, maximum, minimum, select
 
 CHUNK = 64
 # A span is neighbouring rows of one sequence, which attend together.
@@ -133,8 +125,7 @@ def attend(
     row_table: Ints,
     table_word: Int,
     page_tables: Ints,
-    pool: Bytes,
-    page_bytes: Int,
+    pool: ByteRows,
     head_bytes: Int,
     head_size: Int,
     kv_heads: Int,
@@ -163,7 +154,7 @@ def attend(
         mask = _Mask(position, abreast, window, words[edge_word], first_seen, words[horizon_word])
         last = mask.horizon(count - 1)
         pages = page_tables + words[table_word]
-        head = KvHead(kv, pool + index * head_bytes, pages, page_bytes, head_size)
+        head = KvHead(kv, pool.base + index * head_bytes, pages, pool.stride, head_size)
         with when(split * CHUNK <= last):
             for query in loop(count):
                 r, query_head = query // group, index * group + query % group

@@ -18,7 +18,7 @@ from outrider.backends.cpu.kernels.kv_cache import POSITION, ROW_WORDS, WINDOW_T
 from outrider.jit.emitter import F32, I32
 from outrider.jit.flow import Variable, loop, out_of_line, when
 from outrider.jit.instruction_sets import InstructionSet
-from outrider.jit.kernel import Bytes, FloatRows, Floats, Int, Ints, Task
+from outrider.jit.kernel import ByteRows, FloatRows, Floats, Int, Ints, Task
 from outrider.jit.maths import exp, sigmoid, softplus
 from outrider.jit.memory import CACHE_LINE, Pointer
 from outrider.jit.values import Value, constant, lane_numbers, maximum, minimum, select, sqrt
@@ -176,20 +176,19 @@ def store_inputs(
     rows: Ints,
     row_table: Ints,
     page_tables: Ints,
-    pool: Bytes,
-    page_bytes: Int,
+    pool: ByteRows,
     key_heads: Int,
     value_heads: Int,
     key_size: Int,
     value_size: Int,
 ) -> None:
     """Store one head of one row for each item. An extra head stands for the gates."""
-    isa, lanes = kv.isa, kv.isa.lanes
+    isa, lanes, shape = kv.isa, kv.isa.lanes, (key_heads, value_heads, key_size, value_size)
     for item in task.items():
         head, row = item // rows[0], item % rows[0]
         words = row_table + row * ROW_WORDS
         position, pages = words[POSITION], page_tables + words[WINDOW_TABLE]
-        inputs = _Inputs(kv, pool, pages, page_bytes, key_heads, value_heads, key_size, value_size)
+        inputs = _Inputs(kv, pool.base, pages, pool.stride, *shape)
         with when(head < inputs.heads):
             source, size = x[row] + inputs.channel(head), inputs.size(head)
             target = inputs.features(head, position)
@@ -215,8 +214,7 @@ def gated_delta_rule(
     segment_table: Ints,
     save_table: Ints,
     page_tables: Ints,
-    pool: Bytes,
-    page_bytes: Int,
+    pool: ByteRows,
     checkpoints: FloatRows,
     key_heads: Int,
     value_heads: Int,
@@ -230,11 +228,12 @@ def gated_delta_rule(
 ) -> None:
     """Run one value head through one segment, from its checkpoint, for each item."""
     isa, columns = kv.isa, strip_columns(kv.isa)
+    shape = key_heads, value_heads, key_size, value_size
     for item in task.items():
         words, head = segment_table + item // value_heads * SEGMENT_WORDS, item % value_heads
         owner = select(tiled > 0, head % key_heads, head // (value_heads // key_heads))
         pages, start, end = page_tables + words[_TABLE], words[_START], words[_STOP]
-        inputs = _Inputs(kv, pool, pages, page_bytes, key_heads, value_heads, key_size, value_size)
+        inputs = _Inputs(kv, pool.base, pages, pool.stride, *shape)
         own = scratch[task.thread]
         space = _Workspace(own, key_size, inputs.key_width, inputs.value_width)
         own_checkpoints = replace(checkpoints, base=checkpoints.base + head * space.state_floats)

@@ -3,8 +3,8 @@
 from outrider.api.config import PAGE_TOKENS
 from outrider.backends.cpu.kernels.kv_cache import PAGE_TABLE, POSITION, ROW_WORDS, KvFormat
 from outrider.jit.flow import loop
-from outrider.jit.kernel import Bytes, FloatRows, Int, Ints, Task
-from outrider.jit.memory import Pointer
+from outrider.jit.kernel import ByteRows, FloatRows, Int, Ints, Task
+from outrider.jit.memory import Pointer, Strided
 from outrider.jit.values import Value, maximum, select
 
 
@@ -16,14 +16,13 @@ def store_hidden(
     width: Int,
     row_table: Ints,
     page_tables: Ints,
-    pool: Bytes,
-    page_bytes: Int,
+    pool: ByteRows,
 ) -> None:
     """Store one row at its position for each item. `width` is a whole number of blocks."""
     for row in task.items():
         words = row_table + row * ROW_WORDS
         pages = page_tables + words[PAGE_TABLE]
-        slot = _slot(kv, pool, pages, page_bytes, width, words[POSITION])
+        slot = _slot(kv, pool, pages, width, words[POSITION])
         for feature in loop(width, step=kv.isa.lanes):
             (slot + feature).store(kv.encode((x[row] + feature).load(kv.isa.lanes)))
 
@@ -36,20 +35,17 @@ def load_hidden(
     width: Int,
     row_table: Ints,
     page_tables: Ints,
-    pool: Bytes,
-    page_bytes: Int,
+    pool: ByteRows,
 ) -> None:
     """Load the entry before one row's position for each item, or zeros at position 0."""
     for row in task.items():
         words = row_table + row * ROW_WORDS
         pages, before = page_tables + words[PAGE_TABLE], words[POSITION] - 1
-        slot = _slot(kv, pool, pages, page_bytes, width, maximum(before, 0))
+        slot = _slot(kv, pool, pages, width, maximum(before, 0))
         for feature in loop(width, step=kv.isa.lanes):
             (out[row] + feature).store(select(before < 0, 0.0, kv.load(slot + feature)))
 
 
-def _slot(
-    kv: KvFormat, pool: Pointer, pages: Pointer, page_bytes: Value, width: Value, position: Value
-) -> Pointer:
-    page = pool + pages[position // PAGE_TOKENS] * page_bytes
+def _slot(kv: KvFormat, pool: Strided, pages: Pointer, width: Value, position: Value) -> Pointer:
+    page = pool[pages[position // PAGE_TOKENS]]
     return page.view(kv.element) + position % PAGE_TOKENS * width

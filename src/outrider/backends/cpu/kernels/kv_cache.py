@@ -14,7 +14,7 @@ from outrider.api.config import PAGE_TOKENS
 from outrider.jit.emitter import F32, I16
 from outrider.jit.flow import loop, when
 from outrider.jit.instruction_sets import InstructionSet
-from outrider.jit.kernel import Bytes, FloatRows, Floats, Int, Ints, Task
+from outrider.jit.kernel import ByteRows, FloatRows, Floats, Int, Ints, Task
 from outrider.jit.memory import Pointer
 from outrider.jit.values import Value, maximum, minimum
 from outrider.system.arrays import round_up
@@ -98,8 +98,7 @@ def store_kv(
     row_table: Ints,
     table_word: Int,
     page_tables: Ints,
-    pool: Bytes,
-    page_bytes: Int,
+    pool: ByteRows,
     head_bytes: Int,
     head_size: Int,
 ) -> None:
@@ -109,7 +108,7 @@ def store_kv(
         index, row = item // rows[0], item % rows[0]
         position = row_table[row * ROW_WORDS + POSITION]
         pages = page_tables + row_table[row * ROW_WORDS + table_word]
-        head = KvHead(kv, pool + index * head_bytes, pages, page_bytes, head_size)
+        head = KvHead(kv, pool.base + index * head_bytes, pages, pool.stride, head_size)
 
         key, key_slot = keys[row] + index * head_size, head.key(position)
         rope_row = row_table[row * ROW_WORDS + ROPE_OFFSET] + position

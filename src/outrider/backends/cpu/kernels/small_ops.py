@@ -175,14 +175,7 @@ def norm_heads(
             (target + feature).store_first(size - feature, values * scale * gains)
 
 
-def copy(
-    isa: InstructionSet,
-    task: Task,
-    *,
-    x: FloatRows,
-    size: Int,
-    out: FloatRows,
-) -> None:
+def copy(isa: InstructionSet, task: Task, *, x: FloatRows, size: Int, out: FloatRows) -> None:
     """Copy one row for each item, and write nothing past its `size` features."""
     for row in task.items():
         for feature in loop(size, step=isa.lanes):

@@ -39,7 +39,8 @@ def linear(
     residual: torch.Tensor | None = None,
     bounds: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    (experts, outputs, inputs), x = weight.fused.shape, x.to(weight.dtype)
+    fused, x = weight.fused, x.to(weight.dtype)
+    experts, outputs, inputs = fused.experts or 1, fused.outputs, fused.inputs
     tiles = _FLOAT32_TILES if weight.dtype == torch.float32 else _TILES
     tile = next((each for each in tiles if each.rows * experts >= len(x)), tiles[-1])
     splits = _splits(experts * outputs, inputs, tiles[0])
@@ -58,7 +59,7 @@ def linear(
         outputs=outputs,
         inputs=inputs,
         steps=triton.cdiv(inputs, splits * tile.depth),
-        nibbles=weight.fused.type in NIBBLES,
+        nibbles=fused.type in NIBBLES,
         height=tile.rows,
         width=tile.columns,
         depth=tile.depth,
