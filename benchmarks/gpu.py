@@ -34,7 +34,7 @@ from outrider.models.inventory import Inventory
 from outrider.service.service import Service
 from outrider.speculation.drafters.interface import DraftQuery, Proposal, Proposer
 from outrider.weights.types import WeightType
-from outrider.worker.model_worker import Extension, ModelWorker
+from outrider.worker.model_worker import ModelWorker
 
 SHAPES = {
     "7b": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
@@ -150,7 +150,7 @@ def report_steps(model: LoadedModel, rate: float, arguments: argparse.Namespace)
 def report_agreement(model: LoadedModel, peer: transformers.PreTrainedModel) -> None:
     tokens, state = new_prompt(16), model.worker.new_state()
     state.reserve(len(tokens))
-    [ours] = model.worker.forward([Extension(state, tokens, len(tokens))])
+    ours = model.worker.extend(state, tokens, len(tokens)).segments[0].logits.to_host()
     state.release()
     with torch.no_grad():
         theirs = peer(torch.tensor([tokens], device=peer.device)).logits[0].float().cpu().numpy()

@@ -30,7 +30,6 @@ from outrider.bench.figures import Figure
 from outrider.bench.layout import table
 from outrider.loading.loader import LoadedModel, load
 from outrider.weights.types import WeightType
-from outrider.worker.model_worker import Extension
 
 CONTEXT, PREFILL_ROWS, DRAFT_ROWS = 128, 256, 4
 FULL_ATTENTION_INTERVAL, HEAD_SIZE, KV_HEADS, STATE_SIDE, TAPS = 4, 256, 2, 128, 4
@@ -172,7 +171,7 @@ class Text:
         worker, state = self._worker, self._state
         if not state.reserve(state.length + rows):
             sys.exit("error: not enough memory for the context")
-        worker.forward([Extension(state, worker.made_up_tokens(rows), outputs, guesses)])
+        worker.extend(state, worker.made_up_tokens(rows), outputs, guesses)
         state.rewind(state.length - guesses)
 
 

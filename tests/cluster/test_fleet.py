@@ -173,7 +173,7 @@ def test_a_silent_replica_loses_its_replies_and_may_come_back(http, monkeypatch)
 
 def test_health_fails_from_the_last_engines_death_until_a_replacement(services, long):
     with serving(long, speculation="off", threads=1) as doomed, fleet_of([doomed]) as http:
-        doomed.model.worker.forward = lambda extensions: 1 / 0
+        doomed.model.worker.forward = lambda segments: 1 / 0
         assert http.post("/v1/completions", json=ENDLESS).status_code == 503
         wait_until(lambda: http.get("/health").status_code == 503)
         assert metric(http, "outrider_replica_up") == {"0": 0}

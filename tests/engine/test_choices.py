@@ -111,7 +111,7 @@ def test_a_neighbours_drafts_do_not_change_when_four_choices_join(target, plain)
             with rows_counted(model.worker) as passes:  # on this clock, each pass takes a second
                 setup = replace(model.speculation, drafters=[drafter], max_draft_tokens=7)
                 speculator = Speculator(setup, 300, lambda: len(passes))
-                engine = Engine(model.worker, speculator, 64, model.tokenizer, model.backend)
+                engine = Engine(model.worker, speculator, 64, model.tokenizer)
                 engine.observer = lambda step: seen.append(
                     [each.verified for each in step.scheduled]
                 )

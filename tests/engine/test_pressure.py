@@ -106,12 +106,12 @@ def test_one_failing_request_leaves_the_others(target, plain, monkeypatch):
     with serving(target, speculation="off") as service:
         forward = service.model.worker.forward
 
-        def poisoned(extensions):
-            results = forward(extensions)
-            for extension, logits in zip(extensions, results, strict=True):
-                if extension.tokens == PROMPTS[1]:
-                    logits[:] = np.nan
-            return results
+        def poisoned(segments):
+            output = forward(segments)
+            for segment, own in zip(segments.values(), output.segments, strict=True):
+                if segment.tokens == PROMPTS[1]:
+                    own.logits.rows[:] = np.nan  # The host samples a row only when it is read.
+            return output
 
         monkeypatch.setattr(service.model.worker, "forward", poisoned)
         healthy = service.stream(PROMPTS[0], PARAMS)
@@ -123,7 +123,7 @@ def test_one_failing_request_leaves_the_others(target, plain, monkeypatch):
 
 def test_a_dead_engine_fails_requests_instead_of_hanging(target, monkeypatch):
     with serving(target) as service:
-        monkeypatch.setattr(service.model.worker, "forward", lambda extensions: 1 / 0)
+        monkeypatch.setattr(service.model.worker, "forward", lambda segments: 1 / 0)
         for _ in range(2):
             with pytest.raises(EngineError, match="the engine failed: division by zero"):
                 service.complete(PROMPTS, PARAMS)

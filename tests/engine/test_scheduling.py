@@ -53,9 +53,7 @@ def start(target):
                 request = EngineRequest(
                     random_tokens(length, seed=next(seeds) if seed is None else seed), PARAMS
                 )
-                sequence = Sequence(
-                    request, call or new_call(), model.tokenizer, worker, model.backend
-                )
+                sequence = Sequence(request, call or new_call(), model.tokenizer, worker)
                 engine.add([sequence])
                 return sequence
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from outrider import LLM, ConfigError, PlannerControls, SamplingParams
-from outrider.backends.step import Segment
+from outrider.backends.step import Segment, StepInput
 from outrider.speculation.estimates.costs import Load
 from outrider.speculation.estimates.learned_costs import LearnedCosts
 from outrider.speculation.estimates.routing import ExpertSpread
@@ -53,10 +53,9 @@ def decoding_steps(moe, plain, log, speculation="auto", **controls):
 @pytest.mark.parametrize("rows", [1, 2, 5, 40])
 def test_a_pass_runs_each_chosen_expert_once(moe, rows):
     batch, reference = [Segment(random_tokens(rows), 0, range(3), rows)], reference_runner(moe)
-    reference.run(batch)
+    expected = reference.submit(StepInput(batch)).experts_touched
     with loaded(moe, quantization="none") as model:
-        model.runner.run(batch)
-        assert model.runner.experts_touched() == reference.experts_touched() >= CHOSEN
+        assert model.runner.submit(StepInput(batch)).experts_touched == expected >= CHOSEN
 
 
 def test_cut_drafts_run_no_experts(moe, plain, tmp_path):

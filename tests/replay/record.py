@@ -10,10 +10,9 @@ from pathlib import Path
 
 from outrider import SamplingParams
 from outrider.api.config import Config
+from outrider.backends.host_sampling import relative_weights
 from outrider.loading.loader import load
-from outrider.sampling.cutoffs import relative_weights
 from outrider.service.service import Service
-from outrider.worker.model_worker import Extension
 
 TRACES = Path(__file__).with_name("traces.jsonl")
 TARGET, DRAFT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,7 +24,8 @@ def guesses_before(worker, tokens, first):
     state.reserve(len(tokens))
     for start in range(0, len(tokens) - 1, worker.capacity.rows):
         part = tokens[:-1][start : start + worker.capacity.rows]
-        [logits] = worker.forward([Extension(state, part, len(part))])
+        [output] = worker.extend(state, part, len(part)).segments
+        logits = output.logits.to_host()[:, : worker.vocab_size]
         guesses += [
             (int(row.argmax()), 1 / float(relative_weights(row, 1).sum())) for row in logits
         ]

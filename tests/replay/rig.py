@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from types import SimpleNamespace
 
-import numpy as np
-
 from outrider import PlannerControls, SamplingParams
 from outrider.api.controls import read_step_costs
 from outrider.api.options import Options
 from outrider.backends.model_runner import Capacity
+from outrider.backends.row_sampling import Sample
+from outrider.backends.step import SegmentOutput, StepOutput
 from outrider.engine.engine import Engine
 from outrider.sequence.sequence import EngineRequest, Sequence
 from outrider.speculation.drafters.draft_model import ModelDrafter
@@ -94,28 +94,27 @@ def joined(parts):
 
 
 class _TimedRunner(ModelWorker):
-    """Moves the clock instead of computing. Its logits favour the next token of the trace."""
+    """Moves the clock instead of computing. It samples the next tokens of the trace."""
 
     def __init__(self, rig, seconds_for):
         capacity = Capacity(rows=256, positions=100_000, pages=100_000)
-        runner = SimpleNamespace(discard_pages=len, experts_touched=float)
+        runner = SimpleNamespace(discard_pages=len)
         super().__init__(runner, capacity, len(_recorded()[1]))
         self.texts, self.passes = {}, []
         self._rig, self._seconds_for = rig, seconds_for
 
-    def forward(self, extensions):
-        rows = sum(len(extension.tokens) for extension in extensions)
+    def forward(self, segments):
+        rows = sum(len(segment.tokens) for segment in segments.values())
         self.passes.append((self._rig.now, rows))
         self._rig.spend(self._seconds_for(rows))
-        return [self._logits(extension) for extension in extensions]
+        return StepOutput([self._output(*each) for each in segments.items()], experts_touched=0.0)
 
-    def _logits(self, extension):
-        state, outputs = extension.state, extension.outputs
-        state.length += len(extension.tokens)
-        logits = np.zeros((outputs, self.vocab_size), np.float32)
-        if text := self.texts.get(state):
-            logits[range(outputs), text[state.length - outputs + 1 : state.length + 1]] = 1
-        return logits
+    def _output(self, table, segment):
+        table.length += len(segment.tokens)
+        following = self.texts.get(table, ())[table.length - segment.outputs + 1 : table.length + 1]
+        return SegmentOutput(
+            [map(Sample, following[: len(run)]) for run in segment.sampling], logits=None
+        )
 
 
 @dataclass
@@ -193,14 +192,14 @@ class Rig:
                 reply.quiet_seconds = self.quiet_now - quiet_start
                 assert sequence.tokens == text[: len(sequence.tokens)]
 
-        def guess(logits, earlier_guesses):
-            at = min(sequence.generated + len(earlier_guesses), len(trace.reply) - 1)
-            return trace.guesses[at], trace.probabilities[at]
+        def sample_draft(_rows, _index, earlier):
+            at = min(sequence.generated + len(earlier), len(trace.reply) - 1)
+            return Sample(trace.guesses[at], trace.probabilities[at])
 
         params = SamplingParams(temperature=0, max_tokens=max_tokens, speculation=speculation)
         request = EngineRequest(trace.prompt, params, Options(reuse_prefix=False))
-        sequence = Sequence(request, listen, tokenizer, self.target, draws=None)
-        sequence.sampler.guess, sequence.sampler.foresee = guess, lambda count: None
+        sequence = Sequence(request, listen, tokenizer, self.target)
+        sequence.sampler.sample_draft = sample_draft
         self.target.texts[sequence.state] = text + [END] * 64
         self.engine.add([sequence])
         reply, quiet_start = Reply(sequence, self.now), self.quiet_now

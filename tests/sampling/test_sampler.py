@@ -1,36 +1,30 @@
 import math
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
-import torch
 from scipy import special, stats
-from transformers.generation import logits_process as oracle
 
 from outrider import RequestError, SamplingParams
-from outrider.backends.cpu.backend import CpuBackend
+from outrider.backends.cpu.draw import draw
 from outrider.backends.cpu.library import load_library
+from outrider.backends.host_sampling import HostLogits
 from outrider.jit.instruction_sets import choose
-from outrider.sampling.cutoffs import lowest_kept_logit
-from outrider.sampling.penalties import Penalties
-from outrider.sampling.sampler import Sampler
+from outrider.sampling.sampler import SampledRows, Sampler
 from tests.support.checkpoints import oracle_logits
+from tests.support.oracle_sampling import oracle_probabilities
 from tests.support.running import random_tokens, serving
 
 SIGNIFICANCE = 1e-3
 
 
-@pytest.fixture(scope="module")
-def draws():
-    return CpuBackend(load_library(choose(None)), threads=1)
-
-
-def oracle_probabilities(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
-    scores = torch.tensor(logits, dtype=torch.float64)[None] / temperature
-    if top_k:
-        scores = oracle.TopKLogitsWarper(top_k)(None, scores)
-    scores = oracle.MinPLogitsWarper(min_p)(None, oracle.TopPLogitsWarper(top_p)(None, scores))
-    return scores.softmax(-1)[0].numpy()
+def sampled(params, logits, count):
+    """The tokens that a sequence draws with the CPU's kernel, if its logits never change."""
+    sampler = Sampler(params, [], len(logits), [])
+    on_host = HostLogits(logits[None], partial(draw, load_library(choose(None))))
+    rows = SampledRows(iter(()), on_host)
+    return [sampler.sample(rows, 0).token for _ in range(count)]
 
 
 def p_value(counts, probabilities):
@@ -54,20 +48,19 @@ def p_value(counts, probabilities):
         {"temperature": 1.2, "top_k": 50, "top_p": 0.95, "min_p": 0.05},
     ],
 )
-def test_draws_follow_the_distribution(draws, controls):
+def test_draws_follow_the_distribution(controls):
     logits = np.random.default_rng(0).normal(0, 2, 200).astype(np.float32)
-    sampler = Sampler(SamplingParams(seed=1, **controls), [], 200, [], draws)
-    counts = np.bincount([sampler.sample(logits) for _ in range(20_000)], minlength=200)
+    tokens = sampled(SamplingParams(seed=1, **controls), logits, 20_000)
+    counts = np.bincount(tokens, minlength=200)
     assert p_value(counts, oracle_probabilities(logits, **controls)) > SIGNIFICANCE
     hotter = controls | {"temperature": controls["temperature"] * 1.1}
     assert p_value(counts, oracle_probabilities(logits, **hotter)) < SIGNIFICANCE
 
 
-def test_a_long_tail_gets_its_share(draws):
+def test_a_long_tail_gets_its_share():
     logits = np.full(50_000, math.log(0.1 / 49_999), np.float32)
     logits[0] = math.log(0.9)
-    sampler = Sampler(SamplingParams(seed=2), [], len(logits), [], draws)
-    in_tail = sum(sampler.sample(logits) != 0 for _ in range(5000))
+    in_tail = np.count_nonzero(sampled(SamplingParams(seed=2), logits, 5000))
     assert stats.binomtest(in_tail, 5000, 0.1).pvalue > SIGNIFICANCE
 
 
@@ -97,29 +90,6 @@ def test_speculated_replies_follow_the_targets_distribution(target, draft):
     assert p_value([seen[pair] for pair in joint], np.array([*joint.values()])) > SIGNIFICANCE
 
 
-def test_cutoffs_keep_what_transformers_keeps():
-    random = np.random.default_rng(0)
-    for _ in range(300):
-        logits = random.normal(0, random.uniform(0.5, 5), 500).astype(np.float32)
-        controls = {
-            "temperature": random.uniform(0.2, 2),
-            "top_k": int(random.choice([0, 1, 40, 499, 900])),
-            "top_p": random.choice([0, 0.3, 0.9, 1]),
-            "min_p": random.choice([0, 0.05, 1]),
-        }
-        kept = logits >= lowest_kept_logit(
-            logits, SamplingParams(**controls), controls["temperature"]
-        )
-        np.testing.assert_array_equal(kept, oracle_probabilities(logits, **controls) > 0)
-
-
-def test_penalties_count_the_reply_and_scale_the_prompt():
-    params = SamplingParams(presence_penalty=0.5, frequency_penalty=0.25, repetition_penalty=2)
-    penalties, logits = Penalties(params, [0, 1], None), np.array([4, -4, 4, 4, 4], np.float32)
-    penalties.apply(logits, np.array([2, 2, 3]))
-    assert logits.tolist() == [2, -8, 2 - 0.5 - 0.5, 2 - 0.5 - 0.25, 4]
-
-
 def test_logprobs_are_the_models_own(target):
     prompt = random_tokens(8)
     params = SamplingParams(max_tokens=6, temperature=0.5, seed=1, logprobs=3, top_k=5)
@@ -141,10 +111,10 @@ def test_padding_rows_are_never_sampled_and_unseeded_replies_differ(target):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("temperature", [1e-320, 1e-40, 1e-10])
-def test_a_vanishing_temperature_is_greedy(draws, temperature):
+def test_a_vanishing_temperature_is_greedy(temperature):
     logits = np.random.default_rng(0).normal(0, 20, 200).astype(np.float32)
     params = SamplingParams(temperature=temperature, top_p=0.9, min_p=0.1)
-    assert Sampler(params, [], 200, [], draws).sample(logits) == logits.argmax()
+    assert sampled(params, logits, 1) == [logits.argmax()]
 
 
 @pytest.mark.parametrize(

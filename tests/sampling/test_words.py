@@ -19,7 +19,8 @@ def holds(text, word):
 
 def allowed(words, reply, pieces):
     logits = np.zeros(len(pieces), np.float32)
-    words.apply(logits, reply, pieces)
+    for tokens, values in words.after(reply, pieces):
+        logits[tokens] += values
     return np.flatnonzero(logits == 0).tolist()
 
 

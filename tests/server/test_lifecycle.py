@@ -41,9 +41,9 @@ def test_a_disconnect_frees_running_and_queued_requests(service, url, stream, pr
 def engine_held_up(service):
     forward, release = service.model.worker.forward, threading.Event()
 
-    def late_forward(extensions):
+    def late_forward(segments):
         release.wait()
-        return forward(extensions)
+        return forward(segments)
 
     with mock.patch.object(service.model.worker, "forward", late_forward):
         try:
@@ -132,7 +132,7 @@ def test_a_dead_engine_ends_streams_with_an_error_and_fails_the_health_check(ser
     with http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as reply:
         lines = reply.iter_lines()
         next(lines)
-        service.model.worker.forward = lambda extensions: 1 / 0
+        service.model.worker.forward = lambda segments: 1 / 0
         *_, error, done = filter(None, lines)
     assert json.loads(error.removeprefix("data: "))["error"]["type"] == "server_error"
     assert done == "data: [DONE]"

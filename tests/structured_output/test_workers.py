@@ -159,14 +159,14 @@ def test_a_grammar_that_spins_fails_alone_and_names_the_limit(http, usual_wait_b
 def test_a_draft_that_ends_the_worker_harms_no_reply(http, monkeypatch):
     fields = LIST | {"n": 2}
     expected, asked = choices(http, speculation="off", **fields), itertools.count()
-    ask = Connection.ask_about_guesses
+    ask = Connection.ask_about_draft
 
     def fatal_draft(self, *arguments):
         if next(asked) == 20:
             os.kill(self._process_id.answer, signal.SIGKILL)
         return ask(self, *arguments)
 
-    monkeypatch.setattr(Connection, "ask_about_guesses", fatal_draft)
+    monkeypatch.setattr(Connection, "ask_about_draft", fatal_draft)
     assert choices(http, **fields) == expected
     assert next(asked) > 20
 
@@ -196,11 +196,11 @@ def test_a_long_reply_gives_its_worker_to_a_new_request_and_goes_on_unchanged(ta
         expected, engine = choices(http, **fields), http.service.loop.engine
         forward, newcomers = http.service.model.worker.forward, []
 
-        def forward_once_a_newcomer_waits(extensions):
+        def forward_once_a_newcomer_waits(segments):
             if not newcomers:
                 newcomers.append(pool.submit(choices, http, guided_regex="new"))
                 wait_until(lambda: http.service.loop._arrivals)
-            return forward(extensions)
+            return forward(segments)
 
         monkeypatch.setattr(http.service.model.worker, "forward", forward_once_a_newcomer_waits)
         assert choices(http, **fields) == expected
@@ -256,10 +256,10 @@ def test_the_largest_worker_is_ended_when_memory_passes_the_limit(monkeypatch):
         large.commit(ord("a"))
         assert large.wait()
         with pytest.raises(RequestError, match="of memory"):
-            large.allowed()
+            large.mask()
         small.commit(ord("x"))
         assert small.wait()
-        assert small.allowed()[ord("c")]
+        assert int.from_bytes(small.mask(), "little") >> ord("c") & 1
 
 
 def test_a_rule_may_end_in_what_also_follows_it(http):

@@ -84,7 +84,7 @@ def engine_of(model, capacity=(), max_running=64, clock=time.perf_counter, **spe
     """An engine to step by hand, on a model that is already loaded."""
     model = with_empty_cache(model, capacity, **speculation)
     speculator = Speculator(model.speculation, model.worker.vocab_size, clock)
-    return Engine(model.worker, speculator, max_running, model.tokenizer, model.backend)
+    return Engine(model.worker, speculator, max_running, model.tokenizer)
 
 
 @contextlib.contextmanager
@@ -122,9 +122,9 @@ def rows_counted(worker):
     """Gives a list that gains the rows of each pass."""
     rows, forward = [], worker.forward
 
-    def counting(extensions):
-        rows.append(sum(len(extension.tokens) for extension in extensions))
-        return forward(extensions)
+    def counting(segments):
+        rows.append(sum(len(segment.tokens) for segment in segments.values()))
+        return forward(segments)
 
     with mock.patch.object(worker, "forward", counting):
         yield rows
@@ -144,7 +144,7 @@ def random_tokens(count, seed=0):
 def run_in_chunks(runner, tokens, chunk=256):
     chunks = [(start, tokens[start : start + chunk]) for start in range(0, len(tokens), chunk)]
     return np.vstack(
-        [runner.run([Segment(part, start, range(32), len(part))]).copy() for start, part in chunks]
+        [runner.run([Segment(part, start, range(32), len(part))]) for start, part in chunks]
     )
 
 
@@ -183,7 +183,7 @@ def bare_sequence(prompt, reply=(), prediction=(), **attributes):
         capacity=SimpleNamespace(positions=10**6),
         vocab_size=300,
     )
-    sequence = Sequence(request, print, tokenizer, worker, None)
+    sequence = Sequence(request, print, tokenizer, worker)
     sequence.tokens += reply
     assert attributes.keys() <= vars(sequence).keys()
     vars(sequence).update(attributes)

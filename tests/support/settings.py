@@ -23,7 +23,9 @@ ADAPTIVE_ENVIRONMENT = {
 
 def settings_of(line, in_image=False, command="serve", **environment):
     """Parse the settings, and check them as a start would."""
-    settings = parse([command, *shlex.split(line)], environment, 8000 if in_image else None).settings
+    settings = parse(
+        [command, *shlex.split(line)], environment, 8000 if in_image else None
+    ).settings
     settings.config(), settings.server()
     return settings
 

@@ -4,6 +4,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from outrider.backends.row_sampling import Bias
 from outrider.sampling.sampler import Sampler
 from tests.support.checkpoints import END_TOKEN
 
@@ -49,18 +50,20 @@ def make_say(monkeypatch, pieces, text):
 
     None of them reaches across a NUL, so one inside a special token has it spelled out.
     """
-    sample, runs = _SAMPLE, text.encode().split(b"\0")
+    runs = text.encode().split(b"\0")
     script, ends = b"".join(runs), list(accumulate(map(len, runs)))
 
-    def biased(sampler, logits):
-        said = b"".join(pieces[token] for token in sampler._reply)
+    def biased(sampler, row, earlier, *rules):
+        said = b"".join(pieces[token] for token in (*sampler._reply, *earlier))
         end = next((end for end in ends if end > len(said)), 0)
         rest = script[len(said) : end] if script.startswith(said) else b""
         bonus = np.array([100.0 + 20 * len(p) if rest.startswith(p) else 0 for p in pieces], "f")
         bonus[END_TOKEN] = 0 if rest else 100
-        return sample(sampler, logits + bonus)
+        sampling = _TARGET_ROW(sampler, row, earlier, *rules)
+        sampling.biases = [Bias(np.arange(len(pieces)), bonus), *sampling.biases]
+        return sampling
 
-    monkeypatch.setattr(Sampler, "sample", biased)
+    monkeypatch.setattr(Sampler, "_target_row", biased)
 
 
-_SAMPLE = Sampler.sample
+_TARGET_ROW = Sampler._target_row

@@ -1,4 +1,4 @@
-"""What loading a model asks of a back end. Once it is loaded, `core.backend` is enough."""
+"""What loading a model asks of a back end. Once it is loaded, `ModelRunner` is enough."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Protocol, cast
 
 import xxhash
 
-from outrider.backends.model_runner import Capacity, Draws, ForwardPass, ModelRunner
+from outrider.backends.model_runner import Capacity, ForwardPass, ModelRunner
 from outrider.backends.state_kinds import StateBytes
 from outrider.backends.weight_tally import WeightTally
 from outrider.models.inventory import Inventory
@@ -21,7 +21,7 @@ class ModelPlan:
     """How a model would run, and the memory that it would take.
 
     Attributes:
-        reach: How far back a row reads the recent pages, if the model has any.
+        reach: How far back a token reads the window pages, if the model has any.
         runs_on: The instruction set or the device.
         arithmetic: Names all else that decides the logits, apart from the model and the release.
     """
@@ -42,23 +42,23 @@ class ModelPlan:
 class RunnerWithHead(ModelRunner, Protocol):
     @property
     def head(self) -> ForwardPass | None:
-        """The pass that drafts, if it was loaded with a head."""
+        """Return the draft head's forward pass, if the model was loaded with one."""
 
     @property
     def matrices_digest(self) -> str:
-        """A hash of every weight in the model's own matrices, taken as they were loaded."""
+        """Return a hash of the model's own matrices, taken as they were loaded."""
 
 
-class Backend(Draws, Protocol):
-    """A target and its drafters share one."""
+class Backend(Protocol):
+    """A started back end, which a target and its drafters share."""
 
     @property
     def summary(self) -> str:
-        """Its line at start-up."""
+        """Return the line that describes the back end at start-up."""
 
     @property
     def setup(self) -> str:
-        """Names all that the time of a pass depends on, apart from the model."""
+        """Name all that the time of a pass depends on, apart from the model."""
 
     def load(
         self, plan: ModelPlan, capacity: Capacity, head: ModelPlan | None = None
@@ -68,7 +68,7 @@ class Backend(Draws, Protocol):
 
 
 class Platform(Protocol):
-    """A back end before it has started, which is slow."""
+    """A back end that has not started yet. It can plan models without that slow step."""
 
     def plan(
         self,
@@ -79,7 +79,7 @@ class Platform(Protocol):
     ) -> ModelPlan: ...
 
     def device_memory(self) -> int | None:
-        """The bytes that it may take, or None if it runs in the machine's own memory."""
+        """Return the bytes of device memory that models may take, or None without a device."""
 
     def start(self) -> Backend: ...
 

@@ -1,21 +1,27 @@
-"""What the layers above a back end may ask of it."""
+"""A model that is loaded on a back end, as the layers above see it."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Protocol
 
-from outrider.backends.step import Batch
+import numpy as np
+
+from outrider.backends.step import Batch, StepInput, StepOutput
 from outrider.system.arrays import FloatArray
 
 
 @dataclass(frozen=True, kw_only=True)
 class Capacity:
-    """The most that a program will be asked to hold. `idle_pages` may be kept for reuse.
+    """The most that a model runner will be asked to hold.
 
-    Under LongRoPE, a sequence of up to `short_context` tokens uses the short factors. A table of
-    rotations begins with that many rows for those, and goes on with the rows for other sequences.
-
-    Windowed and recurrent layers have the last three. A row reads `reach` recent positions.
+    Attributes:
+        rows: The tokens in one step.
+        positions: The context length of one sequence.
+        pages: The size of the KV cache. The prefix cache may keep `idle_pages` that nobody uses.
+        short_context: Under LongRoPE, a sequence of up to this many tokens uses the short factors.
+            A RoPE table begins with as many rows for those, and goes on with the long factors.
+        window_pages, state_checkpoints: The side pools of sliding-window and recurrent layers.
+        reach: The number of positions that a token reads from the window pages.
     """
 
     rows: int
@@ -29,32 +35,23 @@ class Capacity:
 
 
 class ForwardPass(Protocol):
+    """Runs steps of one network: a model, or the draft head that shares its KV cache."""
+
+    def submit(self, step: StepInput) -> StepOutput: ...
+
     def run(self, batch: Batch) -> FloatArray:
-        """Logits, a row for each output of each segment. The next run overwrites them."""
+        """Run a step, and return a copy of all its logits. Only checks and tests need those."""
+        outputs = self.submit(StepInput(batch)).segments
+        return np.vstack([output.logits.to_host() for output in outputs])
 
 
 class ModelRunner(ForwardPass, Protocol):
-    """One model, loaded, with the memory for its keys and values, and for those of its head."""
-
-    def experts_touched(self) -> float:
-        """In the last run, by the mean layer that has any."""
+    """One loaded model, with the memory of its KV cache."""
 
     def copy_page(self, source: int, destination: int) -> None:
-        """They may be the same page."""
+        """Copy a page's keys and values. The two may be the same page."""
 
     def copy_window_page(self, source: int, destination: int) -> None: ...
 
     def discard_pages(self, pages: Collection[int]) -> None:
-        """Nobody holds these pages any more, so their memory may go back to the system."""
-
-
-class Draws(Protocol):
-    def draw(self, logits: FloatArray, temperature: float, floor: float, key: int) -> int:
-        """The token with the largest `logit + temperature * gumbel(key, token)`.
-
-        Only tokens with `logit >= floor` compete. The noise is a function of the 64-bit key and
-        the token id, so a drafter that uses the target's key meets the target's noise.
-        """
-
-    def expect_draws(self, keys: Iterable[int], vocab_size: int) -> None:
-        """These keys may be drawn with after the next pass. That only ever saves time."""
+        """Let the system take back the memory of pages that are no longer in use."""

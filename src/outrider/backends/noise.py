@@ -14,6 +14,6 @@ LARGEST_UNIFORM = 1 - 2**-24
 
 
 def noise_key(seed: int, choice: int, position: int) -> int:
-    """64 bits that stand for one position of one reply."""
+    """Return the 64 bits from which the noise at one position of one reply is made."""
     counter = f"{seed} {choice} {position}".encode()
     return int.from_bytes(hashlib.blake2b(counter, digest_size=8).digest(), "little")

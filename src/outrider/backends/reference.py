@@ -9,7 +9,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from outrider.api.config import PAGE_TOKENS
 from outrider.backends import noise
-from outrider.backends.step import Batch, Segment
+from outrider.backends.host_sampling import sample_on_host
+from outrider.backends.model_runner import ModelRunner
+from outrider.backends.step import Segment, StepInput, StepOutput
 from outrider.models.ops import (
     GLU_CAP,
     GLU_SHARPNESS,
@@ -51,7 +53,7 @@ class _Slot(NamedTuple):
     owner: State
 
 
-class ReferenceRunner:
+class ReferenceRunner(ModelRunner):
     """Runs the stored weights in float32, one segment at a time. A tensor is [rows, features]."""
 
     def __init__(self, architecture: Architecture, tensors: Mapping[str, StoredTensor]) -> None:
@@ -62,16 +64,14 @@ class ReferenceRunner:
         self._touched: dict[Experts, set[int]] = {}
         self._segment, self._positions = Segment((), 0, (), 0), range(0)
 
-    def run(self, batch: Batch) -> FloatArray:
-        logits, self._touched = [], {}
-        for segment in batch:
+    def submit(self, step: StepInput) -> StepOutput:
+        rows, self._touched = [], {}
+        for segment in step.segments:
             self._segment = segment
             self._positions = range(segment.start, segment.start + len(segment.tokens))
-            logits.append(self._architecture.forward(self)[len(segment.tokens) - segment.outputs :])
-        return np.vstack(logits, dtype=np.float32)
-
-    def experts_touched(self) -> float:
-        return sum(map(len, self._touched.values())) / max(len(self._touched), 1)
+            rows.append(self._architecture.forward(self)[len(segment.tokens) - segment.outputs :])
+        touched = sum(map(len, self._touched.values())) / max(len(self._touched), 1)
+        return StepOutput(sample_on_host(step, np.vstack(rows, dtype=np.float32), draw), touched)
 
     def copy_page(self, source: int, destination: int) -> None:
         self._copy(False, source, destination)
@@ -229,11 +229,11 @@ class ReferenceRunner:
     def _recur_once(
         self, state: FloatArray, position: int, rule: DeltaRule
     ) -> tuple[FloatArray, FloatArray]:
-        aux_layers = self._weight(rule.convolution.name).reshape(rule.channels, rule.length)
+        filters = self._weight(rule.convolution.name).reshape(rule.channels, rule.length)
         earlier = range(min(rule.length, position + 1))
         inputs = [self._stored[self._slot(rule, position - back)] for back in earlier]
         mixed = np.sum(
-            [aux_layers[:, -1 - back] * inputs[back][: rule.channels] for back in earlier], 0
+            [filters[:, -1 - back] * inputs[back][: rule.channels] for back in earlier], 0
         )
         width = rule.key_heads * rule.key_size
         queries, keys, values = np.split(self.activate(mixed, "silu"), [width, 2 * width])
@@ -278,7 +278,7 @@ def _sigmoid(x: FloatArray) -> FloatArray:
 
 
 def route(logits: FloatArray, bias: FloatArray, routing: Routing) -> list[tuple[int, float]]:
-    """The chosen experts, with their weights."""
+    """Return the chosen experts, with their weights."""
     if routing.scoring == "softmax":
         scores = np.exp(logits - np.logaddexp.reduce(logits))
     else:
@@ -292,13 +292,16 @@ def route(logits: FloatArray, bias: FloatArray, routing: Routing) -> list[tuple[
 
 
 def draw(logits: FloatArray, temperature: float, floor: float, key: int) -> int:
-    scores = logits + temperature * gumbel(key, len(logits))
-    return int(np.argmax(np.where(logits >= floor, scores, -np.inf)))
+    tokens = np.flatnonzero((logits >= floor) & (logits > -np.inf))
+    return int(tokens[np.argmax(logits[tokens] + temperature * _gumbel(key, tokens))])
 
 
 def gumbel(key: int, count: int) -> NDArray[np.float64]:
-    tokens = np.arange(count, dtype=np.uint32)
-    bits = _mix(_mix(tokens ^ np.uint32(key & 0xFFFFFFFF)) + np.uint32(key >> 32))
+    return _gumbel(key, np.arange(count))
+
+
+def _gumbel(key: int, tokens: NDArray[np.int64]) -> NDArray[np.float64]:
+    bits = _mix(_mix(tokens.astype(np.uint32) ^ np.uint32(key & 0xFFFFFFFF)) + np.uint32(key >> 32))
     uniform = ((bits >> (32 - noise.UNIFORM_BITS)) + 0.5) / 2**noise.UNIFORM_BITS
     return np.asarray(-np.log(-np.log1p(-np.minimum(uniform, noise.LARGEST_UNIFORM))))
 

@@ -1,12 +1,21 @@
-"""The input of one forward pass."""
+"""The contract of one step: what a back end is given, and what it gives back.
 
-from collections.abc import Sequence
+The input is plain data. The back end runs the forward pass, samples, and returns token ids.
+Logits stay where they were computed, unless someone asks for them.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import accumulate, pairwise
+from typing import NamedTuple, Protocol
+
+from outrider.backends.row_sampling import Sample, SamplingRun
+from outrider.models.heads.readout import Readout
+from outrider.system.arrays import FloatArray
 
 
 class StateCheckpoint(NamedTuple):
-    """A `slot` for every recurrent layer's state after `position` tokens, which end a page."""
+    """The `slot` that holds every recurrent layer's state after `position` tokens, a page's end."""
 
     position: int
     slot: int
@@ -14,19 +23,20 @@ class StateCheckpoint(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Segment:
-    """Extend one sequence by `tokens`: a prefill chunk, or a decode row and its drafts.
+    """The tokens that a step adds to one sequence: a prefill chunk, or one token and its drafts.
 
     The tokens take the positions from `start` on. Position p keeps its keys and values in page
-    `pages[p // PAGE_TOKENS]`. Logits are returned for the last `outputs` tokens.
+    `pages[p // PAGE_TOKENS]`. Only the last `outputs` tokens get logits.
 
     Attributes:
-        window_pages: Like `pages`, for `windowed` state, in a pool of its own. An entry that
-            no row reaches may be any page. By default the same numbers as `pages`.
-        resumes: Recurrent layers start from this, or else from zeros at position 0, and run through
-            the inputs in the recent pages up to `start`. It is only read.
-        saves: Written on the way. They lie past `resumes`, and perhaps before `start`.
-        anchor: For a head, the length of the sequence that the target has computed.
+        window_pages: The page table of sliding-window and recurrent layers, which have a pool of
+            their own. An entry that no token reads may be any page. The default is `pages`.
+        resumes: Recurrent layers start from this checkpoint, or else from zeros at position 0, and
+            replay the inputs in the window pages up to `start`. The checkpoint is only read.
+        saves: The checkpoints to write. They lie past `resumes`, and perhaps before `start`.
+        anchor: For a draft head, the number of the sequence's tokens that the target has computed.
         short: The whole sequence uses LongRoPE's short factors, and ends within `short_context`.
+        sampling: What to sample from its output rows, which are numbered from 0.
     """
 
     tokens: Sequence[int]
@@ -38,6 +48,7 @@ class Segment:
     saves: Sequence[StateCheckpoint] = ()
     anchor: int = 0
     short: bool = False
+    sampling: Sequence[SamplingRun] = ()
 
     @property
     def window_table(self) -> Sequence[int]:
@@ -45,3 +56,52 @@ class Segment:
 
 
 Batch = Sequence[Segment]
+
+
+class StepInput(NamedTuple):
+    """One forward pass over a ragged batch, and the sampling that follows it.
+
+    `readout` says how a row of the model's output becomes logits, if it is not just that.
+    """
+
+    segments: Batch
+    readout: Readout | None = None
+
+
+class Logits(Protocol):
+    """A handle on one segment's output rows, which the runner's next step overwrites."""
+
+    def sample(self, run: SamplingRun) -> Iterator[Sample]:
+        """Sample rows whose rules were not known before the step, such as a grammar's mask."""
+
+    def retain(self, row: int) -> "Logits":
+        """Return a handle on a copy of one row, which outlives the step."""
+
+    def to_host(self) -> FloatArray:
+        """Return the rows as the model produced them. On a GPU this is a large copy."""
+
+
+class SegmentOutput(NamedTuple):
+    """The `samples` of each of a segment's runs, up to the first that rejects a draft token.
+
+    A back end that samples on the host draws each sample only when it is read.
+    """
+
+    samples: Sequence[Iterator[Sample]]
+    logits: Logits
+
+
+class StepOutput(NamedTuple):
+    """The result of a step, which is valid until the runner's next one.
+
+    `experts_touched` is the number of experts that ran, averaged over the MoE layers.
+    """
+
+    segments: Sequence[SegmentOutput]
+    experts_touched: float
+
+
+def output_rows(batch: Batch) -> list[slice]:
+    """Return the place of each segment's outputs among those of the whole batch."""
+    bounds = accumulate((segment.outputs for segment in batch), initial=0)
+    return [slice(start, stop) for start, stop in pairwise(bounds)]

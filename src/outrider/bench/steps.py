@@ -8,7 +8,7 @@ from outrider.api.errors import ConfigError
 from outrider.bench.figures import Figure
 from outrider.loading.loader import LoadedModel
 from outrider.speculation.estimates.seeding import Rehearsal
-from outrider.worker.model_worker import Extension, ModelWorker
+from outrider.worker.model_worker import ModelWorker
 
 FEW_ROWS = (1, 2, 4, 8, 16)
 # On a GPU those all cost about the same.
@@ -33,7 +33,7 @@ class Stepper:
             raise ConfigError(f"not enough memory to time steps after {context} tokens")
         while missing := context - self._state.length:
             tokens = worker.made_up_tokens(min(missing, worker.capacity.rows))
-            worker.forward([Extension(self._state, tokens, outputs=0)])
+            worker.extend(self._state, tokens)
 
     def seconds(self, rows: int, rehearse: Rehearsal | None = None) -> float:
         """Time a pass that verifies this many tokens, or else the pass that `rehearse` runs."""

@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 
 from outrider.api.errors import EngineError, RequestError, first_line
 from outrider.api.results import Chunk
-from outrider.backends.model_runner import Draws
+from outrider.backends.step import Segment, SegmentOutput
 from outrider.engine.scheduler import Scheduler
 from outrider.engine.stats import EngineStats, SequenceStats
+from outrider.sampling.sampler import SampledRows
 from outrider.sequence.request import EngineRequest, Failure, Listener
 from outrider.sequence.sequence import Sequence
 from outrider.speculation.speculator import Speculator
 from outrider.speculation.step import ScheduledSequence, Step
 from outrider.structured_output.constraint import Constraint
-from outrider.system.arrays import FloatArray
 from outrider.text.tokenizer import Tokenizer
-from outrider.worker.model_worker import Extension, ModelWorker
+from outrider.worker.model_worker import ModelWorker
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,6 @@ class Engine:
         speculator: Speculator,
         max_running: int,
         tokenizer: Tokenizer | None = None,
-        draws: Draws | None = None,
         prefix_cache: bool = True,
     ) -> None:
         self.worker = worker
@@ -68,15 +67,14 @@ class Engine:
         self.scheduler = Scheduler(worker.capacity, max_running, speculator.release)
         self.observer: Callable[[Step], None] | None = None
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
-        self._tokenizer, self._draws, self._prefix_cache = tokenizer, draws, prefix_cache
+        self._tokenizer, self._prefix_cache = tokenizer, prefix_cache
         self._pending_outputs: list[tuple[Sequence, Chunk | Failure]] = []
         self._awaiting_grammar: list[Sequence] = []
 
     def prepare(self, requests: Iterable[EngineRequest], listener: Listener) -> Submission:
         """Build the sequences for `EngineLoop.submit`, without starting them."""
         assert self._tokenizer
-        assert self._draws
-        shared = listener, self._tokenizer, self.worker, self._draws
+        shared = listener, self._tokenizer, self.worker
         sequences, leaders = list[Sequence](), []
         for request in requests:
             if not self._prefix_cache:
@@ -120,13 +118,11 @@ class Engine:
         Constraint.begin_step(_constraints(each.sequence for each in scheduled))
         step = self.speculator.plan(scheduled, self.worker.capacity.rows)
         self.scheduler.reserve_for_drafts(scheduled)
-        for each in scheduled:
-            if each.samples:
-                each.sequence.foresee(each.verified)
-        logits = self.worker.forward([_extension(each) for each in scheduled])
-        self.speculator.note_forward(step, self.worker.experts_touched())
+        segments = {each.sequence.state: _segment(each) for each in scheduled}
+        output = self.worker.forward(segments)
+        self.speculator.note_forward(step, output.experts_touched)
         try:
-            for each, own in zip(scheduled, logits, strict=True):
+            for each, own in zip(scheduled, output.segments, strict=True):
                 self._advance(step, each, own)
             if observer:
                 observer(step)
@@ -142,34 +138,37 @@ class Engine:
         """Give a token to each sequence whose grammar has caught up, and say whether any has."""
         waiting, self._awaiting_grammar, resumed = self._awaiting_grammar, [], False
         for sequence in waiting:
-            constraint, logits = sequence.sampler.constraint, sequence.held_logits
+            constraint, held = sequence.sampler.constraint, sequence.held_logits
             assert constraint
-            assert logits is not None
+            assert held
             if sequence.cancelled:
                 continue
             if constraint.ready():
                 sequence.reported_drafts, resumed = (), True
                 sequence.speculation_counts.tokens += bool(sequence.generated)
-                self._accept_without_forward(sequence, logits[None])
+                self._accept_without_forward(sequence, held)
             else:
                 self._awaiting_grammar.append(sequence)
         self._send_outputs()
         return resumed
 
-    def _advance(self, step: Step, scheduled: ScheduledSequence, logits: FloatArray) -> None:
-        """Accept a sequence's tokens from its logits, and add its pages to the prefix cache."""
+    def _advance(self, step: Step, scheduled: ScheduledSequence, output: SegmentOutput) -> None:
+        """Commit a sequence's samples, and add its pages to the prefix cache."""
         sequence, chunk = scheduled.sequence, None
         in_prompt = not sequence.generated
+        scores, *runs = output.samples
+        first_row = _first_sampled_row(scheduled)
+        choices = [SampledRows(samples, output.logits, first_row) for samples in runs]
         try:
             if in_prompt:
-                sequence.note_prefill(logits)
+                sequence.note_prefill(scores)
             if scheduled.samples:
-                chunk = sequence.accept(logits[-1 - scheduled.verified :], scheduled.verified_ids)
+                chunk = sequence.accept(choices[0], scheduled.verified_ids)
         except Exception as error:  # One request's failure must not end the others.
             self._conclude(sequence, _failure(error))
             return
-        if sequence.held_logits is not None:  # The next forward pass overwrites the row.
-            sequence.held_logits = sequence.held_logits.copy()
+        if sequence.held_logits:  # The next forward pass overwrites the row.
+            sequence.held_logits = sequence.held_logits.retained()
         self.speculator.settle(step, scheduled, list(chunk.token_ids) if chunk else [])
         if sequence.request.options.report_drafts:
             sequence.reported_drafts = scheduled.drafts[: scheduled.verified]
@@ -181,9 +180,9 @@ class Engine:
         if forking:
             self.prompt_tokens += sequence.prompt_length
             self.cached_tokens += sequence.cached_tokens
-            self._fork(sequence, logits[-1:])
+            self._fork(sequence, choices[1:])
 
-    def _fork(self, leader: Sequence, logits: FloatArray) -> None:
+    def _fork(self, leader: Sequence, choices: list[SampledRows]) -> None:
         """Start a request's other choices, each with a first token drawn from the same logits.
 
         They then join the batch as preempted sequences do, and find the prompt in the prefix cache.
@@ -191,15 +190,16 @@ class Engine:
         self.scheduler.add_first(leader.followers)
         if constraints := _constraints(leader.followers):
             Constraint.begin_step(constraints)
-            logits = logits.copy()  # One copy serves all the choices that have to hold it.
-        for follower in leader.followers:
+            # One copy of the row serves all the choices that have to wait for their masks.
+            choices = [choices[0].retained()] * len(choices)
+        for follower, rows in zip(leader.followers, choices, strict=True):
             follower.follow(leader)
-            self._accept_without_forward(follower, logits)
+            self._accept_without_forward(follower, rows)
 
-    def _accept_without_forward(self, sequence: Sequence, logits: FloatArray) -> None:
+    def _accept_without_forward(self, sequence: Sequence, rows: SampledRows) -> None:
         outcome: Chunk | Failure
         try:
-            outcome = sequence.accept(logits, [])
+            outcome = sequence.accept(rows, [])
         except Exception as error:
             outcome = _failure(error)
         self._conclude(sequence, outcome)
@@ -221,11 +221,24 @@ def _constraints(sequences: Iterable[Sequence]) -> list[Constraint]:
     return [sequence.sampler.constraint for sequence in sequences if sequence.sampler.constraint]
 
 
-def _extension(scheduled: ScheduledSequence) -> Extension:
-    sequence, verified = scheduled.sequence, scheduled.verified
-    tokens = sequence.tokens[sequence.state.length : scheduled.context] + scheduled.verified_ids
-    outputs = scheduled.rows if sequence.scores_prompt else (1 + verified) * scheduled.samples
-    return Extension(sequence.state, tokens, outputs, guesses=verified)
+def _segment(scheduled: ScheduledSequence) -> Segment:
+    """Return a sequence's part of the step's input.
+
+    Its first sampling run scores the prompt. Each choice that gets a token has one more.
+    """
+    sequence, draft = scheduled.sequence, scheduled.verified_ids
+    tokens = sequence.tokens[sequence.state.length : scheduled.context] + draft
+    outputs = scheduled.rows if sequence.scores_prompt else (1 + len(draft)) * scheduled.samples
+    sampling = [sequence.plan_scoring(scheduled.rows) if sequence.scores_prompt else []]
+    if scheduled.samples:
+        choices = [sequence] if sequence.generated else [sequence, *sequence.followers]
+        sampling += [each.sampler.plan(_first_sampled_row(scheduled), draft) for each in choices]
+    return replace(sequence.state.segment(tokens, outputs, len(draft)), sampling=sampling)
+
+
+def _first_sampled_row(scheduled: ScheduledSequence) -> int:
+    """Return the output row that gives the next token. Rows before it only score the prompt."""
+    return scheduled.rows - 1 if scheduled.sequence.scores_prompt else 0
 
 
 def _failure(error: Exception) -> Failure:

@@ -1,1 +1,1 @@
-"""From a row of logits to a token."""
+"""Each sequence's sampling rules: penalties, bans, grammars and the thinking budget."""

@@ -1,13 +1,13 @@
-"""Tokens that are ruled out or biased, always or after certain others. Replies share these."""
+"""Bans and biases on tokens, always or after certain others. A request's choices share them."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from outrider.backends.row_sampling import Bias
 from outrider.sampling.words import BannedWords
-from outrider.system.arrays import FloatArray
 
 
 class SequenceBiases:
@@ -23,7 +23,7 @@ class SequenceBiases:
         for run, bias in self.biases.items():
             lasts[run[:-1]][run[-1]] = bias
         self._after = {
-            beginning: (np.fromiter(own, np.int64), np.fromiter(own.values(), np.float32))
+            beginning: Bias(np.fromiter(own, np.int64), np.fromiter(own.values(), np.float32))
             for beginning, own in lasts.items()
         }
         self._lengths = sorted(set(map(len, lasts)))
@@ -31,16 +31,15 @@ class SequenceBiases:
     def __bool__(self) -> bool:
         return bool(self.biases or self.never_first)
 
-    def apply(self, logits: FloatArray, prompt: Sequence[int], reply: Sequence[int]) -> None:
-        """Change `logits` in place."""
-        if not reply:
-            logits[self.never_first] = -np.inf
+    def after(self, prompt: Sequence[int], reply: Sequence[int]) -> Iterator[Bias]:
+        """Yield the biases on the token that follows this text."""
+        if self.never_first and not reply:
+            yield Bias(np.array(self.never_first, np.int64))
         longest = max(self._lengths, default=0)
         text = (*prompt[-longest:], *reply[-longest:]) if longest else ()
         for length in self._lengths:
-            if length <= len(text) and (found := self._after.get(text[len(text) - length :])):
-                tokens, biases = found
-                logits[tokens] += biases
+            if length <= len(text) and (bias := self._after.get(text[len(text) - length :])):
+                yield bias
 
 
 class Bans:
@@ -55,23 +54,15 @@ class Bans:
 
         The runs of the `model` may begin in the prompt, as they may in transformers.
         """
-        self._allowed = None if allowed is None else np.fromiter(set(allowed), np.int64)
+        self.allowed_tokens = None if allowed is None else np.fromiter(set(allowed), np.int64)
         self._banned = SequenceBiases(dict.fromkeys(map(tuple, banned), -math.inf))
         self._words, self._model = words, model
 
-    def apply(
-        self,
-        logits: FloatArray,
-        prompt: Sequence[int],
-        reply: Sequence[int],
-        pieces: Sequence[bytes],
-    ) -> None:
-        """Change `logits` in place. `pieces` are the bytes of each token."""
-        if self._allowed is not None:
-            kept = logits[self._allowed]
-            logits[:] = -np.inf
-            logits[self._allowed] = kept
-        self._banned.apply(logits, (), reply)
+    def biases(
+        self, prompt: Sequence[int], reply: Sequence[int], pieces: Sequence[bytes]
+    ) -> Iterator[Bias]:
+        """Yield the biases on the token that follows this text. `pieces` are the tokens' bytes."""
+        yield from self._banned.after((), reply)
         if self._words:
-            self._words.apply(logits, reply, pieces)
-        self._model.apply(logits, prompt, reply)
+            yield from self._words.after(reply, pieces)
+        yield from self._model.after(prompt, reply)

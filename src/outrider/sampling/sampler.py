@@ -1,29 +1,58 @@
-"""Chooses one request's tokens. A choice depends on the logits, the seed and the committed text."""
+"""Turns one sequence's sampling parameters and text into the back end's input, row by row."""
 
-import math
+import copy
 import secrets
 import time
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from outrider.api.errors import EngineError, RequestError
 from outrider.api.options import NO_OPTIONS, Options
 from outrider.api.params import SamplingParams
-from outrider.backends.model_runner import Draws
 from outrider.backends.noise import noise_key
+from outrider.backends.row_sampling import (
+    NOT_FINITE,
+    NOTHING_ALLOWED,
+    Bias,
+    Cutoffs,
+    Penalties,
+    RowSampling,
+    Sample,
+    SamplingRun,
+    TokenArray,
+)
+from outrider.backends.step import Logits
 from outrider.sampling.bans import Bans
-from outrider.sampling.cutoffs import lowest_kept_logit, relative_weights
-from outrider.sampling.penalties import Penalties
 from outrider.sampling.thinking import Thinking
-from outrider.structured_output.constraint import Constraint, Mask
-from outrider.system.arrays import FloatArray
+from outrider.structured_output.constraint import Constraint
+
+
+class SampledRows(NamedTuple):
+    """The `samples` of a planned run, and the segment's `logits`, in which it begins at `first`."""
+
+    samples: Iterator[Sample]
+    logits: Logits
+    first: int = 0
+
+    def retained(self) -> "SampledRows":
+        """Return its first row, not yet sampled, in a form that outlives the step."""
+        return SampledRows(iter(()), self.logits.retain(self.first))
 
 
 class Sampler:
-    """`seconds` is the time that it has spent on samples and guesses."""
+    """A token depends only on its logits, the seed and the committed text.
+
+    A draft token's row counts only if all the draft tokens before it were accepted. So its
+    penalties and bans can be planned before the step, as if they had been. A grammar's mask comes
+    from another process once the token before is known, and such a row is sampled after the step.
+
+    Attributes:
+        seconds: The time spent on the host in `sample` and `sample_draft`.
+    """
 
     def __init__(
         self,
@@ -31,7 +60,6 @@ class Sampler:
         prompt: Sequence[int],
         vocab_size: int,
         end_tokens: Collection[int],
-        draws: Draws,
         *,
         options: Options = NO_OPTIONS,
         choice: int = 0,
@@ -45,108 +73,156 @@ class Sampler:
         self.constraint, self.thinking = constraint, thinking
         self.seconds = 0.0
         self._params, self._options, self._vocab_size = params, options, vocab_size
-        self._draws, self._choice = draws, choice
+        self._bans, self._prompt, self._pieces, self._choice = bans, prompt, pieces, choice
         self._seed = secrets.randbits(63) if params.seed is None else int(params.seed)
         self._reply = array("q")
-        self._chosen: int | None = None
-        wanted = Penalties.wanted(params)
-        self._penalties = Penalties(params, prompt, options.penalty_window) if wanted else None
-        self._bans, self._prompt, self._pieces = bans, prompt, pieces
+        self._unconfirmed: Sample | None = None
+        self._penalizes = bool(
+            params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
+        )
+        self._cutoffs = None
+        if params.temperature and (params.top_k > 0 or params.top_p < 1 or params.min_p > 0):
+            judged_at = 1.0 if options.temperature_last else params.temperature
+            self._cutoffs = Cutoffs(params.top_k, params.top_p, params.min_p, judged_at)
 
-    def foresee(self, count: int) -> None:
-        """The next pass may give the logits for this many of the coming tokens."""
-        if self.temperature:
-            positions = range(len(self._reply), len(self._reply) + count)
-            keys = (noise_key(self._seed, self._choice, position) for position in positions)
-            self._draws.expect_draws(keys, self._vocab_size)
+    def plan(self, first_row: int, draft: Sequence[int] = ()) -> SamplingRun:
+        """Plan the target's rows: one for the next token, and one after each draft token."""
+        if self.constraint:
+            mask = self.constraint.known_mask
+            return [self._target_row(first_row, (), self.thinking, mask)] if mask else []
+        run, thinking = [], copy.copy(self.thinking)
+        for depth, token in enumerate([*draft, None]):
+            run.append(self._target_row(first_row + depth, draft[:depth], thinking))
+            run[-1].draft_token = token
+            if thinking and token is not None:
+                thinking.commit(token)
+        return run
 
-    def sample(self, logits: FloatArray) -> int | None:
-        """Choose the next token from the target's logits, and commit to it.
+    def plan_scoring(self, first_row: int, tokens: Sequence[int], top: int) -> SamplingRun:
+        """Plan rows that draw nothing, and report the logprobs of these tokens."""
+        return [
+            RowSampling(row=row, vocab_size=self._vocab_size, forced_token=token, logprobs=top)
+            for row, token in enumerate(tokens, start=first_row)
+        ]
 
-        Return None if the grammar's worker is late. The caller must then bring the same logits
+    def sample(self, rows: SampledRows, index: int) -> Sample | None:
+        """Commit the next token, which comes from row `index` of the target's output.
+
+        Return None if the grammar's worker is late. The caller must then bring the same row
         again, once the constraint is `ready`.
         """
         started, constraint = time.perf_counter(), self.constraint
-        if self._chosen is None and (not constraint or constraint.wait()):
-            self._chosen = self._choose_next(logits)
+        if not self._unconfirmed and (not constraint or constraint.wait()):
+            if not (sample := next(rows.samples, None)):
+                mask = constraint.mask() if constraint else None
+                sampling = self._target_row(rows.first + index, (), self.thinking, mask)
+                [sample] = rows.logits.sample([sampling])
+            self._unconfirmed = require_token(sample)
             if constraint:
-                constraint.commit(self._chosen)
-        token = None
+                constraint.commit(sample.token)
+        sample = None
         # Only the grammar's verdict on a token says whether the reply ends with it.
-        if self._chosen is not None and (not constraint or constraint.wait()):
-            token, self._chosen = self._chosen, None
-            self._reply.append(token)
+        if self._unconfirmed and (not constraint or constraint.wait()):
+            sample, self._unconfirmed = self._unconfirmed, None
+            self._reply.append(sample.token)
             if self.thinking:
-                self.thinking.commit(token)
+                self.thinking.commit(sample.token)
         self.seconds += time.perf_counter() - started
-        return token
+        return sample
 
-    def guess(self, logits: FloatArray, earlier_guesses: Sequence[int]) -> tuple[int, float]:
-        """What `sample` would choose from a drafter's logits, and that token's probability.
+    def plan_draft(
+        self, earlier: Sequence[int], following: Sequence[int | None] = ()
+    ) -> SamplingRun:
+        """Plan a drafter's rows: one after the `earlier` drafts, and one after each `following`.
 
-        It meets the noise that the target will meet, and changes nothing.
+        None stands for whichever token the row before gives. The rows have the rules and the noise
+        that the target's will have, so the two agree as often as their distributions allow.
         """
+        run = [self._draft_row(0, earlier)]
+        for token in following:
+            if self.constraint or (token is None and (self._bans or self._penalizes)):
+                break
+            run[-1].draft_token, earlier = token, [*earlier, token or 0]
+            run.append(self._draft_row(len(run), earlier))
+        return run
+
+    def sample_draft(self, rows: SampledRows, index: int, earlier: Sequence[int]) -> Sample:
+        """Return the draft token of row `index` of a drafter's output, and commit nothing."""
         started = time.perf_counter()
-        if missing := max(0, self._vocab_size - len(logits)):
-            logits = np.pad(logits, (0, missing), constant_values=-np.inf)
-        allowed = self.constraint.allowed_after(earlier_guesses) if self.constraint else None
-        logits = self._adjusted(logits[: self._vocab_size], earlier_guesses, allowed)
-        token, probability = 0, 0.0
-        if logits.max() > -np.inf:
-            token = self._choose(logits, len(self._reply) + len(earlier_guesses))
-            weights = relative_weights(logits, self._params.temperature or 1)
-            probability = float(weights[token] / weights.sum())
+        if not (sample := next(rows.samples, None)):
+            [sample] = rows.logits.sample([self._draft_row(rows.first + index, earlier)])
         self.seconds += time.perf_counter() - started
-        return token, probability
+        return sample if sample.token >= 0 else Sample(0)
 
-    def _choose_next(self, logits: FloatArray) -> int:
-        require_finite(logits)
-        allowed = self.constraint.allowed() if self.constraint else None
-        forced = self.thinking.forced_token if self.thinking else None
-        if forced is not None and (allowed is None or allowed[forced]):
-            return forced
-        adjusted = self._adjusted(logits, (), allowed)
-        if adjusted is not logits and adjusted.max() == -np.inf:
-            raise RequestError("the request's bans leave no token to choose")
-        return self._choose(adjusted, len(self._reply))
+    def _draft_row(self, row: int, earlier: Sequence[int]) -> RowSampling:
+        mask = self.constraint.mask_after(earlier) if self.constraint else None
+        sampling = self._row(row, earlier, mask)
+        sampling.from_drafter = True
+        sampling.previous_token = (earlier or self._reply or self._prompt)[-1]
+        return sampling
 
-    def _adjusted(
-        self, logits: FloatArray, guesses: Sequence[int], allowed: Mask | None
-    ) -> FloatArray:
-        adjusted = logits
-        too_early_to_end = len(self._reply) + len(guesses) < self._params.min_tokens
-        if self._penalties or self._bans or self._params.logit_bias or too_early_to_end:
-            adjusted, reply = logits.copy(), self._reply + array("q", guesses)
-            biased_tokens, biases = self._biases
-            adjusted[biased_tokens] += biases
+    def _target_row(
+        self, row: int, earlier: Sequence[int], thinking: Thinking | None, mask: bytes | None = None
+    ) -> RowSampling:
+        sampling = self._row(row, earlier, mask)
+        sampling.logprobs = self._params.logprobs
+        forced = thinking.forced_token if thinking else None
+        if forced is not None and (mask is None or mask[forced // 8] >> forced % 8 & 1):
+            sampling.forced_token = forced
+        return sampling
+
+    def _row(self, row: int, earlier: Sequence[int], mask: bytes | None) -> RowSampling:
+        params, position = self._params, len(self._reply) + len(earlier)
+        sampling = RowSampling(
+            row=row,
+            vocab_size=self._vocab_size,
+            grammar_mask=mask,
+            cutoffs=self._cutoffs,
+            temperature=params.temperature,
+            noise_key=noise_key(self._seed, self._choice, position) if params.temperature else 0,
+        )
+        sampling.biases = biases = [self._logit_bias] if params.logit_bias else []
+        if self._bans or self._penalizes:
+            reply = self._reply + array("q", earlier)
             if self._bans:
-                self._bans.apply(adjusted, self._prompt, reply, self._pieces)
-            if self._penalties:
-                self._penalties.apply(adjusted, np.frombuffer(reply, np.int64))
-            if too_early_to_end and len(self.end_tokens) < len(logits):
-                adjusted[list(self.end_tokens)] = -np.inf
-        if allowed is None:
-            return adjusted
-        # Where the other rules forbid all that the grammar allows, the grammar wins.
-        kept = np.where(allowed, adjusted, -np.inf)
-        return kept if kept.max() > -np.inf else np.where(allowed, logits, -np.inf)
+                biases += self._bans.biases(self._prompt, reply, self._pieces)
+                sampling.allowed_tokens = self._bans.allowed_tokens
+            if self._penalizes:
+                sampling.penalties = self._penalties(np.frombuffer(reply, np.int64))
+        if position < params.min_tokens and len(self.end_tokens) < self._vocab_size:
+            biases.append(self._no_ending)
+        return sampling
 
-    def _choose(self, logits: FloatArray, position: int) -> int:
-        params = self._params
-        if params.temperature == 0:
-            return int(logits.argmax())
-        cutting_temperature = 1.0 if self._options.temperature_last else params.temperature
-        floor = lowest_kept_logit(logits, params, cutting_temperature)
-        key = noise_key(self._seed, self._choice, position)
-        return self._draws.draw(logits, params.temperature, floor, key)
+    def _penalties(self, reply: TokenArray) -> Penalties:
+        """Without a window, only the repetition penalty counts the prompt, as in vLLM."""
+        params, window = self._params, self._options.penalty_window
+        seen, counted = np.concatenate([self._prompt_tokens, reply]), reply
+        if window is not None:
+            seen = counted = seen[max(len(seen) - window, 0) :]
+        sizes = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
+        return Penalties(seen, counted, *sizes)
+
+    # These arrays are built on first use, so that a request in the queue takes little memory.
 
     @cached_property
-    def _biases(self) -> tuple[np.typing.NDArray[np.int64], FloatArray]:
-        """Built on first use, so that a request in the queue takes little memory."""
+    def _prompt_tokens(self) -> TokenArray:
+        tokens = np.array(self._prompt, np.int64)
+        return np.unique(tokens) if self._options.penalty_window is None else tokens
+
+    @cached_property
+    def _logit_bias(self) -> Bias:
         biases = self._params.logit_bias
-        return np.fromiter(biases.keys(), np.int64), np.fromiter(biases.values(), np.float32)
+        return Bias(np.fromiter(biases.keys(), np.int64), np.fromiter(biases.values(), np.float32))
+
+    @cached_property
+    def _no_ending(self) -> Bias:
+        return Bias(np.fromiter(self.end_tokens, np.int64))
 
 
-def require_finite(logits: FloatArray) -> None:
-    if not (math.isfinite(logits.max()) and math.isfinite(logits.min())):
+def require_token(sample: Sample) -> Sample:
+    """Return the sample, or raise the reason why the back end could draw no token."""
+    if sample.token == NOT_FINITE:
         raise EngineError("the model produced logits that are not finite")
+    if sample.token == NOTHING_ALLOWED:
+        raise RequestError("the request's bans leave no token to choose")
+    return sample

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class ThinkingRules:
-    """
+    """How a model marks its reasoning, and how the thinking budget cuts it short.
+
     Attributes:
         begun: The prompt has opened the reasoning. Otherwise the reply may, with `opening`.
-        close: Ends it. In both of these, a token that has one of the `signs` is written so.
+        close: The text that ends the reasoning.
+        signs: The text that stands for a special token in `opening` and `close`.
         interruption: The tokens that are forced after `budget` tokens. They may go past `close`.
     """
 

@@ -6,13 +6,13 @@ A word counts where it is no part of a longer one, so banning "cat" leaves " cat
 import re
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from itertools import accumulate
 
 import numpy as np
 
-from outrider.system.arrays import FloatArray
+from outrider.backends.row_sampling import Bias
 
 # Thai, Chinese and Japanese put no spaces between words, so theirs may end at any character.
 _LETTER = r"[^\W_\u0e00-\u0e7f\u2e80-\ua4cf]"
@@ -32,12 +32,12 @@ class BannedWords:
 
     def __init__(self, completions: dict[bytes, set[int]]) -> None:
         self._completions = {
-            beginning: np.fromiter(tokens, np.int32) for beginning, tokens in completions.items()
+            beginning: np.fromiter(tokens, np.int64) for beginning, tokens in completions.items()
         }
         self._lengths = sorted(set(map(len, completions)))
 
-    def apply(self, logits: FloatArray, reply: Sequence[int], pieces: Sequence[bytes]) -> None:
-        """Change `logits` in place."""
+    def after(self, reply: Sequence[int], pieces: Sequence[bytes]) -> Iterator[Bias]:
+        """Yield bans on the tokens that would complete a word after this reply."""
         reach = max(self._lengths, default=0) + _CHARACTER_BYTES
         text = b"".join([pieces[token] for token in reply[-reach:]])[-reach:]
         for length in self._lengths:
@@ -46,7 +46,7 @@ class BannedWords:
             tokens = self._completions.get(text[start:])
             # A token that holds all of a word is banned whatever comes before it.
             if tokens is not None and not _run_together(text[:start], text[start:]):
-                logits[tokens] = -np.inf
+                yield Bias(tokens)
 
 
 class Spellings:
@@ -66,7 +66,7 @@ class Spellings:
         return BannedWords(completions)
 
     def _beginning_with(self, rest: bytes, ending: bytes, also_inside: bool) -> list[int]:
-        """The tokens that spell `rest`, and then no more letters of the same word."""
+        """Return the tokens that spell `rest`, and then no more letters of the same word."""
         tokens, tails = [], self._tails
         for index in range(bisect_left(tails, (rest,)), len(tails)):
             tail, offset, token = tails[index]
@@ -82,7 +82,7 @@ class Spellings:
 
     @cached_property
     def _tails(self) -> list[tuple[bytes, int, int]]:
-        """Each token's bytes from each offset at which a word may begin, in sorted order."""
+        """List each token's bytes from each offset at which a word may begin, in sorted order."""
         tails = []
         for token, piece in enumerate(self._pieces):
             parts = _WORD_OR_SIGN.findall(piece.decode(errors="surrogateescape"))[:-1]

@@ -7,9 +7,8 @@ from dataclasses import replace
 
 from outrider.api.errors import EngineError
 from outrider.api.results import Chunk, FinishReason, Stats, TokenLogprob
-from outrider.backends.model_runner import Draws
-from outrider.sampling.logprobs import token_logprob
-from outrider.sampling.sampler import Sampler, require_finite
+from outrider.backends.row_sampling import Sample, SamplingRun
+from outrider.sampling.sampler import SampledRows, Sampler, require_token
 from outrider.sampling.thinking import Thinking
 from outrider.sequence.request import (
     DraftToken,
@@ -21,7 +20,6 @@ from outrider.sequence.request import (
 )
 from outrider.sequence.speculation_counts import SpeculationCounts
 from outrider.sequence.text_mode import ModeTracker
-from outrider.system.arrays import FloatArray
 from outrider.text.detokenizer import Detokenizer
 from outrider.text.tokenizer import Tokenizer
 from outrider.worker.model_worker import ModelWorker
@@ -54,7 +52,6 @@ class Sequence:
         listener: Listener,
         tokenizer: Tokenizer,
         worker: ModelWorker,
-        draws: Draws,
         choice: int = 0,
         index: int = 0,
     ) -> None:
@@ -66,7 +63,7 @@ class Sequence:
         self.state.expect_return(self.prompt_length)
         self.followers: list[Sequence] = []
         self.cached_tokens = 0
-        self.held_logits: FloatArray | None = None
+        self.held_logits: SampledRows | None = None
         self.cancelled = False
         self.finish_reason: FinishReason | None = None
 
@@ -79,7 +76,6 @@ class Sequence:
             request.prompt,
             worker.vocab_size,
             _end_tokens(request, tokenizer, worker.vocab_size),
-            draws,
             options=options,
             choice=choice,
             bans=request.bans,
@@ -152,53 +148,46 @@ class Sequence:
             self.cached_tokens += max(self.state.length - self._furthest_prefill, 0)
             self._furthest_prefill = max(self._furthest_prefill, self.state.length)
 
-    def note_prefill(self, logits: FloatArray) -> None:
-        """Record a finished chunk of prefill, and the prompt's logprobs if they are wanted."""
-        self._furthest_prefill = max(self._furthest_prefill, self.state.length)
-        alternatives, scores = self.request.options.prompt_logprobs, self._prompt_logprobs
-        for following, row in enumerate(logits, start=self.state.length - len(logits) + 1):
-            if alternatives is not None and len(scores) < following < len(self.tokens):
-                require_finite(row)
-                scores.append(
-                    token_logprob(row, self.tokens[following], alternatives, self._pieces)
-                )
+    def plan_scoring(self, rows: int) -> SamplingRun:
+        """Plan the logprobs of the prompt tokens that follow the next `rows` of prefill."""
+        if (top := self.request.options.prompt_logprobs) is None:
+            return []
+        first = max(self.state.length, len(self._prompt_logprobs))
+        tokens = self.tokens[first + 1 : self.state.length + rows + 1]
+        return self.sampler.plan_scoring(first - self.state.length, tokens, top)
 
-    def foresee(self, drafts: int) -> None:
-        """Tell the samplers how many tokens they may draw from the next forward pass."""
-        self.sampler.foresee(1 + drafts)
-        if not self.generated:
-            for follower in self.followers:
-                follower.sampler.foresee(1)
+    def note_prefill(self, scores: abc.Iterable[Sample]) -> None:
+        """Record a finished chunk of prefill, with the samples that `plan_scoring` asked for."""
+        self._furthest_prefill = max(self._furthest_prefill, self.state.length)
+        self._prompt_logprobs += [self._logprob(require_token(score)) for score in scores]
 
     def follow(self, leader: "Sequence") -> None:
         """Take over the results of prefill from the choice that computed the prompt."""
         self.cached_tokens, self._admitted_at = leader.cached_tokens, leader._admitted_at
         self._prompt_logprobs = leader._prompt_logprobs
 
-    def accept(self, logits: FloatArray, draft: abc.Sequence[int]) -> Chunk:
-        """Sample and commit row after row, for as long as each sample equals its draft token.
+    def accept(self, rows: SampledRows, draft: abc.Sequence[int]) -> Chunk:
+        """Commit sample after sample, for as long as each equals its draft token.
 
-        Row i follows draft token i - 1, and is sampled only once that token is committed.
-        So penalties, grammars and stop rules see exactly what they see in plain decoding.
+        Stop rules are applied to each token in turn, exactly as in plain decoding.
         If the grammar is late, the chunk ends early, perhaps empty, and the next row is held.
         """
         start, text, logprobs = len(self.tokens), "", list[TokenLogprob]()
-        alternatives = self.request.params.logprobs
         if not self.generated:
             self._first_token_at = time.perf_counter()
         if self.request.options.prompt_only:
             self.finish_reason = "length"
             return Chunk(text="", token_ids=(), logprobs=(), finish_reason="length")
         try:
-            for row, drafted in zip(logits, [*draft, None], strict=True):
-                if (token := self.sampler.sample(row)) is None:
-                    self.held_logits = row
+            for index, drafted in enumerate([*draft, None]):
+                if not (sample := self.sampler.sample(rows, index)):
+                    self.held_logits = rows._replace(first=rows.first + index)
                     break
                 self.held_logits = None
-                text += self._commit(token)
-                if alternatives is not None:
-                    logprobs.append(token_logprob(row, token, alternatives, self._pieces))
-                if token != drafted or self.finish_reason:
+                text += self._commit(sample.token)
+                if self.request.params.logprobs is not None:
+                    logprobs.append(self._logprob(sample))
+                if sample.token != drafted or self.finish_reason:
                     break
         finally:
             # The last token has to run for the next logits, unless those are held.
@@ -250,6 +239,14 @@ class Sequence:
             reasoning_tokens=self.sampler.thinking.tokens if self.sampler.thinking else 0,
             queue_seconds=(self._admitted_at or self._created_at) - self._created_at,
         )
+
+    def _logprob(self, sample: Sample) -> TokenLogprob:
+        def entry(token: int, logprob: float, top: tuple[TokenLogprob, ...] = ()) -> TokenLogprob:
+            piece = self._pieces[token]
+            return TokenLogprob(token_id=token, token_bytes=piece, logprob=logprob, top=top)
+
+        top = tuple(itertools.starmap(entry, sample.top_logprobs))
+        return entry(sample.token, sample.logprob, top)
 
     def _commit(self, token: int) -> str:
         """Append a token, apply the stop rules, and return the text that can now be shown."""

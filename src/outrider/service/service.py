@@ -46,7 +46,6 @@ class Service(Frontend):
             Speculator(model.speculation, worker.vocab_size),
             config.max_running_requests,
             model.tokenizer,
-            model.backend,
             config.prefix_cache,
         )
         self.loop = EngineLoop(engine)

@@ -91,9 +91,6 @@ class TrackedDrafter:
         """Return the drafter's proposals, or empty ones if it fails, and learn what it costs."""
         started = self._clock()
         try:
-            for query in () if self.free else queries:
-                tokens = min(query.limit, len(query.expected) + self.proposer.reach)
-                query.sequence.sampler.foresee(query.depth + tokens)
             proposals = self.proposer.propose(queries)
             for _, proposal in zip(queries, proposals, strict=True):
                 self._check(proposal)

@@ -60,7 +60,7 @@ class Connection:
         known, self._tokens_sent[index] = self._tokens_sent.get(index, 0), len(tokens)
         return self._send(method, index, tokens[known:], *arguments)
 
-    def ask_about_guesses(
+    def ask_about_draft(
         self, method: str, index: int, tokens: Sequence[int], draft: Sequence[int]
     ) -> GrammarQuery:
         """Ask about a draft, unless the worker is late or a draft has made it fail before."""
@@ -83,7 +83,7 @@ class Connection:
             if not self._process_id.answer:
                 self.failure = EngineError("cannot start a grammar worker")
                 self._stop()
-            elif not self.retry_without_guesses():
+            elif not self.retry_without_drafts():
                 self.failure = self.refusal(
                     f"it passed the limit of {TOKEN_SECONDS:g} s of processor time for one token, "
                     f"or of {MAX_BYTES >> 30} GiB of memory"
@@ -96,7 +96,7 @@ class Connection:
                     os.setpriority(os.PRIO_PROCESS, self._process_id.answer, _SLOW_NICENESS)
         return query.settled
 
-    def retry_without_guesses(self) -> bool:
+    def retry_without_drafts(self) -> bool:
         """Restart without drafts if one may have caused a failure, and return whether one may.
 
         Speculation must not change a reply, so only a failure without drafts ends it.

@@ -67,7 +67,7 @@ class Constraint:
             self._query, state = None, query.answer
             if state is None:  # The worker ended first. Unless that is final, another is asked.
                 self._state = GrammarState() if connection.failure else None
-            elif not (state.failure and connection.retry_without_guesses()):
+            elif not (state.failure and connection.retry_without_drafts()):
                 self._state = state
         return True
 
@@ -76,24 +76,33 @@ class Constraint:
         """Whether the reply matches the grammar and no further text could extend it."""
         return self._state is not None and self._state.complete
 
+    @property
+    def known_mask(self) -> bytes | None:
+        """Return the next token's mask if it has already arrived, without asking the worker."""
+        return (self._state and self._state.bitmask) or None
+
     def allowed(self) -> Mask:
-        """Return the mask of the tokens that may come next. `wait` must have returned true."""
+        bits = np.frombuffer(self.mask(), np.uint8)
+        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+
+    def mask(self) -> bytes:
+        """Return a bit for each token that may come next. `wait` must have returned true."""
         assert self._state is not None
         if self._state.failure:
             raise self._connection.refusal(self._state.failure)
         if self._connection.failure and not self._state.bitmask:
             raise self._connection.failure
-        return self._unpack(self._state.bitmask)
+        return self._state.bitmask
 
     def commit(self, token: int) -> None:
         self._tokens.append(token)
         self._state, self._known_valid = None, []
 
-    def allowed_after(self, draft: Sequence[int]) -> Mask | None:
+    def mask_after(self, draft: Sequence[int]) -> bytes | None:
         """Return the mask that follows `draft`, or None if it is forbidden or the mask is late."""
-        known = None if draft else self._state
-        bitmask = known.bitmask if known else self._query_draft("allowed_after", draft)
-        return self._unpack(bitmask) if bitmask else None
+        if self._state and not draft:
+            return self.known_mask
+        return self._query_draft("mask_after", draft) or None
 
     def forced_after(self, draft: Sequence[int]) -> list[int]:
         """Return the tokens that the grammar forces after `draft`, or none if it answers late."""
@@ -117,13 +126,13 @@ class Constraint:
 
     def _request_state(self) -> GrammarQuery | None:
         if self._state is None and self._query is None:
-            self._query = self._connection.ask("judge", self._index, self._tokens)
+            self._query = self._connection.ask("next_mask", self._index, self._tokens)
         return self._query
 
     def _query_draft(self, method: str, draft: Sequence[int]) -> Any:
         if self._own.seconds + self._shared.seconds <= 0:
             return None
-        query = self._connection.ask_about_guesses(method, self._index, self._tokens, draft)
+        query = self._connection.ask_about_draft(method, self._index, self._tokens, draft)
         self._wait_for(query)
         return query.answer
 
@@ -135,7 +144,3 @@ class Constraint:
         self._own.seconds -= own
         self._shared.seconds = max(self._shared.seconds - (waited - own), 0)
         return settled
-
-    def _unpack(self, bitmask: bytes) -> Mask:
-        bits = np.frombuffer(bitmask, np.uint8)
-        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)

@@ -98,7 +98,7 @@ class GrammarWorker:
             _limit_cpu_time(seconds_left)
         self._start = translation.matcher(tokenizer)
 
-    def judge(self, index: int, tokens: Sequence[int]) -> GrammarState:
+    def next_mask(self, index: int, tokens: Sequence[int]) -> GrammarState:
         """Commit `tokens` to reply `index`, and return the mask for its next token."""
         matcher = self._advance(index, tokens).committed
         complete = matcher.is_stopped() and not matcher.is_error()
@@ -122,7 +122,7 @@ class GrammarWorker:
             )
         return len(matchers.draft)
 
-    def allowed_after(self, index: int, tokens: Sequence[int], draft: list[int]) -> bytes | None:
+    def mask_after(self, index: int, tokens: Sequence[int], draft: list[int]) -> bytes | None:
         if self.count_possible(index, tokens, draft) < len(draft):
             return None
         return self._replies[index].speculative.compute_bitmask()

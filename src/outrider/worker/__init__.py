@@ -1,1 +1,1 @@
-"""A model with its state on a back end: tokens in, logits out."""
+"""A model together with its KV cache: page tables and tokens in, samples out."""

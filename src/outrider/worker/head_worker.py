@@ -1,31 +1,28 @@
-"""Runs a head in its target's pages, in the room past the tokens that the target has computed."""
+"""Runs a draft head in its target's KV cache, past the tokens that the target has computed."""
 
 from collections.abc import Iterator, Sequence
 
 from outrider.backends.model_runner import ForwardPass
-from outrider.backends.step import Segment
+from outrider.backends.step import Segment, SegmentOutput, StepInput
 from outrider.kv_cache.page_table import PageTable
+from outrider.models.heads.readout import Readout
 from outrider.models.ops import DRAFT_PASS_ROWS
-from outrider.system.arrays import FloatArray
 
 
 class HeadWorker:
-    """It never moves a sequence's length, so the target writes over all that it leaves."""
+    """A head never moves a page table's length, so the target overwrites all that it leaves."""
 
-    def __init__(self, drafting: ForwardPass, positions: int) -> None:
-        self._drafting = drafting
-        self._positions = positions
+    def __init__(self, head: ForwardPass, positions: int) -> None:
+        self._head, self._positions = head, positions
 
-    def room(self, state: PageTable) -> int:
-        """The rows that could follow the sequence now."""
-        return min(state.room, state.longest, self._positions) - state.length
+    def room(self, table: PageTable) -> int:
+        """Count the tokens that could follow the sequence now."""
+        return min(table.room, table.longest, self._positions) - table.length
 
-    def forward(self, segments: Sequence[Segment]) -> Iterator[FloatArray]:
-        """Each segment's outputs, which are valid until the next are asked for."""
+    def forward(self, segments: Sequence[Segment], readout: Readout) -> Iterator[SegmentOutput]:
+        """Yield each segment's output, which is valid until the next is asked for."""
         for batch in _batches(segments):
-            outputs, first = self._drafting.run(batch), 0
-            for segment in batch:
-                yield outputs[first : (first := first + segment.outputs)]
+            yield from self._head.submit(StepInput(batch, readout)).segments
 
 
 def _batches(segments: Sequence[Segment]) -> list[list[Segment]]:

@@ -1,31 +1,17 @@
-"""Extends sequences through one model. The target and a draft model have a runner each."""
+"""Runs steps of one model over its KV cache. The target and a draft model have a worker each."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
 
 from outrider.backends.model_runner import Capacity, ModelRunner
+from outrider.backends.step import Segment, StepInput, StepOutput
 from outrider.kv_cache.boundaries import EVERY_POSITION, Boundaries
 from outrider.kv_cache.hybrid import HybridPagePool, HybridPageTable
 from outrider.kv_cache.page_table import PageTable
 from outrider.kv_cache.pages import PagePool
-from outrider.system.arrays import FloatArray
+from outrider.models.heads.readout import Readout
 
 _STRIDE = 1009
-
-
-@dataclass(frozen=True, slots=True)
-class Extension:
-    """Append `tokens` to a state that has reserved room, and get logits for the last `outputs`.
-
-    Of the text that results, only the last `guesses` tokens may be undone.
-    """
-
-    state: PageTable
-    tokens: Sequence[int]
-    outputs: int
-    guesses: int = 0
 
 
 class ModelWorker:
@@ -42,33 +28,33 @@ class ModelWorker:
             self.pages = PagePool(capacity.pages, capacity.idle_pages, runner)
             self._new_state = partial(PageTable, self.pages)
         self._runner = runner
+        self._readout = Readout(vocab_size=vocab_size, logit_count=vocab_size)
 
     def new_state(
         self, scope: str | None = None, boundaries: Boundaries = EVERY_POSITION
     ) -> PageTable:
         return self._new_state(scope, boundaries, self.capacity.short_context)
 
+    def forward(self, segments: Mapping[PageTable, Segment]) -> StepOutput:
+        """Run each page table's segment, and move the table's length past it."""
+        output = self._runner.submit(StepInput(list(segments.values()), self._readout))
+        for table, segment in segments.items():
+            table.advance(len(segment.tokens))
+        return output
+
+    def extend(
+        self, table: PageTable, tokens: Sequence[int], outputs: int = 0, drafts: int = 0
+    ) -> StepOutput:
+        """Run a step of one sequence, which has reserved the room, and sample nothing."""
+        return self.forward({table: table.segment(tokens, outputs, drafts)})
+
     def made_up_tokens(self, count: int) -> list[int]:
-        """For timing. They lie far apart, since neighbouring ids would choose the same experts."""
+        """Return tokens for timing, far apart since neighbouring ids choose the same experts."""
         return [_STRIDE * (index + 1) % self.vocab_size for index in range(count)]
 
-    def rehearse(self, state: PageTable, tokens: Sequence[int]) -> None:
-        """For timing: a pass in which every row gets its logits, and that leaves no trace."""
-        length = state.length
-        state.reserve(length + len(tokens))
-        self.forward([Extension(state, tokens, outputs=len(tokens), guesses=len(tokens))])
-        state.rewind(length)
-
-    def experts_touched(self) -> float:
-        """In the last pass, by the mean layer that has any."""
-        return self._runner.experts_touched()
-
-    def forward(self, extensions: Sequence[Extension]) -> list[FloatArray]:
-        """Each extension's logits, which are valid until the next call."""
-        logits = self._runner.run(
-            [e.state.segment(e.tokens, e.outputs, e.guesses) for e in extensions]
-        )
-        for extension in extensions:
-            extension.state.advance(len(extension.tokens))
-        bounds = accumulate((extension.outputs for extension in extensions), initial=0)
-        return [logits[start:stop, : self.vocab_size] for start, stop in pairwise(bounds)]
+    def rehearse(self, table: PageTable, tokens: Sequence[int], /) -> None:
+        """Run a step for timing, in which every token gets logits, and then undo it."""
+        length = table.length
+        table.reserve(length + len(tokens))
+        self.extend(table, tokens, outputs=len(tokens), drafts=len(tokens))
+        table.rewind(length)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from outrider.backends import reference
-from outrider.backends.cpu.backend import CpuBackend
+from outrider.backends.cpu.draw import draw
 from outrider.backends.cpu.library import load_library
 from outrider.backends.noise import noise_key
 from outrider.backends.step import Segment
@@ -15,12 +15,12 @@ from tests.support.running import INSTRUCTION_SETS, loaded
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 @pytest.mark.parametrize("size", [1, 3, 16, 301, 5000])
 def test_the_draw_matches_the_reference(isa, size):
-    backend, random = CpuBackend(load_library(choose(isa)), 1), np.random.default_rng(size)
+    library, random = load_library(choose(isa)), np.random.default_rng(size)
     for position in range(200):
         logits = random.normal(0, 2, size).astype(np.float32)
         floor = float(random.choice(logits)) if position % 2 else -np.inf
         arguments = logits, 0.8, floor, noise_key(7, 0, position)
-        assert backend.draw(*arguments) == reference.draw(*arguments)
+        assert draw(library, *arguments) == reference.draw(*arguments)
 
 
 @pytest.mark.parametrize(

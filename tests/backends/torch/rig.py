@@ -11,7 +11,6 @@ from outrider.backends.reference import ReferenceRunner
 from outrider.backends.step import Segment
 from outrider.backends.torch import by_row
 from outrider.backends.torch.device import Device
-from outrider.backends.torch.draws import NoisyDraws
 from outrider.backends.torch.model_runner import TorchRunner
 from outrider.backends.torch.weights import DTYPES, DeviceWeights, TorchWeightPlan
 from outrider.backends.trial_models import random_tensor
@@ -77,9 +76,7 @@ def device_of(kernels=by_row, place="cpu", pads=False, has_graphs=False):
 def runner_of(trial, device, floats=WeightType.F32, capacity=CAPACITY):
     plan = TorchWeightPlan(Inventory(trial.architecture), trial.tensors, floats, None)
     weights = DeviceWeights(plan, device.place)
-    return TorchRunner(
-        device, NoisyDraws(device), trial.architecture, weights, capacity, DTYPES[floats]
-    )
+    return TorchRunner(device, trial.architecture, weights, capacity, DTYPES[floats])
 
 
 def weight_of(matrix, kind, floats, place, given=None):

@@ -10,23 +10,16 @@ import numpy as np
 import pytest
 import torch
 
-from outrider import LLM, ConfigError, SamplingParams
-from outrider.api.options import Options
-from outrider.backends import reference, trial_models
-from outrider.backends.step import Segment
-from outrider.backends.torch import backend, by_row, runner, self_check
-from outrider.backends.torch.device import Device
-from outrider.backends.torch.draws import NoisyDraws
+from outrider import LLM, ConfigError
+from outrider.backends import trial_models
+from outrider.backends.step import Segment, StepInput
+from outrider.backends.torch import backend, by_row, model_runner, self_check
 from outrider.backends.trial_models import EveryOp, Gates, OpsOfHeads, Recurrent, Trial, Windows
-from outrider.engine.request import EngineRequest
 from outrider.models.ops import Matrix
 from outrider.weights.types import WeightType
 from tests.backends.torch.rig import device_of, ragged_batches, reference_of, runner_of
-from tests.support.checkpoints import write_folder
 from tests.support.gguf_files import write_gguf
-from tests.support.heads.cases import CASES, TARGET_LAYERS
 from tests.support.running import (
-    FREE_ROWS,
     TORCH_DEVICE,
     cpu_logits,
     loaded,
@@ -34,8 +27,6 @@ from tests.support.running import (
     reference_runner,
     relative_error,
     run_in_chunks,
-    run_jobs,
-    serving,
 )
 
 pytestmark = pytest.mark.torch_backend
@@ -67,57 +58,18 @@ def short_trials(monkeypatch):
 
 @pytest.mark.parametrize("architecture", [EveryOp, OpsOfHeads, Windows, Gates, Recurrent])
 def test_padding_and_static_buffers_change_nothing(architecture, monkeypatch):
-    monkeypatch.setattr(runner, "Graphs", ReplayingGraphs)
+    monkeypatch.setattr(model_runner, "Graphs", ReplayingGraphs)
     trial = trial_of(architecture)
     exact, oracle = runner_of(trial, device_of()), reference_of(trial)
     padded = runner_of(trial, device_of(pads=True, has_graphs=True))
     for batch in ragged_batches((20, 15), (1, 1), (3, 14), (17, 1), (1, 1)):
         logits, expected = exact.run(batch), oracle.run(batch)
         np.testing.assert_array_equal(padded.run(batch), logits)
-        assert padded.experts_touched() == exact.experts_touched() == oracle.experts_touched()
+        touched = {
+            each.submit(StepInput(batch)).experts_touched for each in (padded, exact, oracle)
+        }
+        assert len(touched) == 1
         assert relative_error(logits, expected) < 1e-5
-
-
-@pytest.mark.parametrize(
-    "controls", [{"temperature": 0}, {"temperature": 0.8, "top_p": 0.5, "presence_penalty": 1}]
-)
-@pytest.mark.parametrize("drafts_with", ["model", "eagle3", "dflash"])
-def test_each_pass_waits_for_the_device_once_and_nothing_else_does(
-    target, draft, tmp_path, controls, drafts_with
-):
-    if drafts_with != "model":
-        target = write_folder(tmp_path / "target", num_hidden_layers=TARGET_LAYERS)
-        draft = CASES[drafts_with].write(tmp_path, target).path
-    params = SamplingParams(max_tokens=12, ignore_eos=True, **controls)
-    settings = {"draft": str(draft), "speculation": "fixed", "controls": FREE_ROWS}
-    with (
-        serving(target, **ON_TORCH, **settings) as service,
-        counting(Device, "wait") as waits,
-        counting(runner.TorchPass, "run") as passes,
-    ):
-        jobs = (
-            EngineRequest(random_tokens(length), params, options=Options(choices=2))
-            for length in (5, 9)
-        )
-        choices = run_jobs(service, *jobs)
-    assert all(updates[-1].chunk.stats.drafted_tokens for updates in choices)
-    assert waits.call_count == passes.call_count
-
-
-def counting(owner, name):
-    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
-
-
-def test_draws_are_the_same_whether_expected_forgotten_or_not():
-    draws, logits = NoisyDraws(device_of()), np.sin(np.arange(500, dtype=np.float32))
-    for keys in (range(200), range(150, 300), range(2**64 - 400, 2**64)):
-        draws.expect(keys, len(logits))
-        draws.send_for_noise()
-        for key in [*keys[::-13], 7]:
-            for floor in (-np.inf, 0.99):
-                assert draws.draw(logits, 0.7, floor, key) == reference.draw(
-                    logits, 0.7, floor, key
-                )
 
 
 @pytest.mark.parametrize(
@@ -137,7 +89,7 @@ def test_no_index_that_is_out_of_range_reaches_the_device(segment):
 @pytest.mark.parametrize(("graphs", "kept"), [(ReplayingGraphs, True), (StaleGraphs, False)])
 @pytest.mark.usefixtures("short_trials")
 def test_graphs_that_disagree_are_given_up_with_a_warning(monkeypatch, caplog, graphs, kept):
-    monkeypatch.setattr(runner, "Graphs", graphs)
+    monkeypatch.setattr(model_runner, "Graphs", graphs)
     assert (
         self_check.checked(device_of(pads=True, has_graphs=True), WeightType.BF16).has_graphs
         == kept
@@ -153,7 +105,7 @@ def test_a_wrong_kernel_fails_the_self_check(monkeypatch):
 
 
 @pytest.mark.usefixtures("short_trials")
-def test_a_product_that_depends_on_the_rows_fails_the_self_check(monkeypatch):
+def test_a_matmul_that_depends_on_the_rows_fails_the_self_check(monkeypatch):
     linear = by_row.linear
     monkeypatch.setattr(by_row, "linear", lambda x, *a, **k: linear(x, *a, **k) + 1e-7 * len(x))
     with pytest.raises(ConfigError, match="depends on the number of rows"):
@@ -168,6 +120,13 @@ def test_a_replay_that_differs_fails_the_self_check(monkeypatch):
     )
     with pytest.raises(ConfigError, match="Recurrent depends on where it resumes"):
         self_check.checked(device_of(), WeightType.F32)
+
+
+def test_a_wrong_draw_fails_the_self_check(monkeypatch):
+    gumbel = by_row.gumbel
+    monkeypatch.setattr(by_row, "gumbel", lambda keys, count: gumbel(keys + 1, count))
+    with pytest.raises(ConfigError, match="a sample differs"):
+        self_check.require_samples_as_on_the_host(device_of())
 
 
 def test_capped_logits_are_not_rounded():
@@ -216,14 +175,14 @@ def test_too_little_memory_is_named_with_the_sizes(target, monkeypatch):
         patch.setattr(backend.TorchPlatform, "device_memory", lambda _: 10**6)
         with pytest.raises(ConfigError, match=r"the weights need .* but 1 MB is available"):
             LLM(target, **ON_TORCH)
-    monkeypatch.setattr(runner, "Pages", mock.Mock(side_effect=torch.OutOfMemoryError))
+    monkeypatch.setattr(model_runner, "Pages", mock.Mock(side_effect=torch.OutOfMemoryError))
     with pytest.raises(ConfigError, match=r"ran out of memory for \d+ MB of weights"):
         LLM(target, **ON_TORCH)
 
 
 def test_a_kernel_that_cannot_be_compiled_is_named(target, monkeypatch):
     with loaded(target, **ON_TORCH) as model:
-        monkeypatch.setattr(runner, "Pages", mock.Mock(side_effect=OSError("no ptxas")))
+        monkeypatch.setattr(model_runner, "Pages", mock.Mock(side_effect=OSError("no ptxas")))
         with pytest.raises(ConfigError, match=r"cannot run on c.*: no ptxas; use --backend cpu"):
             model.backend.load(model.plan, model.worker.capacity)
 

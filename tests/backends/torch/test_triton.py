@@ -11,10 +11,11 @@ import torch
 
 from outrider import ModelError
 from outrider.backends import reference
+from outrider.backends.row_sampling import RowSampling
 from outrider.backends.step import Segment
-from outrider.backends.torch import by_row
-from outrider.backends.torch.draws import NoisyDraws
+from outrider.backends.torch import by_row, self_check
 from outrider.backends.torch.kernels import AttentionMetadata, RopeTable
+from outrider.backends.torch.logits import DeviceLogits
 from outrider.backends.torch.pages import rotation_table
 from outrider.backends.torch.weights import DTYPES
 from outrider.backends.trial_models import (
@@ -186,11 +187,12 @@ def test_tanh_keeps_its_digits_near_zero(kernels):
 
 
 def test_a_draw_meets_the_same_noise_as_on_the_cpu(kernels):
-    draws = NoisyDraws(device_of(kernels, TORCH_DEVICE))
-    logits, keys = random(5000).numpy(), [*range(10), 2**31, 2**63 + 5, 2**64 - 1]
-    for floor in (-np.inf, 2.0):
-        tokens = [draws.draw(logits, 0.9, floor, key) for key in keys]
-        assert tokens == [reference.draw(logits, 0.9, floor, key) for key in keys]
+    device, logits = device_of(kernels, TORCH_DEVICE), random(1, 5000).numpy()
+    keys = [*range(10), 2**31, 2**63 + 5, 2**64 - 1]
+    run = [RowSampling(row=0, vocab_size=5000, temperature=0.9, noise_key=key) for key in keys]
+    tokens = [sample.token for sample in DeviceLogits(device, device.upload(logits)).sample(run)]
+    assert tokens == [reference.draw(logits[0], 0.9, -np.inf, key) for key in keys]
+    self_check.require_samples_as_on_the_host(device)
 
 
 @pytest.mark.skipif(ON_GPU, reason="there they are compiled and captured in earnest")

@@ -13,7 +13,6 @@ from outrider import LLM, ModelError, SamplingParams
 from outrider.models.families import FAMILIES
 from outrider.models.registry import parse_config
 from outrider.weights.types import WeightType
-from outrider.worker.model_worker import Extension
 from tests.support.checkpoints import edit_json, oracle_logits, write_folder
 from tests.support.families import CASES, CONVERTIBLE
 from tests.support.gguf_files import write_gguf
@@ -100,7 +99,8 @@ def test_windowed_and_recurrent_families_match_past_three_windows(name, backends
 def extended_in_chunks(worker, tokens, chunk=23):
     (state := worker.new_state()).reserve(len(tokens))
     parts = (tokens[start : start + chunk] for start in range(0, len(tokens), chunk))
-    return np.vstack([worker.forward([Extension(state, p, len(p))])[0].copy() for p in parts])
+    outputs = (worker.extend(state, part, len(part)).segments[0] for part in parts)
+    return np.vstack([each.logits.to_host()[:, : worker.vocab_size].copy() for each in outputs])
 
 
 @pytest.mark.parametrize("case", CASES)

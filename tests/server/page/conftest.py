@@ -75,12 +75,12 @@ def go_on(speculating, say, monkeypatch):
     say("0123456789\n" + "1\n" * 60)
     sample, go_on = Sampler.sample, threading.Event()
 
-    def pausing(sampler, logits):
+    def pausing(sampler, *row):
         if len(sampler._reply) > 12:
             go_on.wait(60)
         if len(sampler._reply) > 80:
             raise EngineError("out of luck")
-        return sample(sampler, logits)
+        return sample(sampler, *row)
 
     monkeypatch.setattr(Sampler, "sample", pausing)
     yield go_on

@@ -24,12 +24,12 @@ GREEDY = SamplingParams(temperature=0, ignore_eos=True)
 
 class Watching(Sampler):
     def __init__(self):
-        super().__init__(GREEDY, [], 300, [], draws=None)
+        super().__init__(GREEDY, [0], 300, [])
         self.seen = []
 
-    def guess(self, logits, earlier_guesses):
-        self.seen.append(logits.copy())
-        return super().guess(logits, earlier_guesses)
+    def sample_draft(self, rows, index, earlier):
+        self.seen.append(rows.logits.to_host()[index, :300].copy())
+        return super().sample_draft(rows, index, earlier)
 
 
 def sequence(tokens):

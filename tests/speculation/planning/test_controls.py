@@ -137,10 +137,10 @@ def test_editing_the_control_files_in_mid_reply_changes_no_reply(target, draft, 
     with serving(target, draft=str(draft), controls=controls) as service:
         forward = service.model.worker.forward
 
-        def edit_and_forward(extensions):
+        def edit_and_forward(segments):
             length.write_text(next(lengths))
             cut.write_text(next(cuts))
-            return forward(extensions)
+            return forward(segments)
 
         service.model.worker.forward = edit_and_forward
         replies = service.complete(PROMPTS, PARAMS)

@@ -3,10 +3,10 @@
 import contextlib
 import copy
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 
+from outrider.backends.row_sampling import Sample
 from outrider.service.service import Service
 from outrider.speculation.drafters.interface import Proposer
 from outrider.worker.model_worker import ModelWorker
@@ -37,15 +37,17 @@ class Coached(Proposer):
         known = sequence.tokens
         text = next(text for text in self.texts if text[: len(known)] == known)
 
-        def guess(logits, earlier):
+        def sample_draft(rows, index, earlier):
             room = min(self.head.worker.room(sequence.state), sequence.max_length - len(known))
             if room >= LONGEST_BLOCK:  # or the block may have been cut short
-                self.seen[tuple(known), tuple(earlier)] = logits.copy()
+                row, previous = rows.logits.to_host()[index].copy(), (earlier or known)[-1]
+                self.seen[tuple(known), tuple(earlier)] = self.head.readout.logits(row, previous)
             position = len(known) + len(earlier)
-            return text[min(position, len(text) - 1)] ^ (position % 7 in (0, 2)), 0.9
+            return Sample(text[min(position, len(text) - 1)] ^ (position % 7 in (0, 2)), 0.9)
 
         coached = copy.copy(sequence)
-        coached.sampler = SimpleNamespace(guess=guess, temperature=0)
+        coached.sampler = copy.copy(sequence.sampler)
+        coached.sampler.sample_draft = sample_draft
         return coached
 
 

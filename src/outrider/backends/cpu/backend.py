@@ -1,9 +1,7 @@
-"""The CPU back end's front door. A target and its drafters share one, and so its threads."""
+"""Plans and loads models on the CPU. A target and its drafters share one pool of threads."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import cast
-
-import numpy as np
 
 from outrider.api.config import Config
 from outrider.backends.cpu.kernels.catalogue import kv_format
@@ -20,7 +18,6 @@ from outrider.jit import instruction_sets
 from outrider.jit.compiler import Library
 from outrider.jit.thread_pool import ThreadPool
 from outrider.models.ops import Architecture, DraftHead
-from outrider.system.arrays import FloatArray
 from outrider.system.machine import processor_name, usable_cores
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.quantization import Use
@@ -72,26 +69,6 @@ class CpuBackend:
             PackedHead(cast(DraftHead, head.architecture), self._packed(head)) if head else None
         )
         return CpuRunner(self.pool, plan.architecture, weights, capacity, attached)
-
-    def draw(self, logits: FloatArray, temperature: float, floor: float, key: int) -> int:
-        library = self.pool.library
-        if len(logits) < library.isa.lanes:
-            logits = np.pad(logits, (0, library.isa.lanes), constant_values=-np.inf)
-        token = np.zeros(1, np.int64)
-        library.call(
-            "draw",
-            logits=np.ascontiguousarray(logits, np.float32),
-            count=len(logits),
-            temperature=temperature,
-            floor=floor,
-            key_low=key & 0xFFFFFFFF,
-            key_high=key >> 32,
-            out=token,
-        )
-        return int(token[0])
-
-    def expect_draws(self, keys: Iterable[int], vocab_size: int) -> None:
-        """Its noise is made as it is needed."""
 
     def close(self) -> None:
         self.pool.close()

@@ -2,10 +2,12 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, cast
 
 from outrider.backends.cpu.attention_calls import AttentionCalls
 from outrider.backends.cpu.batch_tables import CpuBatchTables
+from outrider.backends.cpu.draw import draw
 from outrider.backends.cpu.kernels.catalogue import kv_format
 from outrider.backends.cpu.packed_weights import PackedWeights
 from outrider.backends.cpu.recorder import Recorder
@@ -13,12 +15,12 @@ from outrider.backends.cpu.recurrent_calls import RecurrentCalls
 from outrider.backends.cpu.routing_calls import RoutingCalls
 from outrider.backends.cpu.state_memory import StateMemory
 from outrider.backends.cpu.tape import Rows, Tape
-from outrider.backends.model_runner import Capacity
-from outrider.backends.step import Batch
+from outrider.backends.host_sampling import sample_on_host
+from outrider.backends.model_runner import Capacity, ForwardPass
+from outrider.backends.step import StepInput, StepOutput
 from outrider.jit.thread_pool import Table, ThreadPool
 from outrider.models.inventory import Inventory
 from outrider.models.ops import DRAFT_PASS_ROWS, Architecture, DraftHead, Target
-from outrider.system.arrays import FloatArray
 
 
 class PackedHead(NamedTuple):
@@ -26,8 +28,11 @@ class PackedHead(NamedTuple):
     weights: PackedWeights
 
 
-class CpuPass:
-    """The first `own_calls` of its table compute the logits. The rest are the draft extend."""
+class CpuPass(ForwardPass):
+    """A forward pass, recorded once as a table of kernel calls and replayed at each step.
+
+    The first `own_calls` compute the logits. The rest extend the draft head's KV cache.
+    """
 
     def __init__(
         self,
@@ -50,15 +55,14 @@ class CpuPass:
         calls, self._logits = self._tape.finish(self._record(architecture, weights, head))
         self.table = Table(pool, calls)
 
-    def run(self, batch: Batch) -> FloatArray:
-        self._batch.fill(batch)
+    def submit(self, step: StepInput) -> StepOutput:
+        self._batch.fill(step.segments)
         self._attention.cover(self._batch.reached)
         self._routing.touched[0] = 0
         self.pool.replay(self.table)
-        return self._logits[: self._batch.outputs.count[0]]
-
-    def experts_touched(self) -> float:
-        return int(self._routing.touched[0]) / max(self._routing.layers, 1)
+        outputs = sample_on_host(step, self._logits, partial(draw, self.pool.library))
+        touched = int(self._routing.touched[0]) / max(self._routing.layers, 1)
+        return StepOutput(outputs, touched)
 
     def _record(
         self, architecture: Architecture, weights: PackedWeights, head: PackedHead | None
@@ -79,7 +83,7 @@ class CpuPass:
 
 
 class CpuRunner(CpuPass):
-    """With a head, the architecture must be a `Target`. `head` is then the pass that drafts."""
+    """A model with its KV cache. With a draft head, the architecture must be a `Target`."""
 
     def __init__(
         self,
@@ -94,7 +98,7 @@ class CpuRunner(CpuPass):
             head = head._replace(weights=replace(head.weights, kv_source=weights))
             state |= Inventory.of_head(head.architecture).state
         kv = kv_format(weights.plan.isa, weights.plan.full_precision)
-        # As in a segment, the recent pages are by default numbered like the others.
+        # As in a segment, the window pages are by default numbered like the others.
         capacity = replace(capacity, window_pages=capacity.window_pages or capacity.pages)
         memory = StateMemory(kv, state, capacity)
         super().__init__(pool, architecture, weights, memory, capacity, head)

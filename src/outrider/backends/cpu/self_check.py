@@ -7,6 +7,7 @@ import numpy as np
 from outrider.api.config import Quantization
 from outrider.backends import reference
 from outrider.backends.cpu.backend import CpuBackend
+from outrider.backends.cpu.draw import draw
 from outrider.backends.cpu.model_runner import CpuRunner
 from outrider.backends.cpu.packed_weights import PackedWeights
 from outrider.backends.cpu.packing import pack
@@ -39,7 +40,7 @@ def check(library: Library) -> None:
     for architecture in OpsOfHeads(), Windows(), Gates(), Recurrent():
         _compare(backend, architecture, WeightType.F32)
     for key, logits in enumerate(_compare(backend, EveryOp(), WeightType.F32)):
-        if backend.draw(logits, 1.0, -np.inf, key) != reference.draw(logits, 1.0, -np.inf, key):
+        if draw(library, logits, 1.0, -np.inf, key) != reference.draw(logits, 1.0, -np.inf, key):
             sys.exit("the self-check failed for the draw")
 
 

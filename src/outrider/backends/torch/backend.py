@@ -1,8 +1,8 @@
-"""The torch back end's front door."""
+"""Chooses a device, and plans and loads models on it with PyTorch."""
 
 import contextlib
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from importlib.metadata import distributions
 from typing import cast
 
@@ -15,13 +15,11 @@ from outrider.backends.model_runner import Capacity
 from outrider.backends.state_kinds import longest_reach
 from outrider.backends.torch import by_row
 from outrider.backends.torch.device import Device
-from outrider.backends.torch.draws import NoisyDraws
 from outrider.backends.torch.model_runner import LoadedHead, TorchRunner
 from outrider.backends.torch.pages import state_bytes
 from outrider.backends.torch.self_check import checked
 from outrider.backends.torch.weights import DTYPES, DeviceWeights, TorchWeightPlan
 from outrider.models.ops import Architecture, DraftHead
-from outrider.system.arrays import FloatArray
 from outrider.system.machine import processor_name
 from outrider.system.progress import format_bytes, stage
 from outrider.weights.checkpoint import Checkpoint
@@ -30,7 +28,7 @@ from outrider.weights.tensor import StoredTensor
 from outrider.weights.types import WeightType
 
 _FLOATS = {"float32": WeightType.F32, "float16": WeightType.F16, "bfloat16": WeightType.BF16}
-# Logits, tables of rotations, and what a pass needs on its way.
+# Logits, RoPE tables, activations and sampling.
 _FOR_PASSES = 1 << 30
 _OLDEST_GPU = (8, 0)  # Triton's
 
@@ -92,7 +90,7 @@ class TorchPlatform:
 
 class TorchBackend:
     def __init__(self, device: Device, name: str, floats: WeightType) -> None:
-        self._device, self._dtype, self._draws = device, DTYPES[floats], NoisyDraws(device)
+        self._device, self._dtype = device, DTYPES[floats]
         how = "with graphs" if device.has_graphs else "eager"
         self.summary = self.setup = (
             f"Device    {device.place} ({name}), {floats.name.lower()}, {how}"
@@ -105,23 +103,15 @@ class TorchBackend:
             weights, fed = self._uploaded(plan), None
             if head:
                 fed = LoadedHead(cast(DraftHead, head.architecture), self._uploaded(head, weights))
-            return TorchRunner(
-                self._device, self._draws, plan.architecture, weights, capacity, self._dtype, fed
-            )
-
-    def draw(self, logits: FloatArray, temperature: float, floor: float, key: int) -> int:
-        return self._draws.draw(logits, temperature, floor, key)
-
-    def expect_draws(self, keys: Iterable[int], vocab_size: int) -> None:
-        self._draws.expect(keys, vocab_size)
+            return TorchRunner(self._device, plan.architecture, weights, capacity, self._dtype, fed)
 
     def close(self) -> None:
-        """Tensors go back to PyTorch's allocator with the programs that hold them."""
+        """Do nothing, since tensors are freed with the model runners that hold them."""
 
-    def _uploaded(self, plan: ModelPlan, kv_source: DeviceWeights | None = None) -> DeviceWeights:
+    def _uploaded(self, plan: ModelPlan, target: DeviceWeights | None = None) -> DeviceWeights:
         weights = cast(TorchWeightPlan, plan.weights)
         with stage(f"Loading {plan.checkpoint.name} as {weights.type_names}", weights.size) as step:
-            return DeviceWeights(weights, self._device.place, step, kv_source)
+            return DeviceWeights(weights, self._device.place, step, target)
 
     @contextlib.contextmanager
     def _explaining_failure(self, plans: list[ModelPlan], capacity: Capacity) -> Iterator[None]:
@@ -137,8 +127,8 @@ class TorchBackend:
             )
             raise ConfigError(
                 f"{self._device.place} ran out of memory for {format_bytes(weights)} of weights, "
-                f"{format_bytes(state)} of pages and snapshots, and a pass of {capacity.rows} "
-                "rows; lower --gpu-memory-utilization or --max-model-len"
+                f"{format_bytes(state)} of KV cache, and a batch of {capacity.rows} "
+                "tokens; lower --gpu-memory-utilization or --max-model-len"
             ) from None
         except OutriderError:
             raise

@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from outrider.backends.torch.kernels import Kernels
 from outrider.backends.torch.tables import TableShape
 from outrider.system.arrays import round_up
 
-# A product's tile has 16 rows, so fewer would take as long.
+# A matmul's tile has 16 rows, so fewer would take as long.
 _BUCKETS = (16, 32, 48, 64, 96, 128, 192, 256)
 
 
@@ -30,19 +31,27 @@ class Device:
         return TableShape(rows, _BUCKETS[0] if shape.outputs <= _BUCKETS[0] else rows)
 
     def shapes(self, most_rows: int) -> list[TableShape]:
-        """The largest first, so that the graphs of the others fit in its memory."""
+        """Return every padded shape, the largest first so that the others reuse its memory."""
         every = (
             TableShape(rows, outputs) for rows in range(1, most_rows + 1) for outputs in (1, rows)
         )
         return sorted(set(map(self.padded, every)), reverse=True)
 
     def current(self) -> AbstractContextManager[object]:
-        """Triton launches on the thread's current GPU."""
+        """Make this the thread's current GPU, which is where Triton launches its kernels."""
         return torch.cuda.device(self.place) if self.place.type == "cuda" else _one_thread()
 
-    def on_host(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        """Memory to and from which nobody has to wait for a copy."""
-        return torch.empty(shape, dtype=dtype, pin_memory=self.place.type == "cuda")
+    def upload(self, array: np.ndarray) -> torch.Tensor:
+        """Queue a copy to the device, without waiting for the work before it."""
+        staged = torch.from_numpy(array)
+        if self.place.type == "cuda":
+            staged = staged.pin_memory()
+        return staged.to(self.place, non_blocking=True)
+
+    def download(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Queue a copy to the host, which may be read after `wait`. All results leave this way."""
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=self.place.type == "cuda")
+        return copy.copy_(tensor, non_blocking=True)
 
     def wait(self) -> None:
         if self.place.type == "cuda":
@@ -50,7 +59,7 @@ class Device:
 
 
 class Graphs:
-    """They share their memory, so each must leave its results outside it."""
+    """CUDA graphs that share one memory pool, so each must leave its results outside it."""
 
     def __init__(self) -> None:
         # PyTorch's own stream for this belongs to whichever GPU captured first.
@@ -69,7 +78,7 @@ class Graphs:
 
 @contextmanager
 def _one_thread() -> Iterator[None]:
-    """Then no sum is split, and work on single rows is quicker too."""
+    """Run PyTorch on one thread, so that no sum is split. Single rows are quicker that way too."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

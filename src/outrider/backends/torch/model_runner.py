@@ -7,10 +7,10 @@ from typing import NamedTuple, cast
 
 import torch
 
-from outrider.backends.model_runner import Capacity
-from outrider.backends.step import Batch
+from outrider.backends.model_runner import Capacity, ForwardPass
+from outrider.backends.step import StepInput, StepOutput
 from outrider.backends.torch.device import Device, Graphs
-from outrider.backends.torch.draws import NoisyDraws
+from outrider.backends.torch.logits import DeviceLogits, sample_on_device
 from outrider.backends.torch.ops import TorchOps
 from outrider.backends.torch.pages import Pages, rotation_table
 from outrider.backends.torch.tables import TableShape, TorchBatchTables
@@ -26,7 +26,6 @@ from outrider.models.ops import (
     State,
     Target,
 )
-from outrider.system.arrays import FloatArray
 
 
 class LoadedHead(NamedTuple):
@@ -40,7 +39,7 @@ class _Results(NamedTuple):
 
 
 class _Uses(Inventory):
-    """Its `state` also has each layer that is borrowed from, turned as the borrower turns."""
+    """An inventory that also lists each shared KV layer, with the RoPE of the layer reading it."""
 
     def attend_shared(self, queries: None, shared_kv: SharedKvAttention) -> None:
         self.state[replace(shared_kv.kv_source, rotation=shared_kv.rotation)] = None
@@ -52,13 +51,12 @@ def _state_of(
     return kind(architecture).state | (kind.of_head(head.architecture).state if head else {})
 
 
-class TorchPass:
-    """A run sends one table, and waits for the device once."""
+class TorchPass(ForwardPass):
+    """A forward pass on a device. A step queues all its work, and then waits for it once."""
 
     def __init__(
         self,
         device: Device,
-        draws: NoisyDraws,
         architecture: Architecture,
         weights: DeviceWeights,
         pages: Pages,
@@ -67,7 +65,7 @@ class TorchPass:
         head: LoadedHead | None = None,
     ) -> None:
         self._device, self._architecture, self._weights = device, architecture, weights
-        self._draws, self._pages, self._waves, self._fed_head = draws, pages, waves, head
+        self._pages, self._waves, self._fed_head = pages, waves, head
         vocab_size = architecture.vocab_size
         if head:  # whose own table may have less padding
             vocab_size = min(vocab_size, head.architecture.vocab_size)
@@ -75,6 +73,7 @@ class TorchPass:
         used = _state_of(_Uses, architecture, head)
         self._tables = TorchBatchTables(capacity, largest.rows, vocab_size, used, device.place)
         self._replays: dict[TableShape, Callable[[], None]] = {}
+        self._token_map: torch.Tensor | None = None
         with device.current():
             # The largest pass, so that a GPU which is too small says so now.
             self._results = self._compute(largest if device.pads else TableShape(1, 1))
@@ -83,22 +82,18 @@ class TorchPass:
                 for shape in device.shapes(capacity.rows):
                     self._replays[shape] = graphs.capture(partial(self._compute_in_place, shape))
             device.wait()
-        logits = device.on_host(capacity.rows, self._results.logits.shape[1])
-        self._fetched = _Results(logits, device.on_host())
 
-    def run(self, batch: Batch) -> FloatArray:
-        with self._device.current():
-            shape = self._tables.fill(batch)
-            results = self._run(self._device.padded(shape))
-            logits = self._fetched.logits[: shape.outputs]
-            logits.copy_(results.logits[: shape.outputs], non_blocking=True)
-            self._fetched.experts_touched.copy_(results.experts_touched, non_blocking=True)
-            self._draws.send_for_noise()
-            self._device.wait()
-        return logits.numpy()
-
-    def experts_touched(self) -> float:
-        return float(self._fetched.experts_touched)
+    def submit(self, step: StepInput) -> StepOutput:
+        device, readout = self._device, step.readout
+        with device.current():
+            shape = self._tables.fill(step.segments)
+            results = self._run(device.padded(shape))
+            touched = device.download(results.experts_touched)
+            if readout and readout.tokens is not None and self._token_map is None:
+                self._token_map = device.upload(readout.tokens)
+            logits = DeviceLogits(device, results.logits[: shape.outputs], readout, self._token_map)
+            outputs = sample_on_device(step, logits)
+        return StepOutput(outputs, float(touched))
 
     def _run(self, shape: TableShape) -> _Results:
         if not self._replays:
@@ -107,7 +102,7 @@ class TorchPass:
         return self._results
 
     def _compute_in_place(self, shape: TableShape) -> None:
-        """So that no graph keeps logits of its own."""
+        """Compute into the one results buffer, so that no graph keeps logits of its own."""
         logits, experts_touched = self._compute(shape)
         self._results.logits[: shape.outputs].copy_(logits)
         self._results.experts_touched.copy_(experts_touched)
@@ -135,12 +130,11 @@ class TorchPass:
 
 
 class TorchRunner(TorchPass):
-    """With a head, the architecture must be a `Target`. `head` is then the pass that drafts."""
+    """A model with its KV cache. With a draft head, the architecture must be a `Target`."""
 
     def __init__(
         self,
         device: Device,
-        draws: NoisyDraws,
         architecture: Architecture,
         weights: DeviceWeights,
         capacity: Capacity,
@@ -155,9 +149,9 @@ class TorchRunner(TorchPass):
             each: rotation_table(each, places, capacity.short_context).to(device.place)
             for each in rotations
         }
-        super().__init__(device, draws, architecture, weights, pages, waves, capacity, head)
+        super().__init__(device, architecture, weights, pages, waves, capacity, head)
         drafting = replace(capacity, rows=DRAFT_PASS_ROWS)
-        self.head = TorchPass(device, draws, *head, pages, waves, drafting) if head else None
+        self.head = TorchPass(device, *head, pages, waves, drafting) if head else None
         self.matrices_digest = weights.digest.hexdigest()
 
     def copy_page(self, source: int, destination: int) -> None:
@@ -167,4 +161,4 @@ class TorchRunner(TorchPass):
         self._pages.windowed.copy(source, destination)
 
     def discard_pages(self, pages: Collection[int]) -> None:
-        """The pool stays allocated, since graphs hold its addresses."""
+        """Keep the memory, since CUDA graphs hold its addresses."""

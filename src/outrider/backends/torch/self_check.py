@@ -8,8 +8,10 @@ import numpy as np
 
 from outrider.api.errors import ConfigError, first_line
 from outrider.backends import reference, trial_models
+from outrider.backends.host_sampling import HostLogits
+from outrider.backends.row_sampling import Bias, Cutoffs, Penalties, RowSampling
 from outrider.backends.torch.device import Device
-from outrider.backends.torch.draws import NoisyDraws
+from outrider.backends.torch.logits import DeviceLogits
 from outrider.backends.torch.model_runner import TorchRunner
 from outrider.backends.torch.weights import DTYPES, DeviceWeights, TorchWeightPlan
 from outrider.backends.trial_models import Trial
@@ -20,14 +22,14 @@ from outrider.weights.types import WeightType
 logger = logging.getLogger(__name__)
 
 _TOLERANCES = {WeightType.F32: 1e-4, WeightType.F16: 0.05, WeightType.BF16: 0.1}
-_DRAWS = 8
+_SAMPLED_ROWS, _SAMPLED_VOCAB = 8, 5000
 _TILE_ROWS = (32, 64, 128)
 _RESUMABLE, _RESUMED_ROWS = (trial_models.Windows, trial_models.Recurrent), 3
 
 
 @cache
 def checked(device: Device, floats: WeightType) -> Device:
-    """The same device, without graphs if they do not give exactly what eager running gives."""
+    """Return the device, without CUDA graphs unless they give exactly the eager results."""
     eager = replace(device, has_graphs=False)
     kinds = floats, WeightType.Q8_0, WeightType.Q4_0, WeightType.MXFP4
     trials = [Trial.of(trial_models.OneLayer(), kind) for kind in kinds]
@@ -35,7 +37,7 @@ def checked(device: Device, floats: WeightType) -> Device:
     trials += [Trial.of(each(), WeightType.F32) for each in others]
     for trial in trials:
         name, runner = type(trial.architecture).__name__, _runner(eager, trial, floats)
-        logits = runner.run(trial.batch).copy()
+        logits = runner.run(trial.batch)
         if not (error := trial.error_of(logits)) < _TOLERANCES[floats]:
             raise _failure(f"{name} is off by {error:.2g}")
         if isinstance(trial.architecture, trial_models.OneLayer):
@@ -47,10 +49,7 @@ def checked(device: Device, floats: WeightType) -> Device:
         if device.has_graphs and (problem := _problem_of_graphs(device, trial, floats, logits)):
             logger.warning("Running without CUDA graphs, which is slower: %s", problem)
             device = eager
-    draws = NoisyDraws(device)
-    for key, row in enumerate(logits[:_DRAWS]):
-        if draws.draw(row, 1.0, -np.inf, key) != reference.draw(row, 1.0, -np.inf, key):
-            raise _failure("a draw differs")
+    require_samples_as_on_the_host(device)
     return device
 
 
@@ -63,19 +62,44 @@ def _runner(
 ) -> TorchRunner:
     capacity = replace(trial.capacity, rows=rows or trial.capacity.rows)
     plan = TorchWeightPlan(Inventory(trial.architecture), trial.tensors, floats, None)
-    weights, draws = DeviceWeights(plan, device.place), NoisyDraws(device)
-    return TorchRunner(device, draws, trial.architecture, weights, capacity, DTYPES[floats])
+    weights = DeviceWeights(plan, device.place)
+    return TorchRunner(device, trial.architecture, weights, capacity, DTYPES[floats])
 
 
 def _require_same_in_any_tile(device: Device, trial: Trial, floats: WeightType) -> None:
-    """Tiles of all heights are written to add in one order, but the compiler has the last word."""
+    """Check that tiles of all heights add in one order, which the compiler could change."""
     runner = _runner(device, trial, floats, max(_TILE_ROWS))
     [whole] = trial.batch
     rows = [replace(whole, tokens=[t], start=at, outputs=1) for at, t in enumerate(whole.tokens)]
-    alone = np.vstack([runner.run([row]).copy() for row in rows])
+    alone = np.vstack([runner.run([row]) for row in rows])
     for count in (n // len(rows) for n in _TILE_ROWS):
         if not np.array_equal(runner.run([whole] * count), np.vstack([alone] * count)):
             raise _failure("a result depends on the number of rows")
+
+
+def require_samples_as_on_the_host(device: Device) -> None:
+    logits = np.random.default_rng(0).normal(0, 3, (_SAMPLED_ROWS, _SAMPLED_VOCAB)).astype("f")
+    seen = np.arange(0, _SAMPLED_VOCAB, 7)
+    run = [
+        RowSampling(
+            row=row,
+            vocab_size=_SAMPLED_VOCAB,
+            biases=[Bias(seen + 1)],
+            penalties=Penalties(seen, seen[:row], repetition=1.5, frequency=0.5, presence=0.5),
+            grammar_mask=b"\xee" * _SAMPLED_VOCAB if row % 3 else None,
+            cutoffs=Cutoffs(top_k=40 * (row % 2), top_p=0.9, min_p=0.01, temperature=1.0),
+            temperature=float(row > 0),
+            noise_key=row,
+            logprobs=3,
+        )
+        for row in range(_SAMPLED_ROWS)
+    ]
+    samples = DeviceLogits(device, device.upload(logits)).sample(run)
+    expected = HostLogits(logits, reference.draw).sample(run)
+    for ours, theirs in zip(samples, expected, strict=True):
+        same_top = np.allclose(ours.top_logprobs, theirs.top_logprobs, rtol=0, atol=1e-4)
+        if ours.token != theirs.token or not same_top:
+            raise _failure("a sample differs")
 
 
 def _problem_of_graphs(

@@ -1,14 +1,16 @@
 """Drafts with a small model. Each proposal takes one forward pass, for all sequences together."""
 
 from collections import abc
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from outrider.backends.step import Segment
 from outrider.kv_cache.page_table import PageTable
+from outrider.sampling.sampler import SampledRows
 from outrider.sequence.sequence import Sequence
 from outrider.speculation.drafters.interface import DraftQuery, Proposal, Proposer
 from outrider.speculation.estimates.survival import log_odds
-from outrider.worker.model_worker import Extension, ModelWorker
+from outrider.worker.model_worker import ModelWorker
 
 # The most tokens that the model reads to catch up, in full or when it skims. Of a longer text it
 # reads the end, and gives one part in `_OPENING_SHARE` to the opening of the prompt.
@@ -101,24 +103,26 @@ class ModelDrafter(Proposer):
 
     def _forward(self, pending: list[_PendingQuery]) -> None:
         """Run as many unread tokens as fit in one pass, and draft from the last rows of each."""
-        extensions, rows_left = [], self.worker.capacity.rows
+        segments, rows_left = {}, self.worker.capacity.rows
         for query, unread, _ in pending:
             if rows_left:
                 read, unread[:] = unread[:rows_left], unread[rows_left:]
                 rows_left -= len(read)
-                outputs = min(len(read), max(1 + len(query.expected) - len(unread), 0))
-                drafts = max(query.depth + len(query.expected) - len(unread), 0)
                 state = self._caches[query.sequence.id].state
-                extensions.append(Extension(state, read, outputs, drafts))
-        logits = self.worker.forward(extensions)
-        for (query, _, proposal), rows in zip(pending, logits, strict=False):
+                segments[state] = _segment(query, state, read, len(unread))
+        outputs = self.worker.forward(segments).segments
+        for (query, _, proposal), segment, (runs, logits) in zip(
+            pending, segments.values(), outputs, strict=False
+        ):
             sampler = query.sequence.sampler
-            for row in rows:
+            for row in range(segment.outputs):
                 if proposal.tokens != list(query.expected[: len(proposal.tokens)]):
                     break  # The remaining rows follow an expected token that the model disputes.
-                token, probability = sampler.guess(row, [*query.drafted, *proposal.tokens])
-                proposal.tokens.append(token)
-                proposal.signals.append((1.0, log_odds(probability), min(sampler.temperature, 2)))
+                earlier = [*query.drafted, *proposal.tokens]
+                sample = sampler.sample_draft(SampledRows(runs[0], logits), row, earlier)
+                proposal.tokens.append(sample.token)
+                confidence = log_odds(sample.probability)
+                proposal.signals.append((1.0, confidence, min(sampler.temperature, 2)))
 
     def _plan_catch_up(self, query: DraftQuery) -> _CatchUp:
         tokens, room = query.sequence.tokens, self.worker.capacity.positions - len(query.expected)
@@ -172,6 +176,21 @@ class ModelDrafter(Proposer):
         cache.committed, cache.drafted = len(sequence.tokens), [*query.drafted, *query.expected]
         # A special token that only the target has is read as token 0.
         return [token if token < self.worker.vocab_size else 0 for token in plan.tokens]
+
+
+def _segment(query: DraftQuery, state: PageTable, tokens: list[int], left: int) -> Segment:
+    """Return the segment that runs `tokens`, after which `left` more remain for later passes.
+
+    The query's last token gives an output row, and so does each expected token.
+    """
+    expected = query.expected[: max(len(query.expected) - left, 0)]
+    outputs = min(len(tokens), max(1 + len(query.expected) - left, 0))
+    segment = state.segment(tokens, outputs, max(query.depth + len(query.expected) - left, 0))
+    if not outputs:
+        return segment
+    done = len(expected) + 1 - outputs
+    run = query.sequence.sampler.plan_draft([*query.drafted, *expected[:done]], expected[done:])
+    return replace(segment, sampling=[run])
 
 
 def _too_long_to_read(sequence: Sequence) -> bool:

@@ -14,7 +14,7 @@ from outrider.speculation.estimates.costs import MAX_ROWS, ROUND_COUNTS
 from outrider.speculation.estimates.routing import ExpertSpread
 from outrider.system.disk_cache import cached
 from outrider.system.progress import stage
-from outrider.worker.model_worker import Extension, ModelWorker
+from outrider.worker.model_worker import ModelWorker
 
 Rehearsal = Callable[[PageTable, Sequence[int]], None]
 
@@ -39,7 +39,7 @@ def seed_costs(
         state = worker.new_state()
         if context:
             state.reserve(context)
-            worker.forward([Extension(state, worker.made_up_tokens(context), outputs=0)])
+            worker.extend(state, worker.made_up_tokens(context))
 
         def seconds_for(rows: int) -> float:
             started = time.perf_counter()

@@ -141,9 +141,9 @@ def test_after_steps_in_which_it_stood_down(head, plain, tmp_path):
     ):
         forward = service.model.worker.forward
 
-        def pausing(extensions):
+        def pausing(segments):
             length_file.write_text("force 0" if len(rows) % 6 < 3 else "")
-            return forward(extensions)
+            return forward(segments)
 
         service.model.worker.forward = pausing
         replies = service.complete(PROMPTS, GREEDY)

@@ -199,9 +199,9 @@ def test_one_repository_may_hold_a_model_and_its_head(head_named, hub, tmp_path)
 def test_a_block_runs_once_in_a_step_however_its_answer_is_cut(head_named, monkeypatch):
     head, starts, forward = head_named("dflash2"), [], HeadWorker.forward
 
-    def noted(worker, segments):
+    def noted(worker, segments, readout):
         starts.extend(segment.start for segment in segments)
-        return forward(worker, segments)
+        return forward(worker, segments, readout)
 
     with client_of(head.target, draft=str(head.path), **ALONE) as client:
         monkeypatch.setattr(HeadWorker, "forward", noted)

@@ -1,4 +1,4 @@
-"""The Gumbel-max draw, with the noise that `core.noise` defines."""
+"""The Gumbel-max draw, with the noise that `backends.noise` defines."""
 
 import math
 
@@ -23,7 +23,7 @@ def draw(
     key_high: Int,
     out: Ints,
 ) -> None:
-    """`count` is at least one vector. Of equal scores, the lowest token wins."""
+    """Draw among `count` logits, which fill at least a vector. A tie goes to the lowest token."""
     best = Variable(constant(-math.inf, F32, isa.lanes))
     winners = Variable(constant(0, I32, isa.lanes))
     for step in loop(count, step=isa.lanes):

@@ -1,4 +1,4 @@
-"""The noise of the Gumbel-max draw, as `core.noise` defines it."""
+"""The noise of the Gumbel-max draw, as `backends.noise` defines it."""
 
 import torch
 import triton

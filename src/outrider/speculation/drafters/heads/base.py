@@ -2,12 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 
+from outrider.backends.step import Segment
 from outrider.kv_cache.page_table import PageTable
 from outrider.models.heads.readout import Readout
+from outrider.sampling.sampler import SampledRows
 from outrider.speculation.drafters.interface import DraftQuery, Proposal, Proposer
 from outrider.speculation.estimates.survival import log_odds
-from outrider.system.arrays import FloatArray
 from outrider.worker.head_worker import HeadWorker
 
 _DEPTH_UNIT = 4
@@ -22,17 +24,29 @@ class HeadDrafter(Proposer):
         self.name, self.worker, self.readout = name, worker, readout
 
     @abstractmethod
-    def rehearse(self, state: PageTable, tokens: Sequence[int]) -> None:
+    def rehearse(self, state: PageTable, tokens: Sequence[int], /) -> None:
         """Run one pass for timing, which drafts from each token as if it followed the sequence.
 
         As whenever a head is asked, the target must have computed some of that sequence.
         """
 
-    def _add_token(self, query: DraftQuery, proposal: Proposal, row: FloatArray) -> None:
-        """Sample a draft token from a row of the head's output, and append it to the proposal."""
-        sampler, earlier = query.sequence.sampler, [*query.drafted, *proposal.tokens]
-        logits = self.readout.logits(row, (earlier or query.sequence.tokens)[-1])
-        token, probability = sampler.guess(logits, earlier)
-        proposal.tokens.append(token)
-        depth = len(earlier) / _DEPTH_UNIT
-        proposal.signals.append((1.0, log_odds(probability), min(sampler.temperature, 2), depth))
+    def _draft(self, pending: Sequence[tuple[DraftQuery, Proposal, Segment]]) -> None:
+        """Run the segments, and add a token to each proposal for each output, up to its limit."""
+        segments = [self._with_sampling(query, segment) for query, _, segment in pending]
+        outputs = self.worker.forward(segments, self.readout)
+        for (query, proposal, segment), (runs, logits) in zip(pending, outputs, strict=True):
+            sampler = query.sequence.sampler
+            for row in range(min(segment.outputs, query.limit)):
+                earlier = [*query.drafted, *proposal.tokens]
+                sample = sampler.sample_draft(SampledRows(runs[0], logits), row, earlier)
+                proposal.tokens.append(sample.token)
+                confidence, depth = log_odds(sample.probability), len(earlier) / _DEPTH_UNIT
+                proposal.signals.append((1.0, confidence, min(sampler.temperature, 2), depth))
+
+    def _with_sampling(self, query: DraftQuery, segment: Segment) -> Segment:
+        if not (rows := min(segment.outputs, query.limit)):
+            return segment
+        # A selector scores a row's tokens by the token before, so its rows are sampled in turn.
+        following = [] if self.readout.selector else [None] * (rows - 1)
+        run = query.sequence.sampler.plan_draft(query.drafted, following)
+        return replace(segment, sampling=[run])

@@ -30,24 +30,22 @@ class BlockDrafter(HeadDrafter):
         return 1 if is_new and self._rows_for(query) else 0
 
     def propose(self, queries: list[DraftQuery]) -> list[Proposal]:
-        proposals, answered, segments = [Proposal() for _ in queries], [], []
+        proposals, pending = [Proposal() for _ in queries], []
         for query, proposal in zip(queries, proposals, strict=True):
             if rows := self._rows_for(query):  # Earlier queries may have taken the last pages.
                 state, anchor = query.sequence.state, query.sequence.tokens[-1]
                 self._answered_at[query.sequence.id] = state.length
-                answered.append((query, proposal))
-                segments.append(self._segment(state, anchor, rows, query.depth))
-        for (query, proposal), outputs in zip(answered, self.worker.forward(segments), strict=True):
-            for row in outputs[: query.limit]:
-                self._add_token(query, proposal, row)
+                pending.append((query, proposal, self._segment(state, anchor, rows, query.depth)))
+        self._draft(pending)
         return proposals
 
     def release(self, sequence: Sequence) -> None:
         self._answered_at.pop(sequence.id, None)
 
-    def rehearse(self, state: PageTable, tokens: abc.Sequence[int]) -> None:
+    def rehearse(self, state: PageTable, tokens: abc.Sequence[int], /) -> None:
         rows = min(self._block.size, self.worker.room(state))
-        list(self.worker.forward([self._segment(state, token, rows, 0) for token in tokens]))
+        segments = [self._segment(state, token, rows, 0) for token in tokens]
+        list(self.worker.forward(segments, self.readout))
 
     def _rows_for(self, query: DraftQuery) -> int:
         """Return the rows of the block to run, or 0 if it would not reach past the drafts."""

@@ -38,19 +38,17 @@ class ChainDrafter(HeadDrafter):
         proposals = [Proposal() for _ in queries]
         waiting = [pair for pair in zip(queries, proposals, strict=True) if self._prepare(pair[0])]
         while waiting:
-            outputs = self.worker.forward([self._next_row(query) for query, _ in waiting])
-            for (query, proposal), rows in zip(waiting, outputs, strict=True):
-                if len(rows):
-                    self._add_token(query, proposal, rows[0])
+            self._draft([(query, proposal, self._next_row(query)) for query, proposal in waiting])
             waiting = [(query, proposal) for query, proposal in waiting if not proposal.tokens]
         return proposals
 
     def release(self, sequence: Sequence) -> None:
         self._chains.pop(sequence.id, None)
 
-    def rehearse(self, state: PageTable, tokens: abc.Sequence[int]) -> None:
+    def rehearse(self, state: PageTable, tokens: abc.Sequence[int], /) -> None:
         state.reserve(state.length + 1)
-        list(self.worker.forward([state.segment_ahead([each], state.length, 1) for each in tokens]))
+        segments = [state.segment_ahead([token], state.length, 1) for token in tokens]
+        list(self.worker.forward(segments, self.readout))
 
     def _still_valid(self, query: DraftQuery) -> list[int]:
         """Return the tokens that need not run again. The target's next pass overwrites them all."""

@@ -1,0 +1,153 @@
+"""Samples rows of logits in NumPy, one at a time, for back ends whose logits are on the host."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from outrider.backends.row_sampling import (
+    COLDEST,
+    NOT_FINITE,
+    NOTHING_ALLOWED,
+    Cutoffs,
+    Penalties,
+    RowSampling,
+    Sample,
+    SamplingRun,
+)
+from outrider.backends.step import SegmentOutput, StepInput, output_rows
+from outrider.models.heads.readout import Readout
+from outrider.system.arrays import FloatArray
+
+# The Gumbel-max draw among the logits that reach a floor: (logits, temperature, floor, noise key).
+Draw = Callable[[FloatArray, float, float, int], int]
+
+
+def sample_on_host(step: StepInput, rows: FloatArray, draw: Draw) -> list[SegmentOutput]:
+    """Return each segment's output, given the output rows of the whole step."""
+    handles = [HostLogits(rows[own], draw, step.readout) for own in output_rows(step.segments)]
+    return [
+        SegmentOutput([logits.sample(run) for run in segment.sampling], logits)
+        for segment, logits in zip(step.segments, handles, strict=True)
+    ]
+
+
+@dataclass(slots=True)
+class HostLogits:
+    rows: FloatArray
+    draw: Draw
+    readout: Readout | None = None
+
+    def sample(self, run: SamplingRun) -> Iterator[Sample]:
+        # Lazily, since the rows after a rejected draft token or a stop string are never needed.
+        for sampling in run:
+            yield (sample := self._sample_row(sampling))
+            if sampling.draft_token not in (None, sample.token):
+                return
+
+    def retain(self, row: int) -> "HostLogits":
+        return replace(self, rows=self.rows[[row]])
+
+    def to_host(self) -> FloatArray:
+        return self.rows
+
+    def _sample_row(self, sampling: RowSampling) -> Sample:
+        logits = self.rows[sampling.row]
+        if self.readout:
+            logits = self.readout.logits(logits, sampling.previous_token)
+        if (missing := sampling.vocab_size - len(logits)) > 0:
+            logits = np.pad(logits, (0, missing), constant_values=-np.inf)
+        return sample_row(logits[: sampling.vocab_size], sampling, self.draw)
+
+
+def sample_row(logits: FloatArray, sampling: RowSampling, draw: Draw) -> Sample:
+    if not (sampling.from_drafter or (math.isfinite(logits.max()) and math.isfinite(logits.min()))):
+        return Sample(NOT_FINITE)
+    token, temperature = sampling.forced_token, sampling.temperature
+    if token is None:
+        processed = _processed(logits, sampling)
+        if (processed is not logits or sampling.from_drafter) and not processed.max() > -np.inf:
+            return Sample(NOTHING_ALLOWED)
+        if temperature:
+            floor = lowest_kept_logit(processed, sampling.cutoffs) if sampling.cutoffs else -np.inf
+            token = draw(processed, temperature, floor, sampling.noise_key)
+        else:
+            token = int(processed.argmax())
+        if sampling.from_drafter:
+            weights = relative_weights(processed, temperature or 1)
+            return Sample(token, float(weights[token] / weights.sum()))
+    if sampling.logprobs is None:
+        return Sample(token)
+    log_total = float(logits.max()) + math.log(relative_weights(logits, 1).sum())
+    top = [(each, float(logits[each]) - log_total) for each in _top(logits, sampling.logprobs)]
+    return Sample(token, logprob=float(logits[token]) - log_total, top_logprobs=top)
+
+
+def lowest_kept_logit(logits: FloatArray, cutoffs: Cutoffs) -> float:
+    top_k, top_p, min_p, temperature = cutoffs
+    floor = -math.inf
+    if top_k > 0 and logits.min() == floor:  # A partition of many ties is very slow.
+        logits = logits[logits > floor]
+    if 0 < top_k < len(logits):
+        logits = np.partition(logits, -top_k)[-top_k:]
+        floor = float(logits[0])
+    if top_p < 1:
+        floor = max(floor, _nucleus_floor(logits, temperature, top_p))
+    if min_p > 0:
+        floor = max(floor, float(logits.max()) + temperature * math.log(min_p))
+    return floor
+
+
+def relative_weights(logits: FloatArray, temperature: float) -> FloatArray:
+    """Return the probabilities, scaled so that the largest is one."""
+    sharpness = np.float32(1 / max(temperature, COLDEST))
+    return np.asarray(np.exp((logits - logits.max()) * sharpness))
+
+
+def _processed(logits: FloatArray, sampling: RowSampling) -> FloatArray:
+    """Apply the biases, bans, penalties and mask to a copy. Without any, return `logits` itself."""
+    processed = logits
+    if sampling.biases or sampling.penalties or sampling.allowed_tokens is not None:
+        processed = logits.copy()
+        for tokens, values in sampling.biases:
+            processed[tokens] += values
+        if (allowed := sampling.allowed_tokens) is not None:
+            kept = processed[allowed]
+            processed[:] = -np.inf
+            processed[allowed] = kept
+        if sampling.penalties:
+            _penalize(processed, sampling.penalties)
+    if sampling.grammar_mask is None:
+        return processed
+    bits = np.frombuffer(sampling.grammar_mask, np.uint8)
+    mask = np.unpackbits(bits, count=len(logits), bitorder="little").view(np.bool_)
+    masked = np.where(mask, processed, -np.inf)
+    return masked if masked.max() > -np.inf else np.where(mask, logits, -np.inf)
+
+
+def _penalize(logits: FloatArray, penalties: Penalties) -> None:
+    seen, scale = penalties.seen, np.float32(penalties.repetition)
+    values, times = logits[seen], np.bincount(penalties.counted, minlength=len(logits))[seen]
+    values = np.where(values > 0, values / scale, values * scale)
+    frequent = penalties.frequency * times.astype(np.float32)
+    logits[seen] = values - frequent - penalties.presence * (times > 0)
+
+
+def _nucleus_floor(logits: FloatArray, temperature: float, top_p: float) -> float:
+    weights = relative_weights(logits, temperature)
+    total = float(weights.sum())
+    # Even all together, the tokens below this weight fit in what the nucleus leaves out.
+    contenders = logits[weights >= (1 - top_p) * total / len(logits)]
+    descending = np.sort(contenders)[::-1]
+    mass = np.cumsum(relative_weights(descending, temperature), dtype=np.float64)
+    return float(descending[min(int(np.searchsorted(mass, top_p * total)), len(mass) - 1)])
+
+
+def _top(logits: FloatArray, count: int) -> list[int]:
+    """Return the likeliest tokens in falling order. Of equal tokens, the lowest id comes first."""
+    if not (count := min(count, len(logits))):
+        return []
+    contenders = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+    order = np.argsort(-logits[contenders], kind="stable")[:count]
+    return [int(token) for token in contenders[order]]

@@ -1,0 +1,174 @@
+"""Samples a batch of rows on the device, with the rules of `backends.host_sampling`.
+
+A row's sample must not depend on its neighbours, but PyTorch orders a sum of floats by the shape
+of the batch. So probabilities are summed as fixed-point integers, which add up alike in any order.
+Nothing here reads a tensor's values on the host, so all of it is queued behind the forward pass.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
+
+import numpy as np
+import torch
+
+from outrider.backends.row_sampling import (
+    COLDEST,
+    NOT_FINITE,
+    NOTHING_ALLOWED,
+    Cutoffs,
+    RowSampling,
+    Sample,
+    TokenArray,
+)
+from outrider.backends.torch.device import Device
+
+# The likeliest token weighs this much, so four million tokens cannot overflow an int64.
+_UNIT_WEIGHT = 2.0**40
+_NO_CUTOFFS = Cutoffs(top_k=0, top_p=1.0, min_p=0.0, temperature=1.0)
+
+
+class BatchSampler:
+    """Samples row i of `logits` as `rows[i]` says."""
+
+    def __init__(self, device: Device, logits: torch.Tensor, rows: Sequence[RowSampling]) -> None:
+        self._device, self._logits, self._rows = device, logits, rows
+        self._vocab_size = logits.shape[1]
+
+    def results(self, top_logprobs: int) -> torch.Tensor:
+        """Return a row of float64 for each sample, in the form that `read_sample` takes."""
+        logits, rows = self._logits, self._rows
+        processed = self._processed()
+        tokens = self._drawn(processed)
+        failure = torch.where(processed.amax(1, keepdim=True) > -math.inf, 0, NOTHING_ALLOWED)
+        if any(row.forced_token is not None for row in rows):
+            forced = self._column(-1 if r.forced_token is None else r.forced_token for r in rows)
+            tokens, failure = tokens.where(forced < 0, forced), failure * (forced < 0)
+        if not all(row.from_drafter for row in rows):
+            lenient = self._column(row.from_drafter for row in rows)
+            failure = failure.where(logits.isfinite().all(1, keepdim=True) | lenient, NOT_FINITE)
+
+        results = logits.new_zeros(len(rows), 3 + 2 * top_logprobs, dtype=torch.float64)
+        results[:, :1] = tokens.where(failure == 0, failure)
+        if any(row.from_drafter for row in rows):
+            weights = self._weights(processed, [row.temperature or 1 for row in rows])
+            results[:, 1:2] = weights.gather(1, tokens).double() / weights.sum(1, keepdim=True)
+        if any(row.logprobs is not None for row in rows):
+            total = self._weights(logits, [1.0] * len(rows)).sum(1, keepdim=True).double()
+            log_total = logits.amax(1, keepdim=True) + (total / _UNIT_WEIGHT).log()
+            top = _top(logits, top_logprobs)
+            results[:, 2::2] = logits.gather(1, torch.cat([tokens, top], 1)) - log_total
+            results[:, 3::2] = top
+        return results
+
+    def _processed(self) -> torch.Tensor:
+        rows, processed = self._rows, self._logits.clone()
+        flat = processed.view(-1)
+        # Each row's first bias, then each row's second: a float sum depends on its order.
+        for biases in zip_longest(*(row.biases for row in rows)):
+            values = [np.broadcast_to(b.values, len(b.tokens)) for b in biases if b]
+            places = self._places(bias.tokens if bias else None for bias in biases)
+            flat[places] += self._device.upload(np.concatenate(values, dtype=np.float32))
+        if any(row.allowed_tokens is not None for row in rows):
+            banned = self._column(row.allowed_tokens is not None for row in rows)
+            banned = banned.repeat(1, self._vocab_size)
+            banned.view(-1).index_fill_(0, self._places(row.allowed_tokens for row in rows), False)
+            processed.masked_fill_(banned, -math.inf)
+        if any(row.penalties for row in rows):
+            self._penalize(flat)
+        if all(row.grammar_mask is None for row in rows):
+            return processed
+        banned = self._banned_by_grammar()
+        processed.masked_fill_(banned, -math.inf)
+        has_grammar = self._column(row.grammar_mask is not None for row in rows)
+        stuck = has_grammar & ~(processed.amax(1, keepdim=True) > -math.inf)
+        return torch.where(stuck, self._logits.masked_fill(banned, -math.inf), processed)
+
+    def _penalize(self, flat: torch.Tensor) -> None:
+        penalties = [row.penalties for row in self._rows]
+        seen = self._places(each.seen if each else None for each in penalties)
+        counted = self._places(each.counted if each else None for each in penalties)
+        counts = torch.zeros_like(flat, dtype=torch.int32)
+        times = counts.index_add_(0, counted, torch.ones_like(counted, dtype=torch.int32))[seen]
+        sizes = [(p.repetition, p.frequency, p.presence) if p else (1, 0, 0) for p in penalties]
+        by_row = self._device.upload(np.array(sizes, np.float64))
+        scale, frequency, presence = by_row[seen // self._vocab_size].unbind(1)
+        values = flat[seen]
+        values = torch.where(values > 0, values / scale.float(), values * scale.float())
+        flat[seen] = (values - frequency.float() * times - presence * (times > 0)).float()
+
+    def _banned_by_grammar(self) -> torch.Tensor:
+        size = math.ceil(self._vocab_size / 8)
+        masks = (b"\xff" * size if r.grammar_mask is None else r.grammar_mask for r in self._rows)
+        packed = bytearray().join(mask[:size].ljust(size, b"\0") for mask in masks)
+        bytes_ = self._device.upload(np.frombuffer(packed, np.uint8)).view(-1, size, 1)
+        bits = bytes_ >> torch.arange(8, dtype=torch.uint8, device=bytes_.device)
+        return (bits & 1 == 0).flatten(1)[:, : self._vocab_size]
+
+    def _drawn(self, logits: torch.Tensor) -> torch.Tensor:
+        rows = self._rows
+        if not any(row.temperature for row in rows):
+            return logits.argmax(1, keepdim=True)
+        keys = np.array([row.noise_key for row in rows], "<u8").view("<i4").reshape(-1, 2)
+        noise = self._device.kernels.gumbel(self._device.upload(keys), self._vocab_size)
+        scores = noise * self._column(float(row.temperature) for row in rows).float() + logits
+        if any(row.cutoffs for row in rows):
+            scores.masked_fill_(logits < self._floors(logits), -math.inf)
+        return scores.argmax(1, keepdim=True)
+
+    def _floors(self, logits: torch.Tensor) -> torch.Tensor:
+        """Return each row's lowest logit that top-k, top-p and min-p all keep."""
+        cutoffs, size = [row.cutoffs or _NO_CUTOFFS for row in self._rows], self._vocab_size
+        margins = (c.temperature * math.log(c.min_p) if c.min_p else -math.inf for c in cutoffs)
+        floors = (logits.amax(1, keepdim=True) + self._column(margins)).float()
+        # How many of each row's logits have to be ranked. A top-k spares sorting them all.
+        counts = [c.top_k if 0 < c.top_k < size else size * (c.top_p < 1) for c in cutoffs]
+        if not any(counts):
+            return floors
+        ranked, count = logits.topk(max(counts)).values, self._column(counts)
+        weights = self._weights(ranked, [each.temperature for each in cutoffs])
+        mass = (weights * (torch.arange(max(counts), device=count.device) < count)).cumsum(1)
+        top_p = self._column(float(each.top_p) for each in cutoffs)
+        nucleus = (mass < top_p * mass[:, -1:]).sum(1, keepdim=True)
+        last = nucleus.where(top_p < 1, size).minimum(count - 1)
+        return floors.maximum(ranked.gather(1, last.clamp(min=0))).where(count > 0, floors)
+
+    def _weights(self, logits: torch.Tensor, temperatures: Sequence[float]) -> torch.Tensor:
+        """Return the probabilities as integers, scaled so that the largest is `_UNIT_WEIGHT`."""
+        sharpness = self._column(1 / max(each, COLDEST) for each in temperatures).float()
+        relative = ((logits - logits.amax(1, keepdim=True)) * sharpness).exp()
+        return (relative * _UNIT_WEIGHT).long()
+
+    def _column(self, values: Iterable[float]) -> torch.Tensor:
+        return self._device.upload(np.array(list(values))[:, None])
+
+    def _places(self, tokens_by_row: Iterable[TokenArray | None]) -> torch.Tensor:
+        """Return the indexes of each row's tokens in the flattened logits."""
+        places = []
+        for row, tokens in enumerate(tokens_by_row):
+            if tokens is not None:
+                # On a GPU, one index out of range would end every later step too.
+                if not ((tokens >= 0) & (tokens < self._vocab_size)).all():
+                    raise ValueError("a sampling rule names a token that the model lacks")
+                places.append(row * self._vocab_size + tokens)
+        return self._device.upload(np.concatenate(places))
+
+
+def read_sample(result: Sequence[float], sampling: RowSampling) -> Sample:
+    """Read one row of `BatchSampler.results`."""
+    token, probability, logprob, *top = result
+    if token < 0 or sampling.logprobs is None:
+        return Sample(int(token), probability if token >= 0 and sampling.from_drafter else 0.0)
+    top_logprobs = list(zip(map(int, top[::2]), top[1::2], strict=True))
+    return Sample(int(token), logprob=logprob, top_logprobs=top_logprobs[: sampling.logprobs])
+
+
+def _top(logits: torch.Tensor, count: int) -> torch.Tensor:
+    """Return the likeliest tokens in falling order. Of equal tokens, the lowest id comes first.
+
+    `topk` may return ties in any order, so it ranks integers that hold the logit and then the id.
+    """
+    bits = (logits + 0.0).view(torch.int32).long()  # The sum turns -0.0 into 0.0.
+    ordered = bits.where(bits >= 0, bits ^ 0x7FFFFFFF)
+    tokens = torch.arange(logits.shape[1], device=logits.device)
+    return ((ordered << 32) - tokens).topk(count).indices
