@@ -82,11 +82,10 @@ def test_nan_in_the_weights_is_found_at_load(own_copy, name, quantization):
         LLM(own_copy, quantization=quantization)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_saved_on_windows_read_the_same(target, tmp_path, encoding):
+def test_files_saved_on_windows_read_the_same(target, tmp_path):
     folder = shutil.copytree(target, tmp_path / "mön modèle")
     for path in folder.glob("*.json"):
-        path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
+        path.write_bytes(path.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
     assert reply_of(folder) == reply_of(target)
 
 

@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import constants, file_download
 
 from outrider import LLM, ConfigError, ModelError, SamplingParams
-from outrider.loading import plan as choice
+from outrider.loading import plan
 from outrider.weights.locate import download
 from tests.support.checkpoints import edit_json, train_tokenizer
 from tests.support.fake_hub import REPOSITORY
@@ -226,6 +226,7 @@ def cut_off(hub, monkeypatch, how):
     if how == "unreachable":
         hub.shutdown()
         hub.server_close()
+        monkeypatch.setattr("time.sleep", lambda seconds: None)  # The client retries for 25 s.
 
 
 @pytest.fixture
@@ -345,7 +346,7 @@ def test_a_gguf_model_is_checked_in_every_way_before_it_is_downloaded(
     with pytest.raises(ModelError, match="tokens differ"):
         LLM(f"{REPOSITORY}:Q8_0", draft=own_copy)
     with monkeypatch.context() as patch:
-        patch.setattr(choice, "available_memory", lambda: 0)
+        patch.setattr(plan, "available_memory", lambda: 0)
         with pytest.raises(ConfigError, match="not enough memory"):
             LLM(f"{REPOSITORY}:Q8_0")
     assert max(sent for _, sent in hub.gets) < size / 2

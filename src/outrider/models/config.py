@@ -22,7 +22,6 @@ class ModelConfig:
     per_layer_embedding: PerLayerEmbedding | None = None
     logit_scale: float = 1.0
     logit_softcap: float | None = None
-    mtp_layers: int = 0  # The checkpoint may hold this many more, for multi-token prediction.
 
     @property
     def short_context(self) -> int:

@@ -79,30 +79,20 @@ class Rope:
 
 @dataclass(frozen=True, kw_only=True)
 class Attention:
-    """One layer of attention, and so the KV cache that a sequence keeps for it.
-
-    Attributes:
-        scale: The factor of the scores.
-        window: The positions that a query sees, its own included.
-        anchored: The window is that of the segment's first row, and grows from there.
-        first: A query sees no earlier position than this, other than its own.
-        causal: If false, a query also sees the rest of its segment.
-        windowed: The KV cache lies in window pages, which are freed once the window has passed.
-        sinks: For each head, one more score in the softmax, which has no value and is not scaled.
-    """
+    """One layer of attention, and so the KV cache that a sequence keeps for it."""
 
     layer: int
     heads: int
     kv_heads: int
     head_size: int
-    scale: float
+    scale: float  # It multiplies the scores.
     rotation: Rope
-    window: int | None = None
-    anchored: bool = False
-    first: int = 0
-    causal: bool = True
-    windowed: bool = False
-    sinks: Vector | None = None
+    window: int | None = None  # The positions that a query sees, its own included.
+    anchored: bool = False  # The window is that of the segment's first row, and grows from there.
+    first: int = 0  # A query sees no earlier position than this, other than its own.
+    causal: bool = True  # If false, a query also sees the rest of its segment.
+    windowed: bool = False  # The cache lies in window pages, which are freed behind the window.
+    sinks: Vector | None = None  # For each head, one more score, unscaled and with no value.
 
     def over(self, kv_source: "Attention", anchored: bool = False) -> "SharedKvAttention":
         """Describe this layer's queries attending over the KV cache of `kv_source`."""
@@ -145,9 +135,6 @@ class DeltaRule:
         result = query @ S
 
     The inputs lie in window pages, and S only in state checkpoints, so a rollback moves a length.
-
-    Attributes:
-        tiled: Value head j has key head `j % key_heads`, and not `j // (value_heads // key_heads)`.
     """
 
     layer: int
@@ -159,6 +146,7 @@ class DeltaRule:
     convolution: Vector
     decay: Vector
     forgetting_bias: Vector
+    # Value head j has key head `j % key_heads`, and not `j // (value_heads // key_heads)`.
     tiled: bool = False
 
     @property
@@ -198,19 +186,15 @@ class Convolution:
 
 @dataclass(frozen=True, kw_only=True)
 class Routing:
-    """A row goes to the `chosen` experts with the best score plus bias, weighted by their scores.
-
-    Attributes:
-        normalized: The weights are divided by their sum, before `scale` multiplies them.
-        groups: The experts are cut into this many groups. Only the `chosen_groups` whose best two
-            add up to the most may be chosen from.
-    """
+    """A row goes to the `chosen` experts with the best score plus bias, weighted by score."""
 
     experts: int
     chosen: int
     scoring: Literal["softmax", "sigmoid"] = "softmax"
-    normalized: bool = True
+    normalized: bool = True  # The weights are divided by their sum, before `scale` multiplies them.
     scale: float = 1.0
+    # The experts form equal groups. Only the `chosen_groups` whose best two add up to the most
+    # may be chosen from.
     groups: int = 1
     chosen_groups: int = 1
 

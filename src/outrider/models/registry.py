@@ -3,12 +3,12 @@
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from outrider.api.errors import ModelError
-from outrider.models.binding import Naming, bind
+from outrider.models.binding import bind
 from outrider.models.config import ModelConfig
 from outrider.models.decoder import Decoder
 from outrider.models.families import FAMILIES
@@ -32,25 +32,16 @@ class Model:
     tensors: Mapping[str, StoredTensor]
 
 
-class FamilyCheckpoint(NamedTuple):
-    """A checkpoint whose tensors its family has adapted."""
-
-    model_type: str
-    family: Family
-    naming: Naming
-    checkpoint: Checkpoint
-
-
 def parse_config(name: str, config: Mapping[str, Any]) -> ModelConfig:
     return _family_of(name, config).config
 
 
 def _family_of(name: str, config: Mapping[str, Any]) -> Family:
     _refuse_the_unsupported(name, config)
-    return validated(name, FAMILIES[config["model_type"]], text_fields(config))
+    return validated(name, FAMILIES[config["model_type"]], config)
 
 
-def text_fields(config: Mapping[str, Any]) -> Mapping[str, Any]:
+def _text_fields(config: Mapping[str, Any]) -> Mapping[str, Any]:
     """Flatten a multimodal config, so that its text model's fields win."""
     text = config.get("text_config")
     return {**config, **text} if isinstance(text, Mapping) else config
@@ -58,8 +49,13 @@ def text_fields(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def validated(name: str, family: type[AnyFamily], config: Mapping[str, Any]) -> AnyFamily:
     """Parse a config as a family, and turn any fault in it into a `ModelError`."""
+    if method := _unsupported_quantization(family, config):
+        raise ModelError(
+            f"{name} is quantized with {method}, for another runtime; use the unquantized model, "
+            "with --quantization q4_0 if memory is short, or a GGUF file of it, such as Q4_K_M"
+        )
     try:
-        fields = family.model_validate(config)
+        fields = family.model_validate(_text_fields(config))
         fields.config  # noqa: B018 (building it finds the fields that conflict)
         return fields
     except ValidationError as error:
@@ -71,19 +67,19 @@ def validated(name: str, family: type[AnyFamily], config: Mapping[str, Any]) -> 
     raise ModelError(f"{name} has an unusable config: {reason}")
 
 
-def read_family(checkpoint: Checkpoint) -> FamilyCheckpoint:
+def read_family(checkpoint: Checkpoint) -> tuple[str, Family]:
+    """Return a checkpoint's `model_type`, and its config as that family."""
     config = config_of_gguf(checkpoint) if checkpoint.is_gguf else checkpoint.config
-    family = _family_of(checkpoint.name, config)
-    naming = family.naming_in(checkpoint)
-    return FamilyCheckpoint(config["model_type"], family, naming, family.adapted(checkpoint))
+    return str(config.get("model_type")), _family_of(checkpoint.name, config)
 
 
 def build_model(checkpoint: Checkpoint) -> Model:
-    model_type, family, naming, checkpoint = read_family(checkpoint)
+    model_type, family = read_family(checkpoint)
+    naming, checkpoint = family.naming_in(checkpoint), family.adapted(checkpoint)
     # As in transformers, an output matrix that the checkpoint holds wins over tying.
     tied = family.config.tied and "output.weight" not in naming.held_in(checkpoint)
     decoder, count = Decoder(replace(family.config, tied=tied)), family.num_hidden_layers
-    mtp_layers = range(count, count + family.config.mtp_layers)
+    mtp_layers = range(count, count + family.mtp_layers)
     tensors = bind(checkpoint, naming, Inventory(decoder).weights(), mtp_layers)
     return Model(model_type, decoder, tensors)
 
@@ -99,27 +95,17 @@ def _refuse_the_unsupported(name: str, config: Mapping[str, Any]) -> None:
     if not isinstance(family, str) or family not in FAMILIES:
         own_code = ", and code that comes with a model is never run" * ("auto_map" in config)
         raise ModelError(f"{name} has the architecture {shown}{own_code}; {supported}")
-    fields = text_fields(config)
+    fields = _text_fields(config)
     if fields.get("is_causal") is False:
         raise ModelError(f"{name} has bidirectional attention, so it cannot continue a text")
     if fields.get("per_layer_config") and "per_layer_config" not in FAMILIES[family].model_fields:
         raise ModelError(f"{name} has a per_layer_config, which is supported only for Gemma 4")
+
+
+def _unsupported_quantization(family: type[Family], config: Mapping[str, Any]) -> str | None:
     match config:
-        case {"quantization_config": {"quant_method": m}} if m in FAMILIES[family].quantizations:
-            return
-    refuse_quantized(name, config)
-
-
-def refuse_quantized(name: str, config: Mapping[str, Any]) -> None:
-    if method := _quantization_method(config):
-        raise ModelError(
-            f"{name} is quantized with {method}, for another runtime; use the unquantized model, "
-            "with --quantization q4_0 if memory is short, or a GGUF file of it, such as Q4_K_M"
-        )
-
-
-def _quantization_method(config: Mapping[str, Any]) -> str | None:
-    match config:
+        case {"quantization_config": {"quant_method": method}} if method in family.quantizations:
+            return None
         case {"quantization_config": {"quant_method": str(method)}}:
             return _METHOD_NAMES.get(method.lower(), reprlib.repr(method))
         case {"quantization": {"group_size": _}}:

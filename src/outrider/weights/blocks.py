@@ -1,4 +1,4 @@
-"""GGUF's quantized types, taken apart into whole numbers and their scales. Nothing is rounded."""
+"""Takes the quantized types apart into integer codes and their scales, without rounding."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,36 +19,28 @@ Words = NDArray[np.integer]
 
 
 class Unpacked(NamedTuple):
-    """The first axis of each counts GGUF's blocks.
-
-    Attributes:
-        halves: A block's scale, and then that of its minimums. Or its exponent's byte.
-        multipliers: In a superblock, a signed byte of each half for each of its own blocks.
-    """
+    """A quantized tensor's numbers. The first axis of each array counts the stored blocks."""
 
     codes: Words
-    halves: ByteArray
-    multipliers: ByteArray | None = None
+    halves: ByteArray  # A block's scale and its minimums' scale, as half floats, or its exponent.
+    multipliers: ByteArray | None = None  # For each sub-block, a signed byte for each half float.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scheme:
-    """`weight = scale * (code - zero_point) - minimum`, or `scale * levels[code]`.
+    """A format in which a weight is `scale * (code - zero_point) - minimum`.
 
-    Attributes:
-        block: The weights that share a scale and a minimum.
-        nested: Those are multiples of half floats that a superblock shares.
-        has_exponents: A scale is not a half float, but a byte e that stands for 2 ** (e - 128).
+    With `levels`, it is `scale * levels[code]` instead.
     """
 
     unpack: Callable[[ByteArray], Unpacked]
     bits: int
     zero_point: int = 0
     levels: tuple[int, ...] = ()
-    block: int = BLOCK
-    nested: bool = False
+    block: int = BLOCK  # The weights that share a scale and a minimum.
+    nested: bool = False  # Scales are multiples of half floats that a superblock shares.
     has_minimums: bool = False
-    has_exponents: bool = False
+    has_exponents: bool = False  # A scale is a byte e that stands for 2 ** (e - 128).
 
 
 def unpack(rows: ByteArray, kind: WeightType) -> Unpacked:
@@ -83,10 +75,8 @@ def _q5_k(blocks: ByteArray) -> Unpacked:
 
 
 def _q6_k(blocks: ByteArray) -> Unpacked:
-    low, high = (
-        bit_fields(blocks[:, :128], bits=4, run=64),
-        bit_fields(blocks[:, 128:192], 2, run=32),
-    )
+    low = bit_fields(blocks[:, :128], bits=4, run=64)
+    high = bit_fields(blocks[:, 128:192], bits=2, run=32)
     return Unpacked(low | high << 4, blocks[:, 208:], blocks[:, 192:208])
 
 
@@ -103,7 +93,7 @@ def _words(data: ByteArray) -> Words:
 
 
 def bit_fields(data: ByteArray, bits: int, run: int) -> Words:
-    """Each `run` of bytes gives all its lowest fields of `bits` bits, then the next, and so on."""
+    """Unpack fields of `bits` bits. Each `run` of bytes gives its lowest fields, then the next."""
     runs, mask = _words(data).view(f"V{run}"), np.uint32((2**bits - 1) * EACH_BYTE)
     fields = [(runs.view(np.uint32) >> at & mask).view(runs.dtype) for at in range(0, 8, bits)]
     return np.stack(fields, axis=2).reshape(len(data), -1).view(np.uint32)

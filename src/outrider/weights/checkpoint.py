@@ -11,35 +11,23 @@ import xxhash
 from outrider.api.config import Quantization
 from outrider.weights.tensor import StoredTensor
 
-# A row of stacked experts is a whole matrix.
+# A digest samples at most this much of a row, since a row of stacked experts is a whole matrix.
 _MAX_SAMPLE_BYTES = 128 << 10
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    """
-    Attributes:
-        name: What the user called the model.
-        path: The folder, or the (first) GGUF file; before a download, where that will be.
-        file_names: All that a folder holds, downloaded or not.
-        config: The fields of a folder's `config.json`.
-        gguf_metadata: All of a GGUF file's metadata, which holds its tokenizer.
-        default_quantization: None runs each tensor as near to its stored type as we can.
-        missing_bytes: What is still to be downloaded. Until then, each read is a request.
-        fetch: Downloads it, for `locate.download`.
-    """
-
-    name: str
-    path: Path
+    name: str  # What the user called the model.
+    path: Path  # The folder, or the first GGUF file. Before a download, where that will be.
     weight_files: tuple[Path, ...]
-    file_names: Collection[str] = ()
-    config: Mapping[str, Any]
+    file_names: Collection[str] = ()  # All that a folder holds, downloaded or not.
+    config: Mapping[str, Any]  # The fields of a folder's config.json.
     tensors: Mapping[str, StoredTensor]
-    gguf_metadata: Mapping[str, Any] = field(default_factory=dict)
-    default_quantization: Quantization | None = None
+    gguf_metadata: Mapping[str, Any] = field(default_factory=dict)  # It includes the tokenizer.
+    default_quantization: Quantization | None = None  # None keeps the stored types, if it can.
     is_from_the_hub: bool = False
-    missing_bytes: int = 0
-    fetch: Callable[[], "Checkpoint"] | None = None
+    missing_bytes: int = 0  # What is still to be downloaded. Until then, each read is a request.
+    fetch: Callable[[], "Checkpoint"] | None = None  # `locate.download` calls it.
 
     @property
     def is_gguf(self) -> bool:
@@ -47,7 +35,7 @@ class Checkpoint:
 
     @cached_property
     def content_digest(self) -> str:
-        """Of every vector and a few rows of every matrix, which is quick and tells models apart."""
+        """A quick hash that tells models apart, of every vector and three rows of each matrix."""
         digest = xxhash.xxh3_64()
         for _, tensor in sorted(self.tensors.items()):
             count = tensor.shape[0]
@@ -60,9 +48,9 @@ class Checkpoint:
         return digest.hexdigest()
 
     def stamp(self) -> str:
-        """Sizes and times are not enough: fine-tunes are of one size, and images may fix times.
+        """Describe the files for a cache key, by their sizes, times and `content_digest`.
 
-        Times are in whole seconds, which is all that an image's layers keep.
+        Fine-tunes have equal sizes, and container images fix times or keep only whole seconds.
         """
         statuses = [file.stat() for file in self.weight_files]
         return repr(([(s.st_size, int(s.st_mtime)) for s in statuses], self.content_digest))

@@ -1,9 +1,9 @@
-"""Which of a folder's or a repository's files are the model's weights."""
+"""Tells which of a folder's or a repository's files are the model's weights."""
 
 from outrider.api.errors import ModelError
 from outrider.system.files import read_model_json
-from outrider.weights.gguf.choice import Wish, choose_model, gguf_models, parts_of
-from outrider.weights.listing import Listing, in_a_line
+from outrider.weights.gguf.choice import WantedModel, choose_model, gguf_models, parts_of
+from outrider.weights.listing import Listing, comma_list
 
 WHOLE_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 INDEXES = tuple(f"{whole}.index.json" for whole in WHOLE_FILES)
@@ -18,7 +18,7 @@ _WEIGHT_SUFFIXES = (
 
 
 def is_folder_model(listing: Listing) -> bool:
-    """Without weights that we know, its config may still tell what it is."""
+    """Check for a Hugging Face model. Without known weights, its config may still explain it."""
     if _has_folder_weights(listing):
         return True
     return "config.json" in listing.names and not gguf_models(listing.names)
@@ -29,8 +29,8 @@ def _has_folder_weights(listing: Listing) -> bool:
 
 
 def refuse_adapter(listing: Listing) -> None:
-    """transformers applies an adapter that lies beside the weights, so those are not the model."""
-    if not (files := in_a_line(name for name in _ADAPTER_FILES if name in listing.names)):
+    """Refuse a LoRA adapter, even beside whole weights, to which transformers would apply it."""
+    if not (files := comma_list(name for name in _ADAPTER_FILES if name in listing.names)):
         return
     merge = "merge it into its base model (PEFT's merge_and_unload) and give the result"
     if _has_folder_weights(listing):
@@ -46,7 +46,7 @@ def refuse_adapter(listing: Listing) -> None:
 
 
 def folder_weights(listing: Listing) -> list[str]:
-    """The files of a Hugging Face folder. Its index, if it has one, must be on disk."""
+    """List a Hugging Face folder's weight files. Its index, if it has one, must be on disk."""
     for whole, index in zip(WHOLE_FILES, INDEXES, strict=True):
         if whole in listing.names:
             return [whole]
@@ -55,12 +55,12 @@ def folder_weights(listing: Listing) -> list[str]:
     raise _no_weights(listing)
 
 
-def gguf_weights(listing: Listing, wish: Wish, default: str | None = None) -> list[str]:
-    """The parts of the GGUF model that has the tag, or of the only one, or of the default."""
+def gguf_weights(listing: Listing, wanted: WantedModel, default: str | None = None) -> list[str]:
+    """List the parts of the GGUF model that has the tag, of the only one, or of the default."""
     models = gguf_models(listing.names)
     if models:
-        return parts_of(listing, choose_model(listing.label, models, wish, default))
-    if tag := wish.tag:
+        return parts_of(listing, choose_model(listing.label, models, wanted, default))
+    if tag := wanted.tag:
         raise ModelError(f"{listing.label} has no GGUF model to pick with :{tag}; leave that out")
     raise _no_weights(listing)
 
@@ -80,7 +80,7 @@ def _shards(listing: Listing, index: str) -> list[str]:
 
 
 def _no_weights(listing: Listing) -> ModelError:
-    others = in_a_line(name for name in listing.names if name.endswith(_WEIGHT_SUFFIXES))
+    others = comma_list(name for name in listing.names if name.endswith(_WEIGHT_SUFFIXES))
     return ModelError(
         f"{listing.label} has {f'only {others}' if others else 'no weights'}; it needs "
         f"{' or '.join(WHOLE_FILES)} (or shards with their .index.json), or a GGUF model"

@@ -12,21 +12,14 @@ _MOST_NAMES_SHOWN = 40
 
 @dataclass(frozen=True)
 class Listing:
-    """
-    Attributes:
-        label: What errors call the whole.
-        folder: Where the files are, or will be once they are downloaded.
-        names: Relative to the folder, with forward slashes.
-    """
-
-    label: str
-    folder: Path
-    names: Collection[str]
+    label: str  # What errors call the folder or the repository.
+    folder: Path  # Where the files are, or will be once they are downloaded.
+    names: Collection[str]  # Paths within the folder, with forward slashes.
     file: Callable[[str], WeightFile]
 
 
 def list_folder(folder: Path, names: Collection[str] | None = None) -> Listing:
-    """Files that are on disk: those named, or else all that lie directly in the folder."""
+    """List files on disk: those named, or else all that lie directly in the folder."""
     if names is None:
         try:
             names = {path.name for path in folder.iterdir() if path.is_file()}
@@ -42,7 +35,7 @@ def local_file(path: Path) -> WeightFile:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
 
 
-def in_a_line(names: Iterable[str]) -> str:
+def comma_list(names: Iterable[str]) -> str:
     ordered = sorted(names)
     more = len(ordered) - _MOST_NAMES_SHOWN
     return ", ".join(ordered[:_MOST_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

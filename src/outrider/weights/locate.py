@@ -1,4 +1,4 @@
-"""From what a user typed to a checkpoint."""
+"""Opens the model that a user names: a GGUF file, a folder or a hub id."""
 
 import os
 import re
@@ -7,8 +7,7 @@ from pathlib import Path
 from outrider.api.errors import ModelError
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.folders.model import ConfigCheck, open_folder
-from outrider.weights.folders.repeated_keys import refuse_repeated_keys
-from outrider.weights.gguf.choice import Wish, parts_of
+from outrider.weights.gguf.choice import WantedModel, parts_of
 from outrider.weights.gguf.model import open_gguf
 from outrider.weights.layout import gguf_weights, is_folder_model, refuse_adapter
 from outrider.weights.listing import list_folder, local_file
@@ -19,11 +18,11 @@ _FOLDER_FILES = (".safetensors", ".bin", ".json")
 
 
 def open_checkpoint(name: str, check_config: ConfigCheck, drafting: bool = False) -> Checkpoint:
-    """Open a GGUF file, a folder or a hub id, leaving a hub model's weights for `download`.
+    """Read a model's headers, and leave a hub model's weights for `download`.
 
     `check_config` sees a `config.json` first, and can refuse the model before its tensors are read.
     """
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises for an unknown user)
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
     try:
         is_file = path.is_file()
     except OSError as error:
@@ -33,14 +32,13 @@ def open_checkpoint(name: str, check_config: ConfigCheck, drafting: bool = False
     if name and path.is_dir():
         refuse_adapter(listing := list_folder(path))
         if is_folder_model(listing):
-            refuse_repeated_keys(listing)
-            return open_folder(name, listing, check_config)
-        return open_gguf(name, listing, gguf_weights(listing, Wish(drafting=drafting)))
+            return open_folder(name, listing, check_config, is_editable=True)
+        return open_gguf(name, listing, gguf_weights(listing, WantedModel(drafting=drafting)))
     return _open_hub_id(name, check_config, drafting)
 
 
 def download(checkpoint: Checkpoint) -> Checkpoint:
-    """The same model, with all its files on disk."""
+    """Return the same model with all its files on disk."""
     return checkpoint.fetch() if checkpoint.fetch else checkpoint
 
 
@@ -65,8 +63,8 @@ def _open_hub_id(name: str, check_config: ConfigCheck, drafting: bool) -> Checkp
         if hub_id := _HUB_ID.fullmatch(name):
             from outrider.weights.hub.repository import open_repository  # slow to import
 
-            wish = Wish(hub_id["tag"], drafting)
-            return open_repository(name, hub_id["repository"], wish, check_config)
+            wanted = WantedModel(hub_id["tag"], drafting)
+            return open_repository(name, hub_id["repository"], wanted, check_config)
         if _HUB_ID_WITHOUT_OWNER.fullmatch(name):
             advice = "a hub id includes its owner, as in openai-community/gpt2"
     raise ModelError(f"model {name!r} not found: {advice}")

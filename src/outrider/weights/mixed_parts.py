@@ -45,8 +45,7 @@ def require_one_quantization(
 ) -> None:
     """Refuse a file in which most roles have other types than in all the files before it.
 
-    Args:
-        least_layers: How many layers on each side must show the change.
+    The change must show in `least_layers` layers on each side.
     """
     earlier = _Matrices()
     for label, tensors in files.items():

@@ -1,4 +1,4 @@
-"""A tensor in a file."""
+"""A tensor in a file, and views of it that rearrange its bytes as they are read."""
 
 import math
 import threading
@@ -15,27 +15,23 @@ from outrider.system.arrays import ByteArray, FloatArray, ceil_div, round_up
 from outrider.weights.quantization import decode
 from outrider.weights.types import WeightType
 
-# Only these hold integers: the tokens of a head's reduced vocabulary, and those of its clusters.
+# Only these tensors hold integers: a head's reduced vocabulary, and the tokens of its clusters.
 TOKEN_MAP, TOKEN_ORDER = "d2t", "masked_embedding.token_ordering"
 INTEGER_TYPES = {WeightType.I64: "<i8", WeightType.I32: "<i4"}
 
-_ONE_AT_A_TIME = threading.Lock()
+_TRANSPOSE_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True, kw_only=True)
 class StoredTensor:
-    """A tensor that is read a few rows at a time. Each number of a vector counts as a row.
-
-    Attributes:
-        read: Gives `count` bytes from an `offset` within the tensor.
-        interleaved_head_size: If set, each head's rows i and i + size / 2 are stored as
-            neighbours, as GGUF stores Llama's queries and keys. `rows` undoes that.
-    """
+    """A tensor that is read a few rows at a time. Each number of a vector counts as a row."""
 
     name: str
     type: WeightType
     shape: tuple[int, ...]
-    read: Callable[[int, int], bytes]
+    read: Callable[[int, int], bytes]  # It takes an offset within the tensor, and a count.
+    # If set, each head's rows i and i + size / 2 are stored as neighbours, as GGUF stores Llama's
+    # queries and keys. `rows` undoes that.
     interleaved_head_size: int = 0
 
     def __post_init__(self) -> None:
@@ -55,24 +51,24 @@ class StoredTensor:
         return rows[first - start : last - start]
 
     def part(self, first: int, shape: tuple[int, ...]) -> "StoredTensor":
-        """The rows from `first` on. Those of stacked matrices are counted straight through."""
+        """Return a view of the rows from `first` on, counted straight through stacked matrices."""
         part = replace(self, shape=shape)
         start = first * part.row_bytes
         return replace(part, read=lambda offset, count: self.read(start + offset, count))
 
     def transposed(self) -> "StoredTensor":
-        """Of a matrix of floats, or of each in a stack."""
+        """Return a view that transposes a matrix of floats, or each matrix in a stack."""
         *stack, height, width = self.shape
 
         def read(matrix: int, offset: int, count: int) -> bytes:
-            with _ONE_AT_A_TIME:
+            with _TRANSPOSE_LOCK:
                 return _columns(self, matrix)[offset : offset + count]
 
         size = self.type.bytes_of(height * width)
         return replace(self, shape=(*stack, width, height), read=in_pieces(size, read))
 
     def even_rows_first(self) -> "StoredTensor":
-        """And then the odd ones: of a vector, of a matrix, or of each in a stack."""
+        """Return a view with the even rows before the odd ones, in each matrix if it is a stack."""
         one = replace(self, shape=self.shape[-2:])
         height, row_bytes = one.shape[0], one.row_bytes
 
@@ -86,7 +82,7 @@ class StoredTensor:
         return replace(self, read=in_pieces(height // 2 * row_bytes, read))
 
     def mapped(self, function: Callable[[FloatArray], FloatArray]) -> "StoredTensor":
-        """In float32, since the stored type would round the result."""
+        """Return a view with a function applied, in float32 so that its result is not rounded."""
         return computed(self.name, self.shape, lambda: function(self.floats()))
 
     def floats(self) -> FloatArray:
@@ -115,7 +111,7 @@ class StoredTensor:
 
 
 def computed(name: str, shape: tuple[int, ...], values: Callable[[], FloatArray]) -> StoredTensor:
-    """One that no file holds. Its `values` are made when it is read, and spread to its shape."""
+    """Return a tensor that no file holds. Its `values` are made when read, and broadcast."""
 
     def read(offset: int, count: int) -> bytes:
         with np.errstate(over="ignore"):  # infinity is refused by whoever reads it
@@ -125,7 +121,7 @@ def computed(name: str, shape: tuple[int, ...], values: Callable[[], FloatArray]
 
 
 def in_pieces(size: int, read: Callable[[int, int, int], bytes]) -> Callable[[int, int], bytes]:
-    """A reader of the whole, from one that takes a piece's number first and stays within it."""
+    """Make a reader of a whole tensor from one that reads within a numbered piece of `size`."""
 
     def read_across(offset: int, count: int) -> bytes:
         parts, end = [], offset + count
@@ -137,7 +133,7 @@ def in_pieces(size: int, read: Callable[[int, int, int], bytes]) -> Callable[[in
     return read_across
 
 
-# Threads ask for a matrix piece by piece, and each piece needs all its rows.
+# Threads ask for a transposed matrix piece by piece, and each piece needs all the stored rows.
 @lru_cache(maxsize=2)
 def _columns(stack: StoredTensor, number: int) -> bytes:
     matrix = stack.part(number * stack.shape[-2], stack.shape[-2:])

@@ -11,15 +11,9 @@ from outrider.system.files import LFS_POINTER, lfs_advice
 
 @dataclass(frozen=True)
 class WeightFile:
-    """
-    Attributes:
-        label: What errors call the file.
-        open: Plain reads, because a mapping would keep the whole source resident as it is packed.
-    """
-
-    label: str
+    label: str  # What errors call the file.
     size: int
-    open: Callable[[], BinaryIO]
+    open: Callable[[], BinaryIO]  # A mapping would keep the whole file in memory as it is packed.
 
     @contextmanager
     def header_stream(self) -> Iterator[BinaryIO]:

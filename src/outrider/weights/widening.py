@@ -15,7 +15,7 @@ _BLOCK, _ZERO_POINT, _LARGEST_CODE, _LARGEST_MULTIPLIER = 16, 32, 31, 127
 
 
 def q6_k_of_q3_k(rows: ByteArray) -> ByteArray:
-    """The very same numbers: only the codes and the multipliers get more bits."""
+    """Convert without loss: only the codes and the multipliers get more bits."""
     blocks = rows.reshape(-1, WeightType.Q3_K.block_bytes)
     codes = bit_fields(blocks[:, 32:96], 2, run=32) | bit_fields(blocks[:, :32], 1, run=32) << 2
     scales = bit_fields(blocks[:, 96:104], 4, run=8) | bit_fields(blocks[:, 104:108], 2, run=4) << 4
@@ -38,7 +38,7 @@ def q6_k_of_floats(rows: FloatArray) -> ByteArray:
 def _q6_k(
     codes: NDArray[np.int8], multipliers: NDArray[np.int8], halves: ByteArray, rows: int
 ) -> ByteArray:
-    """Each half of a superblock has 64 bytes for its codes' low bits, and 32 for the top two."""
+    """Pack Q6_K: each half superblock has 64 bytes of low code bits, and 32 of the top two."""
     a, b, c, d = (codes + _ZERO_POINT).view(np.uint8).reshape(-1, 4, 32).transpose(1, 0, 2)
     low = np.hstack([a & 15 | c << 4, b & 15 | d << 4])
     high = a >> 4 | b >> 4 << 2 | c >> 4 << 4 | d >> 4 << 6

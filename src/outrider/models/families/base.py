@@ -87,6 +87,11 @@ class Family(BaseModel):
     def max_positions(self) -> int:
         return self.max_position_embeddings
 
+    @property
+    def mtp_layers(self) -> int:
+        """How many more layers the checkpoint may hold, for multi-token prediction."""
+        return 0
+
     @classmethod
     def gguf_fields(cls, metadata: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
         """Return the fields that only this family reads from GGUF's unprefixed metadata."""

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pydantic import Field
 
 from outrider.models.attention.gqa import GroupedQueryAttention
-from outrider.models.config import ModelConfig
 from outrider.models.families.base import Count, CountOrZero, Epsilon, Size
 from outrider.models.families.llama import LlamaLike
 from outrider.models.layer import Sublayer
@@ -60,5 +59,6 @@ class Glm4Moe(LlamaLike):
         moe = self.moe(routing, self.moe_intermediate_size)
         return replace(moe, shared_size=self.n_shared_experts * moe.inner_size, routing_bias=True)
 
-    def decoder_config(self) -> ModelConfig:
-        return replace(super().decoder_config(), mtp_layers=self.num_nextn_predict_layers)
+    @property
+    def mtp_layers(self) -> int:
+        return self.num_nextn_predict_layers

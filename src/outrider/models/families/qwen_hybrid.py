@@ -8,7 +8,6 @@ from pydantic import Field
 
 from outrider.models.attention.delta import GatedDeltaNet
 from outrider.models.attention.gqa import GroupedQueryAttention
-from outrider.models.config import ModelConfig
 from outrider.models.families.base import Count, CountOrZero, Size
 from outrider.models.families.llama import LlamaLike
 from outrider.models.families.qwen_hybrid_tensors import TensorAdapter
@@ -110,8 +109,9 @@ class Qwen35(LlamaLike):
         layer, delta_net = super().layer(number), self._delta_net()
         return replace(layer, attention=delta_net) if self._is_recurrent(number) else layer
 
-    def decoder_config(self) -> ModelConfig:
-        return replace(super().decoder_config(), mtp_layers=self.num_nextn_predict_layers)
+    @property
+    def mtp_layers(self) -> int:
+        return self.num_nextn_predict_layers
 
     def _is_recurrent(self, number: int) -> bool:
         count, types = self.num_hidden_layers, self.layer_types

@@ -7,29 +7,17 @@ knows of those before it only through the hidden state that the last one left in
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from outrider.models.layer import Layer, matrix_of
-from outrider.models.ops import FINAL_STATE, HiddenStateCache, Matrix, Ops, Tensor
+from outrider.models.heads.parts import HeadBase
+from outrider.models.layer import matrix_of
+from outrider.models.ops import HiddenStateCache, Matrix, Ops, Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
-class Assistant:
-    layers: tuple[Layer, ...]
-    embedding: Matrix  # This and its scale are the target's.
-    embedding_scale: float
-    output: Matrix
+class Assistant(HeadBase):
+    embedding_scale: float  # This and the embedding are the target's.
     # With centroids, a row of the result holds their scores and then the features for `output`,
     # of which the readout needs only a few rows.
     centroids: Matrix | None
-    max_positions: int
-    aux_layers: tuple[int, ...] = (FINAL_STATE,)
-
-    @property
-    def vocab_size(self) -> int:
-        return self.embedding.outputs
-
-    @property
-    def borrowed(self) -> tuple[Matrix, ...]:
-        return (self.embedding,)
 
     def draft_extend(self, ops: Ops[Tensor], states: Sequence[Tensor]) -> None:
         [final_state] = states
@@ -37,13 +25,13 @@ class Assistant:
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
         """Draft one token for each segment, which must be of one row."""
-        width, outer = self.layers[0].hidden_size, self._hidden_cache.width
+        width, outer = self.hidden_size, self._hidden_cache.width
         token = ops.scale(ops.embed(self.embedding), self.embedding_scale)
         both = ops.concat(token, ops.load_hidden(self._hidden_cache))
         x = ops.linear(both, matrix_of("nextn.pre_projection", width, 2 * outer))
         for layer in self.layers:
             x = layer.add_ffn(ops, layer.add_attention(ops, x))
-        x = ops.norm(x, self.layers[0].norm.named("output_norm", width))
+        x = self._normed(ops, x, "output_norm")
         state = ops.linear(x, matrix_of("nextn.post_projection", outer, width))
         ops.store_hidden(state, self._hidden_cache)
         x = ops.output_rows(x)

@@ -1,6 +1,6 @@
 """The config and the tensors of Gemma 4's assistant."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -19,10 +19,10 @@ from outrider.models.heads.assistant import Assistant
 from outrider.models.heads.config import OWN_OUTPUT
 from outrider.models.heads.fit import HeadRequirements, Host, require_fit
 from outrider.models.heads.model import HeadModel
-from outrider.models.heads.readout import Clusters, Readout, Tokens
+from outrider.models.heads.readout import Clusters, Codebook, Readout, Tokens
 from outrider.models.inventory import Inventory
-from outrider.models.ops import Attention, Matrix, Vector
-from outrider.models.registry import refuse_quantized, text_fields, validated
+from outrider.models.ops import FINAL_STATE, Attention, Matrix, Vector
+from outrider.models.registry import validated
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.tensor import TOKEN_ORDER, StoredTensor
 
@@ -84,7 +84,9 @@ class AssistantConfig(Gemma4):
                 replace(layer, attention=attention)
                 for layer, attention in zip(self.config.layers, sharing, strict=True)
             ),
+            aux_layers=(FINAL_STATE,),
             embedding=target.embedding,
+            borrowed=(target.embedding,),
             embedding_scale=target.config.embedding_scale,
             output=Matrix(OWN_OUTPUT, self.vocab_size, self.hidden_size, role="output"),
             centroids=centroids if self.use_ordered_embeddings else None,
@@ -117,15 +119,10 @@ def _misfits(own: Sequence[GroupedQueryAttention], sources: dict[bool, Attention
             yield f"its {kind} layers read {wanted}, and the target's {found}"
 
 
-def parse_assistant(name: str, config: Mapping[str, Any]) -> AssistantConfig:
-    refuse_quantized(name, config)
-    return validated(name, AssistantConfig, text_fields(config))
-
-
 def build_assistant(checkpoint: Checkpoint, host: Host) -> HeadModel:
     name = checkpoint.name
     fields = _gguf_config(checkpoint) if checkpoint.is_gguf else checkpoint.config
-    config = parse_assistant(name, fields)
+    config = validated(name, AssistantConfig, fields)
     head = config.head(name, host)
     weights = Inventory.of_head(head).weights() | {OWN_OUTPUT: head.output}
     if head.centroids:
@@ -135,7 +132,8 @@ def build_assistant(checkpoint: Checkpoint, host: Host) -> HeadModel:
     readout = Readout(vocab_size=config.vocab_size, logit_count=config.vocab_size)
     if head.centroids:
         members = _tokens_in(name, tensors[_MEMBERS]).reshape(config.num_centroids, -1)
-        clusters = Clusters(tensors[OWN_OUTPUT], members, config.centroid_intermediate_top_k)
+        table = Codebook(tensors[OWN_OUTPUT], members)
+        clusters = Clusters(table, members, config.centroid_intermediate_top_k)
         readout = replace(readout, logit_count=config.num_centroids, clusters=clusters)
     return HeadModel("Gemma 4 assistant", head, tensors, readout)
 

@@ -35,6 +35,7 @@ class DFlash2Sizes:
 
 @dataclass(frozen=True, kw_only=True)
 class BlockHead(HeadBase):
+    layers: tuple[HeadLayer, ...]
     block: DraftBlock
     embedding_scale: float
     dflash2: DFlash2Sizes | None

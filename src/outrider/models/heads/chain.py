@@ -20,6 +20,7 @@ FIRST_POSITION = 1
 
 @dataclass(frozen=True, kw_only=True)
 class ChainHead(HeadBase, ABC):
+    layers: tuple[HeadLayer, ...]
     output_norm: str
     feeds_normed: bool  # The next draft token gets the hidden state from after the output norm.
 

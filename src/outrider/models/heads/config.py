@@ -1,9 +1,9 @@
 """What the configs of separately published heads have in common."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
 
@@ -14,6 +14,7 @@ from outrider.models.families.llama import Llama
 from outrider.models.heads.assistant import Assistant
 from outrider.models.heads.block import BlockHead
 from outrider.models.heads.chain import ChainHead
+from outrider.models.heads.parts import HeadLayer
 from outrider.models.heads.readout import Readout
 from outrider.models.ops import Matrix
 from outrider.weights.tensor import StoredTensor
@@ -23,14 +24,6 @@ LayerList = Annotated[list[CountOrZero], Field(min_length=1, max_length=64)]
 
 # These differ from the decoder's names, so that a borrowed table is never taken for the head's own.
 OWN_EMBEDDING, OWN_OUTPUT = "head_embd.weight", "head_output.weight"
-
-
-class HeldTensors(NamedTuple):
-    """Which optional tensors a head's checkpoint holds, since its config does not say."""
-
-    embedding: bool
-    output: bool
-    qk_norm: bool
 
 
 class HeadConfig(Llama):
@@ -80,7 +73,8 @@ class HeadConfig(Llama):
     def aux_layers(self, target_layers: int) -> list[int]: ...
 
     @abstractmethod
-    def head(self, target: Decoder, held: HeldTensors) -> AnyHead: ...
+    def head(self, target: Decoder, held: Container[str]) -> AnyHead:
+        """Build the head. `held` names its checkpoint's weights, which say what it may borrow."""
 
     def readout_weights(self) -> list[Matrix]:
         """List the weights that no kernel reads, and that `refine` takes from the tensors."""
@@ -98,12 +92,16 @@ class HeadConfig(Llama):
         unlisted = bool(self.use_sliding_window) and number >= first
         return self._slides(number, self.layer_types, otherwise=unlisted)
 
-    def _ends(self, target: Decoder, held: HeldTensors) -> dict[str, Any]:
+    def _layers(self, held: Container[str]) -> list[HeadLayer]:
+        qk_norm = "blk.0.attn_q_norm.weight" in held  # A head's config does not say.
+        return [HeadLayer.of(layer, qk_norm=qk_norm) for layer in self.config.layers]
+
+    def _ends(self, target: Decoder, held: Container[str]) -> dict[str, Any]:
         """Return the fields of `HeadBase` that depend on the target."""
         embedding, output = theirs = target.embedding, target.output
-        if held.embedding:
+        if OWN_EMBEDDING in held:
             embedding = Matrix(OWN_EMBEDDING, self.vocab_size, self.hidden_size)
-        if held.output:
+        if OWN_OUTPUT in held or self.is_reduced:
             rows = self.draft_vocab_size or self.vocab_size
             output = Matrix(OWN_OUTPUT, rows, self.hidden_size, role="output")
         return {

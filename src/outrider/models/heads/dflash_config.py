@@ -1,6 +1,6 @@
 """The configs and tensor names of DFlash and DFlash2."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Literal
 
@@ -10,7 +10,7 @@ from outrider.models.config import ModelConfig
 from outrider.models.decoder import Decoder
 from outrider.models.families.base import Count
 from outrider.models.heads.block import BlockHead, DFlash2Sizes, DraftBlock
-from outrider.models.heads.config import HeadConfig, HeldTensors, LayerList
+from outrider.models.heads.config import HeadConfig, LayerList
 from outrider.models.heads.parts import HeadLayer
 from outrider.models.heads.readout import Codebook, Readout, Selector
 from outrider.models.ops import DRAFT_PASS_ROWS, Matrix
@@ -67,16 +67,11 @@ class DFlashConfig(HeadConfig):
             layers = [round(1 + j * (target_layers - 4) / (count - 1)) for j in range(count)]
         return [layer + 1 for layer in self.target_layer_ids or layers]
 
-    def head(self, target: Decoder, held: HeldTensors) -> BlockHead:
+    def head(self, target: Decoder, held: Container[str]) -> BlockHead:
         return BlockHead(
             layers=tuple(
-                HeadLayer.of(
-                    layer,
-                    qk_norm=held.qk_norm,
-                    causal=self._is_causal(layer.number),
-                    anchored=self._anchored,
-                )
-                for layer in self.config.layers
+                HeadLayer.of(layer, causal=self._is_causal(layer.number), anchored=self._anchored)
+                for layer in self._layers(held)
             ),
             block=self._block,
             embedding_scale=self.input_embedding_scale,
@@ -138,7 +133,7 @@ class DFlash2Config(DFlashConfig):
             raise ValueError("DFlash2 cannot have a reduced vocabulary")
         return super().decoder_config()
 
-    def head(self, target: Decoder, held: HeldTensors) -> BlockHead:
+    def head(self, target: Decoder, held: Container[str]) -> BlockHead:
         sizes = DFlash2Sizes(self.conv_kernel_size, self.conv_group_size, self.selector_rank)
         return replace(super().head(target, held), dflash2=sizes)
 

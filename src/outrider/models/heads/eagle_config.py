@@ -1,10 +1,11 @@
 """EAGLE-3's config and tensor names."""
 
+from collections.abc import Container
 from typing import Literal
 
 from outrider.models.decoder import Decoder
 from outrider.models.heads.chain import FIRST_POSITION, Eagle3
-from outrider.models.heads.config import HeadConfig, HeldTensors
+from outrider.models.heads.config import HeadConfig
 from outrider.models.heads.parts import HeadLayer
 
 
@@ -28,11 +29,8 @@ class Eagle3Config(HeadConfig):
     def aux_layers(self, target_layers: int) -> list[int]:
         return self.aux_hidden_state_layer_ids or [2, target_layers // 2, target_layers - 3]
 
-    def head(self, target: Decoder, held: HeldTensors) -> Eagle3:
-        first, *others = (
-            HeadLayer.of(layer, qk_norm=held.qk_norm, first=FIRST_POSITION)
-            for layer in self.config.layers
-        )
+    def head(self, target: Decoder, held: Container[str]) -> Eagle3:
+        first, *others = (HeadLayer.of(each, first=FIRST_POSITION) for each in self._layers(held))
         return Eagle3(
             layers=(HeadLayer.of(first, input_size=2 * self.hidden_size), *others),
             output_norm="output_norm",

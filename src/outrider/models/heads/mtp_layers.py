@@ -1,10 +1,10 @@
 """Makes a draft head of the multi-token prediction (MTP) layers inside a model's checkpoint."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from outrider.api.errors import ModelError
 from outrider.models.binding import Naming, bind
+from outrider.models.families.base import Family
 from outrider.models.heads.chain import FIRST_POSITION, Mtp
 from outrider.models.heads.fit import HeadRequirements, Host, require_fit
 from outrider.models.heads.model import HeadModel
@@ -12,7 +12,7 @@ from outrider.models.heads.parts import HeadLayer
 from outrider.models.heads.readout import Readout
 from outrider.models.inventory import Inventory
 from outrider.models.ops import FINAL_STATE
-from outrider.models.registry import FamilyCheckpoint, read_family
+from outrider.models.registry import read_family
 from outrider.weights.checkpoint import Checkpoint
 
 _MTP_MODULES = {
@@ -40,27 +40,20 @@ _APART_MODULES = {
 }
 
 
-class _StoredLayer(NamedTuple):
-    """An MTP layer's place in a checkpoint, which is cut down to that layer's tensors, if any."""
-
-    number: int
-    naming: Naming
-    checkpoint: Checkpoint
-
-
 def has_mtp(checkpoint: Checkpoint) -> bool:
     """Look for an MTP layer's tensors, since a config may announce layers that were not saved."""
-    return bool(_first_mtp_layer(read_family(checkpoint)).checkpoint.tensors)
+    _, family = read_family(checkpoint)
+    _, _, own = _first_mtp_layer(family, checkpoint)
+    return bool(own.tensors)
 
 
 def build_mtp(checkpoint: Checkpoint, host: Host) -> HeadModel:
     """Build a head in which the first MTP layer drafts every token."""
-    reading = read_family(checkpoint)
-    number, naming, own = _first_mtp_layer(reading)
+    _, family = read_family(checkpoint)
+    number, naming, own = _first_mtp_layer(family, checkpoint)
     if not own.tensors:
         raise ModelError(f"{checkpoint.name} has no MTP layer")
-    family, target = reading.family, host.decoder
-    width, count = family.hidden_size, family.num_hidden_layers
+    target, width, count = host.decoder, family.hidden_size, family.num_hidden_layers
     needs = HeadRequirements(width, width, count, (), family.vocab_size)
     require_fit(checkpoint.name, needs, host)
     layer = HeadLayer.of(replace(family.layer(count), number=number), first=FIRST_POSITION)
@@ -79,8 +72,9 @@ def build_mtp(checkpoint: Checkpoint, host: Host) -> HeadModel:
     return HeadModel("MTP", head, tensors, readout)
 
 
-def _first_mtp_layer(reading: FamilyCheckpoint) -> _StoredLayer:
-    _, family, naming, checkpoint = reading
+def _first_mtp_layer(family: Family, checkpoint: Checkpoint) -> tuple[int, Naming, Checkpoint]:
+    """Return the layer's number and naming, and a checkpoint of just its tensors, if any."""
+    naming, checkpoint = family.naming_in(checkpoint), family.adapted(checkpoint)
     if _APART in naming.other_parts:
         inner = {_APART + m: held for m, held in naming.modules.items() if "#" in m}
         number, naming = 0, Naming(inner | _APART_MODULES, naming.prefixes)
@@ -89,7 +83,7 @@ def _first_mtp_layer(reading: FamilyCheckpoint) -> _StoredLayer:
     else:
         number = family.num_hidden_layers
         naming = replace(naming.plus(_MTP_MODULES), unused=naming.unused + _MTP_COPIES)
-        names = list(checkpoint.tensors) if family.config.mtp_layers else []
+        names = list(checkpoint.tensors) if family.mtp_layers else []
         names = [n for n in names if naming.address(n).numbers[:1] == [number]]
     tensors = {name: checkpoint.tensors[name] for name in names}
-    return _StoredLayer(number, naming, replace(checkpoint, tensors=tensors))
+    return number, naming, replace(checkpoint, tensors=tensors)

@@ -1,4 +1,4 @@
-"""The parts that EAGLE-3, MTP and DFlash heads share."""
+"""The parts that draft heads share."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -62,7 +62,7 @@ class HeadLayer(Layer):
 class HeadBase:
     """A head's layers and its two tables. A table that is among the `borrowed` is the target's."""
 
-    layers: tuple[HeadLayer, ...]
+    layers: tuple[Layer, ...]
     aux_layers: tuple[int, ...]
     embedding: Matrix
     output: Matrix

@@ -49,13 +49,9 @@ class Selector:
 class Clusters:
     """Clusters of tokens, one to a row of `members`. Only the `chosen` best get logits."""
 
-    tensor: StoredTensor
+    table: Codebook
     members: Tokens
     chosen: int
-
-    @cached_property
-    def table(self) -> Codebook:
-        return Codebook(self.tensor, self.members)
 
     def best(self, scores: FloatArray, features: FloatArray) -> tuple[Tokens, FloatArray]:
         """Return the tokens of the best clusters, and their logits."""

@@ -9,9 +9,9 @@ import numpy as np
 
 from outrider.api.errors import ModelError
 from outrider.models.binding import bind
-from outrider.models.heads.assistant_config import build_assistant, parse_assistant
+from outrider.models.heads.assistant_config import AssistantConfig, build_assistant
 from outrider.models.heads.block import BlockHead
-from outrider.models.heads.config import OWN_EMBEDDING, OWN_OUTPUT, HeadConfig, HeldTensors
+from outrider.models.heads.config import HeadConfig
 from outrider.models.heads.dflash_config import DFlash2Config, DFlashConfig
 from outrider.models.heads.eagle_config import Eagle3Config
 from outrider.models.heads.fit import HeadRequirements, Host, require_fit
@@ -22,7 +22,7 @@ from outrider.models.heads.readout import Readout, Tokens
 from outrider.models.heads.settings import settings_in_config, settings_of
 from outrider.models.inventory import Inventory
 from outrider.models.ops import Vector
-from outrider.models.registry import parse_config, refuse_quantized, validated
+from outrider.models.registry import parse_config, validated
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.quantization import FLOAT_TYPES
 from outrider.weights.tensor import TOKEN_MAP, StoredTensor
@@ -39,9 +39,9 @@ _TOKEN_MAP = f"{TOKEN_MAP}.weight"
 def check_config(name: str, config: Mapping[str, Any]) -> None:
     """Refuse an unusable config.json, whether of a head or of a whole model."""
     if (kind := kind_in_config(name, config)) == "Gemma 4 assistant":
-        parse_assistant(name, config)
+        validated(name, AssistantConfig, config)
     elif kind:
-        _parsed(name, kind, settings_in_config(config))
+        validated(name, _CONFIGS[kind], settings_in_config(config))
     else:
         parse_config(name, config)
 
@@ -51,19 +51,15 @@ def build_head(checkpoint: Checkpoint, kind: Kind, host: Host) -> HeadModel:
         return build_mtp(checkpoint, host)
     if kind == "Gemma 4 assistant":
         return build_assistant(checkpoint, host)
-    name, config = checkpoint.name, _parsed(checkpoint.name, kind, settings_of(checkpoint))
+    name = checkpoint.name
+    config = validated(name, _CONFIGS[kind], settings_of(checkpoint))
     if _OWN_MASK in checkpoint.file_names:  # Without it, the head would load and draft badly.
         raise ModelError(
             f"{name} has a mask embedding of its own ({_OWN_MASK}), which is not supported"
         )
     naming = config.naming_in(checkpoint)
     checkpoint = replace(checkpoint, tensors=_tidied(checkpoint.tensors))
-    names = naming.held_in(checkpoint)
-    held = HeldTensors(
-        embedding=OWN_EMBEDDING in names,
-        output=OWN_OUTPUT in names or config.is_reduced,
-        qk_norm="blk.0.attn_q_norm.weight" in names,
-    )
+    held = naming.held_in(checkpoint)
     head = config.head(host.decoder, held)
     needs = HeadRequirements(
         width=config.target_hidden_size or config.hidden_size,
@@ -75,7 +71,7 @@ def build_head(checkpoint: Checkpoint, kind: Kind, host: Host) -> HeadModel:
     require_fit(name, needs, host, target_named_by(checkpoint))
 
     weights = Inventory.of_head(head).weights() | {m.name: m for m in config.readout_weights()}
-    if config.is_reduced or _TOKEN_MAP in names:
+    if config.is_reduced or _TOKEN_MAP in held:
         weights[_TOKEN_MAP] = Vector(_TOKEN_MAP, head.output.outputs)
     tensors = bind(checkpoint, naming, weights)
     if isinstance(head, BlockHead) and head.block.mask_token >= head.vocab_size:
@@ -86,11 +82,6 @@ def build_head(checkpoint: Checkpoint, kind: Kind, host: Host) -> HeadModel:
         tokens=_token_map(checkpoint, tensors.get(_TOKEN_MAP), config.vocab_size),
     )
     return HeadModel(kind, head, tensors, config.refine(readout, tensors), config.usual_drafts)
-
-
-def _parsed(name: str, kind: Kind, settings: Mapping[str, Any]) -> HeadConfig:
-    refuse_quantized(name, settings)
-    return validated(name, _CONFIGS[kind], settings)
 
 
 def _tidied(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:

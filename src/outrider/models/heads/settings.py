@@ -20,6 +20,7 @@ def settings_in_config(config: Mapping[str, Any]) -> dict[str, Any]:
     for part in (_eagle_settings(config), config, *nested):  # the later ones win
         if isinstance(part, Mapping):
             flat |= {key: value for key, value in part.items() if value is not None}
+    flat.pop("text_config", None)  # In a head's config, it describes the target.
     match flat:
         case {"rope_parameters": {"sliding_attention": for_every_layer}}:
             flat["rope_parameters"] = for_every_layer

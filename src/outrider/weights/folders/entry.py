@@ -1,4 +1,4 @@
-"""A tensor of any type, as the files of a Hugging Face folder describe it."""
+"""A tensor as the files of a Hugging Face folder describe it, before its type is checked."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeGuard
@@ -14,7 +14,7 @@ class FolderEntry(NamedTuple):
 
 
 def are_sizes(values: object) -> TypeGuard[Sequence[int]]:
-    """Whether a file's word for a shape, strides or offsets is fit to do arithmetic with."""
+    """Check that a shape, strides or offsets from a file are safe to do arithmetic with."""
     return (
         isinstance(values, list | tuple)
         and len(values) <= _MAX_DIMENSIONS

@@ -1,4 +1,4 @@
-"""A Hugging Face folder as a checkpoint: `config.json` beside one file of weights or several."""
+"""Opens a Hugging Face folder: `config.json` beside one file of weights, or several shards."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -24,10 +24,19 @@ ConfigCheck = Callable[[str, Mapping[str, Any]], object]
 _DERIVED_SUFFIXES = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", "t2d")
 
 
-def open_folder(name: str, listing: Listing, check_config: ConfigCheck) -> Checkpoint:
+def open_folder(
+    name: str, listing: Listing, check_config: ConfigCheck, is_editable: bool = False
+) -> Checkpoint:
+    """Open a folder. If its user can edit it, a key that has two values in a file is refused.
+
+    JSON keeps only the last, which would undo an edit. A hub model was tested with that value.
+    """
     if "config.json" not in listing.names:
         raise ModelError(f"{name} has no config.json beside its weights")
-    config = read_model_json(listing.folder / "config.json")
+    config = read_model_json(listing.folder / "config.json", unique_keys=is_editable)
+    for other in "generation_config.json", "tokenizer_config.json":
+        if is_editable and other in listing.names:
+            read_model_json(listing.folder / other, unique_keys=True)
     check_config(name, config)
     shards = folder_weights(listing)
     _require_usual_weights(name, config.get("transformers_weights"), shards)
@@ -43,7 +52,7 @@ def open_folder(name: str, listing: Listing, check_config: ConfigCheck) -> Check
 
 
 def _require_usual_weights(name: str, named: object, shards: list[str]) -> None:
-    """transformers would read the file that the config names, in place of the usual ones."""
+    """Refuse a config whose `transformers_weights` makes transformers read another file."""
     usual = shards[0] if shards[0] in WHOLE_FILES else f"model{Path(shards[0]).suffix}.index.json"
     if named and named != usual:
         raise ModelError(
@@ -54,21 +63,21 @@ def _require_usual_weights(name: str, named: object, shards: list[str]) -> None:
 
 def _tensors(listing: Listing, shards: list[str]) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
-    halves: dict[str, FolderEntry] = {}
+    mxfp4_parts: dict[str, FolderEntry] = {}
     parts: dict[str, list[StoredTensor]] = {}
     for shard in shards:
         file = listing.file(shard)
         part = parts[file.label] = []
         for entry in read_torch(file) if shard.endswith(".bin") else read_safetensors(file):
-            if entry.name in tensors or entry.name in halves:
+            if entry.name in tensors or entry.name in mxfp4_parts:
                 raise ModelError(f"{listing.label} holds the tensor {entry.name} in two files")
-            if mxfp4.is_a_half(entry):
-                halves[entry.name] = entry
+            if mxfp4.is_codes_or_scales(entry):
+                mxfp4_parts[entry.name] = entry
             elif not entry.name.endswith(_DERIVED_SUFFIXES):
                 tensors[entry.name] = _tensor(file, entry)
                 part.append(tensors[entry.name])
     require_one_quantization(parts, "load them with transformers and call save_pretrained")
-    for tensor in mxfp4.joined(listing.label, halves):
+    for tensor in mxfp4.joined(listing.label, mxfp4_parts):
         if tensor.name in tensors:
             raise ModelError(f"{listing.label} holds {tensor.name} both as floats and as MXFP4")
         tensors[tensor.name] = tensor

@@ -1,4 +1,4 @@
-"""MXFP4 as a folder holds it, in NAME_blocks and NAME_scales, read as one tensor of GGUF's type."""
+"""Reads a folder's MXFP4 pair, NAME_blocks and NAME_scales, as one tensor in GGUF's layout."""
 
 import numpy as np
 
@@ -14,18 +14,18 @@ _CODE_BYTES = _BLOCK // 2
 _LOW_NIBBLES = np.uint64(0x0F0F0F0F0F0F0F0F)
 
 
-def is_a_half(entry: FolderEntry) -> bool:
+def is_codes_or_scales(entry: FolderEntry) -> bool:
     return entry.dtype == "U8" and entry.name.endswith((_CODES, _SCALES))
 
 
-def joined(label: str, halves: dict[str, FolderEntry]) -> list[StoredTensor]:
-    """The two halves of a tensor may come from different shards."""
+def joined(label: str, entries: dict[str, FolderEntry]) -> list[StoredTensor]:
+    """Join each tensor's codes and scales, which may come from different shards."""
     tensors = []
-    for name in dict.fromkeys(half.rpartition("_")[0] for half in halves):
+    for name in dict.fromkeys(each.rpartition("_")[0] for each in entries):
         for own, other in (_CODES, _SCALES), (_SCALES, _CODES):
-            if name + other not in halves:
+            if name + other not in entries:
                 raise ModelError(f"{label} holds the tensor {name}{own} without {name}{other}")
-        codes, scales = halves[name + _CODES], halves[name + _SCALES]
+        codes, scales = entries[name + _CODES], entries[name + _SCALES]
         if codes.shape != (*scales.shape, _CODE_BYTES) or len(scales.shape) < 2 or 0 in codes.shape:
             raise ModelError(
                 f"{label}: the shapes of {codes.name}, {list(codes.shape)}, and of its scales, "
@@ -48,7 +48,7 @@ def _tensor(name: str, codes: FolderEntry, scales: FolderEntry) -> StoredTensor:
 
 
 def _in_gguf_order(codes: bytes) -> ByteArray:
-    """A folder's byte holds two neighbours, and GGUF's holds inputs i and i + 16."""
+    """Reorder the nibbles: a folder's byte holds neighbours, and GGUF's inputs i and i + 16."""
     earlier, later = np.frombuffer(codes, np.uint64).reshape(-1, 2).T
     even = earlier & _LOW_NIBBLES | (later & _LOW_NIBBLES) << 4
     odd = earlier >> 4 & _LOW_NIBBLES | later & ~_LOW_NIBBLES

@@ -1,4 +1,4 @@
-"""A `pytorch_model.bin`, in the zip format or in the stream format of PyTorch before 1.6."""
+"""Reads a `pytorch_model.bin`, in the zip format or the stream format of PyTorch before 1.6."""
 
 import io
 import math
@@ -35,7 +35,7 @@ def read_torch(file: WeightFile) -> list[FolderEntry]:
             raise ModelError(f"{file.label} is not a PyTorch checkpoint")
         read = _read_zip if magic == _ZIP_MAGIC else _read_stream
         try:
-            views, starts = read(file, cast(IO[bytes], _Rationed(stream)))
+            views, starts = read(file, cast(IO[bytes], _LimitedStream(stream)))
         except ForbiddenGlobalError as error:
             raise ModelError(
                 f"{file.label} asks for {error}, but only plain tensors are unpickled; "
@@ -87,7 +87,7 @@ def _entry_start(file: WeightFile, entry: zipfile.ZipInfo) -> int:
 
 
 def _read_stream(file: WeightFile, stream: IO[bytes]) -> tuple[dict[str, View], _Starts]:
-    """Five pickles, then each storage after its count of items. This is always little-endian."""
+    """Read the stream format: five pickles, then each storage after its little-endian length."""
     if unpickle(stream) != _STREAM_MAGIC:
         raise ModelError(f"{file.label} is not a PyTorch checkpoint")
     _version, _machine, state, keys = (unpickle(stream) for _ in range(4))
@@ -122,10 +122,12 @@ def _views(state: object) -> dict[str, View]:
 
 
 def _read(file: WeightFile, start: Callable[[], int], view: View, offset: int, count: int) -> bytes:
-    """Bytes of the tensor as if its rows lay one after another."""
+    """Read bytes of a strided tensor as if it were contiguous."""
+    if not count:  # An empty view may begin past the end of its storage.
+        return b""
     width, shape = view.storage.item_bytes, view.shape
     origin = start() + view.offset * width
-    if not count or all(s == math.prod(shape[i + 1 :]) for i, s in enumerate(view.strides)):
+    if all(s == math.prod(shape[i + 1 :]) for i, s in enumerate(view.strides)):
         return file.read(origin + offset, count)
     row_bytes = math.prod(shape[1:]) * width
     first, skipped = divmod(offset, row_bytes)
@@ -136,8 +138,8 @@ def _read(file: WeightFile, start: Callable[[], int], view: View, offset: int, c
     return gathered[skipped : skipped + count]
 
 
-class _Rationed:
-    """A stream for `zipfile` and `pickletools`, which read as much as a file tells them to."""
+class _LimitedStream:
+    """Limits what `zipfile` and `pickletools` read, since they trust the sizes in a file."""
 
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream

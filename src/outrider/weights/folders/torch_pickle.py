@@ -20,7 +20,7 @@ class _StorageType:
     item_bytes: int
 
 
-_MAX_TEXT_LENGTH = 4096  # or comparing two keys, again and again, could take hours
+_MAX_TEXT_LENGTH = 4096  # With longer keys, comparing them again and again could take hours.
 _MAX_OPCODES = 3_000_000  # a tensor and its module's `_metadata` take about 40
 _STORAGE_TYPES = {
     "torch.FloatStorage": _StorageType("F32", 4),
@@ -42,7 +42,7 @@ _LITERALS = {
 
 
 class ForbiddenGlobalError(Exception):
-    """The pickle asks for this class or function, which is no part of a plain tensor."""
+    """The pickle names a class or a function that a plain tensor does not need."""
 
 
 class _Builder(Enum):
@@ -65,7 +65,7 @@ class Storage:
 
 @dataclass(frozen=True, slots=True)
 class View:
-    """A tensor. Its offset and strides count the storage's items."""
+    """A tensor within a storage. Its offset and strides count items, and not bytes."""
 
     storage: Storage
     offset: int
@@ -78,23 +78,23 @@ class View:
 
 
 def unpickle(stream: IO[bytes]) -> object:
-    """The stream's next pickle. Raises `ValueError` for damage, or `ForbiddenGlobalError`."""
-    machine = _Machine()
+    """Read the stream's next pickle. Raise `ValueError` for damage, or `ForbiddenGlobalError`."""
+    unpickler = _Unpickler()
     try:
         for opcode, argument, _ in islice(pickletools.genops(stream), _MAX_OPCODES):
             if opcode.name == "STOP":
-                return machine.stack.pop()
-            machine.run(opcode.name, argument)
+                return unpickler.stack.pop()
+            unpickler.run(opcode.name, argument)
     except LookupError:
         raise ValueError("its pickle refers to a value that is not there") from None
     raise ValueError(f"its pickle has more than {_MAX_OPCODES:,} instructions")
 
 
-class _Machine:
+class _Unpickler:
     def __init__(self) -> None:
         self.stack: list[Any] = []
         self._marks: list[int] = []
-        self._hidden_cache: dict[int, object] = {}
+        self._memo: dict[int, object] = {}
 
     def run(self, opcode: str, argument: Any) -> None:
         stack = self.stack
@@ -104,11 +104,9 @@ class _Machine:
                     raise ValueError(f"its pickle has a name of {len(argument):,} characters")
                 stack.append(argument)
             case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
-                self._hidden_cache[len(self._hidden_cache) if argument is None else argument] = (
-                    stack[-1]
-                )
+                self._memo[len(self._memo) if argument is None else argument] = stack[-1]
             case "BINGET" | "LONG_BINGET":
-                stack.append(self._hidden_cache[argument])
+                stack.append(self._memo[argument])
             case "MARK":
                 self._marks.append(len(stack))
             case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
@@ -141,7 +139,7 @@ class _Machine:
                 raise ValueError(f"its pickle uses {opcode}, which tensors have no need of")
 
     def _pop(self, count: int | None) -> list[Any]:
-        """The top `count` values, or all since the last mark."""
+        """Pop the top `count` values, or with None all since the last mark."""
         start = self._marks.pop() if count is None else len(self.stack) - count
         if not 0 <= start <= len(self.stack):
             raise IndexError

@@ -5,23 +5,23 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from outrider.api.errors import ModelError
-from outrider.weights.listing import Listing, in_a_line
+from outrider.weights.listing import Listing, comma_list
 
 _PART = re.compile(r"(?P<stem>.*)-(?!00000)[0-9]{5}-of-(?P<count>(?!00000)[0-9]{5})\.gguf")
-# What llama.cpp's publishers call the heads that lie beside a model.
+# Publishers give these prefixes to the draft heads that lie beside a model.
 _HEAD = re.compile(r"(.*/)?(mtp|eagle3|dflash2?|dspark)-[^/]*", re.IGNORECASE)
 _USUAL_TAG = r"[IT]?Q\d\w*|B?F(?:P?16|32)|MXFP4\w*"
 
 
 def gguf_models(names: Iterable[str]) -> list[str]:
-    """Each model's file, or its first part. An mmproj file is only a model's vision tower."""
+    """List each model's file, or its first part. An mmproj file is a vision tower, not a model."""
     visible = (name for name in names if "/." not in f"/{name}")  # macOS leaves ._NAME twins
     files = (name for name in visible if name.lower().endswith(".gguf"))
     return sorted({_first_part(name) for name in files if "mmproj" not in name.lower()})
 
 
 def parts_of(listing: Listing, name: str) -> list[str]:
-    """All the files of the model to which this one belongs, in order."""
+    """List, in order, all the files of the model to which this file belongs."""
     if not (split := _PART.fullmatch(name)):
         return [name]
     parts = [_part(split, number) for number in range(1, int(split["count"]) + 1)]
@@ -31,32 +31,33 @@ def parts_of(listing: Listing, name: str) -> list[str]:
     return parts
 
 
-class Wish(NamedTuple):
-    """Where there are both models and heads, one that is `drafting` gets a head."""
+class WantedModel(NamedTuple):
+    """Which GGUF model is wanted. Among both models and heads, `drafting` picks a head."""
 
     tag: str | None = None
     drafting: bool = False
 
 
-def choose_model(label: str, models: list[str], wish: Wish, default: str | None) -> str:
-    """Without a `default` tag, as in a folder, a choice can only be made by giving a path."""
-    if not ((tag := wish.tag) and _named(models, tag)):
-        models = [each for each in models if bool(_HEAD.fullmatch(each)) == wish.drafting] or models
+def choose_model(label: str, models: list[str], wanted: WantedModel, default: str | None) -> str:
+    """Pick a model by its tag. A folder has no `default` tag, so its user must give a path."""
+    if not ((tag := wanted.tag) and _named(models, tag)):
+        fitting = [each for each in models if bool(_HEAD.fullmatch(each)) == wanted.drafting]
+        models = fitting or models
     if not tag and len(models) == 1:
         return models[0]
-    if not (wanted := tag or default):
+    if not (chosen := tag or default):
         raise ModelError(
-            f"{label} holds several GGUF models; give the path of one: {in_a_line(models)}"
+            f"{label} holds several GGUF models; give the path of one: {comma_list(models)}"
         )
-    matches = _named(models, wanted) or [m for m in models if _find(re.escape(wanted), m)]
+    matches = _named(models, chosen) or [m for m in models if _find(re.escape(chosen), m)]
     if len(matches) == 1:
         return matches[0]
     if matches:
-        problem, choices = f"has several {wanted} models", matches
+        problem, choices = f"has several {chosen} models", matches
     else:
         problem = f"has no GGUF model tagged {tag}" if tag else "holds several GGUF models"
         choices = [_shortest_tag(model, models) for model in models]
-    raise ModelError(f"{label} {problem}; give {label}:TAG with one of {in_a_line(choices)}")
+    raise ModelError(f"{label} {problem}; give {label}:TAG with one of {comma_list(choices)}")
 
 
 def _named(models: list[str], name: str) -> list[str]:
@@ -66,7 +67,7 @@ def _named(models: list[str], name: str) -> list[str]:
 
 
 def _find(pattern: str, model: str) -> list[str]:
-    """An underscore may come before a tag but does not end one: Q6_K is not Q6_K_L."""
+    """Find a tag in a name. An underscore may precede a tag, but Q6_K is not Q6_K_L."""
     return re.findall(rf"(?<![a-z0-9])(?:{pattern})(?!\w)", model, re.IGNORECASE)
 
 

@@ -6,13 +6,13 @@ at every start, and it trusts the counts that it reads.
 
 import math
 import struct
-from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from gguf import GGMLQuantizationType, GGUFValueType
 
 from outrider.api.errors import ModelError
 from outrider.system.arrays import round_up
+from outrider.weights.tensor import StoredTensor
 from outrider.weights.types import WeightType
 from outrider.weights.weight_file import WeightFile
 
@@ -35,31 +35,25 @@ _MAX_ENTRIES = 1 << 22  # of all lists together
 _MAX_NAMES = 1 << 18  # of tensors and fields
 _MAX_DIMENSIONS = 4
 
-
-@dataclass(frozen=True)
-class TensorEntry:
-    name: str
-    type: WeightType
-    shape: tuple[int, ...]
-    start: int
+_Entry = tuple[int, str, WeightType, tuple[int, ...]]  # A tensor's offset, name, type and shape.
 
 
-def read_header(file: WeightFile) -> tuple[dict[str, Any], list[TensorEntry]]:
-    """The metadata, and where each tensor lies. Shapes are in NumPy's order."""
+def read_header(file: WeightFile) -> tuple[dict[str, Any], list[StoredTensor]]:
+    """Return a file's metadata and its tensors, whose shapes are in NumPy's order."""
     with file.header_stream() as stream:
         if stream.read(4) != b"GGUF":
             raise ModelError(f"{file.label} is not a GGUF file; give a GGUF file or a model folder")
-        return _Parser(file, stream).header()
+        return _HeaderParser(file, stream).header()
 
 
-class _Parser:
+class _HeaderParser:
     def __init__(self, file: WeightFile, stream: BinaryIO) -> None:
         self._file = file
         self._stream = stream
         self._offset = 4
         self._entries = 0
 
-    def header(self) -> tuple[dict[str, Any], list[TensorEntry]]:
+    def header(self) -> tuple[dict[str, Any], list[StoredTensor]]:
         version = self._scalar("I")
         if version in (2 << 24, 3 << 24):
             raise ModelError(
@@ -74,9 +68,13 @@ class _Parser:
             )
         metadata = {self._string(): self._value(self._scalar("I")) for _ in range(field_count)}
         entries = [self._tensor_entry() for _ in range(tensor_count)]
-        return metadata, self._place(entries, metadata.get("general.alignment", 32))
+        start = self._data_start(entries, metadata.get("general.alignment", 32))
+        return metadata, [
+            StoredTensor(name=name, type=kind, shape=shape, read=self._file.reader(start + offset))
+            for offset, name, kind, shape in entries
+        ]
 
-    def _tensor_entry(self) -> TensorEntry:
+    def _tensor_entry(self) -> _Entry:
         name, dimensions = self._string(), self._scalar("I")
         if not 1 <= dimensions <= _MAX_DIMENSIONS:
             self._file.damaged(f"tensor {name!r} has {dimensions} dimensions")
@@ -88,21 +86,22 @@ class _Parser:
             raise ModelError(f"{self._file.label}: tensor {name!r} has the unknown type {type_id}")
         if kind not in WeightType.__members__:
             raise ModelError(f"{self._file.label}: tensor {name} has the unsupported type {kind}")
-        return TensorEntry(name, WeightType[kind], shape, offset)
+        return offset, name, WeightType[kind], shape
 
-    def _place(self, entries: list[TensorEntry], alignment: object) -> list[TensorEntry]:
+    def _data_start(self, entries: list[_Entry], alignment: object) -> int:
+        """Return where the tensors' data begin, and check that each lies apart and in the file."""
         if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
             self._file.damaged(f"its alignment is {alignment!r}")
         data_start, end = round_up(self._offset, alignment), 0
-        for entry in sorted(entries, key=lambda entry: entry.start):
-            if entry.shape[-1] % entry.type.block_size:
-                self._file.damaged(f"the rows of tensor {entry.name!r} are not whole blocks")
-            if entry.start % alignment or entry.start < end:
-                self._file.damaged(f"tensor {entry.name!r} is misaligned or overlaps another")
-            end = entry.start + entry.type.bytes_of(math.prod(entry.shape))
+        for offset, name, kind, shape in sorted(entries, key=lambda entry: entry[0]):
+            if shape[-1] % kind.block_size:
+                self._file.damaged(f"the rows of tensor {name!r} are not whole blocks")
+            if offset % alignment or offset < end:
+                self._file.damaged(f"tensor {name!r} is misaligned or overlaps another")
+            end = offset + kind.bytes_of(math.prod(shape))
         if entries:
             self._file.require_size(data_start + end)
-        return [TensorEntry(e.name, e.type, e.shape, data_start + e.start) for e in entries]
+        return data_start
 
     def _value(self, kind: GGUFValueType) -> Any:
         if kind == GGUFValueType.STRING:

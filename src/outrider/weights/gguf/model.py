@@ -1,11 +1,11 @@
-"""A GGUF file, or the parts of a split one, as a checkpoint."""
+"""Opens a GGUF file, or the parts of a split one, as a checkpoint."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from outrider.api.errors import ModelError
 from outrider.weights.checkpoint import Checkpoint
-from outrider.weights.gguf.header import TensorEntry, read_header
+from outrider.weights.gguf.header import read_header
 from outrider.weights.listing import Listing
 from outrider.weights.mixed_parts import require_one_quantization
 from outrider.weights.quantization import FLOAT_TYPES
@@ -34,12 +34,12 @@ def _read_parts(files: Sequence[WeightFile]) -> tuple[dict[str, Any], dict[str, 
     tensors: dict[str, StoredTensor] = {}
     parts: dict[str, list[StoredTensor]] = {}
     for number, file in enumerate(files):
-        own, entries = read_header(file)
+        own, parts[file.label] = read_header(file)
         if number == 0:
             metadata = own
         _require_place(file, own, metadata, number, len(files))
-        parts[file.label] = [_tensor(file, entry) for entry in entries]
         for tensor in parts[file.label]:
+            _require_supported(file, tensor)
             if tensor.name in tensors:
                 raise ModelError(f"{file.label} repeats the model's tensor {tensor.name}")
             tensors[tensor.name] = tensor
@@ -48,9 +48,9 @@ def _read_parts(files: Sequence[WeightFile]) -> tuple[dict[str, Any], dict[str, 
             f"{files[0].label} and its other parts hold {len(tensors)} tensors, which is not what "
             "it declares; download all the parts again"
         )
-    # Mixes that are tuned with an importance matrix single out layers, as converters do MTP layers.
-    singles_out = any("imatrix" in key or "nextn" in key for key in metadata)
-    require_one_quantization(parts, "join them with llama-gguf-split --merge", 1 + singles_out)
+    # With an importance matrix, or an MTP layer, one layer may rightly have types of its own.
+    layers = 2 if any("imatrix" in key or "nextn" in key for key in metadata) else 1
+    require_one_quantization(parts, "join them with llama-gguf-split --merge", layers)
     return metadata, tensors
 
 
@@ -58,7 +58,7 @@ def _require_place(
     file: WeightFile, own: Mapping[str, Any], first: Mapping[str, Any], number: int, count: int
 ) -> None:
     if count == 1:
-        if own.get("split.count", 0) not in (0, 1):  # merging the parts leaves a zero
+        if own.get("split.count", 0) not in (0, 1):  # Merging the parts leaves a zero.
             raise ModelError(
                 f"{file.label} is one part of a split model; "
                 "the parts must keep their names, like NAME-00001-of-00003.gguf"
@@ -77,14 +77,12 @@ def _require_place(
             )
 
 
-def _tensor(file: WeightFile, entry: TensorEntry) -> StoredTensor:
-    if entry.type in INTEGER_TYPES:
-        is_supported = entry.name == TOKEN_MAP
+def _require_supported(file: WeightFile, tensor: StoredTensor) -> None:
+    if tensor.type in INTEGER_TYPES:
+        is_supported = tensor.name == TOKEN_MAP
     else:  # Only matrices may be quantized.
-        is_supported = entry.type in FLOAT_TYPES or len(entry.shape) > 1
+        is_supported = tensor.type in FLOAT_TYPES or len(tensor.shape) > 1
     if not is_supported:
         raise ModelError(
-            f"{file.label}: tensor {entry.name} has the unsupported type {entry.type.name}"
+            f"{file.label}: tensor {tensor.name} has the unsupported type {tensor.type.name}"
         )
-    read = file.reader(entry.start)
-    return StoredTensor(name=entry.name, type=entry.type, shape=entry.shape, read=read)

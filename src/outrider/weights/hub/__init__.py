@@ -1,1 +1,1 @@
-"""Models on the Hugging Face hub, which are looked into before they are downloaded."""
+"""Models on the Hugging Face hub, whose headers are checked before their weights are downloaded."""

@@ -1,4 +1,4 @@
-"""What went wrong between the hub and the disk, in one line."""
+"""Turns the hub client's errors, and a full disk, into one-line messages."""
 
 import errno
 import os
@@ -16,7 +16,7 @@ _MAKE_ROOM = "free some space, or set HF_HOME to a folder on another disk"
 
 
 @contextmanager
-def explained(repository: str) -> Iterator[None]:
+def hub_errors(repository: str) -> Iterator[None]:
     try:
         yield
     except ModelError:
@@ -45,7 +45,7 @@ def _problem(error: BaseException) -> str:
             "is not a file, a folder or a repository on the Hugging Face hub "
             "(a private one needs HF_TOKEN)"
         )
-    # By its text, since the Xet downloader's errors have no errno.
+    # The Xet downloader's errors have no errno, so only their text tells.
     if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
         return (
             f"could not be downloaded: the disk of {constants.HF_HUB_CACHE} is full; {_MAKE_ROOM}"

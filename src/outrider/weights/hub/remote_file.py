@@ -1,6 +1,6 @@
-"""A file on the hub as a seekable stream, which fetches little more than is read.
+"""Reads a file on the hub as a seekable stream, by range requests.
 
-The client's own `HfFileSystem` takes a whole file for the range that it asked for, if a mirror
+The client's own `HfFileSystem` mistakes the whole file for the range that it asked for, if a mirror
 ignores `Range`.
 """
 
@@ -9,9 +9,11 @@ from collections.abc import Generator
 from typing import Any
 
 from huggingface_hub import constants, get_session, hf_hub_url, hf_raise_for_status
+
+# Public, but exported lazily, which hides it from mypy.
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from outrider.weights.hub.failures import explained
+from outrider.weights.hub.failures import hub_errors
 from outrider.weights.weight_file import WeightFile
 
 _CHUNK_BYTES = 128 << 10
@@ -22,11 +24,11 @@ _MAX_RANGE_BYTES = 4 << 20
 def remote_file(repository: str, revision: str, name: str, size: int) -> WeightFile:
     url = hf_hub_url(repository, name, revision=revision)
     return WeightFile(
-        f"{repository}/{name}", size, lambda: io.BufferedReader(_Stream(repository, url, size))
+        f"{repository}/{name}", size, lambda: io.BufferedReader(_RangeStream(repository, url, size))
     )
 
 
-class _Stream(io.RawIOBase):
+class _RangeStream(io.RawIOBase):
     def __init__(self, repository: str, url: str, size: int) -> None:
         self._repository, self._url, self._size = repository, url, size
         self._position = 0
@@ -52,7 +54,7 @@ class _Stream(io.RawIOBase):
             return 0
         if not self._chunks or not self._chunk_start <= self._position < self._range.stop:
             self._chunks = self._request()
-        with explained(self._repository):
+        with hub_errors(self._repository):
             while (skip := self._position - self._chunk_start) >= len(self._chunk):
                 self._chunk_start, self._chunk = next(self._chunks)
         data = self._chunk[skip : skip + len(buffer)]
@@ -76,7 +78,7 @@ class _Stream(io.RawIOBase):
         return self._receive()
 
     def _receive(self) -> Generator[tuple[int, bytes]]:
-        """Each chunk of the response, with its place in the file."""
+        """Yield each chunk of the response, with its offset in the file."""
         headers = build_hf_headers() | {
             "Range": f"bytes={self._range.start}-{self._range.stop - 1}",
             "Accept-Encoding": "identity",

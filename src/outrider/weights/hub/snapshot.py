@@ -9,9 +9,8 @@ from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
-from huggingface_hub.file_download import repo_folder_name
 
-from outrider.weights.hub.failures import explained, require_room
+from outrider.weights.hub.failures import hub_errors, require_room
 from outrider.weights.hub.remote_file import remote_file
 from outrider.weights.listing import Listing, local_file
 from outrider.weights.weight_file import WeightFile
@@ -22,18 +21,11 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 @dataclass(frozen=True)
 class HubSnapshot:
-    """
-    Attributes:
-        sizes: Of each file, by its name.
-        is_listed: False if only the files on disk are known, and the hub may have more.
-        is_main: False if it may never have been the head of the main branch.
-    """
-
     repository: str
     revision: str
-    sizes: Mapping[str, int]
-    is_listed: bool = True
-    is_main: bool = True
+    sizes: Mapping[str, int]  # Each file's size, by its name.
+    is_listed: bool = True  # False if only the files on disk are known, and the hub may have more.
+    is_main: bool = True  # False if it may never have been the head of the main branch.
 
     @property
     def listing(self) -> Listing:
@@ -48,7 +40,7 @@ class HubSnapshot:
     def download(self, names: Iterable[str]) -> None:
         if missing := self.missing(names):
             patterns = [glob.escape(name) for name in missing]
-            with explained(self.repository):
+            with hub_errors(self.repository):
                 require_room(self.repository, self._folder, self.missing_bytes(missing))
                 hub.snapshot_download(
                     self.repository, revision=self.revision, allow_patterns=patterns
@@ -76,7 +68,7 @@ class HubSnapshot:
 
 
 def latest_snapshot(repository: str) -> HubSnapshot:
-    with explained(repository):
+    with hub_errors(repository):
         revision = hub.resolve_revision(repository).resolved
         tree = hub.list_repo_tree(repository, revision=revision, recursive=True)
         sizes = {entry.path: entry.size for entry in tree if isinstance(entry, hub.RepoFile)}
@@ -85,7 +77,7 @@ def latest_snapshot(repository: str) -> HubSnapshot:
 
 def known_snapshots(repository: str) -> list[HubSnapshot]:
     """Return the main branch as the hub last gave it, and then its earlier states that we kept."""
-    with explained(repository):
+    with hub_errors(repository):
         cache = _cache_of(repository)
         refs = [cache / "refs/main", *_newest_first((cache / _OWN_REFS).rglob("*"))]
         revisions = dict.fromkeys(filter(None, map(_read_ref, refs)))
@@ -93,8 +85,8 @@ def known_snapshots(repository: str) -> list[HubSnapshot]:
 
 
 def detached_snapshots(repository: str) -> list[HubSnapshot]:
-    """Return those that no branch or tag names. Most are earlier states of the main branch."""
-    with explained(repository):
+    """Return the snapshots that no branch or tag names, which mostly were once `main`."""
+    with hub_errors(repository):
         cache = _cache_of(repository)
         named = set(map(_read_ref, cache.glob("refs/**/*")))
         revisions = [folder.name for folder in _newest_first(cache.glob("snapshots/*"))]
@@ -124,4 +116,4 @@ def _newest_first(paths: Iterable[Path]) -> list[Path]:
 
 def _cache_of(repository: str) -> Path:
     cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
-    return cache / repo_folder_name(repo_id=repository, repo_type="model")
+    return cache / f"models--{repository.replace('/', '--')}"  # The cache's documented layout.
