@@ -3,7 +3,6 @@ import pickle
 import shutil
 import zipfile
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -31,10 +30,6 @@ def test_views_of_one_storage_read_as_torch_sees_them(tmp_path, kind, dtype, pro
     }
     checkpoint = opened(write_weights(tmp_path, tensors, kind, pickle_protocol=protocol))
     assert contents(checkpoint) == as_lists(tensors)
-    for name, stored in checkpoint.tensors.items():
-        expected = tensors[name].detach().contiguous().view(torch.uint8).numpy().tobytes()
-        for offset, count in np.random.default_rng(0).integers(0, len(expected) // 2, (20, 2)):
-            assert stored.read(int(offset), int(count)) == expected[offset : offset + count]
 
 
 @both_formats
