@@ -73,7 +73,7 @@ def _serve(words, variables):
     replies = []
 
     def ask_once(server):
-        headers = [("x-api-key", key) for key in server.site.settings.api_keys[:1]]
+        headers = [("x-api-key", key) for key in server.state.settings.api_keys[:1]]
         body = {"prompt": "the rider", "max_tokens": 4, "ignore_eos": True}
         replies.append(httpx.post(f"{server.url}/v1/completions", json=body, headers=headers))
 
