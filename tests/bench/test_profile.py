@@ -29,7 +29,7 @@ def test_every_kernel_of_a_decoding_step_is_in_some_part(target):
 
 
 def test_a_drafter_without_kernels_counts_as_drafting(target):
-    with serving(target, [FakeDrafter(lambda ask: [0])], speculation="fixed") as service:
+    with serving(target, [FakeDrafter(lambda query: [0])], speculation="fixed") as service:
         result = profile(service)
     assert (result.rows > 1, result.milliseconds["drafting"] > 0) == (True, True)
 

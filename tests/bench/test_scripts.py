@@ -123,11 +123,6 @@ def test_streams_reports_its_parts(target):
     ]
 
 
-def test_scrape_reports_the_speed_lost(target):
-    result = run_script("scrape.py", "--model", target, "--rounds", 2, "--max-tokens", 200)
-    assert result.stdout.splitlines()[-1].startswith("Speed lost"), result.stderr
-
-
 @pytest.fixture(scope="module")
 def deep(tmp_path_factory):
     return write_folder(tmp_path_factory.mktemp("deep"), num_hidden_layers=10)

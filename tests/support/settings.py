@@ -31,7 +31,7 @@ def settings_of(line, in_image=False, command="serve", **environment):
 
 
 def values_of(line, **options):
-    """Return the values given, without the defaults that llama.cpp's flags or the image bring."""
+    """Return the values given, without the defaults of llama.cpp's flags or of the image."""
     chosen = settings_of(line, **options).chosen
     chosen.pop("sampling-fallbacks", None)
     return {name: each.value for name, each in chosen.items() if each.origin != "the image"}

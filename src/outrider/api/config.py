@@ -1,4 +1,4 @@
-"""The one typed configuration that the command line and the Python API both fill in."""
+"""Defines the one typed configuration that the command line and the Python API both fill in."""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Optional overrides of what the planner would work out for itself."""
+"""Defines the optional overrides of the planner, and reads their tables."""
 
 import json
 import os

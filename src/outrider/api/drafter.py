@@ -1,4 +1,4 @@
-"""The public protocol for users' own drafters."""
+"""Defines the public protocol for users' own drafters."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

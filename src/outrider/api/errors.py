@@ -1,4 +1,4 @@
-"""Errors whose message is one line that a user can act on, and the checks that raise them."""
+"""Defines errors whose message is one line that a user can act on, and checks that raise them."""
 
 import difflib
 import reprlib
@@ -11,7 +11,7 @@ MAX_COUNT = 2**63 - 1
 
 
 class OutriderError(Exception):
-    """The base of every error that Outrider raises on purpose."""
+    """Every error that Outrider raises on purpose derives from this."""
 
 
 class ConfigError(OutriderError, ValueError):

@@ -1,4 +1,4 @@
-"""What the HTTP dialects can ask for beyond the public `SamplingParams`."""
+"""Defines what the HTTP APIs can ask for beyond the public `SamplingParams`."""
 
 from dataclasses import dataclass
 

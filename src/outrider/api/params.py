@@ -1,4 +1,4 @@
-"""The sampling parameters of a request."""
+"""Defines and checks the sampling parameters of a request."""
 
 from collections.abc import Mapping, Sequence
 from copy import copy

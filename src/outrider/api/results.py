@@ -1,4 +1,4 @@
-"""The results of a request: its text, its log-probabilities and its statistics."""
+"""Defines the results of a request: its text, its log-probabilities and its statistics."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,1 +1,1 @@
-"""Side-by-side speed measurements."""
+"""Measures speculation against plain decoding and other servers, for `outrider bench`."""

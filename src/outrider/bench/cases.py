@@ -21,7 +21,7 @@ class Case:
     tokens: list[int]
 
 
-Batch = Sequence[Case]
+CaseBatch = Sequence[Case]
 
 
 def encode(service: Service, prompt: Prompt, raw: bool = False) -> Case:
@@ -36,7 +36,7 @@ def encode(service: Service, prompt: Prompt, raw: bool = False) -> Case:
 
 def batches_by_workload(
     service: Service, workloads: Sequence[Workload], size: int, raw: bool = False
-) -> dict[str, list[Batch]]:
+) -> dict[str, list[CaseBatch]]:
     """Make full batches only. Workloads are mixed into one if any is too small to fill a batch."""
     encoded = {w.name: cases for w in workloads if (cases := _encode_all(service, w, raw))}
     if not encoded:

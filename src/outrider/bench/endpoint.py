@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from outrider.api.errors import ConfigError, OutriderError, first_line
 
 _CONNECT_SECONDS = 10
-_SILENCE_SECONDS = 600  # a long prefill on a CPU sends nothing for minutes
+_SILENCE_SECONDS = 600  # A long prefill on a CPU sends nothing for minutes.
 _MOST_BYTES = 1 << 22
 
 
@@ -66,7 +66,7 @@ class Endpoint:
                 yield event
 
     def failure(self, what: str, status: int | None = None) -> RemoteServerError:
-        if self._key:  # some servers quote the key that they refuse
+        if self._key:  # Some servers quote the key that they refuse.
             what = what.replace(self._key, "[key]")
         return RemoteServerError(f"{self.url} {what[:400]}", status)
 

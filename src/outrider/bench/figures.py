@@ -1,4 +1,4 @@
-"""A measured figure with its spread."""
+"""Summarizes measured samples by their median and their spread."""
 
 import math
 import statistics

@@ -1,4 +1,4 @@
-"""Tables and lists in plain text."""
+"""Lays out tables and lists in plain text."""
 
 from collections.abc import Iterable, Sequence
 

@@ -1,4 +1,4 @@
-"""Our own model as a contender: plain, speculative, or with a fixed draft length."""
+"""Runs our own model as a contender: plain, speculative, or with a fixed draft length."""
 
 import time
 import uuid
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from outrider.api.params import SamplingParams
 from outrider.api.results import join_chunks
-from outrider.bench.cases import Batch, Case
+from outrider.bench.cases import Case, CaseBatch
 from outrider.bench.profile import Instruments, Profiler
 from outrider.bench.runs import BenchRun, TimedReply, ask_together
 from outrider.service.service import Service
@@ -20,23 +20,22 @@ class LocalContender:
     params: SamplingParams
     instruments: Instruments | None = None
 
-    def run(self, batch: Batch) -> BenchRun:
-        engine = self.service.loop.engine
-        engine.observer = profiler = Profiler(self.instruments) if self.instruments else None
-        before = engine.stats().drafting_seconds["lookup"]
+    def run(self, batch: CaseBatch) -> BenchRun:
+        self.service.observe(profiler := Profiler(self.instruments) if self.instruments else None)
+        before = self.service.stats().drafting_seconds["lookup"]
         replies = ask_together(self._ask, batch)
-        return BenchRun(replies, engine.stats().drafting_seconds["lookup"] - before, profiler)
+        return BenchRun(replies, self.service.stats().drafting_seconds["lookup"] - before, profiler)
 
     def _ask(self, case: Case) -> TimedReply:
         # Under a shared salt, lookup would copy the reply that another contender just gave.
         params = replace(self.params, cache_salt=uuid.uuid4().hex)
         started = time.perf_counter()
-        stream = self.service.stream(case.tokens, params)
-        arrivals = [(chunk, time.perf_counter()) for chunk in stream]
-        completion = join_chunks([chunk for chunk, _ in arrivals])
-        (first_chunk, first), (_, last) = arrivals[0], arrivals[-1]
+        outputs = self.service.generate([case.tokens], params)
+        arrivals = [(output, time.perf_counter()) for output in outputs]
+        completion = join_chunks([output.chunk for output, _ in arrivals])
+        (first_output, first), (_, last) = arrivals[0], arrivals[-1]
         tokens = len(completion.token_ids)
-        later_tokens = tokens - len(first_chunk.token_ids)
+        later_tokens = tokens - len(first_output.token_ids)
         rate = later_tokens / (last - first) if later_tokens else 0.0
         prefill_rate = len(case.tokens) / (first - started)
         return TimedReply(
@@ -56,7 +55,7 @@ class FixedLengthContender:
     def name(self) -> str:
         return f"fixed {self.length}"
 
-    def run(self, batch: Batch) -> BenchRun:
+    def run(self, batch: CaseBatch) -> BenchRun:
         self.length_file.write_text(f"force {self.length}\n")
         try:
             return self.speculative.run(batch)

@@ -9,11 +9,11 @@ from outrider.bench.figures import Figure
 from outrider.bench.layout import table
 from outrider.bench.report import Report
 
-Kind = Literal["plain", "speculative", "fixed", "server"]
+BarKind = Literal["plain", "speculative", "fixed", "server"]
 
 _TERMINAL_CELLS = 36
 _BLOCK = "\N{LOWER SEVEN EIGHTHS BLOCK}"
-_COLOURS: dict[Kind, str] = {
+_COLOURS: dict[BarKind, str] = {
     "plain": "#9aa3ad",
     "speculative": "#1f6feb",
     "fixed": "#9ec5fe",
@@ -26,7 +26,7 @@ _MARGIN, _ROW, _BAR, _LONGEST_BAR, _CAPTION, _CHARACTER = 20, 24, 16, 420, 130, 
 @dataclass(frozen=True)
 class _Bar:
     label: str
-    kind: Kind
+    kind: BarKind
     rate: Figure
     gain: Figure | None = None
 

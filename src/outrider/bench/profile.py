@@ -47,7 +47,7 @@ class Instruments:
 
     def __init__(self, service: Service, runners: Sequence[CpuPass]) -> None:
         self.target, *_ = self._gauges = [Gauges(runner) for runner in runners]
-        self._stats, self._draft = service.loop.engine.stats, service.model.draft
+        self._stats, self._draft = service.stats, service.model.draft
 
     def read(self, sampling: float) -> ClockReading:
         # Of the draft model, only the kernels count. What surrounds them is sampling and Python.

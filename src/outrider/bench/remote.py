@@ -6,7 +6,7 @@ from typing import Any
 
 from outrider.api.params import SamplingParams, given_fields
 from outrider.api.sampling_settings import Settings
-from outrider.bench.cases import Batch, Case
+from outrider.bench.cases import Case, CaseBatch
 from outrider.bench.endpoint import Endpoint, RemoteServerError
 from outrider.bench.runs import BenchRun, TimedReply, ask_together
 
@@ -47,7 +47,7 @@ class RemoteContender:
             self._takes_cache_fields = False
             self._ask(trial, max_tokens=_TRIAL_TOKENS)
 
-    def run(self, batch: Batch) -> BenchRun:
+    def run(self, batch: CaseBatch) -> BenchRun:
         return BenchRun(ask_together(self._ask, batch))
 
     def _ask(self, case: Case, **overrides: int) -> TimedReply:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from outrider.api.errors import ConfigError
-from outrider.bench.cases import Batch, encode
+from outrider.bench.cases import CaseBatch, encode
 from outrider.bench.decoding import DecodingResult, summarize
 from outrider.bench.rounds import Lineup, play_round
 from outrider.bench.runs import BenchRun
@@ -32,7 +32,7 @@ class Report:
     draft_pass: StepCost | None = None
 
 
-def run_benchmark(lineup: Lineup, workloads: Mapping[str, Sequence[Batch]]) -> Report:
+def run_benchmark(lineup: Lineup, workloads: Mapping[str, Sequence[CaseBatch]]) -> Report:
     service = lineup.plain.service
     with stage("Timing forward passes"):
         steps, draft_pass = measure_steps(service.model, FEW_ROWS if lineup.gauges else MANY_ROWS)

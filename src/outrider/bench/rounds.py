@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from outrider.backends.cpu.gauges import Gauges
-from outrider.bench.cases import Batch
+from outrider.bench.cases import CaseBatch
 from outrider.bench.local import LocalContender
 from outrider.bench.runs import BenchRun, Contender, rotated
 
@@ -32,7 +32,7 @@ class Round:
     peak_products_per_second: float | None = None
 
 
-def play_round(lineup: Lineup, batch: Batch, turn: int) -> Round:
+def play_round(lineup: Lineup, batch: CaseBatch, turn: int) -> Round:
     def gauge_limits() -> None:
         if gauges := lineup.gauges:
             for _ in range(_READS_PER_SIDE):

@@ -4,14 +4,12 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from outrider.api.errors import starting_threads
 from outrider.api.results import Completion
-from outrider.bench.cases import Batch, Case
+from outrider.bench.cases import Case, CaseBatch
 from outrider.bench.profile import Profiler
-
-Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -78,16 +76,16 @@ class Contender(Protocol):
     @property
     def name(self) -> str: ...
 
-    def run(self, batch: Batch) -> BenchRun: ...
+    def run(self, batch: CaseBatch) -> BenchRun: ...
 
 
-def rotated(contenders: Sequence[Item], turn: int) -> list[Item]:
+def rotated(contenders: Sequence[Contender], turn: int) -> list[Contender]:
     """Let each contender go first in turn, so that a machine whose speed drifts favours none."""
     first = turn % len(contenders)
     return [*contenders[first:], *contenders[:first]]
 
 
-def ask_together(ask: Callable[[Case], TimedReply], batch: Batch) -> list[TimedReply]:
+def ask_together(ask: Callable[[Case], TimedReply], batch: CaseBatch) -> list[TimedReply]:
     """Ask on a pool of daemon threads: an executor would make Ctrl-C wait for a stalled server."""
     if len(batch) == 1:
         return [ask(batch[0])]

@@ -1,1 +1,1 @@
-"""The `outrider` command."""
+"""Implements the `outrider` command."""

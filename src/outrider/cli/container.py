@@ -1,4 +1,4 @@
-"""The image's entry point, which serves unless its first argument is another command."""
+"""Starts the container image, which serves unless its first argument is another command."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""The `system_fingerprint`, which changes whenever the same request might get another reply."""
+"""Computes `system_fingerprint`, which changes whenever a request might get another reply."""
 
 from importlib.metadata import version
 

@@ -1,4 +1,4 @@
-"""Known small models that draft well for a larger one of their family."""
+"""Lists the small models that `--draft auto` picks for the larger ones of their series."""
 
 from collections.abc import Collection
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Array types, and memory that is allocated only when it is first written."""
+"""Defines array types, and memory that is allocated only when it is first written."""
 
 import contextlib
 import mmap

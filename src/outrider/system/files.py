@@ -15,10 +15,6 @@ def lfs_advice(label: object) -> str:
     return f"{label} is only a Git LFS pointer; run `git lfs pull` in its repository"
 
 
-def decode_text(data: bytes, errors: str = "strict") -> str:
-    return data.decode("utf-8-sig", errors)
-
-
 def read_text(path: str | Path, failure: type[OutriderError], max_bytes: int = -1) -> str:
     """Read a file, which may have a byte-order mark and any kind of line ending."""
     try:

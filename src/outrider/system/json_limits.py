@@ -1,4 +1,4 @@
-"""Bounds on a client's JSON, checked before it is parsed."""
+"""Limits the size and depth of a client's JSON before it is parsed."""
 
 import json
 from typing import Any

@@ -1,4 +1,4 @@
-"""The cores and memory that this process may really use, inside a container too."""
+"""Finds the cores and memory that this process may really use, inside a container too."""
 
 import os
 import platform

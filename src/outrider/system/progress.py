@@ -1,4 +1,4 @@
-"""Progress of slow start-up work, on standard error: a bar on a terminal, lines in a log."""
+"""Shows slow work's progress on standard error: a bar on a terminal, lines in a log."""
 
 import sys
 import time

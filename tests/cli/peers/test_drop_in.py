@@ -1,24 +1,34 @@
 """Real servers, started with the arguments and variables of other servers' deployments."""
 
+import contextlib
 import json
 import os
-import shlex
 import sys
 
 import httpx
 import pytest
 
+from outrider.loading.loader import load
+from outrider.service.service import Service
 from tests.support.checkpoints import write_folder
 from tests.support.families import GLM, OPT
 from tests.support.gguf_files import write_gguf
 from tests.support.heads.cases import CASES
-from tests.support.running import FREE_ROWS, server_process
-from tests.support.settings import ADAPTIVE_ENVIRONMENT
+from tests.support.running import FREE_ROWS, listening, server_process
+from tests.support.settings import ADAPTIVE_ENVIRONMENT, settings_of
 
 HERE = ["--host", "127.0.0.1", "--port", "0"]
 # A tiny draft costs as much as its tiny target, so measured costs would stand it down.
 SLOW_TARGET = os.environ | {"OUTRIDER_STEP_COSTS": FREE_ROWS.step_costs}
 REQUEST = {"prompt": "Building a website can be done in 10 simple steps:", "n_predict": 128}
+
+
+@contextlib.contextmanager
+def served_here(line):
+    """Serve the line's model in this process, on a loopback port of the test's own."""
+    config = settings_of(line, OUTRIDER_STEP_COSTS=FREE_ROWS.step_costs).config()
+    with contextlib.closing(Service(load(config))) as service, listening(service) as server:
+        yield server
 
 
 def complete(server, **more):
@@ -39,30 +49,27 @@ def test_llmazs_arguments_for_llama_cpp(target, draft, tmp_path):
         reply = complete(server)
     assert reply["timings"]["draft_n_accepted"] >= counts_of(reply, small)["accepted"] > 0
     assert "up to 16 tokens" in server.banner
-    assert [server.banner.count(flag) for flag in ("--draft-min", "--metrics", " -fa ")] == [
-        1,
-        1,
-        1,
-    ]
+    assert {server.banner.count(flag) for flag in ("--draft-min", "--metrics", " -fa ")} == {1}
 
 
 def test_llmazs_arguments_for_vllm(target, draft):
     line = f"--model {target} --served-model-name main --speculative_model {draft} --host 0.0.0.0"
     line += " --port 8080 --num_speculative_tokens 5 -tp 1"
-    with server_process(*line.split(), *HERE, "-n", 9, env=SLOW_TARGET) as server:
+    with served_here(f"{line} -n 9") as server:
         reply, unlimited = complete(server), complete(server, n_predict=None)
     assert (reply["model"], counts_of(reply, draft)["accepted"] > 0) == ("main", True)
     assert len(reply["speculation"]["by_position"]) <= 5
     assert unlimited["usage"]["completion_tokens"] == 9
 
 
-def test_aibrixs_arguments_for_vllm(tmp_path):
+def test_aibrixs_arguments_for_vllm(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     for name, noise in (("opt-6.7b", 0), ("opt-125m", 0.003)):
         write_folder(tmp_path / "facebook" / name, family="opt", noise=noise, **OPT)
     line = """--host 0.0.0.0 --port 8000 --uvicorn-log-level warning --model facebook/opt-6.7b
         --served-model-name facebook-opt-6
         --speculative-config '{"model": "facebook/opt-125m", "num_speculative_tokens": 5}'"""
-    with server_process(*shlex.split(line), *HERE, env=SLOW_TARGET, cwd=tmp_path) as server:
+    with served_here(line) as server:
         reply = complete(server, model="facebook-opt-6")
         [card] = httpx.get(f"{server.url}/v1/models").json()["data"]
         metrics = httpx.get(f"{server.url}/metrics").text

@@ -14,7 +14,7 @@ from outrider.cli.terminal.legend import Legend
 from outrider.cli.terminal.reply import ReplyPrinter
 from outrider.frontend.chat.conversation import Conversation
 from outrider.speculation.advice import REASONS_IN_WORDS
-from outrider.speculation.track import Reason
+from outrider.speculation.step import Reason
 from tests.support.running import FakeDrafter, serving
 from tests.support.speech import TEMPLATES, make_say
 
@@ -36,7 +36,7 @@ class Stream(io.TextIOWrapper):
 
 @pytest.fixture(scope="module")
 def drafter():
-    return FakeDrafter(lambda ask: [])
+    return FakeDrafter(lambda query: [])
 
 
 @pytest.fixture(scope="module")
@@ -54,14 +54,13 @@ def shown(service, drafter, monkeypatch):
     monkeypatch.delenv("NO_COLOR", raising=False)
 
     def show(text, out, err=None, params=GREEDY, through=lambda reply: reply):
-        def guess(ask):
-            said = b"".join(pieces[token] for token in ask.subject.tokens[len(prompt) :])
-            digits = re.match(rb"\d*", text.encode()[len(said) :])[0][: ask.limit]
+        def guess(query):
+            said = b"".join(pieces[token] for token in query.sequence.tokens[len(prompt) :])
+            digits = re.match(rb"\d*", text.encode()[len(said) :])[0][: query.limit]
             return [pieces.index(bytes([digit])) for digit in digits]
 
-        conversation = Conversation(messages=[{"role": "user", "content": "the"}])
-        chat = service.prepare_chat(conversation, params)
-        prompt, err = chat.jobs[0].prompt, err or Stream(is_terminal=True)
+        messages = [{"role": "user", "content": "the"}]
+        prompt, err = service.prompts.encode_chat(messages), err or Stream(is_terminal=True)
         make_say(monkeypatch, pieces, text)
         monkeypatch.setattr(drafter, "guess", guess)
         with monkeypatch.context() as patch:
@@ -69,7 +68,8 @@ def shown(service, drafter, monkeypatch):
             patch.setattr(sys, "stderr", err)
             printer = ReplyPrinter(service)
         printer.introduce()
-        printer.show(through(service.trace_chat(chat)))
+        reply = service.generate([Conversation(messages=messages)], params, report_drafts=True)
+        printer.show(through(reply))
         return out.text, err.text
 
     return show

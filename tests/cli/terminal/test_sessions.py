@@ -102,7 +102,7 @@ def test_generate_ends_quietly(endless, ending, status):
             process.stdout.close()
         last = process.communicate(timeout=60)[1].decode().splitlines()[-1]
     assert process.returncode == status
-    assert last.startswith("[stopped after" if ending == "ctrl-c" else "Context")
+    assert last.startswith("[stopped after" if ending == "ctrl-c" else "KV cache")
 
 
 def test_a_closed_standard_error_sends_nothing_to_standard_output():

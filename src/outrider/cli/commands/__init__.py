@@ -1,1 +1,1 @@
-"""A module for each command, with its `run`. Only the one that is asked for is imported."""
+"""Each command is a module with a `run`. Only the one that is asked for is imported."""

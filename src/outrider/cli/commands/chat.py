@@ -1,4 +1,4 @@
-"""`outrider chat`: a conversation, typed or piped in."""
+"""`outrider chat`: holds a conversation, typed or piped in."""
 
 import contextlib
 import sys
@@ -17,7 +17,7 @@ def run(arguments: Namespace) -> None:
     params = params_from(arguments)
     effort = effort_arguments(arguments.reasoning_effort)
     opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    is_typed = sys.stdin.isatty()  # piped turns count on a whole reply to each one before
+    is_typed = sys.stdin.isatty()  # Piped turns assume that every earlier one was answered.
     with contextlib.closing(Service(load(arguments.settings.config()))) as service:
         service.prompts.require_template()
         params = with_fallbacks(params, arguments, service.model.defaults)
@@ -30,7 +30,7 @@ def run(arguments: Namespace) -> None:
             asked = [*messages, {"role": "user", "content": turn}]
             try:
                 conversation = Conversation(messages=asked, template_arguments=effort)
-                reply = printer.show(service.trace_chat(service.prepare_chat(conversation, params)))
+                reply = printer.show(service.generate([conversation], params, report_drafts=True))
             except RequestError as error:
                 if not is_typed:
                     raise

@@ -17,4 +17,4 @@ def run(arguments: Namespace) -> None:
         params = with_fallbacks(params, arguments, service.model.defaults)
         printer = ReplyPrinter(service)
         printer.introduce()
-        printer.show(service.trace(service.prompts.encode(text), params))
+        printer.show(service.generate([text], params, report_drafts=True))

@@ -32,7 +32,7 @@ def _serve_here(config: Config, settings: ServerSettings) -> None:
         # Collections stop every thread, and would take 0.1 s each to walk what start-up has made.
         gc.collect()
         gc.freeze()
-        server.site.open(service)
+        server.state.open(service)
         try:
             text = banner(service.summary(), service.model, server.url, settings)
             print(text, file=sys.stderr, flush=True)

@@ -1,1 +1,1 @@
-"""What each command accepts, and its --help. Nothing slow is imported for that."""
+"""Defines each command's arguments and its --help, without importing anything slow."""

@@ -1,4 +1,4 @@
-"""The flags of `outrider bench`."""
+"""Defines the flags of `outrider bench`."""
 
 import argparse
 import dataclasses

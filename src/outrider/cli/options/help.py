@@ -1,4 +1,4 @@
-"""What --help says of each command. The flags describe themselves."""
+"""Holds what --help says of each command. The flags describe themselves."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""The argparse parser of all commands."""
+"""Builds the argparse parser of all commands."""
 
 import argparse
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The sampling flags of the commands that write their own requests."""
+"""Defines the sampling flags of `generate`, `chat` and `bench`."""
 
 import argparse
 import logging

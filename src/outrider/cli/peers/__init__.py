@@ -1,1 +1,1 @@
-"""What the flags of vLLM and llama.cpp mean here. The guides' tables are made from these."""
+"""Translates the flags of our peers, vLLM and llama.cpp. The guides' tables come from here."""

@@ -1,4 +1,4 @@
-"""The variables of the adaptive-length and draft-truncation overlays for vLLM."""
+"""Translates the variables of the adaptive-length and draft-truncation overlays for vLLM."""
 
 from outrider.cli.peers import rules
 from outrider.cli.peers.rules import by_value, honoured, same_as, without_effect

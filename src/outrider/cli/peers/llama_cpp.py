@@ -1,4 +1,4 @@
-"""The flags and variables of llama.cpp's server, apart from those for sampling."""
+"""Translates the flags and variables of llama.cpp's server, apart from those for sampling."""
 
 from outrider.cli.peers import rules
 from outrider.cli.peers.llama_cpp_sampling import DEFAULTS

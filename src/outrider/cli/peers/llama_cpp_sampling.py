@@ -1,4 +1,4 @@
-"""llama.cpp's sampling flags, which bring its defaults with them."""
+"""Translates llama.cpp's sampling flags, which bring its defaults with them."""
 
 from outrider.api.errors import RequestError
 from outrider.api.sampling_settings import LLAMA_CPP_DEFAULTS, LLAMA_CPP_RANDOM_SEEDS, resolve
@@ -74,7 +74,7 @@ FLAGS: list[Flag] = [
     honoured(
         "--seed",
         WHOLE,
-        "As `-s` with `-m`, `-hf`, a `.gguf` file or another flag of this table, and else vLLM's",
+        "As in llama.cpp or as in vLLM, depending on the other flags: see above",
         _either_peers_seed,
     ),
     *without_effect(

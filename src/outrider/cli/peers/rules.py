@@ -17,7 +17,7 @@ from outrider.cli.settings.flag import (
     Outcome,
     Refusal,
     Support,
-    Translation,
+    Translator,
 )
 from outrider.cli.settings.kinds import ANYTHING, SWITCH, WHOLE, ValueKind, json_object, one_of
 
@@ -38,7 +38,7 @@ _SECRETS = ("api-key", "$HF_TOKEN")
 
 
 def honoured(
-    spellings: str, kind: ValueKind, meaning: str, translate: Translation, secret: bool = False
+    spellings: str, kind: ValueKind, meaning: str, translate: Translator, secret: bool = False
 ) -> Flag:
     names = tuple(spellings.split())
     return Flag(spellings=names, kind=kind, meaning=meaning, translate=translate, secret=secret)
@@ -102,7 +102,7 @@ def refused(reason: str, *usages: str, unless: Sequence[str] = ()) -> list[Flag]
     return [_flag(each, "refused", meaning, translate) for each in usages]
 
 
-def _flag(usage: str, verdict: Support, meaning: str, translate: Translation) -> Flag:
+def _flag(usage: str, verdict: Support, meaning: str, translate: Translator) -> Flag:
     names = tuple(usage.removesuffix(" X").split())
     kind = ANYTHING if usage.endswith(" X") else SWITCH
     return Flag(spellings=names, kind=kind, meaning=meaning, translate=translate, verdict=verdict)

@@ -1,4 +1,4 @@
-"""vLLM's flags, apart from those for speculation."""
+"""Translates vLLM's flags, apart from those for speculation."""
 
 from outrider.cli.peers import rules
 from outrider.cli.peers.rules import honoured, refused, same_as, sets, without_effect

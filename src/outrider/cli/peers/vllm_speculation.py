@@ -1,4 +1,4 @@
-"""The keys of vLLM's --speculative-config, and the flat flags that came before and after it."""
+"""Translates the keys of vLLM's --speculative-config, and their older and newer flat flags."""
 
 from outrider.api.controls import read_schedule
 from outrider.cli.peers import rules

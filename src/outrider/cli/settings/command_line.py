@@ -33,7 +33,7 @@ def scan(
             givens.append(problem(f"{name} needs a value"))
             continue
         raw = attached if equals else _take(waiting, spelled, bool(others) or not awaits_model)
-        if name == "--draft" and str(raw).isdecimal():  # llama.cpp's old spelling of a length
+        if name == "--draft" and str(raw).isdecimal():  # In llama.cpp, this once gave a length.
             spelled = table.find("--draft-max") or spelled
         givens.append(spelled.given(raw, name))
     return givens, [*others, *waiting]

@@ -1,4 +1,4 @@
-"""The settings that apply, each with where it came from, and the `Config` that they make."""
+"""Decides which value of each setting applies, and builds the `Config` from them."""
 
 import re
 from collections import defaultdict
@@ -93,7 +93,7 @@ class EffectiveSettings:
         if (count := self.get("replicas")) is not None:
             check_count("--replicas", count, 1, MAX_REPLICAS)
         address = self.get("ray-address")
-        if address and not re.fullmatch(r"auto|[^/]+:\d+", address):  # ray:// cannot stream
+        if address and not re.fullmatch(r"auto|[^/]+:\d+", address):  # ray:// cannot stream.
             raise ConfigError("--ray-address takes HOST:PORT or auto, on a node of that cluster")
         if count or address:
             refuse_a_numbered_gpu(self.config())

@@ -42,7 +42,7 @@ class More(NamedTuple):
 Others = Mapping[str, Any]
 # It returns our settings by name, and variables to export by `$NAME`.
 Outcome = Mapping[str, Any] | NoEffect | Refusal
-Translation = Callable[[Any, Others], Outcome]
+Translator = Callable[[Any, Others], Outcome]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -55,7 +55,7 @@ class Flag:
     spellings: tuple[str, ...]
     kind: ValueKind
     meaning: str
-    translate: Translation
+    translate: Translator
     verdict: Support = "honoured"
     section: str | None = None
     secret: bool = False
@@ -111,7 +111,7 @@ class FlagTable:
         if flag := self._flags.get(spelling := _dashed(spelling)):
             return Spelled(flag, negated=False)
         whole, dot, key = spelling.partition(".")
-        if dot and (flag := self._flags.get(whole)):  # vLLM's way to set one key of a JSON flag
+        if dot and (flag := self._flags.get(whole)):  # vLLM sets one key of a JSON flag so.
             if flag.section and flag.section != f"{whole}.":
                 return self.find(flag.section + key)
             return Spelled(flag, negated=False) if flag.kind is ANYTHING else None

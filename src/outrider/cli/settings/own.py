@@ -1,4 +1,4 @@
-"""Our own settings. Each is a flag, a key of the config file and an OUTRIDER_ variable."""
+"""Lists our own settings. Each is a flag, a key of the config file and an OUTRIDER_ variable."""
 
 import re
 from dataclasses import dataclass, fields
@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 from outrider.api.config import BackendName, Config, DraftKind, Quantization, SpeculationMode
 from outrider.api.controls import CodeMode, DraftLengths, PlannerControls
 from outrider.cli.settings import kinds
-from outrider.cli.settings.flag import Flag, NoEffect, Others, Outcome, Refusal, Translation
+from outrider.cli.settings.flag import Flag, NoEffect, Others, Outcome, Refusal, Translator
 from outrider.cli.settings.kinds import (
     COUNT_OR_DEFAULT,
     NUMBER,
@@ -37,7 +37,7 @@ class Setting:
     metavar: str | None
     help: str
     stored_as: str | None = None
-    translate: Translation | None = None
+    translate: Translator | None = None
 
     @property
     def field(self) -> str:

@@ -1,1 +1,1 @@
-"""Replies as a person at a terminal sees them, and as a pipe gets them."""
+"""Prints replies to a terminal or a pipe, and reads a chat's turns."""

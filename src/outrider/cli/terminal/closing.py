@@ -1,10 +1,10 @@
-"""The line after a reply: its speed, and what speculation did for it."""
+"""Writes the line after a reply: its speed, and what speculation did for it."""
 
 from outrider.api.results import Completion, SpeculationStats, Stats
 from outrider.cli.terminal.legend import Legend
 from outrider.cli.terminal.screen import DIM, Phrase
 from outrider.speculation.advice import REASONS_IN_WORDS
-from outrider.speculation.track import Reason
+from outrider.speculation.step import Reason
 
 _VISIBLE_GAIN = 1.05
 
@@ -28,7 +28,7 @@ def stopped_line(tokens: int) -> list[Phrase]:
 
 def _speed(stats: Stats) -> str:
     parts, speculation = [_counted(stats.completion_tokens)], stats.speculation
-    if speculation.steps:  # which begin after the first token
+    if speculation.steps:  # Steps are counted from the second token.
         parts.append(f"{stats.tokens_per_second:.1f} tokens/s")
         if Reason.OFF.value not in speculation.stood_down:
             parts.append(f"estimated gain {speculation.estimated_gain:.1f}x")

@@ -1,4 +1,4 @@
-"""A chat's turns, from a person or from a pipe."""
+"""Reads a chat's turns from a person or from a pipe."""
 
 import contextlib
 import sys
@@ -10,7 +10,7 @@ _PROMPT = "> "
 
 
 def turns() -> Iterator[str]:
-    """A line each, but for text that is pasted at a terminal."""
+    """Yield each line as a turn. Several lines that are pasted at a terminal are one turn."""
     return filter(str.strip, _typed() if sys.stdin.isatty() else _piped())
 
 
@@ -32,7 +32,7 @@ def _typed() -> Iterator[str]:
         except EOFError:
             print(file=sys.stderr)
             return
-        if "\n" in turn:  # or nothing would show where it ends and the reply begins
+        if "\n" in turn:  # A blank line shows where pasted text ends and the reply begins.
             print(file=sys.stderr)
         yield turn
 

@@ -1,4 +1,4 @@
-"""How a token looks, by whose guess it was."""
+"""Styles each token by the drafter that proposed it."""
 
 from collections.abc import Mapping
 from itertools import cycle
@@ -9,7 +9,7 @@ from outrider.api.errors import printable
 from outrider.cli.terminal.screen import Phrase
 from outrider.frontend.origins import DrafterKind
 
-# The page's hues, in tones that light and dark grounds both show. No two differ in colour alone.
+# These are the web UI's hues, legible on light and dark. No two styles differ in colour alone.
 _LOOKUP, _DRAFT = Style.parse("underline dodger_blue1"), Style.parse("bold dark_orange3")
 _CUSTOM = [
     Style.parse(f"{shape} medium_purple2") for shape in ("italic", "reverse", "italic underline")
@@ -22,7 +22,7 @@ _SAMPLES: Mapping[DrafterKind, Phrase] = {
 
 
 class Legend:
-    """No command sends a prediction or a grammar, so their drafters need no style."""
+    """Gives each drafter a style, but for predictions and grammars, which no command sends."""
 
     def __init__(self, kinds: Mapping[str, DrafterKind]) -> None:
         styles = cycle(_CUSTOM)
@@ -33,11 +33,11 @@ class Legend:
         }
 
     def sample(self, drafter: str | None) -> Phrase:
-        """What a drafter is called, in the style of its tokens. None is the target."""
+        """Return a drafter's label in the style of its tokens. None stands for the target."""
         return self._samples.get(drafter or "") or Phrase(drafter or "target")
 
     def line(self) -> list[Phrase]:
-        """Empty if nothing drafts."""
+        """Return the line that explains the styles, which is empty if nothing drafts."""
         if not self._samples:
             return []
         samples = (each for sample in self._samples.values() for each in (sample, Phrase(", ")))

@@ -9,19 +9,19 @@ from outrider.api.results import Chunk, join_chunks
 from outrider.cli.terminal.closing import closing_line, stopped_line
 from outrider.cli.terminal.legend import Legend
 from outrider.cli.terminal.screen import DIM, Phrase, Screen
-from outrider.frontend.origins import Span, Traced, kind_of
+from outrider.frontend.origins import Span
+from outrider.frontend.outputs import RequestOutput
 from outrider.service.service import Service
 
 
 class ReplyPrinter:
     def __init__(self, service: Service) -> None:
-        self._service, drafters = service, service.model.speculation.drafters
+        self._service, self._legend = service, Legend(service.drafters)
         self._answers, self._notes = Screen(sys.stdout), Screen(sys.stderr)
-        self._legend = Legend({each.name: kind_of(each) for each in drafters})
         self._is_reasoning = False
 
     def introduce(self) -> None:
-        """Says what runs, and what the styles will mean."""
+        """Print what is loaded, and what the tokens' styles will mean."""
         for line in self._service.summary():
             self.note(line)
         if self._answers.has_styles and self._notes.has_styles and (key := self._legend.line()):
@@ -30,16 +30,16 @@ class ReplyPrinter:
     def note(self, line: str) -> None:
         self._notes.write_line([Phrase(printable(line))])
 
-    def show(self, reply: Generator[Traced, None, None]) -> str:
-        """Gives the answer. However it ends, the request is over and the line is finished."""
+    def show(self, reply: Generator[RequestOutput, None, None]) -> str:
+        """Print a reply and return its answer. Any error also ends the line and the request."""
         chunks: list[Chunk] = []
         try:
             with contextlib.ExitStack() as stack:
                 stack.callback(self._finish, chunks)
                 stack.callback(reply.close)
-                for chunk, spans in reply:
-                    chunks.append(chunk)
-                    self._write(spans)
+                for output in reply:
+                    chunks.append(output.chunk)
+                    self._write(output.spans)
         except KeyboardInterrupt:
             self._notes.write_line(stopped_line(sum(len(chunk.token_ids) for chunk in chunks)))
             raise

@@ -1,4 +1,4 @@
-"""An output stream that knows whether a terminal reads it."""
+"""Writes styled text to a terminal, and plain text to a pipe."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from outrider.api.errors import printable
 
 PLAIN, DIM = Style.null(), Style(dim=True)
 _RESET = "\x1b[0m"
-# Control characters but the tab and the line feed, and those that reorder the text around them.
+# These are the control characters but the tab and the line feed, and the bidirectional overrides.
 _OBEYED = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -22,7 +22,7 @@ class Phrase(NamedTuple):
 
 
 class Screen:
-    """A pipe gets text exactly as it is. A terminal is shown what it would otherwise obey."""
+    """Gives a pipe text exactly as it is, and escapes the control codes that a terminal obeys."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream, self._is_terminal = stream, stream.isatty()
@@ -45,6 +45,6 @@ class Screen:
         self.write("\n")
 
     def reset(self) -> None:
-        """For after a write that may have been cut short with its style still on."""
+        """Turn styles off, since Ctrl-C may have cut a write short with its style still on."""
         if self.has_styles:
             self._stream.write(_RESET)
