@@ -37,13 +37,13 @@ RUN chmod -R a+rX /source/image \
 # A login shell, which KubeRay may use, would reset PATH.
 RUN echo 'PATH=/opt/outrider/bin:$PATH' > /etc/profile.d/outrider.sh
 
-# Kernels are compiled for the processor at hand, so at the first start and not here.
+# Kernels are compiled for the host's processor, so that happens at the first start, not here.
 ENV PATH=/opt/outrider/bin:$PATH \
     HF_HOME=/cache/huggingface \
     OUTRIDER_CACHE=/cache/outrider \
     TRITON_CACHE_DIR=/cache/triton \
     PYTHONUNBUFFERED=1
-# NVIDIA's runtime lends the driver for these. Some platforms only mount it in this folder.
+# NVIDIA's runtime mounts the driver for these capabilities. Some platforms put it in this folder.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 WORKDIR /app

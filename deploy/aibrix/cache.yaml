@@ -1,10 +1,10 @@
-# Downloads, packed weights and kernels, so that only the first pod has to make them.
+# Holds downloads, repacked weights and compiled kernels, so that only the first pod makes them.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
   name: opt-6-7b-cache
 spec:
-  # Any storage class has this mode, but it holds the replicas to one node. To spread them, use
+  # Any storage class has this mode, but it keeps all replicas on one node. To spread them, use
   # ReadWriteMany and delete the Deployment's affinity.
   accessModes: [ReadWriteOnce]
   resources:

@@ -43,7 +43,7 @@ spec:
                 secretKeyRef: { name: hf-token, key: HF_TOKEN, optional: true }
           ports:
             - { name: http, containerPort: 8000 }
-          resources: # the threads and the pool of keys and values are sized from the limits
+          resources: # the thread count and the KV cache are sized from the limits
             requests: { cpu: 4, memory: 12Gi }
             limits: { cpu: 4, memory: 12Gi }
           startupProbe: # 30 minutes, since the first pod downloads the models

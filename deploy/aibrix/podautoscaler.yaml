@@ -8,7 +8,7 @@ spec:
   minReplicas: 1
   maxReplicas: 4
   metricsSources:
-    # On a CPU, replies slow each other down long before any waits or the cache fills.
+    # On a CPU, requests slow each other down long before they queue or the KV cache fills.
     - metricSourceType: pod
       protocolType: http
       port: "8000"

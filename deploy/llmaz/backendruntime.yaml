@@ -12,7 +12,7 @@ spec:
   # llmaz picks speculative-decoding when a Playground claims a draft, and default otherwise.
   # It fixes the port at 8080 and the grace period at 130 s.
   recommendedConfigs:
-    - name: default # lookup still drafts
+    - name: default # no draft model, but n-gram lookup still drafts
       args:
         - --model
         - "{{ .ModelPath }}"
@@ -44,7 +44,7 @@ spec:
     preStop: # keeps serving until the Service has dropped the pod; SIGTERM then drains it
       exec:
         command: [sleep, "5"]
-  startupProbe: # every new pod compiles its kernels and packs the weights
+  startupProbe: # every new pod compiles its kernels and repacks the weights
     httpGet: { path: /health, port: 8080 }
     periodSeconds: 5
     timeoutSeconds: 5

@@ -7,11 +7,11 @@ image:
 imagePullSecrets: []
 fullnameOverride: ""
 
-# A hub id, or a path under /models.
+# A Hugging Face model id, or a path under /models.
 model: HuggingFaceTB/SmolLM2-1.7B-Instruct
-# A draft model or head, auto for a known pair, or none. Empty leaves it to the flags below.
+# A draft model or draft head, auto for a known pair, or none. Empty leaves it to the flags below.
 draft: auto
-# What replies and metrics call the model. Empty means the same as `model`.
+# The model's name in responses and metrics. Empty means the same as `model`.
 servedModelName: ""
 # cpu or cuda. Empty takes a GPU if the pod and the image have what that needs: see values-gpu.yaml.
 device: ""
@@ -29,13 +29,13 @@ apiKey:
   existingSecret: ""
   key: OUTRIDER_API_KEY
 
-# Downloads, packed weights and kernels. Without a claim they last as long as the pod.
+# Downloads, repacked weights and compiled kernels. Without a claim they last as long as the pod.
 cache:
   persistent: false
   existingClaim: ""
   size: 20Gi
   storageClass: ""
-  # Also say this of an existing claim. ReadWriteOnce holds all replicas to one node.
+  # Set this for an existing claim too. ReadWriteOnce keeps all replicas on one node.
   accessMode: ReadWriteOnce
 
 # A claim with models of your own, mounted read-only at /models.
@@ -48,18 +48,18 @@ strategy:
   type: RollingUpdate
   rollingUpdate: { maxUnavailable: 0, maxSurge: 1 }
 
-# The threads and the pool of keys and values are sized from the limits.
+# The thread count and the KV cache are sized from the limits.
 resources:
   requests: { cpu: 2, memory: 4Gi }
   limits: { cpu: 2, memory: 4Gi }
 
-# How long a pod may take to download, compile and pack.
+# How long a pod may take to download the model, compile kernels and repack weights.
 startupSeconds: 1800
 
 drain:
   # A pod that is told to stop takes requests for this long, until routers have dropped it.
   delaySeconds: 5
-  # Replies under way then get this long.
+  # Running requests then get this long to finish.
   timeoutSeconds: 120
 
 containerPort: 8000
