@@ -1,4 +1,4 @@
-"""What the browser's tests share. Without Playwright, importing it skips them."""
+"""Helpers for the tests in Chromium. Without Playwright, importing this module skips them."""
 
 import pytest
 
@@ -16,7 +16,7 @@ def submit(page, view, text, limit=60):
 
 
 def finished(page):
-    expect(page.locator(".reply .speed").last).to_contain_text("drafts kept")
+    expect(page.locator(".reply .speed").last).to_contain_text("drafts accepted")
     return page.locator(".reply").last
 
 

@@ -27,8 +27,8 @@ def test_a_chat_keeps_markup_as_text_and_fills_the_charts(visit, url, say):
     assert page.locator("main script, main img").count() == 0
     assert page.evaluate("window.ran") is None
 
-    kept = int(re.search(r"(\d+) of \d+ drafts kept", reply.text_content())[1])
-    assert 0 < reply.locator("[data-origin=lookup]").count() <= kept
+    accepted = int(re.search(r"(\d+) of \d+ drafts accepted", reply.text_content())[1])
+    assert 0 < reply.locator("[data-origin=lookup]").count() <= accepted
     expect(page.locator("#acceptance .column-bar").first).to_be_visible()
     expect(page.locator("#costs .usage").first).to_be_visible()
     expect(page.locator("#costs .dot")).to_have_count(16)
@@ -43,7 +43,7 @@ def test_rejected_drafts_show_on_hover_and_by_keyboard(visit, url, say):
     submit(page, "chat", "the")
     marks, tooltip = finished(page).locator(".rejection"), page.get_by_role("tooltip")
     (mark := marks.filter(has_text=DIGIT).first).hover()
-    expect(tooltip).to_contain_text(re.compile(f"guessed.+model wrote{mark.text_content()}$"))
+    expect(tooltip).to_contain_text(re.compile(f"drafted.+model wrote{mark.text_content()}$"))
     page.keyboard.press("Escape")
     expect(tooltip).to_be_hidden()
     page.mouse.move(0, 0)

@@ -14,7 +14,7 @@ from tests.support.running import listening
 pytestmark = pytest.mark.browser
 
 BODY = json.dumps({"prompt": "the herd", "max_tokens": 1})
-# The ways to POST that need no leave from the server. Each is a script with `url` and `body`.
+# The ways to POST that need no CORS preflight. Each is a script with `url` and `body`.
 UNASKED = {
     "fetch": "fetch(url, { method: 'POST', body, mode: 'no-cors' })",
     "beacon": "navigator.sendBeacon(url, body)",
@@ -63,7 +63,7 @@ def proxy_to(url, keeps_host):
 
 @contextlib.contextmanager
 def hosting(handler):
-    """Gives the port."""
+    """Serve `handler` on loopback, and yield the port."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
@@ -80,7 +80,7 @@ def site_port():
 
 @pytest.fixture
 def tab(browser):
-    """Unlike `visit`, it lets the console complain, as it must about these pages."""
+    """Open a tab whose console may complain, as it must about these pages."""
     with contextlib.closing(browser.new_page()) as page:
         yield page
 

@@ -24,7 +24,7 @@ def lookup_alone(target):
 
 
 def reply(http, **body):
-    """Its spans, and its last event."""
+    """Return a reply's spans and its last event."""
     response = http.post("/page/reply", json={"cache_salt": SALT, "stream": True} | body)
     events = events_of(response, terminator="")
     return [span for event in events for span in event["spans"]], events[-1]
@@ -91,17 +91,17 @@ def test_rejected_drafts_quote_only_the_pages_own_conversation(lookup_alone, mon
         make_say(monkeypatch, pieces, text)
         return http.post(route, json={"prompt": "the", "max_tokens": 40} | body).json()
 
-    def lookups_guesses():
+    def rejected_drafts():
         spans = say("0123456ZZZ", "/page/reply", cache_salt=salt)["spans"]
         return "".join(run["text"] for span in spans for run in span["rejected"])
 
     say("0123456789", "/v1/completions")
     say("0123456789", "/v1/completions", cache_salt=salt)
     say("0123456789", "/page/reply", cache_salt=SALT)
-    assert "7" not in lookups_guesses()
+    assert "7" not in rejected_drafts()
     salt = salt.upper()  # whose memory has not yet seen the other ending
     say("0123456789", "/page/reply", cache_salt=salt)
-    assert "7" in lookups_guesses()
+    assert "7" in rejected_drafts()
 
 
 def test_a_custom_drafters_rejected_text_is_withheld(target):

@@ -1,4 +1,4 @@
-"""The page says when the server is down or its figures are old, and claims no gain from noise."""
+"""The page says when the server is down or its figures are old, and claims no speedup from noise."""
 
 import contextlib
 import json
@@ -34,7 +34,7 @@ def test_counts_begin_afresh_after_a_restart(visit, target, say):
         page = visit(url := server.url, refused=DOWN)
         submit(page, "chat", "the")
         finished(page)
-        expect(page.locator("#acceptance")).to_contain_text(re.compile(r"\d+ of \d+ kept"))
+        expect(page.locator("#acceptance")).to_contain_text(re.compile(r"\d+ of \d+ accepted"))
         page.get_by_role("button", name="Count from now").click()
         expect(page.locator("#period")).to_contain_text(re.compile(r"since \d"))
     expect(page.locator("#period")).to_contain_text("Out of date")
@@ -43,7 +43,7 @@ def test_counts_begin_afresh_after_a_restart(visit, target, say):
         httpx.post(f"{url}/v1/completions", json=body, timeout=60).raise_for_status()
         expect(page.locator("#period")).to_have_text("All requests since the server started")
         expect(page.get_by_role("button", name="Count from now")).to_be_enabled()
-        expect(page.locator("#figures")).to_contain_text("tokens a step1.00")
+        expect(page.locator("#figures")).to_contain_text("tokens per step1.00")
         assert not re.search(r"(?<!\w)-\d|NaN", page.locator("#planner-view").inner_text())
 
 
@@ -94,12 +94,12 @@ def test_a_race_that_hangs_says_that_the_server_is_gone(visit, url, go_on):
     expect(page.get_by_text("the server does not answer")).to_be_in_viewport()
 
 
-def test_no_kept_draft_means_no_gain_and_the_planner_says_why(visit, target, say):
+def test_no_accepted_draft_means_no_speedup_and_the_planner_says_why(visit, target, say):
     say("0123456789")
     with serving(target, threads=1) as service, listening(service) as server:
         page = visit(f"{server.url}/#race", refused=DOWN, reduced_motion="reduce")
         submit(page, "race", "the", limit=8)
-        expect(page.locator(".verdict")).to_contain_text("No drafts kept, so no gain")
+        expect(page.locator(".verdict")).to_contain_text("No drafts accepted, so no gain")
         expect(page.locator("#acceptance")).to_contain_text("nothing could be guessed")
 
 

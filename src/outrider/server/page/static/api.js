@@ -10,7 +10,7 @@ class ServerError extends Error {
   }
 }
 
-/** Requests share caches, and earlier replies, only if they share one of these. */
+/** Returns a `cache_salt`. Requests share cached text only if they have the same one. */
 export function newSalt() {
   const bytes = crypto.getRandomValues(new Uint8Array(16));
   return Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("");

@@ -8,11 +8,11 @@ const [LEFT, TOP, BOTTOM] = [44, 6, HEIGHT - 16];
 
 /** Axes for values at 1, 2, 3 and so on, from zero up to `top`. */
 export class Plot {
-  #places;
+  #xMax;
   #top;
 
-  constructor({ places, top, tick, description }) {
-    this.#places = places;
+  constructor({ xMax, top, tick, description }) {
+    this.#xMax = xMax;
     this.#top = top;
     const attributes = { class: "chart", viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img" };
     this.element = svg("svg", { ...attributes, "aria-label": description });
@@ -23,8 +23,8 @@ export class Plot {
         svg("text", { x: LEFT - 6, y: y + 3, "text-anchor": "end" }, tick(value)),
       );
     }
-    const every = places <= 12 ? 1 : Math.ceil(places / 8);
-    for (let place = 1; place <= places; place++) {
+    const every = xMax <= 12 ? 1 : Math.ceil(xMax / 8);
+    for (let place = 1; place <= xMax; place++) {
       if (place > 1 && place % every) continue;
       this.element.append(
         svg("text", { x: this.#x(place), y: HEIGHT - 3, "text-anchor": "middle" }, place),
@@ -33,7 +33,7 @@ export class Plot {
   }
 
   columns(values, kind, title) {
-    const width = (0.68 * (WIDTH - LEFT)) / this.#places;
+    const width = (0.68 * (WIDTH - LEFT)) / this.#xMax;
     values.forEach((value, index) => {
       if (!value) return;
       const y = this.#y(value);
@@ -56,7 +56,7 @@ export class Plot {
   }
 
   #x(place) {
-    return LEFT + ((place - 0.5) * (WIDTH - LEFT)) / this.#places;
+    return LEFT + ((place - 0.5) * (WIDTH - LEFT)) / this.#xMax;
   }
 
   #y(value) {

@@ -16,7 +16,7 @@ function filled(element, attributes, children) {
   return element;
 }
 
-/** For screen readers, which would be swamped if they were told of every token. */
+/** Tells screen readers of a whole text, since token by token would swamp them. */
 export function announce(text) {
   $("#announcer").textContent = text;
 }

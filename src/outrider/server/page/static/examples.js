@@ -11,7 +11,7 @@ def summarise(orders):
 export const CHAT_EXAMPLES = [
   {
     title: "Edit some code",
-    hint: "The reply mostly copies the prompt, so it is easy to guess.",
+    hint: "The reply mostly copies the prompt, so it is easy to draft.",
     text: `${CODE}\nRename \`orders\` to \`sales\`. Reply with the whole code.`,
   },
   {
@@ -21,7 +21,7 @@ export const CHAT_EXAMPLES = [
   },
   {
     title: "Explain something",
-    hint: "New prose is hard to guess without a draft model.",
+    hint: "New prose is hard to draft without a draft model.",
     text: "Why is the sky blue? Answer in one paragraph.",
   },
 ];
@@ -29,12 +29,12 @@ export const CHAT_EXAMPLES = [
 export const COMPLETION_EXAMPLES = [
   {
     title: "Repeat with a change",
-    hint: "What follows mostly copies the prompt, so it is easy to guess.",
+    hint: "What follows mostly copies the prompt, so it is easy to draft.",
     text: `${CODE}\nThe same function, with \`orders\` renamed to \`sales\`:\n\`\`\`python\ndef summarise(sales):`,
   },
   {
     title: "Continue some prose",
-    hint: "New prose is hard to guess without a draft model.",
+    hint: "New prose is hard to draft without a draft model.",
     text: "The sky is blue because",
   },
 ];

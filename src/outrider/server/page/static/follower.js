@@ -3,7 +3,7 @@
 // A reader who scrolls down to within this many pixels of the end wants to follow it again.
 const NEAR_THE_END = 40;
 
-/** It watches sizes, so it also follows when a keyboard, a paste or a turned phone changes them. */
+/** Scrolls to the end whenever a size changes, be it by text, a keyboard or a turned phone. */
 export class Follower {
   #scroller;
   #following = false;

@@ -29,7 +29,7 @@ function showView() {
 async function refresh() {
   const [key, number] = [storedKey(), ++refreshes];
   const state = await fetchState().catch((error) => ({ error }));
-  // An answer that a later question has overtaken would take the counts back in time.
+  // A response that a later request has overtaken would take the counts back in time.
   if (number !== refreshes) return;
   if (!state.error) {
     adapt(state);
@@ -45,7 +45,7 @@ async function refresh() {
   }
 }
 
-/** The server may come back with another model. */
+/** Fits the page to the served model, which a restart may have changed. */
 function adapt(state) {
   const facts = JSON.stringify([state.model, state.chats, state.temperature, state.drafters]);
   if (facts === adaptedTo) return;
@@ -63,7 +63,7 @@ function report(newConnection, trouble) {
   if (connection !== "ready") planner.markStale("Out of date: the page is not connected.");
 }
 
-/** It asks in every view, and even in a race, so that it can always say that the server is down. */
+/** Polls in every view, and even in a race, so that the page can say when the server is down. */
 async function poll(skipped = 0) {
   const skips = document.hidden || (race.recording && skipped < POLLS_SKIPPED_IN_A_RACE);
   if (!skips) await refresh();

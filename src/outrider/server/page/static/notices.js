@@ -24,7 +24,7 @@ export function noticesFor({ chats, drafters, engines }) {
     notices.push(
       notice(
         "There is no draft model.",
-        "To guess new text as well as repeats, restart the server with ",
+        "To draft new text as well as repeats, restart the server with ",
         code("--draft MODEL"),
         ", naming a smaller model of the same family or a draft head.",
         note ? ` The server adds: “${note}”.` : "",

@@ -4,11 +4,11 @@ import { $, html } from "./dom.js";
 
 const NAMES = {
   target: "Target model",
-  lookup: "Lookup",
+  lookup: "N-gram lookup",
   model: "Draft model",
   head: "Draft head",
 };
-// The page sends no prediction and no grammar, so these never guess for it.
+// The page sends no prediction and no grammar, so these drafters never propose tokens for it.
 const IDLE = ["prediction", "grammar"];
 
 let kinds = new Map();

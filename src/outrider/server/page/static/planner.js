@@ -1,4 +1,4 @@
-// The planner's view: of which engines, and since when.
+// The planner's view, and the choice of the replicas and the period that it covers.
 
 import { $, html } from "./dom.js";
 import { plural } from "./format.js";

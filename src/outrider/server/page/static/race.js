@@ -25,7 +25,7 @@ composer.fields.replay.addEventListener("click", () =>
 );
 composer.fields.text.addEventListener("input", showRacedPrompt);
 
-/** The results need their prompt beside them, unless the box has it. */
+/** Shows the prompt beside its results, unless the text box still has it. */
 function showRacedPrompt() {
   const prompt = $("q", raced).textContent;
   raced.hidden = !prompt || prompt === composer.text;
@@ -71,7 +71,7 @@ async function recordBoth(request, signal) {
   return { runs: [plain, speculative], wasAlone };
 }
 
-/** A server that is no cluster has just one. */
+/** Returns the number of the least busy replica. A server without Ray counts as replica 0. */
 async function quietestReplica() {
   const engines = Object.entries((await fetchState()).engines);
   return Number(engines.sort(([, a], [, b]) => a.load.running - b.load.running)[0]?.[0]);
@@ -105,15 +105,15 @@ async function record(body, signal, onEvent = () => {}) {
   return {
     events,
     seconds,
-    writingSeconds: timings.predicted_ms / 1000,
+    decodeSeconds: timings.predicted_ms / 1000,
     tokensPerStep: speculation.tokens_per_step,
-    draftsKept: timings.draft_n_accepted,
+    draftsAccepted: timings.draft_n_accepted,
     tokens: events.flatMap((event) => event.tokens),
     text: events.flatMap((event) => event.spans.map((span) => span.text)).join(""),
   };
 }
 
-/** Stopping it skips to the end. */
+/** Replays both runs side by side. Stopping it skips to the end. */
 async function replay({ runs, wasAlone }, signal) {
   lanes.forEach((lane, index) => lane.load(runs[index]));
   reveal("Replaying both at their true speeds…");

@@ -5,15 +5,15 @@ import { plural, rate, times } from "./format.js";
 
 const figure = (value, unit) => html("span", {}, html("b", {}, value), ` ${unit} `);
 
-/** From a reply's last event. */
+/** Returns the figures of a finished reply, from its last event. */
 export function finalSpeed({ timings, speculation, finish }) {
   const figures = [html("span", {}, `${plural(timings.predicted_n, "token")} `)];
   if (timings.predicted_per_second)
     figures.unshift(figure(rate(timings.predicted_per_second), "tokens/s"));
   if (timings.draft_n) {
     figures.push(
-      figure(`${timings.draft_n_accepted} of ${timings.draft_n}`, "drafts kept"),
-      figure(speculation.tokens_per_step.toFixed(1), "tokens a step"),
+      figure(`${timings.draft_n_accepted} of ${timings.draft_n}`, "drafts accepted"),
+      figure(speculation.tokens_per_step.toFixed(1), "tokens per step"),
     );
   }
   if (finish === "length") figures.push(html("span", {}, "cut off at the limit "));
@@ -24,7 +24,7 @@ export function estimatedGain({ timings, speculation }) {
   return timings.draft_n ? [figure(times(speculation.estimated_gain), "estimated gain")] : [];
 }
 
-/** Follows a reply under way. As on the server, the rate leaves out the first token. */
+/** Measures a reply as it streams. As on the server, the rate leaves out the first token. */
 export class Speedometer {
   tokens = 0;
   #first = null;

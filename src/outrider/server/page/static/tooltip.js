@@ -39,11 +39,11 @@ function point(element) {
 }
 
 function lines({ text, drafter, rejected }) {
-  const guessers = [...new Set(rejected.map((run) => nameOf(run.drafter)))].join(" + ");
-  const guesses = [html("span", {}, `${guessers} guessed`), html("p", {}, ...rejected.map(struck))];
+  const drafters = [...new Set(rejected.map((run) => nameOf(run.drafter)))].join(" + ");
+  const drafts = [html("span", {}, `${drafters} drafted`), html("p", {}, ...rejected.map(struck))];
   return [
-    ...(rejected.length ? guesses : []),
-    html("span", {}, `${nameOf(drafter)} ${drafter === null ? "wrote" : "rightly guessed"}`),
+    ...(rejected.length ? drafts : []),
+    html("span", {}, `${nameOf(drafter)} ${drafter === null ? "wrote" : "correctly drafted"}`),
     text ? html("code", {}, visible(text)) : html("i", {}, "a token with no text of its own"),
   ];
 }
@@ -60,7 +60,7 @@ const visible = (text) =>
     .replace(/^ +| +$/g, dots);
 const dots = (spaces) => "·".repeat(spaces.length);
 
-/** Above the token, clear of a finger, if there is room, and never off the screen. */
+/** Puts the tooltip above the token, clear of a finger, if there is room, and never off screen. */
 function place() {
   const token = pointed.getClientRects()[0];
   const frame = pointed.closest(".scroller")?.getBoundingClientRect();

@@ -1,4 +1,4 @@
-// What a race has shown. It claims no gain that the machine's noise could explain instead.
+// What a race has shown. It claims no speedup that the machine's noise could explain instead.
 
 import { html } from "./dom.js";
 import { plural, seconds, times } from "./format.js";
@@ -18,17 +18,17 @@ export function judged(plain, speculative, wasAlone) {
       ? html("span", { class: "same" }, `✓ Identical, all ${plural(plain.tokens.length, "token")} `)
       : html("span", { class: "error" }, "✗ The replies differ "),
     html("span", {}, both),
-    ...(why ? [html("p", {}, `${why} Race again when it is quiet.`)] : []),
+    ...(why ? [html("p", {}, `${why} Race again when the machine is idle.`)] : []),
   ];
 }
 
 function outcome(plain, speculative, wasAlone) {
-  if (!speculative.draftsKept) return ["No drafts kept, so no gain"];
+  if (!speculative.draftsAccepted) return ["No drafts accepted, so no speedup"];
   if (!wasAlone) return ["Too busy to tell", "The server was also answering others."];
-  // At best, a step that checks drafts takes as long as a plain one.
-  const mostSaved = plain.writingSeconds * (1 - 1 / speculative.tokensPerStep);
+  // At best, a step that verifies drafts takes as long as a plain one.
+  const mostSaved = plain.decodeSeconds * (1 - 1 / speculative.tokensPerStep);
   if (speculative.seconds < (1 - TOLERANCE) * (plain.seconds - mostSaved)) {
-    const why = "The kept drafts cannot have saved that much, so the machine slowed the plain run.";
+    const why = "Speculation cannot have saved that much, so something slowed the plain run.";
     return ["Too noisy to tell", why];
   }
   return [`${times(plain.seconds / speculative.seconds)} as fast`];
