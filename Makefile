@@ -53,8 +53,7 @@ test: $(VENV)/.references ## Run the tests that need no download, on tiny random
 test-real: $(VENV)/.references ## Real clients and small real models, a download of 4 GB
 	$(PYTEST) $(call marked,real_model) $(ARGS)
 
-test-browser: $(VENV)/.references $(VENV)/.installed-browser ## The page, in a headless Chromium
-	@command -v chromium >/dev/null || { echo "Install Chromium, so that chromium is on PATH"; exit 1; }
+test-browser: $(VENV)/.references $(VENV)/.installed-browser ## The page in browsers, and behind nginx
 	$(BIN)/pytest -m browser tests/server/page $(ARGS)
 
 test-install: ## Install the wheel, the git URL and the oldest dependencies afresh, and use each

@@ -1,11 +1,11 @@
 import contextlib
-import shutil
 import threading
 
 import pytest
 
 from outrider.api.errors import EngineError
 from outrider.sampling.sampler import Sampler
+from tests.server.page.programs import find_program
 from tests.support.running import listening, serving, wait_until
 from tests.support.speech import make_say
 
@@ -16,7 +16,7 @@ NAMES = "MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE local
 
 @pytest.fixture(scope="module")
 def speculating(target, draft):
-    """Every guess is verified, so there are drafts to show however busy the machine is."""
+    """Serve with every draft token verified, so there are drafts to show however busy it is."""
     with serving(target, draft=str(draft), speculation="fixed", threads=1) as service:
         yield service
 
@@ -24,8 +24,7 @@ def speculating(target, draft):
 @pytest.fixture(scope="module")
 def browser():
     playwright = pytest.importorskip("playwright.sync_api")
-    path = shutil.which("chromium")
-    assert path, "these tests need chromium on PATH"
+    path = find_program("chromium")
     with playwright.sync_playwright() as driver:
         flags = [f"--disable-{feature}" for feature in QUIET]
         flags += ["--no-proxy-server", f"--host-resolver-rules={NAMES}"]
