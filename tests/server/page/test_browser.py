@@ -105,7 +105,7 @@ def test_a_phone_behind_a_prefix_waits_for_the_model_and_asks_for_the_key(visit,
             page.get_by_role("dialog").get_by_label("API key").fill(key)
             page.keyboard.press("Enter")
             expect(page.get_by_text(outcome)).to_be_visible()
-        server.site.open(speculating)
+        server.state.open(speculating)
         submit(page, "chat", "w" * 200)
         finished(page).locator(".rejection", has_text=DIGIT).last.tap()
         page.locator("body").dispatch_event("pointerover")  # as from a mouse that has not moved

@@ -105,7 +105,7 @@ def test_a_turn_cut_off_by_a_shutdown_says_so_and_is_sent_after_the_restart(
         expect(page.locator(".reply .error")).to_contain_text("shut down before the reply was")
         expect(page.locator("#trouble")).to_contain_text("not ready: the model has stopped")
         expect(page.get_by_role("button", name="Try again")).to_be_disabled()
-        server.site.open(speculating)
+        server.state.open(speculating)
         expect(page.get_by_role("button", name="Try again")).to_be_enabled()
         assert_the_screen_is_sent(page, turns=1)
 

@@ -1,4 +1,4 @@
-"""The page says when the server is down or its figures are old, and claims no speedup from noise."""
+"""The page says when the server is down or its figures are old, and takes no noise for speed."""
 
 import contextlib
 import json
@@ -9,7 +9,7 @@ import pytest
 
 from outrider.server.listener import HttpServer
 from outrider.server.settings import ServerSettings
-from outrider.speculation.track import Reason
+from outrider.speculation.step import Reason
 from tests.server.page.driving import PHONE, expect, finished, submit
 from tests.support.running import listening, serving
 
@@ -23,7 +23,7 @@ DOWN = [503]
 def restarted(url, service):
     settings = ServerSettings(port=httpx.URL(url).port)
     with contextlib.closing(HttpServer(settings)) as server:
-        server.site.open(service)
+        server.state.open(service)
         yield
 
 
