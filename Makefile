@@ -71,8 +71,10 @@ gpu-check: $(VENV)/.references $(VENV)/.installed-gpu ## The same on a GPU, and 
 test-cluster: $(VENV)/.references $(VENV)/.installed-ray ## Replicas on Ray clusters, on loopback
 	$(BIN)/pytest -m cluster tests/cluster $(ARGS)
 
+# Of the kernels' own tests, `make test` has run those that take the portable set as a parameter.
 test-generic: $(VENV)/.references ## The kernels, as on a processor with no vector extensions
-	OUTRIDER_INSTRUCTION_SET=portable $(PYTEST) tests/jit tests/backends/cpu tests/engine/test_exactness.py $(ARGS)
+	OUTRIDER_INSTRUCTION_SET=portable $(PYTEST) -k "test_exactness.py or not ([portable or -portable)" \
+		tests/jit tests/backends/cpu tests/engine/test_exactness.py $(ARGS)
 
 test-absent: $(VENV)/.references ## What can be checked of the instruction sets that are not here
 	$(BIN)/pytest --numprocesses 2 $(call marked,absent_set) $(ARGS)

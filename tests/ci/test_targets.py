@@ -4,10 +4,12 @@ import re
 
 import pytest
 
-from tests.package.installs import ROOT
+from tests.ci.slow_checks import ROOT
 
 
-@pytest.mark.parametrize("file", ["Makefile", ".ci/run", "tests/support/workers.py"])
+@pytest.mark.parametrize(
+    "file", ["Makefile", ".ci/run", "tests/ci/slow_checks.py", "tests/support/workers.py"]
+)
 def test_the_tests_that_it_names_exist(file):
     paths = re.findall(r"\btests/[\w/.]*\w", (ROOT / file).read_text())
     assert paths
