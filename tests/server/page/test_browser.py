@@ -137,7 +137,7 @@ def test_replicas_of_a_bare_model_say_what_is_missing(visit, own_copy):
 
         page.get_by_role("link", name="Race").click()
         for remote in http.remotes:
-            remote.orders.clear()
+            remote.runs.clear()
         submit(page, "race", "the herd", limit=1)
         expect(page.locator(".verdict")).to_contain_text("Identical")
-        assert sorted(len(remote.orders) for remote in http.remotes) == [0, 3]
+        assert sorted(len(remote.runs) for remote in http.remotes) == [0, 3]

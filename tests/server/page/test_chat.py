@@ -103,7 +103,7 @@ def test_a_turn_cut_off_by_a_shutdown_says_so_and_is_sent_after_the_restart(
         go_on.set()
         closing.join()
         expect(page.locator(".reply .error")).to_contain_text("shut down before the reply was")
-        expect(page.locator("#trouble")).to_contain_text("not ready: the model has stopped")
+        expect(page.locator("#trouble")).to_contain_text("not ready: the engine has stopped")
         expect(page.get_by_role("button", name="Try again")).to_be_disabled()
         server.state.open(speculating)
         expect(page.get_by_role("button", name="Try again")).to_be_enabled()
