@@ -6,7 +6,15 @@ import pytest
 
 from outrider import SamplingParams
 from tests.support.checkpoints import END_TOKEN
-from tests.support.running import FakeDrafter, ScriptedDrafter, essence, random_tokens, serving
+from tests.support.running import (
+    FakeDrafter,
+    ScriptedDrafter,
+    essence,
+    loaded,
+    random_tokens,
+    service_of,
+    serving,
+)
 
 PROMPT = random_tokens(12)
 LETTERS = dict.fromkeys(range(260, 300), 20.0)  # tokens of whole ASCII text
@@ -19,15 +27,20 @@ def endless(target):
         return service.complete([PROMPT], ENDLESS)[0]
 
 
+@pytest.fixture(scope="module")
+def model(target):
+    with loaded(target, speculation="fixed", max_draft_tokens=8) as model:
+        yield model
+
+
 @pytest.fixture(params=["right", "wrong", "wrong at 2"])
-def run(request, target, endless):
+def run(request, model, endless):
     wrong = {"right": lambda i: False, "wrong": lambda i: True, "wrong at 2": lambda i: i == 2}
     drafter = ScriptedDrafter([PROMPT], [endless], wrong[request.param])
 
-    def run(max_model_len=None, **changes):
-        options = {"speculation": "fixed", "max_draft_tokens": 8, "max_model_len": max_model_len}
+    def run(capacity=(), **changes):
         params = replace(ENDLESS, **changes)
-        with serving(target, [drafter], **options) as service:
+        with service_of(model, capacity, drafters=[drafter]) as service:
             [fast] = service.complete([PROMPT], params)
             [plain] = service.complete([PROMPT], replace(params, speculation="off"))
         assert essence(fast) == essence(plain)
@@ -55,7 +68,7 @@ def test_max_tokens(run, endless):
 
 
 def test_the_last_position_of_the_context_is_used(run, endless):
-    reply = run(max_model_len=len(PROMPT) + 5, max_tokens=None)
+    reply = run({"positions": len(PROMPT) + 5}, max_tokens=None)
     assert (reply.token_ids, reply.finish_reason) == (endless.token_ids[:5], "length")
 
 

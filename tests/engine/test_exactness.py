@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from outrider import SamplingParams
+from outrider.speculation.drafters.lookup import LookupDrafter
 from tests.support.running import (
     FREE_ROWS,
     INSTRUCTION_SETS,
@@ -12,7 +13,9 @@ from tests.support.running import (
     TORCH,
     ScriptedDrafter,
     essence,
+    loaded,
     random_tokens,
+    service_of,
     serving,
 )
 
@@ -72,15 +75,24 @@ def plain(target, settings):
         }
 
 
-@pytest.fixture
-def check(target, settings, plain):
-    """Runs every case alone and in a batch, and returns (drafted, accepted) over them all."""
+@pytest.fixture(scope="module")
+def model(target, draft, settings):
+    with loaded(target, draft=str(draft), threads=2, controls=FREE_ROWS, **settings) as model:
+        yield model
 
-    def run(wrong=None, **options):
-        replies = []
+
+@pytest.fixture
+def check(model, plain):
+    """Runs every case alone and in a batch, and returns (drafted, accepted) over them all.
+
+    `drafters` makes a case's drafters from its plain replies.
+    """
+
+    def run(drafters, model=model, capacity=(), **speculation):
+        replies, speculation = [], {"fixed": True, "max_draft_tokens": 4} | speculation
         for name, params in PARAMS.items():
-            drafters = wrong and [ScriptedDrafter(PROMPTS, plain[name], wrong)]
-            with serving(target, drafters, **settings | options) as service:
+            own = drafters(plain[name])
+            with service_of(model, capacity, drafters=own, **speculation) as service:
                 alone = [service.complete([prompt], params)[0] for prompt in PROMPTS]
                 together = service.complete(PROMPTS, params)
                 assert not service.loop.engine.stats().speculation.drafter_failures
@@ -92,48 +104,58 @@ def check(target, settings, plain):
     return run
 
 
+def lookup(model):
+    return LookupDrafter(model.tokenizer.pieces, model.tokenizer.encode, reply_memory=True)
+
+
+def lookup_and_draft(model):
+    return lambda plain: [lookup(model), model.draft.drafter]
+
+
+def scripted(wrong):
+    return lambda plain: [ScriptedDrafter(PROMPTS, plain, wrong)]
+
+
 def test_without_speculation(check):
-    assert check(speculation="off", threads=2) == (0, 0)
+    assert check(lambda plain: []) == (0, 0)
 
 
-def test_lookup(check):
-    drafted, _ = check(speculation="fixed")
+def test_lookup(check, model):
+    drafted, _ = check(lambda plain: [lookup(model)])
     assert drafted > 0
 
 
-@pytest.mark.parametrize("mode", ["fixed", "auto"])
-@pytest.mark.parametrize("threads", [1, 2])
-def test_a_draft_model(check, draft, mode, threads):
-    drafted, accepted = check(
-        draft=str(draft), speculation=mode, threads=threads, controls=FREE_ROWS
-    )
+@pytest.mark.parametrize(
+    "mode", [{}, {"fixed": False, "max_draft_tokens": 15}], ids=["fixed", "auto"]
+)
+def test_a_draft_model(check, model, mode):
+    drafted, accepted = check(lookup_and_draft(model), **mode)
     assert 0 < accepted < drafted
 
 
-def test_the_target_as_its_own_draft_is_always_right(check, target):
-    drafted, accepted = check(draft=str(target), speculation="fixed", lookup=False)
+def test_the_target_as_its_own_draft_on_one_thread_is_always_right(check, target, settings):
+    with loaded(target, draft=str(target), threads=1, **settings) as model:
+        drafted, accepted = check(lambda plain: [model.draft.drafter], model)
     assert accepted == drafted > 0
 
 
 def test_an_always_right_drafter(check):
-    drafted, accepted = check(
-        lambda position: False, speculation="fixed", max_draft_tokens=19, threads=2
-    )
+    drafted, accepted = check(scripted(lambda position: False), max_draft_tokens=19)
     assert accepted == drafted > 0
 
 
 def test_an_always_wrong_drafter(check):
-    drafted, accepted = check(lambda position: True, speculation="fixed")
+    drafted, accepted = check(scripted(lambda position: True))
     assert drafted > accepted == 0
 
 
 @pytest.mark.parametrize("at", [1, 2, 3])
 def test_a_drafter_that_is_wrong_at_one_position(check, at):
-    drafted, accepted = check(lambda position: position == at, speculation="fixed")
+    drafted, accepted = check(scripted(lambda position: position == at))
     assert 0 < accepted < drafted
 
 
 @pytest.mark.parametrize("rows", [1, 2, 7, 17])
-def test_any_prefill_chunk_size(check, draft, rows):
-    drafted, _ = check(draft=str(draft), speculation="fixed", max_step_rows=rows)
+def test_any_prefill_chunk_size(check, model, rows):
+    drafted, _ = check(lookup_and_draft(model), capacity={"rows": rows})
     assert (drafted > 0) == (rows > 1)

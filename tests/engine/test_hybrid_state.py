@@ -1,6 +1,5 @@
 """fast == plain where state cannot be truncated: wrapped windows, and recurrent layers."""
 
-import contextlib
 from dataclasses import replace
 
 import pytest
@@ -10,8 +9,7 @@ from outrider.api.options import Options
 from outrider.api.results import join_chunks
 from outrider.loading.memory import trail_of
 from outrider.sequence.request import EngineRequest
-from outrider.service.service import Service
-from outrider.worker.model_worker import ModelWorker
+from tests.support import running
 from tests.support.modern.cases import MODERN_CASES
 from tests.support.running import (
     ON_GPU,
@@ -54,13 +52,7 @@ def model(case):
 
 
 def service_of(model, drafters=(), **capacity):
-    """With an empty cache."""
-    worker = ModelWorker(
-        model.runner, replace(model.worker.capacity, **capacity), model.worker.vocab_size
-    )
-    speculation = replace(model.speculation, drafters=drafters)
-    own = replace(model, worker=worker, speculation=speculation, close=lambda: None)
-    return contextlib.closing(Service(own))
+    return running.service_of(model, capacity, drafters=drafters)
 
 
 def cold(model, prompt, params=PARAMS):

@@ -1,6 +1,5 @@
 """LongRoPE: short factors for a token that follows at most 64 others, and long ones after that."""
 
-import contextlib
 from dataclasses import replace
 
 import numpy as np
@@ -12,9 +11,8 @@ from outrider.api.options import Options
 from outrider.api.results import join_chunks
 from outrider.backends.step import Segment
 from outrider.sequence.request import EngineRequest
-from outrider.service.service import Service
 from outrider.weights.types import WeightType
-from outrider.worker.model_worker import ModelWorker
+from tests.support import running
 from tests.support.checkpoints import oracle_logits, write_folder
 from tests.support.families import LONG_ROPE
 from tests.support.gguf_files import write_gguf
@@ -65,12 +63,7 @@ def plain(model):
 
 
 def service_of(model, drafters=(), **capacity):
-    """With an empty cache."""
-    old = model.worker
-    worker = ModelWorker(model.runner, replace(old.capacity, **capacity), old.vocab_size)
-    speculation = replace(model.speculation, drafters=drafters)
-    own = replace(model, worker=worker, speculation=speculation, close=lambda: None)
-    return contextlib.closing(Service(own))
+    return running.service_of(model, capacity, drafters=drafters)
 
 
 def cold(model, prompt):

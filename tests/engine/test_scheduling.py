@@ -1,16 +1,12 @@
 """The engine, stepped by hand."""
 
-from dataclasses import replace
 from itertools import count
 
 import pytest
 
 from outrider import SamplingParams
-from outrider.engine.engine import Engine
-from outrider.sequence.sequence import EngineRequest, Sequence
-from outrider.speculation.speculator import Speculator
-from outrider.worker.model_worker import ModelWorker
-from tests.support.running import FakeDrafter, loaded, random_tokens, rows_counted
+from outrider.sequence.sequence import EngineRequest
+from tests.support.running import FakeDrafter, engine_of, loaded, random_tokens, rows_counted
 
 PARAMS = SamplingParams(temperature=0, ignore_eos=True, logit_bias={0: -100})
 
@@ -34,35 +30,30 @@ def run(engine, steps):
         engine.step()
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def start(target):
-    """Gives an engine, and a function that adds a request with a prompt of some length.
+    """Gives an engine, and a function that adds a sequence with a prompt of some length.
 
-    Requests that are given the same `call` share a listener, as those of one call do.
+    Sequences that are given the same `call` share a listener, as those of one API call do.
     """
     with loaded(target, speculation="fixed") as model:
 
         def start(*drafters, pages=500, max_running=64, draft_tokens=15):
-            worker = ModelWorker(model.runner, replace(model.worker.capacity, pages=pages), 300)
-            speculator = Speculator(
-                replace(model.speculation, drafters=drafters, max_draft_tokens=draft_tokens), 300
-            )
-            engine, seeds = Engine(worker, speculator, max_running), count()
+            speculation = {"drafters": drafters, "max_draft_tokens": draft_tokens}
+            engine, seeds = engine_of(model, {"pages": pages}, max_running, **speculation), count()
 
             def add(length, call=None, seed=None):
-                request = EngineRequest(
-                    random_tokens(length, seed=next(seeds) if seed is None else seed), PARAMS
-                )
-                sequence = Sequence(request, call or new_call(), model.tokenizer, worker)
-                engine.add([sequence])
-                return sequence
+                prompt = random_tokens(length, seed=next(seeds) if seed is None else seed)
+                submission = engine.prepare([EngineRequest(prompt, PARAMS)], call or new_call())
+                engine.add(submission)
+                return submission.sequences[0]
 
             return engine, add
 
         yield start
 
 
-def test_a_newcomer_prefills_in_small_bites_while_others_go_on(start):
+def test_a_newcomer_prefills_in_small_chunks_while_others_go_on(start):
     engine, add = start()
     first = add(300)
     engine.step()

@@ -64,13 +64,16 @@ def serving(path, drafters=None, **settings):
             yield service
 
 
+def empty_worker(worker, runner, capacity=()):
+    return ModelWorker(runner, replace(worker.capacity, **dict(capacity)), worker.vocab_size)
+
+
 def with_empty_cache(model, capacity=(), **speculation):
     """The same loaded weights, with a new KV cache and other `Speculation` fields.
 
     It writes to the same memory, so only one such model may be in use at a time.
     """
-    capacity = replace(model.worker.capacity, **dict(capacity))
-    worker = ModelWorker(model.runner, capacity, model.worker.vocab_size)
+    worker = empty_worker(model.worker, model.runner, capacity)
     speculation = replace(model.speculation, **speculation)
     return replace(model, worker=worker, speculation=speculation, close=lambda: None)
 

@@ -1,5 +1,6 @@
 """fast == plain with every kind of head, and a head's state wherever the prefix goes."""
 
+import contextlib
 from dataclasses import replace
 from unittest import mock
 
@@ -11,17 +12,27 @@ from outrider import PlannerControls, SamplingParams
 from outrider.api.options import Options
 from outrider.api.results import join_chunks
 from outrider.sequence.request import EngineRequest
+from outrider.speculation.drafters.lookup import LookupDrafter
 from tests.support.heads.cases import CASES
-from tests.support.heads.coaching import TOLERANCE, coaching, draft_setting, texts_of, worst_error
+from tests.support.heads.coaching import (
+    TOLERANCE,
+    Coached,
+    coaching,
+    draft_setting,
+    texts_of,
+    worst_error,
+)
 from tests.support.running import (
     BACKEND,
     FREE_ROWS,
     ON_GPU,
     TORCH,
     essence,
+    loaded,
     random_tokens,
     rows_counted,
     run_jobs,
+    service_of,
     serving,
 )
 
@@ -53,6 +64,23 @@ def plain(head):
         yield service
 
 
+@pytest.fixture(scope="module")
+def model(head):
+    settings = {"speculation": "fixed", "max_draft_tokens": head.most_drafts, "threads": 2}
+    with loaded(head.target, controls=FREE_ROWS, **settings, **draft_setting(head)) as model:
+        yield model
+
+
+@contextlib.contextmanager
+def coached(model, texts, capacity=(), **speculation):
+    """A service with an empty cache, whose `coach` stands in for the head."""
+    coach = Coached(model.draft.drafter, texts)
+    with service_of(model, capacity, drafters=[coach], **speculation) as service:
+        service.coach = coach
+        yield service
+        assert not service.loop.engine.stats().speculation.drafter_failures
+
+
 def assert_same_logits(seen, expected, at_least):
     common = seen.keys() & expected.keys()
     assert len(common) >= at_least
@@ -60,19 +88,24 @@ def assert_same_logits(seen, expected, at_least):
         np.testing.assert_array_equal(seen[key], expected[key])
 
 
-def cold_logits(head, prompts, replies, params):
+def cold_logits(model, prompts, replies, params):
     """Of each prompt alone, with nothing cached."""
-    with coaching(head, texts_of(prompts, replies), prefix_cache=False) as service:
-        for prompt in prompts:
+    seen = {}
+    for prompt in prompts:
+        with coached(model, texts_of(prompts, replies)) as service:
             service.complete([prompt], params)
-        return service.coach.seen
+        seen |= service.coach.seen
+    return seen
 
 
 @pytest.mark.parametrize("params", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
-@pytest.mark.parametrize("mode", ["fixed", "auto"])
-def test_a_head_as_it_is_beside_lookup(head, plain, params, mode):
+@pytest.mark.parametrize(
+    "mode", [{}, {"fixed": False, "max_draft_tokens": 15}], ids=["fixed", "auto"]
+)
+def test_a_head_as_it_is_beside_lookup(model, plain, params, mode):
     expected = plain.complete(PROMPTS, params)
-    with serving(head.target, speculation=mode, controls=FREE_ROWS, **draft_setting(head)) as fast:
+    lookup = LookupDrafter(model.tokenizer.pieces, model.tokenizer.encode, reply_memory=True)
+    with service_of(model, drafters=[lookup, model.draft.drafter], **mode) as fast:
         replies = [fast.complete([prompt], params)[0] for prompt in PROMPTS]
         replies += fast.complete(PROMPTS, params)
         assert not fast.loop.engine.stats().speculation.drafter_failures
@@ -82,13 +115,13 @@ def test_a_head_as_it_is_beside_lookup(head, plain, params, mode):
 
 
 @pytest.mark.parametrize("params", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
-def test_a_batch_drafts_and_replies_as_its_requests_do_alone(head, plain, params):
+def test_a_batch_drafts_and_replies_as_its_requests_do_alone(model, plain, params):
     expected = plain.complete(PROMPTS, params)
-    with coaching(head, texts_of(PROMPTS, expected), max_step_rows=37, threads=2) as service:
+    with coached(model, texts_of(PROMPTS, expected), {"rows": 37}) as service:
         replies = service.complete(PROMPTS, params)
     assert list(map(essence, replies)) == list(map(essence, expected))
     assert all(0 < reply.stats.accepted_tokens < reply.stats.drafted_tokens for reply in replies)
-    assert_same_logits(service.coach.seen, cold_logits(head, PROMPTS, expected, params), 80)
+    assert_same_logits(service.coach.seen, cold_logits(model, PROMPTS, expected, params), 80)
 
 
 def test_after_a_fork(head):
@@ -105,38 +138,38 @@ def test_after_a_fork(head):
     assert worst_error(head, service.coach.seen) < TOLERANCE
 
 
-def test_after_preemption(head, plain):
+def test_after_preemption(model, plain):
     prompts = [random_tokens(10 + 7 * i, seed=i) for i in range(6)]
     expected = plain.complete(prompts, SAMPLED)
-    with coaching(head, texts_of(prompts, expected), pages=13, max_model_len=112) as service:
+    with coached(model, texts_of(prompts, expected), {"pages": 13, "positions": 112}) as service:
         assert list(map(essence, service.complete(prompts, SAMPLED))) == list(
             map(essence, expected)
         )
         assert service.loop.engine.scheduler.preemptions > 0
         assert service.model.worker.pages.free == 13
-    assert_same_logits(service.coach.seen, cold_logits(head, prompts, expected, SAMPLED), 80)
+    assert_same_logits(service.coach.seen, cold_logits(model, prompts, expected, SAMPLED), 80)
 
 
-def test_a_second_turn_computes_only_its_new_tokens_and_drafts_as_it_does_cold(head, plain):
+def test_a_second_turn_computes_only_its_new_tokens_and_drafts_as_it_does_cold(model, plain):
     """In the first turn the head has stood down throughout."""
     [first] = plain.complete(PROMPTS[2:], SAMPLED)
     longer = [[*PROMPTS[2], *first.token_ids, *random_tokens(9, seed=3)]]
     expected = plain.complete(longer, SAMPLED)
-    with coaching(head, texts_of(longer, expected)) as service:
+    with coached(model, texts_of(longer, expected)) as service:
         service.complete(PROMPTS[2:], replace(SAMPLED, speculation="off"))
         with rows_counted(service.model.worker) as rows:
             [warm] = service.complete(longer, SAMPLED)
     assert essence(warm) == essence(expected[0])
     assert rows[0] == 10
-    cold = cold_logits(head, longer, expected, SAMPLED)
+    cold = cold_logits(model, longer, expected, SAMPLED)
     assert_same_logits(service.coach.seen, cold, len(cold))
 
 
-def test_after_steps_in_which_it_stood_down(head, plain, tmp_path):
+def test_after_steps_in_which_it_stood_down(model, plain, tmp_path):
     expected, length_file = plain.complete(PROMPTS, GREEDY), tmp_path / "length"
     texts, controls = texts_of(PROMPTS, expected), PlannerControls(length_file=length_file)
     with (
-        coaching(head, texts, controls=controls) as service,
+        coached(model, texts, controls=controls) as service,
         rows_counted(service.model.worker) as rows,
     ):
         forward = service.model.worker.forward
@@ -149,7 +182,7 @@ def test_after_steps_in_which_it_stood_down(head, plain, tmp_path):
         replies = service.complete(PROMPTS, GREEDY)
     assert list(map(essence, replies)) == list(map(essence, expected))
     assert all(reply.stats.speculation.stood_down["set_by_control"] >= 6 for reply in replies)
-    assert_same_logits(service.coach.seen, cold_logits(head, PROMPTS, expected, GREEDY), 20)
+    assert_same_logits(service.coach.seen, cold_logits(model, PROMPTS, expected, GREEDY), 20)
 
 
 @pytest.mark.parametrize("name", ["dflash2", "speculators eagle3"])
