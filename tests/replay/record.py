@@ -1,11 +1,15 @@
-"""Fills in traces.jsonl from the prompts that it holds: `python -m tests.replay.record`.
+"""Fills in a file of traces from the prompts that it holds: `python -m tests.replay.record NAME`.
 
-A trace is SmolLM2-1.7B-Instruct's greedy reply, and what SmolLM2-135M-Instruct guesses before each
-of its tokens. The prompts are model-written.
+A trace is a reply, and what SmolLM2-135M-Instruct guesses before each of its tokens. The prompts
+are model-written.
+
+- `traces` has SmolLM2-1.7B-Instruct's greedy replies. The drafters' priors were fitted on these.
+- `held_out` has the small model's own sampled replies to other prompts. Fit nothing on these.
 """
 
 import contextlib
 import json
+import sys
 from pathlib import Path
 
 from outrider import SamplingParams
@@ -15,7 +19,12 @@ from outrider.loading.loader import load
 from outrider.service.service import Service
 
 TRACES = Path(__file__).with_name("traces.jsonl")
+HELD_OUT = TRACES.with_name("held_out.jsonl")
 TARGET, DRAFT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+RECIPES = {
+    "traces": (TRACES, TARGET, SamplingParams(temperature=0, max_tokens=160)),
+    "held_out": (HELD_OUT, DRAFT, SamplingParams(temperature=0.7, seed=0, max_tokens=128)),
+}
 
 
 def guesses_before(worker, tokens, first):
@@ -33,9 +42,9 @@ def guesses_before(worker, tokens, first):
     return guesses[first - 1 :]
 
 
-def record(service, kind, prompt):
+def record(service, params, kind, prompt):
     tokens = service.prompts.encode_chat([{"role": "user", "content": prompt}])
-    [reply] = service.complete([tokens], SamplingParams(temperature=0, max_tokens=160))
+    [reply] = service.complete([tokens], params)
     text = [*tokens, *reply.token_ids]
     guesses = guesses_before(service.model.speculation.drafters[-1].worker, text, len(tokens))
     pieces = service.model.tokenizer.pieces
@@ -51,7 +60,8 @@ def record(service, kind, prompt):
 
 
 if __name__ == "__main__":
-    entries = [json.loads(line) for line in TRACES.read_text().splitlines()]
-    with contextlib.closing(Service(load(Config(model=TARGET, draft=DRAFT)))) as service:
-        traces = [record(service, entry["kind"], entry["prompt"]) for entry in entries]
-    TRACES.write_text("".join(json.dumps(t, separators=(",", ":")) + "\n" for t in traces))
+    path, target, params = RECIPES[sys.argv[1]]
+    entries = [json.loads(line) for line in path.read_text().splitlines()]
+    with contextlib.closing(Service(load(Config(model=target, draft=DRAFT)))) as service:
+        traces = [record(service, params, entry["kind"], entry["prompt"]) for entry in entries]
+    path.write_text("".join(json.dumps(t, separators=(",", ":")) + "\n" for t in traces))

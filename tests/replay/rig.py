@@ -16,14 +16,17 @@ from outrider.backends.step import SegmentOutput, StepOutput
 from outrider.engine.engine import Engine
 from outrider.sequence.sequence import EngineRequest, Sequence
 from outrider.speculation.drafters.draft_model import ModelDrafter
+from outrider.speculation.drafters.heads.base import HeadDrafter
+from outrider.speculation.drafters.interface import Proposal, Proposer
 from outrider.speculation.drafters.lookup import LookupDrafter
 from outrider.speculation.estimates.costs import Costs
 from outrider.speculation.estimates.learned_costs import LearnedCosts
 from outrider.speculation.estimates.seeding import seed_table
+from outrider.speculation.estimates.survival import log_odds
 from outrider.speculation.journal import Journal
 from outrider.speculation.speculator import Speculation, Speculator
 from outrider.worker.model_worker import ModelWorker
-from tests.replay.record import TRACES
+from tests.replay.record import HELD_OUT, TRACES
 
 NEVER_SAID, END = 0, 1
 TOKEN_SECONDS = 0.07
@@ -68,7 +71,7 @@ class Trace:
 def _recorded():
     """The traces, renumbered into a small vocabulary, and the bytes of its tokens."""
     numbers, pieces, traces = {"never": NEVER_SAID, "end": END}, {}, []
-    for line in TRACES.read_text().splitlines():
+    for line in (TRACES.read_text() + HELD_OUT.read_text()).splitlines():
         entry = json.loads(line)
         prompt, reply, guesses = (
             [numbers.setdefault(token, len(numbers)) for token in entry[name]]
@@ -117,6 +120,44 @@ class _TimedRunner(ModelWorker):
         )
 
 
+class _BlockHead(Proposer):
+    """Stands in for a head: it never catches up, and one pass gives a whole block of tokens.
+
+    They are the draft model's recorded guesses, spoiled more often the deeper they lie. Its
+    confidence does not show that, so the planner has to learn it.
+    """
+
+    name, prior, free = "head", HeadDrafter.prior, False
+    reach = horizon = 7
+
+    def __init__(self, rig, share):
+        self.traces, self._rig, self._share = {}, rig, share
+        self._random, self._answered_at = random.Random(0), {}
+
+    def seconds(self, blocks):
+        return self._share * self._rig.cost(blocks * (1 + self.reach))
+
+    def work(self, query):
+        return int(self._answered_at.get(query.sequence) != query.sequence.generated)
+
+    def propose(self, queries):
+        self._rig.spend(self.seconds(len(queries)))
+        return list(map(self._block, queries))
+
+    def release(self, sequence):
+        pass
+
+    def _block(self, query):
+        trace, proposal = self.traces[query.sequence], Proposal()
+        self._answered_at[query.sequence] = generated = query.sequence.generated
+        for depth in range(query.depth, query.depth + query.limit):
+            at = min(generated + depth, len(trace.reply) - 1)
+            spoiled = self._random.random() < 0.05 * depth
+            proposal.tokens.append(NEVER_SAID if spoiled else trace.guesses[at])
+            proposal.signals.append((1.0, log_odds(trace.probabilities[at]), 0.0, depth / 4))
+        return proposal
+
+
 @dataclass
 class Reply:
     """`quiet_seconds` leaves the noise out: the planner meets it, but it blurs no comparison."""
@@ -137,10 +178,19 @@ class Rig:
     """`cost` gives a step's seconds by its rows, and the draft model takes `draft_share` of that.
 
     Both may be changed at any time. Passes vary by `noise`, and one in a hundred takes double.
+    With a `head_share`, there is a head that takes that much for the rows of its blocks.
     """
 
     def __init__(
-        self, cost, draft_share=None, lookup=True, fixed=None, seed=0, noise=0.05, **controls
+        self,
+        cost,
+        draft_share=None,
+        head_share=None,
+        lookup=True,
+        fixed=None,
+        seed=0,
+        noise=0.05,
+        **controls,
     ):
         self.now, self.cost, self.draft_share = 0.0, cost, draft_share
         self.quiet_now = 0.0
@@ -154,6 +204,10 @@ class Rig:
             # The guesses were recorded with the whole prompt, so it must pay for reading that.
             drafters.append(ModelDrafter("model", self.draft, skims=False))
             drafter_costs["model"] = LearnedCosts(seed_table(self.draft_seconds), 0.0)
+        self._head = _BlockHead(self, head_share)
+        if head_share:
+            drafters.append(self._head)
+            drafter_costs["head"] = LearnedCosts(seed_table(self._head.seconds, 4), 0.0)
         controls = PlannerControls(**controls)
         table = read_step_costs(controls.step_costs)
         self.target_costs = Costs(table) if table else LearnedCosts(seed_table(cost), 0.0)
@@ -201,6 +255,7 @@ class Rig:
         sequence = Sequence(request, listen, tokenizer, self.target)
         sequence.sampler.sample_draft = sample_draft
         self.target.texts[sequence.state] = text + [END] * 64
+        self._head.traces[sequence] = trace
         self.engine.add([sequence])
         reply, quiet_start = Reply(sequence, self.now), self.quiet_now
         return reply

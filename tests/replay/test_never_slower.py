@@ -46,7 +46,22 @@ def test_speculation_is_never_slower_and_fair_to_each_request(cost, drafter, at_
         assert overall > 1.1
 
 
-def test_a_fixed_length_would_fail_that_test():
+@pytest.mark.parametrize("at_once", [1, 8])
+@pytest.mark.parametrize("useless", [False, True])
+@pytest.mark.parametrize("drafter", [{"draft_share": 0.09}, {"head_share": 0.06}], ids=str)
+@pytest.mark.parametrize("cost", [flat, linear, roofline])
+def test_so_it_is_on_held_out_traces_and_with_a_head(cost, drafter, useless, at_once):
+    texts = [trace.misguessed() if useless else trace for trace in traces("held out")]
+    plain = [r.seconds for r in Rig(cost, lookup=False, noise=0).serve(texts, at_once)]
+    replies = Rig(cost, **drafter, lookup=not useless).serve(texts, at_once)
+    overall = sum(plain) / sum(reply.quiet_seconds for reply in replies)
+    worst = min(a / reply.quiet_seconds for a, reply in zip(plain, replies, strict=True))
+    print(f"{overall:.3f} of plain overall, and {worst:.3f} for the worst request")
+    assert overall >= (1.5 if cost is flat and not useless else 0.97)
+    assert worst >= 0.9
+
+
+def test_a_fixed_length_would_fail_those_tests():
     texts = [trace.misguessed() for trace in workload(1)]
     replies = Rig(staircase, **DRAFTERS["useless"], fixed=4).serve(texts)
     assert sum(plain_seconds(staircase, 1)) / sum(r.quiet_seconds for r in replies) < 0.6
@@ -125,6 +140,15 @@ def test_auto_keeps_up_with_the_best_fixed_length(cost, kind):
         return sum(reply.quiet_seconds for reply in replies)
 
     assert seconds(None) < 1.05 * min(map(seconds, [2, 3, 5, 8, 15]))
+
+
+@pytest.mark.parametrize("drafter", [{"draft_share": 0.09}, {"head_share": 0.06}], ids=str)
+def test_auto_keeps_up_on_held_out_traces_too(drafter):
+    def seconds(fixed):
+        replies = Rig(roofline, **drafter, fixed=fixed).serve(traces("held out"))
+        return sum(reply.quiet_seconds for reply in replies)
+
+    assert seconds(None) < 1.05 * min(map(seconds, [2, 3, 5, 8]))
 
 
 def test_the_estimated_gain_is_near_the_true_one():

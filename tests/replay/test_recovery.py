@@ -161,8 +161,8 @@ def test_exploring_takes_about_one_percent_of_the_time():
     ("draft_share", "wrong", "cost", "words"),
     [
         (0.09, True, roofline, "only 0 of its"),
-        (1.5, False, roofline, "each guess takes 1"),
-        (0.09, False, linear, "checking 3 guesses takes"),
+        (1.5, False, roofline, "drafting a token takes 1"),
+        (0.09, False, linear, "verifying 3 draft tokens takes"),
         (0.09, False, roofline, None),
     ],
 )

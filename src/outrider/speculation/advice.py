@@ -1,4 +1,4 @@
-"""Tells the user, in plain words, why nothing was drafted and what to try."""
+"""The messages that tell a user why nothing was drafted, and what to try."""
 
 import logging
 import math
@@ -25,10 +25,10 @@ REASONS_IN_WORDS: Mapping[str, str] = {
     Reason.CONTROL: "a setting that limits drafts allowed none",
     Reason.NO_ROOM: "the reply was at its last token, or the batch or the KV cache was full",
     Reason.NO_GUESS: "nothing could be guessed from the text so far",
-    Reason.UNLIKELY: "the guesses were too unlikely to be worth checking",
-    Reason.COSTLY: "guessing and checking would take longer than it would save",
+    Reason.UNLIKELY: "the draft tokens were too unlikely to be accepted",
+    Reason.COSTLY: "drafting and verifying would take longer than it would save",
     Reason.CATCH_UP: "the draft model would spend longer reading this prompt than it would save",
-    Reason.FAIRNESS: "checking guesses would have slowed other requests too much",
+    Reason.FAIRNESS: "verifying draft tokens would have slowed other requests too much",
     Reason.FAILED: "a drafter failed, and is paused for a while",
 }
 
@@ -73,16 +73,20 @@ def _complaint(drafter: TrackedDrafter, target: Costs, fixed: bool) -> str | Non
     if pays_at(min(at_best, max(_GOOD_CHANCE, hits / (outcomes + 1)))):
         return None
     if outcomes and not drafter.has_drafted:
-        cause, advice = "it has not made one guess", "testing it with outrider.check_drafter"
+        cause, advice = (
+            "it has not proposed a single token",
+            "testing it with outrider.check_drafter",
+        )
     elif pays_at(_GOOD_CHANCE):
-        cause = f"only {hits} of its {outcomes} guesses were right"
+        cause = f"only {hits} of its {outcomes} draft tokens were right"
         advice = f"a drafter made for this very model {_FLAGS} or a lower temperature"
     elif (share := answer / target.of_rows(1)) > _COSTLY_SHARE:
-        cause = f"each guess takes {share:.0%} of the time that the model needs for a token"
-        advice = f"a drafter that takes about a tenth {_FLAGS}"
+        cause = f"drafting a token takes {share:.0%} as long as the model takes to generate one"
+        advice = f"a drafter about ten times as fast as the model {_FLAGS}"
     else:
         rows = target.of_rows(4) / target.of_rows(1)
-        cause = f"checking 3 guesses takes {rows:.1f} times as long as writing one token here"
+        cause = f"verifying 3 draft tokens takes {rows:.1f} times as long as generating one here"
         advice = "more --threads"
-    sequel = "--speculation auto would skip it" if fixed else "It is mostly skipped"
-    return f"The drafter {drafter.name} saves no time: {cause}. {sequel}. Try {advice}, or drop it."
+    sequel = "--speculation auto would skip it" if fixed else "It is now used only rarely"
+    verdict = f"The drafter {drafter.name} saves no time"
+    return f"{verdict}: {cause}. {sequel}. Try {advice}, or remove it."

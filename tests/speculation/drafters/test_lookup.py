@@ -2,7 +2,6 @@ import json
 import random
 import re
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,9 +16,9 @@ from outrider.speculation.drafters.lookup import (
 from outrider.speculation.drafters.lookup.kernels.layout import LONGEST_MATCH
 from outrider.speculation.drafters.lookup.kernels.library import load_library
 from outrider.speculation.drafters.lookup.text import BYTES_PER_SLOT, SPARE_SLOTS
+from tests.replay.record import HELD_OUT, TRACES
 from tests.support.running import bare_sequence
 
-TRACES = Path(__file__).parents[2] / "replay/traces.jsonl"
 SOURCE = list(range(100, 200))
 
 
@@ -278,16 +277,17 @@ def test_a_running_request_stays_within_its_stated_memory():
     assert not drafter._texts | drafter._quoted | predictor._texts
 
 
-def test_the_prior_predicts_recorded_replies():
+@pytest.mark.parametrize(("path", "error", "bias"), [(TRACES, 0.6, 0.03), (HELD_OUT, 0.8, 0.1)])
+def test_the_prior_predicts_recorded_replies(path, error, bias):
     drafter, outcomes = lookup(), []
-    for trace in map(json.loads, TRACES.read_text().splitlines()):
+    for trace in map(json.loads, path.read_text().splitlines()):
         sequence = bare_sequence(trace["prompt_tokens"], finish_reason="stop")
         outcomes += replay(drafter, sequence, trace["reply_tokens"])[1]
         drafter.release(sequence)
     signals, right = map(np.array, zip(*outcomes, strict=True))
     chances = 1 / (1 + np.exp(-signals @ drafter.prior))
-    assert np.mean((chances - right) ** 2) < 0.6 * right.var()
-    assert abs(chances.mean() - right.mean()) < 0.03
+    assert np.mean((chances - right) ** 2) < error * right.var()
+    assert abs(chances.mean() - right.mean()) < bias
 
 
 def test_the_matcher_is_compiled_once_and_again_if_damaged(tmp_path, monkeypatch, capsys):
