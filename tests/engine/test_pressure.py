@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from outrider import EngineError, SamplingParams
+from outrider.sequence.request import EngineRequest
 from outrider.service.service import Service
 from outrider.speculation.drafters.interface import Proposal
 from outrider.worker.model_worker import ModelWorker
@@ -24,6 +25,10 @@ PROMPTS = [random_tokens(10 + 7 * i, seed=i) for i in range(6)]
 def plain(target):
     with serving(target, speculation="off") as service:
         return [essence(service.complete([prompt], PARAMS)[0]) for prompt in PROMPTS]
+
+
+def text_of(outputs):
+    return "".join(output.chunk.text for output in outputs)
 
 
 def all_pages_free(service):
@@ -49,16 +54,16 @@ def test_queued_requests_get_their_own_replies(target, plain):
 
 def test_staggered_requests_get_their_own_replies(target, draft, plain):
     with serving(target, draft=str(draft)) as service:
-        streams = [service.stream(prompt, PARAMS) for prompt in PROMPTS]
+        streams = [service.generate([prompt], PARAMS) for prompt in PROMPTS]
         firsts = [next(stream) for stream in streams]
         for first, stream, expected in zip(firsts, streams, plain, strict=True):
-            assert first.text + "".join(chunk.text for chunk in stream) == expected[0]
+            assert text_of([first, *stream]) == expected[0]
 
 
 def test_closing_a_stream_frees_its_pages_early(tmp_path):
     folder = write_folder(tmp_path, max_position_embeddings=200_000)
     with serving(folder, draft=str(folder), speculation="fixed") as service:
-        stream = service.stream(PROMPTS[0], replace(PARAMS, max_tokens=None))
+        stream = service.generate(PROMPTS[:1], replace(PARAMS, max_tokens=None))
         next(stream), next(stream)
         [sequence] = service.loop.engine.scheduler.running
         stream.close()
@@ -68,7 +73,9 @@ def test_closing_a_stream_frees_its_pages_early(tmp_path):
 
 def test_a_stream_that_is_left_early_does_not_keep_its_event_loop_alive(target):
     async def leave_early(service):
-        async with contextlib.aclosing(service.astream(PROMPTS[0], PARAMS)) as stream:
+        async with contextlib.aclosing(
+            aiter(service.run([EngineRequest(PROMPTS[0], PARAMS)]))
+        ) as stream:
             await anext(stream)
         return weakref.ref(asyncio.get_running_loop())
 
@@ -114,11 +121,11 @@ def test_one_failing_request_leaves_the_others(target, plain, monkeypatch):
             return output
 
         monkeypatch.setattr(service.model.worker, "forward", poisoned)
-        healthy = service.stream(PROMPTS[0], PARAMS)
+        healthy = service.generate(PROMPTS[:1], PARAMS)
         first = next(healthy)
         with pytest.raises(EngineError, match="not finite"):
             service.complete([PROMPTS[1]], PARAMS)
-        assert first.text + "".join(chunk.text for chunk in healthy) == plain[0][0]
+        assert text_of([first, *healthy]) == plain[0][0]
 
 
 def test_a_dead_engine_fails_requests_instead_of_hanging(target, monkeypatch):

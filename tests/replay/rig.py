@@ -221,7 +221,7 @@ class Rig:
             journal=controls.log_file and Journal(controls.log_file),
         )
         self.speculator = Speculator(setup, len(self._pieces), lambda: self.now)
-        self.engine = Engine(self.target, self.speculator, max_running=64)
+        self.engine = Engine(self.target, self.speculator, max_running=64, tokenizer=None)
 
     def draft_seconds(self, rows):
         return self.draft_share * self.cost(rows)

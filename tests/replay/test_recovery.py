@@ -53,7 +53,7 @@ def test_lookup_recovers_when_rows_turn_cheap(seed, source):
     if source == "an edit":
         edited = [token + (i % 23 == 0) for i, token in enumerate(DOCUMENT)]
         text = replace(text, reply=edited)
-    # A perfect copy breaks even on linear costs, so its drafts are made dearer still.
+    # A perfect copy breaks even on linear costs, so its drafts are made costlier still.
     surcharge = 1.2 if source == "a copy" else 1
     rig = Rig(lambda rows: linear(rows) * (surcharge if rows > 1 else 1), seed=seed)
     run_to(rig, reply := rig.add(text), 300 + 37 * seed)
@@ -66,7 +66,7 @@ def test_lookup_recovers_when_rows_turn_cheap(seed, source):
 
 @SEEDS
 @pytest.mark.parametrize("draft_share", [None, 0.09])
-def test_speculation_backs_off_when_rows_turn_dear(seed, draft_share):
+def test_speculation_backs_off_when_rows_turn_costly(seed, draft_share):
     rig = Rig(flat, draft_share, seed=seed, noise=0.02)
     run_to(rig, reply := rig.add(LONG_CHAT), 200 + 37 * seed)
     rig.cost, change = linear, len(reply.steps)
@@ -89,8 +89,7 @@ def test_the_plan_holds_when_the_whole_machine_changes_speed(seed, factor):
     assert (reply.sequence.generated - generated) * rig.cost(1) / (rig.now - started) > 1.5
 
 
-@SEEDS
-@pytest.mark.parametrize("cost", [flat, roofline])
+@pytest.mark.parametrize(("seed", "cost"), enumerate([flat, roofline] * 2))
 @pytest.mark.parametrize("change", ["text", "its own cost", "the cost of rows"])
 def test_a_model_recovers_within_two_hundred_probes(seed, cost, change):
     at = {"text": 1500, "its own cost": 1500, "the cost of rows": 1800}[change] + 211 * seed

@@ -94,7 +94,7 @@ def engine_of(model, capacity=(), max_running=64, clock=time.perf_counter, **spe
 def listening(service, **settings):
     with contextlib.closing(HttpServer(ServerSettings(port=0, **settings))) as server:
         if service:
-            server.site.open(service)
+            server.state.open(service)
         yield server
 
 

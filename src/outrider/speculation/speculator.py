@@ -61,13 +61,6 @@ class Speculator:
     def drafting_seconds(self) -> Counter[str]:
         return Counter({name: drafter.seconds for name, drafter in self._drafters.items()})
 
-    # ALIASES
-    @property
-    def failures(self) -> Counter[str]:
-        return Counter(self.stats().drafter_failures)
-
-    # END ALIASES
-
     def stats(self) -> SpeculationStats:
         """Return the totals over all sequences. Any thread may call this."""
         failures = {name: each.failures for name, each in self._drafters.items() if each.failures}

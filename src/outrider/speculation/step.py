@@ -65,17 +65,6 @@ class ScheduledSequence:
     def survivals(self) -> list[float]:
         return survivals_of([draft.chance for draft in self.drafts])
 
-    # ALIASES
-    @property
-    def track(self) -> Sequence:
-        return self.sequence
-
-    @property
-    def guesses(self) -> list[DraftToken]:
-        return self.drafts
-
-    # END ALIASES
-
 
 @dataclass(eq=False, slots=True)
 class Step:

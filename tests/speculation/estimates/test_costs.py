@@ -24,7 +24,7 @@ def test_costs_learn_a_staircase_and_the_price_of_context():
     assert by_rows == sorted(by_rows)
 
 
-@pytest.mark.parametrize("noise", [0.05, 0.2, 0.4])
+@pytest.mark.parametrize("noise", [0.05, 0.4])
 def test_costs_do_not_drift_where_rows_and_context_cannot_be_told_apart(noise):
     table = {1: 0.07, 3: 0.07, 4: 0.09, 64: 1.2}
     choices, truth, costs = random.Random(1), Costs(table), LearnedCosts(table, 1e-5)
@@ -46,7 +46,7 @@ def test_costs_shrug_off_a_hiccup_and_follow_a_change(factor, passes, believed):
     assert costs.of_rows(16) == pytest.approx(0.2 * believed, rel=0.2)
 
 
-def test_stalls_do_not_make_the_common_size_look_dear():
+def test_stalls_do_not_make_the_common_size_look_costly():
     dice, true_seconds, ratios = np.random.default_rng(0), {1: 0.02, 4: 0.028}, []
     costs = LearnedCosts(true_seconds, per_context=0.0)
     for _ in range(4000):

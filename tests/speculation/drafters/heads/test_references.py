@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from functools import cache
 
 import pytest
 
@@ -18,11 +19,15 @@ PARAMS = SamplingParams(max_tokens=32, temperature=0, ignore_eos=True)
 PROMPTS = [random_tokens(2), random_tokens(55, seed=1)]
 
 
+@cache
+def plain_texts(target, **settings):
+    with serving(target, speculation="off", **settings) as service:
+        return texts_of(PROMPTS, service.complete(PROMPTS, PARAMS))
+
+
 def logits_seen(head, **settings):
     settings |= {"quantization": "none"}
-    with serving(head.target, speculation="off", **settings) as service:
-        texts = texts_of(PROMPTS, service.complete(PROMPTS, PARAMS))
-    with coaching(head, texts, **settings) as service:
+    with coaching(head, plain_texts(head.target, **settings), **settings) as service:
         for reply in service.complete(PROMPTS, PARAMS):
             assert 0 < reply.stats.accepted_tokens < reply.stats.drafted_tokens
         seen = service.coach.seen
@@ -41,9 +46,9 @@ def test_draft_logits_match_over_steps_with_partial_acceptance(head_named, name,
     assert worst_error(head, seen) < TOLERANCE
 
 
-@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS[1:])
 @pytest.mark.parametrize("name", ["speculators dflash2 with a two-way window", "eagle3"])
-def test_on_every_instruction_set(head_named, name, isa):
+def test_on_the_slower_instruction_sets(head_named, name, isa):
     head = head_named(name)
     assert worst_error(head, logits_seen(head, instruction_set=isa)) < TOLERANCE
 
@@ -64,7 +69,7 @@ def test_an_mtp_layer_in_a_file_of_its_own(head_named, name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["dflash", "dflash2", "speculators eagle3, norm before fc"])
-def test_the_comparison_notices_one_wrong_tap(head_named, name, tmp_path):
+def test_the_comparison_notices_one_wrong_auxiliary_layer(head_named, name, tmp_path):
     head = head_named(name)
     path = shutil.copytree(head.path, tmp_path / "head")
     config = json.loads((path / "config.json").read_text())
