@@ -71,7 +71,7 @@ def measure(plain: Service, service: Service, shape: Shape, rounds: int) -> list
     assert head
     assert model.draft
     groups = Inventory(head.plan.architecture).groups
-    products = sum(matrix.inputs * matrix.outputs for group in groups for matrix in group)
+    weights_read = sum(matrix.inputs * matrix.outputs for group in groups for matrix in group)
     verifying = Stepper(model.worker, CONTEXT, shape.rows)
     drafting = Stepper(model.worker, CONTEXT, shape.rows)
 
@@ -87,8 +87,8 @@ def measure(plain: Service, service: Service, shape: Shape, rounds: int) -> list
             seconds_by_part(1)["drafting"],
             drafting.seconds(1, model.draft.rehearse),
         )
-        matmul_speed = gauges.products_per_row / seconds_by_part(shape.rows)["matmuls"]
-        ratios["speed"].append(products / one_pass / matmul_speed)
+        matmul_speed = gauges.weights_read_per_row / seconds_by_part(shape.rows)["matmuls"]
+        ratios["speed"].append(weights_read / one_pass / matmul_speed)
         times = {"feeding": feeding, "pass": one_pass, "drafting": all_drafts, "step": step}
         for name, seconds in times.items():
             ratios[name].append(seconds / plain_step)

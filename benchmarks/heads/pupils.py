@@ -1,4 +1,4 @@
-"""How a DFlash2 head and an EAGLE-3 head learn replies by heart, and what they then guess."""
+"""How a DFlash2 head and an EAGLE-3 head learn replies by heart, and what they then draft."""
 
 import contextlib
 import warnings
@@ -12,7 +12,7 @@ import references
 import torch
 from torch.nn.functional import cross_entropy, pad
 
-# From an anchor's position to the tokens guessed after it.
+# From an anchor's position to the tokens drafted after it.
 Drafter = Callable[[int], torch.Tensor]
 
 DRAFTS = 7
@@ -29,7 +29,7 @@ class Text:
     states: Sequence[torch.Tensor]
 
     def features(self, aux_layers: Sequence[int]) -> torch.Tensor:
-        return torch.cat([self.states[tap] for tap in aux_layers], dim=-1)
+        return torch.cat([self.states[layer] for layer in aux_layers], dim=-1)
 
     def following(self) -> torch.Tensor:
         """For each anchor, the tokens that its drafts should be."""

@@ -29,7 +29,7 @@ GREEDY = SamplingParams(max_tokens=24, temperature=0, ignore_eos=True, logprobs=
 @pytest.fixture(scope="module")
 def moe(tmp_path_factory):
     sizes = {"num_local_experts": EXPERTS, "num_experts_per_tok": CHOSEN, "intermediate_size": 32}
-    return write_folder(tmp_path_factory.mktemp("mixture"), family="mixtral", **sizes)
+    return write_folder(tmp_path_factory.mktemp("moe"), family="mixtral", **sizes)
 
 
 @pytest.fixture(scope="module")

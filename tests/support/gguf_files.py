@@ -96,7 +96,7 @@ def add_fields(writer, config):
 
 
 def interleave(values, config):
-    """Reorders the rows of a query or key projection, for a RoPE that turns neighbours."""
+    """Reorders the rows of a query or key projection, for a RoPE that rotates neighbours."""
     heads = values.reshape(-1, 2, _head_size(config) // 2, *values.shape[1:])
     return heads.swapaxes(1, 2).reshape(values.shape)
 

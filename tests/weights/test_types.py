@@ -2,7 +2,7 @@ import gguf
 import numpy as np
 import pytest
 
-from outrider.weights.quantization import decode
+from outrider.weights.quantization import decode, running_type
 from outrider.weights.tensor import INTEGER_TYPES
 from outrider.weights.types import WeightType
 
@@ -15,3 +15,19 @@ def test_a_type_has_the_block_of_its_namesake_in_gguf_and_decodes(name):
     assert (kind.block_size, kind.block_bytes) == block
     if kind not in INTEGER_TYPES:
         assert decode(np.zeros((2, kind.bytes_of(512)), np.uint8), kind).shape == (2, 512)
+
+
+@pytest.mark.parametrize(
+    ("stored", "quantization", "expected"),
+    [
+        ("Q4_0", None, "Q4_0"),
+        ("Q4_K", None, "Q8_0"),
+        ("Q2_K", "q4_0", "Q8_0"),
+        ("Q4_K", "none", "BF16"),
+        ("F32", None, "BF16"),
+        ("F32", "q4_0", "Q4_0"),
+    ],
+)
+def test_a_back_end_with_fewer_kernels_gets_a_type_that_it_has(stored, quantization, expected):
+    native = WeightType.Q8_0, WeightType.Q4_0, WeightType.BF16
+    assert running_type(WeightType[stored], quantization, "body", native=native).name == expected

@@ -5,17 +5,12 @@ from dataclasses import dataclass, replace
 
 from outrider.models.config import ModelConfig
 from outrider.models.layer import matrix_of, scaled
-from outrider.models.old_names import OldConfig
 from outrider.models.ops import FINAL_STATE, Matrix, Ops, Tensor
 
 
 @dataclass(frozen=True)
 class Decoder:
     config: ModelConfig
-
-    @property
-    def spec(self) -> OldConfig:
-        return OldConfig.of(self.config, self)
 
     @property
     def vocab_size(self) -> int:

@@ -45,10 +45,6 @@ class Layer:
     ffn: Sublayer
     residual_scale: float = 1.0
 
-    @property
-    def spec(self) -> "Layer":
-        return self
-
     def add_attention(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
         return self.attention.forward(ops, self, self.normed(ops, x, "attn_norm"), residual=x)
 

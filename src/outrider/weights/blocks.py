@@ -44,7 +44,7 @@ class Scheme:
 
 
 def unpack(rows: ByteArray, kind: WeightType) -> Unpacked:
-    return SCHEMES[kind].unpack(rows.reshape(-1, WeightType[kind.name].block_bytes))
+    return SCHEMES[kind].unpack(rows.reshape(-1, kind.block_bytes))
 
 
 def _q8_0(blocks: ByteArray) -> Unpacked:

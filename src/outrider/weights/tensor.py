@@ -34,9 +34,6 @@ class StoredTensor:
     # queries and keys. `rows` undoes that.
     interleaved_head_size: int = 0
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "type", WeightType[self.type.name])  # It may be GGUF's enum.
-
     @property
     def row_bytes(self) -> int:
         return self.type.bytes_of(math.prod(self.shape[1:]))
@@ -90,10 +87,19 @@ class StoredTensor:
         self.require_finite(values)
         return values
 
-    def integers(self, model: str) -> NDArray[np.int64]:
+    def token_ids(self, model: str, vocab_size: int, as_offsets: bool = False) -> NDArray[np.int64]:
+        """Read and check a vector of tokens. With `as_offsets`, entry i holds its token less i."""
         if self.type not in INTEGER_TYPES:
             raise ModelError(f"{model}: {self.name} must hold integers, not {self.type.name}")
-        return self.rows(0, self.shape[0]).view(INTEGER_TYPES[self.type]).ravel().astype(np.int64)
+        ids = self.rows(0, self.shape[0]).view(INTEGER_TYPES[self.type]).ravel().astype(np.int64)
+        if as_offsets:
+            ids += np.arange(len(ids))
+        if len(outside := ids[(ids < 0) | (ids >= vocab_size)]):
+            raise ModelError(
+                f"{model}: {self.name} names the token {outside[0]}, "
+                f"outside the vocabulary of {vocab_size}"
+            )
+        return ids
 
     def require_finite(self, values: NDArray[Any]) -> None:
         if not np.isfinite(values).all():

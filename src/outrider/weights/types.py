@@ -1,23 +1,14 @@
 """The types that weights are stored in and run as."""
 
-from enum import IntEnum
-from typing import TYPE_CHECKING, Any, Literal, Self
+from enum import Enum
+from typing import Literal, Self
 
 # How much rounding a matrix can take. It hurts the "output" matrix more than those of the "body".
 # A "sensitive" matrix, such as a router, is small and is never rounded.
 Role = Literal["body", "output", "sensitive"]
 
-_GGUF_IDS = (0, 1, 30, 26, 27, 8, 7, 6, 3, 2, 20, 39, 40, 14, 13, 12, 11, 10, 23, 21, 18, 22, 17, 16, 29, 19, 35, 34)  # fmt: skip  # noqa: E501
 
-if TYPE_CHECKING:
-    _AcceptedByGguf = Any
-else:
-
-    class _AcceptedByGguf:
-        """Members equal GGUF's ids for as long as a back end looks them up in GGUF's tables."""
-
-
-class WeightType(_AcceptedByGguf, IntEnum):  # type: ignore[misc]
+class WeightType(Enum):
     """A number format that packs `block_size` weights into `block_bytes` bytes.
 
     A type that GGUF also has goes by GGUF's name, and has the same layout.
@@ -27,8 +18,8 @@ class WeightType(_AcceptedByGguf, IntEnum):  # type: ignore[misc]
     block_bytes: int
 
     def __new__(cls, block_size: int, block_bytes: int) -> Self:
-        member = int.__new__(cls, _GGUF_IDS[len(cls.__members__)])
-        member._value_ = int(member)
+        member = object.__new__(cls)
+        member._value_ = len(cls.__members__)  # Types with equal blocks must not become aliases.
         member.block_size, member.block_bytes = block_size, block_bytes
         return member
 

@@ -27,6 +27,7 @@ from tests.support.running import (
     random_tokens,
     reference_runner,
     run_in_chunks,
+    service_of,
     serving,
 )
 
@@ -107,20 +108,19 @@ def extended_in_chunks(worker, tokens, chunk=23):
 @pytest.mark.parametrize(
     "backend_settings", [{}, pytest.param(TORCH, marks=pytest.mark.torch_backend)]
 )
-def test_speculation_changes_nothing(folder_of, case, backend_settings, tmp_path):
+def test_speculation_changes_nothing(folder_of, case, backend_settings):
     folder = folder_of(case)
     params = SamplingParams(max_tokens=14, temperature=0.8, seed=1, logprobs=2, ignore_eos=True)
     with serving(folder, speculation="off", threads=1, **backend_settings) as service:
         plain = [service.complete([prompt], params)[0] for prompt in PROMPTS]
-    for name, wrong in WRONG.items():
-        drafters = [ScriptedDrafter(PROMPTS, plain, wrong)]
-        with serving(
-            folder, drafters, speculation="fixed", threads=2, **backend_settings
-        ) as service:
-            fast = service.complete(PROMPTS, params)
-        assert list(map(essence, fast)) == list(map(essence, plain))
-        assert all((reply.stats.accepted_tokens == 0) == (name == "always") for reply in fast)
-        assert all(reply.stats.drafted_tokens > 0 for reply in fast)
+    settings = {"speculation": "fixed", "threads": 2, **backend_settings}
+    with loaded(folder, **settings) as model:
+        for name, wrong in WRONG.items():
+            with service_of(model, drafters=[ScriptedDrafter(PROMPTS, plain, wrong)]) as service:
+                fast = service.complete(PROMPTS, params)
+            assert list(map(essence, fast)) == list(map(essence, plain))
+            assert all((reply.stats.accepted_tokens == 0) == (name == "always") for reply in fast)
+            assert all(reply.stats.drafted_tokens > 0 for reply in fast)
 
 
 @pytest.mark.parametrize("window", [1, 64, 100, 300])

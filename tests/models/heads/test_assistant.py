@@ -32,7 +32,7 @@ PAIRS = {
     "tied": (EXPERTS, {}),
     "untied": (EXPERTS, {"tie_word_embeddings": False}),
 }
-TOKENS, PAGES, GUESSES = random_tokens(60), range(8), random_tokens(4, seed=1)
+TOKENS, PAGES, DRAFTS = random_tokens(60), range(8), random_tokens(4, seed=1)
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +68,7 @@ class WithDraftExtend:
 
 
 def reference_logits(path, target_folder, tokens):
-    """Of each of the `GUESSES`, given those before it."""
+    """Return the logits of each of the `DRAFTS`, given those before it."""
     target, assistant = built(path, target_folder)
     verifying = ReferenceRunner(WithDraftExtend(target.decoder, assistant.head), target.tensors)
     drafting = ReferenceRunner(assistant.head, {**target.tensors, **assistant.tensors})
@@ -76,7 +76,7 @@ def reference_logits(path, target_folder, tokens):
     anchor, logits = len(tokens) - 1, []
     # The last rows are rejected drafts, whose keys and values the head must not see.
     verifying.run([Segment([*tokens[:-1], 7, 8, 9], 0, PAGES, 1)])
-    for step, token in enumerate([tokens[-1], *GUESSES[:-1]]):
+    for step, token in enumerate([tokens[-1], *DRAFTS[:-1]]):
         [row] = drafting.run([Segment([token], anchor + step, PAGES, 1, anchor=anchor)])
         logits.append(assistant.readout.logits(row, token))
     return np.array(logits)
@@ -87,7 +87,7 @@ def reference_logits(path, target_folder, tokens):
 )
 def test_draft_logits_match_transformers(head_named, name, length, tmp_path):
     head, tokens = head_named(name), TOKENS[:length]
-    expected = head.logits(tokens, GUESSES)
+    expected = head.logits(tokens, DRAFTS)
     np.testing.assert_allclose(
         reference_logits(head.path, head.target, tokens), expected, atol=2e-4
     )

@@ -86,7 +86,7 @@ CASES = {
         has_embedding=False,
         is_convertible=True,
     ),
-    "speculators eagle3, qwen3, norm per tap": eagle3_case(
+    "speculators eagle3, qwen3, a norm for each layer": eagle3_case(
         family="qwen3",
         fc_norm=True,
         norm_output=True,

@@ -24,7 +24,7 @@ def write_speculators(
     if not has_embedding:
         del tensors["embed_tokens.weight"]
     model.save_pretrained(folder, state_dict=tensors)
-    with warnings.catch_warnings(action="ignore"):  # that the taps are the default ones
+    with warnings.catch_warnings(action="ignore"):  # that the auxiliary layers are the default ones
         model = parts.load_speculator(folder)
     if not has_embedding:  # speculators means to take the target's, but leaves it blank
         model.embed_tokens = target.get_input_embeddings()

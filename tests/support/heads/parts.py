@@ -50,7 +50,7 @@ def hidden_states(target, tokens):
 
 def features(target, tokens, aux_layers):
     states = hidden_states(target, tokens)
-    return torch.cat([states[tap] for tap in aux_layers], dim=-1)
+    return torch.cat([states[layer] for layer in aux_layers], dim=-1)
 
 
 def layer_config(family, target, **fields):

@@ -205,5 +205,5 @@ def _add_gemma4_fields(writer, config):
         writer.add_expert_used_count(config.top_k_experts)
         writer.add_expert_feed_forward_length(config.moe_intermediate_size)
     pairs = layers[-1].head_dim // 2
-    turns = np.arange(pairs) < pairs * config.rope_parameters[FULL]["partial_rotary_factor"]
-    writer.add_tensor("rope_freqs.weight", np.where(turns, 1, 1e30).astype(np.float32))
+    rotates = np.arange(pairs) < pairs * config.rope_parameters[FULL]["partial_rotary_factor"]
+    writer.add_tensor("rope_freqs.weight", np.where(rotates, 1, 1e30).astype(np.float32))

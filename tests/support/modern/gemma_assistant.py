@@ -55,7 +55,7 @@ def _oracle(folder, target_folder):
     def oracle(tokens, drafts):
         target, assistant = models()
         assistant.generation_config.num_assistant_tokens = len(drafts)
-        # The generator embeds its own best guess, and gets the embedding of ours instead.
+        # The generator embeds its own draft token, and gets the embedding of ours instead.
         embed, inputs = target.get_input_embeddings(), iter([tokens[-1], *drafts])
         generator = candidate_generator.SinglePositionMultiTokenCandidateGenerator(
             assistant,

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from outrider.api.errors import ModelError
 from outrider.models.attention.gqa import GroupedQueryAttention
 from outrider.models.attention.shared_kv import KvSharingAttention
 from outrider.models.binding import Naming, bind
@@ -19,12 +18,12 @@ from outrider.models.heads.assistant import Assistant
 from outrider.models.heads.config import OWN_OUTPUT
 from outrider.models.heads.fit import HeadRequirements, Host, require_fit
 from outrider.models.heads.model import HeadModel
-from outrider.models.heads.readout import Clusters, Codebook, Readout, Tokens
+from outrider.models.heads.readout import Clusters, Codebook, Readout
 from outrider.models.inventory import Inventory
 from outrider.models.ops import FINAL_STATE, Attention, Matrix, Vector
 from outrider.models.registry import validated
 from outrider.weights.checkpoint import Checkpoint
-from outrider.weights.tensor import TOKEN_ORDER, StoredTensor
+from outrider.weights.tensor import TOKEN_ORDER
 
 _CENTROIDS, _MEMBERS = "centroids.weight", "cluster_members.weight"
 
@@ -131,7 +130,8 @@ def build_assistant(checkpoint: Checkpoint, host: Host) -> HeadModel:
     tensors = bind(config.adapted(checkpoint), naming, weights)
     readout = Readout(vocab_size=config.vocab_size, logit_count=config.vocab_size)
     if head.centroids:
-        members = _tokens_in(name, tensors[_MEMBERS]).reshape(config.num_centroids, -1)
+        members = tensors[_MEMBERS].token_ids(name, config.vocab_size)
+        members = members.reshape(config.num_centroids, -1)
         table = Codebook(tensors[OWN_OUTPUT], members)
         clusters = Clusters(table, members, config.centroid_intermediate_top_k)
         readout = replace(readout, logit_count=config.num_centroids, clusters=clusters)
@@ -155,12 +155,3 @@ def _with_one_table(naming: Naming, checkpoint: Checkpoint) -> Naming:
     if OWN_OUTPUT in naming.held_in(checkpoint):
         return replace(naming, unused=(*naming.unused, table))
     return naming.plus({table: OWN_OUTPUT})
-
-
-def _tokens_in(name: str, order: StoredTensor) -> Tokens:
-    tokens, count = order.integers(name), order.shape[0]
-    if len(outside := tokens[(tokens < 0) | (tokens >= count)]):
-        raise ModelError(
-            f"{name}: {order.name} names the token {outside[0]}, outside the vocabulary of {count}"
-        )
-    return tokens

@@ -97,13 +97,7 @@ def _tidied(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
 def _token_map(checkpoint: Checkpoint, d2t: StoredTensor | None, vocab_size: int) -> Tokens | None:
     if d2t is None:
         return None
-    tokens = d2t.integers(checkpoint.name)
-    if not checkpoint.is_gguf:  # A folder holds offsets, and GGUF the ids themselves.
-        tokens += np.arange(len(tokens))
-    if len(outside := tokens[(tokens < 0) | (tokens >= vocab_size)]):
-        problem = f"names the token {outside[0]}, outside the vocabulary of {vocab_size}"
-    elif len(np.unique(tokens)) < len(tokens):
-        problem = "names a token twice"
-    else:
-        return tokens
-    raise ModelError(f"{checkpoint.name}: its reduced vocabulary ({d2t.name}) {problem}")
+    tokens = d2t.token_ids(checkpoint.name, vocab_size, as_offsets=not checkpoint.is_gguf)
+    if len(np.unique(tokens)) < len(tokens):
+        raise ModelError(f"{checkpoint.name}: {d2t.name} names a token twice")
+    return tokens

@@ -14,7 +14,12 @@ import numpy as np
 from outrider.api.errors import ModelError, first_line
 from outrider.system.arrays import ceil_div
 from outrider.weights.folders.entry import FolderEntry
-from outrider.weights.folders.torch_pickle import ForbiddenGlobalError, Storage, View, unpickle
+from outrider.weights.folders.torch_pickle import (
+    ForbiddenGlobalError,
+    Storage,
+    TensorView,
+    unpickle,
+)
 from outrider.weights.weight_file import WeightFile
 
 _ZIP_MAGIC = b"PK\x03\x04"
@@ -49,7 +54,7 @@ def read_torch(file: WeightFile) -> list[FolderEntry]:
     ]
 
 
-def _read_zip(file: WeightFile, stream: IO[bytes]) -> tuple[dict[str, View], _Starts]:
+def _read_zip(file: WeightFile, stream: IO[bytes]) -> tuple[dict[str, TensorView], _Starts]:
     with zipfile.ZipFile(stream) as archive:  # all entries lie in one folder, of any name
         entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
 
@@ -86,7 +91,7 @@ def _entry_start(file: WeightFile, entry: zipfile.ZipInfo) -> int:
     return entry.header_offset + len(header) + int(name_length + padding)
 
 
-def _read_stream(file: WeightFile, stream: IO[bytes]) -> tuple[dict[str, View], _Starts]:
+def _read_stream(file: WeightFile, stream: IO[bytes]) -> tuple[dict[str, TensorView], _Starts]:
     """Read the stream format: five pickles, then each storage after its little-endian length."""
     if unpickle(stream) != _STREAM_MAGIC:
         raise ModelError(f"{file.label} is not a PyTorch checkpoint")
@@ -112,16 +117,18 @@ def _storage_start(file: WeightFile, storage: Storage, position: int) -> int:
     return position + 8
 
 
-def _views(state: object) -> dict[str, View]:
+def _views(state: object) -> dict[str, TensorView]:
     if not isinstance(state, dict):
         raise ValueError("it holds something other than a dictionary of named tensors")
     for name, value in state.items():
-        if not isinstance(value, View):
+        if not isinstance(value, TensorView):
             raise ValueError(f"its entry {name!r} is not a tensor")
     return state
 
 
-def _read(file: WeightFile, start: Callable[[], int], view: View, offset: int, count: int) -> bytes:
+def _read(
+    file: WeightFile, start: Callable[[], int], view: TensorView, offset: int, count: int
+) -> bytes:
     """Read bytes of a strided tensor as if it were contiguous."""
     if not count:  # An empty view may begin past the end of its storage.
         return b""

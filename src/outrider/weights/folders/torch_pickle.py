@@ -64,7 +64,7 @@ class Storage:
 
 
 @dataclass(frozen=True, slots=True)
-class View:
+class TensorView:
     """A tensor within a storage. Its offset and strides count items, and not bytes."""
 
     storage: Storage
@@ -177,12 +177,12 @@ def _build(builder: object, arguments: Any) -> object:
     match builder, arguments:
         case _Builder.DICT, ():
             return {}
-        case _Builder.PARAMETER, (View() as view, _, _):
+        case _Builder.PARAMETER, (TensorView() as view, _, _):
             return view
         # A seventh argument would mark a view whose values are to be negated.
         case _Builder.TENSOR, (Storage() as storage, offset, shape, strides, _, _):
             if all(map(are_sizes, ([offset], shape, strides))) and len(shape) == len(strides):
-                view = View(storage, offset, tuple(shape), tuple(strides))
+                view = TensorView(storage, offset, tuple(shape), tuple(strides))
                 if 0 in shape or max(offset + view.span, math.prod(shape)) <= storage.count:
                     return view
             raise ValueError("a tensor does not fit in its storage")
