@@ -89,7 +89,7 @@ def test_the_plan_holds_when_the_whole_machine_changes_speed(seed, factor):
     assert (reply.sequence.generated - generated) * rig.cost(1) / (rig.now - started) > 1.5
 
 
-@pytest.mark.parametrize(("seed", "cost"), enumerate([flat, roofline] * 2))
+@pytest.mark.parametrize(("seed", "cost"), list(enumerate([flat, roofline] * 2)))
 @pytest.mark.parametrize("change", ["text", "its own cost", "the cost of rows"])
 def test_a_model_recovers_within_two_hundred_probes(seed, cost, change):
     at = {"text": 1500, "its own cost": 1500, "the cost of rows": 1800}[change] + 211 * seed
