@@ -12,7 +12,6 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from outrider.api.results import Chunk
 from outrider.engine.request import EngineOutput, EngineRequest
 from outrider.frontend.chat.scanner import PartKind, ReplyPart
 from outrider.frontend.chat.shape import ReplyParser, ReplyShape
@@ -66,13 +65,6 @@ class Span(NamedTuple):
     kind: PartKind
     text: str
     origin: Origin
-
-
-class Traced(NamedTuple):
-    """The spans of each kind join to the chunk's `text` and to its `reasoning`."""
-
-    chunk: Chunk
-    spans: Sequence[Span]
 
 
 def kind_of(drafter: Proposer) -> DrafterKind:

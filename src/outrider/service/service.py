@@ -5,7 +5,6 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from dataclasses import dataclass
 from queue import SimpleQueue
-from types import SimpleNamespace
 from typing import Any
 
 from outrider.api.config import PAGE_TOKENS
@@ -16,7 +15,7 @@ from outrider.engine.loop import EngineLoop
 from outrider.engine.request import EngineOutput, EngineRequest, Failure
 from outrider.engine.stats import EngineStats
 from outrider.frontend.frontend import Frontend
-from outrider.frontend.origins import Traced, kind_of
+from outrider.frontend.origins import kind_of
 from outrider.frontend.outputs import OutputProcessor, RequestOutput
 from outrider.frontend.requests import AnyPrompt
 from outrider.loading.loader import LoadedModel
@@ -123,17 +122,6 @@ class Service(Frontend):
             async for batch in batches:
                 for output in batch:
                     yield output.chunk
-
-    def prepare_chat(self, conversation: AnyPrompt, params: SamplingParams) -> Any:
-        jobs, _ = self.prepare(self.request([conversation], params))
-        return SimpleNamespace(jobs=jobs, prompt=conversation, params=params)
-
-    def trace(self, prompt: AnyPrompt, params: SamplingParams) -> Generator[Traced, None, None]:
-        with contextlib.closing(self.generate([prompt], params, report_drafts=True)) as outputs:
-            yield from (Traced(output.chunk, output.spans) for output in outputs)
-
-    def trace_chat(self, chat: Any) -> Generator[Traced, None, None]:
-        return self.trace(chat.prompt, chat.params)
 
     @property
     def _preparer(self) -> Frontend:
