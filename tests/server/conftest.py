@@ -9,7 +9,8 @@ from tests.support.running import FREE_ROWS, listening, serving
 def service(tmp_path_factory, draft):
     """Its context is so long that a reply without a limit does not end by itself."""
     folder = write_folder(tmp_path_factory.mktemp("long"), max_position_embeddings=100_000)
-    with serving(folder, draft=str(draft), max_running_requests=2, controls=FREE_ROWS) as service:
+    settings = {"max_running_requests": 2, "controls": FREE_ROWS, "threads": 1}
+    with serving(folder, draft=str(draft), **settings) as service:
         yield service
 
 

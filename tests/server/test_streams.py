@@ -101,7 +101,7 @@ def scripted(target):
 
 
 @pytest.mark.parametrize("route", DIALECTS)
-@settings(max_examples=max(settings().max_examples // 2, 1))
+@settings(max_examples=settings().max_examples // 2 + 1)  # each makes two requests
 @given(texts=steps())
 def test_a_stream_joins_to_the_whole_reply(scripted, route, texts):
     read, body = DIALECTS[route]

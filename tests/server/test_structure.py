@@ -82,7 +82,7 @@ def test_a_reply_keeps_to_its_grammar_and_equals_the_plain_one(http, fields, fit
     assert fast["timings"]["draft_n_accepted"] > 0
 
 
-def test_a_guess_that_exhausts_the_grammar_harms_no_reply(http):
+def test_a_draft_that_exhausts_the_grammar_harms_no_reply(http):
     fields = {"guided_regex": "[xy](7a{100000}|c[0-9]{20})", "seed": 1, "n": 2}
     fields |= {"prediction": {"content": "x7"}, "logit_bias": [["7", -100], ["y", -100]]}
     assert (
@@ -120,7 +120,7 @@ def test_forced_tokens_are_drafts_that_are_always_kept(target):
     assert count["accepted"] == count["drafted"] > reply["usage"]["completion_tokens"] / 2
 
 
-def test_guesses_that_the_grammar_forbids_get_no_rows(target):
+def test_drafts_that_the_grammar_forbids_are_not_verified(target):
     letters = FakeDrafter(lambda ask: [67] * ask.limit)
     with client_of(target, [letters], speculation="fixed") as http:
         reply = complete(http, guided_regex="[0-9]{20}")
@@ -195,6 +195,8 @@ def model(request, draft, tmp_path_factory):
         "chat_template": TEMPLATES[request.param],
         "draft": str(draft),
         "speculation": "fixed",
+        "max_draft_tokens": 2,
+        "threads": 1,
     }
     with client_of(folder, **settings) as http:
         yield Model(request.param, http)
