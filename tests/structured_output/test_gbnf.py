@@ -138,6 +138,8 @@ def test_a_grammar_too_large_to_analyse_is_still_exact(rules):
         ('root ::= "\nstart: "', ["\nstart: "], [""]),
         ('root ::= "ab"{ 2 , 3 } "c"{0} "d"{1,}?', ["abab", "abababdd"], ["ab", "ababc"]),
         ('root ::= "a"\nroot ::= | "b" []', ["", "b"], ["a"]),
+        ('root ::= "b" "é" | "bé"', ["bé"], ["b"]),
+        ('root ::= ("a" bc{1} | "b") | ("abc" | "c")\nbc ::= "bc" | "b" "c"', ["abc", "c"], ["a"]),
         ('root ::= root "+" [0-9] | [0-9]', ["1+2+3"], ["1+"]),
         ("root ::= " + "(" * 100 + '"a"' + ")?" * 100, ["a", ""], ["aa"]),
     ],

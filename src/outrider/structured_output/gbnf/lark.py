@@ -9,6 +9,9 @@ from outrider.structured_output.gbnf.tree import Alternatives, Node, Repeat, Rul
 from outrider.structured_output.source import literal
 from outrider.structured_output.vocabulary import GrammarVocabulary
 
+# Rules that use each other twice can spell a text of any length.
+_MAX_JOINED_LENGTH = 1000
+
 
 def gbnf_to_lark(source: str, vocabulary: GrammarVocabulary) -> tuple[str, set[int], bool]:
     """Return the Lark, the tokens that the grammar names, and whether a rule can never end.
@@ -35,6 +38,7 @@ class _LarkWriter:
         self._rules, self._lexemes = rules, lexemes
         self._names: dict[tuple[str, str], str] = {}
         self._written: dict[tuple[str, Node], str] = {}
+        self._texts: dict[str, str] = {}  # By terminal, for those that match only one text.
         self._called, self._pending = {"root": "start"}, ["root"]
 
     def lark(self) -> str:
@@ -61,10 +65,14 @@ class _LarkWriter:
 
     def _terminal(self, node: Node) -> str:
         if isinstance(node, tree.Text):
-            return literal(node.text)
+            self._texts[name := literal(node.text)] = node.text
+            return name
         if isinstance(node, tree.CharClass):
             spans = "".join(f"\\x{{{low:x}}}-\\x{{{high:x}}}" for low, high in node.ranges)
-            return self._name("LEXEME", f"/[{spans}]/")
+            name = self._name("LEXEME", f"/[{spans}]/")
+            if (first := node.ranges[0][0]) == node.ranges[-1][1]:
+                self._texts[name] = chr(first)
+            return name
         if isinstance(node, RuleRef):
             if ("LEXEME", node) not in self._written:
                 self._written["LEXEME", node] = self._terminal(self._rules[node.name])
@@ -74,11 +82,26 @@ class _LarkWriter:
     def _group(self, kind: str, node: Node, parts: list[Node], write: Callable[[Node], str]) -> str:
         if (kind, node) not in self._written:
             separator = " | " if isinstance(node, Alternatives) else " "
-            body = separator.join(map(write, parts)) or '""'
+            body = separator.join(names := list(map(write, parts))) or '""'
             if isinstance(node, Repeat):
                 body += f"{{{node.least},{node.most or ''}}}"
-            self._written[kind, node] = self._name(kind, body)
+            if kind == "LEXEME" and (text := self._only_text(node, names)) is not None:
+                # llguidance panics on alternatives that spell one text in different pieces.
+                self._written[kind, node] = self._name(kind, literal(text))
+                self._texts[self._written[kind, node]] = text
+            else:
+                self._written[kind, node] = self._name(kind, body)
         return self._written[kind, node]
+
+    def _only_text(self, node: Node, parts: list[str]) -> str | None:
+        """Return the one text that a group of these terminals matches, if it is that simple."""
+        texts = [self._texts[part] for part in parts if part in self._texts]
+        if len(texts) < len(parts) or sum(map(len, texts)) > _MAX_JOINED_LENGTH:
+            return None
+        if isinstance(node, Alternatives):
+            return texts[0] if len(set(texts)) == 1 else None
+        repeats = isinstance(node, Repeat) and (node.least, node.most) != (1, 1)
+        return None if repeats else "".join(texts)
 
     def _name(self, kind: str, body: str) -> str:
         return self._names.setdefault((kind, body), f"{kind}{len(self._names)}")
