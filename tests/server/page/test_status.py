@@ -99,7 +99,7 @@ def test_no_accepted_draft_means_no_speedup_and_the_planner_says_why(visit, targ
     with serving(target, threads=1) as service, listening(service) as server:
         page = visit(f"{server.url}/#race", refused=DOWN, reduced_motion="reduce")
         submit(page, "race", "the", limit=8)
-        expect(page.locator(".verdict")).to_contain_text("No drafts accepted, so no gain")
+        expect(page.locator(".verdict")).to_contain_text("No drafts accepted, so no speedup")
         expect(page.locator("#acceptance")).to_contain_text("nothing could be guessed")
 
 
