@@ -14,12 +14,17 @@ FIRST = (
     "tests/replay/test_never_slower.py",
     "tests/real/test_smollm2.py",
     "tests/real/test_families.py",
+    "tests/speculation/drafters/heads/test_exactness.py",
+    "tests/speculation/drafters/heads/test_references.py",
     "tests/cli/test_commands.py",
+    "tests/engine/test_exactness.py",
+    "tests/weights/test_hub.py",
+    "tests/weights/test_fuzzing.py",
 )
 
 
 def pytest_load_initial_conftests():
-    """Torch and the rest are about to make a million objects that last as long as the process."""
+    """Pause garbage collection while imports make a million objects that are never freed."""
     gc.disable()
 
 
@@ -37,7 +42,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
-    """Spare threads spin on the other workers' cores, so a test of threads must ask for them."""
+    """Give a model only its worker's share of the cores. A test of threads must ask for more."""
     from outrider.backends.cpu import backend  # only now, since the controller needs none of it
 
     # A command must choose alike in this process and in a child, or their cached costs differ.
