@@ -43,7 +43,7 @@ hypothesis.settings.load_profile("outrider")
 
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
-    """A run compiles the kernels afresh, unless it is given a `TEST_CACHE` to share with others."""
+    """Give the run an empty Outrider cache, unless `TEST_CACHE` names a folder to share."""
     own = tmp_path_factory.getbasetemp()
     folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache"
     folder = Path(os.environ.get("TEST_CACHE") or folder)
@@ -64,13 +64,13 @@ def draft(tmp_path_factory):
 
 @pytest.fixture
 def own_copy(target, tmp_path):
-    """The target, for a test to damage."""
+    """Copy the target model's folder, for a test to damage."""
     return shutil.copytree(target, tmp_path / "model")
 
 
 @pytest.fixture
 def cli(monkeypatch, capsys):
-    """Runs a command in this process. Gives its output, and then its error if it has one."""
+    """Return a function that runs a command in this process, and returns its output and error."""
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["outrider", *map(str, arguments)])

@@ -14,7 +14,7 @@ from tests.support.running import wait_until
 
 
 class Cluster:
-    """Its clients see no settings but its own, so they cannot reach a cluster of the user's."""
+    """A test cluster. Its clients get only its own settings, so they cannot reach the user's."""
 
     def __init__(self, folder):
         self.environment = {"PATH": os.environ["PATH"], "HOME": str(folder)}

@@ -22,7 +22,7 @@ FREE_ROWS = ["--step-costs", "1:1000,256:1001"]
 
 
 def process_of(container, *more):
-    """The keywords for `subprocess`. The folder stands for /app, since it has ./llama-server."""
+    """Return keywords for `subprocess`. The folder stands for /app, which has ./llama-server."""
     command = container.get("command") or json.loads(dict(dockerfile())["ENTRYPOINT"])
     programs = [IMAGE / "bin", Path(sys.executable).parent, os.environ["PATH"]]
     modules = [IMAGE / "site-packages", *filter(None, [os.environ.get("PYTHONPATH")])]
@@ -39,7 +39,7 @@ def process_of(container, *more):
 
 
 def settings_of(container):
-    """What the server would run with."""
+    """Return the settings that the server would run with."""
     options = process_of(container, "--dry-run")
     result = subprocess.run(**options, capture_output=True, text=True, timeout=100, check=False)
     assert result.returncode == 0, result.stderr
@@ -52,7 +52,7 @@ def started(container, *more):
 
 @contextlib.contextmanager
 def client_of_process(**options):
-    """An HTTP client. `client.process` is the server, and `client.banner` what it said at first."""
+    """Start the server, and yield an HTTP client that also has its `process` and `banner`."""
     with subprocess.Popen(**options, stderr=subprocess.PIPE, text=True) as process:
         try:
             banner = ""
@@ -67,7 +67,7 @@ def client_of_process(**options):
             process.terminate()
 
 
-def drafts_kept_from(reply, draft):
-    """Lookup drafts too, so `timings` alone would not show that the draft model ran."""
+def drafts_accepted_from(reply, draft):
+    """Count by drafter, since n-gram lookup's drafts are in `timings` too."""
     by_drafter = reply["speculation"]["by_drafter"]
     return sum(n["accepted"] for name, n in by_drafter.items() if Path(draft).stem in name)

@@ -19,7 +19,7 @@ def documents(folder):
 
 
 def aibrix_on_gpus():
-    """The overlay's patches applied, as far as ours need. A rig compares it with kustomize's."""
+    """Apply an overlay's patches. `make deploy-check` compares the result with kustomize's."""
     folder = DEPLOY / "aibrix-gpu"
     overlay = yaml.safe_load((folder / "kustomization.yaml").read_text())
     [base] = overlay["resources"]
@@ -52,7 +52,7 @@ def pod_of(objects):
 
 
 def llmaz_container(claims, models_folder="/workspace/models"):
-    """As llmaz's controller builds it: the roles pick the config, and fill in its variables."""
+    """Build the container as llmaz does: the roles pick the config and fill in its variables."""
     objects = documents("llmaz")
     runtime = one(objects, "BackendRuntime")["spec"]
     models = {o["metadata"]["name"]: o["spec"] for o in objects if o["kind"] == "OpenModel"}
@@ -80,7 +80,7 @@ def playground_claims():
 
 
 def compose_service(files, **variables):
-    """The files merged and filled in, as far as ours need. A rig compares it with Compose's."""
+    """Merge the files and fill in variables. `make deploy-check` compares this with Compose."""
 
     def filled(text):
         def value(match):
@@ -108,7 +108,7 @@ def compose_container(service):
 
 
 def dockerfile():
-    """Each instruction's name and the rest of it."""
+    """Split the Dockerfile into each instruction's name and arguments."""
     lines = (DEPLOY / "Dockerfile").read_text().splitlines()
     text = "\n".join(line for line in lines if not line.lstrip().startswith("#"))
     return [line.split(maxsplit=1) for line in text.replace("\\\n", "").splitlines() if line]

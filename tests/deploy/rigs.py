@@ -27,7 +27,7 @@ def output_of(name, *arguments, **options):
 
 @contextlib.contextmanager
 def daemon(name, folder, **flags):
-    """Its output goes to a log in the folder. Underscores in a flag's name become dashes."""
+    """Run a program, logging to the folder. Underscores in a flag's name become dashes."""
     arguments = [f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items()]
     with (
         (folder / f"{name}.log").open("w") as log,

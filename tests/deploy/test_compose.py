@@ -37,7 +37,7 @@ def test_compose_reads_the_files_as_the_other_tests_do(files, variables):
 
 
 def test_a_key_is_passed_on_only_if_it_is_set():
-    """The server refuses an empty one."""
+    """The server refuses an empty API key, so an unset one must not reach it."""
     assert service_of(COMPOSE_FILES[:1])["environment"].get("OUTRIDER_API_KEY") is None
     service = service_of(COMPOSE_FILES[:1], OUTRIDER_API_KEY="k")
     assert service["environment"]["OUTRIDER_API_KEY"] == "k"

@@ -13,7 +13,7 @@ from tests.deploy.containers import (
     REQUEST,
     WHOLE_REPLY,
     client_of_process,
-    drafts_kept_from,
+    drafts_accepted_from,
 )
 from tests.deploy.image import Image
 from tests.deploy.rigs import attempt, output_of
@@ -76,7 +76,7 @@ def test_it_serves_and_stops_on_sigterm(image, mounts, words):
         assert set(psutil.Process(http.process.pid).uids()) == {10001}
         http.process.terminate()
         assert http.process.wait(timeout=60) == 128 + signal.SIGTERM
-    assert drafts_kept_from(reply, DRAFT) > 0
+    assert drafts_accepted_from(reply, DRAFT) > 0
     assert "Cannot write" not in http.banner
     assert any((image.root / "cache/outrider").iterdir())
 

@@ -11,7 +11,7 @@ from tests.deploy.containers import (
     FREE_ROWS,
     REQUEST,
     WHOLE_REPLY,
-    drafts_kept_from,
+    drafts_accepted_from,
     settings_of,
     started,
 )
@@ -38,8 +38,8 @@ def test_our_runtime_drafts_with_the_model_in_the_draft_role(target, draft, tmp_
         metrics = http.get("/metrics").text
     assert (reply["model"], reply["usage"]["completion_tokens"]) == ("smollm2-1-7b", 128)
     timings = reply["timings"]
-    assert timings["draft_n"] >= timings["draft_n_accepted"] >= drafts_kept_from(reply, draft_file)
-    assert drafts_kept_from(reply, draft_file) > 0
+    assert timings["draft_n"] >= timings["draft_n_accepted"] >= drafts_accepted_from(reply, draft_file)
+    assert drafts_accepted_from(reply, draft_file) > 0
     assert set(re.findall(r'model_name="(.*?)"', metrics)) == {reply["model"]}
     assert sorted(tmp_path.iterdir()) == sorted([main_file, draft_file])
 
@@ -51,7 +51,7 @@ def test_a_stand_in_serves_and_has_its_peers_port(line, target, draft):
     assert (settings["host"], settings["port"]) == ("0.0.0.0", STAND_INS[line])
     with started(container, *FREE_ROWS) as http:
         reply = http.post("/v1/completions", json=REQUEST | WHOLE_REPLY).json()
-    assert drafts_kept_from(reply, draft) > 0
+    assert drafts_accepted_from(reply, draft) > 0
 
 
 def test_the_dashboard_and_the_autoscaler_read_what_a_server_exports(target):

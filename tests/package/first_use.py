@@ -107,7 +107,7 @@ def the_page_comes_with_all_that_it_links_to(url):
 
 
 def on_a_terminal(*arguments):
-    """What the command shows there, without its escape codes."""
+    """Run a command on a terminal, and return what it shows without escape codes."""
     ours, theirs = pty.openpty()
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
     variables = os.environ | {"TERM": "xterm-256color"}
@@ -123,7 +123,7 @@ def on_a_terminal(*arguments):
 
 
 def write_gguf(path):
-    """A random model in several weight types, which can only say small letters."""
+    """Write a random model in several weight types, which can only say small letters."""
     tokens, size, random = sorted(ByteLevel.alphabet()), 64, np.random.default_rng(0)
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(1)

@@ -70,7 +70,7 @@ def unpacked_sdist(checkout, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def requirements(wheel):
-    """Those that users get, with or without an extra."""
+    """Return the requirements that users get, with or without an extra."""
     [metadata] = (each for each in zipfile.Path(wheel).iterdir() if each.suffix == ".dist-info")
     settings = [{"extra": extra, "sys_platform": "linux"} for extra in USERS_EXTRAS]
     declared = map(Requirement, PathDistribution(metadata).requires)
