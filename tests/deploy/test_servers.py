@@ -38,8 +38,8 @@ def test_our_runtime_drafts_with_the_model_in_the_draft_role(target, draft, tmp_
         metrics = http.get("/metrics").text
     assert (reply["model"], reply["usage"]["completion_tokens"]) == ("smollm2-1-7b", 128)
     timings = reply["timings"]
-    assert timings["draft_n"] >= timings["draft_n_accepted"] >= drafts_accepted_from(reply, draft_file)
-    assert drafts_accepted_from(reply, draft_file) > 0
+    accepted = drafts_accepted_from(reply, draft_file)
+    assert timings["draft_n"] >= timings["draft_n_accepted"] >= accepted > 0
     assert set(re.findall(r'model_name="(.*?)"', metrics)) == {reply["model"]}
     assert sorted(tmp_path.iterdir()) == sorted([main_file, draft_file])
 

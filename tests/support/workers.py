@@ -9,7 +9,7 @@ import pytest
 # Handed out in this order and ahead of the rest, so that no worker is left alone with a long file.
 # The first compiles the kernels. The next two need none, or their worker would compile them too.
 FIRST = (
-    "tests/backends/cpu/test_products.py",
+    "tests/backends/cpu/test_matmul.py",
     "tests/replay/test_recovery.py",
     "tests/replay/test_never_slower.py",
     "tests/real/test_smollm2.py",
@@ -19,7 +19,7 @@ FIRST = (
     "tests/cli/test_commands.py",
     "tests/engine/test_exactness.py",
     "tests/weights/test_hub.py",
-    "tests/weights/test_fuzzing.py",
+    "tests/weights/test_damaged_files.py",
 )
 
 
