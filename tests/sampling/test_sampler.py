@@ -7,14 +7,16 @@ import pytest
 from scipy import special, stats
 
 from outrider import RequestError, SamplingParams
+from outrider.api.results import join_chunks
 from outrider.backends.cpu.draw import draw
 from outrider.backends.cpu.library import load_library
 from outrider.backends.host_sampling import HostLogits
 from outrider.jit.instruction_sets import choose
 from outrider.sampling.sampler import SampledRows, Sampler
+from outrider.sequence.request import EngineRequest
 from tests.support.checkpoints import oracle_logits
 from tests.support.oracle_sampling import oracle_probabilities
-from tests.support.running import random_tokens, serving
+from tests.support.running import random_tokens, run_jobs, serving
 
 SIGNIFICANCE = 1e-3
 
@@ -78,12 +80,12 @@ def test_speculated_replies_follow_the_targets_distribution(target, draft):
         for b, chance in enumerate(law([*prompt, a]))
     }
     with serving(target, draft=str(draft), speculation="fixed", quantization="none") as service:
-        replies = [
-            service.complete(
-                [prompt], SamplingParams(max_tokens=3, seed=seed, ignore_eos=True, **controls)
-            )[0]
-            for seed in range(3000)
+        requests = [
+            EngineRequest(prompt, SamplingParams(max_tokens=3, seed=s, ignore_eos=True, **controls))
+            for s in range(3000)
         ]
+        chunks = [[output.chunk for output in own] for own in run_jobs(service, *requests)]
+        replies = list(map(join_chunks, chunks))
     assert 0 < sum(reply.stats.accepted_tokens for reply in replies) < len(replies)
     seen = Counter(reply.token_ids[:2] for reply in replies)
     assert seen.keys() <= joint.keys()

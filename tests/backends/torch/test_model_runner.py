@@ -114,9 +114,11 @@ def test_a_matmul_that_depends_on_the_rows_fails_the_self_check(monkeypatch):
 
 @pytest.mark.usefixtures("short_trials")
 def test_a_replay_that_differs_fails_the_self_check(monkeypatch):
-    gated_delta_rule = by_row.gated_delta_rule
+    rule = by_row.gated_delta_rule
     monkeypatch.setattr(
-        by_row, "gated_delta_rule", lambda *a: gated_delta_rule(*a) + 1e-8 * a[2].origins[0]
+        by_row,
+        "gated_delta_rule",
+        lambda *a: rule(*a) + 1e-8 * a[2].resumed_positions[0],
     )
     with pytest.raises(ConfigError, match="Recurrent depends on where it resumes"):
         self_check.checked(device_of(), WeightType.F32)

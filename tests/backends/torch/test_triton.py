@@ -201,5 +201,5 @@ def test_every_kernel_compiles_for_sm_90_and_no_pass_looks_at_a_value(tmp_path):
     command = [sys.executable, "-m", "tests.backends.torch.ahead_of_time"]
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stderr
-    names = "_activate _add_parts _merge _noise _norm _product _recur _rotate _rotate_and_store"
-    assert result.stdout.split() == [*names.split(), "_route", "_split", "_store_inputs"]
+    names = "_activate _add_splits _gated_delta_rule _matmul _merge _noise _norm _rotate"
+    assert result.stdout.split() == f"{names} _rotate_and_store _route _split _store_inputs".split()
