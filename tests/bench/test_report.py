@@ -13,8 +13,7 @@ from outrider.bench.decoding import summarize
 from outrider.bench.figures import Figure
 from outrider.bench.plot import svg_plot
 from outrider.bench.report import Report
-from outrider.bench.rounds import Lineup, play_round
-from outrider.bench.runs import BenchRun, TimedReply
+from outrider.bench.runs import BenchRun, Lineup, TimedReply, play_round
 from outrider.bench.text import report_text
 from outrider.bench.verdict import answer, verdict_on
 

@@ -21,14 +21,11 @@ _PREFIXES = re.compile(r"^\$|--[a-z-]+-config\.")
 
 def table(flags):
     lines = ["| Given | Here |", "|---|---|"]
-    for (verdict, meaning), alike in groupby(flags, lambda flag: (flag.verdict, flag.meaning)):
+    for meaning, alike in groupby(flags, lambda flag: flag.meaning):
         names = "; ".join(
             " ".join(f"`{_PREFIXES.sub('', each)}`" for each in flag.spellings) for flag in alike
         )
-        lead = {"honoured": "", "no effect": "No effect: ", "refused": "**Refused**"}[verdict]
-        if verdict == "refused":
-            lead += " " if meaning.startswith("unless") else ": "
-        lines.append(f"| {names} | {lead}{meaning} |")
+        lines.append(f"| {names} | {meaning} |")
     return "\n".join(lines)
 
 

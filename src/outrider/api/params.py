@@ -5,14 +5,7 @@ from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from outrider.api.errors import (
-    MAX_COUNT,
-    RequestError,
-    check_choice,
-    check_count,
-    check_number,
-    refuse,
-)
+from outrider.api.errors import RequestError, check_choice, check_count, check_number, refuse
 
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 1024
@@ -108,7 +101,7 @@ class SamplingParams:
         if self.logprobs is not None:
             check_count("logprobs", self.logprobs, 0, MAX_LOGPROBS, RequestError)
         check_count("min_tokens", self.min_tokens, 0, error=RequestError)
-        if self.min_tokens > (most := self.max_tokens or MAX_COUNT):
+        if (most := self.max_tokens) and self.min_tokens > most:
             refuse("min_tokens", f"at most max_tokens ({most})", self.min_tokens, RequestError)
         check_count("top_k", self.top_k, -1, error=RequestError)
         for name, (low, high) in _NUMBER_RANGES.items():

@@ -8,8 +8,7 @@ from operator import attrgetter
 
 from outrider.bench.figures import Figure
 from outrider.bench.profile import StepProfile, profile_of
-from outrider.bench.rounds import Lineup, Round
-from outrider.bench.runs import BenchRun, Contender
+from outrider.bench.runs import BenchRun, Contender, Lineup, Round
 
 Rate = Callable[[BenchRun], float]
 _DECODING, _PREFILL, _TOTAL = map(attrgetter, ("rate", "prefill_rate", "total_rate"))

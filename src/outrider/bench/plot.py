@@ -2,23 +2,16 @@
 
 from dataclasses import dataclass
 from html import escape
-from typing import Literal
 
 from outrider.api.errors import printable
+from outrider.bench.decoding import DecodingResult
 from outrider.bench.figures import Figure
 from outrider.bench.layout import table
 from outrider.bench.report import Report
 
-BarKind = Literal["plain", "speculative", "fixed", "server"]
-
 _TERMINAL_CELLS = 36
 _BLOCK = "\N{LOWER SEVEN EIGHTHS BLOCK}"
-_COLOURS: dict[BarKind, str] = {
-    "plain": "#9aa3ad",
-    "speculative": "#1f6feb",
-    "fixed": "#9ec5fe",
-    "server": "#e0912f",
-}
+_GREY, _BLUE, _PALE_BLUE, _ORANGE = "#9aa3ad", "#1f6feb", "#9ec5fe", "#e0912f"
 # In pixels.
 _MARGIN, _ROW, _BAR, _LONGEST_BAR, _CAPTION, _CHARACTER = 20, 24, 16, 420, 130, 8
 
@@ -26,7 +19,7 @@ _MARGIN, _ROW, _BAR, _LONGEST_BAR, _CAPTION, _CHARACTER = 20, 24, 16, 420, 130, 
 @dataclass(frozen=True)
 class _Bar:
     label: str
-    kind: BarKind
+    colour: str
     rate: Figure
     gain: Figure | None = None
 
@@ -36,23 +29,19 @@ class _Bar:
 
 
 def terminal_plot(report: Report, encoding: str) -> list[str]:
-    groups = _bars_by_workload(report)
+    groups = {result.workload: _bars_of(result) for result in report.decoding}
     block = _BLOCK if _BLOCK.encode(encoding, "ignore") else "#"
     scale = _TERMINAL_CELLS / max(bar.rate.median for bars in groups.values() for bar in bars)
-    rows = [
-        [
-            workload if bar is bars[0] else "",
-            bar.label,
-            f"{block * max(1, round(scale * bar.rate.median))} {bar.caption}",
-        ]
-        for workload, bars in groups.items()
-        for bar in bars
-    ]
+    rows = []
+    for workload, bars in groups.items():
+        for bar in bars:
+            blocks = block * max(1, round(scale * bar.rate.median))
+            rows.append([workload if bar is bars[0] else "", bar.label, f"{blocks} {bar.caption}"])
     return ["Decode tokens/s (speedup over plain decoding)", *table(rows)]
 
 
 def svg_plot(report: Report) -> str:
-    groups = _bars_by_workload(report)
+    groups = {result.workload: _bars_of(result) for result in report.decoding}
     every_bar = [bar for bars in groups.values() for bar in bars]
     scale = _LONGEST_BAR / max(bar.rate.high for bar in every_bar)
     left = 2 * _MARGIN + _CHARACTER * max(len(bar.label) for bar in every_bar)
@@ -70,16 +59,13 @@ def svg_plot(report: Report) -> str:
     longest_heading = _CHARACTER * max(map(len, [title, *groups]))
     width = max(left + _LONGEST_BAR + _CAPTION, 2 * _MARGIN + longest_heading)
     height = y + _ROW
-    return "\n".join(
-        [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
-            f'viewBox="0 0 {width} {height}" role="img" font-family="sans-serif" font-size="13">',
-            f"<title>{escape(printable(title))}</title>",
-            f'<rect width="{width}" height="{height}" fill="white"/>',
-            *shapes,
-            "</svg>\n",
-        ]
-    )
+    opening = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+        f'viewBox="0 0 {width} {height}" role="img" font-family="sans-serif" font-size="13">',
+        f"<title>{escape(printable(title))}</title>",
+        f'<rect width="{width}" height="{height}" fill="white"/>',
+    ]
+    return "\n".join([*opening, *shapes, "</svg>\n"])
 
 
 def _svg_bar(bar: _Bar, left: int, y: int, scale: float) -> list[str]:
@@ -87,7 +73,7 @@ def _svg_bar(bar: _Bar, left: int, y: int, scale: float) -> list[str]:
     return [
         _text(_MARGIN, y, bar.label),
         f'<rect x="{left}" y="{y - _BAR // 2}" width="{scale * bar.rate.median:.1f}" '
-        f'height="{_BAR}" fill="{_COLOURS[bar.kind]}"/>',
+        f'height="{_BAR}" fill="{bar.colour}"/>',
         f'<line x1="{low:.1f}" x2="{high:.1f}" y1="{y}" y2="{y}" stroke="black"/>',
         _text(round(high) + _CHARACTER, y, bar.caption),
     ]
@@ -98,16 +84,13 @@ def _text(x: int, middle: int, text: str, bold: bool = False) -> str:
     return f'<text x="{x}" y="{middle + 4}"{weight}>{escape(printable(text))}</text>'
 
 
-def _bars_by_workload(report: Report) -> dict[str, list[_Bar]]:
-    return {
-        r.workload: [
-            _Bar("plain", "plain", r.plain_tokens_per_second),
-            _Bar("speculative", "speculative", r.speculative_tokens_per_second, r.decode_gain),
-            *(
-                _Bar(other.name, "fixed" if other in r.fixed else "server", rate, other.decode_gain)
-                for other in (*r.fixed, *r.against)
-                if (rate := other.tokens_per_second)
-            ),
-        ]
-        for r in report.decoding
-    }
+def _bars_of(result: DecodingResult) -> list[_Bar]:
+    bars = [
+        _Bar("plain", _GREY, result.plain_tokens_per_second),
+        _Bar("speculative", _BLUE, result.speculative_tokens_per_second, result.decode_gain),
+    ]
+    for other in (*result.fixed, *result.against):
+        if rate := other.tokens_per_second:
+            colour = _PALE_BLUE if other in result.fixed else _ORANGE
+            bars.append(_Bar(other.name, colour, rate, other.decode_gain))
+    return bars

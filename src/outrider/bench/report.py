@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from outrider.api.errors import ConfigError
 from outrider.bench.cases import CaseBatch, encode
 from outrider.bench.decoding import DecodingResult, summarize
-from outrider.bench.rounds import Lineup, play_round
-from outrider.bench.runs import BenchRun
+from outrider.bench.local import LocalContender
+from outrider.bench.runs import BenchRun, Lineup, play_round
 from outrider.bench.steps import FEW_ROWS, MANY_ROWS, StepCost, measure_steps
 from outrider.bench.workloads import Prompt
 from outrider.system.machine import processor_name
@@ -32,11 +32,15 @@ class Report:
     draft_pass: StepCost | None = None
 
 
-def run_benchmark(lineup: Lineup, workloads: Mapping[str, Sequence[CaseBatch]]) -> Report:
-    service = lineup.plain.service
+def run_benchmark(
+    ours: LocalContender, lineup: Lineup, workloads: Mapping[str, Sequence[CaseBatch]]
+) -> Report:
+    service = ours.service
     with stage("Timing forward passes"):
         steps, draft_pass = measure_steps(service.model, FEW_ROWS if lineup.gauges else MANY_ROWS)
-        _warm_up(lineup)
+        # The first request is slower whichever contender makes it, so an untimed one goes before.
+        brief = replace(ours, params=replace(ours.params, max_tokens=8))
+        brief.run([encode(service, Prompt("One, two,", "the warm-up"), raw=True)])
     turns = itertools.count()
     results: list[DecodingResult] = []
     speculative_runs: list[BenchRun] = []
@@ -64,10 +68,3 @@ def run_benchmark(lineup: Lineup, workloads: Mapping[str, Sequence[CaseBatch]]) 
         lookup_share=lookup_seconds / sum(run.wall_seconds for run in speculative_runs),
         draft_pass=draft_pass,
     )
-
-
-def _warm_up(lineup: Lineup) -> None:
-    """Run an untimed request, since the first one is slower whichever contender makes it."""
-    plain = lineup.plain
-    brief = replace(plain, params=replace(plain.params, max_tokens=8, speculation="auto"))
-    brief.run([encode(plain.service, Prompt("One, two,", "the warm-up"), raw=True)])

@@ -1,4 +1,4 @@
-"""Times replies as a client sees them. A contender is one of the setups that are compared."""
+"""Times replies as a client sees them. In a round, each setup (contender) runs the same batch."""
 
 import statistics
 from collections.abc import Callable, Sequence
@@ -8,8 +8,11 @@ from typing import Protocol
 
 from outrider.api.errors import starting_threads
 from outrider.api.results import Completion
+from outrider.backends.cpu.gauges import Gauges
 from outrider.bench.cases import Case, CaseBatch
 from outrider.bench.profile import Profiler
+
+_READS_PER_SIDE = 3
 
 
 @dataclass(frozen=True)
@@ -93,3 +96,41 @@ def ask_together(ask: Callable[[Case], TimedReply], batch: CaseBatch) -> list[Ti
         pool = ThreadPool(len(batch))
     with pool:
         return pool.map(ask, batch, chunksize=1)
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """Lists the contenders. Only the CPU back end has `gauges`, which measure its limits."""
+
+    gauges: Gauges | None
+    plain: Contender
+    speculative: Contender
+    fixed: Sequence[Contender] = ()
+    servers: Sequence[Contender] = ()
+
+
+@dataclass(frozen=True)
+class Round:
+    """Holds each contender's run of one batch, and the hardware's limits around the plain run."""
+
+    runs: dict[str, BenchRun]
+    read_seconds: float | None = None
+    peak_products_per_second: float | None = None
+
+
+def play_round(lineup: Lineup, batch: CaseBatch, turn: int) -> Round:
+    def gauge_limits() -> None:
+        if gauges := lineup.gauges:
+            for _ in range(_READS_PER_SIDE):
+                reads.append(gauges.read_seconds())
+                peaks.append(gauges.peak_products_per_second())
+
+    everyone = [lineup.plain, lineup.speculative, *lineup.fixed, *lineup.servers]
+    runs, reads, peaks = {}, list[float](), list[float]()
+    for contender in rotated(everyone, turn):
+        if contender is lineup.plain:
+            gauge_limits()
+        runs[contender.name] = contender.run(batch)
+        if contender is lineup.plain:
+            gauge_limits()
+    return Round(runs, statistics.median(reads), max(peaks)) if reads else Round(runs)

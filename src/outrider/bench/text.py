@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from outrider.api.errors import printable
-from outrider.bench.decoding import ContenderResult, DecodingResult
+from outrider.bench.decoding import DecodingResult
 from outrider.bench.figures import Figure
 from outrider.bench.layout import listed, table
 from outrider.bench.plot import terminal_plot
@@ -54,7 +54,18 @@ def _decoding_table(results: Sequence[DecodingResult]) -> list[str]:
 def _comparison_table(report: Report) -> list[str]:
     alone = report.concurrency == 1
     rows = [
-        _comparison_row(r, each, alone) for r in report.decoding for each in (*r.fixed, *r.against)
+        [
+            r.workload,
+            other.name,
+            f"{other.tokens_per_second.median:.1f}" if other.tokens_per_second else "-",
+            _ratio(other.decode_lead),
+            _ratio(other.whole_request_lead),
+            _ratio(other.prefill_lead if alone else other.total_lead),
+            f"{other.identical_replies}/{r.prompts}",
+            f"{other.reply_tokens / r.reply_tokens:.0%}",
+        ]
+        for r in report.decoding
+        for other in (*r.fixed, *r.against)
     ]
     leads = ["decode", "end to end", "prefill" if alone else "throughput"]
     heading = [
@@ -62,19 +73,6 @@ def _comparison_table(report: Report) -> list[str]:
         ["", "Compared with", "tokens/s", *leads, "output", "against ours"],
     ]
     return table(heading + rows) if rows else []
-
-
-def _comparison_row(result: DecodingResult, other: ContenderResult, alone: bool) -> list[str]:
-    return [
-        result.workload,
-        other.name,
-        f"{other.tokens_per_second.median:.1f}" if other.tokens_per_second else "-",
-        _ratio(other.decode_lead),
-        _ratio(other.whole_request_lead),
-        _ratio(other.prefill_lead if alone else other.total_lead),
-        f"{other.identical_replies}/{result.prompts}",
-        f"{other.reply_tokens / result.reply_tokens:.0%}",
-    ]
 
 
 def _profile_table(results: Sequence[DecodingResult]) -> list[str]:

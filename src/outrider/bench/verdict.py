@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from outrider.bench.decoding import ContenderResult, DecodingResult
+from outrider.bench.decoding import DecodingResult
 from outrider.bench.figures import ENOUGH_SAMPLES, Figure
 from outrider.bench.layout import listed
 from outrider.speculation.advice import REASONS_IN_WORDS
@@ -123,20 +123,15 @@ def _why_noisy(result: DecodingResult) -> str:
 
 
 def _comparisons(result: DecodingResult) -> Iterator[str]:
-    for server in result.against:
-        yield from _against(result, "Outrider", server, server.name)
+    pairs = [("Outrider", server.name, server.decode_lead) for server in result.against]
     if best := result.best_fixed:
-        yield from _against(result, "auto", best, f"the best fixed length ({best.name})")
-
-
-def _against(
-    result: DecodingResult, ours: str, other: ContenderResult, theirs: str
-) -> Iterator[str]:
-    if not (lead := other.decode_lead):
-        return
-    verdict, where = _compared(lead, result), f"On {result.workload},"
-    if verdict == "too noisy":
-        yield f"{where} the machine is too noisy to compare {ours} with {theirs}."
-    else:
-        doubt = ", which is no clear difference" * (verdict == "no clear difference")
-        yield f"{where} {ours} decodes at {lead.median:.2f}x the speed of {theirs}{doubt}."
+        pairs.append(("auto", f"the best fixed length ({best.name})", best.decode_lead))
+    for ours, theirs, lead in pairs:
+        if not lead:
+            continue
+        verdict, where = _compared(lead, result), f"On {result.workload},"
+        if verdict == "too noisy":
+            yield f"{where} the machine is too noisy to compare {ours} with {theirs}."
+        else:
+            doubt = ", which is no clear difference" * (verdict == "no clear difference")
+            yield f"{where} {ours} decodes at {lead.median:.2f}x the speed of {theirs}{doubt}."

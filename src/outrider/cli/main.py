@@ -16,8 +16,7 @@ from outrider.api.errors import ConfigError, OutriderError, printable
 from outrider.cli.logs import log_as_json
 from outrider.cli.options.parser import BAD_USAGE
 from outrider.cli.parsing import parse
-from outrider.cli.settings.effective import EffectiveSettings
-from outrider.cli.settings.flag import SettingsError
+from outrider.cli.settings.effective import EffectiveSettings, SettingsError
 
 logger = logging.getLogger(__name__)
 

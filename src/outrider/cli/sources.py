@@ -10,21 +10,16 @@ from outrider.cli.settings.effective import EffectiveSettings
 from outrider.cli.settings.flag import Flag, FlagTable, Given, problem
 from outrider.cli.settings.variables import check_variables, read_variables
 
-_PEERS_FLAGS = (
-    *vllm.FLAGS,
-    *vllm_speculation.FLAGS,
-    *adaptive.FLAGS,
-    *llama_cpp.FLAGS,
-    *llama_cpp_sampling.FLAGS,
-)
+_PEERS = (vllm, vllm_speculation, adaptive, llama_cpp, llama_cpp_sampling)
+_FLAGS = [*own.FLAGS.values(), *(flag for peer in _PEERS for flag in peer.FLAGS)]
 _CONFIG = own.FLAGS["config"]
 _MORE_WORDS = "EXTRA_ARGS"
 
 OUR_FLAGS = FlagTable(own.FLAGS.values())
-ALL_FLAGS = FlagTable([*own.FLAGS.values(), *_PEERS_FLAGS])
+ALL_FLAGS = FlagTable(_FLAGS)
 MODEL_FLAGS = FlagTable(own.FLAGS[s.name] for group in own.MODEL_GROUPS.values() for s in group)
 # Only in the image are variables with names as general as SPEC_METHOD taken to be ours.
-_IMAGE_FLAGS = FlagTable([*own.FLAGS.values(), *_PEERS_FLAGS, *adaptive.IMAGE_VARIABLES])
+_IMAGE_FLAGS = FlagTable([*_FLAGS, *adaptive.IMAGE_VARIABLES])
 
 
 def gather(
@@ -69,13 +64,10 @@ def unknown_flags(words: Sequence[str], where: str = "") -> Iterator[Given]:
 def _config_file(sources: Iterable[Sequence[Given]]) -> list[Given]:
     """Read the config file that the highest source names."""
     named = [{each.value: None for each in source if each.flag is _CONFIG} for source in sources]
-    match [*next(filter(None, reversed(named)), ())]:
-        case []:
-            return []
-        case [name]:
-            return read_config_file(name, ALL_FLAGS)
-        case names:
-            return [problem(f"only one config file is read; merge {' and '.join(names)}")]
+    names = [*next(filter(None, reversed(named)), ())]
+    if len(names) > 1:
+        return [problem(f"only one config file is read; merge {' and '.join(names)}")]
+    return read_config_file(names[0], ALL_FLAGS) if names else []
 
 
 def _more_flags(environment: Mapping[str, str]) -> list[Given]:

@@ -3,5 +3,5 @@
 - `resolve` finds each checkpoint, and reads its headers and its tokenizer, but no weights.
 - `plan` chooses the draft, with the help of `known_drafts`, and checks that everything fits.
 - `memory` sizes the context and the KV cache for that plan.
-- `start` puts the weights on a back end. `drafters` and `costs` then set up speculation.
+- `start` puts the weights on a back end. `costs` then times them for the planner.
 """

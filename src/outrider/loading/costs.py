@@ -5,7 +5,7 @@ import logging
 from outrider.api.config import PAGE_TOKENS, Config
 from outrider.api.controls import read_expert_costs, read_step_costs
 from outrider.backends.interface import Backend, ModelPlan
-from outrider.loading.drafters import max_draft_tokens
+from outrider.loading.plan import max_draft_tokens
 from outrider.speculation.estimates.costs import Costs
 from outrider.speculation.estimates.learned_costs import LearnedCosts
 from outrider.speculation.estimates.routing import ExpertSpread

@@ -1,9 +1,10 @@
 """Loads a config's models. Every check that can come before a large download does so."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 from outrider.api.config import Config
 from outrider.api.errors import ConfigError
@@ -14,13 +15,16 @@ from outrider.frontend.chat.template import ChatTemplate, read_template
 from outrider.frontend.defaults import read_generation_config
 from outrider.frontend.frontend import ModelCard
 from outrider.loading.costs import target_costs
-from outrider.loading.drafters import build_drafters, max_draft_tokens
 from outrider.loading.fingerprint import fingerprint_of
 from outrider.loading.memory import MemoryPlan
-from outrider.loading.plan import LoadPlan, choose_models
-from outrider.loading.resolve import ResolvedHead
+from outrider.loading.plan import LoadPlan, choose_models, max_draft_tokens
+from outrider.loading.resolve import ResolvedHead, ResolvedModel
 from outrider.loading.start import LoadedDraft, start_models
+from outrider.speculation.drafters.custom.drafter import CustomDrafter
 from outrider.speculation.drafters.custom.loader import load_drafter
+from outrider.speculation.drafters.forced import ForcedDrafter
+from outrider.speculation.drafters.interface import Proposer
+from outrider.speculation.drafters.lookup import LookupDrafter, PredictionDrafter
 from outrider.speculation.journal import Journal
 from outrider.speculation.speculator import Speculation
 from outrider.text.tokenizer import Tokenizer
@@ -59,7 +63,7 @@ def load_choice(config: Config, plan: LoadPlan) -> LoadedModel:
     usual = draft.model.usual_drafts if isinstance(draft, ResolvedHead) else None
 
     with ExitStack() as cleanup:
-        drafters = build_drafters(config, target, custom, cleanup)
+        drafters = _drafters_without_weights(config, target, custom, cleanup)
         names = [each.name for each in (*drafters, draft) if each]
         if repeated := next((name for name in names if names.count(name) > 1), None):
             raise ConfigError(f"two drafters are called {repeated!r}; give one another `name`")
@@ -108,3 +112,20 @@ def chat_format_of(config: Config, tokenizer: Tokenizer) -> ChatFormat | None:
         except ConfigError as error:  # Completions can still be served.
             logger.warning("Chat needs --chat-template: %s", error)
     return None
+
+
+def _drafters_without_weights(
+    config: Config, target: ResolvedModel, custom: Sequence[object], cleanup: ExitStack
+) -> list[Proposer]:
+    """List them in order: the first to propose a token gets the credit for it."""
+    if not max_draft_tokens(config):
+        return []
+    tokenizer = target.tokenizer
+    drafters: list[Proposer] = [ForcedDrafter(), PredictionDrafter()]
+    if config.lookup:
+        encode = partial(tokenizer.encode, add_special_tokens=False)
+        drafters.append(LookupDrafter(tokenizer.pieces, encode, config.reply_memory))
+    for each in custom:
+        drafters.append(drafter := CustomDrafter(each, tokenizer, target.vocab_size))
+        cleanup.callback(drafter.close)
+    return drafters

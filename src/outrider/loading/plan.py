@@ -4,8 +4,8 @@ import logging
 from dataclasses import dataclass, replace
 
 from outrider.api.config import PAGE_TOKENS, Config
+from outrider.api.controls import MAX_DRAFT_TOKENS
 from outrider.api.errors import ConfigError, OutriderError
-from outrider.loading.drafters import max_draft_tokens
 from outrider.loading.known_drafts import known_draft_for
 from outrider.loading.memory import Footprint, MemoryPlan, plan_memory, trail_of
 from outrider.loading.resolve import (
@@ -17,7 +17,6 @@ from outrider.loading.resolve import (
     ResolvedModel,
     names_a_draft,
     resolve_draft,
-    resolve_head,
     resolve_target,
 )
 from outrider.models.heads.mtp_layers import has_mtp
@@ -30,6 +29,7 @@ logger = logging.getLogger(__name__)
 OWN_MTP_LAYER = "the model's own MTP layer"
 # Each token in the KV cache is also in a Python list, and in lookup's indexes.
 _PYTHON_BYTES_PER_TOKEN = 40 + lookup.BYTES_PER_TOKEN
+_DEFAULT_DRAFT_TOKENS = {"auto": 15, "fixed": 4}
 
 
 @dataclass(frozen=True)
@@ -65,17 +65,28 @@ def choose_models(config: Config) -> LoadPlan:
     return LoadPlan(target, draft, note, not (names_a_draft(config) or config.draft_kind), memory)
 
 
+def max_draft_tokens(config: Config, usual: int | None = None) -> int:
+    """Return the longest draft. With fixed speculation, a head's `usual` length is the default."""
+    if config.speculation == "off":
+        return 0
+    if config.max_draft_tokens is not None:
+        return config.max_draft_tokens
+    if usual and config.speculation == "fixed":
+        return min(usual, MAX_DRAFT_TOKENS)
+    return _DEFAULT_DRAFT_TOKENS[config.speculation]
+
+
 def choose_draft(config: Config, target: ResolvedModel) -> tuple[ResolvedDraft | None, str | None]:
     """Return the draft, if any, and what to tell the user about it at start-up."""
     name, kind = config.draft, config.draft_kind
     if name == NONE:
         return None, None
     if kind == "mtp" and name in (None, AUTO, config.model):
-        return _draft_named(MTP, config, target), OWN_MTP_LAYER
+        return resolve_draft(MTP, config, target), OWN_MTP_LAYER
     if kind and not name:
         raise ConfigError(f"the draft kind is {kind}, but no draft is named; give one with --draft")
     if name and name != AUTO:
-        draft = _draft_named(name, config, target)
+        draft = resolve_draft(name, config, target)
         if isinstance(draft, ResolvedHead):
             return draft, f"{draft.model.kind} head for {target.name}"
         return draft, None
@@ -119,19 +130,11 @@ def footprint_of(config: Config, target: ResolvedModel, draft: ResolvedDraft | N
     return Footprint(sum(model.weight_bytes for model in models), page, list(filter(None, hybrid)))
 
 
-def _draft_named(name: str, config: Config, target: ResolvedModel) -> ResolvedDraft:
-    if name != MTP:
-        return resolve_draft(name, config, target)
-    if not has_mtp(target.plan.checkpoint):
-        raise ConfigError(f"the draft kind is mtp, but {target.name} has no MTP layer")
-    return resolve_head(MTP, target.plan.checkpoint, "MTP", target)
-
-
 def _if_usable(
     name: str, config: Config, target: ResolvedModel, note: str
 ) -> tuple[ResolvedDraft | None, str]:
     try:
-        fit(config, target, draft := _draft_named(name, config, target))
+        fit(config, target, draft := resolve_draft(name, config, target))
     except OutriderError as error:
         return None, _do_without(name, error)
     return draft, note

@@ -10,6 +10,7 @@ from outrider.backends.selection import choose_platform
 from outrider.models.heads.fit import Host
 from outrider.models.heads.kinds import Kind, kind_of, target_named_by
 from outrider.models.heads.model import HeadModel
+from outrider.models.heads.mtp_layers import has_mtp
 from outrider.models.heads.registry import build_head, check_config
 from outrider.models.registry import Model, build_model, parse_config
 from outrider.text.tokenizer import Tokenizer
@@ -79,7 +80,8 @@ class ResolvedHead:
     def downloaded(self) -> "ResolvedHead":
         if not self.plan.checkpoint.missing_bytes:
             return self
-        return resolve_head(self.name, download(self.plan.checkpoint), self.model.kind, self.target)
+        checkpoint = download(self.plan.checkpoint)
+        return _resolve_head(self.name, checkpoint, self.model.kind, self.target)
 
 
 ResolvedDraft = ResolvedModel | ResolvedHead
@@ -112,6 +114,10 @@ def resolve_target(config: Config) -> tuple[ResolvedModel, Config]:
 
 def resolve_draft(name: str, config: Config, target: ResolvedModel) -> ResolvedDraft:
     """Resolve a draft model or a head, and refuse it unless it matches the target."""
+    if name == MTP:
+        if not has_mtp(target.plan.checkpoint):
+            raise ConfigError(f"the draft kind is mtp, but {target.name} has no MTP layer")
+        return _resolve_head(MTP, target.plan.checkpoint, "MTP", target)
     checkpoint = open_checkpoint(name, check_config, drafting=True)
     kind = kind_of(checkpoint)
     if config.draft_kind not in (None, found := _DRAFT_KINDS[kind]):
@@ -120,8 +126,9 @@ def resolve_draft(name: str, config: Config, target: ResolvedModel) -> ResolvedD
             "leave out --draft-kind or the method, since the kind is read from the files"
         )
     if kind:
-        head = resolve_head(checkpoint.name, checkpoint, kind, target)
-        if _has_a_tokenizer(checkpoint):
+        head = _resolve_head(checkpoint.name, checkpoint, kind, target)
+        in_gguf = "tokenizer.ggml.tokens" in checkpoint.gguf_metadata
+        if in_gguf or (checkpoint.path / "tokenizer.json").is_file():
             require_same_vocabulary(target.tokenizer, _tokenizer_of(checkpoint), checkpoint.name)
         return head
     # A model that drafts for itself keeps the target's types, and so shares its weights.
@@ -131,7 +138,7 @@ def resolve_draft(name: str, config: Config, target: ResolvedModel) -> ResolvedD
     return draft
 
 
-def resolve_head(
+def _resolve_head(
     name: str, checkpoint: Checkpoint, kind: Kind, target: ResolvedModel
 ) -> ResolvedHead:
     model = build_head(checkpoint, kind, Host(target.name, target.model.decoder, target.vocab_size))
@@ -156,11 +163,6 @@ def _tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
     if checkpoint.is_gguf:
         return load_gguf_tokenizer(checkpoint.name, checkpoint.gguf_metadata)
     return load_folder_tokenizer(checkpoint.path)
-
-
-def _has_a_tokenizer(checkpoint: Checkpoint) -> bool:
-    in_gguf = "tokenizer.ggml.tokens" in checkpoint.gguf_metadata
-    return in_gguf or (checkpoint.path / "tokenizer.json").is_file()
 
 
 def _warn_of_types(plan: ModelPlan, config: Config) -> None:

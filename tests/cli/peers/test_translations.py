@@ -237,14 +237,16 @@ def test_no_spelling_has_two_meanings():
     assert [spelling for spelling, count in counts.items() if count > 1] == []
 
 
-@pytest.mark.parametrize("verdict", ["no effect", "refused"])
+@pytest.mark.parametrize("verdict", ["No effect", "**Refused**"])
 def test_every_spelling_does_what_its_table_says(verdict):
-    for flag in (each for each in PEERS_FLAGS if each.verdict == verdict):
+    flags = [each for each in PEERS_FLAGS if each.meaning.startswith(verdict)]
+    assert flags
+    for flag in flags:
         for spelling in flag.spellings:
             value = "off" if "unless `on`" in flag.meaning else "on" if flag.kind is SWITCH else "7"
             environment = {spelling[1:]: value} if spelling[0] == "$" else {}
             line = "" if environment else f"{spelling} {value}"
-            if verdict == "refused":
+            if verdict == "**Refused**":
                 with pytest.raises(ConfigError, match=f"{re.escape(spelling)} is refused"):
                     settings_of(f"m {line}", **environment)
             else:

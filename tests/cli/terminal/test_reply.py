@@ -9,9 +9,7 @@ import pytest
 
 from outrider import EngineError, SamplingParams
 from outrider.api.results import SpeculationStats
-from outrider.cli.terminal.closing import _why_idle
-from outrider.cli.terminal.legend import Legend
-from outrider.cli.terminal.reply import ReplyPrinter
+from outrider.cli.terminal import Legend, ReplyPrinter, _why_idle
 from outrider.frontend.chat.conversation import Conversation
 from outrider.speculation.advice import REASONS_IN_WORDS
 from outrider.speculation.step import Reason

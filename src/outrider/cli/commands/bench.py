@@ -18,14 +18,14 @@ from outrider.bench.plot import svg_plot
 from outrider.bench.profile import instruments_of
 from outrider.bench.remote import RemoteContender, served_model
 from outrider.bench.report import run_benchmark
-from outrider.bench.rounds import Lineup
+from outrider.bench.runs import Lineup
 from outrider.bench.text import report_text
 from outrider.bench.verdict import verdict_on
 from outrider.bench.workloads import built_in_workloads, read_workloads
-from outrider.cli.options.bench import DEFAULT_COUNT, OtherServer
+from outrider.cli.options.parser import BENCH_PROMPTS, OtherServer
 from outrider.cli.options.sampling import params_from, with_fallbacks
-from outrider.loading.drafters import max_draft_tokens
 from outrider.loading.loader import load
+from outrider.loading.plan import max_draft_tokens
 from outrider.service.service import Service
 from outrider.system.arrays import round_up
 
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
     check_count("--max-tokens", params.max_tokens, 2)  # Decoding is timed from the first token.
     check_count("--concurrency", size := arguments.concurrency, 1)
     count, paths = arguments.count, arguments.prompts
-    check_count("--count", count := round_up(DEFAULT_COUNT, size) if count is None else count, 1)
+    check_count("--count", count := round_up(BENCH_PROMPTS, size) if count is None else count, 1)
     if arguments.plot:
         _require_writable_svg(arguments.plot)
     workloads = read_workloads(paths, count) if paths else built_in_workloads(count)
@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> None:
             [FixedLengthContender(speculative, n, length_file) for n in fixed_lengths],
             servers,
         )
-        report = run_benchmark(lineup, batches)
+        report = run_benchmark(speculative, lineup, batches)
 
     if arguments.json:
         verdicts = {result.workload: verdict_on(result) for result in report.decoding}

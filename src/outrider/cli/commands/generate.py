@@ -5,7 +5,7 @@ import sys
 from argparse import Namespace
 
 from outrider.cli.options.sampling import params_from, with_fallbacks
-from outrider.cli.terminal.reply import ReplyPrinter
+from outrider.cli.terminal import ReplyPrinter
 from outrider.loading.loader import load
 from outrider.service.service import Service
 

@@ -5,25 +5,20 @@ import contextlib
 import gc
 import sys
 
-from outrider.api.config import Config
 from outrider.cli.settings.effective import EffectiveSettings
 from outrider.cluster.launch import serve_replicas
 from outrider.loading.loader import load
 from outrider.server.banner import banner
 from outrider.server.listener import HttpServer
-from outrider.server.settings import ServerSettings
 from outrider.service.service import Service
 
 
 def run(arguments: argparse.Namespace) -> None:
     given: EffectiveSettings = arguments.settings
-    if replicas := given.replicas():
-        serve_replicas(given.config(), given.server(), replicas, given.get("ray-address"))
-    else:
-        _serve_here(given.config(), given.server())
-
-
-def _serve_here(config: Config, settings: ServerSettings) -> None:
+    replicas, config, settings = given.replicas(), given.config(), given.server()
+    if replicas:
+        serve_replicas(config, settings, replicas, given.get("ray-address"))
+        return
     # The service closes first, so that replies which are cut off can still say so.
     with (
         contextlib.closing(HttpServer(settings)) as server,

@@ -3,7 +3,7 @@
 from outrider.cli.peers import rules
 from outrider.cli.peers.rules import by_value, honoured, same_as, without_effect
 from outrider.cli.peers.vllm_speculation import EXAMPLE, KEY, translate_method
-from outrider.cli.settings.flag import Flag, NoEffect, Others, Outcome
+from outrider.cli.settings.flag import NoEffect, Others, Outcome
 from outrider.cli.settings.kinds import SWITCH, TABLE, TEXT
 
 _ONLINE = "$VLLM_ADAPTIVE_K_ONLINE"
@@ -28,7 +28,7 @@ def _dflash_model(name: str, others: Others) -> Outcome:
     return NoEffect(f"{_METHOD} is not dflash")
 
 
-FLAGS: list[Flag] = [
+FLAGS = [
     same_as("length-file", "$VLLM_ADAPTIVE_K_CONTROL"),
     by_value("draft-lengths", "$VLLM_ADAPTIVE_K_PER_REQUEST", {"0": "batch", "1": "request"}),
     by_value(
@@ -46,7 +46,7 @@ FLAGS: list[Flag] = [
     *without_effect(rules.PLANNED, "$VLLM_ADAPTIVE_K_ALPHA X", "$VLLM_ADAPTIVE_K_MARGIN X"),
 ]
 
-IMAGE_VARIABLES: list[Flag] = [
+IMAGE_VARIABLES = [
     honoured(_METHOD, TEXT, f"As `{KEY}method`. `none` is `--speculation off`", translate_method),
     honoured("$DFLASH_MODEL", TEXT, "`--draft`, unless another method is named", _dflash_model),
     rules.draft_length("$SPEC_TOKENS"),

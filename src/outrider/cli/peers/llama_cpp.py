@@ -3,7 +3,7 @@
 from outrider.cli.peers import rules
 from outrider.cli.peers.llama_cpp_sampling import DEFAULTS
 from outrider.cli.peers.rules import honoured, refused, same_as, sets, without_effect
-from outrider.cli.settings.flag import Flag, More, NoEffect, OfTheDraft, Others, Outcome, Refusal
+from outrider.cli.settings.flag import More, NoEffect, OfTheDraft, Others, Outcome, Refusal
 from outrider.cli.settings.key_file import read_key_file
 from outrider.cli.settings.kinds import ANYTHING, COUNT_OR_DEFAULT, NAMES, SWITCH, TEXT, TEXTS
 
@@ -35,12 +35,9 @@ def _hub_model(repository: str, others: Others) -> Outcome:
 
 def _spec_types(types: list[str], others: Others) -> Outcome:
     if types == ["none"]:
-        has_draft = _DRAFT in others or _HUB_DRAFT in others
-        return (
-            NoEffect("naming a draft model turns speculation on")
-            if has_draft
-            else {"speculation": OfTheDraft("off")}
-        )
+        if _DRAFT in others or _HUB_DRAFT in others:
+            return NoEffect("naming a draft model turns speculation on")
+        return {"speculation": OfTheDraft("off")}
     drafts = [each for each in types if each != "none" and not each.startswith("ngram")]
     if unknown := [each for each in drafts if each not in _DRAFT_KINDS]:
         return Refusal(f"{unknown[0]!r} is not among ngram-*, {', '.join(_DRAFT_KINDS)}")
@@ -55,7 +52,7 @@ def _key_files(names: list[str], _: Others) -> Outcome:
     return {"api-key": More([key for name in names for key in read_key_file(name)])}
 
 
-FLAGS: list[Flag] = [
+FLAGS = [
     honoured(_MODEL, TEXT, "`--model`, unless `-hf` is given", _local_model),
     honoured(_HUB_MODEL, TEXT, "`--model`", _hub_model),
     honoured(f"{_HUB_FILE} -hff $LLAMA_ARG_HF_FILE", TEXT, "The file of `-hf`", lambda _, __: {}),

@@ -10,15 +10,7 @@ from typing import Any
 from outrider.api.config import MAX_RUNNING_REQUESTS
 from outrider.api.controls import MAX_DRAFT_TOKENS
 from outrider.cli.settings import own
-from outrider.cli.settings.flag import (
-    Flag,
-    NoEffect,
-    Others,
-    Outcome,
-    Refusal,
-    Support,
-    Translator,
-)
+from outrider.cli.settings.flag import Flag, NoEffect, Others, Outcome, Refusal, Translator
 from outrider.cli.settings.kinds import ANYTHING, SWITCH, WHOLE, ValueKind, json_object, one_of
 
 ALREADY_SO = "Outrider already works that way"
@@ -40,8 +32,7 @@ _SECRETS = ("api-key", "$HF_TOKEN")
 def honoured(
     spellings: str, kind: ValueKind, meaning: str, translate: Translator, secret: bool = False
 ) -> Flag:
-    names = tuple(spellings.split())
-    return Flag(spellings=names, kind=kind, meaning=meaning, translate=translate, secret=secret)
+    return Flag(tuple(spellings.split()), kind, meaning, translate, secret)
 
 
 def same_as(name: str, spellings: str, remark: str = "") -> Flag:
@@ -64,13 +55,8 @@ def by_value(name: str, spellings: str, values: Mapping[str, str]) -> Flag:
 
 
 def section(spellings: str, prefix: str, example: str) -> Flag:
-    return Flag(
-        spellings=tuple(spellings.split()),
-        kind=json_object(example),
-        meaning=f"A JSON object with the keys `{prefix}*`",
-        translate=lambda _, __: {},
-        section=prefix,
-    )
+    names, meaning = tuple(spellings.split()), f"A JSON object with the keys `{prefix}*`"
+    return Flag(names, json_object(example), meaning, lambda _, __: {}, section=prefix)
 
 
 def draft_length(spellings: str) -> Flag:
@@ -86,7 +72,7 @@ def batch_size(spellings: str) -> Flag:
 
 
 def without_effect(reason: str, *usages: str) -> list[Flag]:
-    return [_flag(each, "no effect", reason, lambda _, __: NoEffect(reason)) for each in usages]
+    return [_flag(each, f"No effect: {reason}", lambda _, __: NoEffect(reason)) for each in usages]
 
 
 def refused(reason: str, *usages: str, unless: Sequence[str] = ()) -> list[Flag]:
@@ -98,14 +84,13 @@ def refused(reason: str, *usages: str, unless: Sequence[str] = ()) -> list[Flag]
             return NoEffect(ALREADY_SO)
         return Refusal(reason)
 
-    meaning = f"unless {' or '.join(f'`{w}`' for w in unless)}: {reason}" if unless else reason
-    return [_flag(each, "refused", meaning, translate) for each in usages]
+    exception = f" unless {' or '.join(f'`{word}`' for word in unless)}" if unless else ""
+    return [_flag(each, f"**Refused**{exception}: {reason}", translate) for each in usages]
 
 
-def _flag(usage: str, verdict: Support, meaning: str, translate: Translator) -> Flag:
-    names = tuple(usage.removesuffix(" X").split())
+def _flag(usage: str, meaning: str, translate: Translator) -> Flag:
     kind = ANYTHING if usage.endswith(" X") else SWITCH
-    return Flag(spellings=names, kind=kind, meaning=meaning, translate=translate, verdict=verdict)
+    return Flag(tuple(usage.removesuffix(" X").split()), kind, meaning, translate)
 
 
 def _equal(value: Any, word: str) -> bool:

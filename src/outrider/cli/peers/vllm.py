@@ -2,7 +2,7 @@
 
 from outrider.cli.peers import rules
 from outrider.cli.peers.rules import honoured, refused, same_as, sets, without_effect
-from outrider.cli.settings.flag import Fallback, Flag, NoEffect, Others, Outcome, Refusal
+from outrider.cli.settings.flag import Fallback, NoEffect, Others, Outcome, Refusal
 from outrider.cli.settings.kinds import COUNT_OR_DEFAULT, SWITCH, TEXT, WHOLE
 
 _OVERRIDE = "--override-generation-config."
@@ -21,7 +21,7 @@ def _scheduling_policy(policy: str, _: Others) -> Outcome:
     return (NoEffect if policy.lower() == "fcfs" else Refusal)(_TAKING_TURNS)
 
 
-FLAGS: list[Flag] = [
+FLAGS = [
     sets("api-key", "$VLLM_API_KEY", TEXT, lambda key: [key], ", with one key"),
     same_as("quantization", "-q"),
     same_as("prefix-cache", "--enable-prefix-caching"),

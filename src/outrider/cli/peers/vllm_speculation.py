@@ -3,15 +3,7 @@
 from outrider.api.controls import read_schedule
 from outrider.cli.peers import rules
 from outrider.cli.peers.rules import honoured, refused, without_effect
-from outrider.cli.settings.flag import (
-    Fallback,
-    Flag,
-    NoEffect,
-    OfTheDraft,
-    Others,
-    Outcome,
-    Refusal,
-)
+from outrider.cli.settings.flag import Fallback, NoEffect, OfTheDraft, Others, Outcome, Refusal
 from outrider.cli.settings.kinds import TABLE, TEXT
 
 KEY = "--speculative-config."
@@ -56,7 +48,7 @@ def _scheduler(name: str, _: Others) -> Outcome:
     return Refusal("vLLM's classes cannot be loaded")
 
 
-FLAGS: list[Flag] = [
+FLAGS = [
     rules.section("--speculative-config -sc", KEY, EXAMPLE),
     honoured(
         f"{KEY}model --spec-model --speculative-model",

@@ -10,21 +10,21 @@ from outrider.api.config import Config
 from outrider.api.controls import PlannerControls
 from outrider.api.errors import ConfigError, check_count
 from outrider.cli.settings import own
-from outrider.cli.settings.flag import (
-    Fallback,
-    Given,
-    More,
-    NoEffect,
-    OfTheDraft,
-    Refusal,
-    SettingsError,
-)
+from outrider.cli.settings.flag import Fallback, Given, More, NoEffect, OfTheDraft, Refusal
 from outrider.cluster.placement import MAX_REPLICAS, refuse_a_numbered_gpu
 from outrider.server.settings import ServerSettings
 
 Built = TypeVar("Built")
 
 _RANK_OF_THE_FILE = 0
+
+
+class SettingsError(ConfigError):
+    """Lists all that is wrong with the settings, so that one round of edits can fix it."""
+
+    def __init__(self, lines: Sequence[str]) -> None:
+        super().__init__(". ".join(lines))
+        self.lines = lines
 
 
 @dataclass

@@ -1,14 +1,13 @@
 """Describes flags, and the values given for them. A peer is vLLM or llama.cpp."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from outrider.api.errors import ConfigError, did_you_mean
 from outrider.cli.settings.kinds import ANYTHING, SWITCH, Raw, ValueKind, shown
 
-Support = Literal["honoured", "no effect", "refused"]
 _NEGATION = re.compile(r"(?<=^--)no-|(?<=^\$OUTRIDER_)NO_|(?<=^\$LLAMA_ARG_)NO_")
 
 
@@ -45,7 +44,7 @@ Outcome = Mapping[str, Any] | NoEffect | Refusal
 Translator = Callable[[Any, Others], Outcome]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False)
 class Flag:
     """Describes a flag, whose `spellings` are like `--threads`, `-t` and `$LLAMA_ARG_THREADS`.
 
@@ -56,9 +55,8 @@ class Flag:
     kind: ValueKind
     meaning: str
     translate: Translator
-    verdict: Support = "honoured"
-    section: str | None = None
     secret: bool = False
+    section: str | None = None
 
 
 class Given(NamedTuple):
@@ -70,21 +68,13 @@ class Given(NamedTuple):
     rank: int = 0
 
 
-class SettingsError(ConfigError):
-    """Lists all that is wrong with the settings, so that one round of edits can fix it."""
-
-    def __init__(self, lines: Sequence[str]) -> None:
-        super().__init__(". ".join(lines))
-        self.lines = lines
-
-
 def problem(message: str) -> Given:
     """Stand in for a flag that could not be read, until all problems are reported together."""
 
     def fail(*_: object) -> Outcome:
         raise ConfigError(message)
 
-    return Given(Flag(spellings=("",), kind=ANYTHING, meaning="", translate=fail), None, "")
+    return Given(Flag(("",), ANYTHING, "", fail), None, "")
 
 
 class Spelled(NamedTuple):

@@ -9,15 +9,7 @@ from outrider.api.config import BackendName, Config, DraftKind, Quantization, Sp
 from outrider.api.controls import CodeMode, DraftLengths, PlannerControls
 from outrider.cli.settings import kinds
 from outrider.cli.settings.flag import Flag, NoEffect, Others, Outcome, Refusal, Translator
-from outrider.cli.settings.kinds import (
-    COUNT_OR_DEFAULT,
-    NUMBER,
-    SWITCH,
-    TABLE,
-    TEXT,
-    WHOLE,
-    ValueKind,
-)
+from outrider.cli.settings.kinds import COUNT_OR_DEFAULT, NUMBER, SWITCH, TABLE, TEXT, WHOLE
 from outrider.server.settings import ServerSettings
 
 VARIABLE_PREFIX = "OUTRIDER_"
@@ -33,7 +25,7 @@ class Setting:
     """Describes a setting. `stored_as` is its field in `Config` or the like, if that differs."""
 
     name: str
-    kind: ValueKind
+    kind: kinds.ValueKind
     metavar: str | None
     help: str
     stored_as: str | None = None
@@ -49,13 +41,9 @@ class Setting:
 
     def flag(self) -> Flag:
         variable = f"${VARIABLE_PREFIX}{self.name.upper().replace('-', '_')}"
-        return Flag(
-            spellings=(f"--{self.name}", variable),
-            kind=self.kind,
-            meaning=self.help,
-            translate=self.translate or (lambda value, _: {self.name: value}),
-            secret=self.kind is kinds.KEYS,
-        )
+        translate = self.translate or (lambda value, _: {self.name: value})
+        secret = self.kind is kinds.KEYS
+        return Flag((f"--{self.name}", variable), self.kind, self.help, translate, secret)
 
 
 def _device(names: str, _: Others) -> Outcome:

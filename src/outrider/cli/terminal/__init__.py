@@ -1,1 +1,0 @@
-"""Prints replies to a terminal or a pipe, and reads a chat's turns."""
