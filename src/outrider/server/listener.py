@@ -34,7 +34,7 @@ class HttpServer:
         _check_tls(settings)
         self._listener = _listen(settings.host, settings.port)
         host, port = self._listener.getsockname()[:2]
-        self.state = self.site = AppState(settings)
+        self.state = AppState(settings)
         scheme = "https" if settings.ssl_certfile else "http"
         self.url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
         config = uvicorn.Config(

@@ -110,19 +110,6 @@ class Service(Frontend):
             ),
         ]
 
-    def stream(self, prompt: Sequence[int], params: SamplingParams) -> Generator[Chunk, None, None]:
-        with contextlib.closing(self.generate([prompt], params)) as outputs:
-            yield from (output.chunk for output in outputs)
-
-    async def astream(
-        self, prompt: Sequence[int], params: SamplingParams
-    ) -> AsyncGenerator[Chunk, None]:
-        requests, _ = self.prepare(self.request([prompt], params))
-        async with contextlib.aclosing(aiter(self.run(requests))) as batches:
-            async for batch in batches:
-                for output in batch:
-                    yield output.chunk
-
     @property
     def _preparer(self) -> Frontend:
         return self
