@@ -106,6 +106,17 @@ def test_the_device_samples_what_the_host_does(rows, runs):
     assert_alike(on_device(rows, runs), on_host(rows, runs))
 
 
+@given(outputs(), st.lists(cutoffs, min_size=1, max_size=3))
+def test_the_device_cuts_off_where_the_host_does(rows, mixed):
+    """The draws are so hot that the last token to be kept is as likely as the first."""
+    run = [
+        RowSampling(row=key % ROWS, vocab_size=VOCAB, cutoffs=each, temperature=1e3, noise_key=key)
+        for key in range(20)
+        for each in mixed
+    ]
+    assert on_device(rows, [run]) == on_host(rows, [run])
+
+
 @given(outputs(), runs_of_rows)
 def test_a_sample_on_the_device_has_the_same_bits_in_any_batch(rows, runs):
     alone = [[on_device(rows, [[row]])[0][0] for row in run] for run in runs]
