@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from outrider.api.errors import RequestError
-from outrider.text.pieces import SENTENCEPIECE_SPACE
-from outrider.text.tokenizer import Tokenizer
+from outrider.text.tokenizer import SENTENCEPIECE_SPACE, Tokenizer
 
 _BAR, _GAP = "\N{FULLWIDTH VERTICAL LINE}", SENTENCEPIECE_SPACE
 # What each family calls the tokens before the prefix, the suffix and the middle.

@@ -1,7 +1,8 @@
 """Encodes text as token ids, and decodes token ids to bytes, with the `tokenizers` library."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 
 import tokenizers
@@ -9,11 +10,14 @@ import xxhash
 
 from outrider.api.errors import ModelError, RequestError, first_line
 from outrider.text.marks import TAGS, with_turn_ends
-from outrider.text.pieces import pieces_of
 
 # The library's own thread pool would compete with the kernels for cores.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
+SENTENCEPIECE_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level BPE writes printable bytes as themselves, and the others as characters from U+0100 on.
+_BYTE_BY_CHARACTER = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], start=0x100))
 # No vocabulary merges this with what follows, so it can absorb a tokenizer's prefix space.
 _SEPARATOR = "\x02"
 
@@ -46,7 +50,7 @@ class Tokenizer:
         _check_encodes(backend)
         self._backend = backend
         added = backend.get_added_tokens_decoder()
-        self.pieces = pieces_of(backend, {index: token.content for index, token in added.items()})
+        self.pieces = _pieces_of(backend, {index: token.content for index, token in added.items()})
         self.added = frozenset(added)
         self.special = frozenset(i for i, t in added.items() if t.special and t.content not in TAGS)
         self._special_by_text = {added[index].content: index for index in self.special}
@@ -114,13 +118,10 @@ class Tokenizer:
         for piece in pieces[1:]:
             own = self.encode(piece, False)
             if self._to_bytes(own[:1]).startswith(b" ") and not piece.startswith(" "):
-                separated, separator = (
-                    self.encode(_SEPARATOR + piece, False),
-                    self.encode(_SEPARATOR, False),
-                )
-                own = (
-                    separated[len(separator) :] if separated[: len(separator)] == separator else own
-                )
+                separator = self.encode(_SEPARATOR, False)
+                separated = self.encode(_SEPARATOR + piece, False)
+                if separated[: len(separator)] == separator:
+                    own = separated[len(separator) :]
             tokens += own
         return tokens
 
@@ -168,3 +169,43 @@ def _check_encodes(backend: tokenizers.Tokenizer) -> None:
         raise
     except BaseException as error:
         raise ModelError(f"the model's tokenizer is damaged: {first_line(error)}") from None
+
+
+def _pieces_of(backend: tokenizers.Tokenizer, added: Mapping[int, str]) -> list[bytes]:
+    """Return each token's bytes, which are empty for an unused id. `added` tokens are verbatim."""
+    vocabulary = backend.get_vocab(with_added_tokens=True)
+    size = max(vocabulary.values(), default=-1) + 1
+    if not 0 < size <= 2 * len(vocabulary) + 1024:
+        raise ModelError("the tokenizer's vocabulary is empty or mostly gaps")
+    pieces, decode = [b""] * size, _piece_decoder(backend)
+    for text, index in vocabulary.items():
+        # Gemma 3's added tokens include runs of spaces, which are written as learned ones are.
+        is_verbatim = index in added and text.strip(SENTENCEPIECE_SPACE)
+        pieces[index] = added[index].encode() if is_verbatim else decode(text)
+    return pieces
+
+
+def _piece_decoder(backend: tokenizers.Tokenizer) -> Callable[[str], bytes]:
+    """Return a decoder to bytes. The library's decodes to text, which loses partial characters."""
+    decoder = backend.decoder
+    if decoder is None:
+        return lambda text: f" {text}".encode()
+    description = decoder.__getstate__().decode()
+    if '"ByteLevel"' in description:
+        return _decode_byte_level
+    if '"ByteFallback"' in description or '"Metaspace"' in description:
+        return _decode_sentencepiece
+    return lambda text: str(decoder.decode(["a", text]))[1:].encode()
+
+
+def _decode_byte_level(text: str) -> bytes:
+    try:
+        return text.translate(_BYTE_BY_CHARACTER).encode("latin-1")
+    except UnicodeEncodeError:
+        return text.encode()
+
+
+def _decode_sentencepiece(text: str) -> bytes:
+    if match := _BYTE_TOKEN.fullmatch(text):
+        return bytes.fromhex(match[1])
+    return text.replace(SENTENCEPIECE_SPACE, " ").encode()

@@ -10,8 +10,7 @@ def require_same_vocabulary(target: Tokenizer, draft: Tokenizer, draft_name: str
     """Refuse a draft whose token ids mean other bytes. Either side may have more added tokens."""
     refusal = f"the draft {draft_name} does not share the target's vocabulary"
     shared = min(len(target.pieces), len(draft.pieces))
-    differing = [i for i in range(shared) if target.pieces[i] != draft.pieces[i]]
-    if differing:
+    if differing := [i for i in range(shared) if target.pieces[i] != draft.pieces[i]]:
         first = differing[0]
         raise ModelError(
             f"{refusal}: {len(differing):,} of {shared:,} tokens differ, the first being id "
@@ -20,8 +19,7 @@ def require_same_vocabulary(target: Tokenizer, draft: Tokenizer, draft_name: str
         )
     for role, tokenizer in (("target", target), ("draft", draft)):
         beyond = range(shared, len(tokenizer.pieces))
-        extra = [i for i in beyond if tokenizer.pieces[i] and i not in tokenizer.added]
-        if extra:
+        if extra := [i for i in beyond if tokenizer.pieces[i] and i not in tokenizer.added]:
             raise ModelError(
                 f"{refusal}: only the {role} has {len(extra):,} more tokens, the first being id "
                 f"{extra[0]}, {_shown(tokenizer, extra[0])}; {_ADVICE}"

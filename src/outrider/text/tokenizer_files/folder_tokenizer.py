@@ -1,16 +1,27 @@
-"""Loads the tokenizer, end tokens and chat templates of a Hugging Face folder."""
+"""Loads the tokenizer, end tokens and chat templates of a folder, as transformers does."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import tokenizers
+from tokenizers import AddedToken
 
 from outrider.api.errors import ModelError, first_line
-from outrider.system.files import read_text
+from outrider.system.files import read_model_json, read_text
 from outrider.text.tokenizer import Tokenizer, set_bos_and_eos
-from outrider.text.tokenizer_files import hf_settings as hf
 from outrider.text.tokenizer_files.byte_level import GPT2, QWEN2, byte_level_backend
 
+# The oldest folders name neither their tokenizer's class nor its tokens.
+_CLASS_OF_MODEL = {
+    **dict.fromkeys(("gpt2", "opt"), "GPT2Tokenizer"),
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+}
+_IMPLIED_NAMES = {
+    "GPT2Tokenizer": ("bos_token", "eos_token", "unk_token"),
+    "Qwen2Tokenizer": ("eos_token", "unk_token", "pad_token"),
+}
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _PRE_TOKENIZER_BY_CLASS = {"GPT2Tokenizer": GPT2, "Qwen2Tokenizer": QWEN2}
 _TEMPLATE_FILES = {
     "default": "chat_template.jinja",
@@ -19,14 +30,14 @@ _TEMPLATE_FILES = {
 
 
 def load_folder_tokenizer(folder: Path) -> Tokenizer:
-    settings = hf.read_settings(folder)
+    settings = _read_settings(folder)
     try:
         backend = _load_backend(folder, settings)
     except ModelError:
         raise
     except Exception as error:  # Any setting may be of any type, and the library raises Exception.
         raise ModelError(f"{folder} has a damaged tokenizer: {first_line(error)}") from None
-    named = {name: hf.token_text(token) or "" for name, token in hf.named_tokens(settings).items()}
+    named = {name: _token_text(token) for name, token in _named_tokens(settings).items()}
     end_tokens = _listed_end_tokens(folder / "config.json")
     end_tokens += _listed_end_tokens(folder / "generation_config.json")
     if "eos_token" in named and (token := backend.token_to_id(named["eos_token"])) is not None:
@@ -58,8 +69,8 @@ def _from_tokenizer_json(folder: Path, settings: dict[str, Any]) -> tokenizers.T
     except Exception as error:  # The library raises nothing more specific.
         raise ModelError(f"{path} is not a valid tokenizer: {first_line(error)}") from None
     present = {token.content for token in backend.get_added_tokens_decoder().values()}
-    special = hf.special_tokens(settings)
-    numbered = [token for _, token in sorted(hf.numbered_tokens(folder, settings, special).items())]
+    special = _special_tokens(settings)
+    numbered = [token for _, token in sorted(_numbered_tokens(folder, settings, special).items())]
     if "added_tokens_decoder" not in settings:  # Only these settings overrule a token's flags.
         numbered = [token for token in numbered if token.content not in present]
     present |= {token.content for token in numbered}
@@ -75,17 +86,17 @@ def _from_vocab_and_merges(folder: Path, settings: dict[str, Any]) -> tokenizers
             f"{folder} has no tokenizer.json, and vocab.json is read only for a tokenizer_class "
             f"of {' or '.join(_PRE_TOKENIZER_BY_CLASS)}, not {kind or 'an unnamed one'}"
         )
-    vocabulary = hf.read_ids(folder / "vocab.json")
+    vocabulary = _read_ids(folder / "vocab.json")
     merges = _read_merges(folder / "merges.txt", vocabulary)
-    special = hf.special_tokens(settings)
-    numbered = hf.numbered_tokens(folder, settings, special)
+    special = _special_tokens(settings)
+    numbered = _numbered_tokens(folder, settings, special)
     vocabulary |= {token.content: index for index, token in numbered.items()}
     backend = byte_level_backend(vocabulary, merges, config, bool(settings.get("add_prefix_space")))
     added = special | {token.content: token for token in numbered.values()}
     backend.add_tokens(list(added.values()))
 
     def token_to_add(name: str) -> int | None:
-        text = hf.token_text(settings.get(name)) or ""
+        text = _token_text(settings.get(name))
         return backend.token_to_id(text) if settings.get(f"add_{name}") else None
 
     set_bos_and_eos(backend, token_to_add("bos_token"), token_to_add("eos_token"))
@@ -107,7 +118,7 @@ def _read_merges(path: Path, vocabulary: dict[str, int]) -> list[str]:
 
 
 def _listed_end_tokens(path: Path) -> list[int]:
-    listed = hf.optional_json(path).get("eos_token_id")
+    listed = _optional_json(path).get("eos_token_id")
     tokens = listed if isinstance(listed, list) else [] if listed is None else [listed]
     if not all(isinstance(token, int) for token in tokens):
         raise ModelError(f"{path}: eos_token_id must be a token id or a list of them")
@@ -118,5 +129,81 @@ def _chat_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
     """Return the templates by name. As in transformers, .jinja files win over the settings."""
     found = {name: folder / file for name, file in _TEMPLATE_FILES.items()}
     saved = {name: read_text(path, ModelError) for name, path in found.items() if path.is_file()}
-    listed = {} if "default" in saved else hf.templates_by_name(settings.get("chat_template"))
+    listed = {} if "default" in saved else templates_by_name(settings.get("chat_template"))
     return listed | saved
+
+
+def _read_settings(folder: Path) -> dict[str, Any]:
+    """Return the settings with their defaults. `tokenizer_class` is empty if it is unknown."""
+    settings = _optional_json(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" not in settings:  # Only then does transformers read the older file.
+        settings |= _optional_json(folder / "special_tokens_map.json")
+    model_type = str(_optional_json(folder / "config.json").get("model_type"))
+    kind = str(settings.get("tokenizer_class") or _CLASS_OF_MODEL.get(model_type, ""))
+    kind = kind.removesuffix("Fast")
+    implied = dict.fromkeys(_IMPLIED_NAMES.get(kind, ()), "<|endoftext|>")
+    return implied | settings | {"tokenizer_class": kind}
+
+
+def _optional_json(path: Path) -> dict[str, Any]:
+    return read_model_json(path) if path.is_file() else {}
+
+
+def _token_text(token: object) -> str:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else ""
+
+
+def _named_tokens(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `bos_token`, `eos_token` and the like, which a chat template may use."""
+    named = {key: value for key, value in settings.items() if key.endswith("_token")}
+    if isinstance(extra := settings.get("extra_special_tokens"), dict):
+        named |= extra
+    return {name: token for name, token in named.items() if _token_text(token)}
+
+
+def templates_by_name(given: object) -> dict[str, str]:
+    """Parse the setting `chat_template`: the "default" template, or a list of named ones."""
+    templates = {}
+    for entry in given if isinstance(given, list) else [{"name": "default", "template": given}]:
+        match entry:
+            case {"name": str(name), "template": str(template)}:
+                templates[name] = template
+    return templates
+
+
+def _read_ids(path: Path) -> dict[str, int]:
+    ids = read_model_json(path)
+    for token, index in ids.items():
+        if not isinstance(index, int) or index < 0:
+            raise ModelError(f"{path} gives {token!r} the id {index!r}, which is not a token id")
+    return ids
+
+
+def _special_tokens(settings: Mapping[str, Any]) -> dict[str, AddedToken]:
+    given = list(_named_tokens(settings).values())
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        more = settings.get(key) or []
+        given += more.values() if isinstance(more, dict) else more
+    return {text: _added_token(each, special=True) for each in given if (text := _token_text(each))}
+
+
+def _numbered_tokens(
+    folder: Path, settings: Mapping[str, Any], special: Mapping[str, AddedToken]
+) -> dict[int, AddedToken]:
+    """Return the added tokens that the folder gives an id."""
+    if described := settings.get("added_tokens_decoder"):
+        return {
+            int(index): _added_token(token, _token_text(token) in special)
+            for index, token in described.items()
+        }
+    path = folder / "added_tokens.json"
+    listed = _read_ids(path) if path.is_file() else {}
+    return {index: special.get(text, AddedToken(text)) for text, index in listed.items()}
+
+
+def _added_token(token: str | dict[str, Any], special: bool) -> AddedToken:
+    if isinstance(token, str):
+        return AddedToken(token, special=special)
+    flags = {flag: token[flag] for flag in _FLAGS if flag in token}
+    return AddedToken(token["content"], **flags | ({"special": True} if special else {}))
