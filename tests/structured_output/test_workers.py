@@ -176,7 +176,7 @@ def test_requests_beyond_the_limit_on_workers_wait_their_turn(target, monkeypatc
     at_once, started, start = [], [], Connection._start
 
     def counted_start(self):
-        at_once.append(1 + sum(other._channel is not None for other in started))
+        at_once.append(1 + sum(other.channel is not None for other in started))
         started.append(self)
         start(self)
 

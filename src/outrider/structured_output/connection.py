@@ -2,11 +2,10 @@
 
 import contextlib
 import os
-import select
 import signal
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,15 +32,13 @@ class Connection:
 
     The worker runs only while a reply needs it, so a queued request costs no process. Its state
     follows from the replies' tokens alone, so a new worker can take over at any time.
-
-    Attributes:
-        failure: The error that ends every reply under this grammar, if there is one.
+    A `failure` ends every reply under this grammar.
     """
 
     def __init__(self, fork_server: ForkServer, translation: Translation, param: str) -> None:
         self.failure: RequestError | EngineError | None = None
         self._fork_server, self._translation, self._param = fork_server, translation, param
-        self._channel: Channel | None = None
+        self.channel: Channel | None = None
         self._process_id = GrammarQuery()
         self._unanswered: deque[GrammarQuery] = deque()
         self._tokens_sent: dict[int, int] = {}
@@ -53,7 +50,7 @@ class Connection:
     ) -> GrammarQuery:
         """Call a method of `GrammarWorker` for the reply with these tokens, without waiting."""
         self._catch_up()
-        if not (self._channel or self.failure):
+        if not (self.channel or self.failure):
             self._start()
         if self.failure:
             return GrammarQuery(settled=True)
@@ -75,8 +72,8 @@ class Connection:
         """Return whether the query is settled in time. A worker already late gets no time."""
         now = time.monotonic()
         try:
-            while self._channel and not query.settled:
-                answer = self._channel.receive(now + seconds if self._late_since is None else now)
+            while self.channel and not query.settled:
+                answer = self.channel.receive(now + seconds if self._late_since is None else now)
                 oldest = self._unanswered.popleft()
                 oldest.settled, oldest.answer, self._late_since = True, answer, None
         except EOFError:
@@ -119,7 +116,7 @@ class Connection:
 
     def _start(self) -> None:
         try:
-            self._channel = self._fork_server.start_worker()
+            self.channel = self._fork_server.start_worker()
         except OSError as error:
             self.failure = EngineError(f"cannot start a grammar worker: {first_line(error)}")
             return
@@ -127,8 +124,8 @@ class Connection:
         self._send("load", self._translation)
 
     def _send(self, *message: object) -> GrammarQuery:
-        assert self._channel
-        self._channel.send(message)
+        assert self.channel
+        self.channel.send(message)
         self._unanswered.append(query := GrammarQuery())
         return query
 
@@ -139,23 +136,14 @@ class Connection:
 
     def _stop(self) -> None:
         """Close the channel, and kill the worker if it is too busy to notice that."""
-        if not self._channel:
+        if not self.channel:
             return
-        if self._unanswered and self._process_id.answer and not self._channel.hung_up():
+        if self._unanswered and self._process_id.answer and not self.channel.hung_up():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._process_id.answer, signal.SIGKILL)
-        self._channel.socket.close()
+        self.channel.socket.close()
         for query in self._unanswered:
             query.settled = True
-        self._channel, self._late_since = None, None
+        self.channel, self._late_since = None, None
         self._unanswered.clear()
         self._tokens_sent.clear()
-
-    @staticmethod
-    def wait_for_any(connections: Iterable["Connection"], seconds: float) -> None:
-        """Sleep until one of these workers answers, or for at most `seconds`."""
-        poll = select.poll()
-        for connection in connections:
-            if connection._channel:
-                poll.register(connection._channel.socket, select.POLLIN)
-        poll.poll(1000 * seconds)

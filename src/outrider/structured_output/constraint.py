@@ -1,18 +1,14 @@
 """The token masks that a grammar gives one reply, and how long a step waits for them."""
 
 import math
+import select
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from outrider.structured_output.connection import Connection, GrammarQuery
 from outrider.structured_output.worker import GrammarState
-
-Mask = NDArray[np.bool_]
 
 # In one step, the engine waits this long for each reply's grammar, and this much more for them all.
 # An ordinary answer takes a few tenths of a millisecond.
@@ -52,7 +48,11 @@ class Constraint:
     @staticmethod
     def wait_for_any(constraints: Iterable["Constraint"], seconds: float) -> None:
         """Sleep until a worker of these constraints answers, or for at most `seconds`."""
-        Connection.wait_for_any((constraint._connection for constraint in constraints), seconds)
+        poll = select.poll()
+        for constraint in constraints:
+            if channel := constraint._connection.channel:
+                poll.register(channel.socket, select.POLLIN)
+        poll.poll(1000 * seconds)
 
     def ready(self) -> bool:
         """Return, without waiting, whether the mask for the next token has arrived."""
@@ -80,10 +80,6 @@ class Constraint:
     def known_mask(self) -> bytes | None:
         """Return the next token's mask if it has already arrived, without asking the worker."""
         return (self._state and self._state.bitmask) or None
-
-    def allowed(self) -> Mask:
-        bits = np.frombuffer(self.mask(), np.uint8)
-        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
 
     def mask(self) -> bytes:
         """Return a bit for each token that may come next. `wait` must have returned true."""

@@ -122,7 +122,9 @@ def _without_exhausted_patterns(node: Schema) -> Schema:
         return node
     names = [*listed, *(name for name in required if isinstance(name, str) and name not in listed)]
     for pattern, schema in list(patterns.items()) if names else ():
-        matcher = _matcher(pattern)
+        # The pattern is left to llguidance, since `re` might read it differently.
+        grammar = LLMatcher.grammar_from_json_schema({"type": "string", "pattern": pattern})
+        matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
         matched = [name for name in names if _matches(matcher, name)]
         if matched and not _matches_another(matcher, matched):
             del patterns[pattern]
@@ -144,17 +146,10 @@ def _matches_another(start: LLMatcher, names: list[str]) -> bool:
         matcher.consume_tokens(list(prefix))
         allowed = matcher.compute_logit_bias()
         # A backslash may only begin another spelling of the same name.
-        if any(
-            allowed[b] and b != ord("\\") and prefix + bytes([b]) not in known for b in range(255)
-        ):
+        onward = (prefix + bytes([b]) for b in range(255) if allowed[b] and b != ord("\\"))
+        if not known.issuperset(onward):
             return True
     return False
-
-
-def _matcher(pattern: str) -> LLMatcher:
-    """Return llguidance's bytewise matcher for a pattern, which `re` might read differently."""
-    grammar = LLMatcher.grammar_from_json_schema({"type": "string", "pattern": pattern})
-    return LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
 
 
 def _quoted(name: str) -> bytes:

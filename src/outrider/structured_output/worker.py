@@ -86,9 +86,8 @@ class GrammarWorker:
         if len(self._start.compute_ff_bytes()) > _MAX_FORCED_BYTES:
             self.load(translation := translation._replace(forcing=False))
         self._start.compute_bitmask()
-        return (
-            self._start.get_error().replace("NoExtensionBias", "no text matches it") or translation
-        )
+        reason = self._start.get_error()
+        return reason.replace("NoExtensionBias", "no text matches it") or translation
 
     def load(self, translation: Translation) -> None:
         tokenizer = self._tokenizer
@@ -106,9 +105,8 @@ class GrammarWorker:
         if not matcher.is_error():
             return GrammarState(complete, bitmask)
         reason = first_line(ValueError(matcher.get_error()))
-        return GrammarState(
-            complete, failure=reason.replace("NoExtensionBias", "no token can follow")
-        )
+        failure = reason.replace("NoExtensionBias", "no token can follow")
+        return GrammarState(complete, failure=failure)
 
     def count_possible(self, index: int, tokens: Sequence[int], draft: list[int]) -> int:
         """Consume the draft up to its first forbidden token, and return how many tokens fit."""
@@ -116,10 +114,8 @@ class GrammarWorker:
         if matchers.pending or draft != matchers.draft:
             matchers.speculative.rollback(len(matchers.draft))
             matchers.speculative.consume_tokens(matchers.pending)
-            matchers.pending, matchers.draft = (
-                [],
-                draft[: matchers.speculative.try_consume_tokens(draft)],
-            )
+            fitting = matchers.speculative.try_consume_tokens(draft)
+            matchers.pending, matchers.draft = [], draft[:fitting]
         return len(matchers.draft)
 
     def mask_after(self, index: int, tokens: Sequence[int], draft: list[int]) -> bytes | None:

@@ -211,7 +211,8 @@ def test_all_that_gemmas_grammar_allows_is_read_as_json_that_fits_the_schema(gem
     for constraint in compiler.compile(shape.grammar(""), None, 25):
         text = ""
         while constraint.wait() and not constraint.complete:
-            odds = weights * constraint.allowed()
+            bits = np.frombuffer(constraint.mask(), np.uint8)
+            odds = weights * np.unpackbits(bits, count=len(weights), bitorder="little")
             constraint.commit(token := int(choices.choice(len(odds), p=odds / odds.sum())))
             text += sentinels.get(token) or gemma.pieces[token].decode()
         (*_, (_, arguments)), whole = parsed(shape, [text])

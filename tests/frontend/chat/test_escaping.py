@@ -57,7 +57,7 @@ def test_tags_are_escaped_for_users_and_tools_but_not_for_the_assistant():
     escaper = SpecialTokenEscaper(escape_patterns(["<s>", "<<s>>"], ["<think>", "<tool_response>"]))
     text = "<<s>> <think> <tool_response> <tool_call>"
     for role, escapes in {"assistant": 2, "user": 3, "tool": 4}.items():
-        assert len(escaper.split(escaper.escape(text, role))) == escapes + 1
+        assert escaper.escape(text, role).count(escaper.separator) == escapes
     with pytest.raises(RequestError, match="100,000 times"):
         escaper.escape("<s>" * MAX_ESCAPES)
 

@@ -32,12 +32,12 @@ def escape_patterns(special: Collection[str], added: Collection[str]) -> dict[st
 
 
 class SpecialTokenEscaper:
-    """Escapes the inputs of one prompt, and splits the prompt that is rendered from them."""
+    """Escapes the inputs of one prompt, which must then be split at `separator`."""
 
     def __init__(self, patterns: Mapping[str, re.Pattern[str]]) -> None:
         self._patterns, self._escapes = patterns, 0
         # Digits pass through every Jinja filter that escapes text or changes its case.
-        self._separator = str(10**17 + secrets.randbelow(10**17))
+        self.separator = str(10**17 + secrets.randbelow(10**17))
 
     def escape(self, value: Any, role: str = "") -> Any:
         if isinstance(value, Mapping):
@@ -47,15 +47,12 @@ class SpecialTokenEscaper:
         if not isinstance(value, str):
             return value
         pattern = self._patterns.get(role, self._patterns[""])
-        escaped, count = pattern.subn(rf"\g<0>{self._separator}", value, MAX_ESCAPES + 1)
+        escaped, count = pattern.subn(rf"\g<0>{self.separator}", value, MAX_ESCAPES + 1)
         self._escapes += count
         if self._escapes > MAX_ESCAPES:
             message = f"the conversation spells special tokens more than {MAX_ESCAPES:,} times"
             raise RequestError(message, "messages")
         return escaped
-
-    def split(self, prompt: str) -> list[str]:
-        return prompt.split(self._separator)
 
 
 def _first_characters(names: Iterable[str]) -> re.Pattern[str]:

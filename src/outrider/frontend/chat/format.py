@@ -98,4 +98,4 @@ class ChatFormat:
         text = tool_parser.finish_prompt(text.partition(end_marker)[0])
         text += reasoning_parser.prompt_suffix(variables) * replying
         reasoning = reasoning_parser.initial_state(text, last_text if continuing else None)
-        return escaper.split(text), replace(shape, reasoning=reasoning)
+        return text.split(escaper.separator), replace(shape, reasoning=reasoning)

@@ -22,6 +22,11 @@ class LarkBuilder:
         self._rule_bytes += len(self.lines[-1])
         _check_size(self._rule_bytes)
 
+    def add_numbered(self, stem: str, body: str) -> str:
+        """Add a rule under a new name that begins with `stem`, and return that name."""
+        self.add(name := f"{stem}{len(self.lines)}", body)
+        return name
+
     def embed(self, structure: Structure) -> str:
         """Return the name by which rules refer to a grammar that is compiled separately."""
         return "@" + self.parts.setdefault(structure, f"part{len(self.parts)}")

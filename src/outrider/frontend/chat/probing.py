@@ -1,6 +1,5 @@
 """Detects a chat template's capabilities and its model's parsers, by rendering sample chats."""
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -84,6 +83,7 @@ def _try_calls(template: ChatTemplate, count: int) -> str:
 
 def _try(template: ChatTemplate, messages: list[Any], **variables: Any) -> str:
     """Render the messages, or return the empty string if the template rejects them."""
-    with contextlib.suppress(RequestError):
+    try:
         return template.render(normalized(messages), 1 << 20, variables)
-    return ""
+    except RequestError:
+        return ""

@@ -6,7 +6,7 @@ from outrider.frontend.chat.lark_builder import LarkBuilder
 from outrider.frontend.chat.reasoning_parsers.base import ReasoningParser
 from outrider.frontend.chat.reasoning_parsers.think_tags import ThinkTagsReasoningParser
 from outrider.frontend.chat.reply_options import ReplyOptions
-from outrider.frontend.chat.scanner import Parsing, ReplyPart, Scanner
+from outrider.frontend.chat.scanner import ReplyPart, Scanner
 from outrider.structured_output.source import GrammarSource
 
 
@@ -36,7 +36,7 @@ class ReplyParser:
 
     def __init__(self, shape: ReplyShape) -> None:
         self._scanner = Scanner()
-        self._parsing = self._parse(shape)
+        self._parsing = shape.framing.parse(self._scanner, shape)
 
     @property
     def made_whole_calls(self) -> bool:
@@ -46,12 +46,7 @@ class ReplyParser:
     def push(self, text: str, ended: bool) -> list[ReplyPart]:
         scanner = self._scanner
         scanner.unread, scanner.ended = scanner.unread + text, ended
-        next(self._parsing)
+        if next(self._parsing, "finished"):  # It yields None while it waits for more text.
+            scanner.stream(len(scanner.unread), scanner.sink("text"))
         parts, scanner.parts = scanner.parts, []
         return parts
-
-    def _parse(self, shape: ReplyShape) -> Parsing[None]:
-        yield from shape.framing.parse(self._scanner, shape)
-        while True:
-            self._scanner.stream(len(self._scanner.unread), self._scanner.sink("text"))
-            yield

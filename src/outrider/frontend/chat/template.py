@@ -15,7 +15,7 @@ from outrider.api.errors import ConfigError, RequestError, first_line
 from outrider.frontend.chat.conversation import Message
 from outrider.frontend.chat.sandbox import Sandbox, time_limit, with_small_numbers
 from outrider.system.files import read_text
-from outrider.text.tokenizer_files.hf_settings import templates_by_name
+from outrider.text.tokenizer_files.folder_tokenizer import templates_by_name
 
 # The CPU time allowed for rendering grows with the conversation.
 RENDER_SECONDS, _SECONDS_PER_ITEM, _MAX_SECONDS = 0.5, 0.002, 4.0

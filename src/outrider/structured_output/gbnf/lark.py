@@ -87,10 +87,9 @@ class _LarkWriter:
                 body += f"{{{node.least},{node.most or ''}}}"
             if kind == "LEXEME" and (text := self._only_text(node, names)) is not None:
                 # llguidance panics on alternatives that spell one text in different pieces.
-                self._written[kind, node] = self._name(kind, literal(text))
-                self._texts[self._written[kind, node]] = text
-            else:
-                self._written[kind, node] = self._name(kind, body)
+                body = literal(text)
+                self._texts[self._name(kind, body)] = text
+            self._written[kind, node] = self._name(kind, body)
         return self._written[kind, node]
 
     def _only_text(self, node: Node, parts: list[str]) -> str | None:

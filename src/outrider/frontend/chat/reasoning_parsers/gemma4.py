@@ -16,9 +16,8 @@ _OPEN, _CLOSE = SENTINELS[THOUGHT_OPEN], SENTINELS[THOUGHT_CLOSE]
 class Gemma4ReasoningParser(ReasoningParser):
     def __init__(self, tokens: Mapping[str, int]) -> None:
         self._open, self._close = token(tokens[THOUGHT_OPEN]), token(tokens[THOUGHT_CLOSE])
-        self.marks = Marks(
-            {tokens[name]: SENTINELS[name] for name in GEMMA_MARKS if name in tokens}
-        )
+        sentinels = {tokens[name]: SENTINELS[name] for name in GEMMA_MARKS if name in tokens}
+        self.marks = Marks(sentinels)
 
     def initial_state(self, prompt: str, reply_so_far: str | None) -> ReasoningState:
         if prompt.endswith(THOUGHT_OPEN + _NAME):

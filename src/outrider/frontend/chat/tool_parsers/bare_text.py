@@ -4,7 +4,6 @@ llguidance knows `pattern`, `format` and lengths only inside JSON, so here they 
 """
 
 import re
-from collections.abc import Iterator
 
 from llguidance import regex_to_lark
 
@@ -33,8 +32,8 @@ def bare_text(grammar: LarkBuilder, tool: Tool, schema: Schema, end_tag: str = "
         regexes.append(f"(?s:.){{{least},{'' if most is None else most}}}")
     without_pattern = _lark(regexes or [_ANYTHING], end_tag)
     if isinstance(pattern, str):
-        branches = _branches(pattern[:MAX_GRAMMAR_BYTES])  # If cut, its size still refuses it.
-        regexes.append("|".join(map(_as_whole_match, branches)))
+        # A pattern that is cut here is still refused for its size.
+        regexes.append(_as_whole_match(pattern[:MAX_GRAMMAR_BYTES]))
     if not regexes:
         return None
     fallback = None if tool.strict else without_pattern
@@ -50,20 +49,17 @@ def _lark(regexes: list[str], end_tag: str) -> str:
     return f"start: TEXT\nTEXT: {text}"
 
 
-def _branches(pattern: str) -> Iterator[list[str]]:
-    """Yield the atoms of each of the pattern's top-level alternatives."""
-    branch, depth = list[str](), 0
+def _as_whole_match(pattern: str) -> str:
+    """Pad each top-level alternative to match anywhere in a string, except at its anchors."""
+    branches, depth = [list[str]()], 0
     for atom in _REGEX_ATOM.findall(pattern):
         depth += (atom == "(") - (atom == ")")
         if atom == "|" and not depth:
-            yield branch
-            branch = []
+            branches.append([])
         else:
-            branch.append(atom)
-    yield branch
-
-
-def _as_whole_match(branch: list[str]) -> str:
-    """Pad a branch so that it matches anywhere in a string, except on a side with an anchor."""
-    before, after = (_ANYTHING * (anchor not in branch) for anchor in "^$")
-    return f"{before}(?:{''.join(branch)}){after}"
+            branches[-1].append(atom)
+    padded = []
+    for branch in branches:
+        before, after = (_ANYTHING * (anchor not in branch) for anchor in "^$")
+        padded.append(f"{before}(?:{''.join(branch)}){after}")
+    return "|".join(padded)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from outrider.frontend.chat.conversation import Tool
 from outrider.frontend.chat.lark_builder import LarkBuilder, token
 from outrider.frontend.chat.messages import Messages, with_objects_as_arguments
-from outrider.frontend.chat.scanner import Parsing, Scanner, Sink
+from outrider.frontend.chat.scanner import Parsing, Scanner
 from outrider.frontend.chat.tool_parsers.base import ToolParser
 from outrider.frontend.chat.tool_parsers.gemma4_values import Gemma4ValueRules, add_any_value_rules
 from outrider.structured_output.source import literal
@@ -41,9 +41,7 @@ class Gemma4ToolParser(ToolParser):
         opened = yield from scanner.stream_until(_OPEN, scanner.sink("text"), trim=after_text)
         while opened and (head := (yield from scanner.read_until("{"))):
             scanner.begin_call(head.removeprefix(_BEFORE_NAME))
-            scanner.last_call_complete = yield from _stream_object(
-                scanner, scanner.sink("arguments")
-            )
+            yield from _stream_arguments(scanner)
             opened = (yield from scanner.read_until(_OPEN)) is not None
 
     def adapt_messages(self, messages: Messages) -> Messages:
@@ -63,8 +61,9 @@ class Gemma4ToolParser(ToolParser):
         return prompt.replace(TOOL_CALL_OPEN + "{}" + TOOL_CALL_CLOSE, "")
 
 
-def _stream_object(scanner: Scanner, write: Sink) -> Parsing[bool]:
-    """Stream an object as JSON, from after its first brace, and return whether it was closed."""
+def _stream_arguments(scanner: Scanner) -> Parsing[None]:
+    """Stream a call's arguments as JSON, from after their first brace."""
+    write = scanner.sink("arguments")
     write("{")
     brackets, expects_key = ["{"], True
     while brackets and (symbol := (yield from scanner.read_character())):
@@ -82,4 +81,4 @@ def _stream_object(scanner: Scanner, write: Sink) -> Parsing[bool]:
             elif symbol in "}]":
                 brackets.pop()
         expects_key = symbol in "{," and brackets[-1] == "{"
-    return not brackets
+    scanner.last_call_complete = not brackets

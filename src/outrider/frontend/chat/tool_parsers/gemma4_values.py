@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from outrider.frontend.chat.conversation import Tool
@@ -119,9 +118,8 @@ class Gemma4ValueRules:
             times = f"{{{max(least - named, 0)},{'' if most is None else most - named}}}"
             rest = f'("," {self._rule(later)}){times}'
         for index, item in reversed(list(enumerate(others, start=1))):
-            name = f"items{len(self._grammar.lines)}"
-            self._grammar.add(name, f'("," {item} {rest}){"?" * (index >= least)}')
-            rest = name
+            optional = "?" * (index >= least)
+            rest = self._grammar.add_numbered("items", f'("," {item} {rest}){optional}')
         return f'"[" ({head} {rest}){"" if least else "?"} "]"'
 
     def _object(self, parameters: ToolParameters) -> str:
@@ -138,25 +136,21 @@ class Gemma4ValueRules:
         """Return a rule for a key and its value, where the key is not a listed property."""
         key = '(BARE_KEY | any_text ":")'
         if parameters.schemas:
-            key = f"OTHER_KEY{len(self._grammar.lines)}"
             listed = " | ".join(literal(f"{name}:") for name in parameters.schemas)
-            self._grammar.add(key, f"BARE_KEY & ~({listed})")
+            key = self._grammar.add_numbered("OTHER_KEY", f"BARE_KEY & ~({listed})")
         return f"{key} {self._rule(parameters.others)}"
 
     def _some_of(self, pairs: list[str], required: int) -> str:
         """Return a rule for one or more of the pairs, which include the first `required`."""
         if len(pairs) <= MAX_IN_ANY_ORDER:
             return self._grammar.in_any_order(pairs, required, ",").removesuffix("?")
-        return f"({' | '.join(self._in_order(pairs, required))})"
-
-    def _in_order(self, pairs: list[str], required: int) -> Iterator[str]:
-        rest = ""
+        ways, rest = [], ""
         for index, pair in reversed(list(enumerate(pairs))):
             if not (required and index):
-                yield f"{pair} {rest}"
-            name = f"from{len(self._grammar.lines)}"
-            self._grammar.add(name, f'("," {pair}){"?" * (index >= required)} {rest}')
-            rest = name
+                ways.append(f"{pair} {rest}")
+            optional = "?" * (index >= required)
+            rest = self._grammar.add_numbered("from", f'("," {pair}){optional} {rest}')
+        return f"({' | '.join(ways)})"
 
 
 def _types_implied(schema: Schema) -> list[str]:
