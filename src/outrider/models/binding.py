@@ -22,11 +22,6 @@ class _Address(NamedTuple):
     numbers: list[int]
     kind: str
 
-    @classmethod
-    def of(cls, name: str) -> "_Address":
-        kind, numbers = _KIND.search(name), [int(number) for number in _NUMBER.findall(name)]
-        return cls(_NUMBER.sub("#", _KIND.sub("", name)), numbers, kind[1] if kind else "weight")
-
     def names_for(self, modules: str) -> list[str]:
         block = f"blk.{self.numbers[0]}." if self.numbers else ""
         names = (m if "." in m else f"{m}.{self.kind}" for m in modules.split())
@@ -51,9 +46,6 @@ class Naming:
         """Return a copy with more modules, which come first and override those of the same name."""
         return replace(self, modules={**modules, **self.modules, **modules})
 
-    def ignores(self, address: _Address) -> bool:
-        return address.module in self.unused or address.module.startswith(self.other_parts)
-
     def held_in(self, checkpoint: Checkpoint) -> set[str]:
         """Return the names of all the decoder's weights that a checkpoint holds."""
         return {own for name in checkpoint.tensors for own in self.held_by(self.address(name))}
@@ -63,14 +55,16 @@ class Naming:
         own = address.module.removeprefix("blk.#.") if self.native else ""
         return address.names_for(self.modules.get(address.module, own))
 
-    def address(self, stored_name: str) -> _Address:
+    def address(self, name: str) -> _Address:
         for prefix in self.prefixes:
-            stored_name = stored_name.removeprefix(prefix)
-        return _Address.of(stored_name)
+            name = name.removeprefix(prefix)
+        kind, numbers = _KIND.search(name), [int(number) for number in _NUMBER.findall(name)]
+        module = _NUMBER.sub("#", _KIND.sub("", name))
+        return _Address(module, numbers, kind[1] if kind else "weight")
 
     def stored_name(self, weight: Weight, expert: int) -> str:
         """Guess what the checkpoint would call a weight, for an error message."""
-        address = _Address.of(weight.name)
+        address = self.address(weight.name)
         for module, held in self.modules.items():
             names = address.names_for(held)
             if weight.name in names and not (self.native and len(names) > 1):
@@ -99,7 +93,8 @@ def bind(
     bound: dict[str, StoredTensor] = {}
     for tensor in checkpoint.tensors.values():
         address = naming.address(tensor.name)
-        if naming.ignores(address) or any(n in skipped_layers for n in address.numbers[:1]):
+        ignored = address.module in naming.unused or address.module.startswith(naming.other_parts)
+        if ignored or any(n in skipped_layers for n in address.numbers[:1]):
             continue
         held = _weights_in(address, naming, weights)
         if not held:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from outrider.models.attention.gqa import GroupedQueryAttention
 from outrider.models.gemma_layers import PerLayerEmbedding
 from outrider.models.layer import Layer, NormConfig
 
@@ -26,5 +27,6 @@ class ModelConfig:
     @property
     def short_context(self) -> int:
         """The longest sequence that gets LongRoPE's short factors, or 0 if no layer has any."""
-        ropes = (layer.attention.rope for layer in self.layers)
-        return max(rope.short_context if rope else 0 for rope in ropes)
+        attentions = (layer.attention for layer in self.layers)
+        ropes = (each.rope for each in attentions if isinstance(each, GroupedQueryAttention))
+        return max((rope.short_context for rope in ropes if rope), default=0)

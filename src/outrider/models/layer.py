@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from outrider.models.ops import Matrix, Norm, Ops, Tensor, Vector
-from outrider.models.rope import RopeConfig
 
 
 class Sublayer(Protocol):
@@ -14,11 +13,6 @@ class Sublayer(Protocol):
         self, ops: Ops[Tensor], layer: "Layer", x: Tensor, residual: Tensor | None = None
     ) -> Tensor:
         """Return the result for `x`, plus the `residual`, which a matmul can add for free."""
-
-
-class AttentionSublayer(Sublayer, Protocol):
-    @property
-    def rope(self) -> RopeConfig | None: ...
 
 
 @dataclass(frozen=True)
@@ -41,7 +35,7 @@ class Layer:
     hidden_size: int
     max_positions: int
     norm: NormConfig
-    attention: AttentionSublayer
+    attention: Sublayer
     ffn: Sublayer
     residual_scale: float = 1.0
 

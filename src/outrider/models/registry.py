@@ -37,8 +37,22 @@ def parse_config(name: str, config: Mapping[str, Any]) -> ModelConfig:
 
 
 def _family_of(name: str, config: Mapping[str, Any]) -> Family:
-    _refuse_the_unsupported(name, config)
-    return validated(name, FAMILIES[config["model_type"]], config)
+    family, supported = config.get("model_type"), f"supported are {', '.join(FAMILIES)}"
+    shown = reprlib.repr(family)
+    if config.get("kv_lora_rank"):
+        raise ModelError(
+            f"{name} has the architecture {shown}, with multi-head latent attention (MLA); "
+            f"{supported}, which include DeepSeek-R1's Qwen and Llama distillations"
+        )
+    if not isinstance(family, str) or family not in FAMILIES:
+        own_code = ", and code that comes with a model is never run" * ("auto_map" in config)
+        raise ModelError(f"{name} has the architecture {shown}{own_code}; {supported}")
+    fields = _text_fields(config)
+    if fields.get("is_causal") is False:
+        raise ModelError(f"{name} has bidirectional attention, so it cannot continue a text")
+    if fields.get("per_layer_config") and "per_layer_config" not in FAMILIES[family].model_fields:
+        raise ModelError(f"{name} has a per_layer_config, which is supported only for Gemma 4")
+    return validated(name, FAMILIES[family], config)
 
 
 def _text_fields(config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -82,24 +96,6 @@ def build_model(checkpoint: Checkpoint) -> Model:
     mtp_layers = range(count, count + family.mtp_layers)
     tensors = bind(checkpoint, naming, Inventory(decoder).weights(), mtp_layers)
     return Model(model_type, decoder, tensors)
-
-
-def _refuse_the_unsupported(name: str, config: Mapping[str, Any]) -> None:
-    family, supported = config.get("model_type"), f"supported are {', '.join(FAMILIES)}"
-    shown = reprlib.repr(family)
-    if config.get("kv_lora_rank"):
-        raise ModelError(
-            f"{name} has the architecture {shown}, with multi-head latent attention (MLA); "
-            f"{supported}, which include DeepSeek-R1's Qwen and Llama distillations"
-        )
-    if not isinstance(family, str) or family not in FAMILIES:
-        own_code = ", and code that comes with a model is never run" * ("auto_map" in config)
-        raise ModelError(f"{name} has the architecture {shown}{own_code}; {supported}")
-    fields = _text_fields(config)
-    if fields.get("is_causal") is False:
-        raise ModelError(f"{name} has bidirectional attention, so it cannot continue a text")
-    if fields.get("per_layer_config") and "per_layer_config" not in FAMILIES[family].model_fields:
-        raise ModelError(f"{name} has a per_layer_config, which is supported only for Gemma 4")
 
 
 def _unsupported_quantization(family: type[Family], config: Mapping[str, Any]) -> str | None:

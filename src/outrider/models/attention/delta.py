@@ -16,7 +16,6 @@ class GatedDeltaNet:
     value_size: int
     conv_length: int
     tiled: bool = False
-    rope: None = None  # The recurrence needs no positions.
 
     def __post_init__(self) -> None:
         if self.value_heads % self.key_heads:

@@ -39,19 +39,22 @@ class GroupedQueryAttention:
     def forward(
         self, ops: Ops[Tensor], layer: Layer, x: Tensor, residual: Tensor | None = None
     ) -> Tensor:
-        projected = self.project(ops, layer, x, "q", "k", "v", "gate")
-        queries = self.norm_heads(ops, layer, projected["q"], "q")
-        keys = self.norm_heads(ops, layer, projected["k"], "k")
-        values = self.norm_heads(ops, layer, projected["k" if self.keys_as_values else "v"], "v")
-        attended = ops.attend(queries, keys, values, self.kv_cache(layer))
+        projected = self.project_all(ops, layer, x)
+        attended = ops.attend(projected["q"], projected["k"], projected["v"], self.kv_cache(layer))
         if self.gated:
             attended = ops.activate(projected["gate"], "sigmoid", times=attended)
         return layer.add_linear(ops, attended, self.output(layer), residual)
 
+    def project_all(self, ops: Ops[Tensor], layer: Layer, x: Tensor) -> dict[str, Tensor]:
+        return self.project(ops, layer, x, "q", "k", "v", "gate")
+
     def project(self, ops: Ops[Tensor], layer: Layer, x: Tensor, *parts: str) -> dict[str, Tensor]:
-        """Compute, in one matmul, those of the named projections that this attention has."""
+        """Compute, in one matmul, those of the named projections that exist, and norm them."""
         matrices = {part: each for part, each in self.projections(layer).items() if part in parts}
-        return dict(zip(matrices, ops.linears(x, *matrices.values()), strict=True))
+        projected = dict(zip(matrices, ops.linears(x, *matrices.values()), strict=True))
+        if self.keys_as_values:
+            projected["v"] = projected["k"]
+        return {part: self.norm_heads(ops, layer, each, part) for part, each in projected.items()}
 
     def projections(self, layer: Layer) -> dict[str, Matrix]:
         width, kv_width = self.heads * self.head_size, self.kv_heads * self.head_size
@@ -67,7 +70,7 @@ class GroupedQueryAttention:
         return matrices
 
     def norm_heads(self, ops: Ops[Tensor], layer: Layer, x: Tensor, part: str) -> Tensor:
-        if not (self.value_norm if part == "v" else self.qk_norm):
+        if not {"q": self.qk_norm, "k": self.qk_norm, "v": self.value_norm}.get(part):
             return x
         weight = layer.vector(f"attn_{part}_norm.weight", self.head_size)
         return ops.norm_heads(x, weight, layer.norm.epsilon)

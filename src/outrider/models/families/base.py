@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from outrider.models.binding import GGUF_NAMING, Naming
 from outrider.models.config import ModelConfig
-from outrider.models.layer import AttentionSublayer, Layer, NormConfig, Sublayer
+from outrider.models.layer import Layer, NormConfig, Sublayer
 from outrider.models.ops import Activation
 from outrider.models.rope import Context
 from outrider.weights.checkpoint import Checkpoint
@@ -53,7 +53,7 @@ class Family(BaseModel):
     def norm(self) -> NormConfig: ...
 
     @abstractmethod
-    def attention(self, number: int) -> AttentionSublayer: ...
+    def attention(self, number: int) -> Sublayer: ...
 
     @abstractmethod
     def ffn(self, number: int) -> Sublayer: ...

@@ -11,8 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from outrider.models.attention.gqa import GroupedQueryAttention
 from outrider.models.config import ModelConfig
-from outrider.models.families import gemma_tensors
 from outrider.models.families.base import ActivationName, Count, Epsilon, Family, LayerTypes, Size
+from outrider.models.families.llama import LlamaLike
 from outrider.models.layer import NormConfig
 from outrider.models.rope import Context, RopeConfig, RopeScaling, Scale, Share
 from outrider.weights.checkpoint import Checkpoint
@@ -52,8 +52,43 @@ class RopeByKind(BaseModel):
 class Gemma(Family):
     """In Gemma, `rope_theta`, `rope_scaling` and `rope_freqs` apply to full attention only."""
 
-    naming = gemma_tensors.NAMING
-    gguf_naming = gemma_tensors.GGUF_NAMING
+    # The text model's prefix is "model.language_model.", "language_model.model." or "model.".
+    naming = replace(
+        LlamaLike.naming,
+        prefixes=("model.", "language_model.", "model."),
+        other_parts=(
+            *("vision_tower.", "vision_embedder.", "embed_vision.", "multi_modal_projector."),
+            *("audio_tower.", "embed_audio."),
+        ),
+    ).plus(
+        {
+            "embed_tokens_per_layer": "per_layer_token_embd",
+            "per_layer_model_projection": "per_layer_model_proj",
+            "per_layer_projection_norm": "per_layer_proj_norm",
+            "layers.#.self_attn.v_norm": "attn_v_norm",
+            "layers.#.post_attention_layernorm": "post_attention_norm",
+            "layers.#.pre_feedforward_layernorm": "ffn_norm",
+            "layers.#.post_feedforward_layernorm": "post_ffw_norm",
+            "layers.#.pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+            "layers.#.post_feedforward_layernorm_1": "post_ffw_norm_1",
+            "layers.#.post_feedforward_layernorm_2": "post_ffw_norm_2",
+            "layers.#.router.proj": "ffn_gate_inp",
+            "layers.#.router.scale": "ffn_gate_inp_norm.weight",
+            "layers.#.router.per_expert_scale": "exp_scales.weight",
+            "layers.#.experts.gate_up_proj": "ffn_gate_exps.weight ffn_up_exps.weight",
+            "layers.#.experts.down_proj": "ffn_down_exps.weight",
+            "layers.#.per_layer_input_gate": "inp_gate",
+            "layers.#.per_layer_projection": "proj",
+            "layers.#.post_per_layer_input_norm": "post_norm",
+            "layers.#.layer_scalar": "layer_output_scale.weight",
+        }
+    )
+    gguf_naming = Family.gguf_naming.plus(
+        {
+            "blk.#.ffn_gate_inp.scale": "ffn_gate_inp_norm.weight",
+            "blk.#.ffn_down_exps.scale": "exp_scales.weight",
+        }
+    )
 
     hidden_size: Size = 2304
     num_attention_heads: Count = 8

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from outrider.models.attention.gqa import GroupedQueryAttention
-from outrider.models.families import gemma_tensors
 from outrider.models.families.base import ACTIVATIONS, Count, Size
 from outrider.models.families.gemma import Gemma
 from outrider.models.ffn.dense import Mlp
@@ -41,9 +40,14 @@ class Gemma3(Gemma):
         return super().gguf_fields(metadata, checkpoint) | {"query_pre_attn_scalar": scalar}
 
     def adapted(self, checkpoint: Checkpoint) -> Checkpoint:
-        if checkpoint.is_gguf:
+        if checkpoint.is_gguf:  # llama.cpp's converter has already added one to the norms.
             return checkpoint
-        return gemma_tensors.with_one_added_to_norms(checkpoint)
+        norms = {
+            name: tensor.mapped(lambda gains: gains + 1)
+            for name, tensor in checkpoint.tensors.items()
+            if name.endswith("norm.weight")
+        }
+        return replace(checkpoint, tensors={**checkpoint.tensors, **norms})
 
     def attention(self, number: int) -> GroupedQueryAttention:
         return replace(super().attention(number), scale=self.query_pre_attn_scalar**-0.5)

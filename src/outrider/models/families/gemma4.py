@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from outrider.models.attention.gqa import GroupedQueryAttention
 from outrider.models.attention.shared_kv import KvSharingAttention
 from outrider.models.config import ModelConfig
-from outrider.models.families import gemma_tensors
 from outrider.models.families.base import ACTIVATIONS, Count, CountOrZero, Size
 from outrider.models.families.gemma import Gemma, Proportional, RopeByKind
 from outrider.models.ffn.dense import Mlp
@@ -19,6 +19,9 @@ from outrider.models.layer import Layer
 from outrider.models.ops import Routing
 from outrider.models.rope import Context
 from outrider.weights.checkpoint import Checkpoint
+from outrider.weights.tensor import computed
+
+_SCALARS = (".layer_scalar", ".layer_output_scale.weight")
 
 
 class LayerOverrides(BaseModel):
@@ -68,10 +71,24 @@ class Gemma4(Gemma):
         }
 
     def adapted(self, checkpoint: Checkpoint) -> Checkpoint:
-        checkpoint = gemma_tensors.with_scalars_spread(checkpoint, self.hidden_size)
-        naming, layers = self.naming_in(checkpoint), range(self.num_hidden_layers)
-        attentions = list(map(self.attention, layers))
-        return gemma_tensors.with_own_keys_and_values(checkpoint, naming, attentions)
+        """Drop the unused projections that published checkpoints keep for layers with shared KV.
+
+        The other layers get a vector of ones for their value norm, which has no stored weight.
+        """
+        checkpoint, naming = self._with_scalars_spread(checkpoint), self.naming_in(checkpoint)
+        form = "blk.{}.attn_v_norm" if naming.native else "layers.{}.self_attn.v_norm"
+        idle, tensors = set[str](), {}
+        for number in range(self.num_hidden_layers):
+            if self._kv_source(number) is None:
+                name, (_, size) = f"{form.format(number)}.weight", self._heads(number)
+                tensors[name] = computed(name, (size,), lambda: np.ones(1, np.float32))
+            else:
+                idle |= {f"blk.{number}.{module}" for module in ("attn_k", "attn_v", "attn_k_norm")}
+        for name, tensor in checkpoint.tensors.items():
+            held = naming.held_by(naming.address(name))
+            if not any(each.rpartition(".")[0] in idle for each in held):
+                tensors[name] = tensor
+        return replace(checkpoint, tensors=tensors)
 
     def attention(self, number: int) -> GroupedQueryAttention:
         attention = replace(
@@ -108,6 +125,14 @@ class Gemma4(Gemma):
         size = self.hidden_size_per_layer_input
         embedding = PerLayerEmbedding(size, self.rms_norm_eps) if size else None
         return replace(super().decoder_config(), per_layer_embedding=embedding)
+
+    def _with_scalars_spread(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Turn each layer's output scale, which is one number, into a weight for each feature."""
+        tensors = dict(checkpoint.tensors)
+        for name, each in checkpoint.tensors.items():
+            if name.endswith(_SCALARS) and each.shape == (1,):
+                tensors[name] = computed(name, (self.hidden_size,), each.floats)
+        return replace(checkpoint, tensors=tensors)
 
     def _is_sliding(self, number: int) -> bool:
         # transformers gives the last layer full attention, whatever the config says.

@@ -1,22 +1,29 @@
 """Qwen3.5, dense and with experts: most layers are recurrent, and the rest have gated attention."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import filterfalse
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from pydantic import Field
 
+from outrider.api.errors import ModelError
 from outrider.models.attention.delta import GatedDeltaNet
 from outrider.models.attention.gqa import GroupedQueryAttention
 from outrider.models.families.base import Count, CountOrZero, Size
 from outrider.models.families.llama import LlamaLike
-from outrider.models.families.qwen_hybrid_tensors import TensorAdapter
 from outrider.models.ffn.moe import Moe
 from outrider.models.layer import Layer
 from outrider.models.ops import Routing
 from outrider.models.rope import Context, Share
 from outrider.weights.checkpoint import Checkpoint
+from outrider.weights.quantization import FLOAT_TYPES
+from outrider.weights.tensor import StoredTensor, in_pieces
 
+# Every norm but the recurrent layers' own stores its gain less one.
+_OFFSET_NORM = re.compile(r"(?<!linear_attn\.)norm(_embedding|_hidden)?\.weight$")
 _StateSide = Annotated[int, Field(gt=0, le=1024)]
 _GGUF_FIELDS = {
     "full_attention_interval": "full_attention_interval",
@@ -98,9 +105,10 @@ class Qwen35(LlamaLike):
         return fields | {"tiled_value_heads": True}
 
     def adapted(self, checkpoint: Checkpoint) -> Checkpoint:
-        layers = range(self.num_hidden_layers + self.num_nextn_predict_layers)
-        adapter = TensorAdapter(checkpoint, self.hidden_size, self.attention(0), self._delta_net())
-        return adapter.adapted(attention_layers=[n for n in layers if not self._is_recurrent(n)])
+        """Rearrange the tensors, and leave one of a wrong shape for `bind` to refuse."""
+        unfused = self._unfused(checkpoint)
+        tensors = {name: self._adapted(checkpoint, each) for name, each in unfused.items()}
+        return replace(checkpoint, tensors=tensors)
 
     def attention(self, number: int) -> GroupedQueryAttention:
         return replace(super().attention(number), qk_norm=True, gated=True)
@@ -132,6 +140,62 @@ class Qwen35(LlamaLike):
             conv_length=self.linear_conv_kernel_dim,
             tiled=self.tiled_value_heads,
         )
+
+    def _unfused(self, checkpoint: Checkpoint) -> dict[str, StoredTensor]:
+        """Split attention's fused projections, which GGUF names as it does a recurrent layer's."""
+        tensors, attention = dict(checkpoint.tensors), self.attention(0)
+        queries = 2 * attention.heads * attention.head_size  # with their gates
+        keys = attention.kv_heads * attention.head_size
+        places = {"q": (0, queries), "k": (queries, keys), "v": (queries + keys, keys)}
+        shape = queries + 2 * keys, self.hidden_size
+        layers = range(self.num_hidden_layers + self.mtp_layers)
+        for layer in filterfalse(self._is_recurrent, layers):
+            fused = tensors.get(f"blk.{layer}.attn_qkv.weight")
+            if fused and fused.shape == shape and f"blk.{layer}.attn_q.weight" not in tensors:
+                del tensors[fused.name]
+                for letter, (first, rows) in places.items():
+                    name = f"blk.{layer}.attn_{letter}.weight"
+                    tensors[name] = replace(fused.part(first, (rows, self.hidden_size)), name=name)
+        return tensors
+
+    def _adapted(self, checkpoint: Checkpoint, tensor: StoredTensor) -> StoredTensor:
+        name = tensor.name
+        if name.endswith((".q_proj.weight", ".attn_q.weight")):
+            return self._queries_then_gates(tensor)
+        if name.endswith("conv1d.weight"):
+            return self._flat_convolution(checkpoint.name, tensor)
+        if len(tensor.shape) > 1:
+            return tensor
+        if name.endswith(".ffn_gate_inp_shexp.weight"):  # llama.cpp drops a dimension of one.
+            return replace(tensor, shape=(1, *tensor.shape))
+        if checkpoint.is_gguf:  # llama.cpp's converter has done what follows.
+            return tensor
+        if name.endswith(".A_log"):
+            return tensor.mapped(lambda logs: -np.exp(logs))
+        return tensor.mapped(lambda gains: gains + 1) if _OFFSET_NORM.search(name) else tensor
+
+    def _queries_then_gates(self, tensor: StoredTensor) -> StoredTensor:
+        """Put all queries before all gates. As stored, each head's gate follows its query."""
+        heads, head_size = self.num_attention_heads, self.head_size
+        if tensor.shape != (2 * heads * head_size, self.hidden_size):
+            return tensor
+        run = head_size * tensor.row_bytes
+
+        def read(piece: int, offset: int, count: int) -> bytes:
+            half, head = divmod(piece, heads)
+            return tensor.read((2 * head + half) * run + offset, count)
+
+        return replace(tensor, read=in_pieces(run, read))
+
+    def _flat_convolution(self, model: str, tensor: StoredTensor) -> StoredTensor:
+        channels, length = self._delta_net().channels, self.linear_conv_kernel_dim
+        shapes = (channels, length), (channels, 1, length)
+        if tensor.shape not in shapes or tensor.type not in FLOAT_TYPES:
+            raise ModelError(
+                f"{model}: tensor {tensor.name} has shape {list(tensor.shape)}, "
+                f"but the config calls for {channels} channels of {length} floats"
+            )
+        return replace(tensor, shape=(channels * length,))
 
 
 class Qwen35Moe(Qwen35):

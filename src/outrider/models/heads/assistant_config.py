@@ -9,7 +9,6 @@ from outrider.models.attention.shared_kv import KvSharingAttention
 from outrider.models.binding import Naming, bind
 from outrider.models.config import ModelConfig
 from outrider.models.decoder import Decoder
-from outrider.models.families import gemma_tensors
 from outrider.models.families.base import Size
 from outrider.models.families.gemma4 import Gemma4
 from outrider.models.gemma_layers import Gemma4Layer
@@ -65,7 +64,7 @@ class AssistantConfig(Gemma4):
         return super().decoder_config()
 
     def adapted(self, checkpoint: Checkpoint) -> Checkpoint:
-        return gemma_tensors.with_scalars_spread(checkpoint, self.hidden_size)
+        return self._with_scalars_spread(checkpoint)
 
     def head(self, name: str, host: Host) -> Assistant:
         target, width = host.decoder, self.backbone_hidden_size

@@ -19,19 +19,8 @@ class HeadAttention(GroupedQueryAttention):
     causal: bool = True
     anchored: bool = False
 
-    def forward(
-        self, ops: Ops[Tensor], layer: Layer, x: Tensor, residual: Tensor | None = None
-    ) -> Tensor:
-        projected = self.project(ops, layer, x, "q", "gate")
-        queries = self.norm_heads(ops, layer, projected["q"], "q")
-        attended = ops.attend(queries, *self.keys_and_values(ops, layer, x), self.kv_cache(layer))
-        if self.gated:
-            attended = ops.activate(projected["gate"], "sigmoid", times=attended)
-        return layer.add_linear(ops, attended, self.output(layer), residual)
-
-    def keys_and_values(self, ops: Ops[Tensor], layer: Layer, x: Tensor) -> tuple[Tensor, Tensor]:
-        projected = self.project(ops, layer, x, "k", "v")
-        return self.norm_heads(ops, layer, projected["k"], "k"), projected["v"]
+    def project_all(self, ops: Ops[Tensor], layer: Layer, x: Tensor) -> dict[str, Tensor]:
+        return self.project(ops, layer, x, "q", "gate") | self.project(ops, layer, x, "k", "v")
 
     def kv_cache(self, layer: Layer) -> Attention:
         return replace(
@@ -55,7 +44,8 @@ class HeadLayer(Layer):
         return cls(**vars(replace(layer, attention=attention)))
 
     def store_kv(self, ops: Ops[Tensor], x: Tensor) -> None:
-        ops.store(*self.attention.keys_and_values(ops, self, x), self.attention.kv_cache(self))
+        projected = self.attention.project(ops, self, x, "k", "v")
+        ops.store(projected["k"], projected["v"], self.attention.kv_cache(self))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from outrider.api.errors import ModelError
 from outrider.models.binding import bind
 from outrider.models.heads.assistant_config import AssistantConfig, build_assistant
 from outrider.models.heads.block import BlockHead
-from outrider.models.heads.config import HeadConfig
+from outrider.models.heads.config import HeadConfig, settings_in_config, settings_of
 from outrider.models.heads.dflash_config import DFlash2Config, DFlashConfig
 from outrider.models.heads.eagle_config import Eagle3Config
 from outrider.models.heads.fit import HeadRequirements, Host, require_fit
@@ -19,7 +19,6 @@ from outrider.models.heads.kinds import Kind, kind_in_config, target_named_by
 from outrider.models.heads.model import HeadModel
 from outrider.models.heads.mtp_layers import build_mtp
 from outrider.models.heads.readout import Readout, Tokens
-from outrider.models.heads.settings import settings_in_config, settings_of
 from outrider.models.inventory import Inventory
 from outrider.models.ops import Vector
 from outrider.models.registry import parse_config, validated

@@ -5,10 +5,10 @@ at every start, and it trusts the counts that it reads.
 """
 
 import math
-import struct
 from typing import Any, BinaryIO
 
-from gguf import GGMLQuantizationType, GGUFValueType
+import numpy as np
+from gguf import GGMLQuantizationType, GGUFReader, GGUFValueType
 
 from outrider.api.errors import ModelError
 from outrider.system.arrays import round_up
@@ -16,19 +16,7 @@ from outrider.weights.tensor import StoredTensor
 from outrider.weights.types import WeightType
 from outrider.weights.weight_file import WeightFile
 
-_SCALAR_CODES = {
-    GGUFValueType.UINT8: "B",
-    GGUFValueType.INT8: "b",
-    GGUFValueType.UINT16: "H",
-    GGUFValueType.INT16: "h",
-    GGUFValueType.UINT32: "I",
-    GGUFValueType.INT32: "i",
-    GGUFValueType.UINT64: "Q",
-    GGUFValueType.INT64: "q",
-    GGUFValueType.FLOAT32: "f",
-    GGUFValueType.FLOAT64: "d",
-    GGUFValueType.BOOL: "?",
-}
+_UINT32, _UINT64 = GGUFValueType.UINT32, GGUFValueType.UINT64
 _TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
 _MAX_HEADER_BYTES = 256 << 20
 _MAX_ENTRIES = 1 << 22  # of all lists together
@@ -54,7 +42,7 @@ class _HeaderParser:
         self._entries = 0
 
     def header(self) -> tuple[dict[str, Any], list[StoredTensor]]:
-        version = self._scalar("I")
+        version = self._scalar(_UINT32)
         if version in (2 << 24, 3 << 24):
             raise ModelError(
                 f"{self._file.label} is a big-endian GGUF file; use a little-endian one"
@@ -66,7 +54,7 @@ class _HeaderParser:
             self._file.damaged(
                 f"its header claims {tensor_count:,} tensors and {field_count:,} fields"
             )
-        metadata = {self._string(): self._value(self._scalar("I")) for _ in range(field_count)}
+        metadata = {self._string(): self._value(self._scalar(_UINT32)) for _ in range(field_count)}
         entries = [self._tensor_entry() for _ in range(tensor_count)]
         start = self._data_start(entries, metadata.get("general.alignment", 32))
         return metadata, [
@@ -75,13 +63,13 @@ class _HeaderParser:
         ]
 
     def _tensor_entry(self) -> _Entry:
-        name, dimensions = self._string(), self._scalar("I")
+        name, dimensions = self._string(), self._scalar(_UINT32)
         if not 1 <= dimensions <= _MAX_DIMENSIONS:
             self._file.damaged(f"tensor {name!r} has {dimensions} dimensions")
-        shape = self._scalars("Q", dimensions)[::-1]
+        shape = tuple(reversed(self._scalars(_UINT64, dimensions)))
         if 0 in shape:
             self._file.damaged(f"tensor {name!r} is empty")
-        type_id, offset = self._scalar("I"), self._scalar("Q")
+        type_id, offset = self._scalar(_UINT32), self._scalar(_UINT64)
         if not (kind := _TYPE_NAMES.get(type_id)):
             raise ModelError(f"{self._file.label}: tensor {name!r} has the unknown type {type_id}")
         if kind not in WeightType.__members__:
@@ -107,19 +95,14 @@ class _HeaderParser:
         if kind == GGUFValueType.STRING:
             return self._string()
         if kind != GGUFValueType.ARRAY:
-            return self._scalar(self._code(kind))
-        element, count = self._scalar("I"), self._count()
+            return self._scalar(kind)
+        element, count = self._scalar(_UINT32), self._count()
         if element == GGUFValueType.STRING:
             return [self._string() for _ in range(count)]
-        return list(self._scalars(self._code(element), count))
-
-    def _code(self, kind: GGUFValueType) -> str:
-        if kind not in _SCALAR_CODES:
-            self._file.damaged(f"a metadata value has the unexpected type {kind}")
-        return _SCALAR_CODES[kind]
+        return self._scalars(element, count)
 
     def _count(self) -> int:
-        count: int = self._scalar("Q")
+        count: int = self._scalar(_UINT64)
         self._entries += count
         if self._entries > _MAX_ENTRIES:
             self._file.damaged(f"its header claims {self._entries:,} entries")
@@ -128,12 +111,14 @@ class _HeaderParser:
     def _string(self) -> str:
         return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
 
-    def _scalar(self, code: str) -> Any:
-        return self._scalars(code, 1)[0]
+    def _scalar(self, kind: GGUFValueType) -> Any:
+        return self._scalars(kind, 1)[0]
 
-    def _scalars(self, code: str, count: int) -> tuple[Any, ...]:
-        layout = f"<{count}{code}"
-        return struct.unpack(layout, self._take(struct.calcsize(layout)))
+    def _scalars(self, kind: GGUFValueType, count: int) -> list[Any]:
+        if kind not in GGUFReader.gguf_scalar_to_np:
+            self._file.damaged(f"a metadata value has the unexpected type {kind}")
+        dtype = np.dtype(GGUFReader.gguf_scalar_to_np[kind])
+        return list(np.frombuffer(self._take(count * dtype.itemsize), dtype).tolist())
 
     def _take(self, count: int) -> bytes:
         self._offset += count

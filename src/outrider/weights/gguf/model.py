@@ -14,7 +14,28 @@ from outrider.weights.weight_file import WeightFile
 
 
 def open_gguf(name: str, listing: Listing, parts: Sequence[str]) -> Checkpoint:
-    metadata, tensors = _read_parts([listing.file(part) for part in parts])
+    files = [listing.file(part) for part in parts]
+    metadata: dict[str, Any] = {}
+    tensors: dict[str, StoredTensor] = {}
+    by_file: dict[str, list[StoredTensor]] = {}
+    for number, file in enumerate(files):
+        own, by_file[file.label] = read_header(file)
+        if number == 0:
+            metadata = own
+        _require_place(file, own, metadata, number, len(files))
+        for tensor in by_file[file.label]:
+            _require_supported(file, tensor)
+            if tensor.name in tensors:
+                raise ModelError(f"{file.label} repeats the model's tensor {tensor.name}")
+            tensors[tensor.name] = tensor
+    if len(files) > 1 and metadata.get("split.tensors.count") != len(tensors):
+        raise ModelError(
+            f"{files[0].label} and its other parts hold {len(tensors)} tensors, which is not what "
+            "it declares; download all the parts again"
+        )
+    # With an importance matrix, or an MTP layer, one layer may rightly have types of its own.
+    layers = 2 if any("imatrix" in key or "nextn" in key for key in metadata) else 1
+    require_one_quantization(by_file, "join them with llama-gguf-split --merge", layers)
     if metadata.get("general.type") == "adapter":
         raise ModelError(
             f"{name} is a LoRA adapter, not a whole model; merge it with llama-export-lora"
@@ -27,31 +48,6 @@ def open_gguf(name: str, listing: Listing, parts: Sequence[str]) -> Checkpoint:
         tensors=tensors,
         gguf_metadata=metadata,
     )
-
-
-def _read_parts(files: Sequence[WeightFile]) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
-    metadata: dict[str, Any] = {}
-    tensors: dict[str, StoredTensor] = {}
-    parts: dict[str, list[StoredTensor]] = {}
-    for number, file in enumerate(files):
-        own, parts[file.label] = read_header(file)
-        if number == 0:
-            metadata = own
-        _require_place(file, own, metadata, number, len(files))
-        for tensor in parts[file.label]:
-            _require_supported(file, tensor)
-            if tensor.name in tensors:
-                raise ModelError(f"{file.label} repeats the model's tensor {tensor.name}")
-            tensors[tensor.name] = tensor
-    if len(files) > 1 and metadata.get("split.tensors.count") != len(tensors):
-        raise ModelError(
-            f"{files[0].label} and its other parts hold {len(tensors)} tensors, which is not what "
-            "it declares; download all the parts again"
-        )
-    # With an importance matrix, or an MTP layer, one layer may rightly have types of its own.
-    layers = 2 if any("imatrix" in key or "nextn" in key for key in metadata) else 1
-    require_one_quantization(parts, "join them with llama-gguf-split --merge", layers)
-    return metadata, tensors
 
 
 def _require_place(
