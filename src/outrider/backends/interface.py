@@ -85,8 +85,6 @@ class Platform(Protocol):
 
 
 def inventory_of(architecture: Architecture, use: Use) -> Inventory:
-    return (
-        Inventory.of_head(cast(DraftHead, architecture))
-        if use == "head"
-        else Inventory(architecture)
-    )
+    if use == "head":
+        return Inventory.of_head(cast(DraftHead, architecture))
+    return Inventory(architecture)

@@ -46,8 +46,8 @@ def test_a_later_row_that_is_nan_spoils_none_before_it(folder, isa):
     with loaded(folder, quantization="none", instruction_set=isa, speculation="off") as model:
         runner = model.runner
         expected = run_in_chunks(runner, TOKENS[:70])
-        for table in runner._attention._rope_tables.values():
-            table.cos_sin[67] = np.nan
+        for table in runner._batch._rope_tables.values():
+            table[67] = np.nan
         actual = runner.run([Segment(TOKENS[60:70], 60, range(32), outputs=10)])
     np.testing.assert_array_equal(actual[:7], expected[60:67])
     assert np.isnan(actual[7]).all()

@@ -9,8 +9,7 @@ from outrider.backends.cpu.backend import CpuBackend
 from outrider.backends.cpu.formats import panel_format
 from outrider.backends.cpu.library import load_library
 from outrider.backends.cpu.model_runner import CpuRunner
-from outrider.backends.cpu.packed_weights import PackedWeights
-from outrider.backends.cpu.packing import pack
+from outrider.backends.cpu.packed_weights import PackedWeights, pack
 from outrider.backends.cpu.weight_plan import CpuWeightPlan
 from outrider.backends.model_runner import Capacity
 from outrider.backends.step import Segment

@@ -7,8 +7,7 @@ from outrider.api.config import Config
 from outrider.backends.cpu.kernels.catalogue import kv_format
 from outrider.backends.cpu.library import load_library
 from outrider.backends.cpu.model_runner import CpuRunner, PackedHead
-from outrider.backends.cpu.packed_weights import PackedWeights
-from outrider.backends.cpu.packing import load_packed
+from outrider.backends.cpu.packed_weights import PackedWeights, load_packed
 from outrider.backends.cpu.state_memory import state_bytes
 from outrider.backends.cpu.weight_plan import CpuWeightPlan
 from outrider.backends.interface import ModelPlan, inventory_of
@@ -64,10 +63,9 @@ class CpuBackend:
         self.setup = f"{library.digest} {processor_name()} {threads}"
 
     def load(self, plan: ModelPlan, capacity: Capacity, head: ModelPlan | None = None) -> CpuRunner:
-        weights = self._packed(plan)
-        attached = (
-            PackedHead(cast(DraftHead, head.architecture), self._packed(head)) if head else None
-        )
+        weights, attached = self._packed(plan), None
+        if head:
+            attached = PackedHead(cast(DraftHead, head.architecture), self._packed(head))
         return CpuRunner(self.pool, plan.architecture, weights, capacity, attached)
 
     def close(self) -> None:

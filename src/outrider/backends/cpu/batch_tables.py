@@ -1,11 +1,11 @@
 """A batch's attention and recurrence metadata, as the flat arrays that CPU kernels read."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from outrider.api.config import PAGE_TOKENS
+from outrider.backends.angles import rope_angles
 from outrider.backends.batch_checks import check_batch
 from outrider.backends.cpu.kernels.attention import CHUNK, SPAN_ROWS, SPAN_WORDS
 from outrider.backends.cpu.kernels.delta_rule import NO_SLOT, SAVE_WORDS, SEGMENT_WORDS
@@ -13,40 +13,23 @@ from outrider.backends.cpu.kernels.kv_cache import POSITION, ROW_WORDS
 from outrider.backends.cpu.kernels.runs import RowSet
 from outrider.backends.model_runner import Capacity
 from outrider.backends.step import Batch, Segment, StateCheckpoint
-from outrider.models.ops import DeltaRule, State, reach_of
-from outrider.system.arrays import ceil_div
+from outrider.models.ops import DeltaRule, Rope, State, reach_of
+from outrider.system.arrays import FloatArray, ceil_div, lazy_floats, round_up
 
 _FROM_ZEROS = StateCheckpoint(0, NO_SLOT)
-
-
-@dataclass
-class TableNeeds:
-    """What a pass uses of its segments, noted while it is recorded. The rest is ignored.
-
-    Attributes:
-        reach: The furthest back that any of its state reads the window pages.
-    """
-
-    pages: bool = False
-    reach: int | None = None
-    state_checkpoints: bool = False
-    anchor: bool = False
-
-    def add(self, state: State) -> None:
-        if (reach := reach_of(state)) is None:
-            self.pages = True
-        else:
-            self.reach = max(self.reach or 0, reach)
-        self.state_checkpoints |= isinstance(state, DeltaRule)
+_POSITIONS_PER_FILL = 256
 
 
 class CpuBatchTables:
-    """The tables of one pass. `reached` counts the rows of a RoPE table that the batch needs."""
+    """The tables of one pass. It notes what it uses of a segment while it is recorded."""
 
     def __init__(self, capacity: Capacity, vocab_size: int) -> None:
-        self._capacity = capacity
+        self.capacity = capacity
         self._vocab_size = vocab_size
-        self.needs, self.reached = TableNeeds(), 0
+        self.needs_anchor = self._needs_pages = self._is_recurrent = False
+        self._reach: int | None = None  # the furthest back that it reads the window pages
+        self._rope_tables: dict[Rope, FloatArray] = {}
+        self._rope_rows_filled = 0
         self.rows, self.outputs = RowSet(capacity.rows), RowSet(capacity.rows)
         self.spans, self.segments = np.zeros((2, 1), np.int64)
         self.tokens, self.positions, self.output_rows = np.zeros((3, capacity.rows), np.int64)
@@ -59,6 +42,22 @@ class CpuBatchTables:
         most_each = min(capacity.pages, in_context) + in_context
         self.page_tables = np.zeros(capacity.rows * most_each, np.int64)
 
+    def use(self, state: State) -> None:
+        if (reach := reach_of(state)) is None:
+            self._needs_pages = True
+        else:
+            self._reach = max(self._reach or 0, reach)
+        self._is_recurrent |= isinstance(state, DeltaRule)
+
+    def rope_table(self, rope: Rope) -> FloatArray:
+        """Return the cosines and sines, filled in fixed stretches as sequences reach them."""
+        if rope not in self._rope_tables:
+            used = self.capacity.short_context + self.capacity.positions
+            # A spare stretch, because kernels load whole vectors and may read past a row's end.
+            rows = round_up(used, _POSITIONS_PER_FILL) + _POSITIONS_PER_FILL
+            self._rope_tables[rope] = lazy_floats(rows, 2 * len(rope.frequencies))
+        return self._rope_tables[rope]
+
     def fill(self, batch: Batch) -> None:
         tokens: list[int] = []
         row_words: list[int] = []
@@ -66,15 +65,14 @@ class CpuBatchTables:
         pages: list[int] = []
         output_rows: list[int] = []
         window_tables: list[int] = []
-        self.reached = 0
-        check_batch(batch, self._capacity, self._vocab_size, self.needs.state_checkpoints)
+        check_batch(batch, self.capacity, self._vocab_size, self._is_recurrent)
         for segment in batch:
-            if self.needs.anchor and not segment.anchor:
+            if self.needs_anchor and not segment.anchor:
                 raise ValueError("a segment has no anchor")
             first, stop = len(tokens), len(tokens) + len(segment.tokens)
             last = segment.start + len(segment.tokens) - 1
             table, window_table = self._list_pages(segment, pages)
-            rope_offset = 0 if segment.short else self._capacity.short_context
+            rope_offset = 0 if segment.short else self.capacity.short_context
             common = table, window_table, segment.start, last, segment.anchor - 1, rope_offset
             for position in range(segment.start, last + 1):
                 row_words += position, *common
@@ -83,11 +81,11 @@ class CpuBatchTables:
             output_rows += range(stop - segment.outputs, stop)
             tokens += segment.tokens
             window_tables.append(window_table)
-            furthest = max(last, self.needs.anchor * segment.anchor)
-            self.reached = max(self.reached, rope_offset + furthest + 1)
+            furthest = max(last, self.needs_anchor * segment.anchor)
+            self._fill_rope_tables(rope_offset + furthest + 1)
         if len(pages) > len(self.page_tables):
             raise ValueError("the batch lists more pages than the page tables can hold")
-        if self.needs.state_checkpoints:
+        if self._is_recurrent:
             self._fill_segments(batch, window_tables)
 
         self.tokens[: len(tokens)] = tokens
@@ -100,24 +98,32 @@ class CpuBatchTables:
         self.outputs.make_one_run(len(output_rows))
         self.spans[0] = len(span_words) // SPAN_WORDS
 
+    def _fill_rope_tables(self, stop: int) -> None:
+        while self._rope_rows_filled < stop:
+            rows = self._rope_rows_filled + np.arange(_POSITIONS_PER_FILL)
+            for rope, table in self._rope_tables.items():
+                angles = rope_angles(rope, rows, self.capacity.short_context)
+                table[rows] = rope.amplitude * np.hstack([np.cos(angles), np.sin(angles)])
+            self._rope_rows_filled += _POSITIONS_PER_FILL
+
     def _list_pages(self, segment: Segment, pages: list[int]) -> tuple[int, int]:
         """Append a segment's two page tables to `pages`, and return where each has position 0."""
-        needs, table = self.needs, len(pages)
+        table = len(pages)
         earliest, end = segment.start, segment.start + len(segment.tokens)
-        if needs.anchor:
+        if self.needs_anchor:
             earliest, end = min(earliest, segment.anchor), max(end, segment.anchor)
-        if needs.state_checkpoints:
+        if self._is_recurrent:
             earliest = min(earliest, (segment.resumes or _FROM_ZEROS).position)
         stop = ceil_div(end, PAGE_TOKENS)
-        if needs.pages:
-            pages += _checked(segment.pages, 0, stop, self._capacity.pages, "page")
-        if needs.reach is None:
+        if self._needs_pages:
+            pages += _checked(segment.pages, 0, stop, self.capacity.pages, "page")
+        if self._reach is None:
             return table, 0
         # List only the window pages within reach, from a whole chunk, as attention scores those.
-        first = max(earliest - needs.reach, 0) // CHUNK * CHUNK // PAGE_TOKENS
+        first = max(earliest - self._reach, 0) // CHUNK * CHUNK // PAGE_TOKENS
         window_table = len(pages) - first
         pages += _checked(
-            segment.window_table, first, stop, self._capacity.window_pages, "window page"
+            segment.window_table, first, stop, self.capacity.window_pages, "window page"
         )
         return table, window_table
 

@@ -5,16 +5,13 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, cast
 
-from outrider.backends.cpu.attention_calls import AttentionCalls
 from outrider.backends.cpu.batch_tables import CpuBatchTables
 from outrider.backends.cpu.draw import draw
 from outrider.backends.cpu.kernels.catalogue import kv_format
 from outrider.backends.cpu.packed_weights import PackedWeights
-from outrider.backends.cpu.recorder import Recorder
-from outrider.backends.cpu.recurrent_calls import RecurrentCalls
-from outrider.backends.cpu.routing_calls import RoutingCalls
 from outrider.backends.cpu.state_memory import StateMemory
-from outrider.backends.cpu.tape import Rows, Tape
+from outrider.backends.cpu.stateful_recorder import StatefulRecorder
+from outrider.backends.cpu.tape import Tape
 from outrider.backends.host_sampling import sample_on_host
 from outrider.backends.model_runner import Capacity, ForwardPass
 from outrider.backends.step import StepInput, StepOutput
@@ -48,38 +45,25 @@ class CpuPass(ForwardPass):
         vocab_size = architecture.vocab_size
         if head:  # whose own table may have less padding
             vocab_size = min(vocab_size, head.architecture.vocab_size)
-        self._batch, self._tape = CpuBatchTables(capacity, vocab_size), Tape(pool.threads)
-        self._attention = AttentionCalls(self._tape, self._batch, memory, capacity)
-        self._recurrent = RecurrentCalls(self._tape, self._batch, memory)
-        self._routing = RoutingCalls(self._tape)
-        calls, self._logits = self._tape.finish(self._record(architecture, weights, head))
-        self.table = Table(pool, calls)
-
-    def submit(self, step: StepInput) -> StepOutput:
-        self._batch.fill(step.segments)
-        self._attention.cover(self._batch.reached)
-        self._routing.touched[0] = 0
-        self.pool.replay(self.table)
-        outputs = sample_on_host(step, self._logits, partial(draw, self.pool.library))
-        touched = int(self._routing.touched[0]) / max(self._routing.layers, 1)
-        return StepOutput(outputs, touched)
-
-    def _record(
-        self, architecture: Architecture, weights: PackedWeights, head: PackedHead | None
-    ) -> Rows:
-        ops = self._recorder(weights)
+        self._batch, tape = CpuBatchTables(capacity, vocab_size), Tape(pool.threads)
+        self._ops = ops = StatefulRecorder(tape, weights, self._batch, memory)
         if head:
             logits, states = cast(Target, architecture).trace(ops, head.architecture.aux_layers)
         else:
             logits = architecture.forward(ops)
-        result, self.own_calls = ops.computed(logits), len(self._tape)
+        result, self.own_calls = ops.computed(logits), len(tape)
         if head:
-            head.architecture.draft_extend(self._recorder(head.weights), states)
-        return result
+            ops.weights = head.weights
+            head.architecture.draft_extend(ops, states)
+        calls, self._logits = tape.finish(result)
+        self.table = Table(pool, calls)
 
-    def _recorder(self, weights: PackedWeights) -> Recorder:
-        calls = self._attention, self._recurrent, self._routing
-        return Recorder(self._tape, weights, self._batch, *calls)
+    def submit(self, step: StepInput) -> StepOutput:
+        self._batch.fill(step.segments)
+        self._ops.touched[0] = 0
+        self.pool.replay(self.table)
+        outputs = sample_on_host(step, self._logits, partial(draw, self.pool.library))
+        return StepOutput(outputs, int(self._ops.touched[0]) / max(self._ops.moe_layers, 1))
 
 
 class CpuRunner(CpuPass):

@@ -1,4 +1,4 @@
-"""The CPU back end's `Ops`. It records kernel calls, which are replayed for every batch."""
+"""The CPU back end's stateless `Ops`. They record kernel calls, to replay for every batch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -6,31 +6,18 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.backends.cpu.attention_calls import AttentionCalls
 from outrider.backends.cpu.batch_tables import CpuBatchTables
 from outrider.backends.cpu.kernels.activations import Layout
 from outrider.backends.cpu.kernels.catalogue import activation_layout
+from outrider.backends.cpu.kernels.experts import SCRATCH_FLOATS
 from outrider.backends.cpu.kernels.runs import RowSet
 from outrider.backends.cpu.kernels.small_ops import FUNCTIONS
 from outrider.backends.cpu.packed_weights import PackedWeights
-from outrider.backends.cpu.recurrent_calls import RecurrentCalls
-from outrider.backends.cpu.routing_calls import RoutingCalls
 from outrider.backends.cpu.tape import PLAIN, Arguments, Rows, Tape
 from outrider.jit.kernel import Argument
-from outrider.jit.thread_pool import Work
+from outrider.jit.thread_pool import ONCE, Work
 from outrider.models.inventory import Group
-from outrider.models.ops import (
-    Activation,
-    Attention,
-    Convolution,
-    DeltaRule,
-    Experts,
-    HiddenStateCache,
-    Matrix,
-    Norm,
-    SharedKvAttention,
-    Vector,
-)
+from outrider.models.ops import Activation, Convolution, Experts, Matrix, Norm, Routing, Vector
 from outrider.system.arrays import FloatArray, ceil_div, round_up
 from outrider.weights.blocks import BLOCK
 
@@ -39,7 +26,7 @@ _MATMUL_GRAIN_BYTES = 16384
 _BLOCK_GRAIN = 128
 _ROW_GRAIN = 16
 _HEAD_GRAIN = 128
-_CONVOLUTION_GRAIN = 4
+_CONVOLUTION_GRAIN = _ROUTING_GRAIN = 4
 
 
 @dataclass(frozen=True)
@@ -57,22 +44,23 @@ class Pending:
 Tensor = Rows | Pending
 
 
+class _Slots:
+    """The rows that the experts see, one for each choice of each row. Layers use them in turn."""
+
+    def __init__(self, routing: Routing, rows: int) -> None:
+        self.row_set = RowSet(count := rows * routing.chosen)
+        self.choices, self.slot_of_choice, self.row_of_slot = np.zeros((3, count), np.int64)
+        self.weights = np.zeros(count, np.float32)
+
+
 class Recorder:
-    def __init__(
-        self,
-        tape: Tape,
-        weights: PackedWeights,
-        batch: CpuBatchTables,
-        attention: AttentionCalls,
-        recurrent: RecurrentCalls,
-        routing: RoutingCalls,
-    ) -> None:
-        self._tape = tape
-        self._weights = weights
-        self._batch = batch
-        self._attention = attention
-        self._recurrent = recurrent
-        self._routing = routing
+    """`touched` counts the experts that all `moe_layers` have run since it was last reset."""
+
+    def __init__(self, tape: Tape, weights: PackedWeights, batch: CpuBatchTables) -> None:
+        self.weights = weights
+        self.moe_layers, self.touched = 0, np.zeros(1, np.int64)
+        self._tape, self._batch = tape, batch
+        self._slots: dict[Routing, _Slots] = {}
         self._each_row = np.arange(batch.rows.capacity, dtype=np.int64)
 
     def computed(self, x: Tensor) -> Rows:
@@ -116,7 +104,7 @@ class Recorder:
             Work(x.row_set.count, grain=_CONVOLUTION_GRAIN),
             x=x,
             size=x.width,
-            base=self._weights.vector(convolution.base, convolution.base.size + BLOCK),
+            base=self.weights.vector(convolution.base, convolution.base.size + BLOCK),
             deltas=deltas,
             length=convolution.length,
             group_size=convolution.group_size,
@@ -130,8 +118,8 @@ class Recorder:
         arguments: Arguments = {
             "x": x,
             "size": x.width,
-            "weight": self._weights.vector(norm.weight, x.width),
-            "bias": self._weights.vector(norm.bias, x.width),
+            "weight": self.weights.vector(norm.weight, x.width),
+            "bias": self.weights.vector(norm.bias, x.width),
             "epsilon": norm.epsilon,
             "centered": norm.centered,
         }
@@ -147,7 +135,7 @@ class Recorder:
             x=x,
             heads=heads,
             size=weight.size,
-            weight=self._weights.vector(weight, weight.size),
+            weight=self.weights.vector(weight, weight.size),
             epsilon=epsilon,
             out=out,
         )
@@ -173,46 +161,69 @@ class Recorder:
     def linears(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
         return self._matmul(x, matrices, None)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: Attention) -> Tensor:
-        self.store(keys, values, layer)
-        sinks = self._optional(layer.sinks)
-        return self._attention.attend(self.computed(queries), layer.over(layer), sinks)
-
-    def store(self, keys: Tensor, values: Tensor, layer: Attention) -> None:
-        self._attention.store(self.computed(keys), self.computed(values), layer)
-
-    def attend_shared(self, queries: Tensor, shared_kv: SharedKvAttention) -> Tensor:
-        return self._attention.attend(self.computed(queries), shared_kv)
-
-    def gated_delta_rule(
-        self, x: Tensor, forgetting: Tensor, writing: Tensor, rule: DeltaRule
-    ) -> Tensor:
-        x, forgetting, writing = self.computed(x), self.computed(forgetting), self.computed(writing)
-        return self._recurrent.gated_delta_rule(x, forgetting, writing, rule, self._weights)
-
-    def store_hidden(self, x: Tensor, hidden_cache: HiddenStateCache) -> None:
-        self._attention.store_hidden(self.computed(x), hidden_cache)
-
-    def load_hidden(self, hidden_cache: HiddenStateCache) -> Tensor:
-        return self._attention.load_hidden(hidden_cache)
-
     def moe(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
-        bias = self._weights.vector(experts.bias, experts.routing.experts)
-        scales = self._optional(experts.scales)
-        slots = self._routing.route(self.computed(router_logits), bias, scales, experts.routing)
+        slots = self._route(self.computed(router_logits), experts)
         inputs = self._gather(x, slots.row_set, slots.row_of_slot)
         gate, up = self.linears(inputs, experts.gate, experts.up)
-        results = self.linear(self.activate(gate, experts.activation, up), experts.down)
-        return self._routing.sum_choices(self.computed(results), slots, x.row_set)
+        inner = self.activate(gate, experts.activation, up)
+        results = self.computed(self.linear(inner, experts.down))
+        out = Rows.new("sum_choices", x.row_set, results.width)
+        self._tape.record(
+            "sum_choices",
+            Work(x.row_set.count, grain=_ROUTING_GRAIN),
+            results=results,
+            chosen=experts.routing.chosen,
+            slot_of_choice=slots.slot_of_choice,
+            weights=slots.weights,
+            width=round_up(results.width, BLOCK),
+            out=out,
+        )
+        return out
 
     def output_rows(self, x: Tensor) -> Tensor:
         return self._gather(x, self._batch.outputs, self._batch.output_rows)
 
     def _optional(self, vector: Vector | None) -> FloatArray | None:
-        return self._weights.vector(vector, vector.size) if vector else None
+        return self.weights.vector(vector, vector.size) if vector else None
+
+    def _route(self, logits: Rows, experts: Experts) -> _Slots:
+        routing = experts.routing
+        slots = self._slots.setdefault(routing, _Slots(routing, logits.row_set.capacity))
+        self.moe_layers += 1
+        self._tape.record(
+            "route",
+            Work(logits.row_set.count, grain=_ROUTING_GRAIN),
+            logits=logits,
+            bias=self.weights.vector(experts.bias, routing.experts),
+            experts=routing.experts,
+            chosen=routing.chosen,
+            softmax=routing.scoring == "softmax",
+            normalized=routing.normalized,
+            scale=routing.scale,
+            groups=routing.groups,
+            chosen_groups=routing.chosen_groups,
+            scales=self._optional(experts.scales),
+            choices=slots.choices,
+            weights=slots.weights,
+            scratch=self._tape.scratch(SCRATCH_FLOATS * routing.experts),
+        )
+        self._tape.record(
+            "sort_by_expert",
+            Work(ONCE),
+            rows=logits.row_set.table,
+            experts=routing.experts,
+            chosen=routing.chosen,
+            choices=slots.choices,
+            cursors=np.zeros(routing.experts, np.int64),
+            slots=slots.row_set.table,
+            slot_of_choice=slots.slot_of_choice,
+            row_of_slot=slots.row_of_slot,
+            touched=self.touched,
+        )
+        return slots
 
     def _embed(self, table: Matrix, indices: NDArray[np.int64], first: int) -> Rows:
-        [(packed, weights)] = self._weights.parts((table,))
+        [(packed, weights)] = self.weights.parts((table,))
         out = Rows.new("embed", self._batch.rows, table.inputs)
         self._tape.record(
             f"embed_{packed.format.name}",
@@ -241,22 +252,22 @@ class Recorder:
             x=x,
             sources=sources,
             factor=factor,
-            weight=self._weights.vector(weight, x.width) if weight else None,
+            weight=self.weights.vector(weight, x.width) if weight else None,
         )
 
     def _matmul(self, x: Tensor, group: Group, residual: Rows | None) -> list[Rows]:
-        parts = self._weights.parts(group)
+        parts = self.weights.parts(group)
         x = self._gather(x, x.row_set, self._each_row) if isinstance(x, Rows) else x
         out, results = Rows.new("linear", x.row_set, sum(part.outputs for part, _ in parts)), []
         for part, weights in parts:
-            layout = activation_layout(part.format, self._weights.plan.full_precision)
+            layout = activation_layout(part.format, self.weights.plan.full_precision)
             stream = None if part.experts else weights  # the experts are not known in advance
             self._tape.record(
                 f"matmul_{part.format.name}_{layout.name}",
                 Work(x.row_set.runs, part.panels, _MATMUL_GRAIN_BYTES // part.panel_bytes, stream),
                 weights=weights,
                 panel_count=part.panels,
-                bias=self._weights.biases(part.matrices),
+                bias=self.weights.biases(part.matrices),
                 activations=self._lay_out(x, layout),
                 rows=x.row_set.table,
                 width=part.inputs,

@@ -9,8 +9,7 @@ from outrider.backends import reference
 from outrider.backends.cpu.backend import CpuBackend
 from outrider.backends.cpu.draw import draw
 from outrider.backends.cpu.model_runner import CpuRunner
-from outrider.backends.cpu.packed_weights import PackedWeights
-from outrider.backends.cpu.packing import pack
+from outrider.backends.cpu.packed_weights import PackedWeights, pack
 from outrider.backends.cpu.weight_plan import CpuWeightPlan
 from outrider.backends.trial_models import (
     EveryOp,

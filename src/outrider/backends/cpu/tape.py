@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from outrider.backends.cpu.kernels.activations import Layout, PlainRows
 from outrider.backends.cpu.kernels.runs import RowSet
@@ -15,20 +14,15 @@ from outrider.weights.blocks import BLOCK
 PLAIN = PlainRows()
 
 
-class BufferKind(NamedTuple):
-    """What two buffers must have in common to share memory.
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Buffers of one role and shape are written in the same places, so they may share memory.
 
-    Buffers of one kind are written in the same places, so padding that starts as zero stays zero.
+    Their padding starts as zero, and stays zero.
     """
 
     role: str
-    rows: int
-    stride: int
-
-
-@dataclass(frozen=True, eq=False)
-class Buffer:
-    kind: BufferKind
+    shape: tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -43,8 +37,8 @@ class Rows:
     @classmethod
     def new(cls, op: str, row_set: RowSet, width: int, layout: Layout = PLAIN) -> "Rows":
         stride = layout.row_floats(round_up(width, BLOCK))
-        kind = BufferKind(f"{op} {width} {layout.name}", row_set.capacity, stride)
-        return cls(Buffer(kind), row_set, width)
+        buffer = Buffer(f"{op} {width} {layout.name}", (row_set.capacity, stride))
+        return cls(buffer, row_set, width)
 
 
 Arguments = Mapping[str, Argument | Rows]
@@ -89,15 +83,15 @@ class Tape:
 def _assign_memory(uses: Sequence[Iterable[Buffer]]) -> dict[Buffer, FloatArray]:
     """Allocate the buffers that each call `uses`, and reuse the memory of those that are done."""
     last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
-    spare: defaultdict[BufferKind, list[FloatArray]] = defaultdict(list)
+    spare: defaultdict[object, list[FloatArray]] = defaultdict(list)
     memory: dict[Buffer, FloatArray] = {}
     for index, buffers in enumerate(uses):
         touched = dict.fromkeys(buffers)
         for buffer in touched:
             if buffer not in memory:
-                kind, reusable = buffer.kind, spare[buffer.kind]
-                memory[buffer] = reusable.pop() if reusable else lazy_floats(kind.rows, kind.stride)
+                reusable = spare[buffer.role, buffer.shape]
+                memory[buffer] = reusable.pop() if reusable else lazy_floats(*buffer.shape)
         for buffer in touched:
             if last_use[buffer] == index:
-                spare[buffer.kind].append(memory[buffer])
+                spare[buffer.role, buffer.shape].append(memory[buffer])
     return memory

@@ -9,6 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from outrider.api.config import PAGE_TOKENS
@@ -30,7 +31,7 @@ from outrider.models.ops import (
     Routing,
 )
 
-_ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
@@ -41,11 +42,8 @@ _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 def linear(
-    x: torch.Tensor,
-    weight: Weight,
-    residual: torch.Tensor | None = None,
-    bounds: torch.Tensor | None = None,
-) -> torch.Tensor:
+    x: Tensor, weight: Weight, residual: Tensor | None = None, bounds: Tensor | None = None
+) -> Tensor:
     outputs = weight.fused.outputs
     x, y = x.to(weight.dtype).float(), torch.zeros(len(x), outputs)
     for expert, run in enumerate(pairwise([0, len(x)] if bounds is None else bounds.tolist())):
@@ -59,10 +57,8 @@ def linear(
     return y if residual is None else y + residual
 
 
-def norm(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, kind: Norm, dtype: torch.dtype
-) -> torch.Tensor:
-    def of_row(row: torch.Tensor) -> torch.Tensor:
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, kind: Norm, dtype: torch.dtype) -> Tensor:
+    def of_row(row: Tensor) -> Tensor:
         row = row.view(-1, len(weight))
         row = row - row.mean(dim=1, keepdim=True) if kind.centered else row
         y = row / (row.square().mean(dim=1, keepdim=True) + kind.epsilon).sqrt() * weight
@@ -71,16 +67,14 @@ def norm(
     return _each_row(of_row, x).to(dtype)
 
 
-def activate(
-    x: torch.Tensor, function: Activation, times: torch.Tensor | None, dtype: torch.dtype
-) -> torch.Tensor:
+def activate(x: Tensor, function: Activation, times: Tensor | None, dtype: torch.dtype) -> Tensor:
     y = _each_row(_ACTIVATIONS[function], x)
     if times is not None and function == "capped_glu":
         times = times.float().clamp(-GLU_CAP, GLU_CAP) + 1
     return (y if times is None else y * times).to(dtype)
 
 
-def rotate(x: torch.Tensor, rope: RopeTable, head_size: int, dtype: torch.dtype) -> torch.Tensor:
+def rotate(x: Tensor, rope: RopeTable, head_size: int, dtype: torch.dtype) -> Tensor:
     cos, sin = rope.cos_sin[rope.positions, :, None].unbind(dim=1)
     half, heads = rope.cos_sin.shape[2], x.float().unflatten(1, (-1, head_size))
     first, second, rest = heads.tensor_split([half, 2 * half], dim=2)
@@ -89,25 +83,25 @@ def rotate(x: torch.Tensor, rope: RopeTable, head_size: int, dtype: torch.dtype)
 
 
 def rotate_and_store(
-    queries: torch.Tensor | None,
-    keys: torch.Tensor,
-    values: torch.Tensor,
+    queries: Tensor | None,
+    keys: Tensor,
+    values: Tensor,
     rope: RopeTable,
-    stored: torch.Tensor,
-    slots: torch.Tensor,
-) -> torch.Tensor | None:
+    stored: Tensor,
+    slots: Tensor,
+) -> Tensor | None:
     rotated = partial(rotate, rope=rope, head_size=stored.shape[-1], dtype=stored.dtype)
     stored.flatten(1)[slots] = torch.cat([rotated(keys), values.to(stored.dtype)], dim=1)
     return None if queries is None else rotated(queries)
 
 
 def attend(
-    queries: torch.Tensor,
-    stored: torch.Tensor,
+    queries: Tensor,
+    stored: Tensor,
     metadata: AttentionMetadata,
     layer: Attention,
-    sinks: torch.Tensor | None = None,
-) -> torch.Tensor:
+    sinks: Tensor | None = None,
+) -> Tensor:
     y, queries = torch.empty(queries.shape), queries.to(stored.dtype).float()
     spans = torch.stack([metadata.firsts, metadata.stops, metadata.page_lists], dim=1)
     for row, (first, stop, page_list) in enumerate(spans.tolist()):
@@ -122,22 +116,18 @@ def attend(
 
 
 def store_inputs(
-    x: torch.Tensor,
-    forgetting: torch.Tensor,
-    writing: torch.Tensor,
-    stored: torch.Tensor,
-    slots: torch.Tensor,
+    x: Tensor, forgetting: Tensor, writing: Tensor, stored: Tensor, slots: Tensor
 ) -> None:
     stored[slots] = torch.cat([each.to(stored.dtype) for each in (x, forgetting, writing)], dim=1)
 
 
 def gated_delta_rule(
-    stored: torch.Tensor,
-    checkpoints: torch.Tensor,
+    stored: Tensor,
+    checkpoints: Tensor,
     metadata: RecurrenceMetadata,
     weights: RuleWeights,
     rule: DeltaRule,
-) -> torch.Tensor:
+) -> Tensor:
     results = []
     for row in (metadata.positions == metadata.starts).nonzero().flatten().tolist():
         start, stop, first, slot, pages, saves = (int(each[row]) for each in metadata[1:-1])
@@ -154,23 +144,19 @@ def gated_delta_rule(
     return torch.stack(results)
 
 
-def route(
-    logits: torch.Tensor, bias: torch.Tensor | None, routing: Routing
-) -> tuple[torch.Tensor, torch.Tensor]:
+def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
     offsets = np.zeros(1, np.float32) if bias is None else bias.numpy()
     routes = [reference.route(row.copy(), offsets, routing) for row in logits.numpy()]
     experts, weights = torch.tensor(routes).unbind(dim=2)
     return experts.int(), weights
 
 
-def gumbel(keys: torch.Tensor, count: int) -> torch.Tensor:
+def gumbel(keys: Tensor, count: int) -> Tensor:
     noise = [reference.gumbel(key, count) for [key] in keys.numpy().view("<u8").tolist()]
     return torch.tensor(np.array(noise, np.float32))
 
 
-def _advance(
-    state: torch.Tensor, inputs: torch.Tensor, weights: RuleWeights, rule: DeltaRule
-) -> torch.Tensor:
+def _advance(state: Tensor, inputs: Tensor, weights: RuleWeights, rule: DeltaRule) -> Tensor:
     """Advance `state` past the last of `inputs`, and return that position's result."""
     taps = weights.convolution.view(rule.channels, rule.length).T[-len(inputs) :]
     mixed = functional.silu((inputs[:, : rule.channels] * taps).sum(dim=0))
@@ -185,13 +171,13 @@ def _advance(
     state *= (weights.decay * pace).exp()[:, None, None]
     surprise = values.view(rule.value_heads, -1) - (key * state).sum(dim=1)
     state += key * (writing.sigmoid()[:, None] * surprise)[:, None]
-    result: torch.Tensor = (query * state).sum(dim=1).flatten() * rule.key_size**-0.5
+    result: Tensor = (query * state).sum(dim=1).flatten() * rule.key_size**-0.5
     return result
 
 
-def _slots(pages: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+def _slots(pages: Tensor, positions: Tensor) -> Tensor:
     return pages[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
 
 
-def _each_row(function: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+def _each_row(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return torch.stack([function(row.float().clone()) for row in x])

@@ -6,6 +6,7 @@ Inputs may be of any float type, and slices of wider rows. All sums are in float
 from typing import NamedTuple, Protocol
 
 import torch
+from torch import Tensor
 
 from outrider.backends.torch.weights import Weight
 from outrider.models.ops import Activation, Attention, DeltaRule, Norm, Routing
@@ -18,19 +19,19 @@ class AttentionMetadata(NamedTuple):
     `firsts` never falls.
     """
 
-    firsts: torch.Tensor
-    stops: torch.Tensor
-    rows_before: torch.Tensor
-    rows_left: torch.Tensor
-    page_lists: torch.Tensor
-    pages: torch.Tensor
+    firsts: Tensor
+    stops: Tensor
+    rows_before: Tensor
+    rows_left: Tensor
+    page_lists: Tensor
+    pages: Tensor
 
 
 class RopeTable(NamedTuple):
     """A table of RoPE cosines and sines, and the entry of each of the batch's rows in it."""
 
-    cos_sin: torch.Tensor
-    positions: torch.Tensor
+    cos_sin: Tensor
+    positions: Tensor
 
 
 class RecurrenceMetadata(NamedTuple):
@@ -43,94 +44,80 @@ class RecurrenceMetadata(NamedTuple):
         save_lists: Likewise the slots that are saved at the end of each page, with -1 for none.
     """
 
-    positions: torch.Tensor
-    starts: torch.Tensor
-    stops: torch.Tensor
-    resumed_positions: torch.Tensor
-    resumed_slots: torch.Tensor
-    page_lists: torch.Tensor
-    save_lists: torch.Tensor
-    lists: torch.Tensor
+    positions: Tensor
+    starts: Tensor
+    stops: Tensor
+    resumed_positions: Tensor
+    resumed_slots: Tensor
+    page_lists: Tensor
+    save_lists: Tensor
+    lists: Tensor
 
 
 class RuleWeights(NamedTuple):
-    convolution: torch.Tensor
-    decay: torch.Tensor
-    forgetting_bias: torch.Tensor
+    convolution: Tensor
+    decay: Tensor
+    forgetting_bias: Tensor
 
 
 class Kernels(Protocol):
     def linear(
         self,
-        x: torch.Tensor,
+        x: Tensor,
         weight: Weight,
-        residual: torch.Tensor | None = None,
-        bounds: torch.Tensor | None = None,
-    ) -> torch.Tensor:
+        residual: Tensor | None = None,
+        bounds: Tensor | None = None,
+    ) -> Tensor:
         """Do a matmul. Expert e takes rows `bounds[e]` up to `bounds[e + 1]`; the rest get 0."""
 
     def norm(
-        self,
-        x: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        kind: Norm,
-        dtype: torch.dtype,
-    ) -> torch.Tensor:
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, kind: Norm, dtype: torch.dtype
+    ) -> Tensor:
         """Normalize each stretch of a row that is as long as `weight`."""
 
     def activate(
-        self, x: torch.Tensor, function: Activation, times: torch.Tensor | None, dtype: torch.dtype
-    ) -> torch.Tensor: ...
+        self, x: Tensor, function: Activation, times: Tensor | None, dtype: torch.dtype
+    ) -> Tensor: ...
 
-    def rotate(
-        self, x: torch.Tensor, rope: RopeTable, head_size: int, dtype: torch.dtype
-    ) -> torch.Tensor: ...
+    def rotate(self, x: Tensor, rope: RopeTable, head_size: int, dtype: torch.dtype) -> Tensor: ...
 
     def rotate_and_store(
         self,
-        queries: torch.Tensor | None,
-        keys: torch.Tensor,
-        values: torch.Tensor,
+        queries: Tensor | None,
+        keys: Tensor,
+        values: Tensor,
         rope: RopeTable,
-        stored: torch.Tensor,
-        slots: torch.Tensor,
-    ) -> torch.Tensor | None:
+        stored: Tensor,
+        slots: Tensor,
+    ) -> Tensor | None:
         """Apply RoPE to queries and keys, store the keys and values, and return the queries."""
 
     def attend(
         self,
-        queries: torch.Tensor,
-        stored: torch.Tensor,
+        queries: Tensor,
+        stored: Tensor,
         metadata: AttentionMetadata,
         layer: Attention,
-        sinks: torch.Tensor | None = None,
-    ) -> torch.Tensor: ...
+        sinks: Tensor | None = None,
+    ) -> Tensor: ...
 
     def store_inputs(
-        self,
-        x: torch.Tensor,
-        forgetting: torch.Tensor,
-        writing: torch.Tensor,
-        stored: torch.Tensor,
-        slots: torch.Tensor,
+        self, x: Tensor, forgetting: Tensor, writing: Tensor, stored: Tensor, slots: Tensor
     ) -> None:
         """Store a recurrent layer's inputs and gates, side by side, in the window pages."""
 
     def gated_delta_rule(
         self,
-        stored: torch.Tensor,
-        checkpoints: torch.Tensor,
+        stored: Tensor,
+        checkpoints: Tensor,
         metadata: RecurrenceMetadata,
         weights: RuleWeights,
         rule: DeltaRule,
-    ) -> torch.Tensor:
+    ) -> Tensor:
         """Run the recurrence on stored inputs alone, so new rows round as replayed ones do."""
 
-    def route(
-        self, logits: torch.Tensor, bias: torch.Tensor | None, routing: Routing
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         """Return each row's experts, the best first, and their weights."""
 
-    def gumbel(self, keys: torch.Tensor, count: int) -> torch.Tensor:
+    def gumbel(self, keys: Tensor, count: int) -> Tensor:
         """Return Gumbel noise for `count` tokens. A row of `keys` is a low and a high half."""

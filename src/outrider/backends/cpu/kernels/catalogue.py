@@ -6,11 +6,9 @@ from itertools import product
 from outrider.backends.cpu.formats import BlockFormat, PanelFormat, panel_format
 from outrider.backends.cpu.kernels import (
     attention,
-    convolution,
     delta_rule,
     draw,
     experts,
-    hidden_cache,
     kv_cache,
     limits,
     matmul,
@@ -44,7 +42,7 @@ def all_kernels(isa: InstructionSet) -> dict[str, Kernel]:
         "draw": Kernel(partial(draw.draw, isa)),
         "norm_heads": Kernel(partial(small_ops.norm_heads, isa)),
         "copy": Kernel(partial(small_ops.copy, isa)),
-        "convolve": Kernel(partial(convolution.convolve, isa)),
+        "convolve": Kernel(partial(small_ops.convolve, isa)),
         "route": Kernel(partial(experts.route, isa)),
         "sort_by_expert": Kernel(experts.sort_by_expert),
         "sum_choices": Kernel(experts.sum_choices),
@@ -69,6 +67,6 @@ def all_kernels(isa: InstructionSet) -> dict[str, Kernel]:
         kernels[f"attend_{kv.name}"] = Kernel(partial(attention.attend, kv))
         kernels[f"store_inputs_{kv.name}"] = Kernel(partial(delta_rule.store_inputs, kv))
         kernels[f"gated_delta_rule_{kv.name}"] = Kernel(partial(delta_rule.gated_delta_rule, kv))
-        kernels[f"store_hidden_{kv.name}"] = Kernel(partial(hidden_cache.store_hidden, kv))
-        kernels[f"load_hidden_{kv.name}"] = Kernel(partial(hidden_cache.load_hidden, kv))
+        kernels[f"store_hidden_{kv.name}"] = Kernel(partial(kv_cache.store_hidden, kv))
+        kernels[f"load_hidden_{kv.name}"] = Kernel(partial(kv_cache.load_hidden, kv))
     return kernels

@@ -1,7 +1,7 @@
-"""The layout of keys and values in a page, and the kernel that applies RoPE and stores them.
+"""The layout of keys and values in a page, and the kernels that store them.
 
 In a page, each layer and KV head has its keys as [feature][token], so that one vector scores
-several tokens, and then its values as [token][feature].
+several tokens, and then its values as [token][feature]. Hidden states are laid out like values.
 """
 
 from collections.abc import Iterator
@@ -15,8 +15,8 @@ from outrider.jit.emitter import F32, I16
 from outrider.jit.flow import loop, when
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.kernel import ByteRows, FloatRows, Floats, Int, Ints, Task
-from outrider.jit.memory import Pointer
-from outrider.jit.values import Value, maximum, minimum
+from outrider.jit.memory import Pointer, Strided
+from outrider.jit.values import Value, maximum, minimum, select
 from outrider.system.arrays import round_up
 
 _LARGEST_HALF = 65504.0
@@ -136,3 +136,48 @@ def apply_rope(
         yield half + pair, half - pair, second * cos + first * sin
     for feature in loop(size, start=cos_sin.size, step=lanes):
         yield feature, size - feature, (x + feature).load(lanes)
+
+
+def store_hidden(
+    kv: KvFormat,
+    task: Task,
+    *,
+    x: FloatRows,
+    width: Int,
+    row_table: Ints,
+    page_tables: Ints,
+    pool: ByteRows,
+) -> None:
+    """Store one row at its position for each item. `width` is a whole number of blocks."""
+    for row in task.items():
+        words = row_table + row * ROW_WORDS
+        pages = page_tables + words[PAGE_TABLE]
+        slot = _hidden_slot(kv, pool, pages, width, words[POSITION])
+        for feature in loop(width, step=kv.isa.lanes):
+            (slot + feature).store(kv.encode((x[row] + feature).load(kv.isa.lanes)))
+
+
+def load_hidden(
+    kv: KvFormat,
+    task: Task,
+    *,
+    out: FloatRows,
+    width: Int,
+    row_table: Ints,
+    page_tables: Ints,
+    pool: ByteRows,
+) -> None:
+    """Load the entry before one row's position for each item, or zeros at position 0."""
+    for row in task.items():
+        words = row_table + row * ROW_WORDS
+        pages, before = page_tables + words[PAGE_TABLE], words[POSITION] - 1
+        slot = _hidden_slot(kv, pool, pages, width, maximum(before, 0))
+        for feature in loop(width, step=kv.isa.lanes):
+            (out[row] + feature).store(select(before < 0, 0.0, kv.load(slot + feature)))
+
+
+def _hidden_slot(
+    kv: KvFormat, pool: Strided, pages: Pointer, width: Value, position: Value
+) -> Pointer:
+    page = pool[pages[position // PAGE_TOKENS]]
+    return page.view(kv.element) + position % PAGE_TOKENS * width

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from outrider.backends.cpu.kernels.activations import ActivationSlot, Layout
+from outrider.backends.cpu.kernels.kv_cache import POSITION, ROW_WORDS, SEGMENT_FIRST
 from outrider.backends.cpu.kernels.runs import Runs
 from outrider.jit.emitter import F32, I32
 from outrider.jit.flow import Variable, loop, when
@@ -181,6 +182,35 @@ def copy(isa: InstructionSet, task: Task, *, x: FloatRows, size: Int, out: Float
         for feature in loop(size, step=isa.lanes):
             values = (x[row] + feature).load(isa.lanes)
             (out[row] + feature).store_first(size - feature, values)
+
+
+def convolve(
+    isa: InstructionSet,
+    task: Task,
+    *,
+    x: FloatRows,
+    size: Int,
+    base: Floats,
+    deltas: FloatRows,
+    length: Int,
+    group_size: Int,
+    row_table: Ints,
+    out: FloatRows,
+) -> None:
+    """Convolve one row with those before it for each item. `base` needs a vector of padding."""
+    groups = size // group_size
+    for row in task.items():
+        words = row_table + row * ROW_WORDS
+        reach = minimum(words[POSITION] - words[SEGMENT_FIRST] + 1, length)
+        for group in loop(groups):
+            stop = (group + 1) * group_size
+            for feature in loop(stop, start=group * group_size, step=isa.lanes):
+                total = Variable(constant(0, F32, isa.lanes))
+                for back in loop(reach):
+                    delta = deltas.base[row * deltas.stride + back * groups + group]
+                    weights = (base + back * size + feature).load(isa.lanes) + delta
+                    total.value += weights * (x[row - back] + feature).load(isa.lanes)
+                (out[row] + feature).store_first(stop - feature, total.value)
 
 
 def _inverse_deviation(x: Pointer, size: Value, lanes: int, mean: Value, epsilon: Value) -> Value:

@@ -7,6 +7,7 @@ not see gets a weight of exactly zero, and stored values are finite, so it adds 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from outrider.api.config import PAGE_TOKENS
@@ -22,12 +23,12 @@ _LONGEST_CHUNK, _CHUNK_BYTES = 64, 16 << 10
 
 
 def attend(
-    queries: torch.Tensor,
-    stored: torch.Tensor,
+    queries: Tensor,
+    stored: Tensor,
     metadata: AttentionMetadata,
     layer: Attention,
-    sinks: torch.Tensor | None = None,
-) -> torch.Tensor:
+    sinks: Tensor | None = None,
+) -> Tensor:
     rows, size, group = len(queries), layer.head_size, layer.heads // layer.kv_heads
     features = max(triton.next_power_of_2(size), _SMALLEST_DOT)
     feature_bytes = features * stored.element_size()

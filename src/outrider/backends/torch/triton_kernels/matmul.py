@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
 from outrider.backends.torch.weights import NIBBLES, Weight
@@ -34,11 +35,8 @@ _FLOAT32_TILES = (TritonTile(16, depth=64, stages=2),)
 
 
 def linear(
-    x: torch.Tensor,
-    weight: Weight,
-    residual: torch.Tensor | None = None,
-    bounds: torch.Tensor | None = None,
-) -> torch.Tensor:
+    x: Tensor, weight: Weight, residual: Tensor | None = None, bounds: Tensor | None = None
+) -> Tensor:
     fused, x = weight.fused, x.to(weight.dtype)
     experts, outputs, inputs = fused.experts or 1, fused.outputs, fused.inputs
     tiles = _FLOAT32_TILES if weight.dtype == torch.float32 else _TILES
@@ -69,15 +67,8 @@ def linear(
     if splits == 1:
         return sums[0]
     y = torch.empty_like(sums[0])
-    launch(
-        _add_splits,
-        (len(x), triton.cdiv(outputs, STRETCH.value)),
-        sums,
-        *addends,
-        y,
-        outputs,
-        splits,
-    )
+    grid = len(x), triton.cdiv(outputs, STRETCH.value)
+    launch(_add_splits, grid, sums, *addends, y, outputs, splits)
     return y
 
 

@@ -3,9 +3,9 @@
 It takes every position's inputs from the pages, in one loop, so a replay repeats the same bits.
 """
 
-import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from outrider.api.config import PAGE_TOKENS
 from outrider.backends.torch.kernels import RecurrenceMetadata, RuleWeights
@@ -18,12 +18,12 @@ _STATE_OF_A_WARP = 2048
 
 
 def gated_delta_rule(
-    stored: torch.Tensor,
-    checkpoints: torch.Tensor,
+    stored: Tensor,
+    checkpoints: Tensor,
     metadata: RecurrenceMetadata,
     weights: RuleWeights,
     rule: DeltaRule,
-) -> torch.Tensor:
+) -> Tensor:
     rows, height = len(metadata.positions), triton.next_power_of_2(rule.key_size)
     width = min(triton.next_power_of_2(rule.value_size), max(_STATE_OF_A_WARP // height, 1))
     y = checkpoints.new_empty(rows, rule.value_heads * rule.value_size)

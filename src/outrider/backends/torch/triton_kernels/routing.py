@@ -3,14 +3,13 @@
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
 from outrider.models.ops import Routing
 
 
-def route(
-    logits: torch.Tensor, bias: torch.Tensor | None, routing: Routing
-) -> tuple[torch.Tensor, torch.Tensor]:
+def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
     weights = logits.new_empty(len(logits), routing.chosen)
     experts = torch.empty_like(weights, dtype=torch.int32)
     members = routing.experts // routing.groups

@@ -3,6 +3,7 @@
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from outrider.backends.torch.kernels import RopeTable
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
@@ -12,9 +13,7 @@ STRETCH = tl.constexpr(1024)
 CAP, SHARPNESS = tl.constexpr(GLU_CAP), tl.constexpr(GLU_SHARPNESS)
 
 
-def norm(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, kind: Norm, dtype: torch.dtype
-) -> torch.Tensor:
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, kind: Norm, dtype: torch.dtype) -> Tensor:
     y, size = x.new_empty(x.shape, dtype=dtype), len(weight)
     launch(
         _norm,
@@ -28,9 +27,7 @@ def norm(
     return y
 
 
-def activate(
-    x: torch.Tensor, function: Activation, times: torch.Tensor | None, dtype: torch.dtype
-) -> torch.Tensor:
+def activate(x: Tensor, function: Activation, times: Tensor | None, dtype: torch.dtype) -> Tensor:
     y = x.new_empty((x if times is None else times).shape, dtype=dtype)
     launch(
         _activate,
@@ -43,20 +40,20 @@ def activate(
     return y
 
 
-def rotate(x: torch.Tensor, rope: RopeTable, head_size: int, dtype: torch.dtype) -> torch.Tensor:
+def rotate(x: Tensor, rope: RopeTable, head_size: int, dtype: torch.dtype) -> Tensor:
     y, half = x.new_empty(x.shape, dtype=dtype), rope.cos_sin.shape[2]
     launch(_rotate, _stretches(x), x, x.stride(0), *rope, y, x.shape[1], head_size, half)
     return y
 
 
 def rotate_and_store(
-    queries: torch.Tensor | None,
-    keys: torch.Tensor,
-    values: torch.Tensor,
+    queries: Tensor | None,
+    keys: Tensor,
+    values: Tensor,
     rope: RopeTable,
-    stored: torch.Tensor,
-    slots: torch.Tensor,
-) -> torch.Tensor | None:
+    stored: Tensor,
+    slots: Tensor,
+) -> Tensor | None:
     rotated = None if queries is None else stored.new_empty(queries.shape)
     launch(
         _rotate_and_store,
@@ -73,11 +70,7 @@ def rotate_and_store(
 
 
 def store_inputs(
-    x: torch.Tensor,
-    forgetting: torch.Tensor,
-    writing: torch.Tensor,
-    stored: torch.Tensor,
-    slots: torch.Tensor,
+    x: Tensor, forgetting: Tensor, writing: Tensor, stored: Tensor, slots: Tensor
 ) -> None:
     launch(
         _store_inputs,
@@ -89,7 +82,7 @@ def store_inputs(
     )
 
 
-def _stretches(x: torch.Tensor) -> tuple[int, int]:
+def _stretches(x: Tensor) -> tuple[int, int]:
     return len(x), triton.cdiv(x.shape[1], STRETCH.value)
 
 
