@@ -177,9 +177,8 @@ class LLM:
         params: SamplingParams | None = None,
         **options: Unpack[ChatOptions],
     ) -> Completion:
-        return await _joined(
-            await asyncio.to_thread(self.astream_chat, messages, params, **options)
-        )
+        stream = await asyncio.to_thread(self.astream_chat, messages, params, **options)
+        return await _joined(stream)
 
     def astream(
         self, prompt: Prompt, params: SamplingParams | None = None

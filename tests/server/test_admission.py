@@ -13,7 +13,7 @@ import httpx
 import pytest
 from starlette.exceptions import HTTPException
 
-from outrider.server.http import admission, connections, handler, uploads
+from outrider.server.http import admission, connections, handler
 from tests.support.running import listening, wait_until
 
 SMALL = {"prompt": "the", "max_tokens": 1}
@@ -82,14 +82,14 @@ def test_uploads_that_stop_take_no_slot_in_the_queue(service):
 
 
 def test_an_upload_that_stops_is_given_up(service, monkeypatch):
-    monkeypatch.setattr(uploads, "SILENCE_SECONDS", 0.05)
+    monkeypatch.setattr(admission, "SILENCE_SECONDS", 0.05)
     with listening(service) as server, peers(server, 1, unfinished(1)) as [peer]:
         assert peer.recv(100).startswith(b"HTTP/1.1 408")
         wait_until(lambda: server.state.admission.requests == 0)
 
 
 def test_the_oldest_upload_makes_room_for_a_new_one(service, monkeypatch):
-    monkeypatch.setattr(uploads, "MAX_UNFINISHED_BYTES", 1000)
+    monkeypatch.setattr(admission, "MAX_UNFINISHED_BYTES", 1000)
     with listening(service) as server, peers(server, 2, unfinished(500)) as [oldest, _]:
         wait_until(lambda: server.state.admission.requests == 2)
         assert small_request(server).status_code == 200

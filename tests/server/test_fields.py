@@ -11,8 +11,7 @@ from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses import response_create_params
 
 from outrider import RequestError
-from outrider.server.dialects.body import parse_body
-from outrider.server.dialects.fields import MAX_UNKNOWN_NAMES
+from outrider.server.dialects.body import MAX_UNKNOWN_NAMES, parse_body
 from outrider.server.http.app import POST_ROUTES
 
 CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"

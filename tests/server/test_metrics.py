@@ -6,7 +6,7 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from outrider.server.metrics.prometheus import family, render
+from outrider.server.metrics import family, render
 from tests.support.running import FREE_ROWS, client_of, listening, wait_until
 
 BODY = {"prompt": "the rider rides ahead", "max_tokens": 40, "seed": 1, "ignore_eos": True}

@@ -54,7 +54,7 @@ def choices(http, **fields):
 
 
 def fork_server(http):
-    return http.service._preparer._grammars._fork_server._process
+    return http.service._grammars._fork_server._process
 
 
 def workers(http):
@@ -127,7 +127,7 @@ def test_others_are_served_while_a_worker_is_stuck(http, usual_wait_budget, monk
 
 
 def test_a_quick_grammar_passes_several_that_are_slow_to_compile(http, monkeypatch):
-    compiler, release, held = http.service._preparer._grammars, threading.Event(), []
+    compiler, release, held = http.service._grammars, threading.Event(), []
     check = compiler._check
 
     def slowly(source, quick):

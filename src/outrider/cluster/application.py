@@ -40,9 +40,8 @@ class Ingress:
         confine_replica()
         # Read here, so that the key is not stored with the application.
         if KEY_VARIABLE in os.environ and not settings.api_keys:
-            settings = replace(
-                settings, api_keys=[*map(str.strip, os.environ[KEY_VARIABLE].split(","))]
-            )
+            keys = os.environ[KEY_VARIABLE].split(",")
+            settings = replace(settings, api_keys=[key.strip() for key in keys])
         state, fleet = AppState(settings), Fleet(config, [*map(RayRemote, handles)])
         self._response = _Routes(create_app(state))
         self._watching = asyncio.create_task(fleet.watch(state.open))

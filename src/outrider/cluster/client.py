@@ -50,9 +50,8 @@ class ReplicaClient(Destination):
         """Run the requests on the replica. Closing this early cancels them."""
         unfinished = replies = sum(request.options.choices for request in requests)
         queue = self._queues[request_id := next(self._request_ids)] = OutputQueue()
-        self._calls.add(
-            call := asyncio.create_task(self._call(queue, request_id, requests, grammar))
-        )
+        call = asyncio.create_task(self._call(queue, request_id, requests, grammar))
+        self._calls.add(call)
         call.add_done_callback(self._calls.remove)
         self.load += replies
         try:

@@ -11,11 +11,12 @@ from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
+from prometheus_client import Metric
+
 from outrider.api.config import Config
 from outrider.api.errors import EngineClosedError
 from outrider.api.params import with_changes
 from outrider.cluster.client import ReplicaClient
-from outrider.cluster.metrics import merged_metrics
 from outrider.cluster.protocol import Remote, ReplicaInfo, ReplicaLostError
 from outrider.cluster.replay import ReplayFilter
 from outrider.cluster.routing import blocks_of, choose
@@ -27,6 +28,7 @@ from outrider.loading.loader import chat_format_of
 from outrider.server.dialects.base import Json
 from outrider.server.dialects.generation import Generation
 from outrider.server.engines import EngineClient
+from outrider.server.metrics import family, render
 from outrider.structured_output.source import GrammarSource
 
 logger = logging.getLogger(__name__)
@@ -79,9 +81,7 @@ class Fleet(EngineClient):
         return Generation(frontend, request, requests, shape, outputs)
 
     async def metrics(self) -> bytes:
-        answers, count = await self._ask_all("metrics"), len(self._remotes)
-        name, replays = self._config.name, self._replays
-        return await asyncio.to_thread(merged_metrics, answers, name, count, replays)
+        return await asyncio.to_thread(self._merged_metrics, await self._ask_all("metrics"))
 
     async def slots(self) -> list[Json]:
         each = self._config.max_running_requests
@@ -103,10 +103,8 @@ class Fleet(EngineClient):
         try:
             while replay.unfinished:
                 able = self._candidates(requests, frontend, tried)
-                wanted = [
-                    each for n, each in self.replicas.items() if n == replica and each in able
-                ]
-                tried.add(client := choose(wanted or able, blocks))
+                named = None if replica is None else self.replicas.get(replica)
+                tried.add(client := choose([named] if named and named in able else able, blocks))
                 client.take(blocks)
                 replay.rewind()
                 with contextlib.suppress(ReplicaLostError):
@@ -126,12 +124,10 @@ class Fleet(EngineClient):
     ) -> list[ReplicaClient]:
         if len(tried) > MOST_REPLAYS:
             raise ReplicaLostError(f"{len(tried)} replicas were lost during this reply")
+        context, fingerprint = frontend.context, frontend.model.fingerprint
         # A shorter context would cut the reply off early.
-        ends = (
-            len(request.prompt) + (request.params.max_tokens or frontend.context)
-            for request in requests
-        )
-        needed, fingerprint = min(max(ends), frontend.context), frontend.model.fingerprint
+        ends = (len(each.prompt) + (each.params.max_tokens or context) for each in requests)
+        needed = min(max(ends), context)
         able = [
             client
             for client in self.replicas.values()
@@ -143,6 +139,23 @@ class Fleet(EngineClient):
             raise ReplicaLostError("no replica that could make this same reply is left")
         # When a whole node is lost, its replicas are given up one by one.
         return [client for client in able if not client.is_overdue] or able
+
+    def _merged_metrics(self, by_replica: dict[int, list[Metric]]) -> bytes:
+        """Merge the replicas' metrics, which the label `engine` tells apart, as in vLLM."""
+        merged: dict[str, Metric] = {}
+        for number, families in by_replica.items():
+            for each in families:
+                empty = Metric(each.name, each.documentation, each.type)
+                metric = merged.setdefault(each.name, empty)
+                for name, labels, value, *_ in each.samples:
+                    metric.add_sample(name, labels | {"engine": str(number)}, value)
+        up = {number: number in by_replica for number in range(len(self._remotes))}
+        own = (
+            ("outrider_replica_up", "Whether the replica answered this scrape", up, "engine"),
+            ("outrider_replays_total", "Requests whose replica was lost", self._replays, "outcome"),
+        )
+        model = self._config.name
+        return render([*merged.values(), *(family(*row, model_name=model) for row in own)])
 
     async def _ask_all(self, method: str) -> dict[int, Any]:
         replicas = dict(sorted(self.replicas.items()))

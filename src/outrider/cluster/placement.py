@@ -16,9 +16,7 @@ def room_for(threads: int, node_cpus: Sequence[int]) -> int:
 def threads_each(replicas: int, node_cpus: Sequence[int]) -> int:
     """Return the most threads with which all replicas fit, or else one."""
     counts = range(1, max(node_cpus, default=0) + 1)
-    return max(
-        (threads for threads in counts if room_for(threads, node_cpus) >= replicas), default=1
-    )
+    return max((n for n in counts if room_for(n, node_cpus) >= replicas), default=1)
 
 
 def require_a_gpu_each(replicas: int, gpus: int, where: str) -> None:

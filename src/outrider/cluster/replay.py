@@ -49,10 +49,8 @@ class ReplayedReply:
 
 class ReplayFilter:
     def __init__(self, requests: Sequence[EngineRequest]) -> None:
-        self.replies = [
-            ReplayedReply() for request in requests for _ in range(request.options.choices)
-        ]
-        self.unfinished = len(self.replies)
+        self.unfinished = sum(request.options.choices for request in requests)
+        self.replies = [ReplayedReply() for _ in range(self.unfinished)]
 
     def rewind(self) -> None:
         """Expect the outputs of a new run, from its beginning."""

@@ -38,25 +38,22 @@ class Destination:
         self.load = self.last_turn = 0
         self._room = min(cache_tokens // BLOCK_TOKENS, _MOST_BLOCKS)
         # For each block, the prompts that came here and matched up to it and no further.
-        self._followers = OrderedDict[int, int]()
+        self.followers = OrderedDict[int, int]()
 
     def match(self, blocks: Sequence[int]) -> int:
-        return bisect_left(blocks, True, key=lambda block: block not in self._followers)
-
-    def followers(self, block: int) -> int:
-        return self._followers[block]
+        return bisect_left(blocks, True, key=lambda block: block not in self.followers)
 
     def take(self, blocks: Sequence[int]) -> None:
         if matched := self.match(blocks):
-            self._followers[blocks[matched - 1]] += 1
+            self.followers[blocks[matched - 1]] += 1
         self.last_turn = next(_turns)
         self.remember(blocks)
 
     def remember(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # so that a text is forgotten from its end
-            self._followers[block] = self._followers.pop(block, 0)
-        while len(self._followers) > self._room:
-            self._followers.popitem(last=False)
+            self.followers[block] = self.followers.pop(block, 0)
+        while len(self.followers) > self._room:
+            self.followers.popitem(last=False)
 
 
 Chosen = TypeVar("Chosen", bound=Destination)
@@ -76,7 +73,7 @@ def choose(candidates: Sequence[Chosen], blocks: Sequence[int]) -> Chosen:
         each
         for each, matched in zip(candidates, matches, strict=True)
         if 0 < matched == longest
-        and (followers := each.followers(blocks[longest - 1])) < worth
+        and (followers := each.followers[blocks[longest - 1]]) < worth
         and each.load <= 2 * (least + (2 if followers else worth))
     ]
     return min(holders or candidates, key=lambda each: (each.load, each.last_turn))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from queue import PriorityQueue
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 # The most bytes for each lane but the last: a chat's message, and an agent's whole context.
 _LANE_SIZES = (32 << 10, 512 << 10)
@@ -16,7 +16,7 @@ _LANE_SIZES = (32 << 10, 512 << 10)
 _PATIENCE_SECONDS = 0.1
 _REST_SECONDS = 0.05
 
-Arguments = ParamSpec("Arguments")
+Args = TypeVarTuple("Args")
 Result = TypeVar("Result")
 
 
@@ -29,16 +29,10 @@ class Lanes:
     def __init__(self) -> None:
         self._lanes = [_Lane() for _ in range(len(_LANE_SIZES) + 1)]
 
-    async def run(
-        self,
-        size: int,
-        work: Callable[Arguments, Result],
-        *arguments: Arguments.args,
-        **keywords: Arguments.kwargs,
-    ) -> Result:
+    async def run(self, size: int, work: Callable[[*Args], Result], *arguments: *Args) -> Result:
         """Run work on about `size` bytes. If this is cancelled in time, the work never starts."""
         lane = self._lanes[bisect_left(_LANE_SIZES, size)]
-        return await asyncio.wrap_future(lane.submit(size, partial(work, *arguments, **keywords)))
+        return await asyncio.wrap_future(lane.submit(size, partial(work, *arguments)))
 
 
 class _Lane:

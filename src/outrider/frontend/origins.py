@@ -43,12 +43,9 @@ class Rejected(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """Says where one token of a reply came from.
+    """Says who proposed a reply's token, which is None if only the target model did.
 
-    Attributes:
-        position: Counts the reply's tokens from 0.
-        drafter: The drafter that proposed it, or None if only the target model did.
-        rejected: The draft that it replaced, from its position on.
+    `position` counts from 0, and `rejected` is the draft that the token replaced, from there on.
     """
 
     position: int

@@ -11,7 +11,7 @@ from outrider.frontend.requests import GenerateRequest
 from outrider.server.dialects import inspection
 from outrider.server.dialects.base import Json
 from outrider.server.dialects.generation import Generation
-from outrider.server.metrics.prometheus import Metrics
+from outrider.server.metrics import Metrics
 from outrider.server.page.snapshot import snapshot
 from outrider.service.service import Service
 

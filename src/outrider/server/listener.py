@@ -90,13 +90,10 @@ def _listen(host: str, port: int) -> socket.socket:
     except (socket.gaierror, UnicodeError):
         raise ConfigError(f"cannot listen on {host!r}: no such host") from None
     except OSError as error:
+        message = f"cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}"
         if error.errno == errno.EADDRINUSE:
-            raise ConfigError(
-                f"port {port} is already in use; choose another with --port"
-            ) from None
-        raise ConfigError(
-            f"cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}"
-        ) from None
+            message = f"port {port} is already in use; choose another with --port"
+        raise ConfigError(message) from None
     # Connections inherit this, so that each streamed event leaves at once.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
@@ -110,8 +107,7 @@ def _check_tls(settings: ServerSettings) -> None:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
     except ssl.SSLError:
-        raise ConfigError(
-            f"TLS needs a PEM certificate and its unencrypted key, but got {files}"
-        ) from None
+        message = f"TLS needs a PEM certificate and its unencrypted key, but got {files}"
+        raise ConfigError(message) from None
     except OSError as error:
         raise ConfigError(f"cannot read {files}: {error.strerror}") from None

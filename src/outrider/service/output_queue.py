@@ -26,13 +26,10 @@ class OutputQueue:
         while not self._items:
             await self._filled.wait()
             self._filled.clear()
-        outputs: list[EngineOutput] = []
-        while self._items:
-            item = self._items[0]
-            if not isinstance(item, EngineOutput):
-                if outputs:
-                    break
-                raise item
+        if not isinstance(first := self._items[0], EngineOutput):
+            raise first
+        outputs = []
+        while self._items and isinstance(item := self._items[0], EngineOutput):
             outputs.append(item)
             self._items.popleft()
         return outputs

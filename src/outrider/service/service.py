@@ -4,6 +4,7 @@ import contextlib
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -91,28 +92,22 @@ class Service(Frontend):
     def summary(self) -> list[str]:
         """Describe what is loaded, in the lines that are printed at start-up."""
         model, weights, memory = self.model, self.model.plan.weights, self.model.memory
-        drafters, cache_tokens = "none", model.worker.pages.size * PAGE_TOKENS
+        drafters = "none"
         if names := [name for name in self.drafters if name not in _ON_REQUEST]:
             most = f"up to {model.speculation.max_draft_tokens} tokens"
             drafters = f"{' + '.join(names)} ({model.config.speculation}, {most})"
-        hybrid = f"sliding-window or recurrent state, for {memory.hybrid_states} long requests"
-        return [
+        lines = [
             f"Model     {model.config.model} ({weights.type_names}, {format_bytes(weights.size)})",
             f"Drafters  {drafters}",
             *([f"Draft     {model.draft_note}"] if model.draft_note else []),
             model.backend.summary,
             f"Context   {self.context:,} tokens a request",
-            f"KV cache  {cache_tokens:,} tokens in all",
-            *(
-                [f"State     {format_bytes(size)} of {hybrid}"]
-                if (size := memory.hybrid_bytes)
-                else []
-            ),
+            f"KV cache  {model.worker.pages.size * PAGE_TOKENS:,} tokens in all",
         ]
-
-    @property
-    def _preparer(self) -> Frontend:
-        return self
+        if memory.hybrid_bytes:
+            state = f"{format_bytes(memory.hybrid_bytes)} of sliding-window or recurrent state"
+            lines.append(f"State     {state}, for {memory.hybrid_states} long requests")
+        return lines
 
 
 @dataclass(frozen=True)
@@ -141,13 +136,11 @@ class OutputStream:
 
     async def __aiter__(self) -> AsyncGenerator[list[EngineOutput], None]:
         loop, queue, requests = self.service.loop, OutputQueue(), self.requests
+        prepare = partial(loop.engine.prepare, requests, queue.put)
         if len(requests) > 1 or requests[0].options.choices > 1:
-            size = sum(map(_size, requests))
-            submission = await self.service.lanes.run(
-                size, loop.engine.prepare, requests, queue.put
-            )
+            submission = await self.service.lanes.run(sum(map(_size, requests)), prepare)
         else:
-            submission = loop.engine.prepare(requests, queue.put)
+            submission = prepare()
         try:
             loop.submit(submission)
             unfinished = submission.choices

@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from outrider.server.banner import banner
-from outrider.server.page.files import files_by_path
+from outrider.server.http.page_routes import files_by_path
 from outrider.server.settings import ServerSettings
 from tests.support.running import FakeDrafter, client_of, events_of, listening
 from tests.support.speech import make_say

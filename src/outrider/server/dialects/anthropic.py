@@ -15,13 +15,11 @@ from outrider.frontend.outputs import RequestOutput
 from outrider.frontend.requests import GenerateRequest
 from outrider.server.dialects.base import Defaults, Json, QueryBody, new_id
 from outrider.server.dialects.blocks import BlockWriter, ContentBlock
-from outrider.server.dialects.body import ListOf
-from outrider.server.dialects.fields import RequestModel
-from outrider.server.dialects.generation import Generation
+from outrider.server.dialects.body import ListOf, RequestModel
+from outrider.server.dialects.generation import Generation, Totals
 from outrider.server.dialects.sampling import SamplingBody, TextPart
-from outrider.server.dialects.structure import Format
+from outrider.server.dialects.structure import Format, of_format
 from outrider.server.dialects.tools import Budget, exactly, tool_settings
-from outrider.server.dialects.totals import Totals
 from outrider.structured_output.source import Structure
 
 _DELTAS = {
@@ -178,10 +176,7 @@ class MessagesBody(SamplingBody, ConversationFields):
 
     def structures(self) -> list[tuple[str, Structure | None]]:
         asked = (self.output_config and self.output_config.format) or self.output_format
-        return [
-            *super().structures(),
-            ("output_config", asked.structure("output_config") if asked else None),
-        ]
+        return [*super().structures(), of_format("output_config", asked)]
 
 
 class MessagesWriter(BlockWriter):
@@ -202,9 +197,8 @@ class MessagesWriter(BlockWriter):
         return [{"type": "message_start", "message": self._header | empty}]
 
     def _opened(self, block: ContentBlock) -> list[Json]:
-        return [
-            {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
-        ]
+        content = _content(block)
+        return [{"type": "content_block_start", "index": block.index, "content_block": content}]
 
     def _extended(self, block: ContentBlock, text: str, logprobs: list[TokenLogprob]) -> list[Json]:
         kind, key = _DELTAS[block.kind]

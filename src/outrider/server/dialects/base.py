@@ -10,10 +10,9 @@ from outrider.api.results import TokenLogprob
 from outrider.frontend.frontend import Frontend
 from outrider.frontend.outputs import RequestOutput
 from outrider.frontend.requests import GenerateRequest
-from outrider.server.dialects.fields import RequestModel
+from outrider.server.dialects.body import RequestModel
 from outrider.server.dialects.foreign_fields import PROMPT_FIELDS, REPLY_FIELDS
-from outrider.server.dialects.generation import Generation
-from outrider.server.dialects.totals import Totals
+from outrider.server.dialects.generation import Generation, Totals
 
 Json = dict[str, Any]
 # The sampling settings for requests that give none, as `api/sampling_settings.py` names them.

@@ -8,8 +8,7 @@ from typing import Literal
 from outrider.api.results import TokenLogprob
 from outrider.frontend.outputs import RequestOutput
 from outrider.server.dialects.base import Json, Writer, new_id
-from outrider.server.dialects.generation import Generation
-from outrider.server.dialects.totals import Totals
+from outrider.server.dialects.generation import Generation, Totals
 
 
 @dataclass

@@ -10,12 +10,17 @@ from outrider.frontend.chat.conversation import MAX_TOOLS, Conversation, effort_
 from outrider.frontend.outputs import RequestOutput
 from outrider.frontend.requests import GenerateRequest
 from outrider.server.dialects.base import Defaults, Json, described_logprob, new_id
-from outrider.server.dialects.body import ListOf
-from outrider.server.dialects.fields import RequestModel
+from outrider.server.dialects.body import ListOf, RequestModel
 from outrider.server.dialects.generation import Generation
 from outrider.server.dialects.openai import OpenAiBody, OpenAiWriter
 from outrider.server.dialects.sampling import Alternatives
-from outrider.server.dialects.tools import Budget, FunctionDefinition, exactly, tool_settings
+from outrider.server.dialects.tools import (
+    Budget,
+    FunctionDefinition,
+    ToolMode,
+    exactly,
+    tool_settings,
+)
 
 
 class FunctionTool(RequestModel):
@@ -40,9 +45,7 @@ class ChatBody(OpenAiBody):
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
     tools: Annotated[ListOf[FunctionTool], Field(max_length=MAX_TOOLS)] | None = None
-    tool_choice: Literal["none", "auto", "required"] | FunctionTool | AllowedToolsChoice | None = (
-        None
-    )
+    tool_choice: ToolMode | FunctionTool | AllowedToolsChoice | None = None
     parallel_tool_calls: bool | None = None
     functions: ListOf[FunctionDefinition] | None = None
     function_call: Literal["none", "auto"] | FunctionDefinition | None = None
@@ -112,18 +115,20 @@ class ChatWriter(OpenAiWriter):
             for index in range(self.generation.request.replies)
         ]
 
-    def _whole_content(self, reply: RequestOutput) -> Json:
-        message = self._message(reply)
+    def _content(self, output: RequestOutput, whole: bool) -> Json:
+        message, entries = self._message(output), [*map(described_logprob, output.logprobs)]
+        legacy_call = self._legacy and output.finish == "tool_calls"
+        rest = {
+            "logprobs": {"content": entries, "refusal": None} if entries else None,
+            "finish_reason": "function_call" if legacy_call else output.finish,
+        }
+        if not whole:
+            return {"delta": message or {"content": ""}, **rest}
         for call in message.get("tool_calls", ()):
             del call["index"]
         content = None if {"tool_calls", "function_call"} & message.keys() else ""
         message = {"role": "assistant", "content": content, "refusal": None} | message
-        return {"message": message} | self._logprobs_and_finish(reply)
-
-    def _partial_content(self, output: RequestOutput) -> Json:
-        return {"delta": self._message(output) or {"content": ""}} | self._logprobs_and_finish(
-            output
-        )
+        return {"message": message, **rest}
 
     def _message(self, output: RequestOutput) -> Json:
         message: Json = {}
@@ -131,10 +136,10 @@ class ChatWriter(OpenAiWriter):
             message["content"] = text
         if reasoning := output.text_of("reasoning"):
             message["reasoning_content"] = message["reasoning"] = reasoning
-        if calls := self._calls(output):
-            message |= (
-                {"function_call": calls[0]["function"]} if self._legacy else {"tool_calls": calls}
-            )
+        if (calls := self._calls(output)) and self._legacy:
+            message["function_call"] = calls[0]["function"]
+        elif calls:
+            message["tool_calls"] = calls
         return message
 
     def _calls(self, output: RequestOutput) -> list[Json]:
@@ -146,18 +151,7 @@ class ChatWriter(OpenAiWriter):
                 calls.append(head | {"type": "function", "function": function})
                 self._calls_made[output.index] += 1
             elif kind == "arguments":
-                continued = {
-                    "index": self._calls_made[output.index] - 1,
-                    "function": {"arguments": ""},
-                }
-                calls = calls or [continued]
+                index = self._calls_made[output.index] - 1
+                calls = calls or [{"index": index, "function": {"arguments": ""}}]
                 calls[-1]["function"]["arguments"] += text
         return calls
-
-    def _logprobs_and_finish(self, output: RequestOutput) -> Json:
-        entries = [*map(described_logprob, output.logprobs)]
-        legacy_call = self._legacy and output.finish == "tool_calls"
-        return {
-            "logprobs": {"content": entries, "refusal": None} if entries else None,
-            "finish_reason": "function_call" if legacy_call else output.finish,
-        }

@@ -71,10 +71,7 @@ class CompletionWriter(OpenAiWriter):
         tokenizer = self.model.tokenizer
         self._hidden = () if generation.request.options.keep_special_tokens else tokenizer.special
 
-    def _whole_content(self, reply: RequestOutput) -> Json:
-        return self._partial_content(reply)
-
-    def _partial_content(self, output: RequestOutput) -> Json:
+    def _content(self, output: RequestOutput, whole: bool) -> Json:
         echoing = self._echoes and output.first
         echoed = self._prompt_text(output.prompt) if echoing else ""
         logprobs = None

@@ -10,11 +10,6 @@ from outrider.server.dialects.llama_cpp import described_rules, described_settin
 from outrider.service.service import Service
 
 
-def model_cards(frontend: Frontend, created: int) -> list[Json]:
-    names = frontend.model.config.served_model_names or [""]
-    return [model_card(frontend, created, name) for name in names]
-
-
 def model_card(frontend: Frontend, created: int, name: str) -> Json:
     config = frontend.model.config
     return {

@@ -1,6 +1,7 @@
 """llama.cpp's `/completion` and `/infill`, with its defaults and its order of samplers."""
 
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar
 
@@ -17,12 +18,10 @@ from outrider.api.sampling_settings import (
 from outrider.frontend.outputs import RequestOutput
 from outrider.frontend.requests import AnyPrompt, GenerateRequest
 from outrider.server.dialects.base import Defaults, Json, Writer, described_logprob
-from outrider.server.dialects.body import ListOf
+from outrider.server.dialects.body import ListOf, RequestModel
 from outrider.server.dialects.completions import Prompts, listed_prompts
-from outrider.server.dialects.fields import RequestModel
-from outrider.server.dialects.generation import Generation
+from outrider.server.dialects.generation import Generation, Totals
 from outrider.server.dialects.sampling import Alternatives, ChoiceCount, SamplingBody, Word
-from outrider.server.dialects.totals import Totals
 from outrider.text.infill import Infill
 
 _MOST_FIELDS = 64
@@ -91,7 +90,7 @@ class NativeWriter(Writer):
         super().__init__(generation)
         self._returns_tokens = bool(body.return_tokens or body.stream)
         self._fields = body.response_fields
-        self._counts: dict[int, int] = {}
+        self._counts = Counter[int]()
         self._with_new_line: set[int] = set()
 
     def whole(self, replies: Sequence[RequestOutput], totals: Totals) -> Json | list[Json]:
@@ -102,14 +101,13 @@ class NativeWriter(Writer):
         content = self._content(output)
         if not output.finish:
             return [content]
-        nothing: Json = {
-            key: [] for key in ("tokens", "completion_probabilities") if key in content
-        }
+        emptied = content.keys() & {"tokens", "completion_probabilities"}
+        nothing: Json = {key: [] for key in emptied}
         return [content, self._result(output, content | nothing | {"content": ""})]
 
     def _content(self, output: RequestOutput) -> Json:
         index, text = output.index, output.text_of("text")
-        self._counts[index] = self._counts.get(index, 0) + len(output.token_ids)
+        self._counts[index] += len(output.token_ids)
         if "\n" in text:
             self._with_new_line.add(index)
         content = {

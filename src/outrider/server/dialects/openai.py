@@ -9,10 +9,9 @@ from outrider.api.results import PREDICTION, TokenLogprob
 from outrider.frontend.outputs import RequestOutput
 from outrider.frontend.requests import AnyPrompt, GenerateRequest
 from outrider.server.dialects.base import Defaults, Json, Writer, new_id
-from outrider.server.dialects.fields import RequestModel
-from outrider.server.dialects.generation import Generation
+from outrider.server.dialects.body import RequestModel
+from outrider.server.dialects.generation import Generation, Totals
 from outrider.server.dialects.sampling import Alternatives, ChoiceCount, SamplingBody
-from outrider.server.dialects.totals import Totals
 
 
 class StreamOptions(RequestModel):
@@ -40,14 +39,9 @@ class OpenAiBody(SamplingBody):
         if made > wanted and self.stream:
             reason = "the best are known only at the end"
             raise RequestError(f"best_of above n cannot be streamed: {reason}", "best_of")
-        return self._request(
-            prompts,
-            defaults,
-            logprobs=logprobs,
-            best=wanted if made > wanted else None,
-            choices=made,
-            prompt_logprobs=prompt_logprobs,
-        )
+        options = {"choices": made, "prompt_logprobs": prompt_logprobs}
+        best = wanted if made > wanted else None
+        return self._request(prompts, defaults, logprobs=logprobs, best=best, **options)
 
 
 class OpenAiWriter(Writer):
@@ -70,7 +64,7 @@ class OpenAiWriter(Writer):
         }
 
     def whole(self, replies: Sequence[RequestOutput], totals: Totals) -> Json:
-        choices = [self._choice(reply, self._whole_content(reply)) for reply in replies]
+        choices = [self._choice(reply, whole=True) for reply in replies]
         closing = {"usage": _usage(totals)} | totals.report()
         return self._header | {"object": self.whole_object, "choices": choices} | closing
 
@@ -78,7 +72,7 @@ class OpenAiWriter(Writer):
         self._streamed_tokens += len(output.token_ids)
         if not (output.parts or output.logprobs or output.finish or output.first):
             return []
-        events = [self._event([self._choice(output, self._partial_content(output))])]
+        events = [self._event([self._choice(output, whole=False)])]
         if output.last and (totals := self.generation.totals):
             if self._stream_options.include_usage:
                 events.append(self._event([]) | {"usage": _usage(totals)})
@@ -93,17 +87,15 @@ class OpenAiWriter(Writer):
             event["usage"] = None
         return event
 
-    def _choice(self, output: RequestOutput, content: Json) -> Json:
+    def _choice(self, output: RequestOutput, whole: bool) -> Json:
+        content = self._content(output, whole)
         choice = {"index": output.index, "finish_reason": output.finish, **content}
         if output.first and self._lists_prompt_logprobs:
             choice["prompt_logprobs"] = [None, *map(_by_id, output.prompt_logprobs)]
         return choice
 
     @abstractmethod
-    def _whole_content(self, reply: RequestOutput) -> Json: ...
-
-    @abstractmethod
-    def _partial_content(self, output: RequestOutput) -> Json: ...
+    def _content(self, output: RequestOutput, whole: bool) -> Json: ...
 
 
 def _by_id(entry: TokenLogprob) -> Json:

@@ -12,22 +12,22 @@ from outrider.frontend.outputs import RequestOutput
 from outrider.frontend.requests import GenerateRequest
 from outrider.server.dialects.base import Defaults, Json, described_logprob, first_given, new_id
 from outrider.server.dialects.blocks import BlockWriter, ContentBlock
-from outrider.server.dialects.body import ListOf
-from outrider.server.dialects.fields import RequestModel
-from outrider.server.dialects.generation import Generation
+from outrider.server.dialects.body import ListOf, RequestModel
+from outrider.server.dialects.generation import Generation, Totals
 from outrider.server.dialects.sampling import Alternatives, SamplingBody, TokenLimit
-from outrider.server.dialects.structure import Format
-from outrider.server.dialects.tools import Budget, FunctionDefinition, exactly, tool_settings
-from outrider.server.dialects.totals import Totals
+from outrider.server.dialects.structure import Format, of_format
+from outrider.server.dialects.tools import (
+    Budget,
+    FunctionDefinition,
+    ToolMode,
+    exactly,
+    tool_settings,
+)
 from outrider.structured_output.source import Structure
 
 _NEEDS_STATE = ("previous_response_id", "conversation", "prompt", "background")
 _ID_PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
-_EVENT_NAMES = {
-    "text": "response.output_text",
-    "reasoning": "response.reasoning_text",
-    "call": "response.function_call_arguments",
-}
+_EVENTS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 
 
 class ResponsesTool(FunctionDefinition):
@@ -57,9 +57,7 @@ class ResponsesBody(SamplingBody):
     instructions: str | None = None
     max_output_tokens: TokenLimit | None = None
     tools: ListOf[ResponsesTool] | None = None
-    tool_choice: (
-        Literal["none", "auto", "required"] | ResponsesTool | AllowedResponsesTools | None
-    ) = None
+    tool_choice: ToolMode | ResponsesTool | AllowedResponsesTools | None = None
     parallel_tool_calls: bool | None = None
     text: TextSettings | None = None
     reasoning: ReasoningSettings | None = None
@@ -75,14 +73,13 @@ class ResponsesBody(SamplingBody):
                 reason = "this server stores no responses, so send the whole input each time"
                 raise RequestError(f"{name} is not supported: {reason}", name)
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        items = (
-            [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
-        )
+        given = self.input
+        items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        effort = self.reasoning.effort if self.reasoning else None
         conversation = Conversation(
             messages=system + _messages(items),
             tools=[tool.tool() for tool in self.tools or ()],
-            template_arguments=effort_arguments(self.reasoning.effort if self.reasoning else None)
-            | (self.chat_template_kwargs or {}),
+            template_arguments=effort_arguments(effort) | (self.chat_template_kwargs or {}),
             thinking_budget=self.thinking_token_budget,
             **self._choice_of_tools(),
         )
@@ -95,8 +92,7 @@ class ResponsesBody(SamplingBody):
         return ResponsesWriter(generation, self)
 
     def structures(self) -> list[tuple[str, Structure | None]]:
-        asked = self.text and self.text.format
-        return [*super().structures(), ("text", asked.structure("text") if asked else None)]
+        return [*super().structures(), of_format("text", self.text.format if self.text else None)]
 
     def _choice_of_tools(self) -> dict[str, Any]:
         choice = self.tool_choice or "auto"
@@ -141,9 +137,9 @@ def _messages(items: Sequence[Json]) -> list[Json]:
 
 def _reasoning(item: Json) -> str:
     parts = item.get("content") or item.get("summary")
-    texts = (
-        p.get("text") for p in (parts if isinstance(parts, list) else ()) if isinstance(p, dict)
-    )
+    if not isinstance(parts, list):
+        return ""
+    texts = (part.get("text") for part in parts if isinstance(part, dict))
     return "\n".join(text for text in texts if isinstance(text, str))
 
 
@@ -169,55 +165,45 @@ class ResponsesWriter(BlockWriter):
 
     def opening_events(self) -> list[Json]:
         response = self._header | {"status": "in_progress", "output": []}
-        return [
-            self._event(f"response.{name}", response=response)
-            for name in ("created", "in_progress")
-        ]
+        return [self._event(name, response=response) for name in ("created", "in_progress")]
 
     def failure_events(self, error: Json) -> list[Json]:
         details = {"code": "server_error", "message": error["error"]["message"]}
         response = self._header | {"status": "failed", "output": [], "error": details}
-        return [self._event("response.failed", response=response)]
+        return [self._event("failed", response=response)]
 
     def _opened(self, block: ContentBlock) -> list[Json]:
         item: Json = _item(block, "in_progress") | ({} if block.kind == "call" else {"content": []})
-        events = [self._event("response.output_item.added", output_index=block.index, item=item)]
+        events = [self._event("output_item.added", output_index=block.index, item=item)]
         if block.kind != "call":
-            events.append(
-                self._block_event(block, "response.content_part.added", part=_part(block))
-            )
+            events.append(self._block_event(block, "content_part.added", part=_part(block)))
         return events
 
     def _extended(self, block: ContentBlock, text: str, logprobs: list[TokenLogprob]) -> list[Json]:
         more = {"logprobs": [*map(described_logprob, logprobs)]} if block.kind == "text" else {}
-        return [self._block_event(block, f"{_EVENT_NAMES[block.kind]}.delta", delta=text, **more)]
+        return [self._block_event(block, f"{_EVENTS[block.kind]}.delta", delta=text, **more)]
 
     def _closed(self, block: ContentBlock) -> list[Json]:
-        done, item = f"{_EVENT_NAMES[block.kind]}.done", _item(block)
+        done, item = f"{_EVENTS[block.kind]}.done", _item(block)
         if block.kind == "call":
             events = [self._block_event(block, done, name=block.name, arguments=block.text)]
         else:
             [part] = item["content"]
             events = [
                 self._block_event(block, done, text=block.text, logprobs=part.get("logprobs", [])),
-                self._block_event(block, "response.content_part.done", part=part),
+                self._block_event(block, "content_part.done", part=part),
             ]
-        return [
-            *events,
-            self._event("response.output_item.done", output_index=block.index, item=item),
-        ]
+        return [*events, self._event("output_item.done", output_index=block.index, item=item)]
 
     def _last_events(self, output: RequestOutput, totals: Totals) -> list[Json]:
         response = self._finished(output, totals)
-        return [self._event(f"response.{response['status']}", response=response)]
+        return [self._event(response["status"], response=response)]
 
     def _finished(self, output: RequestOutput, totals: Totals) -> Json:
         outcome: Json = {"status": "completed"}
         if output.finish == "length":
-            outcome = {
-                "status": "incomplete",
-                "incomplete_details": {"reason": "max_output_tokens"},
-            }
+            details = {"reason": "max_output_tokens"}
+            outcome = {"status": "incomplete", "incomplete_details": details}
         said = {"output": [*map(_item, self.blocks)], "usage": _usage(totals)}
         return self._header | outcome | said | totals.report()
 
@@ -227,7 +213,7 @@ class ResponsesWriter(BlockWriter):
         return self._event(kind, **place, **fields)
 
     def _event(self, kind: str, **fields: Any) -> Json:
-        return {"type": kind, "sequence_number": next(self._numbers), **fields}
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
 
 def _item(block: ContentBlock, status: str | None = None) -> Json:

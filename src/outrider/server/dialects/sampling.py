@@ -11,8 +11,7 @@ from outrider.api.sampling_settings import resolve
 from outrider.frontend.defaults import merge_settings
 from outrider.frontend.requests import AnyPrompt, GenerateRequest
 from outrider.server.dialects.base import Defaults, GenerationBody, first_given
-from outrider.server.dialects.body import ListOf
-from outrider.server.dialects.fields import RequestModel
+from outrider.server.dialects.body import ListOf, RequestModel
 from outrider.server.dialects.structure import StructureFields, choices_without
 
 MAX_CHOICES, MAX_REPLIES = 128, 1024

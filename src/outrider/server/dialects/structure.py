@@ -9,8 +9,7 @@ from pydantic import Field
 from outrider.api.errors import RequestError
 from outrider.frontend.chat.conversation import schema_text
 from outrider.server.dialects.base import Json
-from outrider.server.dialects.body import ListOf
-from outrider.server.dialects.fields import RequestModel
+from outrider.server.dialects.body import ListOf, RequestModel
 from outrider.server.dialects.foreign_fields import Foreign
 from outrider.structured_output.source import Structure
 from outrider.system.json_limits import parse_within_limits
@@ -27,14 +26,6 @@ class Format(NamedSchema):
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
-
-    def structure(self, param: str) -> Structure | None:
-        schema = (self.json_schema or self).schema_
-        if self.type == "json_schema" and schema is None:
-            raise RequestError(f"{param} is of the type json_schema, but has no schema", param)
-        if self.type == "text":
-            return None
-        return _of_schema(_ANY_OBJECT if schema is None else schema, param)
 
 
 class StructuredOutputs(RequestModel):
@@ -64,11 +55,10 @@ class StructureFields(RequestModel):
         """List each field that can ask for structured output, with what it asks for."""
         nested = self.structured_outputs or StructuredOutputs(json=None)
         param = "structured_outputs"
-        format_ = self.response_format
         # llama.cpp's clients send an empty schema beside `grammar` to mean that they have none.
         schema = self.json_schema if self.grammar is None else self.json_schema or None
         return [
-            ("response_format", format_.structure("response_format") if format_ else None),
+            of_format("response_format", self.response_format),
             ("json_schema", _of_schema(schema, "json_schema")),
             ("grammar", _of_grammar(self.grammar)),
             ("guided_json", _of_schema(self.guided_json, "guided_json")),
@@ -88,6 +78,15 @@ class StructureFields(RequestModel):
             (first, _), (second, _), *_ = given
             raise RequestError(f"{first} and {second} both constrain the reply; give one", second)
         return given[0] if given else ("", None)
+
+
+def of_format(param: str, asked: Format | None) -> tuple[str, Structure | None]:
+    if asked is None or asked.type == "text":
+        return param, None
+    schema = (asked.json_schema or asked).schema_
+    if asked.type == "json_schema" and schema is None:
+        raise RequestError(f"{param} is of the type json_schema, but has no schema", param)
+    return param, _of_schema(_ANY_OBJECT if schema is None else schema, param)
 
 
 def _of_schema(schema: Any, param: str) -> Structure | None:

@@ -1,14 +1,15 @@
 """What the chat dialects share in asking for tools and for reasoning."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from outrider.frontend.chat.conversation import Tool
 from outrider.server.dialects.base import Json
-from outrider.server.dialects.fields import RequestModel
+from outrider.server.dialects.body import RequestModel
 
 Budget = Annotated[int, Field(ge=0)]
+ToolMode = Literal["none", "auto", "required"]
 
 
 class FunctionDefinition(RequestModel):

@@ -1,11 +1,13 @@
-"""Builds the ASGI app, with all its routes."""
+"""Builds the ASGI app, with all its routes and their OpenAPI description."""
 
 from functools import cache
+from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
@@ -13,17 +15,16 @@ from starlette.types import ASGIApp
 
 from outrider.server.dialects import inspection
 from outrider.server.dialects.anthropic import CountTokensBody, MessagesBody
-from outrider.server.dialects.base import GenerationBody, QueryBody
+from outrider.server.dialects.base import GenerationBody, Json, QueryBody
 from outrider.server.dialects.chat import ChatBody
 from outrider.server.dialects.completions import CompletionBody
 from outrider.server.dialects.llama_cpp import InfillBody, NativeBody
 from outrider.server.dialects.model_names import require_served
 from outrider.server.dialects.responses import ResponsesBody
 from outrider.server.dialects.tokens import DetokenizeBody, TokenizeBody
-from outrider.server.http.auth import AuthMiddleware
+from outrider.server.http.auth import OPEN_PATHS, AuthMiddleware
 from outrider.server.http.errors import add_error_handlers
 from outrider.server.http.handler import PostHandler
-from outrider.server.http.openapi import specification
 from outrider.server.http.page_routes import add_page
 from outrider.server.http.responder import json_response
 from outrider.server.http.state import AppState
@@ -40,6 +41,16 @@ POST_ROUTES: dict[str, type[GenerationBody | QueryBody]] = {
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
 }
+_REFUSALS = {
+    "400": "The request is invalid, or past a limit",
+    "401": "The API key is missing or wrong",
+    "404": "The request names another model",
+    "408": "The body stopped coming",
+    "413": "The body is too large",
+    "429": "The queue is full",
+    "503": "The server is loading or stopping",
+}
+_JSON: Json = {"application/json": {"schema": {}}}
 
 
 def create_app(state: AppState, loopback_port: int | None = None) -> ASGIApp:
@@ -80,7 +91,8 @@ def _add_get_routes(app: FastAPI, state: AppState) -> None:
     @app.get("/v1/models")
     async def models() -> Response:
         """The one model, under each of its names."""
-        cards = inspection.model_cards(state.frontend, state.started_at)
+        names = state.frontend.model.config.served_model_names or [""]
+        cards = [inspection.model_card(state.frontend, state.started_at, name) for name in names]
         return json_response({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}")
@@ -108,4 +120,33 @@ def _add_get_routes(app: FastAPI, state: AppState) -> None:
 
     @cache
     def spec() -> dict[str, Any]:
-        return specification(app.openapi(), POST_ROUTES, secured=bool(state.settings.api_keys))
+        return _specification(app.openapi(), secured=bool(state.settings.api_keys))
+
+
+def _specification(base: Json, secured: bool) -> Json:
+    """Add the POST routes, whose bodies are read by hand, to what FastAPI knows of the others."""
+    references, definitions = models_json_schema(
+        [(body_type, "validation") for body_type in POST_ROUTES.values()],
+        ref_template="#/components/schemas/{model}",
+    )
+    paths: dict[str, Any] = dict(base["paths"])
+    for path, body_type in POST_ROUTES.items():
+        streams: Json = {"text/event-stream": {}} if issubclass(body_type, GenerationBody) else {}
+        body = {"application/json": {"schema": references[body_type, "validation"]}}
+        operation = {
+            "summary": (body_type.__doc__ or "").partition("\n")[0],
+            "requestBody": {"required": True, "content": body},
+            "responses": {"200": {"description": "The reply", "content": _JSON | streams}},
+        }
+        paths[path] = {"post": operation}
+    for path, operations in paths.items():
+        for operation in operations.values():
+            refusals = {code: {"description": d, "content": _JSON} for code, d in _REFUSALS.items()}
+            operation["responses"] = {"200": operation["responses"]["200"]} | refusals
+            operation["security"] = [{"key": []}] if secured and path not in OPEN_PATHS else []
+    schemes = {"key": {"type": "http", "scheme": "bearer"}}
+    return base | {
+        "info": {"title": "Outrider", "version": version("outrider")},
+        "paths": paths,
+        "components": {"schemas": definitions["$defs"], "securitySchemes": schemes},
+    }

@@ -24,7 +24,7 @@ logger = logging.getLogger("outrider.requests")
 # These need no key, since probes and scrapers have none. They show no user's text.
 OPEN_PATHS = ("/health", "/v1/health", "/metrics", "/openapi.json")
 _REQUEST_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
-_CONTEXT = "outrider.context"
+CONTEXT_KEY = "outrider.context"
 
 
 @dataclass
@@ -34,11 +34,6 @@ class RequestContext:
     id: str
     key: int | None = None
     log_fields: dict[str, Any] = field(default_factory=dict)
-
-
-def context_of(scope: Scope) -> RequestContext:
-    context: RequestContext = scope[_CONTEXT]
-    return context
 
 
 class AuthMiddleware:
@@ -62,7 +57,7 @@ class AuthMiddleware:
         headers, started, status = Headers(scope=scope), time.perf_counter(), CLIENT_WENT_AWAY
         given = headers.get("x-request-id", "")
         context = RequestContext(given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex)
-        context.key, scope[_CONTEXT] = self._key_in(headers), context
+        context.key, scope[CONTEXT_KEY] = self._key_in(headers), context
 
         async def send_with_id(message: MutableMapping[str, Any]) -> None:
             nonlocal status

@@ -25,7 +25,8 @@ _ANTHROPIC_TYPES = _OPENAI_TYPES | {
     500: "api_error",
     503: "overloaded_error",
 }
-_ANTHROPIC_ROUTES = "/v1/messages"
+_OUT_OF_MEMORY = HTTPException(503, "the server is out of memory; try again later")
+_UNEXPECTED = EngineError("internal error; the server's log says why")
 
 
 def status_of(error: Exception) -> int:
@@ -41,7 +42,7 @@ def status_of(error: Exception) -> int:
 def error_body(error: Exception, path: str) -> dict[str, Any]:
     status = status_of(error)
     message = error.detail if isinstance(error, HTTPException) else str(error)
-    if path.startswith(_ANTHROPIC_ROUTES):
+    if path.startswith("/v1/messages"):
         kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": message}}
     param, code = (error.param, error.code) if isinstance(error, RequestError) else (None, None)
@@ -61,22 +62,13 @@ def error_response(error: Exception, path: str) -> Response:
 
 
 def add_error_handlers(app: FastAPI) -> None:
-    async def explain(request: Request, error: Exception) -> Response:
-        return error_response(error, request.scope["path"])
+    for kind in (Exception, MemoryError, OutriderError, HTTPException, ClientDisconnect):
+        app.add_exception_handler(kind, _explain)
 
-    async def went_away(_request: Request, _error: Exception) -> Response:
+
+async def _explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, ClientDisconnect):
         return Response(status_code=CLIENT_WENT_AWAY)
-
-    async def unexpected(request: Request, _error: Exception) -> Response:
-        return await explain(request, EngineError("internal error; the server's log says why"))
-
-    async def out_of_memory(request: Request, _error: Exception) -> Response:
-        return await explain(
-            request, HTTPException(503, "the server is out of memory; try again later")
-        )
-
-    app.add_exception_handler(Exception, unexpected)
-    app.add_exception_handler(MemoryError, out_of_memory)
-    app.add_exception_handler(OutriderError, explain)
-    app.add_exception_handler(HTTPException, explain)
-    app.add_exception_handler(ClientDisconnect, went_away)
+    if not isinstance(error, OutriderError | HTTPException):
+        error = _OUT_OF_MEMORY if isinstance(error, MemoryError) else _UNEXPECTED
+    return error_response(error, request.scope["path"])

@@ -12,7 +12,7 @@ from outrider.server.dialects.body import parse_body
 from outrider.server.dialects.model_names import require_served
 from outrider.server.dialects.privacy import isolated
 from outrider.server.http.admission import AdmissionSlot
-from outrider.server.http.auth import RequestContext, context_of
+from outrider.server.http.auth import CONTEXT_KEY, RequestContext
 from outrider.server.http.responder import Responder, json_response, unless_disconnected
 from outrider.server.http.state import AppState
 from outrider.system.json_limits import check_structure
@@ -35,7 +35,7 @@ class PostHandler:
             data = await state.uploads.receive(Request(scope, receive))
             slot.hold_body(len(data))
             try:
-                answering = self._answer(data, slot, responder, context_of(scope))
+                answering = self._answer(data, slot, responder, scope[CONTEXT_KEY])
                 response = await unless_disconnected(receive, answering)
             except ClientDisconnect:
                 if responder.begun:

@@ -1,6 +1,10 @@
 """The web UI's routes. They change with it, and are no part of the public API."""
 
-from collections.abc import Collection
+import hashlib
+from collections.abc import Collection, Mapping
+from functools import cache
+from importlib import resources
+from pathlib import PurePath
 
 from fastapi import FastAPI, Request, Response
 from starlette.routing import Route
@@ -8,9 +12,53 @@ from starlette.routing import Route
 from outrider.server.http.handler import PostHandler
 from outrider.server.http.responder import json_response
 from outrider.server.http.state import AppState
-from outrider.server.page.files import files_by_path
 from outrider.server.page.reply import ReplyBody
 from outrider.speculation.advice import REASONS_IN_WORDS
+
+# Our own table, since the system's may call a script plain text, which a browser will not run.
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_POLICY = (
+    "default-src 'none'",
+    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    *(f"{name} 'none'" for name in ("base-uri", "form-action", "frame-ancestors")),
+    # The browser then refuses to parse any string as markup.
+    "require-trusted-types-for 'script'",
+)
+_HEADERS = {
+    "content-security-policy": "; ".join(_POLICY),
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+    # Asked for again each time, so that an upgrade never mixes old modules with new.
+    "cache-control": "no-cache",
+}
+
+
+class File:
+    """Serves one of the web UI's files, which hold no secret and so need no API key."""
+
+    def __init__(self, content: bytes, media_type: str) -> None:
+        self._content, self._media_type = content, media_type
+        self._headers = _HEADERS | {"etag": f'"{hashlib.sha256(content).hexdigest()[:32]}"'}
+
+    async def respond(self, request: Request) -> Response:
+        if self._headers["etag"] in request.headers.get("if-none-match", ""):
+            return Response(status_code=304, headers=self._headers)
+        return Response(self._content, headers=self._headers, media_type=self._media_type)
+
+
+@cache
+def files_by_path() -> Mapping[str, File]:
+    files = {}
+    for entry in (resources.files("outrider.server.page") / "static").iterdir():
+        if media_type := _TYPES.get(PurePath(entry.name).suffix):
+            path = "/" if entry.name == "index.html" else f"/page/{entry.name}"
+            files[path] = File(entry.read_bytes(), media_type)
+    return files
 
 
 def add_page(app: FastAPI, state: AppState) -> Collection[str]:
@@ -19,17 +67,16 @@ def add_page(app: FastAPI, state: AppState) -> Collection[str]:
     async def describe(_request: Request) -> Response:
         engine = state.require_open()
         engine.check_health()
-        frontend = engine.frontend
-        response = json_response(
-            {
-                "model": frontend.model.config.name,
-                "chats": frontend.model.chat_format is not None,
-                "temperature": frontend.model.defaults.get("temperature"),
-                "drafters": frontend.drafters,
-                "reasons": REASONS_IN_WORDS,
-                "engines": await engine.snapshots(),
-            }
-        )
+        model = engine.frontend.model
+        described = {
+            "model": model.config.name,
+            "chats": model.chat_format is not None,
+            "temperature": model.defaults.get("temperature"),
+            "drafters": engine.frontend.drafters,
+            "reasons": REASONS_IN_WORDS,
+            "engines": await engine.snapshots(),
+        }
+        response = json_response(described)
         response.headers["cache-control"] = "no-store"
         return response
 

@@ -40,10 +40,8 @@ async def _written(
     generation: Generation, outputs: Sequence[RequestOutput], write: Callable[[Encode], str]
 ) -> str:
     """Encode a reply, and one with many logprobs on a thread, without the C encoder's GIL."""
-    entries = (
-        some for output in outputs for some in (output.logprobs, output.prompt_logprobs) if some
-    )
-    logprobs = sum(len(some) * (1 + len(some[0].top)) for some in entries)
+    entries = [some for output in outputs for some in (output.logprobs, output.prompt_logprobs)]
+    logprobs = sum(len(some) * (1 + len(some[0].top)) for some in entries if some)
     if logprobs <= _INLINE_LOGPROBS:
         return write(_encode)
     return await generation.frontend.lanes.run(logprobs * _LOGPROB_BYTES, write, _encode_in_python)

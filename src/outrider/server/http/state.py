@@ -6,8 +6,7 @@ from starlette.exceptions import HTTPException
 
 from outrider.frontend.frontend import Frontend
 from outrider.server.engines import EngineClient, LocalEngine
-from outrider.server.http.admission import Admission
-from outrider.server.http.uploads import Uploads
+from outrider.server.http.admission import Admission, Uploads
 from outrider.server.settings import ServerSettings
 from outrider.service.service import Service
 

@@ -1,1 +1,1 @@
-"""The page at `/`: its files in `static/`, and the routes that only it uses."""
+"""The page at `/`: its files in `static/`, and the replies that only it reads."""

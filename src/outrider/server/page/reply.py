@@ -16,9 +16,8 @@ from outrider.frontend.outputs import RequestOutput
 from outrider.frontend.requests import GenerateRequest
 from outrider.server.dialects.base import Defaults, Json, Writer
 from outrider.server.dialects.body import ListOf
-from outrider.server.dialects.generation import Generation
+from outrider.server.dialects.generation import Generation, Totals
 from outrider.server.dialects.sampling import SamplingBody
-from outrider.server.dialects.totals import Totals
 
 
 class ReplyBody(SamplingBody):

@@ -2,8 +2,7 @@
 
 from outrider.api.config import PAGE_TOKENS
 from outrider.server.dialects.base import Json
-from outrider.server.metrics.prometheus import by_position, verified_and_accepted
-from outrider.server.metrics.steps import DecodeTotals
+from outrider.server.metrics import DecodeTotals, by_position, verified_and_accepted
 from outrider.service.service import Service
 
 _CURVE_ROWS = 64
@@ -12,9 +11,7 @@ _CURVE_ROWS = 64
 def snapshot(service: Service, decoding: DecodeTotals) -> Json:
     """Describe the engine. The web UI adds up the `load` and `totals` of several."""
     stats, model, speculation = service.stats(), service.model, service.model.speculation
-    verified_at, accepted_at = verified_and_accepted(
-        by_position(stats, speculation.max_draft_tokens)
-    )
+    verified_at, accepted_at = by_position(stats, speculation.max_draft_tokens)
     verified_by, accepted_by = verified_and_accepted(stats.speculation.by_drafter)
     # Without a drafter, no forward pass is ever timed.
     rows = range(1, _CURVE_ROWS + 1) if speculation.drafters else ()

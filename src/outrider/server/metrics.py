@@ -1,10 +1,11 @@
-"""Prometheus metrics, under vLLM's and llama.cpp's names, which routers know, and our own."""
+"""Counts an engine's work, under vLLM's and llama.cpp's names, which routers know, and our own."""
 
 import re
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 from prometheus_client import Histogram, Metric, ProcessCollector, generate_latest
@@ -13,7 +14,6 @@ from outrider.api.config import PAGE_TOKENS
 from outrider.api.results import DraftCount
 from outrider.engine.request import Ending
 from outrider.engine.stats import EngineStats
-from outrider.server.metrics.steps import DecodeTotals
 from outrider.service.service import Service
 from outrider.speculation.step import Step
 
@@ -40,18 +40,43 @@ _DETAILS_SECONDS = 1
 # Stock preStop hooks for llama.cpp compare text, and wait for "0" where the library writes "0.0".
 _LLAMA_CPP_LOAD = re.compile(rb"^(llamacpp:requests_\S+ \d+)\.0$", re.MULTILINE)
 
+_Counts = dict[Any, int]
 
-@dataclass
-class _Collected:
-    families: Iterable[Metric]
 
-    def collect(self) -> Iterable[Metric]:
-        return self.families
+@dataclass(slots=True)
+class DecodeTotals:
+    """Sums the steps without prefill, which alone show what speculation costs and gains.
+
+    Attributes:
+        sequences: The sequences in each step, added up.
+        plain_seconds: The part of `verify_seconds` that the steps would have taken without drafts.
+        by_rows: How many of the steps had each number of tokens in their forward pass.
+        started_at: Tells these sums from those of an engine that ran before a restart.
+    """
+
+    sequences: int = 0
+    accepted: int = 0
+    seconds: float = 0.0
+    draft_seconds: float = 0.0
+    verify_seconds: float = 0.0
+    plain_seconds: float = 0.0
+    by_rows: Counter[int] = field(default_factory=Counter)
+    started_at: float = field(default_factory=time.time)
+
+    def add(self, step: Step, seconds: float, accepted: int) -> None:
+        self.sequences += len(step.scheduled)
+        self.accepted += accepted
+        self.seconds += seconds
+        self.draft_seconds += step.draft_seconds
+        self.verify_seconds += step.verify_seconds
+        self.plain_seconds += step.plain_seconds
+        self.by_rows[sum([1 + each.verified for each in step.scheduled])] += 1
 
 
 def render(families: Iterable[Metric]) -> bytes:
     """Write metrics in Prometheus's text format."""
-    return _LLAMA_CPP_LOAD.sub(rb"\1", generate_latest(_Collected(families)))
+    registry = SimpleNamespace(collect=lambda: families)
+    return _LLAMA_CPP_LOAD.sub(rb"\1", generate_latest(registry))
 
 
 def family(
@@ -69,10 +94,14 @@ def family(
     return metric
 
 
-def by_position(stats: EngineStats, max_draft_tokens: int) -> dict[int, DraftCount]:
-    """Return the counts for each position in a draft, with zeros for those not reached yet."""
+def by_position(stats: EngineStats, max_draft_tokens: int) -> tuple[_Counts, _Counts]:
+    """Count the verified and the accepted at each position in a draft, reached yet or not."""
     zeros = dict.fromkeys(range(max_draft_tokens), DraftCount(0, 0))
-    return zeros | dict(enumerate(stats.speculation.by_position))
+    return verified_and_accepted(zeros | dict(enumerate(stats.speculation.by_position)))
+
+
+def verified_and_accepted(counts: Mapping[Any, DraftCount]) -> tuple[_Counts, _Counts]:
+    return {k: n.drafted for k, n in counts.items()}, {k: n.accepted for k, n in counts.items()}
 
 
 class Metrics:
@@ -199,8 +228,7 @@ class Metrics:
     def _details(self, stats: EngineStats) -> Iterator[Metric]:
         yield from self._process.collect()
         speculation = stats.speculation
-        positions = by_position(stats, self._service.model.speculation.max_draft_tokens)
-        verified, accepted = verified_and_accepted(positions)
+        verified, accepted = by_position(stats, self._service.model.speculation.max_draft_tokens)
         for peer, labels in (("vllm", self._labels), ("llamacpp", {})):
             prefix = f"{peer}:spec_decode_num_"
             for name, meaning, value in (
@@ -233,12 +261,6 @@ class Metrics:
             for metric in histogram.collect():
                 metric.samples = [s for s in metric.samples if not s.name.endswith("_created")]
                 yield metric
-
-
-def verified_and_accepted(
-    counts: Mapping[Any, DraftCount],
-) -> tuple[dict[Any, int], dict[Any, int]]:
-    return {k: n.drafted for k, n in counts.items()}, {k: n.accepted for k, n in counts.items()}
 
 
 def _label(value: object) -> str:

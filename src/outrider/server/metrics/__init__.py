@@ -1,1 +1,0 @@
-"""What the server counts, for Prometheus and for the web UI."""
