@@ -21,8 +21,7 @@ from numpy.typing import NDArray
 
 from outrider.speculation.drafters.interface import DraftQuery
 from outrider.speculation.drafters.lookup import LookupDrafter
-from outrider.speculation.drafters.lookup.matcher import Matcher, pack_query
-from outrider.speculation.drafters.lookup.text import IndexedText
+from outrider.speculation.drafters.lookup.matcher import IndexedText, Matcher, pack_query
 
 DRAFT_TOKENS = 5
 SHORTEST_NGRAM, LONGEST_NGRAM = 2, 5

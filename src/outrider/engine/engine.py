@@ -197,9 +197,8 @@ class Engine:
             self._accept_without_forward(follower, rows)
 
     def _accept_without_forward(self, sequence: Sequence, rows: SampledRows) -> None:
-        outcome: Chunk | Failure
         try:
-            outcome = sequence.accept(rows, [])
+            outcome: Chunk | Failure = sequence.accept(rows, [])
         except Exception as error:
             outcome = _failure(error)
         self._conclude(sequence, outcome)

@@ -1,5 +1,6 @@
 """Runs an engine on a thread of its own, which sleeps while there is nothing to do."""
 
+import copy
 import logging
 import os
 import sys
@@ -21,7 +22,7 @@ class EngineLoop:
         self.engine = engine
         self._process = os.getpid()
         self._arrivals: list[Sequence] = []
-        self._end: tuple[type[EngineError], str] | None = None
+        self._end: EngineError | None = None  # Each caller gets a copy, for its own traceback.
         self._changed = threading.Condition()
         sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_INTERVAL_SECONDS))
         self._thread = threading.Thread(target=self._run, name="outrider-engine", daemon=True)
@@ -37,16 +38,17 @@ class EngineLoop:
         if os.getpid() != self._process:
             raise EngineError("a model's threads do not survive a fork: load it in this process")
         with self._changed:
-            if self._end is not None:
-                closed = self._end[0] is EngineClosedError
-                raise EngineClosedError("the model has been closed") if closed else self._reason()
+            if isinstance(self._end, EngineClosedError):
+                raise EngineClosedError("the model has been closed")
+            if self._end:
+                raise copy.copy(self._end)
             self._arrivals += submission
             self._changed.notify()
 
     def close(self) -> None:
         if os.getpid() != self._process:  # A fork has no thread, and its lock may be held.
             return
-        self._stop(EngineClosedError, "the model was shut down before the reply was finished")
+        self._stop(EngineClosedError("the model was shut down before the reply was finished"))
         if self._thread is not threading.current_thread():
             self._thread.join()
 
@@ -56,10 +58,11 @@ class EngineLoop:
                 self.engine.step()
         except Exception as error:
             logger.exception("The engine failed")
-            self._stop(EngineError, f"the engine failed: {first_line(error)}")
+            self._stop(EngineError(f"the engine failed: {first_line(error)}"))
+        assert self._end
         scheduler = self.engine.scheduler
         for sequence in (*scheduler.running, *scheduler.waiting, *self._arrivals):
-            sequence.listener(self._reason())
+            sequence.listener(copy.copy(self._end))
 
     def _wait_for_work(self) -> bool:
         with self._changed:
@@ -69,12 +72,7 @@ class EngineLoop:
             self._arrivals.clear()
             return self.alive
 
-    def _reason(self) -> EngineError:
-        assert self._end
-        kind, message = self._end
-        return kind(message)
-
-    def _stop(self, kind: type[EngineError], message: str) -> None:
+    def _stop(self, reason: EngineError) -> None:
         with self._changed:
-            self._end = self._end or (kind, message)
+            self._end = self._end or reason
             self._changed.notify()

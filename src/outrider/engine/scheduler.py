@@ -121,9 +121,10 @@ class Scheduler:
             sequence.state.publish(sequence.tokens, sequence.state.length)
             sequence.state.release()
             self._on_release(sequence)
-        else:  # It has ended on a token from held logits, which needs no pages.
+        else:  # It was cancelled, or has ended on a token from held logits, which needs no pages.
             group.waiting.remove(sequence)
-        sequence.release_grammar()
+        if sequence.sampler.constraint:
+            sequence.sampler.constraint.release()
         if not (group.admitted or group.waiting):
             del self._groups[sequence.listener]
 
@@ -175,15 +176,9 @@ class Scheduler:
                 group.last_prefill = self._turns
 
     def _drop_cancelled(self) -> None:
-        for sequence in [sequence for sequence in self._admitted if sequence.cancelled]:
-            self.retire(sequence)
-        for listener, group in list(self._groups.items()):
-            if cancelled := [sequence for sequence in group.waiting if sequence.cancelled]:
-                for sequence in cancelled:
-                    sequence.release_grammar()
-                group.waiting = deque(each for each in group.waiting if not each.cancelled)
-                if not (group.admitted or group.waiting):
-                    del self._groups[listener]
+        for sequence in (*self.running, *self.waiting):
+            if sequence.cancelled:
+                self.retire(sequence)
 
     def _grow_admitted(self) -> None:
         """Reserve pages for every admitted sequence's new tokens, and preempt if they run out."""
@@ -213,10 +208,7 @@ class Scheduler:
         for group in sorted(groups, key=lambda group: len(group.admitted)):
             while group.waiting and len(group.admitted) < self._max_running:
                 sequence = group.waiting[0]
-                if (
-                    sequence.held_logits is not None
-                    or (displaced := self._displaced(group)) is None
-                ):
+                if sequence.held_logits or (displaced := self._displaced(group)) is None:
                     break
                 sequence.choose_rope_factors()
                 if self._is_within_share([*group.admitted, sequence]):

@@ -203,10 +203,6 @@ class Sequence:
             finish_reason=self.finish_reason,
         )
 
-    def release_grammar(self) -> None:
-        if self.sampler.constraint:
-            self.sampler.constraint.release()
-
     def report(self, outcome: Chunk | Failure) -> None:
         """Send a step's chunk, or an error, to the listener."""
         self.listener(self._output(outcome) if isinstance(outcome, Chunk) else outcome)

@@ -73,10 +73,8 @@ def _complaint(drafter: TrackedDrafter, target: Costs, fixed: bool) -> str | Non
     if pays_at(min(at_best, max(_GOOD_CHANCE, hits / (outcomes + 1)))):
         return None
     if outcomes and not drafter.has_drafted:
-        cause, advice = (
-            "it has not proposed a single token",
-            "testing it with outrider.check_drafter",
-        )
+        cause = "it has not proposed a single token"
+        advice = "testing it with outrider.check_drafter"
     elif pays_at(_GOOD_CHANCE):
         cause = f"only {hits} of its {outcomes} draft tokens were right"
         advice = f"a drafter made for this very model {_FLAGS} or a lower temperature"

@@ -9,7 +9,7 @@ from outrider.api.results import SpeculationStats
 from outrider.sequence.sequence import Sequence
 from outrider.sequence.speculation_counts import SpeculationCounts
 from outrider.speculation.advice import Advisor
-from outrider.speculation.drafters.interface import Proposer
+from outrider.speculation.drafters.interface import Proposer, common_length
 from outrider.speculation.estimates.costs import Costs
 from outrider.speculation.journal import Journal
 from outrider.speculation.planning import fairness
@@ -100,8 +100,7 @@ class Speculator:
         plain_seconds = step.plain_seconds + len(new_tokens[1:]) * step.plain_token_seconds
         fairness.settle(sequence, plain_seconds, step.draft_seconds + step.verify_seconds)
         if scheduled.decoding:
-            pairs = zip(new_tokens, scheduled.verified_ids, strict=False)
-            scheduled.accepted = sum(token == drafted for token, drafted in pairs)
+            scheduled.accepted = common_length(new_tokens, scheduled.verified_ids)
             for counts in (sequence.speculation_counts, self._totals):
                 counts.tokens += len(new_tokens)
                 counts.plain_seconds += plain_seconds

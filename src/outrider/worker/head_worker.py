@@ -21,16 +21,12 @@ class HeadWorker:
 
     def forward(self, segments: Sequence[Segment], readout: Readout) -> Iterator[SegmentOutput]:
         """Yield each segment's output, which is valid until the next is asked for."""
-        for batch in _batches(segments):
+        batches, rows_left = list[list[Segment]](), 0
+        for segment in segments:
+            if len(segment.tokens) > rows_left:
+                batches.append([])
+                rows_left = DRAFT_PASS_ROWS
+            batches[-1].append(segment)
+            rows_left -= len(segment.tokens)
+        for batch in batches:
             yield from self._head.submit(StepInput(batch, readout)).segments
-
-
-def _batches(segments: Sequence[Segment]) -> list[list[Segment]]:
-    batches, rows_left = list[list[Segment]](), 0
-    for segment in segments:
-        if len(segment.tokens) > rows_left:
-            batches.append([])
-            rows_left = DRAFT_PASS_ROWS
-        batches[-1].append(segment)
-        rows_left -= len(segment.tokens)
-    return batches

@@ -1,7 +1,6 @@
 """Runs steps of one model over its KV cache. The target and a draft model have a worker each."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 
 from outrider.backends.model_runner import Capacity, ModelRunner
 from outrider.backends.step import Segment, StepInput, StepOutput
@@ -20,20 +19,19 @@ class ModelWorker:
         self.capacity = capacity
         self.vocab_size = vocab_size
         self.pages: PagePool
-        self._new_state: Callable[[str | None, Boundaries, int], PageTable]
         if capacity.window_pages:
             self.pages = HybridPagePool(capacity, runner)
-            self._new_state = partial(HybridPageTable, self.pages)
         else:
             self.pages = PagePool(capacity.pages, capacity.idle_pages, runner)
-            self._new_state = partial(PageTable, self.pages)
         self._runner = runner
         self._readout = Readout(vocab_size=vocab_size, logit_count=vocab_size)
 
     def new_state(
         self, scope: str | None = None, boundaries: Boundaries = EVERY_POSITION
     ) -> PageTable:
-        return self._new_state(scope, boundaries, self.capacity.short_context)
+        if isinstance(self.pages, HybridPagePool):
+            return HybridPageTable(self.pages, scope, boundaries, self.capacity.short_context)
+        return PageTable(self.pages, scope, boundaries, self.capacity.short_context)
 
     def forward(self, segments: Mapping[PageTable, Segment]) -> StepOutput:
         """Run each page table's segment, and move the table's length past it."""

@@ -15,7 +15,7 @@ from outrider.speculation.drafters.lookup import (
 )
 from outrider.speculation.drafters.lookup.kernels.layout import LONGEST_MATCH
 from outrider.speculation.drafters.lookup.kernels.library import load_library
-from outrider.speculation.drafters.lookup.text import BYTES_PER_SLOT, SPARE_SLOTS
+from outrider.speculation.drafters.lookup.matcher import BYTES_PER_SLOT, SPARE_SLOTS
 from tests.replay.record import HELD_OUT, TRACES
 from tests.support.running import bare_sequence
 

@@ -8,7 +8,7 @@ from outrider.backends.step import Segment
 from outrider.kv_cache.page_table import PageTable
 from outrider.sampling.sampler import SampledRows
 from outrider.sequence.sequence import Sequence
-from outrider.speculation.drafters.interface import DraftQuery, Proposal, Proposer
+from outrider.speculation.drafters.interface import DraftQuery, Proposal, Proposer, common_length
 from outrider.speculation.estimates.survival import log_odds
 from outrider.worker.model_worker import ModelWorker
 
@@ -42,10 +42,7 @@ class _DraftCache:
         """Count the cached tokens that the query's text begins with. Its last must run again."""
         tokens, valid = query.sequence.tokens, self.committed
         following = [*tokens[valid : valid + len(self.drafted)], *query.drafted]
-        for drafted, actual in zip(self.drafted, following, strict=False):
-            if drafted != actual:
-                break
-            valid += 1
+        valid += common_length(self.drafted, following)
         return min(valid, len(tokens) + query.depth - 1)
 
 
@@ -60,12 +57,6 @@ class _CatchUp(NamedTuple):
     skimmed: bool
     unbroken: int = 0
     afresh: bool = True
-
-
-class _PendingQuery(NamedTuple):
-    query: DraftQuery
-    unread: list[int]
-    proposal: Proposal
 
 
 class ModelDrafter(Proposer):
@@ -88,20 +79,21 @@ class ModelDrafter(Proposer):
         return len(unread) if kept + len(unread) <= room else 0
 
     def propose(self, queries: list[DraftQuery]) -> list[Proposal]:
-        pending = [_PendingQuery(query, self._prepare(query), Proposal()) for query in queries]
-        while unfinished := [each for each in pending if each.unread]:
-            self._forward(unfinished)
+        proposals = [Proposal() for _ in queries]
+        pending = list(zip(queries, map(self._prepare, queries), proposals, strict=True))
+        while pending := [(query, unread, own) for query, unread, own in pending if unread]:
+            self._forward(pending)
         for query in queries:
             cache = self._caches[query.sequence.id]
             cache.state.publish_full_pages(query.sequence.tokens, cache.shareable)
-        return [each.proposal for each in pending]
+        return proposals
 
     def release(self, sequence: Sequence) -> None:
         if cache := self._caches.pop(sequence.id, None):
             cache.state.publish(sequence.tokens, cache.shareable)
             cache.state.release()
 
-    def _forward(self, pending: list[_PendingQuery]) -> None:
+    def _forward(self, pending: list[tuple[DraftQuery, list[int], Proposal]]) -> None:
         """Run as many unread tokens as fit in one pass, and draft from the last rows of each."""
         segments, rows_left = {}, self.worker.capacity.rows
         for query, unread, _ in pending:

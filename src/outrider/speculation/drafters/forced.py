@@ -14,13 +14,12 @@ class ForcedDrafter(Proposer):
         return 1 if query.sequence.sampler.constraint else 0
 
     def propose(self, queries: list[DraftQuery]) -> list[Proposal]:
-        return [_forced(query) for query in queries]
+        proposals = []
+        for query in queries:
+            constraint = query.sequence.sampler.constraint
+            tokens = constraint.forced_after(query.drafted)[: query.limit] if constraint else []
+            proposals.append(Proposal(tokens, [(1.0,)] * len(tokens)))
+        return proposals
 
     def release(self, sequence: Sequence) -> None:
         """Do nothing, since the sequence's own sampler keeps its place in the grammar."""
-
-
-def _forced(query: DraftQuery) -> Proposal:
-    constraint = query.sequence.sampler.constraint
-    tokens = constraint.forced_after(query.drafted)[: query.limit] if constraint else []
-    return Proposal(tokens, [(1.0,)] * len(tokens))

@@ -1,8 +1,10 @@
 """The interface that every drafter implements: it gets queries, and returns proposals."""
 
+import operator
 import sys
 from collections import abc
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Protocol
 
 from outrider.sequence.sequence import Sequence
@@ -86,3 +88,8 @@ class Proposer(Protocol):
 
     def release(self, sequence: Sequence) -> None:
         """Drop whatever is kept for a sequence, if anything. It may be asked about again later."""
+
+
+def common_length(left: abc.Iterable[int], right: abc.Iterable[int]) -> int:
+    """Count the tokens at the start of two texts that are the same."""
+    return sum(takewhile(bool, map(operator.eq, left, right)))

@@ -10,7 +10,7 @@ import xxhash
 
 from outrider.api.controls import ExpertCosts
 from outrider.kv_cache.page_table import PageTable
-from outrider.speculation.estimates.costs import MAX_ROWS, ROUND_COUNTS
+from outrider.speculation.estimates.costs import ALL_ROWS, MAX_ROWS, ROUND_COUNTS
 from outrider.speculation.estimates.routing import ExpertSpread
 from outrider.system.disk_cache import cached
 from outrider.system.progress import stage
@@ -71,9 +71,8 @@ def seed_table(seconds_for: Callable[[int], float], most: int = MAX_ROWS) -> dic
 
 
 def given_seed(given: ExpertCosts, spread: ExpertSpread) -> dict[int, float]:
-    rows = np.arange(1, MAX_ROWS + 1)
-    experts = spread.chosen + spread.extra(rows)
-    seconds = given.base + given.per_expert * experts + given.per_row * rows
+    experts = spread.chosen + spread.extra(ALL_ROWS)
+    seconds = given.base + given.per_expert * experts + given.per_row * ALL_ROWS
     return dict(enumerate(seconds.tolist(), start=1))
 
 

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from operator import mul
 
 from outrider.sequence.text_mode import TextMode
@@ -34,9 +35,7 @@ class Calibrator:
         self._weights = list(prior)
         self._prior_variances = [_BIAS_VARIANCE] + [_SIGNAL_VARIANCE] * (len(prior) - 1)
         self._variances = self._prior_variances.copy()
-        self._modes: defaultdict[TextMode, Offset] = defaultdict(
-            lambda: Offset(0.0, _MODE_VARIANCE)
-        )
+        self._modes = defaultdict[TextMode, Offset](lambda: Offset(0.0, _MODE_VARIANCE))
 
     def chance(self, signals: Signals, mode: TextMode, own: Offset) -> float:
         odds = sum(map(mul, self._weights, signals)) + self._modes[mode].mean + own.mean
@@ -73,5 +72,4 @@ def log_odds(chance: float) -> float:
 
 def survivals_of(chances: Sequence[float]) -> list[float]:
     """Return for each draft token the chance that it and all before it are accepted."""
-    survival = 1.0
-    return [survival := survival * chance for chance in chances]
+    return list(accumulate(chances, mul))

@@ -69,9 +69,8 @@ class DraftPolicy:
             return DraftLimits(most, most, min_survival=0.0, forced=True, exploring=True)
         verified = int(orders.get("live", most))
         drafted = most if forced else min(most, verified)  # Only forced drafts are made to be cut.
-        return DraftLimits(
-            drafted, verified, orders.get("tau", self._controls.min_survival), forced
-        )
+        min_survival = orders.get("tau", self._controls.min_survival)
+        return DraftLimits(drafted, verified, min_survival, forced)
 
 
 class _ControlFile:

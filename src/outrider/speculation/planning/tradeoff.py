@@ -29,8 +29,7 @@ class Tradeoff:
 
     Attributes:
         tokens_per_second: What a second would yield if it were spent on later steps instead.
-        plain_rows: The rows that the step has without any drafts.
-        plain_seconds: The time that those rows take.
+        plain_rows, plain_seconds: The step's rows without any drafts, and their time.
         one_length: Every sequence gets the same number of rows, as far as its drafts go.
     """
 

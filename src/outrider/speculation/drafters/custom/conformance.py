@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from outrider.api.controls import MAX_DRAFT_TOKENS
 from outrider.api.drafter import DraftRequest
@@ -91,30 +91,29 @@ class _ByteVocabulary:
         return bytes(min(token, _BYTES - 1) for token in tokens).decode(errors="replace")
 
 
+@dataclass
 class _ConformanceCheck:
-    def __init__(
-        self, drafter: GuardedDrafter, texts: Sequence[list[int]], repeatable: bool
-    ) -> None:
-        self.has_guessed = False
-        self._drafter = drafter
-        self._texts = texts
-        self._repeatable = repeatable
-        self._ids = itertools.count()
+    drafter: GuardedDrafter
+    texts: Sequence[list[int]]
+    repeatable: bool
+    has_guessed: bool = False
+    ids: Iterator[int] = field(default_factory=itertools.count)
 
     def run(self, scenario: _Scenario) -> None:
         # Even a single text must make several requests, if they are to be interleaved.
-        texts = [*self._texts, self._texts[0][::-1]]
+        texts = [*self.texts, self.texts[0][::-1]]
         calls = [self._calls_for(text, scenario) for text in texts]
         turns = itertools.zip_longest(*calls) if scenario.interleaved else calls
         history = [call for turn in turns for call in turn if call]
-        for request, guessed in history if self._repeatable else ():
+        for request, guessed in history if self.repeatable else ():
             self._compare_with_new_request(request, guessed)
-        self._drafter.propose([])  # This raises the last release's failure, if any.
+        self.drafter.propose([])  # This raises the last release's failure, if any.
 
     def _calls_for(
         self, text: list[int], scenario: _Scenario
     ) -> Iterator[tuple[DraftRequest, list[int]]]:
-        request_id, prompt_length = next(self._ids), max(1, int(scenario.prompt_share * len(text)))
+        request_id = next(self.ids)
+        prompt_length = max(1, int(scenario.prompt_share * len(text)))
         tokens = text[:prompt_length]
         for step in range(_STEPS):
             limit = scenario.limits[step % len(scenario.limits)]
@@ -122,17 +121,16 @@ class _ConformanceCheck:
                 id=request_id, tokens=TokenView(tokens), prompt_length=prompt_length, limit=limit
             )
             yield request, self._propose(request)
-            tokens += text[
-                len(tokens) : len(tokens) + scenario.growths[step % len(scenario.growths)]
-            ]
+            growth = scenario.growths[step % len(scenario.growths)]
+            tokens += text[len(tokens) : len(tokens) + growth]
             if scenario.paused and step % 3 == 2:
-                self._drafter.release(request_id)
-        self._drafter.release(request_id)
+                self.drafter.release(request_id)
+        self.drafter.release(request_id)
 
     def _compare_with_new_request(self, request: DraftRequest, guessed: list[int]) -> None:
-        twin = replace(request, id=next(self._ids))
+        twin = replace(request, id=next(self.ids))
         afresh = self._propose(twin)
-        self._drafter.release(twin.id)
+        self.drafter.release(twin.id)
         if afresh != guessed:
             raise DrafterError(
                 f"after {len(request.tokens)} tokens it guessed {guessed}, but {afresh} for a new "
@@ -140,6 +138,6 @@ class _ConformanceCheck:
             )
 
     def _propose(self, request: DraftRequest) -> list[int]:
-        [proposal] = self._drafter.propose([request])
+        [proposal] = self.drafter.propose([request])
         self.has_guessed |= bool(proposal.tokens)
         return proposal.tokens

@@ -4,8 +4,7 @@ from collections import abc
 
 from outrider.api.drafter import DraftRequest
 from outrider.sequence.sequence import Sequence
-from outrider.speculation.drafters.custom.answers import PRIOR
-from outrider.speculation.drafters.custom.guard import GuardedDrafter
+from outrider.speculation.drafters.custom.guard import PRIOR, GuardedDrafter
 from outrider.speculation.drafters.custom.token_view import TokenView
 from outrider.speculation.drafters.interface import DraftQuery, Proposal, Proposer
 from outrider.text.tokenizer import Tokenizer

@@ -1,17 +1,22 @@
 """Runs a user's drafter on a thread of its own, and trusts neither its answers nor its speed."""
 
+import math
+import operator
+import reprlib
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
+from itertools import islice
+from numbers import Real
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 from outrider.api.drafter import DraftRequest, Vocabulary
 from outrider.api.errors import ConfigError, starting_threads
-from outrider.speculation.drafters.custom.answers import read_answer
 from outrider.speculation.drafters.custom.failures import DrafterError, blaming, one_line
 from outrider.speculation.drafters.interface import Proposal
+from outrider.speculation.estimates.survival import log_odds
 
 # The deadline for all the requests of a step. Tokens that the drafter has yet to read add to it.
 STEP_SECONDS = 1.0
@@ -21,6 +26,12 @@ LONGEST_STEP_SECONDS = 5.0
 SETUP_SECONDS = 60.0
 
 _NAME_CHARACTERS = 60
+_Result = TypeVar("_Result")
+
+# Weights for 1, the log-odds of the confidence, and the depth: at first the confidence is believed.
+PRIOR = (0.0, 1.0, 0.0)
+# A claim of certainty counts as this, so that log-odds stay within about 4 of 0.
+_MAX_CONFIDENCE = 0.98
 
 
 class GuardedDrafter:
@@ -41,7 +52,7 @@ class GuardedDrafter:
         with starting_threads():
             self._thread.start()
         try:
-            self.name: str = self._call(self._set_up, SETUP_SECONDS)
+            self.name = self._call(self._set_up, SETUP_SECONDS)
         except BaseException as error:
             self.close()
             if not isinstance(error, DrafterError):
@@ -57,8 +68,7 @@ class GuardedDrafter:
         seconds = min(STEP_SECONDS + SECONDS_PER_NEW_TOKEN * unread, LONGEST_STEP_SECONDS)
         if not self._warm:
             self._warm, seconds = True, LONGEST_STEP_SECONDS
-        answers: list[Proposal] = self._call(partial(self._propose, requests), seconds)
-        return answers
+        return self._call(partial(self._propose, requests), seconds)
 
     def release(self, request_id: int) -> None:
         """Queue the drafter's `release` without waiting. The next `propose` raises its failure."""
@@ -80,8 +90,8 @@ class GuardedDrafter:
         self._tasks.put((task, outcome))
         return outcome
 
-    def _call(self, task: Callable[[], Any], seconds: float) -> Any:
-        outcome = self._submit(task)
+    def _call(self, task: Callable[[], _Result], seconds: float) -> _Result:
+        outcome: Future[_Result] = self._submit(task)
         if not wait([outcome], seconds).done:
             self._overdue = outcome
             raise DrafterError(f"it stalled: no answer within {seconds:.2g} s")
@@ -114,7 +124,7 @@ class GuardedDrafter:
             self._unreleased.add(request.id)
             with blaming("propose"):
                 answer = self._drafter.propose(request)
-                answers.append(read_answer(answer, request.limit, self._vocabulary.size))
+                answers.append(_read_answer(answer, request.limit, self._vocabulary.size))
         return answers
 
     def _release(self, request_id: int) -> None:
@@ -127,3 +137,44 @@ class GuardedDrafter:
                     release(request_id)
         except DrafterError as error:
             self._release_failure = error
+
+
+def _read_answer(answer: Any, limit: int, vocab_size: int) -> Proposal:
+    if answer is None:
+        answer = []
+    elif getattr(answer, "ndim", None) == 1:  # An array, of NumPy or of another library.
+        answer = answer[:limit].tolist()
+    if not isinstance(answer, Sequence) or isinstance(answer, str | bytes | bytearray):
+        raise _invalid(answer, "a list, tuple or flat array of token ids")
+    proposal = Proposal()
+    for depth, entry in enumerate(islice(answer, limit)):
+        token, confidence = _read_entry(entry, vocab_size)
+        proposal.tokens.append(token)
+        proposal.signals.append((1.0, log_odds(confidence), math.log1p(depth)))
+    return proposal
+
+
+def _read_entry(entry: Any, vocab_size: int) -> tuple[int, float]:
+    """Return a token id and its confidence, which is even odds if the drafter gave none."""
+    is_pair = isinstance(entry, tuple | list) and len(entry) == 2
+    token, confidence = map(_python_scalar, entry if is_pair else (entry, None))
+    if isinstance(token, bool) or not hasattr(token, "__index__") or hasattr(token, "__len__"):
+        raise _invalid(entry, "a token id or a pair (token id, confidence)")
+    token = operator.index(token)
+    if not 0 <= token < vocab_size:
+        raise _invalid(token, f"a token id from 0 to {vocab_size - 1}")
+    if confidence is None:
+        return token, 0.5
+    is_number = isinstance(confidence, Real) and not isinstance(confidence, bool)
+    if not (is_number and 0 <= confidence <= 1):
+        raise _invalid(confidence, "a confidence from 0 to 1")
+    return token, min(max(float(confidence), 1 - _MAX_CONFIDENCE), _MAX_CONFIDENCE)
+
+
+def _python_scalar(value: Any) -> Any:
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def _invalid(value: object, expected: str) -> DrafterError:
+    shown = f"{reprlib.repr(value)} ({type(value).__name__})"
+    return DrafterError(f"propose returned {one_line(shown)} in place of {expected}")

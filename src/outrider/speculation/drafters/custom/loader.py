@@ -22,8 +22,7 @@ def load_drafter(spec: object) -> object:
     if inspect.isclass(drafter) or (callable(drafter) and not hasattr(drafter, "propose")):
         with _running_users_code(f"{refusal}: calling it without arguments"):
             drafter = drafter()
-    propose = getattr(drafter, "propose", None)
-    if not callable(propose):
+    if not callable(getattr(drafter, "propose", None)):
         kind = one_line(type(drafter).__name__)
         raise ConfigError(f"{refusal}: an object of type {kind} has no method propose(request)")
     for method in ("propose", "setup", "release"):

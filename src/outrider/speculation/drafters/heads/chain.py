@@ -1,25 +1,17 @@
 """Drafts with an autoregressive head, such as EAGLE or MTP: one batched pass for each token."""
 
 from collections import abc
-from typing import NamedTuple
 
 from outrider.backends.step import Segment
 from outrider.kv_cache.page_table import PageTable
 from outrider.models.heads.readout import Readout
 from outrider.sequence.sequence import Sequence
 from outrider.speculation.drafters.heads.base import HeadDrafter
-from outrider.speculation.drafters.interface import DraftQuery, Proposal
+from outrider.speculation.drafters.interface import DraftQuery, Proposal, common_length
 from outrider.worker.head_worker import HeadWorker
 
 # To carry on from other drafters' tokens takes a pass for each, and the head does worse with each.
 _MAX_PASSES = 4
-
-
-class _Chain(NamedTuple):
-    """The tokens that the head has run, from the `start` where the target's KV cache ended."""
-
-    start: int
-    tokens: list[int]
 
 
 class ChainDrafter(HeadDrafter):
@@ -27,7 +19,8 @@ class ChainDrafter(HeadDrafter):
 
     def __init__(self, name: str, worker: HeadWorker, readout: Readout) -> None:
         super().__init__(name, worker, readout)
-        self._chains: dict[int, _Chain] = {}
+        # For each sequence, where the target's KV cache ended, and what the head has run since.
+        self._chains: dict[int, tuple[int, list[int]]] = {}
 
     def work(self, query: DraftQuery) -> int:
         passes = 1 + query.depth - len(self._still_valid(query))
@@ -52,18 +45,15 @@ class ChainDrafter(HeadDrafter):
 
     def _still_valid(self, query: DraftQuery) -> list[int]:
         """Return the tokens that need not run again. The target's next pass overwrites them all."""
-        chain, kept = self._chains.get(query.sequence.id), list[int]()
-        if chain and chain.start == query.sequence.state.length:
-            for ran, wanted in zip(chain.tokens, _tokens_of(query)[:-1], strict=False):
-                if ran != wanted:
-                    break
-                kept.append(ran)
-        return kept
+        start, ran = self._chains.get(query.sequence.id, (None, []))
+        if start != query.sequence.state.length:
+            return []
+        return ran[: common_length(ran, _tokens_of(query)[:-1])]
 
     def _prepare(self, query: DraftQuery) -> bool:
         """Roll the chain back and reserve pages for the query. Say whether there were enough."""
         state = query.sequence.state
-        self._chains[query.sequence.id] = _Chain(state.length, self._still_valid(query))
+        self._chains[query.sequence.id] = state.length, self._still_valid(query)
         return state.reserve(state.length + 1 + query.depth)
 
     def _next_row(self, query: DraftQuery) -> Segment:

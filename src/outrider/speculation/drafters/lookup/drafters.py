@@ -8,9 +8,15 @@ from collections import abc
 from outrider.api.results import PREDICTION
 from outrider.sequence.sequence import Sequence
 from outrider.speculation.drafters.interface import DraftQuery, Proposal, Proposer
-from outrider.speculation.drafters.lookup.matcher import PRIOR, Matcher, pack_query
+from outrider.speculation.drafters.lookup.matcher import (
+    BYTES_PER_SLOT,
+    GROWTH,
+    PRIOR,
+    IndexedText,
+    Matcher,
+    pack_query,
+)
 from outrider.speculation.drafters.lookup.reply_memory import ReplyMemory
-from outrider.speculation.drafters.lookup.text import BYTES_PER_SLOT, GROWTH, IndexedText
 
 _MAX_QUOTED_TOKENS_PER_TOKEN = 2
 # How far back from an escape the string's opening quote is sought.
@@ -29,9 +35,7 @@ class _NgramDrafter(Proposer):
         self._nothing = IndexedText()
 
     def propose(self, queries: list[DraftQuery]) -> list[Proposal]:
-        packed: list[int] = []
-        for query in queries:
-            packed += self._pack(query)
+        packed = [word for query in queries for word in self._pack(query)]
         return self._matcher.propose(queries, packed)
 
     @abstractmethod
@@ -42,10 +46,8 @@ class _NgramDrafter(Proposer):
 class LookupDrafter(_NgramDrafter):
     """Prompt lookup: drafts on the bet that text which has begun to repeat will go on repeating.
 
-    Args:
-        pieces: The bytes of each token.
-        encode: Tokenizes, adding no special tokens.
-        reply_memory: Whether to copy from earlier replies with the same drafter salt too.
+    `encode` must add no special tokens. With `reply_memory`, it also copies from earlier replies
+    that have the same drafter salt.
     """
 
     name = "lookup"

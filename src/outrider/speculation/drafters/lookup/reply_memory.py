@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from outrider.speculation.drafters.lookup.kernels.layout import GAP
-from outrider.speculation.drafters.lookup.text import IndexedText
+from outrider.speculation.drafters.lookup.matcher import IndexedText
 
 REPLY_MEMORY_BYTES = 32 << 20
 MAX_TOKENS_PER_SALT = 1 << 18

@@ -4,8 +4,12 @@ from dataclasses import dataclass
 
 from outrider.jit.flow import Variable, repeat_while, true_lanes, when
 from outrider.jit.values import Value, maximum, minimum, select
-from outrider.speculation.drafters.lookup.kernels.index import LookupSources, TextView, match_length
-from outrider.speculation.drafters.lookup.kernels.layout import EDIT_WINDOW
+from outrider.speculation.drafters.lookup.kernels.layout import (
+    EDIT_WINDOW,
+    LookupSources,
+    TextView,
+    match_length,
+)
 
 # Places are scored in tokens of distance from where the copy was expected to resume.
 _SCORE_PER_MATCHED_TOKEN = 12
@@ -53,20 +57,13 @@ class CopyCursor:
             self.move(*(value + 1 for value in self.values()))
 
 
-@dataclass(frozen=True)
-class Resumption:
-    """The likeliest place for a broken copy to go on from."""
+def resume(
+    copy: CopyCursor, text: TextView, end: Value, sources: LookupSources, matched_elsewhere: Value
+) -> tuple[Value, Value, Value]:
+    """Search for the text's last tokens in the source, just beyond where the two parted.
 
-    place: Value
-    matched: Value
-    score: Value
-
-    def beats(self, matched_elsewhere: Value) -> Value:
-        return self.score + _SCORE_FOR_BEING_NEAR > matched_elsewhere * _SCORE_PER_MATCHED_TOKEN
-
-
-def resume(copy: CopyCursor, text: TextView, end: Value, sources: LookupSources) -> Resumption:
-    """Search for the text's last tokens in the source, just beyond where the two parted."""
+    Return the likeliest place to go on from, its match, and whether it beats a match elsewhere.
+    """
     parted, written = copy.place.value, end - copy.reached.value
     source = sources.pointer(parted)
     # One token that matches nothing has most likely replaced one token.
@@ -82,4 +79,5 @@ def resume(copy: CopyCursor, text: TextView, end: Value, sources: LookupSources)
             score = matched * _SCORE_PER_MATCHED_TOKEN - distance
             with when(score > best_score.value):
                 best_skip.value, best_matched.value, best_score.value = skip, matched, score
-    return Resumption(parted + best_skip.value, best_matched.value, best_score.value)
+    wins = best_score.value + _SCORE_FOR_BEING_NEAR > matched_elsewhere * _SCORE_PER_MATCHED_TOKEN
+    return parted + best_skip.value, best_matched.value, wins

@@ -2,25 +2,29 @@
 
 from collections.abc import Iterator
 
-from outrider.jit.emitter import I32
+from outrider.jit.emitter import I32, I64
 from outrider.jit.flow import Variable, loop, repeat_while, when
 from outrider.jit.kernel import Int, Ints, Kernel, Task
 from outrider.jit.memory import Pointer
 from outrider.jit.values import Value, constant, maximum, minimum, select
-from outrider.speculation.drafters.lookup.kernels.ballot import Ballot
 from outrider.speculation.drafters.lookup.kernels.cursor import CopyCursor, resume
-from outrider.speculation.drafters.lookup.kernels.index import LookupSources, TextView, match_length
 from outrider.speculation.drafters.lookup.kernels.layout import (
     EVIDENCE_BITS,
     FIRST_POSITION,
     GAP,
+    MAX_VOTERS,
     NGRAM_SIZES,
     POSITION_BITS,
     Evidence,
     LookupQuery,
     LookupSource,
+    LookupSources,
     TextHeader,
+    TextView,
+    match_length,
 )
+
+BALLOT_WORDS = 2 * MAX_VOTERS
 
 # A copy this long is no accident: when it breaks, the text was probably edited.
 TRUSTED_RUN = 6
@@ -28,6 +32,57 @@ _TRUSTED_RUN_AFTER_EDIT = 3
 _LONGEST_EDIT = 128
 # The later tokens of a weak match would never earn a row.
 _DRAFTS_PER_MATCHED_TOKEN = 4
+
+
+class Ballot:
+    """A vote on the next token among the places with the longest match, in order of precedence."""
+
+    def __init__(self, scratch: Pointer, sources: LookupSources) -> None:
+        self._places, self._choices = scratch, scratch + MAX_VOTERS
+        self._sources = sources
+        self.voters = Variable(0)
+        self.matched = Variable(0)
+
+    @property
+    def leader(self) -> Value:
+        return self._places[0]
+
+    def admit(self, place: Value, matched: Value) -> None:
+        """Add a voter. A longer match removes all the others, and a shorter one has no vote."""
+        others = select(matched > self.matched.value, 0, self.voters.value)
+        self._places[others] = place
+        self.voters.value = select(matched < self.matched.value, others, others + 1)
+        self.matched.value = maximum(matched, self.matched.value)
+
+    def appoint(self, place: Value, matched: Value) -> None:
+        """Make one place the only voter."""
+        self._places[0] = place
+        self.voters.value, self.matched.value = 1, matched
+
+    def vote(self, offset: Value) -> Value:
+        """Return the commonest token this far after the voters, and drop those that disagree."""
+        voters = self.voters.value
+        winner = Variable(self._choice(0, offset))
+        with when(voters > 1):
+            for voter in loop(voters):
+                self._choices[voter] = self._choice(voter, offset)
+            most, counted = Variable(0), Variable(0)
+            with repeat_while(lambda: voters - counted.value > most.value):
+                choice, votes = self._choices[counted.value], Variable(0)
+                counted.value += 1
+                for other in loop(voters):
+                    votes.value += select(self._choices[other].equals(choice), 1, 0)
+                wins = (votes.value > most.value) & (choice > GAP)
+                winner.value = select(wins, choice, winner.value)
+                most.value = select(wins, votes.value, most.value)
+            self.voters.value = 0
+            for voter in loop(voters):
+                self._places[self.voters.value] = self._places[voter]
+                self.voters.value += select(self._choices[voter].equals(winner.value), 1, 0)
+        return winner.value
+
+    def _choice(self, voter: Value | int, offset: Value) -> Value:
+        return self._sources.pointer(self._places[voter])[offset].to(I64)
 
 
 def index_text(task: Task, *, address: Int, after: Int) -> None:
@@ -54,9 +109,8 @@ def _each(queries: Pointer, count: Value) -> Iterator[Pointer]:
     for _ in loop(count):
         query = queries + offset.value
         yield query
-        offset.value += (
-            len(LookupQuery) + query[LookupQuery.NEW_TOKENS] + query[LookupQuery.DRAFTED]
-        )
+        tokens = query[LookupQuery.NEW_TOKENS] + query[LookupQuery.DRAFTED]
+        offset.value += len(LookupQuery) + tokens
 
 
 def _append(text: TextView, query: Pointer) -> None:
@@ -76,10 +130,8 @@ def _index(text: TextView, query: Pointer) -> None:
 
 
 def _answer(query: Pointer, answer: Pointer, scratch: Pointer) -> None:
-    text, sources = (
-        TextView.at(query[LookupQuery.TEXT]),
-        LookupSources(query + LookupQuery.MAIN_SOURCE),
-    )
+    text = TextView.at(query[LookupQuery.TEXT])
+    sources = LookupSources(query + LookupQuery.MAIN_SOURCE)
     committed = text[TextHeader.END]
     end = committed + query[LookupQuery.DRAFTED]
     latest = CopyCursor.load(text, TextHeader.LATEST_COPY, sources)
@@ -149,9 +201,9 @@ def _prefer_resumption(
     resumed = Variable(0)
     recent = (copy.run.value > 0) & (end - copy.reached.value <= _LONGEST_EDIT)
     with when(recent & (ballot.matched.value < TRUSTED_RUN)):
-        resumption = resume(copy, text, end, sources)
-        with when(resumption.beats(ballot.matched.value)):
-            ballot.appoint(resumption.place, resumption.matched)
+        place, matched, wins = resume(copy, text, end, sources, ballot.matched.value)
+        with when(wins):
+            ballot.appoint(place, matched)
             resumed.value = 1
     return resumed.value > 0
 
