@@ -1,6 +1,7 @@
 """The device's sampler against the host's, and the host's against transformers."""
 
 from itertools import chain
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,7 +20,8 @@ from outrider.backends.row_sampling import (
     Penalties,
     RowSampling,
 )
-from outrider.backends.torch.logits import DeviceLogits
+from outrider.backends.torch.logits import DeviceLogits, sample_on_device
+from outrider.backends.step import Segment, StepInput
 from outrider.models.heads.readout import Readout
 from tests.backends.torch.rig import device_of
 from tests.support.oracle_sampling import oracle_probabilities
@@ -120,7 +122,8 @@ def test_the_device_cuts_off_where_the_host_does(rows, mixed):
 @given(outputs(), runs_of_rows)
 def test_a_sample_on_the_device_has_the_same_bits_in_any_batch(rows, runs):
     alone = [[on_device(rows, [[row]])[0][0] for row in run] for run in runs]
-    assert on_device(rows, runs * 9) == alone * 9
+    with mock.patch("outrider.backends.torch.logits._LOGITS_AT_ONCE", 7 * VOCAB):
+        assert on_device(rows, runs * 3) == alone * 3
 
 
 @given(outputs(width=30), st.lists(drafter_rows, max_size=3), st.booleans(), st.booleans())
@@ -157,6 +160,17 @@ def test_a_row_that_gives_no_token_says_why_and_spares_the_others(sample):
     runs += [[RowSampling(row=row, from_drafter=True, **settings)] for row in (0, 2)]
     tokens = [run[0].token for run in sample(rows, runs)]
     assert tokens == [NOT_FINITE] * 3 + [NOTHING_ALLOWED, 4, NOTHING_ALLOWED, 2]
+
+
+def test_a_faulty_rule_fails_only_its_own_segment():
+    logits = DeviceLogits(device_of(), torch.eye(3, VOCAB))
+    runs = [[RowSampling(row=0, vocab_size=VOCAB)] for _ in range(3)]
+    runs[1][0].biases = [Bias(np.array([VOCAB]))]
+    step = StepInput([Segment([0], 0, [0], outputs=1, sampling=[run]) for run in runs])
+    first, faulty, last = (output.samples[0] for output in sample_on_device(step, logits))
+    with pytest.raises(ValueError, match="a token that the model lacks"):
+        next(faulty)
+    assert (next(first).token, next(last).token) == (0, 2)
 
 
 def test_a_retained_row_outlives_its_step():

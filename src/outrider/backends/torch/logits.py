@@ -18,8 +18,8 @@ from outrider.backends.torch.sampling import BatchSampler, read_sample
 from outrider.models.heads.readout import Readout
 from outrider.system.arrays import FloatArray
 
-# Sampling takes some 40 bytes for each logit, so it goes through this many rows at a time.
-_ROWS_AT_ONCE = 32
+# Sampling takes some 40 bytes for each logit, so it goes through this many at a time.
+_LOGITS_AT_ONCE = 4 << 20
 _NOT_A_DRAFT = -(2**31)
 
 
@@ -33,7 +33,12 @@ def sample_on_device(step: StepInput, logits: "DeviceLogits") -> list[SegmentOut
         for segment, own in zip(step.segments, places, strict=True)
         for run in segment.sampling
     ]
-    samples = iter(logits.sample_runs(runs))
+    try:
+        samples = iter(logits.sample_runs(runs))
+    except Exception:
+        # Each run is tried alone when it is read, so a fault ends only the request that has it.
+        logits.device.wait()
+        samples = map(logits.sample, runs)
     return [
         SegmentOutput(
             [next(samples) for _ in segment.sampling], replace(logits, rows=logits.rows[own])
@@ -52,7 +57,7 @@ class DeviceLogits:
     token_map: torch.Tensor | None = None
 
     def sample(self, run: SamplingRun) -> Iterator[Sample]:
-        return self.sample_runs([run])[0]
+        yield from self.sample_runs([run])[0]
 
     def sample_runs(self, runs: Sequence[SamplingRun]) -> list[Iterator[Sample]]:
         """Sample every row, accept or reject the draft tokens, and wait for the device once."""
@@ -78,7 +83,8 @@ class DeviceLogits:
     def _accepted(self, runs: Sequence[SamplingRun], rows: Sequence[RowSampling]) -> torch.Tensor:
         """Return each row's result, after a column that is 1 unless an earlier row rejected it."""
         top = min(max(row.logprobs or 0 for row in rows), rows[0].vocab_size)
-        slabs = (rows[at : at + _ROWS_AT_ONCE] for at in range(0, len(rows), _ROWS_AT_ONCE))
+        count = max(_LOGITS_AT_ONCE // rows[0].vocab_size, 1)
+        slabs = (rows[at : at + count] for at in range(0, len(rows), count))
         results = torch.cat(
             [BatchSampler(self.device, self._logits(slab), slab).results(top) for slab in slabs]
         )
