@@ -109,7 +109,7 @@ def served_step(service: Service, drafts: int, seed: int) -> tuple[float, float]
     service.complete(
         [prompt], SamplingParams(max_tokens=STEPS + drafts, temperature=0, ignore_eos=True)
     )
-    whole = [(step, end) for step, end in steps[1:] if step.bids[0].verified == drafts]
+    whole = [(step, end) for step, end in steps[1:] if step.scheduled[0].verified == drafts]
     return (
         statistics.median(step.draft_seconds for step, _ in whole),
         statistics.median(end - step.started for step, end in whole),

@@ -20,8 +20,8 @@ from outrider.backends.row_sampling import (
     Penalties,
     RowSampling,
 )
-from outrider.backends.torch.logits import DeviceLogits, sample_on_device
 from outrider.backends.step import Segment, StepInput
+from outrider.backends.torch.logits import DeviceLogits, sample_on_device
 from outrider.models.heads.readout import Readout
 from tests.backends.torch.rig import device_of
 from tests.support.oracle_sampling import oracle_probabilities

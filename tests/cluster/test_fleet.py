@@ -12,7 +12,7 @@ from outrider import SamplingParams
 from outrider.cluster import client, fleet, replica
 from outrider.cluster.protocol import ReplicaLostError
 from outrider.cluster.replica import Replica
-from outrider.engine.request import EngineRequest
+from outrider.sequence.request import EngineRequest
 from tests.cluster.rig import ENDLESS, fleet_of, metric
 from tests.support.running import FREE_ROWS, events_of, listening, serving, wait_until
 

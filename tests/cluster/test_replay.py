@@ -5,7 +5,7 @@ import pytest
 
 from outrider import Chunk, EngineError, SamplingParams, TokenLogprob
 from outrider.cluster.replay import ReplayFilter
-from outrider.engine.request import EngineOutput, EngineRequest
+from outrider.sequence.request import EngineOutput, EngineRequest
 
 TOKENS = list(range(10, 22))
 # As with half characters and held stop strings, some tokens bring no text and some bring much.

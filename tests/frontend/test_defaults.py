@@ -63,8 +63,8 @@ def test_replies_are_those_of_transformers_with_drafts_and_without(own_copy, pla
     expected = by_transformers(configure(own_copy, **keys))
     assert expected != list(plain.token_ids)
 
-    def unruly(ask):
-        return plain.token_ids[len(ask.subject.tokens) - len(PROMPT) :][: ask.limit]
+    def unruly(query):
+        return plain.token_ids[len(query.sequence.tokens) - len(PROMPT) :][: query.limit]
 
     with serving(
         own_copy, [FakeDrafter(unruly)], quantization="none", controls=FREE_ROWS

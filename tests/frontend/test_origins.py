@@ -7,11 +7,10 @@ import pytest
 
 from outrider import SamplingParams
 from outrider.api.results import Chunk, join_chunks
-from outrider.engine.request import EngineOutput, EngineRequest
 from outrider.frontend.chat.conversation import Conversation, Tool
 from outrider.frontend.chat.shape import ReplyShape
 from outrider.frontend.origins import Rejected, Tracer
-from outrider.speculation.step import DraftToken
+from outrider.sequence.request import DraftToken, EngineOutput, EngineRequest
 from tests.support.marked_chats import CHATS
 from tests.support.running import FakeDrafter, essence, run_jobs, serving
 from tests.support.speech import TEMPLATES, make_say
@@ -22,7 +21,7 @@ PROMPT = [5, 6, 7]
 
 @pytest.fixture(scope="module")
 def drafter():
-    return FakeDrafter(lambda ask: [])
+    return FakeDrafter(lambda query: [])
 
 
 @pytest.fixture(scope="module")
@@ -38,11 +37,11 @@ def say(service, drafter, monkeypatch):
     tokenizer = service.model.tokenizer
 
     def say(text):
-        def guess(ask):
-            reply = ask.subject.tokens[ask.subject.prompt_length :]
+        def guess(query):
+            reply = query.sequence.tokens[query.sequence.prompt_length :]
             said = b"".join(tokenizer.pieces[token] for token in reply)
             rest = text.replace("x", "y").encode()[len(said) :]
-            return [tokenizer.pieces.index(bytes([byte])) for byte in rest[: ask.limit]]
+            return [tokenizer.pieces.index(bytes([byte])) for byte in rest[: query.limit]]
 
         make_say(monkeypatch, tokenizer.pieces, text)
         monkeypatch.setattr(drafter, "guess", guess)

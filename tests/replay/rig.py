@@ -23,7 +23,7 @@ from outrider.speculation.estimates.costs import Costs
 from outrider.speculation.estimates.learned_costs import LearnedCosts
 from outrider.speculation.estimates.seeding import seed_table
 from outrider.speculation.estimates.survival import log_odds
-from outrider.speculation.journal import Journal
+from outrider.speculation.plan_log import PlanLog
 from outrider.speculation.speculator import Speculation, Speculator
 from outrider.worker.model_worker import ModelWorker
 from tests.replay.record import HELD_OUT, TRACES
@@ -218,7 +218,7 @@ class Rig:
             max_draft_tokens=15 if fixed is None else fixed,
             fixed=fixed is not None,
             controls=controls,
-            journal=controls.log_file and Journal(controls.log_file),
+            plan_log=controls.log_file and PlanLog(controls.log_file),
         )
         self.speculator = Speculator(setup, len(self._pieces), lambda: self.now)
         self.engine = Engine(self.target, self.speculator, max_running=64, tokenizer=None)

@@ -95,7 +95,7 @@ def test_a_reply_that_its_client_gave_up_has_no_boundary_at_its_end(http):
         wait_until(lambda: request.generated > 5)
     wait_until(lambda: engine.scheduler.idle)
     hit = cached(complete(http, [*request.tokens, 7]))
-    assert hit in request.track.subject.boundaries.between(0, len(request.tokens) - 2)
+    assert hit in request.boundaries.between(0, len(request.tokens) - 2)
 
 
 @pytest.mark.parametrize(("fields", "found"), [({}, False), ({"cache_salt": "team"}, True)])

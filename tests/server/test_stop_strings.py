@@ -15,9 +15,9 @@ MESSAGES = [{"role": "user", "content": "the"}]
 def client(target):
     """Its drafter knows all that will be said, so the stop string lies inside one draft."""
 
-    def guess(ask):
-        said = len(ask.subject.tokens) - ask.subject.prompt_length
-        return client.service.model.tokenizer.encode(SAID, False)[said:][: ask.limit]
+    def guess(query):
+        said = len(query.sequence.tokens) - query.sequence.prompt_length
+        return client.service.model.tokenizer.encode(SAID, False)[said:][: query.limit]
 
     settings = {"speculation": "fixed", "max_draft_tokens": 16}
     with client_of(target, [FakeDrafter(guess)], **settings) as client:

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outrider import Chunk, SamplingParams
-from outrider.engine.request import EngineOutput
+from outrider.sequence.request import EngineOutput
 from tests.support.running import client_of, events_of
 from tests.support.speech import TEMPLATES
 

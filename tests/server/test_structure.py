@@ -121,7 +121,7 @@ def test_forced_tokens_are_drafts_that_are_always_kept(target):
 
 
 def test_drafts_that_the_grammar_forbids_are_not_verified(target):
-    letters = FakeDrafter(lambda ask: [67] * ask.limit)
+    letters = FakeDrafter(lambda query: [67] * query.limit)
     with client_of(target, [letters], speculation="fixed") as http:
         reply = complete(http, guided_regex="[0-9]{20}")
     assert (len(reply["choices"][0]["text"]), reply["timings"]["draft_n"]) == (20, 0)

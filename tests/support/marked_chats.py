@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import tokenizers
 
-from outrider.text.marks import GEMMA_MARKS, HARMONY_MARKS
+from outrider.text.control_tokens import GEMMA_TOKENS, HARMONY_TOKENS
 from tests.support.checkpoints import edit_json, write_folder
 
 _GEMMA = (
@@ -55,7 +55,7 @@ class Chat:
         write_folder(folder, max_position_embeddings=2048)
         tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         # Gemma's GGUF files do not call theirs special.
-        add = tokenizer.add_tokens if self.marks == GEMMA_MARKS else tokenizer.add_special_tokens
+        add = tokenizer.add_tokens if self.marks == GEMMA_TOKENS else tokenizer.add_special_tokens
         add(list(self.marks))
         tokenizer.save(str(folder / "tokenizer.json"))
         edit_json(folder / "tokenizer_config.json", chat_template=self.template)
@@ -65,7 +65,7 @@ class Chat:
 CHATS = {
     "Gemma 4": Chat(
         template=_GEMMA,
-        marks=GEMMA_MARKS,
+        marks=GEMMA_TOKENS,
         thought="<|channel>thought\n%s<channel|>",
         preamble="%s",
         answer="%s<turn|>",
@@ -73,7 +73,7 @@ CHATS = {
     ),
     "Harmony": Chat(
         template=_HARMONY,
-        marks=HARMONY_MARKS,
+        marks=HARMONY_TOKENS,
         thought="<|channel|>analysis<|message|>%s<|end|><|start|>assistant",
         preamble="<|channel|>commentary<|message|>%s<|end|><|start|>assistant",
         answer="<|channel|>final<|message|>%s<|return|>",

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 from outrider.cluster.protocol import Remote, ReplicaInfo, ReplicaLostError
 from outrider.cluster.routing import Destination
-from outrider.engine.request import EngineOutput, EngineRequest, Failure
 from outrider.frontend.frontend import Frontend
+from outrider.sequence.request import EngineOutput, EngineRequest, Failure
 from outrider.service.output_queue import OutputQueue
 from outrider.structured_output.source import GrammarSource
 

@@ -20,11 +20,11 @@ from outrider.cluster.client import ReplicaClient
 from outrider.cluster.protocol import Remote, ReplicaInfo, ReplicaLostError
 from outrider.cluster.replay import ReplayFilter
 from outrider.cluster.routing import blocks_of, choose
-from outrider.engine.request import EngineOutput, EngineRequest
 from outrider.frontend.frontend import Frontend, ModelCard
 from outrider.frontend.requests import GenerateRequest
 from outrider.kv_cache.boundaries import Boundaries
 from outrider.loading.loader import chat_format_of
+from outrider.sequence.request import EngineOutput, EngineRequest
 from outrider.server.dialects.base import Json
 from outrider.server.dialects.generation import Generation
 from outrider.server.engines import EngineClient

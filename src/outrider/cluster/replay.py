@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from outrider.api.errors import EngineError
-from outrider.engine.request import EngineOutput, EngineRequest
+from outrider.sequence.request import EngineOutput, EngineRequest
 
 
 @dataclass

@@ -12,7 +12,7 @@ from prometheus_client import Metric
 from outrider.api.config import PAGE_TOKENS
 from outrider.api.errors import EngineError, RequestError
 from outrider.cluster.protocol import ReplicaInfo, ReplicaLostError
-from outrider.engine.request import EngineOutput, EngineRequest, Failure
+from outrider.sequence.request import EngineOutput, EngineRequest, Failure
 from outrider.server.dialects.base import Json
 from outrider.server.engines import LocalEngine
 from outrider.service.service import Service

@@ -59,7 +59,7 @@ class Engine:
         worker: ModelWorker,
         speculator: Speculator,
         max_running: int,
-        tokenizer: Tokenizer | None = None,
+        tokenizer: Tokenizer,
         prefix_cache: bool = True,
     ) -> None:
         self.worker = worker
@@ -73,7 +73,6 @@ class Engine:
 
     def prepare(self, requests: Iterable[EngineRequest], listener: Listener) -> Submission:
         """Build the sequences for `EngineLoop.submit`, without starting them."""
-        assert self._tokenizer
         shared = listener, self._tokenizer, self.worker
         sequences, leaders = list[Sequence](), []
         for request in requests:

@@ -12,7 +12,6 @@ from outrider.api.config import Config
 from outrider.api.errors import RequestError, check_number
 from outrider.api.params import SamplingParams, given_fields, with_changes
 from outrider.api.sampling_settings import Settings, resolve
-from outrider.engine.request import EngineRequest
 from outrider.frontend.chat.conversation import Conversation
 from outrider.frontend.chat.format import ChatFormat
 from outrider.frontend.chat.shape import ReplyShape
@@ -24,10 +23,11 @@ from outrider.frontend.requests import AnyPrompt, GenerateRequest
 from outrider.sampling.bans import Bans
 from outrider.sampling.thinking import ThinkingRules
 from outrider.sampling.words import Spellings
+from outrider.sequence.request import EngineRequest
 from outrider.structured_output.compiler import GrammarCompiler, SlowGrammarError
 from outrider.structured_output.source import GrammarSource
+from outrider.text.control_tokens import ANY_SENTINEL
 from outrider.text.infill import Infill, infill_ends
-from outrider.text.marks import ANY_SIGN
 from outrider.text.tokenizer import Tokenizer
 
 # These grow with the number of replies, so a small HTTP body could ask for gigabytes of them.
@@ -66,7 +66,7 @@ class Frontend:
         self.prompts = PromptEncoder(tokenizer, model.chat_format, vocab_size, context)
         self.lanes = Lanes()
         self._spellings = Spellings(pieces)
-        special = tokenizer.special.union(self.prompts.marks)
+        special = tokenizer.special.union(self.prompts.control_tokens)
         self._grammars = GrammarCompiler(
             pieces, special, tokenizer.end_tokens, tokenizer.encode_verbatim
         )
@@ -146,7 +146,7 @@ class Frontend:
                 prediction,
                 bans,
                 thinking=thinking,
-                marks=shape.framing.marks,
+                control_tokens=shape.reasoning_parser.control_tokens,
             )
             for prompt in prompts
         ]
@@ -165,15 +165,18 @@ class Frontend:
     def _thinking(self, shape: ReplyShape, conversation: Conversation) -> ThinkingRules | None:
         if shape.reasoning not in ("possible", "begun"):
             return None
-        bounds, signs = shape.framing.bounds(shape), shape.framing.marks.signs
-        tokens = {sign: [token] for token, sign in signs.items()}
-        words = filter(None, re.split(f"({ANY_SIGN.pattern})", bounds.interruption))
+        delimiters, sentinels = (
+            shape.reasoning_parser.delimiters(shape),
+            shape.reasoning_parser.control_tokens.sentinels,
+        )
+        tokens = {sentinel: [token] for token, sentinel in sentinels.items()}
+        words = filter(None, re.split(f"({ANY_SENTINEL.pattern})", delimiters.interruption))
         runs = (tokens.get(word) or self.model.tokenizer.encode_verbatim(word) for word in words)
         return ThinkingRules(
             begun=shape.reasoning == "begun",
-            opening=bounds.opening,
-            close=bounds.close,
-            signs=signs,
+            opening=delimiters.opening,
+            close=delimiters.close,
+            sentinels=sentinels,
             budget=conversation.thinking_budget,
             interruption=[token for run in runs for token in run],
         )

@@ -12,15 +12,14 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from outrider.engine.request import EngineOutput, EngineRequest
 from outrider.frontend.chat.scanner import PartKind, ReplyPart
 from outrider.frontend.chat.shape import ReplyParser, ReplyShape
+from outrider.sequence.request import DraftToken, EngineOutput, EngineRequest
 from outrider.speculation.drafters.draft_model import ModelDrafter
 from outrider.speculation.drafters.forced import ForcedDrafter
 from outrider.speculation.drafters.heads.base import HeadDrafter
 from outrider.speculation.drafters.interface import Proposer
 from outrider.speculation.drafters.lookup import LookupDrafter, PredictionDrafter
-from outrider.speculation.step import DraftToken
 from outrider.text.detokenizer import Detokenizer, StopStrings
 from outrider.text.tokenizer import Tokenizer
 
@@ -76,8 +75,8 @@ class Tracer:
     """
 
     def __init__(self, request: EngineRequest, shape: ReplyShape, tokenizer: Tokenizer) -> None:
-        marks = replace(request.marks, first_header="")
-        self._detokenizer = Detokenizer(tokenizer, StopStrings(()), request.options, marks)
+        control_tokens = replace(request.control_tokens, first_header="")
+        self._detokenizer = Detokenizer(tokenizer, StopStrings(()), request.options, control_tokens)
         self._pieces, self._parser = tokenizer.pieces, ReplyParser(shape)
         self._tokens = 0
         # It holds the start of a character that the reply has yet to finish.

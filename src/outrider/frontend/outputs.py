@@ -6,10 +6,10 @@ from itertools import groupby
 from typing import Literal
 
 from outrider.api.results import Chunk, TokenLogprob
-from outrider.engine.request import Ending, EngineOutput, EngineRequest
 from outrider.frontend.chat.scanner import PartKind, ReplyPart
 from outrider.frontend.chat.shape import ReplyParser, ReplyShape
 from outrider.frontend.origins import Span, Tracer
+from outrider.sequence.request import Ending, EngineOutput, EngineRequest
 from outrider.text.tokenizer import Tokenizer
 
 
@@ -76,7 +76,7 @@ class OutputProcessor:
         parts = parser.push(chunk.text, ended=ending is not None)
         if ending:
             self.endings[index] = ending
-        called = chunk.finish_reason == "stop" and parser.made_whole_calls
+        called = chunk.finish_reason == "stop" and parser.calls_complete
         return RequestOutput(
             index=index,
             prompt=prompt,

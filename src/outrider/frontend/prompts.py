@@ -48,7 +48,7 @@ class PromptEncoder:
         keep_last: int | None = None,
     ) -> tuple[list[int], ReplyShape]:
         pieces, shape = self.render(conversation, structure)
-        tokens = self._tokenizer.encode_apart(pieces, add_special_tokens)
+        tokens = self._tokenizer.encode_chat_pieces(pieces, add_special_tokens)
         return self._checked(self._last(tokens, keep_last), "messages"), shape
 
     def encode_mixed(
@@ -74,7 +74,7 @@ class PromptEncoder:
     def render(
         self, conversation: Conversation, structure: Structure | None = None
     ) -> tuple[list[str], ReplyShape]:
-        """Apply the chat template. The text is in pieces, for `Tokenizer.encode_apart`."""
+        """Apply the chat template. The text is in pieces, for `Tokenizer.encode_chat_pieces`."""
         chat_format = self.require_template()
         pieces, shape = chat_format.render(conversation, structure, self._max_characters)
         self._check_characters(sum(map(len, pieces)), "messages")
@@ -87,9 +87,9 @@ class PromptEncoder:
         return self._format
 
     @property
-    def marks(self) -> Collection[int]:
+    def control_tokens(self) -> Collection[int]:
         """Return the special tokens that set off reasoning and tool calls in a reply."""
-        return self._format.framing.marks.signs.keys() if self._format else ()
+        return self._format.reasoning_parser.control_tokens.sentinels.keys() if self._format else ()
 
     def check_ids(self, tokens: Iterable[object], param: str) -> None:
         for token in tokens:

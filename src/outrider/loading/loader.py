@@ -25,7 +25,7 @@ from outrider.speculation.drafters.custom.loader import load_drafter
 from outrider.speculation.drafters.forced import ForcedDrafter
 from outrider.speculation.drafters.interface import Proposer
 from outrider.speculation.drafters.lookup import LookupDrafter, PredictionDrafter
-from outrider.speculation.journal import Journal
+from outrider.speculation.plan_log import PlanLog
 from outrider.speculation.speculator import Speculation
 from outrider.text.tokenizer import Tokenizer
 from outrider.worker.model_worker import ModelWorker
@@ -56,7 +56,7 @@ def load_choice(config: Config, plan: LoadPlan) -> LoadedModel:
     defaults, rules = read_generation_config(
         target.plan.checkpoint, target.tokenizer, target.vocab_size, config
     )
-    journal = None if controls.log_file is None else Journal(controls.log_file)
+    plan_log = None if controls.log_file is None else PlanLog(controls.log_file)
     custom = [load_drafter(spec) for spec in config.drafters] if max_draft_tokens(config) else []
     plan = plan.downloaded()
     target, draft = plan.target, plan.draft
@@ -78,7 +78,7 @@ def load_choice(config: Config, plan: LoadPlan) -> LoadedModel:
             fixed=config.speculation == "fixed",
             strict=config.strict_drafters,
             controls=controls,
-            journal=journal,
+            plan_log=plan_log,
         )
         return LoadedModel(
             config=config,

@@ -12,14 +12,14 @@ class ThinkingRules:
     Attributes:
         begun: The prompt has opened the reasoning. Otherwise the reply may, with `opening`.
         close: The text that ends the reasoning.
-        signs: The text that stands for a special token in `opening` and `close`.
+        sentinels: The text that stands for a special token in `opening` and `close`.
         interruption: The tokens that are forced after `budget` tokens. They may go past `close`.
     """
 
     begun: bool
     opening: str
     close: str
-    signs: Mapping[int, str]
+    sentinels: Mapping[int, str]
     budget: int | None
     interruption: Sequence[int]
 
@@ -50,7 +50,7 @@ class Thinking:
             return
         rules = self._rules
         self._tokens += 1
-        text = self._tail + (rules.signs.get(token) or self._pieces[token].decode("latin-1"))
+        text = self._tail + (rules.sentinels.get(token) or self._pieces[token].decode("latin-1"))
         if not self._begun:
             text = text.lstrip(string.whitespace)
             self._begun = text.startswith(rules.opening)

@@ -17,8 +17,8 @@ from outrider.kv_cache.boundaries import Boundaries
 from outrider.sampling.bans import Bans
 from outrider.sampling.thinking import ThinkingRules
 from outrider.structured_output.constraint import Constraint
+from outrider.text.control_tokens import NO_CONTROL_TOKENS, ControlTokens
 from outrider.text.detokenizer import StopStrings
-from outrider.text.marks import NO_MARKS, Marks
 from outrider.text.tokenizer import Tokenizer
 
 
@@ -33,7 +33,7 @@ class EngineRequest:
     bans: Bans | None = None
     constraints: Sequence[Constraint] = ()
     thinking: ThinkingRules | None = None
-    marks: Marks = NO_MARKS
+    control_tokens: ControlTokens = NO_CONTROL_TOKENS
 
     @cached_property
     def stops(self) -> StopStrings:

@@ -93,7 +93,7 @@ class Sequence:
         self.drafter_error: EngineError | None = None
 
         self._index, self._pieces = index, tokenizer.pieces
-        self._detokenizer = Detokenizer(tokenizer, request.stops, options, request.marks)
+        self._detokenizer = Detokenizer(tokenizer, request.stops, options, request.control_tokens)
         self._prompt_logprobs: list[TokenLogprob] = []
         self._furthest_prefill = 0
         self._created_at = self._first_token_at = time.perf_counter()
@@ -257,18 +257,6 @@ class Sequence:
         elif len(self.tokens) >= self.max_length:
             self.finish_reason = "length"
         return text
-
-    # ALIASES
-    @property
-    def job(self) -> EngineRequest:
-        return self.request
-
-    @property
-    def track(self) -> "Sequence":
-        return self
-
-    subject = track
-    # END ALIASES
 
 
 def _end_tokens(request: EngineRequest, tokenizer: Tokenizer, vocab_size: int) -> set[int]:

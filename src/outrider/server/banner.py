@@ -13,7 +13,7 @@ def banner(summary: Sequence[str], model: ModelCard, url: str, settings: ServerS
         lines.append(f"Defaults  {', '.join(starmap(_setting, model.defaults.items()))}")
     route, body = "completions", '{"prompt": "The sky is blue because"}'
     if chat:
-        tools = chat.native_tools
+        tools = chat.tool_parser
         lines.append(f"Tools     {f'{tools.name} format' if tools else 'explained in the prompt'}")
         route = "chat/completions"
         body = '{"messages": [{"role": "user", "content": "Why is the sky blue?"}]}'

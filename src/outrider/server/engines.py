@@ -5,9 +5,9 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import Protocol
 
 from outrider.api.errors import EngineClosedError, OutriderError
-from outrider.engine.request import EngineOutput, EngineRequest
 from outrider.frontend.frontend import Frontend
 from outrider.frontend.requests import GenerateRequest
+from outrider.sequence.request import EngineOutput, EngineRequest
 from outrider.server.dialects import inspection
 from outrider.server.dialects.base import Json
 from outrider.server.dialects.generation import Generation

@@ -12,8 +12,8 @@ from prometheus_client import Histogram, Metric, ProcessCollector, generate_late
 
 from outrider.api.config import PAGE_TOKENS
 from outrider.api.results import DraftCount
-from outrider.engine.request import Ending
 from outrider.engine.stats import EngineStats
+from outrider.sequence.request import Ending
 from outrider.service.service import Service
 from outrider.speculation.step import Step
 

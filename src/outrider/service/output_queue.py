@@ -5,7 +5,7 @@ import contextlib
 import weakref
 from collections import deque
 
-from outrider.engine.request import EngineOutput, Failure
+from outrider.sequence.request import EngineOutput, Failure
 
 
 class OutputQueue:

@@ -13,13 +13,13 @@ from outrider.api.params import SamplingParams
 from outrider.api.results import PREDICTION, Chunk, Completion, join_chunks
 from outrider.engine.engine import Engine
 from outrider.engine.loop import EngineLoop
-from outrider.engine.request import EngineOutput, EngineRequest, Failure
 from outrider.engine.stats import EngineStats
 from outrider.frontend.frontend import Frontend
 from outrider.frontend.origins import kind_of
 from outrider.frontend.outputs import OutputProcessor, RequestOutput
 from outrider.frontend.requests import AnyPrompt
 from outrider.loading.loader import LoadedModel
+from outrider.sequence.request import EngineOutput, EngineRequest, Failure
 from outrider.service.output_queue import OutputQueue
 from outrider.speculation.drafters.forced import ForcedDrafter
 from outrider.speculation.speculator import Speculator

@@ -11,7 +11,7 @@ from outrider.sequence.speculation_counts import SpeculationCounts
 from outrider.speculation.advice import Advisor
 from outrider.speculation.drafters.interface import Proposer, common_length
 from outrider.speculation.estimates.costs import Costs
-from outrider.speculation.journal import Journal
+from outrider.speculation.plan_log import PlanLog
 from outrider.speculation.planning import fairness
 from outrider.speculation.planning.planner import Planner
 from outrider.speculation.planning.policy import DraftPolicy
@@ -35,7 +35,7 @@ class Speculation:
     fixed: bool = False
     strict: bool = False
     controls: PlannerControls = field(default_factory=PlannerControls)
-    journal: Journal | None = None
+    plan_log: PlanLog | None = None
 
 
 class Speculator:
@@ -53,7 +53,7 @@ class Speculator:
         self._drafters = {drafter.name: drafter for drafter in drafters}
         policy = DraftPolicy(setup.controls, setup.max_draft_tokens, setup.fixed)
         self._planner = Planner(drafters, setup.target_costs, policy)
-        self._costs, self._plan_log, self._clock = setup.target_costs, setup.journal, clock
+        self._costs, self._plan_log, self._clock = setup.target_costs, setup.plan_log, clock
         self._advisor = Advisor(drafters, setup.target_costs, setup.fixed)
         self._totals = SpeculationCounts()
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 
-from outrider.sequence.request import DraftToken as DraftToken
+from outrider.sequence.request import DraftToken
 from outrider.sequence.sequence import Sequence
 from outrider.sequence.text_mode import TextMode
 from outrider.speculation.drafters.interface import Proposal
@@ -97,10 +97,3 @@ class Step:
 
     def load(self, with_drafts: bool) -> Load:
         return Load.of((s.rows + s.verified * with_drafts, s.context) for s in self.scheduled)
-
-    # ALIASES
-    @property
-    def bids(self) -> list[ScheduledSequence]:
-        return self.scheduled
-
-    # END ALIASES

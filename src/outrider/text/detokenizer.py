@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from outrider.api.options import NO_OPTIONS, Options
-from outrider.text.marks import ANY_SIGN, NO_MARKS, Marks
+from outrider.text.control_tokens import ANY_SENTINEL, NO_CONTROL_TOKENS, ControlTokens
 from outrider.text.tokenizer import Tokenizer
 
 
@@ -16,7 +16,7 @@ class StopStrings:
     """Finds stop strings, indexed by first and last character so that a long list is cheap."""
 
     def __init__(self, strings: Iterable[str]) -> None:
-        ordered = sorted(string for string in strings if not ANY_SIGN.search(string))
+        ordered = sorted(string for string in strings if not ANY_SENTINEL.search(string))
         self._by_first, self._by_last = _grouped(ordered, 0), _grouped(ordered, -1)
 
     def __bool__(self) -> bool:
@@ -73,16 +73,16 @@ class Detokenizer:
         tokenizer: Tokenizer,
         stops: StopStrings,
         options: Options = NO_OPTIONS,
-        marks: Marks = NO_MARKS,
+        control_tokens: ControlTokens = NO_CONTROL_TOKENS,
     ) -> None:
         self.stop_string: str | None = None
         self._pieces, self._stops = tokenizer.pieces, stops
         self._hidden = () if options.keep_special_tokens else tokenizer.special
         self._keeps_stop_string = options.keep_stop_string
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._marks, self._in_header = marks, False
+        self._control_tokens, self._in_header = control_tokens, False
         # The reply's first characters wait here until they show whether they continue a header.
-        self._opening, self._first_header = "", marks.first_header
+        self._opening, self._first_header = "", control_tokens.first_header
         self._held = ""
         # The end of the spelled-out text, and the place in `_held` of each of its characters.
         self._spelled, self._places = "", list[int]()
@@ -91,12 +91,12 @@ class Detokenizer:
 
     def push(self, token: int, may_stop: bool = True) -> str:
         """Return the text that this token makes safe to show."""
-        if sentinel := self._marks.signs.get(token):
+        if sentinel := self._control_tokens.sentinels.get(token):
             # Every reply has control tokens, so a stop string must spell one in full to match it.
             name = self._name(token)
             control = _HiddenToken(name, len(name), sentinel)
             text = self._append(self._unfinished(), may_stop, control)
-            self._in_header = token in self._marks.header_starts
+            self._in_header = token in self._control_tokens.header_starts
             return text
         if token in self._hidden:
             name = self._name(token)

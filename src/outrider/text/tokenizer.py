@@ -9,7 +9,7 @@ import tokenizers
 import xxhash
 
 from outrider.api.errors import ModelError, RequestError, first_line
-from outrider.text.marks import TAGS, with_turn_ends
+from outrider.text.control_tokens import TAGS, with_turn_ends
 
 # The library's own thread pool would compete with the kernels for cores.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -112,7 +112,7 @@ class Tokenizer:
             raise RequestError(f"cannot tokenize the prompt: {first_line(error)}") from None
         return list(encoding.ids)
 
-    def encode_apart(self, pieces: Sequence[str], add_special_tokens: bool) -> list[int]:
+    def encode_chat_pieces(self, pieces: Sequence[str], add_special_tokens: bool) -> list[int]:
         """Encode a chat prompt piece by piece, so that no token spans two pieces."""
         tokens = self._encode_chat_opening(pieces[0], add_special_tokens)
         for piece in pieces[1:]:

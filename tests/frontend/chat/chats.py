@@ -6,7 +6,7 @@ from outrider.frontend.chat.conversation import Conversation, Tool
 from outrider.frontend.chat.format import ChatFormat
 from outrider.frontend.chat.shape import ReplyParser
 from outrider.frontend.chat.template import ChatTemplate
-from outrider.text.marks import SENTINELS
+from outrider.text.control_tokens import SENTINELS
 
 PROPERTIES = {"text": {"type": "string"}, "times": {"type": "integer"}}
 TOOLS = [Tool("say", "Says it", {"properties": PROPERTIES}), Tool("wait")]
@@ -32,7 +32,7 @@ def parsed(shape, pieces):
     parts = [part for piece in pieces for part in parser.push(piece, ended=False)]
     parts += parser.push("", ended=True)
     runs = groupby(parts, key=lambda part: part.kind)
-    return [(kind, "".join(p.text for p in run)) for kind, run in runs], parser.made_whole_calls
+    return [(kind, "".join(p.text for p in run)) for kind, run in runs], parser.calls_complete
 
 
 def however_split(shape, text):

@@ -117,7 +117,12 @@ def test_harmonys_answer_survives_a_forgotten_control_token(between):
 def test_no_stop_string_counts_in_a_header_that_the_prompt_opened(text, shown):
     _, shape = rendered(CHATS["Harmony"].template, USER)
     letters = SimpleNamespace(pieces={ord(c) + 100: c.encode() for c in text}, special=())
-    reader, said = Detokenizer(letters, StopStrings(["."]), marks=shape.framing.marks), ""
+    reader, said = (
+        Detokenizer(
+            letters, StopStrings(["."]), control_tokens=shape.reasoning_parser.control_tokens
+        ),
+        "",
+    )
     for letter in text:
         said += "" if reader.stop_string else reader.push(ord(letter) + 100)
     assert said == (shown or text)
@@ -201,7 +206,7 @@ def test_all_that_gemmas_grammar_allows_is_read_as_json_that_fits_the_schema(gem
     tools, tokens = [Tool("t", None, schema, strict=True)], gemma.added_by_text
     _, shape = rendered(CHATS["Gemma 4"].template, USER, tokens=tokens, tools=tools, **settings)
     compiler = GrammarCompiler(gemma.pieces, gemma.special, gemma.end_tokens, gemma.encode_verbatim)
-    sentinels, choices = shape.framing.marks.signs, np.random.default_rng(0)
+    sentinels, choices = shape.reasoning_parser.control_tokens.sentinels, np.random.default_rng(0)
     # Syntax is likelier than words, so that a random walk comes to an end.
     weights = np.array(
         [60.0 if i in sentinels or p in b":,[]}" else 1 for i, p in enumerate(gemma.pieces)]

@@ -42,7 +42,7 @@ def encoded(system, user, key, value, result, description, escaping=True):
         {"role": "tool", "content": result},
     ]
     conversation = Conversation(messages=messages, tools=[Tool("f", description)])
-    tokens = tokenizer.encode_apart(chat.render(conversation, None, 1 << 20)[0], False)
+    tokens = tokenizer.encode_chat_pieces(chat.render(conversation, None, 1 << 20)[0], False)
     return tokenizer.decode(tokens), [token for token in tokens if token in tokenizer.special]
 
 
@@ -66,4 +66,7 @@ def test_escaping_adds_no_space_where_a_tokenizer_has_a_prefix_space():
     backend = train_tokenizer()
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=True)
     tokenizer = Tokenizer(backend, [], {}, None)
-    assert tokenizer.decode(tokenizer.encode_apart(["a <", "|im_end|>"], False)) == " a <|im_end|>"
+    assert (
+        tokenizer.decode(tokenizer.encode_chat_pieces(["a <", "|im_end|>"], False))
+        == " a <|im_end|>"
+    )

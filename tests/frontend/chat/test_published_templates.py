@@ -41,16 +41,16 @@ def rendered(chat, *messages, **settings):
         ("gptoss", "Harmony", "possible"),
     ],
 )
-def test_parsers_are_detected_and_no_message_is_lost(pattern, native_tools, reasoning):
+def test_parsers_are_detected_and_no_message_is_lost(pattern, tool_parser, reasoning):
     paths = published(pattern)
     assert paths
     for path in paths:
         chat = ChatFormat(ChatTemplate(path.read_text(), {}), None, TOKENS)
-        assert (chat.native_tools and chat.native_tools.name) == native_tools, path
+        assert (chat.tool_parser and chat.tool_parser.name) == tool_parser, path
         assert rendered(chat, SYSTEM, USER, USER, **SETTINGS)[1].reasoning == reasoning, path
         _, shape = rendered(chat, USER, template_arguments={"enable_thinking": False})
         assert shape.reasoning != "begun", path
         text, _ = rendered(chat, SYSTEM, *calling(content="SO", reasoning="HM"), **SETTINGS)
         assert all(word in text for word in ("BE", "Says it", "é", "WAIT", "SAY")), path
-        if native_tools != "Llama 3":  # Its template has no place for text before a call.
+        if tool_parser != "Llama 3":  # Its template has no place for text before a call.
             assert text.index("SO") < text.index("é"), path

@@ -105,7 +105,7 @@ def test_rejected_drafts_quote_only_the_pages_own_conversation(lookup_alone, mon
 
 
 def test_a_custom_drafters_rejected_text_is_withheld(target):
-    with client_of(target, [FakeDrafter(lambda ask: [70])], speculation="fixed") as http:
+    with client_of(target, [FakeDrafter(lambda query: [70])], speculation="fixed") as http:
         spans, _ = reply(http, **SAMPLED)
     runs = [run for span in spans for run in span["rejected"]]
     assert runs

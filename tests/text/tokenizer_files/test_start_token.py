@@ -13,7 +13,7 @@ from tests.text.tokenizer_files.test_gguf_tokenizer import byte_level, load, sen
 
 
 def opening(tokenizer, *pieces, add_special_tokens=False):
-    tokens = tokenizer.encode_apart(pieces, add_special_tokens)
+    tokens = tokenizer.encode_chat_pieces(pieces, add_special_tokens)
     return [tokenizer.decode([token]) for token in tokens]
 
 

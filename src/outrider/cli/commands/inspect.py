@@ -34,7 +34,7 @@ def _report(config: Config) -> Lines:
     yield from _describe("Model", target.model, target.plan)
     read_generation_config(target.plan.checkpoint, target.tokenizer, target.vocab_size, config)
     if chat := chat_format_of(config, target.tokenizer):
-        tools = chat.native_tools
+        tools = chat.tool_parser
         how = f"in the {tools.name} format" if tools else "explained in the prompt"
         yield "Chat", f"has a chat template; tool calls are {how}"
     else:

@@ -11,7 +11,7 @@ from itertools import groupby
 from typing import Any
 
 from outrider.api.errors import RequestError
-from outrider.text.marks import TAGS
+from outrider.text.control_tokens import TAGS
 
 MAX_ESCAPES = 100_000
 # A longer token is recognized by this many of its characters.

@@ -22,7 +22,7 @@ class ChatFormat:
     """A model's chat template, with the reasoning parser and the tool parser detected from it.
 
     `tokens` are the tokenizer's added tokens by their text, and `special` the ids of the special
-    ones. `native_tools` is None if the template has no tools, or writes calls in an unknown way.
+    ones. `tool_parser` is None if the template has no tools, or writes calls in an unknown way.
     """
 
     def __init__(
@@ -34,9 +34,11 @@ class ChatFormat:
     ) -> None:
         self.template, self._tool_template = template, tool_template or template
         tokens = tokens or {}
-        self.framing = probing.detect_reasoning_parser(template, tokens)
-        self.native_tools = probing.detect_tool_parser(self._tool_template, self.framing, tokens)
-        control = {*special, *self.framing.marks.signs}
+        self.reasoning_parser = probing.detect_reasoning_parser(template, tokens)
+        self.tool_parser = probing.detect_tool_parser(
+            self._tool_template, self.reasoning_parser, tokens
+        )
+        control = {*special, *self.reasoning_parser.control_tokens.sentinels}
         self._patterns = escape_patterns([t for t in tokens if tokens[t] in control], tokens)
         self._capabilities = probing.detect_capabilities(template, self._tool_template)
 
@@ -53,9 +55,9 @@ class ChatFormat:
                 trial = replace(conversation, template_arguments=merged, optional_arguments={})
                 return self.render(trial, structure, max_length)
         if self._tool_template is self.template:
-            return self._render(conversation, structure, max_length, bool(self.native_tools))
+            return self._render(conversation, structure, max_length, bool(self.tool_parser))
         # A separate template for tools needs at least one, and Hermes's fails on many schemas.
-        if conversation.tools and self.native_tools:
+        if conversation.tools and self.tool_parser:
             with contextlib.suppress(RequestError):
                 return self._render(conversation, structure, max_length, native=True)
         return self._render(conversation, structure, max_length, native=False)
@@ -63,8 +65,8 @@ class ChatFormat:
     def _render(
         self, conversation: Conversation, structure: Structure | None, max_length: int, native: bool
     ) -> tuple[list[str], ReplyShape]:
-        escaper, reasoning_parser = SpecialTokenEscaper(self._patterns), self.framing
-        tool_parser = (self.native_tools if native else None) or HermesToolParser()
+        escaper, reasoning_parser = SpecialTokenEscaper(self._patterns), self.reasoning_parser
+        tool_parser = (self.tool_parser if native else None) or HermesToolParser()
         tools = [tool_parser.adapt_tool(escaper.escape(t.described())) for t in conversation.tools]
         given = [escaper.escape(each, each["role"]) for each in normalized(conversation.messages)]
         messages = tool_parser.adapt_messages(given) if native else with_tools_as_text(given, tools)
@@ -82,13 +84,15 @@ class ChatFormat:
         )
         callable_tools = conversation.callable_tools
         shape = ReplyShape(
-            framing=reasoning_parser,
+            reasoning_parser=reasoning_parser,
             structure=structure,
             tools=callable_tools,
             tool_parser=tool_parser,
             must_call=conversation.tool_choice == "required",
             # A call that is made of control tokens could not be passed on as text.
-            must_not_call=bool(shown and reasoning_parser.marks.signs and not callable_tools),
+            must_not_call=bool(
+                shown and reasoning_parser.control_tokens.sentinels and not callable_tools
+            ),
             parallel_calls=conversation.parallel_calls,
         )
         if len(text) > max_length:  # Rendering stopped early. The caller refuses it for its length.

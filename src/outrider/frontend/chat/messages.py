@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from outrider.api.errors import RequestError
 from outrider.frontend.chat.conversation import MAX_MESSAGES, Message
 from outrider.system.json_limits import parse_within_limits
-from outrider.text.marks import CALL_CLOSE, CALL_OPEN
+from outrider.text.control_tokens import CALL_CLOSE, CALL_OPEN
 
 Messages = list[dict[str, Any]]
 

@@ -18,7 +18,7 @@ from outrider.frontend.chat.tool_parsers.harmony import NAMESPACE, HarmonyToolPa
 from outrider.frontend.chat.tool_parsers.hermes import HermesToolParser
 from outrider.frontend.chat.tool_parsers.llama3 import PYTHON_TAG, Llama3ToolParser
 from outrider.frontend.chat.tool_parsers.qwen_xml import QwenXmlToolParser
-from outrider.text import marks
+from outrider.text import control_tokens as control
 
 _USER, _ASSISTANT = {"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}
 _SYSTEM = {"role": "system", "content": "PROBE_SYSTEM"}
@@ -26,7 +26,7 @@ _KEY = {"type": "string", "description": "a key"}
 _TOOL = Tool("probe", "PROBE_TOOL", {"properties": {"key": _KEY}})
 _CALL = {"id": "a23456789", "function": {"name": "probe", "arguments": {"key": "PROBE_VALUE"}}}
 _RESULT = {"role": "tool", "tool_call_id": _CALL["id"], "content": "done"}
-_THINK_TAGS = (marks.THINK_OPEN, marks.THINK_CLOSE)
+_THINK_TAGS = (control.THINK_OPEN, control.THINK_CLOSE)
 
 
 def detect_capabilities(
@@ -44,11 +44,13 @@ def detect_capabilities(
 
 
 def detect_reasoning_parser(template: ChatTemplate, tokens: Mapping[str, int]) -> ReasoningParser:
-    answer = f"{marks.CHANNEL}final{marks.MESSAGE}{_ASSISTANT['content']}"
-    has_channels = tokens.keys() >= set(marks.HARMONY_MARKS)
+    answer = f"{control.CHANNEL}final{control.MESSAGE}{_ASSISTANT['content']}"
+    has_channels = tokens.keys() >= set(control.HARMONY_TOKENS)
     if has_channels and answer in _try(template, [_USER, _ASSISTANT, _USER]):
         return HarmonyReasoningParser(tokens)
-    if all(m in template.source and m in tokens for m in (marks.THOUGHT_OPEN, marks.THOUGHT_CLOSE)):
+    if all(
+        m in template.source and m in tokens for m in (control.THOUGHT_OPEN, control.THOUGHT_CLOSE)
+    ):
         return Gemma4ReasoningParser(tokens)
     return ThinkTagsReasoningParser(any(tag in template.source for tag in _THINK_TAGS))
 
@@ -63,15 +65,15 @@ def detect_tool_parser(
     if isinstance(reasoning, HarmonyReasoningParser) and f"to={NAMESPACE}probe" in text:
         return HarmonyToolParser(tokens)
     is_gemma = isinstance(reasoning, Gemma4ReasoningParser) and tokens.keys() >= set(CALL_TOKENS)
-    if is_gemma and f"{marks.TOOL_CALL_OPEN}call:probe{{key:{marks.QUOTE}PROBE_VALUE" in text:
+    if is_gemma and f"{control.TOOL_CALL_OPEN}call:probe{{key:{control.QUOTE}PROBE_VALUE" in text:
         return Gemma4ToolParser(tokens)
-    if f"{marks.CALL_OPEN}<function=probe><parameter=key>PROBE_VALUE" in unspaced:
+    if f"{control.CALL_OPEN}<function=probe><parameter=key>PROBE_VALUE" in unspaced:
         return QwenXmlToolParser()
-    if f'{marks.CALL_OPEN}{{"name":"probe","arguments":{{"key":"PROBE_VALUE"}}' in unspaced:
+    if f'{control.CALL_OPEN}{{"name":"probe","arguments":{{"key":"PROBE_VALUE"}}' in unspaced:
         return HermesToolParser()
     if '{"name":"probe","parameters":{"key":"PROBE_VALUE"}' in unspaced:
         return Llama3ToolParser(tokens.get(PYTHON_TAG))
-    if marks.CALL_LIST_OPEN in text and "PROBE_VALUE" not in text:
+    if control.CALL_LIST_OPEN in text and "PROBE_VALUE" not in text:
         return GraniteToolParser()
     return None
 

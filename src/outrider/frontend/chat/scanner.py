@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Generator
 from typing import Literal, NamedTuple, TypeVar
 
-from outrider.text.marks import ANY_SIGN
+from outrider.text.control_tokens import ANY_SENTINEL
 
 Result = TypeVar("Result")
 Parsing = Generator[None, None, Result]
@@ -37,7 +37,7 @@ class Scanner:
         """Return a function that emits text of this kind, less any misplaced control token."""
 
         def write(text: str) -> None:
-            if text := ANY_SIGN.sub("", text):
+            if text := ANY_SENTINEL.sub("", text):
                 self.parts.append(ReplyPart(kind, text))
 
         return write

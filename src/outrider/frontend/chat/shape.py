@@ -17,7 +17,7 @@ class ReplyShape(ReplyOptions):
     With `must_not_call`, a grammar keeps the model from calling the tools that it was shown.
     """
 
-    framing: ReasoningParser = field(default_factory=ThinkTagsReasoningParser)
+    reasoning_parser: ReasoningParser = field(default_factory=ThinkTagsReasoningParser)
     must_not_call: bool = False
 
     def grammar(self, structure_param: str) -> GrammarSource | None:
@@ -25,7 +25,7 @@ class ReplyShape(ReplyOptions):
         if not (self.tools or self.structure or self.must_not_call):
             return None
         grammar = LarkBuilder()
-        self.framing.add_rules(grammar, self)
+        self.reasoning_parser.add_rules(grammar, self)
         params = ["tools"] * bool(self.tools) + [structure_param] * bool(self.structure)
         parts = {name: structure for structure, name in grammar.parts.items()}
         return GrammarSource("\n".join(grammar.lines), parts, " or ".join(params) or "tool_choice")
@@ -36,10 +36,10 @@ class ReplyParser:
 
     def __init__(self, shape: ReplyShape) -> None:
         self._scanner = Scanner()
-        self._parsing = shape.framing.parse(self._scanner, shape)
+        self._parsing = shape.reasoning_parser.parse(self._scanner, shape)
 
     @property
-    def made_whole_calls(self) -> bool:
+    def calls_complete(self) -> bool:
         """Whether the reply has tool calls, and the last of them was not cut off."""
         return self._scanner.last_call_complete
 

@@ -157,7 +157,7 @@ class CountTokensBody(QueryBody, ConversationFields):
 
     def answer(self, frontend: Frontend) -> Json:
         pieces, _ = frontend.prompts.render(self.conversation())
-        return {"input_tokens": len(frontend.model.tokenizer.encode_apart(pieces, False))}
+        return {"input_tokens": len(frontend.model.tokenizer.encode_chat_pieces(pieces, False))}
 
 
 class MessagesBody(SamplingBody, ConversationFields):

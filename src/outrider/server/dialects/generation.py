@@ -9,11 +9,11 @@ from itertools import groupby, zip_longest
 from typing import Any
 
 from outrider.api.results import DraftCount, SpeculationStats
-from outrider.engine.request import Ending, EngineOutput, EngineRequest
 from outrider.frontend.chat.shape import ReplyShape
 from outrider.frontend.frontend import Frontend
 from outrider.frontend.outputs import OutputProcessor, RequestOutput, join_outputs
 from outrider.frontend.requests import GenerateRequest
+from outrider.sequence.request import Ending, EngineOutput, EngineRequest
 
 _NO_DRAFTS = DraftCount(0, 0)
 

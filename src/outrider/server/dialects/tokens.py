@@ -45,7 +45,7 @@ class TokenizeBody(QueryBody):
         adds = first_given(self.add_special, self.add_special_tokens, self.prompt is not None)
         parses = self.parse_special is not False
         if apart and parses:
-            tokens = tokenizer.encode_apart(apart, adds)
+            tokens = tokenizer.encode_chat_pieces(apart, adds)
         else:
             tokens = tokenizer.encode(text, adds, parse_special=parses)
         if self.with_pieces:

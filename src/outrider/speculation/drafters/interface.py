@@ -34,13 +34,6 @@ class DraftQuery:
     def depth(self) -> int:
         return len(self.drafted)
 
-    # ALIASES
-    @property
-    def subject(self) -> Sequence:
-        return self.sequence
-
-    # END ALIASES
-
 
 @dataclass(slots=True)
 class Proposal:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from outrider.frontend.chat.lark_builder import LarkBuilder
 from outrider.frontend.chat.reply_options import ReasoningState, ReplyOptions
 from outrider.frontend.chat.scanner import Parsing, Scanner
-from outrider.text.marks import NO_MARKS, Marks
+from outrider.text.control_tokens import NO_CONTROL_TOKENS, ControlTokens
 
 
 class Delimiters(NamedTuple):
@@ -19,7 +19,7 @@ class Delimiters(NamedTuple):
 
 
 class ReasoningParser(ABC):
-    marks: Marks = NO_MARKS
+    control_tokens: ControlTokens = NO_CONTROL_TOKENS
 
     def template_variables(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """Translate a request's template arguments into those that the template reads."""
@@ -34,7 +34,7 @@ class ReasoningParser(ABC):
         """Return where the prompt leaves off. `reply_so_far` is the message that it continues."""
 
     @abstractmethod
-    def bounds(self, options: ReplyOptions) -> Delimiters:
+    def delimiters(self, options: ReplyOptions) -> Delimiters:
         """Return the delimiters of reasoning, with control tokens as their sentinels."""
 
     @abstractmethod

@@ -7,7 +7,13 @@ from outrider.frontend.chat.reasoning_parsers.base import Delimiters, ReasoningP
 from outrider.frontend.chat.reply_options import ReasoningState, ReplyOptions
 from outrider.frontend.chat.scanner import Parsing, Scanner
 from outrider.structured_output.source import literal
-from outrider.text.marks import GEMMA_MARKS, SENTINELS, THOUGHT_CLOSE, THOUGHT_OPEN, Marks
+from outrider.text.control_tokens import (
+    GEMMA_TOKENS,
+    SENTINELS,
+    THOUGHT_CLOSE,
+    THOUGHT_OPEN,
+    ControlTokens,
+)
 
 _NAME = "thought\n"
 _OPEN, _CLOSE = SENTINELS[THOUGHT_OPEN], SENTINELS[THOUGHT_CLOSE]
@@ -16,15 +22,15 @@ _OPEN, _CLOSE = SENTINELS[THOUGHT_OPEN], SENTINELS[THOUGHT_CLOSE]
 class Gemma4ReasoningParser(ReasoningParser):
     def __init__(self, tokens: Mapping[str, int]) -> None:
         self._open, self._close = token(tokens[THOUGHT_OPEN]), token(tokens[THOUGHT_CLOSE])
-        sentinels = {tokens[name]: SENTINELS[name] for name in GEMMA_MARKS if name in tokens}
-        self.marks = Marks(sentinels)
+        sentinels = {tokens[name]: SENTINELS[name] for name in GEMMA_TOKENS if name in tokens}
+        self.control_tokens = ControlTokens(sentinels)
 
     def initial_state(self, prompt: str, reply_so_far: str | None) -> ReasoningState:
         if prompt.endswith(THOUGHT_OPEN + _NAME):
             return "begun"
         return "never" if reply_so_far or prompt.endswith(THOUGHT_CLOSE) else "possible"
 
-    def bounds(self, options: ReplyOptions) -> Delimiters:
+    def delimiters(self, options: ReplyOptions) -> Delimiters:
         return Delimiters(_OPEN + _NAME, _CLOSE, _CLOSE)
 
     def add_rules(self, grammar: LarkBuilder, options: ReplyOptions) -> None:

@@ -14,8 +14,8 @@ from outrider.frontend.chat.reasoning_parsers.base import Delimiters, ReasoningP
 from outrider.frontend.chat.reply_options import ReasoningState, ReplyOptions
 from outrider.frontend.chat.scanner import Parsing, PartKind, Scanner, Sink
 from outrider.frontend.chat.tool_parsers.harmony import NAMESPACE, HarmonyToolParser
-from outrider.text import marks
-from outrider.text.marks import CHANNEL, CONSTRAIN, END, MESSAGE, SENTINELS, START
+from outrider.text import control_tokens as control
+from outrider.text.control_tokens import CHANNEL, CONSTRAIN, END, MESSAGE, SENTINELS, START
 
 _START, _CHANNEL, _MESSAGE, _END = (SENTINELS[name] for name in (START, CHANNEL, MESSAGE, END))
 _EFFORTS = {
@@ -33,9 +33,9 @@ _RECIPIENT = re.compile(r"\bto=(\S+)")
 class HarmonyReasoningParser(ReasoningParser):
     def __init__(self, tokens: Mapping[str, int]) -> None:
         self._terminals = [token(tokens[n]) for n in (START, CHANNEL, CONSTRAIN, MESSAGE, END)]
-        sentinels = {tokens[name]: SENTINELS[name] for name in marks.HARMONY_MARKS}
+        sentinels = {tokens[name]: SENTINELS[name] for name in control.HARMONY_TOKENS}
         header_starts = {tokens[name] for name in (START, CHANNEL, CONSTRAIN)}
-        self.marks = marks.Marks(sentinels, header_starts, first_header=" to=")
+        self.control_tokens = control.ControlTokens(sentinels, header_starts, first_header=" to=")
 
     def template_variables(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         effort = given.get("reasoning_effort")
@@ -56,7 +56,7 @@ class HarmonyReasoningParser(ReasoningParser):
             return "answering"
         return "never" if prompt.endswith(_EMPTY_ANALYSIS) else "possible"
 
-    def bounds(self, options: ReplyOptions) -> Delimiters:
+    def delimiters(self, options: ReplyOptions) -> Delimiters:
         # With tools, the model chooses what comes next, and the grammar rules out more analysis.
         onward = "" if options.tools else f"{_CHANNEL}final{_MESSAGE}"
         return Delimiters(f"{_CHANNEL}analysis{_MESSAGE}", _END, f"{_END}{_START}assistant{onward}")
@@ -89,7 +89,7 @@ class HarmonyReasoningParser(ReasoningParser):
         header = "" if options.reasoning == "answering" else (yield from _parse_header(scanner))
         while header is not None:
             channel = (_CHANNEL_NAME.findall(header) or ["final"])[-1]
-            addressed = _RECIPIENT.search(marks.ANY_SIGN.sub(" ", header))
+            addressed = _RECIPIENT.search(control.ANY_SENTINEL.sub(" ", header))
             recipient = addressed[1] if addressed else "assistant"
             if recipient in names:
                 yield from scanner.stream_json_call(names[recipient])

@@ -4,7 +4,7 @@ from outrider.frontend.chat.lark_builder import LarkBuilder
 from outrider.frontend.chat.reasoning_parsers.base import Delimiters, ReasoningParser
 from outrider.frontend.chat.reply_options import ReasoningState, ReplyOptions
 from outrider.frontend.chat.scanner import Parsing, Scanner
-from outrider.text.marks import THINK_CLOSE, THINK_OPEN
+from outrider.text.control_tokens import THINK_CLOSE, THINK_OPEN
 
 
 class ThinkTagsReasoningParser(ReasoningParser):
@@ -21,7 +21,7 @@ class ThinkTagsReasoningParser(ReasoningParser):
         over = reply or ending.endswith(THINK_CLOSE)
         return "possible" if self._has_tags and not over else "never"
 
-    def bounds(self, options: ReplyOptions) -> Delimiters:
+    def delimiters(self, options: ReplyOptions) -> Delimiters:
         return Delimiters(THINK_OPEN, THINK_CLOSE, THINK_CLOSE)
 
     def add_rules(self, grammar: LarkBuilder, options: ReplyOptions) -> None:

@@ -12,7 +12,7 @@ from outrider.frontend.chat.scanner import Parsing, Scanner
 from outrider.frontend.chat.tool_parsers.base import ToolParser
 from outrider.frontend.chat.tool_parsers.gemma4_values import Gemma4ValueRules, add_any_value_rules
 from outrider.structured_output.source import literal
-from outrider.text.marks import QUOTE, SENTINELS, TOOL_CALL_CLOSE, TOOL_CALL_OPEN
+from outrider.text.control_tokens import QUOTE, SENTINELS, TOOL_CALL_CLOSE, TOOL_CALL_OPEN
 
 CALL_TOKENS = (TOOL_CALL_OPEN, TOOL_CALL_CLOSE, QUOTE)
 

@@ -13,7 +13,7 @@ from outrider.frontend.chat.messages import Messages
 from outrider.frontend.chat.scanner import Parsing, Scanner
 from outrider.frontend.chat.tool_parsers.hermes import HermesToolParser
 from outrider.structured_output.source import literal
-from outrider.text.marks import CALL_LIST_OPEN, CALL_OPEN
+from outrider.text.control_tokens import CALL_LIST_OPEN, CALL_OPEN
 
 # The small models often write <tool_call>, whatever their template tells them.
 _OPENINGS = (CALL_LIST_OPEN, CALL_OPEN)

@@ -14,7 +14,7 @@ from outrider.frontend.chat.scanner import Parsing, Scanner
 from outrider.frontend.chat.tool_parsers.base import ToolParser
 from outrider.frontend.chat.tool_parsers.parameters import json_arguments_rule
 from outrider.structured_output.source import literal
-from outrider.text.marks import CHANNEL, END, MESSAGE, START
+from outrider.text.control_tokens import CHANNEL, END, MESSAGE, START
 
 NAMESPACE = "functions."
 

@@ -8,7 +8,7 @@ from outrider.frontend.chat.scanner import Parsing, Scanner
 from outrider.frontend.chat.tool_parsers.base import ToolParser
 from outrider.frontend.chat.tool_parsers.parameters import json_arguments_rule
 from outrider.structured_output.source import literal
-from outrider.text.marks import CALL_CLOSE, CALL_OPEN
+from outrider.text.control_tokens import CALL_CLOSE, CALL_OPEN
 
 _BEFORE_NAME, _AFTER_NAME = '{"name": "', '", "arguments": '
 

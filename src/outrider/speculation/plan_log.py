@@ -12,7 +12,7 @@ from outrider.speculation.step import ScheduledSequence, Step
 logger = logging.getLogger(__name__)
 
 
-class Journal:
+class PlanLog:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         try:
             self._path = Path(path).expanduser().absolute()

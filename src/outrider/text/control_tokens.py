@@ -18,39 +18,39 @@ TAGS = (THINK_OPEN, THINK_CLOSE, CALL_OPEN, CALL_CLOSE, CALL_LIST_OPEN)
 THOUGHT_OPEN, THOUGHT_CLOSE, QUOTE = "<|channel>", "<channel|>", '<|"|>'
 TOOL_CALL_OPEN, TOOL_CALL_CLOSE = "<|tool_call>", "<tool_call|>"
 RESULT_OPEN, TURN_CLOSE = "<|tool_response>", "<turn|>"
-GEMMA_MARKS = (
+GEMMA_TOKENS = (
     *(THOUGHT_OPEN, THOUGHT_CLOSE, QUOTE, TOOL_CALL_OPEN, TOOL_CALL_CLOSE, RESULT_OPEN, TURN_CLOSE),
     *("<tool_response|>", "<|turn>", "<|tool>", "<tool|>", "<|think|>"),
 )
 # The control tokens of gpt-oss's Harmony format.
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"
-HARMONY_MARKS = (START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN)
+HARMONY_TOKENS = (START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN)
 
-SENTINELS = {name: chr(0xD800 + i) for i, name in enumerate(GEMMA_MARKS + HARMONY_MARKS)}
-ANY_SIGN = re.compile(f"[{''.join(SENTINELS.values())}]")
+SENTINELS = {name: chr(0xD800 + i) for i, name in enumerate(GEMMA_TOKENS + HARMONY_TOKENS)}
+ANY_SENTINEL = re.compile(f"[{''.join(SENTINELS.values())}]")
 
 
 @dataclass(frozen=True)
-class Marks:
+class ControlTokens:
     """Maps a model's control tokens to their sentinels, for the detokenizer.
 
     Each of `header_starts` opens a message header, in which no stop string counts. A reply that
     begins with `first_header` continues a header that its prompt has opened.
     """
 
-    signs: Mapping[int, str] = field(default_factory=dict)
+    sentinels: Mapping[int, str] = field(default_factory=dict)
     header_starts: Collection[int] = ()
     first_header: str = ""
 
 
-NO_MARKS = Marks()
+NO_CONTROL_TOKENS = ControlTokens()
 
 
 def with_turn_ends(listed: Collection[int], added: Mapping[str, int]) -> frozenset[int]:
     """Add the end tokens at which a model waits for a tool, which its files often leave out."""
     ends = set(listed)
-    if all(name in added for name in HARMONY_MARKS):  # Here END only ends one message of several.
+    if all(name in added for name in HARMONY_TOKENS):  # Here END only ends one message of several.
         ends = ends - {added[END]} | {added[CALL], added[RETURN]}
     if RESULT_OPEN in added and TURN_CLOSE in added:
         ends |= {added[RESULT_OPEN], added[TURN_CLOSE]}

@@ -1,3 +1,0 @@
-from outrider.sequence.sequence import Sequence
-
-Request = Sequence

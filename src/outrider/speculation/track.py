@@ -1,3 +1,0 @@
-from outrider.speculation.step import Reason
-
-__all__ = ["Reason"]
