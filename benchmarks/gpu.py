@@ -32,7 +32,7 @@ from outrider.bench.steps import Stepper
 from outrider.loading.loader import LoadedModel, load
 from outrider.models.inventory import Inventory
 from outrider.service.service import Service
-from outrider.speculation.drafters.interface import DraftQuery, Proposal, Proposer
+from outrider.speculation.drafters.interface import BatchDrafter, DraftQuery, Proposal
 from outrider.weights.types import WeightType
 from outrider.worker.model_worker import ModelWorker
 
@@ -48,7 +48,7 @@ SAMPLED = SamplingParams(temperature=0.8, top_p=0.95, seed=1, ignore_eos=True)
 _seeds = itertools.count()
 
 
-class Foreknowing(Proposer):
+class Foreknowing(BatchDrafter):
     """Knows the text to come, and spoils every fifth token of it."""
 
     name, prior, reach, free = "foreknowing", (1.4,), 8, True
@@ -148,7 +148,7 @@ def report_steps(model: LoadedModel, rate: float, arguments: argparse.Namespace)
 
 
 def report_agreement(model: LoadedModel, peer: transformers.PreTrainedModel) -> None:
-    tokens, state = new_prompt(16), model.worker.new_state()
+    tokens, state = new_prompt(16), model.worker.new_page_table()
     state.reserve(len(tokens))
     ours = model.worker.extend(state, tokens, len(tokens)).segments[0].logits.to_host()
     state.release()

@@ -154,7 +154,7 @@ class Text:
     """Grows by one token a step, so every draft is rejected, which leaves the most to undo."""
 
     def __init__(self, model: LoadedModel, rows: int) -> None:
-        self._worker, self._state, self._rows = model.worker, model.worker.new_state(), rows
+        self._worker, self._state, self._rows = model.worker, model.worker.new_page_table(), rows
         self._extend(CONTEXT, outputs=0, guesses=0)
 
     def step_seconds(self) -> float:

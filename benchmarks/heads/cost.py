@@ -25,7 +25,7 @@ from outrider.backends.cpu.gauges import Gauges
 from outrider.bench.layout import table
 from outrider.bench.steps import Stepper
 from outrider.loading.loader import load
-from outrider.loading.plan import choose_models
+from outrider.loading.plan import plan_load
 from outrider.models.inventory import Inventory
 from outrider.service.service import Service
 
@@ -67,7 +67,7 @@ SHAPES = {
 def measure(plain: Service, service: Service, shape: Shape, rounds: int) -> list[str]:
     """Every figure is a median of ratios, each of which is from one round."""
     model, gauges, ratios = service.model, Gauges(service.model.runner), defaultdict(list)
-    head = choose_models(model.config).draft
+    head = plan_load(model.config).draft
     assert head
     assert model.draft
     groups = Inventory(head.plan.architecture).groups
@@ -87,7 +87,7 @@ def measure(plain: Service, service: Service, shape: Shape, rounds: int) -> list
             seconds_by_part(1)["drafting"],
             drafting.seconds(1, model.draft.rehearse),
         )
-        matmul_speed = gauges.weights_read_per_row / seconds_by_part(shape.rows)["matmuls"]
+        matmul_speed = gauges.multiply_adds_per_row / seconds_by_part(shape.rows)["matmuls"]
         ratios["speed"].append(weights_read / one_pass / matmul_speed)
         times = {"feeding": feeding, "pass": one_pass, "drafting": all_drafts, "step": step}
         for name, seconds in times.items():

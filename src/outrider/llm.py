@@ -220,10 +220,13 @@ class LLM:
         self, prompt: AnyPrompt, params: SamplingParams | None
     ) -> AsyncGenerator[Chunk, None]:
         service = self._service
-        requests, shape = service.prepare(service.request([prompt], params or _DEFAULTS))
-        processor = OutputProcessor(requests, shape, service.model.tokenizer)
+        request = service.request([prompt], params or _DEFAULTS)
+        # A prediction may be a whole file, which is too slow to tokenize on the event loop.
+        prepared = None if request.params.prediction else service.prepare(request)
 
         async def chunks() -> AsyncGenerator[Chunk, None]:
+            requests, shape = prepared or await asyncio.to_thread(service.prepare, request)
+            processor = OutputProcessor(requests, shape, service.model.tokenizer)
             async with contextlib.aclosing(aiter(service.run(requests))) as batches:
                 async for batch in batches:
                     for output in batch:

@@ -13,7 +13,7 @@ from outrider import LLM, ConfigError
 from outrider.api.config import Config
 from outrider.backends import selection as choice
 from outrider.backends.cpu.backend import CpuPlatform
-from outrider.loading.plan import choose_models
+from outrider.loading.plan import plan_load
 
 # Two GPUs, unless it is told of none. It notes each process in which it is started.
 _DRIVER = """
@@ -108,7 +108,7 @@ def test_an_unusable_gpu_is_an_error_only_if_it_was_asked_for(machine, caplog):
 
 def test_a_gpu_that_is_too_small_is_named_with_the_way_out(machine, target):
     with pytest.raises(ConfigError, match=r"not enough memory on .*, or --backend cpu$"):
-        choose_models(Config(model=str(target), kv_cache_tokens=2**30))
+        plan_load(Config(model=str(target), kv_cache_tokens=2**30))
 
 
 @pytest.mark.parametrize("device", ["tpu", "cuda:x", "", 0])

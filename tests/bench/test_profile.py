@@ -52,5 +52,5 @@ def test_kernels_are_sorted_into_parts_and_weights_are_counted(target):
     one_each = gauges.seconds_by_part(np.ones(len(kernels)))
     calls = {part: seconds / one_each["attention"] * 6 for part, seconds in one_each.items()}
     assert calls == pytest.approx({"matmuls": 9, "attention": 6, "small_ops": 11})
-    assert gauges.products_per_row == 128 * (2 * (256 + 128 + 3 * 256) + 320)
-    assert gauges.weight_bytes == gauges.products_per_row * 34 / 32
+    assert gauges.multiply_adds_per_row == 128 * (2 * (256 + 128 + 3 * 256) + 320)
+    assert gauges.weight_bytes == gauges.multiply_adds_per_row * 34 / 32

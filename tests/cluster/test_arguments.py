@@ -65,7 +65,7 @@ def test_threads_are_the_most_with_which_all_replicas_fit(replicas, cpus, thread
 
 def test_replicas_on_one_machine_divide_its_memory(target, monkeypatch):
     config = Config(model=str(target), max_running_requests=256)
-    opened = choice.choose_models(config).target
+    opened = choice.plan_load(config).target
     monkeypatch.setattr(choice, "available_memory", lambda: 1_000_000_000)
     assert choice.fit(config, opened, None, tenants=2).pages
     with pytest.raises(ConfigError, match="not enough memory"):

@@ -21,7 +21,7 @@ def hosting(monkeypatch):
     ray.nodes.return_value = [{"Resources": {"CPU": 4.0}, "Alive": True}]
     monkeypatch.setattr(hosting, "ray", ray)
     monkeypatch.setattr(hosting, "gpus_on_offer", lambda _: 1)
-    for name in ("loopback", "choose_models", "load_choice"):
+    for name in ("loopback", "plan_load", "load_planned"):
         monkeypatch.setattr(hosting, name, mock.Mock())
     return hosting
 
@@ -52,12 +52,12 @@ def test_too_few_gpus_are_refused_before_any_download(hosting, device, address):
         hosting.connected(Config(model="m", device=device), 2, address),
     ):
         pass
-    assert not hosting.load_choice.called
+    assert not hosting.load_planned.called
 
 
 @pytest.mark.parametrize(("usable", "replicas", "backend"), [(True, 1, "torch"), (False, 2, "cpu")])
 def test_the_first_load_settles_the_back_end_for_all(hosting, usable, replicas, backend):
-    hosting.choose_models().target.is_on_gpu = usable
+    hosting.plan_load().target.is_on_gpu = usable
     with hosting.connected(Config(model="m", threads=1), replicas, None) as config:
         assert config.backend == backend
     hosting.loopback.start_cluster.assert_called_once_with(replicas, 1)

@@ -16,7 +16,7 @@ from tests.support.running import (
     essence,
     random_tokens,
     rows_counted,
-    run_jobs,
+    run_requests,
     serving,
 )
 
@@ -28,7 +28,7 @@ def choices(service, count, params=PARAMS, prompts=(PROMPT,), **options):
     requests = [
         EngineRequest(prompt, params, Options(choices=count, **options)) for prompt in prompts
     ]
-    return [join_chunks([u.chunk for u in updates]) for updates in run_jobs(service, *requests)]
+    return [join_chunks([u.chunk for u in updates]) for updates in run_requests(service, *requests)]
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +79,7 @@ def test_prompt_logprobs_survive_preemption_in_prefill(target):
     requests = [EngineRequest(prompt, PARAMS, Options(prompt_logprobs=1)) for prompt in prompts]
 
     def scores(service):
-        return [updates[0].prompt_logprobs for updates in run_jobs(service, *requests)]
+        return [updates[0].prompt_logprobs for updates in run_requests(service, *requests)]
 
     with serving(target) as service:
         expected = scores(service)
@@ -116,7 +116,7 @@ def test_a_neighbours_drafts_do_not_change_when_four_choices_join(target, plain)
                     [each.verified for each in step.scheduled]
                 )
                 for requests, steps in (([EngineRequest(own_prompt, params)], 5), (company, 30)):
-                    engine.add(engine.prepare(requests, lambda _: None))
+                    engine.add(engine.make_sequences(requests, lambda _: None))
                     for _ in range(steps):
                         engine.step()
         return seen

@@ -7,7 +7,7 @@ import pytest
 from outrider import SamplingParams
 from outrider.api.options import Options
 from outrider.api.results import join_chunks
-from outrider.loading.memory import trail_of
+from outrider.loading.memory import hybrid_state_size_of
 from outrider.sequence.request import EngineRequest
 from tests.support import running
 from tests.support.modern.cases import MODERN_CASES
@@ -19,7 +19,7 @@ from tests.support.running import (
     loaded,
     random_tokens,
     rows_counted,
-    run_jobs,
+    run_requests,
 )
 
 PARAMS = SamplingParams(max_tokens=52, temperature=0.8, seed=3, logprobs=2, ignore_eos=True)
@@ -92,7 +92,9 @@ def test_a_fork_runs_the_prompt_once(model, plain):
     def choices(drafters, **capacity):
         with service_of(model, drafters, **capacity) as service:
             with rows_counted(service.model.worker) as rows:
-                updates = run_jobs(service, EngineRequest(PROMPTS[2], PARAMS, Options(choices=3)))
+                updates = run_requests(
+                    service, EngineRequest(PROMPTS[2], PARAMS, Options(choices=3))
+                )
             return [join_chunks([each.chunk for each in own]) for own in updates], sum(rows)
 
     forked, rows = choices(())
@@ -114,7 +116,7 @@ def test_after_a_preemption(model, plain, idle_pages):
 
 def test_requests_take_turns_when_there_is_state_for_only_one(model, plain):
     rows = model.worker.capacity.rows
-    window_pages, state_checkpoints = trail_of(model.plan, rows).slots(1, 512)
+    window_pages, state_checkpoints = hybrid_state_size_of(model.plan, rows).slots(1, 512)
     sizes = {"window_pages": window_pages, "state_checkpoints": state_checkpoints}
     with service_of(model, wrong_at(4, plain), **sizes) as service:
         assert_same(service.complete(PROMPTS, PARAMS), plain)

@@ -24,7 +24,7 @@ from tests.support.running import (
     random_tokens,
     reference_runner,
     rows_counted,
-    run_jobs,
+    run_requests,
     serving,
 )
 
@@ -72,7 +72,9 @@ def cold(model, prompt):
 
 
 def replies_to(service, request):
-    return [join_chunks([each.chunk for each in updates]) for updates in run_jobs(service, request)]
+    return [
+        join_chunks([each.chunk for each in updates]) for updates in run_requests(service, request)
+    ]
 
 
 def assert_like_transformers(folder, prompt, reply):
@@ -101,7 +103,7 @@ def test_a_gguf_file_matches_in_any_context_without_a_warning(folder, context, t
 def test_the_reference_has_the_short_factors_too(folder):
     segment = Segment(TEXT[:ORIGINAL], 0, range(4), ORIGINAL, short=True)
     expected = oracle_logits(folder, TEXT[:ORIGINAL])
-    np.testing.assert_allclose(reference_runner(folder).run([segment]), expected, atol=2e-4)
+    np.testing.assert_allclose(reference_runner(folder).all_logits([segment]), expected, atol=2e-4)
 
 
 @pytest.mark.parametrize("wrong_at", [None, 0, 2])
@@ -135,10 +137,10 @@ def test_a_text_is_computed_once_more_and_both_kinds_stay_cached(model, plain):
 def test_crossing_shows_a_stranger_nothing_of_a_private_prompt(model):
     private = Options(private_prompt=True, private_reply=True)
     with service_of(model) as service:
-        run_jobs(service, EngineRequest(TEXT[:57], PARAMS, private))
+        run_requests(service, EngineRequest(TEXT[:57], PARAMS, private))
         for length in 57, 80:
             guess = TEXT[:56] + random_tokens(length - 56, seed=length)
-            [updates] = run_jobs(service, EngineRequest(guess, PARAMS, private))
+            [updates] = run_requests(service, EngineRequest(guess, PARAMS, private))
             assert updates[-1].ending.stats.cached_tokens == 0
 
 
@@ -168,7 +170,7 @@ def test_prompt_logprobs_equal_the_replys(model, plain, rows):
     scoring = Options(prompt_logprobs=2, prompt_only=True)
     with service_of(model, rows=rows) as service:
         for prompt, reply in zip(PROMPTS, plain, strict=True):
-            [[update]] = run_jobs(
+            [[update]] = run_requests(
                 service, EngineRequest([*prompt, *reply.token_ids], PARAMS, scoring)
             )
             assert tuple(update.prompt_logprobs[len(prompt) - 1 :]) == reply.logprobs

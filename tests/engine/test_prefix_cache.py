@@ -11,7 +11,7 @@ from tests.support.running import (
     loaded,
     random_tokens,
     rows_counted,
-    run_jobs,
+    run_requests,
     serving,
 )
 
@@ -87,7 +87,9 @@ def test_prompt_logprobs_bypass_the_cache_and_match_the_replys(target):
         prompt = random_tokens(40)
         [reply] = service.complete([prompt], PARAMS)
         scoring = Options(prompt_logprobs=2, prompt_only=True)
-        [[update]] = run_jobs(service, EngineRequest([*prompt, *reply.token_ids], PARAMS, scoring))
+        [[update]] = run_requests(
+            service, EngineRequest([*prompt, *reply.token_ids], PARAMS, scoring)
+        )
     assert update.ending.stats.cached_tokens == update.ending.stats.completion_tokens == 0
     assert len(update.prompt_logprobs) == 60
     assert tuple(update.prompt_logprobs[39:]) == reply.logprobs
@@ -97,11 +99,11 @@ def test_a_retry_keeps_the_prefill_that_its_first_try_finished(target):
     request = EngineRequest(random_tokens(300), PARAMS)
     with loaded(target) as model:
         engine = engine_of(model, {"rows": 100})
-        engine.add(first_try := engine.prepare([request], print))
+        engine.add(first_try := engine.make_sequences([request], print))
         engine.step()
         first_try.cancel()
         engine.step()
         assert engine.scheduler.idle
-        engine.add(retry := engine.prepare([request], print))
+        engine.add(retry := engine.make_sequences([request], print))
         engine.step()
     assert retry.sequences[0].cached_tokens == 100

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from outrider import EngineError, SamplingParams
+from outrider.sampling.sampler import Sampler
 from outrider.sequence.request import EngineRequest
 from outrider.service.service import Service
 from outrider.speculation.drafters.interface import Proposal
@@ -107,6 +108,23 @@ def test_a_broken_drafter_is_counted_and_changes_nothing(target, plain, answer):
     assert list(map(essence, replies)) == plain
     assert replies[0].stats.speculation.stood_down["drafter_failed"] > 0
     assert replies[0].stats.speculation.drafter_failures["broken"] > 0
+
+
+def test_a_request_whose_sampling_cannot_be_planned_fails_alone(target, plain, monkeypatch):
+    monkeypatch.setattr(Sampler, "_logit_bias", property(lambda _: 1 / 0))
+    with serving(target, speculation="off") as service:
+        with pytest.raises(EngineError, match="division by zero"):
+            service.complete([PROMPTS[1]], SamplingParams(logit_bias={5: 1}))
+        assert essence(service.complete([PROMPTS[0]], PARAMS)[0]) == plain[0]
+
+
+def test_a_drafter_with_too_few_signals_is_suspended(target, plain):
+    drafter = FakeDrafter(lambda query: [5])
+    drafter.prior = (5.0, 1.0)
+    with serving(target, [drafter], speculation="fixed") as service:
+        [reply] = service.complete([PROMPTS[0]], PARAMS)
+    assert essence(reply) == plain[0]
+    assert reply.stats.speculation.drafter_failures["fake"] > 0
 
 
 def test_one_failing_request_leaves_the_others(target, plain, monkeypatch):

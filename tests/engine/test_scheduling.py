@@ -44,7 +44,9 @@ def start(target):
 
             def add(length, call=None, seed=None):
                 prompt = random_tokens(length, seed=next(seeds) if seed is None else seed)
-                submission = engine.prepare([EngineRequest(prompt, PARAMS)], call or new_call())
+                submission = engine.make_sequences(
+                    [EngineRequest(prompt, PARAMS)], call or new_call()
+                )
                 engine.add(submission)
                 return submission.sequences[0]
 
@@ -57,11 +59,11 @@ def test_a_newcomer_prefills_in_small_chunks_while_others_go_on(start):
     engine, add = start()
     first = add(300)
     engine.step()
-    assert first.state.length == 256
+    assert first.page_table.length == 256
     engine.step()
     second = add(300)
     engine.step()
-    assert (first.generated, second.state.length) == (2, 64)
+    assert (first.generated, second.page_table.length) == (2, 64)
 
 
 def test_the_batch_is_bounded_and_cancelled_requests_lose_their_place(start):

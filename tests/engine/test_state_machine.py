@@ -124,7 +124,7 @@ class EngineMachine(RuleBasedStateMachine):
     def add(self, prompt, mistakes, **settings):
         call = Call(prompt, self.plain(prompt, **settings))
         requests = [request_for(prompt, **settings)]
-        call.submission = self.engine.prepare(requests, call.outputs.append)
+        call.submission = self.engine.make_sequences(requests, call.outputs.append)
         for sequence, reply in zip(call.submission.sequences, call.expected, strict=True):
             self.scripts[sequence.id] = reply.token_ids, MISTAKES[mistakes]
         self.engine.add(call.submission)
@@ -164,7 +164,9 @@ class EngineMachine(RuleBasedStateMachine):
     def held_pages_belong_to_sequences(self):
         scheduler, pool = self.engine.scheduler, self.engine.worker.pages
         alive = (*scheduler.running, *scheduler.waiting)
-        assert len({page for each in alive for page in each.state.pages}) == pool.size - pool.free
+        assert (
+            len({page for each in alive for page in each.page_table.pages}) == pool.size - pool.free
+        )
 
     def teardown(self):
         if not self.calls:
@@ -178,7 +180,7 @@ class EngineMachine(RuleBasedStateMachine):
             whole = map(join_chunks, replies_in(call.outputs, len(call.expected)))
             assert list(map(essence, whole)) == list(map(essence, call.expected))
         for pool in (self.engine.worker.pages, self.draft_worker.pages):
-            assert (pool.free, pool.held_share) == (pool.size, 0)
+            assert (pool.free, pool.usage) == (pool.size, 0)
 
         stats = self.engine.stats()
         assert not stats.speculation.drafter_failures
@@ -202,7 +204,7 @@ def test_fast_equals_plain_and_no_page_leaks(family, target, draft, tmp_path):
         @cache
         def plain(prompt, **settings):
             engine, outputs = engine_of(plain_model), []
-            engine.add(engine.prepare([request_for(prompt, **settings)], outputs.append))
+            engine.add(engine.make_sequences([request_for(prompt, **settings)], outputs.append))
             while not engine.scheduler.idle:
                 engine.step()
             return list(map(join_chunks, replies_in(outputs, settings["choices"])))

@@ -11,7 +11,7 @@ def test_stats_follow_a_request_with_three_choices(target, draft):
     request, outputs = EngineRequest(random_tokens(40), params, Options(choices=3)), []
     with loaded(target, draft=str(draft), speculation="fixed") as model:
         engine = engine_of(model, max_running=2)
-        engine.add(engine.prepare([request], outputs.append))
+        engine.add(engine.make_sequences([request], outputs.append))
         queued = engine.stats()
         engine.step()
         engine.step()

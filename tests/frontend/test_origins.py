@@ -12,7 +12,7 @@ from outrider.frontend.chat.shape import ReplyShape
 from outrider.frontend.origins import Rejected, Tracer
 from outrider.sequence.request import DraftToken, EngineOutput, EngineRequest
 from tests.support.marked_chats import CHATS
-from tests.support.running import FakeDrafter, essence, run_jobs, serving
+from tests.support.running import FakeDrafter, essence, run_requests, serving
 from tests.support.speech import TEMPLATES, make_say
 
 GREEDY = SamplingParams(temperature=0, max_tokens=100)
@@ -77,7 +77,7 @@ def test_each_token_names_its_drafter_and_the_drafts_that_it_replaced(service, s
 
 def test_nothing_is_reported_unless_asked_for(service, say):
     say("012x45678")
-    [outputs] = run_jobs(service, EngineRequest(PROMPT, GREEDY))
+    [outputs] = run_requests(service, EngineRequest(PROMPT, GREEDY))
     assert outputs[-1].ending.stats.drafted_tokens
     assert not any(output.drafts for output in outputs)
 

@@ -36,15 +36,15 @@ class Cache:
             self.pool, self.table_type = PagePool(pages, self.max_idle, self.memory), PageTable
             self.side_pools = ()
             return
-        window_pages = sequences * hybrid_sizes.window_pages_each(reach)
-        checkpoints = sequences * hybrid_sizes.STATE_CHECKPOINTS_EACH
+        window_pages = sequences * hybrid_sizes.window_pages_per_sequence(reach)
+        checkpoints = sequences * hybrid_sizes.CHECKPOINTS_PER_SEQUENCE
         capacity = Capacity(
             rows=rows,
             positions=10**6,
             pages=pages,
             idle_pages=self.max_idle,
             window_pages=window_pages + hybrid_sizes.shared_window_pages(rows),
-            state_checkpoints=recurrent * (checkpoints + hybrid_sizes.SHARED_STATE_CHECKPOINTS),
+            state_checkpoints=recurrent * (checkpoints + hybrid_sizes.SHARED_CHECKPOINTS),
             reach=reach,
         )
         self.pool, self.table_type = HybridPagePool(capacity, self.memory), HybridPageTable
@@ -109,7 +109,7 @@ class Request:
         self.cache, self.tokens, self.scope = cache, list(prompt), scope
         self.boundaries = Boundaries(self.tokens, len(prompt), private, {MESSAGE_END}, {LINE_END})
         self.table = cache.table_type(cache.pool, scope, self.boundaries, 0)
-        self.table.expect_return(len(prompt))
+        self.table.mark_branch_point(len(prompt))
         self.hashes = [len(scope or "")]
 
     def hashes_with(self, start, tokens):

@@ -65,7 +65,7 @@ def test_side_requests_leave_a_chat_in_a_small_cache(new_cache):
 def test_usage_is_that_of_the_pool_that_runs_out_first(new_cache):
     cache = new_cache(sequences=2)
     assert Request(cache, [0]).table.reserve(320)
-    assert cache.pool.held_share == 0.5
+    assert cache.pool.usage == 0.5
 
 
 def test_a_rollback_that_cannot_be_done_is_an_error(new_cache):

@@ -4,7 +4,7 @@ import pytest
 
 from outrider import ConfigError
 from outrider.api.config import Config
-from outrider.loading.memory import Footprint, HybridFootprint, plan_memory
+from outrider.loading.memory import Footprint, HybridStateSize, plan_memory
 
 
 def plan(available, max_model_len=None, hybrid_states=(), **settings):
@@ -37,7 +37,7 @@ def test_a_context_beyond_the_models_own_is_refused():
 
 @pytest.mark.parametrize("gigabytes", [2.8, 3.5, 5, 8, 100])
 @pytest.mark.parametrize(
-    "hybrid", [HybridFootprint(3, 3 * 10**6, 19 * 10**6, 256), HybridFootprint(1024, 10**6, 0, 256)]
+    "hybrid", [HybridStateSize(3, 3 * 10**6, 19 * 10**6, 256), HybridStateSize(1024, 10**6, 0, 256)]
 )
 def test_hybrid_state_and_pages_fit_together_and_hold_one_whole_context(gigabytes, hybrid):
     fitted = plan(int(gigabytes * 1e9), hybrid_states=[hybrid])
@@ -48,7 +48,7 @@ def test_hybrid_state_and_pages_fit_together_and_hold_one_whole_context(gigabyte
 
 
 def test_small_hybrid_state_comes_before_the_longest_context_and_follows_a_chosen_kv_cache():
-    cheap = [HybridFootprint(128, 10**5, 0, 256)]
+    cheap = [HybridStateSize(128, 10**5, 0, 256)]
     tight = plan(4 * 10**9, hybrid_states=cheap)
     assert tight.hybrid_states == 64
     assert 4096 < tight.context < plan(4 * 10**9).context

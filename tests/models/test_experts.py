@@ -53,9 +53,9 @@ def decoding_steps(moe, plain, log, speculation="auto", **controls):
 @pytest.mark.parametrize("rows", [1, 2, 5, 40])
 def test_a_pass_runs_each_chosen_expert_once(moe, rows):
     batch, reference = [Segment(random_tokens(rows), 0, range(3), rows)], reference_runner(moe)
-    expected = reference.submit(StepInput(batch)).experts_touched
+    expected = reference.execute_model(StepInput(batch)).experts_touched
     with loaded(moe, quantization="none") as model:
-        assert model.runner.submit(StepInput(batch)).experts_touched == expected >= CHOSEN
+        assert model.runner.execute_model(StepInput(batch)).experts_touched == expected >= CHOSEN
 
 
 def test_cut_drafts_run_no_experts(moe, plain, tmp_path):

@@ -29,7 +29,7 @@ RECIPES = {
 
 def guesses_before(worker, tokens, first):
     """The model's likeliest token and its probability, before each token from `first` on."""
-    state, guesses = worker.new_state(), []
+    state, guesses = worker.new_page_table(), []
     state.reserve(len(tokens))
     for start in range(0, len(tokens) - 1, worker.capacity.rows):
         part = tokens[:-1][start : start + worker.capacity.rows]

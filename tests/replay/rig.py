@@ -17,14 +17,14 @@ from outrider.engine.engine import Engine
 from outrider.sequence.sequence import EngineRequest, Sequence
 from outrider.speculation.drafters.draft_model import ModelDrafter
 from outrider.speculation.drafters.heads.base import HeadDrafter
-from outrider.speculation.drafters.interface import Proposal, Proposer
+from outrider.speculation.drafters.interface import BatchDrafter, Proposal
 from outrider.speculation.drafters.lookup import LookupDrafter
 from outrider.speculation.estimates.costs import Costs
 from outrider.speculation.estimates.learned_costs import LearnedCosts
 from outrider.speculation.estimates.seeding import seed_table
 from outrider.speculation.estimates.survival import log_odds
 from outrider.speculation.plan_log import PlanLog
-from outrider.speculation.speculator import Speculation, Speculator
+from outrider.speculation.speculator import Speculator, SpeculatorSetup
 from outrider.worker.model_worker import ModelWorker
 from tests.replay.record import HELD_OUT, TRACES
 
@@ -120,7 +120,7 @@ class _TimedRunner(ModelWorker):
         )
 
 
-class _BlockHead(Proposer):
+class _BlockHead(BatchDrafter):
     """Stands in for a head: it never catches up, and one pass gives a whole block of tokens.
 
     They are the draft model's recorded guesses, spoiled more often the deeper they lie. Its
@@ -128,16 +128,16 @@ class _BlockHead(Proposer):
     """
 
     name, prior, free = "head", HeadDrafter.prior, False
-    reach = horizon = 7
+    typical_tokens = max_depth = 7
 
     def __init__(self, rig, share):
         self.traces, self._rig, self._share = {}, rig, share
         self._random, self._answered_at = random.Random(0), {}
 
     def seconds(self, blocks):
-        return self._share * self._rig.cost(blocks * (1 + self.reach))
+        return self._share * self._rig.cost(blocks * (1 + self.typical_tokens))
 
-    def work(self, query):
+    def estimated_rows(self, query):
         return int(self._answered_at.get(query.sequence) != query.sequence.generated)
 
     def propose(self, queries):
@@ -211,7 +211,7 @@ class Rig:
         controls = PlannerControls(**controls)
         table = read_step_costs(controls.step_costs)
         self.target_costs = Costs(table) if table else LearnedCosts(seed_table(cost), 0.0)
-        setup = Speculation(
+        setup = SpeculatorSetup(
             drafters=drafters,
             target_costs=self.target_costs,
             drafter_costs=drafter_costs,
@@ -254,7 +254,7 @@ class Rig:
         request = EngineRequest(trace.prompt, params, Options(reuse_prefix=False))
         sequence = Sequence(request, listen, tokenizer, self.target)
         sequence.sampler.sample_draft = sample_draft
-        self.target.texts[sequence.state] = text + [END] * 64
+        self.target.texts[sequence.page_table] = text + [END] * 64
         self._head.traces[sequence] = trace
         self.engine.add([sequence])
         reply, quiet_start = Reply(sequence, self.now), self.quiet_now

@@ -16,7 +16,7 @@ from outrider.sampling.sampler import SampledRows, Sampler
 from outrider.sequence.request import EngineRequest
 from tests.support.checkpoints import oracle_logits
 from tests.support.oracle_sampling import oracle_probabilities
-from tests.support.running import random_tokens, run_jobs, serving
+from tests.support.running import random_tokens, run_requests, serving
 
 SIGNIFICANCE = 1e-3
 
@@ -84,7 +84,7 @@ def test_speculated_replies_follow_the_targets_distribution(target, draft):
             EngineRequest(prompt, SamplingParams(max_tokens=3, seed=s, ignore_eos=True, **controls))
             for s in range(3000)
         ]
-        chunks = [[output.chunk for output in own] for own in run_jobs(service, *requests)]
+        chunks = [[output.chunk for output in own] for own in run_requests(service, *requests)]
         replies = list(map(join_chunks, chunks))
     assert 0 < sum(reply.stats.accepted_tokens for reply in replies) < len(replies)
     seen = Counter(reply.token_ids[:2] for reply in replies)

@@ -29,7 +29,7 @@ from outrider.sequence.sequence import Sequence
 from outrider.server.listener import HttpServer
 from outrider.server.settings import ServerSettings
 from outrider.service.service import Service
-from outrider.speculation.drafters.interface import Proposal, Proposer
+from outrider.speculation.drafters.interface import BatchDrafter, Proposal
 from outrider.speculation.speculator import Speculator
 from outrider.weights.locate import open_checkpoint
 from outrider.worker.model_worker import ModelWorker
@@ -110,7 +110,7 @@ def client_of(path, drafters=None, **settings):
         yield client
 
 
-def run_jobs(service, *jobs):
+def run_requests(service, *jobs):
     """Each choice's updates."""
 
     async def collect():
@@ -147,7 +147,7 @@ def random_tokens(count, seed=0):
 def run_in_chunks(runner, tokens, chunk=256):
     chunks = [(start, tokens[start : start + chunk]) for start in range(0, len(tokens), chunk)]
     return np.vstack(
-        [runner.run([Segment(part, start, range(32), len(part))]) for start, part in chunks]
+        [runner.all_logits([Segment(part, start, range(32), len(part))]) for start, part in chunks]
     )
 
 
@@ -182,7 +182,7 @@ def bare_sequence(prompt, reply=(), prediction=(), **attributes):
     request = EngineRequest(prompt, SamplingParams(temperature=0), prediction=prediction)
     tokenizer = SimpleNamespace(pieces=[], end_tokens=(), special=(), special_tokens_among=list)
     worker = SimpleNamespace(
-        new_state=lambda *_: SimpleNamespace(expect_return=int),
+        new_page_table=lambda *_: SimpleNamespace(mark_branch_point=int),
         capacity=SimpleNamespace(positions=10**6),
         vocab_size=300,
     )
@@ -193,15 +193,15 @@ def bare_sequence(prompt, reply=(), prediction=(), **attributes):
     return sequence
 
 
-class FakeDrafter(Proposer):
+class FakeDrafter(BatchDrafter):
     """Answers each query with the tokens that `guess` gives, and is as sure as `log_odds` says."""
 
-    reach = 8
+    typical_tokens = 8
 
     def __init__(self, guess, name="fake", log_odds=5.0, free=True):
         self.name, self.prior, self.free, self.guess = name, (log_odds,), free, guess
 
-    def work(self, query):
+    def estimated_rows(self, query):
         return 1
 
     def propose(self, queries):

@@ -37,11 +37,11 @@ class Capacity:
 class ForwardPass(Protocol):
     """Runs steps of one network: a model, or the draft head that shares its KV cache."""
 
-    def submit(self, step: StepInput) -> StepOutput: ...
+    def execute_model(self, step: StepInput) -> StepOutput: ...
 
-    def run(self, batch: Batch) -> FloatArray:
+    def all_logits(self, batch: Batch) -> FloatArray:
         """Run a step, and return a copy of all its logits. Only checks and tests need those."""
-        outputs = self.submit(StepInput(batch)).segments
+        outputs = self.execute_model(StepInput(batch)).segments
         return np.vstack([output.logits.to_host() for output in outputs])
 
 

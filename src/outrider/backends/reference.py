@@ -17,7 +17,7 @@ from outrider.models.ops import (
     GLU_SHARPNESS,
     Activation,
     Architecture,
-    Attention,
+    AttentionSpec,
     Convolution,
     DeltaRule,
     Experts,
@@ -29,7 +29,7 @@ from outrider.models.ops import (
     SharedKvAttention,
     State,
     Vector,
-    reach_of,
+    window_reach,
 )
 from outrider.system.arrays import FloatArray
 from outrider.weights.tensor import StoredTensor
@@ -64,7 +64,7 @@ class ReferenceRunner(ModelRunner):
         self._touched: dict[Experts, set[int]] = {}
         self._segment, self._positions = Segment((), 0, (), 0), range(0)
 
-    def submit(self, step: StepInput) -> StepOutput:
+    def execute_model(self, step: StepInput) -> StepOutput:
         rows, self._touched = [], {}
         for segment in step.segments:
             self._segment = segment
@@ -137,16 +137,16 @@ class ReferenceRunner(ModelRunner):
         return [self.linear(x, matrix) for matrix in matrices]
 
     def attend(
-        self, queries: FloatArray, keys: FloatArray, values: FloatArray, layer: Attention
+        self, queries: FloatArray, keys: FloatArray, values: FloatArray, layer: AttentionSpec
     ) -> FloatArray:
         self.store(keys, values, layer)
         return self._attend(queries, layer.over(layer), layer.sinks)
 
-    def store(self, keys: FloatArray, values: FloatArray, layer: Attention) -> None:
+    def store(self, keys: FloatArray, values: FloatArray, layer: AttentionSpec) -> None:
         shape = len(keys), layer.kv_heads, layer.head_size
         rows = zip(keys.reshape(shape), values.reshape(shape), self._positions, strict=True)
         for key, value, position in rows:
-            entry = _rotate(key, position, layer.rotation, self._segment.short), value
+            entry = _rotate(key, position, layer.rope, self._segment.short), value
             self._stored[self._slot(layer, position)] = np.array(entry)
 
     def attend_shared(self, queries: FloatArray, shared_kv: SharedKvAttention) -> FloatArray:
@@ -210,7 +210,7 @@ class ReferenceRunner(ModelRunner):
             past = np.array([self._stored[self._slot(layer, each)] for each in visible])
             past = past.repeat(how.heads // layer.kv_heads, axis=2)
 
-            turned = _rotate(query.reshape(how.heads, -1), place, how.rotation, self._segment.short)
+            turned = _rotate(query.reshape(how.heads, -1), place, how.rope, self._segment.short)
             scores = np.column_stack(
                 [np.einsum("hd,phd->hp", turned, past[:, 0]) * how.scale, sunk]
             )
@@ -219,7 +219,7 @@ class ReferenceRunner(ModelRunner):
             results.append(np.ravel(np.einsum("hp,phd->hd", weights[:, :-1], past[:, 1])))
         return np.array(results)
 
-    def _visible(self, position: int, layer: Attention) -> range:
+    def _visible(self, position: int, layer: AttentionSpec) -> range:
         earliest = min(layer.first, position)
         if layer.window:
             edge = self._positions.start if layer.anchored else position
@@ -256,7 +256,7 @@ class ReferenceRunner(ModelRunner):
         return self._weight(bias.name) if bias else np.zeros(1, np.float32)
 
     def _slot(self, owner: State, position: int) -> _Slot:
-        windowed = reach_of(owner) is not None
+        windowed = window_reach(owner) is not None
         pages = self._segment.window_table if windowed else self._segment.pages
         return _Slot(windowed, pages[position // PAGE_TOKENS], position % PAGE_TOKENS, owner)
 
@@ -265,9 +265,9 @@ def _unit(heads: FloatArray) -> FloatArray:
     return np.asarray(heads / np.sqrt(np.sum(heads * heads, axis=1, keepdims=True) + 1e-6))
 
 
-def _rotate(heads: FloatArray, position: int, rotation: Rope, short: bool) -> FloatArray:
-    angles = np.array(rotation.frequencies_for(short), np.float32) * position
-    cos, sin = (rotation.amplitude * wave(angles) for wave in (np.cos, np.sin))
+def _rotate(heads: FloatArray, position: int, rope: Rope, short: bool) -> FloatArray:
+    angles = np.array(rope.frequencies_for(short), np.float32) * position
+    cos, sin = (rope.amplitude * wave(angles) for wave in (np.cos, np.sin))
     half = len(angles)
     first, second, rest = np.split(heads, [half, 2 * half], axis=1)
     return np.hstack([first * cos - second * sin, second * cos + first * sin, rest])

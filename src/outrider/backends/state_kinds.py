@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from outrider.models.ops import DeltaRule, State, reach_of
+from outrider.models.ops import DeltaRule, State, window_reach
 
 
 class StateBytes(NamedTuple):
@@ -11,13 +11,13 @@ class StateBytes(NamedTuple):
 
     page: int
     window_page: int
-    snapshot: int
+    checkpoint: int
 
 
 def by_pool(state: Collection[State]) -> tuple[list[State], list[State]]:
     """Split the state into what lies in ordinary pages and what lies in window pages."""
-    kept = [each for each in state if reach_of(each) is None]
-    return kept, [each for each in state if reach_of(each) is not None]
+    kept = [each for each in state if window_reach(each) is None]
+    return kept, [each for each in state if window_reach(each) is not None]
 
 
 def rules_in(state: Iterable[State]) -> list[DeltaRule]:
@@ -27,4 +27,4 @@ def rules_in(state: Iterable[State]) -> list[DeltaRule]:
 
 def longest_reach(state: Iterable[State]) -> int | None:
     """Return how far back a row reads the window pages, or None if the model has none."""
-    return max((reach for reach in map(reach_of, state) if reach is not None), default=None)
+    return max((reach for reach in map(window_reach, state) if reach is not None), default=None)

@@ -61,7 +61,8 @@ Batch = Sequence[Segment]
 class StepInput(NamedTuple):
     """One forward pass over a ragged batch, and the sampling that follows it.
 
-    `readout` says how a row of the model's output becomes logits, if it is not just that.
+    `readout` converts a draft head's output to logits. For a whole model, it only trims the
+    padding of the vocabulary.
     """
 
     segments: Batch

@@ -11,7 +11,7 @@ from outrider.backends.step import Batch, Segment, StateCheckpoint
 from outrider.models.inventory import Inventory
 from outrider.models.ops import (
     Architecture,
-    Attention,
+    AttentionSpec,
     Convolution,
     DeltaRule,
     Experts,
@@ -47,9 +47,9 @@ class EveryOp:
         x = ops.add(ops.embed(a), ops.embed_positions(Matrix("p", 300, width), 2))
         normed = ops.norm(x, Norm(gain, 1e-5, bias=gain, centered=True))
         queries, keys, values = ops.linears(normed, a, b, c)
-        rotation = Rope((0.5,) * 30)
-        layer = Attention(
-            layer=0, heads=2, kv_heads=2, head_size=head, scale=0.1, rotation=rotation, window=250
+        rope = Rope((0.5,) * 30)
+        layer = AttentionSpec(
+            layer=0, heads=2, kv_heads=2, head_size=head, scale=0.1, rope=rope, window=250
         )
         mixed = ops.attend(queries, ops.norm_heads(keys, Vector("k", head), 1e-5), values, layer)
         gate, up, down = (Matrix(name, width, width, experts=4) for name in "xyz")
@@ -73,13 +73,13 @@ class OpsOfHeads:
         deltas = ops.linear(x, Matrix("deltas", 9, 60))
         ops.store_hidden(ops.convolve(x, deltas, convolution), hidden_cache)
         both = ops.concat(ops.load_hidden(hidden_cache), x)
-        layer = Attention(
+        layer = AttentionSpec(
             layer=0,
             heads=1,
             kv_heads=1,
             head_size=120,
             scale=8.0,
-            rotation=Rope((0.5,) * 30),
+            rope=Rope((0.5,) * 30),
             first=2,
             causal=False,
         )
@@ -92,10 +92,10 @@ class Windows:
     vocab_size, max_positions = 72, _CHUNK + 21
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
-        head, rotation = 24, Rope((0.5,) * 8)
+        head, rope = 24, Rope((0.5,) * 8)
         x = ops.scale(ops.embed(Matrix("a", self.vocab_size, 6 * head)), 8.0)
         queries, keys, values = ops.split(x, 3)
-        full = Attention(layer=0, heads=2, kv_heads=2, head_size=head, scale=0.2, rotation=rotation)
+        full = AttentionSpec(layer=0, heads=2, kv_heads=2, head_size=head, scale=0.2, rope=rope)
         sliding = replace(full, layer=1, window=11, windowed=True, sinks=Vector("sinks", 2))
         results = [ops.attend(queries, keys, values, layer) for layer in (full, sliding)]
         for kv_source, anchored in (sliding, False), (sliding, True), (full, True):
@@ -103,7 +103,7 @@ class Windows:
                 kv_source=kv_source,
                 heads=6,
                 scale=0.3,
-                rotation=Rope((0.25,) * 4),
+                rope=Rope((0.25,) * 4),
                 anchored=anchored,
             )
             results.append(ops.attend_shared(x, how))
@@ -186,7 +186,7 @@ class OneLayer:
         widths = {"q": 128, "k": 32, "v": 32}
         matrices = (Matrix(name, width, table.inputs) for name, width in widths.items())
         queries, keys, values = ops.linears(ops.embed(table), *matrices)
-        layer = Attention(layer=0, heads=4, kv_heads=1, head_size=32, scale=1.0, rotation=Rope())
+        layer = AttentionSpec(layer=0, heads=4, kv_heads=1, head_size=32, scale=1.0, rope=Rope())
         return ops.output_rows(ops.attend(queries, keys, values, layer))
 
 
@@ -226,7 +226,7 @@ class Trial:
         tokens = [row % architecture.vocab_size for row in range(rows)]
         whole = Segment(tokens, start=0, pages=range(pages)[::-1], outputs=rows, saves=saves)
         batch = [replace(whole, window_pages=range(1, pages + 1), anchor=rows - 5)]
-        expected = ReferenceRunner(architecture, tensors).run(batch)
+        expected = ReferenceRunner(architecture, tensors).all_logits(batch)
         return cls(architecture, tensors, capacity, batch, expected)
 
     def last_rows(self, count: int) -> Batch:

@@ -75,7 +75,7 @@ class WeightTally:
         self.tensors, self.use = tensors, use
         self._parts = [part for parts in groups.values() for part in parts]
         self.size = sum(part.size for part in self._parts)
-        self.routing = inventory.mixtures[0].routing if inventory.mixtures else None
+        self.routing = inventory.moe_layers[0].routing if inventory.moe_layers else None
         multiplied = [part for group in set(inventory.groups) for part in groups[group]]
         routed = [part for part in multiplied if part.experts]
         always = [part for part in multiplied if not part.experts]

@@ -107,5 +107,5 @@ def profile_of(profilers: Sequence[Profiler]) -> StepProfile | None:
         rows=rows,
         milliseconds={part: 1000 * mean[part] for part in PARTS},
         gigabytes_per_second=target.bytes_read(experts) / mean["matmuls"] / 1e9,
-        gigaproducts_per_second=rows * target.products_per_row / mean["matmuls"] / 1e9,
+        gigaproducts_per_second=rows * target.multiply_adds_per_row / mean["matmuls"] / 1e9,
     )

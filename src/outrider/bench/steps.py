@@ -28,21 +28,21 @@ class Stepper:
     """Times passes that follow a context of made-up tokens. The engine must be idle."""
 
     def __init__(self, worker: ModelWorker, context: int, most_rows: int) -> None:
-        self._worker, self._state = worker, worker.new_state()
-        if not self._state.reserve(context + most_rows):
+        self._worker, self._page_table = worker, worker.new_page_table()
+        if not self._page_table.reserve(context + most_rows):
             raise ConfigError(f"not enough memory to time steps after {context} tokens")
-        while missing := context - self._state.length:
+        while missing := context - self._page_table.length:
             tokens = worker.made_up_tokens(min(missing, worker.capacity.rows))
-            worker.extend(self._state, tokens)
+            worker.extend(self._page_table, tokens)
 
     def seconds(self, rows: int, rehearse: Rehearsal | None = None) -> float:
         """Time a pass that verifies this many tokens, or else the pass that `rehearse` runs."""
         started = time.perf_counter()
-        (rehearse or self._worker.rehearse)(self._state, self._worker.made_up_tokens(rows))
+        (rehearse or self._worker.rehearse)(self._page_table, self._worker.made_up_tokens(rows))
         return time.perf_counter() - started
 
     def close(self) -> None:
-        self._state.release()
+        self._page_table.release()
 
 
 def measure_steps(

@@ -13,10 +13,11 @@ from rich.style import Style
 
 from outrider.api.errors import printable
 from outrider.api.results import Chunk, Completion, SpeculationStats, Stats, join_chunks
-from outrider.frontend.origins import DrafterKind, Span
+from outrider.frontend.origins import Span
 from outrider.frontend.outputs import RequestOutput
 from outrider.service.service import Service
 from outrider.speculation.advice import REASONS_IN_WORDS
+from outrider.speculation.drafters.interface import DrafterKind
 from outrider.speculation.step import Reason
 
 _PLAIN, _DIM = Style.null(), Style(dim=True)

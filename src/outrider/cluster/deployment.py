@@ -20,8 +20,8 @@ from outrider.api.errors import first_line
 from outrider.cluster.loopback import confine_replica
 from outrider.cluster.protocol import ReplicaLostError
 from outrider.cluster.replica import Replica
-from outrider.loading.loader import LoadedModel, load, load_choice
-from outrider.loading.plan import choose_models, fit
+from outrider.loading.loader import LoadedModel, load, load_planned
+from outrider.loading.plan import fit_memory, plan_load
 from outrider.server.settings import ServerSettings
 from outrider.service.service import Service
 from outrider.system.machine import usable_cores
@@ -50,9 +50,9 @@ def _load_beside_others(config: Config, replicas: int) -> LoadedModel:
     tenants = min(replicas, int(cpus // config.threads))
     # Ray counts hyperthreads as CPUs, and spinning threads must not share cores.
     config = replace(config, threads=min(config.threads, max(usable_cores() // tenants, 1)))
-    choice = choose_models(config)
-    choice = replace(choice, memory=fit(config, choice.target, choice.draft, tenants))
-    return load_choice(config, choice)
+    choice = plan_load(config)
+    choice = replace(choice, memory=fit_memory(config, choice.target, choice.draft, tenants))
+    return load_planned(config, choice)
 
 
 def bound_replicas(config: Config, settings: ServerSettings, count: int) -> list[Any]:

@@ -20,7 +20,7 @@ from outrider.cluster.client import ReplicaClient
 from outrider.cluster.protocol import Remote, ReplicaInfo, ReplicaLostError
 from outrider.cluster.replay import ReplayFilter
 from outrider.cluster.routing import blocks_of, choose
-from outrider.frontend.frontend import Frontend, ModelCard
+from outrider.frontend.frontend import Frontend, FrontendModel
 from outrider.frontend.requests import GenerateRequest
 from outrider.kv_cache.boundaries import Boundaries
 from outrider.loading.loader import chat_format_of
@@ -75,7 +75,7 @@ class Fleet(EngineClient):
         grammar = None
         if requests[0].constraints:  # they cannot leave this process, so the replica makes its own
             param = request.structure_param
-            grammar = await frontend.lanes.run(request.body_bytes, shape.grammar, param)
+            grammar = await frontend.executor.run(request.body_bytes, shape.grammar, param)
         self.check_health()
         outputs = self._run([*map(_replayable, requests)], grammar, frontend, request.replica)
         return Generation(frontend, request, requests, shape, outputs)
@@ -208,7 +208,7 @@ def _blocks(frontend: Frontend, request: EngineRequest, reply: Sequence[int] = (
 def _frontend(config: Config, info: ReplicaInfo) -> Frontend:
     """Build a front end from what a replica sent, so that the ingress needs no model files."""
     tokenizer = pickle.loads(info.tokenizer)
-    card = ModelCard(
+    card = FrontendModel(
         config=config,
         fingerprint=info.fingerprint,
         tokenizer=tokenizer,

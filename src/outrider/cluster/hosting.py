@@ -20,8 +20,8 @@ from outrider.backends.selection import gpus_on_offer
 from outrider.cluster import loopback
 from outrider.cluster.deployment import QUIET, RayRemote, bound_replicas
 from outrider.cluster.placement import require_a_gpu_each, room_for, threads_each
-from outrider.loading.loader import load, load_choice
-from outrider.loading.plan import choose_models
+from outrider.loading.loader import load, load_planned
+from outrider.loading.plan import plan_load
 from outrider.server.settings import ServerSettings
 from outrider.system.machine import usable_cores
 
@@ -68,12 +68,12 @@ def _start(config: Config, replicas: int) -> Config:
 
 
 def _load_once(config: Config, replicas: int, gpus: int) -> BackendName:
-    choice = choose_models(replace(config, threads=None))  # which a GPU would call idle
+    choice = plan_load(replace(config, threads=None))  # which a GPU would call idle
     if on_gpu := choice.target.is_on_gpu:
         require_a_gpu_each(replicas, gpus, "this machine")
     else:  # the timings that it leaves in the cache hold for one number of threads
-        choice = choose_models(config := replace(config, backend="cpu"))
-    load_choice(config, choice).close()
+        choice = plan_load(config := replace(config, backend="cpu"))
+    load_planned(config, choice).close()
     return "torch" if on_gpu else "cpu"
 
 

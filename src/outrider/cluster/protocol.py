@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from outrider.api.errors import EngineClosedError
 from outrider.api.sampling_settings import Settings
 from outrider.frontend.defaults import ModelRules
-from outrider.frontend.origins import DrafterKind
+from outrider.speculation.drafters.interface import DrafterKind
 
 
 class ReplicaLostError(EngineClosedError):

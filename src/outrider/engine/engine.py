@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from outrider.api.errors import EngineError, RequestError, first_line
 from outrider.api.results import Chunk
+from outrider.backends.row_sampling import SamplingRun
 from outrider.backends.step import Segment, SegmentOutput
 from outrider.engine.scheduler import Scheduler
 from outrider.engine.stats import EngineStats, SequenceStats
@@ -51,7 +52,7 @@ class Submission:
 class Engine:
     """Runs sequences in batches, one step at a time, and calls its `observer` after each step.
 
-    Only `prepare` and `stats` are thread-safe. `EngineLoop` calls the rest from its own thread.
+    Only `make_sequences` and `stats` are thread-safe. `EngineLoop`'s thread calls the rest.
     """
 
     def __init__(
@@ -71,7 +72,7 @@ class Engine:
         self._pending_outputs: list[tuple[Sequence, Chunk | Failure]] = []
         self._awaiting_grammar: list[Sequence] = []
 
-    def prepare(self, requests: Iterable[EngineRequest], listener: Listener) -> Submission:
+    def make_sequences(self, requests: Iterable[EngineRequest], listener: Listener) -> Submission:
         """Build the sequences for `EngineLoop.submit`, without starting them."""
         shared = listener, self._tokenizer, self.worker
         sequences, leaders = list[Sequence](), []
@@ -100,7 +101,7 @@ class Engine:
             generated_tokens=self.generated_tokens,
             total_pages=pages.size,
             idle_pages=pages.idle,
-            kv_cache_usage=pages.held_share,
+            kv_cache_usage=pages.usage,
             speculation=self.speculator.stats(),
             drafting_seconds=self.speculator.drafting_seconds,
         )
@@ -117,7 +118,7 @@ class Engine:
         Constraint.begin_step(_constraints(each.sequence for each in scheduled))
         step = self.speculator.plan(scheduled, self.worker.capacity.rows)
         self.scheduler.reserve_for_drafts(scheduled)
-        segments = {each.sequence.state: _segment(each) for each in scheduled}
+        segments = {each.sequence.page_table: _segment(each) for each in scheduled}
         output = self.worker.forward(segments)
         self.speculator.note_forward(step, output.experts_touched)
         try:
@@ -172,8 +173,8 @@ class Engine:
         if sequence.request.options.report_drafts:
             sequence.reported_drafts = scheduled.drafts[: scheduled.verified]
         forking = chunk is not None and in_prompt
-        publish = sequence.state.publish if forking else sequence.state.publish_full_pages
-        publish(sequence.tokens, sequence.state.length)
+        publish = sequence.page_table.publish if forking else sequence.page_table.publish_full_pages
+        publish(sequence.tokens, sequence.page_table.length)
         if outcome := sequence.drafter_error or chunk:
             self._conclude(sequence, outcome)
         if forking:
@@ -222,16 +223,24 @@ def _constraints(sequences: Iterable[Sequence]) -> list[Constraint]:
 def _segment(scheduled: ScheduledSequence) -> Segment:
     """Return a sequence's part of the step's input.
 
-    Its first sampling run scores the prompt. Each choice that gets a token has one more.
+    `sampling[0]` is for the prompt's logprobs, and may be empty. `sampling[1:]` has an entry for
+    each choice that gets a token.
     """
     sequence, draft = scheduled.sequence, scheduled.verified_ids
-    tokens = sequence.tokens[sequence.state.length : scheduled.context] + draft
+    tokens = sequence.tokens[sequence.page_table.length : scheduled.context] + draft
     outputs = scheduled.rows if sequence.scores_prompt else (1 + len(draft)) * scheduled.samples
     sampling = [sequence.plan_scoring(scheduled.rows) if sequence.scores_prompt else []]
     if scheduled.samples:
         choices = [sequence] if sequence.generated else [sequence, *sequence.followers]
-        sampling += [each.sampler.plan(_first_sampled_row(scheduled), draft) for each in choices]
-    return replace(sequence.state.segment(tokens, outputs, len(draft)), sampling=sampling)
+        sampling += [_planned(each, _first_sampled_row(scheduled), draft) for each in choices]
+    return replace(sequence.page_table.segment(tokens, outputs, len(draft)), sampling=sampling)
+
+
+def _planned(sequence: Sequence, first_row: int, draft: list[int]) -> SamplingRun:
+    try:
+        return sequence.sampler.plan(first_row, draft)
+    except Exception:  # The rows are tried again after the step, where one request can fail alone.
+        return []
 
 
 def _first_sampled_row(scheduled: ScheduledSequence) -> int:

@@ -108,9 +108,9 @@ class Scheduler:
         """Reserve pages for the planned draft tokens. Short of pages, cut drafts; never preempt."""
         for each in batch:
             if each.verified:
-                state, length = each.sequence.state, len(each.sequence.tokens)
-                each.verified = min(each.verified, state.room - length)
-                state.reserve(length + each.verified)
+                page_table, length = each.sequence.page_table, len(each.sequence.tokens)
+                each.verified = min(each.verified, page_table.room - length)
+                page_table.reserve(length + each.verified)
 
     def retire(self, sequence: Sequence) -> None:
         """Take a sequence out of the batch. What it has computed stays in the prefix cache."""
@@ -118,8 +118,8 @@ class Scheduler:
         if sequence in self._admitted:
             group.admitted.remove(sequence)
             del self._admitted[sequence]
-            sequence.state.publish(sequence.tokens, sequence.state.length)
-            sequence.state.release()
+            sequence.page_table.publish(sequence.tokens, sequence.page_table.length)
+            sequence.page_table.release()
             self._on_release(sequence)
         else:  # It was cancelled, or has ended on a token from held logits, which needs no pages.
             group.waiting.remove(sequence)
@@ -152,8 +152,8 @@ class Scheduler:
         for group in sorted(unfinished, key=urgency):
             for sequence in unfinished[group]:
                 if spare:
-                    state = sequence.state
-                    rows = min(sequence.uncomputed, spare, state.longest - state.length)
+                    page_table = sequence.page_table
+                    rows = min(sequence.uncomputed, spare, page_table.longest - page_table.length)
                     spare -= rows
                     yield ScheduledSequence(sequence, rows)
 
@@ -184,12 +184,12 @@ class Scheduler:
         """Reserve pages for every admitted sequence's new tokens, and preempt if they run out."""
         if not self._reserve_all():
             for sequence in self._admitted:  # First take back what rejected drafts left reserved.
-                sequence.state.shrink(len(sequence.tokens))
+                sequence.page_table.shrink(len(sequence.tokens))
         while not self._reserve_all():
             self._preempt(self._youngest_over_share() or next(reversed(self._admitted)))
 
     def _reserve_all(self) -> bool:
-        return all(sequence.state.reserve(len(sequence.tokens)) for sequence in self._admitted)
+        return all(sequence.page_table.reserve(len(sequence.tokens)) for sequence in self._admitted)
 
     def _preempt(self, sequence: Sequence) -> None:
         """Free a sequence's pages and queue it again. Recomputing them gives the same bits."""
@@ -222,7 +222,7 @@ class Scheduler:
                     self._preempt(displaced[-1])
                 group.waiting.remove(sequence)
                 sequence.skip_cached()
-                sequence.state.reserve(len(sequence.tokens))
+                sequence.page_table.reserve(len(sequence.tokens))
                 group.admitted.append(sequence)
                 self._admitted[sequence] = 0
 
@@ -246,7 +246,7 @@ class Scheduler:
     def _has_room_for(self, sequence: Sequence) -> bool:
         # A spare page for each admitted sequence, so that a newcomer is not preempted at once.
         needed = len(sequence.tokens) + PAGE_TOKENS * len(self._admitted)
-        return sequence.state.room_after_reuse(sequence.tokens, sequence.reusable) >= needed
+        return sequence.page_table.room_after_reuse(sequence.tokens, sequence.reusable) >= needed
 
     def _is_within_share(self, sequences: list[Sequence]) -> bool:
         """Say whether one call's sequences are within its fair share, in pages and in number.

@@ -1,4 +1,7 @@
-"""Turns a `GenerateRequest` into `EngineRequest`s. It needs no weights, so an ingress has one."""
+"""Turns a `GenerateRequest` into `EngineRequest`s.
+
+It needs no weights, so a cluster's router can run it without loading the model.
+"""
 
 import asyncio
 import re
@@ -16,14 +19,14 @@ from outrider.frontend.chat.conversation import Conversation
 from outrider.frontend.chat.format import ChatFormat
 from outrider.frontend.chat.shape import ReplyShape
 from outrider.frontend.defaults import ModelRules, merge_settings
-from outrider.frontend.lanes import Lanes
-from outrider.frontend.origins import DrafterKind
+from outrider.frontend.executor import SizedExecutor
 from outrider.frontend.prompts import PromptEncoder
 from outrider.frontend.requests import AnyPrompt, GenerateRequest
 from outrider.sampling.bans import Bans
 from outrider.sampling.thinking import ThinkingRules
 from outrider.sampling.words import Spellings
 from outrider.sequence.request import EngineRequest
+from outrider.speculation.drafters.interface import DrafterKind
 from outrider.structured_output.compiler import GrammarCompiler, SlowGrammarError
 from outrider.structured_output.source import GrammarSource
 from outrider.text.control_tokens import ANY_SENTINEL
@@ -38,7 +41,7 @@ _BAD_WORD_BYTES = 256
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelCard:
+class FrontendModel:
     """Holds all of a model that the front end needs, which is everything but its weights."""
 
     config: Config
@@ -49,7 +52,7 @@ class ModelCard:
     rules: ModelRules
 
     @property
-    def reasons(self) -> bool:
+    def supports_reasoning(self) -> bool:
         """Tell whether the chat template mentions reasoning, in any form."""
         source = self.chat_format.template.source if self.chat_format else ""
         return any(word in source for word in ("think", "reasoning"))
@@ -59,12 +62,16 @@ class Frontend:
     """Does all that is slow or can be refused before a request is queued. It is thread-safe."""
 
     def __init__(
-        self, model: ModelCard, vocab_size: int, context: int, drafters: Mapping[str, DrafterKind]
+        self,
+        model: FrontendModel,
+        vocab_size: int,
+        context: int,
+        drafters: Mapping[str, DrafterKind],
     ) -> None:
         self.model, self.context, self.drafters = model, context, drafters
         tokenizer, pieces = model.tokenizer, model.tokenizer.pieces[:vocab_size]
         self.prompts = PromptEncoder(tokenizer, model.chat_format, vocab_size, context)
-        self.lanes = Lanes()
+        self.executor = SizedExecutor()
         self._spellings = Spellings(pieces)
         special = tokenizer.special.union(self.prompts.control_tokens)
         self._grammars = GrammarCompiler(
@@ -99,7 +106,7 @@ class Frontend:
 
     async def aprepare(self, request: GenerateRequest) -> tuple[list[EngineRequest], ReplyShape]:
         """Do `prepare`'s steps off the event loop, letting other requests in between them."""
-        run, size = self.lanes.run, request.body_bytes
+        run, size = self.executor.run, request.body_bytes
         tokenized = [await run(size, self._tokenize, prompt, request) for prompt in request.prompts]
         size += _BAD_WORD_BYTES * len(request.bad_words)
         requests, shape, grammar = await run(size, self._assemble, request, tokenized)

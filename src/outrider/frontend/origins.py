@@ -10,28 +10,13 @@ from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from itertools import groupby
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from outrider.frontend.chat.scanner import PartKind, ReplyPart
 from outrider.frontend.chat.shape import ReplyParser, ReplyShape
 from outrider.sequence.request import DraftToken, EngineOutput, EngineRequest
-from outrider.speculation.drafters.draft_model import ModelDrafter
-from outrider.speculation.drafters.forced import ForcedDrafter
-from outrider.speculation.drafters.heads.base import HeadDrafter
-from outrider.speculation.drafters.interface import Proposer
-from outrider.speculation.drafters.lookup import LookupDrafter, PredictionDrafter
 from outrider.text.detokenizer import Detokenizer, StopStrings
 from outrider.text.tokenizer import Tokenizer
-
-DrafterKind = Literal["lookup", "prediction", "grammar", "model", "head", "custom"]
-
-_KINDS: dict[type, DrafterKind] = {
-    LookupDrafter: "lookup",
-    PredictionDrafter: "prediction",
-    ForcedDrafter: "grammar",
-    ModelDrafter: "model",
-    HeadDrafter: "head",
-}
 
 
 class Rejected(NamedTuple):
@@ -61,10 +46,6 @@ class Span(NamedTuple):
     kind: PartKind
     text: str
     origin: Origin
-
-
-def kind_of(drafter: Proposer) -> DrafterKind:
-    return next((kind for base, kind in _KINDS.items() if isinstance(drafter, base)), "custom")
 
 
 class Tracer:

@@ -22,12 +22,12 @@ from outrider.backends.model_runner import Capacity, ModelRunner
 from outrider.backends.step import Segment, StateCheckpoint
 from outrider.kv_cache.boundaries import Boundaries
 from outrider.kv_cache.hybrid_sizes import (
+    CHECKPOINTS_PER_SEQUENCE,
     LONGEST_REPLAY,
     MARGIN,
-    SHARED_STATE_CHECKPOINTS,
-    STATE_CHECKPOINTS_EACH,
+    SHARED_CHECKPOINTS,
     shared_window_pages,
-    window_pages_each,
+    window_pages_per_sequence,
 )
 from outrider.kv_cache.page_table import PageTable, PrefixMatch
 from outrider.kv_cache.pages import PagePool
@@ -46,7 +46,7 @@ class HybridPagePool(PagePool):
         super().__init__(capacity.pages, capacity.idle_pages, runner)
         self.reach = capacity.reach
         self.is_recurrent = capacity.state_checkpoints > 0
-        self.window_pages_each = window_pages_each(self.reach)
+        self.window_pages_per_sequence = window_pages_per_sequence(self.reach)
 
         def side_pool(size: int, shared: int, per_position: int) -> SidePool:
             share = size * capacity.idle_pages // capacity.pages
@@ -54,12 +54,12 @@ class HybridPagePool(PagePool):
             return SidePool(size, shared, max_idle)
 
         shared = shared_window_pages(capacity.rows)
-        self.windowed = side_pool(capacity.window_pages, shared, self.window_pages_each)
-        self.checkpoints = side_pool(capacity.state_checkpoints, SHARED_STATE_CHECKPOINTS, 1)
+        self.windowed = side_pool(capacity.window_pages, shared, self.window_pages_per_sequence)
+        self.checkpoints = side_pool(capacity.state_checkpoints, SHARED_CHECKPOINTS, 1)
 
     @property
-    def held_share(self) -> float:
-        return max(super().held_share, self.windowed.usage, self.checkpoints.usage)
+    def usage(self) -> float:
+        return max(super().usage, self.windowed.usage, self.checkpoints.usage)
 
     def _evict_side_slots(self, page: int) -> None:
         self.windowed.evict(page)
@@ -88,7 +88,7 @@ class HybridPageTable(PageTable):
         self._saves: list[StateCheckpoint] = []
         self._extra_claims = 0
 
-    def expect_return(self, length: int) -> None:
+    def mark_branch_point(self, length: int) -> None:
         self._branch_points["prompt end"] = length
 
     def segment(self, tokens: Sequence[int], outputs: int, guesses: int) -> Segment:
@@ -104,8 +104,8 @@ class HybridPageTable(PageTable):
         plain, saves = super().segment(tokens, outputs, guesses), tuple(self._saves)
         return replace(plain, window_pages=self._window_table, resumes=resumes, saves=saves)
 
-    def segment_ahead(self, tokens: Sequence[int], start: int, outputs: int) -> Segment:
-        plain = super().segment_ahead(tokens, start, outputs)
+    def draft_segment(self, tokens: Sequence[int], start: int, outputs: int) -> Segment:
+        plain = super().draft_segment(tokens, start, outputs)
         return replace(plain, window_pages=self._window_table)
 
     def advance(self, count: int) -> None:
@@ -146,19 +146,19 @@ class HybridPageTable(PageTable):
         if (
             pool.is_recurrent
             and not claimed
-            and pool.checkpoints.claimable < STATE_CHECKPOINTS_EACH
+            and pool.checkpoints.claimable < CHECKPOINTS_PER_SEQUENCE
         ):
             return 0
-        if (window_pages := claimed + pool.windowed.claimable) < pool.window_pages_each:
+        if (window_pages := claimed + pool.windowed.claimable) < pool.window_pages_per_sequence:
             pages = min(pages, window_pages)
         return super()._max_length_with(pages)
 
     def _on_resize(self) -> None:
         pool, before = self._pool, self._claimed_window_pages
-        self._claimed_window_pages = claimed = min(len(self.pages), pool.window_pages_each)
+        self._claimed_window_pages = claimed = min(len(self.pages), pool.window_pages_per_sequence)
         pool.windowed.claimed += claimed - before
         if pool.is_recurrent:
-            pool.checkpoints.claimed += STATE_CHECKPOINTS_EACH * (bool(claimed) - bool(before))
+            pool.checkpoints.claimed += CHECKPOINTS_PER_SEQUENCE * (bool(claimed) - bool(before))
         del self._window_table[len(self.pages) :]
         self._window_table += [0] * (len(self.pages) - len(self._window_table))
 

@@ -10,11 +10,11 @@ MARGIN = PAGE_TOKENS
 # The most tokens from a sequence's oldest checkpoint, over the margin and a draft, to its end.
 LONGEST_REPLAY = PAGE_TOKENS + MARGIN + MAX_DRAFT_TOKENS
 # A sequence has the checkpoint that its pass starts from, and one on each side of the margin.
-STATE_CHECKPOINTS_EACH = 3
-SHARED_STATE_CHECKPOINTS = 4
+CHECKPOINTS_PER_SEQUENCE = 3
+SHARED_CHECKPOINTS = 4
 
 
-def window_pages_each(reach: int) -> int:
+def window_pages_per_sequence(reach: int) -> int:
     """Return the most window pages of one sequence, whose rows read `reach` positions back."""
     return ceil_div(reach + LONGEST_REPLAY, PAGE_TOKENS) + 2  # both ends may lie inside a page
 

@@ -52,7 +52,7 @@ class PageTable:
         """Return the greatest length that the sequence's current LongRoPE factors allow."""
         return self._short_context if self._root.short else sys.maxsize
 
-    def choose_factors(self, tokens: Sequence[int], context: int) -> None:
+    def choose_rope_factors(self, tokens: Sequence[int], context: int) -> None:
         """Choose LongRoPE's short or long factors, for logits that follow `context` tokens.
 
         They shape the keys of every position, so a change starts the sequence over.
@@ -76,7 +76,7 @@ class PageTable:
             self._on_resize()
         return True
 
-    def expect_return(self, length: int) -> None:
+    def mark_branch_point(self, length: int) -> None:
         """Note that later requests are likely to branch off at `length`, or just before it."""
 
     def segment(self, tokens: Sequence[int], outputs: int, guesses: int) -> Segment:
@@ -86,7 +86,7 @@ class PageTable:
         """
         return Segment(tokens, self.length, self.pages, outputs, short=self._root.short)
 
-    def segment_ahead(self, tokens: Sequence[int], start: int, outputs: int) -> Segment:
+    def draft_segment(self, tokens: Sequence[int], start: int, outputs: int) -> Segment:
         """Describe a draft head's pass, which writes past `length` and never moves it."""
         return Segment(
             tokens, start, self.pages, outputs, anchor=self.length, short=self._root.short

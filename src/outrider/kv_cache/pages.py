@@ -32,7 +32,7 @@ class PagePool:
         return self.size - len(self._ref_counts)
 
     @property
-    def held_share(self) -> float:
+    def usage(self) -> float:
         """Return the KV cache's usage, from 0 to 1, in the pool that will run out first."""
         return len(self._ref_counts) / self.size
 

@@ -13,20 +13,20 @@ from outrider.backends.model_runner import ModelRunner
 from outrider.frontend.chat.format import ChatFormat
 from outrider.frontend.chat.template import ChatTemplate, read_template
 from outrider.frontend.defaults import read_generation_config
-from outrider.frontend.frontend import ModelCard
+from outrider.frontend.frontend import FrontendModel
 from outrider.loading.costs import target_costs
 from outrider.loading.fingerprint import fingerprint_of
 from outrider.loading.memory import MemoryPlan
-from outrider.loading.plan import LoadPlan, choose_models, max_draft_tokens
+from outrider.loading.plan import LoadPlan, max_draft_tokens, plan_load
 from outrider.loading.resolve import ResolvedHead, ResolvedModel
 from outrider.loading.start import LoadedDraft, start_models
 from outrider.speculation.drafters.custom.drafter import CustomDrafter
 from outrider.speculation.drafters.custom.loader import load_drafter
 from outrider.speculation.drafters.forced import ForcedDrafter
-from outrider.speculation.drafters.interface import Proposer
+from outrider.speculation.drafters.interface import BatchDrafter
 from outrider.speculation.drafters.lookup import LookupDrafter, PredictionDrafter
 from outrider.speculation.plan_log import PlanLog
-from outrider.speculation.speculator import Speculation
+from outrider.speculation.speculator import SpeculatorSetup
 from outrider.text.tokenizer import Tokenizer
 from outrider.worker.model_worker import ModelWorker
 
@@ -34,23 +34,23 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoadedModel(ModelCard):
+class LoadedModel(FrontendModel):
     backend: Backend
     plan: ModelPlan
     runner: ModelRunner
     worker: ModelWorker
     memory: MemoryPlan
-    speculation: Speculation
+    speculation: SpeculatorSetup
     draft: LoadedDraft | None
     draft_note: str | None
     close: Callable[[], None]
 
 
 def load(config: Config) -> LoadedModel:
-    return load_choice(config, choose_models(config))
+    return load_planned(config, plan_load(config))
 
 
-def load_choice(config: Config, plan: LoadPlan) -> LoadedModel:
+def load_planned(config: Config, plan: LoadPlan) -> LoadedModel:
     target, controls = plan.target, config.controls
     chat_format = chat_format_of(config, target.tokenizer)
     defaults, rules = read_generation_config(
@@ -60,7 +60,7 @@ def load_choice(config: Config, plan: LoadPlan) -> LoadedModel:
     custom = [load_drafter(spec) for spec in config.drafters] if max_draft_tokens(config) else []
     plan = plan.downloaded()
     target, draft = plan.target, plan.draft
-    usual = draft.model.usual_drafts if isinstance(draft, ResolvedHead) else None
+    usual = draft.model.default_draft_tokens if isinstance(draft, ResolvedHead) else None
 
     with ExitStack() as cleanup:
         drafters = _drafters_without_weights(config, target, custom, cleanup)
@@ -70,7 +70,7 @@ def load_choice(config: Config, plan: LoadPlan) -> LoadedModel:
         backend = target.platform.start()
         cleanup.callback(backend.close)
         runner, worker, started = start_models(backend, plan, config)
-        speculation = Speculation(
+        speculation = SpeculatorSetup(
             drafters=[*drafters, started.drafter] if started else drafters,
             target_costs=target_costs(config, target.plan, worker, backend),
             drafter_costs={started.name: started.costs} if started else {},
@@ -116,12 +116,12 @@ def chat_format_of(config: Config, tokenizer: Tokenizer) -> ChatFormat | None:
 
 def _drafters_without_weights(
     config: Config, target: ResolvedModel, custom: Sequence[object], cleanup: ExitStack
-) -> list[Proposer]:
+) -> list[BatchDrafter]:
     """List them in order: the first to propose a token gets the credit for it."""
     if not max_draft_tokens(config):
         return []
     tokenizer = target.tokenizer
-    drafters: list[Proposer] = [ForcedDrafter(), PredictionDrafter()]
+    drafters: list[BatchDrafter] = [ForcedDrafter(), PredictionDrafter()]
     if config.lookup:
         encode = partial(tokenizer.encode, add_special_tokens=False)
         drafters.append(LookupDrafter(tokenizer.pieces, encode, config.reply_memory))

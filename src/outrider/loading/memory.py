@@ -31,7 +31,7 @@ _SPARE_HYBRID_SHARE = 0.5
 _LEAST_WANTED_SEQUENCES, _CHOSEN_TOKENS_PER_SEQUENCE = 8, 1024
 
 
-class HybridFootprint(NamedTuple):
+class HybridStateSize(NamedTuple):
     """Gives the sizes of one model's hybrid state, for forward passes of up to `rows` tokens."""
 
     reach: int
@@ -41,10 +41,12 @@ class HybridFootprint(NamedTuple):
 
     def slots(self, sequences: int, tokens: int) -> tuple[int, int]:
         """Count the window pages and state checkpoints for sequences of up to `tokens` each."""
-        each = min(hybrid_sizes.window_pages_each(self.reach), ceil_div(tokens, PAGE_TOKENS))
+        each = min(
+            hybrid_sizes.window_pages_per_sequence(self.reach), ceil_div(tokens, PAGE_TOKENS)
+        )
         window_pages = sequences * each + hybrid_sizes.shared_window_pages(self.rows)
-        saved = hybrid_sizes.SHARED_STATE_CHECKPOINTS
-        saved += sequences * hybrid_sizes.STATE_CHECKPOINTS_EACH
+        saved = hybrid_sizes.SHARED_CHECKPOINTS
+        saved += sequences * hybrid_sizes.CHECKPOINTS_PER_SEQUENCE
         return window_pages, saved if self.state_checkpoint_bytes else 0
 
     def bytes_for(self, sequences: int, tokens: int) -> int:
@@ -52,12 +54,12 @@ class HybridFootprint(NamedTuple):
         return window_pages * self.window_page_bytes + saved * self.state_checkpoint_bytes
 
 
-def trail_of(plan: ModelPlan, rows: int) -> HybridFootprint | None:
+def hybrid_state_size_of(plan: ModelPlan, rows: int) -> HybridStateSize | None:
     """Return the sizes of a model's hybrid state, or None if it has only full attention."""
     if plan.reach is None:
         return None
     sizes = plan.state_bytes
-    return HybridFootprint(plan.reach, sizes.window_page, sizes.snapshot, rows)
+    return HybridStateSize(plan.reach, sizes.window_page, sizes.checkpoint, rows)
 
 
 class Footprint(NamedTuple):
@@ -65,7 +67,7 @@ class Footprint(NamedTuple):
 
     weight_bytes: int
     page_bytes: int
-    hybrid_states: Sequence[HybridFootprint] = ()
+    hybrid_states: Sequence[HybridStateSize] = ()
 
     def hybrid_bytes(self, sequences: int, tokens: int) -> int:
         return sum(each.bytes_for(sequences, tokens) for each in self.hybrid_states)
@@ -91,14 +93,14 @@ class Footprint(NamedTuple):
 class MemoryPlan:
     """Divides the memory that the weights leave.
 
-    `idle_pages` is the most that the prefix cache may keep, and `hybrid_states` the number of long
-    sequences whose hybrid state fits at once.
+    `idle_pages` is the most that the prefix cache may keep, and `hybrid_sequences` the number of
+    long sequences whose hybrid state fits at once.
     """
 
     context: int
     pages: int
     idle_pages: int
-    hybrid_states: int
+    hybrid_sequences: int
     hybrid_bytes: int
 
 
@@ -163,15 +165,15 @@ def _divide(
     wanted = max(wanted, _LEAST_WANTED_SEQUENCES)
     spare = room - least_pages * footprint.page_bytes
     share = max(_SPARE_HYBRID_SHARE * spare, room - most_pages * footprint.page_bytes)
-    hybrid_states = max(
+    hybrid_sequences = max(
         footprint.fitting_sequences(share, context, wanted),
         footprint.fitting_sequences(spare, context, min(usual_sequences, wanted)),
         1,
     )
-    hybrid_bytes = footprint.hybrid_bytes(hybrid_states, context)
+    hybrid_bytes = footprint.hybrid_bytes(hybrid_sequences, context)
     fitting_pages = int((room - hybrid_bytes) // footprint.page_bytes)
     pages = idle = min(fitting_pages, most_pages)
     if not config.kv_cache_tokens:
         idle = min(pages, max(int(_IDLE_SHARE * pages), _IDLE_CONTEXTS * pages_each))
     idle = idle if config.prefix_cache else 0
-    return MemoryPlan(context, pages, idle, hybrid_states, hybrid_bytes)
+    return MemoryPlan(context, pages, idle, hybrid_sequences, hybrid_bytes)

@@ -7,7 +7,7 @@ from outrider.api.config import PAGE_TOKENS, Config
 from outrider.api.controls import MAX_DRAFT_TOKENS
 from outrider.api.errors import ConfigError, OutriderError
 from outrider.loading.known_drafts import known_draft_for
-from outrider.loading.memory import Footprint, MemoryPlan, plan_memory, trail_of
+from outrider.loading.memory import Footprint, MemoryPlan, hybrid_state_size_of, plan_memory
 from outrider.loading.resolve import (
     AUTO,
     MTP,
@@ -54,14 +54,14 @@ class LoadPlan:
             return replace(plan, draft=None, draft_note=_do_without(plan.draft.name, error))
 
 
-def choose_models(config: Config) -> LoadPlan:
+def plan_load(config: Config) -> LoadPlan:
     target, config = resolve_target(config)
     draft, note = None, None
     if max_draft_tokens(config):
         draft, note = choose_draft(config, target)
     elif names_a_draft(config) or config.drafters:
         logger.warning("Speculation is off, so --draft and --drafter are ignored")
-    memory = fit(config, target, draft)
+    memory = fit_memory(config, target, draft)
     return LoadPlan(target, draft, note, not (names_a_draft(config) or config.draft_kind), memory)
 
 
@@ -100,7 +100,7 @@ def choose_draft(config: Config, target: ResolvedModel) -> tuple[ResolvedDraft |
     return _if_usable(known, config, target, f"{known}, picked by --draft auto")
 
 
-def fit(
+def fit_memory(
     config: Config, target: ResolvedModel, draft: ResolvedDraft | None, tenants: int = 1
 ) -> MemoryPlan:
     """Size the KV cache. The `tenants` of one machine map the same weights, and share the rest."""
@@ -124,9 +124,9 @@ def footprint_of(config: Config, target: ResolvedModel, draft: ResolvedDraft | N
     models = [model for model in (target, draft) if model]
     page = sum(model.plan.state_bytes.page for model in models)
     page += PAGE_TOKENS * _PYTHON_BYTES_PER_TOKEN
-    hybrid = [trail_of(target.plan, config.max_step_rows)]
+    hybrid = [hybrid_state_size_of(target.plan, config.max_step_rows)]
     if isinstance(draft, ResolvedModel):
-        hybrid.append(trail_of(draft.plan, DRAFT_PASS_ROWS))
+        hybrid.append(hybrid_state_size_of(draft.plan, DRAFT_PASS_ROWS))
     return Footprint(sum(model.weight_bytes for model in models), page, list(filter(None, hybrid)))
 
 
@@ -134,7 +134,7 @@ def _if_usable(
     name: str, config: Config, target: ResolvedModel, note: str
 ) -> tuple[ResolvedDraft | None, str]:
     try:
-        fit(config, target, draft := resolve_draft(name, config, target))
+        fit_memory(config, target, draft := resolve_draft(name, config, target))
     except OutriderError as error:
         return None, _do_without(name, error)
     return draft, note

@@ -7,8 +7,8 @@ from outrider.api.config import Config
 from outrider.api.errors import ConfigError, ModelError
 from outrider.backends.interface import ModelPlan, Platform
 from outrider.backends.selection import choose_platform
-from outrider.models.heads.fit import Host
-from outrider.models.heads.kinds import Kind, kind_of, target_named_by
+from outrider.models.heads.fit import HeadTarget
+from outrider.models.heads.kinds import HeadKind, kind_of, target_named_by
 from outrider.models.heads.model import HeadModel
 from outrider.models.heads.mtp_layers import has_mtp
 from outrider.models.heads.registry import build_head, check_config
@@ -139,9 +139,11 @@ def resolve_draft(name: str, config: Config, target: ResolvedModel) -> ResolvedD
 
 
 def _resolve_head(
-    name: str, checkpoint: Checkpoint, kind: Kind, target: ResolvedModel
+    name: str, checkpoint: Checkpoint, kind: HeadKind, target: ResolvedModel
 ) -> ResolvedHead:
-    model = build_head(checkpoint, kind, Host(target.name, target.model.decoder, target.vocab_size))
+    model = build_head(
+        checkpoint, kind, HeadTarget(target.name, target.model.decoder, target.vocab_size)
+    )
     plan = target.platform.plan(model.head, checkpoint, model.tensors, "head")
     return ResolvedHead(name, model, plan, target)
 

@@ -7,7 +7,7 @@ from outrider.api.config import Config
 from outrider.backends.interface import Backend, ModelPlan, RunnerWithHead
 from outrider.backends.model_runner import Capacity, ForwardPass
 from outrider.loading.costs import timed_costs
-from outrider.loading.memory import MemoryPlan, trail_of
+from outrider.loading.memory import MemoryPlan, hybrid_state_size_of
 from outrider.loading.plan import LoadPlan
 from outrider.loading.resolve import ResolvedHead, ResolvedModel
 from outrider.models.heads.block import BlockHead
@@ -16,7 +16,7 @@ from outrider.speculation.drafters.draft_model import ModelDrafter
 from outrider.speculation.drafters.heads.base import HeadDrafter
 from outrider.speculation.drafters.heads.block import BlockDrafter
 from outrider.speculation.drafters.heads.chain import ChainDrafter
-from outrider.speculation.drafters.interface import Proposer
+from outrider.speculation.drafters.interface import BatchDrafter
 from outrider.speculation.estimates.costs import Costs
 from outrider.speculation.estimates.seeding import Rehearsal
 from outrider.worker.head_worker import HeadWorker
@@ -26,7 +26,7 @@ from outrider.worker.model_worker import ModelWorker
 class LoadedDraft(NamedTuple):
     """Holds a running draft. `worker` has its KV cache, and for a head is the target's."""
 
-    drafter: Proposer
+    drafter: BatchDrafter
     runner: ForwardPass
     worker: ModelWorker
     rehearse: Rehearsal
@@ -45,7 +45,7 @@ def start_models(
     runner, worker = _start(backend, plan.target, memory, config.max_step_rows, head)
     if draft is None:
         return runner, worker, None
-    drafter: Proposer
+    drafter: BatchDrafter
     if isinstance(draft, ResolvedHead):
         assert runner.head
         drafter = _head_drafter(draft, HeadWorker(runner.head, worker.capacity.positions))
@@ -72,8 +72,8 @@ def _start(
         idle_pages=memory.idle_pages,
         short_context=min(model.model.decoder.config.short_context, positions),
     )
-    if hybrid := trail_of(model.plan, rows):
-        window_pages, state_checkpoints = hybrid.slots(memory.hybrid_states, positions)
+    if hybrid := hybrid_state_size_of(model.plan, rows):
+        window_pages, state_checkpoints = hybrid.slots(memory.hybrid_sequences, positions)
         capacity = replace(
             capacity,
             window_pages=window_pages,

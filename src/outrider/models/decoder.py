@@ -32,9 +32,11 @@ class Decoder:
         return table if self.config.tied else replace(table, name="output.weight", role="output")
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
-        return self.trace(ops, ())[0]
+        return self.forward_with_hidden_states(ops, ())[0]
 
-    def trace(self, ops: Ops[Tensor], aux_layers: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
+    def forward_with_hidden_states(
+        self, ops: Ops[Tensor], aux_layers: Sequence[int]
+    ) -> tuple[Tensor, list[Tensor]]:
         """Return the logits, and the hidden states at a draft head's auxiliary layers."""
         config, count = self.config, len(self.config.layers)
         head_reads_the_end = count in aux_layers or FINAL_STATE in aux_layers

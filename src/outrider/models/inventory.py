@@ -5,7 +5,7 @@ from typing import Any
 
 from outrider.models.ops import (
     Architecture,
-    Attention,
+    AttentionSpec,
     Convolution,
     DeltaRule,
     DraftHead,
@@ -29,7 +29,7 @@ class Inventory:
         self.groups: list[Group] = []
         self.vectors: list[Vector] = []
         self.state: dict[State, None] = {}
-        self.mixtures: list[Experts] = []
+        self.moe_layers: list[Experts] = []
         architecture.forward(self)
 
     @classmethod
@@ -42,8 +42,8 @@ class Inventory:
         return inventory
 
     @property
-    def kv_caches(self) -> list[Attention]:
-        return [state for state in self.state if isinstance(state, Attention)]
+    def kv_caches(self) -> list[AttentionSpec]:
+        return [state for state in self.state if isinstance(state, AttentionSpec)]
 
     @property
     def all_groups(self) -> list[Group]:
@@ -85,11 +85,11 @@ class Inventory:
         self.vectors += [matrix.bias for matrix in matrices if matrix.bias]
         return [None] * len(matrices)
 
-    def attend(self, queries: None, keys: None, values: None, layer: Attention) -> None:
+    def attend(self, queries: None, keys: None, values: None, layer: AttentionSpec) -> None:
         self.store(keys, values, layer)
         self.vectors += filter(None, [layer.sinks])
 
-    def store(self, keys: None, values: None, layer: Attention) -> None:
+    def store(self, keys: None, values: None, layer: AttentionSpec) -> None:
         self.state[layer] = None
 
     def gated_delta_rule(self, x: None, forgetting: None, writing: None, rule: DeltaRule) -> None:
@@ -100,7 +100,7 @@ class Inventory:
         self.state[hidden_cache] = None
 
     def moe(self, x: None, router_logits: None, experts: Experts) -> None:
-        self.mixtures.append(experts)
+        self.moe_layers.append(experts)
         self.groups += (experts.gate, experts.up), (experts.down,)
         self.vectors += filter(None, [experts.bias, experts.scales])
         self.vectors += filter(None, (experts.gate.bias, experts.up.bias, experts.down.bias))

@@ -78,7 +78,7 @@ class Rope:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attention:
+class AttentionSpec:
     """One layer of attention, and so the KV cache that a sequence keeps for it."""
 
     layer: int
@@ -86,7 +86,7 @@ class Attention:
     kv_heads: int
     head_size: int
     scale: float  # It multiplies the scores.
-    rotation: Rope
+    rope: Rope
     window: int | None = None  # The positions that a query sees, its own included.
     anchored: bool = False  # The window is that of the segment's first row, and grows from there.
     first: int = 0  # A query sees no earlier position than this, other than its own.
@@ -94,13 +94,13 @@ class Attention:
     windowed: bool = False  # The cache lies in window pages, which are freed behind the window.
     sinks: Vector | None = None  # For each head, one more score, unscaled and with no value.
 
-    def over(self, kv_source: "Attention", anchored: bool = False) -> "SharedKvAttention":
+    def over(self, kv_source: "AttentionSpec", anchored: bool = False) -> "SharedKvAttention":
         """Describe this layer's queries attending over the KV cache of `kv_source`."""
         return SharedKvAttention(
             kv_source=kv_source,
             heads=self.heads,
             scale=self.scale,
-            rotation=self.rotation,
+            rope=self.rope,
             anchored=anchored,
         )
 
@@ -113,10 +113,10 @@ class SharedKvAttention:
     of its segment's anchor, and sees the positions before that, within the window of `kv_source`.
     """
 
-    kv_source: Attention
+    kv_source: AttentionSpec
     heads: int
     scale: float
-    rotation: Rope
+    rope: Rope
     anchored: bool = False
 
 
@@ -162,14 +162,14 @@ class HiddenStateCache:
     width: int
 
 
-State = Attention | HiddenStateCache | DeltaRule
+State = AttentionSpec | HiddenStateCache | DeltaRule
 
 
-def reach_of(state: State) -> int | None:
+def window_reach(state: State) -> int | None:
     """Return how many positions back a state reads window pages, or None if it uses none."""
     if isinstance(state, DeltaRule):
         return state.length - 1
-    return state.window if isinstance(state, Attention) and state.windowed else None
+    return state.window if isinstance(state, AttentionSpec) and state.windowed else None
 
 
 @dataclass(frozen=True)
@@ -258,10 +258,10 @@ class Ops(Protocol[Tensor]):
     def linears(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
         """Apply several matrices to one input, which a back end may do in one matmul."""
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: Attention) -> Tensor:
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: AttentionSpec) -> Tensor:
         """Apply RoPE, store the keys and values in the KV cache, and attend over the cache."""
 
-    def store(self, keys: Tensor, values: Tensor, layer: Attention) -> None:
+    def store(self, keys: Tensor, values: Tensor, layer: AttentionSpec) -> None:
         """Apply RoPE to the keys, and store them and the values in the KV cache."""
 
     def attend_shared(self, queries: Tensor, shared_kv: SharedKvAttention) -> Tensor:
@@ -301,7 +301,9 @@ class Architecture(Protocol):
 class Target(Architecture, Protocol):
     """A model whose hidden states a draft head can read."""
 
-    def trace(self, ops: Ops[Tensor], aux_layers: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
+    def forward_with_hidden_states(
+        self, ops: Ops[Tensor], aux_layers: Sequence[int]
+    ) -> tuple[Tensor, list[Tensor]]:
         """Run `forward`, and also return all rows' hidden states at the auxiliary layers.
 
         Number i means the residual stream after i layers. `FINAL_STATE` is also allowed.

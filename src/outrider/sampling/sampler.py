@@ -47,8 +47,12 @@ class Sampler:
     """A token depends only on its logits, the seed and the committed text.
 
     A draft token's row counts only if all the draft tokens before it were accepted. So its
-    penalties and bans can be planned before the step, as if they had been. A grammar's mask comes
-    from another process once the token before is known, and such a row is sampled after the step.
+    penalties and bans can be planned before the step, as if they had been.
+
+    A grammar's mask comes from another process, once the token before is known. So such a row is
+    planned without its mask, and sampled again only if the mask forbids its token: the best of all
+    tokens is also the best of any subset that has it. Top-k, top-p and min-p depend on the subset,
+    so with those the row waits for its mask.
 
     Attributes:
         seconds: The time spent on the host in `sample` and `sample_draft`.
@@ -68,7 +72,8 @@ class Sampler:
         constraint: Constraint | None = None,
         thinking: Thinking | None = None,
     ) -> None:
-        self.temperature = params.temperature
+        # Callers may give any kind of number, such as a bool, and back ends take plain ones.
+        self.temperature = float(params.temperature)
         self.end_tokens = frozenset(end_tokens)
         self.constraint, self.thinking = constraint, thinking
         self.seconds = 0.0
@@ -81,18 +86,23 @@ class Sampler:
             params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
         )
         self._cutoffs = None
-        if params.temperature and (params.top_k > 0 or params.top_p < 1 or params.min_p > 0):
-            judged_at = 1.0 if options.temperature_last else params.temperature
-            self._cutoffs = Cutoffs(params.top_k, params.top_p, params.min_p, judged_at)
+        if self.temperature and (params.top_k > 0 or params.top_p < 1 or params.min_p > 0):
+            self._cutoffs = Cutoffs(
+                int(params.top_k),
+                float(params.top_p),
+                float(params.min_p),
+                temperature=1.0 if options.temperature_last else self.temperature,
+            )
 
     def plan(self, first_row: int, draft: Sequence[int] = ()) -> SamplingRun:
         """Plan the target's rows: one for the next token, and one after each draft token."""
-        if self.constraint:
-            mask = self.constraint.known_mask
+        mask = self.constraint.known_mask if self.constraint else None
+        if self.constraint and self._cutoffs:
             return [self._target_row(first_row, (), self.thinking, mask)] if mask else []
         run, thinking = [], copy.copy(self.thinking)
         for depth, token in enumerate([*draft, None]):
-            run.append(self._target_row(first_row + depth, draft[:depth], thinking))
+            row = first_row + depth
+            run.append(self._target_row(row, draft[:depth], thinking, None if depth else mask))
             run[-1].draft_token = token
             if thinking and token is not None:
                 thinking.commit(token)
@@ -101,7 +111,7 @@ class Sampler:
     def plan_scoring(self, first_row: int, tokens: Sequence[int], top: int) -> SamplingRun:
         """Plan rows that draw nothing, and report the logprobs of these tokens."""
         return [
-            RowSampling(row=row, vocab_size=self._vocab_size, forced_token=token, logprobs=top)
+            RowSampling(row=row, vocab_size=self._vocab_size, forced_token=token, logprobs=int(top))
             for row, token in enumerate(tokens, start=first_row)
         ]
 
@@ -113,8 +123,8 @@ class Sampler:
         """
         started, constraint = time.perf_counter(), self.constraint
         if not self._unconfirmed and (not constraint or constraint.wait()):
-            if not (sample := next(rows.samples, None)):
-                mask = constraint.mask() if constraint else None
+            sample, mask = next(rows.samples, None), constraint.mask() if constraint else None
+            if not (sample and _allows(mask, sample.token)):
                 sampling = self._target_row(rows.first + index, (), self.thinking, mask)
                 [sample] = rows.logits.sample([sampling])
             self._unconfirmed = require_token(sample)
@@ -165,9 +175,10 @@ class Sampler:
         self, row: int, earlier: Sequence[int], thinking: Thinking | None, mask: bytes | None = None
     ) -> RowSampling:
         sampling = self._row(row, earlier, mask)
-        sampling.logprobs = self._params.logprobs
+        if self._params.logprobs is not None:
+            sampling.logprobs = int(self._params.logprobs)
         forced = thinking.forced_token if thinking else None
-        if forced is not None and (mask is None or mask[forced // 8] >> forced % 8 & 1):
+        if forced is not None and _allows(mask, forced):
             sampling.forced_token = forced
         return sampling
 
@@ -178,8 +189,8 @@ class Sampler:
             vocab_size=self._vocab_size,
             grammar_mask=mask,
             cutoffs=self._cutoffs,
-            temperature=params.temperature,
-            noise_key=noise_key(self._seed, self._choice, position) if params.temperature else 0,
+            temperature=self.temperature,
+            noise_key=noise_key(self._seed, self._choice, position) if self.temperature else 0,
         )
         sampling.biases = biases = [self._logit_bias] if params.logit_bias else []
         if self._bans or self._penalizes:
@@ -200,14 +211,15 @@ class Sampler:
         if window is not None:
             seen = counted = seen[max(len(seen) - window, 0) :]
         sizes = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
-        return Penalties(seen, counted, *sizes)
+        return Penalties(seen, counted, *map(float, sizes))
 
     # These arrays are built on first use, so that a request in the queue takes little memory.
 
     @cached_property
     def _prompt_tokens(self) -> TokenArray:
-        tokens = np.array(self._prompt, np.int64)
-        return np.unique(tokens) if self._options.penalty_window is None else tokens
+        if (window := self._options.penalty_window) is None:
+            return np.unique(np.array(self._prompt, np.int64))
+        return np.array(self._prompt[max(len(self._prompt) - window, 0) :], np.int64)
 
     @cached_property
     def _logit_bias(self) -> Bias:
@@ -217,6 +229,10 @@ class Sampler:
     @cached_property
     def _no_ending(self) -> Bias:
         return Bias(np.fromiter(self.end_tokens, np.int64))
+
+
+def _allows(mask: bytes | None, token: int) -> bool:
+    return mask is None or (token >= 0 and bool(mask[token // 8] >> token % 8 & 1))
 
 
 def require_token(sample: Sample) -> Sample:

@@ -35,7 +35,7 @@ class Sequence:
 
     Attributes:
         tokens: The prompt and the committed reply. The list only ever grows.
-        state: The target model's page table. While decoding, it holds all tokens but the last.
+        page_table: The target model's page table. While decoding, it holds all tokens but the last.
         boundaries: The positions up to which other requests may reuse those pages.
         max_length: The number of tokens, prompt included, at which the reply is cut off.
         followers: The request's other choices, which wait for this one to compute the prompt.
@@ -59,8 +59,8 @@ class Sequence:
         self.id, self.request, self.listener = next(_ids), request, listener
         self.tokens, self.prompt_length = list(request.prompt), len(request.prompt)
         self.boundaries = request.boundaries(self.tokens, tokenizer)
-        self.state = worker.new_state(params.cache_salt, self.boundaries)
-        self.state.expect_return(self.prompt_length)
+        self.page_table = worker.new_page_table(params.cache_salt, self.boundaries)
+        self.page_table.mark_branch_point(self.prompt_length)
         self.followers: list[Sequence] = []
         self.cached_tokens = 0
         self.held_logits: SampledRows | None = None
@@ -102,7 +102,7 @@ class Sequence:
     @property
     def uncomputed(self) -> int:
         """Count the tokens that are not in the KV cache: one while decoding, more in prefill."""
-        return len(self.tokens) - self.state.length
+        return len(self.tokens) - self.page_table.length
 
     @property
     def generated(self) -> int:
@@ -119,7 +119,9 @@ class Sequence:
         Every step ends with a token of the target's own, so the reply's last token needs no draft.
         Drafts also stop where the pages run out, and at the length where the RoPE factors change.
         """
-        return min(self.max_length - 1, self.state.longest, self.state.room) - len(self.tokens)
+        return min(self.max_length - 1, self.page_table.longest, self.page_table.room) - len(
+            self.tokens
+        )
 
     @property
     def scores_prompt(self) -> bool:
@@ -138,27 +140,27 @@ class Sequence:
     def choose_rope_factors(self) -> None:
         """Pick the LongRoPE factors for the next logits, which may be those of a prompt token."""
         context = len(self._prompt_logprobs) + 1 if self.scores_prompt else len(self.tokens)
-        self.state.choose_factors(self.tokens, context)
+        self.page_table.choose_rope_factors(self.tokens, context)
 
     def skip_cached(self) -> None:
         """Take as much as possible from the prefix cache, and count the hits."""
         self._admitted_at = self._admitted_at or time.perf_counter()
-        self.state.reuse(self.tokens, self.reusable)
+        self.page_table.reuse(self.tokens, self.reusable)
         if not self.generated:
-            self.cached_tokens += max(self.state.length - self._furthest_prefill, 0)
-            self._furthest_prefill = max(self._furthest_prefill, self.state.length)
+            self.cached_tokens += max(self.page_table.length - self._furthest_prefill, 0)
+            self._furthest_prefill = max(self._furthest_prefill, self.page_table.length)
 
     def plan_scoring(self, rows: int) -> SamplingRun:
         """Plan the logprobs of the prompt tokens that follow the next `rows` of prefill."""
         if (top := self.request.options.prompt_logprobs) is None:
             return []
-        first = max(self.state.length, len(self._prompt_logprobs))
-        tokens = self.tokens[first + 1 : self.state.length + rows + 1]
-        return self.sampler.plan_scoring(first - self.state.length, tokens, top)
+        first = max(self.page_table.length, len(self._prompt_logprobs))
+        tokens = self.tokens[first + 1 : self.page_table.length + rows + 1]
+        return self.sampler.plan_scoring(first - self.page_table.length, tokens, top)
 
     def note_prefill(self, scores: abc.Iterable[Sample]) -> None:
         """Record a finished chunk of prefill, with the samples that `plan_scoring` asked for."""
-        self._furthest_prefill = max(self._furthest_prefill, self.state.length)
+        self._furthest_prefill = max(self._furthest_prefill, self.page_table.length)
         self._prompt_logprobs += [self._logprob(require_token(score)) for score in scores]
 
     def follow(self, leader: "Sequence") -> None:
@@ -192,7 +194,7 @@ class Sequence:
         finally:
             # The last token has to run for the next logits, unless those are held.
             computed = len(self.tokens) - (self.held_logits is None)
-            self.state.rewind(min(self.state.length, computed))
+            self.page_table.rewind(min(self.page_table.length, computed))
         self.mode_tracker.read(b"".join([self._pieces[token] for token in self.tokens[start:]]))
         if self.finish_reason:
             self.boundaries.end_reply()

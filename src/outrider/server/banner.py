@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from itertools import starmap
 
-from outrider.frontend.frontend import ModelCard
+from outrider.frontend.frontend import FrontendModel
 from outrider.server.settings import KEY_VARIABLE, ServerSettings
 
 
-def banner(summary: Sequence[str], model: ModelCard, url: str, settings: ServerSettings) -> str:
+def banner(summary: Sequence[str], model: FrontendModel, url: str, settings: ServerSettings) -> str:
     lines, chat = list(summary), model.chat_format
     if model.defaults:
         lines.append(f"Defaults  {', '.join(starmap(_setting, model.defaults.items()))}")

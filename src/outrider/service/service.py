@@ -15,7 +15,6 @@ from outrider.engine.engine import Engine
 from outrider.engine.loop import EngineLoop
 from outrider.engine.stats import EngineStats
 from outrider.frontend.frontend import Frontend
-from outrider.frontend.origins import kind_of
 from outrider.frontend.outputs import OutputProcessor, RequestOutput
 from outrider.frontend.requests import AnyPrompt
 from outrider.loading.loader import LoadedModel
@@ -33,13 +32,16 @@ _SEQUENCE_BYTES = 256
 
 
 class Service(Frontend):
-    """Runs requests on a loaded model. Closing a stream of outputs cancels what is left of it."""
+    """Runs requests on a loaded model. Closing a stream of outputs cancels what is left of it.
+
+    `prepare` and `aprepare`, which make those requests, come from `Frontend`.
+    """
 
     model: LoadedModel
 
     def __init__(self, model: LoadedModel) -> None:
         worker, config = model.worker, model.config
-        drafters = {drafter.name: kind_of(drafter) for drafter in model.speculation.drafters}
+        drafters = {drafter.name: drafter.kind for drafter in model.speculation.drafters}
         super().__init__(model, worker.vocab_size, worker.capacity.positions, drafters)
         engine = Engine(
             worker,
@@ -106,7 +108,7 @@ class Service(Frontend):
         ]
         if memory.hybrid_bytes:
             state = f"{format_bytes(memory.hybrid_bytes)} of sliding-window or recurrent state"
-            lines.append(f"State     {state}, for {memory.hybrid_states} long requests")
+            lines.append(f"State     {state}, for {memory.hybrid_sequences} long requests")
         return lines
 
 
@@ -122,7 +124,7 @@ class OutputStream:
 
     def __iter__(self) -> Generator[list[EngineOutput], None, None]:
         loop, queue = self.service.loop, SimpleQueue[EngineOutput | Failure]()
-        submission = loop.engine.prepare(self.requests, queue.put)
+        submission = loop.engine.make_sequences(self.requests, queue.put)
         try:
             loop.submit(submission)
             unfinished = submission.choices
@@ -136,9 +138,9 @@ class OutputStream:
 
     async def __aiter__(self) -> AsyncGenerator[list[EngineOutput], None]:
         loop, queue, requests = self.service.loop, OutputQueue(), self.requests
-        prepare = partial(loop.engine.prepare, requests, queue.put)
+        prepare = partial(loop.engine.make_sequences, requests, queue.put)
         if len(requests) > 1 or requests[0].options.choices > 1:
-            submission = await self.service.lanes.run(sum(map(_size, requests)), prepare)
+            submission = await self.service.executor.run(sum(map(_size, requests)), prepare)
         else:
             submission = prepare()
         try:

@@ -62,7 +62,10 @@ def _complaint(drafter: TrackedDrafter, target: Costs, fixed: bool) -> str | Non
     answer = drafter.costs.seconds(ONE_ROW) if fixed else drafter.seconds_at_best(ONE_ROW)
 
     def gain(chance: float, drafts: int) -> float:
-        seconds = target.of_rows(1 + drafts) + ceil_div(drafts, drafter.proposer.reach) * answer
+        seconds = (
+            target.of_rows(1 + drafts)
+            + ceil_div(drafts, drafter.batch_drafter.typical_tokens) * answer
+        )
         return sum(chance**depth for depth in range(drafts + 1)) * target.of_rows(1) / seconds
 
     def pays_at(chance: float) -> bool:

@@ -9,7 +9,7 @@ from outrider.api.results import SpeculationStats
 from outrider.sequence.sequence import Sequence
 from outrider.sequence.speculation_counts import SpeculationCounts
 from outrider.speculation.advice import Advisor
-from outrider.speculation.drafters.interface import Proposer, common_length
+from outrider.speculation.drafters.interface import BatchDrafter, common_length
 from outrider.speculation.estimates.costs import Costs
 from outrider.speculation.plan_log import PlanLog
 from outrider.speculation.planning import fairness
@@ -20,7 +20,7 @@ from outrider.speculation.tracked_drafter import TrackedDrafter
 
 
 @dataclass(frozen=True, kw_only=True)
-class Speculation:
+class SpeculatorSetup:
     """The drafters and settings of a speculator. Costs that are not given are learned from zero.
 
     Attributes:
@@ -28,7 +28,7 @@ class Speculation:
         strict: A drafter's failure ends its requests, instead of suspending the drafter.
     """
 
-    drafters: abc.Sequence[Proposer]
+    drafters: abc.Sequence[BatchDrafter]
     target_costs: Costs
     drafter_costs: abc.Mapping[str, Costs] = field(default_factory=dict)
     max_draft_tokens: int
@@ -42,7 +42,7 @@ class Speculator:
     """In each step, the engine calls `plan`, runs the target, then `note_forward` and `settle`."""
 
     def __init__(
-        self, setup: Speculation, vocab_size: int, clock: Clock = time.perf_counter
+        self, setup: SpeculatorSetup, vocab_size: int, clock: Clock = time.perf_counter
     ) -> None:
         drafters = [
             TrackedDrafter(

@@ -47,7 +47,7 @@ class ScheduledSequence:
 
     def __init__(self, sequence: Sequence, rows: int) -> None:
         self.sequence, self.rows = sequence, rows
-        self.context = sequence.state.length + rows
+        self.context = sequence.page_table.length + rows
         self.samples = rows == sequence.uncomputed
         self.decoding = sequence.uncomputed == 1 and sequence.generated > 0
         self.limit = sequence.room_for_drafts if self.decoding else 0

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from outrider.api.errors import EngineError, first_line
 from outrider.sequence.sequence import Sequence
-from outrider.speculation.drafters.interface import DraftQuery, Proposal, Proposer
+from outrider.speculation.drafters.interface import BatchDrafter, DraftQuery, Proposal
 from outrider.speculation.estimates.costs import Costs, Load
 from outrider.speculation.estimates.learned_costs import LearnedCosts
 from outrider.speculation.estimates.survival import Calibrator, Offset, Signals, log_odds
@@ -49,15 +49,24 @@ class TrackedDrafter:
     """
 
     def __init__(
-        self, proposer: Proposer, costs: Costs | None, vocab_size: int, strict: bool, clock: Clock
+        self,
+        batch_drafter: BatchDrafter,
+        costs: Costs | None,
+        vocab_size: int,
+        strict: bool,
+        clock: Clock,
     ) -> None:
-        self.proposer, self.name, self.free = proposer, proposer.name, proposer.free
+        self.batch_drafter, self.name, self.free = (
+            batch_drafter,
+            batch_drafter.name,
+            batch_drafter.free,
+        )
         self.costs = costs or LearnedCosts(_UNTIMED, per_context=0.0)
         self.seconds = 0.0
         self.has_drafted = False
         self.failures = self.outcomes = self.hits = 0
         self._confirmed_costs = self.costs.frozen()
-        self._calibrator = Calibrator((*proposer.prior, *_RIVAL_PRIOR))
+        self._calibrator = Calibrator((*batch_drafter.prior, *_RIVAL_PRIOR))
         self._forecaster = Calibrator(_FORECAST_PRIOR)
         self._histories: WeakKeyDictionary[Sequence, DrafterHistory] = WeakKeyDictionary()
         self._vocab_size, self._strict, self._clock = vocab_size, strict, clock
@@ -91,7 +100,7 @@ class TrackedDrafter:
         """Return the drafter's proposals, or empty ones if it fails, and learn what it costs."""
         started = self._clock()
         try:
-            proposals = self.proposer.propose(queries)
+            proposals = self.batch_drafter.propose(queries)
             for _, proposal in zip(queries, proposals, strict=True):
                 self._check(proposal)
         except Exception as error:
@@ -108,7 +117,7 @@ class TrackedDrafter:
     def release(self, sequence: Sequence) -> None:
         started = self._clock()
         try:
-            self.proposer.release(sequence)
+            self.batch_drafter.release(sequence)
         except Exception as error:
             if not self.suspended:
                 self._fail(error, [sequence], self._clock() - started)
@@ -169,6 +178,8 @@ class TrackedDrafter:
         in_range = all(type(token) is int and 0 <= token < self._vocab_size for token in tokens)
         if not in_range or len(proposal.signals) != len(tokens):
             raise ValueError(f"it proposed {tokens[:16]!r}, which the model cannot verify")
+        if any(len(each) != len(self.batch_drafter.prior) for each in proposal.signals):
+            raise ValueError("it must give each token one signal for each weight of its prior")
 
     def _fail(self, error: Exception, sequences: list[Sequence], wasted: float) -> None:
         """Count a failure. Then end the sequences in strict mode, or else suspend the drafter."""
@@ -194,7 +205,7 @@ class TrackedDrafter:
 def load_of(queries: Iterable[DraftQuery], max_unread: int = sys.maxsize) -> Load:
     """Describe a drafter's pass for the queries, were it at most `max_unread` tokens behind."""
     return Load.of(
-        (min(query.work, max_unread + len(query.expected)), len(query.sequence.tokens))
+        (min(query.estimated_rows, max_unread + len(query.expected)), len(query.sequence.tokens))
         for query in queries
     )
 

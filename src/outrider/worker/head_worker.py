@@ -29,4 +29,4 @@ class HeadWorker:
             batches[-1].append(segment)
             rows_left -= len(segment.tokens)
         for batch in batches:
-            yield from self._head.submit(StepInput(batch, readout)).segments
+            yield from self._head.execute_model(StepInput(batch, readout)).segments

@@ -26,7 +26,7 @@ class ModelWorker:
         self._runner = runner
         self._readout = Readout(vocab_size=vocab_size, logit_count=vocab_size)
 
-    def new_state(
+    def new_page_table(
         self, scope: str | None = None, boundaries: Boundaries = EVERY_POSITION
     ) -> PageTable:
         if isinstance(self.pages, HybridPagePool):
@@ -35,7 +35,7 @@ class ModelWorker:
 
     def forward(self, segments: Mapping[PageTable, Segment]) -> StepOutput:
         """Run each page table's segment, and move the table's length past it."""
-        output = self._runner.submit(StepInput(list(segments.values()), self._readout))
+        output = self._runner.execute_model(StepInput(list(segments.values()), self._readout))
         for table, segment in segments.items():
             table.advance(len(segment.tokens))
         return output

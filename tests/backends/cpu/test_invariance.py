@@ -62,7 +62,7 @@ def test_any_neighbours_pages_and_outputs(runner, expected):
         part = TOKENS[position : position + random.integers(1, 12)]
         before = Segment(random_tokens(random.integers(1, 20)), 0, pages[10:20], outputs=0)
         after = Segment(random_tokens(random.integers(2, 20)), 0, pages[20:30], outputs=2)
-        logits = runner.run([before, Segment(part, position, pages, len(part)), after])
+        logits = runner.all_logits([before, Segment(part, position, pages, len(part)), after])
         rows.append(logits[:-2].copy())
         position += len(part)
     np.testing.assert_array_equal(np.vstack(rows), expected)
@@ -75,6 +75,6 @@ def test_free_slots_may_hold_nan(runner, expected):
 
 def test_a_pass_without_outputs_still_stores_its_keys(runner, expected):
     runner.memory.kept.data[:] = 0xFF
-    assert len(runner.run([Segment(TOKENS[:-1], 0, range(32), outputs=0)])) == 0
-    last = runner.run([Segment(TOKENS[-1:], len(TOKENS) - 1, range(32), outputs=1)])
+    assert len(runner.all_logits([Segment(TOKENS[:-1], 0, range(32), outputs=0)])) == 0
+    last = runner.all_logits([Segment(TOKENS[-1:], len(TOKENS) - 1, range(32), outputs=1)])
     np.testing.assert_array_equal(last[0], expected[-1])

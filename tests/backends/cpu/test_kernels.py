@@ -38,4 +38,4 @@ def test_the_draw_matches_the_reference(isa, size):
 )
 def test_a_bad_batch_never_reaches_a_kernel(target, segment):
     with loaded(target) as model, pytest.raises(ValueError, match=r"segment|batch"):
-        model.runner.run([segment])
+        model.runner.all_logits([segment])

@@ -48,6 +48,6 @@ def test_a_later_row_that_is_nan_spoils_none_before_it(folder, isa):
         expected = run_in_chunks(runner, TOKENS[:70])
         for table in runner._batch._rope_tables.values():
             table[67] = np.nan
-        actual = runner.run([Segment(TOKENS[60:70], 60, range(32), outputs=10)])
+        actual = runner.all_logits([Segment(TOKENS[60:70], 60, range(32), outputs=10)])
     np.testing.assert_array_equal(actual[:7], expected[60:67])
     assert np.isnan(actual[7]).all()

@@ -69,7 +69,7 @@ def multiplier(isa, x, w, quantization=None):
     runner = CpuRunner(
         pool, Matmul(), PackedWeights(plan, weights), Capacity(rows=ROWS, positions=64, pages=4)
     )
-    return lambda rows: runner.run([Segment(range(rows), 0, range(4), rows)]).copy()
+    return lambda rows: runner.all_logits([Segment(range(rows), 0, range(4), rows)]).copy()
 
 
 def assert_exact(actual, x, weights):

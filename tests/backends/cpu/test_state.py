@@ -16,7 +16,7 @@ from outrider.backends.step import Segment, StateCheckpoint
 from outrider.backends.trial_models import Gates, Recurrent, Trial, Windows
 from outrider.jit.instruction_sets import choose
 from outrider.models.inventory import Inventory
-from outrider.models.ops import Attention, DeltaRule, Matrix, Rope, SharedKvAttention, Vector
+from outrider.models.ops import AttentionSpec, DeltaRule, Matrix, Rope, SharedKvAttention, Vector
 from outrider.weights.types import WeightType
 from tests.support.running import INSTRUCTION_SETS
 
@@ -35,7 +35,7 @@ class Sliding:
         queries, keys, values = (ops.embed(Matrix(name, 32, 2 * self.head)) for name in "qkv")
         common = {"scale": 4 / self.head**0.5, "rotation": Rope((0.3,) * 4)}
         shape = {"heads": 2, "kv_heads": 2, "head_size": self.head, "window": self.window}
-        layer = Attention(layer=0, windowed=True, sinks=Vector("sinks", 2), **shape, **common)
+        layer = AttentionSpec(layer=0, windowed=True, sinks=Vector("sinks", 2), **shape, **common)
         own = ops.attend(ops.scale(queries, 16.0), keys, values, layer)
         shared = ops.attend_shared(x, SharedKvAttention(kv_source=layer, heads=4, **common))
         return ops.output_rows(ops.concat(own, shared))
@@ -128,53 +128,53 @@ def without_pages_before(segment, position):
 def test_it_matches_the_reference(alone, model, quantization, tolerance):
     trial = trial_of(model)
     spoil(runner := trial_runner(alone, trial, quantization))
-    assert trial.error_of(runner.run(trial.batch)) < tolerance
+    assert trial.error_of(runner.all_logits(trial.batch)) < tolerance
 
 
 @each_of([*SLIDING, *LARGE_HEADS])
 def test_what_a_window_has_left_may_hold_nan(alone, threaded, model):
     [whole], runner = (trial := trial_of(model)).batch, trial_runner(threaded, trial, None)
-    expected = trial_runner(alone, trial, None).run(trial.batch)
+    expected = trial_runner(alone, trial, None).all_logits(trial.batch)
     for chunk in (1, 5, 37):
         spoil(runner)
         for start in range(0, model.max_positions, chunk):
             segment = piece(whole, start, start + chunk)
-            actual = runner.run([without_pages_before(segment, start + 1 - model.window)])
+            actual = runner.all_logits([without_pages_before(segment, start + 1 - model.window)])
             np.testing.assert_array_equal(actual, expected[start : start + chunk])
 
 
 def test_a_window_looks_at_no_page_far_behind_it(alone):
     [whole], runner = (trial := trial_of(SLIDING[1])).batch, trial_runner(alone, trial, None)
-    expected = runner.run(trial.batch)[-1].copy()
+    expected = runner.all_logits(trial.batch)[-1].copy()
     last = replace(piece(whole, 329, 330), window_pages=[None] * 20 + [whole.window_table[20]])
-    np.testing.assert_array_equal(runner.run([last])[0], expected)
+    np.testing.assert_array_equal(runner.all_logits([last])[0], expected)
 
 
 def test_anchored_rows_are_the_same_wherever_their_segment_begins(alone):
     [whole], runner = (trial := trial_of(Windows())).batch, trial_runner(alone, trial, None)
     spoil(runner)
-    expected = runner.run(trial.batch).copy()
+    expected = runner.all_logits(trial.batch).copy()
     for start in range(whole.anchor - 2, len(whole.tokens)):
         segment = without_pages_before(
             piece(whole, start, start + 1), min(start, whole.anchor) - 11
         )
-        np.testing.assert_array_equal(runner.run([segment])[0], expected[start])
+        np.testing.assert_array_equal(runner.all_logits([segment])[0], expected[start])
 
 
 @each_of(RECURRENT)
 @pytest.mark.parametrize("quantization", ["none", None])
 def test_a_replay_from_any_checkpoint_equals_one_pass(alone, threaded, model, quantization):
     [whole] = (trial := trial_of(model)).batch
-    expected = (one_pass := trial_runner(alone, trial, quantization)).run(trial.batch)
+    expected = (one_pass := trial_runner(alone, trial, quantization)).all_logits(trial.batch)
     runner, reach = trial_runner(threaded, trial, quantization), getattr(model, "length", 4) - 1
     spoil(runner)
-    runner.run(trial.batch)
+    runner.all_logits(trial.batch)
     for resumes in [None, *whole.saves]:
         first = resumes.position if resumes else 0
         for start in range(first, model.max_positions, 13):
             segment = piece(whole, start, start + 5, resumes)
             runner.memory.state_checkpoints[[save.slot for save in segment.saves]] = np.nan
-            actual = runner.run([without_pages_before(segment, first - reach)])
+            actual = runner.all_logits([without_pages_before(segment, first - reach)])
             np.testing.assert_array_equal(actual, expected[start : start + 5])
             np.testing.assert_array_equal(
                 runner.memory.state_checkpoints, one_pass.memory.state_checkpoints
@@ -184,7 +184,7 @@ def test_a_replay_from_any_checkpoint_equals_one_pass(alone, threaded, model, qu
 @each_of(RECURRENT[:2])
 def test_rejected_rows_and_neighbours_leave_no_trace(alone, threaded, model):
     [whole] = (trial := trial_of(model)).batch
-    expected, pages = trial_runner(alone, trial, None).run(trial.batch), trial.capacity.pages
+    expected, pages = trial_runner(alone, trial, None).all_logits(trial.batch), trial.capacity.pages
     roomy = replace(trial.capacity, rows=64, window_pages=pages + 3, state_checkpoints=pages + 1)
     spoil(runner := trial_runner(threaded, replace(trial, capacity=roomy), None))
     neighbour = Segment(
@@ -195,7 +195,7 @@ def test_rejected_rows_and_neighbours_leave_no_trace(alone, threaded, model):
         resumes = whole.saves[start // PAGE_TOKENS - 1] if start >= PAGE_TOKENS else None
         segment, kept = piece(whole, start, start + 4, resumes), random.integers(5)
         drafted = replace(segment, tokens=[*segment.tokens[:kept], *[31] * (4 - kept)])
-        actual = runner.run([neighbour, drafted])
+        actual = runner.all_logits([neighbour, drafted])
         np.testing.assert_array_equal(actual[1 : 1 + kept], expected[start : start + kept])
         start += kept
 
@@ -203,16 +203,16 @@ def test_rejected_rows_and_neighbours_leave_no_trace(alone, threaded, model):
 def test_a_copy_of_a_window_page_serves_as_well(alone):
     [whole], runner = (trial := trial_of(RECURRENT[0])).batch, trial_runner(alone, trial, None)
     spoil(runner)
-    expected = runner.run(trial.batch)[-1].copy()
+    expected = runner.all_logits(trial.batch)[-1].copy()
     runner.copy_window_page(whole.window_table[2], 0)
     moved = replace(piece(whole, 38, 39, whole.saves[1]), window_pages=[*whole.window_table[:2], 0])
-    np.testing.assert_array_equal(runner.run([moved])[0], expected)
+    np.testing.assert_array_equal(runner.all_logits([moved])[0], expected)
 
 
 def test_the_plan_states_the_memory_that_is_taken(alone):
     memory = trial_runner(alone, trial := trial_of(RECURRENT[1]), None).memory
     sizes = state_bytes(memory.format, Inventory(trial.architecture).state)
-    assert sizes.snapshot == memory.state_checkpoints[0].nbytes == 2 * 128 * 128 * 4
+    assert sizes.checkpoint == memory.state_checkpoints[0].nbytes == 2 * 128 * 128 * 4
     assert sizes.window_page * trial.capacity.window_pages == memory.windowed.data.nbytes
     assert state_bytes(memory.format, [])[1:] == (0, 0)
 
@@ -237,11 +237,11 @@ def test_the_plan_states_the_memory_that_is_taken(alone):
 def test_bad_state_never_reaches_a_kernel(alone, changes, message):
     [whole], runner = (trial := trial_of(RECURRENT[0])).batch, trial_runner(alone, trial, None)
     with pytest.raises(ValueError, match=message):
-        runner.run([replace(piece(whole, 30, 35, whole.saves[0]), **changes)])
+        runner.all_logits([replace(piece(whole, 30, 35, whole.saves[0]), **changes)])
 
 
 @pytest.mark.parametrize("anchor", [0, 86])
 def test_a_bad_anchor_never_reaches_a_kernel(alone, anchor):
     [whole], runner = (trial := trial_of(Windows())).batch, trial_runner(alone, trial, None)
     with pytest.raises(ValueError, match="anchor"):
-        runner.run([replace(whole, anchor=anchor)])
+        runner.all_logits([replace(whole, anchor=anchor)])

@@ -11,7 +11,7 @@ from triton.runtime.jit import JITFunction
 from outrider.backends.torch import triton_kernels
 from outrider.backends.torch.kernels import AttentionMetadata
 from outrider.backends.trial_models import EveryOp, Gates, OpsOfHeads, Recurrent, Trial, Windows
-from outrider.models.ops import Attention, Matrix, Rope, Routing
+from outrider.models.ops import AttentionSpec, Matrix, Rope, Routing
 from outrider.weights.types import WeightType
 from tests.backends.torch.rig import Hybrid, device_of, runner_of, weight_of
 
@@ -67,7 +67,7 @@ def launch_the_largest_tiles():
             x[:rows], weight_of(Matrix("m", 64, 1024), kind, WeightType.BF16, "meta")
         )
     for size, dtype in ((256, torch.bfloat16), (512, torch.bfloat16), (512, torch.float32)):
-        wide = Attention(layer=0, heads=2, kv_heads=1, head_size=size, scale=1.0, rotation=Rope())
+        wide = AttentionSpec(layer=0, heads=2, kv_heads=1, head_size=size, scale=1.0, rope=Rope())
         stored, sinks = x.new_empty(16, 2, 1, size, dtype=dtype), x[0].float()
         triton_kernels.attend(
             x.to(dtype), stored, AttentionMetadata(*[x[0].int()] * 6), wide, sinks

@@ -15,7 +15,7 @@ from outrider.backends.torch.model_runner import TorchRunner
 from outrider.backends.torch.weights import DTYPES, DeviceWeights, TorchWeightPlan
 from outrider.backends.trial_models import random_tensor
 from outrider.models.inventory import Inventory
-from outrider.models.ops import Attention, DeltaRule, Matrix, Rope, Vector
+from outrider.models.ops import AttentionSpec, DeltaRule, Matrix, Rope, Vector
 from outrider.weights.types import WeightType
 
 CAPACITY = Capacity(rows=40, positions=64, pages=8, window_pages=9, state_checkpoints=3)
@@ -48,13 +48,13 @@ class Hybrid:
             forgetting_bias=Vector("bias", heads),
             tiled=self.tiled,
         )
-        window = Attention(
+        window = AttentionSpec(
             layer=1,
             heads=2,
             kv_heads=1,
             head_size=self.head_size,
             scale=self.head_size**-0.5,
-            rotation=Rope((0.5,) * 4),
+            rope=Rope((0.5,) * 4),
             window=7,
             windowed=True,
             sinks=Vector("sinks", 2),

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from fractions import Fraction
 from functools import cache
 from types import SimpleNamespace
 from unittest import mock
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from outrider import LLM, ConfigError
+from outrider import LLM, ConfigError, SamplingParams
 from outrider.backends import trial_models
 from outrider.backends.step import Segment, StepInput
 from outrider.backends.torch import backend, by_row, model_runner, self_check
@@ -63,10 +64,10 @@ def test_padding_and_static_buffers_change_nothing(architecture, monkeypatch):
     exact, oracle = runner_of(trial, device_of()), reference_of(trial)
     padded = runner_of(trial, device_of(pads=True, has_graphs=True))
     for batch in ragged_batches((20, 15), (1, 1), (3, 14), (17, 1), (1, 1)):
-        logits, expected = exact.run(batch), oracle.run(batch)
-        np.testing.assert_array_equal(padded.run(batch), logits)
+        logits, expected = exact.all_logits(batch), oracle.all_logits(batch)
+        np.testing.assert_array_equal(padded.all_logits(batch), logits)
         touched = {
-            each.submit(StepInput(batch)).experts_touched for each in (padded, exact, oracle)
+            each.execute_model(StepInput(batch)).experts_touched for each in (padded, exact, oracle)
         }
         assert len(touched) == 1
         assert relative_error(logits, expected) < 1e-5
@@ -83,7 +84,7 @@ def test_padding_and_static_buffers_change_nothing(architecture, monkeypatch):
 )
 def test_no_index_that_is_out_of_range_reaches_the_device(segment):
     with pytest.raises(ValueError, match="that the model lacks"):
-        runner_of(trial_of(EveryOp), device_of()).run([segment])
+        runner_of(trial_of(EveryOp), device_of()).all_logits([segment])
 
 
 @pytest.mark.parametrize(("graphs", "kept"), [(ReplayingGraphs, True), (StaleGraphs, False)])
@@ -129,6 +130,17 @@ def test_a_wrong_draw_fails_the_self_check(monkeypatch):
     monkeypatch.setattr(by_row, "gumbel", lambda keys, count: gumbel(keys + 1, count))
     with pytest.raises(ConfigError, match="a sample differs"):
         self_check.require_samples_as_on_the_host(device_of())
+
+
+def test_any_kind_of_number_samples_as_a_plain_one(target):
+    odd = {"logprobs": True, "top_k": np.uint32(5), "temperature": Fraction(1, 2)}
+    plain = {"logprobs": 1, "top_k": 5, "temperature": 0.5}
+    with LLM(target, **ON_TORCH) as llm:
+        first, second = (
+            llm.generate([5, 6], SamplingParams(max_tokens=4, seed=1, **numbers))
+            for numbers in (odd, plain)
+        )
+    assert (first.token_ids, first.logprobs) == (second.token_ids, second.logprobs)
 
 
 def test_capped_logits_are_not_rounded():

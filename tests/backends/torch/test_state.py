@@ -48,16 +48,16 @@ def test_chunks_rejections_forks_and_neighbours_change_no_bit(request, kind, arc
     def part(start, stop, pages, **state):
         return Segment(tokens[start:stop], start, (), stop - start, pages, **state)
 
-    whole = runner.run([part(0, 37, [4, 0, 2], saves=[first, second])]).copy()
+    whole = runner.all_logits([part(0, 37, [4, 0, 2], saves=[first, second])]).copy()
     assert relative_error(whole, trial.expected) < TOLERANCES[floats]
 
     def check(*batch):
         rows = [row for each in batch for row in range(each.start, each.start + each.outputs)]
-        np.testing.assert_array_equal(runner.run(batch), whole[rows])
+        np.testing.assert_array_equal(runner.all_logits(batch), whole[rows])
 
     runner.copy_window_page(0, 5)
     fork = [4, 5, 6]
-    runner.run([replace(part(30, 34, fork, resumes=first), tokens=[1, 2, 3, 4])])  # rejected
+    runner.all_logits([replace(part(30, 34, fork, resumes=first), tokens=[1, 2, 3, 4])])  # rejected
     check(part(0, 2, [7]), part(30, 33, fork, resumes=first))
     check(part(33, 34, [4, 0, 2], resumes=first, saves=[late]), part(2, 3, [7]))
     check(part(32, 35, [unused, 5, 6], resumes=second), part(35, 37, [unused, 0, 2], resumes=late))
@@ -87,7 +87,7 @@ def test_chunks_rejections_forks_and_neighbours_change_no_bit(request, kind, arc
 def test_no_state_that_is_out_of_range_reaches_the_device(change):
     runner = runner_of(Trial.of(SMALL, WeightType.F32), device_of())
     with pytest.raises(ValueError, match=r"that the model lacks|snapshot|resumes|saves"):
-        runner.run([Segment([1], 20, [0, 1], 1, **change)])
+        runner.all_logits([Segment([1], 20, [0, 1], 1, **change)])
 
 
 @pytest.mark.parametrize("architecture", [Windows(), Recurrent()])

@@ -77,7 +77,7 @@ def counted():
             stack.enter_context(
                 mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
             )
-            for owner, name in ((Device, "wait"), (TorchPass, "submit"))
+            for owner, name in ((Device, "wait"), (TorchPass, "execute_model"))
         )
         yield stack.enter_context(transfers)
 
@@ -98,7 +98,7 @@ def test_a_step_downloads_samples_and_no_logits(model, controls):
     engine, outputs = engine_of(model), []
     params = SamplingParams(max_tokens=8, ignore_eos=True, **CONTROLS[controls])
     request = EngineRequest(random_tokens(5), params, Options(choices=2, prompt_logprobs=1))
-    engine.add(engine.prepare([request], outputs.append))
+    engine.add(engine.make_sequences([request], outputs.append))
     with counted() as transfers:
         while not engine.scheduler.idle:
             engine.step()

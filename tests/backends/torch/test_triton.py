@@ -16,7 +16,7 @@ from outrider.backends.step import Segment
 from outrider.backends.torch import by_row, self_check
 from outrider.backends.torch.kernels import AttentionMetadata, RopeTable
 from outrider.backends.torch.logits import DeviceLogits
-from outrider.backends.torch.pages import rotation_table
+from outrider.backends.torch.pages import rope_table
 from outrider.backends.torch.weights import DTYPES
 from outrider.backends.trial_models import (
     EveryOp,
@@ -27,7 +27,7 @@ from outrider.backends.trial_models import (
     Windows,
     random_tensor,
 )
-from outrider.models.ops import Attention, Matrix, Rope, Routing, Vector
+from outrider.models.ops import AttentionSpec, Matrix, Rope, Routing, Vector
 from outrider.weights.types import WeightType
 from tests.backends.torch.rig import device_of, ragged_batches, reference_of, runner_of, weight_of
 from tests.support.running import ON_GPU, TORCH_DEVICE, relative_error
@@ -60,7 +60,7 @@ def test_a_ragged_batch_through_every_op_matches_the_reference(kernels, architec
     trial = Trial.of(architecture(), WeightType.F32)
     runner, expected = runner_of(trial, device_of(kernels, TORCH_DEVICE)), reference_of(trial)
     for batch in ragged_batches((3, 1), (2, 1)):
-        assert relative_error(runner.run(batch), expected.run(batch)) < 1e-5
+        assert relative_error(runner.all_logits(batch), expected.all_logits(batch)) < 1e-5
 
 
 def test_every_op_is_bit_identical_across_row_counts(kernels):
@@ -68,8 +68,8 @@ def test_every_op_is_bit_identical_across_row_counts(kernels):
         runner_of(Trial.of(EveryOp(), WeightType.F32), device_of(kernels, TORCH_DEVICE)),
         [4, 9, 4, 1],
     )
-    together = runner.run([Segment(tokens, 0, [2], 4)]).copy()
-    apart = [runner.run([Segment([t], at, [5], 1)]).copy() for at, t in enumerate(tokens)]
+    together = runner.all_logits([Segment(tokens, 0, [2], 4)]).copy()
+    apart = [runner.all_logits([Segment([t], at, [5], 1)]).copy() for at, t in enumerate(tokens)]
     np.testing.assert_array_equal(np.vstack(apart), together)
 
 
@@ -126,7 +126,7 @@ def test_every_code_of_mxfp4_is_read_exactly_and_too_large_a_scale_is_refused(ke
 def test_attention_over_many_chunks_reads_only_what_a_row_sees(kernels, floats, size):
     """Seven rows of a segment move their window across the ends of two chunks. One is alone."""
     dtype = DTYPES[floats]
-    layer = Attention(layer=0, heads=6, kv_heads=2, head_size=size, scale=0.1, rotation=Rope())
+    layer = AttentionSpec(layer=0, heads=6, kv_heads=2, head_size=size, scale=0.1, rope=Rope())
     pages = torch.randperm(45, generator=torch.manual_seed(0)).int()
     stored, queries = random(45 * 16, 2, 2, size).to(dtype), random(8, 6 * size).to(dtype)
     for page, unseen in ((pages[3], slice(0, 12)), (pages[40], slice(4, 16))):
@@ -149,11 +149,11 @@ def test_attention_over_many_chunks_reads_only_what_a_row_sees(kernels, floats, 
 
 
 def test_a_value_that_overflows_spoils_only_the_rows_that_see_it(kernels):
-    layer = Attention(layer=0, heads=1, kv_heads=1, head_size=16, scale=1.0, rotation=Rope())
+    layer = AttentionSpec(layer=0, heads=1, kv_heads=1, head_size=16, scale=1.0, rope=Rope())
     x, rows = sent(random(3, 16)), sent(torch.arange(3, dtype=torch.int32))
     values, stored = x.clone(), sent(torch.zeros(16, 2, 1, 16, dtype=torch.float16))
     values[2, 5] = 1e6
-    turning = RopeTable(sent(rotation_table(layer.rotation, 3)), rows)
+    turning = RopeTable(sent(rope_table(layer.rope, 3)), rows)
     queries = kernels.rotate_and_store(x, x, values, turning, stored, rows)
     sight = AttentionMetadata(0 * rows, rows + 1, rows, 3 - rows, 0 * rows, 0 * rows)
     finite = kernels.attend(queries, stored, sight, layer).isfinite().all(dim=1)

@@ -53,9 +53,10 @@ def assert_close(actual, expected):
 def test_no_family_is_left_out():
     """Several names may stand for one class, and every modern case is also run as GGUF."""
     modern = {FAMILIES[case.family] for case in MODERN_CASES.values()}
-    for cases, lacking in (CASES, set()), (CONVERTIBLE, {FAMILIES["opt"]}):
+    in_gguf = {family for family in FAMILIES.values() if family.gguf_architecture}
+    for cases, wanted in (CASES, set(FAMILIES.values())), (CONVERTIBLE, in_gguf):
         tested = modern | {FAMILIES[family] for family, _ in cases.values()}
-        assert set(FAMILIES.values()) - tested == lacking
+        assert not wanted - tested, "add it to CONVERTIBLE in tests/support/families.py"
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -98,7 +99,7 @@ def test_windowed_and_recurrent_families_match_past_three_windows(name, backends
 
 
 def extended_in_chunks(worker, tokens, chunk=23):
-    (state := worker.new_state()).reserve(len(tokens))
+    (state := worker.new_page_table()).reserve(len(tokens))
     parts = (tokens[start : start + chunk] for start in range(0, len(tokens), chunk))
     outputs = (worker.extend(state, part, len(part)).segments[0] for part in parts)
     return np.vstack([each.logits.to_host()[:, : worker.vocab_size].copy() for each in outputs])

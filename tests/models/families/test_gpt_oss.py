@@ -61,7 +61,7 @@ def test_other_configs_mean_what_they_mean_to_transformers(published, changes):
 
 def test_mxfp4_experts_are_not_expanded(published):
     model = build_model(opened(published))
-    (experts, *_) = Inventory(model.decoder).mixtures
+    (experts, *_) = Inventory(model.decoder).moe_layers
     matrices = [part for m in (experts.gate, experts.up, experts.down) for part in m.parts()]
     assert {model.tensors[matrix.name].type for matrix in matrices} == {WeightType.MXFP4}
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from outrider import ModelError
 from outrider.models.attention.delta import GatedDeltaNet
-from outrider.models.heads.fit import Host
+from outrider.models.heads.fit import HeadTarget
 from outrider.models.heads.mtp_layers import build_mtp, has_mtp
 from outrider.models.registry import build_model, parse_config
 from outrider.weights.locate import open_checkpoint
@@ -71,7 +71,7 @@ def opened(path):
 
 
 def mtp_of(checkpoint):
-    return build_mtp(checkpoint, Host("target", build_model(checkpoint).decoder, VOCAB_SIZE))
+    return build_mtp(checkpoint, HeadTarget("target", build_model(checkpoint).decoder, VOCAB_SIZE))
 
 
 def without(checkpoint, ending):

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from outrider import ModelError, SamplingParams
 from outrider.backends.reference import ReferenceRunner
 from outrider.backends.step import Segment
-from outrider.models.heads.fit import Host
+from outrider.models.heads.fit import HeadTarget
 from outrider.models.heads.kinds import kind_of
 from outrider.models.heads.registry import build_head, check_config
 from outrider.models.registry import build_model
@@ -53,7 +53,9 @@ def head_named(tmp_path_factory, target_of):
 def built(path, target_folder):
     target = build_model(open_checkpoint(str(target_folder), check_config))
     checkpoint = open_checkpoint(str(path), check_config)
-    return target, build_head(checkpoint, kind_of(checkpoint), Host("target", target.decoder, 300))
+    return target, build_head(
+        checkpoint, kind_of(checkpoint), HeadTarget("target", target.decoder, 300)
+    )
 
 
 @dataclass
@@ -62,7 +64,7 @@ class WithDraftExtend:
     head: object
 
     def forward(self, ops):
-        logits, states = self.decoder.trace(ops, self.head.aux_layers)
+        logits, states = self.decoder.forward_with_hidden_states(ops, self.head.aux_layers)
         self.head.draft_extend(ops, states)
         return logits
 
@@ -75,9 +77,9 @@ def reference_logits(path, target_folder, tokens):
     drafting._stored = verifying._stored
     anchor, logits = len(tokens) - 1, []
     # The last rows are rejected drafts, whose keys and values the head must not see.
-    verifying.run([Segment([*tokens[:-1], 7, 8, 9], 0, PAGES, 1)])
+    verifying.all_logits([Segment([*tokens[:-1], 7, 8, 9], 0, PAGES, 1)])
     for step, token in enumerate([tokens[-1], *DRAFTS[:-1]]):
-        [row] = drafting.run([Segment([token], anchor + step, PAGES, 1, anchor=anchor)])
+        [row] = drafting.all_logits([Segment([token], anchor + step, PAGES, 1, anchor=anchor)])
         logits.append(assistant.readout.logits(row, token))
     return np.array(logits)
 

@@ -142,7 +142,7 @@ def test_the_calls_that_a_drafter_gets(adapt):
 
     with adapt(Made(record, setup=record, release=record)) as drafter:
         first, second = query(1, limit=5), query(2)
-        assert (drafter.work(first), drafter.work(query(guesses=[4]))) == (1, 0)
+        assert (drafter.estimated_rows(first), drafter.estimated_rows(query(guesses=[4]))) == (1, 0)
         drafter.propose([first, second])
         first.sequence.tokens.append(10)
         for sequence in (second.sequence, second.sequence, query(3).sequence):

@@ -78,7 +78,7 @@ def test_one_pass_checks_expected_tokens_up_to_the_first_it_disputes(draft, prom
         [answer] = drafter.propose([DraftQuery(each, [], 9, expected)])
         assert answer.tokens == own[: agreed + 1]
         following = DraftQuery(each, answer.tokens, 1)
-        assert drafter.work(following) == 1
+        assert drafter.estimated_rows(following) == 1
         assert drafter.propose([following])[0].tokens == [own[agreed + 1]]
         assert_saw_logits_of(draft, each, each.tokens + answer.tokens, agreed + 2)
 
@@ -97,7 +97,7 @@ def test_of_a_very_long_prompt_it_reads_the_opening_and_the_end(tmp_path):
         sequence(random_tokens(2500)),
     )
     with drafter_of(folder) as drafter:
-        assert drafter.work(DraftQuery(each, [], 1)) == 2048
+        assert drafter.estimated_rows(DraftQuery(each, [], 1)) == 2048
         [guesses] = chain(drafter, [each], 2)
     assert_saw_logits_of(folder, each, each.tokens[:256] + each.tokens[-1792:] + guesses[:1], 2)
 
@@ -106,11 +106,11 @@ def test_a_probe_skims_and_leaves_later_answers_right(draft):
     each = sequence(random_tokens(300))
     with drafter_of(draft) as drafter:
         probe = DraftQuery(each, [], 1, probe=True)
-        assert drafter.work(probe) == 96
+        assert drafter.estimated_rows(probe) == 96
         drafter.propose([probe])
         assert_saw_logits_of(draft, each, each.tokens[:12] + each.tokens[-84:], 1)
         each.tokens.append(7)
-        assert drafter.work(probe) == 1
+        assert drafter.estimated_rows(probe) == 1
         chain(drafter, [each], 1)
     assert_saw_logits_of(draft, each, each.tokens, 1)
 
@@ -121,7 +121,7 @@ def test_beside_lookup_it_skims_a_long_prompt_until_the_reply_is_long_too(tmp_pa
         sequence(random_tokens(300)),
     )
     with drafter_of(folder, lookup=True) as drafter:
-        assert drafter.work(DraftQuery(sequence(random_tokens(192)), [], 1)) == 192
+        assert drafter.estimated_rows(DraftQuery(sequence(random_tokens(192)), [], 1)) == 192
         for reply_length in range(0, 256, 51):
             each.tokens += random_tokens(300 + reply_length - len(each.tokens), reply_length)
             chain(drafter, [each], 1)
@@ -146,7 +146,7 @@ def test_a_draft_model_out_of_pages_stands_down(draft):
     with drafter_of(draft) as drafter:
         drafter.worker.pages.size = 1
         guesses = chain(drafter, [sequence(random_tokens(size)) for size in (14, 15)], 8)
-        assert drafter.work(DraftQuery(sequence([5]), [], 1)) == 0
+        assert drafter.estimated_rows(DraftQuery(sequence([5]), [], 1)) == 0
     assert list(map(len, guesses)) == [3, 0]
 
 

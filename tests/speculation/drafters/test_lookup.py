@@ -168,8 +168,8 @@ def test_a_copy_keeps_its_place_among_lines_that_are_alike():
 
 def test_a_prediction_is_drafted_from_its_start_to_its_end():
     drafter, sequence = PredictionDrafter(), bare_sequence([1, 150], prediction=SOURCE)
-    assert drafter.work(DraftQuery(sequence, (), 4))
-    assert not drafter.work(DraftQuery(bare_sequence([1]), (), 4))
+    assert drafter.estimated_rows(DraftQuery(sequence, (), 4))
+    assert not drafter.estimated_rows(DraftQuery(bare_sequence([1]), (), 4))
     assert draft(drafter, sequence).tokens == SOURCE[:4]
     assert draft(drafter, sequence, SOURCE[:3]).tokens == SOURCE[3:7]
     assert write(drafter, sequence, [7, 8, *SOURCE[:-2]]) == SOURCE[-2:]

@@ -8,7 +8,7 @@ import numpy as np
 
 from outrider.backends.row_sampling import Sample
 from outrider.service.service import Service
-from outrider.speculation.drafters.interface import Proposer
+from outrider.speculation.drafters.interface import BatchDrafter
 from outrider.worker.model_worker import ModelWorker
 from tests.support.running import loaded
 
@@ -16,7 +16,7 @@ LONGEST_BLOCK = 16
 TOLERANCE = 5e-4
 
 
-class Coached(Proposer):
+class Coached(BatchDrafter):
     """Answers from `texts`, but wrongly at two positions of every seven.
 
     `seen` gains the head's logits under (committed tokens, guesses before this one).
@@ -25,8 +25,8 @@ class Coached(Proposer):
     def __init__(self, head, texts):
         self.head, self.texts, self.seen = head, texts, {}
         self.name, self.prior, self.free = head.name, head.prior, head.free
-        self.reach, self.horizon = head.reach, head.horizon
-        self.work, self.release = head.work, head.release
+        self.typical_tokens, self.max_depth = head.typical_tokens, head.max_depth
+        self.estimated_rows, self.release = head.estimated_rows, head.release
 
     def propose(self, queries):
         return self.head.propose(
@@ -38,7 +38,7 @@ class Coached(Proposer):
         text = next(text for text in self.texts if text[: len(known)] == known)
 
         def sample_draft(rows, index, earlier):
-            room = min(self.head.worker.room(sequence.state), sequence.max_length - len(known))
+            room = min(self.head.worker.room(sequence.page_table), sequence.max_length - len(known))
             if room >= LONGEST_BLOCK:  # or the block may have been cut short
                 row, previous = rows.logits.to_host()[index].copy(), (earlier or known)[-1]
                 self.seen[tuple(known), tuple(earlier)] = self.head.readout.logits(row, previous)

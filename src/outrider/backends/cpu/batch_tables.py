@@ -10,10 +10,10 @@ from outrider.backends.batch_checks import check_batch
 from outrider.backends.cpu.kernels.attention import CHUNK, SPAN_ROWS, SPAN_WORDS
 from outrider.backends.cpu.kernels.delta_rule import NO_SLOT, SAVE_WORDS, SEGMENT_WORDS
 from outrider.backends.cpu.kernels.kv_cache import POSITION, ROW_WORDS
-from outrider.backends.cpu.kernels.runs import RowSet
+from outrider.backends.cpu.kernels.row_groups import RowSet
 from outrider.backends.model_runner import Capacity
 from outrider.backends.step import Batch, Segment, StateCheckpoint
-from outrider.models.ops import DeltaRule, Rope, State, reach_of
+from outrider.models.ops import DeltaRule, Rope, State, window_reach
 from outrider.system.arrays import FloatArray, ceil_div, lazy_floats, round_up
 
 _FROM_ZEROS = StateCheckpoint(0, NO_SLOT)
@@ -43,7 +43,7 @@ class CpuBatchTables:
         self.page_tables = np.zeros(capacity.rows * most_each, np.int64)
 
     def use(self, state: State) -> None:
-        if (reach := reach_of(state)) is None:
+        if (reach := window_reach(state)) is None:
             self._needs_pages = True
         else:
             self._reach = max(self._reach or 0, reach)

@@ -24,12 +24,12 @@ class Gauges:
 
     Attributes:
         weight_bytes: What a pass of one row reads.
-        products_per_row: The multiply-adds in one row's matmuls.
+        multiply_adds_per_row: The multiply-adds in one row's matmuls.
     """
 
     def __init__(self, runner: CpuPass) -> None:
         self.weight_bytes = runner.plan.one_row.bytes
-        self.products_per_row = runner.plan.one_row.products
+        self.multiply_adds_per_row = runner.plan.one_row.products
         self._runner = runner
         self._seconds_per_tick = runner.pool.seconds_per_tick()
         parts = np.array([_part_of(kernel) for kernel in runner.table.kernels], object)

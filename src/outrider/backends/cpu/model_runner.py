@@ -48,7 +48,9 @@ class CpuPass(ForwardPass):
         self._batch, tape = CpuBatchTables(capacity, vocab_size), Tape(pool.threads)
         self._ops = ops = StatefulRecorder(tape, weights, self._batch, memory)
         if head:
-            logits, states = cast(Target, architecture).trace(ops, head.architecture.aux_layers)
+            logits, states = cast(Target, architecture).forward_with_hidden_states(
+                ops, head.architecture.aux_layers
+            )
         else:
             logits = architecture.forward(ops)
         result, self.own_calls = ops.computed(logits), len(tape)
@@ -58,7 +60,7 @@ class CpuPass(ForwardPass):
         calls, self._logits = tape.finish(result)
         self.table = Table(pool, calls)
 
-    def submit(self, step: StepInput) -> StepOutput:
+    def execute_model(self, step: StepInput) -> StepOutput:
         self._batch.fill(step.segments)
         self._ops.touched[0] = 0
         self.pool.replay(self.table)

@@ -10,7 +10,7 @@ from outrider.backends.cpu.batch_tables import CpuBatchTables
 from outrider.backends.cpu.kernels.activations import Layout
 from outrider.backends.cpu.kernels.catalogue import activation_layout
 from outrider.backends.cpu.kernels.experts import SCRATCH_FLOATS
-from outrider.backends.cpu.kernels.runs import RowSet
+from outrider.backends.cpu.kernels.row_groups import RowSet
 from outrider.backends.cpu.kernels.small_ops import FUNCTIONS
 from outrider.backends.cpu.packed_weights import PackedWeights
 from outrider.backends.cpu.tape import PLAIN, Arguments, Rows, Tape
@@ -264,7 +264,12 @@ class Recorder:
             stream = None if part.experts else weights  # the experts are not known in advance
             self._tape.record(
                 f"matmul_{part.format.name}_{layout.name}",
-                Work(x.row_set.runs, part.panels, _MATMUL_GRAIN_BYTES // part.panel_bytes, stream),
+                Work(
+                    x.row_set.row_groups,
+                    part.panels,
+                    _MATMUL_GRAIN_BYTES // part.panel_bytes,
+                    stream,
+                ),
                 weights=weights,
                 panel_count=part.panels,
                 bias=self.weights.biases(part.matrices),

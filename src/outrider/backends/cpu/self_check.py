@@ -54,10 +54,12 @@ def _compare(backend: CpuBackend, architecture: Architecture, kind: WeightType) 
     name, trial = type(architecture).__name__, Trial.of(architecture, kind)
     for quantization, tolerance in _TOLERANCES.items():
         runner = trial_runner(backend, trial, quantization)
-        logits = runner.run(trial.batch).copy()
+        logits = runner.all_logits(trial.batch).copy()
         if not (error := trial.error_of(logits)) < tolerance:
             sys.exit(f"the self-check failed for {name} in {kind.name}, off by {error:.2g}")
         resumed = trial.last_rows(_RESUMED_ROWS)
-        if resumed[0].resumes and not np.array_equal(runner.run(resumed), logits[-_RESUMED_ROWS:]):
+        if resumed[0].resumes and not np.array_equal(
+            runner.all_logits(resumed), logits[-_RESUMED_ROWS:]
+        ):
             sys.exit(f"the self-check failed for {name}, which differs when it is resumed")
     return trial.expected

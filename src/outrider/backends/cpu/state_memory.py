@@ -11,7 +11,7 @@ from outrider.backends.cpu.kernels.delta_rule import input_bytes, state_floats
 from outrider.backends.cpu.kernels.kv_cache import KvFormat
 from outrider.backends.model_runner import Capacity
 from outrider.backends.state_kinds import StateBytes, by_pool, rules_in
-from outrider.models.ops import DeltaRule, HiddenStateCache, State, reach_of
+from outrider.models.ops import DeltaRule, HiddenStateCache, State, window_reach
 from outrider.system.arrays import ByteArray, FloatArray, advise, reserve, round_up
 from outrider.weights.blocks import BLOCK
 
@@ -50,7 +50,7 @@ class StateMemory:
         self.format = kv
         self.kept = KvPool(capacity.pages, sizes.page)
         self.windowed = KvPool(capacity.window_pages, sizes.window_page)
-        checkpoints = KvPool(capacity.state_checkpoints, sizes.snapshot)
+        checkpoints = KvPool(capacity.state_checkpoints, sizes.checkpoint)
         self.state_checkpoints = checkpoints.data.view(np.float32)
         self._page_offsets: dict[State, int] = {}
         for layers in by_pool(state):
@@ -60,7 +60,7 @@ class StateMemory:
         self._checkpoint_offsets = dict(zip(rules, offsets, strict=False))
 
     def pages_of(self, layer: State) -> ByteArray:
-        pool = self.kept if reach_of(layer) is None else self.windowed
+        pool = self.kept if window_reach(layer) is None else self.windowed
         return pool.data[:, self._page_offsets[layer] :]
 
     def checkpoints_of(self, rule: DeltaRule) -> FloatArray:

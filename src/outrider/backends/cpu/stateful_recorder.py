@@ -17,13 +17,13 @@ from outrider.backends.cpu.tape import Rows, Tape
 from outrider.jit.kernel import Argument
 from outrider.jit.thread_pool import Work
 from outrider.models.ops import (
-    Attention,
+    AttentionSpec,
     DeltaRule,
     HiddenStateCache,
     Rope,
     SharedKvAttention,
     State,
-    reach_of,
+    window_reach,
 )
 from outrider.system.arrays import FloatArray, ceil_div, round_up
 from outrider.weights.blocks import BLOCK
@@ -44,11 +44,11 @@ class StatefulRecorder(Recorder):
         super().__init__(tape, weights, batch)
         self._memory = memory
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: Attention) -> Tensor:
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: AttentionSpec) -> Tensor:
         self.store(keys, values, layer)
         return self.attend_shared(queries, layer.over(layer), self._optional(layer.sinks))
 
-    def store(self, keys: Tensor, values: Tensor, layer: Attention) -> None:
+    def store(self, keys: Tensor, values: Tensor, layer: AttentionSpec) -> None:
         batch, kv = self._batch, self._memory.format
         self._tape.record(
             f"store_kv_{kv.name}",
@@ -56,7 +56,7 @@ class StatefulRecorder(Recorder):
             keys=self.computed(keys),
             values=self.computed(values),
             rows=batch.rows.count,
-            **self._heads(layer, layer.rotation),
+            **self._heads(layer, layer.rope),
         )
 
     def attend_shared(
@@ -89,7 +89,7 @@ class StatefulRecorder(Recorder):
             out=softmaxes,
             softmax_floats=softmax_floats,
             scratch=self._tape.scratch(attention.scratch_floats(kv.isa, group, softmax_floats)),
-            **self._heads(layer, shared_kv.rotation),
+            **self._heads(layer, shared_kv.rope),
         )
         out = Rows.new("merge_splits", batch.rows, queries.width)
         self._tape.record(
@@ -176,10 +176,10 @@ class StatefulRecorder(Recorder):
             "pool": self._memory.pages_of(state),
         }
 
-    def _heads(self, layer: Attention, rope: Rope) -> dict[str, Argument]:
+    def _heads(self, layer: AttentionSpec, rope: Rope) -> dict[str, Argument]:
         cos_sin = self._batch.rope_table(rope)
         return self._paging(layer) | {
-            "table_word": PAGE_TABLE if reach_of(layer) is None else WINDOW_TABLE,
+            "table_word": PAGE_TABLE if window_reach(layer) is None else WINDOW_TABLE,
             "rope_table": cos_sin,
             "rotary_size": cos_sin.shape[1],
             "head_bytes": self._memory.format.head_bytes(layer.head_size),

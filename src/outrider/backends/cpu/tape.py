@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from outrider.backends.cpu.kernels.activations import Layout, PlainRows
-from outrider.backends.cpu.kernels.runs import RowSet
+from outrider.backends.cpu.kernels.row_groups import RowSet
 from outrider.jit.kernel import Argument
 from outrider.jit.thread_pool import KernelCall, Work
 from outrider.system.arrays import FloatArray, lazy_floats, round_up

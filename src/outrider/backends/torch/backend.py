@@ -122,7 +122,7 @@ class TorchBackend:
             state = sum(
                 capacity.pages * plan.state_bytes.page
                 + capacity.window_pages * plan.state_bytes.window_page
-                + capacity.state_checkpoints * plan.state_bytes.snapshot
+                + capacity.state_checkpoints * plan.state_bytes.checkpoint
                 for plan in plans
             )
             raise ConfigError(

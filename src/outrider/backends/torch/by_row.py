@@ -25,7 +25,7 @@ from outrider.models.ops import (
     GLU_CAP,
     GLU_SHARPNESS,
     Activation,
-    Attention,
+    AttentionSpec,
     DeltaRule,
     Norm,
     Routing,
@@ -99,7 +99,7 @@ def attend(
     queries: Tensor,
     stored: Tensor,
     metadata: AttentionMetadata,
-    layer: Attention,
+    layer: AttentionSpec,
     sinks: Tensor | None = None,
 ) -> Tensor:
     y, queries = torch.empty(queries.shape), queries.to(stored.dtype).float()

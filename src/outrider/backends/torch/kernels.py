@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from outrider.backends.torch.weights import Weight
-from outrider.models.ops import Activation, Attention, DeltaRule, Norm, Routing
+from outrider.models.ops import Activation, AttentionSpec, DeltaRule, Norm, Routing
 
 
 class AttentionMetadata(NamedTuple):
@@ -97,7 +97,7 @@ class Kernels(Protocol):
         queries: Tensor,
         stored: Tensor,
         metadata: AttentionMetadata,
-        layer: Attention,
+        layer: AttentionSpec,
         sinks: Tensor | None = None,
     ) -> Tensor: ...
 

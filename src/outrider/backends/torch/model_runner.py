@@ -12,14 +12,14 @@ from outrider.backends.step import StepInput, StepOutput
 from outrider.backends.torch.device import Device, Graphs
 from outrider.backends.torch.logits import DeviceLogits, sample_on_device
 from outrider.backends.torch.ops import TorchOps
-from outrider.backends.torch.pages import Pages, rotation_table
+from outrider.backends.torch.pages import Pages, rope_table
 from outrider.backends.torch.tables import TableShape, TorchBatchTables
 from outrider.backends.torch.weights import DeviceWeights
 from outrider.models.inventory import Inventory
 from outrider.models.ops import (
     DRAFT_PASS_ROWS,
     Architecture,
-    Attention,
+    AttentionSpec,
     DraftHead,
     Rope,
     SharedKvAttention,
@@ -42,7 +42,7 @@ class _Uses(Inventory):
     """An inventory that also lists each shared KV layer, with the RoPE of the layer reading it."""
 
     def attend_shared(self, queries: None, shared_kv: SharedKvAttention) -> None:
-        self.state[replace(shared_kv.kv_source, rotation=shared_kv.rotation)] = None
+        self.state[replace(shared_kv.kv_source, rope=shared_kv.rope)] = None
 
 
 def _state_of(
@@ -60,12 +60,12 @@ class TorchPass(ForwardPass):
         architecture: Architecture,
         weights: DeviceWeights,
         pages: Pages,
-        waves: Mapping[Rope, torch.Tensor],
+        rope_tables: Mapping[Rope, torch.Tensor],
         capacity: Capacity,
         head: LoadedHead | None = None,
     ) -> None:
         self._device, self._architecture, self._weights = device, architecture, weights
-        self._pages, self._waves, self._fed_head = pages, waves, head
+        self._pages, self._rope_tables, self._fed_head = pages, rope_tables, head
         vocab_size = architecture.vocab_size
         if head:  # whose own table may have less padding
             vocab_size = min(vocab_size, head.architecture.vocab_size)
@@ -83,7 +83,7 @@ class TorchPass(ForwardPass):
                     self._replays[shape] = graphs.capture(partial(self._compute_in_place, shape))
             device.wait()
 
-    def submit(self, step: StepInput) -> StepOutput:
+    def execute_model(self, step: StepInput) -> StepOutput:
         device, readout = self._device, step.readout
         with device.current():
             shape = self._tables.fill(step.segments)
@@ -113,13 +113,13 @@ class TorchPass(ForwardPass):
             kernels=self._device.kernels,
             dtype=self._pages.dtype,
             pages=self._pages,
-            waves=self._waves,
+            rope_tables=self._rope_tables,
             rows=self._tables.rows(shape),
             lists=self._tables.lists,
         )
         ops = ops_with(weights=self._weights)
         if head := self._fed_head:
-            logits, states = cast(Target, self._architecture).trace(
+            logits, states = cast(Target, self._architecture).forward_with_hidden_states(
                 ops, head.architecture.aux_layers
             )
             head.architecture.draft_extend(ops_with(weights=head.weights), states)
@@ -143,15 +143,15 @@ class TorchRunner(TorchPass):
     ) -> None:
         pages = Pages(_state_of(Inventory, architecture, head), capacity, dtype, device.place)
         used = _state_of(_Uses, architecture, head)
-        rotations = {each.rotation for each in used if isinstance(each, Attention)}
+        ropes = {each.rope for each in used if isinstance(each, AttentionSpec)}
         places = capacity.positions + 1  # an anchor may lie past the last
-        waves = {
-            each: rotation_table(each, places, capacity.short_context).to(device.place)
-            for each in rotations
+        rope_tables = {
+            each: rope_table(each, places, capacity.short_context).to(device.place)
+            for each in ropes
         }
-        super().__init__(device, architecture, weights, pages, waves, capacity, head)
+        super().__init__(device, architecture, weights, pages, rope_tables, capacity, head)
         drafting = replace(capacity, rows=DRAFT_PASS_ROWS)
-        self.head = TorchPass(device, *head, pages, waves, drafting) if head else None
+        self.head = TorchPass(device, *head, pages, rope_tables, drafting) if head else None
         self.matrices_digest = weights.digest.hexdigest()
 
     def copy_page(self, source: int, destination: int) -> None:

@@ -19,7 +19,7 @@ from outrider.backends.torch.tables import RowTables
 from outrider.backends.torch.weights import DeviceWeights
 from outrider.models.ops import (
     Activation,
-    Attention,
+    AttentionSpec,
     Convolution,
     DeltaRule,
     Experts,
@@ -29,7 +29,7 @@ from outrider.models.ops import (
     Rope,
     SharedKvAttention,
     Vector,
-    reach_of,
+    window_reach,
 )
 
 
@@ -45,7 +45,7 @@ class TorchOps:
     dtype: torch.dtype
     weights: DeviceWeights
     pages: Pages
-    waves: Mapping[Rope, Tensor]
+    rope_tables: Mapping[Rope, Tensor]
     rows: RowTables
     lists: Tensor
     touched: list[Tensor] = field(default_factory=list)
@@ -101,18 +101,18 @@ class TorchOps:
     def linears(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
         return self._matmuls(x, matrices)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: Attention) -> Tensor:
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: AttentionSpec) -> Tensor:
         queries = self._rotate_and_store(queries, keys, values, layer)
         metadata, sinks = self._attention_metadata(layer), self._vector(layer.sinks)
         return self.kernels.attend(queries, self.pages.of[layer], metadata, layer, sinks)
 
-    def store(self, keys: Tensor, values: Tensor, layer: Attention) -> None:
+    def store(self, keys: Tensor, values: Tensor, layer: AttentionSpec) -> None:
         self._rotate_and_store(None, keys, values, layer)
 
     def attend_shared(self, queries: Tensor, shared_kv: SharedKvAttention) -> Tensor:
         kv_source, rows = shared_kv.kv_source, self.rows
         places = rows.anchor_rope_rows if shared_kv.anchored else rows.rope_rows
-        rope = RopeTable(self.waves[shared_kv.rotation], places)
+        rope = RopeTable(self.rope_tables[shared_kv.rope], places)
         queries = self.kernels.rotate(queries, rope, kv_source.head_size, self.dtype)
         layer = replace(kv_source, heads=shared_kv.heads, scale=shared_kv.scale)
         metadata = self._attention_metadata(kv_source, from_anchor=shared_kv.anchored)
@@ -174,15 +174,17 @@ class TorchOps:
         return results
 
     def _rotate_and_store(
-        self, queries: Tensor | None, keys: Tensor, values: Tensor, layer: Attention
+        self, queries: Tensor | None, keys: Tensor, values: Tensor, layer: AttentionSpec
     ) -> Tensor | None:
-        rope = RopeTable(self.waves[layer.rotation], self.rows.rope_rows)
+        rope = RopeTable(self.rope_tables[layer.rope], self.rows.rope_rows)
         stored = self.pages.of[layer]
-        slots = self.rows.slots if reach_of(layer) is None else self.rows.window_slots
+        slots = self.rows.slots if window_reach(layer) is None else self.rows.window_slots
         return self.kernels.rotate_and_store(queries, keys, values, rope, stored, slots)
 
-    def _attention_metadata(self, layer: Attention, from_anchor: bool = False) -> AttentionMetadata:
-        rows, kept = self.rows, reach_of(layer) is None
+    def _attention_metadata(
+        self, layer: AttentionSpec, from_anchor: bool = False
+    ) -> AttentionMetadata:
+        rows, kept = self.rows, window_reach(layer) is None
         kind = layer.first, layer.window, layer.anchored, layer.causal, kept, from_anchor
         if kind not in self._metadata:
             lasts = (rows.anchors - 1).clamp(min=0) if from_anchor else rows.positions

@@ -53,7 +53,7 @@ class Pages:
         }
 
 
-def rotation_table(rope: Rope, positions: int, short_rows: int = 0) -> torch.Tensor:
+def rope_table(rope: Rope, positions: int, short_rows: int = 0) -> torch.Tensor:
     """Return a RoPE table, whose axes are position, cosine or sine, and frequency."""
     angles = torch.from_numpy(rope_angles(rope, np.arange(short_rows + positions), short_rows))
     return (torch.stack([angles.cos(), angles.sin()], dim=1) * rope.amplitude).float()

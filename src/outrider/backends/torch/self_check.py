@@ -37,13 +37,13 @@ def checked(device: Device, floats: WeightType) -> Device:
     trials += [Trial.of(each(), WeightType.F32) for each in others]
     for trial in trials:
         name, runner = type(trial.architecture).__name__, _runner(eager, trial, floats)
-        logits = runner.run(trial.batch)
+        logits = runner.all_logits(trial.batch)
         if not (error := trial.error_of(logits)) < _TOLERANCES[floats]:
             raise _failure(f"{name} is off by {error:.2g}")
         if isinstance(trial.architecture, trial_models.OneLayer):
             _require_same_in_any_tile(eager, trial, floats)
         if isinstance(trial.architecture, _RESUMABLE):
-            again = runner.run(trial.last_rows(_RESUMED_ROWS))
+            again = runner.all_logits(trial.last_rows(_RESUMED_ROWS))
             if not np.array_equal(again, logits[-_RESUMED_ROWS:]):
                 raise _failure(f"{name} depends on where it resumes")
         if device.has_graphs and (problem := _problem_of_graphs(device, trial, floats, logits)):
@@ -54,7 +54,7 @@ def checked(device: Device, floats: WeightType) -> Device:
 
 
 def run_trial(device: Device, trial: Trial, floats: WeightType) -> FloatArray:
-    return _runner(device, trial, floats).run(trial.batch)
+    return _runner(device, trial, floats).all_logits(trial.batch)
 
 
 def _runner(
@@ -71,9 +71,9 @@ def _require_same_in_any_tile(device: Device, trial: Trial, floats: WeightType) 
     runner = _runner(device, trial, floats, max(_TILE_ROWS))
     [whole] = trial.batch
     rows = [replace(whole, tokens=[t], start=at, outputs=1) for at, t in enumerate(whole.tokens)]
-    alone = np.vstack([runner.run([row]) for row in rows])
+    alone = np.vstack([runner.all_logits([row]) for row in rows])
     for count in (n // len(rows) for n in _TILE_ROWS):
-        if not np.array_equal(runner.run([whole] * count), np.vstack([alone] * count)):
+        if not np.array_equal(runner.all_logits([whole] * count), np.vstack([alone] * count)):
             raise _failure("a result depends on the number of rows")
 
 

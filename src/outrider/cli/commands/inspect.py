@@ -10,7 +10,7 @@ from outrider.api.errors import printable
 from outrider.backends.interface import ModelPlan
 from outrider.frontend.defaults import read_generation_config
 from outrider.loading.loader import chat_format_of
-from outrider.loading.plan import OWN_MTP_LAYER, choose_draft, fit, footprint_of, memory_for
+from outrider.loading.plan import OWN_MTP_LAYER, choose_draft, fit_memory, footprint_of, memory_for
 from outrider.loading.resolve import MTP, ResolvedDraft, ResolvedHead, ResolvedModel, resolve_target
 from outrider.models.heads.block import BlockHead
 from outrider.models.inventory import Inventory
@@ -80,7 +80,7 @@ def _describe(role: str, model: Model, plan: ModelPlan) -> Lines:
 def _describe_head(draft: ResolvedHead) -> Lines:
     head, weights, built_in = draft.model.head, draft.plan.weights, draft.name == MTP
     layers = f"{len(head.layers)} layer{'s' * (len(head.layers) > 1)}"
-    drafts = head.block.guesses_in(head.block.size) if isinstance(head, BlockHead) else 1
+    drafts = head.block.drafts_in(head.block.size) if isinstance(head, BlockHead) else 1
     yield "Draft", OWN_MTP_LAYER if built_in else draft.name
     yield (
         "Architecture",
@@ -115,7 +115,10 @@ def _memory(config: Config, target: ResolvedModel, draft: ResolvedDraft | None) 
     if each := footprint.hybrid_bytes(1, longest) - footprint.hybrid_bytes(0, longest):
         yield "", f"plus up to {format_bytes(each)} a request for sliding-window or recurrent state"
     yield "Available", format_bytes(memory_for(target))
-    yield "Fits here", f"yes, with a context of {fit(config, target, draft).context:,} tokens"
+    yield (
+        "Fits here",
+        f"yes, with a context of {fit_memory(config, target, draft).context:,} tokens",
+    )
 
 
 def _count(parameters: int) -> str:

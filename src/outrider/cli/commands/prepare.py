@@ -6,17 +6,17 @@ from dataclasses import replace
 
 from outrider.api.errors import ConfigError
 from outrider.loading.known_drafts import known_draft_for
-from outrider.loading.loader import load_choice
-from outrider.loading.plan import choose_models
+from outrider.loading.loader import load_planned
+from outrider.loading.plan import plan_load
 from outrider.loading.resolve import AUTO
 from outrider.system.disk_cache import cache_folder, keeping_everything, require_room
 
 
 def run(arguments: Namespace) -> None:
-    plan = choose_models(config := arguments.settings.config())
+    plan = plan_load(config := arguments.settings.config())
     known = known_draft_for(plan.target.model, plan.target.plan.checkpoint)
     if config.draft == AUTO and known and not plan.draft:
-        plan = choose_models(replace(config, draft=known))  # A named draft's failure is an error.
+        plan = plan_load(replace(config, draft=known))  # A named draft's failure is an error.
     models = [each.plan for each in (plan.target, plan.draft) if each]
     repacked = [] if plan.target.is_on_gpu else models
     try:
@@ -24,6 +24,6 @@ def run(arguments: Namespace) -> None:
     except (OSError, RuntimeError) as error:
         raise ConfigError(f"cannot write the cache: {error}") from None
     with keeping_everything():
-        load_choice(config, replace(plan, optional=False)).close()
+        load_planned(config, replace(plan, optional=False)).close()
     names = " and ".join(dict.fromkeys(each.checkpoint.name for each in models))
     print(f"Prepared {names} in {cache_folder()}. Serve with the same flags.", file=sys.stderr)

@@ -123,7 +123,7 @@ SPECULATION = (
         "draft",
         TEXT,
         "MODEL",
-        "a smaller model with the same vocabulary, or an EAGLE-3, DFlash or DFlash2 head; "
+        "a smaller model with the same vocabulary, or an EAGLE-3, DFlash or MTP head; "
         "auto picks a known draft model, and none turns off the model's own MTP layer",
     ),
     _choice("draft-kind", DraftKind, "refuse to start unless the draft is of this kind"),
@@ -226,7 +226,7 @@ SERVER = (
     ),
     Setting("host", TEXT, "HOST", "the address to listen on"),
     Setting("port", WHOLE, "PORT", "the port to listen on"),
-    _switch("page", "turn off the web UI at /"),
+    _switch("page", "turn off the web UI at / (also --no-webui)"),
     Setting("shutdown-timeout", WHOLE, "SECONDS", "how long requests may run on after SIGTERM"),
 )
 
@@ -264,6 +264,9 @@ CAPACITY = (
         "N",
         "end every reply after N tokens, even if its request asks for more",
     ),
+)
+
+CLUSTER = (
     Setting("replicas", WHOLE, "N", "run N replicas on Ray Serve, behind this one endpoint"),
     Setting("ray-address", TEXT, "ADDRESS", "the Ray cluster to use (default: a new local one)"),
 )
@@ -295,6 +298,7 @@ _SERVING = {
     "server": SERVER,
     "access": ACCESS,
     "batching and KV cache": CAPACITY,
+    "cluster": CLUSTER,
     "logs": LOGS,
     "sampling defaults (a request's own values win; default: the model's)": REQUEST_DEFAULTS,
 }

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from outrider.models.layer import Layer
-from outrider.models.ops import Attention, Matrix, Ops, Rope, Tensor
+from outrider.models.ops import AttentionSpec, Matrix, Ops, Rope, Tensor
 from outrider.models.rope import RopeConfig
 
 _MAX_HEAD_SIZE = 4096
@@ -40,7 +40,9 @@ class GroupedQueryAttention:
         self, ops: Ops[Tensor], layer: Layer, x: Tensor, residual: Tensor | None = None
     ) -> Tensor:
         projected = self.project_all(ops, layer, x)
-        attended = ops.attend(projected["q"], projected["k"], projected["v"], self.kv_cache(layer))
+        attended = ops.attend(
+            projected["q"], projected["k"], projected["v"], self.attention_spec(layer)
+        )
         if self.gated:
             attended = ops.activate(projected["gate"], "sigmoid", times=attended)
         return layer.add_linear(ops, attended, self.output(layer), residual)
@@ -75,15 +77,15 @@ class GroupedQueryAttention:
         weight = layer.vector(f"attn_{part}_norm.weight", self.head_size)
         return ops.norm_heads(x, weight, layer.norm.epsilon)
 
-    def kv_cache(self, layer: Layer) -> Attention:
+    def attention_spec(self, layer: Layer) -> AttentionSpec:
         """Describe the KV cache that the layer attends over, and how it does so."""
-        return Attention(
+        return AttentionSpec(
             layer=layer.number,
             heads=self.heads,
             kv_heads=self.kv_heads,
             head_size=self.head_size,
             scale=self.scale or self.head_size**-0.5,
-            rotation=self.rope.for_ops if self.rope else Rope(),
+            rope=self.rope.for_ops if self.rope else Rope(),
             window=self.window,
             windowed=0 < (self.window or 0) < layer.max_positions,
             sinks=layer.vector("attn_sinks.weight", self.heads) if self.sinks else None,

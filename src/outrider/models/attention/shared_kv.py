@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from outrider.models.attention.gqa import GroupedQueryAttention
 from outrider.models.layer import Layer
-from outrider.models.ops import Attention, Ops, Tensor
+from outrider.models.ops import AttentionSpec, Ops, Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
 class KvSharingAttention(GroupedQueryAttention):
     """Attention that projects only queries. `SharedKvAttention` explains `anchored`."""
 
-    kv_source: Attention
+    kv_source: AttentionSpec
     anchored: bool = False
 
     def forward(
@@ -19,9 +19,9 @@ class KvSharingAttention(GroupedQueryAttention):
     ) -> Tensor:
         to_queries = self.projections(layer)["q"]
         queries = self.norm_heads(ops, layer, ops.linear(x, to_queries), "q")
-        shared_kv = super().kv_cache(layer).over(self.kv_source, self.anchored)
+        shared_kv = super().attention_spec(layer).over(self.kv_source, self.anchored)
         attended = ops.attend_shared(queries, shared_kv)
         return layer.add_linear(ops, attended, self.output(layer), residual)
 
-    def kv_cache(self, layer: Layer) -> Attention:
+    def attention_spec(self, layer: Layer) -> AttentionSpec:
         return self.kv_source

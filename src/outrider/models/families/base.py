@@ -39,6 +39,8 @@ class Family(BaseModel):
 
     naming: ClassVar[Naming]  # The tensors' names in a Hugging Face folder.
     gguf_naming: ClassVar[Naming] = GGUF_NAMING
+    # A family whose norms lie elsewhere than Llama's names a subclass.
+    layer_type: ClassVar[type[Layer]] = Layer
     gguf_architecture: ClassVar[str | None] = None  # None if GGUF files cannot hold the family.
     quantizations: ClassVar[tuple[str, ...]] = ()  # The `quant_method`s that `adapted` can read.
 
@@ -59,7 +61,7 @@ class Family(BaseModel):
     def ffn(self, number: int) -> Sublayer: ...
 
     def layer(self, number: int) -> Layer:
-        return Layer(
+        return self.layer_type(
             number=number,
             hidden_size=self.hidden_size,
             max_positions=self.max_positions,

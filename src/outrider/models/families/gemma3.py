@@ -9,7 +9,6 @@ from outrider.models.families.base import ACTIVATIONS, Count, Size
 from outrider.models.families.gemma import Gemma
 from outrider.models.ffn.dense import Mlp
 from outrider.models.gemma_layers import SandwichNormLayer
-from outrider.models.layer import Layer
 from outrider.models.rope import Scale
 from outrider.weights.checkpoint import Checkpoint
 
@@ -17,6 +16,7 @@ _LAYERS_OF_27B = 62
 
 
 class Gemma3(Gemma):
+    layer_type = SandwichNormLayer
     gguf_architecture = "gemma3"
 
     vocab_size: Size = 262208
@@ -55,9 +55,6 @@ class Gemma3(Gemma):
     def ffn(self, number: int) -> Mlp:
         activation = ACTIVATIONS[self.hidden_activation]
         return Mlp(inner_size=self.intermediate_size, activation=activation)
-
-    def layer(self, number: int) -> Layer:
-        return SandwichNormLayer(**vars(super().layer(number)))
 
     def _heads(self, number: int) -> tuple[int, int]:
         return self.num_key_value_heads, self.head_dim

@@ -104,7 +104,7 @@ class Gemma4(Gemma):
                 f"layer {number} shares the keys and values of layer {source}, "
                 "whose heads differ from its own"
             )
-        kv_source = self.attention(source).kv_cache(self.layer(source))
+        kv_source = self.attention(source).attention_spec(self.layer(source))
         return KvSharingAttention(**vars(attention), kv_source=kv_source)
 
     def ffn(self, number: int) -> Mlp:

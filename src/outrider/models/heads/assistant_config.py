@@ -15,11 +15,11 @@ from outrider.models.gemma_layers import Gemma4Layer
 from outrider.models.gguf_config import config_of_gguf, unprefixed_metadata
 from outrider.models.heads.assistant import Assistant
 from outrider.models.heads.config import OWN_OUTPUT
-from outrider.models.heads.fit import HeadRequirements, Host, require_fit
+from outrider.models.heads.fit import HeadRequirements, HeadTarget, require_fit
 from outrider.models.heads.model import HeadModel
 from outrider.models.heads.readout import Clusters, Codebook, Readout
 from outrider.models.inventory import Inventory
-from outrider.models.ops import FINAL_STATE, Attention, Matrix, Vector
+from outrider.models.ops import FINAL_STATE, AttentionSpec, Matrix, Vector
 from outrider.models.registry import validated
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.tensor import TOKEN_ORDER
@@ -66,7 +66,7 @@ class AssistantConfig(Gemma4):
     def adapted(self, checkpoint: Checkpoint) -> Checkpoint:
         return self._with_scalars_spread(checkpoint)
 
-    def head(self, name: str, host: Host) -> Assistant:
+    def head(self, name: str, host: HeadTarget) -> Assistant:
         target, width = host.decoder, self.backbone_hidden_size
         own = [self.attention(layer.number) for layer in self.config.layers]
         sources = _last_kv_caches(target)
@@ -95,16 +95,18 @@ class AssistantConfig(Gemma4):
         """Ignore `num_kv_shared_layers`, since every layer reads a KV cache of the target's."""
 
 
-def _last_kv_caches(target: Decoder) -> dict[bool, Attention]:
+def _last_kv_caches(target: Decoder) -> dict[bool, AttentionSpec]:
     """Return the KV caches of a Gemma 4's last windowed layer (True) and last full one (False)."""
     return {
-        bool(layer.attention.window): layer.attention.kv_cache(layer)
+        bool(layer.attention.window): layer.attention.attention_spec(layer)
         for layer in target.config.layers
         if isinstance(layer, Gemma4Layer) and isinstance(layer.attention, GroupedQueryAttention)
     }
 
 
-def _misfits(own: Sequence[GroupedQueryAttention], sources: dict[bool, Attention]) -> Iterator[str]:
+def _misfits(
+    own: Sequence[GroupedQueryAttention], sources: dict[bool, AttentionSpec]
+) -> Iterator[str]:
     if not sources:
         yield "it reads the keys and values of a Gemma 4 model, and the target is of another family"
         return
@@ -117,7 +119,7 @@ def _misfits(own: Sequence[GroupedQueryAttention], sources: dict[bool, Attention
             yield f"its {kind} layers read {wanted}, and the target's {found}"
 
 
-def build_assistant(checkpoint: Checkpoint, host: Host) -> HeadModel:
+def build_assistant(checkpoint: Checkpoint, host: HeadTarget) -> HeadModel:
     name = checkpoint.name
     fields = _gguf_config(checkpoint) if checkpoint.is_gguf else checkpoint.config
     config = validated(name, AssistantConfig, fields)

@@ -14,14 +14,14 @@ from outrider.models.ops import Convolution, Matrix, Ops, Tensor
 
 @dataclass(frozen=True)
 class DraftBlock:
-    """A block's layout. Row i drafts its own token, or with `anchor_guesses` the next one."""
+    """A block's layout. Row i drafts its own token, or with `anchor_drafts` the next one."""
 
     size: int
     mask_token: int
-    anchor_guesses: bool = False
+    anchor_drafts: bool = False
 
-    def guesses_in(self, rows: int) -> int:
-        return rows if self.anchor_guesses else rows - 1
+    def drafts_in(self, rows: int) -> int:
+        return rows if self.anchor_drafts else rows - 1
 
 
 @dataclass(frozen=True)

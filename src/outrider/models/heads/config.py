@@ -65,7 +65,7 @@ class HeadConfig(Llama):
         return self.draft_vocab_size not in (None, self.vocab_size)
 
     @property
-    def usual_drafts(self) -> int | None:
+    def default_draft_tokens(self) -> int | None:
         return self.speculative_tokens
 
     @property

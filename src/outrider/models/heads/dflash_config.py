@@ -43,8 +43,8 @@ class DFlashConfig(HeadConfig):
     projector_type: None = None
 
     @property
-    def usual_drafts(self) -> int:
-        return self.speculative_tokens or self._block.guesses_in(self.block_size)
+    def default_draft_tokens(self) -> int:
+        return self.speculative_tokens or self._block.drafts_in(self.block_size)
 
     @property
     def window(self) -> int | None:

@@ -10,7 +10,7 @@ from outrider.models.decoder import Decoder
 _MOST_PADDING = 1024
 
 
-class Host(NamedTuple):
+class HeadTarget(NamedTuple):
     """A head's target. `tokens` is its tokenizer's size, and its tables may have more rows."""
 
     name: str
@@ -31,19 +31,19 @@ class HeadRequirements(NamedTuple):
 def require_fit(
     name: str,
     needs: HeadRequirements,
-    host: Host,
+    target: HeadTarget,
     made_for: str | None = None,
     more_differences: Iterable[str] = (),
 ) -> None:
-    if differences := [*_differences(needs, host), *more_differences]:
+    if differences := [*_differences(needs, target), *more_differences]:
         advice = f"it was made for {made_for}" if made_for else "a head fits only its own target"
         raise ModelError(
-            f"the head {name} does not fit {host.name}: {'; '.join(differences)}; {advice}"
+            f"the head {name} does not fit {target.name}: {'; '.join(differences)}; {advice}"
         )
 
 
-def _differences(needs: HeadRequirements, host: Host) -> Iterator[str]:
-    config, table = host.decoder.config, host.decoder.embedding
+def _differences(needs: HeadRequirements, target: HeadTarget) -> Iterator[str]:
+    config, table = target.decoder.config, target.decoder.embedding
     layers = len(config.layers)
     if needs.width != config.hidden_size:
         yield f"it reads a hidden size of {needs.width}, and the target's is {config.hidden_size}"
@@ -56,6 +56,6 @@ def _differences(needs: HeadRequirements, host: Host) -> Iterator[str]:
         yield f"it expects {needs.layers} layers, and the target has {layers}"
     elif outside := [each for each in needs.aux_layers if not 0 <= each <= layers]:
         yield f"it reads the state after {outside[0]} layers, and the target has {layers}"
-    padding = needs.vocab_size - host.tokens
+    padding = needs.vocab_size - target.tokens
     if needs.vocab_size != config.vocab_size and not 0 <= padding <= _MOST_PADDING:
         yield f"its vocabulary has {needs.vocab_size} tokens, and the target's {config.vocab_size}"

@@ -7,16 +7,16 @@ from typing import Any, Literal, NoReturn
 from outrider.api.errors import ModelError
 from outrider.weights.checkpoint import Checkpoint
 
-Kind = Literal["EAGLE-3", "DFlash", "DFlash2", "MTP", "Gemma 4 assistant"]
+HeadKind = Literal["EAGLE-3", "DFlash", "DFlash2", "MTP", "Gemma 4 assistant"]
 
 # A key is a part of the architecture's name, or the whole of `speculators_model_type`.
-_KINDS: dict[str, Kind] = {"eagle3": "EAGLE-3", "dflash2": "DFlash2", "dflash": "DFlash"}
+_KINDS: dict[str, HeadKind] = {"eagle3": "EAGLE-3", "dflash2": "DFlash2", "dflash": "DFlash"}
 # These are `model_type`s, and a GGUF architecture.
 _ASSISTANTS = ("gemma4_assistant", "gemma4_unified_assistant", "gemma4-assistant")
 _OTHER_HEADS = ("dspark", "medusa")
 
 
-def kind_in_config(name: str, config: Mapping[str, Any]) -> Kind | None:
+def kind_in_config(name: str, config: Mapping[str, Any]) -> HeadKind | None:
     """Return the kind of head that a config describes, and refuse an unsupported kind."""
     if stated := config.get("speculators_model_type"):
         return _KINDS.get(str(stated)) or _refuse(name, reprlib.repr(stated))
@@ -40,7 +40,7 @@ def kind_in_config(name: str, config: Mapping[str, Any]) -> Kind | None:
     return named or ("EAGLE-3" if "draft_vocab_size" in config else None)
 
 
-def kind_of(checkpoint: Checkpoint) -> Kind | None:
+def kind_of(checkpoint: Checkpoint) -> HeadKind | None:
     """Return the kind of head, or None for a whole model, even one that has MTP layers too."""
     name, tensors = checkpoint.name, checkpoint.tensors
     if checkpoint.is_gguf:

@@ -4,17 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from outrider.models.heads.config import AnyHead
-from outrider.models.heads.kinds import Kind
+from outrider.models.heads.kinds import HeadKind
 from outrider.models.heads.readout import Readout
 from outrider.weights.tensor import StoredTensor
 
 
 @dataclass(frozen=True)
 class HeadModel:
-    """A loaded draft head. `usual_drafts` is the draft length that its makers use, if they say."""
+    """A loaded draft head. `default_draft_tokens` is the draft length that its makers use."""
 
-    kind: Kind
+    kind: HeadKind
     head: AnyHead
     tensors: Mapping[str, StoredTensor]
     readout: Readout
-    usual_drafts: int | None = None
+    default_draft_tokens: int | None = None

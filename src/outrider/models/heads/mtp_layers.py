@@ -6,7 +6,7 @@ from outrider.api.errors import ModelError
 from outrider.models.binding import Naming, bind
 from outrider.models.families.base import Family
 from outrider.models.heads.chain import FIRST_POSITION, Mtp
-from outrider.models.heads.fit import HeadRequirements, Host, require_fit
+from outrider.models.heads.fit import HeadRequirements, HeadTarget, require_fit
 from outrider.models.heads.model import HeadModel
 from outrider.models.heads.parts import HeadLayer
 from outrider.models.heads.readout import Readout
@@ -47,7 +47,7 @@ def has_mtp(checkpoint: Checkpoint) -> bool:
     return bool(own.tensors)
 
 
-def build_mtp(checkpoint: Checkpoint, host: Host) -> HeadModel:
+def build_mtp(checkpoint: Checkpoint, host: HeadTarget) -> HeadModel:
     """Build a head in which the first MTP layer drafts every token."""
     _, family = read_family(checkpoint)
     number, naming, own = _first_mtp_layer(family, checkpoint)

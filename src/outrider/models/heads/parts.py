@@ -5,14 +5,14 @@ from typing import Any
 
 from outrider.models.attention.gqa import GroupedQueryAttention
 from outrider.models.layer import Layer
-from outrider.models.ops import Attention, Matrix, Ops, Tensor
+from outrider.models.ops import AttentionSpec, Matrix, Ops, Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
 class HeadAttention(GroupedQueryAttention):
     """Attention with a separate matmul for keys and values, since draft extend needs no queries.
 
-    `Attention` explains the fields.
+    `AttentionSpec` explains the fields.
     """
 
     first: int = 0
@@ -22,9 +22,9 @@ class HeadAttention(GroupedQueryAttention):
     def project_all(self, ops: Ops[Tensor], layer: Layer, x: Tensor) -> dict[str, Tensor]:
         return self.project(ops, layer, x, "q", "gate") | self.project(ops, layer, x, "k", "v")
 
-    def kv_cache(self, layer: Layer) -> Attention:
+    def attention_spec(self, layer: Layer) -> AttentionSpec:
         return replace(
-            super().kv_cache(layer),
+            super().attention_spec(layer),
             layer=-1 - layer.number,  # It shares its pages with the target's layers.
             first=self.first,
             causal=self.causal,
@@ -45,7 +45,7 @@ class HeadLayer(Layer):
 
     def store_kv(self, ops: Ops[Tensor], x: Tensor) -> None:
         projected = self.attention.project(ops, self, x, "k", "v")
-        ops.store(projected["k"], projected["v"], self.attention.kv_cache(self))
+        ops.store(projected["k"], projected["v"], self.attention.attention_spec(self))
 
 
 @dataclass(frozen=True, kw_only=True)

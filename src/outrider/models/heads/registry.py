@@ -14,8 +14,8 @@ from outrider.models.heads.block import BlockHead
 from outrider.models.heads.config import HeadConfig, settings_in_config, settings_of
 from outrider.models.heads.dflash_config import DFlash2Config, DFlashConfig
 from outrider.models.heads.eagle_config import Eagle3Config
-from outrider.models.heads.fit import HeadRequirements, Host, require_fit
-from outrider.models.heads.kinds import Kind, kind_in_config, target_named_by
+from outrider.models.heads.fit import HeadRequirements, HeadTarget, require_fit
+from outrider.models.heads.kinds import HeadKind, kind_in_config, target_named_by
 from outrider.models.heads.model import HeadModel
 from outrider.models.heads.mtp_layers import build_mtp
 from outrider.models.heads.readout import Readout, Tokens
@@ -26,7 +26,7 @@ from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.quantization import FLOAT_TYPES
 from outrider.weights.tensor import TOKEN_MAP, StoredTensor
 
-_CONFIGS: dict[Kind, type[HeadConfig]] = {
+_CONFIGS: dict[HeadKind, type[HeadConfig]] = {
     "EAGLE-3": Eagle3Config,
     "DFlash": DFlashConfig,
     "DFlash2": DFlash2Config,
@@ -45,7 +45,7 @@ def check_config(name: str, config: Mapping[str, Any]) -> None:
         parse_config(name, config)
 
 
-def build_head(checkpoint: Checkpoint, kind: Kind, host: Host) -> HeadModel:
+def build_head(checkpoint: Checkpoint, kind: HeadKind, host: HeadTarget) -> HeadModel:
     if kind == "MTP":
         return build_mtp(checkpoint, host)
     if kind == "Gemma 4 assistant":
@@ -80,7 +80,9 @@ def build_head(checkpoint: Checkpoint, kind: Kind, host: Host) -> HeadModel:
         logit_count=head.output.outputs,
         tokens=_token_map(checkpoint, tensors.get(_TOKEN_MAP), config.vocab_size),
     )
-    return HeadModel(kind, head, tensors, config.refine(readout, tensors), config.usual_drafts)
+    return HeadModel(
+        kind, head, tensors, config.refine(readout, tensors), config.default_draft_tokens
+    )
 
 
 def _tidied(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:

@@ -3,7 +3,7 @@
 import math
 
 from outrider.engine.stats import SequenceStats
-from outrider.frontend.frontend import Frontend, ModelCard
+from outrider.frontend.frontend import Frontend, FrontendModel
 from outrider.server.dialects.base import Json
 from outrider.server.dialects.chat import ChatBody
 from outrider.server.dialects.llama_cpp import described_rules, described_settings
@@ -43,7 +43,7 @@ def properties(frontend: Frontend, max_running: int) -> Json:
     }
 
 
-def _chat_settings(model: ModelCard) -> Json:
+def _chat_settings(model: FrontendModel) -> Json:
     """Describe the settings of a chat request that gives none of its own."""
     request = ChatBody(messages=[{"role": "user", "content": ""}]).to_request(model.defaults)
     params, biases = model.rules.applied_to(request.params), model.rules.biases

@@ -48,7 +48,7 @@ class PostHandler:
         self, data: bytes, slot: AdmissionSlot, responder: Responder, context: RequestContext
     ) -> Response | None:
         """Return the answer to a query, or generate a reply and send it."""
-        read = await self.state.frontend.lanes.run(len(data), self._read, data, context.key)
+        read = await self.state.frontend.executor.run(len(data), self._read, data, context.key)
         if isinstance(read, Response):
             return read
         body, request, values = read
@@ -74,7 +74,7 @@ class PostHandler:
     ) -> Response | tuple[GenerationBody, GenerateRequest, int]:
         """Answer a query, or return a body, its request and its size in values."""
         frontend, values = self.state.frontend, check_structure(data, "the request body")
-        body = parse_body(data, self.body_type, frontend.model.reasons)
+        body = parse_body(data, self.body_type, frontend.model.supports_reasoning)
         assert isinstance(body, GenerationBody | QueryBody)
         require_served(body.model, frontend.model.config)
         if isinstance(body, QueryBody):

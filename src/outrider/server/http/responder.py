@@ -44,7 +44,9 @@ async def _written(
     logprobs = sum(len(some) * (1 + len(some[0].top)) for some in entries if some)
     if logprobs <= _INLINE_LOGPROBS:
         return write(_encode)
-    return await generation.frontend.lanes.run(logprobs * _LOGPROB_BYTES, write, _encode_in_python)
+    return await generation.frontend.executor.run(
+        logprobs * _LOGPROB_BYTES, write, _encode_in_python
+    )
 
 
 def _encode_in_python(content: Any) -> str:

@@ -8,7 +8,12 @@ from outrider.backends.step import Segment
 from outrider.kv_cache.page_table import PageTable
 from outrider.sampling.sampler import SampledRows
 from outrider.sequence.sequence import Sequence
-from outrider.speculation.drafters.interface import DraftQuery, Proposal, Proposer, common_length
+from outrider.speculation.drafters.interface import (
+    BatchDrafter,
+    DraftQuery,
+    Proposal,
+    common_length,
+)
 from outrider.speculation.estimates.survival import log_odds
 from outrider.worker.model_worker import ModelWorker
 
@@ -28,7 +33,7 @@ class _DraftCache:
     Its first `unbroken` positions have nothing left out or drafted, so the prefix cache gets them.
     """
 
-    state: PageTable
+    page_table: PageTable
     committed: int = 0
     drafted: abc.Sequence[int] = ()
     skimmed: bool = False
@@ -36,7 +41,7 @@ class _DraftCache:
 
     @property
     def shareable(self) -> int:
-        return min(self.unbroken, self.state.length)
+        return min(self.unbroken, self.page_table.length)
 
     def valid_length(self, query: DraftQuery) -> int:
         """Count the cached tokens that the query's text begins with. Its last must run again."""
@@ -59,23 +64,24 @@ class _CatchUp(NamedTuple):
     afresh: bool = True
 
 
-class ModelDrafter(Proposer):
+class ModelDrafter(BatchDrafter):
     """A draft model. It `skims` long prompts at first, which loses little beside lookup."""
 
     # Weights for 1, the log-odds of the model's own probability, and the temperature.
     prior = (0.75, 1.0, 0.3)
-    reach = 1
+    typical_tokens = 1
+    kind = "model"
     free = False
-    checks = True
+    verifies_expected = True
 
     def __init__(self, name: str, worker: ModelWorker, skims: bool) -> None:
         self.name, self.worker, self._skims = name, worker, skims
         self._caches: dict[int, _DraftCache] = {}
 
-    def work(self, query: DraftQuery) -> int:
+    def estimated_rows(self, query: DraftQuery) -> int:
         kept, unread, *_ = self._plan_catch_up(query)
         cache = self._caches.get(query.sequence.id)
-        room = (cache.state if cache else self.worker.new_state()).room
+        room = (cache.page_table if cache else self.worker.new_page_table()).room
         return len(unread) if kept + len(unread) <= room else 0
 
     def propose(self, queries: list[DraftQuery]) -> list[Proposal]:
@@ -85,13 +91,13 @@ class ModelDrafter(Proposer):
             self._forward(pending)
         for query in queries:
             cache = self._caches[query.sequence.id]
-            cache.state.publish_full_pages(query.sequence.tokens, cache.shareable)
+            cache.page_table.publish_full_pages(query.sequence.tokens, cache.shareable)
         return proposals
 
     def release(self, sequence: Sequence) -> None:
         if cache := self._caches.pop(sequence.id, None):
-            cache.state.publish(sequence.tokens, cache.shareable)
-            cache.state.release()
+            cache.page_table.publish(sequence.tokens, cache.shareable)
+            cache.page_table.release()
 
     def _forward(self, pending: list[tuple[DraftQuery, list[int], Proposal]]) -> None:
         """Run as many unread tokens as fit in one pass, and draft from the last rows of each."""
@@ -100,8 +106,8 @@ class ModelDrafter(Proposer):
             if rows_left:
                 read, unread[:] = unread[:rows_left], unread[rows_left:]
                 rows_left -= len(read)
-                state = self._caches[query.sequence.id].state
-                segments[state] = _segment(query, state, read, len(unread))
+                page_table = self._caches[query.sequence.id].page_table
+                segments[page_table] = _segment(query, page_table, read, len(unread))
         outputs = self.worker.forward(segments).segments
         for (query, _, proposal), segment, (runs, logits) in zip(
             pending, segments.values(), outputs, strict=False
@@ -125,9 +131,9 @@ class ModelDrafter(Proposer):
         cache = self._caches.get(query.sequence.id)
         if cache and (skim or not cache.skimmed):
             valid = cache.valid_length(query)
-            kept = cache.state.length - (cache.committed + len(cache.drafted) - valid)
+            kept = cache.page_table.length - (cache.committed + len(cache.drafted) - valid)
             start = max(valid, length - window)
-            most = min(room, cache.state.longest - len(query.expected))
+            most = min(room, cache.page_table.longest - len(query.expected))
             if kept > 0 and kept + length - start <= most:
                 skimmed = cache.skimmed or (skim and start > valid)
                 unbroken = len(tokens) - 1 if kept == start else cache.unbroken
@@ -136,48 +142,52 @@ class ModelDrafter(Proposer):
         window = min(window, room if length < room else max(room // 2, 1))
         cached = 0
         if length < room and query.sequence.request.options.reuse_prefix:
-            cached = self._new_state(query).cached_length(tokens, len(tokens) - 1)
+            cached = self._new_page_table(query).cached_length(tokens, len(tokens) - 1)
         opening = tokens[cached : window // _OPENING_SHARE]
         start = max(cached + len(opening), length - window + len(opening))
         unbroken = len(tokens) - 1 if start == cached + len(opening) else cached + len(opening)
         skimmed = skim and length - cached > window
         return _CatchUp(cached, opening + _text_from(query, start), skimmed, unbroken)
 
-    def _new_state(self, query: DraftQuery) -> PageTable:
+    def _new_page_table(self, query: DraftQuery) -> PageTable:
         sequence = query.sequence
-        state = self.worker.new_state(sequence.request.params.cache_salt, sequence.boundaries)
-        state.choose_factors((), len(sequence.tokens) + query.depth + len(query.expected))
-        return state
+        page_table = self.worker.new_page_table(
+            sequence.request.params.cache_salt, sequence.boundaries
+        )
+        page_table.choose_rope_factors((), len(sequence.tokens) + query.depth + len(query.expected))
+        return page_table
 
     def _prepare(self, query: DraftQuery) -> list[int]:
         """Roll the cache back, and return the tokens to run, or none if pages cannot be had."""
         sequence, plan = query.sequence, self._plan_catch_up(query)
         if plan.afresh:
             self.release(sequence)
-            state = self._new_state(query)
-            self._caches[sequence.id] = _DraftCache(state)
-            state.expect_return(sequence.prompt_length)
-            state.reuse(sequence.tokens, plan.kept)
+            page_table = self._new_page_table(query)
+            self._caches[sequence.id] = _DraftCache(page_table)
+            page_table.mark_branch_point(sequence.prompt_length)
+            page_table.reuse(sequence.tokens, plan.kept)
         cache = self._caches[sequence.id]
-        if cache.state.length < plan.kept or not cache.state.reserve(plan.kept + len(plan.tokens)):
+        if cache.page_table.length < plan.kept or not cache.page_table.reserve(
+            plan.kept + len(plan.tokens)
+        ):
             if plan.afresh:
-                cache.state.release()
+                cache.page_table.release()
             return []
-        cache.state.rewind(plan.kept)
+        cache.page_table.rewind(plan.kept)
         cache.skimmed, cache.unbroken = plan.skimmed, plan.unbroken
         cache.committed, cache.drafted = len(sequence.tokens), [*query.drafted, *query.expected]
         # A special token that only the target has is read as token 0.
         return [token if token < self.worker.vocab_size else 0 for token in plan.tokens]
 
 
-def _segment(query: DraftQuery, state: PageTable, tokens: list[int], left: int) -> Segment:
+def _segment(query: DraftQuery, page_table: PageTable, tokens: list[int], left: int) -> Segment:
     """Return the segment that runs `tokens`, after which `left` more remain for later passes.
 
     The query's last token gives an output row, and so does each expected token.
     """
     expected = query.expected[: max(len(query.expected) - left, 0)]
     outputs = min(len(tokens), max(1 + len(query.expected) - left, 0))
-    segment = state.segment(tokens, outputs, max(query.depth + len(query.expected) - left, 0))
+    segment = page_table.segment(tokens, outputs, max(query.depth + len(query.expected) - left, 0))
     if not outputs:
         return segment
     done = len(expected) + 1 - outputs

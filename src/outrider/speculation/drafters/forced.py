@@ -1,16 +1,17 @@
 """Drafts the tokens that a request's grammar leaves no choice about."""
 
 from outrider.sequence.sequence import Sequence
-from outrider.speculation.drafters.interface import DraftQuery, Proposal, Proposer
+from outrider.speculation.drafters.interface import BatchDrafter, DraftQuery, Proposal
 
 
-class ForcedDrafter(Proposer):
+class ForcedDrafter(BatchDrafter):
     name = "forced_by_grammar"
+    kind = "grammar"
     prior = (6.0,)
-    reach = 8
+    typical_tokens = 8
     free = True
 
-    def work(self, query: DraftQuery) -> int:
+    def estimated_rows(self, query: DraftQuery) -> int:
         return 1 if query.sequence.sampler.constraint else 0
 
     def propose(self, queries: list[DraftQuery]) -> list[Proposal]:

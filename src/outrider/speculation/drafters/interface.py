@@ -5,10 +5,12 @@ import sys
 from collections import abc
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Protocol
+from typing import Literal, Protocol
 
 from outrider.sequence.sequence import Sequence
 from outrider.speculation.estimates.survival import Signals
+
+DrafterKind = Literal["lookup", "prediction", "grammar", "model", "head", "custom"]
 
 
 @dataclass(slots=True)
@@ -17,10 +19,10 @@ class DraftQuery:
 
     Attributes:
         drafted: This step's draft tokens so far, from any drafter. They may never be committed.
-        expected: What other drafters say comes next, shorter than `limit`. A drafter that `checks`
-            runs it in the same forward pass, and so proposes several tokens.
+        expected: What other drafters say comes next, shorter than `limit`. A drafter with
+            `verifies_expected` runs it in the same forward pass, and so proposes several tokens.
         probe: The query only tests the drafter, so a rough answer will do if it is much cheaper.
-        work: What the drafter's `work` returned for this query.
+        estimated_rows: What the drafter's `estimated_rows` returned for this query.
     """
 
     sequence: Sequence
@@ -28,7 +30,7 @@ class DraftQuery:
     limit: int
     expected: abc.Sequence[int] = ()
     probe: bool = False
-    work: int = 0
+    estimated_rows: int = 0
 
     @property
     def depth(self) -> int:
@@ -50,31 +52,40 @@ class Proposal:
     follows: abc.Sequence[int] = ()
 
 
-class Proposer(Protocol):
-    """A drafter. It only proposes: a wrong or broken one costs time, and never changes a reply.
+class BatchDrafter(Protocol):
+    """A drafter as the engine sees it, which drafts for a whole batch of sequences at once.
+
+    It only proposes: a wrong or broken one costs time, and never changes a reply. The public
+    `Drafter` is simpler, and `CustomDrafter` adapts it to this.
 
     It may be asked several times in a step or not at all, so it keeps its own place in each
     sequence and catches up.
 
     Attributes:
+        kind: Decides how the terminal and the web UI show its tokens.
         prior: A weight for each signal. Until outcomes teach better, the weighted sum of a token's
             signals is taken for the log-odds that it is accepted. The first signal is always 1,
-            and the others should stay within a few units of 0.
-        reach: About how many tokens one proposal holds.
+            and the others should stay within a few units of 0. A drafter without evidence has
+            `prior = (log_odds,)`, and gives each token the signals `(1.0,)`.
+        typical_tokens: About how many tokens one proposal holds.
         free: It costs so little that it is always asked, and its cost is not learned.
-        horizon: It drafts no further than this past the committed tokens.
-        checks: It makes use of a query's `expected` tokens.
+        max_depth: It drafts no further than this past the committed tokens.
+        verifies_expected: It makes use of a query's `expected` tokens.
     """
 
     name: str
+    kind: DrafterKind = "custom"
     prior: Signals
-    reach: int
+    typical_tokens: int
     free: bool
-    horizon: int = sys.maxsize
-    checks: bool = False
+    max_depth: int = sys.maxsize
+    verifies_expected: bool = False
 
-    def work(self, query: DraftQuery) -> int:
-        """Return the rows, or other units of time, that the query would take. 0 declines it."""
+    def estimated_rows(self, query: DraftQuery) -> int:
+        """Return 0 to skip the query, or else the tokens that answering it would run.
+
+        The drafter's time is learned as a function of this number. A `free` drafter returns 1.
+        """
 
     def propose(self, queries: list[DraftQuery]) -> list[Proposal]:
         """Return a proposal, perhaps empty, for each query. No two queries share a sequence."""

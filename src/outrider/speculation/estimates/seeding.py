@@ -36,19 +36,19 @@ def seed_costs(
     """
 
     def measure() -> Iterator[bytes]:
-        state = worker.new_state()
+        page_table = worker.new_page_table()
         if context:
-            state.reserve(context)
-            worker.extend(state, worker.made_up_tokens(context))
+            page_table.reserve(context)
+            worker.extend(page_table, worker.made_up_tokens(context))
 
         def seconds_for(rows: int) -> float:
             started = time.perf_counter()
-            rehearse(state, worker.made_up_tokens(rows))
+            rehearse(page_table, worker.made_up_tokens(rows))
             return time.perf_counter() - started
 
         with stage(f"Timing {name}"):
             table = seed_table(seconds_for, most)
-        state.release()
+        page_table.release()
         yield json.dumps(list(table.items())).encode()
 
     stamp = ascii((_FORMAT_VERSION, setup, min(most, MAX_ROWS)))

@@ -96,15 +96,19 @@ def _queries_at(
     drafter: TrackedDrafter, depths: dict[ScheduledSequence, int], probe: bool = False
 ) -> Queries:
     """Make a query at each sequence's depth, except where the drafter cannot answer it."""
-    proposer, queries = drafter.proposer, {}
+    batch_drafter, queries = drafter.batch_drafter, {}
     for each, depth in () if drafter.suspended else depths.items():
         drafted = [draft.token for draft in each.drafts[:depth]]
-        limit = min(each.limit, proposer.horizon) - depth
+        limit = min(each.limit, batch_drafter.max_depth) - depth
         if limit > 0 and not (drafted and drafted[-1] in each.sequence.sampler.end_tokens):
-            expected = _worth_checking(each, depth) if proposer.checks and not probe else []
+            expected = (
+                _worth_checking(each, depth)
+                if batch_drafter.verifies_expected and not probe
+                else []
+            )
             query = DraftQuery(each.sequence, drafted, limit, expected, probe)
-            query.work = proposer.work(query)
-            if query.work:
+            query.estimated_rows = batch_drafter.estimated_rows(query)
+            if query.estimated_rows:
                 queries[each] = query
     return queries
 

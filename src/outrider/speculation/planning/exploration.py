@@ -70,7 +70,9 @@ class Explorer:
                 continue
             if not (queries := drafting.queries_for(drafter, probe=True)):
                 continue
-            each, query = min(queries.items(), key=lambda item: (item[1].depth, item[1].work))
+            each, query = min(
+                queries.items(), key=lambda item: (item[1].depth, item[1].estimated_rows)
+            )
             if self._may_try(drafter, each, query, tradeoff):
                 before = drafter.seconds
                 drafting.consult(drafter, {each: query})
@@ -125,7 +127,7 @@ class Explorer:
             if surprised and forecast < _HOPELESS:
                 probe.budget = max(probe.budget, _PREPAID_SHARE * probe.cost)
             affordable = surprised or probe.budget > -_MAX_OVERRUN * probe.cost
-            return affordable and query.work <= _ROWS_IN_A_LATER_TRY
+            return affordable and query.estimated_rows <= _ROWS_IN_A_LATER_TRY
         # Costs that were learned in a stall must not put off the probe that would correct them.
         cost = drafter.seconds_at_best(load_of([query]))
         cost += (_TRIES - 1) * drafter.seconds_at_best(ONE_ROW)

@@ -84,12 +84,14 @@ class Valuation:
         )
         slack -= tradeoff.plain_seconds + step.one_off_seconds
         ready = {}
-        for each, query in sorted(queries.items(), key=lambda item: item[1].work):
+        for each, query in sorted(queries.items(), key=lambda item: item[1].estimated_rows):
             history, seconds = drafter.history(each.sequence), _catch_up_seconds(drafter, query)
             history.missed_steps += 1
             history.missed_seconds += saving / len(queries)
             # What is left of the reply, as a multiple of the stretch that the drafter has missed.
-            still_to_come = remaining(each.sequence) / min(each.sequence.generated, query.work)
+            still_to_come = remaining(each.sequence) / min(
+                each.sequence.generated, query.estimated_rows
+            )
             multiple = min(max(_MULTIPLE_PER_STEP * history.missed_steps, 1.0), _LARGEST_MULTIPLE)
             if seconds > history.missed_seconds * min(multiple, still_to_come):
                 each.reason = Reason.CATCH_UP
@@ -115,7 +117,7 @@ def _survivals_if_asked(
 ) -> list[float]:
     """Predict a sequence's survivals after this many proposals of the drafter's usual quality."""
     usual, chances = drafter.forecast(each), [draft.chance for draft in each.drafts]
-    count = min(len(query.expected) + proposals * drafter.proposer.reach, query.limit)
+    count = min(len(query.expected) + proposals * drafter.batch_drafter.typical_tokens, query.limit)
     for place in range(query.depth, query.depth + count):
         if place < len(chances):
             mended = _SECOND_OPINION * usual * (1 - chances[place])

@@ -31,7 +31,7 @@ from tests.support.running import (
     loaded,
     random_tokens,
     rows_counted,
-    run_jobs,
+    run_requests,
     service_of,
     serving,
 )
@@ -127,7 +127,7 @@ def test_a_batch_drafts_and_replies_as_its_requests_do_alone(model, plain, param
 def test_after_a_fork(head):
     def choices(service):
         request = EngineRequest(PROMPTS[2], replace(SAMPLED, max_tokens=24), Options(choices=3))
-        return [join_chunks([each.chunk for each in own]) for own in run_jobs(service, request)]
+        return [join_chunks([each.chunk for each in own]) for own in run_requests(service, request)]
 
     with serving(head.target, speculation="off", quantization="none") as service:
         expected = choices(service)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from outrider import LLM, ConfigError, ModelError, SamplingParams
 from outrider.api.config import Config
-from outrider.loading.plan import choose_models
+from outrider.loading.plan import plan_load
 from outrider.worker.head_worker import HeadWorker
 from tests.support.checkpoints import edit_json, train_tokenizer, write_folder
 from tests.support.fake_hub import REPOSITORY
@@ -159,7 +159,7 @@ def test_a_bad_reduced_vocabulary_is_refused(copy_of, deep_target, offsets, caus
 
 
 def head_of(target, folder):
-    return choose_models(Config(model=str(target), draft=str(folder))).draft.model.head
+    return plan_load(Config(model=str(target), draft=str(folder))).draft.model.head
 
 
 @pytest.mark.parametrize(("ids", "aux_layers"), [([1, 3, 4], (2, 4, 5)), ([2, 3, 4], (2, 3, 4))])

@@ -98,8 +98,10 @@ def test_it_carries_on_from_other_drafters_guesses_as_they_change(head_named, na
             for guesses in others:
                 limit = head.most_drafts - len(guesses)
                 detours = [replace(query, drafted=guesses, limit=limit) for query in starting]
-                is_a_block = coach.reach > 1  # which declines to run twice in a step, but can
-                propose([query for query in detours if is_a_block or coach.work(query)])
+                is_a_block = (
+                    coach.typical_tokens > 1
+                )  # which declines to run twice in a step, but can
+                propose([query for query in detours if is_a_block or coach.estimated_rows(query)])
             return propose(queries)
 
         coach.propose = after_the_others

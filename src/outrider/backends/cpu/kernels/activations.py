@@ -1,6 +1,6 @@
 """The layouts of activations: plain rows, or packed and quantized for a matmul's tiles.
 
-For a matmul, each run's rows are grouped into tiles, and a tile holds one record for each block
+For a matmul, each row group's rows are grouped into tiles, and a tile holds one record for each block
 and row, in that order: first all their numbers, which so stay aligned, and then all their factors.
 """
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from outrider.backends.cpu.codes import Index
-from outrider.backends.cpu.kernels.runs import Runs
+from outrider.backends.cpu.kernels.row_groups import RowGroups
 from outrider.jit.dot_products import DotProduct
 from outrider.jit.emitter import F32, I8, I32
 from outrider.jit.instruction_sets import InstructionSet
@@ -26,7 +26,7 @@ class ActivationSlot(NamedTuple):
     """The place of `BLOCK` features, from `feature` on, in one of `rows` that are `width` wide."""
 
     base: Pointer
-    rows: Runs
+    rows: RowGroups
     width: Value
     row: Value
     feature: Value
@@ -87,10 +87,10 @@ class Activations:
         return Record(numbers + row * self.number_bytes, factors + row * self.factor_bytes)
 
     def store(self, place: ActivationSlot, x: Value) -> None:
-        run = place.rows.of_row(place.row)
-        within = (place.row - run.first) % self.isa.tile.rows
+        row_group = place.rows.of_row(place.row)
+        within = (place.row - row_group.first) % self.isa.tile.rows
         first_row = place.row - within
-        height = minimum(run.first + run.height - first_row, self.isa.tile.rows)
+        height = minimum(row_group.first + row_group.height - first_row, self.isa.tile.rows)
         tile = self.tile(place.base, place.width, first_row)
         for first in range(0, BLOCK, self.block_size):
             block = (place.feature + first) // self.block_size

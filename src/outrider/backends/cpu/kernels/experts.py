@@ -7,7 +7,7 @@ which no neighbour can change.
 
 import math
 
-from outrider.backends.cpu.kernels.runs import ExpertRun, Runs
+from outrider.backends.cpu.kernels.row_groups import RowGroup, RowGroups
 from outrider.jit.emitter import F32
 from outrider.jit.flow import Variable, loop, when
 from outrider.jit.instruction_sets import InstructionSet
@@ -74,25 +74,25 @@ def sort_by_expert(
     row_of_slot: Ints,
     touched: Ints,
 ) -> None:
-    """Fill `slots` by a counting sort, in one item, and add the number of runs to `touched`."""
-    count, runs = Runs(rows).rows * chosen, Runs(slots)
+    """Fill `slots` by a counting sort, in one item, and add the number of groups to `touched`."""
+    count, row_groups = RowGroups(rows).rows * chosen, RowGroups(slots)
     for expert in loop(experts):
         cursors[expert] = as_value(0)
     for choice in loop(count):
         cursors[choices[choice]] += 1
 
-    first, run = Variable(0), Variable(0)
+    first, row_group = Variable(0), Variable(0)
     for expert in loop(experts):
         height = cursors[expert]
         cursors[expert] = first.value
         with when(height > 0):
-            runs[run.value] = ExpertRun(first.value, height, expert)
+            row_groups[row_group.value] = RowGroup(first.value, height, expert)
             for slot in loop(first.value + height, start=first.value):
-                runs.assign(slot, run.value)
+                row_groups.assign(slot, row_group.value)
             first.value += height
-            run.value += 1
-    runs.set_counts(count, run.value)
-    touched[0] += run.value
+            row_group.value += 1
+    row_groups.set_counts(count, row_group.value)
+    touched[0] += row_group.value
 
     for choice in loop(count):
         slot_of_choice[choice] = slot = cursors[choices[choice]]

@@ -9,7 +9,7 @@ from functools import partial
 
 from outrider.backends.cpu.formats import BlockFormat, BlockLayout, PanelFormat
 from outrider.backends.cpu.kernels.activations import Activations, Int8Activations, Record
-from outrider.backends.cpu.kernels.runs import Runs
+from outrider.backends.cpu.kernels.row_groups import RowGroups
 from outrider.jit.emitter import F32, I32
 from outrider.jit.flow import InMemory, Variable, loop, out_of_line, specialized, when
 from outrider.jit.kernel import Bytes, FloatRows, Int, Ints, Task
@@ -32,21 +32,24 @@ def matmul(
     residual: FloatRows,
     out: FloatRows,
 ) -> None:
-    """Multiply one panel by one run of rows for each item. `residual` may be null."""
+    """Multiply one panel by one row group for each item. `residual` may be null."""
     lanes, tile_rows = panels.isa.lanes, panels.isa.tile.rows
     panel_bytes = panels.panel_bytes(width)
     for item in task.items():
-        run, panel = Runs(rows)[item // panel_count], item % panel_count
-        first, column = weights + (run.matrix * panel_count + panel) * panel_bytes, panel * lanes
-        own_bias = bias[run.matrix] + column
-        tiles = (run.height + (tile_rows - 1)) // tile_rows
+        row_group, panel = RowGroups(rows)[item // panel_count], item % panel_count
+        first, column = (
+            weights + (row_group.matrix * panel_count + panel) * panel_bytes,
+            panel * lanes,
+        )
+        own_bias = bias[row_group.matrix] + column
+        tiles = (row_group.height + (tile_rows - 1)) // tile_rows
         # A lone tile prefetches just ahead of itself. Several tiles find this panel in the cache
         # after the first, so they share out the next one, and memory never stands idle.
         lead = select(tiles > 1, panel_bytes, panels.isa.tile.prefetch_bytes)
         pace = (CACHE_LINE + tiles - 1) // tiles
         for tile in loop(tiles):
-            row = run.first + tile * tile_rows
-            height = minimum(run.height - tile * tile_rows, tile_rows)
+            row = row_group.first + tile * tile_rows
+            height = minimum(row_group.height - tile * tile_rows, tile_rows)
             upcoming = first + lead + tile * panel_bytes // tiles
             inputs = layout.tile(activations, width, row)
             corner = out[row] + column

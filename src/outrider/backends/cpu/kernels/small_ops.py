@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from outrider.backends.cpu.kernels.activations import ActivationSlot, Layout
 from outrider.backends.cpu.kernels.kv_cache import POSITION, ROW_WORDS, SEGMENT_FIRST
-from outrider.backends.cpu.kernels.runs import Runs
+from outrider.backends.cpu.kernels.row_groups import RowGroups
 from outrider.jit.emitter import F32, I32
 from outrider.jit.flow import Variable, loop, when
 from outrider.jit.instruction_sets import InstructionSet
@@ -151,7 +151,7 @@ def norm(
         scale = _inverse_deviation(features, size, BLOCK, mean.value, epsilon)
         for feature in loop(width, step=BLOCK):
             values, gains, shifts = ((p + feature).load(BLOCK) for p in (features, weight, bias))
-            place = ActivationSlot(out, Runs(rows), width, row, feature)
+            place = ActivationSlot(out, RowGroups(rows), width, row, feature)
             layout.store(place, (values - mean.value) * scale * gains + shifts)
 
 
@@ -227,9 +227,11 @@ def _mean(x: Pointer, size: Value, lanes: int, term: Callable[[Value], Value]) -
 
 def _places(task: Task, out: Pointer, rows: Pointer, width: Value) -> Iterator[ActivationSlot]:
     """Yield one block of one row for each item, in the order of the records."""
-    runs = Runs(rows)
+    row_groups = RowGroups(rows)
     for item in task.items():
-        yield ActivationSlot(out, runs, width, item % runs.rows, item // runs.rows * BLOCK)
+        yield ActivationSlot(
+            out, row_groups, width, item % row_groups.rows, item // row_groups.rows * BLOCK
+        )
 
 
 def _load(x: Strided, at: ActivationSlot) -> Value:

@@ -13,7 +13,7 @@ from triton.language.target_info import cuda_capability_geq
 from outrider.api.config import PAGE_TOKENS
 from outrider.backends.torch.kernels import AttentionMetadata
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
-from outrider.models.ops import Attention
+from outrider.models.ops import AttentionSpec
 
 SPLITS, PAGE = tl.constexpr(8), tl.constexpr(PAGE_TOKENS)
 NOTHING = tl.constexpr(float("-inf"))
@@ -26,7 +26,7 @@ def attend(
     queries: Tensor,
     stored: Tensor,
     metadata: AttentionMetadata,
-    layer: Attention,
+    layer: AttentionSpec,
     sinks: Tensor | None = None,
 ) -> Tensor:
     rows, size, group = len(queries), layer.head_size, layer.heads // layer.kv_heads

@@ -1,4 +1,4 @@
-"""Adapts a user's `Drafter` to the `Proposer` interface that the planner knows."""
+"""Adapts a user's `Drafter` to the `BatchDrafter` interface that the planner knows."""
 
 from collections import abc
 
@@ -6,13 +6,13 @@ from outrider.api.drafter import DraftRequest
 from outrider.sequence.sequence import Sequence
 from outrider.speculation.drafters.custom.guard import PRIOR, GuardedDrafter
 from outrider.speculation.drafters.custom.token_view import TokenView
-from outrider.speculation.drafters.interface import DraftQuery, Proposal, Proposer
+from outrider.speculation.drafters.interface import BatchDrafter, DraftQuery, Proposal
 from outrider.text.tokenizer import Tokenizer
 
 
-class CustomDrafter(Proposer):
+class CustomDrafter(BatchDrafter):
     prior = PRIOR
-    reach = 8
+    typical_tokens = 8
     free = False
 
     def __init__(self, drafter: object, tokenizer: Tokenizer, vocab_size: int) -> None:
@@ -20,7 +20,7 @@ class CustomDrafter(Proposer):
         self._guarded = GuardedDrafter(drafter, _ModelVocabulary(tokenizer, vocab_size))
         self.name, self.close = self._guarded.name, self._guarded.close
 
-    def work(self, query: DraftQuery) -> int:
+    def estimated_rows(self, query: DraftQuery) -> int:
         """Decline to continue other draft tokens, so that a user's drafter needs no rollback."""
         return 0 if query.drafted else 1
 

@@ -8,23 +8,24 @@ from outrider.backends.step import Segment
 from outrider.kv_cache.page_table import PageTable
 from outrider.models.heads.readout import Readout
 from outrider.sampling.sampler import SampledRows
-from outrider.speculation.drafters.interface import DraftQuery, Proposal, Proposer
+from outrider.speculation.drafters.interface import BatchDrafter, DraftQuery, Proposal
 from outrider.speculation.estimates.survival import log_odds
 from outrider.worker.head_worker import HeadWorker
 
 _DEPTH_UNIT = 4
 
 
-class HeadDrafter(Proposer):
+class HeadDrafter(BatchDrafter):
     # Weights for 1, the log-odds of the head's own probability, the temperature, and the depth.
     prior = (0.75, 1.0, 0.3, 0.0)
+    kind = "head"
     free = False
 
     def __init__(self, name: str, worker: HeadWorker, readout: Readout) -> None:
         self.name, self.worker, self.readout = name, worker, readout
 
     @abstractmethod
-    def rehearse(self, state: PageTable, tokens: Sequence[int], /) -> None:
+    def rehearse(self, page_table: PageTable, tokens: Sequence[int], /) -> None:
         """Run one pass for timing, which drafts from each token as if it followed the sequence.
 
         As whenever a head is asked, the target must have computed some of that sequence.

@@ -15,16 +15,16 @@ _MAX_PASSES = 4
 
 
 class ChainDrafter(HeadDrafter):
-    reach = 1
+    typical_tokens = 1
 
     def __init__(self, name: str, worker: HeadWorker, readout: Readout) -> None:
         super().__init__(name, worker, readout)
         # For each sequence, where the target's KV cache ended, and what the head has run since.
         self._chains: dict[int, tuple[int, list[int]]] = {}
 
-    def work(self, query: DraftQuery) -> int:
+    def estimated_rows(self, query: DraftQuery) -> int:
         passes = 1 + query.depth - len(self._still_valid(query))
-        fits = query.depth < self.worker.room(query.sequence.state)
+        fits = query.depth < self.worker.room(query.sequence.page_table)
         return passes if fits and passes <= _MAX_PASSES else 0
 
     def propose(self, queries: list[DraftQuery]) -> list[Proposal]:
@@ -38,29 +38,31 @@ class ChainDrafter(HeadDrafter):
     def release(self, sequence: Sequence) -> None:
         self._chains.pop(sequence.id, None)
 
-    def rehearse(self, state: PageTable, tokens: abc.Sequence[int], /) -> None:
-        state.reserve(state.length + 1)
-        segments = [state.segment_ahead([token], state.length, 1) for token in tokens]
+    def rehearse(self, page_table: PageTable, tokens: abc.Sequence[int], /) -> None:
+        page_table.reserve(page_table.length + 1)
+        segments = [page_table.draft_segment([token], page_table.length, 1) for token in tokens]
         list(self.worker.forward(segments, self.readout))
 
     def _still_valid(self, query: DraftQuery) -> list[int]:
         """Return the tokens that need not run again. The target's next pass overwrites them all."""
         start, ran = self._chains.get(query.sequence.id, (None, []))
-        if start != query.sequence.state.length:
+        if start != query.sequence.page_table.length:
             return []
         return ran[: common_length(ran, _tokens_of(query)[:-1])]
 
     def _prepare(self, query: DraftQuery) -> bool:
         """Roll the chain back and reserve pages for the query. Say whether there were enough."""
-        state = query.sequence.state
-        self._chains[query.sequence.id] = state.length, self._still_valid(query)
-        return state.reserve(state.length + 1 + query.depth)
+        page_table = query.sequence.page_table
+        self._chains[query.sequence.id] = page_table.length, self._still_valid(query)
+        return page_table.reserve(page_table.length + 1 + query.depth)
 
     def _next_row(self, query: DraftQuery) -> Segment:
         (start, ran), wanted = self._chains[query.sequence.id], _tokens_of(query)
         ran.append(wanted[len(ran)])
         is_the_last = len(ran) == len(wanted)
-        return query.sequence.state.segment_ahead(ran[-1:], start + len(ran) - 1, int(is_the_last))
+        return query.sequence.page_table.draft_segment(
+            ran[-1:], start + len(ran) - 1, int(is_the_last)
+        )
 
 
 def _tokens_of(query: DraftQuery) -> list[int]:

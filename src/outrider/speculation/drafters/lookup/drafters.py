@@ -7,7 +7,7 @@ from collections import abc
 
 from outrider.api.results import PREDICTION
 from outrider.sequence.sequence import Sequence
-from outrider.speculation.drafters.interface import DraftQuery, Proposal, Proposer
+from outrider.speculation.drafters.interface import BatchDrafter, DraftQuery, Proposal
 from outrider.speculation.drafters.lookup.matcher import (
     BYTES_PER_SLOT,
     GROWTH,
@@ -25,9 +25,9 @@ _RECENT_TOKENS = 128
 BYTES_PER_TOKEN = math.ceil(BYTES_PER_SLOT * (2 * GROWTH + _MAX_QUOTED_TOKENS_PER_TOKEN))
 
 
-class _NgramDrafter(Proposer):
+class _NgramDrafter(BatchDrafter):
     prior = PRIOR
-    reach = 8
+    typical_tokens = 8
     free = True
 
     def __init__(self) -> None:
@@ -51,6 +51,7 @@ class LookupDrafter(_NgramDrafter):
     """
 
     name = "lookup"
+    kind = "lookup"
 
     def __init__(
         self,
@@ -65,7 +66,7 @@ class LookupDrafter(_NgramDrafter):
         self._texts: dict[int, IndexedText] = {}
         self._quoted: dict[int, IndexedText] = {}
 
-    def work(self, query: DraftQuery) -> int:
+    def estimated_rows(self, query: DraftQuery) -> int:
         return 1
 
     def release(self, sequence: Sequence) -> None:
@@ -109,12 +110,13 @@ class PredictionDrafter(_NgramDrafter):
     """Predicted outputs: drafts from the reply that the client expects, allowing for edits."""
 
     name = PREDICTION
+    kind = "prediction"
 
     def __init__(self) -> None:
         super().__init__()
         self._texts: dict[int, tuple[IndexedText, IndexedText]] = {}
 
-    def work(self, query: DraftQuery) -> int:
+    def estimated_rows(self, query: DraftQuery) -> int:
         return 1 if query.sequence.request.prediction else 0
 
     def release(self, sequence: Sequence) -> None:

@@ -10,9 +10,9 @@ from functools import partial
 from queue import PriorityQueue
 from typing import Any, TypeVar, TypeVarTuple
 
-# The most bytes for each lane but the last: a chat's message, and an agent's whole context.
-_LANE_SIZES = (32 << 10, 512 << 10)
-# Work can be passed for this long, times the square root of its bytes: 18 s for 32 KiB.
+# The most bytes for each thread but the last: a chat's message, and an agent's whole context.
+_SIZE_LIMITS = (32 << 10, 512 << 10)
+# Smaller work may overtake a job for this long, times the root of its bytes: 18 s for 32 KiB.
 _PATIENCE_SECONDS = 0.1
 _REST_SECONDS = 0.05
 
@@ -20,26 +20,26 @@ Args = TypeVarTuple("Args")
 Result = TypeVar("Result")
 
 
-class Lanes:
+class SizedExecutor:
     """Has one thread for each range of sizes, so that work waits only for work of its own size.
 
     Large requests, however many, then take one core and the memory of one.
     """
 
     def __init__(self) -> None:
-        self._lanes = [_Lane() for _ in range(len(_LANE_SIZES) + 1)]
+        self._threads = [_PriorityThread() for _ in range(len(_SIZE_LIMITS) + 1)]
 
     async def run(self, size: int, work: Callable[[*Args], Result], *arguments: *Args) -> Result:
         """Run work on about `size` bytes. If this is cancelled in time, the work never starts."""
-        lane = self._lanes[bisect_left(_LANE_SIZES, size)]
-        return await asyncio.wrap_future(lane.submit(size, partial(work, *arguments)))
+        thread = self._threads[bisect_left(_SIZE_LIMITS, size)]
+        return await asyncio.wrap_future(thread.submit(size, partial(work, *arguments)))
 
 
-class _Lane:
+class _PriorityThread:
     """Runs work by earliest deadline, so that small work passes large work, but not for ever."""
 
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "outrider-lane")
+        self._thread = ThreadPoolExecutor(1, "outrider-thread")
         self._waiting = PriorityQueue[tuple[float, int, Future[Any]]]()
         # Apart from the queue, so that cancelled work lets go of its request at once.
         self._work: dict[Future[Any], Callable[[], Any]] = {}
