@@ -9,7 +9,7 @@ from outrider.api.config import Config
 from outrider.cluster.arguments import read_arguments
 from outrider.cluster.launch import serve_replicas
 from outrider.cluster.placement import threads_each
-from outrider.loading import plan as choice
+from outrider.loading import plan
 from outrider.server.settings import ServerSettings
 
 EXAMPLE = Path(__file__).parents[2] / "deploy/kuberay/rayservice.yaml"
@@ -65,11 +65,11 @@ def test_threads_are_the_most_with_which_all_replicas_fit(replicas, cpus, thread
 
 def test_replicas_on_one_machine_divide_its_memory(target, monkeypatch):
     config = Config(model=str(target), max_running_requests=256)
-    opened = choice.plan_load(config).target
-    monkeypatch.setattr(choice, "available_memory", lambda: 1_000_000_000)
-    assert choice.fit(config, opened, None, tenants=2).pages
+    opened = plan.plan_load(config).target
+    monkeypatch.setattr(plan, "available_memory", lambda: 1_000_000_000)
+    assert plan.fit_memory(config, opened, None, tenants=2).pages
     with pytest.raises(ConfigError, match="not enough memory"):
-        choice.fit(config, opened, None, tenants=4)
+        plan.fit_memory(config, opened, None, tenants=4)
 
 
 def test_without_ray_the_error_says_what_to_install(monkeypatch):

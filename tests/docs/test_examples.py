@@ -123,7 +123,7 @@ def test_a_block_works(block, try_out):
         ("sh", "outrider serve MODEL --drafts MODEL", "--drafts"),
         ("sh", "outrider serve owner/unknown", "HF_HUB_OFFLINE"),
         ("sh", "curl http://127.0.0.1:8000/v1/completions -d '{\"n\": -1}'", "400"),
-        ("sh", "python benchmarks/choices.py --turns 1", "--turns"),
+        ("sh", "python benchmarks/calibration.py log --unheard-of", "--unheard-of"),
         ("sh", "make tests", "tests"),
         ("sh", "kubectl apply -k deploy/llmaz", "kustomization"),
         ("yaml", "kind: Playground\nspec: {replicas: 7}", "no such manifest"),

@@ -41,15 +41,15 @@ def test_a_context_beyond_the_models_own_is_refused():
 )
 def test_hybrid_state_and_pages_fit_together_and_hold_one_whole_context(gigabytes, hybrid):
     fitted = plan(int(gigabytes * 1e9), hybrid_states=[hybrid])
-    hybrid_bytes = Footprint(0, 0, [hybrid]).hybrid_bytes(fitted.hybrid_states, fitted.context)
+    hybrid_bytes = Footprint(0, 0, [hybrid]).hybrid_bytes(fitted.hybrid_sequences, fitted.context)
     assert fitted.pages * 3 * 10**6 + hybrid_bytes < (gigabytes - 2.3) * 1e9
     assert fitted.pages * 16 >= fitted.context
-    assert fitted.hybrid_states >= {2.8: 1, 3.5: 1, 5: 4, 8: 8, 100: 64}[gigabytes]
+    assert fitted.hybrid_sequences >= {2.8: 1, 3.5: 1, 5: 4, 8: 8, 100: 64}[gigabytes]
 
 
 def test_small_hybrid_state_comes_before_the_longest_context_and_follows_a_chosen_kv_cache():
     cheap = [HybridStateSize(128, 10**5, 0, 256)]
     tight = plan(4 * 10**9, hybrid_states=cheap)
-    assert tight.hybrid_states == 64
+    assert tight.hybrid_sequences == 64
     assert 4096 < tight.context < plan(4 * 10**9).context
-    assert plan(10**11, hybrid_states=cheap, kv_cache_tokens=16384).hybrid_states == 16
+    assert plan(10**11, hybrid_states=cheap, kv_cache_tokens=16384).hybrid_sequences == 16

@@ -1,5 +1,6 @@
 """Makes a random model want to say a certain text, and gives it templates that know tools."""
 
+from functools import cache
 from itertools import accumulate
 
 import numpy as np
@@ -53,14 +54,21 @@ def make_say(monkeypatch, pieces, text):
     runs = text.encode().split(b"\0")
     script, ends = b"".join(runs), list(accumulate(map(len, runs)))
 
-    def biased(sampler, row, earlier, *rules):
-        said = b"".join(pieces[token] for token in (*sampler._reply, *earlier))
+    @cache
+    def bias_after(reply):
+        said = b"".join(pieces[token] for token in reply)
         end = next((end for end in ends if end > len(said)), 0)
-        rest = script[len(said) : end] if script.startswith(said) else b""
+        return bias_towards(script[len(said) : end] if script.startswith(said) else b"")
+
+    @cache
+    def bias_towards(rest):
         bonus = np.array([100.0 + 20 * len(p) if rest.startswith(p) else 0 for p in pieces], "f")
         bonus[END_TOKEN] = 0 if rest else 100
+        return Bias(np.arange(len(pieces)), bonus)
+
+    def biased(sampler, row, earlier, *rules):
         sampling = _TARGET_ROW(sampler, row, earlier, *rules)
-        sampling.biases = [Bias(np.arange(len(pieces)), bonus), *sampling.biases]
+        sampling.biases = [bias_after((*sampler._reply, *earlier)), *sampling.biases]
         return sampling
 
     monkeypatch.setattr(Sampler, "_target_row", biased)

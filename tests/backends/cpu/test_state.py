@@ -33,7 +33,7 @@ class Sliding:
     def forward(self, ops):
         x = ops.scale(ops.embed(Matrix("a", 32, 4 * self.head)), 16.0)
         queries, keys, values = (ops.embed(Matrix(name, 32, 2 * self.head)) for name in "qkv")
-        common = {"scale": 4 / self.head**0.5, "rotation": Rope((0.3,) * 4)}
+        common = {"scale": 4 / self.head**0.5, "rope": Rope((0.3,) * 4)}
         shape = {"heads": 2, "kv_heads": 2, "head_size": self.head, "window": self.window}
         layer = AttentionSpec(layer=0, windowed=True, sinks=Vector("sinks", 2), **shape, **common)
         own = ops.attend(ops.scale(queries, 16.0), keys, values, layer)

@@ -19,7 +19,7 @@ from tests.support.settings import ADAPTIVE_ENVIRONMENT, settings_of
 
 HERE = ["--host", "127.0.0.1", "--port", "0"]
 # A tiny draft costs as much as its tiny target, so measured costs would stand it down.
-SLOW_TARGET = os.environ | {"OUTRIDER_STEP_COSTS": FREE_ROWS.step_costs}
+SLOW_TARGET = {"OUTRIDER_STEP_COSTS": FREE_ROWS.step_costs}
 REQUEST = {"prompt": "Building a website can be done in 10 simple steps:", "n_predict": 128}
 
 
@@ -45,7 +45,7 @@ def test_llmazs_arguments_for_llama_cpp(target, draft, tmp_path):
     line = (
         f"-m {main} -md {small} --host 0.0.0.0 --port 8080 --draft-max 16 --draft-min 5 --metrics"
     )
-    with server_process(*line.split(), "-fa", *HERE, env=SLOW_TARGET) as server:
+    with server_process(*line.split(), "-fa", *HERE, env=os.environ | SLOW_TARGET) as server:
         reply = complete(server)
     assert reply["timings"]["draft_n_accepted"] >= counts_of(reply, small)["accepted"] > 0
     assert "up to 16 tokens" in server.banner

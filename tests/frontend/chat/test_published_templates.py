@@ -29,7 +29,7 @@ def rendered(chat, *messages, **settings):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "native_tools", "reasoning"),
+    ("pattern", "tool_parser", "reasoning"),
     [
         ("qwen2_5", "Hermes", "never"),
         ("qwen3", "Hermes", "possible"),

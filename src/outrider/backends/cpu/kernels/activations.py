@@ -1,6 +1,6 @@
 """The layouts of activations: plain rows, or packed and quantized for a matmul's tiles.
 
-For a matmul, each row group's rows are grouped into tiles, and a tile holds one record for each block
+For a matmul, each row group is cut into tiles, and a tile holds one record for each block
 and row, in that order: first all their numbers, which so stay aligned, and then all their factors.
 """
 
