@@ -11,7 +11,7 @@ import pytest
 
 from outrider import LLM, ConfigError
 from outrider.api.config import Config
-from outrider.backends import selection as choice
+from outrider.backends import selection
 from outrider.backends.cpu.backend import CpuPlatform
 from outrider.loading.plan import plan_load
 
@@ -43,15 +43,15 @@ def machine(monkeypatch):
     backend = SimpleNamespace(TorchPlatform=machine.platform)
     monkeypatch.delenv("OUTRIDER_AUTO_GPU")
     monkeypatch.setitem(sys.modules, "outrider.backends.torch.backend", backend)
-    monkeypatch.setattr(choice, "visible_gpus", lambda: machine.gpus)
-    monkeypatch.setattr(choice, "find_spec", lambda name: name in machine.modules)
+    monkeypatch.setattr(selection, "visible_gpus", lambda: machine.gpus)
+    monkeypatch.setattr(selection, "find_spec", lambda name: name in machine.modules)
     metadata = SimpleNamespace(version=vars(machine).get, PackageNotFoundError=KeyError)
-    monkeypatch.setattr(choice, "metadata", metadata)
+    monkeypatch.setattr(selection, "metadata", metadata)
     return machine
 
 
 def chosen(**settings):
-    return type(choice.choose_platform(Config(model="m", **settings)))
+    return type(selection.choose_platform(Config(model="m", **settings)))
 
 
 @pytest.mark.parametrize(

@@ -91,9 +91,9 @@ class HybridPageTable(PageTable):
     def mark_branch_point(self, length: int) -> None:
         self._branch_points["prompt end"] = length
 
-    def segment(self, tokens: Sequence[int], outputs: int, guesses: int) -> Segment:
+    def segment(self, tokens: Sequence[int], outputs: int, drafts: int) -> Segment:
         pool, stop = self._pool, self.length + len(tokens)
-        self._committed = max(self._committed, stop - guesses)
+        self._committed = max(self._committed, stop - drafts)
         for index in range(self._window.stop, ceil_div(stop, PAGE_TOKENS)):
             self._allocate_window_page(index)
         resumes = None
@@ -101,7 +101,7 @@ class HybridPageTable(PageTable):
             self._allocate_checkpoints()
             if latest := self._checkpoints[-1]:
                 resumes = StateCheckpoint(latest, pool.checkpoints[self._page_ending_at(latest)])
-        plain, saves = super().segment(tokens, outputs, guesses), tuple(self._saves)
+        plain, saves = super().segment(tokens, outputs, drafts), tuple(self._saves)
         return replace(plain, window_pages=self._window_table, resumes=resumes, saves=saves)
 
     def draft_segment(self, tokens: Sequence[int], start: int, outputs: int) -> Segment:

@@ -79,10 +79,10 @@ class PageTable:
     def mark_branch_point(self, length: int) -> None:
         """Note that later requests are likely to branch off at `length`, or just before it."""
 
-    def segment(self, tokens: Sequence[int], outputs: int, guesses: int) -> Segment:
+    def segment(self, tokens: Sequence[int], outputs: int, drafts: int) -> Segment:
         """Describe a pass that appends `tokens` in reserved room. `advance` must follow the pass.
 
-        Afterwards only the last `guesses` tokens, the draft, may be rewound.
+        Afterwards only the last `drafts` tokens, the draft, may be rewound.
         """
         return Segment(tokens, self.length, self.pages, outputs, short=self._root.short)
 

@@ -1,1 +1,1 @@
-"""What is learned while serving: what a pass costs, and how likely a guess is."""
+"""Learns, while serving, what a forward pass costs and how likely a draft token is."""
