@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from outrider.backends.step import Segment
 from outrider.kv_cache.page_table import PageTable
-from outrider.sampling.sampler import SampledRows
 from outrider.sequence.sequence import Sequence
 from outrider.speculation.drafters.interface import (
     BatchDrafter,
@@ -14,7 +13,6 @@ from outrider.speculation.drafters.interface import (
     Proposal,
     common_length,
 )
-from outrider.speculation.estimates.survival import log_odds
 from outrider.worker.model_worker import ModelWorker
 
 # The most tokens that the model reads to catch up, in full or when it skims. Of a longer text it
@@ -109,18 +107,13 @@ class ModelDrafter(BatchDrafter):
                 page_table = self._caches[query.sequence.id].page_table
                 segments[page_table] = _segment(query, page_table, read, len(unread))
         outputs = self.worker.forward(segments).segments
-        for (query, _, proposal), segment, (runs, logits) in zip(
+        for (query, _, proposal), segment, output in zip(
             pending, segments.values(), outputs, strict=False
         ):
-            sampler = query.sequence.sampler
             for row in range(segment.outputs):
                 if proposal.tokens != list(query.expected[: len(proposal.tokens)]):
                     break  # The remaining rows follow an expected token that the model disputes.
-                earlier = [*query.drafted, *proposal.tokens]
-                sample = sampler.sample_draft(SampledRows(runs[0], logits), row, earlier)
-                proposal.tokens.append(sample.token)
-                confidence = log_odds(sample.probability)
-                proposal.signals.append((1.0, confidence, min(sampler.temperature, 2)))
+                proposal.add_sample(query, output, row)
 
     def _plan_catch_up(self, query: DraftQuery) -> _CatchUp:
         tokens, room = query.sequence.tokens, self.worker.capacity.positions - len(query.expected)

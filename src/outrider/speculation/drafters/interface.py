@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Literal, Protocol
 
+from outrider.backends.step import SegmentOutput
+from outrider.sampling.sampler import SampledRows
 from outrider.sequence.sequence import Sequence
-from outrider.speculation.estimates.survival import Signals
+from outrider.speculation.estimates.survival import Signals, log_odds
 
 DrafterKind = Literal["lookup", "prediction", "grammar", "model", "head", "custom"]
 
@@ -50,6 +52,16 @@ class Proposal:
     chances: list[float] = field(default_factory=list)
     drafter: str = ""
     follows: abc.Sequence[int] = ()
+
+    def add_sample(self, query: DraftQuery, output: SegmentOutput, row: int, *more: float) -> None:
+        """Append the token that a draft model or head samples from a row of its output.
+
+        Its signals are 1, the log-odds of its own probability, the temperature, and any `more`.
+        """
+        sampler, rows = query.sequence.sampler, SampledRows(output.samples[0], output.logits)
+        sample = sampler.sample_draft(rows, row, [*query.drafted, *self.tokens])
+        self.tokens.append(sample.token)
+        self.signals.append((1.0, log_odds(sample.probability), min(sampler.temperature, 2), *more))
 
 
 class BatchDrafter(Protocol):

@@ -7,9 +7,7 @@ from dataclasses import replace
 from outrider.backends.step import Segment
 from outrider.kv_cache.page_table import PageTable
 from outrider.models.heads.readout import Readout
-from outrider.sampling.sampler import SampledRows
 from outrider.speculation.drafters.interface import BatchDrafter, DraftQuery, Proposal
-from outrider.speculation.estimates.survival import log_odds
 from outrider.worker.head_worker import HeadWorker
 
 _DEPTH_UNIT = 4
@@ -35,14 +33,9 @@ class HeadDrafter(BatchDrafter):
         """Run the segments, and add a token to each proposal for each output, up to its limit."""
         segments = [self._with_sampling(query, segment) for query, _, segment in pending]
         outputs = self.worker.forward(segments, self.readout)
-        for (query, proposal, segment), (runs, logits) in zip(pending, outputs, strict=True):
-            sampler = query.sequence.sampler
+        for (query, proposal, segment), output in zip(pending, outputs, strict=True):
             for row in range(min(segment.outputs, query.limit)):
-                earlier = [*query.drafted, *proposal.tokens]
-                sample = sampler.sample_draft(SampledRows(runs[0], logits), row, earlier)
-                proposal.tokens.append(sample.token)
-                confidence, depth = log_odds(sample.probability), len(earlier) / _DEPTH_UNIT
-                proposal.signals.append((1.0, confidence, min(sampler.temperature, 2), depth))
+                proposal.add_sample(query, output, row, (query.depth + row) / _DEPTH_UNIT)
 
     def _with_sampling(self, query: DraftQuery, segment: Segment) -> Segment:
         if not (rows := min(segment.outputs, query.limit)):
