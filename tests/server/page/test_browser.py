@@ -70,8 +70,9 @@ def test_the_race_ends_identical_and_each_run_starts_cold(visit, url, speculatin
     expect(page.locator(".verdict")).to_contain_text("✓ Identical")
     plain, speculative = (page.locator(".lane .answer").nth(side) for side in (0, 1))
     expect(page.locator(".verdict")).to_be_in_viewport()
-    # The verdict depends on the timings, and one that blames the machine takes more room.
-    expect(page.locator(".lane .scroller").last).to_be_in_viewport(ratio=0.25)
+    # On a noisy machine the verdict gains a paragraph, which pushes the replies down.
+    ratio = 0.25 if page.locator(".verdict p").count() else 0.5
+    expect(page.locator(".lane .scroller").last).to_be_in_viewport(ratio=ratio)
     assert plain.text_content() == speculative.text_content()
     assert plain.locator(".token:not([data-origin=target]), .rejection").count() == 0
     assert engine.cached_tokens == cached
