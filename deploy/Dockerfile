@@ -41,6 +41,7 @@ RUN echo 'PATH=/opt/outrider/bin:$PATH' > /etc/profile.d/outrider.sh
 ENV PATH=/opt/outrider/bin:$PATH \
     HF_HOME=/cache/huggingface \
     OUTRIDER_CACHE=/cache/outrider \
+    OUTRIDER_HEADS=/cache/heads \
     TRITON_CACHE_DIR=/cache/triton \
     PYTHONUNBUFFERED=1
 # NVIDIA's runtime mounts the driver for these capabilities. Some platforms put it in this folder.

@@ -49,6 +49,7 @@ def cache(tmp_path_factory):
     folder = Path(os.environ.get("TEST_CACHE") or folder)
     folder.mkdir(exist_ok=True)
     os.environ["OUTRIDER_CACHE"] = str(folder)
+    os.environ["OUTRIDER_HEADS"] = str(own / "no heads")
     return folder
 
 

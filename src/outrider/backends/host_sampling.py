@@ -108,11 +108,14 @@ def relative_weights(logits: FloatArray, temperature: float) -> FloatArray:
 def _processed(logits: FloatArray, sampling: RowSampling) -> FloatArray:
     """Apply the biases, bans, penalties and mask to a copy. Without any, return `logits` itself."""
     processed = logits
-    if sampling.biases or sampling.penalties or sampling.allowed_tokens is not None:
+    mixed_in, allowed = sampling.mixed_in, sampling.allowed_tokens
+    if mixed_in or sampling.biases or sampling.penalties or allowed is not None:
         processed = logits.copy()
+        if mixed_in:
+            processed[mixed_in.tokens] = np.logaddexp(logits[mixed_in.tokens], mixed_in.values)
         for tokens, values in sampling.biases:
             processed[tokens] += values
-        if (allowed := sampling.allowed_tokens) is not None:
+        if allowed is not None:
             kept = processed[allowed]
             processed[:] = -np.inf
             processed[allowed] = kept

@@ -55,6 +55,7 @@ class RowSampling:
 
     Attributes:
         vocab_size: The row is cut to this many logits, or padded with minus infinity.
+        mixed_in: Second logits for some tokens, whose exponentials add to those of the row's own.
         allowed_tokens: All other tokens are banned.
         grammar_mask: A bit for each token that the grammar allows, the lowest bit first. If the
             rules before it ban all of those, those rules are set aside.
@@ -68,6 +69,7 @@ class RowSampling:
 
     row: int
     vocab_size: int
+    mixed_in: Bias | None = None
     biases: Sequence[Bias] = ()
     allowed_tokens: TokenArray | None = None
     penalties: Penalties | None = None

@@ -48,7 +48,7 @@ def read_workloads(paths: Sequence[Path], count: int) -> list[Workload]:
     stems = [path.stem for path in paths]
     for path in paths:
         prompts, repeats = [], 0
-        for prompt in _read_prompts(path):
+        for prompt in read_prompts(path):
             if (key := _identity(prompt)) in seen:
                 repeats += 1
                 continue
@@ -71,7 +71,7 @@ def _identity(prompt: Prompt) -> str:
     return json.dumps(prompt.content, sort_keys=True)
 
 
-def _read_prompts(path: Path) -> Iterator[Prompt]:
+def read_prompts(path: Path) -> Iterator[Prompt]:
     for number, line in enumerate(read_text(path, ConfigError).split("\n"), start=1):
         if line.strip():
             yield _parse(line, f"{path}, line {number}")
@@ -85,7 +85,7 @@ def _parse(line: str, origin: str) -> Prompt:
         rule = "the file must have one whole object on each line"
         raise ConfigError(f"{origin} is not JSON ({reason}); {rule}") from None
     if isinstance(entry, dict) and (found := [key for key in _UNMEASURED if entry.get(key)]):
-        raise ConfigError(f'{origin} has "{found[0]}", which the benchmark cannot run; remove it')
+        raise ConfigError(f'{origin} has "{found[0]}", which cannot be used here; remove it')
     match entry:
         case {"messages": [_, *_] as messages}:
             return Prompt(_instructions(entry) + messages, origin)

@@ -119,8 +119,8 @@ class Scheduler:
             group.admitted.remove(sequence)
             del self._admitted[sequence]
             sequence.page_table.publish(sequence.tokens, sequence.page_table.length)
-            sequence.page_table.release()
             self._on_release(sequence)
+            sequence.page_table.release()
         else:  # It was cancelled, or has ended on a token from held logits, which needs no pages.
             group.waiting.remove(sequence)
         if sequence.sampler.constraint:

@@ -26,7 +26,7 @@ class PromptEncoder:
         self.vocab_size = vocab_size
         self._tokenizer = tokenizer
         self._format = chat_format
-        self._context = context
+        self.context = context
         # No longer text can fit, so it is refused without the cost of tokenizing it.
         self._max_characters = context * tokenizer.longest_piece
 
@@ -57,7 +57,7 @@ class PromptEncoder:
         """Tokenize text and ids. Special tokens are added only if it begins with text."""
         characters = sum(len(piece) for piece in pieces if isinstance(piece, str))
         self._check_characters(characters, "prompt")
-        if len(pieces) >= self._context and not keep_last:
+        if len(pieces) >= self.context and not keep_last:
             raise self._too_long(f"{len(pieces)} tokens", "prompt")
         tokens: list[int] = []
         for index, piece in enumerate(pieces):
@@ -79,6 +79,10 @@ class PromptEncoder:
         pieces, shape = chat_format.render(conversation, structure, self._max_characters)
         self._check_characters(sum(map(len, pieces)), "messages")
         return pieces, shape
+
+    @property
+    def has_template(self) -> bool:
+        return self._format is not None
 
     def require_template(self) -> ChatFormat:
         if self._format is None:
@@ -104,12 +108,12 @@ class PromptEncoder:
         """Tokenize a prediction. It is only a hint, so what cannot be used is dropped."""
         if not params.prediction:
             return []
-        text = params.prediction[: self._context * _PREDICTED_CHARACTERS_PER_TOKEN]
+        text = params.prediction[: self.context * _PREDICTED_CHARACTERS_PER_TOKEN]
         tokens = self._tokenizer.encode(text.encode(errors="replace").decode(), False)
-        return [token for token in tokens[: self._context] if token < self.vocab_size]
+        return [token for token in tokens[: self.context] if token < self.vocab_size]
 
     def _last(self, tokens: list[int], count: int | None) -> list[int]:
-        return tokens[-(self._context - 1 if count < 0 else count) :] if count else tokens
+        return tokens[-(self.context - 1 if count < 0 else count) :] if count else tokens
 
     def _check_characters(self, count: int, param: str) -> None:
         if count > self._max_characters:
@@ -118,7 +122,7 @@ class PromptEncoder:
     def _checked(self, tokens: list[int], param: str) -> list[int]:
         if not tokens:
             raise RequestError("the prompt is empty", param)
-        if len(tokens) >= self._context:
+        if len(tokens) >= self.context:
             raise self._too_long(f"{len(tokens)} tokens", param)
         self.check_ids(tokens, param)
         return [int(token) for token in tokens]
@@ -126,7 +130,7 @@ class PromptEncoder:
     def _too_long(self, size: str, param: str) -> RequestError:
         return RequestError(
             f"the prompt is too long: it has {size}, and the maximum context length is "
-            f"{self._context} tokens, including at least one for the reply",
+            f"{self.context} tokens, including at least one for the reply",
             param,
             code="context_length_exceeded",
         )

@@ -32,6 +32,7 @@ _DRAFT_KINDS = {
     "DFlash2": "dflash",
     "MTP": "mtp",
     "Gemma 4 assistant": "mtp",
+    "self-taught": "self-taught",
 }
 
 

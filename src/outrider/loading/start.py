@@ -15,7 +15,7 @@ from outrider.models.ops import DRAFT_PASS_ROWS
 from outrider.speculation.drafters.draft_model import ModelDrafter
 from outrider.speculation.drafters.heads.base import HeadDrafter
 from outrider.speculation.drafters.heads.block import BlockDrafter
-from outrider.speculation.drafters.heads.chain import ChainDrafter
+from outrider.speculation.drafters.heads.chain import ChainDrafter, CopyingDrafter
 from outrider.speculation.drafters.interface import BatchDrafter
 from outrider.speculation.estimates.costs import Costs
 from outrider.speculation.estimates.seeding import Rehearsal
@@ -42,7 +42,7 @@ def start_models(
 ) -> tuple[RunnerWithHead, ModelWorker, LoadedDraft | None]:
     draft, memory = plan.draft, plan.memory
     head = draft.plan if isinstance(draft, ResolvedHead) else None
-    runner, worker = _start(backend, plan.target, memory, config.max_step_rows, head)
+    runner, worker = start_model(backend, plan.target, memory, config.max_step_rows, head)
     if draft is None:
         return runner, worker, None
     drafter: BatchDrafter
@@ -51,13 +51,13 @@ def start_models(
         drafter = _head_drafter(draft, HeadWorker(runner.head, worker.capacity.positions))
         drafting, pages, rehearse = runner.head, worker, drafter.rehearse
     else:
-        drafting, pages = _start(backend, draft, memory, DRAFT_PASS_ROWS)
+        drafting, pages = start_model(backend, draft, memory, DRAFT_PASS_ROWS)
         drafter, rehearse = ModelDrafter(draft.name, pages, config.lookup), pages.rehearse
     costs = timed_costs(draft.plan, pages, backend, rehearse)
     return runner, worker, LoadedDraft(drafter, drafting, pages, rehearse, costs)
 
 
-def _start(
+def start_model(
     backend: Backend,
     model: ResolvedModel,
     memory: MemoryPlan,
@@ -89,4 +89,6 @@ def _head_drafter(resolved: ResolvedHead, worker: HeadWorker) -> HeadDrafter:
     readout.load()
     if isinstance(head, BlockHead):
         return BlockDrafter(resolved.name, worker, readout, head.block)
+    if copying := resolved.model.copying:
+        return CopyingDrafter(resolved.name, worker, readout, copying)
     return ChainDrafter(resolved.name, worker, readout)

@@ -1,7 +1,8 @@
 """Builds a decoder and its tensors from a checkpoint, or says why that cannot be done."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -68,17 +69,23 @@ def validated(name: str, family: type[AnyFamily], config: Mapping[str, Any]) -> 
             f"{name} is quantized with {method}, for another runtime; use the unquantized model, "
             "with --quantization q4_0 if memory is short, or a GGUF file of it, such as Q4_K_M"
         )
-    try:
+    with naming_faults_in_config(name):
         fields = family.model_validate(_text_fields(config))
         fields.config  # noqa: B018 (building it finds the fields that conflict)
         return fields
+
+
+@contextmanager
+def naming_faults_in_config(name: str) -> Iterator[None]:
+    try:
+        yield
     except ValidationError as error:
         problem = error.errors()[0]
         found = "" if problem["type"] == "missing" else f" is {reprlib.repr(problem['input'])}"
         reason = f"{'.'.join(map(str, problem['loc']))}{found}: {problem['msg']}"
+        raise ModelError(f"{name} has an unusable config: {reason}") from None
     except ValueError as error:
-        reason = str(error)
-    raise ModelError(f"{name} has an unusable config: {reason}")
+        raise ModelError(f"{name} has an unusable config: {error}") from None
 
 
 def read_family(checkpoint: Checkpoint) -> tuple[str, Family]:

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 _SECONDS_BETWEEN_LINES = 10
+_PARTS = 100
 
 
 @contextmanager
@@ -18,6 +19,20 @@ def stage(description: str, total: int | None = None) -> Iterator[Callable[[int]
     with (_bar if sys.stderr and sys.stderr.isatty() else _lines)(description, total) as advance:
         yield advance
     print(f"{description}: done in {time.monotonic() - started:.1f} s", file=sys.stderr)
+
+
+@contextmanager
+def stage_by_share(description: str) -> Iterator[Callable[[float], None]]:
+    """Show work whose size is not known ahead. Call the result with the share that is done."""
+    with stage(description, _PARTS) as advance:
+        shown = 0
+
+        def report(share: float) -> None:
+            nonlocal shown
+            advance(more := max(int(share * _PARTS) - shown, 0))
+            shown += more
+
+        yield report
 
 
 @contextmanager
@@ -36,7 +51,7 @@ def _lines(description: str, total: int | None) -> Iterator[Callable[[int], None
     def advance(amount: int) -> None:
         nonlocal done, shown
         done += amount
-        if total and time.monotonic() - shown > _SECONDS_BETWEEN_LINES:
+        if total and amount and time.monotonic() - shown > _SECONDS_BETWEEN_LINES:
             shown = time.monotonic()
             print(f"{description}: {done / total:.0%}", file=sys.stderr)
 

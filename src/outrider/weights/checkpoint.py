@@ -9,6 +9,7 @@ from typing import Any
 import xxhash
 
 from outrider.api.config import Quantization
+from outrider.system.disk_cache import CacheOrigin
 from outrider.weights.tensor import StoredTensor
 
 # A digest samples at most this much of a row, since a row of stacked experts is a whole matrix.
@@ -32,6 +33,11 @@ class Checkpoint:
     @property
     def is_gguf(self) -> bool:
         return bool(self.gguf_metadata)
+
+    @property
+    def origin(self) -> CacheOrigin:
+        place = str(self.path.resolve())
+        return CacheOrigin(self.name if self.is_from_the_hub else place, place)
 
     @cached_property
     def content_digest(self) -> str:

@@ -15,7 +15,7 @@ from outrider.backends.weight_tally import tensor_of
 from outrider.models.inventory import Group
 from outrider.models.ops import Matrix, Vector
 from outrider.system.arrays import ByteArray, FloatArray, round_up
-from outrider.system.disk_cache import CacheOrigin, cached
+from outrider.system.disk_cache import cached
 from outrider.system.progress import stage
 from outrider.weights.blocks import BLOCK
 from outrider.weights.checkpoint import Checkpoint
@@ -65,6 +65,8 @@ class PackedWeights:
 
 def load_packed(plan: CpuWeightPlan, checkpoint: Checkpoint, threads: int) -> PackedWeights:
     """Map the packed weights from the cache. The file ends in their digest, to spare a read."""
+    if not plan.packed:
+        return PackedWeights(plan, np.zeros(0, np.uint8))
 
     def produce() -> Iterator[bytes]:
         digest = xxhash.xxh3_128()
@@ -82,9 +84,7 @@ def load_packed(plan: CpuWeightPlan, checkpoint: Checkpoint, threads: int) -> Pa
     ]
     layout = LAYOUT_VERSION, plan.isa.lanes, plan.isa.dots
     stamp = repr((layout, checkpoint.stamp(), contents))
-    place = str(checkpoint.path.resolve())
-    source = CacheOrigin(checkpoint.name if checkpoint.is_from_the_hub else place, place)
-    packed = cached(_cache_name(plan, checkpoint), stamp, produce, plan.size, source)
+    packed = cached(_cache_name(plan, checkpoint), stamp, produce, plan.size, checkpoint.origin)
     panels, digest = packed[: plan.size], packed[plan.size :]
     return PackedWeights(plan, np.frombuffer(panels, np.uint8), digest.hex())
 

@@ -16,12 +16,14 @@ from outrider.backends.row_sampling import (
     COLDEST,
     NOT_FINITE,
     NOTHING_ALLOWED,
+    Bias,
     Cutoffs,
     RowSampling,
     Sample,
     TokenArray,
 )
 from outrider.backends.torch.device import Device
+from outrider.system.arrays import ceil_div
 
 # The likeliest token weighs this much, so four million tokens cannot overflow an int64.
 _UNIT_WEIGHT = 2.0**40
@@ -64,11 +66,13 @@ class BatchSampler:
     def _processed(self) -> torch.Tensor:
         rows, processed = self._rows, self._logits.clone()
         flat = processed.view(-1)
+        if any(row.mixed_in for row in rows):
+            places, values = self._uploaded([row.mixed_in for row in rows])
+            flat[places] = flat[places].logaddexp(values)
         # Each row's first bias, then each row's second: a float sum depends on its order.
         for biases in zip_longest(*(row.biases for row in rows)):
-            values = [np.broadcast_to(b.values, len(b.tokens)) for b in biases if b]
-            places = self._places(bias.tokens if bias else None for bias in biases)
-            flat[places] += self._device.upload(np.concatenate(values, dtype=np.float32))
+            places, values = self._uploaded(biases)
+            flat[places] += values
         if any(row.allowed_tokens is not None for row in rows):
             banned = self._column(row.allowed_tokens is not None for row in rows)
             banned = banned.repeat(1, self._vocab_size)
@@ -84,6 +88,12 @@ class BatchSampler:
         stuck = has_grammar & ~(processed.amax(1, keepdim=True) > -math.inf)
         return torch.where(stuck, self._logits.masked_fill(banned, -math.inf), processed)
 
+    def _uploaded(self, biases: Sequence[Bias | None]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the places and the values of one bias for each row."""
+        values = [np.broadcast_to(bias.values, len(bias.tokens)) for bias in biases if bias]
+        places = self._places(bias.tokens if bias else None for bias in biases)
+        return places, self._device.upload(np.concatenate(values, dtype=np.float32))
+
     def _penalize(self, flat: torch.Tensor) -> None:
         penalties = [row.penalties for row in self._rows]
         seen = self._places(each.seen if each else None for each in penalties)
@@ -98,7 +108,7 @@ class BatchSampler:
         flat[seen] = (values - frequency.float() * times - presence * (times > 0)).float()
 
     def _banned_by_grammar(self) -> torch.Tensor:
-        size = math.ceil(self._vocab_size / 8)
+        size = ceil_div(self._vocab_size, 8)
         masks = (b"\xff" * size if r.grammar_mask is None else r.grammar_mask for r in self._rows)
         packed = bytearray().join(mask[:size].ljust(size, b"\0") for mask in masks)
         bytes_ = self._device.upload(np.frombuffer(packed, np.uint8)).view(-1, size, 1)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from outrider.api.errors import ConfigError, check_number, printable
+from outrider.loading.head_store import stored_heads
 from outrider.system.disk_cache import (
     ABANDONED_AFTER_SECONDS,
     PARTIAL,
@@ -25,6 +26,7 @@ _KINDS = {
     r"weights/[0-9a-f]{16}-(.+)\.bin": "weights",
     r"kernels/(.+)-[0-9a-f]{16}\.bin": "kernels",
     r"costs/[0-9a-f]{16}()\.bin": "timings",
+    r"training/[0-9a-f]{16}-v\d+()\.bin": "training text",
     rf"(?:weights|kernels|costs)/{PARTIAL.pattern}()": "unfinished",
 }
 _SECONDS_PER_DAY, _MOST_DAYS = 86400, 100_000
@@ -52,6 +54,9 @@ def run(arguments: argparse.Namespace) -> None:
             files += _described(path)
     if arguments.action == "list":
         print(f"{format_bytes(_show(files))} in {printable(str(folder))}")
+        for head, config in stored_heads():
+            about = f"The head that was trained for {config.target.name} is never pruned"
+            print(printable(f"{about}: {head}"))
         print("Downloads are in the Hugging Face cache: see `hf cache ls` and `hf cache rm`.")
         return
     pruned = _to_prune(files, arguments)

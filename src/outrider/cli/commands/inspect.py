@@ -84,10 +84,10 @@ def _describe_head(draft: ResolvedHead) -> Lines:
     yield "Draft", OWN_MTP_LAYER if built_in else draft.name
     yield (
         "Architecture",
-        f"{draft.model.kind} head: {layers}, hidden size {head.layers[0].hidden_size}, "
+        f"{draft.model.kind} head: {layers}, hidden size {head.hidden_size}, "
         f"vocabulary {head.output.outputs:,}, {drafts} draft token{'s' * (drafts > 1)} a pass",
     )
-    after = "all" if FINAL_STATE in head.aux_layers else ", ".join(map(str, head.aux_layers))
+    after = ", ".join("all" if layer == FINAL_STATE else str(layer) for layer in head.aux_layers)
     yield "Reads", f"the target's hidden states after {after} layers"
     yield "Runs as", f"{weights.type_names}, {format_bytes(draft.weight_bytes)}"
     if (missing := draft.plan.checkpoint.missing_bytes) and not built_in:

@@ -67,6 +67,15 @@ COMMANDS = {
             "outrider bench model.gguf --against http://localhost:8080",
         ],
     ),
+    "train": CommandHelp(
+        "Have a model teach itself a draft head, with no data set and no GPU.",
+        [
+            "outrider train model.gguf  # `outrider serve model.gguf` then uses the head",
+            "outrider train model.gguf --minutes 120 --prompts my.jsonl --out my-head",
+        ],
+        "The model invents questions and answers them, and the head learns from its hidden\n"
+        "states. Ctrl-C stops, and running it again goes on from there.",
+    ),
     "prepare": CommandHelp(
         "Download, compile and repack ahead of time, for a fast start.",
         [

@@ -16,6 +16,7 @@ BAD_USAGE = 2
 FULL_HELP = "--help=all"  # As in vLLM.
 BENCH_PROMPTS = 10
 _UNUSED_DAYS = 30
+_TRAINING_MINUTES = 30
 
 
 @dataclass
@@ -79,8 +80,11 @@ def build_parser(full_help: bool = False) -> argparse.ArgumentParser:
     _add_generate_options(commands["generate"])
     _add_chat_options(commands["chat"])
     _add_bench_options(commands["bench"])
+    _add_train_options(commands["train"])
     for name, command in commands.items():
         for title, group in (own.SERVE_GROUPS if name == "serve" else own.MODEL_GROUPS).items():
+            if name == "train" and group in (own.SPECULATION, own.CONTROLS):
+                continue
             if full_help or group is not own.CONTROLS:
                 _describe_settings(command, title, group)
     return parser
@@ -140,6 +144,20 @@ def _add_bench_options(parser: argparse.ArgumentParser) -> None:
     add("--plot", type=Path, metavar="FILE.svg", help="also plot tokens/s in this file")
     add("--json", action="store_true", help="print JSON instead of text")
     add_sampling_options(parser, max_tokens=128)
+
+
+def _add_train_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("training").add_argument
+    minutes = "how long to take once the model is loaded (default: %(default)s)"
+    add("--minutes", type=float, default=_TRAINING_MINUTES, metavar="N", help=minutes)
+    add(
+        "--prompts",
+        type=Path,
+        action="append",
+        metavar="FILE",
+        help='also answer these: JSON lines with "messages" or "prompt"; may be repeated',
+    )
+    add("--out", type=Path, metavar="FOLDER", help="also write the head here, for --draft FOLDER")
 
 
 def lengths(text: str) -> list[int]:

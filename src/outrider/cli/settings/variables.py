@@ -9,7 +9,7 @@ from outrider.cli.settings.own import FLAGS, VARIABLE_PREFIX
 from outrider.server.settings import KEY_VARIABLE
 
 _WATCHED = (VARIABLE_PREFIX, "LLAMA_ARG_", "VLLM_ADAPTIVE_K_", "VLLM_DRAFT_TRUNC_")
-_READ_ELSEWHERE = ("OUTRIDER_CACHE", "OUTRIDER_AUTO_GPU")
+_READ_ELSEWHERE = ("OUTRIDER_CACHE", "OUTRIDER_HEADS", "OUTRIDER_AUTO_GPU")
 _KEY_NAME = re.compile(r"API_?(KEY|TOKEN)|^OUTRIDER_(KEYS?|TOKEN)(_FILE)?$")
 _PEERS_KEY_NAME = re.compile(r"(VLLM|LLAMA)_API_?KEY")
 # Kubernetes gives every pod these for each Service, such as one that is called `outrider`.

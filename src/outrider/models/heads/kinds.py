@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any, Literal, NoReturn
 
 from outrider.api.errors import ModelError
+from outrider.models.heads import self_taught
 from outrider.weights.checkpoint import Checkpoint
 
-HeadKind = Literal["EAGLE-3", "DFlash", "DFlash2", "MTP", "Gemma 4 assistant"]
+HeadKind = Literal["EAGLE-3", "DFlash", "DFlash2", "MTP", "Gemma 4 assistant", "self-taught"]
 
 # A key is a part of the architecture's name, or the whole of `speculators_model_type`.
 _KINDS: dict[str, HeadKind] = {"eagle3": "EAGLE-3", "dflash2": "DFlash2", "dflash": "DFlash"}
@@ -20,6 +21,8 @@ def kind_in_config(name: str, config: Mapping[str, Any]) -> HeadKind | None:
     """Return the kind of head that a config describes, and refuse an unsupported kind."""
     if stated := config.get("speculators_model_type"):
         return _KINDS.get(str(stated)) or _refuse(name, reprlib.repr(stated))
+    if config.get("model_type") == self_taught.MODEL_TYPE:
+        return "self-taught"
     if config.get("model_type") in _ASSISTANTS:
         return "Gemma 4 assistant"
     match config:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from outrider.models.heads.config import AnyHead
+from outrider.models.heads.copying import CopyMechanism
 from outrider.models.heads.kinds import HeadKind
 from outrider.models.heads.readout import Readout
 from outrider.weights.tensor import StoredTensor
@@ -18,3 +19,4 @@ class HeadModel:
     tensors: Mapping[str, StoredTensor]
     readout: Readout
     default_draft_tokens: int | None = None
+    copying: CopyMechanism | None = None

@@ -19,6 +19,8 @@ from outrider.models.heads.kinds import HeadKind, kind_in_config, target_named_b
 from outrider.models.heads.model import HeadModel
 from outrider.models.heads.mtp_layers import build_mtp
 from outrider.models.heads.readout import Readout, Tokens
+from outrider.models.heads.self_taught import SelfTaughtConfig
+from outrider.models.heads.self_taught_files import build_self_taught
 from outrider.models.inventory import Inventory
 from outrider.models.ops import Vector
 from outrider.models.registry import parse_config, validated
@@ -39,6 +41,8 @@ def check_config(name: str, config: Mapping[str, Any]) -> None:
     """Refuse an unusable config.json, whether of a head or of a whole model."""
     if (kind := kind_in_config(name, config)) == "Gemma 4 assistant":
         validated(name, AssistantConfig, config)
+    elif kind == "self-taught":
+        SelfTaughtConfig.read(name, config)
     elif kind:
         validated(name, _CONFIGS[kind], settings_in_config(config))
     else:
@@ -50,6 +54,8 @@ def build_head(checkpoint: Checkpoint, kind: HeadKind, host: HeadTarget) -> Head
         return build_mtp(checkpoint, host)
     if kind == "Gemma 4 assistant":
         return build_assistant(checkpoint, host)
+    if kind == "self-taught":
+        return build_self_taught(checkpoint, host)
     name = checkpoint.name
     config = validated(name, _CONFIGS[kind], settings_of(checkpoint))
     if _OWN_MASK in checkpoint.file_names:  # Without it, the head would load and draft badly.

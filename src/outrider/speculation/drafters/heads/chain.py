@@ -2,8 +2,10 @@
 
 from collections import abc
 
+from outrider.backends.row_sampling import Bias
 from outrider.backends.step import Segment
 from outrider.kv_cache.page_table import PageTable
+from outrider.models.heads.copying import WINDOW, CopyMechanism
 from outrider.models.heads.readout import Readout
 from outrider.sequence.sequence import Sequence
 from outrider.speculation.drafters.heads.base import HeadDrafter
@@ -63,6 +65,26 @@ class ChainDrafter(HeadDrafter):
         return query.sequence.page_table.draft_segment(
             ran[-1:], start + len(ran) - 1, int(is_the_last)
         )
+
+
+class CopyingDrafter(ChainDrafter):
+    """A self-taught head, whose logits are mixed with those of copying from the recent text."""
+
+    # It is trained on the target's probabilities, so its own are close to the truth.
+    prior = (0.5, 1.0, 0.0, 0.0)
+
+    def __init__(
+        self, name: str, worker: HeadWorker, readout: Readout, copying: CopyMechanism
+    ) -> None:
+        super().__init__(name, worker, readout)
+        self._copying = copying
+
+    def _with_sampling(self, query: DraftQuery, segment: Segment) -> Segment:
+        segment = super()._with_sampling(query, segment)
+        for [row] in segment.sampling:
+            text = [*query.sequence.tokens[-WINDOW:], *query.drafted]
+            row.mixed_in = Bias(*self._copying.logits(text))
+        return segment
 
 
 def _tokens_of(query: DraftQuery) -> list[int]:

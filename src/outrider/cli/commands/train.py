@@ -1,0 +1,112 @@
+"""`outrider train`: has a model teach itself a draft head, and then measures what that gains."""
+
+import statistics
+import sys
+import tempfile
+import time
+from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from outrider.api.config import Config
+from outrider.api.errors import ConfigError, ModelError, RequestError, check_number
+from outrider.api.params import SamplingParams
+from outrider.bench.workloads import read_prompts
+from outrider.frontend.prompts import PromptEncoder
+from outrider.loading.head_store import read_head_config
+from outrider.loading.loader import chat_format_of, load
+from outrider.loading.resolve import resolve_target
+from outrider.service.service import Service
+from outrider.system.progress import stage
+
+_MOST_MINUTES = 100_000
+# Training needs no long context, and a short one leaves memory for a large batch.
+_CONTEXT = 4096
+_MEASURING_SHARE, _MOST_MEASURING_SECONDS = 0.05, 120
+_MEASURED = SamplingParams(temperature=0, max_tokens=96)
+
+
+def run(arguments: Namespace) -> None:
+    check_number("--minutes", arguments.minutes, 0.01, _MOST_MINUTES)
+    if not (find_spec("torch") and find_spec("safetensors")):
+        raise ConfigError("training needs PyTorch: pip install 'outrider[train]'")
+    from outrider.training.trainer import Trainer
+
+    if arguments.out:
+        _require_free(arguments.out)
+    target, config = resolve_target(arguments.settings.config())
+    context = config.max_model_len or min(target.model.decoder.max_positions, _CONTEXT)
+    config = replace(config, max_model_len=context, draft=None, draft_kind=None)
+    chat_format = chat_format_of(config, target.tokenizer)
+    encoder = PromptEncoder(target.tokenizer, chat_format, target.vocab_size, context)
+    own_prompts = _own_prompts(arguments.prompts or (), encoder)
+    seconds = 60 * arguments.minutes
+    measuring = min(_MEASURING_SHARE * seconds, _MOST_MEASURING_SECONDS)
+    with ExitStack() as cleanup:
+        trainer = Trainer(config, target.downloaded(), encoder, own_prompts, cleanup)
+        print("Ctrl-C stops, and the same command goes on from there.", file=sys.stderr)
+        trainer.run(seconds - measuring)
+        folder, held_out = trainer.folder, [each.prompt.tolist() for each in trainer.held_out]
+        print(f"The head is in {folder}, where `outrider serve` finds it.")
+        if arguments.out:
+            trainer.copy_head(arguments.out)
+            print(f"To use the copy on another machine, add: --draft {arguments.out}")
+    del trainer  # Its model and corpus make room for the next load.
+    print(_gain(replace(config, draft=str(folder)), held_out, measuring))
+
+
+def _require_free(folder: Path) -> None:
+    """Refuse, before the slow work, a folder that cannot be written or holds something else."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if any(folder.iterdir()):
+        try:
+            read_head_config(folder)
+        except ModelError:
+            raise ConfigError(f"--out needs an empty folder, and {folder} has files") from None
+    tempfile.TemporaryFile(dir=folder).close()
+
+
+def _own_prompts(paths: Sequence[Path], encoder: PromptEncoder) -> list[list[int]]:
+    encoded = []
+    for path in paths:
+        if not (prompts := list(read_prompts(path))):
+            raise ConfigError(f"{path} holds no prompts")
+        for prompt in prompts:
+            content = prompt.content
+            if isinstance(content, str) and encoder.has_template:
+                content = [{"role": "user", "content": content}]
+            try:
+                if isinstance(content, str):
+                    encoded.append(encoder.encode(content))
+                else:
+                    encoded.append(encoder.encode_chat(content))
+            except RequestError as error:
+                raise ConfigError(f"{prompt.origin}: {error}") from None
+    return encoded
+
+
+def _gain(config: Config, prompts: Sequence[list[int]], seconds: float) -> str:
+    """Time each held-out prompt with and without speculation, for as long as time allows."""
+    deadline, speedups, tokens_per_step = time.monotonic() + seconds, [], []
+    with closing(Service(load(config))) as service, stage("Measuring the gain"):
+        for prompt in dict.fromkeys(map(tuple, prompts)):
+            plain, fast = (
+                service.complete([prompt], replace(_MEASURED, speculation=mode))[0].stats
+                for mode in ("off", "auto")
+            )
+            if plain and fast and fast.decode_seconds:
+                speedups.append(plain.decode_seconds / fast.decode_seconds)
+                tokens_per_step.append(fast.speculation.tokens_per_step)
+            if speedups and time.monotonic() > deadline:
+                break
+    if not speedups:
+        return "The gain could not be measured, since no held-out prompt got a reply."
+    gain, length = statistics.median(speedups), statistics.median(tokens_per_step)
+    return (
+        f"With the head, greedy decoding is {gain:.2f} times as fast as plain "
+        f"({min(speedups):.2f} to {max(speedups):.2f}), at {length:.2f} tokens a step. "
+        f"Held-out prompts measured: {len(speedups)}."
+    )
