@@ -43,8 +43,8 @@ class LLM:
 
     Args:
         model: A hub id, a folder of safetensors, or a GGUF file.
-        draft: A smaller model with the same vocabulary, in any of the same forms, or "auto" for a
-            known small sibling of the model, if it has one.
+        draft: A smaller model or a draft head, in any of the same forms, or "none". By default, the
+            best known one. Beside a local model that must be on disk, unless this is "auto".
         speculation: "auto" picks each step's draft length for speed, "fixed" always verifies
             `max_draft_tokens`, and "off" decodes plainly.
         max_draft_tokens: The most draft tokens for a request in one step: 15, or 4 when fixed.

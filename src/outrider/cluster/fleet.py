@@ -20,10 +20,10 @@ from outrider.cluster.client import ReplicaClient
 from outrider.cluster.protocol import Remote, ReplicaInfo, ReplicaLostError
 from outrider.cluster.replay import ReplayFilter
 from outrider.cluster.routing import blocks_of, choose
+from outrider.frontend.chat.format import chat_format_of
 from outrider.frontend.frontend import Frontend, FrontendModel
 from outrider.frontend.requests import GenerateRequest
 from outrider.kv_cache.boundaries import Boundaries
-from outrider.loading.loader import chat_format_of
 from outrider.sequence.request import EngineOutput, EngineRequest
 from outrider.server.dialects.base import Json
 from outrider.server.dialects.generation import Generation
@@ -212,7 +212,7 @@ def _frontend(config: Config, info: ReplicaInfo) -> Frontend:
         config=config,
         fingerprint=info.fingerprint,
         tokenizer=tokenizer,
-        chat_format=chat_format_of(config, tokenizer),
+        chat_format=chat_format_of(tokenizer, config.chat_template),
         defaults=info.defaults,
         rules=info.rules,
     )

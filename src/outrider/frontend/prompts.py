@@ -25,7 +25,7 @@ class PromptEncoder:
     ) -> None:
         self.vocab_size = vocab_size
         self._tokenizer = tokenizer
-        self._format = chat_format
+        self.chat_format = chat_format
         self.context = context
         # No longer text can fit, so it is refused without the cost of tokenizing it.
         self._max_characters = context * tokenizer.longest_piece
@@ -80,20 +80,20 @@ class PromptEncoder:
         self._check_characters(sum(map(len, pieces)), "messages")
         return pieces, shape
 
-    @property
-    def has_template(self) -> bool:
-        return self._format is not None
-
     def require_template(self) -> ChatFormat:
-        if self._format is None:
+        if self.chat_format is None:
             message = "this model has no chat template: give one with --chat-template"
             raise RequestError(message, "messages")
-        return self._format
+        return self.chat_format
 
     @property
     def control_tokens(self) -> Collection[int]:
         """Return the special tokens that set off reasoning and tool calls in a reply."""
-        return self._format.reasoning_parser.control_tokens.sentinels.keys() if self._format else ()
+        return (
+            self.chat_format.reasoning_parser.control_tokens.sentinels.keys()
+            if self.chat_format
+            else ()
+        )
 
     def check_ids(self, tokens: Iterable[object], param: str) -> None:
         for token in tokens:

@@ -1,4 +1,4 @@
-"""Lists the small models that `--draft auto` picks for the larger ones of their series."""
+"""Lists the small models that draft for the larger ones of their series."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -99,8 +99,7 @@ _SERIES = (
 def known_draft_for(model: Model, checkpoint: Checkpoint) -> str | None:
     """Return the hub id of a draft model for this model, or None if none is known to help.
 
-    It goes by shape, which survives renaming, conversion and fine-tuning. A fine-tune may have
-    changed tokens, so the caller must still compare vocabularies.
+    It goes by shape, which survives renaming, conversion and fine-tuning.
     """
     config = model.decoder.config
     for series in _SERIES:

@@ -1,6 +1,5 @@
 """Loads a config's models. Every check that can come before a large download does so."""
 
-import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,8 +9,7 @@ from outrider.api.config import Config
 from outrider.api.errors import ConfigError
 from outrider.backends.interface import Backend, ModelPlan
 from outrider.backends.model_runner import ModelRunner
-from outrider.frontend.chat.format import ChatFormat
-from outrider.frontend.chat.template import ChatTemplate, read_template
+from outrider.frontend.chat.format import chat_format_of
 from outrider.frontend.defaults import read_generation_config
 from outrider.frontend.frontend import FrontendModel
 from outrider.loading.costs import target_costs
@@ -27,10 +25,7 @@ from outrider.speculation.drafters.interface import BatchDrafter
 from outrider.speculation.drafters.lookup import LookupDrafter, PredictionDrafter
 from outrider.speculation.plan_log import PlanLog
 from outrider.speculation.speculator import SpeculatorSetup
-from outrider.text.tokenizer import Tokenizer
 from outrider.worker.model_worker import ModelWorker
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +47,7 @@ def load(config: Config) -> LoadedModel:
 
 def load_planned(config: Config, plan: LoadPlan) -> LoadedModel:
     target, controls = plan.target, config.controls
-    chat_format = chat_format_of(config, target.tokenizer)
+    chat_format = chat_format_of(target.tokenizer, config.chat_template)
     defaults, rules = read_generation_config(
         target.plan.checkpoint, target.tokenizer, target.vocab_size, config
     )
@@ -69,7 +64,7 @@ def load_planned(config: Config, plan: LoadPlan) -> LoadedModel:
             raise ConfigError(f"two drafters are called {repeated!r}; give one another `name`")
         backend = target.platform.start()
         cleanup.callback(backend.close)
-        runner, worker, started = start_models(backend, plan, config)
+        runner, worker, started = start_models(backend, plan, config, chat_format)
         speculation = SpeculatorSetup(
             drafters=[*drafters, started.drafter] if started else drafters,
             target_costs=target_costs(config, target.plan, worker, backend),
@@ -97,21 +92,6 @@ def load_planned(config: Config, plan: LoadPlan) -> LoadedModel:
             draft_note=plan.draft_note,
             close=cleanup.pop_all().close,
         )
-
-
-def chat_format_of(config: Config, tokenizer: Tokenizer) -> ChatFormat | None:
-    names, tokens = tokenizer.named_tokens, (tokenizer.added_by_text, tokenizer.special)
-    if config.chat_template is not None:
-        chosen = read_template(config.chat_template)
-        return ChatFormat(ChatTemplate(chosen, names).require_working(), None, *tokens)
-    if tokenizer.chat_template:
-        try:
-            template = ChatTemplate(tokenizer.chat_template, names).require_working()
-            source = tokenizer.tool_template
-            return ChatFormat(template, ChatTemplate(source, names) if source else None, *tokens)
-        except ConfigError as error:  # Completions can still be served.
-            logger.warning("Chat needs --chat-template: %s", error)
-    return None
 
 
 def _drafters_without_weights(

@@ -16,7 +16,7 @@ from outrider.models.registry import Model, build_model, parse_config
 from outrider.text.tokenizer import Tokenizer
 from outrider.text.tokenizer_files.folder_tokenizer import load_folder_tokenizer
 from outrider.text.tokenizer_files.gguf_tokenizer import load_gguf_tokenizer
-from outrider.text.vocabulary import require_same_vocabulary
+from outrider.text.vocabulary import vocabulary_difference
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.locate import download, open_checkpoint
 from outrider.weights.quantization import FLOAT_TYPES, Use
@@ -114,7 +114,7 @@ def resolve_target(config: Config) -> tuple[ResolvedModel, Config]:
 
 
 def resolve_draft(name: str, config: Config, target: ResolvedModel) -> ResolvedDraft:
-    """Resolve a draft model or a head, and refuse it unless it matches the target."""
+    """Resolve a draft model, or a head, which is refused unless it matches the target."""
     if name == MTP:
         if not has_mtp(target.plan.checkpoint):
             raise ConfigError(f"the draft kind is mtp, but {target.name} has no MTP layer")
@@ -129,14 +129,14 @@ def resolve_draft(name: str, config: Config, target: ResolvedModel) -> ResolvedD
     if kind:
         head = _resolve_head(checkpoint.name, checkpoint, kind, target)
         in_gguf = "tokenizer.ggml.tokens" in checkpoint.gguf_metadata
-        if in_gguf or (checkpoint.path / "tokenizer.json").is_file():
-            require_same_vocabulary(target.tokenizer, _tokenizer_of(checkpoint), checkpoint.name)
+        in_folder = (checkpoint.path / "tokenizer.json").is_file()
+        own = _tokenizer_of(checkpoint) if in_gguf or in_folder else None
+        if own and (difference := vocabulary_difference(target.tokenizer, own)):
+            raise ModelError(f"the head {name} does not fit {target.name}: {difference}")
         return head
     # A model that drafts for itself keeps the target's types, and so shares its weights.
     is_the_target = checkpoint.path.resolve() == target.plan.checkpoint.path.resolve()
-    draft = _resolve_model(checkpoint, target.platform, "target" if is_the_target else "draft")
-    require_same_vocabulary(target.tokenizer, draft.tokenizer, name)
-    return draft
+    return _resolve_model(checkpoint, target.platform, "target" if is_the_target else "draft")
 
 
 def _resolve_head(

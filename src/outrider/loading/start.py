@@ -6,6 +6,8 @@ from typing import NamedTuple
 from outrider.api.config import Config
 from outrider.backends.interface import Backend, ModelPlan, RunnerWithHead
 from outrider.backends.model_runner import Capacity, ForwardPass
+from outrider.frontend.chat.format import ChatFormat, chat_format_of
+from outrider.frontend.chat.turn_markers import turn_markers
 from outrider.loading.costs import timed_costs
 from outrider.loading.memory import MemoryPlan, hybrid_state_size_of
 from outrider.loading.plan import LoadPlan
@@ -17,8 +19,11 @@ from outrider.speculation.drafters.heads.base import HeadDrafter
 from outrider.speculation.drafters.heads.block import BlockDrafter
 from outrider.speculation.drafters.heads.chain import ChainDrafter, CopyingDrafter
 from outrider.speculation.drafters.interface import BatchDrafter
+from outrider.speculation.drafters.translating import TranslatingDrafter
 from outrider.speculation.estimates.costs import Costs
 from outrider.speculation.estimates.seeding import Rehearsal
+from outrider.text.vocabulary import vocabulary_difference
+from outrider.text.vocabulary_bridge import VocabularyBridge
 from outrider.worker.head_worker import HeadWorker
 from outrider.worker.model_worker import ModelWorker
 
@@ -38,7 +43,7 @@ class LoadedDraft(NamedTuple):
 
 
 def start_models(
-    backend: Backend, plan: LoadPlan, config: Config
+    backend: Backend, plan: LoadPlan, config: Config, chat_format: ChatFormat | None
 ) -> tuple[RunnerWithHead, ModelWorker, LoadedDraft | None]:
     draft, memory = plan.draft, plan.memory
     head = draft.plan if isinstance(draft, ResolvedHead) else None
@@ -53,6 +58,10 @@ def start_models(
     else:
         drafting, pages = start_model(backend, draft, memory, DRAFT_PASS_ROWS)
         drafter, rehearse = ModelDrafter(draft.name, pages, config.lookup), pages.rehearse
+        if vocabulary_difference(plan.target.tokenizer, draft.tokenizer):
+            markers = turn_markers(chat_format), turn_markers(chat_format_of(draft.tokenizer))
+            bridge = VocabularyBridge(plan.target.tokenizer, draft.tokenizer, markers)
+            drafter = TranslatingDrafter(draft.name, pages, config.lookup, bridge)
     costs = timed_costs(draft.plan, pages, backend, rehearse)
     return runner, worker, LoadedDraft(drafter, drafting, pages, rehearse, costs)
 

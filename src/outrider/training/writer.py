@@ -1,7 +1,6 @@
 """Has a model invent questions and answer them, in full batches, and records its hidden states."""
 
 import random
-import uuid
 from collections import abc
 from contextlib import ExitStack
 from dataclasses import replace
@@ -12,7 +11,7 @@ from outrider.api.config import Config
 from outrider.api.params import SamplingParams
 from outrider.api.results import TokenLogprob
 from outrider.engine.engine import Engine
-from outrider.frontend.chat.conversation import Conversation
+from outrider.frontend.chat.turn_markers import turn_markers
 from outrider.frontend.prompts import PromptEncoder
 from outrider.loading.memory import plan_memory
 from outrider.loading.plan import footprint_of, memory_for
@@ -57,7 +56,7 @@ class Writer(BatchDrafter):
         self._tokenizer, self._encoder, self._corpus = target.tokenizer, encoder, corpus
         self._own_prompts, self._dice = own_prompts, random.Random()
         self._openings = Openings(target.tokenizer.pieces, self._dice)
-        self._user_turn = _start_of_user_turn(encoder)
+        self._user_turn = turn_markers(encoder.chat_format).user_first
         self._replies: dict[Sequence, tuple[list[TokenLogprob], bool]] = {}
         self._questions: list[str] = []
         self._batch = _BATCH_ON_GPU if target.is_on_gpu else _BATCH_ON_CPU
@@ -149,7 +148,7 @@ class Writer(BatchDrafter):
         self._replies[sequence] = logprobs, private
 
     def _prompt_for(self, question: str) -> list[int]:
-        if not self._user_turn:
+        if not self._encoder.chat_format:
             return self._encoder.encode(question)
         return self._encoder.encode_chat([{"role": "user", "content": question}])
 
@@ -164,12 +163,3 @@ class Writer(BatchDrafter):
         [sequence] = self._engine.make_sequences([EngineRequest(prompt, params)], deliver)
         self._engine.add([sequence])
         return sequence
-
-
-def _start_of_user_turn(encoder: PromptEncoder) -> str:
-    """Return the chat template's text before a user's first word, or "" without a template."""
-    if not encoder.has_template:
-        return ""
-    marker = uuid.uuid4().hex
-    pieces, _ = encoder.render(Conversation(messages=[{"role": "user", "content": marker}]))
-    return "".join(pieces).partition(marker)[0]

@@ -37,6 +37,18 @@ def open_checkpoint(name: str, check_config: ConfigCheck, drafting: bool = False
     return _open_hub_id(name, check_config, drafting)
 
 
+def is_on_disk(name: str) -> bool:
+    """Say whether a folder or a hub id can be opened as a draft without asking the hub."""
+    if os.path.exists(name) or not _HUB_ID.fullmatch(name):  # noqa: PTH110 (Path's own may raise)
+        return True
+    from outrider.weights.hub.repository import complete_snapshot  # slow to import
+
+    try:
+        return complete_snapshot(name, WantedModel(drafting=True)) is not None
+    except ModelError:
+        return False
+
+
 def download(checkpoint: Checkpoint) -> Checkpoint:
     """Return the same model with all its files on disk."""
     return checkpoint.fetch() if checkpoint.fetch else checkpoint

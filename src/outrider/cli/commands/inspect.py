@@ -4,19 +4,22 @@ import math
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 
 from outrider.api.config import PAGE_TOKENS, Config
 from outrider.api.errors import printable
 from outrider.backends.interface import ModelPlan
+from outrider.frontend.chat.format import chat_format_of
 from outrider.frontend.defaults import read_generation_config
-from outrider.loading.loader import chat_format_of
-from outrider.loading.plan import OWN_MTP_LAYER, choose_draft, fit_memory, footprint_of, memory_for
+from outrider.loading.draft_choice import OWN_MTP_LAYER, choose_draft
+from outrider.loading.plan import fit_memory, footprint_of, memory_for
 from outrider.loading.resolve import MTP, ResolvedDraft, ResolvedHead, ResolvedModel, resolve_target
 from outrider.models.heads.block import BlockHead
 from outrider.models.inventory import Inventory
 from outrider.models.ops import FINAL_STATE
 from outrider.models.registry import Model
 from outrider.system.progress import format_bytes
+from outrider.text.vocabulary import vocabulary_difference
 
 _LARGEST_PAYING_SHARE = 1 / 3
 _USUAL_CONTEXT = 4096
@@ -33,14 +36,14 @@ def _report(config: Config) -> Lines:
     target, config = resolve_target(config)
     yield from _describe("Model", target.model, target.plan)
     read_generation_config(target.plan.checkpoint, target.tokenizer, target.vocab_size, config)
-    if chat := chat_format_of(config, target.tokenizer):
+    if chat := chat_format_of(target.tokenizer, config.chat_template):
         tools = chat.tool_parser
         how = f"in the {tools.name} format" if tools else "explained in the prompt"
         yield "Chat", f"has a chat template; tool calls are {how}"
     else:
         yield "Chat", "has no chat template; give one with --chat-template"
     yield "", ""
-    draft, note = choose_draft(config, target)
+    draft, note = choose_draft(config, target, partial(fit_memory, config, target))
     if isinstance(draft, ResolvedHead):
         yield from _describe_head(draft)
     elif draft:
@@ -97,7 +100,10 @@ def _describe_head(draft: ResolvedHead) -> Lines:
 
 def _pair(target: ResolvedModel, draft: ResolvedModel) -> Lines:
     shared = min(len(target.tokenizer.pieces), len(draft.tokenizer.pieces))
-    yield "Pair", f"compatible: the {shared:,} token ids that they share are the same tokens"
+    if vocabulary_difference(target.tokenizer, draft.tokenizer):
+        yield "Pair", "compatible: their vocabularies differ, so draft tokens are translated"
+    else:
+        yield "Pair", f"compatible: the {shared:,} token ids that they share are the same tokens"
     share = draft.plan.weights.one_row.bytes / target.plan.weights.one_row.bytes
     outlook = "small enough to help" if share < _LARGEST_PAYING_SHARE else "too large to help much"
     yield "", f"the draft's active weights are {share:.0%} of the target's: {outlook}"

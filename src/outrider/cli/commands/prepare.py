@@ -5,7 +5,7 @@ from argparse import Namespace
 from dataclasses import replace
 
 from outrider.api.errors import ConfigError
-from outrider.loading.known_drafts import known_draft_for
+from outrider.loading.draft_choice import candidates_for
 from outrider.loading.loader import load_planned
 from outrider.loading.plan import plan_load
 from outrider.loading.resolve import AUTO
@@ -14,9 +14,8 @@ from outrider.system.disk_cache import cache_folder, keeping_everything, require
 
 def run(arguments: Namespace) -> None:
     plan = plan_load(config := arguments.settings.config())
-    known = known_draft_for(plan.target.model, plan.target.plan.checkpoint)
-    if config.draft == AUTO and known and not plan.draft:
-        plan = plan_load(replace(config, draft=known))  # A named draft's failure is an error.
+    if config.draft == AUTO and not plan.draft and (known := candidates_for(plan.target)):
+        plan = plan_load(replace(config, draft=known[0].name))  # A named draft's failure is fatal.
     models = [each.plan for each in (plan.target, plan.draft) if each]
     repacked = [] if plan.target.is_on_gpu else models
     try:

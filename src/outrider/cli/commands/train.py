@@ -15,9 +15,10 @@ from outrider.api.config import Config
 from outrider.api.errors import ConfigError, ModelError, RequestError, check_number
 from outrider.api.params import SamplingParams
 from outrider.bench.workloads import read_prompts
+from outrider.frontend.chat.format import chat_format_of
 from outrider.frontend.prompts import PromptEncoder
 from outrider.loading.head_store import read_head_config
-from outrider.loading.loader import chat_format_of, load
+from outrider.loading.loader import load
 from outrider.loading.resolve import resolve_target
 from outrider.service.service import Service
 from outrider.system.progress import stage
@@ -40,7 +41,7 @@ def run(arguments: Namespace) -> None:
     target, config = resolve_target(arguments.settings.config())
     context = config.max_model_len or min(target.model.decoder.max_positions, _CONTEXT)
     config = replace(config, max_model_len=context, draft=None, draft_kind=None)
-    chat_format = chat_format_of(config, target.tokenizer)
+    chat_format = chat_format_of(target.tokenizer, config.chat_template)
     encoder = PromptEncoder(target.tokenizer, chat_format, target.vocab_size, context)
     own_prompts = _own_prompts(arguments.prompts or (), encoder)
     seconds = 60 * arguments.minutes
@@ -76,7 +77,7 @@ def _own_prompts(paths: Sequence[Path], encoder: PromptEncoder) -> list[list[int
             raise ConfigError(f"{path} holds no prompts")
         for prompt in prompts:
             content = prompt.content
-            if isinstance(content, str) and encoder.has_template:
+            if isinstance(content, str) and encoder.chat_format:
                 content = [{"role": "user", "content": content}]
             try:
                 if isinstance(content, str):

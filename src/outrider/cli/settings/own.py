@@ -123,8 +123,8 @@ SPECULATION = (
         "draft",
         TEXT,
         "MODEL",
-        "a smaller model with the same vocabulary, or an EAGLE-3, DFlash or MTP head; "
-        "auto picks a known draft model, and none turns off the model's own MTP layer",
+        "a smaller model, a draft head, or none (default: the best known one; for a local MODEL "
+        "only among those on disk, and auto allows a download)",
     ),
     _choice("draft-kind", DraftKind, "refuse to start unless the draft is of this kind"),
     _choice(

@@ -1,19 +1,23 @@
 """Renders a conversation into its prompt, adapting the messages to what the template takes."""
 
 import contextlib
+import logging
 import uuid
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from outrider.api.errors import RequestError
+from outrider.api.errors import ConfigError, RequestError
 from outrider.frontend.chat import probing
 from outrider.frontend.chat.conversation import Conversation
 from outrider.frontend.chat.escaping import SpecialTokenEscaper, escape_patterns
 from outrider.frontend.chat.messages import normalized, with_tools_as_text
 from outrider.frontend.chat.shape import ReplyShape
-from outrider.frontend.chat.template import ChatTemplate
+from outrider.frontend.chat.template import ChatTemplate, read_template
 from outrider.frontend.chat.tool_parsers.hermes import HermesToolParser
 from outrider.structured_output.source import Structure
+from outrider.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 _RESERVED_ARGUMENTS = {"messages", "tools", "add_generation_prompt"}
 
@@ -103,3 +107,19 @@ class ChatFormat:
         text += reasoning_parser.prompt_suffix(variables) * replying
         reasoning = reasoning_parser.initial_state(text, last_text if continuing else None)
         return text.split(escaper.separator), replace(shape, reasoning=reasoning)
+
+
+def chat_format_of(tokenizer: Tokenizer, chosen: str | None = None) -> ChatFormat | None:
+    """Return the format of the `chosen` template, a file or its text, or else the model's own."""
+    names, tokens = tokenizer.named_tokens, (tokenizer.added_by_text, tokenizer.special)
+    if chosen is not None:
+        template = ChatTemplate(read_template(chosen), names)
+        return ChatFormat(template.require_working(), None, *tokens)
+    if tokenizer.chat_template:
+        try:
+            template = ChatTemplate(tokenizer.chat_template, names).require_working()
+            source = tokenizer.tool_template
+            return ChatFormat(template, ChatTemplate(source, names) if source else None, *tokens)
+        except ConfigError as error:  # Completions can still be served.
+            logger.warning("Chat needs --chat-template: %s", error)
+    return None

@@ -1,69 +1,13 @@
 """Drafts with a small model. Each proposal takes one forward pass, for all sequences together."""
 
-from collections import abc
-from dataclasses import dataclass, replace
-from typing import NamedTuple
-
-from outrider.backends.step import Segment
-from outrider.kv_cache.page_table import PageTable
 from outrider.sequence.sequence import Sequence
-from outrider.speculation.drafters.interface import (
-    BatchDrafter,
-    DraftQuery,
-    Proposal,
-    common_length,
-)
+from outrider.speculation.drafters.draft_reader import DraftReader
+from outrider.speculation.drafters.interface import BatchDrafter, DraftQuery, Proposal
 from outrider.worker.model_worker import ModelWorker
-
-# The most tokens that the model reads to catch up, in full or when it skims. Of a longer text it
-# reads the end, and gives one part in `_OPENING_SHARE` to the opening of the prompt.
-_WINDOW, _SKIM_WINDOW = 2048, 96
-_OPENING_SHARE = 8
-# A reply of this length, and of half its prompt's, is likely to repay reading the prompt in full.
-_LONG_REPLY = 256
-
-
-@dataclass
-class _DraftCache:
-    """The draft model's KV cache for one sequence: `committed` tokens, and then `drafted` ones.
-
-    It has only `skimmed` them if it left some out to save time, and may later start over.
-    Its first `unbroken` positions have nothing left out or drafted, so the prefix cache gets them.
-    """
-
-    page_table: PageTable
-    committed: int = 0
-    drafted: abc.Sequence[int] = ()
-    skimmed: bool = False
-    unbroken: int = 0
-
-    @property
-    def shareable(self) -> int:
-        return min(self.unbroken, self.page_table.length)
-
-    def valid_length(self, query: DraftQuery) -> int:
-        """Count the cached tokens that the query's text begins with. Its last must run again."""
-        tokens, valid = query.sequence.tokens, self.committed
-        following = [*tokens[valid : valid + len(self.drafted)], *query.drafted]
-        valid += common_length(self.drafted, following)
-        return min(valid, len(tokens) + query.depth - 1)
-
-
-class _CatchUp(NamedTuple):
-    """To answer a query, the model keeps `kept` positions of its KV cache and runs `tokens`.
-
-    If it starts `afresh`, what it keeps comes from the prefix cache.
-    """
-
-    kept: int
-    tokens: list[int]
-    skimmed: bool
-    unbroken: int = 0
-    afresh: bool = True
 
 
 class ModelDrafter(BatchDrafter):
-    """A draft model. It `skims` long prompts at first, which loses little beside lookup."""
+    """A draft model with the target's vocabulary. `DraftReader` explains `skims`."""
 
     # Weights for 1, the log-odds of the model's own probability, and the temperature.
     prior = (0.75, 1.0, 0.3)
@@ -73,127 +17,20 @@ class ModelDrafter(BatchDrafter):
     verifies_expected = True
 
     def __init__(self, name: str, worker: ModelWorker, skims: bool) -> None:
-        self.name, self.worker, self._skims = name, worker, skims
-        self._caches: dict[int, _DraftCache] = {}
+        self.name, self.worker, self._reader = name, worker, DraftReader(worker, skims)
 
     def estimated_rows(self, query: DraftQuery) -> int:
-        kept, unread, *_ = self._plan_catch_up(query)
-        cache = self._caches.get(query.sequence.id)
-        room = (cache.page_table if cache else self.worker.new_page_table()).room
-        return len(unread) if kept + len(unread) <= room else 0
+        return self._reader.unread_tokens(query)
 
     def propose(self, queries: list[DraftQuery]) -> list[Proposal]:
         proposals = [Proposal() for _ in queries]
-        pending = list(zip(queries, map(self._prepare, queries), proposals, strict=True))
-        while pending := [(query, unread, own) for query, unread, own in pending if unread]:
-            self._forward(pending)
-        for query in queries:
-            cache = self._caches[query.sequence.id]
-            cache.page_table.publish_full_pages(query.sequence.tokens, cache.shareable)
-        return proposals
-
-    def release(self, sequence: Sequence) -> None:
-        if cache := self._caches.pop(sequence.id, None):
-            cache.page_table.publish(sequence.tokens, cache.shareable)
-            cache.page_table.release()
-
-    def _forward(self, pending: list[tuple[DraftQuery, list[int], Proposal]]) -> None:
-        """Run as many unread tokens as fit in one pass, and draft from the last rows of each."""
-        segments, rows_left = {}, self.worker.capacity.rows
-        for query, unread, _ in pending:
-            if rows_left:
-                read, unread[:] = unread[:rows_left], unread[rows_left:]
-                rows_left -= len(read)
-                page_table = self._caches[query.sequence.id].page_table
-                segments[page_table] = _segment(query, page_table, read, len(unread))
-        outputs = self.worker.forward(segments).segments
-        for (query, _, proposal), segment, output in zip(
-            pending, segments.values(), outputs, strict=False
-        ):
-            for row in range(segment.outputs):
+        for index, rows, output in self._reader.read(queries, sampled=True):
+            query, proposal = queries[index], proposals[index]
+            for row in range(rows):
                 if proposal.tokens != list(query.expected[: len(proposal.tokens)]):
                     break  # The remaining rows follow an expected token that the model disputes.
                 proposal.add_sample(query, output, row)
+        return proposals
 
-    def _plan_catch_up(self, query: DraftQuery) -> _CatchUp:
-        tokens, room = query.sequence.tokens, self.worker.capacity.positions - len(query.expected)
-        if room < 1:
-            return _CatchUp(0, [], False)
-        skim = query.probe or (self._skims and _too_long_to_read(query.sequence))
-        length, window = len(tokens) + query.depth, _SKIM_WINDOW if skim else _WINDOW
-        cache = self._caches.get(query.sequence.id)
-        if cache and (skim or not cache.skimmed):
-            valid = cache.valid_length(query)
-            kept = cache.page_table.length - (cache.committed + len(cache.drafted) - valid)
-            start = max(valid, length - window)
-            most = min(room, cache.page_table.longest - len(query.expected))
-            if kept > 0 and kept + length - start <= most:
-                skimmed = cache.skimmed or (skim and start > valid)
-                unbroken = len(tokens) - 1 if kept == start else cache.unbroken
-                return _CatchUp(kept, _text_from(query, start), skimmed, unbroken, afresh=False)
-        # Starting afresh is also how the model slides along a text longer than its own context.
-        window = min(window, room if length < room else max(room // 2, 1))
-        cached = 0
-        if length < room and query.sequence.request.options.reuse_prefix:
-            cached = self._new_page_table(query).cached_length(tokens, len(tokens) - 1)
-        opening = tokens[cached : window // _OPENING_SHARE]
-        start = max(cached + len(opening), length - window + len(opening))
-        unbroken = len(tokens) - 1 if start == cached + len(opening) else cached + len(opening)
-        skimmed = skim and length - cached > window
-        return _CatchUp(cached, opening + _text_from(query, start), skimmed, unbroken)
-
-    def _new_page_table(self, query: DraftQuery) -> PageTable:
-        sequence = query.sequence
-        page_table = self.worker.new_page_table(
-            sequence.request.params.cache_salt, sequence.boundaries
-        )
-        page_table.choose_rope_factors((), len(sequence.tokens) + query.depth + len(query.expected))
-        return page_table
-
-    def _prepare(self, query: DraftQuery) -> list[int]:
-        """Roll the cache back, and return the tokens to run, or none if pages cannot be had."""
-        sequence, plan = query.sequence, self._plan_catch_up(query)
-        if plan.afresh:
-            self.release(sequence)
-            page_table = self._new_page_table(query)
-            self._caches[sequence.id] = _DraftCache(page_table)
-            page_table.mark_branch_point(sequence.prompt_length)
-            page_table.reuse(sequence.tokens, plan.kept)
-        cache = self._caches[sequence.id]
-        if cache.page_table.length < plan.kept or not cache.page_table.reserve(
-            plan.kept + len(plan.tokens)
-        ):
-            if plan.afresh:
-                cache.page_table.release()
-            return []
-        cache.page_table.rewind(plan.kept)
-        cache.skimmed, cache.unbroken = plan.skimmed, plan.unbroken
-        cache.committed, cache.drafted = len(sequence.tokens), [*query.drafted, *query.expected]
-        # A special token that only the target has is read as token 0.
-        return [token if token < self.worker.vocab_size else 0 for token in plan.tokens]
-
-
-def _segment(query: DraftQuery, page_table: PageTable, tokens: list[int], left: int) -> Segment:
-    """Return the segment that runs `tokens`, after which `left` more remain for later passes.
-
-    The query's last token gives an output row, and so does each expected token.
-    """
-    expected = query.expected[: max(len(query.expected) - left, 0)]
-    outputs = min(len(tokens), max(1 + len(query.expected) - left, 0))
-    segment = page_table.segment(tokens, outputs, max(query.depth + len(query.expected) - left, 0))
-    if not outputs:
-        return segment
-    done = len(expected) + 1 - outputs
-    run = query.sequence.sampler.plan_draft([*query.drafted, *expected[:done]], expected[done:])
-    return replace(segment, sampling=[run])
-
-
-def _too_long_to_read(sequence: Sequence) -> bool:
-    long_reply = sequence.generated >= max(_LONG_REPLY, min(sequence.prompt_length, _WINDOW) // 2)
-    going_on = sequence.max_length - len(sequence.tokens) >= sequence.generated // 2
-    return sequence.prompt_length > 2 * _SKIM_WINDOW and not (long_reply and going_on)
-
-
-def _text_from(query: DraftQuery, start: int) -> list[int]:
-    tokens = query.sequence.tokens
-    return [*tokens[start:], *query.drafted[max(start - len(tokens), 0) :], *query.expected]
+    def release(self, sequence: Sequence) -> None:
+        self._reader.release(sequence)

@@ -74,11 +74,17 @@ def open_repository(
     return checkpoint
 
 
+def complete_snapshot(repository: str, wanted: WantedModel) -> HubSnapshot | None:
+    """Return a snapshot that has all of the model on disk, if there is one."""
+    known = known_snapshots(repository)
+    return next((each for each in known if _is_complete(each, wanted, strict=True)), None)
+
+
 def _snapshot(name: str, repository: str, wanted: WantedModel) -> HubSnapshot:
     """Return a snapshot whose small files are on disk. With a complete download, ask no hub."""
-    known = known_snapshots(repository)
-    if cached := next((each for each in known if _is_complete(each, wanted, strict=True)), None):
+    if cached := complete_snapshot(repository, wanted):
         return cached
+    known = known_snapshots(repository)
     try:
         if is_offline_mode():
             raise ModelError(
