@@ -30,6 +30,7 @@ _DRAFT_KINDS = {
     "EAGLE-3": "eagle3",
     "DFlash": "dflash",
     "DFlash2": "dflash",
+    "DSpark": "dflash",
     "MTP": "mtp",
     "Gemma 4 assistant": "mtp",
     "self-taught": "self-taught",

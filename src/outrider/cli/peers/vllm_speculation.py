@@ -11,7 +11,13 @@ EXAMPLE = '{"model": "owner/name", "num_speculative_tokens": 5}'
 _SCHEDULER = "--scheduler-cls"
 
 _LOOKUP_METHODS = ("ngram", "[ngram]", "ngram_gpu", "suffix")
-_DRAFT_KINDS = {"draft_model": "model", "eagle3": "eagle3", "dflash": "dflash", "dflash2": "dflash"}
+_DRAFT_KINDS = {
+    "draft_model": "model",
+    "eagle3": "eagle3",
+    "dflash": "dflash",
+    "dflash2": "dflash",
+    "dspark": "dflash",
+}
 _LOOKUP_ALONE = {"draft": Fallback("none")}
 
 
@@ -23,7 +29,7 @@ def translate_method(given: str, _: Others) -> Outcome:
         return {"speculation": OfTheDraft("off")}
     if kind := "mtp" if method.endswith("mtp") else _DRAFT_KINDS.get(method):
         return {"draft-kind": OfTheDraft(kind)}
-    return Refusal(f"{method!r} is not among ngram, suffix, draft_model, eagle3, dflash and mtp")
+    return Refusal(f"{method!r} is not among ngram, suffix, {', '.join(_DRAFT_KINDS)} and mtp")
 
 
 def _is_adaptive(scheduler: str) -> bool:

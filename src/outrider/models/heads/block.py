@@ -1,4 +1,4 @@
-"""DFlash and DFlash2, which draft a whole block in one pass.
+"""DFlash, DFlash2 and DSpark, which draft a whole block in one pass.
 
 A block is the newest token and then mask tokens. It attends to itself, and to keys and values
 that every layer makes straight from the target's states.
@@ -47,7 +47,7 @@ class BlockHead(HeadBase):
             layer.store_kv(ops, context)
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
-        """Return each row's logits, followed by its features for the selector, if there is one."""
+        """Return each row's logits, followed by its features for DFlash2's selector."""
         x = scaled(ops, ops.embed(self.embedding), self.embedding_scale)
         for layer in self.layers:
             x = self._add(ops, x, layer, "attn", layer.attention)

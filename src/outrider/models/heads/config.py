@@ -60,6 +60,8 @@ class HeadConfig(Llama):
             "aux_hidden_state_layer_ids", "eagle_aux_hidden_state_layer_ids"
         ),
     )
+    # These name layers by their outputs, so each is one below its auxiliary layer.
+    target_layer_ids: LayerList | None = None
 
     @property
     def is_reduced(self) -> bool:
@@ -91,6 +93,10 @@ class HeadConfig(Llama):
 
     def refine(self, readout: Readout, tensors: Mapping[str, StoredTensor]) -> Readout:
         return readout
+
+    @property
+    def _stated_aux_layers(self) -> list[int]:
+        return self.aux_hidden_state_layer_ids or [n + 1 for n in self.target_layer_ids or ()]
 
     @property
     def _is_qwen(self) -> bool:

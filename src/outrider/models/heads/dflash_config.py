@@ -10,7 +10,7 @@ from outrider.models.config import ModelConfig
 from outrider.models.decoder import Decoder
 from outrider.models.families.base import Count
 from outrider.models.heads.block import BlockHead, DFlash2Sizes, DraftBlock
-from outrider.models.heads.config import HeadConfig, LayerList
+from outrider.models.heads.config import HeadConfig
 from outrider.models.heads.parts import HeadLayer
 from outrider.models.heads.readout import Codebook, Readout, Selector
 from outrider.models.ops import DRAFT_PASS_ROWS, Matrix
@@ -24,8 +24,6 @@ class DFlashConfig(HeadConfig):
     naming = HeadConfig.naming.plus({"hidden_norm": "hidden_norm"})
     gguf_naming = HeadConfig.gguf_naming.plus({"enc.output_norm": "hidden_norm"})
 
-    # These name layers by their outputs, so each is one below its auxiliary layer.
-    target_layer_ids: LayerList | None = None
     block_size: int = Field(16, ge=2, le=DRAFT_PASS_ROWS)
     mask_token_id: int = Field(ge=0)
     sample_from_anchor: bool = False
@@ -60,12 +58,10 @@ class DFlashConfig(HeadConfig):
         return super().decoder_config()
 
     def aux_layers(self, target_layers: int) -> list[int]:
-        if self.aux_hidden_state_layer_ids:
-            return self.aux_hidden_state_layer_ids
         count, layers = self.num_hidden_layers, [target_layers // 2]
         if count > 1:
             layers = [round(1 + j * (target_layers - 4) / (count - 1)) for j in range(count)]
-        return [layer + 1 for layer in self.target_layer_ids or layers]
+        return self._stated_aux_layers or [layer + 1 for layer in layers]
 
     def head(self, target: Decoder, held: Container[str]) -> BlockHead:
         return BlockHead(

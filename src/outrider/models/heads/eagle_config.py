@@ -27,7 +27,7 @@ class Eagle3Config(HeadConfig):
     use_aux_hidden_state: Literal[True] = True
 
     def aux_layers(self, target_layers: int) -> list[int]:
-        return self.aux_hidden_state_layer_ids or [2, target_layers // 2, target_layers - 3]
+        return self._stated_aux_layers or [2, target_layers // 2, target_layers - 3]
 
     def head(self, target: Decoder, held: Container[str]) -> Eagle3:
         first, *others = (HeadLayer.of(each, first=FIRST_POSITION) for each in self._layers(held))

@@ -8,13 +8,25 @@ from outrider.api.errors import ModelError
 from outrider.models.heads import self_taught
 from outrider.weights.checkpoint import Checkpoint
 
-HeadKind = Literal["EAGLE-3", "DFlash", "DFlash2", "MTP", "Gemma 4 assistant", "self-taught"]
+HeadKind = Literal[
+    "EAGLE-3", "DFlash", "DFlash2", "DSpark", "MTP", "Gemma 4 assistant", "self-taught"
+]
 
 # A key is a part of the architecture's name, or the whole of `speculators_model_type`.
-_KINDS: dict[str, HeadKind] = {"eagle3": "EAGLE-3", "dflash2": "DFlash2", "dflash": "DFlash"}
+_KINDS: dict[str, HeadKind] = {
+    "eagle3": "EAGLE-3",
+    "dspark": "DSpark",
+    "dflash2": "DFlash2",
+    "dflash": "DFlash",
+}
 # These are `model_type`s, and a GGUF architecture.
 _ASSISTANTS = ("gemma4_assistant", "gemma4_unified_assistant", "gemma4-assistant")
-_OTHER_HEADS = ("dspark", "medusa")
+# These are parts of an architecture's name. DeepSpec builds its Gemma heads of Gemma's own layers.
+_OTHER_HEADS = {
+    "medusa": "Medusa",
+    "gemma4dspark": "DSpark or DFlash with Gemma 4's layers",
+    "gemma4eagle3": "EAGLE-3 with Gemma 4's layers",
+}
 
 
 def kind_in_config(name: str, config: Mapping[str, Any]) -> HeadKind | None:
@@ -37,7 +49,7 @@ def kind_in_config(name: str, config: Mapping[str, Any]) -> HeadKind | None:
         case _:
             architecture = ""
     if other := next((other for other in _OTHER_HEADS if other in architecture), None):
-        _refuse(name, repr(other))
+        _refuse(name, _OTHER_HEADS[other])
     named = next((kind for part, kind in _KINDS.items() if part in architecture), None)
     # EAGLE's authors call theirs a LlamaForCausalLM.
     return named or ("EAGLE-3" if "draft_vocab_size" in config else None)
@@ -48,6 +60,8 @@ def kind_of(checkpoint: Checkpoint) -> HeadKind | None:
     name, tensors = checkpoint.name, checkpoint.tensors
     if checkpoint.is_gguf:
         architecture = str(checkpoint.gguf_metadata.get("general.architecture"))
+        if architecture == "dspark" or any("markov" in tensor for tensor in tensors):
+            _refuse(name, "DSpark in a GGUF file")
         kind = "Gemma 4 assistant" if architecture in _ASSISTANTS else _KINDS.get(architecture)
         if not kind and "blk.0.attn_norm.weight" not in tensors:
             return "MTP" if any(".nextn." in tensor for tensor in tensors) else None
@@ -67,5 +81,5 @@ def target_named_by(checkpoint: Checkpoint) -> str | None:
 def _refuse(name: str, kind: str) -> NoReturn:
     raise ModelError(
         f"{name} is a draft head of the kind {kind}; supported are EAGLE-3, DFlash, DFlash2, "
-        "Gemma 4's assistants, and the MTP layers inside GLM-4-MoE and Qwen3.5"
+        "DSpark, Gemma 4's assistants, and the MTP layers inside GLM-4-MoE and Qwen3.5"
     )

@@ -34,15 +34,20 @@ class Codebook:
 
 @dataclass(frozen=True)
 class Selector:
-    """DFlash2's selector, which scores a row's best `candidates` again, given the token before."""
+    """Scores a row's best `candidates` again, given the token before.
+
+    DFlash2's selector weighs that token's entry by the row's features. DSpark's Markov head has no
+    features. `successors` has an entry for each logit, and `predecessors` one for each token.
+    """
 
     predecessors: Codebook
     successors: Codebook
     candidates: int
 
-    def bonuses(self, features: FloatArray, previous: int, tokens: Tokens) -> FloatArray:
+    def bonuses(self, features: FloatArray, previous: int, columns: Tokens) -> FloatArray:
         [before] = self.predecessors[[previous]]
-        return np.asarray((self.successors[tokens] * (before * features)).sum(axis=1))
+        weights = before * features if features.size else before
+        return np.asarray(np.einsum("cr,r->c", self.successors[columns], weights))
 
 
 @dataclass(frozen=True)
@@ -89,8 +94,9 @@ class Readout:
         if selector := self.selector:
             logits = logits[: self.vocab_size]  # the target's output head may have more padding
             count = min(selector.candidates, len(logits))
-            tokens = logits.argpartition(-count)[-count:]
-            logits = self._shaped(logits[tokens]) + selector.bonuses(features, previous, tokens)
+            best = logits.argpartition(-count)[-count:]
+            logits = self._shaped(logits[best]) + selector.bonuses(features, previous, best)
+            tokens = best if tokens is None else tokens[best]
         elif self.clusters:
             tokens, logits = self.clusters.best(logits, features)
         else:

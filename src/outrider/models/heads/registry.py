@@ -13,6 +13,7 @@ from outrider.models.heads.assistant_config import AssistantConfig, build_assist
 from outrider.models.heads.block import BlockHead
 from outrider.models.heads.config import HeadConfig, settings_in_config, settings_of
 from outrider.models.heads.dflash_config import DFlash2Config, DFlashConfig
+from outrider.models.heads.dspark_config import DSparkConfig
 from outrider.models.heads.eagle_config import Eagle3Config
 from outrider.models.heads.fit import HeadRequirements, HeadTarget, require_fit
 from outrider.models.heads.kinds import HeadKind, kind_in_config, target_named_by
@@ -32,6 +33,7 @@ _CONFIGS: dict[HeadKind, type[HeadConfig]] = {
     "EAGLE-3": Eagle3Config,
     "DFlash": DFlashConfig,
     "DFlash2": DFlash2Config,
+    "DSpark": DSparkConfig,
 }
 _OWN_MASK = "mask_embedding.pt"
 _TOKEN_MAP = f"{TOKEN_MAP}.weight"
