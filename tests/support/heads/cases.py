@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tests.support.families import rope
-from tests.support.heads import dflash, eagle3, mtp
+from tests.support.heads import deepspec, dflash, eagle3, mtp
 from tests.support.heads.parts import Head
 
 TARGET_LAYERS = 8
@@ -49,6 +49,16 @@ def wrapped_case(algorithm, block_size, aux_layers, **fields):
     return Case(dflash.write_speculators, common | fields)
 
 
+def deepspec_case(architecture, case):
+    options = {"writer": case.writer, "architecture": architecture}
+    return Case(deepspec.write, options | case.options)
+
+
+def deepspec_block_case(**fields):
+    case = wrapped_case("dspark", 7, [2, 4, 7], sample_from_anchor=True, **fields)
+    return deepspec_case("Qwen3DSparkModel", case)
+
+
 def eagle3_case(*, is_convertible=False, **fields):
     return Case(eagle3.write_speculators, fields, is_convertible)
 
@@ -76,6 +86,11 @@ CASES = {
     "speculators dflash2, from the anchor": wrapped_case(
         "dflash2", 5, [3, 7], sample_from_anchor=True, **ODD_SELECTOR
     ),
+    "dspark": deepspec_block_case(markov_rank=24),
+    "deepspec dflash": deepspec_block_case(markov_rank=0, enable_confidence_head=False),
+    "speculators dspark, reduced, with a shortlist": wrapped_case(
+        "dspark", 5, [1, 6], sample_from_anchor=False, markov_rank=16, shortlist=20, **REDUCED
+    ),
     "eagle3": Case(eagle3.write_original, REDUCED, is_convertible=True),
     "speculators eagle3": eagle3_case(
         norm_before_residual=True, layer=LLAMA_3, is_convertible=True, **REDUCED
@@ -94,6 +109,10 @@ CASES = {
     ),
     "speculators eagle3, two layers": eagle3_case(
         family="qwen3", layer={"num_hidden_layers": 2}, norm_before_residual=True, **REDUCED
+    ),
+    "deepspec eagle3": deepspec_case(
+        "Qwen3Eagle3Model",
+        eagle3_case(family="qwen3", eagle_aux_hidden_state_layer_ids=[1, 2, 4, 6, 7]),
     ),
     "mtp": Case(mtp.write, {}, is_convertible=True),
     "mtp without copies": Case(mtp.write, {"has_copies": False}, is_convertible=True),

@@ -1,10 +1,11 @@
-"""DFlash and DFlash2 heads, in their authors' layout and in that of speculators."""
+"""DFlash, DFlash2 and DSpark heads, in their authors' layout and in that of speculators."""
 
 from functools import partial
 
 import torch
 from safetensors.torch import save_file
 
+from tests.support.checkpoints import edit_json
 from tests.support.heads import parts
 from tests.support.heads.references import CandidateSelector, dflash
 
@@ -31,13 +32,18 @@ def write_original(folder, target_folder, *, settings, num_hidden_layers=2, **fi
     return parts.Head(folder, target_folder, model.block_size - 1, oracle)
 
 
-def write_speculators(folder, target_folder, *, algorithm, block_size, layer=None, **fields):
+def write_speculators(
+    folder, target_folder, *, algorithm, block_size, layer=None, shortlist=None, **fields
+):
+    """With a `shortlist`, a DSpark head drafts only among so many of its best logits."""
     target = parts.load_target(target_folder)
     config = parts.layer_config("qwen3", target, **({"num_hidden_layers": 2} | (layer or {})))
     most_drafts = block_size if fields.get("sample_from_anchor") else block_size - 1
     fields |= {"block_size": block_size, "mask_token_id": parts.MASK_TOKEN}
     parts.speculator(algorithm, target, config, most_drafts, **fields).save_pretrained(folder)
-    oracle = partial(_speculators_logits, parts.load_speculator(folder), target)
+    oracle = partial(_speculators_logits, parts.load_speculator(folder), shortlist, target)
+    if shortlist:
+        edit_json(folder / "config.json", dspark_draft_topk=shortlist)
     return parts.Head(folder, target_folder, most_drafts, oracle)
 
 
@@ -70,7 +76,7 @@ def _original_logits(model, selector, target, tokens, drafts):
     return _selected(selector, logits, hidden, tokens, drafts) if selector else logits
 
 
-def _speculators_logits(model, target, tokens, drafts):
+def _speculators_logits(model, shortlist, target, tokens, drafts):
     # This is a training pass. It draws anchors from the loss mask, never near the text's end.
     anchor, padding = len(tokens) - 1, model.block_size
     ids = torch.tensor([tokens + [0] * padding])
@@ -87,6 +93,11 @@ def _speculators_logits(model, target, tokens, drafts):
     hidden, logits = (rows[0, first : first + len(drafts)] for rows in (hidden, logits))
     if selector := getattr(model, "candidate_selector", None):
         return _selected(selector, logits, hidden, tokens, drafts)
+    if shortlist:
+        logits[logits < logits.topk(shortlist).values[:, -1:]] = -torch.inf
+    if markov := getattr(model, "markov_head", None):
+        previous = torch.tensor([[tokens[-1], *drafts[:-1]]])
+        logits += markov.block_bias(prev_token_ids=previous, hidden_states=hidden[None])[0]
     return parts.over_target_vocabulary(model, logits)
 
 

@@ -42,7 +42,8 @@ def drafts_of(*arguments, **settings):
 
 
 @pytest.mark.parametrize(
-    ("name", "most"), [("dflash2", 7), ("dflash, all defaults", 15), ("speculators eagle3", 5)]
+    ("name", "most"),
+    [("dflash2", 7), ("dspark", 7), ("dflash, all defaults", 15), ("speculators eagle3", 5)],
 )
 def test_a_fixed_length_is_by_default_the_heads_own(head_named, name, most):
     head = head_named(name)
@@ -128,7 +129,10 @@ def test_a_tokenizer_that_comes_with_a_head_must_be_the_targets(copy_of, deep_ta
         ("dflash", {"block_size": 1}, "block_size"),
         ("dflash", {"attention_sink_bias": True}, "attention_sink_bias"),
         ("dflash", {"projector_type": "domino"}, "projector_type"),
-        ("dflash", {"architectures": ["Qwen3DSparkModel"]}, "of the kind 'dspark'"),
+        ("dspark", {"markov_head_type": "rnn"}, "markov_head_type is 'rnn'"),
+        ("dspark", {"markov_rank": 0}, "markov_w1"),
+        ("dspark", {"architectures": ["Gemma4DSparkModel"]}, "DFlash with Gemma 4's layers"),
+        ("eagle3", {"architectures": ["Gemma4Eagle3Model"]}, "EAGLE-3 with Gemma 4's layers"),
         ("dflash with a window", {"sliding_window": 3}, "shorter than block_size"),
         ("dflash2", {"draft_vocab_size": 200}, "cannot have a reduced vocabulary"),
         ("speculators eagle3", {"speculators_model_type": "mlp"}, "of the kind 'mlp'"),

@@ -46,6 +46,24 @@ def test_draft_logits_match_over_steps_with_partial_acceptance(head_named, name,
     assert worst_error(head, seen) < TOLERANCE
 
 
+@pytest.mark.parametrize("name", ["dspark", "speculators dspark, reduced, with a shortlist"])
+def test_each_draft_is_biased_by_the_draft_before(head_named, name):
+    """The head is not coached here, so it has to feed its own choices back."""
+    head, blocks = head_named(name), []
+    with coaching(head, [], quantization="none") as service:
+
+        def uncoached(queries):
+            [query], [proposal] = queries, service.coach.head.propose(queries)
+            blocks.append((list(query.sequence.tokens), list(proposal.tokens)))
+            return [proposal]
+
+        service.coach.propose = uncoached
+        service.complete(PROMPTS[1:], replace(PARAMS, max_tokens=12))
+    assert len(blocks[0][1]) == head.most_drafts
+    for tokens, drafts in blocks:
+        assert head.logits(tokens, drafts).argmax(axis=1).tolist() == drafts
+
+
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS[1:])
 @pytest.mark.parametrize("name", ["speculators dflash2 with a two-way window", "eagle3"])
 def test_on_the_slower_instruction_sets(head_named, name, isa):
