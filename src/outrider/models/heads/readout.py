@@ -44,6 +44,13 @@ class Selector:
     successors: Codebook
     candidates: int
 
+    def shortlist(self, logits: FloatArray) -> Tokens:
+        """Return the columns of the best logits."""
+        # A row from a GPU has no other logits left, and a partition of so many ties is very slow.
+        if np.count_nonzero(present := logits != -np.inf) <= self.candidates:
+            return np.flatnonzero(present)
+        return logits.argpartition(-self.candidates)[-self.candidates :]
+
     def bonuses(self, features: FloatArray, previous: int, columns: Tokens) -> FloatArray:
         [before] = self.predecessors[[previous]]
         weights = before * features if features.size else before
@@ -93,8 +100,7 @@ class Readout:
         logits, features, tokens = row[: self.logit_count], row[self.logit_count :], self.tokens
         if selector := self.selector:
             logits = logits[: self.vocab_size]  # the target's output head may have more padding
-            count = min(selector.candidates, len(logits))
-            best = logits.argpartition(-count)[-count:]
+            best = selector.shortlist(logits)
             logits = self._shaped(logits[best]) + selector.bonuses(features, previous, best)
             tokens = best if tokens is None else tokens[best]
         elif self.clusters:
