@@ -141,6 +141,7 @@ def settings_in_config(config: Mapping[str, Any]) -> dict[str, Any]:
             flat["rope_parameters"] = for_every_layer
     if flat.get("speculators_model_type"):
         flat.setdefault("block_size", 8)
+        flat.setdefault("sample_from_anchor", False)  # A head without this key is older than it.
     if flat.get("speculators_model_type") == "dflash2":
         flat.setdefault("sliding_window_non_causal", True)
     if flat.get("model_type") == "qwen3":

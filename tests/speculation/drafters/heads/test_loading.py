@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,9 @@ from safetensors.torch import load_file, save_file
 from outrider import LLM, ConfigError, ModelError, SamplingParams
 from outrider.api.config import Config
 from outrider.loading.plan import plan_load
+from outrider.models.heads.kinds import kind_of
+from outrider.models.heads.registry import check_config
+from outrider.weights.locate import open_checkpoint
 from outrider.worker.head_worker import HeadWorker
 from tests.support.checkpoints import edit_json, train_tokenizer, write_folder
 from tests.support.fake_hub import REPOSITORY
@@ -183,6 +187,22 @@ def test_a_window_needs_no_layer_types(copy_of, deep_target, name, windows):
 def test_dflash_is_known_by_its_settings_alone(copy_of, deep_target):
     edit_json((folder := copy_of("dflash")) / "config.json", architectures=["Qwen3ForCausalLM"])
     assert head_of(deep_target, folder).block.size == 8
+
+
+def test_a_speculators_dspark_head_drafts_from_its_anchor_only_if_it_says_so(copy_of, deep_target):
+    folder = copy_of("speculators dspark, reduced, with a shortlist")
+    edit_json(folder / "config.json", sample_from_anchor=None)
+    assert not head_of(deep_target, folder).block.anchor_drafts
+
+
+def test_dspark_in_a_gguf_file_is_refused(head_named, tmp_path):
+    head = head_named("dflash")
+    checkpoint = open_checkpoint(
+        str(gguf_twins.write_twin(tmp_path / "h.gguf", head)), check_config
+    )
+    tensors = {**checkpoint.tensors, "markov_w1.weight": checkpoint.tensors["fc.weight"]}
+    with pytest.raises(ModelError, match="DSpark in a GGUF file"):
+        kind_of(replace(checkpoint, tensors=tensors))
 
 
 def test_a_mask_embedding_of_its_own_is_refused(copy_of, deep_target):
