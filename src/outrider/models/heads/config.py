@@ -60,6 +60,8 @@ class HeadConfig(Llama):
             "aux_hidden_state_layer_ids", "eagle_aux_hidden_state_layer_ids"
         ),
     )
+    # These name layers by their outputs, so each is one below its auxiliary layer.
+    target_layer_ids: LayerList | None = None
 
     @property
     def is_reduced(self) -> bool:
@@ -91,6 +93,10 @@ class HeadConfig(Llama):
 
     def refine(self, readout: Readout, tensors: Mapping[str, StoredTensor]) -> Readout:
         return readout
+
+    @property
+    def _stated_aux_layers(self) -> list[int]:
+        return self.aux_hidden_state_layer_ids or [n + 1 for n in self.target_layer_ids or ()]
 
     @property
     def _is_qwen(self) -> bool:
@@ -135,6 +141,7 @@ def settings_in_config(config: Mapping[str, Any]) -> dict[str, Any]:
             flat["rope_parameters"] = for_every_layer
     if flat.get("speculators_model_type"):
         flat.setdefault("block_size", 8)
+        flat.setdefault("sample_from_anchor", False)  # A head without this key is older than it.
     if flat.get("speculators_model_type") == "dflash2":
         flat.setdefault("sliding_window_non_causal", True)
     if flat.get("model_type") == "qwen3":

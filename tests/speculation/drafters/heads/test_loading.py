@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,9 @@ from safetensors.torch import load_file, save_file
 from outrider import LLM, ConfigError, ModelError, SamplingParams
 from outrider.api.config import Config
 from outrider.loading.plan import plan_load
+from outrider.models.heads.kinds import kind_of
+from outrider.models.heads.registry import check_config
+from outrider.weights.locate import open_checkpoint
 from outrider.worker.head_worker import HeadWorker
 from tests.support.checkpoints import edit_json, train_tokenizer, write_folder
 from tests.support.fake_hub import REPOSITORY
@@ -42,7 +46,8 @@ def drafts_of(*arguments, **settings):
 
 
 @pytest.mark.parametrize(
-    ("name", "most"), [("dflash2", 7), ("dflash, all defaults", 15), ("speculators eagle3", 5)]
+    ("name", "most"),
+    [("dflash2", 7), ("dspark", 7), ("dflash, all defaults", 15), ("speculators eagle3", 5)],
 )
 def test_a_fixed_length_is_by_default_the_heads_own(head_named, name, most):
     head = head_named(name)
@@ -128,7 +133,10 @@ def test_a_tokenizer_that_comes_with_a_head_must_be_the_targets(copy_of, deep_ta
         ("dflash", {"block_size": 1}, "block_size"),
         ("dflash", {"attention_sink_bias": True}, "attention_sink_bias"),
         ("dflash", {"projector_type": "domino"}, "projector_type"),
-        ("dflash", {"architectures": ["Qwen3DSparkModel"]}, "of the kind 'dspark'"),
+        ("dspark", {"markov_head_type": "rnn"}, "markov_head_type is 'rnn'"),
+        ("dspark", {"markov_rank": 0}, "markov_w1"),
+        ("dspark", {"architectures": ["Gemma4DSparkModel"]}, "DFlash with Gemma 4's layers"),
+        ("eagle3", {"architectures": ["Gemma4Eagle3Model"]}, "EAGLE-3 with Gemma 4's layers"),
         ("dflash with a window", {"sliding_window": 3}, "shorter than block_size"),
         ("dflash2", {"draft_vocab_size": 200}, "cannot have a reduced vocabulary"),
         ("speculators eagle3", {"speculators_model_type": "mlp"}, "of the kind 'mlp'"),
@@ -179,6 +187,22 @@ def test_a_window_needs_no_layer_types(copy_of, deep_target, name, windows):
 def test_dflash_is_known_by_its_settings_alone(copy_of, deep_target):
     edit_json((folder := copy_of("dflash")) / "config.json", architectures=["Qwen3ForCausalLM"])
     assert head_of(deep_target, folder).block.size == 8
+
+
+def test_a_speculators_dspark_head_drafts_from_its_anchor_only_if_it_says_so(copy_of, deep_target):
+    folder = copy_of("speculators dspark, reduced, with a shortlist")
+    edit_json(folder / "config.json", sample_from_anchor=None)
+    assert not head_of(deep_target, folder).block.anchor_drafts
+
+
+def test_dspark_in_a_gguf_file_is_refused(head_named, tmp_path):
+    head = head_named("dflash")
+    checkpoint = open_checkpoint(
+        str(gguf_twins.write_twin(tmp_path / "h.gguf", head)), check_config
+    )
+    tensors = {**checkpoint.tensors, "markov_w1.weight": checkpoint.tensors["fc.weight"]}
+    with pytest.raises(ModelError, match="DSpark in a GGUF file"):
+        kind_of(replace(checkpoint, tensors=tensors))
 
 
 def test_a_mask_embedding_of_its_own_is_refused(copy_of, deep_target):
