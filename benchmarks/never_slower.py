@@ -77,7 +77,7 @@ def define_cells(arguments: argparse.Namespace) -> dict[str, Cell]:
     usual = Cell(config, params, arguments.prompts, arguments.rounds)
     swapped = replace(config, model=arguments.draft, draft=arguments.large_draft or arguments.model)
     # With nothing else to draft from, so that no gain can hide what the wrong drafts cost.
-    misled = replace(config, draft=None, lookup=False, drafters=[AlwaysWrong()])
+    misled = replace(config, draft="none", lookup=False, drafters=[AlwaysWrong()])
     five_tokens = replace(params, min_tokens=5, max_tokens=5)
     return {
         "large-draft": replace(usual, config=swapped),
@@ -95,7 +95,7 @@ def measure(name: str, cell: Cell, prompts: list[Prompt]) -> CellResult:
     with contextlib.ExitStack() as stack:
         service = baseline = stack.enter_context(contextlib.closing(Service(load(cell.config))))
         if name == USELESS_HEAD:  # a request that opts out would still feed the head
-            headless = replace(cell.config, draft=None, speculation="off")
+            headless = replace(cell.config, speculation="off")
             baseline = stack.enter_context(contextlib.closing(Service(load(headless))))
         [batches] = batches_by_workload(
             service, [Workload(name, prompts)], cell.concurrency

@@ -49,6 +49,14 @@ def test_never_slower_counts_its_prompts_before_loading(prompts_file):
     assert result.stderr == "error: concurrent needs 48 prompts from --prompts, not 20\n"
 
 
+def test_settings_races_servers_against_a_plain_one(target, prompts_file):
+    flags = "--server=--speculation fixed", "--prompts", prompts_file, 2, "--max-tokens", 12
+    result = run_script("settings.py", target, *flags, "--threads", 1)
+    assert result.returncode == 0, result.stderr
+    plain, fixed = (line.split() for line in result.stdout.strip().splitlines()[-2:])
+    assert (plain[1], plain[-2:], fixed[1], fixed[-1]) == ("off", ["0.00", "2/2"], "fixed", "2/2")
+
+
 def test_calibration_scores_each_drafter_against_its_own_base_rate(tmp_path):
     lines = [outcome("a", 0.9, True), outcome("a", 0.3, False), '{"event": "plan"}']
     lines += [outcome("b", 1, True), outcome("b", 0.8, True), '{"event": "outc']

@@ -1,20 +1,19 @@
-"""Which draft `auto` picks."""
+"""Which published drafts are known for which models."""
 
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from outrider import LLM, SamplingParams
 from outrider.loading import known_drafts
 from outrider.loading.known_drafts import known_draft_for
+from outrider.loading.published_heads import published_heads_for
 from outrider.models.decoder import Decoder
 from outrider.models.registry import Model, build_model, parse_config
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.locate import open_checkpoint
-from tests.support.checkpoints import END_TOKEN, SHAPE, train_tokenizer
+from tests.support.checkpoints import END_TOKEN, SHAPE
 from tests.support.gguf_files import write_gguf
-from tests.support.running import essence, loaded
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 LLAMA = "meta-llama/Llama-3.2-1B"
@@ -81,32 +80,32 @@ def test_a_folder_and_its_gguf_file_have_the_same_known_draft(target, tmp_path, 
         assert known_draft_for(build_model(checkpoint), checkpoint) == "owner/tiny"
 
 
-PROMPT = "the rider rides ahead of the herd and the rider rides"
-GREEDY = SamplingParams(max_tokens=30, temperature=0, ignore_eos=True)
+def named(name, is_from_the_hub):
+    files = {"path": Path(name), "weight_files": (), "config": {}, "tensors": {}}
+    return Checkpoint(name=name, is_from_the_hub=is_from_the_hub, **files)
 
 
-def test_auto_drafts_with_the_known_draft(target, draft, make_known):
-    make_known(draft)
-    with LLM(target, draft="auto", speculation="fixed", lookup=False) as llm:
-        counts = llm.generate(PROMPT, GREEDY).stats.speculation.by_drafter
-    assert counts[str(draft)].accepted > 0
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Qwen/Qwen3-8B",
+        "unsloth/Qwen3-8B-GGUF:UD-Q4_K_XL",
+        "bartowski/Qwen_Qwen3-8B-GGUF:Q4_K_M",
+        "owner/Qwen3-8B-GGUF:folder/file.gguf",
+        "/models/Qwen3-8B",
+        "/models/qwen3-8b.Q4_K_M.gguf",
+        "/models/Qwen3-8B-BF16-00001-of-00002.gguf",
+    ],
+)
+def test_a_published_head_goes_by_the_name_and_the_device(name):
+    checkpoint = named(name, is_from_the_hub=not name.startswith("/"))
+    eagle3, dflash = (f"RedHatAI/Qwen3-8B-speculator.{kind}" for kind in ("eagle3", "dflash"))
+    assert published_heads_for(checkpoint, on_gpu=False) == [eagle3, dflash]
+    assert published_heads_for(checkpoint, on_gpu=True) == [dflash, eagle3]
 
 
-@pytest.mark.parametrize("fault", ["truncated", "another vocabulary"])
-def test_auto_falls_back_to_lookup(target, own_copy, make_known, caplog, fault):
-    if fault == "truncated":
-        (own_copy / "model.safetensors").write_bytes(b"")
-    else:
-        train_tokenizer("quite other words " * 9).save(str(own_copy / "tokenizer.json"))
-    make_known(own_copy)
-    with LLM(target, draft="auto", speculation="fixed") as llm:
-        reply = llm.generate(PROMPT, GREEDY)
-    with LLM(target, speculation="off") as llm:
-        assert essence(reply) == essence(llm.generate(PROMPT, GREEDY))
-    assert str(own_copy) not in reply.stats.speculation.by_drafter
-    assert str(own_copy) in caplog.text
-
-
-def test_auto_runs_a_model_without_a_known_draft(target):
-    with loaded(target, draft="auto") as model:
-        assert (model.draft, "knows no draft model" in model.draft_note) == (None, True)
+@pytest.mark.parametrize(
+    "name", ["Qwen/Qwen3-8B-Base", "owner/Qwen3-8B-abliterated-GGUF", "owner/Sql-Qwen3-8B"]
+)
+def test_a_fine_tune_gets_no_head_of_its_base(name):
+    assert published_heads_for(named(name, is_from_the_hub=True), on_gpu=False) == []

@@ -75,7 +75,7 @@ def test_cut_drafts_run_no_experts(moe, plain, tmp_path):
 def test_the_planner_starts_from_given_costs(moe, plain, tmp_path):
     """Only the first step is sure to be planned by them: this machine soon teaches it better."""
     free, _ = decoding_steps(moe, plain, tmp_path / "free", expert_costs="1000,0.001,0")
-    dear, _ = decoding_steps(moe, plain, tmp_path / "dear", expert_costs=[0, 1000, 5000])
+    dear, _ = decoding_steps(moe, plain, tmp_path / "dear", expert_costs=[0, 1, 5000])
     assert free[0]["rows"] > 4
     assert dear[0]["rows"] < free[0]["rows"]
 
@@ -114,8 +114,10 @@ def test_the_cost_of_an_expert_and_the_spread_are_learned(first_guess):
     for _ in range(1500):
         rows = choices.randint(1, 8)
         extra = 0.6 * float(at_random(rows)) * choices.uniform(0.5, 1.5)
-        costs.observe(Load(rows, 0, 0, 8 + extra), seconds(rows, extra) * choices.gauss(1, 0.03))
-    assert costs.per_expert == pytest.approx(0.000635, rel=0.25)
+        costs.observe_target(
+            Load(rows, 0, 0, 8 + extra), seconds(rows, extra) * choices.gauss(1, 0.03)
+        )
+    assert costs.slowdown * costs.per_expert == pytest.approx(0.000635, rel=0.25)
     expected = [seconds(rows, 0.6 * at_random(rows)) for rows in range(1, 9)]
     np.testing.assert_allclose([costs.of_rows(rows) for rows in range(1, 9)], expected, rtol=0.08)
 

@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 from outrider.frontend.chat.template import ChatTemplate
 from outrider.text.tokenizer_files.folder_tokenizer import load_folder_tokenizer
 from outrider.text.tokenizer_files.gguf_tokenizer import load_gguf_tokenizer
-from outrider.text.vocabulary import require_same_vocabulary
+from outrider.text.vocabulary import vocabulary_difference
 from tests.text.samples import mixed_texts
 
 pytestmark = pytest.mark.real_model
@@ -67,8 +67,8 @@ def test_a_folder_and_its_gguf_agree_and_can_draft_for_each_other(model, pre):
     assert_same_ids(original, published)
     assert_same_ids(rebuilt, published)
     assert rebuilt.pieces == original.pieces
-    require_same_vocabulary(rebuilt, original, model)
-    require_same_vocabulary(original, rebuilt, model)
+    assert vocabulary_difference(rebuilt, original) is None
+    assert vocabulary_difference(original, rebuilt) is None
 
 
 @pytest.mark.parametrize("model", [GRANITE, GPT2])

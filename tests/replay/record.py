@@ -1,10 +1,11 @@
-"""Fills in a file of traces from the prompts that it holds: `python -m tests.replay.record NAME`.
+"""Fills in traces from their prompts: `python -m tests.replay.record NAME MODEL [HEAD]`.
 
-A trace is a reply, and what SmolLM2-135M-Instruct guesses before each of its tokens. The prompts
-are model-written.
+A trace is a greedy reply of SmolLM2-1.7B-Instruct, and what the 135M guesses before each of its
+tokens. The prompts are model-written.
 
-- `traces` has SmolLM2-1.7B-Instruct's greedy replies. The drafters' priors were fitted on these.
-- `held_out` has the small model's own sampled replies to other prompts. Fit nothing on these.
+- `traces` is from the model at Q8_0. The drafters' priors were fitted on these.
+- `held_out` is from the model at Q4_K_M. It also has a self-taught head's guesses, for each of the
+  first few depths at which they could be made. Fit nothing on these.
 """
 
 import contextlib
@@ -16,15 +17,16 @@ from outrider import SamplingParams
 from outrider.api.config import Config
 from outrider.backends.host_sampling import relative_weights
 from outrider.loading.loader import load
+from outrider.sequence.request import EngineRequest
+from outrider.sequence.sequence import Sequence
 from outrider.service.service import Service
+from outrider.speculation.drafters.interface import DraftQuery
 
 TRACES = Path(__file__).with_name("traces.jsonl")
 HELD_OUT = TRACES.with_name("held_out.jsonl")
-TARGET, DRAFT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
-RECIPES = {
-    "traces": (TRACES, TARGET, SamplingParams(temperature=0, max_tokens=160)),
-    "held_out": (HELD_OUT, DRAFT, SamplingParams(temperature=0.7, seed=0, max_tokens=128)),
-}
+DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GREEDY = SamplingParams(temperature=0, max_tokens=160)
+HEAD_DEPTHS = 4
 
 
 def guesses_before(worker, tokens, first):
@@ -42,9 +44,26 @@ def guesses_before(worker, tokens, first):
     return guesses[first - 1 :]
 
 
-def record(service, params, kind, prompt):
-    tokens = service.prompts.encode_chat([{"role": "user", "content": prompt}])
-    [reply] = service.complete([tokens], params)
+def head_guesses(model, trace):
+    """For each depth, the guess at each token when the target has run up to that far before it."""
+    text, first = trace["prompt_tokens"] + trace["reply_tokens"], len(trace["prompt_tokens"])
+    sequence = Sequence(EngineRequest(text[:first], GREEDY), print, model.tokenizer, model.worker)
+    table, found = sequence.page_table, [[[0, 0.0]] * (depth + 1) for depth in range(HEAD_DEPTHS)]
+    table.reserve(len(text) + HEAD_DEPTHS)
+    model.worker.extend(table, text[:-1])
+    # Backwards, since the head overwrites the target's states from where it starts.
+    for known in reversed(range(first + 1, len(text))):
+        table.rewind(known - 1)
+        sequence.tokens = text[:known]
+        for depth in range(min(HEAD_DEPTHS, len(text) - known)):
+            query = DraftQuery(sequence, text[known : known + depth], limit=1)
+            [proposal] = model.draft.drafter.propose([query])
+            found[depth].insert(depth + 1, [proposal.tokens[0], round(proposal.signals[0][1], 2)])
+    table.release()
+    return found
+
+
+def record(service, kind, prompt, tokens, reply):
     text = [*tokens, *reply.token_ids]
     guesses = guesses_before(service.model.speculation.drafters[-1].worker, text, len(tokens))
     pieces = service.model.tokenizer.pieces
@@ -60,8 +79,19 @@ def record(service, params, kind, prompt):
 
 
 if __name__ == "__main__":
-    path, target, params = RECIPES[sys.argv[1]]
+    name, target, *head = sys.argv[1:]
+    path = TRACES.with_stem(name)
     entries = [json.loads(line) for line in path.read_text().splitlines()]
     with contextlib.closing(Service(load(Config(model=target, draft=DRAFT)))) as service:
-        traces = [record(service, params, entry["kind"], entry["prompt"]) for entry in entries]
+        chats = ([{"role": "user", "content": entry["prompt"]}] for entry in entries)
+        prompts = list(map(service.prompts.encode_chat, chats))
+        traces = [
+            record(service, entry["kind"], entry["prompt"], tokens, reply)
+            for entry, tokens, reply in zip(
+                entries, prompts, service.complete(prompts, GREEDY), strict=True
+            )
+        ]
+    if head:
+        with contextlib.closing(load(Config(model=target, draft=head[0]))) as model:
+            traces = [trace | {"head_guesses": head_guesses(model, trace)} for trace in traces]
     path.write_text("".join(json.dumps(t, separators=(",", ":")) + "\n" for t in traces))

@@ -37,7 +37,10 @@ def rounds(workers):
     for name, worker in workers.items():
         tables[name].reserve(CONTEXT)
         worker.extend(tables[name], worker.made_up_tokens(CONTEXT))
-    passes, until = [(name, rows) for name in ROWS for rows in ROWS[name]], time.monotonic() + SECONDS
+    passes, until = (
+        [(name, rows) for name in ROWS for rows in ROWS[name]],
+        time.monotonic() + SECONDS,
+    )
     while time.monotonic() < until:
         taken = {}
         for name, rows in random.sample(passes, len(passes)):

@@ -3,9 +3,13 @@
 import json
 import math
 import random
+from bisect import bisect
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property, partial
+from itertools import accumulate
 from types import SimpleNamespace
+
+import numpy as np
 
 from outrider import PlannerControls, SamplingParams
 from outrider.api.controls import read_step_costs
@@ -19,7 +23,7 @@ from outrider.speculation.drafters.draft_model import ModelDrafter
 from outrider.speculation.drafters.heads.base import HeadDrafter
 from outrider.speculation.drafters.interface import BatchDrafter, Proposal
 from outrider.speculation.drafters.lookup import LookupDrafter
-from outrider.speculation.estimates.costs import Costs
+from outrider.speculation.estimates.costs import Costs, Load
 from outrider.speculation.estimates.learned_costs import LearnedCosts
 from outrider.speculation.estimates.seeding import seed_table
 from outrider.speculation.estimates.survival import log_odds
@@ -27,9 +31,12 @@ from outrider.speculation.plan_log import PlanLog
 from outrider.speculation.speculator import Speculator, SpeculatorSetup
 from outrider.worker.model_worker import ModelWorker
 from tests.replay.record import HELD_OUT, TRACES
+from tests.replay.record_times import CONTEXT, ROWS, TIMES
 
 NEVER_SAID, END = 0, 1
 TOKEN_SECONDS = 0.07
+# The bytes of a token's keys and values over those of the weights, for the recorded models.
+KV_SHARES = {"target": 197e3 / 1.05e9, "draft": 23e3 / 92e6}
 
 
 def flat(rows):
@@ -47,6 +54,35 @@ def staircase(rows):
 def roofline(rows):
     """Like a real processor: memory sets the cost of a few rows, and arithmetic that of many."""
     return TOKEN_SECONDS * max(1, 0.15 + 0.27 * rows)
+
+
+class NoisyMachine:
+    """Gives each pass one of the times that were recorded at about the same moment, in a loop."""
+
+    def __init__(self, seed):
+        self._rounds = [json.loads(line) for line in TIMES.read_text().splitlines()]
+        self._ends = list(accumulate(sum(map(sum, r.values())) / 1000 for r in self._rounds))
+        self._random = random.Random(seed)
+        self._offset = self._random.uniform(0, self._ends[-1])
+
+    def seconds(self, model, rows, now):
+        at = bisect(self._ends, (now + self._offset) % self._ends[-1]) + self._random.randint(-1, 1)
+        return _interpolated(ROWS[model], self._rounds[at % len(self._rounds)][model], rows) / 1000
+
+    def usual_seconds(self, model, rows):
+        return _interpolated(ROWS[model], self._means[model], rows) / 1000
+
+    @cached_property
+    def _means(self):
+        return {name: np.mean([r[name] for r in self._rounds], axis=0).tolist() for name in ROWS}
+
+
+def _interpolated(counts, times, rows):
+    if rows >= counts[-1]:
+        return times[-1] * rows / counts[-1]
+    upper = bisect(counts, rows)
+    share = (rows - counts[upper - 1]) / (counts[upper] - counts[upper - 1])
+    return times[upper - 1] + share * (times[upper] - times[upper - 1])
 
 
 @dataclass(frozen=True)
@@ -99,17 +135,19 @@ def joined(parts):
 class _TimedRunner(ModelWorker):
     """Moves the clock instead of computing. It samples the next tokens of the trace."""
 
-    def __init__(self, rig, seconds_for):
+    def __init__(self, rig, model):
         capacity = Capacity(rows=256, positions=100_000, pages=100_000)
         runner = SimpleNamespace(discard_pages=len)
         super().__init__(runner, capacity, len(_recorded()[1]))
         self.texts, self.passes = {}, []
-        self._rig, self._seconds_for = rig, seconds_for
+        self._rig, self._model = rig, model
 
     def forward(self, segments):
-        rows = sum(len(segment.tokens) for segment in segments.values())
-        self.passes.append((self._rig.now, rows))
-        self._rig.spend(self._seconds_for(rows))
+        load = Load.of(
+            (len(each.tokens), each.start + len(each.tokens)) for each in segments.values()
+        )
+        self.passes.append((self._rig.now, load.rows))
+        self._rig.run_pass(self._model, load)
         return StepOutput([self._output(*each) for each in segments.items()], experts_touched=0.0)
 
     def _output(self, table, segment):
@@ -196,21 +234,21 @@ class Rig:
         self.quiet_now = 0.0
         self._random, self._noise = random.Random(seed), noise
         self._pieces = _recorded()[1]
-        self.target = _TimedRunner(self, lambda rows: self.cost(rows))
-        self.draft = _TimedRunner(self, self.draft_seconds)
+        self.target = _TimedRunner(self, "target")
+        self.draft = _TimedRunner(self, "draft")
         drafters = [LookupDrafter(self._pieces, lambda text: [], reply_memory=False)] * lookup
         drafter_costs = {}
         if draft_share:
             # The guesses were recorded with the whole prompt, so it must pay for reading that.
             drafters.append(ModelDrafter("model", self.draft, skims=False))
-            drafter_costs["model"] = LearnedCosts(seed_table(self.draft_seconds), 0.0)
+            drafter_costs["model"] = self.seeded_costs("draft")
         self._head = _BlockHead(self, head_share)
         if head_share:
             drafters.append(self._head)
             drafter_costs["head"] = LearnedCosts(seed_table(self._head.seconds, 4), 0.0)
         controls = PlannerControls(**controls)
         table = read_step_costs(controls.step_costs)
-        self.target_costs = Costs(table) if table else LearnedCosts(seed_table(cost), 0.0)
+        self.target_costs = Costs(table) if table else self.seeded_costs("target")
         setup = SpeculatorSetup(
             drafters=drafters,
             target_costs=self.target_costs,
@@ -225,6 +263,12 @@ class Rig:
 
     def draft_seconds(self, rows):
         return self.draft_share * self.cost(rows)
+
+    def seeded_costs(self, model):
+        return LearnedCosts(seed_table(self.cost if model == "target" else self.draft_seconds))
+
+    def run_pass(self, model, load):
+        self.spend(self.cost(load.rows) if model == "target" else self.draft_seconds(load.rows))
 
     def spend(self, seconds):
         self.quiet_now += seconds
@@ -271,3 +315,30 @@ class Rig:
             replies += [self.add(t, **settings) for t in some_traces[start : start + at_once]]
             self.run()
         return replies
+
+
+class NoisyRig(Rig):
+    """A rig on the recorded machine, which also times its own seeds there.
+
+    Quiet time is the recording's mean for each pass, so runs at different moments can be compared.
+    """
+
+    def __init__(self, draft=False, seed=0, **settings):
+        self._machine = NoisyMachine(seed)
+        super().__init__(
+            partial(self._machine.usual_seconds, "target"), draft, seed=seed, **settings
+        )
+
+    def seeded_costs(self, model):
+        seed = seed_table(lambda rows: self.run_pass(model, Load.of([(rows, rows)])))
+        return LearnedCosts(seed, seed[1] * KV_SHARES[model])
+
+    def run_pass(self, model, load):
+        """The context is not in the recording. It costs 1.5 times what the planner expects."""
+        machine, rows = self._machine, load.rows
+        context = load.context + load.attended / 4 - CONTEXT * (1 + rows / 4)
+        usual = machine.usual_seconds(model, rows)
+        quiet = usual + 1.5 * KV_SHARES[model] * context * machine.usual_seconds(model, 1)
+        self.quiet_now += quiet
+        self.now += (seconds := quiet * machine.seconds(model, rows, self.now) / usual)
+        return seconds

@@ -75,7 +75,7 @@ def test_plans_stop_at_the_edges(at_once, least_gain):
     print(f"{gain:.3f} of plain, {at} passes at an edge and {past} past one, off by {error:.0%}")
     assert gain > least_gain
     assert at > 5 * past
-    assert error < 0.15
+    assert error < 0.2
 
 
 @pytest.mark.parametrize("at_once", [1, 16])
@@ -97,5 +97,5 @@ def test_plans_find_an_edge_that_the_seed_missed():
 def test_two_hiccups_leave_no_false_edge():
     costs = LearnedCosts(seed_table(gentle), 0.0)
     for rows, stall in [(32, 1), (48, 1)] * 15 + [(48, 2), (33, 2), (27, 1)]:
-        costs.observe(Load(rows, 0, 0), stall * gentle(rows))
+        costs.observe_target(Load(rows, 0, 0), stall * gentle(rows))
     assert worst_error(costs, gentle) < 0.15

@@ -89,15 +89,6 @@ def test_files_saved_on_windows_read_the_same(target, tmp_path):
     assert reply_of(folder) == reply_of(target)
 
 
-def test_a_draft_of_equal_size_and_other_content_is_refused(target, own_copy):
-    corpus = "quick brown foxes jump over lazy dogs while seven wizards quietly box big jugs"
-    train_tokenizer(corpus).save(str(own_copy / "tokenizer.json"))
-    with pytest.raises(
-        ModelError, match=r"tokens differ, the first being id \d+, '.+' in the target"
-    ):
-        LLM(target, draft=own_copy)
-
-
 def test_a_draft_with_an_extra_special_token_is_accepted(target, own_copy):
     tokenizer = train_tokenizer()
     tokenizer.add_special_tokens(["<|tool|>"])

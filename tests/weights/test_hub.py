@@ -11,7 +11,7 @@ from huggingface_hub import constants, file_download
 from outrider import LLM, ConfigError, ModelError, SamplingParams
 from outrider.loading import plan
 from outrider.weights.locate import download
-from tests.support.checkpoints import edit_json, train_tokenizer
+from tests.support.checkpoints import edit_json
 from tests.support.fake_hub import REPOSITORY
 from tests.support.gguf_files import write_gguf
 from tests.support.weight_files import (
@@ -340,10 +340,10 @@ def test_a_gguf_model_is_checked_in_every_way_before_it_is_downloaded(
     size = write_gguf(repository / "m-Q8_0.gguf", target).stat().st_size
     write_gguf(repository / "m-Q2_K.gguf", target, edit=lambda writer: writer.add_block_count(3))
     hub.publish(repository)
-    train_tokenizer("quite other words " * 9).save(str(own_copy / "tokenizer.json"))
+    (own_copy / "model.safetensors").write_bytes(b"")
     with pytest.raises(ModelError, match=r"lacks the tensor blk\.2"):
         LLM(f"{REPOSITORY}:Q2_K")
-    with pytest.raises(ModelError, match="tokens differ"):
+    with pytest.raises(ModelError, match="not a safetensors file"):
         LLM(f"{REPOSITORY}:Q8_0", draft=own_copy)
     with monkeypatch.context() as patch:
         patch.setattr(plan, "available_memory", lambda: 0)

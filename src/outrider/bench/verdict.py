@@ -111,7 +111,7 @@ def _summary(results: Sequence[DecodingResult]) -> str:
         return f"Speculation {faster} on {wins}, and makes no clear difference otherwise."
     if noisy:
         return "Speculation cannot be judged: the machine is too noisy. Try again when it is idle."
-    return "Speculation makes no clear difference here: try a small --draft, or --draft auto."
+    return "Speculation makes no clear difference here: try --draft auto, or outrider train."
 
 
 def _why_noisy(result: DecodingResult) -> str:

@@ -49,7 +49,7 @@ _BY_LOWER_CASE = {name.lower(): heads for name, heads in _HEADS.items()}
 # Converters put the first owner before a model's name, and its format and part after it.
 _DECORATED = re.compile(
     r"(?:[a-z-]+_|meta-)*(?P<model>.+?)"
-    r"(?:[-.:](?:gguf|ud|i?q\d\w*|b?f16|f32|mxfp4\w*|\d{5}-of-\d{5}))*"
+    r"(?:[-.](?:gguf|ud|i?q\d\w*|b?f16|f32|mxfp4\w*|\d{5}-of-\d{5}))*"
 )
 
 
@@ -59,7 +59,9 @@ def published_heads_for(checkpoint: Checkpoint, on_gpu: bool) -> list[str]:
     A head suits one fine-tune, so this goes by name. DFlash drafts a whole block in each pass,
     which pays where rows are cheap, and EAGLE-3 does better on a processor.
     """
-    name = checkpoint.name.split("/")[1] if checkpoint.is_from_the_hub else checkpoint.path.name
+    name = checkpoint.path.name
+    if checkpoint.is_from_the_hub:
+        name = checkpoint.name.partition(":")[0].rpartition("/")[2]
     plain = _DECORATED.fullmatch(name.lower())
     heads = _BY_LOWER_CASE.get(plain["model"] if plain else "", _Heads())
     return [head for head in (heads[::-1] if on_gpu else heads) if head]

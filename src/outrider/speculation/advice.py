@@ -17,7 +17,7 @@ _WORTHWHILE_GAIN = 1.05
 _GOOD_CHANCE = 0.75
 _COSTLY_SHARE = 0.25
 _LONGEST_DRAFT = 16
-_FLAGS = "(see --draft auto and --draft none)"
+_FLAGS = "(see outrider train, --draft auto and --draft none)"
 
 # The API and the metrics give a reason by its name. People are shown these words instead.
 REASONS_IN_WORDS: Mapping[str, str] = {
@@ -58,8 +58,7 @@ class Advisor:
 def _complaint(drafter: TrackedDrafter, target: Costs, fixed: bool) -> str | None:
     """Return a warning if the drafter cannot speed up even a request that runs alone."""
     hits, outcomes = drafter.hits, drafter.outcomes
-    # A fixed length keeps timing the drafter. Otherwise its latest costs may be from a stall.
-    answer = drafter.costs.seconds(ONE_ROW) if fixed else drafter.seconds_at_best(ONE_ROW)
+    answer = drafter.costs.seconds(ONE_ROW)
 
     def gain(chance: float, drafts: int) -> float:
         seconds = (

@@ -83,7 +83,10 @@ class Speculator:
         predicted = self._costs.seconds(load)
         load = load._replace(experts=experts_touched)
         if self._drafters:
-            self._costs.observe(load, step.verify_seconds)
+            self._costs.observe_target(load, step.verify_seconds)
+        for drafter in self._drafters.values():
+            if not drafter.free:
+                drafter.costs.note_slowdown(self._costs.slowdown)
         # Scaled to what this pass took, so that a stall of the machine is not blamed on drafts.
         scale = step.verify_seconds / self._costs.seconds(load)
         step.plain_seconds = scale * self._costs.seconds(step.load(with_drafts=False))

@@ -20,8 +20,6 @@ logger = logging.getLogger(__name__)
 _RIVAL_PRIOR = (1.0, 0.6, -1.0)
 # Weights for 1 and the temperature, to predict acceptance before a token is drafted.
 _FORECAST_PRIOR = (1.0, -0.2)
-# Until it has been timed, a drafter is taken to be nearly free.
-_UNTIMED = {1: 1e-4, 2: 2e-4}
 _FAILURES_LOGGED = 3
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 600.0
 _PAUSE_PER_WASTED_SECOND = 100
@@ -61,11 +59,10 @@ class TrackedDrafter:
             batch_drafter.name,
             batch_drafter.free,
         )
-        self.costs = costs or LearnedCosts(_UNTIMED, per_context=0.0)
+        self.costs = costs or LearnedCosts(seed=None)
         self.seconds = 0.0
         self.has_drafted = False
         self.failures = self.outcomes = self.hits = 0
-        self._confirmed_costs = self.costs.frozen()
         self._calibrator = Calibrator((*batch_drafter.prior, *_RIVAL_PRIOR))
         self._forecaster = Calibrator(_FORECAST_PRIOR)
         self._histories: WeakKeyDictionary[Sequence, DrafterHistory] = WeakKeyDictionary()
@@ -79,13 +76,6 @@ class TrackedDrafter:
     def history(self, sequence: Sequence) -> DrafterHistory:
         histories = self._histories
         return histories.get(sequence) or histories.setdefault(sequence, DrafterHistory())
-
-    def seconds_at_best(self, load: Load) -> float:
-        """Estimate its time as if any slowing since its last probe was only a passing stall."""
-        return min(self.costs.seconds(load), self._confirmed_costs.seconds(load))
-
-    def confirm_costs(self) -> None:
-        self._confirmed_costs = self.costs.frozen()
 
     def forecast(self, scheduled: ScheduledSequence) -> float:
         """Return the chance that the drafter's next token would be accepted, without asking it."""
@@ -111,7 +101,7 @@ class TrackedDrafter:
         seconds = self._clock() - started
         self.seconds += seconds
         if not self.free:
-            self.costs.observe(load_of(queries), seconds)
+            self.costs.observe_drafter(load_of(queries), seconds)
         return proposals
 
     def release(self, sequence: Sequence) -> None:

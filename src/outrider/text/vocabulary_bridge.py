@@ -14,7 +14,7 @@ from outrider.system.arrays import FloatArray
 from outrider.text.tokenizer import Tokenizer
 
 # The likeliest tokens of each row that are translated, and the least probability that counts.
-_CANDIDATES, _NEGLIGIBLE = 16, 1e-4
+_CANDIDATES, _NEGLIGIBLE = 24, 1e-4
 
 
 class TurnMarkers(NamedTuple):

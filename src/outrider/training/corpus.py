@@ -1,19 +1,20 @@
 """The text that a model has written, with its hidden states. It is cached, so training can resume.
 
-The file is a series of records, each a length and an `.npz` archive, whose checksums find damage.
+The file is a series of records, each a length, a checksum and an `.npz` archive.
 """
 
 import fcntl
 import io
 import json
 import logging
-import zipfile
+import struct
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from outrider.api.errors import ConfigError
@@ -21,7 +22,7 @@ from outrider.system.disk_cache import CacheOrigin, note_of
 
 logger = logging.getLogger(__name__)
 
-_LENGTH_BYTES = 8
+_HEADER = struct.Struct("<QQ")
 # One transcript in this many is never trained on.
 _HELD_OUT_EVERY = 16
 
@@ -102,22 +103,20 @@ class Corpus:
 
     def _write(self, transcript: Transcript) -> None:
         np.savez(archive := io.BytesIO(), **vars(transcript))
-        self._file.write(archive.tell().to_bytes(_LENGTH_BYTES, "little") + archive.getvalue())
+        record = archive.getvalue()
+        self._file.write(_HEADER.pack(len(record), xxhash.xxh3_64_intdigest(record)) + record)
         self._file.flush()
 
     def _read(self) -> Iterator[Transcript]:
         """Yield the stored transcripts, and cut the file off at the first that is damaged."""
         size, start = self._file.seek(0, io.SEEK_END), self._file.seek(0)
         while start < size:
-            length = int.from_bytes(self._file.read(_LENGTH_BYTES), "little")
-            try:
-                record = self._file.read(min(length, size - start))
-                with np.lib.npyio.NpzFile(io.BytesIO(record)) as archive:
-                    transcript = Transcript(**archive)
-            except (zipfile.BadZipFile, ValueError, TypeError, RuntimeError, OSError, EOFError):
+            length, checksum = _HEADER.unpack(self._file.read(_HEADER.size).ljust(_HEADER.size))
+            record = self._file.read(min(length, size - start))
+            if xxhash.xxh3_64_intdigest(record) != checksum:
                 logger.warning("Dropping the damaged end of %s", self._file.name)
                 self._file.truncate(start)
                 break
-            yield transcript
+            yield Transcript(**np.load(io.BytesIO(record)))
             start = self._file.tell()
         self._file.seek(0, io.SEEK_END)

@@ -28,9 +28,10 @@ def test_inspect_describes_a_pair_without_reading_a_weight(cli, draft, tmp_path,
 
 def test_inspect_says_why_a_model_or_a_pair_cannot_run(cli, target, own_copy, monkeypatch):
     train_tokenizer("quite other words " * 9).save(str(own_copy / "tokenizer.json"))
+    assert "draft tokens are translated" in cli("inspect", target, "--draft", own_copy)
+    (own_copy / "model.safetensors").write_bytes(b"")
     report = cli("inspect", target, "--draft", own_copy)
-    assert report.index("Architecture  ") < report.index("error: the draft")
-    assert "tokens differ, the first being id" in report
+    assert report.index("Architecture  ") < report.index("not a safetensors file")
     assert "error: " in cli("inspect", target, "--chat-template", "/no/template.jinja")
     monkeypatch.setattr(plan, "available_memory", lambda: 10**6)
     report = cli("inspect", target)

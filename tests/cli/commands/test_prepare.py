@@ -4,8 +4,7 @@ import os
 from types import SimpleNamespace
 
 from outrider import LLM
-from outrider.cli.commands import prepare
-from outrider.loading import plan
+from outrider.loading import draft_choice
 from outrider.system import disk_cache
 from tests.support.commands import outrider
 
@@ -32,8 +31,7 @@ def test_a_full_disk_fails_prepare_and_only_slows_a_start(
 
 
 def test_prepare_fails_if_anything_would_be_missing_later(cli, own_cache, target, monkeypatch):
-    for module in (plan, prepare):
-        monkeypatch.setattr(module, "known_draft_for", lambda *_: "/no/draft")
+    monkeypatch.setattr(draft_choice, "known_draft_for", lambda *_: "/no/draft")
     assert "error: model '/no/draft' not found" in cli("prepare", target, "--draft", "auto")
     (own_cache / "costs").touch()
     assert "error: cannot write the cache" in cli("prepare", target)

@@ -8,7 +8,7 @@ from outrider import ModelError
 from outrider.text.detokenizer import Detokenizer, StopStrings
 from outrider.text.tokenizer_files.byte_level import PRE_TOKENIZERS, byte_level_backend
 from outrider.text.tokenizer_files.gguf_tokenizer import load_gguf_tokenizer
-from outrider.text.vocabulary import require_same_vocabulary
+from outrider.text.vocabulary import vocabulary_difference
 from tests.text.samples import mixed_texts
 
 BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -127,7 +127,7 @@ def test_an_ordinary_token_is_a_marker_only_if_the_template_writes_it():
 def test_padding_of_any_type_is_no_part_of_the_vocabulary(kind):
     padded, draft = byte_level(["[PAD256]", "[PAD257]"], kind), byte_level(["<|tool|>"])
     assert padded.pieces == byte_level().pieces
-    require_same_vocabulary(padded, draft, "draft")
+    assert vocabulary_difference(padded, draft) is None
 
 
 def test_a_gap_spells_nothing_and_moves_no_id(capfd):
@@ -136,7 +136,7 @@ def test_a_gap_spells_nothing_and_moves_no_id(capfd):
     assert tokenizer.encode("<|end|>", False) == [257]
     assert len(tokenizer.encode_verbatim("<|end|>")) == 7
     assert not capfd.readouterr().out
-    require_same_vocabulary(tokenizer, byte_level(), "draft")
+    assert vocabulary_difference(tokenizer, byte_level()) is None
 
 
 @pytest.mark.parametrize(

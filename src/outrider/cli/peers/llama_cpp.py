@@ -3,7 +3,15 @@
 from outrider.cli.peers import rules
 from outrider.cli.peers.llama_cpp_sampling import DEFAULTS
 from outrider.cli.peers.rules import honoured, refused, same_as, sets, without_effect
-from outrider.cli.settings.flag import More, NoEffect, OfTheDraft, Others, Outcome, Refusal
+from outrider.cli.settings.flag import (
+    Fallback,
+    More,
+    NoEffect,
+    OfTheDraft,
+    Others,
+    Outcome,
+    Refusal,
+)
 from outrider.cli.settings.key_file import read_key_file
 from outrider.cli.settings.kinds import ANYTHING, COUNT_OR_DEFAULT, NAMES, SWITCH, TEXT, TEXTS
 
@@ -41,6 +49,8 @@ def _spec_types(types: list[str], others: Others) -> Outcome:
     drafts = [each for each in types if each != "none" and not each.startswith("ngram")]
     if unknown := [each for each in drafts if each not in _DRAFT_KINDS]:
         return Refusal(f"{unknown[0]!r} is not among ngram-*, {', '.join(_DRAFT_KINDS)}")
+    if not drafts:
+        return {"draft": Fallback("none")}
     return {"draft-kind": OfTheDraft(_DRAFT_KINDS[drafts[0]])} if len(drafts) == 1 else {}
 
 

@@ -66,7 +66,7 @@ FLAGS = [
         f"{KEY}method --spec-method",
         TEXT,
         "`ngram`, `ngram_gpu` and `suffix` are n-gram lookup alone. `draft_model`, "
-        "`eagle3`, `dflash` and any `mtp` are a `--draft-kind`. Others are refused",
+        "`eagle3`, `dflash`, `dspark` and any `mtp` are a `--draft-kind`. Others are refused",
         translate_method,
     ),
     rules.draft_length(f"{KEY}num_speculative_tokens --spec-tokens --num-speculative-tokens"),
@@ -160,10 +160,14 @@ FLAGS = [
     *refused(rules.ONE_MACHINE, f"{KEY}prefill_context_kv_only"),
     *refused("give the draft's own folder as its model", f"{KEY}subfolder X"),
     *refused("give the draft's own folder as its model", f"{KEY}revision X", unless=["main"]),
-    *refused("a draft must have the target's vocabulary", f"{KEY}use_heterogeneous_vocab"),
+    *without_effect(
+        "a draft with another vocabulary is always translated", f"{KEY}use_heterogeneous_vocab"
+    ),
+    *without_effect(
+        "the head's own config says how many tokens it rescores", f"{KEY}dspark_draft_topk X"
+    ),
     *refused(
         "it belongs to a method that is not supported",
-        f"{KEY}dspark_draft_topk X",
         f"{KEY}xpress_topc X",
         f"{KEY}speculator_options X",
     ),

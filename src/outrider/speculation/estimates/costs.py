@@ -42,30 +42,41 @@ ONE_ROW = Load(1, 0, 0)
 
 
 class Costs:
-    """A fixed table: seconds by rows, linear between and beyond its points."""
+    """A fixed table: seconds by rows, linear between and beyond its points.
+
+    Attributes:
+        slowdown: How much longer than in the table everything takes on the machine just now.
+    """
 
     def __init__(self, table: Mapping[int, float]) -> None:
-        self.per_context = self.per_attended = 0.0
+        self.slowdown = 1.0
+        self._per_context = self._per_attended = 0.0
         self._set_table(interpolated(table, ALL_ROWS))
+
+    @property
+    def per_attended(self) -> float:
+        return self.slowdown * self._per_attended
 
     def of_rows(self, rows: int) -> float:
         """Return the seconds for a pass of this many rows, without any context."""
         if rows < len(self._by_rows):
-            return self._by_rows[rows]
-        return self._by_rows[-1] + (rows - MAX_ROWS) * self._per_further_row
+            return self.slowdown * self._by_rows[rows]
+        return self.slowdown * (self._by_rows[-1] + (rows - MAX_ROWS) * self._per_further_row)
 
     def seconds(self, load: Load) -> float:
-        attention = self.per_context * load.context + self.per_attended * load.attended
-        return self.of_rows(load.rows) + attention
+        attention = self._per_context * load.context + self._per_attended * load.attended
+        return self.of_rows(load.rows) + self.slowdown * attention
 
-    def frozen(self) -> "Costs":
-        """Copy the present figures into a fixed table."""
-        table = Costs(dict(enumerate(self._by_rows[1:], start=1)))
-        table.per_context, table.per_attended = self.per_context, self.per_attended
-        return table
+    # A fixed table ignores what the next three methods tell it.
 
-    def observe(self, load: Load, seconds: float) -> None:
-        """Learn from the time of a pass. A fixed table ignores it."""
+    def observe_target(self, load: Load, seconds: float) -> None:
+        """Learn from the time of a pass of the target, which also shows the machine's slowdown."""
+
+    def observe_drafter(self, load: Load, seconds: float) -> None:
+        """Learn from the time of a drafter's pass."""
+
+    def note_slowdown(self, slowdown: float) -> None:
+        """Take over the slowdown that the target has found. Call this after each of its passes."""
 
     def _set_table(self, seconds: Floats) -> None:
         """Take the seconds for each count in `ALL_ROWS`."""

@@ -18,10 +18,11 @@ from outrider.worker.model_worker import ModelWorker
 
 Rehearsal = Callable[[PageTable, Sequence[int]], None]
 
-_FORMAT_VERSION = 2
-_ROW_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
+_FORMAT_VERSION = 3
+# Plans mostly choose among the few, which are quick to time, and so get more rounds.
+_FEW_ROWS, _MANY_ROWS = (1, 2, 3, 4, 6), (8, 12, 16, 32)
 _BOTH_SIDES = sorted({*ROUND_COUNTS, *(count + 1 for count in ROUND_COUNTS)} - {MAX_ROWS + 1})
-# Rows are cheap if the most of `_ROW_COUNTS` take less than both of these.
+# Rows are cheap if the most of `_MANY_ROWS` take less than both of these.
 _CHEAP_PASSES, _CHEAP_SECONDS = 4, 0.1
 _MAX_ROUNDS = 5
 _ENOUGH_SECONDS = 2.0
@@ -63,8 +64,11 @@ def seed_table(seconds_for: Callable[[int], float], most: int = MAX_ROWS) -> dic
     Steps would take long to find those, so both sides of each likely edge are timed too.
     """
     seconds_for(1)  # This wakes the threads, and faults in the weights.
-    table = _timed(seconds_for, [rows for rows in _ROW_COUNTS if rows <= most])
-    if table.get(_ROW_COUNTS[-1], math.inf) < min(_CHEAP_PASSES * table[1], _CHEAP_SECONDS):
+    table = _timed(seconds_for, [rows for rows in _FEW_ROWS if rows <= most])
+    if many := [rows for rows in _MANY_ROWS if rows <= most]:
+        larger = _timed(seconds_for, [shared := max(table), *many])
+        table |= {rows: larger[rows] * table[shared] / larger[shared] for rows in many}
+    if table.get(_MANY_ROWS[-1], math.inf) < min(_CHEAP_PASSES * table[1], _CHEAP_SECONDS):
         table = _timed(seconds_for, [rows for rows in _BOTH_SIDES if rows <= most])
     # Far beyond the timed counts arithmetic is the limit, and each row costs the same.
     return table | {2 * max(table): 2 * table[max(table)]}
@@ -77,9 +81,12 @@ def given_seed(given: ExpertCosts, spread: ExpertSpread) -> dict[int, float]:
 
 
 def _timed(seconds_for: Callable[[int], float], counts: list[int]) -> dict[int, float]:
+    """Time the counts in rounds, and compare them within a round, since the machine drifts."""
     rounds: list[list[float]] = []
     while len(rounds) < _MAX_ROUNDS and sum(map(sum, rounds)) < _ENOUGH_SECONDS:
         rounds.append([seconds_for(rows) for rows in counts])
+    logs = np.log(rounds)
+    slowdowns = np.median(logs - logs.mean(axis=0), axis=1, keepdims=True)
     # Disturbances only ever add time, and more rows never take less.
-    fastest = np.min(rounds, axis=0)
-    return dict(zip(counts, np.minimum.accumulate(fastest[::-1])[::-1].tolist(), strict=True))
+    seconds = np.exp(np.quantile(logs - slowdowns, 0.25, axis=0) + slowdowns.min())
+    return dict(zip(counts, np.minimum.accumulate(seconds[::-1])[::-1].tolist(), strict=True))

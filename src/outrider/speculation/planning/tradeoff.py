@@ -58,11 +58,11 @@ class Tradeoff:
         allowed = [allowance.seconds for allowance in self.allowances]
         without_drafts = costs.of_rows(self.plain_rows)
         tokens = attention = best_net = 0.0
-        best_count = 0
+        best_count, per_attended = 0, costs.per_attended
         for count, (_, depth, index) in enumerate(candidates, start=1):
             survival = survivals[index][depth]
             tokens += survival
-            attention += costs.per_attended * self.contexts[index]
+            attention += per_attended * self.contexts[index]
             allowed[index] += survival * self.allowances[index].per_token
             seconds = costs.of_rows(self.plain_rows + count) - without_drafts + attention
             net = tokens - rate * seconds

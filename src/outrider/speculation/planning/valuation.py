@@ -21,6 +21,8 @@ _SECOND_OPINION = 0.5
 # A drafter catches up once a multiple of what it would have saved so far covers the cost. The
 # multiple grows with each step that wanted the drafter.
 _MULTIPLE_PER_STEP, _LARGEST_MULTIPLE = 0.4, 4.0
+# It does not wait if this share of what it is likely to save on the rest of the reply covers it.
+_TRUSTED_SHARE = 0.05
 # A draft model that keeps up reads the last accepted draft token and the target's own token.
 _ROUTINE_ROWS = 2
 
@@ -93,7 +95,8 @@ class Valuation:
                 each.sequence.generated, query.estimated_rows
             )
             multiple = min(max(_MULTIPLE_PER_STEP * history.missed_steps, 1.0), _LARGEST_MULTIPLE)
-            if seconds > history.missed_seconds * min(multiple, still_to_come):
+            likely = _TRUSTED_SHARE * remaining(each.sequence) * saving / len(queries)
+            if seconds > max(history.missed_seconds * min(multiple, still_to_come), likely):
                 each.reason = Reason.CATCH_UP
             elif seconds > max(slack, 0.0):
                 each.reason = Reason.FAIRNESS

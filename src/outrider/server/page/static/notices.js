@@ -26,7 +26,9 @@ export function noticesFor({ chats, drafters, engines }) {
         "There is no draft model.",
         "To draft new text as well as repeats, restart the server with ",
         code("--draft MODEL"),
-        ", naming a smaller model of the same family or a draft head.",
+        ", naming a smaller model or a draft head. ",
+        code("outrider train"),
+        " makes one.",
         note ? ` The server adds: “${note}”.` : "",
       ),
     );

@@ -1,0 +1,204 @@
+"""`outrider train`, and the head that it leaves, on a tiny model."""
+
+import contextlib
+import io
+import json
+import shutil
+from dataclasses import replace
+from itertools import count
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from outrider import LLM, SamplingParams
+from outrider.api.config import Config
+from outrider.api.errors import ModelError
+from outrider.cli import main
+from outrider.loading.head_store import read_head_config
+from outrider.loading.plan import plan_load
+from outrider.speculation.drafters.interface import DraftQuery
+from outrider.system.disk_cache import CacheOrigin
+from outrider.training import learner, trainer
+from outrider.training.corpus import Corpus
+from outrider.training.examples import Guesses
+from outrider.training.head_files import read_weights
+from tests.support.checkpoints import edit_json, write_folder
+from tests.support.gguf_files import write_gguf
+from tests.support.running import TORCH, bare_sequence, essence, loaded, random_tokens, serving
+
+SECRET = "the rider 7 1 3 9 5 crosses"
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory, cache):
+    """Give the module heads and a corpus of its own, and the run's compiled kernels."""
+    folder = tmp_path_factory.mktemp("home")
+    (folder / "cache").mkdir()
+    (cache / "kernels").mkdir(exist_ok=True)
+    (folder / "cache/kernels").symlink_to(cache / "kernels")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OUTRIDER_CACHE", str(folder / "cache"))
+        patch.setenv("OUTRIDER_HEADS", str(folder / "heads"))
+        yield folder
+
+
+@pytest.fixture(scope="module")
+def model(home):
+    return write_folder(home / "model", initializer_range=0.05)
+
+
+def train(*arguments):
+    """Run the command on a clock that moves a tenth of a second each time that it is read."""
+    clock, output = SimpleNamespace(monotonic=count(0, 0.1).__next__), io.StringIO()
+    with (
+        mock.patch.object(trainer, "time", clock),
+        mock.patch.object(learner, "time", clock),
+        mock.patch("signal.signal"),
+        contextlib.redirect_stdout(output),
+        contextlib.redirect_stderr(output),
+    ):
+        main.run(["train", *map(str, arguments), "--threads", "1"], {})
+    return output.getvalue()
+
+
+@pytest.fixture(scope="module")
+def trained(home, model):
+    (prompts := home / "prompts.jsonl").write_text(json.dumps({"prompt": SECRET}))
+    options = "--prompts", prompts, "--out", home / "shared", "--quantization", "none"
+    report = train(model, "--minutes", 0.8, *options)
+    [folder] = (home / "heads").iterdir()
+    return SimpleNamespace(report=report, folder=folder, config=read_head_config(folder))
+
+
+@pytest.fixture(scope="module")
+def transcripts(home, trained):
+    [path] = (home / "cache/training").glob("*.bin")
+    with contextlib.closing(Corpus(path, CacheOrigin("", str(home)), 10**9)) as corpus:
+        return list(corpus)
+
+
+def test_the_report_gives_the_accuracy_the_place_and_the_gain(trained):
+    assert f"{trained.config.first_guess_accuracy:.1%} of first guesses" in trained.report
+    assert f"The head is in {trained.folder}" in trained.report
+    assert "times as fast as plain" in trained.report
+
+
+def test_the_corpus_has_the_targets_own_states_and_probabilities(model, transcripts):
+    reference = transformers.AutoModelForCausalLM.from_pretrained(model)
+    for each in transcripts[:3]:
+        tokens = torch.tensor([[*each.prompt, *each.reply[:-1]]])
+        with torch.no_grad():
+            output = reference(tokens, output_hidden_states=True)
+        rows = slice(len(each.prompt) - 1, None)
+        inner, final = (state[0, rows] for state in output.hidden_states[1:])
+        expected = torch.cat([torch.nn.functional.rms_norm(inner, [128]), final], 1)
+        np.testing.assert_allclose(each.states, expected, atol=0.01)
+        top = output.logits[0, rows, :300].log_softmax(1).topk(8).values
+        np.testing.assert_allclose(each.top_logprobs, top, atol=0.01)
+
+
+def test_the_users_prompts_are_learned_from_but_not_stored(model, trained, transcripts):
+    with loaded(model, speculation="off") as own:
+        assert not any(SECRET in own.tokenizer.decode(each.prompt) for each in transcripts)
+    assert trained.config.trained_tokens > 1.2 * sum(len(each.reply) for each in transcripts)
+    assert str(model.parent) not in (trained.folder / "config.json").read_text()
+
+
+@pytest.mark.parametrize("settings", [{"quantization": "none"}, TORCH], ids=["cpu", "torch"])
+def test_the_served_head_gives_the_probabilities_that_were_trained(
+    model, trained, transcripts, settings
+):
+    each, at = max(transcripts, key=lambda each: len(each.reply)), 5
+    text = [*map(int, each.prompt), *map(int, each.reply)]
+    known, served = len(each.prompt) + at + 1, []
+    with loaded(model, draft=str(trained.folder), lookup=False, **settings) as own:
+        sequence = bare_sequence(text[:known], page_table=own.worker.new_page_table())
+        sequence.page_table.reserve(known)
+        own.worker.extend(sequence.page_table, text[: known - 1])
+        for depth in range(3):
+            query = DraftQuery(sequence, text[known : known + depth], 1)
+            [proposal] = own.draft.drafter.propose([query])
+            served.append((proposal.tokens[0], 1 / (1 + np.exp(-proposal.signals[0][1]))))
+    target = plan_load(Config(model=str(model))).target.model
+    head, weights = trained.config.head(target.decoder), read_weights(trained.folder)
+    pupil = learner.Learner(head, weights, target, transcripts, "cpu")
+    ops = pupil._started([(each, at)], dropout=0)
+    for depth, (token, probability) in enumerate(served):
+        guesses = Guesses.of([(each, at + depth)])
+        [row] = pupil._token_weights(pupil._features(ops, guesses), guesses, np.arange(300))
+        assert token == row.argmax()
+        assert probability == pytest.approx(float(row.max() / row.sum()), rel=0.02)
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_serving_finds_the_head_which_guesses_right_and_changes_no_reply(
+    model, trained, temperature
+):
+    params = SamplingParams(
+        max_tokens=60, temperature=temperature, seed=1, logprobs=2, ignore_eos=True
+    )
+    prompts = [random_tokens(length, length) for length in (1, 20, 20, 440)]
+    with serving(model, speculation="fixed", lookup=False, strict_drafters=True) as service:
+        fast = service.complete(prompts, params)
+        plain = service.complete(prompts, replace(params, speculation="off"))
+    assert list(map(essence, fast)) == list(map(essence, plain))
+    assert sum(reply.stats.speculation.by_drafter["self-taught"].accepted for reply in fast) > 25
+
+
+def test_the_head_is_found_for_another_quantization_and_not_for_another_model(
+    model, target, trained, tmp_path
+):
+    twin = write_gguf(tmp_path / "model.gguf", model)
+    assert plan_load(Config(model=str(twin))).draft.name == "self-taught"
+    assert plan_load(Config(model=str(write_folder(tmp_path, noise=0.1)))).draft is None
+    assert plan_load(Config(model=str(model), draft="none")).draft is None
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"format_version": 2}, "format version 2.*upgrade"),
+        ({"hidden_size": 64}, "has shape"),
+        ({"aux_layers": [7, -1]}, "does not fit"),
+        ({"num_hidden_layers": "many"}, "num_hidden_layers is 'many'"),
+    ],
+)
+def test_a_shared_head_loads_and_a_wrong_one_is_refused(
+    home, model, trained, tmp_path, changes, words
+):
+    copy = shutil.copytree(home / "shared", tmp_path / "head")
+    assert plan_load(Config(model=str(model), draft=str(copy))).draft.model.kind == "self-taught"
+    edit_json(copy / "config.json", **changes)
+    with pytest.raises(ModelError, match=words):
+        LLM(model, draft=copy)
+
+
+def test_bad_arguments_are_refused_before_any_work(cli, model, tmp_path):
+    (prompts := tmp_path / "prompts.jsonl").write_text(json.dumps({"prompt": "a b " * 999}))
+    assert "line 1: the prompt is too long" in cli("train", model, "--prompts", prompts)
+    assert "--out needs an empty folder" in cli("train", model, "--out", model)
+    assert "--minutes" in cli("train", model, "--minutes", "nan")
+
+
+def test_an_interrupted_run_keeps_its_text_and_the_better_head(model, trained, transcripts):
+    before = (trained.folder / "model.safetensors").read_bytes()
+    interrupted = mock.patch.object(learner.Learner, "_loss", side_effect=KeyboardInterrupt)
+    untaught = mock.patch.object(learner.Learner, "accuracy", side_effect=[0.5, 0.1])
+    with interrupted, untaught, pytest.raises(SystemExit):
+        train(model, "--minutes", 0.2)
+    assert (trained.folder / "model.safetensors").read_bytes() == before
+    resumed = train(model, "--minutes", 0.1).partition("Resuming with the ")[2].split()[0]
+    assert int(resumed.replace(",", "")) >= sum(len(each.reply) for each in transcripts)
+
+
+def test_pruning_the_cache_takes_the_text_and_leaves_the_head(
+    cli, home, model, trained, transcripts
+):
+    assert str(trained.folder) in cli("cache", "list")
+    assert "training text of" in cli("cache", "prune", model)
+    assert not list((home / "cache/training").iterdir())
+    assert read_head_config(trained.folder)
