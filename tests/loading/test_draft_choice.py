@@ -1,5 +1,7 @@
 """Which draft a model gets when none is named, and when that may be downloaded."""
 
+import uuid
+
 import pytest
 
 from outrider import LLM, SamplingParams
@@ -66,6 +68,26 @@ def test_each_draft_that_fails_costs_one_line_and_the_next_is_tried(
     causes = ["not a file, a folder or a repository", "is gated", "not a safetensors file"]
     lines = [line for line in caplog.messages if line.startswith("Continuing without")]
     assert [cause in line for cause, line in zip(causes, lines, strict=True)] == [True] * 3
+
+
+def test_a_draft_that_the_hub_lacks_is_not_sought_at_every_start(hub, target, make_known):
+    hub.publish(target)
+    make_known(f"owner/{uuid.uuid4().hex}")
+    assert planned(REPOSITORY).downloaded().draft is None
+    requests = hub.requests
+    assert "--draft auto would download" in planned(REPOSITORY).downloaded().draft_note
+    assert hub.requests == requests
+    planned(REPOSITORY, draft="auto")
+    assert hub.requests > requests
+
+
+def test_a_download_that_breaks_off_yields_to_the_next_draft(hub, target, draft, make_known):
+    hub.publish(draft)
+    make_known(draft, heads=[REPOSITORY])
+    choice = planned(target, draft="auto")
+    assert choice.draft.name == REPOSITORY
+    hub.token = "another token"
+    assert choice.downloaded().draft.name == str(draft)
 
 
 def test_a_small_model_gets_no_general_draft(target):

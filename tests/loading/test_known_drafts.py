@@ -105,7 +105,7 @@ def test_a_published_head_goes_by_the_name_and_the_device(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["Qwen/Qwen3-8B-Base", "owner/Qwen3-8B-abliterated-GGUF", "owner/Sql-Qwen3-8B"]
+    "name", ["Qwen/Qwen3-8B-Base", "owner/Qwen3-8B-abliterated-GGUF", "owner/sql_Qwen3-8B"]
 )
 def test_a_fine_tune_gets_no_head_of_its_base(name):
     assert published_heads_for(named(name, is_from_the_hub=True), on_gpu=False) == []

@@ -3,13 +3,9 @@
 import json
 import math
 import random
-from bisect import bisect
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
-from itertools import accumulate
+from functools import cache
 from types import SimpleNamespace
-
-import numpy as np
 
 from outrider import PlannerControls, SamplingParams
 from outrider.api.controls import read_step_costs
@@ -31,12 +27,9 @@ from outrider.speculation.plan_log import PlanLog
 from outrider.speculation.speculator import Speculator, SpeculatorSetup
 from outrider.worker.model_worker import ModelWorker
 from tests.replay.record import HELD_OUT, TRACES
-from tests.replay.record_times import CONTEXT, ROWS, TIMES
 
 NEVER_SAID, END = 0, 1
 TOKEN_SECONDS = 0.07
-# The bytes of a token's keys and values over those of the weights, for the recorded models.
-KV_SHARES = {"target": 197e3 / 1.05e9, "draft": 23e3 / 92e6}
 
 
 def flat(rows):
@@ -56,35 +49,6 @@ def roofline(rows):
     return TOKEN_SECONDS * max(1, 0.15 + 0.27 * rows)
 
 
-class NoisyMachine:
-    """Gives each pass one of the times that were recorded at about the same moment, in a loop."""
-
-    def __init__(self, seed):
-        self._rounds = [json.loads(line) for line in TIMES.read_text().splitlines()]
-        self._ends = list(accumulate(sum(map(sum, r.values())) / 1000 for r in self._rounds))
-        self._random = random.Random(seed)
-        self._offset = self._random.uniform(0, self._ends[-1])
-
-    def seconds(self, model, rows, now):
-        at = bisect(self._ends, (now + self._offset) % self._ends[-1]) + self._random.randint(-1, 1)
-        return _interpolated(ROWS[model], self._rounds[at % len(self._rounds)][model], rows) / 1000
-
-    def usual_seconds(self, model, rows):
-        return _interpolated(ROWS[model], self._means[model], rows) / 1000
-
-    @cached_property
-    def _means(self):
-        return {name: np.mean([r[name] for r in self._rounds], axis=0).tolist() for name in ROWS}
-
-
-def _interpolated(counts, times, rows):
-    if rows >= counts[-1]:
-        return times[-1] * rows / counts[-1]
-    upper = bisect(counts, rows)
-    share = (rows - counts[upper - 1]) / (counts[upper] - counts[upper - 1])
-    return times[upper - 1] + share * (times[upper] - times[upper - 1])
-
-
 @dataclass(frozen=True)
 class Trace:
     kind: str
@@ -92,6 +56,7 @@ class Trace:
     reply: list
     guesses: list
     probabilities: list
+    head_guesses: list = ()
 
     def misguessed(self, start=0, stop=None):
         """The draft model is as sure as ever here, and always wrong."""
@@ -114,7 +79,11 @@ def _recorded():
             for name in ("prompt_tokens", "reply_tokens", "guesses")
         )
         pieces.update(zip(reply, entry["reply_pieces"], strict=True))
-        traces.append(Trace(entry["kind"], prompt, reply, guesses, entry["probabilities"]))
+        heads = [
+            [(numbers.get(token, NEVER_SAID), confidence) for token, confidence in at_one_depth]
+            for at_one_depth in entry.get("head_guesses", ())
+        ]
+        traces.append(Trace(entry["kind"], prompt, reply, guesses, entry["probabilities"], heads))
     return traces, [pieces.get(token, " ").encode("latin-1") for token in range(len(numbers))]
 
 
@@ -204,6 +173,7 @@ class Reply:
     started: float
     seconds: float = 0.0
     quiet_seconds: float = 0.0
+    quiet_decoding: float = 0.0
     stats: object = None
     steps: list = field(default_factory=list)
 
@@ -242,10 +212,10 @@ class Rig:
             # The guesses were recorded with the whole prompt, so it must pay for reading that.
             drafters.append(ModelDrafter("model", self.draft, skims=False))
             drafter_costs["model"] = self.seeded_costs("draft")
-        self._head = _BlockHead(self, head_share)
+        self._head = self.new_head(head_share)
         if head_share:
             drafters.append(self._head)
-            drafter_costs["head"] = LearnedCosts(seed_table(self._head.seconds, 4), 0.0)
+            drafter_costs["head"] = self.seeded_costs("head")
         controls = PlannerControls(**controls)
         table = read_step_costs(controls.step_costs)
         self.target_costs = Costs(table) if table else self.seeded_costs("target")
@@ -264,7 +234,12 @@ class Rig:
     def draft_seconds(self, rows):
         return self.draft_share * self.cost(rows)
 
+    def new_head(self, share):
+        return _BlockHead(self, share)
+
     def seeded_costs(self, model):
+        if model == "head":
+            return LearnedCosts(seed_table(self._head.seconds, 4))
         return LearnedCosts(seed_table(self.cost if model == "target" else self.draft_seconds))
 
     def run_pass(self, model, load):
@@ -284,9 +259,12 @@ class Rig:
 
         def listen(update):
             chunk = update.chunk
+            if not reply.steps:
+                reply.quiet_decoding = -self.quiet_now
             reply.steps.append((self.now, len(chunk.token_ids)))
             if chunk.stats:
                 reply.seconds, reply.stats = self.now - reply.started, chunk.stats
+                reply.quiet_decoding += self.quiet_now
                 reply.quiet_seconds = self.quiet_now - quiet_start
                 assert sequence.tokens == text[: len(sequence.tokens)]
 
@@ -315,30 +293,3 @@ class Rig:
             replies += [self.add(t, **settings) for t in some_traces[start : start + at_once]]
             self.run()
         return replies
-
-
-class NoisyRig(Rig):
-    """A rig on the recorded machine, which also times its own seeds there.
-
-    Quiet time is the recording's mean for each pass, so runs at different moments can be compared.
-    """
-
-    def __init__(self, draft=False, seed=0, **settings):
-        self._machine = NoisyMachine(seed)
-        super().__init__(
-            partial(self._machine.usual_seconds, "target"), draft, seed=seed, **settings
-        )
-
-    def seeded_costs(self, model):
-        seed = seed_table(lambda rows: self.run_pass(model, Load.of([(rows, rows)])))
-        return LearnedCosts(seed, seed[1] * KV_SHARES[model])
-
-    def run_pass(self, model, load):
-        """The context is not in the recording. It costs 1.5 times what the planner expects."""
-        machine, rows = self._machine, load.rows
-        context = load.context + load.attended / 4 - CONTEXT * (1 + rows / 4)
-        usual = machine.usual_seconds(model, rows)
-        quiet = usual + 1.5 * KV_SHARES[model] * context * machine.usual_seconds(model, 1)
-        self.quiet_now += quiet
-        self.now += (seconds := quiet * machine.seconds(model, rows, self.now) / usual)
-        return seconds

@@ -1,6 +1,7 @@
 """The cached text that training resumes from."""
 
 import contextlib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -56,6 +57,15 @@ def test_damage_loses_only_what_follows_it(tmp_path_factory, at, damage, cut):
     assert len(kept) >= 4 * at // len(content)
     with opened(path) as corpus:
         assert numbers_in(corpus) == [*kept, 9]
+
+
+def test_a_full_disk_is_said_once_and_training_goes_on(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=10**6))
+    with opened(tmp_path / "text") as corpus:
+        for number in range(3):
+            corpus.add(transcript(number), private=False)
+        assert numbers_in(corpus) == [0, 1, 2]
+    assert ["the disk is full" in line for line in caplog.messages] == [True]
 
 
 def test_a_second_run_on_the_same_model_is_refused(tmp_path):

@@ -22,7 +22,7 @@ from outrider.loading.head_store import read_head_config
 from outrider.loading.plan import plan_load
 from outrider.speculation.drafters.interface import DraftQuery
 from outrider.system.disk_cache import CacheOrigin
-from outrider.training import learner, trainer
+from outrider.training import learner, trainer, writer
 from outrider.training.corpus import Corpus
 from outrider.training.examples import Guesses
 from outrider.training.head_files import read_weights
@@ -177,10 +177,13 @@ def test_a_shared_head_loads_and_a_wrong_one_is_refused(
         LLM(model, draft=copy)
 
 
-def test_bad_arguments_are_refused_before_any_work(cli, model, tmp_path):
+def test_bad_arguments_are_refused_before_any_work(cli, home, model, trained, tmp_path):
     (prompts := tmp_path / "prompts.jsonl").write_text(json.dumps({"prompt": "a b " * 999}))
     assert "line 1: the prompt is too long" in cli("train", model, "--prompts", prompts)
     assert "--out needs an empty folder" in cli("train", model, "--out", model)
+    another = write_folder(tmp_path / "another", noise=0.1)
+    assert "--out needs an empty folder" in cli("train", another, "--out", home / "shared")
+    assert "too short to train in" in cli("train", model, "--max-model-len", 64)
     assert "--minutes" in cli("train", model, "--minutes", "nan")
 
 
@@ -195,10 +198,25 @@ def test_an_interrupted_run_keeps_its_text_and_the_better_head(model, trained, t
     assert int(resumed.replace(",", "")) >= sum(len(each.reply) for each in transcripts)
 
 
+def test_a_failure_to_read_the_states_ends_the_run(model, trained):
+    broken = mock.patch.object(writer, "states_before", side_effect=RuntimeError("no memory"))
+    with broken, pytest.raises(SystemExit, match="no memory"):
+        train(model, "--minutes", 2)
+
+
+def test_another_quantization_must_beat_the_head_that_it_would_be_served(model, trained, tmp_path):
+    with mock.patch.object(learner.Learner, "accuracy", side_effect=[0.5, 0.1]):
+        report = train(twin := write_gguf(tmp_path / "twin.gguf", model), "--minutes", 0.3)
+    own = plan_load(Config(model=str(twin))).draft.plan.checkpoint.path
+    assert "keeping the earlier head" in report
+    assert own != trained.folder
+    torch.testing.assert_close(read_weights(own), read_weights(trained.folder))
+
+
 def test_pruning_the_cache_takes_the_text_and_leaves_the_head(
     cli, home, model, trained, transcripts
 ):
     assert str(trained.folder) in cli("cache", "list")
     assert "training text of" in cli("cache", "prune", model)
-    assert not list((home / "cache/training").iterdir())
+    assert f"training text of {model}" not in cli("cache", "list")
     assert read_head_config(trained.folder)

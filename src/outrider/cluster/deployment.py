@@ -21,7 +21,7 @@ from outrider.cluster.loopback import confine_replica
 from outrider.cluster.protocol import ReplicaLostError
 from outrider.cluster.replica import Replica
 from outrider.loading.loader import LoadedModel, load, load_planned
-from outrider.loading.plan import fit_memory, plan_load
+from outrider.loading.plan import plan_load
 from outrider.server.settings import ServerSettings
 from outrider.service.service import Service
 from outrider.system.machine import usable_cores
@@ -50,8 +50,7 @@ def _load_beside_others(config: Config, replicas: int) -> LoadedModel:
     tenants = min(replicas, int(cpus // config.threads))
     # Ray counts hyperthreads as CPUs, and spinning threads must not share cores.
     config = replace(config, threads=min(config.threads, max(usable_cores() // tenants, 1)))
-    choice = plan_load(config)
-    choice = replace(choice, memory=fit_memory(config, choice.target, choice.draft, tenants))
+    choice = plan_load(config, tenants)
     return load_planned(config, choice)
 
 

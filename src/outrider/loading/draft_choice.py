@@ -1,10 +1,14 @@
 """Chooses the draft: the one that is named, or else the best known one that can be had."""
 
+import contextlib
 import logging
 import shlex
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
 from outrider.api.config import Config
 from outrider.api.errors import ConfigError, OutriderError
@@ -22,6 +26,7 @@ from outrider.loading.resolve import (
     resolve_draft,
 )
 from outrider.models.heads.mtp_layers import has_mtp
+from outrider.system.disk_cache import cache_folder
 from outrider.weights.locate import is_on_disk
 
 logger = logging.getLogger(__name__)
@@ -30,8 +35,10 @@ OWN_MTP_LAYER = "the model's own MTP layer"
 _SELF_TAUGHT = "self-taught"
 # It is openly licensed and not gated. It pays beside a model with this many active weights.
 GENERAL_DRAFT, _LEAST_WEIGHTS_FOR_GENERAL = "HuggingFaceTB/SmolLM2-135M-Instruct", 1_500_000_000
-# A draft that nobody asked for may take memory from the context only beyond this length.
-_CONTEXT_TO_KEEP = 32768
+# A draft that nobody asked for must leave the context this many tokens, or this share of its own.
+_CONTEXT_TO_KEEP, _SHARE_TO_KEEP = 32768, 0.9
+# So that a gated draft, or a hub that does not answer, does not hold up every start.
+_SECONDS_BETWEEN_TRIES = 7 * 86400
 
 
 class DraftChoice(NamedTuple):
@@ -47,7 +54,10 @@ class Candidate(NamedTuple):
 
 
 def choose_draft(
-    config: Config, target: ResolvedModel, fit: Callable[[ResolvedDraft | None], MemoryPlan]
+    config: Config,
+    target: ResolvedModel,
+    fit: Callable[[ResolvedDraft | None], MemoryPlan],
+    failed: Collection[str] = (),
 ) -> DraftChoice:
     """Choose the draft. `fit` plans the memory with one, or raises an error if that is short."""
     name, kind = config.draft, config.draft_kind
@@ -62,7 +72,7 @@ def choose_draft(
         if isinstance(draft, ResolvedHead):
             return DraftChoice(draft, f"{draft.model.kind} head for {target.name}")
         return DraftChoice(draft)
-    return _best_known(config, target, fit)
+    return _best_known(config, target, fit, failed)
 
 
 def candidates_for(target: ResolvedModel, trained_first: bool = False) -> list[Candidate]:
@@ -81,34 +91,51 @@ def candidates_for(target: ResolvedModel, trained_first: bool = False) -> list[C
     return found
 
 
-def warn_of_failure(name: str, error: OutriderError) -> None:
-    """Warn that a draft which was not named is left out."""
-    name = OWN_MTP_LAYER if name == MTP else name
-    logger.warning("Continuing without %s as the draft: %s", name, error)
-
-
-def advice_to_train(target: ResolvedModel) -> str:
-    return f"none; for more speed, run: outrider train {shlex.quote(target.name)}"
+def give_up_on(name: str, error: OutriderError) -> None:
+    """Warn that a draft which was not named is left out, and note that if it is on the hub."""
+    shown = OWN_MTP_LAYER if name == MTP else name
+    logger.warning("Continuing without %s as the draft: %s", shown, error)
+    if name != MTP and not is_on_disk(name):
+        with contextlib.suppress(OSError, RuntimeError):
+            _failure_note(name).parent.mkdir(parents=True, exist_ok=True)
+            _failure_note(name).touch()
 
 
 def _best_known(
-    config: Config, target: ResolvedModel, fit: Callable[[ResolvedDraft | None], MemoryPlan]
+    config: Config,
+    target: ResolvedModel,
+    fit: Callable[[ResolvedDraft | None], MemoryPlan],
+    failed: Collection[str],
 ) -> DraftChoice:
-    may_download = config.draft == AUTO or target.plan.checkpoint.is_from_the_hub
-    offer = ""
-    for name, description in candidates_for(target, trained_first=config.draft != AUTO):
-        if not (may_download or name == MTP or is_on_disk(name)):
+    is_asked_for, offer = config.draft == AUTO, ""
+    for name, description in candidates_for(target, trained_first=not is_asked_for):
+        if name in failed:
+            continue
+        may_download = target.plan.checkpoint.is_from_the_hub and not _failed_lately(name)
+        if not (is_asked_for or may_download or name == MTP or is_on_disk(name)):
             offer = offer or f"; --draft auto would download {name}"
             continue
         try:
             context = fit(draft := resolve_draft(name, config, target)).context
-            is_cramped = context < min(fit(None).context, _CONTEXT_TO_KEEP)
-            if is_cramped and config.draft != AUTO and name != MTP:
+            is_cramped = context < min(_SHARE_TO_KEEP * fit(None).context, _CONTEXT_TO_KEEP)
+            if is_cramped and not is_asked_for and name != MTP:
                 raise ConfigError(f"it would leave memory for a context of only {context:,} tokens")
         except OutriderError as error:
-            warn_of_failure(name, error)
+            give_up_on(name, error)
             continue
         if isinstance(draft, ResolvedHead) and draft.model.kind == _SELF_TAUGHT:
             draft = replace(draft, name=_SELF_TAUGHT)  # Clients see the name, and it was a path.
         return DraftChoice(draft, f"{description}, which --draft none turns off{offer}")
-    return DraftChoice(None, advice_to_train(target) + offer)
+    advice = f"; for more speed, run: outrider train {shlex.quote(target.name)}"
+    return DraftChoice(None, f"none{'' if find_head(target) else advice}{offer}")
+
+
+def _failed_lately(name: str) -> bool:
+    try:
+        return time.time() - _failure_note(name).stat().st_mtime < _SECONDS_BETWEEN_TRIES
+    except (OSError, RuntimeError):
+        return False
+
+
+def _failure_note(name: str) -> Path:
+    return cache_folder() / "unavailable" / quote(name, safe="")

@@ -37,7 +37,7 @@ def identity_of(target: ResolvedModel) -> TrainedFor:
         hidden_size=config.hidden_size,
         num_hidden_layers=len(config.layers),
         vocab_size=config.vocab_size,
-        norm_digest=_norm_digest(target),
+        norm_digest=norm_digest(target),
         content_digest=checkpoint.content_digest,
     )
 
@@ -61,7 +61,7 @@ def find_head(target: ResolvedModel) -> Path | None:
     """Return the folder of this checkpoint's own head, or else the newest of its relatives'."""
     if not (folders := _folders()):
         return None
-    prefix, checkpoint = f"{_norm_digest(target)}-", target.plan.checkpoint
+    prefix, checkpoint = f"{norm_digest(target)}-", target.plan.checkpoint
     related = [folder for folder in folders if folder.name.startswith(prefix)]
     if len(related) > 1 and not checkpoint.missing_bytes:
         related.sort(key=lambda folder: folder.name.endswith(checkpoint.content_digest))
@@ -77,7 +77,7 @@ def _folders() -> list[Path]:
     return [config.parent for config in configs]
 
 
-def _norm_digest(target: ResolvedModel) -> str:
+def norm_digest(target: ResolvedModel) -> str:
     decoder = target.model.decoder
     digest = xxhash.xxh3_64(f"{len(decoder.config.layers)} {decoder.vocab_size}".encode())
     for vector in Inventory(decoder).vectors[-_DIGESTED_VECTORS:]:

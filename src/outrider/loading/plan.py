@@ -1,13 +1,14 @@
 """Chooses a config's models and checks that they can run here, before any large download."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
 from outrider.api.config import PAGE_TOKENS, Config
 from outrider.api.controls import MAX_DRAFT_TOKENS
 from outrider.api.errors import OutriderError
-from outrider.loading.draft_choice import advice_to_train, choose_draft, warn_of_failure
+from outrider.loading.draft_choice import choose_draft, give_up_on
 from outrider.loading.memory import Footprint, MemoryPlan, hybrid_state_size_of, plan_memory
 from outrider.loading.resolve import (
     ResolvedDraft,
@@ -28,36 +29,44 @@ _DEFAULT_DRAFT_TOKENS = {"auto": 15, "fixed": 4}
 
 @dataclass(frozen=True)
 class LoadPlan:
-    """Says what will be loaded. If an `optional` draft fails, the target runs without it."""
+    """Says what will be loaded, by each of the machine's `tenants`."""
 
+    config: Config
     target: ResolvedModel
     draft: ResolvedDraft | None
     draft_note: str | None
-    optional: bool
     memory: MemoryPlan
+    tenants: int
 
-    def downloaded(self) -> "LoadPlan":
-        plan = replace(self, target=self.target.downloaded())
-        if not plan.draft:
-            return plan
-        try:
-            return replace(plan, draft=plan.draft.downloaded())
-        except OutriderError as error:
-            if not plan.optional:
-                raise
-            warn_of_failure(plan.draft.name, error)
-            return replace(plan, draft=None, draft_note=advice_to_train(plan.target))
+    def downloaded(self, strict: bool = False) -> "LoadPlan":
+        """Download the weights. Unless `strict`, an unnamed draft that fails yields to the next."""
+        plan, failed = replace(self, target=self.target.downloaded()), list[str]()
+        while plan.draft:
+            try:
+                return replace(plan, draft=plan.draft.downloaded())
+            except OutriderError as error:
+                if strict or names_a_draft(plan.config) or plan.config.draft_kind:
+                    raise
+                give_up_on(plan.draft.name, error)
+                failed.append(plan.draft.name)
+                plan = _plan_for(plan.config, plan.target, plan.tenants, failed)
+        return plan
 
 
-def plan_load(config: Config) -> LoadPlan:
+def plan_load(config: Config, tenants: int = 1) -> LoadPlan:
     target, config = resolve_target(config)
-    draft, note = None, None
+    return _plan_for(config, target, tenants)
+
+
+def _plan_for(
+    config: Config, target: ResolvedModel, tenants: int, failed: Collection[str] = ()
+) -> LoadPlan:
+    draft, note, fit = None, None, partial(fit_memory, config, target, tenants=tenants)
     if max_draft_tokens(config):
-        draft, note = choose_draft(config, target, partial(fit_memory, config, target))
+        draft, note = choose_draft(config, target, fit, failed)
     elif names_a_draft(config) or config.drafters:
         logger.warning("Speculation is off, so --draft and --drafter are ignored")
-    memory = fit_memory(config, target, draft)
-    return LoadPlan(target, draft, note, not (names_a_draft(config) or config.draft_kind), memory)
+    return LoadPlan(config, target, draft, note, fit(draft), tenants)
 
 
 def max_draft_tokens(config: Config, usual: int | None = None) -> int:

@@ -48,7 +48,7 @@ _HEADS = {
 _BY_LOWER_CASE = {name.lower(): heads for name, heads in _HEADS.items()}
 # Converters put the first owner before a model's name, and its format and part after it.
 _DECORATED = re.compile(
-    r"(?:[a-z-]+_|meta-)*(?P<model>.+?)"
+    r"(?:(?:qwen|openai|google|meta-llama|deepseek-ai)_|meta-)*(?P<model>.+?)"
     r"(?:[-.](?:gguf|ud|i?q\d\w*|b?f16|f32|mxfp4\w*|\d{5}-of-\d{5}))*"
 )
 

@@ -86,6 +86,13 @@ class TrackedDrafter:
         self._calibrator.reset_confidence()
         self._forecaster.reset_confidence()
 
+    def estimated_rows(self, query: DraftQuery) -> int:
+        try:
+            return self.batch_drafter.estimated_rows(query)
+        except Exception as error:
+            self._fail(error, [query.sequence], wasted=0.0)
+            return 0
+
     def propose(self, queries: list[DraftQuery]) -> list[Proposal]:
         """Return the drafter's proposals, or empty ones if it fails, and learn what it costs."""
         started = self._clock()

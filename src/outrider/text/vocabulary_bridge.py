@@ -37,6 +37,8 @@ class VocabularyBridge:
         self._swaps = {a: b for a, b in zip(theirs[::-1], ours[::-1], strict=True) if a.strip()}
         longest_first = sorted(self._swaps, key=len, reverse=True)
         self._any_marker = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        for each in target, draft:  # Spelling out a special token is slow the first time.
+            each.encode_verbatim(each.decode(sorted(each.special)[:1]))
         self._target_ids = _ordinary_tokens(target)
         draft_ids = _ordinary_tokens(draft)
         self._sorted_pieces = sorted(draft_ids)

@@ -18,11 +18,13 @@ import xxhash
 from numpy.typing import NDArray
 
 from outrider.api.errors import ConfigError
-from outrider.system.disk_cache import CacheOrigin, note_of
+from outrider.system.disk_cache import CacheOrigin, note_of, require_room
 
 logger = logging.getLogger(__name__)
 
 _HEADER = struct.Struct("<QQ")
+# The text leaves this much of the disk, for the head and for everything else.
+_SPARE_DISK_BYTES = 1 << 30
 # One transcript in this many is never trained on.
 _HELD_OUT_EVERY = 16
 
@@ -46,11 +48,6 @@ class Transcript:
     def size(self) -> int:
         return sum(table.nbytes for table in vars(self).values())
 
-    @property
-    def is_held_out(self) -> bool:
-        """Decide by the prompt, so that no reply to a held-out prompt is ever trained on."""
-        return int(self.prompt.sum()) % _HELD_OUT_EVERY == 0
-
 
 class Corpus:
     """The latest transcripts that fit in `max_bytes`. While it is open, its file is locked."""
@@ -59,8 +56,9 @@ class Corpus:
         self.max_bytes, self.size, self.added_bytes = max_bytes, 0, 0
         self._transcripts: deque[Transcript] = deque()
         self._private: set[Transcript] = set()
+        self._is_stored = True
         path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
-        self._file = path.open("a+b")
+        self._file = path.open("a+b", buffering=0)
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -77,19 +75,24 @@ class Corpus:
     def tokens(self) -> int:
         return sum(len(transcript.reply) for transcript in self)
 
+    def split(self) -> tuple[list[Transcript], list[Transcript]]:
+        """Return the transcripts to train on, and those held out, which share no prompt."""
+        shared = (each for each in self if each not in self._private)
+        held_out = {each: None for each in shared if each.prompt.sum() % _HELD_OUT_EVERY == 0}
+        return [each for each in self if each not in held_out], list(held_out)
+
     def add(self, transcript: Transcript, private: bool) -> None:
         """Add a transcript. A `private` one has a user's text, and stays off the disk."""
         self._keep(transcript)
         self.added_bytes += transcript.size
         if private:
             self._private.add(transcript)
-        elif self._file.tell() < 2 * self.max_bytes:
-            self._write(transcript)
-        else:
-            self._file.truncate(0)
-            for kept in self:
-                if kept not in self._private:
-                    self._write(kept)
+        elif self._is_stored:
+            try:
+                self._store(transcript)
+            except OSError as error:
+                logger.warning("Later text is not kept for resuming: %s", error)
+                self._is_stored = False
 
     def close(self) -> None:
         self._file.close()
@@ -101,11 +104,20 @@ class Corpus:
             self._private.discard(oldest := self._transcripts.popleft())
             self.size -= oldest.size
 
+    def _store(self, transcript: Transcript) -> None:
+        require_room(_SPARE_DISK_BYTES)
+        if self._file.tell() < 2 * self.max_bytes:
+            self._write(transcript)
+            return
+        self._file.truncate(0)
+        for kept in self:
+            if kept not in self._private:
+                self._write(kept)
+
     def _write(self, transcript: Transcript) -> None:
         np.savez(archive := io.BytesIO(), **vars(transcript))
         record = archive.getvalue()
         self._file.write(_HEADER.pack(len(record), xxhash.xxh3_64_intdigest(record)) + record)
-        self._file.flush()
 
     def _read(self) -> Iterator[Transcript]:
         """Yield the stored transcripts, and cut the file off at the first that is damaged."""

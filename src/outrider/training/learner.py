@@ -152,7 +152,8 @@ class Learner:
         rows, texts = self._tensor(self._output_row[tokens]), guesses.texts
         bias = self.weights["head_output.bias"][rows].where(rows >= 0, -torch.inf)
         logits = functional.linear(features, self.weights["head_output.weight"][rows], bias)
-        patterns, described = map(self._tensor, describe_positions(texts, self._rarity))
+        positions = describe_positions(texts, self._rarity)
+        patterns, described = self._tensor(positions.patterns), self._tensor(positions.features)
         by_pattern = self.weights[COPY_WEIGHTS].view(-1, FEATURES)
         scores = (functional.embedding(patterns, by_pattern) * described).sum(2)
         scores = scores.where(self._tensor(texts != PADDING), -torch.inf)

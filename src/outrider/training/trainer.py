@@ -11,7 +11,7 @@ import torch
 from outrider.api.config import Config
 from outrider.api.errors import ConfigError, ModelError
 from outrider.frontend.prompts import PromptEncoder
-from outrider.loading.head_store import folder_for, identity_of, read_head_config
+from outrider.loading.head_store import find_head, folder_for, identity_of, read_head_config
 from outrider.loading.resolve import ResolvedModel, resolve_draft
 from outrider.models.heads.self_taught import SelfTaughtConfig, TrainedFor
 from outrider.models.inventory import Inventory
@@ -57,7 +57,8 @@ class Trainer:
         self._device = (config.device or "cuda").lower() if target.is_on_gpu else "cpu"
         torch.set_num_threads(config.threads or usable_cores())
         name = f"training/{identity.content_digest}-v{_CORPUS_VERSION}.bin"
-        room = min(available_memory() // 3, _LARGEST_CORPUS_BYTES)
+        free = available_memory() - (not target.is_on_gpu) * target.weight_bytes
+        room = min(max(free, 0) // 3, _LARGEST_CORPUS_BYTES)
         self._corpus = Corpus(cache_folder() / name, target.plan.checkpoint.origin, room)
         cleanup.callback(self._corpus.close)
         self._best = self._stored_head()
@@ -71,13 +72,13 @@ class Trainer:
 
     @property
     def held_out(self) -> list[Transcript]:
-        return [each for each in self._corpus if each.is_held_out]
+        return self._corpus.split()[1]
 
     def run(self, seconds: float) -> None:
         shares = [share for share in _EARLY_ROUNDS if share * seconds >= _SHORTEST_ROUND_SECONDS]
         if tokens := self._corpus.tokens:
             print(f"Resuming with the {tokens:,} tokens written earlier", file=sys.stderr)
-        for share in [1.0] if tokens else [*shares, 1.0]:
+        for share in [1.0] if self._best else [*shares, 1.0]:
             deadline, is_full = self._started + share * seconds, True
             while is_full and time.monotonic() < deadline:
                 is_full = self._write(deadline)
@@ -86,8 +87,8 @@ class Trainer:
             raise ConfigError("the model wrote too little to learn from; run this again to go on")
 
     def copy_head(self, folder: Path) -> None:
-        assert self._best
-        write_head(folder, *self._best)
+        if self._best:
+            write_head(folder, *self._best)
 
     def _write(self, deadline: float) -> bool:
         """Write until learning needs the rest of the time. Say if the corpus filled up before."""
@@ -104,9 +105,10 @@ class Trainer:
                 spent = time.monotonic() - started
                 pace = spent / max(writer.generated_tokens - tokens, 1)
                 done = (spent + self._examples_due() * tokens_per_example * pace) / length
-                if (done := min(done, spent / (_LEAST_WRITING_SHARE * length))) >= 1:
+                done = min(done, spent / (_LEAST_WRITING_SHARE * length))
+                if done >= 1 and (spent >= length or all(corpus.split())):
                     break
-                report(done)
+                report(min(done, 1))
             writer.cut_replies_short()
         return is_full
 
@@ -117,8 +119,7 @@ class Trainer:
         )
 
     def _learn(self, deadline: float) -> None:
-        model, held_out = self._target.model, self.held_out
-        taught = [each for each in self._corpus if not each.is_held_out]
+        model, (taught, held_out) = self._target.model, self._corpus.split()
         if not (taught and held_out):
             return
 
@@ -138,9 +139,10 @@ class Trainer:
                 learner.train(self._examples_due(), deadline, report)
         finally:  # An interrupted round may still have the best head.
             accuracy = learner.accuracy(held_out)
-            figures = {"trained_tokens": tokens, "first_guess_accuracy": round(accuracy, 4)}
+            known = max(tokens, config.trained_tokens)
+            figures = {"trained_tokens": known, "first_guess_accuracy": accuracy}
             self._keep(config.model_copy(update=figures), learner.weights, to_beat)
-        if tokens >= _TOKENS_TO_BUILD_ON:
+        if known >= _TOKENS_TO_BUILD_ON:
             self._known = set(self._corpus)
 
     def _keep(self, config: SelfTaughtConfig, weights: Weights, to_beat: float) -> None:
@@ -154,13 +156,18 @@ class Trainer:
         print(f"After {minutes:.1f} minutes: {result}; {verdict}", file=sys.stderr)
 
     def _stored_head(self) -> tuple[SelfTaughtConfig, Weights] | None:
-        if not (self.folder / "config.json").exists():
+        """Return the head that serving would use. One of another quantization is copied."""
+        if not (folder := find_head(self._target)):
             return None
         try:
-            resolve_draft(str(self.folder), self._config, self._target)
-            return read_head_config(self.folder), read_weights(self.folder)
+            resolve_draft(str(folder), self._config, self._target)
         except ModelError as error:
-            raise ModelError(f"{error}; to train a new head, delete {self.folder}") from None
+            raise ModelError(f"{error}; to train a new head, delete {folder}") from None
+        config = read_head_config(folder).model_copy(update={"target": self._new_config.target})
+        weights = read_weights(folder)
+        if folder != self.folder:
+            write_head(self.folder, config, weights)
+        return config, weights
 
 
 def _shape_for(target: TrainedFor, vocab_size: int) -> SelfTaughtConfig:

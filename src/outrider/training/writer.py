@@ -2,15 +2,17 @@
 
 import random
 from collections import abc
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import numpy as np
 
 from outrider.api.config import Config
+from outrider.api.errors import ConfigError, RequestError
 from outrider.api.params import SamplingParams
 from outrider.api.results import TokenLogprob
 from outrider.engine.engine import Engine
+from outrider.frontend.chat.conversation import Conversation, effort_arguments
 from outrider.frontend.chat.turn_markers import turn_markers
 from outrider.frontend.prompts import PromptEncoder
 from outrider.loading.memory import plan_memory
@@ -36,6 +38,8 @@ _REPLY_LENGTHS = (96, 128, 128, 160, 320)
 # The share of replies that answer the user's own prompts, if there are any.
 _OWN_SHARE = 0.5
 _SHORTEST_REPLY = 8
+# The tokens of context that a question and a short reply need.
+_LEAST_ROOM = 128
 
 
 class Writer(BatchDrafter):
@@ -57,6 +61,8 @@ class Writer(BatchDrafter):
         self._own_prompts, self._dice = own_prompts, random.Random()
         self._openings = Openings(target.tokenizer.pieces, self._dice)
         self._user_turn = turn_markers(encoder.chat_format).user_first
+        if len(target.tokenizer.encode(self._user_turn, False)) + _LEAST_ROOM > encoder.context:
+            raise ConfigError(f"a context of {encoder.context} tokens is too short to train in")
         self._replies: dict[Sequence, tuple[list[TokenLogprob], bool]] = {}
         self._questions: list[str] = []
         self._batch = _BATCH_ON_GPU if target.is_on_gpu else _BATCH_ON_CPU
@@ -65,7 +71,8 @@ class Writer(BatchDrafter):
         memory = plan_memory(
             replace(config, max_running_requests=self._batch),
             footprint._replace(page_bytes=footprint.page_bytes + tap.state_bytes.page),
-            available=memory_for(target) - (not target.is_on_gpu) * corpus.max_bytes,
+            available=memory_for(target)
+            - (not target.is_on_gpu) * (corpus.max_bytes - corpus.size),
             model_context=encoder.context,
         )
         # Only the template's opening and each question are ever reused.
@@ -90,18 +97,19 @@ class Writer(BatchDrafter):
         scheduler = self._engine.scheduler
         for _ in range(self._batch - len(scheduler.running) - scheduler.count_waiting()):
             if self._questions:
-                self._answer(self._prompt_for(self._questions.pop()), private=False)
+                with suppress(RequestError):  # A question may be too long for a short context.
+                    self._answer(self._prompt_for(self._questions.pop()), private=False)
             elif self._own_prompts and self._dice.random() < _OWN_SHARE:
                 self._answer(self._dice.choice(self._own_prompts), private=True)
             else:
                 self._ask()
-        self._engine.step()
+        self._step()
 
     def cut_replies_short(self) -> None:
         """End every reply that is under way, so that what it has so far joins the corpus."""
         for sequence in self._replies:
             sequence.max_length = min(sequence.max_length, len(sequence.tokens) + 1)
-        self._engine.step()
+        self._step()
 
     def estimated_rows(self, query: DraftQuery) -> int:
         return 0
@@ -112,6 +120,13 @@ class Writer(BatchDrafter):
     def release(self, sequence: Sequence) -> None:
         if sequence.finish_reason and sequence in self._replies:
             self._record(sequence)
+
+    def _step(self) -> None:
+        """Run a step, and raise what went wrong in `release`, which the engine only notes."""
+        replies = list(self._replies)
+        self._engine.step()
+        if error := next(filter(None, (each.drafter_error for each in replies)), None):
+            raise error
 
     def _record(self, sequence: Sequence) -> None:
         logprobs, private = self._replies.pop(sequence)
@@ -150,7 +165,12 @@ class Writer(BatchDrafter):
     def _prompt_for(self, question: str) -> list[int]:
         if not self._encoder.chat_format:
             return self._encoder.encode(question)
-        return self._encoder.encode_chat([{"role": "user", "content": question}])
+        # A reply is short, so a model that thinks first would seldom reach its answer.
+        effort = effort_arguments(self._dice.choice([None, "none"]))
+        chat = Conversation(
+            messages=[{"role": "user", "content": question}], optional_arguments=effort
+        )
+        return self._encoder.encode_conversation(chat)[0]
 
     def _submit(
         self, prompt: list[int], params: SamplingParams, listen: abc.Callable[[EngineOutput], None]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import tokenizers
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from outrider import SamplingParams
@@ -80,6 +80,7 @@ def test_a_word_that_the_target_has_begun_is_finished_from_the_drafts_longer_tok
     assert found == pytest.approx({target.token_named("cd"): 0.6, target.token_named("c"): 0.4})
 
 
+@example(["\N{MYANMAR LETTER KA}" * 100])
 @given(st.lists(st.text(max_size=9) | st.sampled_from(CORPUS.split()), min_size=1, max_size=12))
 def test_the_draft_reads_the_very_text_however_it_arrives(service, parts):
     drafter, tokenizer = service.model.speculation.drafters[-1], service.model.tokenizer
@@ -87,6 +88,7 @@ def test_the_draft_reads_the_very_text_however_it_arrives(service, parts):
     for token in tokenizer.encode_verbatim(text := " ".join(parts)):
         sequence.tokens.append(token)
         drafter._translate(DraftQuery(sequence, [], 1))
+    assert len(drafter._translate(DraftQuery(sequence, [], 1)).drafted) < 12
     query = drafter._translate(DraftQuery(sequence, tokenizer.encode(" herd", False), 1))
     assert (
         own.decode([*query.sequence.tokens, *query.drafted, *query.expected]) == f"the{text} herd"

@@ -17,9 +17,9 @@ from outrider.api.params import SamplingParams
 from outrider.bench.workloads import read_prompts
 from outrider.frontend.chat.format import chat_format_of
 from outrider.frontend.prompts import PromptEncoder
-from outrider.loading.head_store import read_head_config
+from outrider.loading.head_store import norm_digest, read_head_config
 from outrider.loading.loader import load
-from outrider.loading.resolve import resolve_target
+from outrider.loading.resolve import ResolvedModel, resolve_target
 from outrider.service.service import Service
 from outrider.system.progress import stage
 
@@ -36,9 +36,9 @@ def run(arguments: Namespace) -> None:
         raise ConfigError("training needs PyTorch: pip install 'outrider[train]'")
     from outrider.training.trainer import Trainer
 
-    if arguments.out:
-        _require_free(arguments.out)
     target, config = resolve_target(arguments.settings.config())
+    if arguments.out:
+        _require_free(arguments.out, target)
     context = config.max_model_len or min(target.model.decoder.max_positions, _CONTEXT)
     config = replace(config, max_model_len=context, draft=None, draft_kind=None)
     chat_format = chat_format_of(target.tokenizer, config.chat_template)
@@ -49,24 +49,27 @@ def run(arguments: Namespace) -> None:
     with ExitStack() as cleanup:
         trainer = Trainer(config, target.downloaded(), encoder, own_prompts, cleanup)
         print("Ctrl-C stops, and the same command goes on from there.", file=sys.stderr)
+        if arguments.out:  # Also after Ctrl-C.
+            cleanup.callback(trainer.copy_head, arguments.out)
         trainer.run(seconds - measuring)
         folder, held_out = trainer.folder, [each.prompt.tolist() for each in trainer.held_out]
-        print(f"The head is in {folder}, where `outrider serve` finds it.")
-        if arguments.out:
-            trainer.copy_head(arguments.out)
-            print(f"To use the copy on another machine, add: --draft {arguments.out}")
+    print(f"The head is in {folder}, where `outrider serve` finds it.")
+    if arguments.out:
+        print(f"To use the copy on another machine, add: --draft {arguments.out}")
     del trainer  # Its model and corpus make room for the next load.
     print(_gain(replace(config, draft=str(folder)), held_out, measuring))
 
 
-def _require_free(folder: Path) -> None:
+def _require_free(folder: Path, target: ResolvedModel) -> None:
     """Refuse, before the slow work, a folder that cannot be written or holds something else."""
     folder.mkdir(parents=True, exist_ok=True)
-    if any(folder.iterdir()):
+    if any(path.suffix != ".partial" for path in folder.iterdir()):
         try:
-            read_head_config(folder)
+            is_own = read_head_config(folder).target.norm_digest == norm_digest(target)
         except ModelError:
-            raise ConfigError(f"--out needs an empty folder, and {folder} has files") from None
+            is_own = False
+        if not is_own:
+            raise ConfigError(f"--out needs an empty folder, or this model's head, in {folder}")
     tempfile.TemporaryFile(dir=folder).close()
 
 

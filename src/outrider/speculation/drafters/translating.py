@@ -60,9 +60,12 @@ class _Twin:
     def _settle(self, text: str) -> None:
         draft, self._unsettled = self._bridge.draft, self._unsettled + text
         settled = draft.encode_verbatim(self._unsettled)[:-_UNSETTLED_TOKENS]
-        if self._unsettled.startswith(spelled := draft.decode(settled)) or len(settled) > OPENING:
-            self.sequence.tokens += _known(settled, self._worker)
-            self._unsettled = self._unsettled[len(spelled) :]
+        spelled = b"".join(draft.pieces[token] for token in settled)
+        rest = self._unsettled.encode()[len(spelled) :]
+        while settled and rest and rest[0] & 0xC0 == 0x80:  # The cut is inside a character.
+            rest = draft.pieces[settled.pop()] + rest
+        self.sequence.tokens += _known(settled, self._worker)
+        self._unsettled = rest.decode(errors="ignore")
 
 
 class TranslatingDrafter(BatchDrafter):

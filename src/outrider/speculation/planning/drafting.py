@@ -107,7 +107,7 @@ def _queries_at(
                 else []
             )
             query = DraftQuery(each.sequence, drafted, limit, expected, probe)
-            query.estimated_rows = batch_drafter.estimated_rows(query)
+            query.estimated_rows = drafter.estimated_rows(query)
             if query.estimated_rows:
                 queries[each] = query
     return queries
