@@ -51,7 +51,7 @@ def check(command, server_url):
 
 
 def outrider(command):
-    """Runs it, short and on loopback. What needs Ray or a GPU gets only a dry run."""
+    """Runs it, short and on loopback. What needs Ray, a GPU or minutes gets only a dry run."""
     name, words = command.words[0], command.words
     variables = {k: v for k, v in command.variables.items() if k not in _FOLDER_VARIABLES}
     if name == "cache":  # which must not prune the kernels of the other tests
@@ -65,7 +65,7 @@ def outrider(command):
         return
     if name == "serve":
         _serve(words, variables)
-    else:
+    elif name != "train":
         _run([*words, *_SHORT.get(name, [])], variables, command.input or "Hello\n")
 
 

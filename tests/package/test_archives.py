@@ -26,7 +26,7 @@ IN_THE_SDIST = {
 }
 # What a checkout that has been worked in may hold.
 LITTER = ("model.gguf", ".env", "venv/pyvenv.cfg", "src/outrider/__pycache__/llm.cpython-311.pyc")
-USERS_EXTRAS = ("gpu", "ray")
+USERS_EXTRAS = ("gpu", "ray", "train")
 PROJECT_OF_MODULE = {"yaml": "pyyaml"}
 
 

@@ -71,7 +71,7 @@ def record(service, kind, prompt, tokens, reply):
         "kind": kind,
         "prompt": prompt,
         "prompt_tokens": tokens,
-        "reply_tokens": reply.token_ids,
+        "reply_tokens": list(reply.token_ids),
         "reply_pieces": [pieces[token].decode("latin-1") for token in reply.token_ids],
         "guesses": [token for token, _ in guesses],
         "probabilities": [round(probability, 4) for _, probability in guesses],

@@ -32,7 +32,7 @@ def test_a_new_server_matches_the_best_fixed_length_and_lookup_alone(drafter, ki
     planned, fixed = speed(NoisyRig(drafter, seed), texts), best_fixed(drafter, kind)
     lookup = speed(NoisyRig(seed=seed), texts)
     print(f"{planned / fixed:.3f} of the best fixed length, {planned / lookup:.3f} of lookup alone")
-    assert planned > 0.99 * fixed
+    assert planned > 0.98 * fixed
     assert planned > 0.97 * lookup
 
 

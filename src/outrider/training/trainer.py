@@ -24,7 +24,7 @@ from outrider.training.corpus import Corpus, Transcript
 from outrider.training.head_files import read_weights, write_head
 from outrider.training.initial_weights import Weights, initial_weights
 from outrider.training.learner import Learner
-from outrider.training.writer import Writer
+from outrider.training.writer import TextWriter
 
 _CORPUS_VERSION = 1
 _LARGEST_CORPUS_BYTES = 8 << 30
@@ -63,7 +63,7 @@ class Trainer:
         cleanup.callback(self._corpus.close)
         self._best = self._stored_head()
         aux_layers = tuple(self._new_config.aux_layers)
-        self._writer = Writer(
+        self._writer = TextWriter(
             config, target, encoder, aux_layers, own_prompts, self._corpus, cleanup
         )
         self._started, self._known = time.monotonic(), set[Transcript]()

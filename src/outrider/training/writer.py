@@ -42,7 +42,7 @@ _SHORTEST_REPLY = 8
 _LEAST_ROOM = 128
 
 
-class Writer(BatchDrafter):
+class TextWriter(BatchDrafter):
     """Runs an engine of its own. It joins that as a drafter, to see each sequence as it ends."""
 
     name, prior, typical_tokens, free = "writer", (0.0,), 1, True

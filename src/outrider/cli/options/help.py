@@ -70,7 +70,7 @@ COMMANDS = {
     "train": CommandHelp(
         "Have a model teach itself a draft head, with no data set and no GPU.",
         [
-            "outrider train model.gguf  # `outrider serve model.gguf` then uses the head",
+            "outrider train model.gguf  # from then on, serving it uses the head",
             "outrider train model.gguf --minutes 120 --prompts my.jsonl --out my-head",
         ],
         "The model invents questions and answers them, and the head learns from its hidden\n"

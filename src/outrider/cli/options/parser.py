@@ -83,9 +83,8 @@ def build_parser(full_help: bool = False) -> argparse.ArgumentParser:
     _add_train_options(commands["train"])
     for name, command in commands.items():
         for title, group in (own.SERVE_GROUPS if name == "serve" else own.MODEL_GROUPS).items():
-            if name == "train" and group in (own.SPECULATION, own.CONTROLS):
-                continue
-            if full_help or group is not own.CONTROLS:
+            is_rare = group is own.CONTROLS or (name == "train" and group is own.SPECULATION)
+            if full_help or not is_rare:
                 _describe_settings(command, title, group)
     return parser
 

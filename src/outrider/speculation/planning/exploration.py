@@ -58,14 +58,19 @@ class Explorer:
         self._probes = {drafter: _DrafterProbe() for drafter in drafters if not drafter.free}
         self._row_budget = self._row_cost = 0.0
 
-    def probe_drafters(self, step: Step, drafting: Drafting, tradeoff: Tradeoff) -> None:
-        """Ask each drafter that has stood down for one token, which needs no row to be tested."""
+    def probe_drafters(
+        self, step: Step, drafting: Drafting, tradeoff: Tradeoff, steps: int
+    ) -> None:
+        """Ask each drafter that has stood down for one token, which needs no row to be tested.
+
+        `steps` counts the steps since the last call, which all add to the budgets.
+        """
         for drafter, probe in self._probes.items():
             probe.idle_steps = 0 if drafter in drafting.consulted else probe.idle_steps + 1
             if probe.idle_steps < _STALE_AFTER_STEPS:
                 probe.tries_left = 0
                 continue
-            probe.budget += _SHARE_FOR_DRAFTERS * tradeoff.plain_seconds / len(self._probes)
+            probe.budget += steps * _SHARE_FOR_DRAFTERS * tradeoff.plain_seconds / len(self._probes)
             if not (probe.tries_left or probe.budget >= drafter.costs.seconds(ONE_ROW)):
                 continue
             if not (queries := drafting.queries_for(drafter, probe=True)):

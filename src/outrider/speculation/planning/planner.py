@@ -2,6 +2,7 @@
 
 from outrider.speculation.estimates.costs import Costs, Load
 from outrider.speculation.planning import fairness
+from outrider.speculation.planning.backoff import Backoff
 from outrider.speculation.planning.drafting import Drafting
 from outrider.speculation.planning.exploration import Explorer
 from outrider.speculation.planning.pace import Pace
@@ -17,6 +18,7 @@ class Planner:
     def __init__(self, drafters: list[TrackedDrafter], costs: Costs, policy: DraftPolicy) -> None:
         self.pace = Pace()
         self.explorer = Explorer(drafters)
+        self._backoff = Backoff()
         self._drafters, self._costs, self._policy = drafters, costs, policy
 
     def plan(self, step: Step) -> None:
@@ -27,16 +29,21 @@ class Planner:
         if not self._apply_limits(step, limits):
             return
 
-        tradeoff = self._tradeoff(step, limits)
         drafting = Drafting(self._drafters, step.scheduled, limits.forced)
         drafting.ask_free_drafters()
+        is_resting = not limits.forced and self._backoff.skips(step)
+        if is_resting and not any(each.drafts for each in decoding):
+            return
+        tradeoff = self._tradeoff(step, limits)
         if limits.forced:
             drafting.ask_costly_drafters(lambda drafter, queries: queries)
         else:
             tradeoff.raise_value_of_time([each.survivals() for each in step.scheduled])
+        if not (limits.forced or is_resting):
             drafting.ask_costly_drafters(Valuation(step, tradeoff, self.pace).worth_asking)
-        if policy.probes_drafters and not limits.forced:
-            self.explorer.probe_drafters(step, drafting, tradeoff)
+            if policy.probes_drafters:
+                self.explorer.probe_drafters(step, drafting, tradeoff, 1 + self._backoff.skipped)
+            self._backoff.note_plan(step, bool(drafting.consulted), tradeoff.plain_seconds)
         survivals = [_eligible(each, limits) for each in step.scheduled]
         self._choose_rows(step, tradeoff, limits, survivals)
         if policy.probes_rows and not limits.forced:

@@ -17,7 +17,7 @@ _MARGIN = 1.15
 # One proposal may not pay while several would, because cost rises in steps with the rows.
 _PROPOSALS_AHEAD = (1, 3)
 # Of another drafter's errors, a second opinion mends this share of what it would get right alone.
-_SECOND_OPINION = 0.5
+_SECOND_OPINION = 0.8
 # A drafter catches up once a multiple of what it would have saved so far covers the cost. The
 # multiple grows with each step that wanted the drafter.
 _MULTIPLE_PER_STEP, _LARGEST_MULTIPLE = 0.4, 4.0
