@@ -61,7 +61,7 @@ _INFERENCE = (
     "weights",
 )
 # Imports point down, so tests of the layers below these never run them.
-_ABOVE_LLM = ("bench", "cli", "cluster", "server")
+_ABOVE_LLM = ("bench", "cli", "cluster", "server", "training")
 _ABOVE_BACKENDS = ("engine", "frontend", "llm.py", "loading", "service", "speculation")
 _INSTALLS = ("tests/package/installs.py", "tests/package/first_use.py")
 # Exactness with heads, windows and recurrent layers would take three minutes more.

@@ -30,7 +30,7 @@ import outrider
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The planner is told that rows are free, so that a busy machine cannot talk it out of drafting.
 CONFIG = 'host: 127.0.0.1\nport: 0\nmax-model-len: 512\nstep-costs: "1:1000,256:1001"\n'
-NEEDS_AN_EXTRA = ("outrider.backends.torch", "outrider.cluster")
+NEEDS_AN_EXTRA = ("outrider.backends.torch", "outrider.cluster", "outrider.training")
 PACKAGE = Path(outrider.__file__).parent
 LIMIT_SECONDS = 900
 
