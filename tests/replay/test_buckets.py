@@ -89,7 +89,7 @@ def test_a_useless_draft_costs_next_to_nothing(at_once):
 def test_plans_find_an_edge_that_the_seed_missed():
     rig = Rig(lambda rows: padded(rows, (4, 6.4), edges=[20]), DRAFT_SHARE)
     assert rig.target_costs.of_rows(20) > 1.2 * rig.target_costs.of_rows(16)
-    rig.serve(workload(48), at_once=6)
+    rig.serve(workload(96), at_once=6)
     at, past = passes_at_and_past(rig, [20])
     assert at > max(5 * past, 10)
 

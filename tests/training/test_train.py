@@ -3,8 +3,10 @@
 import contextlib
 import io
 import json
+import random
 import shutil
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from types import SimpleNamespace
 from unittest import mock
@@ -57,6 +59,8 @@ def train(*arguments):
     with (
         mock.patch.object(trainer, "time", clock),
         mock.patch.object(learner, "time", clock),
+        mock.patch.object(writer, "random", SimpleNamespace(Random=partial(random.Random, 0))),
+        mock.patch("numpy.random.default_rng", partial(np.random.default_rng, 0)),
         mock.patch("signal.signal"),
         contextlib.redirect_stdout(output),
         contextlib.redirect_stderr(output),
@@ -205,7 +209,8 @@ def test_a_failure_to_read_the_states_ends_the_run(model, trained):
 
 
 def test_another_quantization_must_beat_the_head_that_it_would_be_served(model, trained, tmp_path):
-    with mock.patch.object(learner.Learner, "accuracy", side_effect=[0.5, 0.1]):
+    worse = mock.patch.object(learner.Learner, "accuracy", side_effect=[0.5, 0.1])
+    with worse, mock.patch("outrider.training.corpus._HELD_OUT_EVERY", 2):
         report = train(twin := write_gguf(tmp_path / "twin.gguf", model), "--minutes", 0.3)
     own = plan_load(Config(model=str(twin))).draft.plan.checkpoint.path
     assert "keeping the earlier head" in report

@@ -58,7 +58,8 @@ class Advisor:
 def _complaint(drafter: TrackedDrafter, target: Costs, fixed: bool) -> str | None:
     """Return a warning if the drafter cannot speed up even a request that runs alone."""
     hits, outcomes = drafter.hits, drafter.outcomes
-    answer = drafter.costs.seconds(ONE_ROW)
+    # A fixed length keeps timing the drafter. Otherwise its latest costs may be from a stall.
+    answer = drafter.costs.seconds(ONE_ROW) if fixed else drafter.seconds_at_best(ONE_ROW)
 
     def gain(chance: float, drafts: int) -> float:
         seconds = (

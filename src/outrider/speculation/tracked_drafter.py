@@ -1,5 +1,6 @@
 """A drafter with what has been learned about it: its acceptance rate, its cost and its failures."""
 
+import copy
 import logging
 import sys
 from collections.abc import Iterable
@@ -63,6 +64,7 @@ class TrackedDrafter:
         self.seconds = 0.0
         self.has_drafted = False
         self.failures = self.outcomes = self.hits = 0
+        self.confirm_costs()
         self._calibrator = Calibrator((*batch_drafter.prior, *_RIVAL_PRIOR))
         self._forecaster = Calibrator(_FORECAST_PRIOR)
         self._histories: WeakKeyDictionary[Sequence, DrafterHistory] = WeakKeyDictionary()
@@ -76,6 +78,14 @@ class TrackedDrafter:
     def history(self, sequence: Sequence) -> DrafterHistory:
         histories = self._histories
         return histories.get(sequence) or histories.setdefault(sequence, DrafterHistory())
+
+    def seconds_at_best(self, load: Load) -> float:
+        """Estimate its time as if any slowing of its own since its last probe was only a stall."""
+        self._confirmed_costs.slowdown = self.costs.slowdown
+        return min(self.costs.seconds(load), self._confirmed_costs.seconds(load))
+
+    def confirm_costs(self) -> None:
+        self._confirmed_costs = copy.copy(self.costs)  # Learning replaces its table, whole.
 
     def forecast(self, scheduled: ScheduledSequence) -> float:
         """Return the chance that the drafter's next token would be accepted, without asking it."""

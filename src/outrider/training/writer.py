@@ -180,6 +180,7 @@ class TextWriter(BatchDrafter):
                 raise output
             listen(output)
 
+        params = replace(params, seed=self._dice.getrandbits(62))
         [sequence] = self._engine.make_sequences([EngineRequest(prompt, params)], deliver)
         self._engine.add([sequence])
         return sequence

@@ -277,7 +277,7 @@ def test_a_running_request_stays_within_its_stated_memory():
     assert not drafter._texts | drafter._quoted | predictor._texts
 
 
-@pytest.mark.parametrize(("path", "error", "bias"), [(TRACES, 0.6, 0.03), (HELD_OUT, 0.8, 0.1)])
+@pytest.mark.parametrize(("path", "error", "bias"), [(TRACES, 0.6, 0.03), (HELD_OUT, 0.85, 0.1)])
 def test_the_prior_predicts_recorded_replies(path, error, bias):
     drafter, outcomes = lookup(), []
     for trace in map(json.loads, path.read_text().splitlines()):

@@ -32,11 +32,12 @@ _RATES = 3
 _ATTENTION_PER_READ = 0.25
 
 # Standard deviations, of logarithms.
-_LEVEL_STD, _TILT_STD, _STD_PER_OCTAVE, _STD_PER_KNOT, _RATE_STD = 0.3, 0.2, 0.1, 0.03, 0.4
+_LEVEL_STD, _STD_PER_OCTAVE, _STD_PER_KNOT, _RATE_STD = 0.3, 0.1, 0.03, 0.4
 _UNTIMED_STD, _MIN_NOISE = 3.0, 0.05
-# An error counts for at most this many deviations, so that a stall teaches little.
-_BELIEVABLE_DEVIATIONS = 2.5
-_DOUBT_PER_SURPRISE, _GREATEST_SURPRISE = 0.02, 16
+# An error counts for at most this many deviations, so that a stall teaches little. However
+# uncertain a figure is, it takes a run of surprises to move it by more than the second number.
+_BELIEVABLE_DEVIATIONS, _LARGEST_LONE_ERROR = 2.5, 0.2
+_SURPRISE_MEMORY, _DOUBT_PER_SURPRISE, _GREATEST_SURPRISE = 0.9, 0.05, 16
 _NOISE_MEMORY = 0.97
 # With each pass of the target, this share of what has been learned is in doubt again.
 _FORGETTING = 0.002
@@ -46,6 +47,8 @@ _PASSES_FOR_THE_SLOWDOWN = 5
 # So that learning stays nearly free, each size is learned from once in this much of a model's time.
 # Without any update, forgetting still happens once in this many of the target's passes.
 _SECONDS_PER_UPDATE, _MOST_PASSES_PER_UPDATE = 0.1, 64
+# A pass that takes under this share of the predicted time is always learned from.
+_GOOD_NEWS = 0.9
 
 
 class LearnedCosts(Costs):
@@ -71,9 +74,9 @@ class LearnedCosts(Costs):
         knots = interpolated(table, _KNOTS) - per_expert * self.spread.extra(_KNOTS)
         rates = np.maximum([per_context, _ATTENTION_PER_READ * per_context, per_expert], 1e-15)
         self._logs = np.log(np.concatenate([np.maximum.accumulate(knots), rates]))
-        self._seed = self._logs.copy() if seed else np.inf
+        self._seed = self._logs.copy()
         self._covariance = _PRIOR_COVARIANCE + (0 if seed else _UNTIMED_STD**2)
-        self._noise_variance = (2 * _MIN_NOISE) ** 2
+        self._noise_variance, self._surprises = (2 * _MIN_NOISE) ** 2, 0.0
         self._recent = deque[float](maxlen=_PASSES_FOR_THE_SLOWDOWN)
         self._previous: tuple[Load, float] | None = None
         self._passes = 0  # of the target, since the last update
@@ -91,7 +94,7 @@ class LearnedCosts(Costs):
         if load.experts:
             self.spread.observe(load.rows, load.experts)
         is_telling = previous and (previous[0].rows != load.rows or load.experts)
-        if previous and is_telling and self._is_due(load):
+        if previous and is_telling and self._is_due(load, seconds):
             (error, shares), before = self._compare(load, seconds), self._compare(*previous)
             self._update(error - before[0], shares - before[1])
         self._recent.append(seconds * self.slowdown / self.seconds(load))
@@ -99,7 +102,10 @@ class LearnedCosts(Costs):
 
     def observe_drafter(self, load: Load, seconds: float) -> None:
         self._note_pass(load, seconds := max(seconds, 1e-9))
-        if self._is_due(load) or self._passes > _PASSES_FOR_THE_SLOWDOWN:
+        # Stalls only add time. So a far quicker pass shows that a rise was one, and undoes it.
+        if (fall := math.log(self.seconds(load) / seconds)) > 2 * _LARGEST_LONE_ERROR:
+            self._logs -= (self._logs - self._seed).clip(0, fall)
+        if self._is_due(load, seconds) or self._passes > _PASSES_FOR_THE_SLOWDOWN:
             self._update(*self._compare(load, seconds / self.slowdown))
 
     def note_slowdown(self, slowdown: float) -> None:
@@ -118,10 +124,11 @@ class LearnedCosts(Costs):
             self._noise_variance += (1 - _NOISE_MEMORY) * (noise - self._noise_variance)
         return previous
 
-    def _is_due(self, load: Load) -> bool:
-        if is_due := self._seconds >= self._due_at.get(rows := min(load.rows, MAX_ROWS), 0):
-            self._due_at[rows] = self._seconds + _SECONDS_PER_UPDATE
-        return is_due
+    def _is_due(self, load: Load, seconds: float) -> bool:
+        if self._seconds < self._due_at.get(rows := min(load.rows, MAX_ROWS), 0):
+            return seconds < _GOOD_NEWS * self.seconds(load)
+        self._due_at[rows] = self._seconds + _SECONDS_PER_UPDATE
+        return True
 
     def _compare(self, load: Load, seconds: float) -> tuple[float, Floats]:
         """Return the logarithm of a time over the shape, and each figure's share in the shape."""
@@ -140,12 +147,17 @@ class LearnedCosts(Costs):
         pull = self._covariance @ shares
         variance = shares @ pull + self._noise_variance
         bound = _BELIEVABLE_DEVIATIONS * math.sqrt(variance)
+        if self._surprises <= 2:
+            bound = min(
+                bound, max(_LARGEST_LONE_ERROR, _BELIEVABLE_DEVIATIONS * self._noise_variance**0.5)
+            )
         self._logs += pull * (max(-bound, min(error, bound)) / variance)
+        self._surprises = _SURPRISE_MEMORY * self._surprises + (abs(error) >= bound)
         if abs(error) < bound:
             self._covariance -= np.outer(pull, pull / variance)
-        else:  # It is a stall or a change. In case it is a change, the next passes count for more.
+        elif self._surprises > 2:  # One stall spoils two comparisons, so this is a real change.
             surprise = min((error / bound) ** 2, _GREATEST_SURPRISE)
-            self._covariance += _DOUBT_PER_SURPRISE * surprise * _PRIOR_COVARIANCE
+            self._covariance += _DOUBT_PER_SURPRISE * surprise * _CHANGE
         self._update_table()
 
     def _forget(self) -> None:
@@ -172,13 +184,13 @@ class LearnedCosts(Costs):
         self._set_table(np.interp(ALL_ROWS, _KNOTS, knots) + self.per_expert * self._extra_by_rows)
 
 
-def _prior_covariance() -> Floats:
+def _covariance_with(tilt_std: float) -> Floats:
     walked = _STD_PER_OCTAVE**2 * np.log2(_KNOTS) + _STD_PER_KNOT**2 * np.arange(len(_KNOTS))
     # The whole curve tilts when a neighbour takes more of the arithmetic than of the memory.
-    tilt = _TILT_STD * np.log2(np.minimum(_KNOTS, 16))
+    tilt = tilt_std * np.log2(np.minimum(_KNOTS, 16))
     covariance: Floats = np.diag([*np.zeros(len(_KNOTS)), *[_RATE_STD**2] * _RATES]) + _LEVEL_STD**2
     covariance[:-_RATES, :-_RATES] += np.minimum.outer(walked, walked) + np.outer(tilt, tilt)
     return covariance
 
 
-_PRIOR_COVARIANCE = _prior_covariance()
+_PRIOR_COVARIANCE, _CHANGE = _covariance_with(tilt_std=0.06), _covariance_with(tilt_std=0.4)

@@ -71,7 +71,7 @@ class Explorer:
                 probe.tries_left = 0
                 continue
             probe.budget += steps * _SHARE_FOR_DRAFTERS * tradeoff.plain_seconds / len(self._probes)
-            if not (probe.tries_left or probe.budget >= drafter.costs.seconds(ONE_ROW)):
+            if not (probe.tries_left or probe.budget >= drafter.seconds_at_best(ONE_ROW)):
                 continue
             if not (queries := drafting.queries_for(drafter, probe=True)):
                 continue
@@ -82,6 +82,7 @@ class Explorer:
                 before = drafter.seconds
                 drafting.consult(drafter, {each: query})
                 each.exploring = True
+                drafter.confirm_costs()
                 probe.budget -= drafter.seconds - before
                 step.one_off_seconds += drafter.seconds - before
 
@@ -132,8 +133,9 @@ class Explorer:
                 probe.budget = max(probe.budget, _PREPAID_SHARE * probe.cost)
             affordable = surprised or probe.budget > -_MAX_OVERRUN * probe.cost
             return affordable and query.estimated_rows <= _ROWS_IN_A_LATER_TRY
-        costs = drafter.costs
-        cost = costs.seconds(load_of([query])) + (_TRIES - 1) * costs.seconds(ONE_ROW)
+        # Costs that were learned in a stall must not put off the probe that would correct them.
+        cost = drafter.seconds_at_best(load_of([query]))
+        cost += (_TRIES - 1) * drafter.seconds_at_best(ONE_ROW)
         must_wait = cost > tradeoff.slack_seconds and probe.budget < _OVERDUE * cost
         if cost > probe.budget or must_wait:
             return False
