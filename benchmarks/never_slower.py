@@ -105,7 +105,7 @@ def measure(name: str, cell: Cell, prompts: list[Prompt]) -> CellResult:
         # Plain only: it brings the target's weights into memory, and tries no drafter.
         for contender in (plain, speculative):
             brief = replace(contender, params=SamplingParams(max_tokens=2, speculation="off"))
-            brief.run([encode(service, Prompt("One, two,", "the warm-up"), raw=True)])
+            brief.run([encode(service.prompts, Prompt("One, two,", "the warm-up"), raw=True)])
         runs: dict[str, list[BenchRun]] = {"speculative": [], "plain": []}
         with stage(name, len(batches)) as advance:
             for turn, batch in enumerate(batches):

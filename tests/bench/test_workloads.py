@@ -104,8 +104,8 @@ def service(target):
 
 def test_plain_text_is_a_users_message_unless_raw(service):
     prompt = Prompt("the café", "here")
-    assert encode(service, prompt).tokens == service.prompts.encode_chat(MESSAGES)
-    assert encode(service, prompt, raw=True).tokens == service.prompts.encode("the café")
+    assert encode(service.prompts, prompt).tokens == service.prompts.encode_chat(MESSAGES)
+    assert encode(service.prompts, prompt, raw=True).tokens == service.prompts.encode("the café")
 
 
 def test_batches_are_full_and_small_workloads_are_mixed(service):

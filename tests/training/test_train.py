@@ -218,6 +218,14 @@ def test_another_quantization_must_beat_the_head_that_it_would_be_served(model, 
     torch.testing.assert_close(read_weights(own), read_weights(trained.folder))
 
 
+def test_a_mature_head_is_built_on(model, trained, monkeypatch):
+    monkeypatch.setattr(trainer, "_TOKENS_TO_BUILD_ON", 1)
+    before = read_head_config(trained.folder).trained_tokens
+    with mock.patch.object(trainer, "initial_weights", side_effect=AssertionError):
+        assert "first guesses are right" in train(model, "--minutes", 0.1)
+    assert read_head_config(trained.folder).trained_tokens >= before
+
+
 def test_pruning_the_cache_takes_the_text_and_leaves_the_head(
     cli, home, model, trained, transcripts
 ):

@@ -8,6 +8,7 @@ from itertools import zip_longest
 from outrider.api.errors import ConfigError, RequestError
 from outrider.bench.workloads import Prompt, Workload
 from outrider.frontend.chat.conversation import Message
+from outrider.frontend.prompts import PromptEncoder
 from outrider.service.service import Service
 
 logger = logging.getLogger(__name__)
@@ -24,21 +25,21 @@ class Case:
 CaseBatch = Sequence[Case]
 
 
-def encode(service: Service, prompt: Prompt, raw: bool = False) -> Case:
+def encode(encoder: PromptEncoder, prompt: Prompt, raw: bool = False) -> Case:
     """Tokenize a prompt. Text becomes a user's message, unless `raw` or the model cannot chat."""
     content = prompt.content
     if isinstance(content, str):
-        if raw or not service.model.chat_format:
-            return Case(content, service.prompts.encode(content))
+        if raw or not encoder.chat_format:
+            return Case(content, encoder.encode(content))
         content = [{"role": "user", "content": content}]
-    return Case(content, service.prompts.encode_chat(content))
+    return Case(content, encoder.encode_chat(content))
 
 
 def batches_by_workload(
     service: Service, workloads: Sequence[Workload], size: int, raw: bool = False
 ) -> dict[str, list[CaseBatch]]:
     """Make full batches only. Workloads are mixed into one if any is too small to fill a batch."""
-    encoded = {w.name: cases for w in workloads if (cases := _encode_all(service, w, raw))}
+    encoded = {w.name: cases for w in workloads if (cases := encode_all(service.prompts, w, raw))}
     if not encoded:
         raise ConfigError(f"no built-in prompt fits a context of {service.context} tokens")
     if any(len(cases) < size for cases in encoded.values()):
@@ -55,11 +56,11 @@ def batches_by_workload(
     }
 
 
-def _encode_all(service: Service, workload: Workload, raw: bool) -> list[Case]:
+def encode_all(encoder: PromptEncoder, workload: Workload, raw: bool = False) -> list[Case]:
     cases = []
     for prompt in workload.prompts:
         try:
-            cases.append(encode(service, prompt, raw))
+            cases.append(encode(encoder, prompt, raw))
         except RequestError as error:
             if not (workload.built_in and error.code == "context_length_exceeded"):
                 raise ConfigError(f"{prompt.origin}: {error}") from None

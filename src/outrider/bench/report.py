@@ -40,7 +40,7 @@ def run_benchmark(
         steps, draft_pass = measure_steps(service.model, FEW_ROWS if lineup.gauges else MANY_ROWS)
         # The first request is slower whichever contender makes it, so an untimed one goes before.
         brief = replace(ours, params=replace(ours.params, max_tokens=8))
-        brief.run([encode(service, Prompt("One, two,", "the warm-up"), raw=True)])
+        brief.run([encode(service.prompts, Prompt("One, two,", "the warm-up"), raw=True)])
     turns = itertools.count()
     results: list[DecodingResult] = []
     speculative_runs: list[BenchRun] = []

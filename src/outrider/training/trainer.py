@@ -66,13 +66,17 @@ class Trainer:
         self._writer = TextWriter(
             config, target, encoder, aux_layers, own_prompts, self._corpus, cleanup
         )
-        self._started, self._known = time.monotonic(), set[Transcript]()
-        if self._best and self._best[0].trained_tokens >= _TOKENS_TO_BUILD_ON:
-            self._known = set(self._corpus)
+        self._started = time.monotonic()
+        self._known: set[Transcript] = set(self._corpus) if self._head_to_build_on else set()
 
     @property
     def held_out(self) -> list[Transcript]:
         return self._corpus.split()[1]
+
+    @property
+    def _head_to_build_on(self) -> tuple[SelfTaughtConfig, Weights] | None:
+        best = self._best
+        return best if best and best[0].trained_tokens >= _TOKENS_TO_BUILD_ON else None
 
     def run(self, seconds: float) -> None:
         shares = [share for share in _EARLY_ROUNDS if share * seconds >= _SHORTEST_ROUND_SECONDS]
@@ -127,13 +131,14 @@ class Trainer:
             copies = {name: each.clone() for name, each in weights.items()}
             return Learner(config.head(model.decoder), copies, model, taught, self._device)
 
-        to_beat = learner_of(*self._best).accuracy(held_out) if self._best else -1.0
-        if self._best and self._best[0].trained_tokens >= _TOKENS_TO_BUILD_ON:
-            config, weights = self._best
+        if earlier := self._head_to_build_on:
+            config, learner = earlier[0], learner_of(*earlier)
+            to_beat = learner.accuracy(held_out)
         else:
-            config, head = self._new_config, self._new_config.head(model.decoder)
-            weights = initial_weights(head, model, taught)
-        learner, tokens = learner_of(config, weights), sum(len(each.reply) for each in taught)
+            to_beat = learner_of(*self._best).accuracy(held_out) if self._best else -1.0
+            config = self._new_config
+            learner = learner_of(config, initial_weights(config.head(model.decoder), model, taught))
+        tokens = sum(len(each.reply) for each in taught)
         try:
             with stage_by_share(f"Learning from {tokens:,} tokens") as report:
                 learner.train(self._examples_due(), deadline, report)

@@ -130,7 +130,7 @@ class TextWriter(BatchDrafter):
 
     def _record(self, sequence: Sequence) -> None:
         logprobs, private = self._replies.pop(sequence)
-        if sequence.generated < _SHORTEST_REPLY or not sequence.page_table.length:
+        if sequence.generated < _SHORTEST_REPLY:
             return
         states = states_before(self._tap, sequence.page_table, sequence.prompt_length)
         tops = [each.top for each in logprobs[: len(states)]]

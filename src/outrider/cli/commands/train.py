@@ -12,9 +12,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from outrider.api.config import Config
-from outrider.api.errors import ConfigError, ModelError, RequestError, check_number
+from outrider.api.errors import ConfigError, ModelError, check_number
 from outrider.api.params import SamplingParams
-from outrider.bench.workloads import read_prompts
+from outrider.bench.cases import encode_all
+from outrider.bench.figures import Figure
+from outrider.bench.workloads import Workload, read_prompts
 from outrider.frontend.chat.format import chat_format_of
 from outrider.frontend.prompts import PromptEncoder
 from outrider.loading.head_store import norm_digest, read_head_config
@@ -78,17 +80,7 @@ def _own_prompts(paths: Sequence[Path], encoder: PromptEncoder) -> list[list[int
     for path in paths:
         if not (prompts := list(read_prompts(path))):
             raise ConfigError(f"{path} holds no prompts")
-        for prompt in prompts:
-            content = prompt.content
-            if isinstance(content, str) and encoder.chat_format:
-                content = [{"role": "user", "content": content}]
-            try:
-                if isinstance(content, str):
-                    encoded.append(encoder.encode(content))
-                else:
-                    encoded.append(encoder.encode_chat(content))
-            except RequestError as error:
-                raise ConfigError(f"{prompt.origin}: {error}") from None
+        encoded += [case.tokens for case in encode_all(encoder, Workload(str(path), prompts))]
     return encoded
 
 
@@ -108,9 +100,9 @@ def _gain(config: Config, prompts: Sequence[list[int]], seconds: float) -> str:
                 break
     if not speedups:
         return "The gain could not be measured, since no held-out prompt got a reply."
-    gain, length = statistics.median(speedups), statistics.median(tokens_per_step)
+    gain, length = Figure.of(speedups), statistics.median(tokens_per_step)
     return (
-        f"With the head, greedy decoding is {gain:.2f} times as fast as plain "
-        f"({min(speedups):.2f} to {max(speedups):.2f}), at {length:.2f} tokens a step. "
+        f"With the head, greedy decoding is {gain.median:.2f} times as fast as plain "
+        f"({gain.low:.2f} to {gain.high:.2f}), at {length:.2f} tokens a step. "
         f"Held-out prompts measured: {len(speedups)}."
     )
