@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 import xxhash
 
@@ -14,6 +14,13 @@ from outrider.models.ops import Architecture, DraftHead
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.quantization import Use
 from outrider.weights.tensor import StoredTensor
+
+
+class StepRows(NamedTuple):
+    """The most tokens in a step, and the most of prefill in a step that also decodes."""
+
+    most: int = 256
+    beside_decoding: int = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +87,9 @@ class Platform(Protocol):
 
     def device_memory(self) -> int | None:
         """Return the bytes of device memory that models may take, or None without a device."""
+
+    def step_rows(self) -> StepRows:
+        """Return the sizes of step that suit the hardware."""
 
     def start(self) -> Backend: ...
 

@@ -10,7 +10,7 @@ from outrider.backends.cpu.model_runner import CpuRunner, PackedHead
 from outrider.backends.cpu.packed_weights import PackedWeights, load_packed
 from outrider.backends.cpu.state_memory import state_bytes
 from outrider.backends.cpu.weight_plan import CpuWeightPlan
-from outrider.backends.interface import ModelPlan, inventory_of
+from outrider.backends.interface import ModelPlan, StepRows, inventory_of
 from outrider.backends.model_runner import Capacity
 from outrider.backends.state_kinds import longest_reach
 from outrider.jit import instruction_sets
@@ -51,6 +51,9 @@ class CpuPlatform:
 
     def device_memory(self) -> None:
         return None
+
+    def step_rows(self) -> StepRows:
+        return StepRows()
 
     def start(self) -> "CpuBackend":
         return CpuBackend(load_library(self._isa), self._config.threads or usable_cores())

@@ -10,7 +10,7 @@ import torch
 
 from outrider.api.config import Config
 from outrider.api.errors import ConfigError, OutriderError, first_line
-from outrider.backends.interface import ModelPlan, inventory_of
+from outrider.backends.interface import ModelPlan, StepRows, inventory_of
 from outrider.backends.model_runner import Capacity
 from outrider.backends.state_kinds import longest_reach
 from outrider.backends.torch import by_row
@@ -68,6 +68,9 @@ class TorchPlatform:
         torch.cuda.empty_cache()  # or what closed models have freed would count as taken
         free, total = torch.cuda.mem_get_info(self._place)
         return max(min(free, int(total * self._config.gpu_memory_utilization)) - _FOR_PASSES, 0)
+
+    def step_rows(self) -> StepRows:
+        return StepRows()
 
     def start(self) -> "TorchBackend":
         if not self._is_gpu:

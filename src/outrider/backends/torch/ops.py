@@ -1,6 +1,6 @@
 """The torch back end's `Ops`. It never looks at a value, so a CUDA graph can capture a pass."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
@@ -139,7 +139,14 @@ class TorchOps:
         kept = self.pages.of[hidden_cache][self.rows.slots_before]
         return torch.where(self.rows.positions[:, None] > 0, kept, 0)
 
-    def moe(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+    def moe(
+        self,
+        x: Tensor,
+        router_logits: Tensor,
+        experts: Experts,
+        gather: Callable[[Tensor], Tensor] = lambda inner: inner,
+    ) -> Tensor:
+        """A rank that has only part of each expert's middle gets the rest from `gather`."""
         routing = experts.routing
         chosen, shares = self.kernels.route(router_logits, self._vector(experts.bias), routing)
         if experts.scales:
@@ -154,7 +161,7 @@ class TorchOps:
         self.touched.append((bounds.diff() > 0).sum())
 
         gates, ups = self._matmuls(x[order // routing.chosen], (experts.gate, experts.up), bounds)
-        inner = self.activate(gates, experts.activation, ups)
+        inner = gather(self.activate(gates, experts.activation, ups))
         [results] = self._matmuls(inner, (experts.down,), bounds)
         by_choice = torch.empty_like(results).index_copy_(0, order, results).view(*shares.shape, -1)
         # One by one, since a reduction's order may depend on the number of rows.
