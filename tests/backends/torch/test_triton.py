@@ -1,9 +1,11 @@
 """Each Triton kernel: on a GPU or in the interpreter, and compiled for an H100 in any case."""
 
+import gc
 import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,12 +13,15 @@ import torch
 
 from outrider import ModelError
 from outrider.backends import reference
-from outrider.backends.row_sampling import RowSampling
+from outrider.backends.host_sampling import HostLogits
+from outrider.backends.model_runner import Capacity
+from outrider.backends.row_sampling import NOT_FINITE, NOTHING_ALLOWED, RowSampling
 from outrider.backends.step import Segment
 from outrider.backends.torch import by_row, self_check
-from outrider.backends.torch.kernels import AttentionMetadata, RopeTable
+from outrider.backends.torch.device import Graphs
+from outrider.backends.torch.kernels import AttentionMetadata, HeadNorms, KvCache, RopeTable
 from outrider.backends.torch.logits import DeviceLogits
-from outrider.backends.torch.pages import rope_table
+from outrider.backends.torch.pages import Pages, rope_table
 from outrider.backends.torch.weights import DTYPES
 from outrider.backends.trial_models import (
     EveryOp,
@@ -28,6 +33,8 @@ from outrider.backends.trial_models import (
     random_tensor,
 )
 from outrider.models.ops import AttentionSpec, Matrix, Rope, Routing, Vector
+from outrider.system.arrays import round_up
+from outrider.weights.blocks import SCHEMES
 from outrider.weights.types import WeightType
 from tests.backends.torch.rig import device_of, ragged_batches, reference_of, runner_of, weight_of
 from tests.support.running import ON_GPU, TORCH_DEVICE, relative_error
@@ -41,7 +48,7 @@ FLOATS = [WeightType.F32, WeightType.F16, *([WeightType.BF16] if ON_GPU else [])
 def sent(value):
     if isinstance(value, torch.Tensor):
         return value.to(TORCH_DEVICE)
-    return AttentionMetadata(*map(sent, value)) if isinstance(value, AttentionMetadata) else value
+    return type(value)(*map(sent, value)) if isinstance(value, tuple) else value
 
 
 def assert_same_result(kernels, name, *arguments, **tolerances):
@@ -49,6 +56,11 @@ def assert_same_result(kernels, name, *arguments, **tolerances):
     expected = getattr(by_row, name)(*arguments)
     torch.testing.assert_close(result, expected, check_device=False, **tolerances)
     return result
+
+
+def tolerance(weight):
+    """A kernel rounds each block's scale, as well as each weight."""
+    return max(1e-5, (weight.fused.type in SCHEMES) * torch.finfo(weight.dtype).eps)
 
 
 def random(*shape):
@@ -74,20 +86,41 @@ def test_every_op_is_bit_identical_across_row_counts(kernels):
 
 
 @pytest.mark.parametrize("floats", FLOATS)
-@pytest.mark.parametrize("kind", [None, WeightType.Q8_0, WeightType.Q4_0, WeightType.MXFP4])
+@pytest.mark.parametrize("kind", [None, *SCHEMES])
 @pytest.mark.parametrize("inputs", [96, 1056, *([4096] if ON_GPU else [])])
 def test_a_product_is_right_and_the_same_in_any_tile(kernels, kind, floats, inputs):
     """Of these inputs, the first make one part and the others several."""
+    inputs = round_up(inputs, (kind or floats).block_size)
     matrix = Matrix("m", 72, inputs, Vector("b", 72))
     weight, on_device = (
         weight_of(matrix, kind or floats, floats, place) for place in ("cpu", TORCH_DEVICE)
     )
     x, residual = random(256 if ON_GPU else 34, inputs), random(256, 72)
     whole = kernels.linear(sent(x), on_device, sent(residual[: len(x)]))
-    assert relative_error(whole.cpu(), by_row.linear(x, weight, residual[: len(x)])) < 1e-5
+    expected = by_row.linear(x, weight, residual[: len(x)])
+    assert relative_error(whole.cpu(), expected) < tolerance(weight)
     for count in (1, 17, *((5, 16, 33, 64, 65, 129) if ON_GPU else ())):
         last = slice(len(x) - count, len(x))
         assert kernels.linear(sent(x[last]), on_device, sent(residual[last])).equal(whole[last])
+
+
+@pytest.mark.parametrize("kind", [FLOATS[-1], WeightType.Q4_K])
+@pytest.mark.parametrize("experts", [0, 2])
+def test_a_gated_product_has_the_bits_of_its_two_steps(kernels, kind, experts):
+    matrix = Matrix("m", 2 * 37, 512, Vector("b", 2 * 37 * (experts or 1)), experts=experts)
+    x, weight = sent(random(5, 512)), weight_of(matrix, kind, FLOATS[-1], TORCH_DEVICE)
+    bounds = sent(torch.tensor([0, 2, 5], dtype=torch.int32)) if experts else None
+    gates, ups = kernels.linear(x, weight, bounds=bounds).chunk(2, dim=1)
+    expected = kernels.activate(gates, "capped_glu", ups, torch.float32)
+    assert kernels.gated(x, weight, "capped_glu", torch.float32, bounds).equal(expected)
+
+
+@pytest.mark.parametrize("kind", SCHEMES)
+def test_planes_hold_the_stored_numbers_exactly(kind):
+    inputs = 3 * kind.block_size
+    weight = weight_of(Matrix("m", 21, inputs, experts=2), kind, WeightType.F32, TORCH_DEVICE)
+    stored = np.vstack([random_tensor(f"m/{expert}", (21, inputs), kind).floats() for expert in (0, 1)])
+    np.testing.assert_array_equal(weight.floats(sent(torch.arange(42))).cpu(), stored)
 
 
 @pytest.mark.parametrize("floats", FLOATS)
@@ -113,7 +146,7 @@ def test_every_code_of_mxfp4_is_read_exactly_and_too_large_a_scale_is_refused(ke
 
     tensor, matrix = stored(0, 1, 2, 126, 127, 252), Matrix("m", 6, 32)
     weight = weight_of(matrix, WeightType.MXFP4, WeightType.F32, TORCH_DEVICE, {"m": tensor})
-    for floats in (weight.floats(slice(None)), kernels.linear(sent(torch.eye(32)), weight).T):
+    for floats in (weight.floats(sent(torch.arange(6))), kernels.linear(sent(torch.eye(32)), weight).T):
         np.testing.assert_array_equal(floats.cpu(), tensor.floats())
     with pytest.raises(ModelError, match="too large a number"):
         weight_of(
@@ -134,6 +167,7 @@ def test_attention_over_many_chunks_reads_only_what_a_row_sees(kernels, floats, 
     spans = [*([60 + row, 638 + row, row, 7 - row, 0] for row in range(7)), [5, 6, 0, 1, 1]]
     spans = torch.tensor(spans, dtype=torch.int32).T.contiguous()
     sinks = torch.tensor([-200.0, -1, 0, 5, 9, 200])
+    stored = KvCache(stored, None, dtype)
     arguments = queries, stored, AttentionMetadata(*spans, pages), layer, sinks
     tolerances = {"atol": max(4 * torch.finfo(dtype).eps, 2e-5), "rtol": 1e-5}
     together = assert_same_result(kernels, "attend", *arguments, **tolerances)
@@ -148,15 +182,52 @@ def test_attention_over_many_chunks_reads_only_what_a_row_sees(kernels, floats, 
         assert kernels.attend(*map(sent, alone), sent(sinks)).equal(together[row : row + 1])
 
 
-def test_a_value_that_overflows_spoils_only_the_rows_that_see_it(kernels):
+def cache_of(layer, dtype, int8, place=TORCH_DEVICE, pages=1):
+    capacity = Capacity(rows=1, positions=1, pages=pages)
+    return Pages([layer], capacity, dtype, torch.device(place), int8).kv_cache(layer)
+
+
+def one_segment(count):
+    """Return the slots and the metadata of a sequence's first rows."""
+    rows = torch.arange(count, dtype=torch.int32)
+    return rows, AttentionMetadata(0 * rows, rows + 1, rows, count - rows, 0 * rows, rows)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("floats", FLOATS)
+def test_norms_rope_and_either_cache_give_the_same_bits_in_a_long_prefill(
+    kernels, monkeypatch, floats, int8
+):
+    """From a number of rows on, one program takes all the splits of its attention."""
+    count, size, dtype = *((700, 128) if ON_GPU else (5, 24)), DTYPES[floats]
+    rope = Rope((0.5,) * 8)
+    layer = AttentionSpec(layer=0, heads=6, kv_heads=3, head_size=size, scale=0.1, rope=rope)
+    (rows, sight), sinks = one_segment(count), random(6)
+    inputs = random(count, 12 * size).split([6 * size, 3 * size, 3 * size], dim=1)
+    inputs += (RopeTable(rope_table(rope, count), rows),)
+    norms = HeadNorms(random(size), random(2, size)[1], 0.5)
+
+    cache, on_host = (cache_of(layer, dtype, int8, place, 44) for place in (TORCH_DEVICE, "cpu"))
+    queries = kernels.rotate_and_store(*map(sent, inputs), cache, sent(rows), sent(norms))
+    results = []
+    for many in (count, count + 1):
+        monkeypatch.setattr("outrider.backends.torch.triton_kernels.attention._MANY_ROWS", many)
+        results.append(kernels.attend(queries, cache, sent(sight), layer, sent(sinks)))
+    assert results[0].equal(results[1])
+    queries = by_row.rotate_and_store(*inputs, on_host, rows, norms)
+    expected = by_row.attend(queries, on_host, sight, layer, sinks).float()
+    assert relative_error(results[0].float().cpu(), expected) < max(torch.finfo(dtype).eps, 2e-4)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_value_that_overflows_spoils_only_the_rows_that_see_it(kernels, int8):
     layer = AttentionSpec(layer=0, heads=1, kv_heads=1, head_size=16, scale=1.0, rope=Rope())
-    x, rows = sent(random(3, 16)), sent(torch.arange(3, dtype=torch.int32))
-    values, stored = x.clone(), sent(torch.zeros(16, 2, 1, 16, dtype=torch.float16))
-    values[2, 5] = 1e6
+    x, (rows, sight) = sent(random(3, 16)), map(sent, one_segment(3))
+    values, cache = x.clone(), cache_of(layer, torch.float16, int8)
+    values[0], values[2, 5] = 0, 1e6
     turning = RopeTable(sent(rope_table(layer.rope, 3)), rows)
-    queries = kernels.rotate_and_store(x, x, values, turning, stored, rows)
-    sight = AttentionMetadata(0 * rows, rows + 1, rows, 3 - rows, 0 * rows, 0 * rows)
-    finite = kernels.attend(queries, stored, sight, layer).isfinite().all(dim=1)
+    queries = kernels.rotate_and_store(x, x, values, turning, cache, rows, HeadNorms())
+    finite = kernels.attend(queries, cache, sight, layer).isfinite().all(dim=1)
     assert finite.tolist() == [True, True, False]
 
 
@@ -193,6 +264,45 @@ def test_a_draw_meets_the_same_noise_as_on_the_cpu(kernels):
     tokens = [sample.token for sample in DeviceLogits(device, device.upload(logits)).sample(run)]
     assert tokens == [reference.draw(logits[0], 0.9, -np.inf, key) for key in keys]
     self_check.require_samples_as_on_the_host(device)
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-30, 0.7])
+def test_a_draw_gives_the_hosts_ties_failures_and_probabilities(kernels, temperature):
+    logits = random(7, 4500).numpy()
+    logits[1, [4400, 2100, 2101]], logits[2, :2048], logits[3] = 9, -np.inf, -np.inf
+    logits[4, 4499] = np.nan
+    settings = {"vocab_size": 4500, "temperature": temperature, "noise_key": 5}
+    run = [
+        RowSampling(row=row, from_drafter=drafts, forced_token=forced, **settings)
+        for row in range(5)
+        for drafts, forced in ((False, None), (True, None), (False, 7))
+    ]
+    device = device_of(kernels, TORCH_DEVICE)
+    samples = list(DeviceLogits(device, device.upload(logits)).sample(run))
+    expected = list(HostLogits(logits, reference.draw).sample(run))
+    assert {NOT_FINITE, NOTHING_ALLOWED, 7} < {sample.token for sample in expected}
+    assert [sample.token for sample in samples] == [sample.token for sample in expected]
+    probabilities = ([sample.probability for sample in each] for each in (samples, expected))
+    np.testing.assert_allclose(*probabilities, rtol=1e-4)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs CUDA graphs")
+def test_work_that_cannot_be_captured_runs_eagerly(caplog):
+    counter, collecting = torch.zeros(1, device=TORCH_DEVICE), []
+
+    def work(reads):
+        collecting.append(gc.isenabled())
+        reads(counter.add_(torch.ones_like(counter)))
+
+    for reads in (float, len):
+        replay = Graphs().capture(partial(work, reads))
+        counter.zero_()
+        replay()
+        assert counter.item() == 1
+    assert collecting == [True, False, True, True, False]
+    assert caplog.text.count("without CUDA graphs") == 1
+    torch.cuda.empty_cache()
+    assert torch.rand(3, device=TORCH_DEVICE).sum() > 0
 
 
 @pytest.mark.skipif(ON_GPU, reason="there they are compiled and captured in earnest")

@@ -14,8 +14,11 @@ from torch.nn import functional
 
 from outrider.api.config import PAGE_TOKENS
 from outrider.backends import reference
+from outrider.backends.row_sampling import COLDEST, NOT_FINITE, NOTHING_ALLOWED
 from outrider.backends.torch.kernels import (
     AttentionMetadata,
+    HeadNorms,
+    KvCache,
     RecurrenceMetadata,
     RopeTable,
     RuleWeights,
@@ -29,6 +32,7 @@ from outrider.models.ops import (
     DeltaRule,
     Norm,
     Routing,
+    Vector,
 )
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -48,13 +52,20 @@ def linear(
     x, y = x.to(weight.dtype).float(), torch.zeros(len(x), outputs)
     for expert, run in enumerate(pairwise([0, len(x)] if bounds is None else bounds.tolist())):
         if rows := range(*run):
-            own = slice(expert * outputs, (expert + 1) * outputs)
+            own = torch.arange(expert * outputs, (expert + 1) * outputs)
             matrix = weight.floats(own).to(weight.dtype).float()
             for row in rows:
                 y[row] = matrix @ x[row].clone()
             if weight.bias is not None:
                 y[rows.start : rows.stop] += weight.bias[own]
     return y if residual is None else y + residual
+
+
+def gated(
+    x: Tensor, weight: Weight, function: Activation, dtype: torch.dtype, bounds: Tensor | None = None
+) -> Tensor:
+    gates, ups = linear(x, weight, bounds=bounds).chunk(2, dim=1)
+    return activate(gates, function, ups, dtype)
 
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, kind: Norm, dtype: torch.dtype) -> Tensor:
@@ -87,32 +98,46 @@ def rotate_and_store(
     keys: Tensor,
     values: Tensor,
     rope: RopeTable,
-    stored: Tensor,
+    cache: KvCache,
     slots: Tensor,
+    norms: HeadNorms,
 ) -> Tensor | None:
-    rotated = partial(rotate, rope=rope, head_size=stored.shape[-1], dtype=stored.dtype)
-    stored.flatten(1)[slots] = torch.cat([rotated(keys), values.to(stored.dtype)], dim=1)
-    return None if queries is None else rotated(queries)
+    entries, scales, dtype = cache
+
+    def prepared(x: Tensor, gains: Tensor | None) -> Tensor:
+        if gains is not None:
+            x = norm(x, gains, None, Norm(Vector("", len(gains)), norms.epsilon), torch.float32)
+        return rotate(x, rope, entries.shape[-1], torch.float32)
+
+    new = torch.cat([prepared(keys, norms.keys), values.float()], dim=1).view(-1, *entries.shape[1:])
+    if scales is not None:
+        scales[slots] = steps = new.abs().amax(dim=3) / torch.iinfo(entries.dtype).max
+        new = (new / steps[..., None] + 0.5).floor().nan_to_num(0, 0, 0)
+    entries[slots] = new.to(entries.dtype)
+    return None if queries is None else prepared(queries, norms.queries).to(dtype)
 
 
 def attend(
     queries: Tensor,
-    stored: Tensor,
+    cache: KvCache,
     metadata: AttentionMetadata,
     layer: AttentionSpec,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    y, queries = torch.empty(queries.shape), queries.to(stored.dtype).float()
+    y, queries = torch.empty(queries.shape), queries.to(cache.dtype).float()
     spans = torch.stack([metadata.firsts, metadata.stops, metadata.page_lists], dim=1)
     for row, (first, stop, page_list) in enumerate(spans.tolist()):
         slots = _slots(metadata.pages[page_list:], torch.arange(first, stop))
-        keys, values = stored[slots].float().permute(1, 2, 0, 3)
+        seen = cache.entries[slots].float()
+        if cache.scales is not None:
+            seen *= cache.scales[slots][..., None]
+        keys, values = seen.permute(1, 2, 0, 3)
         query = queries[row].clone().view(layer.kv_heads, -1, layer.head_size)
         scores = query @ keys.mT * layer.scale
         if sinks is not None:
             scores = torch.cat([scores, sinks.view(layer.kv_heads, -1, 1)], dim=2)
         y[row] = (scores.softmax(dim=2)[..., : len(slots)] @ values).flatten()
-    return y.to(stored.dtype)
+    return y.to(cache.dtype)
 
 
 def store_inputs(
@@ -149,6 +174,21 @@ def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor
     routes = [reference.route(row.copy(), offsets, routing) for row in logits.numpy()]
     experts, weights = torch.tensor(routes).unbind(dim=2)
     return experts.int(), weights
+
+
+def draw(logits: Tensor, processed: Tensor, floors: Tensor | None, settings: Tensor) -> Tensor:
+    _, _, temperature, forced, from_drafter = settings.split(1, dim=1)
+    temperature, peak = temperature.view(torch.float32), processed.amax(1, keepdim=True)
+    scores = gumbel(settings[:, :2].contiguous(), logits.shape[1]) * temperature + processed
+    if floors is not None:
+        scores.masked_fill_(processed < floors, -torch.inf)
+    tokens = scores.argmax(1, keepdim=True)
+    warmth = temperature.clamp(min=COLDEST).where(temperature > 0, 1)
+    weights = _each_row(torch.exp, (processed - peak) / warmth)
+    probabilities = weights.gather(1, tokens) / _each_row(torch.sum, weights)[:, None]
+    tokens = tokens.where(peak > -torch.inf, NOTHING_ALLOWED).where(forced < 0, forced)
+    tokens = tokens.where(logits.isfinite().all(1, keepdim=True) | (from_drafter > 0), NOT_FINITE)
+    return torch.cat([tokens.double(), probabilities.nan_to_num(0).double()], dim=1)
 
 
 def gumbel(keys: Tensor, count: int) -> Tensor:

@@ -1,5 +1,7 @@
 """What differs between a GPU and the CPU: the kernels, the padding, the graphs and the waiting."""
 
+import gc
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -7,12 +9,17 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from outrider.api.errors import first_line
 from outrider.backends.torch.kernels import Kernels
 from outrider.backends.torch.tables import TableShape
 from outrider.system.arrays import round_up
 
-# A matmul's tile has 16 rows, so fewer would take as long.
-_BUCKETS = (16, 32, 48, 64, 96, 128, 192, 256)
+logger = logging.getLogger(__name__)
+
+# A tensor core takes 8 rows, so fewer would take as long.
+_BUCKETS = (8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+_OUTPUT_BUCKETS = (16, 256)
+_LARGE_BUCKET = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,17 +30,20 @@ class Device:
     kernels: Kernels
     pads: bool
     has_graphs: bool
+    int8_kv: bool = False
 
     def padded(self, shape: TableShape) -> TableShape:
         if not self.pads:
             return TableShape(shape.rows, max(shape.outputs, 1))
-        rows = next((n for n in _BUCKETS if n >= shape.rows), round_up(shape.rows, _BUCKETS[-1]))
-        return TableShape(rows, _BUCKETS[0] if shape.outputs <= _BUCKETS[0] else rows)
+        rows = next((n for n in _BUCKETS if n >= shape.rows), round_up(shape.rows, _LARGE_BUCKET))
+        return TableShape(rows, min(n for n in (*_OUTPUT_BUCKETS, rows) if n >= shape.outputs))
 
     def shapes(self, most_rows: int) -> list[TableShape]:
         """Return every padded shape, the largest first so that the others reuse its memory."""
         every = (
-            TableShape(rows, outputs) for rows in range(1, most_rows + 1) for outputs in (1, rows)
+            TableShape(rows, min(outputs, rows))
+            for rows in range(1, most_rows + 1)
+            for outputs in (*_OUTPUT_BUCKETS, rows)
         )
         return sorted(set(map(self.padded, every)), reverse=True)
 
@@ -64,16 +74,38 @@ class Graphs:
     def __init__(self) -> None:
         # PyTorch's own stream for this belongs to whichever GPU captured first.
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._has_failed = False
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Return a quicker way to do the work, or else the work itself."""
         work()  # Triton compiles at the first launch, which cannot be captured
+        if self._has_failed:
+            return work
         graph = torch.cuda.CUDAGraph()
-        with (
-            torch.cuda.stream(self._stream),  # which is left even if the capture fails
-            torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
-        ):
-            work()
+        try:
+            with (
+                _without_garbage_collection(),
+                torch.cuda.stream(self._stream),  # which is left even if the capture fails
+                torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+            ):
+                work()
+        except RuntimeError as error:
+            self._has_failed = True
+            logger.warning("Running without CUDA graphs, which is slower: %s", first_line(error))
+            return work
         return graph.replay
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Freeing an old model's graphs or pinned memory would break a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

@@ -27,6 +27,25 @@ class AttentionMetadata(NamedTuple):
     pages: Tensor
 
 
+class KvCache(NamedTuple):
+    """One layer's keys and values, by slot, key or value, head and feature.
+
+    Each head of an 8-bit cache has a scale in `scales`. Attention computes in `dtype`.
+    """
+
+    entries: Tensor
+    scales: Tensor | None
+    dtype: torch.dtype
+
+
+class HeadNorms(NamedTuple):
+    """The gains of RMS norms for each head of the queries and of the keys."""
+
+    queries: Tensor | None = None
+    keys: Tensor | None = None
+    epsilon: float = 0.0
+
+
 class RopeTable(NamedTuple):
     """A table of RoPE cosines and sines, and the entry of each of the batch's rows in it."""
 
@@ -60,6 +79,19 @@ class RuleWeights(NamedTuple):
     forgetting_bias: Tensor
 
 
+class DrawSettings(NamedTuple):
+    """The parts of a `RowSampling` that remain once its logits are processed.
+
+    The temperature is the bits of a float32, and a `forced_token` of -1 means none.
+    """
+
+    key_low: int
+    key_high: int
+    temperature: int
+    forced_token: int
+    from_drafter: int
+
+
 class Kernels(Protocol):
     def linear(
         self,
@@ -69,6 +101,16 @@ class Kernels(Protocol):
         bounds: Tensor | None = None,
     ) -> Tensor:
         """Do a matmul. Expert e takes rows `bounds[e]` up to `bounds[e + 1]`; the rest get 0."""
+
+    def gated(
+        self,
+        x: Tensor,
+        weight: Weight,
+        function: Activation,
+        dtype: torch.dtype,
+        bounds: Tensor | None = None,
+    ) -> Tensor:
+        """Do a matmul, and `activate` the first half of its outputs times the second."""
 
     def norm(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, kind: Norm, dtype: torch.dtype
@@ -87,15 +129,16 @@ class Kernels(Protocol):
         keys: Tensor,
         values: Tensor,
         rope: RopeTable,
-        stored: Tensor,
+        cache: KvCache,
         slots: Tensor,
+        norms: HeadNorms,
     ) -> Tensor | None:
-        """Apply RoPE to queries and keys, store the keys and values, and return the queries."""
+        """Apply the norms and RoPE to queries and keys, fill the cache, and return the queries."""
 
     def attend(
         self,
         queries: Tensor,
-        stored: Tensor,
+        cache: KvCache,
         metadata: AttentionMetadata,
         layer: AttentionSpec,
         sinks: Tensor | None = None,
@@ -119,5 +162,11 @@ class Kernels(Protocol):
     def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         """Return each row's experts, the best first, and their weights."""
 
-    def gumbel(self, keys: Tensor, count: int) -> Tensor:
-        """Return Gumbel noise for `count` tokens. A row of `keys` is a low and a high half."""
+    def draw(
+        self, logits: Tensor, processed: Tensor, floors: Tensor | None, settings: Tensor
+    ) -> Tensor:
+        """Return each row's token or failure, and its probability, as float64.
+
+        The token is drawn from those `processed` logits that reach the row's floor. `settings` has
+        a row of int32 for each, in the order of `DrawSettings`.
+        """

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from outrider.backends.torch.kernels import (
     AttentionMetadata,
+    HeadNorms,
     Kernels,
     RecurrenceMetadata,
     RopeTable,
@@ -31,6 +32,8 @@ from outrider.models.ops import (
     Vector,
     window_reach,
 )
+
+_NO_NORMS = HeadNorms()
 
 
 @dataclass(kw_only=True)
@@ -101,13 +104,30 @@ class TorchOps:
     def linears(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
         return self._matmuls(x, matrices)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: AttentionSpec) -> Tensor:
-        queries = self._rotate_and_store(queries, keys, values, layer)
+    def gated(
+        self, x: Tensor, pair: tuple[Matrix, ...], function: Activation, bounds: Tensor | None = None
+    ) -> Tensor:
+        """Return `function(gate(x)) * up(x)`, in one kernel if the two have one type."""
+        [weight, *others] = self.weights.groups[pair]
+        if not others:
+            return self.kernels.gated(x, weight, function, self.dtype, bounds)
+        gates, ups = self._matmuls(x, pair, bounds)
+        return self.kernels.activate(gates, function, ups, self.dtype)
+
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        layer: AttentionSpec,
+        norms: HeadNorms = _NO_NORMS,
+    ) -> Tensor:
+        queries = self._rotate_and_store(queries, keys, values, layer, norms)
         metadata, sinks = self._attention_metadata(layer), self._vector(layer.sinks)
-        return self.kernels.attend(queries, self.pages.of[layer], metadata, layer, sinks)
+        return self.kernels.attend(queries, self.pages.kv_cache(layer), metadata, layer, sinks)
 
     def store(self, keys: Tensor, values: Tensor, layer: AttentionSpec) -> None:
-        self._rotate_and_store(None, keys, values, layer)
+        self._rotate_and_store(None, keys, values, layer, _NO_NORMS)
 
     def attend_shared(self, queries: Tensor, shared_kv: SharedKvAttention) -> Tensor:
         kv_source, rows = shared_kv.kv_source, self.rows
@@ -116,7 +136,7 @@ class TorchOps:
         queries = self.kernels.rotate(queries, rope, kv_source.head_size, self.dtype)
         layer = replace(kv_source, heads=shared_kv.heads, scale=shared_kv.scale)
         metadata = self._attention_metadata(kv_source, from_anchor=shared_kv.anchored)
-        return self.kernels.attend(queries, self.pages.of[kv_source], metadata, layer)
+        return self.kernels.attend(queries, self.pages.kv_cache(kv_source), metadata, layer)
 
     def gated_delta_rule(
         self, x: Tensor, forgetting: Tensor, writing: Tensor, rule: DeltaRule
@@ -160,8 +180,8 @@ class TorchOps:
         bounds = torch.searchsorted(owners, numbers, out_int32=True)
         self.touched.append((bounds.diff() > 0).sum())
 
-        gates, ups = self._matmuls(x[order // routing.chosen], (experts.gate, experts.up), bounds)
-        inner = gather(self.activate(gates, experts.activation, ups))
+        pair = experts.gate, experts.up
+        inner = gather(self.gated(x[order // routing.chosen], pair, experts.activation, bounds))
         [results] = self._matmuls(inner, (experts.down,), bounds)
         by_choice = torch.empty_like(results).index_copy_(0, order, results).view(*shares.shape, -1)
         # One by one, since a reduction's order may depend on the number of rows.
@@ -181,12 +201,12 @@ class TorchOps:
         return results
 
     def _rotate_and_store(
-        self, queries: Tensor | None, keys: Tensor, values: Tensor, layer: AttentionSpec
+        self, queries: Tensor | None, keys: Tensor, values: Tensor, layer: AttentionSpec, norms: HeadNorms
     ) -> Tensor | None:
         rope = RopeTable(self.rope_tables[layer.rope], self.rows.rope_rows)
-        stored = self.pages.of[layer]
+        cache = self.pages.kv_cache(layer)
         slots = self.rows.slots if window_reach(layer) is None else self.rows.window_slots
-        return self.kernels.rotate_and_store(queries, keys, values, rope, stored, slots)
+        return self.kernels.rotate_and_store(queries, keys, values, rope, cache, slots, norms)
 
     def _attention_metadata(
         self, layer: AttentionSpec, from_anchor: bool = False

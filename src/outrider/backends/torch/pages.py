@@ -1,6 +1,6 @@
 """The KV cache's memory on a device. A position's place in a pool of pages is its *slot*."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import torch
@@ -9,12 +9,17 @@ from outrider.api.config import PAGE_TOKENS
 from outrider.backends.angles import rope_angles
 from outrider.backends.model_runner import Capacity
 from outrider.backends.state_kinds import StateBytes, by_pool, rules_in
-from outrider.models.ops import DeltaRule, HiddenStateCache, Rope, State
+from outrider.backends.torch.kernels import KvCache
+from outrider.models.ops import AttentionSpec, DeltaRule, HiddenStateCache, Rope, State
+from outrider.system.arrays import round_up
+
+_ALIGNMENT = 16  # of the widest loads
 
 
-def state_bytes(state: Collection[State], dtype: torch.dtype) -> StateBytes:
+def state_bytes(state: Collection[State], dtype: torch.dtype, int8_kv: bool = False) -> StateBytes:
     page, window_page = (
-        PAGE_TOKENS * sum(_slot(each, dtype).nbytes for each in pool) for pool in by_pool(state)
+        PAGE_TOKENS * sum(_slot(each, dtype, int8_kv).nbytes for each in pool)
+        for pool in by_pool(state)
     )
     return StateBytes(page, window_page, sum(_checkpoint(rule).nbytes for rule in rules_in(state)))
 
@@ -22,11 +27,9 @@ def state_bytes(state: Collection[State], dtype: torch.dtype) -> StateBytes:
 class Pool:
     """A tensor of slots for each layer, with one spare page for the rows that pad a batch."""
 
-    def __init__(
-        self, state: Iterable[State], count: int, dtype: torch.dtype, device: torch.device
-    ) -> None:
-        slots = (count + 1) * PAGE_TOKENS
-        self.of = {each: _many(slots, _slot(each, dtype), device) for each in state}
+    def __init__(self, slots: Mapping[State, torch.Tensor], count: int, device: torch.device) -> None:
+        size = (count + 1) * PAGE_TOKENS
+        self.of = {state: _many(size, slot, device) for state, slot in slots.items()}
         for stored in self.of.values():
             stored[-PAGE_TOKENS:] = 0
 
@@ -41,16 +44,31 @@ class Pages:
     """A model's pages, window pages and state checkpoints."""
 
     def __init__(
-        self, state: Collection[State], capacity: Capacity, dtype: torch.dtype, device: torch.device
+        self,
+        state: Collection[State],
+        capacity: Capacity,
+        dtype: torch.dtype,
+        device: torch.device,
+        int8_kv: bool = False,
     ) -> None:
-        kept, windowed = by_pool(state)
-        self.kept = Pool(kept, capacity.pages, dtype, device)
-        self.windowed = Pool(windowed, capacity.window_pages, dtype, device)
+        kept, windowed = (
+            {each: _slot(each, dtype, int8_kv) for each in pool} for pool in by_pool(state)
+        )
+        self.kept = Pool(kept, capacity.pages, device)
+        self.windowed = Pool(windowed, capacity.window_pages, device)
         self.of, self.dtype = self.kept.of | self.windowed.of, dtype
         count = max(capacity.state_checkpoints, 1)  # a kernel needs an address
         self.state_checkpoints = {
             rule: _many(count, _checkpoint(rule), device) for rule in rules_in(state)
         }
+
+    def kv_cache(self, layer: AttentionSpec) -> KvCache:
+        stored, heads = self.of[layer], (2, layer.kv_heads)
+        if stored.dtype != torch.int8:
+            return KvCache(stored, None, self.dtype)
+        codes = stored[:, : 2 * layer.kv_heads * layer.head_size].unflatten(1, (*heads, -1))
+        scales = stored.view(torch.float32)[:, -2 * layer.kv_heads :].unflatten(1, heads)
+        return KvCache(codes, scales, self.dtype)
 
 
 def rope_table(rope: Rope, positions: int, short_rows: int = 0) -> torch.Tensor:
@@ -59,12 +77,15 @@ def rope_table(rope: Rope, positions: int, short_rows: int = 0) -> torch.Tensor:
     return (torch.stack([angles.cos(), angles.sin()], dim=1) * rope.amplitude).float()
 
 
-def _slot(state: State, dtype: torch.dtype) -> torch.Tensor:
+def _slot(state: State, dtype: torch.dtype, int8_kv: bool) -> torch.Tensor:
     """Return a tensor with the shape and type of one slot, and no memory."""
     if isinstance(state, HiddenStateCache):
         return torch.empty(state.width, dtype=torch.float32, device="meta")
     if isinstance(state, DeltaRule):
         return torch.empty(state.channels + 2 * state.value_heads, dtype=dtype, device="meta")
+    if int8_kv:  # The codes, and at the end a float32 for each head.
+        size = round_up(2 * state.kv_heads * (state.head_size + 4), _ALIGNMENT)
+        return torch.empty(size, dtype=torch.int8, device="meta")
     return torch.empty(2, state.kv_heads, state.head_size, dtype=dtype, device="meta")
 
 

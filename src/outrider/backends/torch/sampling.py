@@ -11,11 +11,10 @@ from itertools import zip_longest
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 from outrider.backends.row_sampling import (
     COLDEST,
-    NOT_FINITE,
-    NOTHING_ALLOWED,
     Bias,
     Cutoffs,
     RowSampling,
@@ -23,6 +22,7 @@ from outrider.backends.row_sampling import (
     TokenArray,
 )
 from outrider.backends.torch.device import Device
+from outrider.backends.torch.kernels import DrawSettings
 from outrider.system.arrays import ceil_div
 
 # The likeliest token weighs this much, so four million tokens cannot overflow an int64.
@@ -39,32 +39,24 @@ class BatchSampler:
 
     def results(self, top_logprobs: int) -> torch.Tensor:
         """Return a row of float64 for each sample, in the form that `read_sample` takes."""
-        logits, rows = self._logits, self._rows
-        processed = self._processed()
-        tokens = self._drawn(processed)
-        failure = torch.where(processed.amax(1, keepdim=True) > -math.inf, 0, NOTHING_ALLOWED)
-        if any(row.forced_token is not None for row in rows):
-            forced = self._column(-1 if r.forced_token is None else r.forced_token for r in rows)
-            tokens, failure = tokens.where(forced < 0, forced), failure * (forced < 0)
-        if not all(row.from_drafter for row in rows):
-            lenient = self._column(row.from_drafter for row in rows)
-            failure = failure.where(logits.isfinite().all(1, keepdim=True) | lenient, NOT_FINITE)
-
-        results = logits.new_zeros(len(rows), 3 + 2 * top_logprobs, dtype=torch.float64)
-        results[:, :1] = tokens.where(failure == 0, failure)
-        if any(row.from_drafter for row in rows):
-            weights = self._weights(processed, [row.temperature or 1 for row in rows])
-            results[:, 1:2] = weights.gather(1, tokens).double() / weights.sum(1, keepdim=True)
-        if any(row.logprobs is not None for row in rows):
-            total = self._weights(logits, [1.0] * len(rows)).sum(1, keepdim=True).double()
-            log_total = logits.amax(1, keepdim=True) + (total / _UNIT_WEIGHT).log()
-            top = _top(logits, top_logprobs)
-            results[:, 2::2] = logits.gather(1, torch.cat([tokens, top], 1)) - log_total
-            results[:, 3::2] = top
+        logits, rows, processed = self._logits, self._rows, self._processed()
+        floors = self._floors(processed) if any(r.cutoffs and r.temperature for r in rows) else None
+        settings = self._device.upload(np.array(list(map(_settings, rows))).astype(np.int32))
+        drawn = self._device.kernels.draw(logits, processed, floors, settings)
+        if all(row.logprobs is None for row in rows):
+            return functional.pad(drawn, (0, 1 + 2 * top_logprobs))
+        results = drawn.new_empty(len(rows), 3 + 2 * top_logprobs)
+        total = self._weights(logits, [1.0] * len(rows)).sum(1, keepdim=True).double()
+        log_total = logits.amax(1, keepdim=True) + (total / _UNIT_WEIGHT).log()
+        top, tokens = _top(logits, top_logprobs), drawn[:, :1].long().clamp(min=0)
+        results[:, :2], results[:, 3::2] = drawn, top
+        results[:, 2::2] = logits.gather(1, torch.cat([tokens, top], 1)) - log_total
         return results
 
     def _processed(self) -> torch.Tensor:
-        rows, processed = self._rows, self._logits.clone()
+        if not any(map(_changes_logits, rows := self._rows)):
+            return self._logits
+        processed = self._logits.clone(memory_format=torch.contiguous_format)
         flat = processed.view(-1)
         if any(row.mixed_in for row in rows):
             places, values = self._uploaded([row.mixed_in for row in rows])
@@ -115,17 +107,6 @@ class BatchSampler:
         bits = bytes_ >> torch.arange(8, dtype=torch.uint8, device=bytes_.device)
         return (bits & 1 == 0).flatten(1)[:, : self._vocab_size]
 
-    def _drawn(self, logits: torch.Tensor) -> torch.Tensor:
-        rows = self._rows
-        if not any(row.temperature for row in rows):
-            return logits.argmax(1, keepdim=True)
-        keys = np.array([row.noise_key for row in rows], "<u8").view("<i4").reshape(-1, 2)
-        noise = self._device.kernels.gumbel(self._device.upload(keys), self._vocab_size)
-        scores = noise * self._column(float(row.temperature) for row in rows).float() + logits
-        if any(row.cutoffs for row in rows):
-            scores.masked_fill_(logits < self._floors(logits), -math.inf)
-        return scores.argmax(1, keepdim=True)
-
     def _floors(self, logits: torch.Tensor) -> torch.Tensor:
         """Return each row's lowest logit that top-k, top-p and min-p all keep."""
         cutoffs, size = [row.cutoffs or _NO_CUTOFFS for row in self._rows], self._vocab_size
@@ -162,6 +143,21 @@ class BatchSampler:
                     raise ValueError("a sampling rule names a token that the model lacks")
                 places.append(row * self._vocab_size + tokens)
         return self._device.upload(np.concatenate(places))
+
+
+def _changes_logits(row: RowSampling) -> bool:
+    masks = row.allowed_tokens is not None or row.grammar_mask is not None
+    return bool(masks or row.mixed_in or row.biases or row.penalties)
+
+
+def _settings(row: RowSampling) -> DrawSettings:
+    return DrawSettings(
+        key_low=row.noise_key & 0xFFFFFFFF,
+        key_high=row.noise_key >> 32,
+        temperature=int(np.float32(row.temperature).view(np.int32)),
+        forced_token=-1 if row.forced_token is None else row.forced_token,
+        from_drafter=row.from_drafter,
+    )
 
 
 def read_sample(result: Sequence[float], sampling: RowSampling) -> Sample:

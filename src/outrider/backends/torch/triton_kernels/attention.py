@@ -11,34 +11,43 @@ from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from outrider.api.config import PAGE_TOKENS
-from outrider.backends.torch.kernels import AttentionMetadata
+from outrider.backends.torch.kernels import AttentionMetadata, KvCache
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
 from outrider.models.ops import AttentionSpec
+
+Softmax = tuple[tl.tensor, tl.tensor, tl.tensor]
 
 SPLITS, PAGE = tl.constexpr(8), tl.constexpr(PAGE_TOKENS)
 NOTHING = tl.constexpr(float("-inf"))
 _SMALLEST_DOT, _TENSOR_CORE_HEIGHT = 16, 64
 # Of a chunk's keys. With its values, they must fit the shared memory of the smallest cards.
 _LONGEST_CHUNK, _CHUNK_BYTES = 64, 16 << 10
+# From this many rows on there are programs enough, and each takes all the splits in turn.
+_MANY_ROWS = 256
 
 
 def attend(
     queries: Tensor,
-    stored: Tensor,
+    cache: KvCache,
     metadata: AttentionMetadata,
     layer: AttentionSpec,
     sinks: Tensor | None = None,
 ) -> Tensor:
     rows, size, group = len(queries), layer.head_size, layer.heads // layer.kv_heads
     features = max(triton.next_power_of_2(size), _SMALLEST_DOT)
-    feature_bytes = features * stored.element_size()
-    tall = stored.dtype != torch.float32 and features <= 256
-    sums = stored.new_empty(rows, layer.heads, SPLITS.value, size, dtype=torch.float32)
-    peaks, masses = (sums.new_empty(sums.shape[:3]) for _ in range(2))
+    feature_bytes = features * cache.dtype.itemsize
+    tall = cache.dtype != torch.float32 and features <= 256
+    y = queries.new_empty(rows, layer.heads * size, dtype=cache.dtype)
+    sums = peaks = masses = None
+    if rows < _MANY_ROWS:
+        sums = y.new_empty(rows, layer.heads, SPLITS.value, size, dtype=torch.float32)
+        peaks, masses = sums.new_empty(sums.shape[:3]), sums.new_empty(sums.shape[:3])
     launch(
-        _split,
-        (rows, layer.kv_heads, SPLITS.value),
-        *(queries, queries.stride(0), stored, *metadata, layer.scale, sums, peaks, masses),
+        _attend,
+        (rows, layer.kv_heads, 1 if sums is None else SPLITS.value),
+        *(queries, queries.stride(0), cache.entries, cache.scales, *metadata, layer.scale),
+        *(sums, peaks, masses, sinks, y),
+        slot_size=cache.entries.stride(0),
         kv_heads=layer.kv_heads,
         group=group,
         size=size,
@@ -48,17 +57,20 @@ def attend(
         # Looking up the pages takes stages of its own, before any keys can be asked for.
         stages=5 if tall and cuda_capability_geq(9) and not cuda_capability_geq(12) else 3,
         num_warps=4 if tall else 8,
+        fuses=False,
     )
-    y = stored.new_empty(rows, layer.heads * size)
-    launch(_merge, (rows, layer.heads), sums, peaks, masses, sinks, y, size, features, num_warps=1)
+    if sums is not None:
+        parts = sums, peaks, masses, sinks
+        launch(_merge, (rows, layer.heads), *parts, y, size, features, num_warps=1, fuses=False)
     return y
 
 
 @triton.jit
-def _split(
+def _attend(
     queries: tl.tensor,
     query_stride: tl.tensor,
-    stored: tl.tensor,
+    entries: tl.tensor,
+    scales: tl.tensor,
     firsts: tl.tensor,
     stops: tl.tensor,
     rows_before: tl.tensor,
@@ -69,6 +81,9 @@ def _split(
     sums: tl.tensor,
     peaks: tl.tensor,
     masses: tl.tensor,
+    sinks: tl.tensor,
+    y: tl.tensor,
+    slot_size: tl.constexpr,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
     size: tl.constexpr,
@@ -77,51 +92,59 @@ def _split(
     length: tl.constexpr,
     stages: tl.constexpr,
 ) -> None:
-    """Attend over one split of one KV head, with the queries of as many rows as fill a tile."""
+    """Attend over one KV head, for as many rows as fill a tile: one split of it, or all."""
     await_inputs()
-    top, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    if tl.load(rows_before + top) % (height // group) != 0:
+    top, kv_head = tl.program_id(0), tl.program_id(1)
+    before, left = tl.load(rows_before + top), tl.load(rows_left + top)
+    first, own_pages = tl.load(firsts + top), pages + tl.load(page_lists + top)
+    if before % (height // group) != 0:
         return  # an earlier row's program does this one's work
     lanes, features = tl.arange(0, height), tl.arange(0, padded_size)[None, :]
     rows, heads = top + lanes // group, kv_head * group + lanes % group
-    left = tl.minimum(tl.load(rows_left + top), tl.num_programs(0) - top)
+    left = tl.minimum(left, tl.num_programs(0) - top)
     live = lanes // group < tl.minimum(left, height // group)
     real = live[:, None] & (features < size)
     query = tl.load(queries + (rows * query_stride + heads * size)[:, None] + features, real, 0.0)
-    query = query.to(stored.dtype.element_ty)
+    query = query.to(y.dtype.element_ty)
     own_firsts, own_stops = tl.load(firsts + rows, live, 0), tl.load(stops + rows, live, 0)
-    first, stop = tl.load(firsts + top), tl.max(own_stops)
-    own_pages = pages + tl.load(page_lists + top)
+    stop, places = tl.max(own_stops), rows * kv_heads * group + heads
 
-    peak = tl.full((height,), NOTHING, tl.float32)
-    mass = tl.zeros((height,), tl.float32)
-    total = tl.zeros((height, padded_size), tl.float32)
-    first_chunk = first // length + (split + SPLITS - first // length % SPLITS) % SPLITS
-    for start in tl.range(first_chunk * length, stop, SPLITS * length, num_stages=stages):
-        positions = start + tl.arange(0, length)
-        held = (positions >= first) & (positions < stop)
-        page = tl.load(own_pages + positions // PAGE, held, 0).to(tl.int64)
-        slots = page * PAGE + positions % PAGE
-        at = stored + (slots[:, None] * 2 * kv_heads + kv_head) * size + features
-        keys = tl.load(at, held[:, None] & (features < size), 0.0)
-        values = tl.load(at + kv_heads * size, held[:, None] & (features < size), 0.0)
+    all_peak, all_mass, all_total = _nothing_seen(height, padded_size)
+    for turn in range(SPLITS if sums is None else 1):
+        split = turn + tl.program_id(2)
+        peak, mass, total = _nothing_seen(height, padded_size)
+        first_chunk = first // length + (split + SPLITS - first // length % SPLITS) % SPLITS
+        for start in tl.range(first_chunk * length, stop, SPLITS * length, num_stages=stages):
+            positions = start + tl.arange(0, length)
+            held = (positions >= first) & (positions < stop)
+            page = tl.load(own_pages + positions // PAGE, held, 0).to(tl.int64)
+            slots = (page * PAGE + positions % PAGE) * slot_size
+            at = entries + slots[:, None] + kv_head * size + features
+            keys = tl.load(at, held[:, None] & (features < size), 0)
+            values = tl.load(at + kv_heads * size, held[:, None] & (features < size), 0)
 
-        scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
-        seen = (positions >= own_firsts[:, None]) & (positions < own_stops[:, None])
-        scores = tl.where(seen, scores, NOTHING)
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-        level = tl.where(new_peak == NOTHING, 0.0, new_peak)
-        weights, fading = tl.exp(scores - level[:, None]), tl.exp(peak - level)
-        mass = mass * fading + tl.sum(weights, axis=1)
-        total = tl.dot(
-            weights.to(values.dtype), values, total * fading[:, None], input_precision="ieee"
-        )
-        peak = new_peak
-
-    places = (rows * kv_heads * group + heads) * SPLITS + split
-    tl.store(sums + places[:, None] * size + features, total, real & (mass != 0)[:, None])
-    tl.store(peaks + places, peak, live)
-    tl.store(masses + places, mass, live)
+            scores = tl.dot(query, tl.trans(keys.to(query.dtype)), input_precision="ieee") * scale
+            if scales is not None:
+                own_scales = scales + slots // 4 + kv_head
+                scores *= tl.load(own_scales, held, 0.0)[None, :]
+                values = values * tl.load(own_scales + kv_heads, held, 0.0)[:, None]
+            seen = (positions >= own_firsts[:, None]) & (positions < own_stops[:, None])
+            scores = tl.where(seen, scores, NOTHING)
+            new_peak = tl.maximum(peak, tl.max(scores, axis=1, keep_dims=True))
+            weights, fading = _faded(scores, new_peak), _faded(peak, new_peak)
+            peak, mass = new_peak, mass * fading + tl.sum(weights, axis=1, keep_dims=True)
+            weights, values = weights.to(query.dtype), values.to(query.dtype)
+            total = tl.dot(weights, values, total * fading, input_precision="ieee")
+        if sums is None:
+            all_peak, all_mass, all_total = _joined(all_peak, all_mass, all_total, peak, mass, total)
+        else:
+            own = places[:, None] * SPLITS + split
+            tl.store(sums + own * size + features, total, real & (mass != 0))
+            tl.store(peaks + own, peak, live[:, None])
+            tl.store(masses + own, mass, live[:, None])
+    if sums is None:
+        result = _finished(all_peak, all_mass, all_total, sinks, heads[:, None])
+        tl.store(y + places[:, None] * size + features, result, real)
 
 
 @triton.jit
@@ -137,16 +160,48 @@ def _merge(
     """Join the splits of one head of one row. One that saw nothing has no mass, and no sums."""
     await_inputs()
     head = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-    features = tl.arange(0, padded_size)
-    places = head * SPLITS + tl.arange(0, SPLITS)
-    peak, mass = tl.load(peaks + places), tl.load(masses + places)
-    level, sunk = tl.max(peak, axis=0), 0.0
+    features = tl.arange(0, padded_size)[None, :]
+    peak, mass, total = _nothing_seen(1, padded_size)
+    for split in tl.static_range(SPLITS):
+        own = head * SPLITS + split
+        own_peak, own_mass = tl.load(peaks + own), tl.load(masses + own)
+        own_total = tl.load(sums + own * size + features, features < size)
+        own_total = tl.where(own_mass != 0, own_total, 0.0)
+        peak, mass, total = _joined(peak, mass, total, own_peak, own_mass, own_total)
+    result = _finished(peak, mass, total, sinks, tl.program_id(1))
+    tl.store(y + head * size + features, result, features < size)
+
+
+@triton.jit
+def _nothing_seen(height: tl.constexpr, size: tl.constexpr) -> "Softmax":
+    """Return the state of an online softmax: the largest score, the weights' sum, the values'."""
+    zeros = tl.zeros((height, 1), tl.float32)
+    return zeros + NOTHING, zeros, tl.zeros((height, size), tl.float32)
+
+
+@triton.jit
+def _faded(scores: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    return tl.exp(scores - tl.where(peak == NOTHING, 0.0, peak))
+
+
+@triton.jit
+def _joined(
+    peak: tl.tensor,
+    mass: tl.tensor,
+    total: tl.tensor,
+    other_peak: tl.tensor,
+    other_mass: tl.tensor,
+    other_total: tl.tensor,
+) -> "Softmax":
+    new_peak = tl.maximum(peak, other_peak)
+    own, other = _faded(peak, new_peak), _faded(other_peak, new_peak)
+    return new_peak, mass * own + other_mass * other, total * own + other_total * other
+
+
+@triton.jit
+def _finished(
+    peak: tl.tensor, mass: tl.tensor, total: tl.tensor, sinks: tl.tensor, heads: tl.tensor
+) -> tl.tensor:
     if sinks is not None:
-        sink = tl.load(sinks + tl.program_id(1))
-        level = tl.maximum(level, sink)
-        sunk = tl.exp(sink - level)
-    fading = tl.exp(peak - level)
-    written = (mass != 0)[:, None] & (features < size)
-    parts = tl.load(sums + places[:, None] * size + features, written, 0.0)
-    total = tl.sum(parts * fading[:, None], axis=0) / (tl.sum(mass * fading, axis=0) + sunk)
-    tl.store(y + head * size + features, total, features < size)
+        peak, mass, total = _joined(peak, mass, total, tl.load(sinks + heads), 1.0, 0.0)
+    return total / mass

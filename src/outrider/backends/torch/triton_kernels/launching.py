@@ -13,7 +13,7 @@ def launch(
     fuses: bool = True,
     **named: object,
 ) -> None:
-    """Launch a kernel, which must call `await_inputs` before it touches any memory.
+    """Launch a kernel, which must wait for the previous one before it touches any but weights.
 
     If it `fuses`, the compiler may round a product and a sum once.
     """
@@ -23,6 +23,26 @@ def launch(
 
 @triton.jit
 def await_inputs() -> None:
+    """Begin a small kernel. The next matmul can start early, and ask for its weights meanwhile."""
+    start_next()
+    await_previous()
+
+
+@triton.jit
+def await_previous() -> None:
     if tl.constexpr(cuda_capability_geq(9)):
         gdc_wait()
+
+
+@triton.jit
+def start_next() -> None:
+    if tl.constexpr(cuda_capability_geq(9)):
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(addresses: tl.tensor, size: tl.tensor) -> None:
+    """Ask for `size` bytes from each address to be brought to L2. Both are multiples of 16."""
+    if tl.constexpr(cuda_capability_geq(9)):
+        code: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;"
+        tl.inline_asm_elementwise(code, "=r,l,r", [addresses, size], tl.int32, False, pack=1)

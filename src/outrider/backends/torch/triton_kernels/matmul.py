@@ -1,218 +1,253 @@
 """The matmul, `x @ weight.T`, dense or grouped by expert.
 
-It is split-K, by the weight's shape alone. Each split is added up in order, and then the
-splits are. So a tile for more rows does the same sums, side by side.
+The order of an output's sum depends on nothing but the weights' type and the number of inputs.
+Each split of the inputs is added up in order, and then the splits are. A tile only decides which
+program does which of those sums.
 """
 
-from typing import NamedTuple
+from functools import cache
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
-from outrider.backends.torch.weights import NIBBLES, Weight
-from outrider.weights import blocks
+from outrider.backends.torch.planes import STRETCH, Planes
+from outrider.backends.torch.triton_kernels.dequantize import BAND, dequantized, place_of, unit_of
+from outrider.backends.torch.triton_kernels.launching import (
+    await_previous,
+    launch,
+    prefetch,
+    start_next,
+)
+from outrider.backends.torch.triton_kernels.rowwise import activated
+from outrider.backends.torch.triton_kernels.tiles import TritonTile, height_for, usual_tile
+from outrider.backends.torch.weights import Weight
+from outrider.models.ops import Activation
+from outrider.weights.blocks import SCHEMES
 
-BLOCK, STRETCH = tl.constexpr(blocks.BLOCK), tl.constexpr(512)
-# With fewer programs than this, a large card's memory would wait for work.
-_PROGRAMS, _MAX_SPLITS, _MIN_STEPS = 256, 8, 4
-
-
-class TritonTile(NamedTuple):
-    """A program's share of the result, and how it is run. `depth` inputs make one step."""
-
-    rows: int
-    columns: int = 64
-    depth: int = 128
-    stages: int = 4
-    warps: int = 4
-
-
-_TILES = TritonTile(16), TritonTile(32), TritonTile(64, stages=3), TritonTile(128, stages=2)
-_FLOAT32_TILES = (TritonTile(16, depth=64, stages=2),)
+# Dequantizing keeps more threads busy than a matrix has outputs. Floats are not split.
+_SPLITS, _SHORTEST_SPLIT = 4, 4
+_MOST_SPREAD_TILES = 1 << 16
 
 
 def linear(
     x: Tensor, weight: Weight, residual: Tensor | None = None, bounds: Tensor | None = None
 ) -> Tensor:
-    fused, x = weight.fused, x.to(weight.dtype)
-    experts, outputs, inputs = fused.experts or 1, fused.outputs, fused.inputs
-    tiles = _FLOAT32_TILES if weight.dtype == torch.float32 else _TILES
-    tile = next((each for each in tiles if each.rows * experts >= len(x)), tiles[-1])
-    splits = _splits(experts * outputs, inputs, tiles[0])
-    allocate = x.new_empty if bounds is None else x.new_zeros
-    sums = allocate(splits, len(x), outputs, dtype=torch.float32)
-    addends = residual, 0 if residual is None else residual.stride(0)
+    return matmul(x, weight, _tile_for(weight, len(x)), residual, bounds)
+
+
+def gated(
+    x: Tensor,
+    weight: Weight,
+    function: Activation,
+    dtype: torch.dtype,
+    bounds: Tensor | None = None,
+) -> Tensor:
+    return matmul(x, weight, _tile_for(weight, len(x)), None, bounds, function, dtype)
+
+
+def matmul(
+    x: Tensor,
+    weight: Weight,
+    tile: TritonTile,
+    residual: Tensor | None = None,
+    bounds: Tensor | None = None,
+    function: Activation | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    fused, x, steps = weight.fused, x.to(weight.dtype), triton.cdiv(weight.fused.inputs, STRETCH)
+    if isinstance(weight.numbers, Planes):
+        scheme, numbers = SCHEMES[fused.type], tuple(weight.numbers)
+        zero_point = None if scheme.levels else scheme.zero_point
+        coding = scheme.bits, zero_point, scheme.block, scheme.has_minimums
+        split_steps = max(triton.cdiv(steps, _SPLITS), _SHORTEST_SPLIT)
+    else:
+        numbers, coding = (weight.numbers, None, None, None), (0, None, 0, False)
+        split_steps = steps
+    outputs, splits = fused.outputs // (2 if function else 1), triton.cdiv(steps, split_steps)
     # Runs of rows come first, so that programs which read the same weights run together.
-    runs = triton.cdiv(len(x), tile.rows) if bounds is None else experts
+    runs = triton.cdiv(len(x), tile.rows) if bounds is None else fused.experts
+    grid = runs, triton.cdiv(fused.outputs, tile.columns)
+    sums = arrivals = None
+    if tile.spread and splits > 1 and grid[0] * grid[1] <= _MOST_SPREAD_TILES:
+        sums = x.new_empty(splits, len(x), fused.outputs, dtype=torch.float32)
+        arrivals = _arrivals(x.device)
+    y = (x.new_empty if bounds is None else x.new_zeros)(len(x), outputs, dtype=dtype)
     launch(
         _matmul,
-        (runs, triton.cdiv(outputs, tile.columns), splits),
-        *(x, x.stride(0), len(x), bounds),
-        *(weight.numbers, weight.scales, weight.bias),
-        *(addends if splits == 1 else (None, 0)),
-        sums,
-        outputs=outputs,
-        inputs=inputs,
-        steps=triton.cdiv(inputs, splits * tile.depth),
-        nibbles=fused.type in NIBBLES,
+        (*grid, 1 if sums is None else splits),
+        *(x, x.stride(0), len(x), bounds, *numbers, weight.bias),
+        *(residual, 0 if residual is None else residual.stride(0), y, sums, arrivals),
+        *(outputs, fused.inputs, split_steps, tile.ahead, *coding, function, splits),
+        ragged=fused.inputs % tile.depth > 0,
         height=tile.rows,
         width=tile.columns,
         depth=tile.depth,
         stages=tile.stages,
         num_warps=tile.warps,
+        fuses=False,  # or tiles might round their last steps differently
     )
-    if splits == 1:
-        return sums[0]
-    y = torch.empty_like(sums[0])
-    grid = len(x), triton.cdiv(outputs, STRETCH.value)
-    launch(_add_splits, grid, sums, *addends, y, outputs, splits)
     return y
 
 
-def _splits(outputs: int, inputs: int, tile: TritonTile) -> int:
-    wanted = _PROGRAMS // triton.cdiv(outputs, tile.columns)
-    return max(1, min(wanted, _MAX_SPLITS, inputs // (_MIN_STEPS * tile.depth)))
+def _tile_for(weight: Weight, rows: int) -> TritonTile:
+    height = height_for(weight, rows)
+    return TritonTile(*weight.tiles.get(height) or usual_tile(weight, height))
 
 
-@triton.jit(do_not_specialize=["row_count"])
+@cache
+def _arrivals(device: torch.device) -> Tensor:
+    """Return a count for each tile, of its splits that are done. The last sets it back to 0."""
+    return torch.zeros(_MOST_SPREAD_TILES, dtype=torch.int32, device=device)
+
+
+@triton.jit(do_not_specialize=["row_count", "split_steps", "ahead"])
 def _matmul(
     x: tl.tensor,
     x_stride: tl.tensor,
     row_count: tl.tensor,
     bounds: tl.tensor,
     numbers: tl.tensor,
+    high: tl.tensor,
     scales: tl.tensor,
+    superscales: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
     residual_stride: tl.tensor,
+    y: tl.tensor,
     sums: tl.tensor,
+    arrivals: tl.tensor,
     outputs: tl.tensor,
-    inputs: tl.constexpr,
-    steps: tl.constexpr,
-    nibbles: tl.constexpr,
+    inputs: tl.tensor,
+    split_steps: tl.tensor,
+    ahead: tl.tensor,
+    bits: tl.constexpr,
+    zero_point: tl.constexpr,
+    block: tl.constexpr,
+    has_minimums: tl.constexpr,
+    function: tl.constexpr,
+    splits: tl.constexpr,
+    ragged: tl.constexpr,
     height: tl.constexpr,
     width: tl.constexpr,
     depth: tl.constexpr,
     stages: tl.constexpr,
 ) -> None:
     """Compute one tile, transposed, since a tensor core's left side is too tall for a few rows."""
-    await_inputs()
-    run, split = tl.program_id(0), tl.program_id(2)
-    columns = tl.program_id(1) * width + tl.arange(0, width)[:, None]
-    weight_rows = tl.minimum(columns, outputs - 1).to(tl.int64)
+    run, split, steps = tl.program_id(0), tl.program_id(2), tl.cdiv(inputs, depth)
+    lanes = tl.program_id(1) * width + tl.arange(0, width)[:, None]
+    if function is None:
+        columns, all_outputs, skipped = lanes, outputs, 0
+    else:  # A thread holds the lanes i and i + 8, so those are an output's gate and its up.
+        columns, all_outputs = lanes // 16 * 8 + lanes % 8, 2 * outputs
+        skipped = lanes // 8 % 2 * outputs
+    weight_rows = (tl.minimum(columns, outputs - 1) + skipped).to(tl.int64)
+    first, last = 0, steps
+    if sums is not None:
+        first, last = split * split_steps, tl.minimum((split + 1) * split_steps, steps)
+    if bounds is None and not ragged:
+        count = tl.minimum(ahead, last - first)
+        _prefetch_steps(numbers, weight_rows, first, count, steps, bits, depth)
+    await_previous()
+    start_next()
     if bounds is None:
         top, stop = run * height, tl.minimum(run * height + height, row_count)
     else:
         top, stop = tl.load(bounds + run), tl.load(bounds + run + 1)
-        weight_rows += run.to(tl.int64) * outputs
+        weight_rows += run.to(tl.int64) * all_outputs
 
     while top < stop:
         rows = top + tl.arange(0, height)[None, :]
         own_x, live = x + rows * x_stride, rows < stop
         total = tl.zeros((width, height), tl.float32)
-        for step in tl.range(steps, num_stages=stages):
-            first = (split * steps + step) * depth
-            if nibbles:  # a block's byte i holds its codes i and i + 16
-                at = first // 2 + tl.arange(0, depth // 2)
-                pairs = tl.load(numbers + weight_rows * (inputs // 2) + at, at < inputs // 2, 0)
-                scale = _scales(scales, weight_rows, first, inputs, depth)
-                k = at // (BLOCK // 2) * BLOCK + at % (BLOCK // 2)
-                total = _add(total, _of_nibbles(pairs & 15, scale), own_x, live, k, inputs)
-                k += BLOCK // 2
-                total = _add(total, _of_nibbles(pairs >> 4, scale), own_x, live, k, inputs)
+        earlier = tl.zeros((width, height), tl.float32)
+        for step in tl.range(first, last, num_stages=stages):
+            k = step * depth + tl.arange(0, depth)
+            held = k < inputs if ragged else tl.full((depth,), True, tl.int1)
+            features = tl.load(own_x + k[:, None], live & held[:, None], 0.0)
+            if scales is None:
+                weights = tl.load(numbers + weight_rows * inputs + k, held[None, :], 0.0)
             else:
-                k = first + tl.arange(0, depth)
-                weights = tl.load(numbers + weight_rows * inputs + k, k < inputs, 0)
-                if scales is not None:
-                    scale = _scales(scales, weight_rows, first, inputs, depth)
-                    weights = _scaled(weights.to(tl.uint8, bitcast=True) ^ 128, 128, scale)
-                total = _add(total, weights, own_x, live, k, inputs)
-        inside = live & (columns < outputs)
-        if bias is not None:  # here, where the expert is known
-            total += tl.where(split == 0, tl.load(bias + weight_rows), 0.0)
-        total = _with_residual(total, residual, residual_stride, rows, columns, inside)
-        tl.store(sums + (split * row_count + rows) * outputs + columns, total, inside)
+                weights = dequantized(
+                    numbers, high, scales, superscales, weight_rows, step, steps,
+                    bits, zero_point, block, has_minimums, features.dtype,
+                )  # fmt: skip
+            total = tl.dot(weights, features, total, input_precision="ieee")
+            if sums is None and splits > 1:  # noqa: SIM102, since only this is known when compiling
+                if (step + 1) % split_steps == 0:
+                    earlier += total
+                    total = tl.zeros((width, height), tl.float32)
+        inside, finishes = live & (columns < outputs), True
+        if sums is not None:
+            own_sums, apart = sums + rows * all_outputs + weight_rows, row_count * all_outputs
+            total, finishes = _joined(total, own_sums, apart, inside, arrivals, splits)
+        elif splits > 1:
+            total += earlier
+        if finishes:
+            if scales is not None:
+                total *= unit_of(x.dtype.element_ty)
+            if bias is not None:
+                total += tl.load(bias + weight_rows)
+            if residual is not None:
+                total += tl.load(residual + rows * residual_stride + columns, inside).to(tl.float32)
+            if function is None:
+                tl.store(y + rows * outputs + columns, total, inside)
+            else:
+                _store_gated(y + rows * outputs, total, live, outputs, function)
         top += height
 
 
 @triton.jit
-def _add(
-    total: tl.tensor,
-    weights: tl.tensor,
-    x: tl.tensor,
-    live: tl.tensor,
-    k: tl.tensor,
-    inputs: tl.constexpr,
-) -> tl.tensor:
-    features = tl.load(x + k[:, None], live & (k[:, None] < inputs), 0.0)
-    return tl.dot(weights.to(features.dtype), features, total, input_precision="ieee")
-
-
-@triton.jit
-def _scales(
-    scales: tl.tensor, rows: tl.tensor, first: tl.tensor, inputs: tl.constexpr, depth: tl.constexpr
-) -> tl.tensor:
-    block = first // BLOCK + tl.arange(0, depth // BLOCK)
-    return tl.load(scales + rows * (inputs // BLOCK) + block, block < inputs // BLOCK, 0)
-
-
-@triton.jit
-def _scaled(codes: tl.tensor, zero: tl.constexpr, scale: tl.tensor) -> tl.tensor:
-    """Return `(codes - zero) * scale`. In the low bits of 2 ** 23, a code needs no conversion."""
-    whole = (codes.to(tl.uint32) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + zero)
-    return _by_block(whole, scale.to(tl.float32))
-
-
-@triton.jit
-def _of_nibbles(codes: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """Dequantize Q4_0, or MXFP4 if the scales are bytes. See `Weight.floats`."""
-    if scale.dtype == tl.uint8:
-        bits = (codes.to(tl.uint16) & 7) << 9 | (codes.to(tl.uint16) & 8) << 12
-        levels = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 2.0**14
-        powers = tl.maximum(scale.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
-        weights = _by_block(levels, powers)
-    else:
-        weights = _scaled(codes, 8, scale)
-    return weights
-
-
-@triton.jit
-def _by_block(levels: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    blocks = tl.reshape(levels, scale.shape[0], scale.shape[1], levels.shape[1] // scale.shape[1])
-    return tl.reshape(blocks * scale[:, :, None], levels.shape)
-
-
-@triton.jit
-def _add_splits(
-    sums: tl.tensor,
-    residual: tl.tensor,
-    residual_stride: tl.tensor,
-    y: tl.tensor,
-    outputs: tl.tensor,
-    splits: tl.constexpr,
-) -> None:
-    await_inputs()
-    row, columns = tl.program_id(0), tl.program_id(1) * STRETCH + tl.arange(0, STRETCH)
-    inside = columns < outputs
-    total = tl.zeros((STRETCH,), tl.float32)
-    for split in tl.static_range(splits):
-        total += tl.load(sums + (split * tl.num_programs(0) + row) * outputs + columns, inside)
-    total = _with_residual(total, residual, residual_stride, row, columns, inside)
-    tl.store(y + row * outputs + columns, total, inside)
-
-
-@triton.jit
-def _with_residual(
-    total: tl.tensor,
-    residual: tl.tensor,
-    residual_stride: tl.tensor,
+def _prefetch_steps(
+    numbers: tl.tensor,
     rows: tl.tensor,
-    columns: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    steps: tl.tensor,
+    bits: tl.constexpr,
+    depth: tl.constexpr,
+) -> None:
+    if bits == 0:
+        size: tl.constexpr = depth
+        places = rows * steps + first
+    else:  # A band's steps lie together, and each of its rows asks for an equal part of them.
+        size: tl.constexpr = 32 if bits == 8 else 16
+        places = place_of(rows // BAND * BAND, first, steps) + rows % BAND * count
+    if count > 0:
+        element_bytes: tl.constexpr = numbers.dtype.element_ty.primitive_bitwidth // 8
+        prefetch(numbers + places * size, count * size * element_bytes)
+
+
+@triton.jit
+def _joined(
+    total: tl.tensor,
+    sums: tl.tensor,
+    apart: tl.tensor,
     inside: tl.tensor,
-) -> tl.tensor:
-    if residual is not None:
-        total += tl.load(residual + rows * residual_stride + columns, inside).to(tl.float32)
-    return total
+    arrivals: tl.tensor,
+    splits: tl.constexpr,
+) -> "tuple[tl.tensor, tl.tensor]":
+    """Leave a split's total for the tile's other programs. The last to come adds them all."""
+    tl.store(sums + tl.program_id(2) * apart, total, inside)
+    tl.debug_barrier()
+    count = arrivals + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+    is_last = tl.atomic_add(count, 1, sem="acq_rel") == splits - 1
+    if is_last:
+        tl.store(count, 0)
+        total = tl.zeros_like(total)
+        for split in tl.static_range(splits):
+            total += tl.load(sums + split * apart, inside, cache_modifier=".cg")
+    return total, is_last
+
+
+@triton.jit
+def _store_gated(
+    y: tl.tensor, total: tl.tensor, live: tl.tensor, outputs: tl.tensor, function: tl.constexpr
+) -> None:
+    width: tl.constexpr = total.shape[0] // 2
+    height: tl.constexpr = total.shape[1]
+    gates, ups = tl.split(tl.permute(tl.reshape(total, width // 8, 2, 8, height), 0, 2, 3, 1))
+    columns = tl.program_id(1) * width + tl.arange(0, width)[:, None]
+    result = tl.reshape(activated(gates, ups, function), width, height)
+    tl.store(y + columns, result, live & (columns < outputs))

@@ -1,11 +1,10 @@
-"""Norms, activations, RoPE and stores to the KV cache. A program takes a stretch of one row."""
+"""Norms, activations and stores of recurrent inputs. A program takes a stretch of one row."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from outrider.backends.torch.kernels import RopeTable
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
 from outrider.models.ops import GLU_CAP, GLU_SHARPNESS, Activation, Norm
 
@@ -36,37 +35,9 @@ def activate(x: Tensor, function: Activation, times: Tensor | None, dtype: torch
         width=y.shape[1],
         step=int(x.shape[1] > 1),
         function=function,
+        fuses=False,  # as in a gated matmul
     )
     return y
-
-
-def rotate(x: Tensor, rope: RopeTable, head_size: int, dtype: torch.dtype) -> Tensor:
-    y, half = x.new_empty(x.shape, dtype=dtype), rope.cos_sin.shape[2]
-    launch(_rotate, _stretches(x), x, x.stride(0), *rope, y, x.shape[1], head_size, half)
-    return y
-
-
-def rotate_and_store(
-    queries: Tensor | None,
-    keys: Tensor,
-    values: Tensor,
-    rope: RopeTable,
-    stored: Tensor,
-    slots: Tensor,
-) -> Tensor | None:
-    rotated = None if queries is None else stored.new_empty(queries.shape)
-    launch(
-        _rotate_and_store,
-        _stretches(keys if queries is None else queries),
-        *(queries, 0 if queries is None else queries.stride(0), rotated),
-        *(keys, keys.stride(0), values, values.stride(0), *rope, stored, slots),
-        query_width=0 if queries is None else queries.shape[1],
-        width=keys.shape[1],
-        head_size=stored.shape[-1],
-        half=rope.cos_sin.shape[2],
-        largest=torch.finfo(stored.dtype).max,
-    )
-    return rotated
 
 
 def store_inputs(
@@ -98,10 +69,10 @@ def _norm(
     size: tl.constexpr,
     padded_size: tl.constexpr,
 ) -> None:
-    await_inputs()
     row, part, features = tl.program_id(0), tl.program_id(1), tl.arange(0, padded_size)
     inside = features < size
-    gains = tl.load(weight + features, inside)
+    gains = tl.load(weight + features, inside)  # No kernel writes these.
+    await_inputs()
     values = _floats(x + row * stride + part * size + features, inside)
     if centered:
         values = tl.where(inside, values - tl.sum(values, axis=0) / size, 0.0)
@@ -125,6 +96,14 @@ def _activate(
     await_inputs()
     row, features = tl.program_id(0), tl.program_id(1) * STRETCH + tl.arange(0, STRETCH)
     values = _floats(x + row * stride + features * step, features < width)
+    factors = None
+    if times is not None:
+        factors = _floats(times + row * times_stride + features, features < width)
+    tl.store(y + row * width + features, activated(values, factors, function), features < width)
+
+
+@triton.jit
+def activated(values: tl.tensor, factors: tl.tensor, function: tl.constexpr) -> tl.tensor:
     if function == "silu":
         values *= tl.sigmoid(values)
     elif function == "gelu":  # (1 + tanh(z)) / 2 is sigmoid(2 z), and the factor is 2 sqrt(2 / pi)
@@ -139,12 +118,11 @@ def _activate(
     else:
         tl.static_assert(function == "relu")
         values = tl.maximum(values, 0.0)
-    if times is not None:
-        factors = _floats(times + row * times_stride + features, features < width)
+    if factors is not None:
         if function == "capped_glu":
             factors = tl.where(factors > CAP, CAP, tl.where(factors < -CAP, -CAP, factors)) + 1.0
         values *= factors
-    tl.store(y + row * width + features, values, features < width)
+    return values
 
 
 @triton.jit
@@ -176,78 +154,6 @@ def _store_inputs(
     tl.store(at, _floats(x + row * stride + features, inside), inside)
     tl.store(at + channels, _floats(forgetting + row * forgetting_stride + features, gate), gate)
     tl.store(at + channels + heads, _floats(writing + row * writing_stride + features, gate), gate)
-
-
-@triton.jit
-def _rotate(
-    x: tl.tensor,
-    stride: tl.tensor,
-    cos_sin: tl.tensor,
-    positions: tl.tensor,
-    y: tl.tensor,
-    width: tl.constexpr,
-    head_size: tl.constexpr,
-    half: tl.constexpr,
-) -> None:
-    await_inputs()
-    row, features = tl.program_id(0), tl.program_id(1) * STRETCH + tl.arange(0, STRETCH)
-    inside, own_cos_sin = features < width, cos_sin + tl.load(positions + row) * 2 * half
-    rotated = _apply_rope(
-        x + row * stride + features, inside, features % head_size, own_cos_sin, half
-    )
-    tl.store(y + row * width + features, rotated, inside)
-
-
-@triton.jit
-def _rotate_and_store(
-    queries: tl.tensor,
-    query_stride: tl.tensor,
-    rotated: tl.tensor,
-    keys: tl.tensor,
-    key_stride: tl.tensor,
-    values: tl.tensor,
-    value_stride: tl.tensor,
-    cos_sin: tl.tensor,
-    positions: tl.tensor,
-    stored: tl.tensor,
-    slots: tl.tensor,
-    query_width: tl.constexpr,
-    width: tl.constexpr,
-    head_size: tl.constexpr,
-    half: tl.constexpr,
-    largest: tl.constexpr,
-) -> None:
-    await_inputs()
-    row, features = tl.program_id(0), tl.program_id(1) * STRETCH + tl.arange(0, STRETCH)
-    inside, place = features < width, features % head_size
-    own_cos_sin = cos_sin + tl.load(positions + row) * 2 * half
-    at = stored + tl.load(slots + row).to(tl.int64) * 2 * width + features
-    key = _apply_rope(keys + row * key_stride + features, inside, place, own_cos_sin, half)
-    value = _floats(values + row * value_stride + features, inside)
-    if queries is not None:
-        asked = features < query_width
-        query = _apply_rope(
-            queries + row * query_stride + features, asked, place, own_cos_sin, half
-        )
-        tl.store(rotated + row * query_width + features, query, asked)
-    # A masked NaN value would still spoil other rows' sums, so the NaN moves to its key.
-    finite = tl.abs(value) <= largest
-    tl.store(at, tl.where(finite, key, float("nan")), inside)
-    tl.store(at + width, tl.where(finite, value, 0.0), inside)
-
-
-@triton.jit
-def _apply_rope(
-    x: tl.tensor, inside: tl.tensor, place: tl.tensor, own_cos_sin: tl.tensor, half: tl.constexpr
-) -> tl.tensor:
-    own = _floats(x, inside)
-    if half > 0:
-        rotates, leads = inside & (place < 2 * half), place < half
-        partner = _floats(x + tl.where(leads, half, -half), rotates)
-        cos = tl.load(own_cos_sin + place % half, rotates, 1.0)
-        sin = tl.load(own_cos_sin + half + place % half, rotates, 0.0)
-        own = own * cos + tl.where(leads, -partner, partner) * sin
-    return own
 
 
 @triton.jit
