@@ -40,7 +40,8 @@ class Decoder:
         """Return the logits, and the hidden states at a draft head's auxiliary layers."""
         config, count = self.config, len(self.config.layers)
         head_reads_the_end = count in aux_layers or FINAL_STATE in aux_layers
-        states = [x := self._embed(ops)]
+        x = self._embed(ops)
+        states = {0: x}
         layer_inputs: Sequence[Tensor | None] = [None] * count
         if config.per_layer_embedding:
             layer_inputs = config.per_layer_embedding.forward(ops, x, self.embedding, count)
@@ -50,10 +51,12 @@ class Decoder:
                 # Rows that need no logits have stored their last keys and values, and are done.
                 x = ops.output_rows(x)
                 layer_input = None if layer_input is None else ops.output_rows(layer_input)
-            states.append(x := layer.add_ffn(ops, x, layer_input))
+            x = layer.add_ffn(ops, x, layer_input)
+            if layer.number + 1 in aux_layers:  # The others' memory can be used again.
+                states[layer.number + 1] = x
         if config.final_norm:
             x = ops.norm(x, config.final_norm.named("output_norm", config.hidden_size))
-        states.append(x)
+        states[FINAL_STATE] = x
         logits = self._logits(ops, ops.output_rows(x) if head_reads_the_end else x)
         return logits, [states[number] for number in aux_layers]
 

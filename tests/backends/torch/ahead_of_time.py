@@ -1,7 +1,9 @@
-"""Compiles every kernel for sm_90 and the largest for sm_86, and prints their names.
+"""Compiles every kernel for one compute capability, such as 90, and prints their names.
 
 The passes run on tensors without values, so one that needed any would fail, as it would in a graph.
 """
+
+import sys
 
 import torch
 import triton
@@ -9,13 +11,15 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from outrider.backends.torch import triton_kernels
-from outrider.backends.torch.kernels import AttentionMetadata
-from outrider.backends.trial_models import EveryOp, Gates, OpsOfHeads, Recurrent, Trial, Windows
+from outrider.backends.torch.kernels import AttentionMetadata, HeadNorms, RopeTable
+from outrider.backends.torch.pages import Pages
+from outrider.backends.trial_models import Gates, OpsOfHeads, Trial
 from outrider.models.ops import AttentionSpec, Matrix, Rope, Routing
+from outrider.weights.blocks import SCHEMES
 from outrider.weights.types import WeightType
-from tests.backends.torch.rig import Hybrid, device_of, runner_of, weight_of
+from tests.backends.torch.rig import CAPACITY, Hybrid, device_of, runner_of, weight_of
 
-LEAST_SHARED_MEMORY = 99 << 10  # of sm_86 and sm_89
+LEAST_SHARED_MEMORY = 99 << 10  # of sm_86, sm_89 and sm_120
 compiled, run = set(), JITFunction.run
 
 
@@ -38,47 +42,47 @@ def compile_instead(kernel, *arguments, warmup, **named):
     assert binary.asm["cubin"]
     overlaps = binary.metadata.target.arch >= 90
     assert ("griddepcontrol.wait" in binary.asm["ptx"]) == binary.metadata.launch_pdl == overlaps
-    assert overlaps or binary.metadata.shared <= LEAST_SHARED_MEMORY, binary.metadata
+    assert binary.metadata.target.arch == 90 or binary.metadata.shared <= LEAST_SHARED_MEMORY, binary.metadata
     compiled.add(kernel.__name__)
 
 
 def launch_every_kernel():
     device = device_of(triton_kernels, "meta", pads=True)
     runner_of(Trial.of(OpsOfHeads(), WeightType.F32), device, WeightType.F32)
-    for architecture in (EveryOp(), Windows(), Gates(), Recurrent(), Hybrid(2, 4, 128, 128)):
+    for architecture in (Gates(), Hybrid(2, 4, 128, 128)):
         runner_of(Trial.of(architecture, WeightType.F32), device, WeightType.BF16)
     logits = torch.empty(1, 128, device="meta")
     grouped = Routing(experts=128, chosen=8, scoring="sigmoid", groups=8, chosen_groups=4)
     triton_kernels.route(logits, logits[0], grouped)
     triton_kernels.activate(logits, "gelu", None, torch.float16)
-    triton_kernels.gumbel(logits[:, :2].int(), 1000)
+    triton_kernels.draw(logits, logits, logits, logits.int())
+    triton_kernels.rotate(logits, RopeTable(logits.view(1, 2, -1), logits.int()), 128, torch.float16)
 
 
-def launch_the_largest_tiles():
+def launch_every_type_and_the_largest_tiles():
     x = torch.empty(256, 1024, dtype=torch.bfloat16, device="meta")
-    products = (
-        (WeightType.BF16, 16),
-        (WeightType.BF16, 256),
-        (WeightType.Q8_0, 256),
-        (WeightType.Q4_0, 16),
-    )
-    for kind, rows in (*products, (WeightType.MXFP4, 256)):
-        triton_kernels.linear(
-            x[:rows], weight_of(Matrix("m", 64, 1024), kind, WeightType.BF16, "meta")
-        )
-    for size, dtype in ((256, torch.bfloat16), (512, torch.bfloat16), (512, torch.float32)):
+    largest = [(WeightType.BF16, 32), (WeightType.BF16, 256), (WeightType.Q8_0, 256)]
+    for kind, rows in (*largest, *((kind, 8) for kind in SCHEMES)):
+        weight = weight_of(Matrix("m", 64, 1024), kind, WeightType.BF16, "meta")
+        triton_kernels.linear(x[:rows], weight)
+    wholes, gains = x[0].int(), x[0].float()
+    for size, dtype, int8, rows in (
+        (128, torch.bfloat16, True, 256),
+        (256, torch.bfloat16, False, 8),
+        (512, torch.bfloat16, False, 256),
+        (512, torch.float32, False, 8),
+    ):
         wide = AttentionSpec(layer=0, heads=2, kv_heads=1, head_size=size, scale=1.0, rope=Rope())
-        stored, sinks = x.new_empty(16, 2, 1, size, dtype=dtype), x[0].float()
-        triton_kernels.attend(
-            x.to(dtype), stored, AttentionMetadata(*[x[0].int()] * 6), wide, sinks
-        )
+        cache, own = Pages([wide], CAPACITY, dtype, x.device, int8).kv_cache(wide), x[:rows].to(dtype)
+        triton_kernels.attend(own, cache, AttentionMetadata(*[wholes] * 6), wide, gains)
+        if int8:
+            rope, norms = RopeTable(gains.view(8, 2, -1), wholes), HeadNorms(gains, gains, 1e-6)
+            triton_kernels.rotate_and_store(own, own, own, rope, cache, wholes, norms)
 
 
 if __name__ == "__main__":
     JITFunction.run = compile_instead
-    triton.runtime.driver.set_active(AbsentCard(90))
+    triton.runtime.driver.set_active(AbsentCard(int(sys.argv[1])))
     launch_every_kernel()
-    launch_the_largest_tiles()
-    triton.runtime.driver.set_active(AbsentCard(86))
-    launch_the_largest_tiles()
+    launch_every_type_and_the_largest_tiles()
     print(*sorted(compiled))

@@ -1,4 +1,4 @@
-"""Each Triton kernel: on a GPU or in the interpreter, and compiled for an H100 in any case."""
+"""Each Triton kernel: on a GPU or in the interpreter, and compiled for four kinds of card."""
 
 import gc
 import os
@@ -306,10 +306,11 @@ def test_work_that_cannot_be_captured_runs_eagerly(caplog):
 
 
 @pytest.mark.skipif(ON_GPU, reason="there they are compiled and captured in earnest")
-def test_every_kernel_compiles_for_sm_90_and_no_pass_looks_at_a_value(tmp_path):
+@pytest.mark.parametrize("capability", ["80", "89", "90", "120"])
+def test_every_kernel_compiles_and_no_pass_looks_at_a_value(tmp_path, capability):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "tests.backends.torch.ahead_of_time"]
+    command = [sys.executable, "-m", "tests.backends.torch.ahead_of_time", capability]
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stderr
-    names = "_activate _add_splits _gated_delta_rule _matmul _merge _noise _norm _rotate"
-    assert result.stdout.split() == f"{names} _rotate_and_store _route _split _store_inputs".split()
+    names = "_activate _attend _choose _gated_delta_rule _matmul _merge _norm _rotate"
+    assert result.stdout.split() == f"{names} _rotate_and_store _route _store_inputs _summarize".split()

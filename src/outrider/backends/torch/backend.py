@@ -3,7 +3,9 @@
 import contextlib
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from importlib.metadata import distributions
+from itertools import chain
 from typing import cast
 
 import torch
@@ -28,8 +30,10 @@ from outrider.weights.tensor import StoredTensor
 from outrider.weights.types import WeightType
 
 _FLOATS = {"float32": WeightType.F32, "float16": WeightType.F16, "bfloat16": WeightType.BF16}
-# Logits, RoPE tables, activations and sampling.
-_FOR_PASSES = 1 << 30
+_BESIDE_PASSES = 256 << 20  # for sampling, RoPE tables and the graphs themselves
+# By the least memory of a card, which goes with its speed. Beside decoding, a step of an 8B model
+# then takes about three times as long as one without prefill.
+_STEP_ROWS = {64 << 30: StepRows(2048, 512), 36 << 30: StepRows(1024, 256), 0: StepRows(512, 128)}
 _OLDEST_GPU = (8, 0)  # Triton's
 
 
@@ -39,6 +43,7 @@ class TorchPlatform:
         self._is_gpu = self._place.type == "cuda"
         usual = "bfloat16" if self._is_gpu and config.quantization != "none" else "float32"
         self._floats = _FLOATS[config.dtype or usual]
+        self._int8_kv = config.kv_cache_dtype == "int8"
         self._name = torch.cuda.get_device_name(self._place) if self._is_gpu else processor_name()
 
     def plan(
@@ -52,11 +57,12 @@ class TorchPlatform:
         weights = TorchWeightPlan(inventory, tensors, floats, self._config.quantization, use)
         triton = [f"triton {each.version}" for each in distributions(name="triton") if self._is_gpu]
         parts = "torch", torch.__version__, *triton, self._name, weights.type_names, floats.name
+        parts += ("int8 kv",) * self._int8_kv
         return ModelPlan(
             architecture=architecture,
             checkpoint=checkpoint,
             weights=weights,
-            state_bytes=state_bytes(inventory.state, DTYPES[floats]),
+            state_bytes=state_bytes(inventory.state, DTYPES[floats], self._int8_kv),
             reach=longest_reach(inventory.state),
             runs_on=self._name,
             arithmetic=re.sub(r"[^\w.+]+", "-", " ".join(parts).lower()),
@@ -67,19 +73,25 @@ class TorchPlatform:
             return None
         torch.cuda.empty_cache()  # or what closed models have freed would count as taken
         free, total = torch.cuda.mem_get_info(self._place)
-        return max(min(free, int(total * self._config.gpu_memory_utilization)) - _FOR_PASSES, 0)
+        return max(min(free, int(total * self._config.gpu_memory_utilization)) - _BESIDE_PASSES, 0)
 
     def step_rows(self) -> StepRows:
-        return StepRows()
+        if not self._is_gpu:
+            return StepRows()
+        memory = torch.cuda.get_device_properties(self._place).total_memory
+        return next(rows for least, rows in _STEP_ROWS.items() if memory >= least)
 
     def start(self) -> "TorchBackend":
+        device = Device(
+            place=self._place, kernels=by_row, pads=False, has_graphs=False, int8_kv=self._int8_kv
+        )
         if not self._is_gpu:
-            device = Device(place=self._place, kernels=by_row, pads=False, has_graphs=False)
             return TorchBackend(device, self._name, self._floats)
         try:
             from outrider.backends.torch import triton_kernels
 
-            device = Device(place=self._place, kernels=triton_kernels, pads=True, has_graphs=True)
+            has_graphs = not self._config.enforce_eager
+            device = replace(device, kernels=triton_kernels, pads=True, has_graphs=has_graphs)
             with stage(f"Checking the kernels on {self._name}"):
                 return TorchBackend(checked(device, self._floats), self._name, self._floats)
         except OutriderError:
@@ -106,6 +118,11 @@ class TorchBackend:
             weights, fed = self._uploaded(plan), None
             if head:
                 fed = LoadedHead(cast(DraftHead, head.architecture), self._uploaded(head, weights))
+            if self._device.place.type == "cuda":
+                from outrider.backends.torch.triton_kernels.tuning import tune
+
+                groups = (fed.weights if fed else weights).groups  # A head has its target's too.
+                tune(self._device, chain.from_iterable(groups.values()), capacity.rows)
             return TorchRunner(self._device, plan.architecture, weights, capacity, self._dtype, fed)
 
     def close(self) -> None:

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 _TOLERANCES = {WeightType.F32: 1e-4, WeightType.F16: 0.05, WeightType.BF16: 0.1}
 _SAMPLED_ROWS, _SAMPLED_VOCAB = 8, 5000
-_TILE_ROWS = (32, 64, 128)
+_TILE_ROWS = (32, 64, 128, 256)
 _RESUMABLE, _RESUMED_ROWS = (trial_models.Windows, trial_models.Recurrent), 3
 
 
@@ -31,14 +31,13 @@ _RESUMABLE, _RESUMED_ROWS = (trial_models.Windows, trial_models.Recurrent), 3
 def checked(device: Device, floats: WeightType) -> Device:
     """Return the device, without CUDA graphs unless they give exactly the eager results."""
     eager = replace(device, has_graphs=False)
-    kinds = floats, WeightType.Q8_0, WeightType.Q4_0, WeightType.MXFP4
-    trials = [Trial.of(trial_models.OneLayer(), kind) for kind in kinds]
+    trials = [Trial.of(trial_models.OneLayer(), floats)]  # Tuning checks a model's own types.
     others = trial_models.OpsOfHeads, trial_models.EveryOp, trial_models.Gates, *_RESUMABLE
     trials += [Trial.of(each(), WeightType.F32) for each in others]
     for trial in trials:
         name, runner = type(trial.architecture).__name__, _runner(eager, trial, floats)
         logits = runner.all_logits(trial.batch)
-        if not (error := trial.error_of(logits)) < _TOLERANCES[floats]:
+        if not (error := trial.error_of(logits)) < _TOLERANCES[WeightType.BF16 if device.int8_kv else floats]:
             raise _failure(f"{name} is off by {error:.2g}")
         if isinstance(trial.architecture, trial_models.OneLayer):
             _require_same_in_any_tile(eager, trial, floats)
@@ -67,7 +66,7 @@ def _runner(
 
 
 def _require_same_in_any_tile(device: Device, trial: Trial, floats: WeightType) -> None:
-    """Check that tiles of all heights add in one order, which the compiler could change."""
+    """Check that kernels add in one order for any number of rows, which a compiler could change."""
     runner = _runner(device, trial, floats, max(_TILE_ROWS))
     [whole] = trial.batch
     rows = [replace(whole, tokens=[t], start=at, outputs=1) for at, t in enumerate(whole.tokens)]

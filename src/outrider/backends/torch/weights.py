@@ -90,14 +90,19 @@ class DeviceWeights:
         kv_source: "DeviceWeights | None" = None,
     ) -> None:
         self._plan, self._device, self._advance = plan, device, advance
+        self._is_outline = device.type == "meta"  # It reads no file, which may not be here yet.
         self.digest = xxhash.xxh3_128()
         self.vectors: dict[Vector, torch.Tensor] = {
-            each: torch.tensor(plan.tensors[each.name].floats(), device=device).flatten()
-            for each in plan.vectors
+            each: self._vector(each) for each in plan.vectors
         }
         self.groups: dict[Group, list[Weight]] = (kv_source.groups if kv_source else {}) | {
             group: list(map(self._upload, parts)) for group, parts in plan.groups.items()
         }
+
+    def _vector(self, vector: Vector) -> torch.Tensor:
+        if self._is_outline:
+            return torch.empty(vector.size, device=self._device)
+        return torch.tensor(self._plan.tensors[vector.name].floats(), device=self._device).flatten()
 
     def _upload(self, fused: FusedMatrix) -> Weight:
         """Upload a slab at a time, so that neither host nor device ever holds a second copy."""
@@ -107,7 +112,7 @@ class DeviceWeights:
         else:
             numbers = torch.empty(shape, dtype=DTYPES[kind], device=self._device)
         row, height = 0, max(1, _SLAB_WEIGHTS // fused.inputs)
-        for matrix in fused.pieces():
+        for matrix in () if self._is_outline else fused.pieces():
             tensor = self._plan.tensors[matrix.name]
             for first in range(0, matrix.outputs, height):
                 stored = tensor.rows(first, min(first + height, matrix.outputs))
@@ -143,4 +148,4 @@ def _store(
         own[:] = torch.tensor(rows, device=own.device).view(DTYPES[stored])
     else:
         own[:] = torch.tensor(decode(rows, stored), device=own.device)
-    return own.is_meta or bool(own.isfinite().all())
+    return bool(own.isfinite().all())

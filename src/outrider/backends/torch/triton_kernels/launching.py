@@ -1,9 +1,24 @@
 """Dependent launch (PDL): from compute capability 9.0, a kernel starts before the last ends."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
+
+_launches = ContextVar("launches", default=True)
+
+
+@contextmanager
+def without_launching() -> Iterator[None]:
+    token = _launches.set(False)
+    try:
+        yield
+    finally:
+        _launches.reset(token)
 
 
 def launch(
@@ -17,6 +32,8 @@ def launch(
 
     If it `fuses`, the compiler may round a product and a sum once.
     """
+    if not _launches.get():
+        return
     # Fusion is named because its default differs between Triton's releases.
     kernel[grid](*arguments, **named, launch_pdl=cuda_capability_geq(9), enable_fp_fusion=fuses)
 
