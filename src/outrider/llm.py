@@ -11,6 +11,7 @@ from outrider.api.config import (
     Config,
     FloatType,
     GenerationConfigMode,
+    KvCacheType,
     Quantization,
     SpeculationMode,
 )
@@ -70,6 +71,11 @@ class LLM:
         device: "cpu", "cuda" or such as "cuda:1".
         dtype: The type of the KV cache and of unquantized weights. On a GPU, "bfloat16".
         gpu_memory_utilization: The share of the GPU's memory to take.
+        kv_cache_dtype: "int8" keeps keys and values in 8 bits, in about half the memory.
+        enforce_eager: Run without CUDA graphs.
+        tensor_parallel_size: The number of GPUs that the model is split across, in all machines.
+        nnodes, node_rank: The number of those machines, and this one's place among them, from 0.
+        master_addr, master_port: Where the other machines reach node 0.
     """
 
     def __init__(
@@ -95,6 +101,13 @@ class LLM:
         device: str | None = None,
         dtype: FloatType | None = None,
         gpu_memory_utilization: float = Config.gpu_memory_utilization,
+        kv_cache_dtype: KvCacheType | None = None,
+        enforce_eager: bool = False,
+        tensor_parallel_size: int = 1,
+        nnodes: int = 1,
+        node_rank: int = 0,
+        master_addr: str | None = None,
+        master_port: int | None = None,
     ) -> None:
         config = Config(
             model=os.fspath(model),
@@ -117,6 +130,13 @@ class LLM:
             device=device,
             dtype=dtype,
             gpu_memory_utilization=gpu_memory_utilization,
+            kv_cache_dtype=kv_cache_dtype,
+            enforce_eager=enforce_eager,
+            tensor_parallel_size=tensor_parallel_size,
+            nnodes=nnodes,
+            node_rank=node_rank,
+            master_addr=master_addr,
+            master_port=master_port,
         )
         self._open_service: Service | None = Service(load(config))
 

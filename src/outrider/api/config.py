@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Literal, get_args
 
 from outrider.api.controls import MAX_DRAFT_TOKENS, PlannerControls
@@ -22,14 +22,23 @@ GenerationConfigMode = Literal["auto", "none"]
 
 MAX_THREADS = 1024
 MAX_RUNNING_REQUESTS = 256
+MAX_RANKS = 256
+_VLLMS_MASTER_PORT = 29501
 _DEVICE = re.compile(r"cpu|cuda(:?\d{1,4})?", re.IGNORECASE)
-_OPTIONAL_CHOICES = {"quantization": Quantization, "backend": BackendName, "dtype": FloatType}
+_HOST = re.compile(r"[\w.-]+|[\da-f.]*:[\da-f.]*:[\da-f:.]*", re.ASCII | re.IGNORECASE)
+_OPTIONAL_CHOICES = {
+    "quantization": Quantization,
+    "backend": BackendName,
+    "dtype": FloatType,
+    "kv_cache_dtype": KvCacheType,
+}
 _OPTIONAL_COUNTS = {
     "max_draft_tokens": (0, MAX_DRAFT_TOKENS),
     "threads": (1, MAX_THREADS),
     "max_model_len": (2, 2**31 - 1),
     "max_tokens_limit": (1, 2**31 - 1),
     "kv_cache_tokens": (PAGE_TOKENS, 2**31 - 1),
+    "master_port": (1, 65535),
 }
 
 
@@ -101,11 +110,18 @@ class Config:
             return self.backend
         if self.names_a_gpu:
             return "torch"
-        return "cpu" if self.device or self.instruction_set else None
+        if self.device or self.instruction_set:
+            return "cpu"
+        return "torch" if self.tensor_parallel_size > 1 else None
 
     @property
     def asks_for_gpu(self) -> bool:
         return self.named_backend == "torch" and (self.names_a_gpu or self.device is None)
+
+    @property
+    def rendezvous_port(self) -> int:
+        """Return the port at which ranks meet. In one machine that can be 0, for any free one."""
+        return self.master_port or (_VLLMS_MASTER_PORT if self.nnodes > 1 else 0)
 
     def __post_init__(self) -> None:
         check_choice("speculation", self.speculation, get_args(SpeculationMode))
@@ -132,3 +148,28 @@ class Config:
             refuse("controls", "a PlannerControls", self.controls)
         if not isinstance(self.drafters, list | tuple):
             refuse("drafters", "a list", self.drafters)
+        if not isinstance(self.enforce_eager, bool):
+            refuse("enforce_eager", "True or False", self.enforce_eager)
+        self._check_ranks()
+
+    def _check_ranks(self) -> None:
+        ranks, nodes, address = self.tensor_parallel_size, self.nnodes, self.master_addr
+        check_count("tensor_parallel_size", ranks, 1, MAX_RANKS)
+        check_count("nnodes", nodes, 1, MAX_RANKS)
+        if ranks % nodes:
+            raise ConfigError(
+                f"nnodes must divide tensor_parallel_size, which counts the GPUs of all machines, "
+                f"but {nodes} does not divide {ranks}"
+            )
+        if not (isinstance(self.node_rank, Integral) and 0 <= self.node_rank < nodes):
+            refuse(
+                "node_rank", f"at least 0 and less than nnodes, which is {nodes}", self.node_rank
+            )
+        if address is not None and not (isinstance(address, str) and _HOST.fullmatch(address)):
+            refuse("master_addr", "a host name or an IP address, without a port", address)
+        if nodes > 1 and address is None:
+            raise ConfigError(f"nnodes is {nodes}, so master_addr must give the address of node 0")
+        if ranks > 1 and self.named_backend == "cpu":
+            raise ConfigError(
+                "tensor_parallel_size must be 1 on the CPU back end, which already uses every core"
+            )

@@ -49,8 +49,18 @@ SCHEDULE = '"num_speculative_tokens_per_batch_size": [[1,1,7],[2,8,3]]'
         ("--spec-type none -md d", {"draft": "d"}),
         (
             "--speculative_model d --num_speculative_tokens 5 -tp 1",
-            {"draft": "d", "max-draft-tokens": 5},
+            {"draft": "d", "max-draft-tokens": 5, "tensor-parallel-size": 1},
         ),
+        ("-mg 1", {"device": "cuda:1"}),
+        ("-dev CUDA2 -mg 1", {"device": "cuda:2"}),
+        ("--kv-cache-dtype fp8_e4m3", {"kv-cache-dtype": "int8"}),
+        ("--kv-cache-dtype int8_per_token_head", {"kv-cache-dtype": "int8"}),
+        ("--kv-cache-dtype int8 --kv-cache-dtype auto", {}),
+        ("--kv-cache-dtype bfloat16", {}),
+        ("-ctk q8_0 -ctv q8_0", {"kv-cache-dtype": "int8"}),
+        ("--cache-type-v iq4_nl --cache-type-k q5_1", {"kv-cache-dtype": "int8"}),
+        ("-ctk q8_0", {}),
+        ("-ctk f16 -ctv q4_0", {}),
         ("--speculative-model [ngram] --ngram-prompt-lookup-max 4", {"draft": "none"}),
         ("""-sc '{"method": "ngram", "prompt_lookup_max": 4}'""", {"draft": "none"}),
         ("""--draft d -sc '{"method": "suffix"}'""", {"draft": "d"}),
@@ -76,6 +86,34 @@ SCHEDULE = '"num_speculative_tokens_per_batch_size": [[1,1,7],[2,8,3]]'
 )
 def test_flags_become_our_settings(line, expected):
     assert values_of(f"-m m {line}") == {"model": "m"} | expected
+
+
+def test_a_node_starts_with_vllms_arguments():
+    line = "m -tp 8 --nnodes 4 --node-rank 3 --master-addr fd00::1 --headless --enforce-eager"
+    config = settings_of(f"{line} --distributed-executor-backend mp").config()
+    assert (config.tensor_parallel_size, config.nnodes, config.node_rank) == (8, 4, 3)
+    assert (config.master_addr, config.rendezvous_port) == ("fd00::1", 29501)
+    assert (config.enforce_eager, config.named_backend) == (True, "torch")
+    assert settings_of(f"{line} --master-port 7").config().rendezvous_port == 7
+    assert settings_of("m -tp 2").config().rendezvous_port == 0
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("-tp 0", "tensor_parallel_size must be a whole number from 1 to 256"),
+        ("-tp 6 --nnodes 4 --master-addr a", "4 does not divide 6"),
+        ("-tp 2 --nnodes 2 --master-addr a --node-rank 2", "less than nnodes, which is 2"),
+        ("-tp 2 --nnodes 2", "master_addr must give the address of node 0"),
+        ("-tp 2 --master-addr a:29501", "without a port"),
+        ("-tp 2 --master-port 65536", "master_port must be a whole number from 1 to 65535"),
+        ("-tp 2 --device cpu", "must be 1 on the CPU back end"),
+        ("-tp 2 -dp 2", "a replica on Ray has one GPU"),
+    ],
+)
+def test_ranks_that_cannot_work_are_refused(line, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        settings_of(f"m {line}").replicas()
 
 
 def test_a_file_of_the_hub_is_named_in_either_order():
@@ -141,7 +179,9 @@ def test_keys_come_from_a_file(tmp_path):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("-tp 2", "-tp is refused: a model cannot be split"),
+        ("-pp 2", "-pp is refused: a model is split only by --tensor-parallel-size"),
+        ("-tp 2 --nnodes 2 --headless", "--headless is refused: node 0 always serves HTTP"),
+        ("--kv-cache-dtype int7", "it takes auto or int8"),
         ("""-sc '{"rejection_sample_method": "fly"}'""", "in -sc is refused: it would change"),
         (
             "--spec-decoding-acceptance-method typical_acceptance_sampler",
@@ -198,8 +238,8 @@ def test_mangled_json_is_shown_with_a_form_that_works(arrived):
 
 
 def test_a_flag_without_effect_is_named_once():
-    [notice] = settings_of("m -ngl 1 -ngl 2 --enforce-eager").notices()
-    assert notice.startswith("No effect: -ngl, --enforce-eager (the whole model runs")
+    [notice] = settings_of("m -ngl 1 -ngl 2 --swap-space 4").notices()
+    assert notice.startswith("No effect: -ngl, --swap-space (the whole model runs")
 
 
 def test_first_come_first_served_is_not_promised():

@@ -13,13 +13,23 @@ from outrider.cli.settings.flag import (
     Refusal,
 )
 from outrider.cli.settings.key_file import read_key_file
-from outrider.cli.settings.kinds import ANYTHING, COUNT_OR_DEFAULT, NAMES, SWITCH, TEXT, TEXTS
+from outrider.cli.settings.kinds import (
+    ANYTHING,
+    COUNT_OR_DEFAULT,
+    NAMES,
+    SWITCH,
+    TEXT,
+    TEXTS,
+    WHOLE,
+)
+from outrider.cli.settings.own import QUANTIZED_KV
 
 _MODEL, _HUB_MODEL = "-m $LLAMA_ARG_MODEL", "--hf-repo -hf -hfr $LLAMA_ARG_HF_REPO"
 MODEL_SPELLINGS = f"{_MODEL} {_HUB_MODEL}".split()
 PORT = 8080
 
 _DRAFT, _HUB_DRAFT, _HUB_FILE = "--spec-draft-model", "--spec-draft-hf", "--hf-file"
+_KEY_TYPE, _VALUE_TYPE = "--cache-type-k", "--cache-type-v"
 _DRAFT_KINDS = {
     "draft-simple": "model",
     "draft-eagle3": "eagle3",
@@ -56,6 +66,20 @@ def _spec_types(types: list[str], others: Others) -> Outcome:
 
 def _gpu_layers(count: object, _: Others) -> Outcome:
     return {"backend": "cpu"} if str(count) == "0" else NoEffect(rules.WHOLE_DEVICE)
+
+
+def _main_gpu(index: int, _: Others) -> Outcome:
+    # Naming GPU 0 would stop a machine without one from starting, where llama.cpp uses its CPU.
+    if index <= 0:
+        return NoEffect("the first GPU is the default")
+    return {"device": Fallback(f"cuda:{index}")}
+
+
+def _cache_types(_: str, others: Others) -> Outcome:
+    """Quantize the KV cache only if both halves ask for it, so neither is coarser than asked."""
+    if all(QUANTIZED_KV.fullmatch(others.get(half, "")) for half in (_KEY_TYPE, _VALUE_TYPE)):
+        return {"kv-cache-dtype": "int8"}
+    return NoEffect("keys and values share one type, which is int8 if -ctk and -ctv are both q8_0")
 
 
 def _key_files(names: list[str], _: Others) -> Outcome:
@@ -103,6 +127,24 @@ FLAGS = [
         "device",
         "-dev $LLAMA_ARG_DEVICE",
         ": `CUDA1` is `cuda:1`, and `none` is `--backend cpu`. Of a list, the first is taken",
+    ),
+    honoured(
+        "--main-gpu -mg $LLAMA_ARG_MAIN_GPU",
+        WHOLE,
+        "`--device cuda:N`, unless N is 0 or a device is named",
+        _main_gpu,
+    ),
+    *(
+        honoured(
+            spellings,
+            TEXT,
+            "`--kv-cache-dtype int8` if both are `q8_0` or smaller. Otherwise they have no effect",
+            _cache_types,
+        )
+        for spellings in (
+            f"{_KEY_TYPE} -ctk $LLAMA_ARG_CACHE_TYPE_K",
+            f"{_VALUE_TYPE} -ctv $LLAMA_ARG_CACHE_TYPE_V",
+        )
     ),
     rules.batch_size("--parallel -np $LLAMA_ARG_N_PARALLEL"),
     same_as("served-model-name", "--alias -a $LLAMA_ARG_ALIAS"),
@@ -160,9 +202,6 @@ FLAGS = [
             "$LLAMA_ARG_N_GPU_LAYERS_DRAFT X"
         ),
         "--spec-draft-device -devd --device-draft X",
-        "--split-mode -sm $LLAMA_ARG_SPLIT_MODE X",
-        "--tensor-split -ts $LLAMA_ARG_TENSOR_SPLIT X",
-        "--main-gpu -mg $LLAMA_ARG_MAIN_GPU X",
         "--override-tensor -ot X",
         "--n-cpu-moe -ncmoe $LLAMA_ARG_N_CPU_MOE X",
         "--fit-target -fitt X",
@@ -173,6 +212,11 @@ FLAGS = [
         "--fit -fit $LLAMA_ARG_FIT",
         "--no-host",
         "--backend-sampling -bs",
+    ),
+    *without_effect(
+        "--tensor-parallel-size splits a model across GPUs, in equal shares",
+        "--split-mode -sm $LLAMA_ARG_SPLIT_MODE X",
+        "--tensor-split -ts $LLAMA_ARG_TENSOR_SPLIT X",
     ),
     *without_effect(
         rules.SELF_TUNED,
@@ -210,9 +254,7 @@ FLAGS = [
         "--numa $LLAMA_ARG_NUMA X",
     ),
     *without_effect(
-        "the KV cache's type cannot be chosen",
-        "--cache-type-k -ctk $LLAMA_ARG_CACHE_TYPE_K X",
-        "--cache-type-v -ctv $LLAMA_ARG_CACHE_TYPE_V X",
+        "a draft's KV cache has the type of the model's",
         "--spec-draft-type-k -ctkd --cache-type-k-draft X",
         "--spec-draft-type-v -ctvd --cache-type-v-draft X",
     ),
@@ -261,7 +303,7 @@ FLAGS = [
     *refused("the prefix always comes before the suffix", "--spm-infill"),
     *refused("the server runs no tools of its own", "--tools $LLAMA_ARG_TOOLS X"),
     *refused(rules.LOSSY, "--spec-synth-len X", "--spec-synth-rates X"),
-    *refused(rules.ONE_MACHINE, "--rpc $LLAMA_ARG_RPC X"),
+    *refused(rules.ONE_SPLIT, "--rpc $LLAMA_ARG_RPC X"),
     *refused(
         "download the file, and give its path",
         "--model-url -mu $LLAMA_ARG_MODEL_URL X",

@@ -14,7 +14,7 @@ from outrider.cli.settings.flag import Flag, NoEffect, Others, Outcome, Refusal,
 from outrider.cli.settings.kinds import ANYTHING, SWITCH, WHOLE, ValueKind, json_object, one_of
 
 ALREADY_SO = "Outrider already works that way"
-WHOLE_DEVICE = "the whole model runs on one device, which is a GPU if there is one"
+WHOLE_DEVICE = "the whole model runs on the GPU if there is one, or else on the CPU"
 PLANNED = "draft lengths are tuned automatically, from measured speed"
 SELF_TUNED = "Outrider sets this itself"
 OWN_LOGS = "logs go to standard error; see --log-format and --log-requests"
@@ -22,7 +22,7 @@ TEXT_ONLY = "only text is supported, not images or audio"
 NO_ADAPTERS = "LoRA adapters and control vectors are not supported; merge them into the model"
 AS_PUBLISHED = "a model's config cannot be overridden by flags; edit its files instead"
 GENERATION_ONLY = "only text generation is supported, not embeddings or reranking"
-ONE_MACHINE = "a model cannot be split across devices; --replicas runs a copy on each"
+ONE_SPLIT = "a model is split only by --tensor-parallel-size, and --replicas runs copies of it"
 LOSSY = "it would change the output, which is always that of plain decoding"
 USE_A_PROXY = "use a reverse proxy for that"
 # No message and no dry run shows the values of these.

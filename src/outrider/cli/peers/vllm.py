@@ -21,6 +21,12 @@ def _scheduling_policy(policy: str, _: Others) -> Outcome:
     return (NoEffect if policy.lower() == "fcfs" else Refusal)(_TAKING_TURNS)
 
 
+def _headless(on: bool | None, others: Others) -> Outcome:
+    if on and not others.get("--node-rank"):
+        return Refusal("node 0 always serves HTTP; give the other nodes their --node-rank")
+    return NoEffect("only node 0 serves HTTP in any case")
+
+
 FLAGS = [
     sets("api-key", "$VLLM_API_KEY", TEXT, lambda key: [key], ", with one key"),
     same_as("quantization", "-q"),
@@ -35,6 +41,8 @@ FLAGS = [
         lambda n: None if n == 1 else n,
         ", if above 1",
     ),
+    same_as("tensor-parallel-size", "-tp"),
+    honoured("--headless", SWITCH, "Implied by a `--node-rank` above 0, and needs one", _headless),
     sets("$HF_HUB_CACHE", "--download-dir", TEXT, str),
     sets("$HF_TOKEN", "--hf-token -hft", TEXT, str),
     rules.section("--override-generation-config", _OVERRIDE, '{"temperature": 0.7}'),
@@ -48,10 +56,13 @@ FLAGS = [
     ),
     rules.section("--structured-outputs-config", _STRUCTURED, '{"backend": "auto"}'),
     honoured("--tokenizer", TEXT, "Must be the model itself", _tokenizer),
+    *without_effect(rules.WHOLE_DEVICE, "--swap-space X", "--cpu-offload-gb X"),
     *without_effect(
-        rules.WHOLE_DEVICE,
-        "--swap-space X",
-        "--cpu-offload-gb X",
+        "ranks are always plain processes, as with mp; --nnodes spreads them over machines",
+        "--distributed-executor-backend X",
+    ),
+    *without_effect(
+        rules.SELF_TUNED,
         "--max-cudagraph-capture-size X",
         "--num-gpu-blocks-override X",
         "--kv-cache-memory-bytes X",
@@ -59,16 +70,11 @@ FLAGS = [
         "--moe-backend X",
         "--compilation-config -cc -O X",
         "--max-seq-len-to-capture X",
-        "--distributed-executor-backend X",
-        "--enforce-eager",
         "--disable-custom-all-reduce",
         "--enable-expert-parallel -ep",
         "--enable-sleep-mode",
         "--disable-cascade-attn",
         "-O0 -O1 -O2 -O3",
-    ),
-    *without_effect(
-        rules.SELF_TUNED,
         "--max-num-batched-tokens X",
         "--block-size X",
         "--num-scheduler-steps X",
@@ -81,7 +87,6 @@ FLAGS = [
         "--disable-frontend-multiprocessing",
         "--disable-async-output-proc",
     ),
-    *without_effect("the KV cache's type follows the model's", "--kv-cache-dtype X"),
     *without_effect(
         "formats and parsers are detected from the model's files",
         "--tool-call-parser X",
@@ -127,14 +132,8 @@ FLAGS = [
         "--mm-processor-kwargs X",
         "--language-model-only",
     ),
-    *refused(
-        rules.ONE_MACHINE,
-        "--tensor-parallel-size -tp X",
-        "--pipeline-parallel-size -pp X",
-        "--nnodes X",
-        unless=["1"],
-    ),
-    *refused(rules.ONE_MACHINE, "--kv-transfer-config X"),
+    *refused(rules.ONE_SPLIT, "--pipeline-parallel-size -pp X", unless=["1"]),
+    *refused(rules.ONE_SPLIT, "--kv-transfer-config X"),
     *refused(
         "download that revision, and give its folder",
         "--revision X",

@@ -148,16 +148,13 @@ FLAGS = [
         f"{KEY}posterior_threshold --typical-acceptance-sampler-posterior-threshold X",
         f"{KEY}posterior_alpha --typical-acceptance-sampler-posterior-alpha X",
     ),
-    *refused(
-        rules.ONE_MACHINE,
-        (
-            f"{KEY}draft_tensor_parallel_size "
-            "--speculative-draft-tensor-parallel-size -spec-draft-tp X"
-        ),
-        f"{KEY}draft_decode_context_parallel_size X",
-        unless=["1"],
+    *without_effect(
+        rules.SELF_TUNED,
+        f"{KEY}draft_tensor_parallel_size "
+        "--speculative-draft-tensor-parallel-size -spec-draft-tp X",
     ),
-    *refused(rules.ONE_MACHINE, f"{KEY}prefill_context_kv_only"),
+    *refused(rules.ONE_SPLIT, f"{KEY}draft_decode_context_parallel_size X", unless=["1"]),
+    *refused(rules.ONE_SPLIT, f"{KEY}prefill_context_kv_only"),
     *refused("give the draft's own folder as its model", f"{KEY}subfolder X"),
     *refused("give the draft's own folder as its model", f"{KEY}revision X", unless=["main"]),
     *without_effect(

@@ -96,7 +96,12 @@ class EffectiveSettings:
         if address and not re.fullmatch(r"auto|[^/]+:\d+", address):  # ray:// cannot stream.
             raise ConfigError("--ray-address takes HOST:PORT or auto, on a node of that cluster")
         if count or address:
-            refuse_a_numbered_gpu(self.config())
+            refuse_a_numbered_gpu(config := self.config())
+            if config.tensor_parallel_size > 1:
+                raise ConfigError(
+                    "a replica on Ray has one GPU, so --tensor-parallel-size must be 1; "
+                    "for copies of a split model, run several servers"
+                )
         return count or (1 if address else None)
 
     def exports(self) -> dict[str, str]:

@@ -13,6 +13,8 @@ from outrider.cli.settings.kinds import COUNT_OR_DEFAULT, NUMBER, SWITCH, TABLE,
 from outrider.server.settings import ServerSettings
 
 VARIABLE_PREFIX = "OUTRIDER_"
+# The names that vLLM and llama.cpp have for KV caches of 8 bits or fewer.
+QUANTIZED_KV = re.compile(r"(int[48]|fp[48]|nvfp4|turboquant|i?q[458])(_\w+)?", re.IGNORECASE)
 _DEFAULTS: dict[str, Any] = {"log_format": "text"} | {
     each.name: getattr(kind, each.name, None)
     for kind in (Config, PlannerControls, ServerSettings)
@@ -54,6 +56,15 @@ def _device(names: str, _: Others) -> Outcome:
     if name == "none":
         return {"backend": "cpu"}
     return {"device": None if name == "auto" else re.sub(r"^cuda(?=\d)", "cuda:", name)}
+
+
+def _kv_cache_dtype(given: str, _: Others) -> Outcome:
+    """Read a peer's quantized type as int8, which is at least as precise as any of them."""
+    if QUANTIZED_KV.fullmatch(name := given.strip().lower()):
+        return {"kv-cache-dtype": "int8"}
+    if name in ("float16", "bfloat16"):
+        return NoEffect("unless it is int8, the KV cache's type follows the model's")
+    return {"kv-cache-dtype": None} if name == "auto" else Refusal("it takes auto or int8")
 
 
 def _chat_template(given: str, _: Others) -> Outcome:
@@ -115,6 +126,13 @@ MODEL = (
         "auto uses the sampling defaults in the model's files, and none ignores them",
         translate=_generation_config,
     ),
+    Setting(
+        "kv-cache-dtype",
+        TEXT,
+        "{auto,int8}",
+        "int8 keeps keys and values in 8 bits, in about half the memory",
+        translate=_kv_cache_dtype,
+    ),
     _switch("prefix-cache", "turn off prefix caching: never reuse an earlier prompt's KV cache"),
 )
 
@@ -173,6 +191,22 @@ BACKEND = (
         "--quantization none",
     ),
     Setting("gpu-memory-utilization", NUMBER, "X", "the fraction of the GPU's memory to use"),
+    _switch(
+        "enforce-eager", "run without CUDA graphs, which starts sooner and decodes more slowly"
+    ),
+    Setting("tensor-parallel-size", WHOLE, "N", "split the model across N GPUs"),
+)
+
+NODES = (
+    Setting("nnodes", WHOLE, "N", "the machines that --tensor-parallel-size is spread over"),
+    Setting("node-rank", WHOLE, "N", "this machine's number among them; only node 0 serves HTTP"),
+    Setting("master-addr", TEXT, "HOST", "node 0's address, on a private network"),
+    Setting(
+        "master-port",
+        WHOLE,
+        "PORT",
+        "its port for the other nodes (default: 29501, or in one machine a free one)",
+    ),
 )
 
 CONTROLS = (
@@ -298,6 +332,7 @@ _SERVING = {
     "server": SERVER,
     "access": ACCESS,
     "batching and KV cache": CAPACITY,
+    "one model on several machines": NODES,
     "cluster": CLUSTER,
     "logs": LOGS,
     "sampling defaults (a request's own values win; default: the model's)": REQUEST_DEFAULTS,
