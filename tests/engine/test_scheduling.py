@@ -5,6 +5,8 @@ from itertools import count
 import pytest
 
 from outrider import SamplingParams
+from outrider.backends.cpu.backend import CpuPlatform
+from outrider.backends.interface import StepRows
 from outrider.sequence.sequence import EngineRequest
 from tests.support.running import FakeDrafter, engine_of, loaded, random_tokens, rows_counted
 
@@ -53,6 +55,21 @@ def start(target):
             return engine, add
 
         yield start
+
+
+@pytest.mark.parametrize(
+    ("asked", "alone", "beside"), [(None, 400, 100), (480, 480, 120), (200, 200, 100), (8, 8, 7)]
+)
+def test_steps_have_the_hardwares_size_or_the_users(target, monkeypatch, asked, alone, beside):
+    monkeypatch.setattr(CpuPlatform, "step_rows", lambda _: StepRows(400, 100))
+    with loaded(target, speculation="off", max_step_rows=asked) as model:
+        engine = engine_of(model)
+        with rows_counted(engine.worker) as rows:
+            for seed, length in enumerate((alone, 300)):
+                request = EngineRequest(random_tokens(length, seed), PARAMS)
+                engine.add(engine.make_sequences([request], new_call()))
+                engine.step()
+    assert rows == [alone, 1 + beside]
 
 
 def test_a_newcomer_prefills_in_small_chunks_while_others_go_on(start):

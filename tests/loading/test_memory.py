@@ -5,6 +5,9 @@ import pytest
 from outrider import ConfigError
 from outrider.api.config import Config
 from outrider.loading.memory import Footprint, HybridStateSize, plan_memory
+from outrider.loading.plan import footprint_of, plan_load
+from tests.support.checkpoints import write_folder
+from tests.support.gguf_files import write_gguf
 
 
 def plan(available, max_model_len=None, hybrid_states=(), **settings):
@@ -28,6 +31,40 @@ def test_too_little_memory_names_the_sizes_and_a_context_that_fits():
         plan(10**9)
     with pytest.raises(ConfigError, match=f"try --max-model-len {plan(3 * 10**9).context},"):
         plan(3 * 10**9, max_model_len=8192)
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "settings", "advice"),
+    [
+        (3.9, {}, r"--max-model-len \d+, --kv-cache-dtype int8, or a smaller model"),
+        (3.9, {"kv_cache_dtype": "int8"}, r"--max-model-len \d+, or a smaller model"),
+        (2.6, {}, r"--max-model-len \d+, or a smaller model"),
+        (1, {}, "a smaller model"),
+    ],
+)
+def test_an_8_bit_kv_cache_is_advised_only_if_it_would_fit(gigabytes, settings, advice):
+    with pytest.raises(ConfigError, match=f"; try {advice}$"):
+        plan(int(gigabytes * 1e9), max_model_len=8192, **settings)
+
+
+def test_only_flags_that_would_make_the_model_fit_are_advised(tmp_path, monkeypatch):
+    def advice(model, missing, **settings):
+        config = Config(model=str(model), max_model_len=16, **settings)
+        with monkeypatch.context() as patch:
+            planned = plan_load(config)
+            needed = footprint_of(config, planned.target, planned.draft).needed_bytes(16)
+            patch.setattr("outrider.loading.plan.available_memory", lambda: int(needed - missing))
+            with pytest.raises(ConfigError, match="not enough memory") as failure:
+                plan_load(config)
+        return str(failure.value).partition("; try ")[2].removesuffix("a smaller model")
+
+    floats = write_folder(tmp_path / "floats", intermediate_size=2048)
+    quantized = write_gguf(tmp_path / "q8_0.gguf", floats)
+    assert advice(floats, 10**5) == "--quantization q4_0, or "
+    assert advice(floats, 10**8) == advice(floats, 10**5, quantization="q4_0") == ""
+    assert advice(quantized, 10**5) == ""
+    assert advice(quantized, 10**5, draft=str(floats)) == "--draft none, or "
+    assert advice(floats, 10**7, max_step_rows=8192) == "--max-num-batched-tokens 256, or "
 
 
 def test_a_context_beyond_the_models_own_is_refused():

@@ -2,6 +2,7 @@ import errno
 import os
 import shutil
 from types import SimpleNamespace
+from unittest import mock
 
 import huggingface_hub
 import pytest
@@ -9,6 +10,7 @@ import torch
 from huggingface_hub import constants, file_download
 
 from outrider import LLM, ConfigError, ModelError, SamplingParams
+from outrider.backends.cpu.backend import CpuPlatform
 from outrider.loading import plan
 from outrider.weights.locate import download
 from tests.support.checkpoints import edit_json
@@ -348,6 +350,10 @@ def test_a_gguf_model_is_checked_in_every_way_before_it_is_downloaded(
     with monkeypatch.context() as patch:
         patch.setattr(plan, "available_memory", lambda: 0)
         with pytest.raises(ConfigError, match="not enough memory"):
+            LLM(f"{REPOSITORY}:Q8_0")
+    with monkeypatch.context() as patch:
+        patch.setattr(CpuPlatform, "start", mock.Mock(side_effect=ConfigError("wrong kernels")))
+        with pytest.raises(ConfigError, match="wrong kernels"):
             LLM(f"{REPOSITORY}:Q8_0")
     assert max(sent for _, sent in hub.gets) < size / 2
 

@@ -23,6 +23,7 @@ GenerationConfigMode = Literal["auto", "none"]
 MAX_THREADS = 1024
 MAX_RUNNING_REQUESTS = 256
 MAX_RANKS = 256
+MAX_STEP_ROWS = 8192
 _VLLMS_MASTER_PORT = 29501
 _DEVICE = re.compile(r"cpu|cuda(:?\d{1,4})?", re.IGNORECASE)
 _HOST = re.compile(r"[\w.-]+|[\da-f.]*:[\da-f.]*:[\da-f:.]*", re.ASCII | re.IGNORECASE)
@@ -38,6 +39,7 @@ _OPTIONAL_COUNTS = {
     "max_model_len": (2, 2**31 - 1),
     "max_tokens_limit": (1, 2**31 - 1),
     "kv_cache_tokens": (PAGE_TOKENS, 2**31 - 1),
+    "max_step_rows": (1, MAX_STEP_ROWS),
     "master_port": (1, 65535),
 }
 
@@ -53,7 +55,7 @@ class Config:
         sampling_fallbacks: Sampling settings that apply only if the model has none either.
         seed_of_seeds: Seeds the generator that picks seeds for requests without one, as in vLLM.
         max_tokens_if_unlimited: The `max_tokens` of requests that ask for no limit.
-        max_step_rows: The most tokens in one forward pass: vLLM's `max_num_batched_tokens`.
+        max_step_rows: The most tokens in one forward pass: `--max-num-batched-tokens`.
     """
 
     model: str
@@ -91,7 +93,7 @@ class Config:
     kv_cache_dtype: KvCacheType | None = None
     prefix_cache: bool = True
     kv_cache_tokens: int | None = None
-    max_step_rows: int = 256
+    max_step_rows: int | None = None
     max_running_requests: int = 64
 
     @property

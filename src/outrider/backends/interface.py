@@ -22,6 +22,12 @@ class StepRows(NamedTuple):
     most: int = 256
     beside_decoding: int = 64
 
+    def resized(self, most: int | None) -> "StepRows":
+        """Apply a user's limit. Prefill beside decoding keeps its share of a larger step."""
+        most = most or self.most
+        share = self.beside_decoding * most // self.most
+        return StepRows(most, min(max(self.beside_decoding, share), most))
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelPlan:

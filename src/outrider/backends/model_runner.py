@@ -16,6 +16,7 @@ class Capacity:
 
     Attributes:
         rows: The tokens in one step.
+        prefill_beside_decoding: How many of those may be prefill while any sequence is decoding.
         positions: The context length of one sequence.
         pages: The size of the KV cache. The prefix cache may keep `idle_pages` that nobody uses.
         short_context: Under LongRoPE, a sequence of up to this many tokens uses the short factors.
@@ -27,6 +28,7 @@ class Capacity:
     rows: int
     positions: int
     pages: int
+    prefill_beside_decoding: int = 64
     idle_pages: int = 0
     short_context: int = 0
     window_pages: int = 0

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from outrider.models.inventory import Group, Inventory
 from outrider.models.ops import Matrix
-from outrider.weights.quantization import Use
+from outrider.weights.quantization import Use, running_type
 from outrider.weights.tensor import StoredTensor
 from outrider.weights.types import WeightType
 
@@ -94,6 +94,24 @@ class WeightTally:
     def type_names(self) -> str:
         """Join the types' names, as in "q4_0+q8_0"."""
         return "+".join(kind.name.lower() for kind in self.types)
+
+    @property
+    def row_bytes(self) -> int:
+        """Estimate a pass's buffers for one row. Layers share those of matrices of one shape."""
+        chosen = self.routing.chosen if self.routing else 1
+        shapes = {(p.inputs, p.outputs, chosen if p.experts else 1) for p in self._parts}
+        return sum(4 * (inputs + outputs) * copies for inputs, outputs, copies in shapes)
+
+    def saved_by_q4_0(self) -> int:
+        """Estimate the bytes that `--quantization q4_0` would save. It spares most GGUF files."""
+        saved = 0
+        for part in self._parts:
+            for matrix in part.matrices:
+                stored, drafting = tensor_of(matrix, self.tensors).type, self.use != "target"
+                kind = running_type(stored, "q4_0", matrix.role, drafting, self.native_types)
+                weights = matrix.outputs * matrix.inputs * (matrix.experts or 1)
+                saved += part.type.bytes_of(weights) - kind.bytes_of(weights)
+        return saved
 
     def conversions(self) -> set[tuple[WeightType, WeightType]]:
         """Return every pair of a stored type and a type that it runs as."""

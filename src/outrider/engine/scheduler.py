@@ -16,8 +16,6 @@ from outrider.sequence.sequence import Sequence
 from outrider.speculation.step import ScheduledSequence
 from outrider.system.arrays import ceil_div
 
-# While replies are streaming, prefill runs in smaller chunks so that they keep flowing.
-_PREFILL_ROWS_BESIDE_DECODING = 64
 # Each call under a grammar has a worker process while it is admitted, so their number is capped.
 _MAX_CALLS_WITH_GRAMMARS = 128
 _TOKENS_BEFORE_MAKING_WAY = 16
@@ -98,7 +96,9 @@ class Scheduler:
 
         batch = [ScheduledSequence(each, 1) for each in self._admitted if each.uncomputed == 1]
         spare = self._capacity.rows - min(len(batch), self._max_running - 1)
-        batch += self._prefills(min(spare, _PREFILL_ROWS_BESIDE_DECODING) if batch else spare)
+        if batch:  # Smaller chunks of prefill keep the streaming replies flowing.
+            spare = min(spare, self._capacity.prefill_beside_decoding)
+        batch += self._prefills(spare)
         if len(batch) > self._max_running:
             batch = self._take_turns(batch)
         self._note_turns([each.sequence for each in batch])

@@ -45,7 +45,8 @@ def load(config: Config) -> LoadedModel:
     return load_planned(config, plan_load(config))
 
 
-def load_planned(config: Config, plan: LoadPlan) -> LoadedModel:
+def load_planned(config: Config, plan: LoadPlan, strict: bool = False) -> LoadedModel:
+    """Start the back end, download and load. If `strict`, any draft's failure is fatal."""
     target, controls = plan.target, config.controls
     chat_format = chat_format_of(target.tokenizer, config.chat_template)
     defaults, rules = read_generation_config(
@@ -53,17 +54,17 @@ def load_planned(config: Config, plan: LoadPlan) -> LoadedModel:
     )
     plan_log = None if controls.log_file is None else PlanLog(controls.log_file)
     custom = [load_drafter(spec) for spec in config.drafters] if max_draft_tokens(config) else []
-    plan = plan.downloaded()
-    target, draft = plan.target, plan.draft
-    usual = draft.model.default_draft_tokens if isinstance(draft, ResolvedHead) else None
 
     with ExitStack() as cleanup:
+        backend = target.platform.start()  # This checks the kernels.
+        cleanup.callback(backend.close)
+        plan = plan.downloaded(strict)
+        target, draft = plan.target, plan.draft
+        usual = draft.model.default_draft_tokens if isinstance(draft, ResolvedHead) else None
         drafters = _drafters_without_weights(config, target, custom, cleanup)
         names = [each.name for each in (*drafters, draft) if each]
         if repeated := next((name for name in names if names.count(name) > 1), None):
             raise ConfigError(f"two drafters are called {repeated!r}; give one another `name`")
-        backend = target.platform.start()
-        cleanup.callback(backend.close)
         runner, worker, started = start_models(backend, plan, config, chat_format)
         speculation = SpeculatorSetup(
             drafters=[*drafters, started.drafter] if started else drafters,

@@ -18,9 +18,11 @@ from outrider.system.arrays import ceil_div
 from outrider.system.progress import format_bytes
 
 # This is set aside for scratch buffers, the HTTP server and the requests' own state.
-_WORKING_BYTES = 300_000_000 + REPLY_MEMORY_BYTES
+WORKING_BYTES = 300_000_000 + REPLY_MEMORY_BYTES
 _SHARE_FOR_CACHE = 0.85
 _SHORTEST_DEFAULT_CONTEXT = 256
+# Under a half, because of its scales and the state that it leaves as it is.
+_SAVED_BY_INT8 = 0.4
 # Cached prefixes stay resident, so by default they get a quarter of the KV cache, or two contexts.
 _IDLE_SHARE, _IDLE_CONTEXTS = 0.25, 2
 # A default context shrinks to leave hybrid state for this many sequences, or for as many as fit in
@@ -63,11 +65,16 @@ def hybrid_state_size_of(plan: ModelPlan, rows: int) -> HybridStateSize | None:
 
 
 class Footprint(NamedTuple):
-    """Gives the memory that a target and its draft need together."""
+    """Gives the memory that a target and its draft need together.
+
+    `savings` has the bytes by which each of some flags would shrink the weights or the buffers.
+    """
 
     weight_bytes: int
     page_bytes: int
     hybrid_states: Sequence[HybridStateSize] = ()
+    working_bytes: int = WORKING_BYTES
+    savings: Sequence[tuple[str, int]] = ()
 
     def hybrid_bytes(self, sequences: int, tokens: int) -> int:
         return sum(each.bytes_for(sequences, tokens) for each in self.hybrid_states)
@@ -81,7 +88,7 @@ class Footprint(NamedTuple):
 
     def needed_bytes(self, tokens: int) -> float:
         """Return the least available memory in which a context of `tokens` fits."""
-        return self.weight_bytes + _WORKING_BYTES + self.state_bytes(tokens) / _SHARE_FOR_CACHE
+        return self.weight_bytes + self.working_bytes + self.state_bytes(tokens) / _SHARE_FOR_CACHE
 
     def fitting_tokens(self, room: float, sequences: int = 1) -> int:
         lengths = range(PAGE_TOKENS, 2**40, PAGE_TOKENS)
@@ -118,7 +125,7 @@ def plan_memory(
             f"--max-model-len {config.max_model_len} is longer than "
             f"the model's own context of {model_context} tokens"
         )
-    room = (available - footprint.weight_bytes - _WORKING_BYTES) * _SHARE_FOR_CACHE
+    room = (available - footprint.weight_bytes - footprint.working_bytes) * _SHARE_FOR_CACHE
     fitting_tokens = footprint.fitting_tokens(room)
     chosen_tokens = config.kv_cache_tokens
     if chosen_tokens and chosen_tokens < (config.max_model_len or 0):
@@ -131,16 +138,20 @@ def plan_memory(
     )
     if fitting_tokens < needed_tokens:
         weight_bytes, kv_bytes = footprint.weight_bytes, footprint.state_bytes(needed_tokens)
-        advice = "a smaller model or --quantization q4_0"
-        if fitting_tokens > 0:
+        if fitting_tokens:
             flag = "--kv-cache-tokens" if chosen_tokens else "--max-model-len"
-            advice = f"{flag} {fitting_tokens}, {advice}"
-        where, way_out = (f" on {gpu}", ", or --backend cpu") if gpu else ("", "")
+            flags = _flags_that_fit(config, footprint, available, needed_tokens)
+            ways = [f"{flag} {fitting_tokens}", *flags]
+        else:  # The weights come first, and a later error can say what context they leave.
+            shortest = min(needed_tokens, _SHORTEST_DEFAULT_CONTEXT)
+            ways = _flags_that_fit(config, footprint, available, shortest)
+        *ways, last = *ways, "a smaller model", *(["--backend cpu"] if gpu else [])
+        where = f" on {gpu}" if gpu else ""
         raise ConfigError(
             f"not enough memory{where}: the weights need {format_bytes(weight_bytes)}, a KV cache "
             f"of {needed_tokens:,} tokens {format_bytes(kv_bytes / _SHARE_FOR_CACHE)} and buffers "
-            f"{format_bytes(_WORKING_BYTES)}, but {format_bytes(available)} is available; "
-            f"try {advice}{way_out}"
+            f"{format_bytes(footprint.working_bytes)}, but {format_bytes(available)} "
+            f"is available; try {', '.join([*ways, f'or {last}']) if ways else last}"
         )
     running, longest = config.max_running_requests, config.max_model_len or model_context
     usual_sequences = footprint.fitting_sequences(_USUAL_HYBRID_SHARE * room, longest, running)
@@ -149,6 +160,17 @@ def plan_memory(
     usual_tokens = max(roomy, min(fitting_tokens, _SHORTEST_HYBRID_CONTEXT))
     context = config.max_model_len or min(model_context, chosen_tokens or usual_tokens)
     return _divide(config, footprint, room, context, usual_sequences)
+
+
+def _flags_that_fit(config: Config, footprint: Footprint, available: int, tokens: int) -> list[str]:
+    """List the flags that would each make `tokens` fit, or else all together if that would."""
+    savings = {flag: float(saved) for flag, saved in footprint.savings if saved > 0}
+    if not config.kv_cache_dtype:
+        pages = ceil_div(tokens, PAGE_TOKENS) * footprint.page_bytes
+        savings["--kv-cache-dtype int8"] = _SAVED_BY_INT8 * pages / _SHARE_FOR_CACHE
+    missing = footprint.needed_bytes(tokens) - available
+    alone = [flag for flag, saved in savings.items() if saved >= missing]
+    return alone or ([" ".join(savings)] if sum(savings.values()) >= missing else [])
 
 
 def _divide(

@@ -9,7 +9,13 @@ from outrider.api.config import PAGE_TOKENS, Config
 from outrider.api.controls import MAX_DRAFT_TOKENS
 from outrider.api.errors import OutriderError
 from outrider.loading.draft_choice import choose_draft, give_up_on
-from outrider.loading.memory import Footprint, MemoryPlan, hybrid_state_size_of, plan_memory
+from outrider.loading.memory import (
+    WORKING_BYTES,
+    Footprint,
+    MemoryPlan,
+    hybrid_state_size_of,
+    plan_memory,
+)
 from outrider.loading.resolve import (
     ResolvedDraft,
     ResolvedModel,
@@ -104,7 +110,22 @@ def footprint_of(config: Config, target: ResolvedModel, draft: ResolvedDraft | N
     models = [model for model in (target, draft) if model]
     page = sum(model.plan.state_bytes.page for model in models)
     page += PAGE_TOKENS * _PYTHON_BYTES_PER_TOKEN
-    hybrid = [hybrid_state_size_of(target.plan, config.max_step_rows)]
+    usual = target.platform.step_rows()
+    rows = usual.resized(config.max_step_rows).most
+    hybrid = [hybrid_state_size_of(target.plan, rows)]
     if isinstance(draft, ResolvedModel):
         hybrid.append(hybrid_state_size_of(draft.plan, DRAFT_PASS_ROWS))
-    return Footprint(sum(model.weight_bytes for model in models), page, list(filter(None, hybrid)))
+    # The usual step's buffers are set aside in any case.
+    buffers = max(rows - usual.most, 0) * target.plan.weights.row_bytes
+    savings = {
+        "--quantization q4_0": sum(model.plan.weights.saved_by_q4_0() for model in models),
+        "--draft none": draft.weight_bytes if draft else 0,
+        f"--max-num-batched-tokens {usual.most}": buffers,
+    }
+    return Footprint(
+        weight_bytes=sum(model.weight_bytes for model in models),
+        page_bytes=page,
+        hybrid_states=list(filter(None, hybrid)),
+        working_bytes=WORKING_BYTES + buffers,
+        savings=list(savings.items()),
+    )

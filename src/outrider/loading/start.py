@@ -70,18 +70,21 @@ def start_model(
     backend: Backend,
     model: ResolvedModel,
     memory: MemoryPlan,
-    rows: int,
+    rows: int | None,
     head: ModelPlan | None = None,
 ) -> tuple[RunnerWithHead, ModelWorker]:
+    """Load a model for steps of up to `rows` tokens, or of as many as suit the hardware."""
+    step = model.platform.step_rows().resized(rows)
     positions = min(memory.context, model.plan.architecture.max_positions)
     capacity = Capacity(
-        rows=rows,
+        rows=step.most,
+        prefill_beside_decoding=step.beside_decoding,
         positions=positions,
         pages=memory.pages,
         idle_pages=memory.idle_pages,
         short_context=min(model.model.decoder.config.short_context, positions),
     )
-    if hybrid := hybrid_state_size_of(model.plan, rows):
+    if hybrid := hybrid_state_size_of(model.plan, step.most):
         window_pages, state_checkpoints = hybrid.slots(memory.hybrid_sequences, positions)
         capacity = replace(
             capacity,

@@ -51,6 +51,8 @@ SCHEDULE = '"num_speculative_tokens_per_batch_size": [[1,1,7],[2,8,3]]'
             "--speculative_model d --num_speculative_tokens 5 -tp 1",
             {"draft": "d", "max-draft-tokens": 5, "tensor-parallel-size": 1},
         ),
+        ("-b 4096 -ub 1024", {"max-num-batched-tokens": 1024}),
+        ("--max-num-batched-tokens 128K", {"max-num-batched-tokens": 8192}),
         ("-mg 1", {"device": "cuda:1"}),
         ("-dev CUDA2 -mg 1", {"device": "cuda:2"}),
         ("--kv-cache-dtype fp8_e4m3", {"kv-cache-dtype": "int8"}),

@@ -36,6 +36,17 @@ def test_costs_learn_a_staircase_and_the_price_of_context():
     assert by_rows == sorted(by_rows)
 
 
+def test_large_prefill_steps_bend_neither_the_table_nor_the_slowdown():
+    def truth(rows):  # As on a GPU, where rows are nearly free until there are hundreds.
+        return max(0.01 + 4e-6 * rows, 2.5e-5 * rows)
+
+    costs = LearnedCosts({rows: truth(rows) for rows in (1, 64, 192, 256)})
+    for rows in [1, 1, 2048, 2048, 2048] * 60:
+        costs.observe_target(rows_of(rows), truth(rows))
+    for rows in (1, 64, 256, 2048):
+        assert costs.of_rows(rows) == pytest.approx(truth(rows), rel=0.2)
+
+
 @pytest.mark.parametrize("noise", [0.05, 0.4])
 def test_costs_do_not_drift_where_rows_and_context_cannot_be_told_apart(noise):
     choices, costs = random.Random(1), LearnedCosts(SHAPE, 1e-5)

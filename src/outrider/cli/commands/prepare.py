@@ -23,6 +23,6 @@ def run(arguments: Namespace) -> None:
     except (OSError, RuntimeError) as error:
         raise ConfigError(f"cannot write the cache: {error}") from None
     with keeping_everything():
-        load_planned(config, plan.downloaded(strict=True)).close()
+        load_planned(config, plan, strict=True).close()
     names = " and ".join(dict.fromkeys(each.checkpoint.name for each in models))
     print(f"Prepared {names} in {cache_folder()}. Serve with the same flags.", file=sys.stderr)

@@ -48,6 +48,8 @@ def run(arguments: Namespace) -> None:
     own_prompts = _own_prompts(arguments.prompts or (), encoder)
     seconds = 60 * arguments.minutes
     measuring = min(_MEASURING_SHARE * seconds, _MOST_MEASURING_SECONDS)
+    if target.plan.checkpoint.missing_bytes:  # Check the kernels before the download.
+        target.platform.start().close()
     with ExitStack() as cleanup:
         trainer = Trainer(config, target.downloaded(), encoder, own_prompts, cleanup)
         print("Ctrl-C stops, and the same command goes on from there.", file=sys.stderr)

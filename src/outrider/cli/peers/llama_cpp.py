@@ -146,6 +146,7 @@ FLAGS = [
             f"{_VALUE_TYPE} -ctv $LLAMA_ARG_CACHE_TYPE_V",
         )
     ),
+    same_as("max-num-batched-tokens", "--ubatch-size -ub $LLAMA_ARG_UBATCH"),
     rules.batch_size("--parallel -np $LLAMA_ARG_N_PARALLEL"),
     same_as("served-model-name", "--alias -a $LLAMA_ARG_ALIAS"),
     same_as("host", "$LLAMA_ARG_HOST"),
@@ -221,7 +222,6 @@ FLAGS = [
     *without_effect(
         rules.SELF_TUNED,
         "--batch-size -b $LLAMA_ARG_BATCH X",
-        "--ubatch-size -ub $LLAMA_ARG_UBATCH X",
         "--threads-batch -tb X",
         "--spec-draft-threads -td --threads-draft X",
         "--threads-batch-draft -tbd X",

@@ -75,7 +75,6 @@ FLAGS = [
         "--enable-sleep-mode",
         "--disable-cascade-attn",
         "-O0 -O1 -O2 -O3",
-        "--max-num-batched-tokens X",
         "--block-size X",
         "--num-scheduler-steps X",
         "--long-prefill-token-threshold X",

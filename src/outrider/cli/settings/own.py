@@ -5,7 +5,14 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from outrider.api.config import BackendName, Config, DraftKind, Quantization, SpeculationMode
+from outrider.api.config import (
+    MAX_STEP_ROWS,
+    BackendName,
+    Config,
+    DraftKind,
+    Quantization,
+    SpeculationMode,
+)
 from outrider.api.controls import CodeMode, DraftLengths, PlannerControls
 from outrider.cli.settings import kinds
 from outrider.cli.settings.flag import Flag, NoEffect, Others, Outcome, Refusal, Translator
@@ -65,6 +72,11 @@ def _kv_cache_dtype(given: str, _: Others) -> Outcome:
     if name in ("float16", "bfloat16"):
         return NoEffect("unless it is int8, the KV cache's type follows the model's")
     return {"kv-cache-dtype": None} if name == "auto" else Refusal("it takes auto or int8")
+
+
+def _step_tokens(count: int | None, _: Others) -> Outcome:
+    """Cap the number, which vLLM's users often set to a whole context. 0 is the default."""
+    return {"max-num-batched-tokens": min(count, MAX_STEP_ROWS) if count else None}
 
 
 def _chat_template(given: str, _: Others) -> Outcome:
@@ -193,6 +205,14 @@ BACKEND = (
     Setting("gpu-memory-utilization", NUMBER, "X", "the fraction of the GPU's memory to use"),
     _switch(
         "enforce-eager", "run without CUDA graphs, which starts sooner and decodes more slowly"
+    ),
+    Setting(
+        "max-num-batched-tokens",
+        COUNT_OR_DEFAULT,
+        "N",
+        f"the most tokens in one step, up to {MAX_STEP_ROWS} (default: what suits the hardware)",
+        "max_step_rows",
+        _step_tokens,
     ),
     Setting("tensor-parallel-size", WHOLE, "N", "split the model across N GPUs"),
 )

@@ -52,6 +52,8 @@ class Costs:
         self.slowdown = 1.0
         self._per_context = self._per_attended = 0.0
         self._set_table(interpolated(table, ALL_ROWS))
+        rise = self._by_rows[-1] - self._by_rows[-1 - _ROWS_FOR_THE_LAST_SLOPE]
+        self._per_further_row = rise / _ROWS_FOR_THE_LAST_SLOPE
 
     @property
     def per_attended(self) -> float:
@@ -81,8 +83,6 @@ class Costs:
     def _set_table(self, seconds: Floats) -> None:
         """Take the seconds for each count in `ALL_ROWS`."""
         self._by_rows: list[float] = [0.0, *seconds.tolist()]
-        rise = self._by_rows[-1] - self._by_rows[-1 - _ROWS_FOR_THE_LAST_SLOPE]
-        self._per_further_row = rise / _ROWS_FOR_THE_LAST_SLOPE
 
 
 def interpolated(table: Mapping[int, float], at: ArrayLike) -> Floats:

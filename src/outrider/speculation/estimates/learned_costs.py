@@ -26,8 +26,9 @@ from outrider.speculation.estimates.routing import ExpertSpread
 # Cost is a staircase whose edges depend on the kernels, so each likely count of rows, called a
 # knot, has its own figure.
 _KNOTS = np.array([*range(1, 73), 80, 96, 97, 128, 129, 192, 193, MAX_ROWS])
-# After the knots come the costs of a token of context, of attending to it, and of an extra expert.
-_RATES = 3
+# After the knots come the costs of a token of context, of attending to it, of an extra expert, and
+# of a row past the last knot. Only prefill gets there, and should not bend the knots.
+_RATES = 4
 # A row's attention costs about this share of reading the same keys and values from memory.
 _ATTENTION_PER_READ = 0.25
 
@@ -52,7 +53,7 @@ _GOOD_NEWS = 0.9
 
 
 class LearnedCosts(Costs):
-    """The shape is a Kalman filter over the logarithms of each knot's cost and of three rates.
+    """The shape is a Kalman filter over the logarithms of each knot's cost and of four rates.
 
     Its prior is a random walk along the rows, so what is learned at one count carries over to the
     larger ones. A figure that has risen above its seed sinks back unless passes confirm it, since
@@ -72,8 +73,9 @@ class LearnedCosts(Costs):
         super().__init__(table := seed or {1: 1e-4, 2: 2e-4})
         self.spread = spread or ExpertSpread()
         knots = interpolated(table, _KNOTS) - per_expert * self.spread.extra(_KNOTS)
-        rates = np.maximum([per_context, _ATTENTION_PER_READ * per_context, per_expert], 1e-15)
-        self._logs = np.log(np.concatenate([np.maximum.accumulate(knots), rates]))
+        knots, per_attended = np.maximum.accumulate(knots), _ATTENTION_PER_READ * per_context
+        rates = np.maximum([per_context, per_attended, per_expert, knots[-1] / MAX_ROWS], 1e-15)
+        self._logs = np.log(np.concatenate([knots, rates]))
         self._seed = self._logs.copy()
         self._covariance = _PRIOR_COVARIANCE + (0 if seed else _UNTIMED_STD**2)
         self._noise_variance, self._surprises = (2 * _MIN_NOISE) ** 2, 0.0
@@ -136,8 +138,9 @@ class LearnedCosts(Costs):
         upper = min(max(int(_KNOTS.searchsorted(load.rows)), 1), len(_KNOTS) - 1)
         low, high = _KNOTS[upper - 1], _KNOTS[upper]
         weight = min((load.rows - low) / (high - low), 1.0)
-        amounts[upper - 1], amounts[upper] = 1 - weight, weight * max(load.rows / MAX_ROWS, 1)
-        amounts[-_RATES:] = load.context, load.attended, self._extra_experts(load)
+        amounts[upper - 1], amounts[upper] = 1 - weight, weight
+        further_rows = max(load.rows - MAX_ROWS, 0)
+        amounts[-_RATES:] = load.context, load.attended, self._extra_experts(load), further_rows
         total = (parts := amounts * np.exp(self._logs)).sum()
         return math.log(seconds / total), parts / total
 
@@ -176,7 +179,7 @@ class LearnedCosts(Costs):
     def _update_table(self) -> None:
         costs = np.exp(self._logs)
         rates: list[float] = costs[-_RATES:].tolist()
-        self._per_context, self._per_attended, self.per_expert = rates
+        self._per_context, self._per_attended, self.per_expert, self._per_further_row = rates
         # More rows never take less time. Where figures disagree with that, they meet halfway.
         knots = costs[:-_RATES]
         knots = (np.maximum.accumulate(knots) + np.minimum.accumulate(knots[::-1])[::-1]) / 2
