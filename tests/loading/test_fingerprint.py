@@ -33,6 +33,7 @@ def test_what_changes_no_reply_leaves_it_alone(original, own_copy, draft, tmp_pa
     "settings",
     [
         {"quantization": "none"},
+        {"kv_cache_dtype": "int8"},
         {"chat_template": OTHER_TEMPLATE},
         {"sampling_defaults": {"temperature": 0.3}},
         {"max_tokens_limit": 5},

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import llvmlite
@@ -20,18 +21,23 @@ _CODE_MARK = "object code: "
 _PACKAGE = Path(__file__).parents[1]
 
 
-def object_code(name: str, isa: InstructionSet, builder: str, sources: Sequence[str]) -> bytes:
+def object_code(
+    name: str,
+    isa: InstructionSet,
+    builder: str,
+    sources: Sequence[str],
+    arguments: Sequence[str] = (),
+) -> bytes:
     """Return object code from the cache, and compile it first if it is not there.
 
     Args:
         name: What the user is told is being compiled, and the start of the file's name.
-        builder: A module that, run with the instruction set's name, calls `hand_over`.
+        builder: A module that calls `hand_over`. It gets the set's name, and then `arguments`.
         sources: Glob patterns for the files of this package that the generators import.
     """
     stamp = _stamp(isa, sources)
-    return bytes(
-        cached(f"kernels/{name}-{stamp}.bin", stamp, lambda: _build_in_child(name, isa, builder))
-    )
+    build = partial(_build_in_child, name, isa, builder, *arguments)
+    return bytes(cached(f"kernels/{name}-{stamp}.bin", stamp, build))
 
 
 def hand_over(code: bytes) -> None:
@@ -49,10 +55,12 @@ def _stamp(isa: InstructionSet, sources: Sequence[str]) -> str:
     return digest.hexdigest()
 
 
-def _build_in_child(name: str, isa: InstructionSet, builder: str) -> Iterator[bytes]:
+def _build_in_child(
+    name: str, isa: InstructionSet, builder: str, *arguments: str
+) -> Iterator[bytes]:
     """Compile in a child, so that an abort or an illegal instruction becomes an error here."""
     with stage(f"Compiling the {name} kernels"):
-        child = run_module(builder, isa.name, stdin=subprocess.DEVNULL)
+        child = run_module(builder, isa.name, *arguments, stdin=subprocess.DEVNULL)
         code = re.search(rf"^{_CODE_MARK}([0-9a-f]+)\r?$", child.stdout.decode("latin-1"), re.M)
         if child.returncode or not code:
             lines = child.stderr.decode(errors="replace").strip().splitlines()

@@ -23,7 +23,7 @@ from outrider.jit.compiler import compile_kernels
 from outrider.jit.instruction_sets import FASTEST_FIRST
 
 isa = FASTEST_FIRST[sys.argv[1]]
-compile_kernels(all_kernels(isa), isa)
+compile_kernels(all_kernels(isa) | all_kernels(isa, int8_kv=True), isa)
 """
 
 
@@ -45,8 +45,10 @@ def test_an_absent_sets_shapes_are_right_in_portable_arithmetic(name):
     }
     shapes = {"lanes": real.lanes, "tile": real.tile, "sweep": real.sweep}
     isa = InstructionSet(name=name, features=(), dots=dots, **shapes)
-    kernels = all_kernels(isa)
-    check(Library(kernels, isa, compile_kernels(kernels, isa)))
+    both = [all_kernels(isa), all_kernels(isa, int8_kv=True)]
+    code = compile_kernels(both[0] | both[1], isa)
+    for kernels in both:
+        check(Library(kernels, isa, code))
 
 
 @pytest.mark.absent_set

@@ -26,6 +26,7 @@ from outrider.weights.tensor import StoredTensor
 class CpuPlatform:
     def __init__(self, config: Config) -> None:
         self._config, self._isa = config, instruction_sets.choose(config.instruction_set)
+        self._int8_kv = config.kv_cache_dtype == "int8"
 
     def plan(
         self,
@@ -38,7 +39,7 @@ class CpuPlatform:
         usual = "none" if self._config.dtype == "float32" else checkpoint.default_quantization
         quantization = self._config.quantization or usual
         weights = CpuWeightPlan(isa, inventory, tensors, quantization, use)
-        kv = kv_format(isa, weights.full_precision)
+        kv = kv_format(isa, weights.full_precision, self._int8_kv)
         return ModelPlan(
             architecture=architecture,
             checkpoint=checkpoint,
@@ -46,7 +47,7 @@ class CpuPlatform:
             state_bytes=state_bytes(kv, inventory.state),
             reach=longest_reach(inventory.state),
             runs_on=isa.name,
-            arithmetic=f"cpu-{isa.name}-{weights.type_names}-{kv.name}",
+            arithmetic=f"cpu-{isa.name}-{weights.type_names}-{kv.name}{'-kv8' * kv.int8}",
         )
 
     def device_memory(self) -> None:
@@ -56,7 +57,8 @@ class CpuPlatform:
         return StepRows()
 
     def start(self) -> "CpuBackend":
-        return CpuBackend(load_library(self._isa), self._config.threads or usable_cores())
+        library = load_library(self._isa, self._int8_kv)
+        return CpuBackend(library, self._config.threads or usable_cores())
 
 
 class CpuBackend:

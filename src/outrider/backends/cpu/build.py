@@ -9,13 +9,13 @@ from outrider.jit.compiler import Library, compile_kernels
 from outrider.jit.instruction_sets import FASTEST_FIRST
 
 
-def main(isa_name: str) -> None:
+def main(isa_name: str, kv_cache_dtype: str | None = None) -> None:
     isa = FASTEST_FIRST[isa_name]
-    kernels = all_kernels(isa)
+    kernels = all_kernels(isa, int8_kv=kv_cache_dtype == "int8")
     code = compile_kernels(kernels, isa)
     check(Library(kernels, isa, code))
     hand_over(code)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -19,6 +19,7 @@ _SOURCES = (
 
 
 @cache
-def load_library(isa: InstructionSet) -> Library:
-    code = object_code(isa.name, isa, "outrider.backends.cpu.build", _SOURCES)
-    return Library(all_kernels(isa), isa, code)
+def load_library(isa: InstructionSet, int8_kv: bool = False) -> Library:
+    name = f"{isa.name}-int8" if int8_kv else isa.name
+    code = object_code(name, isa, "outrider.backends.cpu.build", _SOURCES, ["int8"] * int8_kv)
+    return Library(all_kernels(isa, int8_kv), isa, code)

@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 
 from outrider.backends.cpu.batch_tables import CpuBatchTables
 from outrider.backends.cpu.draw import draw
-from outrider.backends.cpu.kernels.catalogue import kv_format
+from outrider.backends.cpu.kernels.catalogue import has_int8_kv, kv_format
 from outrider.backends.cpu.packed_weights import PackedWeights
 from outrider.backends.cpu.state_memory import StateMemory
 from outrider.backends.cpu.stateful_recorder import StatefulRecorder
@@ -83,7 +83,7 @@ class CpuRunner(CpuPass):
         if head:
             head = head._replace(weights=replace(head.weights, kv_source=weights))
             state |= Inventory.of_head(head.architecture).state
-        kv = kv_format(weights.plan.isa, weights.plan.full_precision)
+        kv = kv_format(weights.plan.isa, weights.plan.full_precision, has_int8_kv(pool.library))
         # As in a segment, the window pages are by default numbered like the others.
         capacity = replace(capacity, window_pages=capacity.window_pages or capacity.pages)
         memory = StateMemory(kv, state, capacity)

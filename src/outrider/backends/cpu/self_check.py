@@ -28,6 +28,7 @@ from outrider.weights.quantization import NATIVE_TYPES
 from outrider.weights.types import WeightType
 
 _TOLERANCES: dict[Quantization | None, float] = {"none": 1e-4, None: 0.05}
+_INT8_KV_TOLERANCE = 0.02
 _RESUMED_ROWS = 3
 
 
@@ -55,7 +56,8 @@ def _compare(backend: CpuBackend, architecture: Architecture, kind: WeightType) 
     for quantization, tolerance in _TOLERANCES.items():
         runner = trial_runner(backend, trial, quantization)
         logits = runner.all_logits(trial.batch).copy()
-        if not (error := trial.error_of(logits)) < tolerance:
+        rounding = _INT8_KV_TOLERANCE if runner.memory.format.int8 else 0
+        if not (error := trial.error_of(logits)) < tolerance + rounding:
             sys.exit(f"the self-check failed for {name} in {kind.name}, off by {error:.2g}")
         resumed = trial.last_rows(_RESUMED_ROWS)
         if resumed[0].resumes and not np.array_equal(

@@ -51,11 +51,12 @@ class StatefulRecorder(Recorder):
     def store(self, keys: Tensor, values: Tensor, layer: AttentionSpec) -> None:
         batch, kv = self._batch, self._memory.format
         self._tape.record(
-            f"store_kv_{kv.name}",
+            f"store_kv_{kv.heads_name}",
             Work(batch.rows.count, layer.kv_heads, _HEAD_GRAIN),
             keys=self.computed(keys),
             values=self.computed(values),
             rows=batch.rows.count,
+            scratch=self._tape.scratch(round_up(layer.head_size, BLOCK)),
             **self._heads(layer, layer.rope),
         )
 
@@ -73,7 +74,7 @@ class StatefulRecorder(Recorder):
         softmaxes = Rows.new("attend", batch.rows, shared_kv.heads * splits * softmax_floats)
         group = shared_kv.heads // layer.kv_heads
         self._tape.record(
-            f"attend_{kv.name}",
+            f"attend_{kv.heads_name}",
             Work(batch.spans, layer.kv_heads * splits),
             queries=self.computed(queries),
             scale=shared_kv.scale,

@@ -17,6 +17,7 @@ from itertools import product
 from outrider.api.config import PAGE_TOKENS
 from outrider.backends.cpu.kernels.kv_cache import (
     BEFORE_ANCHOR,
+    KEY_BLOCK,
     POSITION,
     ROPE_OFFSET,
     ROW_WORDS,
@@ -53,7 +54,13 @@ class _KvChunk:
     last: Value
 
     def key(self, offset: Value) -> Pointer:
-        return self.head.key(minimum(self.start + offset, self.last & -PAGE_TOKENS))
+        return self.head.key(self.page_start(offset))
+
+    def key_scales(self, offset: Value, feature: Value) -> Pointer:
+        return self.head.key_scale(self.page_start(offset), feature)
+
+    def page_start(self, offset: Value) -> Value:
+        return minimum(self.start + offset, self.last & -PAGE_TOKENS)
 
     def value(self, offset: Value) -> Pointer:
         return self.head.value(minimum(self.start + offset, self.last))
@@ -258,6 +265,8 @@ def _attend_chunk(
             for hidden in loop(minimum(mask.earliest(first + i) - chunk.start, CHUNK)):
                 scores[i * CHUNK + hidden] = constant(-math.inf, F32)
             _exponentiate(isa, scores + i * CHUNK, visible(first + i), sweep.starting_at(i))
+            if chunk.head.kv.int8:
+                _scale_weights(chunk, upcoming, scores + i * CHUNK, visible(first + i))
         behind, common = maximum(mask.earliest(first) - chunk.start, 0), visible(first)
         for known in specialized(height, isa.sweep.queries):
             out_of_line(partial(_weigh, known), chunk, upcoming, sweep, scores, behind, common)
@@ -278,12 +287,13 @@ def _score(
     """Set `scores[q, p] = dot(query[q], key[p])` for at least the first `count` positions."""
     kv = chunk.head.kv
     isa, offsets = kv.isa, _vector_offsets(kv.isa, height, least=PAGE_TOKENS)
-    line = CACHE_LINE // kv.element_bytes
-    for first in loop(count, step=offsets.stop):
-        pages = range(0, offsets.stop, PAGE_TOKENS)
+    line, size = CACHE_LINE // kv.head_element_bytes, chunk.head.size
+    pages = range(0, offsets.stop, PAGE_TOKENS)
+
+    def dot_products(first: Value, begin: Value | int, end: Value) -> list[list[Variable]]:
         keys, later = ([each.key(first + page) for page in pages] for each in (chunk, upcoming))
         dots = [[Variable(constant(0, F32, isa.lanes)) for _ in offsets] for _ in range(height)]
-        for pair in loop(chunk.head.size, step=2):
+        for pair in loop(end, start=begin, step=2):
             for page in later:
                 for element in range(0, 2 * PAGE_TOKENS, line):
                     (page + pair * PAGE_TOKENS + element).prefetch()
@@ -293,9 +303,23 @@ def _score(
                 vectors = [starts[at // PAGE_TOKENS] + at % PAGE_TOKENS for at in offsets]
                 xs = [queries.features(q) + pair + odd for q in range(height)]
                 _add_outer_product(kv, xs, vectors, dots)
-        for q, row in enumerate(dots):
-            for offset, dot in zip(offsets, row, strict=True):
-                (scores + first + (q * CHUNK + offset)).store(dot.value)
+        return dots
+
+    for first in loop(count, step=offsets.stop):
+        if not kv.int8:
+            for q, row in enumerate(dot_products(first, 0, size)):
+                for offset, dot in zip(offsets, row, strict=True):
+                    (scores + first + (q * CHUNK + offset)).store(dot.value)
+        else:  # Each block's sum is scaled once, and added to the score.
+            for block in loop(size, step=KEY_BLOCK):
+                dots = dot_products(first, block, minimum(block + KEY_BLOCK, size))
+                for page in pages:
+                    upcoming.key_scales(first + page, block).prefetch()
+                for (q, row), (i, at) in product(enumerate(dots), enumerate(offsets)):
+                    scales = chunk.key_scales(first + (at & -PAGE_TOKENS), block) + at % PAGE_TOKENS
+                    score = scores + first + (q * CHUNK + at)
+                    so_far = select(block > 0, score.load(isa.lanes), 0.0)
+                    score.store(isa.multiply_add(row[i].value, scales.load(isa.lanes), so_far))
 
 
 def _exponentiate(isa: InstructionSet, scores: Pointer, count: Value, query: _Queries) -> None:
@@ -314,6 +338,15 @@ def _exponentiate(isa: InstructionSet, scores: Pointer, count: Value, query: _Qu
         (scores + first).store(weights)
         total.value += weights
     softmax[_WEIGHT] += total.value.sum()
+
+
+def _scale_weights(chunk: _KvChunk, upcoming: _KvChunk, weights: Pointer, count: Value) -> None:
+    """Multiply a query's weights by the values' scales, so that they apply to the bare codes."""
+    lanes = chunk.head.kv.isa.lanes
+    for first in loop(count, step=lanes):
+        upcoming.head.value_scale(upcoming.page_start(first)).prefetch()
+        scales = chunk.head.value_scale(chunk.start + first).load(lanes)
+        (weights + first).store((weights + first).load(lanes) * scales)
 
 
 def _raise_peak(isa: InstructionSet, softmax: Pointer, peak: Value, size: Value) -> None:
@@ -349,7 +382,7 @@ def _weigh(
             for page in loop(stop, start=start & -PAGE_TOKENS, step=PAGE_TOKENS):
                 values, later = chunk.value(page) + feature, upcoming.value(page) + feature
                 for slot in loop(minimum(stop - page, PAGE_TOKENS), start=maximum(start - page, 0)):
-                    for element in range(0, offsets.stop, CACHE_LINE // kv.element_bytes):
+                    for element in range(0, offsets.stop, CACHE_LINE // kv.head_element_bytes):
                         (later + slot * head.value_stride + element).prefetch()
                     xs = [weights + page + slot + q * CHUNK for q in range(height)]
                     vectors = [values + slot * head.value_stride + at for at in offsets]

@@ -21,14 +21,19 @@ from outrider.backends.cpu.kernels.activations import (
     PlainRows,
 )
 from outrider.backends.cpu.kernels.kv_cache import KvFormat
+from outrider.jit.compiler import Library
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.kernel import Kernel
 from outrider.jit.thread_pool import pool_kernels
 from outrider.weights.quantization import NATIVE_TYPES
 
 
-def kv_format(isa: InstructionSet, full_precision: bool) -> KvFormat:
-    return KvFormat(isa, "f32", 4) if full_precision else KvFormat(isa, "f16", 2)
+def kv_format(isa: InstructionSet, full_precision: bool, int8: bool = False) -> KvFormat:
+    return KvFormat(isa, "f32", 4, int8) if full_precision else KvFormat(isa, "f16", 2, int8)
+
+
+def has_int8_kv(library: Library) -> bool:
+    return "attend_int8" in library.kernels
 
 
 def activation_layout(panels: PanelFormat, full_precision: bool) -> Activations:
@@ -37,7 +42,8 @@ def activation_layout(panels: PanelFormat, full_precision: bool) -> Activations:
     return Activations(panels.isa, panels.block_size)
 
 
-def all_kernels(isa: InstructionSet) -> dict[str, Kernel]:
+def all_kernels(isa: InstructionSet, int8_kv: bool = False) -> dict[str, Kernel]:
+    """List the kernels. Attention is slow to compile, so it is for an 8-bit KV cache or floats."""
     kernels = pool_kernels(isa) | {
         "draw": Kernel(partial(draw.draw, isa)),
         "norm_heads": Kernel(partial(small_ops.norm_heads, isa)),
@@ -62,9 +68,9 @@ def all_kernels(isa: InstructionSet) -> dict[str, Kernel]:
     for layout in layouts:
         for op in (small_ops.gather, small_ops.add, small_ops.activate, small_ops.norm):
             kernels[f"{op.__name__}_{layout.name}"] = Kernel(partial(op, isa, layout))
-    for kv in (kv_format(isa, True), kv_format(isa, False)):
-        kernels[f"store_kv_{kv.name}"] = Kernel(partial(kv_cache.store_kv, kv))
-        kernels[f"attend_{kv.name}"] = Kernel(partial(attention.attend, kv))
+    for kv in (kv_format(isa, True, int8_kv), kv_format(isa, False, int8_kv)):
+        kernels[f"store_kv_{kv.heads_name}"] = Kernel(partial(kv_cache.store_kv, kv))
+        kernels[f"attend_{kv.heads_name}"] = Kernel(partial(attention.attend, kv))
         kernels[f"store_inputs_{kv.name}"] = Kernel(partial(delta_rule.store_inputs, kv))
         kernels[f"gated_delta_rule_{kv.name}"] = Kernel(partial(delta_rule.gated_delta_rule, kv))
         kernels[f"store_hidden_{kv.name}"] = Kernel(partial(kv_cache.store_hidden, kv))

@@ -2,6 +2,10 @@
 
 In a page, each layer and KV head has its keys as [feature][token], so that one vector scores
 several tokens, and then its values as [token][feature]. Hidden states are laid out like values.
+
+In 8 bits, a head's scales follow as floats: the keys' as [block of features][token], and then one
+for each token's value. Keys have several, since a few of their features can be far larger than the
+rest. No scale is shared between tokens, so what is stored never depends on the batch.
 """
 
 from collections.abc import Iterator
@@ -11,15 +15,18 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from outrider.api.config import PAGE_TOKENS
-from outrider.jit.emitter import F32, I16
-from outrider.jit.flow import loop, when
+from outrider.jit.emitter import F32, I8, I16, I32
+from outrider.jit.flow import Variable, loop, when
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.kernel import ByteRows, FloatRows, Floats, Int, Ints, Task
+from outrider.jit.maths import nearest_integer
 from outrider.jit.memory import Pointer, Strided
-from outrider.jit.values import Value, maximum, minimum, select
-from outrider.system.arrays import round_up
+from outrider.jit.values import Value, constant, lane_numbers, maximum, minimum, select
+from outrider.system.arrays import ceil_div, round_up
 
 _LARGEST_HALF = 65504.0
+_LARGEST_CODE = 127.0
+KEY_BLOCK = 32
 
 # The words that describe each row of a batch. The last three of these six are positions.
 POSITION, PAGE_TABLE, WINDOW_TABLE, SEGMENT_FIRST, SEGMENT_LAST, BEFORE_ANCHOR = range(6)
@@ -30,9 +37,24 @@ ROW_WORDS = 7
 
 @dataclass(frozen=True)
 class KvFormat:
+    """The floats that state is kept in. With `int8`, keys and values are codes instead.
+
+    The rest stays in floats: recurrent layers would carry their inputs' rounding along for ever,
+    and a hidden state has features that are too large to share a scale.
+    """
+
     isa: InstructionSet
     name: str
     element_bytes: int
+    int8: bool = False
+
+    @property
+    def heads_name(self) -> str:
+        return "int8" if self.int8 else self.name
+
+    @property
+    def head_element_bytes(self) -> int:
+        return 1 if self.int8 else self.element_bytes
 
     @property
     def element(self) -> ir.Type:
@@ -40,7 +62,9 @@ class KvFormat:
 
     def head_bytes(self, head_size: int) -> int:
         """Return one KV head's share of a page. Values are padded to whole vectors."""
-        return PAGE_TOKENS * (head_size + round_up(head_size, self.isa.lanes)) * self.element_bytes
+        elements = head_size + round_up(head_size, self.isa.lanes)
+        scales = ceil_div(head_size, KEY_BLOCK) + 1 if self.int8 else 0
+        return PAGE_TOKENS * (elements * self.head_element_bytes + 4 * scales)
 
     def encode(self, x: Value) -> Value:
         if self.element is F32:
@@ -49,7 +73,7 @@ class KvFormat:
 
     def load(self, source: Pointer) -> Value:
         stored = source.load(self.isa.lanes)
-        return stored if self.element is F32 else self.isa.from_half(stored)
+        return self.isa.from_half(stored) if source.element is I16 else stored.to(F32)
 
 
 @dataclass(frozen=True)
@@ -74,9 +98,17 @@ class KvHead:
         values = self._page(position) + self.size * PAGE_TOKENS
         return values + position % PAGE_TOKENS * self.value_stride
 
+    def key_scale(self, position: Value, feature: Value) -> Pointer:
+        """Point at the scale of a key's feature. The next tokens' follow it."""
+        scales = self._page(position) + (self.size + self.value_stride) * PAGE_TOKENS
+        return scales.view(F32) + feature // KEY_BLOCK * PAGE_TOKENS + position % PAGE_TOKENS
+
+    def value_scale(self, position: Value) -> Pointer:
+        return self.key_scale(position, self.size + (KEY_BLOCK - 1))
+
     def _page(self, position: Value) -> Pointer:
         page = self.pages[position // PAGE_TOKENS]
-        return (self.base + page * self.page_bytes).view(self.kv.element)
+        return (self.base + page * self.page_bytes).view(I8 if self.kv.int8 else self.kv.element)
 
 
 class CosSin(NamedTuple):
@@ -101,6 +133,7 @@ def store_kv(
     pool: ByteRows,
     head_bytes: Int,
     head_size: Int,
+    scratch: FloatRows,
 ) -> None:
     """Store one KV head of one row for each item. `table_word` picks the row's page table."""
     lanes = kv.isa.lanes
@@ -113,15 +146,51 @@ def store_kv(
         key, key_slot = keys[row] + index * head_size, head.key(position)
         rope_row = row_table[row * ROW_WORDS + ROPE_OFFSET] + position
         cos_sin = CosSin(rope_table + rope_row * rotary_size, rotary_size)
-        for feature, count, x in apply_rope(lanes, key, cos_sin, head_size):
-            encoded = kv.encode(x)
-            for lane in range(lanes):
-                with when(count > lane):
-                    key_slot[(feature + lane) * PAGE_TOKENS] = encoded[lane]
+        turned = apply_rope(lanes, key, cos_sin, head_size)
+        if kv.int8:  # A scale needs its whole block, which RoPE yields in pieces.
+            for feature, count, x in turned:
+                (scratch[task.thread] + feature).store_first(count, x)
+            for block in loop(head_size, step=KEY_BLOCK):
+                source, size = scratch[task.thread] + block, minimum(head_size - block, KEY_BLOCK)
+                for feature, codes in _quantize(
+                    lanes, source, size, head.key_scale(position, block)
+                ):
+                    _store_key(key_slot, block + feature, size - feature, codes)
+        else:
+            for feature, count, x in turned:
+                _store_key(key_slot, feature, count, kv.encode(x))
 
         value, value_slot = values[row] + index * head_size, head.value(position)
-        for feature in loop(head_size, step=lanes):
-            (value_slot + feature).store(kv.encode((value + feature).load(lanes)))
+        if kv.int8:
+            for feature, codes in _quantize(lanes, value, head_size, head.value_scale(position)):
+                (value_slot + feature).store(codes)
+        else:
+            for feature in loop(head_size, step=lanes):
+                (value_slot + feature).store(kv.encode((value + feature).load(lanes)))
+
+
+def _store_key(slot: Pointer, feature: Value, count: Value, encoded: Value) -> None:
+    for lane in range(encoded.lanes):
+        with when(count > lane):
+            slot[(feature + lane) * PAGE_TOKENS] = encoded[lane]
+
+
+def _quantize(lanes: int, x: Pointer, size: Value, scale: Pointer) -> Iterator[tuple[Value, Value]]:
+    """Store the scale of `size` floats, and yield each vector of codes after its first feature."""
+
+    def vector(feature: Value) -> Value:
+        inside = lane_numbers(lanes) < (size - feature).to(I32)
+        return select(inside, (x + feature).load(lanes), 0.0)
+
+    # Compared as integers, a NaN is the largest of all, and so lives on in the scale.
+    bits = Variable(constant(0, I32, lanes))
+    for feature in loop(size, step=lanes):
+        bits.value = maximum(bits.value, abs(vector(feature)).view(I32))
+    largest = bits.value.max().view(F32)
+    scale.store(largest / _LARGEST_CODE)
+    inverse = select(largest > 1e-30, _LARGEST_CODE / largest, 0.0)
+    for feature in loop(size, step=lanes):
+        yield feature, nearest_integer(vector(feature) * inverse).to(I8)
 
 
 def apply_rope(
