@@ -55,6 +55,19 @@ def service_of(model, drafters=(), **capacity):
     return running.service_of(model, capacity, drafters=drafters)
 
 
+def test_the_size_of_a_step_changes_no_reply(case):
+    (folder, settings), params, replies = case, replace(PARAMS, max_tokens=4), []
+    prompts = [random_tokens(100, seed) for seed in range(6)]
+    for most in (None, 8192):
+        with (
+            running.serving(folder, speculation="off", max_step_rows=most, **settings) as service,
+            rows_counted(service.model.worker) as rows,
+        ):
+            replies.append(list(map(essence, service.complete(prompts, params))))
+    assert max(rows) == 600
+    assert replies[0] == replies[1]
+
+
 def cold(model, prompt, params=PARAMS):
     with service_of(model) as service:
         return service.complete([prompt], params)[0]

@@ -145,13 +145,14 @@ def plan_memory(
         else:  # The weights come first, and a later error can say what context they leave.
             shortest = min(needed_tokens, _SHORTEST_DEFAULT_CONTEXT)
             ways = _flags_that_fit(config, footprint, available, shortest)
-        *ways, last = *ways, "a smaller model", *(["--backend cpu"] if gpu else [])
+        ways += ["a smaller model", "--backend cpu"] if gpu else ["a smaller model"]
+        advice = f"{', '.join(ways[:-1])}, or {ways[-1]}" if ways[1:] else ways[0]
         where = f" on {gpu}" if gpu else ""
         raise ConfigError(
             f"not enough memory{where}: the weights need {format_bytes(weight_bytes)}, a KV cache "
             f"of {needed_tokens:,} tokens {format_bytes(kv_bytes / _SHARE_FOR_CACHE)} and buffers "
             f"{format_bytes(footprint.working_bytes)}, but {format_bytes(available)} "
-            f"is available; try {', '.join([*ways, f'or {last}']) if ways else last}"
+            f"is available; try {advice}"
         )
     running, longest = config.max_running_requests, config.max_model_len or model_context
     usual_sequences = footprint.fitting_sequences(_USUAL_HYBRID_SHARE * room, longest, running)

@@ -104,6 +104,7 @@ class KvHead:
         return scales.view(F32) + feature // KEY_BLOCK * PAGE_TOKENS + position % PAGE_TOKENS
 
     def value_scale(self, position: Value) -> Pointer:
+        """Point at a value's scale, which lies where that of one more block of the key would."""
         return self.key_scale(position, self.size + (KEY_BLOCK - 1))
 
     def _page(self, position: Value) -> Pointer:
@@ -152,9 +153,8 @@ def store_kv(
                 (scratch[task.thread] + feature).store_first(count, x)
             for block in loop(head_size, step=KEY_BLOCK):
                 source, size = scratch[task.thread] + block, minimum(head_size - block, KEY_BLOCK)
-                for feature, codes in _quantize(
-                    lanes, source, size, head.key_scale(position, block)
-                ):
+                scale = head.key_scale(position, block)
+                for feature, codes in _quantize(lanes, source, size, scale):
                     _store_key(key_slot, block + feature, size - feature, codes)
         else:
             for feature, count, x in turned:
