@@ -87,11 +87,14 @@ def test_a_useless_draft_costs_next_to_nothing(at_once):
 
 
 def test_plans_find_an_edge_that_the_seed_missed():
-    rig = Rig(lambda rows: padded(rows, (4, 6.4), edges=[20]), DRAFT_SHARE)
-    assert rig.target_costs.of_rows(20) > 1.2 * rig.target_costs.of_rows(16)
-    rig.serve(workload(96), at_once=6)
-    at, past = passes_at_and_past(rig, [20])
-    assert at > max(5 * past, 10)
+    counts = []
+    for seed in range(3):  # How soon a probe comes upon the edge is down to chance.
+        rig = Rig(lambda rows: padded(rows, (4, 6.4), edges=[20]), DRAFT_SHARE, seed=seed)
+        assert rig.target_costs.of_rows(20) > 1.2 * rig.target_costs.of_rows(16)
+        rig.serve(workload(96), at_once=6)
+        counts.append(passes_at_and_past(rig, [20]))
+    at, past = map(sum, zip(*counts, strict=True))
+    assert at > max(5 * past, 30)
 
 
 def test_two_hiccups_leave_no_false_edge():
