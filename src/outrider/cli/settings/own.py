@@ -5,7 +5,14 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from outrider.api.config import BackendName, Config, DraftKind, Quantization, SpeculationMode
+from outrider.api.config import (
+    MAX_STEP_ROWS,
+    BackendName,
+    Config,
+    DraftKind,
+    Quantization,
+    SpeculationMode,
+)
 from outrider.api.controls import CodeMode, DraftLengths, PlannerControls
 from outrider.cli.settings import kinds
 from outrider.cli.settings.flag import Flag, NoEffect, Others, Outcome, Refusal, Translator
@@ -13,6 +20,8 @@ from outrider.cli.settings.kinds import COUNT_OR_DEFAULT, NUMBER, SWITCH, TABLE,
 from outrider.server.settings import ServerSettings
 
 VARIABLE_PREFIX = "OUTRIDER_"
+# The names that vLLM and llama.cpp have for KV caches of 8 bits or fewer.
+QUANTIZED_KV = re.compile(r"(int[48]|fp[48]|nvfp4|turboquant|i?q[458])(_\w+)?", re.IGNORECASE)
 _DEFAULTS: dict[str, Any] = {"log_format": "text"} | {
     each.name: getattr(kind, each.name, None)
     for kind in (Config, PlannerControls, ServerSettings)
@@ -54,6 +63,20 @@ def _device(names: str, _: Others) -> Outcome:
     if name == "none":
         return {"backend": "cpu"}
     return {"device": None if name == "auto" else re.sub(r"^cuda(?=\d)", "cuda:", name)}
+
+
+def _kv_cache_dtype(given: str, _: Others) -> Outcome:
+    """Read a peer's quantized type as int8, which is at least as precise as any of them."""
+    if QUANTIZED_KV.fullmatch(name := given.strip().lower()):
+        return {"kv-cache-dtype": "int8"}
+    if name in ("float16", "bfloat16"):
+        return NoEffect("unless it is int8, the KV cache's type follows the model's")
+    return {"kv-cache-dtype": None} if name == "auto" else Refusal("it takes auto or int8")
+
+
+def _step_tokens(count: int | None, _: Others) -> Outcome:
+    """Cap the number, which vLLM's users often set to a whole context. 0 is the default."""
+    return {"max-num-batched-tokens": min(count, MAX_STEP_ROWS) if count else None}
 
 
 def _chat_template(given: str, _: Others) -> Outcome:
@@ -115,6 +138,13 @@ MODEL = (
         "auto uses the sampling defaults in the model's files, and none ignores them",
         translate=_generation_config,
     ),
+    Setting(
+        "kv-cache-dtype",
+        TEXT,
+        "{auto,int8}",
+        "int8 keeps keys and values in 8 bits, in about half the memory",
+        translate=_kv_cache_dtype,
+    ),
     _switch("prefix-cache", "turn off prefix caching: never reuse an earlier prompt's KV cache"),
 )
 
@@ -173,6 +203,30 @@ BACKEND = (
         "--quantization none",
     ),
     Setting("gpu-memory-utilization", NUMBER, "X", "the fraction of the GPU's memory to use"),
+    _switch(
+        "enforce-eager", "run without CUDA graphs, which starts sooner and decodes more slowly"
+    ),
+    Setting(
+        "max-num-batched-tokens",
+        COUNT_OR_DEFAULT,
+        "N",
+        f"the most tokens in one step, up to {MAX_STEP_ROWS} (default: what suits the hardware)",
+        "max_step_rows",
+        _step_tokens,
+    ),
+    Setting("tensor-parallel-size", WHOLE, "N", "split the model across N GPUs"),
+)
+
+NODES = (
+    Setting("nnodes", WHOLE, "N", "the machines that --tensor-parallel-size is spread over"),
+    Setting("node-rank", WHOLE, "N", "this machine's number among them; only node 0 serves HTTP"),
+    Setting("master-addr", TEXT, "HOST", "node 0's address, on a private network"),
+    Setting(
+        "master-port",
+        WHOLE,
+        "PORT",
+        "its port for the other nodes (default: 29501, or in one machine a free one)",
+    ),
 )
 
 CONTROLS = (
@@ -298,6 +352,7 @@ _SERVING = {
     "server": SERVER,
     "access": ACCESS,
     "batching and KV cache": CAPACITY,
+    "one model on several machines": NODES,
     "cluster": CLUSTER,
     "logs": LOGS,
     "sampling defaults (a request's own values win; default: the model's)": REQUEST_DEFAULTS,
