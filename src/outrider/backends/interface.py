@@ -97,6 +97,9 @@ class Platform(Protocol):
     def step_rows(self) -> StepRows:
         """Return the sizes of step that suit the hardware."""
 
+    def pass_bytes(self, plan: ModelPlan, rows: int, head: ModelPlan | None = None) -> int:
+        """Return the memory that passes of up to `rows` tokens need, beyond any process's own."""
+
     def start(self) -> Backend: ...
 
 

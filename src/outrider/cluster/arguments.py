@@ -27,6 +27,8 @@ def read_arguments(args: Mapping[str, Any]) -> tuple[Config, ServerSettings, int
     config, replicas = _read(Config, args), _read(int, args.get("replicas", 1), "replicas")
     check_count("replicas", replicas, 1, MAX_REPLICAS)
     refuse_a_numbered_gpu(config)
+    if config.tensor_parallel_size > 1:
+        raise ConfigError("a replica runs on one GPU, so tensor_parallel_size must be 1")
     if config.threads is None:  # the nodes to divide may not have joined yet
         raise ConfigError("give threads, the number of CPUs that each replica reserves")
     return config, _read(ServerSettings, args), replicas

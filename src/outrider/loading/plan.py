@@ -8,6 +8,7 @@ from functools import partial
 from outrider.api.config import PAGE_TOKENS, Config
 from outrider.api.controls import MAX_DRAFT_TOKENS
 from outrider.api.errors import OutriderError
+from outrider.backends.interface import StepRows
 from outrider.loading.draft_choice import choose_draft, give_up_on
 from outrider.loading.memory import (
     WORKING_BYTES,
@@ -18,6 +19,7 @@ from outrider.loading.memory import (
 )
 from outrider.loading.resolve import (
     ResolvedDraft,
+    ResolvedHead,
     ResolvedModel,
     names_a_draft,
     resolve_target,
@@ -110,17 +112,19 @@ def footprint_of(config: Config, target: ResolvedModel, draft: ResolvedDraft | N
     models = [model for model in (target, draft) if model]
     page = sum(model.plan.state_bytes.page for model in models)
     page += PAGE_TOKENS * _PYTHON_BYTES_PER_TOKEN
-    usual = target.platform.step_rows()
-    rows = usual.resized(config.max_step_rows).most
+    platform, few_rows = target.platform, StepRows().most
+    rows = platform.step_rows().resized(config.max_step_rows).most
+    head = draft.plan if isinstance(draft, ResolvedHead) else None
+    buffers = platform.pass_bytes(target.plan, rows, head)
+    saved_by_few_rows = buffers - platform.pass_bytes(target.plan, min(rows, few_rows), head)
     hybrid = [hybrid_state_size_of(target.plan, rows)]
     if isinstance(draft, ResolvedModel):
         hybrid.append(hybrid_state_size_of(draft.plan, DRAFT_PASS_ROWS))
-    # The usual step's buffers are set aside in any case.
-    buffers = max(rows - usual.most, 0) * target.plan.weights.row_bytes
+        buffers += platform.pass_bytes(draft.plan, DRAFT_PASS_ROWS)
     savings = {
         "--quantization q4_0": sum(model.plan.weights.saved_by_q4_0() for model in models),
         "--draft none": draft.weight_bytes if draft else 0,
-        f"--max-num-batched-tokens {usual.most}": buffers,
+        f"--max-num-batched-tokens {few_rows}": saved_by_few_rows,
     }
     return Footprint(
         weight_bytes=sum(model.weight_bytes for model in models),

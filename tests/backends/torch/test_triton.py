@@ -199,7 +199,7 @@ def test_norms_rope_and_either_cache_give_the_same_bits_in_a_long_prefill(
     kernels, monkeypatch, floats, int8
 ):
     """From a number of rows on, one program takes all the splits of its attention."""
-    count, size, dtype = *((700, 128) if ON_GPU else (5, 24)), DTYPES[floats]
+    count, size, dtype = *((700, 128) if ON_GPU else (5, 40)), DTYPES[floats]
     rope = Rope((0.5,) * 8)
     layer = AttentionSpec(layer=0, heads=6, kv_heads=3, head_size=size, scale=0.1, rope=rope)
     (rows, sight), sinks = one_segment(count), random(6)

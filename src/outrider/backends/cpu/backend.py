@@ -56,6 +56,9 @@ class CpuPlatform:
     def step_rows(self) -> StepRows:
         return StepRows()
 
+    def pass_bytes(self, plan: ModelPlan, rows: int, head: ModelPlan | None = None) -> int:
+        return max(rows - self.step_rows().most, 0) * plan.weights.row_bytes
+
     def start(self) -> "CpuBackend":
         library = load_library(self._isa, self._int8_kv)
         return CpuBackend(library, self._config.threads or usable_cores())

@@ -44,6 +44,7 @@ class TorchPlatform:
         usual = "bfloat16" if self._is_gpu and config.quantization != "none" else "float32"
         self._floats = _FLOATS[config.dtype or usual]
         self._int8_kv = config.kv_cache_dtype == "int8"
+        self._peaks: dict[object, int] = {}
         self._name = torch.cuda.get_device_name(self._place) if self._is_gpu else processor_name()
 
     def plan(
@@ -80,6 +81,16 @@ class TorchPlatform:
             return StepRows()
         memory = torch.cuda.get_device_properties(self._place).total_memory
         return next(rows for least, rows in _STEP_ROWS.items() if memory >= least)
+
+    def pass_bytes(self, plan: ModelPlan, rows: int, head: ModelPlan | None = None) -> int:
+        if not self._is_gpu:
+            return max(rows - self.step_rows().most, 0) * plan.weights.row_bytes
+        from outrider.backends.torch.pass_memory import peak_bytes
+
+        if (key := (plan.weights, rows, head and head.weights)) not in self._peaks:
+            self._peaks[key] = peak_bytes(plan, rows, head)
+        # The graphs keep that much, and each pass first runs once outside them.
+        return 2 * self._peaks[key]
 
     def start(self) -> "TorchBackend":
         device = Device(

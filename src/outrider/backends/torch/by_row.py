@@ -16,6 +16,7 @@ from outrider.api.config import PAGE_TOKENS
 from outrider.backends import reference
 from outrider.backends.row_sampling import COLDEST, NOT_FINITE, NOTHING_ALLOWED
 from outrider.backends.torch.kernels import (
+    KV_BLOCK,
     AttentionMetadata,
     HeadNorms,
     KvCache,
@@ -111,8 +112,9 @@ def rotate_and_store(
 
     new = torch.cat([prepared(keys, norms.keys), values.float()], dim=1).view(-1, *entries.shape[1:])
     if scales is not None:
-        scales[slots] = steps = new.abs().amax(dim=3) / torch.iinfo(entries.dtype).max
-        new = (new / steps[..., None] + 0.5).floor().nan_to_num(0, 0, 0)
+        peaks = [block.abs().amax(dim=3) for block in new.split(KV_BLOCK, dim=3)]
+        scales[slots] = torch.stack(peaks, dim=3) / torch.iinfo(entries.dtype).max
+        new = (new / _spread(scales[slots], new) + 0.5).floor().nan_to_num(0, 0, 0)
     entries[slots] = new.to(entries.dtype)
     return None if queries is None else prepared(queries, norms.queries).to(dtype)
 
@@ -130,7 +132,7 @@ def attend(
         slots = _slots(metadata.pages[page_list:], torch.arange(first, stop))
         seen = cache.entries[slots].float()
         if cache.scales is not None:
-            seen *= cache.scales[slots][..., None]
+            seen *= _spread(cache.scales[slots], seen)
         keys, values = seen.permute(1, 2, 0, 3)
         query = queries[row].clone().view(layer.kv_heads, -1, layer.head_size)
         scores = query @ keys.mT * layer.scale
@@ -213,6 +215,10 @@ def _advance(state: Tensor, inputs: Tensor, weights: RuleWeights, rule: DeltaRul
     state += key * (writing.sigmoid()[:, None] * surprise)[:, None]
     result: Tensor = (query * state).sum(dim=1).flatten() * rule.key_size**-0.5
     return result
+
+
+def _spread(scales: Tensor, heads: Tensor) -> Tensor:
+    return scales.repeat_interleave(KV_BLOCK, dim=3)[..., : heads.shape[3]]
 
 
 def _slots(pages: Tensor, positions: Tensor) -> Tensor:

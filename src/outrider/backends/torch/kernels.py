@@ -11,6 +11,8 @@ from torch import Tensor
 from outrider.backends.torch.weights import Weight
 from outrider.models.ops import Activation, AttentionSpec, DeltaRule, Norm, Routing
 
+KV_BLOCK = 32
+
 
 class AttentionMetadata(NamedTuple):
     """Row i sees the positions from `firsts[i]` up to `stops[i]`, in `pages[page_lists[i]:]`.
@@ -30,7 +32,7 @@ class AttentionMetadata(NamedTuple):
 class KvCache(NamedTuple):
     """One layer's keys and values, by slot, key or value, head and feature.
 
-    Each head of an 8-bit cache has a scale in `scales`. Attention computes in `dtype`.
+    An 8-bit cache has a scale for each `KV_BLOCK` features. Attention computes in `dtype`.
     """
 
     entries: Tensor

@@ -9,9 +9,9 @@ from outrider.api.config import PAGE_TOKENS
 from outrider.backends.angles import rope_angles
 from outrider.backends.model_runner import Capacity
 from outrider.backends.state_kinds import StateBytes, by_pool, rules_in
-from outrider.backends.torch.kernels import KvCache
+from outrider.backends.torch.kernels import KV_BLOCK, KvCache
 from outrider.models.ops import AttentionSpec, DeltaRule, HiddenStateCache, Rope, State
-from outrider.system.arrays import round_up
+from outrider.system.arrays import ceil_div, round_up
 
 _ALIGNMENT = 16  # of the widest loads
 
@@ -67,7 +67,7 @@ class Pages:
         if stored.dtype != torch.int8:
             return KvCache(stored, None, self.dtype)
         codes = stored[:, : 2 * layer.kv_heads * layer.head_size].unflatten(1, (*heads, -1))
-        scales = stored.view(torch.float32)[:, -2 * layer.kv_heads :].unflatten(1, heads)
+        scales = stored.view(torch.float32)[:, -_scale_count(layer) :].unflatten(1, (*heads, -1))
         return KvCache(codes, scales, self.dtype)
 
 
@@ -83,10 +83,14 @@ def _slot(state: State, dtype: torch.dtype, int8_kv: bool) -> torch.Tensor:
         return torch.empty(state.width, dtype=torch.float32, device="meta")
     if isinstance(state, DeltaRule):
         return torch.empty(state.channels + 2 * state.value_heads, dtype=dtype, device="meta")
-    if int8_kv:  # The codes, and at the end a float32 for each head.
-        size = round_up(2 * state.kv_heads * (state.head_size + 4), _ALIGNMENT)
+    if int8_kv:  # The codes, and at the end their scales in float32.
+        size = round_up(2 * state.kv_heads * state.head_size + 4 * _scale_count(state), _ALIGNMENT)
         return torch.empty(size, dtype=torch.int8, device="meta")
     return torch.empty(2, state.kv_heads, state.head_size, dtype=dtype, device="meta")
+
+
+def _scale_count(layer: AttentionSpec) -> int:
+    return 2 * layer.kv_heads * ceil_div(layer.head_size, KV_BLOCK)
 
 
 def _checkpoint(rule: DeltaRule) -> torch.Tensor:

@@ -2,19 +2,20 @@
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from outrider.backends.interface import ModelPlan
 from outrider.backends.model_runner import Capacity
 from outrider.backends.torch import triton_kernels
 from outrider.backends.torch.device import Device
 from outrider.backends.torch.model_runner import LoadedHead, TorchRunner
 from outrider.backends.torch.triton_kernels.launching import without_launching
 from outrider.backends.torch.weights import DTYPES, DeviceWeights, TorchWeightPlan
-from outrider.models.ops import Architecture, DraftHead
+from outrider.models.ops import DraftHead
 
 _NOWHERE = torch.device("meta")
 
@@ -44,19 +45,17 @@ class _PeakMemory(TorchDispatchMode):  # type: ignore[misc]
         self.peak = max(self.peak, self._held)
 
 
-def peak_bytes(
-    architecture: Architecture,
-    plan: TorchWeightPlan,
-    rows: int,
-    head: tuple[DraftHead, TorchWeightPlan] | None = None,
-) -> int:
+def peak_bytes(plan: ModelPlan, rows: int, head: ModelPlan | None = None) -> int:
     """Return the most that a pass of `rows` holds at once, apart from weights and KV cache."""
     device = Device(place=_NOWHERE, kernels=triton_kernels, pads=True, has_graphs=False)
-    weights = DeviceWeights(plan, _NOWHERE)
-    fed = LoadedHead(head[0], DeviceWeights(head[1], _NOWHERE, kv_source=weights)) if head else None
+    own, fed = cast(TorchWeightPlan, plan.weights), None
+    weights = DeviceWeights(own, _NOWHERE)
+    if head:
+        of_head = DeviceWeights(cast(TorchWeightPlan, head.weights), _NOWHERE, kv_source=weights)
+        fed = LoadedHead(cast(DraftHead, head.architecture), of_head)
     with without_launching(), _PeakMemory() as memory:
         capacity = Capacity(rows=rows, positions=1, pages=0)
-        TorchRunner(device, architecture, weights, capacity, DTYPES[plan.floats], fed)
+        TorchRunner(device, plan.architecture, weights, capacity, DTYPES[own.floats], fed)
     return memory.peak
 
 

@@ -11,13 +11,13 @@ from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from outrider.api.config import PAGE_TOKENS
-from outrider.backends.torch.kernels import AttentionMetadata, KvCache
+from outrider.backends.torch.kernels import KV_BLOCK, AttentionMetadata, KvCache
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
 from outrider.models.ops import AttentionSpec
 
 Softmax = tuple[tl.tensor, tl.tensor, tl.tensor]
 
-SPLITS, PAGE = tl.constexpr(8), tl.constexpr(PAGE_TOKENS)
+SPLITS, PAGE, BLOCK = tl.constexpr(8), tl.constexpr(PAGE_TOKENS), tl.constexpr(KV_BLOCK)
 NOTHING = tl.constexpr(float("-inf"))
 _SMALLEST_DOT, _TENSOR_CORE_HEIGHT = 16, 64
 # Of a chunk's keys. With its values, they must fit the shared memory of the smallest cards.
@@ -34,7 +34,7 @@ def attend(
     sinks: Tensor | None = None,
 ) -> Tensor:
     rows, size, group = len(queries), layer.head_size, layer.heads // layer.kv_heads
-    features = max(triton.next_power_of_2(size), _SMALLEST_DOT)
+    features = max(triton.next_power_of_2(size), KV_BLOCK)
     feature_bytes = features * cache.dtype.itemsize
     tall = cache.dtype != torch.float32 and features <= 256
     y = queries.new_empty(rows, layer.heads * size, dtype=cache.dtype)
@@ -122,12 +122,11 @@ def _attend(
             at = entries + slots[:, None] + kv_head * size + features
             keys = tl.load(at, held[:, None] & (features < size), 0)
             values = tl.load(at + kv_heads * size, held[:, None] & (features < size), 0)
+            if scales is not None:
+                keys = _dequantized(keys, scales + slots // 4, kv_head, held, size)
+                values = _dequantized(values, scales + slots // 4, kv_heads + kv_head, held, size)
 
             scores = tl.dot(query, tl.trans(keys.to(query.dtype)), input_precision="ieee") * scale
-            if scales is not None:
-                own_scales = scales + slots // 4 + kv_head
-                scores *= tl.load(own_scales, held, 0.0)[None, :]
-                values = values * tl.load(own_scales + kv_heads, held, 0.0)[:, None]
             seen = (positions >= own_firsts[:, None]) & (positions < own_stops[:, None])
             scores = tl.where(seen, scores, NOTHING)
             new_peak = tl.maximum(peak, tl.max(scores, axis=1, keep_dims=True))
@@ -170,6 +169,17 @@ def _merge(
         peak, mass, total = _joined(peak, mass, total, own_peak, own_mass, own_total)
     result = _finished(peak, mass, total, sinks, tl.program_id(1))
     tl.store(y + head * size + features, result, features < size)
+
+
+@triton.jit
+def _dequantized(
+    codes: tl.tensor, scales: tl.tensor, head: tl.tensor, held: tl.tensor, size: tl.constexpr
+) -> tl.tensor:
+    blocks: tl.constexpr = (size + BLOCK - 1) // BLOCK
+    block = tl.arange(0, codes.shape[1] // BLOCK)[None, :]
+    scale = tl.load(scales[:, None] + head * blocks + block, held[:, None] & (block < blocks), 0.0)
+    by_block = tl.reshape(codes, scale.shape[0], scale.shape[1], BLOCK)
+    return tl.reshape(by_block * scale[:, :, None], codes.shape)
 
 
 @triton.jit

@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from outrider.backends.torch.kernels import HeadNorms, KvCache, RopeTable
+from outrider.backends.torch.kernels import KV_BLOCK, HeadNorms, KvCache, RopeTable
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
 
-LARGEST_CODE = tl.constexpr(127)
+LARGEST_CODE, BLOCK = tl.constexpr(127), tl.constexpr(KV_BLOCK)
 _FEATURES_OF_A_PROGRAM = 512
 
 
@@ -46,7 +46,7 @@ def rotate_and_store(
 
 
 def _sizes(rope: RopeTable, head_size: int) -> tuple[int, tuple[int, ...]]:
-    padded = triton.next_power_of_2(head_size)
+    padded = max(triton.next_power_of_2(head_size), KV_BLOCK)
     height = max(_FEATURES_OF_A_PROGRAM // padded, 1)
     return height, (head_size, rope.cos_sin.shape[2], height, padded)
 
@@ -115,9 +115,12 @@ def _rotate_and_store(
         finite = tl.abs(value) <= largest
         key, value = tl.where(finite, key, float("nan")), tl.where(finite, value, 0.0)
         if scales is not None:
-            own_scales = scales + slot // 4 + head
-            key = _quantized(key, own_scales, head < kv_heads)
-            value = _quantized(value, own_scales + kv_heads, head < kv_heads)
+            blocks: tl.constexpr = (size + BLOCK - 1) // BLOCK
+            block = tl.arange(0, padded_size // BLOCK)[None, :]
+            own_scales = scales + slot // 4 + head * blocks + block
+            real = (head < kv_heads) & (block < blocks)
+            key = _quantized(key, own_scales, real)
+            value = _quantized(value, own_scales + kv_heads * blocks, real)
         tl.store(entries + slot + features, key, inside)
         tl.store(entries + slot + kv_heads * size + features, value, inside)
     elif queries is not None:
@@ -157,9 +160,10 @@ def _rotated(
 
 @triton.jit
 def _quantized(x: tl.tensor, scales: tl.tensor, real: tl.tensor) -> tl.tensor:
-    """Store each head's scale, which takes on any NaN, and return its codes."""
-    sizes = tl.where(x == x, tl.abs(x), float("inf"))
-    scale = tl.max(sizes, axis=1, keep_dims=True) / LARGEST_CODE
-    sound = scale < float("inf")
-    tl.store(scales, tl.where(sound, scale, float("nan")), real)
-    return tl.where(sound & (scale > 0), tl.floor(x / scale + 0.5), 0.0)
+    """Store each block's scale, which takes on any NaN, and return the codes."""
+    blocks = tl.reshape(x, scales.shape[0], scales.shape[1], BLOCK)
+    scale = tl.max(tl.where(blocks == blocks, tl.abs(blocks), float("inf")), axis=2) / LARGEST_CODE
+    scale = tl.where(scale < float("inf"), scale, float("nan"))
+    tl.store(scales, scale, real)
+    codes = tl.where(scale[:, :, None] > 0, tl.floor(blocks / scale[:, :, None] + 0.5), 0.0)
+    return tl.reshape(codes, x.shape)
