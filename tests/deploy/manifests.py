@@ -11,6 +11,14 @@ CHART = DEPLOY / "helm/outrider"
 GPU_VALUES = CHART / "values-gpu.yaml"
 EVERY_OPTION = Path(__file__).with_name("every_option.yaml")
 COMPOSE_FILES = [DEPLOY / "compose/compose.yaml", DEPLOY / "compose/compose.adaptive.yaml"]
+PARALLEL_FILES = [*COMPOSE_FILES, DEPLOY / "compose/compose.parallel.yaml"]
+
+
+class _ComposeLoader(yaml.SafeLoader):
+    """Reads Compose's `!reset []` as the empty list that it leaves."""
+
+
+_ComposeLoader.add_constructor("!reset", yaml.SafeLoader.construct_sequence)
 
 
 def documents(folder):
@@ -75,6 +83,18 @@ def llmaz_container(claims, models_folder="/workspace/models"):
     }
 
 
+def lws_container(role, index):
+    """Fill in the variables that the LeaderWorkerSet controller gives a pod."""
+    group = one(documents("lws"), "LeaderWorkerSet")["spec"]["leaderWorkerTemplate"]
+    [container] = group[f"{role}Template"]["spec"]["containers"]
+    variables = {"GROUP_SIZE": group["size"], "WORKER_INDEX": index, "LEADER_ADDRESS": "a-0.a.b"}
+    arguments = [
+        re.sub(r"\$\(LWS_(\w+)\)", lambda match: str(variables[match[1]]), argument)
+        for argument in container["args"]
+    ]
+    return container | {"args": arguments}
+
+
 def playground_claims():
     return one(documents("llmaz"), "Playground")["spec"]["modelClaims"]["models"]
 
@@ -91,9 +111,9 @@ def compose_service(files, **variables):
 
     service, environment, volumes = {}, {}, []
     for file in files:
-        service |= (own := yaml.safe_load(file.read_text())["services"]["outrider"])
-        environment |= own["environment"]
-        volumes += own["volumes"]
+        service |= (own := yaml.load(file.read_text(), _ComposeLoader)["services"]["outrider"])
+        environment |= own.get("environment", {})
+        volumes += own.get("volumes", [])
     return service | {
         "command": list(map(filled, service["command"])),
         "ports": list(map(filled, service["ports"])),

@@ -30,6 +30,7 @@ SCHEMAS = [
     "monitoring.coreos.com_servicemonitors.yaml",
     "inference.networking.k8s.io_inferencepools.yaml",
     "ray.io_rayservices.yaml",
+    "leaderworkerset.x-k8s.io_leaderworkersets.yaml",
 ]
 
 
@@ -76,6 +77,15 @@ def test_the_gpu_variants_are_accepted(cluster):
 
 def test_the_kuberay_manifests_are_accepted(cluster):
     assert "rayservice" in cluster.kubectl(*STRICTLY, "--filename", DEPLOY / "kuberay")
+
+
+def test_the_leaderworkerset_and_its_pods_are_accepted(cluster):
+    assert cluster.kubectl(*STRICTLY, "--filename", DEPLOY / "lws").count("created") == 3
+    group = cluster.stored("leaderworkerset", "outrider-parallel")["spec"]["leaderWorkerTemplate"]
+    for role in ("leader", "worker"):  # Pod security does not look inside a custom resource.
+        pod = {"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"name": role}}
+        text = yaml.safe_dump(pod | {"template": group[f"{role}Template"]})
+        cluster.kubectl(*STRICTLY, "--dry-run=server", "--filename=-", input=text)
 
 
 @pytest.mark.parametrize(("flags", "count"), [([], 2), (["--values", EVERY_OPTION], 7)])

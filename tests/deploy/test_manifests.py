@@ -16,6 +16,7 @@ from tests.deploy.manifests import (
     COMPOSE_FILES,
     DEPLOY,
     GPU_VALUES,
+    PARALLEL_FILES,
     ROOT,
     aibrix_on_gpus,
     compose_container,
@@ -23,12 +24,14 @@ from tests.deploy.manifests import (
     dockerfile,
     documents,
     llmaz_container,
+    lws_container,
     one,
     playground_claims,
     pod_of,
 )
 
 LLMAZ_GRACE_SECONDS = 130
+RANKS = "tensor-parallel-size", "nnodes", "node-rank", "master-addr"
 NAME, PORT = "model.aibrix.ai/name", "model.aibrix.ai/port"
 
 
@@ -164,3 +167,32 @@ def test_composes_adaptive_variables_become_our_settings():
     assert {name: settings[name] for name in expected} == expected
     assert service["volumes"] == ["cache:/cache", "./models:/models:ro", "./control:/control:ro"]
     assert {path.name for path in (DEPLOY / "compose/control").iterdir()} == {"length", "cut"}
+
+
+def test_compose_gives_each_machine_its_rank_and_keeps_http_on_loopback():
+    pair = {"MODEL": "/models/moe", "DFLASH_MODEL": "/models/head"}
+    service = compose_service(PARALLEL_FILES, **pair, MASTER_ADDR="node-0", NODE_RANK="2")
+    settings = settings_of(compose_container(service))
+    assert [settings[name] for name in RANKS] == [4, 4, 2, "node-0"]
+    assert (settings["host"], settings["draft"]) == ("127.0.0.1", "/models/head")
+
+
+def test_the_leaderworkerset_ranks_its_pods_and_exposes_only_the_leaders_http():
+    objects = documents("lws")
+    group = one(objects, "LeaderWorkerSet")["spec"]["leaderWorkerTemplate"]
+    pods = group["leaderTemplate"], group["workerTemplate"]
+    leader, worker = lws_container("leader", 0), lws_container("worker", 3)
+    settings, following = settings_of(leader), settings_of(worker)
+    check_container(leader, settings, pods[0]["spec"]["terminationGracePeriodSeconds"])
+    assert [settings[name] for name in RANKS] == [4, 4, 0, "a-0.a.b"]
+    assert following == settings | {"node-rank": 3}
+    assert worker["resources"]["limits"][GPU] * group["size"] == settings["tensor-parallel-size"]
+    assert not [key for key in worker if key.endswith("Probe")]
+    assert int(worker["lifecycle"]["preStop"]["exec"]["command"][1]) > settings["shutdown-timeout"]
+
+    selector, policy = one(objects, "Service")["spec"]["selector"], one(objects, "NetworkPolicy")
+    assert [selects(selector, pod) for pod in pods] == [True, False]
+    within, from_anywhere = policy["spec"]["ingress"]
+    for each in (policy["spec"], *within["from"]):
+        assert all(selects(each["podSelector"]["matchLabels"], pod) for pod in pods)
+    assert from_anywhere == {"ports": [{"port": settings["port"]}]}

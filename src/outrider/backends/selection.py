@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import re
-from importlib import metadata
+from importlib import import_module, metadata
 from importlib.util import find_spec
 
 from outrider.api.config import Config
@@ -60,13 +60,23 @@ def _package_problem() -> str | None:
     return None
 
 
-def _torch_platform(config: Config) -> Platform:
+def require_torch() -> None:
     try:
-        from outrider.backends.torch.backend import TorchPlatform
+        import_module("outrider.backends.torch.backend")
     except (ImportError, OSError) as error:  # the second, if its libraries are damaged
         advice = f"the torch back end needs PyTorch: {_GET_THE_EXTRA}"
         raise ConfigError(f"{advice} ({first_line(error)})") from None
-    return TorchPlatform(config)
+
+
+def _torch_platform(config: Config) -> Platform:
+    require_torch()
+    from outrider.backends.torch.backend import TorchPlatform
+
+    if config.tensor_parallel_size == 1:
+        return TorchPlatform(config)
+    from outrider.backends.torch.parallel.leader import ParallelPlatform
+
+    return ParallelPlatform(config, TorchPlatform(config))
 
 
 def _warn_of_ignored_settings(config: Config, on_torch: bool) -> None:

@@ -1,0 +1,221 @@
+"""An `Ops` that runs a whole model's ops on one rank's shard.
+
+A matmul's result stays split through attention, recurrence and activations, and is gathered only
+when an op needs whole rows. That makes four gathers in a dense layer: the heads, the attention's
+output, the MLP's middle and the MLP's output.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from outrider.backends.torch.parallel.split import Split
+from outrider.models.ops import (
+    Activation,
+    AttentionSpec,
+    Convolution,
+    DeltaRule,
+    Experts,
+    HiddenStateCache,
+    Matrix,
+    Norm,
+    Ops,
+    SharedKvAttention,
+    Vector,
+)
+
+# A smaller shard would not fill a matmul's tile, and so would not repay its gather.
+_LEAST_OUTPUTS = 8
+
+
+@dataclass
+class Value:
+    """This rank's `data` of a tensor, which is whole if it has no `split`.
+
+    `source` is the matrix whose outputs these features are, if they still are any's.
+    """
+
+    data: Any
+    split: Split | None = None
+    source: Matrix | None = None
+
+    def __post_init__(self) -> None:
+        if self.split and self.split.is_whole:
+            self.split = None
+
+
+@dataclass
+class ShardOps:
+    """Runs on an `Inventory` as it is. `GatheringOps` adds the work on real tensors.
+
+    Attributes:
+        splits: The matrices that are not split evenly. Any choice gives the same result.
+        wanted: Gains the split that would spare each matrix's result a gather.
+        weights: Gains the split of each weight that is used, by its name.
+        gathers: Gains the features that each gather takes from one rank, for one row.
+    """
+
+    ops: Ops[Any]
+    rank: int
+    ranks: int
+    splits: Mapping[Matrix, Split]
+    wanted: dict[Matrix, Split] = field(default_factory=dict)
+    weights: dict[str, Split] = field(default_factory=dict)
+    gathers: list[int] = field(default_factory=list)
+
+    def whole(self, x: Value) -> Any:
+        """Return all of a value's features, which it then keeps for its other readers."""
+        if x.split:
+            x.data, x.split = self._gather(x.data, x.split), None
+        return x.data
+
+    def shard_of(self, matrix: Matrix) -> Matrix:
+        split = self._split_of(matrix)
+        self.weights |= {part.name: split for part in matrix.parts()}
+        biases = Split.side_by_side(*[split] * (matrix.experts or 1)) if matrix.bias else split
+        bias = matrix.bias and self._vector(matrix.bias, biases)
+        return replace(matrix, outputs=split.share, bias=bias)
+
+    def embed(self, table: Matrix) -> Value:
+        # A table that is also a matmul's must stay split evenly, which `_embed` relies on.
+        split = self.wanted.setdefault(table, self._split_of(table))
+        shard = self.shard_of(table)
+        return Value(self.ops.embed(shard) if split.is_whole else self._embed(shard, split))
+
+    def embed_positions(self, table: Matrix, first: int) -> Value:
+        return Value(self.ops.embed_positions(table, first))
+
+    def add(self, x: Value, y: Value) -> Value:
+        split = y.split or x.split
+        return Value(self.ops.add(self._part(x, split), self._part(y, split)), split)
+
+    def scale(self, x: Value, factor: float) -> Value:
+        return replace(x, data=self.ops.scale(x.data, factor))
+
+    def multiply(self, x: Value, weight: Vector) -> Value:
+        return Value(self.ops.multiply(self.whole(x), weight))
+
+    def split(self, x: Value, count: int) -> Sequence[Value]:
+        return [Value(part) for part in self.ops.split(self.whole(x), count)]
+
+    def concat(self, *parts: Value) -> Value:
+        return Value(self.ops.concat(*map(self.whole, parts)))
+
+    def convolve(self, x: Value, deltas: Value, convolution: Convolution) -> Value:
+        return Value(self.ops.convolve(self.whole(x), self.whole(deltas), convolution))
+
+    def norm(self, x: Value, norm: Norm) -> Value:
+        return Value(self.ops.norm(self.whole(x), norm))
+
+    def norm_heads(self, x: Value, weight: Vector, epsilon: float) -> Value:
+        if x.split and not x.split.keeps_together(weight.size):
+            self.whole(x)
+        return replace(x, data=self.ops.norm_heads(x.data, weight, epsilon))
+
+    def activate(self, x: Value, function: Activation, times: Value | None = None) -> Value:
+        split = (times and times.split) or x.split
+        factor = times and self._part(times, split)
+        return Value(self.ops.activate(self._part(x, split), function, factor), split)
+
+    def linear(self, x: Value, matrix: Matrix, residual: Value | None = None) -> Value:
+        split, inputs = self._split_of(matrix), self.whole(x)
+        added = residual and self._part(residual, split)
+        return Value(self.ops.linear(inputs, self.shard_of(matrix), added), split, matrix)
+
+    def linears(self, x: Value, *matrices: Matrix) -> Sequence[Value]:
+        results = self.ops.linears(self.whole(x), *map(self.shard_of, matrices))
+        return [Value(y, self._split_of(m), m) for y, m in zip(results, matrices, strict=True)]
+
+    def attend(self, queries: Value, keys: Value, values: Value, layer: AttentionSpec) -> Value:
+        split = self._heads(layer, layer.heads).times(layer.head_size)
+        operands = self._part(queries, split), *self._keys_and_values(keys, values, layer)
+        return Value(self.ops.attend(*operands, self._attention(layer)), split)
+
+    def store(self, keys: Value, values: Value, layer: AttentionSpec) -> None:
+        self.ops.store(*self._keys_and_values(keys, values, layer), self._attention(layer))
+
+    def attend_shared(self, queries: Value, shared_kv: SharedKvAttention) -> Value:
+        source = shared_kv.kv_source
+        heads = self._heads(source, shared_kv.heads)
+        shard = replace(shared_kv, kv_source=self._attention(source), heads=heads.share)
+        split = heads.times(source.head_size)
+        return Value(self.ops.attend_shared(self._part(queries, split), shard), split)
+
+    def gated_delta_rule(
+        self, x: Value, forgetting: Value, writing: Value, rule: DeltaRule
+    ) -> Value:
+        key_heads = Split.even(rule.key_heads, self.ranks)
+        group = rule.value_heads // rule.key_heads
+        heads = Split.side_by_side(*[key_heads] * group) if rule.tiled else key_heads.times(group)
+        keys, values = key_heads.times(rule.key_size), heads.times(rule.value_size)
+        channels = Split.side_by_side(keys, keys, values)
+        shard = replace(
+            rule,
+            key_heads=key_heads.share,
+            value_heads=heads.share,
+            convolution=self._vector(rule.convolution, channels.times(rule.length)),
+            decay=self._vector(rule.decay, heads),
+            forgetting_bias=self._vector(rule.forgetting_bias, heads),
+        )
+        inputs = self._part(x, channels), self._part(forgetting, heads), self._part(writing, heads)
+        return Value(self.ops.gated_delta_rule(*inputs, shard), values)
+
+    def store_hidden(self, x: Value, hidden_cache: HiddenStateCache) -> None:
+        self.ops.store_hidden(self.whole(x), hidden_cache)
+
+    def load_hidden(self, hidden_cache: HiddenStateCache) -> Value:
+        return Value(self.ops.load_hidden(hidden_cache))
+
+    def moe(self, x: Value, router_logits: Value, experts: Experts) -> Value:
+        gate, up, down = map(self.shard_of, (experts.gate, experts.up, experts.down))
+        shard, middle = replace(experts, gate=gate, up=up, down=down), self._split_of(experts.up)
+        result = self._moe(self.whole(x), self.whole(router_logits), shard, middle)
+        return Value(result, self._split_of(experts.down))
+
+    def output_rows(self, x: Value) -> Value:
+        return replace(x, data=self.ops.output_rows(x.data))
+
+    def _split_of(self, matrix: Matrix) -> Split:
+        # A router is small, and every rank needs all of its result.
+        is_small = matrix.role == "sensitive" or matrix.outputs < _LEAST_OUTPUTS * self.ranks
+        usual = Split.whole if is_small else Split.even
+        return self.splits.get(matrix) or usual(matrix.outputs, self.ranks)
+
+    def _part(self, x: Value, split: Split | None) -> Any:
+        """Return this rank's features of a value, as `split` deals them out."""
+        if split and x.source and x.source.outputs == split.width:
+            self.wanted.setdefault(x.source, split)
+        if not split or split.is_whole:
+            return self.whole(x)
+        return x.data if x.split == split else self._select(self.whole(x), split)
+
+    def _vector(self, vector: Vector, split: Split) -> Vector:
+        self.weights[vector.name] = split
+        return replace(vector, size=split.share)
+
+    def _heads(self, layer: AttentionSpec, heads: int) -> Split:
+        """Keep all the query heads of a KV head together, since its kernel takes them as one."""
+        return Split.even(layer.kv_heads, self.ranks).times(heads // layer.kv_heads)
+
+    def _attention(self, layer: AttentionSpec) -> AttentionSpec:
+        heads, kv_heads = self._heads(layer, layer.heads), self._heads(layer, layer.kv_heads)
+        sinks = layer.sinks and self._vector(layer.sinks, heads)
+        return replace(layer, heads=heads.share, kv_heads=kv_heads.share, sinks=sinks)
+
+    def _keys_and_values(self, keys: Value, values: Value, layer: AttentionSpec) -> tuple[Any, Any]:
+        split = self._heads(layer, layer.kv_heads).times(layer.head_size)
+        return self._part(keys, split), self._part(values, split)
+
+    def _gather(self, data: Any, split: Split) -> Any:
+        self.gathers.append(split.share)
+
+    def _select(self, data: Any, split: Split) -> Any:
+        return data
+
+    def _embed(self, shard: Matrix, split: Split) -> Any:
+        self.gathers.append(shard.inputs)
+        return self.ops.embed(shard)
+
+    def _moe(self, x: Any, router_logits: Any, shard: Experts, middle: Split) -> Any:
+        self.gathers += [] if middle.is_whole else [middle.share * shard.routing.chosen]
+        return self.ops.moe(x, router_logits, shard)

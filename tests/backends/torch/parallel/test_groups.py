@@ -1,0 +1,149 @@
+"""How a group starts, refuses to start, and ends."""
+
+import os
+import signal
+import socket
+import threading
+import time
+
+import psutil
+import pytest
+
+from outrider import ConfigError, EngineError
+from outrider.api.config import Config
+from outrider.backends.torch.backend import TorchPlatform
+from outrider.backends.torch.model_runner import TorchPass
+from outrider.backends.torch.parallel import joining, links
+from outrider.loading.plan import plan_load
+from tests.backends.torch.parallel.rig import (
+    ON_CPU,
+    completions_of,
+    following,
+    group_of,
+    replies_of,
+)
+from tests.support.checkpoints import edit_json
+from tests.support.running import loaded, serving
+
+pytestmark = pytest.mark.torch_backend
+
+
+def is_a_follower():
+    return threading.current_thread().name.startswith("ThreadPoolExecutor")
+
+
+def assert_refused(path, message, ranks=2, **last):
+    with following(path, ranks, last, speculation="off") as (settings, followers):
+        with pytest.raises((ConfigError, EngineError), match=message), loaded(path, **settings):
+            pass
+        for follower in followers:
+            with pytest.raises((ConfigError, EngineError), match=message):
+                follower.result()
+
+
+def test_other_weights_are_refused(target, draft):
+    message = r"differ in the target's weights: rank 0 has \w+, and rank 2 has"
+    assert_refused(target, message, ranks=3, model=str(draft))
+
+
+def test_another_config_is_refused(target, own_copy):
+    edit_json(own_copy / "config.json", rms_norm_eps=0.01)
+    assert_refused(target, "differ in the target's config", model=str(own_copy))
+
+
+def test_another_setting_is_refused(target):
+    assert_refused(target, "differ in --dtype: .* rank 1 has bfloat16", dtype="bfloat16")
+
+
+def test_another_version_is_refused(target, monkeypatch):
+    monkeypatch.setattr(joining, "version", lambda _: "2.0" if is_a_follower() else "1.0")
+    assert_refused(target, "differ in Outrider's version: rank 0 has 1.0, and rank 1 has 2.0")
+
+
+def test_a_repeated_node_rank_is_refused(target):
+    assert_refused(target, "two processes are rank 1", ranks=3, node_rank=1)
+
+
+def test_a_followers_error_reaches_the_leader(target, tmp_path):
+    with following(target, 2, {"model": str(tmp_path / "gone")}) as (settings, _):
+        expected = pytest.raises(EngineError, match=r"rank 1 failed: model .*gone' not found")
+        with expected, loaded(target, **settings):
+            pass
+
+
+def test_a_rank_that_never_joins_is_named(target, monkeypatch):
+    monkeypatch.setattr(joining, "JOIN_SECONDS", 0)
+    monkeypatch.setattr(joining, "start_children", lambda *_: {})
+    expected = pytest.raises(ConfigError, match="rank 1 has not joined")
+    with expected, loaded(target, **ON_CPU, tensor_parallel_size=2):
+        pass
+
+
+def test_a_copy_elsewhere_may_join_after_a_probe_of_the_port(target, own_copy, monkeypatch):
+    admit = joining.admit
+
+    def probed(config, listener, *others):
+        with socket.create_connection(listener.getsockname()) as probe:
+            probe.sendall(b"GET / HTTP/1.0\r\n\r\n")
+        admit(config, listener, *others)
+
+    monkeypatch.setattr(joining, "admit", probed)
+    assert replies_of(target, 2, last={"model": str(own_copy)}) == replies_of(target, 1)
+
+
+def test_the_rank_with_the_least_memory_sizes_the_cache(target, monkeypatch):
+    monkeypatch.setattr(TorchPlatform, "device_memory", lambda _: 1000 if is_a_follower() else 1e12)
+    with following(target, 2) as (settings, _):
+        with pytest.raises(ConfigError, match="but 1 kB is available") as caught:
+            plan_load(Config(model=str(target), **settings))
+        del caught  # and so the platform, whose follower then ends
+
+
+def test_a_step_that_stands_still_fails_its_requests(target, monkeypatch):
+    execute, released = TorchPass.execute_model, threading.Event()
+
+    def hanging(self, step):
+        return released.wait() if is_a_follower() else execute(self, step)
+
+    monkeypatch.setattr(TorchPass, "execute_model", hanging)
+    monkeypatch.setattr(links, "STALLED_SECONDS", 0.5)
+    with following(target, 2, speculation="off") as (settings, [follower]):
+        with serving(target, **settings) as service:
+            try:
+                with pytest.raises(EngineError, match="a rank hangs: a step has stood still"):
+                    completions_of(service)
+            finally:
+                released.set()
+            assert not service.loop.alive
+        with pytest.raises(EngineError, match="a rank hangs"):
+            follower.result()
+
+
+def test_an_idle_group_outlasts_every_limit(target, monkeypatch):
+    monkeypatch.setattr(links, "HEARTBEAT_SECONDS", 0.05)
+    with group_of(target, 2, speculation="off") as service:
+        completions_of(service)
+        with monkeypatch.context() as patch:
+            patch.setattr(links, "STALLED_SECONDS", 0)
+            patch.setattr(links, "SILENT_SECONDS", 2)
+            time.sleep(2.5)
+        completions_of(service)
+
+
+def test_one_machine_starts_its_ranks_on_loopback_and_ends_a_frozen_one(target, monkeypatch):
+    monkeypatch.setattr(joining, "_EXIT_SECONDS", 0)
+    before = {each.laddr for each in psutil.Process().net_connections()}
+    with serving(target, **ON_CPU, tensor_parallel_size=2, speculation="off") as service:
+        tokens = [each.token_ids for each in completions_of(service)]
+        assert tokens == [token_ids for _, token_ids, *_ in replies_of(target, 1)]
+        [child] = service.model.backend.group.children.values()
+        for process in psutil.Process(), psutil.Process(child.pid):
+            own = [each for each in process.net_connections() if each.laddr not in before]
+            assert psutil.CONN_LISTEN in {each.status for each in own}
+            assert {each.laddr.ip.removeprefix("::ffff:") for each in own} == {"127.0.0.1"}
+
+        os.kill(child.pid, signal.SIGSTOP)
+        monkeypatch.setattr(links, "SILENT_SECONDS", 1.5)
+        with pytest.raises(EngineError, match="rank 1 has not answered"):
+            completions_of(service)
+    assert child.returncode == -signal.SIGKILL

@@ -1,0 +1,174 @@
+"""Over gloo, replies have the same tokens and logprobs on 1, 2 and 4 ranks."""
+
+import threading
+from collections import Counter
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+
+from outrider.backends.step import Segment
+from outrider.backends.torch.backend import TorchBackend
+from outrider.backends.torch.parallel.gathering import GatheringOps
+from outrider.backends.torch.parallel.ops import ShardOps, Value
+from outrider.backends.torch.parallel.shard import Shard
+from outrider.backends.torch.parallel.split import Split
+from outrider.models.registry import build_model
+from outrider.weights.weight_file import WeightFile
+from tests.backends.torch.parallel.rig import (
+    PROMPTS,
+    completions_of,
+    group_of,
+    replies_of,
+)
+from tests.support import families
+from tests.support.checkpoints import write_folder
+from tests.support.gguf_files import write_gguf
+from tests.support.heads import cases as heads
+from tests.support.heads.coaching import draft_setting
+from tests.support.modern.cases import MODERN_CASES
+from tests.support.modern.gemma_assistant import CLUSTERS, write_assistant
+from tests.support.running import FREE_ROWS, essence
+from tests.support.weight_files import opened
+
+pytestmark = pytest.mark.torch_backend
+
+FOUR_KV_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4}
+DRAFTING = {"speculation": "fixed", "controls": FREE_ROWS, "max_draft_tokens": 3, "lookup": False}
+
+
+def write_case(name, folder):
+    if name in MODERN_CASES:
+        return MODERN_CASES[name].write(folder)
+    family, fields = families.CASES[name]
+    return write_folder(folder, family=family, **fields)
+
+
+def write_as_gguf(name, kind, folder):
+    writer = MODERN_CASES[name].write_gguf if name in MODERN_CASES else write_gguf
+    return writer(folder / "model.gguf", write_case(name, folder), lambda _: kind)
+
+
+MODELS = {
+    name: partial(write_case, name)
+    for name in (
+        *("gpt2", "opt-350m", "granitemoe", "gpt_oss_mxfp4"),
+        *("gemma4_text with experts", "qwen3.5 moe"),
+    )
+} | {
+    "llama in q4_0, with permuted heads": partial(write_as_gguf, "llama", Type.Q4_0),
+    "qwen3.5 in q8_0, with tiled heads": partial(write_as_gguf, "qwen3.5", Type.Q8_0),
+}
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_every_kind_of_layer(model, tmp_path):
+    path = MODELS[model](tmp_path)
+    assert replies_of(path, 1) == replies_of(path, 2) == replies_of(path, 4)
+
+
+def drafts_and_replies(path, ranks, **settings):
+    """A head's fault would only lower acceptance, so its logits are compared too."""
+    with group_of(path, ranks, **DRAFTING | settings) as service:
+        completions = completions_of(service)
+        assert not service.stats().speculation.drafter_failures
+        assert service.stats().speculation.drafted
+        model, pages = service.model, range(2)
+        model.runner.all_logits([Segment(PROMPTS[1], 0, pages, 1)])
+        start = len(PROMPTS[1]) if model.runner.head else 0
+        logits = model.draft.runner.all_logits([Segment([5], start, pages, 1, anchor=start)])
+        return list(map(essence, completions)), logits.tobytes()
+
+
+def assert_drafts_alike(path, **settings):
+    alone = drafts_and_replies(path, 1, **settings)
+    assert alone[0] == replies_of(path, 1)
+    for ranks in (2, 4):
+        assert drafts_and_replies(path, ranks, **settings) == alone
+
+
+@pytest.fixture(scope="module")
+def deep_target(tmp_path_factory):
+    shape = FOUR_KV_HEADS | {"num_hidden_layers": heads.TARGET_LAYERS}
+    return write_folder(tmp_path_factory.mktemp("deep"), **shape)
+
+
+@pytest.mark.parametrize("name", ["dflash2", "dspark", "eagle3", "mtp", "qwen3.5 moe mtp"])
+def test_draft_heads(name, deep_target, tmp_path):
+    head = heads.CASES[name].write(tmp_path, deep_target)
+    assert_drafts_alike(head.target, **draft_setting(head))
+
+
+@pytest.mark.parametrize("fields", [{}, CLUSTERS], ids=["plain", "with clusters"])
+def test_an_assistant_over_shared_kv(fields, tmp_path):
+    case = MODERN_CASES["gemma4 with shared layers"]
+    target = case.write(tmp_path / "target")
+    head = write_assistant(tmp_path / "head", case, target, **fields)
+    assert_drafts_alike(target, draft=str(head.path))
+
+
+def test_a_draft_model(target, draft):
+    assert_drafts_alike(target, draft=str(draft))
+
+
+def test_a_plain_all_reduce_gives_other_bits(target, monkeypatch):
+    """The usual way: split the attention's output matrix by its inputs, and add up the parts."""
+    split_of, linear = ShardOps._split_of, GatheringOps.linear
+
+    def whole_if_reduced(self, matrix):
+        is_reduced = "attn_output" in matrix.name
+        return Split.whole(matrix.outputs, self.ranks) if is_reduced else split_of(self, matrix)
+
+    def reducing(self, x, matrix, residual=None):
+        if "attn_output" not in matrix.name:
+            return linear(self, x, matrix, residual)
+        [own], inputs = x.split.ranges[self.rank], torch.zeros(len(x.data), matrix.inputs)
+        inputs[:, own.start : own.stop] = x.data
+        partial_sums = self.ops.linear(inputs, matrix)
+        self.all_gather.__self__._group.allreduce([partial_sums]).wait()
+        return Value(partial_sums + self.whole(residual))
+
+    def logprobs(replies):
+        return [each.logprob for _, _, logprobs, _ in replies for each in logprobs]
+
+    monkeypatch.setattr(ShardOps, "_split_of", whole_if_reduced)
+    monkeypatch.setattr(GatheringOps, "linear", reducing)
+    alone, reduced = logprobs(replies_of(target, 1)), logprobs(replies_of(target, 2))
+    np.testing.assert_allclose(reduced, alone, atol=1e-3)
+    assert reduced != alone
+
+
+def test_each_of_four_ranks_reads_and_holds_a_quarter(tmp_path, monkeypatch):
+    path = write_folder(tmp_path, family="glm4_moe", **families.GLM | FOUR_KV_HEADS)
+    read, uploaded, held, bytes_read = WeightFile.read, TorchBackend._uploaded, [], Counter()
+
+    def counting(self, offset, count):
+        bytes_read[threading.get_ident()] += count
+        return read(self, offset, count)
+
+    def measuring(self, *arguments):
+        before, weights = bytes_read[threading.get_ident()], uploaded(self, *arguments)
+        size = sum(part.numbers.nbytes for parts in weights.groups.values() for part in parts)
+        held.append((size, bytes_read[threading.get_ident()] - before))
+        return weights
+
+    monkeypatch.setattr(WeightFile, "read", counting)
+    monkeypatch.setattr(TorchBackend, "_uploaded", measuring)
+    plans = []
+    for ranks in (1, 4):
+        with group_of(path, ranks, speculation="off") as service:
+            plans.append(service.model.plan)
+    shares = np.array(held[1:]) / held[0]
+    assert shares.shape == (4, 2)
+    assert ((shares >= 0.25) & (shares < 0.26)).all()
+    assert [plan.weights.size for plan in plans] == [held[0][0], held[1][0]]
+    assert plans[0].state_bytes.page == 4 * plans[1].state_bytes.page
+
+
+@pytest.mark.parametrize("model", ["qwen3", "mixtral", "qwen3.5"])
+def test_a_layer_takes_four_gathers(model, tmp_path):
+    decoder = build_model(opened(write_case(model, tmp_path))).decoder
+    gathers = Shard.of(decoder, "target", 0, 4).dry_run("target").gathers
+    assert len(gathers) == 4 * len(decoder.config.layers) + 2  # with the embedding's and logits'
