@@ -14,9 +14,11 @@ RUN useradd --uid 10001 --user-group --no-create-home --home-dir /nonexistent ou
 
 ARG EXTRAS=""
 # Triton builds its launchers at run time. CUDA comes with PyTorch, and the driver from the host.
+# Without ibverbs, NCCL would use TCP between machines that have RoCE or InfiniBand.
 RUN case "$EXTRAS" in *gpu*) \
         apt-get update \
         && apt-get install --yes --no-install-recommends gcc libc6-dev python3-dev \
+            ibverbs-providers \
         && rm -rf /var/lib/apt/lists/* ;; \
     esac
 

@@ -61,11 +61,10 @@ def test_the_compose_files_serve_a_4_bit_moe_with_dflash2_on_four_machines(tmp_p
     with contextlib.ExitStack() as stack:
         followers = [stack.enter_context(running(**node(rank))) for rank in (1, 2, 3)]
         client = stack.enter_context(client_of_process(**node(0)))
-        print(client.banner)
         assert "Ranks     4 on 4 machines" in client.banner
         reply = client.post("/v1/completions", json=REQUEST).json()
         assert reply["choices"] == expected["choices"]
-        print(reply["speculation"])
+        assert reply["speculation"]["by_drafter"][head.name]["drafted"] >= 7, reply["speculation"]
 
         endless = REQUEST | {"prompt": PROMPTS[0], "max_tokens": 400, "stream": True}
         with client.stream("POST", "/v1/completions", json=endless) as response:

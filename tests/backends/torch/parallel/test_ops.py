@@ -21,6 +21,7 @@ from outrider.backends.trial_models import (
 )
 from outrider.weights.types import WeightType
 from tests.backends.torch.rig import Hybrid, device_of, ragged_batches, runner_of
+from tests.support.running import ON_GPU, TORCH_DEVICE
 
 pytestmark = pytest.mark.torch_backend
 
@@ -33,20 +34,23 @@ def logits_of(trial, device, floats):
 
 
 def logits_on_ranks(trial, ranks, device, floats):
-    """Run a thread for each rank, with a list for a collective."""
-    barrier, posted = threading.Barrier(ranks, timeout=60), [None] * ranks
+    """Run all ranks on one device. They take turns, as Triton's interpreter is not thread-safe."""
+    barrier, turn, posted = threading.Barrier(ranks, timeout=200), threading.Lock(), [None] * ranks
 
     def run(rank):
         def all_gather(x):
             posted[rank] = x
+            turn.release()
             barrier.wait()
             stacked = torch.stack(posted)
             barrier.wait()
+            turn.acquire()
             return stacked
 
         shard = replace(Shard.of(trial.architecture, "target", rank, ranks), all_gather=all_gather)
         own = replace(trial, architecture=shard, tensors=shard.tensors(trial.tensors, "target"))
-        return logits_of(own, device, floats)
+        with turn:
+            return logits_of(own, device, floats)
 
     with ThreadPoolExecutor(ranks) as pool:
         return list(pool.map(run, range(ranks)))
@@ -76,4 +80,17 @@ def test_gathers_replay_on_padded_rows(monkeypatch):
     trial, device = Trial.of(EveryOp(), WeightType.Q4_0), device_of(pads=True, has_graphs=True)
     expected = logits_of(trial, device_of(), WeightType.F32)
     for logits in logits_on_ranks(trial, 2, device, WeightType.F32):
+        np.testing.assert_array_equal(logits, expected)
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    [OneLayer(), EveryOp(), Gates(), Hybrid(2, 4, 16, 16)],
+    ids=lambda each: type(each).__name__,
+)
+def test_tritons_kernels_give_a_shard_the_same_bits(kernels, architecture):
+    trial = Trial.of(architecture, WeightType.F32)
+    device, floats = device_of(kernels, TORCH_DEVICE, pads=ON_GPU), WeightType.F16
+    expected = logits_of(trial, device, floats)
+    for logits in logits_on_ranks(trial, 2, device, floats):
         np.testing.assert_array_equal(logits, expected)

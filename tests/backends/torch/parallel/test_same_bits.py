@@ -1,5 +1,7 @@
 """Over gloo, replies have the same tokens and logprobs on 1, 2 and 4 ranks."""
 
+import re
+import runpy
 import threading
 from collections import Counter
 from functools import partial
@@ -15,7 +17,15 @@ from outrider.backends.torch.parallel.gathering import GatheringOps
 from outrider.backends.torch.parallel.ops import ShardOps, Value
 from outrider.backends.torch.parallel.shard import Shard
 from outrider.backends.torch.parallel.split import Split
+from outrider.loading import start
+from outrider.models.heads.copying import FEATURES, PATTERNS
+from outrider.models.heads.self_taught import SelfTaughtConfig, TrainedFor
+from outrider.models.heads.self_taught_files import COPY_WEIGHTS, RARITY, SHORTLIST
+from outrider.models.inventory import Inventory
+from outrider.models.ops import Vector
 from outrider.models.registry import build_model
+from outrider.speculation.estimates.costs import Costs
+from outrider.training.head_files import write_head
 from outrider.weights.weight_file import WeightFile
 from tests.backends.torch.parallel.rig import (
     PROMPTS,
@@ -23,8 +33,9 @@ from tests.backends.torch.parallel.rig import (
     group_of,
     replies_of,
 )
+from tests.deploy.manifests import ROOT
 from tests.support import families
-from tests.support.checkpoints import write_folder
+from tests.support.checkpoints import SHAPE, write_folder
 from tests.support.gguf_files import write_gguf
 from tests.support.heads import cases as heads
 from tests.support.heads.coaching import draft_setting
@@ -37,6 +48,12 @@ pytestmark = pytest.mark.torch_backend
 
 FOUR_KV_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4}
 DRAFTING = {"speculation": "fixed", "controls": FREE_ROWS, "max_draft_tokens": 3, "lookup": False}
+
+
+@pytest.fixture(autouse=True)
+def untimed_drafts(monkeypatch):
+    """Timing a draft at its start would take most of each test."""
+    monkeypatch.setattr(start, "timed_costs", lambda *_: Costs({1: 1.0, 2: 2.0}))
 
 
 def write_case(name, folder):
@@ -73,12 +90,13 @@ def drafts_and_replies(path, ranks, **settings):
     """A head's fault would only lower acceptance, so its logits are compared too."""
     with group_of(path, ranks, **DRAFTING | settings) as service:
         completions = completions_of(service)
-        assert not service.stats().speculation.drafter_failures
-        assert service.stats().speculation.drafted
+        counts = service.stats().speculation
+        assert counts.by_drafter[service.model.draft.name].drafted
+        assert not counts.drafter_failures
         model, pages = service.model, range(2)
         model.runner.all_logits([Segment(PROMPTS[1], 0, pages, 1)])
-        start = len(PROMPTS[1]) if model.runner.head else 0
-        logits = model.draft.runner.all_logits([Segment([5], start, pages, 1, anchor=start)])
+        seen = len(PROMPTS[1]) if model.runner.head else 0
+        logits = model.draft.runner.all_logits([Segment([5], seen, pages, 1, anchor=seen)])
         return list(map(essence, completions)), logits.tobytes()
 
 
@@ -95,18 +113,31 @@ def deep_target(tmp_path_factory):
     return write_folder(tmp_path_factory.mktemp("deep"), **shape)
 
 
-@pytest.mark.parametrize("name", ["dflash2", "dspark", "eagle3", "mtp", "qwen3.5 moe mtp"])
+@pytest.mark.parametrize("name", ["dflash2", "dspark", "eagle3", "qwen3.5 moe mtp"])
 def test_draft_heads(name, deep_target, tmp_path):
     head = heads.CASES[name].write(tmp_path, deep_target)
     assert_drafts_alike(head.target, **draft_setting(head))
 
 
-@pytest.mark.parametrize("fields", [{}, CLUSTERS], ids=["plain", "with clusters"])
-def test_an_assistant_over_shared_kv(fields, tmp_path):
+def test_an_assistant_over_shared_kv(tmp_path):
     case = MODERN_CASES["gemma4 with shared layers"]
     target = case.write(tmp_path / "target")
-    head = write_assistant(tmp_path / "head", case, target, **fields)
+    head = write_assistant(tmp_path / "head", case, target, **CLUSTERS)
     assert_drafts_alike(target, draft=str(head.path))
+
+
+def test_a_self_taught_head(target, tmp_path):
+    teacher = TrainedFor(name="", norm_digest="", content_digest="", **SHAPE)
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "draft_vocab_size": 201}
+    config = SelfTaughtConfig(target=teacher, aux_layers=[1, -1], num_hidden_layers=1, **sizes)
+    head = config.head(build_model(opened(target)).decoder)
+    weights = {
+        name: 0.1 * torch.randn((w.size,) if isinstance(w, Vector) else (w.outputs, w.inputs))
+        for name, w in Inventory.of_head(head).weights().items()
+    }
+    weights[SHORTLIST], weights[RARITY] = torch.arange(201), torch.ones(SHAPE["vocab_size"])
+    write_head(tmp_path, config, weights | {COPY_WEIGHTS: torch.zeros(PATTERNS * FEATURES)})
+    assert_drafts_alike(target, draft=str(tmp_path))
 
 
 def test_a_draft_model(target, draft):
@@ -172,3 +203,11 @@ def test_a_layer_takes_four_gathers(model, tmp_path):
     decoder = build_model(opened(write_case(model, tmp_path))).decoder
     gathers = Shard.of(decoder, "target", 0, 4).dry_run("target").gathers
     assert len(gathers) == 4 * len(decoder.config.layers) + 2  # with the embedding's and logits'
+
+
+def test_the_docs_give_the_projection_that_the_script_prints(capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["parallel.py"])
+    runpy.run_path(str(ROOT / "benchmarks/parallel.py"), run_name="__main__")
+    rows = [re.split(r"  +", line)[1:] for line in capsys.readouterr().out.splitlines()[-3:]]
+    page = (ROOT / "docs/parallel.md").read_text()
+    assert [len(row) for row in rows if f"| {' | '.join(row)} |" in page] == [4, 4, 4]

@@ -41,13 +41,13 @@ class ShardPlanner:
         shard = Shard.of(architecture, use, self.rank, self.ranks)
         own = self.platform.plan(shard, checkpoint, shard.tensors(tensors, use), use)
         whole = self.platform.plan(architecture, checkpoint, tensors, use)
-        fields = vars(own) | {"architecture": architecture, "arithmetic": whole.arithmetic}
-        return ShardPlan(**fields, shard=shard)
+        own = replace(own, architecture=architecture, arithmetic=whole.arithmetic)
+        return ShardPlan(**vars(own), shard=shard)
 
 
 def identity_of(plan: ModelPlan, head: ModelPlan | None) -> dict[str, str]:
     """Return what the ranks must agree on before they load a model, by its name in an error."""
-    identity = {}
+    identity: dict[str, str] = {}
     for each in filter(None, (plan, head)):
         owner = f"the {each.weights.use}'s"
         identity |= {
