@@ -22,8 +22,8 @@ from outrider.models.ops import Routing
 HIDDEN, POSITIONS = 4096, 1 << 20
 # The seconds that any collective takes, and the bytes that a rank receives in a second.
 LINKS = {"NVLink": (5e-6, 450e9), "200 Gb/s RoCE": (20e-6, 25e9)}
-# A GPU pads a step's rows, and its rows of logits, to 16 at the least.
-STEPS = {"up to 16 tokens": (16, 16), "64 tokens": (64, 64), "256 of a prompt": (256, 16)}
+# The rows of a step, and those that get logits.
+STEPS = {"8 tokens": (8, 8), "64 tokens": (64, 64), "256 of a prompt": (256, 16)}
 
 
 def glm_flash() -> Decoder:

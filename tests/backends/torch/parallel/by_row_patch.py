@@ -30,8 +30,8 @@ def patched():
     return {name: names[name] for name in ("linear", "activate", "gated_delta_rule")}
 
 
-if __name__ == "__main__":  # `outrider`, with the patch
-    from outrider.cli.main import main
+if __name__ == "__main__":  # outrider.cli.container, with the patch
+    from outrider.cli.container import main
 
     vars(by_row).update(patched())
     main()

@@ -1,5 +1,6 @@
 """How a group starts, refuses to start, and ends."""
 
+import gc
 import os
 import signal
 import socket
@@ -94,9 +95,9 @@ def test_a_copy_elsewhere_may_join_after_a_probe_of_the_port(target, own_copy, m
 def test_the_rank_with_the_least_memory_sizes_the_cache(target, monkeypatch):
     monkeypatch.setattr(TorchPlatform, "device_memory", lambda _: 1000 if is_a_follower() else 1e12)
     with following(target, 2) as (settings, _):
-        with pytest.raises(ConfigError, match="but 1 kB is available") as caught:
+        with pytest.raises(ConfigError, match="but 1 kB is available"):
             plan_load(Config(model=str(target), **settings))
-        del caught  # and so the platform, whose follower then ends
+        gc.collect()  # The follower ends with the platform.
 
 
 def test_a_step_that_stands_still_fails_its_requests(target, monkeypatch):

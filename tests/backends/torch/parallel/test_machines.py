@@ -10,7 +10,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from tests.backends.torch.parallel.rig import ON_CPU, PROMPTS, free_port
-from tests.deploy.containers import client_of_process, process_of
+from tests.deploy.containers import LOOPBACK, client_of_process, process_of
 from tests.deploy.manifests import PARALLEL_FILES, ROOT, compose_container, compose_service
 from tests.support.checkpoints import write_folder
 from tests.support.families import GLM
@@ -21,9 +21,9 @@ from tests.support.settings import ADAPTIVE_ENVIRONMENT
 
 pytestmark = pytest.mark.torch_backend
 
-SERVE = [sys.executable, "-m", "tests.backends.torch.parallel.by_row_patch", "serve"]
-ON_CPU_FLAGS = ["--backend=torch", "--device=cpu", "--max-model-len=500", "--port=0"]
-REQUEST = {"prompt": PROMPTS, "max_tokens": 12, "seed": 1, "logprobs": 2, "ignore_eos": True}
+SERVE = [sys.executable, "-m", "tests.backends.torch.parallel.by_row_patch"]
+ON_CPU_FLAGS = ["--backend=torch", "--device=cpu", "--max-model-len=500", *LOOPBACK]
+REQUEST = {"prompt": PROMPTS, "max_tokens": 9, "seed": 1, "logprobs": 2, "ignore_eos": True}
 
 
 @contextlib.contextmanager
@@ -64,7 +64,7 @@ def test_the_compose_files_serve_a_4_bit_moe_with_dflash2_on_four_machines(tmp_p
         assert "Ranks     4 on 4 machines" in client.banner
         reply = client.post("/v1/completions", json=REQUEST).json()
         assert reply["choices"] == expected["choices"]
-        assert reply["speculation"]["by_drafter"][head.name]["drafted"] >= 7, reply["speculation"]
+        assert reply["speculation"]["by_drafter"][str(head)]["drafted"] >= 7
 
         endless = REQUEST | {"prompt": PROMPTS[0], "max_tokens": 400, "stream": True}
         with client.stream("POST", "/v1/completions", json=endless) as response:

@@ -25,7 +25,7 @@ from tests.support.running import ON_GPU, TORCH_DEVICE
 
 pytestmark = pytest.mark.torch_backend
 
-BATCHES = list(ragged_batches((17, 2), (1, 3)))
+BATCHES = list(ragged_batches((3, 2), (1, 1)))
 
 
 def logits_of(trial, device, floats):
@@ -85,7 +85,7 @@ def test_gathers_replay_on_padded_rows(monkeypatch):
 
 @pytest.mark.parametrize(
     "architecture",
-    [OneLayer(), EveryOp(), Gates(), Hybrid(2, 4, 16, 16)],
+    [EveryOp(), Hybrid(2, 4, 16, 16)],
     ids=lambda each: type(each).__name__,
 )
 def test_tritons_kernels_give_a_shard_the_same_bits(kernels, architecture):

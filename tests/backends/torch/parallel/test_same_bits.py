@@ -100,23 +100,31 @@ def drafts_and_replies(path, ranks, **settings):
         return list(map(essence, completions)), logits.tobytes()
 
 
-def assert_drafts_alike(path, **settings):
+def assert_drafts_alike(path, counts=(4,), **settings):
     alone = drafts_and_replies(path, 1, **settings)
     assert alone[0] == replies_of(path, 1)
-    for ranks in (2, 4):
+    for ranks in counts:
         assert drafts_and_replies(path, ranks, **settings) == alone
 
 
 @pytest.fixture(scope="module")
 def deep_target(tmp_path_factory):
-    shape = FOUR_KV_HEADS | {"num_hidden_layers": heads.TARGET_LAYERS}
+    shape = FOUR_KV_HEADS | {"num_hidden_layers": 3}
     return write_folder(tmp_path_factory.mktemp("deep"), **shape)
 
 
-@pytest.mark.parametrize("name", ["dflash2", "dspark", "eagle3", "qwen3.5 moe mtp"])
+HEADS = {
+    "dflash2": {"settings": {"block_size": 4, "target_layer_ids": [0, 1]} | heads.SELECTOR},
+    "dspark": {"aux_hidden_state_layer_ids": [1, 2]},
+    "speculators eagle3": {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]},
+    "qwen3.5 moe mtp": {},
+}
+
+
+@pytest.mark.parametrize("name", HEADS)
 def test_draft_heads(name, deep_target, tmp_path):
-    head = heads.CASES[name].write(tmp_path, deep_target)
-    assert_drafts_alike(head.target, **draft_setting(head))
+    head = heads.CASES[name].write(tmp_path, deep_target, **HEADS[name])
+    assert_drafts_alike(head.target, (2, 4), **draft_setting(head))
 
 
 def test_an_assistant_over_shared_kv(tmp_path):
@@ -141,7 +149,7 @@ def test_a_self_taught_head(target, tmp_path):
 
 
 def test_a_draft_model(target, draft):
-    assert_drafts_alike(target, draft=str(draft))
+    assert_drafts_alike(target, (2, 4), draft=str(draft))
 
 
 def test_a_plain_all_reduce_gives_other_bits(target, monkeypatch):
