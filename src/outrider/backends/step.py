@@ -4,14 +4,17 @@ The input is plain data. The back end runs the forward pass, samples, and return
 Logits stay where they were computed, unless someone asks for them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from outrider.backends.row_sampling import Sample, SamplingRun
 from outrider.models.heads.readout import Readout
 from outrider.system.arrays import FloatArray
+
+# A batch has at most this many segments, so that a device needs room for only so many page tables.
+MAX_SEGMENTS = 256
 
 
 class StateCheckpoint(NamedTuple):
@@ -21,7 +24,7 @@ class StateCheckpoint(NamedTuple):
     slot: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Segment:
     """The tokens that a step adds to one sequence: a prefill chunk, or one token and its drafts.
 
@@ -36,7 +39,8 @@ class Segment:
         saves: The checkpoints to write. They lie past `resumes`, and perhaps before `start`.
         anchor: For a draft head, the number of the sequence's tokens that the target has computed.
         short: The whole sequence uses LongRoPE's short factors, and ends within `short_context`.
-        sampling: What to sample from its output rows, which are numbered from 0.
+        sampling: What to sample from its output rows, which are numbered from 0. A `QueuingPass`
+            reads it once the pass is under way, so there it may be a generator that plans the runs.
     """
 
     tokens: Sequence[int]
@@ -48,7 +52,7 @@ class Segment:
     saves: Sequence[StateCheckpoint] = ()
     anchor: int = 0
     short: bool = False
-    sampling: Sequence[SamplingRun] = ()
+    sampling: Iterable[SamplingRun] = ()
 
     @property
     def window_table(self) -> Sequence[int]:
@@ -100,6 +104,38 @@ class StepOutput(NamedTuple):
 
     segments: Sequence[SegmentOutput]
     experts_touched: float
+
+
+class QueuedStep(Protocol):
+    """A step that a device may still be working on."""
+
+    def output(self) -> StepOutput:
+        """Return the result, after `QueuingPass.wait`. Only its samples outlive the next step."""
+
+
+class Feed(NamedTuple):
+    """Tokens that go from the `source` step to a later one, without the host seeing them.
+
+    `segments` maps a segment of the later step to the one of the source whose last row's sample
+    replaces its first token. A failed sample is fed as token 0.
+    """
+
+    source: QueuedStep
+    segments: Mapping[int, int]
+
+
+@runtime_checkable
+class QueuingPass(Protocol):
+    """A forward pass on a device that works on its own, while the host does something else.
+
+    There it is waiting that costs, so drafters queue all their passes and then wait once.
+    """
+
+    def queue(self, step: StepInput, feed: Feed | None = None) -> QueuedStep:
+        """Start a step after those before it. Its readout must have no selector or clusters."""
+
+    def wait(self) -> None:
+        """Wait for every step that has been queued."""
 
 
 def output_rows(batch: Batch) -> list[slice]:

@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import starmap
 
 from outrider.api.errors import EngineError, RequestError, first_line
 from outrider.api.results import Chunk
 from outrider.backends.row_sampling import SamplingRun
-from outrider.backends.step import Segment, SegmentOutput
+from outrider.backends.step import Segment, SegmentOutput, StepOutput
 from outrider.engine.scheduler import Scheduler
 from outrider.engine.stats import EngineStats, SequenceStats
 from outrider.sampling.sampler import SampledRows
@@ -65,6 +66,7 @@ class Engine:
     ) -> None:
         self.worker = worker
         self.speculator = speculator
+        speculator.learns_late = worker.queues
         self.scheduler = Scheduler(worker.capacity, max_running, speculator.release)
         self.observer: Callable[[Step], None] | None = None
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
@@ -110,32 +112,51 @@ class Engine:
         resumed = self._resume_after_grammar()
         if scheduled := self.scheduler.schedule():
             self._run(scheduled)
-        elif self._awaiting_grammar and not resumed:
+            return
+        self.finish_last_step()
+        if self._awaiting_grammar and not resumed:
             Constraint.wait_for_any(_constraints(self._awaiting_grammar), _IDLE_SECONDS)
+
+    def finish_last_step(self) -> None:
+        """Do what a step on a device leaves for the time when the next one's pass is running."""
+        self.speculator.learn()
+        outputs, self._pending_outputs = self._pending_outputs, []
+        for sequence, outcome in outputs:
+            sequence.report(outcome)
 
     def _run(self, scheduled: list[ScheduledSequence]) -> None:
         observer = self.observer
         Constraint.begin_step(_constraints(each.sequence for each in scheduled))
         step = self.speculator.plan(scheduled, self.worker.capacity.rows)
         self.scheduler.reserve_for_drafts(scheduled)
-        segments = {each.sequence.page_table: _segment(each) for each in scheduled}
-        output = self.worker.forward(segments)
+        output = self._forward(scheduled)
         self.speculator.note_forward(step, output.experts_touched)
+        may_wait = False
         try:
             for each, own in zip(scheduled, output.segments, strict=True):
                 self._advance(step, each, own)
             if observer:
                 observer(step)
+            may_wait = self.worker.queues and all(starmap(_is_mid_reply, self._pending_outputs))
         finally:  # Outputs go last and all at once, so that each listener wakes only once.
-            self._send_outputs()
+            if not may_wait:
+                self.finish_last_step()
 
-    def _send_outputs(self) -> None:
-        outputs, self._pending_outputs = self._pending_outputs, []
-        for sequence, outcome in outputs:
-            sequence.report(outcome)
+    def _forward(self, scheduled: list[ScheduledSequence]) -> StepOutput:
+        """Run the target's pass. On a device, whatever need not precede it happens meanwhile."""
+        worker = self.worker
+        segments = {each.sequence.page_table: _segment(each, worker.queues) for each in scheduled}
+        worker.while_waiting = self.finish_last_step
+        try:
+            return worker.forward(segments)
+        finally:
+            worker.while_waiting = None
 
     def _resume_after_grammar(self) -> bool:
         """Give a token to each sequence whose grammar has caught up, and say whether any has."""
+        if not self._awaiting_grammar:
+            return False
+        self.finish_last_step()
         waiting, self._awaiting_grammar, resumed = self._awaiting_grammar, [], False
         for sequence in waiting:
             constraint, held = sequence.sampler.constraint, sequence.held_logits
@@ -149,7 +170,7 @@ class Engine:
                 self._accept_without_forward(sequence, held)
             else:
                 self._awaiting_grammar.append(sequence)
-        self._send_outputs()
+        self.finish_last_step()
         return resumed
 
     def _advance(self, step: Step, scheduled: ScheduledSequence, output: SegmentOutput) -> None:
@@ -220,20 +241,33 @@ def _constraints(sequences: Iterable[Sequence]) -> list[Constraint]:
     return [sequence.sampler.constraint for sequence in sequences if sequence.sampler.constraint]
 
 
-def _segment(scheduled: ScheduledSequence) -> Segment:
-    """Return a sequence's part of the step's input.
+def _is_mid_reply(sequence: Sequence, outcome: Chunk | Failure) -> bool:
+    """Say whether an output is neither the first nor the last, so that another step follows."""
+    if not isinstance(outcome, Chunk) or outcome.finish_reason:
+        return False
+    return sequence.generated > len(outcome.token_ids)
 
-    `sampling[0]` is for the prompt's logprobs, and may be empty. `sampling[1:]` has an entry for
-    each choice that gets a token.
-    """
+
+def _segment(scheduled: ScheduledSequence, plans_late: bool) -> Segment:
+    """Return a sequence's part of the step's input."""
     sequence, draft = scheduled.sequence, scheduled.verified_ids
     tokens = sequence.tokens[sequence.page_table.length : scheduled.context] + draft
     outputs = scheduled.rows if sequence.scores_prompt else (1 + len(draft)) * scheduled.samples
-    sampling = [sequence.plan_scoring(scheduled.rows) if sequence.scores_prompt else []]
+    segment, runs = (
+        sequence.page_table.segment(tokens, outputs, len(draft)),
+        _runs(scheduled, draft),
+    )
+    segment.sampling = runs if plans_late else list(runs)
+    return segment
+
+
+def _runs(scheduled: ScheduledSequence, draft: list[int]) -> Iterator[SamplingRun]:
+    """Plan a run for the prompt's logprobs, perhaps empty, and one for each choice that samples."""
+    sequence = scheduled.sequence
+    yield sequence.plan_scoring(scheduled.rows) if sequence.scores_prompt else []
     if scheduled.samples:
-        choices = [sequence] if sequence.generated else [sequence, *sequence.followers]
-        sampling += [_planned(each, _first_sampled_row(scheduled), draft) for each in choices]
-    return replace(sequence.page_table.segment(tokens, outputs, len(draft)), sampling=sampling)
+        for each in [sequence] if sequence.generated else [sequence, *sequence.followers]:
+            yield _planned(each, _first_sampled_row(scheduled), draft)
 
 
 def _planned(sequence: Sequence, first_row: int, draft: list[int]) -> SamplingRun:

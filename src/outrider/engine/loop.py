@@ -54,8 +54,11 @@ class EngineLoop:
 
     def _run(self) -> None:
         try:
-            while self._wait_for_work():
-                self.engine.step()
+            try:
+                while self._wait_for_work():
+                    self.engine.step()
+            finally:  # Tokens that are committed come before the error that ends their reply.
+                self.engine.finish_last_step()
         except Exception as error:
             logger.exception("The engine failed")
             self._stop(EngineError(f"the engine failed: {first_line(error)}"))

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from outrider.api.config import PAGE_TOKENS
 from outrider.backends.model_runner import Capacity
+from outrider.backends.step import MAX_SEGMENTS
 from outrider.sequence.request import Listener
 from outrider.sequence.sequence import Sequence
 from outrider.speculation.step import ScheduledSequence
@@ -46,7 +47,7 @@ class Scheduler:
     ) -> None:
         self.preemptions = 0
         self._capacity = capacity
-        self._max_running = min(max_running, capacity.rows)
+        self._max_running = min(max_running, capacity.rows, MAX_SEGMENTS)
         self._on_release = on_release
         # The sequences of one call report to one listener.
         self._groups: dict[Listener, _SequenceGroup] = {}

@@ -14,7 +14,6 @@ position whose state is left.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from outrider.api.config import PAGE_TOKENS
 from outrider.api.errors import EngineError
@@ -101,12 +100,15 @@ class HybridPageTable(PageTable):
             self._allocate_checkpoints()
             if latest := self._checkpoints[-1]:
                 resumes = StateCheckpoint(latest, pool.checkpoints[self._page_ending_at(latest)])
-        plain, saves = super().segment(tokens, outputs, drafts), tuple(self._saves)
-        return replace(plain, window_pages=self._window_table, resumes=resumes, saves=saves)
+        segment = super().segment(tokens, outputs, drafts)
+        segment.window_pages = self._window_table
+        segment.resumes, segment.saves = resumes, tuple(self._saves)
+        return segment
 
     def draft_segment(self, tokens: Sequence[int], start: int, outputs: int) -> Segment:
-        plain = super().draft_segment(tokens, start, outputs)
-        return replace(plain, window_pages=self._window_table)
+        segment = super().draft_segment(tokens, start, outputs)
+        segment.window_pages = self._window_table
+        return segment
 
     def advance(self, count: int) -> None:
         super().advance(count)

@@ -140,6 +140,11 @@ class Sampler:
         self.seconds += time.perf_counter() - started
         return sample
 
+    @property
+    def drafts_blindly(self) -> bool:
+        """Say whether a drafter's row can be planned before the tokens in front of it are known."""
+        return not (self.constraint or self._bans or self._penalizes)
+
     def plan_draft(
         self, earlier: Sequence[int], following: Sequence[int | None] = ()
     ) -> SamplingRun:
@@ -150,7 +155,7 @@ class Sampler:
         """
         run = [self._draft_row(0, earlier)]
         for token in following:
-            if self.constraint or (token is None and (self._bans or self._penalizes)):
+            if self.constraint or (token is None and not self.drafts_blindly):
                 break
             run[-1].draft_token, earlier = token, [*earlier, token or 0]
             run.append(self._draft_row(len(run), earlier))

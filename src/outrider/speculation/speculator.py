@@ -3,6 +3,7 @@
 import time
 from collections import Counter, abc
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from outrider.api.controls import PlannerControls
 from outrider.api.results import SpeculationStats
@@ -10,7 +11,7 @@ from outrider.sequence.sequence import Sequence
 from outrider.sequence.speculation_counts import SpeculationCounts
 from outrider.speculation.advice import Advisor
 from outrider.speculation.drafters.interface import BatchDrafter, common_length
-from outrider.speculation.estimates.costs import Costs
+from outrider.speculation.estimates.costs import Costs, Load
 from outrider.speculation.plan_log import PlanLog
 from outrider.speculation.planning import fairness
 from outrider.speculation.planning.planner import Planner
@@ -39,7 +40,11 @@ class SpeculatorSetup:
 
 
 class Speculator:
-    """In each step, the engine calls `plan`, runs the target, then `note_forward` and `settle`."""
+    """In each step, the engine calls `plan`, runs the target, then `note_forward` and `settle`.
+
+    If it `learns_late`, those two leave their counting and learning to `learn`, which the engine
+    calls while a device runs the next step. So that step is planned on estimates one step old.
+    """
 
     def __init__(
         self, setup: SpeculatorSetup, vocab_size: int, clock: Clock = time.perf_counter
@@ -56,6 +61,8 @@ class Speculator:
         self._costs, self._plan_log, self._clock = setup.target_costs, setup.plan_log, clock
         self._advisor = Advisor(drafters, setup.target_costs, setup.fixed)
         self._totals = SpeculationCounts()
+        self.learns_late = False
+        self._lessons: list[abc.Callable[[], None]] = []
 
     @property
     def drafting_seconds(self) -> Counter[str]:
@@ -83,10 +90,7 @@ class Speculator:
         predicted = self._costs.seconds(load)
         load = load._replace(experts=experts_touched)
         if self._drafters:
-            self._costs.observe_target(load, step.verify_seconds)
-        for drafter in self._drafters.values():
-            if not drafter.free:
-                drafter.costs.note_slowdown(self._costs.slowdown)
+            self._now_or_later(partial(self._learn_costs, load, step.verify_seconds))
         # Scaled to what this pass took, so that a stall of the machine is not blamed on drafts.
         scale = step.verify_seconds / self._costs.seconds(load)
         step.plain_seconds = scale * self._costs.seconds(step.load(with_drafts=False))
@@ -104,19 +108,12 @@ class Speculator:
         fairness.settle(sequence, plain_seconds, step.draft_seconds + step.verify_seconds)
         if scheduled.decoding:
             scheduled.accepted = common_length(new_tokens, scheduled.verified_ids)
-            for counts in (sequence.speculation_counts, self._totals):
-                counts.tokens += len(new_tokens)
-                counts.plain_seconds += plain_seconds
-                counts.draft_seconds += step.draft_seconds
-                counts.verify_seconds += step.verify_seconds
-                counts.steps += 1
-                counts.count_drafts(scheduled.drafts[: scheduled.verified], scheduled.accepted)
-                if not scheduled.verified:
-                    counts.stood_down[scheduled.reason.value] += 1
-            self._learn(scheduled, new_tokens)
-        # The log is written once a step, and before a caller hears that its reply is whole.
-        if self._plan_log and (scheduled is step.scheduled[-1] or sequence.has_whole_reply):
-            self._plan_log.flush()
+        self._now_or_later(partial(self._learn_from, step, scheduled, new_tokens, plain_seconds))
+
+    def learn(self) -> None:
+        lessons, self._lessons = self._lessons, []
+        for lesson in lessons:
+            lesson()
 
     def release(self, sequence: Sequence) -> None:
         """Free the drafters' state for a sequence that has ended or been preempted."""
@@ -126,7 +123,38 @@ class Speculator:
         for drafter in self._drafters.values() if sequence.speculates else ():
             drafter.release(sequence)
 
-    def _learn(self, scheduled: ScheduledSequence, new_tokens: list[int]) -> None:
+    def _now_or_later(self, lesson: abc.Callable[[], None]) -> None:
+        if self.learns_late:
+            self._lessons.append(lesson)
+        else:
+            lesson()
+
+    def _learn_costs(self, load: Load, seconds: float) -> None:
+        self._costs.observe_target(load, seconds)
+        for drafter in self._drafters.values():
+            if not drafter.free:
+                drafter.costs.note_slowdown(self._costs.slowdown)
+
+    def _learn_from(
+        self, step: Step, scheduled: ScheduledSequence, new_tokens: list[int], plain_seconds: float
+    ) -> None:
+        sequence = scheduled.sequence
+        if scheduled.decoding:
+            for counts in (sequence.speculation_counts, self._totals):
+                counts.tokens += len(new_tokens)
+                counts.plain_seconds += plain_seconds
+                counts.draft_seconds += step.draft_seconds
+                counts.verify_seconds += step.verify_seconds
+                counts.steps += 1
+                counts.count_drafts(scheduled.drafts[: scheduled.verified], scheduled.accepted)
+                if not scheduled.verified:
+                    counts.stood_down[scheduled.reason.value] += 1
+            self._learn_acceptance(scheduled, new_tokens)
+        # The log is written once a step, and before a caller hears that its reply is whole.
+        if self._plan_log and (scheduled is step.scheduled[-1] or sequence.has_whole_reply):
+            self._plan_log.flush()
+
+    def _learn_acceptance(self, scheduled: ScheduledSequence, new_tokens: list[int]) -> None:
         if self._plan_log:
             self._plan_log.note_draft(scheduled)
         for proposal in scheduled.proposals:

@@ -24,6 +24,8 @@ _FORECAST_PRIOR = (1.0, -0.2)
 _FAILURES_LOGGED = 3
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 600.0
 _PAUSE_PER_WASTED_SECOND = 100
+# How fast the cost of a chain's later passes is learned, and the least share of a first it may be.
+_CHAIN_LEARNING_RATE, _LEAST_CHAINED_SHARE = 0.1, 0.2
 
 
 @dataclass(slots=True)
@@ -63,6 +65,7 @@ class TrackedDrafter:
         self.costs = costs or LearnedCosts(seed=None)
         self.seconds = 0.0
         self.has_drafted = False
+        self._chained_share = 1.0
         self.failures = self.outcomes = self.hits = 0
         self.confirm_costs()
         self._calibrator = Calibrator((*batch_drafter.prior, *_RIVAL_PRIOR))
@@ -83,6 +86,11 @@ class TrackedDrafter:
         """Estimate its time as if any slowing of its own since its last probe was only a stall."""
         self._confirmed_costs.slowdown = self.costs.slowdown
         return min(self.costs.seconds(load), self._confirmed_costs.seconds(load))
+
+    def chained_seconds(self, queries: Iterable[DraftQuery]) -> float:
+        """Estimate the time of a chain's later pass, which needs no wait and no planning."""
+        load = Load.of((1, len(query.sequence.tokens)) for query in queries)
+        return self._chained_share * self.costs.seconds(load)
 
     def confirm_costs(self) -> None:
         self._confirmed_costs = copy.copy(self.costs)  # Learning replaces its table, whole.
@@ -118,7 +126,7 @@ class TrackedDrafter:
         seconds = self._clock() - started
         self.seconds += seconds
         if not self.free:
-            self.costs.observe_drafter(load_of(queries), seconds)
+            self._observe(queries, seconds)
         return proposals
 
     def release(self, sequence: Sequence) -> None:
@@ -179,6 +187,18 @@ class TrackedDrafter:
                 self.outcomes += 1
                 self.hits += right
         return outcomes
+
+    def _observe(self, queries: list[DraftQuery], seconds: float) -> None:
+        """Learn from a proposal's time. A chain's is split among its passes as predicted."""
+        load = load_of(queries)
+        if further := max(query.passes for query in queries) - 1:
+            first, later = self.costs.seconds(load), further * self.chained_seconds(queries)
+            error = seconds / (first + later)
+            # Bounded, so that a stall teaches little.
+            change = min(max(error, 0.5), 2) ** (_CHAIN_LEARNING_RATE * later / (first + later))
+            self._chained_share = min(max(self._chained_share * change, _LEAST_CHAINED_SHARE), 1)
+            seconds = first * error
+        self.costs.observe_drafter(load, seconds)
 
     def _check(self, proposal: Proposal) -> None:
         tokens = proposal.tokens

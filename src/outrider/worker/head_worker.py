@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from outrider.backends.model_runner import ForwardPass
-from outrider.backends.step import Segment, SegmentOutput, StepInput
+from outrider.backends.step import QueuingPass, Segment, SegmentOutput, StepInput
 from outrider.kv_cache.page_table import PageTable
 from outrider.models.heads.readout import Readout
 from outrider.models.ops import DRAFT_PASS_ROWS
+from outrider.worker.pass_chain import PassChain
 
 
 class HeadWorker:
@@ -14,6 +15,12 @@ class HeadWorker:
 
     def __init__(self, head: ForwardPass, positions: int) -> None:
         self._head, self._positions = head, positions
+        self._queuing = head if isinstance(head, QueuingPass) else None
+        self.queues = self._queuing is not None
+
+    def new_chain(self, readout: Readout) -> PassChain:
+        assert self._queuing
+        return PassChain(self._queuing, readout)
 
     def room(self, table: PageTable) -> int:
         """Count the tokens that could follow the sequence now."""

@@ -65,11 +65,7 @@ def counted():
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(Device, "download", noted))
-        for owner, name in (
-            (TorchPass, "_run"),
-            (tables.TorchBatchTables, "fill"),
-            (by_row, "gumbel"),
-        ):
+        for owner, name in EXEMPT:
             stack.enter_context(
                 mock.patch.object(owner, name, transfers.exempting(getattr(owner, name)))
             )
@@ -77,7 +73,7 @@ def counted():
             stack.enter_context(
                 mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
             )
-            for owner, name in ((Device, "wait"), (TorchPass, "execute_model"))
+            for owner, name in ((Device, "wait"), (TorchPass, "_launch"))
         )
         yield stack.enter_context(transfers)
 
@@ -109,9 +105,26 @@ def test_a_step_downloads_samples_and_no_logits(model, controls):
     bytes_per_row = sum(tensor.nbytes for tensor in transfers.downloaded) / rows
     # A selector's rows bring their 16 candidates and 32 features.
     assert bytes_per_row < (LOGITS_BYTES / 4 if drafter == "dflash2" else 80)
-    # A block's penalties depend on its own earlier tokens, so its rows are sampled in turn.
+    # Penalties depend on the draft's own earlier tokens, so a block's rows are sampled in turn.
     if (drafter, controls) != ("dflash", "penalties"):
-        assert transfers.waits.call_count == len(steps)
+        assert transfers.waits.call_count <= len(steps)
+
+
+@pytest.mark.parametrize("length", [1, 2, 6])
+@pytest.mark.parametrize("controls", ["greedy", "sampled", "logprobs"])
+def test_a_speculative_step_waits_twice_however_long_its_draft(model, controls, length):
+    model, _ = model
+    engine, drafted = engine_of(model, max_draft_tokens=length), []
+    params = SamplingParams(max_tokens=40, ignore_eos=True, **CONTROLS[controls])
+    requests = [EngineRequest(random_tokens(count), params) for count in (5, 14)]
+    engine.add(engine.make_sequences(requests, [].append))
+    engine.step()
+    engine.observer = lambda step: drafted.extend(each.verified for each in step.scheduled)
+    for _ in range(3):
+        with counted() as transfers:
+            engine.step()
+        assert transfers.waits.call_count == 2
+    assert drafted == [length] * 6
 
 
 def test_the_count_notices_any_other_read():

@@ -3,14 +3,15 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple, cast
 
 import torch
 
 from outrider.backends.model_runner import Capacity, ForwardPass
-from outrider.backends.step import StepInput, StepOutput
+from outrider.backends.step import Feed, QueuingPass, StepInput, StepOutput
 from outrider.backends.torch.device import Device, Graphs
-from outrider.backends.torch.logits import DeviceLogits, sample_on_device
+from outrider.backends.torch.logits import DeviceLogits, StepSamples, index_of, sample_on_device
 from outrider.backends.torch.ops import TorchOps
 from outrider.backends.torch.pages import Pages, rope_table
 from outrider.backends.torch.tables import TableShape, TorchBatchTables
@@ -38,6 +39,14 @@ class _Results(NamedTuple):
     experts_touched: torch.Tensor
 
 
+class _QueuedStep(NamedTuple):
+    samples: StepSamples
+    experts_touched: torch.Tensor
+
+    def output(self) -> StepOutput:
+        return StepOutput(self.samples.outputs, float(self.experts_touched))
+
+
 class _Uses(Inventory):
     """An inventory that also lists each shared KV layer, with the RoPE of the layer reading it."""
 
@@ -51,7 +60,7 @@ def _state_of(
     return kind(architecture).state | (kind.of_head(head.architecture).state if head else {})
 
 
-class TorchPass(ForwardPass):
+class TorchPass(ForwardPass, QueuingPass):
     """A forward pass on a device. A step queues all its work, and then waits for it once."""
 
     def __init__(
@@ -76,24 +85,50 @@ class TorchPass(ForwardPass):
         self._token_map: torch.Tensor | None = None
         with device.current():
             # The largest pass, so that a GPU which is too small says so now.
-            self._results = self._compute(largest if device.pads else TableShape(1, 1))
+            first = self._pad_to(largest if device.pads else TableShape(1, 1))
+            self._results = self._compute(first)
             if device.has_graphs:
                 graphs = Graphs()
                 for shape in device.shapes(capacity.rows):
-                    self._replays[shape] = graphs.capture(partial(self._compute_in_place, shape))
+                    work = partial(self._compute_in_place, self._pad_to(shape))
+                    self._replays[shape] = graphs.capture(work)
             device.wait()
 
     def execute_model(self, step: StepInput) -> StepOutput:
-        device, readout = self._device, step.readout
-        with device.current():
-            shape = self._tables.fill(step.segments)
-            results = self._run(device.padded(shape))
-            touched = device.download(results.experts_touched)
-            if readout and readout.tokens is not None and self._token_map is None:
-                self._token_map = device.upload(readout.tokens)
-            logits = DeviceLogits(device, results.logits[: shape.outputs], readout, self._token_map)
+        with self._device.current():
+            logits, touched = self._launch(step)
             outputs = sample_on_device(step, logits)
         return StepOutput(outputs, float(touched))
+
+    def queue(self, step: StepInput, feed: Feed | None = None) -> _QueuedStep:
+        with self._device.current():
+            logits, touched = self._launch(step, feed)
+            return _QueuedStep(StepSamples(step.segments, logits), touched)
+
+    def wait(self) -> None:
+        self._device.wait()
+
+    def _launch(
+        self, step: StepInput, feed: Feed | None = None
+    ) -> tuple[DeviceLogits, torch.Tensor]:
+        """Queue the forward pass, and return its logits and the download of its experts' count."""
+        device, batch, readout = self._device, step.segments, step.readout
+        shape = self._tables.fill(batch, device.padded)
+        if feed and feed.segments:
+            firsts = list(accumulate((len(segment.tokens) for segment in batch), initial=0))
+            rows = index_of([firsts[segment] for segment in feed.segments], device)
+            source = cast(_QueuedStep, feed.source).samples
+            self._tables.replace_tokens(rows, source.last_tokens(list(feed.segments.values())))
+        results = self._run(shape)
+        touched = device.download(results.experts_touched)
+        if readout and readout.tokens is not None and self._token_map is None:
+            self._token_map = device.upload(readout.tokens)
+        rows_out = results.logits[: sum(segment.outputs for segment in batch)]
+        return DeviceLogits(device, rows_out, readout, self._token_map), touched
+
+    def _pad_to(self, shape: TableShape) -> TableShape:
+        """Fill the tables with nothing but padding, for a pass that has no batch."""
+        return self._tables.fill([], lambda _: shape)
 
     def _run(self, shape: TableShape) -> _Results:
         if not self._replays:

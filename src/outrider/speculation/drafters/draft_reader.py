@@ -1,7 +1,7 @@
 """Keeps a draft model's KV cache in step with each sequence, however far behind it has fallen."""
 
 from collections import abc
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from outrider.backends.step import Segment, SegmentOutput
@@ -12,6 +12,7 @@ from outrider.speculation.drafters.interface import (
     common_length,
 )
 from outrider.worker.model_worker import ModelWorker
+from outrider.worker.pass_chain import UNKNOWN
 
 # The most tokens that the model reads to catch up, in full or when it skims. Of a longer text it
 # reads the end, and gives one part in `_OPENING_SHARE` to the opening of the prompt.
@@ -28,6 +29,7 @@ class _DraftCache:
 
     It has only `skimmed` them if it left some out to save time, and may later start over.
     Its first `unbroken` positions have nothing left out or drafted, so the prefix cache gets them.
+    During a chain of passes it ends in `fed` more tokens, which only the device knows.
     """
 
     page_table: PageTable
@@ -35,6 +37,7 @@ class _DraftCache:
     drafted: abc.Sequence[int] = ()
     skimmed: bool = False
     unbroken: int = 0
+    fed: int = 0
 
     @property
     def shareable(self) -> int:
@@ -81,7 +84,8 @@ class DraftReader:
         """Run every query's unread tokens, in as few passes as they fit in.
 
         For each pass that reaches a query's output rows, yield its index, their number and them.
-        A query has a row after its last token, and one after each expected token.
+        A query has a row after its last token, and one after each expected token. Any further
+        `passes` give one more each, and `note_fed` must follow those.
         """
         pending = list(enumerate(map(self._prepare, queries)))
         while pending := [(index, unread) for index, unread in pending if unread]:
@@ -92,20 +96,52 @@ class DraftReader:
                     rows_left -= len(read)
                     table = self._caches[queries[index].sequence.id].page_table
                     segments[table] = _segment(queries[index], table, read, len(unread), sampled)
+            indexes = [index for index, _ in pending]
+            is_the_last = not any(unread for _, unread in pending)
+            if is_the_last and any(queries[index].passes > 1 for index in indexes):
+                yield from self._chain(queries, dict(zip(indexes, segments.values(), strict=True)))
+                break
             outputs = self.worker.forward(segments).segments
-            for (index, _), segment, output in zip(
-                pending, segments.values(), outputs, strict=False
-            ):
+            for index, segment, output in zip(indexes, segments.values(), outputs, strict=False):
                 if segment.outputs:
                     yield index, segment.outputs, output
         for query in queries:
             cache = self._caches[query.sequence.id]
             cache.page_table.publish_full_pages(query.sequence.tokens, cache.shareable)
 
+    def note_fed(self, query: DraftQuery, tokens: list[int]) -> None:
+        """Name the first tokens that a chain fed to the model, and drop the others."""
+        cache = self._caches[query.sequence.id]
+        if cache.fed:
+            cache.page_table.rewind(cache.page_table.length - cache.fed + len(tokens))
+            cache.drafted, cache.fed = [*cache.drafted, *tokens], 0
+
     def release(self, sequence: Sequence) -> None:
         if cache := self._caches.pop(sequence.id, None):
             cache.page_table.publish(sequence.tokens, cache.shareable)
             cache.page_table.release()
+
+    def _chain(
+        self, queries: list[DraftQuery], segments: dict[int, Segment]
+    ) -> abc.Iterator[tuple[int, int, SegmentOutput]]:
+        """Run the segments and then the queries' further passes, and yield as `read` does."""
+        chain, rows = self.worker.new_chain(), list[int]()
+        while segments:
+            chain.queue(segments, fed=segments)
+            rows += [segment.outputs for segment in segments.values()]
+            following = {}
+            for index, segment in segments.items():
+                cache = self._caches[queries[index].sequence.id]
+                cache.page_table.advance(len(segment.tokens))
+                if cache.fed + 1 < queries[index].passes and self._reserve_one(cache.page_table):
+                    following[index] = _fed_segment(queries[index], cache)
+            segments = following
+        for count, (index, output) in zip(rows, chain.outputs(), strict=True):
+            yield index, count, output
+
+    def _reserve_one(self, table: PageTable) -> bool:
+        most = min(self.worker.capacity.positions, table.longest)
+        return table.length < most and table.reserve(table.length + 1)
 
     def _plan_catch_up(self, query: DraftQuery) -> _CatchUp:
         tokens, room = query.sequence.tokens, self.worker.capacity.positions - len(query.expected)
@@ -176,7 +212,17 @@ def _segment(
         return segment
     done = len(expected) + 1 - outputs
     run = query.sequence.sampler.plan_draft([*query.drafted, *expected[:done]], expected[done:])
-    return replace(segment, sampling=[run])
+    segment.sampling = [run]
+    return segment
+
+
+def _fed_segment(query: DraftQuery, cache: _DraftCache) -> Segment:
+    """Return the segment that runs one more token, which the pass before it samples."""
+    cache.fed += 1
+    drafted = [*cache.drafted, *[UNKNOWN] * cache.fed]
+    segment = cache.page_table.segment([UNKNOWN], outputs=1, drafts=len(drafted))
+    segment.sampling = [query.sequence.sampler.plan_draft(drafted)]
+    return segment
 
 
 def _too_long_to_read(sequence: Sequence) -> bool:

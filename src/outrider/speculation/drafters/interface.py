@@ -25,6 +25,8 @@ class DraftQuery:
             `verifies_expected` runs it in the same forward pass, and so proposes several tokens.
         probe: The query only tests the drafter, so a rough answer will do if it is much cheaper.
         estimated_rows: What the drafter's `estimated_rows` returned for this query.
+        passes: For a drafter that `chains`, how many passes are to give tokens. Each one after the
+            first adds one token, and all of them together stay within `limit`.
     """
 
     sequence: Sequence
@@ -33,6 +35,7 @@ class DraftQuery:
     expected: abc.Sequence[int] = ()
     probe: bool = False
     estimated_rows: int = 0
+    passes: int = 1
 
     @property
     def depth(self) -> int:
@@ -98,6 +101,10 @@ class BatchDrafter(Protocol):
 
         The drafter's time is learned as a function of this number. A `free` drafter returns 1.
         """
+
+    def chains(self, queries: abc.Collection[DraftQuery]) -> bool:
+        """Say whether it can run several `passes` for these queries, and wait only once."""
+        return False
 
     def propose(self, queries: list[DraftQuery]) -> list[Proposal]:
         """Return a proposal, perhaps empty, for each query. No two queries share a sequence."""

@@ -4,10 +4,11 @@ Free drafters go first. A costly one is then asked from the first draft token th
 else about what follows the last. Free drafters carry on from its proposal, and so on in turn.
 """
 
+import sys
 from collections.abc import Callable
 
 from outrider.sequence.request import DraftToken
-from outrider.speculation.drafters.interface import DraftQuery, Proposal
+from outrider.speculation.drafters.interface import DraftQuery, Proposal, common_length
 from outrider.speculation.estimates.survival import survivals_of
 from outrider.speculation.step import ScheduledSequence
 from outrider.speculation.tracked_drafter import TrackedDrafter
@@ -83,13 +84,36 @@ class Drafting:
             if proposal.tokens and (constraint := each.sequence.sampler.constraint):
                 possible = constraint.count_possible([*query.drafted, *proposal.tokens])
                 del proposal.tokens[max(possible - query.depth, 0) :]
+            if query.passes > 1:  # A chain cannot stop at an end token.
+                _cut_after_an_end(proposal.tokens, each.sequence.sampler.end_tokens)
             proposal = drafter.score(each, query, proposal, self._min_survival)
             each.proposals.append(proposal)
             # A drafter that has nothing to say is not asked again in this step.
             self._covered_depth[drafter, each] = query.depth + (len(proposal.tokens) or each.limit)
             if _merge(each.drafts, proposal):
                 extended.append(each)
+            elif query.passes > 1:  # What a chain drafted after an overruled token covers nothing.
+                kept = (draft.token for draft in each.drafts[query.depth :])
+                if (agreed := common_length(proposal.tokens, kept)) < len(proposal.tokens):
+                    self._covered_depth[drafter, each] = query.depth + agreed + 1
         return extended
+
+
+def with_passes(queries: Queries, passes: int) -> Queries:
+    """Have a drafter that chains run this many passes, as far as each query's limit allows."""
+    for query in queries.values():
+        query.passes = min(passes, query.limit - len(query.expected))
+    return queries
+
+
+def in_full(drafter: TrackedDrafter, queries: Queries) -> Queries:
+    """Choose every query, and if the drafter chains, all the passes that each has room for."""
+    chains = drafter.batch_drafter.chains(queries.values())
+    return with_passes(queries, sys.maxsize) if chains else queries
+
+
+def _cut_after_an_end(tokens: list[int], ends: frozenset[int]) -> None:
+    del tokens[next((at + 1 for at, token in enumerate(tokens) if token in ends), len(tokens)) :]
 
 
 def _queries_at(

@@ -3,7 +3,7 @@
 from outrider.speculation.estimates.costs import Costs, Load
 from outrider.speculation.planning import fairness
 from outrider.speculation.planning.backoff import Backoff
-from outrider.speculation.planning.drafting import Drafting
+from outrider.speculation.planning.drafting import Drafting, in_full
 from outrider.speculation.planning.exploration import Explorer
 from outrider.speculation.planning.pace import Pace
 from outrider.speculation.planning.policy import DraftLimits, DraftPolicy
@@ -36,7 +36,7 @@ class Planner:
             return
         tradeoff = self._tradeoff(step, limits)
         if limits.forced:
-            drafting.ask_costly_drafters(lambda drafter, queries: queries)
+            drafting.ask_costly_drafters(in_full)
         else:
             tradeoff.raise_value_of_time([each.survivals() for each in step.scheduled])
         if not (limits.forced or is_resting):

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from outrider.speculation.drafters.interface import DraftQuery
 from outrider.speculation.estimates.survival import survivals_of
-from outrider.speculation.planning.drafting import Queries
+from outrider.speculation.planning.chains import ChainPrice
+from outrider.speculation.planning.drafting import Queries, in_full, with_passes
 from outrider.speculation.planning.pace import Pace
 from outrider.speculation.planning.tradeoff import Tradeoff
 from outrider.speculation.step import Reason, ScheduledSequence, Step
@@ -16,6 +17,8 @@ _NEGLIGIBLE = 0.003
 _MARGIN = 1.15
 # One proposal may not pay while several would, because cost rises in steps with the rows.
 _PROPOSALS_AHEAD = (1, 3)
+# To ask for a second chain in a step, the device must also stand idle while that is planned.
+_MARGIN_FOR_ANOTHER_CHAIN = 2.0
 # Of another drafter's errors, a second opinion mends this share of what it would get right alone.
 _SECOND_OPINION = 0.8
 # A drafter catches up once a multiple of what it would have saved so far covers the cost. The
@@ -32,12 +35,13 @@ class Valuation:
 
     def __init__(self, step: Step, tradeoff: Tradeoff, pace: Pace) -> None:
         self._step, self._tradeoff, self._pace = step, tradeoff, pace
+        self._asked: set[TrackedDrafter] = set()
 
     def worth_asking(self, drafter: TrackedDrafter, queries: Queries) -> Queries:
         """Keep the queries that pay, catching up included, and give the others a `reason`."""
         seconds = drafter.costs.seconds(load_of(queries.values()))
         if seconds < _NEGLIGIBLE * self._tradeoff.plain_seconds:
-            return queries
+            return in_full(drafter, queries)
         paying, saving = self._expected_saving(drafter, queries)
         ready = self._worth_catching_up(drafter, paying, saving) if paying else {}
         if ready and len(ready) < len(paying):
@@ -46,10 +50,23 @@ class Valuation:
             history = drafter.history(query.sequence)
             history.missed_seconds, history.missed_steps = 0.0, 0
             self._step.one_off_seconds += _catch_up_seconds(drafter, query)
+            self._asked.add(drafter)
         return ready
 
     def _expected_saving(self, drafter: TrackedDrafter, queries: Queries) -> tuple[Queries, float]:
         """Return the queries whose tokens would be verified, and the seconds that would save."""
+        chains = drafter.batch_drafter.chains(queries.values())
+        wanted, saving = (self._saving_of_a_chain if chains else self._saving)(drafter, queries)
+        if wanted:
+            return wanted, saving
+        slower_than_target = drafter.costs.of_rows(1) > self._tradeoff.plain_seconds
+        for each in queries:
+            if each.reason is Reason.NO_GUESS:
+                costly = slower_than_target or drafter.forecast(each) > 0.5
+                each.reason = Reason.COSTLY if costly else Reason.UNLIKELY
+        return {}, 0.0
+
+    def _saving(self, drafter: TrackedDrafter, queries: Queries) -> tuple[Queries, float]:
         tradeoff, spent = self._tradeoff, self._step.routine_seconds()
         now = {each: each.survivals() for each in self._step.scheduled}
         net_tokens = tradeoff.best(list(now.values()), spent).net_tokens
@@ -63,11 +80,30 @@ class Valuation:
                 saving = gain - _MARGIN * count * _routine_seconds(drafter, wanted.values())
                 if saving > 0:
                     return wanted, saving
-        slower_than_target = drafter.costs.of_rows(1) > tradeoff.plain_seconds
-        for each in queries:
-            if each.reason is Reason.NO_GUESS:
-                costly = slower_than_target or drafter.forecast(each) > 0.5
-                each.reason = Reason.COSTLY if costly else Reason.UNLIKELY
+        return {}, 0.0
+
+    def _saving_of_a_chain(
+        self, drafter: TrackedDrafter, queries: Queries
+    ) -> tuple[Queries, float]:
+        """Also choose the `passes`: first as if rows were free, then for the rows that pay."""
+        tradeoff, spent = self._tradeoff, self._step.routine_seconds()
+        rate, first = tradeoff.tokens_per_second, _routine_seconds(drafter, queries.values())
+        later = drafter.chained_seconds(queries.values())
+        margin = _MARGIN_FOR_ANOTHER_CHAIN if drafter in self._asked else _MARGIN
+        price = ChainPrice(margin * first * rate, _MARGIN * later * rate)
+        now = {each: each.survivals() for each in self._step.scheduled}
+        hoped = {s: _survivals_if_asked(drafter, s, q, q.limit) for s, q in queries.items()}
+        most = price.best_passes(queries, now, hoped)
+        net_tokens = tradeoff.best(list(now.values()), spent).net_tokens if most else 0.0
+        while most:
+            asked = now | {s: _survivals_if_asked(drafter, s, q, most) for s, q in queries.items()}
+            choice = tradeoff.best(list(asked.values()), spent + first + (most - 1) * later)
+            verified = {s: asked[s][:n] for s, n in zip(asked, choice.lengths, strict=True)}
+            wanted = {each: q for each, q in queries.items() if len(verified[each]) > q.depth}
+            passes = min(price.best_passes(wanted, now, verified), most)
+            if passes and (gain := choice.net_tokens - net_tokens - price.of(passes)) > 0:
+                return with_passes(wanted, passes), gain / rate
+            most //= 2  # A shorter chain may be fair to the other sequences where this one is not.
         return {}, 0.0
 
     def _worth_catching_up(
@@ -112,6 +148,8 @@ def _routine_seconds(drafter: TrackedDrafter, queries: Iterable[DraftQuery]) -> 
 
 
 def _catch_up_seconds(drafter: TrackedDrafter, query: DraftQuery) -> float:
+    if query.estimated_rows <= _ROUTINE_ROWS + len(query.expected):
+        return 0.0
     return drafter.costs.seconds(load_of([query])) - _routine_seconds(drafter, [query])
 
 

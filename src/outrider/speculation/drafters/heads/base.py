@@ -2,9 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
 
-from outrider.backends.step import Segment
+from outrider.backends.step import Segment, SegmentOutput
 from outrider.kv_cache.page_table import PageTable
 from outrider.models.heads.readout import Readout
 from outrider.speculation.drafters.interface import BatchDrafter, DraftQuery, Proposal
@@ -35,12 +34,16 @@ class HeadDrafter(BatchDrafter):
         outputs = self.worker.forward(segments, self.readout)
         for (query, proposal, segment), output in zip(pending, outputs, strict=True):
             for row in range(min(segment.outputs, query.limit)):
-                proposal.add_sample(query, output, row, (query.depth + row) / _DEPTH_UNIT)
+                self._add_sample(query, proposal, output, row)
+
+    @staticmethod
+    def _add_sample(query: DraftQuery, proposal: Proposal, output: SegmentOutput, row: int) -> None:
+        proposal.add_sample(query, output, row, (query.depth + len(proposal.tokens)) / _DEPTH_UNIT)
 
     def _with_sampling(self, query: DraftQuery, segment: Segment) -> Segment:
         if not (rows := min(segment.outputs, query.limit)):
             return segment
         # A selector scores a row's tokens by the token before, so its rows are sampled in turn.
         following = [] if self.readout.selector else [None] * (rows - 1)
-        run = query.sequence.sampler.plan_draft(query.drafted, following)
-        return replace(segment, sampling=[run])
+        segment.sampling = [query.sequence.sampler.plan_draft(query.drafted, following)]
+        return segment
