@@ -5,7 +5,7 @@
 1. `policy.py`: what the user's settings allow or force.
 2. `pace.py` and `fairness.py`: what time is worth, and how much of it each sequence can spare.
 3. `drafting.py` gathers draft tokens. It asks a costly drafter where `valuation.py` expects a gain.
-   `backoff.py` spares that weighing while the answer keeps being no.
+   `chains.py` says for how many passes, and `backoff.py` spares that weighing while none pays.
 4. `tradeoff.py`: which draft tokens get rows.
 5. `exploration.py` adds a probe now and then, of a drafter or of further rows.
 """
