@@ -1,10 +1,11 @@
 """`Kernels` for tensors on the CPU, where Triton has only its interpreter.
 
 Each row is copied and computed alone, so that its place and alignment cannot change its result.
+Nor can a feature's place in its row, which differs between the shards of a split model.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from itertools import pairwise
 
 import numpy as np
@@ -56,7 +57,7 @@ def linear(
             own = torch.arange(expert * outputs, (expert + 1) * outputs)
             matrix = weight.floats(own).to(weight.dtype).float()
             for row in rows:
-                y[row] = matrix @ x[row].clone()
+                y[row] = (matrix * x[row]).sum(dim=1)
             if weight.bias is not None:
                 y[rows.start : rows.stop] += weight.bias[own]
     return y if residual is None else y + residual
@@ -80,7 +81,7 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, kind: Norm, dtype: torc
 
 
 def activate(x: Tensor, function: Activation, times: Tensor | None, dtype: torch.dtype) -> Tensor:
-    y = _each_row(_ACTIVATIONS[function], x)
+    y = _evenly(_ACTIVATIONS[function], x.float())
     if times is not None and function == "capped_glu":
         times = times.float().clamp(-GLU_CAP, GLU_CAP) + 1
     return (y if times is None else y * times).to(dtype)
@@ -201,7 +202,7 @@ def gumbel(keys: Tensor, count: int) -> Tensor:
 def _advance(state: Tensor, inputs: Tensor, weights: RuleWeights, rule: DeltaRule) -> Tensor:
     """Advance `state` past the last of `inputs`, and return that position's result."""
     taps = weights.convolution.view(rule.channels, rule.length).T[-len(inputs) :]
-    mixed = functional.silu((inputs[:, : rule.channels] * taps).sum(dim=0))
+    mixed = _evenly(functional.silu, reduce(torch.add, inputs[:, : rule.channels] * taps))
     heads, values = mixed.tensor_split([2 * rule.key_heads * rule.key_size])
     heads = heads.view(2, rule.key_heads, rule.key_size, 1)
     heads = heads / (heads.square().sum(dim=2, keepdim=True) + 1e-6).sqrt()
@@ -209,10 +210,10 @@ def _advance(state: Tensor, inputs: Tensor, weights: RuleWeights, rule: DeltaRul
     query, key = heads.repeat(1, group, 1, 1) if rule.tiled else heads.repeat_interleave(group, 1)
     forgetting, writing = inputs[-1, rule.channels :].chunk(2)
 
-    pace = functional.softplus(forgetting + weights.forgetting_bias)
+    pace = _evenly(functional.softplus, forgetting + weights.forgetting_bias)
     state *= (weights.decay * pace).exp()[:, None, None]
     surprise = values.view(rule.value_heads, -1) - (key * state).sum(dim=1)
-    state += key * (writing.sigmoid()[:, None] * surprise)[:, None]
+    state += key * (_evenly(torch.sigmoid, writing)[:, None] * surprise)[:, None]
     result: Tensor = (query * state).sum(dim=1).flatten() * rule.key_size**-0.5
     return result
 
@@ -223,6 +224,12 @@ def _spread(scales: Tensor, heads: Tensor) -> Tensor:
 
 def _slots(pages: Tensor, positions: Tensor) -> Tensor:
     return pages[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+
+
+def _evenly(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Pad to whole vectors, since PyTorch rounds the numbers after the last one differently."""
+    padded = functional.pad(x.flatten(), (0, -x.numel() % 64))
+    return function(padded)[: x.numel()].view(x.shape)
 
 
 def _each_row(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

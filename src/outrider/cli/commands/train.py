@@ -39,6 +39,8 @@ def run(arguments: Namespace) -> None:
     from outrider.training.trainer import Trainer
 
     target, config = resolve_target(arguments.settings.config())
+    if config.tensor_parallel_size > 1:
+        raise ConfigError("training runs on one device; leave out --tensor-parallel-size")
     if arguments.out:
         _require_free(arguments.out, target)
     context = config.max_model_len or min(target.model.decoder.max_positions, _CONTEXT)

@@ -21,7 +21,7 @@ from tests.support.settings import ADAPTIVE_ENVIRONMENT
 
 pytestmark = pytest.mark.torch_backend
 
-SERVE = [sys.executable, "-m", "tests.backends.torch.parallel.by_row_patch"]
+SERVE = [sys.executable, "-m", "outrider.cli.container"]
 ON_CPU_FLAGS = ["--backend=torch", "--device=cpu", "--max-model-len=500", *LOOPBACK]
 REQUEST = {"prompt": PROMPTS, "max_tokens": 9, "seed": 1, "logprobs": 2, "ignore_eos": True}
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from outrider.backends.torch.fusion import computed
 from outrider.backends.torch.ops import TorchOps
 from outrider.backends.torch.parallel.ops import ShardOps
 from outrider.backends.torch.parallel.split import Split
@@ -23,11 +24,11 @@ class GatheringOps(ShardOps):
     def _gather(self, data: Any, split: Split) -> Any:
         if split.is_whole:
             return data
-        shards = self.all_gather(_tensor(data))
+        shards = self.all_gather(computed(data))
         return torch.cat([shards[rank, :, own] for rank, own in split.pieces()], dim=1)
 
     def _select(self, data: Any, split: Split) -> Any:
-        if (x := _tensor(data)).shape[1] == 1:  # a gate that is broadcast
+        if (x := computed(data)).shape[1] == 1:  # a gate that is broadcast
             return x
         parts = [x[:, each.start : each.stop] for each in split.ranges[self.rank]]
         return torch.cat(parts, dim=1) if parts[1:] else parts[0]
@@ -37,7 +38,7 @@ class GatheringOps(ShardOps):
         ops, [own] = self._torch_ops, split.ranges[self.rank]
         tokens = ops.rows.tokens
         rows = ops.rows._replace(tokens=(tokens - own.start).clamp(0, split.share - 1))
-        found = self.all_gather(_tensor(replace(ops, rows=rows).embed(shard)))
+        found = self.all_gather(computed(replace(ops, rows=rows).embed(shard)))
         return found.take_along_dim((tokens.long() // split.share)[None, :, None], dim=0)[0]
 
     def _moe(self, x: Any, router_logits: Any, shard: Experts, middle: Split) -> Any:
@@ -47,8 +48,3 @@ class GatheringOps(ShardOps):
     def _torch_ops(self) -> TorchOps:
         assert isinstance(self.ops, TorchOps)
         return self.ops
-
-
-def _tensor(data: Any) -> Tensor:
-    """Return a result of `TorchOps` as a tensor. Nothing else here looks into one."""
-    return data

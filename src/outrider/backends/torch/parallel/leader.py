@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from functools import cached_property
 
+import torch
 import xxhash
 
 from outrider.api.config import Config
@@ -16,7 +17,7 @@ from outrider.backends.step import StepInput, StepOutput
 from outrider.backends.torch.parallel import joining
 from outrider.backends.torch.parallel.collectives import Collectives
 from outrider.backends.torch.parallel.links import Links, Message
-from outrider.backends.torch.parallel.rank import ShardPlanner, identity_of, load_shard, pack
+from outrider.backends.torch.parallel.rank import ShardPlanner, identity_of, load_shard, of_shard, pack
 from outrider.system.progress import stage
 
 
@@ -64,6 +65,13 @@ class ParallelPlatform:
 
     def step_rows(self) -> StepRows:
         return self._platform.step_rows()
+
+    def pass_bytes(self, plan: ModelPlan, rows: int, head: ModelPlan | None = None) -> int:
+        def as_if_gathered(x: torch.Tensor) -> torch.Tensor:
+            return torch.stack([x] * self._config.tensor_parallel_size)
+
+        own_head = head and of_shard(head, as_if_gathered)
+        return self._platform.pass_bytes(of_shard(plan, as_if_gathered), rows, own_head)
 
     def start(self) -> "ParallelBackend":
         return ParallelBackend(self._config, self._platform, self._group)

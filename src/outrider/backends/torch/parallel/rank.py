@@ -10,6 +10,7 @@ from outrider.backends.interface import Backend, ModelPlan, Platform, RunnerWith
 from outrider.backends.model_runner import Capacity
 from outrider.backends.step import Segment, StateCheckpoint
 from outrider.backends.torch.parallel.collectives import Collectives
+from outrider.backends.torch.parallel.gathering import AllGather
 from outrider.backends.torch.parallel.links import Message
 from outrider.backends.torch.parallel.shard import Shard
 from outrider.models.ops import Architecture
@@ -58,6 +59,12 @@ def identity_of(plan: ModelPlan, head: ModelPlan | None) -> dict[str, str]:
     return identity
 
 
+def of_shard(whole: ModelPlan, all_gather: AllGather) -> ModelPlan:
+    """Return the plan that this rank runs."""
+    shard = replace(cast(ShardPlan, whole).shard, all_gather=all_gather)
+    return replace(whole, architecture=shard)
+
+
 def load_shard(
     backend: Backend,
     collectives: Collectives,
@@ -65,12 +72,9 @@ def load_shard(
     capacity: Capacity,
     head: ModelPlan | None,
 ) -> RunnerWithHead:
-    def of_shard(whole: ModelPlan) -> ModelPlan:
-        shard = replace(cast(ShardPlan, whole).shard, all_gather=collectives.all_gather)
-        return replace(whole, architecture=shard)
-
+    gather = collectives.all_gather
     collectives.is_loading = True
-    runner = backend.load(of_shard(plan), capacity, head and of_shard(head))
+    runner = backend.load(of_shard(plan, gather), capacity, head and of_shard(head, gather))
     collectives.is_loading = False
     return runner
 
