@@ -11,8 +11,8 @@ import torch
 from outrider.backends.model_runner import Capacity, ForwardPass
 from outrider.backends.step import Feed, QueuingPass, StepInput, StepOutput
 from outrider.backends.torch.device import Device, Graphs
+from outrider.backends.torch.fusion import FusingOps, computed
 from outrider.backends.torch.logits import DeviceLogits, StepSamples, index_of, sample_on_device
-from outrider.backends.torch.ops import TorchOps
 from outrider.backends.torch.pages import Pages, rope_table
 from outrider.backends.torch.tables import TableShape, TorchBatchTables
 from outrider.backends.torch.weights import DeviceWeights
@@ -92,6 +92,9 @@ class TorchPass(ForwardPass, QueuingPass):
                 for shape in device.shapes(capacity.rows):
                     work = partial(self._compute_in_place, self._pad_to(shape))
                     self._replays[shape] = graphs.capture(work)
+            elif device.place.type == "cuda":  # so that no request waits for Triton's compiler
+                for shape in device.shapes(capacity.rows):
+                    self._compute(self._pad_to(shape))
             device.wait()
 
     def execute_model(self, step: StepInput) -> StepOutput:
@@ -144,7 +147,7 @@ class TorchPass(ForwardPass, QueuingPass):
 
     def _compute(self, shape: TableShape) -> _Results:
         ops_with = partial(
-            TorchOps,
+            FusingOps,
             kernels=self._device.kernels,
             dtype=self._pages.dtype,
             pages=self._pages,
@@ -160,6 +163,7 @@ class TorchPass(ForwardPass, QueuingPass):
             head.architecture.draft_extend(ops_with(weights=head.weights), states)
         else:
             logits = self._architecture.forward(ops)
+        logits = computed(logits)
         touched = torch.stack(ops.touched).float().mean() if ops.touched else logits.new_zeros(())
         return _Results(logits.float(), touched)
 
@@ -176,7 +180,8 @@ class TorchRunner(TorchPass):
         dtype: torch.dtype,
         head: LoadedHead | None = None,
     ) -> None:
-        pages = Pages(_state_of(Inventory, architecture, head), capacity, dtype, device.place)
+        state = _state_of(Inventory, architecture, head)
+        pages = Pages(state, capacity, dtype, device.place, device.int8_kv)
         used = _state_of(_Uses, architecture, head)
         ropes = {each.rope for each in used if isinstance(each, AttentionSpec)}
         places = capacity.positions + 1  # an anchor may lie past the last
