@@ -23,7 +23,7 @@ unexport PYTHONDONTWRITEBYTECODE
 test test-real test-browser test-torch test-generic test-absent: export OMP_NUM_THREADS := 1
 
 .PHONY: help serve bench dist lint test test-real test-browser test-install test-torch gpu-check
-.PHONY: test-cluster test-generic test-absent deploy-check
+.PHONY: gpu-bundle test-cluster test-generic test-absent deploy-check
 # Two pips must not write one environment.
 .NOTPARALLEL:
 
@@ -63,10 +63,10 @@ test-torch: $(VENV)/.references $(VENV)/.installed-gpu ## The GPU back end, in T
 	TRITON_INTERPRET=1 $(PYTEST) -m "torch_backend and not real_model" $(ARGS)
 
 gpu-check: $(VENV)/.references $(VENV)/.installed-gpu ## The same on a GPU, and a benchmark
-	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU")'
-	TEST_DEVICE=cuda OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 12 \
-		-m "torch_backend and not real_model" $(ARGS)
-	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/python benchmarks/gpu/check.py $(ARGS)
+
+gpu-bundle: | $(BIN)/pip ## Gather in dist/gpu-bundle what that check needs beside a PyTorch image
+	$(BIN)/python benchmarks/gpu/bundle.py dist/gpu-bundle --references $(REFERENCES) $(ARGS)
 
 test-cluster: $(VENV)/.references $(VENV)/.installed-ray ## Replicas on Ray clusters, on loopback
 	$(BIN)/pytest -m cluster tests/cluster $(ARGS)

@@ -1,6 +1,6 @@
 """Gathers the wheels that `check.py` needs on a machine that has only a PyTorch image.
 
-    python benchmarks/gpu/bundle.py FOLDER
+python benchmarks/gpu/bundle.py FOLDER
 """
 
 import argparse
@@ -30,9 +30,14 @@ def main() -> None:
     parser.add_argument("--machine", default="x86_64", help="its processor (%(default)s)")
     parser.add_argument("--references", nargs="*", default=[], help="to take without their needs")
     arguments = parser.parse_args()
-    folder, project = arguments.folder, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    folder, project = (
+        arguments.folder,
+        tomllib.loads((ROOT / "pyproject.toml").read_text())["project"],
+    )
     wanted = [each for each in project["dependencies"] if name_of(each) not in OF_THE_IMAGE]
-    wanted += [each for each in project["optional-dependencies"]["test"] if name_of(each) in FOR_THE_TESTS]
+    wanted += [
+        each for each in project["optional-dependencies"]["test"] if name_of(each) in FOR_THE_TESTS
+    ]
     for stale in folder.glob("*.whl"):
         stale.unlink()
 

@@ -37,10 +37,20 @@ _LINES_OF_A_FAILURE = 60
 
 def stages(arguments: argparse.Namespace) -> dict[str, list[str]]:
     """Return each stage's arguments to Python."""
-    pytest = ["-m", "pytest", "--quiet", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider"]
+    pytest = [
+        "-m",
+        "pytest",
+        "--quiet",
+        "--tb=short",
+        "--disable-warnings",
+        "-p",
+        "no:cacheprovider",
+    ]
     pytest += ["--numprocesses=logical", f"--maxprocesses={MOST_WORKERS}", "--dist=worksteal"]
     pytest += ["-m", "torch_backend and not real_model", "-k", arguments.tests]
-    marked = [file for file in ROOT.glob("tests/**/test_*.py") if "mark.torch_backend" in file.read_text()]
+    marked = [
+        file for file in ROOT.glob("tests/**/test_*.py") if "mark.torch_backend" in file.read_text()
+    ]
     others = sorted({str(file.relative_to(ROOT)) for file in marked} - set(KERNEL_TESTS))
     speed = [str(HERE / "speed.py"), *(REHEARSED_SPEED.split() if arguments.rehearse else ())]
     return {
@@ -94,7 +104,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, arguments.report.open("w") as report:
         variables = environment(arguments, Path(scratch))
         kind = "A rehearsal without a GPU" if arguments.rehearse else "Outrider's GPU check"
-        print(f"{kind}, on {platform.platform()}, Python {platform.python_version()}\n", file=report)
+        print(
+            f"{kind}, on {platform.platform()}, Python {platform.python_version()}\n", file=report
+        )
         for name, command in stages(arguments).items():
             if name in arguments.skip or "machine" in failed:
                 passed, text = True, f"### {name.capitalize()}: skipped\n"

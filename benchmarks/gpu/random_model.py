@@ -90,7 +90,9 @@ def _type_of(name: str, dims: tuple[int, ...], shape: Shape, mix: str) -> Weight
 @cache
 def _blocks(dims: tuple[int, ...], kind: WeightType) -> np.ndarray:
     count = int(np.prod(dims))
-    pool = _pool(kind, min(count // kind.block_size, _POOL_BLOCKS if kind.block_size == 1 else 40009))
+    pool = _pool(
+        kind, min(count // kind.block_size, _POOL_BLOCKS if kind.block_size == 1 else 40009)
+    )
     return np.resize(pool, kind.bytes_of(count))
 
 

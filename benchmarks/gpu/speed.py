@@ -122,7 +122,9 @@ def token_time(url: str, prompt: list[int], count: int, settings: dict[str, obje
     return (time.perf_counter() - started) / (count - 1)
 
 
-def speculative_gain(service: Service, drafter: Foreknowing, params: SamplingParams, context: int) -> float:
+def speculative_gain(
+    service: Service, drafter: Foreknowing, params: SamplingParams, context: int
+) -> float:
     """Decode one prompt plainly and with drafts, which must agree down to the logprobs."""
     prompt, params = new_prompt(context), replace(params, logprobs=5, ignore_eos=True)
     [plain] = service.complete([prompt], replace(params, speculation="off"))

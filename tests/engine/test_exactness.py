@@ -42,7 +42,7 @@ FASTEST, *SLOWER = INSTRUCTION_SETS
 # `make test-generic` makes the portable set the fastest.
 SETUPS = [(FASTEST, kind) for kind in ("q8_0", "q4_0", "none")]
 SETUPS += [(isa, "q8_0") for isa in SLOWER if isa != "portable"]
-TORCH_TYPES = {"float32": {}}
+TORCH_TYPES = {"float32": {}, "int8 cache": {"dtype": "bfloat16", "kv_cache_dtype": "int8"}}
 if ON_GPU:  # where each type has kernels of its own
     TORCH_TYPES |= {name: {"dtype": name} for name in ("bfloat16", "float16")}
     TORCH_TYPES |= {name: {"quantization": name} for name in ("q8_0", "q4_0")}

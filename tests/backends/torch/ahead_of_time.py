@@ -42,7 +42,9 @@ def compile_instead(kernel, *arguments, warmup, **named):
     assert binary.asm["cubin"]
     overlaps = binary.metadata.target.arch >= 90
     assert ("griddepcontrol.wait" in binary.asm["ptx"]) == binary.metadata.launch_pdl == overlaps
-    assert binary.metadata.target.arch == 90 or binary.metadata.shared <= LEAST_SHARED_MEMORY, binary.metadata
+    assert binary.metadata.target.arch == 90 or binary.metadata.shared <= LEAST_SHARED_MEMORY, (
+        binary.metadata
+    )
     compiled.add(kernel.__name__)
 
 
@@ -56,7 +58,9 @@ def launch_every_kernel():
     triton_kernels.route(logits, logits[0], grouped)
     triton_kernels.activate(logits, "gelu", None, torch.float16)
     triton_kernels.draw(logits, logits, logits, logits.int())
-    triton_kernels.rotate(logits, RopeTable(logits.view(1, 2, -1), logits.int()), 128, torch.float16)
+    triton_kernels.rotate(
+        logits, RopeTable(logits.view(1, 2, -1), logits.int()), 128, torch.float16
+    )
 
 
 def launch_every_type_and_the_largest_tiles():
@@ -73,7 +77,10 @@ def launch_every_type_and_the_largest_tiles():
         (512, torch.float32, False, 8),
     ):
         wide = AttentionSpec(layer=0, heads=2, kv_heads=1, head_size=size, scale=1.0, rope=Rope())
-        cache, own = Pages([wide], CAPACITY, dtype, x.device, int8).kv_cache(wide), x[:rows].to(dtype)
+        cache, own = (
+            Pages([wide], CAPACITY, dtype, x.device, int8).kv_cache(wide),
+            x[:rows].to(dtype),
+        )
         triton_kernels.attend(own, cache, AttentionMetadata(*[wholes] * 6), wide, gains)
         if int8:
             rope, norms = RopeTable(gains.view(8, 2, -1), wholes), HeadNorms(gains, gains, 1e-6)

@@ -19,6 +19,7 @@ from outrider.backends.trial_models import EveryOp, Gates, OpsOfHeads, Recurrent
 from outrider.models.ops import Matrix
 from outrider.weights.types import WeightType
 from tests.backends.torch.rig import device_of, ragged_batches, reference_of, runner_of
+from tests.support.checkpoints import write_folder
 from tests.support.gguf_files import write_gguf
 from tests.support.running import (
     TORCH_DEVICE,
@@ -169,11 +170,29 @@ def test_each_type_is_as_near_as_its_rounding_allows(target, settings, least, mo
     )
 
 
-@pytest.mark.parametrize("kind", [WeightType.Q8_0, WeightType.Q4_0])
-def test_quantized_files_are_not_rounded_again(target, tmp_path, kind):
-    file, tokens = write_gguf(tmp_path / "m.gguf", target, lambda name: kind), random_tokens(30)
+def test_an_8_bit_kv_cache_is_near_and_takes_about_half_the_memory(tmp_path):
+    folder, tokens = write_folder(tmp_path, head_dim=128), random_tokens(30)
+    logits, sizes, fingerprints = [], [], set()
+    for kind in (None, "int8"):
+        with loaded(folder, **ON_TORCH, dtype="float16", kv_cache_dtype=kind) as model:
+            logits.append(run_in_chunks(model.runner, tokens))
+            sizes.append(model.plan.state_bytes.page)
+            fingerprints.add(model.fingerprint)
+            held = sum(each.nbytes for each in model.runner._pages.of.values())
+            assert held == (model.worker.capacity.pages + 1) * sizes[-1]
+    assert 1e-4 < relative_error(*logits) < 0.03
+    assert (sizes[1] / sizes[0], len(fingerprints)) == (9 / 16, 2)
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q4_K", "Q6_K", "IQ4_XS"])
+def test_quantized_files_run_as_stored(tmp_path, kind):
+    folder = write_folder(tmp_path / "m", hidden_size=256, intermediate_size=256)
+    file = write_gguf(tmp_path / "m.gguf", folder, lambda name: WeightType[kind])
+    with loaded(file, **ON_TORCH, dtype="float32") as model:
+        assert model.plan.weights.types == [WeightType[kind]]
+        logits = run_in_chunks(model.runner, tokens := random_tokens(30))
     expected = run_in_chunks(reference_runner(file), tokens)
-    assert relative_error(cpu_logits(file, tokens, **ON_TORCH, dtype="float32"), expected) < 1e-5
+    assert relative_error(logits, expected) < 1e-4
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

@@ -119,7 +119,9 @@ def test_a_gated_product_has_the_bits_of_its_two_steps(kernels, kind, experts):
 def test_planes_hold_the_stored_numbers_exactly(kind):
     inputs = 3 * kind.block_size
     weight = weight_of(Matrix("m", 21, inputs, experts=2), kind, WeightType.F32, TORCH_DEVICE)
-    stored = np.vstack([random_tensor(f"m/{expert}", (21, inputs), kind).floats() for expert in (0, 1)])
+    stored = np.vstack(
+        [random_tensor(f"m/{expert}", (21, inputs), kind).floats() for expert in (0, 1)]
+    )
     np.testing.assert_array_equal(weight.floats(sent(torch.arange(42))).cpu(), stored)
 
 
@@ -146,7 +148,10 @@ def test_every_code_of_mxfp4_is_read_exactly_and_too_large_a_scale_is_refused(ke
 
     tensor, matrix = stored(0, 1, 2, 126, 127, 252), Matrix("m", 6, 32)
     weight = weight_of(matrix, WeightType.MXFP4, WeightType.F32, TORCH_DEVICE, {"m": tensor})
-    for floats in (weight.floats(sent(torch.arange(6))), kernels.linear(sent(torch.eye(32)), weight).T):
+    for floats in (
+        weight.floats(sent(torch.arange(6))),
+        kernels.linear(sent(torch.eye(32)), weight).T,
+    ):
         np.testing.assert_array_equal(floats.cpu(), tensor.floats())
     with pytest.raises(ModelError, match="too large a number"):
         weight_of(
@@ -313,4 +318,7 @@ def test_every_kernel_compiles_and_no_pass_looks_at_a_value(tmp_path, capability
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stderr
     names = "_activate _attend _choose _gated_delta_rule _matmul _merge _norm _rotate"
-    assert result.stdout.split() == f"{names} _rotate_and_store _route _store_inputs _summarize".split()
+    assert (
+        result.stdout.split()
+        == f"{names} _rotate_and_store _route _store_inputs _summarize".split()
+    )

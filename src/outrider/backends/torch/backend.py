@@ -116,7 +116,7 @@ class TorchPlatform:
 
 class TorchBackend:
     def __init__(self, device: Device, name: str, floats: WeightType) -> None:
-        self._device, self._dtype = device, DTYPES[floats]
+        self._device, self._name, self._dtype = device, name, DTYPES[floats]
         how = "with graphs" if device.has_graphs else "eager"
         self.summary = self.setup = (
             f"Device    {device.place} ({name}), {floats.name.lower()}, {how}"
@@ -133,7 +133,7 @@ class TorchBackend:
                 from outrider.backends.torch.triton_kernels.tuning import tune
 
                 groups = (fed.weights if fed else weights).groups  # A head has its target's too.
-                tune(self._device, chain.from_iterable(groups.values()), capacity.rows)
+                tune(self._device, self._name, chain.from_iterable(groups.values()), capacity.rows)
             return TorchRunner(self._device, plan.architecture, weights, capacity, self._dtype, fed)
 
     def close(self) -> None:

@@ -64,7 +64,11 @@ def linear(
 
 
 def gated(
-    x: Tensor, weight: Weight, function: Activation, dtype: torch.dtype, bounds: Tensor | None = None
+    x: Tensor,
+    weight: Weight,
+    function: Activation,
+    dtype: torch.dtype,
+    bounds: Tensor | None = None,
 ) -> Tensor:
     gates, ups = linear(x, weight, bounds=bounds).chunk(2, dim=1)
     return activate(gates, function, ups, dtype)
@@ -111,7 +115,9 @@ def rotate_and_store(
             x = norm(x, gains, None, Norm(Vector("", len(gains)), norms.epsilon), torch.float32)
         return rotate(x, rope, entries.shape[-1], torch.float32)
 
-    new = torch.cat([prepared(keys, norms.keys), values.float()], dim=1).view(-1, *entries.shape[1:])
+    new = torch.cat([prepared(keys, norms.keys), values.float()], dim=1).view(
+        -1, *entries.shape[1:]
+    )
     if scales is not None:
         peaks = [block.abs().amax(dim=3) for block in new.split(KV_BLOCK, dim=3)]
         scales[slots] = torch.stack(peaks, dim=3) / torch.iinfo(entries.dtype).max

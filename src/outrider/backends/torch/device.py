@@ -86,7 +86,9 @@ class Graphs:
             with (
                 _without_garbage_collection(),
                 torch.cuda.stream(self._stream),  # which is left even if the capture fails
-                torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+                torch.cuda.graph(
+                    graph, self._pool, self._stream, capture_error_mode="thread_local"
+                ),
             ):
                 work()
         except RuntimeError as error:

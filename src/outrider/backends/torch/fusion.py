@@ -60,17 +60,24 @@ class FusingOps(_PlainOps):  # type: ignore[misc, valid-type]
         if others or [each.outputs for each in matrices] != [weight.fused.outputs // 2] * 2:
             return super().linears(x, *matrices)
         both = cache(partial(super().linears, x, *matrices))
-        return [_OneOfPair(lambda: both()[0], x, matrices, 0), _OneOfPair(lambda: both()[1], x, matrices, 1)]
+        return [
+            _OneOfPair(lambda: both()[0], x, matrices, 0),
+            _OneOfPair(lambda: both()[1], x, matrices, 1),
+        ]
 
     def activate(self, x: Any, function: Activation, times: Any = None) -> Tensor:
         match x, times:
-            case _OneOfPair(index=0), _OneOfPair(index=1) if x.x is times.x and x.matrices == times.matrices:
+            case _OneOfPair(index=0), _OneOfPair(index=1) if (
+                x.x is times.x and x.matrices == times.matrices
+            ):
                 return self.gated(x.x, x.matrices, function)
         return super().activate(x, function, times)
 
     def norm_heads(self, x: Any, weight: Vector, epsilon: float) -> Deferred:
         x, gains = computed(x), self.weights.vectors[weight]
-        return _NormedHeads(cache(partial(super().norm_heads, x, weight, epsilon)), x, gains, epsilon)
+        return _NormedHeads(
+            cache(partial(super().norm_heads, x, weight, epsilon)), x, gains, epsilon
+        )
 
     def attend(self, queries: Any, keys: Any, values: Any, layer: AttentionSpec) -> Tensor:
         match queries, keys:

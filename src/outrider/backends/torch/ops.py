@@ -105,7 +105,11 @@ class TorchOps:
         return self._matmuls(x, matrices)
 
     def gated(
-        self, x: Tensor, pair: tuple[Matrix, ...], function: Activation, bounds: Tensor | None = None
+        self,
+        x: Tensor,
+        pair: tuple[Matrix, ...],
+        function: Activation,
+        bounds: Tensor | None = None,
     ) -> Tensor:
         """Return `function(gate(x)) * up(x)`, in one kernel if the two have one type."""
         [weight, *others] = self.weights.groups[pair]
@@ -201,7 +205,12 @@ class TorchOps:
         return results
 
     def _rotate_and_store(
-        self, queries: Tensor | None, keys: Tensor, values: Tensor, layer: AttentionSpec, norms: HeadNorms
+        self,
+        queries: Tensor | None,
+        keys: Tensor,
+        values: Tensor,
+        layer: AttentionSpec,
+        norms: HeadNorms,
     ) -> Tensor | None:
         rope = RopeTable(self.rope_tables[layer.rope], self.rows.rope_rows)
         cache = self.pages.kv_cache(layer)

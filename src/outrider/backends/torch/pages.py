@@ -27,7 +27,9 @@ def state_bytes(state: Collection[State], dtype: torch.dtype, int8_kv: bool = Fa
 class Pool:
     """A tensor of slots for each layer, with one spare page for the rows that pad a batch."""
 
-    def __init__(self, slots: Mapping[State, torch.Tensor], count: int, device: torch.device) -> None:
+    def __init__(
+        self, slots: Mapping[State, torch.Tensor], count: int, device: torch.device
+    ) -> None:
         size = (count + 1) * PAGE_TOKENS
         self.of = {state: _many(size, slot, device) for state, slot in slots.items()}
         for stored in self.of.values():

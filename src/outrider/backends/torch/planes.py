@@ -31,7 +31,7 @@ class Planes(NamedTuple):
         low, high: The codes. Those of five or six bits keep their top bits in `high`.
         scales: For each block: a half float, MXFP4's exponent, or a signed byte that multiplies the
             superblock's half float. A block's minimum follows its scale.
-        superscales: Those half floats. In this plane a stretch is a superblock.
+        superscales: Those half floats, always two. In this plane a stretch is a superblock.
     """
 
     low: Tensor
@@ -64,26 +64,23 @@ def store_rows(planes: Planes, first: int, stored: ByteArray, kind: WeightType) 
     scheme, parts, device = SCHEMES[kind], unpack(stored, kind), planes.low.device
     rows = torch.arange(first, first + len(stored), device=device)
 
-    def sent(numbers: np.ndarray, plane: Tensor, dtype: torch.dtype) -> Tensor:
-        """Upload each row's numbers, with zeros to fill its last stretch."""
+    def sent(numbers: np.ndarray, dtype: torch.dtype, size: int) -> Tensor:
+        """Upload each row's numbers in stretches of `size`, with zeros to fill the last."""
         flat = torch.tensor(np.ascontiguousarray(numbers).view(np.uint8), device=device)
         flat = flat.view(len(rows), -1).view(dtype)
-        size = STRETCH if plane is planes.low else plane.shape[3]
-        if plane is planes.superscales:
-            return flat.view(len(rows), plane.shape[1], -1)
         return functional.pad(flat, (0, -flat.shape[1] % size)).unflatten(1, (-1, size))
 
     def store(plane: Tensor, numbers: Tensor) -> None:
         plane[rows // BAND, :, rows % BAND] = numbers
 
-    codes, (low_bits, high_bits) = sent(parts.codes, planes.low, torch.uint8), field_bits(scheme)
+    codes, (low_bits, high_bits) = sent(parts.codes, torch.uint8, STRETCH), field_bits(scheme)
     store(planes.low, _words(codes, low_bits))
     if planes.high is not None:
         store(planes.high, _words(codes >> low_bits, high_bits))
     scales = parts.halves if parts.multipliers is None else parts.multipliers
-    store(planes.scales, sent(scales, planes.scales, planes.scales.dtype))
+    store(planes.scales, sent(scales, planes.scales.dtype, planes.scales.shape[3]))
     if planes.superscales is not None:
-        store(planes.superscales, sent(parts.halves, planes.superscales, torch.float16))
+        store(planes.superscales, sent(parts.halves, torch.float16, 1 + scheme.has_minimums))
     if scheme.has_exponents:
         return bool(parts.halves.max() <= _LARGEST_EXPONENT)
     return bool(np.isfinite(parts.halves.view(np.float16)).all())

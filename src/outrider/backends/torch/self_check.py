@@ -37,14 +37,17 @@ def checked(device: Device, floats: WeightType) -> Device:
     for trial in trials:
         name, runner = type(trial.architecture).__name__, _runner(eager, trial, floats)
         logits = runner.all_logits(trial.batch)
-        if not (error := trial.error_of(logits)) < _TOLERANCES[WeightType.BF16 if device.int8_kv else floats]:
-            raise _failure(f"{name} is off by {error:.2g}")
+        if (
+            not (error := trial.error_of(logits))
+            < _TOLERANCES[WeightType.BF16 if device.int8_kv else floats]
+        ):
+            raise failure(f"{name} is off by {error:.2g}")
         if isinstance(trial.architecture, trial_models.OneLayer):
             _require_same_in_any_tile(eager, trial, floats)
         if isinstance(trial.architecture, _RESUMABLE):
             again = runner.all_logits(trial.last_rows(_RESUMED_ROWS))
             if not np.array_equal(again, logits[-_RESUMED_ROWS:]):
-                raise _failure(f"{name} depends on where it resumes")
+                raise failure(f"{name} depends on where it resumes")
         if device.has_graphs and (problem := _problem_of_graphs(device, trial, floats, logits)):
             logger.warning("Running without CUDA graphs, which is slower: %s", problem)
             device = eager
@@ -73,7 +76,7 @@ def _require_same_in_any_tile(device: Device, trial: Trial, floats: WeightType) 
     alone = np.vstack([runner.all_logits([row]) for row in rows])
     for count in (n // len(rows) for n in _TILE_ROWS):
         if not np.array_equal(runner.all_logits([whole] * count), np.vstack([alone] * count)):
-            raise _failure("a result depends on the number of rows")
+            raise failure("a result depends on the number of rows")
 
 
 def require_samples_as_on_the_host(device: Device) -> None:
@@ -98,7 +101,7 @@ def require_samples_as_on_the_host(device: Device) -> None:
     for ours, theirs in zip(samples, expected, strict=True):
         same_top = np.allclose(ours.top_logprobs, theirs.top_logprobs, rtol=0, atol=1e-4)
         if ours.token != theirs.token or not same_top:
-            raise _failure("a sample differs")
+            raise failure("a sample differs")
 
 
 def _problem_of_graphs(
@@ -111,5 +114,5 @@ def _problem_of_graphs(
     return None if same else "their results differ from those without"
 
 
-def _failure(what: str) -> ConfigError:
+def failure(what: str) -> ConfigError:
     return ConfigError(f"the torch back end failed its self-check ({what}); use --backend cpu")

@@ -17,7 +17,13 @@ from outrider.backends.step import StepInput, StepOutput
 from outrider.backends.torch.parallel import joining
 from outrider.backends.torch.parallel.collectives import Collectives
 from outrider.backends.torch.parallel.links import Links, Message
-from outrider.backends.torch.parallel.rank import ShardPlanner, identity_of, load_shard, of_shard, pack
+from outrider.backends.torch.parallel.rank import (
+    ShardPlanner,
+    identity_of,
+    load_shard,
+    of_shard,
+    pack,
+)
 from outrider.system.progress import stage
 
 

@@ -135,7 +135,9 @@ def _attend(
             weights, values = weights.to(query.dtype), values.to(query.dtype)
             total = tl.dot(weights, values, total * fading, input_precision="ieee")
         if sums is None:
-            all_peak, all_mass, all_total = _joined(all_peak, all_mass, all_total, peak, mass, total)
+            all_peak, all_mass, all_total = _joined(
+                all_peak, all_mass, all_total, peak, mass, total
+            )
         else:
             own = places[:, None] * SPLITS + split
             tl.store(sums + own * size + features, total, real & (mass != 0))

@@ -208,11 +208,10 @@ def _prefetch_steps(
     bits: tl.constexpr,
     depth: tl.constexpr,
 ) -> None:
+    size: tl.constexpr = depth if bits == 0 else 32 if bits == 8 else 16
     if bits == 0:
-        size: tl.constexpr = depth
         places = rows * steps + first
     else:  # A band's steps lie together, and each of its rows asks for an equal part of them.
-        size: tl.constexpr = 32 if bits == 8 else 16
         places = place_of(rows // BAND * BAND, first, steps) + rows % BAND * count
     if count > 0:
         element_bytes: tl.constexpr = numbers.dtype.element_ty.primitive_bitwidth // 8

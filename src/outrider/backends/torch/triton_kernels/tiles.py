@@ -12,6 +12,7 @@ from outrider.backends.torch.weights import Weight
 HEIGHTS = (8, 16, 32, 64, 128, 256, 1024)
 # With fewer programs than this, a large card's memory would wait for work.
 _PROGRAMS = 256
+_SMALLEST_TIMED = 1 << 20  # weights, below which any tile takes as long as its launch
 
 
 class TritonTile(NamedTuple):
@@ -47,9 +48,15 @@ def usual_tile(weight: Weight, height: int) -> TritonTile:
     return tile._replace(spread=few and rows < 64 and isinstance(weight.numbers, Planes))
 
 
-def other_tiles(weight: Weight, height: int) -> list[TritonTile]:
-    """List the tiles that are worth timing beside the usual one."""
-    usual = usual_tile(weight, height)
+def tiles_to_try(weight: Weight, height: int) -> list[TritonTile]:
+    fused, usual = weight.fused, usual_tile(weight, height)
+    is_small = fused.outputs * fused.inputs < _SMALLEST_TIMED
+    if is_small or fused.experts or weight.dtype == torch.float32:
+        return [usual]
+    return [usual, *_other_tiles(weight, height, usual)]
+
+
+def _other_tiles(weight: Weight, height: int, usual: TritonTile) -> list[TritonTile]:
     if isinstance(weight.numbers, Planes):
         if height <= 64:
             return [usual._replace(spread=not usual.spread), usual._replace(columns=128)]
