@@ -161,10 +161,12 @@ def test_stopping_in_mid_reply_tells_the_client(own_copy, signals, timeout):
         server_process(own_copy, "--shutdown-timeout", timeout) as server,
         httpx.stream("POST", f"{server.url}/v1/completions", json=body, timeout=60) as reply,
     ):
+        lines = filter(None, reply.iter_lines())
+        next(lines)  # The headers come before the reply has begun.
         for number in signals:
             server.process.send_signal(number)
             wait_until(lambda: is_stopping(server))
-        *_, error, done = filter(None, reply.iter_lines())
+        *_, error, done = lines
         assert ("the model was shut down" in error, done) == (True, "data: [DONE]")
         assert "Traceback" not in server.process.communicate(timeout=30)[1]
 
