@@ -72,6 +72,7 @@ def environment(arguments: argparse.Namespace, scratch: Path) -> dict[str, str]:
         "OUTRIDER_CACHE": str(scratch / "cache"),
         "TEST_DEVICE": "cpu" if arguments.rehearse else "cuda",
         "TRITON_INTERPRET": str(int(arguments.rehearse)),
+        "PYTHONUNBUFFERED": "1",
         "OMP_NUM_THREADS": "1",
     }
 
@@ -79,11 +80,15 @@ def environment(arguments: argparse.Namespace, scratch: Path) -> dict[str, str]:
 def run_stage(name: str, command: list[str], variables: dict[str, str]) -> tuple[bool, str]:
     """Return whether a stage passed, and its part of the report."""
     print(f"Checking: {name}", file=sys.stderr)
-    started, options = time.monotonic(), {"capture_output": True, "text": True, "cwd": ROOT}
-    result = subprocess.run([sys.executable, *command], env=variables, **options)
-    lines, passed = result.stdout.strip().splitlines(), result.returncode == 0
+    started, lines = time.monotonic(), []
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen([sys.executable, *command], cwd=ROOT, env=variables, **pipes) as process:
+        for line in process.stdout:
+            print(line, end="", file=sys.stderr, flush=True)
+            lines.append(line.rstrip())
+    passed = process.returncode == 0
     if not passed:
-        lines = [*lines, *result.stderr.splitlines()][-_LINES_OF_A_FAILURE:]
+        lines = lines[-_LINES_OF_A_FAILURE:]
     elif "pytest" in command:
         lines = lines[-1:]
     verdict = f"{'passed' if passed else 'FAILED'} in {time.monotonic() - started:.0f} s"
@@ -113,8 +118,7 @@ def main() -> None:
             else:
                 passed, text = run_stage(name, command, variables)
             failed += [] if passed else [name]
-            for file in (report, sys.stdout):
-                print(text, file=file, flush=True)
+            print(text, file=report, flush=True)
     print(f"The report is in {arguments.report}.", file=sys.stderr)
     if failed:
         sys.exit(f"error: these stages failed: {', '.join(failed)}")

@@ -10,6 +10,7 @@ import contextlib
 import tempfile
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from statistics import median
 from unittest import mock
@@ -58,12 +59,15 @@ def made_up_samples(sampler: BatchSampler, top_logprobs: int) -> torch.Tensor:
 @contextlib.contextmanager
 def without_kernels(stopwatch: Stopwatch):
     results = model_runner._Results(torch.zeros(256, SHAPE.vocab), torch.zeros(()))
+
+    def launch(*_: object) -> model_runner._Results:
+        stopwatch.switch("busy")
+        return results
+
     with (
-        mock.patch.object(
-            model_runner.TorchPass, "_compute", lambda *_: (stopwatch.switch("busy"), results)[1]
-        ),
-        mock.patch.object(Device, "wait", lambda _: stopwatch.switch("idle")),
-        mock.patch.object(Device, "current", lambda _: contextlib.nullcontext()),
+        mock.patch.object(model_runner.TorchPass, "_compute", launch),
+        mock.patch.object(Device, "wait", partial(stopwatch.switch, "idle")),
+        mock.patch.object(Device, "current", contextlib.nullcontext),
         mock.patch.object(BatchSampler, "results", made_up_samples),
     ):
         yield

@@ -33,7 +33,7 @@ from outrider.server.settings import ServerSettings
 from outrider.service.service import Service
 from outrider.speculation.drafters.interface import BatchDrafter, DraftQuery, Proposal
 
-ROW_COUNTS = (1, 8, 16, 32, 64, 128, 256, 512, 2048)
+ROW_COUNTS = (1, 8, 16, 32, 64, 128, 256, 512)
 SAMPLING = {
     "greedy": {"temperature": 0},
     "sampled": {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "seed": 1},  # Qwen3's own settings
@@ -95,6 +95,10 @@ def pass_times(model: LoadedModel, context: int, arguments: argparse.Namespace) 
     with contextlib.closing(Stepper(model.worker, context, max(counts))) as stepper:
         rounds = [list(map(stepper.seconds, counts)) for _ in range(2 * arguments.rounds)]
     return dict(zip(counts, np.median(rounds, axis=0), strict=True))
+
+
+def prefill_rate(model: LoadedModel, length: int) -> float:
+    return length / seconds_of(lambda: Stepper(model.worker, length, 1).close(), times=2)
 
 
 def device_time(model: LoadedModel, context: int) -> float:
@@ -170,6 +174,8 @@ def report(path: Path, rated: float, arguments: argparse.Namespace) -> None:
         cells = [f"{1000 * each:.2f}" for each in times.values()]
         head = [f"Rows after {context} tokens", *map(str, times), "8 over 1"]
         print(*table([head, ["Milliseconds", *cells, f"{times[8] / times[1]:.3f}"]]), "", sep="\n")
+    rate = prefill_rate(model, arguments.long_context)
+    print(f"A prompt of {arguments.long_context} tokens is read at {rate:,.0f} a second.\n")
     head = ["Over HTTP", "Tokens/s", "Of bandwidth", "Outside the pass", "With scripted drafts"]
     print(*table([head, *reply_lines(model, rated, arguments)]), sep="\n")
     print("\nEvery speculative reply had the tokens and logprobs of its plain one.")

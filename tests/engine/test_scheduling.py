@@ -5,8 +5,10 @@ from itertools import count
 import pytest
 
 from outrider import SamplingParams
+from outrider.api.options import Options
 from outrider.backends.cpu.backend import CpuPlatform
 from outrider.backends.interface import StepRows
+from outrider.backends.step import MAX_OUTPUTS
 from outrider.sequence.sequence import EngineRequest
 from tests.support.running import FakeDrafter, engine_of, loaded, random_tokens, rows_counted
 
@@ -58,7 +60,7 @@ def start(target):
 
 
 @pytest.mark.parametrize(
-    ("asked", "alone", "beside"), [(None, 400, 100), (480, 480, 120), (200, 200, 100), (8, 8, 7)]
+    ("asked", "alone", "beside"), [(None, 400, 100), (480, 480, 100), (200, 200, 100), (8, 8, 7)]
 )
 def test_steps_have_the_hardwares_size_or_the_users(target, monkeypatch, asked, alone, beside):
     monkeypatch.setattr(CpuPlatform, "step_rows", lambda _: StepRows(400, 100))
@@ -70,6 +72,26 @@ def test_steps_have_the_hardwares_size_or_the_users(target, monkeypatch, asked, 
                 engine.add(engine.make_sequences([request], new_call()))
                 engine.step()
     assert rows == [alone, 1 + beside]
+
+
+def test_neither_drafts_nor_a_prompts_logprobs_fill_a_large_step_with_logits(target, monkeypatch):
+    monkeypatch.setattr(CpuPlatform, "step_rows", lambda _: StepRows(2048, 1024))
+    with loaded(target, speculation="fixed", max_draft_tokens=15) as model:
+        engine, outputs = engine_of(model, drafters=[AlwaysWrong()]), []
+        execute = model.runner.execute_model
+
+        def counting(step):
+            outputs.append(sum(segment.outputs for segment in step.segments))
+            return execute(step)
+
+        monkeypatch.setattr(model.runner, "execute_model", counting)
+        for requests, length, options in ((40, 2, Options()), (3, 300, Options(prompt_logprobs=1))):
+            for seed in range(requests):
+                request = EngineRequest(random_tokens(length, seed), PARAMS, options)
+                engine.add(engine.make_sequences([request], new_call()))
+            engine.step()
+            engine.step()
+    assert outputs == [40, MAX_OUTPUTS, MAX_OUTPUTS, MAX_OUTPUTS]
 
 
 def test_a_newcomer_prefills_in_small_chunks_while_others_go_on(start):

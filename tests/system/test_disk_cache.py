@@ -1,5 +1,6 @@
 import os
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -82,3 +83,10 @@ def test_what_the_compiler_child_prints_is_not_taken_for_code(tmp_path, monkeypa
     (tmp_path / "sitecustomize.py").write_text("print('hello', end='')")
     monkeypatch.syspath_prepend(tmp_path)
     assert load_library.__wrapped__().addresses["answer_all"]  # the quickest to compile
+
+
+def test_a_failure_to_produce_is_not_blamed_on_the_cache(caplog):
+    produce = mock.Mock(side_effect=RuntimeError("out of memory"))
+    with pytest.raises(RuntimeError, match="out of memory"):
+        cached("a.bin", "stamp", produce)
+    assert (produce.call_count, caplog.text) == (1, "")

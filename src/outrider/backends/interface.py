@@ -23,10 +23,8 @@ class StepRows(NamedTuple):
     beside_decoding: int = 64
 
     def resized(self, most: int | None) -> "StepRows":
-        """Apply a user's limit. Prefill beside decoding keeps its share of a larger step."""
-        most = most or self.most
-        share = self.beside_decoding * most // self.most
-        return StepRows(most, min(max(self.beside_decoding, share), most))
+        """Apply a user's limit, which never makes streams pause for longer."""
+        return StepRows(most, min(self.beside_decoding, most)) if most else self
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,8 @@ from outrider.system.arrays import FloatArray
 
 # A batch has at most this many segments, so that a device needs room for only so many page tables.
 MAX_SEGMENTS = 256
+# And at most this many output rows, since their logits take more memory than the rest of a pass.
+MAX_OUTPUTS = 2 * MAX_SEGMENTS
 
 
 class StateCheckpoint(NamedTuple):

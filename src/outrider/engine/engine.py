@@ -8,7 +8,7 @@ from itertools import starmap
 from outrider.api.errors import EngineError, RequestError, first_line
 from outrider.api.results import Chunk
 from outrider.backends.row_sampling import SamplingRun
-from outrider.backends.step import Segment, SegmentOutput, StepOutput
+from outrider.backends.step import MAX_OUTPUTS, Segment, SegmentOutput, StepOutput
 from outrider.engine.scheduler import Scheduler
 from outrider.engine.stats import EngineStats, SequenceStats
 from outrider.sampling.sampler import SampledRows
@@ -127,7 +127,9 @@ class Engine:
     def _run(self, scheduled: list[ScheduledSequence]) -> None:
         observer = self.observer
         Constraint.begin_step(_constraints(each.sequence for each in scheduled))
-        step = self.speculator.plan(scheduled, self.worker.capacity.rows)
+        no_logits = sum(each.rows - 1 for each in scheduled if not each.sequence.scores_prompt)
+        max_rows = min(self.worker.capacity.rows, MAX_OUTPUTS + no_logits)
+        step = self.speculator.plan(scheduled, max_rows)
         self.scheduler.reserve_for_drafts(scheduled)
         output = self._forward(scheduled)
         self.speculator.note_forward(step, output.experts_touched)

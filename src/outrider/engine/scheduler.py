@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from outrider.api.config import PAGE_TOKENS
 from outrider.backends.model_runner import Capacity
-from outrider.backends.step import MAX_SEGMENTS
+from outrider.backends.step import MAX_OUTPUTS, MAX_SEGMENTS
 from outrider.sequence.request import Listener
 from outrider.sequence.sequence import Sequence
 from outrider.speculation.step import ScheduledSequence
@@ -150,12 +150,13 @@ class Scheduler:
             by_wait = self._prefill_steps % 2 and left > spare // 2
             return (group.last_prefill if by_wait else -1), left
 
+        scored = MAX_OUTPUTS - MAX_SEGMENTS  # A prompt's logprobs need logits for every row.
         for group in sorted(unfinished, key=urgency):
             for sequence in unfinished[group]:
-                if spare:
+                if most := min(spare, scored) if sequence.scores_prompt else spare:
                     page_table = sequence.page_table
-                    rows = min(sequence.uncomputed, spare, page_table.longest - page_table.length)
-                    spare -= rows
+                    rows = min(sequence.uncomputed, most, page_table.longest - page_table.length)
+                    spare, scored = spare - rows, scored - rows * sequence.scores_prompt
                     yield ScheduledSequence(sequence, rows)
 
     def _take_turns(self, ready: list[ScheduledSequence]) -> list[ScheduledSequence]:

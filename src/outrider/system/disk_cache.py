@@ -36,6 +36,10 @@ _WRITE_BYTES = 8 << 20
 _must_keep = ContextVar("must_keep", default=False)
 
 
+class _NoHomeError(RuntimeError):
+    """This user has no home folder, as in some containers."""
+
+
 class CacheOrigin(NamedTuple):
     """Names the model that a cached file came from. `name` is a hub id, or else the `path`."""
 
@@ -46,7 +50,10 @@ class CacheOrigin(NamedTuple):
 def cache_folder() -> Path:
     if chosen := os.environ.get("OUTRIDER_CACHE"):
         return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "outrider"
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "outrider"
+    except RuntimeError as error:
+        raise _NoHomeError(str(error)) from None
 
 
 def cached(
@@ -74,7 +81,7 @@ def cached(
                 if source and source != source_of(path):
                     note_of(path).write_text(json.dumps(source))
             return payload
-    except (OSError, RuntimeError) as error:  # RuntimeError: this user has no home folder
+    except (OSError, _NoHomeError) as error:
         if _must_keep.get():
             raise ConfigError(f"cannot write the cache: {error}") from None
         logger.warning("Cannot write the cache (%s), so %s stays in memory", error, name)

@@ -292,19 +292,20 @@ def test_a_draw_gives_the_hosts_ties_failures_and_probabilities(kernels, tempera
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs CUDA graphs")
-def test_work_that_cannot_be_captured_runs_eagerly(caplog):
+def test_work_that_cannot_be_captured_runs_eagerly(caplog, monkeypatch):
+    monkeypatch.setattr(Graphs, "failed", None)
     counter, collecting = torch.zeros(1, device=TORCH_DEVICE), []
 
     def work(reads):
         collecting.append(gc.isenabled())
         reads(counter.add_(torch.ones_like(counter)))
 
-    for reads in (float, len):
+    for reads in (len, float, len):
         replay = Graphs().capture(partial(work, reads))
         counter.zero_()
         replay()
         assert counter.item() == 1
-    assert collecting == [True, False, True, True, False]
+    assert collecting == [True, False, True, False, True, True, True]
     assert caplog.text.count("without CUDA graphs") == 1
     torch.cuda.empty_cache()
     assert torch.rand(3, device=TORCH_DEVICE).sum() > 0

@@ -53,12 +53,10 @@ SCHEDULE = '"num_speculative_tokens_per_batch_size": [[1,1,7],[2,8,3]]'
         ),
         ("-b 4096 -ub 1024", {"max-num-batched-tokens": 1024}),
         ("--max-num-batched-tokens 128K", {"max-num-batched-tokens": 8192}),
-        ("-mg 1", {"device": "cuda:1"}),
-        ("-dev CUDA2 -mg 1", {"device": "cuda:2"}),
         ("--kv-cache-dtype fp8_e4m3", {"kv-cache-dtype": "int8"}),
         ("--kv-cache-dtype int8_per_token_head", {"kv-cache-dtype": "int8"}),
         ("--kv-cache-dtype int8 --kv-cache-dtype auto", {}),
-        ("--kv-cache-dtype bfloat16", {}),
+        ("--kv-cache-dtype bfloat16 --kv-cache-dtype half", {}),
         ("-ctk q8_0 -ctv q8_0", {"kv-cache-dtype": "int8"}),
         ("--cache-type-v iq4_nl --cache-type-k q5_1", {"kv-cache-dtype": "int8"}),
         ("-ctk q8_0", {}),
@@ -88,6 +86,14 @@ SCHEDULE = '"num_speculative_tokens_per_batch_size": [[1,1,7],[2,8,3]]'
 )
 def test_flags_become_our_settings(line, expected):
     assert values_of(f"-m m {line}") == {"model": "m"} | expected
+
+
+def test_the_main_gpu_counts_only_where_there_are_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert values_of("-m m -mg 1") == {"model": "m"}
+    monkeypatch.setattr("outrider.cli.peers.llama_cpp.visible_gpus", lambda: 2)
+    assert values_of("-m m -mg 1")["device"] == "cuda:1"
+    assert values_of("-m m -dev CUDA2 -mg 1")["device"] == "cuda:2"
 
 
 def test_a_node_starts_with_vllms_arguments():

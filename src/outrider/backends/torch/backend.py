@@ -16,7 +16,7 @@ from outrider.backends.interface import ModelPlan, StepRows, inventory_of
 from outrider.backends.model_runner import Capacity
 from outrider.backends.state_kinds import longest_reach
 from outrider.backends.torch import by_row
-from outrider.backends.torch.device import Device
+from outrider.backends.torch.device import Device, Graphs
 from outrider.backends.torch.model_runner import LoadedHead, TorchRunner
 from outrider.backends.torch.pages import state_bytes
 from outrider.backends.torch.self_check import checked
@@ -85,12 +85,13 @@ class TorchPlatform:
     def pass_bytes(self, plan: ModelPlan, rows: int, head: ModelPlan | None = None) -> int:
         if not self._is_gpu:
             return max(rows - self.step_rows().most, 0) * plan.weights.row_bytes
-        from outrider.backends.torch.pass_memory import peak_bytes
-
         if (key := (plan.weights, rows, head and head.weights)) not in self._peaks:
-            self._peaks[key] = peak_bytes(plan, rows, head)
-        # The graphs keep that much, and each pass first runs once outside them.
-        return 2 * self._peaks[key]
+            with self._starting_triton():
+                from outrider.backends.torch.pass_memory import peak_bytes
+
+                self._peaks[key] = peak_bytes(plan, rows, head)
+        # The graphs keep that much, a pass first runs outside them, and its results have a buffer.
+        return 3 * self._peaks[key]
 
     def start(self) -> "TorchBackend":
         device = Device(
@@ -98,13 +99,19 @@ class TorchPlatform:
         )
         if not self._is_gpu:
             return TorchBackend(device, self._name, self._floats)
-        try:
+        with self._starting_triton(), stage(f"Checking the kernels on {self._name}"):
             from outrider.backends.torch import triton_kernels
 
             has_graphs = not self._config.enforce_eager
             device = replace(device, kernels=triton_kernels, pads=True, has_graphs=has_graphs)
-            with stage(f"Checking the kernels on {self._name}"):
-                return TorchBackend(checked(device, self._floats), self._name, self._floats)
+            device = checked(device, self._floats)
+        device = replace(device, has_graphs=device.has_graphs and not Graphs.failed)
+        return TorchBackend(device, self._name, self._floats)
+
+    @contextlib.contextmanager
+    def _starting_triton(self) -> Iterator[None]:
+        try:
+            yield
         except OutriderError:
             raise
         except Exception as error:  # Triton's, its C compiler's or the driver's, of any class

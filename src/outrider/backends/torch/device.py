@@ -3,13 +3,15 @@
 import gc
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
 
 from outrider.api.errors import first_line
+from outrider.backends.step import MAX_OUTPUTS
 from outrider.backends.torch.kernels import Kernels
 from outrider.backends.torch.tables import TableShape
 from outrider.system.arrays import round_up
@@ -18,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 # A tensor core takes 8 rows, so fewer would take as long.
 _BUCKETS = (8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-_OUTPUT_BUCKETS = (16, 256)
+_OUTPUT_BUCKETS = (16, 128, MAX_OUTPUTS)
 _LARGE_BUCKET = 256
 
 
@@ -36,14 +38,16 @@ class Device:
         if not self.pads:
             return TableShape(shape.rows, max(shape.outputs, 1))
         rows = next((n for n in _BUCKETS if n >= shape.rows), round_up(shape.rows, _LARGE_BUCKET))
-        return TableShape(rows, min(n for n in (*_OUTPUT_BUCKETS, rows) if n >= shape.outputs))
+        if shape.outputs > MAX_OUTPUTS:
+            raise ValueError("the batch needs output rows that the model lacks")
+        return TableShape(rows, min(rows, *(n for n in _OUTPUT_BUCKETS if n >= shape.outputs)))
 
     def shapes(self, most_rows: int) -> list[TableShape]:
         """Return every padded shape, the largest first so that the others reuse its memory."""
         every = (
             TableShape(rows, min(outputs, rows))
             for rows in range(1, most_rows + 1)
-            for outputs in (*_OUTPUT_BUCKETS, rows)
+            for outputs in _OUTPUT_BUCKETS
         )
         return sorted(set(map(self.padded, every)), reverse=True)
 
@@ -71,15 +75,17 @@ class Device:
 class Graphs:
     """CUDA graphs that share one memory pool, so each must leave its results outside it."""
 
+    # Once a capture has failed, this process tries no other.
+    failed: ClassVar[torch.cuda.CUDAGraph | None] = None
+
     def __init__(self) -> None:
         # PyTorch's own stream for this belongs to whichever GPU captured first.
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        self._has_failed = False
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Return a quicker way to do the work, or else the work itself."""
         work()  # Triton compiles at the first launch, which cannot be captured
-        if self._has_failed:
+        if Graphs.failed:
             return work
         graph = torch.cuda.CUDAGraph()
         try:
@@ -92,10 +98,18 @@ class Graphs:
             ):
                 work()
         except RuntimeError as error:
-            self._has_failed = True
+            Graphs.failed = graph  # kept, as the allocator may still point to it
+            self._clean_up()
             logger.warning("Running without CUDA graphs, which is slower: %s", first_line(error))
             return work
         return graph.replay
+
+    def _clean_up(self) -> None:
+        """A broken capture leaves PyTorch's allocator and its random generator still capturing."""
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+        with suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph(), stream=self._stream):
+            torch.zeros(1, device="cuda")
 
 
 @contextmanager

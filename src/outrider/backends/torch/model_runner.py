@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 import torch
 
 from outrider.backends.model_runner import Capacity, ForwardPass
-from outrider.backends.step import Feed, QueuingPass, StepInput, StepOutput
+from outrider.backends.step import MAX_OUTPUTS, Feed, QueuingPass, StepInput, StepOutput
 from outrider.backends.torch.device import Device, Graphs
 from outrider.backends.torch.fusion import FusingOps, computed
 from outrider.backends.torch.logits import DeviceLogits, StepSamples, index_of, sample_on_device
@@ -78,7 +78,7 @@ class TorchPass(ForwardPass, QueuingPass):
         vocab_size = architecture.vocab_size
         if head:  # whose own table may have less padding
             vocab_size = min(vocab_size, head.architecture.vocab_size)
-        largest = device.padded(TableShape(capacity.rows, capacity.rows))
+        largest = device.padded(TableShape(capacity.rows, min(capacity.rows, MAX_OUTPUTS)))
         used = _state_of(_Uses, architecture, head)
         self._tables = TorchBatchTables(capacity, largest.rows, vocab_size, used, device.place)
         self._replays: dict[TableShape, Callable[[], None]] = {}

@@ -1,5 +1,6 @@
 """Translates the flags and variables of llama.cpp's server, apart from those for sampling."""
 
+from outrider.backends.gpus import visible_gpus
 from outrider.cli.peers import rules
 from outrider.cli.peers.llama_cpp_sampling import DEFAULTS
 from outrider.cli.peers.rules import honoured, refused, same_as, sets, without_effect
@@ -69,9 +70,10 @@ def _gpu_layers(count: object, _: Others) -> Outcome:
 
 
 def _main_gpu(index: int, _: Others) -> Outcome:
-    # Naming GPU 0 would stop a machine without one from starting, where llama.cpp uses its CPU.
     if index <= 0:
         return NoEffect("the first GPU is the default")
+    if not visible_gpus():  # llama.cpp then uses the CPU too.
+        return NoEffect("there is no GPU")
     return {"device": Fallback(f"cuda:{index}")}
 
 
@@ -131,7 +133,7 @@ FLAGS = [
     honoured(
         "--main-gpu -mg $LLAMA_ARG_MAIN_GPU",
         WHOLE,
-        "`--device cuda:N`, unless N is 0 or a device is named",
+        "`--device cuda:N`, unless N is 0, a device is named or there is no GPU",
         _main_gpu,
     ),
     *(

@@ -69,7 +69,7 @@ def _kv_cache_dtype(given: str, _: Others) -> Outcome:
     """Read a peer's quantized type as int8, which is at least as precise as any of them."""
     if QUANTIZED_KV.fullmatch(name := given.strip().lower()):
         return {"kv-cache-dtype": "int8"}
-    if name in ("float16", "bfloat16"):
+    if name in ("float16", "bfloat16", "float32", "half", "float", "f16", "bf16", "f32"):
         return NoEffect("unless it is int8, the KV cache's type follows the model's")
     return {"kv-cache-dtype": None} if name == "auto" else Refusal("it takes auto or int8")
 

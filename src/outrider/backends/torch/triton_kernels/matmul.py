@@ -192,7 +192,7 @@ def _matmul(
             if residual is not None:
                 total += tl.load(residual + rows * residual_stride + columns, inside).to(tl.float32)
             if function is None:
-                tl.store(y + rows * outputs + columns, total, inside)
+                tl.store(y + rows.to(tl.int64) * outputs + columns, total, inside)
             else:
                 _store_gated(y + rows * outputs, total, live, outputs, function)
         top += height

@@ -32,7 +32,7 @@ _COMPARED_OUTPUTS = 256
 
 
 def tune(device: Device, card: str, weights: Iterable[Weight], most_rows: int) -> None:
-    """Fill in the weights' `tiles`. The choices are kept on disk, for one card and set of shapes."""
+    """Fill in the weights' `tiles`. The choices are cached for a card and a set of shapes."""
     alike = defaultdict[object, list[Weight]](list)
     for each in weights:
         fused = each.fused
@@ -60,7 +60,7 @@ def tune(device: Device, card: str, weights: Iterable[Weight], most_rows: int) -
 def _choose(
     device: Device, group: Sequence[Weight], heights: Sequence[int], compilers: Executor
 ) -> list[TritonTile]:
-    """Return a tile for each height. The lowest's usual tile defines the bits, and so always can."""
+    """Return a tile for each height. The lowest's usual tile defines the bits."""
     weight, random = group[0], torch.Generator(device.place).manual_seed(0)
     x = torch.randn(heights[-1], weight.fused.inputs, generator=random, device=device.place)
     x, first = x.to(weight.dtype), usual_tile(weight, HEIGHTS[0])
@@ -72,7 +72,7 @@ def _choose(
         try:
             with device.current():
                 return bool(_product(x[:rows], weight, tile).equal(expected[:rows]))
-        except triton.OutOfResources:  # The card has too little shared memory for the tile.
+        except triton.TritonError:  # Most often, the card has too little shared memory for it.
             return False
 
     sound = defaultdict[int, list[TritonTile]](list)
