@@ -195,6 +195,14 @@ def test_a_model_that_cannot_run_is_refused_before_it_comes(hub, own_copy, chang
     assert hub.sent(WEIGHTS) < (own_copy / "model.safetensors").stat().st_size / 4
 
 
+def test_modelopts_own_file_is_fetched_and_can_refuse_a_model_before_it_comes(hub, own_copy):
+    (own_copy / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    hub.publish(own_copy)
+    with pytest.raises(ModelError, match="ModelOpt as 'FP8'"):
+        LLM(REPOSITORY)
+    assert not hub.sent(WEIGHTS)
+
+
 def test_a_disk_without_room(publish, monkeypatch, tmp_path):
     publish(some_tensors(rows=25_000))
     remote = opened(REPOSITORY)

@@ -74,7 +74,7 @@ def assert_holds(entries, tensors, data):
 @st.composite
 def gguf_tensors(draw):
     """Draw a type, a shape and the bytes."""
-    kind = draw(st.sampled_from(WeightType))
+    kind = draw(st.sampled_from([kind for kind in WeightType if not kind.header_bytes]))
     *outer, blocks = draw(st.lists(st.integers(1, 3), min_size=1, max_size=4))
     stored = random_bytes(draw(SEEDS), (*outer, blocks * kind.block_bytes))
     return kind, (*outer, blocks * kind.block_size), stored

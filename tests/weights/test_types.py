@@ -7,7 +7,7 @@ from outrider.weights.tensor import INTEGER_TYPES
 from outrider.weights.types import WeightType
 
 
-@pytest.mark.parametrize("name", WeightType.__members__)
+@pytest.mark.parametrize("name", [name for name in WeightType.__members__ if name != "NVFP4"])
 def test_a_type_has_the_block_of_its_namesake_in_gguf_and_decodes(name):
     kind = WeightType[name]
     assert kind.name == name  # Types with blocks of one size are not aliases.

@@ -243,7 +243,12 @@ class Trial:
 def random_tensor(name: str, shape: tuple[int, ...], kind: WeightType) -> StoredTensor:
     """Make up a tensor. Few types have an encoder, so blocks are random bytes with sane scales."""
     random = np.random.default_rng(list(name.encode()))
-    if kind in SCHEMES and not SCHEMES[kind].has_exponents:
+    if kind == WeightType.NVFP4:
+        data = random.integers(0, 256, (shape[0], kind.bytes_of(shape[1])), np.uint8)
+        data[:, :: kind.block_bytes] %= 0x7F  # E4M3 from zero to 448
+        global_scales = random.uniform(1, 2, (shape[0], 2)) * (_WEIGHT_SIZE, 300)
+        data = np.hstack([global_scales.astype(np.float32).view(np.uint8), data])
+    elif kind in SCHEMES and not SCHEMES[kind].has_exponents:
         blocks = np.prod(shape) // kind.block_size
         data = random.integers(0, 256, (blocks, kind.block_bytes), np.uint8)
         halves = unpack(data, kind).halves.view(np.float16)

@@ -43,7 +43,7 @@ class FusedMatrix:
     def one_expert(self) -> Traffic:
         """Return the traffic of one expert, or of the whole matrix if it has no experts."""
         weights = self.outputs * self.inputs
-        return Traffic(weights, self.type.bytes_of(weights))
+        return Traffic(weights, self.type.bytes_of(weights) + self.outputs * self.type.header_bytes)
 
     @property
     def size(self) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from gguf import quants
 from numpy.typing import NDArray
 
-from outrider.system.arrays import ByteArray
+from outrider.system.arrays import ByteArray, FloatArray
 from outrider.weights.types import WeightType
 
 BLOCK, SUPERBLOCK = 32, 256
@@ -22,8 +22,9 @@ class Unpacked(NamedTuple):
     """A quantized tensor's numbers. The first axis of each array counts the stored blocks."""
 
     codes: Words
-    halves: ByteArray  # A block's scale and its minimums' scale, as half floats, or its exponent.
+    halves: ByteArray  # A block's scale and its minimums' scale, as half floats, or one byte.
     multipliers: ByteArray | None = None  # For each sub-block, a signed byte for each half float.
+    global_scales: FloatArray | None = None  # For each row, a multiplier and a divisor.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,10 +42,15 @@ class Scheme:
     nested: bool = False  # Scales are multiples of half floats that a superblock shares.
     has_minimums: bool = False
     has_exponents: bool = False  # A scale is a byte e that stands for 2 ** (e - 128).
+    has_global_scales: bool = False  # A scale is half an E4M3 byte times its row's global scale.
 
 
 def unpack(rows: ByteArray, kind: WeightType) -> Unpacked:
-    return SCHEMES[kind].unpack(rows.reshape(-1, kind.block_bytes))
+    if not kind.header_bytes:
+        return SCHEMES[kind].unpack(rows.reshape(-1, kind.block_bytes))
+    headers, blocks = np.hsplit(rows, [kind.header_bytes])
+    parts = SCHEMES[kind].unpack(blocks.reshape(-1, kind.block_bytes))
+    return parts._replace(global_scales=headers.copy().view(np.float32))
 
 
 def _q8_0(blocks: ByteArray) -> Unpacked:
@@ -57,6 +63,11 @@ def _q4_0(blocks: ByteArray) -> Unpacked:
 
 def _mxfp4(blocks: ByteArray) -> Unpacked:
     return Unpacked(bit_fields(blocks[:, 1:], bits=4, run=16), blocks[:, :1])
+
+
+def _nvfp4(blocks: ByteArray) -> Unpacked:
+    pairs = blocks[:, 1:].astype(np.uint16)
+    return Unpacked(((pairs | pairs << 4) & 0x0F0F).view(np.uint32), blocks[:, :1])
 
 
 def _q5_0(blocks: ByteArray) -> Unpacked:
@@ -110,4 +121,7 @@ SCHEMES = {
     WeightType.IQ4_XS: Scheme(unpack=_iq4_xs, bits=4, levels=_LEVELS, nested=True),
     WeightType.IQ4_NL: Scheme(unpack=_q4_0, bits=4, levels=_LEVELS),
     WeightType.MXFP4: Scheme(unpack=_mxfp4, bits=4, levels=_FP4_LEVELS, has_exponents=True),
+    WeightType.NVFP4: Scheme(
+        unpack=_nvfp4, bits=4, levels=_FP4_LEVELS, block=16, has_global_scales=True
+    ),
 }

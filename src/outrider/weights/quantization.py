@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from outrider.api.config import Quantization
 from outrider.system.arrays import ByteArray, FloatArray
-from outrider.weights.blocks import SCHEMES, SUPERBLOCK, bit_fields
+from outrider.weights.blocks import SCHEMES, SUPERBLOCK, bit_fields, unpack
 from outrider.weights.types import Role, WeightType
 
 Use = Literal["target", "draft", "head"]
@@ -52,6 +52,8 @@ def decode(rows: ByteArray, stored: WeightType) -> FloatArray:
     """Dequantize rows of whole blocks to float32."""
     if stored == WeightType.BF16:  # The gguf package's own way is several times slower.
         return (rows.view(np.uint16).astype(np.uint32) << np.uint32(16)).view(np.float32)
+    if stored == WeightType.NVFP4:
+        return _floats_of_nvfp4(rows)
     with np.errstate(all="ignore"):
         return quants.dequantize(rows, GGMLQuantizationType[stored.name])
 
@@ -67,6 +69,18 @@ def convert(rows: ByteArray, stored: WeightType, running: WeightType) -> ByteArr
         if running == WeightType.Q6_K:
             return _q6_k_of_floats(floats)
         return quants.quantize(floats, GGMLQuantizationType[running.name]).view(np.uint8)
+
+
+def _floats_of_nvfp4(rows: ByteArray) -> FloatArray:
+    """Round as the format's writers do: first each block's whole scale, and then each weight."""
+    kind = WeightType.NVFP4
+    codes, scales, _, global_scales = unpack(rows, kind)
+    assert global_scales is not None
+    steps = quants.NVFP4.ue4m3_to_fp32(scales).astype(np.float32).reshape(len(rows), -1)
+    steps = steps * global_scales[:, :1] / global_scales[:, 1:]
+    levels = np.array(SCHEMES[kind].levels, np.float32)[codes.view(np.uint8)]
+    weights: FloatArray = levels * steps.reshape(-1, 1)
+    return weights.reshape(len(rows), -1)
 
 
 def _q6_k_of_q3_k(rows: ByteArray) -> ByteArray:

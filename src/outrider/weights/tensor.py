@@ -36,7 +36,8 @@ class StoredTensor:
 
     @property
     def row_bytes(self) -> int:
-        return self.type.bytes_of(math.prod(self.shape[1:]))
+        headers = math.prod(self.shape[1:-1]) * self.type.header_bytes
+        return headers + self.type.bytes_of(math.prod(self.shape[1:]))
 
     def rows(self, first: int, last: int) -> ByteArray:
         head = self.interleaved_head_size or 1
@@ -55,6 +56,8 @@ class StoredTensor:
 
     def transposed(self) -> "StoredTensor":
         """Return a view that transposes a matrix of floats, or each matrix in a stack."""
+        if self.type.block_size > 1:
+            raise ModelError(f"tensor {self.name} is stored transposed, so it must be unquantized")
         *stack, height, width = self.shape
 
         def read(matrix: int, offset: int, count: int) -> bytes:
@@ -83,7 +86,8 @@ class StoredTensor:
         return computed(self.name, self.shape, lambda: function(self.floats()))
 
     def floats(self) -> FloatArray:
-        values = decode(self.rows(0, self.shape[0]), self.type).reshape(self.shape)
+        rows = self.rows(0, self.shape[0]).reshape(self.shape[0] * math.prod(self.shape[1:-1]), -1)
+        values = decode(rows, self.type).reshape(self.shape)
         self.require_finite(values)
         return values
 

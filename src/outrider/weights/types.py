@@ -11,7 +11,8 @@ Role = Literal["body", "output", "sensitive"]
 class WeightType(Enum):
     """A number format that packs `block_size` weights into `block_bytes` bytes.
 
-    A type that GGUF also has goes by GGUF's name, and has the same layout.
+    A type that GGUF also has goes by GGUF's name, and has the same layout. Only NVFP4 has a
+    layout of its own, which `nvfp4` describes, since GGUF's has no place for the global scale.
     """
 
     block_size: int
@@ -36,7 +37,7 @@ class WeightType(Enum):
     Q4_0 = 32, 18
     IQ4_NL = 32, 18
     MXFP4 = 32, 17
-    NVFP4 = 64, 36
+    NVFP4 = 16, 9
 
     Q6_K = 256, 210
     Q5_K = 256, 176
@@ -53,6 +54,11 @@ class WeightType(Enum):
     IQ1_S = 256, 50
     TQ2_0 = 256, 66
     TQ1_0 = 256, 54
+
+    @property
+    def header_bytes(self) -> int:
+        """Return the size of what stands before the blocks of each row."""
+        return 8 if self == WeightType.NVFP4 else 0
 
     def bytes_of(self, weights: int) -> int:
         """Return the size of this many weights, which must fill whole blocks."""

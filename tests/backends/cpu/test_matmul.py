@@ -18,7 +18,7 @@ from outrider.jit.instruction_sets import choose
 from outrider.models.inventory import Inventory
 from outrider.models.ops import Matrix
 from outrider.weights.blocks import SCHEMES, unpack
-from outrider.weights.quantization import NATIVE_TYPES
+from outrider.weights.quantization import NATIVE_TYPES, decode
 from outrider.weights.tensor import StoredTensor
 from outrider.weights.types import WeightType
 from tests.support.running import INSTRUCTION_SETS
@@ -42,6 +42,8 @@ class Matmul:
 
 
 def dequantize(rows, kind):
+    if kind == WeightType.NVFP4:  # whose layout is not GGUF's
+        return decode(rows, kind)
     return gguf.dequantize(rows, gguf.GGMLQuantizationType[kind.name])
 
 
@@ -50,6 +52,9 @@ def extreme_weights(kind):
     size, block_bytes = kind.block_size, kind.block_bytes
     blocks = np.random.default_rng(0).integers(0, 256, (96, 512 // size, block_bytes), np.uint8)
     blocks[:4] = np.array([0x80, 0x7F, 0xFF, 0x00], np.uint8)[:, None, None]
+    if kind == WeightType.NVFP4:
+        blocks[:, :, 0] = 0x40  # two, since its levels count in halves
+        return np.hstack([np.ones((96, 2), np.float32).view(np.uint8), blocks.reshape(96, -1)])
     halves = unpack(blocks, kind).halves
     ones = np.ones(halves.shape[1] // 2, np.float16).view(np.uint8)
     halves[:] = 128 if SCHEMES[kind].has_exponents else ones

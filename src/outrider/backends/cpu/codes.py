@@ -78,11 +78,24 @@ class _Nibbles(Coding):
     steps = 4
 
     def write(self, codes: Words) -> Words:
-        return codes[:, :, :4] | (codes[:, :, 4:] << 4)
+        return codes[:, :, : self.steps] | (codes[:, :, self.steps :] << 4)
 
     def read(self, group: Groups, step: Index) -> Codes:
-        both = group(step)
-        return [(4 * step, both & 15 * EACH_BYTE), (4 * step + 16, (both >> 4) & 15 * EACH_BYTE)]
+        both, later = group(step), 4 * step + 4 * self.steps
+        return [(4 * step, both & 15 * EACH_BYTE), (later, (both >> 4) & 15 * EACH_BYTE)]
 
 
-CODINGS: dict[int, Coding] = {8: _Bytes(), 6: _SixBits(), 5: _FiveBits(), 4: _Nibbles()}
+class _SixteenNibbles(_Nibbles):
+    """A byte holds inputs i and i + 8."""
+
+    steps = 2
+
+
+# By the bits of a code and the length of a block.
+CODINGS: dict[tuple[int, int], Coding] = {
+    (8, 32): _Bytes(),
+    (6, 16): _SixBits(),
+    (5, 32): _FiveBits(),
+    (4, 32): _Nibbles(),
+    (4, 16): _SixteenNibbles(),
+}

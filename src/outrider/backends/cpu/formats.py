@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.backends.cpu.codes import CODINGS, Index
+from outrider.backends.cpu.codes import CODINGS, Coding, Index
 from outrider.jit.emitter import F32, I8, I16, I32
 from outrider.jit.flow import loop
 from outrider.jit.instruction_sets import InstructionSet
@@ -33,7 +33,7 @@ LAYOUT_VERSION = 5
 
 
 class BlockLayout(NamedTuple):
-    """One block of a panel. `shared` holds its superblock's half-float factors, widened."""
+    """One block of a panel. `shared` holds the factors of its superblock or its row, as floats."""
 
     number: Value
     start: Pointer
@@ -146,7 +146,7 @@ class BlockFormat(PanelFormat):
 
     @property
     def steps(self) -> int:
-        return CODINGS[self.scheme.bits].steps
+        return self._coding.steps
 
     @property
     def block_bytes(self) -> int:
@@ -179,14 +179,14 @@ class BlockFormat(PanelFormat):
     def codes(self, block: BlockLayout, step: Index) -> list[tuple[Index, Value]]:
         """Load a step's vectors of four codes a lane, each with the index of its first input."""
         lanes, groups = self.isa.lanes, (block.start + self._scale_bytes).view(I32)
-        read = CODINGS[self.scheme.bits].read(lambda at: (groups + at * lanes).load(lanes), step)
+        read = self._coding.read(lambda at: (groups + at * lanes).load(lanes), step)
         codes = [(first, words.view(I8)) for first, words in read]
         if table := [level + self.zero_point for level in self.scheme.levels]:
             return [(first, self.isa.look_up(table, indices)) for first, indices in codes]
         return codes
 
     def weights(self, block: BlockLayout, step: Index) -> list[tuple[Index, Value]]:
-        (scales, *minimums), weights = self.factors(block), []
+        (scales, *minimums), weights = self._exact_factors(block), []
         for first, codes in self.codes(block, step):
             signed = (codes - self.zero_point).view(I32)
             for byte in range(4):
@@ -195,7 +195,7 @@ class BlockFormat(PanelFormat):
         return weights
 
     def pack(self, rows: ByteArray) -> tuple[bytes, NDArray[Any]]:
-        words, stored_scales, multipliers = unpack(rows, self.type)
+        words, stored_scales, multipliers, _ = unpack(rows, self.type)
         halves, magnitudes = self._packed_scales(np.ascontiguousarray(stored_scales))
         if not self.scheme.levels:  # zero points differ by 0 or 128, which is the top bit
             words ^= np.uint32((self.zero_point ^ self.scheme.zero_point) * EACH_BYTE)
@@ -204,16 +204,24 @@ class BlockFormat(PanelFormat):
             word, lane = np.arange(self.block_size // 4), np.arange(self.isa.lanes)
             codes = codes[:, :, (word[:, None] + lane) % len(word), lane]
 
-        blocks = _bytes_by_block(CODINGS[self.scheme.bits].write(codes))
+        blocks = _bytes_by_block(self._coding.write(codes))
         heads = _bytes_by_block(self._across_lanes(halves, len(rows), self._factor_count))
         if multipliers is not None:
             own = self._across_lanes(multipliers, len(rows), self._factor_count)
             blocks = np.hstack([_bytes_by_block(own), blocks])
         return np.hstack([heads, blocks.reshape(len(heads), -1)]).tobytes(), magnitudes
 
+    def _exact_factors(self, block: BlockLayout) -> tuple[Value, ...]:
+        """Load factors that give the stored weights to the last bit, which `factors` need not."""
+        return self.factors(block)
+
     def _packed_scales(self, stored: ByteArray) -> tuple[NDArray[Any], NDArray[Any]]:
         """Return the scales to store, and numbers that are all finite if the weights are."""
         return stored.view(np.float16), stored.view(np.float16)
+
+    @property
+    def _coding(self) -> Coding:
+        return CODINGS[self.scheme.bits, self.block_size]
 
     @property
     def _factor_count(self) -> int:
@@ -254,14 +262,69 @@ class ExponentFormat(BlockFormat):
         return self.isa.lanes
 
 
+class GlobalScaleFormat(BlockFormat):
+    """NVFP4. A scale is an E4M3 byte, and a panel begins with its lanes' global scales."""
+
+    @property
+    def dot_bits(self) -> int:
+        """Five would do, but with six it shares Q6_K's activations, which have blocks of 16."""
+        return 6
+
+    @property
+    def mean_block_bytes(self) -> int:
+        return self.block_bytes
+
+    def panel_bytes(self, inputs: Any) -> Any:
+        return super().panel_bytes(inputs) + self.type.header_bytes * self.isa.lanes
+
+    def blocks(self, panel: Pointer, inputs: Value) -> Iterator[BlockLayout]:
+        lanes = self.isa.lanes
+        multiplier, divisor = ((panel.view(F32) + at).load(lanes) for at in (0, lanes))
+        # The levels are twice too large, and an E4M3 read as a half float is 256 times too small.
+        multiplier *= 128.0
+        shared = multiplier / divisor, multiplier, divisor
+        for block in super().blocks(panel + self.panel_bytes(0), inputs):
+            yield block._replace(shared=shared)
+
+    def factors(self, block: BlockLayout) -> tuple[Value, ...]:
+        return (self._scales(block) * block.shared[0],)
+
+    def pack(self, rows: ByteArray) -> tuple[bytes, NDArray[Any]]:
+        global_scales = rows[:, : self.type.header_bytes].copy().view(np.float32)
+        global_scales[global_scales[:, 1] == 0, 1] = 1  # Rows of padding must not divide by zero.
+        heads = _bytes_by_block(self._across_lanes(global_scales, len(rows), 2))
+        blocks = np.frombuffer(super().pack(rows)[0], np.uint8).reshape(len(heads), -1)
+        return np.hstack([heads, blocks]).tobytes(), global_scales
+
+    def _exact_factors(self, block: BlockLayout) -> tuple[Value, ...]:
+        _, multiplier, divisor = block.shared
+        return (self._scales(block) * multiplier / divisor,)
+
+    def _scales(self, block: BlockLayout) -> Value:
+        return self.isa.from_half(block.start.load(self.isa.lanes).to(I16) << 7)
+
+    def _packed_scales(self, stored: ByteArray) -> tuple[NDArray[Any], NDArray[Any]]:
+        return stored, stored
+
+    @property
+    def _scale_bytes(self) -> int:
+        return self.isa.lanes
+
+
 def _bytes_by_block(items: NDArray[Any]) -> ByteArray:
     panels, blocks, *_ = items.shape
     return np.ascontiguousarray(items).reshape(panels * blocks, -1).view(np.uint8)
 
 
+_SPECIAL_FORMATS: dict[WeightType, type[BlockFormat]] = {
+    WeightType.MXFP4: ExponentFormat,
+    WeightType.NVFP4: GlobalScaleFormat,
+}
+
+
 def panel_format(isa: InstructionSet, kind: WeightType, full_precision: bool) -> PanelFormat:
     """Return a type's layout. Only a matmul with integer activations can read a skewed panel."""
     if kind in SCHEMES:
-        quantized = ExponentFormat if SCHEMES[kind].has_exponents else BlockFormat
+        quantized = _SPECIAL_FORMATS.get(kind, BlockFormat)
         return quantized(isa, kind, skewed=isa.tile.skewed and not full_precision)
     return FloatFormat(isa, kind)

@@ -118,8 +118,8 @@ def _slabs(plan: CpuWeightPlan) -> Iterator[tuple[StoredTensor, PanelFormat, int
 
 def _pack_slab(tensor: StoredTensor, panels: PanelFormat, first: int, last: int) -> bytes:
     rows, inputs = tensor.rows(first, last), tensor.shape[1]
-    # Only float rows can end inside a block, and zero bytes are zero in every type.
-    missing_bytes = -inputs % BLOCK * tensor.row_bytes // inputs
+    # Rows of floats or of NVFP4 can end inside a block, and zero bytes are zero in every type.
+    missing_bytes = tensor.type.bytes_of(-inputs % BLOCK)
     if missing_bytes or len(rows) % BLOCK:
         rows = np.pad(rows, ((0, -len(rows) % BLOCK), (0, missing_bytes)))
     packed, magnitudes = panels.pack(convert(rows, tensor.type, panels.type))

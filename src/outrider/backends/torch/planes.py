@@ -29,9 +29,10 @@ class Planes(NamedTuple):
 
     Attributes:
         low, high: The codes. Those of five or six bits keep their top bits in `high`.
-        scales: For each block: a half float, MXFP4's exponent, or a signed byte that multiplies the
-            superblock's half float. A block's minimum follows its scale.
+        scales: For each block: a half float, MXFP4's exponent, NVFP4's E4M3, or a signed byte that
+            multiplies the superblock's half float. A block's minimum follows its scale.
         superscales: Those half floats, always two. In this plane a stretch is a superblock.
+            For NVFP4 it is a whole row, with its global scale's multiplier and divisor as float32.
     """
 
     low: Tensor
@@ -54,8 +55,10 @@ def empty_planes(kind: WeightType, rows: int, inputs: int, device: torch.device)
 
     low, high = (plane(_THREADS * n, torch.int32) if n else None for n in field_bits(scheme))
     each = 1 + scheme.has_minimums
-    scale_type = torch.uint8 if scheme.has_exponents else torch.float16
+    scale_type = torch.uint8 if scheme.has_exponents or scheme.has_global_scales else torch.float16
     scales = plane(STRETCH // scheme.block * each, torch.int8 if scheme.nested else scale_type)
+    if scheme.has_global_scales:
+        return Planes(low, high, scales, plane(2, torch.float32, inputs))
     return Planes(low, high, scales, plane(2, torch.float16, SUPERBLOCK) if scheme.nested else None)
 
 
@@ -80,6 +83,9 @@ def store_rows(planes: Planes, first: int, stored: ByteArray, kind: WeightType) 
     scales = parts.halves if parts.multipliers is None else parts.multipliers
     store(planes.scales, sent(scales, planes.scales.dtype, planes.scales.shape[3]))
     if planes.superscales is not None:
+        if parts.global_scales is not None:
+            store(planes.superscales, sent(parts.global_scales, torch.float32, 2))
+            return True  # NVFP4's scales are checked as they are read.
         store(planes.superscales, sent(parts.halves, torch.float16, 1 + scheme.has_minimums))
     if scheme.has_exponents:
         return bool(parts.halves.max() <= _LARGEST_EXPONENT)
@@ -96,6 +102,10 @@ def dequantize(planes: Planes, rows: Tensor, kind: WeightType) -> Tensor:
     values = _levels(codes, scheme.levels) if scheme.levels else codes - scheme.zero_point
     if scheme.has_exponents:  # 2 ** (e - 128), in two steps since the smallest are subnormal
         scales = (scales.int() << 23).clamp(min=1 << 22).view(torch.float32) / 2
+    if scheme.has_global_scales:  # As a half float, an E4M3 is 256 times too small.
+        assert superscales is not None
+        scales = (scales.short() << 7).view(torch.float16).float() * 128
+        scales, superscales = scales * superscales[..., :1] / superscales[..., 1:], None
     scales = scales.float().view(len(rows), -1, 1 + scheme.has_minimums)
     if superscales is not None:
         halves = superscales[..., : scales.shape[2]]

@@ -7,8 +7,9 @@ from typing import Any
 from outrider.api.errors import ModelError
 from outrider.system.files import read_model_json
 from outrider.weights.checkpoint import Checkpoint
-from outrider.weights.folders import mxfp4
+from outrider.weights.folders import mxfp4, quantized_modules
 from outrider.weights.folders.entry import FolderEntry
+from outrider.weights.folders.quantization_config import without_quantization
 from outrider.weights.folders.safetensors_file import read_safetensors
 from outrider.weights.folders.torch_file import read_torch
 from outrider.weights.layout import WHOLE_FILES, folder_weights
@@ -37,6 +38,7 @@ def open_folder(
     for other in "generation_config.json", "tokenizer_config.json":
         if is_editable and other in listing.names:
             read_model_json(listing.folder / other, unique_keys=True)
+    config = without_quantization(name, listing, config)
     check_config(name, config)
     shards = folder_weights(listing)
     _require_usual_weights(name, config.get("transformers_weights"), shards)
@@ -64,22 +66,28 @@ def _require_usual_weights(name: str, named: object, shards: list[str]) -> None:
 def _tensors(listing: Listing, shards: list[str]) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     mxfp4_parts: dict[str, FolderEntry] = {}
+    module_parts: dict[str, FolderEntry] = {}
     parts: dict[str, list[StoredTensor]] = {}
     for shard in shards:
         file = listing.file(shard)
         part = parts[file.label] = []
         for entry in read_torch(file) if shard.endswith(".bin") else read_safetensors(file):
-            if entry.name in tensors or entry.name in mxfp4_parts:
+            if entry.name in tensors or entry.name in mxfp4_parts or entry.name in module_parts:
                 raise ModelError(f"{listing.label} holds the tensor {entry.name} in two files")
             if mxfp4.is_codes_or_scales(entry):
                 mxfp4_parts[entry.name] = entry
-            elif not entry.name.endswith(_DERIVED_SUFFIXES):
+            elif quantized_modules.is_quantized_part(entry):
+                module_parts[entry.name] = entry
+            elif not (entry.name.endswith(_DERIVED_SUFFIXES) or quantized_modules.is_unused(entry)):
                 tensors[entry.name] = _tensor(file, entry)
                 part.append(tensors[entry.name])
     require_one_quantization(parts, "load them with transformers and call save_pretrained")
-    for tensor in mxfp4.joined(listing.label, mxfp4_parts):
+    modules = quantized_modules.joined(listing.label, module_parts.values())
+    for tensor in mxfp4.joined(listing.label, mxfp4_parts) + modules:
         if tensor.name in tensors:
-            raise ModelError(f"{listing.label} holds {tensor.name} both as floats and as MXFP4")
+            raise ModelError(
+                f"{listing.label} holds {tensor.name} both as floats and as {tensor.type.name}"
+            )
         tensors[tensor.name] = tensor
     return tensors
 

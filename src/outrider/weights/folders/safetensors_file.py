@@ -12,7 +12,7 @@ from outrider.weights.folders.entry import FolderEntry, are_sizes
 from outrider.weights.weight_file import WeightFile
 
 _MAX_HEADER_BYTES = 16 << 20  # over 100,000 tensors
-_ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1}
+_ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1, "F8_E4M3": 1}
 
 
 def read_safetensors(file: WeightFile) -> list[FolderEntry]:

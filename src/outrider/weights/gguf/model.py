@@ -6,6 +6,7 @@ from typing import Any
 from outrider.api.errors import ModelError
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.gguf.header import read_header
+from outrider.weights.gguf.nvfp4 import with_global_scales
 from outrider.weights.listing import Listing
 from outrider.weights.mixed_parts import require_one_quantization
 from outrider.weights.quantization import FLOAT_TYPES
@@ -45,7 +46,7 @@ def open_gguf(name: str, listing: Listing, parts: Sequence[str]) -> Checkpoint:
         path=listing.folder / parts[0],
         weight_files=tuple(listing.folder / part for part in parts),
         config={},
-        tensors=tensors,
+        tensors=with_global_scales(name, tensors),
         gguf_metadata=metadata,
     )
 

@@ -14,6 +14,7 @@ from outrider.api.errors import ModelError
 from outrider.system.progress import format_bytes
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.folders.model import ConfigCheck, open_folder
+from outrider.weights.folders.quantization_config import MODELOPT_FILE
 from outrider.weights.gguf.choice import WantedModel, gguf_models
 from outrider.weights.gguf.model import open_gguf
 from outrider.weights.hub.snapshot import (
@@ -36,6 +37,7 @@ logger = logging.getLogger(__name__)
 _DEFAULT_TAG = "Q4_K_M"  # as for llama.cpp's -hf
 _SETTINGS = ("config.json", "tokenizer_config.json")
 _OPTIONAL = (
+    MODELOPT_FILE,
     "generation_config.json",
     "special_tokens_map.json",
     "added_tokens.json",

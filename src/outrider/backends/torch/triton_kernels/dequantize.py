@@ -36,7 +36,7 @@ def dequantized(
     has_minimums: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tl.tensor:
-    """Return the weights, divided by `unit_of(dtype)`. With no `zero_point`, codes name levels."""
+    """Return the weights, divided by `unit_of` them. With no `zero_point`, codes name levels."""
     width: tl.constexpr = rows.shape[0]
     blocks: tl.constexpr = STRETCH // block
     places = place_of(rows, stretch, stretches)
@@ -48,7 +48,10 @@ def dequantized(
     fields = _fields(scales, places, blocks, scale_bits)
 
     if scales.dtype.element_ty == tl.uint8:
-        scale = tl.maximum((fields & 255) << 23, 1 << 22).to(tl.float32, bitcast=True)
+        if superscales is None:  # MXFP4's exponent
+            scale = tl.maximum((fields & 255) << 23, 1 << 22).to(tl.float32, bitcast=True)
+        else:  # NVFP4's E4M3, which as a half float is 256 times too small
+            scale = _half((fields & 127) << 7) * 256
         weights = tl.reshape(_fp4(codes, dtype), width, blocks, block) * scale.to(dtype)[:, :, None]
     else:
         if superscales is None:
@@ -68,8 +71,16 @@ def dequantized(
 
 
 @triton.jit
-def unit_of(dtype: tl.constexpr) -> tl.tensor:
-    return UNIT if dtype == tl.bfloat16 else 1.0
+def unit_of(superscales: tl.tensor, rows: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Return the factor that `dequantized` leaves out, for the matmul to apply to its sums.
+
+    That includes NVFP4's global scale, since without it a weight is exact in 16 bits.
+    """
+    unit = UNIT if dtype == tl.bfloat16 else 1.0
+    if superscales is not None:  # noqa: SIM102, since Triton would evaluate both conditions
+        if superscales.dtype.element_ty == tl.float32:
+            unit *= tl.div_rn(tl.load(superscales + 2 * rows), tl.load(superscales + 2 * rows + 1))
+    return unit
 
 
 @triton.jit

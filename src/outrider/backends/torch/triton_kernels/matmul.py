@@ -186,7 +186,7 @@ def _matmul(
             total += earlier
         if finishes:
             if scales is not None:
-                total *= unit_of(x.dtype.element_ty)
+                total *= unit_of(superscales, weight_rows, x.dtype.element_ty)
             if bias is not None:
                 total += tl.load(bias + weight_rows)
             if residual is not None:

@@ -1,0 +1,138 @@
+"""NVFP4 as ModelOpt, compressed-tensors and GGUF store it."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from outrider import ModelError
+from outrider.weights.types import WeightType
+from tests.support.checkpoints import edit_json, oracle_logits, write_folder
+from tests.support.running import TORCH, loaded, random_tokens, relative_error, run_in_chunks
+from tests.support.weight_files import opened, write_weights
+from tests.weights.nvfp4_files import CONFIGS, quantized, write_nvfp4
+
+WEIGHT = torch.randn(6, 48, generator=torch.Generator().manual_seed(0))
+WEIGHT *= torch.logspace(-6, 0, 6)[:, None]  # The first rows' scales are subnormal.
+MODELOPT, _ = quantized(WEIGHT)
+CT = CONFIGS["compressed-tensors"]
+
+
+def folder_of(path, parts, **options):
+    tensors = {f"m.{part}": tensor for part, tensor in parts.items() if tensor is not None}
+    return write_weights(path, tensors, **options)
+
+
+def scales_of(byte):
+    return torch.full((6, 3), byte, dtype=torch.uint8).view(torch.float8_e4m3fn)
+
+
+@pytest.mark.parametrize("writer", CONFIGS)
+def test_a_module_in_several_shards_is_one_matrix_that_reads_from_any_row_or_byte(tmp_path, writer):
+    parts, expected = quantized(WEIGHT, writer)
+    [tensor] = opened(
+        folder_of(tmp_path, parts | {"k_scale": torch.ones(())}, shards=3)
+    ).tensors.values()
+    assert (tensor.name, tensor.type) == ("m.weight", WeightType.NVFP4)
+    np.testing.assert_array_equal(tensor.floats(), expected)
+    np.testing.assert_array_equal(tensor.part(2, (3, 48)).floats(), expected[2:5])
+    whole = tensor.rows(0, 6).tobytes()
+    for start in range(0, len(whole) - 41, 13):
+        assert tensor.read(start, 41) == whole[start : start + 41]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"weight_scale_2": None}, r"m has .* but ModelOpt's NVFP4 needs .*weight_scale_2 \(F32\)"),
+        ({"weight": WEIGHT}, r"NVFP4 needs weight \(U8\)"),
+        ({"weight_scale": torch.ones(6, 3)}, r"has .* weight_scale \(F32\)"),
+        ({"weight_scale": scales_of(1)[:5]}, r"\[5, 3\], are not those of an NVFP4 matrix"),
+        ({"weight_scale": scales_of(1).flatten()}, "not those of an NVFP4 matrix"),
+        ({"weight_scale_2": torch.ones(6)}, "one global scale"),
+        ({"weight_scale": scales_of(0x7F)}, "m.weight is damaged: a block's scale is NaN"),
+        ({"weight_scale": scales_of(0xB8)}, "or negative"),
+        ({"weight_scale_2": torch.tensor(torch.nan)}, "global scale is NaN"),
+        ({"weight_scale_2": torch.tensor(1e36)}, "out of range"),
+    ],
+)
+def test_a_damaged_module(tmp_path, changes, message):
+    with pytest.raises(ModelError, match=message):
+        opened(folder_of(tmp_path, MODELOPT | changes)).tensors["m.weight"].floats()
+
+
+@pytest.mark.parametrize("divisor", [0.0, torch.inf])
+def test_a_global_scale_that_cannot_divide(tmp_path, divisor):
+    parts = quantized(WEIGHT, "compressed-tensors")[0]
+    folder = folder_of(tmp_path, parts | {"weight_global_scale": torch.tensor([divisor])})
+    with pytest.raises(ModelError, match="out of range"):
+        opened(folder).tensors["m.weight"].floats()
+
+
+def mixed(*algorithms):
+    layers = {each: {"quant_algo": each} for each in algorithms}
+    return {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [mixed("NVFP4", "W4A16_NVFP4"), CT | {"sparsity_config": {}, "transform_config": {}}],
+)
+def test_the_family_does_not_see_a_quantization_that_is_read_for_it(tmp_path, settings):
+    declared = {"quantization_config": settings}
+    edit_json(folder_of(tmp_path, MODELOPT) / "config.json", text_config=declared, **declared)
+    assert opened(tmp_path).config == {"model_type": "llama", "text_config": {}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "ModelOpt as 'NVFP4_AWQ'"),
+        ({"quant_method": "modelopt"}, "ModelOpt as 'unnamed'"),
+        (mixed("NVFP4", "FP8"), "ModelOpt as 'FP8'"),
+        (CT | {"format": "pack-quantized"}, "compressed-tensors as 'pack-quantized'"),
+        (CT | {"config_groups": {"a": {}, "b": {"format": "int-quantized"}}}, "'int-quantized'"),
+        (CT | {"transform_config": {"config_groups": {}}}, "transform_config"),
+        (CT | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
+    ],
+)
+def test_these_writers_other_formats_are_refused_by_name(tmp_path, settings, message):
+    edit_json(folder_of(tmp_path, MODELOPT) / "config.json", quantization_config=settings)
+    with pytest.raises(ModelError, match=message):
+        opened(tmp_path)
+
+
+def test_gguf_experts_each_get_their_own_global_scale(tmp_path):
+    kind, scales = gguf.GGMLQuantizationType.NVFP4, np.float32([0.5, 4, 32])
+    blocks = np.random.default_rng(0).integers(0, 256, (3, 20, 2, 36), np.uint8)
+    blocks[..., :4] = np.resize(np.arange(128), (3, 20, 2, 4))
+    blocks = blocks.reshape(3, 20, 72)
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
+    writer.add_tensor("bare.weight", blocks[0], raw_dtype=kind)
+    writer.add_tensor("experts.weight", blocks, raw_dtype=kind)
+    writer.add_tensor("experts.scale", scales)
+    writer.add_tensor("experts.input_scale", scales + 1)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    bare, experts = opened(tmp_path / "m.gguf").tensors.values()
+    expected = gguf.dequantize(blocks, kind)
+    np.testing.assert_array_equal(bare.floats(), expected[0])
+    np.testing.assert_array_equal(experts.floats(), expected * scales[:, None, None])
+    np.testing.assert_array_equal(experts.part(40, (20, 128)).floats(), expected[2] * 32)
+
+
+@pytest.mark.parametrize("writer", CONFIGS)
+@pytest.mark.parametrize("backend", [{}, pytest.param(TORCH, marks=pytest.mark.torch_backend)])
+def test_a_model_runs_as_transformers_runs_its_floats(tmp_path, writer, backend):
+    """Its MLP ends inside a CPU block, and one of the fused queries, keys and values is floats."""
+    folder, floats, tokens = tmp_path / "nvfp4", tmp_path / "floats", random_tokens(20)
+    source = write_folder(tmp_path / "source", intermediate_size=80)
+    write_nvfp4(source, folder, lambda m: m.endswith("_proj") and "k_" not in m, writer, floats)
+    expected = oracle_logits(floats, tokens)
+    assert relative_error(oracle_logits(source, tokens), expected) > 0.01
+    with loaded(folder, **backend | {"quantization": "none", "dtype": "float32"}) as model:
+        logits = run_in_chunks(model.runner, tokens)
+        assert relative_error(logits, expected) < 1e-4
+        np.testing.assert_array_equal(run_in_chunks(model.runner, tokens, chunk=3), logits)
