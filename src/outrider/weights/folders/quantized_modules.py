@@ -34,11 +34,14 @@ _FORMATS = (
 )
 _PARTS = {part for each in _FORMATS for part in each.dtypes}
 # Other runtimes round activations and the KV cache with these. Ours take their scales as they run.
-_UNUSED = ("input_scale", "input_global_scale", "q_scale", "k_scale", "v_scale")
+_UNUSED = (
+    *(".input_scale", ".input_global_scale"),
+    *(".q_scale", ".k_scale", ".v_scale", ".k_proj.k_bias", ".v_proj.v_bias"),
+)
 
 
 def is_unused(entry: FolderEntry) -> bool:
-    return entry.name.rpartition(".")[2] in _UNUSED
+    return entry.name.endswith(_UNUSED)
 
 
 def is_quantized_part(entry: FolderEntry) -> bool:
