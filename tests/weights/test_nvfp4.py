@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from outrider import ModelError
+from outrider.weights.quantization import decode
 from outrider.weights.types import WeightType
 from tests.support.checkpoints import edit_json, oracle_logits, write_folder
 from tests.support.running import TORCH, loaded, random_tokens, relative_error, run_in_chunks
@@ -36,6 +37,10 @@ def test_a_module_in_several_shards_is_one_matrix_that_reads_from_any_row_or_byt
     assert (tensor.name, tensor.type) == ("m.weight", WeightType.NVFP4)
     np.testing.assert_array_equal(tensor.floats(), expected)
     np.testing.assert_array_equal(tensor.part(2, (3, 48)).floats(), expected[2:5])
+    for picked in 4, np.array([[5, 0], [1, 3]]):  # as a head reads its target's output matrix
+        np.testing.assert_array_equal(
+            decode(tensor.rows(0, 6)[picked], tensor.type), expected[picked]
+        )
     whole = tensor.rows(0, 6).tobytes()
     for start in range(0, len(whole) - 41, 13):
         assert tensor.read(start, 41) == whole[start : start + 41]
@@ -59,6 +64,11 @@ def test_a_module_in_several_shards_is_one_matrix_that_reads_from_any_row_or_byt
 def test_a_damaged_module(tmp_path, changes, message):
     with pytest.raises(ModelError, match=message):
         opened(folder_of(tmp_path, MODELOPT | changes)).tensors["m.weight"].floats()
+
+
+def test_a_matrix_that_a_family_stores_transposed_cannot_be_quantized(tmp_path):
+    with pytest.raises(ModelError, match="must be unquantized"):
+        opened(folder_of(tmp_path, MODELOPT)).tensors["m.weight"].transposed()
 
 
 @pytest.mark.parametrize("divisor", [0.0, torch.inf])

@@ -53,7 +53,7 @@ def decode(rows: ByteArray, stored: WeightType) -> FloatArray:
     if stored == WeightType.BF16:  # The gguf package's own way is several times slower.
         return (rows.view(np.uint16).astype(np.uint32) << np.uint32(16)).view(np.float32)
     if stored == WeightType.NVFP4:
-        return _floats_of_nvfp4(rows)
+        return _floats_of_nvfp4(rows.reshape(-1, rows.shape[-1])).reshape(*rows.shape[:-1], -1)
     with np.errstate(all="ignore"):
         return quants.dequantize(rows, GGMLQuantizationType[stored.name])
 
@@ -80,7 +80,7 @@ def _floats_of_nvfp4(rows: ByteArray) -> FloatArray:
     steps = steps * global_scales[:, :1] / global_scales[:, 1:]
     levels = np.array(SCHEMES[kind].levels, np.float32)[codes.view(np.uint8)]
     weights: FloatArray = levels * steps.reshape(-1, 1)
-    return weights.reshape(len(rows), -1)
+    return weights
 
 
 def _q6_k_of_q3_k(rows: ByteArray) -> ByteArray:
