@@ -22,6 +22,9 @@ from outrider.models.ops import (
     DeltaRule,
     Experts,
     HiddenStateCache,
+    HyperConnection,
+    Indexer,
+    LatentAttention,
     Matrix,
     Norm,
     Rope,
@@ -120,8 +123,14 @@ class ReferenceRunner(ModelRunner):
         return self.norm(x.reshape(-1, weight.size), Norm(weight, epsilon)).reshape(x.shape)
 
     def activate(
-        self, x: FloatArray, function: Activation, times: FloatArray | None = None
+        self,
+        x: FloatArray,
+        function: Activation,
+        times: FloatArray | None = None,
+        limit: float | None = None,
     ) -> FloatArray:
+        if limit is not None:
+            x, times = np.minimum(x, limit), None if times is None else times.clip(-limit, limit)
         y = np.asarray(_ACTIVATIONS[function](x), np.float32)
         if times is not None and function == "capped_glu":
             times = times.clip(-GLU_CAP, GLU_CAP) + 1
@@ -135,6 +144,29 @@ class ReferenceRunner(ModelRunner):
 
     def linears(self, x: FloatArray, *matrices: Matrix) -> Sequence[FloatArray]:
         return [self.linear(x, matrix) for matrix in matrices]
+
+    def linear_heads(self, x: FloatArray, matrix: Matrix) -> FloatArray:
+        return np.hstack(list(map(self.linear, self.split(x, matrix.experts), matrix.parts())))
+
+    def stream_coefficients(self, logits: FloatArray, connection: HyperConnection) -> FloatArray:
+        count, epsilon = connection.streams, connection.epsilon
+        scales = self._weight(connection.scales.name).repeat([count, count, count * count])
+        pre, post, mix = _coefficients(logits * scales + self._weight(connection.base.name), count)
+        mix = _softmax(mix, axis=2) + epsilon
+        for axis in ([2, 1] * connection.iterations)[1:]:
+            mix /= mix.sum(axis, keepdims=True) + epsilon
+        return np.hstack([_sigmoid(pre) + epsilon, 2 * _sigmoid(post), mix.reshape(len(mix), -1)])
+
+    def read_streams(self, streams: FloatArray, coefficients: FloatArray, count: int) -> FloatArray:
+        pre, _, _ = _coefficients(coefficients, count)
+        return np.asarray(np.einsum("ri,rid->rd", pre, streams.reshape(len(streams), count, -1)))
+
+    def write_streams(
+        self, streams: FloatArray, x: FloatArray, coefficients: FloatArray, count: int
+    ) -> FloatArray:
+        _, post, mix = _coefficients(coefficients, count)
+        mixed = np.einsum("rij,rid->rjd", mix, streams.reshape(len(streams), count, -1))
+        return np.asarray(post[:, :, None] * x[:, None] + mixed).reshape(streams.shape)
 
     def attend(
         self, queries: FloatArray, keys: FloatArray, values: FloatArray, layer: AttentionSpec
@@ -152,11 +184,51 @@ class ReferenceRunner(ModelRunner):
     def attend_shared(self, queries: FloatArray, shared_kv: SharedKvAttention) -> FloatArray:
         return self._attend(queries, shared_kv, None)
 
+    def select_positions(
+        self,
+        queries: FloatArray,
+        head_weights: FloatArray,
+        keys: FloatArray,
+        gates: FloatArray,
+        indexer: Indexer,
+    ) -> FloatArray:
+        """Return a mask over the positions: 0 where one is selected, and minus infinity if not."""
+        self._store_rows(np.hstack([keys, gates]), indexer)
+        size, stop = indexer.pool_size, self._positions.stop
+        cached = self._load_rows(indexer, stop - stop % size)
+        keys, gates = np.split(cached.reshape(-1, size, 2 * indexer.head_size), 2, axis=2)
+        bias = self._weight(indexer.gate_bias.name).reshape(size, -1)
+        pool_keys = np.sum(_softmax(gates + bias, axis=1) * keys, axis=1)
+        mask = np.full((len(queries), stop), -np.inf, np.float32)
+        for row, position in enumerate(self._positions):
+            complete = (position + 1) // size
+            # A matmul might round two equal pools differently, and so break their tie.
+            products = pool_keys[:complete, None] * queries[row].reshape(indexer.heads, -1)
+            scores = np.sum(head_weights[row] * np.maximum(products.sum(axis=2), 0), axis=1)
+            for pool in np.argsort(-scores, kind="stable")[: indexer.chosen_pools]:
+                mask[row, pool * size : (pool + 1) * size] = 0
+            mask[row, complete * size : position + 1] = 0
+        return mask
+
+    def attend_latent(
+        self,
+        queries: FloatArray,
+        latents: FloatArray,
+        selection: FloatArray,
+        layer: LatentAttention,
+    ) -> FloatArray:
+        self._store_rows(latents, layer)
+        cached, results = self._load_rows(layer, self._positions.stop), []
+        for query, mask in zip(queries, selection, strict=True):
+            selected = cached[mask == 0]
+            scores = query.reshape(layer.heads, -1) @ selected.T * layer.scale
+            results.append(np.ravel(_softmax(scores, axis=1) @ selected))
+        return np.array(results)
+
     def gated_delta_rule(
         self, x: FloatArray, forgetting: FloatArray, writing: FloatArray, rule: DeltaRule
     ) -> FloatArray:
-        for row, position in zip(np.hstack([x, forgetting, writing]), self._positions, strict=True):
-            self._stored[self._slot(rule, position)] = row
+        self._store_rows(np.hstack([x, forgetting, writing]), rule)
         first, results = 0, []
         state = np.zeros((rule.value_heads, rule.key_size, rule.value_size), np.float32)
         if resumes := self._segment.resumes:
@@ -170,8 +242,7 @@ class ReferenceRunner(ModelRunner):
         return np.array(results[-len(x) :], np.float32)
 
     def store_hidden(self, x: FloatArray, hidden_cache: HiddenStateCache) -> None:
-        for row, position in zip(x, self._positions, strict=True):
-            self._stored[self._slot(hidden_cache, position)] = row
+        self._store_rows(x, hidden_cache)
 
     def load_hidden(self, hidden_cache: HiddenStateCache) -> FloatArray:
         none = np.zeros(hidden_cache.width, np.float32)
@@ -187,13 +258,20 @@ class ReferenceRunner(ModelRunner):
                 gates, ups = (
                     self._by_expert(x[row], m, expert) for m in (experts.gate, experts.up)
                 )
-                inner = self.activate(gates, experts.activation, ups)
+                inner = self.activate(gates, experts.activation, ups, experts.limit)
                 scale = self._weight(experts.scales.name)[expert] if experts.scales else 1
                 total[row] += weight * scale * self._by_expert(inner, experts.down, expert)
         return total
 
     def output_rows(self, x: FloatArray) -> FloatArray:
         return x
+
+    def _store_rows(self, x: FloatArray, owner: State) -> None:
+        for row, position in zip(x, self._positions, strict=True):
+            self._stored[self._slot(owner, position)] = row
+
+    def _load_rows(self, owner: State, count: int) -> FloatArray:
+        return np.array([self._stored[self._slot(owner, p)] for p in range(count)], np.float32)
 
     def _by_expert(self, x: FloatArray, matrix: Matrix, expert: int) -> FloatArray:
         bias = self._bias(matrix.bias).reshape(matrix.experts, -1)[expert] if matrix.bias else 0
@@ -241,9 +319,13 @@ class ReferenceRunner(ModelRunner):
         owners = heads % rule.key_heads if rule.tiled else heads // group
         query, key = (_unit(each.reshape(rule.key_heads, -1))[owners] for each in (queries, keys))
 
-        forgetting, writing = np.split(inputs[0][rule.channels :], 2)
-        pace = np.logaddexp(0, forgetting + self._weight(rule.forgetting_bias.name))
-        state = state * np.exp(self._weight(rule.decay.name) * pace)[:, None, None]
+        forgetting, writing = np.split(inputs[0][rule.channels :], [-rule.value_heads])
+        pace = (forgetting + self._weight(rule.forgetting_bias.name)).reshape(rule.value_heads, -1)
+        decay = self._weight(rule.decay.name)[:, None]
+        if rule.lower_bound is None:
+            state = state * np.exp(decay * np.logaddexp(0, pace))[:, :, None]
+        else:
+            state = state * np.exp(rule.lower_bound * _sigmoid(-decay * pace))[:, :, None]
         surprise = values.reshape(rule.value_heads, -1) - np.einsum("hk,hkv->hv", key, state)
         state = state + np.einsum("hk,hv->hkv", key, _sigmoid(writing)[:, None] * surprise)
         return state, np.ravel(np.einsum("hk,hkv->hv", query, state)) * rule.key_size**-0.5
@@ -259,6 +341,16 @@ class ReferenceRunner(ModelRunner):
         windowed = window_reach(owner) is not None
         pages = self._segment.window_table if windowed else self._segment.pages
         return _Slot(windowed, pages[position // PAGE_TOKENS], position % PAGE_TOKENS, owner)
+
+
+def _coefficients(x: FloatArray, streams: int) -> tuple[FloatArray, FloatArray, FloatArray]:
+    pre, post, mix = np.hsplit(x, [streams, 2 * streams])
+    return pre, post, mix.reshape(-1, streams, streams)
+
+
+def _softmax(x: FloatArray, axis: int) -> FloatArray:
+    powers = np.exp(x - x.max(axis, keepdims=True))
+    return np.asarray(powers / powers.sum(axis, keepdims=True))
 
 
 def _unit(heads: FloatArray) -> FloatArray:

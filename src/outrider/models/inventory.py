@@ -11,6 +11,9 @@ from outrider.models.ops import (
     DraftHead,
     Experts,
     HiddenStateCache,
+    HyperConnection,
+    Indexer,
+    LatentAttention,
     Matrix,
     Norm,
     State,
@@ -85,11 +88,28 @@ class Inventory:
         self.vectors += [matrix.bias for matrix in matrices if matrix.bias]
         return [None] * len(matrices)
 
+    def linear_heads(self, x: None, matrix: Matrix) -> None:
+        self.linears(x, matrix)
+
+    def stream_coefficients(self, logits: None, connection: HyperConnection) -> None:
+        self.vectors += connection.base, connection.scales
+
     def attend(self, queries: None, keys: None, values: None, layer: AttentionSpec) -> None:
         self.store(keys, values, layer)
         self.vectors += filter(None, [layer.sinks])
 
     def store(self, keys: None, values: None, layer: AttentionSpec) -> None:
+        self.state[layer] = None
+
+    def select_positions(
+        self, queries: None, head_weights: None, keys: None, gates: None, indexer: Indexer
+    ) -> None:
+        self.state[indexer] = None
+        self.vectors.append(indexer.gate_bias)
+
+    def attend_latent(
+        self, queries: None, latents: None, selection: None, layer: LatentAttention
+    ) -> None:
         self.state[layer] = None
 
     def gated_delta_rule(self, x: None, forgetting: None, writing: None, rule: DeltaRule) -> None:
@@ -109,3 +129,4 @@ class Inventory:
         """Stand in for an op that brings no weights and no state."""
 
     add = scale = concat = activate = attend_shared = load_hidden = output_rows = _ignore
+    read_streams = write_streams = _ignore

@@ -134,6 +134,11 @@ class DeltaRule:
         S += outer(key, sigmoid(writing) * (value - key @ S))
         result = query @ S
 
+    With a `lower_bound` it is Kimi's delta attention (KDA). `forgetting` and its bias are then
+    [value head, key_size], `decay` still has one number for each head, and row k of S decays as
+
+        S[k] *= exp(lower_bound * sigmoid(-decay * (forgetting[k] + forgetting_bias[k])))
+
     The inputs lie in window pages, and S only in state checkpoints, so a rollback moves a length.
     """
 
@@ -148,6 +153,12 @@ class DeltaRule:
     forgetting_bias: Vector
     # Value head j has key head `j % key_heads`, and not `j // (value_heads // key_heads)`.
     tiled: bool = False
+    lower_bound: float | None = None
+
+    @property
+    def decays_per_head(self) -> int:
+        """How many features of `forgetting` each value head has."""
+        return 1 if self.lower_bound is None else self.key_size
 
     @property
     def channels(self) -> int:
@@ -162,7 +173,53 @@ class HiddenStateCache:
     width: int
 
 
-State = AttentionSpec | HiddenStateCache | DeltaRule
+@dataclass(frozen=True, kw_only=True)
+class LatentAttention:
+    """Multi-head latent attention (MLA) in its absorbed form, and so its cache of latents.
+
+    A position's one latent is the key and the value of all heads. Over the positions p that a row
+    has selected, in ascending order, a head gives `softmax(scale * query @ latent[p]) @ latent[p]`.
+    A head's bits do not depend on how many `heads` there are, so ranks can share them out.
+    """
+
+    layer: int
+    heads: int
+    latent_size: int
+    scale: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Indexer:
+    """Sparse attention's choice of positions, and so its cache of each position's key and gate.
+
+    Pool n is the `pool_size` positions from `n * pool_size` on, and never crosses a page. With
+    `gate_bias` as [pool_size, head_size], and a softmax over the pool's positions for each feature:
+
+        pool_key = sum(softmax(gates + gate_bias) * keys)
+        score = sum(head_weights[h] * relu(queries[h] @ pool_key) for h in range(heads))
+
+    The row at position p scores the `(p + 1) // pool_size` complete pools. It selects the positions
+    of the best `chosen_pools`, or of all if they are fewer, and the rest of those up to p, which
+    lie in the open pool. Of equal scores, 0.0 and -0.0 included, the lower pool wins.
+
+    A rollback only moves a length. A back end may also cache a pool's key, if it makes it anew
+    whenever the pool's last position is stored.
+    """
+
+    layer: int
+    heads: int
+    head_size: int
+    pool_size: int
+    chosen_pools: int
+    gate_bias: Vector
+
+    @property
+    def most_selected(self) -> int:
+        """The most positions that a row selects."""
+        return (self.chosen_pools + 1) * self.pool_size - 1
+
+
+State = AttentionSpec | HiddenStateCache | DeltaRule | LatentAttention | Indexer
 
 
 def window_reach(state: State) -> int | None:
@@ -185,6 +242,28 @@ class Convolution:
 
 
 @dataclass(frozen=True, kw_only=True)
+class HyperConnection:
+    """How a block reads and writes n residual `streams`, which lie side by side in a row (mHC).
+
+    A row's logits and `base` each have three parts, of n, n and n * n features. With
+    `z = logits * scales[part] + base`, its coefficients are these three, side by side:
+
+        pre = sigmoid(z) + epsilon
+        post = 2 * sigmoid(z)
+        mix = softmax(z as [n, n], along each row) + epsilon, and then Sinkhorn's iterations
+
+    Each of the `iterations` divides the rows of mix by `their sums + epsilon`, and then its
+    columns likewise. The first one leaves out the rows.
+    """
+
+    streams: int
+    iterations: int
+    epsilon: float
+    base: Vector
+    scales: Vector
+
+
+@dataclass(frozen=True, kw_only=True)
 class Routing:
     """A row goes to the `chosen` experts with the best score plus bias, weighted by score."""
 
@@ -204,6 +283,7 @@ class Experts:
     """A MoE layer's experts, of which each computes `down(activation(gate(x)) * up(x))`.
 
     `bias` is the routing's bias. `scales` multiplies each expert's routing weight, last of all.
+    `limit` is that of `Ops.activate`.
     """
 
     routing: Routing
@@ -213,6 +293,7 @@ class Experts:
     down: Matrix
     activation: Activation
     scales: Vector | None = None
+    limit: float | None = None
 
 
 class Ops(Protocol[Tensor]):
@@ -249,14 +330,38 @@ class Ops(Protocol[Tensor]):
     def norm_heads(self, x: Tensor, weight: Vector, epsilon: float) -> Tensor:
         """Apply an RMS norm to each run of `weight.size` features."""
 
-    def activate(self, x: Tensor, function: Activation, times: Tensor | None = None) -> Tensor:
-        """Return `function(x) * times`. An `x` of one feature is broadcast."""
+    def activate(
+        self,
+        x: Tensor,
+        function: Activation,
+        times: Tensor | None = None,
+        limit: float | None = None,
+    ) -> Tensor:
+        """Return `function(x) * times`. An `x` of one feature is broadcast.
+
+        With a `limit`, return `function(min(x, limit)) * clip(times, -limit, limit)`.
+        """
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         """Return `x @ matrix.T + bias + residual`."""
 
     def linears(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
         """Apply several matrices to one input, which a back end may do in one matmul."""
+
+    def linear_heads(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """Apply a stack with one matrix for each head, as its `experts`, and with no bias.
+
+        Matrix h maps run h of `matrix.inputs` features to run h of `matrix.outputs`.
+        """
+
+    def stream_coefficients(self, logits: Tensor, connection: HyperConnection) -> Tensor:
+        """Return each row's pre, post and mix."""
+
+    def read_streams(self, streams: Tensor, coefficients: Tensor, count: int) -> Tensor:
+        """Return `sum(pre[i] * streams[i])`, of `count` streams."""
+
+    def write_streams(self, streams: Tensor, x: Tensor, coefficients: Tensor, count: int) -> Tensor:
+        """Return new streams, of which number j is `post[j] * x + sum(mix[i, j] * streams[i])`."""
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: AttentionSpec) -> Tensor:
         """Apply RoPE, store the keys and values in the KV cache, and attend over the cache."""
@@ -267,10 +372,23 @@ class Ops(Protocol[Tensor]):
     def attend_shared(self, queries: Tensor, shared_kv: SharedKvAttention) -> Tensor:
         """Apply RoPE to the queries, and attend over another layer's KV cache."""
 
+    def select_positions(
+        self, queries: Tensor, head_weights: Tensor, keys: Tensor, gates: Tensor, indexer: Indexer
+    ) -> Tensor:
+        """Cache the keys and gates, and return each row's selection.
+
+        Its form is the back end's own. Only `attend_latent` reads it, in any number of layers.
+        """
+
+    def attend_latent(
+        self, queries: Tensor, latents: Tensor, selection: Tensor, layer: LatentAttention
+    ) -> Tensor:
+        """Cache the latents, and attend over those of the selected positions."""
+
     def gated_delta_rule(
         self, x: Tensor, forgetting: Tensor, writing: Tensor, rule: DeltaRule
     ) -> Tensor:
-        """Run the recurrence. `forgetting` and `writing` have a feature for each value head."""
+        """Run the recurrence. `writing` has a feature for each value head."""
 
     def store_hidden(self, x: Tensor, hidden_cache: HiddenStateCache) -> None:
         """Store each row in the hidden-state cache, at its position."""
