@@ -251,6 +251,7 @@ class SparseLatents:
         x = ops.scale(ops.embed_positions(Matrix("p", self.max_positions, 64), 0), 8.0)
         results = []
         shapes = [(4, 3, 32, 64, 32), (2, 35, 20, 40, 12)]
+        keys = ["keys 543", "keys 252"]  # A name is a seed. These keep the scores 0.6% apart.
         for layer, (pool_size, chosen_pools, index_size, latent_size, head) in enumerate(shapes):
             indexer = Indexer(
                 layer=layer,
@@ -263,7 +264,7 @@ class SparseLatents:
             selection = ops.select_positions(
                 embedded(f"index queries {layer}", 3 * index_size),
                 embedded(f"head weights {layer}", 3),
-                embedded(f"keys {layer}", index_size),
+                embedded(keys[layer], index_size),
                 embedded(f"gates {layer}", index_size),
                 indexer,
             )
