@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 
 import xxhash
 from llvmlite import binding, ir
@@ -36,9 +36,19 @@ def compile_kernels(kernels: Mapping[str, Kernel], isa: InstructionSet) -> bytes
 
 
 class Library:
-    """Compiled kernels, linked into this process for as long as this object lives."""
+    """Compiled kernels, linked into this process for as long as this object lives.
 
-    def __init__(self, kernels: Mapping[str, Kernel], isa: InstructionSet, code: bytes) -> None:
+    `load_extra` returns a library of further kernels. It is not called until one is needed.
+    """
+
+    def __init__(
+        self,
+        kernels: Mapping[str, Kernel],
+        isa: InstructionSet,
+        code: bytes,
+        load_extra: Callable[[], "Library"] | None = None,
+    ) -> None:
+        self._load_extra = cache(load_extra) if load_extra else None
         self.isa = isa
         self.kernels = kernels
         self.digest = xxhash.xxh3_64_hexdigest(code)
@@ -51,6 +61,10 @@ class Library:
             name: self._linker.get_function_address(_symbol(name)) for name in kernels
         }
         self._functions = {name: _KernelFunction(at) for name, at in self.addresses.items()}
+
+    def holder_of(self, name: str) -> "Library":
+        """Return the library that has a kernel: this one, or that of the extra kernels."""
+        return self._load_extra() if self._load_extra and name not in self.kernels else self
 
     def call(self, name: str, *, thread: int = 0, **arguments: Argument) -> None:
         """Run a kernel's single item on this thread, without the GIL."""

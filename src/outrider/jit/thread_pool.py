@@ -65,10 +65,10 @@ class Table:
         self.words = np.zeros((len(calls), CALL_WORDS), np.int64)
         next_stream = [0, 0]
         for row, call in zip(self.words[::-1], reversed(calls), strict=True):
-            work = call.work
-            words = [library.addresses[call.kernel], work.counter.ctypes.data]
+            work, holder = call.work, library.holder_of(call.kernel)
+            words = [holder.addresses[call.kernel], work.counter.ctypes.data]
             words += [work.per_count, max(work.grain, 1), 0, *next_stream]
-            words += library.kernels[call.kernel].encode(call.arguments)
+            words += holder.kernels[call.kernel].encode(call.arguments)
             row[: len(words)] = words
             if work.stream is not None:
                 next_stream = [work.stream.ctypes.data, work.stream.size]

@@ -2,18 +2,24 @@
 
 import sys
 
-from outrider.backends.cpu.kernels.catalogue import all_kernels
-from outrider.backends.cpu.self_check import check
+from outrider.backends.cpu.kernels.catalogue import all_kernels, extra_kernels
+from outrider.backends.cpu.library import main_code
+from outrider.backends.cpu.self_check import check, check_extra
 from outrider.jit.code_cache import hand_over
 from outrider.jit.compiler import Library, compile_kernels
 from outrider.jit.instruction_sets import FASTEST_FIRST
 
 
-def main(isa_name: str, kv_cache_dtype: str | None = None) -> None:
-    isa = FASTEST_FIRST[isa_name]
-    kernels = all_kernels(isa, int8_kv=kv_cache_dtype == "int8")
-    code = compile_kernels(kernels, isa)
-    check(Library(kernels, isa, code))
+def main(isa_name: str, *options: str) -> None:
+    isa, int8_kv = FASTEST_FIRST[isa_name], "int8" in options
+    kernels = all_kernels(isa, int8_kv)
+    if "extra" in options:
+        code = compile_kernels(extra := extra_kernels(isa), isa)
+        linked = Library(extra, isa, code)
+        check_extra(Library(kernels, isa, main_code(isa, int8_kv), lambda: linked))
+    else:
+        code = compile_kernels(kernels, isa)
+        check(Library(kernels, isa, code))
     hand_over(code)
 
 

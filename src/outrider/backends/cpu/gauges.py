@@ -16,7 +16,10 @@ from outrider.system.arrays import reserve
 _READ_ITEM_BYTES = 4096
 # A few milliseconds of work.
 _MULTIPLY_ITEMS_PER_THREAD = 1 << 20
-_ATTENTION_KERNELS = ("store_kv", "attend", "merge_splits", "store_inputs", "gated_delta_rule")
+_ATTENTION_KERNELS = (
+    *("store_kv", "attend", "merge_splits", "store_inputs", "gated_delta_rule"),
+    *("pool_keys", "score_pools", "select_pools"),
+)
 
 
 class Gauges:

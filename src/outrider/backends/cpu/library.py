@@ -1,12 +1,13 @@
 """Loads the CPU back end's compiled kernels."""
 
-from functools import cache
+from functools import cache, partial
 
-from outrider.backends.cpu.kernels.catalogue import all_kernels
+from outrider.backends.cpu.kernels.catalogue import all_kernels, extra_kernels
 from outrider.jit.code_cache import object_code
 from outrider.jit.compiler import Library
 from outrider.jit.instruction_sets import InstructionSet
 
+_BUILDER = "outrider.backends.cpu.build"
 # A change in any of these files may change the generated code.
 _SOURCES = (
     "backends/cpu/**/*.py",
@@ -18,8 +19,19 @@ _SOURCES = (
 )
 
 
+def main_code(isa: InstructionSet, int8_kv: bool) -> bytes:
+    name = f"{isa.name}-int8" if int8_kv else isa.name
+    return object_code(name, isa, _BUILDER, _SOURCES, ["int8"] * int8_kv)
+
+
 @cache
 def load_library(isa: InstructionSet, int8_kv: bool = False) -> Library:
-    name = f"{isa.name}-int8" if int8_kv else isa.name
-    code = object_code(name, isa, "outrider.backends.cpu.build", _SOURCES, ["int8"] * int8_kv)
-    return Library(all_kernels(isa, int8_kv), isa, code)
+    code = main_code(isa, int8_kv)
+    return Library(all_kernels(isa, int8_kv), isa, code, partial(_load_extra, isa, int8_kv))
+
+
+def _load_extra(isa: InstructionSet, int8_kv: bool) -> Library:
+    """The code is the same for any KV cache, but is checked beside the library that is in use."""
+    options = ["extra"] + ["int8"] * int8_kv
+    code = object_code(f"{isa.name}-extra", isa, _BUILDER, _SOURCES, options)
+    return Library(extra_kernels(isa), isa, code)

@@ -1,5 +1,6 @@
 """The CPU back end's stateless `Ops`. They record kernel calls, to replay for every batch."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -17,7 +18,16 @@ from outrider.backends.cpu.tape import PLAIN, Arguments, Rows, Tape
 from outrider.jit.kernel import Argument
 from outrider.jit.thread_pool import ONCE, Work
 from outrider.models.inventory import Group
-from outrider.models.ops import Activation, Convolution, Experts, Matrix, Norm, Routing, Vector
+from outrider.models.ops import (
+    Activation,
+    Convolution,
+    Experts,
+    HyperConnection,
+    Matrix,
+    Norm,
+    Routing,
+    Vector,
+)
 from outrider.system.arrays import FloatArray, ceil_div, round_up
 from outrider.weights.blocks import BLOCK
 
@@ -61,6 +71,7 @@ class Recorder:
         self.moe_layers, self.touched = 0, np.zeros(1, np.int64)
         self._tape, self._batch = tape, batch
         self._slots: dict[Routing, _Slots] = {}
+        self._head_slots: dict[int, tuple[RowSet, NDArray[np.int64]]] = {}
         self._each_row = np.arange(batch.rows.capacity, dtype=np.int64)
 
     def computed(self, x: Tensor) -> Rows:
@@ -141,7 +152,13 @@ class Recorder:
         )
         return out
 
-    def activate(self, x: Tensor, function: Activation, times: Tensor | None = None) -> Tensor:
+    def activate(
+        self,
+        x: Tensor,
+        function: Activation,
+        times: Tensor | None = None,
+        limit: float | None = None,
+    ) -> Tensor:
         x, factors = self.computed(x), self.computed(times) if times else None
         width = (factors or x).width
         return _by_block(
@@ -153,6 +170,7 @@ class Recorder:
             size=width,
             function=list(FUNCTIONS).index(function),
             times=factors,
+            limit=math.inf if limit is None else limit,
         )
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
@@ -161,11 +179,53 @@ class Recorder:
     def linears(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
         return self._matmul(x, matrices, None)
 
+    def linear_heads(self, x: Tensor, matrix: Matrix) -> Tensor:
+        x, heads = self.computed(x), matrix.experts
+        count = heads * x.row_set.capacity
+        slots, each_slot = self._head_slots.setdefault(
+            count, (RowSet(count), np.arange(count, dtype=np.int64))
+        )
+        inputs = Rows.new("split_heads", slots, matrix.inputs)
+        shape: Arguments = {"rows": x.row_set.count, "heads": heads}
+        work = Work(ONCE, heads, _BLOCK_GRAIN * BLOCK // matrix.inputs)
+        self._tape.record(
+            "split_heads", work, x=x, size=matrix.inputs, slots=slots.table, out=inputs, **shape
+        )
+        [results] = self._matmul(self._gather(inputs, slots, each_slot), (matrix,), None)
+        out = Rows.new("join_heads", x.row_set, heads * matrix.outputs)
+        work = Work(x.row_set.count, heads, _HEAD_GRAIN)
+        self._tape.record("join_heads", work, x=results, size=matrix.outputs, out=out, **shape)
+        return out
+
+    def stream_coefficients(self, logits: Tensor, connection: HyperConnection) -> Tensor:
+        out = Rows.new("stream_coefficients", logits.row_set, logits.width)
+        self._tape.record(
+            "stream_coefficients",
+            Work(logits.row_set.count, grain=_ROUTING_GRAIN),
+            logits=self.computed(logits),
+            base=self._optional(connection.base),
+            scales=self._optional(connection.scales),
+            count=connection.streams,
+            iterations=connection.iterations,
+            epsilon=connection.epsilon,
+            out=out,
+        )
+        return out
+
+    def read_streams(self, streams: Tensor, coefficients: Tensor, count: int) -> Tensor:
+        pre = self.computed(coefficients)
+        return self._mix_streams(streams, count, 1, mix=pre, x=None, post=None)
+
+    def write_streams(self, streams: Tensor, x: Tensor, coefficients: Tensor, count: int) -> Tensor:
+        pre = self.computed(coefficients)
+        post, mix = (replace(pre, offset=pre.offset + part * count) for part in (1, 2))
+        return self._mix_streams(streams, count, count, mix=mix, x=self.computed(x), post=post)
+
     def moe(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
         slots = self._route(self.computed(router_logits), experts)
         inputs = self._gather(x, slots.row_set, slots.row_of_slot)
         gate, up = self.linears(inputs, experts.gate, experts.up)
-        inner = self.activate(gate, experts.activation, up)
+        inner = self.activate(gate, experts.activation, up, experts.limit)
         results = self.computed(self.linear(inner, experts.down))
         out = Rows.new("sum_choices", x.row_set, results.width)
         self._tape.record(
@@ -185,6 +245,23 @@ class Recorder:
 
     def _optional(self, vector: Vector | None) -> FloatArray | None:
         return self.weights.vector(vector, vector.size) if vector else None
+
+    def _mix_streams(
+        self, streams: Tensor, count: int, results: int, **operands: Rows | None
+    ) -> Rows:
+        size = streams.width // count
+        out = Rows.new("mix_streams", streams.row_set, results * size)
+        self._tape.record(
+            "mix_streams",
+            Work(streams.row_set.count, results, _BLOCK_GRAIN * BLOCK // size),
+            streams=self.computed(streams),
+            count=count,
+            size=size,
+            results=results,
+            out=out,
+            **operands,
+        )
+        return out
 
     def _route(self, logits: Rows, experts: Experts) -> _Slots:
         routing = experts.routing

@@ -12,11 +12,14 @@ from outrider.backends.cpu.model_runner import CpuRunner
 from outrider.backends.cpu.packed_weights import PackedWeights, pack
 from outrider.backends.cpu.weight_plan import CpuWeightPlan
 from outrider.backends.trial_models import (
+    ChannelDecay,
     EveryOp,
     Gates,
     OneMatmul,
     OpsOfHeads,
     Recurrent,
+    SparseLatents,
+    Streams,
     Trial,
     Windows,
 )
@@ -42,6 +45,13 @@ def check(library: Library) -> None:
     for key, logits in enumerate(_compare(backend, EveryOp(), WeightType.F32)):
         if draw(library, logits, 1.0, -np.inf, key) != reference.draw(logits, 1.0, -np.inf, key):
             sys.exit("the self-check failed for the draw")
+
+
+def check_extra(library: Library) -> None:
+    """Exit with a message if any of the library's extra kernels is wrong."""
+    backend = CpuBackend(library, threads=1)
+    for architecture in ChannelDecay(), Streams(), SparseLatents():
+        _compare(backend, architecture, WeightType.F32)
 
 
 def trial_runner(backend: CpuBackend, trial: Trial, quantization: Quantization | None) -> CpuRunner:

@@ -6,14 +6,20 @@ from itertools import accumulate, groupby
 
 import numpy as np
 
-from outrider.api.config import PAGE_TOKENS
+from outrider.backends.cpu.kernels import indexer
 from outrider.backends.cpu.kernels.delta_rule import input_bytes, state_floats
-from outrider.backends.cpu.kernels.kv_cache import KvFormat
+from outrider.backends.cpu.kernels.kv_cache import KvFormat, hidden_bytes
 from outrider.backends.model_runner import Capacity
 from outrider.backends.state_kinds import StateBytes, by_pool, rules_in
-from outrider.models.ops import DeltaRule, HiddenStateCache, State, window_reach
+from outrider.models.ops import (
+    DeltaRule,
+    HiddenStateCache,
+    Indexer,
+    LatentAttention,
+    State,
+    window_reach,
+)
 from outrider.system.arrays import ByteArray, FloatArray, advise, reserve, round_up
-from outrider.weights.blocks import BLOCK
 
 # The lowest pages are allocated first, so their memory is kept for the next request.
 _WARM_BYTES = 64 << 20
@@ -82,7 +88,11 @@ def _page_bytes(kv: KvFormat, layers: Collection[State]) -> int:
 
 def _share_of_a_page(kv: KvFormat, layer: State) -> int:
     if isinstance(layer, HiddenStateCache):
-        return PAGE_TOKENS * round_up(layer.width, BLOCK) * kv.element_bytes
+        return hidden_bytes(kv, layer.width)
+    if isinstance(layer, LatentAttention):
+        return hidden_bytes(kv, layer.latent_size)
+    if isinstance(layer, Indexer):
+        return indexer.page_bytes(kv, layer)
     if isinstance(layer, DeltaRule):
         return input_bytes(kv, layer)
     return layer.kv_heads * kv.head_bytes(layer.head_size)

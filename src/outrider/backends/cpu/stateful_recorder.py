@@ -1,7 +1,11 @@
 """Completes the CPU back end's `Ops` with those that use the KV cache."""
 
+import numpy as np
+
 from outrider.backends.cpu.batch_tables import CpuBatchTables
-from outrider.backends.cpu.kernels import attention, delta_rule
+from outrider.backends.cpu.kernels import attention, delta_rule, latent_attention
+from outrider.backends.cpu.kernels.head_tiles import tile_heads
+from outrider.backends.cpu.kernels.indexer import PARTS
 from outrider.backends.cpu.kernels.kv_cache import (
     BEFORE_ANCHOR,
     PAGE_TABLE,
@@ -9,6 +13,7 @@ from outrider.backends.cpu.kernels.kv_cache import (
     SEGMENT_FIRST,
     SEGMENT_LAST,
     WINDOW_TABLE,
+    hidden_bytes,
 )
 from outrider.backends.cpu.packed_weights import PackedWeights
 from outrider.backends.cpu.recorder import Recorder, Tensor
@@ -20,6 +25,8 @@ from outrider.models.ops import (
     AttentionSpec,
     DeltaRule,
     HiddenStateCache,
+    Indexer,
+    LatentAttention,
     Rope,
     SharedKvAttention,
     State,
@@ -92,27 +99,77 @@ class StatefulRecorder(Recorder):
             scratch=self._tape.scratch(attention.scratch_floats(kv.isa, group, softmax_floats)),
             **self._heads(layer, shared_kv.rope),
         )
-        out = Rows.new("merge_splits", batch.rows, queries.width)
+        return self._merge(softmaxes, shared_kv.heads, layer.head_size, splits, horizon_word, sinks)
+
+    def select_positions(
+        self, queries: Tensor, head_weights: Tensor, keys: Tensor, gates: Tensor, indexer: Indexer
+    ) -> Tensor:
+        batch, kv, size = self._batch, self._memory.format, indexer.head_size
+        pages, width = self._memory.pages_of(indexer), round_up(size, BLOCK)
+        gate_pages, pooled = (pages[:, part * hidden_bytes(kv, size) :] for part in (1, 2))
+        for x, pool in (keys, pages), (gates, gate_pages):
+            self._use_hidden_cache("store_hidden", indexer, size, x=self.computed(x), pool=pool)
+        pools: dict[str, Argument] = {"row_table": batch.row_table, "pool_size": indexer.pool_size}
+        paging = pools | {"page_tables": batch.page_tables, "pooled": pooled, "width": width}
+        bias = self.weights.vector(indexer.gate_bias, total := indexer.gate_bias.size)[:total]
         self._tape.record(
-            "merge_splits",
-            Work(batch.rows.count, shared_kv.heads, _MERGE_GRAIN),
-            softmaxes=softmaxes,
-            softmax_floats=softmax_floats,
-            row_table=batch.row_table,
-            horizon_word=horizon_word,
-            heads=shared_kv.heads,
-            head_size=layer.head_size,
-            splits=splits,
-            sinks=sinks,
-            out=out,
+            f"pool_keys_{kv.name}",
+            Work(batch.rows.count, grain=_ROW_GRAIN),
+            keys=pages,
+            gates=gate_pages,
+            gate_bias=np.pad(bias.reshape(-1, size), ((0, 0), (0, width - size))),
+            **paging,
         )
+        positions = batch.capacity.positions
+        scores = Rows.new("score_pools", batch.rows, ceil_div(positions, indexer.pool_size))
+        self._tape.record(
+            "score_pools",
+            Work(batch.rows.count, PARTS),
+            queries=self.computed(queries),
+            head_weights=self.computed(head_weights),
+            heads=indexer.heads,
+            size=size,
+            chosen=indexer.chosen_pools,
+            rows=batch.rows.count,
+            scratch=self._tape.scratch(round_up(indexer.heads, tile_heads(kv.isa)) * size),
+            out=scores,
+            **paging,
+        )
+        out = Rows.new("select_pools", batch.rows, 1 + min(indexer.most_selected, positions))
+        work, chosen = Work(batch.rows.count), indexer.chosen_pools
+        self._tape.record("select_pools", work, scores=scores, chosen=chosen, out=out, **pools)
         return out
+
+    def attend_latent(
+        self, queries: Tensor, latents: Tensor, selection: Tensor, layer: LatentAttention
+    ) -> Tensor:
+        batch, kv, size = self._batch, self._memory.format, layer.latent_size
+        self._use_hidden_cache("store_hidden", layer, size, x=self.computed(latents))
+        splits, width = _MAX_SPLITS, round_up(size, BLOCK)
+        floats = layer.heads * splits * (attention.SOFTMAX_HEADER + width)
+        softmaxes = Rows.new("attend", batch.rows, floats)
+        self._tape.record(
+            f"attend_latent_{kv.name}",
+            Work(batch.rows.count, ceil_div(layer.heads, tile_heads(kv.isa)) * splits),
+            queries=self.computed(queries),
+            selections=self.computed(selection),
+            scale=layer.scale,
+            heads=layer.heads,
+            size=size,
+            width=width,
+            splits=splits,
+            scratch=self._tape.scratch(latent_attention.scratch_floats(kv.isa, width)),
+            out=softmaxes,
+            **self._paging(layer),
+        )
+        return self._merge(softmaxes, layer.heads, size, splits, POSITION, None)
 
     def gated_delta_rule(
         self, x: Tensor, forgetting: Tensor, writing: Tensor, rule: DeltaRule
     ) -> Tensor:
         batch, memory, kv = self._batch, self._memory, self._memory.format
         batch.use(rule)
+        variant = kv.name if rule.lower_bound is None else f"kda_{kv.name}"
         inputs: dict[str, Argument] = {
             "page_tables": batch.page_tables,
             "pool": memory.pages_of(rule),
@@ -122,13 +179,14 @@ class StatefulRecorder(Recorder):
             "value_size": rule.value_size,
         }
         self._tape.record(
-            f"store_inputs_{kv.name}",
+            f"store_inputs_{variant}",
             Work(batch.rows.count, 2 * rule.key_heads + rule.value_heads + 1, _RECURRENT_GRAIN),
             x=self.computed(x),
             forgetting=self.computed(forgetting),
             writing=self.computed(writing),
             decay=self.weights.vector(rule.decay, rule.value_heads),
-            forgetting_bias=self.weights.vector(rule.forgetting_bias, rule.value_heads),
+            forgetting_bias=self.weights.vector(rule.forgetting_bias, forgetting.width + BLOCK),
+            lower_bound=rule.lower_bound,
             rows=batch.rows.count,
             row_table=batch.row_table,
             **inputs,
@@ -136,7 +194,7 @@ class StatefulRecorder(Recorder):
         out = Rows.new("gated_delta_rule", batch.rows, rule.value_heads * rule.value_size)
         taps = self.weights.vector(rule.convolution, rule.convolution.size)
         self._tape.record(
-            f"gated_delta_rule_{kv.name}",
+            f"gated_delta_rule_{variant}",
             Work(batch.segments, rule.value_heads),
             segment_table=batch.segment_table,
             save_table=batch.save_table,
@@ -151,22 +209,46 @@ class StatefulRecorder(Recorder):
         return out
 
     def store_hidden(self, x: Tensor, hidden_cache: HiddenStateCache) -> None:
-        self._use_hidden_cache("store_hidden", hidden_cache, x=self.computed(x))
+        self._use_hidden_cache("store_hidden", hidden_cache, hidden_cache.width, x=self.computed(x))
 
     def load_hidden(self, hidden_cache: HiddenStateCache) -> Rows:
         out = Rows.new("load_hidden", self._batch.rows, hidden_cache.width)
-        self._use_hidden_cache("load_hidden", hidden_cache, out=out)
+        self._use_hidden_cache("load_hidden", hidden_cache, hidden_cache.width, out=out)
+        return out
+
+    def _merge(
+        self,
+        softmaxes: Rows,
+        heads: int,
+        head_size: int,
+        splits: int,
+        horizon_word: int,
+        sinks: FloatArray | None,
+    ) -> Rows:
+        out = Rows.new("merge_splits", self._batch.rows, heads * head_size)
+        self._tape.record(
+            "merge_splits",
+            Work(self._batch.rows.count, heads, _MERGE_GRAIN),
+            softmaxes=softmaxes,
+            softmax_floats=softmaxes.width // (heads * splits),
+            row_table=self._batch.row_table,
+            horizon_word=horizon_word,
+            heads=heads,
+            head_size=head_size,
+            splits=splits,
+            sinks=sinks,
+            out=out,
+        )
         return out
 
     def _use_hidden_cache(
-        self, kernel: str, hidden_cache: HiddenStateCache, **arguments: Argument | Rows
+        self, kernel: str, state: State, size: int, **arguments: Argument | Rows
     ) -> None:
         self._tape.record(
             f"{kernel}_{self._memory.format.name}",
             Work(self._batch.rows.count, grain=_ROW_GRAIN),
-            width=round_up(hidden_cache.width, BLOCK),
-            **self._paging(hidden_cache),
-            **arguments,
+            width=round_up(size, BLOCK),
+            **self._paging(state) | arguments,
         )
 
     def _paging(self, state: State) -> dict[str, Argument]:

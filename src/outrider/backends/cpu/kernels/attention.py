@@ -40,9 +40,9 @@ SPAN_ROWS = 16
 SPAN_WORDS, FIRST_ROW, HEIGHT = 2, 0, 1
 # An online softmax is a header of this many floats, with its peak score and its total weight,
 # and then its weighted sum of values.
-SOFTMAX_HEADER, _PEAK, _WEIGHT = 16, 0, 1
+SOFTMAX_HEADER, PEAK, WEIGHT = 16, 0, 1
 # Finite, so that a split which the window hides adds zero and not NaN.
-_NO_PEAK = -3e38
+NO_PEAK = -3e38
 
 
 @dataclass(frozen=True)
@@ -210,18 +210,18 @@ def merge_splits(
         whole = softmaxes[row] + head * splits * softmax_floats
         for split in loop(begun, start=1):
             other = whole + split * softmax_floats
-            peak = maximum(whole[_PEAK], other[_PEAK])
+            peak = maximum(whole[PEAK], other[PEAK])
             _raise_peak(isa, whole, peak, head_size)
-            scale = exp(isa, other[_PEAK] - peak)
-            whole[_WEIGHT] += scale * other[_WEIGHT]
+            scale = exp(isa, other[PEAK] - peak)
+            whole[WEIGHT] += scale * other[WEIGHT]
             for feature in loop(head_size, step=isa.lanes):
                 total, addend = (each + SOFTMAX_HEADER + feature for each in (whole, other))
                 total.store(total.load(isa.lanes) + scale * addend.load(isa.lanes))
         with when(sinks.address > 0):
             _raise_peak(isa, whole, sinks[head], head_size)
-            whole[_WEIGHT] += exp(isa, sinks[head] - whole[_PEAK])
+            whole[WEIGHT] += exp(isa, sinks[head] - whole[PEAK])
         for feature in loop(head_size, step=isa.lanes):
-            mean = (whole + SOFTMAX_HEADER + feature).load(isa.lanes) / whole[_WEIGHT]
+            mean = (whole + SOFTMAX_HEADER + feature).load(isa.lanes) / whole[WEIGHT]
             target = out[row] + head * head_size + feature
             target.store_first(head_size - feature, mean)
 
@@ -239,7 +239,7 @@ def _begin(
     softmax = query.softmax(0)
     for first in loop(SOFTMAX_HEADER + size, step=isa.lanes):
         (softmax + first).store(constant(0, F32, isa.lanes))
-    softmax[_PEAK] = constant(_NO_PEAK, F32)
+    softmax[PEAK] = constant(NO_PEAK, F32)
 
 
 def _attend_chunk(
@@ -325,7 +325,7 @@ def _score(
 def _exponentiate(isa: InstructionSet, scores: Pointer, count: Value, query: _Queries) -> None:
     """Turn `count` scores into `exp(score - peak)`, and add these to the query's total weight."""
     softmax = query.softmax(0)
-    largest = Variable(softmax[_PEAK].spread(isa.lanes))
+    largest = Variable(softmax[PEAK].spread(isa.lanes))
     for first in loop(count, step=isa.lanes):
         in_the_past = lane_numbers(isa.lanes) < (count - first).to(I32)
         visible = select(in_the_past, (scores + first).load(isa.lanes), -math.inf)
@@ -337,7 +337,7 @@ def _exponentiate(isa: InstructionSet, scores: Pointer, count: Value, query: _Qu
         weights = exp(isa, (scores + first).load(isa.lanes) - peak)
         (scores + first).store(weights)
         total.value += weights
-    softmax[_WEIGHT] += total.value.sum()
+    softmax[WEIGHT] += total.value.sum()
 
 
 def _scale_weights(chunk: _KvChunk, upcoming: _KvChunk, weights: Pointer, count: Value) -> None:
@@ -350,10 +350,10 @@ def _scale_weights(chunk: _KvChunk, upcoming: _KvChunk, weights: Pointer, count:
 
 
 def _raise_peak(isa: InstructionSet, softmax: Pointer, peak: Value, size: Value) -> None:
-    with when(peak > softmax[_PEAK]):
-        scale = exp(isa, softmax[_PEAK] - peak)
-        softmax[_PEAK] = peak
-        softmax[_WEIGHT] *= scale
+    with when(peak > softmax[PEAK]):
+        scale = exp(isa, softmax[PEAK] - peak)
+        softmax[PEAK] = peak
+        softmax[WEIGHT] *= scale
         for feature in loop(size, step=isa.lanes):
             total = softmax + SOFTMAX_HEADER + feature
             total.store(total.load(isa.lanes) * scale)

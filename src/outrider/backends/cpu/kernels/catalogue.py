@@ -9,10 +9,14 @@ from outrider.backends.cpu.kernels import (
     delta_rule,
     draw,
     experts,
+    head_rows,
+    indexer,
     kv_cache,
+    latent_attention,
     limits,
     matmul,
     small_ops,
+    streams,
 )
 from outrider.backends.cpu.kernels.activations import (
     Activations,
@@ -71,8 +75,26 @@ def all_kernels(isa: InstructionSet, int8_kv: bool = False) -> dict[str, Kernel]
     for kv in (kv_format(isa, True, int8_kv), kv_format(isa, False, int8_kv)):
         kernels[f"store_kv_{kv.heads_name}"] = Kernel(partial(kv_cache.store_kv, kv))
         kernels[f"attend_{kv.heads_name}"] = Kernel(partial(attention.attend, kv))
-        kernels[f"store_inputs_{kv.name}"] = Kernel(partial(delta_rule.store_inputs, kv))
-        kernels[f"gated_delta_rule_{kv.name}"] = Kernel(partial(delta_rule.gated_delta_rule, kv))
+        for step in (delta_rule.store_inputs, delta_rule.gated_delta_rule):
+            kernels[f"{step.__name__}_{kv.name}"] = Kernel(partial(step, kv, False))
         kernels[f"store_hidden_{kv.name}"] = Kernel(partial(kv_cache.store_hidden, kv))
         kernels[f"load_hidden_{kv.name}"] = Kernel(partial(kv_cache.load_hidden, kv))
+    return kernels
+
+
+def extra_kernels(isa: InstructionSet) -> dict[str, Kernel]:
+    """List the kernels that few models use, which are compiled only when one of those is loaded."""
+    kernels = {
+        "stream_coefficients": Kernel(partial(streams.stream_coefficients, isa)),
+        "mix_streams": Kernel(partial(streams.mix_streams, isa)),
+        "split_heads": Kernel(partial(head_rows.split_heads, isa)),
+        "join_heads": Kernel(partial(head_rows.join_heads, isa)),
+        "score_pools": Kernel(partial(indexer.score_pools, isa)),
+        "select_pools": Kernel(partial(indexer.select_pools, isa)),
+    }
+    for kv in (kv_format(isa, True), kv_format(isa, False)):
+        kernels[f"pool_keys_{kv.name}"] = Kernel(partial(indexer.pool_keys, kv))
+        kernels[f"attend_latent_{kv.name}"] = Kernel(partial(latent_attention.attend_latent, kv))
+        for step in (delta_rule.store_inputs, delta_rule.gated_delta_rule):
+            kernels[f"{step.__name__}_kda_{kv.name}"] = Kernel(partial(step, kv, True))
     return kernels

@@ -2,6 +2,7 @@
 
 In a page, each head of the queries, keys and values lies as [token][feature], padded with zeros to
 whole strips. Then come the gates, as [token][decay or writing][value head] in float32.
+KDA, whose decay is `per_channel`, has a padded key's worth of decays for each value head.
 
 A value head's state lies as [strip][key feature][column]. Its columns never meet, so one strip
 stays in the nearest cache for all of a page's rows. Checkpoints lie at the ends of pages, and each
@@ -18,7 +19,7 @@ from outrider.backends.cpu.kernels.kv_cache import POSITION, ROW_WORDS, WINDOW_T
 from outrider.jit.emitter import F32, I32
 from outrider.jit.flow import Variable, loop, out_of_line, when
 from outrider.jit.instruction_sets import InstructionSet
-from outrider.jit.kernel import ByteRows, FloatRows, Floats, Int, Ints, Task
+from outrider.jit.kernel import ByteRows, Float, FloatRows, Floats, Int, Ints, Task
 from outrider.jit.maths import exp, sigmoid, softplus
 from outrider.jit.memory import CACHE_LINE, Pointer
 from outrider.jit.values import Value, constant, lane_numbers, maximum, minimum, select, sqrt
@@ -45,7 +46,8 @@ def input_bytes(kv: KvFormat, rule: DeltaRule) -> int:
     """Return the layer's share of a window page."""
     key_width, value_width = _widths(kv.isa, rule)
     channels = 2 * rule.key_heads * key_width + rule.value_heads * value_width
-    gates = 2 * round_up(rule.value_heads, kv.isa.lanes)
+    strengths = round_up(rule.value_heads, kv.isa.lanes)
+    gates = strengths + (strengths if rule.lower_bound is None else rule.value_heads * key_width)
     return PAGE_TOKENS * (channels * kv.element_bytes + gates * 4)
 
 
@@ -57,7 +59,8 @@ def state_floats(isa: InstructionSet, rule: DeltaRule) -> int:
 def scratch_floats(isa: InstructionSet, rule: DeltaRule) -> int:
     """Return the size of a thread's `_Workspace`."""
     key_width, value_width = _widths(isa, rule)
-    rows = PAGE_TOKENS * (2 * key_width + value_width + 2)
+    keys = 2 if rule.lower_bound is None else 4
+    rows = PAGE_TOKENS * (keys * key_width + value_width + 2)
     inputs = (PAGE_TOKENS + rule.length - 1) * max(key_width, value_width)
     return rule.key_size * value_width + rows + inputs
 
@@ -83,6 +86,7 @@ class _Inputs:
     """One sequence's inputs to one layer. Heads are numbered through queries, keys and values."""
 
     kv: KvFormat
+    per_channel: bool
     pool: Pointer
     pages: Pointer
     page_bytes: Value
@@ -121,8 +125,10 @@ class _Inputs:
     def gates(self, position: Value) -> tuple[Pointer, Pointer]:
         """Point at each value head's decay (the paper's alpha) and write strength (its beta)."""
         width = _padded(self.value_heads, self.kv.isa.lanes)
-        decays = self._start(self.heads, position).view(F32) + position % PAGE_TOKENS * 2 * width
-        return decays, decays + width
+        count = self.value_heads * self.key_width if self.per_channel else width
+        first = self._start(self.heads, position).view(F32)
+        decays = first + position % PAGE_TOKENS * (count + width)
+        return decays, decays + count
 
     def _start(self, head: Value, position: Value) -> Pointer:
         page = self.pool + self.pages[position // PAGE_TOKENS] * self.page_bytes
@@ -137,6 +143,7 @@ class _Inputs:
 class _Workspace:
     """A value head's state, and one page's rows as the rule takes them."""
 
+    per_channel: bool
     state: Pointer
     key_size: Value
     key_width: Value
@@ -152,8 +159,16 @@ class _Workspace:
     def key(self, row: Value | int) -> Pointer:
         return self.query(PAGE_TOKENS) + self.key_width * row
 
+    def decays(self, row: Value | int) -> Pointer:
+        """Point at a row's decay of each key feature, which only KDA has."""
+        return self.key(PAGE_TOKENS) + self.key_width * row
+
+    def recalling_key(self, row: Value | int) -> Pointer:
+        """Point at the key that reads the state before this row's decay. KDA's includes that."""
+        return self.decays(PAGE_TOKENS + row) if self.per_channel else self.key(row)
+
     def value(self, row: Value | int) -> Pointer:
-        return self.key(PAGE_TOKENS) + self.value_width * row
+        return self.recalling_key(PAGE_TOKENS) + self.value_width * row
 
     def gates(self, row: Value | int) -> Pointer:
         return self.value(PAGE_TOKENS) + 2 * row
@@ -166,6 +181,7 @@ class _Workspace:
 
 def store_inputs(
     kv: KvFormat,
+    per_channel: bool,
     task: Task,
     *,
     x: FloatRows,
@@ -173,6 +189,7 @@ def store_inputs(
     writing: FloatRows,
     decay: Floats,
     forgetting_bias: Floats,
+    lower_bound: Float,
     rows: Ints,
     row_table: Ints,
     page_tables: Ints,
@@ -188,7 +205,7 @@ def store_inputs(
         head, row = item // rows[0], item % rows[0]
         words = row_table + row * ROW_WORDS
         position, pages = words[POSITION], page_tables + words[WINDOW_TABLE]
-        inputs = _Inputs(kv, pool.base, pages, pool.stride, *shape)
+        inputs = _Inputs(kv, per_channel, pool.base, pages, pool.stride, *shape)
         with when(head < inputs.heads):
             source, size = x[row] + inputs.channel(head), inputs.size(head)
             target = inputs.features(head, position)
@@ -198,17 +215,30 @@ def store_inputs(
                 (target + feature).store(kv.encode(select(inside, features, 0.0)))
         with when(head.equals(inputs.heads)):
             decays, strengths = inputs.gates(position)
-            own = forgetting[row], writing[row]
             for first in loop(value_heads, step=lanes):
-                pace, strength, rate, bias = (
-                    (each + first).load(lanes) for each in (*own, decay, forgetting_bias)
-                )
-                (decays + first).store(exp(isa, rate * softplus(isa, pace + bias)))
-                (strengths + first).store(sigmoid(isa, strength))
+                (strengths + first).store(sigmoid(isa, (writing[row] + first).load(lanes)))
+                if not per_channel:
+                    pace, rate, bias = (
+                        (each + first).load(lanes)
+                        for each in (forgetting[row], decay, forgetting_bias)
+                    )
+                    (decays + first).store(exp(isa, rate * softplus(isa, pace + bias)))
+        if per_channel:
+            with when((head >= 2 * key_heads) & (head < inputs.heads)):
+                own = head - 2 * key_heads
+                decays = inputs.gates(position)[0] + own * inputs.key_width
+                for feature in loop(key_size, step=lanes):
+                    pace, bias = (
+                        (each + own * key_size + feature).load(lanes)
+                        for each in (forgetting[row], forgetting_bias)
+                    )
+                    fraction = sigmoid(isa, -decay[own] * (pace + bias))
+                    (decays + feature).store(exp(isa, lower_bound * fraction))
 
 
 def gated_delta_rule(
     kv: KvFormat,
+    per_channel: bool,
     task: Task,
     *,
     segment_table: Ints,
@@ -233,9 +263,9 @@ def gated_delta_rule(
         words, head = segment_table + item // value_heads * SEGMENT_WORDS, item % value_heads
         owner = select(tiled > 0, head % key_heads, head // (value_heads // key_heads))
         pages, start, end = page_tables + words[_TABLE], words[_START], words[_STOP]
-        inputs = _Inputs(kv, pool.base, pages, pool.stride, *shape)
+        inputs = _Inputs(kv, per_channel, pool.base, pages, pool.stride, *shape)
         own = scratch[task.thread]
-        space = _Workspace(own, key_size, inputs.key_width, inputs.value_width)
+        space = _Workspace(per_channel, own, key_size, inputs.key_width, inputs.value_width)
         own_checkpoints = replace(checkpoints, base=checkpoints.base + head * space.state_floats)
 
         source = Variable(own_checkpoints[words[_RESUMED_SLOT]].address)
@@ -292,6 +322,12 @@ def _prepare(
         _set_length(isa, space.query(row), space.key_width, query_scale)
     for row in loop(stop - first):
         _set_length(isa, space.key(row), space.key_width, constant(1, F32))
+        if space.per_channel:
+            stored = inputs.gates(first + row)[0] + head * space.key_width
+            for feature in loop(space.key_size, step=isa.lanes):
+                decays, key = ((x + feature).load(isa.lanes) for x in (stored, space.key(row)))
+                (space.decays(row) + feature).store(decays)
+                (space.recalling_key(row) + feature).store(decays * key)
 
 
 def _convolve(
@@ -355,22 +391,24 @@ def _advance(
     for feature in loop(size):
         state = (source + feature * columns).load(columns)
         (strip + feature * columns).store(state)
-        recalled.value = isa.multiply_add(space.key(0)[feature], state, recalled.value)
+        recalled.value = isa.multiply_add(space.recalling_key(0)[feature], state, recalled.value)
 
     for first, stop, answers in (0, replayed, False), (replayed, rows, True):
         for row in loop(stop, start=first):
             decay, strength = space.gates(row)[0], space.gates(row)[1]
-            change = strength * ((space.value(row) + column).load(columns) - decay * recalled.value)
+            known = recalled.value if space.per_channel else decay * recalled.value
+            change = strength * ((space.value(row) + column).load(columns) - known)
             query, key = space.query(row), space.key(row)
-            next_key = space.key(minimum(row + 1, rows - 1))
+            next_key = space.recalling_key(minimum(row + 1, rows - 1))
             # A checkpoint comes from memory, so the first rows prefetch the next strip.
             upcoming = source + size * (columns + minimum(row * _LINE_FLOATS, columns // 2))
             recalled.value, result = zeros, Variable(zeros)
             for feature in loop(size):
                 (upcoming + feature * _LINE_FLOATS).prefetch()
                 place = strip + feature * columns
+                kept = space.decays(row)[feature] if space.per_channel else decay
                 # Fused this way round, a strong decay makes no slow subnormal product.
-                state = isa.multiply_add(place.load(columns), decay, key[feature] * change)
+                state = isa.multiply_add(place.load(columns), kept, key[feature] * change)
                 place.store(state)
                 recalled.value = isa.multiply_add(next_key[feature], state, recalled.value)
                 if answers:

@@ -23,6 +23,7 @@ from outrider.jit.maths import nearest_integer
 from outrider.jit.memory import Pointer, Strided
 from outrider.jit.values import Value, constant, lane_numbers, maximum, minimum, select
 from outrider.system.arrays import ceil_div, round_up
+from outrider.weights.blocks import BLOCK
 
 _LARGEST_HALF = 65504.0
 _LARGEST_CODE = 127.0
@@ -207,6 +208,11 @@ def apply_rope(
         yield feature, size - feature, (x + feature).load(lanes)
 
 
+def hidden_bytes(kv: KvFormat, size: int) -> int:
+    """Return the share of a page of `size` features for each token, padded to whole blocks."""
+    return PAGE_TOKENS * round_up(size, BLOCK) * kv.element_bytes
+
+
 def store_hidden(
     kv: KvFormat,
     task: Task,
@@ -221,7 +227,7 @@ def store_hidden(
     for row in task.items():
         words = row_table + row * ROW_WORDS
         pages = page_tables + words[PAGE_TABLE]
-        slot = _hidden_slot(kv, pool, pages, width, words[POSITION])
+        slot = hidden_slot(kv, pool, pages, width, words[POSITION])
         for feature in loop(width, step=kv.isa.lanes):
             (slot + feature).store(kv.encode((x[row] + feature).load(kv.isa.lanes)))
 
@@ -240,12 +246,12 @@ def load_hidden(
     for row in task.items():
         words = row_table + row * ROW_WORDS
         pages, before = page_tables + words[PAGE_TABLE], words[POSITION] - 1
-        slot = _hidden_slot(kv, pool, pages, width, maximum(before, 0))
+        slot = hidden_slot(kv, pool, pages, width, maximum(before, 0))
         for feature in loop(width, step=kv.isa.lanes):
             (out[row] + feature).store(select(before < 0, 0.0, kv.load(slot + feature)))
 
 
-def _hidden_slot(
+def hidden_slot(
     kv: KvFormat, pool: Strided, pages: Pointer, width: Value, position: Value
 ) -> Pointer:
     page = pool[pages[position // PAGE_TOKENS]]

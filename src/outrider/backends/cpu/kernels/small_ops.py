@@ -98,18 +98,21 @@ def activate(
     size: Int,
     function: Int,
     times: FloatRows,
+    limit: Float,
     rows: Ints,
     width: Int,
     out: Bytes,
 ) -> None:
-    """Set `out = FUNCTIONS[function](x) * times`. `times` may be null.
+    """Set `out = FUNCTIONS[function](min(x, limit)) * clip(times, -limit, limit)`.
 
-    A `single` x has one feature, which stands for all.
+    `times` may be null. A `single` x has one feature, which stands for all.
     """
     for at in _places(task, out, rows, width):
         inputs = Variable(x.base[at.row * x.stride].spread(BLOCK))
         with when(single.equals(0)):
             inputs.value = _load(x, at)
+        with when(limit < math.inf):
+            inputs.value = minimum(inputs.value, limit)
         y = Variable(inputs.value)
         for number, each in enumerate(FUNCTIONS.values()):
             with when(function.equals(number)):
@@ -120,6 +123,8 @@ def activate(
                 y.value = each.result(isa, inputs.value, squashed)
         with when(times.base.address > 0):
             factors = Variable(_load(times, at))
+            with when(limit < math.inf):
+                factors.value = minimum(maximum(factors.value, -limit), limit)
             with when(function.equals(list(FUNCTIONS).index("capped_glu"))):
                 factors.value = minimum(maximum(factors.value, -GLU_CAP), GLU_CAP) + 1.0
             y.value *= factors.value
