@@ -110,7 +110,7 @@ class StatefulRecorder(Recorder):
         for x, pool in (keys, pages), (gates, gate_pages):
             self._use_hidden_cache("store_hidden", indexer, size, x=self.computed(x), pool=pool)
         pools: dict[str, Argument] = {"row_table": batch.row_table, "pool_size": indexer.pool_size}
-        paging = pools | {"page_tables": batch.page_tables, "pooled": pooled, "width": width}
+        paging = dict(pools, page_tables=batch.page_tables, pooled=pooled, width=width)
         bias = self.weights.vector(indexer.gate_bias, total := indexer.gate_bias.size)[:total]
         self._tape.record(
             f"pool_keys_{kv.name}",

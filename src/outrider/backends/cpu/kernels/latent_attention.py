@@ -100,12 +100,10 @@ def attend_latent(
             for start in loop(count, start=split * CHUNK, step=splits * CHUNK):
                 length = minimum(count - start, CHUNK)
                 for index in loop(length):
+                    ahead = minimum(start + index + _LATENTS_AHEAD, count - 1)
                     latent, upcoming = (
                         hidden_slot(kv, pool, pages, width, selection[1 + at].to(I64))
-                        for at in (
-                            start + index,
-                            minimum(start + index + _LATENTS_AHEAD, count - 1),
-                        )
+                        for at in (start + index, ahead)
                     )
                     for feature in loop(width, step=CACHE_LINE // kv.element_bytes):
                         (upcoming + feature).prefetch()
