@@ -69,6 +69,10 @@ def write_folder(
             if name.endswith("correction_bias"):
                 buffer += 0.2 * torch.randn_like(buffer)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return add_tokenizer(folder)
+
+
+def add_tokenizer(folder):
     train_tokenizer().save(str(folder / "tokenizer.json"))
     settings = {"chat_template": TEMPLATE, "eos_token": "<|im_end|>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from outrider.models.config import ModelConfig
 from outrider.models.layer import matrix_of, scaled
 from outrider.models.ops import FINAL_STATE, Matrix, Ops, Tensor
+from outrider.models.streams import copied_to_streams, mean_of_streams
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Decoder:
         layer_inputs: Sequence[Tensor | None] = [None] * count
         if config.per_layer_embedding:
             layer_inputs = config.per_layer_embedding.forward(ops, x, self.embedding, count)
+        x = copied_to_streams(ops, x, config.streams)
         for layer, layer_input in zip(config.layers, layer_inputs, strict=True):
             x = layer.add_attention(ops, x)
             if layer.number == count - 1 and not head_reads_the_end:
@@ -53,7 +55,8 @@ class Decoder:
                 layer_input = None if layer_input is None else ops.output_rows(layer_input)
             x = layer.add_ffn(ops, x, layer_input)
             if layer.number + 1 in aux_layers:  # The others' memory can be used again.
-                states[layer.number + 1] = x
+                states[layer.number + 1] = mean_of_streams(ops, x, config.streams)
+        x = mean_of_streams(ops, x, config.streams)
         if config.final_norm:
             x = ops.norm(x, config.final_norm.named("output_norm", config.hidden_size))
         states[FINAL_STATE] = x

@@ -1,6 +1,6 @@
 """A decoder layer: attention and a feed-forward block, each with a norm and a residual."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from outrider.models.ops import Matrix, Norm, Ops, Tensor, Vector
@@ -67,6 +67,9 @@ class Layer:
 
     def matrix(self, module: str, outputs: int, inputs: int, biased: bool = False) -> Matrix:
         return matrix_of(self.name(module), outputs, inputs, biased)
+
+    def sensitive_matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
+        return replace(self.matrix(module, outputs, inputs), role="sensitive")
 
     def vector(self, name: str, size: int) -> Vector:
         return Vector(self.name(name), size)

@@ -424,7 +424,8 @@ class Target(Architecture, Protocol):
     ) -> tuple[Tensor, list[Tensor]]:
         """Run `forward`, and also return all rows' hidden states at the auxiliary layers.
 
-        Number i means the residual stream after i layers. `FINAL_STATE` is also allowed.
+        Number i means the residual stream after i layers, or the mean of the streams if there are
+        several. `FINAL_STATE` is also allowed.
         """
 
 

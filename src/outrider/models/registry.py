@@ -40,9 +40,11 @@ def parse_config(name: str, config: Mapping[str, Any]) -> ModelConfig:
 def _family_of(name: str, config: Mapping[str, Any]) -> Family:
     family, supported = config.get("model_type"), f"supported are {', '.join(FAMILIES)}"
     shown = reprlib.repr(family)
-    if config.get("kv_lora_rank"):
+    known_fields = FAMILIES[str(family)].model_fields if str(family) in FAMILIES else {}
+    if config.get("kv_lora_rank") and "kv_lora_rank" not in known_fields:
         raise ModelError(
-            f"{name} has the architecture {shown}, with multi-head latent attention (MLA); "
+            f"{name} has the architecture {shown}, with multi-head latent attention (MLA), "
+            "which runs only in a safetensors folder of GLM-5.3-Flash; "
             f"{supported}, which include DeepSeek-R1's Qwen and Llama distillations"
         )
     if not isinstance(family, str) or family not in FAMILIES:
@@ -51,7 +53,7 @@ def _family_of(name: str, config: Mapping[str, Any]) -> Family:
     fields = _text_fields(config)
     if fields.get("is_causal") is False:
         raise ModelError(f"{name} has bidirectional attention, so it cannot continue a text")
-    if fields.get("per_layer_config") and "per_layer_config" not in FAMILIES[family].model_fields:
+    if fields.get("per_layer_config") and "per_layer_config" not in known_fields:
         raise ModelError(f"{name} has a per_layer_config, which is supported only for Gemma 4")
     return validated(name, FAMILIES[family], config)
 

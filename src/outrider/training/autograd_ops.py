@@ -30,7 +30,9 @@ class AutogradOps:
         y = functional.rms_norm(x, x.shape[1:], self._weights[norm.weight.name], norm.epsilon)
         return y + self._weights[norm.bias.name] if norm.bias else y
 
-    def activate(self, x: torch.Tensor, function: Activation, times: torch.Tensor) -> torch.Tensor:
+    def activate(
+        self, x: torch.Tensor, function: Activation, times: torch.Tensor, limit: None = None
+    ) -> torch.Tensor:
         return getattr(functional, function)(x) * times
 
     def linear(

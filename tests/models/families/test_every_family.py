@@ -51,7 +51,7 @@ def assert_close(actual, expected):
 
 
 def test_no_family_is_left_out():
-    """Several names may stand for one class, and every modern case is also run as GGUF."""
+    """Several names may stand for one class, and a modern case also runs as GGUF if it can."""
     modern = {FAMILIES[case.family] for case in MODERN_CASES.values()}
     in_gguf = {family for family in FAMILIES.values() if family.gguf_architecture}
     for cases, wanted in (CASES, set(FAMILIES.values())), (CONVERTIBLE, in_gguf):
@@ -90,9 +90,11 @@ def test_the_torch_back_ends_logits_match_too(folder_of, case):
 def test_windowed_and_recurrent_families_match_past_three_windows(name, backends, tmp_path):
     case = MODERN_CASES[name]
     folder = case.write(tmp_path / "folder")
-    file = case.write_gguf(tmp_path / "model.gguf", folder, lambda name: WeightType.F32)
-    expected = case.oracle(folder, TOKENS)
-    for path, settings in ((file, backends[0]), *((folder, each) for each in backends)):
+    runs, expected = [(folder, each) for each in backends], case.oracle(folder, TOKENS)
+    if FAMILIES[case.family].gguf_architecture:
+        file = case.write_gguf(tmp_path / "model.gguf", folder, lambda name: WeightType.F32)
+        runs.append((file, backends[0]))
+    for path, settings in runs:
         with loaded(path, speculation="off", **settings) as model:
             logits = extended_in_chunks(model.worker, TOKENS)
         assert_close(logits, expected[:, : logits.shape[1]])

@@ -76,6 +76,10 @@ CASES = {
         is_causal=False,
         **window(7),
     ),
+    "dflash2 for glm5_next": Case(
+        dflash.write_for_glm5_next,
+        {"settings": {"block_size": 8, "target_layer_ids": [0, 2]} | SELECTOR},
+    ),
     "speculators dflash with a window": wrapped_case("dflash", 6, [1, 4, 7], layer=window(9)),
     "speculators dflash, reduced, from the anchor": wrapped_case(
         "dflash", 4, [0, 5], sample_from_anchor=True, **REDUCED

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from tests.support.checkpoints import edit_json
 from tests.support.heads import parts
 from tests.support.heads.references import CandidateSelector, dflash
+from tests.support.modern import glm5_next
 
 
 def write_original(folder, target_folder, *, settings, num_hidden_layers=2, **fields):
@@ -19,7 +20,7 @@ def write_original(folder, target_folder, *, settings, num_hidden_layers=2, **fi
         target,
         architectures=[kind.__name__],
         num_hidden_layers=num_hidden_layers,
-        num_target_layers=target.config.num_hidden_layers,
+        num_target_layers=target.config.get_text_config().num_hidden_layers,
         dflash_config={"mask_token_id": parts.MASK_TOKEN} | settings,
         **fields,
     )
@@ -30,6 +31,12 @@ def write_original(folder, target_folder, *, settings, num_hidden_layers=2, **fi
     selector = _selector_of(model) if kind is dflash.DFlash2DraftModel else None
     oracle = partial(_original_logits, model, selector, target)
     return parts.Head(folder, target_folder, model.block_size - 1, oracle)
+
+
+def write_for_glm5_next(folder, _, **options):
+    """The head comes with a target of its own, which has several residual streams."""
+    target = glm5_next.CASES["glm5_next"].write(folder / "target")
+    return write_original(folder / "head", target, **options)
 
 
 def write_speculators(

@@ -10,6 +10,7 @@ import transformers
 
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.heads.references import speculators
+from tests.support.modern import glm5_next
 
 # One of the embedding's rows of padding, as in published heads.
 MASK_TOKEN = VOCAB_SIZE - 3
@@ -40,12 +41,15 @@ class Head:
 
 
 def load_target(folder):
+    if transformers.AutoConfig.from_pretrained(folder).model_type == "glm5_next":
+        return glm5_next.load(folder)
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
 def hidden_states(target, tokens):
-    """Item i enters layer i. The last item has been through the final norm."""
-    return target(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+    """Item i enters layer i, as the mean of its streams. The last is after the final norm."""
+    states = target(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+    return [each.mean(dim=2) if each.ndim == 4 else each for each in states]
 
 
 def features(target, tokens, aux_layers):
@@ -55,7 +59,7 @@ def features(target, tokens, aux_layers):
 
 def layer_config(family, target, **fields):
     names = ("vocab_size", "hidden_size", "max_position_embeddings")
-    inherited = {name: getattr(target.config, name) for name in names}
+    inherited = {name: getattr(target.config.get_text_config(), name) for name in names}
     return transformers.AutoConfig.for_model(family, **(inherited | LAYER | fields))
 
 

@@ -4,6 +4,7 @@ from outrider.models.families.base import Family
 from outrider.models.families.gemma3 import Gemma3
 from outrider.models.families.gemma4 import Gemma4, Gemma4Unified
 from outrider.models.families.glm import Glm4Moe
+from outrider.models.families.glm5_next import Glm5Next
 from outrider.models.families.gpt2 import Gpt2
 from outrider.models.families.gpt_oss import GptOss
 from outrider.models.families.granite import Granite, GraniteMoe
@@ -28,6 +29,8 @@ FAMILIES: dict[str, type[Family]] = {
     "mixtral": Mixtral,
     "qwen3_moe": Qwen3Moe,
     "glm4_moe": Glm4Moe,
+    "glm5_next": Glm5Next,
+    "glm5_next_text": Glm5Next,
     "gemma3_text": Gemma3,
     "gemma3": Gemma3,
     "gemma4_text": Gemma4,

@@ -42,6 +42,7 @@ class Family(BaseModel):
     # A family whose norms lie elsewhere than Llama's names a subclass.
     layer_type: ClassVar[type[Layer]] = Layer
     gguf_architecture: ClassVar[str | None] = None  # None if GGUF files cannot hold the family.
+    drafts_with_mtp: ClassVar[bool] = True  # If false, its `mtp_layers` are only passed over.
     quantizations: ClassVar[tuple[str, ...]] = ()  # The `quant_method`s that `adapted` can read.
 
     vocab_size: Size

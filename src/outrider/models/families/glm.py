@@ -44,8 +44,11 @@ class Glm4Moe(LlamaLike):
         attention = super().attention(number)
         return replace(attention, qkv_bias=self.attention_bias, qk_norm=self.use_qk_norm)
 
+    def is_dense(self, number: int) -> bool:
+        return number < self.first_k_dense_replace
+
     def ffn(self, number: int) -> Sublayer:
-        if number < self.first_k_dense_replace:
+        if self.is_dense(number):
             return self.mlp()
         routing = Routing(
             experts=self.num_local_experts,

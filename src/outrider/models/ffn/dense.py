@@ -14,6 +14,7 @@ class Mlp:
     activation: Activation
     gated: bool = True
     bias: bool = False
+    limit: float | None = None  # It clamps the gate's and the up projection's results.
     suffix: str = ""  # It ends the weights' names: "_shexp" for a shared expert.
 
     def forward(
@@ -27,7 +28,7 @@ class Mlp:
         if not self.gated:
             return ops.activate(ops.linear(x, up), self.activation)
         gates, ups = ops.linears(x, layer.matrix(f"ffn_gate{self.suffix}", *shape, self.bias), up)
-        return ops.activate(gates, self.activation, times=ups)
+        return ops.activate(gates, self.activation, times=ups, limit=self.limit)
 
     def down(self, layer: Layer) -> Matrix:
         return layer.matrix(f"ffn_down{self.suffix}", layer.hidden_size, self.inner_size, self.bias)

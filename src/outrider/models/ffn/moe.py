@@ -14,6 +14,7 @@ class Moe:
     routing: Routing
     inner_size: int
     activation: Activation
+    limit: float | None = None  # As in `Mlp`.
     routing_bias: bool = False  # A bias sways the choice of experts, but not their weights.
     linear_biases: bool = False  # The router's matrix and the experts' have biases.
     expert_scales: bool = False
@@ -38,12 +39,16 @@ class Moe:
         result = layer.add(ops, routed, residual)
         if not self.shared_size:
             return result
-        shared = Mlp(inner_size=self.shared_size, activation=self.activation, suffix="_shexp")
+        shared = Mlp(
+            inner_size=self.shared_size,
+            activation=self.activation,
+            limit=self.limit,
+            suffix="_shexp",
+        )
         if not self.shared_gate:
             return shared.forward(ops, layer, x, result)
         inner = shared.activations(ops, layer, x)
-        to_gate = layer.matrix("ffn_gate_inp_shexp", 1, layer.hidden_size)
-        gate = ops.linear(x, replace(to_gate, role="sensitive"))
+        gate = ops.linear(x, layer.sensitive_matrix("ffn_gate_inp_shexp", 1, layer.hidden_size))
         gated = ops.activate(gate, "sigmoid", times=ops.linear(inner, shared.down(layer)))
         return layer.add(ops, gated, result)
 
@@ -66,4 +71,5 @@ class Moe:
             down=stack("ffn_down_exps", hidden, inner),
             activation=self.activation,
             scales=layer.vector("exp_scales.weight", count) if self.expert_scales else None,
+            limit=self.limit,
         )

@@ -44,7 +44,7 @@ def has_mtp(checkpoint: Checkpoint) -> bool:
     """Look for an MTP layer's tensors, since a config may announce layers that were not saved."""
     _, family = read_family(checkpoint)
     _, _, own = _first_mtp_layer(family, checkpoint)
-    return bool(own.tensors)
+    return family.drafts_with_mtp and bool(own.tensors)
 
 
 def build_mtp(checkpoint: Checkpoint, host: HeadTarget) -> HeadModel:
@@ -53,6 +53,8 @@ def build_mtp(checkpoint: Checkpoint, host: HeadTarget) -> HeadModel:
     number, naming, own = _first_mtp_layer(family, checkpoint)
     if not own.tensors:
         raise ModelError(f"{checkpoint.name} has no MTP layer")
+    if not family.drafts_with_mtp:
+        raise ModelError(f"the MTP layer of {checkpoint.name} is of a kind that is not supported")
     target, width, count = host.decoder, family.hidden_size, family.num_hidden_layers
     needs = HeadRequirements(width, width, count, (), family.vocab_size)
     require_fit(checkpoint.name, needs, host)

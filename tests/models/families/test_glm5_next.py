@@ -1,0 +1,147 @@
+"""GLM-5.3-Flash against transformers on the reference back end, and what it refuses."""
+
+import json
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+from outrider import ModelError
+from outrider.backends.reference import ReferenceRunner
+from outrider.backends.step import Segment
+from outrider.models.decoder import Decoder
+from outrider.models.heads.fit import HeadTarget
+from outrider.models.heads.mtp_layers import build_mtp, has_mtp
+from outrider.models.inventory import Inventory
+from outrider.models.ops import DeltaRule, Indexer, LatentAttention, Matrix
+from outrider.models.registry import build_model, parse_config
+from outrider.weights.locate import open_checkpoint
+from outrider.weights.types import WeightType
+from tests.support.checkpoints import VOCAB_SIZE
+from tests.support.gguf_files import write_gguf
+from tests.support.modern.glm5_next import CASES
+from tests.support.running import random_tokens
+
+TOKENS = random_tokens(70)
+LAYERS = "model.language_model.layers"
+# The text's part of the published config, without the lists that repeat the defaults.
+PUBLISHED = {
+    "head_dim": 0,
+    "hidden_size": 4096,
+    "index_kpool": 4,
+    "index_topk": 2048,
+    "intermediate_size": 12288,
+    "kv_lora_rank": 512,
+    "linear_attn_config": {
+        "gate_lower_bound": -5.0,
+        "head_dim": 128,
+        "num_heads": 64,
+        "short_conv_kernel_size": 4,
+    },
+    "model_type": "glm5_next_text",
+    "num_attention_heads": 64,
+    "num_hidden_layers": 45,
+    "vocab_size": 154880,
+}
+
+
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    return cache(lambda case: CASES[case].write(tmp_path_factory.mktemp("glm")))
+
+
+@pytest.fixture
+def checkpoint(folder_of):
+    return open_checkpoint(str(folder_of("glm5_next")), parse_config)
+
+
+def reference_logits(checkpoint):
+    model = build_model(checkpoint)
+    whole = Segment(TOKENS, 0, range(5), len(TOKENS), window_pages=range(5))
+    return ReferenceRunner(model.decoder, model.tensors).all_logits([whole])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_reference_back_end_matches_transformers(folder_of, name):
+    folder = folder_of(name)
+    logits = reference_logits(open_checkpoint(str(folder), parse_config))
+    np.testing.assert_allclose(logits, CASES[name].oracle(folder, TOKENS), atol=2e-4)
+
+
+def test_a_checkpoint_in_bfloat16_is_rearranged_without_rounding(tmp_path):
+    folder = CASES["glm5_next"].write(tmp_path, torch.bfloat16)
+    logits = reference_logits(open_checkpoint(str(folder), parse_config))
+    np.testing.assert_allclose(logits, CASES["glm5_next"].oracle(folder, TOKENS), atol=2e-4)
+
+
+def test_the_indexer_changes_nothing_until_it_must_drop_a_pool(checkpoint):
+    config = json.loads(json.dumps(checkpoint.config))
+    config["text_config"]["index_topk"] = 128
+    dense = reference_logits(replace(checkpoint, config=config))
+    differs = (reference_logits(checkpoint) != dense).any(axis=1)
+    assert differs.tolist() == [False] * 19 + [True] * 51  # The fifth pool ends at position 19.
+
+
+def test_the_published_config_has_the_published_size():
+    config = parse_config("model", {"model_type": "glm5_next", "text_config": PUBLISHED})
+    inventory = Inventory(Decoder(config))
+    kinds = [type(state) for state in inventory.state]
+    assert list(map(kinds.count, (DeltaRule, Indexer, LatentAttention))) == [34, 11, 11]
+    matrices = [each for each in inventory.weights().values() if isinstance(each, Matrix)]
+    weights = sum(m.outputs * m.inputs * (m.experts or 1) for m in matrices)
+    assert round(weights / 1e9) == 313  # Its MTP layer and vision tower make it 321 billion.
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"qk_rope_head_dim": 64}, "qk_rope_head_dim is 64"),
+        ({"indexer_types": ["full", "shared"]}, "indexer_types.1 is 'shared'"),
+        ({"index_topk_freq": 4}, "index_topk_freq is 4"),
+        ({"index_kpool": 3}, "index_kpool is 3"),
+        ({"index_topk": 2050}, "index_topk must be a multiple of index_kpool"),
+        ({"index_kpool_always_select_tail": False}, "select_tail is False"),
+        ({"linear_attn_config": {"gate_lower_bound": None}}, "gate_lower_bound is None"),
+        ({"layer_types": ["linear_attention"]}, "layer_types must have an entry for each"),
+        ({"mlp_layer_types": ["dense"]}, "mlp_layer_types must have an entry for each"),
+    ],
+)
+def test_a_config_that_it_cannot_run_is_refused(fields, message):
+    with pytest.raises(ModelError, match=message):
+        parse_config("model", PUBLISHED | fields)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("0.self_attn.k_proj.weight", None, r"lacks the tensor .*0\.self_attn\.k_proj"),
+        ("0.self_attn.v_proj.weight", {"type": WeightType.F16}, "v_proj.weight differs in type"),
+        ("2.self_attn.k_conv1d.weight", {"shape": (128, 1, 3)}, r"has shape \[128, 1, 3\]"),
+        ("1.self_attn.kv_b_proj.weight", {"shape": (64, 320)}, r"calls for \[320, 64\]"),
+        ("1.hc_ffn_base", None, r"lacks the tensor layers\.1\.hc_ffn_base"),
+    ],
+)
+def test_tensors_that_do_not_fit_are_named(checkpoint, name, change, message):
+    tensors = dict(checkpoint.tensors)
+    tensor = tensors.pop(f"{LAYERS}.{name}")
+    tensors |= {tensor.name: replace(tensor, **change)} if change else {}
+    with pytest.raises(ModelError, match=message):
+        build_model(replace(checkpoint, tensors=tensors))
+
+
+def test_its_mtp_layer_is_not_offered_as_a_draft(checkpoint):
+    assert not has_mtp(checkpoint)
+    with pytest.raises(ModelError, match=r"MTP layer of .* not supported"):
+        build_mtp(checkpoint, HeadTarget("target", build_model(checkpoint).decoder, VOCAB_SIZE))
+
+
+def test_a_gguf_file_is_refused_by_name(target, tmp_path):
+    def edit(writer):
+        writer.add_string("general.architecture", "glm5-next")
+        writer.add_uint32("glm5-next.attention.kv_lora_rank", 512)
+
+    file = write_gguf(tmp_path / "model.gguf", target, lambda name: WeightType.F32, edit)
+    with pytest.raises(ModelError, match=r"'glm5-next'.* only in a safetensors folder"):
+        build_model(open_checkpoint(str(file), parse_config))
