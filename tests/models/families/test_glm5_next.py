@@ -99,7 +99,7 @@ def test_the_published_config_has_the_published_size():
     [
         ({"qk_rope_head_dim": 64}, "qk_rope_head_dim is 64"),
         ({"indexer_types": ["full", "shared"]}, "indexer_types.1 is 'shared'"),
-        ({"index_topk_freq": 4}, "index_topk_freq is 4"),
+        ({"index_topk_freq": 4}, "share an indexer"),
         ({"index_kpool": 3}, "index_kpool is 3"),
         ({"index_topk": 2050}, "index_topk must be a multiple of index_kpool"),
         ({"index_kpool_always_select_tail": False}, "select_tail is False"),

@@ -1,6 +1,7 @@
 """GLM-4-MoE, from GLM-4.5 on."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -21,7 +22,7 @@ class Glm4Moe(LlamaLike):
             "layers.#.mlp.shared_experts.down_proj": "ffn_down_shexp",
         }
     )
-    gguf_architecture = "glm4moe"
+    gguf_architecture: ClassVar[str | None] = "glm4moe"
     gguf_naming = LlamaLike.gguf_naming.plus({"blk.#.post_attention_norm": "ffn_norm"})
 
     max_position_embeddings: Context = 131072

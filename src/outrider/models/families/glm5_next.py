@@ -107,10 +107,9 @@ class Glm5Next(Glm4Moe):
     index_topk: int = Field(2048, gt=0, le=65536)
     index_kpool: Literal[1, 2, 4, 8, 16] = 16  # A pool may not cross a page.
     index_kpool_always_select_tail: Literal[True] = True
-    # Layers that share one indexer's selection are refused.
-    indexer_types: list[Literal["full"]] | None = None
-    index_topk_freq: Literal[0, 1] = 1
-    index_topk_pattern: None = None
+    indexer_types: list[Literal["full"]] | None = None  # If given, it overrides the next two.
+    index_topk_freq: CountOrZero | None = 1
+    index_topk_pattern: str | list[str] | None = None
 
     hc_mult: int = Field(4, ge=2, le=8)
     hc_eps: float = Field(1e-6, gt=0, le=1)
@@ -124,6 +123,8 @@ class Glm5Next(Glm4Moe):
         for name in "layer_types", "mlp_layer_types":
             if (types := getattr(self, name)) is not None and len(types) < self.num_hidden_layers:
                 raise ValueError(f"{name} must have an entry for each layer")
+        if not self.indexer_types and (self.index_topk_pattern or (self.index_topk_freq or 1) > 1):
+            raise ValueError("layers that share an indexer are not supported")
         return replace(super().decoder_config(), streams=self.hc_mult)
 
     def layer(self, number: int) -> Layer:
