@@ -11,10 +11,25 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from outrider.backends.torch import triton_kernels
-from outrider.backends.torch.kernels import AttentionMetadata, HeadNorms, RopeTable
+from outrider.backends.torch.kernels import (
+    AttentionMetadata,
+    HeadNorms,
+    IndexerMetadata,
+    RopeTable,
+    with_limit,
+)
 from outrider.backends.torch.pages import Pages
 from outrider.backends.trial_models import Gates, OpsOfHeads, Trial
-from outrider.models.ops import AttentionSpec, Matrix, Rope, Routing
+from outrider.models.ops import (
+    AttentionSpec,
+    HyperConnection,
+    Indexer,
+    LatentAttention,
+    Matrix,
+    Rope,
+    Routing,
+    Vector,
+)
 from outrider.weights.blocks import SCHEMES
 from outrider.weights.types import WeightType
 from tests.backends.torch.rig import CAPACITY, Hybrid, device_of, runner_of, weight_of
@@ -51,7 +66,7 @@ def compile_instead(kernel, *arguments, warmup, **named):
 def launch_every_kernel():
     device = device_of(triton_kernels, "meta", pads=True)
     runner_of(Trial.of(OpsOfHeads(), WeightType.F32), device, WeightType.F32)
-    for architecture in (Gates(), Hybrid(2, 4, 128, 128)):
+    for architecture in (Gates(), Hybrid(2, 4, 128, 128), Hybrid(2, 2, 128, 128, lower_bound=-5.0)):
         runner_of(Trial.of(architecture, WeightType.F32), device, WeightType.BF16)
     logits = torch.empty(1, 128, device="meta")
     grouped = Routing(experts=128, chosen=8, scoring="sigmoid", groups=8, chosen_groups=4)
@@ -87,9 +102,31 @@ def launch_every_type_and_the_largest_tiles():
             triton_kernels.rotate_and_store(own, own, own, rope, cache, wholes, norms)
 
 
+def launch_the_kernels_of_glm_flash():
+    x, unused = torch.empty(2048, 64 * 512, device="meta"), Vector("", 0)
+    wholes, vector = x[:, 0].int(), x[0]
+    connection = HyperConnection(streams=4, iterations=20, epsilon=1e-6, base=unused, scales=unused)
+    coefficients = triton_kernels.stream_coefficients(x[:, :24], vector, vector, connection)
+    block = triton_kernels.read_streams(x[:, : 4 * 4096], coefficients, 4)
+    triton_kernels.write_streams(x[:, : 4 * 4096], block, coefficients, 4)
+    weight = weight_of(Matrix("m", 64, 1024), WeightType.BF16, WeightType.BF16, "meta")
+    triton_kernels.gated(x[:8], weight, with_limit("silu", 10.0), torch.bfloat16)
+
+    sizes = {"heads": 32, "head_size": 128, "pool_size": 4, "chosen_pools": 512}
+    indexer = Indexer(layer=0, gate_bias=unused, **sizes)
+    layer = LatentAttention(layer=0, heads=64, latent_size=512, scale=1.0)
+    for dtype, rows in (torch.bfloat16, 8), (torch.bfloat16, 2048), (torch.float32, 2048):
+        pages, own = Pages([indexer, layer], CAPACITY, dtype, x.device), x[:rows]
+        pools, metadata = pages.index_cache(indexer), IndexerMetadata(*[wholes] * 3, 128 << 10)
+        triton_kernels.store_index_keys(own[:, :128], own, vector, pools, wholes)
+        selection = triton_kernels.select_positions(own, own, pools, metadata, indexer)
+        triton_kernels.attend_latent(own.to(dtype), pages.of[layer], selection, layer)
+
+
 if __name__ == "__main__":
     JITFunction.run = compile_instead
     triton.runtime.driver.set_active(AbsentCard(int(sys.argv[1])))
     launch_every_kernel()
     launch_every_type_and_the_largest_tiles()
+    launch_the_kernels_of_glm_flash()
     print(*sorted(compiled))

@@ -31,11 +31,13 @@ class Hybrid:
     value_size: int
     head_size: int = 16
     tiled: bool = False
+    lower_bound: float | None = None
     vocab_size, max_positions = 64, 37
 
     def forward(self, ops):
         heads, inner = self.value_heads, self.value_heads * self.value_size
         channels = 2 * self.key_heads * self.key_size + inner
+        decays = heads * (self.key_size if self.lower_bound else 1)
         rule = DeltaRule(
             layer=0,
             key_heads=self.key_heads,
@@ -45,8 +47,9 @@ class Hybrid:
             length=4,
             convolution=Vector("taps", 4 * channels),
             decay=Vector("decay", heads),
-            forgetting_bias=Vector("bias", heads),
+            forgetting_bias=Vector("bias", decays),
             tiled=self.tiled,
+            lower_bound=self.lower_bound,
         )
         window = AttentionSpec(
             layer=1,
@@ -60,7 +63,7 @@ class Hybrid:
             sinks=Vector("sinks", 2),
         )
         x = ops.scale(ops.embed(Matrix("a", self.vocab_size, 64)), 8.0)
-        widths = channels, heads, heads, 2 * self.head_size, self.head_size, self.head_size
+        widths = channels, decays, heads, 2 * self.head_size, self.head_size, self.head_size
         parts = ops.linears(x, *(Matrix(f"m{i}", width, 64) for i, width in enumerate(widths)))
         recurred = ops.norm_heads(
             ops.gated_delta_rule(*parts[:3], rule), Vector("gain", inner), 1e-12
@@ -79,6 +82,13 @@ def runner_of(trial, device, floats=WeightType.F32, capacity=CAPACITY):
     return TorchRunner(device, trial.architecture, weights, capacity, DTYPES[floats])
 
 
+def spoiled(runner):
+    """With NaN wherever nothing has been stored, even in the spare pages."""
+    for stored in (*runner._pages.of.values(), *runner._pages.state_checkpoints.values()):
+        stored.fill_(torch.nan)
+    return runner
+
+
 def weight_of(matrix, kind, floats, place, given=None):
     architecture = SimpleNamespace(forward=lambda ops: ops.linear(None, matrix))
     shape = matrix.outputs, matrix.inputs
@@ -95,7 +105,7 @@ def reference_of(trial):
 
 def ragged_batches(*lengths):
     """Two sequences that grow together by each pair of lengths. The second gives one output."""
-    tokens, pages = np.random.default_rng(0).integers(0, 40, (2, 64)).tolist(), ([5, 1, 7], [0, 3])
+    tokens, pages = np.random.default_rng(0).integers(0, 24, (2, 64)).tolist(), ([5, 1, 7], [0, 3])
     starts, window_table = [0, 0], ([2, 8, 0], [7, 4])
     for pair in lengths:
         outputs = pair[0], 1

@@ -12,7 +12,7 @@ from outrider.backends.torch.pages import Pages, state_bytes
 from outrider.backends.trial_models import Recurrent, Trial, Windows
 from outrider.models.inventory import Inventory
 from outrider.weights.types import WeightType
-from tests.backends.torch.rig import CAPACITY, Hybrid, device_of, runner_of
+from tests.backends.torch.rig import CAPACITY, Hybrid, device_of, runner_of, spoiled
 from tests.support.running import ON_GPU, TORCH_DEVICE, relative_error
 
 pytestmark = pytest.mark.torch_backend
@@ -20,18 +20,16 @@ pytestmark = pytest.mark.torch_backend
 TOLERANCES = {WeightType.F32: 2e-5, WeightType.F16: 5e-3, WeightType.BF16: 4e-2}
 SMALL = Hybrid(key_heads=1, value_heads=2, key_size=70, value_size=20)
 REAL = [Hybrid(16, 16, 128, 128, 256), Hybrid(16, 48, 128, 128, 512, tiled=True)]
+SMALL_KDA = Hybrid(key_heads=1, value_heads=1, key_size=20, value_size=20, lower_bound=-5.0)
+REAL += [Hybrid(16, 16, 128, 128, lower_bound=-5.0)]
 CASES = [("by_row", replace(SMALL, key_heads=2, value_heads=4), WeightType.BF16)]
+CASES += [("by_row", SMALL_KDA, WeightType.BF16)]
 if ON_GPU:
-    CASES += [("triton", each, floats) for each in (SMALL, *REAL) for floats in TOLERANCES]
+    CASES += [
+        ("triton", each, floats) for each in (SMALL, SMALL_KDA, *REAL) for floats in TOLERANCES
+    ]
 else:
-    CASES += [("triton", SMALL, WeightType.F16)]
-
-
-def spoiled(runner):
-    """With NaN wherever nothing has been stored, even in the spare pages."""
-    for stored in (*runner._pages.of.values(), *runner._pages.state_checkpoints.values()):
-        stored.fill_(torch.nan)
-    return runner
+    CASES += [("triton", each, WeightType.F16) for each in (SMALL, SMALL_KDA)]
 
 
 @pytest.mark.parametrize(("kind", "architecture", "floats"), CASES)

@@ -16,6 +16,13 @@ from torch.nn import functional
 from outrider.api.config import PAGE_TOKENS
 from outrider.backends import reference
 from outrider.backends.row_sampling import COLDEST, NOT_FINITE, NOTHING_ALLOWED
+from outrider.backends.torch.by_row_sparse import attend_latent as attend_latent
+from outrider.backends.torch.by_row_sparse import select_positions as select_positions
+from outrider.backends.torch.by_row_sparse import slots_of
+from outrider.backends.torch.by_row_sparse import store_index_keys as store_index_keys
+from outrider.backends.torch.by_row_streams import read_streams as read_streams
+from outrider.backends.torch.by_row_streams import stream_coefficients as stream_coefficients
+from outrider.backends.torch.by_row_streams import write_streams as write_streams
 from outrider.backends.torch.kernels import (
     KV_BLOCK,
     AttentionMetadata,
@@ -24,6 +31,7 @@ from outrider.backends.torch.kernels import (
     RecurrenceMetadata,
     RopeTable,
     RuleWeights,
+    name_and_limit,
 )
 from outrider.backends.torch.weights import Weight
 from outrider.models.ops import (
@@ -85,6 +93,10 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, kind: Norm, dtype: torc
 
 
 def activate(x: Tensor, function: Activation, times: Tensor | None, dtype: torch.dtype) -> Tensor:
+    function, limit = name_and_limit(function)
+    if limit is not None:
+        x = x.float().clamp(max=limit)
+        times = None if times is None else times.float().clamp(-limit, limit)
     y = _evenly(_ACTIVATIONS[function], x.float())
     if times is not None and function == "capped_glu":
         times = times.float().clamp(-GLU_CAP, GLU_CAP) + 1
@@ -136,7 +148,7 @@ def attend(
     y, queries = torch.empty(queries.shape), queries.to(cache.dtype).float()
     spans = torch.stack([metadata.firsts, metadata.stops, metadata.page_lists], dim=1)
     for row, (first, stop, page_list) in enumerate(spans.tolist()):
-        slots = _slots(metadata.pages[page_list:], torch.arange(first, stop))
+        slots = slots_of(metadata.pages[page_list:], torch.arange(first, stop))
         seen = cache.entries[slots].float()
         if cache.scales is not None:
             seen *= _spread(cache.scales[slots], seen)
@@ -168,7 +180,7 @@ def gated_delta_rule(
         state = checkpoints[slot].clone() if slot >= 0 else torch.zeros(checkpoints.shape[1:])
         for position in range(first, stop):
             reached = torch.arange(max(position + 1 - rule.length, 0), position + 1)
-            inputs = stored[_slots(metadata.lists[pages:], reached)].float()
+            inputs = stored[slots_of(metadata.lists[pages:], reached)].float()
             result = _advance(state, inputs, weights, rule)
             if position >= start:
                 results.append(result)
@@ -214,10 +226,14 @@ def _advance(state: Tensor, inputs: Tensor, weights: RuleWeights, rule: DeltaRul
     heads = heads / (heads.square().sum(dim=2, keepdim=True) + 1e-6).sqrt()
     group = rule.value_heads // rule.key_heads
     query, key = heads.repeat(1, group, 1, 1) if rule.tiled else heads.repeat_interleave(group, 1)
-    forgetting, writing = inputs[-1, rule.channels :].chunk(2)
+    forgetting, writing = inputs[-1, rule.channels :].tensor_split([-rule.value_heads])
 
-    pace = _evenly(functional.softplus, forgetting + weights.forgetting_bias)
-    state *= (weights.decay * pace).exp()[:, None, None]
+    pace = (forgetting + weights.forgetting_bias).view(rule.value_heads, -1, 1)
+    decay = weights.decay[:, None, None]
+    if rule.lower_bound is None:
+        state *= (decay * _evenly(functional.softplus, pace)).exp()
+    else:
+        state *= (rule.lower_bound * _evenly(torch.sigmoid, -decay * pace)).exp()
     surprise = values.view(rule.value_heads, -1) - (key * state).sum(dim=1)
     state += key * (_evenly(torch.sigmoid, writing)[:, None] * surprise)[:, None]
     result: Tensor = (query * state).sum(dim=1).flatten() * rule.key_size**-0.5
@@ -226,10 +242,6 @@ def _advance(state: Tensor, inputs: Tensor, weights: RuleWeights, rule: DeltaRul
 
 def _spread(scales: Tensor, heads: Tensor) -> Tensor:
     return scales.repeat_interleave(KV_BLOCK, dim=3)[..., : heads.shape[3]]
-
-
-def _slots(pages: Tensor, positions: Tensor) -> Tensor:
-    return pages[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
 
 
 def _evenly(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from outrider.backends.torch.kernels import HeadNorms
+from outrider.backends.torch.kernels import HeadNorms, with_limit
 from outrider.backends.torch.ops import TorchOps
 from outrider.models.ops import Activation, AttentionSpec, Matrix, Ops, Vector
 
@@ -65,13 +65,15 @@ class FusingOps(_PlainOps):  # type: ignore[misc, valid-type]
             _OneOfPair(lambda: both()[1], x, matrices, 1),
         ]
 
-    def activate(self, x: Any, function: Activation, times: Any = None) -> Tensor:
+    def activate(
+        self, x: Any, function: Activation, times: Any = None, limit: float | None = None
+    ) -> Tensor:
         match x, times:
             case _OneOfPair(index=0), _OneOfPair(index=1) if (
                 x.x is times.x and x.matrices == times.matrices
             ):
-                return self.gated(x.x, x.matrices, function)
-        return super().activate(x, function, times)
+                return self.gated(x.x, x.matrices, with_limit(function, limit))
+        return super().activate(x, function, times, limit)
 
     def norm_heads(self, x: Any, weight: Vector, epsilon: float) -> Deferred:
         x, gains = computed(x), self.weights.vectors[weight]

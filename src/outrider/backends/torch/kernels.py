@@ -3,15 +3,34 @@
 Inputs may be of any float type, and slices of wider rows. All sums are in float32.
 """
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
 
 from outrider.backends.torch.weights import Weight
-from outrider.models.ops import Activation, AttentionSpec, DeltaRule, Norm, Routing
+from outrider.models.ops import (
+    Activation,
+    AttentionSpec,
+    DeltaRule,
+    HyperConnection,
+    Indexer,
+    LatentAttention,
+    Norm,
+    Routing,
+)
 
 KV_BLOCK = 32
+
+
+def with_limit(function: Activation, limit: float | None) -> Activation:
+    """Name a clamped activation, as in "silu:10.0", since a kernel is compiled for each name."""
+    return function if limit is None else cast(Activation, f"{function}:{limit}")
+
+
+def name_and_limit(function: Activation) -> tuple[Activation, float | None]:
+    name, _, limit = function.partition(":")
+    return cast(Activation, name), float(limit) if limit else None
 
 
 class AttentionMetadata(NamedTuple):
@@ -81,6 +100,22 @@ class RuleWeights(NamedTuple):
     forgetting_bias: Tensor
 
 
+class IndexerMetadata(NamedTuple):
+    """Row i's sequence lies in `pages[page_lists[i]:]`. No sequence is longer than `longest`."""
+
+    positions: Tensor
+    page_lists: Tensor
+    pages: Tensor
+    longest: int
+
+
+class Selection(NamedTuple):
+    """Row i attends over `slots[i, :counts[i]]`, which are in the order of their positions."""
+
+    slots: Tensor
+    counts: Tensor
+
+
 class DrawSettings(NamedTuple):
     """The parts of a `RowSampling` that remain once its logits are processed.
 
@@ -144,6 +179,35 @@ class Kernels(Protocol):
         metadata: AttentionMetadata,
         layer: AttentionSpec,
         sinks: Tensor | None = None,
+    ) -> Tensor: ...
+
+    def store_index_keys(
+        self, keys: Tensor, gates: Tensor, gate_bias: Tensor, pools: Tensor, slots: Tensor
+    ) -> None:
+        """Fill `Pages.index_cache`, and make the key of each pool whose last position this is."""
+
+    def select_positions(
+        self,
+        queries: Tensor,
+        head_weights: Tensor,
+        pools: Tensor,
+        metadata: IndexerMetadata,
+        indexer: Indexer,
+    ) -> Selection: ...
+
+    def attend_latent(
+        self, queries: Tensor, latents: Tensor, selection: Selection, layer: LatentAttention
+    ) -> Tensor:
+        """Attend over a cache that has a row of `latents` for each slot."""
+
+    def stream_coefficients(
+        self, logits: Tensor, base: Tensor, scales: Tensor, connection: HyperConnection
+    ) -> Tensor: ...
+
+    def read_streams(self, streams: Tensor, coefficients: Tensor, count: int) -> Tensor: ...
+
+    def write_streams(
+        self, streams: Tensor, x: Tensor, coefficients: Tensor, count: int
     ) -> Tensor: ...
 
     def store_inputs(

@@ -10,10 +10,13 @@ from torch import Tensor
 from outrider.backends.torch.kernels import (
     AttentionMetadata,
     HeadNorms,
+    IndexerMetadata,
     Kernels,
     RecurrenceMetadata,
     RopeTable,
     RuleWeights,
+    Selection,
+    with_limit,
 )
 from outrider.backends.torch.pages import Pages
 from outrider.backends.torch.tables import RowTables
@@ -25,6 +28,9 @@ from outrider.models.ops import (
     DeltaRule,
     Experts,
     HiddenStateCache,
+    HyperConnection,
+    Indexer,
+    LatentAttention,
     Matrix,
     Norm,
     Rope,
@@ -94,15 +100,38 @@ class TorchOps:
     def norm_heads(self, x: Tensor, weight: Vector, epsilon: float) -> Tensor:
         return self.norm(x, Norm(weight, epsilon))
 
-    def activate(self, x: Tensor, function: Activation, times: Tensor | None = None) -> Tensor:
+    def activate(
+        self,
+        x: Tensor,
+        function: Activation,
+        times: Tensor | None = None,
+        limit: float | None = None,
+    ) -> Tensor:
         dtype = torch.float32 if function == "tanh" or x.shape[1] == 1 else self.dtype
-        return self.kernels.activate(x, function, times, dtype)
+        return self.kernels.activate(x, with_limit(function, limit), times, dtype)
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         return self.kernels.linear(x, self.weights.groups[matrix,][0], residual)
 
     def linears(self, x: Tensor, *matrices: Matrix) -> Sequence[Tensor]:
         return self._matmuls(x, matrices)
+
+    def linear_heads(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """Run the heads as experts, each of which has all the rows."""
+        rows, heads = len(x), matrix.experts
+        bounds = torch.arange(0, rows * heads + 1, rows, dtype=torch.int32, device=x.device)
+        [y] = self._matmuls(self._transposed(x, rows, heads).flatten(0, 1), (matrix,), bounds)
+        return self._transposed(y, heads, rows).flatten(1)
+
+    def stream_coefficients(self, logits: Tensor, connection: HyperConnection) -> Tensor:
+        base, scales = (self.weights.vectors[v] for v in (connection.base, connection.scales))
+        return self.kernels.stream_coefficients(logits, base, scales, connection)
+
+    def read_streams(self, streams: Tensor, coefficients: Tensor, count: int) -> Tensor:
+        return self.kernels.read_streams(streams, coefficients, count)
+
+    def write_streams(self, streams: Tensor, x: Tensor, coefficients: Tensor, count: int) -> Tensor:
+        return self.kernels.write_streams(streams, x, coefficients, count)
 
     def gated(
         self,
@@ -141,6 +170,22 @@ class TorchOps:
         layer = replace(kv_source, heads=shared_kv.heads, scale=shared_kv.scale)
         metadata = self._attention_metadata(kv_source, from_anchor=shared_kv.anchored)
         return self.kernels.attend(queries, self.pages.kv_cache(kv_source), metadata, layer)
+
+    def select_positions(
+        self, queries: Tensor, head_weights: Tensor, keys: Tensor, gates: Tensor, indexer: Indexer
+    ) -> Selection:
+        rows, pools = self.rows, self.pages.index_cache(indexer)
+        gate_bias = self.weights.vectors[indexer.gate_bias]
+        self.kernels.store_index_keys(keys, gates, gate_bias, pools, rows.slots)
+        longest = self.pages.longest_sequence
+        metadata = IndexerMetadata(rows.positions, rows.page_lists, self.lists, longest)
+        return self.kernels.select_positions(queries, head_weights, pools, metadata, indexer)
+
+    def attend_latent(
+        self, queries: Tensor, latents: Tensor, selection: Selection, layer: LatentAttention
+    ) -> Tensor:
+        cache = self.pages.of[layer].index_copy_(0, self.rows.slots.long(), latents.to(self.dtype))
+        return self.kernels.attend_latent(queries, cache, selection, layer)
 
     def gated_delta_rule(
         self, x: Tensor, forgetting: Tensor, writing: Tensor, rule: DeltaRule
@@ -184,8 +229,8 @@ class TorchOps:
         bounds = torch.searchsorted(owners, numbers, out_int32=True)
         self.touched.append((bounds.diff() > 0).sum())
 
-        pair = experts.gate, experts.up
-        inner = gather(self.gated(x[order // routing.chosen], pair, experts.activation, bounds))
+        pair, function = (experts.gate, experts.up), with_limit(experts.activation, experts.limit)
+        inner = gather(self.gated(x[order // routing.chosen], pair, function, bounds))
         [results] = self._matmuls(inner, (experts.down,), bounds)
         by_choice = torch.empty_like(results).index_copy_(0, order, results).view(*shares.shape, -1)
         # One by one, since a reduction's order may depend on the number of rows.
@@ -203,6 +248,11 @@ class TorchOps:
             widths = [matrix.outputs for matrix in weight.fused.matrices]
             results += self.kernels.linear(x, weight, bounds=bounds).split(widths, dim=1)
         return results
+
+    def _transposed(self, x: Tensor, height: int, width: int) -> Tensor:
+        """Transpose a grid of heads and round it to `dtype`, in one copy."""
+        grid = x.reshape(height, width, -1).transpose(0, 1)
+        return x.new_empty(grid.shape, dtype=self.dtype).copy_(grid)
 
     def _rotate_and_store(
         self,

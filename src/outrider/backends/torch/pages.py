@@ -10,7 +10,15 @@ from outrider.backends.angles import rope_angles
 from outrider.backends.model_runner import Capacity
 from outrider.backends.state_kinds import StateBytes, by_pool, rules_in
 from outrider.backends.torch.kernels import KV_BLOCK, KvCache
-from outrider.models.ops import AttentionSpec, DeltaRule, HiddenStateCache, Rope, State
+from outrider.models.ops import (
+    AttentionSpec,
+    DeltaRule,
+    HiddenStateCache,
+    Indexer,
+    LatentAttention,
+    Rope,
+    State,
+)
 from outrider.system.arrays import ceil_div, round_up
 
 _ALIGNMENT = 16  # of the widest loads
@@ -59,6 +67,7 @@ class Pages:
         self.kept = Pool(kept, capacity.pages, device)
         self.windowed = Pool(windowed, capacity.window_pages, device)
         self.of, self.dtype = self.kept.of | self.windowed.of, dtype
+        self.longest_sequence = capacity.positions
         count = max(capacity.state_checkpoints, 1)  # a kernel needs an address
         self.state_checkpoints = {
             rule: _many(count, _checkpoint(rule), device) for rule in rules_in(state)
@@ -72,6 +81,12 @@ class Pages:
         scales = stored.view(torch.float32)[:, -_scale_count(layer) :].unflatten(1, (*heads, -1))
         return KvCache(codes, scales, self.dtype)
 
+    def index_cache(self, indexer: Indexer) -> torch.Tensor:
+        """Return each pool's rows: its positions' keys, then their gates, and then its own key."""
+        rows = 2 * indexer.pool_size + 1
+        pools = self.of[indexer].unflatten(0, (-1, indexer.pool_size)).flatten(1)
+        return pools[:, : rows * indexer.head_size].unflatten(1, (rows, -1))
+
 
 def rope_table(rope: Rope, positions: int, short_rows: int = 0) -> torch.Tensor:
     """Return a RoPE table, whose axes are position, cosine or sine, and frequency."""
@@ -84,7 +99,13 @@ def _slot(state: State, dtype: torch.dtype, int8_kv: bool) -> torch.Tensor:
     if isinstance(state, HiddenStateCache):
         return torch.empty(state.width, dtype=torch.float32, device="meta")
     if isinstance(state, DeltaRule):
-        return torch.empty(state.channels + 2 * state.value_heads, dtype=dtype, device="meta")
+        gates = state.value_heads * (state.decays_per_head + 1)
+        return torch.empty(state.channels + gates, dtype=dtype, device="meta")
+    if isinstance(state, LatentAttention):
+        return torch.empty(state.latent_size, dtype=dtype, device="meta")
+    if isinstance(state, Indexer):  # A key, a gate, and a share of its pool's key.
+        size = 2 * state.head_size + ceil_div(state.head_size, state.pool_size)
+        return torch.empty(size, dtype=dtype, device="meta")
     if int8_kv:  # The codes, and at the end their scales in float32.
         size = round_up(2 * state.kv_heads * state.head_size + 4 * _scale_count(state), _ALIGNMENT)
         return torch.empty(size, dtype=torch.int8, device="meta")

@@ -11,11 +11,14 @@ import torch
 from outrider.backends.torch import model_runner
 from outrider.backends.torch.parallel.shard import Shard
 from outrider.backends.trial_models import (
+    ChannelDecay,
     EveryOp,
     Gates,
     OneLayer,
     OpsOfHeads,
     Recurrent,
+    SparseLatents,
+    Streams,
     Trial,
     Windows,
 )
@@ -61,6 +64,7 @@ def logits_on_ranks(trial, ranks, device, floats):
     "architecture",
     [
         *(each() for each in (EveryOp, OpsOfHeads, Windows, Gates, Recurrent, OneLayer)),
+        *(each() for each in (ChannelDecay, Streams, SparseLatents)),
         Hybrid(key_heads=4, value_heads=8, key_size=10, value_size=21),
         Hybrid(key_heads=5, value_heads=15, key_size=32, value_size=32, tiled=True),
     ],

@@ -17,6 +17,9 @@ from outrider.models.ops import (
     DeltaRule,
     Experts,
     HiddenStateCache,
+    HyperConnection,
+    Indexer,
+    LatentAttention,
     Matrix,
     Norm,
     Ops,
@@ -33,11 +36,13 @@ class Value:
     """This rank's `data` of a tensor, which is whole if it has no `split`.
 
     `source` is the matrix whose outputs these features are, if they still are any's.
+    `projection` is the one that they come from with no residual, and through at most a norm.
     """
 
     data: Any
     split: Split | None = None
     source: Matrix | None = None
+    projection: Matrix | None = None
 
     def __post_init__(self) -> None:
         if self.split and self.split.is_whole:
@@ -52,6 +57,7 @@ class ShardOps:
         splits: The matrices that are not split evenly. Any choice gives the same result.
         wanted: Gains the split that would spare each matrix's result a gather.
         weights: Gains the split of each weight that is used, by its name.
+        stored_as: Gains the whole model's name for each head's matrix, which a shard numbers anew.
         gathers: Gains the features that each gather takes from one rank, for one row.
     """
 
@@ -61,6 +67,7 @@ class ShardOps:
     splits: Mapping[Matrix, Split]
     wanted: dict[Matrix, Split] = field(default_factory=dict)
     weights: dict[str, Split] = field(default_factory=dict)
+    stored_as: dict[str, str] = field(default_factory=dict)
     gathers: list[int] = field(default_factory=list)
 
     def whole(self, x: Value) -> Any:
@@ -105,26 +112,47 @@ class ShardOps:
         return Value(self.ops.convolve(self.whole(x), self.whole(deltas), convolution))
 
     def norm(self, x: Value, norm: Norm) -> Value:
-        return Value(self.ops.norm(self.whole(x), norm))
+        return Value(self.ops.norm(self.whole(x), norm), projection=x.projection)
 
     def norm_heads(self, x: Value, weight: Vector, epsilon: float) -> Value:
         if x.split and not x.split.keeps_together(weight.size):
             self.whole(x)
         return replace(x, data=self.ops.norm_heads(x.data, weight, epsilon))
 
-    def activate(self, x: Value, function: Activation, times: Value | None = None) -> Value:
+    def activate(
+        self, x: Value, function: Activation, times: Value | None = None, limit: float | None = None
+    ) -> Value:
         split = (times and times.split) or x.split
         factor = times and self._part(times, split)
-        return Value(self.ops.activate(self._part(x, split), function, factor), split)
+        return Value(self.ops.activate(self._part(x, split), function, factor, limit), split)
 
     def linear(self, x: Value, matrix: Matrix, residual: Value | None = None) -> Value:
-        split, inputs = self._split_of(matrix), self.whole(x)
+        split, inputs = self._split_of(matrix), self._inputs(x, matrix)
         added = residual and self._part(residual, split)
-        return Value(self.ops.linear(inputs, self.shard_of(matrix), added), split, matrix)
+        result = self.ops.linear(inputs, self.shard_of(matrix), added)
+        return Value(result, split, matrix, None if residual else matrix)
 
     def linears(self, x: Value, *matrices: Matrix) -> Sequence[Value]:
-        results = self.ops.linears(self.whole(x), *map(self.shard_of, matrices))
-        return [Value(y, self._split_of(m), m) for y, m in zip(results, matrices, strict=True)]
+        results = self.ops.linears(self._inputs(x, *matrices), *map(self.shard_of, matrices))
+        return [Value(y, self._split_of(m), m, m) for y, m in zip(results, matrices, strict=True)]
+
+    def linear_heads(self, x: Value, matrix: Matrix) -> Value:
+        heads = Split.even(matrix.experts, self.ranks)
+        shard, [own] = replace(matrix, experts=heads.share), heads.ranges[self.rank]
+        for part, head in zip(shard.parts(), own, strict=True):
+            self.stored_as[part.name] = matrix.of_expert(head).name
+        result = self.ops.linear_heads(self._part(x, heads.times(matrix.inputs)), shard)
+        return Value(result, heads.times(matrix.outputs))
+
+    def stream_coefficients(self, logits: Value, connection: HyperConnection) -> Value:
+        return Value(self.ops.stream_coefficients(self._repeated(logits), connection))
+
+    def read_streams(self, streams: Value, coefficients: Value, count: int) -> Value:
+        return Value(self.ops.read_streams(self.whole(streams), coefficients.data, count))
+
+    def write_streams(self, streams: Value, x: Value, coefficients: Value, count: int) -> Value:
+        operands = self.whole(streams), self.whole(x), coefficients.data
+        return Value(self.ops.write_streams(*operands, count))
 
     def attend(self, queries: Value, keys: Value, values: Value, layer: AttentionSpec) -> Value:
         split = self._heads(layer, layer.heads).times(layer.head_size)
@@ -141,6 +169,22 @@ class ShardOps:
         split = heads.times(source.head_size)
         return Value(self.ops.attend_shared(self._part(queries, split), shard), split)
 
+    def select_positions(
+        self, queries: Value, head_weights: Value, keys: Value, gates: Value, indexer: Indexer
+    ) -> Value:
+        queries, head_weights, keys, gates = map(
+            self._repeated, (queries, head_weights, keys, gates)
+        )
+        return Value(self.ops.select_positions(queries, head_weights, keys, gates, indexer))
+
+    def attend_latent(
+        self, queries: Value, latents: Value, selection: Value, layer: LatentAttention
+    ) -> Value:
+        heads = Split.even(layer.heads, self.ranks)
+        split = heads.times(layer.latent_size)
+        operands = self._part(queries, split), self._repeated(latents), selection.data
+        return Value(self.ops.attend_latent(*operands, replace(layer, heads=heads.share)), split)
+
     def gated_delta_rule(
         self, x: Value, forgetting: Value, writing: Value, rule: DeltaRule
     ) -> Value:
@@ -148,16 +192,16 @@ class ShardOps:
         group = rule.value_heads // rule.key_heads
         heads = Split.side_by_side(*[key_heads] * group) if rule.tiled else key_heads.times(group)
         keys, values = key_heads.times(rule.key_size), heads.times(rule.value_size)
-        channels = Split.side_by_side(keys, keys, values)
+        channels, decays = Split.side_by_side(keys, keys, values), heads.times(rule.decays_per_head)
         shard = replace(
             rule,
             key_heads=key_heads.share,
             value_heads=heads.share,
             convolution=self._vector(rule.convolution, channels.times(rule.length)),
             decay=self._vector(rule.decay, heads),
-            forgetting_bias=self._vector(rule.forgetting_bias, heads),
+            forgetting_bias=self._vector(rule.forgetting_bias, decays),
         )
-        inputs = self._part(x, channels), self._part(forgetting, heads), self._part(writing, heads)
+        inputs = self._part(x, channels), self._part(forgetting, decays), self._part(writing, heads)
         return Value(self.ops.gated_delta_rule(*inputs, shard), values)
 
     def store_hidden(self, x: Value, hidden_cache: HiddenStateCache) -> None:
@@ -188,6 +232,18 @@ class ShardOps:
         if not split or split.is_whole:
             return self.whole(x)
         return x.data if x.split == split else self._select(self.whole(x), split)
+
+    def _repeated(self, x: Value) -> Any:
+        """Return a value whose projection is cheaper to repeat on every rank than to gather."""
+        if x.projection:
+            self.wanted.setdefault(x.projection, Split.whole(x.projection.outputs, self.ranks))
+        return self.whole(x)
+
+    def _inputs(self, x: Value, *matrices: Matrix) -> Any:
+        """Return a matmul's inputs. The first matrix of a low-rank pair is repeated."""
+        first, widest = x.projection, max(matrix.outputs for matrix in matrices)
+        is_low_rank = first and first.outputs < min(first.inputs, widest)
+        return self._repeated(x) if is_low_rank else self.whole(x)
 
     def _vector(self, vector: Vector, split: Split) -> Vector:
         self.weights[vector.name] = split

@@ -70,11 +70,12 @@ class Shard:
 
     def tensors(self, whole: Mapping[str, StoredTensor], use: Use) -> dict[str, StoredTensor]:
         """Return views that read only this rank's rows."""
-        splits = self.dry_run(use).weights
+        ops = self.dry_run(use)
+        splits, heads = ops.weights, {own: whole[name] for own, name in ops.stored_as.items()}
         return {
             name: _rows_of(tensor, splits[name].ranges[self.rank]) if name in splits else tensor
             for name, tensor in whole.items()
-        }
+        } | heads
 
     def _wrapped(self, ops: Ops[Any]) -> ShardOps:
         if isinstance(ops, Inventory):

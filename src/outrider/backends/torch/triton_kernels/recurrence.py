@@ -36,6 +36,7 @@ def gated_delta_rule(
         key_size=rule.key_size,
         value_size=rule.value_size,
         tiled=rule.tiled,
+        lower_bound=rule.lower_bound,
         length=rule.length,
         padded_length=triton.next_power_of_2(rule.length),
         height=height,
@@ -68,6 +69,7 @@ def _gated_delta_rule(
     key_size: tl.constexpr,
     value_size: tl.constexpr,
     tiled: tl.constexpr,
+    lower_bound: tl.constexpr,
     length: tl.constexpr,
     padded_length: tl.constexpr,
     height: tl.constexpr,
@@ -80,7 +82,8 @@ def _gated_delta_rule(
         return  # the program of its segment's first row does this one's work
     own_pages, own_saves = lists + tl.load(page_lists + top), lists + tl.load(save_lists + top)
     channels: tl.constexpr = 2 * key_heads * key_size + value_heads * value_size
-    slot_size: tl.constexpr = channels + 2 * value_heads
+    all_decays: tl.constexpr = value_heads * (1 if lower_bound is None else key_size)
+    slot_size: tl.constexpr = channels + all_decays + value_heads
     checkpoint_size: tl.constexpr = value_heads * key_size * value_size
 
     features, columns = tl.arange(0, height), tl.program_id(2) * width + tl.arange(0, width)
@@ -94,7 +97,11 @@ def _gated_delta_rule(
     query_taps = tl.load(taps + of_query * length, tapped & in_key, 0.0)
     key_taps = tl.load(taps + of_key * length, tapped & in_key, 0.0)
     value_taps = tl.load(taps + of_value * length, tapped & in_value, 0.0)
-    decay, forgetting_bias = tl.load(decays + head), tl.load(forgetting_biases + head)
+    if lower_bound is None:
+        of_decay = head
+    else:  # The state's rows of padding are zero, so any decay will do for them.
+        of_decay = head * key_size + tl.where(in_key, features, 0)[:, None]
+    decay, forgetting_bias = tl.load(decays + head), tl.load(forgetting_biases + of_decay)
 
     cells = checkpoints + (head * key_size + features[:, None]) * value_size + columns
     real, slot = in_key[:, None] & in_value, tl.load(resumed_slots + top).to(tl.int64)
@@ -108,11 +115,15 @@ def _gated_delta_rule(
         query = _unit(_convolved(inputs + of_query, reached & in_key, query_taps))
         key = _unit(_convolved(inputs + of_key, reached & in_key, key_taps))
         value = _convolved(inputs + of_value, reached & in_value, value_taps)
-        gates = stored + _slots(own_pages, position) * slot_size + channels + head
-        forgetting, writing = tl.load(gates), tl.load(gates + value_heads)
+        gates = stored + _slots(own_pages, position) * slot_size + channels
+        pace = tl.load(gates + of_decay).to(tl.float32) + forgetting_bias
+        writing = tl.load(gates + all_decays + head)
         saved = tl.load(own_saves + position // PAGE).to(tl.int64)
 
-        state *= tl.exp(decay * _softplus(forgetting.to(tl.float32) + forgetting_bias))
+        if lower_bound is None:
+            state *= tl.exp(decay * _softplus(pace))
+        else:
+            state *= tl.exp(lower_bound * tl.sigmoid(-decay * pace))
         surprise = value - tl.sum(key[:, None] * state, axis=0)
         state += key[:, None] * (tl.sigmoid(writing.to(tl.float32)) * surprise)
         result = tl.sum(query[:, None] * state, axis=0) * query_scale

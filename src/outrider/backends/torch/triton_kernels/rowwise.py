@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from outrider.backends.torch.kernels import name_and_limit
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
 from outrider.models.ops import GLU_CAP, GLU_SHARPNESS, Activation, Norm
 
@@ -30,7 +31,7 @@ def activate(x: Tensor, function: Activation, times: Tensor | None, dtype: torch
     y = x.new_empty((x if times is None else times).shape, dtype=dtype)
     launch(
         _activate,
-        _stretches(y),
+        (len(y), triton.cdiv(y.shape[1], STRETCH.value)),
         *(x, x.stride(0), times, 0 if times is None else times.stride(0), y),
         width=y.shape[1],
         step=int(x.shape[1] > 1),
@@ -45,16 +46,23 @@ def store_inputs(
 ) -> None:
     launch(
         _store_inputs,
-        _stretches(x),
+        (len(x), triton.cdiv(max(x.shape[1], forgetting.shape[1]), STRETCH.value)),
         *(x, x.stride(0), forgetting, forgetting.stride(0), writing, writing.stride(0)),
         *(stored, slots),
         channels=x.shape[1],
+        decays=forgetting.shape[1],
         heads=writing.shape[1],
     )
 
 
-def _stretches(x: Tensor) -> tuple[int, int]:
-    return len(x), triton.cdiv(x.shape[1], STRETCH.value)
+@triton.constexpr_function
+def _name(function: Activation) -> Activation:
+    return name_and_limit(function)[0]
+
+
+@triton.constexpr_function
+def _limit(function: Activation) -> float | None:
+    return name_and_limit(function)[1]
 
 
 @triton.jit
@@ -104,6 +112,16 @@ def _activate(
 
 @triton.jit
 def activated(values: tl.tensor, factors: tl.tensor, function: tl.constexpr) -> tl.tensor:
+    limit: tl.constexpr = _limit(function)
+    if limit is not None:
+        values = tl.where(values > limit, limit, values)
+        if factors is not None:
+            factors = _clipped(factors, limit)
+    return _activated(values, factors, _name(function))
+
+
+@triton.jit
+def _activated(values: tl.tensor, factors: tl.tensor, function: tl.constexpr) -> tl.tensor:
     if function == "silu":
         values *= tl.sigmoid(values)
     elif function == "gelu":  # (1 + tanh(z)) / 2 is sigmoid(2 z), and the factor is 2 sqrt(2 / pi)
@@ -120,9 +138,15 @@ def activated(values: tl.tensor, factors: tl.tensor, function: tl.constexpr) -> 
         values = tl.maximum(values, 0.0)
     if factors is not None:
         if function == "capped_glu":
-            factors = tl.where(factors > CAP, CAP, tl.where(factors < -CAP, -CAP, factors)) + 1.0
+            factors = _clipped(factors, CAP) + 1.0
         values *= factors
     return values
+
+
+@triton.jit
+def _clipped(x: tl.tensor, limit: tl.constexpr) -> tl.tensor:
+    """Keep a NaN, which `tl.clamp` would hide."""
+    return tl.where(x > limit, limit, tl.where(x < -limit, -limit, x))
 
 
 @triton.jit
@@ -145,15 +169,16 @@ def _store_inputs(
     stored: tl.tensor,
     slots: tl.tensor,
     channels: tl.constexpr,
+    decays: tl.constexpr,
     heads: tl.constexpr,
 ) -> None:
     await_inputs()
     row, features = tl.program_id(0), tl.program_id(1) * STRETCH + tl.arange(0, STRETCH)
-    at = stored + tl.load(slots + row).to(tl.int64) * (channels + 2 * heads) + features
-    inside, gate = features < channels, features < heads
+    at = stored + tl.load(slots + row).to(tl.int64) * (channels + decays + heads) + features
+    inside, decay, gate = features < channels, features < decays, features < heads
     tl.store(at, _floats(x + row * stride + features, inside), inside)
-    tl.store(at + channels, _floats(forgetting + row * forgetting_stride + features, gate), gate)
-    tl.store(at + channels + heads, _floats(writing + row * writing_stride + features, gate), gate)
+    tl.store(at + channels, _floats(forgetting + row * forgetting_stride + features, decay), decay)
+    tl.store(at + channels + decays, _floats(writing + row * writing_stride + features, gate), gate)
 
 
 @triton.jit

@@ -1,0 +1,123 @@
+"""KDA, hyper-connections, clamped SwiGLU, the indexer and sparse MLA, with both sets of kernels."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from outrider.backends.model_runner import Capacity
+from outrider.backends.step import Segment
+from outrider.backends.torch import by_row
+from outrider.backends.torch.kernels import IndexerMetadata, Selection
+from outrider.backends.torch.pages import Pages
+from outrider.backends.trial_models import ChannelDecay, SparseLatents, Streams, Trial
+from outrider.models.ops import Indexer, LatentAttention, Vector
+from outrider.weights.types import WeightType
+from tests.backends.torch.rig import device_of, ragged_batches, reference_of, runner_of, spoiled
+from tests.support.running import ON_GPU, TORCH_DEVICE, relative_error
+
+pytestmark = pytest.mark.torch_backend
+
+KERNELS = "outrider.backends.torch.triton_kernels"
+# The interpreter's products know no bfloat16.
+DTYPES = [torch.float16, *([torch.float32, torch.bfloat16] if ON_GPU else [])]
+
+
+def sent(*tensors):
+    return [each.to(TORCH_DEVICE) for each in tensors]
+
+
+@pytest.mark.parametrize("architecture", [ChannelDecay, Streams, SparseLatents])
+def test_by_row_matches_the_reference(architecture):
+    trial = Trial.of(architecture(), WeightType.F32)
+    runner = spoiled(runner_of(trial, device_of(), capacity=trial.capacity))
+    assert trial.error_of(runner.all_logits(trial.batch)) < 1e-5
+
+
+@pytest.mark.parametrize("architecture", [ChannelDecay, Streams, SparseLatents])
+def test_triton_matches_the_reference(kernels, architecture):
+    trial = Trial.of(architecture(), WeightType.F32)
+    runner = spoiled(runner_of(trial, device_of(kernels, TORCH_DEVICE, pads=ON_GPU)))
+    expected = reference_of(trial)
+    for batch in ragged_batches(*([(9, 2), (7, 5), (3, 1)] if ON_GPU else [(4, 1)])):
+        assert relative_error(runner.all_logits(batch), expected.all_logits(batch)) < 1e-5
+
+
+def test_a_rejected_draft_and_a_fork_reopen_a_pool(request):
+    device = device_of(pads=True)
+    if ON_GPU:
+        device = device_of(request.getfixturevalue("kernels"), TORCH_DEVICE, True, True)
+    trial = Trial.of(SparseLatents(), WeightType.F32)
+    runner, tokens = spoiled(runner_of(trial, device, WeightType.BF16)), trial.batch[0].tokens
+    whole = runner.all_logits([Segment(tokens[:40], 0, [4, 0, 2], 40)]).copy()
+    runner.copy_page(0, 5)
+    for start in range(18, 40, 3):
+        runner.all_logits([Segment([7] * 7, start, [4, 5, 6], 1)])
+        own = tokens[start : min(start + 3, 40)]
+        batch = [Segment([1, 2], 0, [7], 0), Segment(own, start, [4, 5, 6], len(own))]
+        np.testing.assert_array_equal(runner.all_logits(batch), whole[start : start + 3])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_indexer_selects_exactly_and_the_lower_pool_wins_a_tie(kernels, monkeypatch, dtype):
+    """Small whole numbers make every score exact, and many of them equal, negative or zero."""
+    heads, size, chosen, length = (32, 128, 512, 40_000) if ON_GPU else (3, 5, 6, 160)
+    if not ON_GPU:  # so that every loop turns more than once
+        for name, value in {"_SCORERS": 2, "_SCORED": 16, "_COMPARED": 32, "_MERITS": 256}.items():
+            monkeypatch.setattr(f"{KERNELS}.indexer.{name}", value)
+    sizes = {"heads": heads, "head_size": size, "pool_size": 4, "chosen_pools": chosen}
+    indexer, random = Indexer(layer=0, gate_bias=Vector("", 0), **sizes), torch.manual_seed(0)
+    pages = torch.randperm(length // 16, generator=random).int()
+    capacity = Capacity(rows=1, positions=length, pages=len(pages))
+    pools = Pages([indexer], capacity, dtype, torch.device("cpu")).index_cache(indexer)
+    pools[:, :-1], pools[:, -1] = (
+        torch.nan,
+        torch.randint(-1, 2, (len(pools), size), generator=random),
+    )
+    positions = [2, 4 * chosen + 2, 4 * chosen + 3, *range(length - 5, length)]
+    positions = torch.tensor(positions, dtype=torch.int32)
+    queries = torch.randint(-1, 2, (len(positions), heads * size), generator=random).float()
+    weights = torch.randint(-2, 3, (len(positions), heads), generator=random).float()
+    weights[-3], weights[-2], weights[-1] = 0, -1, -torch.arange(1, heads + 1) * 2.0**-9
+    queries[-1] = queries[-1, :size].repeat(heads) * torch.arange(
+        -1, heads - 1
+    ).sign().repeat_interleave(size)
+
+    tensors = queries, weights, pools, positions, 0 * positions, pages
+    expected = by_row.select_positions(*tensors[:3], IndexerMetadata(*tensors[3:], length), indexer)
+    tensors = sent(*tensors)
+    result = kernels.select_positions(*tensors[:3], IndexerMetadata(*tensors[3:], length), indexer)
+    assert result.counts.tolist() == expected.counts.tolist()
+    for row, count in enumerate(expected.counts):
+        assert result.slots[row, :count].tolist() == expected.slots[row, :count].tolist()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_heads_attention_is_the_same_for_any_number_of_heads_and_rows(
+    kernels, monkeypatch, dtype
+):
+    """The first row has more chunks than there are splits, and the second leaves some empty."""
+    heads, size, most = (64, 512, 2051) if ON_GPU else (18, 24, 530)
+    layer, random = (
+        LatentAttention(layer=0, heads=heads, latent_size=size, scale=0.1),
+        torch.manual_seed(0),
+    )
+    queries, latents = (
+        torch.randn(*shape, generator=random).to(dtype)
+        for shape in [(2, heads * size), (most + 1, size)]
+    )
+    latents[0] = torch.nan
+    slots = 1 + torch.randperm(most, generator=random).int().repeat(2, 1)
+    slots[1, 70:] = 0
+    selection = Selection(slots, torch.tensor([most, 70], dtype=torch.int32))
+    expected = by_row.attend_latent(queries, latents, selection, layer).float()
+
+    (queries, latents), selection = sent(queries, latents), Selection(*sent(*selection))
+    whole = kernels.attend_latent(queries, latents, selection, layer)
+    assert relative_error(whole.float().cpu(), expected) < max(torch.finfo(dtype).eps, 1e-5)
+    monkeypatch.setattr(f"{KERNELS}.latent_attention._MANY_ROWS", 1)
+    share = kernels.attend_latent(
+        queries[:, -5 * size :], latents, selection, replace(layer, heads=5)
+    )
+    assert share.equal(whole[:, -5 * size :])
