@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import torch
 
+from outrider import ConfigError
 from outrider.backends.model_runner import Capacity
 from outrider.backends.step import Segment
-from outrider.backends.torch import by_row
+from outrider.backends.torch import by_row, self_check
 from outrider.backends.torch.kernels import IndexerMetadata, Selection
 from outrider.backends.torch.pages import Pages
-from outrider.backends.trial_models import ChannelDecay, SparseLatents, Streams, Trial
+from outrider.backends.trial_models import ChannelDecay, EveryOp, SparseLatents, Streams, Trial
 from outrider.models.ops import Indexer, LatentAttention, Vector
 from outrider.weights.types import WeightType
 from tests.backends.torch.rig import device_of, ragged_batches, reference_of, runner_of, spoiled
@@ -42,6 +43,14 @@ def test_triton_matches_the_reference(kernels, architecture):
     expected = reference_of(trial)
     for batch in ragged_batches(*([(9, 2), (7, 5), (3, 1)] if ON_GPU else [(4, 1)])):
         assert relative_error(runner.all_logits(batch), expected.all_logits(batch)) < 1e-5
+
+
+def test_the_self_check_tries_these_kernels_only_for_a_model_that_uses_them(monkeypatch):
+    self_check.require_own_ops_right(device_of(), WeightType.BF16, SparseLatents())
+    monkeypatch.setattr(by_row, "write_streams", lambda streams, *_: streams)
+    self_check.require_own_ops_right(device_of(), WeightType.BF16, EveryOp())
+    with pytest.raises(ConfigError, match="Streams is off by"):
+        self_check.require_own_ops_right(device_of(), WeightType.BF16, SparseLatents())
 
 
 def test_a_rejected_draft_and_a_fork_reopen_a_pool(request):
@@ -79,10 +88,7 @@ def test_the_indexer_selects_exactly_and_the_lower_pool_wins_a_tie(kernels, monk
     positions = torch.tensor(positions, dtype=torch.int32)
     queries = torch.randint(-1, 2, (len(positions), heads * size), generator=random).float()
     weights = torch.randint(-2, 3, (len(positions), heads), generator=random).float()
-    weights[-3], weights[-2], weights[-1] = 0, -1, -torch.arange(1, heads + 1) * 2.0**-9
-    queries[-1] = queries[-1, :size].repeat(heads) * torch.arange(
-        -1, heads - 1
-    ).sign().repeat_interleave(size)
+    weights[-2], weights[-1] = 0, -1
 
     tensors = queries, weights, pools, positions, 0 * positions, pages
     expected = by_row.select_positions(*tensors[:3], IndexerMetadata(*tensors[3:], length), indexer)

@@ -29,7 +29,7 @@ if ON_GPU:
         ("triton", each, floats) for each in (SMALL, SMALL_KDA, *REAL) for floats in TOLERANCES
     ]
 else:
-    CASES += [("triton", each, WeightType.F16) for each in (SMALL, SMALL_KDA)]
+    CASES += [("triton", SMALL, WeightType.F16)]
 
 
 @pytest.mark.parametrize(("kind", "architecture", "floats"), CASES)

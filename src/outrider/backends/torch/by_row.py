@@ -31,7 +31,6 @@ from outrider.backends.torch.kernels import (
     RecurrenceMetadata,
     RopeTable,
     RuleWeights,
-    name_and_limit,
 )
 from outrider.backends.torch.weights import Weight
 from outrider.models.ops import (
@@ -45,7 +44,7 @@ from outrider.models.ops import (
     Vector,
 )
 
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
@@ -93,12 +92,13 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, kind: Norm, dtype: torc
 
 
 def activate(x: Tensor, function: Activation, times: Tensor | None, dtype: torch.dtype) -> Tensor:
-    function, limit = name_and_limit(function)
-    if limit is not None:
+    name, _, clamp = function.partition(":")  # as `with_limit` joins them
+    if clamp:
+        limit = float(clamp)
         x = x.float().clamp(max=limit)
         times = None if times is None else times.float().clamp(-limit, limit)
-    y = _evenly(_ACTIVATIONS[function], x.float())
-    if times is not None and function == "capped_glu":
+    y = _evenly(_ACTIVATIONS[name], x.float())
+    if times is not None and name == "capped_glu":
         times = times.float().clamp(-GLU_CAP, GLU_CAP) + 1
     return (y if times is None else y * times).to(dtype)
 

@@ -28,11 +28,6 @@ def with_limit(function: Activation, limit: float | None) -> Activation:
     return function if limit is None else cast(Activation, f"{function}:{limit}")
 
 
-def name_and_limit(function: Activation) -> tuple[Activation, float | None]:
-    name, _, limit = function.partition(":")
-    return cast(Activation, name), float(limit) if limit else None
-
-
 class AttentionMetadata(NamedTuple):
     """Row i sees the positions from `firsts[i]` up to `stops[i]`, in `pages[page_lists[i]:]`.
 

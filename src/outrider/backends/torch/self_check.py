@@ -16,6 +16,7 @@ from outrider.backends.torch.model_runner import TorchRunner
 from outrider.backends.torch.weights import DTYPES, DeviceWeights, TorchWeightPlan
 from outrider.backends.trial_models import Trial
 from outrider.models.inventory import Inventory
+from outrider.models.ops import Architecture, Indexer
 from outrider.system.arrays import FloatArray
 from outrider.weights.types import WeightType
 
@@ -24,7 +25,13 @@ logger = logging.getLogger(__name__)
 _TOLERANCES = {WeightType.F32: 1e-4, WeightType.F16: 0.05, WeightType.BF16: 0.1}
 _SAMPLED_ROWS, _SAMPLED_VOCAB = 8, 5000
 _TILE_ROWS = (32, 64, 128, 256)
-_RESUMABLE, _RESUMED_ROWS = (trial_models.Windows, trial_models.Recurrent), 3
+_RESUMABLE = (
+    trial_models.Windows,
+    trial_models.Recurrent,
+    trial_models.ChannelDecay,
+    trial_models.SparseLatents,
+)
+_RESUMED_ROWS = 3
 
 
 @cache
@@ -32,27 +39,42 @@ def checked(device: Device, floats: WeightType) -> Device:
     """Return the device, without CUDA graphs unless they give exactly the eager results."""
     eager = replace(device, has_graphs=False)
     trials = [Trial.of(trial_models.OneLayer(), floats)]  # Tuning checks a model's own types.
-    others = trial_models.OpsOfHeads, trial_models.EveryOp, trial_models.Gates, *_RESUMABLE
-    trials += [Trial.of(each(), WeightType.F32) for each in others]
+    others = trial_models.OpsOfHeads, trial_models.EveryOp, trial_models.Gates
+    resumable = trial_models.Windows, trial_models.Recurrent
+    trials += [Trial.of(each(), WeightType.F32) for each in (*others, *resumable)]
     for trial in trials:
-        name, runner = type(trial.architecture).__name__, _runner(eager, trial, floats)
-        logits = runner.all_logits(trial.batch)
-        if (
-            not (error := trial.error_of(logits))
-            < _TOLERANCES[WeightType.BF16 if device.int8_kv else floats]
-        ):
-            raise failure(f"{name} is off by {error:.2g}")
+        logits = _checked_logits(eager, trial, floats)
         if isinstance(trial.architecture, trial_models.OneLayer):
             _require_same_in_any_tile(eager, trial, floats)
-        if isinstance(trial.architecture, _RESUMABLE):
-            again = runner.all_logits(trial.last_rows(_RESUMED_ROWS))
-            if not np.array_equal(again, logits[-_RESUMED_ROWS:]):
-                raise failure(f"{name} depends on where it resumes")
         if device.has_graphs and (problem := _problem_of_graphs(device, trial, floats, logits)):
             logger.warning("Running without CUDA graphs, which is slower: %s", problem)
             device = eager
     require_samples_as_on_the_host(device)
     return device
+
+
+def require_own_ops_right(device: Device, floats: WeightType, model: Architecture) -> None:
+    """Check the kernels that few models use, so that the others need not wait for the compiler."""
+    if any(isinstance(state, Indexer) for state in Inventory(model).state):
+        for each in trial_models.ChannelDecay, trial_models.Streams, trial_models.SparseLatents:
+            _checked_logits(
+                replace(device, has_graphs=False), Trial.of(each(), WeightType.F32), floats
+            )
+
+
+def _checked_logits(device: Device, trial: Trial, floats: WeightType) -> FloatArray:
+    name, runner = type(trial.architecture).__name__, _runner(device, trial, floats)
+    logits, tolerance = (
+        runner.all_logits(trial.batch),
+        _TOLERANCES[WeightType.BF16 if device.int8_kv else floats],
+    )
+    if not (error := trial.error_of(logits)) < tolerance:
+        raise failure(f"{name} is off by {error:.2g}")
+    if isinstance(trial.architecture, _RESUMABLE):
+        again = runner.all_logits(trial.last_rows(_RESUMED_ROWS))
+        if not np.array_equal(again, logits[-_RESUMED_ROWS:]):
+            raise failure(f"{name} depends on where it resumes")
+    return logits
 
 
 def run_trial(device: Device, trial: Trial, floats: WeightType) -> FloatArray:

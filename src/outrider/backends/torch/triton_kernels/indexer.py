@@ -56,6 +56,7 @@ def select_positions(
             padded_size=max(triton.next_power_of_2(indexer.head_size), _SMALLEST_DOT),
             length=_SCORED,
             num_stages=2,
+            num_warps=2 * pools.itemsize,
             fuses=False,  # or equal pools might round differently, by their places in the tile
         )
         launch(_select_pools, (count,), *selection, *shared, _COMPARED, num_warps=8)
@@ -170,16 +171,17 @@ def _select_pools(
     row, own_merits = top + tl.program_id(0), merits + tl.program_id(0) * most_pools
     seen, own_pages = tl.load(positions + row) + 1, pages + tl.load(page_lists + row)
     complete, within = seen // pool_size, tl.arange(0, pool_size)
-    cut, above = tl.zeros((), tl.uint32), tl.zeros((), tl.int32)
+    cut, above, scored = tl.zeros((), tl.uint32), tl.zeros((), tl.int32), tl.zeros((), tl.int32)
     if complete > chosen:
         cut, above = _cut(own_merits, complete, chosen, length)
+        scored = complete
 
     slots += row * ((chosen + 1) * pool_size - 1)
     listed, ties_left = tl.zeros((), tl.int32), chosen - above
     for start in range(0, complete, length):
         numbers = start + tl.arange(0, length)
         held = numbers < complete
-        merit = tl.load(own_merits + numbers, held & (complete > chosen), 0).to(tl.uint32)
+        merit = tl.load(own_merits + numbers, numbers < scored, 0).to(tl.uint32)
         ties = (held & (merit == cut)).to(tl.int32)
         taken = (merit > cut) | ((ties > 0) & (tl.cumsum(ties, axis=0) <= ties_left))
         places = listed + tl.cumsum(taken.to(tl.int32), axis=0) - 1

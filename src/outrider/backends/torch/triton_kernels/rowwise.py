@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from outrider.backends.torch.kernels import name_and_limit
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
 from outrider.models.ops import GLU_CAP, GLU_SHARPNESS, Activation, Norm
 
@@ -56,13 +55,14 @@ def store_inputs(
 
 
 @triton.constexpr_function
-def _name(function: Activation) -> Activation:
-    return name_and_limit(function)[0]
+def _name(function: str) -> str:
+    """Undo `with_limit`. Triton lets this call no other function of ours."""
+    return function.partition(":")[0]
 
 
 @triton.constexpr_function
-def _limit(function: Activation) -> float | None:
-    return name_and_limit(function)[1]
+def _limit(function: str) -> float | None:
+    return float(function.partition(":")[2]) if ":" in function else None
 
 
 @triton.jit
