@@ -3,56 +3,41 @@
     python benchmarks/parallel.py --ranks 4
 
 The counts come from the code that splits a model. The times are a projection from assumed links:
-nothing is measured. Outrider lacks this family, so layers that gather the same rows stand in.
+nothing is measured.
 """
 
 import argparse
 
 from outrider.backends.torch.parallel.shard import Shard
 from outrider.bench.layout import table
-from outrider.models.attention.delta import GatedDeltaNet
-from outrider.models.attention.gqa import GroupedQueryAttention
-from outrider.models.config import ModelConfig
 from outrider.models.decoder import Decoder
-from outrider.models.ffn.dense import Mlp
-from outrider.models.ffn.moe import Moe
-from outrider.models.layer import Layer, NormConfig
-from outrider.models.ops import Routing
+from outrider.models.registry import parse_config
 
-HIDDEN, POSITIONS = 4096, 1 << 20
+HIDDEN = 4096
+# The family's defaults are the rest of the published shape.
+CONFIG = {
+    "model_type": "glm5_next",
+    "vocab_size": 154880,
+    "hidden_size": HIDDEN,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 45,
+    "num_attention_heads": 64,
+    "num_experts_per_tok": 8,
+    "n_shared_experts": 1,
+    "index_kpool": 4,
+}
 # The seconds that any collective takes, and the bytes that a rank receives in a second.
 LINKS = {"NVLink": (5e-6, 450e9), "200 Gb/s RoCE": (20e-6, 25e9)}
 # The rows of a step, and those that get logits.
 STEPS = {"8 tokens": (8, 8), "64 tokens": (64, 64), "256 of a prompt": (256, 16)}
 
 
-def glm_flash() -> Decoder:
-    """Latent attention would repeat its small projections, and so gathers only its heads too."""
-    norm, routing = NormConfig(1e-5), Routing(experts=288, chosen=8)
-    latent = GroupedQueryAttention(heads=64, kv_heads=64, head_size=256, rope=None)
-    delta = GatedDeltaNet(key_heads=64, value_heads=64, key_size=128, value_size=128, conv_length=4)
-    dense = Mlp(inner_size=12288, activation="silu")
-    moe = Moe(routing=routing, inner_size=2048, activation="silu", shared_size=2048)
-    common = {"hidden_size": HIDDEN, "max_positions": POSITIONS}
-    layers = tuple(
-        Layer(
-            number=number,
-            norm=norm,
-            attention=latent if number % 4 == 3 else delta,
-            ffn=dense if number < 3 else moe,
-            **common,
-        )
-        for number in range(45)
-    )
-    config = ModelConfig(vocab_size=154880, layers=layers, final_norm=norm, tied=False, **common)
-    return Decoder(config)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, choices=(2, 4, 8), default=4)
     ranks = parser.parse_args().ranks
-    gathers = Shard.of(glm_flash(), "target", 0, ranks).dry_run("target").gathers
+    model = Decoder(parse_config("GLM-5.3-Flash", CONFIG))
+    gathers = Shard.of(model, "target", 0, ranks).dry_run("target").gathers
     embedding, *layers, logits = gathers
     # A matmul's results are float32. Its inputs, the heads and the middles, have 16 bits.
     row_bytes = 4 * embedding + sum(n * (4 if n * ranks == HIDDEN else 2) for n in layers)

@@ -1,5 +1,6 @@
 # One model on four machines with a GPU each. Run this on each, with its own NODE_RANK:
-#   MODEL=... DFLASH_MODEL=... MASTER_ADDR=... NODE_RANK=0 docker compose \
+#   MODEL=nvidia/GLM-5.3-Flash-NVFP4 DFLASH_MODEL=incoai/GLM-5.3-Flash-DFlash2 \
+#     MASTER_ADDR=... NODE_RANK=0 docker compose \
 #     -f compose.yaml -f compose.adaptive.yaml -f compose.parallel.yaml up --build
 # The ranks do not authenticate each other, so MASTER_ADDR must be on a private network.
 services:

@@ -1,4 +1,5 @@
-# One model on four nodes with a GPU each. It needs the LeaderWorkerSet controller.
+# GLM-5.3-Flash on four nodes, each with a GPU of 80 GB and 200 GB of disk.
+# It needs the LeaderWorkerSet controller.
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:
@@ -34,7 +35,8 @@ spec:
               name: outrider
               image: outrider:0.1.0-gpu
               args:
-                - zai-org/GLM-4.5-Air
+                - nvidia/GLM-5.3-Flash-NVFP4
+                - --draft=incoai/GLM-5.3-Flash-DFlash2 # its licence forbids commercial use
                 - --served-model-name=glm
                 - --tensor-parallel-size=$(LWS_GROUP_SIZE)
                 - --nnodes=$(LWS_GROUP_SIZE)

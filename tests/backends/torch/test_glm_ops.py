@@ -12,6 +12,7 @@ from outrider.backends.step import Segment
 from outrider.backends.torch import by_row, self_check
 from outrider.backends.torch.kernels import IndexerMetadata, Selection
 from outrider.backends.torch.pages import Pages
+from outrider.backends.torch.tables import TableShape
 from outrider.backends.trial_models import ChannelDecay, EveryOp, SparseLatents, Streams, Trial
 from outrider.models.ops import Indexer, LatentAttention, Vector
 from outrider.weights.types import WeightType
@@ -51,6 +52,23 @@ def test_the_self_check_tries_these_kernels_only_for_a_model_that_uses_them(monk
     self_check.require_own_ops_right(device_of(), WeightType.BF16, EveryOp())
     with pytest.raises(ConfigError, match="Streams is off by"):
         self_check.require_own_ops_right(device_of(), WeightType.BF16, SparseLatents())
+
+
+@pytest.mark.parametrize("architecture", [Streams, SparseLatents])
+def test_a_pass_reads_no_value_and_its_memory_is_the_same_at_any_context(kernels, architecture):
+    """Memory for passes is measured at a context of one, on tensors that have no values."""
+    from outrider.backends.torch.pass_memory import _PeakMemory
+    from outrider.backends.torch.triton_kernels.launching import without_launching
+
+    trial, peaks = Trial.of(architecture(), WeightType.F32), []
+    for positions in 1, 128 << 10:
+        capacity = Capacity(rows=2048, positions=positions, pages=0)
+        with without_launching():
+            runner = runner_of(trial, device_of(kernels, "meta", pads=True), capacity=capacity)
+            with _PeakMemory() as memory:
+                runner._compute(TableShape(2048, 16))
+        peaks.append(memory.peak)
+    assert 0 < peaks[0] == peaks[1]
 
 
 def test_a_rejected_draft_and_a_fork_reopen_a_pool(request):

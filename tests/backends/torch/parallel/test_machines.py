@@ -2,27 +2,39 @@
 
 import contextlib
 import json
+import re
 import subprocess
 import sys
 
 import httpx
 import pytest
-from gguf import GGMLQuantizationType as Type
+import torch
 
-from tests.backends.torch.parallel.rig import ON_CPU, PROMPTS, free_port
+from tests.backends.torch.parallel.rig import ON_CPU, free_port
 from tests.deploy.containers import LOOPBACK, client_of_process, process_of
 from tests.deploy.manifests import PARALLEL_FILES, ROOT, compose_container, compose_service
-from tests.support.checkpoints import write_folder
-from tests.support.families import GLM
-from tests.support.gguf_files import write_gguf
-from tests.support.heads.cases import CASES, SELECTOR
-from tests.support.running import client_of, server_process
+from tests.support.heads.cases import SELECTOR
+from tests.support.heads.dflash import write_original
+from tests.support.modern import glm5_next
+from tests.support.running import client_of, random_tokens, server_process
 from tests.support.settings import ADAPTIVE_ENVIRONMENT
+from tests.weights.nvfp4_files import write_nvfp4
 
 pytestmark = pytest.mark.torch_backend
 
 SERVE = [sys.executable, "-m", "outrider.cli.container"]
 ON_CPU_FLAGS = ["--backend=torch", "--device=cpu", "--max-model-len=500", *LOOPBACK]
+LAYERS = {
+    "num_hidden_layers": 2,
+    "layer_types": [glm5_next.KDA, glm5_next.MLA],
+    "mlp_layer_types": ["dense", "sparse"],
+}
+BLOCK = {"block_size": 8, "target_layer_ids": [0, 1]}
+# One is past index_topk from the start, and the other gets there while it is being drafted for.
+PROMPTS = [
+    random_tokens(glm5_next.SHAPE["index_topk"] + extra, seed=seed)
+    for seed, extra in enumerate([21, -2])
+]
 REQUEST = {"prompt": PROMPTS, "max_tokens": 9, "seed": 1, "logprobs": 2, "ignore_eos": True}
 
 
@@ -39,12 +51,15 @@ def last_words(process):
     return process.communicate(timeout=100)[1].splitlines()[-1], process.returncode
 
 
-def test_the_compose_files_serve_a_4_bit_moe_with_dflash2_on_four_machines(tmp_path):
-    shape = GLM | {"num_attention_heads": 8, "num_key_value_heads": 4}
-    folder = write_folder(tmp_path / "glm", family="glm4_moe", **shape)
-    model = write_gguf(tmp_path / "glm.gguf", folder, lambda _: Type.Q4_0)
-    block = {"block_size": 8, "target_layer_ids": [0, 1]} | SELECTOR
-    head = CASES["dflash2"].write(tmp_path / "head", folder, settings=block).path
+def is_quantized(module):
+    """As published: the routed experts and the dense MLPs."""
+    return re.search(r"layers\.\d+\.mlp\.(experts\.\d+\.)?(gate|up|down)_proj$", module)
+
+
+def test_the_compose_files_serve_glm_flash_in_nvfp4_with_dflash2_on_four_machines(tmp_path):
+    floats = glm5_next.CASES["glm5_next"].write(tmp_path / "floats", torch.bfloat16, **LAYERS)
+    model = write_nvfp4(floats, tmp_path / "glm", is_quantized)
+    head = write_original(tmp_path / "head", floats, settings=BLOCK | SELECTOR).path
     (length := tmp_path / "length").write_text("force 7")  # A random head would earn no drafts.
     variables = ADAPTIVE_ENVIRONMENT | {"MODEL": str(model), "DFLASH_MODEL": str(head)}
     variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
@@ -61,6 +76,7 @@ def test_the_compose_files_serve_a_4_bit_moe_with_dflash2_on_four_machines(tmp_p
     with contextlib.ExitStack() as stack:
         followers = [stack.enter_context(running(**node(rank))) for rank in (1, 2, 3)]
         client = stack.enter_context(client_of_process(**node(0)))
+        assert "nvfp4" in client.banner.lower()
         assert "Ranks     4 on 4 machines" in client.banner
         reply = client.post("/v1/completions", json=REQUEST).json()
         assert reply["choices"] == expected["choices"]

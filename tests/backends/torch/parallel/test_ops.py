@@ -89,7 +89,7 @@ def test_gathers_replay_on_padded_rows(monkeypatch):
 
 @pytest.mark.parametrize(
     "architecture",
-    [EveryOp(), Hybrid(2, 4, 16, 16)],
+    [EveryOp(), Hybrid(2, 4, 16, 16), *[ChannelDecay(), Streams(), SparseLatents()] * ON_GPU],
     ids=lambda each: type(each).__name__,
 )
 def test_tritons_kernels_give_a_shard_the_same_bits(kernels, architecture):

@@ -13,6 +13,7 @@ from gguf import GGMLQuantizationType as Type
 
 from outrider.backends.step import Segment
 from outrider.backends.torch.backend import TorchBackend
+from outrider.backends.torch.pages import state_bytes
 from outrider.backends.torch.parallel.gathering import GatheringOps
 from outrider.backends.torch.parallel.ops import ShardOps, Value
 from outrider.backends.torch.parallel.shard import Shard
@@ -72,7 +73,7 @@ MODELS = {
     name: partial(write_case, name)
     for name in (
         *("gpt2", "opt-350m", "granitemoe", "gpt_oss_mxfp4"),
-        *("gemma4_text with experts", "qwen3.5 moe"),
+        *("gemma4_text with experts", "qwen3.5 moe", "glm5_next, in odd sizes"),
     )
 } | {
     "llama in q4_0, with permuted heads": partial(write_as_gguf, "llama", Type.Q4_0),
@@ -211,6 +212,15 @@ def test_a_layer_takes_four_gathers(model, tmp_path):
     decoder = build_model(opened(write_case(model, tmp_path))).decoder
     gathers = Shard.of(decoder, "target", 0, 4).dry_run("target").gathers
     assert len(gathers) == 4 * len(decoder.config.layers) + 2  # with the embedding's and logits'
+
+
+def test_mla_the_indexer_and_the_streams_add_no_gather_and_only_kda_splits_its_state(tmp_path):
+    shape = {"hidden_size": 128, "index_n_heads": 4}  # so that the query's latent is of low rank
+    decoder = build_model(opened(MODERN_CASES["glm5_next"].write(tmp_path, **shape))).decoder
+    shard = Shard.of(decoder, "target", 0, 4)
+    assert len(shard.dry_run("target").gathers) == 4 + 3 * 5 + 2  # Three have a shared expert.
+    whole, own = (state_bytes(Inventory(each).state, torch.float32) for each in (decoder, shard))
+    assert whole == (own.page, 4 * own.window_page, 4 * own.checkpoint)
 
 
 def test_the_docs_give_the_projection_that_the_script_prints(capsys, monkeypatch):
