@@ -11,6 +11,7 @@ import torch
 from outrider import ModelError
 from outrider.backends.reference import ReferenceRunner
 from outrider.backends.step import Segment
+from outrider.backends.trial_models import random_tensor
 from outrider.models.decoder import Decoder
 from outrider.models.heads.fit import HeadTarget
 from outrider.models.heads.mtp_layers import build_mtp, has_mtp
@@ -74,6 +75,22 @@ def test_a_checkpoint_in_bfloat16_is_rearranged_without_rounding(tmp_path):
     folder = CASES["glm5_next"].write(tmp_path, torch.bfloat16)
     logits = reference_logits(open_checkpoint(str(folder), parse_config))
     np.testing.assert_allclose(logits, CASES["glm5_next"].oracle(folder, TOKENS), atol=2e-4)
+
+
+def test_quantized_projections_are_rearranged_without_rounding(checkpoint):
+    endings = tuple(f"{name}_proj.weight" for name in (".q", ".k", ".v", "kv_b"))
+    blocks = {
+        name: random_tensor(name, tensor.shape, WeightType.Q4_0)
+        for name, tensor in checkpoint.tensors.items()
+        if name.endswith(endings)
+    }
+    floats = {name: tensor.mapped(np.asarray) for name, tensor in blocks.items()}
+    actual, expected = (
+        reference_logits(replace(checkpoint, tensors=checkpoint.tensors | each))
+        for each in (blocks, floats)
+    )
+    assert len(blocks) == 8
+    np.testing.assert_array_equal(actual, expected)
 
 
 def test_the_indexer_changes_nothing_until_it_must_drop_a_pool(checkpoint):
