@@ -118,7 +118,7 @@ CASES = {
             "index_topk": 6,
             "index_kpool": 2,
             "hc_mult": 3,
-            "hc_eps": 0.01,
+            "hc_eps": 0.1,  # or a wrong place for it would go unnoticed
             "hc_sinkhorn_iters": 2,
         }
     ),
