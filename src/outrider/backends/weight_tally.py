@@ -77,8 +77,11 @@ class WeightTally:
         self.size = sum(part.size for part in self._parts)
         self.routing = inventory.moe_layers[0].routing if inventory.moe_layers else None
         multiplied = [part for group in set(inventory.groups) for part in groups[group]]
-        routed = [part for part in multiplied if part.experts]
-        always = [part for part in multiplied if not part.experts]
+        self._routed = {m for each in inventory.moe_layers for m in (each.gate, each.up, each.down)}
+        routed = [part for part in multiplied if part.matrices[0] in self._routed]
+        # A stack that is not routed has a matrix for each head, and all of them run.
+        stacks = (part for part in multiplied if part.matrices[0] not in self._routed)
+        always = [part for part in stacks for _ in range(part.experts or 1)]
         self.one_row = _traffic(always + routed * (self.routing.chosen if self.routing else 0))
         self.one_expert = _traffic(routed)
 
@@ -99,7 +102,10 @@ class WeightTally:
     def row_bytes(self) -> int:
         """Estimate a pass's buffers for one row. Layers share those of matrices of one shape."""
         chosen = self.routing.chosen if self.routing else 1
-        shapes = {(p.inputs, p.outputs, chosen if p.experts else 1) for p in self._parts}
+        shapes = {
+            (p.inputs, p.outputs, chosen if p.matrices[0] in self._routed else p.experts or 1)
+            for p in self._parts
+        }
         return sum(4 * (inputs + outputs) * copies for inputs, outputs, copies in shapes)
 
     def saved_by_q4_0(self) -> int:
