@@ -87,6 +87,25 @@ def test_a_rejected_draft_and_a_fork_reopen_a_pool(request):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+def test_a_pools_key_is_made_whenever_its_last_position_is_stored(kernels, dtype):
+    indexer = Indexer(
+        layer=0, heads=1, head_size=10, pool_size=4, chosen_pools=1, gate_bias=Vector("", 0)
+    )
+    capacity, random = Capacity(rows=1, positions=1, pages=1), torch.manual_seed(0)
+    expected, pools = (
+        Pages([indexer], capacity, dtype, torch.device(place)).index_cache(indexer).fill_(torch.nan)
+        for place in ("cpu", TORCH_DEVICE)
+    )
+    gate_bias = torch.randn(40, generator=random)
+    for slots in [4, 5, 6, 7, 8, 9], [6, 7, 10, 11, 12]:
+        keys, gates = torch.randn(len(slots), 20, generator=random).chunk(2, dim=1)
+        slots = torch.tensor(slots, dtype=torch.int32)
+        by_row.store_index_keys(keys, gates, gate_bias, expected, slots)
+        kernels.store_index_keys(*sent(keys, gates, gate_bias, pools, slots))
+        torch.testing.assert_close(pools.cpu(), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_the_indexer_selects_exactly_and_the_lower_pool_wins_a_tie(kernels, monkeypatch, dtype):
     """Small whole numbers make every score exact, and many of them equal, negative or zero."""
     heads, size, chosen, length = (32, 128, 512, 40_000) if ON_GPU else (3, 5, 6, 160)
