@@ -46,7 +46,7 @@ def launches_of(plan):
 
 def test_a_layer_takes_nine_kernels(plans):
     fewer, more = map(launches_of, plans)
-    attention = {"_rotate_and_store": 1, "_attend": 1, "_merge": 1}
+    attention = {"_rotate_and_store": 1, "_attend": 1, "merge_splits": 1}
     assert more - fewer == {"_norm": 2, "_matmul": 4, **attention}
 
 

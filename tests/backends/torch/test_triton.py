@@ -318,8 +318,7 @@ def test_every_kernel_compiles_and_no_pass_looks_at_a_value(tmp_path, capability
     command = [sys.executable, "-m", "tests.backends.torch.ahead_of_time", capability]
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stderr
-    names = "_activate _attend _choose _gated_delta_rule _matmul _merge _norm _rotate"
-    assert (
-        result.stdout.split()
-        == f"{names} _rotate_and_store _route _store_inputs _summarize".split()
-    )
+    names = """_activate _attend _attend_latent _choose _gated_delta_rule _matmul _norm _pool_keys
+        _read_streams _rotate _rotate_and_store _route _score_pools _select_pools _store_index_keys
+        _store_inputs _stream_coefficients _summarize _write_streams merge_splits"""
+    assert result.stdout.split() == names.split()

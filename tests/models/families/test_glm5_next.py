@@ -9,9 +9,11 @@ import pytest
 import torch
 
 from outrider import ModelError
+from outrider.api.config import Config
 from outrider.backends.reference import ReferenceRunner
 from outrider.backends.step import Segment
 from outrider.backends.trial_models import random_tensor
+from outrider.loading.plan import plan_load
 from outrider.models.decoder import Decoder
 from outrider.models.heads.fit import HeadTarget
 from outrider.models.heads.mtp_layers import build_mtp, has_mtp
@@ -99,6 +101,15 @@ def test_the_indexer_changes_nothing_until_it_must_drop_a_pool(checkpoint):
     dense = reference_logits(replace(checkpoint, config=config))
     differs = (reference_logits(checkpoint) != dense).any(axis=1)
     assert differs.tolist() == [False] * 19 + [True] * 51  # The fifth pool ends at position 19.
+
+
+def test_a_row_reads_every_heads_matrix_and_only_its_own_experts(checkpoint):
+    plan = plan_load(Config(model=str(checkpoint.path))).target.plan
+    matrices = [each for group in set(Inventory(plan.architecture).groups) for each in group]
+    chosen = plan.weights.routing.chosen
+    copies = [chosen if "_exps" in each.name else each.experts or 1 for each in matrices]
+    sizes = [each.outputs * each.inputs for each in matrices]
+    assert plan.weights.one_row.products == np.dot(copies, sizes)
 
 
 def test_the_published_config_has_the_published_size():

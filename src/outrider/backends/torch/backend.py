@@ -19,7 +19,7 @@ from outrider.backends.torch import by_row
 from outrider.backends.torch.device import Device, Graphs
 from outrider.backends.torch.model_runner import LoadedHead, TorchRunner
 from outrider.backends.torch.pages import state_bytes
-from outrider.backends.torch.self_check import checked
+from outrider.backends.torch.self_check import checked, require_own_ops_right
 from outrider.backends.torch.weights import DTYPES, DeviceWeights, TorchWeightPlan
 from outrider.models.ops import Architecture, DraftHead
 from outrider.system.machine import processor_name
@@ -123,7 +123,7 @@ class TorchPlatform:
 
 class TorchBackend:
     def __init__(self, device: Device, name: str, floats: WeightType) -> None:
-        self._device, self._name, self._dtype = device, name, DTYPES[floats]
+        self._device, self._name, self._floats = device, name, floats
         how = "with graphs" if device.has_graphs else "eager"
         self.summary = self.setup = (
             f"Device    {device.place} ({name}), {floats.name.lower()}, {how}"
@@ -139,9 +139,11 @@ class TorchBackend:
             if self._device.place.type == "cuda":
                 from outrider.backends.torch.triton_kernels.tuning import tune
 
+                require_own_ops_right(self._device, self._floats, plan.architecture)
                 groups = (fed.weights if fed else weights).groups  # A head has its target's too.
                 tune(self._device, self._name, chain.from_iterable(groups.values()), capacity.rows)
-            return TorchRunner(self._device, plan.architecture, weights, capacity, self._dtype, fed)
+            dtype = DTYPES[self._floats]
+            return TorchRunner(self._device, plan.architecture, weights, capacity, dtype, fed)
 
     def close(self) -> None:
         """Do nothing, since tensors are freed with the model runners that hold them."""

@@ -44,6 +44,7 @@ from outrider.models.ops import (
     Vector,
 )
 
+_PRODUCTS_AT_ONCE = 1 << 18
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": partial(functional.gelu, approximate="tanh"),
@@ -63,8 +64,8 @@ def linear(
         if rows := range(*run):
             own = torch.arange(expert * outputs, (expert + 1) * outputs)
             matrix = weight.floats(own).to(weight.dtype).float()
-            for row in rows:
-                y[row] = (matrix * x[row]).sum(dim=1)
+            for few in torch.tensor(rows).split(max(_PRODUCTS_AT_ONCE // matrix.numel(), 1)):
+                y[few] = (matrix * x[few, None]).sum(dim=2)
             if weight.bias is not None:
                 y[rows.start : rows.stop] += weight.bias[own]
     return y if residual is None else y + residual

@@ -26,6 +26,7 @@ _TOLERANCES = {WeightType.F32: 1e-4, WeightType.F16: 0.05, WeightType.BF16: 0.1}
 _SAMPLED_ROWS, _SAMPLED_VOCAB = 8, 5000
 _TILE_ROWS = (32, 64, 128, 256)
 _RESUMABLE = (
+    trial_models.EveryOp,  # whose rows are many enough for the other way to run attention
     trial_models.Windows,
     trial_models.Recurrent,
     trial_models.ChannelDecay,
@@ -64,10 +65,8 @@ def require_own_ops_right(device: Device, floats: WeightType, model: Architectur
 
 def _checked_logits(device: Device, trial: Trial, floats: WeightType) -> FloatArray:
     name, runner = type(trial.architecture).__name__, _runner(device, trial, floats)
-    logits, tolerance = (
-        runner.all_logits(trial.batch),
-        _TOLERANCES[WeightType.BF16 if device.int8_kv else floats],
-    )
+    logits = runner.all_logits(trial.batch)
+    tolerance = _TOLERANCES[WeightType.BF16 if device.int8_kv else floats]
     if not (error := trial.error_of(logits)) < tolerance:
         raise failure(f"{name} is off by {error:.2g}")
     if isinstance(trial.architecture, _RESUMABLE):

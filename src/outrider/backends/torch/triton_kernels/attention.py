@@ -61,7 +61,9 @@ def attend(
     )
     if sums is not None:
         parts = sums, peaks, masses, sinks
-        launch(_merge, (rows, layer.heads), *parts, y, size, features, num_warps=1, fuses=False)
+        launch(
+            merge_splits, (rows, layer.heads), *parts, y, size, features, num_warps=1, fuses=False
+        )
     return y
 
 
@@ -109,10 +111,10 @@ def _attend(
     own_firsts, own_stops = tl.load(firsts + rows, live, 0), tl.load(stops + rows, live, 0)
     stop, places = tl.max(own_stops), rows * kv_heads * group + heads
 
-    all_peak, all_mass, all_total = _nothing_seen(height, padded_size)
+    all_peak, all_mass, all_total = nothing_seen(height, padded_size)
     for turn in range(SPLITS if sums is None else 1):
         split = turn + tl.program_id(2)
-        peak, mass, total = _nothing_seen(height, padded_size)
+        peak, mass, total = nothing_seen(height, padded_size)
         first_chunk = first // length + (split + SPLITS - first // length % SPLITS) % SPLITS
         for start in tl.range(first_chunk * length, stop, SPLITS * length, num_stages=stages):
             positions = start + tl.arange(0, length)
@@ -130,14 +132,12 @@ def _attend(
             seen = (positions >= own_firsts[:, None]) & (positions < own_stops[:, None])
             scores = tl.where(seen, scores, NOTHING)
             new_peak = tl.maximum(peak, tl.max(scores, axis=1, keep_dims=True))
-            weights, fading = _faded(scores, new_peak), _faded(peak, new_peak)
+            weights, fading = faded(scores, new_peak), faded(peak, new_peak)
             peak, mass = new_peak, mass * fading + tl.sum(weights, axis=1, keep_dims=True)
             weights, values = weights.to(query.dtype), values.to(query.dtype)
             total = tl.dot(weights, values, total * fading, input_precision="ieee")
         if sums is None:
-            all_peak, all_mass, all_total = _joined(
-                all_peak, all_mass, all_total, peak, mass, total
-            )
+            all_peak, all_mass, all_total = joined(all_peak, all_mass, all_total, peak, mass, total)
         else:
             own = places[:, None] * SPLITS + split
             tl.store(sums + own * size + features, total, real & (mass != 0))
@@ -149,7 +149,7 @@ def _attend(
 
 
 @triton.jit
-def _merge(
+def merge_splits(
     sums: tl.tensor,
     peaks: tl.tensor,
     masses: tl.tensor,
@@ -162,13 +162,13 @@ def _merge(
     await_inputs()
     head = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
     features = tl.arange(0, padded_size)[None, :]
-    peak, mass, total = _nothing_seen(1, padded_size)
+    peak, mass, total = nothing_seen(1, padded_size)
     for split in tl.static_range(SPLITS):
         own = head * SPLITS + split
         own_peak, own_mass = tl.load(peaks + own), tl.load(masses + own)
         own_total = tl.load(sums + own * size + features, features < size)
         own_total = tl.where(own_mass != 0, own_total, 0.0)
-        peak, mass, total = _joined(peak, mass, total, own_peak, own_mass, own_total)
+        peak, mass, total = joined(peak, mass, total, own_peak, own_mass, own_total)
     result = _finished(peak, mass, total, sinks, tl.program_id(1))
     tl.store(y + head * size + features, result, features < size)
 
@@ -185,19 +185,19 @@ def _dequantized(
 
 
 @triton.jit
-def _nothing_seen(height: tl.constexpr, size: tl.constexpr) -> "Softmax":
+def nothing_seen(height: tl.constexpr, size: tl.constexpr) -> "Softmax":
     """Return the state of an online softmax: the largest score, the weights' sum, the values'."""
     zeros = tl.zeros((height, 1), tl.float32)
     return zeros + NOTHING, zeros, tl.zeros((height, size), tl.float32)
 
 
 @triton.jit
-def _faded(scores: tl.tensor, peak: tl.tensor) -> tl.tensor:
+def faded(scores: tl.tensor, peak: tl.tensor) -> tl.tensor:
     return tl.exp(scores - tl.where(peak == NOTHING, 0.0, peak))
 
 
 @triton.jit
-def _joined(
+def joined(
     peak: tl.tensor,
     mass: tl.tensor,
     total: tl.tensor,
@@ -206,7 +206,7 @@ def _joined(
     other_total: tl.tensor,
 ) -> "Softmax":
     new_peak = tl.maximum(peak, other_peak)
-    own, other = _faded(peak, new_peak), _faded(other_peak, new_peak)
+    own, other = faded(peak, new_peak), faded(other_peak, new_peak)
     return new_peak, mass * own + other_mass * other, total * own + other_total * other
 
 
@@ -215,5 +215,5 @@ def _finished(
     peak: tl.tensor, mass: tl.tensor, total: tl.tensor, sinks: tl.tensor, heads: tl.tensor
 ) -> tl.tensor:
     if sinks is not None:
-        peak, mass, total = _joined(peak, mass, total, tl.load(sinks + heads), 1.0, 0.0)
+        peak, mass, total = joined(peak, mass, total, tl.load(sinks + heads), 1.0, 0.0)
     return total / mass

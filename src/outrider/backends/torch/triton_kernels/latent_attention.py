@@ -12,10 +12,10 @@ from outrider.backends.torch.kernels import Selection
 from outrider.backends.torch.triton_kernels.attention import (
     NOTHING,
     SPLITS,
-    _faded,
-    _joined,
-    _merge,
-    _nothing_seen,
+    faded,
+    joined,
+    merge_splits,
+    nothing_seen,
 )
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
 from outrider.models.ops import LatentAttention
@@ -52,7 +52,9 @@ def attend_latent(
     )
     if sums is not None:
         parts = sums, peaks, masses, None
-        launch(_merge, (rows, layer.heads), *parts, y, size, features, num_warps=1, fuses=False)
+        launch(
+            merge_splits, (rows, layer.heads), *parts, y, size, features, num_warps=1, fuses=False
+        )
     return y
 
 
@@ -82,10 +84,10 @@ def _attend_latent(
     query = tl.load(queries + row * query_stride + heads * size + features, real, 0.0)
     query = query.to(y.dtype.element_ty)
 
-    all_peak, all_mass, all_total = _nothing_seen(HEADS, padded_size)
+    all_peak, all_mass, all_total = nothing_seen(HEADS, padded_size)
     for turn in range(SPLITS if sums is None else 1):
         split = turn + tl.program_id(2)
-        peak, mass, total = _nothing_seen(HEADS, padded_size)
+        peak, mass, total = nothing_seen(HEADS, padded_size)
         for start in range(split * length, count, SPLITS * length):
             numbers = start + tl.arange(0, length)
             held = numbers < count
@@ -96,13 +98,11 @@ def _attend_latent(
             scores = tl.dot(query, tl.trans(seen), input_precision="ieee") * scale
             scores = tl.where(held, scores, NOTHING)
             new_peak = tl.maximum(peak, tl.max(scores, axis=1, keep_dims=True))
-            weights, fading = _faded(scores, new_peak), _faded(peak, new_peak)
+            weights, fading = faded(scores, new_peak), faded(peak, new_peak)
             peak, mass = new_peak, mass * fading + tl.sum(weights, axis=1, keep_dims=True)
             total = tl.dot(weights.to(seen.dtype), seen, total * fading, input_precision="ieee")
         if sums is None:
-            all_peak, all_mass, all_total = _joined(
-                all_peak, all_mass, all_total, peak, mass, total
-            )
+            all_peak, all_mass, all_total = joined(all_peak, all_mass, all_total, peak, mass, total)
         else:
             own = places * SPLITS + split
             tl.store(sums + own * size + features, total, real & (mass != 0))

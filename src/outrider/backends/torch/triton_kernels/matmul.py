@@ -26,8 +26,9 @@ from outrider.backends.torch.weights import Weight
 from outrider.models.ops import Activation
 from outrider.weights.blocks import SCHEMES
 
-# Dequantizing keeps more threads busy than a matrix has outputs. Floats are not split.
-_SPLITS, _SHORTEST_SPLIT = 4, 4
+# The most splits, and the fewest stretches in one. Dequantizing needs more threads than a matrix
+# has outputs. So does float32, which has no tensor cores, and in a router very few outputs.
+_QUANTIZED_SPLITS, _FLOAT32_SPLITS, _NO_SPLITS = (4, 4), (16, 2), (1, 1)
 _MOST_SPREAD_TILES = 1 << 16
 
 
@@ -61,10 +62,11 @@ def matmul(
         scheme, numbers = SCHEMES[fused.type], tuple(weight.numbers)
         zero_point = None if scheme.levels else scheme.zero_point
         coding = scheme.bits, zero_point, scheme.block, scheme.has_minimums
-        split_steps = max(triton.cdiv(steps, _SPLITS), _SHORTEST_SPLIT)
+        most, shortest = _QUANTIZED_SPLITS
     else:
         numbers, coding = (weight.numbers, None, None, None), (0, None, 0, False)
-        split_steps = steps
+        most, shortest = _FLOAT32_SPLITS if weight.dtype == torch.float32 else _NO_SPLITS
+    split_steps = max(triton.cdiv(steps, most), shortest)
     outputs, splits = fused.outputs // (2 if function else 1), triton.cdiv(steps, split_steps)
     # Runs of rows come first, so that programs which read the same weights run together.
     runs = triton.cdiv(len(x), tile.rows) if bounds is None else fused.experts

@@ -11,7 +11,7 @@ from outrider.backends.torch.weights import Weight
 # The numbers of rows that have tiles of their own. The last stands for all above it.
 HEIGHTS = (8, 16, 32, 64, 128, 256, 1024)
 # With fewer programs than this, a large card's memory would wait for work.
-_PROGRAMS = 256
+_PROGRAMS, _WIDEST_ROUTER = 256, 512
 _SMALLEST_TIMED = 1 << 20  # weights, below which any tile takes as long as its launch
 
 
@@ -41,7 +41,8 @@ def height_for(weight: Weight, rows: int) -> int:
 def usual_tile(weight: Weight, height: int) -> TritonTile:
     """Return a tile that fits every card. These all use one kind of tensor core instruction."""
     if weight.dtype == torch.float32:
-        return TritonTile(16, stages=2)
+        is_router = not weight.fused.experts and weight.fused.outputs <= _WIDEST_ROUTER
+        return TritonTile(16, 32 if is_router else 64, stages=2, spread=is_router)
     rows = min(max(height, 16), 128)
     tile = TritonTile(rows, stages=4 if rows < 64 else 3 if rows < 128 else 2, ahead=8)
     few = not weight.fused.experts and weight.fused.outputs < _PROGRAMS * tile.columns
