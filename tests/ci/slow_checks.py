@@ -103,7 +103,10 @@ CHECKS = {
     ),
     "absent": Check(
         "test-absent",
-        tests=("tests/backends/cpu/test_absent_sets.py",),
+        tests=(
+            "tests/backends/cpu/test_absent_sets.py",
+            "tests/backends/cpu/test_extra_kernels.py",
+        ),
         ignores=(*_ABOVE_LLM, *_ABOVE_BACKENDS, "backends/torch", "structured_output", "text"),
         arguments=_BEHIND,
     ),

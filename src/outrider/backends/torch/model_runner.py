@@ -39,7 +39,7 @@ class _Results(NamedTuple):
     experts_touched: torch.Tensor
 
 
-class _QueuedStep(NamedTuple):
+class _QueuedOnDevice(NamedTuple):
     samples: StepSamples
     experts_touched: torch.Tensor
 
@@ -103,10 +103,10 @@ class TorchPass(ForwardPass, QueuingPass):
             outputs = sample_on_device(step, logits)
         return StepOutput(outputs, float(touched))
 
-    def queue(self, step: StepInput, feed: Feed | None = None) -> _QueuedStep:
+    def queue(self, step: StepInput, feed: Feed | None = None) -> _QueuedOnDevice:
         with self._device.current():
             logits, touched = self._launch(step, feed)
-            return _QueuedStep(StepSamples(step.segments, logits), touched)
+            return _QueuedOnDevice(StepSamples(step.segments, logits), touched)
 
     def wait(self) -> None:
         self._device.wait()
@@ -120,7 +120,7 @@ class TorchPass(ForwardPass, QueuingPass):
         if feed and feed.segments:
             firsts = list(accumulate((len(segment.tokens) for segment in batch), initial=0))
             rows = index_of([firsts[segment] for segment in feed.segments], device)
-            source = cast(_QueuedStep, feed.source).samples
+            source = cast(_QueuedOnDevice, feed.source).samples
             self._tables.replace_tokens(rows, source.last_tokens(list(feed.segments.values())))
         results = self._run(shape)
         touched = device.download(results.experts_touched)

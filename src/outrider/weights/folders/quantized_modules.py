@@ -14,19 +14,19 @@ from outrider.weights.folders.entry import FolderEntry
 from outrider.weights.tensor import StoredTensor
 
 
-class _Format(NamedTuple):
+class _ModuleFormat(NamedTuple):
     label: str
     dtypes: Mapping[str, str]  # The module's tensors, in the order in which `join` takes them.
     join: Callable[..., StoredTensor]
 
 
 _FORMATS = (
-    _Format(
+    _ModuleFormat(
         "ModelOpt's NVFP4",
         {"weight": "U8", "weight_scale": "F8_E4M3", "weight_scale_2": "F32"},
         partial(nvfp4.joined, divides=False),
     ),
-    _Format(
+    _ModuleFormat(
         "compressed-tensors' NVFP4",
         {"weight_packed": "U8", "weight_scale": "F8_E4M3", "weight_global_scale": "F32"},
         partial(nvfp4.joined, divides=True),

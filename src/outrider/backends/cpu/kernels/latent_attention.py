@@ -35,12 +35,12 @@ _LATENTS_AHEAD = 4
 
 
 def scratch_floats(isa: InstructionSet, width: int) -> int:
-    """Return the size of a thread's `_Workspace`."""
+    """Return the size of a thread's `_LatentWorkspace`."""
     return (2 * width + CHUNK + 2) * tile_heads(isa) + CHUNK * (width + _LATENT_PADDING)
 
 
 @dataclass(frozen=True)
-class _Workspace:
+class _LatentWorkspace:
     """A tile's queries and online softmax, with a lane for each head, and a chunk of latents."""
 
     isa: InstructionSet
@@ -88,7 +88,7 @@ def attend_latent(
 ) -> None:
     """Attend with one tile of one row's heads, over one split, for each item."""
     isa, tile = kv.isa, tile_heads(kv.isa)
-    tiles, space = (heads + (tile - 1)) // tile, _Workspace(isa, scratch[task.thread], width)
+    tiles, space = (heads + (tile - 1)) // tile, _LatentWorkspace(isa, scratch[task.thread], width)
     for item in task.items():
         row, split, head = item // (tiles * splits), item // tiles % splits, item % tiles * tile
         words, selection = row_table + row * ROW_WORDS, selections[row].view(I32)
@@ -119,7 +119,7 @@ def attend_latent(
                     softmax[SOFTMAX_HEADER + feature] = space.sums(feature)[lane]
 
 
-def _begin(space: _Workspace) -> None:
+def _begin(space: _LatentWorkspace) -> None:
     tile = tile_heads(space.isa)
     space.peaks.store(constant(NO_PEAK, F32, tile))
     space.weights.store(constant(0, F32, tile))
@@ -127,7 +127,7 @@ def _begin(space: _Workspace) -> None:
         space.sums(feature).store(constant(0, F32, tile))
 
 
-def _score(space: _Workspace, length: Value, size: Value, scale: Value) -> None:
+def _score(space: _LatentWorkspace, length: Value, size: Value, scale: Value) -> None:
     """Score a chunk. The last sweep may score stale latents too, which nothing reads."""
     isa, height = space.isa, tile_height(space.isa)
     zeros = [constant(0, F32, tile_heads(isa))] * height
@@ -137,7 +137,7 @@ def _score(space: _Workspace, length: Value, size: Value, scale: Value) -> None:
             space.scores(first + i).store(dot * scale)
 
 
-def _weigh(space: _Workspace, length: Value) -> None:
+def _weigh(space: _LatentWorkspace, length: Value) -> None:
     """Add a scored chunk to the online softmax."""
     isa, tile, height = space.isa, tile_heads(space.isa), tile_height(space.isa)
     peak = Variable(old_peak := space.peaks.load(tile))

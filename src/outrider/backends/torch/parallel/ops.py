@@ -32,7 +32,7 @@ _LEAST_OUTPUTS = 8
 
 
 @dataclass
-class Value:
+class Sharded:
     """This rank's `data` of a tensor, which is whole if it has no `split`.
 
     `source` is the matrix whose outputs these features are, if they still are any's.
@@ -70,7 +70,7 @@ class ShardOps:
     stored_as: dict[str, str] = field(default_factory=dict)
     gathers: list[int] = field(default_factory=list)
 
-    def whole(self, x: Value) -> Any:
+    def whole(self, x: Sharded) -> Any:
         """Return all of a value's features, which it then keeps for its other readers."""
         if x.split:
             x.data, x.split = self._gather(x.data, x.split), None
@@ -83,111 +83,124 @@ class ShardOps:
         bias = matrix.bias and self._vector(matrix.bias, biases)
         return replace(matrix, outputs=split.share, bias=bias)
 
-    def embed(self, table: Matrix) -> Value:
+    def embed(self, table: Matrix) -> Sharded:
         # A table that is also a matmul's must stay split evenly, which `_embed` relies on.
         split = self.wanted.setdefault(table, self._split_of(table))
         shard = self.shard_of(table)
-        return Value(self.ops.embed(shard) if split.is_whole else self._embed(shard, split))
+        return Sharded(self.ops.embed(shard) if split.is_whole else self._embed(shard, split))
 
-    def embed_positions(self, table: Matrix, first: int) -> Value:
-        return Value(self.ops.embed_positions(table, first))
+    def embed_positions(self, table: Matrix, first: int) -> Sharded:
+        return Sharded(self.ops.embed_positions(table, first))
 
-    def add(self, x: Value, y: Value) -> Value:
+    def add(self, x: Sharded, y: Sharded) -> Sharded:
         split = y.split or x.split
-        return Value(self.ops.add(self._part(x, split), self._part(y, split)), split)
+        return Sharded(self.ops.add(self._part(x, split), self._part(y, split)), split)
 
-    def scale(self, x: Value, factor: float) -> Value:
+    def scale(self, x: Sharded, factor: float) -> Sharded:
         return replace(x, data=self.ops.scale(x.data, factor))
 
-    def multiply(self, x: Value, weight: Vector) -> Value:
-        return Value(self.ops.multiply(self.whole(x), weight))
+    def multiply(self, x: Sharded, weight: Vector) -> Sharded:
+        return Sharded(self.ops.multiply(self.whole(x), weight))
 
-    def split(self, x: Value, count: int) -> Sequence[Value]:
-        return [Value(part) for part in self.ops.split(self.whole(x), count)]
+    def split(self, x: Sharded, count: int) -> Sequence[Sharded]:
+        return [Sharded(part) for part in self.ops.split(self.whole(x), count)]
 
-    def concat(self, *parts: Value) -> Value:
-        return Value(self.ops.concat(*map(self.whole, parts)))
+    def concat(self, *parts: Sharded) -> Sharded:
+        return Sharded(self.ops.concat(*map(self.whole, parts)))
 
-    def convolve(self, x: Value, deltas: Value, convolution: Convolution) -> Value:
-        return Value(self.ops.convolve(self.whole(x), self.whole(deltas), convolution))
+    def convolve(self, x: Sharded, deltas: Sharded, convolution: Convolution) -> Sharded:
+        return Sharded(self.ops.convolve(self.whole(x), self.whole(deltas), convolution))
 
-    def norm(self, x: Value, norm: Norm) -> Value:
-        return Value(self.ops.norm(self.whole(x), norm), projection=x.projection)
+    def norm(self, x: Sharded, norm: Norm) -> Sharded:
+        return Sharded(self.ops.norm(self.whole(x), norm), projection=x.projection)
 
-    def norm_heads(self, x: Value, weight: Vector, epsilon: float) -> Value:
+    def norm_heads(self, x: Sharded, weight: Vector, epsilon: float) -> Sharded:
         if x.split and not x.split.keeps_together(weight.size):
             self.whole(x)
         return replace(x, data=self.ops.norm_heads(x.data, weight, epsilon))
 
     def activate(
-        self, x: Value, function: Activation, times: Value | None = None, limit: float | None = None
-    ) -> Value:
+        self,
+        x: Sharded,
+        function: Activation,
+        times: Sharded | None = None,
+        limit: float | None = None,
+    ) -> Sharded:
         split = (times and times.split) or x.split
         factor = times and self._part(times, split)
-        return Value(self.ops.activate(self._part(x, split), function, factor, limit), split)
+        return Sharded(self.ops.activate(self._part(x, split), function, factor, limit), split)
 
-    def linear(self, x: Value, matrix: Matrix, residual: Value | None = None) -> Value:
+    def linear(self, x: Sharded, matrix: Matrix, residual: Sharded | None = None) -> Sharded:
         split, inputs = self._split_of(matrix), self._inputs(x, matrix)
         added = residual and self._part(residual, split)
         result = self.ops.linear(inputs, self.shard_of(matrix), added)
-        return Value(result, split, matrix, None if residual else matrix)
+        return Sharded(result, split, matrix, None if residual else matrix)
 
-    def linears(self, x: Value, *matrices: Matrix) -> Sequence[Value]:
+    def linears(self, x: Sharded, *matrices: Matrix) -> Sequence[Sharded]:
         results = self.ops.linears(self._inputs(x, *matrices), *map(self.shard_of, matrices))
-        return [Value(y, self._split_of(m), m, m) for y, m in zip(results, matrices, strict=True)]
+        return [Sharded(y, self._split_of(m), m, m) for y, m in zip(results, matrices, strict=True)]
 
-    def linear_heads(self, x: Value, matrix: Matrix) -> Value:
+    def linear_heads(self, x: Sharded, matrix: Matrix) -> Sharded:
         heads = Split.even(matrix.experts, self.ranks)
         shard, [own] = replace(matrix, experts=heads.share), heads.ranges[self.rank]
         for part, head in zip(shard.parts(), own, strict=True):
             self.stored_as[part.name] = matrix.of_expert(head).name
         result = self.ops.linear_heads(self._part(x, heads.times(matrix.inputs)), shard)
-        return Value(result, heads.times(matrix.outputs))
+        return Sharded(result, heads.times(matrix.outputs))
 
-    def stream_coefficients(self, logits: Value, connection: HyperConnection) -> Value:
-        return Value(self.ops.stream_coefficients(self._repeated(logits), connection))
+    def stream_coefficients(self, logits: Sharded, connection: HyperConnection) -> Sharded:
+        return Sharded(self.ops.stream_coefficients(self._repeated(logits), connection))
 
-    def read_streams(self, streams: Value, coefficients: Value, count: int) -> Value:
-        return Value(self.ops.read_streams(self.whole(streams), coefficients.data, count))
+    def read_streams(self, streams: Sharded, coefficients: Sharded, count: int) -> Sharded:
+        return Sharded(self.ops.read_streams(self.whole(streams), coefficients.data, count))
 
-    def write_streams(self, streams: Value, x: Value, coefficients: Value, count: int) -> Value:
+    def write_streams(
+        self, streams: Sharded, x: Sharded, coefficients: Sharded, count: int
+    ) -> Sharded:
         operands = self.whole(streams), self.whole(x), coefficients.data
-        return Value(self.ops.write_streams(*operands, count))
+        return Sharded(self.ops.write_streams(*operands, count))
 
-    def attend(self, queries: Value, keys: Value, values: Value, layer: AttentionSpec) -> Value:
+    def attend(
+        self, queries: Sharded, keys: Sharded, values: Sharded, layer: AttentionSpec
+    ) -> Sharded:
         split = self._heads(layer, layer.heads).times(layer.head_size)
         operands = self._part(queries, split), *self._keys_and_values(keys, values, layer)
-        return Value(self.ops.attend(*operands, self._attention(layer)), split)
+        return Sharded(self.ops.attend(*operands, self._attention(layer)), split)
 
-    def store(self, keys: Value, values: Value, layer: AttentionSpec) -> None:
+    def store(self, keys: Sharded, values: Sharded, layer: AttentionSpec) -> None:
         self.ops.store(*self._keys_and_values(keys, values, layer), self._attention(layer))
 
-    def attend_shared(self, queries: Value, shared_kv: SharedKvAttention) -> Value:
+    def attend_shared(self, queries: Sharded, shared_kv: SharedKvAttention) -> Sharded:
         source = shared_kv.kv_source
         heads = self._heads(source, shared_kv.heads)
         shard = replace(shared_kv, kv_source=self._attention(source), heads=heads.share)
         split = heads.times(source.head_size)
-        return Value(self.ops.attend_shared(self._part(queries, split), shard), split)
+        return Sharded(self.ops.attend_shared(self._part(queries, split), shard), split)
 
     def select_positions(
-        self, queries: Value, head_weights: Value, keys: Value, gates: Value, indexer: Indexer
-    ) -> Value:
+        self,
+        queries: Sharded,
+        head_weights: Sharded,
+        keys: Sharded,
+        gates: Sharded,
+        indexer: Indexer,
+    ) -> Sharded:
         queries, head_weights, keys, gates = map(
             self._repeated, (queries, head_weights, keys, gates)
         )
-        return Value(self.ops.select_positions(queries, head_weights, keys, gates, indexer))
+        return Sharded(self.ops.select_positions(queries, head_weights, keys, gates, indexer))
 
     def attend_latent(
-        self, queries: Value, latents: Value, selection: Value, layer: LatentAttention
-    ) -> Value:
+        self, queries: Sharded, latents: Sharded, selection: Sharded, layer: LatentAttention
+    ) -> Sharded:
         heads = Split.even(layer.heads, self.ranks)
         split = heads.times(layer.latent_size)
         operands = self._part(queries, split), self._repeated(latents), selection.data
-        return Value(self.ops.attend_latent(*operands, replace(layer, heads=heads.share)), split)
+        return Sharded(self.ops.attend_latent(*operands, replace(layer, heads=heads.share)), split)
 
     def gated_delta_rule(
-        self, x: Value, forgetting: Value, writing: Value, rule: DeltaRule
-    ) -> Value:
+        self, x: Sharded, forgetting: Sharded, writing: Sharded, rule: DeltaRule
+    ) -> Sharded:
         key_heads = Split.even(rule.key_heads, self.ranks)
         group = rule.value_heads // rule.key_heads
         heads = Split.side_by_side(*[key_heads] * group) if rule.tiled else key_heads.times(group)
@@ -202,21 +215,21 @@ class ShardOps:
             forgetting_bias=self._vector(rule.forgetting_bias, decays),
         )
         inputs = self._part(x, channels), self._part(forgetting, decays), self._part(writing, heads)
-        return Value(self.ops.gated_delta_rule(*inputs, shard), values)
+        return Sharded(self.ops.gated_delta_rule(*inputs, shard), values)
 
-    def store_hidden(self, x: Value, hidden_cache: HiddenStateCache) -> None:
+    def store_hidden(self, x: Sharded, hidden_cache: HiddenStateCache) -> None:
         self.ops.store_hidden(self.whole(x), hidden_cache)
 
-    def load_hidden(self, hidden_cache: HiddenStateCache) -> Value:
-        return Value(self.ops.load_hidden(hidden_cache))
+    def load_hidden(self, hidden_cache: HiddenStateCache) -> Sharded:
+        return Sharded(self.ops.load_hidden(hidden_cache))
 
-    def moe(self, x: Value, router_logits: Value, experts: Experts) -> Value:
+    def moe(self, x: Sharded, router_logits: Sharded, experts: Experts) -> Sharded:
         gate, up, down = map(self.shard_of, (experts.gate, experts.up, experts.down))
         shard, middle = replace(experts, gate=gate, up=up, down=down), self._split_of(experts.up)
         result = self._moe(self.whole(x), self.whole(router_logits), shard, middle)
-        return Value(result, self._split_of(experts.down))
+        return Sharded(result, self._split_of(experts.down))
 
-    def output_rows(self, x: Value) -> Value:
+    def output_rows(self, x: Sharded) -> Sharded:
         return replace(x, data=self.ops.output_rows(x.data))
 
     def _split_of(self, matrix: Matrix) -> Split:
@@ -225,7 +238,7 @@ class ShardOps:
         usual = Split.whole if is_small else Split.even
         return self.splits.get(matrix) or usual(matrix.outputs, self.ranks)
 
-    def _part(self, x: Value, split: Split | None) -> Any:
+    def _part(self, x: Sharded, split: Split | None) -> Any:
         """Return this rank's features of a value, as `split` deals them out."""
         if split and x.source and x.source.outputs == split.width:
             self.wanted.setdefault(x.source, split)
@@ -233,13 +246,13 @@ class ShardOps:
             return self.whole(x)
         return x.data if x.split == split else self._select(self.whole(x), split)
 
-    def _repeated(self, x: Value) -> Any:
+    def _repeated(self, x: Sharded) -> Any:
         """Return a value whose projection is cheaper to repeat on every rank than to gather."""
         if x.projection:
             self.wanted.setdefault(x.projection, Split.whole(x.projection.outputs, self.ranks))
         return self.whole(x)
 
-    def _inputs(self, x: Value, *matrices: Matrix) -> Any:
+    def _inputs(self, x: Sharded, *matrices: Matrix) -> Any:
         """Return a matmul's inputs. The first matrix of a low-rank pair is repeated."""
         first, widest = x.projection, max(matrix.outputs for matrix in matrices)
         is_low_rank = first and first.outputs < min(first.inputs, widest)
@@ -258,7 +271,9 @@ class ShardOps:
         sinks = layer.sinks and self._vector(layer.sinks, heads)
         return replace(layer, heads=heads.share, kv_heads=kv_heads.share, sinks=sinks)
 
-    def _keys_and_values(self, keys: Value, values: Value, layer: AttentionSpec) -> tuple[Any, Any]:
+    def _keys_and_values(
+        self, keys: Sharded, values: Sharded, layer: AttentionSpec
+    ) -> tuple[Any, Any]:
         split = self._heads(layer, layer.kv_heads).times(layer.head_size)
         return self._part(keys, split), self._part(values, split)
 

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from outrider.backends.interface import inventory_of
 from outrider.backends.torch.parallel.gathering import AllGather, GatheringOps
-from outrider.backends.torch.parallel.ops import ShardOps, Value
+from outrider.backends.torch.parallel.ops import Sharded, ShardOps
 from outrider.backends.torch.parallel.split import Split
 from outrider.models.inventory import Inventory
 from outrider.models.ops import Architecture, DraftHead, Matrix, Ops, Target
@@ -58,14 +58,14 @@ class Shard:
         return wrapped.whole(logits), list(map(wrapped.whole, states))
 
     def draft_extend(self, ops: Ops[Any], states: Sequence[Any]) -> None:
-        cast(DraftHead, self.model).draft_extend(self._wrapped(ops), list(map(Value, states)))
+        cast(DraftHead, self.model).draft_extend(self._wrapped(ops), list(map(Sharded, states)))
 
     def dry_run(self, use: Use) -> ShardOps:
         """Run the model with no tensors, and return the ops with all that they have noted."""
         ops = self._wrapped(Inventory(self.model))
         ops.whole(self.model.forward(ops))
         if use == "head":
-            cast(DraftHead, self.model).draft_extend(ops, [Value(None) for _ in self.aux_layers])
+            cast(DraftHead, self.model).draft_extend(ops, [Sharded(None) for _ in self.aux_layers])
         return ops
 
     def tensors(self, whole: Mapping[str, StoredTensor], use: Use) -> dict[str, StoredTensor]:
