@@ -47,7 +47,7 @@ def aibrix_on_gpus():
 
 
 def parsed(text):
-    return list(filter(None, yaml.safe_load_all(text)))
+    return list(filter(None, yaml.load_all(text, _ComposeLoader)))
 
 
 def one(objects, kind):

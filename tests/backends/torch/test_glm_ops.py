@@ -47,11 +47,11 @@ def test_triton_matches_the_reference(kernels, architecture):
 
 
 def test_the_self_check_tries_these_kernels_only_for_a_model_that_uses_them(monkeypatch):
-    self_check.require_own_ops_right(device_of(), WeightType.BF16, SparseLatents())
+    self_check.require_own_kernels_right(device_of(), WeightType.BF16, SparseLatents())
     monkeypatch.setattr(by_row, "write_streams", lambda streams, *_: streams)
-    self_check.require_own_ops_right(device_of(), WeightType.BF16, EveryOp())
+    self_check.require_own_kernels_right(device_of(), WeightType.BF16, EveryOp())
     with pytest.raises(ConfigError, match="Streams is off by"):
-        self_check.require_own_ops_right(device_of(), WeightType.BF16, SparseLatents())
+        self_check.require_own_kernels_right(device_of(), WeightType.BF16, SparseLatents())
 
 
 @pytest.mark.parametrize("architecture", [Streams, SparseLatents])

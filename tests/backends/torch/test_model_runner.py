@@ -3,7 +3,7 @@
 import subprocess
 import sys
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -14,7 +14,7 @@ import torch
 from outrider import LLM, ConfigError, SamplingParams
 from outrider.backends import trial_models
 from outrider.backends.step import Segment, StepInput
-from outrider.backends.torch import backend, by_row, model_runner, self_check
+from outrider.backends.torch import backend, by_row, model_runner, planes, self_check, weights
 from outrider.backends.trial_models import EveryOp, Gates, OpsOfHeads, Recurrent, Trial, Windows
 from outrider.models.ops import Matrix
 from outrider.weights.types import WeightType
@@ -124,6 +124,15 @@ def test_a_replay_that_differs_fails_the_self_check(monkeypatch):
     )
     with pytest.raises(ConfigError, match="Recurrent depends on where it resumes"):
         self_check.checked(device_of(), WeightType.F32)
+
+
+def test_a_models_own_quantized_types_are_checked(monkeypatch):
+    check = partial(self_check.require_own_kernels_right, device_of(), WeightType.F32, EveryOp())
+    check([WeightType.Q4_K])
+    monkeypatch.setattr(weights, "dequantize", lambda *a: 2 * planes.dequantize(*a))
+    check([WeightType.F32])
+    with pytest.raises(ConfigError, match="OneMatmul is off by"):
+        check([WeightType.F32, WeightType.Q4_K])
 
 
 def test_a_wrong_draw_fails_the_self_check(monkeypatch):

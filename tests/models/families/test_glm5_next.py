@@ -9,11 +9,10 @@ import pytest
 import torch
 
 from outrider import ModelError
-from outrider.api.config import Config
 from outrider.backends.reference import ReferenceRunner
 from outrider.backends.step import Segment
 from outrider.backends.trial_models import random_tensor
-from outrider.loading.plan import plan_load
+from outrider.backends.weight_tally import FusedMatrix, WeightTally
 from outrider.models.decoder import Decoder
 from outrider.models.heads.fit import HeadTarget
 from outrider.models.heads.mtp_layers import build_mtp, has_mtp
@@ -104,12 +103,17 @@ def test_the_indexer_changes_nothing_until_it_must_drop_a_pool(checkpoint):
 
 
 def test_a_row_reads_every_heads_matrix_and_only_its_own_experts(checkpoint):
-    plan = plan_load(Config(model=str(checkpoint.path))).target.plan
-    matrices = [each for group in set(Inventory(plan.architecture).groups) for each in group]
-    chosen = plan.weights.routing.chosen
+    model = build_model(checkpoint)
+    inventory = Inventory(model.decoder)
+    fused = {group: [FusedMatrix(group, WeightType.F32)] for group in inventory.all_groups}
+    tally = WeightTally(inventory, model.tensors, fused, "target")
+    matrices, chosen = (
+        [each for group in set(inventory.groups) for each in group],
+        tally.routing.chosen,
+    )
     copies = [chosen if "_exps" in each.name else each.experts or 1 for each in matrices]
     sizes = [each.outputs * each.inputs for each in matrices]
-    assert plan.weights.one_row.products == np.dot(copies, sizes)
+    assert tally.one_row.products == np.dot(copies, sizes)
 
 
 def test_the_published_config_has_the_published_size():

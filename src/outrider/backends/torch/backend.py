@@ -19,7 +19,7 @@ from outrider.backends.torch import by_row
 from outrider.backends.torch.device import Device, Graphs
 from outrider.backends.torch.model_runner import LoadedHead, TorchRunner
 from outrider.backends.torch.pages import state_bytes
-from outrider.backends.torch.self_check import checked, require_own_ops_right
+from outrider.backends.torch.self_check import checked, require_own_kernels_right
 from outrider.backends.torch.weights import DTYPES, DeviceWeights, TorchWeightPlan
 from outrider.models.ops import Architecture, DraftHead
 from outrider.system.machine import processor_name
@@ -44,6 +44,7 @@ class TorchPlatform:
         usual = "bfloat16" if self._is_gpu and config.quantization != "none" else "float32"
         self._floats = _FLOATS[config.dtype or usual]
         self._int8_kv = config.kv_cache_dtype == "int8"
+        self._target: ModelPlan | None = None
         self._peaks: dict[object, int] = {}
         self._name = torch.cuda.get_device_name(self._place) if self._is_gpu else processor_name()
 
@@ -59,7 +60,7 @@ class TorchPlatform:
         triton = [f"triton {each.version}" for each in distributions(name="triton") if self._is_gpu]
         parts = "torch", torch.__version__, *triton, self._name, weights.type_names, floats.name
         parts += ("int8 kv",) * self._int8_kv
-        return ModelPlan(
+        plan = ModelPlan(
             architecture=architecture,
             checkpoint=checkpoint,
             weights=weights,
@@ -68,6 +69,8 @@ class TorchPlatform:
             runs_on=self._name,
             arithmetic=re.sub(r"[^\w.+]+", "-", " ".join(parts).lower()),
         )
+        self._target = plan if use == "target" else self._target
+        return plan
 
     def device_memory(self) -> int | None:
         if not self._is_gpu:
@@ -105,6 +108,10 @@ class TorchPlatform:
             has_graphs = not self._config.enforce_eager
             device = replace(device, kernels=triton_kernels, pads=True, has_graphs=has_graphs)
             device = checked(device, self._floats)
+            if plan := self._target:  # whose weights may be a large download
+                require_own_kernels_right(
+                    device, self._floats, plan.architecture, plan.weights.types
+                )
         device = replace(device, has_graphs=device.has_graphs and not Graphs.failed)
         return TorchBackend(device, self._name, self._floats)
 
@@ -139,7 +146,6 @@ class TorchBackend:
             if self._device.place.type == "cuda":
                 from outrider.backends.torch.triton_kernels.tuning import tune
 
-                require_own_ops_right(self._device, self._floats, plan.architecture)
                 groups = (fed.weights if fed else weights).groups  # A head has its target's too.
                 tune(self._device, self._name, chain.from_iterable(groups.values()), capacity.rows)
             dtype = DTYPES[self._floats]

@@ -1,6 +1,7 @@
 """Compares a device with the reference back end, on made-up models, before it serves."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 
@@ -18,6 +19,7 @@ from outrider.backends.trial_models import Trial
 from outrider.models.inventory import Inventory
 from outrider.models.ops import Architecture, Indexer
 from outrider.system.arrays import FloatArray
+from outrider.weights.blocks import SCHEMES
 from outrider.weights.types import WeightType
 
 logger = logging.getLogger(__name__)
@@ -25,6 +27,13 @@ logger = logging.getLogger(__name__)
 _TOLERANCES = {WeightType.F32: 1e-4, WeightType.F16: 0.05, WeightType.BF16: 0.1}
 _SAMPLED_ROWS, _SAMPLED_VOCAB = 8, 5000
 _TILE_ROWS = (32, 64, 128, 256)
+_OF_ALL_MODELS = (
+    trial_models.OpsOfHeads,
+    trial_models.EveryOp,
+    trial_models.Gates,
+    trial_models.Windows,
+    trial_models.Recurrent,
+)
 _RESUMABLE = (
     trial_models.EveryOp,  # whose rows are many enough for the other way to run attention
     trial_models.Windows,
@@ -39,10 +48,8 @@ _RESUMED_ROWS = 3
 def checked(device: Device, floats: WeightType) -> Device:
     """Return the device, without CUDA graphs unless they give exactly the eager results."""
     eager = replace(device, has_graphs=False)
-    trials = [Trial.of(trial_models.OneLayer(), floats)]  # Tuning checks a model's own types.
-    others = trial_models.OpsOfHeads, trial_models.EveryOp, trial_models.Gates
-    resumable = trial_models.Windows, trial_models.Recurrent
-    trials += [Trial.of(each(), WeightType.F32) for each in (*others, *resumable)]
+    trials = [Trial.of(trial_models.OneLayer(), floats)]
+    trials += [Trial.of(each(), WeightType.F32) for each in _OF_ALL_MODELS]
     for trial in trials:
         logits = _checked_logits(eager, trial, floats)
         if isinstance(trial.architecture, trial_models.OneLayer):
@@ -54,13 +61,17 @@ def checked(device: Device, floats: WeightType) -> Device:
     return device
 
 
-def require_own_ops_right(device: Device, floats: WeightType, model: Architecture) -> None:
-    """Check the kernels that few models use, so that the others need not wait for the compiler."""
+def require_own_kernels_right(
+    device: Device, floats: WeightType, model: Architecture, types: Iterable[WeightType] = ()
+) -> None:
+    """Check the kernels that only some models use, so that the others need not compile them."""
+    quantized = [kind for kind in types if kind in SCHEMES]
+    trials = [Trial.of(trial_models.OneMatmul(), kind) for kind in quantized]
     if any(isinstance(state, Indexer) for state in Inventory(model).state):
-        for each in trial_models.ChannelDecay, trial_models.Streams, trial_models.SparseLatents:
-            _checked_logits(
-                replace(device, has_graphs=False), Trial.of(each(), WeightType.F32), floats
-            )
+        models = trial_models.ChannelDecay, trial_models.Streams, trial_models.SparseLatents
+        trials += [Trial.of(each(), WeightType.F32) for each in models]
+    for trial in trials:
+        _checked_logits(replace(device, has_graphs=False), trial, floats)
 
 
 def _checked_logits(device: Device, trial: Trial, floats: WeightType) -> FloatArray:
