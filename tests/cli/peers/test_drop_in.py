@@ -109,3 +109,16 @@ def test_a_method_that_the_files_contradict_is_refused(
 ):
     config = {"method": method, "model": str(draft) if names_a_draft else None}
     assert message in cli("inspect", "--model", target, "-sc", json.dumps(config))
+
+
+@pytest.mark.parametrize("node", ["--node-rank 0", "--node-rank 3 --headless"])
+@pytest.mark.parametrize("stored", ["modelopt", "modelopt_fp4", "compressed-tensors"])
+def test_a_line_for_glm_in_nvfp4_on_four_machines(node, stored):
+    ignored = f"""--quantization {stored} --kv-cache-memory 8000000000 --block-size 2304
+        --cudagraph-capture-sizes 8 16 32 --skip-mm-profiling
+        --sparse-indexer-topk-backend per_row --tool-parser-plugin parser.py
+        --enable-logging-iteration-details --distributed-executor-backend ray"""
+    line = f"glm {ignored} -tp 4 --nnodes 4 --master-addr head {node} --kv-cache-dtype fp8_e4m3"
+    settings = settings_of(line)
+    assert set(settings.without_effect) >= {word for word in ignored.split() if word[0] == "-"}
+    assert (settings.config().quantization, settings.config().kv_cache_dtype) == (None, "int8")

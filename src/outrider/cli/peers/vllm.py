@@ -3,7 +3,7 @@
 from outrider.cli.peers import rules
 from outrider.cli.peers.rules import honoured, refused, same_as, sets, without_effect
 from outrider.cli.settings.flag import Fallback, NoEffect, Others, Outcome, Refusal
-from outrider.cli.settings.kinds import COUNT_OR_DEFAULT, SWITCH, TEXT, WHOLE
+from outrider.cli.settings.kinds import COUNT_OR_DEFAULT, NAMES, SWITCH, TEXT, WHOLE
 
 _OVERRIDE = "--override-generation-config."
 _STRUCTURED = "--structured-outputs-config."
@@ -62,12 +62,22 @@ FLAGS = [
         "--distributed-executor-backend X",
     ),
     *without_effect(
+        "size the KV cache with --kv-cache-tokens or --gpu-memory-utilization",
+        "--kv-cache-memory-bytes --kv-cache-memory X",
+    ),
+    honoured(
+        "--cudagraph-capture-sizes",
+        NAMES,
+        f"No effect: {rules.SELF_TUNED}",
+        lambda _, __: NoEffect(rules.SELF_TUNED),
+    ),
+    *without_effect(
         rules.SELF_TUNED,
         "--max-cudagraph-capture-size X",
         "--num-gpu-blocks-override X",
-        "--kv-cache-memory-bytes X",
         "--attention-backend X",
         "--moe-backend X",
+        "--sparse-indexer-topk-backend X",
         "--compilation-config -cc -O X",
         "--max-seq-len-to-capture X",
         "--disable-custom-all-reduce",
@@ -89,6 +99,7 @@ FLAGS = [
     *without_effect(
         "formats and parsers are detected from the model's files",
         "--tool-call-parser X",
+        "--tool-parser-plugin X",
         "--reasoning-parser X",
         "--model-impl X",
         "--safetensors-load-strategy X",
@@ -112,6 +123,7 @@ FLAGS = [
         "--disable-log-stats",
         "--disable-uvicorn-access-log",
         "--enable-log-outputs",
+        "--enable-logging-iteration-details",
     ),
     *without_effect(
         "routes and response fields are not configurable",
@@ -130,6 +142,7 @@ FLAGS = [
         "--limit-mm-per-prompt X",
         "--mm-processor-kwargs X",
         "--language-model-only",
+        "--skip-mm-profiling",
     ),
     *refused(rules.ONE_SPLIT, "--pipeline-parallel-size -pp X", unless=["1"]),
     *refused(rules.ONE_SPLIT, "--kv-transfer-config X"),

@@ -22,6 +22,8 @@ from outrider.server.settings import ServerSettings
 VARIABLE_PREFIX = "OUTRIDER_"
 # The names that vLLM and llama.cpp have for KV caches of 8 bits or fewer.
 QUANTIZED_KV = re.compile(r"(int[48]|fp[48]|nvfp4|turboquant|i?q[458])(_\w+)?", re.IGNORECASE)
+# vLLM's names for the formats of the NVFP4 folders that load here.
+_STORED_FORMATS = ("modelopt", "modelopt_fp4", "compressed-tensors")
 _DEFAULTS: dict[str, Any] = {"log_format": "text"} | {
     each.name: getattr(kind, each.name, None)
     for kind in (Config, PlannerControls, ServerSettings)
@@ -63,6 +65,12 @@ def _device(names: str, _: Others) -> Outcome:
     if name == "none":
         return {"backend": "cpu"}
     return {"device": None if name == "auto" else re.sub(r"^cuda(?=\d)", "cuda:", name)}
+
+
+def _quantization(name: str, _: Others) -> Outcome:
+    if name in _STORED_FORMATS:
+        return NoEffect("a quantized model's format is detected from its files")
+    return {"quantization": name}
 
 
 def _kv_cache_dtype(given: str, _: Others) -> Outcome:
@@ -113,10 +121,12 @@ SOURCES = (
 
 MODEL = (
     Setting("model", TEXT, "MODEL", "the same as the MODEL argument"),
-    _choice(
+    Setting(
         "quantization",
-        Quantization,
+        kinds.one_of(*get_args(Quantization), *_STORED_FORMATS),
+        f"{{{','.join(get_args(Quantization))}}}",
         "quantize float weights to this type (default: q8_0; a GGUF file runs as stored)",
+        translate=_quantization,
     ),
     Setting(
         "max-model-len",
