@@ -1,5 +1,8 @@
 """How the context is fitted to memory."""
 
+from contextlib import nullcontext
+from dataclasses import replace
+
 import pytest
 
 from outrider import ConfigError
@@ -8,12 +11,14 @@ from outrider.loading.memory import Footprint, HybridStateSize, plan_memory
 from outrider.loading.plan import footprint_of, plan_load
 from tests.support.checkpoints import write_folder
 from tests.support.gguf_files import write_gguf
+from tests.support.modern import glm5_next
+from tests.support.running import TORCH
 
 
 def plan(available, max_model_len=None, hybrid_states=(), **settings):
     return plan_memory(
         Config(model="m", max_model_len=max_model_len, **settings),
-        Footprint(weight_bytes=2 * 10**9, page_bytes=3 * 10**6, hybrid_states=hybrid_states),
+        Footprint(2 * 10**9, 3 * 10**6, hybrid_states, page_bytes_saved_by_int8=1.2 * 10**6),
         available=available,
         model_context=8192,
     )
@@ -45,6 +50,22 @@ def test_too_little_memory_names_the_sizes_and_a_context_that_fits():
 def test_an_8_bit_kv_cache_is_advised_only_if_it_would_fit(gigabytes, settings, advice):
     with pytest.raises(ConfigError, match=f"; try {advice}$"):
         plan(int(gigabytes * 1e9), max_model_len=8192, **settings)
+
+
+@pytest.mark.parametrize("backend", [{}, pytest.param(TORCH, marks=pytest.mark.torch_backend)])
+@pytest.mark.parametrize("is_latent", [False, True])
+def test_an_advised_8_bit_kv_cache_does_fit(tmp_path, monkeypatch, backend, is_latent):
+    write = glm5_next.CASES["glm5_next"].write if is_latent else write_folder
+    folder = write(tmp_path, num_key_value_heads=4)
+    config = Config(model=str(folder), max_model_len=256, draft="none", **backend)
+    footprint = footprint_of(config, plan_load(config).target, None)
+    available = int(footprint.needed_bytes(256) - 0.05 * footprint.state_bytes(256))
+    monkeypatch.setattr("outrider.loading.plan.available_memory", lambda: available)
+    with pytest.raises(ConfigError, match="not enough memory") as failure:
+        plan_load(config)
+    assert ("int8" in str(failure.value)) != is_latent
+    with pytest.raises(ConfigError, match="not enough memory") if is_latent else nullcontext():
+        plan_load(replace(config, kv_cache_dtype="int8"))
 
 
 def test_only_flags_that_would_make_the_model_fit_are_advised(tmp_path, monkeypatch):

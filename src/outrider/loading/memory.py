@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 from outrider.api.config import PAGE_TOKENS, Config
 from outrider.api.errors import ConfigError
-from outrider.backends.interface import ModelPlan
+from outrider.backends.interface import ModelPlan, inventory_of
+from outrider.backends.state_kinds import by_pool
 from outrider.kv_cache import hybrid_sizes
+from outrider.models.ops import AttentionSpec
 from outrider.speculation.drafters.lookup import REPLY_MEMORY_BYTES
 from outrider.system.arrays import ceil_div
 from outrider.system.progress import format_bytes
@@ -21,8 +23,9 @@ from outrider.system.progress import format_bytes
 WORKING_BYTES = 300_000_000 + REPLY_MEMORY_BYTES
 _SHARE_FOR_CACHE = 0.85
 _SHORTEST_DEFAULT_CONTEXT = 256
-# Under a half, because of its scales and the state that it leaves as it is.
-_SAVED_BY_INT8 = 0.4
+# For each number of a key or value: under one byte of two, because of the scales.
+_BYTES_SAVED_BY_INT8 = 0.8
+_PAGE_ROUNDING = 4096  # The CPU rounds a page up to this, which can swallow a smaller saving.
 # Cached prefixes stay resident, so by default they get a quarter of the KV cache, or two contexts.
 _IDLE_SHARE, _IDLE_CONTEXTS = 0.25, 2
 # A default context shrinks to leave hybrid state for this many sequences, or for as many as fit in
@@ -64,6 +67,13 @@ def hybrid_state_size_of(plan: ModelPlan, rows: int) -> HybridStateSize | None:
     return HybridStateSize(plan.reach, sizes.window_page, sizes.checkpoint, rows)
 
 
+def page_bytes_saved_by_int8(plan: ModelPlan) -> float:
+    """Count only keys and values, since latents, indexers and hidden states stay in floats."""
+    kept, _ = by_pool(inventory_of(plan.architecture, plan.weights.use).state)
+    keys = sum(each.kv_heads * each.head_size for each in kept if isinstance(each, AttentionSpec))
+    return _BYTES_SAVED_BY_INT8 * PAGE_TOKENS * 2 * keys // _PAGE_ROUNDING * _PAGE_ROUNDING
+
+
 class Footprint(NamedTuple):
     """Gives the memory that a target and its draft need together.
 
@@ -75,6 +85,7 @@ class Footprint(NamedTuple):
     hybrid_states: Sequence[HybridStateSize] = ()
     working_bytes: int = WORKING_BYTES
     savings: Sequence[tuple[str, int]] = ()
+    page_bytes_saved_by_int8: float = 0
 
     def hybrid_bytes(self, sequences: int, tokens: int) -> int:
         return sum(each.bytes_for(sequences, tokens) for each in self.hybrid_states)
@@ -166,9 +177,8 @@ def plan_memory(
 def _flags_that_fit(config: Config, footprint: Footprint, available: int, tokens: int) -> list[str]:
     """List the flags that would each make `tokens` fit, or else all together if that would."""
     savings = {flag: float(saved) for flag, saved in footprint.savings if saved > 0}
-    if not config.kv_cache_dtype:
-        pages = ceil_div(tokens, PAGE_TOKENS) * footprint.page_bytes
-        savings["--kv-cache-dtype int8"] = _SAVED_BY_INT8 * pages / _SHARE_FOR_CACHE
+    if not config.kv_cache_dtype and (each := footprint.page_bytes_saved_by_int8):
+        savings["--kv-cache-dtype int8"] = ceil_div(tokens, PAGE_TOKENS) * each / _SHARE_FOR_CACHE
     missing = footprint.needed_bytes(tokens) - available
     alone = [flag for flag, saved in savings.items() if saved >= missing]
     return alone or ([" ".join(savings)] if sum(savings.values()) >= missing else [])

@@ -15,6 +15,7 @@ from outrider.loading.memory import (
     Footprint,
     MemoryPlan,
     hybrid_state_size_of,
+    page_bytes_saved_by_int8,
     plan_memory,
 )
 from outrider.loading.resolve import (
@@ -126,10 +127,12 @@ def footprint_of(config: Config, target: ResolvedModel, draft: ResolvedDraft | N
         "--draft none": draft.weight_bytes if draft else 0,
         f"--max-num-batched-tokens {few_rows}": saved_by_few_rows,
     }
+    saved_by_int8 = sum(page_bytes_saved_by_int8(model.plan) for model in models)
     return Footprint(
         weight_bytes=sum(model.weight_bytes for model in models),
         page_bytes=page,
         hybrid_states=list(filter(None, hybrid)),
         working_bytes=WORKING_BYTES + buffers,
         savings=list(savings.items()),
+        page_bytes_saved_by_int8=saved_by_int8 / config.tensor_parallel_size,
     )
