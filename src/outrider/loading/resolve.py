@@ -10,7 +10,6 @@ from outrider.backends.selection import choose_platform
 from outrider.models.heads.fit import HeadTarget
 from outrider.models.heads.kinds import HeadKind, kind_of, target_named_by
 from outrider.models.heads.model import HeadModel
-from outrider.models.heads.mtp_layers import has_mtp
 from outrider.models.heads.registry import build_head, check_config
 from outrider.models.registry import Model, build_model, parse_config
 from outrider.text.tokenizer import Tokenizer
@@ -117,8 +116,6 @@ def resolve_target(config: Config) -> tuple[ResolvedModel, Config]:
 def resolve_draft(name: str, config: Config, target: ResolvedModel) -> ResolvedDraft:
     """Resolve a draft model, or a head, which is refused unless it matches the target."""
     if name == MTP:
-        if not has_mtp(target.plan.checkpoint):
-            raise ConfigError(f"the draft kind is mtp, but {target.name} has no MTP layer")
         return _resolve_head(MTP, target.plan.checkpoint, "MTP", target)
     checkpoint = open_checkpoint(name, check_config, drafting=True)
     kind = kind_of(checkpoint)
