@@ -59,6 +59,8 @@ def test_a_module_in_several_shards_is_one_matrix_that_reads_from_any_row_or_byt
         ({"weight_scale": scales_of(0xB8)}, "or negative"),
         ({"weight_scale_2": torch.tensor(torch.nan)}, "global scale is NaN"),
         ({"weight_scale_2": torch.tensor(1e36)}, "out of range"),
+        ({"weight_scale_2": torch.tensor(-0.5)}, "global scale is negative"),
+        ({"weight_scale_2": torch.tensor(0.0)}, "global scale is zero"),
     ],
 )
 def test_a_damaged_module(tmp_path, changes, message):
@@ -66,16 +68,24 @@ def test_a_damaged_module(tmp_path, changes, message):
         opened(folder_of(tmp_path, MODELOPT | changes)).tensors["m.weight"].floats()
 
 
+@pytest.mark.parametrize(
+    "zeros", [{"weight_scale": scales_of(0)}, {"weight": torch.full_like(MODELOPT["weight"], 0x80)}]
+)
+def test_a_matrix_of_zeros_may_have_a_global_scale_of_zero(tmp_path, zeros):
+    parts = MODELOPT | zeros | {"weight_scale_2": torch.tensor(0.0)}
+    assert not opened(folder_of(tmp_path, parts)).tensors["m.weight"].floats().any()
+
+
 def test_a_matrix_that_a_family_stores_transposed_cannot_be_quantized(tmp_path):
     with pytest.raises(ModelError, match="must be unquantized"):
         opened(folder_of(tmp_path, MODELOPT)).tensors["m.weight"].transposed()
 
 
-@pytest.mark.parametrize("divisor", [0.0, torch.inf])
+@pytest.mark.parametrize("divisor", [0.0, torch.inf, -2.0])
 def test_a_global_scale_that_cannot_divide(tmp_path, divisor):
     parts = quantized(WEIGHT, "compressed-tensors")[0]
     folder = folder_of(tmp_path, parts | {"weight_global_scale": torch.tensor([divisor])})
-    with pytest.raises(ModelError, match="out of range"):
+    with pytest.raises(ModelError, match="negative" if divisor < 0 else "out of range"):
         opened(folder).tensors["m.weight"].floats()
 
 
@@ -113,9 +123,10 @@ def test_these_writers_other_formats_are_refused_by_name(tmp_path, settings, mes
 
 
 def test_gguf_experts_each_get_their_own_global_scale(tmp_path):
-    kind, scales = gguf.GGMLQuantizationType.NVFP4, np.float32([0.5, 4, 32])
+    kind, scales = gguf.GGMLQuantizationType.NVFP4, np.float32([0.5, 0, 32])
     blocks = np.random.default_rng(0).integers(0, 256, (3, 20, 2, 36), np.uint8)
     blocks[..., :4] = np.resize(np.arange(128), (3, 20, 2, 4))
+    blocks[1, ..., 4:] = 0  # Only this expert may have a scale of zero.
     blocks = blocks.reshape(3, 20, 72)
     writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
     writer.add_tensor("bare.weight", blocks[0], raw_dtype=kind)

@@ -19,6 +19,7 @@ from outrider.weights.types import WeightType
 NVFP4 = WeightType.NVFP4
 LARGEST_SCALE = 0x7E  # 448. The next byte is NaN, and the rest are negative.
 _LARGEST_WEIGHT = np.float32(6 * 448)
+_MAGNITUDES = 0x77  # Two codes without their signs.
 
 
 class Nvfp4Rows(NamedTuple):
@@ -42,7 +43,7 @@ def nvfp4_tensor(
         first, skipped = divmod(offset, row_bytes)
         height = ceil_div(skipped + count, row_bytes)
         codes, scales, global_scales = read_rows(first, height)
-        _require_usable(name, scales, global_scales)
+        _require_usable(name, codes, scales, global_scales)
         headers = np.broadcast_to(global_scales.view(np.uint8), (height, NVFP4.header_bytes))
         blocks = np.hstack([scales.reshape(-1, 1), codes.reshape(-1, NVFP4.block_size // 2)])
         rows = np.hstack([headers, blocks.reshape(height, NVFP4.bytes_of(shape[-1]))])
@@ -51,10 +52,18 @@ def nvfp4_tensor(
     return StoredTensor(name=name, type=NVFP4, shape=shape, read=read)
 
 
-def _require_usable(name: str, scales: ByteArray, global_scales: FloatArray) -> None:
+def _require_usable(
+    name: str, codes: ByteArray, scales: ByteArray, global_scales: FloatArray
+) -> None:
     if (scales > LARGEST_SCALE).any():
         raise ModelError(f"tensor {name} is damaged: a block's scale is NaN or negative")
     with np.errstate(all="ignore"):
         largest = _LARGEST_WEIGHT * global_scales[..., 0] / global_scales[..., 1]
     if not (np.isfinite(largest).all() and np.isfinite(global_scales).all()):
         raise ModelError(f"tensor {name} is damaged: its global scale is NaN or out of range")
+    if (global_scales < 0).any():
+        raise ModelError(f"tensor {name} is damaged: its global scale is negative")
+    if (erased := largest == 0).any():  # A writer gives this scale to a matrix of zeros.
+        has_weights = (codes.reshape(*scales.shape, -1) & _MAGNITUDES).any(-1) & (scales > 0)
+        if (erased & has_weights.reshape(erased.size, -1).any(-1)).any():
+            raise ModelError(f"tensor {name} is damaged: its global scale is zero")
