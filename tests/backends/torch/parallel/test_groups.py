@@ -14,7 +14,7 @@ from outrider import ConfigError, EngineError
 from outrider.api.config import Config
 from outrider.backends.torch.backend import TorchPlatform
 from outrider.backends.torch.model_runner import TorchPass
-from outrider.backends.torch.parallel import joining, links
+from outrider.backends.torch.parallel import collectives, joining, links
 from outrider.loading.plan import plan_load
 from tests.backends.torch.parallel.rig import (
     ON_CPU,
@@ -63,6 +63,12 @@ def test_another_version_is_refused(target, monkeypatch):
 
 def test_a_repeated_node_rank_is_refused(target):
     assert_refused(target, "two processes are rank 1", ranks=3, node_rank=1)
+
+
+@pytest.mark.parametrize("leader_captures", [True, False])
+def test_ranks_that_disagree_about_graphs_are_refused(target, monkeypatch, leader_captures):
+    monkeypatch.setattr(collectives, "_is_captured", lambda _: is_a_follower() != leader_captures)
+    assert_refused(target, "rank 1 is out of step; try --enforce-eager")
 
 
 def test_a_followers_error_reaches_the_leader(target, tmp_path):

@@ -39,7 +39,10 @@ class Collectives:
     def all_gather(self, x: Tensor) -> Tensor:
         links = self._links
         if self.is_loading:
-            links.exchange("gather")
+            # A captured gather does not run, so a rank that ran it would wait for ever. The group
+            # ends here, since a capture that fails swallows the error.
+            with links.ending_on_error():
+                links.exchange("captured gather" if _is_captured(x) else "gather")
         shards = x.new_empty(self._ranks, *x.shape)
         work = self._group._allgather_base(shards.view(-1), x.contiguous().view(-1))
         # Nothing can interrupt gloo, so look up now and then. NCCL's wait only orders two streams.
@@ -56,6 +59,10 @@ class Collectives:
         """Release a GPU that waits for a rank that is gone. That may itself take long."""
         if self._is_gpu:
             threading.Thread(target=self._group.abort, daemon=True).start()
+
+
+def _is_captured(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _store(links: Links, connection: socket.socket) -> Any:
