@@ -1,6 +1,6 @@
 """A model on a device: its passes, with the weights and the pages that they run on."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -45,6 +45,20 @@ class _QueuedOnDevice(NamedTuple):
 
     def output(self) -> StepOutput:
         return StepOutput(self.samples.outputs, float(self.experts_touched))
+
+
+class FedTokens(NamedTuple):
+    """The `tokens`, on the device, that replace the first of each of these `segments`."""
+
+    segments: Sequence[int]
+    tokens: torch.Tensor
+
+    @classmethod
+    def of(cls, feed: Feed | None) -> "FedTokens | None":
+        if not (feed and feed.segments):
+            return None
+        source = cast(_QueuedOnDevice, feed.source).samples
+        return cls(list(feed.segments), source.last_tokens(list(feed.segments.values())))
 
 
 class _Uses(Inventory):
@@ -104,24 +118,26 @@ class TorchPass(ForwardPass, QueuingPass):
         return StepOutput(outputs, float(touched))
 
     def queue(self, step: StepInput, feed: Feed | None = None) -> _QueuedOnDevice:
+        return self.queue_with(step, FedTokens.of(feed))
+
+    def queue_with(self, step: StepInput, fed: FedTokens | None) -> _QueuedOnDevice:
         with self._device.current():
-            logits, touched = self._launch(step, feed)
+            logits, touched = self._launch(step, fed)
             return _QueuedOnDevice(StepSamples(step.segments, logits), touched)
 
     def wait(self) -> None:
         self._device.wait()
 
     def _launch(
-        self, step: StepInput, feed: Feed | None = None
+        self, step: StepInput, fed: FedTokens | None = None
     ) -> tuple[DeviceLogits, torch.Tensor]:
         """Queue the forward pass, and return its logits and the download of its experts' count."""
         device, batch, readout = self._device, step.segments, step.readout
         shape = self._tables.fill(batch, device.padded)
-        if feed and feed.segments:
+        if fed:
             firsts = list(accumulate((len(segment.tokens) for segment in batch), initial=0))
-            rows = index_of([firsts[segment] for segment in feed.segments], device)
-            source = cast(_QueuedOnDevice, feed.source).samples
-            self._tables.replace_tokens(rows, source.last_tokens(list(feed.segments.values())))
+            rows = index_of([firsts[segment] for segment in fed.segments], device)
+            self._tables.replace_tokens(rows, fed.tokens)
         results = self._run(shape)
         touched = device.download(results.experts_touched)
         if readout and readout.tokens is not None and self._token_map is None:

@@ -12,6 +12,7 @@ import pytest
 
 from outrider import ConfigError, EngineError
 from outrider.api.config import Config
+from outrider.backends.step import Segment, StepInput
 from outrider.backends.torch.backend import TorchPlatform
 from outrider.backends.torch.model_runner import TorchPass
 from outrider.backends.torch.parallel import collectives, joining, links
@@ -106,13 +107,14 @@ def test_the_rank_with_the_least_memory_sizes_the_cache(target, monkeypatch):
         gc.collect()  # The follower ends with the platform.
 
 
-def test_a_step_that_stands_still_fails_its_requests(target, monkeypatch):
-    execute, released = TorchPass.execute_model, threading.Event()
+@pytest.mark.parametrize("where", ["queue_with", "wait"])
+def test_a_step_that_stands_still_fails_its_requests(target, monkeypatch, where):
+    work, released = getattr(TorchPass, where), threading.Event()
 
-    def hanging(self, step):
-        return released.wait() if is_a_follower() else execute(self, step)
+    def hanging(*arguments):
+        return released.wait() if is_a_follower() else work(*arguments)
 
-    monkeypatch.setattr(TorchPass, "execute_model", hanging)
+    monkeypatch.setattr(TorchPass, where, hanging)
     monkeypatch.setattr(links, "STALLED_SECONDS", 0.5)
     with following(target, 2, speculation="off") as (settings, [follower]):
         with serving(target, **settings) as service:
@@ -124,6 +126,23 @@ def test_a_step_that_stands_still_fails_its_requests(target, monkeypatch):
             assert not service.loop.alive
         with pytest.raises(EngineError, match="a rank hangs"):
             follower.result()
+
+
+def test_a_gather_that_is_aborted_during_the_wait_gives_no_result(target, monkeypatch):
+    with following(target, 2, speculation="off") as (settings, _):
+        with loaded(target, **settings) as model:
+            group, runner = model.backend.group, model.runner
+            runner.queue(StepInput([Segment([1], 0, [0], 1)]))
+            assert group.links.last_progress is None  # or a pass that is dropped would be a stall
+
+            def aborted(_):
+                if not is_a_follower():
+                    assert group.links.last_progress is not None
+                    group.links.end("rank 1 has died")
+
+            monkeypatch.setattr(TorchPass, "wait", aborted)
+            with pytest.raises(EngineError, match="rank 1 has died"):
+                runner.wait()
 
 
 def test_an_idle_group_outlasts_every_limit(target, monkeypatch):

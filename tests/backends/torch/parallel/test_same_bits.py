@@ -4,6 +4,7 @@ import re
 import runpy
 import threading
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,13 +12,16 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from outrider.backends.step import Segment
+from outrider.backends.step import Segment, StepInput
 from outrider.backends.torch.backend import TorchBackend
+from outrider.backends.torch.device import Device
 from outrider.backends.torch.pages import state_bytes
+from outrider.backends.torch.parallel.collectives import Collectives
 from outrider.backends.torch.parallel.gathering import GatheringOps
-from outrider.backends.torch.parallel.ops import ShardOps, Value
+from outrider.backends.torch.parallel.ops import Sharded, ShardOps
 from outrider.backends.torch.parallel.shard import Shard
 from outrider.backends.torch.parallel.split import Split
+from outrider.backends.torch.tables import TorchBatchTables
 from outrider.loading import start
 from outrider.models.heads.copying import FEATURES, PATTERNS
 from outrider.models.heads.self_taught import SelfTaughtConfig, TrainedFor
@@ -25,11 +29,13 @@ from outrider.models.heads.self_taught_files import COPY_WEIGHTS, RARITY, SHORTL
 from outrider.models.inventory import Inventory
 from outrider.models.ops import Vector
 from outrider.models.registry import build_model
+from outrider.sequence.request import EngineRequest
 from outrider.speculation.estimates.costs import Costs
 from outrider.training.head_files import write_head
 from outrider.weights.weight_file import WeightFile
 from tests.backends.torch.parallel.rig import (
     PROMPTS,
+    SAMPLED,
     completions_of,
     group_of,
     replies_of,
@@ -42,7 +48,7 @@ from tests.support.heads import cases as heads
 from tests.support.heads.coaching import draft_setting
 from tests.support.modern.cases import MODERN_CASES
 from tests.support.modern.gemma_assistant import CLUSTERS, write_assistant
-from tests.support.running import FREE_ROWS, essence
+from tests.support.running import FREE_ROWS, engine_of, essence
 from tests.support.weight_files import opened
 
 pytestmark = pytest.mark.torch_backend
@@ -153,6 +159,47 @@ def test_a_draft_model(target, draft):
     assert_drafts_alike(target, (2, 4), draft=str(draft))
 
 
+def test_a_speculative_step_waits_twice_and_feeds_the_followers(target, draft, monkeypatch):
+    def steps_on(ranks):
+        with group_of(target, ranks, draft=str(draft), **DRAFTING) as service:
+            engine, seen = engine_of(service.model), []
+            params = replace(SAMPLED, max_tokens=40)
+            requests = [EngineRequest(prompt, params) for prompt in PROMPTS]
+            engine.add(engine.make_sequences(requests, [].append))
+            engine.step()
+            waits.clear()
+            engine.observer = lambda step: seen.extend(each.verified for each in step.scheduled)
+            fed.clear()
+            engine.step()
+            assert (seen, waits.count(threading.get_ident())) == ([3, 3], 2)
+        return sorted(fed)
+
+    def noting(self, rows, tokens):
+        fed.append(tokens.tolist())
+        replace_tokens(self, rows, tokens)
+
+    waits, fed, replace_tokens = [], [], TorchBatchTables.replace_tokens
+    monkeypatch.setattr(Device, "wait", lambda _: waits.append(threading.get_ident()))
+    monkeypatch.setattr(TorchBatchTables, "replace_tokens", noting)
+    alone = steps_on(1)
+    assert len(alone) == 2
+    assert steps_on(2) == sorted(alone * 2)
+
+
+def test_samples_are_planned_once_the_pass_is_under_way(target, monkeypatch):
+    def planning():
+        planned_after.append(len(gathers))
+        yield from ()
+
+    gathers, planned_after, gather = [], [], Collectives.all_gather
+    monkeypatch.setattr(Collectives, "all_gather", lambda *a: gathers.append(a) or gather(*a))
+    with group_of(target, 2, speculation="off") as service:
+        gathers.clear()
+        service.model.runner.queue(StepInput([Segment([1], 0, [0], 1, sampling=planning())]))
+        service.model.runner.wait()
+    assert planned_after == [len(gathers)]
+
+
 def test_a_plain_all_reduce_gives_other_bits(target, monkeypatch):
     """The usual way: split the attention's output matrix by its inputs, and add up the parts."""
     split_of, linear = ShardOps._split_of, GatheringOps.linear
@@ -168,7 +215,7 @@ def test_a_plain_all_reduce_gives_other_bits(target, monkeypatch):
         inputs[:, own.start : own.stop] = x.data
         partial_sums = self.ops.linear(inputs, matrix)
         self.all_gather.__self__._group.allreduce([partial_sums]).wait()
-        return Value(partial_sums + self.whole(residual))
+        return Sharded(partial_sums + self.whole(residual))
 
     def logprobs(replies):
         return [each.logprob for _, _, logprobs, _ in replies for each in logprobs]

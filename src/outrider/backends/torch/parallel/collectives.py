@@ -27,7 +27,7 @@ class Collectives:
 
     def __init__(self, links: Links, ranks: int, place: torch.device) -> None:
         self._links, self._ranks, self._is_gpu = links, ranks, place.type == "cuda"
-        self.is_loading = False
+        self._place, self.is_loading = place, False
         connection = next(iter(links.peers.values())).connection
         store, address = _store(links, connection), connection.getsockname()[0]
         self._group = (_nccl if self._is_gpu else _gloo)(store, links.rank, ranks, address)
@@ -54,6 +54,11 @@ class Collectives:
         if links.last_progress is not None:
             links.last_progress = time.monotonic()
         return shards
+
+    def from_leader(self, count: int, numbers: Tensor | None = None) -> Tensor:
+        """Return the `count` whole `numbers` that only rank 0 has, without the host seeing them."""
+        own = torch.zeros(count, device=self._place) if numbers is None else numbers
+        return self.all_gather(own.int())[0]
 
     def abort(self) -> None:
         """Release a GPU that waits for a rank that is gone. That may itself take long."""

@@ -4,7 +4,8 @@ import contextlib
 import logging
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 from outrider.api.config import Config
 from outrider.api.errors import EngineError, ModelError
@@ -12,6 +13,7 @@ from outrider.backends.interface import ModelPlan, RunnerWithHead
 from outrider.backends.model_runner import Capacity
 from outrider.backends.step import StepInput
 from outrider.backends.torch.backend import TorchPlatform
+from outrider.backends.torch.model_runner import FedTokens, TorchPass
 from outrider.backends.torch.parallel import joining
 from outrider.backends.torch.parallel.collectives import Collectives
 from outrider.backends.torch.parallel.links import Links, Message
@@ -81,16 +83,23 @@ def _obey(config: Config, links: Links) -> None:
                 links.exchange("identity", identity_of(plan, head))
                 runners.append(load_shard(backend, collectives, plan, Capacity(**capacity), head))
                 links.exchange("digest", runners[-1].matrices_digest)
-            case {"step": segments, "model": number, "head": is_head}:
-                network = runners[number].head if is_head else runners[number]
-                assert network
-                network.execute_model(StepInput(list(map(unpack, segments))))
+            case {"step": segments, "fed": places}:
+                step = StepInput(list(map(unpack, segments)))
+                fed = FedTokens(places, collectives.from_leader(len(places))) if places else None
+                _network(runners, command).queue_with(step, fed)
+            case {"wait": _}:  # which is when a fault on this rank's device shows
+                _network(runners, command).wait()
             case {"copy_page": pages, "model": number}:
                 runners[number].copy_page(*pages)
             case {"copy_window_page": pages, "model": number}:
                 runners[number].copy_window_page(*pages)
             case _:
                 raise EngineError(f"an unknown command came from rank 0: {list(command)}")
+
+
+def _network(runners: Sequence[RunnerWithHead], command: Message) -> TorchPass:
+    runner = runners[command["model"]]
+    return cast(TorchPass, runner.head if command["head"] else runner)
 
 
 def _planned(

@@ -2,9 +2,11 @@
 
 import time
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cached_property
+from typing import cast
 
 import torch
 import xxhash
@@ -13,7 +15,8 @@ from outrider.api.config import Config
 from outrider.api.errors import ConfigError
 from outrider.backends.interface import ModelPlan, Platform, RunnerWithHead, StepRows
 from outrider.backends.model_runner import Capacity, ForwardPass
-from outrider.backends.step import StepInput, StepOutput
+from outrider.backends.step import Feed, QueuedStep, QueuingPass, StepInput, StepOutput
+from outrider.backends.torch.model_runner import FedTokens, TorchPass
 from outrider.backends.torch.parallel import joining
 from outrider.backends.torch.parallel.collectives import Collectives
 from outrider.backends.torch.parallel.links import Links, Message
@@ -116,7 +119,7 @@ class ParallelBackend:
             digests = runner.matrices_digest, *links.exchange("digest").values()
         self._loaded += 1
         digest = xxhash.xxh3_128_hexdigest(" ".join(digests).encode())
-        return ParallelRunner(links, runner, self._loaded - 1, digest)
+        return ParallelRunner(self.group, runner, self._loaded - 1, digest)
 
     def close(self) -> None:
         self.group.close()
@@ -124,26 +127,51 @@ class ParallelBackend:
         self._backend.close()
 
 
-class ParallelPass(ForwardPass):
-    def __init__(self, links: Links, own: ForwardPass, address: Message) -> None:
-        self._links, self._own, self._address = links, own, address
+class ParallelPass(ForwardPass, QueuingPass):
+    """The followers queue each pass too, and wait for their devices when the leader does."""
+
+    def __init__(self, group: Group, own: ForwardPass, address: Message) -> None:
+        self._links, self._collectives = group.links, group.collectives
+        self._own, self._address = cast(TorchPass, own), address
 
     def execute_model(self, step: StepInput) -> StepOutput:
+        with self._watched():
+            self._send(step)
+            self._links.send({"wait": None} | self._address)
+            return self._own.execute_model(step)
+
+    def queue(self, step: StepInput, feed: Feed | None = None) -> QueuedStep:
+        fed = FedTokens.of(feed)  # If this fails, the ranks are still in step.
+        with self._watched():
+            self._send(step, fed.segments if fed else ())
+            if fed:
+                self._collectives.from_leader(len(fed.segments), fed.tokens)
+            return self._own.queue_with(step, fed)
+
+    def wait(self) -> None:
+        with self._watched():
+            self._links.send({"wait": None} | self._address)
+            self._own.wait()
+
+    def _send(self, step: StepInput, fed: Sequence[int] = ()) -> None:
+        self._links.send({"step": list(map(pack, step.segments)), "fed": fed} | self._address)
+
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        """The stall limit runs only within a call, since a queued pass may never be waited for."""
         links = self._links
         with links.ending_on_error():
             links.last_progress = time.monotonic()
-            links.send({"step": list(map(pack, step.segments))} | self._address)
-            output = self._own.execute_model(step)
+            yield
             links.last_progress = None
             links.check()  # An aborted gather raises nothing on a GPU, and leaves wrong logits.
-        return output
 
 
 class ParallelRunner(ParallelPass):
-    def __init__(self, links: Links, own: RunnerWithHead, number: int, digest: str) -> None:
-        super().__init__(links, own, {"model": number, "head": False})
+    def __init__(self, group: Group, own: RunnerWithHead, number: int, digest: str) -> None:
+        super().__init__(group, own, {"model": number, "head": False})
         self._runner, self.matrices_digest = own, digest
-        self.head = own.head and ParallelPass(links, own.head, {"model": number, "head": True})
+        self.head = own.head and ParallelPass(group, own.head, {"model": number, "head": True})
 
     def copy_page(self, source: int, destination: int) -> None:
         with self._links.ending_on_error():
