@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
@@ -17,7 +18,12 @@ from outrider.backends.torch.model_runner import FedTokens, TorchPass
 from outrider.backends.torch.parallel import joining
 from outrider.backends.torch.parallel.collectives import Collectives
 from outrider.backends.torch.parallel.links import Links, Message
-from outrider.backends.torch.parallel.rank import ShardPlanner, identity_of, load_shard, unpack
+from outrider.backends.torch.parallel.rank import (
+    SegmentCodec,
+    ShardPlanner,
+    identity_of,
+    load_shard,
+)
 from outrider.models.heads.fit import HeadTarget
 from outrider.models.heads.kinds import kind_of
 from outrider.models.heads.registry import build_head, check_config
@@ -76,6 +82,7 @@ def _obey(config: Config, links: Links) -> None:
     links.exchange("memory", platform.device_memory())
     links.receive()  # The leader's plan fits.
     backend, runners = platform.start(), list[RunnerWithHead]()
+    codecs = defaultdict[TorchPass, SegmentCodec](SegmentCodec)
     while True:
         match command := links.receive()[0]:
             case {"load": _, "capacity": capacity}:
@@ -84,9 +91,9 @@ def _obey(config: Config, links: Links) -> None:
                 runners.append(load_shard(backend, collectives, plan, Capacity(**capacity), head))
                 links.exchange("digest", runners[-1].matrices_digest)
             case {"step": segments, "fed": places}:
-                step = StepInput(list(map(unpack, segments)))
+                network = _network(runners, command)
                 fed = FedTokens(places, collectives.from_leader(len(places))) if places else None
-                _network(runners, command).queue_with(step, fed)
+                network.queue_with(StepInput(codecs[network].unpack(segments)), fed)
             case {"wait": _}:  # which is when a fault on this rank's device shows
                 _network(runners, command).wait()
             case {"copy_page": pages, "model": number}:

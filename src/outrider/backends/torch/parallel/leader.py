@@ -21,11 +21,11 @@ from outrider.backends.torch.parallel import joining
 from outrider.backends.torch.parallel.collectives import Collectives
 from outrider.backends.torch.parallel.links import Links, Message
 from outrider.backends.torch.parallel.rank import (
+    SegmentCodec,
     ShardPlanner,
     identity_of,
     load_shard,
     of_shard,
-    pack,
 )
 from outrider.system.progress import stage
 
@@ -132,7 +132,7 @@ class ParallelPass(ForwardPass, QueuingPass):
 
     def __init__(self, group: Group, own: ForwardPass, address: Message) -> None:
         self._links, self._collectives = group.links, group.collectives
-        self._own, self._address = cast(TorchPass, own), address
+        self._own, self._address, self._codec = cast(TorchPass, own), address, SegmentCodec()
 
     def execute_model(self, step: StepInput) -> StepOutput:
         with self._watched():
@@ -154,7 +154,7 @@ class ParallelPass(ForwardPass, QueuingPass):
             self._own.wait()
 
     def _send(self, step: StepInput, fed: Sequence[int] = ()) -> None:
-        self._links.send({"step": list(map(pack, step.segments)), "fed": fed} | self._address)
+        self._links.send({"step": self._codec.pack(step.segments), "fed": fed} | self._address)
 
     @contextmanager
     def _watched(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """What the leader and the followers do alike: plan a shard, and load it in step with the others."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -8,7 +9,7 @@ import xxhash
 
 from outrider.backends.interface import Backend, ModelPlan, Platform, RunnerWithHead
 from outrider.backends.model_runner import Capacity
-from outrider.backends.step import Segment, StateCheckpoint
+from outrider.backends.step import Batch, Segment, StateCheckpoint
 from outrider.backends.torch.parallel.collectives import Collectives
 from outrider.backends.torch.parallel.gathering import AllGather
 from outrider.backends.torch.parallel.links import Message
@@ -17,6 +18,10 @@ from outrider.models.ops import Architecture
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.quantization import Use
 from outrider.weights.tensor import StoredTensor
+
+_SENT = [name for name in Segment.__slots__ if name != "sampling"]
+_TABLES, _BLOCK = ("pages", "window_pages"), 32
+_Blocks = list[tuple[int, list[int]]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,17 +84,49 @@ def load_shard(
     return runner
 
 
-def pack(segment: Segment) -> Message:
-    """Return a segment as plain data. Only the leader samples, so its sampling is left out."""
-    window_pages = segment.window_pages
-    return {name: getattr(segment, name) for name in Segment.__slots__ if name != "sampling"} | {
-        "tokens": list(segment.tokens),
-        "pages": list(segment.pages),
-        "window_pages": None if window_pages is None else list(window_pages),
-    }
+class SegmentCodec:
+    """One end of one network's segments as plain data. Only the leader samples, so that is omitted.
+
+    Both ends keep the last page tables of each place in the batch, and only changes are sent.
+    """
+
+    def __init__(self) -> None:
+        self._tables = defaultdict[tuple[int, str], list[int]](list)
+
+    def pack(self, batch: Batch) -> list[Message]:
+        packed = []
+        for place, segment in enumerate(batch):
+            fields = {name: getattr(segment, name) for name in _SENT}
+            for name in _TABLES:
+                if fields[name] is not None:
+                    fields[name] = _changes(self._tables[place, name], fields[name])
+                    _apply(self._tables[place, name], *fields[name])
+            packed.append(fields | {"tokens": list(segment.tokens)})
+        return packed
+
+    def unpack(self, packed: Sequence[Message]) -> Batch:
+        """The segments are valid until the next call, which changes their page tables."""
+        batch = []
+        for place, fields in enumerate(packed):
+            for name in _TABLES:
+                if fields[name] is not None:
+                    fields[name] = _apply(self._tables[place, name], *fields[name])
+            resumes = fields["resumes"] and StateCheckpoint(*fields["resumes"])
+            saves = [StateCheckpoint(*each) for each in fields["saves"]]
+            batch.append(replace(Segment(**fields), resumes=resumes, saves=saves))
+        return batch
 
 
-def unpack(fields: Message) -> Segment:
-    resumes = fields["resumes"] and StateCheckpoint(*fields["resumes"])
-    saves = [StateCheckpoint(*each) for each in fields["saves"]]
-    return replace(Segment(**fields), resumes=resumes, saves=saves)
+def _changes(known: list[int], pages: Sequence[int]) -> tuple[int, _Blocks]:
+    """Return the new length, and the blocks that differ. A window's table changes in its middle."""
+    new = pages if isinstance(pages, list) else list(pages)
+    starts = () if new == known else range(0, len(new), _BLOCK)
+    blocks = ((at, new[at : at + _BLOCK]) for at in starts)
+    return len(new), [(at, block) for at, block in blocks if block != known[at : at + len(block)]]
+
+
+def _apply(table: list[int], length: int, blocks: _Blocks) -> list[int]:
+    del table[length:]
+    for at, block in blocks:
+        table[at : at + len(block)] = block
+    return table
