@@ -1,11 +1,14 @@
 """How a group starts, refuses to start, and ends."""
 
+import contextlib
 import gc
+import itertools
 import os
 import signal
 import socket
 import threading
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -99,6 +102,37 @@ def test_a_copy_elsewhere_may_join_after_a_probe_of_the_port(target, own_copy, m
     assert replies_of(target, 2, last={"model": str(own_copy)}) == replies_of(target, 1)
 
 
+def admit_after(*hellos):
+    """Have rank 0 of two meet these hellos in turn, and return the ranks that it has admitted."""
+    config, own = Config(model="m", **ON_CPU, tensor_parallel_size=2), links.Links(0)
+    with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as stack:
+        stack.callback(own.end)
+        for rank, changes in hellos:
+            settings = {} if changes is None else joining._settings(config) | changes
+            peer = stack.enter_context(socket.create_connection(listener.getsockname()))
+            peer.sendall(links.encode({"rank": rank, "settings": settings}))
+        joining.admit(config, listener, own, {})
+        return list(own.peers)
+
+
+def test_a_rank_out_of_range_is_ignored_unless_it_expects_another_size():
+    assert admit_after((7, None), (0, {}), (-1, {}), (2, {}), (1, {})) == [1]
+    with pytest.raises(ConfigError, match=r"differ in --tensor-parallel-size: .* rank 3 has 4"):
+        admit_after((3, {"--tensor-parallel-size": 4}), (1, {}))
+
+
+@pytest.mark.parametrize(("limit", "is_late"), [("_HELLO_SECONDS", False), ("JOIN_SECONDS", True)])
+def test_a_hello_that_drips_has_one_deadline(monkeypatch, limit, is_late):
+    """Each look at the clock takes a second, so a hello with a long value never ends in time."""
+    monkeypatch.setattr(joining, "time", SimpleNamespace(monotonic=itertools.count().__next__))
+    monkeypatch.setattr(joining, "_HELLO_SECONDS", 10_000)
+    monkeypatch.setattr(joining, "JOIN_SECONDS", 10_000)
+    monkeypatch.setattr(joining, limit, 1000)
+    late = pytest.raises(ConfigError, match="rank 1 has not joined")
+    with late if is_late else contextlib.nullcontext():
+        assert admit_after((1, {"--dtype": "x" * 2000}), (1, {})) == [1]
+
+
 def test_the_rank_with_the_least_memory_sizes_the_cache(target, monkeypatch):
     monkeypatch.setattr(TorchPlatform, "device_memory", lambda _: 1000 if is_a_follower() else 1e12)
     with following(target, 2) as (settings, _):
@@ -129,20 +163,19 @@ def test_a_step_that_stands_still_fails_its_requests(target, monkeypatch, where)
 
 
 def test_a_gather_that_is_aborted_during_the_wait_gives_no_result(target, monkeypatch):
-    with following(target, 2, speculation="off") as (settings, _):
-        with loaded(target, **settings) as model:
-            group, runner = model.backend.group, model.runner
-            runner.queue(StepInput([Segment([1], 0, [0], 1)]))
-            assert group.links.last_progress is None  # or a pass that is dropped would be a stall
+    with following(target, 2, speculation="off") as (own, _), loaded(target, **own) as model:
+        group, runner = model.backend.group, model.runner
+        runner.queue(StepInput([Segment([1], 0, [0], 1)]))
+        assert group.links.last_progress is None  # or a pass that is dropped would be a stall
 
-            def aborted(_):
-                if not is_a_follower():
-                    assert group.links.last_progress is not None
-                    group.links.end("rank 1 has died")
+        def aborted(_):
+            if not is_a_follower():
+                assert group.links.last_progress is not None
+                group.links.end("rank 1 has died")
 
-            monkeypatch.setattr(TorchPass, "wait", aborted)
-            with pytest.raises(EngineError, match="rank 1 has died"):
-                runner.wait()
+        monkeypatch.setattr(TorchPass, "wait", aborted)
+        with pytest.raises(EngineError, match="rank 1 has died"):
+            runner.wait()
 
 
 def test_an_idle_group_outlasts_every_limit(target, monkeypatch):

@@ -97,8 +97,10 @@ def admit(
             connection, _ = listener.accept()
         except TimeoutError:
             continue
-        match _first_message(connection):
-            case {"rank": int(rank), "settings": dict(settings)}:
+        match _first_message(connection, min(time.monotonic() + _HELLO_SECONDS, deadline)):
+            case {"rank": int(rank), "settings": dict(settings)} if _belongs(
+                config, rank, settings
+            ):
                 # Even a rank that is refused gets a link, over which to hear why.
                 links.add(rank if rank in missing else -1, connection)
                 require_same(_settings(config), {rank: settings})
@@ -146,11 +148,19 @@ def _address(config: Config) -> tuple[str, int]:
     return config.master_addr or "127.0.0.1", config.rendezvous_port
 
 
-def _first_message(connection: socket.socket) -> Any:
-    connection.settimeout(_HELLO_SECONDS)
-    # Unbuffered, so that nothing after the line is lost.
-    with connection.makefile("rb", buffering=0) as stream:
-        try:
-            return json.loads(stream.readline(_LONGEST_HELLO))
-        except (OSError, ValueError, RecursionError):
-            return None
+def _belongs(config: Config, rank: int, settings: Mapping[str, Any]) -> bool:
+    """A rank out of range is a stranger, unless it is an Outrider that expects another size."""
+    ranks, theirs = config.tensor_parallel_size, settings.get("--tensor-parallel-size")
+    return 0 < rank < ranks or (settings.keys() >= _settings(config).keys() and theirs != ranks)
+
+
+def _first_message(connection: socket.socket, deadline: float) -> Any:
+    line = bytearray()
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        while len(line) < _LONGEST_HELLO and (left := deadline - time.monotonic()) > 0:
+            connection.settimeout(left)
+            # Byte by byte, so that nothing after the line is lost.
+            if (byte := connection.recv(1)) in (b"", b"\n"):
+                return json.loads(line)
+            line += byte
+    return None
