@@ -1,4 +1,4 @@
-# GLM-5.3-Flash on four nodes, each with a GPU of 80 GB and 200 GB of disk.
+# GLM-5.3-Flash on four nodes, each with a GPU of 80 GB and 250 GB of disk.
 # It needs the LeaderWorkerSet controller.
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
@@ -49,7 +49,7 @@ spec:
                   valueFrom:
                     secretKeyRef: { name: hf-token, key: HF_TOKEN, optional: true }
               resources:
-                requests: { cpu: 4, memory: 32Gi }
+                requests: { cpu: 4, memory: 32Gi, ephemeral-storage: 250G } # the model is 204 GB
                 limits: { cpu: 4, memory: 32Gi, nvidia.com/gpu: 1 }
               securityContext:
                 allowPrivilegeEscalation: false
