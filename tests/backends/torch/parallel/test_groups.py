@@ -1,20 +1,24 @@
 """How a group starts, refuses to start, and ends."""
 
+import contextlib
 import gc
+import itertools
 import os
 import signal
 import socket
 import threading
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from outrider import ConfigError, EngineError
 from outrider.api.config import Config
+from outrider.backends.step import Segment, StepInput
 from outrider.backends.torch.backend import TorchPlatform
 from outrider.backends.torch.model_runner import TorchPass
-from outrider.backends.torch.parallel import joining, links
+from outrider.backends.torch.parallel import collectives, joining, links
 from outrider.loading.plan import plan_load
 from tests.backends.torch.parallel.rig import (
     ON_CPU,
@@ -65,6 +69,12 @@ def test_a_repeated_node_rank_is_refused(target):
     assert_refused(target, "two processes are rank 1", ranks=3, node_rank=1)
 
 
+@pytest.mark.parametrize("leader_captures", [True, False])
+def test_ranks_that_disagree_about_graphs_are_refused(target, monkeypatch, leader_captures):
+    monkeypatch.setattr(collectives, "_is_captured", lambda _: is_a_follower() != leader_captures)
+    assert_refused(target, "rank 1 is out of step; try --enforce-eager")
+
+
 def test_a_followers_error_reaches_the_leader(target, tmp_path):
     with following(target, 2, {"model": str(tmp_path / "gone")}) as (settings, _):
         expected = pytest.raises(EngineError, match=r"rank 1 failed: model .*gone' not found")
@@ -92,6 +102,37 @@ def test_a_copy_elsewhere_may_join_after_a_probe_of_the_port(target, own_copy, m
     assert replies_of(target, 2, last={"model": str(own_copy)}) == replies_of(target, 1)
 
 
+def admit_after(*hellos):
+    """Have rank 0 of two meet these hellos in turn, and return the ranks that it has admitted."""
+    config, own = Config(model="m", **ON_CPU, tensor_parallel_size=2), links.Links(0)
+    with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as stack:
+        stack.callback(own.end)
+        for rank, changes in hellos:
+            settings = {} if changes is None else joining._settings(config) | changes
+            peer = stack.enter_context(socket.create_connection(listener.getsockname()))
+            peer.sendall(links.encode({"rank": rank, "settings": settings}))
+        joining.admit(config, listener, own, {})
+        return list(own.peers)
+
+
+def test_a_rank_out_of_range_is_ignored_unless_it_expects_another_size():
+    assert admit_after((7, None), (0, {}), (-1, {}), (2, {}), (1, {})) == [1]
+    with pytest.raises(ConfigError, match=r"differ in --tensor-parallel-size: .* rank 3 has 4"):
+        admit_after((3, {"--tensor-parallel-size": 4}), (1, {}))
+
+
+@pytest.mark.parametrize(("limit", "is_late"), [("_HELLO_SECONDS", False), ("JOIN_SECONDS", True)])
+def test_a_hello_that_drips_has_one_deadline(monkeypatch, limit, is_late):
+    """Each look at the clock takes a second, so a hello with a long value never ends in time."""
+    monkeypatch.setattr(joining, "time", SimpleNamespace(monotonic=itertools.count().__next__))
+    monkeypatch.setattr(joining, "_HELLO_SECONDS", 10_000)
+    monkeypatch.setattr(joining, "JOIN_SECONDS", 10_000)
+    monkeypatch.setattr(joining, limit, 1000)
+    late = pytest.raises(ConfigError, match="rank 1 has not joined")
+    with late if is_late else contextlib.nullcontext():
+        assert admit_after((1, {"--dtype": "x" * 2000}), (1, {})) == [1]
+
+
 def test_the_rank_with_the_least_memory_sizes_the_cache(target, monkeypatch):
     monkeypatch.setattr(TorchPlatform, "device_memory", lambda _: 1000 if is_a_follower() else 1e12)
     with following(target, 2) as (settings, _):
@@ -100,13 +141,14 @@ def test_the_rank_with_the_least_memory_sizes_the_cache(target, monkeypatch):
         gc.collect()  # The follower ends with the platform.
 
 
-def test_a_step_that_stands_still_fails_its_requests(target, monkeypatch):
-    execute, released = TorchPass.execute_model, threading.Event()
+@pytest.mark.parametrize("where", ["queue_with", "wait"])
+def test_a_step_that_stands_still_fails_its_requests(target, monkeypatch, where):
+    work, released = getattr(TorchPass, where), threading.Event()
 
-    def hanging(self, step):
-        return released.wait() if is_a_follower() else execute(self, step)
+    def hanging(*arguments):
+        return released.wait() if is_a_follower() else work(*arguments)
 
-    monkeypatch.setattr(TorchPass, "execute_model", hanging)
+    monkeypatch.setattr(TorchPass, where, hanging)
     monkeypatch.setattr(links, "STALLED_SECONDS", 0.5)
     with following(target, 2, speculation="off") as (settings, [follower]):
         with serving(target, **settings) as service:
@@ -118,6 +160,22 @@ def test_a_step_that_stands_still_fails_its_requests(target, monkeypatch):
             assert not service.loop.alive
         with pytest.raises(EngineError, match="a rank hangs"):
             follower.result()
+
+
+def test_a_gather_that_is_aborted_during_the_wait_gives_no_result(target, monkeypatch):
+    with following(target, 2, speculation="off") as (own, _), loaded(target, **own) as model:
+        group, runner = model.backend.group, model.runner
+        runner.queue(StepInput([Segment([1], 0, [0], 1)]))
+        assert group.links.last_progress is None  # or a pass that is dropped would be a stall
+
+        def aborted(_):
+            if not is_a_follower():
+                assert group.links.last_progress is not None
+                group.links.end("rank 1 has died")
+
+        monkeypatch.setattr(TorchPass, "wait", aborted)
+        with pytest.raises(EngineError, match="rank 1 has died"):
+            runner.wait()
 
 
 def test_an_idle_group_outlasts_every_limit(target, monkeypatch):

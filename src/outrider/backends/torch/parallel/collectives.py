@@ -27,7 +27,7 @@ class Collectives:
 
     def __init__(self, links: Links, ranks: int, place: torch.device) -> None:
         self._links, self._ranks, self._is_gpu = links, ranks, place.type == "cuda"
-        self.is_loading = False
+        self._place, self.is_loading = place, False
         connection = next(iter(links.peers.values())).connection
         store, address = _store(links, connection), connection.getsockname()[0]
         self._group = (_nccl if self._is_gpu else _gloo)(store, links.rank, ranks, address)
@@ -39,7 +39,10 @@ class Collectives:
     def all_gather(self, x: Tensor) -> Tensor:
         links = self._links
         if self.is_loading:
-            links.exchange("gather")
+            # A captured gather does not run, so a rank that ran it would wait for ever. The group
+            # ends here, since a capture that fails swallows the error.
+            with links.ending_on_error():
+                links.exchange("captured gather" if _is_captured(x) else "gather")
         shards = x.new_empty(self._ranks, *x.shape)
         work = self._group._allgather_base(shards.view(-1), x.contiguous().view(-1))
         # Nothing can interrupt gloo, so look up now and then. NCCL's wait only orders two streams.
@@ -52,10 +55,19 @@ class Collectives:
             links.last_progress = time.monotonic()
         return shards
 
+    def from_leader(self, count: int, numbers: Tensor | None = None) -> Tensor:
+        """Return the `count` whole `numbers` that only rank 0 has, without the host seeing them."""
+        own = torch.zeros(count, device=self._place) if numbers is None else numbers
+        return self.all_gather(own.int())[0]
+
     def abort(self) -> None:
         """Release a GPU that waits for a rank that is gone. That may itself take long."""
         if self._is_gpu:
             threading.Thread(target=self._group.abort, daemon=True).start()
+
+
+def _is_captured(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _store(links: Links, connection: socket.socket) -> Any:

@@ -4,7 +4,9 @@ import contextlib
 import logging
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 from outrider.api.config import Config
 from outrider.api.errors import EngineError, ModelError
@@ -12,10 +14,16 @@ from outrider.backends.interface import ModelPlan, RunnerWithHead
 from outrider.backends.model_runner import Capacity
 from outrider.backends.step import StepInput
 from outrider.backends.torch.backend import TorchPlatform
+from outrider.backends.torch.model_runner import FedTokens, TorchPass
 from outrider.backends.torch.parallel import joining
 from outrider.backends.torch.parallel.collectives import Collectives
 from outrider.backends.torch.parallel.links import Links, Message
-from outrider.backends.torch.parallel.rank import ShardPlanner, identity_of, load_shard, unpack
+from outrider.backends.torch.parallel.rank import (
+    SegmentCodec,
+    ShardPlanner,
+    identity_of,
+    load_shard,
+)
 from outrider.models.heads.fit import HeadTarget
 from outrider.models.heads.kinds import kind_of
 from outrider.models.heads.registry import build_head, check_config
@@ -74,6 +82,7 @@ def _obey(config: Config, links: Links) -> None:
     links.exchange("memory", platform.device_memory())
     links.receive()  # The leader's plan fits.
     backend, runners = platform.start(), list[RunnerWithHead]()
+    codecs = defaultdict[TorchPass, SegmentCodec](SegmentCodec)
     while True:
         match command := links.receive()[0]:
             case {"load": _, "capacity": capacity}:
@@ -81,16 +90,23 @@ def _obey(config: Config, links: Links) -> None:
                 links.exchange("identity", identity_of(plan, head))
                 runners.append(load_shard(backend, collectives, plan, Capacity(**capacity), head))
                 links.exchange("digest", runners[-1].matrices_digest)
-            case {"step": segments, "model": number, "head": is_head}:
-                network = runners[number].head if is_head else runners[number]
-                assert network
-                network.execute_model(StepInput(list(map(unpack, segments))))
+            case {"step": segments, "fed": places}:
+                network = _network(runners, command)
+                fed = FedTokens(places, collectives.from_leader(len(places))) if places else None
+                network.queue_with(StepInput(codecs[network].unpack(segments)), fed)
+            case {"wait": _}:  # which is when a fault on this rank's device shows
+                _network(runners, command).wait()
             case {"copy_page": pages, "model": number}:
                 runners[number].copy_page(*pages)
             case {"copy_window_page": pages, "model": number}:
                 runners[number].copy_window_page(*pages)
             case _:
                 raise EngineError(f"an unknown command came from rank 0: {list(command)}")
+
+
+def _network(runners: Sequence[RunnerWithHead], command: Message) -> TorchPass:
+    runner = runners[command["model"]]
+    return cast(TorchPass, runner.head if command["head"] else runner)
 
 
 def _planned(
