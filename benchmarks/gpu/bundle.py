@@ -11,9 +11,10 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-# The image has these, for PyTorch, Numba and transformers, and they fit only each other.
-OF_THE_IMAGE = {"huggingface_hub", "llvmlite", "numpy", "tokenizers"}
+# These are large, and the image has them for PyTorch and Numba.
+OF_THE_IMAGE = {"llvmlite", "numpy"}
 FOR_THE_TESTS = {"httpx", "hypothesis", "loguru", "pytest", "pytest-timeout", "pytest-xdist"}
+FOR_THE_TESTS |= {"transformers"}  # An image's own may be too old for the newest families.
 GLIBC_MINORS = range(17, 36)
 
 

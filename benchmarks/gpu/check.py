@@ -3,7 +3,7 @@
     python benchmarks/gpu/check.py [--bundle FOLDER]
 
 It needs no network and no model. With the wheels that `make gpu-bundle` gathers, it needs only a
-PyTorch image, with Triton, Numba and transformers, and installs nothing.
+PyTorch image, with Triton and Numba, and installs nothing.
 """
 
 import argparse
