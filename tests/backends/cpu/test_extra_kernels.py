@@ -18,6 +18,7 @@ from outrider.jit.compiler import Library, compile_kernels
 from outrider.jit.instruction_sets import FASTEST_FIRST, PORTABLE, choose
 from outrider.models.ops import Indexer, LatentAttention, Matrix, Vector
 from outrider.weights.types import WeightType
+from tests.backends.cpu.test_state import spoil
 from tests.support.running import INSTRUCTION_SETS
 
 
@@ -70,32 +71,15 @@ def trial_of(name):
     return Trial.of(MODELS[name], WeightType.F32)
 
 
-@pytest.fixture(scope="module", params=INSTRUCTION_SETS)
-def library(request):
-    return load_library(choose(request.param))
-
-
-@pytest.fixture(scope="module")
-def alone(library):
-    return CpuBackend(library, threads=1)
-
-
 @pytest.fixture(scope="module")
 def threaded(library):
     with contextlib.closing(CpuBackend(library, threads=3)) as backend:
         yield backend
 
 
-def spoiled(runner):
-    memory = runner.memory
-    memory.kept.data[:] = memory.windowed.data[:] = 0xFF
-    memory.state_checkpoints[:] = np.nan
-    return runner
-
-
 @each_model
 def test_it_matches_the_reference(alone, name):
-    runner = spoiled(trial_runner(alone, trial := trial_of(name), "none"))
+    spoil(runner := trial_runner(alone, trial := trial_of(name), "none"))
     assert trial.error_of(runner.all_logits(trial.batch)) < 2e-5
 
 
@@ -108,7 +92,7 @@ def test_chunks_neighbours_threads_and_rejected_rows_change_no_bit(
     expected = trial_runner(alone, trial, quantization).all_logits(trial.batch)
     spare = trial.capacity.pages + 1
     roomy = replace(trial.capacity, rows=40, pages=spare + 1, window_pages=spare + 1)
-    runner = spoiled(trial_runner(threaded, replace(trial, capacity=roomy), quantization))
+    spoil(runner := trial_runner(threaded, replace(trial, capacity=roomy), quantization))
     random, start = np.random.default_rng(0), 0
     while start < len(whole.tokens):
         tokens = whole.tokens[start : start + random.integers(1, 20)]
@@ -132,7 +116,7 @@ def test_chunks_neighbours_threads_and_rejected_rows_change_no_bit(
 def test_a_pass_without_outputs_still_fills_the_cache(alone):
     [whole] = (trial := trial_of("ties")).batch
     expected = trial_runner(alone, trial, None).all_logits(trial.batch)
-    runner = spoiled(trial_runner(alone, trial, None))
+    spoil(runner := trial_runner(alone, trial, None))
     runner.all_logits([replace(whole, tokens=whole.tokens[:-1], outputs=0)])
     last = replace(whole, tokens=whole.tokens[-1:], start=len(whole.tokens) - 1, outputs=1)
     np.testing.assert_array_equal(runner.all_logits([last]), expected[-1:])

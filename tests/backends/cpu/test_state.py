@@ -9,16 +9,13 @@ import pytest
 
 from outrider.api.config import PAGE_TOKENS
 from outrider.backends.cpu.backend import CpuBackend
-from outrider.backends.cpu.library import load_library
 from outrider.backends.cpu.self_check import trial_runner
 from outrider.backends.cpu.state_memory import state_bytes
 from outrider.backends.step import Segment, StateCheckpoint
 from outrider.backends.trial_models import Gates, Recurrent, Trial, Windows
-from outrider.jit.instruction_sets import choose
 from outrider.models.inventory import Inventory
 from outrider.models.ops import AttentionSpec, DeltaRule, Matrix, Rope, SharedKvAttention, Vector
 from outrider.weights.types import WeightType
-from tests.support.running import INSTRUCTION_SETS
 
 
 @dataclass(frozen=True)
@@ -83,16 +80,6 @@ def each_of(models):
 @cache
 def trial_of(model):
     return Trial.of(model, WeightType.F32)
-
-
-@pytest.fixture(scope="module", params=INSTRUCTION_SETS)
-def library(request):
-    return load_library(choose(request.param))
-
-
-@pytest.fixture(scope="module")
-def alone(library):
-    return CpuBackend(library, threads=1)
 
 
 @pytest.fixture(scope="module")
