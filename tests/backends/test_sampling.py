@@ -75,7 +75,9 @@ common = {
 target_rows = st.builds(
     RowSampling, **common, forced_token=optional(tokens), logprobs=optional(st.integers(0, 20))
 )
-drafter_rows = st.builds(RowSampling, **common, from_drafter=st.just(True))
+drafter_rows = st.builds(
+    RowSampling, **common, from_drafter=st.just(True), runners_up=st.integers(0, 3)
+)
 runs_of_rows = st.lists(st.lists(target_rows | drafter_rows, max_size=4), max_size=3)
 
 
@@ -101,6 +103,7 @@ def assert_alike(actual, expected):
     for ours, theirs in zip(chain(*actual), chain(*expected), strict=True):
         assert ours[1:3] == pytest.approx(theirs[1:3], abs=1e-5)
         np.testing.assert_allclose(ours.top_logprobs, theirs.top_logprobs, rtol=0, atol=1e-5)
+        np.testing.assert_allclose(ours.runners_up, theirs.runners_up, rtol=0, atol=1e-5)
 
 
 @given(outputs(), runs_of_rows)
@@ -160,6 +163,17 @@ def test_a_row_that_gives_no_token_says_why_and_spares_the_others(sample):
     runs += [[RowSampling(row=row, from_drafter=True, **settings)] for row in (0, 2)]
     tokens = [run[0].token for run in sample(rows, runs)]
     assert tokens == [NOT_FINITE] * 3 + [NOTHING_ALLOWED, 4, NOTHING_ALLOWED, 2]
+
+
+@pytest.mark.parametrize("sample", [on_host, on_device])
+def test_runners_up_come_with_their_share_of_what_is_left(sample):
+    rows = np.full((1, VOCAB), -np.inf, np.float32)
+    rows[0, [7, 3, 5]] = np.log([0.6, 0.3, 0.1])
+    [[drawn]] = sample(
+        rows, [[RowSampling(row=0, vocab_size=VOCAB, from_drafter=True, runners_up=3)]]
+    )
+    assert drawn.token == 7
+    np.testing.assert_allclose(drawn.runners_up, [(3, 0.75), (5, 1)], rtol=1e-5)
 
 
 def test_a_faulty_rule_fails_only_its_own_segment():

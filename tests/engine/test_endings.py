@@ -8,6 +8,7 @@ from outrider import SamplingParams
 from tests.support.checkpoints import END_TOKEN
 from tests.support.running import (
     FakeDrafter,
+    HedgingDrafter,
     ScriptedDrafter,
     essence,
     loaded,
@@ -33,14 +34,17 @@ def model(target):
         yield model
 
 
-@pytest.fixture(params=["right", "wrong", "wrong at 2"])
+@pytest.fixture(params=["right", "wrong", "wrong at 2", "second choices"])
 def run(request, model, endless):
     wrong = {"right": lambda i: False, "wrong": lambda i: True, "wrong at 2": lambda i: i == 2}
-    drafter = ScriptedDrafter([PROMPT], [endless], wrong[request.param])
+    if request.param in wrong:
+        drafter, planning = ScriptedDrafter([PROMPT], [endless], wrong[request.param]), {}
+    else:
+        drafter, planning = HedgingDrafter([PROMPT], [endless], bool), HedgingDrafter.PLANNED
 
     def run(capacity=(), **changes):
         params = replace(ENDLESS, **changes)
-        with service_of(model, capacity, drafters=[drafter]) as service:
+        with service_of(model, capacity, drafters=[drafter], **planning) as service:
             [fast] = service.complete([PROMPT], params)
             [plain] = service.complete([PROMPT], replace(params, speculation="off"))
         assert essence(fast) == essence(plain)

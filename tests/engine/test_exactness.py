@@ -11,6 +11,7 @@ from tests.support.running import (
     INSTRUCTION_SETS,
     ON_GPU,
     TORCH,
+    HedgingDrafter,
     ScriptedDrafter,
     essence,
     loaded,
@@ -153,6 +154,16 @@ def test_an_always_wrong_drafter(check):
 def test_a_drafter_that_is_wrong_at_one_position(check, at):
     drafted, accepted = check(scripted(lambda position: position == at))
     assert 0 < accepted < drafted
+
+
+@pytest.mark.parametrize("at", [0, 2])
+def test_second_choices(check, at):
+    def hedging(plain):
+        return [HedgingDrafter(PROMPTS, plain, lambda position: position >= at)]
+
+    drafted, accepted = check(hedging, **HedgingDrafter.PLANNED)
+    # Without leaves, a step would accept only the tokens before the first wrong one.
+    assert drafted > accepted > (at + 0.5) / (at + 2) * BASE.max_tokens * len(PROMPTS) * 4
 
 
 @pytest.mark.parametrize("rows", [1, 2, 7, 17])

@@ -14,6 +14,7 @@ from tests.support.modern.cases import MODERN_CASES
 from tests.support.running import (
     ON_GPU,
     TORCH,
+    HedgingDrafter,
     ScriptedDrafter,
     essence,
     loaded,
@@ -94,6 +95,15 @@ def test_a_rejection_at_every_position(model, plain, position):
     for stats in (reply.stats for reply in replies):
         assert (stats.accepted_tokens > 0) == (position > 0)
         assert (stats.accepted_tokens < stats.drafted_tokens) == (position < 6)
+
+
+@pytest.mark.parametrize("capacity", [{}, {"pages": 14}])
+def test_windows_take_second_choices_and_recurrent_layers_get_none(model, plain, capacity):
+    drafters = [HedgingDrafter(PROMPTS, plain, lambda at: True)]
+    with running.service_of(model, capacity, drafters=drafters, **HedgingDrafter.PLANNED) as fast:
+        assert_same(replies := fast.complete(PROMPTS, PARAMS), plain)
+    is_recurrent = model.worker.capacity.state_checkpoints > 0
+    assert all((reply.stats.accepted_tokens == 0) == is_recurrent for reply in replies)
 
 
 @pytest.mark.parametrize("rows", [3, 16, 37])

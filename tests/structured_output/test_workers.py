@@ -22,7 +22,7 @@ from outrider.structured_output.compiler import GrammarCompiler, SlowGrammarErro
 from outrider.structured_output.connection import Connection
 from outrider.structured_output.source import GrammarSource
 from tests.structured_output import languages
-from tests.support.running import client_of, wait_until
+from tests.support.running import FREE_ROWS, client_of, wait_until
 
 WORDS = ["".join(letters) for letters in itertools.product("abcdefghijklm", repeat=3)][:2000]
 # After "x7", llguidance follows a billion forced characters in one call.
@@ -90,6 +90,16 @@ def test_late_answers_change_no_reply(http, monkeypatch, fields):
         monkeypatch.setattr(Connection, "wait", sometimes_late)
         assert choices(http, **fields) == expected
     wait_until(lambda: not workers(http))
+
+
+def test_late_answers_change_no_reply_with_second_choices(http, target, draft, monkeypatch):
+    fields = {"guided_regex": "[a-d]{60}", "n": 4, "logprobs": 1}
+    expected, dice, wait, kept = choices(http, **fields), random.Random(0), Connection.wait, []
+    monkeypatch.setattr(Connection, "wait", lambda *own: dice.random() > 0.05 and wait(*own))
+    with client_of(target, draft=str(draft), controls=FREE_ROWS) as hedging:
+        hedging.service.observe(lambda step: kept.extend(s.kept_leaf for s in step.scheduled))
+        assert choices(hedging, **fields) == expected
+    assert any(kept)
 
 
 def test_late_answers_change_no_reply_that_is_preempted(http, target, monkeypatch):

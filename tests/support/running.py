@@ -11,6 +11,7 @@ import time
 from dataclasses import dataclass, replace
 from itertools import groupby
 from types import SimpleNamespace
+from typing import ClassVar
 from unittest import mock
 
 import httpx
@@ -30,6 +31,7 @@ from outrider.server.listener import HttpServer
 from outrider.server.settings import ServerSettings
 from outrider.service.service import Service
 from outrider.speculation.drafters.interface import BatchDrafter, Proposal
+from outrider.speculation.estimates.costs import Costs
 from outrider.speculation.speculator import Speculator
 from outrider.weights.locate import open_checkpoint
 from outrider.worker.model_worker import ModelWorker
@@ -227,6 +229,29 @@ class ScriptedDrafter(FakeDrafter):
         text = next(text for text in self._texts if text[: len(known)] == known)
         following = text[len(known) : len(known) + query.limit]
         return [token ^ self._wrong(position) for position, token in enumerate(following)]
+
+
+class HedgingDrafter(ScriptedDrafter):
+    """Names two runners-up for each token. Where that is wrong, one of them is right."""
+
+    # The settings under which the planner verifies them.
+    PLANNED: ClassVar = {
+        "fixed": False,
+        "max_draft_tokens": 15,
+        "target_costs": Costs({1: 1, 256: 1.001}),
+    }
+
+    def __init__(self, prompts, completions, wrong):
+        super().__init__(prompts, completions, wrong)
+        self.prior = (0.5,)
+
+    def propose(self, queries):
+        proposals = super().propose(queries)
+        for query, proposal in zip(queries, proposals, strict=True):
+            order = (1, 2) if len(query.sequence.tokens) % 3 else (2, 1)
+            del proposal.tokens[4:], proposal.signals[4:]
+            proposal.runners_up = [[(token ^ n, 0.5) for n in order] for token in proposal.tokens]
+        return proposals
 
 
 def run_cli(*arguments, **options):

@@ -20,6 +20,10 @@ def check_batch(batch: Batch, capacity: Capacity, vocab_size: int, is_recurrent:
             raise ValueError("a segment has an anchor or a position that the model lacks")
         if not 0 <= segment.outputs <= len(tokens):
             raise ValueError("a segment asks for more outputs than it has tokens")
+        if segment.leaves and not capacity.has_leaves:
+            raise ValueError("a segment has leaves, which the model cannot run")
+        if not all(segment.start < position < segment.chain_stop for position in segment.leaves):
+            raise ValueError("a leaf lacks a parent or a sibling in its segment")
         if (rows := rows + len(tokens)) > capacity.rows:
             raise ValueError("the batch needs buffer rows that the model lacks")
         if is_recurrent:

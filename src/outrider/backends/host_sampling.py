@@ -22,6 +22,7 @@ from outrider.system.arrays import FloatArray
 
 # The Gumbel-max draw among the logits that reach a floor: (logits, temperature, floor, noise key).
 Draw = Callable[[FloatArray, float, float, int], int]
+_LEAST_WEIGHT = 1e-20
 
 
 def sample_on_host(step: StepInput, rows: FloatArray, draw: Draw) -> list[SegmentOutput]:
@@ -75,13 +76,28 @@ def sample_row(logits: FloatArray, sampling: RowSampling, draw: Draw) -> Sample:
         else:
             token = int(processed.argmax())
         if sampling.from_drafter:
-            weights = relative_weights(processed, temperature or 1)
-            return Sample(token, float(weights[token] / weights.sum()))
+            return _draft_sample(processed, token, sampling, draw)
     if sampling.logprobs is None:
         return Sample(token)
     log_total = float(logits.max()) + math.log(relative_weights(logits, 1).sum())
     top = [(each, float(logits[each]) - log_total) for each in _top(logits, sampling.logprobs)]
     return Sample(token, logprob=float(logits[token]) - log_total, top_logprobs=top)
+
+
+def _draft_sample(logits: FloatArray, token: int, sampling: RowSampling, draw: Draw) -> Sample:
+    temperature, key = sampling.temperature, sampling.noise_key
+    weights = relative_weights(logits, temperature or 1)
+    first, probability, runners_up = token, float(weights[token] / weights.sum()), []
+    left = logits.copy() if sampling.runners_up else logits
+    for _ in range(sampling.runners_up):
+        left[token], weights[token] = -np.inf, 0
+        if (total := weights.sum()) < _LEAST_WEIGHT:  # The others have all but underflowed.
+            if not left.max() > -np.inf:
+                break
+            total = (weights := relative_weights(left, temperature or 1)).sum()
+        token = draw(left, temperature, -np.inf, key) if temperature else int(left.argmax())
+        runners_up.append((token, float(weights[token] / total)))
+    return Sample(first, probability, runners_up=tuple(runners_up))
 
 
 def lowest_kept_logit(logits: FloatArray, cutoffs: Cutoffs) -> float:

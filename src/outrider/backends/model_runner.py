@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -23,6 +23,7 @@ class Capacity:
             A RoPE table begins with as many rows for those, and goes on with the long factors.
         window_pages, state_checkpoints: The side pools of sliding-window and recurrent layers.
         reach: The number of positions that a token reads from the window pages.
+        has_leaves: A segment may have `leaves`, which recurrent and sparse layers do not allow.
     """
 
     rows: int
@@ -34,6 +35,15 @@ class Capacity:
     window_pages: int = 0
     state_checkpoints: int = 0
     reach: int = 0
+    has_leaves: bool = False
+
+
+class Slot(NamedTuple):
+    """Where one token's state lies: at the same `place` in a page and in a window page."""
+
+    page: int
+    window_page: int
+    place: int
 
 
 class ForwardPass(Protocol):
@@ -54,6 +64,9 @@ class ModelRunner(ForwardPass, Protocol):
         """Copy a page's keys and values. The two may be the same page."""
 
     def copy_window_page(self, source: int, destination: int) -> None: ...
+
+    def copy_slot(self, source: Slot, destination: Slot) -> None:
+        """Copy one token's state, a draft head's included. The model must have leaves."""
 
     def discard_pages(self, pages: Collection[int]) -> None:
         """Let the system take back the memory of pages that are no longer in use."""

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from outrider.api.config import PAGE_TOKENS
 from outrider.backends import noise
 from outrider.backends.host_sampling import sample_on_host
-from outrider.backends.model_runner import ModelRunner
+from outrider.backends.model_runner import ModelRunner, Slot
 from outrider.backends.step import Segment, StepInput, StepOutput
 from outrider.models.ops import (
     GLU_CAP,
@@ -49,7 +49,7 @@ _ACTIVATIONS: dict[Activation, Callable[[NDArray[Any]], ArrayLike]] = {
 }
 
 
-class _Slot(NamedTuple):
+class _Entry(NamedTuple):
     windowed: bool
     page: int
     place: int
@@ -62,17 +62,23 @@ class ReferenceRunner(ModelRunner):
     def __init__(self, architecture: Architecture, tensors: Mapping[str, StoredTensor]) -> None:
         self._architecture = architecture
         self._weight = cache(lambda name: tensors[name].floats())
-        self._stored: dict[_Slot, FloatArray] = {}
+        self._stored: dict[_Entry, FloatArray] = {}
         self._state_checkpoints: dict[tuple[DeltaRule, int], FloatArray] = {}
         self._touched: dict[Experts, set[int]] = {}
         self._segment, self._positions = Segment((), 0, (), 0), range(0)
+        self._tokens: list[int] = []
+        self._leaf_stored_at: int | None = None
 
     def execute_model(self, step: StepInput) -> StepOutput:
         rows, self._touched = [], {}
         for segment in step.segments:
-            self._segment = segment
-            self._positions = range(segment.start, segment.start + len(segment.tokens))
-            rows.append(self._architecture.forward(self)[len(segment.tokens) - segment.outputs :])
+            self._segment, stop = segment, segment.chain_stop
+            own = [self._run(segment.start, segment.tokens[: stop - segment.start])]
+            for stored_at, position in enumerate(segment.leaves, start=stop):
+                own.append(
+                    self._run(position, [segment.tokens[stored_at - segment.start]], stored_at)
+                )
+            rows.append(np.vstack(own)[len(segment.tokens) - segment.outputs :])
         touched = sum(map(len, self._touched.values())) / max(len(self._touched), 1)
         return StepOutput(sample_on_host(step, np.vstack(rows, dtype=np.float32), draw), touched)
 
@@ -82,11 +88,17 @@ class ReferenceRunner(ModelRunner):
     def copy_window_page(self, source: int, destination: int) -> None:
         self._copy(True, source, destination)
 
+    def copy_slot(self, source: Slot, destination: Slot) -> None:
+        for (windowed, page, place, owner), x in list(self._stored.items()):
+            if (page, place) == (source.window_page if windowed else source.page, source.place):
+                page = destination.window_page if windowed else destination.page
+                self._stored[_Entry(windowed, page, destination.place, owner)] = x
+
     def discard_pages(self, pages: Collection[int]) -> None:
         self._stored = {s: x for s, x in self._stored.items() if s.windowed or s.page not in pages}
 
     def embed(self, table: Matrix) -> FloatArray:
-        return np.asarray(self._weight(table.name)[list(self._segment.tokens)])
+        return np.asarray(self._weight(table.name)[self._tokens])
 
     def embed_positions(self, table: Matrix, first: int) -> FloatArray:
         return np.asarray(self._weight(table.name)[first + np.array(self._positions)])
@@ -179,7 +191,7 @@ class ReferenceRunner(ModelRunner):
         rows = zip(keys.reshape(shape), values.reshape(shape), self._positions, strict=True)
         for key, value, position in rows:
             entry = _rotate(key, position, layer.rope, self._segment.short), value
-            self._stored[self._slot(layer, position)] = np.array(entry)
+            self._stored[self._entry(layer, position)] = np.array(entry)
 
     def attend_shared(self, queries: FloatArray, shared_kv: SharedKvAttention) -> FloatArray:
         return self._attend(queries, shared_kv, None)
@@ -247,7 +259,7 @@ class ReferenceRunner(ModelRunner):
     def load_hidden(self, hidden_cache: HiddenStateCache) -> FloatArray:
         none = np.zeros(hidden_cache.width, np.float32)
         return np.array(
-            [self._stored[self._slot(hidden_cache, p - 1)] if p else none for p in self._positions]
+            [self._stored[self._entry(hidden_cache, p - 1)] if p else none for p in self._positions]
         )
 
     def moe(self, x: FloatArray, router_logits: FloatArray, experts: Experts) -> FloatArray:
@@ -266,12 +278,17 @@ class ReferenceRunner(ModelRunner):
     def output_rows(self, x: FloatArray) -> FloatArray:
         return x
 
+    def _run(self, start: int, tokens: Sequence[int], stored_at: int | None = None) -> FloatArray:
+        self._tokens, self._positions = list(tokens), range(start, start + len(tokens))
+        self._leaf_stored_at = stored_at
+        return self._architecture.forward(self)
+
     def _store_rows(self, x: FloatArray, owner: State) -> None:
         for row, position in zip(x, self._positions, strict=True):
-            self._stored[self._slot(owner, position)] = row
+            self._stored[self._entry(owner, position)] = row
 
     def _load_rows(self, owner: State, count: int) -> FloatArray:
-        return np.array([self._stored[self._slot(owner, p)] for p in range(count)], np.float32)
+        return np.array([self._stored[self._entry(owner, p)] for p in range(count)], np.float32)
 
     def _by_expert(self, x: FloatArray, matrix: Matrix, expert: int) -> FloatArray:
         bias = self._bias(matrix.bias).reshape(matrix.experts, -1)[expert] if matrix.bias else 0
@@ -285,7 +302,7 @@ class ReferenceRunner(ModelRunner):
         for query, position in zip(queries, self._positions, strict=True):
             place = self._segment.anchor if how.anchored else position
             visible = self._visible(place - 1 if how.anchored else place, layer)
-            past = np.array([self._stored[self._slot(layer, each)] for each in visible])
+            past = np.array([self._stored[self._entry(layer, each)] for each in visible])
             past = past.repeat(how.heads // layer.kv_heads, axis=2)
 
             turned = _rotate(query.reshape(how.heads, -1), place, how.rope, self._segment.short)
@@ -309,7 +326,7 @@ class ReferenceRunner(ModelRunner):
     ) -> tuple[FloatArray, FloatArray]:
         filters = self._weight(rule.convolution.name).reshape(rule.channels, rule.length)
         earlier = range(min(rule.length, position + 1))
-        inputs = [self._stored[self._slot(rule, position - back)] for back in earlier]
+        inputs = [self._stored[self._entry(rule, position - back)] for back in earlier]
         mixed = np.sum(
             [filters[:, -1 - back] * inputs[back][: rule.channels] for back in earlier], 0
         )
@@ -331,16 +348,18 @@ class ReferenceRunner(ModelRunner):
         return state, np.ravel(np.einsum("hk,hkv->hv", query, state)) * rule.key_size**-0.5
 
     def _copy(self, windowed: bool, source: int, destination: int) -> None:
-        held = [(slot, x) for slot, x in self._stored.items() if slot[:2] == (windowed, source)]
-        self._stored |= {slot._replace(page=destination): x for slot, x in held}
+        held = [(key, x) for key, x in self._stored.items() if key[:2] == (windowed, source)]
+        self._stored |= {key._replace(page=destination): x for key, x in held}
 
     def _bias(self, bias: Vector | None) -> FloatArray:
         return self._weight(bias.name) if bias else np.zeros(1, np.float32)
 
-    def _slot(self, owner: State, position: int) -> _Slot:
+    def _entry(self, owner: State, position: int) -> _Entry:
+        if self._leaf_stored_at is not None and position in self._positions:
+            position = self._leaf_stored_at
         windowed = window_reach(owner) is not None
         pages = self._segment.window_table if windowed else self._segment.pages
-        return _Slot(windowed, pages[position // PAGE_TOKENS], position % PAGE_TOKENS, owner)
+        return _Entry(windowed, pages[position // PAGE_TOKENS], position % PAGE_TOKENS, owner)
 
 
 def _coefficients(x: FloatArray, streams: int) -> tuple[FloatArray, FloatArray, FloatArray]:

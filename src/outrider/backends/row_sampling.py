@@ -64,6 +64,8 @@ class RowSampling:
             They come from the model's own logits, before any of the rules.
         draft_token: The next row of the run follows this token, so it counts only if that is drawn.
         from_drafter: Report the sample's probability, and do not insist on finite logits.
+        runners_up: For a drafter, also report this many tokens that come next in the same draw.
+            The cutoffs do not apply to them.
         previous_token: The token before the one to draw, for a readout with a selector.
     """
 
@@ -81,6 +83,7 @@ class RowSampling:
     logprobs: int | None = None
     draft_token: int | None = None
     from_drafter: bool = False
+    runners_up: int = 0
     previous_token: int = 0
 
 
@@ -89,9 +92,13 @@ SamplingRun = Sequence[RowSampling]
 
 
 class Sample(NamedTuple):
-    """A token, with the figures that its `RowSampling` asked for."""
+    """A token, with the figures that its `RowSampling` asked for.
+
+    Each of the `runners_up` comes with its share of the probability that those before it leave.
+    """
 
     token: int
     probability: float = 0.0
     logprob: float = 0.0
     top_logprobs: Sequence[tuple[int, float]] = ()
+    runners_up: Sequence[tuple[int, float]] = ()

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from outrider.models.ops import DeltaRule, State, window_reach
+from outrider.models.ops import AttentionSpec, DeltaRule, HiddenStateCache, State, window_reach
 
 
 class StateBytes(NamedTuple):
@@ -23,6 +23,11 @@ def by_pool(state: Collection[State]) -> tuple[list[State], list[State]]:
 def rules_in(state: Iterable[State]) -> list[DeltaRule]:
     """Return the recurrent layers, which also have state checkpoints."""
     return [each for each in state if isinstance(each, DeltaRule)]
+
+
+def allows_leaves(state: Iterable[State]) -> bool:
+    """Say whether each token's state lies in a slot of its own, which only attention reads."""
+    return all(isinstance(each, AttentionSpec | HiddenStateCache) for each in state)
 
 
 def longest_reach(state: Iterable[State]) -> int | None:

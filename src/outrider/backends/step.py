@@ -40,6 +40,9 @@ class Segment:
             replay the inputs in the window pages up to `start`. The checkpoint is only read.
         saves: The checkpoints to write. They lie past `resumes`, and perhaps before `start`.
         anchor: For a draft head, the number of the sequence's tokens that the target has computed.
+        leaves: The positions of its last few tokens, which are second choices for those positions.
+            A leaf is stored in turn like any token. But it sees only what precedes its position,
+            and itself as if it lay there, so its logits have the bits that they would have there.
         short: The whole sequence uses LongRoPE's short factors, and ends within `short_context`.
         sampling: What to sample from its output rows, which are numbered from 0. A `QueuingPass`
             reads it once the pass is under way, so there it may be a generator that plans the runs.
@@ -53,12 +56,22 @@ class Segment:
     resumes: StateCheckpoint | None = None
     saves: Sequence[StateCheckpoint] = ()
     anchor: int = 0
+    leaves: Sequence[int] = ()
     short: bool = False
     sampling: Iterable[SamplingRun] = ()
 
     @property
     def window_table(self) -> Sequence[int]:
         return self.pages if self.window_pages is None else self.window_pages
+
+    @property
+    def chain_stop(self) -> int:
+        """Return the position after the last token that is not a leaf."""
+        return self.start + len(self.tokens) - len(self.leaves)
+
+    @property
+    def positions(self) -> list[int]:
+        return [*range(self.start, self.chain_stop), *self.leaves]
 
 
 Batch = Sequence[Segment]

@@ -7,6 +7,7 @@ import numpy as np
 from outrider.api.config import PAGE_TOKENS
 from outrider.backends.model_runner import Capacity
 from outrider.backends.reference import ReferenceRunner
+from outrider.backends.state_kinds import allows_leaves
 from outrider.backends.step import Batch, Segment, StateCheckpoint
 from outrider.models.inventory import Inventory
 from outrider.models.ops import (
@@ -337,6 +338,7 @@ class Trial:
             pages=pages,
             window_pages=pages + 1,
             state_checkpoints=len(saves),
+            has_leaves=allows_leaves(inventory.state),
         )
         tokens = [row % architecture.vocab_size for row in range(rows)]
         whole = Segment(tokens, start=0, pages=range(pages)[::-1], outputs=rows, saves=saves)
@@ -350,6 +352,14 @@ class Trial:
         start, resumes = len(whole.tokens) - count, whole.saves[0] if whole.saves else None
         tail = replace(whole, tokens=whole.tokens[start:], start=start, outputs=count)
         return [replace(tail, resumes=resumes, saves=())]
+
+    def with_a_leaf(self) -> Batch:
+        """Return a batch whose one output, a leaf's, repeats the last logits but one of `batch`."""
+        [tail] = self.last_rows(3)
+        parent, token, _ = tail.tokens
+        return [
+            replace(tail, tokens=[parent, token ^ 1, token], leaves=[tail.start + 1], outputs=1)
+        ]
 
     def error_of(self, logits: FloatArray) -> float:
         return float(np.linalg.norm(logits - self.expected) / np.linalg.norm(self.expected))

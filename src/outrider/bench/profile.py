@@ -87,7 +87,7 @@ class Profiler:
             self._sampling_seconds[sampler] = sampler.seconds
         now = self.instruments.read(sum(self._sampling_seconds.values()))
         if all(each.decoding for each in step.scheduled):
-            rows = sum(each.rows + each.verified for each in step.scheduled)
+            rows = sum(each.rows + each.draft_rows for each in step.scheduled)
             self.steps.append(ProfiledStep(rows, step.experts_touched, self._before, now))
         self._before = now
 

@@ -186,7 +186,7 @@ class Engine:
             if in_prompt:
                 sequence.note_prefill(scores)
             if scheduled.samples:
-                chunk = sequence.accept(choices[0], scheduled.verified_ids)
+                chunk = sequence.accept(choices[0], scheduled.verified_ids, scheduled.leaves)
         except Exception as error:  # One request's failure must not end the others.
             self._conclude(sequence, _failure(error))
             return
@@ -194,7 +194,7 @@ class Engine:
             sequence.held_logits = sequence.held_logits.retained()
         self.speculator.settle(step, scheduled, list(chunk.token_ids) if chunk else [])
         if sequence.request.options.report_drafts:
-            sequence.reported_drafts = scheduled.drafts[: scheduled.verified]
+            sequence.reported_drafts = scheduled.path
         forking = chunk is not None and in_prompt
         publish = sequence.page_table.publish if forking else sequence.page_table.publish_full_pages
         publish(sequence.tokens, sequence.page_table.length)
@@ -254,11 +254,11 @@ def _segment(scheduled: ScheduledSequence, plans_late: bool) -> Segment:
     """Return a sequence's part of the step's input."""
     sequence, draft = scheduled.sequence, scheduled.verified_ids
     tokens = sequence.tokens[sequence.page_table.length : scheduled.context] + draft
-    outputs = scheduled.rows if sequence.scores_prompt else (1 + len(draft)) * scheduled.samples
-    segment, runs = (
-        sequence.page_table.segment(tokens, outputs, len(draft)),
-        _runs(scheduled, draft),
-    )
+    tokens += [leaf.draft.token for leaf in scheduled.leaves]
+    drafts = scheduled.draft_rows
+    outputs = scheduled.rows if sequence.scores_prompt else (1 + drafts) * scheduled.samples
+    segment, runs = sequence.page_table.segment(tokens, outputs, drafts), _runs(scheduled, draft)
+    segment.leaves = [scheduled.context + leaf.depth for leaf in scheduled.leaves]
     segment.sampling = runs if plans_late else list(runs)
     return segment
 

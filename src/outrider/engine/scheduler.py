@@ -111,7 +111,8 @@ class Scheduler:
             if each.verified:
                 page_table, length = each.sequence.page_table, len(each.sequence.tokens)
                 each.verified = min(each.verified, page_table.room - length)
-                page_table.reserve(length + each.verified)
+                del each.leaves[page_table.room - length - each.verified :]
+                page_table.reserve(length + each.draft_rows)
 
     def retire(self, sequence: Sequence) -> None:
         """Take a sequence out of the batch. What it has computed stays in the prefix cache."""

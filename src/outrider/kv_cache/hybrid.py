@@ -17,7 +17,7 @@ from collections.abc import Sequence
 
 from outrider.api.config import PAGE_TOKENS
 from outrider.api.errors import EngineError
-from outrider.backends.model_runner import Capacity, ModelRunner
+from outrider.backends.model_runner import Capacity, ModelRunner, Slot
 from outrider.backends.step import Segment, StateCheckpoint
 from outrider.kv_cache.boundaries import Boundaries
 from outrider.kv_cache.hybrid_sizes import (
@@ -142,6 +142,10 @@ class HybridPageTable(PageTable):
         self._release_state()
         self._committed = 0
         super().release()
+
+    def _slot(self, position: int) -> Slot:
+        window_page = self._window_table[position // PAGE_TOKENS]
+        return super()._slot(position)._replace(window_page=window_page)
 
     def _max_length_with(self, pages: int) -> int:
         pool, claimed = self._pool, self._claimed_window_pages

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from outrider.api.config import PAGE_TOKENS
+from outrider.backends.model_runner import Slot
 from outrider.backends.step import Segment
 from outrider.kv_cache.boundaries import EVERY_POSITION, Boundaries
 from outrider.kv_cache.pages import PagePool
@@ -95,6 +96,11 @@ class PageTable:
     def advance(self, count: int) -> None:
         self.length += count
 
+    def move(self, stored_at: int, position: int) -> None:
+        """Put an accepted leaf in its place, over the draft token that was rejected there."""
+        assert self.published <= position < stored_at < self.length
+        self._pool.runner.copy_slot(self._slot(stored_at), self._slot(position))
+
     def rewind(self, length: int) -> None:
         """Forget the tokens from `length` on. Their pages stay reserved, to be written again."""
         assert self.published <= length <= self.length
@@ -150,7 +156,10 @@ class PageTable:
         if match.length > self.length:
             self._skip_to(match)
 
-    # `HybridPageTable` extends the next five methods.
+    # `HybridPageTable` extends the next six methods.
+
+    def _slot(self, position: int) -> Slot:
+        return Slot(self.pages[position // PAGE_TOKENS], 0, position % PAGE_TOKENS)
 
     def _max_length_with(self, pages: int) -> int:
         return pages * PAGE_TOKENS

@@ -72,6 +72,7 @@ def load_planned(config: Config, plan: LoadPlan, strict: bool = False) -> Loaded
             drafter_costs={started.name: started.costs} if started else {},
             max_draft_tokens=max_draft_tokens(config, usual),
             fixed=config.speculation == "fixed",
+            has_leaves=worker.capacity.has_leaves,
             strict=config.strict_drafters,
             controls=controls,
             plan_log=plan_log,

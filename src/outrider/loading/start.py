@@ -1,11 +1,12 @@
 """Loads the planned models onto a back end, each with a worker that owns its KV cache."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from outrider.api.config import Config
 from outrider.backends.interface import Backend, ModelPlan, RunnerWithHead
 from outrider.backends.model_runner import Capacity, ForwardPass
+from outrider.backends.state_kinds import allows_leaves
 from outrider.frontend.chat.format import ChatFormat, chat_format_of
 from outrider.frontend.chat.turn_markers import turn_markers
 from outrider.loading.costs import timed_costs
@@ -13,7 +14,8 @@ from outrider.loading.memory import MemoryPlan, hybrid_state_size_of
 from outrider.loading.plan import LoadPlan
 from outrider.loading.resolve import ResolvedHead, ResolvedModel
 from outrider.models.heads.block import BlockHead
-from outrider.models.ops import DRAFT_PASS_ROWS
+from outrider.models.inventory import Inventory
+from outrider.models.ops import DRAFT_PASS_ROWS, DraftHead
 from outrider.speculation.drafters.draft_model import ModelDrafter
 from outrider.speculation.drafters.heads.base import HeadDrafter
 from outrider.speculation.drafters.heads.block import BlockDrafter
@@ -76,6 +78,9 @@ def start_model(
     """Load a model for steps of up to `rows` tokens, or of as many as suit the hardware."""
     step = model.platform.step_rows().resized(rows)
     positions = min(memory.context, model.plan.architecture.max_positions)
+    state = Inventory(model.plan.architecture).state
+    if head:
+        state |= Inventory.of_head(cast(DraftHead, head.architecture)).state
     capacity = Capacity(
         rows=step.most,
         prefill_beside_decoding=step.beside_decoding,
@@ -83,6 +88,7 @@ def start_model(
         pages=memory.pages,
         idle_pages=memory.idle_pages,
         short_context=min(model.model.decoder.config.short_context, positions),
+        has_leaves=allows_leaves(state),
     )
     if hybrid := hybrid_state_size_of(model.plan, step.most):
         window_pages, state_checkpoints = hybrid.slots(memory.hybrid_sequences, positions)

@@ -55,6 +55,7 @@ class Sampler:
     so with those the row waits for its mask.
 
     Attributes:
+        runners_up: How many second choices a drafter's row is to name.
         seconds: The time spent on the host in `sample` and `sample_draft`.
     """
 
@@ -76,7 +77,7 @@ class Sampler:
         self.temperature = float(params.temperature)
         self.end_tokens = frozenset(end_tokens)
         self.constraint, self.thinking = constraint, thinking
-        self.seconds = 0.0
+        self.runners_up, self.seconds = 0, 0.0
         self._params, self._options, self._vocab_size = params, options, vocab_size
         self._bans, self._prompt, self._pieces, self._choice = bans, prompt, pieces, choice
         self._seed = secrets.randbits(63) if params.seed is None else int(params.seed)
@@ -172,7 +173,7 @@ class Sampler:
     def _draft_row(self, row: int, earlier: Sequence[int]) -> RowSampling:
         mask = self.constraint.mask_after(earlier) if self.constraint else None
         sampling = self._row(row, earlier, mask)
-        sampling.from_drafter = True
+        sampling.from_drafter, sampling.runners_up = True, self.runners_up
         sampling.previous_token = (earlier or self._reply or self._prompt)[-1]
         return sampling
 

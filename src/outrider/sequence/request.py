@@ -78,6 +78,14 @@ class DraftToken(NamedTuple):
     drafter: str
 
 
+class Leaf(NamedTuple):
+    """A second choice for the draft token at `depth`. Nothing is drafted after it."""
+
+    depth: int
+    draft: DraftToken
+    survival: float
+
+
 @dataclass(frozen=True, slots=True)
 class Ending:
     """How a reply ended. `queue_seconds` is the part of `stats.prefill_seconds` spent queued."""

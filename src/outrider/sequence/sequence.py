@@ -16,6 +16,7 @@ from outrider.sequence.request import (
     EngineOutput,
     EngineRequest,
     Failure,
+    Leaf,
     Listener,
 )
 from outrider.sequence.speculation_counts import SpeculationCounts
@@ -168,8 +169,10 @@ class Sequence:
         self.cached_tokens, self._admitted_at = leader.cached_tokens, leader._admitted_at
         self._prompt_logprobs = leader._prompt_logprobs
 
-    def accept(self, rows: SampledRows, draft: abc.Sequence[int]) -> Chunk:
-        """Commit sample after sample, for as long as each equals its draft token.
+    def accept(
+        self, rows: SampledRows, draft: abc.Sequence[int], leaves: abc.Sequence[Leaf] = ()
+    ) -> Chunk:
+        """Commit sample after sample, for as long as each equals its draft token or a leaf.
 
         Stop rules are applied to each token in turn, exactly as in plain decoding.
         If the grammar is late, the chunk ends early, perhaps empty, and the next row is held.
@@ -180,8 +183,11 @@ class Sequence:
         if self.request.options.prompt_only:
             self.finish_reason = "length"
             return Chunk(text="", token_ids=(), logprobs=(), finish_reason="length")
+        # Each draft token and leaf has a row, which is reached from its parent's by that token.
+        edges = [*enumerate(draft), *((leaf.depth, leaf.draft.token) for leaf in leaves)]
+        children, index = {edge: row for row, edge in enumerate(edges, start=1)}, 0
         try:
-            for index, drafted in enumerate([*draft, None]):
+            while True:
                 if not (sample := self.sampler.sample(rows, index)):
                     self.held_logits = rows._replace(first=rows.first + index)
                     break
@@ -189,8 +195,11 @@ class Sequence:
                 text += self._commit(sample.token)
                 if self.request.params.logprobs is not None:
                     logprobs.append(self._logprob(sample))
-                if sample.token != drafted or self.finish_reason:
+                if self.finish_reason or not (index := children.get((index, sample.token), 0)):
                     break
+                if index > len(draft):  # A leaf's row is sampled only once it is needed.
+                    self.page_table.move(start - 1 + index, len(self.tokens) - 1)
+                    rows = rows._replace(samples=iter(()))
         finally:
             # The last token has to run for the next logits, unless those are held.
             computed = len(self.tokens) - (self.held_logits is None)

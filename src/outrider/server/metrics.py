@@ -70,7 +70,7 @@ class DecodeTotals:
         self.draft_seconds += step.draft_seconds
         self.verify_seconds += step.verify_seconds
         self.plain_seconds += step.plain_seconds
-        self.by_rows[sum([1 + each.verified for each in step.scheduled])] += 1
+        self.by_rows[sum([1 + each.draft_rows for each in step.scheduled])] += 1
 
 
 def render(families: Iterable[Metric]) -> bytes:
@@ -178,7 +178,7 @@ class Metrics:
         self._decode_seconds += seconds * len(decoding)
         self._observe["iteration_tokens_total"](sum(each.rows for each in batch) + accepted)
         for each in decoding:
-            self._proposed += len(each.drafts)
+            self._proposed += len(each.drafts) + len(each.leaves)
             self._observe["inter_token_latency_seconds"](seconds)
             self._observe["time_per_output_token_seconds"](seconds)
         if len(decoding) == len(batch):

@@ -40,6 +40,7 @@ class PlanLog:
             drafters=[draft.drafter for draft in scheduled.drafts],
             survivals=[round(survival, 4) for survival in scheduled.survivals()],
             verified=scheduled.verified,
+            leaves=[leaf.depth for leaf in scheduled.leaves],
             accepted=scheduled.accepted,
             exploring=scheduled.exploring,
             stood_down=None if scheduled.verified else scheduled.reason,

@@ -10,7 +10,7 @@ from outrider.api.results import SpeculationStats
 from outrider.sequence.sequence import Sequence
 from outrider.sequence.speculation_counts import SpeculationCounts
 from outrider.speculation.advice import Advisor
-from outrider.speculation.drafters.interface import BatchDrafter, common_length
+from outrider.speculation.drafters.interface import BatchDrafter
 from outrider.speculation.estimates.costs import Costs, Load
 from outrider.speculation.plan_log import PlanLog
 from outrider.speculation.planning import fairness
@@ -26,6 +26,7 @@ class SpeculatorSetup:
 
     Attributes:
         fixed: Always draft and verify `max_draft_tokens`, whatever that costs.
+        has_leaves: The target can verify second choices beside a draft.
         strict: A drafter's failure ends its requests, instead of suspending the drafter.
     """
 
@@ -34,6 +35,7 @@ class SpeculatorSetup:
     drafter_costs: abc.Mapping[str, Costs] = field(default_factory=dict)
     max_draft_tokens: int
     fixed: bool = False
+    has_leaves: bool = False
     strict: bool = False
     controls: PlannerControls = field(default_factory=PlannerControls)
     plan_log: PlanLog | None = None
@@ -57,7 +59,7 @@ class Speculator:
         ]
         self._drafters = {drafter.name: drafter for drafter in drafters}
         policy = DraftPolicy(setup.controls, setup.max_draft_tokens, setup.fixed)
-        self._planner = Planner(drafters, setup.target_costs, policy)
+        self._planner = Planner(drafters, setup.target_costs, policy, setup.has_leaves)
         self._costs, self._plan_log, self._clock = setup.target_costs, setup.plan_log, clock
         self._advisor = Advisor(drafters, setup.target_costs, setup.fixed)
         self._totals = SpeculationCounts()
@@ -107,7 +109,7 @@ class Speculator:
         plain_seconds = step.plain_seconds + len(new_tokens[1:]) * step.plain_token_seconds
         fairness.settle(sequence, plain_seconds, step.draft_seconds + step.verify_seconds)
         if scheduled.decoding:
-            scheduled.accepted = common_length(new_tokens, scheduled.verified_ids)
+            scheduled.note_accepted(new_tokens)
         self._now_or_later(partial(self._learn_from, step, scheduled, new_tokens, plain_seconds))
 
     def learn(self) -> None:
@@ -140,13 +142,15 @@ class Speculator:
     ) -> None:
         sequence = scheduled.sequence
         if scheduled.decoding:
+            in_chain = scheduled.accepted - bool(scheduled.kept_leaf)
             for counts in (sequence.speculation_counts, self._totals):
                 counts.tokens += len(new_tokens)
                 counts.plain_seconds += plain_seconds
                 counts.draft_seconds += step.draft_seconds
                 counts.verify_seconds += step.verify_seconds
                 counts.steps += 1
-                counts.count_drafts(scheduled.drafts[: scheduled.verified], scheduled.accepted)
+                counts.count_drafts(scheduled.drafts[: scheduled.verified], in_chain)
+                counts.count_leaves(scheduled.leaves, scheduled.kept_leaf)
                 if not scheduled.verified:
                     counts.stood_down[scheduled.reason.value] += 1
             self._learn_acceptance(scheduled, new_tokens)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 
-from outrider.sequence.request import DraftToken
+from outrider.sequence.request import DraftToken, Leaf
 from outrider.sequence.sequence import Sequence
 from outrider.sequence.text_mode import TextMode
-from outrider.speculation.drafters.interface import Proposal
+from outrider.speculation.drafters.interface import Proposal, common_length
 from outrider.speculation.estimates.costs import Load
 from outrider.speculation.estimates.survival import survivals_of
 
@@ -40,7 +40,9 @@ class ScheduledSequence:
         mode: The kind of text by whose acceptance rates its drafts are judged.
         drafts: The best continuation that the drafters' `proposals` add up to.
         verified: How many of the drafts get a row.
-        accepted: How many of those were kept, once the step is settled.
+        leaves: The second choices that get a row too, the likeliest first.
+        accepted: How many of all those were kept, once the step is settled.
+        kept_leaf: The leaf among the accepted ones, if any.
         exploring: Its drafts or rows are there to be learned from, whether or not they pay.
         reason: The cause to report if no draft gets a row.
     """
@@ -55,12 +57,30 @@ class ScheduledSequence:
         self.drafts: list[DraftToken] = []
         self.proposals: list[Proposal] = []
         self.verified = self.accepted = 0
+        self.leaves: list[Leaf] = []
+        self.kept_leaf: Leaf | None = None
         self.exploring = False
         self.reason = Reason.NO_GUESS
 
     @property
     def verified_ids(self) -> list[int]:
         return [draft.token for draft in self.drafts[: self.verified]]
+
+    @property
+    def draft_rows(self) -> int:
+        return self.verified + len(self.leaves)
+
+    @property
+    def path(self) -> list[DraftToken]:
+        """List the verified draft tokens that the reply has followed, and those after them."""
+        leaf = self.kept_leaf
+        return [*self.drafts[: leaf.depth], leaf.draft] if leaf else self.drafts[: self.verified]
+
+    def note_accepted(self, new_tokens: list[int]) -> None:
+        self.accepted = depth = common_length(new_tokens, self.verified_ids)
+        for leaf in self.leaves:
+            if leaf.depth == depth and [leaf.draft.token] == new_tokens[depth : depth + 1]:
+                self.kept_leaf, self.accepted = leaf, depth + 1
 
     def survivals(self) -> list[float]:
         return survivals_of([draft.chance for draft in self.drafts])
@@ -96,4 +116,4 @@ class Step:
         return max((self.draft_seconds or self.clock() - self.started) - self.one_off_seconds, 0.0)
 
     def load(self, with_drafts: bool) -> Load:
-        return Load.of((s.rows + s.verified * with_drafts, s.context) for s in self.scheduled)
+        return Load.of((s.rows + s.draft_rows * with_drafts, s.context) for s in self.scheduled)

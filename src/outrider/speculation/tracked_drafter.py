@@ -3,7 +3,7 @@
 import copy
 import logging
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 _RIVAL_PRIOR = (1.0, 0.6, -1.0)
 # Weights for 1 and the temperature, to predict acceptance before a token is drafted.
 _FORECAST_PRIOR = (1.0, -0.2)
+# Weights for 1 and the log-odds of a runner-up's share, given that the tokens before it are wrong.
+_RUNNER_UP_PRIOR = (0.0, 0.8)
 _FAILURES_LOGGED = 3
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 600.0
 _PAUSE_PER_WASTED_SECOND = 100
@@ -37,6 +39,7 @@ class DrafterHistory:
 
     offset: Offset = field(default_factory=Offset)
     forecast_offset: Offset = field(default_factory=Offset)
+    runner_up_offset: Offset = field(default_factory=Offset)
     missed_seconds: float = 0.0
     missed_steps: int = 0
 
@@ -70,6 +73,7 @@ class TrackedDrafter:
         self.confirm_costs()
         self._calibrator = Calibrator((*batch_drafter.prior, *_RIVAL_PRIOR))
         self._forecaster = Calibrator(_FORECAST_PRIOR)
+        self._runners_up = Calibrator(_RUNNER_UP_PRIOR)
         self._histories: WeakKeyDictionary[Sequence, DrafterHistory] = WeakKeyDictionary()
         self._vocab_size, self._strict, self._clock = vocab_size, strict, clock
         self._suspended_until, self._pause = 0.0, _FIRST_PAUSE_SECONDS
@@ -146,7 +150,8 @@ class TrackedDrafter:
         The result ends with the first token whose survival is below `min_survival`.
         """
         offset, rivals = self.history(query.sequence).offset, scheduled.drafts[query.depth :]
-        scored, survival = Proposal(drafter=self.name, follows=query.drafted), 1.0
+        scored = Proposal(runners_up=raw.runners_up, drafter=self.name, follows=query.drafted)
+        survival = 1.0
         for place, token in enumerate(raw.tokens[: query.limit]):
             about_rival: Signals = (0.0, 0.0, 0.0)
             if place < len(rivals) and rivals[place].token == token:
@@ -159,6 +164,15 @@ class TrackedDrafter:
             if (survival := survival * scored.chances[-1]) < min_survival:
                 break
         return scored
+
+    def choices(
+        self, scheduled: ScheduledSequence, proposal: Proposal, place: int
+    ) -> Iterator[tuple[int, float]]:
+        """Yield a token and its runners-up, each with its chance if those before it are wrong."""
+        yield proposal.tokens[place], proposal.chances[place]
+        for token, signals in _runners_up(proposal, place):
+            offset = self.history(scheduled.sequence).runner_up_offset
+            yield token, self._runners_up.chance(signals, scheduled.mode, offset)
 
     def learn(
         self, scheduled: ScheduledSequence, proposal: Proposal, new_tokens: list[int]
@@ -177,8 +191,15 @@ class TrackedDrafter:
         ):
             outcomes.append(right := token == true_token)
             self._calibrator.learn(signals, mode, history.offset, right)
-            if not right:
-                break
+            if right:
+                continue
+            for other, evidence in _runners_up(proposal, len(outcomes) - 1):
+                self._runners_up.learn(
+                    evidence, mode, history.runner_up_offset, other == true_token
+                )
+                if other == true_token:
+                    break
+            break
         if not self.free:
             self.has_drafted |= bool(outcomes)
             signals = _forecast_signals(scheduled)
@@ -201,8 +222,8 @@ class TrackedDrafter:
         self.costs.observe_drafter(load, seconds)
 
     def _check(self, proposal: Proposal) -> None:
-        tokens = proposal.tokens
-        in_range = all(type(token) is int and 0 <= token < self._vocab_size for token in tokens)
+        tokens, others = proposal.tokens, (t for own in proposal.runners_up for t, _ in own)
+        in_range = all(type(t) is int and 0 <= t < self._vocab_size for t in (*tokens, *others))
         if not in_range or len(proposal.signals) != len(tokens):
             raise ValueError(f"it proposed {tokens[:16]!r}, which the model cannot verify")
         if any(len(each) != len(self.batch_drafter.prior) for each in proposal.signals):
@@ -235,6 +256,11 @@ def load_of(queries: Iterable[DraftQuery], max_unread: int = sys.maxsize) -> Loa
         (min(query.estimated_rows, max_unread + len(query.expected)), len(query.sequence.tokens))
         for query in queries
     )
+
+
+def _runners_up(proposal: Proposal, place: int) -> list[tuple[int, Signals]]:
+    own = proposal.runners_up[place] if proposal.runners_up else ()
+    return [(token, (1.0, log_odds(share))) for token, share in own]
 
 
 def _forecast_signals(scheduled: ScheduledSequence) -> Signals:

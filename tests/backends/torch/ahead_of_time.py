@@ -96,7 +96,7 @@ def launch_every_type_and_the_largest_tiles():
             Pages([wide], CAPACITY, dtype, x.device, int8).kv_cache(wide),
             x[:rows].to(dtype),
         )
-        triton_kernels.attend(own, cache, AttentionMetadata(*[wholes] * 6), wide, gains)
+        triton_kernels.attend(own, cache, AttentionMetadata(*[wholes] * 7), wide, gains)
         if int8:
             rope, norms = RopeTable(gains.view(8, 2, -1), wholes), HeadNorms(gains, gains, 1e-6)
             triton_kernels.rotate_and_store(own, own, own, rope, cache, wholes, norms)

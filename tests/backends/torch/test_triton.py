@@ -169,7 +169,7 @@ def test_attention_over_many_chunks_reads_only_what_a_row_sees(kernels, floats, 
     stored, queries = random(45 * 16, 2, 2, size).to(dtype), random(8, 6 * size).to(dtype)
     for page, unseen in ((pages[3], slice(0, 12)), (pages[40], slice(4, 16))):
         stored[page * 16 :][unseen] = torch.nan
-    spans = [*([60 + row, 638 + row, row, 7 - row, 0] for row in range(7)), [5, 6, 0, 1, 1]]
+    spans = [*([60 + row, 638 + row, row, 7 - row, 0, 0] for row in range(7)), [5, 6, 0, 1, 0, 1]]
     spans = torch.tensor(spans, dtype=torch.int32).T.contiguous()
     sinks = torch.tensor([-200.0, -1, 0, 5, 9, 200])
     stored = KvCache(stored, None, dtype)
@@ -195,7 +195,7 @@ def cache_of(layer, dtype, int8, place=TORCH_DEVICE, pages=1):
 def one_segment(count):
     """Return the slots and the metadata of a sequence's first rows."""
     rows = torch.arange(count, dtype=torch.int32)
-    return rows, AttentionMetadata(0 * rows, rows + 1, rows, count - rows, 0 * rows, rows)
+    return rows, AttentionMetadata(0 * rows, rows + 1, rows, count - rows, 0 * rows, 0 * rows, rows)
 
 
 @pytest.mark.parametrize("int8", [False, True])
@@ -278,7 +278,9 @@ def test_a_draw_gives_the_hosts_ties_failures_and_probabilities(kernels, tempera
     logits[4, 4499] = np.nan
     settings = {"vocab_size": 4500, "temperature": temperature, "noise_key": 5}
     run = [
-        RowSampling(row=row, from_drafter=drafts, forced_token=forced, **settings)
+        RowSampling(
+            row=row, from_drafter=drafts, runners_up=2 * drafts, forced_token=forced, **settings
+        )
         for row in range(5)
         for drafts, forced in ((False, None), (True, None), (False, 7))
     ]
@@ -289,6 +291,8 @@ def test_a_draw_gives_the_hosts_ties_failures_and_probabilities(kernels, tempera
     assert [sample.token for sample in samples] == [sample.token for sample in expected]
     probabilities = ([sample.probability for sample in each] for each in (samples, expected))
     np.testing.assert_allclose(*probabilities, rtol=1e-4)
+    for ours, theirs in zip(samples, expected, strict=True):
+        np.testing.assert_allclose(ours.runners_up, theirs.runners_up, rtol=1e-4)
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs CUDA graphs")

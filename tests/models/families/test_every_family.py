@@ -20,6 +20,7 @@ from tests.support.modern.cases import MODERN_CASES
 from tests.support.running import (
     INSTRUCTION_SETS,
     TORCH,
+    HedgingDrafter,
     ScriptedDrafter,
     cpu_logits,
     essence,
@@ -124,6 +125,11 @@ def test_speculation_changes_nothing(folder_of, case, backend_settings):
             assert list(map(essence, fast)) == list(map(essence, plain))
             assert all((reply.stats.accepted_tokens == 0) == (name == "always") for reply in fast)
             assert all(reply.stats.drafted_tokens > 0 for reply in fast)
+        hedging = HedgingDrafter(PROMPTS, plain, WRONG["always"])
+        with service_of(model, drafters=[hedging], **hedging.PLANNED) as service:
+            fast = service.complete(PROMPTS, params)
+        assert list(map(essence, fast)) == list(map(essence, plain))
+        assert any(reply.stats.accepted_tokens for reply in fast) == model.speculation.has_leaves
 
 
 @pytest.mark.parametrize("window", [1, 64, 100, 300])

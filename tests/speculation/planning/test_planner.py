@@ -3,10 +3,11 @@
 import itertools
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
-from outrider import SamplingParams
+from outrider import PlannerControls, SamplingParams
 from outrider.speculation.estimates.costs import Costs
 from outrider.speculation.estimates.survival import survivals_of
 from outrider.speculation.planning.fairness import Allowance
@@ -50,6 +51,30 @@ def test_a_free_drafter_and_a_model_each_supply_what_they_know(target):
             stats = both.complete([prompt], GREEDY)[0].stats.speculation
     assert stats.tokens_per_step == 13
     assert [stats.by_drafter[name].accepted for name in ("copier", model.name)] == [27, 9]
+
+
+@pytest.mark.parametrize(("third_row", "tokens_per_step"), [(1.001, 2), (3.0, 1)])
+def test_an_overruled_token_gets_a_row_only_where_that_is_cheap(target, third_row, tokens_per_step):
+    prompt = random_tokens(12)
+    with serving(target, speculation="off") as service:
+        text = prompt + list(service.complete([prompt], GREEDY)[0].token_ids)
+
+    def guess(flip):
+        return lambda query: [] if query.depth else [text[len(query.sequence.tokens)] ^ flip]
+
+    drafters = [FakeDrafter(guess(0), "modest", 0.0), FakeDrafter(guess(1), "cocksure", 3.0)]
+    controls = PlannerControls(step_costs={1: 1, 2: 1, 3: third_row})
+    with serving(target, drafters, controls=controls) as service:
+        steps = []
+        service.observe(steps.append)
+        stats = service.complete([prompt], replace(GREEDY, max_tokens=4))[0].stats.speculation
+    [first] = steps[1].scheduled
+    assert first.drafts[0].drafter == "cocksure"
+    assert [draft.drafter for draft in first.path] == [("cocksure", "modest")[first.accepted]]
+    assert 1 + first.accepted == tokens_per_step
+    assert stats.tokens_per_step * stats.steps == stats.steps + sum(
+        count.accepted for count in stats.by_drafter.values()
+    )
 
 
 def test_a_reply_counts_its_drafts_by_position(target):

@@ -17,7 +17,7 @@ TOLERANCE = 5e-4
 
 
 class Coached(BatchDrafter):
-    """Answers from `texts`, but wrongly at two positions of every seven.
+    """Answers from `texts`. At two positions of every seven, only its runner-up is right.
 
     `seen` gains the head's logits under (committed tokens, guesses before this one).
     """
@@ -43,7 +43,8 @@ class Coached(BatchDrafter):
                 row, previous = rows.logits.to_host()[index].copy(), (earlier or known)[-1]
                 self.seen[tuple(known), tuple(earlier)] = self.head.readout.logits(row, previous)
             position = len(known) + len(earlier)
-            return Sample(text[min(position, len(text) - 1)] ^ (position % 7 in (0, 2)), 0.9)
+            token = text[min(position, len(text) - 1)] ^ (position % 7 in (0, 2))
+            return Sample(token, 0.9, runners_up=[(token ^ 1, 0.9)])
 
         coached = copy.copy(sequence)
         coached.sampler = copy.copy(sequence.sampler)

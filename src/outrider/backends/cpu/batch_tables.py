@@ -70,14 +70,16 @@ class CpuBatchTables:
             if self.needs_anchor and not segment.anchor:
                 raise ValueError("a segment has no anchor")
             first, stop = len(tokens), len(tokens) + len(segment.tokens)
-            last = segment.start + len(segment.tokens) - 1
+            last, first_leaf = segment.chain_stop - 1, stop - len(segment.leaves)
             table, window_table = self._list_pages(segment, pages)
             rope_offset = 0 if segment.short else self.capacity.short_context
             common = table, window_table, segment.start, last, segment.anchor - 1, rope_offset
-            for position in range(segment.start, last + 1):
-                row_words += position, *common
-            for row in range(first, stop, SPAN_ROWS):
-                span_words += row, min(SPAN_ROWS, stop - row)
+            for stored_at, position in enumerate(segment.positions, start=segment.start):
+                row_words += position, *common, stored_at
+            for row in range(first, first_leaf, SPAN_ROWS):
+                span_words += row, min(SPAN_ROWS, first_leaf - row)
+            for row in range(first_leaf, stop):
+                span_words += row, 1
             output_rows += range(stop - segment.outputs, stop)
             tokens += segment.tokens
             window_tables.append(window_table)

@@ -9,11 +9,12 @@ from outrider.backends.cpu.batch_tables import CpuBatchTables
 from outrider.backends.cpu.draw import draw
 from outrider.backends.cpu.kernels.catalogue import has_int8_kv, kv_format
 from outrider.backends.cpu.packed_weights import PackedWeights
+from outrider.backends.cpu.slot_copier import SlotCopier
 from outrider.backends.cpu.state_memory import StateMemory
 from outrider.backends.cpu.stateful_recorder import StatefulRecorder
 from outrider.backends.cpu.tape import Tape
 from outrider.backends.host_sampling import sample_on_host
-from outrider.backends.model_runner import Capacity, ForwardPass
+from outrider.backends.model_runner import Capacity, ForwardPass, Slot
 from outrider.backends.step import StepInput, StepOutput
 from outrider.jit.thread_pool import Table, ThreadPool
 from outrider.models.inventory import Inventory
@@ -91,12 +92,16 @@ class CpuRunner(CpuPass):
         drafting = replace(capacity, rows=DRAFT_PASS_ROWS)
         self.head = CpuPass(pool, *head, memory, drafting) if head else None
         self.matrices_digest = weights.digest
+        self._slot_copier = SlotCopier(pool, memory, state)
 
     def copy_page(self, source: int, destination: int) -> None:
         self.memory.kept.copy_page(source, destination)
 
     def copy_window_page(self, source: int, destination: int) -> None:
         self.memory.windowed.copy_page(source, destination)
+
+    def copy_slot(self, source: Slot, destination: Slot) -> None:
+        self._slot_copier.copy(source, destination)
 
     def discard_pages(self, pages: Collection[int]) -> None:
         self.memory.kept.discard_pages(pages)

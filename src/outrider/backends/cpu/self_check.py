@@ -15,6 +15,7 @@ from outrider.backends.trial_models import (
     ChannelDecay,
     EveryOp,
     Gates,
+    OneLayer,
     OneMatmul,
     OpsOfHeads,
     Recurrent,
@@ -40,7 +41,7 @@ def check(library: Library) -> None:
     backend = CpuBackend(library, threads=1)
     for kind in NATIVE_TYPES:
         _compare(backend, OneMatmul(), kind)
-    for architecture in OpsOfHeads(), Windows(), Gates(), Recurrent():
+    for architecture in OneLayer(), OpsOfHeads(), Windows(), Gates(), Recurrent():
         _compare(backend, architecture, WeightType.F32)
     for key, logits in enumerate(_compare(backend, EveryOp(), WeightType.F32)):
         if draw(library, logits, 1.0, -np.inf, key) != reference.draw(logits, 1.0, -np.inf, key):
@@ -74,4 +75,8 @@ def _compare(backend: CpuBackend, architecture: Architecture, kind: WeightType) 
             runner.all_logits(resumed), logits[-_RESUMED_ROWS:]
         ):
             sys.exit(f"the self-check failed for {name}, which differs when it is resumed")
+        if isinstance(architecture, OneLayer) and not np.array_equal(
+            runner.all_logits(trial.with_a_leaf()), logits[-2:-1]
+        ):
+            sys.exit("the self-check failed for a leaf")
     return trial.expected

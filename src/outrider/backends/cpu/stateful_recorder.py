@@ -80,6 +80,8 @@ class StatefulRecorder(Recorder):
         softmax_floats = attention.SOFTMAX_HEADER + round_up(layer.head_size, BLOCK)
         softmaxes = Rows.new("attend", batch.rows, shared_kv.heads * splits * softmax_floats)
         group = shared_kv.heads // layer.kv_heads
+        head_bytes = kv.head_bytes(layer.head_size)
+        scratch = attention.scratch_floats(kv.isa, group, softmax_floats, head_bytes)
         self._tape.record(
             f"attend_{kv.heads_name}",
             Work(batch.spans, layer.kv_heads * splits),
@@ -96,7 +98,7 @@ class StatefulRecorder(Recorder):
             splits=splits,
             out=softmaxes,
             softmax_floats=softmax_floats,
-            scratch=self._tape.scratch(attention.scratch_floats(kv.isa, group, softmax_floats)),
+            scratch=self._tape.scratch(scratch),
             **self._heads(layer, shared_kv.rope),
         )
         return self._merge(softmaxes, shared_kv.heads, layer.head_size, splits, horizon_word, sinks)

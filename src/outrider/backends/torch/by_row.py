@@ -147,9 +147,11 @@ def attend(
     sinks: Tensor | None = None,
 ) -> Tensor:
     y, queries = torch.empty(queries.shape), queries.to(cache.dtype).float()
-    spans = torch.stack([metadata.firsts, metadata.stops, metadata.page_lists], dim=1)
-    for row, (first, stop, page_list) in enumerate(spans.tolist()):
-        slots = slots_of(metadata.pages[page_list:], torch.arange(first, stop))
+    columns = [metadata.firsts, metadata.stops, metadata.displacements, metadata.page_lists]
+    for row, (first, stop, displacement, page_list) in enumerate(torch.stack(columns, 1).tolist()):
+        stored_at = torch.arange(first, stop)
+        stored_at[-1:] += displacement
+        slots = slots_of(metadata.pages[page_list:], stored_at)
         seen = cache.entries[slots].float()
         if cache.scales is not None:
             seen *= _spread(cache.scales[slots], seen)

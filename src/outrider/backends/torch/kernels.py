@@ -32,13 +32,15 @@ class AttentionMetadata(NamedTuple):
     """Row i sees the positions from `firsts[i]` up to `stops[i]`, in `pages[page_lists[i]:]`.
 
     Its segment has `rows_before[i]` before it, and `rows_left[i]` from it on. Within a segment,
-    `firsts` never falls.
+    `firsts` never falls. A leaf is alone in its segment, and finds its own key and value
+    `displacements[i]` positions further on.
     """
 
     firsts: Tensor
     stops: Tensor
     rows_before: Tensor
     rows_left: Tensor
+    displacements: Tensor
     page_lists: Tensor
     pages: Tensor
 

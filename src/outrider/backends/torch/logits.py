@@ -124,7 +124,7 @@ class DeviceLogits:
         if min(numbers) < 0 or max(numbers) >= len(self.rows):
             raise ValueError("a sampling rule names a row that the step lacks")
         vocab_size = rows[0].vocab_size
-        top = min(max(row.logprobs or 0 for row in rows), vocab_size)
+        top = min(max(row.runners_up or row.logprobs or 0 for row in rows), vocab_size)
         count, slabs = max(_LOGITS_AT_ONCE // vocab_size, 1), []
         for at in range(0, len(rows), count):
             logits = self._logits(numbers[at : at + count], vocab_size)

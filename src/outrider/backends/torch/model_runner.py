@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 
 import torch
 
-from outrider.backends.model_runner import Capacity, ForwardPass
+from outrider.backends.model_runner import Capacity, ForwardPass, Slot
 from outrider.backends.step import MAX_OUTPUTS, Feed, QueuingPass, StepInput, StepOutput
 from outrider.backends.torch.device import Device, Graphs
 from outrider.backends.torch.fusion import FusingOps, computed
@@ -215,6 +215,9 @@ class TorchRunner(TorchPass):
 
     def copy_window_page(self, source: int, destination: int) -> None:
         self._pages.windowed.copy(source, destination)
+
+    def copy_slot(self, source: Slot, destination: Slot) -> None:
+        self._pages.copy_slot(source, destination)
 
     def discard_pages(self, pages: Collection[int]) -> None:
         """Keep the memory, since CUDA graphs hold its addresses."""

@@ -279,7 +279,7 @@ class TorchOps:
                 edges = rows.starts if layer.anchored else lasts
                 firsts = firsts.maximum(edges + (1 - layer.window))
             stops = lasts + 1 if layer.causal else rows.stops
-            segment = rows.rows_before, rows.rows_left
+            segment = rows.rows_before, rows.rows_left, rows.displacements
             pages = rows.page_lists if kept else rows.window_lists, self.lists
             self._metadata[kind] = AttentionMetadata(firsts, stops, *segment, *pages)
         return self._metadata[kind]

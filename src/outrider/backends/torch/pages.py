@@ -7,7 +7,7 @@ import torch
 
 from outrider.api.config import PAGE_TOKENS
 from outrider.backends.angles import rope_angles
-from outrider.backends.model_runner import Capacity
+from outrider.backends.model_runner import Capacity, Slot
 from outrider.backends.state_kinds import StateBytes, by_pool, rules_in
 from outrider.backends.torch.kernels import KV_BLOCK, KvCache
 from outrider.models.ops import (
@@ -49,6 +49,10 @@ class Pool:
                 pages = slots.unflatten(0, (-1, PAGE_TOKENS))
                 pages[destination] = pages[source]
 
+    def copy_slot(self, source: int, destination: int) -> None:
+        if layers := list(self.of.values()):  # in a few launches, and not in one for each layer
+            torch._foreach_copy_([x[destination] for x in layers], [x[source] for x in layers])
+
 
 class Pages:
     """A model's pages, window pages and state checkpoints."""
@@ -72,6 +76,11 @@ class Pages:
         self.state_checkpoints = {
             rule: _many(count, _checkpoint(rule), device) for rule in rules_in(state)
         }
+
+    def copy_slot(self, source: Slot, destination: Slot) -> None:
+        slots = source, destination
+        self.kept.copy_slot(*(each.page * PAGE_TOKENS + each.place for each in slots))
+        self.windowed.copy_slot(*(each.window_page * PAGE_TOKENS + each.place for each in slots))
 
     def kv_cache(self, layer: AttentionSpec) -> KvCache:
         stored, heads = self.of[layer], (2, layer.kv_heads)

@@ -37,21 +37,35 @@ class BatchSampler:
         self._device, self._logits, self._rows = device, logits, rows
         self._vocab_size = logits.shape[1]
 
-    def results(self, top_logprobs: int) -> torch.Tensor:
-        """Return a row of float64 for each sample, in the form that `read_sample` takes."""
+    def results(self, further: int) -> torch.Tensor:
+        """Return a row of float64 for each sample, in the form that `read_sample` takes.
+
+        It ends in `further` tokens, each with a figure: the likeliest, or a drafter's runners-up.
+        """
         logits, rows, processed = self._logits, self._rows, self._processed()
         floors = self._floors(processed) if any(r.cutoffs and r.temperature for r in rows) else None
         settings = self._device.upload(np.array(list(map(_settings, rows))).astype(np.int32))
         drawn = self._device.kernels.draw(logits, processed, floors, settings)
+        results = functional.pad(drawn, (0, 1 + 2 * further))
+        if count := min(max(row.runners_up for row in rows), further):
+            last, left = drawn, processed.clone()
+            for column in range(3, 3 + 2 * count, 2):
+                left.scatter_(1, last[:, :1].long().clamp(min=0), -math.inf)
+                last = self._device.kernels.draw(logits, left, None, settings)
+                results[:, column : column + 2] = last
         if all(row.logprobs is None for row in rows):
-            return functional.pad(drawn, (0, 1 + 2 * top_logprobs))
-        results = drawn.new_empty(len(rows), 3 + 2 * top_logprobs)
+            return results
+        scored = results.clone()
         total = self._weights(logits, [1.0] * len(rows)).sum(1, keepdim=True).double()
         log_total = logits.amax(1, keepdim=True) + (total / _UNIT_WEIGHT).log()
-        top, tokens = _top(logits, top_logprobs), drawn[:, :1].long().clamp(min=0)
-        results[:, :2], results[:, 3::2] = drawn, top
-        results[:, 2::2] = logits.gather(1, torch.cat([tokens, top], 1)) - log_total
-        return results
+        scored[:, 3::2] = top = _top(logits, further)
+        tokens = torch.cat([drawn[:, :1].long().clamp(min=0), top], 1)
+        scored[:, 2::2] = logits.gather(1, tokens) - log_total
+        return (
+            results.where(self._column(row.from_drafter for row in rows), scored)
+            if count
+            else scored
+        )
 
     def _processed(self) -> torch.Tensor:
         if not any(map(_changes_logits, rows := self._rows)):
@@ -163,10 +177,13 @@ def _settings(row: RowSampling) -> DrawSettings:
 def read_sample(result: Sequence[float], sampling: RowSampling) -> Sample:
     """Read one row of `BatchSampler.results`."""
     token, probability, logprob, *top = result
+    further = list(zip(map(int, top[::2]), top[1::2], strict=True))
+    if token >= 0 and sampling.from_drafter:
+        runners_up = tuple(each for each in further[: sampling.runners_up] if each[0] >= 0)
+        return Sample(int(token), probability, runners_up=runners_up)
     if token < 0 or sampling.logprobs is None:
-        return Sample(int(token), probability if token >= 0 and sampling.from_drafter else 0.0)
-    top_logprobs = list(zip(map(int, top[::2]), top[1::2], strict=True))
-    return Sample(int(token), logprob=logprob, top_logprobs=top_logprobs[: sampling.logprobs])
+        return Sample(int(token))
+    return Sample(int(token), logprob=logprob, top_logprobs=further[: sampling.logprobs])
 
 
 def _top(logits: torch.Tensor, count: int) -> torch.Tensor:

@@ -109,6 +109,8 @@ def _require_same_in_any_tile(device: Device, trial: Trial, floats: WeightType) 
     for count in (n // len(rows) for n in _TILE_ROWS):
         if not np.array_equal(runner.all_logits([whole] * count), np.vstack([alone] * count)):
             raise failure("a result depends on the number of rows")
+    if not np.array_equal(runner.all_logits(trial.with_a_leaf()), alone[-2:-1]):
+        raise failure("a leaf's result differs from a draft token's")
 
 
 def require_samples_as_on_the_host(device: Device) -> None:

@@ -1,6 +1,7 @@
 """A batch's metadata on the device. It never moves, so a CUDA graph can read the next batch's."""
 
 from collections.abc import Callable, Collection, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +25,8 @@ class RowTables(NamedTuple):
     Attributes:
         rope_rows, anchor_rope_rows: The RoPE table's entries for the row's position and anchor.
         starts, stops: The positions that the row's segment covers.
-        rows_before, rows_left: The rows of its segment before it, and from it on.
+        rows_before, rows_left: The rows of its segment before it, and from it on. A leaf is alone.
+        displacements: How far past its position a leaf is stored. It is 0 for other rows.
         page_lists, window_lists, save_lists: Where its sequence's lists begin in the table of all.
         resumed_positions, resumed_slots: The checkpoint that it resumes from, or 0 and -1.
         slots, window_slots: The slot mapping, which says where the row's state is stored.
@@ -39,6 +41,7 @@ class RowTables(NamedTuple):
     stops: torch.Tensor
     rows_before: torch.Tensor
     rows_left: torch.Tensor
+    displacements: torch.Tensor
     anchors: torch.Tensor
     resumed_positions: torch.Tensor
     resumed_slots: torch.Tensor
@@ -126,12 +129,14 @@ class TorchBatchTables:
         table.outputs[: len(outputs)], table.live_outputs[: len(outputs)] = outputs, 1
         # The padding shares its reads as the rows of a segment do.
         table.rows_before[len(tokens) :] = np.arange(width - len(tokens))
+        _place_leaves(table, batch)
+        stored_at = table.positions + table.displacements
         if self._has_pages:
-            table.slots[:] = _slots(whole, table.page_lists, table.positions)
+            table.slots[:] = _slots(whole, table.page_lists, stored_at)
             before = np.maximum(table.positions - 1, 0)
             table.slots_before[:] = _slots(whole, table.page_lists, before)
         if self._has_window_pages:
-            table.window_slots[:] = _slots(whole, table.window_lists, table.positions)
+            table.window_slots[:] = _slots(whole, table.window_lists, stored_at)
         self.lists[:size].copy_(staged, non_blocking=True)
         return shape
 
@@ -167,7 +172,9 @@ class TorchBatchTables:
             own, start, stop = padding.copy(), segment.start, segment.start + len(segment.tokens)
             rope_offset = 0 if segment.short else capacity.short_context
             own.update(starts=start, stops=stop, anchors=segment.anchor, live=1)
-            own.update(positions=start - row, rows_before=-row, rows_left=stop - start + row)
+            own.update(
+                positions=start - row, rows_before=-row, rows_left=segment.chain_stop - start + row
+            )
             own["rope_rows"] = rope_offset + start - row
             own["anchor_rope_rows"] = rope_offset + segment.anchor
             length = max(stop, segment.anchor)
@@ -206,6 +213,16 @@ class _PageLists:
         if length > len(known[1]) * PAGE_TOKENS:
             raise ValueError("a segment has too few pages, or one that the model lacks")
         return known[1][: ceil_div(length, PAGE_TOKENS)]
+
+
+def _place_leaves(table: RowTables, batch: Batch) -> None:
+    """Move each leaf back to its position from the slot where it is stored."""
+    for segment, stop in zip(batch, accumulate(len(each.tokens) for each in batch), strict=True):
+        for row, position in enumerate(segment.leaves, start=stop - len(segment.leaves)):
+            table.displacements[row] = displacement = table.positions[row] - position
+            table.positions[row] = position
+            table.rope_rows[row] -= displacement
+            table.rows_before[row], table.rows_left[row] = 0, 1
 
 
 def _slots(buffer: np.ndarray, lists: np.ndarray, positions: np.ndarray) -> np.ndarray:

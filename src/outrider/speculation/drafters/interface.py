@@ -46,12 +46,14 @@ class DraftQuery:
 class Proposal:
     """A drafter's tokens for one query, each with its evidence, given the tokens before it.
 
-    A drafter gives `tokens` and `signals`. `TrackedDrafter.score` adds the rest: each token's
+    A drafter gives `tokens` and `signals`, and perhaps for each token some `runners_up`, with their
+    share of the probability that is left. `TrackedDrafter.score` adds the rest: each token's
     chance of acceptance, the drafter's name, and the draft tokens that the proposal `follows`.
     """
 
     tokens: list[int] = field(default_factory=list)
     signals: list[Signals] = field(default_factory=list)
+    runners_up: list[abc.Sequence[tuple[int, float]]] = field(default_factory=list)
     chances: list[float] = field(default_factory=list)
     drafter: str = ""
     follows: abc.Sequence[int] = ()
@@ -64,6 +66,7 @@ class Proposal:
         sampler, rows = query.sequence.sampler, SampledRows(output.samples[0], output.logits)
         sample = sampler.sample_draft(rows, row, [*query.drafted, *self.tokens])
         self.tokens.append(sample.token)
+        self.runners_up.append(sample.runners_up)
         self.signals.append((1.0, log_odds(sample.probability), min(sampler.temperature, 2), *more))
 
 

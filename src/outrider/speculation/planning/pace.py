@@ -28,6 +28,7 @@ class Pace:
     def note_step(self, step: Step) -> None:
         if all(each.decoding for each in step.scheduled):
             accepted = sum(sum(each.survivals()[: each.verified]) for each in step.scheduled)
+            accepted += sum(leaf.survival for each in step.scheduled for leaf in each.leaves)
             seconds = step.routine_seconds() + step.verify_seconds
             self._tokens = _GAIN_MEMORY * self._tokens + (1 + accepted / len(step.scheduled))
             self._time = _GAIN_MEMORY * self._time + seconds / step.plain_seconds

@@ -5,6 +5,7 @@ from outrider.speculation.planning import fairness
 from outrider.speculation.planning.backoff import Backoff
 from outrider.speculation.planning.drafting import Drafting, in_full
 from outrider.speculation.planning.exploration import Explorer
+from outrider.speculation.planning.leaves import RUNNERS_UP, Tree, leaves_of
 from outrider.speculation.planning.pace import Pace
 from outrider.speculation.planning.policy import DraftLimits, DraftPolicy
 from outrider.speculation.planning.tradeoff import Survivals, Tradeoff
@@ -15,11 +16,15 @@ from outrider.system.arrays import ceil_div
 
 
 class Planner:
-    def __init__(self, drafters: list[TrackedDrafter], costs: Costs, policy: DraftPolicy) -> None:
+    def __init__(
+        self, drafters: list[TrackedDrafter], costs: Costs, policy: DraftPolicy, has_leaves: bool
+    ) -> None:
         self.pace = Pace()
         self.explorer = Explorer(drafters)
         self._backoff = Backoff()
         self._drafters, self._costs, self._policy = drafters, costs, policy
+        self._has_leaves = has_leaves and not policy.one_length
+        self._by_name = {drafter.name: drafter for drafter in drafters}
 
     def plan(self, step: Step) -> None:
         """Fill in each sequence's draft tokens, and how many of them are verified."""
@@ -29,31 +34,46 @@ class Planner:
         if not self._apply_limits(step, limits):
             return
 
+        for each in decoding:
+            each.sequence.sampler.runners_up = RUNNERS_UP * (self._has_leaves and not limits.forced)
+            each.exploring = limits.exploring
         drafting = Drafting(self._drafters, step.scheduled, limits.forced)
         drafting.ask_free_drafters()
-        is_resting = not limits.forced and self._backoff.skips(step)
-        if is_resting and not any(each.drafts for each in decoding):
-            return
-        tradeoff = self._tradeoff(step, limits)
         if limits.forced:
             drafting.ask_costly_drafters(in_full)
+            survivals = [_eligible(each, limits) for each in step.scheduled]
+            self._choose_rows(step, self._tradeoff(step, limits), limits, survivals)
         else:
-            tradeoff.raise_value_of_time([each.survivals() for each in step.scheduled])
-        if not (limits.forced or is_resting):
-            drafting.ask_costly_drafters(Valuation(step, tradeoff, self.pace).worth_asking)
-            if policy.probes_drafters:
-                self.explorer.probe_drafters(step, drafting, tradeoff, 1 + self._backoff.skipped)
-            self._backoff.note_plan(step, bool(drafting.consulted), tradeoff.plain_seconds)
-        survivals = [_eligible(each, limits) for each in step.scheduled]
-        self._choose_rows(step, tradeoff, limits, survivals)
-        if policy.probes_rows and not limits.forced:
-            self.explorer.probe_rows(step, tradeoff, survivals)
-        for each in decoding if limits.exploring else ():
-            each.exploring = True
+            self._plan_by_costs(step, drafting, limits)
 
     def plain_token_seconds(self, step: Step) -> float:
         """Estimate the step's time if all its sequences were decoding without drafts."""
         return self._costs.seconds(Load.of((1, each.context) for each in step.scheduled))
+
+    def _plan_by_costs(self, step: Step, drafting: Drafting, limits: DraftLimits) -> None:
+        is_resting = self._backoff.skips(step)
+        if is_resting and not any(each.drafts for each in step.scheduled):
+            return
+        tradeoff = self._tradeoff(step, limits)
+        tradeoff.raise_value_of_time([each.survivals() for each in step.scheduled])
+        if not is_resting:
+            drafting.ask_costly_drafters(Valuation(step, tradeoff, self.pace).worth_asking)
+            if self._policy.probes_drafters:
+                self.explorer.probe_drafters(step, drafting, tradeoff, 1 + self._backoff.skipped)
+            self._backoff.note_plan(step, bool(drafting.consulted), tradeoff.plain_seconds)
+        trees = [self._tree(each, limits) for each in step.scheduled]
+        survivals = [tree.survivals for tree in trees]
+        self._choose_rows(step, tradeoff, limits, survivals)
+        if self._policy.probes_rows:
+            self.explorer.probe_rows(step, tradeoff, survivals)
+        for each, tree in zip(step.scheduled, trees, strict=True):
+            tree.share_rows(each)
+
+    def _tree(self, each: ScheduledSequence, limits: DraftLimits) -> Tree:
+        chain = _eligible(each, limits)
+        leaves = leaves_of(each, chain, self._by_name) if chain and self._has_leaves else ()
+        likely = [leaf for leaf in leaves if leaf.survival >= limits.min_survival]
+        return Tree(chain, likely, min(each.limit, limits.max_verified))
 
     def _apply_limits(self, step: Step, limits: DraftLimits) -> bool:
         """Set how many tokens each sequence may draft, and say whether any may draft at all."""

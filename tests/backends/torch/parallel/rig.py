@@ -34,9 +34,9 @@ def following(path, ranks, last=(), **settings):
 
 
 @contextlib.contextmanager
-def group_of(path, ranks, **settings):
+def group_of(path, ranks, drafters=None, **settings):
     with following(path, ranks, **settings) as (own, followers):
-        with serving(path, **own) as service:
+        with serving(path, drafters, **own) as service:
             yield service
         assert [each.result() for each in followers] == [None] * (ranks - 1)
 

@@ -48,7 +48,7 @@ from tests.support.heads import cases as heads
 from tests.support.heads.coaching import draft_setting
 from tests.support.modern.cases import MODERN_CASES
 from tests.support.modern.gemma_assistant import CLUSTERS, write_assistant
-from tests.support.running import FREE_ROWS, engine_of, essence
+from tests.support.running import FREE_ROWS, HedgingDrafter, engine_of, essence
 from tests.support.weight_files import opened
 
 pytestmark = pytest.mark.torch_backend
@@ -91,6 +91,17 @@ MODELS = {
 def test_every_kind_of_layer(model, tmp_path):
     path = MODELS[model](tmp_path)
     assert replies_of(path, 1) == replies_of(path, 2) == replies_of(path, 4)
+
+
+def test_second_choices(target):
+    params = replace(SAMPLED, max_tokens=12)
+    with group_of(target, 1, speculation="off") as service:
+        plain = service.complete(PROMPTS, params)
+    drafters = [HedgingDrafter(PROMPTS, plain, lambda at: True)]
+    with group_of(target, 2, drafters=drafters, controls=FREE_ROWS) as service:
+        replies = service.complete(PROMPTS, params)
+    assert list(map(essence, replies)) == list(map(essence, plain))
+    assert all(reply.stats.accepted_tokens for reply in replies)
 
 
 def drafts_and_replies(path, ranks, **settings):

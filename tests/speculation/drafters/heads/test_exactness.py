@@ -27,6 +27,7 @@ from tests.support.running import (
     FREE_ROWS,
     ON_GPU,
     TORCH,
+    HedgingDrafter,
     essence,
     loaded,
     random_tokens,
@@ -123,6 +124,19 @@ def test_a_batch_drafts_and_replies_as_its_requests_do_alone(model, plain, param
     assert list(map(essence, replies)) == list(map(essence, expected))
     assert all(0 < reply.stats.accepted_tokens < reply.stats.drafted_tokens for reply in replies)
     assert_same_logits(service.coach.seen, cold_logits(model, PROMPTS, expected, params), 80)
+
+
+def test_after_a_second_choice_it_drafts_as_after_a_first(model, plain):
+    expected, kept_leaves = plain.complete(PROMPTS, SAMPLED), []
+    with coached(model, texts_of(PROMPTS, expected), **HedgingDrafter.PLANNED) as service:
+        service.observe(lambda step: kept_leaves.extend(each.kept_leaf for each in step.scheduled))
+        replies = service.complete(PROMPTS, SAMPLED)
+    assert list(map(essence, replies)) == list(map(essence, expected))
+    assert any(kept_leaves) == model.speculation.has_leaves
+    with coached(model, texts_of(PROMPTS, expected), max_draft_tokens=1) as one_by_one:
+        one_by_one.complete(PROMPTS, SAMPLED)
+    cold = one_by_one.coach.seen | cold_logits(model, PROMPTS, expected, SAMPLED)
+    assert_same_logits(service.coach.seen, cold, 10)
 
 
 def test_after_a_fork(head):

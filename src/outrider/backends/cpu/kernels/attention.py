@@ -13,6 +13,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
+from typing import Any
 
 from outrider.api.config import PAGE_TOKENS
 from outrider.backends.cpu.kernels.kv_cache import (
@@ -21,12 +22,14 @@ from outrider.backends.cpu.kernels.kv_cache import (
     POSITION,
     ROPE_OFFSET,
     ROW_WORDS,
+    STORED_AT,
     CosSin,
     KvFormat,
     KvHead,
     apply_rope,
+    with_leaf_in_place,
 )
-from outrider.jit.emitter import F32, I32
+from outrider.jit.emitter import F32, I8, I32
 from outrider.jit.flow import Variable, loop, out_of_line, specialized, when
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.kernel import ByteRows, Float, FloatRows, Floats, Int, Ints, Task
@@ -35,7 +38,7 @@ from outrider.jit.memory import CACHE_LINE, Pointer
 from outrider.jit.values import Value, as_value, constant, lane_numbers, maximum, minimum, select
 
 CHUNK = 64
-# A span is neighbouring rows of one sequence, which attend together.
+# A span is neighbouring rows of one sequence, which attend together. A leaf attends alone.
 SPAN_ROWS = 16
 SPAN_WORDS, FIRST_ROW, HEIGHT = 2, 0, 1
 # An online softmax is a header of this many floats, with its peak score and its total weight,
@@ -110,9 +113,9 @@ class _Mask:
         return later_rows * self.group
 
 
-def scratch_floats(isa: InstructionSet, group: int, softmax_floats: int) -> int:
-    """Return a thread's scratch in `attend`: one sweep's scores, and an entry for each query."""
-    return isa.sweep.queries * CHUNK + SPAN_ROWS * group * 2 * softmax_floats
+def scratch_floats(isa: InstructionSet, group: Any, softmax_floats: Any, head_bytes: int) -> Any:
+    """Return a thread's scratch: a sweep's scores, an entry for each query, and a leaf's page."""
+    return isa.sweep.queries * CHUNK + SPAN_ROWS * group * 2 * softmax_floats + head_bytes // 4
 
 
 def attend(
@@ -151,6 +154,7 @@ def attend(
     isa, scores = kv.isa, scratch[task.thread]
     padded_size = softmax_floats - SOFTMAX_HEADER
     own = _Queries(scores + isa.sweep.queries * CHUNK, padded_size + softmax_floats, padded_size)
+    leaf_page = (scores + scratch_floats(isa, group, softmax_floats, 0)).view(I8)
     for item in task.items():
         index, split = item % kv_heads, item // kv_heads % splits
         span = span_table + item // (kv_heads * splits) * SPAN_WORDS
@@ -163,6 +167,9 @@ def attend(
         pages = page_tables + words[table_word]
         head = KvHead(kv, pool.base + index * head_bytes, pages, pool.stride, head_size)
         with when(split * CHUNK <= last):
+            head = with_leaf_in_place(
+                head, words[POSITION], words[STORED_AT], leaf_page, head_bytes
+            )
             for query in loop(count):
                 r, query_head = query // group, index * group + query % group
                 features = queries[row + r] + query_head * head_size

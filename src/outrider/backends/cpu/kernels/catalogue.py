@@ -74,6 +74,7 @@ def all_kernels(isa: InstructionSet, int8_kv: bool = False) -> dict[str, Kernel]
             kernels[f"{op.__name__}_{layout.name}"] = Kernel(partial(op, isa, layout))
     for kv in (kv_format(isa, True, int8_kv), kv_format(isa, False, int8_kv)):
         kernels[f"store_kv_{kv.heads_name}"] = Kernel(partial(kv_cache.store_kv, kv))
+        kernels[f"copy_slot_{kv.heads_name}"] = Kernel(partial(kv_cache.copy_kv_slot, kv))
         kernels[f"attend_{kv.heads_name}"] = Kernel(partial(attention.attend, kv))
         for step in (delta_rule.store_inputs, delta_rule.gated_delta_rule):
             kernels[f"{step.__name__}_{kv.name}"] = Kernel(partial(step, kv, False))

@@ -9,7 +9,7 @@ rest. No scale is shared between tokens, so what is stored never depends on the 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -28,12 +28,16 @@ from outrider.weights.blocks import BLOCK
 _LARGEST_HALF = 65504.0
 _LARGEST_CODE = 127.0
 KEY_BLOCK = 32
+# A head's share of a page is a multiple of this.
+_COPIED_BYTES = 2 * PAGE_TOKENS
 
 # The words that describe each row of a batch. The last three of these six are positions.
 POSITION, PAGE_TABLE, WINDOW_TABLE, SEGMENT_FIRST, SEGMENT_LAST, BEFORE_ANCHOR = range(6)
 # The row of the RoPE table at which the sequence's position 0 lies.
 ROPE_OFFSET = 6
-ROW_WORDS = 7
+# The position whose slot holds the row's state. Only for a leaf is that not its own.
+STORED_AT = 7
+ROW_WORDS = 8
 
 
 @dataclass(frozen=True)
@@ -79,13 +83,18 @@ class KvFormat:
 
 @dataclass(frozen=True)
 class KvHead:
-    """Where one KV head of one sequence keeps its keys and values."""
+    """Where one KV head of one sequence keeps its keys and values.
+
+    The `own_page`, if there is one, stands in for the one at `own_index` in the page table.
+    """
 
     kv: KvFormat
     base: Pointer
     pages: Pointer
     page_bytes: Value
     size: Value
+    own_page: Pointer | None = None
+    own_index: Value | None = None
 
     @property
     def value_stride(self) -> Value:
@@ -93,24 +102,73 @@ class KvHead:
 
     def key(self, position: Value) -> Pointer:
         """Point at a key's first feature. The next ones lie `PAGE_TOKENS` apart."""
-        return self._page(position) + position % PAGE_TOKENS
+        return self.page_of(position) + position % PAGE_TOKENS
 
     def value(self, position: Value) -> Pointer:
-        values = self._page(position) + self.size * PAGE_TOKENS
+        values = self.page_of(position) + self.size * PAGE_TOKENS
         return values + position % PAGE_TOKENS * self.value_stride
 
     def key_scale(self, position: Value, feature: Value) -> Pointer:
         """Point at the scale of a key's feature. The next tokens' follow it."""
-        scales = self._page(position) + (self.size + self.value_stride) * PAGE_TOKENS
+        scales = self.page_of(position) + (self.size + self.value_stride) * PAGE_TOKENS
         return scales.view(F32) + feature // KEY_BLOCK * PAGE_TOKENS + position % PAGE_TOKENS
 
     def value_scale(self, position: Value) -> Pointer:
         """Point at a value's scale, which lies where that of one more block of the key would."""
         return self.key_scale(position, self.size + (KEY_BLOCK - 1))
 
-    def _page(self, position: Value) -> Pointer:
-        page = self.pages[position // PAGE_TOKENS]
-        return (self.base + page * self.page_bytes).view(I8 if self.kv.int8 else self.kv.element)
+    def page_of(self, position: Value) -> Pointer:
+        page = self.base + self.pages[position // PAGE_TOKENS] * self.page_bytes
+        if self.own_page is not None and self.own_index is not None:
+            is_own = self.own_index.equals(position // PAGE_TOKENS)
+            page = Pointer.at(select(is_own, self.own_page.address, page.address), I8)
+        return page.view(I8 if self.kv.int8 else self.kv.element)
+
+
+def with_leaf_in_place(
+    head: KvHead, position: Value, stored_at: Value, scratch: Pointer, head_bytes: Value
+) -> KvHead:
+    """Return the head as a row sees it. A leaf gets a copy of its page, with itself in its slot.
+
+    So attention adds the leaf's key and value just where plain decoding would, to the same bits.
+    """
+    is_leaf = stored_at > position
+    seen = replace(head, own_page=scratch, own_index=select(is_leaf, position // PAGE_TOKENS, -1))
+    with when(is_leaf):
+        page = head.page_of(position).view(I8)
+        for at in loop(head_bytes, step=_COPIED_BYTES):
+            (scratch + at).store((page + at).load(_COPIED_BYTES))
+        _copy_slot(head, stored_at, seen, position)
+    return seen
+
+
+def copy_kv_slot(
+    kv: KvFormat,
+    task: Task,
+    *,
+    pages: Ints,
+    places: Ints,
+    pool: ByteRows,
+    head_bytes: Int,
+    head_size: Int,
+) -> None:
+    """Copy one KV head for each item, from the first of two `pages` and `places` to the second."""
+    for index in task.items():
+        head = KvHead(kv, pool.base + index * head_bytes, pages, pool.stride, head_size)
+        _copy_slot(head, places[0], head, PAGE_TOKENS + places[1])
+
+
+def _copy_slot(source: KvHead, position: Value, target: KvHead, to: Value) -> None:
+    lanes, size = source.kv.isa.lanes, source.size
+    key, new_key = source.key(position), target.key(to)
+    for element in loop(size * PAGE_TOKENS, step=PAGE_TOKENS):
+        new_key[element] = key[element]
+    value, new_value = source.value(position), target.value(to)
+    for feature in loop(size, step=lanes):
+        (new_value + feature).store((value + feature).load(lanes))
+    if source.kv.int8:  # The last of these is the value's scale.
+        for feature in loop(size + KEY_BLOCK, step=KEY_BLOCK):
+            target.key_scale(to, feature).store(source.key_scale(position, feature)[0])
 
 
 class CosSin(NamedTuple):
@@ -141,12 +199,12 @@ def store_kv(
     lanes = kv.isa.lanes
     for item in task.items():
         index, row = item // rows[0], item % rows[0]
-        position = row_table[row * ROW_WORDS + POSITION]
-        pages = page_tables + row_table[row * ROW_WORDS + table_word]
+        words = row_table + row * ROW_WORDS
+        position, pages = words[STORED_AT], page_tables + words[table_word]
         head = KvHead(kv, pool.base + index * head_bytes, pages, pool.stride, head_size)
 
         key, key_slot = keys[row] + index * head_size, head.key(position)
-        rope_row = row_table[row * ROW_WORDS + ROPE_OFFSET] + position
+        rope_row = words[ROPE_OFFSET] + words[POSITION]
         cos_sin = CosSin(rope_table + rope_row * rotary_size, rotary_size)
         turned = apply_rope(lanes, key, cos_sin, head_size)
         if kv.int8:  # A scale needs its whole block, which RoPE yields in pieces.
@@ -223,11 +281,11 @@ def store_hidden(
     page_tables: Ints,
     pool: ByteRows,
 ) -> None:
-    """Store one row at its position for each item. `width` is a whole number of blocks."""
+    """Store one row for each item. `width` is a whole number of blocks."""
     for row in task.items():
         words = row_table + row * ROW_WORDS
         pages = page_tables + words[PAGE_TABLE]
-        slot = hidden_slot(kv, pool, pages, width, words[POSITION])
+        slot = hidden_slot(kv, pool, pages, width, words[STORED_AT])
         for feature in loop(width, step=kv.isa.lanes):
             (slot + feature).store(kv.encode((x[row] + feature).load(kv.isa.lanes)))
 

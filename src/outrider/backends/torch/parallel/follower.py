@@ -11,7 +11,7 @@ from typing import cast
 from outrider.api.config import Config
 from outrider.api.errors import EngineError, ModelError
 from outrider.backends.interface import ModelPlan, RunnerWithHead
-from outrider.backends.model_runner import Capacity
+from outrider.backends.model_runner import Capacity, Slot
 from outrider.backends.step import StepInput
 from outrider.backends.torch.backend import TorchPlatform
 from outrider.backends.torch.model_runner import FedTokens, TorchPass
@@ -100,6 +100,8 @@ def _obey(config: Config, links: Links) -> None:
                 runners[number].copy_page(*pages)
             case {"copy_window_page": pages, "model": number}:
                 runners[number].copy_window_page(*pages)
+            case {"copy_slot": slots, "model": number}:
+                runners[number].copy_slot(*map(Slot._make, slots))
             case _:
                 raise EngineError(f"an unknown command came from rank 0: {list(command)}")
 

@@ -14,7 +14,7 @@ import xxhash
 from outrider.api.config import Config
 from outrider.api.errors import ConfigError
 from outrider.backends.interface import ModelPlan, Platform, RunnerWithHead, StepRows
-from outrider.backends.model_runner import Capacity, ForwardPass
+from outrider.backends.model_runner import Capacity, ForwardPass, Slot
 from outrider.backends.step import Feed, QueuedStep, QueuingPass, StepInput, StepOutput
 from outrider.backends.torch.model_runner import FedTokens, TorchPass
 from outrider.backends.torch.parallel import joining
@@ -182,6 +182,11 @@ class ParallelRunner(ParallelPass):
         with self._links.ending_on_error():
             self._links.send({"copy_window_page": [source, destination]} | self._address)
             self._runner.copy_window_page(source, destination)
+
+    def copy_slot(self, source: Slot, destination: Slot) -> None:
+        with self._links.ending_on_error():
+            self._links.send({"copy_slot": [source, destination]} | self._address)
+            self._runner.copy_slot(source, destination)
 
     def discard_pages(self, pages: Collection[int]) -> None:
         """Keep the memory, as the torch back end does."""

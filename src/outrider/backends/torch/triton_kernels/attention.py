@@ -77,6 +77,7 @@ def _attend(
     stops: tl.tensor,
     rows_before: tl.tensor,
     rows_left: tl.tensor,
+    displacements: tl.tensor,
     page_lists: tl.tensor,
     pages: tl.tensor,
     scale: tl.tensor,
@@ -99,6 +100,7 @@ def _attend(
     top, kv_head = tl.program_id(0), tl.program_id(1)
     before, left = tl.load(rows_before + top), tl.load(rows_left + top)
     first, own_pages = tl.load(firsts + top), pages + tl.load(page_lists + top)
+    displacement = tl.load(displacements + top)
     if before % (height // group) != 0:
         return  # an earlier row's program does this one's work
     lanes, features = tl.arange(0, height), tl.arange(0, padded_size)[None, :]
@@ -119,8 +121,9 @@ def _attend(
         for start in tl.range(first_chunk * length, stop, SPLITS * length, num_stages=stages):
             positions = start + tl.arange(0, length)
             held = (positions >= first) & (positions < stop)
-            page = tl.load(own_pages + positions // PAGE, held, 0).to(tl.int64)
-            slots = (page * PAGE + positions % PAGE) * slot_size
+            stored_at = tl.where(positions == stop - 1, positions + displacement, positions)
+            page = tl.load(own_pages + stored_at // PAGE, held, 0).to(tl.int64)
+            slots = (page * PAGE + stored_at % PAGE) * slot_size
             at = entries + slots[:, None] + kv_head * size + features
             keys = tl.load(at, held[:, None] & (features < size), 0)
             values = tl.load(at + kv_heads * size, held[:, None] & (features < size), 0)
