@@ -35,22 +35,6 @@ class Variable:
         builder().store(as_value(new).raw, self._slot)
 
 
-class InMemory(Variable):
-    """A variable that is kept at an address, to leave the registers to other variables."""
-
-    def __init__(self, place: Pointer, initial: Value) -> None:
-        self._place, self._lanes = place, initial.lanes
-        place.store(initial)
-
-    @property
-    def value(self) -> Value:
-        return self._place.load(self._lanes)
-
-    @value.setter
-    def value(self, new: Operand) -> None:
-        self._place.store(as_value(new))
-
-
 @contextmanager
 def when(condition: Value) -> Iterator[None]:
     with builder().if_then(condition.raw):

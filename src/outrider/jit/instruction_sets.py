@@ -25,7 +25,7 @@ class Tile:
     Attributes:
         rows: The most rows that share the sweep.
         prefetch_bytes: How far it reads ahead. Less starves tall tiles, and more slows one row.
-        unrolled: A block is straight code. Its sums take the registers, and totals wait in memory.
+        unrolled: A block is straight code.
         skewed: Each of eight lanes starts at a different input, which spares a broadcast.
     """
 

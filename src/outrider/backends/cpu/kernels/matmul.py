@@ -11,7 +11,7 @@ from outrider.backends.cpu.formats import BlockFormat, BlockLayout, PanelFormat
 from outrider.backends.cpu.kernels.activations import Activations, Int8Activations, Record
 from outrider.backends.cpu.kernels.row_groups import RowGroups
 from outrider.jit.emitter import F32, I32
-from outrider.jit.flow import InMemory, Variable, loop, out_of_line, specialized, when
+from outrider.jit.flow import Variable, loop, out_of_line, specialized, when
 from outrider.jit.kernel import Bytes, FloatRows, Int, Ints, Task
 from outrider.jit.memory import CACHE_LINE, Pointer
 from outrider.jit.values import Value, constant, minimum, select
@@ -76,9 +76,8 @@ def _tile(
     stride: Value,
 ) -> None:
     """Compute a tile, and prefetch `pace` bytes from `upcoming` for each cache line it reads."""
-    first, unrolled = bias.load(panels.isa.lanes), panels.isa.tile.unrolled
-    places = [out + stride * row for row in range(height)]
-    totals = [InMemory(place, first) if unrolled else Variable(first) for place in places]
+    # Totals reach `out` only at the end, since its cache lines may be shared with other threads.
+    totals = [Variable(bias.load(panels.isa.lanes)) for _ in range(height)]
     per_block = pace * panels.mean_block_bytes // CACHE_LINE
     for block in panels.blocks(weights, width):
         for line in range(ceil_div(panels.mean_block_bytes, CACHE_LINE)):
@@ -91,9 +90,8 @@ def _tile(
             _add_integer_block(panels, layout, block, records, totals)
         else:
             _add_float_block(panels, block, records, totals)
-    if not unrolled:
-        for place, total in zip(places, totals, strict=True):
-            place.store(total.value)
+    for row, total in enumerate(totals):
+        (out + stride * row).store(total.value)
 
 
 def _add_integer_block(
