@@ -65,6 +65,17 @@ def first_seen_after(completion, start):
     return next(i for i in range(start, len(tokens)) if tokens[i] not in tokens[:i])
 
 
+def test_any_token_after_a_second_choice_can_end_the_reply(model, endless):
+    drafters = [HedgingDrafter([PROMPT], [endless], lambda position: True)]
+    with service_of(model, drafters=drafters, **HedgingDrafter.PLANNED) as service:
+        for at in {first_seen_after(endless, start) for start in range(3, 12)}:
+            params = replace(ENDLESS, stop_token_ids=[endless.token_ids[at]])
+            [reply] = service.complete([PROMPT], params)
+            assert (reply.token_ids, reply.finish_reason) == (endless.token_ids[: at + 1], "stop")
+            stats = reply.stats.speculation
+            assert 0 < stats.by_position[0].accepted <= stats.by_position[0].drafted <= stats.steps
+
+
 def test_max_tokens(run, endless):
     for limit in (1, 2, 5, 13):
         reply = run(max_tokens=limit)

@@ -79,9 +79,9 @@ def trained(home, model):
 
 
 @pytest.fixture(scope="module")
-def transcripts(home, trained):
+def transcripts(home, model, trained):
     [path] = (home / "cache/training").glob("*.bin")
-    with contextlib.closing(Corpus(path, CacheOrigin("", str(home)), 10**9)) as corpus:
+    with contextlib.closing(Corpus(path, CacheOrigin(*[str(model)] * 2), 10**9)) as corpus:
         return list(corpus)
 
 
@@ -224,6 +224,15 @@ def test_a_mature_head_is_built_on(model, trained, monkeypatch):
     with mock.patch.object(trainer, "initial_weights", side_effect=AssertionError):
         assert "first guesses are right" in train(model, "--minutes", 0.1)
     assert read_head_config(trained.folder).trained_tokens >= before
+
+
+def test_text_that_a_stopped_run_wrote_counts_as_new():
+    texts = [mock.Mock(reply=range(100)) for _ in range(3)]
+    resumed = SimpleNamespace(
+        _head_to_build_on=[SimpleNamespace(trained_tokens=200)],
+        _corpus=SimpleNamespace(split=lambda: (texts, [])),
+    )
+    assert trainer.Trainer._learned_earlier(resumed) == set(texts[:2])
 
 
 def test_pruning_the_cache_takes_the_text_and_leaves_the_head(

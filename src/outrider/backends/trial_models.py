@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from outrider.api.config import PAGE_TOKENS
-from outrider.backends.model_runner import Capacity
+from outrider.backends.model_runner import Capacity, ModelRunner, Slot
 from outrider.backends.reference import ReferenceRunner
 from outrider.backends.state_kinds import allows_leaves
 from outrider.backends.step import Batch, Segment, StateCheckpoint
@@ -353,13 +353,15 @@ class Trial:
         tail = replace(whole, tokens=whole.tokens[start:], start=start, outputs=count)
         return [replace(tail, resumes=resumes, saves=())]
 
-    def with_a_leaf(self) -> Batch:
-        """Return a batch whose one output, a leaf's, repeats the last logits but one of `batch`."""
-        [tail] = self.last_rows(3)
-        parent, token, _ = tail.tokens
-        return [
-            replace(tail, tokens=[parent, token ^ 1, token], leaves=[tail.start + 1], outputs=1)
-        ]
+    def is_exact_with_a_leaf(self, runner: ModelRunner, logits: FloatArray) -> bool:
+        """Say whether the last two `logits` of `batch` come again by way of an accepted leaf."""
+        [tail], [last] = self.last_rows(3), self.last_rows(1)
+        (parent, token, _), position = tail.tokens, tail.start + 1
+        tree = replace(tail, tokens=[parent, token ^ 1, token], leaves=[position], outputs=1)
+        of_leaf = runner.all_logits([tree]).copy()
+        places = (divmod(at, PAGE_TOKENS) for at in (position + 1, position))
+        runner.copy_slot(*(Slot(tail.pages[n], tail.window_table[n], at) for n, at in places))
+        return np.array_equal(np.vstack([of_leaf, runner.all_logits([last])]), logits[-2:])
 
     def error_of(self, logits: FloatArray) -> float:
         return float(np.linalg.norm(logits - self.expected) / np.linalg.norm(self.expected))

@@ -186,7 +186,8 @@ class Engine:
             if in_prompt:
                 sequence.note_prefill(scores)
             if scheduled.samples:
-                chunk = sequence.accept(choices[0], scheduled.verified_ids, scheduled.leaves)
+                leaves = list(zip(scheduled.leaves, choices[1:], strict=False))
+                chunk = sequence.accept(choices[0], scheduled.verified_ids, leaves)
         except Exception as error:  # One request's failure must not end the others.
             self._conclude(sequence, _failure(error))
             return
@@ -264,17 +265,21 @@ def _segment(scheduled: ScheduledSequence, plans_late: bool) -> Segment:
 
 
 def _runs(scheduled: ScheduledSequence, draft: list[int]) -> Iterator[SamplingRun]:
-    """Plan a run for the prompt's logprobs, perhaps empty, and one for each choice that samples."""
+    """Plan a run for the prompt's logprobs, perhaps empty, and one for each choice and leaf."""
     sequence = scheduled.sequence
     yield sequence.plan_scoring(scheduled.rows) if sequence.scores_prompt else []
     if scheduled.samples:
         for each in [sequence] if sequence.generated else [sequence, *sequence.followers]:
-            yield _planned(each, _first_sampled_row(scheduled), draft)
+            yield _planned(each.sampler.plan, _first_sampled_row(scheduled), draft)
+    for row, leaf in enumerate(scheduled.leaves, start=1 + len(draft)):
+        yield _planned(sequence.sampler.plan_leaf, row, [*draft[: leaf.depth], leaf.draft.token])
 
 
-def _planned(sequence: Sequence, first_row: int, draft: list[int]) -> SamplingRun:
+def _planned(
+    plan: Callable[[int, list[int]], SamplingRun], first_row: int, draft: list[int]
+) -> SamplingRun:
     try:
-        return sequence.sampler.plan(first_row, draft)
+        return plan(first_row, draft)
     except Exception:  # The rows are tried again after the step, where one request can fail alone.
         return []
 

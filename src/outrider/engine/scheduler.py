@@ -110,8 +110,7 @@ class Scheduler:
         for each in batch:
             if each.verified:
                 page_table, length = each.sequence.page_table, len(each.sequence.tokens)
-                each.verified = min(each.verified, page_table.room - length)
-                del each.leaves[page_table.room - length - each.verified :]
+                each.cut(page_table.room - length)
                 page_table.reserve(length + each.draft_rows)
 
     def retire(self, sequence: Sequence) -> None:

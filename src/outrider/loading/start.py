@@ -59,11 +59,13 @@ def start_models(
         drafting, pages, rehearse = runner.head, worker, drafter.rehearse
     else:
         drafting, pages = start_model(backend, draft, memory, DRAFT_PASS_ROWS)
-        drafter, rehearse = ModelDrafter(draft.name, pages, config.lookup), pages.rehearse
+        rehearse = pages.rehearse
         if vocabulary_difference(plan.target.tokenizer, draft.tokenizer):
             markers = turn_markers(chat_format), turn_markers(chat_format_of(draft.tokenizer))
             bridge = VocabularyBridge(plan.target.tokenizer, draft.tokenizer, markers)
             drafter = TranslatingDrafter(draft.name, pages, config.lookup, bridge)
+        else:
+            drafter = ModelDrafter(draft.name, pages, config.lookup)
     costs = timed_costs(draft.plan, pages, backend, rehearse)
     return runner, worker, LoadedDraft(drafter, drafting, pages, rehearse, costs)
 

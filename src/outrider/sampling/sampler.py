@@ -109,6 +109,15 @@ class Sampler:
                 thinking.commit(token)
         return run
 
+    def plan_leaf(self, row: int, path: Sequence[int]) -> SamplingRun:
+        """Plan the target's row for a leaf, with which the draft tokens in `path` end."""
+        if self.constraint and self._cutoffs:
+            return []
+        if thinking := copy.copy(self.thinking):
+            for token in path:
+                thinking.commit(token)
+        return [self._target_row(row, path, thinking)]
+
     def plan_scoring(self, first_row: int, tokens: Sequence[int], top: int) -> SamplingRun:
         """Plan rows that draw nothing, and report the logprobs of these tokens."""
         return [

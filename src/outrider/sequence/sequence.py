@@ -170,7 +170,10 @@ class Sequence:
         self._prompt_logprobs = leader._prompt_logprobs
 
     def accept(
-        self, rows: SampledRows, draft: abc.Sequence[int], leaves: abc.Sequence[Leaf] = ()
+        self,
+        rows: SampledRows,
+        draft: abc.Sequence[int],
+        leaves: abc.Sequence[tuple[Leaf, SampledRows]] = (),
     ) -> Chunk:
         """Commit sample after sample, for as long as each equals its draft token or a leaf.
 
@@ -184,7 +187,7 @@ class Sequence:
             self.finish_reason = "length"
             return Chunk(text="", token_ids=(), logprobs=(), finish_reason="length")
         # Each draft token and leaf has a row, which is reached from its parent's by that token.
-        edges = [*enumerate(draft), *((leaf.depth, leaf.draft.token) for leaf in leaves)]
+        edges = [*enumerate(draft), *((leaf.depth, leaf.draft.token) for leaf, _ in leaves)]
         children, index = {edge: row for row, edge in enumerate(edges, start=1)}, 0
         try:
             while True:
@@ -197,9 +200,9 @@ class Sequence:
                     logprobs.append(self._logprob(sample))
                 if self.finish_reason or not (index := children.get((index, sample.token), 0)):
                     break
-                if index > len(draft):  # A leaf's row is sampled only once it is needed.
+                if index > len(draft):
                     self.page_table.move(start - 1 + index, len(self.tokens) - 1)
-                    rows = rows._replace(samples=iter(()))
+                    _, rows = leaves[index - len(draft) - 1]
         finally:
             # The last token has to run for the next logits, unless those are held.
             computed = len(self.tokens) - (self.held_logits is None)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from outrider.api.results import DraftCount, SpeculationStats
-from outrider.sequence.request import DraftToken, Leaf
+from outrider.sequence.request import DraftToken
 
 
 class SpeculationCounts:
@@ -23,10 +23,6 @@ class SpeculationCounts:
         """Count one step's verified draft tokens, of which the first `accepted` were kept."""
         for position, draft in enumerate(verified):
             self._drafts[draft.drafter, position, position < accepted] += 1
-
-    def count_leaves(self, leaves: Sequence[Leaf], kept: Leaf | None) -> None:
-        for leaf in leaves:
-            self._drafts[leaf.draft.drafter, leaf.depth, leaf is kept] += 1
 
     def stats(self) -> SpeculationStats:
         if not self.steps:

@@ -178,7 +178,7 @@ class Metrics:
         self._decode_seconds += seconds * len(decoding)
         self._observe["iteration_tokens_total"](sum(each.rows for each in batch) + accepted)
         for each in decoding:
-            self._proposed += len(each.drafts) + len(each.leaves)
+            self._proposed += len(each.drafts)
             self._observe["inter_token_latency_seconds"](seconds)
             self._observe["time_per_output_token_seconds"](seconds)
         if len(decoding) == len(batch):

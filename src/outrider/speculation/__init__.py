@@ -10,5 +10,6 @@ pass costs and how likely a draft token is, and `planning/` decides whom to ask 
 - A draft token that gets a row in the target's forward pass is *verified*. The others are *cut*.
 - A drafter *catches up* by reading the tokens that came while it was not asked.
 - A *chain* is several draft passes that a device runs with one wait, each on the last one's token.
+- A *leaf* is a second choice for a draft token, which is verified beside it.
 - A *probe* tries what is believed not to pay, in case that has changed.
 """

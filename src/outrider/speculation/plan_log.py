@@ -42,6 +42,7 @@ class PlanLog:
             verified=scheduled.verified,
             leaves=[leaf.depth for leaf in scheduled.leaves],
             accepted=scheduled.accepted,
+            leaf_accepted=bool(scheduled.kept_leaf),
             exploring=scheduled.exploring,
             stood_down=None if scheduled.verified else scheduled.reason,
         )

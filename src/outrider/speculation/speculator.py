@@ -76,7 +76,7 @@ class Speculator:
         return replace(self._totals.stats(), drafter_failures=failures)
 
     def plan(self, scheduled: list[ScheduledSequence], max_rows: int) -> Step:
-        """Fill in each sequence's `drafts` and `verified`. The caller may lower `verified`."""
+        """Fill in each sequence's `drafts`, `verified` and `leaves`. The caller may `cut` them."""
         spare_rows = max_rows - sum(each.rows for each in scheduled)
         step = Step(scheduled, spare_rows, self._clock, started=self._clock())
         if any(each.decoding for each in scheduled):
@@ -142,15 +142,13 @@ class Speculator:
     ) -> None:
         sequence = scheduled.sequence
         if scheduled.decoding:
-            in_chain = scheduled.accepted - bool(scheduled.kept_leaf)
             for counts in (sequence.speculation_counts, self._totals):
                 counts.tokens += len(new_tokens)
                 counts.plain_seconds += plain_seconds
                 counts.draft_seconds += step.draft_seconds
                 counts.verify_seconds += step.verify_seconds
                 counts.steps += 1
-                counts.count_drafts(scheduled.drafts[: scheduled.verified], in_chain)
-                counts.count_leaves(scheduled.leaves, scheduled.kept_leaf)
+                counts.count_drafts(scheduled.counted, scheduled.accepted)
                 if not scheduled.verified:
                     counts.stood_down[scheduled.reason.value] += 1
             self._learn_acceptance(scheduled, new_tokens)

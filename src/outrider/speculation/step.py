@@ -39,6 +39,7 @@ class ScheduledSequence:
         limit: The most draft tokens that it may have.
         mode: The kind of text by whose acceptance rates its drafts are judged.
         drafts: The best continuation that the drafters' `proposals` add up to.
+        overruled: By depth, a token that lost its place in the drafts to another drafter's.
         verified: How many of the drafts get a row.
         leaves: The second choices that get a row too, the likeliest first.
         accepted: How many of all those were kept, once the step is settled.
@@ -55,6 +56,7 @@ class ScheduledSequence:
         self.limit = sequence.room_for_drafts if self.decoding else 0
         self.mode: TextMode = "prose"
         self.drafts: list[DraftToken] = []
+        self.overruled: dict[int, DraftToken] = {}
         self.proposals: list[Proposal] = []
         self.verified = self.accepted = 0
         self.leaves: list[Leaf] = []
@@ -72,9 +74,19 @@ class ScheduledSequence:
 
     @property
     def path(self) -> list[DraftToken]:
-        """List the verified draft tokens that the reply has followed, and those after them."""
+        """List the verified draft tokens, or if a leaf was kept, those that lead to it and it."""
         leaf = self.kept_leaf
         return [*self.drafts[: leaf.depth], leaf.draft] if leaf else self.drafts[: self.verified]
+
+    @property
+    def counted(self) -> list[DraftToken]:
+        """List one verified token for each depth, so that statistics count each position once."""
+        return [*(path := self.path), *self.drafts[len(path) : self.verified]]
+
+    def cut(self, rows: int) -> None:
+        """Verify no more than `rows` draft tokens. Leaves go first, as they need their siblings."""
+        self.verified = min(self.verified, rows)
+        del self.leaves[rows - self.verified :]
 
     def note_accepted(self, new_tokens: list[int]) -> None:
         self.accepted = depth = common_length(new_tokens, self.verified_ids)

@@ -165,11 +165,10 @@ class TrackedDrafter:
                 break
         return scored
 
-    def choices(
+    def runners_up(
         self, scheduled: ScheduledSequence, proposal: Proposal, place: int
     ) -> Iterator[tuple[int, float]]:
-        """Yield a token and its runners-up, each with its chance if those before it are wrong."""
-        yield proposal.tokens[place], proposal.chances[place]
+        """Yield a token's runners-up, each with its chance if the tokens before it are wrong."""
         for token, signals in _runners_up(proposal, place):
             offset = self.history(scheduled.sequence).runner_up_offset
             yield token, self._runners_up.chance(signals, scheduled.mode, offset)

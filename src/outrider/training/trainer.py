@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import accumulate
 from pathlib import Path
 
 import torch
@@ -67,7 +68,7 @@ class Trainer:
             config, target, encoder, aux_layers, own_prompts, self._corpus, cleanup
         )
         self._started = time.monotonic()
-        self._known: set[Transcript] = set(self._corpus) if self._head_to_build_on else set()
+        self._known = self._learned_earlier()
 
     @property
     def held_out(self) -> list[Transcript]:
@@ -93,6 +94,13 @@ class Trainer:
     def copy_head(self, folder: Path) -> None:
         if self._best:
             write_head(folder, *self._best)
+
+    def _learned_earlier(self) -> set[Transcript]:
+        """Return the text that the stored head knows. A run that was stopped has written more."""
+        tokens = self._head_to_build_on[0].trained_tokens if self._head_to_build_on else 0
+        taught, _ = self._corpus.split()
+        totals = accumulate(len(each.reply) for each in taught)
+        return {each for each, total in zip(taught, totals, strict=True) if total <= tokens}
 
     def _write(self, deadline: float) -> bool:
         """Write until learning needs the rest of the time. Say if the corpus filled up before."""

@@ -129,7 +129,7 @@ def test_speculation_changes_nothing(folder_of, case, backend_settings):
         with service_of(model, drafters=[hedging], **hedging.PLANNED) as service:
             fast = service.complete(PROMPTS, params)
         assert list(map(essence, fast)) == list(map(essence, plain))
-        assert any(reply.stats.accepted_tokens for reply in fast) == model.speculation.has_leaves
+        assert any(reply.stats.accepted_tokens for reply in fast)
 
 
 @pytest.mark.parametrize("window", [1, 64, 100, 300])

@@ -4,15 +4,20 @@ import itertools
 import math
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from outrider import PlannerControls, SamplingParams
+from outrider.speculation.drafters.interface import Proposal
 from outrider.speculation.estimates.costs import Costs
 from outrider.speculation.estimates.survival import survivals_of
+from outrider.speculation.planning.drafting import _merge
 from outrider.speculation.planning.fairness import Allowance
+from outrider.speculation.planning.leaves import Tree, leaves_of
 from outrider.speculation.planning.tradeoff import Tradeoff
-from tests.support.running import FREE_ROWS, FakeDrafter, random_tokens, serving
+from outrider.speculation.step import ScheduledSequence
+from tests.support.running import FREE_ROWS, FakeDrafter, bare_sequence, random_tokens, serving
 
 GREEDY = SamplingParams(max_tokens=40, temperature=0, ignore_eos=True)
 
@@ -75,6 +80,22 @@ def test_an_overruled_token_gets_a_row_only_where_that_is_cheap(target, third_ro
     assert stats.tokens_per_step * stats.steps == stats.steps + sum(
         count.accepted for count in stats.by_drafter.values()
     )
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "chances"), [(0.85, 0.6, (0.6, 0.34)), (0.85, 0.4, (0.51, 0.4))]
+)
+def test_the_loser_of_a_disagreement_is_a_leaf_and_the_first_to_be_cut(first, second, chances):
+    each = ScheduledSequence(bare_sequence([1, 2], page_table=SimpleNamespace(length=0)), 1)
+    for token, chance in enumerate((first, second), start=7):
+        _merge(each, Proposal(tokens=[token], chances=[chance], drafter=str(token), follows=[]))
+    [leaf] = leaves_of(each, chain := each.survivals(), {})
+    assert (*chain, leaf.survival) == pytest.approx(chances)
+    assert {leaf.draft.drafter, each.drafts[0].drafter} == {"7", "8"}
+    assert Tree(chain, [leaf], handicap=0.5, most=9).worth == chain
+    each.verified, each.leaves = 1, [leaf]
+    each.cut(1)
+    assert (each.verified, each.leaves) == (1, [])
 
 
 def test_a_reply_counts_its_drafts_by_position(target):

@@ -75,8 +75,6 @@ def _compare(backend: CpuBackend, architecture: Architecture, kind: WeightType) 
             runner.all_logits(resumed), logits[-_RESUMED_ROWS:]
         ):
             sys.exit(f"the self-check failed for {name}, which differs when it is resumed")
-        if isinstance(architecture, OneLayer) and not np.array_equal(
-            runner.all_logits(trial.with_a_leaf()), logits[-2:-1]
-        ):
+        if isinstance(architecture, OneLayer) and not trial.is_exact_with_a_leaf(runner, logits):
             sys.exit("the self-check failed for a leaf")
     return trial.expected

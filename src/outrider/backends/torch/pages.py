@@ -50,7 +50,8 @@ class Pool:
                 pages[destination] = pages[source]
 
     def copy_slot(self, source: int, destination: int) -> None:
-        if layers := list(self.of.values()):  # in a few launches, and not in one for each layer
+        for dtype in {slots.dtype for slots in self.of.values()}:  # One launch takes one type.
+            layers = [slots for slots in self.of.values() if slots.dtype == dtype]
             torch._foreach_copy_([x[destination] for x in layers], [x[source] for x in layers])
 
 

@@ -109,7 +109,7 @@ def _require_same_in_any_tile(device: Device, trial: Trial, floats: WeightType) 
     for count in (n // len(rows) for n in _TILE_ROWS):
         if not np.array_equal(runner.all_logits([whole] * count), np.vstack([alone] * count)):
             raise failure("a result depends on the number of rows")
-    if not np.array_equal(runner.all_logits(trial.with_a_leaf()), alone[-2:-1]):
+    if not trial.is_exact_with_a_leaf(runner, alone):
         raise failure("a leaf's result differs from a draft token's")
 
 

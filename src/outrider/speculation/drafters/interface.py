@@ -46,9 +46,9 @@ class DraftQuery:
 class Proposal:
     """A drafter's tokens for one query, each with its evidence, given the tokens before it.
 
-    A drafter gives `tokens` and `signals`, and perhaps for each token some `runners_up`, with their
-    share of the probability that is left. `TrackedDrafter.score` adds the rest: each token's
-    chance of acceptance, the drafter's name, and the draft tokens that the proposal `follows`.
+    A drafter gives `tokens` and `signals`, and perhaps each token's `runners_up`, as a `Sample` has
+    them. `TrackedDrafter.score` adds the rest: each token's chance of acceptance, the drafter's
+    name, and the draft tokens that the proposal `follows`.
     """
 
     tokens: list[int] = field(default_factory=list)

@@ -56,6 +56,10 @@ class Costs:
         self._per_further_row = rise / _ROWS_FOR_THE_LAST_SLOPE
 
     @property
+    def per_context(self) -> float:
+        return self.slowdown * self._per_context
+
+    @property
     def per_attended(self) -> float:
         return self.slowdown * self._per_attended
 

@@ -90,7 +90,7 @@ class Drafting:
             each.proposals.append(proposal)
             # A drafter that has nothing to say is not asked again in this step.
             self._covered_depth[drafter, each] = query.depth + (len(proposal.tokens) or each.limit)
-            if _merge(each.drafts, proposal):
+            if _merge(each, proposal):
                 extended.append(each)
             elif query.passes > 1:  # What a chain drafted after an overruled token covers nothing.
                 kept = (draft.token for draft in each.drafts[query.depth :])
@@ -143,8 +143,9 @@ def _worth_checking(each: ScheduledSequence, depth: int) -> list[int]:
     return [draft.token for draft in rest[: sum(s >= _WORTH_CHECKING for s in survivals)]]
 
 
-def _merge(drafts: list[DraftToken], proposal: Proposal) -> bool:
+def _merge(each: ScheduledSequence, proposal: Proposal) -> bool:
     """Work a scored proposal into a sequence's drafts, and say whether they now end in it."""
+    drafts = each.drafts
     depth, pairs = len(proposal.follows), zip(proposal.tokens, proposal.chances, strict=True)
     proposed = [DraftToken(token, chance, proposal.drafter) for token, chance in pairs]
     for place, new in enumerate(proposed, start=depth):
@@ -154,9 +155,13 @@ def _merge(drafts: list[DraftToken], proposal: Proposal) -> bool:
                 drafts[place] = old._replace(chance=new.chance)
                 continue
             # The new chance already reflects the disagreement. The old one must still be lowered.
-            if (doubted := old.chance * (1 - new.chance)) > new.chance:
-                drafts[place] = old._replace(chance=doubted)
+            old = old._replace(chance=old.chance * (1 - new.chance))
+            if old.chance > new.chance:
+                drafts[place], each.overruled[place] = old, new
                 return False
+            each.overruled = {at: x for at, x in each.overruled.items() if at < place} | {
+                place: old
+            }
         drafts[place:] = proposed[place - depth :]
         return True
     return False

@@ -4,28 +4,35 @@ A second choice is a drafter's runner-up, or a token that another drafter has ov
 a leaf beside the chain of draft tokens. If the target draws it, the step gains one token more.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from outrider.sequence.request import DraftToken, Leaf
 from outrider.speculation.step import ScheduledSequence
 from outrider.speculation.tracked_drafter import TrackedDrafter
 
 RUNNERS_UP = 2
-# No row is so cheap that a leaf which is less likely to survive than this would pay for it.
-_MIN_SURVIVAL = 0.02
+# Few leaves are likelier than this, so where a row costs more tokens, no runner-up is asked for.
+LIKELY_LEAF = 0.3
+# No row is so cheap that a leaf which is worth fewer tokens than this would pay for it.
+_LEAST_WORTH = 0.02
 
 
 class Tree:
-    """A sequence's draft tokens and leaves, ranked by their `survivals`.
+    """A sequence's draft tokens and leaves, ranked by their `worth` in tokens.
 
+    That is a survival, less a `handicap` for each leaf, which reads the KV cache by itself.
     No leaf ranks before its sibling in the chain, so the first few of the ranking are a tree too.
     """
 
-    def __init__(self, chain: list[float], leaves: list[Leaf], most: int) -> None:
+    def __init__(
+        self, chain: list[float], leaves: Iterable[Leaf], handicap: float, most: int
+    ) -> None:
         nodes: list[tuple[float, Leaf | None]] = [(survival, None) for survival in chain]
-        nodes += [(min(leaf.survival, chain[leaf.depth]), leaf) for leaf in leaves]
+        for leaf in leaves:
+            if (worth := min(leaf.survival, chain[leaf.depth]) - handicap) >= _LEAST_WORTH:
+                nodes.append((worth, leaf))
         self._ranking = sorted(nodes, key=lambda node: -node[0])[:most]
-        self.survivals = [survival for survival, _ in self._ranking]
+        self.worth = [worth for worth, _ in self._ranking]
 
     def share_rows(self, each: ScheduledSequence) -> None:
         """Split the rows that the sequence got as `verified` between its chain and leaves."""
@@ -37,21 +44,26 @@ def leaves_of(
     each: ScheduledSequence, chain: list[float], drafters: Mapping[str, TrackedDrafter]
 ) -> Iterator[Leaf]:
     """Yield the second choices for the draft tokens whose survivals are in `chain`."""
-    tokens, before = [draft.token for draft in each.drafts], [1.0, *chain]
-    # For each depth, the chance that none of the tokens `named` so far is right.
-    doubt, named = [1 - draft.chance for draft in each.drafts], set(enumerate(tokens))
-    for proposal in reversed(each.proposals):  # A later one was scored in the light of the earlier.
-        if proposal.follows != tokens[: (first := len(proposal.follows))]:
-            continue
-        for depth, own in zip(range(first, len(chain)), proposal.tokens, strict=False):
-            for token, share in drafters[proposal.drafter].choices(each, proposal, depth - first):
-                if (depth, token) in named:
-                    continue
-                named.add((depth, token))
-                doubt[depth] -= (chance := share * doubt[depth])
-                survival = before[depth] * chance
-                # Nothing follows an end token, so its row would be wasted.
-                if survival >= _MIN_SURVIVAL and token not in each.sequence.sampler.end_tokens:
-                    yield Leaf(depth, DraftToken(token, chance, proposal.drafter), survival)
-            if own != tokens[depth]:
-                break
+    for depth, before in enumerate([1.0, *chain[:-1]]):
+        for draft in _second_choices(each, depth, drafters):
+            # Nothing follows an end token, so its row would be wasted.
+            if draft.token not in each.sequence.sampler.end_tokens:
+                yield Leaf(depth, draft, before * draft.chance)
+
+
+def _second_choices(
+    each: ScheduledSequence, depth: int, drafters: Mapping[str, TrackedDrafter]
+) -> list[DraftToken]:
+    named = [each.drafts[depth]]
+    if (overruled := each.overruled.get(depth)) and overruled.token != named[0].token:
+        named.append(overruled)
+    for proposal in each.proposals:
+        if 0 <= (place := depth - len(proposal.follows)) < len(proposal.runners_up):
+            earlier = [*proposal.follows, *proposal.tokens[:place]]
+            if earlier != [draft.token for draft in each.drafts[:depth]]:
+                continue
+            for token, share in drafters[proposal.drafter].runners_up(each, proposal, place):
+                if all(token != draft.token for draft in named):
+                    doubt = max(1 - sum(draft.chance for draft in named), 0)
+                    named.append(DraftToken(token, share * doubt, proposal.drafter))
+    return named[1:]

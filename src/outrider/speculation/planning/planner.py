@@ -5,7 +5,7 @@ from outrider.speculation.planning import fairness
 from outrider.speculation.planning.backoff import Backoff
 from outrider.speculation.planning.drafting import Drafting, in_full
 from outrider.speculation.planning.exploration import Explorer
-from outrider.speculation.planning.leaves import RUNNERS_UP, Tree, leaves_of
+from outrider.speculation.planning.leaves import LIKELY_LEAF, RUNNERS_UP, Tree, leaves_of
 from outrider.speculation.planning.pace import Pace
 from outrider.speculation.planning.policy import DraftLimits, DraftPolicy
 from outrider.speculation.planning.tradeoff import Survivals, Tradeoff
@@ -35,8 +35,7 @@ class Planner:
             return
 
         for each in decoding:
-            each.sequence.sampler.runners_up = RUNNERS_UP * (self._has_leaves and not limits.forced)
-            each.exploring = limits.exploring
+            each.sequence.sampler.runners_up, each.exploring = 0, limits.exploring
         drafting = Drafting(self._drafters, step.scheduled, limits.forced)
         drafting.ask_free_drafters()
         if limits.forced:
@@ -57,23 +56,27 @@ class Planner:
         tradeoff = self._tradeoff(step, limits)
         tradeoff.raise_value_of_time([each.survivals() for each in step.scheduled])
         if not is_resting:
+            may_pay = self._has_leaves and tradeoff.tokens_per_leaf < LIKELY_LEAF
+            for each in step.scheduled:
+                each.sequence.sampler.runners_up = RUNNERS_UP if may_pay and each.limit > 1 else 0
             drafting.ask_costly_drafters(Valuation(step, tradeoff, self.pace).worth_asking)
             if self._policy.probes_drafters:
                 self.explorer.probe_drafters(step, drafting, tradeoff, 1 + self._backoff.skipped)
             self._backoff.note_plan(step, bool(drafting.consulted), tradeoff.plain_seconds)
-        trees = [self._tree(each, limits) for each in step.scheduled]
-        survivals = [tree.survivals for tree in trees]
+        trees = [self._tree(each, tradeoff, limits) for each in step.scheduled]
+        survivals = [tree.worth for tree in trees]
         self._choose_rows(step, tradeoff, limits, survivals)
         if self._policy.probes_rows:
             self.explorer.probe_rows(step, tradeoff, survivals)
         for each, tree in zip(step.scheduled, trees, strict=True):
             tree.share_rows(each)
 
-    def _tree(self, each: ScheduledSequence, limits: DraftLimits) -> Tree:
+    def _tree(self, each: ScheduledSequence, tradeoff: Tradeoff, limits: DraftLimits) -> Tree:
         chain = _eligible(each, limits)
         leaves = leaves_of(each, chain, self._by_name) if chain and self._has_leaves else ()
-        likely = [leaf for leaf in leaves if leaf.survival >= limits.min_survival]
-        return Tree(chain, likely, min(each.limit, limits.max_verified))
+        likely = (leaf for leaf in leaves if leaf.survival >= limits.min_survival)
+        handicap = tradeoff.handicap_of_leaf(each.context)
+        return Tree(chain, likely, handicap, min(each.limit, limits.max_verified))
 
     def _apply_limits(self, step: Step, limits: DraftLimits) -> bool:
         """Set how many tokens each sequence may draft, and say whether any may draft at all."""

@@ -14,6 +14,8 @@ from outrider.speculation.planning.fairness import Allowance
 Survivals = Sequence[Sequence[float]]
 # A draft token that could get a row: its rank, lowest first, its depth, and its sequence's index.
 _Candidate = tuple[float, int, int]
+# Reading a layer's keys and values again, from the processor's cache, takes this share of the time.
+_SECOND_READ = 0.5
 
 
 class RowChoice(NamedTuple):
@@ -47,6 +49,18 @@ class Tradeoff:
     def slack_seconds(self) -> float:
         """Return the time that may fairly be added to the step, even if nobody gains by it."""
         return min(allowance.seconds for allowance in self.allowances) - self.plain_seconds
+
+    @property
+    def tokens_per_leaf(self) -> float:
+        """Return what a further row would lose, once each sequence has one draft token."""
+        rows = self.plain_rows + len(self.contexts)
+        return (
+            self.tokens_per_second * (self.costs.of_rows(rows + 2) - self.costs.of_rows(rows)) / 2
+        )
+
+    def handicap_of_leaf(self, context: int) -> float:
+        """Return the tokens that a leaf loses beyond a row of the chain, by attending alone."""
+        return self.tokens_per_second * _SECOND_READ * self.costs.per_context * context
 
     def best(self, survivals: Survivals, drafting_seconds: float, fair: bool = True) -> RowChoice:
         """Choose the draft rows that gain the most.

@@ -132,7 +132,7 @@ def test_after_a_second_choice_it_drafts_as_after_a_first(model, plain):
         service.observe(lambda step: kept_leaves.extend(each.kept_leaf for each in step.scheduled))
         replies = service.complete(PROMPTS, SAMPLED)
     assert list(map(essence, replies)) == list(map(essence, expected))
-    assert any(kept_leaves) == model.speculation.has_leaves
+    assert any(kept_leaves) != bool(model.worker.capacity.state_checkpoints)
     with coached(model, texts_of(PROMPTS, expected), max_draft_tokens=1) as one_by_one:
         one_by_one.complete(PROMPTS, SAMPLED)
     cold = one_by_one.coach.seen | cold_logits(model, PROMPTS, expected, SAMPLED)
