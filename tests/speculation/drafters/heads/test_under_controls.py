@@ -59,7 +59,7 @@ def test_cut_drafts_are_free_replies_are_exact_and_a_second_turn_is_warm(tmp_pat
 
     assert sum(draft["accepted"] for _, drafts in adaptive for draft in drafts) > 30
     for step, drafts in adaptive + forced + all_cut:
-        assert step["rows"] == sum(1 + draft["verified"] for draft in drafts)
+        assert step["rows"] == sum(1 + d["verified"] + len(d["leaves"]) for d in drafts)
         assert step["experts"] <= CHOSEN * step["rows"]
         for draft in drafts:
             assert draft["verified"] <= SCHEDULE[len(drafts) - 1][2]
