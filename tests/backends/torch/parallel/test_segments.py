@@ -20,7 +20,8 @@ def bytes_sent(leader, follower, batch):
 
 def test_a_long_sequence_sends_little_after_its_first_pass():
     ends, pages, window = (SegmentCodec(), SegmentCodec()), list(range(8192)), list(range(8192))
-    batch = [Segment([1], 0, pages, 1, window, StateCheckpoint(16, 0), [StateCheckpoint(32, 1)])]
+    resumes, saves = StateCheckpoint(16, 0), [StateCheckpoint(32, 1)]
+    batch = [Segment([1, 2, 3], 0, pages, 1, window, resumes, saves, leaves=[1])]
     assert bytes_sent(*ends, batch) > 60_000
     assert bytes_sent(*ends, batch) < 300
     pages.append(9000)
@@ -35,5 +36,8 @@ def test_tables_may_grow_shrink_change_and_move():
         at = rng.randint(0, len(table))
         table[at : at + rng.choice([0, 1, 70])] = rng.choices(range(3), k=rng.choice([0, 1, 70]))
         chosen = rng.sample(tables, rng.randint(1, 3))
-        batch = [Segment([1], 0, own, 1, rng.choice([None, *tables]), saves=[]) for own in chosen]
+        batch = [
+            Segment([1], 0, own, 1, rng.choice([None, *tables]), saves=[], leaves=[])
+            for own in chosen
+        ]
         bytes_sent(*ends, batch)
