@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 
-from outrider.api.config import PAGE_TOKENS
 from outrider.backends.cpu.backend import CpuBackend
 from outrider.backends.cpu.library import load_library
 from outrider.backends.cpu.self_check import trial_runner
@@ -72,8 +71,7 @@ def test_leaves_on_both_sides_of_a_chunks_end(runner, trial):
         return runner.all_logits([segment]).copy()
 
     def slot(position):
-        index, place = divmod(position, PAGE_TOKENS)
-        return Slot(whole.pages[index], whole.window_table[index], place)
+        return Slot.of(position, whole.pages, whole.window_table)
 
     expected = logits(text[:66], 0)
     for position in (62, 63, 64):

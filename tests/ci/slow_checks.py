@@ -66,6 +66,7 @@ _ABOVE_BACKENDS = ("engine", "frontend", "llm.py", "loading", "service", "specul
 _INSTALLS = ("tests/package/installs.py", "tests/package/first_use.py")
 # Exactness with heads, windows and recurrent layers would take three minutes more.
 _ON_TORCH = (
+    "tests/backends/test_leaves.py",
     "tests/backends/torch",
     "tests/models",
     "tests/engine/test_exactness.py",

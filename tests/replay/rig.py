@@ -268,7 +268,7 @@ class Rig:
                 reply.quiet_seconds = self.quiet_now - quiet_start
                 assert sequence.tokens == text[: len(sequence.tokens)]
 
-        def sample_draft(_rows, _index, earlier):
+        def sample_draft(_rows, _index, earlier, _runners_up):
             at = min(sequence.generated + len(earlier), len(trace.reply) - 1)
             return Sample(trace.guesses[at], trace.probabilities[at])
 

@@ -7,6 +7,7 @@ from functools import cache
 
 import pytest
 
+from tests.replay.noisy import NoisyRig
 from tests.replay.rig import Rig, flat, linear, roofline, staircase, traces
 
 DRAFTERS = {
@@ -128,7 +129,14 @@ def test_a_short_reply_to_a_long_prompt_does_not_pay_for_a_catch_up(max_tokens):
     assert "catch_up_not_repaid" in reply.stats.speculation.stood_down
 
 
-def test_a_long_reply_does():
+def test_a_token_limit_does_not_delay_a_catch_up_that_the_reply_will_repay():
+    rigs = [NoisyRig("model", seed) for seed in range(4)]
+    replies = [reply for rig in rigs for reply in rig.serve(traces("chat"), max_tokens=48)]
+    waits = [reply.stats.speculation.stood_down.get("catch_up_not_repaid", 0) for reply in replies]
+    assert sum(waits) < len(waits)
+
+
+def test_a_long_reply_pays_for_a_catch_up():
     [reply] = Rig(roofline, draft_share=0.09, lookup=False).serve(traces("grounded")[2:])
     assert reply.stats.speculation.stood_down["catch_up_not_repaid"] < 20
     assert reply.stats.speculation.estimated_gain > 1.25

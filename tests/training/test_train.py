@@ -166,6 +166,7 @@ def test_the_head_is_found_for_another_quantization_and_not_for_another_model(
     ("changes", "words"),
     [
         ({"format_version": 2}, "format version 2.*upgrade"),
+        ({"format_version": "1"}, "format version .1.,.*damaged"),
         ({"hidden_size": 64}, "has shape"),
         ({"aux_layers": [7, -1]}, "does not fit"),
         ({"num_hidden_layers": "many"}, "num_hidden_layers is 'many'"),

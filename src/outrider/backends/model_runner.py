@@ -1,11 +1,12 @@
 """A model that is loaded on a back end, as the layers above see it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from outrider.api.config import PAGE_TOKENS
 from outrider.backends.step import Batch, StepInput, StepOutput
 from outrider.system.arrays import FloatArray
 
@@ -44,6 +45,11 @@ class Slot(NamedTuple):
     page: int
     window_page: int
     place: int
+
+    @classmethod
+    def of(cls, position: int, pages: Sequence[int], window_pages: Sequence[int] = ()) -> "Slot":
+        index, place = divmod(position, PAGE_TOKENS)
+        return cls(pages[index], window_pages[index] if window_pages else 0, place)
 
 
 class ForwardPass(Protocol):

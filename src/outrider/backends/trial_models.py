@@ -359,8 +359,8 @@ class Trial:
         (parent, token, _), position = tail.tokens, tail.start + 1
         tree = replace(tail, tokens=[parent, token ^ 1, token], leaves=[position], outputs=1)
         of_leaf = runner.all_logits([tree]).copy()
-        places = (divmod(at, PAGE_TOKENS) for at in (position + 1, position))
-        runner.copy_slot(*(Slot(tail.pages[n], tail.window_table[n], at) for n, at in places))
+        slots = (Slot.of(at, tail.pages, tail.window_table) for at in (position + 1, position))
+        runner.copy_slot(*slots)
         return np.array_equal(np.vstack([of_leaf, runner.all_logits([last])]), logits[-2:])
 
     def error_of(self, logits: FloatArray) -> float:

@@ -144,8 +144,7 @@ class HybridPageTable(PageTable):
         super().release()
 
     def _slot(self, position: int) -> Slot:
-        window_page = self._window_table[position // PAGE_TOKENS]
-        return super()._slot(position)._replace(window_page=window_page)
+        return Slot.of(position, self.pages, self._window_table)
 
     def _max_length_with(self, pages: int) -> int:
         pool, claimed = self._pool, self._claimed_window_pages

@@ -159,7 +159,7 @@ class PageTable:
     # `HybridPageTable` extends the next six methods.
 
     def _slot(self, position: int) -> Slot:
-        return Slot(self.pages[position // PAGE_TOKENS], 0, position % PAGE_TOKENS)
+        return Slot.of(position, self.pages)
 
     def _max_length_with(self, pages: int) -> int:
         return pages * PAGE_TOKENS

@@ -1,10 +1,10 @@
 """Loads the planned models onto a back end, each with a worker that owns its KV cache."""
 
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from outrider.api.config import Config
-from outrider.backends.interface import Backend, ModelPlan, RunnerWithHead
+from outrider.backends.interface import Backend, ModelPlan, RunnerWithHead, inventory_of
 from outrider.backends.model_runner import Capacity, ForwardPass
 from outrider.backends.state_kinds import allows_leaves
 from outrider.frontend.chat.format import ChatFormat, chat_format_of
@@ -15,7 +15,7 @@ from outrider.loading.plan import LoadPlan
 from outrider.loading.resolve import ResolvedHead, ResolvedModel
 from outrider.models.heads.block import BlockHead
 from outrider.models.inventory import Inventory
-from outrider.models.ops import DRAFT_PASS_ROWS, DraftHead
+from outrider.models.ops import DRAFT_PASS_ROWS
 from outrider.speculation.drafters.draft_model import ModelDrafter
 from outrider.speculation.drafters.heads.base import HeadDrafter
 from outrider.speculation.drafters.heads.block import BlockDrafter
@@ -82,7 +82,7 @@ def start_model(
     positions = min(memory.context, model.plan.architecture.max_positions)
     state = Inventory(model.plan.architecture).state
     if head:
-        state |= Inventory.of_head(cast(DraftHead, head.architecture)).state
+        state |= inventory_of(head.architecture, "head").state
     capacity = Capacity(
         rows=step.most,
         prefill_beside_decoding=step.beside_decoding,

@@ -55,7 +55,6 @@ class Sampler:
     so with those the row waits for its mask.
 
     Attributes:
-        runners_up: How many second choices a drafter's row is to name.
         seconds: The time spent on the host in `sample` and `sample_draft`.
     """
 
@@ -77,7 +76,7 @@ class Sampler:
         self.temperature = float(params.temperature)
         self.end_tokens = frozenset(end_tokens)
         self.constraint, self.thinking = constraint, thinking
-        self.runners_up, self.seconds = 0, 0.0
+        self.seconds = 0.0
         self._params, self._options, self._vocab_size = params, options, vocab_size
         self._bans, self._prompt, self._pieces, self._choice = bans, prompt, pieces, choice
         self._seed = secrets.randbits(63) if params.seed is None else int(params.seed)
@@ -94,11 +93,12 @@ class Sampler:
                 float(params.min_p),
                 temperature=1.0 if options.temperature_last else self.temperature,
             )
+        self._waits_for_masks = bool(constraint and self._cutoffs)
 
     def plan(self, first_row: int, draft: Sequence[int] = ()) -> SamplingRun:
         """Plan the target's rows: one for the next token, and one after each draft token."""
         mask = self.constraint.known_mask if self.constraint else None
-        if self.constraint and self._cutoffs:
+        if self._waits_for_masks:
             return [self._target_row(first_row, (), self.thinking, mask)] if mask else []
         run, thinking = [], copy.copy(self.thinking)
         for depth, token in enumerate([*draft, None]):
@@ -111,7 +111,7 @@ class Sampler:
 
     def plan_leaf(self, row: int, path: Sequence[int]) -> SamplingRun:
         """Plan the target's row for a leaf, with which the draft tokens in `path` end."""
-        if self.constraint and self._cutoffs:
+        if self._waits_for_masks:
             return []
         if thinking := copy.copy(self.thinking):
             for token in path:
@@ -156,33 +156,36 @@ class Sampler:
         return not (self.constraint or self._bans or self._penalizes)
 
     def plan_draft(
-        self, earlier: Sequence[int], following: Sequence[int | None] = ()
+        self, earlier: Sequence[int], following: Sequence[int | None] = (), runners_up: int = 0
     ) -> SamplingRun:
         """Plan a drafter's rows: one after the `earlier` drafts, and one after each `following`.
 
         None stands for whichever token the row before gives. The rows have the rules and the noise
         that the target's will have, so the two agree as often as their distributions allow.
         """
-        run = [self._draft_row(0, earlier)]
+        run = [self._draft_row(0, earlier, runners_up)]
         for token in following:
             if self.constraint or (token is None and not self.drafts_blindly):
                 break
             run[-1].draft_token, earlier = token, [*earlier, token or 0]
-            run.append(self._draft_row(len(run), earlier))
+            run.append(self._draft_row(len(run), earlier, runners_up))
         return run
 
-    def sample_draft(self, rows: SampledRows, index: int, earlier: Sequence[int]) -> Sample:
+    def sample_draft(
+        self, rows: SampledRows, index: int, earlier: Sequence[int], runners_up: int
+    ) -> Sample:
         """Return the draft token of row `index` of a drafter's output, and commit nothing."""
         started = time.perf_counter()
         if not (sample := next(rows.samples, None)):
-            [sample] = rows.logits.sample([self._draft_row(rows.first + index, earlier)])
+            sampling = self._draft_row(rows.first + index, earlier, runners_up)
+            [sample] = rows.logits.sample([sampling])
         self.seconds += time.perf_counter() - started
         return sample if sample.token >= 0 else Sample(0)
 
-    def _draft_row(self, row: int, earlier: Sequence[int]) -> RowSampling:
+    def _draft_row(self, row: int, earlier: Sequence[int], runners_up: int) -> RowSampling:
         mask = self.constraint.mask_after(earlier) if self.constraint else None
         sampling = self._row(row, earlier, mask)
-        sampling.from_drafter, sampling.runners_up = True, self.runners_up
+        sampling.from_drafter, sampling.runners_up = True, runners_up
         sampling.previous_token = (earlier or self._reply or self._prompt)[-1]
         return sampling
 

@@ -57,9 +57,9 @@ class Speculator:
             )
             for each in setup.drafters
         ]
-        self._drafters = {drafter.name: drafter for drafter in drafters}
         policy = DraftPolicy(setup.controls, setup.max_draft_tokens, setup.fixed)
         self._planner = Planner(drafters, setup.target_costs, policy, setup.has_leaves)
+        self._drafters = self._planner.drafters_by_name
         self._costs, self._plan_log, self._clock = setup.target_costs, setup.plan_log, clock
         self._advisor = Advisor(drafters, setup.target_costs, setup.fixed)
         self._totals = SpeculationCounts()

@@ -37,6 +37,7 @@ class ScheduledSequence:
         samples: The rows reach its last token, so the step samples the next.
         decoding: Its reply has begun, and it is past any prefill.
         limit: The most draft tokens that it may have.
+        runners_up: How many second choices a drafter is to name for each of its tokens.
         mode: The kind of text by whose acceptance rates its drafts are judged.
         drafts: The best continuation that the drafters' `proposals` add up to.
         overruled: By depth, a token that lost its place in the drafts to another drafter's.
@@ -54,6 +55,7 @@ class ScheduledSequence:
         self.samples = rows == sequence.uncomputed
         self.decoding = sequence.uncomputed == 1 and sequence.generated > 0
         self.limit = sequence.room_for_drafts if self.decoding else 0
+        self.runners_up = 0
         self.mode: TextMode = "prose"
         self.drafts: list[DraftToken] = []
         self.overruled: dict[int, DraftToken] = {}

@@ -190,15 +190,9 @@ class TrackedDrafter:
         ):
             outcomes.append(right := token == true_token)
             self._calibrator.learn(signals, mode, history.offset, right)
-            if right:
-                continue
-            for other, evidence in _runners_up(proposal, len(outcomes) - 1):
-                self._runners_up.learn(
-                    evidence, mode, history.runner_up_offset, other == true_token
-                )
-                if other == true_token:
-                    break
-            break
+            if not right:
+                self._learn_runners_up(scheduled, proposal, len(outcomes) - 1, true_token)
+                break
         if not self.free:
             self.has_drafted |= bool(outcomes)
             signals = _forecast_signals(scheduled)
@@ -207,6 +201,15 @@ class TrackedDrafter:
                 self.outcomes += 1
                 self.hits += right
         return outcomes
+
+    def _learn_runners_up(
+        self, scheduled: ScheduledSequence, proposal: Proposal, place: int, true_token: int
+    ) -> None:
+        offset = self.history(scheduled.sequence).runner_up_offset
+        for token, signals in _runners_up(proposal, place):
+            self._runners_up.learn(signals, scheduled.mode, offset, token == true_token)
+            if token == true_token:
+                break
 
     def _observe(self, queries: list[DraftQuery], seconds: float) -> None:
         """Learn from a proposal's time. A chain's is split among its passes as predicted."""

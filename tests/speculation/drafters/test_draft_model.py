@@ -27,9 +27,9 @@ class Watching(Sampler):
         super().__init__(GREEDY, [0], 300, [])
         self.seen = []
 
-    def sample_draft(self, rows, index, earlier):
+    def sample_draft(self, rows, index, earlier, runners_up):
         self.seen.append(rows.logits.to_host()[index, :300].copy())
-        return super().sample_draft(rows, index, earlier)
+        return super().sample_draft(rows, index, earlier, runners_up)
 
 
 def sequence(tokens):

@@ -37,7 +37,7 @@ class Coached(BatchDrafter):
         known = sequence.tokens
         text = next(text for text in self.texts if text[: len(known)] == known)
 
-        def sample_draft(rows, index, earlier):
+        def sample_draft(rows, index, earlier, _runners_up):
             room = min(self.head.worker.room(sequence.page_table), sequence.max_length - len(known))
             if room >= LONGEST_BLOCK:  # or the block may have been cut short
                 row, previous = rows.logits.to_host()[index].copy(), (earlier or known)[-1]

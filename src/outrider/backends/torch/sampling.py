@@ -55,7 +55,7 @@ class BatchSampler:
                 results[:, column : column + 2] = last
         if all(row.logprobs is None for row in rows):
             return results
-        scored = results.clone()
+        scored = results.clone() if count else results
         total = self._weights(logits, [1.0] * len(rows)).sum(1, keepdim=True).double()
         log_total = logits.amax(1, keepdim=True) + (total / _UNIT_WEIGHT).log()
         scored[:, 3::2] = top = _top(logits, further)

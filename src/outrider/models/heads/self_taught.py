@@ -49,9 +49,11 @@ class SelfTaughtConfig(BaseModel):
     @classmethod
     def read(cls, name: str, config: Mapping[str, Any]) -> "SelfTaughtConfig":
         if (version := config.get("format_version")) != FORMAT_VERSION:
+            is_newer = isinstance(version, int) and version > FORMAT_VERSION
+            advice = "upgrade Outrider" if is_newer else "its config.json is damaged"
             raise ModelError(
                 f"{name} is a head of format version {version!r}, and this release reads "
-                f"version {FORMAT_VERSION}; upgrade Outrider"
+                f"version {FORMAT_VERSION}; {advice}"
             )
         with naming_faults_in_config(name):
             return cls.model_validate(config)

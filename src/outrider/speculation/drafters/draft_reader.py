@@ -211,8 +211,7 @@ def _segment(
     if not (outputs and sampled):
         return segment
     done = len(expected) + 1 - outputs
-    run = query.sequence.sampler.plan_draft([*query.drafted, *expected[:done]], expected[done:])
-    segment.sampling = [run]
+    segment.sampling = [query.plan_rows([*query.drafted, *expected[:done]], expected[done:])]
     return segment
 
 
@@ -221,7 +220,7 @@ def _fed_segment(query: DraftQuery, cache: _DraftCache) -> Segment:
     cache.fed += 1
     drafted = [*cache.drafted, *[UNKNOWN] * cache.fed]
     segment = cache.page_table.segment([UNKNOWN], outputs=1, drafts=len(drafted))
-    segment.sampling = [query.sequence.sampler.plan_draft(drafted)]
+    segment.sampling = [query.plan_rows(drafted)]
     return segment
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Literal, Protocol
 
+from outrider.backends.row_sampling import SamplingRun
 from outrider.backends.step import SegmentOutput
 from outrider.sampling.sampler import SampledRows
 from outrider.sequence.sequence import Sequence
@@ -24,6 +25,7 @@ class DraftQuery:
         expected: What other drafters say comes next, shorter than `limit`. A drafter with
             `verifies_expected` runs it in the same forward pass, and so proposes several tokens.
         probe: The query only tests the drafter, so a rough answer will do if it is much cheaper.
+        runners_up: How many second choices to name for each token, if it can.
         estimated_rows: What the drafter's `estimated_rows` returned for this query.
         passes: For a drafter that `chains`, how many passes are to give tokens. Each one after the
             first adds one token, and all of them together stay within `limit`.
@@ -34,12 +36,19 @@ class DraftQuery:
     limit: int
     expected: abc.Sequence[int] = ()
     probe: bool = False
+    runners_up: int = 0
     estimated_rows: int = 0
     passes: int = 1
 
     @property
     def depth(self) -> int:
         return len(self.drafted)
+
+    def plan_rows(
+        self, earlier: abc.Sequence[int], following: abc.Sequence[int | None] = ()
+    ) -> SamplingRun:
+        """Plan how the drafter's rows are sampled, as `Sampler.plan_draft` does."""
+        return self.sequence.sampler.plan_draft(earlier, following, self.runners_up)
 
 
 @dataclass(slots=True)
@@ -64,7 +73,7 @@ class Proposal:
         Its signals are 1, the log-odds of its own probability, the temperature, and any `more`.
         """
         sampler, rows = query.sequence.sampler, SampledRows(output.samples[0], output.logits)
-        sample = sampler.sample_draft(rows, row, [*query.drafted, *self.tokens])
+        sample = sampler.sample_draft(rows, row, [*query.drafted, *self.tokens], query.runners_up)
         self.tokens.append(sample.token)
         self.runners_up.append(sample.runners_up)
         self.signals.append((1.0, log_odds(sample.probability), min(sampler.temperature, 2), *more))

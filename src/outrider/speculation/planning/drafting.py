@@ -130,7 +130,7 @@ def _queries_at(
                 if batch_drafter.verifies_expected and not probe
                 else []
             )
-            query = DraftQuery(each.sequence, drafted, limit, expected, probe)
+            query = DraftQuery(each.sequence, drafted, limit, expected, probe, each.runners_up)
             query.estimated_rows = drafter.estimated_rows(query)
             if query.estimated_rows:
                 queries[each] = query

@@ -24,7 +24,7 @@ class Planner:
         self._backoff = Backoff()
         self._drafters, self._costs, self._policy = drafters, costs, policy
         self._has_leaves = has_leaves and not policy.one_length
-        self._by_name = {drafter.name: drafter for drafter in drafters}
+        self.drafters_by_name = {drafter.name: drafter for drafter in drafters}
 
     def plan(self, step: Step) -> None:
         """Fill in each sequence's draft tokens, and how many of them are verified."""
@@ -35,7 +35,7 @@ class Planner:
             return
 
         for each in decoding:
-            each.sequence.sampler.runners_up, each.exploring = 0, limits.exploring
+            each.exploring = limits.exploring
         drafting = Drafting(self._drafters, step.scheduled, limits.forced)
         drafting.ask_free_drafters()
         if limits.forced:
@@ -58,7 +58,7 @@ class Planner:
         if not is_resting:
             may_pay = self._has_leaves and tradeoff.tokens_per_leaf < LIKELY_LEAF
             for each in step.scheduled:
-                each.sequence.sampler.runners_up = RUNNERS_UP if may_pay and each.limit > 1 else 0
+                each.runners_up = RUNNERS_UP if may_pay and each.limit > 1 else 0
             drafting.ask_costly_drafters(Valuation(step, tradeoff, self.pace).worth_asking)
             if self._policy.probes_drafters:
                 self.explorer.probe_drafters(step, drafting, tradeoff, 1 + self._backoff.skipped)
@@ -73,7 +73,7 @@ class Planner:
 
     def _tree(self, each: ScheduledSequence, tradeoff: Tradeoff, limits: DraftLimits) -> Tree:
         chain = _eligible(each, limits)
-        leaves = leaves_of(each, chain, self._by_name) if chain and self._has_leaves else ()
+        leaves = leaves_of(each, chain, self.drafters_by_name) if chain and self._has_leaves else ()
         likely = (leaf for leaf in leaves if leaf.survival >= limits.min_survival)
         handicap = tradeoff.handicap_of_leaf(each.context)
         return Tree(chain, likely, handicap, min(each.limit, limits.max_verified))

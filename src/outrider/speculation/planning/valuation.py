@@ -24,8 +24,6 @@ _SECOND_OPINION = 0.8
 # A drafter catches up once a multiple of what it would have saved so far covers the cost. The
 # multiple grows with each step that wanted the drafter.
 _MULTIPLE_PER_STEP, _LARGEST_MULTIPLE = 0.4, 4.0
-# It does not wait if this share of what it is likely to save on the rest of the reply covers it.
-_TRUSTED_SHARE = 0.05
 # A draft model that keeps up reads the last accepted draft token and the target's own token.
 _ROUTINE_ROWS = 2
 
@@ -111,7 +109,8 @@ class Valuation:
     ) -> Queries:
         """Keep the queries for which the drafter may catch up now.
 
-        Nobody knows how long a reply will be, so catching up waits for missed savings to add up.
+        Nobody knows how long a reply will be, so catching up waits for missed savings to add up,
+        unless the next few steps would repay it.
         """
         step, tradeoff, remaining = self._step, self._tradeoff, self._pace.remaining
         # The slack is the delay that every sequence can bear. Those that ask win it back later.
@@ -131,8 +130,8 @@ class Valuation:
                 each.sequence.generated, query.estimated_rows
             )
             multiple = min(max(_MULTIPLE_PER_STEP * history.missed_steps, 1.0), _LARGEST_MULTIPLE)
-            likely = _TRUSTED_SHARE * remaining(each.sequence) * saving / len(queries)
-            if seconds > max(history.missed_seconds * min(multiple, still_to_come), likely):
+            sure = self._pace.sure_steps(each.sequence) * saving / len(queries)
+            if seconds > max(history.missed_seconds * min(multiple, still_to_come), sure):
                 each.reason = Reason.CATCH_UP
             elif seconds > max(slack, 0.0):
                 each.reason = Reason.FAIRNESS

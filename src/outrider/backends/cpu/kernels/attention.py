@@ -167,9 +167,10 @@ def attend(
         pages = page_tables + words[table_word]
         head = KvHead(kv, pool.base + index * head_bytes, pages, pool.stride, head_size)
         with when(split * CHUNK <= last):
-            head = with_leaf_in_place(
-                head, words[POSITION], words[STORED_AT], leaf_page, head_bytes
-            )
+            # Only the split with a leaf's own chunk reads its page.
+            meets_itself = split.equals(words[POSITION] // CHUNK % splits)
+            stored_at = select(meets_itself, words[STORED_AT], words[POSITION])
+            head = with_leaf_in_place(head, words[POSITION], stored_at, leaf_page, head_bytes)
             for query in loop(count):
                 r, query_head = query // group, index * group + query % group
                 features = queries[row + r] + query_head * head_size

@@ -174,19 +174,18 @@ class ParallelRunner(ParallelPass):
         self.head = own.head and ParallelPass(group, own.head, {"model": number, "head": True})
 
     def copy_page(self, source: int, destination: int) -> None:
-        with self._links.ending_on_error():
-            self._links.send({"copy_page": [source, destination]} | self._address)
-            self._runner.copy_page(source, destination)
+        self._on_every_rank("copy_page", source, destination)
 
     def copy_window_page(self, source: int, destination: int) -> None:
-        with self._links.ending_on_error():
-            self._links.send({"copy_window_page": [source, destination]} | self._address)
-            self._runner.copy_window_page(source, destination)
+        self._on_every_rank("copy_window_page", source, destination)
 
     def copy_slot(self, source: Slot, destination: Slot) -> None:
-        with self._links.ending_on_error():
-            self._links.send({"copy_slot": [source, destination]} | self._address)
-            self._runner.copy_slot(source, destination)
+        self._on_every_rank("copy_slot", source, destination)
 
     def discard_pages(self, pages: Collection[int]) -> None:
         """Keep the memory, as the torch back end does."""
+
+    def _on_every_rank(self, method: str, *arguments: int | Slot) -> None:
+        with self._links.ending_on_error():
+            self._links.send({method: arguments} | self._address)
+            getattr(self._runner, method)(*arguments)

@@ -45,5 +45,5 @@ class HeadDrafter(BatchDrafter):
             return segment
         # A selector scores a row's tokens by the token before, so its rows are sampled in turn.
         following = [] if self.readout.selector else [None] * (rows - 1)
-        segment.sampling = [query.sequence.sampler.plan_draft(query.drafted, following)]
+        segment.sampling = [query.plan_rows(query.drafted, following)]
         return segment

@@ -124,11 +124,11 @@ class CopyingDrafter(ChainDrafter):
 
 def _row_at(depth: int, query: DraftQuery) -> Segment:
     """Return a chain's segment for the token at this depth, which past the query's is unknown."""
-    sequence, tokens = query.sequence, [*_tokens_of(query), *[UNKNOWN] * (depth - query.depth)]
-    page_table, drafts = sequence.page_table, depth >= query.depth
+    tokens = [*_tokens_of(query), *[UNKNOWN] * (depth - query.depth)]
+    page_table, drafts = query.sequence.page_table, depth >= query.depth
     segment = page_table.draft_segment([tokens[depth]], page_table.length + depth, int(drafts))
     if drafts:
-        segment.sampling = [sequence.sampler.plan_draft(tokens[1:])]
+        segment.sampling = [query.plan_rows(tokens[1:])]
     return segment
 
 
