@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from outrider import LLM, ModelError, SamplingParams
+from outrider import LLM, ConfigError, ModelError, SamplingParams
 from outrider.api.config import Config
 from outrider.loading import draft_choice, plan
 from outrider.loading.plan import footprint_of, plan_load
@@ -80,6 +80,22 @@ def test_a_draft_that_the_hub_lacks_is_not_sought_at_every_start(hub, target, ma
     assert hub.requests == requests
     planned(REPOSITORY, draft="auto")
     assert hub.requests > requests
+
+
+def test_a_start_that_fails_for_the_targets_sake_blames_no_draft(
+    hub, target, draft, make_known, caplog
+):
+    hub.publish(draft)
+    make_known(REPOSITORY)
+    with pytest.raises(ConfigError):
+        planned(target, draft="auto", max_model_len=10**6)
+    assert "Continuing without" not in caplog.text
+
+
+def test_a_draft_that_was_too_large_once_is_sought_again():
+    for error in (ConfigError("too little memory"), ModelError("it is gated")):
+        draft_choice.give_up_on(name := f"owner/{uuid.uuid4().hex}", error)
+        assert draft_choice._failed_lately(name) == isinstance(error, ModelError)
 
 
 def test_a_download_that_breaks_off_yields_to_the_next_draft(hub, target, draft, make_known):

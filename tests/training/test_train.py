@@ -20,19 +20,24 @@ from outrider import LLM, SamplingParams
 from outrider.api.config import Config
 from outrider.api.errors import ModelError
 from outrider.cli import main
+from outrider.cli.commands.train import _own_prompts
+from outrider.loading import draft_choice
 from outrider.loading.head_store import read_head_config
 from outrider.loading.plan import plan_load
+from outrider.models.heads import self_taught
 from outrider.speculation.drafters.interface import DraftQuery
 from outrider.system.disk_cache import CacheOrigin
 from outrider.training import learner, trainer, writer
-from outrider.training.corpus import Corpus
+from outrider.training.corpus import Corpus, Transcript
 from outrider.training.examples import Guesses
 from outrider.training.head_files import read_weights
 from tests.support.checkpoints import edit_json, write_folder
 from tests.support.gguf_files import write_gguf
+from tests.support.modern.cases import MODERN_CASES
 from tests.support.running import TORCH, bare_sequence, essence, loaded, random_tokens, serving
 
 SECRET = "the rider 7 1 3 9 5 crosses"
+FAMILIES = list(MODERN_CASES)
 
 
 @pytest.fixture(scope="module")
@@ -184,7 +189,7 @@ def test_a_shared_head_loads_and_a_wrong_one_is_refused(
 
 def test_bad_arguments_are_refused_before_any_work(cli, home, model, trained, tmp_path):
     (prompts := tmp_path / "prompts.jsonl").write_text(json.dumps({"prompt": "a b " * 999}))
-    assert "line 1: the prompt is too long" in cli("train", model, "--prompts", prompts)
+    assert "raise --max-model-len" in cli("train", model, "--prompts", prompts)
     assert "--out needs an empty folder" in cli("train", model, "--out", model)
     another = write_folder(tmp_path / "another", noise=0.1)
     assert "--out needs an empty folder" in cli("train", another, "--out", home / "shared")
@@ -220,11 +225,64 @@ def test_another_quantization_must_beat_the_head_that_it_would_be_served(model, 
 
 
 def test_a_mature_head_is_built_on(model, trained, monkeypatch):
-    monkeypatch.setattr(trainer, "_TOKENS_TO_BUILD_ON", 1)
+    monkeypatch.setattr(self_taught, "_MATURE_TOKENS", 1)
     before = read_head_config(trained.folder).trained_tokens
     with mock.patch.object(trainer, "initial_weights", side_effect=AssertionError):
         assert "first guesses are right" in train(model, "--minutes", 0.1)
     assert read_head_config(trained.folder).trained_tokens >= before
+
+
+def test_only_a_mature_head_comes_before_a_sibling(model, draft, trained, monkeypatch):
+    monkeypatch.setattr(draft_choice, "known_draft_for", lambda *_: str(draft))
+    assert "any other known drafter comes first" in trained.report
+    assert plan_load(Config(model=str(model))).draft.name == str(draft)
+    monkeypatch.setattr(self_taught, "_MATURE_TOKENS", 1)
+    assert plan_load(Config(model=str(model))).draft.name == "self-taught"
+
+
+def test_a_better_head_in_the_output_folder_is_never_lost(
+    cli, model, trained, tmp_path, monkeypatch
+):
+    out = shutil.copytree(trained.folder, tmp_path / "out")
+    edit_json(out / "config.json", trained_tokens=10**6)
+    assert "has learned more than" in cli("train", model, "--out", out)
+
+    monkeypatch.setenv("OUTRIDER_HEADS", str(tmp_path / "a new machine"))
+    worse = mock.patch.object(learner.Learner, "accuracy", side_effect=[0.5, 0.1])
+    with worse, mock.patch("outrider.training.corpus._HELD_OUT_EVERY", 2):
+        assert "keeping the earlier head" in train(model, "--minutes", 0.1, "--out", out)
+    torch.testing.assert_close(read_weights(out), read_weights(trained.folder))
+
+
+def test_a_chat_log_gives_its_questions_and_loses_only_what_is_too_long(model, tmp_path):
+    question, answer = ({"role": role, "content": "the rider"} for role in ("user", "assistant"))
+    entries = {"messages": [question, answer]}, {"prompt": "a b " * 999}
+    (log := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, entries)))
+    with serving(model, speculation="off") as service:
+        assert _own_prompts([log], service.prompts) == [service.prompts.encode_chat([question])]
+
+
+@pytest.mark.parametrize(("prompts", "held_out"), [(15, 0), (32, 2)])
+def test_the_users_prompts_are_held_out_too_if_there_are_enough(tmp_path, prompts, held_out):
+    origin = CacheOrigin("model", "model")
+    with contextlib.closing(Corpus(tmp_path / "text.bin", origin, 10**6, prompts)) as corpus:
+        for number in range(prompts):
+            corpus.add(Transcript(*[np.array([number])] * 5), private=True)
+        assert len(corpus.split()[1]) == held_out
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_models_with_experts_windows_and_recurrent_layers_teach_a_head(home, family, tmp_path):
+    folder = MODERN_CASES[family].write(tmp_path / "model")
+    with mock.patch.dict("os.environ", OUTRIDER_HEADS=str(tmp_path / "heads")):
+        with mock.patch("outrider.training.corpus._HELD_OUT_EVERY", 2):
+            train(folder, "--minutes", 0.3)
+        params = SamplingParams(max_tokens=40, temperature=0, logprobs=2, ignore_eos=True)
+        with serving(folder, speculation="fixed", lookup=False, strict_drafters=True) as service:
+            [fast] = service.complete([random_tokens(20, 0)], params)
+            [plain] = service.complete([random_tokens(20, 0)], replace(params, speculation="off"))
+    assert essence(fast) == essence(plain)
+    assert fast.stats.speculation.by_drafter["self-taught"].drafted
 
 
 def test_text_that_a_stopped_run_wrote_counts_as_new():

@@ -9,7 +9,7 @@ fullnameOverride: ""
 
 # A Hugging Face model id, or a path under /models.
 model: HuggingFaceTB/SmolLM2-1.7B-Instruct
-# A draft model or draft head, auto for a known pair, or none. Empty leaves it to the flags below.
+# A draft model or draft head, auto for the best known, or none. Empty leaves it to the flags below.
 draft: auto
 # The model's name in responses and metrics. Empty means the same as `model`.
 servedModelName: ""

@@ -56,13 +56,16 @@ def batches_by_workload(
     }
 
 
-def encode_all(encoder: PromptEncoder, workload: Workload, raw: bool = False) -> list[Case]:
+def encode_all(
+    encoder: PromptEncoder, workload: Workload, raw: bool = False, skips_long: bool = False
+) -> list[Case]:
     cases = []
     for prompt in workload.prompts:
         try:
             cases.append(encode(encoder, prompt, raw))
         except RequestError as error:
-            if not (workload.built_in and error.code == "context_length_exceeded"):
+            is_long = error.code == "context_length_exceeded"
+            if not (is_long and (skips_long or workload.built_in)):
                 raise ConfigError(f"{prompt.origin}: {error}") from None
     if too_long := len(workload.prompts) - len(cases):
         logger.warning("%s: prompts longer than the context left out (%d)", workload.name, too_long)

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
+from huggingface_hub import is_offline_mode
+
 from outrider.api.config import Config
 from outrider.api.errors import ConfigError, OutriderError
-from outrider.loading.head_store import find_head
+from outrider.loading.head_store import find_head, is_immature
 from outrider.loading.known_drafts import known_draft_for
 from outrider.loading.memory import MemoryPlan
 from outrider.loading.published_heads import published_heads_for
@@ -38,7 +40,7 @@ GENERAL_DRAFT, _LEAST_WEIGHTS_FOR_GENERAL = "HuggingFaceTB/SmolLM2-135M-Instruct
 # A draft that nobody asked for must leave the context this many tokens, or this share of its own.
 _CONTEXT_TO_KEEP, _SHARE_TO_KEEP = 32768, 0.9
 # So that a gated draft, or a hub that does not answer, does not hold up every start.
-_SECONDS_BETWEEN_TRIES = 7 * 86400
+_SECONDS_BETWEEN_TRIES = 86400
 
 
 class DraftChoice(NamedTuple):
@@ -84,18 +86,21 @@ def candidates_for(target: ResolvedModel, trained_first: bool = False) -> list[C
         found.append(Candidate(name, f"{name}, a head for this model"))
     if sibling := known_draft_for(target.model, checkpoint):
         found.append(Candidate(sibling, f"{sibling}, a small model of the same series"))
-    found = trained + found if trained_first else found + trained
+    general = []
     is_large = target.plan.weights.one_row.products >= _LEAST_WEIGHTS_FOR_GENERAL
     if is_large and sibling != GENERAL_DRAFT:
-        found.append(Candidate(GENERAL_DRAFT, f"{GENERAL_DRAFT}, a general small model"))
-    return found
+        general.append(Candidate(GENERAL_DRAFT, f"{GENERAL_DRAFT}, a general small model"))
+    if folder and is_immature(folder):
+        return found + general + trained
+    return (trained + found if trained_first else found + trained) + general
 
 
 def give_up_on(name: str, error: OutriderError) -> None:
-    """Warn that a draft which was not named is left out, and note that if it is on the hub."""
+    """Warn that a draft which was not named is left out, and note that if the hub is the cause."""
     shown = OWN_MTP_LAYER if name == MTP else name
     logger.warning("Continuing without %s as the draft: %s", shown, error)
-    if name != MTP and not is_on_disk(name):
+    is_our_own_doing = isinstance(error, ConfigError) or is_offline_mode()
+    if not (is_our_own_doing or name == MTP or is_on_disk(name)):
         with contextlib.suppress(OSError, RuntimeError):
             _failure_note(name).parent.mkdir(parents=True, exist_ok=True)
             _failure_note(name).touch()
@@ -108,6 +113,7 @@ def _best_known(
     failed: Collection[str],
 ) -> DraftChoice:
     is_asked_for, offer = config.draft == AUTO, ""
+    alone = fit(None).context  # If the target itself does not fit, no draft is to blame.
     for name, description in candidates_for(target, trained_first=not is_asked_for):
         if name in failed:
             continue
@@ -117,7 +123,7 @@ def _best_known(
             continue
         try:
             context = fit(draft := resolve_draft(name, config, target)).context
-            is_cramped = context < min(_SHARE_TO_KEEP * fit(None).context, _CONTEXT_TO_KEEP)
+            is_cramped = context < min(_SHARE_TO_KEEP * alone, _CONTEXT_TO_KEEP)
             if is_cramped and not is_asked_for and name != MTP:
                 raise ConfigError(f"it would leave memory for a context of only {context:,} tokens")
         except OutriderError as error:

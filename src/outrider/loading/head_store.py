@@ -68,6 +68,14 @@ def find_head(target: ResolvedModel) -> Path | None:
     return related[-1] if related else None
 
 
+def is_immature(folder: Path) -> bool:
+    """Say whether a head has learned little. A damaged one is left for loading to report."""
+    try:
+        return not read_head_config(folder).is_mature
+    except ModelError:
+        return False
+
+
 def _folders() -> list[Path]:
     """List the heads' folders, the newest last."""
     try:

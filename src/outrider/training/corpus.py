@@ -50,9 +50,15 @@ class Transcript:
 
 
 class Corpus:
-    """The latest transcripts that fit in `max_bytes`. While it is open, its file is locked."""
+    """The latest transcripts that fit in `max_bytes`. While it is open, its file is locked.
 
-    def __init__(self, path: Path, source: CacheOrigin, max_bytes: int) -> None:
+    `private_prompts` counts the user's own prompts. Of only a few, none is held out.
+    """
+
+    def __init__(
+        self, path: Path, source: CacheOrigin, max_bytes: int, private_prompts: int = 0
+    ) -> None:
+        self._holds_out_private = private_prompts >= _HELD_OUT_EVERY
         self.max_bytes, self.size, self.added_bytes = max_bytes, 0, 0
         self._transcripts: deque[Transcript] = deque()
         self._private: set[Transcript] = set()
@@ -77,8 +83,8 @@ class Corpus:
 
     def split(self) -> tuple[list[Transcript], list[Transcript]]:
         """Return the transcripts to train on, and those held out, which share no prompt."""
-        shared = (each for each in self if each not in self._private)
-        held_out = {each: None for each in shared if each.prompt.sum() % _HELD_OUT_EVERY == 0}
+        eligible = (each for each in self if self._holds_out_private or each not in self._private)
+        held_out = {each: None for each in eligible if each.prompt.sum() % _HELD_OUT_EVERY == 0}
         return [each for each in self if each not in held_out], list(held_out)
 
     def add(self, transcript: Transcript, private: bool) -> None:

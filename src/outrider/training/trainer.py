@@ -35,13 +35,14 @@ _EPOCHS, _EPOCHS_OF_KNOWN_TEXT = 8, 3
 # Training a weight on a token takes about as long as this many of the target's multiply-adds.
 _WORK_PER_WEIGHT = 12
 _LEAST_WRITING_SHARE = 0.1
-# A head's fixed weights come from its first corpus, so one that had less than this starts over.
-_TOKENS_TO_BUILD_ON = 50_000
 _NARROWEST, _WIDEST, _TOKENS_PER_FEATURE = 512, 1024, 32
 
 
 class Trainer:
-    """Trains the head in `folder`, and goes on from what is there and in the cached corpus."""
+    """Trains the head in `folder`, and goes on from what is there and in the cached corpus.
+
+    If no head is stored, it goes on from the `shared` one.
+    """
 
     def __init__(
         self,
@@ -49,6 +50,7 @@ class Trainer:
         target: ResolvedModel,
         encoder: PromptEncoder,
         own_prompts: Sequence[list[int]],
+        shared: Path | None,
         cleanup: ExitStack,
     ) -> None:
         self._config, self._target, identity = config, target, identity_of(target)
@@ -60,9 +62,10 @@ class Trainer:
         name = f"training/{identity.content_digest}-v{_CORPUS_VERSION}.bin"
         free = available_memory() - (not target.is_on_gpu) * target.weight_bytes
         room = min(max(free, 0) // 3, _LARGEST_CORPUS_BYTES)
-        self._corpus = Corpus(cache_folder() / name, target.plan.checkpoint.origin, room)
+        origin, distinct = target.plan.checkpoint.origin, len(set(map(tuple, own_prompts)))
+        self._corpus = Corpus(cache_folder() / name, origin, room, distinct)
         cleanup.callback(self._corpus.close)
-        self._best = self._stored_head()
+        self._best = self._adopted_head(find_head(target) or shared)
         aux_layers = tuple(self._new_config.aux_layers)
         self._writer = TextWriter(
             config, target, encoder, aux_layers, own_prompts, self._corpus, cleanup
@@ -76,8 +79,8 @@ class Trainer:
 
     @property
     def _head_to_build_on(self) -> tuple[SelfTaughtConfig, Weights] | None:
-        best = self._best
-        return best if best and best[0].trained_tokens >= _TOKENS_TO_BUILD_ON else None
+        """A head's fixed weights come from its first corpus, so an immature one starts over."""
+        return self._best if self._best and self._best[0].is_mature else None
 
     def run(self, seconds: float) -> None:
         shares = [share for share in _EARLY_ROUNDS if share * seconds >= _SHORTEST_ROUND_SECONDS]
@@ -154,8 +157,8 @@ class Trainer:
             accuracy = learner.accuracy(held_out)
             known = max(tokens, config.trained_tokens)
             figures = {"trained_tokens": known, "first_guess_accuracy": accuracy}
-            self._keep(config.model_copy(update=figures), learner.weights, to_beat)
-        if known >= _TOKENS_TO_BUILD_ON:
+            self._keep(config := config.model_copy(update=figures), learner.weights, to_beat)
+        if config.is_mature:
             self._known = set(self._corpus)
 
     def _keep(self, config: SelfTaughtConfig, weights: Weights, to_beat: float) -> None:
@@ -168,9 +171,9 @@ class Trainer:
         result = f"{accuracy:.1%} of first guesses are right on held-out text"
         print(f"After {minutes:.1f} minutes: {result}; {verdict}", file=sys.stderr)
 
-    def _stored_head(self) -> tuple[SelfTaughtConfig, Weights] | None:
-        """Return the head that serving would use. One of another quantization is copied."""
-        if not (folder := find_head(self._target)):
+    def _adopted_head(self, folder: Path | None) -> tuple[SelfTaughtConfig, Weights] | None:
+        """Read an earlier head. One from elsewhere, as of another quantization, is copied."""
+        if not folder:
             return None
         try:
             resolve_draft(str(folder), self._config, self._target)

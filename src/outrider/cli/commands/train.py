@@ -16,10 +16,10 @@ from outrider.api.errors import ConfigError, ModelError, check_number
 from outrider.api.params import SamplingParams
 from outrider.bench.cases import encode_all
 from outrider.bench.figures import Figure
-from outrider.bench.workloads import Workload, read_prompts
+from outrider.bench.workloads import Prompt, Workload, read_prompts
 from outrider.frontend.chat.format import chat_format_of
 from outrider.frontend.prompts import PromptEncoder
-from outrider.loading.head_store import norm_digest, read_head_config
+from outrider.loading.head_store import find_head, is_immature, norm_digest, read_head_config
 from outrider.loading.loader import load
 from outrider.loading.resolve import ResolvedModel, resolve_target
 from outrider.service.service import Service
@@ -41,8 +41,7 @@ def run(arguments: Namespace) -> None:
     target, config = resolve_target(arguments.settings.config())
     if config.tensor_parallel_size > 1:
         raise ConfigError("training runs on one device; leave out --tensor-parallel-size")
-    if arguments.out:
-        _require_free(arguments.out, target)
+    shared = _earlier_head_in(arguments.out, target) if arguments.out else None
     context = config.max_model_len or min(target.model.decoder.max_positions, _CONTEXT)
     config = replace(config, max_model_len=context, draft=None, draft_kind=None)
     chat_format = chat_format_of(target.tokenizer, config.chat_template)
@@ -53,39 +52,62 @@ def run(arguments: Namespace) -> None:
     if target.plan.checkpoint.missing_bytes:  # Check the kernels before the download.
         target.platform.start().close()
     with ExitStack() as cleanup:
-        trainer = Trainer(config, target.downloaded(), encoder, own_prompts, cleanup)
+        trainer = Trainer(config, target.downloaded(), encoder, own_prompts, shared, cleanup)
         print("Ctrl-C stops, and the same command goes on from there.", file=sys.stderr)
         if arguments.out:  # Also after Ctrl-C.
             cleanup.callback(trainer.copy_head, arguments.out)
         trainer.run(seconds - measuring)
         folder, held_out = trainer.folder, [each.prompt.tolist() for each in trainer.held_out]
     print(f"The head is in {folder}, where `outrider serve` finds it.")
+    if is_immature(folder):
+        print("It has learned little so far, so any other known drafter comes first.")
     if arguments.out:
         print(f"To use the copy on another machine, add: --draft {arguments.out}")
     del trainer  # Its model and corpus make room for the next load.
     print(_gain(replace(config, draft=str(folder)), held_out, measuring))
 
 
-def _require_free(folder: Path, target: ResolvedModel) -> None:
-    """Refuse, before the slow work, a folder that cannot be written or holds something else."""
+def _earlier_head_in(folder: Path, target: ResolvedModel) -> Path | None:
+    """Return the output folder if it has a head. Refuse it now if writing would fail or destroy."""
     folder.mkdir(parents=True, exist_ok=True)
-    if any(path.suffix != ".partial" for path in folder.iterdir()):
-        try:
-            is_own = read_head_config(folder).target.norm_digest == norm_digest(target)
-        except ModelError:
-            is_own = False
-        if not is_own:
-            raise ConfigError(f"--out needs an empty folder, or this model's head, in {folder}")
     tempfile.TemporaryFile(dir=folder).close()
+    if all(path.suffix == ".partial" for path in folder.iterdir()):
+        return None
+    try:
+        head = read_head_config(folder)
+    except ModelError:
+        head = None
+    if not head or head.target.norm_digest != norm_digest(target):
+        raise ConfigError(f"--out needs an empty folder, or this model's head, in {folder}")
+    stored = find_head(target)
+    if stored and read_head_config(stored).trained_tokens < head.trained_tokens:
+        raise ConfigError(
+            f"the head in {folder} has learned more than the one in {stored}; "
+            "delete the second to go on from the first, or give --out another folder"
+        )
+    return folder
 
 
 def _own_prompts(paths: Sequence[Path], encoder: PromptEncoder) -> list[list[int]]:
     encoded = []
     for path in paths:
-        if not (prompts := list(read_prompts(path))):
+        if not (prompts := list(map(_without_its_answer, read_prompts(path)))):
             raise ConfigError(f"{path} holds no prompts")
-        encoded += [case.tokens for case in encode_all(encoder, Workload(str(path), prompts))]
+        if not (cases := encode_all(encoder, Workload(str(path), prompts), skips_long=True)):
+            raise ConfigError(
+                f"no prompt in {path} fits a context of {encoder.context} tokens; "
+                "shorten them, or raise --max-model-len"
+            )
+        encoded += [case.tokens for case in cases]
     return encoded
+
+
+def _without_its_answer(prompt: Prompt) -> Prompt:
+    """Chat logs and fine-tuning files end with an answer, which the model is to write itself."""
+    match prompt.content:
+        case [_, *_, {"role": "assistant"}]:
+            return _without_its_answer(replace(prompt, content=prompt.content[:-1]))
+    return prompt
 
 
 def _gain(config: Config, prompts: Sequence[list[int]], seconds: float) -> str:

@@ -166,10 +166,15 @@ def lengths(text: str) -> list[int]:
 
 def _add_prune_options(parser: argparse.ArgumentParser) -> None:
     which = parser.add_mutually_exclusive_group().add_argument
-    which("model", nargs="?", metavar="MODEL", help="delete only this model's repacked weights")
+    which(
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help="delete only this model's weights and training text",
+    )
     days = "delete what has been unused this long (default: %(default)s)"
     which("--unused-for", type=float, default=_UNUSED_DAYS, metavar="DAYS", help=days)
-    which("--all", action="store_true", help="delete everything; the next start rebuilds it")
+    which("--all", action="store_true", help="delete everything, training text included")
 
 
 def _describe_settings(

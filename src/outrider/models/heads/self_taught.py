@@ -18,6 +18,7 @@ from outrider.models.ops import HiddenStateCache, Matrix, Norm, Ops, Tensor, Vec
 from outrider.models.registry import naming_faults_in_config
 
 MODEL_TYPE, FORMAT_VERSION = "outrider_head", 1
+_MATURE_TOKENS = 50_000
 _EPSILON = 1e-6
 
 
@@ -45,6 +46,11 @@ class SelfTaughtConfig(BaseModel):
     draft_vocab_size: Size
     trained_tokens: int = 0
     first_guess_accuracy: float = 0.0
+
+    @property
+    def is_mature(self) -> bool:
+        """Say whether it has learned enough to be built on, and to rival other drafters."""
+        return self.trained_tokens >= _MATURE_TOKENS
 
     @classmethod
     def read(cls, name: str, config: Mapping[str, Any]) -> "SelfTaughtConfig":
