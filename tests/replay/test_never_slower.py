@@ -129,11 +129,19 @@ def test_a_short_reply_to_a_long_prompt_does_not_pay_for_a_catch_up(max_tokens):
     assert "catch_up_not_repaid" in reply.stats.speculation.stood_down
 
 
-def test_a_token_limit_does_not_delay_a_catch_up_that_the_reply_will_repay():
+def test_a_catch_up_that_recent_replies_have_repaid_does_not_wait():
     rigs = [NoisyRig("model", seed) for seed in range(4)]
     replies = [reply for rig in rigs for reply in rig.serve(traces("chat"), max_tokens=48)]
     waits = [reply.stats.speculation.stood_down.get("catch_up_not_repaid", 0) for reply in replies]
-    assert sum(waits) < len(waits)
+    assert sum(waits) < len(waits) / 2
+
+
+def test_short_replies_after_long_ones_soon_stop_paying_for_a_catch_up():
+    rig, short = NoisyRig("model", lookup=False), [t.cut(3) for t in traces("grounded")]
+    rig.serve(traces("chat") + short)
+    spent = rig.speculator.drafting_seconds["model"]
+    rig.serve(short)
+    assert rig.speculator.drafting_seconds["model"] == spent
 
 
 def test_a_long_reply_pays_for_a_catch_up():

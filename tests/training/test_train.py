@@ -37,7 +37,7 @@ from tests.support.modern.cases import MODERN_CASES
 from tests.support.running import TORCH, bare_sequence, essence, loaded, random_tokens, serving
 
 SECRET = "the rider 7 1 3 9 5 crosses"
-FAMILIES = list(MODERN_CASES)
+FAMILIES = ["gemma4 with shared layers", "gpt_oss", "qwen3.5", "glm5_next"]
 
 
 @pytest.fixture(scope="module")

@@ -124,6 +124,8 @@ class Speculator:
         # No drafter has seen a request that opted out, and none is to remember its reply.
         for drafter in self._drafters.values() if sequence.speculates else ():
             drafter.release(sequence)
+            if sequence.has_whole_reply:
+                drafter.note_reply(sequence)
 
     def _now_or_later(self, lesson: abc.Callable[[], None]) -> None:
         if self.learns_late:

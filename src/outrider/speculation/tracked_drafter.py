@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 from outrider.api.errors import EngineError, first_line
 from outrider.sequence.sequence import Sequence
 from outrider.speculation.drafters.interface import BatchDrafter, DraftQuery, Proposal
+from outrider.speculation.estimates.catch_up import Ledger, RecentSavings
 from outrider.speculation.estimates.costs import Costs, Load
 from outrider.speculation.estimates.learned_costs import LearnedCosts
 from outrider.speculation.estimates.survival import Calibrator, Offset, Signals, log_odds
@@ -32,16 +33,12 @@ _CHAIN_LEARNING_RATE, _LEAST_CHAINED_SHARE = 0.1, 0.2
 
 @dataclass(slots=True)
 class DrafterHistory:
-    """How one drafter has done on one sequence. It outlasts a preemption.
+    """How one drafter has done on one sequence. It outlasts a preemption."""
 
-    The missed seconds and steps are what the drafter would have saved, had it been caught up.
-    """
-
+    ledger: Ledger
     offset: Offset = field(default_factory=Offset)
     forecast_offset: Offset = field(default_factory=Offset)
     runner_up_offset: Offset = field(default_factory=Offset)
-    missed_seconds: float = 0.0
-    missed_steps: int = 0
 
 
 class TrackedDrafter:
@@ -67,6 +64,7 @@ class TrackedDrafter:
         )
         self.costs = costs or LearnedCosts(seed=None)
         self.seconds = 0.0
+        self._recent_savings = RecentSavings()
         self.has_drafted = False
         self._chained_share = 1.0
         self.failures = self.outcomes = self.hits = 0
@@ -83,8 +81,9 @@ class TrackedDrafter:
         return self.failures > 0 and self._clock() < self._suspended_until
 
     def history(self, sequence: Sequence) -> DrafterHistory:
-        histories = self._histories
-        return histories.get(sequence) or histories.setdefault(sequence, DrafterHistory())
+        if not (history := self._histories.get(sequence)):
+            history = self._histories[sequence] = DrafterHistory(Ledger(self._recent_savings))
+        return history
 
     def seconds_at_best(self, load: Load) -> float:
         """Estimate its time as if any slowing of its own since its last probe was only a stall."""
@@ -132,6 +131,9 @@ class TrackedDrafter:
         if not self.free:
             self._observe(queries, seconds)
         return proposals
+
+    def note_reply(self, sequence: Sequence) -> None:
+        self._recent_savings.add(self.history(sequence).ledger.total)
 
     def release(self, sequence: Sequence) -> None:
         started = self._clock()

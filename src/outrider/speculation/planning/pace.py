@@ -7,8 +7,6 @@ _GAIN_MEMORY = 0.9
 _LENGTH_MEMORY = 0.9
 _FIRST_REPLY_LENGTH = 128.0
 _MIN_REMAINING = 8
-# Any token may end a reply, so little of its expected length can be counted on. Its limit is known.
-_SURE_SHARE_OF_EXPECTED, _SURE_SHARE_OF_ROOM = 0.05, 0.25
 
 
 class Pace:
@@ -23,13 +21,9 @@ class Pace:
         return max(self._tokens / self._time, 1.0)
 
     def remaining(self, sequence: Sequence) -> float:
-        """Estimate how many tokens a reply has left."""
-        return min(self._expected(sequence), sequence.max_length - len(sequence.tokens))
-
-    def sure_steps(self, sequence: Sequence) -> float:
-        """Estimate how many more steps of a reply can be counted on to repay a cost."""
-        room = sequence.max_length - len(sequence.tokens)
-        return min(_SURE_SHARE_OF_EXPECTED * self._expected(sequence), _SURE_SHARE_OF_ROOM * room)
+        """Estimate how many tokens a reply has left. A long reply tends to go on."""
+        expected = max(self._reply_length - sequence.generated, sequence.generated, _MIN_REMAINING)
+        return min(expected, sequence.max_length - len(sequence.tokens))
 
     def note_step(self, step: Step) -> None:
         if all(each.decoding for each in step.scheduled):
@@ -44,7 +38,3 @@ class Pace:
         if len(sequence.tokens) >= sequence.max_length:  # It was cut off, so this is a lower bound.
             length = max(length, self._reply_length)
         self._reply_length += (1 - _LENGTH_MEMORY) * (length - self._reply_length)
-
-    def _expected(self, sequence: Sequence) -> float:
-        """Estimate the tokens that a reply without a limit has left. A long one tends to go on."""
-        return max(self._reply_length - sequence.generated, sequence.generated, _MIN_REMAINING)

@@ -21,9 +21,6 @@ _PROPOSALS_AHEAD = (1, 3)
 _MARGIN_FOR_ANOTHER_CHAIN = 2.0
 # Of another drafter's errors, a second opinion mends this share of what it would get right alone.
 _SECOND_OPINION = 0.8
-# A drafter catches up once a multiple of what it would have saved so far covers the cost. The
-# multiple grows with each step that wanted the drafter.
-_MULTIPLE_PER_STEP, _LARGEST_MULTIPLE = 0.4, 4.0
 # A draft model that keeps up reads the last accepted draft token and the target's own token.
 _ROUTINE_ROWS = 2
 
@@ -45,8 +42,7 @@ class Valuation:
         if ready and len(ready) < len(paying):
             ready, _ = self._expected_saving(drafter, ready)
         for query in ready.values():
-            history = drafter.history(query.sequence)
-            history.missed_seconds, history.missed_steps = 0.0, 0
+            drafter.history(query.sequence).ledger.note_asked()
             self._step.one_off_seconds += _catch_up_seconds(drafter, query)
             self._asked.add(drafter)
         return ready
@@ -107,11 +103,7 @@ class Valuation:
     def _worth_catching_up(
         self, drafter: TrackedDrafter, queries: Queries, saving: float
     ) -> Queries:
-        """Keep the queries for which the drafter may catch up now.
-
-        Nobody knows how long a reply will be, so catching up waits for missed savings to add up,
-        unless the next few steps would repay it.
-        """
+        """Keep the queries for which the drafter may catch up now, with profit and fairness."""
         step, tradeoff, remaining = self._step, self._tradeoff, self._pace.remaining
         # The slack is the delay that every sequence can bear. Those that ask win it back later.
         repaid = {each: saving * remaining(each.sequence) / 2 for each in queries}
@@ -122,16 +114,13 @@ class Valuation:
         slack -= tradeoff.plain_seconds + step.one_off_seconds
         ready = {}
         for each, query in sorted(queries.items(), key=lambda item: item[1].estimated_rows):
-            history, seconds = drafter.history(each.sequence), _catch_up_seconds(drafter, query)
-            history.missed_steps += 1
-            history.missed_seconds += saving / len(queries)
-            # What is left of the reply, as a multiple of the stretch that the drafter has missed.
-            still_to_come = remaining(each.sequence) / min(
-                each.sequence.generated, query.estimated_rows
+            seconds, ledger = (
+                _catch_up_seconds(drafter, query),
+                drafter.history(each.sequence).ledger,
             )
-            multiple = min(max(_MULTIPLE_PER_STEP * history.missed_steps, 1.0), _LARGEST_MULTIPLE)
-            sure = self._pace.sure_steps(each.sequence) * saving / len(queries)
-            if seconds > max(history.missed_seconds * min(multiple, still_to_come), sure):
+            ledger.note_wanted(saving / len(queries))
+            missed_tokens = min(each.sequence.generated, query.estimated_rows)
+            if not ledger.repays(seconds, remaining(each.sequence), missed_tokens):
                 each.reason = Reason.CATCH_UP
             elif seconds > max(slack, 0.0):
                 each.reason = Reason.FAIRNESS
