@@ -106,7 +106,7 @@ def _without_its_answer(prompt: Prompt) -> Prompt:
     """Chat logs and fine-tuning files end with an answer, which the model is to write itself."""
     match prompt.content:
         case [_, *_, {"role": "assistant"}]:
-            return _without_its_answer(replace(prompt, content=prompt.content[:-1]))
+            return replace(prompt, content=prompt.content[:-1])
     return prompt
 
 

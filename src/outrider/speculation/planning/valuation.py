@@ -114,10 +114,8 @@ class Valuation:
         slack -= tradeoff.plain_seconds + step.one_off_seconds
         ready = {}
         for each, query in sorted(queries.items(), key=lambda item: item[1].estimated_rows):
-            seconds, ledger = (
-                _catch_up_seconds(drafter, query),
-                drafter.history(each.sequence).ledger,
-            )
+            seconds = _catch_up_seconds(drafter, query)
+            ledger = drafter.history(each.sequence).ledger
             ledger.note_wanted(saving / len(queries))
             missed_tokens = min(each.sequence.generated, query.estimated_rows)
             if not ledger.repays(seconds, remaining(each.sequence), missed_tokens):
