@@ -113,7 +113,10 @@ def _best_known(
     failed: Collection[str],
 ) -> DraftChoice:
     is_asked_for, offer = config.draft == AUTO, ""
-    alone = fit(None).context  # If the target itself does not fit, no draft is to blame.
+    try:
+        alone = fit(None).context
+    except ConfigError:  # No draft is to blame, and the caller's own plan reports the cause.
+        return DraftChoice(None)
     for name, description in candidates_for(target, trained_first=not is_asked_for):
         if name in failed:
             continue
