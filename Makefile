@@ -45,6 +45,7 @@ lint: $(VENV)/.installed-lint ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
 	$(BIN)/lint-imports
 
 test: $(VENV)/.references ## Run the tests that need no download, on tiny random models
@@ -76,7 +77,7 @@ test-generic: $(VENV)/.references ## The kernels, as on a processor with no vect
 	OUTRIDER_INSTRUCTION_SET=portable $(PYTEST) -k "test_exactness.py or not ([portable or -portable)" \
 		tests/jit tests/backends/cpu tests/engine/test_exactness.py $(ARGS)
 
-test-absent: $(VENV)/.references ## What can be checked of the instruction sets that are not here
+test-absent: $(VENV)/.references ## The other instruction sets, with ARM under QEMU, and macOS
 	$(BIN)/pytest --numprocesses 2 $(call marked,absent_set) $(ARGS)
 
 deploy-check: export PATH := $(RIGS)/bin:$(PATH)

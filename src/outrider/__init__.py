@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from outrider.api.controls import PlannerControls
 from outrider.api.errors import ConfigError, EngineError, ModelError, OutriderError, RequestError
+from outrider.api.errors import refuse_windows as _refuse_windows
 from outrider.api.params import SamplingParams
 from outrider.api.results import (
     Chunk,
@@ -54,6 +55,7 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _LATE:
             raise AttributeError(f"module 'outrider' has no attribute {name!r}")
+        _refuse_windows()
         return getattr(importlib.import_module(f"outrider.{_LATE[name]}"), name)
 
     def __dir__() -> list[str]:

@@ -64,8 +64,8 @@ class LLM:
         chat_template: A Jinja file, or its text, in place of the model's own template.
         generation_config: "auto" applies the model's own sampling settings, from its
             `generation_config.json` or its GGUF file, and "none" sets them aside.
-        instruction_set: "avx512-vnni", "avx-vnni", "avx2", "neon-dotprod" or "portable".
-            By default, the fastest that runs, apart from the untested "avx-vnni".
+        instruction_set: "avx512-vnni", "avx-vnni", "avx512-bw", "avx2", "neon-i8mm",
+            "neon-dotprod" or "portable". By default, the fastest on this processor.
         backend: "cpu" or "torch". By default "torch" if there is a GPU for it, unless `device` or
             `instruction_set` implies the other.
         device: "cpu", "cuda" or such as "cuda:1".

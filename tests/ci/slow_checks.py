@@ -106,7 +106,7 @@ CHECKS = {
         "test-absent",
         tests=(
             "tests/backends/cpu/test_absent_sets.py",
-            "tests/backends/cpu/test_extra_kernels.py",
+            "tests/backends/cpu/test_macos.py",
         ),
         ignores=(*_ABOVE_LLM, *_ABOVE_BACKENDS, "backends/torch", "structured_output", "text"),
         arguments=_BEHIND,

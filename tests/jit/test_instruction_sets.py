@@ -7,7 +7,7 @@ import pytest
 
 from outrider import ConfigError
 from outrider.jit import instruction_sets
-from outrider.jit.instruction_sets import choose
+from outrider.jit.instruction_sets import choose, runnable
 from tests.support.running import INSTRUCTION_SETS
 
 GENERIC = os.environ.get("OUTRIDER_INSTRUCTION_SET") == "portable"
@@ -19,18 +19,19 @@ def host(monkeypatch):
     if GENERIC:
         pytest.skip("`make test-generic` replaces the detection of features")
 
-    def pretend(*features, machine="x86_64", system="linux", hwcap=0):
+    def pretend(*features, machine="x86_64", system="linux", words=None):
         def detect():
             if not features:
                 raise RuntimeError("failed to get host cpu features.")
             return {"avx2": False, "fma": True, "f16c": True} | dict.fromkeys(features, True)
 
-        libc = SimpleNamespace(getauxval={16: hwcap}.get)
+        libc = SimpleNamespace(getauxval=lambda word: (words or {}).get(word, 0))
         for name, stand_in in {
             "binding": SimpleNamespace(get_host_cpu_features=detect),
             "platform": SimpleNamespace(machine=lambda: machine),
             "sys": SimpleNamespace(platform=system),
             "ctypes": SimpleNamespace(CDLL=lambda _: libc),
+            "sysctl": lambda name: (words or {}).get(name, ""),
         }.items():
             monkeypatch.setattr(instruction_sets, name, stand_in)
 
@@ -55,19 +56,35 @@ def test_a_processor_without_vector_extensions_gets_the_portable_set(host, featu
         choose("avx2")
 
 
-def test_an_unproven_set_must_be_asked_for(host):
-    host("avx2", "avxvnni")
-    assert (choose(None).name, choose("avx-vnni").name) == ("avx2", "avx-vnni")
+AVX512 = "avx2", "avx512f", "avx512bw", "avx512dq", "avx512vl"
 
 
 @pytest.mark.parametrize(
-    ("system", "hwcap", "chosen"),
+    ("features", "newest", "established"),
     [
-        ("linux", 1 << 20, "neon-dotprod"),
-        ("linux", 0xFF, "portable"),
-        ("darwin", 0, "neon-dotprod"),
+        (("avx2", "avxvnni"), "avx-vnni", "avx2"),
+        (AVX512, "avx512-bw", "avx2"),
+        ((*AVX512, "avx512vnni", "avxvnni"), "avx512-vnni", "avx512-vnni"),
     ],
 )
-def test_arms_dot_product_is_found_without_llvm(host, system, hwcap, chosen):
-    host("neon", machine="aarch64", system=system, hwcap=hwcap)
-    assert choose(None).name == chosen
+def test_a_set_on_trial_has_an_established_one_behind_it(host, features, newest, established):
+    host(*features)
+    assert (runnable()[0].name, choose(None).name) == (newest, established)
+
+
+DOT_PRODUCT, I8MM = "hw.optional.arm.FEAT_DotProd", "hw.optional.arm.FEAT_I8MM"
+
+
+@pytest.mark.parametrize(
+    ("system", "words", "newest"),
+    [
+        ("linux", {16: 1 << 20, 26: 1 << 13}, "neon-i8mm"),
+        ("linux", {16: 1 << 20 | 1 << 13}, "neon-dotprod"),
+        ("linux", {16: 0xFF}, "portable"),
+        ("darwin", {DOT_PRODUCT: "1", I8MM: "1"}, "neon-i8mm"),
+        ("darwin", {DOT_PRODUCT: "1", I8MM: "0"}, "neon-dotprod"),
+    ],
+)
+def test_arms_extensions_are_found_without_llvm(host, system, words, newest):
+    host("neon", machine="arm64" if system == "darwin" else "aarch64", system=system, words=words)
+    assert runnable()[0].name == newest

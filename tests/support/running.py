@@ -36,7 +36,8 @@ from outrider.speculation.speculator import Speculator
 from outrider.weights.locate import open_checkpoint
 from outrider.worker.model_worker import ModelWorker
 
-INSTRUCTION_SETS = [isa.name for isa in runnable()]
+# A set on trial is left to `make test-absent`, unless it could be the default here.
+INSTRUCTION_SETS = [isa.name for isa in runnable() if not isa.on_trial or isa is runnable()[0]]
 # `make gpu-check` sets it to "cuda".
 TORCH_DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 TORCH = {"backend": "torch", "device": TORCH_DEVICE, "quantization": "none"}

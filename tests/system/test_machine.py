@@ -1,6 +1,5 @@
 import os
 
-import psutil
 import pytest
 
 from outrider.system.machine import available_memory, usable_cores
@@ -8,9 +7,8 @@ from outrider.system.machine import available_memory, usable_cores
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    """A root folder with these cgroup files, on 16 cores of which 12 are allowed."""
-    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 16)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(12), raising=False)
+    """A root folder with these cgroup files, with 12 cores allowed."""
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(12)), raising=False)
 
     def build(membership, files):
         contents = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}

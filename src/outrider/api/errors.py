@@ -2,6 +2,7 @@
 
 import difflib
 import reprlib
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from numbers import Integral, Real
@@ -68,6 +69,13 @@ def check_number(
 ) -> None:
     if not (isinstance(value, Real) and low <= value <= high):  # NaN fails both comparisons.
         refuse(name, f"a number from {low} to {high}", value, error)
+
+
+def refuse_windows() -> None:
+    if sys.platform == "win32":
+        raise ConfigError(
+            "Outrider does not run on Windows itself; run `wsl --install`, and install it in WSL"
+        )
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
-from outrider.api.errors import ConfigError, OutriderError, printable
+from outrider.api.errors import ConfigError, OutriderError, printable, refuse_windows
 from outrider.cli.logs import log_as_json
 from outrider.cli.options.parser import BAD_USAGE
 from outrider.cli.parsing import parse
@@ -34,6 +34,7 @@ def run(
     _open_missing_streams()
     try:
         try:
+            refuse_windows()
             _dispatch(_arguments(words, environment, image_port))
         finally:
             _flush_output()

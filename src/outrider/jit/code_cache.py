@@ -35,7 +35,7 @@ def object_code(
         builder: A module that calls `hand_over`. It gets the set's name, and then `arguments`.
         sources: Glob patterns for the files of this package that the generators import.
     """
-    stamp = _stamp(isa, sources)
+    stamp = stamp_of(isa, sources)
     build = partial(_build_in_child, name, isa, builder, *arguments)
     return bytes(cached(f"kernels/{name}-{stamp}.bin", stamp, build))
 
@@ -45,9 +45,9 @@ def hand_over(code: bytes) -> None:
     print(f"\n{_CODE_MARK}{code.hex()}")
 
 
-def _stamp(isa: InstructionSet, sources: Sequence[str]) -> str:
+def stamp_of(isa: InstructionSet, sources: Sequence[str], *more: str) -> str:
     digest = xxhash.xxh3_64(
-        repr((llvmlite.__version__, sys.platform, platform.machine(), isa.features)).encode()
+        repr((llvmlite.__version__, sys.platform, platform.machine(), isa.features, more)).encode()
     )
     for pattern in sources:
         for source in sorted(_PACKAGE.glob(pattern)):
@@ -61,7 +61,7 @@ def _build_in_child(
     """Compile in a child, so that an abort or an illegal instruction becomes an error here."""
     with stage(f"Compiling the {name} kernels"):
         child = run_module(builder, isa.name, *arguments, stdin=subprocess.DEVNULL)
-        code = re.search(rf"^{_CODE_MARK}([0-9a-f]+)\r?$", child.stdout.decode("latin-1"), re.M)
+        code = re.search(rf"^{_CODE_MARK}([0-9a-f]+)$", child.stdout.decode("latin-1"), re.M)
         if child.returncode or not code:
             lines = child.stderr.decode(errors="replace").strip().splitlines()
             reason = lines[-1] if lines else f"exit status {child.returncode}"

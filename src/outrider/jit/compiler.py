@@ -15,9 +15,14 @@ from outrider.jit.kernel import Argument, Kernel
 _KernelFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 3)
 
 
-def compile_kernels(kernels: Mapping[str, Kernel], isa: InstructionSet) -> bytes:
-    """Return object code. Call this in a child, since LLVM aborts on what it cannot compile."""
-    machine = _target_machine(isa)
+def compile_kernels(
+    kernels: Mapping[str, Kernel], isa: InstructionSet, triple: str | None = None
+) -> bytes:
+    """Return object code, for this machine unless a target `triple` names another kind.
+
+    Call this in a child, since LLVM aborts on what it cannot compile.
+    """
+    machine = _target_machine(isa, triple)
     source = ir.Module("kernels")
     source.triple, source.data_layout = machine.triple, str(machine.target_data)
     for name, kernel in kernels.items():
@@ -39,6 +44,7 @@ class Library:
     """Compiled kernels, linked into this process for as long as this object lives.
 
     `load_extra` returns a library of further kernels. It is not called until one is needed.
+    Code for another `triple` is linked all the same, but cannot be called.
     """
 
     def __init__(
@@ -47,12 +53,13 @@ class Library:
         isa: InstructionSet,
         code: bytes,
         load_extra: Callable[[], "Library"] | None = None,
+        triple: str | None = None,
     ) -> None:
         self._load_extra = cache(load_extra) if load_extra else None
         self.isa = isa
         self.kernels = kernels
         self.digest = xxhash.xxh3_64_hexdigest(code)
-        machine = _target_machine(isa)
+        machine = _target_machine(isa, triple)
         declare_c_api()
         self._linker = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
         self._linker.add_object_file(binding.ObjectFileRef.from_data(code))
@@ -88,11 +95,11 @@ def _entry_symbol(name: str) -> str:
     return f"outrider_builtin_{name}"
 
 
-def _target_machine(isa: InstructionSet) -> binding.TargetMachine:
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
+def _target_machine(isa: InstructionSet, triple: str | None = None) -> binding.TargetMachine:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
     binding.initialize_native_asmparser()
-    target = binding.Target.from_triple(binding.get_process_triple())
+    target = binding.Target.from_triple(triple or binding.get_process_triple())
     return target.create_target_machine(
         features=",".join(f"+{feature}" for feature in isa.features),
         opt=3,

@@ -5,9 +5,10 @@ A stored code is its weight plus `zero_point`. The caller's `correction`, which 
 `-zero_point * sum(activations)`, takes that offset out of a block's total again.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from outrider.jit.emitter import I16, I32
+from outrider.jit.emitter import I8, I16, I32
 from outrider.jit.values import Value, constant, intrinsic, opaque, vector_type
 
 
@@ -51,22 +52,41 @@ class NeonDot(DotProduct):
         return intrinsic(name, total.raw.type, total, codes, activations)
 
 
-class Avx2ByteDot(DotProduct):
-    """AVX2 on unsigned bytes. A pair of products saturates at 2**15, which is above 255 * 128."""
+class NeonMatrixDot(NeonDot):
+    """Adds i8mm's `smmla`, which multiplies two rows by two outputs, eight inputs deep."""
+
+    def of_two_rows(self, codes: Sequence[Value], inputs: Sequence[Value]) -> list[Value]:
+        """Return both rows' sums over a block.
+
+        `codes` are in the order of their inputs. Each vector of `inputs` has eight of the first
+        row's, and then the same eight of the second's.
+        """
+        name, halves = "llvm.aarch64.neon.smmla.v4i32.v16i8", []
+        for outputs in (0, 4, 1, 5), (2, 6, 3, 7):
+            total = constant(0, I32, 4)
+            for early, late, x in zip(codes[::2], codes[1::2], inputs, strict=True):
+                weights = early.view(I32).pick(outputs, late.view(I32)).view(I8)
+                total = intrinsic(name, total.raw.type, total, x, weights)
+            halves.append(total)
+        return [halves[0].pick(row, halves[1]) for row in ((0, 1, 4, 5), (2, 3, 6, 7))]
+
+
+class PairsByteDot(DotProduct):
+    """x86 without VNNI, on unsigned bytes. A pair of products saturates at 2**15 > 255 * 128."""
 
     def add(self, total: Value, codes: Value, activations: Value) -> Value:
         return _in_order(total + _widen_pairs(_multiply_pairs(codes, activations)))
 
 
-class Avx2NarrowDot(DotProduct):
-    """AVX2 on codes of under 8 bits. A whole block's products fit 16-bit lanes, and widen once.
+class PairsNarrowDot(DotProduct):
+    """The same on codes of under 8 bits. A block's products fit 16-bit lanes, and widen once.
 
     A lane adds eight pairs: at most 8 * 15 * 254, or with bounded pairs 8 * 31 * 128. Blocks
     of six-bit codes are half as long, so for them it is 4 * 63 * 128.
     """
 
     def start(self, correction: Value) -> Value:
-        return constant(0, I16, 16)
+        return constant(0, I16, 2 * correction.lanes)
 
     def add(self, total: Value, codes: Value, activations: Value) -> Value:
         return _in_order(total + _multiply_pairs(codes, activations))
@@ -76,13 +96,16 @@ class Avx2NarrowDot(DotProduct):
 
 
 def _multiply_pairs(unsigned: Value, signed: Value) -> Value:
-    return intrinsic("llvm.x86.avx2.pmadd.ub.sw", vector_type(I16, 16), unsigned, signed)
+    name = "avx512.pmaddubs.w.512" if signed.lanes == 64 else "avx2.pmadd.ub.sw"
+    return intrinsic(f"llvm.x86.{name}", vector_type(I16, signed.lanes // 2), unsigned, signed)
 
 
 def _widen_pairs(pairs: Value) -> Value:
-    return intrinsic("llvm.x86.avx2.pmadd.wd", vector_type(I32, 8), pairs, constant(1, I16, 16))
+    name = "avx512.pmaddw.d.512" if pairs.lanes == 32 else "avx2.pmadd.wd"
+    ones = constant(1, I16, pairs.lanes)
+    return intrinsic(f"llvm.x86.{name}", vector_type(I32, pairs.lanes // 2), pairs, ones)
 
 
 def _in_order(total: Value) -> Value:
     """Stop LLVM from regrouping an unrolled sum, which would run out of registers."""
-    return opaque(total, register_class="x")
+    return opaque(total, register_class="v")

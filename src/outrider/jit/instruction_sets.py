@@ -9,13 +9,23 @@ from dataclasses import dataclass, replace
 from llvmlite import binding
 
 from outrider.api.errors import ConfigError
-from outrider.jit.dot_products import Avx2ByteDot, Avx2NarrowDot, DotProduct, NeonDot, VnniDot
-from outrider.jit.emitter import F16, F32, I8, I16, I32, VOID
+from outrider.jit.dot_products import (
+    DotProduct,
+    NeonDot,
+    NeonMatrixDot,
+    PairsByteDot,
+    PairsNarrowDot,
+    VnniDot,
+)
+from outrider.jit.emitter import F16, F32, I8, I16, I32, I64, VOID
 from outrider.jit.values import Value, constant, constants, intrinsic, select
+from outrider.system.topology import sysctl
 
 # A half's bits, moved 13 places up, read as a float that is this many times too small.
 _HALF_BIAS = 2.0**112
-_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
+_ARM_MACHINES = ("aarch64", "arm64")
+# For each of ARM's extensions: Linux's word of capabilities, its bit there, and macOS's name.
+_ARM_EXTENSIONS = {"dotprod": (16, 1 << 20, "FEAT_DotProd"), "i8mm": (26, 1 << 13, "FEAT_I8MM")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,12 +37,14 @@ class Tile:
         prefetch_bytes: How far it reads ahead. Less starves tall tiles, and more slows one row.
         unrolled: A block is straight code.
         skewed: Each of eight lanes starts at a different input, which spares a broadcast.
+        holds_codes: A whole block's codes stay in registers, while the rows pass one by one.
     """
 
     rows: int
     prefetch_bytes: int = 8192
     unrolled: bool = False
     skewed: bool = False
+    holds_codes: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +63,7 @@ class InstructionSet:
         features: What LLVM may use. Code is compiled for exactly these, whatever the host has.
         lanes: 32-bit lanes in a vector.
         dots: The dot product for weight codes of each width in bits.
-        proven: It has been run and tested. Any other set is used only when it is asked for.
+        on_trial: It is the default only where it proves right, and faster than the next set.
     """
 
     name: str
@@ -60,7 +72,7 @@ class InstructionSet:
     tile: Tile
     sweep: Sweep
     dots: Mapping[int, DotProduct]
-    proven: bool = True
+    on_trial: bool = False
 
     def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
         return a * b + c
@@ -92,6 +104,12 @@ class InstructionSet:
 
     def pause(self) -> None:
         """Tell the core that this thread is only waiting."""
+
+    def ticks(self) -> Value:
+        """Read the cycle counter on x86 and ARM. Elsewhere that may be privileged, so return 0."""
+        if platform.machine() in ("x86_64", *_ARM_MACHINES):
+            return intrinsic("llvm.readcyclecounter", I64)
+        return constant(0, I64)
 
 
 class _WithFmaAndHalves(InstructionSet):
@@ -135,33 +153,53 @@ AVX2 = _ModernX86(
     name="avx2",
     features=("avx2", "fma", "f16c"),
     lanes=8,
-    tile=Tile(rows=8, prefetch_bytes=2048, unrolled=True, skewed=True),
+    tile=Tile(rows=8, prefetch_bytes=4096, unrolled=True, skewed=True),
     sweep=Sweep(queries=6, accumulators=12),
     dots={
-        8: Avx2ByteDot(zero_point=128, bounds_pairs=True),
-        6: Avx2NarrowDot(zero_point=32, bounds_pairs=True),
-        5: Avx2NarrowDot(zero_point=16, bounds_pairs=True),
-        4: Avx2NarrowDot(zero_point=8),
+        8: PairsByteDot(zero_point=128, bounds_pairs=True),
+        6: PairsNarrowDot(zero_point=32, bounds_pairs=True),
+        5: PairsNarrowDot(zero_point=16, bounds_pairs=True),
+        4: PairsNarrowDot(zero_point=8),
     },
 )
-AVX512_VNNI = _ModernX86(
-    name="avx512-vnni",
-    features=(*AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"),
+AVX_VNNI = replace(
+    AVX2,
+    name="avx-vnni",
+    features=(*AVX2.features, "avxvnni"),
+    tile=replace(AVX2.tile, skewed=False),
+    dots=_VNNI_DOTS,
+    on_trial=True,
+)
+AVX512_BW = _ModernX86(
+    name="avx512-bw",
+    features=(*AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
     lanes=16,
     tile=Tile(rows=16),
     sweep=Sweep(queries=6, accumulators=24),
-    dots=_VNNI_DOTS,
+    dots=AVX2.dots,
+    on_trial=True,
 )
-AVX_VNNI = replace(
-    AVX2, name="avx-vnni", features=(*AVX2.features, "avxvnni"), dots=_VNNI_DOTS, proven=False
+AVX512_VNNI = replace(
+    AVX512_BW,
+    name="avx512-vnni",
+    features=(*AVX512_BW.features, "avx512vnni"),
+    dots=_VNNI_DOTS,
+    on_trial=False,
 )
 NEON = _Arm(
     name="neon-dotprod",
     features=("neon", "dotprod"),
     lanes=4,
-    tile=Tile(rows=8, prefetch_bytes=2048),
+    tile=Tile(rows=12, prefetch_bytes=2048, holds_codes=True),
     sweep=Sweep(queries=6, accumulators=24),
     dots=_dots(NeonDot, byte_zero_point=0),
+)
+NEON_I8MM = replace(
+    NEON,
+    name="neon-i8mm",
+    features=(*NEON.features, "i8mm"),
+    dots=_dots(NeonMatrixDot, byte_zero_point=0),
+    on_trial=True,
 )
 PORTABLE = InstructionSet(
     name="portable",
@@ -171,13 +209,15 @@ PORTABLE = InstructionSet(
     sweep=Sweep(queries=2, accumulators=8),
     dots=_dots(DotProduct, byte_zero_point=0),
 )
-FASTEST_FIRST = {isa.name: isa for isa in (AVX512_VNNI, AVX_VNNI, AVX2, NEON, PORTABLE)}
+FASTEST_FIRST = {
+    isa.name: isa for isa in (AVX512_VNNI, AVX_VNNI, AVX512_BW, AVX2, NEON_I8MM, NEON, PORTABLE)
+}
 
 
 def host_features() -> frozenset[str]:
     """Return LLVM's names for the features that this processor and its system support."""
-    if _is_arm_with_dot_product():  # LLVM does not detect it
-        return frozenset(NEON.features)
+    if platform.machine() in _ARM_MACHINES:  # LLVM does not detect its extensions
+        return frozenset(["neon", *filter(_has_arm_extension, _ARM_EXTENSIONS)])
     try:
         return frozenset(name for name, on in binding.get_host_cpu_features().items() if on)
     except RuntimeError:  # LLVM has no detection for this kind of processor
@@ -191,19 +231,18 @@ def runnable() -> list[InstructionSet]:
 
 
 def choose(name: str | None) -> InstructionSet:
-    """Return the named instruction set, or by default the fastest proven one that runs here."""
+    """Return the named instruction set, or else the fastest here that needs no trial."""
     choices = runnable()
     for isa in choices:
-        if name == isa.name or (name is None and isa.proven):
+        if name == isa.name or (name is None and not isa.on_trial):
             return isa
     problem = "does not run on this processor" if name in FASTEST_FIRST else "is unknown"
     names = ", ".join(isa.name for isa in choices)
     raise ConfigError(f"instruction set {name!r} {problem}; choose from {names}")
 
 
-def _is_arm_with_dot_product() -> bool:
-    if platform.machine() not in ("aarch64", "arm64"):
-        return False
-    if sys.platform != "linux":
-        return sys.platform == "darwin"
-    return bool(ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)
+def _has_arm_extension(name: str) -> bool:
+    word, bit, name_on_macos = _ARM_EXTENSIONS[name]
+    if sys.platform == "darwin":
+        return sysctl(f"hw.optional.arm.{name_on_macos}") == "1"
+    return bool(ctypes.CDLL(None).getauxval(word) & bit)

@@ -64,9 +64,6 @@ class Pointer:
     def store_release(self, value: Value | int) -> None:
         builder().store_atomic(as_value(value).raw, self._to(I64), "release", 8)
 
-    def add_release(self, amount: Value) -> None:
-        builder().atomic_rmw("add", self._to(I64), amount.raw, "release")
-
     def swap_if(self, expected: Value, new: Value) -> Value:
         """Atomically replace `expected` with `new`, and say whether it was there."""
         outcome = builder().cmpxchg(self._to(I64), expected.raw, new.raw, "acq_rel", "acquire")

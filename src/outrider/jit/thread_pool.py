@@ -1,12 +1,14 @@
 """The Python half of the thread pool: builds tables of calls, and wakes and parks the workers."""
 
+import contextlib
 import ctypes
-import sys
+import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,13 +18,15 @@ from outrider.jit import replay
 from outrider.jit.compiler import Library
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.kernel import Argument, Kernel
-from outrider.jit.replay import BOARD_WORDS, CALL_WORDS, Board, CallRecord
+from outrider.jit.replay import CALL_WORDS, Board, CallRecord, board_words
 from outrider.system.arrays import ByteArray, reserve
+from outrider.system.topology import NumaNode, move_to_node
 
 Counter = NDArray[np.int64]
 Ticks = NDArray[np.int64]
 
 ONCE: Counter = np.ones(1, np.int64)
+_SCHED_YIELD = ctypes.CDLL(None).sched_yield
 
 
 def pool_kernels(isa: InstructionSet) -> dict[str, Kernel]:
@@ -30,7 +34,7 @@ def pool_kernels(isa: InstructionSet) -> dict[str, Kernel]:
     return {
         "lead": Kernel(partial(replay.lead, isa)),
         "follow": Kernel(partial(replay.follow, isa)),
-        "read_ticks": Kernel(replay.read_ticks),
+        "read_ticks": Kernel(partial(replay.read_ticks, isa)),
     }
 
 
@@ -60,7 +64,7 @@ class Table:
 
     def __init__(self, pool: "ThreadPool", calls: Sequence[KernelCall]) -> None:
         library, self._board = pool.library, pool.board
-        self._calls = calls  # keeps alive the arrays whose addresses the words hold
+        self.calls = calls  # keeps alive the arrays whose addresses the words hold
         self.kernels = [call.kernel for call in calls]
         self.words = np.zeros((len(calls), CALL_WORDS), np.int64)
         next_stream = [0, 0]
@@ -80,14 +84,21 @@ class Table:
 
 
 class ThreadPool:
-    """A pool of `threads - 1` workers, which the thread that calls `replay` joins."""
+    """A pool of `threads - 1` workers, which the thread that calls `replay` joins.
 
-    def __init__(self, library: Library, threads: int) -> None:
+    Given several NUMA `nodes`, it gives each a run of threads, in proportion to the node's CPUs.
+    The workers stay in their nodes. The caller's thread is not ours to pin, and counts as in the
+    first, where the workers leave it a core.
+    """
+
+    def __init__(self, library: Library, threads: int, nodes: Sequence[NumaNode] = ()) -> None:
         self.library = library
         self.threads = threads
-        self.board = np.frombuffer(reserve(8 * BOARD_WORDS), np.int64)
+        self.board = np.frombuffer(reserve(8 * board_words(threads)), np.int64)
         self.board[Board.THREADS] = threads
-        self.board[Board.YIELD_FUNCTION] = _yield_function()
+        self.board[Board.YIELD_FUNCTION] = ctypes.cast(_SCHED_YIELD, ctypes.c_void_p).value
+        seats = [node for node in nodes for _ in node.cpus] if len(nodes) > 1 else []
+        self._homes = [seats[thread * len(seats) // threads] for thread in range(threads) if seats]
         self._one_leader = threading.Lock()
         self._closed = False
         self._wake_events = [threading.Event() for _ in range(threads - 1)]
@@ -109,6 +120,13 @@ class ThreadPool:
                 if not wake.is_set():
                     wake.set()
             table.lead()
+
+    def place(self, stream: ByteArray) -> None:
+        """Move each thread's share of a stream to that thread's NUMA node, where Linux allows."""
+        for node, run in groupby(range(len(self._homes)), self._homes.__getitem__):
+            threads = list(run)
+            start, stop = (len(stream) * at // self.threads for at in (threads[0], threads[-1] + 1))
+            move_to_node(stream[start:stop], node.number)
 
     def seconds_per_tick(self) -> float:
         """Time the cycle counter for a few hundredths of a second. Return 0 if there is none."""
@@ -132,15 +150,10 @@ class ThreadPool:
                 worker.join()
 
     def _work(self, thread: int, wake: threading.Event) -> None:
+        if self._homes:
+            with contextlib.suppress(OSError):  # A sandbox may forbid it.
+                os.sched_setaffinity(0, self._homes[thread].cpus)
         while not self._closed:
             wake.wait()
             wake.clear()
             self.library.call("follow", thread=thread, board=self.board)
-
-
-def _yield_function() -> int:
-    if sys.platform == "win32":
-        function = ctypes.windll.kernel32.SwitchToThread
-    else:
-        function = ctypes.CDLL(None).sched_yield
-    return ctypes.cast(function, ctypes.c_void_p).value or 0

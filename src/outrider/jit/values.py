@@ -123,10 +123,13 @@ class Value:
         first = builder().insert_element(blank, self.raw, ir.Constant(I32, 0))
         return Value(first).pick([0] * lanes)
 
-    def pick(self, lanes: Iterable[int]) -> Value:
+    def pick(self, lanes: Iterable[int], more: Value | None = None) -> Value:
+        """Gather these lanes. Those of `more` are numbered after our own."""
         order = list(lanes)
         indices = ir.Constant(ir.VectorType(I32, len(order)), order)
-        return Value(builder().shuffle_vector(self.raw, self.raw, indices))
+        return Value(
+            builder().shuffle_vector(self.raw, (self if more is None else more).raw, indices)
+        )
 
     def reduce(self, combine: Callable[[Value, Value], Value]) -> Value:
         """Fold the upper half of the lanes onto the lower, until one is left."""

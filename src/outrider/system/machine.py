@@ -1,6 +1,5 @@
 """Finds the cores and memory that this process may really use, inside a container too."""
 
-import os
 import platform
 import sys
 from collections.abc import Iterator
@@ -8,12 +7,12 @@ from pathlib import Path
 
 import psutil
 
+from outrider.system.topology import fast_cores, kernel_text, sysctl
+
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Return the lowest of physical cores, affinity and cgroup quota, and at least one."""
-    limits: list[float] = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
+    """Return the number of fast physical cores within the cgroup's quota, and at least one."""
+    limits: list[float] = [fast_cores(root)]
     for group in _cgroups(root, "cpu"):
         version_1 = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         match _words(group / "cpu.max") or version_1:
@@ -36,7 +35,9 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def processor_name() -> str:
-    for line in _text(Path("/proc/cpuinfo")).splitlines():
+    if sys.platform == "darwin":
+        return sysctl("machdep.cpu.brand_string")
+    for line in kernel_text(Path("/proc/cpuinfo")).splitlines():
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
@@ -54,7 +55,7 @@ def _left_by_ulimit() -> Iterator[int]:
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """Yield this process's cgroup and its ancestors, any of which may set the limit."""
-    for line in _text(root / "proc/self/cgroup").splitlines():
+    for line in kernel_text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount = root / "sys/fs/cgroup" / (controller if controllers else "")
@@ -63,11 +64,4 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _words(path: Path) -> list[str]:
-    return _text(path).split()
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
+    return kernel_text(path).split()

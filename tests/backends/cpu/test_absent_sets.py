@@ -1,29 +1,41 @@
-"""What can be checked of the instruction sets that do not run here."""
+"""The instruction sets that `make test` leaves out.
+
+Each runs natively if it can. ARM runs under QEMU, which has no AVX-512 or AVX-VNNI, so a missing x86
+set is only compiled, and its shapes run in portable arithmetic.
+"""
 
 import platform
 import subprocess
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from unittest import mock
 
+import numpy as np
 import pytest
 
-from outrider.backends.cpu.kernels.catalogue import all_kernels
-from outrider.backends.cpu.self_check import check
+from outrider.backends.cpu import backend
+from outrider.backends.cpu.kernels.catalogue import all_kernels, extra_kernels
+from outrider.backends.cpu.self_check import check, check_extra
 from outrider.jit.compiler import Library, compile_kernels
 from outrider.jit.dot_products import DotProduct
 from outrider.jit.emitter import I32
-from outrider.jit.instruction_sets import FASTEST_FIRST, InstructionSet
+from outrider.jit.instruction_sets import FASTEST_FIRST, InstructionSet, runnable
+from outrider.weights.blocks import SCHEMES
+from tests.backends.cpu import matmuls
+from tests.support.emulator import EmulatedLibrary, EmulatedPool
 from tests.support.running import INSTRUCTION_SETS
 
-ABSENT = [name for name in FASTEST_FIRST if name not in INSTRUCTION_SETS]
+pytestmark = pytest.mark.absent_set
+
+LEFT_OUT = [isa for isa in FASTEST_FIRST.values() if isa.name not in INSTRUCTION_SETS]
 COMPILE = """
 import sys
-from outrider.backends.cpu.kernels.catalogue import all_kernels
+from outrider.backends.cpu.kernels.catalogue import all_kernels, extra_kernels
 from outrider.jit.compiler import compile_kernels
 from outrider.jit.instruction_sets import FASTEST_FIRST
 
 isa = FASTEST_FIRST[sys.argv[1]]
-compile_kernels(all_kernels(isa) | all_kernels(isa, int8_kv=True), isa)
+compile_kernels(all_kernels(isa) | all_kernels(isa, int8_kv=True) | extra_kernels(isa), isa)
 """
 
 
@@ -35,24 +47,41 @@ class UnsignedDot(DotProduct):
         return total + sum((w >> at & 255) * (x << 24 - at >> 24) for at in range(0, 32, 8))
 
 
-@pytest.mark.absent_set
-@pytest.mark.parametrize("name", ABSENT)
-def test_an_absent_sets_shapes_are_right_in_portable_arithmetic(name):
-    real = FASTEST_FIRST[name]
+def in_portable_arithmetic(real):
     dots = {
         bits: (DotProduct if dot.zero_point < 128 else UnsignedDot)(**asdict(dot))
         for bits, dot in real.dots.items()
     }
-    shapes = {"lanes": real.lanes, "tile": real.tile, "sweep": real.sweep}
-    isa = InstructionSet(name=name, features=(), dots=dots, **shapes)
-    both = [all_kernels(isa), all_kernels(isa, int8_kv=True)]
-    code = compile_kernels(both[0] | both[1], isa)
-    for kernels in both:
-        check(Library(kernels, isa, code))
+    shapes = {"lanes": real.lanes, "tile": replace(real.tile, unrolled=False), "sweep": real.sweep}
+    return InstructionSet(name=real.name, features=(), dots=dots, **shapes)
 
 
-@pytest.mark.absent_set
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="LLVM compiles for the host's family")
-@pytest.mark.parametrize("name", [name for name in ABSENT if name.startswith("avx")])
-def test_an_absent_set_compiles(name):
-    subprocess.run([sys.executable, "-c", COMPILE, name], check=True)
+@pytest.mark.parametrize("isa", LEFT_OUT, ids=lambda isa: isa.name)
+def test_the_self_check_passes_and_every_tile_is_exact(isa, tmp_path):
+    """This is one test, since each worker that took a part of it would compile the set again."""
+    is_emulated = "neon" in isa.features and isa not in runnable()
+    if not is_emulated and isa not in runnable():
+        if platform.machine() == "x86_64":
+            subprocess.run([sys.executable, "-c", COMPILE, isa.name], check=True)
+        isa = in_portable_arithmetic(isa)
+    usual = all_kernels(isa) | extra_kernels(isa)
+    kernels = usual | all_kernels(isa, int8_kv=True)
+    if is_emulated:
+        library = EmulatedLibrary(kernels, isa, tmp_path)
+    else:
+        library = Library(kernels, isa, compile_kernels(kernels, isa))
+
+    with mock.patch.object(
+        backend, "ThreadPool", EmulatedPool if is_emulated else backend.ThreadPool
+    ):
+        check(library)
+        library.kernels = usual  # Without the 8-bit KV cache's kernels, it is the one of floats.
+        check(library)
+        check_extra(library)
+        for kind in SCHEMES:
+            multiply, x, weights = matmuls.on_whole_numbers(library, kind)
+            tallest = multiply(2 * isa.tile.rows + 1)
+            matmuls.assert_exact(tallest, x[: len(tallest)], weights)
+            for rows in range(1, isa.tile.rows + 1):
+                np.testing.assert_array_equal(multiply(rows), tallest[:rows])
+            matmuls.assert_no_saturation(library, kind)

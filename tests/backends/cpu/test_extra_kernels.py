@@ -9,17 +9,16 @@ import pytest
 
 from outrider.api.config import PAGE_TOKENS
 from outrider.backends.cpu.backend import CpuBackend
-from outrider.backends.cpu.kernels.catalogue import all_kernels, extra_kernels
+from outrider.backends.cpu.kernels.catalogue import all_kernels
 from outrider.backends.cpu.library import load_library, main_code
-from outrider.backends.cpu.self_check import check_extra, trial_runner
+from outrider.backends.cpu.self_check import trial_runner
 from outrider.backends.step import Segment
 from outrider.backends.trial_models import ChannelDecay, Recurrent, SparseLatents, Streams, Trial
-from outrider.jit.compiler import Library, compile_kernels
-from outrider.jit.instruction_sets import FASTEST_FIRST, PORTABLE, choose
+from outrider.jit.compiler import Library
+from outrider.jit.instruction_sets import choose
 from outrider.models.ops import Indexer, LatentAttention, Matrix, Vector
 from outrider.weights.types import WeightType
 from tests.backends.cpu.test_state import spoil
-from tests.support.running import INSTRUCTION_SETS
 
 
 @dataclass(frozen=True)
@@ -133,11 +132,3 @@ def test_other_models_do_not_wait_for_the_extra_kernels():
     isa, trial = choose(None), Trial.of(Recurrent(), WeightType.F32)
     library = Library(all_kernels(isa), isa, main_code(isa, False), lambda: pytest.fail("loaded"))
     trial_runner(CpuBackend(library, threads=1), trial, None)
-
-
-@pytest.mark.absent_set
-@pytest.mark.parametrize("name", [name for name in FASTEST_FIRST if name not in INSTRUCTION_SETS])
-def test_an_absent_sets_shapes_are_right_in_portable_arithmetic(name):
-    isa = replace(PORTABLE, lanes=FASTEST_FIRST[name].lanes, sweep=FASTEST_FIRST[name].sweep)
-    kernels = all_kernels(isa) | extra_kernels(isa)
-    check_extra(Library(kernels, isa, compile_kernels(kernels, isa)))

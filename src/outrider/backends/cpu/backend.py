@@ -1,6 +1,6 @@
 """Plans and loads models on the CPU. A target and its drafters share one pool of threads."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 from outrider.api.config import Config
@@ -8,6 +8,7 @@ from outrider.backends.cpu.kernels.catalogue import kv_format
 from outrider.backends.cpu.library import load_library
 from outrider.backends.cpu.model_runner import CpuRunner, PackedHead
 from outrider.backends.cpu.packed_weights import PackedWeights, load_packed
+from outrider.backends.cpu.set_trial import best_instruction_set
 from outrider.backends.cpu.state_memory import state_bytes
 from outrider.backends.cpu.weight_plan import CpuWeightPlan
 from outrider.backends.interface import ModelPlan, StepRows, inventory_of
@@ -18,6 +19,7 @@ from outrider.jit.compiler import Library
 from outrider.jit.thread_pool import ThreadPool
 from outrider.models.ops import Architecture, DraftHead
 from outrider.system.machine import processor_name, usable_cores
+from outrider.system.topology import NumaNode, fast_cores, numa_nodes
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.quantization import Use
 from outrider.weights.tensor import StoredTensor
@@ -25,7 +27,8 @@ from outrider.weights.tensor import StoredTensor
 
 class CpuPlatform:
     def __init__(self, config: Config) -> None:
-        self._config, self._isa = config, instruction_sets.choose(config.instruction_set)
+        self._config, named = config, config.instruction_set
+        self._isa = instruction_sets.choose(named) if named else best_instruction_set()
         self._int8_kv = config.kv_cache_dtype == "int8"
 
     def plan(
@@ -61,12 +64,15 @@ class CpuPlatform:
 
     def start(self) -> "CpuBackend":
         library = load_library(self._isa, self._int8_kv)
-        return CpuBackend(library, self._config.threads or usable_cores())
+        threads, nodes = self._config.threads or usable_cores(), numa_nodes()
+        # Threads that fit in one node are left to Linux, which may have other servers to place.
+        spans_nodes = threads * len(nodes) > fast_cores()
+        return CpuBackend(library, threads, nodes if spans_nodes else ())
 
 
 class CpuBackend:
-    def __init__(self, library: Library, threads: int) -> None:
-        self.pool = ThreadPool(library, threads)
+    def __init__(self, library: Library, threads: int, nodes: Sequence[NumaNode] = ()) -> None:
+        self.pool = ThreadPool(library, threads, nodes)
         self.summary = f"CPU       instruction set {library.isa.name}, threads {threads}"
         self.setup = f"{library.digest} {processor_name()} {threads}"
 
@@ -80,4 +86,7 @@ class CpuBackend:
         self.pool.close()
 
     def _packed(self, plan: ModelPlan) -> PackedWeights:
-        return load_packed(cast(CpuWeightPlan, plan.weights), plan.checkpoint, self.pool.threads)
+        packed = load_packed(cast(CpuWeightPlan, plan.weights), plan.checkpoint, self.pool.threads)
+        for part in packed.plan.packed:
+            self.pool.place(packed.data[part.offset : part.offset + part.size])
+        return packed

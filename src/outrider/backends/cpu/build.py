@@ -2,7 +2,7 @@
 
 import sys
 
-from outrider.backends.cpu.kernels.catalogue import all_kernels, extra_kernels
+from outrider.backends.cpu.kernels.catalogue import all_kernels, extra_kernels, trial_kernels
 from outrider.backends.cpu.library import main_code
 from outrider.backends.cpu.self_check import check, check_extra
 from outrider.jit.code_cache import hand_over
@@ -13,7 +13,9 @@ from outrider.jit.instruction_sets import FASTEST_FIRST
 def main(isa_name: str, *options: str) -> None:
     isa, int8_kv = FASTEST_FIRST[isa_name], "int8" in options
     kernels = all_kernels(isa, int8_kv)
-    if "extra" in options:
+    if "trial" in options:
+        code = compile_kernels(trial_kernels(isa), isa)
+    elif "extra" in options:
         code = compile_kernels(extra := extra_kernels(isa), isa)
         linked = Library(extra, isa, code)
         check_extra(Library(kernels, isa, main_code(isa, int8_kv), lambda: linked))

@@ -2,8 +2,8 @@
 
 from functools import cache, partial
 
-from outrider.backends.cpu.kernels.catalogue import all_kernels, extra_kernels
-from outrider.jit.code_cache import object_code
+from outrider.backends.cpu.kernels.catalogue import all_kernels, extra_kernels, trial_kernels
+from outrider.jit.code_cache import object_code, stamp_of
 from outrider.jit.compiler import Library
 from outrider.jit.instruction_sets import InstructionSet
 
@@ -28,6 +28,16 @@ def main_code(isa: InstructionSet, int8_kv: bool) -> bytes:
 def load_library(isa: InstructionSet, int8_kv: bool = False) -> Library:
     code = main_code(isa, int8_kv)
     return Library(all_kernels(isa, int8_kv), isa, code, partial(_load_extra, isa, int8_kv))
+
+
+def load_trial_library(isa: InstructionSet) -> Library:
+    code = object_code(f"{isa.name}-trial", isa, _BUILDER, _SOURCES, ["trial"])
+    return Library(trial_kernels(isa), isa, code)
+
+
+def code_stamp(isa: InstructionSet, *more: str) -> str:
+    """Return a digest of all that the kernels are made from, and of `more`."""
+    return stamp_of(isa, _SOURCES, *more)
 
 
 def _load_extra(isa: InstructionSet, int8_kv: bool) -> Library:

@@ -32,7 +32,7 @@ from outrider.system.arrays import FloatArray, ceil_div, round_up
 from outrider.weights.blocks import BLOCK
 
 # The least work that is worth handing to another core.
-_MATMUL_GRAIN_BYTES = 16384
+_MATMUL_GRAIN_BYTES = 8192
 _BLOCK_GRAIN = 128
 _ROW_GRAIN = 16
 _HEAD_GRAIN = 128

@@ -1,6 +1,7 @@
 """The memory of the KV cache: pages, window pages and state checkpoints."""
 
 import mmap
+import sys
 from collections.abc import Collection
 from itertools import accumulate, groupby
 
@@ -23,6 +24,8 @@ from outrider.system.arrays import ByteArray, FloatArray, advise, reserve, round
 
 # The lowest pages are allocated first, so their memory is kept for the next request.
 _WARM_BYTES = 64 << 20
+# On macOS, MADV_DONTNEED only lowers the pages' priority.
+_RELEASE = "MADV_FREE" if sys.platform == "darwin" else "MADV_DONTNEED"
 
 
 class KvPool:
@@ -45,7 +48,7 @@ class KvPool:
             # Rounded inwards, because the system's pages straddle ours.
             start = round_up(run[0] * self.page_bytes, mmap.PAGESIZE)
             stop = (run[-1] + 1) * self.page_bytes // mmap.PAGESIZE * mmap.PAGESIZE
-            advise(self._memory, "MADV_DONTNEED", start, stop)
+            advise(self._memory, _RELEASE, start, stop)
 
 
 class StateMemory:

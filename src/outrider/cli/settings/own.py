@@ -197,13 +197,15 @@ BACKEND = (
     Setting(
         "device", TEXT, "NAME", "cpu, cuda or cuda:N; also picks the back end", translate=_device
     ),
-    Setting("threads", COUNT_OR_DEFAULT, "N", "CPU threads (default: the usable physical cores)"),
+    Setting(
+        "threads", COUNT_OR_DEFAULT, "N", "CPU threads (default: the usable fast physical cores)"
+    ),
     Setting(
         "instruction-set",
         TEXT,
         "NAME",
-        "avx512-vnni, avx-vnni, avx2, neon-dotprod or portable; implies --backend cpu "
-        "(default: the fastest that runs here, apart from the untested avx-vnni)",
+        "avx512-vnni, avx-vnni, avx512-bw, avx2, neon-i8mm, neon-dotprod or portable; "
+        "implies --backend cpu (default: the fastest on this processor)",
     ),
     Setting(
         "dtype",

@@ -4,12 +4,13 @@ For a matmul, each row group is cut into tiles, and a tile holds one record for 
 and row, in that order: first all their numbers, which so stay aligned, and then all their factors.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from outrider.backends.cpu.codes import Index
 from outrider.backends.cpu.kernels.row_groups import RowGroups
-from outrider.jit.dot_products import DotProduct
+from outrider.jit.dot_products import DotProduct, NeonMatrixDot
 from outrider.jit.emitter import F32, I8, I32
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.maths import nearest_integer
@@ -46,10 +47,11 @@ class PlainRows:
 
 
 class Record(NamedTuple):
-    """One block of one row: its numbers, and whatever else is needed to use them."""
+    """One block of one row, in a tile of `height`: its numbers, and what is needed to use them."""
 
     numbers: Pointer
     factors: Pointer
+    height: Index
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,11 @@ class Activations:
         return 4 * self.block_size
 
     @property
+    def run_bytes(self) -> int:
+        """Count the bytes of a row's numbers that lie together, before the next row's."""
+        return self.number_bytes
+
+    @property
     def record_bytes(self) -> int:
         return self.number_bytes + self.factor_bytes
 
@@ -84,7 +91,7 @@ class Activations:
         blocks = width // self.block_size
         numbers = tile + block * height * self.number_bytes
         factors = tile + blocks * height * self.number_bytes + block * height * self.factor_bytes
-        return Record(numbers + row * self.number_bytes, factors + row * self.factor_bytes)
+        return Record(numbers + row * self.run_bytes, factors + row * self.factor_bytes, height)
 
     def store(self, place: ActivationSlot, x: Value) -> None:
         row_group = place.rows.of_row(place.row)
@@ -106,7 +113,8 @@ class Int8Activations(Activations):
     """A matmul's input as records of bytes from -127 to 127.
 
     A record's factors are its scale, the dot product's correction, and its negated, scaled sum.
-    For skewed panels the bytes are repeated, so that a load can wrap around.
+    For skewed panels the bytes are repeated, so that a load can wrap around. For `smmla`
+    the tile's rows take turns, eight bytes at a time.
     """
 
     weight_bits: int
@@ -124,6 +132,22 @@ class Int8Activations(Activations):
     def number_bytes(self) -> int:
         return self.block_size + 4 * self.isa.lanes * self.isa.tile.skewed
 
+    @property
+    def run_bytes(self) -> int:
+        return 8 if isinstance(self.dot, NeonMatrixDot) else self.number_bytes
+
+    def numbers_by_four(self, record: Record) -> Iterator[Value]:
+        """Yield each four activations in every lane, picked from a vector, as `sdot` can do."""
+        size = min(self.run_bytes, 16)
+        for first in range(0, self.block_size, size):
+            words = self._at(record, first).view(I32).load(size // 4)
+            yield from (words.pick([word] * self.isa.lanes).view(I8) for word in range(size // 4))
+
+    def numbers_of_two(self, record: Record) -> list[Value]:
+        """Load vectors with a run of this row's activations, and then a run of the next row's."""
+        starts = range(0, self.block_size, self.run_bytes)
+        return [self._at(record, first).load(2 * self.run_bytes) for first in starts]
+
     def four_numbers(self, record: Record, first: Index) -> Value:
         """Load each lane's four activations, of which lane 0's begin at input `first`."""
         words, lanes = (record.numbers + first).view(I32), self.isa.lanes
@@ -138,14 +162,20 @@ class Int8Activations(Activations):
     def negated_sum(self, record: Record) -> Value:
         return record.factors.view(F32)[2]
 
+    def _at(self, record: Record, byte: int) -> Pointer:
+        within = byte % self.run_bytes
+        return record.numbers + record.height * (byte - within) + within
+
     def _write(self, record: Record, x: Value) -> None:
         sizes = abs(x)
         if self.dot.bounds_pairs:  # rounding can take a pair from 127 to 128, and no further
             sizes = maximum(sizes, abs(x + x.pick(lane ^ 1 for lane in range(x.lanes))))
         largest = sizes.max()
         numbers = nearest_integer(x * select(largest > 1e-30, 127.0 / largest, 0.0))
-        for start in range(0, self.number_bytes, self.block_size):
-            (record.numbers + start).store(numbers.to(I8))
+        size = min(self.run_bytes, self.block_size)
+        for start in range(0, self.number_bytes, size):
+            run = (at % self.block_size for at in range(start, start + size))
+            self._at(record, start).store(numbers.to(I8).pick(run))
         scale, negated_sum = largest / 127.0, -numbers.sum()
         record.factors.view(F32)[0] = scale
         record.factors.view(I32)[1] = self.dot.zero_point * negated_sum

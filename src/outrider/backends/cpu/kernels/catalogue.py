@@ -30,6 +30,9 @@ from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.kernel import Kernel
 from outrider.jit.thread_pool import pool_kernels
 from outrider.weights.quantization import NATIVE_TYPES
+from outrider.weights.types import WeightType
+
+TRIAL_TYPE = WeightType.Q4_K
 
 
 def kv_format(isa: InstructionSet, full_precision: bool, int8: bool = False) -> KvFormat:
@@ -81,6 +84,13 @@ def all_kernels(isa: InstructionSet, int8_kv: bool = False) -> dict[str, Kernel]
         kernels[f"store_hidden_{kv.name}"] = Kernel(partial(kv_cache.store_hidden, kv))
         kernels[f"load_hidden_{kv.name}"] = Kernel(partial(kv_cache.load_hidden, kv))
     return kernels
+
+
+def trial_kernels(isa: InstructionSet) -> dict[str, Kernel]:
+    """List the few kernels on which two instruction sets are raced."""
+    panels = panel_format(isa, TRIAL_TYPE, full_precision=False)
+    tiles = partial(matmul.matmul, panels, activation_layout(panels, full_precision=False))
+    return pool_kernels(isa) | {"matmul": Kernel(tiles)}
 
 
 def extra_kernels(isa: InstructionSet) -> dict[str, Kernel]:
