@@ -59,13 +59,17 @@ def of_library(peer: str, chunks: Array, given: argparse.Namespace) -> Array:
     with peer_server(peer, "plain", given) as url:
         for chunk in chunks.tolist():
             with opener.open(f"{url}/logits", json.dumps(chunk).encode()) as response:
-                parts.append(floored(np.frombuffer(response.read(), np.float32).reshape(_TOKENS, -1)))
+                parts.append(
+                    floored(np.frombuffer(response.read(), np.float32).reshape(_TOKENS, -1))
+                )
     return np.vstack(parts)
 
 
 def of_outrider(chunks: Array, given: argparse.Namespace) -> Array:
     config = Config(model=str(given.models / f"1.7B-{given.type}.gguf"), speculation="off")
-    segments = (Segment(each, 0, range(_TOKENS // PAGE_TOKENS), _TOKENS) for each in chunks.tolist())
+    segments = (
+        Segment(each, 0, range(_TOKENS // PAGE_TOKENS), _TOKENS) for each in chunks.tolist()
+    )
     with closing(load(config)) as model:
         return np.vstack([floored(model.runner.all_logits([each])) for each in segments])
 

@@ -12,7 +12,7 @@ from outrider.backends.cpu.kernels.activations import Layout
 from outrider.backends.cpu.kernels.catalogue import activation_layout
 from outrider.backends.cpu.kernels.experts import SCRATCH_FLOATS
 from outrider.backends.cpu.kernels.row_groups import RowSet
-from outrider.backends.cpu.kernels.small_ops import FUNCTIONS
+from outrider.backends.cpu.kernels.small_ops import FUNCTIONS, STRIP
 from outrider.backends.cpu.packed_weights import PackedWeights
 from outrider.backends.cpu.tape import PLAIN, Arguments, Rows, Tape
 from outrider.jit.kernel import Argument
@@ -376,5 +376,5 @@ class Recorder:
 
 
 def _by_block(kernel: str, row_set: RowSet, width: int, /, **arguments: Argument | Rows) -> Pending:
-    work = Work(row_set.count, ceil_div(width, BLOCK), _BLOCK_GRAIN)
+    work = Work(row_set.count, ceil_div(width, STRIP), _BLOCK_GRAIN * BLOCK // STRIP)
     return Pending(kernel, row_set, width, work, arguments)

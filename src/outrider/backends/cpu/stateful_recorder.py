@@ -92,6 +92,7 @@ class StatefulRecorder(Recorder):
             first_seen=layer.first,
             horizon_word=horizon_word,
             anchored=shared_kv.anchored,
+            spans=batch.spans,
             span_table=batch.span_table,
             kv_heads=layer.kv_heads,
             group=group,

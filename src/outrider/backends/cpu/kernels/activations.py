@@ -4,7 +4,7 @@ For a matmul, each row group is cut into tiles, and a tile holds one record for 
 and row, in that order: first all their numbers, which so stay aligned, and then all their factors.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -23,14 +23,8 @@ from outrider.weights.blocks import BLOCK
 _ROW_PADDING = 16
 
 
-class ActivationSlot(NamedTuple):
-    """The place of `BLOCK` features, from `feature` on, in one of `rows` that are `width` wide."""
-
-    base: Pointer
-    rows: RowGroups
-    width: Value
-    row: Value
-    feature: Value
+# Stores `BLOCK` features of one row, given the number of the first.
+RowWriter = Callable[[Value, Value], None]
 
 
 @dataclass(frozen=True)
@@ -42,8 +36,8 @@ class PlainRows:
     def row_floats(self, width: int) -> int:
         return round_up(width, BLOCK) + _ROW_PADDING
 
-    def store(self, place: ActivationSlot, x: Value) -> None:
-        (place.base.view(F32) + place.row * (place.width + _ROW_PADDING) + place.feature).store(x)
+    def writer(self, base: Pointer, rows: RowGroups, width: Value, row: Value) -> RowWriter:
+        return lambda feature, x: (base.view(F32) + row * (width + _ROW_PADDING) + feature).store(x)
 
 
 class Record(NamedTuple):
@@ -93,16 +87,19 @@ class Activations:
         factors = tile + blocks * height * self.number_bytes + block * height * self.factor_bytes
         return Record(numbers + row * self.run_bytes, factors + row * self.factor_bytes, height)
 
-    def store(self, place: ActivationSlot, x: Value) -> None:
-        row_group = place.rows.of_row(place.row)
-        within = (place.row - row_group.first) % self.isa.tile.rows
-        first_row = place.row - within
-        height = minimum(row_group.first + row_group.height - first_row, self.isa.tile.rows)
-        tile = self.tile(place.base, place.width, first_row)
-        for first in range(0, BLOCK, self.block_size):
-            block = (place.feature + first) // self.block_size
-            record = self.record(tile, height, place.width, within, block)
-            self._write(record, x.pick(range(first, first + self.block_size)))
+    def writer(self, base: Pointer, rows: RowGroups, width: Value, row: Value) -> RowWriter:
+        row_group = rows.of_row(row)
+        within = (row - row_group.first) % self.isa.tile.rows
+        height = minimum(row_group.first + row_group.height - (row - within), self.isa.tile.rows)
+        tile = self.tile(base, width, row - within)
+
+        def write(feature: Value, x: Value) -> None:
+            for first in range(0, BLOCK, self.block_size):
+                block = (feature + first) // self.block_size
+                record = self.record(tile, height, width, within, block)
+                self._write(record, x.pick(range(first, first + self.block_size)))
+
+        return write
 
     def _write(self, record: Record, x: Value) -> None:
         record.numbers.view(F32).store(x)

@@ -11,8 +11,9 @@ pages that a window has left may hold anything.
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from itertools import product
+from operator import add
 from typing import Any
 
 from outrider.api.config import PAGE_TOKENS
@@ -35,7 +36,16 @@ from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.kernel import ByteRows, Float, FloatRows, Floats, Int, Ints, Task
 from outrider.jit.maths import exp
 from outrider.jit.memory import CACHE_LINE, Pointer
-from outrider.jit.values import Value, as_value, constant, lane_numbers, maximum, minimum, select
+from outrider.jit.values import (
+    Value,
+    as_value,
+    constant,
+    lane_bits,
+    lane_numbers,
+    maximum,
+    minimum,
+    select,
+)
 
 CHUNK = 64
 # A span is neighbouring rows of one sequence, which attend together. A leaf attends alone.
@@ -46,6 +56,9 @@ SPAN_WORDS, FIRST_ROW, HEIGHT = 2, 0, 1
 SOFTMAX_HEADER, PEAK, WEIGHT = 16, 0, 1
 # Finite, so that a split which the window hides adds zero and not NaN.
 NO_PEAK = -3e38
+# A softmax's peak is raised only when a score passes it by this much, which floats can well hold.
+# After the first chunk that is rare, so most chunks need no maximum and no rescaling.
+_PEAK_SLACK = 16.0
 
 
 @dataclass(frozen=True)
@@ -131,6 +144,7 @@ def attend(
     anchored: Int,
     rope_table: Floats,
     rotary_size: Int,
+    spans: Ints,
     span_table: Ints,
     row_table: Ints,
     table_word: Int,
@@ -156,8 +170,9 @@ def attend(
     own = _Queries(scores + isa.sweep.queries * CHUNK, padded_size + softmax_floats, padded_size)
     leaf_page = (scores + scratch_floats(isa, group, softmax_floats, 0)).view(I8)
     for item in task.items():
-        index, split = item % kv_heads, item // kv_heads % splits
-        span = span_table + item // (kv_heads * splits) * SPAN_WORDS
+        # Spans change fastest, so that those of a prompt find their head's pages in the cache.
+        index, split = item // spans[0] // splits, item // spans[0] % splits
+        span = span_table + item % spans[0] * SPAN_WORDS
         row, count = span[FIRST_ROW], span[HEIGHT] * group
         words = row_table + row * ROW_WORDS
         position = words[select(anchored > 0, BEFORE_ANCHOR, POSITION)]
@@ -180,12 +195,14 @@ def attend(
 
             hidden_chunks = mask.earliest(0) // CHUNK
             earliest = (split + (hidden_chunks + (splits - 1 - split)) // splits * splits) * CHUNK
+            # After its last chunk, a thread most often goes on to the next split, or the next head.
+            in_head = (split + 1 < splits) & (earliest + CHUNK <= last)
+            next_start = select(in_head, earliest + CHUNK, hidden_chunks * CHUNK)
             for start in loop(last + 1, start=earliest, step=splits * CHUNK):
-                # After its last chunk, a thread most often goes on to the next head's first.
                 more = start + splits * CHUNK <= last
                 upcoming = _KvChunk(
-                    replace(head, base=head.base + select(more, 0, head_bytes)),
-                    select(more, start + splits * CHUNK, earliest),
+                    replace(head, base=head.base + select(more | in_head, 0, head_bytes)),
+                    select(more, start + splits * CHUNK, next_start),
                     last,
                 )
                 _attend_chunk(_KvChunk(head, start, last), upcoming, own, scores, mask, count)
@@ -264,24 +281,31 @@ def _attend_chunk(
     def visible(query: Value) -> Value:
         return minimum(mask.horizon(query) + 1 - chunk.start, CHUNK)
 
-    for first in loop(count, start=mask.first_to_see(chunk.start), step=isa.sweep.queries):
-        sweep, height = queries.starting_at(first), minimum(count - first, isa.sweep.queries)
+    # The sweeps are of even height, since a short one spends its time converting half floats.
+    earliest = mask.first_to_see(chunk.start)
+    sweeps = (count - earliest + (isa.sweep.queries - 1)) // isa.sweep.queries
+    for number in loop(sweeps):
+        first, stop = (earliest + (count - earliest) * at // sweeps for at in (number, number + 1))
+        sweep, height = queries.starting_at(first), stop - first
         for known in specialized(height, isa.sweep.queries):
-            most = visible(first + (known - 1))
-            out_of_line(partial(_score, known), chunk, upcoming, sweep, scores, most)
-        for i in loop(height):
-            for hidden in loop(minimum(mask.earliest(first + i) - chunk.start, CHUNK)):
-                scores[i * CHUNK + hidden] = constant(-math.inf, F32)
-            _exponentiate(isa, scores + i * CHUNK, visible(first + i), sweep.starting_at(i))
-            if chunk.head.kv.int8:
-                _scale_weights(chunk, upcoming, scores + i * CHUNK, visible(first + i))
+            out_of_line(partial(_score, known), chunk, upcoming, sweep, scores, visible(stop - 1))
         behind, common = maximum(mask.earliest(first) - chunk.start, 0), visible(first)
+        is_whole = (common >= CHUNK) & (mask.earliest(stop - 1) <= chunk.start)
+        with when(~is_whole):
+            for i in loop(height):
+                hidden = mask.earliest(first + i) - chunk.start
+                _hide(scores + i * CHUNK, hidden, visible(first + i))
+        out_of_line(partial(_exponentiate, isa), scores, sweep, height)
+        if chunk.head.kv.int8:
+            for i in loop(height):
+                _scale_weights(chunk, upcoming, scores + i * CHUNK, visible(first + i))
         for known in specialized(height, isa.sweep.queries):
             out_of_line(partial(_weigh, known), chunk, upcoming, sweep, scores, behind, common)
-        for i in loop(height, start=1):  # positions that only the later rows can see
-            with when(visible(first + i) > common):
-                alone = sweep.starting_at(i), scores + i * CHUNK, common, visible(first + i)
-                out_of_line(partial(_weigh, 1), chunk, chunk, *alone)
+        with when(common < CHUNK):
+            for i in loop(height, start=1):  # positions that only the later rows can see
+                with when(visible(first + i) > common):
+                    alone = sweep.starting_at(i), scores + i * CHUNK, common, visible(first + i)
+                    out_of_line(partial(_weigh, 1), chunk, chunk, *alone)
 
 
 def _score(
@@ -301,15 +325,15 @@ def _score(
     def dot_products(first: Value, begin: Value | int, end: Value) -> list[list[Variable]]:
         keys, later = ([each.key(first + page) for page in pages] for each in (chunk, upcoming))
         dots = [[Variable(constant(0, F32, isa.lanes)) for _ in offsets] for _ in range(height)]
-        for pair in loop(end, start=begin, step=2):
-            for page in later:
-                for element in range(0, 2 * PAGE_TOKENS, line):
-                    (page + pair * PAGE_TOKENS + element).prefetch()
-            # Unrolled, a sweep that nearly fills 32 registers makes LLVM spill its sums.
-            for odd in loop(2) if height * len(offsets) > 16 else range(2):
-                starts = [page + pair * PAGE_TOKENS + odd * PAGE_TOKENS for page in keys]
+        # Unrolled, a sweep that nearly fills 32 registers makes LLVM spill its sums.
+        step = 1 if height * len(offsets) > 16 else 2
+        for feature in loop(end, start=begin, step=step):
+            for page, element in product(later, range(0, step * PAGE_TOKENS, line)):
+                (page + feature * PAGE_TOKENS + element).prefetch()
+            for own in (feature + more for more in range(step)):
+                starts = [page + own * PAGE_TOKENS for page in keys]
                 vectors = [starts[at // PAGE_TOKENS] + at % PAGE_TOKENS for at in offsets]
-                xs = [queries.features(q) + pair + odd for q in range(height)]
+                xs = [queries.features(q) + own for q in range(height)]
                 _add_outer_product(kv, xs, vectors, dots)
         return dots
 
@@ -330,22 +354,26 @@ def _score(
                     score.store(isa.multiply_add(row[i].value, scales.load(isa.lanes), so_far))
 
 
-def _exponentiate(isa: InstructionSet, scores: Pointer, count: Value, query: _Queries) -> None:
-    """Turn `count` scores into `exp(score - peak)`, and add these to the query's total weight."""
-    softmax = query.softmax(0)
-    largest = Variable(softmax[PEAK].spread(isa.lanes))
-    for first in loop(count, step=isa.lanes):
-        in_the_past = lane_numbers(isa.lanes) < (count - first).to(I32)
-        visible = select(in_the_past, (scores + first).load(isa.lanes), -math.inf)
-        (scores + first).store(visible)
-        largest.value = maximum(largest.value, visible)
-    peak, total = largest.value.max(), Variable(constant(0, F32, isa.lanes))
-    _raise_peak(isa, softmax, peak, query.padded_size)
-    for first in loop(count, step=isa.lanes):
-        weights = exp(isa, (scores + first).load(isa.lanes) - peak)
-        (scores + first).store(weights)
-        total.value += weights
-    softmax[WEIGHT] += total.value.sum()
+def _hide(scores: Pointer, start: Value, stop: Value) -> None:
+    """Give no weight to a chunk's positions outside of `start` to `stop`."""
+    offsets = lane_numbers(CHUNK)
+    is_seen = (offsets >= maximum(start, 0).to(I32)) & (offsets < stop.to(I32))
+    scores.store(select(is_seen, scores.load(CHUNK), -math.inf))
+
+
+def _exponentiate(isa: InstructionSet, scores: Pointer, queries: _Queries, height: Value) -> None:
+    """Turn each query's scores into `exp(score - peak)`, and add these to its total weight."""
+    for query in loop(height):
+        softmax, own = queries.softmax(query), scores + query * CHUNK
+        vectors = [own + first for first in range(0, CHUNK, isa.lanes)]
+        largest = reduce(maximum, (vector.load(isa.lanes) for vector in vectors))
+        with when(lane_bits(largest - softmax[PEAK] > _PEAK_SLACK) > 0):
+            _raise_peak(isa, softmax, largest.max(), queries.padded_size)
+        peak, weights = softmax[PEAK], []
+        for vector in vectors:
+            weights.append(exp(isa, vector.load(isa.lanes) - peak))
+            vector.store(weights[-1])
+        softmax[WEIGHT] += reduce(add, weights).sum()
 
 
 def _scale_weights(chunk: _KvChunk, upcoming: _KvChunk, weights: Pointer, count: Value) -> None:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from outrider.backends.cpu.kernels.activations import ActivationSlot, Layout
+from outrider.backends.cpu.kernels.activations import Layout, RowWriter
 from outrider.backends.cpu.kernels.kv_cache import POSITION, ROW_WORDS, SEGMENT_FIRST
 from outrider.backends.cpu.kernels.row_groups import RowGroups
 from outrider.jit.emitter import F32, I32
@@ -20,9 +20,17 @@ from outrider.jit.values import Value, constant, lane_numbers, maximum, minimum,
 from outrider.models.ops import GLU_CAP, GLU_SHARPNESS, Activation
 from outrider.weights.blocks import BLOCK
 
+# The features of a row in one item: enough to stream from memory and to repay finding their place.
+STRIP = 16 * BLOCK
 # (1 + tanh(x)) / 2 is sigmoid(2x).
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 _TANH_SERIES, _TANH_SERIES_REACH = [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835], 0.25
+
+
+class _Place(NamedTuple):
+    row: Value
+    feature: Value
+    write: RowWriter
 
 
 class ActivationKind(NamedTuple):
@@ -66,11 +74,11 @@ def gather(
     out: Bytes,
 ) -> None:
     """Set `out[row] = factor * x[sources[row]] * weight`, where `weight` may be null."""
-    for at in _places(task, out, rows, width):
+    for at in _places(layout, task, out, rows, width):
         y = Variable(factor * (x[sources[at.row]] + at.feature).load(BLOCK))
         with when(weight.address > 0):
             y.value *= (weight + at.feature).load(BLOCK)
-        layout.store(at, y.value)
+        at.write(at.feature, y.value)
 
 
 def add(
@@ -84,8 +92,8 @@ def add(
     width: Int,
     out: Bytes,
 ) -> None:
-    for at in _places(task, out, rows, width):
-        layout.store(at, _load(x, at) + _load(y, at))
+    for at in _places(layout, task, out, rows, width):
+        at.write(at.feature, _load(x, at) + _load(y, at))
 
 
 def activate(
@@ -107,7 +115,7 @@ def activate(
 
     `times` may be null. A `single` x has one feature, which stands for all.
     """
-    for at in _places(task, out, rows, width):
+    for at in _places(layout, task, out, rows, width):
         inputs = Variable(x.base[at.row * x.stride].spread(BLOCK))
         with when(single.equals(0)):
             inputs.value = _load(x, at)
@@ -130,7 +138,7 @@ def activate(
             y.value *= factors.value
         with when(at.feature + BLOCK > size):  # not every function is zero at zero
             y.value = select(lane_numbers(BLOCK) < (size - at.feature).to(I32), y.value, 0.0)
-        layout.store(at, y.value)
+        at.write(at.feature, y.value)
 
 
 def norm(
@@ -154,10 +162,10 @@ def norm(
         with when(centered > 0):
             mean.value = _mean(features, size, BLOCK, lambda values: values)
         scale = _inverse_deviation(features, size, BLOCK, mean.value, epsilon)
+        write = layout.writer(out, RowGroups(rows), width, row)
         for feature in loop(width, step=BLOCK):
             values, gains, shifts = ((p + feature).load(BLOCK) for p in (features, weight, bias))
-            place = ActivationSlot(out, RowGroups(rows), width, row, feature)
-            layout.store(place, (values - mean.value) * scale * gains + shifts)
+            write(feature, (values - mean.value) * scale * gains + shifts)
 
 
 def norm_heads(
@@ -230,14 +238,17 @@ def _mean(x: Pointer, size: Value, lanes: int, term: Callable[[Value], Value]) -
     return total.value.sum() / size.to(F32)
 
 
-def _places(task: Task, out: Pointer, rows: Pointer, width: Value) -> Iterator[ActivationSlot]:
-    """Yield one block of one row for each item, in the order of the records."""
+def _places(
+    layout: Layout, task: Task, out: Pointer, rows: Pointer, width: Value
+) -> Iterator[_Place]:
+    """Yield the blocks of one strip of one row for each item. Rows change fastest, as in a tile."""
     row_groups = RowGroups(rows)
     for item in task.items():
-        yield ActivationSlot(
-            out, row_groups, width, item % row_groups.rows, item // row_groups.rows * BLOCK
-        )
+        row, first = item % row_groups.rows, item // row_groups.rows * STRIP
+        write = layout.writer(out, row_groups, width, row)
+        for feature in loop(minimum(first + STRIP, width), start=first, step=BLOCK):
+            yield _Place(row, feature, write)
 
 
-def _load(x: Strided, at: ActivationSlot) -> Value:
+def _load(x: Strided, at: _Place) -> Value:
     return (x[at.row] + at.feature).load(BLOCK)
