@@ -1,4 +1,4 @@
-"""Serves OpenVINO GenAI or onnxruntime-genai, which have no server, so that they race like the rest.
+"""Serves OpenVINO GenAI or onnxruntime-genai, which have no server of their own, for the race.
 
     python library_server.py {openvino,onnxruntime} MODEL PORT [--draft SMALL] [NAME=VALUE ...]
 

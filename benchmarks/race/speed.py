@@ -3,9 +3,9 @@
     python -m race.speed TYPE --peers FOLDER --models FOLDER --heats --prompts FILE FIRST COUNT ...
     python -m race.speed TYPE --peers FOLDER --models FOLDER --prompts FILE FIRST COUNT ...
 
-The heats time each setting of each peer. The final, on other prompts, has every peer's best setting,
-the quickest peer without speculation, and Outrider's defaults. All stay up, and take each prompt in
-shuffled order.
+The heats time each setting of each peer. The final, on other prompts, has every peer's best
+setting, the quickest peer without speculation, and Outrider's defaults. All stay up, and take each
+prompt in shuffled order.
 """
 
 import argparse

@@ -174,6 +174,8 @@ def _share(isa: InstructionSet, board: Pointer, call: Pointer, items: Value, thr
     posted = _Posted.read(board, stop)
     for share in loop(posted.shares):
         posted.work_off(share, thread)
+    for line in loop(isa.tile.prefetch_bytes, step=CACHE_LINE):  # It has small ops to run first.
+        (Pointer.at(call[CallRecord.NEXT_STREAM], I8) + line).prefetch()
     spins = Variable(0)
     with repeat_while(lambda: _total_done(board) < stop):
         _wait(isa, board, spins)

@@ -1,7 +1,7 @@
 """The instruction sets that `make test` leaves out.
 
-Each runs natively if it can. ARM runs under QEMU, which has no AVX-512 or AVX-VNNI, so a missing x86
-set is only compiled, and its shapes run in portable arithmetic.
+Each runs natively if it can. ARM runs under QEMU, which has no AVX-512 or AVX-VNNI, so a missing
+x86 set is only compiled, and its shapes run in portable arithmetic.
 """
 
 import platform

@@ -50,9 +50,11 @@ def test_any_number_of_rows(runner, expected):
         np.testing.assert_array_equal(run_in_chunks(runner, TOKENS, chunk), expected)
 
 
-def test_more_threads_than_cores(folder, settings, expected):
-    with loaded(folder, threads=7, **settings) as model:
-        np.testing.assert_array_equal(run_in_chunks(model.runner, TOKENS, 9), expected)
+@pytest.mark.parametrize("threads", [7, 64])
+def test_more_threads_than_cores(folder, settings, expected, threads):
+    with loaded(folder, threads=threads, speculation="off", **settings) as model:
+        for chunk in 9, 90:
+            np.testing.assert_array_equal(run_in_chunks(model.runner, TOKENS, chunk), expected)
 
 
 def test_any_neighbours_pages_and_outputs(runner, expected):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-# This is the linker that a Mac runs, which aborts on a relocation or a symbol that it does not know.
+# This is the linker that a Mac runs. It aborts on a relocation or a symbol that it does not know.
 # It may know only of functions that macOS's C library and Python have.
 LINK = """
 from llvmlite import binding
