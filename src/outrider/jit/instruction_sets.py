@@ -190,7 +190,7 @@ NEON = _Arm(
     name="neon-dotprod",
     features=("neon", "dotprod"),
     lanes=4,
-    tile=Tile(rows=12, prefetch_bytes=2048, holds_codes=True),
+    tile=Tile(rows=8, prefetch_bytes=2048, holds_codes=True),
     sweep=Sweep(queries=6, accumulators=24),
     dots=_dots(NeonDot, byte_zero_point=0),
 )

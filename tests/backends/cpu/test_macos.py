@@ -1,31 +1,44 @@
-"""What can be checked of macOS without a Mac: that its linker takes the kernels."""
+"""What can be checked of macOS without a Mac: that the linker a Mac runs takes the kernels."""
 
-import subprocess
-import sys
+import struct
 
 import pytest
 
-# This is the linker that a Mac runs. It aborts on a relocation or a symbol that it does not know.
-# It may know only of functions that macOS's C library and Python have.
-LINK = """
-from llvmlite import binding
 from outrider.backends.cpu.kernels.catalogue import all_kernels, extra_kernels
 from outrider.jit.compiler import Library, compile_kernels
 from outrider.jit.instruction_sets import NEON_I8MM, PORTABLE
 from outrider.speculation.drafters.lookup.kernels.drafting import KERNELS
 
-TRIPLE, MACH_O_FOR_ARM64 = "arm64-apple-darwin23.0.0", bytes.fromhex("cffaedfe0c000001")
-for name in "bzero", "memcpy", "memmove", "memset", "PyLong_AsLongLong", "PyLong_FromLongLong":
-    binding.add_symbol(f"_{name}", 1 << 40)
-of_models = all_kernels(NEON_I8MM) | all_kernels(NEON_I8MM, True) | extra_kernels(NEON_I8MM)
-for kernels, isa in (of_models, NEON_I8MM), (KERNELS, PORTABLE):
+pytestmark = pytest.mark.absent_set
+
+TRIPLE, MACH_O_FOR_ARM64, LC_SYMTAB, N_TYPE = "arm64-apple-darwin23.0.0", "cffaedfe0c000001", 2, 0xE
+IN_ITS_C_LIBRARY = {"_bzero", "_memcpy", "_memmove", "_memset", "_memset_pattern16"}
+
+
+def undefined_symbols(code):
+    """The linker leaves a symbol that it cannot find as a null pointer, and says nothing."""
+    at = 32
+    while (command := struct.unpack_from("<6I", code, at))[0] != LC_SYMTAB:
+        at += command[1]
+    _, _, symbols, count, names, _ = command
+    entries = struct.iter_unpack("<IB11x", code[symbols : symbols + 16 * count])
+    starts = (names + name for name, kind in entries if not kind & N_TYPE)
+    return {code[start : code.index(0, start)].decode() for start in starts}
+
+
+def link_for_macos(kernels, isa):
+    """Return the symbols that the code needs from elsewhere than the C library."""
     code = compile_kernels(kernels, isa, TRIPLE)
-    assert code.startswith(MACH_O_FOR_ARM64)
+    assert code.hex().startswith(MACH_O_FOR_ARM64)
     addresses = Library(kernels, isa, code, triple=TRIPLE).addresses
-    assert all(addresses.values()) and len(set(addresses.values())) == len(kernels)
-"""
+    assert len(set(addresses.values()) - {0}) == len(kernels)
+    return undefined_symbols(code) - IN_ITS_C_LIBRARY
 
 
-@pytest.mark.absent_set
-def test_the_kernels_compile_and_link_for_apple_silicon():
-    subprocess.run([sys.executable, "-c", LINK], check=True)
+def test_a_models_kernels_link_for_apple_silicon():
+    kernels = all_kernels(NEON_I8MM) | all_kernels(NEON_I8MM, True) | extra_kernels(NEON_I8MM)
+    assert link_for_macos(kernels, NEON_I8MM) == set()
+
+
+def test_the_lookups_kernels_need_only_what_python_gives_them():
+    assert link_for_macos(KERNELS, PORTABLE) == {"_PyLong_AsLongLong", "_PyLong_FromLongLong"}
