@@ -24,11 +24,15 @@ _NO_TELEMETRY = {"CI": "true", "HF_HUB_OFFLINE": "1", "ORT_DISABLE_TELEMETRY": "
 _START_SECONDS = 180
 
 
+def absolute(name: str) -> Path:
+    return Path(name).absolute()
+
+
 def parser_of(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(usage=description)
     parser.add_argument("type", choices=TYPES)
-    parser.add_argument("--peers", type=Path, required=True, help="the folder of their builds")
-    parser.add_argument("--models", type=Path, required=True, help="the folder of model files")
+    parser.add_argument("--peers", type=absolute, required=True, help="the folder of their builds")
+    parser.add_argument("--models", type=absolute, required=True, help="the folder of model files")
     return parser
 
 

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from race import results
-from race.peers import ENTRANTS, command_of, parser_of, peer_server
+from race.peers import ENTRANTS, absolute, command_of, parser_of, peer_server
 from scipy.special import log_softmax
 from transformers import AutoModelForCausalLM
 
@@ -66,7 +66,7 @@ def of_library(peer: str, chunks: Array, given: argparse.Namespace) -> Array:
 
 
 def of_outrider(chunks: Array, given: argparse.Namespace) -> Array:
-    config = Config(model=str(given.models / f"1.7B-{given.type}.gguf"), speculation="off")
+    config = Config(model=str(given.models / f"1.7B-{given.type}.gguf"), backend="cpu")
     segments = (
         Segment(each, 0, range(_TOKENS // PAGE_TOKENS), _TOKENS) for each in chunks.tolist()
     )
@@ -82,7 +82,7 @@ def of_transformers(chunks: Array) -> Array:
 
 def main() -> None:
     parser = parser_of(__doc__)
-    parser.add_argument("--text", type=lambda name: Path(name).resolve(), required=True)
+    parser.add_argument("--text", type=absolute, required=True)
     given = parser.parse_args()
     chunks, first = of_llama_cpp("llama.cpp", given)
     same_chunks, second = of_llama_cpp("ik_llama.cpp", given)
@@ -90,9 +90,10 @@ def main() -> None:
     found = {"Outrider": of_outrider(chunks, given), "llama.cpp": first, "ik_llama.cpp": second}
     found |= {peer: of_library(peer, chunks, given) for peer in ENTRANTS if peer not in found}
     true = of_transformers(chunks)
+    weights = np.exp(true) * (true > true.min(axis=1, keepdims=True))  # The floor is no real mass.
     figures = {
         engine: {
-            "divergence": float((np.exp(true) * (true - own)).sum(axis=1).mean()),
+            "divergence": float((weights * (true - own)).sum(axis=1).mean()),
             "same top token": float((true.argmax(axis=1) == own.argmax(axis=1)).mean()),
         }
         for engine, own in found.items()

@@ -4,14 +4,15 @@
     python -m race.speed TYPE --peers FOLDER --models FOLDER --prompts FILE FIRST COUNT ...
 
 The heats time each setting of each peer. The final, on other prompts, has every peer's best
-setting, the quickest peer without speculation, and Outrider's defaults. All stay up, and take each
-prompt in shuffled order.
+setting, the quickest peer without speculation, and Outrider: plain, with lookup, and with a draft
+model too. All stay up, and take each prompt in shuffled order.
 """
 
 import argparse
 import random
 import statistics
 import sys
+import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -42,11 +43,12 @@ def replies_of(
 ) -> dict[str, list[TimedReply]]:
     params = SamplingParams(max_tokens=tokens, temperature=0)
     contenders = {
-        name: RemoteContender(Endpoint(url), "1.7B", params) for name, url in urls.items()
+        name: RemoteContender(Endpoint(url), "", params) for name, url in urls.items()
     }
     replies: dict[str, list[TimedReply]] = {name: [] for name in urls}
     for prompt in prompts:
         for name in random.sample([*urls], len(urls)):
+            time.sleep(0.1)  # The last server's threads may still be spinning.
             replies[name] += contenders[name].run([Case(prompt.content, [])]).replies
     return replies
 
@@ -61,12 +63,13 @@ def run_heats(workloads: Workloads, given: argparse.Namespace) -> None:
             }
             rates = {
                 workload: {
-                    setting: statistics.fmean(reply.rate for reply in own)
+                    setting: statistics.fmean([reply.rate for reply in own if reply.rate] or [0])
                     for setting, own in replies_of(urls, prompts, _HEAT_TOKENS).items()
                 }
                 for workload, prompts in workloads.items()
             }
-        results.save(f"heats {given.type}", peer, rates)
+        earlier = results.load_own().get(part := f"heats {given.type}", {}).get(peer, {})
+        results.save(part, peer, earlier | rates)
 
 
 def finalists(heats: Mapping[str, Mapping[str, float]]) -> list[tuple[str, str]]:
@@ -78,15 +81,17 @@ def finalists(heats: Mapping[str, Mapping[str, float]]) -> list[tuple[str, str]]
 
 
 def run_final(workloads: Workloads, given: argparse.Namespace) -> None:
-    heats = results.load_own()[f"heats {given.type}"]
+    heats = results.load_own().get(f"heats {given.type}", {})
+    if missing := [peer for peer in ENTRANTS if not workloads.keys() <= heats.get(peer, {}).keys()]:
+        sys.exit(f"error: first run the heats of {', '.join(missing)}")
     target, draft = (given.models / f"{size}-{given.type}.gguf" for size in ("1.7B", "135M"))
-    shared = target, "--threads", results.THREADS, "--served-model-name", "1.7B"
+    shared = target, "--threads", results.THREADS, "--backend", "cpu"
     with ExitStack() as stack:
         ours = {}
         for name, flags in OURS.items():
             words = (word.format(draft=draft) for word in flags.split())
             ours[f"Outrider: {name}"] = url = stack.enter_context(child_server(*shared, *words)).url
-            RemoteContender(Endpoint(url), "1.7B", SamplingParams()).try_out(chat=True)
+            RemoteContender(Endpoint(url), "", SamplingParams()).try_out(chat=True)
         for workload, prompts in workloads.items():
             with ExitStack() as peers:
                 urls = ours | {
