@@ -18,7 +18,7 @@ from tests.support.running import wait_until
 
 def mark(task, *, takers: Ints):
     for item in task.items():
-        takers[item] += task.thread + 2  # so that any two runs add up to more than one
+        takers[item] += task.thread + 2  # 2 or 3 if it runs once, and at least 4 if twice
 
 
 def add_mirror(task, *, out: Ints, x: Ints, size: Int):

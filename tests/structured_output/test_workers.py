@@ -225,6 +225,14 @@ def test_a_lost_fork_server_is_replaced(http):
     assert choices(http, **LIST) == expected
 
 
+def test_workers_start_as_on_macos_too(http, monkeypatch):
+    expected = choices(http, **LIST)
+    monkeypatch.setattr("outrider.structured_output.fork_server.AWAITS_RECEIPT", True)
+    http.service._grammars._fork_server.close()
+    assert choices(http, **LIST) == expected
+    assert http.service._grammars._fork_server._control.gettimeout() > 0
+
+
 STUCK_SERVER = """
 import os, signal
 from outrider.structured_output.source import GrammarSource

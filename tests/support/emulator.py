@@ -29,7 +29,7 @@ memcpy:
 done:
     ret
 """
-# The oldest that has each set, so that any newer instruction is caught.
+# The first has nothing newer than its set, and so catches any instruction that is.
 _PROCESSORS = {"neon-dotprod": "cortex-a76", "neon-i8mm": "max"}
 
 

@@ -24,6 +24,7 @@ from outrider.loading.loader import LoadedModel, load, load_planned
 from outrider.loading.plan import plan_load
 from outrider.server.settings import ServerSettings
 from outrider.service.service import Service
+from outrider.backends.cpu.set_trial import without_a_trial
 from outrider.system.machine import usable_cores
 
 QUIET = {"log_level": "WARNING", "enable_access_log": False}
@@ -50,7 +51,10 @@ def _load_beside_others(config: Config, replicas: int) -> LoadedModel:
     tenants = min(replicas, int(cpus // config.threads))
     # Ray counts hyperthreads as CPUs, and spinning threads must not share cores.
     config = replace(config, threads=min(config.threads, max(usable_cores() // tenants, 1)))
-    choice = plan_load(config, tenants)
+    # Trials of their own could end differently, and replicas that round differently cannot take
+    # over each other's replies.
+    with without_a_trial():
+        choice = plan_load(config, tenants)
     return load_planned(config, choice)
 
 

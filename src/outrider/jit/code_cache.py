@@ -45,9 +45,9 @@ def hand_over(code: bytes) -> None:
     print(f"\n{_CODE_MARK}{code.hex()}")
 
 
-def stamp_of(isa: InstructionSet, sources: Sequence[str], *more: str) -> str:
+def stamp_of(isa: InstructionSet, sources: Sequence[str]) -> str:
     digest = xxhash.xxh3_64(
-        repr((llvmlite.__version__, sys.platform, platform.machine(), isa.features, more)).encode()
+        repr((llvmlite.__version__, sys.platform, platform.machine(), isa.features)).encode()
     )
     for pattern in sources:
         for source in sorted(_PACKAGE.glob(pattern)):

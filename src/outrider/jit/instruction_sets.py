@@ -243,6 +243,6 @@ def choose(name: str | None) -> InstructionSet:
 
 def _has_arm_extension(name: str) -> bool:
     word, bit, name_on_macos = _ARM_EXTENSIONS[name]
-    if sys.platform == "darwin":
-        return sysctl(f"hw.optional.arm.{name_on_macos}") == "1"
+    if sys.platform == "darwin":  # Every Mac has the first, though macOS 11 does not list it.
+        return name == "dotprod" or sysctl(f"hw.optional.arm.{name_on_macos}") == "1"
     return bool(ctypes.CDLL(None).getauxval(word) & bit)

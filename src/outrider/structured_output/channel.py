@@ -10,6 +10,7 @@ import time
 from typing import Any
 
 _LENGTH = struct.Struct("I")
+_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)  # Some Pythons for macOS lack it.
 
 
 class Channel:
@@ -65,4 +66,4 @@ class Channel:
         """Send what the socket takes. A lost peer is left for `receive` to report."""
         if self._outgoing:
             with contextlib.suppress(BlockingIOError, ConnectionError):
-                del self._outgoing[: self.socket.send(self._outgoing, socket.MSG_NOSIGNAL)]
+                del self._outgoing[: self.socket.send(self._outgoing, _NO_SIGNAL)]

@@ -27,6 +27,9 @@ from outrider.system.child import start_module
 # The memory limit of all workers together. Beyond it, the largest is killed.
 MAX_BYTES = 1 << 30
 _SECONDS_BETWEEN_CHECKS = 0.02
+# macOS can discard a socket that is in transit if its sender closes it, so there the sender waits.
+AWAITS_RECEIPT = sys.platform == "darwin"
+_PLAIN, _WITH_RECEIPT, _RECEIPT_SECONDS = b".", b"?", 2
 
 
 class ForkServer:
@@ -58,15 +61,18 @@ class ForkServer:
             control.sendall(pickle.dumps((self._vocabulary, MAX_BYTES)))
             if not control.recv(1):
                 raise OSError("the fork server of grammar workers ended as it started")
-            control.setblocking(False)
+            control.settimeout(_RECEIPT_SECONDS if AWAITS_RECEIPT else 0)
             self._control, self._process = control, process
 
     def start_worker(self) -> Channel:
-        """Fork a worker without waiting. It lives until its channel closes or it passes a limit."""
+        """Ask for a worker, which lives until its channel closes or it passes a limit."""
         ours, theirs = socket.socketpair()
         with theirs:
             try:
-                socket.send_fds(self._control, [b"."], [theirs.fileno()])
+                request = _WITH_RECEIPT if AWAITS_RECEIPT else _PLAIN
+                socket.send_fds(self._control, [request], [theirs.fileno()])
+                if AWAITS_RECEIPT:
+                    self._control.recv(1)
             except OSError:
                 ours.close()
                 raise
@@ -93,9 +99,11 @@ def main() -> None:
     children: set[int] = set()
     while True:
         if select.select([control], [], [], _SECONDS_BETWEEN_CHECKS if children else None)[0]:
-            _, descriptors, _, _ = socket.recv_fds(control, 1, 1)
+            request, descriptors, _, _ = socket.recv_fds(control, 1, 1)
             if not descriptors:  # The server has gone. This process and its workers are a group.
                 os.killpg(0, signal.SIGKILL)
+            if request == _WITH_RECEIPT:
+                control.sendall(request)
             # If the system has no process to spare, only this caller's channel closes.
             with socket.socket(fileno=descriptors[0]) as connected, contextlib.suppress(OSError):
                 children.add(_fork(worker, connected, control))
@@ -124,7 +132,7 @@ def _data_bytes(process_id: int) -> int:
     """Return a process's data size on Linux, and elsewhere its resident size."""
     try:
         memory = psutil.Process(process_id).memory_info()
-    except psutil.ZombieProcess:
+    except psutil.Error:
         return 0
     return int(getattr(memory, "data", memory.rss))
 

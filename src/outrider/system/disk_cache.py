@@ -88,6 +88,12 @@ def cached(
     return _in_memory(produce())
 
 
+def is_cached(name: str) -> bool:
+    with contextlib.suppress(OSError, _NoHomeError):
+        return (cache_folder() / name).exists()
+    return False
+
+
 @contextlib.contextmanager
 def keeping_everything() -> Iterator[None]:
     """Make a failure to write the cache an error, where it would otherwise be a warning."""

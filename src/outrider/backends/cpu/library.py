@@ -35,9 +35,9 @@ def load_trial_library(isa: InstructionSet) -> Library:
     return Library(trial_kernels(isa), isa, code)
 
 
-def code_stamp(isa: InstructionSet, *more: str) -> str:
-    """Return a digest of all that the kernels are made from, and of `more`."""
-    return stamp_of(isa, _SOURCES, *more)
+def code_stamp(isa: InstructionSet) -> str:
+    """Return a digest of all that the kernels are made from."""
+    return stamp_of(isa, _SOURCES)
 
 
 def _load_extra(isa: InstructionSet, int8_kv: bool) -> Library:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from outrider.api.config import PAGE_TOKENS, Config
+from outrider.backends.cpu.set_trial import without_a_trial
 from outrider.api.errors import printable
 from outrider.backends.interface import ModelPlan
 from outrider.frontend.chat.format import chat_format_of
@@ -33,7 +34,8 @@ def run(arguments: Namespace) -> None:
 
 
 def _report(config: Config) -> Lines:
-    target, config = resolve_target(config)
+    with without_a_trial():  # which would take most of a minute to compile
+        target, config = resolve_target(config)
     yield from _describe("Model", target.model, target.plan)
     read_generation_config(target.plan.checkpoint, target.tokenizer, target.vocab_size, config)
     if chat := chat_format_of(target.tokenizer, config.chat_template):

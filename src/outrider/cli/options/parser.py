@@ -170,7 +170,7 @@ def _add_prune_options(parser: argparse.ArgumentParser) -> None:
         "model",
         nargs="?",
         metavar="MODEL",
-        help="delete only this model's weights and training text",
+        help="delete only this model's repacked weights and training text",
     )
     days = "delete what has been unused this long (default: %(default)s)"
     which("--unused-for", type=float, default=_UNUSED_DAYS, metavar="DAYS", help=days)

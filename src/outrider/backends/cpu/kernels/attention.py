@@ -195,7 +195,7 @@ def attend(
 
             hidden_chunks = mask.earliest(0) // CHUNK
             earliest = (split + (hidden_chunks + (splits - 1 - split)) // splits * splits) * CHUNK
-            # After its last chunk, a thread most often goes on to the next split, or the next head.
+            # After its last chunk, a lone request goes on to the next split, or the next head.
             in_head = (split + 1 < splits) & (earliest + CHUNK <= last)
             next_start = select(in_head, earliest + CHUNK, hidden_chunks * CHUNK)
             for start in loop(last + 1, start=earliest, step=splits * CHUNK):
