@@ -1,8 +1,8 @@
 """Times Outrider's own forward passes, in this process.
 
-    python -m race.passes profile TYPE --models FOLDER --prompts FILE ...   where a step's time goes
-    python -m race.passes sets TYPE --models FOLDER      each instruction set that runs here
-    python -m race.passes scaling TYPE --models FOLDER   a projection to more threads
+python -m race.passes profile TYPE --models FOLDER --prompts FILE ...   where a step's time goes
+python -m race.passes sets TYPE --models FOLDER      each instruction set that runs here
+python -m race.passes scaling TYPE --models FOLDER   a projection to more threads
 """
 
 import argparse

@@ -87,7 +87,9 @@ def race(data: Data, kind: str) -> Rows:
         final = Final(samples)
         for name in _DRAFT, _LOOKUP, _PLAIN, *final.peers:
             row = [workload * (name == _DRAFT), name, final.rate(name), final.rate(name, "prefill")]
-            decode, *others = (final.lead(_DRAFT, [name], m) for m in ("decode", "prefill", "whole"))
+            decode, *others = (
+                final.lead(_DRAFT, [name], m) for m in ("decode", "prefill", "whole")
+            )
             cells = f"{decode:.2f}", *(f"{each.median:.2f}" for each in others)
             yield row + [cell * (name != _DRAFT) for cell in cells]
 
@@ -123,7 +125,9 @@ def sets(data: Data) -> Rows:
 
 def scaling(data: Data, kind: str) -> Rows:
     passes = data["scaling"][kind]
-    threads = [each if "," in each else f"{each}, projected" for each in next(iter(passes.values()))]
+    threads = [
+        each if "," in each else f"{each}, projected" for each in next(iter(passes.values()))
+    ]
     yield ["Milliseconds, by threads", *threads]
     for name, times in passes.items():
         yield [name, *(f"{each:.{int(each < 100) + int(each < 1)}f}" for each in times.values())]

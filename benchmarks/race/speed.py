@@ -42,9 +42,7 @@ def replies_of(
     urls: Mapping[str, str], prompts: list[Prompt], tokens: int
 ) -> dict[str, list[TimedReply]]:
     params = SamplingParams(max_tokens=tokens, temperature=0)
-    contenders = {
-        name: RemoteContender(Endpoint(url), "", params) for name, url in urls.items()
-    }
+    contenders = {name: RemoteContender(Endpoint(url), "", params) for name, url in urls.items()}
     replies: dict[str, list[TimedReply]] = {name: [] for name in urls}
     for prompt in prompts:
         for name in random.sample([*urls], len(urls)):

@@ -17,6 +17,7 @@ from ray.serve.handle import DeploymentHandle
 
 from outrider.api.config import Config
 from outrider.api.errors import first_line
+from outrider.backends.cpu.set_trial import without_a_trial
 from outrider.cluster.loopback import confine_replica
 from outrider.cluster.protocol import ReplicaLostError
 from outrider.cluster.replica import Replica
@@ -24,7 +25,6 @@ from outrider.loading.loader import LoadedModel, load, load_planned
 from outrider.loading.plan import plan_load
 from outrider.server.settings import ServerSettings
 from outrider.service.service import Service
-from outrider.backends.cpu.set_trial import without_a_trial
 from outrider.system.machine import usable_cores
 
 QUIET = {"log_level": "WARNING", "enable_access_log": False}

@@ -26,7 +26,7 @@ Counter = NDArray[np.int64]
 Ticks = NDArray[np.int64]
 
 ONCE: Counter = np.ones(1, np.int64)
-_SCHED_YIELD = ctypes.CDLL(None).sched_yield
+_SCHED_YIELD = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
 
 
 def pool_kernels(isa: InstructionSet) -> dict[str, Kernel]:
@@ -96,7 +96,7 @@ class ThreadPool:
         self.threads = threads
         self.board = np.frombuffer(reserve(8 * board_words(threads)), np.int64)
         self.board[Board.THREADS] = threads
-        self.board[Board.YIELD_FUNCTION] = ctypes.cast(_SCHED_YIELD, ctypes.c_void_p).value
+        self.board[Board.YIELD_FUNCTION] = _SCHED_YIELD
         seats = [node for node in nodes for _ in node.cpus] if len(nodes) > 1 else []
         self._homes = [seats[thread * len(seats) // threads] for thread in range(threads) if seats]
         self._one_leader = threading.Lock()

@@ -18,8 +18,8 @@ from outrider.backends.cpu.formats import panel_format
 from outrider.backends.cpu.kernels.catalogue import TRIAL_TYPE, activation_layout
 from outrider.backends.cpu.kernels.row_groups import RowSet
 from outrider.backends.cpu.library import code_stamp, load_trial_library, main_code
-from outrider.jit.instruction_sets import FASTEST_FIRST, InstructionSet, choose, runnable
 from outrider.jit.compiler import Library
+from outrider.jit.instruction_sets import FASTEST_FIRST, InstructionSet, choose, runnable
 from outrider.jit.kernel import Argument
 from outrider.jit.thread_pool import KernelCall, Table, ThreadPool, Work
 from outrider.system.arrays import lazy_floats
@@ -53,7 +53,9 @@ def best_instruction_set() -> InstructionSet:
             return FASTEST_FIRST[bytes(cached(name, stamp, verdict)).decode()]
     except ConfigError as error:
         reason = str(error).partition("; try")[0]
-        logger.warning("Using %s, as %s could not be tried: %s", established.name, newest.name, reason)
+        logger.warning(
+            "Using %s, as %s could not be tried: %s", established.name, newest.name, reason
+        )
         return established
 
 
@@ -93,7 +95,9 @@ def _seconds(library: Library) -> float:
         "out": lazy_floats(_ROWS, outputs),
     }
     with closing(ThreadPool(library, threads)) as pool:
-        table = Table(pool, [KernelCall("matmul", Work(rows.row_groups, count), arguments)] * _REPEATS)
+        table = Table(
+            pool, [KernelCall("matmul", Work(rows.row_groups, count), arguments)] * _REPEATS
+        )
         started = time.perf_counter()
         pool.replay(table)
         return time.perf_counter() - started

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from outrider.api.config import PAGE_TOKENS, Config
-from outrider.backends.cpu.set_trial import without_a_trial
 from outrider.api.errors import printable
+from outrider.backends.cpu.set_trial import without_a_trial
 from outrider.backends.interface import ModelPlan
 from outrider.frontend.chat.format import chat_format_of
 from outrider.frontend.defaults import read_generation_config
