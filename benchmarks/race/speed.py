@@ -70,12 +70,12 @@ def run_heats(workloads: Workloads, given: argparse.Namespace) -> None:
         results.save(part, peer, earlier | rates)
 
 
-def finalists(heats: Mapping[str, Mapping[str, float]]) -> list[tuple[str, str]]:
+def finalists(heats: Mapping[str, Mapping[str, float]], places: int) -> list[tuple[str, str]]:
     """Return peers and their settings, given each one's rates on one workload."""
     rates = {(peer, name): rate for peer, own in heats.items() for name, rate in own.items()}
     best = [(peer, max(own, key=own.__getitem__)) for peer, own in heats.items()]
     plain = max((pair for pair in rates if pair[1].startswith("plain")), key=rates.__getitem__)
-    return [*dict.fromkeys([*best, plain])]
+    return [*dict.fromkeys([*sorted(best, key=rates.__getitem__, reverse=True)[:places], plain])]
 
 
 def run_final(workloads: Workloads, given: argparse.Namespace) -> None:
@@ -91,10 +91,11 @@ def run_final(workloads: Workloads, given: argparse.Namespace) -> None:
             ours[f"Outrider: {name}"] = url = stack.enter_context(child_server(*shared, *words)).url
             RemoteContender(Endpoint(url), "", SamplingParams()).try_out(chat=True)
         for workload, prompts in workloads.items():
+            qualified = finalists({p: own[workload] for p, own in heats.items()}, given.places)
             with ExitStack() as peers:
                 urls = ours | {
                     f"{peer}: {setting}": peers.enter_context(peer_server(peer, setting, given))
-                    for peer, setting in finalists({p: own[workload] for p, own in heats.items()})
+                    for peer, setting in qualified
                 }
                 replies = replies_of(urls, prompts, _FINAL_TOKENS)
             texts = [[reply.text for reply in replies[name]] for name in ours]
@@ -117,6 +118,7 @@ def main() -> None:
     parser = parser_of(__doc__)
     parser.add_argument("--heats", action="store_true")
     parser.add_argument("--only", action="append", choices=ENTRANTS, help="repeat a peer's heats")
+    parser.add_argument("--places", type=int, default=len(ENTRANTS), help="peers in the final")
     parser.add_argument("--prompts", nargs=3, action="append", required=True)
     given, workloads = parser.parse_args(), {}
     try:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -150,7 +151,7 @@ class ThreadPool:
                 worker.join()
 
     def _work(self, thread: int, wake: threading.Event) -> None:
-        if self._homes:
+        if sys.platform == "linux" and self._homes:
             with contextlib.suppress(OSError):  # A sandbox may forbid it.
                 os.sched_setaffinity(0, self._homes[thread].cpus)
         while not self._closed:

@@ -43,14 +43,16 @@ def processor_name() -> str:
     return platform.processor() or platform.machine()
 
 
-def _left_by_ulimit() -> Iterator[int]:
+def _left_by_ulimit() -> list[int]:
+    left: list[int] = []
     if sys.platform == "linux":
         process = psutil.Process()
         usage = process.memory_info()
         for kind, used in ((psutil.RLIMIT_AS, usage.vms), (psutil.RLIMIT_DATA, usage.data)):
             limit, _ = process.rlimit(kind)
             if limit != psutil.RLIM_INFINITY:
-                yield limit - used
+                left.append(limit - used)
+    return left
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

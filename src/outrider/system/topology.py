@@ -37,11 +37,12 @@ def fast_cores(root: Path = Path("/")) -> int:
 
 def numa_nodes(root: Path = Path("/")) -> list[NumaNode]:
     """List the NUMA nodes in which this process may run, each with the CPUs that it may use."""
-    nodes = (
-        NumaNode(int(path.name[4:]), _cpu_list(path / "cpulist") & os.sched_getaffinity(0))
-        for path in root.glob("sys/devices/system/node/node[0-9]*")
-    )
-    return sorted(node for node in nodes if node.cpus)
+    nodes: list[NumaNode] = []
+    if sys.platform == "linux":
+        for path in root.glob("sys/devices/system/node/node[0-9]*"):
+            if cpus := _cpu_list(path / "cpulist") & os.sched_getaffinity(0):
+                nodes.append(NumaNode(int(path.name[4:]), cpus))
+    return sorted(nodes)
 
 
 def move_to_node(data: ByteArray, node: int) -> bool:
