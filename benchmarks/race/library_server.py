@@ -58,8 +58,9 @@ class OpenVino:
 
         model = openvino.compile_model(self._model / "openvino_model.xml", "CPU", self._options)
         ids = np.array([tokens])
-        inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "beam_idx": [0]}
-        return model(inputs | {"position_ids": np.arange(len(tokens))[None]})["logits"][0]
+        inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+        inputs |= {"position_ids": np.arange(len(tokens))[None], "beam_idx": np.zeros(1, np.int32)}
+        return model(inputs)["logits"][0]
 
 
 class OnnxRuntime:
