@@ -74,9 +74,14 @@ def go_on(speculating, say, monkeypatch):
     say("0123456789\n" + "1\n" * 60)
     sample, go_on = Sampler.sample, threading.Event()
 
+    def is_in_the_way():
+        """A closed page's last request may arrive after the next test has begun."""
+        loop = speculating.loop
+        return loop._arrivals and all(each.cancelled for each in loop.engine.scheduler.running)
+
     def pausing(sampler, *row):
         if len(sampler._reply) > 12:
-            go_on.wait(60)
+            wait_until(lambda: go_on.is_set() or is_in_the_way(), 60)
         if len(sampler._reply) > 80:
             raise EngineError("out of luck")
         return sample(sampler, *row)
