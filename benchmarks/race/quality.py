@@ -28,7 +28,7 @@ from outrider.loading.loader import load
 
 Array = NDArray[np.generic]
 _REFERENCE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-_CHUNKS, _TOKENS, _DEPTH = 8, 256, 16
+_CHUNKS, _TOKENS, _DEPTH = 4, 256, 16
 _SCORED = slice(_TOKENS // 2, _TOKENS - 1)
 
 
