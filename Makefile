@@ -16,6 +16,11 @@ REFERENCES := dflash==0.1.0 speculators==0.9.0 trl==1.20.0
 RIGS := $(abspath $(VENV))/rigs
 RIG_PACKAGES := kubernetes-server kubernetes-client kubernetes-helm etcd docker-compose prometheus
 RIG_PROGRAMS := kube-apiserver kubectl helm etcd docker-compose prometheus
+# For test-agents. aider has an environment of its own, since it pins all its dependencies.
+AGENTS := $(abspath $(VENV))/agents
+NPM_AGENTS := @openai/codex@0.177.4 opencode-ai@1.19.5 @anthropic-ai/claude-code@2.1.358
+NPM_AGENTS += @continuedev/cli@1.5.47
+PIP_AGENTS := aider-chat==0.86.2
 
 # The tests start many processes, and each would compile the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -23,7 +28,7 @@ unexport PYTHONDONTWRITEBYTECODE
 test test-real test-browser test-torch test-generic test-absent: export OMP_NUM_THREADS := 1
 
 .PHONY: help serve bench dist lint test test-real test-browser test-install test-torch gpu-check
-.PHONY: gpu-bundle test-cluster test-generic test-absent deploy-check
+.PHONY: gpu-bundle test-cluster test-generic test-absent test-agents deploy-check
 # Two pips must not write one environment.
 .NOTPARALLEL:
 
@@ -80,6 +85,9 @@ test-generic: $(VENV)/.references ## The kernels, as on a processor with no vect
 test-absent: $(VENV)/.references ## The other instruction sets, with ARM under QEMU, and macOS
 	$(BIN)/pytest --numprocesses 2 $(call marked,absent_set) $(ARGS)
 
+test-agents: $(VENV)/.references $(AGENTS)/.installed ## Real coding agents, 2 GB from npm and PyPI
+	AGENTS="$(AGENTS)/node_modules/.bin:$(AGENTS)/python/bin" $(BIN)/pytest -m agents tests/agents $(ARGS)
+
 deploy-check: export PATH := $(RIGS)/bin:$(PATH)
 deploy-check: $(VENV)/.references ## deploy/ before a real API server, Helm, Compose and Prometheus
 	@test -d "$(CRDS)" || { echo "Give CRDS=FOLDER: docs/contributing.md lists its files"; exit 1; }
@@ -99,6 +107,12 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[$*]"
+	@touch $@
+
+$(AGENTS)/.installed: Makefile
+	npm install --prefix $(AGENTS) --no-audit --no-fund $(NPM_AGENTS)
+	$(PYTHON) -m venv $(AGENTS)/python
+	$(AGENTS)/python/bin/pip install --quiet $(PIP_AGENTS)
 	@touch $@
 
 $(VENV)/.references: Makefile $(VENV)/.installed-test

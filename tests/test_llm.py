@@ -66,7 +66,7 @@ def test_threads_share_one_model(llm):
         ([300], "ids run from 0 to 299"),
         ([1.0], "token id 1.0"),
         ("\ud800", "not valid Unicode"),
-        ([1] * 512, "512 tokens, and the maximum context length is 512"),
+        ([1] * 512, "512 tokens, which .* maximum context length is 512"),
     ],
 )
 def test_a_bad_prompt_is_refused_at_the_call(llm, prompt, message):

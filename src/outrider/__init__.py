@@ -17,7 +17,9 @@ from outrider.api.results import (
     SpeculationStats,
     Stats,
     TokenLogprob,
+    ToolCall,
 )
+from outrider.api.structured_outputs import StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -35,7 +37,9 @@ __all__ = [
     "SamplingParams",
     "SpeculationStats",
     "Stats",
+    "StructuredOutputsParams",
     "TokenLogprob",
+    "ToolCall",
     "Vocabulary",
     "check_drafter",
 ]

@@ -3,8 +3,11 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
-from typing import Any, Self, TypedDict, Unpack, cast, overload
+import sys
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
+from dataclasses import replace
+from types import UnionType
+from typing import Any, Self, Unpack, cast, overload
 
 from outrider.api.config import (
     BackendName,
@@ -17,23 +20,24 @@ from outrider.api.config import (
 )
 from outrider.api.controls import PlannerControls
 from outrider.api.drafter import Drafter
-from outrider.api.errors import EngineError
+from outrider.api.errors import EngineError, RequestError
 from outrider.api.params import SamplingParams
-from outrider.api.results import Chunk, Completion, join_chunks
-from outrider.frontend.chat.conversation import Conversation, Message, effort_arguments
-from outrider.frontend.outputs import OutputProcessor
+from outrider.api.results import Chunk, Completion
+from outrider.frontend.chat.conversation import Conversation, Message
+from outrider.frontend.chat.options import ChatOptions, conversation_of
+from outrider.frontend.chat.shape import ReplyShape
 from outrider.frontend.prompts import Prompt
 from outrider.frontend.requests import AnyPrompt
 from outrider.loading.loader import load
+from outrider.sequence.request import EngineRequest
+from outrider.service.batch import ChunkMaker, complete, join_choices, naming_prompt
 from outrider.service.service import Service
+from outrider.system.progress import stage
 
 _DEFAULTS = SamplingParams()
-
-
-class ChatOptions(TypedDict, total=False):
-    reasoning_effort: str | None
-    thinking_token_budget: int | None
-    chat_template_kwargs: Mapping[str, Any] | None
+# One for all the prompts, or one for each.
+EachParams = SamplingParams | Sequence[SamplingParams] | None
+Prompts = Sequence[Prompt | Mapping[str, Any]]
 
 
 class LLM:
@@ -61,7 +65,7 @@ class LLM:
             computed of its beginning.
         threads: By default, the cores that this process may use.
         max_model_len: The longest prompt plus reply. By default, the longest that fits.
-        chat_template: A Jinja file, or its text, in place of the model's own template.
+        chat_template: A Jinja file, its text, or a name such as "chatml", to replace the model's.
         generation_config: "auto" applies the model's own sampling settings, from its
             `generation_config.json` or its GGUF file, and "none" sets them aside.
         instruction_set: "avx512-vnni", "avx-vnni", "avx512-bw", "avx2", "neon-i8mm",
@@ -141,43 +145,95 @@ class LLM:
         self._open_service: Service | None = Service(load(config))
 
     @overload
-    def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Completion: ...
+    def generate(  # type: ignore[overload-overlap]
+        self,
+        prompt: Prompt | Mapping[str, Any],
+        params: SamplingParams | None = None,
+        *,
+        sampling_params: SamplingParams | None = None,
+        use_tqdm: bool | None = None,
+    ) -> Completion: ...
 
     @overload
     def generate(
-        self, prompt: list[str] | list[list[int]], params: SamplingParams | None = None
+        self,
+        prompt: Prompts,
+        params: EachParams = None,
+        *,
+        sampling_params: EachParams = None,
+        use_tqdm: bool | None = None,
     ) -> list[Completion]: ...
 
     def generate(
-        self, prompt: Prompt | list[str] | list[list[int]], params: SamplingParams | None = None
+        self,
+        prompt: Prompt | Mapping[str, Any] | Prompts,
+        params: EachParams = None,
+        *,
+        sampling_params: EachParams = None,
+        use_tqdm: bool | None = None,
     ) -> Completion | list[Completion]:
-        """Continue a prompt, or each of a list of prompts as one batch."""
-        service, is_batch = self._service, _is_batch(prompt)
-        given = cast(Sequence[Prompt], prompt if is_batch else [prompt])
-        prompts = [*map(service.prompts.encode, given)]
-        completions = service.complete(prompts, params or _DEFAULTS) if prompts else []
-        return completions if is_batch else completions[0]
+        """Continue a prompt, or each of a list of prompts as one batch.
 
+        Args:
+            params: For a list of prompts, this may be a list too. vLLM calls it `sampling_params`.
+            use_tqdm: Whether to show progress. By default, only for a list and on a terminal.
+        """
+        is_batch = _lists(prompt, Sequence | Mapping)
+        given = cast(Prompts, prompt if is_batch else [prompt])
+        done = self._complete(given, self._prompt, _either(params, sampling_params), use_tqdm)
+        return done if is_batch else done[0]
+
+    @overload
     def chat(
         self,
         messages: Sequence[Message],
         params: SamplingParams | None = None,
+        *,
+        sampling_params: SamplingParams | None = None,
+        use_tqdm: bool | None = None,
         **options: Unpack[ChatOptions],
-    ) -> Completion:
-        """Answer a conversation of `{"role": ..., "content": ...}` messages.
+    ) -> Completion: ...
+
+    @overload
+    def chat(
+        self,
+        messages: Sequence[Sequence[Message]],
+        params: EachParams = None,
+        *,
+        sampling_params: EachParams = None,
+        use_tqdm: bool | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[Completion]: ...
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        params: EachParams = None,
+        *,
+        sampling_params: EachParams = None,
+        use_tqdm: bool | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Completion | list[Completion]:
+        """Answer a conversation of `{"role": ..., "content": ...}` messages, or each of a list.
 
         Args:
+            tools, tool_choice, parallel_tool_calls: As in OpenAI's chat API.
+            add_generation_prompt, continue_final_message: How the prompt ends, as in vLLM.
             reasoning_effort: "none", "low", "medium" or "high", as far as the template can tell
                 them apart. By default, whatever the template does.
             thinking_token_budget: The tokens after which reasoning is brought to an end.
             chat_template_kwargs: More variables for the template, such as `enable_thinking`.
         """
-        return self._service.complete([_conversation(messages, **options)], params or _DEFAULTS)[0]
+        is_batch = bool(messages) and _lists(messages, list | tuple)
+        empty = conversation_of([], **options)
+        given, each = messages if is_batch else [messages], _either(params, sampling_params)
+        done = self._complete(given, lambda own: replace(empty, messages=own), each, use_tqdm)
+        return done if is_batch else done[0]
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> Generator[Chunk, None, None]:
-        return self._stream(self._service.prompts.encode(prompt), params)
+        return self._stream(self._prompt(prompt), params)
 
     def stream_chat(
         self,
@@ -185,11 +241,11 @@ class LLM:
         params: SamplingParams | None = None,
         **options: Unpack[ChatOptions],
     ) -> Generator[Chunk, None, None]:
-        return self._stream(_conversation(messages, **options), params)
+        return self._stream(conversation_of(messages, **options), params)
 
     async def agenerate(self, prompt: Prompt, params: SamplingParams | None = None) -> Completion:
         """Continue one prompt. Gather several calls to run them as a batch."""
-        return await _joined(await asyncio.to_thread(self.astream, prompt, params))
+        return await self._acomplete(self._prompt(prompt), params)
 
     async def achat(
         self,
@@ -197,13 +253,12 @@ class LLM:
         params: SamplingParams | None = None,
         **options: Unpack[ChatOptions],
     ) -> Completion:
-        stream = await asyncio.to_thread(self.astream_chat, messages, params, **options)
-        return await _joined(stream)
+        return await self._acomplete(conversation_of(messages, **options), params)
 
     def astream(
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> AsyncGenerator[Chunk, None]:
-        return self._astream(self._service.prompts.encode(prompt), params)
+        return self._astream(self._prompt(prompt), params)
 
     def astream_chat(
         self,
@@ -211,7 +266,7 @@ class LLM:
         params: SamplingParams | None = None,
         **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[Chunk, None]:
-        return self._astream(_conversation(messages, **options), params)
+        return self._astream(conversation_of(messages, **options), params)
 
     def close(self) -> None:
         """Stop the threads and free the memory. Requests under way end with an `EngineError`."""
@@ -225,14 +280,59 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _prompt(self, given: Prompt | Mapping[str, Any]) -> AnyPrompt:
+        """Check token ids, and take a prompt out of vLLM's dictionary. Text is tokenized later."""
+        if isinstance(given, Mapping):
+            if given.keys() not in ({"prompt"}, {"prompt_token_ids"}):
+                message = 'a dictionary as a prompt has one key, "prompt" or "prompt_token_ids"'
+                raise RequestError(message, "prompt")
+            [given] = given.values()
+        return (
+            given if isinstance(given, str) else self._service.prompts.encode(cast(Prompt, given))
+        )
+
+    def _complete(
+        self,
+        given: Sequence[Any],
+        read: Callable[[Any], AnyPrompt],
+        params: EachParams,
+        shows_progress: bool | None,
+    ) -> list[Completion]:
+        service, count, requests = self._service, len(given), []
+        each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * count
+        if len(each) != count:
+            raise RequestError(f"params has {len(each)} entries, for {count} prompts", "params")
+        for index, (prompt, own) in enumerate(zip(given, each, strict=True)):
+            with naming_prompt(index, count):
+                requests.append(service.request([read(prompt)], own or _DEFAULTS))
+        if shows_progress is None:
+            shows_progress = count > 1 and bool(sys.stderr) and sys.stderr.isatty()
+        if not shows_progress:
+            return complete(service, service.loop, requests)
+        with stage(f"Generating for {count:,} prompt{'s' * (count != 1)}", count) as advance:
+            return complete(service, service.loop, requests, advance)
+
+    async def _acomplete(self, prompt: AnyPrompt, params: SamplingParams | None) -> Completion:
+        service = self._service
+        request = service.request([prompt], params or _DEFAULTS)
+        [prepared], shape = await asyncio.to_thread(service.prepare, request)
+        choices = [list[Chunk]() for _ in range(request.replies)]
+        async with contextlib.aclosing(_chunks(service, prepared, shape)) as chunks:
+            async for chunk in chunks:
+                choices[chunk.index].append(chunk)
+        return join_choices(choices, request, prepared)
+
     def _stream(
         self, prompt: AnyPrompt, params: SamplingParams | None
     ) -> Generator[Chunk, None, None]:
-        outputs = self._service.generate([prompt], params or _DEFAULTS)
+        service = self._service
+        [prepared], shape = service.prepare(service.request([prompt], params or _DEFAULTS))
+        maker = ChunkMaker(prepared, shape, service.model.tokenizer)
 
         def chunks() -> Generator[Chunk, None, None]:
-            with contextlib.closing(outputs):
-                yield from (output.chunk for output in outputs)
+            with contextlib.closing(iter(service.run([prepared]))) as batches:
+                for batch in batches:
+                    yield from map(maker.chunk, batch)
 
         return chunks()
 
@@ -241,16 +341,16 @@ class LLM:
     ) -> AsyncGenerator[Chunk, None]:
         service = self._service
         request = service.request([prompt], params or _DEFAULTS)
-        # A prediction may be a whole file, which is too slow to tokenize on the event loop.
-        prepared = None if request.params.prediction else service.prepare(request)
+        # A prediction may be a whole file, and a grammar is compiled: too slow for the event loop.
+        has_tools = isinstance(prompt, Conversation) and prompt.tools
+        is_slow = request.params.prediction or request.structure or has_tools
+        prepared = None if is_slow else service.prepare(request)
 
         async def chunks() -> AsyncGenerator[Chunk, None]:
-            requests, shape = prepared or await asyncio.to_thread(service.prepare, request)
-            processor = OutputProcessor(requests, shape, service.model.tokenizer)
-            async with contextlib.aclosing(aiter(service.run(requests))) as batches:
-                async for batch in batches:
-                    for output in batch:
-                        yield processor.process(output).chunk
+            [one], shape = prepared or await asyncio.to_thread(service.prepare, request)
+            async with contextlib.aclosing(_chunks(service, one, shape)) as stream:
+                async for chunk in stream:
+                    yield chunk
 
         return chunks()
 
@@ -261,23 +361,24 @@ class LLM:
         return self._open_service
 
 
-def _conversation(
-    messages: Sequence[Message],
-    *,
-    reasoning_effort: str | None = None,
-    thinking_token_budget: int | None = None,
-    chat_template_kwargs: Mapping[str, Any] | None = None,
-) -> Conversation:
-    arguments = effort_arguments(reasoning_effort) | dict(chat_template_kwargs or {})
-    return Conversation(
-        messages=messages, template_arguments=arguments, thinking_budget=thinking_token_budget
+async def _chunks(
+    service: Service, request: EngineRequest, shape: ReplyShape
+) -> AsyncGenerator[Chunk, None]:
+    maker = ChunkMaker(request, shape, service.model.tokenizer)
+    async with contextlib.aclosing(aiter(service.run([request]))) as batches:
+        async for batch in batches:
+            for output in batch:
+                yield maker.chunk(output)
+
+
+def _either(params: EachParams, sampling_params: EachParams) -> EachParams:
+    if params is not None and sampling_params is not None:
+        raise RequestError("params and sampling_params are the same; give one", "params")
+    return sampling_params if params is None else params
+
+
+def _lists(given: object, kind: type | UnionType) -> bool:
+    """Tell a batch from one prompt. A batch may have a bad entry, which is then named."""
+    return isinstance(given, list | tuple) and (
+        not given or any(isinstance(x, kind) for x in given)
     )
-
-
-async def _joined(stream: AsyncGenerator[Chunk, None]) -> Completion:
-    async with contextlib.aclosing(stream) as chunks:
-        return join_chunks([chunk async for chunk in chunks])
-
-
-def _is_batch(prompt: object) -> bool:
-    return isinstance(prompt, list | tuple) and all(isinstance(p, Sequence) for p in prompt)

@@ -70,6 +70,7 @@ _ON_TORCH = (
     "tests/backends/torch",
     "tests/models",
     "tests/engine/test_exactness.py",
+    "tests/engine/test_sampler_chain.py",
     "tests/speculation/drafters/heads/test_references.py",
 )
 # For the checks that CI runs at low priority. They may get a tenth of a core for minutes, and they

@@ -123,7 +123,7 @@ def test_a_limit_caps_what_a_request_asks_for(target):
     ("keys", "said"),
     [
         ({"no_repeat_ngram_size": 3, "num_beams": 4}, "num_beams 4, no_repeat_ngram_size 3 cannot"),
-        ({"typical_p": 0.5}, "typical_p 0.5 cannot"),
+        ({"eta_cutoff": 0.5}, "eta_cutoff 0.5 cannot"),
         ({"top_p": "high"}, "top_p: Input should be a valid number"),
         ({"top_p": 2}, "top_p must be a number from 0 to 1"),
         ({"bad_words_ids": [5]}, "bad_words_ids: Input should be a valid list"),
@@ -163,8 +163,8 @@ def test_a_gguf_files_keys_count(target, tmp_path):
     assert (shown["repeat_penalty"], shown["repeat_last_n"]) == (1.5, 8)
     assert (shown["samplers"][-1], shown["suppress_tokens"]) == ("temperature", [5, 6])
 
-    write_gguf(tmp_path / "b.gguf", target, edit=lambda writer: writer.add_sampling_mirostat(2))
-    with pytest.raises(ModelError, match=r"general\.sampling\.mirostat 2 cannot"):
+    write_gguf(tmp_path / "b.gguf", target, edit=lambda writer: writer.add_sampling_mirostat(3))
+    with pytest.raises(ModelError, match="mirostat must be a whole number from 0 to 2"):
         LLM(tmp_path / "b.gguf")
 
 

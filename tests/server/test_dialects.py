@@ -105,7 +105,8 @@ def test_a_responses_stream_is_well_formed(http, say):
     ("fields", "param"),
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
-        ({"tools": [{"type": "web_search"}]}, "tools"),
+        ({"tools": [{"type": "fuction", "name": "a"}]}, "tools"),
+        ({"background": True}, "background"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input"),
         ({"n": 2}, "n"),
     ],
@@ -214,8 +215,8 @@ def test_native_sampling_has_the_temperature_last_and_a_window_for_penalties(htt
     cycle = tokens(repeat_last_n=3, **few)
     assert cycle == cycle[:4] * 15
     assert sorted(cycle[:4]) == [70, 71, 72, 73]
-    refusal = http.post("/completion", json={"prompt": "the", "xtc_probability": 0.5}).json()
-    assert (refusal["error"]["code"], refusal["error"]["param"]) == (400, "xtc_probability")
+    refusal = http.post("/completion", json={"prompt": "the", "dynatemp_range": 0.5}).json()
+    assert (refusal["error"]["code"], refusal["error"]["param"]) == (400, "dynatemp_range")
 
 
 def test_filling_in_the_middle(http, say, prompts):

@@ -228,18 +228,16 @@ def test_the_python_api_and_the_terminal_keep_reasoning_apart(model, say, cli, m
     assert cli("chat", model.folder, "--reasoning-effort", "high") == "Yes.\nYes.\n"
 
 
-def test_what_is_not_text_is_refused_in_every_dialect(model):
+def test_what_is_not_text_is_refused_in_the_newest_message(model):
     def user(kind):
         return [{"role": "user", "content": [{"type": kind, "text": "a caption"}]}]
 
-    result = {"type": "tool_result", "tool_use_id": "c", "content": [{"type": "image"}]}
-    output = {"type": "function_call_output", "call_id": "c", "output": [{"type": "input_image"}]}
     for route, field, values in (
         ("/v1/chat/completions", "messages", map(user, ("image_url", "input_audio", "file"))),
         ("/v1/chat/completions", "messages", [[USER | {"images": ["AAAA"]}]]),
-        ("/v1/responses", "input", [user("input_image"), user("input_file"), [output]]),
+        ("/v1/responses", "input", [user("input_image"), user("input_file")]),
         ("/v1/messages", "messages", [user("image"), user("document")]),
-        ("/v1/messages/count_tokens", "messages", [[{"role": "user", "content": [result]}]]),
+        ("/v1/messages/count_tokens", "messages", [user("image")]),
     ):
         for value in values:
             response = model.http.post(route, json={field: value})

@@ -64,11 +64,12 @@ def test_served_names_pass_and_are_what_is_listed():
 
 
 def test_every_route_that_takes_a_model_gives_the_404(http):
-    fields = {"/v1/responses": {"input": "a"}, "/detokenize": {"tokens": [5]}}
+    fields = {"/detokenize": {"tokens": [5]}}
     fields["/infill"] = {"input_prefix": "a", "input_suffix": "b"}
     for route, shape in POST_ROUTES.items():
         chats = "messages" in shape.model_fields
         usual = {"messages": [{"role": "user", "content": "a"}]} if chats else {"prompt": "a"}
+        usual = {"input": "a"} if "input" in shape.model_fields else usual
         response = http.post(route, json={"model": LARGE} | fields.get(route, usual))
         assert (route, response.status_code) == (route, 404)
     assert http.get(f"/v1/models/{LARGE}").status_code == 404

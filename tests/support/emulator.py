@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from outrider.jit.compiler import compile_kernels
+from outrider.jit.compiler import object_file
 from outrider.jit.thread_pool import ThreadPool
 
 _MAPPED_AT, _HEADER_BYTES, _ALIGNMENT = 1 << 44, 4096, 64
@@ -38,7 +38,7 @@ class EmulatedLibrary:
 
     def __init__(self, kernels, isa, folder: Path):
         self.kernels, self.isa, self._folder = kernels, isa, folder
-        (folder / "kernels.o").write_bytes(compile_kernels(kernels, isa, "aarch64-linux-gnu"))
+        (folder / "kernels.o").write_bytes(object_file(kernels, isa, "aarch64-linux-gnu"))
         (folder / "start.s").write_text(_PROGRAM)
         self._binutils("as", "-o", "start.o", "start.s")
         self._binutils("ld", "-o", "program", "start.o", "kernels.o")

@@ -44,18 +44,31 @@ TEMPLATES = {
     ),
     "Granite": "{% if tools %}Call with <|tool_call|>.{% endif %}" + _TOOLS + _TURNS % ("", "", ""),
 }
+KIMI_TEMPLATE = _TOOLS + _TURNS % (
+    "",
+    "{{ '<|tool_calls_section_begin|>' if loop.first }}<|tool_call_begin|>{{ call.id }}"
+    "<|tool_call_argument_begin|>{{ f.arguments | tojson }}<|tool_call_end|>"
+    "{{ '<|tool_calls_section_end|>' if loop.last }}",
+    "",
+)
 
 
 def make_say(monkeypatch, pieces, text):
     """Tokens that carry the text on get the highest logits. All the sampler's rules still apply.
 
-    None of them reaches across a NUL, so one inside a special token has it spelled out.
+    None of them reaches across a NUL, so one inside a special token has it spelled out. In place of
+    one text for every reply, a function may give the text for each prompt.
     """
-    runs = text.encode().split(b"\0")
-    script, ends = b"".join(runs), list(accumulate(map(len, runs)))
 
     @cache
-    def bias_after(reply):
+    def script_of(sampler):
+        prompt = b"".join(pieces[token] for token in sampler._prompt).decode(errors="replace")
+        return text(prompt) if callable(text) else text
+
+    @cache
+    def bias_after(whole, reply):
+        runs = whole.encode().split(b"\0")
+        script, ends = b"".join(runs), list(accumulate(map(len, runs)))
         said = b"".join(pieces[token] for token in reply)
         end = next((end for end in ends if end > len(said)), 0)
         return bias_towards(script[len(said) : end] if script.startswith(said) else b"")
@@ -68,7 +81,8 @@ def make_say(monkeypatch, pieces, text):
 
     def biased(sampler, row, earlier, *rules):
         sampling = _TARGET_ROW(sampler, row, earlier, *rules)
-        sampling.biases = [bias_after((*sampler._reply, *earlier)), *sampling.biases]
+        bias = bias_after(script_of(sampler), (*sampler._reply, *earlier))
+        sampling.biases = [bias, *sampling.biases]
         return sampling
 
     monkeypatch.setattr(Sampler, "_target_row", biased)

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 
 from outrider.api.controls import MAX_DRAFT_TOKENS, PlannerControls
 from outrider.api.errors import ConfigError, RequestError, check_choice, check_count, refuse
+from outrider.api.hub_names import model_name
 from outrider.api.sampling_settings import resolve
 
 # The KV cache is allocated in pages (vLLM's blocks) of this many tokens.
@@ -24,6 +25,7 @@ MAX_THREADS = 1024
 MAX_RUNNING_REQUESTS = 256
 MAX_RANKS = 256
 MAX_STEP_ROWS = 8192
+RESERVED_TEMPLATE_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 _VLLMS_MASTER_PORT = 29501
 _DEVICE = re.compile(r"cpu|cuda(:?\d{1,4})?", re.IGNORECASE)
 _HOST = re.compile(r"[\w.-]+|[\da-f.]*:[\da-f.]*:[\da-f:.]*", re.ASCII | re.IGNORECASE)
@@ -37,6 +39,7 @@ _OPTIONAL_COUNTS = {
     "max_draft_tokens": (0, MAX_DRAFT_TOKENS),
     "threads": (1, MAX_THREADS),
     "max_model_len": (2, 2**31 - 1),
+    "reasoning_budget": (0, 2**31 - 1),
     "max_tokens_limit": (1, 2**31 - 1),
     "kv_cache_tokens": (PAGE_TOKENS, 2**31 - 1),
     "max_step_rows": (1, MAX_STEP_ROWS),
@@ -55,6 +58,7 @@ class Config:
         sampling_fallbacks: Sampling settings that apply only if the model has none either.
         seed_of_seeds: Seeds the generator that picks seeds for requests without one, as in vLLM.
         max_tokens_if_unlimited: The `max_tokens` of requests that ask for no limit.
+        chat_template_kwargs: Variables of the chat template, for requests that do not set them.
         max_step_rows: The most tokens in one forward pass: `--max-num-batched-tokens`.
     """
 
@@ -73,6 +77,8 @@ class Config:
     threads: int | None = None
     max_model_len: int | None = None
     chat_template: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    reasoning_budget: int | None = None
     generation_config: GenerationConfigMode = "auto"
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     sampling_fallbacks: Mapping[str, Any] = field(default_factory=dict)
@@ -126,6 +132,7 @@ class Config:
         return self.master_port or (_VLLMS_MASTER_PORT if self.nnodes > 1 else 0)
 
     def __post_init__(self) -> None:
+        vars(self).update(model=model_name(self.model), draft=self.draft and model_name(self.draft))
         check_choice("speculation", self.speculation, get_args(SpeculationMode))
         check_choice("generation_config", self.generation_config, get_args(GenerationConfigMode))
         for name, choices in _OPTIONAL_CHOICES.items():
@@ -146,6 +153,10 @@ class Config:
             resolve(self.sampling_defaults)
         except RequestError as error:
             raise ConfigError(str(error)) from None
+        if not isinstance(variables := self.chat_template_kwargs or {}, Mapping):
+            refuse("chat_template_kwargs", "a dictionary", variables)
+        if taken := sorted(RESERVED_TEMPLATE_VARIABLES & variables.keys()):
+            raise ConfigError(f"chat_template_kwargs cannot set {', '.join(taken)}")
         if not isinstance(self.controls, PlannerControls):
             refuse("controls", "a PlannerControls", self.controls)
         if not isinstance(self.drafters, list | tuple):

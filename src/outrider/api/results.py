@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 # This names the drafter that copies from a request's own `prediction`.
 PREDICTION = "prediction"
@@ -23,6 +23,15 @@ class TokenLogprob:
     def token(self) -> str:
         """Return the token as text. Part of a character shows as escaped bytes."""
         return self.token_bytes.decode(errors="backslashreplace")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """Asks the caller to run a tool. `arguments` is JSON text, unless the reply was cut off."""
+
+    id: str = field(compare=False)
+    name: str
+    arguments: str
 
 
 @dataclass(frozen=True)
@@ -82,7 +91,10 @@ class Stats:
 
 @dataclass(frozen=True, kw_only=True)
 class Chunk:
-    """Holds one step's part of a streamed reply. Only the last has `finish_reason` and `stats`."""
+    """Holds one step's part of a streamed reply, which is the request's choice number `index`.
+
+    Only the first has `prompt_logprobs`, and only the last a `finish_reason`, `stats` and calls.
+    """
 
     text: str
     reasoning: str = ""
@@ -90,6 +102,9 @@ class Chunk:
     logprobs: tuple[TokenLogprob, ...]
     finish_reason: FinishReason | None = None
     stats: Stats | None = None
+    index: int = 0
+    tool_calls: tuple[ToolCall, ...] = ()
+    prompt_logprobs: tuple[TokenLogprob | None, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +112,12 @@ class Completion:
     """Holds a whole reply. `logprobs` is empty unless the request asked for them.
 
     In a chat, `text` is the answer alone, and `reasoning` what the model thought before it.
+
+    Attributes:
+        prompt: The prompt, if it was given as text.
+        prompt_logprobs: If asked for, one for each of `prompt_token_ids`. The first is None.
+        index: Its number among the `n` replies to its prompt.
+        others: The rest of those replies, in the first. `outputs` has them all.
     """
 
     text: str
@@ -105,6 +126,31 @@ class Completion:
     logprobs: tuple[TokenLogprob, ...]
     finish_reason: FinishReason
     stats: Stats
+    tool_calls: tuple[ToolCall, ...] = ()
+    prompt: str | None = field(default=None, repr=False, compare=False)
+    prompt_token_ids: tuple[int, ...] = field(default=(), repr=False)
+    prompt_logprobs: tuple[TokenLogprob | None, ...] = ()
+    index: int = 0
+    others: tuple["Completion", ...] = field(default=(), repr=False)
+
+    @property
+    def outputs(self) -> tuple["Completion", ...]:
+        """Return every reply to the prompt, as in vLLM. This one is the first."""
+        return (self, *self.others)
+
+    @property
+    def cumulative_logprob(self) -> float | None:
+        return sum(entry.logprob for entry in self.logprobs) if self.logprobs else None
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """Return the reply as the assistant's message, with which to continue the conversation."""
+        calls = [
+            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+            for c in self.tool_calls
+        ]
+        more = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in more.items() if v}
 
 
 def join_chunks(chunks: Sequence[Chunk]) -> Completion:
@@ -118,4 +164,7 @@ def join_chunks(chunks: Sequence[Chunk]) -> Completion:
         logprobs=tuple(entry for chunk in chunks for entry in chunk.logprobs),
         finish_reason=last.finish_reason,
         stats=last.stats,
+        tool_calls=last.tool_calls,
+        prompt_logprobs=chunks[0].prompt_logprobs,
+        index=last.index,
     )

@@ -11,11 +11,11 @@ from outrider.backends.row_sampling import (
     NOT_FINITE,
     NOTHING_ALLOWED,
     Cutoffs,
-    Penalties,
     RowSampling,
     Sample,
     SamplingRun,
 )
+from outrider.backends.sampler_chain import penalize, run_chain
 from outrider.backends.step import SegmentOutput, StepInput, output_rows
 from outrider.models.heads.readout import Readout
 from outrider.system.arrays import FloatArray
@@ -65,23 +65,36 @@ class HostLogits:
 def sample_row(logits: FloatArray, sampling: RowSampling, draw: Draw) -> Sample:
     if not (sampling.from_drafter or (math.isfinite(logits.max()) and math.isfinite(logits.min()))):
         return Sample(NOT_FINITE)
-    token, temperature = sampling.forced_token, sampling.temperature
+    token, temperature, probability = sampling.forced_token, sampling.temperature, 0.0
     if token is None:
         processed = _processed(logits, sampling)
         if (processed is not logits or sampling.from_drafter) and not processed.max() > -np.inf:
             return Sample(NOTHING_ALLOWED)
-        if temperature:
-            floor = lowest_kept_logit(processed, sampling.cutoffs) if sampling.cutoffs else -np.inf
-            token = draw(processed, temperature, floor, sampling.noise_key)
-        else:
-            token = int(processed.argmax())
+        left, floor = processed, -math.inf
+        if sampling.chain:
+            left, temperature = run_chain(processed, sampling.chain), 1.0
+        elif temperature and sampling.cutoffs:
+            floor = lowest_kept_logit(processed, sampling.cutoffs)
+        key = sampling.noise_key
+        token = draw(left, temperature, floor, key) if temperature else int(left.argmax())
         if sampling.from_drafter:
             return _draft_sample(processed, token, sampling, draw)
+        if sampling.chain or sampling.post_sampling:
+            weights = relative_weights(left, temperature) * (left >= floor)
+            probability = float(weights[token] / weights.sum(dtype=np.float64))
     if sampling.logprobs is None:
-        return Sample(token)
-    log_total = float(logits.max()) + math.log(relative_weights(logits, 1).sum())
-    top = [(each, float(logits[each]) - log_total) for each in _top(logits, sampling.logprobs)]
-    return Sample(token, logprob=float(logits[token]) - log_total, top_logprobs=top)
+        return Sample(token, probability)
+    if not sampling.post_sampling:
+        log_total = float(logits.max()) + math.log(relative_weights(logits, 1).sum())
+        top = [(each, float(logits[each]) - log_total) for each in _top(logits, sampling.logprobs)]
+        return Sample(token, probability, float(logits[token]) - log_total, top)
+    if not (probability and temperature):  # The token was certain.
+        return Sample(token, probability, 0.0, [(token, 0.0)][: sampling.logprobs])
+    shares = weights / weights.sum(dtype=np.float64)
+    top = [
+        (each, math.log(shares[each])) for each in _top(shares, sampling.logprobs) if shares[each]
+    ]
+    return Sample(token, probability, math.log(probability), top)
 
 
 def _draft_sample(logits: FloatArray, token: int, sampling: RowSampling, draw: Draw) -> Sample:
@@ -135,22 +148,14 @@ def _processed(logits: FloatArray, sampling: RowSampling) -> FloatArray:
             kept = processed[allowed]
             processed[:] = -np.inf
             processed[allowed] = kept
-        if sampling.penalties:
-            _penalize(processed, sampling.penalties)
+        if sampling.penalties and not sampling.chain:
+            penalize(processed, sampling.penalties)
     if sampling.grammar_mask is None:
         return processed
     bits = np.frombuffer(sampling.grammar_mask, np.uint8)
     mask = np.unpackbits(bits, count=len(logits), bitorder="little").view(np.bool_)
     masked = np.where(mask, processed, -np.inf)
     return masked if masked.max() > -np.inf else np.where(mask, logits, -np.inf)
-
-
-def _penalize(logits: FloatArray, penalties: Penalties) -> None:
-    seen, scale = penalties.seen, np.float32(penalties.repetition)
-    values, times = logits[seen], np.bincount(penalties.counted, minlength=len(logits))[seen]
-    values = np.where(values > 0, values / scale, values * scale)
-    frequent = penalties.frequency * times.astype(np.float32)
-    logits[seen] = values - frequent - penalties.presence * (times > 0)
 
 
 def _nucleus_floor(logits: FloatArray, temperature: float, top_p: float) -> float:

@@ -46,6 +46,14 @@ class Cutoffs(NamedTuple):
     temperature: float
 
 
+class SamplerChain(NamedTuple):
+    """Samplers that run in any order, each `step` a name and its setting for this row."""
+
+    steps: Sequence[tuple[str, float]]
+    penalties: Penalties | None = None
+    dry: Bias | None = None
+
+
 @dataclass(slots=True, kw_only=True)
 class RowSampling:
     """Everything that decides the token of one row. The rules apply in the order of the fields.
@@ -59,9 +67,12 @@ class RowSampling:
         allowed_tokens: All other tokens are banned.
         grammar_mask: A bit for each token that the grammar allows, the lowest bit first. If the
             rules before it ban all of those, those rules are set aside.
+        chain: Takes the place of the penalties, cutoffs and temperature, and the sample reports its
+            probability. A device passes a target's row to the host, and ignores a drafter's chain.
         forced_token: Nothing is drawn, and the sample is this token.
         logprobs: Report the sample's logprob, and this many of the likeliest tokens with theirs.
             They come from the model's own logits, before any of the rules.
+        post_sampling: They come instead from the distribution that the token is drawn from.
         draft_token: The next row of the run follows this token, so it counts only if that is drawn.
         from_drafter: Report the sample's probability, and do not insist on finite logits.
         runners_up: For a drafter, also report this many tokens that come next in the same draw.
@@ -79,8 +90,10 @@ class RowSampling:
     cutoffs: Cutoffs | None = None
     temperature: float = 0.0
     noise_key: int = 0
+    chain: SamplerChain | None = None
     forced_token: int | None = None
     logprobs: int | None = None
+    post_sampling: bool = False
     draft_token: int | None = None
     from_drafter: bool = False
     runners_up: int = 0

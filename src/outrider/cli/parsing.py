@@ -54,8 +54,9 @@ def _split(
     if like_serve and unknown and not {"-h", "--help", FULL_HELP} & set(rest):
         # argparse would stop at the first of them. Any word after that may be its value.
         flags, rest = [*flags, *unknown], [word for word in rest[:1] if word[:1] != "-"]
-    if command == "generate" and (named := [f for f in flags if f.flag is own.FLAGS["model"]]):
-        rest.insert(0, named[-1].value)
+    if command in ("generate", "chat"):  # Their next operand must not be taken for the model.
+        named = [each.value for each in flags if each.flag is own.FLAGS["model"]][-1:]
+        rest[:0] = [] if command == "chat" and named == rest[:1] else named
     arguments = build_parser(FULL_HELP in rest).parse_args([command, *rest])
     if arguments.model:
         flags.insert(0, Given(own.FLAGS["model"], arguments.model, "MODEL"))

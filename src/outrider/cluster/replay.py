@@ -20,6 +20,8 @@ class ReplayedReply:
 
     def unsent(self, output: EngineOutput) -> EngineOutput | None:
         """Return the part of an output that has not been sent, checking that the rest matches."""
+        if output.progress:
+            return None if self.tokens else output
         chunk, start = output.chunk, self.run_tokens
         old_tokens, old_characters = len(self.tokens) - start, self.characters - self.run_characters
         self.run_tokens += len(chunk.token_ids)

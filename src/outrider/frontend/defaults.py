@@ -20,7 +20,7 @@ from outrider.weights.checkpoint import Checkpoint
 
 _FILE = "generation_config.json"
 # What old versions of transformers wrote into every config.json, whatever the makers wanted.
-_BOILERPLATE = {"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0}
+_BOILERPLATE = {"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0, "typical_p": 1.0}
 _BOILERPLATE_MAX_LENGTH = 20
 _GGUF_KEYS = {
     "general.sampling.temp": "temperature",
@@ -29,6 +29,11 @@ _GGUF_KEYS = {
     "general.sampling.min_p": "min_p",
     "general.sampling.penalty_repeat": "repetition_penalty",
     "general.sampling.penalty_last_n": "repeat_last_n",
+    "general.sampling.xtc_probability": "xtc_probability",
+    "general.sampling.xtc_threshold": "xtc_threshold",
+    "general.sampling.mirostat": "mirostat",
+    "general.sampling.mirostat_tau": "mirostat_tau",
+    "general.sampling.mirostat_eta": "mirostat_eta",
     "general.sampling.sequence": "samplers",
     "tokenizer.ggml.suppress_tokens": "suppress_tokens",
 }
@@ -40,7 +45,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "constraints": ([],),
     "force_words_ids": ([],),
     "guidance_scale": (1,),
-    "typical_p": (1,),
     "top_h": (),
     "epsilon_cutoff": (0,),
     "eta_cutoff": (0,),
@@ -54,8 +58,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "forced_eos_token_id": (),
     "token_healing": (False,),
     "watermarking_config": (),
-    "general.sampling.mirostat": (0,),
-    "general.sampling.xtc_probability": (0,),
 }
 
 _Run = Annotated[list[int], Field(min_length=1)]
@@ -97,6 +99,12 @@ class _Defaults(BaseModel):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    typical_p: float | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    mirostat: int | None = None
+    mirostat_tau: float | None = None
+    mirostat_eta: float | None = None
     repeat_last_n: int | None = None
     samplers: str | None = None
     max_tokens: int | None = Field(None, alias="max_new_tokens")
@@ -176,8 +184,7 @@ def merge_settings(defaults: Settings, given: Settings) -> dict[str, Any]:
 def _keys_of(checkpoint: Checkpoint) -> tuple[str, Mapping[str, Any]]:
     """Return where the settings are, for messages, and the keys there."""
     if checkpoint.is_gguf:
-        metadata = checkpoint.gguf_metadata
-        return "the metadata", {key: metadata.get(key) for key in (*_GGUF_KEYS, *_UNSUPPORTED)}
+        return "the metadata", {key: checkpoint.gguf_metadata.get(key) for key in _GGUF_KEYS}
     if (path := checkpoint.path / _FILE).is_file():
         return _FILE, read_model_json(path)
     keys = checkpoint.config  # Models from before that file existed have the same keys here.

@@ -22,7 +22,9 @@ from outrider.frontend.defaults import ModelRules, merge_settings
 from outrider.frontend.executor import SizedExecutor
 from outrider.frontend.prompts import PromptEncoder
 from outrider.frontend.requests import AnyPrompt, GenerateRequest
+from outrider.frontend.structures import choices_without, structure_of
 from outrider.sampling.bans import Bans
+from outrider.sampling.dry import Repeats
 from outrider.sampling.thinking import ThinkingRules
 from outrider.sampling.words import Spellings
 from outrider.sequence.request import EngineRequest
@@ -70,7 +72,9 @@ class Frontend:
     ) -> None:
         self.model, self.context, self.drafters = model, context, drafters
         tokenizer, pieces = model.tokenizer, model.tokenizer.pieces[:vocab_size]
-        self.prompts = PromptEncoder(tokenizer, model.chat_format, vocab_size, context)
+        self.prompts = PromptEncoder(
+            tokenizer, model.chat_format, vocab_size, context, model.config.chat_template_kwargs
+        )
         self.executor = SizedExecutor()
         self._spellings = Spellings(pieces)
         special = tokenizer.special.union(self.prompts.control_tokens)
@@ -95,20 +99,32 @@ class Frontend:
         self.prompts.check_ids(params.logit_bias, "logit_bias")
         settings = merge_settings(self.model.defaults, given_fields(params))
         params, all_options = resolve(settings, **options)
-        biases: dict[int | str, float] = dict(params.logit_bias.items())
-        return GenerateRequest(prompts=prompts, params=params, options=all_options, biases=biases)
+        asked, param = params.structured_outputs, "structured_outputs"
+        return GenerateRequest(
+            prompts=prompts,
+            params=params,
+            options=all_options,
+            structure=structure_of(asked, param) if asked else None,
+            structure_param=param,
+            biases=dict(params.logit_bias.items()),
+        )
 
     def prepare(self, request: GenerateRequest) -> tuple[list[EngineRequest], ReplyShape]:
         """Return an engine request for each prompt, and how to parse the replies."""
+        requests, shape, grammar = self.prepare_but_grammar(request)
+        return self.constrain_now(requests, grammar) if grammar else requests, shape
+
+    def prepare_but_grammar(
+        self, request: GenerateRequest
+    ) -> tuple[list[EngineRequest], ReplyShape, GrammarSource | None]:
         tokenized = [self._tokenize(prompt, request) for prompt in request.prompts]
-        requests, shape, grammar = self._assemble(request, tokenized)
-        return self._constrain(requests, grammar) if grammar else requests, shape
+        return self._assemble(request, tokenized)
 
     async def aprepare(self, request: GenerateRequest) -> tuple[list[EngineRequest], ReplyShape]:
         """Do `prepare`'s steps off the event loop, letting other requests in between them."""
         run, size = self.executor.run, request.body_bytes
         tokenized = [await run(size, self._tokenize, prompt, request) for prompt in request.prompts]
-        size += _BAD_WORD_BYTES * len(request.bad_words)
+        size += _BAD_WORD_BYTES * len(request.params.bad_words or ())
         requests, shape, grammar = await run(size, self._assemble, request, tokenized)
         return await self.constrain(requests, grammar) if grammar else requests, shape
 
@@ -117,7 +133,7 @@ class Frontend:
     ) -> list[EngineRequest]:
         """Compile the grammar off the event loop, and give each choice a constraint."""
         run = asyncio.get_running_loop().run_in_executor
-        constrain = partial(self._constrain, requests, grammar)
+        constrain = partial(self.constrain_now, requests, grammar)
         try:
             return await run(self._quick_grammars, partial(constrain, quick=True))
         except SlowGrammarError:
@@ -126,10 +142,13 @@ class Frontend:
     def _tokenize(
         self, prompt: AnyPrompt, request: GenerateRequest
     ) -> tuple[list[int], ReplyShape]:
-        encoder, shape = self.prompts, ReplyShape(structure=request.structure)
+        structure, bad_words = request.structure, request.params.bad_words
+        if structure and structure.kind == "choice" and bad_words:
+            structure = choices_without(bad_words, structure, request.structure_param)
+        encoder, shape = self.prompts, ReplyShape(structure=structure)
         adds, keep_last = request.add_special_tokens, request.keep_last
         if isinstance(prompt, Conversation):
-            return encoder.encode_conversation(prompt, request.structure, bool(adds), keep_last)
+            return encoder.encode_conversation(prompt, structure, bool(adds), keep_last)
         if isinstance(prompt, Infill):
             return encoder.encode_infill(prompt), shape
         pieces = [prompt] if isinstance(prompt, str) else prompt
@@ -145,6 +164,7 @@ class Frontend:
         first = request.prompts[0]
         thinking = self._thinking(shape, first) if isinstance(first, Conversation) else None
         prediction = self.prompts.encode_prediction(params)
+        has_dry, pieces = "dry" in dict(request.options.chain), self.model.tokenizer.pieces
         requests = [
             EngineRequest(
                 prompt,
@@ -154,12 +174,13 @@ class Frontend:
                 bans,
                 thinking=thinking,
                 control_tokens=shape.reasoning_parser.control_tokens,
+                repeats=Repeats.of(prompt, params, pieces) if has_dry else None,
             )
             for prompt in prompts
         ]
         return requests, shape, shape.grammar(request.structure_param)
 
-    def _constrain(
+    def constrain_now(
         self, requests: list[EngineRequest], grammar: GrammarSource, quick: bool = False
     ) -> list[EngineRequest]:
         choices, salt = requests[0].options.choices, requests[0].params.cache_salt
@@ -179,12 +200,13 @@ class Frontend:
         tokens = {sentinel: [token] for token, sentinel in sentinels.items()}
         words = filter(None, re.split(f"({ANY_SENTINEL.pattern})", delimiters.interruption))
         runs = (tokens.get(word) or self.model.tokenizer.encode_verbatim(word) for word in words)
+        budget = conversation.thinking_budget
         return ThinkingRules(
             begun=shape.reasoning == "begun",
             opening=delimiters.opening,
             close=delimiters.close,
             sentinels=sentinels,
-            budget=conversation.thinking_budget,
+            budget=self.model.config.reasoning_budget if budget is None else budget,
             interruption=[token for run in runs for token in run],
         )
 
@@ -199,28 +221,31 @@ class Frontend:
         }
         logit_bias = {token: bias for token, bias in biases.items() if bias is not None}
         self.prompts.check_ids(biases, "logit_bias")
-        self.prompts.check_ids(set(request.allowed_tokens or ()), "allowed_token_ids")
+        self.prompts.check_ids(set(params.allowed_token_ids or ()), "allowed_token_ids")
         self.prompts.check_ids(params.stop_token_ids, "stop_token_ids")
         for bias in logit_bias.values():
             check_number("logit_bias", bias, -100, 100, RequestError)
         banned = [[token] for token, bias in biases.items() if bias is None]
-        words = [*filter(None, map(str.strip, request.bad_words))]
+        words = [*filter(None, map(str.strip, params.bad_words or ()))]
         for word in words:  # Their usual tokens are banned even inside longer words, as in vLLM.
             runs = encode(word), encode(f" {word}")
             banned += (run for run in runs if run and max(run) < self.prompts.vocab_size)
         stops = set(params.stop_token_ids)
         if isinstance(request.prompts[0], Infill):
             stops.update(infill_ends(self.model.tokenizer))
+        chat_format = self.model.chat_format
+        if isinstance(request.prompts[0], Conversation) and chat_format and not params.ignore_eos:
+            params = with_changes(params, stop=(*params.stop, *filter(None, [chat_format.stop])))
         params = with_changes(
             params,
             logit_bias=logit_bias,
             stop_token_ids=tuple(sorted(stops)),
             logprobs=0 if request.best and params.logprobs is None else params.logprobs,
         )
-        if not (banned or words or request.allowed_tokens or rules.biases):
+        if not (banned or words or params.allowed_token_ids or rules.biases):
             return params, None
         spelled = self._spellings.ban(words) if words else None
-        return params, Bans(request.allowed_tokens, banned, spelled, rules.biases)
+        return params, Bans(params.allowed_token_ids, banned, spelled, rules.biases)
 
 
 def _check_limits(request: GenerateRequest, params: SamplingParams, prompt_tokens: int) -> None:

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Literal
 
-from outrider.api.results import Chunk, TokenLogprob
+from outrider.api.results import Chunk, FinishReason, TokenLogprob
 from outrider.frontend.chat.scanner import PartKind, ReplyPart
 from outrider.frontend.chat.shape import ReplyParser, ReplyShape
 from outrider.frontend.origins import Span, Tracer
-from outrider.sequence.request import Ending, EngineOutput, EngineRequest
+from outrider.sequence.request import Ending, EngineOutput, EngineRequest, PrefillProgress
 from outrider.text.tokenizer import Tokenizer
 
 
@@ -23,32 +22,34 @@ class RequestOutput:
         first: It begins the reply, and has the `prompt_logprobs` if they were asked for.
         last: It ends the last unfinished reply of the request.
         spans: The parts again, token by token, if the request has `report_drafts`.
+        progress: If set, the output says only how far the prefill has come.
     """
 
     index: int
     prompt: int
     first: bool
     last: bool
-    parts: Sequence[ReplyPart]
-    token_ids: Sequence[int]
-    logprobs: Sequence[TokenLogprob]
-    prompt_logprobs: Sequence[TokenLogprob]
-    finish: Literal["stop", "length", "tool_calls"] | None
-    ending: Ending | None
-    spans: Sequence[Span]
+    parts: Sequence[ReplyPart] = ()
+    token_ids: Sequence[int] = ()
+    logprobs: Sequence[TokenLogprob] = ()
+    prompt_logprobs: Sequence[TokenLogprob] = ()
+    finish: FinishReason | None = None
+    ending: Ending | None = None
+    spans: Sequence[Span] = ()
+    progress: PrefillProgress | None = None
 
     def text_of(self, kind: PartKind) -> str:
         return "".join([part.text for part in self.parts if part.kind == kind])
 
     @property
     def chunk(self) -> Chunk:
-        """Return the output in the Python API's form, which has no tool calls."""
+        """Return the output in the Python API's form, less any tool calls."""
         return Chunk(
             text=self.text_of("text"),
             reasoning=self.text_of("reasoning"),
             token_ids=tuple(self.token_ids),
             logprobs=tuple(self.logprobs),
-            finish_reason="stop" if self.finish == "tool_calls" else self.finish,
+            finish_reason=self.finish,
             stats=self.ending.stats if self.ending else None,
         )
 
@@ -68,6 +69,8 @@ class OutputProcessor:
     def process(self, output: EngineOutput) -> RequestOutput:
         index, chunk, ending = output.index, output.chunk, output.ending
         prompt = index // self._choices
+        if output.progress:
+            return RequestOutput(index, prompt, first=False, last=False, progress=output.progress)
         if first := index not in self._parsers:
             self._parsers[index] = ReplyParser(self._shape)
             if (request := self._requests[prompt]).options.report_drafts:

@@ -1,10 +1,12 @@
 """Turns prompts and conversations into token ids that the model can take, or says why not."""
 
 import reprlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
+from typing import Any
 
-from outrider.api.errors import RequestError
+from outrider.api.errors import ContextLengthError, RequestError
 from outrider.api.params import SamplingParams
 from outrider.frontend.chat.conversation import Conversation, Message
 from outrider.frontend.chat.format import ChatFormat
@@ -20,9 +22,17 @@ _PREDICTED_CHARACTERS_PER_TOKEN = 8
 
 
 class PromptEncoder:
+    """Renders chats with `template_arguments`, unless a conversation asks for other values."""
+
     def __init__(
-        self, tokenizer: Tokenizer, chat_format: ChatFormat | None, vocab_size: int, context: int
+        self,
+        tokenizer: Tokenizer,
+        chat_format: ChatFormat | None,
+        vocab_size: int,
+        context: int,
+        template_arguments: Mapping[str, Any] | None = None,
     ) -> None:
+        self._template_arguments = template_arguments
         self.vocab_size = vocab_size
         self._tokenizer = tokenizer
         self.chat_format = chat_format
@@ -58,7 +68,7 @@ class PromptEncoder:
         characters = sum(len(piece) for piece in pieces if isinstance(piece, str))
         self._check_characters(characters, "prompt")
         if len(pieces) >= self.context and not keep_last:
-            raise self._too_long(f"{len(pieces)} tokens", "prompt")
+            raise self._too_long(len(pieces), "prompt")
         tokens: list[int] = []
         for index, piece in enumerate(pieces):
             if isinstance(piece, str):
@@ -75,16 +85,16 @@ class PromptEncoder:
         self, conversation: Conversation, structure: Structure | None = None
     ) -> tuple[list[str], ReplyShape]:
         """Apply the chat template. The text is in pieces, for `Tokenizer.encode_chat_pieces`."""
-        chat_format = self.require_template()
+        chat_format = require_template(self.chat_format)
+        if defaults := self._template_arguments:
+            arguments = {**defaults, **conversation.template_arguments}
+            conversation = replace(conversation, template_arguments=arguments)
         pieces, shape = chat_format.render(conversation, structure, self._max_characters)
         self._check_characters(sum(map(len, pieces)), "messages")
         return pieces, shape
 
-    def require_template(self) -> ChatFormat:
-        if self.chat_format is None:
-            message = "this model has no chat template: give one with --chat-template"
-            raise RequestError(message, "messages")
-        return self.chat_format
+    def count(self, conversation: Conversation) -> int:
+        return len(self._tokenizer.encode_chat_pieces(self.render(conversation)[0], False))
 
     @property
     def control_tokens(self) -> Collection[int]:
@@ -117,20 +127,32 @@ class PromptEncoder:
 
     def _check_characters(self, count: int, param: str) -> None:
         if count > self._max_characters:
-            raise self._too_long(f"at least {count} characters", param)
+            fewest_tokens = -(-count // self._tokenizer.longest_piece)
+            raise self._too_long(fewest_tokens, param, f"at least {count} characters")
 
     def _checked(self, tokens: list[int], param: str) -> list[int]:
         if not tokens:
             raise RequestError("the prompt is empty", param)
         if len(tokens) >= self.context:
-            raise self._too_long(f"{len(tokens)} tokens", param)
+            raise self._too_long(len(tokens), param)
         self.check_ids(tokens, param)
         return [int(token) for token in tokens]
 
-    def _too_long(self, size: str, param: str) -> RequestError:
-        return RequestError(
-            f"the prompt is too long: it has {size}, and the maximum context length is "
-            f"{self.context} tokens, including at least one for the reply",
+    def _too_long(self, tokens: int, param: str, size: str = "") -> ContextLengthError:
+        """Clients know an overflow by Anthropic's, llama.cpp's or OpenAI's words, so it has all."""
+        error = ContextLengthError(
+            f"the prompt is too long: it has {size or f'{tokens} tokens'}, which exceeds the "
+            f"available context size. This model's maximum context length is {self.context} "
+            "tokens, including at least one for the reply",
             param,
             code="context_length_exceeded",
         )
+        error.tokens, error.context = tokens, self.context
+        return error
+
+
+def require_template(chat_format: ChatFormat | None) -> ChatFormat:
+    if chat_format is None:
+        message = "this model has no chat template: give one with --chat-template, such as chatml"
+        raise RequestError(message, "messages")
+    return chat_format

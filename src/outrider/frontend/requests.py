@@ -21,8 +21,6 @@ class GenerateRequest:
         best: Of each prompt's choices, return only this many: those of highest mean logprob.
         structure_param: The name of the field that gave `structure`, for errors.
         biases: Added to the logit of a token id, or of each token of a text. None bans them.
-        allowed_tokens: If given, no other token is sampled.
-        bad_words: None of these is generated, with a space before it or without.
         keep_last: A longer prompt is cut to its last tokens; -1 keeps as many as fit.
         body_bytes: The size of its HTTP body, which predicts the work of preparing it.
             It is 0 for a caller in this process.
@@ -36,8 +34,6 @@ class GenerateRequest:
     structure: Structure | None = None
     structure_param: str = ""
     biases: Mapping[int | str, float | None] = field(default_factory=dict)
-    allowed_tokens: Sequence[int] | None = None
-    bad_words: Sequence[str] = ()
     add_special_tokens: bool | None = None
     keep_last: int | None = None
     body_bytes: int = 0

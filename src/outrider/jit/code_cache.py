@@ -1,7 +1,6 @@
 """The disk cache of compiled kernels, and the child process that fills it."""
 
 import platform
-import re
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -13,11 +12,11 @@ import xxhash
 
 from outrider.api.errors import ConfigError
 from outrider.jit.instruction_sets import InstructionSet
-from outrider.system.child import run_module
+from outrider.system.child import start_module
 from outrider.system.disk_cache import cached
-from outrider.system.progress import stage
+from outrider.system.progress import stage_by_share
 
-_CODE_MARK = "object code: "
+_CODE_MARK, _SHARE_MARK = "object code: ", "share done: "
 _PACKAGE = Path(__file__).parents[1]
 
 
@@ -42,7 +41,11 @@ def object_code(
 
 def hand_over(code: bytes) -> None:
     """Print object code for the parent, on a marked line, since libraries may print too."""
-    print(f"\n{_CODE_MARK}{code.hex()}")
+    print(f"\n{_CODE_MARK}{code.hex()}", flush=True)
+
+
+def report_share(share: float) -> None:
+    print(f"\n{_SHARE_MARK}{share}", flush=True)
 
 
 def stamp_of(isa: InstructionSet, sources: Sequence[str]) -> str:
@@ -59,12 +62,23 @@ def _build_in_child(
     name: str, isa: InstructionSet, builder: str, *arguments: str
 ) -> Iterator[bytes]:
     """Compile in a child, so that an abort or an illegal instruction becomes an error here."""
-    with stage(f"Compiling the {name} kernels"):
-        child = run_module(builder, isa.name, *arguments, stdin=subprocess.DEVNULL)
-        code = re.search(rf"^{_CODE_MARK}([0-9a-f]+)$", child.stdout.decode("latin-1"), re.M)
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with stage_by_share(f"Compiling the {name} kernels") as report:
+        code, last_words = "", ""
+        with start_module(builder, isa.name, *arguments, **pipes) as child:
+            try:
+                for line in (each.decode(errors="replace").strip() for each in child.stdout or ()):
+                    if line.startswith(_SHARE_MARK):
+                        report(float(line.removeprefix(_SHARE_MARK)))
+                    elif line.startswith(_CODE_MARK):
+                        code = line.removeprefix(_CODE_MARK)
+                    else:
+                        last_words = line or last_words
+            except BaseException:
+                child.kill()
+                raise
         if child.returncode or not code:
-            lines = child.stderr.decode(errors="replace").strip().splitlines()
-            reason = lines[-1] if lines else f"exit status {child.returncode}"
+            reason = last_words or f"exit status {child.returncode}"
             hint = "; try --instruction-set portable" if isa.features else ""
             raise ConfigError(f"the {name} kernels do not work here ({reason}){hint}")
-    yield bytes.fromhex(code[1])
+    yield bytes.fromhex(code)

@@ -1,6 +1,7 @@
 """Compiles kernel generators to object code, and links object code into the process."""
 
 import ctypes
+import marshal
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 
@@ -16,12 +17,26 @@ _KernelFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 3)
 
 
 def compile_kernels(
+    kernels: Mapping[str, Kernel],
+    isa: InstructionSet,
+    triple: str | None = None,
+    report: Callable[[float], None] = lambda _: None,
+) -> bytes:
+    """Return a `Library`'s code, for this machine unless a target `triple` names another kind.
+
+    Call this in a child, since LLVM aborts on what it cannot compile. LLVM tells nothing of its
+    progress, so each kernel is an object file of its own, and `report` hears the share done.
+    """
+    objects = []
+    for name, kernel in kernels.items():
+        objects.append(object_file({name: kernel}, isa, triple))
+        report(len(objects) / len(kernels))
+    return marshal.dumps(objects)
+
+
+def object_file(
     kernels: Mapping[str, Kernel], isa: InstructionSet, triple: str | None = None
 ) -> bytes:
-    """Return object code, for this machine unless a target `triple` names another kind.
-
-    Call this in a child, since LLVM aborts on what it cannot compile.
-    """
     machine = _target_machine(isa, triple)
     source = ir.Module("kernels")
     source.triple, source.data_layout = machine.triple, str(machine.target_data)
@@ -62,7 +77,8 @@ class Library:
         machine = _target_machine(isa, triple)
         declare_c_api()
         self._linker = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
-        self._linker.add_object_file(binding.ObjectFileRef.from_data(code))
+        for each in marshal.loads(code):
+            self._linker.add_object_file(binding.ObjectFileRef.from_data(each))
         self._linker.finalize_object()
         self.addresses: dict[str, int] = {
             name: self._linker.get_function_address(_symbol(name)) for name in kernels

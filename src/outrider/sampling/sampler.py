@@ -1,6 +1,7 @@
 """Turns one sequence's sampling parameters and text into the back end's input, row by row."""
 
 import copy
+import math
 import secrets
 import time
 from array import array
@@ -22,11 +23,13 @@ from outrider.backends.row_sampling import (
     Penalties,
     RowSampling,
     Sample,
+    SamplerChain,
     SamplingRun,
     TokenArray,
 )
 from outrider.backends.step import Logits
 from outrider.sampling.bans import Bans
+from outrider.sampling.dry import Repeats
 from outrider.sampling.thinking import Thinking
 from outrider.structured_output.constraint import Constraint
 
@@ -52,7 +55,8 @@ class Sampler:
     A grammar's mask comes from another process, once the token before is known. So such a row is
     planned without its mask, and sampled again only if the mask forbids its token: the best of all
     tokens is also the best of any subset that has it. Top-k, top-p and min-p depend on the subset,
-    so with those the row waits for its mask.
+    so with those the row waits for its mask. So does a row with a chain of samplers, since
+    mirostat learns from each token that is drawn.
 
     Attributes:
         seconds: The time spent on the host in `sample` and `sample_draft`.
@@ -71,6 +75,7 @@ class Sampler:
         pieces: Sequence[bytes] = (),
         constraint: Constraint | None = None,
         thinking: Thinking | None = None,
+        repeats: Repeats | None = None,
     ) -> None:
         # Callers may give any kind of number, such as a bool, and back ends take plain ones.
         self.temperature = float(params.temperature)
@@ -93,10 +98,14 @@ class Sampler:
                 float(params.min_p),
                 temperature=1.0 if options.temperature_last else self.temperature,
             )
+        self._repeats, self._most_surprise = repeats, 2.0 * params.mirostat_tau
         self._waits_for_masks = bool(constraint and self._cutoffs)
+        self._samples_late = bool(options.chain or options.post_sampling_probs)
 
     def plan(self, first_row: int, draft: Sequence[int] = ()) -> SamplingRun:
         """Plan the target's rows: one for the next token, and one after each draft token."""
+        if self._samples_late:
+            return []
         mask = self.constraint.known_mask if self.constraint else None
         if self._waits_for_masks:
             return [self._target_row(first_row, (), self.thinking, mask)] if mask else []
@@ -111,7 +120,7 @@ class Sampler:
 
     def plan_leaf(self, row: int, path: Sequence[int]) -> SamplingRun:
         """Plan the target's row for a leaf, with which the draft tokens in `path` end."""
-        if self._waits_for_masks:
+        if self._waits_for_masks or self._samples_late:
             return []
         if thinking := copy.copy(self.thinking):
             for token in path:
@@ -144,16 +153,14 @@ class Sampler:
         # Only the grammar's verdict on a token says whether the reply ends with it.
         if self._unconfirmed and (not constraint or constraint.wait()):
             sample, self._unconfirmed = self._unconfirmed, None
-            self._reply.append(sample.token)
-            if self.thinking:
-                self.thinking.commit(sample.token)
+            self._commit(sample)
         self.seconds += time.perf_counter() - started
         return sample
 
     @property
     def drafts_blindly(self) -> bool:
         """Say whether a drafter's row can be planned before the tokens in front of it are known."""
-        return not (self.constraint or self._bans or self._penalizes)
+        return not (self.constraint or self._bans or self._penalizes or self._repeats)
 
     def plan_draft(
         self, earlier: Sequence[int], following: Sequence[int | None] = (), runners_up: int = 0
@@ -182,6 +189,16 @@ class Sampler:
         self.seconds += time.perf_counter() - started
         return sample if sample.token >= 0 else Sample(0)
 
+    def _commit(self, sample: Sample) -> None:
+        self._reply.append(sample.token)
+        if self.thinking:
+            self.thinking.commit(sample.token)
+        if self._repeats:
+            self._repeats = self._repeats.after([sample.token], self._pieces)
+        if self._params.mirostat and sample.probability:  # A forced token has none.
+            error = -math.log2(sample.probability) - self._params.mirostat_tau
+            self._most_surprise -= self._params.mirostat_eta * error
+
     def _draft_row(self, row: int, earlier: Sequence[int], runners_up: int) -> RowSampling:
         mask = self.constraint.mask_after(earlier) if self.constraint else None
         sampling = self._row(row, earlier, mask)
@@ -195,6 +212,7 @@ class Sampler:
         sampling = self._row(row, earlier, mask)
         if self._params.logprobs is not None:
             sampling.logprobs = int(self._params.logprobs)
+            sampling.post_sampling = self._options.post_sampling_probs
         forced = thinking.forced_token if thinking else None
         if forced is not None and _allows(mask, forced):
             sampling.forced_token = forced
@@ -208,8 +226,9 @@ class Sampler:
             grammar_mask=mask,
             cutoffs=self._cutoffs,
             temperature=self.temperature,
-            noise_key=noise_key(self._seed, self._choice, position) if self.temperature else 0,
         )
+        if self.temperature or self._options.chain:
+            sampling.noise_key = noise_key(self._seed, self._choice, position)
         sampling.biases = biases = [self._logit_bias] if params.logit_bias else []
         if self._bans or self._penalizes:
             reply = self._reply + array("q", earlier)
@@ -220,7 +239,20 @@ class Sampler:
                 sampling.penalties = self._penalties(np.frombuffer(reply, np.int64))
         if position < params.min_tokens and len(self.end_tokens) < self._vocab_size:
             biases.append(self._no_ending)
+        if self._options.chain:
+            repeats = self._repeats and self._repeats.after(earlier, self._pieces)
+            dry = repeats.bias(self._pieces) if repeats else None
+            sampling.chain = SamplerChain(self._chain_steps(position), sampling.penalties, dry)
         return sampling
+
+    def _chain_steps(self, position: int) -> list[tuple[str, float]]:
+        # Negative positions give XTC's coin bits of its own, which drafts cannot use up either.
+        coin = noise_key(self._seed, self._choice, -1 - position) / 2**64
+        return [
+            (name, self._most_surprise if name.startswith("mirostat") else setting)
+            for name, setting in self._options.chain
+            if name != "xtc" or coin < self._params.xtc_probability
+        ]
 
     def _penalties(self, reply: TokenArray) -> Penalties:
         """Without a window, only the repetition penalty counts the prompt, as in vLLM."""

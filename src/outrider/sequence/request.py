@@ -15,6 +15,7 @@ from outrider.api.params import SamplingParams
 from outrider.api.results import Chunk, Stats, TokenLogprob
 from outrider.kv_cache.boundaries import Boundaries
 from outrider.sampling.bans import Bans
+from outrider.sampling.dry import Repeats
 from outrider.sampling.thinking import ThinkingRules
 from outrider.structured_output.constraint import Constraint
 from outrider.text.control_tokens import NO_CONTROL_TOKENS, ControlTokens
@@ -34,6 +35,7 @@ class EngineRequest:
     constraints: Sequence[Constraint] = ()
     thinking: ThinkingRules | None = None
     control_tokens: ControlTokens = NO_CONTROL_TOKENS
+    repeats: Repeats | None = None
 
     @cached_property
     def stops(self) -> StopStrings:
@@ -96,12 +98,22 @@ class Ending:
     queue_seconds: float
 
 
+class PrefillProgress(NamedTuple):
+    """Counts a prompt's tokens: all of them, the cached ones, and those done, cached or not."""
+
+    total: int
+    cached: int
+    processed: int
+    seconds: float
+
+
 @dataclass(slots=True)
 class EngineOutput:
     """What one step gave one choice. `index` counts the choices of all the requests in a call.
 
     The first output has the `prompt_logprobs`, from the second token on, and the last an `ending`.
     `drafts` are the step's verified draft tokens, if the request has `report_drafts`.
+    An output with `progress` has nothing else, and comes before the first.
     """
 
     index: int
@@ -109,6 +121,7 @@ class EngineOutput:
     prompt_logprobs: Sequence[TokenLogprob] = ()
     ending: Ending | None = None
     drafts: Sequence[DraftToken] = ()
+    progress: PrefillProgress | None = None
 
 
 Failure = EngineError | RequestError

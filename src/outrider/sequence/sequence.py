@@ -18,6 +18,7 @@ from outrider.sequence.request import (
     Failure,
     Leaf,
     Listener,
+    PrefillProgress,
 )
 from outrider.sequence.speculation_counts import SpeculationCounts
 from outrider.sequence.text_mode import ModeTracker
@@ -26,6 +27,7 @@ from outrider.text.tokenizer import Tokenizer
 from outrider.worker.model_worker import ModelWorker
 
 _ids = itertools.count()
+_NO_TOKENS = Chunk(text="", token_ids=(), logprobs=())
 
 
 class Sequence:
@@ -83,6 +85,7 @@ class Sequence:
             pieces=tokenizer.pieces,
             constraint=request.constraints[choice] if request.constraints else None,
             thinking=Thinking(request.thinking, tokenizer.pieces) if request.thinking else None,
+            repeats=request.repeats,
         )
 
         self.speculates = params.speculation != "off"
@@ -96,7 +99,7 @@ class Sequence:
         self._index, self._pieces = index, tokenizer.pieces
         self._detokenizer = Detokenizer(tokenizer, request.stops, options, request.control_tokens)
         self._prompt_logprobs: list[TokenLogprob] = []
-        self._furthest_prefill = 0
+        self._furthest_prefill, self._reported_prefill = 0, -1
         self._created_at = self._first_token_at = time.perf_counter()
         self._admitted_at: float | None = None
 
@@ -149,7 +152,7 @@ class Sequence:
         self.page_table.reuse(self.tokens, self.reusable)
         if not self.generated:
             self.cached_tokens += max(self.page_table.length - self._furthest_prefill, 0)
-            self._furthest_prefill = max(self._furthest_prefill, self.page_table.length)
+            self._note_progress()
 
     def plan_scoring(self, rows: int) -> SamplingRun:
         """Plan the logprobs of the prompt tokens that follow the next `rows` of prefill."""
@@ -161,7 +164,7 @@ class Sequence:
 
     def note_prefill(self, scores: abc.Iterable[Sample]) -> None:
         """Record a finished chunk of prefill, with the samples that `plan_scoring` asked for."""
-        self._furthest_prefill = max(self._furthest_prefill, self.page_table.length)
+        self._note_progress()
         self._prompt_logprobs += [self._logprob(require_token(score)) for score in scores]
 
     def follow(self, leader: "Sequence") -> None:
@@ -185,7 +188,7 @@ class Sequence:
             self._first_token_at = time.perf_counter()
         if self.request.options.prompt_only:
             self.finish_reason = "length"
-            return Chunk(text="", token_ids=(), logprobs=(), finish_reason="length")
+            return replace(_NO_TOKENS, finish_reason="length")
         # Each draft token and leaf has a row, which is reached from its parent's by that token.
         edges = [*enumerate(draft), *((leaf.depth, leaf.draft.token) for leaf, _ in leaves)]
         children, index = {edge: row for row, edge in enumerate(edges, start=1)}, 0
@@ -220,6 +223,14 @@ class Sequence:
     def report(self, outcome: Chunk | Failure) -> None:
         """Send a step's chunk, or an error, to the listener."""
         self.listener(self._output(outcome) if isinstance(outcome, Chunk) else outcome)
+
+    def _note_progress(self) -> None:
+        self._furthest_prefill = done = max(self._furthest_prefill, self.page_table.length)
+        if self.request.options.report_progress and done > self._reported_prefill:
+            self._reported_prefill = done
+            seconds = time.perf_counter() - (self._admitted_at or self._created_at)
+            progress = PrefillProgress(self.prompt_length, self.cached_tokens, done, seconds)
+            self.listener(EngineOutput(self._index, _NO_TOKENS, progress=progress))
 
     def _output(self, chunk: Chunk) -> EngineOutput:
         output = EngineOutput(self._index, chunk, drafts=self.reported_drafts)

@@ -10,7 +10,7 @@ from typing import Any
 
 from outrider.api.config import PAGE_TOKENS
 from outrider.api.params import SamplingParams
-from outrider.api.results import PREDICTION, Chunk, Completion, join_chunks
+from outrider.api.results import PREDICTION, Completion
 from outrider.engine.engine import Engine
 from outrider.engine.loop import EngineLoop
 from outrider.engine.stats import EngineStats
@@ -19,6 +19,7 @@ from outrider.frontend.outputs import OutputProcessor, RequestOutput
 from outrider.frontend.requests import AnyPrompt
 from outrider.loading.loader import LoadedModel
 from outrider.sequence.request import EngineOutput, EngineRequest, Failure
+from outrider.service import batch
 from outrider.service.output_queue import OutputQueue
 from outrider.speculation.drafters.forced import ForcedDrafter
 from outrider.speculation.speculator import Speculator
@@ -71,18 +72,14 @@ class Service(Frontend):
 
         def outputs() -> Generator[RequestOutput, None, None]:
             with contextlib.closing(iter(self.run(requests))) as batches:
-                for batch in batches:
-                    yield from map(processor.process, batch)
+                for each in batches:
+                    yield from map(processor.process, each)
 
         return outputs()
 
     def complete(self, prompts: Sequence[AnyPrompt], params: SamplingParams) -> list[Completion]:
-        """Join the outputs of `generate` into one completion for each prompt."""
-        chunks: list[list[Chunk]] = [[] for _ in prompts]
-        with contextlib.closing(self.generate(prompts, params)) as outputs:
-            for output in outputs:
-                chunks[output.index].append(output.chunk)
-        return list(map(join_chunks, chunks))
+        """Run the prompts as one batch, and return a completion for each."""
+        return batch.complete(self, self.loop, [self.request([each], params) for each in prompts])
 
     def stats(self) -> EngineStats:
         return self.loop.engine.stats()

@@ -7,17 +7,26 @@ from typing import Literal, NamedTuple
 MAX_GRAMMAR_BYTES = 1 << 20
 
 
+class Enclosure(NamedTuple):
+    """Says how text stands inside a tool call: `escaped` as in JSON or bare, then an `ending`."""
+
+    escaped: bool
+    ending: str
+
+
 class Structure(NamedTuple):
     """A structured output, whose `source` is a JSON schema, regex, GBNF, Lark or JSON list.
 
     If it cannot be enforced, `fallback`, a source of the same kind, stands in if there is one.
     With `may_narrow`, branches of a `oneOf` that overlap may be narrowed until they do not.
+    With an `enclosure`, the source is a regex or Lark, and describes the text before that applies.
     """
 
     kind: Literal["json_schema", "regex", "gbnf", "choice"]
     source: str
     fallback: str | None = None
     may_narrow: bool = True
+    enclosure: Enclosure | None = None
 
 
 class GrammarSource(NamedTuple):

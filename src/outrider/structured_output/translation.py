@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from outrider.structured_output import schemas
+from outrider.structured_output.gbnf.from_lark import enclosed_gbnf
 from outrider.structured_output.gbnf.lark import gbnf_to_lark
 from outrider.structured_output.source import GrammarSource, Structure, literal
 from outrider.structured_output.vocabulary import GrammarVocabulary
@@ -51,12 +52,17 @@ def translate(source: GrammarSource, vocabulary: GrammarVocabulary) -> Translati
     """Translate a grammar, or raise a ValueError that says why it cannot be enforced."""
     grammars, named, endless = [{"lark_grammar": source.lark}], set[int](), False
     for name, part in source.parts.items():
-        if part.kind == "gbnf" and (_GBNF.match(part.source) or not _LARK.search(part.source)):
-            lark, named_here, endless = gbnf_to_lark(part.source, vocabulary)
-            grammars.append({"name": name, "lark_grammar": lark})
-            named |= named_here
+        if part.enclosure:
+            gbnf = enclosed_gbnf(part.source, part.kind == "regex", part.enclosure)
+        elif part.kind == "gbnf" and (_GBNF.match(part.source) or not _LARK.search(part.source)):
+            gbnf = part.source
         else:
             grammars.append({"name": name} | _as_given(part))
+            continue
+        lazy = bool(part.enclosure and part.enclosure.ending)
+        lark, named_here, never_ends = gbnf_to_lark(gbnf, vocabulary, lazy)
+        grammars.append({"name": name, "lark_grammar": lark})
+        named, endless = named | named_here, endless or never_ends
     # The top-level grammar may need a token as text, as it needs </think> to end the reasoning.
     top_level = source.lark.encode(errors="replace")
     tags = {token for token in named if vocabulary.tokens[token].startswith(b"<")}

@@ -9,13 +9,8 @@ from typing import Any
 _PYTHON = (sys.executable, "-P", "-m")
 
 
-def run_module(name: str, *arguments: str, **options: Any) -> subprocess.CompletedProcess[bytes]:
-    command = [*_PYTHON, name, *arguments]
-    return subprocess.run(command, capture_output=True, env=_environment(), check=False, **options)
-
-
-def start_module(name: str, **options: Any) -> subprocess.Popen[bytes]:
-    return subprocess.Popen([*_PYTHON, name], env=_environment(), **options)
+def start_module(name: str, *arguments: str, **options: Any) -> subprocess.Popen[bytes]:
+    return subprocess.Popen([*_PYTHON, name, *arguments], env=_environment(), **options)
 
 
 def _environment() -> dict[str, str]:

@@ -11,8 +11,23 @@ from dataclasses import dataclass, field
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 CALL_OPEN, CALL_CLOSE, CALL_LIST_OPEN = "<tool_call>", "</tool_call>", "<|tool_call|>"
+GLM_TAGS = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
+# These two open and close the calls, open and close one call, and come before its arguments.
+DEEPSEEK_TAGS = tuple(
+    f"<｜tool▁{name}｜>" for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")
+)
+KIMI_TAGS = tuple(
+    f"<|tool_call{name}|>"
+    for name in ("s_section_begin", "s_section_end", "_begin", "_end", "_argument_begin")
+)
+DSML = "｜DSML｜"
 # Tags reach a reply's text even where a tokenizer calls them special.
-TAGS = (THINK_OPEN, THINK_CLOSE, CALL_OPEN, CALL_CLOSE, CALL_LIST_OPEN)
+TAGS = (
+    *(THINK_OPEN, THINK_CLOSE, CALL_OPEN, CALL_CLOSE, CALL_LIST_OPEN),
+    *(*GLM_TAGS, *DEEPSEEK_TAGS, *KIMI_TAGS, DSML),
+)
+# GLM ends its turn by beginning the next: a tool's result, or the user's message.
+_GLM_TURNS = ("<|observation|>", "<|user|>")
 
 # Gemma 4's control tokens.
 THOUGHT_OPEN, THOUGHT_CLOSE, QUOTE = "<|channel>", "<channel|>", '<|"|>'
@@ -54,4 +69,6 @@ def with_turn_ends(listed: Collection[int], added: Mapping[str, int]) -> frozens
         ends = ends - {added[END]} | {added[CALL], added[RETURN]}
     if RESULT_OPEN in added and TURN_CLOSE in added:
         ends |= {added[RESULT_OPEN], added[TURN_CLOSE]}
+    if all(name in added for name in _GLM_TURNS):
+        ends |= {added[name] for name in _GLM_TURNS}
     return frozenset(ends)

@@ -1,5 +1,6 @@
 """What can be checked of macOS without a Mac: that the linker a Mac runs takes the kernels."""
 
+import marshal
 import struct
 
 import pytest
@@ -29,10 +30,11 @@ def undefined_symbols(code):
 def link_for_macos(kernels, isa):
     """Return the symbols that the code needs from elsewhere than the C library."""
     code = compile_kernels(kernels, isa, TRIPLE)
-    assert code.hex().startswith(MACH_O_FOR_ARM64)
+    objects = marshal.loads(code)
+    assert all(each.hex().startswith(MACH_O_FOR_ARM64) for each in objects)
     addresses = Library(kernels, isa, code, triple=TRIPLE).addresses
     assert len(set(addresses.values()) - {0}) == len(kernels)
-    return undefined_symbols(code) - IN_ITS_C_LIBRARY
+    return set().union(*map(undefined_symbols, objects)) - IN_ITS_C_LIBRARY
 
 
 def test_a_models_kernels_link_for_apple_silicon():

@@ -2,7 +2,6 @@
 
 import pytest
 
-from outrider import ConfigError
 from tests.support.checkpoints import edit_json
 from tests.support.running import client_of
 from tests.support.settings import settings_of
@@ -91,5 +90,26 @@ def test_vllms_length_is_a_cap_and_llama_cpps_a_default(target, flag, of_sixty):
 
 def test_llama_cpps_variables_without_its_usual_prefix_are_read():
     assert settings_of("m", LLAMA_OFFLINE="1").exports() == {"HF_HUB_OFFLINE": "1"}
-    with pytest.raises(ConfigError, match="send chat_template_kwargs"):
-        settings_of("m", LLAMA_CHAT_TEMPLATE_KWARGS='{"enable_thinking": false}')
+    config = settings_of("m", LLAMA_CHAT_TEMPLATE_KWARGS='{"a": false, "b": "1"}').config()
+    assert config.chat_template_kwargs == {"a": False, "b": "1"}
+
+
+def test_the_flags_of_llama_cpps_other_samplers_are_defaults():
+    line = (
+        "m --dry-multiplier 0.8 --dry-sequence-breaker a --dry-sequence-breaker b --mirostat-lr 2"
+    )
+    assert settings_of(line).config().sampling_defaults == {
+        "dry_multiplier": 0.8,
+        "dry_sequence_breakers": ["a", "b"],
+        "mirostat_eta": 2,
+    }
+
+
+def test_reasoning_is_set_by_flags_or_in_a_config_file(tmp_path):
+    config = settings_of("m --reasoning off --reasoning-effort low --reasoning-budget 0").config()
+    assert config.chat_template_kwargs == {"reasoning_effort": "low", "enable_thinking": False}
+    assert config.reasoning_budget == 0
+    assert settings_of("m --reasoning-budget -1").config().reasoning_budget is None
+    (file := tmp_path / "c.yaml").write_text("chat-template-kwargs: {on: false, n: [1], s: low}")
+    config = settings_of(f"m --config {file}").config()
+    assert config.chat_template_kwargs == {"on": False, "n": [1], "s": "low"}

@@ -128,7 +128,7 @@ def test_a_second_config_file_does_not_silently_replace_the_first(file):
 
 def test_all_problems_are_reported_at_once(file, capsys):
     file.write_text("prot: 1\nthreads: many\nlora: a\n")
-    line = f"serve m --tokenizer m -pp 2 --bogus hunter2 --top-k x --mirostat 2 --config {file} -md"
+    line = f"serve m --tokenizer m -pp 2 --bogus hunter2 --top-k x --mirostat 3 --config {file} -md"
     environment = {"OUTRIDER_PORT": "x", "EXTRA_ARGS": "--rpc a --wrong"}
     with pytest.raises(SystemExit) as failure:
         run(line.split(), environment, image_port=8000)

@@ -6,12 +6,12 @@ from outrider.frontend.chat.conversation import Conversation, Tool
 from outrider.frontend.chat.format import ChatFormat
 from outrider.frontend.chat.shape import ReplyParser
 from outrider.frontend.chat.template import ChatTemplate
-from outrider.text.control_tokens import SENTINELS
+from outrider.text.control_tokens import DEEPSEEK_TAGS, SENTINELS
 
 PROPERTIES = {"text": {"type": "string"}, "times": {"type": "integer"}}
 TOOLS = [Tool("say", "Says it", {"properties": PROPERTIES}), Tool("wait")]
 USER = {"role": "user", "content": "hi"}
-TOKENS = {name: index for index, name in enumerate(SENTINELS)}
+TOKENS = {name: index for index, name in enumerate([*SENTINELS, *DEEPSEEK_TAGS])}
 
 
 def rendered(source, *messages, tokens=TOKENS, **settings):
@@ -48,3 +48,12 @@ def calling(**fields):
     calls = [{"id": function["name"], "function": function} for function in functions]
     results = [{"role": "tool", "tool_call_id": n, "content": n.upper()} for n in ("wait", "say")]
     return USER, {"role": "assistant", "tool_calls": calls, **fields}, *results
+
+
+def accepts(matcher, tokens):
+    matcher = matcher.deep_copy()
+    for token in tokens:  # by the mask, as a sampler goes
+        if not matcher.compute_logit_bias()[token]:
+            return False
+        matcher.consume_token(token)
+    return matcher.is_accepting()

@@ -10,13 +10,25 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outrider.frontend.chat.conversation import Tool
-from tests.frontend.chat.chats import USER, parsed, rendered, with_sentinels
+from outrider.text.control_tokens import DEEPSEEK_TAGS, KIMI_TAGS
+from tests.frontend.chat.chats import USER, accepts, parsed, rendered, with_sentinels
 from tests.support.marked_chats import CHATS
-from tests.support.speech import TEMPLATES
+from tests.support.published_templates import source_of
+from tests.support.speech import KIMI_TEMPLATE, TEMPLATES
 
 # Parsing takes microseconds, so these tests can afford more cases than others.
 MANY = settings(max_examples=2 * settings.default.max_examples)
 SOURCES = TEMPLATES | {name: chat.template for name, chat in CHATS.items()}
+SOURCES |= {"Kimi": KIMI_TEMPLATE} | {
+    name: source_of(file)
+    for name, file in [
+        ("GLM-4.6", "glm4moe"),
+        ("GLM-4.7", "glm4_7"),
+        ("DeepSeek-V3", "deepseekv3_v4"),
+        ("DeepSeek-V3.1", "deepseekv3_v6"),
+        ("DSML", "deepseekv4_1_flash"),
+    ]
+}
 EVERY_FORMAT = pytest.mark.parametrize("name", SOURCES)
 NEXT = "<|end|><|start|>assistant"
 
@@ -70,6 +82,26 @@ def as_qwen_xml(tool, args):
     return f"<tool_call>\n<function={tool}>\n{parameters}</function>\n</tool_call>"
 
 
+def as_glm(gap, tool, args):
+    texts = {key: v if isinstance(v, str) else as_json(v) for key, v in args.items()}
+    tagged = (f"<arg_key>{k}</arg_key>{gap}<arg_value>{v}</arg_value>" for k, v in texts.items())
+    return gap.join([f"<tool_call>{tool}", *tagged, "</tool_call>"])
+
+
+def as_dsml(tool, args):
+    lines = (
+        f'<｜DSML｜ parameter name="{key}" string="{as_json(isinstance(value, str))}">'
+        f"{value if isinstance(value, str) else as_json(value)}</｜DSML｜ parameter>\n"
+        for key, value in args.items()
+    )
+    return f'<｜DSML｜ invoke name="{tool}">\n{"".join(lines)}</｜DSML｜ invoke>\n'
+
+
+def as_deepseek(form, gap, made):
+    each = (f"<｜tool▁call▁begin｜>{form % (t, as_json(a))}<｜tool▁call▁end｜>" for t, a in made)
+    return f"<｜tool▁calls▁begin｜>{gap.join(each)}<｜tool▁calls▁end｜>" * bool(made)
+
+
 def written(name, reasoning, text, made):
     """Write a reply as a model of this family would."""
     objects = [{"name": tool, "arguments": args} for tool, args in made]
@@ -81,6 +113,27 @@ def written(name, reasoning, text, made):
         case "Qwen XML":  # Its prompt ends in <think>.
             tagged = (as_qwen_xml(*call) for call in made)
             return f"{reasoning}\n</think>\n\n" + "\n".join(filter(None, [text, *tagged]))
+        case "GLM-4.6":
+            tagged = (as_glm("\n", *call) for call in made)
+            return "\n".join([f"\n<think>{reasoning}</think>", *filter(None, [text, *tagged])])
+        case "GLM-4.7":
+            return f"{reasoning}</think>{text}" + "".join(as_glm("", *call) for call in made)
+        case "DeepSeek-V3":
+            return text + as_deepseek("function<｜tool▁sep｜>%s\n```json\n%s\n```", "\n", made)
+        case "DeepSeek-V3.1":
+            return text + as_deepseek("%s<｜tool▁sep｜>%s", "", made)
+        case "DSML":
+            tagged = "".join(as_dsml(*call) for call in made)
+            section = f"\n\n<｜DSML｜ calls>\n{tagged}</｜DSML｜ calls>" * bool(made)
+            return f"{reasoning}</think>{text}{section}"
+        case "Kimi":
+            tagged = "".join(
+                f"<|tool_call_begin|>functions.{t}:{n}<|tool_call_argument_begin|>{as_json(args)}"
+                "<|tool_call_end|>"
+                for n, (t, args) in enumerate(made)
+            )
+            section = f"<|tool_calls_section_begin|>{tagged}<|tool_calls_section_end|>"
+            return text + section * bool(made)
         case "Llama 3":
             return text + "; ".join(as_json({"name": t, "parameters": args}) for t, args in made)
         case "Granite":
@@ -101,7 +154,8 @@ def replies(draw, name):
     """Draw a reply's text, and the parts that it was written from."""
     calls_stand_alone = name in ("Llama 3", "Granite")
     made = draw(st.lists(calls, max_size=1 if name == "Harmony" else 3))
-    reasoning = "" if calls_stand_alone else draw(prose | st.just(""))
+    reasons = not (calls_stand_alone or name.startswith(("DeepSeek", "Kimi")))
+    reasoning = "" if not reasons else draw(prose | st.just(""))
     text = "" if calls_stand_alone and made else draw(prose | st.just(""))
     parts = [part for part in [("reasoning", reasoning), ("text", text)] if part[1]]
     for tool, args in made:
@@ -121,6 +175,19 @@ def test_a_reply_is_parsed_into_what_it_was_written_from(name, data):
     has_calls = any(kind == "call" for kind, _ in parts)
     for pieces in ([text], text, split(data, text)):
         assert parsed(shape_of(name), pieces) == (parts, has_calls)
+
+
+@pytest.mark.parametrize("name", [name for name in SOURCES if name not in (*TEMPLATES, *CHATS)])
+def test_the_grammar_takes_what_is_parsed(name, matcher_for):
+    matcher = matcher_for(*shape_of(name).grammar("")[:2])
+
+    @given(replies(name))
+    def takes(reply):
+        assert accepts(matcher, matcher_for.tokenizer.encode(reply[0], False))
+
+    takes()
+    wrong = written(name, "", "", [("say", {"flag": 7})])
+    assert not accepts(matcher, matcher_for.tokenizer.encode(wrong, False))
 
 
 @EVERY_FORMAT
@@ -147,6 +214,21 @@ SYNTAX = {
         *(*THINK, *TAGGED, "</think><tool_call>\n<function=say>\n", "</function>", "None"),
         *("<parameter=text>\n", "<parameter=count>\n", "<parameter=other>\n", "\n</parameter>"),
     ],
+    **{
+        name: [
+            *(*THINK, *TAGGED, f"</think><tool_call>say{gap}", "null", "</arg_value>"),
+            *(f"<arg_key>{key}</arg_key>{gap}<arg_value>" for key in ("text", "count", "other")),
+        ]
+        for name, gap in [("GLM-4.6", "\n"), ("GLM-4.7", "")]
+    },
+    "DeepSeek-V3": [*DEEPSEEK_TAGS, "function<｜tool▁sep｜>say\n```json\n", "<｜tool"],
+    "DeepSeek-V3.1": [*THINK, *DEEPSEEK_TAGS, "say<｜tool▁sep｜>", "<｜tool"],
+    "DSML": [
+        *(*THINK, '</think><｜DSML｜ calls>\n<｜DSML｜ invoke name="say">\n', "</｜DSML｜ invoke>"),
+        *(f'<｜DSML｜ parameter name="text" string="{kind}">' for kind in ("true", "false")),
+        "</｜DSML｜ parameter>",
+    ],
+    "Kimi": [*KIMI_TAGS, "functions.say:0<|tool_call_argument_begin|>", "<|tool_call"],
     "Llama 3": ['{"name": "say", "parameters": ', '{"name":"say",', '"arguments":', "; "],
     "Granite": [*TAGGED, "<|tool_call|>", f"<|tool_call|>[{CALL}", CALL, ", "],
     "Gemma 4": ["<|channel>", "thought", "<channel|>", "<|tool_call>", "call:say{", '<|"|>', ":"],

@@ -1,13 +1,12 @@
 """The chat templates that model families publish, from the copies in the `trl` package."""
 
-from importlib.metadata import distribution
-
 import pytest
 
 from outrider.frontend.chat.conversation import Conversation, Tool
 from outrider.frontend.chat.format import ChatFormat
 from outrider.frontend.chat.template import ChatTemplate
 from tests.frontend.chat.chats import TOKENS, TOOLS, USER, calling
+from tests.support.published_templates import published
 
 LEVEL = {"type": "integer", "enum": [1, 2], "default": 1}
 SETTINGS = {
@@ -15,12 +14,6 @@ SETTINGS = {
     "template_arguments": {"enable_thinking": True},
 }
 SYSTEM = {"role": "system", "content": "BE"}
-
-
-def published(pattern):
-    """Find the files without importing `trl`, which is installed without its dependencies."""
-    paths = distribution("trl").locate_file("trl/chat_templates").glob(f"{pattern}.jinja")
-    return sorted(path for path in paths if not path.stem.endswith("_training"))
 
 
 def rendered(chat, *messages, **settings):
@@ -38,6 +31,12 @@ def rendered(chat, *messages, **settings):
         ("llama3_[12]", "Llama 3", "never"),
         ("gemma3", None, "never"),
         ("gemma4*", "Gemma 4", "possible"),
+        ("glm4moe", "GLM", "possible"),
+        ("glm4_7", "GLM", "begun"),
+        ("glm5*", "GLM", "begun"),
+        ("deepseekv3_v4", "DeepSeek", "never"),
+        ("deepseekv3_v[56]", "DeepSeek", "begun"),
+        ("deepseekv4*", "DSML", "begun"),
         ("gptoss", "Harmony", "possible"),
     ],
 )
@@ -49,7 +48,7 @@ def test_parsers_are_detected_and_no_message_is_lost(pattern, tool_parser, reaso
         assert (chat.tool_parser and chat.tool_parser.name) == tool_parser, path
         assert rendered(chat, SYSTEM, USER, USER, **SETTINGS)[1].reasoning == reasoning, path
         _, shape = rendered(chat, USER, template_arguments={"enable_thinking": False})
-        assert shape.reasoning != "begun", path
+        assert shape.reasoning != "begun" or path.stem.startswith("glm5_3"), path
         text, _ = rendered(chat, SYSTEM, *calling(content="SO", reasoning="HM"), **SETTINGS)
         assert all(word in text for word in ("BE", "Says it", "é", "WAIT", "SAY")), path
         if tool_parser != "Llama 3":  # Its template has no place for text before a call.

@@ -71,8 +71,8 @@ def test_a_template_file_however_it_was_saved(tmp_path, encoding):
 def test_a_missing_or_broken_template_is_explained():
     with pytest.raises(ConfigError, match=r"cannot read gone\.jinja"):
         read_template("gone.jinja")
-    with pytest.raises(ConfigError, match="no file chatml, and no chat template is built in"):
-        read_template("chatml")
+    with pytest.raises(ConfigError, match=r"no file 'chatlm', and no chat template .* chatml"):
+        read_template("chatlm")
     with pytest.raises(ConfigError, match="on line 2"):
         ChatTemplate("\n{% for %}", {})
 

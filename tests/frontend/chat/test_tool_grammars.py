@@ -11,39 +11,14 @@ from hypothesis import strategies as st
 
 from outrider import RequestError
 from outrider.frontend.chat.conversation import Tool
-from outrider.structured_output.source import GrammarSource, Structure
+from outrider.structured_output.source import Structure
 from outrider.structured_output.string_formats import FORMATS
-from outrider.structured_output.translation import translate
-from outrider.structured_output.vocabulary import GrammarVocabulary
-from outrider.text.tokenizer import Tokenizer
-from tests.frontend.chat.chats import USER, rendered
-from tests.support.checkpoints import END_TOKEN, train_tokenizer
+from tests.frontend.chat.chats import USER, accepts, rendered
 from tests.support.marked_chats import CHATS
 from tests.support.speech import TEMPLATES
 
 BOTH = pytest.mark.parametrize("name", ["Gemma 4", "Qwen XML"])
 QUOTE = '<|"|>'
-
-
-@pytest.fixture(scope="module")
-def matcher_for():
-    """Compiled in this process, since the child that guards a server takes long to start."""
-    backend = train_tokenizer()
-    backend.add_special_tokens(list(CHATS["Gemma 4"].marks))
-    tokenizer = Tokenizer(backend, [END_TOKEN], {}, None)
-    vocabulary = GrammarVocabulary(
-        tokenizer.pieces, tokenizer.special, tokenizer.end_tokens, tokenizer.encode_verbatim
-    )
-    lltokenizer = vocabulary.tokenizer()
-
-    def compiled(lark, parts):
-        matcher = translate(GrammarSource(lark, parts, ""), vocabulary).matcher(lltokenizer)
-        if matcher.is_error():
-            raise ValueError(matcher.get_error())
-        return matcher
-
-    compiled.tokenizer = tokenizer
-    return compiled
 
 
 @pytest.fixture
@@ -67,15 +42,6 @@ def written(name, value):
         return f"<|tool_call>call:t{{a:{text}}}<tool_call|>"
     call = f"<function=t>\n<parameter=a>\n{value}\n</parameter>\n</function>"
     return f"</think>\n\n<tool_call>\n{call}\n</tool_call>"
-
-
-def accepts(matcher, tokens):
-    matcher = matcher.deep_copy()
-    for token in tokens:  # by the mask, as a sampler goes
-        if not matcher.compute_logit_bias()[token]:
-            return False
-        matcher.consume_token(token)
-    return matcher.is_accepting()
 
 
 def assert_agrees_with_jsonschema(accepted, schema, values):

@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from outrider.backends import reference
-from outrider.backends.host_sampling import sample_on_host
+from outrider.backends.host_sampling import HostLogits, sample_on_host
 from outrider.backends.row_sampling import RowSampling, Sample, SamplingRun
 from outrider.backends.step import Batch, SegmentOutput, StepInput, output_rows
 from outrider.backends.torch.device import Device
@@ -101,7 +101,12 @@ class DeviceLogits:
     token_map: torch.Tensor | None = None
 
     def sample(self, run: SamplingRun) -> Iterator[Sample]:
-        yield from self.sample_runs([run])[0]
+        if not any(row.post_sampling or (row.chain and not row.from_drafter) for row in run):
+            yield from self.sample_runs([run])[0]
+            return
+        rows = replace(self, rows=self.rows[index_of([row.row for row in run], self.device)])
+        renumbered = [replace(row, row=number) for number, row in enumerate(run)]
+        yield from HostLogits(rows.to_host(), reference.draw, self.readout).sample(renumbered)
 
     def sample_runs(self, runs: Sequence[SamplingRun]) -> list[Iterator[Sample]]:
         """Sample every row, and wait for the device once."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from outrider.api.errors import ConfigError, check_number, printable
+from outrider.api.hub_names import model_name
 from outrider.loading.head_store import stored_heads
 from outrider.system.disk_cache import (
     ABANDONED_AFTER_SECONDS,
@@ -92,9 +93,10 @@ def _is_gone(path: str) -> bool:
 
 
 def _to_prune(files: list[_CachedFile], arguments: argparse.Namespace) -> list[_CachedFile]:
-    if (model := arguments.model) is None:
+    if arguments.model is None:
         check_number("--unused-for", days := arguments.unused_for, 0, _MOST_DAYS)
         return [f for f in files if arguments.all or f.is_useless or f.unused_days >= days]
+    model = model_name(arguments.model)
     path = os.path.realpath(os.path.expanduser(model))  # noqa: PTH111 (Path's own may raise)
     own = [f for f in files if f.source and (f.source.name == model or f.source.path == path)]
     if not own:

@@ -1,50 +1,63 @@
-"""`outrider chat`: holds a conversation, typed or piped in."""
+"""`outrider chat`: holds a conversation, typed or piped in, or answers one question."""
 
 import contextlib
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from outrider.api.errors import RequestError
+from outrider.cli.chat_session import ChatSession, command_in
 from outrider.cli.options.help import CHAT_KEYS
 from outrider.cli.options.sampling import params_from, with_fallbacks
 from outrider.cli.terminal import ReplyPrinter
-from outrider.frontend.chat.conversation import Conversation, effort_arguments
-from outrider.loading.loader import load
+from outrider.frontend.chat.format import chat_format_of
+from outrider.frontend.prompts import require_template
+from outrider.loading.loader import load_planned
+from outrider.loading.plan import plan_load
 from outrider.service.service import Service
 
 _PROMPT = "> "
 
 
 def run(arguments: Namespace) -> None:
-    params = params_from(arguments)
-    effort = effort_arguments(arguments.reasoning_effort)
-    opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    is_typed = sys.stdin.isatty()  # Piped turns assume that every earlier one was answered.
-    with contextlib.closing(Service(load(arguments.settings.config()))) as service:
-        service.prompts.require_template()
-        params = with_fallbacks(params, arguments, service.model.defaults)
-        printer, messages = ReplyPrinter(service), opening
+    params, config = params_from(arguments), arguments.settings.config()
+    plan = plan_load(config)
+    require_template(chat_format_of(plan.target.tokenizer, config.chat_template))
+    with contextlib.closing(Service(load_planned(config, plan))) as service:
+        session = ChatSession(arguments, with_fallbacks(params, arguments, service.model.defaults))
+        printer = ReplyPrinter(service)
         printer.introduce()
-        turns = _typed() if is_typed else (line.rstrip("\r\n") for line in sys.stdin)
-        for turn in filter(str.strip, turns):
-            if turn.strip() == "/clear":
-                messages = opening
-                continue
-            asked = [*messages, {"role": "user", "content": turn}]
-            try:
-                conversation = Conversation(messages=asked, template_arguments=effort)
-                reply = printer.show(service.generate([conversation], params, report_drafts=True))
-            except RequestError as error:
-                if not is_typed:
-                    raise
-                printer.note(f"error: {error}; /clear starts a new conversation")
-            except KeyboardInterrupt:
-                if not is_typed:
-                    raise
-                printer.note("That message and its reply were dropped from the conversation.")
-            else:
-                messages = [*asked, {"role": "assistant", "content": reply}]
+
+        def answer(turn: str) -> None:
+            outputs = service.generate([session.asking(turn)], session.params, report_drafts=True)
+            session.remember(turn, printer.show(outputs))
+
+        if arguments.question is None:
+            _converse(session, printer, answer)
+        else:
+            piped = "" if sys.stdin.isatty() else sys.stdin.read()
+            answer("\n\n".join(filter(str.strip, (piped.rstrip("\r\n"), arguments.question))))
+
+
+def _converse(session: ChatSession, printer: ReplyPrinter, answer: Callable[[str], None]) -> None:
+    is_typed = sys.stdin.isatty()  # Piped turns assume that every earlier one was answered.
+    turns = _typed() if is_typed else (line.rstrip("\r\n") for line in sys.stdin)
+    for turn in filter(str.strip, turns):
+        if (command := command_in(turn)) == "/exit":
+            return
+        try:
+            for line in session.obey(command, turn) if command else ():
+                printer.note(line)
+            if not command:
+                answer(turn)
+        except RequestError as error:
+            if not is_typed:
+                raise
+            printer.note(f"error: {error}{'' if command else '; /clear starts a new conversation'}")
+        except KeyboardInterrupt:
+            if not is_typed:
+                raise
+            printer.note("That message and its reply were dropped from the conversation.")
 
 
 def _typed() -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-CHAT_KEYS = "Ctrl-C stops a reply, /clear starts over, and Ctrl-D exits."
+CHAT_KEYS = "Ctrl-C stops a reply, /clear starts over, /help lists more, and Ctrl-D exits."
 _SMALL, _LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _OUTPUT = (
     "On a terminal, accepted draft tokens are highlighted, unless NO_COLOR is set.\n"
@@ -40,9 +40,11 @@ COMMANDS = {
         [
             f"outrider chat {_LARGER} --draft auto",
             'outrider chat model.gguf --system "Be brief." --temperature 0.7',
-            'echo "Name a river." | outrider chat model.gguf > river.txt',
+            'outrider chat model.gguf "Name a river." > river.txt',
+            'cat notes.txt | outrider chat model.gguf "Summarize this."',
         ],
         f"{_OUTPUT}\n{CHAT_KEYS}",
+        "MODEL [QUESTION] [options]",
     ),
     "generate": CommandHelp(
         "Continue one prompt, without a chat template.",

@@ -54,6 +54,9 @@ class _CommandParser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         """Refuse unknown words here, since only this command can suggest what was meant."""
         arguments, unknown = super().parse_known_args(args, namespace)
+        # argparse fills both optional operands at once, even if a flag stands between them.
+        if unknown and getattr(arguments, "question", "") is None and unknown[0][:1] != "-":
+            arguments.question = unknown.pop(0)
         if unknown:
             flags = [flag for action in self._actions for flag in action.option_strings]
             name = unknown[0].partition("=")[0]
@@ -72,7 +75,7 @@ def build_parser(full_help: bool = False) -> argparse.ArgumentParser:
     _add_prune_options(commands.pop("cache").add_commands("action", CACHE_ACTIONS)["prune"])
     for name, command in commands.items():
         count = None if name == "generate" else "?"  # Before a PROMPT it cannot be left out.
-        what = "a Hugging Face model id, a folder or a GGUF file"
+        what = "a Hugging Face model id or URL, a folder or a GGUF file"
         command.add_argument("model", nargs=count, metavar="MODEL", help=what)
         more = "also show the flags that override the speculation planner"
         command.add_argument(FULL_HELP, action="help", dest="help", help=more)
@@ -95,6 +98,8 @@ def _add_generate_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_chat_options(parser: argparse.ArgumentParser) -> None:
+    question = "answer only this, after any text that is piped in, and exit"
+    parser.add_argument("question", nargs="?", metavar="QUESTION", help=question)
     add = parser.add_argument_group("conversation").add_argument
     add("--system", metavar="TEXT", help="the system prompt")
     efforts = "none, low, medium or high (default: the chat template's)"

@@ -171,7 +171,20 @@ FLAGS = [
     same_as(
         "chat-template",
         "--chat-template-file $LLAMA_ARG_CHAT_TEMPLATE_FILE $LLAMA_ARG_CHAT_TEMPLATE",
-        ". A built-in name, such as `chatml`, is refused",
+    ),
+    same_as("chat-template-kwargs", "$LLAMA_ARG_CHAT_TEMPLATE_KWARGS $LLAMA_CHAT_TEMPLATE_KWARGS"),
+    same_as("reasoning-budget", "$LLAMA_ARG_THINK_BUDGET"),
+    honoured(
+        "--reasoning -rea $LLAMA_ARG_REASONING",
+        SWITCH._replace(words="one"),
+        "`enable_thinking` in `--chat-template-kwargs`",
+        lambda is_on, _: {"enable-thinking": is_on},
+    ),
+    honoured(
+        "--reasoning-effort $LLAMA_ARG_REASONING_EFFORT",
+        TEXT,
+        "The default of `reasoning_effort`",
+        lambda level, _: {"reasoning-effort": None if level in ("auto", "default") else level},
     ),
     same_as("prefix-cache", "--cache-prompt $LLAMA_ARG_CACHE_PROMPT"),
     sets("$HF_HUB_OFFLINE", "--offline $LLAMA_OFFLINE $LLAMA_ARG_OFFLINE", SWITCH, {True: "1"}.get),
@@ -351,17 +364,6 @@ FLAGS = [
         rules.GENERATION_ONLY,
         "--embedding --embeddings $LLAMA_ARG_EMBEDDINGS",
         "--rerank --reranking $LLAMA_ARG_RERANKING",
-    ),
-    *refused(
-        "send reasoning_effort with each request",
-        "--reasoning -rea $LLAMA_ARG_REASONING X",
-        "--reasoning-effort $LLAMA_ARG_REASONING_EFFORT X",
-        unless=["auto", "default"],
-    ),
-    *refused(
-        "send thinking_token_budget with each request",
-        "--reasoning-budget $LLAMA_ARG_THINK_BUDGET X",
-        unless=["-1"],
     ),
     *refused(
         "the text that ends over-budget reasoning is fixed",

@@ -1,14 +1,31 @@
 """Translates llama.cpp's sampling flags, which bring its defaults with them."""
 
+from functools import partial
+
 from outrider.api.errors import RequestError
 from outrider.api.sampling_settings import LLAMA_CPP_DEFAULTS, LLAMA_CPP_RANDOM_SEEDS, resolve
 from outrider.cli.peers.rules import honoured, refused, without_effect
 from outrider.cli.settings import own
 from outrider.cli.settings.flag import Flag, Others, Outcome, Refusal
-from outrider.cli.settings.kinds import NAMES, WHOLE
+from outrider.cli.settings.kinds import NAMES, NUMBER, TEXTS, WHOLE
 
 # A flag behaves as in llama.cpp only with its other defaults: `--temp 2` without top-k is noise.
 DEFAULTS = {"sampling-fallbacks": LLAMA_CPP_DEFAULTS}
+_OTHER_SAMPLERS = {
+    "repeat_last_n": ("--repeat-last-n", WHOLE),
+    "typical_p": ("--typical --typical-p", NUMBER),
+    "top_n_sigma": ("--top-nsigma --top-n-sigma", NUMBER),
+    "xtc_probability": ("--xtc-probability", NUMBER),
+    "xtc_threshold": ("--xtc-threshold", NUMBER),
+    "dry_multiplier": ("--dry-multiplier", NUMBER),
+    "dry_base": ("--dry-base", NUMBER),
+    "dry_allowed_length": ("--dry-allowed-length", WHOLE),
+    "dry_penalty_last_n": ("--dry-penalty-last-n", WHOLE),
+    "dry_sequence_breakers": ("--dry-sequence-breaker", TEXTS),
+    "mirostat": ("--mirostat", WHOLE),
+    "mirostat_tau": ("--mirostat-ent", NUMBER),
+    "mirostat_eta": ("--mirostat-lr", NUMBER),
+}
 
 
 def _default(name: str, value: object) -> Outcome:
@@ -17,6 +34,12 @@ def _default(name: str, value: object) -> Outcome:
     except RequestError as error:
         return Refusal(str(error))
     return {name: value} | DEFAULTS
+
+
+def _default_of(name: str, value: object, _: Others) -> Outcome:
+    if isinstance(value, list):  # The word `none` turns the default sequence breakers off.
+        value = [each.replace("\\n", "\n") for each in value if each != "none"]
+    return _default(name.replace("_", "-"), value)
 
 
 def _same_as(name: str, spellings: str) -> Flag:
@@ -59,12 +82,6 @@ FLAGS: list[Flag] = [
     _same_as("presence-penalty", "$LLAMA_ARG_PRESENCE_PENALTY"),
     _same_as("frequency-penalty", "$LLAMA_ARG_FREQUENCY_PENALTY"),
     honoured(
-        "--repeat-last-n",
-        WHOLE,
-        "The default of `repeat_last_n`",
-        lambda count, _: _default("repeat-last-n", count),
-    ),
-    honoured(
         "--samplers --sampler-seq --sampling-seq",
         NAMES._replace(words="one"),
         "The default of `samplers`",
@@ -77,33 +94,15 @@ FLAGS: list[Flag] = [
         "As in llama.cpp or as in vLLM, depending on the other flags: see above",
         _either_peers_seed,
     ),
+    *(
+        honoured(spellings, kind, f"The default of `{name}`", partial(_default_of, name))
+        for name, (spellings, kind) in _OTHER_SAMPLERS.items()
+    ),
     *without_effect(
-        "the sampler that it tunes is not supported",
-        "--dry-base X",
-        "--dry-allowed-length X",
-        "--dry-penalty-last-n X",
-        "--dry-sequence-breaker X",
-        "--mirostat-lr X",
-        "--mirostat-ent X",
-        "--xtc-threshold X",
-        "--dynatemp-exp X",
-        "--adaptive-decay X",
+        "the sampler that it tunes is not supported", "--dynatemp-exp X", "--adaptive-decay X"
     ),
-    *refused(
-        "that sampler is not supported",
-        "--mirostat X",
-        "--dry-multiplier X",
-        "--xtc-probability X",
-        "--dynatemp-range X",
-        unless=["0"],
-    ),
-    *refused("that sampler is not supported", "--typical --typical-p X", unless=["1"]),
-    *refused(
-        "that sampler is not supported",
-        "--top-nsigma --top-n-sigma X",
-        "--adaptive-target X",
-        unless=["-1"],
-    ),
+    *refused("that sampler is not supported", "--dynatemp-range X", unless=["0"]),
+    *refused("that sampler is not supported", "--adaptive-target X", unless=["-1"]),
     *refused(
         "send it with each request",
         "--grammar X",

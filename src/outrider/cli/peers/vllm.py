@@ -44,6 +44,7 @@ FLAGS = [
     same_as("tensor-parallel-size", "-tp"),
     honoured("--headless", SWITCH, "Implied by a `--node-rank` above 0, and needs one", _headless),
     sets("$HF_HUB_CACHE", "--download-dir", TEXT, str),
+    same_as("chat-template-kwargs", "--default-chat-template-kwargs"),
     sets("$HF_TOKEN", "--hf-token -hft", TEXT, str),
     rules.section("--override-generation-config", _OVERRIDE, '{"temperature": 0.7}'),
     *(same_as(name, _OVERRIDE + name.replace("-", "_")) for name in _SAMPLING_KEYS),
@@ -185,14 +186,6 @@ FLAGS = [
         TEXT,
         f"`fcfs` has no effect, and others are refused: {_TAKING_TURNS}",
         _scheduling_policy,
-    ),
-    *refused(
-        "send chat_template_kwargs with each request",
-        (
-            "--default-chat-template-kwargs --chat-template-kwargs "
-            "$LLAMA_CHAT_TEMPLATE_KWARGS $LLAMA_ARG_CHAT_TEMPLATE_KWARGS X"
-        ),
-        unless=["{}"],
     ),
     *refused(rules.USE_A_PROXY, "--ssl-ca-certs X", "--middleware X"),
     *refused(rules.USE_A_PROXY, "--ssl-cert-reqs X", unless=["0"]),

@@ -9,9 +9,11 @@ from typing import Any, TypeVar
 from outrider.api.config import Config
 from outrider.api.controls import PlannerControls
 from outrider.api.errors import ConfigError, check_count
+from outrider.api.params import LLAMA_CPP_FIELDS
 from outrider.cli.settings import own
 from outrider.cli.settings.flag import Fallback, Given, More, NoEffect, OfTheDraft, Refusal
 from outrider.cluster.placement import MAX_REPLICAS, refuse_a_numbered_gpu
+from outrider.frontend.chat.conversation import effort_arguments
 from outrider.server.settings import ServerSettings
 
 Built = TypeVar("Built")
@@ -73,12 +75,17 @@ class EffectiveSettings:
                 "no model is named; give a Hugging Face id, a folder or a GGUF file as MODEL"
             )
         sampling = self._values(own.REQUEST_DEFAULTS)
-        for name in ("repeat-last-n", "samplers", "seed"):  # Only the peers' flags set these.
-            if name in self.chosen:
-                sampling[name.replace("-", "_")] = self.get(name)
+        # Only the peers' flags set these, and the two template variables.
+        for name in ("repeat_last_n", "samplers", "seed", *LLAMA_CPP_FIELDS):
+            if (value := self.get(name.replace("_", "-"))) is not None:
+                sampling[name] = value
+        variables = effort_arguments(self.get("reasoning-effort"))
+        if "enable-thinking" in self.chosen:
+            variables["enable_thinking"] = self.get("enable-thinking")
         return self._built(
             Config,
             controls=self._built(PlannerControls),
+            chat_template_kwargs=variables | (self.get("chat-template-kwargs") or {}) or None,
             sampling_defaults=sampling,
             sampling_fallbacks=self.get("sampling-fallbacks") or {},
             max_tokens_if_unlimited=self.get("max-tokens-if-unlimited"),
@@ -141,9 +148,7 @@ class EffectiveSettings:
     def _built(self, kind: Callable[..., Built], **more: Any) -> Built:
         names = {each.name for each in fields(kind)}  # type: ignore[arg-type]
         try:
-            return kind(
-                **self._values(s for s in own.SETTINGS.values() if s.field in names), **more
-            )
+            return kind(**self._values(s for s in own.SETTINGS.values() if s.field in names) | more)
         except ConfigError as error:
             raise ConfigError(f"{error}{self._blame(str(error))}") from None
 

@@ -1,5 +1,6 @@
 """Parses the values of settings. Every source gives text, so `8080` and `"8080"` are the same."""
 
+import contextlib
 import json
 import math
 import re
@@ -158,6 +159,24 @@ def json_object(example: str) -> ValueKind:
     return ValueKind(read)
 
 
+def _variables(raw: Raw) -> dict[str, Any] | None:
+    """Read a JSON object whose values keep their types. A config file has given them as text."""
+
+    def typed(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {str(key): typed(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [*map(typed, value)]
+        with contextlib.suppress(ValueError, TypeError):
+            return json.loads(value.lower() if value in ("True", "False") else value)
+        return value
+
+    if raw == "":
+        return None
+    content = json_object('{"enable_thinking": false}').read(raw)
+    return dict(json.loads(unquoted(raw)) if isinstance(raw, str) else typed(content)) or None
+
+
 TEXT = ValueKind(_text)
 WHOLE = ValueKind(_whole)
 COUNT_OR_DEFAULT = ValueKind(_count_or_default)
@@ -165,6 +184,7 @@ NUMBER = ValueKind(_number)
 SWITCH = ValueKind(_truth, words="none")
 FLOAT_TYPE = ValueKind(_float_type)
 TABLE = ValueKind(_table)
+VARIABLES = ValueKind(_variables)
 NAMES = ValueKind(_entries, words="several")
 KEYS = ValueKind(_entries, words="several", adds_up=True)
 TEXTS = ValueKind(_texts, adds_up=True)

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any, Literal, get_args
 
 from outrider.api.config import (
@@ -14,9 +13,11 @@ from outrider.api.config import (
     SpeculationMode,
 )
 from outrider.api.controls import CodeMode, DraftLengths, PlannerControls
+from outrider.api.errors import ConfigError
 from outrider.cli.settings import kinds
 from outrider.cli.settings.flag import Flag, NoEffect, Others, Outcome, Refusal, Translator
 from outrider.cli.settings.kinds import COUNT_OR_DEFAULT, NUMBER, SWITCH, TABLE, TEXT, WHOLE
+from outrider.frontend.chat.named_templates import refuse_unknown_name
 from outrider.server.settings import ServerSettings
 
 VARIABLE_PREFIX = "OUTRIDER_"
@@ -88,12 +89,10 @@ def _step_tokens(count: int | None, _: Others) -> Outcome:
 
 
 def _chat_template(given: str, _: Others) -> Outcome:
-    """Refuse the names of llama.cpp's built-in templates, such as `chatml`."""
-    if re.fullmatch(r"[\w-]{1,40}(\.\d+)?", given) and not Path(given).exists():
-        return Refusal(
-            f"there is no file {given!r}, and no template is built in; "
-            "leave it out to use the model's own, or give a Jinja file"
-        )
+    try:
+        refuse_unknown_name(given)
+    except ConfigError as error:
+        return Refusal(str(error))
     return {"chat-template": given}
 
 
@@ -138,8 +137,21 @@ MODEL = (
         "chat-template",
         TEXT,
         "FILE",
-        "a Jinja chat template to use instead of the model's",
+        "a Jinja file, or a name such as chatml, to use instead of the model's chat template",
         translate=_chat_template,
+    ),
+    Setting(
+        "chat-template-kwargs",
+        kinds.VARIABLES,
+        "JSON",
+        """variables of the chat template, like '{"enable_thinking": false}', for requests """
+        "that do not set them",
+    ),
+    Setting(
+        "reasoning-budget",
+        COUNT_OR_DEFAULT,
+        "N",
+        "end reasoning after N tokens, unless a request has a budget of its own",
     ),
     Setting(
         "generation-config",

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from outrider.api.errors import RequestError, check_count
+from outrider.structured_output.source import Structure
 
 Message = Mapping[str, Any]
+PromptEnding = Literal["reply", "continue", "bare"]
 
 MAX_MESSAGES, MAX_TOOLS = 50_000, 512
 _TOOL_NAME = re.compile(r"[\w.:/@-]{1,128}")
@@ -16,12 +18,20 @@ _TOOL_NAME = re.compile(r"[\w.:/@-]{1,128}")
 
 @dataclass(frozen=True)
 class Tool:
-    """A function that the model may call, with a JSON schema as its `parameters`."""
+    """A function that the model may call, with a JSON schema as its `parameters`.
+
+    Attributes:
+        text_grammar: For a tool that has one parameter, a string: a regex or Lark for its text.
+        deferred: The prompt's list leaves it out, since a later message introduces it. So the
+            cached prefix stays as it is when an agent finds a tool.
+    """
 
     name: str
     description: str | None = None
     parameters: Mapping[str, Any] | None = None
     strict: bool | None = None
+    text_grammar: Structure | None = None
+    deferred: bool = False
 
     def __post_init__(self) -> None:
         if not _TOOL_NAME.fullmatch(self.name):
@@ -66,7 +76,7 @@ class Conversation:
     tool_choice: Literal["none", "auto", "required"] = "auto"
     callable_names: Collection[str] | None = None
     parallel_calls: bool = True
-    ending: Literal["reply", "continue", "bare"] = "reply"
+    ending: PromptEnding = "reply"
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
     optional_arguments: Mapping[str, Any] = field(default_factory=dict)
     thinking_budget: int | None = None
@@ -86,9 +96,33 @@ class Conversation:
             raise RequestError("tool_choice requires a call, but there is no tool", "tool_choice")
 
     @property
+    def listed_tools(self) -> Sequence[Tool]:
+        """Return the tools for the template, which explains how to call only if it has some."""
+        return [tool for tool in self.tools if not tool.deferred] or self.tools
+
+    @property
     def callable_tools(self) -> list[Tool]:
         names = () if self.tool_choice == "none" else self.callable_names
         return [tool for tool in self.tools if names is None or tool.name in names]
+
+
+def introduction(tools: Sequence[Tool]) -> str:
+    """Return the text with which a message introduces deferred tools."""
+    lines = (json.dumps(tool.described()["function"], ensure_ascii=False) for tool in tools)
+    return (
+        "\n".join(["You can now call these tools too:", *lines]) if tools else "No tool was found."
+    )
+
+
+def ending_of(
+    add_generation_prompt: bool | None, continue_final_message: bool | None
+) -> PromptEnding:
+    if continue_final_message and add_generation_prompt:
+        param = "continue_final_message"
+        raise RequestError(f"{param} and add_generation_prompt cannot both be true", param)
+    if continue_final_message:
+        return "continue"
+    return "bare" if add_generation_prompt is False else "reply"
 
 
 def effort_arguments(effort: str | None) -> dict[str, Any]:
@@ -101,3 +135,5 @@ def schema_text(schema: Mapping[str, Any], param: str) -> str:
         return json.dumps(schema, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
     except ValueError:
         raise RequestError(f"{param} holds NaN or infinity, which JSON lacks", param) from None
+    except TypeError as error:
+        raise RequestError(f"{param} is not JSON: {error}", param) from None

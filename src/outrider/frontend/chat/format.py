@@ -2,15 +2,18 @@
 
 import contextlib
 import logging
+import os
 import uuid
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+from outrider.api.config import RESERVED_TEMPLATE_VARIABLES
 from outrider.api.errors import ConfigError, RequestError
 from outrider.frontend.chat import probing
 from outrider.frontend.chat.conversation import Conversation
 from outrider.frontend.chat.escaping import SpecialTokenEscaper, escape_patterns
 from outrider.frontend.chat.messages import normalized, with_tools_as_text
+from outrider.frontend.chat.named_templates import NAMED_TEMPLATES
 from outrider.frontend.chat.shape import ReplyShape
 from outrider.frontend.chat.template import ChatTemplate, read_template
 from outrider.frontend.chat.tool_parsers.hermes import HermesToolParser
@@ -19,14 +22,13 @@ from outrider.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_RESERVED_ARGUMENTS = {"messages", "tools", "add_generation_prompt"}
-
 
 class ChatFormat:
     """A model's chat template, with the reasoning parser and the tool parser detected from it.
 
     `tokens` are the tokenizer's added tokens by their text, and `special` the ids of the special
     ones. `tool_parser` is None if the template has no tools, or writes calls in an unknown way.
+    `stop` ends a reply, for a template that may not be the model's own.
     """
 
     def __init__(
@@ -35,7 +37,9 @@ class ChatFormat:
         tool_template: ChatTemplate | None = None,
         tokens: Mapping[str, int] | None = None,
         special: Collection[int] = (),
+        stop: str = "",
     ) -> None:
+        self.stop = stop
         self.template, self._tool_template = template, tool_template or template
         tokens = tokens or {}
         self.reasoning_parser = probing.detect_reasoning_parser(template, tokens)
@@ -44,13 +48,15 @@ class ChatFormat:
         )
         control = {*special, *self.reasoning_parser.control_tokens.sentinels}
         self._patterns = escape_patterns([t for t in tokens if tokens[t] in control], tokens)
-        self._capabilities = probing.detect_capabilities(template, self._tool_template)
+        self._capabilities = probing.detect_capabilities(
+            template, self._tool_template, self.tool_parser
+        )
 
     def render(
         self, conversation: Conversation, structure: Structure | None, max_length: int
     ) -> tuple[list[str], ReplyShape]:
         """Return the prompt, in pieces to be tokenized separately, and the shape of its reply."""
-        if taken := _RESERVED_ARGUMENTS & conversation.template_arguments.keys():
+        if taken := RESERVED_TEMPLATE_VARIABLES & conversation.template_arguments.keys():
             param = "chat_template_kwargs"
             raise RequestError(f"{param} cannot set {', '.join(sorted(taken))}", param)
         if optional := conversation.optional_arguments:
@@ -71,10 +77,13 @@ class ChatFormat:
     ) -> tuple[list[str], ReplyShape]:
         escaper, reasoning_parser = SpecialTokenEscaper(self._patterns), self.reasoning_parser
         tool_parser = (self.tool_parser if native else None) or HermesToolParser()
-        tools = [tool_parser.adapt_tool(escaper.escape(t.described())) for t in conversation.tools]
+        described = (escaper.escape(tool.described()) for tool in conversation.listed_tools)
+        tools = [*map(tool_parser.adapt_tool, described)]
         given = [escaper.escape(each, each["role"]) for each in normalized(conversation.messages)]
         messages = tool_parser.adapt_messages(given) if native else with_tools_as_text(given, tools)
         messages = self._capabilities.adapt(messages)
+        if tools:
+            messages = tool_parser.introduce_tools(messages, tools)
         last_text, end_marker = messages[-1]["content"], uuid.uuid4().hex
         if continuing := conversation.ending == "continue":
             messages[-1]["content"] += end_marker
@@ -110,8 +119,12 @@ class ChatFormat:
 
 
 def chat_format_of(tokenizer: Tokenizer, chosen: str | None = None) -> ChatFormat | None:
-    """Return the format of the `chosen` template, a file or its text, or else the model's own."""
+    """Return the format of the `chosen` template, a name, file or text, or else the model's own."""
     names, tokens = tokenizer.named_tokens, (tokenizer.added_by_text, tokenizer.special)
+    if chosen in NAMED_TEMPLATES and not os.path.isfile(chosen):  # noqa: PTH113 (Path's can raise)
+        named, added = NAMED_TEMPLATES[chosen], tokenizer.decode(tokenizer.encode("", True)[:1])
+        start = "{{ bos_token }}" if added == names.get("bos_token") else ""
+        return ChatFormat(ChatTemplate(start + named.source, names), None, *tokens, named.stop)
     if chosen is not None:
         template = ChatTemplate(read_template(chosen), names)
         return ChatFormat(template.require_working(), None, *tokens)

@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Mapping, Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
 from outrider.api.errors import RequestError
@@ -15,7 +15,8 @@ Messages = list[dict[str, Any]]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _ROLE_ALIASES = {"developer": "system", "function": "tool"}
-_MEDIA = ("image", "audio", "video", "file", "document")
+_MEDIA = ("image", "audio", "video", "file", "document", "screenshot")
+_ATTACHMENTS = ("images", "audio")
 _TOOL_INSTRUCTIONS = f"""\
 You can use these tools, which are described one to a line:
 <tools>
@@ -29,37 +30,77 @@ Its result will come back inside <tool_response> tags. If no tool is needed, jus
 
 
 class TemplateCapabilities(NamedTuple):
-    """Says which conversations a template renders without an error or a dropped message."""
+    """Says which conversations a template renders without an error or a dropped message.
+
+    With `user_drops_reasoning`, a user's message erases earlier reasoning, and a result does not.
+    """
 
     repeated_roles: bool
     several_calls: bool
     system: bool
     late_system: bool
+    user_drops_reasoning: bool
 
     def adapt(self, messages: Messages) -> Messages:
         if not self.several_calls:
             messages = _with_one_call_each(messages)
         if not (self.system and self.late_system):
-            kept = int(self.system and messages[0]["role"] == "system")
-            messages = messages[:kept] + _merged_into_user(messages[kept:], "system", "\n\n")
+            opening = [*takewhile(lambda each: each["role"] == "system", messages)] * self.system
+            rest = self._with_system_in_results(messages[len(opening) :])
+            messages = [_joined(opening)] if opening else []
+            messages += _merged_into_user(rest, "system", "\n\n")
         return messages if self.repeated_roles else _with_roles_alternating(messages)
+
+    def _with_system_in_results(self, messages: Messages) -> Messages:
+        """Move each system message that has no user's message beside it into a tool's result.
+
+        As a user's message it would begin a new turn, and so erase the reasoning of the tool loop.
+        """
+        runs = [[*run] for _, run in groupby(messages, key=lambda each: each["role"] == "system")]
+        nothing: Messages = [{}]
+        for before, run, after in zip([nothing, *runs], runs, [*runs[1:], nothing], strict=False):
+            roles = before[-1].get("role"), after[0].get("role")
+            if run[0]["role"] != "system" or "user" in roles:
+                continue
+            text = f"<system_message>\n{_joined(run)['content']}\n</system_message>"
+            if "tool" in roles:
+                result = before[-1] if roles[0] == "tool" else after[0]
+                result["content"] += f"\n\n{text}"
+                run[:] = nothing
+            elif self.user_drops_reasoning and roles[0] == "assistant":
+                run[:] = [{"role": "tool", "content": text}]
+        return [message for run in runs for message in run if message]
 
 
 def normalized(messages: Sequence[Message]) -> Messages:
-    """Return copies with one of four roles, text as content, and parsed tool arguments."""
+    """Return copies with one of four roles, text as content, and parsed tool arguments.
+
+    Images, audio and files are refused only where the user has just sent them. Anywhere else they
+    become a line of text, since an agent would send them again with every later request.
+    """
     if isinstance(messages, str | Mapping) or not messages:
         raise RequestError("messages must be a list of at least one message", "messages")
     if len(messages) > MAX_MESSAGES:
         raise RequestError(f"messages is over the limit of {MAX_MESSAGES:,}", "messages")
-    return [_normalized(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    result = [_normalized(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    roles = [message["role"] for message in result]
+    newest = max((i for i, role in enumerate(roles) if role == "user"), default=0)
+    # Where results can only be text, agents put a tool's image into a user's message after them.
+    if not ({"assistant", "tool"} & {*roles[newest:]} or roles[:newest][-1:] == ["tool"]):
+        _refuse_media(messages[newest], f"messages[{newest}]")
+    return result
 
 
-def require_text(content: object, where: str) -> None:
-    """Refuse images, audio, video and files, under any API's name for them."""
-    for part in content if isinstance(content, list) else [content]:
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        if isinstance(kind, str) and any(medium in kind for medium in _MEDIA):
-            raise _not_text(f"a part of the type {kind[:50]!r}", where)
+def unseen(kind: str) -> str:
+    """Return the line that stands for a part of a conversation that is not text."""
+    return f"[You cannot see this part, of the type {kind[:50]!r}, since you can only read text.]"
+
+
+def with_instructions(messages: Messages, instructions: str) -> Messages:
+    """Add text to the system message, or make one of it."""
+    if messages[0]["role"] == "system":
+        instructions = f"{messages.pop(0)['content']}\n\n{instructions}"
+    return [{"role": "system", "content": instructions}, *messages]
 
 
 def with_tools_as_text(messages: Messages, tools: Sequence[Mapping[str, Any]]) -> Messages:
@@ -67,10 +108,12 @@ def with_tools_as_text(messages: Messages, tools: Sequence[Mapping[str, Any]]) -
     plain = _merged_into_user([_as_text(message) for message in messages], "tool", "\n")
     if not tools:
         return plain
-    instructions = _TOOL_INSTRUCTIONS % "\n".join(_json(tool["function"]) for tool in tools)
-    if plain[0]["role"] == "system":
-        instructions = f"{plain.pop(0)['content']}\n\n{instructions}"
-    return [{"role": "system", "content": instructions}, *plain]
+    listed = "\n".join(_json(tool["function"]) for tool in tools)
+    return with_instructions(plain, _TOOL_INSTRUCTIONS % listed)
+
+
+def _joined(run: Messages) -> dict[str, Any]:
+    return run[0] | {"content": "\n\n".join(each["content"] for each in run)}
 
 
 def _with_roles_alternating(messages: Messages) -> Messages:
@@ -79,7 +122,7 @@ def _with_roles_alternating(messages: Messages) -> Messages:
     for role, group in groupby(messages, key=lambda message: message["role"]):
         run = list(group)
         if role in ("user", "assistant") and not any("tool_calls" in each for each in run):
-            run = [run[0] | {"content": "\n\n".join(each["content"] for each in run)}]
+            run = [_joined(run)]
         result += run
     return result
 
@@ -110,10 +153,9 @@ def _normalized(message: Message, where: str) -> dict[str, Any]:
     if "content" not in message and message["role"] != "assistant":
         raise RequestError(f"{where} has no content", where)
     given = {key: value for key, value in message.items() if value is not None}
-    if attached := next((key for key in ("images", "audio") if given.get(key)), None):
-        raise _not_text(attached, where)
     given["role"] = _ROLE_ALIASES.get(given["role"], given["role"])
-    given["content"] = _text_of(given.get("content", ""), where)
+    attached = [unseen(key) for key in _ATTACHMENTS if given.pop(key, None)]
+    given["content"] = "\n".join([_text_of(given.get("content", ""), where), *attached])
     if isinstance(given.get("reasoning"), str):
         given.setdefault("reasoning_content", given["reasoning"])
     calls = given.pop("tool_calls", [])
@@ -127,17 +169,31 @@ def _normalized(message: Message, where: str) -> dict[str, Any]:
 def _text_of(content: object, where: str) -> str:
     if isinstance(content, str):
         return content
-    require_text(content, where)
-    if isinstance(content, list):
-        texts = [p.get("text", p.get("refusal")) if isinstance(p, Mapping) else p for p in content]
+    if isinstance(content, list) or _medium(content):
+        texts = [*map(_text_of_part, content if isinstance(content, list) else [content])]
         if all(isinstance(text, str) for text in texts):
             return "\n".join(map(str, texts))
     raise RequestError(f"{where}.content must be text, or a list of text parts", where)
 
 
-def _not_text(what: str, where: str) -> RequestError:
-    reason = "this server takes only text, and no images, audio, video or files"
-    return RequestError(f"{where} has {what}, but {reason}", where)
+def _text_of_part(part: object) -> object:
+    if kind := _medium(part):
+        return unseen(kind)
+    return part.get("text", part.get("refusal")) if isinstance(part, Mapping) else part
+
+
+def _medium(part: object) -> str | None:
+    """Return the type of a part that is an image, audio, video or a file, in any API's terms."""
+    kind = part.get("type") if isinstance(part, Mapping) else None
+    return kind if isinstance(kind, str) and any(each in kind for each in _MEDIA) else None
+
+
+def _refuse_media(message: Message, where: str) -> None:
+    parts = content if isinstance(content := message["content"], list) else [content]
+    found = [f"a part of the type {kind[:50]!r}" for kind in map(_medium, parts) if kind]
+    if found := found or [key for key in _ATTACHMENTS if message.get(key)]:
+        reason = "this server takes only text, and no images, audio, video or files"
+        raise RequestError(f"{where} has {found[0]}, but {reason}", where)
 
 
 def _call(call: object, where: str) -> dict[str, Any]:

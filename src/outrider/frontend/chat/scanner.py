@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Generator
 from typing import Literal, NamedTuple, TypeVar
 
+from outrider.structured_output.source import literal
 from outrider.text.control_tokens import ANY_SENTINEL
 
 Result = TypeVar("Result")
@@ -117,6 +118,26 @@ class Scanner:
             if self.ended:
                 return
             yield
+
+    def stream_tagged_arguments(
+        self,
+        around_key: tuple[str, str],
+        stream_value: Callable[[str, Sink], Parsing[bool]],
+        end_tag: str,
+    ) -> Parsing[None]:
+        """Emit as a JSON object the keys and values that come before a call's `end_tag`."""
+        write, separator = self.sink("arguments"), ""
+        write("{")
+        while (yield from self.accept(around_key[0])):
+            if (key := (yield from self.read_until(around_key[1]))) is None:
+                return
+            write(f"{separator}{literal(key)}: ")
+            if not (yield from stream_value(key, write)):
+                return
+            separator = ", "
+        if (yield from self.accept(end_tag)):
+            write("}")
+            self.last_call_complete = True
 
     def stream(self, length: int, sink: Sink) -> None:
         sink(self.unread[:length])

@@ -13,6 +13,7 @@ import jinja2
 
 from outrider.api.errors import ConfigError, RequestError, first_line
 from outrider.frontend.chat.conversation import Message
+from outrider.frontend.chat.named_templates import refuse_unknown_name
 from outrider.frontend.chat.sandbox import Sandbox, time_limit, with_small_numbers
 from outrider.system.files import read_text
 from outrider.text.tokenizer_files.folder_tokenizer import templates_by_name
@@ -26,7 +27,6 @@ _SECONDS_PER_PAIR = 1e-5
 # These tags mark the assistant's text for training, and print nothing.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
 _TEMPLATE_KEY = re.compile(r'"chat_template"\s*:')
-_BARE_NAME = re.compile(r"[\w-]+")
 
 
 def read_template(path_or_source: str) -> str:
@@ -34,11 +34,7 @@ def read_template(path_or_source: str) -> str:
     if "{{" in path_or_source or "{%" in path_or_source:
         return path_or_source
     path = Path(os.path.expanduser(path_or_source))  # noqa: PTH111 (Path's own can raise)
-    if _BARE_NAME.fullmatch(path_or_source) and not os.path.exists(path):  # noqa: PTH110 (the same)
-        raise ConfigError(
-            f"there is no file {path_or_source}, and no chat template is built in by name as in "
-            "llama.cpp: leave --chat-template out to use the model's own, or give a Jinja file"
-        )
+    refuse_unknown_name(path_or_source)
     source = read_text(path, ConfigError)
     # JSON that holds a template is valid Jinja too, and would print itself into every prompt.
     try:

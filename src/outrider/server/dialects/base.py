@@ -1,11 +1,13 @@
 """The base classes of a dialect: a body that becomes a request, and a writer of its replies."""
 
+import math
+import secrets
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+from outrider.api.errors import ContextLengthError
 from outrider.api.results import TokenLogprob
 from outrider.frontend.frontend import Frontend
 from outrider.frontend.outputs import RequestOutput
@@ -13,6 +15,7 @@ from outrider.frontend.requests import GenerateRequest
 from outrider.server.dialects.body import RequestModel
 from outrider.server.dialects.foreign_fields import PROMPT_FIELDS, REPLY_FIELDS
 from outrider.server.dialects.generation import Generation, Totals
+from outrider.server.dialects.store import ResponseStore
 
 Json = dict[str, Any]
 # The sampling settings for requests that give none, as `api/sampling_settings.py` names them.
@@ -23,7 +26,6 @@ class Writer(ABC):
     """Writes one request's replies, whole or as the events of a stream."""
 
     names_events: ClassVar[bool] = False
-    keep_alive: ClassVar[str] = ": keep-alive\n\n"
     terminator: ClassVar[str] = ""
 
     def __init__(self, generation: Generation) -> None:
@@ -40,16 +42,30 @@ class Writer(ABC):
     def opening_events(self) -> list[Json]:
         return []
 
+    def keep_alive_events(self) -> list[Json]:
+        """Return what to send during a long wait. Without any event, a comment is sent."""
+        return []
+
+    def progress_events(self, output: RequestOutput) -> list[Json]:
+        return []
+
     def failure_events(self, error: Json) -> list[Json]:
         return [error]
 
 
-class GenerationBody(RequestModel, ABC):
+class RequestBody(RequestModel):
+    model: str | None = None
+
+    def recall(self, store: ResponseStore, key: int | None) -> int:
+        """Take what the body refers to from the store, and return its size in bytes."""
+        return 0
+
+
+class GenerationBody(RequestBody, ABC):
     """The body of a request that runs the model. A null field means the default."""
 
     foreign_fields = (*PROMPT_FIELDS, *REPLY_FIELDS)
 
-    model: str | None = None
     stream: bool | None = None
     user: Any = None
     safety_identifier: Any = None
@@ -68,13 +84,15 @@ class GenerationBody(RequestModel, ABC):
     @abstractmethod
     def writer(self, generation: Generation) -> Writer: ...
 
+    def overflow_events(self, error: ContextLengthError, frontend: Frontend) -> list[Json]:
+        """Return a stream that refuses a prompt for its length, if a status is not to do so."""
+        return []
 
-class QueryBody(RequestModel, ABC):
+
+class QueryBody(RequestBody, ABC):
     """The body of a request that does not run the model, such as one to tokenize."""
 
     foreign_fields = PROMPT_FIELDS
-
-    model: str | None = None
 
     @abstractmethod
     def answer(self, frontend: Frontend) -> Json:
@@ -82,16 +100,27 @@ class QueryBody(RequestModel, ABC):
 
 
 def new_id(prefix: str) -> str:
-    return f"{prefix}{uuid.uuid4().hex}"
+    return f"{prefix}{secrets.token_hex(16)}"
 
 
 def first_given(*values: Any) -> Any:
     return next((value for value in values if value is not None), None)
 
 
-def described_logprob(entry: TokenLogprob, with_ids: bool = False) -> Json:
+def described_logprob(entry: TokenLogprob, with_ids: bool = False, as_prob: bool = False) -> Json:
+    """Describe a token and its alternatives. llama.cpp's `post_sampling_probs` are `as_prob`."""
+    name = "prob" if as_prob else "logprob"
+
     def one(each: TokenLogprob) -> Json:
-        described = {"token": each.token, "logprob": each.logprob, "bytes": [*each.token_bytes]}
+        value = math.exp(each.logprob) if as_prob else each.logprob
+        described = {"token": each.token, name: value, "bytes": [*each.token_bytes]}
         return described | {"id": each.token_id} if with_ids else described
 
-    return one(entry) | {"top_logprobs": [*map(one, entry.top)]}
+    return one(entry) | {f"top_{name}s": [*map(one, entry.top)]}
+
+
+def described_progress(output: RequestOutput) -> Json:
+    assert output.progress
+    total, cached, processed, seconds = output.progress
+    counts = {"total": total, "cache": cached, "processed": processed}
+    return {"prompt_progress": counts | {"time_ms": round(1000 * seconds)}}

@@ -1,9 +1,10 @@
 """The writer for dialects whose reply is a list of blocks, each opened, extended and closed."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from outrider.api.results import TokenLogprob
 from outrider.frontend.outputs import RequestOutput
@@ -26,6 +27,14 @@ class ContentBlock:
     @property
     def text(self) -> str:
         return "".join(self.deltas)
+
+    @property
+    def arguments(self) -> Any:
+        """Return a call's parsed arguments, or none if it has only begun or was cut off."""
+        try:
+            return json.loads(self.text)
+        except (ValueError, RecursionError):
+            return {}
 
 
 class BlockWriter(Writer):

@@ -28,7 +28,7 @@ _UNIONS = {
     "prompt": "text or a list of token ids, or a list of such prompts",
     "stop": "a string or a list of strings",
     "logprobs": "a boolean, or for completions a number",
-    "logit_bias": "an object from integer token ids to numbers, or a list of such pairs",
+    "logit_bias": "an object from token ids or texts to numbers, or a list of such pairs",
     "prediction": '{"type": "content", "content": text or a list of text parts}',
 }
 _PLAIN_TYPES = {"str", "int", "bool", "float"}

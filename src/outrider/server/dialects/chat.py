@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from outrider.api.errors import RequestError
-from outrider.frontend.chat.conversation import MAX_TOOLS, Conversation, effort_arguments
+from outrider.frontend.chat.conversation import MAX_TOOLS, Conversation, effort_arguments, ending_of
 from outrider.frontend.outputs import RequestOutput
 from outrider.frontend.requests import GenerateRequest
 from outrider.server.dialects.base import Defaults, Json, described_logprob, new_id
@@ -44,6 +44,7 @@ class ChatBody(OpenAiBody):
     messages: ListOf[Json]
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
+    post_sampling_probs: bool | None = None
     tools: Annotated[ListOf[FunctionTool], Field(max_length=MAX_TOOLS)] | None = None
     tool_choice: ToolMode | FunctionTool | AllowedToolsChoice | None = None
     parallel_tool_calls: bool | None = None
@@ -59,22 +60,18 @@ class ChatBody(OpenAiBody):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         logprobs = (self.top_logprobs or 0) if self.logprobs else None
-        prompts = [self.conversation()]
-        return self._request_with_choices(prompts, defaults, logprobs, self.prompt_logprobs)
+        prompts, post = [self.conversation()], bool(self.post_sampling_probs)
+        return self._request_with_choices(prompts, defaults, logprobs, self.prompt_logprobs, post)
 
     def writer(self, generation: Generation) -> "ChatWriter":
         return ChatWriter(generation, self)
 
     def conversation(self) -> Conversation:
-        if self.continue_final_message and self.add_generation_prompt:
-            param = "continue_final_message"
-            raise RequestError(f"{param} and add_generation_prompt cannot both be true", param)
         functions = [tool.function for tool in self.tools or ()] or self.functions or ()
-        bare = self.add_generation_prompt is False
         return Conversation(
             messages=self.messages,
             tools=[function.tool() for function in functions],
-            ending="continue" if self.continue_final_message else "bare" if bare else "reply",
+            ending=ending_of(self.add_generation_prompt, self.continue_final_message),
             template_arguments=effort_arguments(self.reasoning_effort)
             | (self.chat_template_kwargs or {}),
             thinking_budget=self.thinking_token_budget,
@@ -116,7 +113,8 @@ class ChatWriter(OpenAiWriter):
         ]
 
     def _content(self, output: RequestOutput, whole: bool) -> Json:
-        message, entries = self._message(output), [*map(described_logprob, output.logprobs)]
+        message, post = self._message(output), self.generation.request.options.post_sampling_probs
+        entries = [described_logprob(entry, as_prob=post) for entry in output.logprobs]
         legacy_call = self._legacy and output.finish == "tool_calls"
         rest = {
             "logprobs": {"content": entries, "refusal": None} if entries else None,

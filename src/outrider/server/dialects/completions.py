@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import ClassVar, cast
+from typing import Annotated, ClassVar, cast
 
-from pydantic import StrictBool, StrictInt
+from pydantic import AfterValidator, StrictBool, StrictInt
 
 from outrider.api.errors import RequestError
 from outrider.api.results import TokenLogprob
@@ -13,21 +13,37 @@ from outrider.frontend.outputs import RequestOutput
 from outrider.frontend.prompts import Mixed
 from outrider.frontend.requests import AnyPrompt, GenerateRequest
 from outrider.server.dialects.base import Defaults, Json, first_given
-from outrider.server.dialects.body import ListOf
+from outrider.server.dialects.body import ListOf, RequestModel
 from outrider.server.dialects.generation import Generation
 from outrider.server.dialects.openai import OpenAiBody, OpenAiWriter
 from outrider.server.dialects.sampling import Alternatives
 from outrider.text.infill import Infill
 
-Prompts = str | ListOf[StrictInt | str] | ListOf[str | ListOf[StrictInt | str]]
+
+def _no_media(data: object) -> None:
+    if data:
+        raise ValueError("this server takes only text, and no images or audio")
 
 
-def listed_prompts(given: str | Sequence[int | str | Mixed]) -> list[str | Mixed]:
+class PromptObject(RequestModel):
+    """A prompt in the form that llama.cpp has for text with images."""
+
+    prompt_string: str
+    multimodal_data: Annotated[object, AfterValidator(_no_media)] = None
+
+
+_Mixed = ListOf[StrictInt | str]
+Prompts = str | PromptObject | _Mixed | ListOf[str | PromptObject | _Mixed]
+
+
+def listed_prompts(
+    given: str | PromptObject | Sequence[int | str | PromptObject | Mixed],
+) -> list[str | Mixed]:
     """Return the prompts. A list with a token id in it is one, in which llama.cpp allows text."""
-    if isinstance(given, str):
-        return [given]
-    several = [each for each in given if not isinstance(each, int)]
-    return several if len(several) == len(given) else [cast(Mixed, given)]
+    listed = [given] if isinstance(given, str | PromptObject) else given
+    texts = (each.prompt_string if isinstance(each, PromptObject) else each for each in listed)
+    several = [each for each in texts if not isinstance(each, int)]
+    return several if len(several) == len(listed) else [cast(Mixed, given)]
 
 
 class CompletionBody(OpenAiBody):

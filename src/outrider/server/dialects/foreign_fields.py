@@ -102,6 +102,9 @@ REPLY_FIELDS = (
     Foreign("prompt_logprobs logprob_token_ids"),
     Foreign("return_tokens return_token_ids", "return_tokens", _OFF),
     Foreign("return_tokens_as_token_ids post_sampling_probs", neutral=_OFF),
+    Foreign("typ_p typical", "typical_p", _ONE),
+    Foreign("nsigma", "top_n_sigma", _OFF_OR_NEGATIVE),
+    Foreign("mirostat_mode", "mirostat", _OFF),
     Foreign("streaming", "stream", _OFF),
     Foreign("include_usage", "stream_options.include_usage", _OFF),
     Foreign(
@@ -135,18 +138,17 @@ REPLY_FIELDS = (
     Foreign("repetition_detection exponential_decay_length_penalty dola_layers force_words_ids"),
     Foreign("forced_bos_token_id forced_eos_token_id top_p_min top_p_decay"),
     Foreign(
-        "num_beams beam_width typical_p typ_p typical tfs_z tfs guidance_scale cfg_scale "
-        "encoder_repetition_penalty",
+        "num_beams beam_width tfs_z tfs guidance_scale cfg_scale encoder_repetition_penalty",
         neutral=_ONE,
     ),
     Foreign(
         "use_beam_search no_repeat_ngram_size top_a top_h epsilon_cutoff eta_cutoff penalty_alpha "
-        "mirostat mirostat_mode dry_multiplier xtc_probability dynatemp_range dynamic_temperature "
+        "dynatemp_range dynamic_temperature "
         "smoothing_factor token_healing grammar_lazy watermark watermarking n_indent "
         "encoder_no_repeat_ngram_size",
         neutral=_OFF,
     ),
-    Foreign("top_n_sigma nsigma t_max_predict_ms max_time", neutral=_OFF_OR_NEGATIVE),
+    Foreign("t_max_predict_ms max_time", neutral=_OFF_OR_NEGATIVE),
     Foreign("adaptive_target", neutral=(-1,)),
     Foreign("min_keep", neutral=(0, 1)),
 )

@@ -8,16 +8,20 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from outrider.api.options import Options
-from outrider.api.params import SamplingParams
+from outrider.api.params import LLAMA_CPP_FIELDS, SamplingParams
 from outrider.api.sampling_settings import (
     LLAMA_CPP_DEFAULTS,
     LLAMA_CPP_RANDOM_SEEDS,
-    LLAMA_CPP_SAMPLERS,
-    VLLM_SAMPLERS,
 )
 from outrider.frontend.outputs import RequestOutput
 from outrider.frontend.requests import AnyPrompt, GenerateRequest
-from outrider.server.dialects.base import Defaults, Json, Writer, described_logprob
+from outrider.server.dialects.base import (
+    Defaults,
+    Json,
+    Writer,
+    described_logprob,
+    described_progress,
+)
 from outrider.server.dialects.body import ListOf, RequestModel
 from outrider.server.dialects.completions import Prompts, listed_prompts
 from outrider.server.dialects.generation import Generation, Totals
@@ -25,6 +29,7 @@ from outrider.server.dialects.sampling import Alternatives, ChoiceCount, Samplin
 from outrider.text.infill import Infill
 
 _MOST_FIELDS = 64
+_BREAKERS = "dry_sequence_breakers"
 
 
 class LlamaCppBody(SamplingBody):
@@ -37,6 +42,7 @@ class LlamaCppBody(SamplingBody):
     n_cmpl: ChoiceCount | None = None
     n_probs: Alternatives | None = None
     logprobs: Alternatives | None = None
+    post_sampling_probs: bool | None = None
     return_tokens: bool | None = None
     response_fields: Annotated[ListOf[Word], Field(max_length=_MOST_FIELDS)] | None = None
 
@@ -47,7 +53,10 @@ class LlamaCppBody(SamplingBody):
         if self.temperature and self.temperature < 0:
             self.temperature = 0.0
         logprobs, choices = self.n_probs or self.logprobs or None, self.n_cmpl or self.n or 1
-        return self._request(prompts, defaults, logprobs=logprobs, choices=choices)
+        post = bool(self.post_sampling_probs and logprobs)
+        return self._request(
+            prompts, defaults, logprobs=logprobs, choices=choices, post_sampling_probs=post
+        )
 
 
 class NativeBody(LlamaCppBody):
@@ -105,6 +114,9 @@ class NativeWriter(Writer):
         nothing: Json = {key: [] for key in emptied}
         return [content, self._result(output, content | nothing | {"content": ""})]
 
+    def progress_events(self, output: RequestOutput) -> list[Json]:
+        return [self._content(output) | described_progress(output)]
+
     def _content(self, output: RequestOutput) -> Json:
         index, text = output.index, output.text_of("text")
         self._counts[index] += len(output.token_ids)
@@ -120,7 +132,8 @@ class NativeWriter(Writer):
             "tokens_evaluated": len(self.generation.engine_requests[output.prompt].prompt),
         }
         if output.logprobs:
-            entries = [described_logprob(entry, with_ids=True) for entry in output.logprobs]
+            post = self.generation.request.options.post_sampling_probs
+            entries = [described_logprob(entry, True, as_prob=post) for entry in output.logprobs]
             content["completion_probabilities"] = entries
         return content
 
@@ -161,7 +174,9 @@ def described_settings(params: SamplingParams, options: Options) -> Json:
         "presence_penalty": params.presence_penalty,
         "frequency_penalty": params.frequency_penalty,
         "repeat_last_n": -1 if window in (None, sys.maxsize) else window,
-        "samplers": LLAMA_CPP_SAMPLERS if options.temperature_last else VLLM_SAMPLERS,
+        "samplers": options.samplers,
+        **{name: getattr(params, name) for name in LLAMA_CPP_FIELDS if name != _BREAKERS},
+        "post_sampling_probs": options.post_sampling_probs,
         "min_tokens": params.min_tokens,
         "ignore_eos": params.ignore_eos,
     }
@@ -172,6 +187,7 @@ def described_rules(params: SamplingParams) -> Json:
     return {
         "seed": max(LLAMA_CPP_RANDOM_SEEDS) if params.seed is None else params.seed,
         "stop": params.stop,
+        _BREAKERS: params.dry_sequence_breakers,
         "logit_bias": [{"token": token, "bias": bias} for token, bias in params.logit_bias.items()],
     }
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 from outrider.api.config import Config
 from outrider.api.errors import RequestError
+from outrider.api.hub_names import without_hub_address
 
 MODEL_NOT_FOUND = "model_not_found"
 _MAX_LENGTH = 512
@@ -58,7 +59,7 @@ def require_served(requested: str | None, config: Config) -> None:
     if not requested or requested in listed:
         return
     shown = requested[:_MAX_LENGTH]
-    if _is_another(shown.strip().lower(), [*listed, *_names_of(config.model)]):
+    if _is_another(without_hub_address(shown.strip()).lower(), [*listed, *_names_of(config.model)]):
         raise RequestError(
             f"the model {shown!r} is not served here; this server has {', '.join(listed)}",
             "model",

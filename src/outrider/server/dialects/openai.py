@@ -8,7 +8,7 @@ from outrider.api.errors import RequestError
 from outrider.api.results import PREDICTION, TokenLogprob
 from outrider.frontend.outputs import RequestOutput
 from outrider.frontend.requests import AnyPrompt, GenerateRequest
-from outrider.server.dialects.base import Defaults, Json, Writer, new_id
+from outrider.server.dialects.base import Defaults, Json, Writer, described_progress, new_id
 from outrider.server.dialects.body import RequestModel
 from outrider.server.dialects.generation import Generation, Totals
 from outrider.server.dialects.sampling import Alternatives, ChoiceCount, SamplingBody
@@ -31,6 +31,7 @@ class OpenAiBody(SamplingBody):
         defaults: Defaults,
         logprobs: int | None,
         prompt_logprobs: int | None,
+        post_sampling_probs: bool = False,
     ) -> GenerateRequest:
         wanted = self.n or 1
         made = self.best_of or wanted
@@ -39,9 +40,16 @@ class OpenAiBody(SamplingBody):
         if made > wanted and self.stream:
             reason = "the best are known only at the end"
             raise RequestError(f"best_of above n cannot be streamed: {reason}", "best_of")
-        options = {"choices": made, "prompt_logprobs": prompt_logprobs}
         best = wanted if made > wanted else None
-        return self._request(prompts, defaults, logprobs=logprobs, best=best, **options)
+        return self._request(
+            prompts,
+            defaults,
+            logprobs=logprobs,
+            prompt_logprobs=prompt_logprobs,
+            choices=made,
+            best=best,
+            post_sampling_probs=post_sampling_probs,
+        )
 
 
 class OpenAiWriter(Writer):
@@ -78,6 +86,9 @@ class OpenAiWriter(Writer):
                 events.append(self._event([]) | {"usage": _usage(totals)})
             events[-1] |= totals.report()
         return events
+
+    def progress_events(self, output: RequestOutput) -> list[Json]:
+        return [self._event([self._choice(output, whole=False)]) | described_progress(output)]
 
     def _event(self, choices: list[Json]) -> Json:
         event: Json = {**self._header, "object": self.chunk_object, "choices": choices}

@@ -18,17 +18,17 @@ def isolated(
     """
     params, options = request.params, request.options
     if not params.cache_salt:
-        steering = request.structure, request.biases, request.allowed_tokens, request.bad_words
-        is_greedy = params.temperature == 0
+        steering = request.structure, request.biases, params.allowed_token_ids, params.bad_words
+        is_greedy = params.temperature == 0 and not options.chain
         # Whoever knows the whole prompt of a plain greedy reply could simply ask for it.
         private_reply = not is_greedy or any(steering)
-        settings = (with_changes(params, max_tokens=None), steering) if private_reply else ()
+        settings = (with_changes(params, max_tokens=None), options.chain, steering)
         repeatable = is_greedy or params.seed is not None
         options = replace(
             options,
             private_prompt=True,
             private_reply=private_reply,
-            settings_digest=_digest(settings) if repeatable else None,
+            settings_digest=_digest(settings if private_reply else ()) if repeatable else None,
         )
     scope = _digest((api_key, end_user, params.cache_salt or None))
     return replace(request, params=with_changes(params, cache_salt=scope), options=options)

@@ -1,22 +1,31 @@
 """The sampling fields of OpenAI, vLLM and llama.cpp, which every dialect takes."""
 
+import contextlib
+import json
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, Field, StrictBool, StrictInt
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, StrictInt
 
 from outrider.api.errors import RequestError
-from outrider.api.params import MAX_LOGPROBS
+from outrider.api.params import (
+    LLAMA_CPP_FIELDS,
+    MAX_CHOICES,
+    MAX_LOGPROBS,
+    MAX_WORD_LENGTH,
+    MAX_WORDS,
+)
 from outrider.api.sampling_settings import resolve
 from outrider.frontend.defaults import merge_settings
 from outrider.frontend.requests import AnyPrompt, GenerateRequest
 from outrider.server.dialects.base import Defaults, GenerationBody, first_given
 from outrider.server.dialects.body import ListOf, RequestModel
-from outrider.server.dialects.structure import StructureFields, choices_without
+from outrider.server.dialects.structure import StructureFields
 
-MAX_CHOICES, MAX_REPLIES = 128, 1024
-MAX_WORDS, MAX_WORD_LENGTH = 1024, 256
+MAX_REPLIES = 1024
 _NO_LIMIT = -1
+_INTEGER = re.compile(r"\s*[-+]?[0-9]+\s*")
 _PASSED_THROUGH = {
     "min_tokens",
     "temperature",
@@ -32,6 +41,11 @@ _PASSED_THROUGH = {
     "ignore_eos",
     "speculation",
     "cache_salt",
+    "allowed_token_ids",
+    "bad_words",
+    "include_stop_str_in_output",
+    "skip_special_tokens",
+    *LLAMA_CPP_FIELDS,
 }
 
 
@@ -39,6 +53,13 @@ def _checked_limit(limit: int) -> int:
     if limit < _NO_LIMIT:
         raise ValueError(f"must be at least 0, or {_NO_LIMIT} for no limit")
     return limit
+
+
+def _unpacked(breakers: object) -> object:
+    """Read a list in JSON text, as SillyTavern sends it to some servers."""
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        return json.loads(breakers)  # type: ignore[arg-type]
+    return breakers
 
 
 TokenLimit = Annotated[int, AfterValidator(_checked_limit)]
@@ -82,8 +103,20 @@ class SamplingBody(GenerationBody, StructureFields):
     repetition_penalty: float | None = None
     repeat_penalty: float | None = None
     repeat_last_n: TokenLimit | None = None
+    typical_p: float | None = None
+    top_n_sigma: float | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    dry_multiplier: float | None = None
+    dry_base: float | None = None
+    dry_allowed_length: int | None = None
+    dry_penalty_last_n: int | None = None
+    dry_sequence_breakers: Annotated[ListOf[str] | str, BeforeValidator(_unpacked)] | None = None
+    mirostat: int | None = None
+    mirostat_tau: float | None = None
+    mirostat_eta: float | None = None
     logit_bias: (
-        Annotated[dict[int, Bias], Field(fail_fast=True)]
+        Annotated[dict[Word, Bias], Field(fail_fast=True)]
         | ListOf[tuple[StrictInt | Word, Bias]]
         | None
     ) = None
@@ -101,6 +134,7 @@ class SamplingBody(GenerationBody, StructureFields):
     prediction: Prediction | None = None
     cache_salt: str | None = None
     cache_prompt: bool | None = None
+    return_progress: bool | None = None
 
     def _request(
         self,
@@ -108,6 +142,8 @@ class SamplingBody(GenerationBody, StructureFields):
         defaults: Defaults,
         *,
         logprobs: int | None = None,
+        prompt_logprobs: int | None = None,
+        choices: int = 1,
         best: int | None = None,
         **options: Any,
     ) -> GenerateRequest:
@@ -116,7 +152,9 @@ class SamplingBody(GenerationBody, StructureFields):
             "max_tokens": limit,
             "repetition_penalty": first_given(self.repetition_penalty, self.repeat_penalty),
             "samplers": self.samplers or None,
+            "n": choices,
             "logprobs": logprobs,
+            "prompt_logprobs": prompt_logprobs,
             "prediction": self.prediction and self.prediction.text,
         }
         given = {name: value for name, value in given.items() if value is not None}
@@ -128,13 +166,10 @@ class SamplingBody(GenerationBody, StructureFields):
             merge_settings(merge_settings(self.fallbacks, defaults), given),
             prompt_only=limit == 0,
             reuse_prefix=self.cache_prompt is not False,
-            keep_stop_string=bool(self.include_stop_str_in_output),
-            keep_special_tokens=self.skip_special_tokens is False,
+            report_progress=bool(self.stream and self.return_progress),
             **options,
         )
         param, structure = self.chosen_structure()
-        if structure and structure.kind == "choice" and self.bad_words:
-            structure = choices_without(self.bad_words, structure, param)
         if not prompts:
             raise RequestError("the prompt is empty", "prompt")
         if (replies := len(prompts) * all_options.choices) > MAX_REPLIES:
@@ -148,15 +183,22 @@ class SamplingBody(GenerationBody, StructureFields):
             structure=structure,
             structure_param=param,
             biases=self._biases(),
-            allowed_tokens=self.allowed_token_ids,
-            bad_words=self.bad_words or (),
             add_special_tokens=self.add_special_tokens,
             keep_last=self.truncate_prompt_tokens,
         )
 
     def _biases(self) -> dict[int | str, Any]:
         """Read `logit_bias`. llama.cpp also takes texts for ids, and `false` (here None) to ban."""
-        biases = {k: None if v is False else v for k, v in dict(self.logit_bias or ()).items()}
+        given = self.logit_bias or []
+        pairs = (
+            [(_id_or_text(k), v) for k, v in given.items()] if isinstance(given, dict) else given
+        )
+        biases = {key: None if value is False else value for key, value in pairs}
         if sum(isinstance(key, str) for key in biases) > MAX_WORDS:
             raise RequestError(f"logit_bias is over the limit of {MAX_WORDS} texts", "logit_bias")
         return biases
+
+
+def _id_or_text(key: str) -> int | str:
+    """Read an object's key, which is text in JSON even where it means a token's id."""
+    return int(key) if _INTEGER.fullmatch(key) else key

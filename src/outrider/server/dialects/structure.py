@@ -1,20 +1,15 @@
 """The many ways to ask for structured output: OpenAI's, vLLM's and llama.cpp's."""
 
-import json
-import re
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
 from outrider.api.errors import RequestError
-from outrider.frontend.chat.conversation import schema_text
+from outrider.frontend.structures import ANY_OBJECT, of_choices, of_grammar, of_regex, of_schema
 from outrider.server.dialects.base import Json
 from outrider.server.dialects.body import ListOf, RequestModel
 from outrider.server.dialects.foreign_fields import Foreign
 from outrider.structured_output.source import Structure
-from outrider.system.json_limits import parse_within_limits
-
-_ANY_OBJECT = {"type": "object"}
 
 
 class NamedSchema(RequestModel):
@@ -59,17 +54,17 @@ class StructureFields(RequestModel):
         schema = self.json_schema if self.grammar is None else self.json_schema or None
         return [
             of_format("response_format", self.response_format),
-            ("json_schema", _of_schema(schema, "json_schema")),
-            ("grammar", _of_grammar(self.grammar)),
-            ("guided_json", _of_schema(self.guided_json, "guided_json")),
-            ("guided_regex", _of_regex(self.guided_regex)),
-            ("guided_choice", _of_choices(self.guided_choice, "guided_choice")),
-            ("guided_grammar", _of_grammar(self.guided_grammar)),
-            (param, _of_schema(nested.json_, param)),
-            (param, _of_schema(_ANY_OBJECT if nested.json_object else None, param)),
-            (param, _of_regex(nested.regex)),
-            (param, _of_choices(nested.choice, param)),
-            (param, _of_grammar(nested.grammar)),
+            ("json_schema", of_schema(schema, "json_schema")),
+            ("grammar", of_grammar(self.grammar)),
+            ("guided_json", of_schema(self.guided_json, "guided_json")),
+            ("guided_regex", of_regex(self.guided_regex)),
+            ("guided_choice", of_choices(self.guided_choice, "guided_choice")),
+            ("guided_grammar", of_grammar(self.guided_grammar)),
+            (param, of_schema(nested.json_, param)),
+            (param, of_schema(ANY_OBJECT if nested.json_object else None, param)),
+            (param, of_regex(nested.regex)),
+            (param, of_choices(nested.choice, param)),
+            (param, of_grammar(nested.grammar)),
         ]
 
     def chosen_structure(self) -> tuple[str, Structure | None]:
@@ -86,43 +81,4 @@ def of_format(param: str, asked: Format | None) -> tuple[str, Structure | None]:
     schema = (asked.json_schema or asked).schema_
     if asked.type == "json_schema" and schema is None:
         raise RequestError(f"{param} is of the type json_schema, but has no schema", param)
-    return param, _of_schema(_ANY_OBJECT if schema is None else schema, param)
-
-
-def _of_schema(schema: Any, param: str) -> Structure | None:
-    if schema is None:
-        return None
-    try:
-        schema = parse_within_limits(schema, "it") if isinstance(schema, str) else schema
-        if isinstance(schema, dict):
-            return Structure("json_schema", schema_text(schema, param))
-    except ValueError as error:
-        raise RequestError(f"{param} is not valid JSON: {error}", param) from None
-    raise RequestError(f"{param} must be a JSON schema, which is an object", param)
-
-
-def _of_regex(regex: str | None) -> Structure | None:
-    return None if regex is None else Structure("regex", regex)
-
-
-def _of_grammar(grammar: str | None) -> Structure | None:
-    return Structure("gbnf", grammar) if grammar else None
-
-
-def choices_without(bad_words: list[str], choices: Structure, param: str) -> Structure:
-    """Drop the choices with a bad word. Once one has begun, the grammar would force its end."""
-    bad = set(map(str.strip, bad_words))
-    kept = [
-        choice
-        for choice in json.loads(choices.source)
-        if bad.isdisjoint([choice.strip(), *re.findall(r"\w+", choice)])
-    ]
-    if not kept:
-        raise RequestError(f"bad_words bans every choice of {param}", param)
-    return choices._replace(source=json.dumps(kept))
-
-
-def _of_choices(choices: list[str] | None, param: str) -> Structure | None:
-    if choices == []:
-        raise RequestError(f"{param} lists no choices", param)
-    return None if choices is None else Structure("choice", json.dumps(choices))
+    return param, of_schema(ANY_OBJECT if schema is None else schema, param)

@@ -1,8 +1,9 @@
-"""`/tokenize` and `/detokenize`, for the clients of both llama.cpp and vLLM."""
+"""The routes that show or count a prompt's tokens, for the clients of llama.cpp and vLLM."""
 
 from pydantic import StrictInt
 
 from outrider.api.errors import RequestError
+from outrider.frontend.chat.conversation import Conversation
 from outrider.frontend.frontend import Frontend
 from outrider.server.dialects.base import Json, QueryBody, first_given
 from outrider.server.dialects.body import ListOf
@@ -14,7 +15,37 @@ MAX_BYTES, MAX_TOKENS = 1 << 20, 1 << 17
 _BYTES_PER_TOKEN = 8
 
 
-class TokenizeBody(QueryBody):
+class ChatFields(QueryBody):
+    """Holds those fields of a chat request that shape its prompt."""
+
+    messages: ListOf[Json] | None = None
+    tools: ListOf[FunctionTool] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: Json | None = None
+    reasoning_effort: str | None = None
+
+    def conversation(self) -> Conversation:
+        own = self.model_dump(include=set(ChatFields.model_fields))
+        return ChatBody.model_validate(own | {"messages": self.messages or []}).conversation()
+
+
+class ApplyTemplateBody(ChatFields):
+    """Return the prompt that the chat template makes of a conversation."""
+
+    def answer(self, frontend: Frontend) -> Json:
+        return {"prompt": "".join(frontend.prompts.render(self.conversation())[0])}
+
+
+class ChatTokensBody(ChatFields):
+    """Count the tokens of a chat's prompt."""
+
+    def answer(self, frontend: Frontend) -> Json:
+        count = frontend.prompts.count(self.conversation())
+        return {"object": "response.input_tokens", "input_tokens": count}
+
+
+class TokenizeBody(ChatFields):
     """Turn llama.cpp's `content`, or vLLM's `prompt` or `messages`, into token ids."""
 
     foreign_fields = (*PROMPT_FIELDS, *TOKENIZER_FIELDS)
@@ -25,19 +56,12 @@ class TokenizeBody(QueryBody):
     with_pieces: bool | None = None
     prompt: str | None = None
     add_special_tokens: bool | None = None
-    messages: ListOf[Json] | None = None
-    tools: ListOf[FunctionTool] | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
-    chat_template_kwargs: Json | None = None
-    reasoning_effort: str | None = None
 
     def answer(self, frontend: Frontend) -> Json:
         tokenizer, text = frontend.model.tokenizer, first_given(self.content, self.prompt, "")
         apart = None
         if self.messages is not None:
-            chat = ChatBody(**self.model_dump(include=set(ChatBody.model_fields)))
-            apart, _ = frontend.prompts.render(chat.conversation())
+            apart, _ = frontend.prompts.render(self.conversation())
             text = "".join(apart)
         limit = max(MAX_BYTES, _BYTES_PER_TOKEN * frontend.context)
         if len(text.encode(errors="replace")) > limit:

@@ -1,12 +1,18 @@
 """What the chat dialects share in asking for tools and for reasoning."""
 
+import logging
+from collections.abc import Collection
+from functools import lru_cache
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
+from outrider.api.errors import did_you_mean
 from outrider.frontend.chat.conversation import Tool
 from outrider.server.dialects.base import Json
 from outrider.server.dialects.body import RequestModel
+
+logger = logging.getLogger(__name__)
 
 Budget = Annotated[int, Field(ge=0)]
 ToolMode = Literal["none", "auto", "required"]
@@ -20,6 +26,30 @@ class FunctionDefinition(RequestModel):
 
     def tool(self) -> Tool:
         return Tool(self.name, self.description, self.parameters, self.strict)
+
+
+class HostedTool(RequestModel):
+    """A tool that OpenAI's or Anthropic's servers run or define, such as a web search."""
+
+    type: str
+
+    @field_validator("type")
+    @classmethod
+    def _is_no_slip(cls, kind: str) -> str:
+        if did_you_mean(kind, ("function", "custom", "namespace")):
+            raise ValueError(f"{kind!r} is not a type of tool in this API")
+        return kind
+
+
+def log_skipped(kinds: Collection[str]) -> None:
+    if kinds:
+        _log_once(ascii(sorted({*kinds}))[1:-1][:200])
+
+
+@lru_cache(256)
+def _log_once(kinds: str) -> None:
+    """Log a line, though not again for each turn of an agent."""
+    logger.warning("Skipping tools that this server cannot run: %s", kinds)
 
 
 def tool_settings(mode: str, parallel: bool, names: set[str] | None = None) -> dict[str, Any]:

@@ -6,33 +6,43 @@ from typing import Any
 
 from fastapi import FastAPI, Response
 from fastapi.responses import PlainTextResponse
+from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from outrider.api.errors import did_you_mean
 from outrider.server.dialects import inspection
-from outrider.server.dialects.anthropic import CountTokensBody, MessagesBody
+from outrider.server.dialects.anthropic.messages import CountTokensBody, MessagesBody
 from outrider.server.dialects.base import GenerationBody, Json, QueryBody
 from outrider.server.dialects.chat import ChatBody
 from outrider.server.dialects.completions import CompletionBody
 from outrider.server.dialects.llama_cpp import InfillBody, NativeBody
 from outrider.server.dialects.model_names import require_served
-from outrider.server.dialects.responses import ResponsesBody
-from outrider.server.dialects.tokens import DetokenizeBody, TokenizeBody
+from outrider.server.dialects.responses.request import InputTokensBody, ResponsesBody
+from outrider.server.dialects.tokens import (
+    ApplyTemplateBody,
+    ChatTokensBody,
+    DetokenizeBody,
+    TokenizeBody,
+)
 from outrider.server.http.auth import OPEN_PATHS, AuthMiddleware
 from outrider.server.http.errors import add_error_handlers
 from outrider.server.http.handler import PostHandler
 from outrider.server.http.page_routes import add_page
 from outrider.server.http.responder import json_response
 from outrider.server.http.state import AppState
+from outrider.server.http.stored_routes import add_stored_routes
 
 POST_ROUTES: dict[str, type[GenerationBody | QueryBody]] = {
     "/v1/completions": CompletionBody,
     "/v1/chat/completions": ChatBody,
+    "/v1/chat/completions/input_tokens": ChatTokensBody,
     "/v1/responses": ResponsesBody,
+    "/v1/responses/input_tokens": InputTokensBody,
     "/v1/messages": MessagesBody,
     "/v1/messages/count_tokens": CountTokensBody,
     "/completion": NativeBody,
@@ -40,11 +50,12 @@ POST_ROUTES: dict[str, type[GenerationBody | QueryBody]] = {
     "/infill": InfillBody,
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
+    "/apply-template": ApplyTemplateBody,
 }
 _REFUSALS = {
     "400": "The request is invalid, or past a limit",
     "401": "The API key is missing or wrong",
-    "404": "The request names another model",
+    "404": "The request names another model, or a response that is not stored",
     "408": "The body stopped coming",
     "413": "The body is too large",
     "429": "The queue is full",
@@ -57,9 +68,13 @@ def create_app(state: AppState, loopback_port: int | None = None) -> ASGIApp:
     """Build the app. Give `loopback_port` if only this machine can reach the server's port."""
     app, settings = FastAPI(title="Outrider", openapi_url=None), state.settings
     add_error_handlers(app)
-    for path, body_type in POST_ROUTES.items():
+    # As in llama.cpp, the /v1 may be left out, except that /completions is its own route.
+    bare = {path.removeprefix("/v1"): body_type for path, body_type in POST_ROUTES.items()}
+    for path, body_type in (bare | POST_ROUTES).items():
         app.routes.append(Route(path, PostHandler(state, body_type), methods=["POST"]))
     _add_get_routes(app, state)
+    add_stored_routes(app, state)
+    app.router.default = _refusal_of_unknown_routes(app)
     page_files = add_page(app, state) if settings.page else ()
     guarded = AuthMiddleware(app, settings, page_files, loopback_port)
     if not settings.allowed_origins:
@@ -68,10 +83,22 @@ def create_app(state: AppState, loopback_port: int | None = None) -> ASGIApp:
         guarded,
         allow_origins=[origin.rstrip("/") for origin in settings.allowed_origins],
         allow_credentials=settings.allow_credentials,
-        allow_methods=["GET", "POST"],
+        allow_methods=["GET", "POST", "DELETE"],
         allow_headers=["*"],
         expose_headers=["x-request-id", "request-id", "retry-after"],
     )
+
+
+def _refusal_of_unknown_routes(app: FastAPI) -> ASGIApp:
+    gets = [r.path for r in app.routes if isinstance(r, APIRoute) and r.include_in_schema]
+    served = f"POST {', '.join(POST_ROUTES)}; GET {', '.join(dict.fromkeys(gets))}"
+
+    async def refuse(scope: Scope, _receive: Receive, _send: Send) -> None:
+        path = scope["path"][:200]
+        hint = did_you_mean(path, [*POST_ROUTES, *gets]) or "."
+        raise HTTPException(404, f"{path!r} is not a route{hint} This server has {served}")
+
+    return refuse
 
 
 def _add_get_routes(app: FastAPI, state: AppState) -> None:
@@ -88,6 +115,7 @@ def _add_get_routes(app: FastAPI, state: AppState) -> None:
         """Prometheus metrics."""
         return Response(await state.engine.metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
+    @app.get("/models", include_in_schema=False)
     @app.get("/v1/models")
     async def models() -> Response:
         """The one model, under each of its names."""

@@ -7,7 +7,13 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from outrider.api.errors import EngineClosedError, EngineError, OutriderError, RequestError
+from outrider.api.errors import (
+    ContextLengthError,
+    EngineClosedError,
+    EngineError,
+    OutriderError,
+    RequestError,
+)
 from outrider.server.dialects.model_names import MODEL_NOT_FOUND
 
 CLIENT_WENT_AWAY = 499
@@ -42,13 +48,18 @@ def status_of(error: Exception) -> int:
 def error_body(error: Exception, path: str) -> dict[str, Any]:
     status = status_of(error)
     message = error.detail if isinstance(error, HTTPException) else str(error)
-    if path.startswith("/v1/messages"):
+    if path.removeprefix("/v1").startswith("/messages"):
         kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
+        if isinstance(error, ContextLengthError):  # Claude Code reads these numbers, and compacts.
+            message = f"prompt is too long: {error.tokens} tokens > {error.context - 1} maximum"
         return {"type": "error", "error": {"type": kind, "message": message}}
     param, code = (error.param, error.code) if isinstance(error, RequestError) else (None, None)
     llama_cpp = path == "/v1/health" or not path.startswith("/v1/")
     kind = _OPENAI_TYPES.get(status, "invalid_request_error")
-    details = {"message": message, "type": kind, "param": param}
+    details: dict[str, Any] = {"message": message, "type": kind, "param": param}
+    if isinstance(error, ContextLengthError):
+        details |= {"n_prompt_tokens": error.tokens, "n_ctx": error.context}
+        details["type"] = "exceed_context_size_error" if llama_cpp else kind
     return {"error": details | {"code": status if llama_cpp else code}}
 
 

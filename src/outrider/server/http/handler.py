@@ -6,6 +6,7 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from outrider.api.errors import ContextLengthError
 from outrider.frontend.requests import GenerateRequest
 from outrider.server.dialects.base import GenerationBody, QueryBody
 from outrider.server.dialects.body import parse_body
@@ -13,7 +14,7 @@ from outrider.server.dialects.model_names import require_served
 from outrider.server.dialects.privacy import isolated
 from outrider.server.http.admission import AdmissionSlot
 from outrider.server.http.auth import CONTEXT_KEY, RequestContext
-from outrider.server.http.responder import Responder, json_response, unless_disconnected
+from outrider.server.http.responder import Responder, framed, json_response, unless_disconnected
 from outrider.server.http.state import AppState
 from outrider.system.json_limits import check_structure
 
@@ -48,13 +49,21 @@ class PostHandler:
         self, data: bytes, slot: AdmissionSlot, responder: Responder, context: RequestContext
     ) -> Response | None:
         """Return the answer to a query, or generate a reply and send it."""
-        read = await self.state.frontend.executor.run(len(data), self._read, data, context.key)
-        if isinstance(read, Response):
-            return read
-        body, request, values = read
-        slot.hold_body(len(data) + min(_BYTES_PER_VALUE * values, _MOST_GROWTH))
-        slot.hold_replies(request.replies)
-        generation, log = await self.state.engine.generate(request), context.log_fields
+        run = self.state.frontend.executor.run
+        body, size, values = await run(len(data), self._parse, data, context.key)
+        slot.hold_body(size + min(_BYTES_PER_VALUE * values, _MOST_GROWTH))
+        if isinstance(body, QueryBody):
+            return await run(size, lambda: json_response(body.answer(self.state.frontend)))
+        try:
+            request = await run(size, self._request, body, size, context.key)
+            slot.hold_replies(request.replies)
+            generation, log = await self.state.engine.generate(request), context.log_fields
+        except ContextLengthError as error:
+            if not (body.stream and (events := body.overflow_events(error, self.state.frontend))):
+                raise
+            return Response(
+                framed(events, named=True), headers={"content-type": "text/event-stream"}
+            )
         if self.state.settings.log_prompts:
             decode = generation.frontend.model.tokenizer.decode
             log["prompts"] = [decode(each.prompt) for each in generation.engine_requests]
@@ -69,15 +78,16 @@ class PostHandler:
                 log["tokens_per_step"] = round(totals.speculation.tokens_per_step, 2)
         return None
 
-    def _read(
+    def _parse(
         self, data: bytes, api_key: int | None
-    ) -> Response | tuple[GenerationBody, GenerateRequest, int]:
-        """Answer a query, or return a body, its request and its size in values."""
-        frontend, values = self.state.frontend, check_structure(data, "the request body")
-        body = parse_body(data, self.body_type, frontend.model.supports_reasoning)
+    ) -> tuple[GenerationBody | QueryBody, int, int]:
+        """Return the body, its bytes with all that it refers to, and its size in values."""
+        model, values = self.state.frontend.model, check_structure(data, "the request body")
+        body = parse_body(data, self.body_type, model.supports_reasoning)
         assert isinstance(body, GenerationBody | QueryBody)
-        require_served(body.model, frontend.model.config)
-        if isinstance(body, QueryBody):
-            return json_response(body.answer(frontend))
-        request = replace(body.to_request(frontend.model.defaults), body_bytes=len(data))
-        return body, isolated(request, api_key, body.end_user), values
+        require_served(body.model, model.config)
+        return body, len(data) + body.recall(self.state.responses, api_key), values
+
+    def _request(self, body: GenerationBody, size: int, api_key: int | None) -> GenerateRequest:
+        request = replace(body.to_request(self.state.frontend.model.defaults), body_bytes=size)
+        return isolated(request, api_key, body.end_user)

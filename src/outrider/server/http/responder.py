@@ -36,6 +36,13 @@ def json_response(content: Any) -> Response:
     return Response(_encode(content), media_type="application/json")
 
 
+def framed(events: list[Json], named: bool, encode: Encode = _encode) -> str:
+    """Write server-sent events, each `named` by its type or not."""
+    if named:
+        return "".join([f"event: {event['type']}\ndata: {encode(event)}\n\n" for event in events])
+    return "".join([f"data: {encode(event)}\n\n" for event in events])
+
+
 async def _written(
     generation: Generation, outputs: Sequence[RequestOutput], write: Callable[[Encode], str]
 ) -> str:
@@ -81,18 +88,19 @@ class Responder:
     async def stream(self, generation: Generation, writer: Writer) -> None:
         """Send the reply as server-sent events. A late failure is the last event."""
 
-        def framed(events: list[Json], encode: Encode = _encode) -> str:
-            if writer.names_events:
-                return "".join([f"event: {e['type']}\ndata: {encode(e)}\n\n" for e in events])
-            return "".join([f"data: {encode(event)}\n\n" for event in events])
+        named = writer.names_events
 
         def frames(outputs: list[RequestOutput], encode: Encode) -> str:
-            return "".join([framed(writer.events(output), encode) for output in outputs])
+            each = (writer.progress_events(o) if o.progress else writer.events(o) for o in outputs)
+            return "".join([framed(events, named, encode) for events in each])
+
+        def sign_of_life() -> str:
+            return framed(writer.keep_alive_events(), named) or ": keep-alive\n\n"
 
         await self._begin(b"text/event-stream")
-        await self._write(framed(writer.opening_events()))
+        await self._write(framed(writer.opening_events(), named))
         ending = writer.terminator
-        async with self._kept_alive(KEEP_ALIVE_SECONDS, writer.keep_alive):
+        async with self._kept_alive(KEEP_ALIVE_SECONDS, sign_of_life):
             try:
                 async with contextlib.aclosing(generation.stream()) as batches:
                     async for outputs in batches:
@@ -100,13 +108,13 @@ class Responder:
                         await self._write(await _written(generation, outputs, write))
             except OutriderError as error:
                 body = error_body(error, self._scope["path"])
-                ending = framed(writer.failure_events(body)) + ending
+                ending = framed(writer.failure_events(body), named) + ending
         await self._write(ending, last=True)
 
     async def whole(self, generation: Generation, writer: Writer) -> None:
         """Send the reply as one JSON body. After a long wait, blank lines go before it."""
         try:
-            async with self._kept_alive(SILENT_SECONDS, "\n"):
+            async with self._kept_alive(SILENT_SECONDS, lambda: "\n"):
                 replies, totals = await generation.whole()
         except OutriderError as error:
             if not self.begun:
@@ -122,14 +130,16 @@ class Responder:
         await self._write(text, last=True)
 
     @contextlib.asynccontextmanager
-    async def _kept_alive(self, first_wait: float, filler: str) -> AsyncIterator[None]:
+    async def _kept_alive(
+        self, first_wait: float, filler: Callable[[], str]
+    ) -> AsyncIterator[None]:
         async def ping() -> None:
             await asyncio.sleep(first_wait)
             if not self.begun:
                 await self._begin(b"application/json")
             with contextlib.suppress(ClientDisconnect):  # the reply's own writes will find that too
                 while True:
-                    await self._write(filler)
+                    await self._write(filler())
                     await asyncio.sleep(KEEP_ALIVE_SECONDS)
 
         pinging = asyncio.create_task(ping())

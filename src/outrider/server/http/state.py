@@ -5,6 +5,7 @@ import time
 from starlette.exceptions import HTTPException
 
 from outrider.frontend.frontend import Frontend
+from outrider.server.dialects.store import ResponseStore
 from outrider.server.engines import EngineClient, LocalEngine
 from outrider.server.http.admission import Admission, Uploads
 from outrider.server.settings import ServerSettings
@@ -15,6 +16,7 @@ class AppState:
     def __init__(self, settings: ServerSettings) -> None:
         self.settings = settings
         self.admission, self.uploads = Admission(), Uploads()
+        self.responses = ResponseStore()
         self.started_at = int(time.time())
         self.draining = False
         self._engine: EngineClient | None = None

@@ -13,10 +13,13 @@ from outrider.structured_output.vocabulary import GrammarVocabulary
 _MAX_JOINED_LENGTH = 1000
 
 
-def gbnf_to_lark(source: str, vocabulary: GrammarVocabulary) -> tuple[str, set[int], bool]:
+def gbnf_to_lark(
+    source: str, vocabulary: GrammarVocabulary, lazy: bool = False
+) -> tuple[str, set[int], bool]:
     """Return the Lark, the tokens that the grammar names, and whether a rule can never end.
 
     As in llama.cpp, no text may match a named token. `root ::= "a" root` never ends.
+    If `lazy`, a grammar that is one lexeme ends at its first whole match, as other text follows.
     """
     rules = rewriting.without_tail_recursion(parse(source, vocabulary.tokens))
     spans = tree.merged(rewriting.named_tokens(rules), len(vocabulary.tokens) - 1)
@@ -25,7 +28,7 @@ def gbnf_to_lark(source: str, vocabulary: GrammarVocabulary) -> tuple[str, set[i
         rules, len(vocabulary.tokens), vocabulary.special_token_ids, vocabulary.end_tokens
     )
     lexemes = Lexemes(rules)
-    return _LarkWriter(rules, lexemes).lark(), named, _is_endless(rules, lexemes)
+    return _LarkWriter(rules, lexemes).lark(lazy), named, _is_endless(rules, lexemes)
 
 
 class _LarkWriter:
@@ -41,10 +44,13 @@ class _LarkWriter:
         self._texts: dict[str, str] = {}  # By terminal, for those that match only one text.
         self._called, self._pending = {"root": "start"}, ["root"]
 
-    def lark(self) -> str:
+    def lark(self, lazy: bool) -> str:
         for name in self._lexemes.regular_rules:  # In this order, no reference is followed far.
             self._terminal(self._rules[name])
         lines = []
+        if lazy and self._rules["root"] in self._lexemes:
+            self._called["root"] = "whole[lazy]"
+            lines.append("start: whole")
         while self._pending:
             name = self._pending.pop()
             lines.append(f"{self._called[name]}: {self._rule(self._rules[name])}")

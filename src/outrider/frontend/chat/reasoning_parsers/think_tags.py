@@ -1,17 +1,36 @@
-"""The reasoning parser for `<think>...</think>`: Qwen3, Qwen3.5 and DeepSeek-R1's distills."""
+"""The reasoning parser for `<think>...</think>`: Qwen3 and later, GLM, DeepSeek and Kimi."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
 
 from outrider.frontend.chat.lark_builder import LarkBuilder
 from outrider.frontend.chat.reasoning_parsers.base import Delimiters, ReasoningParser
 from outrider.frontend.chat.reply_options import ReasoningState, ReplyOptions
 from outrider.frontend.chat.scanner import Parsing, Scanner
+from outrider.structured_output.source import literal
 from outrider.text.control_tokens import THINK_CLOSE, THINK_OPEN
+
+_THINKING_SWITCH = re.compile(r"(?<![\w.])thinking is (not )?defined")
 
 
 class ThinkTagsReasoningParser(ReasoningParser):
-    """Treats the tags as ordinary text unless the chat template `has_tags`."""
+    """Treats the tags as ordinary text unless the `source` of the chat template has one."""
 
-    def __init__(self, has_tags: bool = True) -> None:
-        self._has_tags = has_tags
+    def __init__(self, source: str = THINK_OPEN) -> None:
+        self._has_tags = THINK_OPEN in source or THINK_CLOSE in source
+        lacks_switch = self._has_tags and "enable_thinking" not in source
+        # DeepSeek and Kimi have another name for the switch.
+        self._reads_thinking = lacks_switch and bool(_THINKING_SWITCH.search(source))
+        # GLM-5.3 cannot stop reasoning, and takes any effort but low and high for its highest.
+        self._always_reasons = lacks_switch and "reasoning_effort" in source
+
+    def template_variables(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        if self._reads_thinking and "enable_thinking" in given:
+            return {"thinking": given["enable_thinking"], **given}
+        if self._always_reasons and given.get("enable_thinking") is False:
+            return {**given, "reasoning_effort": "low"}
+        return given
 
     def initial_state(self, prompt: str, reply_so_far: str | None) -> ReasoningState:
         ending, reply = prompt.rstrip(), reply_so_far or ""
@@ -31,7 +50,8 @@ class ThinkTagsReasoningParser(ReasoningParser):
         spaces = "" if structure and structure.kind == "gbnf" else "\\s*"
         grammar.add("opening[lazy]", f"/{spaces}{THINK_OPEN}/")
         grammar.add("thought[lazy]", f'ANY_TEXT "{THINK_CLOSE}"')
-        thought = "thought" if options.free_text else 'thought "\\n\\n"'
+        gap = "" if options.free_text else options.tool_parser.after_reasoning
+        thought = f"thought {literal(gap)}" if gap else "thought"
         first = {"possible": f"(opening {thought})?", "begun": thought}
         if structure and structure.kind != "json_schema" and "<" in structure.source:
             del first["possible"]  # The structure's tags come first, and one may be <think>.

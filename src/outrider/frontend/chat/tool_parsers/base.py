@@ -1,7 +1,7 @@
 """The interface of a tool-call parser, which has a part in the prompt and the grammar too."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from outrider.frontend.chat.conversation import Tool
@@ -14,6 +14,8 @@ class ToolParser(ABC):
     name: str
     # The rule that replaces `calls` where the other possible answer is a regex or a choice.
     calls_beside_regex = "calls"
+    # What the model writes between </think> and a call.
+    after_reasoning = "\n\n"
 
     @abstractmethod
     def add_rules(self, grammar: LarkBuilder, tools: Sequence[Tool], parallel: bool) -> None:
@@ -25,6 +27,10 @@ class ToolParser(ABC):
 
     def adapt_messages(self, messages: Messages) -> Messages:
         """Rewrite earlier calls and their results for the template, perhaps in place."""
+        return messages
+
+    def introduce_tools(self, messages: Messages, tools: Sequence[Mapping[str, Any]]) -> Messages:
+        """Describe the tools in the messages, for a template that lists none itself."""
         return messages
 
     def adapt_tool(self, tool: dict[str, Any]) -> dict[str, Any]:

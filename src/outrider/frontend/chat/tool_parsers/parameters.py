@@ -7,7 +7,7 @@ from typing import Any
 from outrider.frontend.chat.conversation import Tool, schema_text
 from outrider.frontend.chat.lark_builder import MAX_IN_ANY_ORDER, LarkBuilder
 from outrider.structured_output.json_schema import listed_values, referred_to
-from outrider.structured_output.source import Structure, literal
+from outrider.structured_output.source import Enclosure, Structure, literal
 
 Schema = Mapping[str, Any]
 
@@ -123,6 +123,10 @@ def json_arguments_rule(grammar: LarkBuilder, tool: Tool) -> str:
     Only a strict tool keeps the schema's order, which costs the arguments a model thinks of late.
     """
     parameters, schema = ToolParameters(tool), tool.schema
+    if tool.text_grammar:
+        [name], enclosure = parameters.schemas, Enclosure(escaped=True, ending='"')
+        text = grammar.embed_for_tool(tool.text_grammar._replace(enclosure=enclosure))
+        return literal(f'{{{literal(name)}: "') + f' {text} "}}"'
     if parameters.closed and not tool.strict and len(parameters.schemas) <= MAX_IN_ANY_ORDER:
         pairs = []
         for name in parameters.schemas:

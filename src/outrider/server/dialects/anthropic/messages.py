@@ -1,18 +1,16 @@
-"""Anthropic's `/v1/messages` and `/v1/messages/count_tokens`."""
+"""The bodies of Anthropic's routes, and the writer of their replies."""
 
-import json
-from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from outrider.api.errors import RequestError
 from outrider.api.results import TokenLogprob
-from outrider.frontend.chat.conversation import Conversation, Tool
-from outrider.frontend.chat.messages import require_text
+from outrider.frontend.chat.conversation import Conversation
 from outrider.frontend.frontend import Frontend
 from outrider.frontend.outputs import RequestOutput
 from outrider.frontend.requests import GenerateRequest
+from outrider.server.dialects.anthropic.history import AnthropicTool, History, Turn, without_billing
 from outrider.server.dialects.base import Defaults, Json, QueryBody, new_id
 from outrider.server.dialects.blocks import BlockWriter, ContentBlock
 from outrider.server.dialects.body import ListOf, RequestModel
@@ -27,77 +25,6 @@ _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "call": ("input_json_delta", "partial_json"),
 }
-
-
-class TextBlock(RequestModel):
-    type: Literal["text"]
-    text: str
-
-
-class ThinkingBlock(RequestModel):
-    type: Literal["thinking", "redacted_thinking"]
-    thinking: str = ""
-
-
-class ToolUseBlock(RequestModel):
-    type: Literal["tool_use"]
-    id: str
-    name: str
-    input: Json
-
-
-class ToolResultBlock(RequestModel):
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: str | ListOf[TextPart] | None = None
-
-
-InputBlock = Annotated[
-    TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")
-]
-
-
-class Turn(RequestModel):
-    role: Literal["user", "assistant", "system"]
-    content: str | ListOf[InputBlock]
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _only_text(cls, content: object) -> object:
-        require_text(content, "it")
-        for block in content if isinstance(content, list) else ():
-            require_text(block.get("content") if isinstance(block, dict) else None, "it")
-        return content
-
-    def messages(self) -> Iterator[Json]:
-        blocks = self.content
-        if isinstance(blocks, str):
-            yield {"role": self.role, "content": blocks}
-            return
-        results = [block for block in blocks if isinstance(block, ToolResultBlock)]
-        for result in results:
-            text = _joined(result.content or "")
-            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": text}
-        if len(results) < len(blocks) or not blocks:
-            thoughts = [block.thinking for block in blocks if isinstance(block, ThinkingBlock)]
-            yield {
-                "role": self.role,
-                "content": [block.text for block in blocks if isinstance(block, TextBlock)],
-                "reasoning_content": "\n".join(thoughts) or None,
-                "tool_calls": [
-                    {"id": block.id, "function": {"name": block.name, "arguments": block.input}}
-                    for block in blocks
-                    if isinstance(block, ToolUseBlock)
-                ],
-            }
-
-
-class CustomTool(RequestModel):
-    type: Literal["custom"] | None = None
-    name: str
-    description: str | None = None
-    input_schema: Json
-    strict: bool | None = None
 
 
 class ToolChoice(RequestModel):
@@ -127,28 +54,40 @@ class OutputConfig(RequestModel):
 class ConversationFields(RequestModel):
     messages: Annotated[ListOf[Turn], Field(min_length=1)]
     system: str | ListOf[TextPart] | None = None
-    tools: ListOf[CustomTool] | None = None
+    tools: ListOf[AnthropicTool] | None = None
     tool_choice: ToolChoice | None = None
     thinking: ThinkingSettings | None = None
     output_config: OutputConfig | None = None
     chat_template_kwargs: Json | None = None
 
     def conversation(self) -> Conversation:
-        messages = [{"role": "system", "content": _joined(self.system)}] if self.system else []
-        messages += (message for turn in self.messages for message in turn.messages())
+        given = self.system or ""
+        texts = [given] if isinstance(given, str) else [part.text for part in given]
+        system = "\n".join(filter(None, map(without_billing, texts)))
+        history = History(self.tools or ())
+        messages = [{"role": "system", "content": system}] if system else []
+        messages += (message for turn in self.messages for message in history.messages(turn))
         last, thinking = messages[-1], self.thinking
         begun = last["role"] == "assistant" and not last.get("tool_calls")
-        switches: Json = {"enable_thinking": thinking.type != "disabled"} if thinking else {}
-        # Clients send it unasked, and each template knows other levels.
+        # Clients send these unasked, and each template knows other levels of effort.
         effort = self.output_config and self.output_config.effort
+        optional: Json = {"reasoning_effort": effort} if effort else {}
+        switch: Json = {}
+        if thinking and thinking.type == "adaptive":  # It yields to the server's own setting.
+            optional["enable_thinking"] = True
+        elif thinking:
+            switch["enable_thinking"] = thinking.type != "disabled"
+        choice = self.tool_choice.settings() if self.tool_choice else {}
+        if history.removed and not choice.get("callable_names"):
+            choice["callable_names"] = {tool.name for tool in history.tools} - history.removed
         return Conversation(
             messages=messages,
-            tools=[Tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools or ()],
+            tools=history.tools,
             ending="continue" if begun else "reply",
-            template_arguments=switches | (self.chat_template_kwargs or {}),
-            optional_arguments={"reasoning_effort": effort} if effort else {},
+            template_arguments=switch | (self.chat_template_kwargs or {}),
+            optional_arguments=optional,
             thinking_budget=thinking.budget_tokens if thinking else None,
-            **(self.tool_choice.settings() if self.tool_choice else {}),
+            **choice,
         )
 
 
@@ -156,8 +95,7 @@ class CountTokensBody(QueryBody, ConversationFields):
     """Count the tokens of a conversation's prompt."""
 
     def answer(self, frontend: Frontend) -> Json:
-        pieces, _ = frontend.prompts.render(self.conversation())
-        return {"input_tokens": len(frontend.model.tokenizer.encode_chat_pieces(pieces, False))}
+        return {"input_tokens": frontend.prompts.count(self.conversation())}
 
 
 class MessagesBody(SamplingBody, ConversationFields):
@@ -180,8 +118,6 @@ class MessagesBody(SamplingBody, ConversationFields):
 
 
 class MessagesWriter(BlockWriter):
-    keep_alive = 'event: ping\ndata: {"type":"ping"}\n\n'
-
     def __init__(self, generation: Generation) -> None:
         super().__init__(generation)
         self._header = {
@@ -195,6 +131,9 @@ class MessagesWriter(BlockWriter):
         usage = {"input_tokens": len(self.generation.engine_requests[0].prompt), "output_tokens": 0}
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return [{"type": "message_start", "message": self._header | empty}]
+
+    def keep_alive_events(self) -> list[Json]:
+        return [{"type": "ping"}]
 
     def _opened(self, block: ContentBlock) -> list[Json]:
         content = _content(block)
@@ -217,20 +156,13 @@ class MessagesWriter(BlockWriter):
         return self._header | said | _stop(output) | totals.report()
 
 
-def _joined(text: str | list[TextPart]) -> str:
-    return text if isinstance(text, str) else "\n".join(part.text for part in text)
-
-
 def _content(block: ContentBlock) -> Json:
     if block.kind == "text":
         return {"type": "text", "text": block.text}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
-    try:
-        arguments = json.loads(block.text)
-    except (ValueError, RecursionError):  # it has only begun, or was cut off
-        arguments = {}
-    return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
+    call = {"id": f"toolu_{block.id}", "name": block.name, "input": block.arguments}
+    return {"type": "tool_use"} | call
 
 
 def _stop(output: RequestOutput) -> Json:
