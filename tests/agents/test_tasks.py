@@ -103,7 +103,7 @@ class Rig:
         return result.stdout + result.stderr, turns
 
     def finish(self, agent, form, calls, changes=()):
-        """Have the agent make the calls, check the edit and the cache, and return the last prompt."""
+        """Have the agent make the calls, check its edit and the cache, and return its prompt."""
         steps = [*calls, (None, {})]
         replies = [reply(form, n, name, **given) for n, (name, given) in enumerate(steps)]
         output, turns = self.run(agent, replies, changes)

@@ -28,6 +28,7 @@ from tests.docs.manual import ROOT, make_targets
 
 # Programs that touch nothing of ours, so that there is nothing to check but their syntax.
 EXEMPT = {"source": "activates an environment", "tee": "writes a file", "cat": "reads a file"}
+EXEMPT |= dict.fromkeys(("codex", "claude", "opencode", "aider", "cn"), "tests/agents runs it")
 
 _URL = re.compile(r"^https?://[^/]+")
 _FOLDER_VARIABLES = ("HF_HOME", "OUTRIDER_CACHE")

@@ -29,6 +29,7 @@ PACKAGE = ROOT / "src/outrider"
 # The manual names these, though they are no part of the repository.
 FOREIGN_PATHS = {"original/", "metal/", "deploy/compose/.env"}
 FOREIGN_FLAGS = {"--build-arg", "--gpus", "--revisions"}
+FOREIGN_FLAGS |= {"--edit-format", "--openai-api-key"}
 NOT_FOR_USERS = {"CHANGELOG.md", "docs/architecture.md", "docs/contributing.md"}
 # Code spans do not count, so a cell may list any number of flags or fields.
 MOST_WORDS_IN_A_CELL = 25
@@ -153,7 +154,8 @@ def test_every_route_and_metric_of_our_own_is_described(target):
     with client_of(target) as http:
         routes = http.get("/openapi.json").json()["paths"]
         families = list(text_string_to_metric_families(http.get("/metrics").text))
-    assert not {route.replace("{name}", "NAME") for route in routes} - words_in("docs/http-api.md")
+    named = {route.replace("{name}", "NAME").replace("{response_id}", "ID") for route in routes}
+    assert not named - words_in("docs/http-api.md")
 
     ours = {each.name for each in families if each.name.startswith("outrider_")}
     said = {

@@ -3,6 +3,7 @@ import pytest
 
 from tests.support.checkpoints import write_folder
 from tests.support.running import FREE_ROWS, listening, serving
+from tests.support.speech import make_say
 
 
 @pytest.fixture(scope="module")
@@ -24,3 +25,21 @@ def url(service):
 def http(url):
     with httpx.Client(base_url=url, timeout=60) as client:
         yield client
+
+
+@pytest.fixture
+def say(service, monkeypatch):
+    return lambda text: make_say(monkeypatch, service.model.tokenizer.pieces, text)
+
+
+@pytest.fixture
+def prompts(service, monkeypatch):
+    """The text of each prompt that reaches the engine."""
+    seen, run = [], service.run
+
+    def spy(requests):
+        seen.extend(service.model.tokenizer.decode(request.prompt) for request in requests)
+        return run(requests)
+
+    monkeypatch.setattr(service, "run", spy)
+    return seen

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from tests.support.checkpoints import write_folder
 from tests.support.running import FREE_ROWS, events_of, serving
-from tests.support.speech import TEMPLATES, make_say
+from tests.support.speech import TEMPLATES
 
 FIM = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|file_sep|>"]
 SCHEMA = {"type": "object", "properties": {"to": {"type": "string"}}, "required": ["to"]}
@@ -28,24 +28,6 @@ def service(tmp_path_factory):
     settings = {"chat_template": TEMPLATES["Hermes"], "controls": FREE_ROWS}
     with serving(folder, draft=str(folder), **settings) as service:
         yield service
-
-
-@pytest.fixture
-def say(service, monkeypatch):
-    return lambda text: make_say(monkeypatch, service.model.tokenizer.pieces, text)
-
-
-@pytest.fixture
-def prompts(service, monkeypatch):
-    """The text of each prompt that reaches the engine."""
-    seen, run = [], service.run
-
-    def spy(requests):
-        seen.extend(service.model.tokenizer.decode(request.prompt) for request in requests)
-        return run(requests)
-
-    monkeypatch.setattr(service, "run", spy)
-    return seen
 
 
 def test_every_dialect_gives_the_same_reply_and_speculates(http):

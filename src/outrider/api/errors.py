@@ -1,12 +1,9 @@
 """Defines errors whose message is one line that a user can act on, and checks that raise them."""
 
-import difflib
-import re
 import reprlib
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import takewhile
 from numbers import Integral, Real
 from typing import NoReturn
 
@@ -95,44 +92,6 @@ def starting_threads() -> Iterator[None]:
         raise ConfigError(
             "the system refused another thread; try fewer --threads, or raise its limits"
         ) from None
-
-
-def did_you_mean(given: str, known: Iterable[str]) -> str:
-    """Return the end of a message that suggests a known name, if one is nearly the same.
-
-    It must be a few slips away, or be the only name that has the same words and more.
-    """
-    words, names = _words(given), {name: _words(name) for name in known}
-    # A prefix that they all have, such as OUTRIDER_, would make any two look alike.
-    columns = zip(words[:-1], *names.values(), strict=False)
-    shared = len([*takewhile(lambda column: len({*column}) == 1, columns)])
-    by_letters = {"".join(own[shared:]): name for name, own in reversed(names.items())}
-    letters = "".join(words[shared:])
-    nearest = [
-        by_letters[each]
-        for each in difflib.get_close_matches(letters, by_letters, cutoff=0.7)
-        if _slips(letters, each) <= 1 + (len(letters) > 8) + (len(letters) > 16)
-    ]
-    longer = {(*own,): name for name, own in names.items() if _abbreviates(words, own)}
-    found = nearest[:1] or [*longer.values()]
-    return f"; did you mean {found[0]}?" if len(found) == 1 else ""
-
-
-def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W_]+", name[:100].lower())
-
-
-def _slips(given: str, known: str) -> int:
-    """Count the letters that are missing, extra or wrong. Two that changed places count as one."""
-    blocks = difflib.SequenceMatcher(None, given, known).get_matching_blocks()
-    return max(len(given), len(known)) - sum(block.size for block in blocks)
-
-
-def _abbreviates(words: list[str], known: list[str]) -> bool:
-    """Say whether each word begins one of the known name's, in order, and at most one is left."""
-    rest = iter(known)
-    fits = all(any(each.startswith(word) for each in rest) for word in words)
-    return fits and len("".join(words)) > 3 and len(known) - len(words) <= (len(words) > 1)
 
 
 def first_line(error: BaseException) -> str:

@@ -14,9 +14,10 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from outrider.api.errors import RequestError, check_count, did_you_mean
+from outrider.api.errors import RequestError, check_count
 from outrider.api.options import Options
 from outrider.api.params import SamplingParams, with_changes, with_plain_numbers
+from outrider.api.suggestions import did_you_mean
 
 Settings = Mapping[str, Any]
 

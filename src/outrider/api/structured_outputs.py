@@ -41,4 +41,9 @@ class StructuredOutputsParams:
         if self.json is not None and not isinstance(self.json, Mapping | str):
             if not hasattr(self.json, "model_json_schema"):
                 refuse("json", "a JSON schema or a Pydantic model's class", self.json, RequestError)
-            vars(self)["json"] = self.json.model_json_schema()
+            schema = self.json.model_json_schema()
+            # Or a reply could run on with fields that the class would only drop.
+            for each in (schema, *schema.get("$defs", {}).values()):
+                if "properties" in each:
+                    each.setdefault("additionalProperties", False)
+            vars(self)["json"] = schema

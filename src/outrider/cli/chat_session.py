@@ -3,8 +3,9 @@
 from argparse import Namespace
 from dataclasses import replace
 
-from outrider.api.errors import RequestError, did_you_mean
+from outrider.api.errors import RequestError
 from outrider.api.params import SamplingParams, given_fields
+from outrider.api.suggestions import did_you_mean
 from outrider.frontend.chat.conversation import Conversation, Message, effort_arguments
 
 _NUMBERS = {

@@ -3,7 +3,8 @@
 import argparse
 from collections.abc import Mapping, Sequence
 
-from outrider.api.errors import ConfigError, did_you_mean
+from outrider.api.errors import ConfigError
+from outrider.api.suggestions import did_you_mean
 from outrider.cli import sources
 from outrider.cli.options.help import COMMANDS
 from outrider.cli.options.parser import FULL_HELP, build_parser

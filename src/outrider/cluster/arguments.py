@@ -8,7 +8,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from outrider.api.config import Config
 from outrider.api.controls import PlannerControls
-from outrider.api.errors import ConfigError, check_count, did_you_mean
+from outrider.api.errors import ConfigError, check_count
+from outrider.api.suggestions import did_you_mean
 from outrider.cluster.placement import MAX_REPLICAS, refuse_a_numbered_gpu
 from outrider.server.settings import ServerSettings
 

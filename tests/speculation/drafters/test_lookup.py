@@ -296,7 +296,9 @@ def test_the_matcher_is_compiled_once_and_again_if_damaged(tmp_path, monkeypatch
         return "Compiling" in capsys.readouterr().err
 
     monkeypatch.setenv("OUTRIDER_CACHE", str(tmp_path))
-    assert compiles()
+    monkeypatch.setattr("outrider.system.progress._SECONDS_BETWEEN_LINES", 0)
+    load_library.__wrapped__()
+    assert "kernels: 100%" in capsys.readouterr().err
     assert not compiles()
     [path] = tmp_path.glob("kernels/lookup-*")
     path.write_bytes(path.read_bytes()[::-1])

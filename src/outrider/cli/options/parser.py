@@ -7,7 +7,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
-from outrider.api.errors import did_you_mean, printable
+from outrider.api.errors import printable
+from outrider.api.suggestions import did_you_mean
 from outrider.cli.options.help import CACHE_ACTIONS, COMMANDS, OVERVIEW, CommandHelp
 from outrider.cli.options.sampling import add_sampling_options
 from outrider.cli.settings import own

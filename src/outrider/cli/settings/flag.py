@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from outrider.api.errors import ConfigError, did_you_mean
+from outrider.api.errors import ConfigError
+from outrider.api.suggestions import did_you_mean
 from outrider.cli.settings.kinds import ANYTHING, SWITCH, Raw, ValueKind, shown
 
 _NEGATION = re.compile(r"(?<=^--)no-|(?<=^\$OUTRIDER_)NO_|(?<=^\$LLAMA_ARG_)NO_")

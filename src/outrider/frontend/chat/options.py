@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict, Unpack
 
-from outrider.api.errors import RequestError, did_you_mean, refuse
+from outrider.api.errors import RequestError, refuse
+from outrider.api.suggestions import did_you_mean
 from outrider.frontend.chat.conversation import (
     Conversation,
     Message,

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from outrider.api.errors import did_you_mean
+from outrider.api.suggestions import did_you_mean
 from outrider.frontend.chat.conversation import Tool
 from outrider.server.dialects.base import Json
 from outrider.server.dialects.body import RequestModel

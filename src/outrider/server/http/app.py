@@ -14,7 +14,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from outrider.api.errors import did_you_mean
+from outrider.api.suggestions import did_you_mean
 from outrider.server.dialects import inspection
 from outrider.server.dialects.anthropic.messages import CountTokensBody, MessagesBody
 from outrider.server.dialects.base import GenerationBody, Json, QueryBody

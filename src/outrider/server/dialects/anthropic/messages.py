@@ -1,5 +1,6 @@
 """The bodies of Anthropic's routes, and the writer of their replies."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -20,6 +21,7 @@ from outrider.server.dialects.structure import Format, of_format
 from outrider.server.dialects.tools import Budget, exactly, tool_settings
 from outrider.structured_output.source import Structure
 
+_SESSION = re.compile(r',"session_id":"[\w-]*"')
 _DELTAS = {
     "text": ("text_delta", "text"),
     "reasoning": ("thinking_delta", "thinking"),
@@ -103,6 +105,11 @@ class MessagesBody(SamplingBody, ConversationFields):
 
     stop_sequences: ListOf[str] | None = None
     output_format: Format | None = None
+
+    @property
+    def end_user(self) -> list[str]:
+        """Leave out Claude Code's session, or each new one would read the same prefix again."""
+        return [_SESSION.sub("", name) for name in super().end_user]
 
     def to_request(self, defaults: Defaults) -> GenerateRequest:
         others = [self.stop] if isinstance(self.stop, str) else self.stop
