@@ -261,6 +261,16 @@ def test_deferred_tools_are_described_where_they_are_found(url, say, prompts):
     assert client.messages.create(messages=turns, **ask).content[0].name != "wait"
 
 
+def test_chat_has_deferred_tools_too(http, prompts):
+    tools = [
+        {"function": {"name": name, "defer_loading": name == "ride"}} for name in ("find", "ride")
+    ]
+    found = {"role": "tool", "content": [{"type": "tool_reference", "name": "ride"}] * 2}
+    for messages in ([USER], [USER, found]):
+        http.post("/v1/chat/completions", json={"messages": messages, "tools": tools})
+    assert [prompt.count('"name": "ride"') for prompt in prompts] == [0, 1]
+
+
 def test_an_image_or_file_in_the_history_becomes_a_line(http, prompts):
     def user(*parts):
         return {"role": "user", "content": list(parts)}

@@ -22,7 +22,8 @@ def did_you_mean(given: str, known: Iterable[str]) -> str:
     if nearest is not None and _slips(letters, nearest) <= 1 + min(len(letters) // 8, 2):
         return f"; did you mean {by_letters[nearest]}?"
     alike = {(*own,): name for name, own in names.items() if _has_the_words(own, words)}
-    return f"; did you mean {alike.popitem()[1]}?" if len(alike) == 1 else ""
+    shortest = [name for own, name in alike.items() if len(own) == min(map(len, alike))]
+    return f"; did you mean {shortest[0]}?" if len(shortest) == 1 else ""
 
 
 def _words(name: str) -> list[str]:

@@ -242,6 +242,7 @@ FLAGS = [
         "--threads-batch-draft -tbd X",
         "--threads-http $LLAMA_ARG_THREADS_HTTP X",
         "--ctx-size-draft -cd X",
+        "--spec-draft-n-ubatch X",
         "--poll X",
         "--prio X",
         "--load-mode -lm X",

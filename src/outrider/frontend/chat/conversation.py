@@ -106,14 +106,6 @@ class Conversation:
         return [tool for tool in self.tools if names is None or tool.name in names]
 
 
-def introduction(tools: Sequence[Tool]) -> str:
-    """Return the text with which a message introduces deferred tools."""
-    lines = (json.dumps(tool.described()["function"], ensure_ascii=False) for tool in tools)
-    return (
-        "\n".join(["You can now call these tools too:", *lines]) if tools else "No tool was found."
-    )
-
-
 def ending_of(
     add_generation_prompt: bool | None, continue_final_message: bool | None
 ) -> PromptEnding:

@@ -79,7 +79,8 @@ class ChatFormat:
         tool_parser = (self.tool_parser if native else None) or HermesToolParser()
         described = (escaper.escape(tool.described()) for tool in conversation.listed_tools)
         tools = [*map(tool_parser.adapt_tool, described)]
-        given = [escaper.escape(each, each["role"]) for each in normalized(conversation.messages)]
+        given = normalized(conversation.messages, conversation.tools)
+        given = [escaper.escape(each, each["role"]) for each in given]
         messages = tool_parser.adapt_messages(given) if native else with_tools_as_text(given, tools)
         messages = self._capabilities.adapt(messages)
         if tools:

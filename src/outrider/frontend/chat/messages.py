@@ -7,7 +7,8 @@ from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
 from outrider.api.errors import RequestError
-from outrider.frontend.chat.conversation import MAX_MESSAGES, Message
+from outrider.frontend.chat.content import ContentReader, refuse_media
+from outrider.frontend.chat.conversation import MAX_MESSAGES, Message, Tool
 from outrider.system.json_limits import parse_within_limits
 from outrider.text.control_tokens import CALL_CLOSE, CALL_OPEN
 
@@ -15,8 +16,6 @@ Messages = list[dict[str, Any]]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _ROLE_ALIASES = {"developer": "system", "function": "tool"}
-_MEDIA = ("image", "audio", "video", "file", "document", "screenshot")
-_ATTACHMENTS = ("images", "audio")
 _TOOL_INSTRUCTIONS = f"""\
 You can use these tools, which are described one to a line:
 <tools>
@@ -72,7 +71,7 @@ class TemplateCapabilities(NamedTuple):
         return [message for run in runs for message in run if message]
 
 
-def normalized(messages: Sequence[Message]) -> Messages:
+def normalized(messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Messages:
     """Return copies with one of four roles, text as content, and parsed tool arguments.
 
     Images, audio and files are refused only where the user has just sent them. Anywhere else they
@@ -82,18 +81,14 @@ def normalized(messages: Sequence[Message]) -> Messages:
         raise RequestError("messages must be a list of at least one message", "messages")
     if len(messages) > MAX_MESSAGES:
         raise RequestError(f"messages is over the limit of {MAX_MESSAGES:,}", "messages")
-    result = [_normalized(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    reader = ContentReader(tools)
+    result = [_normalized(each, f"messages[{i}]", reader) for i, each in enumerate(messages)]
     roles = [message["role"] for message in result]
     newest = max((i for i, role in enumerate(roles) if role == "user"), default=0)
     # Where results can only be text, agents put a tool's image into a user's message after them.
     if not ({"assistant", "tool"} & {*roles[newest:]} or roles[:newest][-1:] == ["tool"]):
-        _refuse_media(messages[newest], f"messages[{newest}]")
+        refuse_media(messages[newest], f"messages[{newest}]")
     return result
-
-
-def unseen(kind: str) -> str:
-    """Return the line that stands for a part of a conversation that is not text."""
-    return f"[You cannot see this part, of the type {kind[:50]!r}, since you can only read text.]"
 
 
 def with_instructions(messages: Messages, instructions: str) -> Messages:
@@ -147,15 +142,14 @@ def _with_one_call_each(messages: Messages) -> Messages:
     return result
 
 
-def _normalized(message: Message, where: str) -> dict[str, Any]:
+def _normalized(message: Message, where: str, reader: ContentReader) -> dict[str, Any]:
     if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
         raise RequestError(f"{where} needs a role, one of {', '.join(_ROLES)}", where)
     if "content" not in message and message["role"] != "assistant":
         raise RequestError(f"{where} has no content", where)
     given = {key: value for key, value in message.items() if value is not None}
     given["role"] = _ROLE_ALIASES.get(given["role"], given["role"])
-    attached = [unseen(key) for key in _ATTACHMENTS if given.pop(key, None)]
-    given["content"] = "\n".join([_text_of(given.get("content", ""), where), *attached])
+    given["content"] = reader.text_of(given, where)
     if isinstance(given.get("reasoning"), str):
         given.setdefault("reasoning_content", given["reasoning"])
     calls = given.pop("tool_calls", [])
@@ -164,36 +158,6 @@ def _normalized(message: Message, where: str) -> dict[str, Any]:
     if not isinstance(calls, list):
         raise RequestError(f"{where}.tool_calls must be a list", where)
     return given | ({"tool_calls": [_call(call, where) for call in calls]} if calls else {})
-
-
-def _text_of(content: object, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    if isinstance(content, list) or _medium(content):
-        texts = [*map(_text_of_part, content if isinstance(content, list) else [content])]
-        if all(isinstance(text, str) for text in texts):
-            return "\n".join(map(str, texts))
-    raise RequestError(f"{where}.content must be text, or a list of text parts", where)
-
-
-def _text_of_part(part: object) -> object:
-    if kind := _medium(part):
-        return unseen(kind)
-    return part.get("text", part.get("refusal")) if isinstance(part, Mapping) else part
-
-
-def _medium(part: object) -> str | None:
-    """Return the type of a part that is an image, audio, video or a file, in any API's terms."""
-    kind = part.get("type") if isinstance(part, Mapping) else None
-    return kind if isinstance(kind, str) and any(each in kind for each in _MEDIA) else None
-
-
-def _refuse_media(message: Message, where: str) -> None:
-    parts = content if isinstance(content := message["content"], list) else [content]
-    found = [f"a part of the type {kind[:50]!r}" for kind in map(_medium, parts) if kind]
-    if found := found or [key for key in _ATTACHMENTS if message.get(key)]:
-        reason = "this server takes only text, and no images, audio, video or files"
-        raise RequestError(f"{where} has {found[0]}, but {reason}", where)
 
 
 def _call(call: object, where: str) -> dict[str, Any]:

@@ -1,12 +1,19 @@
 """OpenAI's `/v1/chat/completions`."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from outrider.api.errors import RequestError
-from outrider.frontend.chat.conversation import MAX_TOOLS, Conversation, effort_arguments, ending_of
+from outrider.frontend.chat.conversation import (
+    MAX_TOOLS,
+    Conversation,
+    Tool,
+    effort_arguments,
+    ending_of,
+)
 from outrider.frontend.outputs import RequestOutput
 from outrider.frontend.requests import GenerateRequest
 from outrider.server.dialects.base import Defaults, Json, described_logprob, new_id
@@ -23,9 +30,16 @@ from outrider.server.dialects.tools import (
 )
 
 
+class ChatFunction(FunctionDefinition):
+    defer_loading: bool | None = None
+
+    def tool(self) -> Tool:
+        return replace(super().tool(), deferred=bool(self.defer_loading))
+
+
 class FunctionTool(RequestModel):
     type: Literal["function"] = "function"
-    function: FunctionDefinition
+    function: ChatFunction
 
 
 class AllowedTools(RequestModel):

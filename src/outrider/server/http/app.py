@@ -113,7 +113,9 @@ def _add_get_routes(app: FastAPI, state: AppState) -> None:
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
         """Prometheus metrics."""
-        return Response(await state.engine.metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        text, started = await state.engine.metrics(), str(state.started_at)
+        headers = {"Process-Start-Time-Unix": started}  # as in llama.cpp
+        return Response(text, headers=headers, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.get("/models", include_in_schema=False)
     @app.get("/v1/models")

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from outrider.frontend.chat.conversation import Tool, introduction
-from outrider.frontend.chat.messages import unseen
+from outrider.frontend.chat.content import reference_to, unseen
+from outrider.frontend.chat.conversation import Tool
 from outrider.server.dialects.base import Json
 from outrider.server.dialects.body import ListOf, RequestModel
 from outrider.server.dialects.tools import HostedTool, log_skipped
@@ -119,8 +119,7 @@ class History:
         log_skipped(skipped := [each.type for each in given if isinstance(each, HostedTool)])
         if any(kind.startswith("tool_search") for kind in skipped):  # Nothing else could find them.
             self.tools = [replace(tool, deferred=False) for tool in self.tools]
-        self._by_name = {tool.name: tool for tool in self.tools}
-        self._introduced: set[str] = set()
+        self._names = {tool.name for tool in self.tools}
 
     def messages(self, turn: Turn) -> Iterator[Json]:
         blocks = [TextBlock(text=turn.content)] if isinstance(turn.content, str) else turn.content
@@ -156,7 +155,7 @@ class History:
         for part in parts:
             match {"type": "text"} | part:
                 case {"type": "tool_reference", "tool_name": str(name)}:
-                    yield self._introduction(name)
+                    yield reference_to(name)
                 case {"type": "search_result", "content": list(texts)}:
                     yield from (f"{part.get('title')} ({part.get('source')})", *texts)
                 case {"type": "compaction", "content": str(summary)}:
@@ -168,28 +167,19 @@ class History:
                 case {"type": kind}:
                     yield unseen(str(kind))
 
-    def _changed(self, block: ToolChangeBlock) -> list[str]:
+    def _changed(self, block: ToolChangeBlock) -> list[object]:
         definition = block.tool.definition
         name = definition.name if isinstance(definition, CustomTool) else block.tool.name
-        if isinstance(definition, CustomTool) and name not in self._by_name:
-            self._by_name[name] = replace(definition.tool(), deferred=True)
-            self.tools.append(self._by_name[name])
-        if name not in self._by_name:
+        if isinstance(definition, CustomTool) and name not in self._names:
+            self._names.add(name)
+            self.tools.append(replace(definition.tool(), deferred=True))
+        if name not in self._names:
             return []
         if block.type == "tool_removal":
             self.removed.add(name)
             return [f"You can no longer call {name}."]
         self.removed.discard(name)
-        return [self._introduction(name)]
-
-    def _introduction(self, name: str) -> str:
-        """Describe a deferred tool once, or a small body could make a huge prompt."""
-        if (tool := self._by_name.get(name)) is None:
-            return f"The tool {name[:128]} is not available."
-        if not tool.deferred or name in self._introduced:
-            return f"You can call {name}."
-        self._introduced.add(name)
-        return introduction([tool])
+        return [reference_to(name)]
 
 
 def without_billing(text: str) -> str:

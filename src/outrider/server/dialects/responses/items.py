@@ -7,8 +7,8 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from outrider.api.errors import RequestError
-from outrider.frontend.chat.conversation import introduction
-from outrider.frontend.chat.messages import Messages, unseen
+from outrider.frontend.chat.content import reference_to, unseen
+from outrider.frontend.chat.messages import Messages
 from outrider.server.dialects.base import Json
 from outrider.server.dialects.body import ListOf
 from outrider.server.dialects.responses.tools import TOOL_SEARCH, AnyTool, Toolbox, qualified
@@ -60,12 +60,13 @@ def messages_of(items: Sequence[Json], toolbox: Toolbox) -> Messages:
             }:
                 result(item, output)
             case {"type": "tool_search_output", "tools": tools}:
-                result(item, introduction(toolbox.add(_tools(tools, index), deferred=True)))
+                found = toolbox.add(_tools(tools, index), deferred=True)
+                result(item, [*map(reference_to, found)] or "No tool was found.")
             case {"type": "additional_tools", "tools": tools}:
                 # Before any turn, there is no cached prefix to keep.
                 is_late = any(message["role"] == "assistant" for message in messages)
                 if (added := toolbox.add(_tools(tools, index), deferred=is_late)) and is_late:
-                    messages.append({"role": "system", "content": introduction(added)})
+                    messages.append({"role": "system", "content": [*map(reference_to, added)]})
             case {"type": "compaction" as kind}:  # Only the server that wrote it can read it.
                 messages.append({"role": "user", "content": unseen(kind)})
             case {"type": str(kind)} if _HOSTED.fullmatch(kind):

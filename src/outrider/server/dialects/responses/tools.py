@@ -104,9 +104,9 @@ class Toolbox:
         self.tools: list[Tool] = []
         self.callees: dict[str, Callee] = {}
 
-    def add(self, given: Iterable[AnyTool], deferred: bool = False) -> list[Tool]:
-        """Add tools and return them. A `deferred` one may be known already."""
-        added, skipped = [], []
+    def add(self, given: Iterable[AnyTool], deferred: bool = False) -> list[str]:
+        """Add tools, and return the names that they get. A `deferred` one may be known already."""
+        names, skipped = [], []
         for each in given:
             if isinstance(each, HostedTool):
                 skipped.append(each.type)
@@ -114,18 +114,17 @@ class Toolbox:
             group = each if isinstance(each, ToolNamespace) else None
             members = each.tools if isinstance(each, ToolNamespace) else [each]
             for place, member in enumerate(members):
-                added.append(tool := member.tool())
-                callee = Callee(member.type, tool.name, group.name if group else None)
+                tool, namespace = member.tool(), group.name if group else None
+                names.append(name := qualified(tool.name, namespace))
+                if deferred and name in self.callees:
+                    continue
                 # The namespace is described once, since every token of a prompt takes time.
                 about = group.description if group and not place else None
-                description = "\n".join(filter(None, (about, tool.description)))
-                name = qualified(tool.name, callee.namespace)
-                added[-1] = replace(tool, name=name, description=description, deferred=deferred)
-                if not (deferred and name in self.callees):
-                    self.tools.append(added[-1])
-                    self.callees[name] = callee
+                text = "\n".join(filter(None, (about, tool.description)))
+                self.tools.append(replace(tool, name=name, description=text, deferred=deferred))
+                self.callees[name] = Callee(member.type, tool.name, namespace)
         log_skipped(skipped)
-        return added
+        return names
 
 
 def qualified(name: object, namespace: object) -> str:
