@@ -167,8 +167,10 @@ def _variables(raw: Raw) -> dict[str, Any] | None:
             return {str(key): typed(each) for key, each in value.items()}
         if isinstance(value, list):
             return [*map(typed, value)]
+        if str(value).lower() in ("true", "false", "yes", "no", "on", "off"):  # as in YAML
+            return TRUTHS[str(value).lower()]
         with contextlib.suppress(ValueError, TypeError):
-            return json.loads(value.lower() if value in ("True", "False") else value)
+            return json.loads(value)
         return value
 
     if raw == "":
