@@ -118,6 +118,13 @@ def test_one_bad_prompt_is_named_and_nothing_runs(llm, prompt, params, cause):
     assert llm._service.stats().prompt_tokens == before
 
 
+def test_a_prompt_that_fails_while_it_runs_is_named_too(llm):
+    word = llm._service.model.tokenizer.decode([70])
+    impossible = SamplingParams(allowed_token_ids=[70], bad_words=[word])
+    with pytest.raises(RequestError, match=r"^prompt 1: .*leave no token"):
+        llm.generate(["a", "b", "c"], [replace(PARAMS, n=2), impossible, PARAMS])
+
+
 def test_other_mistakes_are_explained(llm):
     with pytest.raises(RequestError, match=r"^prompt 1: messages\[0\] needs a role"):
         llm.chat([CHATS[0], [{"content": "a"}]])
@@ -129,6 +136,9 @@ def test_other_mistakes_are_explained(llm):
         llm.chat(CHATS, tool=[TOOL])
     with pytest.raises(RequestError, match="exactly one of"):
         StructuredOutputsParams(regex="a", choice=["a"])
+    for wrong in ({"grammar": ""}, {"json": int}, {"choice": np.array(["a", "b"])}):
+        with pytest.raises(RequestError, match="must be"):
+            StructuredOutputsParams(**wrong)
 
 
 def test_progress_is_shown_on_a_terminal_or_when_asked_for(llm, capsys, monkeypatch):

@@ -20,7 +20,7 @@ from outrider.api.config import (
 )
 from outrider.api.controls import PlannerControls
 from outrider.api.drafter import Drafter
-from outrider.api.errors import EngineError, RequestError
+from outrider.api.errors import EngineError, RequestError, refuse
 from outrider.api.params import SamplingParams
 from outrider.api.results import Chunk, Completion
 from outrider.frontend.chat.conversation import Conversation, Message
@@ -224,7 +224,7 @@ class LLM:
             thinking_token_budget: The tokens after which reasoning is brought to an end.
             chat_template_kwargs: More variables for the template, such as `enable_thinking`.
         """
-        is_batch = bool(messages) and _lists(messages, list | tuple)
+        is_batch = _lists(messages, list | tuple) and bool(messages)
         empty = conversation_of([], **options)
         given, each = messages if is_batch else [messages], _either(params, sampling_params)
         done = self._complete(given, lambda own: replace(empty, messages=own), each, use_tqdm)
@@ -286,7 +286,9 @@ class LLM:
             if given.keys() not in ({"prompt"}, {"prompt_token_ids"}):
                 message = 'a dictionary as a prompt has one key, "prompt" or "prompt_token_ids"'
                 raise RequestError(message, "prompt")
-            [given] = given.values()
+            [(key, given)] = given.items()
+            if isinstance(given, str) != (key == "prompt"):
+                refuse(key, "text" if key == "prompt" else "a list of ids", given, RequestError)
         return (
             given if isinstance(given, str) else self._service.prompts.encode(cast(Prompt, given))
         )

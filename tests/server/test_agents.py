@@ -183,6 +183,30 @@ def test_a_stored_response_is_continued_read_and_deleted(client, say, prompts):
         client.responses.retrieve(client.responses.create(model="m", input="a", store=False).id)
 
 
+def test_a_stored_conversation_keeps_no_images_and_goes_on_without_input(http, prompts):
+    image = {"type": "input_image", "image_url": "A" * 1000}
+    items = [USER, {"type": "function_call_output", "output": [image]}, {"type": "program"}]
+    first = http.post("/v1/responses", json={"input": items}).json()["id"]
+    assert "AAA" not in http.get(f"/v1/responses/{first}/input_items").text
+    assert http.post("/v1/responses", json={"previous_response_id": first}).status_code == 200
+    assert prompts[1].startswith(prompts[0])
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"input": [{"type": "function_call_ouput", "output": "a"}]}, "must be a whole"),
+        ({"tools": [{"type": "web_search"}] * 513}, "at most 512"),
+        ({"tools": [{"type": "namespace", "name": "a", "tools": [RIDE] * 513}]}, "limit of 512"),
+        ({"dry_sequence_breakers": json.dumps([[]] * 50_000)}, "at most 256 characters"),
+        ({"input": None}, "input is required"),
+    ],
+)
+def test_a_slip_or_an_excess_is_still_refused(http, fields, cause):
+    reply = http.post("/v1/responses", json={"input": "the"} | fields).json()
+    assert cause in reply["error"]["message"]
+
+
 def test_another_key_finds_nothing_stored(service):
     with listening(service, api_keys=["a", "b"]) as server:
 

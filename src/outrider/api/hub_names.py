@@ -2,24 +2,29 @@
 
 import os
 import re
-from urllib.parse import unquote
+from urllib.parse import parse_qs, unquote
 
 from outrider.api.errors import ConfigError
 
 _HOST = r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/|hf://"
 _ADDRESS = re.compile(
-    rf"""(?i:{_HOST}) (?P<id>\w[\w.-]*/\w[\w.-]*(?::[^?\#]+)?)
-    (?: /(?:tree|blob|resolve)/(?P<revision>[^/?\#]+) )? (?: /(?P<path>[^?\#]*) )? (?:[?\#].*)?""",
+    rf"""(?i:{_HOST}) (?!datasets/|spaces/) (?P<id> \w[\w.-]*/(?!tree/|blob/|resolve/)\w[\w.-]* )
+    (?: :(?P<tag>[^?\#]+) )?
+    (?: /(?P<page>tree|blob|resolve|raw|commit)/(?P<revision>[^/?\#]+) )?
+    (?: /(?P<path>[^?\#]*) )? (?: \?(?P<query>[^\#]*) )? (?:\#.*)?""",
     re.VERBOSE,
 )
 
 
 def without_hub_address(name: str) -> str:
-    """Return `owner/name`, with `:FILE` for a GGUF file. Any other name is returned as it is."""
+    """Return `owner/name`, and `:TAG` for a GGUF file or its folder. Other names stay as given."""
     if not (address := _ADDRESS.fullmatch(name)):
         return name
-    path = unquote(address["path"] or "")
-    return f"{address['id']}:{path}" if path.lower().endswith(".gguf") else address["id"]
+    [shown, *_] = parse_qs(address["query"] or "").get("show_file_info", [""])
+    path = shown or unquote(address["path"] or "").rstrip("/")
+    if not path.lower().endswith(".gguf") and address["page"] != "tree":
+        path = path.rpartition("/")[0] if address["page"] else ""
+    return ":".join(filter(None, (address["id"], address["tag"] or path)))
 
 
 def model_name(given: str) -> str:

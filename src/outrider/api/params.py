@@ -111,7 +111,7 @@ class SamplingParams:
     dry_base: float = _UnsetFloat(1.75)
     dry_allowed_length: int = _UnsetInt(2)
     dry_penalty_last_n: int = _UnsetInt(64)
-    dry_sequence_breakers: Sequence[str] = _UnsetTexts('\n:"*')
+    dry_sequence_breakers: Sequence[str] = _UnsetTexts(["\n", ":", '"', "*"])
     mirostat: int = _UnsetInt(0)
     mirostat_tau: float = _UnsetFloat(5)
     mirostat_eta: float = _UnsetFloat(0.1)
@@ -138,6 +138,8 @@ class SamplingParams:
             refuse("prediction", "text", self.prediction, RequestError)
         if self.cache_salt is not None:
             _check_text("cache_salt", self.cache_salt, MAX_SALT_LENGTH)
+        if self.logit_bias is None:  # as in vLLM
+            vars(self)["logit_bias"] = {}
         if not isinstance(self.logit_bias, Mapping):
             refuse("logit_bias", "a map from token ids to numbers", self.logit_bias, RequestError)
         for bias in self.logit_bias.values():

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from outrider.api.errors import RequestError, refuse
+from outrider.api.errors import RequestError, first_line, refuse
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,24 +26,31 @@ class StructuredOutputsParams:
     json_object: bool | None = None
 
     def __post_init__(self) -> None:
-        given = [name for name, value in vars(self).items() if value not in (None, False)]
+        given = [name for name, it in vars(self).items() if it is not None and it is not False]
         if len(given) != 1:
             names = ", ".join(vars(self))
             message = f"structured_outputs takes exactly one of {names}, but has {len(given)}"
             raise RequestError(message, "structured_outputs")
-        for name in ("regex", "grammar"):
-            if not isinstance(text := getattr(self, name), str | None):
-                refuse(name, "text", text, RequestError)
+        if not isinstance(self.regex, str | None):
+            refuse("regex", "text", self.regex, RequestError)
+        if not (self.grammar is None or (isinstance(self.grammar, str) and self.grammar)):
+            refuse("grammar", "text that is not empty", self.grammar, RequestError)
         if self.choice is not None:
             is_listed = isinstance(self.choice, list | tuple)
             if not (is_listed and all(isinstance(each, str) for each in self.choice)):
                 refuse("choice", "a list of texts", self.choice, RequestError)
         if self.json is not None and not isinstance(self.json, Mapping | str):
-            if not hasattr(self.json, "model_json_schema"):
-                refuse("json", "a JSON schema or a Pydantic model's class", self.json, RequestError)
-            schema = self.json.model_json_schema()
-            # Or a reply could run on with fields that the class would only drop.
-            for each in (schema, *schema.get("$defs", {}).values()):
-                if "properties" in each:
-                    each.setdefault("additionalProperties", False)
-            vars(self)["json"] = schema
+            vars(self)["json"] = _schema_of(self.json)
+
+
+def _schema_of(model: Any) -> dict[str, Any]:
+    try:
+        schema: dict[str, Any] = model.model_json_schema()
+    except Exception as error:  # The class is the caller's, and so is whatever it raises.
+        expected = "json must be a JSON schema, or a Pydantic model's class that has one"
+        raise RequestError(f"{expected}: {first_line(error)}", "json") from None
+    # Or a reply could run on with fields that the class would only drop.
+    for each in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in each:
+            each.setdefault("additionalProperties", False)
+    return schema

@@ -44,12 +44,15 @@ def _slips(given: str, known: str) -> int:
 
 
 def _has_the_words(known: list[str], words: list[str]) -> bool:
-    """Say whether the words or their beginnings are a name's, in order, with at most one left."""
+    """Say whether the words or their beginnings are a name's, in order, give or take one word."""
 
     def is_alike(word: str, other: str) -> bool:
         is_spelled_out = len(words) > 1 and len(other) > 2 and word.startswith(other)
         return other.startswith(word) or is_spelled_out
 
+    has_one_more = (words[:at] + words[at + 1 :] == known for at in range(len(words)))
+    if len(known) > 1 and any(has_one_more):
+        return True
     rest = iter(known)
     fits = all(any(is_alike(word, other) for other in rest) for word in words)
     return fits and len("".join(words)) > 3 and len(known) - len(words) <= (len(words) > 1)

@@ -65,36 +65,42 @@ class HostLogits:
 def sample_row(logits: FloatArray, sampling: RowSampling, draw: Draw) -> Sample:
     if not (sampling.from_drafter or (math.isfinite(logits.max()) and math.isfinite(logits.min()))):
         return Sample(NOT_FINITE)
-    token, temperature, probability = sampling.forced_token, sampling.temperature, 0.0
-    if token is None:
-        processed = _processed(logits, sampling)
-        if (processed is not logits or sampling.from_drafter) and not processed.max() > -np.inf:
-            return Sample(NOTHING_ALLOWED)
-        left, floor = processed, -math.inf
-        if sampling.chain:
-            left, temperature = run_chain(processed, sampling.chain), 1.0
-        elif temperature and sampling.cutoffs:
-            floor = lowest_kept_logit(processed, sampling.cutoffs)
-        key = sampling.noise_key
-        token = draw(left, temperature, floor, key) if temperature else int(left.argmax())
-        if sampling.from_drafter:
-            return _draft_sample(processed, token, sampling, draw)
-        if sampling.chain or sampling.post_sampling:
-            weights = relative_weights(left, temperature) * (left >= floor)
-            probability = float(weights[token] / weights.sum(dtype=np.float64))
-    if sampling.logprobs is None:
-        return Sample(token, probability)
+    if sampling.forced_token is not None:
+        return _with_logprobs(Sample(sampling.forced_token), logits, None, sampling)
+    processed = _processed(logits, sampling)
+    if (processed is not logits or sampling.from_drafter) and not processed.max() > -np.inf:
+        return Sample(NOTHING_ALLOWED)
+    left, temperature, floor = processed, sampling.temperature, -math.inf
+    if sampling.chain:
+        left, temperature = run_chain(processed, sampling.chain), 1.0
+    elif temperature and sampling.cutoffs:
+        floor = lowest_kept_logit(processed, sampling.cutoffs)
+    token = (
+        draw(left, temperature, floor, sampling.noise_key) if temperature else int(left.argmax())
+    )
+    if sampling.from_drafter:
+        return _draft_sample(processed, token, sampling, draw)
+    if not (temperature and (sampling.chain or sampling.post_sampling)):
+        return _with_logprobs(Sample(token), logits, None, sampling)
+    shares = relative_weights(left, temperature) * (left >= floor)
+    shares /= shares.sum(dtype=np.float64)
+    return _with_logprobs(Sample(token, float(shares[token])), logits, shares, sampling)
+
+
+def _with_logprobs(
+    sample: Sample, logits: FloatArray, shares: FloatArray | None, sampling: RowSampling
+) -> Sample:
+    """`shares` is the distribution that the token was drawn from, unless the token was certain."""
+    if (count := sampling.logprobs) is None:
+        return sample
     if not sampling.post_sampling:
         log_total = float(logits.max()) + math.log(relative_weights(logits, 1).sum())
-        top = [(each, float(logits[each]) - log_total) for each in _top(logits, sampling.logprobs)]
-        return Sample(token, probability, float(logits[token]) - log_total, top)
-    if not (probability and temperature):  # The token was certain.
-        return Sample(token, probability, 0.0, [(token, 0.0)][: sampling.logprobs])
-    shares = weights / weights.sum(dtype=np.float64)
-    top = [
-        (each, math.log(shares[each])) for each in _top(shares, sampling.logprobs) if shares[each]
-    ]
-    return Sample(token, probability, math.log(probability), top)
+        top = [(each, float(logits[each]) - log_total) for each in _top(logits, count)]
+        return sample._replace(logprob=float(logits[sample.token]) - log_total, top_logprobs=top)
+    if shares is None:
+        return sample._replace(top_logprobs=[(sample.token, 0.0)][:count])
+    top = [(each, math.log(shares[each])) for each in _top(shares, count) if shares[each]]
+    return sample._replace(logprob=math.log(sample.probability), top_logprobs=top)
 
 
 def _draft_sample(logits: FloatArray, token: int, sampling: RowSampling, draw: Draw) -> Sample:

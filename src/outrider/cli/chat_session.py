@@ -13,7 +13,8 @@ _NUMBERS = {
     **dict.fromkeys(("temperature", "top_p", "min_p", "repetition_penalty"), float),
     **dict.fromkeys(("presence_penalty", "frequency_penalty"), float),
 }
-_TEXTS = ("system", "reasoning_effort", "speculation")
+_TEXTS = ("system", "reasoning_effort")
+_SETTINGS = (*_NUMBERS, "speculation", *_TEXTS)
 _COMMANDS = {
     "/help": "show this list",
     "/clear": "start a new conversation",
@@ -26,11 +27,11 @@ _ALIASES = {"/?": "/help", "/bye": "/exit", "/quit": "/exit"}
 
 def command_in(turn: str) -> str | None:
     """Return the command that a turn begins with. A path such as /etc/hosts is no command."""
-    word, *rest = turn.split(maxsplit=1)
+    word = turn.split(maxsplit=1)[0].lower()
     word = _ALIASES.get(word, word)
-    if word == "/set" or (word in _COMMANDS and not rest):
-        return word
-    return word if word[0] == "/" and did_you_mean(word, _COMMANDS) and not rest else None
+    return (
+        word if word[0] == "/" and word.count("/") == 1 and did_you_mean(word, _COMMANDS) else None
+    )
 
 
 class ChatSession:
@@ -39,7 +40,7 @@ class ChatSession:
     def __init__(self, arguments: Namespace, params: SamplingParams) -> None:
         self.messages: list[Message] = []
         self.params = self._first_params = params
-        self._first_texts = {name: getattr(arguments, name) for name in _TEXTS[:2]}
+        self._first_texts = {name: getattr(arguments, name) for name in _TEXTS}
         self._texts = dict(self._first_texts)
 
     def asking(self, turn: str) -> Conversation:
@@ -66,7 +67,7 @@ class ChatSession:
         if command != "/set":
             raise RequestError(f"{command} is not a command{did_you_mean(command, _COMMANDS)}")
         if not (words := turn.split(maxsplit=2)[1:]):
-            return [*map(self._shown, (*_NUMBERS, *_TEXTS))]
+            return [*map(self._shown, _SETTINGS)]
         name = words[0].lstrip("-").replace("-", "_")
         self._set(name, words[1].strip() if words[1:] else None)
         return [self._shown(name)]
@@ -75,8 +76,8 @@ class ChatSession:
         if name in self._texts:
             self._texts[name] = self._first_texts[name] if text is None else text
             return
-        if name not in (known := (*_NUMBERS, *_TEXTS)):
-            hint = did_you_mean(name, known) or "; /set lists them"
+        if name not in _SETTINGS:
+            hint = did_you_mean(name, _SETTINGS) or "; /set lists them"
             raise RequestError(f"{name} is not a setting{hint}")
         kind = _NUMBERS.get(name, str)
         try:

@@ -57,7 +57,8 @@ def _split(
         flags, rest = [*flags, *unknown], [word for word in rest[:1] if word[:1] != "-"]
     if command in ("generate", "chat"):  # Their next operand must not be taken for the model.
         named = [each.value for each in flags if each.flag is own.FLAGS["model"]][-1:]
-        rest[:0] = [] if command == "chat" and named == rest[:1] else named
+        is_twice = command == "chat" and rest and rest[0] in (words[0], *named)
+        rest[:0] = [] if is_twice and rest[0][:1] != "-" else named
     arguments = build_parser(FULL_HELP in rest).parse_args([command, *rest])
     if arguments.model:
         flags.insert(0, Given(own.FLAGS["model"], arguments.model, "MODEL"))

@@ -221,7 +221,7 @@ class Frontend:
         }
         logit_bias = {token: bias for token, bias in biases.items() if bias is not None}
         self.prompts.check_ids(biases, "logit_bias")
-        self.prompts.check_ids(set(params.allowed_token_ids or ()), "allowed_token_ids")
+        self.prompts.check_ids(params.allowed_token_ids or (), "allowed_token_ids")
         self.prompts.check_ids(params.stop_token_ids, "stop_token_ids")
         for bias in logit_bias.values():
             check_number("logit_bias", bias, -100, 100, RequestError)

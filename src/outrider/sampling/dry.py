@@ -7,20 +7,23 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from outrider.api.params import MAX_BREAKER_BYTES, SamplingParams
 from outrider.backends.row_sampling import Bias, TokenArray
 
 # As in llama.cpp, a penalty stops growing where its power would overflow a float32.
 _LARGEST_LOG = 88.7228391
+_UNKNOWN, _ORDINARY, _BREAKER = range(3)
 _LARGEST_PENALTY = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
 class Repeats:
-    """Says how the end of a text repeats earlier parts of it. It never changes, so drafts share it.
+    """Says how the end of a text repeats earlier parts of it. Drafts and choices share it.
 
     Attributes:
+        kinds: Whether each token of the vocabulary is a breaker, once that has been looked up.
         window: The last tokens, in which repetitions are looked for.
         matches: For each of them, how many tokens just before it equal the last ones of the text.
         unbroken: The number of tokens since the last sequence breaker.
@@ -29,6 +32,7 @@ class Repeats:
 
     params: SamplingParams
     breakers: re.Pattern[bytes]
+    kinds: NDArray[np.int8]
     window: TokenArray
     matches: TokenArray
     unbroken: int = 0
@@ -43,7 +47,8 @@ class Repeats:
         for token in window:
             unbroken, tail = _after_piece(breakers, unbroken, tail, pieces[token])
         matches = np.array(_suffix_matches(window), np.int64)
-        return cls(params, breakers, np.array(window, np.int64), matches, unbroken, tail)
+        kinds = np.full(len(pieces), _UNKNOWN, np.int8)
+        return cls(params, breakers, kinds, np.array(window, np.int64), matches, unbroken, tail)
 
     def after(self, tokens: Iterable[int], pieces: Sequence[bytes]) -> Self:
         window, matches, unbroken, tail = self.window, self.matches, self.unbroken, self.tail
@@ -60,14 +65,17 @@ class Repeats:
         inside = np.arange(len(self.window))  # A match cannot reach back beyond the window.
         lengths = np.minimum(np.minimum(self.matches, inside), self.unbroken)
         repeating = np.flatnonzero(lengths[1:] >= params.dry_allowed_length) + 1
-        longest_first = repeating[np.argsort(-lengths[repeating])]
-        tokens, places = np.unique(self.window[longest_first], return_index=True)
-        ordinary = [not self.breakers.search(pieces[token]) for token in tokens.tolist()]
-        excess = lengths[longest_first[places[ordinary]]] - params.dry_allowed_length
+        longest = np.full(len(pieces), -1)
+        np.maximum.at(longest, self.window[repeating], lengths[repeating])
+        tokens = np.flatnonzero(longest >= 0)
+        for token in tokens[self.kinds[tokens] == _UNKNOWN].tolist():
+            self.kinds[token] = _BREAKER if self.breakers.search(pieces[token]) else _ORDINARY
+        tokens = tokens[self.kinds[tokens] == _ORDINARY]
+        excess = longest[tokens] - params.dry_allowed_length
         if params.dry_base > 1:
             excess = np.minimum(excess, int(_LARGEST_LOG / math.log(params.dry_base)))
         penalties = params.dry_multiplier * float(params.dry_base) ** excess
-        return Bias(tokens[ordinary], -np.minimum(penalties, _LARGEST_PENALTY).astype(np.float32))
+        return Bias(tokens, -np.minimum(penalties, _LARGEST_PENALTY).astype(np.float32))
 
 
 def _window_of(params: SamplingParams) -> slice:

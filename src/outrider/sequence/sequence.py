@@ -69,6 +69,7 @@ class Sequence:
         self.held_logits: SampledRows | None = None
         self.cancelled = False
         self.finish_reason: FinishReason | None = None
+        self.failed = False
 
         context = worker.capacity.positions
         self.max_length = min(context, self.prompt_length + int(params.max_tokens or context))
@@ -222,6 +223,7 @@ class Sequence:
 
     def report(self, outcome: Chunk | Failure) -> None:
         """Send a step's chunk, or an error, to the listener."""
+        self.failed = not isinstance(outcome, Chunk)
         self.listener(self._output(outcome) if isinstance(outcome, Chunk) else outcome)
 
     def _note_progress(self) -> None:

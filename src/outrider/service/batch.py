@@ -85,7 +85,9 @@ def complete(
         while unfinished:
             number, output = queue.get()
             if not isinstance(output, EngineOutput):
-                raise output
+                failed = (n for n, each in enumerate(submissions[number].sequences) if each.failed)
+                with naming_prompt(places[number][next(failed, 0)][0], len(requests)):
+                    raise output
             index, choice = places[number][output.index]
             chunks[index][choice].append(makers[index].chunk(replace(output, index=choice)))
             unfinished[index] -= output.ending is not None

@@ -8,10 +8,14 @@ MAX_GRAMMAR_BYTES = 1 << 20
 
 
 class Enclosure(NamedTuple):
-    """Says how text stands inside a tool call: `escaped` as in JSON or bare, then an `ending`."""
+    """Says how text stands inside a tool call: `escaped` as in JSON or bare, then an `ending`.
+
+    Bare text must not hold the `end_tag` with which that ending closes.
+    """
 
     escaped: bool
     ending: str
+    end_tag: str = ""
 
 
 class Structure(NamedTuple):

@@ -59,8 +59,8 @@ def translate(source: GrammarSource, vocabulary: GrammarVocabulary) -> Translati
         else:
             grammars.append({"name": name} | _as_given(part))
             continue
-        lazy = bool(part.enclosure and part.enclosure.ending)
-        lark, named_here, never_ends = gbnf_to_lark(gbnf, vocabulary, lazy)
+        end_tag = part.enclosure.end_tag if part.enclosure else ""
+        lark, named_here, never_ends = gbnf_to_lark(gbnf, vocabulary, end_tag)
         grammars.append({"name": name, "lark_grammar": lark})
         named, endless = named | named_here, endless or never_ends
     # The top-level grammar may need a token as text, as it needs </think> to end the reasoning.

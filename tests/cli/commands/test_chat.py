@@ -36,6 +36,15 @@ def test_a_question_is_answered_after_what_is_piped_in(chat, target, answer):
     assert chat("the\nherd\n", target, "why") == answer("the\nherd\n\nwhy")
 
 
+def test_a_model_or_a_stray_word_is_not_taken_for_the_question(capsys):
+    with pytest.raises(ConfigError, match="already names the model"):
+        parse(["chat", "a", "--model", "b"], {})
+    assert parse(["chat", "a", "--seed", "1", "--", "-5 and 3?"], {}).question == "-5 and 3?"
+    with pytest.raises(SystemExit):
+        parse(["chat", "a", "what", "is", "this"], {})
+    assert "put the question in quotes" in capsys.readouterr().err
+
+
 def test_commands_change_the_conversation_and_are_no_turns(chat, answer):
     lines = ["/set temperature 0.9", "/set seed 3", "/set system Be brief.", "/help", "/set", "the"]
     lines += ["/clear", "/set temperature", "/set system", "/etc/hosts", "/exit", "unread"]
@@ -50,6 +59,7 @@ def test_commands_change_the_conversation_and_are_no_turns(chat, answer):
         ("/set temprature 1", "did you mean temperature?"),
         ("/set top_k many", "top_k must be a whole number"),
         ("/set top_p 7", "top_p must be a number from 0 to 1"),
+        ("/sett temperature 0", "did you mean /set?"),
         ("/claer", "did you mean /clear?"),
     ],
 )
@@ -72,6 +82,9 @@ def test_a_model_without_a_template_is_refused_before_it_loads(chat, own_copy, m
         ("https://huggingface.co/a/b/tree/main?library=x#usage", "a/b"),
         ("https://huggingface.co/a/b/blob/main/config.json", "a/b"),
         ("https://huggingface.co/a/b/resolve/main/q4/c%2Bd.gguf?download=true", "a/b:q4/c+d.gguf"),
+        ("https://huggingface.co/a/b?show_file_info=c.Q4_0.gguf", "a/b:c.Q4_0.gguf"),
+        ("https://huggingface.co/a/b/tree/main/Q4_K_M", "a/b:Q4_K_M"),
+        ("huggingface.co/datasets/a/b", "huggingface.co/datasets/a/b"),
         ("hf://a/b/c.gguf", "a/b:c.gguf"),
         ("https://example.com/a/b", "https://example.com/a/b"),
     ],
@@ -81,9 +94,10 @@ def test_an_address_on_the_hub_is_a_models_name(given, name):
     assert (config.model, config.draft) == (name, name)
 
 
-def test_another_revision_is_not_taken_for_main():
+@pytest.mark.parametrize("page", ["tree/v2", "commit/abc123", "raw/dev/c.gguf"])
+def test_another_revision_is_not_taken_for_main(page):
     with pytest.raises(ConfigError, match="names a revision"):
-        Config(model="https://huggingface.co/a/b/tree/v2")
+        Config(model=f"https://huggingface.co/a/b/{page}")
 
 
 @pytest.mark.parametrize(
@@ -92,6 +106,7 @@ def test_another_revision_is_not_taken_for_main():
         ("--prot", "--port"),
         ("--temprature", "--temperature"),
         ("--max-model-length", "--max-model-len"),
+        ("--max-new-tokens", "--max-tokens"),
         ("--quant", "--quantization"),
         ("--apikey", "--api-key"),
         *(

@@ -110,6 +110,8 @@ def test_reasoning_is_set_by_flags_or_in_a_config_file(tmp_path):
     assert config.chat_template_kwargs == {"reasoning_effort": "low", "enable_thinking": False}
     assert config.reasoning_budget == 0
     assert settings_of("m --reasoning-budget -1").config().reasoning_budget is None
-    (file := tmp_path / "c.yaml").write_text("chat-template-kwargs: {a: FALSE, b: on, n: [1], s: low}")
+    (file := tmp_path / "c.yaml").write_text(
+        "chat-template-kwargs: {a: FALSE, b: on, n: [1], s: low}"
+    )
     config = settings_of(f"m --config {file}").config()
     assert config.chat_template_kwargs == {"a": False, "b": True, "n": [1], "s": "low"}

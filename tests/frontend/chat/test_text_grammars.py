@@ -96,6 +96,18 @@ def test_the_text_follows_its_lark_grammar(takes, name, grammar, good, bad):
     assert [*map(accepted, good + bad)] == [True] * len(good) + [False] * len(bad)
 
 
+@pytest.mark.parametrize(("name", "tag"), [("Qwen XML", "</parameter>"), ("GLM", "</arg_value>")])
+def test_bare_text_cannot_hold_the_tag_at_which_its_parser_would_stop(takes, name, tag):
+    accepted = takes(name, "gbnf", DIFF)
+    assert [accepted(f"--- a\n+{text}\n+b\nend") for text in (tag[:-1], tag)] == [True, False]
+
+
+def test_anchors_at_the_ends_and_other_spellings(takes):
+    accepted = takes("Hermes", "regex", r"(?m)^a{,2}$|^(b)\Z")
+    assert [*map(accepted, ["", "aa", "b", "aaa"])] == [True, True, True, False]
+    assert takes("Hermes", "gbnf", r"""start: "it\'s\x21\\x" /[a\]]/""")("it's!\\x]")
+
+
 ATOMS = [*'ab"n.é', r"\\", r"\n", r"\d", r"\W", r"\x22", r"[^a\n]", r"[!-\]]", "(?i:A)", "(?s:.)"]
 regexes = st.recursive(
     st.sampled_from(ATOMS),
@@ -127,6 +139,8 @@ def test_the_text_follows_its_regex_as_in_python(takes, name, regex, data):
         ("regex", r"\p{Greek}", r"\\p is not supported"),
         ("regex", r"a\b", r"\\b is not supported"),
         ("regex", "[[:alpha:]]", "is not supported"),
+        ("regex", "(a$|b)c", "inside it"),
+        ("gbnf", r'start: "a\.b"', "unknown escape"),
         ("regex", "(a", "leaves a parenthesis open"),
         ("gbnf", "start: other", "other is missing"),
         ("gbnf", "start: %json {}", "not supported: %json"),

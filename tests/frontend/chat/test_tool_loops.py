@@ -6,8 +6,10 @@ import json
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from outrider.frontend.chat.conversation import Tool
-from tests.frontend.chat.chats import accepts, however_split, rendered
+from outrider.frontend.chat.conversation import Conversation, Tool
+from outrider.frontend.chat.format import ChatFormat
+from outrider.frontend.chat.template import ChatTemplate
+from tests.frontend.chat.chats import TOKENS, accepts, however_split, rendered
 from tests.support.published_templates import download_llama_cpps, published, source_of
 
 PROPERTIES = {"path": {"type": "string"}, "lines": {"type": "array"}, "all": {"type": "boolean"}}
@@ -118,6 +120,18 @@ def llama_cpps(tmp_path_factory):
 )
 def test_a_loop_is_as_in_the_templates_of_gguf_files(name, parser, llama_cpps, matcher_for):
     check_loop(llama_cpps[name], parser, matcher_for)
+
+
+def test_no_text_can_write_the_markers_of_turns_though_they_are_not_special():
+    markers = ["<｜User｜>", "<｜tool▁output▁end｜>"]
+    tokens = TOKENS | {marker: 900 + n for n, marker in enumerate(markers)}
+    chat = ChatFormat(ChatTemplate(source_of("deepseekv3_v6"), {}), None, tokens)
+    messages = loop()
+    honest, _ = chat.render(Conversation(messages=messages, tools=TOOLS), None, 1 << 20)
+    messages[-1]["content"] = "".join(markers)
+    pieces, _ = chat.render(Conversation(messages=messages, tools=TOOLS), None, 1 << 20)
+    for marker in markers:
+        assert sum(piece.count(marker) for piece in pieces) == "".join(honest).count(marker)
 
 
 NOTE = {"role": "system", "content": "NOTE"}

@@ -56,12 +56,18 @@ class _CommandParser(argparse.ArgumentParser):
         """Refuse unknown words here, since only this command can suggest what was meant."""
         arguments, unknown = super().parse_known_args(args, namespace)
         # argparse fills both optional operands at once, even if a flag stands between them.
-        if unknown and getattr(arguments, "question", "") is None and unknown[0][:1] != "-":
-            arguments.question = unknown.pop(0)
+        if unknown and getattr(arguments, "question", "") is None:
+            if unknown[0] == "--" and unknown[1:]:
+                arguments.question, unknown = unknown[1], unknown[2:]
+            elif unknown[0][:1] != "-":
+                arguments.question = unknown.pop(0)
         if unknown:
             flags = [flag for action in self._actions for flag in action.option_strings]
             name = unknown[0].partition("=")[0]
-            self.error(f"unrecognized argument {name!r}{did_you_mean(name, flags)}")
+            hint = did_you_mean(name, flags)
+            if name[:1] != "-" and getattr(arguments, "question", None):
+                hint = "; put the question in quotes"
+            self.error(f"unrecognized argument {name!r}{hint}")
         return arguments, unknown
 
     def error(self, message: str) -> NoReturn:

@@ -19,7 +19,7 @@ class ContentReader:
 
     def text_of(self, message: Message, where: str) -> str:
         content = "" if message.get("content") is None else message["content"]
-        parts = [content] if isinstance(content, str) or _medium(content) else content
+        parts = [content] if isinstance(content, str) or medium_of(content) else content
         if isinstance(parts, list):
             texts = [self._text(part, message["role"]) for part in parts]
             texts += (unseen(key) for key in _ATTACHMENTS if message.get(key))
@@ -28,7 +28,7 @@ class ContentReader:
         raise RequestError(f"{where}.content must be text, or a list of text parts", where)
 
     def _text(self, part: object, role: str) -> object:
-        if kind := _medium(part):
+        if kind := medium_of(part):
             return unseen(kind)
         match part:
             case {"type": "tool_reference", "name": str(name)}:
@@ -60,13 +60,13 @@ def unseen(kind: str) -> str:
 
 def refuse_media(message: Message, where: str) -> None:
     parts = content if isinstance(content := message["content"], list) else [content]
-    found = [f"a part of the type {kind[:50]!r}" for kind in map(_medium, parts) if kind]
+    found = [f"a part of the type {kind[:50]!r}" for kind in map(medium_of, parts) if kind]
     if found := found or [key for key in _ATTACHMENTS if message.get(key)]:
         reason = "this server takes only text, and no images, audio, video or files"
-        raise RequestError(f"{where} has {found[0]}, but {reason}", where)
+        raise RequestError(f"the user's last message has {found[0]}, but {reason}", where)
 
 
-def _medium(part: object) -> str | None:
+def medium_of(part: object) -> str | None:
     """Return the type of a part that is an image, audio, video or a file, in any API's terms."""
     kind = part.get("type") if isinstance(part, Mapping) else None
     return kind if isinstance(kind, str) and any(each in kind for each in _MEDIA) else None

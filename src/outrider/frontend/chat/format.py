@@ -18,6 +18,7 @@ from outrider.frontend.chat.shape import ReplyShape
 from outrider.frontend.chat.template import ChatTemplate, read_template
 from outrider.frontend.chat.tool_parsers.hermes import HermesToolParser
 from outrider.structured_output.source import Structure
+from outrider.text.control_tokens import TAGS
 from outrider.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -46,7 +47,10 @@ class ChatFormat:
         self.tool_parser = probing.detect_tool_parser(
             self._tool_template, self.reasoning_parser, tokens
         )
-        control = {*special, *self.reasoning_parser.control_tokens.sentinels}
+        # DeepSeek's tokenizer does not call the markers of its turns special.
+        markers = (t for t in tokens if t[:2] in ("<|", "<｜") and t not in TAGS)
+        control = {tokens[t] for t in markers if t in template.source}
+        control |= {*special, *self.reasoning_parser.control_tokens.sentinels}
         self._patterns = escape_patterns([t for t in tokens if tokens[t] in control], tokens)
         self._capabilities = probing.detect_capabilities(
             template, self._tool_template, self.tool_parser

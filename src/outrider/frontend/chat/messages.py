@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Mapping, Sequence
-from itertools import groupby, takewhile
+from itertools import groupby, takewhile, zip_longest
 from typing import Any, NamedTuple
 
 from outrider.api.errors import RequestError
@@ -56,19 +56,21 @@ class TemplateCapabilities(NamedTuple):
         As a user's message it would begin a new turn, and so erase the reasoning of the tool loop.
         """
         runs = [[*run] for _, run in groupby(messages, key=lambda each: each["role"] == "system")]
-        nothing: Messages = [{}]
-        for before, run, after in zip([nothing, *runs], runs, [*runs[1:], nothing], strict=False):
-            roles = before[-1].get("role"), after[0].get("role")
+        kept: Messages = []
+        for run, following in zip_longest(runs, runs[1:]):
+            before, after = kept[-1] if kept else {}, following[0] if following else {}
+            roles = before.get("role"), after.get("role")
             if run[0]["role"] != "system" or "user" in roles:
+                kept += run
                 continue
             text = f"<system_message>\n{_joined(run)['content']}\n</system_message>"
             if "tool" in roles:
-                result = before[-1] if roles[0] == "tool" else after[0]
-                result["content"] += f"\n\n{text}"
-                run[:] = nothing
+                (before if roles[0] == "tool" else after)["content"] += f"\n\n{text}"
             elif self.user_drops_reasoning and roles[0] == "assistant":
-                run[:] = [{"role": "tool", "content": text}]
-        return [message for run in runs for message in run if message]
+                kept.append({"role": "tool", "content": text})
+            else:
+                kept += run
+        return kept
 
 
 def normalized(messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Messages:
@@ -77,7 +79,7 @@ def normalized(messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Messa
     Images, audio and files are refused only where the user has just sent them. Anywhere else they
     become a line of text, since an agent would send them again with every later request.
     """
-    if isinstance(messages, str | Mapping) or not messages:
+    if isinstance(messages, str) or not (isinstance(messages, Sequence) and messages):
         raise RequestError("messages must be a list of at least one message", "messages")
     if len(messages) > MAX_MESSAGES:
         raise RequestError(f"messages is over the limit of {MAX_MESSAGES:,}", "messages")
@@ -86,7 +88,10 @@ def normalized(messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Messa
     roles = [message["role"] for message in result]
     newest = max((i for i, role in enumerate(roles) if role == "user"), default=0)
     # Where results can only be text, agents put a tool's image into a user's message after them.
-    if not ({"assistant", "tool"} & {*roles[newest:]} or roles[:newest][-1:] == ["tool"]):
+    is_of_a_tool = roles[:newest][-1:] == ["tool"]
+    # A last message of the assistant's is the beginning of the reply, and no answer.
+    is_answered = "assistant" in roles[newest:-1] or "tool" in roles[newest:]
+    if roles[newest] == "user" and not (is_of_a_tool or is_answered):
         refuse_media(messages[newest], f"messages[{newest}]")
     return result
 
@@ -103,7 +108,7 @@ def with_tools_as_text(messages: Messages, tools: Sequence[Mapping[str, Any]]) -
     plain = _merged_into_user([_as_text(message) for message in messages], "tool", "\n")
     if not tools:
         return plain
-    listed = "\n".join(_json(tool["function"]) for tool in tools)
+    listed = "\n".join(as_json(tool["function"]) for tool in tools)
     return with_instructions(plain, _TOOL_INSTRUCTIONS % listed)
 
 
@@ -188,10 +193,10 @@ def _as_text(message: dict[str, Any]) -> dict[str, Any]:
     if message["role"] == "tool":
         return message | {"content": f"<tool_response>\n{message['content']}\n</tool_response>"}
     calls = (call["function"] for call in message.get("tool_calls", ()))
-    texts = [message["content"], *(f"{CALL_OPEN}\n{_json(call)}\n{CALL_CLOSE}" for call in calls)]
+    texts = [message["content"], *(f"{CALL_OPEN}\n{as_json(call)}\n{CALL_CLOSE}" for call in calls)]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return rest | {"content": "\n".join(filter(None, texts))}
 
 
-def _json(value: object) -> str:
+def as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)

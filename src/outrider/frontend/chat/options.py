@@ -1,6 +1,6 @@
 """Reads the keyword arguments of a chat in the Python API, which have the names of vLLM's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict, Unpack
 
 from outrider.api.errors import RequestError, refuse
@@ -16,7 +16,7 @@ from outrider.frontend.chat.conversation import (
 
 class ChatOptions(TypedDict, total=False):
     tools: Sequence[Mapping[str, Any]] | None
-    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any]
+    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
     parallel_tool_calls: bool
     add_generation_prompt: bool
     continue_final_message: bool
@@ -28,8 +28,16 @@ class ChatOptions(TypedDict, total=False):
 def conversation_of(messages: Sequence[Message], **options: Unpack[ChatOptions]) -> Conversation:
     known = ChatOptions.__annotations__
     if unknown := next((name for name in options if name not in known), None):
-        raise TypeError(f"a chat has no argument {unknown!r}{did_you_mean(unknown, known)}")
-    choice, parallel = options.get("tool_choice", "auto"), options.get("parallel_tool_calls", True)
+        hint = "; give it to LLM" if unknown == "chat_template" else did_you_mean(unknown, known)
+        raise TypeError(f"a chat has no argument {unknown!r}{hint}")
+    if not isinstance(tools := options.get("tools") or (), Iterable):
+        refuse("tools", "a list", tools, RequestError)
+    if not isinstance(variables := options.get("chat_template_kwargs") or {}, Mapping):
+        refuse("chat_template_kwargs", "a dictionary", variables, RequestError)
+    choice, parallel = (
+        options.get("tool_choice") or "auto",
+        options.get("parallel_tool_calls", True),
+    )
     names = None
     if isinstance(choice, Mapping):
         choice, parallel, names = "required", False, {_tool(choice, "tool_choice").name}
@@ -38,14 +46,14 @@ def conversation_of(messages: Sequence[Message], **options: Unpack[ChatOptions])
     effort = effort_arguments(options.get("reasoning_effort"))
     return Conversation(
         messages=messages,
-        tools=[_tool(each, "tools") for each in options.get("tools") or ()],
+        tools=[_tool(each, "tools") for each in tools],
         tool_choice=choice,
         callable_names=names,
         parallel_calls=parallel,
         ending=ending_of(
             options.get("add_generation_prompt"), options.get("continue_final_message")
         ),
-        template_arguments=effort | dict(options.get("chat_template_kwargs") or {}),
+        template_arguments=effort | dict(variables),
         thinking_budget=options.get("thinking_token_budget"),
     )
 

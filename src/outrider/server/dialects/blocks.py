@@ -71,7 +71,8 @@ class BlockWriter(Writer):
         if output.finish:
             events += [] if self.blocks else self._open(ContentBlock("text", 0))
             self.blocks[-1].logprobs += self._take_logprobs()
-            self.blocks[-1].cut_off = output.finish == "length"
+            is_unfinished_call = self.blocks[-1].kind == "call" and output.finish != "tool_calls"
+            self.blocks[-1].cut_off = output.finish == "length" or is_unfinished_call
             events += self._closed(self.blocks[-1])
         return events
 

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, StrictI
 from outrider.api.errors import RequestError
 from outrider.api.params import (
     LLAMA_CPP_FIELDS,
+    MAX_BREAKERS,
     MAX_CHOICES,
     MAX_LOGPROBS,
     MAX_WORD_LENGTH,
@@ -57,8 +58,9 @@ def _checked_limit(limit: int) -> int:
 
 def _unpacked(breakers: object) -> object:
     """Read a list in JSON text, as SillyTavern sends it to some servers."""
-    with contextlib.suppress(ValueError, TypeError, RecursionError):
-        return json.loads(breakers)  # type: ignore[arg-type]
+    if isinstance(breakers, str) and len(breakers) <= MAX_BREAKERS * MAX_WORD_LENGTH:
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(breakers)
     return breakers
 
 

@@ -36,9 +36,15 @@ class HostedTool(RequestModel):
     @field_validator("type")
     @classmethod
     def _is_no_slip(cls, kind: str) -> str:
-        if did_you_mean(kind, ("function", "custom", "namespace")):
-            raise ValueError(f"{kind!r} is not a type of tool in this API")
+        if is_a_slip(kind[:100], ("function", "custom", "namespace")):
+            raise ValueError(f"{kind[:100]!r} is not a type of tool in this API")
         return kind
+
+
+@lru_cache(256)
+def is_a_slip(kind: str, known: tuple[str, ...]) -> bool:
+    """Tell a mistake from a type that is only unknown here, and so is skipped."""
+    return bool(did_you_mean(kind, known))
 
 
 def log_skipped(kinds: Collection[str]) -> None:

@@ -125,6 +125,7 @@ def _add_get_routes(app: FastAPI, state: AppState) -> None:
         cards = [inspection.model_card(state.frontend, state.started_at, name) for name in names]
         return json_response({"object": "list", "data": cards})
 
+    @app.get("/models/{name:path}", include_in_schema=False)
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         """The one model, under any name that is not another model's."""

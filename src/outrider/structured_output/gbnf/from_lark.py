@@ -18,7 +18,7 @@ _LARK_TOKEN = re.compile(
     rf"""(?P<nothing> \s+ | (?://|\#).* | ->\s*\w+ )
     | (?P<low>{_STRING}) \s*\.\.\s* (?P<high>{_STRING})
     | (?P<string>{_STRING}) (?P<any_case>i\b)?
-    | /(?P<regex>(?:\\.|[^/\\])+)/ (?P<flags>[is]*)(?!\w)
+    | /(?P<regex>(?:\\.|[^/\\])+)/ (?P<flags>[imsu]*)(?!\w)
     | (?P<name>[A-Za-z_]\w*)
     | ~\s*(?P<least>\d+) (?:\s*\.\.\s*(?P<most>\d+))?
     | (?P<sign> [][()|?*+] | \{{\d+(?:,\d*)?\}} )
@@ -28,8 +28,8 @@ _LARK_TOKEN = re.compile(
 _DEFINITION = re.compile(r"[?!]*([A-Za-z_]\w*)(?:\.-?\d+)?\s*:(.*)")
 _IMPORT = re.compile(r"%import\s+common\s*(?:\.(\w+)(?:\s*->\s*(\w+))?|\(([\w\s,]+)\))\s*(//.*)?")
 _REGEX_TOKEN = re.compile(
-    r"""\(\?(?P<flags>[is]*(?:-[is]+)?)(?P<scope>[:)]) | (?P<opening>\((?:\?P?<\w+>)?)
-    | (?P<repeat>[?*+]|\{\d+(?:,\d*)?\})\?? | (?P<anchor>[$^]|\\[Az])
+    r"""\(\?(?P<flags>[imsu]*(?:-[imsu]+)?)(?P<scope>[:)]) | (?P<opening>\((?:\?P?<\w+>)?)
+    | (?P<repeat>[?*+]|\{(?:\d+(?:,\d*)?|,\d+)\})\?? | (?P<anchor>[$^]|\\[AzZ])
     | \\x[0-9a-fA-F]{2} | \\[xu]\{\w+\} | \\u[0-9a-fA-F]{4} | \\U[0-9a-fA-F]{8} | \\.
     | \[\^?\]?(?:\\.|[^\]\\])*\] | .""",
     re.VERBOSE | re.DOTALL,
@@ -37,6 +37,7 @@ _REGEX_TOKEN = re.compile(
 # Python's `re` would take these for something else: nested classes, and word boundaries.
 _MISREAD = re.compile(r"\\[bB]|\[(?:\\.|[^\\])*?(?:\[|&&|--|~~).*", re.DOTALL)
 _BRACED = re.compile(r"(\\\\)|\\[xu]\{([0-9a-fA-F]{1,6})\}")
+_BEYOND_JSON = re.compile(r"(\\\\)|\\(')|\\x")
 # JSON escapes the control characters, the quote and the backslash.
 _ESCAPED = {chr(code): json.dumps(chr(code))[1:-1] for code in (*range(0x20), 0x22, 0x5C)}
 
@@ -123,8 +124,11 @@ class _GbnfWriter:
                     raise ValueError(
                         f"the regex {pattern[:80]} has a look-around or a stray {found[0]}"
                     )
-                parts.append(found["repeat"] or "|")
-            elif not found["anchor"]:  # The whole text must match anyway.
+                parts.append((found["repeat"] or "|").replace("{,", "{0,"))
+            elif found["anchor"]:  # At either end it says nothing, since the whole text must match.
+                if not _is_at_an_end(pattern, found):
+                    raise ValueError(f"the regex {pattern[:80]} has {found[0]} inside it")
+            else:
                 parts.append(self._one_of(_ranges(found[0], scopes[-1])))
         if len(scopes) > 1:
             raise ValueError(f"the regex {pattern[:80]} leaves a parenthesis open")
@@ -171,13 +175,25 @@ class _GbnfWriter:
         return f"({' | '.join([f'[{spans}]'] * bool(spans) + escapes)})"
 
 
+def _is_at_an_end(pattern: str, anchor: re.Match[str]) -> bool:
+    """Say whether nothing but flags or another alternative of the whole lies beyond an anchor."""
+    if anchor[0] in ("^", r"\A"):
+        beyond = pattern[: anchor.start()]
+        is_outermost = beyond.endswith("|") and beyond.count("(") == beyond.count(")")
+        return is_outermost or bool(re.fullmatch(r"(\(\?[a-z-]+\)|\((\?[a-z-]*:)?)*", beyond))
+    beyond = pattern[anchor.end() :]
+    is_outermost = beyond.startswith("|") and beyond.count("(") == beyond.count(")")
+    return is_outermost or not beyond.strip(")")
+
+
+@cache
 def _ranges(atom: str, flags: str) -> list[tuple[str, str]]:
     """Return the first and last character of each run that one atom of a regex matches."""
     if "i" not in flags and re.fullmatch(r"[^.[)\\]|\\\W", atom):
         return [(atom[-1], atom[-1])]
     spelled = _BRACED.sub(lambda found: found[1] or f"\\U{int(found[2], 16):08x}", atom)
     try:
-        if _MISREAD.fullmatch(atom[:-1] + atom[-1].strip("]")) or atom == ")":
+        if _MISREAD.fullmatch(atom) or atom == ")":
             raise re.error("it is not one class of characters")
         runs = re.finditer(f"(?{flags}:{spelled})+", _all_characters())
     except re.error as error:
@@ -193,9 +209,12 @@ def _all_characters() -> str:
 
 
 def _unquoted(string: str) -> str:
-    return str(
-        json.loads(re.sub(r"(\\\\)|\\x", lambda found: found[1] or "\\u00", string), strict=False)
-    )
+    """Read a string as JSON, which lacks only the escapes \\xNN and \\'."""
+    spelled = _BEYOND_JSON.sub(lambda found: found[1] or found[2] or "\\u00", string)
+    try:
+        return str(json.loads(spelled, strict=False))
+    except ValueError:
+        raise ValueError(f"the string {string[:80]} has an unknown escape") from None
 
 
 def _text(characters: Iterable[str]) -> str:

@@ -1,6 +1,9 @@
 """Writes a GBNF grammar in llguidance's Lark."""
 
+import re
 from collections.abc import Callable
+
+from llguidance import regex_to_lark
 
 from outrider.structured_output.gbnf import rewriting, tree
 from outrider.structured_output.gbnf.lexemes import Lexemes
@@ -14,12 +17,12 @@ _MAX_JOINED_LENGTH = 1000
 
 
 def gbnf_to_lark(
-    source: str, vocabulary: GrammarVocabulary, lazy: bool = False
+    source: str, vocabulary: GrammarVocabulary, end_tag: str = ""
 ) -> tuple[str, set[int], bool]:
     """Return the Lark, the tokens that the grammar names, and whether a rule can never end.
 
     As in llama.cpp, no text may match a named token. `root ::= "a" root` never ends.
-    If `lazy`, a grammar that is one lexeme ends at its first whole match, as other text follows.
+    Nothing may follow an `end_tag`, though only a grammar without recursion can be held to that.
     """
     rules = rewriting.without_tail_recursion(parse(source, vocabulary.tokens))
     spans = tree.merged(rewriting.named_tokens(rules), len(vocabulary.tokens) - 1)
@@ -28,7 +31,7 @@ def gbnf_to_lark(
         rules, len(vocabulary.tokens), vocabulary.special_token_ids, vocabulary.end_tokens
     )
     lexemes = Lexemes(rules)
-    return _LarkWriter(rules, lexemes).lark(lazy), named, _is_endless(rules, lexemes)
+    return _LarkWriter(rules, lexemes).lark(end_tag), named, _is_endless(rules, lexemes)
 
 
 class _LarkWriter:
@@ -44,13 +47,14 @@ class _LarkWriter:
         self._texts: dict[str, str] = {}  # By terminal, for those that match only one text.
         self._called, self._pending = {"root": "start"}, ["root"]
 
-    def lark(self, lazy: bool) -> str:
+    def lark(self, end_tag: str) -> str:
         for name in self._lexemes.regular_rules:  # In this order, no reference is followed far.
             self._terminal(self._rules[name])
         lines = []
-        if lazy and self._rules["root"] in self._lexemes:
-            self._called["root"] = "whole[lazy]"
-            lines.append("start: whole")
+        if end_tag and (root := self._rules["root"]) in self._lexemes:
+            past_the_tag = f"/(?s:.*){regex_to_lark(re.escape(end_tag))}(?s:.+)/"
+            lines.append(f"start: WHOLE\nWHOLE: {self._terminal(root)} & ~{past_the_tag}")
+            self._pending.clear()
         while self._pending:
             name = self._pending.pop()
             lines.append(f"{self._called[name]}: {self._rule(self._rules[name])}")

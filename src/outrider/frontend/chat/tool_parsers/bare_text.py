@@ -26,7 +26,7 @@ def bare_text(
     With an `end_tag`, the text cannot contain the tag, and the rule ends in `padding` and the tag.
     """
     if tool.text_grammar:
-        enclosure = Enclosure(escaped=False, ending=padding + end_tag)
+        enclosure = Enclosure(escaped=False, ending=padding + end_tag, end_tag=end_tag)
         return grammar.embed_for_tool(tool.text_grammar._replace(enclosure=enclosure))
     for key in schema.keys() & {"$ref", "not", "if", *COMBINERS}:
         tool.refuse_if_strict(f"{key} for a string")

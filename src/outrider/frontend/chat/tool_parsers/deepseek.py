@@ -3,13 +3,12 @@
 Their templates list no tools, so the system message does, under the headings of the model card.
 """
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from outrider.frontend.chat.conversation import Tool
 from outrider.frontend.chat.lark_builder import LarkBuilder
-from outrider.frontend.chat.messages import Messages, with_instructions
+from outrider.frontend.chat.messages import Messages, as_json, with_instructions
 from outrider.frontend.chat.scanner import Parsing, Scanner
 from outrider.frontend.chat.tool_parsers.parameters import json_arguments_rule
 from outrider.frontend.chat.tool_parsers.sections import SectionToolParser
@@ -41,13 +40,13 @@ class DeepSeekToolParser(SectionToolParser):
         for message in messages if self._as_text else ():
             for function in (call["function"] for call in message.get("tool_calls", ())):
                 if not isinstance(function["arguments"], str):
-                    function["arguments"] = _json(function["arguments"])
+                    function["arguments"] = as_json(function["arguments"])
         return messages
 
     def introduce_tools(self, messages: Messages, tools: Sequence[Mapping[str, Any]]) -> Messages:
         sections = [
             f"### {each['name']}\nDescription: {each['description']}\n\n"
-            f"Parameters: {_json(each['parameters'])}"
+            f"Parameters: {as_json(each['parameters'])}"
             for each in (tool["function"] for tool in tools)
         ]
         example = self.opening + self.spelled("the tool's name", "its arguments in JSON")
@@ -62,7 +61,3 @@ class DeepSeekToolParser(SectionToolParser):
         yield from scanner.accept(self._before_name, after_space=False)
         if name := (yield from scanner.read_until(self._after_name)):
             yield from scanner.stream_json_call(name)
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from outrider.api.errors import RequestError
 from outrider.api.results import TokenLogprob
-from outrider.frontend.chat.conversation import Conversation
+from outrider.frontend.chat.conversation import MAX_TOOLS, Conversation
 from outrider.frontend.frontend import Frontend
 from outrider.frontend.outputs import RequestOutput
 from outrider.frontend.requests import GenerateRequest
@@ -56,7 +56,7 @@ class OutputConfig(RequestModel):
 class ConversationFields(RequestModel):
     messages: Annotated[ListOf[Turn], Field(min_length=1)]
     system: str | ListOf[TextPart] | None = None
-    tools: ListOf[AnthropicTool] | None = None
+    tools: Annotated[ListOf[AnthropicTool], Field(max_length=MAX_TOOLS)] | None = None
     tool_choice: ToolChoice | None = None
     thinking: ThinkingSettings | None = None
     output_config: OutputConfig | None = None

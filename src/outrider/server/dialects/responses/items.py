@@ -1,6 +1,5 @@
 """Converts the items of a response's input to chat messages."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +9,14 @@ from outrider.api.errors import RequestError
 from outrider.frontend.chat.content import reference_to, unseen
 from outrider.frontend.chat.messages import Messages
 from outrider.server.dialects.base import Json
-from outrider.server.dialects.body import ListOf
-from outrider.server.dialects.responses.tools import TOOL_SEARCH, AnyTool, Toolbox, qualified
+from outrider.server.dialects.responses.tools import TOOL_SEARCH, AnyTool, Toolbox, Tools, qualified
+from outrider.server.dialects.tools import is_a_slip
 
-# The calls and results of tools that are skipped here, in a conversation that began elsewhere.
-_HOSTED = re.compile(r"(?!function_call|custom_tool_call)\w+_call(_output)?|mcp_\w+")
-_TOOLS = TypeAdapter[list[AnyTool]](ListOf[AnyTool])
+_KNOWN = (
+    *("message", "reasoning", "function_call", "custom_tool_call", "tool_search_call"),
+    *("function_call_output", "custom_tool_call_output", "tool_search_output", "additional_tools"),
+)
+_TOOLS = TypeAdapter[list[AnyTool]](Tools)
 
 
 def messages_of(items: Sequence[Json], toolbox: Toolbox) -> Messages:
@@ -53,11 +54,7 @@ def messages_of(items: Sequence[Json], toolbox: Toolbox) -> Messages:
                 call(item, name, {"input": text})
             case {"type": "tool_search_call", "arguments": given}:
                 call(item, TOOL_SEARCH, given)
-            case {
-                "type": "function_call_output" | "custom_tool_call_output",
-                "call_id": _,
-                "output": output,
-            }:
+            case {"type": "function_call_output" | "custom_tool_call_output", "output": output}:
                 result(item, output)
             case {"type": "tool_search_output", "tools": tools}:
                 found = toolbox.add(_tools(tools, index), deferred=True)
@@ -67,10 +64,10 @@ def messages_of(items: Sequence[Json], toolbox: Toolbox) -> Messages:
                 is_late = any(message["role"] == "assistant" for message in messages)
                 if (added := toolbox.add(_tools(tools, index), deferred=is_late)) and is_late:
                     messages.append({"role": "system", "content": [*map(reference_to, added)]})
-            case {"type": "compaction" as kind}:  # Only the server that wrote it can read it.
+            case {"type": str(kind), "encrypted_content": str()} if "compaction" in kind:
                 messages.append({"role": "user", "content": unseen(kind)})
-            case {"type": str(kind)} if _HOSTED.fullmatch(kind):
-                pass
+            case {"type": str(kind)} if not is_a_slip(kind[:100], _KNOWN):
+                pass  # Such as a hosted tool's call. A refusal would recur with every later turn.
             case _:
                 kinds = "message, reasoning, call of a tool, or output of one"
                 raise RequestError(f"input[{index}] must be a whole {kinds}", "input")

@@ -3,19 +3,20 @@
 import json
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import PrivateAttr
+from pydantic import Field, PrivateAttr
 
 from outrider.api.errors import ContextLengthError, RequestError
-from outrider.frontend.chat.conversation import Conversation, effort_arguments
+from outrider.frontend.chat.content import medium_of
+from outrider.frontend.chat.conversation import MAX_TOOLS, Conversation, effort_arguments
 from outrider.frontend.frontend import Frontend
 from outrider.frontend.requests import GenerateRequest
 from outrider.server.dialects.base import Defaults, Json, QueryBody, first_given, new_id
 from outrider.server.dialects.body import ListOf, RequestModel
 from outrider.server.dialects.generation import Generation
 from outrider.server.dialects.responses.items import messages_of
-from outrider.server.dialects.responses.tools import AnyTool, Toolbox, qualified
+from outrider.server.dialects.responses.tools import Toolbox, Tools, qualified
 from outrider.server.dialects.responses.writer import Envelope, ResponsesWriter, response_id_of
 from outrider.server.dialects.sampling import Alternatives, SamplingBody, TokenLimit
 from outrider.server.dialects.store import ResponseStore, StoredResponse
@@ -41,7 +42,7 @@ class NamedTool(RequestModel):
 class AllowedResponsesTools(RequestModel):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: ListOf[Json]
+    tools: Annotated[ListOf[Json], Field(max_length=MAX_TOOLS)]
 
 
 class TextSettings(RequestModel):
@@ -57,10 +58,10 @@ class ResponsesInput(RequestModel):
 
     tolerated = _UNSUPPORTED
 
-    input: str | ListOf[Json]
+    input: str | ListOf[Json] | None = None
     instructions: str | None = None
     previous_response_id: str | None = None
-    tools: ListOf[AnyTool] | None = None
+    tools: Tools | None = None
     tool_choice: ToolMode | NamedTool | AllowedResponsesTools | None = None
     parallel_tool_calls: bool | None = None
     reasoning: ReasoningSettings | None = None
@@ -106,7 +107,9 @@ class ResponsesInput(RequestModel):
         )
 
     def _given_items(self) -> Sequence[Json]:
-        given = self.input
+        if self.input is None and not self.previous_response_id:
+            raise RequestError("input is required, unless there is a previous_response_id", "input")
+        given = [] if self.input is None else self.input
         return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
     def _whole_input(self) -> list[Json]:
@@ -157,7 +160,10 @@ class InputTokensBody(ResponsesInput, QueryBody):
 
 
 class ResponsesBody(ResponsesInput, SamplingBody):
-    """Answer a conversation, in the terms of OpenAI's Responses."""
+    """Answer a conversation, in the terms of OpenAI's Responses.
+
+    `recall`, `to_request` and `writer` are called in this order, and each prepares the next.
+    """
 
     max_output_tokens: TokenLimit | None = None
     text: TextSettings | None = None
@@ -220,11 +226,17 @@ def _reference(item: Json) -> str | None:
 
 
 def _listed(item: Json) -> Json:
-    """Give an item the id, the type and the parts with which it is listed."""
+    """Give an item the id, the type and the parts with which it is listed.
+
+    Of an image or a file only the type is kept, since the model sees no more.
+    """
     listed = {"type": "message"} | item | {"id": item.get("id") or new_id("item_")}
     if listed["type"] == "message" and isinstance(text := item.get("content"), str):
-        kind = "output_text" if item.get("role") == "assistant" else "input_text"
-        listed["content"] = [{"type": kind, "text": text}]
+        side = "output" if item.get("role") == "assistant" else "input"
+        listed["content"] = [{"type": f"{side}_text", "text": text}]
+    for key in ("content", "output"):
+        if isinstance(parts := listed.get(key), list):
+            listed[key] = [{"type": kind} if (kind := medium_of(p)) else p for p in parts]
     return listed
 
 

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import Discriminator, Tag
+from pydantic import Discriminator, Field, Tag
 
-from outrider.frontend.chat.conversation import Tool
+from outrider.api.errors import RequestError
+from outrider.frontend.chat.conversation import MAX_TOOLS, Tool
 from outrider.server.dialects.base import Json
 from outrider.server.dialects.body import ListOf, RequestModel
 from outrider.server.dialects.tools import FunctionDefinition, HostedTool, log_skipped
@@ -88,6 +89,8 @@ AnyTool = Annotated[
     Discriminator(_kind_of),
 ]
 
+Tools = Annotated[ListOf[AnyTool], Field(max_length=MAX_TOOLS)]
+
 
 class Callee(NamedTuple):
     """Says how to report a call of a tool: as which `kind` of item, and under which names."""
@@ -118,6 +121,8 @@ class Toolbox:
                 names.append(name := qualified(tool.name, namespace))
                 if deferred and name in self.callees:
                     continue
+                if len(self.tools) == MAX_TOOLS:
+                    raise RequestError(f"tools has more than the limit of {MAX_TOOLS}", "tools")
                 # The namespace is described once, since every token of a prompt takes time.
                 about = group.description if group and not place else None
                 text = "\n".join(filter(None, (about, tool.description)))

@@ -45,7 +45,10 @@ class Envelope:
             "output": [],
             "error": None,
             "incomplete_details": None,
-        } | echoed
+        }
+        # Events that may be repeated many times leave out the request's own, which may be large.
+        self.brief = self.header | {"parallel_tool_calls": echoed["parallel_tool_calls"]}
+        self.header |= echoed
 
     def event(self, kind: str, **fields: Any) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
@@ -80,11 +83,11 @@ class ResponsesWriter(BlockWriter):
         """Repeat an event, since Codex does not count a comment as a sign of life."""
         if self.generation.totals:
             return []
-        return [self._event("in_progress", response=self._envelope.header)]
+        return [self._event("in_progress", response=self._envelope.brief)]
 
     def progress_events(self, output: RequestOutput) -> list[Json]:
         progress = described_progress(output)
-        return [self._event("in_progress", response=self._envelope.header, **progress)]
+        return [self._event("in_progress", response=self._envelope.brief, **progress)]
 
     def failure_events(self, error: Json) -> list[Json]:
         return [self._envelope.failed(error["error"]["message"])]
