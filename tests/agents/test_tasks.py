@@ -237,5 +237,7 @@ def test_aider(rig, form):
     [(first, _), (second, stats)] = turns
     print("aider", form, f"{stats.cached_tokens}/{stats.prompt_tokens}")
     # aider moves the earlier turn ahead of the file, so only its instructions stay the same.
-    assert first[: first.index(TASK)] not in second
-    assert stats.cached_tokens > 0.8 * stats.prompt_tokens
+    instructions = first.partition("<|im_end|>")[0]
+    assert "SEARCH/REPLACE" in instructions
+    assert second.startswith(instructions)
+    assert stats.cached_tokens >= len(rig.service.model.tokenizer.encode(instructions, False))

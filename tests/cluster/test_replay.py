@@ -5,7 +5,7 @@ import pytest
 
 from outrider import Chunk, EngineError, SamplingParams, TokenLogprob
 from outrider.cluster.replay import ReplayFilter
-from outrider.sequence.request import EngineOutput, EngineRequest
+from outrider.sequence.request import EngineOutput, EngineRequest, PrefillProgress
 
 TOKENS = list(range(10, 22))
 # As with half characters and held stop strings, some tokens bring no text and some bring much.
@@ -58,3 +58,13 @@ def test_a_choice_that_had_ended_is_not_sent_again():
     replay.unsent(list(run([3])))
     replay.rewind()
     assert (replay.unsent(list(run([4]))), replay.unfinished) == ([], 1)
+
+
+def test_prefill_progress_is_not_repeated_once_the_reply_has_begun():
+    replay = ReplayFilter([EngineRequest([1], SamplingParams())])
+    nothing = Chunk(text="", token_ids=(), logprobs=())
+    progress = EngineOutput(0, nothing, progress=PrefillProgress(9, 0, 4, 0.1))
+    first = next(run([5]))
+    assert replay.unsent([progress, first]) == [progress, first]
+    replay.rewind()
+    assert replay.unsent([progress]) == []

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 import anthropic
+import httpx
 import openai
 import pytest
 from pydantic import BaseModel, Field
@@ -110,5 +111,6 @@ def test_schemathesis_finds_no_server_error(target, tmp_path):
         command += ["--checks", "not_a_server_error,status_code_conformance", "--seed", "1"]
         command += ["--phases", "fuzzing", "--max-examples", "40", "--suppress-health-check", "all"]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=280)
+        paths = httpx.get(f"{server.url}/openapi.json").json()["paths"]
     assert result.returncode == 0, result.stdout[-5000:]
-    assert "Tested: 17" in result.stdout
+    assert f"Tested: {sum(map(len, paths.values()))}\n" in result.stdout

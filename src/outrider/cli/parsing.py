@@ -57,6 +57,7 @@ def _split(
         flags, rest = [*flags, *unknown], [word for word in rest[:1] if word[:1] != "-"]
     if command in ("generate", "chat"):  # Their next operand must not be taken for the model.
         named = [each.value for each in flags if each.flag is own.FLAGS["model"]][-1:]
+        # An operand in front of --model, or equal to it, is meant as the model all the same.
         is_twice = command == "chat" and rest and rest[0] in (words[0], *named)
         rest[:0] = [] if is_twice and rest[0][:1] != "-" else named
     arguments = build_parser(FULL_HELP in rest).parse_args([command, *rest])
