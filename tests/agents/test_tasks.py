@@ -128,7 +128,9 @@ def folder(tmp_path_factory):
         tmp_path_factory.mktemp("model"), max_position_embeddings=CONTEXT, **shape
     )
     tokenizer = train_tokenizer()
-    tokenizer.add_special_tokens(["<|user|>", "<|assistant|>", "<|system|>", "<|observation|>"])
+    tokenizer.add_special_tokens(
+        ["[gMASK]", "<|user|>", "<|assistant|>", "<|system|>", "<|observation|>"]
+    )
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 

@@ -27,7 +27,7 @@ TAGS = (
     *(*GLM_TAGS, *DEEPSEEK_TAGS, *KIMI_TAGS, DSML),
 )
 # GLM ends its turn by beginning the next: a tool's result, or the user's message.
-_GLM_TURNS = ("<|observation|>", "<|user|>")
+_GLM_TOKEN, _GLM_TURNS = "[gMASK]", ("<|observation|>", "<|user|>")
 
 # Gemma 4's control tokens.
 THOUGHT_OPEN, THOUGHT_CLOSE, QUOTE = "<|channel>", "<channel|>", '<|"|>'
@@ -69,6 +69,6 @@ def with_turn_ends(listed: Collection[int], added: Mapping[str, int]) -> frozens
         ends = ends - {added[END]} | {added[CALL], added[RETURN]}
     if RESULT_OPEN in added and TURN_CLOSE in added:
         ends |= {added[RESULT_OPEN], added[TURN_CLOSE]}
-    if all(name in added for name in _GLM_TURNS):
-        ends |= {added[name] for name in _GLM_TURNS}
+    if _GLM_TOKEN in added:
+        ends |= {added[name] for name in _GLM_TURNS if name in added}
     return frozenset(ends)

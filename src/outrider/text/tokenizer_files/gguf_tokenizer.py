@@ -46,8 +46,6 @@ _END_TOKENS = (
     "<turn|>",
     "<|tool_response>",  # Gemma 4 begins the tool's response, and stops there.
 )
-# GLM has no token for the end of its turn: it begins the next speaker's.
-_GLM_TOKEN, _GLM_END_TOKENS = "[gMASK]", ("<|user|>", "<|observation|>")
 # In gpt-oss's Harmony format, <|end|> closes only one message of a reply, such as its reasoning.
 _HARMONY_TOKEN, _HARMONY_END_TOKENS = "<|channel|>", ("<|return|>", "<|call|>", "<|endoftext|>")
 _KEEP_SPACE_IN_PHI = ("<unk>", "<s>", "<|endoftext|>")
@@ -154,9 +152,7 @@ def _added_tokens(
 
 
 def _end_of_turn_tokens(added: Collection[str]) -> list[str]:
-    ends = _END_TOKENS + (_GLM_END_TOKENS if _GLM_TOKEN in added else ())
-    if _HARMONY_TOKEN in added:
-        ends = _HARMONY_END_TOKENS
+    ends = _HARMONY_END_TOKENS if _HARMONY_TOKEN in added else _END_TOKENS
     return [token for token in ends if token in added]
 
 
