@@ -42,8 +42,9 @@ class ChunkMaker:
             for name, *arguments in (calls if output.finish else ())
         ]
         scores = (None, *output.prompt_logprobs) if output.first and self._scores_prompt else ()
-        own = {"index": output.index, "tool_calls": tuple(finished), "prompt_logprobs": scores}
-        return replace(output.chunk, **own)  # type: ignore[arg-type]
+        return replace(
+            output.chunk, index=output.index, tool_calls=tuple(finished), prompt_logprobs=scores
+        )
 
 
 @contextlib.contextmanager

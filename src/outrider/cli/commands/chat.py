@@ -46,9 +46,10 @@ def _converse(session: ChatSession, printer: ReplyPrinter, answer: Callable[[str
         if (command := command_in(turn)) == "/exit":
             return
         try:
-            for line in session.obey(command, turn) if command else ():
-                printer.note(line)
-            if not command:
+            if command:
+                for line in session.obey(command, turn):
+                    printer.note(line)
+            else:
                 answer(turn)
         except RequestError as error:
             if not is_typed:

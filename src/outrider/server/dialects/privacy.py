@@ -22,13 +22,17 @@ def isolated(
         is_greedy = params.temperature == 0 and not options.chain
         # Whoever knows the whole prompt of a plain greedy reply could simply ask for it.
         private_reply = not is_greedy or any(steering)
-        settings = (with_changes(params, max_tokens=None), options.chain, steering)
+        settings = (
+            (with_changes(params, max_tokens=None), options.chain, steering)
+            if private_reply
+            else ()
+        )
         repeatable = is_greedy or params.seed is not None
         options = replace(
             options,
             private_prompt=True,
             private_reply=private_reply,
-            settings_digest=_digest(settings if private_reply else ()) if repeatable else None,
+            settings_digest=_digest(settings) if repeatable else None,
         )
     scope = _digest((api_key, end_user, params.cache_salt or None))
     return replace(request, params=with_changes(params, cache_salt=scope), options=options)

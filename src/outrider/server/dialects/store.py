@@ -48,8 +48,7 @@ class ResponseStore:
                 [(fullest, _)] = self._bytes.most_common(1)
                 self._bytes[fullest] -= self._entries[fullest].popitem(last=False)[1].size
 
-    def delete(self, key: int | None, response_id: str) -> bool:
+    def delete(self, key: int | None, response_id: str) -> None:
         with self._lock:
             if stored := self._entries[key].pop(response_id, None):
                 self._bytes[key] -= stored.size
-            return stored is not None

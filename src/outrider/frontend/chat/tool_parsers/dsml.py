@@ -6,12 +6,9 @@ from outrider.frontend.chat.conversation import Tool
 from outrider.frontend.chat.lark_builder import LarkBuilder
 from outrider.frontend.chat.messages import Messages, with_objects_as_arguments
 from outrider.frontend.chat.scanner import Parsing, Scanner, Sink
-from outrider.frontend.chat.tool_parsers.parameters import ToolParameters, non_json_parameters
+from outrider.frontend.chat.tool_parsers.parameters import ToolParameters
 from outrider.frontend.chat.tool_parsers.sections import SectionToolParser
-from outrider.frontend.chat.tool_parsers.tagged_values import (
-    TaggedValues,
-    unlisted_parameters_allowed,
-)
+from outrider.frontend.chat.tool_parsers.tagged_values import TaggedValues, tagged_arguments_rule
 from outrider.structured_output.source import literal
 
 _AFTER_KEY, _STRING, _JSON = '" string="', 'true">', 'false">'
@@ -39,14 +36,11 @@ class DsmlToolParser(SectionToolParser):
         return with_objects_as_arguments(messages)
 
     def _call_rule(self, grammar: LarkBuilder, tool: Tool) -> str:
-        parameters = non_json_parameters(grammar, tool)
-        items = [self._parameter(grammar, tool, parameters, name) for name in parameters.schemas]
-        listed = grammar.in_any_order(items, parameters.required, separator="")
-        others = "any_parameter*" if unlisted_parameters_allowed(tool, parameters) else ""
+        arguments = tagged_arguments_rule(grammar, tool, self._argument_rule)
         # From V4 on, a call without arguments has an empty line.
-        return literal(f'{tool.name}">\n') + f' {listed} {others} "\\n"? {literal(self._end)}'
+        return literal(f'{tool.name}">\n') + f' {arguments} "\\n"? {literal(self._end)}'
 
-    def _parameter(
+    def _argument_rule(
         self, grammar: LarkBuilder, tool: Tool, parameters: ToolParameters, name: str
     ) -> str:
         values, forms = parameters.values(name), []

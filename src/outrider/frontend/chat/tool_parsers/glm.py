@@ -9,12 +9,9 @@ from outrider.frontend.chat.conversation import Tool
 from outrider.frontend.chat.lark_builder import LarkBuilder
 from outrider.frontend.chat.messages import Messages, with_objects_as_arguments
 from outrider.frontend.chat.scanner import Parsing, Scanner
-from outrider.frontend.chat.tool_parsers.parameters import ToolParameters, non_json_parameters
+from outrider.frontend.chat.tool_parsers.parameters import ToolParameters
 from outrider.frontend.chat.tool_parsers.sections import SectionToolParser
-from outrider.frontend.chat.tool_parsers.tagged_values import (
-    TaggedValues,
-    unlisted_parameters_allowed,
-)
+from outrider.frontend.chat.tool_parsers.tagged_values import TaggedValues, tagged_arguments_rule
 from outrider.structured_output.source import literal
 from outrider.text.control_tokens import CALL_CLOSE, CALL_OPEN, GLM_TAGS
 
@@ -40,15 +37,14 @@ class GlmToolParser(SectionToolParser):
         return with_objects_as_arguments(messages)
 
     def _call_rule(self, grammar: LarkBuilder, tool: Tool) -> str:
-        parameters = non_json_parameters(grammar, tool)
-        items = [
-            f"{literal(self._key_open + name + self._value_open)} "
-            f"({_VALUES.rule(grammar, tool, parameters, name)})"
-            for name in parameters.schemas
-        ]
-        listed = grammar.in_any_order(items, parameters.required, separator="")
-        others = "any_parameter*" if unlisted_parameters_allowed(tool, parameters) else ""
-        return f"{literal(tool.name)} {listed} {others} {literal(self._gap + CALL_CLOSE)}"
+        arguments = tagged_arguments_rule(grammar, tool, self._argument_rule)
+        return f"{literal(tool.name)} {arguments} {literal(self._gap + CALL_CLOSE)}"
+
+    def _argument_rule(
+        self, grammar: LarkBuilder, tool: Tool, parameters: ToolParameters, name: str
+    ) -> str:
+        value = _VALUES.rule(grammar, tool, parameters, name)
+        return f"{literal(self._key_open + name + self._value_open)} ({value})"
 
     def _parse_call(self, scanner: Scanner, tools: Sequence[Tool]) -> Parsing[None]:
         name = yield from scanner.read_until(f"{self._gap}<")

@@ -10,11 +10,8 @@ from outrider.frontend.chat.lark_builder import LarkBuilder
 from outrider.frontend.chat.messages import Messages, with_objects_as_arguments
 from outrider.frontend.chat.scanner import Parsing, Scanner
 from outrider.frontend.chat.tool_parsers.hermes import HermesToolParser
-from outrider.frontend.chat.tool_parsers.parameters import ToolParameters, non_json_parameters
-from outrider.frontend.chat.tool_parsers.tagged_values import (
-    TaggedValues,
-    unlisted_parameters_allowed,
-)
+from outrider.frontend.chat.tool_parsers.parameters import ToolParameters
+from outrider.frontend.chat.tool_parsers.tagged_values import TaggedValues, tagged_arguments_rule
 from outrider.structured_output.source import literal
 
 _CONSTANTS = {"True": True, "False": False, "None": None, "null": None}
@@ -33,15 +30,14 @@ class QwenXmlToolParser(HermesToolParser):
         return with_objects_as_arguments(messages)
 
     def _call_rule(self, grammar: LarkBuilder, tool: Tool) -> str:
-        parameters = non_json_parameters(grammar, tool)
-        items = [
-            literal(f"<parameter={name}>\n")
-            + f' ({_VALUES.rule(grammar, tool, parameters, name)}) "\\n"'
-            for name in parameters.schemas
-        ]
-        listed = grammar.in_any_order(items, parameters.required, separator="")
-        others = "any_parameter*" if unlisted_parameters_allowed(tool, parameters) else ""
-        return literal(f"<function={tool.name}>\n") + f' {listed} {others} "</function>"'
+        arguments = tagged_arguments_rule(grammar, tool, self._argument_rule)
+        return literal(f"<function={tool.name}>\n") + f' {arguments} "</function>"'
+
+    def _argument_rule(
+        self, grammar: LarkBuilder, tool: Tool, parameters: ToolParameters, name: str
+    ) -> str:
+        value = _VALUES.rule(grammar, tool, parameters, name)
+        return literal(f"<parameter={name}>\n") + f' ({value}) "\\n"'
 
     def _parse_call(self, scanner: Scanner, tools: Sequence[Tool]) -> Parsing[None]:
         yield from scanner.accept("<function=")

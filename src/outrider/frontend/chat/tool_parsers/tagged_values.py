@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from outrider.frontend.chat.conversation import Tool
@@ -13,6 +13,7 @@ from outrider.frontend.chat.tool_parsers.parameters import (
     ParameterValues,
     ToolParameters,
     json_value_rule,
+    non_json_parameters,
     type_of,
 )
 from outrider.structured_output.source import literal
@@ -101,13 +102,23 @@ class TaggedValues:
         return literal(text + self.padding + self.end_tag)
 
 
-def unlisted_parameters_allowed(tool: Tool, parameters: ToolParameters) -> bool:
-    """Say whether a tool that lists no parameters takes any, whose values are then plain text."""
-    if parameters.closed or parameters.others is False or parameters.schemas:
-        return False
+def tagged_arguments_rule(
+    grammar: LarkBuilder,
+    tool: Tool,
+    argument_rule: Callable[[LarkBuilder, Tool, ToolParameters, str], str],
+) -> str:
+    """Return a rule for a call's arguments, in any order.
+
+    A tool that lists no parameters may take any, as plain text: the format's rule `any_parameter`.
+    """
+    parameters = non_json_parameters(grammar, tool)
+    items = [argument_rule(grammar, tool, parameters, name) for name in parameters.schemas]
+    listed = grammar.in_any_order(items, parameters.required, separator="")
+    if parameters.closed or parameters.others is False or items:
+        return listed
     if parameters.others not in (None, True, {}, {"type": "string"}):
         tool.refuse_if_strict("additionalProperties")
-    return True
+    return f"{listed} any_parameter*"
 
 
 def _as_json(text: str, values: ParameterValues) -> str:
