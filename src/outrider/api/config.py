@@ -20,6 +20,8 @@ KvCacheType = Literal["int8"]
 DraftKind = Literal["model", "eagle3", "dflash", "mtp"]
 SpeculationMode = Literal["auto", "fixed", "off"]
 GenerationConfigMode = Literal["auto", "none"]
+Task = Literal["generate", "pooling", "embed", "rerank"]
+PoolingType = Literal["mean", "cls", "last"]
 
 MAX_THREADS = 1024
 MAX_RUNNING_REQUESTS = 256
@@ -34,6 +36,8 @@ _OPTIONAL_CHOICES = {
     "backend": BackendName,
     "dtype": FloatType,
     "kv_cache_dtype": KvCacheType,
+    "task": Task,
+    "pooling": PoolingType,
 }
 _OPTIONAL_COUNTS = {
     "max_draft_tokens": (0, MAX_DRAFT_TOKENS),
@@ -44,7 +48,22 @@ _OPTIONAL_COUNTS = {
     "kv_cache_tokens": (PAGE_TOKENS, 2**31 - 1),
     "max_step_rows": (1, MAX_STEP_ROWS),
     "master_port": (1, 65535),
+    "memory_limit": (1, 2**60),
 }
+
+
+@dataclass(frozen=True)
+class LoraAdapter:
+    """Names a LoRA adapter: a PEFT folder, a GGUF file or a hub id.
+
+    Attributes:
+        name: A request chooses the adapter by giving this as its `model`.
+        scale: How strongly it applies to requests that choose no adapter.
+    """
+
+    path: str
+    name: str | None = None
+    scale: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +79,10 @@ class Config:
         max_tokens_if_unlimited: The `max_tokens` of requests that ask for no limit.
         chat_template_kwargs: Variables of the chat template, for requests that do not set them.
         max_step_rows: The most tokens in one forward pass: `--max-num-batched-tokens`.
+        memory_limit: The bytes of RAM, or of a GPU's memory, that the model may take.
+        task: What the model is for. "pooling" is to embed or to rerank, whichever it can.
+        normalize_embeddings: Whether vectors get a length of 1, unless a request says.
+        system_prompt: The system message of conversations that have none.
     """
 
     model: str
@@ -101,6 +124,12 @@ class Config:
     kv_cache_tokens: int | None = None
     max_step_rows: int | None = None
     max_running_requests: int = 64
+    memory_limit: int | None = None
+    task: Task | None = None
+    pooling: PoolingType | None = None
+    normalize_embeddings: bool | None = None
+    adapters: Sequence[LoraAdapter] = ()
+    system_prompt: str | None = None
 
     @property
     def name(self) -> str:

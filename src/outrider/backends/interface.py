@@ -11,6 +11,7 @@ from outrider.backends.state_kinds import StateBytes
 from outrider.backends.weight_tally import WeightTally
 from outrider.models.inventory import Inventory
 from outrider.models.ops import Architecture, DraftHead
+from outrider.system.turns import Turns
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.quantization import Use
 from outrider.weights.tensor import StoredTensor
@@ -61,7 +62,9 @@ class RunnerWithHead(ModelRunner, Protocol):
 
 
 class Backend(Protocol):
-    """A started back end, which a target and its drafters share."""
+    """A started back end, which a target and its drafters share, and so may several targets."""
+
+    turns: Turns  # Hold the turn while running or timing a pass.
 
     @property
     def summary(self) -> str:

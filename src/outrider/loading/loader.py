@@ -45,8 +45,13 @@ def load(config: Config) -> LoadedModel:
     return load_planned(config, plan_load(config))
 
 
-def load_planned(config: Config, plan: LoadPlan, strict: bool = False) -> LoadedModel:
-    """Start the back end, download and load. If `strict`, any draft's failure is fatal."""
+def load_planned(
+    config: Config, plan: LoadPlan, strict: bool = False, backend: Backend | None = None
+) -> LoadedModel:
+    """Download, and load onto a shared `backend` or onto one of the model's own.
+
+    If `strict`, any draft's failure is fatal.
+    """
     target, controls = plan.target, config.controls
     chat_format = chat_format_of(target.tokenizer, config.chat_template)
     defaults, rules = read_generation_config(
@@ -56,8 +61,9 @@ def load_planned(config: Config, plan: LoadPlan, strict: bool = False) -> Loaded
     custom = [load_drafter(spec) for spec in config.drafters] if max_draft_tokens(config) else []
 
     with ExitStack() as cleanup:
-        backend = target.platform.start()  # This checks the kernels.
-        cleanup.callback(backend.close)
+        if backend is None:
+            backend = target.platform.start()  # This checks the kernels.
+            cleanup.callback(backend.close)
         plan = plan.downloaded(strict)
         target, draft = plan.target, plan.draft
         usual = draft.model.default_draft_tokens if isinstance(draft, ResolvedHead) else None

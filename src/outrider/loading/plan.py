@@ -94,10 +94,11 @@ def fit_memory(
 ) -> MemoryPlan:
     """Size the KV cache. The `tenants` of one machine map the same weights, and share the rest."""
     footprint = footprint_of(config, target, draft)
+    memory = config.memory_limit or memory_for(target)
     return plan_memory(
         config,
         footprint,
-        available=(memory_for(target) + (tenants - 1) * footprint.weight_bytes) // tenants,
+        available=(memory + (tenants - 1) * footprint.weight_bytes) // tenants,
         model_context=target.model.decoder.max_positions,
         gpu=target.plan.runs_on if target.is_on_gpu else None,
     )

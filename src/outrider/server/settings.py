@@ -22,6 +22,8 @@ class ServerSettings:
     log_requests: bool = False
     log_prompts: bool = False
     page: bool = True
+    keep_alive: float | None = None
+    max_loaded_models: int | None = None
 
     def __post_init__(self) -> None:
         check_count("--port", self.port, 0, 65535)

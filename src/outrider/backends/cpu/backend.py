@@ -20,6 +20,7 @@ from outrider.jit.thread_pool import ThreadPool
 from outrider.models.ops import Architecture, DraftHead
 from outrider.system.machine import processor_name, usable_cores
 from outrider.system.topology import NumaNode, fast_cores, numa_nodes
+from outrider.system.turns import Turns
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.quantization import Use
 from outrider.weights.tensor import StoredTensor
@@ -72,7 +73,7 @@ class CpuPlatform:
 
 class CpuBackend:
     def __init__(self, library: Library, threads: int, nodes: Sequence[NumaNode] = ()) -> None:
-        self.pool = ThreadPool(library, threads, nodes)
+        self.pool, self.turns = ThreadPool(library, threads, nodes), Turns()
         self.summary = f"CPU       instruction set {library.isa.name}, threads {threads}"
         self.setup = f"{library.digest} {processor_name()} {threads}"
 

@@ -24,6 +24,7 @@ from outrider.backends.torch.weights import DTYPES, DeviceWeights, TorchWeightPl
 from outrider.models.ops import Architecture, DraftHead
 from outrider.system.machine import processor_name
 from outrider.system.progress import format_bytes, stage
+from outrider.system.turns import Turns
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.quantization import Use
 from outrider.weights.tensor import StoredTensor
@@ -131,6 +132,7 @@ class TorchPlatform:
 class TorchBackend:
     def __init__(self, device: Device, name: str, floats: WeightType) -> None:
         self._device, self._name, self._floats = device, name, floats
+        self.turns = Turns()
         how = "with graphs" if device.has_graphs else "eager"
         self.summary = self.setup = (
             f"Device    {device.place} ({name}), {floats.name.lower()}, {how}"

@@ -96,6 +96,7 @@ class ParallelBackend:
         with group.links.ending_on_error():
             group.links.send({"start": None})
             self._backend = platform.start()
+        self.turns = self._backend.turns
         machines = f"{config.nnodes} machines" if config.nnodes > 1 else "one machine"
         ranks = f"Ranks     {config.tensor_parallel_size} on {machines}; sizes are those of one"
         self.summary = f"{self._backend.summary}\n{ranks}"
