@@ -17,6 +17,10 @@ _WEIGHT_SUFFIXES = (
 )
 
 
+class AdapterError(ModelError):
+    """A folder or a repository holds only an adapter."""
+
+
 def is_folder_model(listing: Listing) -> bool:
     """Check for a Hugging Face model. Without known weights, its config may still explain it."""
     if _has_folder_weights(listing):
@@ -32,16 +36,18 @@ def refuse_adapter(listing: Listing) -> None:
     """Refuse a LoRA adapter, even beside whole weights, to which transformers would apply it."""
     if not (files := comma_list(name for name in _ADAPTER_FILES if name in listing.names)):
         return
-    merge = "merge it into its base model (PEFT's merge_and_unload) and give the result"
     if _has_folder_weights(listing):
         otherwise = "to run the weights without it, give a folder that lacks those files"
     elif gguf_models(listing.names):
         otherwise = "to run a GGUF model as it is, name its file or its tag"
     else:
-        raise ModelError(f"{listing.label} is a LoRA adapter ({files}), not a whole model; {merge}")
+        raise AdapterError(
+            f"{listing.label} is a LoRA adapter ({files}), not a whole model; "
+            "give its base model, and the adapter as --lora"
+        )
     raise ModelError(
-        f"{listing.label} holds a LoRA adapter ({files}) beside its weights, and adapters are not "
-        f"supported; {merge}, or {otherwise}"
+        f"{listing.label} holds a LoRA adapter ({files}) beside its weights; keep the adapter's "
+        f"files in a folder of their own and give that as --lora, or {otherwise}"
     )
 
 

@@ -22,7 +22,10 @@ from outrider.weights.weight_file import WeightFile
 ConfigCheck = Callable[[str, Mapping[str, Any]], object]
 
 # These tables and masks follow from the config, or from a head's token map.
-_DERIVED_SUFFIXES = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", "t2d")
+_DERIVED_SUFFIXES = (
+    *("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", "t2d"),
+    *("embeddings.position_ids", "embeddings.token_type_ids"),
+)
 
 
 def open_folder(

@@ -39,7 +39,8 @@ def open_gguf(name: str, listing: Listing, parts: Sequence[str]) -> Checkpoint:
     require_one_quantization(by_file, "join them with llama-gguf-split --merge", layers)
     if metadata.get("general.type") == "adapter":
         raise ModelError(
-            f"{name} is a LoRA adapter, not a whole model; merge it with llama-export-lora"
+            f"{name} is a LoRA adapter, not a whole model; "
+            "give its base model, and this file as --lora"
         )
     return Checkpoint(
         name=name,

@@ -1,6 +1,7 @@
 """Opens a hub repository as a checkpoint, fetching only small files and headers at first."""
 
 import logging
+import re
 import sys
 from dataclasses import replace
 from itertools import product
@@ -25,6 +26,7 @@ from outrider.weights.hub.snapshot import (
 )
 from outrider.weights.layout import (
     INDEXES,
+    WHOLE_FILES,
     folder_weights,
     gguf_weights,
     is_folder_model,
@@ -43,9 +45,13 @@ _OPTIONAL = (
     "added_tokens.json",
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
 )
-_OLD_TOKENIZER = ("vocab.json", "merges.txt")
-_SMALL_FILES = (*_SETTINGS, *_OPTIONAL, *INDEXES, "tokenizer.json", *_OLD_TOKENIZER)
+# sentence-transformers keeps each module after the model itself in a folder, such as 1_Pooling.
+_MODULE_FILE = re.compile(r"[1-9]\d*_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)")
+_TOKENIZERS = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("vocab.txt",))
 
 
 def open_repository(
@@ -104,8 +110,20 @@ def _snapshot(name: str, repository: str, wanted: WantedModel) -> HubSnapshot:
         raise
     if _is_folder(snapshot, wanted):
         with disable_progress_bars():
-            snapshot.download(file for file in _SMALL_FILES if file in snapshot.sizes)
+            small = (*_SETTINGS, *INDEXES, *_tokenizer(snapshot), *_optional_files(snapshot))
+            snapshot.download(file for file in small if file in snapshot.sizes)
     return snapshot
+
+
+def _tokenizer(snapshot: HubSnapshot) -> tuple[str, ...]:
+    return next((files for files in _TOKENIZERS if files[0] in snapshot.sizes), _TOKENIZERS[0])
+
+
+def _optional_files(snapshot: HubSnapshot) -> list[str]:
+    names, (preferred, other) = snapshot.sizes, WHOLE_FILES
+    of_modules = [name for name in names if _MODULE_FILE.fullmatch(name)]
+    twins = {name.replace(preferred, other) for name in of_modules if name.endswith(preferred)}
+    return [name for name in (*_OPTIONAL, *of_modules) if name in names and name not in twins]
 
 
 def _held(snapshots: list[HubSnapshot]) -> str:
@@ -123,9 +141,9 @@ def _is_complete(snapshot: HubSnapshot, wanted: WantedModel, strict: bool) -> bo
     except ModelError:
         return False
     if _is_folder(snapshot, wanted):
-        tokenizer = ("tokenizer.json",) if "tokenizer.json" in snapshot.sizes else _OLD_TOKENIZER
-        needed += [file for file in _OPTIONAL if file in snapshot.sizes]
-        needed += [f for f in (*_SETTINGS, *tokenizer) if may_have_more or f in snapshot.sizes]
+        expected = (*_SETTINGS, *_tokenizer(snapshot))
+        needed += _optional_files(snapshot)
+        needed += [file for file in expected if may_have_more or file in snapshot.sizes]
     return not snapshot.missing(needed)
 
 
