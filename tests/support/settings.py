@@ -26,7 +26,7 @@ def settings_of(line, in_image=False, command="serve", **environment):
     settings = parse(
         [command, *shlex.split(line)], environment, 8000 if in_image else None
     ).settings
-    settings.config(), settings.server()
+    settings.check()
     return settings
 
 

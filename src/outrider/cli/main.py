@@ -72,7 +72,9 @@ def _dispatch(arguments: argparse.Namespace) -> None:
     for notice in settings.notices():
         logger.warning("%s", printable(notice))
     if settings.get("dry-run"):
-        settings.config(), settings.server(), settings.replicas()  # Building them checks them.
+        if arguments.command != "serve":
+            settings.required_configs()
+        settings.check()
         print(_one_entry_a_line(settings.report()))
         return
     os.environ.update(settings.exports())  # huggingface_hub reads these when it is imported.

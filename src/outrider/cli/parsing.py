@@ -1,19 +1,26 @@
 """Turns a command line into a command's arguments and its settings."""
 
 import argparse
+import os
+import re
 from collections.abc import Mapping, Sequence
 
 from outrider.api.errors import ConfigError
 from outrider.api.suggestions import did_you_mean
 from outrider.cli import sources
-from outrider.cli.options.help import COMMANDS
+from outrider.cli.options.help import COMMANDS, LIKE_SERVE, WITHOUT_SETTINGS
 from outrider.cli.options.parser import FULL_HELP, build_parser
 from outrider.cli.settings import own
 from outrider.cli.settings.command_line import scan
 from outrider.cli.settings.flag import Given
+from outrider.cli.settings.kinds import TRUTHS
 
-# These take the same flags, so a deployment is checked and prepared with those that it serves with.
-_LIKE_SERVE = ("serve", "inspect", "prepare")
+# No key has both a slash and a dash, since those belong to different kinds of base64.
+_LIKE_A_MODEL = re.compile(r".*\.gguf|(?=.*/).*[-.].*|[\w.-]+:[\w.-]{1,15}", re.IGNORECASE)
+_KEY_OR_MODEL = (
+    "the second word after --api-key could be a key or MODEL; "
+    "separate keys with commas, or put MODEL first"
+)
 
 
 def parse(
@@ -24,23 +31,25 @@ def parse(
     if command not in (known := [*COMMANDS, "-h", "--help", "--version"]):
         name = command.partition("=")[0]
         build_parser().error(f"{name!r} is not a command{did_you_mean(name, known)}")
-    if command not in COMMANDS or command == "cache":
+    if command not in COMMANDS or command in WITHOUT_SETTINGS:
         return build_parser().parse_args([command, *rest])
     # If no source names the model, it may have been taken for a value, as in `--api-key KEY MODEL`.
     for awaits_model in (False, True):
         arguments, flags = _split(command, rest, awaits_model)
-        arguments.settings = sources.gather(flags, environment, image_port, command in _LIKE_SERVE)
-        if model := arguments.settings.chosen.get("model"):
+        arguments.settings = sources.gather(flags, environment, image_port, command in LIKE_SERVE)
+        chosen = arguments.settings.chosen
+        if model := chosen.get("model") or chosen.get("models"):
             break
+    operands = arguments.models
     if awaits_model:
+        if len(operands) > 1 and _may_hide_a_model(rest):
+            raise ConfigError(_KEY_OR_MODEL)
         return arguments
-    if not (arguments.model or model.origin.startswith("-")) and _may_hide_a_model(rest):
-        raise ConfigError(
-            "the second word after --api-key could be a key or MODEL; "
-            "separate keys with commas, or put MODEL first"
-        )
-    if arguments.model and model.value != arguments.model:
-        raise ConfigError(f"{model.origin} already names the model; remove {arguments.model!r}")
+    is_on_the_line = operands or model.origin.startswith("-")
+    if (not is_on_the_line and _may_hide_a_model(rest)) or _has_a_model_among_keys(rest):
+        raise ConfigError(_KEY_OR_MODEL)
+    if operands and model.value not in (operands, operands[0]):
+        raise ConfigError(f"{model.origin} already names the model; remove {operands[0]!r}")
     return arguments
 
 
@@ -48,7 +57,7 @@ def _split(
     command: str, words: Sequence[str], awaits_model: bool
 ) -> tuple[argparse.Namespace, list[Given]]:
     """Separate the command's own arguments, which argparse reads, from the settings."""
-    like_serve = command in _LIKE_SERVE
+    like_serve = command in LIKE_SERVE
     table = sources.ALL_FLAGS if like_serve else sources.MODEL_FLAGS
     flags, rest = scan(words, table, awaits_model)
     unknown = [*sources.unknown_flags(rest)]
@@ -61,8 +70,14 @@ def _split(
         is_twice = command == "chat" and rest and rest[0] in (words[0], *named)
         rest[:0] = [] if is_twice and rest[0][:1] != "-" else named
     arguments = build_parser(FULL_HELP in rest).parse_args([command, *rest])
-    if arguments.model:
-        flags.insert(0, Given(own.FLAGS["model"], arguments.model, "MODEL"))
+    operands = arguments.model if like_serve else [arguments.model]
+    arguments.models = operands = [each for each in operands if each]
+    for stray in (each for each in operands[1:] if re.fullmatch(r"[\d.]+", each) or each in TRUTHS):
+        raise ConfigError(f"unrecognized argument {stray!r}; the flag before it takes no more")
+    if len(operands) > 1:
+        flags.insert(0, Given(own.FLAGS["models"], operands, "MODEL"))
+    elif operands:
+        flags.insert(0, Given(own.FLAGS["model"], operands[0], "MODEL"))
     return arguments, flags
 
 
@@ -74,3 +89,10 @@ def _may_hide_a_model(words: Sequence[str]) -> bool:
         return [each.value for each in flags if each.flag is own.FLAGS["api-key"]]
 
     return keys(awaits_model=True) != keys(awaits_model=False)
+
+
+def _has_a_model_among_keys(words: Sequence[str]) -> bool:
+    """Find the B of `A --api-key KEY B`. Keys that stand between commas are meant as keys."""
+    flags, _ = scan(words, sources.ALL_FLAGS)
+    later = {key for each in flags if each.flag is own.FLAGS["api-key"] for key in each.value[1:]}
+    return any(_LIKE_A_MODEL.fullmatch(key) or os.path.exists(key) for key in later & {*words})  # noqa: PTH110

@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 import pytest
 
-from outrider.cli.options.help import CACHE_ACTIONS, COMMANDS, OVERVIEW
+from outrider.cli.options.help import CACHE_ACTIONS, COMMANDS, OVERVIEW, WITHOUT_SETTINGS
 from outrider.cli.parsing import parse
 from outrider.cli.settings import own
 
@@ -37,8 +37,8 @@ def test_every_command_ends_its_help_with_examples_that_it_accepts(exits, comman
     for example in (each for each in examples if "--help" not in each):
         assert example.startswith(command)
         arguments = parse(shlex.split(example), {})
-        if arguments.command != "cache":
-            arguments.settings.config(), arguments.settings.server()
+        if arguments.command not in WITHOUT_SETTINGS:
+            arguments.settings.check()
 
 
 def test_no_words_at_all_list_the_commands(exits):
@@ -52,7 +52,7 @@ def test_every_setting_is_shown_once_and_as_the_switch_that_changes_it(exits):
     assert {"no-page", "no-lookup", "log-requests"} < set(flags)
 
 
-@pytest.mark.parametrize("command", [name for name in COMMANDS if name != "cache"])
+@pytest.mark.parametrize("command", [name for name in COMMANDS if name not in WITHOUT_SETTINGS])
 def test_only_the_full_help_shows_the_planners_flags(exits, command):
     everyday, full = (exits(f"{command} {flag}")[1] for flag in ("--help", "--help=all"))
     for setting in own.CONTROLS:

@@ -199,7 +199,7 @@ def test_keys_come_from_a_file(tmp_path):
         ("--spec-type draft-dspark", "'draft-dspark' is not among"),
         ("--scheduler-cls my.Scheduler", "classes cannot be loaded"),
         ("--chat-template chatlm", "no file 'chatlm', and no chat template of that name"),
-        ("--lora a.gguf", "merge them"),
+        ("--control-vector a.gguf", "not supported"),
         ("--reasoning-format none", "always returned separately"),
         ("--context-shift", "ends when the context is full"),
         ("--no-jinja", "always use a Jinja template"),

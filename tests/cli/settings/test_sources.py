@@ -127,13 +127,13 @@ def test_a_second_config_file_does_not_silently_replace_the_first(file):
 
 
 def test_all_problems_are_reported_at_once(file, capsys):
-    file.write_text("prot: 1\nthreads: many\nlora: a\n")
+    file.write_text("prot: 1\nthreads: many\ngrammar: a\n")
     line = f"serve m --tokenizer m -pp 2 --bogus hunter2 --top-k x --mirostat 3 --config {file} -md"
     environment = {"OUTRIDER_PORT": "x", "EXTRA_ARGS": "--rpc a --wrong"}
     with pytest.raises(SystemExit) as failure:
         run(line.split(), environment, image_port=8000)
     lines = capsys.readouterr().err.splitlines()
-    named = "'prot' threads lora $OUTRIDER_PORT --rpc --wrong -pp --top-k --mirostat -md --bogus"
+    named = "'prot' threads grammar $OUTRIDER_PORT --rpc --wrong -pp --top-k --mirostat -md --bogus"
     assert (failure.value.code, len(lines)) == (2, len(named.split()))
     for name, line in zip(named.split(), lines, strict=True):
         assert (line.startswith("error: "), name in line, "hunter2" in line) == (True, True, False)

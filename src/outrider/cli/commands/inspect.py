@@ -29,8 +29,10 @@ Lines = Iterator[tuple[str, str]]
 
 def run(arguments: Namespace) -> None:
     """Print each line as soon as it is known, since a failed check ends the report."""
-    for label, text in _report(arguments.settings.config()):
-        print(f"{label:<14}{printable(text)}".rstrip(), flush=True)
+    for number, config in enumerate(arguments.settings.required_configs()):
+        print(end="\n\n" * bool(number))
+        for label, text in _report(config):
+            print(f"{label:<14}{printable(text)}".rstrip(), flush=True)
 
 
 def _report(config: Config) -> Lines:

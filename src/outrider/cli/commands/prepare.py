@@ -4,6 +4,7 @@ import sys
 from argparse import Namespace
 from dataclasses import replace
 
+from outrider.api.config import Config
 from outrider.api.errors import ConfigError
 from outrider.loading.draft_choice import candidates_for
 from outrider.loading.loader import load_planned
@@ -13,7 +14,12 @@ from outrider.system.disk_cache import cache_folder, keeping_everything, require
 
 
 def run(arguments: Namespace) -> None:
-    plan = plan_load(config := arguments.settings.config())
+    for config in arguments.settings.required_configs():
+        _prepare(config)
+
+
+def _prepare(config: Config) -> None:
+    plan = plan_load(config)
     if config.draft == AUTO and not plan.draft and (known := candidates_for(plan.target)):
         plan = plan_load(replace(config, draft=known[0].name))  # A named draft's failure is fatal.
     models = [each.plan for each in (plan.target, plan.draft) if each]

@@ -8,6 +8,10 @@ _OUTPUT = (
     "On a terminal, accepted draft tokens are highlighted, unless NO_COLOR is set.\n"
     "Only the model's answer goes to standard output."
 )
+# These take the same flags, so a deployment is checked and prepared with those that it serves with.
+LIKE_SERVE = ("serve", "inspect", "prepare")
+WITHOUT_SETTINGS = ("cache",)
+_MODELS = "MODEL... [options]"
 _LIKE_SERVE = "It accepts every flag of `outrider serve`, so give it those that you serve with."
 
 
@@ -31,9 +35,12 @@ COMMANDS = {
             f"outrider serve {_LARGER} --draft auto",
             "outrider serve model.gguf --host 0.0.0.0 --api-key change-me",
             "outrider serve model.gguf -c 8192 --dry-run  # only checks the settings",
+            f"outrider serve {_SMALL} model.gguf  # a request's model chooses",
+            "outrider serve  # every model that is on disk, Ollama's too",
         ],
-        "It also has Anthropic's and llama.cpp's routes, and a web UI at /.\n"
+        "It also has Anthropic's, Ollama's and llama.cpp's routes, and a web UI at /.\n"
         "Many flags and variables of vLLM and llama.cpp are accepted too.",
+        "[MODEL...] [options]",
     ),
     "chat": CommandHelp(
         "Chat with a model in the terminal.",
@@ -60,6 +67,7 @@ COMMANDS = {
         "Check that a model is supported and fits, before downloading.",
         [f"outrider inspect {_LARGER}", f"outrider inspect model.gguf --draft {_SMALL}"],
         _LIKE_SERVE,
+        _MODELS,
     ),
     "bench": CommandHelp(
         "Measure tokens/s with and without speculation on this machine.",
@@ -85,6 +93,7 @@ COMMANDS = {
             "outrider prepare model.gguf --instruction-set avx2  # for another CPU",
         ],
         _LIKE_SERVE,
+        _MODELS,
     ),
     "cache": CommandHelp(
         "List or delete the repacked weights and kernels kept on disk.",

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from outrider.api.errors import printable
 from outrider.api.suggestions import did_you_mean
-from outrider.cli.options.help import CACHE_ACTIONS, COMMANDS, OVERVIEW, CommandHelp
+from outrider.cli.options.help import CACHE_ACTIONS, COMMANDS, LIKE_SERVE, OVERVIEW, CommandHelp
 from outrider.cli.options.sampling import add_sampling_options
 from outrider.cli.settings import own
 
@@ -81,8 +81,9 @@ def build_parser(full_help: bool = False) -> argparse.ArgumentParser:
     commands = parser.add_commands("command", COMMANDS)
     _add_prune_options(commands.pop("cache").add_commands("action", CACHE_ACTIONS)["prune"])
     for name, command in commands.items():
-        count = None if name == "generate" else "?"  # Before a PROMPT it cannot be left out.
-        what = "a Hugging Face model id or URL, a folder or a GGUF file"
+        # Before a PROMPT it cannot be left out.
+        count = "*" if name in LIKE_SERVE else None if name == "generate" else "?"
+        what = "a Hugging Face model id or URL, a folder, a GGUF file or Ollama's name:tag"
         command.add_argument("model", nargs=count, metavar="MODEL", help=what)
         more = "also show the flags that override the speculation planner"
         command.add_argument(FULL_HELP, action="help", dest="help", help=more)

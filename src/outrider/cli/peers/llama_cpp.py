@@ -84,6 +84,12 @@ def _cache_types(_: str, others: Others) -> Outcome:
     return NoEffect("keys and values share one type, which is int8 if -ctk and -ctv are both q8_0")
 
 
+def _embedding_norm(norm: int, _: Others) -> Outcome:
+    if norm not in (-1, 2):
+        return Refusal("a vector is left as it is (-1), or gets a Euclidean length of 1 (2)")
+    return {"normalize-embeddings": norm == 2}
+
+
 def _key_files(names: list[str], _: Others) -> Outcome:
     return {"api-key": More([key for name in names for key in read_key_file(name)])}
 
@@ -189,6 +195,41 @@ FLAGS = [
     same_as("prefix-cache", "--cache-prompt $LLAMA_ARG_CACHE_PROMPT"),
     sets("$HF_HUB_OFFLINE", "--offline $LLAMA_OFFLINE $LLAMA_ARG_OFFLINE", SWITCH, {True: "1"}.get),
     sets("log-format", "--log-jsonl $LLAMA_ARG_LOG_JSONL", SWITCH, {True: "json"}.get, ": `json`"),
+    same_as("models-dir", "$LLAMA_ARG_MODELS_DIR"),
+    same_as("max-loaded-models", "--models-max $LLAMA_ARG_MODELS_MAX"),
+    same_as("keep-alive", "--sleep-idle-seconds"),
+    same_as("lora", "--lora-scaled", ", which also takes `FILE:SCALE`"),
+    honoured(
+        "--lora-init-without-apply",
+        SWITCH,
+        "Every `--lora` gets a scale of 0, until a request gives another",
+        lambda is_on, _: {"lora-init-without-apply": is_on},
+    ),
+    honoured(
+        "--embedding --embeddings $LLAMA_ARG_EMBEDDINGS",
+        SWITCH,
+        "The model embeds or reranks, whichever it can. Most need no flag for that",
+        lambda is_on, _: {"task": Fallback("pooling")} if is_on else {},
+    ),
+    honoured(
+        "--rerank --reranking $LLAMA_ARG_RERANKING",
+        SWITCH,
+        "`--task rerank`",
+        lambda is_on, _: {"task": "rerank"} if is_on else {},
+    ),
+    same_as(
+        "pooling", "$LLAMA_ARG_POOLING", ", where `rank` is `--task rerank`. `none` is refused"
+    ),
+    honoured(
+        "--embd-normalize",
+        WHOLE,
+        "2 is `--normalize-embeddings`, and -1 its negation. Other norms are refused",
+        _embedding_norm,
+    ),
+    *without_effect(
+        "--memory-limit sets the memory that models share",
+        "--models-memory-margin $LLAMA_ARG_MODELS_MEMORY_MARGIN X",
+    ),
     *without_effect(
         rules.PLANNED,
         (
@@ -326,9 +367,13 @@ FLAGS = [
         "--docker-repo -dr $LLAMA_ARG_DOCKER_REPO X",
     ),
     *refused(
-        "a server runs one model",
-        "--models-dir $LLAMA_ARG_MODELS_DIR X",
+        "give each model's settings under `models` in a --config file",
         "--models-preset $LLAMA_ARG_MODELS_PRESET X",
+    ),
+    *refused(
+        "a model always loads when a request names it",
+        "--models-autoload $LLAMA_ARG_MODELS_AUTOLOAD",
+        unless=["on"],
     ),
     *refused(
         rules.AS_PUBLISHED,
@@ -349,11 +394,7 @@ FLAGS = [
         unless=["-1"],
     ),
     *refused(
-        rules.NO_ADAPTERS,
-        "--lora X",
-        "--lora-scaled X",
-        "--control-vector X",
-        "--control-vector-scaled X",
+        "control vectors are not supported", "--control-vector X", "--control-vector-scaled X"
     ),
     *refused(
         rules.TEXT_ONLY,
@@ -361,11 +402,6 @@ FLAGS = [
         "--mmproj-url -mmu $LLAMA_ARG_MMPROJ_URL X",
     ),
     *without_effect(rules.TEXT_ONLY, "--no-mmproj --mmproj-auto", "--mmproj-offload"),
-    *refused(
-        rules.GENERATION_ONLY,
-        "--embedding --embeddings $LLAMA_ARG_EMBEDDINGS",
-        "--rerank --reranking $LLAMA_ARG_RERANKING",
-    ),
     *refused(
         "the text that ends over-budget reasoning is fixed",
         "--reasoning-budget-message $LLAMA_ARG_THINK_BUDGET_MESSAGE X",

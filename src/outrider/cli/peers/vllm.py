@@ -3,10 +3,12 @@
 from outrider.cli.peers import rules
 from outrider.cli.peers.rules import honoured, refused, same_as, sets, without_effect
 from outrider.cli.settings.flag import Fallback, NoEffect, Others, Outcome, Refusal
-from outrider.cli.settings.kinds import COUNT_OR_DEFAULT, NAMES, SWITCH, TEXT, WHOLE
+from outrider.cli.settings.kinds import COUNT_OR_DEFAULT, NAMES, SWITCH, TEXT, WHOLE, one_of
 
 _OVERRIDE = "--override-generation-config."
 _STRUCTURED = "--structured-outputs-config."
+_POOLER = "--pooler-config."
+_CONVERSIONS = {"auto": None, "none": None, "embed": "embed", "classify": "rerank"}
 _SAMPLING_KEYS = ("temperature", "top-k", "top-p", "min-p", "repetition-penalty")
 _TAKING_TURNS = "requests take turns in the batch, whatever their order or priority"
 
@@ -57,6 +59,30 @@ FLAGS = [
     ),
     rules.section("--structured-outputs-config", _STRUCTURED, '{"backend": "auto"}'),
     honoured("--tokenizer", TEXT, "Must be the model itself", _tokenizer),
+    honoured(
+        "--runner",
+        one_of("auto", "generate", "pooling"),
+        "With `pooling` the model embeds or reranks, whichever it can. Most need no flag for that",
+        lambda runner, _: {} if runner == "auto" else {"task": Fallback(runner)},
+    ),
+    honoured(
+        "--convert",
+        one_of(*_CONVERSIONS),
+        "`embed` is `--task embed`, and `classify` is `--task rerank`",
+        lambda kind, _: {"task": task} if (task := _CONVERSIONS[kind]) else {},
+    ),
+    rules.section("--pooler-config --override-pooler-config", _POOLER, '{"pooling_type": "MEAN"}'),
+    same_as("pooling", f"{_POOLER}pooling_type {_POOLER}seq_pooling_type"),
+    same_as("normalize-embeddings", f"{_POOLER}normalize {_POOLER}use_activation"),
+    *without_effect(
+        "--lora-modules is enough, and a batch takes any of them, of any rank",
+        "--enable-lora",
+        "--max-loras X",
+        "--max-cpu-loras X",
+        "--max-lora-rank X",
+        "--lora-dtype X",
+        "--fully-sharded-loras",
+    ),
     *without_effect(rules.WHOLE_DEVICE, "--swap-space X", "--cpu-offload-gb X"),
     *without_effect(
         "ranks are always plain processes, as with mp; --nnodes spreads them over machines",
@@ -179,8 +205,11 @@ FLAGS = [
     *refused(rules.AS_PUBLISHED, "--hf-overrides X", "--rope-theta X", unless=["{}", "none"]),
     # In llama.cpp, `none` turns the model's own scaling off.
     *refused(rules.AS_PUBLISHED, "--rope-scaling X", unless=["{}"]),
-    *refused(rules.NO_ADAPTERS, "--lora-modules X", "--max-loras X", "--enable-lora"),
-    *refused(rules.GENERATION_ONLY, "--task X", "--runner X", unless=["auto", "generate"]),
+    *refused(
+        "no request can make the server open a file; name each adapter in --lora-modules",
+        "$VLLM_ALLOW_RUNTIME_LORA_UPDATING",
+    ),
+    *refused("an adapter always applies whole", "--lora-target-modules X"),
     honoured(
         "--scheduling-policy",
         TEXT,

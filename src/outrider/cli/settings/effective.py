@@ -1,12 +1,12 @@
 """Decides which value of each setting applies, and builds the `Config` from them."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
-from outrider.api.config import Config
+from outrider.api.config import Config, LoraAdapter
 from outrider.api.controls import PlannerControls
 from outrider.api.errors import ConfigError, check_count
 from outrider.api.params import LLAMA_CPP_FIELDS
@@ -31,11 +31,15 @@ class SettingsError(ConfigError):
 
 @dataclass
 class EffectiveSettings:
-    """Holds each setting's winning value by our flag's name, or by `$NAME` if it is exported."""
+    """Holds each setting's winning value by our flag's name, or by `$NAME` if it is exported.
+
+    If models are listed, each of the `entries` has one's own settings over these common ones.
+    """
 
     chosen: dict[str, Given] = field(default_factory=dict)
     without_effect: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    entries: list["EffectiveSettings"] = field(default_factory=list)
 
     @classmethod
     def of(cls, givens: Sequence[Given]) -> "EffectiveSettings":
@@ -69,11 +73,86 @@ class EffectiveSettings:
     def get(self, name: str) -> Any:
         return self.chosen[name].value if name in self.chosen else None
 
+    @property
+    def names_one_model(self) -> bool:
+        return len(self._named) == 1 and not self.get("models-dir")
+
     def config(self) -> Config:
-        if not self.get("model"):
+        """Return the model's config, for a command that runs only one."""
+        if len(self._named) > 1:
+            raise ConfigError("several models are listed, and this command takes one; give MODEL")
+        return self.required_configs()[0]
+
+    def required_configs(self) -> list[Config]:
+        if not self._named:
             raise ConfigError(
                 "no model is named; give a Hugging Face id, a folder or a GGUF file as MODEL"
             )
+        return self.configs()
+
+    def configs(self) -> list[Config]:
+        """Return the configs of the models that are named, which may be none."""
+        if not self.names_one_model:
+            self._refuse_what_fits_one_model()
+        configs = [self._with_its_share(each)._config() for each in self._named]
+        names = Counter(name for each in configs for name in _names_of(each))
+        if repeated := next((name for name, count in names.items() if count > 1), None):
+            raise ConfigError(
+                f"two models or adapters are called {repeated}; remove one, or rename it"
+            )
+        return configs
+
+    def config_for(self, model: str) -> Config:
+        """Return the common settings for a model that was found on disk, given its path.
+
+        The draft of a path is downloaded only if `auto` asks for that, so `auto` is left out.
+        """
+        self._refuse_what_fits_one_model()
+        common = EffectiveSettings(self.chosen | {"model": Given(own.FLAGS["model"], model, "")})
+        config = self._with_its_share(common)._config()
+        return replace(config, draft=None) if config.draft == "auto" else config
+
+    def check(self) -> None:
+        """Build all that a server would, which checks it."""
+        self.configs(), self.server(), self.replicas()
+        if not self.names_one_model:
+            self.config_for("any")
+
+    @property
+    def _named(self) -> list["EffectiveSettings"]:
+        return self.entries or [self] * ("model" in self.chosen)
+
+    def _with_its_share(self, one: "EffectiveSettings") -> "EffectiveSettings":
+        """Drop the common limit on memory, where that is the budget of several models."""
+        if self.names_one_model or one.chosen.get("memory-limit") != self.chosen.get(
+            "memory-limit"
+        ):
+            return one
+        return EffectiveSettings({k: v for k, v in one.chosen.items() if k != "memory-limit"})
+
+    def _refuse_what_fits_one_model(self) -> None:
+        served = "several are served" if self._named else "all those on disk are served"
+        problems = [
+            f"{given.origin} is for one model, but {served}; name only that MODEL, or put "
+            f"`{name}` in its entry of `models` in a --config file"
+            for name in own.OF_ONE_MODEL
+            if (given := self.chosen.get(name))
+            and not (name == "draft" and given.value in ("auto", "none"))
+        ]
+        problems += (
+            f"{given.origin} is for one model, but {served}; run a server for each model"
+            for name in ("replicas", "ray-address", "tensor-parallel-size")
+            if (given := self.chosen.get(name))
+            and not (name == "tensor-parallel-size" and given.value == 1)
+        )
+        if problems:
+            raise SettingsError(problems)
+
+    def _config(self) -> Config:
+        adapters = [LoraAdapter(**each) for each in self.get("lora") or ()]
+        if self.get("lora-init-without-apply"):
+            adapters = [replace(each, scale=0.0) for each in adapters]
+        adapters += (LoraAdapter(**each) for each in self.get("lora-modules") or ())
         sampling = self._values(own.REQUEST_DEFAULTS)
         # Only the peers' flags set these, and the two template variables.
         for name in ("repeat_last_n", "samplers", "seed", *LLAMA_CPP_FIELDS):
@@ -84,6 +163,7 @@ class EffectiveSettings:
             variables["enable_thinking"] = self.get("enable-thinking")
         return self._built(
             Config,
+            adapters=tuple(adapters),
             controls=self._built(PlannerControls),
             chat_template_kwargs=variables | (self.get("chat-template-kwargs") or {}) or None,
             sampling_defaults=sampling,
@@ -103,7 +183,7 @@ class EffectiveSettings:
         if address and not re.fullmatch(r"auto|[^/]+:\d+", address):  # ray:// cannot stream.
             raise ConfigError("--ray-address takes HOST:PORT or auto, on a node of that cluster")
         if count or address:
-            refuse_a_numbered_gpu(config := self.config())
+            refuse_a_numbered_gpu(config := self.configs()[0])
             if config.tensor_parallel_size > 1:
                 raise ConfigError(
                     "a replica on Ray has one GPU, so --tensor-parallel-size must be 1; "
@@ -126,10 +206,19 @@ class EffectiveSettings:
         entries = {
             name: {"value": s.default, "from": "default"} for name, s in own.SETTINGS.items()
         }
-        for name, (flag, value, origin, _) in self.chosen.items():
-            entries[name] = {"value": "(hidden)" if flag.secret else value, "from": origin}
+        entries |= _described(self.chosen)
         del entries["dry-run"]
-        return {"settings": entries, "without_effect": self.without_effect}
+        report: dict[str, Any] = {"settings": entries, "without_effect": self.without_effect}
+        if self.entries:
+            report["models"] = {
+                config.name: _described(
+                    {k: given for k, given in each.chosen.items() if given != self.chosen.get(k)}
+                )
+                for config, each in zip(self.configs(), self.entries, strict=True)
+            }
+            if "models" in self.chosen:
+                entries["models"]["value"] = list(report["models"])
+        return report
 
     def _choose(self, name: str, chosen: Given) -> None:
         if isinstance(chosen.value, Fallback):
@@ -160,6 +249,18 @@ class EffectiveSettings:
             if subject in (name, setting.field) and origin not in (None, f"--{name}"):
                 return f" (from {origin})"
         return ""
+
+
+def _described(chosen: Mapping[str, Given]) -> dict[str, dict[str, Any]]:
+    return {
+        name: {"value": "(hidden)" if flag.secret else value, "from": origin}
+        for name, (flag, value, origin, _) in chosen.items()
+    }
+
+
+def _names_of(config: Config) -> list[str]:
+    names = dict.fromkeys(config.served_model_names or [config.model])
+    return [*names, *(each.name for each in config.adapters if each.name)]
 
 
 def _disagreements_in_the_file(choices: Iterable[tuple[str, Given]]) -> Iterator[str]:

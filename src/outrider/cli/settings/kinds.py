@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple
 
 from outrider.api.controls import unquoted
+from outrider.api.durations import seconds_of
 
 # A raw value is text, or lists and mappings of text.
 Raw = str | list[Any] | dict[str, Any]
@@ -19,6 +20,7 @@ TRUTHS: dict[str, bool | None] = {
 }
 _MULTIPLIERS = {"k": 1000, "K": 1 << 10, "m": 10**6, "M": 1 << 20}
 _SHOWN_CHARACTERS = 300
+_MOST_MODELS = 200
 
 
 class ValueKind(NamedTuple):
@@ -119,6 +121,55 @@ def _number(raw: Raw) -> float:
     return number
 
 
+def _duration(raw: Raw) -> float:
+    try:
+        return seconds_of(unquoted(_text(raw)))
+    except ValueError:
+        raise ValueError("a duration like 90s, 5m or 1h30m, or -1 for no end") from None
+
+
+def _size(raw: Raw) -> int | None:
+    """Read bytes. GB and G are powers of 1000, and GiB and Gi of 1024, as in Kubernetes."""
+    if (text := unquoted(_text(raw)).lower()) == "auto":
+        return None
+    if not (match := re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([kmgt])(i?)b?", text)):
+        raise ValueError("a size with its unit, like 8GB or 512MiB")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
+
+
+def _models(raw: Raw) -> list[str | dict[str, Any]]:
+    """Read names, and mappings that hold a model with its own settings."""
+    entries = _entries(raw) if isinstance(raw, str) else raw
+    if not (isinstance(entries, list) and 0 < len(entries) <= _MOST_MODELS):
+        raise ValueError(f"a list of 1 to {_MOST_MODELS} models, each after a `- ` in YAML")
+    return [each if isinstance(each, dict) else _text(as_raw(each)) for each in entries]
+
+
+def _scaled_adapters(raw: Raw) -> list[dict[str, Any]]:
+    """Read PATH or PATH:SCALE, between commas."""
+    adapters = []
+    for entry in _entries(raw):
+        if not (match := re.fullmatch(r"(.+?)(?::([+-]?(?:\d+\.?\d*|\.\d+)(?:e-?\d)?))?", entry)):
+            raise ValueError("PATH or PATH:SCALE")
+        adapters.append({"path": match[1], "scale": float(match[2] or 1)})
+    return adapters
+
+
+def _named_adapters(raw: Raw) -> list[dict[str, Any]]:
+    """Read NAME=PATH, or an object with a `name` and a `path`, as vLLM does."""
+    adapters = []
+    for entry in raw if isinstance(raw, list) else [raw]:
+        if isinstance(entry, dict) or unquoted(_text(entry)).startswith("{"):
+            keys = json_object('{"name": "sql", "path": "sql-lora"}').read(entry)
+            name, path = (_text(keys.get(key) or "") for key in ("name", "path"))
+        else:
+            name, _, path = entry.partition("=")
+        if not (name.strip() and path.strip()):
+            raise ValueError("NAME=PATH, or an object with a name and a path")
+        adapters.append({"name": name.strip(), "path": path.strip()})
+    return adapters
+
+
 def _truth(raw: Raw) -> bool | None:
     if (word := unquoted(_text(raw)).lower()) not in TRUTHS:
         raise ValueError("true or false")
@@ -183,6 +234,8 @@ TEXT = ValueKind(_text)
 WHOLE = ValueKind(_whole)
 COUNT_OR_DEFAULT = ValueKind(_count_or_default)
 NUMBER = ValueKind(_number)
+DURATION = ValueKind(_duration)
+SIZE = ValueKind(_size)
 SWITCH = ValueKind(_truth, words="none")
 FLOAT_TYPE = ValueKind(_float_type)
 TABLE = ValueKind(_table)
@@ -191,4 +244,7 @@ NAMES = ValueKind(_entries, words="several")
 KEYS = ValueKind(_entries, words="several", adds_up=True)
 TEXTS = ValueKind(_texts, adds_up=True)
 ORIGINS = ValueKind(_origins, adds_up=True)
+MODELS = ValueKind(_models, words="several")
+SCALED_ADAPTERS = ValueKind(_scaled_adapters, adds_up=True)
+NAMED_ADAPTERS = ValueKind(_named_adapters, words="several", adds_up=True)
 ANYTHING = ValueKind(lambda raw: raw)

@@ -9,8 +9,10 @@ from outrider.api.config import (
     BackendName,
     Config,
     DraftKind,
+    PoolingType,
     Quantization,
     SpeculationMode,
+    Task,
 )
 from outrider.api.controls import CodeMode, DraftLengths, PlannerControls
 from outrider.api.errors import ConfigError
@@ -25,6 +27,13 @@ VARIABLE_PREFIX = "OUTRIDER_"
 QUANTIZED_KV = re.compile(r"(int[48]|fp[48]|nvfp4|turboquant|i?q[458])(_\w+)?", re.IGNORECASE)
 # vLLM's names for the formats of the NVFP4 folders that load here.
 _STORED_FORMATS = ("modelopt", "modelopt_fp4", "compressed-tensors")
+# Ours, and then vLLM's.
+_TASKS = {name: name for name in get_args(Task)} | {
+    "auto": None,
+    "embedding": "embed",
+    "score": "rerank",
+    "classify": "rerank",
+}
 _DEFAULTS: dict[str, Any] = {"log_format": "text"} | {
     each.name: getattr(kind, each.name, None)
     for kind in (Config, PlannerControls, ServerSettings)
@@ -54,7 +63,7 @@ class Setting:
     def flag(self) -> Flag:
         variable = f"${VARIABLE_PREFIX}{self.name.upper().replace('-', '_')}"
         translate = self.translate or (lambda value, _: {self.name: value})
-        secret = self.kind is kinds.KEYS
+        secret = self.kind in (kinds.KEYS, kinds.MODELS)  # An entry may hold a misplaced key.
         return Flag((f"--{self.name}", variable), self.kind, self.help, translate, secret)
 
 
@@ -103,6 +112,13 @@ def _generation_config(mode: str, _: Others) -> Outcome:
     return {"generation-config": "auto" if mode.lower() == "auto" else "none"}
 
 
+def _pooling(name: str, _: Others) -> Outcome:
+    """Take llama.cpp's two further names too."""
+    if name == "none":
+        return Refusal("a text always gets one vector, and never one for each token")
+    return {"task": "rerank"} if name == "rank" else {"pooling": name}
+
+
 def _choice(name: str, choices: object, help: str, stored_as: str | None = None) -> Setting:
     words = get_args(choices)
     return Setting(name, kinds.one_of(*words), f"{{{','.join(words)}}}", help, stored_as)
@@ -140,6 +156,7 @@ MODEL = (
         "a Jinja file, or a name such as chatml, to use instead of the model's chat template",
         translate=_chat_template,
     ),
+    Setting("system-prompt", TEXT, "TEXT", "the system message of chats that have none"),
     Setting(
         "chat-template-kwargs",
         kinds.VARIABLES,
@@ -168,6 +185,66 @@ MODEL = (
         translate=_kv_cache_dtype,
     ),
     _switch("prefix-cache", "turn off prefix caching: never reuse an earlier prompt's KV cache"),
+    Setting(
+        "memory-limit",
+        kinds.SIZE,
+        "SIZE",
+        "the most memory to take, like 8GB, which several models share (default: what is free)",
+    ),
+    Setting(
+        "lora",
+        kinds.SCALED_ADAPTERS,
+        "PATH[:SCALE]",
+        "a LoRA adapter for every request that chooses none; may be repeated",
+    ),
+)
+
+SEVERAL = (
+    Setting(
+        "models",
+        kinds.MODELS,
+        "MODEL",
+        "the same as several MODEL arguments; in a config file, each can have its own settings",
+    ),
+    Setting("models-dir", TEXT, "FOLDER", "offer the GGUF files and model folders in this folder"),
+    Setting(
+        "keep-alive",
+        kinds.DURATION,
+        "TIME",
+        "unload a model that has been idle this long, like 5m; -1 never does "
+        "(default: 30m, and never if only one model is served)",
+    ),
+    Setting(
+        "max-loaded-models",
+        COUNT_OR_DEFAULT,
+        "N",
+        "the most models in memory at once (default: as many as fit)",
+        translate=lambda count, _: {"max-loaded-models": count or None},
+    ),
+    Setting(
+        "lora-modules",
+        kinds.NAMED_ADAPTERS,
+        "NAME=PATH",
+        "LoRA adapters that a request chooses by giving NAME as its model",
+    ),
+)
+
+POOLING = (
+    Setting(
+        "task",
+        kinds.one_of(*_TASKS),
+        "{generate,embed,rerank}",
+        "what the model is for (default: what its files say)",
+        translate=lambda name, _: {"task": _TASKS[name]},
+    ),
+    Setting(
+        "pooling",
+        kinds.one_of(*get_args(PoolingType), "rank", "none"),
+        f"{{{','.join(get_args(PoolingType))}}}",
+        "how a text's hidden states become one vector (default: the model's way)",
+        translate=_pooling,
+    ),
+    _switch("normalize-embeddings", "scale each vector to a length of 1, whatever the model says"),
 )
 
 SPECULATION = (
@@ -374,6 +451,8 @@ _RARE = {
 }
 _SERVING = {
     "server": SERVER,
+    "several models and adapters": SEVERAL,
+    "embeddings and reranking": POOLING,
     "access": ACCESS,
     "batching and KV cache": CAPACITY,
     "one model on several machines": NODES,
@@ -385,3 +464,14 @@ MODEL_GROUPS = _COMMON | _RARE
 SERVE_GROUPS = _COMMON | _SERVING | _RARE
 SETTINGS = {each.name: each for group in SERVE_GROUPS.values() for each in group}
 FLAGS = {name: setting.flag() for name, setting in SETTINGS.items()}
+# All models of a server share these, so an entry of `models` cannot have them.
+OF_THE_SERVER = {
+    each.name
+    for group in (SOURCES, BACKEND, NODES, SERVER, SEVERAL, ACCESS, CLUSTER, LOGS)
+    for each in group
+} - {"served-model-name", "lora-modules", "max-num-batched-tokens"} | {"max-queued-requests"}
+# These fit only one model, so several cannot have them in common.
+OF_ONE_MODEL = (
+    *("served-model-name", "draft", "draft-kind", "chat-template"),
+    *("lora", "lora-modules", "task", "pooling"),
+)
