@@ -6,6 +6,8 @@ The names in `__all__` are the public Python API. Every submodule is private.
 import importlib
 from typing import TYPE_CHECKING
 
+from outrider.api.adapters import LoRARequest
+from outrider.api.config import LoraAdapter
 from outrider.api.controls import PlannerControls
 from outrider.api.errors import ConfigError, EngineError, ModelError, OutriderError, RequestError
 from outrider.api.errors import refuse_windows as _refuse_windows
@@ -30,6 +32,8 @@ __all__ = [
     "DraftRequest",
     "Drafter",
     "EngineError",
+    "LoRARequest",
+    "LoraAdapter",
     "ModelError",
     "OutriderError",
     "PlannerControls",

@@ -9,12 +9,14 @@ from dataclasses import replace
 from types import UnionType
 from typing import Any, Self, Unpack, cast, overload
 
+from outrider.api.adapters import LoRARequest
 from outrider.api.config import (
     BackendName,
     Config,
     FloatType,
     GenerationConfigMode,
     KvCacheType,
+    LoraAdapter,
     Quantization,
     SpeculationMode,
 )
@@ -27,7 +29,7 @@ from outrider.frontend.chat.conversation import Conversation, Message
 from outrider.frontend.chat.options import ChatOptions, conversation_of
 from outrider.frontend.chat.shape import ReplyShape
 from outrider.frontend.prompts import Prompt
-from outrider.frontend.requests import AnyPrompt
+from outrider.frontend.requests import AnyPrompt, GenerateRequest
 from outrider.loading.loader import load
 from outrider.sequence.request import EngineRequest
 from outrider.service.batch import ChunkMaker, complete, join_choices, naming_prompt
@@ -37,6 +39,9 @@ from outrider.system.progress import stage
 _DEFAULTS = SamplingParams()
 # One for all the prompts, or one for each.
 EachParams = SamplingParams | Sequence[SamplingParams] | None
+# An adapter, or the name of one of the `adapters`.
+Lora = LoRARequest | str | None
+EachLora = Lora | Sequence[Lora]
 Prompts = Sequence[Prompt | Mapping[str, Any]]
 
 
@@ -80,6 +85,9 @@ class LLM:
         tensor_parallel_size: The number of GPUs that the model is split across, in all machines.
         nnodes, node_rank: The number of those machines, and this one's place among them, from 0.
         master_addr, master_port: Where the other machines reach node 0.
+        adapters: LoRA adapters to load now. A call's `lora_request` chooses one, in place of
+            those that have a `scale`.
+        enable_lora: A `lora_request` may also name another adapter, which is then loaded and kept.
     """
 
     def __init__(
@@ -112,6 +120,8 @@ class LLM:
         node_rank: int = 0,
         master_addr: str | None = None,
         master_port: int | None = None,
+        adapters: Sequence[LoraAdapter] = (),
+        enable_lora: bool = False,
     ) -> None:
         config = Config(
             model=os.fspath(model),
@@ -141,6 +151,8 @@ class LLM:
             node_rank=node_rank,
             master_addr=master_addr,
             master_port=master_port,
+            adapters=adapters,
+            enable_lora=enable_lora,
         )
         self._open_service: Service | None = Service(load(config))
 
@@ -151,6 +163,7 @@ class LLM:
         params: SamplingParams | None = None,
         *,
         sampling_params: SamplingParams | None = None,
+        lora_request: Lora = None,
         use_tqdm: bool | None = None,
     ) -> Completion: ...
 
@@ -161,6 +174,7 @@ class LLM:
         params: EachParams = None,
         *,
         sampling_params: EachParams = None,
+        lora_request: EachLora = None,
         use_tqdm: bool | None = None,
     ) -> list[Completion]: ...
 
@@ -170,6 +184,7 @@ class LLM:
         params: EachParams = None,
         *,
         sampling_params: EachParams = None,
+        lora_request: EachLora = None,
         use_tqdm: bool | None = None,
     ) -> Completion | list[Completion]:
         """Continue a prompt, or each of a list of prompts as one batch.
@@ -177,10 +192,12 @@ class LLM:
         Args:
             params: For a list of prompts, this may be a list too. vLLM calls it `sampling_params`.
             use_tqdm: Whether to show progress. By default, only for a list and on a terminal.
+            lora_request: The adapter to apply. For a list of prompts, this may be a list too.
         """
         is_batch = _lists(prompt, Sequence | Mapping)
         given = cast(Prompts, prompt if is_batch else [prompt])
-        done = self._complete(given, self._prompt, _either(params, sampling_params), use_tqdm)
+        each = _either(params, sampling_params)
+        done = self._complete(given, self._prompt, each, lora_request, use_tqdm)
         return done if is_batch else done[0]
 
     @overload
@@ -190,6 +207,7 @@ class LLM:
         params: SamplingParams | None = None,
         *,
         sampling_params: SamplingParams | None = None,
+        lora_request: Lora = None,
         use_tqdm: bool | None = None,
         **options: Unpack[ChatOptions],
     ) -> Completion: ...
@@ -201,6 +219,7 @@ class LLM:
         params: EachParams = None,
         *,
         sampling_params: EachParams = None,
+        lora_request: EachLora = None,
         use_tqdm: bool | None = None,
         **options: Unpack[ChatOptions],
     ) -> list[Completion]: ...
@@ -211,6 +230,7 @@ class LLM:
         params: EachParams = None,
         *,
         sampling_params: EachParams = None,
+        lora_request: EachLora = None,
         use_tqdm: bool | None = None,
         **options: Unpack[ChatOptions],
     ) -> Completion | list[Completion]:
@@ -227,46 +247,56 @@ class LLM:
         is_batch = _lists(messages, list | tuple) and bool(messages)
         empty = conversation_of([], **options)
         given, each = messages if is_batch else [messages], _either(params, sampling_params)
-        done = self._complete(given, lambda own: replace(empty, messages=own), each, use_tqdm)
+        done = self._complete(
+            given, lambda own: replace(empty, messages=own), each, lora_request, use_tqdm
+        )
         return done if is_batch else done[0]
 
     def stream(
-        self, prompt: Prompt, params: SamplingParams | None = None
+        self, prompt: Prompt, params: SamplingParams | None = None, *, lora_request: Lora = None
     ) -> Generator[Chunk, None, None]:
-        return self._stream(self._prompt(prompt), params)
+        return self._stream(self._prompt(prompt), params, lora_request)
 
     def stream_chat(
         self,
         messages: Sequence[Message],
         params: SamplingParams | None = None,
+        *,
+        lora_request: Lora = None,
         **options: Unpack[ChatOptions],
     ) -> Generator[Chunk, None, None]:
-        return self._stream(conversation_of(messages, **options), params)
+        return self._stream(conversation_of(messages, **options), params, lora_request)
 
-    async def agenerate(self, prompt: Prompt, params: SamplingParams | None = None) -> Completion:
+    async def agenerate(
+        self, prompt: Prompt, params: SamplingParams | None = None, *, lora_request: Lora = None
+    ) -> Completion:
         """Continue one prompt. Gather several calls to run them as a batch."""
-        return await self._acomplete(self._prompt(prompt), params)
+        return await self._acomplete(self._prompt(prompt), params, lora_request)
 
     async def achat(
         self,
         messages: Sequence[Message],
         params: SamplingParams | None = None,
+        *,
+        lora_request: Lora = None,
         **options: Unpack[ChatOptions],
     ) -> Completion:
-        return await self._acomplete(conversation_of(messages, **options), params)
+        return await self._acomplete(conversation_of(messages, **options), params, lora_request)
 
     def astream(
-        self, prompt: Prompt, params: SamplingParams | None = None
+        self, prompt: Prompt, params: SamplingParams | None = None, *, lora_request: Lora = None
     ) -> AsyncGenerator[Chunk, None]:
-        return self._astream(self._prompt(prompt), params)
+        return self._astream(self._prompt(prompt), params, lora_request)
 
     def astream_chat(
         self,
         messages: Sequence[Message],
         params: SamplingParams | None = None,
+        *,
+        lora_request: Lora = None,
         **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[Chunk, None]:
-        return self._astream(conversation_of(messages, **options), params)
+        return self._astream(conversation_of(messages, **options), params, lora_request)
 
     def close(self) -> None:
         """Stop the threads and free the memory. Requests under way end with an `EngineError`."""
@@ -298,15 +328,14 @@ class LLM:
         given: Sequence[Any],
         read: Callable[[Any], AnyPrompt],
         params: EachParams,
+        loras: EachLora,
         shows_progress: bool | None,
     ) -> list[Completion]:
         service, count, requests = self._service, len(given), []
-        each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * count
-        if len(each) != count:
-            raise RequestError(f"params has {len(each)} entries, for {count} prompts", "params")
-        for index, (prompt, own) in enumerate(zip(given, each, strict=True)):
+        each = _for_each(count, params, "params"), _for_each(count, loras, "lora_request")
+        for index, (prompt, own, lora) in enumerate(zip(given, *each, strict=True)):
             with naming_prompt(index, count):
-                requests.append(service.request([read(prompt)], own or _DEFAULTS))
+                requests.append(self._request(read(prompt), own, lora))
         if shows_progress is None:
             shows_progress = count > 1 and bool(sys.stderr) and sys.stderr.isatty()
         if not shows_progress:
@@ -314,9 +343,26 @@ class LLM:
         with stage(f"Generating for {count:,} prompt{'s' * (count != 1)}", count) as advance:
             return complete(service, service.loop, requests, advance)
 
-    async def _acomplete(self, prompt: AnyPrompt, params: SamplingParams | None) -> Completion:
+    def _request(
+        self, prompt: AnyPrompt, params: SamplingParams | None, lora: Lora
+    ) -> GenerateRequest:
+        request = self._service.request([prompt], params or _DEFAULTS)
+        return self._with_adapter(request, lora)
+
+    def _with_adapter(self, request: GenerateRequest, lora: Lora) -> GenerateRequest:
+        """This loads an adapter that is new, and so may take a while."""
+        if lora is None or isinstance(lora, str):
+            return replace(request, adapter_name=lora)
+        if not isinstance(lora, LoRARequest):
+            refuse("lora_request", "a LoRARequest, or an adapter's name", lora, RequestError)
+        id_ = self._service.model.adapter_loader.id_for(lora, self._service.adapters)
+        return replace(request, options=replace(request.options, adapters=((id_, 1.0),)))
+
+    async def _acomplete(
+        self, prompt: AnyPrompt, params: SamplingParams | None, lora: Lora
+    ) -> Completion:
         service = self._service
-        request = service.request([prompt], params or _DEFAULTS)
+        request = await asyncio.to_thread(self._request, prompt, params, lora)
         [prepared], shape = await asyncio.to_thread(service.prepare, request)
         choices = [list[Chunk]() for _ in range(request.replies)]
         async with contextlib.aclosing(_chunks(service, prepared, shape)) as chunks:
@@ -325,10 +371,10 @@ class LLM:
         return join_choices(choices, request, prepared)
 
     def _stream(
-        self, prompt: AnyPrompt, params: SamplingParams | None
+        self, prompt: AnyPrompt, params: SamplingParams | None, lora: Lora
     ) -> Generator[Chunk, None, None]:
         service = self._service
-        [prepared], shape = service.prepare(service.request([prompt], params or _DEFAULTS))
+        [prepared], shape = service.prepare(self._request(prompt, params, lora))
         maker = ChunkMaker(prepared, shape, service.model.tokenizer)
 
         def chunks() -> Generator[Chunk, None, None]:
@@ -339,17 +385,21 @@ class LLM:
         return chunks()
 
     def _astream(
-        self, prompt: AnyPrompt, params: SamplingParams | None
+        self, prompt: AnyPrompt, params: SamplingParams | None, lora: Lora
     ) -> AsyncGenerator[Chunk, None]:
         service = self._service
         request = service.request([prompt], params or _DEFAULTS)
         # A prediction may be a whole file, and a grammar is compiled: too slow for the event loop.
         has_tools = isinstance(prompt, Conversation) and prompt.tools
-        is_slow = request.params.prediction or request.structure or has_tools
-        prepared = None if is_slow else service.prepare(request)
+        is_slow = request.params.prediction or request.structure or has_tools or lora
+
+        def prepare() -> tuple[list[EngineRequest], ReplyShape]:
+            return service.prepare(self._with_adapter(request, lora))
+
+        prepared = None if is_slow else prepare()
 
         async def chunks() -> AsyncGenerator[Chunk, None]:
-            [one], shape = prepared or await asyncio.to_thread(service.prepare, request)
+            [one], shape = prepared or await asyncio.to_thread(prepare)
             async with contextlib.aclosing(_chunks(service, one, shape)) as stream:
                 async for chunk in stream:
                     yield chunk
@@ -371,6 +421,13 @@ async def _chunks(
         async for batch in batches:
             for output in batch:
                 yield maker.chunk(output)
+
+
+def _for_each(count: int, given: object, name: str) -> Sequence[Any]:
+    each = given if isinstance(given, list | tuple) else [given] * count
+    if len(each) != count:
+        raise RequestError(f"{name} has {len(each)} entries, for {count} prompts", name)
+    return each
 
 
 def _either(params: EachParams, sampling_params: EachParams) -> EachParams:

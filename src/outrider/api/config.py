@@ -1,5 +1,6 @@
 """Defines the one typed configuration that the command line and the Python API both fill in."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +8,14 @@ from numbers import Integral, Real
 from typing import Any, Literal, get_args
 
 from outrider.api.controls import MAX_DRAFT_TOKENS, PlannerControls
-from outrider.api.errors import ConfigError, RequestError, check_choice, check_count, refuse
+from outrider.api.errors import (
+    ConfigError,
+    RequestError,
+    check_choice,
+    check_count,
+    check_number,
+    refuse,
+)
 from outrider.api.hub_names import model_name
 from outrider.api.sampling_settings import resolve
 
@@ -27,6 +35,7 @@ MAX_THREADS = 1024
 MAX_RUNNING_REQUESTS = 256
 MAX_RANKS = 256
 MAX_STEP_ROWS = 8192
+MAX_ADAPTER_SCALE = 100
 RESERVED_TEMPLATE_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 _VLLMS_MASTER_PORT = 29501
 _DEVICE = re.compile(r"cpu|cuda(:?\d{1,4})?", re.IGNORECASE)
@@ -65,6 +74,15 @@ class LoraAdapter:
     name: str | None = None
     scale: float = 0.0
 
+    def __post_init__(self) -> None:
+        if not (isinstance(self.path, str | os.PathLike) and os.fspath(self.path)):
+            refuse("an adapter's path", "a path or a hub id", self.path)
+        vars(self).update(path=os.fspath(self.path))
+        name = self.name
+        if name is not None and not (isinstance(name, str) and name and name.isprintable()):
+            refuse("an adapter's name", "printable, and not empty", name)
+        check_number("an adapter's scale", self.scale, -MAX_ADAPTER_SCALE, MAX_ADAPTER_SCALE)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
@@ -82,6 +100,7 @@ class Config:
         memory_limit: The bytes of RAM, or of a GPU's memory, that the model may take.
         task: What the model is for. "pooling" is to embed or to rerank, whichever it can.
         normalize_embeddings: Whether vectors get a length of 1, unless a request says.
+        enable_lora: Whether `LLM` may load adapters that `adapters` does not name.
         system_prompt: The system message of conversations that have none.
     """
 
@@ -129,12 +148,17 @@ class Config:
     pooling: PoolingType | None = None
     normalize_embeddings: bool | None = None
     adapters: Sequence[LoraAdapter] = ()
+    enable_lora: bool = False
     system_prompt: str | None = None
 
     @property
     def name(self) -> str:
         """Return the model's name in responses and metrics."""
         return self.served_model_names[0] if self.served_model_names else self.model
+
+    @property
+    def has_adapters(self) -> bool:
+        return bool(self.adapters or self.enable_lora)
 
     @property
     def names_a_gpu(self) -> bool:
@@ -193,6 +217,24 @@ class Config:
         if not isinstance(self.enforce_eager, bool):
             refuse("enforce_eager", "True or False", self.enforce_eager)
         self._check_ranks()
+        self._check_adapters()
+
+    def _check_adapters(self) -> None:
+        adapters = self.adapters
+        if not isinstance(adapters, list | tuple) or not all(
+            isinstance(each, LoraAdapter) for each in adapters
+        ):
+            refuse("adapters", "a list of LoraAdapter", adapters)
+        taken = {*self.served_model_names, self.name}
+        for name in filter(None, (each.name for each in adapters)):
+            if name in taken:
+                raise ConfigError(f"the adapter name {name!r} is taken; give it another")
+            taken.add(name)
+        if self.has_adapters and self.tensor_parallel_size > 1:
+            raise ConfigError(
+                "LoRA adapters cannot run with tensor_parallel_size above 1; "
+                "use one GPU, or merge the adapter into its base model"
+            )
 
     def _check_ranks(self) -> None:
         ranks, nodes, address = self.tensor_parallel_size, self.nnodes, self.master_addr

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from outrider.api.adapters import AdapterScales
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -25,6 +27,7 @@ class Options:
         max_length: Prompt and reply end at this many tokens, unless the prompt alone has them.
         report_drafts: Each output says which draft tokens were verified for it.
         report_progress: Outputs without tokens say how far the prefill has come.
+        adapters: The LoRA adapters to apply. None leaves that to the front end's defaults.
     """
 
     choices: int = 1
@@ -44,6 +47,7 @@ class Options:
     keep_special_tokens: bool = False
     report_drafts: bool = False
     report_progress: bool = False
+    adapters: AdapterScales | None = None
 
 
 NO_OPTIONS = Options()

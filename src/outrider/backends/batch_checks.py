@@ -22,6 +22,8 @@ def check_batch(batch: Batch, capacity: Capacity, vocab_size: int, is_recurrent:
             raise ValueError("a segment asks for more outputs than it has tokens")
         if segment.leaves and not capacity.has_leaves:
             raise ValueError("a segment has leaves, which the model cannot run")
+        if segment.adapters and not capacity.has_adapters:
+            raise ValueError("a segment has adapters, which the model cannot run")
         if not all(segment.start < position < segment.chain_stop for position in segment.leaves):
             raise ValueError("a leaf lacks a parent or a sibling in its segment")
         if (rows := rows + len(tokens)) > capacity.rows:

@@ -8,6 +8,7 @@ import numpy as np
 
 from outrider.api.config import PAGE_TOKENS
 from outrider.backends.step import Batch, StepInput, StepOutput
+from outrider.models.adapters import AdapterWeights
 from outrider.system.arrays import FloatArray
 
 
@@ -25,6 +26,7 @@ class Capacity:
         window_pages, state_checkpoints: The side pools of sliding-window and recurrent layers.
         reach: The number of positions that a token reads from the window pages.
         has_leaves: A segment may have `leaves`, which recurrent and sparse layers do not allow.
+        has_adapters: LoRA adapters may be added.
     """
 
     rows: int
@@ -37,6 +39,7 @@ class Capacity:
     state_checkpoints: int = 0
     reach: int = 0
     has_leaves: bool = False
+    has_adapters: bool = False
 
 
 class Slot(NamedTuple):
@@ -76,3 +79,7 @@ class ModelRunner(ForwardPass, Protocol):
 
     def discard_pages(self, pages: Collection[int]) -> None:
         """Let the system take back the memory of pages that are no longer in use."""
+
+    def add_adapter(self, weights: AdapterWeights) -> None:
+        """Load a LoRA adapter, which gets the next id. The model's capacity must allow for it."""
+        raise ValueError("the model cannot take adapters")

@@ -1,5 +1,6 @@
 """The slow and obvious back end, in NumPy. The fast ones are checked against it."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from outrider.backends import noise
 from outrider.backends.host_sampling import sample_on_host
 from outrider.backends.model_runner import ModelRunner, Slot
 from outrider.backends.step import Segment, StepInput, StepOutput
+from outrider.models.adapters import AdapterWeights
 from outrider.models.ops import (
     GLU_CAP,
     GLU_SHARPNESS,
@@ -40,6 +42,7 @@ from outrider.weights.tensor import StoredTensor
 _ACTIVATIONS: dict[Activation, Callable[[NDArray[Any]], ArrayLike]] = {
     "silu": lambda x: x * _sigmoid(x),
     "gelu": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+    "gelu_erf": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2))),
     "relu": lambda x: np.maximum(x, 0),
     "sigmoid": lambda x: _sigmoid(x),
     "tanh": np.tanh,
@@ -68,6 +71,7 @@ class ReferenceRunner(ModelRunner):
         self._segment, self._positions = Segment((), 0, (), 0), range(0)
         self._tokens: list[int] = []
         self._leaf_stored_at: int | None = None
+        self._adapters: list[AdapterWeights] = []
 
     def execute_model(self, step: StepInput) -> StepOutput:
         rows, self._touched = [], {}
@@ -96,6 +100,9 @@ class ReferenceRunner(ModelRunner):
 
     def discard_pages(self, pages: Collection[int]) -> None:
         self._stored = {s: x for s, x in self._stored.items() if s.windowed or s.page not in pages}
+
+    def add_adapter(self, weights: AdapterWeights) -> None:
+        self._adapters.append(weights)
 
     def embed(self, table: Matrix) -> FloatArray:
         return np.asarray(self._weight(table.name)[self._tokens])
@@ -152,6 +159,9 @@ class ReferenceRunner(ModelRunner):
         self, x: FloatArray, matrix: Matrix, residual: FloatArray | None = None
     ) -> FloatArray:
         y: FloatArray = x @ self._weight(matrix.name).T + self._bias(matrix.bias)
+        for id_, scale in self._segment.adapters:
+            if pair := self._adapters[id_].get(matrix):
+                y = y + np.float32(scale) * (x @ pair.a.T @ pair.b.T)
         return y if residual is None else y + residual
 
     def linears(self, x: FloatArray, *matrices: Matrix) -> Sequence[FloatArray]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple, Protocol, runtime_checkable
 
+from outrider.api.adapters import AdapterScales
 from outrider.backends.row_sampling import Sample, SamplingRun
 from outrider.models.heads.readout import Readout
 from outrider.system.arrays import FloatArray
@@ -44,6 +45,7 @@ class Segment:
             A leaf is stored in turn like any token. But it sees only what precedes its position,
             and itself as if it lay there, so its logits have the bits that they would have there.
         short: The whole sequence uses LongRoPE's short factors, and ends within `short_context`.
+        adapters: The LoRA adapters that its rows use, in the order of their ids.
         sampling: What to sample from its output rows, which are numbered from 0. A `QueuingPass`
             reads it once the pass is under way, so there it may be a generator that plans the runs.
     """
@@ -58,6 +60,7 @@ class Segment:
     anchor: int = 0
     leaves: Sequence[int] = ()
     short: bool = False
+    adapters: AdapterScales = ()
     sampling: Iterable[SamplingRun] = ()
 
     @property

@@ -260,6 +260,7 @@ def _segment(scheduled: ScheduledSequence, plans_late: bool) -> Segment:
     outputs = scheduled.rows if sequence.scores_prompt else (1 + drafts) * scheduled.samples
     segment, runs = sequence.page_table.segment(tokens, outputs, drafts), _runs(scheduled, draft)
     segment.leaves = [scheduled.context + leaf.depth for leaf in scheduled.leaves]
+    segment.adapters = sequence.request.options.adapters or ()
     segment.sampling = runs if plans_late else list(runs)
     return segment
 

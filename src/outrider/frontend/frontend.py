@@ -15,6 +15,7 @@ from outrider.api.config import Config
 from outrider.api.errors import RequestError, check_number
 from outrider.api.params import SamplingParams, given_fields, with_changes
 from outrider.api.sampling_settings import Settings, resolve
+from outrider.frontend.adapters import AdapterChoices
 from outrider.frontend.chat.conversation import Conversation
 from outrider.frontend.chat.format import ChatFormat
 from outrider.frontend.chat.shape import ReplyShape
@@ -55,9 +56,12 @@ class FrontendModel:
 
     @property
     def supports_reasoning(self) -> bool:
-        """Tell whether the chat template mentions reasoning, in any form."""
-        source = self.chat_format.template.source if self.chat_format else ""
-        return any(word in source for word in ("think", "reasoning"))
+        return mentions_reasoning(self.chat_format.template.source if self.chat_format else "")
+
+
+def mentions_reasoning(template_source: str) -> bool:
+    """Tell whether a chat template mentions reasoning, in any form."""
+    return any(word in template_source for word in ("think", "reasoning"))
 
 
 class Frontend:
@@ -76,6 +80,7 @@ class Frontend:
             tokenizer, model.chat_format, vocab_size, context, model.config.chat_template_kwargs
         )
         self.executor = SizedExecutor()
+        self.adapters = AdapterChoices(model.config.adapters)
         self._spellings = Spellings(pieces)
         special = tokenizer.special.union(self.prompts.control_tokens)
         self._grammars = GrammarCompiler(
@@ -84,6 +89,11 @@ class Frontend:
         # Grammars have two pools of their own, so that a slow one holds up only other slow ones.
         self._quick_grammars = ThreadPoolExecutor(_QUICK_GRAMMAR_THREADS, "outrider-grammar")
         self._slow_grammars = ThreadPoolExecutor(_SLOW_GRAMMAR_THREADS, "outrider-grammar")
+
+    @property
+    def fingerprint(self) -> str:
+        """Return `system_fingerprint`, which also follows the adapters' default scales."""
+        return self.model.fingerprint + self.adapters.fingerprint_suffix
 
     def close(self) -> None:
         self._quick_grammars.shutdown(wait=False)
@@ -157,6 +167,7 @@ class Frontend:
     def _assemble(
         self, request: GenerateRequest, tokenized: Sequence[tuple[list[int], ReplyShape]]
     ) -> tuple[list[EngineRequest], ReplyShape, GrammarSource | None]:
+        request = self.adapters.applied_to(request)
         params, bans = self._sampling(request)
         prompts, (shape, *_) = zip(*tokenized, strict=True)
         if request.body_bytes:

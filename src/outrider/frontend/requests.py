@@ -25,6 +25,7 @@ class GenerateRequest:
         body_bytes: The size of its HTTP body, which predicts the work of preparing it.
             It is 0 for a caller in this process.
         replica: In a cluster, the number of the replica that should run it.
+        adapter_name: Asks for this LoRA adapter alone, at scale 1.
     """
 
     prompts: Sequence[AnyPrompt]
@@ -38,6 +39,7 @@ class GenerateRequest:
     keep_last: int | None = None
     body_bytes: int = 0
     replica: int | None = None
+    adapter_name: str | None = None
 
     @property
     def replies(self) -> int:

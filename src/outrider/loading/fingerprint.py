@@ -1,5 +1,6 @@
 """Computes `system_fingerprint`, which changes whenever a request might get another reply."""
 
+from collections.abc import Sequence
 from importlib.metadata import version
 
 import xxhash
@@ -23,6 +24,7 @@ def fingerprint_of(
     chat: ChatFormat | None,
     defaults: Settings,
     rules: ModelRules,
+    adapter_digests: Sequence[str] = (),
 ) -> str:
     """Hash all that decides a reply. Drafts, threads and memory change none, so are left out."""
     inputs = (
@@ -36,6 +38,7 @@ def fingerprint_of(
         (sorted(rules.biases.biases.items()), rules.biases.never_first),
         (rules.stop, rules.max_tokens_limit, rules.max_tokens_if_unlimited),
         [version(library) for library in _LIBRARIES],
+        (adapter_digests, [(each.name, float(each.scale)) for each in config.adapters]),
     )
     digest = xxhash.xxh3_64(ascii(inputs).encode())
     for name in sorted({vector.name for vector in Inventory(target.plan.architecture).vectors}):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from outrider.api.config import Config
@@ -12,6 +12,7 @@ from outrider.backends.model_runner import ModelRunner
 from outrider.frontend.chat.format import chat_format_of
 from outrider.frontend.defaults import read_generation_config
 from outrider.frontend.frontend import FrontendModel
+from outrider.loading.adapters import AdapterLoader
 from outrider.loading.costs import target_costs
 from outrider.loading.fingerprint import fingerprint_of
 from outrider.loading.memory import MemoryPlan
@@ -38,6 +39,7 @@ class LoadedModel(FrontendModel):
     speculation: SpeculatorSetup
     draft: LoadedDraft | None
     draft_note: str | None
+    adapter_loader: AdapterLoader
     close: Callable[[], None]
 
 
@@ -53,6 +55,7 @@ def load_planned(
     If `strict`, any draft's failure is fatal.
     """
     target, controls = plan.target, config.controls
+    config = replace(plan.config, threads=config.threads)  # It has what the model's files add.
     chat_format = chat_format_of(target.tokenizer, config.chat_template)
     defaults, rules = read_generation_config(
         target.plan.checkpoint, target.tokenizer, target.vocab_size, config
@@ -72,6 +75,7 @@ def load_planned(
         if repeated := next((name for name in names if names.count(name) > 1), None):
             raise ConfigError(f"two drafters are called {repeated!r}; give one another `name`")
         runner, worker, started = start_models(backend, plan, config, chat_format)
+        adapters = AdapterLoader(config, target, backend, runner)
         speculation = SpeculatorSetup(
             drafters=[*drafters, started.drafter] if started else drafters,
             target_costs=target_costs(config, target.plan, worker, backend),
@@ -85,7 +89,9 @@ def load_planned(
         )
         return LoadedModel(
             config=config,
-            fingerprint=fingerprint_of(config, target, runner, chat_format, defaults, rules),
+            fingerprint=fingerprint_of(
+                config, target, runner, chat_format, defaults, rules, adapters.digests
+            ),
             backend=backend,
             plan=target.plan,
             runner=runner,
@@ -98,6 +104,7 @@ def load_planned(
             speculation=speculation,
             draft=started,
             draft_note=plan.draft_note,
+            adapter_loader=adapters,
             close=cleanup.pop_all().close,
         )
 

@@ -128,6 +128,7 @@ def footprint_of(config: Config, target: ResolvedModel, draft: ResolvedDraft | N
         "--draft none": draft.weight_bytes if draft else 0,
         f"--max-num-batched-tokens {few_rows}": saved_by_few_rows,
     }
+    buffers += sum(adapter.size for adapter in target.adapters)  # which no process can share
     saved_by_int8 = sum(page_bytes_saved_by_int8(model.plan) for model in models)
     return Footprint(
         weight_bytes=sum(model.weight_bytes for model in models),

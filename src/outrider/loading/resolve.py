@@ -1,12 +1,14 @@
 """Finds a model or a draft head, and works out how it would run here without reading weights."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from outrider.api.config import Config
+from outrider.api.config import Config, LoraAdapter
 from outrider.api.errors import ConfigError, ModelError
 from outrider.backends.interface import ModelPlan, Platform
 from outrider.backends.selection import choose_platform
+from outrider.models.adapters import Adapter, fit_adapter
 from outrider.models.heads.fit import HeadTarget
 from outrider.models.heads.kinds import HeadKind, kind_of, target_named_by
 from outrider.models.heads.model import HeadModel
@@ -16,7 +18,10 @@ from outrider.text.tokenizer import Tokenizer
 from outrider.text.tokenizer_files.folder_tokenizer import load_folder_tokenizer
 from outrider.text.tokenizer_files.gguf_tokenizer import load_gguf_tokenizer
 from outrider.text.vocabulary import vocabulary_difference
+from outrider.weights.adapters.locate import is_downloaded_adapter, open_adapter
+from outrider.weights.adapters.stored import StoredAdapter
 from outrider.weights.checkpoint import Checkpoint
+from outrider.weights.layout import AdapterError
 from outrider.weights.locate import download, open_checkpoint
 from outrider.weights.quantization import FLOAT_TYPES, Use
 
@@ -45,6 +50,7 @@ class ResolvedModel:
     plan: ModelPlan
     tokenizer: Tokenizer
     platform: Platform
+    adapters: tuple[Adapter, ...] = ()
 
     @property
     def weight_bytes(self) -> int:
@@ -58,11 +64,18 @@ class ResolvedModel:
     def vocab_size(self) -> int:
         return min(self.model.decoder.vocab_size, len(self.tokenizer.pieces))
 
+    def fitted(self, adapter: StoredAdapter) -> Adapter:
+        return fit_adapter(adapter, self.plan.checkpoint, self.model.decoder)
+
+    def with_weights(self, adapter: Adapter) -> Adapter:
+        return self.fitted(fetch()) if (fetch := adapter.stored.fetch) else adapter
+
     def downloaded(self) -> "ResolvedModel":
+        adapters = tuple(map(self.with_weights, self.adapters))
         if not self.plan.checkpoint.missing_bytes:
-            return self
+            return replace(self, adapters=adapters)
         model, plan = _planned(download(self.plan.checkpoint), self.platform, self.plan.weights.use)
-        return replace(self, model=model, plan=plan)
+        return replace(self, model=model, plan=plan, adapters=adapters)
 
 
 @dataclass(frozen=True)
@@ -93,9 +106,17 @@ def names_a_draft(config: Config) -> bool:
 
 
 def resolve_target(config: Config) -> tuple[ResolvedModel, Config]:
-    """Resolve `config.model`. If that is a head that names its target, it becomes the draft."""
-    checkpoint, platform = open_checkpoint(config.model, check_config), choose_platform(config)
-    if kind := kind_of(checkpoint):
+    """Resolve `config.model` and its adapters.
+
+    If that is a head or an adapter, the model that it names is the target. The config that is
+    returned then has the head as its draft, or the adapter as its last.
+    """
+    opened, platform = _open_model_or_adapter(config.model), choose_platform(config)
+    if isinstance(opened, StoredAdapter):
+        target = _base_of(opened, platform)
+        if (own := LoraAdapter(config.model, scale=1.0)) not in config.adapters:
+            config = replace(config, adapters=[*config.adapters, own])
+    elif kind := kind_of(checkpoint := opened):
         what = f"{config.model} is a draft head ({kind})"
         advice = "give the model that it was made for, and the head as --draft"
         if not (name := target_named_by(checkpoint)):
@@ -110,7 +131,32 @@ def resolve_target(config: Config) -> tuple[ResolvedModel, Config]:
     else:
         target = _resolve_model(checkpoint, platform, "target")
     _warn_of_types(target.plan, config)
-    return target, config
+    adapters = tuple(target.fitted(open_adapter(each.path)) for each in config.adapters)
+    return replace(target, adapters=adapters), config
+
+
+def _open_model_or_adapter(name: str) -> Checkpoint | StoredAdapter:
+    if not is_downloaded_adapter(name):
+        with suppress(AdapterError):
+            return open_checkpoint(name, check_config)
+    return open_adapter(name)
+
+
+def _base_of(adapter: StoredAdapter, platform: Platform) -> ResolvedModel:
+    """Resolve the model that an adapter names. A tokenizer that was saved with the adapter wins."""
+    what = f"{adapter.name} is a LoRA adapter"
+    advice = "give its base model, and the adapter as --lora"
+    if not (name := adapter.base_model):
+        raise ModelError(f"{what} that names no base model; {advice}")
+    try:
+        base = _resolve_model(open_checkpoint(name, parse_config), platform, "target")
+    except ModelError as error:
+        raise ModelError(f"{what} whose base cannot be used: {error}; or {advice}") from None
+    if not (adapter.folder / "tokenizer.json").is_file():
+        return base
+    tokenizer = load_folder_tokenizer(adapter.folder)
+    tokenizer.end_tokens = tokenizer.end_tokens | base.tokenizer.end_tokens
+    return replace(base, tokenizer=tokenizer)
 
 
 def resolve_draft(name: str, config: Config, target: ResolvedModel) -> ResolvedDraft:

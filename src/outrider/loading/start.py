@@ -49,7 +49,8 @@ def start_models(
 ) -> tuple[RunnerWithHead, ModelWorker, LoadedDraft | None]:
     draft, memory = plan.draft, plan.memory
     head = draft.plan if isinstance(draft, ResolvedHead) else None
-    runner, worker = start_model(backend, plan.target, memory, config.max_step_rows, head)
+    rows = config.max_step_rows
+    runner, worker = start_model(backend, plan.target, memory, rows, head, config.has_adapters)
     if draft is None:
         return runner, worker, None
     drafter: BatchDrafter
@@ -76,6 +77,7 @@ def start_model(
     memory: MemoryPlan,
     rows: int | None,
     head: ModelPlan | None = None,
+    has_adapters: bool = False,
 ) -> tuple[RunnerWithHead, ModelWorker]:
     """Load a model for steps of up to `rows` tokens, or of as many as suit the hardware."""
     step = model.platform.step_rows().resized(rows)
@@ -91,6 +93,7 @@ def start_model(
         idle_pages=memory.idle_pages,
         short_context=min(model.model.decoder.config.short_context, positions),
         has_leaves=allows_leaves(state),
+        has_adapters=has_adapters,
     )
     if hybrid := hybrid_state_size_of(model.plan, step.most):
         window_pages, state_checkpoints = hybrid.slots(memory.hybrid_sequences, positions)

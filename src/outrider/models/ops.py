@@ -8,9 +8,10 @@ from outrider.weights.types import Role
 
 Tensor = TypeVar("Tensor")
 
-# "gelu" is the approximation by tanh. "capped_glu" also changes the factor that it comes with:
+# "gelu" is the approximation by tanh, and "gelu_erf" is exact.
+# "capped_glu" also changes the factor that it comes with:
 # `g * sigmoid(GLU_SHARPNESS * g) * (clip(times, -GLU_CAP, GLU_CAP) + 1)`, for g = min(x, GLU_CAP).
-Activation = Literal["silu", "gelu", "relu", "sigmoid", "tanh", "capped_glu"]
+Activation = Literal["silu", "gelu", "relu", "sigmoid", "tanh", "capped_glu", "gelu_erf"]
 GLU_SHARPNESS, GLU_CAP = 1.702, 7.0
 # As an auxiliary layer, this means the hidden state after the final norm.
 FINAL_STATE = -1

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, cast
 
+from outrider.backends.cpu.adapters import CpuAdapters
 from outrider.backends.cpu.batch_tables import CpuBatchTables
 from outrider.backends.cpu.draw import draw
 from outrider.backends.cpu.kernels.catalogue import has_int8_kv, kv_format
@@ -17,6 +18,7 @@ from outrider.backends.host_sampling import sample_on_host
 from outrider.backends.model_runner import Capacity, ForwardPass, Slot
 from outrider.backends.step import StepInput, StepOutput
 from outrider.jit.thread_pool import Table, ThreadPool
+from outrider.models.adapters import AdapterWeights
 from outrider.models.inventory import Inventory
 from outrider.models.ops import DRAFT_PASS_ROWS, Architecture, DraftHead, Target
 
@@ -48,6 +50,10 @@ class CpuPass(ForwardPass):
             vocab_size = min(vocab_size, head.architecture.vocab_size)
         self._batch, tape = CpuBatchTables(capacity, vocab_size), Tape(pool.threads)
         self._ops = ops = StatefulRecorder(tape, weights, self._batch, memory)
+        if capacity.has_adapters:
+            row_sets = self._batch.rows, self._batch.outputs
+            ops.adapters = CpuAdapters(architecture, weights.plan, *row_sets)
+        self._adapters = ops.adapters
         if head:
             logits, states = cast(Target, architecture).forward_with_hidden_states(
                 ops, head.architecture.aux_layers
@@ -56,13 +62,15 @@ class CpuPass(ForwardPass):
             logits = architecture.forward(ops)
         result, self.own_calls = ops.computed(logits), len(tape)
         if head:
-            ops.weights = head.weights
+            ops.weights, ops.adapters = head.weights, None
             head.architecture.draft_extend(ops, states)
         calls, self._logits = tape.finish(result)
         self.table = Table(pool, calls)
 
     def execute_model(self, step: StepInput) -> StepOutput:
         self._batch.fill(step.segments)
+        if self._adapters:
+            self._adapters.fill(step.segments)
         self._ops.touched[0] = 0
         self.pool.replay(self.table)
         outputs = sample_on_host(step, self._logits, partial(draw, self.pool.library))
@@ -89,10 +97,14 @@ class CpuRunner(CpuPass):
         capacity = replace(capacity, window_pages=capacity.window_pages or capacity.pages)
         memory = StateMemory(kv, state, capacity)
         super().__init__(pool, architecture, weights, memory, capacity, head)
-        drafting = replace(capacity, rows=DRAFT_PASS_ROWS)
+        drafting = replace(capacity, rows=DRAFT_PASS_ROWS, has_adapters=False)
         self.head = CpuPass(pool, *head, memory, drafting) if head else None
         self.matrices_digest = weights.digest
         self._slot_copier = SlotCopier(pool, memory, state)
+
+    def add_adapter(self, weights: AdapterWeights) -> None:
+        assert self._adapters
+        self._adapters.add(weights)
 
     def copy_page(self, source: int, destination: int) -> None:
         self.memory.kept.copy_page(source, destination)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from outrider.backends.cpu.adapters import CpuAdapters
 from outrider.backends.cpu.batch_tables import CpuBatchTables
 from outrider.backends.cpu.kernels.activations import Layout
 from outrider.backends.cpu.kernels.catalogue import activation_layout
@@ -68,6 +69,7 @@ class Recorder:
 
     def __init__(self, tape: Tape, weights: PackedWeights, batch: CpuBatchTables) -> None:
         self.weights = weights
+        self.adapters: CpuAdapters | None = None
         self.moe_layers, self.touched = 0, np.zeros(1, np.int64)
         self._tape, self._batch = tape, batch
         self._slots: dict[Routing, _Slots] = {}
@@ -333,7 +335,7 @@ class Recorder:
         )
 
     def _matmul(self, x: Tensor, group: Group, residual: Rows | None) -> list[Rows]:
-        parts = self.weights.parts(group)
+        parts, given = self.weights.parts(group), x
         x = self._gather(x, x.row_set, self._each_row) if isinstance(x, Rows) else x
         out, results = Rows.new("linear", x.row_set, sum(part.outputs for part, _ in parts)), []
         for part, weights in parts:
@@ -359,7 +361,17 @@ class Recorder:
             for matrix in part.matrices:
                 results.append(replace(out, width=matrix.outputs))
                 out = replace(out, offset=out.offset + round_up(matrix.outputs, BLOCK))
+        if self.adapters and not group[0].experts:
+            self.adapters.record(self._tape, self._for_adapters(given), group, results)
         return results
+
+    def _for_adapters(self, x: Tensor) -> Rows:
+        """Return `x` in floats. Unless another op needs them, a plain batch skips this."""
+        assert self.adapters
+        if isinstance(x, Rows) or PLAIN.name in x.results:
+            return self.computed(x)
+        work = replace(x.work, counter=self.adapters.rows_if_adapted(x.row_set))
+        return self.computed(replace(x, work=work, results={}))
 
     def _lay_out(self, x: Pending, layout: Layout) -> Rows:
         if layout.name not in x.results:

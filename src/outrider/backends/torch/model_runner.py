@@ -10,12 +10,14 @@ import torch
 
 from outrider.backends.model_runner import Capacity, ForwardPass, Slot
 from outrider.backends.step import MAX_OUTPUTS, Feed, QueuingPass, StepInput, StepOutput
+from outrider.backends.torch.adapters import AdaptedOps, DeviceAdapter, fill_scales
 from outrider.backends.torch.device import Device, Graphs
 from outrider.backends.torch.fusion import FusingOps, computed
 from outrider.backends.torch.logits import DeviceLogits, StepSamples, index_of, sample_on_device
 from outrider.backends.torch.pages import Pages, rope_table
 from outrider.backends.torch.tables import TableShape, TorchBatchTables
 from outrider.backends.torch.weights import DeviceWeights
+from outrider.models.adapters import AdapterWeights
 from outrider.models.inventory import Inventory
 from outrider.models.ops import (
     DRAFT_PASS_ROWS,
@@ -27,6 +29,9 @@ from outrider.models.ops import (
     State,
     Target,
 )
+
+# Each shape and set of adapters gets a graph when it first runs. Any beyond these run eagerly.
+_MOST_ADAPTER_GRAPHS = 128
 
 
 class LoadedHead(NamedTuple):
@@ -97,15 +102,18 @@ class TorchPass(ForwardPass, QueuingPass):
         self._tables = TorchBatchTables(capacity, largest.rows, vocab_size, used, device.place)
         self._replays: dict[TableShape, Callable[[], None]] = {}
         self._token_map: torch.Tensor | None = None
+        self._most_rows, self._has_adapters = largest.rows, capacity.has_adapters
+        self._adapters: list[DeviceAdapter] = []
+        self._adapter_replays: dict[tuple[TableShape, tuple[int, ...]], Callable[[], None]] = {}
         with device.current():
             # The largest pass, so that a GPU which is too small says so now.
             first = self._pad_to(largest if device.pads else TableShape(1, 1))
             self._results = self._compute(first)
             if device.has_graphs:
-                graphs = Graphs()
+                self._graphs = Graphs()
                 for shape in device.shapes(capacity.rows):
                     work = partial(self._compute_in_place, self._pad_to(shape))
-                    self._replays[shape] = graphs.capture(work)
+                    self._replays[shape] = self._graphs.capture(work)
             elif device.place.type == "cuda":  # so that no request waits for Triton's compiler
                 for shape in device.shapes(capacity.rows):
                     self._compute(self._pad_to(shape))
@@ -138,7 +146,7 @@ class TorchPass(ForwardPass, QueuingPass):
             firsts = list(accumulate((len(segment.tokens) for segment in batch), initial=0))
             rows = index_of([firsts[segment] for segment in fed.segments], device)
             self._tables.replace_tokens(rows, fed.tokens)
-        results = self._run(shape)
+        results = self._run(shape, fill_scales(self._adapters, batch, shape, device))
         touched = device.download(results.experts_touched)
         if readout and readout.tokens is not None and self._token_map is None:
             self._token_map = device.upload(readout.tokens)
@@ -149,21 +157,30 @@ class TorchPass(ForwardPass, QueuingPass):
         """Fill the tables with nothing but padding, for a pass that has no batch."""
         return self._tables.fill([], lambda _: shape)
 
-    def _run(self, shape: TableShape) -> _Results:
+    def _run(self, shape: TableShape, adapters: tuple[int, ...]) -> _Results:
         if not self._replays:
-            return self._compute(shape)
-        self._replays[shape]()
+            return self._compute(shape, adapters)
+        if (
+            replay := self._adapter_replays.get((shape, adapters))
+            if adapters
+            else self._replays[shape]
+        ):
+            replay()
+        elif len(self._adapter_replays) < _MOST_ADAPTER_GRAPHS:
+            work = partial(self._compute_in_place, shape, adapters)
+            self._adapter_replays[shape, adapters] = self._graphs.capture(work)  # It also runs it.
+        else:
+            self._compute_in_place(shape, adapters)
         return self._results
 
-    def _compute_in_place(self, shape: TableShape) -> None:
+    def _compute_in_place(self, shape: TableShape, adapters: Sequence[int] = ()) -> None:
         """Compute into the one results buffer, so that no graph keeps logits of its own."""
-        logits, experts_touched = self._compute(shape)
+        logits, experts_touched = self._compute(shape, adapters)
         self._results.logits[: shape.outputs].copy_(logits)
         self._results.experts_touched.copy_(experts_touched)
 
-    def _compute(self, shape: TableShape) -> _Results:
-        ops_with = partial(
-            FusingOps,
+    def _compute(self, shape: TableShape, adapters: Sequence[int] = ()) -> _Results:
+        fields = dict(  # noqa: C408 (they are keyword arguments)
             kernels=self._device.kernels,
             dtype=self._pages.dtype,
             pages=self._pages,
@@ -171,12 +188,14 @@ class TorchPass(ForwardPass, QueuingPass):
             rows=self._tables.rows(shape),
             lists=self._tables.lists,
         )
-        ops = ops_with(weights=self._weights)
+        in_use = [self._adapters[id_] for id_ in adapters]
+        make_ops = partial(AdaptedOps, in_use) if self._has_adapters else FusingOps
+        ops = make_ops(weights=self._weights, **fields)
         if head := self._fed_head:
             logits, states = cast(Target, self._architecture).forward_with_hidden_states(
                 ops, head.architecture.aux_layers
             )
-            head.architecture.draft_extend(ops_with(weights=head.weights), states)
+            head.architecture.draft_extend(FusingOps(weights=head.weights, **fields), states)
         else:
             logits = self._architecture.forward(ops)
         logits = computed(logits)
@@ -206,9 +225,14 @@ class TorchRunner(TorchPass):
             for each in ropes
         }
         super().__init__(device, architecture, weights, pages, rope_tables, capacity, head)
-        drafting = replace(capacity, rows=DRAFT_PASS_ROWS)
+        drafting = replace(capacity, rows=DRAFT_PASS_ROWS, has_adapters=False)
         self.head = TorchPass(device, *head, pages, rope_tables, drafting) if head else None
         self.matrices_digest = weights.digest.hexdigest()
+
+    def add_adapter(self, weights: AdapterWeights) -> None:
+        with self._device.current():
+            adapter = DeviceAdapter.of(weights, self._device, self._pages.dtype, self._most_rows)
+        self._adapters.append(adapter)
 
     def copy_page(self, source: int, destination: int) -> None:
         self._pages.kept.copy(source, destination)

@@ -132,7 +132,9 @@ REPLY_FIELDS = (
     Foreign("modalities", neutral=(["text"],)),
     Foreign("audio web_search_options previous_response_id previous_input_messages"),
     Foreign(
-        "lora lora_id lora_name lora_path lora_request lora_adapters adapter adapters adapter_id"
+        "lora lora_id lora_name lora_path lora_request lora_adapters adapter adapters adapter_id",
+        "model",
+        how="with the name of an adapter that the server was started with",
     ),
     Foreign("logits_processors logits_processor custom_logit_processor negative_prompt"),
     Foreign("repetition_detection exponential_decay_length_penalty dola_layers force_words_ids"),

@@ -20,6 +20,7 @@ from outrider.api.params import (
 from outrider.api.sampling_settings import resolve
 from outrider.frontend.defaults import merge_settings
 from outrider.frontend.requests import AnyPrompt, GenerateRequest
+from outrider.server.dialects.adapters import AdapterScale, scales_of
 from outrider.server.dialects.base import Defaults, GenerationBody, first_given
 from outrider.server.dialects.body import ListOf, RequestModel
 from outrider.server.dialects.structure import StructureFields
@@ -137,6 +138,7 @@ class SamplingBody(GenerationBody, StructureFields):
     cache_salt: str | None = None
     cache_prompt: bool | None = None
     return_progress: bool | None = None
+    lora: ListOf[AdapterScale] | None = None
 
     def _request(
         self,
@@ -169,6 +171,7 @@ class SamplingBody(GenerationBody, StructureFields):
             prompt_only=limit == 0,
             reuse_prefix=self.cache_prompt is not False,
             report_progress=bool(self.stream and self.return_progress),
+            adapters=scales_of(self.lora) if self.lora else None,
             **options,
         )
         param, structure = self.chosen_structure()

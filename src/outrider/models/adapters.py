@@ -1,0 +1,159 @@
+"""Fits a LoRA adapter to the decoder's matrices, however its files name, fuse and order them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outrider.api.errors import ModelError
+from outrider.models.attention.delta import GatedDeltaNet
+from outrider.models.attention.gqa import GroupedQueryAttention
+from outrider.models.binding import Naming
+from outrider.models.decoder import Decoder
+from outrider.models.families.llama import LlamaLike
+from outrider.models.inventory import Inventory
+from outrider.models.layer import Sublayer
+from outrider.models.ops import Architecture, Matrix
+from outrider.models.registry import read_family
+from outrider.system.arrays import FloatArray
+from outrider.weights.adapters.stored import StoredAdapter, StoredPair
+from outrider.weights.checkpoint import Checkpoint
+
+# llama.cpp's converters write these families as Llama, and so reorder their queries and keys.
+_WRITTEN_AS_LLAMA = ("mistral", "mixtral")
+_Order = NDArray[np.intp]
+
+
+class LowRank(NamedTuple):
+    """Adds `b @ a` to a matrix, at scale 1. `a` is [rank, inputs], and `b` [outputs, rank]."""
+
+    a: FloatArray
+    b: FloatArray
+
+
+AdapterWeights = Mapping[Matrix, LowRank]
+
+
+class _Part(NamedTuple):
+    """One matrix's share of a stored pair: these `rows` of B, and these `columns` of A."""
+
+    pair: StoredPair
+    rows: _Order
+    columns: _Order
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """An adapter that is known to fit its base model, and has not been read yet."""
+
+    stored: StoredAdapter
+    parts: Mapping[Matrix, _Part]
+
+    @property
+    def size(self) -> int:
+        """Return its bytes in float32, which is the most that any back end keeps."""
+        return sum(4 * p.pair.a.shape[0] * (m.inputs + m.outputs) for m, p in self.parts.items())
+
+    def read(self) -> AdapterWeights:
+        weights = {}
+        for matrix, ((a, b, factor), rows, columns) in self.parts.items():
+            with np.errstate(over="ignore"):
+                b.require_finite(scaled := b.floats()[rows] * np.float32(factor))
+            weights[matrix] = LowRank(a.floats().take(columns, axis=1), scaled)
+        return weights
+
+
+def adaptable_matrices(architecture: Architecture) -> list[Matrix]:
+    """List the linear layers' matrices. Stacks of experts or of heads are not among them."""
+    groups = Inventory(architecture).groups
+    return list(dict.fromkeys(m for group in groups for m in group if not m.experts))
+
+
+def fit_adapter(stored: StoredAdapter, base: Checkpoint, decoder: Decoder) -> Adapter:
+    """Refuse any module or shape that the base model lacks, from the files' headers alone."""
+    naming, misfit = _naming_in(stored, base), f"{stored.name} does not fit {base.name}"
+    matrices = {matrix.name: matrix for matrix in adaptable_matrices(decoder)}
+    matrices.pop(decoder.embedding.name, None)
+    matrices["output.weight"] = decoder.output
+    parts: dict[Matrix, _Part] = {}
+    for module, pair in stored.pairs.items():
+        address = naming.address(f"{module}.weight")
+        if address.module.startswith(naming.other_parts):
+            continue
+        names = naming.held_by(address)
+        if "exp" in address.module and any("_exps." in name for name in names):
+            raise ModelError(f"{stored.name} adapts {module}, and experts cannot be adapted")
+        if not names or not all(name in matrices for name in names):
+            raise ModelError(f"{misfit}, which has no linear layer {module} that can be adapted")
+        held = [matrices[name] for name in names]
+        shape = [sum(matrix.outputs for matrix in held), held[0].inputs]
+        if (found := [pair.b.shape[0], pair.a.shape[1]]) != shape:
+            raise ModelError(f"{misfit}: it adapts {module} as {found}, and the model's is {shape}")
+        if held[0].name.endswith((".attn_q.weight", ".attn_k.weight")):
+            b = replace(pair.b, interleaved_head_size=naming.interleaved_head_size)
+            pair = pair._replace(b=b)
+        rows, columns = map(np.arange, shape)
+        if address.numbers:
+            attention = decoder.config.layers[address.numbers[0]].attention
+            rows, columns = _reordered(
+                attention, held, bool(stored.gguf_architecture), rows, columns
+            )
+        for matrix in held:
+            if matrix in parts:
+                raise ModelError(f"{stored.name} adapts {module} twice, under different names")
+            parts[matrix], rows = (
+                _Part(pair, rows[: matrix.outputs], columns),
+                rows[matrix.outputs :],
+            )
+    for module, tensor in stored.frozen.items():
+        pair_of_it = stored.pairs.get(module)
+        if not pair_of_it or tensor.shape != (pair_of_it.b.shape[0], pair_of_it.a.shape[1]):
+            raise ModelError(f"{misfit}: it replaces the weights of {module}")
+    if not parts:
+        raise ModelError(f"{stored.name} adapts nothing of the text model in {base.name}")
+    return Adapter(stored, parts)
+
+
+def _naming_in(stored: StoredAdapter, base: Checkpoint) -> Naming:
+    """An adapter names its modules as a whole model in the same kind of file would."""
+    model_type, family = read_family(base)
+    if not (written_for := stored.gguf_architecture):
+        return family.naming
+    own = "llama" if model_type in _WRITTEN_AS_LLAMA else family.gguf_architecture
+    if written_for != own:
+        raise ModelError(
+            f"{stored.name} was made for the architecture {written_for!r}, "
+            f"and {base.name} has {own or model_type!r}"
+        )
+    if isinstance(family, LlamaLike) and (family.gguf_interleaves or own == "llama"):
+        return replace(family.gguf_naming, interleaved_head_size=family.head_size)
+    return family.gguf_naming
+
+
+def _reordered(
+    attention: Sublayer, held: list[Matrix], is_gguf: bool, rows: _Order, columns: _Order
+) -> tuple[_Order, _Order]:
+    """Order a module's outputs and inputs as the decoder does, where Qwen3.5's files differ."""
+    modules = [matrix.name.split(".")[2] for matrix in held]
+    if isinstance(attention, GroupedQueryAttention) and modules == ["attn_q", "attn_gate"]:
+        return _transposed(rows, attention.heads, 2), columns  # Each gate follows its query.
+    # GGUF files tile the value heads, and folders group them by key head.
+    if not isinstance(attention, GatedDeltaNet) or attention.tiled == is_gguf:
+        return rows, columns
+    grid = (attention.key_heads, attention.value_heads // attention.key_heads)[:: 1 - 2 * is_gguf]
+    if modules == ["ssm_out"]:
+        return rows, _transposed(columns, *grid)
+    ordered = []
+    for module, matrix in zip(modules, held, strict=True):
+        own, rows = np.split(rows, [matrix.outputs])
+        queries_and_keys = 2 * attention.key_heads * attention.key_size * (module == "ssm_qkv")
+        kept, values = np.split(own, [queries_and_keys])
+        ordered += [kept, _transposed(values, *grid) if module.startswith("ssm_") else values]
+    return np.concatenate(ordered), columns
+
+
+def _transposed(indices: _Order, height: int, width: int) -> _Order:
+    """Transpose a grid whose cells are equal runs of the indices."""
+    return indices.reshape(height, width, -1).swapaxes(0, 1).ravel()

@@ -1,0 +1,1 @@
+"""Reads LoRA adapters, from PEFT's folders and from GGUF files."""
