@@ -50,6 +50,7 @@ def cache(tmp_path_factory):
     folder.mkdir(exist_ok=True)
     os.environ["OUTRIDER_CACHE"] = str(folder)
     os.environ["OUTRIDER_HEADS"] = str(own / "no heads")
+    os.environ["OLLAMA_MODELS"] = str(own / "no ollama")
     return folder
 
 

@@ -1,4 +1,4 @@
-"""Reads how a model's makers want it sampled, from its generation config or its GGUF metadata."""
+"""Reads how a model's makers want it sampled, from its generation config or the like."""
 
 import math
 import random
@@ -12,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 from outrider.api.config import Config
 from outrider.api.errors import ModelError, RequestError
 from outrider.api.params import SamplingParams, with_changes
-from outrider.api.sampling_settings import Settings, resolve
+from outrider.api.sampling_settings import LLAMA_CPP_DEFAULTS, Settings, resolve
 from outrider.sampling.bans import SequenceBiases
 from outrider.system.files import read_model_json
 from outrider.text.tokenizer import Tokenizer
@@ -36,6 +36,15 @@ _GGUF_KEYS = {
     "general.sampling.mirostat_eta": "mirostat_eta",
     "general.sampling.sequence": "samplers",
     "tokenizer.ggml.suppress_tokens": "suppress_tokens",
+}
+# The parameters of an Ollama model that concern sampling, by the names of a generation config.
+_OLLAMA_KEYS = {
+    **{key: key for key in ("temperature", "top_k", "top_p", "min_p", "typical_p")},
+    **{key: key for key in ("repeat_last_n", "presence_penalty", "frequency_penalty")},
+    "repeat_penalty": "repetition_penalty",
+    "num_predict": "max_new_tokens",
+    "stop": "stop_strings",
+    "seed": "ollama.seed",
 }
 # The keys that change replies in ways that we lack, with the values that change nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -107,6 +116,7 @@ class _Defaults(BaseModel):
     mirostat_eta: float | None = None
     repeat_last_n: int | None = None
     samplers: str | None = None
+    seed: int | None = Field(None, alias="ollama.seed")  # Other files' seeds were for training.
     max_tokens: int | None = Field(None, alias="max_new_tokens")
     min_tokens: int | None = Field(None, alias="min_new_tokens")
     max_length: int | None = None
@@ -184,11 +194,25 @@ def merge_settings(defaults: Settings, given: Settings) -> dict[str, Any]:
 def _keys_of(checkpoint: Checkpoint) -> tuple[str, Mapping[str, Any]]:
     """Return where the settings are, for messages, and the keys there."""
     if checkpoint.is_gguf:
-        return "the metadata", {key: checkpoint.gguf_metadata.get(key) for key in _GGUF_KEYS}
+        metadata = {key: checkpoint.gguf_metadata.get(key) for key in _GGUF_KEYS}
+        if not checkpoint.ollama:
+            return "the metadata", metadata
+        return "the parameters", metadata | _of_ollama(checkpoint.ollama.fields("params"))
     if (path := checkpoint.path / _FILE).is_file():
         return _FILE, read_model_json(path)
     keys = checkpoint.config  # Models from before that file existed have the same keys here.
     return "config.json", {key: keys[key] for key in keys if keys[key] != _BOILERPLATE.get(key)}
+
+
+def _of_ollama(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    keys = {ours: parameters[key] for key, ours in _OLLAMA_KEYS.items() if key in parameters}
+    if keys.get("max_new_tokens") in (0, -1, -2):  # These set no limit.
+        del keys["max_new_tokens"]
+    if keys.get("ollama.seed") == -1:
+        del keys["ollama.seed"]
+    if "repetition_penalty" in keys:
+        keys.setdefault("repeat_last_n", LLAMA_CPP_DEFAULTS["repeat_last_n"])
+    return keys
 
 
 def _refuse_unsupported(keys: Mapping[str, Any]) -> None:

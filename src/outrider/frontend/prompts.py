@@ -22,7 +22,10 @@ _PREDICTED_CHARACTERS_PER_TOKEN = 8
 
 
 class PromptEncoder:
-    """Renders chats with `template_arguments`, unless a conversation asks for other values."""
+    """Renders chats with `template_arguments`, unless a conversation asks for other values.
+
+    A conversation that has no system message gets the `system_prompt`.
+    """
 
     def __init__(
         self,
@@ -31,8 +34,9 @@ class PromptEncoder:
         vocab_size: int,
         context: int,
         template_arguments: Mapping[str, Any] | None = None,
+        system_prompt: str | None = None,
     ) -> None:
-        self._template_arguments = template_arguments
+        self._template_arguments, self._system_prompt = template_arguments, system_prompt
         self.vocab_size = vocab_size
         self._tokenizer = tokenizer
         self.chat_format = chat_format
@@ -89,6 +93,9 @@ class PromptEncoder:
         if defaults := self._template_arguments:
             arguments = {**defaults, **conversation.template_arguments}
             conversation = replace(conversation, template_arguments=arguments)
+        if self._system_prompt and _lacks_a_system_message(conversation.messages):
+            system = {"role": "system", "content": self._system_prompt}
+            conversation = replace(conversation, messages=[system, *conversation.messages])
         pieces, shape = chat_format.render(conversation, structure, self._max_characters)
         self._check_characters(sum(map(len, pieces)), "messages")
         return pieces, shape
@@ -149,6 +156,14 @@ class PromptEncoder:
         )
         error.tokens, error.context = tokens, self.context
         return error
+
+
+def _lacks_a_system_message(messages: object) -> bool:
+    """Look at the first message. Malformed ones are left for the template to refuse."""
+    match messages:
+        case [{"role": role}, *_]:
+            return role not in ("system", "developer")
+    return False
 
 
 def require_template(chat_format: ChatFormat | None) -> ChatFormat:

@@ -41,7 +41,7 @@ class _NoHomeError(RuntimeError):
 
 
 class CacheOrigin(NamedTuple):
-    """Names the model that a cached file came from. `name` is a hub id, or else the `path`."""
+    """Names the model that a cached file came from. `name` is the `path`, unless it has one."""
 
     name: str
     path: str

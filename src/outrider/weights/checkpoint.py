@@ -10,6 +10,7 @@ import xxhash
 
 from outrider.api.config import Quantization
 from outrider.system.disk_cache import CacheOrigin
+from outrider.weights.ollama.store import OllamaModel
 from outrider.weights.tensor import StoredTensor
 
 # A digest samples at most this much of a row, since a row of stacked experts is a whole matrix.
@@ -27,6 +28,7 @@ class Checkpoint:
     gguf_metadata: Mapping[str, Any] = field(default_factory=dict)  # It includes the tokenizer.
     default_quantization: Quantization | None = None  # None keeps the stored types, if it can.
     is_from_the_hub: bool = False
+    ollama: OllamaModel | None = None  # Its other layers, if it is one of Ollama's.
     missing_bytes: int = 0  # What is still to be downloaded. Until then, each read is a request.
     fetch: Callable[[], "Checkpoint"] | None = None  # `locate.download` calls it.
 
@@ -37,7 +39,7 @@ class Checkpoint:
     @property
     def origin(self) -> CacheOrigin:
         place = str(self.path.resolve())
-        return CacheOrigin(self.name if self.is_from_the_hub else place, place)
+        return CacheOrigin(self.name if self.is_from_the_hub or self.ollama else place, place)
 
     @cached_property
     def content_digest(self) -> str:

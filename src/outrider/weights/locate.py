@@ -1,4 +1,4 @@
-"""Opens the model that a user names: a GGUF file, a folder or a hub id."""
+"""Opens the model that a user names: a GGUF file, a folder, a hub id or one of Ollama's."""
 
 import os
 import re
@@ -11,6 +11,8 @@ from outrider.weights.gguf.choice import WantedModel, parts_of
 from outrider.weights.gguf.model import open_gguf
 from outrider.weights.layout import gguf_weights, is_folder_model, refuse_adapter
 from outrider.weights.listing import list_folder, local_file
+from outrider.weights.ollama.model import open_ollama
+from outrider.weights.ollama.store import closed_stores, model_at, model_named
 
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>.+))?")
 _HUB_ID_WITHOUT_OWNER = re.compile(r"\w[\w.-]*(:[\w.-]+)?")
@@ -28,12 +30,14 @@ def open_checkpoint(name: str, check_config: ConfigCheck, drafting: bool = False
     except OSError as error:
         raise ModelError(f"cannot open the model {name!r}: {error.strerror}") from None
     if is_file:
-        return _open_file(name, path)
+        return open_ollama(manifest) if (manifest := model_at(path)) else _open_file(name, path)
     if name and path.is_dir():
         refuse_adapter(listing := list_folder(path))
         if is_folder_model(listing):
             return open_folder(name, listing, check_config, is_editable=True)
         return open_gguf(name, listing, gguf_weights(listing, WantedModel(drafting=drafting)))
+    if (of_ollama := model_named(name)) and not _is_downloaded(name, drafting):
+        return open_ollama(of_ollama)
     return _open_hub_id(name, check_config, drafting)
 
 
@@ -41,17 +45,23 @@ def is_on_disk(name: str) -> bool:
     """Say whether a folder or a hub id can be opened as a draft without asking the hub."""
     if os.path.exists(name) or not _HUB_ID.fullmatch(name):  # noqa: PTH110 (Path's own may raise)
         return True
-    from outrider.weights.hub.repository import complete_snapshot  # slow to import
-
-    try:
-        return complete_snapshot(name, WantedModel(drafting=True)) is not None
-    except ModelError:
-        return False
+    return _is_downloaded(name, drafting=True)
 
 
 def download(checkpoint: Checkpoint) -> Checkpoint:
     """Return the same model with all its files on disk."""
     return checkpoint.fetch() if checkpoint.fetch else checkpoint
+
+
+def _is_downloaded(name: str, drafting: bool) -> bool:
+    if not (hub_id := _HUB_ID.fullmatch(name)):
+        return False
+    from outrider.weights.hub.repository import complete_snapshot  # slow to import
+
+    try:
+        return bool(complete_snapshot(hub_id["repository"], WantedModel(hub_id["tag"], drafting)))
+    except ModelError:
+        return False
 
 
 def _open_file(name: str, path: Path) -> Checkpoint:
@@ -78,5 +88,8 @@ def _open_hub_id(name: str, check_config: ConfigCheck, drafting: bool) -> Checkp
             wanted = WantedModel(hub_id["tag"], drafting)
             return open_repository(name, hub_id["repository"], wanted, check_config)
         if _HUB_ID_WITHOUT_OWNER.fullmatch(name):
-            advice = "a hub id includes its owner, as in openai-community/gpt2"
+            of_ollama = "Ollama has downloaded none of that name: see `outrider list`"
+            if closed := closed_stores():
+                of_ollama = f"this user may not read Ollama's {closed[0]}: join the group ollama"
+            advice = f"a hub id includes its owner, as in openai-community/gpt2, and {of_ollama}"
     raise ModelError(f"model {name!r} not found: {advice}")

@@ -17,7 +17,11 @@ def gguf_models(names: Iterable[str]) -> list[str]:
     """List each model's file, or its first part. An mmproj file is a vision tower, not a model."""
     visible = (name for name in names if "/." not in f"/{name}")  # macOS leaves ._NAME twins
     files = (name for name in visible if name.lower().endswith(".gguf"))
-    return sorted({_first_part(name) for name in files if "mmproj" not in name.lower()})
+    return sorted({first_part(name) for name in files if "mmproj" not in name.lower()})
+
+
+def is_head(name: str) -> bool:
+    return bool(_HEAD.fullmatch(name))
 
 
 def parts_of(listing: Listing, name: str) -> list[str]:
@@ -41,7 +45,7 @@ class WantedModel(NamedTuple):
 def choose_model(label: str, models: list[str], wanted: WantedModel, default: str | None) -> str:
     """Pick a model by its tag. A folder has no `default` tag, so its user must give a path."""
     if not ((tag := wanted.tag) and _named(models, tag)):
-        fitting = [each for each in models if bool(_HEAD.fullmatch(each)) == wanted.drafting]
+        fitting = [each for each in models if is_head(each) == wanted.drafting]
         models = fitting or models
     if not tag and len(models) == 1:
         return models[0]
@@ -56,12 +60,12 @@ def choose_model(label: str, models: list[str], wanted: WantedModel, default: st
         problem, choices = f"has several {chosen} models", matches
     else:
         problem = f"has no GGUF model tagged {tag}" if tag else "holds several GGUF models"
-        choices = [_shortest_tag(model, models) for model in models]
+        choices = [shortest_tag(model, models) for model in models]
     raise ModelError(f"{label} {problem}; give {label}:TAG with one of {comma_list(choices)}")
 
 
 def _named(models: list[str], name: str) -> list[str]:
-    wanted = _first_part(name.lower())
+    wanted = first_part(name.lower())
     by_path = [model for model in models if model.lower() == wanted]
     return by_path or [model for model in models if model.lower().endswith(f"/{wanted}")]
 
@@ -71,14 +75,14 @@ def _find(pattern: str, model: str) -> list[str]:
     return re.findall(rf"(?<![a-z0-9])(?:{pattern})(?!\w)", model, re.IGNORECASE)
 
 
-def _shortest_tag(model: str, models: list[str]) -> str:
+def shortest_tag(model: str, models: list[str]) -> str:
     for tag in reversed(_find(_USUAL_TAG, model)):
         if sum(bool(_find(tag, other)) for other in models) == 1:
             return tag
     return model
 
 
-def _first_part(name: str) -> str:
+def first_part(name: str) -> str:
     return _part(split, 1) if (split := _PART.fullmatch(name)) else name
 
 

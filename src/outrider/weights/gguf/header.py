@@ -5,6 +5,7 @@ at every start, and it trusts the counts that it reads.
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -29,9 +30,18 @@ _Entry = tuple[int, str, WeightType, tuple[int, ...]]  # A tensor's offset, name
 def read_header(file: WeightFile) -> tuple[dict[str, Any], list[StoredTensor]]:
     """Return a file's metadata and its tensors, whose shapes are in NumPy's order."""
     with file.header_stream() as stream:
-        if stream.read(4) != b"GGUF":
-            raise ModelError(f"{file.label} is not a GGUF file; give a GGUF file or a model folder")
         return _HeaderParser(file, stream).header()
+
+
+def read_fields_until(file: WeightFile, suffix: str) -> dict[str, Any]:
+    """Read the metadata up to a key with this suffix, which spares the tokenizer's long lists."""
+    metadata = {}
+    with file.header_stream() as stream:
+        for key, value in _HeaderParser(file, stream).fields():
+            metadata[key] = value
+            if key.endswith(suffix):
+                break
+    return metadata
 
 
 class _HeaderParser:
@@ -39,9 +49,13 @@ class _HeaderParser:
         self._file = file
         self._stream = stream
         self._offset = 4
-        self._entries = 0
+        self._entries = self._tensor_count = 0
 
-    def header(self) -> tuple[dict[str, Any], list[StoredTensor]]:
+    def fields(self) -> Iterator[tuple[str, Any]]:
+        if self._stream.read(4) != b"GGUF":
+            raise ModelError(
+                f"{self._file.label} is not a GGUF file; give a GGUF file or a model folder"
+            )
         version = self._scalar(_UINT32)
         if version in (2 << 24, 3 << 24):
             raise ModelError(
@@ -54,8 +68,13 @@ class _HeaderParser:
             self._file.damaged(
                 f"its header claims {tensor_count:,} tensors and {field_count:,} fields"
             )
-        metadata = {self._string(): self._value(self._scalar(_UINT32)) for _ in range(field_count)}
-        entries = [self._tensor_entry() for _ in range(tensor_count)]
+        self._tensor_count = tensor_count
+        for _ in range(field_count):
+            yield self._string(), self._value(self._scalar(_UINT32))
+
+    def header(self) -> tuple[dict[str, Any], list[StoredTensor]]:
+        metadata = dict(self.fields())
+        entries = [self._tensor_entry() for _ in range(self._tensor_count)]
         start = self._data_start(entries, metadata.get("general.alignment", 32))
         return metadata, [
             StoredTensor(name=name, type=kind, shape=shape, read=self._file.reader(start + offset))

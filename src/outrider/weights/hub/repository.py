@@ -65,7 +65,7 @@ def open_repository(
         if _is_folder(snapshot, wanted):
             opened = open_folder(name, snapshot.listing, check_config)
         else:
-            opened = open_gguf(name, snapshot.listing, _weights(snapshot, wanted))
+            opened = open_gguf(name, snapshot.listing, weights_of(snapshot, wanted))
         return replace(opened, is_from_the_hub=True)
 
     def fetch() -> Checkpoint:
@@ -75,7 +75,7 @@ def open_repository(
         snapshot.keep(weights[0])
         return open_files()
 
-    checkpoint, weights = open_files(), _weights(snapshot, wanted)
+    checkpoint, weights = open_files(), weights_of(snapshot, wanted)
     if missing := snapshot.missing_bytes(weights):
         return replace(checkpoint, missing_bytes=missing, fetch=fetch)
     snapshot.keep(weights[0])
@@ -85,7 +85,7 @@ def open_repository(
 def complete_snapshot(repository: str, wanted: WantedModel) -> HubSnapshot | None:
     """Return a snapshot that has all of the model on disk, if there is one."""
     known = known_snapshots(repository)
-    return next((each for each in known if _is_complete(each, wanted, strict=True)), None)
+    return next((each for each in known if is_complete(each, wanted, strict=True)), None)
 
 
 def _snapshot(name: str, repository: str, wanted: WantedModel) -> HubSnapshot:
@@ -103,7 +103,7 @@ def _snapshot(name: str, repository: str, wanted: WantedModel) -> HubSnapshot:
     except ModelError:
         # Without the hub, what another program has downloaded is the best that there is.
         for strict, cached in product((True, False), [*known, *detached_snapshots(repository)]):
-            if _is_complete(cached, wanted, strict):
+            if is_complete(cached, wanted, strict):
                 if cached not in known:
                     logger.warning("Using %s as of the commit %s", name, cached.revision)
                 return replace(cached, is_main=cached in known and strict)
@@ -131,13 +131,13 @@ def _held(snapshots: list[HubSnapshot]) -> str:
     return f" (only {comma_list(models)} was downloaded)" if models else ""
 
 
-def _is_complete(snapshot: HubSnapshot, wanted: WantedModel, strict: bool) -> bool:
+def is_complete(snapshot: HubSnapshot, wanted: WantedModel, strict: bool) -> bool:
     """Check that the model's files are on disk. If `strict`, assume that the hub may have more."""
     may_have_more = strict and not snapshot.is_listed
     if may_have_more and not wanted.tag and not _is_folder(snapshot, wanted):
         wanted = wanted._replace(tag=_DEFAULT_TAG)
     try:
-        needed = _weights(snapshot, wanted)
+        needed = weights_of(snapshot, wanted)
     except ModelError:
         return False
     if _is_folder(snapshot, wanted):
@@ -147,7 +147,7 @@ def _is_complete(snapshot: HubSnapshot, wanted: WantedModel, strict: bool) -> bo
     return not snapshot.missing(needed)
 
 
-def _weights(snapshot: HubSnapshot, wanted: WantedModel) -> list[str]:
+def weights_of(snapshot: HubSnapshot, wanted: WantedModel) -> list[str]:
     if _is_folder(snapshot, wanted):
         return folder_weights(snapshot.listing)
     return gguf_weights(snapshot.listing, wanted, _DEFAULT_TAG)

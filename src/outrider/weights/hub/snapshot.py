@@ -51,7 +51,7 @@ class HubSnapshot:
 
         The note is a ref in the hub's cache, which also keeps `hf cache prune` from deleting it.
         """
-        ref = _cache_of(self.repository) / _OWN_REFS / model
+        ref = cache_of(self.repository) / _OWN_REFS / model
         with contextlib.suppress(OSError):  # The cache may be read-only.
             if self.is_main and _read_ref(ref) != self.revision:
                 ref.parent.mkdir(parents=True, exist_ok=True)
@@ -59,7 +59,7 @@ class HubSnapshot:
 
     @property
     def _folder(self) -> Path:
-        return _cache_of(self.repository) / "snapshots" / self.revision
+        return cache_of(self.repository) / "snapshots" / self.revision
 
     def _file(self, name: str) -> WeightFile:
         if self.missing([name]):
@@ -78,7 +78,7 @@ def latest_snapshot(repository: str) -> HubSnapshot:
 def known_snapshots(repository: str) -> list[HubSnapshot]:
     """Return the main branch as the hub last gave it, and then its earlier states that we kept."""
     with hub_errors(repository):
-        cache = _cache_of(repository)
+        cache = cache_of(repository)
         refs = [cache / "refs/main", *_newest_first((cache / _OWN_REFS).rglob("*"))]
         revisions = dict.fromkeys(filter(None, map(_read_ref, refs)))
         return [_cached_snapshot(repository, revision) for revision in revisions]
@@ -87,11 +87,16 @@ def known_snapshots(repository: str) -> list[HubSnapshot]:
 def detached_snapshots(repository: str) -> list[HubSnapshot]:
     """Return the snapshots that no branch or tag names, which mostly were once `main`."""
     with hub_errors(repository):
-        cache = _cache_of(repository)
+        cache = cache_of(repository)
         named = set(map(_read_ref, cache.glob("refs/**/*")))
         revisions = [folder.name for folder in _newest_first(cache.glob("snapshots/*"))]
         detached = (each for each in revisions if each not in named and _COMMIT.fullmatch(each))
         return [_cached_snapshot(repository, revision) for revision in detached]
+
+
+def cached_repositories() -> list[str]:
+    folders = sorted(cache_of("*").parent.glob("models--*"))
+    return [folder.name.removeprefix("models--").replace("--", "/") for folder in folders]
 
 
 def _cached_snapshot(repository: str, revision: str) -> HubSnapshot:
@@ -99,7 +104,7 @@ def _cached_snapshot(repository: str, revision: str) -> HubSnapshot:
         tree = hub.get_cached_repo_tree(repository, revision=revision)
         return HubSnapshot(repository, revision, {entry.path: entry.size for entry in tree})
     except errors.CachedRepoTreeNotFoundError:  # A program has fetched files one by one.
-        folder = _cache_of(repository) / "snapshots" / revision
+        folder = cache_of(repository) / "snapshots" / revision
         files = (path for path in folder.rglob("*") if path.is_file())
         sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
         return HubSnapshot(repository, revision, sizes, is_listed=False)
@@ -114,6 +119,6 @@ def _newest_first(paths: Iterable[Path]) -> list[Path]:
     return sorted(paths, key=lambda path: path.stat().st_mtime, reverse=True)
 
 
-def _cache_of(repository: str) -> Path:
+def cache_of(repository: str) -> Path:
     cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
     return cache / f"models--{repository.replace('/', '--')}"  # The cache's documented layout.

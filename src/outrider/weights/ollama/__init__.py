@@ -1,0 +1,1 @@
+"""Reads the models that Ollama has downloaded, where they lie."""
