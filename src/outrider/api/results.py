@@ -168,3 +168,29 @@ def join_chunks(chunks: Sequence[Chunk]) -> Completion:
         prompt_logprobs=chunks[0].prompt_logprobs,
         index=last.index,
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embedding:
+    """Holds a text's vector."""
+
+    embedding: list[float] = field(hash=False)
+    prompt_token_ids: tuple[int, ...] = field(repr=False)
+
+    @property
+    def outputs(self) -> "Embedding":
+        """Return this same result, so that vLLM's `.outputs.embedding` works."""
+        return self
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """Says how relevant a document is to a query. Higher is better."""
+
+    score: float
+    prompt_token_ids: tuple[int, ...] = field(repr=False)
+
+    @property
+    def outputs(self) -> "Score":
+        """Return this same result, so that vLLM's `.outputs.score` works."""
+        return self

@@ -58,7 +58,7 @@ def object_file(
 class Library:
     """Compiled kernels, linked into this process for as long as this object lives.
 
-    `load_extra` returns a library of further kernels. It is not called until one is needed.
+    `load_extra` returns the library of a further kernel. It is not called until that is needed.
     Code for another `triple` is linked all the same, but cannot be called.
     """
 
@@ -67,7 +67,7 @@ class Library:
         kernels: Mapping[str, Kernel],
         isa: InstructionSet,
         code: bytes,
-        load_extra: Callable[[], "Library"] | None = None,
+        load_extra: Callable[[str], "Library"] | None = None,
         triple: str | None = None,
     ) -> None:
         self._load_extra = cache(load_extra) if load_extra else None
@@ -86,8 +86,8 @@ class Library:
         self._functions = {name: _KernelFunction(at) for name, at in self.addresses.items()}
 
     def holder_of(self, name: str) -> "Library":
-        """Return the library that has a kernel: this one, or that of the extra kernels."""
-        return self._load_extra() if self._load_extra and name not in self.kernels else self
+        """Return the library that has a kernel: this one, or one of extra kernels."""
+        return self._load_extra(name) if self._load_extra and name not in self.kernels else self
 
     def call(self, name: str, *, thread: int = 0, **arguments: Argument) -> None:
         """Run a kernel's single item on this thread, without the GIL."""

@@ -21,6 +21,8 @@ from outrider.weights.tensor import StoredTensor
 
 AnyFamily = TypeVar("AnyFamily", bound=Family)
 
+# These `model_type`s embed or rerank. In a GGUF file all of them are "bert".
+ENCODERS = ("bert", "roberta", "xlm-roberta", "camembert")
 _METHOD_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "fp8": "FP8", "fbgemm_fp8": "FP8", "mxfp4": "MXFP4"}
 
 
@@ -37,8 +39,17 @@ def parse_config(name: str, config: Mapping[str, Any]) -> ModelConfig:
     return _family_of(name, config).config
 
 
+def cannot_generate(name: str) -> str:
+    return (
+        f"{name} embeds or reranks, and cannot generate text; use it with `outrider serve`, "
+        "LLM.embed or LLM.score"
+    )
+
+
 def _family_of(name: str, config: Mapping[str, Any]) -> Family:
     family, supported = config.get("model_type"), f"supported are {', '.join(FAMILIES)}"
+    if family in ENCODERS:
+        raise ModelError(cannot_generate(name))
     shown = reprlib.repr(family)
     known_fields = FAMILIES[str(family)].model_fields if str(family) in FAMILIES else {}
     if config.get("kv_lora_rank") and "kv_lora_rank" not in known_fields:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import tokenizers
 import xxhash
@@ -20,6 +21,18 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BYTE_BY_CHARACTER = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], start=0x100))
 # No vocabulary merges this with what follows, so it can absorb a tokenizer's prefix space.
 _SEPARATOR = "\x02"
+
+
+class Frame(NamedTuple):
+    """The special tokens around one text, or around and between two.
+
+    `second` counts those that come before the first token of type 1, if there is such a token.
+    """
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    second: int | None
 
 
 class Tokenizer:
@@ -111,6 +124,18 @@ class Tokenizer:
         except Exception as error:  # The library raises nothing more specific.
             raise RequestError(f"cannot tokenize the prompt: {first_line(error)}") from None
         return list(encoding.ids)
+
+    def frame(self, pair: bool) -> Frame:
+        """Find what `add_special_tokens` adds, by encoding the shortest of texts."""
+        encoding = self._backend.encode("a", "a" if pair else None)
+        ids, types = encoding.ids, encoding.type_ids
+        own = [at for at, added in enumerate(encoding.special_tokens_mask) if not added]
+        if not own:
+            raise ModelError("the model's tokenizer is damaged: it drops the text 'a'")
+        each = len(own) // 2 if pair else len(own)
+        between = ids[own[each - 1] + 1 : own[each]] if pair else []
+        second = types.index(1) - each if pair and 1 in types else None
+        return Frame(ids[: own[0]], between, ids[own[-1] + 1 :], second)
 
     def encode_chat_pieces(self, pieces: Sequence[str], add_special_tokens: bool) -> list[int]:
         """Encode a chat prompt piece by piece, so that no token spans two pieces."""

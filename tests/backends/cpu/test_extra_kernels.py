@@ -130,5 +130,5 @@ def test_latents_stay_in_floats_beside_an_int8_kv_cache():
 
 def test_other_models_do_not_wait_for_the_extra_kernels():
     isa, trial = choose(None), Trial.of(Recurrent(), WeightType.F32)
-    library = Library(all_kernels(isa), isa, main_code(isa, False), lambda: pytest.fail("loaded"))
+    library = Library(all_kernels(isa), isa, main_code(isa, False), pytest.fail)
     trial_runner(CpuBackend(library, threads=1), trial, None)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import cast
 
 from outrider.api.config import Config
+from outrider.backends.cpu.encoder_lane import EncoderLane
 from outrider.backends.cpu.kernels.catalogue import kv_format
 from outrider.backends.cpu.library import load_library
 from outrider.backends.cpu.model_runner import CpuRunner, PackedHead
@@ -18,6 +19,7 @@ from outrider.jit import instruction_sets
 from outrider.jit.compiler import Library
 from outrider.jit.thread_pool import ThreadPool
 from outrider.models.ops import Architecture, DraftHead
+from outrider.models.pooling.encoder import Encoder
 from outrider.system.machine import processor_name, usable_cores
 from outrider.system.topology import NumaNode, fast_cores, numa_nodes
 from outrider.system.turns import Turns
@@ -82,6 +84,11 @@ class CpuBackend:
         if head:
             attached = PackedHead(cast(DraftHead, head.architecture), self._packed(head))
         return CpuRunner(self.pool, plan.architecture, weights, capacity, attached)
+
+    def load_encoder(self, plan: ModelPlan, lanes: Sequence[int], rows: int) -> list[EncoderLane]:
+        """Load an encoder, with a lane for each of these numbers of tokens."""
+        encoder, weights = cast(Encoder, plan.architecture), self._packed(plan)
+        return [EncoderLane(self.pool, encoder, weights, tokens, rows) for tokens in lanes]
 
     def close(self) -> None:
         self.pool.close()

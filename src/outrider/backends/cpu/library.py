@@ -2,7 +2,7 @@
 
 from functools import cache, partial
 
-from outrider.backends.cpu.kernels.catalogue import all_kernels, extra_kernels, trial_kernels
+from outrider.backends.cpu.kernels.catalogue import EXTRA_SETS, all_kernels, trial_kernels
 from outrider.jit.code_cache import object_code, stamp_of
 from outrider.jit.compiler import Library
 from outrider.jit.instruction_sets import InstructionSet
@@ -27,7 +27,7 @@ def main_code(isa: InstructionSet, int8_kv: bool) -> bytes:
 @cache
 def load_library(isa: InstructionSet, int8_kv: bool = False) -> Library:
     code = main_code(isa, int8_kv)
-    return Library(all_kernels(isa, int8_kv), isa, code, partial(_load_extra, isa, int8_kv))
+    return Library(all_kernels(isa, int8_kv), isa, code, partial(_library_with, isa, int8_kv))
 
 
 def load_trial_library(isa: InstructionSet) -> Library:
@@ -40,8 +40,14 @@ def code_stamp(isa: InstructionSet) -> str:
     return stamp_of(isa, _SOURCES)
 
 
-def _load_extra(isa: InstructionSet, int8_kv: bool) -> Library:
+def _library_with(isa: InstructionSet, int8_kv: bool, kernel: str) -> Library:
+    name = next(name for name, listed in EXTRA_SETS.items() if kernel in listed(isa))
+    return _load_extra(isa, int8_kv, name)
+
+
+@cache
+def _load_extra(isa: InstructionSet, int8_kv: bool, name: str) -> Library:
     """The code is the same for any KV cache, but is checked beside the library that is in use."""
-    options = ["extra"] + ["int8"] * int8_kv
-    code = object_code(f"{isa.name}-extra", isa, _BUILDER, _SOURCES, options)
-    return Library(extra_kernels(isa), isa, code)
+    options = [name] + ["int8"] * int8_kv
+    code = object_code(f"{isa.name}-{name}", isa, _BUILDER, _SOURCES, options)
+    return Library(EXTRA_SETS[name](isa), isa, code)

@@ -93,6 +93,7 @@ def _cache_name(plan: CpuWeightPlan, checkpoint: Checkpoint) -> str:
     source = xxhash.xxh3_64_hexdigest(bytes(checkpoint.path.resolve()))
     use = "-float" if plan.full_precision else "-draft" if plan.use == "draft" else ""
     use += "-head" if plan.use == "head" else ""  # which may lie in its target's files
+    use += "-pooling" if plan.use == "target" and not plan.has_logits else ""
     return f"weights/{source}-{plan.type_names}{use}-{plan.isa.name}.bin"
 
 

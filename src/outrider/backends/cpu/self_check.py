@@ -1,6 +1,7 @@
 """Compares freshly compiled kernels with the reference back end, on made-up models."""
 
 import sys
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,9 +9,11 @@ from outrider.api.config import Quantization
 from outrider.backends import reference
 from outrider.backends.cpu.backend import CpuBackend
 from outrider.backends.cpu.draw import draw
+from outrider.backends.cpu.encoder_lane import EncoderLane
 from outrider.backends.cpu.model_runner import CpuRunner
 from outrider.backends.cpu.packed_weights import PackedWeights, pack
 from outrider.backends.cpu.weight_plan import CpuWeightPlan
+from outrider.backends.pooling import PoolingInput
 from outrider.backends.trial_models import (
     ChannelDecay,
     EveryOp,
@@ -25,8 +28,12 @@ from outrider.backends.trial_models import (
     Windows,
 )
 from outrider.jit.compiler import Library
+from outrider.models.attention.gqa import GroupedQueryAttention
+from outrider.models.ffn.dense import Mlp
 from outrider.models.inventory import Inventory
+from outrider.models.layer import NormConfig
 from outrider.models.ops import Architecture
+from outrider.models.pooling.encoder import Encoder
 from outrider.system.arrays import FloatArray
 from outrider.weights.quantization import NATIVE_TYPES
 from outrider.weights.types import WeightType
@@ -55,11 +62,46 @@ def check_extra(library: Library) -> None:
         _compare(backend, architecture, WeightType.F32)
 
 
+def check_encoder(library: Library) -> None:
+    """Check an encoder whose heads end inside a vector, on a text of several chunks and passes."""
+    encoder = Encoder(
+        vocab_size=50,
+        max_positions=70,
+        token_types=1,
+        hidden_size=52,
+        layer_count=2,
+        norm=NormConfig(1e-5, layer_norm=True),
+        attention=GroupedQueryAttention(heads=2, kv_heads=2, head_size=26, rope=None, scale=40.0),
+        mlp=Mlp(inner_size=40, activation="gelu_erf", gated=False),
+    )
+    backend, trial = CpuBackend(library, threads=1), Trial.of(encoder, WeightType.F32)
+    tokens, weights = np.array(trial.batch[0].tokens, np.int32), _packed(backend, trial, "none")
+    lane = EncoderLane(backend.pool, encoder, weights, tokens=len(tokens) ** 2, rows=40)
+    job = lane.run([PoolingInput(tokens, range(at, at + 1)) for at in range(0, len(tokens), 23)])
+    try:
+        while True:
+            next(job)
+    except StopIteration as finished:
+        error = replace(trial, expected=trial.expected[::23]).error_of(np.array(finished.value))
+    if not error < _TOLERANCES["none"]:
+        sys.exit(f"the self-check failed for an encoder, off by {error:.2g}")
+
+
+EXTRA_CHECKS = {
+    "extra": check_extra,
+    "encoder": check_encoder,
+}
+
+
 def trial_runner(backend: CpuBackend, trial: Trial, quantization: Quantization | None) -> CpuRunner:
+    weights = _packed(backend, trial, quantization)
+    return CpuRunner(backend.pool, trial.architecture, weights, trial.capacity)
+
+
+def _packed(backend: CpuBackend, trial: Trial, quantization: Quantization | None) -> PackedWeights:
     inventory = Inventory(trial.architecture)
     plan = CpuWeightPlan(backend.pool.library.isa, inventory, trial.tensors, quantization)
-    weights = PackedWeights(plan, np.frombuffer(b"".join(pack(plan, threads=1)), np.uint8))
-    return CpuRunner(backend.pool, trial.architecture, weights, trial.capacity)
+    return PackedWeights(plan, np.frombuffer(b"".join(pack(plan, threads=1)), np.uint8))
 
 
 def _compare(backend: CpuBackend, architecture: Architecture, kind: WeightType) -> FloatArray:

@@ -69,6 +69,7 @@ class CpuWeightPlan(WeightTally):
 
         self.isa = isa
         self.full_precision = quantization == "none"
+        self.has_logits = any(group[0].role == "output" for group in inventory.groups)
         self.packed: list[PackedMatrix] = []
         self.groups: dict[Group, list[PackedMatrix]] = {group: [] for group in inventory.all_groups}
         offset = 0

@@ -55,7 +55,7 @@ _NO_LETTERS_TO_DEEPSEEK = (
 )
 # A GGUF file holds only one of these names, which llama.cpp's converter assigns.
 PRE_TOKENIZERS = {
-    **dict.fromkeys(("gpt-2", "phi-2"), GPT2),
+    **dict.fromkeys(("gpt-2", "phi-2", "roberta-bpe"), GPT2),
     **dict.fromkeys(("smollm", "starcoder", "refact"), _STARCODER),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "falcon3"), _LLAMA3),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), QWEN2),

@@ -11,11 +11,13 @@ from outrider.api.errors import ModelError, first_line
 from outrider.system.files import read_model_json, read_text
 from outrider.text.tokenizer import Tokenizer, set_bos_and_eos
 from outrider.text.tokenizer_files.byte_level import GPT2, QWEN2, byte_level_backend
+from outrider.text.tokenizer_files.encoder_tokenizers import set_pair_template, wordpiece_backend
 
 # The oldest folders name neither their tokenizer's class nor its tokens.
 _CLASS_OF_MODEL = {
     **dict.fromkeys(("gpt2", "opt"), "GPT2Tokenizer"),
     **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+    "bert": "BertTokenizer",
 }
 _IMPLIED_NAMES = {
     "GPT2Tokenizer": ("bos_token", "eos_token", "unk_token"),
@@ -53,6 +55,8 @@ def _load_backend(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenize
         return _from_tokenizer_json(folder, settings)
     if (folder / "vocab.json").is_file():
         return _from_vocab_and_merges(folder, settings)
+    if (folder / "vocab.txt").is_file() and settings["tokenizer_class"] == "BertTokenizer":
+        return _from_wordpiece_list(folder, settings)
     if (folder / "tokenizer.model").is_file():
         raise ModelError(
             f"{folder} has tokenizer.model but no tokenizer.json: load the tokenizer with "
@@ -100,6 +104,30 @@ def _from_vocab_and_merges(folder: Path, settings: dict[str, Any]) -> tokenizers
         return backend.token_to_id(text) if settings.get(f"add_{name}") else None
 
     set_bos_and_eos(backend, token_to_add("bos_token"), token_to_add("eos_token"))
+    return backend
+
+
+def _from_wordpiece_list(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
+    """Load vocab.txt, the only form in which older BERT models publish a tokenizer."""
+    lines = read_text(folder / "vocab.txt", ModelError).removesuffix("\n").split("\n")
+    vocabulary = {token: index for index, token in enumerate(lines)}
+    usual = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "cls", "sep", "pad", "mask")}
+    settings = usual | settings
+    special = _special_tokens(settings)
+    numbered = _numbered_tokens(folder, settings, special)
+    vocabulary |= {token.content: index for index, token in numbered.items()}
+    unknown, start, separator = (_token_text(settings[name]) for name in list(usual)[:3])
+    if missing := [token for token in (unknown, start, separator) if token not in vocabulary]:
+        raise ModelError(f"{folder / 'vocab.txt'} lacks the token {missing[0]}")
+    backend = wordpiece_backend(
+        vocabulary,
+        unknown,
+        settings.get("do_lower_case", True),
+        settings.get("strip_accents"),
+        settings.get("tokenize_chinese_chars", True),
+    )
+    backend.add_tokens(list((special | {t.content: t for t in numbered.values()}).values()))
+    set_pair_template(backend, vocabulary[start], vocabulary[separator], like_roberta=False)
     return backend
 
 

@@ -1,4 +1,4 @@
-"""Rebuilds a tokenizer from a GGUF file's metadata: byte-level BPE or SentencePiece."""
+"""Rebuilds a tokenizer from a GGUF file's metadata: byte-level BPE, SentencePiece or WordPiece."""
 
 import logging
 import re
@@ -13,12 +13,22 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from outrider.api.errors import ModelError, first_line
 from outrider.text.tokenizer import SENTENCEPIECE_SPACE, Tokenizer, set_bos_and_eos
 from outrider.text.tokenizer_files.byte_level import PRE_TOKENIZERS, byte_level_backend
+from outrider.text.tokenizer_files.encoder_tokenizers import (
+    set_pair_template,
+    unigram_backend,
+    wordpiece_backend,
+)
 
 logger = logging.getLogger(__name__)
 
 # The chat template's name for each token, and GGUF's.
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+# llama.cpp's ids for the roles that a file leaves out. GGUF spells "seperator" so.
+_USUAL_IDS = {
+    "llama": {"unknown": 0, "bos": 1, "eos": 2},
+    "bert": {"unknown": 100, "bos": 101, "seperator": 102},
+    "t5": {"eos": 1, "unknown": 2},
+}
 # Tokens that identify a family, for files that name no pre-tokenizer.
 _PRE_TOKENIZER_BY_TOKEN = {
     "<|begin_of_text|>": "llama-bpe",
@@ -65,6 +75,8 @@ def load_gguf_tokenizer(name: str, metadata: Mapping[str, Any]) -> Tokenizer:
 
 
 def _build(name: str, fields: Mapping[str, Any]) -> Tokenizer:
+    if fields["model"] == "bert":
+        fields = {**fields, "tokens": _wordpiece_spellings(fields)}
     vocabulary = _vocabulary_of(fields)
     roles = _tokens_by_role(fields, vocabulary)
     added = _added_tokens(fields, vocabulary, set(roles.values()))
@@ -79,9 +91,21 @@ def _build(name: str, fields: Mapping[str, Any]) -> Tokenizer:
     elif fields["model"] == "gemma4":
         merges = [merge.partition(" ")[::2] for merge in fields["merges"]]
         backend = _sentencepiece(vocabulary, merges, "never")
+    elif fields["model"] == "bert":
+        lowercase = fields.get("normalizer.lowercase", True)
+        strip_accents = fields.get("normalizer.strip_accents")
+        backend = wordpiece_backend(vocabulary, roles["unknown"], lowercase, strip_accents)
+    elif fields["model"] == "t5":
+        backend = unigram_backend(
+            list(zip(fields["tokens"], fields["scores"], strict=True)),
+            vocabulary[roles["unknown"]],
+            bytes(byte & 0xFF for byte in fields.get("precompiled_charsmap", ())),
+            fields.get("remove_extra_whitespaces", False),
+        )
     else:
         raise ModelError(
-            f"its tokenizer is {fields['model']!r}; supported are 'gpt2', 'llama' and 'gemma4'"
+            f"its tokenizer is {fields['model']!r}; "
+            "supported are 'gpt2', 'llama', 'gemma4', 'bert' and 't5'"
         )
     backend.add_tokens(added)
     # Gemma 4 is incoherent without its start token, so llama.cpp overrules files that say no.
@@ -89,6 +113,9 @@ def _build(name: str, fields: Mapping[str, Any]) -> Tokenizer:
     start = vocabulary[roles["bos"]] if add_bos and "bos" in roles else None
     end = vocabulary[roles["eos"]] if fields.get("add_eos_token") and "eos" in roles else None
     set_bos_and_eos(backend, start, end)
+    if fields.get("general.architecture") == "bert":
+        first, last = roles.get("cls") or roles["bos"], roles.get("seperator") or roles["eos"]
+        set_pair_template(backend, vocabulary[first], vocabulary[last], fields["model"] != "bert")
 
     ends = [roles[role] for role in ("eos", "eot", "eom") if role in roles]
     ends += _end_of_turn_tokens(added_texts)
@@ -103,11 +130,22 @@ def _build(name: str, fields: Mapping[str, Any]) -> Tokenizer:
     )
 
 
+def _wordpiece_spellings(fields: Mapping[str, Any]) -> list[str]:
+    """Mark the pieces that continue a word, as BERT does. GGUF marks those that begin one."""
+
+    def spelled(token: str, kind: int) -> str:
+        if token.startswith(SENTENCEPIECE_SPACE):
+            return token[1:] or f"##{token}"
+        is_bracketed = len(token) > 2 and token[0] == "[" and token[-1] == "]"
+        return token if kind == TokenType.CONTROL or is_bracketed else f"##{token}"
+
+    return [*map(spelled, fields["tokens"], _kinds(fields))]
+
+
 def _tokens_by_role(fields: Mapping[str, Any], vocabulary: Mapping[str, int]) -> dict[str, str]:
     suffix, tokens = "_token_id", fields["tokens"]
     ids = {key.removesuffix(suffix): value for key, value in fields.items() if key.endswith(suffix)}
-    if fields["model"] == "llama":
-        ids = _SENTENCEPIECE_IDS | ids
+    ids = _USUAL_IDS.get(fields["model"], {}) | ids
     return {
         role: tokens[index]
         for role, index in ids.items()

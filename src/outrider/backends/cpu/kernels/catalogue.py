@@ -1,5 +1,6 @@
 """Every kernel that the back end compiles, by name."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import product
 
@@ -8,12 +9,14 @@ from outrider.backends.cpu.kernels import (
     attention,
     delta_rule,
     draw,
+    encoder,
     experts,
     head_rows,
     indexer,
     kv_cache,
     latent_attention,
     limits,
+    lora,
     matmul,
     small_ops,
     streams,
@@ -83,7 +86,7 @@ def all_kernels(isa: InstructionSet, int8_kv: bool = False) -> dict[str, Kernel]
             kernels[f"{step.__name__}_{kv.name}"] = Kernel(partial(step, kv, False))
         kernels[f"store_hidden_{kv.name}"] = Kernel(partial(kv_cache.store_hidden, kv))
         kernels[f"load_hidden_{kv.name}"] = Kernel(partial(kv_cache.load_hidden, kv))
-    return kernels
+    return kernels | lora.lora_kernels(isa)
 
 
 def trial_kernels(isa: InstructionSet) -> dict[str, Kernel]:
@@ -109,3 +112,15 @@ def extra_kernels(isa: InstructionSet) -> dict[str, Kernel]:
         for step in (delta_rule.store_inputs, delta_rule.gated_delta_rule):
             kernels[f"{step.__name__}_kda_{kv.name}"] = Kernel(partial(step, kv, True))
     return kernels
+
+
+def encoder_kernels(isa: InstructionSet) -> dict[str, Kernel]:
+    generators = encoder.store_heads, encoder.attend_to_text
+    return {each.__name__: Kernel(partial(each, isa)) for each in generators}
+
+
+# Each of these is compiled apart, when a model first needs one of its kernels.
+EXTRA_SETS: dict[str, Callable[[InstructionSet], dict[str, Kernel]]] = {
+    "extra": extra_kernels,
+    "encoder": encoder_kernels,
+}

@@ -25,6 +25,9 @@ STRIP = 16 * BLOCK
 # (1 + tanh(x)) / 2 is sigmoid(2x).
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 _TANH_SERIES, _TANH_SERIES_REACH = [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835], 0.25
+# The normal distribution function is `sigmoid(x * p(x * x))`. This fit puts GELU within 1e-6.
+_PROBIT_FIT = [1.5957459, 0.072729833, -1.1471033e-4, -9.4796444e-5, 5.6249844e-6, -1.1421911e-7]
+_PROBIT_REACH = 30.0
 
 
 class _Place(NamedTuple):
@@ -36,7 +39,7 @@ class _Place(NamedTuple):
 class ActivationKind(NamedTuple):
     """An activation function as `result(x, sigmoid(argument(x)))`, so that all share a sigmoid."""
 
-    argument: Callable[[Value], Value]
+    argument: Callable[[InstructionSet, Value], Value]
     result: Callable[[InstructionSet, Value, Value], Value]
 
 
@@ -47,15 +50,20 @@ def _tanh(isa: InstructionSet, x: Value, doubled: Value) -> Value:
 
 
 FUNCTIONS: dict[Activation, ActivationKind] = {
-    "silu": ActivationKind(lambda x: x, lambda isa, x, s: x * s),
+    "silu": ActivationKind(lambda isa, x: x, lambda isa, x, s: x * s),
     "gelu": ActivationKind(
-        lambda x: _GELU_SLOPE * (x + 0.044715 * x * x * x), lambda isa, x, s: x * s
+        lambda isa, x: _GELU_SLOPE * (x + 0.044715 * x * x * x), lambda isa, x, s: x * s
     ),
-    "relu": ActivationKind(lambda x: x, lambda isa, x, s: maximum(x, 0.0)),
-    "sigmoid": ActivationKind(lambda x: x, lambda isa, x, s: s),
-    "tanh": ActivationKind(lambda x: 2.0 * x, _tanh),
+    "gelu_erf": ActivationKind(
+        lambda isa, x: x * polynomial(isa, minimum(x * x, _PROBIT_REACH), _PROBIT_FIT),
+        lambda isa, x, s: x * s,
+    ),
+    "relu": ActivationKind(lambda isa, x: x, lambda isa, x, s: maximum(x, 0.0)),
+    "sigmoid": ActivationKind(lambda isa, x: x, lambda isa, x, s: s),
+    "tanh": ActivationKind(lambda isa, x: 2.0 * x, _tanh),
     "capped_glu": ActivationKind(
-        lambda x: GLU_SHARPNESS * minimum(x, GLU_CAP), lambda isa, x, s: minimum(x, GLU_CAP) * s
+        lambda isa, x: GLU_SHARPNESS * minimum(x, GLU_CAP),
+        lambda isa, x, s: minimum(x, GLU_CAP) * s,
     ),
 }
 
@@ -124,7 +132,7 @@ def activate(
         y = Variable(inputs.value)
         for number, each in enumerate(FUNCTIONS.values()):
             with when(function.equals(number)):
-                y.value = each.argument(inputs.value)
+                y.value = each.argument(isa, inputs.value)
         squashed = sigmoid(isa, y.value)
         for number, each in enumerate(FUNCTIONS.values()):
             with when(function.equals(number)):

@@ -1,0 +1,1 @@
+"""Models that pool a text's hidden states into one vector, or into one score of relevance."""
