@@ -47,7 +47,7 @@ def turn(**fields):
         (CHAT, {"system": "Be."}, "system", 'use messages, as a first message with the role "sy'),
         (CHAT, {"respose_format": {"type": "json_object"}}, "respose_format", "use response_form"),
         (CHAT, {"structured_outputs": {"choices": ["a"]}}, "structured_outputs.choices", "choice"),
-        (CHAT, {"lora": [{"id": 0, "scale": 1}]}, "lora", "not supported"),
+        (CHAT, {"lora_path": "/a/folder"}, "lora_path", "name of an adapter"),
         (CHAT, {"no_repeat_ngram_size": 2}, "no_repeat_ngram_size", "not supported"),
         (CHAT, {"maxTokens": 5}, "maxTokens", "use max_tokens"),
         (CHAT, {"tempreture": 0}, "tempreture", "use temperature"),

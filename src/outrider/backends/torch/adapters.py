@@ -6,6 +6,7 @@ of one shape that uses the same set of adapters.
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +47,12 @@ class DeviceAdapter(NamedTuple):
         for matrix, (a, b) in weights.items():
             more, none = (0, -len(a) % _RANK_MULTIPLE), (0, 0)
             pairs[matrix] = uploaded(np.pad(a, (more, none))), uploaded(np.pad(b, (none, more)))
+        if device.pads:  # so that no request waits for Triton's compiler
+            by_shape = {weight.fused: weight for pair in pairs.values() for weight in pair}
+            heights = {height for shape in device.shapes(rows) for height in shape}
+            for weight, height in product(by_shape.values(), heights):
+                x = torch.zeros(height, weight.fused.inputs, dtype=dtype, device=device.place)
+                device.kernels.linear(x, weight)
         return cls(pairs, torch.zeros(rows, device=device.place))
 
 
