@@ -159,12 +159,13 @@ JSON = st.recursive(
 @pytest.fixture(scope="module")
 def scratch(adapter, target, tmp_path_factory):
     folder = shutil.copytree(adapter, tmp_path_factory.mktemp("fuzzed") / "adapter")
-    return folder, write_gguf_adapter(folder / "a.gguf", adapter, target).read_bytes()
+    base, _ = resolve_target(Config(model=str(target)))
+    return base, folder, write_gguf_adapter(folder / "a.gguf", adapter, target).read_bytes()
 
 
 @given(data=st.data())
-def test_damaged_files_give_only_model_errors(adapter, target, scratch, data):
-    (folder, twin), config = scratch, json.loads((adapter / CONFIG).read_text())
+def test_damaged_files_give_only_model_errors(adapter, scratch, data):
+    (base, folder, twin), config = scratch, json.loads((adapter / CONFIG).read_text())
     read = ["r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "bias", "peft_type"]
     key = data.draw(st.sampled_from(read) | st.sampled_from(sorted(config)))
     (folder / CONFIG).write_text(json.dumps(config | {key: data.draw(JSON)}))
@@ -172,7 +173,6 @@ def test_damaged_files_give_only_model_errors(adapter, target, scratch, data):
     (folder / "a.gguf").write_bytes(
         twin[:at] + data.draw(st.binary(min_size=1, max_size=1)) + twin[at + 1 :]
     )
-    base, _ = resolve_target(Config(model=str(target)))
     for path in folder, folder / "a.gguf":
         with contextlib.suppress(ModelError):
             base.fitted(open_adapter(str(path))).read()

@@ -34,7 +34,7 @@ def test_logits_are_pefts(folder, adapters, quantization, tolerance):
     with loaded(
         folder, adapters=adapters[:1], quantization=quantization, speculation="off"
     ) as model:
-        tokens = model.tokenizer.encode(TEXT)
+        tokens = model.tokenizer.encode(TEXT, add_special_tokens=False)
         base, actual = (
             model.runner.all_logits([Segment(tokens, 0, range(8), len(tokens), adapters=mix)])
             for mix in ((), ((0, 1.0),))

@@ -55,8 +55,9 @@ class AdapterChoices:
 
     def _checked(self, given: AdapterScales) -> AdapterScales:
         """Sort the scales and drop the zeros, so that equal requests look equal."""
+        count = len(self.all)
         for id_, scale in given:
-            if not 0 <= id_ < (count := len(self.all)):
+            if not 0 <= id_ < count:
                 known = f"the ids are 0 to {count - 1}" if count else "load one with --lora"
                 raise RequestError(f"lora: there is no adapter {id_}; {known}", "lora")
             check_number("lora", scale, -MAX_ADAPTER_SCALE, MAX_ADAPTER_SCALE, RequestError)

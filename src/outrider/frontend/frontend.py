@@ -77,7 +77,12 @@ class Frontend:
         self.model, self.context, self.drafters = model, context, drafters
         tokenizer, pieces = model.tokenizer, model.tokenizer.pieces[:vocab_size]
         self.prompts = PromptEncoder(
-            tokenizer, model.chat_format, vocab_size, context, model.config.chat_template_kwargs
+            tokenizer,
+            model.chat_format,
+            vocab_size,
+            context,
+            model.config.chat_template_kwargs,
+            model.config.system_prompt,
         )
         self.executor = SizedExecutor()
         self.adapters = AdapterChoices(model.config.adapters)

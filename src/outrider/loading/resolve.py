@@ -8,6 +8,7 @@ from outrider.api.config import Config, LoraAdapter
 from outrider.api.errors import ConfigError, ModelError
 from outrider.backends.interface import ModelPlan, Platform
 from outrider.backends.selection import choose_platform
+from outrider.loading.ollama_settings import with_ollama_settings
 from outrider.models.adapters import Adapter, fit_adapter
 from outrider.models.heads.fit import HeadTarget
 from outrider.models.heads.kinds import HeadKind, kind_of, target_named_by
@@ -130,6 +131,7 @@ def resolve_target(config: Config) -> tuple[ResolvedModel, Config]:
         config = replace(config, draft=NONE if config.draft == NONE else config.model)
     else:
         target = _resolve_model(checkpoint, platform, "target")
+        config = with_ollama_settings(config, checkpoint)
     _warn_of_types(target.plan, config)
     adapters = tuple(target.fitted(open_adapter(each.path)) for each in config.adapters)
     return replace(target, adapters=adapters), config
