@@ -11,7 +11,7 @@ from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses import response_create_params
 
 from outrider import RequestError
-from outrider.server.dialects.body import MAX_UNKNOWN_NAMES, parse_body
+from outrider.server.dialects.body import MAX_UNKNOWN_NAMES, check_fields, parse_body
 from outrider.server.http.app import POST_ROUTES
 
 CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
@@ -28,7 +28,9 @@ CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{
 
 
 def parsed(route, fields):
-    return parse_body(json.dumps(LEAST[route] | fields).encode(), POST_ROUTES[route])
+    body = parse_body(json.dumps(LEAST[route] | fields).encode(), POST_ROUTES[route])
+    check_fields(body)
+    return body
 
 
 def tool(**function):

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from outrider.api.errors import EngineClosedError, EngineError, first_line, starting_threads
 from outrider.engine.engine import Engine
 from outrider.sequence.sequence import Sequence
+from outrider.system.turns import Turns
 
 logger = logging.getLogger(__name__)
 
@@ -18,8 +19,8 @@ _SWITCH_INTERVAL_SECONDS = 0.0005
 
 
 class EngineLoop:
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, turns: Turns | None = None) -> None:
+        self.engine, self._turns = engine, turns or Turns()
         self._process = os.getpid()
         self._arrivals: list[Sequence] = []
         self._end: EngineError | None = None  # Each caller gets a copy, for its own traceback.
@@ -56,7 +57,7 @@ class EngineLoop:
         try:
             try:
                 while self._wait_for_work():
-                    self.engine.step()
+                    self._take_a_turn()
             finally:  # Tokens that are committed come before the error that ends their reply.
                 self.engine.finish_last_step()
         except Exception as error:
@@ -67,10 +68,22 @@ class EngineLoop:
         for sequence in (*scheduler.running, *scheduler.waiting, *self._arrivals):
             sequence.listener(copy.copy(self._end))
 
+    def _take_a_turn(self) -> None:
+        with self._turns:
+            while self._take_arrivals() and not self.engine.scheduler.idle:
+                self.engine.step()
+                if self._turns.is_over:
+                    self.engine.finish_last_step()
+                    break
+
     def _wait_for_work(self) -> bool:
         with self._changed:
             while self.alive and not self._arrivals and self.engine.scheduler.idle:
                 self._changed.wait()
+            return self.alive
+
+    def _take_arrivals(self) -> bool:
+        with self._changed:
             self.engine.add(self._arrivals)
             self._arrivals.clear()
             return self.alive

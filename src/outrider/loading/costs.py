@@ -41,7 +41,7 @@ def timed_costs(
     context = 0
     if plan.weights.use == "head":  # It drafts from the target's hidden states, so needs some.
         name, most, context = f"the head in {name}", _MOST_TIMED_REQUESTS, 1
-    seed = seed_costs(worker, rehearse, most, name, setup, context)
+    seed = seed_costs(worker, rehearse, most, name, setup, context, backend.turns)
     per_expert = _seconds_to_read(plan.weights.one_expert.bytes, plan, seed[1])
     return LearnedCosts(seed, _per_context(plan, worker, seed[1]), _spread(plan), per_expert)
 

@@ -1,26 +1,71 @@
 """Writes the lines that a server prints once it is ready."""
 
+import json
+import math
 from collections.abc import Sequence
 from itertools import starmap
 
 from outrider.frontend.frontend import FrontendModel
 from outrider.server.settings import KEY_VARIABLE, ServerSettings
+from outrider.server.models.slot import Slot
+from outrider.service.pooling import PoolingService
+from outrider.system.progress import format_bytes
+
+_QUESTION = "Why is the sky blue?"
+_EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
+    "continue": ("completions", {"prompt": "The sky is blue because"}),
+    "generate": ("chat/completions", {"messages": [{"role": "user", "content": _QUESTION}]}),
+    "embed": ("embeddings", {"input": _QUESTION}),
+    "rerank": ("rerank", {"query": _QUESTION, "documents": ["Air scatters light.", "Cats purr."]}),
+}
 
 
 def banner(summary: Sequence[str], model: FrontendModel, url: str, settings: ServerSettings) -> str:
     lines, chat = list(summary), model.chat_format
     if model.defaults:
         lines.append(f"Defaults  {', '.join(starmap(_setting, model.defaults.items()))}")
-    route, body = "completions", '{"prompt": "The sky is blue because"}'
+    route, fields = _EXAMPLES["continue"]
     if chat:
         tools = chat.tool_parser
         lines.append(f"Tools     {f'{tools.name} format' if tools else 'explained in the prompt'}")
-        route = "chat/completions"
-        body = '{"messages": [{"role": "user", "content": "Why is the sky blue?"}]}'
+        route, fields = _EXAMPLES["generate"]
+    return "\n".join([*lines, _address(url, settings, route, json.dumps(fields))])
+
+
+def pooling_banner(service: PoolingService, url: str, settings: ServerSettings) -> str:
+    route, fields = _EXAMPLES[service.task]
+    return "\n".join([*service.summary(), _address(url, settings, route, json.dumps(fields))])
+
+
+def pool_banner(
+    slots: Sequence[Slot], budget: int, keep_alive: float, url: str, settings: ServerSettings
+) -> str:
+    rows = [f"{slot.offer.name}{_remark(slot)}" for slot in slots]
+    rows = rows or ["none yet: get one with `outrider pull MODEL`, which needs no restart"]
+    idle = f"after {keep_alive:g} s idle, or " if math.isfinite(keep_alive) else ""
+    lines = [f"{'' if number else 'Models':<10}{row}" for number, row in enumerate(rows)]
+    lines.append(f"Memory    {format_bytes(budget)} for all")
+    lines.append(f"Loading   on first use; unloading {idle}when another needs the room")
+    tasks = {slot.offer.name: slot.description.task for slot in slots if slot.description}
+    name = min(tasks, key=lambda each: tasks[each] != "generate", default="MODEL")
+    route, fields = _EXAMPLES[tasks.get(name, "generate")]
+    body = json.dumps({"model": name, **fields}).replace("'", "\\u0027")  # for the shell's quotes
+    return "\n".join([*lines, _address(url, settings, route, body)])
+
+
+def _remark(slot: Slot) -> str:
+    if not (described := slot.description):
+        return " (cannot be loaded)" if slot.failure else ""
+    size = format_bytes(described.memory)
+    return f" ({described.task}, {described.context:,} tokens of context, up to {size})"
+
+
+def _address(url: str, settings: ServerSettings, route: str, body: str) -> str:
+    """Say where the server is, and give a first request to try."""
     key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if settings.api_keys else ""
     example = f"Try:\n  curl {url}/v1/{route}{key} \\\n    -d '{body}'"
-    lines.append(f"Serving   {url}")
-    if settings.page:
+    lines = [f"Serving   {url}"]
+    if settings.page and "completions" in route:
         lines.append(f"Page      {url}/ has a chat, a race against plain decoding, and the planner")
     return "\n".join([*lines, "", example])
 

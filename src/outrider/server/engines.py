@@ -38,26 +38,26 @@ class EngineClient(Protocol):
 
 class LocalEngine(EngineClient):
     def __init__(self, service: Service) -> None:
-        self.frontend = self._service = service
+        self.frontend = self.service = service
         self.max_running = service.model.config.max_running_requests
         self.counters = Metrics(service)
 
     def check_health(self) -> None:
-        if not self._service.loop.alive:
+        if not self.service.loop.alive:
             raise EngineClosedError("the engine has stopped; the server's log says why")
 
     async def generate(self, request: GenerateRequest) -> Generation:
-        requests, shape = await self._service.aprepare(request)
-        return Generation(self._service, request, requests, shape, self.run(requests))
+        requests, shape = await self.service.aprepare(request)
+        return Generation(self.service, request, requests, shape, self.run(requests))
 
     async def metrics(self) -> bytes:
         return self.counters.text()
 
     async def slots(self) -> list[Json]:
-        return inspection.slots(self._service)
+        return inspection.slots(self.service)
 
     async def snapshots(self) -> dict[int, Json]:
-        return {0: snapshot(self._service, self.counters.decoding)}
+        return {0: snapshot(self.service, self.counters.decoding)}
 
     async def run(
         self, requests: Sequence[EngineRequest]
@@ -65,7 +65,7 @@ class LocalEngine(EngineClient):
         """Run the requests, and count how each reply ends."""
         unfinished, reason = sum(request.options.choices for request in requests), "abort"
         try:
-            async with contextlib.aclosing(aiter(self._service.run(requests))) as batches:
+            async with contextlib.aclosing(aiter(self.service.run(requests))) as batches:
                 async for outputs in batches:
                     for output in outputs:
                         if output.ending and output.chunk.finish_reason:

@@ -90,7 +90,7 @@ def family(
     metric = Metric(name.removesuffix("_total"), meaning, kind)
     for key, number in value.items() if isinstance(value, Mapping) else [("", value)]:
         texts = (labels | {by: key} if by else labels).items()
-        metric.add_sample(name, {label: _label(text) for label, text in texts}, number)
+        metric.add_sample(name, {each: label(text) for each, text in texts}, number)
     return metric
 
 
@@ -111,7 +111,7 @@ class Metrics:
         self.decoding = DecodeTotals()
         self.finished = Counter({"stop": 0, "length": 0, "abort": 0, "error": 0})
         self._service = service
-        self._labels = {"model_name": _label(service.model.config.name), "engine": "0"}
+        self._labels = {"model_name": label(service.model.config.name), "engine": "0"}
         self._histograms = {
             name: Histogram(
                 f"vllm:{name}",
@@ -263,5 +263,5 @@ class Metrics:
                 yield metric
 
 
-def _label(value: object) -> str:
+def label(value: object) -> str:
     return str(value).encode(errors="replace").decode()  # a model's path need not be UTF-8

@@ -51,7 +51,7 @@ class Service(Frontend):
             model.tokenizer,
             config.prefix_cache,
         )
-        self.loop = EngineLoop(engine)
+        self.loop = EngineLoop(engine, model.backend.turns)
         # Also runs when the service is dropped or Python exits, while the kernels still exist.
         self._finalizer = weakref.finalize(self, _shut_down, self.loop, model.close)
 

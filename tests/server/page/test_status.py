@@ -11,6 +11,7 @@ from outrider.server.listener import HttpServer
 from outrider.server.settings import ServerSettings
 from outrider.speculation.step import Reason
 from tests.server.page.driving import PHONE, expect, finished, submit
+from tests.support.pools import loaded_names, offer, pool_client
 from tests.support.running import listening, serving
 
 pytestmark = pytest.mark.browser
@@ -41,7 +42,7 @@ def test_counts_begin_afresh_after_a_restart(visit, target, say):
     with serving(target, speculation="fixed", threads=1) as new, restarted(url, new):
         body = {"prompt": "the", "max_tokens": 100, "ignore_eos": True, "speculation": "off"}
         httpx.post(f"{url}/v1/completions", json=body, timeout=60).raise_for_status()
-        expect(page.locator("#period")).to_have_text("All requests since the server started")
+        expect(page.locator("#period")).to_have_text("All requests since the model was loaded")
         expect(page.get_by_role("button", name="Count from now")).to_be_enabled()
         expect(page.locator("#figures")).to_contain_text("tokens per step1.00")
         assert not re.search(r"(?<!\w)-\d|NaN", page.locator("#planner-view").inner_text())
@@ -140,3 +141,20 @@ def test_the_planner_says_in_words_why_nothing_was_drafted(visit, url):
     page = visit(url, prepare=lambda page: page.route("**/page/state", idle))
     expect(page.locator("#acceptance")).to_contain_text("would spend longer reading this prompt")
     page.unroute_all(behavior="wait")
+
+
+def test_the_picker_chooses_the_model_and_loads_none_by_itself(visit, target, draft):
+    with pool_client(offer("first", target), offer("<b>second</b>", draft)) as http:
+        page = visit(http.url)
+        expect(page.get_by_label("Model")).to_have_value("first")
+        page.get_by_label("Model").select_option("<b>second</b>")
+        expect(page).to_have_title("Outrider: <b>second</b>")
+        expect(page.locator("#chat-view .notices")).to_contain_text("This model is not loaded")
+        assert loaded_names(http) == set()
+        submit(page, "chat", "the")
+        finished(page)
+        assert loaded_names(http) == {"<b>second</b>"}
+        expect(page.locator("#summary")).to_contain_text(str(draft))
+        page.get_by_label("Model").select_option("first")
+        expect(page.locator("#period")).to_contain_text("not loaded")
+        expect(page.locator("#summary")).to_be_empty()

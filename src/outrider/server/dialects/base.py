@@ -5,9 +5,10 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
-from outrider.api.errors import ContextLengthError
+from outrider.api.durations import seconds_of
+from outrider.api.errors import ContextLengthError, RequestError, refuse
 from outrider.api.results import TokenLogprob
 from outrider.frontend.frontend import Frontend
 from outrider.frontend.outputs import RequestOutput
@@ -20,12 +21,14 @@ from outrider.server.dialects.store import ResponseStore
 Json = dict[str, Any]
 # The sampling settings for requests that give none, as `api/sampling_settings.py` names them.
 Defaults = Mapping[str, Any]
+# Server-sent events, those with their type as a name, or one JSON object to a line.
+Framing = Literal["events", "named", "lines"]
 
 
 class Writer(ABC):
     """Writes one request's replies, whole or as the events of a stream."""
 
-    names_events: ClassVar[bool] = False
+    framing: ClassVar[Framing] = "events"
     terminator: ClassVar[str] = ""
 
     def __init__(self, generation: Generation) -> None:
@@ -56,6 +59,16 @@ class Writer(ABC):
 class RequestBody(RequestModel):
     model: str | None = None
 
+    @property
+    def keep_alive_seconds(self) -> float | None:
+        """Read Ollama's `keep_alive`: how long the model stays loaded after this request."""
+        if (given := getattr(self, "keep_alive", None)) is None:
+            return None
+        try:
+            return seconds_of(given)
+        except (TypeError, ValueError):
+            refuse("keep_alive", 'a number of seconds, or a duration like "5m"', given, RequestError)
+
     def recall(self, store: ResponseStore, key: int | None) -> int:
         """Take what the body refers to from the store, and return its size in bytes."""
         return 0
@@ -80,6 +93,9 @@ class GenerationBody(RequestBody, ABC):
 
     @abstractmethod
     def to_request(self, defaults: Defaults) -> GenerateRequest: ...
+
+    def request_for(self, frontend: Frontend) -> GenerateRequest:
+        return self.to_request(frontend.model.defaults)
 
     @abstractmethod
     def writer(self, generation: Generation) -> Writer: ...

@@ -38,7 +38,7 @@ class ContentBlock:
 
 
 class BlockWriter(Writer):
-    names_events = True
+    framing = "named"
 
     def __init__(self, generation: Generation) -> None:
         super().__init__(generation)

@@ -35,7 +35,7 @@ _PLAIN_TYPES = {"str", "int", "bool", "float"}
 
 
 class RequestModel(BaseModel):
-    """A JSON object in a request body. It keeps its unknown fields, for `_check_fields`."""
+    """A JSON object in a request body. It keeps its unknown fields, for `check_fields`."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -47,17 +47,15 @@ class RequestModel(BaseModel):
 Body = TypeVar("Body", bound=RequestModel)
 
 
-def parse_body(data: bytes, body_type: type[Body], model_reasons: bool = True) -> Body:
+def parse_body(data: bytes, body_type: type[Body]) -> Body:
     """Parse data that has passed `check_structure`.
 
     It is JSON whatever the content type says, since `curl -d` calls it a form.
     """
     try:
-        body = body_type.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
+        return body_type.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:
         raise _described(error) from None
-    _check_fields(body, model_reasons)
-    return body
 
 
 def _described(error: ValidationError) -> RequestError:
@@ -148,7 +146,7 @@ _DICTIONARIES = {
 }
 
 
-def _check_fields(body: RequestModel, model_reasons: bool) -> None:
+def check_fields(body: RequestModel, model_reasons: bool = True) -> None:
     """Raise a `RequestError` that names the first field that would be lost, and the right one."""
     meanings: dict[tuple[_KnownFields, str], Foreign | None] = {}
     for path, fields, known, unknown in _objects(body, ""):

@@ -99,6 +99,8 @@ class Generation:
     ) -> None:
         self.frontend, self.request, self.engine_requests = frontend, request, engine_requests
         self.totals: Totals | None = None
+        self.model_name = request.adapter_name or frontend.model.config.name
+        self.load_seconds = 0.0  # How long the request waited for its model.
         self._batches = batches
         self._processor = OutputProcessor(engine_requests, shape, frontend.model.tokenizer)
 

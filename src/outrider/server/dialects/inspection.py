@@ -10,17 +10,6 @@ from outrider.server.dialects.llama_cpp import described_rules, described_settin
 from outrider.service.service import Service
 
 
-def model_card(frontend: Frontend, created: int, name: str) -> Json:
-    config = frontend.model.config
-    return {
-        "id": name if name in config.served_model_names else config.name,
-        "object": "model",
-        "created": created,
-        "owned_by": "outrider",
-        "max_model_len": frontend.context,
-    }
-
-
 def properties(frontend: Frontend, max_running: int) -> Json:
     model, chat = frontend.model, frontend.model.chat_format
     return {

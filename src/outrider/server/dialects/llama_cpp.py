@@ -144,7 +144,7 @@ class NativeWriter(Writer):
         result = content | Totals([output.ending]).report()
         result |= {
             "stop": True,
-            "model": self.model.config.name,
+            "model": self.generation.model_name,
             "generation_settings": described_settings(request.params, request.options)
             | described_rules(request.params),
             "prompt": self.model.tokenizer.decode(request.prompt),

@@ -1,7 +1,8 @@
-"""Tells a request for another model from one that only carries a label, such as `gpt-4o`."""
+"""Matches a request's `model` with the served names. To a lone model, `gpt-4o` is only a label."""
 
 import os
 import re
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -60,11 +61,35 @@ def require_served(requested: str | None, config: Config) -> None:
         return
     shown = requested[:_MAX_LENGTH]
     if _is_another(without_hub_address(shown.strip()).lower(), [*listed, *_names_of(config.model)]):
-        raise RequestError(
-            f"the model {shown!r} is not served here; this server has {', '.join(listed)}",
-            "model",
-            MODEL_NOT_FOUND,
-        )
+        raise not_served(shown, [*listed, *(each.name for each in config.adapters if each.name)])
+
+
+def matching_name(requested: str, names: Collection[str]) -> str | None:
+    """Return the one name among several that is meant. A mere label, like `gpt-4o`, means none."""
+    if requested in names:
+        return requested
+    spelled = without_hub_address(requested[:_MAX_LENGTH].strip()).lower()
+    provider, _, rest = spelled.partition("/")
+    spellings = [spelled, rest] if provider in _PROVIDERS else [spelled]
+    for key in (_without_latest, _stem):
+        for wanted in map(_without_latest, spellings):
+            if len(found := [name for name in names if key(name.lower()) == wanted]) == 1:
+                return found[0]
+    return None
+
+
+def not_served(requested: str, names: Sequence[str]) -> RequestError:
+    message = f"the model {requested[:_MAX_LENGTH]!r} is not served here; this server has "
+    return RequestError(message + (", ".join(names) or "none"), "model", MODEL_NOT_FOUND)
+
+
+def _without_latest(name: str) -> str:
+    return name.removesuffix(":latest")
+
+
+def _stem(name: str) -> str:
+    """Drop a name's owner or folders, and a file's ending."""
+    return _FILE_ENDING.sub("", _without_latest(name).rstrip("/").rpartition("/")[2])
 
 
 def _names_of(model: str) -> list[str]:

@@ -67,7 +67,7 @@ class OpenAiWriter(Writer):
         self._header = {
             "id": new_id(self.id_prefix),
             "created": self.created,
-            "model": self.model.config.name,
+            "model": self.generation.model_name,
             "system_fingerprint": self.model.fingerprint,
         }
 

@@ -15,13 +15,13 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from outrider.api.suggestions import did_you_mean
-from outrider.server.dialects import inspection
 from outrider.server.dialects.anthropic.messages import CountTokensBody, MessagesBody
-from outrider.server.dialects.base import GenerationBody, Json, QueryBody
+from outrider.server.dialects.base import GenerationBody, Json, RequestBody
 from outrider.server.dialects.chat import ChatBody
 from outrider.server.dialects.completions import CompletionBody
 from outrider.server.dialects.llama_cpp import InfillBody, NativeBody
-from outrider.server.dialects.model_names import require_served
+from outrider.server.dialects.ollama.request import OllamaBody, OllamaChatBody, OllamaGenerateBody
+from outrider.server.dialects.pooling import POOLING_ROUTES
 from outrider.server.dialects.responses.request import InputTokensBody, ResponsesBody
 from outrider.server.dialects.tokens import (
     ApplyTemplateBody,
@@ -32,12 +32,14 @@ from outrider.server.dialects.tokens import (
 from outrider.server.http.auth import OPEN_PATHS, AuthMiddleware
 from outrider.server.http.errors import add_error_handlers
 from outrider.server.http.handler import PostHandler
+from outrider.server.http.model_routes import add_model_routes
+from outrider.server.http.ollama_routes import add_ollama_routes
 from outrider.server.http.page_routes import add_page
 from outrider.server.http.responder import json_response
 from outrider.server.http.state import AppState
 from outrider.server.http.stored_routes import add_stored_routes
 
-POST_ROUTES: dict[str, type[GenerationBody | QueryBody]] = {
+POST_ROUTES: dict[str, type[RequestBody]] = {
     "/v1/completions": CompletionBody,
     "/v1/chat/completions": ChatBody,
     "/v1/chat/completions/input_tokens": ChatTokensBody,
@@ -51,6 +53,9 @@ POST_ROUTES: dict[str, type[GenerationBody | QueryBody]] = {
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
     "/apply-template": ApplyTemplateBody,
+    "/api/chat": OllamaChatBody,
+    "/api/generate": OllamaGenerateBody,
+    **POOLING_ROUTES,
 }
 _REFUSALS = {
     "400": "The request is invalid, or past a limit",
@@ -59,6 +64,7 @@ _REFUSALS = {
     "408": "The body stopped coming",
     "413": "The body is too large",
     "429": "The queue is full",
+    "500": "The model cannot be loaded",
     "503": "The server is loading or stopping",
 }
 _JSON: Json = {"application/json": {"schema": {}}}
@@ -73,6 +79,8 @@ def create_app(state: AppState, loopback_port: int | None = None) -> ASGIApp:
     for path, body_type in (bare | POST_ROUTES).items():
         app.routes.append(Route(path, PostHandler(state, body_type), methods=["POST"]))
     _add_get_routes(app, state)
+    add_model_routes(app, state)
+    add_ollama_routes(app, state)
     add_stored_routes(app, state)
     app.router.default = _refusal_of_unknown_routes(app)
     page_files = add_page(app, state) if settings.page else ()
@@ -90,12 +98,14 @@ def create_app(state: AppState, loopback_port: int | None = None) -> ASGIApp:
 
 
 def _refusal_of_unknown_routes(app: FastAPI) -> ASGIApp:
-    gets = [r.path for r in app.routes if isinstance(r, APIRoute) and r.include_in_schema]
-    served = f"POST {', '.join(POST_ROUTES)}; GET {', '.join(dict.fromkeys(gets))}"
+    listed = [r for r in app.routes if isinstance(r, APIRoute) and r.include_in_schema]
+    gets, posts = ([r.path for r in listed if how in (r.methods or ())] for how in ("GET", "POST"))
+    posts = [*POST_ROUTES, *posts]
+    served = f"POST {', '.join(posts)}; GET {', '.join(gets)}"
 
     async def refuse(scope: Scope, _receive: Receive, _send: Send) -> None:
         path = scope["path"][:200]
-        hint = did_you_mean(path, [*POST_ROUTES, *gets]) or "."
+        hint = did_you_mean(path, [*posts, *gets]) or "."
         raise HTTPException(404, f"{path!r} is not a route{hint} This server has {served}")
 
     return refuse
@@ -113,37 +123,9 @@ def _add_get_routes(app: FastAPI, state: AppState) -> None:
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
         """Prometheus metrics."""
-        text, started = await state.engine.metrics(), str(state.started_at)
+        text, started = await state.models.metrics(), str(state.started_at)
         headers = {"Process-Start-Time-Unix": started}  # as in llama.cpp
         return Response(text, headers=headers, media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
-    @app.get("/models", include_in_schema=False)
-    @app.get("/v1/models")
-    async def models() -> Response:
-        """The one model, under each of its names."""
-        names = state.frontend.model.config.served_model_names or [""]
-        cards = [inspection.model_card(state.frontend, state.started_at, name) for name in names]
-        return json_response({"object": "list", "data": cards})
-
-    @app.get("/models/{name:path}", include_in_schema=False)
-    @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        """The one model, under any name that is not another model's."""
-        require_served(name, state.frontend.model.config)
-        return json_response(inspection.model_card(state.frontend, state.started_at, name))
-
-    @app.get("/props")
-    async def props() -> Response:
-        """The model and its defaults, as llama.cpp describes them."""
-        return json_response(inspection.properties(state.frontend, state.engine.max_running))
-
-    @app.get("/slots")
-    async def slots(fail_on_no_slot: str = "") -> Response:
-        """What each slot of the running batch is doing, as llama.cpp describes it."""
-        described = await state.engine.slots()
-        if fail_on_no_slot not in ("", "0") and all(s["is_processing"] for s in described):
-            raise HTTPException(503, "no slot available")
-        return json_response(described)
 
     @app.get("/openapi.json", include_in_schema=False)
     async def openapi() -> Response:
@@ -162,7 +144,8 @@ def _specification(base: Json, secured: bool) -> Json:
     )
     paths: dict[str, Any] = dict(base["paths"])
     for path, body_type in POST_ROUTES.items():
-        streams: Json = {"text/event-stream": {}} if issubclass(body_type, GenerationBody) else {}
+        kind = "application/x-ndjson" if issubclass(body_type, OllamaBody) else "text/event-stream"
+        streams: Json = {kind: {}} if issubclass(body_type, GenerationBody) else {}
         body = {"application/json": {"schema": references[body_type, "validation"]}}
         operation = {
             "summary": (body_type.__doc__ or "").partition("\n")[0],

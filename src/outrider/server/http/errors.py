@@ -48,6 +48,8 @@ def status_of(error: Exception) -> int:
 def error_body(error: Exception, path: str) -> dict[str, Any]:
     status = status_of(error)
     message = error.detail if isinstance(error, HTTPException) else str(error)
+    if path.startswith("/api/"):
+        return {"error": message}
     if path.removeprefix("/v1").startswith("/messages"):
         kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
         if isinstance(error, ContextLengthError):  # Claude Code reads these numbers, and compacts.

@@ -7,8 +7,13 @@ from importlib import resources
 from pathlib import PurePath
 
 from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
+from outrider.server.dialects.base import Json
+from outrider.server.models.base import Models
+from outrider.server.models.slot import Slot
+from outrider.service.pooling import PoolingService
 from outrider.server.http.handler import PostHandler
 from outrider.server.http.responder import json_response
 from outrider.server.http.state import AppState
@@ -64,18 +69,8 @@ def files_by_path() -> Mapping[str, File]:
 def add_page(app: FastAPI, state: AppState) -> Collection[str]:
     """Add the web UI's routes, and return the paths that need no API key."""
 
-    async def describe(_request: Request) -> Response:
-        engine = state.require_open()
-        engine.check_health()
-        model = engine.frontend.model
-        described = {
-            "model": model.config.name,
-            "chats": model.chat_format is not None,
-            "temperature": model.defaults.get("temperature"),
-            "drafters": engine.frontend.drafters,
-            "reasons": REASONS_IN_WORDS,
-            "engines": await engine.snapshots(),
-        }
+    async def describe(request: Request) -> Response:
+        described = await _state_of(state.require_open(), request.query_params.get("model"))
         response = json_response(described)
         response.headers["cache-control"] = "no-store"
         return response
@@ -85,3 +80,31 @@ def add_page(app: FastAPI, state: AppState) -> Collection[str]:
     for path, file in files_by_path().items():
         app.add_route(path, file.respond)
     return files_by_path().keys()
+
+
+async def _state_of(models: Models, name: str | None) -> Json:
+    """Describe a model that generates. The page polls this, so it loads none and keeps none."""
+    models.check_health()
+    slots = [s for s in await models.listed() if s.description and s.description.task == "generate"]
+    choices = {adapter or slot.offer.name: slot for slot in slots for adapter in _adapters(slot)}
+    if not choices:
+        raise HTTPException(503, "it has no model that generates text")
+    if name not in choices:
+        name = next((each for each, slot in choices.items() if slot.served), next(iter(choices)))
+    description, engine = choices[name].description, choices[name].served
+    assert description
+    assert not isinstance(engine, PoolingService)
+    return {
+        "model": name,
+        "models": [*choices],
+        "loaded": engine is not None,
+        "chats": description.chat_template is not None,
+        "temperature": description.temperature,
+        "drafters": engine.frontend.drafters if engine else {},
+        "reasons": REASONS_IN_WORDS,
+        "engines": await engine.snapshots() if engine else {},
+    }
+
+
+def _adapters(slot: Slot) -> list[str | None]:
+    return [None, *(each.name for each in slot.offer.config.adapters)]

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from outrider.api.errors import OutriderError
 from outrider.frontend.outputs import RequestOutput
-from outrider.server.dialects.base import Json, Writer
+from outrider.server.dialects.base import Framing, Json, Writer
 from outrider.server.dialects.generation import Generation
 from outrider.server.http.errors import error_body
 
@@ -36,10 +36,11 @@ def json_response(content: Any) -> Response:
     return Response(_encode(content), media_type="application/json")
 
 
-def framed(events: list[Json], named: bool, encode: Encode = _encode) -> str:
-    """Write server-sent events, each `named` by its type or not."""
-    if named:
+def framed(events: list[Json], framing: Framing, encode: Encode = _encode) -> str:
+    if framing == "named":
         return "".join([f"event: {event['type']}\ndata: {encode(event)}\n\n" for event in events])
+    if framing == "lines":
+        return "".join([f"{encode(event)}\n" for event in events])
     return "".join([f"data: {encode(event)}\n\n" for event in events])
 
 
@@ -86,19 +87,18 @@ class Responder:
         self._scope, self._receive, self._send = scope, receive, send
 
     async def stream(self, generation: Generation, writer: Writer) -> None:
-        """Send the reply as server-sent events. A late failure is the last event."""
-
-        named = writer.names_events
+        """Send the reply as a stream of events. A late failure is the last event."""
+        framing = writer.framing
 
         def frames(outputs: list[RequestOutput], encode: Encode) -> str:
             each = (writer.progress_events(o) if o.progress else writer.events(o) for o in outputs)
-            return "".join([framed(events, named, encode) for events in each])
+            return "".join([framed(events, framing, encode) for events in each])
 
         def sign_of_life() -> str:
-            return framed(writer.keep_alive_events(), named) or ": keep-alive\n\n"
+            return framed(writer.keep_alive_events(), framing) or ": keep-alive\n\n"
 
-        await self._begin(b"text/event-stream")
-        await self._write(framed(writer.opening_events(), named))
+        await self._begin(b"application/x-ndjson" if framing == "lines" else b"text/event-stream")
+        await self._write(framed(writer.opening_events(), framing))
         ending = writer.terminator
         async with self._kept_alive(KEEP_ALIVE_SECONDS, sign_of_life):
             try:
@@ -108,13 +108,14 @@ class Responder:
                         await self._write(await _written(generation, outputs, write))
             except OutriderError as error:
                 body = error_body(error, self._scope["path"])
-                ending = framed(writer.failure_events(body), named) + ending
+                ending = framed(writer.failure_events(body), framing) + ending
         await self._write(ending, last=True)
 
     async def whole(self, generation: Generation, writer: Writer) -> None:
-        """Send the reply as one JSON body. After a long wait, blank lines go before it."""
+        """Send the reply as one JSON body. After a long wait, white space goes before it."""
+        blank = " " if writer.framing == "lines" else "\n"  # Ollama's Go client parses each line.
         try:
-            async with self._kept_alive(SILENT_SECONDS, lambda: "\n"):
+            async with self._kept_alive(SILENT_SECONDS, lambda: blank):
                 replies, totals = await generation.whole()
         except OutriderError as error:
             if not self.begun:

@@ -1,13 +1,15 @@
-"""The state that all routes share: the settings, the queue, and the engine once it has loaded."""
+"""The state that all routes share: the settings, the queue, and the models once they are ready."""
 
 import time
 
 from starlette.exceptions import HTTPException
 
-from outrider.frontend.frontend import Frontend
 from outrider.server.dialects.store import ResponseStore
-from outrider.server.engines import EngineClient, LocalEngine
+from outrider.server.engines import LocalEngine
 from outrider.server.http.admission import Admission, Uploads
+from outrider.server.models.base import Models
+from outrider.server.models.lone import LoneModel
+from outrider.server.models.slot import Served
 from outrider.server.settings import ServerSettings
 from outrider.service.service import Service
 
@@ -19,23 +21,20 @@ class AppState:
         self.responses = ResponseStore()
         self.started_at = int(time.time())
         self.draining = False
-        self._engine: EngineClient | None = None
+        self._models: Models | None = None
 
-    def open(self, source: Service | EngineClient) -> None:
+    def open(self, source: Models | Service | Served) -> None:
         """Start to take requests. Until then, the routes answer 503."""
-        self._engine = LocalEngine(source) if isinstance(source, Service) else source
+        source = LocalEngine(source) if isinstance(source, Service) else source
+        self._models = source if isinstance(source, Models) else LoneModel(source)
 
     @property
-    def engine(self) -> EngineClient:
-        if self._engine is None:
+    def models(self) -> Models:
+        if self._models is None:
             raise HTTPException(503, "Loading model")  # llama.cpp's words, which clients look for
-        return self._engine
+        return self._models
 
-    @property
-    def frontend(self) -> Frontend:
-        return self.engine.frontend
-
-    def require_open(self) -> EngineClient:
+    def require_open(self) -> Models:
         if self.draining:
             raise HTTPException(503, "the server is shutting down")
-        return self.engine
+        return self.models

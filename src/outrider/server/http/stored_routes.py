@@ -45,7 +45,7 @@ def add_stored_routes(app: FastAPI, state: AppState) -> None:
         count = int(limit) if limit.isdecimal() and len(limit) < 10 else limit
         check_count("limit", count, 1, _MAX_PAGE, RequestError)
         check_choice("order", order, ("asc", "desc"), RequestError)
-        items, run = find(request, response_id).input, state.frontend.executor.run
+        items, run = find(request, response_id).input, state.models.executor.run
         return await run(len(items), _page, items, after, int(count), order == "desc")
 
 

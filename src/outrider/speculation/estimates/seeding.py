@@ -4,6 +4,7 @@ import json
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 import xxhash
@@ -14,6 +15,7 @@ from outrider.speculation.estimates.costs import ALL_ROWS, MAX_ROWS, ROUND_COUNT
 from outrider.speculation.estimates.routing import ExpertSpread
 from outrider.system.disk_cache import cached
 from outrider.system.progress import stage
+from outrider.system.turns import Turns
 from outrider.worker.model_worker import ModelWorker
 
 Rehearsal = Callable[[PageTable, Sequence[int]], None]
@@ -29,7 +31,13 @@ _ENOUGH_SECONDS = 2.0
 
 
 def seed_costs(
-    worker: ModelWorker, rehearse: Rehearsal, most: int, name: str, setup: str, context: int = 0
+    worker: ModelWorker,
+    rehearse: Rehearsal,
+    most: int,
+    name: str,
+    setup: str,
+    context: int = 0,
+    turns: Turns | None = None,
 ) -> dict[int, float]:
     """Return the seconds for passes of up to `most` rows, after `context` computed tokens.
 
@@ -43,9 +51,10 @@ def seed_costs(
             worker.extend(page_table, worker.made_up_tokens(context))
 
         def seconds_for(rows: int) -> float:
-            started = time.perf_counter()
-            rehearse(page_table, worker.made_up_tokens(rows))
-            return time.perf_counter() - started
+            with turns or nullcontext():
+                started = time.perf_counter()
+                rehearse(page_table, worker.made_up_tokens(rows))
+                return time.perf_counter() - started
 
         with stage(f"Timing {name}"):
             table = seed_table(seconds_for, most)

@@ -131,7 +131,7 @@ class MessagesWriter(BlockWriter):
             "id": new_id("msg_"),
             "type": "message",
             "role": "assistant",
-            "model": self.model.config.name,
+            "model": self.generation.model_name,
         }
 
     def opening_events(self) -> list[Json]:

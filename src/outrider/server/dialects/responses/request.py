@@ -199,7 +199,7 @@ class ResponsesBody(ResponsesInput, SamplingBody):
         return request
 
     def writer(self, generation: Generation) -> ResponsesWriter:
-        envelope = Envelope(generation.frontend.model.config.name, self._echoed)
+        envelope = Envelope(generation.model_name, self._echoed)
         return ResponsesWriter(generation, envelope, self._toolbox.callees, self._keep)
 
     def overflow_events(self, error: ContextLengthError, frontend: Frontend) -> list[Json]:

@@ -1,5 +1,6 @@
 // The server's two routes for this page. URLs are relative, so that a path prefix works.
 
+import { $ } from "./dom.js";
 import { storedKey } from "./key.js";
 
 class ServerError extends Error {
@@ -16,13 +17,18 @@ export function newSalt() {
   return Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("");
 }
 
+/** The model that requests name. */
+const chosenModel = () => $("#picker").value;
+
 export async function fetchState() {
-  return (await request("page/state", { signal: AbortSignal.timeout(10_000) })).json();
+  const query = chosenModel() && `?${new URLSearchParams({ model: chosenModel() })}`;
+  return (await request(`page/state${query}`, { signal: AbortSignal.timeout(10_000) })).json();
 }
 
 /** Yields each step's event. The last has a `finish`, and the reply's figures. */
 export async function* streamReply(body, signal) {
-  const options = { method: "POST", body: JSON.stringify({ ...body, stream: true }), signal };
+  const fields = { model: chosenModel() || undefined, ...body, stream: true };
+  const options = { method: "POST", body: JSON.stringify(fields), signal };
   const response = await request("page/reply", options);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unread = "";

@@ -2,7 +2,7 @@
 
 import { fetchState } from "./api.js";
 import * as chat from "./chat.js";
-import { $ } from "./dom.js";
+import { $, html } from "./dom.js";
 import { askForKey, onNewKey, storedKey } from "./key.js";
 import { learnDrafters } from "./origins.js";
 import * as planner from "./planner.js";
@@ -13,6 +13,7 @@ const POLL_MILLISECONDS = 1000;
 const POLLS_SKIPPED_IN_A_RACE = 4;
 const wide = matchMedia("(width >= 64rem)");
 const composers = [chat.composer, race.composer];
+const picker = $("#picker");
 let adaptedTo = "";
 let connection = "trying";
 let refreshes = 0;
@@ -45,12 +46,16 @@ async function refresh() {
   }
 }
 
-/** Fits the page to the served model, which a restart may have changed. */
+/** Fits the page to the chosen model, which a restart may have changed. */
 function adapt(state) {
-  const facts = JSON.stringify([state.model, state.chats, state.temperature, state.drafters]);
+  const { model, models, loaded, chats, temperature, drafters } = state;
+  const facts = JSON.stringify([model, models, loaded, chats, temperature, drafters]);
   if (facts === adaptedTo) return;
   adaptedTo = facts;
-  $("#model").textContent = state.model;
+  picker.replaceChildren(...models.map((name) => html("option", { value: name }, name)));
+  picker.value = model;
+  picker.hidden = models.length < 2;
+  $("#model").textContent = picker.hidden ? model : "";
   document.title = `Outrider: ${state.model}`;
   learnDrafters(state.drafters);
   for (const composer of composers) composer.adapt(state);
@@ -75,6 +80,12 @@ function showColouring() {
 }
 
 $("#colouring").addEventListener("change", showColouring);
+picker.addEventListener("change", () => {
+  // A race's two runs must be one model's, and no message may go in the last model's form.
+  race.composer.stop();
+  for (const composer of composers) composer.ready = false;
+  refresh();
+});
 addEventListener("hashchange", showView);
 wide.addEventListener("change", showView);
 onNewKey(() => {

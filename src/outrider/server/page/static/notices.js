@@ -5,7 +5,7 @@ import { html } from "./dom.js";
 const code = (text) => html("code", {}, text);
 const notice = (title, ...rest) => html("p", {}, html("strong", {}, title), " ", ...rest);
 
-export function noticesFor({ chats, drafters, engines }) {
+export function noticesFor({ chats, loaded, drafters, engines }) {
   const kinds = Object.values(drafters);
   const notices = [];
   if (!chats) {
@@ -16,7 +16,9 @@ export function noticesFor({ chats, drafters, engines }) {
     ];
     notices.push(notice("This model has no chat template.", ...rest));
   }
-  if (!kinds.length) {
+  if (!loaded) {
+    notices.push(notice("This model is not loaded.", "Your first message will load it."));
+  } else if (!kinds.length) {
     const rest = ["Restart the server with ", code("--speculation auto"), " to see drafts."];
     notices.push(notice("Speculation is off.", ...rest));
   } else if (!kinds.includes("model") && !kinds.includes("head")) {

@@ -31,6 +31,7 @@ export function show(state) {
   if (!Object.values(engines).some(baselineOf)) baseline = null;
   showPeriod();
   draw();
+  if (!state.loaded) markStale("This model is not loaded, so there are no figures for it.");
 }
 
 /** Says why the figures are not being refreshed, until they are again. */
@@ -42,7 +43,7 @@ const baselineOf = (engine) => baseline?.snapshots.get(engine.counting_since);
 
 function showPeriod() {
   recount.textContent = baseline ? "Count from the start" : "Count from now";
-  const start = baseline?.time.toLocaleTimeString() ?? "the server started";
+  const start = baseline?.time.toLocaleTimeString() ?? "the model was loaded";
   setStatus(`All requests since ${start}`, false);
 }
 
@@ -66,7 +67,11 @@ function draw() {
   const numbers = replica.value ? [replica.value] : Object.keys(engines);
   const chosen = numbers.map((number) => engines[number]);
   const snapshot = merged(chosen.map((engine) => since(engine, baselineOf(engine))));
-  if (!snapshot) return;
+  if (!snapshot) {
+    for (const id of [...Object.keys(panels), "summary"]) $(`#${id}`).replaceChildren();
+    drawn = "";
+    return;
+  }
   // Redrawing an idle server would only take away the reader's selection.
   const contents = JSON.stringify([snapshot, chosen[0].summary]);
   if (contents === drawn) return;

@@ -1,0 +1,50 @@
+"""The models on offer. A request's `model` is only ever compared with their names, never opened."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+
+from outrider.api.errors import ConfigError
+from outrider.server.dialects.model_names import matching_name, not_served, require_served
+from outrider.server.models.offer import Offer
+
+# However many requests ask for unknown models, the disk is searched at most this often.
+RESCAN_SECONDS = 1.0
+
+
+class Catalogue:
+    """Lists the models that were named, or those that `scan` finds on disk at the time."""
+
+    def __init__(
+        self, named: Sequence[Offer] = (), scan: Callable[[], Sequence[Offer]] | None = None
+    ) -> None:
+        names = [name for offer in named for name in offer.names]
+        if repeated := next((name for name in names if names.count(name) > 1), None):
+            raise ConfigError(f"two models are called {repeated!r}; give one a served-model-name")
+        self.named, self.offers, self._scan = named, list(named), scan
+        self._scanned_at, self._scanning = -RESCAN_SECONDS, asyncio.Lock()
+
+    @property
+    def is_lone(self) -> bool:
+        return len(self.named) == 1 and self._scan is None
+
+    async def refresh(self) -> list[Offer]:
+        async with self._scanning:
+            if self._scan and time.monotonic() - self._scanned_at >= RESCAN_SECONDS:
+                taken = {name for offer in self.named for name in offer.names}
+                found = await asyncio.to_thread(self._scan)
+                self.offers = [*self.named, *(each for each in found if each.name not in taken)]
+                self._scanned_at = time.monotonic()
+        return self.offers
+
+    async def find(self, requested: str) -> tuple[Offer, str]:
+        """Return the model, and which of its names was meant. Raise the 404's error if none is."""
+        if not any(requested in offer.names for offer in self.offers):
+            if self.is_lone:
+                require_served(requested, self.named[0].config)
+                return self.named[0], self.named[0].name
+            await self.refresh()
+        by_name = {name: offer for offer in self.offers for name in offer.names}
+        if (name := matching_name(requested, by_name)) is None:
+            raise not_served(requested, [*by_name])
+        return by_name[name], name
