@@ -103,7 +103,9 @@ def main() -> None:
         loads = server.metric("outrider_model_loads_total")
     first, last = max(sizes[: len(sizes) // 2]), max(sizes[len(sizes) // 2 :])
     print(f"{dict(outcomes)}, with {loads:.0f} loads")
-    print(f"Peak memory: {format_bytes(first)}, then {format_bytes(last)}, of {format_bytes(budget)}")
+    print(
+        f"Peak memory: {format_bytes(first)}, then {format_bytes(last)}, of {format_bytes(budget)}"
+    )
     sys.exit(bool(outcomes.keys() - {"same", "hung up"}) or max(sizes) > budget)
 
 

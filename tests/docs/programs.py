@@ -75,13 +75,26 @@ def _serve(words, variables):
 
     def ask_once(server):
         headers = [("x-api-key", key) for key in server.state.settings.api_keys[:1]]
-        body = {"prompt": "the rider", "max_tokens": 4, "ignore_eos": True}
-        replies.append(httpx.post(f"{server.url}/v1/completions", json=body, headers=headers))
+        with httpx.Client(base_url=server.url, headers=headers, timeout=120) as http:
+            replies.append(
+                [_tokens_used(http, tag) for tag in http.get("/api/tags").json()["models"]]
+            )
 
     with mock.patch.object(HttpServer, "wait", ask_once):
         _run([*words, *_ON_LOOPBACK], variables)
-    [reply] = replies
-    assert reply.json()["usage"]["completion_tokens"] == 4
+    [used] = replies
+    assert used
+    assert all(used)
+
+
+def _tokens_used(http, tag):
+    route, body = {
+        "completion": ("completions", {"prompt": "the rider", "max_tokens": 4}),
+        "embedding": ("embeddings", {"input": "the rider"}),
+        "rerank": ("rerank", {"query": "the rider", "documents": ["the herd"]}),
+    }[tag["capabilities"][0]]
+    response = http.post(f"/v1/{route}", json=body | {"model": tag["name"]})
+    return response.raise_for_status().json()["usage"]["total_tokens"]
 
 
 def _run(words, variables, typed=""):

@@ -184,7 +184,10 @@ class Fleet(EngineClient):
             if (kind := (info.fingerprint, info.context)) not in self._frontends:
                 if self._frontends:
                     logger.warning(_DIFFERS, *kind)
-                self._frontends[kind] = await asyncio.to_thread(_frontend, self._config, info)
+                frontend = await asyncio.to_thread(_frontend, info)
+                if self._frontends:  # The adapters' default scales are the whole server's.
+                    frontend.adapters = next(iter(self._frontends.values())).adapters
+                self._frontends[kind] = frontend
         return ReplicaClient(remote, info, self._frontends[kind])
 
 
@@ -205,9 +208,9 @@ def _blocks(frontend: Frontend, request: EngineRequest, reply: Sequence[int] = (
     return blocks_of(tokens, request.params.cache_salt, boundaries)
 
 
-def _frontend(config: Config, info: ReplicaInfo) -> Frontend:
+def _frontend(info: ReplicaInfo) -> Frontend:
     """Build a front end from what a replica sent, so that the ingress needs no model files."""
-    tokenizer = pickle.loads(info.tokenizer)
+    tokenizer, config = pickle.loads(info.tokenizer), info.config
     card = FrontendModel(
         config=config,
         fingerprint=info.fingerprint,

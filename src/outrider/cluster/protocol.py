@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from outrider.api.config import Config
 from outrider.api.errors import EngineClosedError
 from outrider.api.sampling_settings import Settings
 from outrider.frontend.defaults import ModelRules
@@ -16,9 +17,13 @@ class ReplicaLostError(EngineClosedError):
 
 @dataclass(frozen=True, kw_only=True)
 class ReplicaInfo:
-    """Describes a replica to the ingress. Its replacement will not know the `session`."""
+    """Describes a replica to the ingress. Its replacement will not know the `session`.
+
+    Its `config` has what the model's files add, such as an adapter or a system prompt.
+    """
 
     session: str
+    config: Config
     fingerprint: str
     context: int
     vocab_size: int

@@ -6,6 +6,7 @@ import pickle
 import time
 import uuid
 from collections.abc import AsyncGenerator, Sequence
+from dataclasses import replace
 
 from prometheus_client import Metric
 
@@ -67,6 +68,7 @@ class Replica:
         self._sessions = kept | {session: _PendingOutputs()}
         return ReplicaInfo(
             session=session,
+            config=replace(model.config, drafters=()),
             fingerprint=model.fingerprint,
             context=self._service.context,
             vocab_size=model.worker.vocab_size,

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from itertools import starmap
 
 from outrider.frontend.frontend import FrontendModel
-from outrider.server.settings import KEY_VARIABLE, ServerSettings
 from outrider.server.models.slot import Slot
+from outrider.server.settings import KEY_VARIABLE, ServerSettings
 from outrider.service.pooling import PoolingService
 from outrider.system.progress import format_bytes
 

@@ -91,6 +91,7 @@ class Service(Frontend):
     def summary(self) -> list[str]:
         """Describe what is loaded, in the lines that are printed at start-up."""
         model, weights, memory = self.model, self.model.plan.weights, self.model.memory
+        adapters = ", ".join(each.name or each.path for each in self.adapters.all)
         drafters = "none"
         if names := [name for name in self.drafters if name not in _ON_REQUEST]:
             most = f"up to {model.speculation.max_draft_tokens} tokens"
@@ -99,6 +100,7 @@ class Service(Frontend):
             f"Model     {model.config.model} ({weights.type_names}, {format_bytes(weights.size)})",
             f"Drafters  {drafters}",
             *([f"Draft     {model.draft_note}"] if model.draft_note else []),
+            *([f"Adapters  {adapters}"] if adapters else []),
             model.backend.summary,
             f"Context   {self.context:,} tokens a request",
             f"KV cache  {model.worker.pages.size * PAGE_TOKENS:,} tokens in all",

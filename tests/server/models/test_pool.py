@@ -197,5 +197,7 @@ def test_the_longest_waiting_always_gets_its_room(waiting, loaded, most):
     starting, leaving = plan_moves(limits, waiting, loaded, [], [])
     assert limits.allow(*loaded, *starting)
     staying = [each for each in loaded if each not in leaving]
-    assert limits.allow(*staying, *starting, *[each for each in waiting[:1] if each not in starting])
+    assert limits.allow(
+        *staying, *starting, *[each for each in waiting[:1] if each not in starting]
+    )
     assert waiting or not leaving

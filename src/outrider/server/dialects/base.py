@@ -67,7 +67,9 @@ class RequestBody(RequestModel):
         try:
             return seconds_of(given)
         except (TypeError, ValueError):
-            refuse("keep_alive", 'a number of seconds, or a duration like "5m"', given, RequestError)
+            refuse(
+                "keep_alive", 'a number of seconds, or a duration like "5m"', given, RequestError
+            )
 
     def recall(self, store: ResponseStore, key: int | None) -> int:
         """Take what the body refers to from the store, and return its size in bytes."""

@@ -71,7 +71,7 @@ def matching_name(requested: str, names: Collection[str]) -> str | None:
     spelled = without_hub_address(requested[:_MAX_LENGTH].strip()).lower()
     provider, _, rest = spelled.partition("/")
     spellings = [spelled, rest] if provider in _PROVIDERS else [spelled]
-    for key in (_without_latest, _stem):
+    for key in (_without_latest, _last_part, _stem):
         for wanted in map(_without_latest, spellings):
             if len(found := [name for name in names if key(name.lower()) == wanted]) == 1:
                 return found[0]
@@ -87,9 +87,13 @@ def _without_latest(name: str) -> str:
     return name.removesuffix(":latest")
 
 
+def _last_part(name: str) -> str:
+    """Drop a name's owner or folders."""
+    return _without_latest(name).rstrip("/").rpartition("/")[2]
+
+
 def _stem(name: str) -> str:
-    """Drop a name's owner or folders, and a file's ending."""
-    return _FILE_ENDING.sub("", _without_latest(name).rstrip("/").rpartition("/")[2])
+    return _FILE_ENDING.sub("", _last_part(name))
 
 
 def _names_of(model: str) -> list[str]:

@@ -68,7 +68,7 @@ class OpenAiWriter(Writer):
             "id": new_id(self.id_prefix),
             "created": self.created,
             "model": self.generation.model_name,
-            "system_fingerprint": self.model.fingerprint,
+            "system_fingerprint": self.generation.frontend.fingerprint,
         }
 
     def whole(self, replies: Sequence[RequestOutput], totals: Totals) -> Json:

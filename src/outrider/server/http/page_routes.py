@@ -11,13 +11,13 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
 from outrider.server.dialects.base import Json
-from outrider.server.models.base import Models
-from outrider.server.models.slot import Slot
-from outrider.service.pooling import PoolingService
 from outrider.server.http.handler import PostHandler
 from outrider.server.http.responder import json_response
 from outrider.server.http.state import AppState
+from outrider.server.models.base import Models
+from outrider.server.models.slot import Slot
 from outrider.server.page.reply import ReplyBody
+from outrider.service.pooling import PoolingService
 from outrider.speculation.advice import REASONS_IN_WORDS
 
 # Our own table, since the system's may call a script plain text, which a browser will not run.

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from outrider.api.errors import RequestError
 from outrider.frontend.executor import SizedExecutor
-from outrider.server.models.offer import Description, Task
+from outrider.models.pooling.task import ModelTask
+from outrider.server.models.offer import Description
 from outrider.server.models.slot import Served, Slot
 
 _VERBS = {"generate": "generate text", "embed": "embed text", "rerank": "rerank documents"}
@@ -39,7 +40,7 @@ class Models(ABC):
     def loaded(self) -> Sequence[Slot]: ...
 
     @abstractmethod
-    async def choose(self, name: str | None, task: Task | None = None) -> Choice:
+    async def choose(self, name: str | None, task: ModelTask | None = None) -> Choice:
         """Find the model of a request, without loading it. Refuse one that cannot do the `task`."""
 
     @abstractmethod
@@ -62,7 +63,7 @@ class Models(ABC):
     async def metrics(self) -> bytes: ...
 
 
-def require_task(name: str, description: Description, task: Task | None) -> None:
+def require_task(name: str, description: Description, task: ModelTask | None) -> None:
     if task and description.task != task:
         message = f"the model {name!r} does not {_VERBS[task]}: it is for "
         advice = f"{_ROUTES[description.task]}. To {_VERBS[task]}, name a model that does"

@@ -37,13 +37,11 @@ class Catalogue:
                 self._scanned_at = time.monotonic()
         return self.offers
 
-    async def find(self, requested: str) -> tuple[Offer, str]:
+    def find(self, requested: str) -> tuple[Offer, str]:
         """Return the model, and which of its names was meant. Raise the 404's error if none is."""
-        if not any(requested in offer.names for offer in self.offers):
-            if self.is_lone:
-                require_served(requested, self.named[0].config)
-                return self.named[0], self.named[0].name
-            await self.refresh()
+        if self.is_lone and requested not in self.named[0].names:
+            require_served(requested, self.named[0].config)
+            requested = self.named[0].name
         by_name = {name: offer for offer in self.offers for name in offer.names}
         if (name := matching_name(requested, by_name)) is None:
             raise not_served(requested, [*by_name])

@@ -59,7 +59,7 @@ class Host:
                 ),
             )
         plan, memory = plan_within(config, self.budget, self._is_shared)
-        target, config = plan.target, replace(config, memory_limit=plan.config.memory_limit)
+        target = plan.target
         chat_format = chat_format_of(target.tokenizer, plan.config.chat_template)
         defaults, _ = read_generation_config(
             target.plan.checkpoint, target.tokenizer, target.vocab_size, plan.config

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 
 from outrider.api.errors import EngineClosedError
-from outrider.frontend.executor import SizedExecutor
+from outrider.models.pooling.task import ModelTask
 from outrider.server.dialects.model_names import require_served
 from outrider.server.engines import LocalEngine
 from outrider.server.metrics import render
 from outrider.server.models.base import Choice, Models, require_task
 from outrider.server.models.metrics import pooling_metrics
-from outrider.server.models.offer import Description, Files, Offer, Task
+from outrider.server.models.offer import Description, Files, Offer
 from outrider.server.models.slot import Served, Slot
 from outrider.service.pooling import PoolingService
 
@@ -19,7 +19,7 @@ class LoneModel(Models):
     def __init__(self, served: Served) -> None:
         self.served, self._description = served, _described(served)
         if isinstance(served, PoolingService):
-            config, self.executor = served.config, SizedExecutor()
+            config, self.executor = served.config, served.executor
             self.max_running = config.max_running_requests
         else:
             config, self.executor = served.frontend.model.config, served.frontend.executor
@@ -34,7 +34,7 @@ class LoneModel(Models):
     def loaded(self) -> Sequence[Slot]:
         return [self._slot]
 
-    async def choose(self, name: str | None, task: Task | None = None) -> Choice:
+    async def choose(self, name: str | None, task: ModelTask | None = None) -> Choice:
         offer = self._slot.offer
         if not (adapter := offer.adapter_called(name)):
             require_served(name, offer.config)

@@ -14,7 +14,9 @@ _SampleKey = tuple[str, tuple[tuple[str, str], ...]]
 
 def pooling_metrics(service: PoolingService) -> Iterator[Metric]:
     labels = {"model_name": service.config.name, "engine": "0"}
-    yield family("vllm:prompt_tokens_total", "Prompt tokens, cached or not", service.tokens, **labels)
+    yield family(
+        "vllm:prompt_tokens_total", "Prompt tokens, cached or not", service.tokens, **labels
+    )
     yield family("outrider_pooled_texts_total", "Texts embedded or scored", service.texts, **labels)
 
 
@@ -46,7 +48,7 @@ def summed(families: Iterable[Metric]) -> list[Metric]:
 
 
 def pool_metrics(slots: Sequence[Slot], budget: int) -> Iterator[Metric]:
-    """Describe the models that have been asked for. `/metrics` needs no key, so it names no other."""
+    """Describe the models that were asked for. `/metrics` needs no key, so it names no other."""
     used = {slot.offer.name: slot for slot in slots if slot.loads or slot.failures or slot.waiting}
     yield family("outrider_memory_budget_bytes", "The memory that all models share", budget)
     for name, meaning, value_of in (

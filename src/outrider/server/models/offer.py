@@ -5,12 +5,11 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from outrider.api.config import Config
 from outrider.backends.interface import ModelPlan
-
-Task = Literal["generate", "embed", "rerank"]
+from outrider.models.pooling.task import ModelTask
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ class Files(NamedTuple):
 class Description:
     """Says what a model does. `memory` is the most bytes that it takes while it is loaded."""
 
-    task: Task
+    task: ModelTask
     context: int
     files: Files = Files()  # noqa: RUF009 (it is immutable)
     memory: int = 0

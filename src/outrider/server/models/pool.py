@@ -25,6 +25,7 @@ from outrider.api.errors import (
     printable,
 )
 from outrider.frontend.executor import SizedExecutor
+from outrider.models.pooling.task import ModelTask
 from outrider.server.engines import LocalEngine
 from outrider.server.metrics import render
 from outrider.server.models.base import Choice, Models, require_task
@@ -32,7 +33,7 @@ from outrider.server.models.catalogue import Catalogue
 from outrider.server.models.eviction import Limits, plan_moves
 from outrider.server.models.host import AnyService, Host, Planned, settle_garbage, wait_until_freed
 from outrider.server.models.metrics import metrics_of, pool_metrics, summed
-from outrider.server.models.offer import Description, Offer, Task
+from outrider.server.models.offer import Description, Offer
 from outrider.server.models.slot import Served, Slot
 from outrider.server.settings import ServerSettings
 from outrider.service.service import Service
@@ -66,8 +67,8 @@ class ModelPool(Models):
         self._slots: dict[str, Slot] = {}
         self._plans: dict[Slot, Planned] = {}
         self._services: dict[Slot, AnyService] = {}
-        self._describing: dict[Slot, asyncio.Task[None]] = {}
-        self._one_description = asyncio.Lock()
+        self._readers: dict[Slot, asyncio.Task[None]] = {}
+        self._lister: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._past_counts: list[Metric] = []
@@ -88,17 +89,20 @@ class ModelPool(Models):
 
     async def listed(self) -> Sequence[Slot]:
         slots = [*map(self._slot_of, await self._catalogue.refresh())]
-        if unread := [self._reading(s) for s in slots if not (s.description or s.failure)]:
-            await asyncio.wait(unread, timeout=_LISTING_SECONDS)
+        if not self._lister or self._lister.done():
+            self._lister = asyncio.create_task(self._read_all(slots))
+        await asyncio.wait([self._lister], timeout=_LISTING_SECONDS)
         return slots
 
     def loaded(self) -> Sequence[Slot]:
         return self._in("loaded")
 
-    async def choose(self, name: str | None, task: Task | None = None) -> Choice:
+    async def choose(self, name: str | None, task: ModelTask | None = None) -> Choice:
         if not name:
             return Choice(await self._default(task))
-        offer, name = await self._catalogue.find(name)
+        if not any(name in slot.offer.names for slot in self.loaded()):
+            await self._catalogue.refresh()
+        offer, name = self._catalogue.find(name)
         slot = self._slot_of(offer)
         if task:
             require_task(offer.name, await self.describe(slot), task)
@@ -107,9 +111,9 @@ class ModelPool(Models):
     async def describe(self, slot: Slot) -> Description:
         if not slot.description:
             _raise_recent_failure(slot)
-            await self._plan(slot)
-            _raise_recent_failure(slot)
-        assert slot.description
+            await asyncio.shield(self._reading(slot, is_wanted=True))
+        if not slot.description:
+            raise EngineError(slot.failure[0] if slot.failure else "the model's files have changed")
         return slot.description
 
     @contextlib.asynccontextmanager
@@ -142,7 +146,9 @@ class ModelPool(Models):
         slots = [*self._slots.values()]
         families = [*pool_metrics(slots, self._limits.memory), *self._past_counts]
         families += (each for s in slots if s.served for each in metrics_of(s.offer.name, s.served))
-        return await asyncio.to_thread(lambda: render([*summed(families), *self._process.collect()]))
+        return await asyncio.to_thread(
+            lambda: render([*summed(families), *self._process.collect()])
+        )
 
     def close(self) -> None:
         """End all replies. Any thread may call this."""
@@ -153,11 +159,13 @@ class ModelPool(Models):
 
     def _slot_of(self, offer: Offer) -> Slot:
         slot = self._slots.setdefault(offer.name, Slot(offer))
-        if slot.offer != offer and slot.phase == "absent":  # Its files have changed.
-            slot.offer, slot.description, slot.failure = offer, None, None
+        if slot.offer != offer and slot.phase != "absent":  # Its files have changed.
+            self.expire(slot)
+        elif slot.offer != offer:
+            slot.offer, slot.description, slot.failure, slot.adapters = offer, None, None, None
         return slot
 
-    async def _default(self, task: Task | None) -> Slot:
+    async def _default(self, task: ModelTask | None) -> Slot:
         """Choose for a request that names no model: the first that suits it, or the only one."""
         slots, suitable = await self.listed(), []
         for slot in slots:
@@ -169,18 +177,22 @@ class ModelPool(Models):
         names = ", ".join(slot.offer.name for slot in suitable or slots) or "none"
         raise RequestError(f"the request must name a model; this server has {names}", "model")
 
-    def _reading(self, slot: Slot) -> asyncio.Task[None]:
-        """Describe a model for a list. One at a time leaves the cores to the replies."""
+    def _reading(self, slot: Slot, is_wanted: bool) -> asyncio.Task[None]:
+        """Return the one task that reads a model's description, however many wait for it."""
 
         async def read() -> None:
-            async with self._one_description:
-                if not slot.description:
-                    await self._plan(slot, is_wanted=False)
-            del self._describing[slot]
+            await self._plan(slot, is_wanted)
+            del self._readers[slot]
 
-        if slot not in self._describing:
-            self._describing[slot] = asyncio.create_task(read())
-        return self._describing[slot]
+        if slot not in self._readers:
+            self._readers[slot] = asyncio.create_task(read())
+        return self._readers[slot]
+
+    async def _read_all(self, slots: Sequence[Slot]) -> None:
+        """Describe models one at a time, which leaves the cores to the replies."""
+        for slot in slots:
+            if not (slot.description or slot.failure or self._closed):
+                await self._reading(slot, is_wanted=False)
 
     def _rebalance(self) -> None:
         if self._closed:
@@ -249,9 +261,9 @@ class ModelPool(Models):
             _fail(slot, error)
             return
         if isinstance(service, Service):
-            service.executor, slot.served = self.executor, LocalEngine(service)
-        else:
-            slot.served = service
+            slot.adapters = service.adapters = slot.adapters or service.adapters
+        service.executor = self.executor
+        slot.served = LocalEngine(service) if isinstance(service, Service) else service
         settle_garbage()
         slot.phase, slot.loads, slot.keep_alive = "loaded", slot.loads + 1, self.keep_alive
         slot.used_at = time.monotonic()

@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal
 
+from outrider.frontend.adapters import AdapterChoices
 from outrider.server.engines import EngineClient
 from outrider.server.models.offer import Description, Offer
 from outrider.service.pooling import PoolingService
@@ -21,6 +22,7 @@ class Slot:
 
     Attributes:
         keep_alive: How many seconds it stays loaded once it is idle.
+        adapters: The scales that were set while serving, which outlast an unloading.
         waiting: A future for each request, with its time of arrival. It is done once the request
             counts among the `users`.
         failure: Why it last failed to load, and when.
@@ -31,6 +33,7 @@ class Slot:
     phase: Phase = "absent"
     description: Description | None = None
     served: Served | None = None
+    adapters: AdapterChoices | None = None
     users: int = 0
     waiting: dict[asyncio.Future[None], float] = field(default_factory=dict)
     used_at: float = 0.0

@@ -78,7 +78,9 @@ class OllamaBody(SamplingBody):
     def _no_text(self) -> Json: ...
 
     def empty_reply(self, model: str, reason: Literal["load", "unload"]) -> Json:
-        return heading(self.model or model) | self._no_text() | {"done": True, "done_reason": reason}
+        return (
+            heading(self.model or model) | self._no_text() | {"done": True, "done_reason": reason}
+        )
 
     def structures(self) -> list[tuple[str, Structure | None]]:
         schema = ANY_OBJECT if self.format == "json" else self.format or None

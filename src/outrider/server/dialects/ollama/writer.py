@@ -57,7 +57,9 @@ class OllamaWriter(Writer):
             "load_duration": loading,
             "prompt_eval_duration": stats.prefill_seconds,
             # Clients divide every token by this, though the first came with the prompt.
-            "eval_duration": stats.completion_tokens / rate if (rate := stats.tokens_per_second) else 0,
+            "eval_duration": stats.completion_tokens / rate
+            if (rate := stats.tokens_per_second)
+            else 0,
         }
         return {
             "done": True,
