@@ -161,7 +161,7 @@ class ReferenceRunner(ModelRunner):
         y: FloatArray = x @ self._weight(matrix.name).T + self._bias(matrix.bias)
         for id_, scale in self._segment.adapters:
             if pair := self._adapters[id_].get(matrix):
-                y = y + np.float32(scale) * (x @ pair.a.T @ pair.b.T)
+                y += scale * (x @ pair.a.T @ pair.b.T)
         return y if residual is None else y + residual
 
     def linears(self, x: FloatArray, *matrices: Matrix) -> Sequence[FloatArray]:

@@ -68,9 +68,10 @@ class CpuAdapters:
         self._uses: dict[AdapterScales, NDArray[np.int64]] = {}
 
     def add(self, weights: AdapterWeights) -> None:
-        pairs, arrays = np.zeros((len(self._numbers), len(Pair)), np.int64), []
+        pairs = np.zeros((len(self._numbers), len(Pair)), np.int64)
         most = round_up(max(len(each.a) for each in weights.values()), RANKS)
         hidden = lazy_floats(max(self._places.values()) + 1, self._capacity * most)
+        arrays = [hidden]
         for matrix, (a, b) in weights.items():
             (a, a_unit), (b, b_unit) = (
                 self._narrowed(a, RANKS, BLOCK),
@@ -82,7 +83,7 @@ class CpuAdapters:
             own, unit = hidden[self._places[matrix]].ctypes.data, _bits_of(a_unit * b_unit)
             pairs[self._numbers[matrix]] = a.ctypes.data, b.ctypes.data, rank, own, unit
             arrays += a, b
-        self._packed.append(_Packed(pairs, [hidden, *arrays]))
+        self._packed.append(_Packed(pairs, arrays))
 
     def fill(self, batch: Batch) -> None:
         self._uses = {

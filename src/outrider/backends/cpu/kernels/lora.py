@@ -80,10 +80,11 @@ class _Job(NamedTuple):
 
 
 def lora_kernels(isa: InstructionSet) -> dict[str, Kernel]:
-    return {
-        f"lora_{step.__name__}_f{bits}": Kernel(partial(step, isa, bits))
-        for step, bits in product((shrink, expand), (16, 32))
-    }
+    kernels = {}
+    for bits in 16, 32:
+        kernels[f"lora_shrink_f{bits}"] = Kernel(partial(shrink, isa, bits))
+        kernels[f"lora_expand_f{bits}"] = Kernel(partial(expand, isa, bits))
+    return kernels
 
 
 def shrink(
