@@ -7,7 +7,7 @@ import sys
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
 from dataclasses import replace
 from types import UnionType
-from typing import Any, Self, Unpack, cast, overload
+from typing import Any, Literal, Self, Unpack, cast, overload
 
 from outrider.api.adapters import LoRARequest
 from outrider.api.config import (
@@ -17,22 +17,29 @@ from outrider.api.config import (
     GenerationConfigMode,
     KvCacheType,
     LoraAdapter,
+    PoolingType,
     Quantization,
     SpeculationMode,
+    Task,
 )
 from outrider.api.controls import PlannerControls
 from outrider.api.drafter import Drafter
-from outrider.api.errors import EngineError, RequestError, refuse
+from outrider.api.errors import EngineError, RequestError, check_choice, refuse
 from outrider.api.params import SamplingParams
-from outrider.api.results import Chunk, Completion
+from outrider.api.results import Chunk, Completion, Embedding, Score
 from outrider.frontend.chat.conversation import Conversation, Message
 from outrider.frontend.chat.options import ChatOptions, conversation_of
 from outrider.frontend.chat.shape import ReplyShape
 from outrider.frontend.prompts import Prompt
 from outrider.frontend.requests import AnyPrompt, GenerateRequest
 from outrider.loading.loader import load
+from outrider.loading.pooling import load_pooling, plan_pooling, task_of
+from outrider.models.registry import cannot_generate
 from outrider.sequence.request import EngineRequest
+from outrider.service import pooling_calls
 from outrider.service.batch import ChunkMaker, complete, join_choices, naming_prompt
+from outrider.service.pooling import PoolingService
+from outrider.service.pooling_calls import EmbedOptions, ScoreOptions, Texts
 from outrider.service.service import Service
 from outrider.system.progress import stage
 
@@ -88,6 +95,9 @@ class LLM:
         adapters: LoRA adapters to load now. A call's `lora_request` chooses one, in place of
             those that have a `scale`.
         enable_lora: A `lora_request` may also name another adapter, which is then loaded and kept.
+        task: "generate", "embed" or "rerank". By default, what the model's files say.
+        runner: vLLM's way to say the same, where "pooling" is to embed or to rerank.
+        pooling: "mean", "cls" or "last", in place of the way in which the model makes a vector.
     """
 
     def __init__(
@@ -122,7 +132,11 @@ class LLM:
         master_port: int | None = None,
         adapters: Sequence[LoraAdapter] = (),
         enable_lora: bool = False,
+        task: Task | None = None,
+        runner: Literal["auto", "generate", "pooling"] = "auto",
+        pooling: PoolingType | None = None,
     ) -> None:
+        check_choice("runner", runner, ("auto", "generate", "pooling"))
         config = Config(
             model=os.fspath(model),
             draft=None if draft is None else os.fspath(draft),
@@ -153,8 +167,14 @@ class LLM:
             master_port=master_port,
             adapters=adapters,
             enable_lora=enable_lora,
+            task=task or (None if runner == "auto" else runner),
+            pooling=pooling,
         )
-        self._open_service: Service | None = Service(load(config))
+        self._open_service: Service | PoolingService | None = (
+            Service(load(config))
+            if task_of(config) == "generate"
+            else PoolingService(load_pooling(config, plan_pooling(config)))
+        )
 
     @overload
     def generate(  # type: ignore[overload-overlap]
@@ -298,6 +318,30 @@ class LLM:
     ) -> AsyncGenerator[Chunk, None]:
         return self._astream(conversation_of(messages, **options), params, lora_request)
 
+    def embed(self, prompts: Texts, **options: Unpack[EmbedOptions]) -> list[Embedding]:
+        """Return a vector for each text, or list of token ids."""
+        return pooling_calls.embed(self._pooling, prompts, **options)
+
+    async def aembed(self, prompts: Texts, **options: Unpack[EmbedOptions]) -> list[Embedding]:
+        return await pooling_calls.aembed(self._pooling, prompts, **options)
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        **options: Unpack[ScoreOptions],
+    ) -> list[Score]:
+        """Score documents, for one query or for one each."""
+        return pooling_calls.score(self._pooling, queries, documents, **options)
+
+    async def ascore(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        **options: Unpack[ScoreOptions],
+    ) -> list[Score]:
+        return await pooling_calls.ascore(self._pooling, queries, documents, **options)
+
     def close(self) -> None:
         """Stop the threads and free the memory. Requests under way end with an `EngineError`."""
         service, self._open_service = self._open_service, None
@@ -408,6 +452,18 @@ class LLM:
 
     @property
     def _service(self) -> Service:
+        if isinstance(service := self._either_service, PoolingService):
+            raise RequestError(cannot_generate("this model"))
+        return service
+
+    @property
+    def _pooling(self) -> PoolingService:
+        if isinstance(service := self._either_service, Service):
+            raise RequestError('this model generates; to embed with it, load it with task="embed"')
+        return service
+
+    @property
+    def _either_service(self) -> Service | PoolingService:
         if self._open_service is None:
             raise EngineError("the model is closed")
         return self._open_service

@@ -22,14 +22,14 @@ def folder():
 
 @pytest.fixture(scope="module")
 def adapters(folder, tmp_path_factory):
-    settings = {"size": 0.02, "r": 16, "lora_alpha": 32}
+    settings = {"size": 0.05, "r": 16, "lora_alpha": 32}
     return [
         LoraAdapter(write_adapter(tmp_path_factory.mktemp(name), folder, seed, **settings), name)
         for seed, name in enumerate("abc")
     ]
 
 
-@pytest.mark.parametrize(("quantization", "tolerance"), [("none", 1e-4), ("q8_0", 0.1)])
+@pytest.mark.parametrize(("quantization", "tolerance"), [("none", 1e-4), ("q8_0", 0.06)])
 def test_logits_are_pefts(folder, adapters, quantization, tolerance):
     with loaded(
         folder, adapters=adapters[:1], quantization=quantization, speculation="off"

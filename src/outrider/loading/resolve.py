@@ -14,6 +14,7 @@ from outrider.models.heads.fit import HeadTarget
 from outrider.models.heads.kinds import HeadKind, kind_of, target_named_by
 from outrider.models.heads.model import HeadModel
 from outrider.models.heads.registry import build_head, check_config
+from outrider.models.pooling.task import require_generative
 from outrider.models.registry import Model, build_model, parse_config
 from outrider.text.tokenizer import Tokenizer
 from outrider.text.tokenizer_files.folder_tokenizer import load_folder_tokenizer
@@ -130,6 +131,7 @@ def resolve_target(config: Config) -> tuple[ResolvedModel, Config]:
             raise ModelError(f"{what} whose target cannot be used: {error}; or {advice}") from None
         config = replace(config, draft=NONE if config.draft == NONE else config.model)
     else:
+        require_generative(checkpoint, config.task)
         target = _resolve_model(checkpoint, platform, "target")
         config = with_ollama_settings(config, checkpoint)
     _warn_of_types(target.plan, config)

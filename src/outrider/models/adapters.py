@@ -83,7 +83,7 @@ def fit_adapter(stored: StoredAdapter, base: Checkpoint, decoder: Decoder) -> Ad
         if address.module.startswith(naming.other_parts):
             continue
         names = naming.held_by(address)
-        if "exp" in address.module and any("_exps." in name for name in names):
+        if any("_exps." in name for name in names):
             raise ModelError(f"{stored.name} adapts {module}, and experts cannot be adapted")
         if not names or not all(name in matrices for name in names):
             raise ModelError(f"{misfit}, which has no linear layer {module} that can be adapted")

@@ -14,7 +14,7 @@ import xxhash
 from outrider.api.config import Config
 from outrider.api.errors import ConfigError
 from outrider.backends.interface import ModelPlan, Platform, RunnerWithHead, StepRows
-from outrider.backends.model_runner import Capacity, ForwardPass, Slot
+from outrider.backends.model_runner import Capacity, ForwardPass, ModelRunner, Slot
 from outrider.backends.step import Feed, QueuedStep, QueuingPass, StepInput, StepOutput
 from outrider.backends.torch.model_runner import FedTokens, TorchPass
 from outrider.backends.torch.parallel import joining
@@ -168,7 +168,7 @@ class ParallelPass(ForwardPass, QueuingPass):
             links.check()  # An aborted gather raises nothing on a GPU, and leaves wrong logits.
 
 
-class ParallelRunner(ParallelPass):
+class ParallelRunner(ParallelPass, ModelRunner):
     def __init__(self, group: Group, own: RunnerWithHead, number: int, digest: str) -> None:
         super().__init__(group, own, {"model": number, "head": False})
         self._runner, self.matrices_digest = own, digest
