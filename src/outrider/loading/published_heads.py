@@ -60,9 +60,7 @@ def published_heads_for(checkpoint: Checkpoint, on_gpu: bool) -> list[str]:
     which pays where rows are cheap, and EAGLE-3 does better on a processor.
     """
     name = checkpoint.path.name
-    if checkpoint.path.parent.name == "snapshots":  # It is in the hub's cache, named by its commit.
-        name = checkpoint.path.parent.parent.name.rpartition("--")[2]
-    if checkpoint.is_from_the_hub:
+    if checkpoint.is_from_the_hub or checkpoint.path.parent.name == "snapshots":
         name = checkpoint.name.partition(":")[0].rpartition("/")[2]
     plain = _DECORATED.fullmatch(name.lower())
     heads = _BY_LOWER_CASE.get(plain["model"] if plain else "", _Heads())

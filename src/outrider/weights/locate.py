@@ -16,6 +16,7 @@ from outrider.weights.ollama.store import closed_stores, model_at, model_named
 
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>.+))?")
 _HUB_ID_WITHOUT_OWNER = re.compile(r"\w[\w.-]*(:[\w.-]+)?")
+_SNAPSHOT = re.compile(r".*/models--([^/]+)--([^/]+)/snapshots/[0-9a-f]{40}")
 _FOLDER_FILES = (".safetensors", ".bin", ".json")
 
 
@@ -34,6 +35,8 @@ def open_checkpoint(name: str, check_config: ConfigCheck, drafting: bool = False
     if name and path.is_dir():
         refuse_adapter(listing := list_folder(path))
         if is_folder_model(listing):
+            if snapshot := _SNAPSHOT.fullmatch(name):  # Its folder's name is only a commit.
+                return open_folder("/".join(snapshot.groups()), listing, check_config)
             return open_folder(name, listing, check_config, is_editable=True)
         return open_gguf(name, listing, gguf_weights(listing, WantedModel(drafting=drafting)))
     if (of_ollama := model_named(name)) and not _is_downloaded(name, drafting):

@@ -14,6 +14,7 @@ from outrider.frontend.chat.format import chat_format_of
 from outrider.frontend.defaults import read_generation_config
 from outrider.loading.draft_choice import OWN_MTP_LAYER, choose_draft
 from outrider.loading.plan import fit_memory, footprint_of, memory_for
+from outrider.loading.pooling import plan_pooling, task_of
 from outrider.loading.resolve import MTP, ResolvedDraft, ResolvedHead, ResolvedModel, resolve_target
 from outrider.models.heads.block import BlockHead
 from outrider.models.inventory import Inventory
@@ -31,8 +32,19 @@ def run(arguments: Namespace) -> None:
     """Print each line as soon as it is known, since a failed check ends the report."""
     for number, config in enumerate(arguments.settings.required_configs()):
         print(end="\n\n" * bool(number))
-        for label, text in _report(config):
+        for label, text in (_report if task_of(config) == "generate" else _pooling)(config):
             print(f"{label:<14}{printable(text)}".rstrip(), flush=True)
+
+
+def _pooling(config: Config) -> Lines:
+    with without_a_trial():
+        plan = plan_pooling(config)
+        needed = format_bytes(plan.needed_bytes)
+    for label, text in (line.split(maxsplit=1) for line in plan.summary()):
+        yield label, text
+    if missing := plan.plan.checkpoint.missing_bytes:
+        yield "To download", format_bytes(missing)
+    yield "Fits here", f"yes, in {needed}"
 
 
 def _report(config: Config) -> Lines:
@@ -46,6 +58,8 @@ def _report(config: Config) -> Lines:
         yield "Chat", f"has a chat template; tool calls are {how}"
     else:
         yield "Chat", "has no chat template; give one with --chat-template"
+    for adapter in target.adapters:
+        yield "Adapter", f"{adapter.stored.name}, {format_bytes(adapter.size)}"
     yield "", ""
     draft, note = choose_draft(config, target, partial(fit_memory, config, target))
     if isinstance(draft, ResolvedHead):

@@ -9,8 +9,8 @@ _OUTPUT = (
     "Only the model's answer goes to standard output."
 )
 # These take the same flags, so a deployment is checked and prepared with those that it serves with.
-LIKE_SERVE = ("serve", "inspect", "prepare")
-WITHOUT_SETTINGS = ("cache",)
+LIKE_SERVE = ("serve", "inspect", "prepare", "pull")
+WITHOUT_SETTINGS = ("list", "rm", "cache")
 _MODELS = "MODEL... [options]"
 _LIKE_SERVE = "It accepts every flag of `outrider serve`, so give it those that you serve with."
 
@@ -93,6 +93,24 @@ COMMANDS = {
             "outrider prepare model.gguf --instruction-set avx2  # for another CPU",
         ],
         _LIKE_SERVE,
+        _MODELS,
+    ),
+    "pull": CommandHelp(
+        "Download models from Hugging Face, each with its draft.",
+        [f"outrider pull {_LARGER}", "outrider pull owner/name-GGUF:Q4_K_M --draft none"],
+        _LIKE_SERVE,
+        _MODELS,
+    ),
+    "list": CommandHelp(
+        "List the models on disk, with their downloads and packed copies.",
+        ["outrider list"],
+        operands="[options]",
+    ),
+    "rm": CommandHelp(
+        "Delete models' downloads and packed copies.",
+        [f"outrider rm {_LARGER}", "outrider rm owner/name-GGUF:Q4_K_M --yes"],
+        "It says what it will delete, and asks. Of your own files and of Ollama's models, it\n"
+        "deletes only the packed copy. Trained heads stay.",
         _MODELS,
     ),
     "cache": CommandHelp(

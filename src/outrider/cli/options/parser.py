@@ -80,6 +80,8 @@ def build_parser(full_help: bool = False) -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"outrider {version('outrider')}")
     commands = parser.add_commands("command", COMMANDS)
     _add_prune_options(commands.pop("cache").add_commands("action", CACHE_ACTIONS)["prune"])
+    del commands["list"]
+    _add_rm_options(commands.pop("rm"))
     for name, command in commands.items():
         # Before a PROMPT it cannot be left out.
         count = "*" if name in LIKE_SERVE else None if name == "generate" else "?"
@@ -175,6 +177,11 @@ def _add_train_options(parser: argparse.ArgumentParser) -> None:
 def lengths(text: str) -> list[int]:
     """Read numbers between commas. argparse shows this function's name if that fails."""
     return sorted({int(entry) for entry in text.split(",")})
+
+
+def _add_rm_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("models", nargs="+", metavar="MODEL", help="a name from `outrider list`")
+    parser.add_argument("-y", "--yes", action="store_true", help="delete without asking")
 
 
 def _add_prune_options(parser: argparse.ArgumentParser) -> None:
