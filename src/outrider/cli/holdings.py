@@ -63,9 +63,11 @@ def holding_named(given: str, held: Sequence[Holding]) -> Holding | None:
         for each in held
         if isinstance(each.origin, Download) and each.origin.repository.lower() == repository
     ]
-    exact = [each for each in held if each.name.lower() == name.lower()]
+    # As given first: Ollama's hf.co/owner/name:TAG may be listed beside our owner/name:TAG.
+    exact = [each for n in (given, name) for each in held if each.name.lower() == n.lower()]
     by_file = [each for each in of_the_hub if not tag or _has_file(each, tag)]
-    of_ollama = [each for each in held if each.origin and each.origin == model_named(name)]
+    theirs = model_named(name)
+    of_ollama = [each for each in held if theirs and each.origin == theirs]
     if not exact and len(by_file) > 1:
         choices = comma_list(each.name for each in by_file)
         raise ConfigError(f"{given} stands for several downloads; name any of {choices}")

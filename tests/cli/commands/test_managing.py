@@ -118,6 +118,13 @@ def test_only_the_packed_copy_goes_of_a_path_and_of_ollamas(published, own_copy,
     assert_one_error_line(outrider("rm", "tiny", "-y"), "`ollama rm tiny:latest` deletes")
 
 
+def test_ollamas_name_for_a_hub_model_never_deletes_our_download(published, own_copy, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", str(store := own_copy.with_name("ollama")))
+    outrider("pull", Q8)
+    write_ollama_model(store, f"hf.co/{Q8}", own_copy / "m-Q8_0.gguf")
+    assert_one_error_line(outrider("rm", f"hf.co/{Q8}", "-y"), "its download is Ollama's")
+
+
 def test_cache_prune_knows_a_download_that_was_opened_by_its_path(published):
     outrider("pull", Q8)
     LLM(models_on_disk()[0].model).close()

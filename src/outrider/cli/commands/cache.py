@@ -36,8 +36,9 @@ def _to_prune(files: list[CachedFile], arguments: argparse.Namespace) -> list[Ca
         check_number("--unused-for", days := arguments.unused_for, 0, _MOST_DAYS)
         return [f for f in files if arguments.all or f.is_useless or f.unused_days >= days]
     model = model_name(arguments.model)
-    held = holding_named(model, holdings(files))
-    own = [f for f in files if f.source and (f.source.name == model or (held and f in held.cached))]
+    own = [f for f in files if f.source and f.source.name == model]
+    if not own and (held := holding_named(model, holdings(files))):
+        own = [*held.cached]
     if not own:
         raise ConfigError(f"nothing is cached for {model}; see outrider cache list")
     return own

@@ -40,8 +40,8 @@ def _pooling(config: Config) -> Lines:
     with without_a_trial():
         plan = plan_pooling(config)
         needed = format_bytes(plan.needed_bytes)
-    for label, text in (line.split(maxsplit=1) for line in plan.summary()):
-        yield label, text
+    for label, _, text in (line.partition(" ") for line in plan.summary()):
+        yield label, text.lstrip()
     if missing := plan.plan.checkpoint.missing_bytes:
         yield "To download", format_bytes(missing)
     yield "Fits here", f"yes, in {needed}"
