@@ -71,6 +71,16 @@ def test_any_values_give_settings_or_a_config_error(file, text):
     assert json.loads(json.dumps(settings.report()))["settings"]["config"]["value"] == str(file)
 
 
+@given(WRITERS, st.dictionaries(KEYS, ANY_VALUE, max_size=2))
+def test_any_entry_of_models_gives_settings_or_a_config_error(file, write, entry):
+    save(file, write({"models": ["a", {"model": "b"} | entry]}))
+    try:
+        (settings := settings_in(file)).check()
+    except ConfigError:
+        return
+    assert len(json.loads(json.dumps(settings.report()))["models"]) == 2
+
+
 @given(st.text("port:1 \n\t-[]{}&*!?|>'\"#%@,\x07\ufeff", max_size=30))
 def test_an_error_in_a_config_files_syntax_names_the_file(file, text):
     save(file, text)
