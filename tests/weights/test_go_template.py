@@ -54,6 +54,7 @@ def test_a_template_gives_the_prompt_that_ollama_gives(source, prompt):
         ("{{ $x }}", "never declares"),
         ("{{ (len .Prompt }}", "parentheses"),
         ("{{ .Prompt" * 5000, "never ends"),
+        ("{{" + "/**/" * 5000, "never ends"),
         ("{{ .Prompt'] }}", "where a value belongs"),
         ("{{ " + "(" * 5000 + " }}", "nested too deeply"),
     ],

@@ -11,8 +11,8 @@ from outrider.weights.gguf.choice import WantedModel, parts_of
 from outrider.weights.gguf.model import open_gguf
 from outrider.weights.layout import gguf_weights, is_folder_model, refuse_adapter
 from outrider.weights.listing import list_folder, local_file
-from outrider.weights.ollama.model import open_ollama
 from outrider.weights.ollama.store import closed_stores, model_at, model_named
+from outrider.weights.ollama_checkpoint import open_ollama
 
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>.+))?")
 _HUB_ID_WITHOUT_OWNER = re.compile(r"\w[\w.-]*(:[\w.-]+)?")

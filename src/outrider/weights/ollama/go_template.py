@@ -4,7 +4,6 @@ The template is never shown any tools, so those are explained in the prompt, as 
 that has none. What only tools would reach may therefore stay untranslated.
 """
 
-import ast
 import json
 import re
 import reprlib
@@ -13,9 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 _STRING = r'"(?:[^"\\\n]|\\.)*+"|`[^`]*+`'
-_ACTION = re.compile(
-    rf"\{{\{{(-\s)?+((?:/\*.*?\*/|{_STRING}|[^\"`])*?)(\s-)?\}}\}}|\{{\{{", re.DOTALL
-)
+_INSIDE = rf'/\*(?>.*?\*/)|(?!/\*)(?:{_STRING}|[^"`])*?'  # a comment, or else code
+_ACTION = re.compile(rf"\{{\{{(-\s)?+({_INSIDE})(\s-)?\}}\}}|\{{\{{", re.DOTALL)
 _WORD = re.compile(rf"{_STRING}|:=|[$.\w-]+|\S")
 _PATH = re.compile(r"(\$\w*)?((?:\.[A-Za-z]\w*)*|\.)")
 _MAX_CHARACTERS = 1 << 16
@@ -105,7 +103,7 @@ class _Translator:
                 raise GoTemplateError("has an action that never ends")
             self._literal(source[start : action.start()], trims, bool(action[1]))
             start, trims = action.end(), bool(action[3])
-            if not action[2].lstrip().startswith("/*"):
+            if not action[2].startswith("/*"):
                 self._action(deque(words := _WORD.findall(action[2])))
                 if not self.up_to_response and ".Response" in words:
                     ends = (block.end for block in reversed(self._blocks))
@@ -224,6 +222,6 @@ def _call(function: str | None, values: list[str]) -> str:
 
 def _unquoted(word: str) -> str:
     try:
-        return word[1:-1] if word[0] == "`" else str(ast.literal_eval(word))
-    except (ValueError, SyntaxError):
+        return word[1:-1] if word[0] == "`" else str(json.loads(word, strict=False))
+    except ValueError:
         raise GoTemplateError(f"has the invalid string {reprlib.repr(word)}") from None
