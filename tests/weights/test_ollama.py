@@ -91,7 +91,6 @@ def test_its_layers_are_its_settings_unless_the_user_has_others(store, weights):
     defaults, rules = read_generation_config(checkpoint, target.tokenizer, 9, config)
     expected = {"temperature": 0.25, "repetition_penalty": 1.5, "repeat_last_n": 64, "seed": 1}
     assert (defaults, rules.stop) == (expected, ["x"])
-    config = with_ollama_settings(config, checkpoint)
     assert (config.max_model_len, config.system_prompt) == (64, "Be brief.")
     own = Config(model="tiny", max_model_len=32, system_prompt="")
     assert with_ollama_settings(own, checkpoint) == own

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from outrider.api.errors import ConfigError, ModelError
 from outrider.models.families import FAMILIES
 from outrider.models.heads.kinds import kind_in_config
+from outrider.models.registry import ENCODERS
 from outrider.system.files import read_model_json
 from outrider.weights.gguf.choice import gguf_models, is_head, parts_of, shortest_tag
 from outrider.weights.gguf.header import read_fields_until
@@ -18,7 +19,6 @@ from outrider.weights.layout import folder_weights, is_folder_model, refuse_adap
 from outrider.weights.listing import list_folder, local_file
 from outrider.weights.ollama.store import OllamaModel, ollama_models
 
-_ENCODERS = ("bert", "roberta", "xlm-roberta")
 # These have layers like a language model's, and belong to models of images.
 _OTHER_ARCHITECTURES = ("clip", "t5encoder")
 
@@ -96,7 +96,7 @@ def _folder_files(folder: Path) -> list[Path]:
     family, classes = str(config.get("model_type")), str(config.get("architectures"))
     # An encoder that only fills in masks was never trained to embed or to rank.
     is_pooling = "modules.json" in listing.names or (
-        family in _ENCODERS and "MaskedLM" not in classes
+        family in ENCODERS and "MaskedLM" not in classes
     )
     if not (family in FAMILIES or "ForCausalLM" in classes or is_pooling):
         return []

@@ -14,6 +14,7 @@ from outrider.loading import draft_choice, plan
 from outrider.loading.on_disk import models_on_disk
 from tests.support.checkpoints import edit_json
 from tests.support.commands import assert_one_error_line, outrider
+from tests.support.encoders import write_encoder
 from tests.support.fake_hub import REPOSITORY
 from tests.support.gguf_files import write_gguf
 from tests.support.ollama_store import write_ollama_model
@@ -51,6 +52,20 @@ def test_pull_gets_the_model_and_its_draft_whatever_memory_is_free(published, hu
     hub.requests = 0
     assert outrider("pull", REPOSITORY, Q8).returncode == 0
     assert ([each.name for each in models_on_disk()], hub.requests) == ([REPOSITORY, Q4, Q8], 0)
+
+
+def test_an_embedding_model_is_inspected_pulled_and_prepared(published, hub, tmp_path, caplog):
+    write_encoder(tmp_path / "encoder")
+    hub.publish(tmp_path / "encoder")
+    report = outrider("inspect", REPOSITORY).stdout
+    assert ("mean pooling, normalized" in report, "To download" in report) == (True, True)
+    assert outrider("pull", REPOSITORY).returncode == 0
+    assert Path(models_on_disk()[0].model, "1_Pooling/config.json").is_file()
+    assert listed()[REPOSITORY][1:] == ["-", "-"]
+    assert outrider("prepare", REPOSITORY).returncode == 0
+    assert listed()[REPOSITORY][2:] == ["today"]
+    caplog.clear()
+    assert (outrider("rm", REPOSITORY, "-y").returncode, listed(), caplog.text) == (0, {}, "")
 
 
 def test_pull_downloads_no_weights_that_cannot_run(published, hub, own_copy):

@@ -72,7 +72,7 @@ def deletion_of(chosen: Collection[Download]) -> DeleteCacheStrategy:
     return DeleteCacheStrategy(
         expected_freed_size=size_of([*blobs, *(f for f in files if not f.is_symlink())]),
         files=frozenset(files),
-        blobs=frozenset(blobs),
+        blobs=frozenset(blob for blob in blobs if blob.parents[1] not in repositories),
         repos=frozenset(repositories),
         refs=frozenset(),
         snapshots=frozenset(),
