@@ -100,10 +100,18 @@ def _multiply_pairs(unsigned: Value, signed: Value) -> Value:
     return intrinsic(f"llvm.x86.{name}", vector_type(I16, signed.lanes // 2), unsigned, signed)
 
 
+def add_pair_products(total: Value, a: Value, b: Value) -> Value:
+    """Add x86's `vpmaddwd` of 16-bit lanes."""
+    return _in_order(total + _multiply_wide_pairs(a, b))
+
+
 def _widen_pairs(pairs: Value) -> Value:
-    name = "avx512.pmaddw.d.512" if pairs.lanes == 32 else "avx2.pmadd.wd"
-    ones = constant(1, I16, pairs.lanes)
-    return intrinsic(f"llvm.x86.{name}", vector_type(I32, pairs.lanes // 2), pairs, ones)
+    return _multiply_wide_pairs(pairs, constant(1, I16, pairs.lanes))
+
+
+def _multiply_wide_pairs(a: Value, b: Value) -> Value:
+    name = "avx512.pmaddw.d.512" if a.lanes == 32 else "avx2.pmadd.wd"
+    return intrinsic(f"llvm.x86.{name}", vector_type(I32, a.lanes // 2), a, b)
 
 
 def _in_order(total: Value) -> Value:

@@ -5,6 +5,7 @@ import platform
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from llvmlite import binding
 
@@ -16,6 +17,7 @@ from outrider.jit.dot_products import (
     PairsByteDot,
     PairsNarrowDot,
     VnniDot,
+    add_pair_products,
 )
 from outrider.jit.emitter import F16, F32, I8, I16, I32, I64, VOID
 from outrider.jit.values import Value, constant, constants, intrinsic, select
@@ -73,9 +75,15 @@ class InstructionSet:
     sweep: Sweep
     dots: Mapping[int, DotProduct]
     on_trial: bool = False
+    # Whether `add_pair_products` does twice the work of `multiply_add` in the same time.
+    multiplies_pairs: ClassVar[bool] = False
 
     def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
         return a * b + c
+
+    def add_pair_products(self, total: Value, a: Value, b: Value) -> Value:
+        """Add the dot product of the two 16-bit integers in each lane of `a` and of `b`."""
+        return total + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
 
     def from_half(self, bits: Value) -> Value:
         """Widen finite half floats, which are given as 16-bit integers."""
@@ -125,6 +133,11 @@ class _WithFmaAndHalves(InstructionSet):
 
 
 class _ModernX86(_WithFmaAndHalves):
+    multiplies_pairs = True
+
+    def add_pair_products(self, total: Value, a: Value, b: Value) -> Value:
+        return add_pair_products(total, a.view(I16), b.view(I16))
+
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
         name = "llvm.x86.avx512.pshuf.b.512" if indices.lanes == 64 else "llvm.x86.avx2.pshuf.b"
         repeated = constants([*table] * (indices.lanes // 16), I8)

@@ -43,8 +43,11 @@ class CpuPlatform:
     ) -> ModelPlan:
         isa, inventory = self._isa, inventory_of(architecture, use)
         usual = "none" if self._config.dtype == "float32" else checkpoint.default_quantization
+        if (is_encoder := isinstance(architecture, Encoder)) and usual != "none":
+            usual = None  # Eight bits would move its vectors, and change the order of close scores.
         quantization = self._config.quantization or usual
-        weights = CpuWeightPlan(isa, inventory, tensors, quantization, use)
+        int16 = is_encoder and isa.multiplies_pairs and not quantization
+        weights = CpuWeightPlan(isa, inventory, tensors, quantization, use, int16)
         kv = kv_format(isa, weights.full_precision, self._int8_kv)
         return ModelPlan(
             architecture=architecture,

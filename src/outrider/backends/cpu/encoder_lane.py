@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outrider.backends.cpu.batch_tables import CpuBatchTables
+from outrider.backends.cpu.encoder_recorder import EncoderRecorder
 from outrider.backends.cpu.kernels import encoder as kernels
 from outrider.backends.cpu.kernels.small_ops import STRIP
 from outrider.backends.cpu.packed_weights import PackedWeights
-from outrider.backends.cpu.recorder import Pending, Recorder, Tensor
+from outrider.backends.cpu.recorder import Pending, Tensor
 from outrider.backends.cpu.tape import Arguments, Rows, Tape
 from outrider.backends.model_runner import Capacity
 from outrider.backends.pooling import PoolingInput, PoolingJob
@@ -50,7 +51,7 @@ class EncoderLane:
         self._hidden = lazy_floats(tokens, round_up(encoder.hidden_size, BLOCK))
         self._pitch = round_up(encoder.attention.head_size, pool.library.isa.lanes)
         self._tape = Tape(pool.threads)
-        self._ops = Recorder(self._tape, weights, self._batch)
+        self._ops = EncoderRecorder(self._tape, weights, self._batch)
         self.stages = self._record()
 
     def run(self, texts: Sequence[PoolingInput]) -> PoolingJob:
@@ -70,7 +71,7 @@ class EncoderLane:
                 if not number:
                     batch.tokens[: len(own)] = tokens[own]
                     batch.positions[: len(own)] = positions[own]
-                batch.rows.make_one_run(len(own))
+                self._ops.set_rows(len(own))
                 self._token_of_row[: len(own)] = own
                 self._spans[0], self._span_table[: len(spans)] = len(spans), spans
                 self._pool.replay(stage)

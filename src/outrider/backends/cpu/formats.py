@@ -30,6 +30,9 @@ from outrider.weights.quantization import decode
 from outrider.weights.types import WeightType
 
 LAYOUT_VERSION = 5
+# Two rows of this length have a dot product under 2**31. Rounding can lengthen a row of n numbers
+# by half the root of n, and the rest of that allowance is for the error in measuring it.
+INT16_MAX, INT16_ROW_LENGTH, INT16_ROUNDING = 32767, 46300.0, 0.6
 
 
 class BlockLayout(NamedTuple):
@@ -119,6 +122,42 @@ class FloatFormat(PanelFormat):
         else:
             even, odd = (self.isa.from_half(half.to(I16)) for half in (group, group >> 16))
         return [(2 * step, even), (2 * step + 1, odd)]
+
+
+class Int16Format(PanelFormat):
+    """Floats rounded to 16-bit integers. A panel begins with the scale of each lane's row."""
+
+    @classmethod
+    def of(cls, isa: InstructionSet) -> "Int16Format":
+        return cls(isa, WeightType.F32)
+
+    @property
+    def name(self) -> str:
+        return "INT16"
+
+    @property
+    def steps(self) -> int:
+        return BLOCK // 2
+
+    @property
+    def block_bytes(self) -> int:
+        return 4 * self.isa.lanes * self.steps
+
+    def panel_bytes(self, inputs: Any) -> Any:
+        return super().panel_bytes(inputs) + 4 * self.isa.lanes
+
+    def pack(self, rows: ByteArray) -> tuple[bytes, NDArray[Any]]:
+        floats = rows.view(np.float32)
+        length = INT16_ROW_LENGTH - INT16_ROUNDING * floats.shape[1] ** 0.5
+        with np.errstate(all="ignore"):
+            by_length = np.linalg.norm(floats, axis=1, keepdims=True) / np.float32(length)
+            scales = np.maximum(by_length, np.abs(floats).max(axis=1, keepdims=True) / INT16_MAX)
+            codes = np.rint(floats / np.maximum(scales, 1e-18)).astype(np.int16)
+        words = np.hstack([scales.view(np.uint32), codes.view(np.uint32)])
+        return self._across_lanes(words, len(rows), words.shape[1]).tobytes(), scales
+
+    def weights(self, block: BlockLayout, step: Index) -> list[tuple[Index, Value]]:
+        raise NotImplementedError("only the matmul of 16-bit integers reads this format")
 
 
 class BlockFormat(PanelFormat):

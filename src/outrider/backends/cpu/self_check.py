@@ -40,6 +40,7 @@ from outrider.weights.types import WeightType
 
 _TOLERANCES: dict[Quantization | None, float] = {"none": 1e-4, None: 0.05}
 _INT8_KV_TOLERANCE = 0.02
+_INT16_TOLERANCE = 0.002
 _RESUMED_ROWS = 3
 
 
@@ -75,16 +76,18 @@ def check_encoder(library: Library) -> None:
         mlp=Mlp(inner_size=40, activation="gelu_erf", gated=False),
     )
     backend, trial = CpuBackend(library, threads=1), Trial.of(encoder, WeightType.F32)
-    tokens, weights = np.array(trial.batch[0].tokens, np.int32), _packed(backend, trial, "none")
-    lane = EncoderLane(backend.pool, encoder, weights, tokens=len(tokens) ** 2, rows=40)
-    job = lane.run([PoolingInput(tokens, range(at, at + 1)) for at in range(0, len(tokens), 23)])
-    try:
-        while True:
-            next(job)
-    except StopIteration as finished:
-        error = replace(trial, expected=trial.expected[::23]).error_of(np.array(finished.value))
-    if not error < _TOLERANCES["none"]:
-        sys.exit(f"the self-check failed for an encoder, off by {error:.2g}")
+    tokens, expected = np.array(trial.batch[0].tokens, np.int32), trial.expected[::23]
+    texts = [PoolingInput(tokens, range(at, at + 1)) for at in range(0, len(tokens), 23)]
+    for int16, tolerance in (False, _TOLERANCES["none"]), (True, _INT16_TOLERANCE):
+        weights = _packed(backend, trial, None, int16)
+        job = EncoderLane(backend.pool, encoder, weights, 4 * len(tokens), rows=60).run(texts)
+        try:
+            while True:
+                next(job)
+        except StopIteration as finished:
+            error = replace(trial, expected=expected).error_of(np.array(finished.value))
+        if not error < tolerance:
+            sys.exit(f"the self-check failed for an encoder, off by {error:.2g}")
 
 
 EXTRA_CHECKS = {
@@ -98,9 +101,13 @@ def trial_runner(backend: CpuBackend, trial: Trial, quantization: Quantization |
     return CpuRunner(backend.pool, trial.architecture, weights, trial.capacity)
 
 
-def _packed(backend: CpuBackend, trial: Trial, quantization: Quantization | None) -> PackedWeights:
+def _packed(
+    backend: CpuBackend, trial: Trial, quantization: Quantization | None, int16: bool = False
+) -> PackedWeights:
     inventory = Inventory(trial.architecture)
-    plan = CpuWeightPlan(backend.pool.library.isa, inventory, trial.tensors, quantization)
+    plan = CpuWeightPlan(
+        backend.pool.library.isa, inventory, trial.tensors, quantization, int16=int16
+    )
     return PackedWeights(plan, np.frombuffer(b"".join(pack(plan, threads=1)), np.uint8))
 
 

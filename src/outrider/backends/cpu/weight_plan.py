@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from outrider.api.config import Quantization
-from outrider.backends.cpu.formats import PanelFormat, panel_format
+from outrider.backends.cpu.formats import Int16Format, PanelFormat, panel_format
 from outrider.backends.weight_tally import FusedMatrix, Traffic, WeightTally, tensor_of
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.models.inventory import Group, Inventory
 from outrider.models.ops import Matrix
 from outrider.system.arrays import round_up
 from outrider.weights.blocks import BLOCK
-from outrider.weights.quantization import NATIVE_TYPES, Use, running_type
+from outrider.weights.quantization import FLOAT_TYPES, NATIVE_TYPES, Use, running_type
 from outrider.weights.tensor import StoredTensor
 from outrider.weights.types import WeightType
 
@@ -51,6 +51,8 @@ class CpuWeightPlan(WeightTally):
     Attributes:
         packed: Every part, in the order of memory, which is the order in which a pass reads them.
         groups: The parts of each group, which are several if its matrices differ in type.
+
+    With `int16`, which is for encoders, the matmuls' floats become 16-bit integers.
     """
 
     native_types = NATIVE_TYPES
@@ -62,9 +64,12 @@ class CpuWeightPlan(WeightTally):
         tensors: Mapping[str, StoredTensor],
         quantization: Quantization | None,
         use: Use = "target",
+        int16: bool = False,
     ) -> None:
         def type_of(matrix: Matrix) -> WeightType:
             stored = tensor_of(matrix, tensors).type
+            if int16 and stored == WeightType.F32 and matrix.role != "sensitive":
+                return WeightType.F16
             return running_type(stored, quantization, matrix.role, drafting=use != "target")
 
         self.isa = isa
@@ -74,12 +79,22 @@ class CpuWeightPlan(WeightTally):
         self.groups: dict[Group, list[PackedMatrix]] = {group: [] for group in inventory.all_groups}
         offset = 0
         for group, parts in self.groups.items():
-            for kind, matrices in groupby(group, type_of):
-                part = PackedMatrix(tuple(matrices), kind, self.format_of(kind), offset)
+            in_floats = all(type_of(matrix) in FLOAT_TYPES for matrix in group)
+            as_integers = int16 and in_floats and group[0] not in inventory.tables
+            for kind, matrices in (
+                [(WeightType.F16, group)] if as_integers else groupby(group, type_of)
+            ):
+                panels = Int16Format.of(isa) if as_integers else self.format_of(kind)
+                part = PackedMatrix(tuple(matrices), kind, panels, offset)
                 parts.append(part)
                 self.packed.append(part)
                 offset += part.size
         super().__init__(inventory, tensors, self.groups, use)
+
+    @property
+    def type_names(self) -> str:
+        has_int16 = any(isinstance(part.format, Int16Format) for part in self.packed)
+        return "int16+" * has_int16 + super().type_names
 
     def format_of(self, kind: WeightType) -> PanelFormat:
         return panel_format(self.isa, kind, self.full_precision)

@@ -13,6 +13,7 @@ from outrider.backends.cpu.kernels import (
     experts,
     head_rows,
     indexer,
+    int16_matmul,
     kv_cache,
     latent_attention,
     limits,
@@ -115,8 +116,11 @@ def extra_kernels(isa: InstructionSet) -> dict[str, Kernel]:
 
 
 def encoder_kernels(isa: InstructionSet) -> dict[str, Kernel]:
-    generators = encoder.store_heads, encoder.attend_to_text
-    return {each.__name__: Kernel(partial(each, isa)) for each in generators}
+    generators = encoder.store_heads, encoder.attend_to_text, int16_matmul.matmul_int16
+    return {each.__name__: Kernel(partial(each, isa)) for each in generators} | {
+        "round_rows": Kernel(partial(int16_matmul.round_rows, isa, None)),
+        "round_gelu_rows": Kernel(partial(int16_matmul.round_rows, isa, "gelu_erf")),
+    }
 
 
 # Each of these is compiled apart, when a model first needs one of its kernels.
