@@ -27,7 +27,8 @@ from outrider.system.progress import format_bytes
 TOPICS = ("a river", "bread", "winter", "an old map", "copper", "the market")
 HANG_UP_SHARE, SWITCHES = 0.15, 5
 PLAIN = {"speculation": "off"}
-CONTEXT = ("--max-model-len", 2048, "--kv-cache-tokens", 4096)
+# Small, so that weights are most of a share, and a model that stayed would pass the budget.
+CONTEXT = ("--max-model-len", 256, "--kv-cache-tokens", 512)
 
 
 def case(model: str, number: int) -> dict[str, Any]:
@@ -87,9 +88,9 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=6)
     arguments = parser.parse_args()
     expected, shares = one_by_one(arguments.models)
-    budget = int(1.02 * max(map(sum, itertools.combinations(shares, arguments.fit))))
+    budget = round(max(map(sum, itertools.combinations(shares, arguments.fit))) + 10**7, -6)
     sizes, done = [0], threading.Event()
-    with child_server(*arguments.models, *CONTEXT, "--memory-limit", budget) as server:
+    with child_server(*arguments.models, *CONTEXT, "--memory-limit", f"{budget // 10**6}MB") as server:
 
         def watch() -> None:
             while not done.wait(0.02):

@@ -66,6 +66,7 @@ def test_served_names_pass_and_are_what_is_listed():
 def test_every_route_that_takes_a_model_gives_the_404(http):
     fields = {"/detokenize": {"tokens": [5]}}
     fields["/infill"] = {"input_prefix": "a", "input_suffix": "b"}
+    fields |= {each: {"query": "a", "documents": ["b"]} for each in POST_ROUTES if "rerank" in each}
     for route, shape in POST_ROUTES.items():
         chats = "messages" in shape.model_fields
         usual = {"messages": [{"role": "user", "content": "a"}]} if chats else {"prompt": "a"}

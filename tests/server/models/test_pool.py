@@ -28,7 +28,7 @@ class FakeHost:
     def __init__(self, budget, sizes):
         self.budget, self.sizes, self.resident, self.peak, self.loads = budget, sizes, set(), 0, []
 
-    def plan(self, config):
+    def plan(self, config, known):
         description = Description(task="embed", context=1, memory=self.sizes[config.model])
         return Planned(description, lambda: self._load(config.model))
 

@@ -41,9 +41,9 @@ class Host:
         self._turns, self._starting = Turns(), threading.Lock()
         self._backends: dict[object, Backend] = {}
 
-    def plan(self, config: Config) -> Planned:
+    def plan(self, config: Config, known: Description | None = None) -> Planned:
         """Check the model, download what is missing, and work out its share of the memory."""
-        if (task := task_of(config)) != "generate":
+        if (task := known.task if known else task_of(config)) != "generate":
             pooling = plan_pooling(replace(config, memory_limit=config.memory_limit or self.budget))
             pooling = pooling.downloaded()
             description = Description(

@@ -237,9 +237,11 @@ class ModelPool(Models):
         task.add_done_callback(lambda _: self._rebalance())
 
     async def _plan(self, slot: Slot, is_wanted: bool = True) -> Planned | None:
+        config, known = slot.offer.config, slot.description
         try:
-            planned = await _on_a_thread(lambda: self._host.plan(slot.offer.config))
+            planned = await _on_a_thread(lambda: self._host.plan(config, known))
         except Exception as error:
+            slot.description = None if slot.phase == "planning" else slot.description
             _fail(slot, error, is_wanted)
             return None
         if slot.phase in ("absent", "planning"):
