@@ -72,7 +72,7 @@ def test_pull_downloads_no_weights_that_cannot_run(published, hub, own_copy):
     edit_json(own_copy / "config.json", model_type="mamba")
     hub.publish(own_copy)
     assert_one_error_line(outrider("pull", REPOSITORY), "has the architecture 'mamba'")
-    assert (hub.sent(".safetensors"), listed()[REPOSITORY][-1]) == (0, "incomplete")
+    assert ([*published.rglob("*.safetensors")], listed()[REPOSITORY][-1]) == ([], "incomplete")
     assert (outrider("rm", REPOSITORY, "-y").returncode, published.exists()) == (0, False)
 
 
