@@ -1,14 +1,21 @@
 """Tiny random embedders and rerankers, written by transformers, and its results for them."""
 
 import json
+import re
 import string
+from contextlib import closing
 
+import gguf
 import tokenizers
 import torch
 import transformers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
+from outrider.api.config import Config
+from outrider.loading.pooling import load_pooling, plan_pooling
+from outrider.service.pooling import PoolingService
 from tests.support.checkpoints import CORPUS
+from tests.support.gguf_files import finish, read_tensors
 
 SPECIAL_TOKENS = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]"]
 _CHARACTERS = string.ascii_lowercase + string.digits
@@ -95,3 +102,41 @@ def _wordpiece(family):
     tokenizer.post_processor = frame(("[SEP]", 2), ("[CLS]", 0))
     tokenizer.add_special_tokens(SPECIAL_TOKENS)
     return tokenizer
+
+
+def write_encoder_gguf(path, folder, kind=gguf.GGMLQuantizationType.F32, pooling=None):
+    """Convert as llama.cpp does, which drops BERT's pooler and RoBERTa's first positions."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    writer, first = gguf.GGUFWriter(path, "bert"), 0 if config.model_type == "bert" else 2
+    writer.add_context_length(config.max_position_embeddings - first)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_layer_norm_eps(config.layer_norm_eps)
+    writer.add_token_type_count(config.type_vocab_size)
+    if pooling:
+        writer.add_pooling_type(pooling)
+    writer.add_tokenizer_model("bert")
+    words = [t[2:] if t.startswith("##") else f"\u2581{t}" for t in VOCABULARY[5:]]
+    writer.add_token_list([*SPECIAL_TOKENS, *words])
+    writer.add_token_types([gguf.TokenType.CONTROL] * 5 + [gguf.TokenType.NORMAL] * len(words))
+    writer.add_bos_token_id(0)
+    writer.add_sep_token_id(2)
+    writer.add_unk_token_id(3)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, config.num_hidden_layers)
+    for stored, values in read_tensors(folder).items():
+        source = re.sub(r"^(bert|roberta)\.", "", stored)
+        source = re.sub(r"^classifier\.(?=weight|bias)", "classifier.out_proj.", source)
+        if not source.startswith("pooler"):
+            name = names.get_name(source, (".weight", ".bias"))
+            values = values[first:] if "position" in name else values
+            own = kind if name.startswith("blk") and values.ndim == 2 else kind.F32
+            writer.add_tensor(name, gguf.quantize(values, own), raw_dtype=own)
+    finish(writer)
+    return path
+
+
+def serving(model, shared=None, **settings):
+    config = Config(model=str(model), **{"threads": 1} | settings)
+    return closing(PoolingService(load_pooling(config, plan_pooling(config), shared)))

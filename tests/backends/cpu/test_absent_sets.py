@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 from outrider.backends.cpu import backend
-from outrider.backends.cpu.kernels.catalogue import all_kernels, extra_kernels
-from outrider.backends.cpu.self_check import check, check_extra
+from outrider.backends.cpu.kernels.catalogue import all_kernels, encoder_kernels, extra_kernels
+from outrider.backends.cpu.self_check import check, check_encoder, check_extra
 from outrider.jit.compiler import Library, compile_kernels
 from outrider.jit.dot_products import DotProduct
 from outrider.jit.emitter import I32
@@ -30,12 +30,13 @@ pytestmark = pytest.mark.absent_set
 LEFT_OUT = [isa for isa in FASTEST_FIRST.values() if isa.name not in INSTRUCTION_SETS]
 COMPILE = """
 import sys
-from outrider.backends.cpu.kernels.catalogue import all_kernels, extra_kernels
+from outrider.backends.cpu.kernels.catalogue import all_kernels, encoder_kernels, extra_kernels
 from outrider.jit.compiler import compile_kernels
 from outrider.jit.instruction_sets import FASTEST_FIRST
 
 isa = FASTEST_FIRST[sys.argv[1]]
 compile_kernels(all_kernels(isa) | all_kernels(isa, int8_kv=True) | extra_kernels(isa), isa)
+compile_kernels(encoder_kernels(isa), isa)
 """
 
 
@@ -64,7 +65,7 @@ def test_the_self_check_passes_and_every_tile_is_exact(isa, tmp_path):
         if platform.machine() == "x86_64":
             subprocess.run([sys.executable, "-c", COMPILE, isa.name], check=True)
         isa = in_portable_arithmetic(isa)
-    usual = all_kernels(isa) | extra_kernels(isa)
+    usual = all_kernels(isa) | extra_kernels(isa) | encoder_kernels(isa)
     kernels = usual | all_kernels(isa, int8_kv=True)
     if is_emulated:
         library = EmulatedLibrary(kernels, isa, tmp_path)
@@ -78,6 +79,7 @@ def test_the_self_check_passes_and_every_tile_is_exact(isa, tmp_path):
         library.kernels = usual  # Without the 8-bit KV cache's kernels, it is the one of floats.
         check(library)
         check_extra(library)
+        check_encoder(library)
         for kind in SCHEMES:
             multiply, x, weights = matmuls.on_whole_numbers(library, kind)
             tallest = multiply(2 * isa.tile.rows + 1)
