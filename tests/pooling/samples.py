@@ -5,7 +5,7 @@ from tests.support.checkpoints import CORPUS
 
 QUERY = "When does the herd cross?"
 # They lie on both sides of a span, of a chunk of keys, and of a pass.
-TEXTS = ["the", "Rivers, 42 of them!", CORPUS, CORPUS[40:] * 3, CORPUS * 8, "they wait"]
+TEXTS = ["the", "Rivers, 42 of them!", CORPUS, CORPUS[40:] * 3, CORPUS * 7, "they wait"]
 
 
 def vectors(service, texts=TEXTS, **options):

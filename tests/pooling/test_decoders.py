@@ -78,7 +78,7 @@ def test_long_rope_gives_each_text_its_own_factors(tmp_path):
         np.testing.assert_allclose(vectors(service), unit(np.array(expected)), atol=1e-5)
 
 
-@pytest.mark.parametrize("case", ["gemma3", "qwen3_5"])
+@pytest.mark.parametrize("case", ["gemma3", "qwen3.5"])
 def test_hybrid_models_embed_more_texts_than_they_have_state_for(case, tmp_path):
     MODERN_CASES[case].write(tmp_path)
     texts = [*TEXTS, *["a b"] * 30]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from outrider.api.errors import RequestError
-from outrider.server.dialects.body import parse_body
+from outrider.server.dialects.body import check_fields, parse_body
 from outrider.server.dialects.pooling import MAX_INPUTS, POOLING_ROUTES
 from tests.pooling.samples import QUERY, TEXTS, ids, reranked, unit, vectors
 from tests.support.encoders import serving
@@ -24,6 +24,7 @@ def services(embedder, reranker):
 def post(services):
     def answer(route, **fields):
         body = parse_body(json.dumps(fields).encode(), POOLING_ROUTES[route])
+        check_fields(body)
         return json.loads(json.dumps(asyncio.run(body.answer(services[body.task]))))
 
     return answer

@@ -97,7 +97,8 @@ def test_long_texts_are_refused_unless_truncation_is_asked_for(own_embedder):
 )
 def test_what_is_not_supported_is_refused_by_name(own_embedder, file, changes, words):
     edit_json(own_embedder / file, **changes)
-    assert task_of(config := Config(model=str(own_embedder))) == "embed"
+    config = Config(model=str(own_embedder))
+    assert task_of(config) == "embed"
     with pytest.raises(ModelError, match=words):
         plan_pooling(config)
 

@@ -1,5 +1,6 @@
 """The 8-bit KV cache: near the reference, half the size, and as exact as the 16-bit one."""
 
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,9 +10,10 @@ from outrider import SamplingParams
 from outrider.backends.cpu.backend import CpuBackend
 from outrider.backends.cpu.library import load_library
 from outrider.backends.cpu.self_check import trial_runner
-from outrider.backends.trial_models import Windows
+from outrider.backends.trial_models import Trial, Windows
 from outrider.jit.instruction_sets import choose
 from outrider.models.ops import AttentionSpec, Matrix, Rope
+from outrider.weights.types import WeightType
 from tests.backends.cpu.test_state import (
     LARGE_HEADS,
     SLIDING,
@@ -120,3 +122,15 @@ def test_nor_does_a_head(tmp_path, name):
     target = write_folder(tmp_path / "target", num_hidden_layers=TARGET_LAYERS)
     head = CASES[name].write(tmp_path / "head", target)
     assert assert_fast_equals_plain(head.target, **draft_setting(head))
+
+
+def test_back_ends_for_both_types_of_cache_share_their_threads():
+    trial = Trial.of(Windows(), WeightType.F32)
+    with closing(CpuBackend(load_library(choose(None)), threads=2)) as floats:
+        twin, own = floats.with_kv_cache(int8=True), CpuBackend(load_library(choose(None), True), 1)
+        assert twin.pool.board is floats.pool.board
+        shared, alone, exact = (
+            trial_runner(each, trial, None).all_logits(trial.batch) for each in (twin, own, floats)
+        )
+    np.testing.assert_array_equal(shared, alone)
+    assert not np.array_equal(shared, exact)

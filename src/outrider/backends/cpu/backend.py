@@ -1,5 +1,6 @@
 """Plans and loads models on the CPU. A target and its drafters share one pool of threads."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import cast
 
@@ -87,6 +88,17 @@ class CpuBackend:
         if head:
             attached = PackedHead(cast(DraftHead, head.architecture), self._packed(head))
         return CpuRunner(self.pool, plan.architecture, weights, capacity, attached)
+
+    def with_kv_cache(self, int8: bool) -> "CpuBackend":
+        """Return this back end with the kernels for a KV cache's type, on the same threads.
+
+        Close only the original.
+        """
+        twin = copy.copy(self)
+        twin.pool = copy.copy(self.pool)
+        twin.pool.library = library = load_library(self.pool.library.isa, int8)
+        twin.setup = self.setup.replace(self.pool.library.digest, library.digest)
+        return twin
 
     def load_encoder(self, plan: ModelPlan, lanes: Sequence[int], rows: int) -> list[EncoderLane]:
         """Load an encoder, with a lane for each of these numbers of tokens."""
