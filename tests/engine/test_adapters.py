@@ -141,6 +141,12 @@ def test_the_prefix_cache_is_keyed_by_adapters_and_scales(model):
     assert len({reply.logprobs[0].logprob for reply in cold}) == len(mixes)
 
 
+def test_an_adapter_at_scale_zero_is_not_run(model):
+    with service_of(model) as service:
+        [prepared], _ = service.prepare(service.request(["the"], PARAMS, adapters=((0, 0.0),)))
+    assert (prepared.options.adapters, prepared.params.cache_salt) == ((), None)
+
+
 def test_widths_that_end_inside_a_block_and_numbers_too_small_for_halves(tmp_path):
     base = write_folder(tmp_path / "base", hidden_size=72, intermediate_size=100, head_dim=10)
     folder, tokens = (

@@ -62,6 +62,17 @@ def test_bad_scales_are_refused(http, lora, message):
         set_default_scales(http.service, json.dumps(lora).encode())
 
 
+@pytest.mark.parametrize("body", [b"", b"[", b'[], "more": 1', b"\xff"])
+def test_default_scales_must_be_json(http, body):
+    assert http.post("/lora-adapters", content=body).status_code == 400
+
+
+def test_a_name_means_that_adapter_alone(http):
+    assert reply(http, model="sql") == reply(http, lora=scales(0, 1))
+    both = ASK | {"model": "sql", "lora": scales(1)}
+    assert "leave out lora" in http.post("/v1/completions", json=both).text
+
+
 def test_default_scales_can_be_set(http, adapters):
     service, usual, second = http.service, reply(http), reply(http, lora=scales(0, 2))
     fingerprint, listed = service.fingerprint, described_adapters(service)

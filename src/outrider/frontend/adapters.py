@@ -39,11 +39,9 @@ class AdapterChoices:
                 raise RequestError(f"the model {name!r} is an adapter, so leave out lora", "lora")
             given = ((self.id_of(name), 1.0),)
         scales = _defaults(self.all) if given is None else self._checked(given)
-        if not scales:
-            return request
-        params = with_changes(
-            request.params, cache_salt=_digest((request.params.cache_salt, scales))
-        )
+        params = request.params
+        if scales:
+            params = with_changes(params, cache_salt=_digest((params.cache_salt, scales)))
         return replace(request, params=params, options=replace(request.options, adapters=scales))
 
     def id_of(self, name: str) -> int:

@@ -1,10 +1,12 @@
 """llama.cpp's ways to list LoRA adapters and to scale them. None of them can name a path."""
 
+import json
 from collections.abc import Iterable
 
 from pydantic import StrictInt
 
 from outrider.api.adapters import AdapterScales
+from outrider.api.errors import RequestError
 from outrider.frontend.frontend import Frontend
 from outrider.server.dialects.base import Json
 from outrider.server.dialects.body import ListOf, RequestModel, parse_body
@@ -36,6 +38,10 @@ def described_adapters(frontend: Frontend) -> list[Json]:
 def set_default_scales(frontend: Frontend, data: bytes) -> Json:
     """The body is what a request has as its `lora`, and so is checked as that field."""
     check_structure(data, "the request body")
-    body = parse_body(b'{"lora": %b}' % data.removeprefix(b"\xef\xbb\xbf"), _ScalesBody)
+    try:
+        given = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"the request body is not valid JSON: {error}") from None
+    body = parse_body(json.dumps({"lora": given}).encode(), _ScalesBody)
     frontend.adapters.set_default_scales(scales_of(body.lora))
     return {"success": True}
