@@ -90,7 +90,9 @@ def main() -> None:
     expected, shares = one_by_one(arguments.models)
     budget = round(max(map(sum, itertools.combinations(shares, arguments.fit))) + 10**7, -6)
     sizes, done = [0], threading.Event()
-    with child_server(*arguments.models, *CONTEXT, "--memory-limit", f"{budget // 10**6}MB") as server:
+    with child_server(
+        *arguments.models, *CONTEXT, "--memory-limit", f"{budget // 10**6}MB"
+    ) as server:
 
         def watch() -> None:
             while not done.wait(0.02):

@@ -145,6 +145,7 @@ def test_the_model_is_described(http, client):
         (lambda c: c.chat("qwen3:8b", [USER]), 404, "this server has herd:1b"),
         (lambda c: c.show("qwen3:8b"), 404, "not served here"),
         (lambda c: c.pull("qwen3:8b"), 404, "cannot download"),
+        (lambda c: c.copy("herd:1b", "other"), 404, "cannot change this server's models"),
         (lambda c: c.embed("herd:1b", "the"), 400, "does not embed"),
         (lambda c: c.generate("herd:1b", "a", template="{{ .Prompt }}"), 400, "template is not"),
         (lambda c: c.generate("herd:1b", "a", images=[b"x"]), 400, "no images"),

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import starmap
 
 from outrider.frontend.frontend import FrontendModel
+from outrider.server.models.offer import Description
 from outrider.server.models.slot import Slot
 from outrider.server.settings import KEY_VARIABLE, ServerSettings
 from outrider.service.pooling import PoolingService
@@ -13,8 +14,8 @@ from outrider.system.progress import format_bytes
 
 _QUESTION = "Why is the sky blue?"
 _EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
-    "continue": ("completions", {"prompt": "The sky is blue because"}),
     "generate": ("chat/completions", {"messages": [{"role": "user", "content": _QUESTION}]}),
+    "continue": ("completions", {"prompt": "The sky is blue because"}),
     "embed": ("embeddings", {"input": _QUESTION}),
     "rerank": ("rerank", {"query": _QUESTION, "documents": ["Air scatters light.", "Cats purr."]}),
 }
@@ -46,11 +47,16 @@ def pool_banner(
     lines = [f"{'' if number else 'Models':<10}{row}" for number, row in enumerate(rows)]
     lines.append(f"Memory    {format_bytes(budget)} for all")
     lines.append(f"Loading   on first use; unloading {idle}when another needs the room")
-    tasks = {slot.offer.name: slot.description.task for slot in slots if slot.description}
-    name = min(tasks, key=lambda each: tasks[each] != "generate", default="MODEL")
-    route, fields = _EXAMPLES[tasks.get(name, "generate")]
+    kinds = {_kind(s.description): s.offer.name for s in reversed(slots) if s.description}
+    kind = next((each for each in _EXAMPLES if each in kinds), "generate")
+    name, (route, fields) = kinds.get(kind, "MODEL"), _EXAMPLES[kind]
     body = json.dumps({"model": name, **fields}).replace("'", "\\u0027")  # for the shell's quotes
     return "\n".join([*lines, _address(url, settings, route, body)])
+
+
+def _kind(description: Description) -> str:
+    is_base_model = description.task == "generate" and not description.chat_template
+    return "continue" if is_base_model else description.task
 
 
 def _remark(slot: Slot) -> str:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import httpx
+import ollama
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -17,7 +18,12 @@ from outrider.loading.share import plan_within
 from outrider.server.dialects.model_names import matching_name
 from outrider.server.models import catalogue, pool
 from outrider.server.models.catalogue import Catalogue
+from outrider.server.models.offer import Offer
+from outrider.weights.ollama.store import ollama_models
 from tests.support.checkpoints import write_folder
+from tests.support.encoders import write_encoder
+from tests.support.gguf_files import write_gguf
+from tests.support.ollama_store import write_ollama_model
 from tests.support.pools import loaded_names, offer, pool_client
 from tests.support.running import client_of, server_process, wait_until
 
@@ -157,6 +163,37 @@ def test_the_command_serves_named_models_and_a_folder_of_them(target, draft, tmp
         assert f"Models    {target} (generate" in server.banner
         assert ask(http, "b")["choices"] == alone["b"]
         assert ask(http, str(target))["choices"] == alone["a"]
+
+
+def test_one_server_has_ollamas_models_an_embedder_and_a_reranker(target, tmp_path, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "store"))
+    write_gguf(file := tmp_path / "model.gguf", target)
+    params = {"temperature": 0.5, "stop": ["a", "b"], "num_predict": 3}
+    write_ollama_model(tmp_path / "store", "pirate:1b", file, system="Arr.", params=params)
+    write_ollama_model(tmp_path / "store", "hollow", file, system="Gone.")
+    next(f for f in (tmp_path / "store/blobs").iterdir() if f.read_bytes() == b"Gone.").unlink()
+    found = [Offer(Config(model=each.name, threads=1)) for each in ollama_models()]
+    for task in ("embed", "rerank"):
+        found.append(offer(task, write_encoder(tmp_path / task, task=task)))
+    with pool_client(scan=lambda: found) as http:
+        client = ollama.Client(http.url)
+        assert client.generate("pirate:1b", "the", options={"stop": []}).eval_count <= 3
+        shown = http.post("/api/show", json={"name": "pirate:1b"}).json()
+        assert shown["system"] == "Arr."
+        assert {'stop "b"', "num_predict 3"} <= set(shown["parameters"].splitlines())
+        with pytest.raises(ollama.ResponseError, match="'hollow:latest' cannot be loaded"):
+            client.chat("hollow", [{"role": "user", "content": "the"}])
+
+        [vector] = client.embed("embed", "the herd").embeddings
+        unnamed = http.post("/v1/embeddings", json={"input": "the herd"}).json()
+        assert unnamed["data"][0]["embedding"] == vector
+        ranked = http.post("/v1/rerank", json={"query": "the", "documents": ["herd", "river"]})
+        assert len(ranked.json()["results"]) == 2
+        assert loaded_names(http) == {"pirate:1b", "embed", "rerank"}
+        weights = weakref.ref(http.pool.loaded()[1].served)
+        assert client.embed("embed", "the herd", keep_alive=0).embeddings == [vector]
+        wait_until(lambda: weights() is None)
+        assert samples(http, "outrider_pooled_texts_total") == {"embed": 3, "rerank": 2}
 
 
 def test_a_share_leaves_room_for_others_but_not_at_the_cost_of_the_context(tmp_path):

@@ -67,6 +67,14 @@ _REFUSALS = {
     "500": "The model cannot be loaded",
     "503": "The server is loading or stopping",
 }
+# Other servers' routes, with which a request would write files or open a path of its choice.
+_OPERATORS_WORK = {
+    "/api/delete": "run `outrider rm` there",
+    **dict.fromkeys(("/api/create", "/api/copy"), "name the model in the server's config file"),
+    **dict.fromkeys(
+        ("/v1/load_lora_adapter", "/v1/unload_lora_adapter"), "start it with --lora-modules"
+    ),
+}
 _JSON: Json = {"application/json": {"schema": {}}}
 
 
@@ -105,6 +113,8 @@ def _refusal_of_unknown_routes(app: FastAPI) -> ASGIApp:
 
     async def refuse(scope: Scope, _receive: Receive, _send: Send) -> None:
         path = scope["path"][:200]
+        if advice := _OPERATORS_WORK.get(path):
+            raise HTTPException(404, f"a request cannot change this server's models; {advice}")
         hint = did_you_mean(path, [*posts, *gets]) or "."
         raise HTTPException(404, f"{path!r} is not a route{hint} This server has {served}")
 

@@ -1,6 +1,8 @@
 """Ollama's routes that describe models: `/api/tags`, `show`, `ps`, `pull` and `version`."""
 
+import json
 import time
+from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
@@ -10,6 +12,7 @@ from outrider.frontend.frontend import mentions_reasoning
 from outrider.server.dialects.base import Json, RequestBody
 from outrider.server.dialects.body import parse_body
 from outrider.server.dialects.model_names import MODEL_NOT_FOUND
+from outrider.server.dialects.ollama.request import Options
 from outrider.server.dialects.ollama.writer import timestamp
 from outrider.server.http.responder import json_response
 from outrider.server.http.state import AppState
@@ -19,6 +22,7 @@ from outrider.system.json_limits import check_structure
 
 # Clients compare this with the release of Ollama that brought a feature, such as logprobs.
 _OLLAMA_VERSION = "0.13.0"
+_OPTION_NAMES = {"max_tokens": "num_predict", "repetition_penalty": "repeat_penalty"}
 _FOREVER_SECONDS = 100 * 365 * 86_400
 
 
@@ -105,11 +109,21 @@ def _shown(slot: Slot, description: Description) -> Json:
     }
     return {
         "template": description.chat_template or "",
+        "system": description.system_prompt or "",
+        "parameters": "\n".join(_parameters(description.defaults)),
         "details": _details(files),
         "model_info": facts,
         "capabilities": _capabilities(description),
         "modified_at": timestamp(slot.offer.modified),
     }
+
+
+def _parameters(defaults: Mapping[str, object]) -> Iterator[str]:
+    """Write the model's sampling defaults as the lines of a Modelfile."""
+    for name, value in defaults.items():
+        if (name := _OPTION_NAMES.get(name, name)) in Options.model_fields and value is not None:
+            values = value if isinstance(value, list | tuple) else [value]
+            yield from (f"{name} {json.dumps(each, ensure_ascii=False)}" for each in values)
 
 
 def _details(files: Files) -> Json:

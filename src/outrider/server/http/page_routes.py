@@ -90,7 +90,7 @@ async def _state_of(models: Models, name: str | None) -> Json:
     if not choices:
         raise HTTPException(503, "it has no model that generates text")
     if name not in choices:
-        name = next((each for each, slot in choices.items() if slot.served), next(iter(choices)))
+        name = max(choices, key=lambda each: _fitness(choices[each]))
     description, engine = choices[name].description, choices[name].served
     assert description
     assert not isinstance(engine, PoolingService)
@@ -99,7 +99,7 @@ async def _state_of(models: Models, name: str | None) -> Json:
         "models": [*choices],
         "loaded": engine is not None,
         "chats": description.chat_template is not None,
-        "temperature": description.temperature,
+        "temperature": description.defaults.get("temperature"),
         "drafters": engine.frontend.drafters if engine else {},
         "reasons": REASONS_IN_WORDS,
         "engines": await engine.snapshots() if engine else {},
@@ -108,3 +108,8 @@ async def _state_of(models: Models, name: str | None) -> Json:
 
 def _adapters(slot: Slot) -> list[str | None]:
     return [None, *(each.name for each in slot.offer.config.adapters)]
+
+
+def _fitness(slot: Slot) -> tuple[bool, bool]:
+    """Rank the models that the page could begin with."""
+    return bool(slot.served), bool(slot.description and slot.description.chat_template)

@@ -71,7 +71,8 @@ class Host:
             memory=memory,
             on_gpu=target.is_on_gpu,
             chat_template=chat_format.template.source if chat_format else None,
-            temperature=defaults.get("temperature"),
+            system_prompt=plan.config.system_prompt,
+            defaults=defaults,
         )
         return Planned(
             description,

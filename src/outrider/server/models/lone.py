@@ -79,5 +79,6 @@ def _described(served: Served) -> Description:
         memory=files.size,
         on_gpu=on_gpu,
         chat_template=model.chat_format.template.source if model.chat_format else None,
-        temperature=model.defaults.get("temperature"),
+        system_prompt=model.config.system_prompt,
+        defaults=model.defaults,
     )

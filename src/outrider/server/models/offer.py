@@ -74,4 +74,5 @@ class Description:
     memory: int = 0
     on_gpu: bool = False
     chat_template: str | None = None
-    temperature: float | None = None
+    system_prompt: str | None = None
+    defaults: Mapping[str, object] = field(default_factory=dict)
