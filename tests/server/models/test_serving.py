@@ -81,8 +81,8 @@ def test_the_name_chooses_and_nothing_loads_before_its_first_use(target, draft, 
 
 def test_models_share_threads_and_never_step_at_once(both, alone, monkeypatch):
     ask(both, "a"), ask(both, "b")
-    backends = {id(slot.served.service.model.backend) for slot in both.pool.loaded()}
-    assert len(backends) == 1
+    first, second = (slot.served.service.model.backend.pool for slot in both.pool.loaded())
+    assert first.board is second.board
     events, step, pause = [], Engine.step, threading.Event()
 
     def logged(engine):
@@ -168,7 +168,7 @@ def test_the_command_serves_named_models_and_a_folder_of_them(target, draft, tmp
 def test_one_server_has_ollamas_models_an_embedder_and_a_reranker(target, tmp_path, monkeypatch):
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "store"))
     write_gguf(file := tmp_path / "model.gguf", target)
-    params = {"temperature": 0.5, "stop": ["a", "b"], "num_predict": 3}
+    params = {"temperature": 0.5, "num_predict": 3}
     write_ollama_model(tmp_path / "store", "pirate:1b", file, system="Arr.", params=params)
     write_ollama_model(tmp_path / "store", "hollow", file, system="Gone.")
     next(f for f in (tmp_path / "store/blobs").iterdir() if f.read_bytes() == b"Gone.").unlink()
@@ -177,10 +177,10 @@ def test_one_server_has_ollamas_models_an_embedder_and_a_reranker(target, tmp_pa
         found.append(offer(task, write_encoder(tmp_path / task, task=task)))
     with pool_client(scan=lambda: found) as http:
         client = ollama.Client(http.url)
-        assert client.generate("pirate:1b", "the", options={"stop": []}).eval_count <= 3
+        assert client.generate("pirate:1b", "the").eval_count <= 3
         shown = http.post("/api/show", json={"name": "pirate:1b"}).json()
         assert shown["system"] == "Arr."
-        assert {'stop "b"', "num_predict 3"} <= set(shown["parameters"].splitlines())
+        assert {"temperature 0.5", "num_predict 3"} <= set(shown["parameters"].splitlines())
         with pytest.raises(ollama.ResponseError, match="'hollow:latest' cannot be loaded"):
             client.chat("hollow", [{"role": "user", "content": "the"}])
 

@@ -91,7 +91,7 @@ def test_a_race_that_hangs_says_that_the_server_is_gone(visit, url, go_on):
     page = visit(f"{url}/#race", **PHONE)
     submit(page, "race", "the", limit=40)
     expect(page.locator(".lane .speed").first).to_have_text("13 tokens timed")
-    page.route("**/page/state", lambda route: route.abort())
+    page.route("**/page/state*", lambda route: route.abort())
     expect(page.get_by_text("the server does not answer")).to_be_in_viewport()
 
 
@@ -138,7 +138,7 @@ def test_the_planner_says_in_words_why_nothing_was_drafted(visit, url):
         state["engines"]["0"]["totals"]["stood_down"] = {Reason.CATCH_UP: 9}
         route.fulfill(json=state)
 
-    page = visit(url, prepare=lambda page: page.route("**/page/state", idle))
+    page = visit(url, prepare=lambda page: page.route("**/page/state*", idle))
     expect(page.locator("#acceptance")).to_contain_text("would spend longer reading this prompt")
     page.unroute_all(behavior="wait")
 

@@ -1,6 +1,5 @@
 """Ollama's routes that describe models: `/api/tags`, `show`, `ps`, `pull` and `version`."""
 
-import json
 import time
 from collections.abc import Iterator, Mapping
 from importlib.metadata import version
@@ -122,8 +121,7 @@ def _parameters(defaults: Mapping[str, object]) -> Iterator[str]:
     """Write the model's sampling defaults as the lines of a Modelfile."""
     for name, value in defaults.items():
         if (name := _OPTION_NAMES.get(name, name)) in Options.model_fields and value is not None:
-            values = value if isinstance(value, list | tuple) else [value]
-            yield from (f"{name} {json.dumps(each, ensure_ascii=False)}" for each in values)
+            yield f"{name} {value}"
 
 
 def _details(files: Files) -> Json:

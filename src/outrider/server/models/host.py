@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from outrider.api.config import Config
+from outrider.backends.cpu.backend import CpuBackend, CpuPlatform
 from outrider.backends.interface import Backend, Platform
 from outrider.frontend.chat.format import chat_format_of
 from outrider.frontend.defaults import read_generation_config
@@ -86,12 +87,16 @@ class Host:
             backend.close()
 
     def _backend(self, config: Config, platform: Platform) -> Backend:
-        key = type(platform), config.dtype, config.kv_cache_dtype, config.enforce_eager
+        """Return a back end on the shared threads, with the kernels for the model's KV cache."""
+        is_cpu = isinstance(platform, CpuPlatform)
+        key = None if is_cpu else ("torch", config.kv_cache_dtype)
         with self._starting:
             if key not in self._backends:
                 self._backends[key] = platform.start()
                 self._backends[key].turns = self._turns
-            return self._backends[key]
+            if isinstance(backend := self._backends[key], CpuBackend):
+                return backend.with_kv_cache(int8=config.kv_cache_dtype == "int8")
+            return backend
 
 
 def settle_garbage() -> None:
