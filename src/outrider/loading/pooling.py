@@ -91,7 +91,7 @@ class PoolingPlan:
     def needed_bytes(self) -> int:
         network, weights, lanes = self.model.network, self.plan.weights, self.lane_tokens
         fixed = weights.size + _TOKENIZER_BYTES_PER_TOKEN * len(self.tokenizer.pieces)
-        buffers = 2 * self.rows * weights.row_bytes
+        buffers = 2 * self.rows * (weights.row_bytes - 4 * network.vocab_size)  # with no logits
         if isinstance(network, Encoder):
             return fixed + len(lanes) * buffers + sum(lanes) * bytes_per_token(network)
         capacity, sizes = self.capacity(), self.plan.state_bytes
