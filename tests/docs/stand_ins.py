@@ -9,6 +9,7 @@ from functools import cached_property
 
 from tests.docs.manual import ROOT
 from tests.support.checkpoints import write_folder
+from tests.support.encoders import write_encoder
 from tests.support.gguf_files import write_gguf
 from tests.support.heads.cases import CASES, TARGET_LAYERS
 
@@ -16,6 +17,8 @@ from tests.support.heads.cases import CASES, TARGET_LAYERS
 _NAMES = {
     r"HuggingFaceTB/SmolLM2-135M-Instruct|SMALLER_MODEL|DRAFT": "draft",
     r"HuggingFaceTB/SmolLM2-\S+|MODEL": "target",
+    r"sentence-transformers/\S+": "embedder",
+    r"cross-encoder/\S+": "reranker",
     r"Qwen/Qwen3-8B|my-moe": "deep_target",
     r"z-lab/Qwen3-8B-DFlash-b16|my-moe-dflash2": "dflash_head",
     r"RedHatAI/Qwen3-8B-speculator\.eagle3": "eagle3_head",
@@ -44,6 +47,14 @@ class StandIns:
     @cached_property
     def deep_target(self):
         return write_folder(self.folder / "deep", num_hidden_layers=TARGET_LAYERS)
+
+    @cached_property
+    def embedder(self):
+        return write_encoder(self.folder / "embedder")
+
+    @cached_property
+    def reranker(self):
+        return write_encoder(self.folder / "reranker", "rerank")
 
     @cached_property
     def dflash_head(self):

@@ -25,7 +25,7 @@ def post(services):
     def answer(route, **fields):
         body = parse_body(json.dumps(fields).encode(), POOLING_ROUTES[route])
         check_fields(body)
-        return json.loads(json.dumps(asyncio.run(body.answer(services[body.task]))))
+        return json.loads(asyncio.run(body.reply(services[body.task])))
 
     return answer
 

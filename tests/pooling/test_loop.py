@@ -85,12 +85,12 @@ def test_a_failure_reaches_every_request():
 def test_concurrent_requests_get_their_own_vectors(embedder):
     async def ask(service):
         requests = (EmbedRequest(texts=TEXTS[at:]) for at in range(len(TEXTS)))
-        return await asyncio.gather(*map(service.arun, requests))
+        return await asyncio.gather(*(service.arun(each, tuple) for each in requests))
 
     with serving(embedder) as service:
         expected = vectors(service)
-        for at, result in enumerate(asyncio.run(ask(service))):
-            np.testing.assert_array_equal(result.values, expected[at:])
+        for at, (_, values) in enumerate(asyncio.run(ask(service))):
+            np.testing.assert_array_equal(values, expected[at:])
 
 
 def test_closing_frees_the_model_and_leaves_a_shared_back_end_running(embedder):
@@ -100,7 +100,7 @@ def test_closing_frees_the_model_and_leaves_a_shared_back_end_running(embedder):
         service = PoolingService(model := load_pooling(config, plan_pooling(config), backend))
         lane = weakref.ref(model.lanes[0])
         del model
-        expected = asyncio.run(service.arun(EmbedRequest(texts=TEXTS))).values
+        _, expected = asyncio.run(service.arun(EmbedRequest(texts=TEXTS), tuple))
         service.close()
         gc.collect()
         assert lane() is None

@@ -21,6 +21,8 @@ Text = str | Sequence[int]
 # Tokenizing takes over a hundred times a text's memory, so it starts with only as much as is likely
 # to pass the limit. The margin leaves room for the tokens of a word that this cuts in two.
 _CHARACTERS_PER_TOKEN, _MARGIN_TOKENS, _MOST_GROWTH = 8, 128, 64
+# Preparing any input takes as long as tokenizing this much text.
+_BYTES_PER_INPUT = 64
 # The names under which other APIs and models know the prompts of queries and documents.
 _PROMPT_SYNONYMS = (
     ("query", "search_query"),
@@ -71,7 +73,7 @@ class EmbedRequest(PoolingRequest):
 
     @property
     def size(self) -> int:
-        return sum(map(len, self.texts))
+        return sum(_BYTES_PER_INPUT + len(text) for text in self.texts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +95,7 @@ class RerankRequest(PoolingRequest):
 
     @property
     def size(self) -> int:
-        return sum(len(query) + len(document) for query, document in self.pairs)
+        return sum(_BYTES_PER_INPUT + len(query) + len(document) for query, document in self.pairs)
 
 
 class PoolingTokenizer:

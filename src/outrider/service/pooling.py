@@ -3,7 +3,7 @@
 import asyncio
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,10 @@ from outrider.frontend.pooling import EmbedRequest, PoolingTokenizer, RerankRequ
 from outrider.loading.pooling import LoadedPooling
 from outrider.system.arrays import FloatArray
 
+Written = TypeVar("Written")
+
+# A result that is smaller than this as text takes less time to write than to hand to a thread.
+_SMALL_BYTES, _BYTES_PER_NUMBER = 24 << 10, 20
 _HIGHEST_NORM = 64
 _INT16_RANGE = 32760  # llama.cpp's
 
@@ -75,11 +79,18 @@ class PoolingService:
         finally:
             future.cancel()
 
-    async def arun(self, request: EmbedRequest | RerankRequest) -> PoolingResult:
+    async def arun(
+        self, request: EmbedRequest | RerankRequest, write: Callable[[PoolingResult], Written]
+    ) -> Written:
+        """Run a request, and `write` its result. Only a small one is written on the event loop."""
         inputs = await self.executor.run(request.size, self._prepare, request)
         states = await asyncio.wrap_future(self._loop.submit(inputs)) if inputs else []
-        size = len(inputs) * self.dimensions
-        return await self.executor.run(size, self._finish, request, inputs, states)
+
+        def finish() -> Written:
+            return write(self._finish(request, inputs, states))
+
+        size = request.size + _BYTES_PER_NUMBER * len(inputs) * self.dimensions
+        return finish() if size < _SMALL_BYTES else await self.executor.run(size, finish)
 
     def _prepare(self, request: EmbedRequest | RerankRequest) -> list[PoolingInput]:
         if request.task != self.task:

@@ -35,8 +35,7 @@ def embed(
 async def aembed(
     service: PoolingService, texts: Texts, **options: Unpack[EmbedOptions]
 ) -> list[Embedding]:
-    result = await service.arun(_embed_request(texts, options))
-    return await service.executor.run(result.values.nbytes, _embeddings, result)
+    return await service.arun(_embed_request(texts, options), _embeddings)
 
 
 def score(
@@ -54,7 +53,7 @@ async def ascore(
     documents: str | Sequence[str],
     **options: Unpack[ScoreOptions],
 ) -> list[Score]:
-    return _scores(await service.arun(_rerank_request(queries, documents, options)))
+    return await service.arun(_rerank_request(queries, documents, options), _scores)
 
 
 def _embed_request(given: Texts, options: EmbedOptions) -> EmbedRequest:

@@ -1,12 +1,14 @@
 """The routes that embed and rerank, in the shapes of OpenAI, llama.cpp, Jina, TEI and Ollama."""
 
 import base64
+import json
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal, cast
 
-from pydantic import Field, StrictInt
+import numpy as np
+from pydantic import Field, StrictInt, TypeAdapter
 
 from outrider.api.errors import RequestError
 from outrider.frontend.pooling import EmbedRequest, RerankRequest, Text
@@ -19,7 +21,7 @@ from outrider.service.pooling import PoolingResult, PoolingService
 MAX_INPUTS = 8192
 # A reply of this many numbers is 90 MB of JSON.
 MAX_NUMBERS = MAX_TOKENS = 1 << 22
-_BYTES_PER_NUMBER = 20
+_VECTOR = TypeAdapter(list[float])
 
 Inputs = str | ListOf[str] | ListOf[StrictInt] | ListOf[ListOf[StrictInt]]
 
@@ -38,7 +40,11 @@ class PoolingBody(RequestBody, ABC):
     truncate_prompt_tokens: StrictInt | None = None
 
     @abstractmethod
-    async def answer(self, service: PoolingService) -> Json | list[Json]: ...
+    async def reply(self, service: PoolingService) -> bytes:
+        """Run the request, and return its reply as JSON."""
+
+    async def answer(self, service: PoolingService) -> Any:
+        return json.loads(await self.reply(service))
 
     def _truncation(self, usual: bool = False) -> int | None:
         to_the_limit = -1 if first_given(self.truncate, usual) else None
@@ -76,7 +82,7 @@ class _EmbedBody(PoolingBody, ABC):
         param: str = "input",
         normalizes: bool | None = None,
         truncates: bool = False,
-    ) -> Json | list[Json]:
+    ) -> bytes:
         """Embed the texts and `write` the reply. `normalizes` and `truncates` are the defaults."""
         width = min(max(self.dimensions or service.dimensions, 1), service.dimensions)
         _require_few(len(texts), min(MAX_INPUTS, MAX_NUMBERS // width), param)
@@ -92,8 +98,7 @@ class _EmbedBody(PoolingBody, ABC):
             most_tokens=MAX_TOKENS,
             param=param,
         )
-        result = await service.arun(request)
-        return await service.executor.run(_BYTES_PER_NUMBER * result.values.size, write, result)
+        return await service.arun(request, lambda result: _encoded(write(result)))
 
 
 class EmbeddingsBody(_EmbedBody):
@@ -102,12 +107,12 @@ class EmbeddingsBody(_EmbedBody):
     input: Inputs
     encoding_format: Literal["float", "base64"] | None = None
 
-    async def answer(self, service: PoolingService) -> Json | list[Json]:
+    async def reply(self, service: PoolingService) -> bytes:
         def write(result: PoolingResult) -> Json:
             vectors: list[Any] = [
                 base64.b64encode(row.astype("<f4").tobytes()).decode()
                 if self.encoding_format == "base64"
-                else row.tolist()
+                else row
                 for row in result.values
             ]
             data = [
@@ -125,9 +130,9 @@ class LlamaCppEmbeddingsBody(_EmbedBody):
     content: Inputs | None = None
     input: Inputs | None = None
 
-    async def answer(self, service: PoolingService) -> Json | list[Json]:
+    async def reply(self, service: PoolingService) -> bytes:
         def write(result: PoolingResult) -> list[Json]:
-            return [{"index": i, "embedding": [v.tolist()]} for i, v in enumerate(result.values)]
+            return [{"index": i, "embedding": [v]} for i, v in enumerate(result.values)]
 
         param = "content" if self.input is None else "input"
         texts = _texts(first_given(self.input, self.content), param)
@@ -141,13 +146,13 @@ class OllamaEmbedBody(_EmbedBody):
     keep_alive: Any = None
     options: Json | None = None
 
-    async def answer(self, service: PoolingService) -> Json | list[Json]:
+    async def reply(self, service: PoolingService) -> bytes:
         started = time.monotonic_ns()
 
         def write(result: PoolingResult) -> Json:
             return {
                 "model": self._model_name(service),
-                "embeddings": [row.tolist() for row in result.values],
+                "embeddings": [*result.values],
                 "total_duration": time.monotonic_ns() - started,
                 "load_duration": 0,
                 "prompt_eval_count": result.tokens,
@@ -165,11 +170,11 @@ class OllamaEmbeddingsBody(_EmbedBody):
     keep_alive: Any = None
     options: Json | None = None
 
-    async def answer(self, service: PoolingService) -> Json | list[Json]:
+    async def reply(self, service: PoolingService) -> bytes:
         return await self._embed(
             service,
             [self.prompt] if self.prompt else [],
-            lambda result: {"embedding": result.values.ravel().tolist()},
+            lambda result: {"embedding": result.values.ravel()},
             param="prompt",
             normalizes=bool(service.config.normalize_embeddings),
         )
@@ -202,7 +207,7 @@ class RerankBody(PoolingBody):
     instruction: str | None = None
     max_tokens_per_doc: StrictInt | None = None
 
-    async def answer(self, service: PoolingService) -> Json | list[Json]:
+    async def reply(self, service: PoolingService) -> bytes:
         param = "documents" if self.texts is None else "texts"
         given = first_given(self.texts, self.documents)
         if given is None:
@@ -219,7 +224,12 @@ class RerankBody(PoolingBody):
             most_tokens=MAX_TOKENS,
             param=param,
         )
-        result = await service.arun(request)
+        model = self._model_name(service)
+        return await service.arun(
+            request, lambda scored: _encoded(self._ranked(scored, texts, model))
+        )
+
+    def _ranked(self, result: PoolingResult, texts: list[str], model: str) -> Json | list[Json]:
         scores = result.values.ravel().tolist()
         best = sorted(range(len(texts)), key=lambda index: -scores[index])[: self.top_n or None]
         if self.texts is not None:
@@ -230,7 +240,7 @@ class RerankBody(PoolingBody):
         ranked: list[Json] = [{"index": i, "relevance_score": scores[i]} for i in best]
         if self.return_documents is not False:
             ranked = [each | {"document": {"text": texts[each["index"]]}} for each in ranked]
-        head = {"id": new_id("rerank-"), "object": "list", "model": self._model_name(service)}
+        head = {"id": new_id("rerank-"), "object": "list", "model": model}
         return head | {"results": ranked, "usage": _usage(result)}
 
 
@@ -256,6 +266,17 @@ def _require_few(count: int, most: int, param: str) -> None:
     if count > most:
         message = f"{param} has {count:,} entries, over the limit of {most:,}; send them in parts"
         raise RequestError(message, param)
+
+
+def _encoded(value: object) -> bytes:
+    """Write JSON a vector at a time, since one call for a large reply would hold the GIL."""
+    if isinstance(value, np.ndarray):
+        return _VECTOR.dump_json(value.tolist())
+    if isinstance(value, list):
+        return b"[%b]" % b",".join(map(_encoded, value))
+    if isinstance(value, dict):
+        return b"{%b}" % b",".join(b"%b:%b" % (_encoded(k), _encoded(v)) for k, v in value.items())
+    return json.dumps(value).encode()
 
 
 def _usage(result: PoolingResult) -> Json:
