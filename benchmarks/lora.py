@@ -45,8 +45,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True, help="of a family without fused matrices")
     parser.add_argument("--rank", type=int, default=16)
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--tokens", type=int, default=32)
     arguments, flags = parser.parse_known_args()
     body = {"prompt": PROMPT, "n_predict": arguments.tokens, "temperature": 0, "ignore_eos": True}
     body |= {"speculation": "off", "cache_prompt": False}

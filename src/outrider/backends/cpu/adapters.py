@@ -24,7 +24,7 @@ from outrider.jit.thread_pool import Work
 from outrider.models.adapters import AdapterWeights, adaptable_matrices
 from outrider.models.inventory import Group
 from outrider.models.ops import Architecture
-from outrider.system.arrays import FloatArray, ceil_div, lazy_floats, round_up
+from outrider.system.arrays import FloatArray, advise, ceil_div, lazy_floats, reserve, round_up
 from outrider.weights.blocks import BLOCK
 
 
@@ -71,19 +71,21 @@ class CpuAdapters:
         pairs = np.zeros((len(self._numbers), len(Pair)), np.int64)
         most = round_up(max(len(each.a) for each in weights.values()), RANKS)
         hidden = lazy_floats(max(self._places.values()) + 1, self._capacity * most)
-        arrays = [hidden]
-        for matrix, (a, b) in weights.items():
-            (a, a_unit), (b, b_unit) = (
-                self._narrowed(a, RANKS, BLOCK),
-                self._narrowed(b, BLOCK, RANKS),
-            )
-            rank = len(a)
-            a = a.reshape(rank // RANKS, RANKS, -1, self._lanes).swapaxes(1, 2).copy()
-            b = b.reshape(-1, BLOCK, rank).swapaxes(1, 2).copy()
-            own, unit = hidden[self._places[matrix]].ctypes.data, _bits_of(a_unit * b_unit)
-            pairs[self._numbers[matrix]] = a.ctypes.data, b.ctypes.data, rank, own, unit
-            arrays += a, b
-        self._packed.append(_Packed(pairs, arrays))
+        flat, offset = [], 0
+        for matrix in filter(weights.__contains__, self._numbers):
+            a, a_unit = self._narrowed(weights[matrix].a, RANKS, BLOCK)
+            b, b_unit = self._narrowed(weights[matrix].b, BLOCK, RANKS)
+            rank, own = len(a), hidden[self._places[matrix]].ctypes.data
+            flat.append(a.reshape(rank // RANKS, RANKS, -1, self._lanes).swapaxes(1, 2).ravel())
+            flat.append(b.reshape(-1, BLOCK, rank).swapaxes(1, 2).ravel())
+            unit = _bits_of(a_unit * b_unit)
+            pairs[self._numbers[matrix]] = offset, offset + a.nbytes, rank, own, unit
+            offset += a.nbytes + b.nbytes
+        # One aligned run on huge pages, since many small arrays would each miss the TLB.
+        advise(memory := reserve(offset), "MADV_HUGEPAGE")
+        numbers = np.concatenate(flat, out=np.frombuffer(memory, flat[0].dtype))
+        pairs[:, [Pair.A, Pair.B]] += numbers.ctypes.data
+        self._packed.append(_Packed(pairs, [hidden, numbers]))
 
     def fill(self, batch: Batch) -> None:
         self._uses = {
