@@ -3,7 +3,7 @@
     python benchmarks/lora.py --model MODEL --rank 16 --threads 2
 
 It makes up an adapter for the model. One server then answers with and without it in turn, with
-speculation off so that the text does not matter. Other flags go to `outrider serve`.
+speculation off so that the text does not matter.
 """
 
 import argparse
@@ -47,7 +47,10 @@ def main() -> None:
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--tokens", type=int, default=32)
-    arguments, flags = parser.parse_known_args()
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--max-model-len", type=int, default=2048)
+    arguments = parser.parse_args()
+    flags = "--threads", arguments.threads, "--max-model-len", arguments.max_model_len
     body = {"prompt": PROMPT, "n_predict": arguments.tokens, "temperature": 0, "ignore_eos": True}
     body |= {"speculation": "off", "cache_prompt": False}
     with tempfile.TemporaryDirectory() as folder:
