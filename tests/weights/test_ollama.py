@@ -117,6 +117,15 @@ def test_a_chat_without_a_system_message_gets_the_models(store, weights, roles, 
     assert "".join(encoder.render(chat)[0]) == prompt
 
 
+@pytest.mark.parametrize("words", ["", "Translate: "])
+def test_words_that_a_modelfile_adds_to_the_template_are_kept(store, weights, words):
+    template = f"<|im_start|>user\n{words}{{{{ .Prompt }}}}<|im_end|>\n<|im_start|>assistant\n"
+    write_ollama_model(store, "tiny", weights, template=template)
+    _, config = resolve_target(Config(model="tiny"))
+    assert bool(config.chat_template) == bool(words)
+    assert words in (config.chat_template or "")
+
+
 @pytest.mark.parametrize(
     ("has_own", "layers", "outcome", "warning"),
     [

@@ -1,13 +1,22 @@
-"""Applies an Ollama model's context length, system message and adapters to its config."""
+"""Applies an Ollama model's context length, system message, template and adapters to its config."""
 
 import logging
+import re
+from contextlib import suppress
 from dataclasses import replace
 
 from outrider.api.config import Config, LoraAdapter
+from outrider.api.errors import ConfigError, RequestError
+from outrider.frontend.chat.template import ChatTemplate
 from outrider.models.gguf_config import unprefixed_metadata
 from outrider.weights.checkpoint import Checkpoint
+from outrider.weights.ollama.go_template import GoTemplateError, as_jinja
+from outrider.weights.ollama.store import OllamaModel
 
 logger = logging.getLogger(__name__)
+
+_PROBE = [{"role": role, "content": "."} for role in ("system", "user", "assistant", "user")]
+_MARKER = re.compile(r"<[^<>\s]+>")
 
 
 def with_ollama_settings(config: Config, checkpoint: Checkpoint) -> Config:
@@ -26,5 +35,21 @@ def with_ollama_settings(config: Config, checkpoint: Checkpoint) -> Config:
         config,
         max_model_len=context,
         system_prompt=system,
+        chat_template=config.chat_template or _customized_template(model, checkpoint),
         adapters=(*config.adapters, *(each for each in own if each not in config.adapters)),
     )
+
+
+def _customized_template(model: OllamaModel, checkpoint: Checkpoint) -> str | None:
+    """Return the Modelfile's template in Jinja, if it writes words that the file's own does not."""
+    own = str(checkpoint.gguf_metadata.get("tokenizer.chat_template", ""))
+    with suppress(GoTemplateError, ConfigError, RequestError):
+        theirs = as_jinja(model.text("template") or model.text("prompt"))
+        if own and _words_of(theirs) - _words_of(own):
+            return theirs
+    return None
+
+
+def _words_of(template: str) -> set[str]:
+    rendered = ChatTemplate(template, {"bos_token": "", "eos_token": ""}).render(_PROBE, 1 << 16)
+    return set(re.findall(r"[^\W\d_]+", _MARKER.sub(" ", rendered)))

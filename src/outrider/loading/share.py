@@ -10,7 +10,6 @@ from dataclasses import replace
 from outrider.api.config import Config
 from outrider.api.errors import ConfigError
 from outrider.loading.plan import LoadPlan, fit_memory, footprint_of, plan_load
-from outrider.system.progress import format_bytes
 
 # A model keeps this many whole contexts, if that takes no more than its usual share of the budget.
 _CONTEXTS, _USUAL_SHARE = 4, 0.3
@@ -20,9 +19,6 @@ _LONG_CONTEXT, _LARGEST_SHARE = 65_536, 0.9
 
 def plan_within(config: Config, budget: int, is_shared: bool) -> tuple[LoadPlan, int]:
     """Plan and download a model. Return the plan, and the most bytes that the model will take."""
-    if config.memory_limit and config.memory_limit > budget:
-        limits = map(format_bytes, (config.memory_limit, budget))
-        raise ConfigError("its memory-limit is {}, but all models share {}".format(*limits))
     plan = plan_load(replace(config, memory_limit=config.memory_limit or budget)).downloaded()
     footprint, context = footprint_of(plan.config, plan.target, plan.draft), plan.memory.context
     if is_shared and not config.memory_limit:

@@ -114,6 +114,20 @@ def test_files_that_a_user_put_into_a_download_stay(published, target):
     assert left == {"notes.txt", "link.json"}
 
 
+@pytest.mark.parametrize("other", ["notes.txt", "blobs/0.incomplete", "onnx"])
+def test_rm_of_the_last_model_leaves_what_it_did_not_name(published, other):
+    outrider("pull", Q8)
+    kept = published / ("blobs/0" if other == "onnx" else other)
+    kept.write_text("mine")
+    if other == "onnx":
+        Path(models_on_disk()[0].model).with_name("model.onnx").symlink_to("../../blobs/0")
+    assert_one_error_line(outrider("rm", "", "-y"), "name is empty")
+    assert outrider("rm", Q8, "-y").returncode == 0
+    assert (kept.read_text(), models_on_disk()) == ("mine", [])
+    if other != "notes.txt":
+        assert (outrider("rm", REPOSITORY, "-y").returncode, published.exists()) == (0, False)
+
+
 def test_only_the_packed_copy_goes_of_a_path_and_of_ollamas(published, own_copy, monkeypatch):
     monkeypatch.setenv("OLLAMA_MODELS", str(store := own_copy.with_name("ollama")))
     write_ollama_model(store, "tiny", own_copy / "m-Q8_0.gguf")

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import threading
 import time
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outrider.api.config import Config
-from outrider.api.errors import EngineError, ModelError
+from outrider.api.errors import EngineClosedError, EngineError, ModelError
 from outrider.server.models import pool as pool_module
 from outrider.server.models.catalogue import Catalogue
 from outrider.server.models.eviction import Limits, plan_moves
@@ -31,6 +32,9 @@ class FakeHost:
     def plan(self, config, known):
         description = Description(task="embed", context=1, memory=self.sizes[config.model])
         return Planned(description, lambda: self._load(config.model))
+
+    def close(self):
+        pass
 
     def _load(self, name):
         self.loads.append(name)
@@ -153,6 +157,22 @@ async def test_a_model_whose_engine_has_failed_is_loaded_again():
     pool.loaded()[0].served.alive = False
     await use(pool, "a")
     assert host.loads == ["a", "a"]
+
+
+@in_a_loop
+async def test_closing_answers_those_who_wait():
+    pool, host = pool_of(10, a=1, b=1)
+    await pool.start()
+    loaded, load = threading.Event(), host._load
+    host._load = lambda name: loaded.wait() and load(name)
+    waiting = asyncio.create_task(use(pool, "a"))
+    await reached(lambda: pool._in("loading"))
+    await asyncio.to_thread(pool.close)
+    with pytest.raises(EngineClosedError, match="shutting down"):
+        await waiting
+    loaded.set()
+    await reached(lambda: host.loads and not pool._tasks)
+    assert not host.resident
 
 
 @pytest.mark.parametrize("seed", range(8))

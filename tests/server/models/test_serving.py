@@ -5,6 +5,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
+from unittest import mock
 
 import httpx
 import ollama
@@ -151,7 +152,43 @@ def test_models_come_and_go_on_disk(target, tmp_path, monkeypatch):
         assert "must name a model" in http.post("/v1/completions", json=ASK).text
         del found[0]
         assert [card["id"] for card in http.get("/v1/models").json()["data"]] == ["other"]
+        assert loaded_names(http) == set()
         assert http.post("/v1/completions", json=ASK | {"model": "new"}).status_code == 404
+
+
+def test_a_replaced_model_is_loaded_anew(target, draft, tmp_path, alone):
+    shutil.copytree(target, folder := tmp_path / "m")
+    with pool_client(offer("m", folder), offer("b", draft)) as http:
+        assert ask(http, "m")["choices"] == alone["a"]
+        shutil.rmtree(folder)
+        assert ask(http, "m")["choices"] == alone["a"]
+        shutil.copytree(draft, folder)
+        assert ask(http, "m")["choices"] == alone["b"]
+
+
+def test_the_first_model_stays_the_default_through_a_failure(target, draft, tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "RETRY_SECONDS", 0)
+    shutil.copytree(target, folder := tmp_path / "m")
+    with pool_client(offer("m", folder), offer("b", draft)) as http:
+        folder.rename(tmp_path / "away")
+        assert http.post("/v1/completions", json=ASK).status_code == 500
+        (tmp_path / "away").rename(folder)
+        assert ask(http, None)["model"] == "m"
+
+
+def test_a_folder_that_goes_away_fails_no_other_model(target, monkeypatch):
+    monkeypatch.setattr(catalogue, "RESCAN_SECONDS", 0)
+    scan = mock.Mock(return_value=[])
+    with pool_client(offer("a", target), scan=scan) as http:
+        scan.side_effect = ConfigError("cannot list it")
+        assert ask(http, "A")["model"] == "a"
+
+
+def test_a_model_that_can_never_fit_is_refused(target, tmp_path):
+    greedy = offer("e", write_encoder(tmp_path), memory_limit=10**10)
+    with pool_client(offer("a", target), greedy) as http:
+        response = http.post("/v1/embeddings", json={"model": "e", "input": "the"})
+        assert "its memory-limit is 10.00 GB, but all models share 4.00 GB" in response.text
 
 
 def test_the_command_serves_named_models_and_a_folder_of_them(target, draft, tmp_path, alone):
@@ -168,7 +205,7 @@ def test_the_command_serves_named_models_and_a_folder_of_them(target, draft, tmp
 def test_one_server_has_ollamas_models_an_embedder_and_a_reranker(target, tmp_path, monkeypatch):
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "store"))
     write_gguf(file := tmp_path / "model.gguf", target)
-    params = {"temperature": 0.5, "num_predict": 3}
+    params = {"temperature": 0.5, "num_predict": 3, "stop": ["<end>"]}
     write_ollama_model(tmp_path / "store", "pirate:1b", file, system="Arr.", params=params)
     write_ollama_model(tmp_path / "store", "hollow", file, system="Gone.")
     next(f for f in (tmp_path / "store/blobs").iterdir() if f.read_bytes() == b"Gone.").unlink()
@@ -180,7 +217,7 @@ def test_one_server_has_ollamas_models_an_embedder_and_a_reranker(target, tmp_pa
         assert client.generate("pirate:1b", "the").eval_count <= 3
         shown = http.post("/api/show", json={"name": "pirate:1b"}).json()
         assert shown["system"] == "Arr."
-        assert {"temperature 0.5", "num_predict 3"} <= set(shown["parameters"].splitlines())
+        assert {'stop "<end>"', "num_predict 3"} <= set(shown["parameters"].splitlines())
         with pytest.raises(ollama.ResponseError, match="'hollow:latest' cannot be loaded"):
             client.chat("hollow", [{"role": "user", "content": "the"}])
 

@@ -35,11 +35,17 @@ def run(arguments: Namespace) -> None:
 
 
 def _chosen(name: str, held: list[Holding]) -> Holding:
+    if not name.strip():
+        raise ConfigError("a model's name is empty")
     if not (found := holding_named(name, held)):
         hint = did_you_mean(name, [each.name for each in held]) or "; see outrider list"
         raise ConfigError(f"there is no download or packed copy of {name}{hint}")
     if not (found.packed or isinstance(found.origin, Download)):
         raise ConfigError(f"there is no packed copy of {name}, and {_what_stays(found)}")
+    if isinstance(found.origin, Download) and not found.packed:
+        deletion = deletion_of([found.origin])
+        if not (deletion.files or deletion.blobs or deletion.repos):
+            raise ConfigError(f"{name} is a file of your own among downloads, so it is not deleted")
     return found
 
 

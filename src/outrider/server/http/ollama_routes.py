@@ -1,7 +1,8 @@
 """Ollama's routes that describe models: `/api/tags`, `show`, `ps`, `pull` and `version`."""
 
+import json
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
@@ -109,7 +110,7 @@ def _shown(slot: Slot, description: Description) -> Json:
     return {
         "template": description.chat_template or "",
         "system": description.system_prompt or "",
-        "parameters": "\n".join(_parameters(description.defaults)),
+        "parameters": "\n".join(_parameters(description)),
         "details": _details(files),
         "model_info": facts,
         "capabilities": _capabilities(description),
@@ -117,11 +118,13 @@ def _shown(slot: Slot, description: Description) -> Json:
     }
 
 
-def _parameters(defaults: Mapping[str, object]) -> Iterator[str]:
+def _parameters(description: Description) -> Iterator[str]:
     """Write the model's sampling defaults as the lines of a Modelfile."""
-    for name, value in defaults.items():
+    yield f"num_ctx {description.context}"
+    for name, value in description.defaults.items():
         if (name := _OPTION_NAMES.get(name, name)) in Options.model_fields and value is not None:
-            yield f"{name} {value}"
+            values = value if isinstance(value, list | tuple) else [value]
+            yield from (f"{name} {json.dumps(each, ensure_ascii=False)}" for each in values)
 
 
 def _details(files: Files) -> Json:

@@ -1,15 +1,20 @@
 """The models on offer. A request's `model` is only ever compared with their names, never opened."""
 
 import asyncio
+import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 
-from outrider.api.errors import ConfigError
+from outrider.api.errors import ConfigError, OutriderError, printable
 from outrider.server.dialects.model_names import matching_name, not_served, require_served
 from outrider.server.models.offer import Offer
 
+logger = logging.getLogger(__name__)
+
 # However many requests ask for unknown models, the disk is searched at most this often.
 RESCAN_SECONDS = 1.0
+_NEVER = -math.inf
 
 
 class Catalogue:
@@ -22,7 +27,7 @@ class Catalogue:
         if repeated := next((name for name in names if names.count(name) > 1), None):
             raise ConfigError(f"two models are called {repeated!r}; give one a served-model-name")
         self.named, self.offers, self._scan = named, list(named), scan
-        self._scanned_at, self._scanning = -RESCAN_SECONDS, asyncio.Lock()
+        self._scanned_at, self._scanning, self._trouble = _NEVER, asyncio.Lock(), ""
 
     @property
     def is_lone(self) -> bool:
@@ -32,7 +37,14 @@ class Catalogue:
         async with self._scanning:
             if self._scan and time.monotonic() - self._scanned_at >= RESCAN_SECONDS:
                 taken = {name for offer in self.named for name in offer.names}
-                found = await asyncio.to_thread(self._scan)
+                try:
+                    found = await asyncio.to_thread(self._scan)
+                except (OutriderError, OSError) as error:
+                    if self._scanned_at == _NEVER:  # At the start, it is the operator's mistake.
+                        raise
+                    if str(error) != self._trouble:
+                        logger.warning("%s", printable(str(error)))
+                    found, self._trouble = self.offers, str(error)
                 self.offers = [*self.named, *(each for each in found if each.name not in taken)]
                 self._scanned_at = time.monotonic()
         return self.offers

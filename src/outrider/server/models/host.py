@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from outrider.api.config import Config
+from outrider.api.errors import ConfigError
 from outrider.backends.cpu.backend import CpuBackend, CpuPlatform
 from outrider.backends.interface import Backend, Platform
 from outrider.frontend.chat.format import chat_format_of
@@ -21,6 +22,7 @@ from outrider.loading.share import plan_within
 from outrider.server.models.offer import Description, Files
 from outrider.service.pooling import PoolingService
 from outrider.service.service import Service
+from outrider.system.progress import format_bytes
 from outrider.system.turns import Turns
 
 AnyService = Service | PoolingService
@@ -44,6 +46,9 @@ class Host:
 
     def plan(self, config: Config, known: Description | None = None) -> Planned:
         """Check the model, download what is missing, and work out its share of the memory."""
+        if config.memory_limit and config.memory_limit > self.budget:
+            own, shared = map(format_bytes, (config.memory_limit, self.budget))
+            raise ConfigError(f"its memory-limit is {own}, but all models share {shared}")
         if (task := known.task if known else task_of(config)) != "generate":
             pooling = plan_pooling(replace(config, memory_limit=config.memory_limit or self.budget))
             pooling = pooling.downloaded()
@@ -62,7 +67,7 @@ class Host:
         plan, memory = plan_within(config, self.budget, self._is_shared)
         target = plan.target
         chat_format = chat_format_of(target.tokenizer, plan.config.chat_template)
-        defaults, _ = read_generation_config(
+        defaults, rules = read_generation_config(
             target.plan.checkpoint, target.tokenizer, target.vocab_size, plan.config
         )
         description = Description(
@@ -73,7 +78,7 @@ class Host:
             on_gpu=target.is_on_gpu,
             chat_template=chat_format.template.source if chat_format else None,
             system_prompt=plan.config.system_prompt,
-            defaults=defaults,
+            defaults={**defaults, "stop": rules.stop},
         )
         return Planned(
             description,

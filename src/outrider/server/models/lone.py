@@ -80,5 +80,5 @@ def _described(served: Served) -> Description:
         on_gpu=on_gpu,
         chat_template=model.chat_format.template.source if model.chat_format else None,
         system_prompt=model.config.system_prompt,
-        defaults=model.defaults,
+        defaults={**model.defaults, "stop": model.rules.stop},
     )

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from outrider.api.config import Config
@@ -50,18 +51,34 @@ class Files(NamedTuple):
     quantization: str = ""
     parameters: int = 0
     size: int = 0
+    stamps: tuple[tuple[Path, object], ...] = ()
+
+    @property
+    def were_replaced(self) -> bool:
+        """Tell whether a file has new contents. One that is only gone does not count."""
+        return any(_stamp(path) not in (stamp, None) for path, stamp in self.stamps)
 
     @classmethod
     def of(cls, plan: ModelPlan) -> "Files":
         checkpoint, tensors = plan.checkpoint, plan.checkpoint.tensors.values()
         stated: Mapping[str, object] = checkpoint.gguf_metadata or checkpoint.config
+        paths = [checkpoint.ollama.manifest] if checkpoint.ollama else checkpoint.weight_files
         return cls(
+            stamps=tuple((path, _stamp(path)) for path in paths),
             format="gguf" if checkpoint.is_gguf else "safetensors",
             family=str(stated.get("general.architecture") or stated.get("model_type") or ""),
             quantization=plan.weights.types[0].name,
             parameters=sum(math.prod(tensor.shape) for tensor in tensors),
             size=sum(tensor.shape[0] * tensor.row_bytes for tensor in tensors),
         )
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
 @dataclass(frozen=True, kw_only=True)

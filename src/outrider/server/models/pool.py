@@ -73,10 +73,12 @@ class ModelPool(Models):
         self._timer: asyncio.TimerHandle | None = None
         self._past_counts: list[Metric] = []
         self._process = ProcessCollector(registry=None)
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._closed = False
 
     async def start(self) -> Sequence[Slot]:
         """Check and download the named models, and fail if none can run. Return all on offer."""
+        self._loop = asyncio.get_running_loop()
         named = [*map(self._slot_of, self._catalogue.named)]
         for slot in named:
             await self._plan(slot, is_wanted=False)
@@ -88,7 +90,7 @@ class ModelPool(Models):
         return await self.listed()
 
     async def listed(self) -> Sequence[Slot]:
-        slots = [*map(self._slot_of, await self._catalogue.refresh())]
+        slots = await self._refresh()
         if not self._lister or self._lister.done():
             self._lister = asyncio.create_task(self._read_all(slots))
         await asyncio.wait([self._lister], timeout=_LISTING_SECONDS)
@@ -101,7 +103,7 @@ class ModelPool(Models):
         if not name:
             return Choice(await self._default(task))
         if not any(name in slot.offer.names for slot in self.loaded()):
-            await self._catalogue.refresh()
+            await self._refresh()
         offer, name = self._catalogue.find(name)
         slot = self._slot_of(offer)
         if task:
@@ -153,16 +155,26 @@ class ModelPool(Models):
     def close(self) -> None:
         """End all replies. Any thread may call this."""
         self._closed = True
+        if self._loop and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._rebalance)
         for service in [*self._services.values()]:
             service.close()
         self._host.close()
 
+    async def _refresh(self) -> list[Slot]:
+        slots = [*map(self._slot_of, await self._catalogue.refresh())]
+        for gone in set(self.loaded()).difference(slots):
+            self.expire(gone)
+        return slots
+
     def _slot_of(self, offer: Offer) -> Slot:
         slot = self._slots.setdefault(offer.name, Slot(offer))
-        if slot.offer != offer and slot.phase != "absent":  # Its files have changed.
-            self.expire(slot)
-        elif slot.offer != offer:
-            slot.offer, slot.description, slot.failure, slot.adapters = offer, None, None, None
+        if slot.offer != offer:
+            slot.is_stale |= slot.offer.config != offer.config
+            slot.offer, slot.failure = offer, None
+        slot.is_stale |= bool(slot.description and slot.description.files.were_replaced)
+        if slot.is_stale and slot.phase == "absent":
+            slot.description, slot.is_stale = None, False
         return slot
 
     async def _default(self, task: ModelTask | None) -> Slot:
@@ -190,8 +202,10 @@ class ModelPool(Models):
 
     async def _read_all(self, slots: Sequence[Slot]) -> None:
         """Describe models one at a time, which leaves the cores to the replies."""
+        named = self._catalogue.named
         for slot in slots:
-            if not (slot.description or slot.failure or self._closed):
+            is_due = not slot.failure or (slot.offer in named and not _failed_lately(slot))
+            if is_due and not (slot.description or self._closed):
                 await self._reading(slot, is_wanted=False)
 
     def _rebalance(self) -> None:
@@ -216,7 +230,9 @@ class ModelPool(Models):
             self._start(self._load(slot))
         for slot in loaded:
             # A model that is leaving takes no new requests, or a busy one would never be idle.
-            is_leaving = slot in moves.leaving or not _is_alive(self._services[slot])
+            is_leaving = (
+                slot in moves.leaving or slot.is_stale or not _is_alive(self._services[slot])
+            )
             if not is_leaving:
                 slot.admit()
             if not slot.users and (is_leaving or slot.seconds_left <= 0):
@@ -237,15 +253,14 @@ class ModelPool(Models):
         task.add_done_callback(lambda _: self._rebalance())
 
     async def _plan(self, slot: Slot, is_wanted: bool = True) -> Planned | None:
-        config, known = slot.offer.config, slot.description
+        config, known = slot.offer.config, None if slot.is_stale else slot.description
         try:
             planned = await _on_a_thread(lambda: self._host.plan(config, known))
         except Exception as error:
-            slot.description = None if slot.phase == "planning" else slot.description
             _fail(slot, error, is_wanted)
             return None
         if slot.phase in ("absent", "planning"):
-            slot.description, slot.failure = planned.description, None
+            slot.description, slot.failure, slot.is_stale = planned.description, None, False
         return planned
 
     async def _prepare(self, slot: Slot) -> None:
@@ -262,8 +277,14 @@ class ModelPool(Models):
             slot.phase = "absent"
             _fail(slot, error)
             return
+        if self._closed:
+            service.close()
+            return
         if isinstance(service, Service):
-            slot.adapters = service.adapters = slot.adapters or service.adapters
+            kept = slot.adapters
+            if kept and [a.path for a in kept.all] == [a.path for a in service.adapters.all]:
+                service.adapters = kept
+            slot.adapters = service.adapters
         service.executor = self.executor
         slot.served = LocalEngine(service) if isinstance(service, Service) else service
         settle_garbage()
@@ -294,13 +315,18 @@ def _fail(slot: Slot, error: Exception, is_wanted: bool = True) -> None:
     is_expected = isinstance(error, OutriderError | OSError | MemoryError)
     reason = first_line(error) if is_expected else "internal error; the server's log says why"
     message = f"the model {slot.offer.name!r} cannot be loaded: {reason}"
-    logger.warning("%s", printable(message), exc_info=None if is_expected else error)
+    if not (slot.failure and slot.failure[0] == message):
+        logger.warning("%s", printable(message), exc_info=None if is_expected else error)
     slot.failure, slot.failures = (message, time.monotonic()), slot.failures + is_wanted
     slot.refuse(EngineError(message))
 
 
+def _failed_lately(slot: Slot) -> bool:
+    return slot.failure is not None and time.monotonic() - slot.failure[1] < RETRY_SECONDS
+
+
 def _raise_recent_failure(slot: Slot) -> None:
-    if slot.failure and not slot.served and time.monotonic() - slot.failure[1] < RETRY_SECONDS:
+    if slot.failure and _failed_lately(slot) and not slot.served:
         raise EngineError(slot.failure[0])
 
 

@@ -23,6 +23,7 @@ class Slot:
     Attributes:
         keep_alive: How many seconds it stays loaded once it is idle.
         adapters: The scales that were set while serving, which outlast an unloading.
+        is_stale: Its files have changed since it was described, so it must be loaded anew.
         waiting: A future for each request, with its time of arrival. It is done once the request
             counts among the `users`.
         failure: Why it last failed to load, and when.
@@ -34,6 +35,7 @@ class Slot:
     description: Description | None = None
     served: Served | None = None
     adapters: AdapterChoices | None = None
+    is_stale: bool = False
     users: int = 0
     waiting: dict[asyncio.Future[None], float] = field(default_factory=dict)
     used_at: float = 0.0

@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +21,18 @@ from outrider.weights.hub.snapshot import (
 )
 from outrider.weights.layout import is_folder_model
 
-_WEIGHT_SUFFIXES = (".safetensors", ".bin")
+_WEIGHT_SUFFIXES = (
+    ".safetensors",
+    ".bin",
+    ".pt",
+    ".pth",
+    ".onnx",
+    ".h5",
+    ".msgpack",
+    ".incomplete",
+)
+# All that the hub's client keeps in a repository's folder, apart from hidden files.
+_CLIENTS_FOLDERS = ("blobs", "refs", "snapshots", "trees")
 
 
 class Download(NamedTuple):
@@ -63,11 +75,14 @@ def deletion_of(chosen: Collection[Download]) -> DeleteCacheStrategy:
         going = {file for each in chosen for file in each.files if file in stored}
         files |= (going if staying else stored) - own
         needed = {blob for file, blob in blob_of.items() if file not in files}
-        candidates = (
+        candidates: Iterable[Path | None] = (
             (blob_of.get(file) for file in going - own) if staying else cache.glob("blobs/*")
         )
+        if repository in names:  # It stands for the unfinished files too.
+            candidates = chain(candidates, cache.glob("blobs/*.incomplete"))
         blobs |= {blob for blob in candidates if blob and blob not in needed}
-        if not (staying or own):
+        beside = [p for p in cache.iterdir() if p.name not in _CLIENTS_FOLDERS and p.name[0] != "."]
+        if not (staying or own or beside):
             repositories.add(cache)
     return DeleteCacheStrategy(
         expected_freed_size=size_of([*blobs, *(f for f in files if not f.is_symlink())]),
@@ -96,9 +111,9 @@ def _downloads_of(repository: str) -> list[Download]:
         for model, files in found.items()
         if (tag := shortest_tag(model, models))
     ]
+    others += cache.glob("blobs/*.incomplete")
     if not listed or any(file.suffix in _WEIGHT_SUFFIXES for file in others):
         folders = [each for each in snapshots if is_folder_model(each.listing)]
-        others += cache.glob("blobs/*.incomplete")
         listed.insert(0, Download(repository, repository, _whole(folders, WantedModel()), others))
     return listed
 
