@@ -153,10 +153,9 @@ def task_of(config: Config) -> ModelTask:
     if config.task and config.task != "pooling":
         return config.task
     try:
-        checkpoint = _open(config)
+        return chosen_task(_open(config), config.task)
     except ModelError:
         return "embed" if config.task else "generate"
-    return chosen_task(checkpoint, config.task)
 
 
 def plan_pooling(config: Config) -> PoolingPlan:

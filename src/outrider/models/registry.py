@@ -96,6 +96,7 @@ def naming_faults_in_config(name: str) -> Iterator[None]:
         problem = error.errors()[0]
         found = "" if problem["type"] == "missing" else f" is {reprlib.repr(problem['input'])}"
         reason = f"{'.'.join(map(str, problem['loc']))}{found}: {problem['msg']}"
+        reason = reason if problem["loc"] else problem["msg"]
         raise ModelError(f"{name} has an unusable config: {reason}") from None
     except ValueError as error:
         raise ModelError(f"{name} has an unusable config: {error}") from None
