@@ -27,6 +27,7 @@ from outrider.system.progress import format_bytes
 from outrider.text.tokenizer import Tokenizer
 from outrider.text.tokenizer_files.folder_tokenizer import load_folder_tokenizer
 from outrider.text.tokenizer_files.gguf_tokenizer import load_gguf_tokenizer
+from outrider.weights.adapters.locate import is_downloaded_adapter
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.locate import download, open_checkpoint
 from outrider.worker.decoder_lane import DecoderLane
@@ -152,6 +153,8 @@ def task_of(config: Config) -> ModelTask:
     """Say what a model is for. One that cannot be opened generates, and its load will say why."""
     if config.task and config.task != "pooling":
         return config.task
+    if is_downloaded_adapter(config.model):  # To open it as a model would ask the hub.
+        return "generate"
     try:
         return chosen_task(_open(config), config.task)
     except ModelError:

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from outrider.backends.cpu import backend
+from outrider.backends.cpu.adapter_check import check_adapters
 from outrider.backends.cpu.kernels.catalogue import all_kernels, encoder_kernels, extra_kernels
 from outrider.backends.cpu.self_check import check, check_encoder, check_extra
 from outrider.jit.compiler import Library, compile_kernels
@@ -80,6 +81,7 @@ def test_the_self_check_passes_and_every_tile_is_exact(isa, tmp_path):
         check(library)
         check_extra(library)
         check_encoder(library)
+        check_adapters(library)
         for kind in SCHEMES:
             multiply, x, weights = matmuls.on_whole_numbers(library, kind)
             tallest = multiply(2 * isa.tile.rows + 1)
