@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outrider.api.adapters import AdapterScales
-from outrider.backends.cpu.kernels.lora import PARTS, RANKS, Pair, Span
+from outrider.backends.cpu.kernels.lora import PARTS, RANKS, AdapterSpan, Pair
 from outrider.backends.cpu.kernels.row_groups import RowSet
 from outrider.backends.cpu.tape import Rows, Tape
 from outrider.backends.cpu.weight_plan import CpuWeightPlan
@@ -38,7 +38,7 @@ class _Spans:
     """The spans of one set of rows. `rows` counts all those rows if there is any span, or is 0."""
 
     def __init__(self, capacity: int) -> None:
-        self.table = np.zeros((capacity, len(Span)), np.int64)
+        self.table = np.zeros((capacity, len(AdapterSpan)), np.int64)
         self.count, self.rows = np.zeros((2, 1), np.int64)
 
     def fill(

@@ -44,7 +44,7 @@ _OTHER_KINDS = {
 _PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
-class _Config(BaseModel):
+class _PeftConfig(BaseModel):
     """`fan_in_fan_out` is not here, since A and B have the same shapes either way."""
 
     model_config = ConfigDict(allow_inf_nan=False)
@@ -86,7 +86,7 @@ def open_peft(name: str, listing: Listing) -> StoredAdapter:
     )
 
 
-def _read_config(name: str, listing: Listing) -> _Config:
+def _read_config(name: str, listing: Listing) -> _PeftConfig:
     fields = read_model_json(listing.folder / CONFIG_FILE, unique_keys=True)
     if (kind := fields.get("peft_type")) != "LORA":
         raise ModelError(f"{name} has the peft_type {reprlib.repr(kind)}; only LORA is supported")
@@ -100,7 +100,7 @@ def _read_config(name: str, listing: Listing) -> _Config:
             f"path_initial_model_for_weight_conversion, or {_MERGE}"
         )
     try:
-        return _Config.model_validate(fields)
+        return _PeftConfig.model_validate(fields)
     except ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"]))

@@ -25,7 +25,7 @@ _TILE_ROWS = 3  # With four vectors of sums each, they leave AVX2 four registers
 _PREFETCH_BYTES = 2048
 
 
-class Span(IntEnum):
+class AdapterSpan(IntEnum):
     """The words of a span. `USES` is the address of its `USE_COUNT` adapters' `Use`s."""
 
     FIRST_ROW = 0
@@ -132,13 +132,13 @@ def expand(
 def _jobs(task: Task, spans: Pointer, sites: Pointer, site_count: Value) -> Iterator[_Job]:
     """Yield each item once for each of its span's adapters, in the order of their ids."""
     for item in task.items():
-        span = spans + item // PARTS // site_count * len(Span)
-        site, first = sites + item // PARTS % site_count * len(Site), span[Span.FIRST_ROW]
-        for index in loop(span[Span.USE_COUNT]):
-            use = Pointer.at(span[Span.USES], I64) + index * len(Use)
+        span = spans + item // PARTS // site_count * len(AdapterSpan)
+        site, first = sites + item // PARTS % site_count * len(Site), span[AdapterSpan.FIRST_ROW]
+        for index in loop(span[AdapterSpan.USE_COUNT]):
+            use = Pointer.at(span[AdapterSpan.USES], I64) + index * len(Use)
             pair = Pointer.at(use[Use.PAIRS], I64) + site[Site.MATRIX] * len(Pair)
             scale = _float(use[Use.SCALE])
-            yield _Job(first, first + span[Span.HEIGHT], site, item % PARTS, pair, scale)
+            yield _Job(first, first + span[AdapterSpan.HEIGHT], site, item % PARTS, pair, scale)
 
 
 def _shrink_tile(
