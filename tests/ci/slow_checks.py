@@ -69,6 +69,7 @@ _ON_TORCH = (
     "tests/backends/test_leaves.py",
     "tests/backends/torch",
     "tests/models",
+    "tests/pooling",
     "tests/engine/test_exactness.py",
     "tests/engine/test_sampler_chain.py",
     "tests/speculation/drafters/heads/test_references.py",

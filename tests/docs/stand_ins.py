@@ -8,6 +8,7 @@ import shutil
 from functools import cached_property
 
 from tests.docs.manual import ROOT
+from tests.support.adapters import write_adapter
 from tests.support.checkpoints import write_folder
 from tests.support.encoders import write_encoder
 from tests.support.gguf_files import write_gguf
@@ -25,6 +26,7 @@ _NAMES = {
     r"zai-org/GLM-4\.5-Air": "with_mtp_layer",
     r"(small|draft|135M)\S*\.gguf": "draft_file",
     r"\S+\.gguf": "target_file",
+    r"\w+-lora": "adapter",
     r"(?!plan)\w+\.jsonl": "prompts",
 }
 
@@ -77,6 +79,10 @@ class StandIns:
     def draft_file(self):
         write_gguf(path := self.folder / "draft.gguf", self.draft)
         return path
+
+    @cached_property
+    def adapter(self):
+        return write_adapter(self.folder / "adapter", self.target)
 
     @cached_property
     def prompts(self):

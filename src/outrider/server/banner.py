@@ -7,7 +7,7 @@ from itertools import starmap
 
 from outrider.frontend.frontend import FrontendModel
 from outrider.server.models.offer import Description
-from outrider.server.models.slot import Slot
+from outrider.server.models.slot import ModelSlot
 from outrider.server.settings import KEY_VARIABLE, ServerSettings
 from outrider.service.pooling import PoolingService
 from outrider.system.progress import format_bytes
@@ -39,7 +39,7 @@ def pooling_banner(service: PoolingService, url: str, settings: ServerSettings) 
 
 
 def pool_banner(
-    slots: Sequence[Slot], budget: int, keep_alive: float, url: str, settings: ServerSettings
+    slots: Sequence[ModelSlot], budget: int, keep_alive: float, url: str, settings: ServerSettings
 ) -> str:
     rows = [f"{slot.offer.name}{_remark(slot)}" for slot in slots]
     rows = rows or ["none yet: get one with `outrider pull MODEL`, which needs no restart"]
@@ -59,7 +59,7 @@ def _kind(description: Description) -> str:
     return "continue" if is_base_model else description.task
 
 
-def _remark(slot: Slot) -> str:
+def _remark(slot: ModelSlot) -> str:
     if not (described := slot.description):
         return " (cannot be loaded)" if slot.failure else ""
     size = format_bytes(described.memory)

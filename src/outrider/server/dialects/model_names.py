@@ -61,7 +61,7 @@ def require_served(requested: str | None, config: Config) -> None:
         return
     shown = requested[:_MAX_LENGTH]
     if _is_another(without_hub_address(shown.strip()).lower(), [*listed, *_names_of(config.model)]):
-        raise not_served(shown, [*listed, *(each.name for each in config.adapters if each.name)])
+        raise not_served(shown, listed)
 
 
 def matching_name(requested: str, names: Collection[str]) -> str | None:

@@ -43,9 +43,6 @@ class PoolingBody(RequestBody, ABC):
     async def reply(self, service: PoolingService) -> bytes:
         """Run the request, and return its reply as JSON."""
 
-    async def answer(self, service: PoolingService) -> Any:
-        return json.loads(await self.reply(service))
-
     def _truncation(self, usual: bool = False) -> int | None:
         to_the_limit = -1 if first_given(self.truncate, usual) else None
         return cast(int | None, first_given(self.truncate_prompt_tokens, to_the_limit))

@@ -40,7 +40,7 @@ class PostHandler:
         with state.admission.slot(capacity) as slot:
             data = await state.uploads.receive(Request(scope, receive))
             slot.hold_body(len(data))
-            call = _Call(state, slot, responder, scope[CONTEXT_KEY])
+            call = _PostRequest(state, slot, responder, scope[CONTEXT_KEY])
             try:
                 response = await unless_disconnected(receive, call.answer(data, self.body_type))
             except ClientDisconnect:
@@ -52,7 +52,7 @@ class PostHandler:
 
 
 @dataclass
-class _Call:
+class _PostRequest:
     """One request. `size` is the bytes of its body, with all that the body refers to."""
 
     state: AppState
@@ -101,9 +101,8 @@ class _Call:
             return json_response(body.empty_reply(choice.name, "load"))
 
     async def _pool(self, body: PoolingBody, service: PoolingService) -> Response:
-        run = self.state.models.executor.run
-        await run(self.size, check_fields, body)
-        return await run(self.size, json_response, await body.answer(service))
+        await self.state.models.executor.run(self.size, check_fields, body)
+        return Response(await body.reply(service), media_type="application/json")
 
     async def _generate(self, body: GenerationBody, engine: EngineClient) -> Response | None:
         frontend, log = engine.frontend, self.context.log_fields

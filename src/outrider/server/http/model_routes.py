@@ -11,7 +11,7 @@ from outrider.server.dialects.base import Json
 from outrider.server.engines import EngineClient
 from outrider.server.http.responder import json_response
 from outrider.server.http.state import AppState
-from outrider.server.models.slot import Slot
+from outrider.server.models.slot import ModelSlot
 from outrider.service.pooling import PoolingService
 
 
@@ -72,7 +72,7 @@ def add_model_routes(app: FastAPI, state: AppState) -> None:
             return json_response(reply)
 
 
-def _card(slot: Slot, name: str) -> Json:
+def _card(slot: ModelSlot, name: str) -> Json:
     offer, description = slot.offer, slot.description
     card = {"id": name, "object": "model", "created": int(offer.modified), "owned_by": "outrider"}
     parent = {"parent": offer.name} if offer.adapter_called(name) else {}

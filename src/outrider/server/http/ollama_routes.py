@@ -12,12 +12,12 @@ from outrider.frontend.frontend import mentions_reasoning
 from outrider.server.dialects.base import Json, RequestBody
 from outrider.server.dialects.body import parse_body
 from outrider.server.dialects.model_names import MODEL_NOT_FOUND
-from outrider.server.dialects.ollama.request import Options
+from outrider.server.dialects.ollama.request import OllamaOptions
 from outrider.server.dialects.ollama.writer import timestamp
 from outrider.server.http.responder import json_response
 from outrider.server.http.state import AppState
 from outrider.server.models.offer import Description, Files
-from outrider.server.models.slot import Slot
+from outrider.server.models.slot import ModelSlot
 from outrider.system.json_limits import check_structure
 
 # Clients compare this with the release of Ollama that brought a feature, such as logprobs.
@@ -31,7 +31,7 @@ class NamingBody(RequestBody):
 
 
 def add_ollama_routes(app: FastAPI, state: AppState) -> None:
-    async def named_in(request: Request) -> Slot:
+    async def named_in(request: Request) -> ModelSlot:
         models, data = state.require_open(), await state.uploads.receive(request)
         body = await models.executor.run(len(data), _parsed, data)
         return (await models.choose(body.model or body.name)).slot
@@ -76,7 +76,7 @@ def _parsed(data: bytes) -> NamingBody:
     return parse_body(data, NamingBody)
 
 
-def _tag(slot: Slot, name: str) -> Json:
+def _tag(slot: ModelSlot, name: str) -> Json:
     offer, files = slot.offer, slot.description.files if slot.description else Files()
     return {
         "name": name,
@@ -89,7 +89,7 @@ def _tag(slot: Slot, name: str) -> Json:
     }
 
 
-def _process(slot: Slot) -> Json:
+def _process(slot: ModelSlot) -> Json:
     assert slot.description
     return _tag(slot, slot.offer.name) | {
         "size": slot.memory,
@@ -99,7 +99,7 @@ def _process(slot: Slot) -> Json:
     }
 
 
-def _shown(slot: Slot, description: Description) -> Json:
+def _shown(slot: ModelSlot, description: Description) -> Json:
     files = description.files
     facts = {
         "general.architecture": files.family,
@@ -122,7 +122,9 @@ def _parameters(description: Description) -> Iterator[str]:
     """Write the model's sampling defaults as the lines of a Modelfile."""
     yield f"num_ctx {description.context}"
     for name, value in description.defaults.items():
-        if (name := _OPTION_NAMES.get(name, name)) in Options.model_fields and value is not None:
+        if (
+            name := _OPTION_NAMES.get(name, name)
+        ) in OllamaOptions.model_fields and value is not None:
             values = value if isinstance(value, list | tuple) else [value]
             yield from (f"{name} {json.dumps(each, ensure_ascii=False)}" for each in values)
 

@@ -15,7 +15,7 @@ from outrider.server.http.handler import PostHandler
 from outrider.server.http.responder import json_response
 from outrider.server.http.state import AppState
 from outrider.server.models.base import Models
-from outrider.server.models.slot import Slot
+from outrider.server.models.slot import ModelSlot
 from outrider.server.page.reply import ReplyBody
 from outrider.service.pooling import PoolingService
 from outrider.speculation.advice import REASONS_IN_WORDS
@@ -106,10 +106,10 @@ async def _state_of(models: Models, name: str | None) -> Json:
     }
 
 
-def _adapters(slot: Slot) -> list[str | None]:
+def _adapters(slot: ModelSlot) -> list[str | None]:
     return [None, *(each.name for each in slot.offer.config.adapters)]
 
 
-def _fitness(slot: Slot) -> tuple[bool, bool]:
+def _fitness(slot: ModelSlot) -> tuple[bool, bool]:
     """Rank the models that the page could begin with."""
     return bool(slot.served), bool(slot.description and slot.description.chat_template)

@@ -9,7 +9,7 @@ from outrider.api.errors import RequestError
 from outrider.frontend.executor import SizedExecutor
 from outrider.models.pooling.task import ModelTask
 from outrider.server.models.offer import Description
-from outrider.server.models.slot import Served, Slot
+from outrider.server.models.slot import ModelSlot, Served
 
 _VERBS = {"generate": "generate text", "embed": "embed text", "rerank": "rerank documents"}
 _ROUTES = {"generate": "/v1/chat/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
@@ -18,7 +18,7 @@ _ROUTES = {"generate": "/v1/chat/completions", "embed": "/v1/embeddings", "reran
 class Choice(NamedTuple):
     """Holds the model that a request means, and the adapter if it named one."""
 
-    slot: Slot
+    slot: ModelSlot
     adapter: str | None = None
 
     @property
@@ -33,27 +33,27 @@ class Models(ABC):
     max_running: int
 
     @abstractmethod
-    async def listed(self) -> Sequence[Slot]:
+    async def listed(self) -> Sequence[ModelSlot]:
         """Return every model on offer. Those that can run mostly have a `description`."""
 
     @abstractmethod
-    def loaded(self) -> Sequence[Slot]: ...
+    def loaded(self) -> Sequence[ModelSlot]: ...
 
     @abstractmethod
     async def choose(self, name: str | None, task: ModelTask | None = None) -> Choice:
         """Find the model of a request, without loading it. Refuse one that cannot do the `task`."""
 
     @abstractmethod
-    async def describe(self, slot: Slot) -> Description: ...
+    async def describe(self, slot: ModelSlot) -> Description: ...
 
     @abstractmethod
     def lease(
-        self, slot: Slot, keep_alive: float | None = None
+        self, slot: ModelSlot, keep_alive: float | None = None
     ) -> AbstractAsyncContextManager[Served]:
         """Load the model if need be, and keep it loaded while the context lasts."""
 
     @abstractmethod
-    def expire(self, slot: Slot) -> None:
+    def expire(self, slot: ModelSlot) -> None:
         """Unload the model once it is idle."""
 
     @abstractmethod

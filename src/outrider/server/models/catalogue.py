@@ -51,9 +51,10 @@ class Catalogue:
 
     def find(self, requested: str) -> tuple[Offer, str]:
         """Return the model, and which of its names was meant. Raise the 404's error if none is."""
-        if self.is_lone and requested not in self.named[0].names:
-            require_served(requested, self.named[0].config)
-            requested = self.named[0].name
+        # Where adapters have names, a slip in one must not get the base model's reply.
+        if self.is_lone and (lone := self.named[0]).names == lone.own_names:
+            require_served(requested, lone.config)
+            return lone, lone.name
         by_name = {name: offer for offer in self.offers for name in offer.names}
         if (name := matching_name(requested, by_name)) is None:
             raise not_served(requested, [*by_name])

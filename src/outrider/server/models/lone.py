@@ -5,13 +5,13 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 
 from outrider.api.errors import EngineClosedError
 from outrider.models.pooling.task import ModelTask
-from outrider.server.dialects.model_names import require_served
 from outrider.server.engines import LocalEngine
 from outrider.server.metrics import render
 from outrider.server.models.base import Choice, Models, require_task
+from outrider.server.models.catalogue import Catalogue
 from outrider.server.models.metrics import pooling_metrics
 from outrider.server.models.offer import Description, Files, Offer
-from outrider.server.models.slot import Served, Slot
+from outrider.server.models.slot import ModelSlot, Served
 from outrider.service.pooling import PoolingService
 
 
@@ -24,32 +24,31 @@ class LoneModel(Models):
         else:
             config, self.executor = served.frontend.model.config, served.frontend.executor
             self.max_running = served.max_running
-        self._slot = Slot(
+        self._slot = ModelSlot(
             Offer(config), phase="loaded", description=self._description, served=served
         )
+        self._catalogue = Catalogue([self._slot.offer])
 
-    async def listed(self) -> Sequence[Slot]:
+    async def listed(self) -> Sequence[ModelSlot]:
         return [self._slot]
 
-    def loaded(self) -> Sequence[Slot]:
+    def loaded(self) -> Sequence[ModelSlot]:
         return [self._slot]
 
     async def choose(self, name: str | None, task: ModelTask | None = None) -> Choice:
-        offer = self._slot.offer
-        if not (adapter := offer.adapter_called(name)):
-            require_served(name, offer.config)
+        offer, name = self._catalogue.find(name or self._slot.offer.name)
         require_task(offer.name, self._description, task)
-        return Choice(self._slot, adapter)
+        return Choice(self._slot, offer.adapter_called(name))
 
-    async def describe(self, slot: Slot) -> Description:
+    async def describe(self, slot: ModelSlot) -> Description:
         return self._description
 
     def lease(
-        self, slot: Slot, keep_alive: float | None = None
+        self, slot: ModelSlot, keep_alive: float | None = None
     ) -> AbstractAsyncContextManager[Served]:
         return nullcontext(self.served)
 
-    def expire(self, slot: Slot) -> None:
+    def expire(self, slot: ModelSlot) -> None:
         pass
 
     def check_health(self) -> None:

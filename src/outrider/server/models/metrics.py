@@ -6,7 +6,7 @@ from prometheus_client import Metric
 
 from outrider.server.engines import LocalEngine
 from outrider.server.metrics import family, label
-from outrider.server.models.slot import Served, Slot
+from outrider.server.models.slot import ModelSlot, Served
 from outrider.service.pooling import PoolingService
 
 _SampleKey = tuple[str, tuple[tuple[str, str], ...]]
@@ -47,7 +47,7 @@ def summed(families: Iterable[Metric]) -> list[Metric]:
     return result
 
 
-def pool_metrics(slots: Sequence[Slot], budget: int) -> Iterator[Metric]:
+def pool_metrics(slots: Sequence[ModelSlot], budget: int) -> Iterator[Metric]:
     """Describe the models that were asked for. `/metrics` needs no key, so it names no other."""
     used = {slot.offer.name: slot for slot in slots if slot.loads or slot.failures or slot.waiting}
     yield family("outrider_memory_budget_bytes", "The memory that all models share", budget)

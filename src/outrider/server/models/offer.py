@@ -28,7 +28,7 @@ class Offer:
 
     @property
     def own_names(self) -> list[str]:
-        return [*self.config.served_model_names] or [self.config.model]
+        return [*dict.fromkeys(self.config.served_model_names)] or [self.config.model]
 
     @property
     def names(self) -> list[str]:

@@ -34,7 +34,7 @@ from outrider.server.models.eviction import Limits, plan_moves
 from outrider.server.models.host import AnyService, Host, Planned, settle_garbage, wait_until_freed
 from outrider.server.models.metrics import metrics_of, pool_metrics, summed
 from outrider.server.models.offer import Description, Offer
-from outrider.server.models.slot import Served, Slot
+from outrider.server.models.slot import ModelSlot, Served
 from outrider.server.settings import ServerSettings
 from outrider.service.service import Service
 
@@ -50,7 +50,7 @@ Result = TypeVar("Result")
 
 
 class ModelPool(Models):
-    """Moves each model through the phases of a `Slot`. Only the event loop may call it.
+    """Moves each model through the phases of a `ModelSlot`. Only the event loop may call it.
 
     Every change ends in `_rebalance`, which works out the next moves afresh. So a request that
     gives up leaves nothing behind, not even a model that was going to leave for it.
@@ -64,10 +64,10 @@ class ModelPool(Models):
         self._limits = Limits(host.budget, settings.max_loaded_models)
         given = DEFAULT_KEEP_ALIVE if settings.keep_alive is None else settings.keep_alive
         self.keep_alive = math.inf if given < 0 else given
-        self._slots: dict[str, Slot] = {}
-        self._plans: dict[Slot, Planned] = {}
-        self._services: dict[Slot, AnyService] = {}
-        self._readers: dict[Slot, asyncio.Task[None]] = {}
+        self._slots: dict[str, ModelSlot] = {}
+        self._plans: dict[ModelSlot, Planned] = {}
+        self._services: dict[ModelSlot, AnyService] = {}
+        self._readers: dict[ModelSlot, asyncio.Task[None]] = {}
         self._lister: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
@@ -76,7 +76,7 @@ class ModelPool(Models):
         self._loop: asyncio.AbstractEventLoop | None = None
         self._closed = False
 
-    async def start(self) -> Sequence[Slot]:
+    async def start(self) -> Sequence[ModelSlot]:
         """Check and download the named models, and fail if none can run. Return all on offer."""
         self._loop = asyncio.get_running_loop()
         named = [*map(self._slot_of, self._catalogue.named)]
@@ -89,14 +89,14 @@ class ModelPool(Models):
                 pass
         return await self.listed()
 
-    async def listed(self) -> Sequence[Slot]:
+    async def listed(self) -> Sequence[ModelSlot]:
         slots = await self._refresh()
         if not self._lister or self._lister.done():
             self._lister = asyncio.create_task(self._read_all(slots))
         await asyncio.wait([self._lister], timeout=_LISTING_SECONDS)
         return slots
 
-    def loaded(self) -> Sequence[Slot]:
+    def loaded(self) -> Sequence[ModelSlot]:
         return self._in("loaded")
 
     async def choose(self, name: str | None, task: ModelTask | None = None) -> Choice:
@@ -110,7 +110,7 @@ class ModelPool(Models):
             require_task(offer.name, await self.describe(slot), task)
         return Choice(slot, offer.adapter_called(name))
 
-    async def describe(self, slot: Slot) -> Description:
+    async def describe(self, slot: ModelSlot) -> Description:
         if not slot.description:
             _raise_recent_failure(slot)
             await asyncio.shield(self._reading(slot, is_wanted=True))
@@ -119,7 +119,9 @@ class ModelPool(Models):
         return slot.description
 
     @contextlib.asynccontextmanager
-    async def lease(self, slot: Slot, keep_alive: float | None = None) -> AsyncIterator[Served]:
+    async def lease(
+        self, slot: ModelSlot, keep_alive: float | None = None
+    ) -> AsyncIterator[Served]:
         _raise_recent_failure(slot)
         admitted = asyncio.get_running_loop().create_future()
         slot.waiting[admitted] = time.monotonic()
@@ -136,7 +138,7 @@ class ModelPool(Models):
                 slot.users, slot.used_at = slot.users - 1, time.monotonic()
             self._rebalance()
 
-    def expire(self, slot: Slot) -> None:
+    def expire(self, slot: ModelSlot) -> None:
         if slot.served:
             slot.keep_alive = 0
             self._rebalance()
@@ -161,14 +163,14 @@ class ModelPool(Models):
             service.close()
         self._host.close()
 
-    async def _refresh(self) -> list[Slot]:
+    async def _refresh(self) -> list[ModelSlot]:
         slots = [*map(self._slot_of, await self._catalogue.refresh())]
         for gone in set(self.loaded()).difference(slots):
             self.expire(gone)
         return slots
 
-    def _slot_of(self, offer: Offer) -> Slot:
-        slot = self._slots.setdefault(offer.name, Slot(offer))
+    def _slot_of(self, offer: Offer) -> ModelSlot:
+        slot = self._slots.setdefault(offer.name, ModelSlot(offer))
         if slot.offer != offer:
             slot.is_stale |= slot.offer.config != offer.config
             slot.offer, slot.failure = offer, None
@@ -177,7 +179,7 @@ class ModelPool(Models):
             slot.description, slot.is_stale = None, False
         return slot
 
-    async def _default(self, task: ModelTask | None) -> Slot:
+    async def _default(self, task: ModelTask | None) -> ModelSlot:
         """Choose for a request that names no model: the first that suits it, or the only one."""
         slots, suitable = await self.listed(), []
         for slot in slots:
@@ -189,7 +191,7 @@ class ModelPool(Models):
         names = ", ".join(slot.offer.name for slot in suitable or slots) or "none"
         raise RequestError(f"the request must name a model; this server has {names}", "model")
 
-    def _reading(self, slot: Slot, is_wanted: bool) -> asyncio.Task[None]:
+    def _reading(self, slot: ModelSlot, is_wanted: bool) -> asyncio.Task[None]:
         """Return the one task that reads a model's description, however many wait for it."""
 
         async def read() -> None:
@@ -200,7 +202,7 @@ class ModelPool(Models):
             self._readers[slot] = asyncio.create_task(read())
         return self._readers[slot]
 
-    async def _read_all(self, slots: Sequence[Slot]) -> None:
+    async def _read_all(self, slots: Sequence[ModelSlot]) -> None:
         """Describe models one at a time, which leaves the cores to the replies."""
         named = self._catalogue.named
         for slot in slots:
@@ -244,7 +246,7 @@ class ModelPool(Models):
         if (soonest := min(idle, default=math.inf)) < math.inf:
             self._timer = asyncio.get_running_loop().call_later(soonest, self._rebalance)
 
-    def _in(self, phase: str) -> list[Slot]:
+    def _in(self, phase: str) -> list[ModelSlot]:
         return [slot for slot in self._slots.values() if slot.phase == phase]
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
@@ -252,7 +254,7 @@ class ModelPool(Models):
         task.add_done_callback(self._tasks.remove)
         task.add_done_callback(lambda _: self._rebalance())
 
-    async def _plan(self, slot: Slot, is_wanted: bool = True) -> Planned | None:
+    async def _plan(self, slot: ModelSlot, is_wanted: bool = True) -> Planned | None:
         config, known = slot.offer.config, None if slot.is_stale else slot.description
         try:
             planned = await _on_a_thread(lambda: self._host.plan(config, known))
@@ -263,13 +265,13 @@ class ModelPool(Models):
             slot.description, slot.failure, slot.is_stale = planned.description, None, False
         return planned
 
-    async def _prepare(self, slot: Slot) -> None:
+    async def _prepare(self, slot: ModelSlot) -> None:
         if planned := await self._plan(slot):
             slot.phase, self._plans[slot] = "planned", planned
         else:
             slot.phase = "absent"
 
-    async def _load(self, slot: Slot) -> None:
+    async def _load(self, slot: ModelSlot) -> None:
         started = time.monotonic()
         try:
             service = self._services[slot] = await _on_a_thread(self._plans.pop(slot).load)
@@ -294,7 +296,7 @@ class ModelPool(Models):
         lines = [f"Loaded {slot.offer.name} in {slot.used_at - started:.1f} s", *service.summary()]
         print("\n  ".join(map(printable, lines)), file=sys.stderr, flush=True)
 
-    async def _unload(self, slot: Slot) -> None:
+    async def _unload(self, slot: ModelSlot) -> None:
         assert slot.served
         counts = [m for m in metrics_of(slot.offer.name, slot.served) if m.type != "gauge"]
         self._past_counts, slot.served = summed([*self._past_counts, *counts]), None
@@ -311,7 +313,7 @@ def _is_alive(service: AnyService) -> bool:
     return service.loop.alive if isinstance(service, Service) else service.alive
 
 
-def _fail(slot: Slot, error: Exception, is_wanted: bool = True) -> None:
+def _fail(slot: ModelSlot, error: Exception, is_wanted: bool = True) -> None:
     is_expected = isinstance(error, OutriderError | OSError | MemoryError)
     reason = first_line(error) if is_expected else "internal error; the server's log says why"
     message = f"the model {slot.offer.name!r} cannot be loaded: {reason}"
@@ -321,11 +323,11 @@ def _fail(slot: Slot, error: Exception, is_wanted: bool = True) -> None:
     slot.refuse(EngineError(message))
 
 
-def _failed_lately(slot: Slot) -> bool:
+def _failed_lately(slot: ModelSlot) -> bool:
     return slot.failure is not None and time.monotonic() - slot.failure[1] < RETRY_SECONDS
 
 
-def _raise_recent_failure(slot: Slot) -> None:
+def _raise_recent_failure(slot: ModelSlot) -> None:
     if slot.failure and _failed_lately(slot) and not slot.served:
         raise EngineError(slot.failure[0])
 

@@ -17,7 +17,7 @@ Phase = Literal["absent", "planning", "planned", "loading", "loaded", "unloading
 
 
 @dataclass(eq=False)
-class Slot:
+class ModelSlot:
     """Holds a model, and the requests that use it or wait for it.
 
     Attributes:

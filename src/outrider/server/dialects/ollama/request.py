@@ -16,14 +16,14 @@ from outrider.server.dialects.base import Defaults, Json
 from outrider.server.dialects.body import ListOf, RequestModel
 from outrider.server.dialects.foreign_fields import Foreign
 from outrider.server.dialects.generation import Generation
-from outrider.server.dialects.ollama.writer import ChatWriter, GenerateWriter, heading
+from outrider.server.dialects.ollama.writer import OllamaChatWriter, OllamaGenerateWriter, heading
 from outrider.server.dialects.sampling import Alternatives, SamplingBody
 from outrider.server.dialects.tools import FunctionDefinition
 from outrider.structured_output.source import Structure
 from outrider.text.infill import Infill
 
 
-class Options(RequestModel):
+class OllamaOptions(RequestModel):
     """The sampling settings. Those that say how to load a model, such as `num_ctx`, are ignored."""
 
     foreign_fields = (Foreign("tfs_z", neutral=(1,)), Foreign("max_tokens", "num_predict"))
@@ -45,7 +45,7 @@ class Options(RequestModel):
     stop: ListOf[str] | None = None
 
     def as_fields(self) -> Json:
-        fields = self.model_dump(include=set(Options.model_fields), exclude_none=True)
+        fields = self.model_dump(include=set(OllamaOptions.model_fields), exclude_none=True)
         if (limit := fields.pop("num_predict", None)) is not None:
             fields["max_tokens"] = limit if limit > 0 else -1
         return fields
@@ -62,7 +62,7 @@ class OllamaBody(SamplingBody):
     tolerated: ClassVar[tuple[str, ...]] = ("truncate", "shift")
 
     stream: Annotated[bool, BeforeValidator(lambda given: True if given is None else given)] = True
-    options: Options | None = None
+    options: OllamaOptions | None = None
     format: Literal["", "json"] | Json | None = None
     think: StrictBool | Literal["low", "medium", "high", "max"] | None = None
     keep_alive: Any = None
@@ -97,27 +97,27 @@ class OllamaBody(SamplingBody):
         return Conversation(messages=messages, optional_arguments=thinking | effort, **more)
 
 
-class Function(RequestModel):
+class OllamaFunction(RequestModel):
     name: str
     arguments: Json | str | None = None
 
 
-class Call(RequestModel):
+class OllamaCall(RequestModel):
     id: str | None = None
-    function: Function
+    function: OllamaFunction
 
 
-class Message(RequestModel):
+class OllamaMessage(RequestModel):
     role: str
     content: str | None = None
     thinking: str | None = None
     images: ListOf[str] | None = None
-    tool_calls: ListOf[Call] | None = None
+    tool_calls: ListOf[OllamaCall] | None = None
     tool_name: str | None = None
     tool_call_id: str | None = None
 
 
-class FunctionTool(RequestModel):
+class OllamaTool(RequestModel):
     function: FunctionDefinition
 
     def tool(self) -> Tool:
@@ -130,8 +130,8 @@ class FunctionTool(RequestModel):
 class OllamaChatBody(OllamaBody):
     """Answer a conversation, in Ollama's terms."""
 
-    messages: ListOf[Message] | None = None
-    tools: Annotated[ListOf[FunctionTool], Field(max_length=MAX_TOOLS)] | None = None
+    messages: ListOf[OllamaMessage] | None = None
+    tools: Annotated[ListOf[OllamaTool], Field(max_length=MAX_TOOLS)] | None = None
 
     @property
     def is_empty(self) -> bool:
@@ -150,8 +150,8 @@ class OllamaChatBody(OllamaBody):
         )
         return self._ollama_request(conversation, defaults)
 
-    def writer(self, generation: Generation) -> ChatWriter:
-        return ChatWriter(generation, self.model)
+    def writer(self, generation: Generation) -> OllamaChatWriter:
+        return OllamaChatWriter(generation, self.model)
 
     def _no_text(self) -> Json:
         return {"message": {"role": "assistant", "content": ""}}
@@ -197,14 +197,14 @@ class OllamaGenerateBody(OllamaBody):
         tokens, _ = frontend.prompts.encode_conversation(prompt)
         return replace(request, prompts=[[*earlier, *tokens]])
 
-    def writer(self, generation: Generation) -> GenerateWriter:
-        return GenerateWriter(generation, self.model, with_context=not self.raw)
+    def writer(self, generation: Generation) -> OllamaGenerateWriter:
+        return OllamaGenerateWriter(generation, self.model, with_context=not self.raw)
 
     def _no_text(self) -> Json:
         return {"response": ""}
 
 
-def _in_openai_terms(messages: list[Message]) -> list[Json]:
+def _in_openai_terms(messages: list[OllamaMessage]) -> list[Json]:
     """Translate messages. Most clients give calls no ids, so results are paired in order."""
     translated, unanswered, count = [], deque[Json](), 0
     for message in messages:

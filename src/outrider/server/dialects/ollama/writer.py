@@ -71,7 +71,7 @@ class OllamaWriter(Writer):
         }
 
 
-class GenerateWriter(OllamaWriter):
+class OllamaGenerateWriter(OllamaWriter):
     def __init__(self, generation: Generation, model: str | None, with_context: bool) -> None:
         super().__init__(generation, model)
         self._context = [*generation.engine_requests[0].prompt] if with_context else None
@@ -86,7 +86,7 @@ class GenerateWriter(OllamaWriter):
         return ending if self._context is None else ending | {"context": self._context}
 
 
-class ChatWriter(OllamaWriter):
+class OllamaChatWriter(OllamaWriter):
     """Holds a tool call back until it is whole, since its arguments are sent as an object."""
 
     def __init__(self, generation: Generation, model: str | None) -> None:
