@@ -12,6 +12,7 @@ from tests.docs import programs
 from tests.docs.manual import PAGES, Block, blocks
 from tests.docs.shell import commands_in
 from tests.docs.stand_ins import StandIns
+from tests.support.ollama_store import write_ollama_model
 from tests.support.running import FREE_ROWS, client_of
 
 BLOCKS = [block for page in PAGES for block in blocks(page)]
@@ -44,6 +45,9 @@ def try_out(stand_ins, http, tmp_path, monkeypatch):
     def run(block):
         assert block.language in LANGUAGES, f"no check is known for a block of {block.language!r}"
         stand_ins.furnish(tmp_path, block.text)
+        if block.page.endswith("ollama.md"):  # Its reader has downloaded a model with Ollama.
+            monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
+            write_ollama_model(tmp_path / "ollama", "tiny", stand_ins.target_file)
         LANGUAGES[block.language](block, tmp_path, http)
 
     return run

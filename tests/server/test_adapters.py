@@ -8,6 +8,7 @@ from outrider import LoraAdapter, RequestError
 from outrider.server.dialects.adapters import described_adapters, set_default_scales
 from tests.cluster.rig import fleet_of
 from tests.support.adapters import write_adapter
+from tests.support.pools import loaded_names, offer, pool_client
 from tests.support.running import client_of
 
 ASK = {"prompt": "the herd", "max_tokens": 4, "temperature": 0, "logprobs": 1}
@@ -69,6 +70,8 @@ def test_default_scales_must_be_json(http, body):
 
 def test_a_name_means_that_adapter_alone(http):
     assert reply(http, model="sql") == reply(http, lora=scales(0, 1))
+    assert http.post("/v1/completions", json=ASK | {"model": "sql"}).json()["model"] == "sql"
+    assert http.post("/v1/completions", json=ASK | {"model": "sqll"}).status_code == 404
     both = ASK | {"model": "sql", "lora": scales(1)}
     assert "leave out lora" in http.post("/v1/completions", json=both).text
 
@@ -88,3 +91,14 @@ def test_replicas_apply_what_the_ingress_chose(http):
     with fleet_of([http.service]) as ingress:
         for lora in [], scales(0), scales(-1, 1):
             assert reply(ingress, lora=lora) == reply(http, lora=lora)
+
+
+def test_adapters_and_their_default_scales_outlast_an_unloading(target, adapters):
+    with pool_client(offer("base", target, adapters=adapters), offer("other", target)) as http:
+        cards = http.get("/v1/models").json()["data"]
+        assert [(card["id"], card.get("parent")) for card in cards][1] == ("sql", "base")
+        named = reply(http, model="sql")
+        http.post("/lora-adapters?model=base", json=scales(0, 1)).raise_for_status()
+        http.post("/api/generate", json={"model": "base", "keep_alive": 0})
+        assert loaded_names(http) == set()
+        assert reply(http, model="base") == named != reply(http, model="other")

@@ -58,17 +58,17 @@ class LoadPlan:
                     raise
                 give_up_on(plan.draft.name, error)
                 failed.append(plan.draft.name)
-                plan = _plan_for(plan.config, plan.target, plan.tenants, failed)
+                plan = plan_for(plan.config, plan.target, plan.tenants, failed)
         return plan
 
 
 def plan_load(config: Config, tenants: int = 1) -> LoadPlan:
     target, config = resolve_target(config)
-    return _plan_for(config, target, tenants)
+    return plan_for(config, target, tenants)
 
 
-def _plan_for(
-    config: Config, target: ResolvedModel, tenants: int, failed: Collection[str] = ()
+def plan_for(
+    config: Config, target: ResolvedModel, tenants: int = 1, failed: Collection[str] = ()
 ) -> LoadPlan:
     draft, note, fit = None, None, partial(fit_memory, config, target, tenants=tenants)
     if max_draft_tokens(config):

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from outrider.api.config import Config
 from outrider.api.errors import ConfigError
-from outrider.loading.plan import LoadPlan, fit_memory, footprint_of, plan_load
+from outrider.loading.plan import LoadPlan, fit_memory, footprint_of, plan_for
+from outrider.loading.resolve import resolve_target
 
 # A model keeps this many whole contexts, if that takes no more than its usual share of the budget.
 _CONTEXTS, _USUAL_SHARE = 4, 0.3
@@ -19,7 +20,11 @@ _LONG_CONTEXT, _LARGEST_SHARE = 65_536, 0.9
 
 def plan_within(config: Config, budget: int, is_shared: bool) -> tuple[LoadPlan, int]:
     """Plan and download a model. Return the plan, and the most bytes that the model will take."""
-    plan = plan_load(replace(config, memory_limit=config.memory_limit or budget)).downloaded()
+    target, config = resolve_target(config)
+    if is_shared and (config.max_model_len or 0) > target.model.decoder.max_positions:
+        config = replace(config, max_model_len=None)  # It was meant for the longer models.
+    whole = replace(config, memory_limit=config.memory_limit or budget)
+    plan = plan_for(whole, target).downloaded()
     footprint, context = footprint_of(plan.config, plan.target, plan.draft), plan.memory.context
     if is_shared and not config.memory_limit:
         usual = min(footprint.needed_bytes(_CONTEXTS * context), _USUAL_SHARE * budget)

@@ -4,6 +4,7 @@ import shutil
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import pairwise
 from unittest import mock
 
@@ -239,6 +240,8 @@ def test_a_share_leaves_room_for_others_but_not_at_the_cost_of_the_context(tmp_p
     plan, share = plan_within(config, 10**10, is_shared=True)
     assert plan.memory.context == whole.memory.context == 50_000
     assert share < most
+    capped, _ = plan_within(replace(config, max_model_len=60_000), 10**10, is_shared=True)
+    assert capped.memory.context == 50_000
     _, least = plan_within(config, int(0.95 * share), is_shared=True)
     assert least <= 0.9 * 0.95 * share
     with pytest.raises(ConfigError, match="not enough memory"):
