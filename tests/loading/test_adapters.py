@@ -100,6 +100,19 @@ def test_tensors_that_do_not_fit_are_refused(target, copy, shapes, message):
         planned(target, copy)
 
 
+def test_a_saved_head_must_be_the_bases(target, copy):
+    head = load_file(target / "model.safetensors")["lm_head.weight"]
+    others = load_file(copy / WEIGHTS)
+    name = "base_model.model.lm_head.base_layer.weight"
+    expected = reply(target, copy)
+    save_file(others | {name: head.astype(np.float16)}, copy / WEIGHTS)
+    assert reply(target, copy) == expected
+    head[7] = head.mean(axis=0)
+    save_file(others | {name: head}, copy / WEIGHTS)
+    with pytest.raises(ModelError, match="own weights for token 7"):
+        reply(target, copy)
+
+
 def test_experts_are_refused(copy, tmp_path):
     base = write_folder(tmp_path / "moe", family="qwen3_moe", **CASES["qwen3_moe"][1])
     shapes = pair(f"{LAYER}.0.mlp.experts.1.up_proj", outputs=64)

@@ -1,5 +1,6 @@
 import contextlib
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from safetensors.numpy import save_file
 
 from outrider.api.config import Config
 from outrider.api.errors import ConfigError, ContextLengthError, ModelError, RequestError
+from outrider.frontend.pooling import RerankRequest
 from outrider.loading.plan import plan_load
 from outrider.loading.pooling import plan_pooling, task_of
 from tests.pooling.samples import TEXTS, ids, unit, vectors
@@ -67,6 +69,38 @@ def test_prompts_go_before_texts(own_embedder):
         np.testing.assert_allclose(
             vectors(service, ["herd"])[0], unit(states[3:].mean(0)), atol=1e-5
         )
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"modality_config": {"text": {}, "message": {}}},
+        {"module_output_name": "sentence_embedding"},
+        {"processing_kwargs": {"text": {"max_length": 8}}},
+        {"query_length": 8},
+    ],
+)
+def test_a_setting_that_is_not_applied_is_refused(own_embedder, setting):
+    write_json(own_embedder / "sentence_bert_config.json", setting)
+    with pytest.raises(ModelError, match="setting that is not supported"), serving(own_embedder):
+        pass
+
+
+def test_a_text_is_never_cut_on_the_wrong_side(own_embedder):
+    edit_json(own_embedder / "tokenizer_config.json", truncation_side="left")
+    with serving(own_embedder) as service:
+        assert ids(service, ["the herd"], truncate=6) == ids(service, ["the herd"])
+        with pytest.raises(RequestError, match="on the left"):
+            ids(service, ["the " * 9], truncate=6)
+
+
+def test_a_query_is_tokenized_once_even_if_it_has_no_tokens(tmp_path):
+    with (
+        serving(write_encoder(tmp_path, "rerank")) as service,
+        mock.patch.object(service.tokenizer, "encode", wraps=service.tokenizer.encode) as encode,
+    ):
+        service.run(RerankRequest(pairs=[("  ", "herd")] * 5))
+    assert [call.args[0] for call in encode.call_args_list].count("  ") == 1
 
 
 def test_long_texts_are_refused_unless_truncation_is_asked_for(own_embedder):

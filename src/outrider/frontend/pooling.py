@@ -151,7 +151,8 @@ class PoolingTokenizer:
         before, between, after, second = self._tokenizer.frame(pair=True)
         queries: dict[str, list[int]] = {}
         for index, (text, document) in enumerate(request.pairs):
-            query = queries[text] = queries.get(text) or self._encode(text, request)
+            if (query := queries.get(text)) is None:
+                query = queries[text] = self._encode(text, request)
             own = self._encode(document, request)[: request.document_tokens]
             added = len(before) + len(between) + len(after)
             room = self._room(added, len(query) + len(own), limit, request, index)
@@ -164,6 +165,11 @@ class PoolingTokenizer:
 
     def _questions(self, request: RerankRequest, limit: int) -> Iterator[PoolingInput]:
         """Ask Qwen3-Reranker's question. No query or document can spell a control token."""
+        # Each question repeats the query, and is tokenized whole even if it is then cut.
+        size = request.size + len(request.pairs) * len(request.instruction or "")
+        if size > (most := _CHARACTERS_PER_TOKEN * request.most_tokens):
+            message = f"the request's questions are over the limit of {most:,} characters in all"
+            raise RequestError(f"{message}; send it in parts", request.param)
         encode = self._tokenizer.encode
         before, after = encode(_QWEN3_OPENING, False), encode(_QWEN3_CLOSING, False)
         settings = self._model.settings
@@ -203,7 +209,12 @@ class PoolingTokenizer:
 
     def _room(self, added: int, own: int, limit: int, request: PoolingRequest, index: int) -> int:
         """Return how many of an input's `own` tokens may stay, beside those that are `added`."""
-        if added + own <= limit or (request.truncate is not None and added < limit):
+        if added + own <= limit:
+            return limit - added
+        if request.truncate is not None and self._model.settings.truncates_left:
+            message = f"{request.param}[{index}] is over {limit} tokens, and this model cuts texts"
+            raise RequestError(f"{message} on the left, which is not supported", request.param)
+        if request.truncate is not None and added < limit:
             return limit - added
         if request.truncate is not None:
             raise RequestError(

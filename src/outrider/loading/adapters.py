@@ -57,6 +57,7 @@ class AdapterLoader:
         return self._target.with_weights(adapter)
 
     def _load(self, adapter: Adapter) -> str:
+        adapter.require_unchanged(self._target.model.tensors)
         weights, digest = adapter.read(), xxhash.xxh3_64()
         for matrix in sorted(weights, key=lambda matrix: matrix.name):
             for part in matrix.name.encode(), *(each.tobytes() for each in weights[matrix]):

@@ -20,9 +20,13 @@ from outrider.models.registry import read_family
 from outrider.system.arrays import FloatArray
 from outrider.weights.adapters.stored import StoredAdapter, StoredPair
 from outrider.weights.checkpoint import Checkpoint
+from outrider.weights.quantization import FLOAT_TYPES
+from outrider.weights.tensor import StoredTensor
 
 # llama.cpp's converters write these families as Llama, and so reorder their queries and keys.
 _WRITTEN_AS_LLAMA = ("mistral", "mixtral")
+# How far a row may be from its copy, as a share of its length.
+_ROUNDING, _QUANTIZATION_NOISE, _COMPARED_ROWS = 0.02, 0.4, 1024
 _Order = NDArray[np.intp]
 
 
@@ -50,11 +54,27 @@ class Adapter:
 
     stored: StoredAdapter
     parts: Mapping[Matrix, _Part]
+    frozen: Mapping[Matrix, StoredTensor]
 
     @property
     def size(self) -> int:
         """Return its bytes in float32, which is the most that any back end keeps."""
         return sum(4 * p.pair.a.shape[0] * (m.inputs + m.outputs) for m, p in self.parts.items())
+
+    def require_unchanged(self, base: Mapping[str, StoredTensor]) -> None:
+        """Refuse a saved matrix that is not the base's, as when new tokens were given rows."""
+        for matrix, saved in self.frozen.items():
+            own = base[matrix.name]
+            tolerance = _ROUNDING if own.type in FLOAT_TYPES else _QUANTIZATION_NOISE
+            for first in range(0, matrix.outputs, _COMPARED_ROWS):
+                shape = min(_COMPARED_ROWS, matrix.outputs - first), matrix.inputs
+                ours, theirs = (each.part(first, shape).floats() for each in (own, saved))
+                errors, sizes = (np.linalg.norm(x, axis=1) for x in (ours - theirs, ours))
+                if len(changed := np.flatnonzero(errors > tolerance * sizes + 1e-6)):
+                    raise ModelError(
+                        f"{self.stored.name} changes the base's own weights for token "
+                        f"{first + changed[0]} in {saved.name}; merge the adapter into its base"
+                    )
 
     def read(self) -> AdapterWeights:
         weights = {}
@@ -107,13 +127,15 @@ def fit_adapter(stored: StoredAdapter, base: Checkpoint, decoder: Decoder) -> Ad
                 _Part(pair, rows[: matrix.outputs], columns),
                 rows[matrix.outputs :],
             )
+    frozen = {}
     for module, tensor in stored.frozen.items():
-        pair_of_it = stored.pairs.get(module)
-        if not pair_of_it or tensor.shape != (pair_of_it.b.shape[0], pair_of_it.a.shape[1]):
+        is_head = [*naming.held_by(naming.address(f"{module}.weight"))] == ["output.weight"]
+        if not is_head or tensor.shape != (decoder.output.outputs, decoder.output.inputs):
             raise ModelError(f"{misfit}: it replaces the weights of {module}")
+        frozen[decoder.output] = tensor
     if not parts:
         raise ModelError(f"{stored.name} adapts nothing of the text model in {base.name}")
-    return Adapter(stored, parts)
+    return Adapter(stored, parts, frozen)
 
 
 def _naming_in(stored: StoredAdapter, base: Checkpoint) -> Naming:

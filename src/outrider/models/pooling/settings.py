@@ -60,6 +60,7 @@ class PoolingSettings:
     normalize: bool = True
     dimensions: int | None = None
     max_length: int | None = None
+    truncates_left: bool = False
     lower_case: bool = False
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt: str | None = None
@@ -75,6 +76,20 @@ class _ModuleEntry(BaseModel):
 class _TransformerFile(BaseModel):
     max_seq_length: int | None = Field(None, gt=1)
     do_lower_case: bool | None = None
+    modality_config: dict[str, Any] | None = None
+    module_output_name: str | None = None
+    processing_kwargs: dict[str, Any] | None = None
+    query_length: int | None = None
+    document_length: int | None = None
+
+    def unsupported(self, embeds: bool) -> str | None:
+        """Name a setting that would change the results, and that is not applied here."""
+        if embeds and "message" in (self.modality_config or ()):
+            return "a `message` modality, which puts each text through its chat template"
+        if embeds and self.module_output_name not in (None, "token_embeddings"):
+            return "module_output_name"
+        keys = "processing_kwargs", "query_length", "document_length"
+        return next((key for key in keys if getattr(self, key)), None)
 
 
 class _ModelFile(BaseModel):
@@ -141,6 +156,11 @@ def read_settings(checkpoint: Checkpoint) -> PoolingSettings:
             "Transformer, Pooling, any Dense modules and Normalize, in that order"
         )
     transformer = _parsed(folder / "sentence_bert_config.json", _TransformerFile)
+    if setting := transformer.unsupported(embeds="Pooling" in kinds):
+        where = f"{checkpoint.name}'s sentence_bert_config.json"
+        raise ModelError(f"{where} has a setting that is not supported: {setting}")
+    path = folder / "tokenizer_config.json"
+    tokenizer = read_model_json(path) if path.is_file() else {}
     model = _parsed(folder / "config_sentence_transformers.json", _ModelFile)
     pooler = (
         _parsed(modules[1].folder / "config.json", _PoolingFile, True)
@@ -153,7 +173,8 @@ def read_settings(checkpoint: Checkpoint) -> PoolingSettings:
         dense=tuple(module.folder for module in modules if module.kind == "Dense"),
         normalize="Normalize" in kinds or not pooler,
         dimensions=model.truncate_dim,
-        max_length=transformer.max_seq_length or _tokenizer_limit(folder),
+        max_length=transformer.max_seq_length or _tokenizer_limit(tokenizer),
+        truncates_left=tokenizer.get("truncation_side") == "left",
         lower_case=bool(transformer.do_lower_case),
         prompts=prompts,
         default_prompt=model.default_prompt_name,
@@ -191,9 +212,8 @@ def _pooling_type(model: str, modes: list[str]) -> PoolingType:
     return _MODES[modes[0]]
 
 
-def _tokenizer_limit(folder: Path) -> int | None:
-    path = folder / "tokenizer_config.json"
-    limit = read_model_json(path).get("model_max_length") if path.is_file() else None
+def _tokenizer_limit(tokenizer_config: Mapping[str, Any]) -> int | None:
+    limit = tokenizer_config.get("model_max_length")
     return limit if isinstance(limit, int) and limit > 1 else None
 
 

@@ -24,7 +24,7 @@ class StoredAdapter:
     pairs: Mapping[str, StoredPair]  # By the name of the base model's module.
     gguf_architecture: str | None = None  # None for a PEFT folder.
     base_model: str | None = None
-    # PEFT also saves the frozen matrix of an adapted `lm_head`. Only its shape matters.
+    # PEFT also saves the frozen matrix of an adapted `lm_head`, which must be the base's.
     frozen: Mapping[str, StoredTensor] = field(default_factory=dict)
     fetch: Callable[[], "StoredAdapter"] | None = None  # Set while its weights are on the hub.
 
