@@ -18,6 +18,7 @@ from outrider.weights.locate import download
 from tests.support.fake_hub import REPOSITORY
 from tests.support.gguf_files import write_gguf
 from tests.support.ollama_store import write_ollama_model
+from tests.support.running import serving
 from tests.support.weight_files import opened, some_tensors, write_small_gguf
 
 TEMPLATE_KEY = "tokenizer.chat_template"
@@ -115,6 +116,19 @@ def test_a_chat_without_a_system_message_gets_the_models(store, weights, roles, 
     encoder = PromptEncoder(tokenizer, chat_format_of(tokenizer), 300, 99, system_prompt="S")
     chat = Conversation(messages=[{"role": role, "content": role} for role in roles])
     assert "".join(encoder.render(chat)[0]) == prompt
+
+
+@pytest.mark.parametrize(("roles", "first"), [(["user"], "S"), (["system", "user"], "system")])
+def test_a_modelfiles_messages_open_every_chat(store, weights, roles, first):
+    examples = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
+    template = "{{ range .Messages }}{{ .Content }}|{{ end }}"
+    write_ollama_model(store, "tiny", weights, template=template, system="S", messages=examples)
+    chat = Conversation(messages=[{"role": role, "content": role} for role in roles])
+    with serving("tiny") as service:
+        assert "".join(service.prompts.render(chat)[0]) == f"{first}|Q|A|user|"
+    write_ollama_model(store, "tiny", weights, messages=["Q"])
+    with pytest.raises(ModelError, match="its messages are not"):
+        resolve_target(Config(model="tiny"))
 
 
 @pytest.mark.parametrize("words", ["", "Translate: "])

@@ -102,6 +102,7 @@ class Config:
         normalize_embeddings: Whether vectors get a length of 1, unless a request says.
         enable_lora: Whether `LLM` may load adapters that `adapters` does not name.
         system_prompt: The system message of conversations that have none.
+        example_messages: Turns that open every conversation, as pairs of a role and its text.
     """
 
     model: str
@@ -150,6 +151,7 @@ class Config:
     adapters: Sequence[LoraAdapter] = ()
     enable_lora: bool = False
     system_prompt: str | None = None
+    example_messages: Sequence[tuple[str, str]] = ()
 
     @property
     def name(self) -> str:

@@ -83,6 +83,7 @@ class Frontend:
             context,
             model.config.chat_template_kwargs,
             model.config.system_prompt,
+            model.config.example_messages,
         )
         self.executor = SizedExecutor()
         self.adapters = AdapterChoices(model.config.adapters)

@@ -24,7 +24,7 @@ _PREDICTED_CHARACTERS_PER_TOKEN = 8
 class PromptEncoder:
     """Renders chats with `template_arguments`, unless a conversation asks for other values.
 
-    A conversation that has no system message gets the `system_prompt`.
+    A conversation that has no system message gets the `system_prompt`. The `examples` follow it.
     """
 
     def __init__(
@@ -35,7 +35,9 @@ class PromptEncoder:
         context: int,
         template_arguments: Mapping[str, Any] | None = None,
         system_prompt: str | None = None,
+        examples: Sequence[tuple[str, str]] = (),
     ) -> None:
+        self._examples = [{"role": role, "content": text} for role, text in examples]
         self._template_arguments, self._system_prompt = template_arguments, system_prompt
         self.vocab_size = vocab_size
         self._tokenizer = tokenizer
@@ -96,6 +98,10 @@ class PromptEncoder:
         if self._system_prompt and _lacks_a_system_message(conversation.messages):
             system = {"role": "system", "content": self._system_prompt}
             conversation = replace(conversation, messages=[system, *conversation.messages])
+        if self._examples and isinstance(given := conversation.messages, list | tuple) and given:
+            start = 0 if _lacks_a_system_message(given) else 1
+            messages = [*given[:start], *self._examples, *given[start:]]
+            conversation = replace(conversation, messages=messages)
         pieces, shape = chat_format.render(conversation, structure, self._max_characters)
         self._check_characters(sum(map(len, pieces)), "messages")
         return pieces, shape

@@ -34,6 +34,7 @@ def fingerprint_of(
         chat and chat.template.source,
         target.tokenizer.tool_template if config.chat_template is None else None,
         (config.chat_template_kwargs, config.reasoning_budget, config.system_prompt),
+        config.example_messages,
         sorted(defaults.items()),
         (sorted(rules.biases.biases.items()), rules.biases.never_first),
         (rules.stop, rules.max_tokens_limit, rules.max_tokens_if_unlimited),

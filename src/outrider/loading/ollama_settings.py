@@ -1,6 +1,5 @@
-"""Applies an Ollama model's context length, system message, template and adapters to its config."""
+"""Applies an Ollama model's context length, messages, template and adapters to its config."""
 
-import logging
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -13,8 +12,6 @@ from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.ollama.go_template import GoTemplateError, as_jinja
 from outrider.weights.ollama.store import OllamaModel
 
-logger = logging.getLogger(__name__)
-
 _PROBE = [{"role": role, "content": "."} for role in ("system", "user", "assistant", "user")]
 _MARKER = re.compile(r"<[^<>\s]+>")
 
@@ -23,8 +20,6 @@ def with_ollama_settings(config: Config, checkpoint: Checkpoint) -> Config:
     """Fill in what the config leaves open. Sampling settings count as its generation config."""
     if not (model := checkpoint.ollama):
         return config
-    if model.has("messages"):
-        logger.warning("%s: its Modelfile's MESSAGE lines are left out of chats", model.name)
     context = config.max_model_len
     match model.fields("params").get("num_ctx"), unprefixed_metadata(checkpoint):
         case int(stated), {"context_length": int(longest)} if not context and stated > 1:
@@ -35,6 +30,7 @@ def with_ollama_settings(config: Config, checkpoint: Checkpoint) -> Config:
         config,
         max_model_len=context,
         system_prompt=system,
+        example_messages=config.example_messages or tuple(model.messages()),
         chat_template=config.chat_template or _customized_template(model, checkpoint),
         adapters=(*config.adapters, *(each for each in own if each not in config.adapters)),
     )

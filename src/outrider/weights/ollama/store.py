@@ -56,6 +56,13 @@ class OllamaModel:
     def fields(self, kind: str) -> dict[str, Any]:
         return self._object(self.text(kind) or "{}", kind)
 
+    def messages(self) -> list[tuple[str, str]]:
+        """Return the role and the text of each of its Modelfile's MESSAGE lines."""
+        with contextlib.suppress(ValueError, RecursionError, TypeError, KeyError):
+            listed = json.loads(self.text("messages") or "[]")
+            return [(str(each["role"]), str(each["content"])) for each in listed]
+        raise self._damaged("its messages are not a JSON list of roles and contents")
+
     @cached_property
     def _layers(self) -> list[tuple[str, dict[str, Any]]]:
         content = self._object(read_text(self.manifest, ModelError, _MAX_TEXT_BYTES), "manifest")
