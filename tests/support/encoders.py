@@ -40,7 +40,7 @@ SHAPE = {
 def write_encoder(folder, task="embed", family="bert", **shape):
     """An embedder pools by the mean, and normalizes."""
     torch.manual_seed(0)
-    types = {"type_vocab_size": 2 if family == "bert" else 1, "num_labels": 1}
+    types = {"type_vocab_size": 1 if "roberta" in family else 2, "num_labels": 1}
     config = transformers.AutoConfig.for_model(family, **SHAPE | types | shape)
     kind = (
         transformers.AutoModel
@@ -98,16 +98,25 @@ def _wordpiece(family):
     tokenizer.normalizer = normalizers.BertNormalizer()
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.decoder = decoders.WordPiece()
-    frame = processors.BertProcessing if family == "bert" else processors.RobertaProcessing
+    frame = processors.RobertaProcessing if "roberta" in family else processors.BertProcessing
     tokenizer.post_processor = frame(("[SEP]", 2), ("[CLS]", 0))
     tokenizer.add_special_tokens(SPECIAL_TOKENS)
     return tokenizer
 
 
-def write_encoder_gguf(path, folder, kind=gguf.GGMLQuantizationType.F32, pooling=None):
+def write_encoder_gguf(
+    path, folder, kind=gguf.GGMLQuantizationType.F32, pooling=None, metadata=None
+):
     """Convert as llama.cpp does, which drops BERT's pooler and RoBERTa's first positions."""
     config = transformers.AutoConfig.from_pretrained(folder)
-    writer, first = gguf.GGUFWriter(path, "bert"), 0 if config.model_type == "bert" else 2
+    is_nomic, first = config.model_type == "nomic_bert", 2 * ("roberta" in config.model_type)
+    architecture = gguf.MODEL_ARCH.NOMIC_BERT if is_nomic else gguf.MODEL_ARCH.BERT
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
+    writer.add_causal_attention(False)
+    if is_nomic:
+        writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    for key, value in (metadata or {}).items():
+        writer.add_key_value(f"{writer.arch}.{key}", value, gguf.GGUFValueType.get_type(value))
     writer.add_context_length(config.max_position_embeddings - first)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
@@ -124,7 +133,7 @@ def write_encoder_gguf(path, folder, kind=gguf.GGMLQuantizationType.F32, pooling
     writer.add_bos_token_id(0)
     writer.add_sep_token_id(2)
     writer.add_unk_token_id(3)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, config.num_hidden_layers)
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     for stored, values in read_tensors(folder).items():
         source = re.sub(r"^(bert|roberta)\.", "", stored)
         source = re.sub(r"^classifier\.(?=weight|bias)", "classifier.out_proj.", source)

@@ -21,8 +21,8 @@ from outrider.weights.tensor import StoredTensor
 
 AnyFamily = TypeVar("AnyFamily", bound=Family)
 
-# These `model_type`s embed or rerank. In a GGUF file all of them are "bert".
-ENCODERS = ("bert", "roberta", "xlm-roberta", "camembert")
+# These `model_type`s embed or rerank. GGUF calls the first four "bert", and the next "nomic-bert".
+ENCODERS = ("bert", "roberta", "xlm-roberta", "camembert", "nomic_bert", "nomic-bert")
 _METHOD_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "fp8": "FP8", "fbgemm_fp8": "FP8", "mxfp4": "MXFP4"}
 
 

@@ -84,7 +84,7 @@ class CpuBatchTables:
             tokens += segment.tokens
             window_tables.append(window_table)
             furthest = max(last, self.needs_anchor * segment.anchor)
-            self._fill_rope_tables(rope_offset + furthest + 1)
+            self.fill_rope_tables(rope_offset + furthest + 1)
         if len(pages) > len(self.page_tables):
             raise ValueError("the batch lists more pages than the page tables can hold")
         if self._is_recurrent:
@@ -100,7 +100,7 @@ class CpuBatchTables:
         self.outputs.make_one_run(len(output_rows))
         self.spans[0] = len(span_words) // SPAN_WORDS
 
-    def _fill_rope_tables(self, stop: int) -> None:
+    def fill_rope_tables(self, stop: int) -> None:
         while self._rope_rows_filled < stop:
             rows = self._rope_rows_filled + np.arange(_POSITIONS_PER_FILL)
             for rope, table in self._rope_tables.items():

@@ -24,6 +24,7 @@ from outrider.backends.pooling import PoolingInput, PoolingJob
 from outrider.jit.thread_pool import Table, ThreadPool, Work
 from outrider.models.ops import Ops
 from outrider.models.pooling.encoder import Encoder
+from outrider.models.rope import RopeConfig
 from outrider.system.arrays import FloatArray, ceil_div, lazy_floats, round_up
 from outrider.weights.blocks import BLOCK
 
@@ -44,7 +45,8 @@ class EncoderLane:
         self, pool: ThreadPool, encoder: Encoder, weights: PackedWeights, tokens: int, rows: int
     ) -> None:
         self.tokens, self._pool, self._encoder, self._rows = tokens, pool, encoder, rows
-        self._batch = CpuBatchTables(Capacity(rows=rows, positions=0, pages=0), encoder.vocab_size)
+        capacity = Capacity(rows=rows, positions=tokens, pages=0)
+        self._batch = CpuBatchTables(capacity, encoder.vocab_size)
         self._spans = np.zeros(1, np.int64)
         self._span_table = np.zeros((rows, kernels.SPAN_WORDS), np.int64)
         self._token_of_row = np.zeros(rows, np.int64)
@@ -62,6 +64,7 @@ class EncoderLane:
         is_too_long = len(tokens) > self.tokens or max(lengths) > encoder.max_positions
         if is_too_long or tokens.min() < 0 or tokens.max() >= encoder.vocab_size:
             raise ValueError("a batch is too long, or has a token that the model lacks")
+        batch.fill_rope_tables(max(lengths))
         whole = [range(*pair) for pair in pairwise(accumulate(lengths, initial=0))]
         pooled = [own[t.pooled.start : t.pooled.stop] for own, t in zip(whole, texts, strict=True)]
         # The last stage is followed by no attention, so it needs only the rows that are pooled.
@@ -70,7 +73,7 @@ class EncoderLane:
             for own, spans in last if stage is self.stages[-1] else every:
                 if not number:
                     batch.tokens[: len(own)] = tokens[own]
-                    batch.positions[: len(own)] = positions[own]
+                batch.positions[: len(own)] = positions[own]
                 self._ops.set_rows(len(own))
                 self._token_of_row[: len(own)] = own
                 self._spans[0], self._span_table[: len(spans)] = len(spans), spans
@@ -106,20 +109,33 @@ class EncoderLane:
         # A stage still reads one layer's keys and values while it writes the next layer's.
         queries, *buffers = lazy_floats(5, heads, self.tokens * self._pitch)
         x, ends = encoder.embed(ops), [0]
+        ropes = encoder.attention.rope, encoder.attention.rope, None
         for layer in encoder.layers:
             memory = queries, *(buffers[2:] if layer.number % 2 else buffers[:2])
             self._store_hidden(x)
-            for each, out in zip(encoder.project(ops, layer, x), memory, strict=True):
-                self._store(each, heads, size, self._pitch, out)
+            for each, out, rope in zip(encoder.project(ops, layer, x), memory, ropes, strict=True):
+                self._store(each, heads, size, self._pitch, out, rope)
             ends.append(len(self._tape))
             x = encoder.finish(ops, layer, self._attend(*memory), self._load_hidden())
         self._store_hidden(x)
         calls, _ = self._tape.finish(self._ops.computed(x))
         return [Table(self._pool, calls[start:stop]) for start, stop in pairwise([*ends, None])]
 
-    def _store(self, x: Tensor, heads: int, size: int, pitch: int, out: FloatArray) -> None:
+    def _store(
+        self,
+        x: Tensor,
+        heads: int,
+        size: int,
+        pitch: int,
+        out: FloatArray,
+        rope: RopeConfig | None = None,
+    ) -> None:
+        rotation: Arguments = {}
+        if rope:
+            table = self._batch.rope_table(rope.for_ops)
+            rotation = {"positions": self._batch.positions, "rope_table": table}
         self._tape.record(
-            "store_heads",
+            "store_rotated_heads" if rope else "store_heads",
             Work(self._batch.rows.count, grain=_ROW_GRAIN),
             x=self._ops.computed(x),
             tokens=self._token_of_row,
@@ -127,6 +143,7 @@ class EncoderLane:
             size=size,
             pitch=pitch,
             out=out,
+            **rotation,
         )
 
     def _store_hidden(self, x: Tensor) -> None:

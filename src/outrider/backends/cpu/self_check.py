@@ -34,6 +34,7 @@ from outrider.models.inventory import Inventory
 from outrider.models.layer import NormConfig
 from outrider.models.ops import Architecture
 from outrider.models.pooling.encoder import Encoder
+from outrider.models.rope import RopeConfig, RopeScaling
 from outrider.system.arrays import FloatArray
 from outrider.weights.quantization import NATIVE_TYPES
 from outrider.weights.types import WeightType
@@ -65,6 +66,7 @@ def check_extra(library: Library) -> None:
 
 def check_encoder(library: Library) -> None:
     """Check an encoder whose heads end inside a vector, on a text of several chunks and passes."""
+    rope = RopeConfig(size=26, theta=100.0, context=70, scaling=RopeScaling())
     encoder = Encoder(
         vocab_size=50,
         max_positions=70,
@@ -72,7 +74,7 @@ def check_encoder(library: Library) -> None:
         hidden_size=52,
         layer_count=2,
         norm=NormConfig(1e-5, layer_norm=True),
-        attention=GroupedQueryAttention(heads=2, kv_heads=2, head_size=26, rope=None, scale=40.0),
+        attention=GroupedQueryAttention(heads=2, kv_heads=2, head_size=26, rope=rope, scale=40.0),
         mlp=Mlp(inner_size=40, activation="gelu_erf", gated=False),
     )
     backend, trial = CpuBackend(library, threads=1), Trial.of(encoder, WeightType.F32)

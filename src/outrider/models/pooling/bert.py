@@ -1,4 +1,4 @@
-"""Builds an encoder from a checkpoint of BERT, RoBERTa or XLM-RoBERTa."""
+"""Builds an encoder from a checkpoint of BERT, RoBERTa, XLM-RoBERTa or Nomic BERT."""
 
 import re
 from dataclasses import replace
@@ -24,6 +24,8 @@ from outrider.models.layer import NormConfig
 from outrider.models.ops import Matrix
 from outrider.models.pooling.dense import Dense
 from outrider.models.pooling.encoder import Encoder
+from outrider.models.pooling.nomic_bert import NOMIC_BERT, NOMIC_MODULES, NomicBert
+from outrider.models.pooling.task import architecture_of
 from outrider.models.registry import naming_faults_in_config
 from outrider.models.rope import Context
 from outrider.system.arrays import FloatArray
@@ -113,22 +115,27 @@ class _Bert(BaseModel):
 def build_encoder(checkpoint: Checkpoint) -> tuple[Encoder, dict[str, StoredTensor]]:
     with naming_faults_in_config(checkpoint.name):
         fields = _gguf_fields(checkpoint) if checkpoint.is_gguf else checkpoint.config
-        config = _Bert.model_validate(fields)
+        family = NomicBert if architecture_of(checkpoint) in NOMIC_BERT else _Bert
+        config = family.model_validate(fields)
         encoder = config.encoder()
     name, width = encoder.positions.name, encoder.hidden_size
-    weights = Inventory(encoder).weights() | {
-        name: Matrix(name, config.max_position_embeddings, width),
-        _TYPES: Matrix(_TYPES, encoder.token_types, width),
-    }
+    weights = Inventory(encoder).weights()
+    weights[_TYPES] = Matrix(_TYPES, config.type_vocab_size, width)
+    del weights[name]
+    if isinstance(config, _Bert):
+        weights[name] = Matrix(name, config.max_position_embeddings, width)
     stored = _plainly_named(checkpoint)
     if (types := stored.get(_TYPES)) and len(types.shape) == 1:  # GGUF drops a dimension of one.
         stored[_TYPES] = types.part(0, (1, *types.shape))
-    naming = _GGUF_NAMING if checkpoint.is_gguf else _NAMING
+    own = _NAMING if isinstance(config, _Bert) else _NAMING.plus(NOMIC_MODULES)
+    naming = _GGUF_NAMING if checkpoint.is_gguf else own
     tensors = bind(replace(checkpoint, tensors=stored), naming, weights)
-    positions, types = tensors[name], tensors.pop(_TYPES)
+    types = tensors.pop(_TYPES)
 
     def summed() -> FloatArray:
-        sums = types.floats()[:, None] + positions.floats()[config.first_position :]
+        if isinstance(config, NomicBert):
+            return types.floats()[:1].repeat(encoder.max_positions, axis=0)
+        sums = types.floats()[:, None] + tensors[name].floats()[config.first_position :]
         return sums.reshape(-1, width)
 
     return encoder, tensors | {name: computed(name, (encoder.positions.outputs, width), summed)}
@@ -137,6 +144,8 @@ def build_encoder(checkpoint: Checkpoint) -> tuple[Encoder, dict[str, StoredTens
 def find_classifier(checkpoint: Checkpoint, width: int) -> list[Dense]:
     """Return the two layers with which a cross-encoder scores its first token's state."""
     name, tensors = checkpoint.name, _plainly_named(checkpoint)
+    if architecture_of(checkpoint) in NOMIC_BERT:
+        raise ModelError(f"{name} is a Nomic BERT, which is supported for embedding only")
     if checkpoint.is_gguf:
         inner, outer = "cls", "cls.output"
         if ("cls.weight" in tensors) != ("cls.output.weight" in tensors):
@@ -157,14 +166,14 @@ def find_classifier(checkpoint: Checkpoint, width: int) -> list[Dense]:
 def _gguf_fields(checkpoint: Checkpoint) -> dict[str, Any]:
     own, table = unprefixed_metadata(checkpoint), checkpoint.tensors.get("token_embd.weight")
     fields = {field: own[key] for key, field in _GGUF_FIELDS.items() if key in own}
-    return fields | ({"vocab_size": table.shape[0]} if table else {})
+    return own | fields | ({"vocab_size": table.shape[0]} if table else {})
 
 
 def _plainly_named(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
     """Drop the prefix of a model with a head, and give the oldest norms today's names."""
     tensors = {}
     for stored, tensor in checkpoint.tensors.items():
-        name = re.sub(r"^(bert|roberta)\.", "", stored)
+        name = re.sub(r"^(bert|roberta|nomic_bert)\.", "", stored)
         name = name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
         tensors[name] = replace(tensor, name=name)
     return tensors

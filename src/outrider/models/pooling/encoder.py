@@ -38,7 +38,10 @@ class Encoder:
 
     @property
     def positions(self) -> Matrix:
-        """Row `type * max_positions + position` is the sum of those two embeddings."""
+        """Row `type * max_positions + position` is the sum of those two embeddings.
+
+        Under RoPE there is one type, so that a row is a position, and every row is that type's.
+        """
         shape = self.token_types * self.max_positions, self.hidden_size
         return Matrix("position_embd.weight", *shape, role="sensitive")
 

@@ -113,7 +113,7 @@ def _build(name: str, fields: Mapping[str, Any]) -> Tokenizer:
     start = vocabulary[roles["bos"]] if add_bos and "bos" in roles else None
     end = vocabulary[roles["eos"]] if fields.get("add_eos_token") and "eos" in roles else None
     set_bos_and_eos(backend, start, end)
-    if fields.get("general.architecture") == "bert":
+    if fields.get("general.architecture") in ("bert", "nomic-bert"):
         first, last = roles.get("cls") or roles["bos"], roles.get("seperator") or roles["eos"]
         set_pair_template(backend, vocabulary[first], vocabulary[last], fields["model"] != "bert")
 

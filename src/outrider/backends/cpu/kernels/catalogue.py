@@ -116,7 +116,8 @@ def extra_kernels(isa: InstructionSet) -> dict[str, Kernel]:
 
 
 def encoder_kernels(isa: InstructionSet) -> dict[str, Kernel]:
-    generators = encoder.store_heads, encoder.attend_to_text, int16_matmul.matmul_int16
+    stores = encoder.store_heads, encoder.store_rotated_heads
+    generators = *stores, encoder.attend_to_text, int16_matmul.matmul_int16
     return {each.__name__: Kernel(partial(each, isa)) for each in generators} | {
         "round_rows": Kernel(partial(int16_matmul.round_rows, isa, None)),
         "round_gelu_rows": Kernel(partial(int16_matmul.round_rows, isa, "gelu_erf")),

@@ -4,10 +4,11 @@ Queries, keys and values lie head by head, with `pitch` floats for each token. E
 holds one query, so no sum crosses lanes, and a query's result is the same in any span.
 """
 
+from outrider.backends.cpu.kernels.kv_cache import CosSin, apply_rope
 from outrider.jit.emitter import F32
 from outrider.jit.flow import Variable, loop
 from outrider.jit.instruction_sets import InstructionSet
-from outrider.jit.kernel import Float, FloatRows, Int, Ints, Task
+from outrider.jit.kernel import Float, FloatRows, Floats, Int, Ints, Task
 from outrider.jit.maths import exp
 from outrider.jit.memory import Pointer
 from outrider.jit.values import Value, constant, maximum, minimum
@@ -46,6 +47,28 @@ def store_heads(
             source, target = x[row] + head * size, out[head] + tokens[row] * pitch
             for feature in loop(size, step=isa.lanes):
                 (target + feature).store((source + feature).load(isa.lanes))
+
+
+def store_rotated_heads(
+    isa: InstructionSet,
+    task: Task,
+    *,
+    x: FloatRows,
+    tokens: Ints,
+    positions: Ints,
+    rope_table: Floats,
+    heads: Int,
+    size: Int,
+    pitch: Int,
+    out: FloatRows,
+) -> None:
+    """Store as `store_heads` does, after RoPE over each whole head."""
+    for row in task.items():
+        cos_sin = CosSin(rope_table + positions[row] * size, size)
+        for head in loop(heads):
+            source, target = x[row] + head * size, out[head] + tokens[row] * pitch
+            for feature, count, rotated in apply_rope(isa.lanes, source, cos_sin, size):
+                (target + feature).store_first(count, rotated)
 
 
 def attend_to_text(
