@@ -113,6 +113,7 @@ class SegmentCodec:
                     fields[name] = _apply(self._tables[place, name], *fields[name])
             resumes = fields["resumes"] and StateCheckpoint(*fields["resumes"])
             saves = [StateCheckpoint(*each) for each in fields["saves"]]
+            fields["adapters"] = tuple(map(tuple, fields["adapters"]))
             batch.append(replace(Segment(**fields), resumes=resumes, saves=saves))
         return batch
 
