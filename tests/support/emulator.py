@@ -6,10 +6,12 @@ match. A small ARM program maps that file, calls the kernel and exits, and the a
 
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from outrider.backends.cpu.adapters import CpuAdapters
 from outrider.jit.compiler import object_file
 from outrider.jit.thread_pool import ThreadPool
 
@@ -38,12 +40,26 @@ class EmulatedLibrary:
 
     def __init__(self, kernels, isa, folder: Path):
         self.kernels, self.isa, self._folder = kernels, isa, folder
+        self._more_tables, self._more_arrays = [], []
         (folder / "kernels.o").write_bytes(object_file(kernels, isa, "aarch64-linux-gnu"))
         (folder / "start.s").write_text(_PROGRAM)
         self._binutils("as", "-o", "start.o", "start.s")
         self._binutils("ld", "-o", "program", "start.o", "kernels.o")
         symbols = (line.split() for line in self._binutils("nm", "program").splitlines())
         self.addresses = {name.removeprefix("outrider_"): int(at, 16) for at, _, name in symbols}
+
+    def following_adapters(self):
+        """Adapters' kernels find their weights through tables of addresses, which must move too."""
+        fill = CpuAdapters.fill
+
+        def noting(adapters, batch):
+            fill(adapters, batch)
+            spans, packed = adapters._spans.values(), adapters._packed
+            self._more_tables = [each.table for each in spans] + [each.pairs for each in packed]
+            self._more_tables += adapters._uses.values()
+            self._more_arrays = [array for each in packed for array in each.arrays]
+
+        return mock.patch.object(CpuAdapters, "fill", noting)
 
     def holder_of(self, name):
         return self
@@ -53,6 +69,7 @@ class EmulatedLibrary:
 
     def call(self, name, also=(), **arguments):
         """`also` lists the arrays whose addresses are in the `table` argument."""
+        also = (*also, *self._more_tables, *self._more_arrays)
         arrays = [each for each in (*arguments.values(), *also) if isinstance(each, np.ndarray)]
         buffers = {byte_bounds(whole): whole for whole in map(_whole_buffer, arrays)}
         places, size = {}, _HEADER_BYTES
@@ -69,12 +86,12 @@ class EmulatedLibrary:
         image, table = np.zeros(size + _HEADER_BYTES, np.uint8), arguments.get("table")
         header = moved([self.addresses[name], *self.kernels[name].encode(arguments)])
         image[: len(header)] = header
-        table_bounds = None if table is None else byte_bounds(table)
+        tables = {byte_bounds(t): t for t in (table, *self._more_tables) if t is not None}
         for bounds, place in places.items():
-            image[place] = moved(table) if bounds == table_bounds else buffers[bounds]
+            image[place] = moved(tables[bounds]) if bounds in tables else buffers[bounds]
         image = self._run(image)
         for bounds, place in places.items():
-            if bounds != table_bounds and buffers[bounds].flags.writeable:
+            if bounds not in tables and buffers[bounds].flags.writeable:
                 buffers[bounds][:] = image[place]
 
     def _run(self, image):

@@ -7,6 +7,7 @@ x86 set is only compiled, and its shapes run in portable arithmetic.
 import platform
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from unittest import mock
 
@@ -81,7 +82,8 @@ def test_the_self_check_passes_and_every_tile_is_exact(isa, tmp_path):
         check(library)
         check_extra(library)
         check_encoder(library)
-        check_adapters(library)
+        with library.following_adapters() if is_emulated else nullcontext():
+            check_adapters(library)
         for kind in SCHEMES:
             multiply, x, weights = matmuls.on_whole_numbers(library, kind)
             tallest = multiply(2 * isa.tile.rows + 1)
