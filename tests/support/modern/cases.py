@@ -1,5 +1,5 @@
-"""Tiny checkpoints of the families with windows or recurrent layers."""
+"""Tiny checkpoints of the families with windows, recurrent layers or latent attention."""
 
-from tests.support.modern import gemma, glm5_next, gpt_oss, qwen_hybrid
+from tests.support.modern import gemma, gpt_oss, latent, qwen_hybrid
 
-MODERN_CASES = gemma.CASES | glm5_next.CASES | gpt_oss.CASES | qwen_hybrid.CASES
+MODERN_CASES = gemma.CASES | gpt_oss.CASES | latent.CASES | qwen_hybrid.CASES

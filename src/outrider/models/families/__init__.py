@@ -4,10 +4,10 @@ from outrider.models.families.base import Family
 from outrider.models.families.gemma3 import Gemma3
 from outrider.models.families.gemma4 import Gemma4, Gemma4Unified
 from outrider.models.families.glm import Glm4Moe
-from outrider.models.families.glm5_next import Glm5Next
 from outrider.models.families.gpt2 import Gpt2
 from outrider.models.families.gpt_oss import GptOss
 from outrider.models.families.granite import Granite, GraniteMoe
+from outrider.models.families.latent import LATENT_FAMILIES
 from outrider.models.families.llama import Llama
 from outrider.models.families.mistral import Mistral, Mixtral
 from outrider.models.families.opt import Opt
@@ -29,8 +29,6 @@ FAMILIES: dict[str, type[Family]] = {
     "mixtral": Mixtral,
     "qwen3_moe": Qwen3Moe,
     "glm4_moe": Glm4Moe,
-    "glm5_next": Glm5Next,
-    "glm5_next_text": Glm5Next,
     "gemma3_text": Gemma3,
     "gemma3": Gemma3,
     "gemma4_text": Gemma4,
@@ -42,4 +40,5 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3_5_text": Qwen35,
     "qwen3_5_moe": Qwen35Moe,
     "qwen3_5_moe_text": Qwen35Moe,
+    **LATENT_FAMILIES,
 }
