@@ -17,6 +17,7 @@ from outrider.models.adapters import AdapterWeights
 from outrider.models.ops import (
     GLU_CAP,
     GLU_SHARPNESS,
+    LEAST_SQUARE,
     Activation,
     Architecture,
     AttentionSpec,
@@ -28,6 +29,7 @@ from outrider.models.ops import (
     Indexer,
     LatentAttention,
     Matrix,
+    NgramHashes,
     Norm,
     Rope,
     Routing,
@@ -46,6 +48,8 @@ _ACTIVATIONS: dict[Activation, Callable[[NDArray[Any]], ArrayLike]] = {
     "relu": lambda x: np.maximum(x, 0),
     "sigmoid": lambda x: _sigmoid(x),
     "tanh": np.tanh,
+    "identity": lambda x: x,
+    "root_sigmoid": lambda x: _sigmoid(np.sign(x) * np.sqrt(np.maximum(abs(x), LEAST_SQUARE))),
     "capped_glu": lambda x: (
         np.minimum(x, GLU_CAP) * _sigmoid(GLU_SHARPNESS * np.minimum(x, GLU_CAP))
     ),
@@ -110,6 +114,23 @@ class ReferenceRunner(ModelRunner):
     def embed_positions(self, table: Matrix, first: int) -> FloatArray:
         return np.asarray(self._weight(table.name)[first + np.array(self._positions)])
 
+    def embed_ngrams(self, table: Matrix, hashes: NgramHashes) -> FloatArray:
+        self._store_rows(np.array(self._tokens), hashes)
+        rows = []
+        for position, token in zip(self._positions, self._tokens, strict=True):
+            mixed, is_hidden, by_length = token * hashes.multipliers[0], False, []
+            for back, multiplier in enumerate(hashes.multipliers[1:], start=1):
+                is_hidden = is_hidden or back > position
+                if not is_hidden:
+                    token = int(self._stored[self._entry(hashes, position - back)])
+                    is_hidden = token == hashes.boundary
+                mixed ^= (hashes.boundary if is_hidden else token) * multiplier
+                by_length.append(mixed)
+            rows.append(
+                np.repeat(by_length, hashes.heads_per_length) % hashes.sizes + hashes.offsets
+            )
+        return np.asarray(self._weight(table.name)[np.array(rows)]).reshape(len(rows), -1)
+
     def add(self, x: FloatArray, y: FloatArray) -> FloatArray:
         return x + y
 
@@ -140,6 +161,11 @@ class ReferenceRunner(ModelRunner):
 
     def norm_heads(self, x: FloatArray, weight: Vector, epsilon: float) -> FloatArray:
         return self.norm(x.reshape(-1, weight.size), Norm(weight, epsilon)).reshape(x.shape)
+
+    def rotate(self, x: FloatArray, rope: Rope, head_size: int, shift: int = 0) -> FloatArray:
+        rows = zip(x.reshape(len(x), -1, head_size), self._positions, strict=True)
+        turned = [_rotate(heads, max(p + shift, 0), rope, self._segment.short) for heads, p in rows]
+        return np.reshape(turned, x.shape)
 
     def activate(
         self,
@@ -211,16 +237,19 @@ class ReferenceRunner(ModelRunner):
         queries: FloatArray,
         head_weights: FloatArray,
         keys: FloatArray,
-        gates: FloatArray,
+        gates: FloatArray | None,
         indexer: Indexer,
     ) -> FloatArray:
         """Return a mask over the positions: 0 where one is selected, and minus infinity if not."""
-        self._store_rows(np.hstack([keys, gates]), indexer)
+        self.store_index_keys(keys, gates, indexer)
         size, stop = indexer.pool_size, self._positions.stop
-        cached = self._load_rows(indexer, stop - stop % size)
-        keys, gates = np.split(cached.reshape(-1, size, 2 * indexer.head_size), 2, axis=2)
-        bias = self._weight(indexer.gate_bias.name).reshape(size, -1)
-        pool_keys = np.sum(_softmax(gates + bias, axis=1) * keys, axis=1)
+        cached = self._load_rows(indexer, stop)[: stop - stop % size]
+        pools = cached.reshape(-1, size, cached.shape[1])
+        pool_keys = pools[:, -1]
+        if indexer.gate_bias:
+            keys, gates = np.split(pools, 2, axis=2)
+            bias = self._weight(indexer.gate_bias.name).reshape(size, -1)
+            pool_keys = np.sum(_softmax(gates + bias, axis=1) * keys, axis=1)
         mask = np.full((len(queries), stop), -np.inf, np.float32)
         for row, position in enumerate(self._positions):
             complete = (position + 1) // size
@@ -232,20 +261,36 @@ class ReferenceRunner(ModelRunner):
             mask[row, complete * size : position + 1] = 0
         return mask
 
+    def store_index_keys(
+        self, keys: FloatArray, gates: FloatArray | None, indexer: Indexer
+    ) -> None:
+        self._store_rows(keys if gates is None else np.hstack([keys, gates]), indexer)
+
     def attend_latent(
         self,
-        queries: FloatArray,
+        queries: FloatArray | None,
         latents: FloatArray,
-        selection: FloatArray,
+        selection: FloatArray | None,
         layer: LatentAttention,
+        key_queries: FloatArray | None = None,
+        keys: FloatArray | None = None,
     ) -> FloatArray:
-        self._store_rows(latents, layer)
+        self.store_latents(latents, keys, layer)
         cached, results = self._load_rows(layer, self._positions.stop), []
-        for query, mask in zip(queries, selection, strict=True):
-            selected = cached[mask == 0]
-            scores = query.reshape(layer.heads, -1) @ selected.T * layer.scale
-            results.append(np.ravel(_softmax(scores, axis=1) @ selected))
+        for row, position in enumerate(self._positions):
+            seen = np.arange(min(layer.first, position), position + 1)
+            if selection is not None:
+                seen = seen[selection[row, seen] == 0]
+            parts = np.hsplit(cached[seen], [layer.latent_size])
+            pairs = zip((queries, key_queries), parts, strict=True)
+            products = [x[row].reshape(layer.heads, -1) @ y.T for x, y in pairs if x is not None]
+            results.append(np.ravel(_softmax(np.sum(products, 0) * layer.scale, axis=1) @ parts[0]))
         return np.array(results)
+
+    def store_latents(
+        self, latents: FloatArray, keys: FloatArray | None, layer: LatentAttention
+    ) -> None:
+        self._store_rows(latents if keys is None else np.hstack([latents, keys]), layer)
 
     def gated_delta_rule(
         self, x: FloatArray, forgetting: FloatArray, writing: FloatArray, rule: DeltaRule
@@ -266,10 +311,11 @@ class ReferenceRunner(ModelRunner):
     def store_hidden(self, x: FloatArray, hidden_cache: HiddenStateCache) -> None:
         self._store_rows(x, hidden_cache)
 
-    def load_hidden(self, hidden_cache: HiddenStateCache) -> FloatArray:
+    def load_hidden(self, hidden_cache: HiddenStateCache, back: int = 1) -> FloatArray:
         none = np.zeros(hidden_cache.width, np.float32)
+        earlier = (position - back for position in self._positions)
         return np.array(
-            [self._stored[self._entry(hidden_cache, p - 1)] if p else none for p in self._positions]
+            [none if p < 0 else self._stored[self._entry(hidden_cache, p)] for p in earlier]
         )
 
     def moe(self, x: FloatArray, router_logits: FloatArray, experts: Experts) -> FloatArray:
@@ -316,9 +362,10 @@ class ReferenceRunner(ModelRunner):
             past = past.repeat(how.heads // layer.kv_heads, axis=2)
 
             turned = _rotate(query.reshape(how.heads, -1), place, how.rope, self._segment.short)
-            scores = np.column_stack(
-                [np.einsum("hd,phd->hp", turned, past[:, 0]) * how.scale, sunk]
-            )
+            scores = np.einsum("hd,phd->hp", turned, past[:, 0]) * how.scale
+            if cap := layer.softcap:
+                scores = cap * np.tanh(scores / cap)
+            scores = np.column_stack([scores, sunk])
             weights = np.exp(scores - scores.max(axis=1, keepdims=True))
             weights /= weights.sum(axis=1, keepdims=True)
             results.append(np.ravel(np.einsum("hp,phd->hd", weights[:, :-1], past[:, 1])))
@@ -405,7 +452,7 @@ def route(logits: FloatArray, bias: FloatArray, routing: Routing) -> list[tuple[
     else:
         scores = _sigmoid(logits)
     merits = (scores + bias).reshape(routing.groups, -1)
-    best_groups = np.argsort(-np.sort(merits)[:, -2:].sum(axis=1), kind="stable")
+    best_groups = np.argsort(-np.sort(merits)[:, -routing.group_ranks :].sum(1), kind="stable")
     merits[best_groups[routing.chosen_groups :]] = -np.inf
     chosen = np.argsort(-merits.ravel(), kind="stable")[: routing.chosen]
     weights = scores[chosen] / (scores[chosen].sum() + 1e-20 if routing.normalized else 1)

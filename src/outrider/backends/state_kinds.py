@@ -3,7 +3,14 @@
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from outrider.models.ops import AttentionSpec, DeltaRule, HiddenStateCache, State, window_reach
+from outrider.models.ops import (
+    AttentionSpec,
+    DeltaRule,
+    HiddenStateCache,
+    LatentAttention,
+    State,
+    window_reach,
+)
 
 
 class StateBytes(NamedTuple):
@@ -27,7 +34,11 @@ def rules_in(state: Iterable[State]) -> list[DeltaRule]:
 
 def allows_leaves(state: Iterable[State]) -> bool:
     """Say whether each token's state lies in a slot of its own, which only attention reads."""
-    return all(isinstance(each, AttentionSpec | HiddenStateCache) for each in state)
+    return all(
+        isinstance(each, AttentionSpec | LatentAttention)
+        or (isinstance(each, HiddenStateCache) and each.reach is None)
+        for each in state
+    )
 
 
 def longest_reach(state: Iterable[State]) -> int | None:

@@ -15,7 +15,9 @@ from outrider.models.ops import (
     Indexer,
     LatentAttention,
     Matrix,
+    NgramHashes,
     Norm,
+    Rope,
     State,
     Vector,
 )
@@ -33,6 +35,7 @@ class Inventory:
         self.vectors: list[Vector] = []
         self.state: dict[State, None] = {}
         self.moe_layers: list[Experts] = []
+        self.ropes: set[Rope] = set()  # Those that are applied outside attention.
         architecture.forward(self)
 
     @classmethod
@@ -65,6 +68,10 @@ class Inventory:
     def embed_positions(self, table: Matrix, first: int) -> None:
         self.tables.append(table)
 
+    def embed_ngrams(self, table: Matrix, hashes: NgramHashes) -> None:
+        self.tables.append(table)
+        self.state[hashes] = None
+
     def multiply(self, x: None, weight: Vector) -> None:
         self.vectors.append(weight)
 
@@ -79,6 +86,9 @@ class Inventory:
 
     def norm_heads(self, x: None, weight: Vector, epsilon: float) -> None:
         self.vectors.append(weight)
+
+    def rotate(self, x: None, rope: Rope, head_size: int, shift: int = 0) -> None:
+        self.ropes.add(rope)
 
     def linear(self, x: None, matrix: Matrix, residual: None = None) -> None:
         self.linears(x, matrix)
@@ -104,12 +114,24 @@ class Inventory:
     def select_positions(
         self, queries: None, head_weights: None, keys: None, gates: None, indexer: Indexer
     ) -> None:
+        self.store_index_keys(keys, gates, indexer)
+
+    def store_index_keys(self, keys: None, gates: None, indexer: Indexer) -> None:
         self.state[indexer] = None
-        self.vectors.append(indexer.gate_bias)
+        self.vectors += filter(None, [indexer.gate_bias])
 
     def attend_latent(
-        self, queries: None, latents: None, selection: None, layer: LatentAttention
+        self,
+        queries: None,
+        latents: None,
+        selection: None,
+        layer: LatentAttention,
+        key_queries: None = None,
+        keys: None = None,
     ) -> None:
+        self.store_latents(latents, keys, layer)
+
+    def store_latents(self, latents: None, keys: None, layer: LatentAttention) -> None:
         self.state[layer] = None
 
     def gated_delta_rule(self, x: None, forgetting: None, writing: None, rule: DeltaRule) -> None:

@@ -11,8 +11,11 @@ Tensor = TypeVar("Tensor")
 # "gelu" is the approximation by tanh, and "gelu_erf" is exact.
 # "capped_glu" also changes the factor that it comes with:
 # `g * sigmoid(GLU_SHARPNESS * g) * (clip(times, -GLU_CAP, GLU_CAP) + 1)`, for g = min(x, GLU_CAP).
-Activation = Literal["silu", "gelu", "relu", "sigmoid", "tanh", "capped_glu", "gelu_erf"]
-GLU_SHARPNESS, GLU_CAP = 1.702, 7.0
+# "root_sigmoid" is `sigmoid(sign(x) * sqrt(max(abs(x), LEAST_SQUARE)))`.
+Activation = Literal[
+    "silu", "gelu", "relu", "sigmoid", "tanh", "capped_glu", "gelu_erf", "identity", "root_sigmoid"
+]
+GLU_SHARPNESS, GLU_CAP, LEAST_SQUARE = 1.702, 7.0, 1e-6
 # As an auxiliary layer, this means the hidden state after the final norm.
 FINAL_STATE = -1
 # A drafter's forward pass takes at most this many rows.
@@ -94,6 +97,7 @@ class AttentionSpec:
     causal: bool = True  # If false, a query also sees the rest of its segment.
     windowed: bool = False  # The cache lies in window pages, which are freed behind the window.
     sinks: Vector | None = None  # For each head, one more score, unscaled and with no value.
+    softcap: float | None = None  # A scaled score s becomes `softcap * tanh(s / softcap)`.
 
     def over(self, kv_source: "AttentionSpec", anchored: bool = False) -> "SharedKvAttention":
         """Describe this layer's queries attending over the KV cache of `kv_source`."""
@@ -168,18 +172,50 @@ class DeltaRule:
 
 @dataclass(frozen=True)
 class HiddenStateCache:
-    """Hidden states that a sequence keeps for each position, in the pages of its KV cache."""
+    """Hidden states that a sequence keeps for each position, in the pages of its KV cache.
+
+    If they are read at most `reach` positions later, they lie in window pages.
+    """
 
     name: str
     width: int
+    reach: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class NgramHashes:
+    """The rows of an embedding table for the n-grams that end at a token, one for each head.
+
+    The n-grams are from 2 to `len(multipliers)` long, and each length has an equal run of heads.
+    With t[k] as the token k positions back, head h takes this row:
+
+        offsets[h] + xor(t[k] * multipliers[k] for k in range(n)) % sizes[h]
+
+    No product reaches 2 ** 63. An earlier `boundary` token hides those before it, which then count
+    as that token, as do those before the sequence. The last tokens lie in window pages.
+    """
+
+    layer: int
+    multipliers: tuple[int, ...]
+    sizes: tuple[int, ...]
+    offsets: tuple[int, ...]
+    boundary: int
+
+    @property
+    def heads_per_length(self) -> int:
+        return len(self.sizes) // (len(self.multipliers) - 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LatentAttention:
     """Multi-head latent attention (MLA) in its absorbed form, and so its cache of latents.
 
-    A position's one latent is the key and the value of all heads. Over the positions p that a row
-    has selected, in ascending order, a head gives `softmax(scale * query @ latent[p]) @ latent[p]`.
+    A position has one latent for all heads, and one key if there is a `key_size`. Over the
+    positions p that a row has selected, in ascending order, a head gives
+
+        softmax(scale * (query @ latent[p] + key_query @ key[p])) @ latent[p]
+
+    Without the first product, this is attention over one KV head, whose value is the latent.
     A head's bits do not depend on how many `heads` there are, so ranks can share them out.
     """
 
@@ -187,17 +223,21 @@ class LatentAttention:
     heads: int
     latent_size: int
     scale: float
+    key_size: int = 0
+    first: Literal[0, 1] = 0  # A query sees no earlier position than this, other than its own.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Indexer:
-    """Sparse attention's choice of positions, and so its cache of each position's key and gate.
+    """Sparse attention's choice of positions, and so its cache of their keys and gates.
 
     Pool n is the `pool_size` positions from `n * pool_size` on, and never crosses a page. With
     `gate_bias` as [pool_size, head_size], and a softmax over the pool's positions for each feature:
 
         pool_key = sum(softmax(gates + gate_bias) * keys)
         score = sum(head_weights[h] * relu(queries[h] @ pool_key) for h in range(heads))
+
+    Without a `gate_bias` there are no gates, and a pool's key is that of its last position.
 
     The row at position p scores the `(p + 1) // pool_size` complete pools. It selects the positions
     of the best `chosen_pools`, or of all if they are fewer, and the rest of those up to p, which
@@ -212,7 +252,7 @@ class Indexer:
     head_size: int
     pool_size: int
     chosen_pools: int
-    gate_bias: Vector
+    gate_bias: Vector | None = None
 
     @property
     def most_selected(self) -> int:
@@ -220,13 +260,17 @@ class Indexer:
         return (self.chosen_pools + 1) * self.pool_size - 1
 
 
-State = AttentionSpec | HiddenStateCache | DeltaRule | LatentAttention | Indexer
+State = AttentionSpec | HiddenStateCache | DeltaRule | LatentAttention | Indexer | NgramHashes
 
 
 def window_reach(state: State) -> int | None:
     """Return how many positions back a state reads window pages, or None if it uses none."""
     if isinstance(state, DeltaRule):
         return state.length - 1
+    if isinstance(state, NgramHashes):
+        return len(state.multipliers) - 1
+    if isinstance(state, HiddenStateCache):
+        return state.reach
     return state.window if isinstance(state, AttentionSpec) and state.windowed else None
 
 
@@ -273,10 +317,11 @@ class Routing:
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     normalized: bool = True  # The weights are divided by their sum, before `scale` multiplies them.
     scale: float = 1.0
-    # The experts form equal groups. Only the `chosen_groups` whose best two add up to the most
-    # may be chosen from.
+    # The experts form equal groups. Only the `chosen_groups` whose best `group_ranks` add up to
+    # the most may be chosen from.
     groups: int = 1
     chosen_groups: int = 1
+    group_ranks: Literal[1, 2] = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -311,6 +356,9 @@ class Ops(Protocol[Tensor]):
     def embed_positions(self, table: Matrix, first: int) -> Tensor:
         """Return the table's row `first + position` for each token of the batch."""
 
+    def embed_ngrams(self, table: Matrix, hashes: NgramHashes) -> Tensor:
+        """Return the table's rows for all the heads, side by side."""
+
     def add(self, x: Tensor, y: Tensor) -> Tensor: ...
 
     def scale(self, x: Tensor, factor: float) -> Tensor: ...
@@ -330,6 +378,9 @@ class Ops(Protocol[Tensor]):
 
     def norm_heads(self, x: Tensor, weight: Vector, epsilon: float) -> Tensor:
         """Apply an RMS norm to each run of `weight.size` features."""
+
+    def rotate(self, x: Tensor, rope: Rope, head_size: int, shift: int = 0) -> Tensor:
+        """Apply RoPE to each head, at `max(position + shift, 0)`. The shift is not positive."""
 
     def activate(
         self,
@@ -374,17 +425,34 @@ class Ops(Protocol[Tensor]):
         """Apply RoPE to the queries, and attend over another layer's KV cache."""
 
     def select_positions(
-        self, queries: Tensor, head_weights: Tensor, keys: Tensor, gates: Tensor, indexer: Indexer
+        self,
+        queries: Tensor,
+        head_weights: Tensor,
+        keys: Tensor,
+        gates: Tensor | None,
+        indexer: Indexer,
     ) -> Tensor:
         """Cache the keys and gates, and return each row's selection.
 
         Its form is the back end's own. Only `attend_latent` reads it, in any number of layers.
         """
 
+    def store_index_keys(self, keys: Tensor, gates: Tensor | None, indexer: Indexer) -> None:
+        """Only cache the keys and gates."""
+
     def attend_latent(
-        self, queries: Tensor, latents: Tensor, selection: Tensor, layer: LatentAttention
+        self,
+        queries: Tensor | None,
+        latents: Tensor,
+        selection: Tensor | None,
+        layer: LatentAttention,
+        key_queries: Tensor | None = None,
+        keys: Tensor | None = None,
     ) -> Tensor:
-        """Cache the latents, and attend over those of the selected positions."""
+        """Cache the latents and keys, and attend over the selected positions, or over all."""
+
+    def store_latents(self, latents: Tensor, keys: Tensor | None, layer: LatentAttention) -> None:
+        """Only cache the latents and keys."""
 
     def gated_delta_rule(
         self, x: Tensor, forgetting: Tensor, writing: Tensor, rule: DeltaRule
@@ -394,8 +462,8 @@ class Ops(Protocol[Tensor]):
     def store_hidden(self, x: Tensor, hidden_cache: HiddenStateCache) -> None:
         """Store each row in the hidden-state cache, at its position."""
 
-    def load_hidden(self, hidden_cache: HiddenStateCache) -> Tensor:
-        """Return the hidden state stored at the position before each row's, or zeros at 0."""
+    def load_hidden(self, hidden_cache: HiddenStateCache, back: int = 1) -> Tensor:
+        """Return the hidden state stored `back` positions before each row's, or zeros before 0."""
 
     def moe(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
         """Return the weighted sum of the results of the experts that each row is routed to."""

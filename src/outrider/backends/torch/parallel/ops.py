@@ -21,8 +21,10 @@ from outrider.models.ops import (
     Indexer,
     LatentAttention,
     Matrix,
+    NgramHashes,
     Norm,
     Ops,
+    Rope,
     SharedKvAttention,
     Vector,
 )
@@ -92,6 +94,9 @@ class ShardOps:
     def embed_positions(self, table: Matrix, first: int) -> Sharded:
         return Sharded(self.ops.embed_positions(table, first))
 
+    def embed_ngrams(self, table: Matrix, hashes: NgramHashes) -> Sharded:
+        return Sharded(self.ops.embed_ngrams(table, hashes))
+
     def add(self, x: Sharded, y: Sharded) -> Sharded:
         split = y.split or x.split
         return Sharded(self.ops.add(self._part(x, split), self._part(y, split)), split)
@@ -118,6 +123,11 @@ class ShardOps:
         if x.split and not x.split.keeps_together(weight.size):
             self.whole(x)
         return replace(x, data=self.ops.norm_heads(x.data, weight, epsilon))
+
+    def rotate(self, x: Sharded, rope: Rope, head_size: int, shift: int = 0) -> Sharded:
+        if x.split and not x.split.keeps_together(head_size):
+            self.whole(x)
+        return replace(x, data=self.ops.rotate(x.data, rope, head_size, shift))
 
     def activate(
         self,
@@ -182,21 +192,40 @@ class ShardOps:
         queries: Sharded,
         head_weights: Sharded,
         keys: Sharded,
-        gates: Sharded,
+        gates: Sharded | None,
         indexer: Indexer,
     ) -> Sharded:
-        queries, head_weights, keys, gates = map(
-            self._repeated, (queries, head_weights, keys, gates)
-        )
+        queries, head_weights, keys = map(self._repeated, (queries, head_weights, keys))
+        gates = gates and self._repeated(gates)
         return Sharded(self.ops.select_positions(queries, head_weights, keys, gates, indexer))
 
+    def store_index_keys(self, keys: Sharded, gates: Sharded | None, indexer: Indexer) -> None:
+        self.ops.store_index_keys(self._repeated(keys), gates and self._repeated(gates), indexer)
+
     def attend_latent(
-        self, queries: Sharded, latents: Sharded, selection: Sharded, layer: LatentAttention
+        self,
+        queries: Sharded | None,
+        latents: Sharded,
+        selection: Sharded | None,
+        layer: LatentAttention,
+        key_queries: Sharded | None = None,
+        keys: Sharded | None = None,
     ) -> Sharded:
         heads = Split.even(layer.heads, self.ranks)
         split = heads.times(layer.latent_size)
-        operands = self._part(queries, split), self._repeated(latents), selection.data
-        return Sharded(self.ops.attend_latent(*operands, replace(layer, heads=heads.share)), split)
+        result = self.ops.attend_latent(
+            queries and self._part(queries, split),
+            self._repeated(latents),
+            selection and selection.data,
+            replace(layer, heads=heads.share),
+            key_queries and self._part(key_queries, heads.times(layer.key_size)),
+            keys and self._repeated(keys),
+        )
+        return Sharded(result, split)
+
+    def store_latents(self, latents: Sharded, keys: Sharded | None, layer: LatentAttention) -> None:
+        shard = replace(layer, heads=Split.even(layer.heads, self.ranks).share)
+        self.ops.store_latents(self._repeated(latents), keys and self._repeated(keys), shard)
 
     def gated_delta_rule(
         self, x: Sharded, forgetting: Sharded, writing: Sharded, rule: DeltaRule
@@ -220,8 +249,8 @@ class ShardOps:
     def store_hidden(self, x: Sharded, hidden_cache: HiddenStateCache) -> None:
         self.ops.store_hidden(self.whole(x), hidden_cache)
 
-    def load_hidden(self, hidden_cache: HiddenStateCache) -> Sharded:
-        return Sharded(self.ops.load_hidden(hidden_cache))
+    def load_hidden(self, hidden_cache: HiddenStateCache, back: int = 1) -> Sharded:
+        return Sharded(self.ops.load_hidden(hidden_cache, back))
 
     def moe(self, x: Sharded, router_logits: Sharded, experts: Experts) -> Sharded:
         gate, up, down = map(self.shard_of, (experts.gate, experts.up, experts.down))
