@@ -3,11 +3,14 @@ import numpy as np
 import pytest
 
 from outrider.weights.quantization import decode, running_type
+from outrider.weights.scaled_blocks import SCALED_SCHEMES
 from outrider.weights.tensor import INTEGER_TYPES
 from outrider.weights.types import WeightType
 
 
-@pytest.mark.parametrize("name", [name for name in WeightType.__members__ if name != "NVFP4"])
+@pytest.mark.parametrize(
+    "name", [kind.name for kind in WeightType if kind not in (WeightType.NVFP4, *SCALED_SCHEMES)]
+)
 def test_a_type_has_the_block_of_its_namesake_in_gguf_and_decodes(name):
     kind = WeightType[name]
     assert kind.name == name  # Types with blocks of one size are not aliases.

@@ -13,6 +13,7 @@ class WeightType(Enum):
 
     A type that GGUF also has goes by GGUF's name, and has the same layout. Only NVFP4 has a
     layout of its own, which `nvfp4` describes, since GGUF's has no place for the global scale.
+    The INT and FP8 types hold quantized safetensors, and `scaled_blocks` describes them.
     """
 
     block_size: int
@@ -54,6 +55,14 @@ class WeightType(Enum):
     IQ1_S = 256, 50
     TQ2_0 = 256, 66
     TQ1_0 = 256, 54
+
+    INT4_BF16 = 32, 18
+    INT4_G32 = 32, 21
+    INT4_G128 = 128, 69
+    INT8_G32 = 32, 37
+    INT8_G128 = 128, 133
+    FP8_G32 = 32, 36
+    FP8_G128 = 128, 132
 
     @property
     def header_bytes(self) -> int:
