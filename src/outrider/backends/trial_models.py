@@ -21,6 +21,7 @@ from outrider.models.ops import (
     Indexer,
     LatentAttention,
     Matrix,
+    NgramHashes,
     Norm,
     Ops,
     Rope,
@@ -91,7 +92,7 @@ class OpsOfHeads:
 
 
 class Windows:
-    """Tests a sliding window with sinks, a full-attention layer, and shared KV over both."""
+    """Tests a sliding window with sinks, full attention with a softcap, and shared KV over both."""
 
     vocab_size, max_positions = 72, _CHUNK + 21
 
@@ -101,6 +102,7 @@ class Windows:
         queries, keys, values = ops.split(x, 3)
         full = AttentionSpec(layer=0, heads=2, kv_heads=2, head_size=head, scale=0.2, rope=rope)
         sliding = replace(full, layer=1, window=11, windowed=True, sinks=Vector("sinks", 2))
+        full = replace(full, softcap=1.5)
         results = [ops.attend(queries, keys, values, layer) for layer in (full, sliding)]
         for kv_source, anchored in (sliding, False), (sliding, True), (full, True):
             how = SharedKvAttention(
@@ -280,6 +282,59 @@ class SparseLatents:
             )
         output = Matrix("b", self.vocab_size, 4 * (32 + 12))
         return ops.output_rows(ops.linear(ops.concat(*results), output))
+
+
+class DenseLatents:
+    """Tests MLA with RoPE over two chunks, and as a draft head has it, without position 0."""
+
+    vocab_size, max_positions = 24, _CHUNK + 8
+
+    def forward(self, ops: Ops[Tensor]) -> Tensor:
+        def embedded(name: str, width: int) -> Tensor:
+            return ops.scale(ops.embed(Matrix(name, self.vocab_size, width)), 8.0)
+
+        rope, results = Rope((0.5, 0.1, 0.02), amplitude=1.2), []
+        keys = ops.rotate(embedded("keys", 6), rope, 6)
+        key_queries = ops.rotate(embedded("key queries", 3 * 6), rope, 6)
+        plain = LatentAttention(layer=0, heads=3, latent_size=40, scale=0.2, key_size=6)
+        for layer in plain, replace(plain, layer=1, first=1):
+            queries, latents = embedded("queries", 3 * 40), embedded(f"latents {layer.layer}", 40)
+            results.append(ops.attend_latent(queries, latents, None, layer, key_queries, keys))
+        return ops.output_rows(ops.linear(ops.concat(*results), Matrix("b", self.vocab_size, 240)))
+
+
+class EarlierRows:
+    """Tests hashed n-grams, earlier hidden states, and one KV head under an indexer with no gates.
+
+    The indexer sees only the tokens, as those of `SparseLatents` do.
+    """
+
+    vocab_size, max_positions = 24, 2 * PAGE_TOKENS + 7
+
+    def forward(self, ops: Ops[Tensor]) -> Tensor:
+        def embedded(name: str, width: int) -> Tensor:
+            return ops.scale(ops.embed(Matrix(name, self.vocab_size, width)), 8.0)
+
+        hashes = NgramHashes(
+            layer=0,
+            multipliers=(3**36, 5**25, 7**20),
+            sizes=(11, 13, 17, 19),
+            offsets=(0, 11, 24, 41),
+            boundary=5,
+        )
+        x = ops.scale(ops.embed_ngrams(Matrix("n-grams", 60, 10), hashes), 8.0)
+        ops.store_hidden(x, earlier := HiddenStateCache("x", 40, reach=9))
+        x = ops.activate(ops.load_hidden(earlier, 9), "root_sigmoid", x)
+        keys = ops.activate(ops.load_hidden(earlier, 2), "identity", x)
+        keys = ops.rotate(keys, Rope((0.5,) * 4), 40, shift=-3)
+        indexer = Indexer(layer=0, heads=3, head_size=10, pool_size=4, chosen_pools=3)
+        index_queries, weights = embedded("index queries", 30), embedded("head weights", 3)
+        selection = ops.select_positions(
+            index_queries, weights, embedded("keys", 10), None, indexer
+        )
+        layer = LatentAttention(layer=0, heads=2, latent_size=40, scale=0.3, key_size=40, first=1)
+        mixed = ops.attend_latent(None, x, selection, layer, embedded("queries", 80), keys)
+        return ops.output_rows(ops.linear(mixed, Matrix("b", self.vocab_size, 80)))
 
 
 class OneMatmul:

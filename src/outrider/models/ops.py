@@ -174,7 +174,8 @@ class DeltaRule:
 class HiddenStateCache:
     """Hidden states that a sequence keeps for each position, in the pages of its KV cache.
 
-    If they are read at most `reach` positions later, they lie in window pages.
+    With a `reach`, they lie in window pages, and may be read that many positions later. Without,
+    they stay, for the next position alone to read.
     """
 
     name: str

@@ -5,11 +5,16 @@ from collections.abc import Collection
 import numpy as np
 
 from outrider.api.config import PAGE_TOKENS
-from outrider.backends.cpu.kernels.kv_cache import hidden_bytes
 from outrider.backends.cpu.state_memory import StateMemory
 from outrider.backends.model_runner import Slot
 from outrider.jit.thread_pool import ONCE, KernelCall, Table, ThreadPool, Work
-from outrider.models.ops import AttentionSpec, HiddenStateCache, State, window_reach
+from outrider.models.ops import (
+    AttentionSpec,
+    HiddenStateCache,
+    LatentAttention,
+    State,
+    window_reach,
+)
 
 
 class SlotCopier:
@@ -34,9 +39,11 @@ class SlotCopier:
         ]
         self._table = Table(pool, calls)
         self._hidden_states = [
-            memory.pages_of(each)[:, : hidden_bytes(kv, each.width)]
+            pages
             for each in state
-            if isinstance(each, HiddenStateCache)
+            if isinstance(each, HiddenStateCache | LatentAttention)
+            for pages in memory.rows_of(each)
+            if pages.shape[1]
         ]
 
     def copy(self, source: Slot, destination: Slot) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from outrider.backends.cpu.kernels import indexer
 from outrider.backends.cpu.kernels.delta_rule import input_bytes, state_floats
 from outrider.backends.cpu.kernels.kv_cache import KvFormat, hidden_bytes
+from outrider.backends.cpu.kernels.ngrams import TOKEN_PAGE_BYTES
 from outrider.backends.model_runner import Capacity
 from outrider.backends.state_kinds import StateBytes, by_pool, rules_in
 from outrider.models.ops import (
@@ -17,6 +18,7 @@ from outrider.models.ops import (
     HiddenStateCache,
     Indexer,
     LatentAttention,
+    NgramHashes,
     State,
     window_reach,
 )
@@ -72,6 +74,13 @@ class StateMemory:
         pool = self.kept if window_reach(layer) is None else self.windowed
         return pool.data[:, self._page_offsets[layer] :]
 
+    def rows_of(self, layer: HiddenStateCache | LatentAttention) -> list[ByteArray]:
+        """Return the parts of a layer's pages that have a row for each token."""
+        if isinstance(layer, HiddenStateCache):
+            return [self.pages_of(layer)[:, : hidden_bytes(self.format, layer.width)]]
+        pages = self.pages_of(layer)[:, : _share_of_a_page(self.format, layer)]
+        return np.hsplit(pages, [hidden_bytes(self.format, layer.latent_size)])
+
     def checkpoints_of(self, rule: DeltaRule) -> FloatArray:
         return self.state_checkpoints[:, self._checkpoint_offsets[rule] :]
 
@@ -93,7 +102,9 @@ def _share_of_a_page(kv: KvFormat, layer: State) -> int:
     if isinstance(layer, HiddenStateCache):
         return hidden_bytes(kv, layer.width)
     if isinstance(layer, LatentAttention):
-        return hidden_bytes(kv, layer.latent_size)
+        return hidden_bytes(kv, layer.latent_size) + hidden_bytes(kv, layer.key_size)
+    if isinstance(layer, NgramHashes):
+        return TOKEN_PAGE_BYTES
     if isinstance(layer, Indexer):
         return indexer.page_bytes(kv, layer)
     if isinstance(layer, DeltaRule):

@@ -1,11 +1,13 @@
 """Completes the CPU back end's `Ops` with those that use the KV cache."""
 
+from functools import partial
+
 import numpy as np
 
 from outrider.backends.cpu.batch_tables import CpuBatchTables
 from outrider.backends.cpu.kernels import attention, delta_rule, latent_attention
 from outrider.backends.cpu.kernels.head_tiles import tile_heads
-from outrider.backends.cpu.kernels.indexer import PARTS
+from outrider.backends.cpu.kernels.indexer import PARTS, pooled_bytes, scratch_floats
 from outrider.backends.cpu.kernels.kv_cache import (
     BEFORE_ANCHOR,
     PAGE_TABLE,
@@ -27,6 +29,8 @@ from outrider.models.ops import (
     HiddenStateCache,
     Indexer,
     LatentAttention,
+    Matrix,
+    NgramHashes,
     Rope,
     SharedKvAttention,
     State,
@@ -50,6 +54,42 @@ class StatefulRecorder(Recorder):
     ) -> None:
         super().__init__(tape, weights, batch)
         self._memory = memory
+
+    def embed_ngrams(self, table: Matrix, hashes: NgramHashes) -> Tensor:
+        batch, paging = self._batch, self._paging(hashes)
+        work = Work(batch.rows.count, grain=_MERGE_GRAIN)
+        self._tape.record("store_tokens", work, tokens=batch.tokens, **paging)
+        indices = np.zeros((len(hashes.sizes), batch.rows.capacity), np.int64)
+        self._tape.record(
+            "hash_ngrams",
+            work,
+            multipliers=np.array(hashes.multipliers, np.int64),
+            longest=len(hashes.multipliers),
+            sizes=np.array(hashes.sizes, np.int64),
+            heads_per_length=hashes.heads_per_length,
+            boundary=hashes.boundary,
+            out=indices,
+            stride=batch.rows.capacity,
+            **paging,
+        )
+        return self.concat(*map(partial(self._embed, table), indices, hashes.offsets))
+
+    def rotate(self, x: Tensor, rope: Rope, head_size: int, shift: int = 0) -> Tensor:
+        batch, heads, cos_sin = self._batch, x.width // head_size, self._batch.rope_table(rope)
+        out = Rows.new("rotate", batch.rows, x.width)
+        self._tape.record(
+            "rotate",
+            Work(batch.rows.count, heads, _MERGE_GRAIN),
+            x=self.computed(x),
+            heads=heads,
+            size=head_size,
+            shift=shift,
+            rope_table=cos_sin,
+            rotary_size=cos_sin.shape[1],
+            row_table=batch.row_table,
+            out=out,
+        )
+        return out
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: AttentionSpec) -> Tensor:
         self.store(keys, values, layer)
@@ -87,6 +127,7 @@ class StatefulRecorder(Recorder):
             Work(batch.spans, layer.kv_heads * splits),
             queries=self.computed(queries),
             scale=shared_kv.scale,
+            softcap=layer.softcap,
             window=min(layer.window or batch.capacity.positions, batch.capacity.positions),
             edge_word=edge_word,
             first_seen=layer.first,
@@ -105,67 +146,101 @@ class StatefulRecorder(Recorder):
         return self._merge(softmaxes, shared_kv.heads, layer.head_size, splits, horizon_word, sinks)
 
     def select_positions(
-        self, queries: Tensor, head_weights: Tensor, keys: Tensor, gates: Tensor, indexer: Indexer
+        self,
+        queries: Tensor,
+        head_weights: Tensor,
+        keys: Tensor,
+        gates: Tensor | None,
+        indexer: Indexer,
     ) -> Tensor:
-        batch, kv, size = self._batch, self._memory.format, indexer.head_size
-        pages, width = self._memory.pages_of(indexer), round_up(size, BLOCK)
-        gate_pages, pooled = (pages[:, part * hidden_bytes(kv, size) :] for part in (1, 2))
-        for x, pool in (keys, pages), (gates, gate_pages):
-            self._use_hidden_cache("store_hidden", indexer, size, x=self.computed(x), pool=pool)
-        pools: dict[str, Argument] = {"row_table": batch.row_table, "pool_size": indexer.pool_size}
-        paging = dict(pools, page_tables=batch.page_tables, pooled=pooled, width=width)
-        bias = self.weights.vector(indexer.gate_bias, total := indexer.gate_bias.size)[:total]
-        self._tape.record(
-            f"pool_keys_{kv.name}",
-            Work(batch.rows.count, grain=_ROW_GRAIN),
-            keys=pages,
-            gates=gate_pages,
-            gate_bias=np.pad(bias.reshape(-1, size), ((0, 0), (0, width - size))),
-            **paging,
-        )
-        positions = batch.capacity.positions
+        self.store_index_keys(keys, gates, indexer)
+        batch, kv, positions = self._batch, self._memory.format, self._batch.capacity.positions
         scores = Rows.new("score_pools", batch.rows, ceil_div(positions, indexer.pool_size))
         self._tape.record(
-            "score_pools",
+            f"score_pools_{kv.name}",
             Work(batch.rows.count, PARTS),
             queries=self.computed(queries),
             head_weights=self.computed(head_weights),
             heads=indexer.heads,
-            size=size,
+            size=indexer.head_size,
             chosen=indexer.chosen_pools,
             rows=batch.rows.count,
-            scratch=self._tape.scratch(round_up(indexer.heads, tile_heads(kv.isa)) * size),
+            scratch=self._tape.scratch(scratch_floats(kv.isa, indexer)),
             out=scores,
-            **paging,
+            **self._pools(indexer),
         )
         out = Rows.new("select_pools", batch.rows, 1 + min(indexer.most_selected, positions))
-        work, chosen = Work(batch.rows.count), indexer.chosen_pools
-        self._tape.record("select_pools", work, scores=scores, chosen=chosen, out=out, **pools)
+        self._tape.record(
+            "select_pools",
+            Work(batch.rows.count),
+            scores=scores,
+            chosen=indexer.chosen_pools,
+            pool_size=indexer.pool_size,
+            row_table=batch.row_table,
+            out=out,
+        )
         return out
 
+    def store_index_keys(self, keys: Tensor, gates: Tensor | None, indexer: Indexer) -> None:
+        kv, size, pools = self._memory.format, indexer.head_size, self._pools(indexer)
+        work = Work(self._batch.rows.count, grain=_ROW_GRAIN)
+        if not (gates and indexer.gate_bias):
+            self._tape.record(f"store_pool_keys_{kv.name}", work, x=self.computed(keys), **pools)
+            return
+        key_pages = self._memory.pages_of(indexer)[:, pooled_bytes(kv, indexer) :]
+        gate_pages = key_pages[:, hidden_bytes(kv, size) :]
+        for x, pool in (keys, key_pages), (gates, gate_pages):
+            self._use_hidden_cache("store_hidden", indexer, size, x=self.computed(x), pool=pool)
+        bias = self.weights.vector(indexer.gate_bias, total := indexer.gate_bias.size)[:total]
+        self._tape.record(
+            f"pool_keys_{kv.name}",
+            work,
+            keys=key_pages,
+            gates=gate_pages,
+            gate_bias=np.pad(bias.reshape(-1, size), ((0, 0), (0, -size % BLOCK))),
+            **pools,
+        )
+
     def attend_latent(
-        self, queries: Tensor, latents: Tensor, selection: Tensor, layer: LatentAttention
+        self,
+        queries: Tensor | None,
+        latents: Tensor,
+        selection: Tensor | None,
+        layer: LatentAttention,
+        key_queries: Tensor | None = None,
+        keys: Tensor | None = None,
     ) -> Tensor:
-        batch, kv, size = self._batch, self._memory.format, layer.latent_size
-        self._use_hidden_cache("store_hidden", layer, size, x=self.computed(latents))
-        splits, width = _MAX_SPLITS, round_up(size, BLOCK)
+        self.store_latents(latents, keys, layer)
+        batch, kv, splits = self._batch, self._memory.format, _MAX_SPLITS
+        width, key_width = round_up(layer.latent_size, BLOCK), round_up(layer.key_size, BLOCK)
         floats = layer.heads * splits * (attention.SOFTMAX_HEADER + width)
         softmaxes = Rows.new("attend", batch.rows, floats)
         self._tape.record(
             f"attend_latent_{kv.name}",
             Work(batch.rows.count, ceil_div(layer.heads, tile_heads(kv.isa)) * splits),
-            queries=self.computed(queries),
-            selections=self.computed(selection),
+            queries=queries and self.computed(queries),
+            key_queries=key_queries and self.computed(key_queries),
+            selections=selection and self.computed(selection),
             scale=layer.scale,
+            first_seen=layer.first,
             heads=layer.heads,
-            size=size,
+            size=layer.latent_size,
             width=width,
+            key_size=layer.key_size,
+            key_width=key_width,
             splits=splits,
-            scratch=self._tape.scratch(latent_attention.scratch_floats(kv.isa, width)),
+            key_pool=self._memory.rows_of(layer)[1],
+            scratch=self._tape.scratch(latent_attention.scratch_floats(kv.isa, width, key_width)),
             out=softmaxes,
             **self._paging(layer),
         )
-        return self._merge(softmaxes, layer.heads, size, splits, POSITION, None)
+        return self._merge(softmaxes, layer.heads, layer.latent_size, splits, POSITION, None)
+
+    def store_latents(self, latents: Tensor, keys: Tensor | None, layer: LatentAttention) -> None:
+        for x, pool in zip((latents, keys), self._memory.rows_of(layer), strict=True):
+            if x:
+                rows = self.computed(x)
+                self._use_hidden_cache("store_hidden", layer, x.width, x=rows, pool=pool)
 
     def gated_delta_rule(
         self, x: Tensor, forgetting: Tensor, writing: Tensor, rule: DeltaRule
@@ -214,9 +289,9 @@ class StatefulRecorder(Recorder):
     def store_hidden(self, x: Tensor, hidden_cache: HiddenStateCache) -> None:
         self._use_hidden_cache("store_hidden", hidden_cache, hidden_cache.width, x=self.computed(x))
 
-    def load_hidden(self, hidden_cache: HiddenStateCache) -> Rows:
+    def load_hidden(self, hidden_cache: HiddenStateCache, back: int = 1) -> Rows:
         out = Rows.new("load_hidden", self._batch.rows, hidden_cache.width)
-        self._use_hidden_cache("load_hidden", hidden_cache, hidden_cache.width, out=out)
+        self._use_hidden_cache("load_hidden", hidden_cache, hidden_cache.width, back=back, out=out)
         return out
 
     def _merge(
@@ -251,6 +326,7 @@ class StatefulRecorder(Recorder):
             f"{kernel}_{self._memory.format.name}",
             Work(self._batch.rows.count, grain=_ROW_GRAIN),
             width=round_up(size, BLOCK),
+            table_word=_table_word(state),
             **self._paging(state) | arguments,
         )
 
@@ -262,12 +338,25 @@ class StatefulRecorder(Recorder):
             "pool": self._memory.pages_of(state),
         }
 
+    def _pools(self, indexer: Indexer) -> dict[str, Argument]:
+        paging = self._paging(indexer)
+        return {
+            "pooled": paging.pop("pool"),
+            "pool_size": indexer.pool_size,
+            "width": round_up(indexer.head_size, BLOCK),
+            **paging,
+        }
+
     def _heads(self, layer: AttentionSpec, rope: Rope) -> dict[str, Argument]:
         cos_sin = self._batch.rope_table(rope)
         return self._paging(layer) | {
-            "table_word": PAGE_TABLE if window_reach(layer) is None else WINDOW_TABLE,
+            "table_word": _table_word(layer),
             "rope_table": cos_sin,
             "rotary_size": cos_sin.shape[1],
             "head_bytes": self._memory.format.head_bytes(layer.head_size),
             "head_size": layer.head_size,
         }
+
+
+def _table_word(state: State) -> int:
+    return PAGE_TABLE if window_reach(state) is None else WINDOW_TABLE

@@ -16,10 +16,10 @@ from torch.nn import functional
 from outrider.api.config import PAGE_TOKENS
 from outrider.backends import reference
 from outrider.backends.row_sampling import COLDEST, NOT_FINITE, NOTHING_ALLOWED
-from outrider.backends.torch.by_row_sparse import attend_latent as attend_latent
-from outrider.backends.torch.by_row_sparse import select_positions as select_positions
-from outrider.backends.torch.by_row_sparse import slots_of
-from outrider.backends.torch.by_row_sparse import store_index_keys as store_index_keys
+from outrider.backends.torch.by_row_latent import attend_latent as attend_latent
+from outrider.backends.torch.by_row_latent import select_positions as select_positions
+from outrider.backends.torch.by_row_latent import slots_of, visible_slots
+from outrider.backends.torch.by_row_latent import store_index_keys as store_index_keys
 from outrider.backends.torch.by_row_streams import read_streams as read_streams
 from outrider.backends.torch.by_row_streams import stream_coefficients as stream_coefficients
 from outrider.backends.torch.by_row_streams import write_streams as write_streams
@@ -36,6 +36,7 @@ from outrider.backends.torch.weights import Weight
 from outrider.models.ops import (
     GLU_CAP,
     GLU_SHARPNESS,
+    LEAST_SQUARE,
     Activation,
     AttentionSpec,
     DeltaRule,
@@ -51,6 +52,8 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
+    "identity": lambda x: x,
+    "root_sigmoid": lambda x: (x.sign() * x.abs().clamp(min=LEAST_SQUARE).sqrt()).sigmoid(),
     "capped_glu": lambda x: x.clamp(max=GLU_CAP) * (GLU_SHARPNESS * x.clamp(max=GLU_CAP)).sigmoid(),
 }
 
@@ -147,17 +150,16 @@ def attend(
     sinks: Tensor | None = None,
 ) -> Tensor:
     y, queries = torch.empty(queries.shape), queries.to(cache.dtype).float()
-    columns = [metadata.firsts, metadata.stops, metadata.displacements, metadata.page_lists]
-    for row, (first, stop, displacement, page_list) in enumerate(torch.stack(columns, 1).tolist()):
-        stored_at = torch.arange(first, stop)
-        stored_at[-1:] += displacement
-        slots = slots_of(metadata.pages[page_list:], stored_at)
+    for row in range(len(queries)):
+        slots = visible_slots(metadata, row)
         seen = cache.entries[slots].float()
         if cache.scales is not None:
             seen *= _spread(cache.scales[slots], seen)
         keys, values = seen.permute(1, 2, 0, 3)
         query = queries[row].clone().view(layer.kv_heads, -1, layer.head_size)
         scores = query @ keys.mT * layer.scale
+        if cap := layer.softcap:
+            scores = cap * _evenly(torch.tanh, scores / cap)
         if sinks is not None:
             scores = torch.cat([scores, sinks.view(layer.kv_heads, -1, 1)], dim=2)
         y[row] = (scores.softmax(dim=2)[..., : len(slots)] @ values).flatten()

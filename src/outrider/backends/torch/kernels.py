@@ -193,9 +193,15 @@ class Kernels(Protocol):
     ) -> Selection: ...
 
     def attend_latent(
-        self, queries: Tensor, latents: Tensor, selection: Selection, layer: LatentAttention
+        self,
+        queries: Tensor | None,
+        key_queries: Tensor | None,
+        entries: Tensor,
+        metadata: AttentionMetadata,
+        selection: Selection | None,
+        layer: LatentAttention,
     ) -> Tensor:
-        """Attend over a cache that has a row of `latents` for each slot."""
+        """Attend over a cache whose `entries` have a latent and then a key for each slot."""
 
     def stream_coefficients(
         self, logits: Tensor, base: Tensor, scales: Tensor, connection: HyperConnection

@@ -219,6 +219,9 @@ class TorchRunner(TorchPass):
         pages = Pages(state, capacity, dtype, device.place, device.int8_kv)
         used = _state_of(_Uses, architecture, head)
         ropes = {each.rope for each in used if isinstance(each, AttentionSpec)}
+        ropes |= Inventory(architecture).ropes
+        if head:
+            ropes |= Inventory.of_head(head.architecture).ropes
         places = capacity.positions + 1  # an anchor may lie past the last
         rope_tables = {
             each: rope_table(each, places, capacity.short_context).to(device.place)

@@ -7,6 +7,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from outrider.api.config import PAGE_TOKENS
 from outrider.backends.torch.kernels import (
     AttentionMetadata,
     HeadNorms,
@@ -32,6 +33,7 @@ from outrider.models.ops import (
     Indexer,
     LatentAttention,
     Matrix,
+    NgramHashes,
     Norm,
     Rope,
     SharedKvAttention,
@@ -47,7 +49,7 @@ class TorchOps:
     """The ops of one pass. Each MoE layer appends the number of experts that it ran to `touched`.
 
     Norms, activations and attention feed matmuls, so their results are already in `dtype`.
-    A tanh caps logits, and a gate of one feature feeds the residual stream: those stay float32.
+    A tanh caps logits, and gates and plain products feed the residual stream: those stay float32.
     """
 
     kernels: Kernels
@@ -66,6 +68,20 @@ class TorchOps:
 
     def embed_positions(self, table: Matrix, first: int) -> Tensor:
         return self.weights.groups[table,][0].floats(self.rows.positions + first)
+
+    def embed_ngrams(self, table: Matrix, hashes: NgramHashes) -> Tensor:
+        rows, (first, *multipliers) = self.rows, hashes.multipliers
+        stored = self.pages.of[hashes].index_copy_(0, rows.window_slots.long(), rows.tokens)
+        mixed, by_length = rows.tokens.long() * first, []
+        is_hidden = torch.zeros_like(mixed, dtype=torch.bool)
+        for back, multiplier in enumerate(multipliers, start=1):
+            tokens = stored[self._window_slots(back)].long()
+            is_hidden = is_hidden | (rows.positions < back) | (tokens == hashes.boundary)
+            mixed = mixed ^ tokens.masked_fill(is_hidden, hashes.boundary) * multiplier
+            by_length += [mixed] * hashes.heads_per_length
+        sizes, offsets = self.pages.hash_constants[hashes]
+        entries = torch.stack(by_length, dim=1) % sizes + offsets
+        return self.weights.groups[table,][0].floats(entries.flatten()).reshape(len(entries), -1)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x.float() + y
@@ -100,6 +116,12 @@ class TorchOps:
     def norm_heads(self, x: Tensor, weight: Vector, epsilon: float) -> Tensor:
         return self.norm(x, Norm(weight, epsilon))
 
+    def rotate(self, x: Tensor, rope: Rope, head_size: int, shift: int = 0) -> Tensor:
+        rows = self.rows
+        places = rows.rope_rows - rows.positions.clamp(max=-shift) if shift else rows.rope_rows
+        table = RopeTable(self.rope_tables[rope], places)
+        return self.kernels.rotate(x, table, head_size, self.dtype)
+
     def activate(
         self,
         x: Tensor,
@@ -107,7 +129,8 @@ class TorchOps:
         times: Tensor | None = None,
         limit: float | None = None,
     ) -> Tensor:
-        dtype = torch.float32 if function == "tanh" or x.shape[1] == 1 else self.dtype
+        is_kept = function in ("tanh", "identity", "root_sigmoid") or x.shape[1] == 1
+        dtype = torch.float32 if is_kept else self.dtype
         return self.kernels.activate(x, with_limit(function, limit), times, dtype)
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
@@ -172,20 +195,44 @@ class TorchOps:
         return self.kernels.attend(queries, self.pages.kv_cache(kv_source), metadata, layer)
 
     def select_positions(
-        self, queries: Tensor, head_weights: Tensor, keys: Tensor, gates: Tensor, indexer: Indexer
+        self,
+        queries: Tensor,
+        head_weights: Tensor,
+        keys: Tensor,
+        gates: Tensor | None,
+        indexer: Indexer,
     ) -> Selection:
+        self.store_index_keys(keys, gates, indexer)
         rows, pools = self.rows, self.pages.index_cache(indexer)
-        gate_bias = self.weights.vectors[indexer.gate_bias]
-        self.kernels.store_index_keys(keys, gates, gate_bias, pools, rows.slots)
         longest = self.pages.longest_sequence
         metadata = IndexerMetadata(rows.positions, rows.page_lists, self.lists, longest)
         return self.kernels.select_positions(queries, head_weights, pools, metadata, indexer)
 
+    def store_index_keys(self, keys: Tensor, gates: Tensor | None, indexer: Indexer) -> None:
+        slots, pools, size = self.rows.slots, self.pages.index_cache(indexer), indexer.pool_size
+        if gates is not None and indexer.gate_bias:
+            gate_bias = self.weights.vectors[indexer.gate_bias]
+            self.kernels.store_index_keys(keys, gates, gate_bias, pools, slots)
+        else:  # A row that completes no pool writes to the last of the spare page.
+            numbers = (slots // size).where(slots % size == size - 1, len(pools) - 1)
+            pools[:, 0].index_copy_(0, numbers.long(), keys.to(self.dtype))
+
     def attend_latent(
-        self, queries: Tensor, latents: Tensor, selection: Selection, layer: LatentAttention
+        self,
+        queries: Tensor | None,
+        latents: Tensor,
+        selection: Selection | None,
+        layer: LatentAttention,
+        key_queries: Tensor | None = None,
+        keys: Tensor | None = None,
     ) -> Tensor:
-        cache = self.pages.of[layer].index_copy_(0, self.rows.slots.long(), latents.to(self.dtype))
-        return self.kernels.attend_latent(queries, cache, selection, layer)
+        self.store_latents(latents, keys, layer)
+        operands = self.pages.of[layer], self._attention_metadata(layer), selection
+        return self.kernels.attend_latent(queries, key_queries, *operands, layer)
+
+    def store_latents(self, latents: Tensor, keys: Tensor | None, layer: LatentAttention) -> None:
+        entries = latents if keys is None else torch.cat([latents, keys], dim=1)
+        self.pages.of[layer].index_copy_(0, self.rows.slots.long(), entries.to(self.dtype))
 
     def gated_delta_rule(
         self, x: Tensor, forgetting: Tensor, writing: Tensor, rule: DeltaRule
@@ -202,11 +249,14 @@ class TorchOps:
         return self.kernels.gated_delta_rule(stored, checkpoints, metadata, weights, rule)
 
     def store_hidden(self, x: Tensor, hidden_cache: HiddenStateCache) -> None:
-        self.pages.of[hidden_cache].index_copy_(0, self.rows.slots.long(), x.float())
+        slots = self.rows.slots if hidden_cache.reach is None else self.rows.window_slots
+        self.pages.of[hidden_cache].index_copy_(0, slots.long(), x.float())
 
-    def load_hidden(self, hidden_cache: HiddenStateCache) -> Tensor:
-        kept = self.pages.of[hidden_cache][self.rows.slots_before]
-        return torch.where(self.rows.positions[:, None] > 0, kept, 0)
+    def load_hidden(self, hidden_cache: HiddenStateCache, back: int = 1) -> Tensor:
+        assert back == 1 or hidden_cache.reach is not None
+        slots = self.rows.slots_before if hidden_cache.reach is None else self._window_slots(back)
+        kept = self.pages.of[hidden_cache][slots]
+        return torch.where(self.rows.positions[:, None] >= back, kept, 0)
 
     def moe(
         self,
@@ -267,18 +317,27 @@ class TorchOps:
         slots = self.rows.slots if window_reach(layer) is None else self.rows.window_slots
         return self.kernels.rotate_and_store(queries, keys, values, rope, cache, slots, norms)
 
+    def _window_slots(self, back: int) -> Tensor:
+        """Return the slots that lie `back` positions before the rows', or at position 0."""
+        positions = (self.rows.positions - back).clamp(min=0)
+        pages = self.lists[self.rows.window_lists + positions // PAGE_TOKENS]
+        return pages * PAGE_TOKENS + positions % PAGE_TOKENS
+
     def _attention_metadata(
-        self, layer: AttentionSpec, from_anchor: bool = False
+        self, layer: AttentionSpec | LatentAttention, from_anchor: bool = False
     ) -> AttentionMetadata:
+        window, anchored, causal = None, False, True
+        if isinstance(layer, AttentionSpec):
+            window, anchored, causal = layer.window, layer.anchored, layer.causal
         rows, kept = self.rows, window_reach(layer) is None
-        kind = layer.first, layer.window, layer.anchored, layer.causal, kept, from_anchor
+        kind = layer.first, window, anchored, causal, kept, from_anchor
         if kind not in self._metadata:
             lasts = (rows.anchors - 1).clamp(min=0) if from_anchor else rows.positions
             firsts = lasts.clamp(max=layer.first)
-            if layer.window:
-                edges = rows.starts if layer.anchored else lasts
-                firsts = firsts.maximum(edges + (1 - layer.window))
-            stops = lasts + 1 if layer.causal else rows.stops
+            if window:
+                edges = rows.starts if anchored else lasts
+                firsts = firsts.maximum(edges + (1 - window))
+            stops = lasts + 1 if causal else rows.stops
             segment = rows.rows_before, rows.rows_left, rows.displacements
             pages = rows.page_lists if kept else rows.window_lists, self.lists
             self._metadata[kind] = AttentionMetadata(firsts, stops, *segment, *pages)

@@ -16,6 +16,7 @@ from outrider.models.ops import (
     HiddenStateCache,
     Indexer,
     LatentAttention,
+    NgramHashes,
     Rope,
     State,
 )
@@ -73,6 +74,11 @@ class Pages:
         self.windowed = Pool(windowed, capacity.window_pages, device)
         self.of, self.dtype = self.kept.of | self.windowed.of, dtype
         self.longest_sequence = capacity.positions
+        self.hash_constants = {
+            each: [torch.tensor(x, device=device) for x in (each.sizes, each.offsets)]
+            for each in state
+            if isinstance(each, NgramHashes)
+        }
         count = max(capacity.state_checkpoints, 1)  # a kernel needs an address
         self.state_checkpoints = {
             rule: _many(count, _checkpoint(rule), device) for rule in rules_in(state)
@@ -92,8 +98,8 @@ class Pages:
         return KvCache(codes, scales, self.dtype)
 
     def index_cache(self, indexer: Indexer) -> torch.Tensor:
-        """Return each pool's rows: its positions' keys, then their gates, and then its own key."""
-        rows = 2 * indexer.pool_size + 1
+        """Return each pool's rows. The last is its key, after any keys and gates of positions."""
+        rows = 2 * indexer.pool_size + 1 if indexer.gate_bias else 1
         pools = self.of[indexer].unflatten(0, (-1, indexer.pool_size)).flatten(1)
         return pools[:, : rows * indexer.head_size].unflatten(1, (rows, -1))
 
@@ -112,9 +118,12 @@ def _slot(state: State, dtype: torch.dtype, int8_kv: bool) -> torch.Tensor:
         gates = state.value_heads * (state.decays_per_head + 1)
         return torch.empty(state.channels + gates, dtype=dtype, device="meta")
     if isinstance(state, LatentAttention):
-        return torch.empty(state.latent_size, dtype=dtype, device="meta")
-    if isinstance(state, Indexer):  # A key, a gate, and a share of its pool's key.
-        size = 2 * state.head_size + ceil_div(state.head_size, state.pool_size)
+        return torch.empty(state.latent_size + state.key_size, dtype=dtype, device="meta")
+    if isinstance(state, NgramHashes):
+        return torch.empty((), dtype=torch.int32, device="meta")
+    if isinstance(state, Indexer):  # A share of its pool's key, and perhaps a key and a gate.
+        size = ceil_div(state.head_size, state.pool_size)
+        size += 2 * state.head_size if state.gate_bias else 0
         return torch.empty(size, dtype=dtype, device="meta")
     if int8_kv:  # The codes, and at the end their scales in float32.
         size = round_up(2 * state.kv_heads * state.head_size + 4 * _scale_count(state), _ALIGNMENT)

@@ -30,6 +30,7 @@ from outrider.backends.cpu.kernels.kv_cache import (
     apply_rope,
     with_leaf_in_place,
 )
+from outrider.backends.cpu.kernels.small_ops import tanh
 from outrider.jit.emitter import F32, I8, I32
 from outrider.jit.flow import Variable, loop, out_of_line, specialized, when
 from outrider.jit.instruction_sets import InstructionSet
@@ -137,6 +138,7 @@ def attend(
     *,
     queries: FloatRows,
     scale: Float,
+    softcap: Float,
     window: Int,
     edge_word: Int,
     first_seen: Int,
@@ -163,7 +165,7 @@ def attend(
 
     `group` query heads share a KV head. Of a row's words, `horizon_word` picks its horizon, and
     `edge_word` the position where its window stops sliding. If `anchored`, all rows look back
-    from the segment's anchor.
+    from the segment's anchor. A `softcap` of 0 means none.
     """
     isa, scores = kv.isa, scratch[task.thread]
     padded_size = softmax_floats - SOFTMAX_HEADER
@@ -205,7 +207,8 @@ def attend(
                     select(more, start + splits * CHUNK, next_start),
                     last,
                 )
-                _attend_chunk(_KvChunk(head, start, last), upcoming, own, scores, mask, count)
+                chunk = _KvChunk(head, start, last)
+                _attend_chunk(chunk, upcoming, own, scores, softcap, mask, count)
 
             for query in loop(count):
                 r, query_head = query // group, index * group + query % group
@@ -272,6 +275,7 @@ def _attend_chunk(
     upcoming: _KvChunk,
     queries: _Queries,
     scores: Pointer,
+    softcap: Value,
     mask: _Mask,
     count: Value,
 ) -> None:
@@ -289,6 +293,9 @@ def _attend_chunk(
         sweep, height = queries.starting_at(first), stop - first
         for known in specialized(height, isa.sweep.queries):
             out_of_line(partial(_score, known), chunk, upcoming, sweep, scores, visible(stop - 1))
+        with when(softcap > 0.0):
+            for at in loop(height * CHUNK, step=isa.lanes):
+                (scores + at).store(softcap * tanh(isa, (scores + at).load(isa.lanes) / softcap))
         behind, common = maximum(mask.earliest(first) - chunk.start, 0), visible(first)
         is_whole = (common >= CHUNK) & (mask.earliest(stop - 1) <= chunk.start)
         with when(~is_whole):

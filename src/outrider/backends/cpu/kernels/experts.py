@@ -34,6 +34,7 @@ def route(
     scale: Float,
     groups: Int,
     chosen_groups: Int,
+    group_ranks: Int,
     scales: Floats,
     scratch: FloatRows,
     choices: Ints,
@@ -47,7 +48,8 @@ def route(
         for expert in loop(experts):
             merits[expert] = scores[expert] + bias[expert]
         with when(chosen_groups < groups):
-            _close_groups(merits, experts // groups, groups, chosen_groups, group_merits)
+            size = experts // groups
+            _close_groups(merits, size, groups, chosen_groups, group_ranks, group_merits)
 
         first, total = row * chosen, Variable(1e-20)
         for choice in loop(first + chosen, start=first):
@@ -138,16 +140,16 @@ def _score(
 
 
 def _close_groups(
-    merits: Pointer, size: Value, groups: Value, kept: Value, group_merits: Pointer
+    merits: Pointer, size: Value, groups: Value, kept: Value, ranks: Value, group_merits: Pointer
 ) -> None:
-    """Leave merits only in the `kept` groups whose best two add up to the most."""
+    """Leave merits only in the `kept` groups whose best one or two `ranks` add up to the most."""
     for group in loop(groups):
         best, second = Variable(-math.inf), Variable(-math.inf)
         for expert in loop((group + 1) * size, start=group * size):
             merit = merits[expert]
             second.value = select(merit > best.value, best.value, maximum(second.value, merit))
             best.value = maximum(best.value, merit)
-        group_merits[group] = best.value + select(size > 1, second.value, 0.0)
+        group_merits[group] = best.value + select((size > 1) & (ranks > 1), second.value, 0.0)
     for _ in loop(kept):
         _take_best(group_merits, groups)
     for group in loop(groups):

@@ -1,14 +1,14 @@
 """Sparse attention's indexer: pools the keys, scores the pools, and selects the best.
 
-A page has its keys and then its gates, each laid out as hidden states are, and then the keys of its
-pools in float32. A pool's key is made anew whenever its last position is stored.
+A page has the keys of its pools. If there are gates, its positions' keys and then their gates
+follow, each laid out as hidden states are. A pool's key is made anew whenever its last position is
+stored.
 
 A row's selection is 32-bit integers: their count, and then the positions in ascending order.
 """
 
 import math
 from dataclasses import dataclass
-from functools import partial
 
 from outrider.api.config import PAGE_TOKENS
 from outrider.backends.cpu.kernels.head_tiles import (
@@ -41,16 +41,27 @@ from outrider.weights.blocks import BLOCK
 PARTS, _LEAST_PART = 32, 256
 
 
+def pooled_bytes(kv: KvFormat, indexer: Indexer) -> int:
+    return hidden_bytes(kv, indexer.head_size) // indexer.pool_size
+
+
 def page_bytes(kv: KvFormat, indexer: Indexer) -> int:
     """Return the layer's share of a page."""
-    pooled = PAGE_TOKENS // indexer.pool_size * round_up(indexer.head_size, BLOCK)
-    return 2 * hidden_bytes(kv, indexer.head_size) + 4 * pooled
+    by_position = 2 * hidden_bytes(kv, indexer.head_size) if indexer.gate_bias else 0
+    return pooled_bytes(kv, indexer) + by_position
+
+
+def scratch_floats(isa: InstructionSet, indexer: Indexer) -> int:
+    """Return the size of a row's transposed queries and of a few pools' keys."""
+    rows = round_up(indexer.heads, tile_heads(isa)) + tile_height(isa)
+    return rows * round_up(indexer.head_size, BLOCK)
 
 
 @dataclass(frozen=True)
 class _PoolKeys:
     """Where one sequence keeps the keys of its pools."""
 
+    kv: KvFormat
     pooled: Strided
     pages: Pointer
     pool_size: Value
@@ -58,8 +69,29 @@ class _PoolKeys:
 
     def __getitem__(self, pool: Value) -> Pointer:
         position = pool * self.pool_size
-        page = self.pooled[self.pages[position // PAGE_TOKENS]].view(F32)
+        page = self.pooled[self.pages[position // PAGE_TOKENS]].view(self.kv.element)
         return page + position % PAGE_TOKENS // self.pool_size * self.width
+
+
+def store_pool_keys(
+    kv: KvFormat,
+    task: Task,
+    *,
+    x: FloatRows,
+    row_table: Ints,
+    page_tables: Ints,
+    pooled: ByteRows,
+    pool_size: Int,
+    width: Int,
+) -> None:
+    """Store one row as the key of the pool that it completes, if it does, for each item."""
+    for row in task.items():
+        words = row_table + row * ROW_WORDS
+        with when(((words[POSITION] + 1) % pool_size).equals(0)):
+            keys = _PoolKeys(kv, pooled, page_tables + words[PAGE_TABLE], pool_size, width)
+            target = keys[words[POSITION] // pool_size]
+            for feature in loop(width, step=kv.isa.lanes):
+                (target + feature).store(kv.encode((x[row] + feature).load(kv.isa.lanes)))
 
 
 def pool_keys(
@@ -82,7 +114,7 @@ def pool_keys(
         pages, first = page_tables + words[PAGE_TABLE], words[POSITION] + 1 - pool_size
         with when(((words[POSITION] + 1) % pool_size).equals(0)):
             own_keys, own_gates = (hidden_slot(kv, x, pages, width, first) for x in (keys, gates))
-            target = _PoolKeys(pooled, pages, pool_size, width)[first // pool_size]
+            target = _PoolKeys(kv, pooled, pages, pool_size, width)[first // pool_size]
             for feature in loop(width, step=lanes):
                 peak = Variable(constant(-math.inf, F32, lanes))
                 total, weight = (Variable(constant(0, F32, lanes)) for _ in range(2))
@@ -95,11 +127,11 @@ def pool_keys(
                         else:
                             weight.value += (power := exp(kv.isa, gate - peak.value))
                             total.value += power * kv.load(own_keys + at)
-                (target + feature).store(total.value / weight.value)
+                (target + feature).store(kv.encode(total.value / weight.value))
 
 
 def score_pools(
-    isa: InstructionSet,
+    kv: KvFormat,
     task: Task,
     *,
     queries: FloatRows,
@@ -117,7 +149,8 @@ def score_pools(
     out: FloatRows,
 ) -> None:
     """Score one part of one row's pools for each item, unless the row will select them all."""
-    transposed = scratch[task.thread]
+    isa, floats = kv.isa, scratch[task.thread]
+    transposed = floats + tile_height(isa) * width
     for item in task.items():
         part, row = item // rows[0], item % rows[0]
         words = row_table + row * ROW_WORDS
@@ -128,14 +161,14 @@ def score_pools(
             for head in loop(heads, step=tile_heads(isa)):
                 own = queries[row] + head * size
                 transpose_queries(isa, own, heads - head, size, transposed + head * size)
-            keys = _PoolKeys(pooled, page_tables + words[PAGE_TABLE], pool_size, width)
-            operands = keys, transposed, head_weights[row], heads, size
-            out_of_line(partial(_score, isa), *operands, start, stop, out[row].view(I32))
+            keys = _PoolKeys(kv, pooled, page_tables + words[PAGE_TABLE], pool_size, width)
+            operands = keys, floats, transposed, head_weights[row], heads, size
+            out_of_line(_score, *operands, start, stop, out[row].view(I32))
 
 
 def _score(
-    isa: InstructionSet,
     keys: _PoolKeys,
+    floats: Pointer,
     queries: Pointer,
     weights: Pointer,
     heads: Value,
@@ -144,15 +177,23 @@ def _score(
     stop: Value,
     ranks: Pointer,
 ) -> None:
+    kv, isa = keys.kv, keys.kv.isa
     width, height = tile_heads(isa), tile_height(isa)
     zeros = [constant(0, F32, width)] * height
     for first in loop(stop, start=start, step=height):
         for ahead in loop(minimum(first + 2 * height, stop), start=first + height):
             upcoming = keys[ahead]
-            for feature in loop(size, step=CACHE_LINE // 4):
+            for feature in loop(size, step=CACHE_LINE // kv.element_bytes):
                 (upcoming + feature).prefetch()
         pools = [minimum(first + i, stop - 1) for i in range(height)]
-        own, scores = [keys[pool] for pool in pools], [Variable(0.0) for _ in pools]
+        own, scores = (
+            [floats + keys.width * i for i in range(height)],
+            [Variable(0.0) for _ in pools],
+        )
+        for pool, key in zip(pools, own, strict=True):
+            stored = keys[pool]
+            for feature in loop(size, step=isa.lanes):
+                (key + feature).store(kv.load(stored + feature))
         for head in loop(heads, step=width):
             dots = add_products(isa, zeros, own, 1, queries + head * size, size)
             for score, dot in zip(scores, dots, strict=True):

@@ -266,6 +266,29 @@ def apply_rope(
         yield feature, size - feature, (x + feature).load(lanes)
 
 
+def rotate(
+    isa: InstructionSet,
+    task: Task,
+    *,
+    x: FloatRows,
+    heads: Int,
+    size: Int,
+    shift: Int,
+    rope_table: Floats,
+    rotary_size: Int,
+    row_table: Ints,
+    out: FloatRows,
+) -> None:
+    """Apply RoPE to one head of one row for each item."""
+    for item in task.items():
+        row, first = item // heads, item % heads * size
+        words = row_table + row * ROW_WORDS
+        rope_row = words[ROPE_OFFSET] + maximum(words[POSITION] + shift, 0)
+        cos_sin = CosSin(rope_table + rope_row * rotary_size, rotary_size)
+        for feature, count, turned in apply_rope(isa.lanes, x[row] + first, cos_sin, size):
+            (out[row] + first + feature).store_first(count, turned)
+
+
 def hidden_bytes(kv: KvFormat, size: int) -> int:
     """Return the share of a page of `size` features for each token, padded to whole blocks."""
     return PAGE_TOKENS * round_up(size, BLOCK) * kv.element_bytes
@@ -278,13 +301,14 @@ def store_hidden(
     x: FloatRows,
     width: Int,
     row_table: Ints,
+    table_word: Int,
     page_tables: Ints,
     pool: ByteRows,
 ) -> None:
     """Store one row for each item. `width` is a whole number of blocks."""
     for row in task.items():
         words = row_table + row * ROW_WORDS
-        pages = page_tables + words[PAGE_TABLE]
+        pages = page_tables + words[table_word]
         slot = hidden_slot(kv, pool, pages, width, words[STORED_AT])
         for feature in loop(width, step=kv.isa.lanes):
             (slot + feature).store(kv.encode((x[row] + feature).load(kv.isa.lanes)))
@@ -295,15 +319,17 @@ def load_hidden(
     task: Task,
     *,
     out: FloatRows,
+    back: Int,
     width: Int,
     row_table: Ints,
+    table_word: Int,
     page_tables: Ints,
     pool: ByteRows,
 ) -> None:
-    """Load the entry before one row's position for each item, or zeros at position 0."""
+    """Load the entry `back` positions before one row's for each item, or zeros before 0."""
     for row in task.items():
         words = row_table + row * ROW_WORDS
-        pages, before = page_tables + words[PAGE_TABLE], words[POSITION] - 1
+        pages, before = page_tables + words[table_word], words[POSITION] - back
         slot = hidden_slot(kv, pool, pages, width, maximum(before, 0))
         for feature in loop(width, step=kv.isa.lanes):
             (out[row] + feature).store(select(before < 0, 0.0, kv.load(slot + feature)))

@@ -1,10 +1,11 @@
-"""Multi-head latent attention (MLA) over the positions that a row has selected.
+"""Multi-head latent attention (MLA) over the positions that a row has selected, or over all.
 
-Latents lie in their pages as hidden states do. A row's selection is cut into chunks, which are
-dealt in turn to splits, and `merge_splits` joins their online softmaxes as it does for `attend`.
-Rows share no work, so a row's sums depend on its own selection alone.
+A page has its latents and then its keys, each laid out as hidden states are. A row's selection is
+cut into chunks, which are dealt in turn to splits, and `merge_splits` joins their online softmaxes
+as it does for `attend`. Rows share no work, so a row's sums depend on its selection alone.
 """
 
+import math
 from dataclasses import dataclass
 
 from outrider.backends.cpu.kernels.attention import CHUNK, NO_PEAK, PEAK, SOFTMAX_HEADER, WEIGHT
@@ -18,6 +19,7 @@ from outrider.backends.cpu.kernels.kv_cache import (
     PAGE_TABLE,
     POSITION,
     ROW_WORDS,
+    STORED_AT,
     KvFormat,
     hidden_slot,
 )
@@ -26,29 +28,38 @@ from outrider.jit.flow import Variable, loop, out_of_line, when
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.kernel import ByteRows, Float, FloatRows, Int, Ints, Task
 from outrider.jit.maths import exp
-from outrider.jit.memory import CACHE_LINE, Pointer
-from outrider.jit.values import Value, constant, maximum, minimum
+from outrider.jit.memory import CACHE_LINE, Pointer, Strided
+from outrider.jit.values import Value, constant, maximum, minimum, select
 
 # Keeps a chunk's latents out of each other's cache sets.
 _LATENT_PADDING = 16
 _LATENTS_AHEAD = 4
 
 
-def scratch_floats(isa: InstructionSet, width: int) -> int:
+def scratch_floats(isa: InstructionSet, width: int, key_width: int) -> int:
     """Return the size of a thread's `_LatentWorkspace`."""
-    return (2 * width + CHUNK + 2) * tile_heads(isa) + CHUNK * (width + _LATENT_PADDING)
+    by_head = (2 * width + key_width + CHUNK + 2) * tile_heads(isa)
+    return by_head + CHUNK * (width + key_width + _LATENT_PADDING)
 
 
 @dataclass(frozen=True)
 class _LatentWorkspace:
-    """A tile's queries and online softmax, with a lane for each head, and a chunk of latents."""
+    """A tile's queries and online softmax, with a lane for each head, and a chunk of latents.
+
+    Each latent is followed by its key.
+    """
 
     isa: InstructionSet
     queries: Pointer
     width: Value
+    key_width: Value
+
+    @property
+    def key_queries(self) -> Pointer:
+        return self.queries + self.width * tile_heads(self.isa)
 
     def sums(self, feature: Value | int) -> Pointer:
-        return self.queries + (self.width + feature) * tile_heads(self.isa)
+        return self.key_queries + (self.key_width + feature) * tile_heads(self.isa)
 
     def scores(self, index: Value | int) -> Pointer:
         return self.sums(self.width + index)
@@ -63,10 +74,27 @@ class _LatentWorkspace:
 
     @property
     def latent_stride(self) -> Value:
-        return self.width + _LATENT_PADDING
+        return self.width + self.key_width + _LATENT_PADDING
 
     def latent(self, index: Value | int) -> Pointer:
         return self.scores(CHUNK + 2) + self.latent_stride * index
+
+
+@dataclass(frozen=True)
+class _Seen:
+    """The positions that a row attends to."""
+
+    words: Pointer
+    selection: Pointer
+    is_sparse: Value
+
+    def stored_at(self, number: Value) -> Value:
+        """A leaf finds its own latent past the chain, and adds it where plain decoding would."""
+        position = Variable(number)
+        with when(self.is_sparse):
+            position.value = self.selection[1 + number].to(I64)
+        is_own = position.value.equals(self.words[POSITION])
+        return select(is_own, self.words[STORED_AT], position.value)
 
 
 def attend_latent(
@@ -74,42 +102,56 @@ def attend_latent(
     task: Task,
     *,
     queries: FloatRows,
+    key_queries: FloatRows,
     selections: FloatRows,
     scale: Float,
+    first_seen: Int,
     heads: Int,
     size: Int,
     width: Int,
+    key_size: Int,
+    key_width: Int,
     splits: Int,
     row_table: Ints,
     page_tables: Ints,
     pool: ByteRows,
+    key_pool: ByteRows,
     scratch: FloatRows,
     out: FloatRows,
 ) -> None:
-    """Attend with one tile of one row's heads, over one split, for each item."""
+    """Attend with one tile of one row's heads, over one split, for each item.
+
+    Either kind of queries may be null, and so may the selections.
+    """
     isa, tile = kv.isa, tile_heads(kv.isa)
-    tiles, space = (heads + (tile - 1)) // tile, _LatentWorkspace(isa, scratch[task.thread], width)
+    tiles = (heads + (tile - 1)) // tile
+    space = _LatentWorkspace(isa, scratch[task.thread], width, key_width)
+    scored_size, is_sparse = select(queries.base.address > 0, size, 0), selections.base.address > 0
     for item in task.items():
         row, split, head = item // (tiles * splits), item // tiles % splits, item % tiles * tile
         words, selection = row_table + row * ROW_WORDS, selections[row].view(I32)
-        pages, count = page_tables + words[PAGE_TABLE], selection[0].to(I64)
+        pages, count = page_tables + words[PAGE_TABLE], Variable(words[POSITION] + 1)
+        with when(is_sparse):
+            count.value = selection[0].to(I64)
+        seen = _Seen(words, selection, is_sparse)
         # `merge_splits` goes by the position, so it may read splits that have no chunk.
         with when(split * CHUNK <= words[POSITION]):
-            transpose_queries(isa, queries[row] + head * size, heads - head, size, space.queries)
+            for x, features, target in (
+                (queries, scored_size, space.queries),
+                (key_queries, key_size, space.key_queries),
+            ):
+                transpose_queries(isa, x[row] + head * features, heads - head, features, target)
             _begin(space)
-            for start in loop(count, start=split * CHUNK, step=splits * CHUNK):
-                length = minimum(count - start, CHUNK)
+            for start in loop(count.value, start=split * CHUNK, step=splits * CHUNK):
+                length = minimum(count.value - start, CHUNK)
                 for index in loop(length):
-                    ahead = minimum(start + index + _LATENTS_AHEAD, count - 1)
-                    latent, upcoming = (
-                        hidden_slot(kv, pool, pages, width, selection[1 + at].to(I64))
-                        for at in (start + index, ahead)
-                    )
-                    for feature in loop(width, step=CACHE_LINE // kv.element_bytes):
-                        (upcoming + feature).prefetch()
-                    for feature in loop(width, step=isa.lanes):
-                        (space.latent(index) + feature).store(kv.load(latent + feature))
-                out_of_line(_score, space, length, size, scale)
+                    own = seen.stored_at(start + index)
+                    ahead = seen.stored_at(minimum(start + index + _LATENTS_AHEAD, count.value - 1))
+                    _fetch(kv, pool, pages, width, own, ahead, space.latent(index))
+                    _fetch(kv, key_pool, pages, key_width, own, ahead, space.latent(index) + width)
+                out_of_line(_score, space, length, scored_size, key_size, scale)
+                with when(seen.stored_at(start) < minimum(first_seen, words[POSITION])):
+                    space.scores(0).store(constant(-math.inf, F32, tile))
                 out_of_line(_weigh, space, length)
 
             for lane in loop(minimum(heads - head, tile)):
@@ -117,6 +159,23 @@ def attend_latent(
                 softmax[PEAK], softmax[WEIGHT] = space.peaks[lane], space.weights[lane]
                 for feature in loop(width):
                     softmax[SOFTMAX_HEADER + feature] = space.sums(feature)[lane]
+
+
+def _fetch(
+    kv: KvFormat,
+    pool: Strided,
+    pages: Pointer,
+    width: Value,
+    position: Value,
+    ahead: Value,
+    out: Pointer,
+) -> None:
+    """Convert a position's entry to floats, and prefetch that of the position `ahead`."""
+    entry, upcoming = (hidden_slot(kv, pool, pages, width, at) for at in (position, ahead))
+    for feature in loop(width, step=CACHE_LINE // kv.element_bytes):
+        (upcoming + feature).prefetch()
+    for feature in loop(width, step=kv.isa.lanes):
+        (out + feature).store(kv.load(entry + feature))
 
 
 def _begin(space: _LatentWorkspace) -> None:
@@ -127,13 +186,17 @@ def _begin(space: _LatentWorkspace) -> None:
         space.sums(feature).store(constant(0, F32, tile))
 
 
-def _score(space: _LatentWorkspace, length: Value, size: Value, scale: Value) -> None:
+def _score(
+    space: _LatentWorkspace, length: Value, size: Value, key_size: Value, scale: Value
+) -> None:
     """Score a chunk. The last sweep may score stale latents too, which nothing reads."""
     isa, height = space.isa, tile_height(space.isa)
     zeros = [constant(0, F32, tile_heads(isa))] * height
     for first in loop(length, step=height):
         latents = [space.latent(first + i) for i in range(height)]
-        for i, dot in enumerate(add_products(isa, zeros, latents, 1, space.queries, size)):
+        dots = add_products(isa, zeros, latents, 1, space.queries, size)
+        keys = [latent + space.width for latent in latents]
+        for i, dot in enumerate(add_products(isa, dots, keys, 1, space.key_queries, key_size)):
             space.scores(first + i).store(dot * scale)
 
 

@@ -17,7 +17,7 @@ from outrider.jit.kernel import Bytes, Float, FloatRows, Floats, Int, Ints, Task
 from outrider.jit.maths import polynomial, sigmoid
 from outrider.jit.memory import Pointer, Strided
 from outrider.jit.values import Value, constant, lane_numbers, maximum, minimum, select, sqrt
-from outrider.models.ops import GLU_CAP, GLU_SHARPNESS, Activation
+from outrider.models.ops import GLU_CAP, GLU_SHARPNESS, LEAST_SQUARE, Activation
 from outrider.weights.blocks import BLOCK
 
 # The features of a row in one item: enough to stream from memory and to repay finding their place.
@@ -49,6 +49,15 @@ def _tanh(isa: InstructionSet, x: Value, doubled: Value) -> Value:
     return select(abs(x) < _TANH_SERIES_REACH, series, 2.0 * doubled - 1.0)
 
 
+def tanh(isa: InstructionSet, x: Value) -> Value:
+    return _tanh(isa, x, sigmoid(isa, 2.0 * x))
+
+
+def _signed_root(isa: InstructionSet, x: Value) -> Value:
+    root = sqrt(maximum(abs(x), LEAST_SQUARE))
+    return select(x < 0.0, -root, select(x > 0.0, root, x))
+
+
 FUNCTIONS: dict[Activation, ActivationKind] = {
     "silu": ActivationKind(lambda isa, x: x, lambda isa, x, s: x * s),
     "gelu": ActivationKind(
@@ -61,6 +70,8 @@ FUNCTIONS: dict[Activation, ActivationKind] = {
     "relu": ActivationKind(lambda isa, x: x, lambda isa, x, s: maximum(x, 0.0)),
     "sigmoid": ActivationKind(lambda isa, x: x, lambda isa, x, s: s),
     "tanh": ActivationKind(lambda isa, x: 2.0 * x, _tanh),
+    "identity": ActivationKind(lambda isa, x: x, lambda isa, x, s: x),
+    "root_sigmoid": ActivationKind(_signed_root, lambda isa, x, s: s),
     "capped_glu": ActivationKind(
         lambda isa, x: GLU_SHARPNESS * minimum(x, GLU_CAP),
         lambda isa, x, s: minimum(x, GLU_CAP) * s,

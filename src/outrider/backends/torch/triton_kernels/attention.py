@@ -13,6 +13,7 @@ from triton.language.target_info import cuda_capability_geq
 from outrider.api.config import PAGE_TOKENS
 from outrider.backends.torch.kernels import KV_BLOCK, AttentionMetadata, KvCache
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
+from outrider.backends.torch.triton_kernels.rowwise import tanh
 from outrider.models.ops import AttentionSpec
 
 Softmax = tuple[tl.tensor, tl.tensor, tl.tensor]
@@ -47,6 +48,7 @@ def attend(
         (rows, layer.kv_heads, 1 if sums is None else SPLITS.value),
         *(queries, queries.stride(0), cache.entries, cache.scales, *metadata, layer.scale),
         *(sums, peaks, masses, sinks, y),
+        softcap=layer.softcap,
         slot_size=cache.entries.stride(0),
         kv_heads=layer.kv_heads,
         group=group,
@@ -86,6 +88,7 @@ def _attend(
     masses: tl.tensor,
     sinks: tl.tensor,
     y: tl.tensor,
+    softcap: tl.constexpr,
     slot_size: tl.constexpr,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
@@ -132,6 +135,8 @@ def _attend(
                 values = _dequantized(values, scales + slots // 4, kv_heads + kv_head, held, size)
 
             scores = tl.dot(query, tl.trans(keys.to(query.dtype)), input_precision="ieee") * scale
+            if softcap is not None:
+                scores = softcap * tanh(scores / softcap)
             seen = (positions >= own_firsts[:, None]) & (positions < own_stops[:, None])
             scores = tl.where(seen, scores, NOTHING)
             new_peak = tl.maximum(peak, tl.max(scores, axis=1, keep_dims=True))

@@ -37,7 +37,7 @@ def select_positions(
     metadata: IndexerMetadata,
     indexer: Indexer,
 ) -> Selection:
-    rows, (*sequences, longest) = len(queries), metadata
+    rows, keys, (*sequences, longest) = len(queries), pools[:, -1], metadata
     slots = queries.new_empty(rows, indexer.most_selected, dtype=torch.int32)
     selection = Selection(slots, slots.new_empty(rows))
     most_pools = triton.next_power_of_2(triton.cdiv(longest, indexer.pool_size))
@@ -48,7 +48,7 @@ def select_positions(
         launch(
             _score_pools,
             (count, min(_SCORERS, triton.cdiv(most_pools, _SCORED))),
-            *(queries, queries.stride(0), head_weights, head_weights.stride(0), pools, *shared),
+            *(queries, queries.stride(0), head_weights, head_weights.stride(0), keys, *shared),
             pool_stride=pools.stride(0),
             heads=indexer.heads,
             size=indexer.head_size,
@@ -138,7 +138,7 @@ def _score_pools(
     at = queries + row * query_stride + head * size + features[:, None]
     query = tl.load(at, (head < heads) & (features[:, None] < size), 0.0).to(pools.dtype.element_ty)
     weights = tl.load(head_weights + row * weight_stride + head, head < heads, 0.0)
-    pool_keys = pools + 2 * pool_size * size + features[None, :]
+    pool_keys = pools + features[None, :]
     for start in range(tl.program_id(1) * length, complete, tl.num_programs(1) * length):
         numbers = start + tl.arange(0, length)
         held = numbers < complete

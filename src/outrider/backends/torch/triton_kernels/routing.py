@@ -21,6 +21,7 @@ def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor
         normalized=routing.normalized,
         chosen=routing.chosen,
         chosen_groups=routing.chosen_groups,
+        group_ranks=routing.group_ranks,
         groups=routing.groups,
         members=members,
         padded_groups=triton.next_power_of_2(routing.groups),
@@ -41,6 +42,7 @@ def _route(
     normalized: tl.constexpr,
     chosen: tl.constexpr,
     chosen_groups: tl.constexpr,
+    group_ranks: tl.constexpr,
     groups: tl.constexpr,
     members: tl.constexpr,
     padded_groups: tl.constexpr,
@@ -62,7 +64,7 @@ def _route(
     if chosen_groups < groups:
         best = tl.max(merits, axis=1, keep_dims=True)
         leader = tl.min(tl.where(merits == best, member, members), axis=1, keep_dims=True)
-        if members > 1:
+        if members > 1 and group_ranks > 1:
             best += tl.max(tl.where(member == leader, nothing, merits), axis=1, keep_dims=True)
         merits = tl.where(
             _ranks(best, group, groups, chosen_groups) < chosen_groups, merits, nothing

@@ -6,10 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
-from outrider.models.ops import GLU_CAP, GLU_SHARPNESS, Activation, Norm
+from outrider.models.ops import GLU_CAP, GLU_SHARPNESS, LEAST_SQUARE, Activation, Norm
 
 STRETCH = tl.constexpr(1024)
 CAP, SHARPNESS = tl.constexpr(GLU_CAP), tl.constexpr(GLU_SHARPNESS)
+FLOOR = tl.constexpr(LEAST_SQUARE)
 
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, kind: Norm, dtype: torch.dtype) -> Tensor:
@@ -129,13 +130,17 @@ def _activated(values: tl.tensor, factors: tl.tensor, function: tl.constexpr) ->
     elif function == "sigmoid":
         values = tl.sigmoid(values)
     elif function == "tanh":
-        values = _tanh(values)
+        values = tanh(values)
     elif function == "capped_glu":
         values = tl.where(values > CAP, CAP, values)
         values *= tl.sigmoid(values * SHARPNESS)
-    else:
-        tl.static_assert(function == "relu")
+    elif function == "root_sigmoid":
+        root = tl.sqrt(tl.maximum(tl.abs(values), FLOOR))
+        values = tl.sigmoid(tl.where(values < 0, -root, tl.where(values > 0, root, values)))
+    elif function == "relu":
         values = tl.maximum(values, 0.0)
+    else:
+        tl.static_assert(function == "identity")
     if factors is not None:
         if function == "capped_glu":
             factors = _clipped(factors, CAP) + 1.0
@@ -150,7 +155,7 @@ def _clipped(x: tl.tensor, limit: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
+def tanh(x: tl.tensor) -> tl.tensor:
     """Use the series near zero, where `1 - exp` would lose its digits."""
     near, square, fall = tl.abs(x) < 0.3, x * x, tl.exp(-2.0 * tl.abs(x))
     series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))

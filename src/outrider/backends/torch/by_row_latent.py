@@ -1,15 +1,21 @@
-"""The indexer and sparse MLA for `by_row`."""
+"""The indexer and MLA for `by_row`."""
 
 import torch
 from torch import Tensor
 
 from outrider.api.config import PAGE_TOKENS
-from outrider.backends.torch.kernels import IndexerMetadata, Selection
+from outrider.backends.torch.kernels import AttentionMetadata, IndexerMetadata, Selection
 from outrider.models.ops import Indexer, LatentAttention
 
 
 def slots_of(pages: Tensor, positions: Tensor) -> Tensor:
     return pages[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+
+
+def visible_slots(metadata: AttentionMetadata, row: int) -> Tensor:
+    stored_at = torch.arange(int(metadata.firsts[row]), int(metadata.stops[row]))
+    stored_at[-1:] += metadata.displacements[row]
+    return slots_of(metadata.pages[metadata.page_lists[row] :], stored_at)
 
 
 def store_index_keys(
@@ -47,12 +53,22 @@ def select_positions(
 
 
 def attend_latent(
-    queries: Tensor, latents: Tensor, selection: Selection, layer: LatentAttention
+    queries: Tensor | None,
+    key_queries: Tensor | None,
+    entries: Tensor,
+    metadata: AttentionMetadata,
+    selection: Selection | None,
+    layer: LatentAttention,
 ) -> Tensor:
-    queries, results = queries.to(latents.dtype).float(), []
-    for row, slots, count in zip(queries, *selection, strict=True):
-        seen = latents[slots[:count]].float()
-        for query in row.chunk(layer.heads):  # A matmul's bits would depend on the number of heads.
-            weights = ((seen * query).sum(dim=1) * layer.scale).softmax(dim=0)
-            results.append((weights[:, None] * seen).sum(dim=0))
-    return torch.cat(results).view(queries.shape).to(latents.dtype)
+    given = [x.to(entries.dtype).float() for x in (queries, key_queries) if x is not None]
+    joined, results = torch.cat([x.unflatten(1, (layer.heads, -1)) for x in given], dim=2), []
+    for row, heads in enumerate(joined):
+        slots = visible_slots(metadata, row)
+        if selection is not None:
+            slots = slots[torch.isin(slots, selection.slots[row, : selection.counts[row]])]
+        seen = entries[slots].float()
+        scored, latents = seen[:, -heads.shape[1] :], seen[:, : layer.latent_size]
+        for query in heads:  # A matmul's bits would depend on the number of heads.
+            weights = ((scored * query).sum(dim=1) * layer.scale).softmax(dim=0)
+            results.append((weights[:, None] * latents).sum(dim=0))
+    return torch.cat(results).view(len(joined), -1).to(entries.dtype)
