@@ -11,7 +11,7 @@ from outrider.backends.cpu.self_check import trial_runner
 from outrider.backends.model_runner import Slot
 from outrider.backends.trial_models import Recurrent, Trial
 from outrider.jit.instruction_sets import choose
-from outrider.models.ops import AttentionSpec, HiddenStateCache, Matrix, Rope
+from outrider.models.ops import AttentionSpec, HiddenStateCache, LatentAttention, Matrix, Rope
 from outrider.weights.types import WeightType
 from tests.backends.torch.conftest import kernels as kernels
 from tests.backends.torch.rig import device_of, reference_of, runner_of
@@ -30,6 +30,9 @@ class EveryKindOfSlot:
         )
         layers = full, replace(full, layer=1, window=7, windowed=True)
         parts = [ops.attend(queries, keys, values, layer) for layer in layers]
+        latent = LatentAttention(layer=2, heads=1, latent_size=80, scale=0.1, key_size=80)
+        turned = [ops.rotate(x, full.rope, 80) for x in (queries, keys)]
+        parts.append(ops.attend_latent(queries, values, None, latent, *turned))
         return ops.output_rows(ops.concat(*parts, ops.load_hidden(HiddenStateCache("h", 32))))
 
 

@@ -235,7 +235,7 @@ class ReferenceRunner(ModelRunner):
     def select_positions(
         self,
         queries: FloatArray,
-        head_weights: FloatArray,
+        head_weights: FloatArray | None,
         keys: FloatArray,
         gates: FloatArray | None,
         indexer: Indexer,
@@ -255,7 +255,8 @@ class ReferenceRunner(ModelRunner):
             complete = (position + 1) // size
             # A matmul might round two equal pools differently, and so break their tie.
             products = pool_keys[:complete, None] * queries[row].reshape(indexer.heads, -1)
-            scores = np.sum(head_weights[row] * np.maximum(products.sum(axis=2), 0), axis=1)
+            weights = 1 if head_weights is None else head_weights[row]
+            scores = np.sum(weights * np.maximum(products.sum(axis=2), 0), axis=1)
             for pool in np.argsort(-scores, kind="stable")[: indexer.chosen_pools]:
                 mask[row, pool * size : (pool + 1) * size] = 0
             mask[row, complete * size : position + 1] = 0

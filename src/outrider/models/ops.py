@@ -428,12 +428,12 @@ class Ops(Protocol[Tensor]):
     def select_positions(
         self,
         queries: Tensor,
-        head_weights: Tensor,
+        head_weights: Tensor | None,
         keys: Tensor,
         gates: Tensor | None,
         indexer: Indexer,
     ) -> Tensor:
-        """Cache the keys and gates, and return each row's selection.
+        """Cache the keys and gates, and return each row's selection. No `head_weights` means ones.
 
         Its form is the back end's own. Only `attend_latent` reads it, in any number of layers.
         """

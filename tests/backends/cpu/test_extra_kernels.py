@@ -1,4 +1,4 @@
-"""KDA, hyper-connections, MLA and its indexer: right, and the same bits however they are run."""
+"""KDA, hyper-connections, MLA, indexers and n-grams: right, and the same bits however run."""
 
 import contextlib
 from dataclasses import dataclass, replace
@@ -12,8 +12,15 @@ from outrider.backends.cpu.backend import CpuBackend
 from outrider.backends.cpu.kernels.catalogue import all_kernels
 from outrider.backends.cpu.library import load_library, main_code
 from outrider.backends.cpu.self_check import trial_runner
+from outrider.backends.extra_trial_models import (
+    ChannelDecay,
+    DenseLatents,
+    EarlierRows,
+    SparseLatents,
+    Streams,
+)
 from outrider.backends.step import Segment
-from outrider.backends.trial_models import ChannelDecay, Recurrent, SparseLatents, Streams, Trial
+from outrider.backends.trial_models import Recurrent, Trial
 from outrider.jit.compiler import Library
 from outrider.jit.instruction_sets import choose
 from outrider.models.ops import Indexer, LatentAttention, Matrix, Vector
@@ -57,6 +64,8 @@ MODELS = {
     "kda": ChannelDecay(),
     "streams": Streams(),
     "latents": SparseLatents(),
+    "dense": DenseLatents(),
+    "earlier": EarlierRows(),
     # More heads than a tile has, pools for two parts, and chunks for a split to have two.
     "long": Sparse(heads=35, size=10, pool_size=1, chosen_pools=290, max_positions=340),
     # With one head, half of all scores are 0.0 or -0.0. Most splits have no chunk.

@@ -4,6 +4,7 @@ The passes run on tensors without values, so one that needed any would fail, as 
 """
 
 import sys
+from dataclasses import replace
 
 import torch
 import triton
@@ -102,7 +103,7 @@ def launch_every_type_and_the_largest_tiles():
             triton_kernels.rotate_and_store(own, own, own, rope, cache, wholes, norms)
 
 
-def launch_the_kernels_of_glm_flash():
+def launch_the_extra_kernels():
     x, unused = torch.empty(2048, 64 * 512, device="meta"), Vector("", 0)
     wholes, vector = x[:, 0].int(), x[0]
     connection = HyperConnection(streams=4, iterations=20, epsilon=1e-6, base=unused, scales=unused)
@@ -115,12 +116,18 @@ def launch_the_kernels_of_glm_flash():
     sizes = {"heads": 32, "head_size": 128, "pool_size": 4, "chosen_pools": 512}
     indexer = Indexer(layer=0, gate_bias=unused, **sizes)
     layer = LatentAttention(layer=0, heads=64, latent_size=512, scale=1.0)
+    with_rope = replace(layer, key_size=64)
+    one_kv_head = replace(layer, heads=12, latent_size=256, key_size=256)
     for dtype, rows in (torch.bfloat16, 8), (torch.bfloat16, 2048), (torch.float32, 2048):
         pages, own = Pages([indexer, layer], CAPACITY, dtype, x.device), x[:rows]
         pools, metadata = pages.index_cache(indexer), IndexerMetadata(*[wholes] * 3, 128 << 10)
         triton_kernels.store_index_keys(own[:, :128], own, vector, pools, wholes)
         selection = triton_kernels.select_positions(own, own, pools, metadata, indexer)
-        triton_kernels.attend_latent(own.to(dtype), pages.of[layer], selection, layer)
+        seen, own = AttentionMetadata(*[wholes[:rows]] * 7), own.to(dtype)
+        triton_kernels.attend_latent(own, None, pages.of[layer], seen, selection, layer)
+        # DeepSeek's dense MLA, and one KV head of Qwen's sparse attention.
+        triton_kernels.attend_latent(own, own, pages.of[layer], seen, None, with_rope)
+        triton_kernels.attend_latent(None, own, pages.of[layer], seen, selection, one_kv_head)
 
 
 if __name__ == "__main__":
@@ -128,5 +135,5 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentCard(int(sys.argv[1])))
     launch_every_kernel()
     launch_every_type_and_the_largest_tiles()
-    launch_the_kernels_of_glm_flash()
+    launch_the_extra_kernels()
     print(*sorted(compiled))

@@ -6,7 +6,7 @@ from typing import cast
 
 from outrider.api.config import Config
 from outrider.backends.cpu.encoder_lane import EncoderLane
-from outrider.backends.cpu.kernels.catalogue import kv_format
+from outrider.backends.cpu.kernels.kv_cache import kv_format
 from outrider.backends.cpu.library import load_library
 from outrider.backends.cpu.model_runner import CpuRunner, PackedHead
 from outrider.backends.cpu.packed_weights import PackedWeights, load_packed

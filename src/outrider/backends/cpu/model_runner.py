@@ -8,7 +8,8 @@ from typing import NamedTuple, cast
 from outrider.backends.cpu.adapters import CpuAdapters
 from outrider.backends.cpu.batch_tables import CpuBatchTables
 from outrider.backends.cpu.draw import draw
-from outrider.backends.cpu.kernels.catalogue import has_int8_kv, kv_format
+from outrider.backends.cpu.kernels.catalogue import has_int8_kv
+from outrider.backends.cpu.kernels.kv_cache import kv_format
 from outrider.backends.cpu.packed_weights import PackedWeights
 from outrider.backends.cpu.slot_copier import SlotCopier
 from outrider.backends.cpu.state_memory import StateMemory

@@ -281,6 +281,7 @@ class Recorder:
             scale=routing.scale,
             groups=routing.groups,
             chosen_groups=routing.chosen_groups,
+            group_ranks=routing.group_ranks,
             scales=self._optional(experts.scales),
             choices=slots.choices,
             weights=slots.weights,

@@ -13,17 +13,15 @@ from outrider.backends.cpu.encoder_lane import EncoderLane
 from outrider.backends.cpu.model_runner import CpuRunner
 from outrider.backends.cpu.packed_weights import PackedWeights, pack
 from outrider.backends.cpu.weight_plan import CpuWeightPlan
+from outrider.backends.extra_trial_models import EXTRA_TRIALS
 from outrider.backends.pooling import PoolingInput
 from outrider.backends.trial_models import (
-    ChannelDecay,
     EveryOp,
     Gates,
     OneLayer,
     OneMatmul,
     OpsOfHeads,
     Recurrent,
-    SparseLatents,
-    Streams,
     Trial,
     Windows,
 )
@@ -60,8 +58,8 @@ def check(library: Library) -> None:
 def check_extra(library: Library) -> None:
     """Exit with a message if any of the library's extra kernels is wrong."""
     backend = CpuBackend(library, threads=1)
-    for architecture in ChannelDecay(), Streams(), SparseLatents():
-        _compare(backend, architecture, WeightType.F32)
+    for architecture in EXTRA_TRIALS:
+        _compare(backend, architecture(), WeightType.F32)
 
 
 def check_encoder(library: Library) -> None:

@@ -148,19 +148,20 @@ class StatefulRecorder(Recorder):
     def select_positions(
         self,
         queries: Tensor,
-        head_weights: Tensor,
+        head_weights: Tensor | None,
         keys: Tensor,
         gates: Tensor | None,
         indexer: Indexer,
     ) -> Tensor:
         self.store_index_keys(keys, gates, indexer)
         batch, kv, positions = self._batch, self._memory.format, self._batch.capacity.positions
+        ones = np.ones((batch.rows.capacity, round_up(indexer.heads, BLOCK)), np.float32)
         scores = Rows.new("score_pools", batch.rows, ceil_div(positions, indexer.pool_size))
         self._tape.record(
             f"score_pools_{kv.name}",
             Work(batch.rows.count, PARTS),
             queries=self.computed(queries),
-            head_weights=self.computed(head_weights),
+            head_weights=self.computed(head_weights) if head_weights else ones,
             heads=indexer.heads,
             size=indexer.head_size,
             chosen=indexer.chosen_pools,

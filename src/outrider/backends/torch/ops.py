@@ -197,13 +197,15 @@ class TorchOps:
     def select_positions(
         self,
         queries: Tensor,
-        head_weights: Tensor,
+        head_weights: Tensor | None,
         keys: Tensor,
         gates: Tensor | None,
         indexer: Indexer,
     ) -> Selection:
         self.store_index_keys(keys, gates, indexer)
         rows, pools = self.rows, self.pages.index_cache(indexer)
+        if head_weights is None:
+            head_weights = queries.new_ones(len(queries), indexer.heads, dtype=torch.float32)
         longest = self.pages.longest_sequence
         metadata = IndexerMetadata(rows.positions, rows.page_lists, self.lists, longest)
         return self.kernels.select_positions(queries, head_weights, pools, metadata, indexer)

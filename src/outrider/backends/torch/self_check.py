@@ -9,6 +9,7 @@ import numpy as np
 
 from outrider.api.errors import ConfigError, first_line
 from outrider.backends import reference, trial_models
+from outrider.backends.extra_trial_models import EXTRA_TRIALS, uses_extra_ops
 from outrider.backends.host_sampling import HostLogits
 from outrider.backends.row_sampling import Bias, Cutoffs, Penalties, RowSampling
 from outrider.backends.torch.device import Device
@@ -17,7 +18,7 @@ from outrider.backends.torch.model_runner import TorchRunner
 from outrider.backends.torch.weights import DTYPES, DeviceWeights, TorchWeightPlan
 from outrider.backends.trial_models import Trial
 from outrider.models.inventory import Inventory
-from outrider.models.ops import Architecture, Indexer
+from outrider.models.ops import Architecture
 from outrider.system.arrays import FloatArray
 from outrider.weights.blocks import SCHEMES
 from outrider.weights.types import WeightType
@@ -38,8 +39,7 @@ _RESUMABLE = (
     trial_models.EveryOp,  # whose rows are many enough for the other way to run attention
     trial_models.Windows,
     trial_models.Recurrent,
-    trial_models.ChannelDecay,
-    trial_models.SparseLatents,
+    *EXTRA_TRIALS,
 )
 _RESUMED_ROWS = 3
 
@@ -67,9 +67,8 @@ def require_own_kernels_right(
     """Check the kernels that only some models use, so that the others need not compile them."""
     quantized = [kind for kind in types if kind in SCHEMES]
     trials = [Trial.of(trial_models.OneMatmul(), kind) for kind in quantized]
-    if any(isinstance(state, Indexer) for state in Inventory(model).state):
-        models = trial_models.ChannelDecay, trial_models.Streams, trial_models.SparseLatents
-        trials += [Trial.of(each(), WeightType.F32) for each in models]
+    if uses_extra_ops(model):
+        trials += [Trial.of(each(), WeightType.F32) for each in EXTRA_TRIALS]
     for trial in trials:
         _checked_logits(replace(device, has_graphs=False), trial, floats)
 

@@ -8,17 +8,15 @@ import numpy as np
 import pytest
 import torch
 
+from outrider.backends.extra_trial_models import EXTRA_TRIALS
 from outrider.backends.torch import model_runner
 from outrider.backends.torch.parallel.shard import Shard
 from outrider.backends.trial_models import (
-    ChannelDecay,
     EveryOp,
     Gates,
     OneLayer,
     OpsOfHeads,
     Recurrent,
-    SparseLatents,
-    Streams,
     Trial,
     Windows,
 )
@@ -64,7 +62,7 @@ def logits_on_ranks(trial, ranks, device, floats):
     "architecture",
     [
         *(each() for each in (EveryOp, OpsOfHeads, Windows, Gates, Recurrent, OneLayer)),
-        *(each() for each in (ChannelDecay, Streams, SparseLatents)),
+        *(each() for each in EXTRA_TRIALS),
         Hybrid(key_heads=4, value_heads=8, key_size=10, value_size=21),
         Hybrid(key_heads=5, value_heads=15, key_size=32, value_size=32, tiled=True),
     ],
@@ -89,7 +87,7 @@ def test_gathers_replay_on_padded_rows(monkeypatch):
 
 @pytest.mark.parametrize(
     "architecture",
-    [EveryOp(), Hybrid(2, 4, 16, 16), *[ChannelDecay(), Streams(), SparseLatents()] * ON_GPU],
+    [EveryOp(), Hybrid(2, 4, 16, 16), *[each() for each in EXTRA_TRIALS] * ON_GPU],
     ids=lambda each: type(each).__name__,
 )
 def test_tritons_kernels_give_a_shard_the_same_bits(kernels, architecture):

@@ -11,16 +11,12 @@ from outrider.backends.cpu.kernels import (
     draw,
     encoder,
     experts,
-    head_rows,
-    indexer,
     int16_matmul,
     kv_cache,
-    latent_attention,
     limits,
     lora,
     matmul,
     small_ops,
-    streams,
 )
 from outrider.backends.cpu.kernels.activations import (
     Activations,
@@ -28,7 +24,8 @@ from outrider.backends.cpu.kernels.activations import (
     Layout,
     PlainRows,
 )
-from outrider.backends.cpu.kernels.kv_cache import KvFormat
+from outrider.backends.cpu.kernels.extra_set import extra_kernels
+from outrider.backends.cpu.kernels.kv_cache import kv_format
 from outrider.jit.compiler import Library
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.kernel import Kernel
@@ -37,10 +34,6 @@ from outrider.weights.quantization import NATIVE_TYPES
 from outrider.weights.types import WeightType
 
 TRIAL_TYPE = WeightType.Q4_K
-
-
-def kv_format(isa: InstructionSet, full_precision: bool, int8: bool = False) -> KvFormat:
-    return KvFormat(isa, "f32", 4, int8) if full_precision else KvFormat(isa, "f16", 2, int8)
 
 
 def has_int8_kv(library: Library) -> bool:
@@ -95,24 +88,6 @@ def trial_kernels(isa: InstructionSet) -> dict[str, Kernel]:
     panels = panel_format(isa, TRIAL_TYPE, full_precision=False)
     tiles = partial(matmul.matmul, panels, activation_layout(panels, full_precision=False))
     return pool_kernels(isa) | {"matmul": Kernel(tiles)}
-
-
-def extra_kernels(isa: InstructionSet) -> dict[str, Kernel]:
-    """List the kernels that few models use, which are compiled only when one of those is loaded."""
-    kernels = {
-        "stream_coefficients": Kernel(partial(streams.stream_coefficients, isa)),
-        "mix_streams": Kernel(partial(streams.mix_streams, isa)),
-        "split_heads": Kernel(partial(head_rows.split_heads, isa)),
-        "join_heads": Kernel(partial(head_rows.join_heads, isa)),
-        "score_pools": Kernel(partial(indexer.score_pools, isa)),
-        "select_pools": Kernel(partial(indexer.select_pools, isa)),
-    }
-    for kv in (kv_format(isa, True), kv_format(isa, False)):
-        kernels[f"pool_keys_{kv.name}"] = Kernel(partial(indexer.pool_keys, kv))
-        kernels[f"attend_latent_{kv.name}"] = Kernel(partial(latent_attention.attend_latent, kv))
-        for step in (delta_rule.store_inputs, delta_rule.gated_delta_rule):
-            kernels[f"{step.__name__}_kda_{kv.name}"] = Kernel(partial(step, kv, True))
-    return kernels
 
 
 def encoder_kernels(isa: InstructionSet) -> dict[str, Kernel]:

@@ -81,6 +81,10 @@ class KvFormat:
         return self.isa.from_half(stored) if source.element is I16 else stored.to(F32)
 
 
+def kv_format(isa: InstructionSet, full_precision: bool, int8: bool = False) -> KvFormat:
+    return KvFormat(isa, "f32", 4, int8) if full_precision else KvFormat(isa, "f16", 2, int8)
+
+
 @dataclass(frozen=True)
 class KvHead:
     """Where one KV head of one sequence keeps its keys and values.

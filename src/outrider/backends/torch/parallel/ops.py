@@ -190,13 +190,13 @@ class ShardOps:
     def select_positions(
         self,
         queries: Sharded,
-        head_weights: Sharded,
+        head_weights: Sharded | None,
         keys: Sharded,
         gates: Sharded | None,
         indexer: Indexer,
     ) -> Sharded:
-        queries, head_weights, keys = map(self._repeated, (queries, head_weights, keys))
-        gates = gates and self._repeated(gates)
+        operands = queries, head_weights, keys, gates
+        queries, head_weights, keys, gates = (x and self._repeated(x) for x in operands)
         return Sharded(self.ops.select_positions(queries, head_weights, keys, gates, indexer))
 
     def store_index_keys(self, keys: Sharded, gates: Sharded | None, indexer: Indexer) -> None:

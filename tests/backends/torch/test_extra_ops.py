@@ -1,4 +1,4 @@
-"""KDA, hyper-connections, clamped SwiGLU, the indexer and sparse MLA, with both sets of kernels."""
+"""KDA, hyper-connections, clamped SwiGLU, indexers, MLA and n-grams, with both sets of kernels."""
 
 from dataclasses import replace
 
@@ -7,13 +7,14 @@ import pytest
 import torch
 
 from outrider import ConfigError
+from outrider.backends.extra_trial_models import EXTRA_TRIALS, EarlierRows, SparseLatents, Streams
 from outrider.backends.model_runner import Capacity
 from outrider.backends.step import Segment
 from outrider.backends.torch import by_row, self_check
-from outrider.backends.torch.kernels import IndexerMetadata, Selection
+from outrider.backends.torch.kernels import AttentionMetadata, IndexerMetadata, Selection
 from outrider.backends.torch.pages import Pages
 from outrider.backends.torch.tables import TableShape
-from outrider.backends.trial_models import ChannelDecay, EveryOp, SparseLatents, Streams, Trial
+from outrider.backends.trial_models import EveryOp, Trial
 from outrider.models.ops import Indexer, LatentAttention, Vector
 from outrider.weights.types import WeightType
 from tests.backends.torch.rig import device_of, ragged_batches, reference_of, runner_of, spoiled
@@ -30,14 +31,14 @@ def sent(*tensors):
     return [each.to(TORCH_DEVICE) for each in tensors]
 
 
-@pytest.mark.parametrize("architecture", [ChannelDecay, Streams, SparseLatents])
+@pytest.mark.parametrize("architecture", EXTRA_TRIALS)
 def test_by_row_matches_the_reference(architecture):
     trial = Trial.of(architecture(), WeightType.F32)
     runner = spoiled(runner_of(trial, device_of(), capacity=trial.capacity))
     assert trial.error_of(runner.all_logits(trial.batch)) < 1e-5
 
 
-@pytest.mark.parametrize("architecture", [ChannelDecay, Streams, SparseLatents])
+@pytest.mark.parametrize("architecture", EXTRA_TRIALS)
 def test_triton_matches_the_reference(kernels, architecture):
     trial = Trial.of(architecture(), WeightType.F32)
     runner = spoiled(runner_of(trial, device_of(kernels, TORCH_DEVICE, pads=ON_GPU)))
@@ -54,7 +55,7 @@ def test_the_self_check_tries_these_kernels_only_for_a_model_that_uses_them(monk
         self_check.require_own_kernels_right(device_of(), WeightType.BF16, SparseLatents())
 
 
-@pytest.mark.parametrize("architecture", [Streams, SparseLatents])
+@pytest.mark.parametrize("architecture", [Streams, SparseLatents, EarlierRows])
 def test_a_pass_reads_no_value_and_its_memory_is_the_same_at_any_context(kernels, architecture):
     """Memory for passes is measured at a context of one, on tensors that have no values."""
     from outrider.backends.torch.pass_memory import _PeakMemory
@@ -137,30 +138,33 @@ def test_the_indexer_selects_exactly_and_the_lower_pool_wins_a_tie(kernels, monk
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("is_sparse", [True, False])
 def test_a_heads_attention_is_the_same_for_any_number_of_heads_and_rows(
-    kernels, monkeypatch, dtype
+    kernels, monkeypatch, dtype, is_sparse
 ):
     """The first row has more chunks than there are splits, and the second leaves some empty."""
-    heads, size, most = (64, 512, 2051) if ON_GPU else (18, 24, 530)
-    layer, random = (
-        LatentAttention(layer=0, heads=heads, latent_size=size, scale=0.1),
-        torch.manual_seed(0),
-    )
-    queries, latents = (
+    heads, size, key_size, most = (64, 512, 64, 2051) if ON_GPU else (18, 24, 6, 530)
+    layer = LatentAttention(layer=0, heads=heads, latent_size=size, scale=0.1, key_size=key_size)
+    random, pages = torch.manual_seed(0), most // 16 + 1
+    queries, key_queries, entries = (
         torch.randn(*shape, generator=random).to(dtype)
-        for shape in [(2, heads * size), (most + 1, size)]
+        for shape in [(2, heads * size), (2, heads * key_size), (16 * pages + 16, size + key_size)]
     )
-    latents[0] = torch.nan
-    slots = 1 + torch.randperm(most, generator=random).int().repeat(2, 1)
+    entries[:16] = torch.nan
+    counts, zeros = torch.tensor([most, 70]).int(), torch.zeros(2).int()
+    listed = 1 + torch.randperm(pages, generator=random).int()
+    metadata = AttentionMetadata(zeros, counts + 2, *[zeros] * 4, listed)
+    slots = by_row.slots_of(listed, torch.arange(2, most + 2)).int().repeat(2, 1)
     slots[1, 70:] = 0
-    selection = Selection(slots, torch.tensor([most, 70], dtype=torch.int32))
-    expected = by_row.attend_latent(queries, latents, selection, layer).float()
+    selection = Selection(slots, counts) if is_sparse else None
+    expected = by_row.attend_latent(queries, key_queries, entries, metadata, selection, layer)
 
-    (queries, latents), selection = sent(queries, latents), Selection(*sent(*selection))
-    whole = kernels.attend_latent(queries, latents, selection, layer)
-    assert relative_error(whole.float().cpu(), expected) < max(torch.finfo(dtype).eps, 1e-5)
+    queries, key_queries, entries = sent(queries, key_queries, entries)
+    cache = entries, AttentionMetadata(*sent(*metadata)), selection and Selection(*sent(*selection))
+    whole = kernels.attend_latent(queries, key_queries, *cache, layer)
+    error = relative_error(whole.float().cpu(), expected.float())
+    assert error < max(torch.finfo(dtype).eps, 1e-5)
     monkeypatch.setattr(f"{KERNELS}.latent_attention._MANY_ROWS", 1)
-    share = kernels.attend_latent(
-        queries[:, -5 * size :], latents, selection, replace(layer, heads=5)
-    )
+    last_heads = queries[:, -5 * size :], key_queries[:, -5 * key_size :]
+    share = kernels.attend_latent(*last_heads, *cache, replace(layer, heads=5))
     assert share.equal(whole[:, -5 * size :])
