@@ -21,7 +21,7 @@ class ModelConfig:
     embedding_scale: float = 1.0
     first_position: int | None = None  # With learned positions, their table's row for position 0.
     per_layer_embedding: PerLayerEmbedding | None = None
-    streams: int = 1  # Residual streams start as copies of the embedding, and end as their mean.
+    streams: int = 1  # Residual streams start as copies of the embedding.
     logit_scale: float = 1.0
     logit_softcap: float | None = None
 

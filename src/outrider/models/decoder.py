@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from outrider.models.config import ModelConfig
 from outrider.models.layer import matrix_of, scaled
 from outrider.models.ops import FINAL_STATE, Matrix, Ops, Tensor
-from outrider.models.streams import copied_to_streams, mean_of_streams
+from outrider.models.streams import copied_to_streams, mean_of_streams, merged_streams
+
+# As an auxiliary layer, this means all the streams after the last layer, side by side.
+FINAL_STREAMS = -2
 
 
 @dataclass(frozen=True)
@@ -40,14 +44,16 @@ class Decoder:
     ) -> tuple[Tensor, list[Tensor]]:
         """Return the logits, and the hidden states at a draft head's auxiliary layers."""
         config, count = self.config, len(self.config.layers)
-        head_reads_the_end = count in aux_layers or FINAL_STATE in aux_layers
+        head_reads_the_end = not {count, FINAL_STATE, FINAL_STREAMS}.isdisjoint(aux_layers)
         x = self._embed(ops)
         states = {0: x}
         layer_inputs: Sequence[Tensor | None] = [None] * count
         if config.per_layer_embedding:
             layer_inputs = config.per_layer_embedding.forward(ops, x, self.embedding, count)
         x = copied_to_streams(ops, x, config.streams)
-        for layer, layer_input in zip(config.layers, layer_inputs, strict=True):
+        carried: dict[str, Any] = {}  # Each pass has its own, since threads may share a decoder.
+        layers = [replace(layer, carried=carried) for layer in config.layers]
+        for layer, layer_input in zip(layers, layer_inputs, strict=True):
             x = layer.add_attention(ops, x)
             if layer.number == count - 1 and not head_reads_the_end:
                 # Rows that need no logits have stored their last keys and values, and are done.
@@ -56,7 +62,8 @@ class Decoder:
             x = layer.add_ffn(ops, x, layer_input)
             if layer.number + 1 in aux_layers:  # The others' memory can be used again.
                 states[layer.number + 1] = mean_of_streams(ops, x, config.streams)
-        x = mean_of_streams(ops, x, config.streams)
+        states[FINAL_STREAMS] = x
+        x = merged_streams(ops, x, layers[-1])
         if config.final_norm:
             x = ops.norm(x, config.final_norm.named("output_norm", config.hidden_size))
         states[FINAL_STATE] = x

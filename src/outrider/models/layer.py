@@ -1,7 +1,7 @@
 """A decoder layer: attention and a feed-forward block, each with a norm and a residual."""
 
-from dataclasses import dataclass, replace
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 from outrider.models.ops import Matrix, Norm, Ops, Tensor, Vector
 
@@ -38,6 +38,8 @@ class Layer:
     attention: Sublayer
     ffn: Sublayer
     residual_scale: float = 1.0
+    # What earlier layers of this forward pass have left for later ones, such as a selection.
+    carried: dict[str, Any] = field(default_factory=dict, compare=False)
 
     def add_attention(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
         return self.attention.forward(ops, self, self.normed(ops, x, "attn_norm"), residual=x)

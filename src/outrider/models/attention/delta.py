@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from outrider.models.layer import Layer
-from outrider.models.ops import DeltaRule, Ops, Tensor
+from outrider.models.ops import Activation, DeltaRule, Ops, Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +16,7 @@ class GatedDeltaNet:
     value_size: int
     conv_length: int
     tiled: bool = False
+    gate: Activation = "silu"
 
     def __post_init__(self) -> None:
         if self.value_heads % self.key_heads:
@@ -51,5 +52,5 @@ class GatedDeltaNet:
         )
         x = ops.gated_delta_rule(qkv, forgetting, writing, rule)
         x = ops.norm_heads(x, layer.vector("ssm_norm.weight", self.value_size), layer.norm.epsilon)
-        x = ops.activate(gate, "silu", times=x)
+        x = ops.activate(gate, self.gate, times=x)
         return layer.add_linear(ops, x, layer.matrix("ssm_out", hidden, inner), residual)

@@ -6,6 +6,7 @@ from outrider.models.layer import Layer
 from outrider.models.ops import AttentionSpec, Matrix, Ops, Rope, Tensor
 from outrider.models.rope import RopeConfig
 
+QUERY_SCALES = "query_scales.weight"
 _MAX_HEAD_SIZE = 4096
 
 
@@ -27,6 +28,8 @@ class GroupedQueryAttention:
     keys_as_values: bool = False  # The key projection also makes the values.
     gated: bool = False  # The sigmoid of one more projection multiplies the result.
     sinks: bool = False
+    softcap: float | None = None
+    scaled_by_position: bool = False  # The queries are multiplied by a row of `QUERY_SCALES`.
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -40,12 +43,25 @@ class GroupedQueryAttention:
         self, ops: Ops[Tensor], layer: Layer, x: Tensor, residual: Tensor | None = None
     ) -> Tensor:
         projected = self.project_all(ops, layer, x)
-        attended = ops.attend(
-            projected["q"], projected["k"], projected["v"], self.attention_spec(layer)
-        )
+        queries = projected["q"]
+        if self.scaled_by_position:
+            scales = Matrix(QUERY_SCALES, layer.max_positions, 1, role="sensitive")
+            queries = ops.activate(ops.embed_positions(scales, 0), "identity", times=queries)
+        attended = self.attend(ops, layer, x, queries, projected["k"], projected["v"])
         if self.gated:
             attended = ops.activate(projected["gate"], "sigmoid", times=attended)
         return layer.add_linear(ops, attended, self.output(layer), residual)
+
+    def attend(
+        self,
+        ops: Ops[Tensor],
+        layer: Layer,
+        x: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+    ) -> Tensor:
+        return ops.attend(queries, keys, values, self.attention_spec(layer))
 
     def project_all(self, ops: Ops[Tensor], layer: Layer, x: Tensor) -> dict[str, Tensor]:
         return self.project(ops, layer, x, "q", "k", "v", "gate")
@@ -89,6 +105,7 @@ class GroupedQueryAttention:
             window=self.window,
             windowed=0 < (self.window or 0) < layer.max_positions,
             sinks=layer.vector("attn_sinks.weight", self.heads) if self.sinks else None,
+            softcap=self.softcap,
         )
 
     def output(self, layer: Layer) -> Matrix:

@@ -2,8 +2,9 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -12,6 +13,7 @@ from outrider.models.config import ModelConfig
 from outrider.models.layer import Layer, NormConfig, Sublayer
 from outrider.models.ops import Activation
 from outrider.models.rope import Context
+from outrider.models.row_order import RowOrder, reordered
 from outrider.weights.checkpoint import Checkpoint
 
 Count = Annotated[int, Field(gt=0, le=4096)]
@@ -100,12 +102,25 @@ class Family(BaseModel):
         """Return the fields that only this family reads from GGUF's unprefixed metadata."""
         return {}
 
+    def completed_by(self, checkpoint: Checkpoint) -> Self:
+        """Return the family with the settings that a checkpoint keeps among its tensors."""
+        return self
+
+    def row_order(self, module: str) -> RowOrder | None:
+        """Return the order of a stored module's rows, if it differs. Adapters follow it too."""
+        return None
+
     def naming_in(self, checkpoint: Checkpoint) -> Naming:
         return self.gguf_naming if checkpoint.is_gguf else self.naming
 
     def adapted(self, checkpoint: Checkpoint) -> Checkpoint:
         """Give the tensors the shapes and values that the decoder uses, without reading them."""
-        return checkpoint
+        tensors = dict(checkpoint.tensors)
+        for name, tensor in tensors.items():
+            order = self.row_order(name.rpartition(".")[0])
+            if order is not None and len(order) == tensor.shape[0]:  # `bind` refuses any other
+                tensors[name] = reordered(tensor, order)
+        return replace(checkpoint, tensors=tensors)
 
     def _slides(self, number: int, types: LayerTypes | None, otherwise: bool) -> bool:
         """Return whether `layer_types` gives a layer the sliding window."""

@@ -1,4 +1,4 @@
-"""What Gemma 3 and 4 share: windows in most layers, and a norm on both sides of each block."""
+"""What Gemma 2, 3 and 4 share: windows in some layers, and a norm on both sides of each block."""
 
 import math
 from abc import abstractmethod

@@ -112,7 +112,7 @@ class LlamaLike(Family):
             raise ModelError(
                 f"{checkpoint.name} rotates a part of each head, which is not supported"
             )
-        return checkpoint
+        return super().adapted(checkpoint)
 
     def _scaling(self) -> RopeScaling:
         return self.rope_scaling or self.rope_parameters or RopeScaling()

@@ -1,4 +1,4 @@
-"""Qwen2 and 2.5, Qwen3 and Qwen3-MoE."""
+"""Qwen2 and 2.5, Qwen3, Qwen3-MoE, and the text models of Qwen3-VL."""
 
 from dataclasses import replace
 
@@ -7,9 +7,15 @@ from pydantic import Field
 from outrider.models.attention.gqa import GroupedQueryAttention
 from outrider.models.families.base import Count, CountOrZero, LayerTypes, Size
 from outrider.models.families.llama import LlamaLike
+from outrider.models.ffn.moe import Moe
 from outrider.models.layer import Sublayer
 from outrider.models.ops import Routing
-from outrider.models.rope import Context
+from outrider.models.rope import Context, Scale
+from outrider.weights.checkpoint import Checkpoint
+
+_VL_NAMING = replace(
+    LlamaLike.naming, prefixes=("model.", "language_model."), other_parts=("visual.",)
+)
 
 
 class Qwen2(LlamaLike):
@@ -64,3 +70,36 @@ class Qwen3Moe(Qwen3):
 
     def _has_window(self, number: int) -> bool:
         return True
+
+
+class Qwen3Vl(Qwen3):
+    """For text, its three-axis RoPE is the ordinary one."""
+
+    naming = _VL_NAMING
+    gguf_architecture = "qwen3vl"
+
+    max_position_embeddings: Context = 128000
+    rope_theta: Scale = 500000.0
+
+
+class Qwen3VlMoe(Qwen3Moe):
+    naming = _VL_NAMING
+    gguf_architecture = "qwen3vlmoe"
+
+    max_position_embeddings: Context = 128000
+    rope_theta: Scale = 500000.0
+    num_experts_per_tok: Count = 4
+
+    def moe(self, routing: Routing, inner_size: int) -> Moe:
+        return super().moe(replace(routing, normalized=True), inner_size)
+
+    def adapted(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Transpose the stacks of experts, unless their shape fits, as transformers does."""
+        hidden, inner = self.hidden_size, self.moe_intermediate_size
+        shapes = {"gate_up_proj": (2 * inner, hidden), "down_proj": (hidden, inner)}
+        tensors = dict(checkpoint.tensors)
+        for name, tensor in tensors.items():
+            shape = shapes.get(name.rpartition(".mlp.experts.")[2])
+            if shape and tensor.shape[1:] == shape[::-1] != shape:
+                tensors[name] = tensor.transposed()
+        return replace(checkpoint, tensors=tensors)

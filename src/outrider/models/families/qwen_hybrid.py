@@ -1,4 +1,4 @@
-"""Qwen3.5, dense and with experts: most layers are recurrent, and the rest have gated attention."""
+"""Qwen3.5 and Qwen3-Next: most layers are recurrent, and the rest have gated attention."""
 
 import re
 from collections.abc import Mapping
@@ -15,15 +15,16 @@ from outrider.models.attention.gqa import GroupedQueryAttention
 from outrider.models.families.base import Count, CountOrZero, Size
 from outrider.models.families.llama import LlamaLike
 from outrider.models.ffn.moe import Moe
-from outrider.models.layer import Layer
+from outrider.models.layer import Layer, Sublayer
 from outrider.models.ops import Routing
 from outrider.models.rope import Context, Share
+from outrider.models.row_order import RowOrder, parts_apart
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.quantization import FLOAT_TYPES
-from outrider.weights.tensor import StoredTensor, in_pieces
+from outrider.weights.tensor import StoredTensor
 
 # Every norm but the recurrent layers' own stores its gain less one.
-_OFFSET_NORM = re.compile(r"(?<!linear_attn\.)norm(_embedding|_hidden)?\.weight$")
+_OFFSET_NORM = re.compile(r"(?<!linear_attn\.)norm(_[a-z]+)?\.weight$")
 _StateSide = Annotated[int, Field(gt=0, le=1024)]
 _GGUF_FIELDS = {
     "full_attention_interval": "full_attention_interval",
@@ -106,9 +107,14 @@ class Qwen35(LlamaLike):
 
     def adapted(self, checkpoint: Checkpoint) -> Checkpoint:
         """Rearrange the tensors, and leave one of a wrong shape for `bind` to refuse."""
-        unfused = self._unfused(checkpoint)
-        tensors = {name: self._adapted(checkpoint, each) for name, each in unfused.items()}
+        ordered = super().adapted(replace(checkpoint, tensors=self._unfused(checkpoint))).tensors
+        tensors = {name: self._adapted(checkpoint, each) for name, each in ordered.items()}
         return replace(checkpoint, tensors=tensors)
+
+    def row_order(self, module: str) -> RowOrder | None:
+        if module.endswith(("self_attn.q_proj", ".attn_q")):  # Each head's gate follows its query.
+            return parts_apart(self.num_attention_heads, [self.head_size] * 2)
+        return None
 
     def attention(self, number: int) -> GroupedQueryAttention:
         return replace(super().attention(number), qk_norm=True, gated=True)
@@ -160,8 +166,6 @@ class Qwen35(LlamaLike):
 
     def _adapted(self, checkpoint: Checkpoint, tensor: StoredTensor) -> StoredTensor:
         name = tensor.name
-        if name.endswith((".q_proj.weight", ".attn_q.weight")):
-            return self._queries_then_gates(tensor)
         if name.endswith("conv1d.weight"):
             return self._flat_convolution(checkpoint.name, tensor)
         if len(tensor.shape) > 1:
@@ -173,19 +177,6 @@ class Qwen35(LlamaLike):
         if name.endswith(".A_log"):
             return tensor.mapped(lambda logs: -np.exp(logs))
         return tensor.mapped(lambda gains: gains + 1) if _OFFSET_NORM.search(name) else tensor
-
-    def _queries_then_gates(self, tensor: StoredTensor) -> StoredTensor:
-        """Put all queries before all gates. As stored, each head's gate follows its query."""
-        heads, head_size = self.num_attention_heads, self.head_size
-        if tensor.shape != (2 * heads * head_size, self.hidden_size):
-            return tensor
-        run = head_size * tensor.row_bytes
-
-        def read(piece: int, offset: int, count: int) -> bytes:
-            half, head = divmod(piece, heads)
-            return tensor.read((2 * head + half) * run + offset, count)
-
-        return replace(tensor, read=in_pieces(run, read))
 
     def _flat_convolution(self, model: str, tensor: StoredTensor) -> StoredTensor:
         channels, length = self._delta_net().channels, self.linear_conv_kernel_dim
@@ -207,7 +198,51 @@ class Qwen35Moe(Qwen35):
     num_local_experts: Count = Field(256, alias="num_experts")
     num_experts_per_tok: Count = 8
 
-    def ffn(self, number: int) -> Moe:
+    def ffn(self, number: int) -> Sublayer:
         routing = Routing(experts=self.num_local_experts, chosen=self.num_experts_per_tok)
         moe = self.moe(routing, self.intermediate_size)
         return replace(moe, shared_size=self.shared_expert_intermediate_size, shared_gate=True)
+
+
+class Qwen3Next(Qwen35Moe):
+    """Its recurrent layers have two fused projections, whose rows are grouped by key head."""
+
+    naming = Qwen35Moe.naming.plus(
+        {
+            "layers.#.linear_attn.in_proj_qkvz": "ssm_qkv ssm_gate",
+            "layers.#.linear_attn.in_proj_ba": "ssm_beta ssm_alpha",
+        }
+    )
+    gguf_architecture = "qwen3next"
+    gguf_naming = Qwen35Moe.gguf_naming.plus(  # Only older files have the first.
+        {"blk.#.ssm_in": "ssm_qkv ssm_gate", "blk.#.ssm_ba": "ssm_beta ssm_alpha"}
+    )
+
+    num_local_experts: Count = Field(512, alias="num_experts")
+    num_experts_per_tok: Count = 10
+    norm_topk_prob: bool = True
+    dense_size: Size = Field(5632, alias="intermediate_size")
+    decoder_sparse_step: Count = 1
+    mlp_only_layers: frozenset[int] | None = None
+
+    @classmethod
+    def gguf_fields(cls, metadata: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+        return super().gguf_fields(metadata, checkpoint) | {"tiled_value_heads": False}
+
+    def row_order(self, module: str) -> RowOrder | None:
+        groups, keys = self.linear_num_key_heads, self.linear_key_head_dim
+        heads = self.linear_num_value_heads // groups
+        values = heads * self.linear_value_head_dim
+        if module.endswith((".in_proj_qkvz", ".ssm_in")):
+            return parts_apart(groups, [keys, keys, values, values])
+        if module.endswith((".in_proj_ba", ".ssm_ba")):
+            return parts_apart(groups, [heads, heads])
+        return super().row_order(module)
+
+    def ffn(self, number: int) -> Sublayer:
+        if (number + 1) % self.decoder_sparse_step or number in (self.mlp_only_layers or ()):
+            return replace(self.mlp(), inner_size=self.dense_size)
+        return super().ffn(number)
+
+    def moe(self, routing: Routing, inner_size: int) -> Moe:
+        return super().moe(replace(routing, normalized=self.norm_topk_prob), inner_size)
