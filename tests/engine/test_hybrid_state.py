@@ -27,7 +27,8 @@ PARAMS = SamplingParams(max_tokens=52, temperature=0.8, seed=3, logprobs=2, igno
 # The first reply starts inside every window, and the last prompt has long left it behind.
 PROMPTS = [random_tokens(length, seed=length) for length in (2, 31, 100)]
 NAMES = ["gemma3_text", "gemma4 with shared layers", "gpt_oss_mxfp4", "qwen3.5", "qwen3.5 moe"]
-NAMES += ["glm5_next"]  # Its rollbacks also reopen the indexer's pools.
+NAMES += ["qwen3_next"]
+NAMES += ["glm5_next", "qwen4_exp"]  # Their rollbacks also reopen the indexer's pools.
 ON_TORCH = TORCH | ({"dtype": "bfloat16"} if ON_GPU else {})
 
 

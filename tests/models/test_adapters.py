@@ -36,7 +36,10 @@ def check(folder, adapter, *pairs):
 
 @pytest.mark.parametrize(
     "name",
-    ["llama", "mistral", "qwen3", "granite", "phi3 with a window", "gpt2", "mixtral", "qwen3.5"],
+    [
+        *("llama", "mistral", "qwen3", "granite", "phi3 with a window", "gpt2", "mixtral"),
+        *("qwen3.5", "qwen3_next", "glm4"),
+    ],
 )
 def test_every_pair_of_files(tmp_path, name):
     if case := MODERN_CASES.get(name):

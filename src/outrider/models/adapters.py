@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from outrider.api.errors import ModelError
 from outrider.models.attention.delta import GatedDeltaNet
-from outrider.models.attention.gqa import GroupedQueryAttention
 from outrider.models.binding import Naming
 from outrider.models.decoder import Decoder
+from outrider.models.families.base import Family
 from outrider.models.families.llama import LlamaLike
 from outrider.models.inventory import Inventory
 from outrider.models.layer import Sublayer
@@ -93,7 +93,10 @@ def adaptable_matrices(architecture: Architecture) -> list[Matrix]:
 
 def fit_adapter(stored: StoredAdapter, base: Checkpoint, decoder: Decoder) -> Adapter:
     """Refuse any module or shape that the base model lacks, from the files' headers alone."""
-    naming, misfit = _naming_in(stored, base), f"{stored.name} does not fit {base.name}"
+    model_type, family = read_family(base)
+    naming = _naming_in(stored, base.name, model_type, family)
+    misfit = f"{stored.name} does not fit {base.name}"
+    tiled = bool(stored.gguf_architecture) and family.gguf_tiles_value_heads
     matrices = {matrix.name: matrix for matrix in adaptable_matrices(decoder)}
     matrices.pop(decoder.embedding.name, None)
     matrices["output.weight"] = decoder.output
@@ -115,11 +118,11 @@ def fit_adapter(stored: StoredAdapter, base: Checkpoint, decoder: Decoder) -> Ad
             b = replace(pair.b, interleaved_head_size=naming.interleaved_head_size)
             pair = pair._replace(b=b)
         rows, columns = map(np.arange, shape)
+        if (order := family.row_order(module)) is not None:
+            rows = order
         if address.numbers:
             attention = decoder.config.layers[address.numbers[0]].attention
-            rows, columns = _reordered(
-                attention, held, bool(stored.gguf_architecture), rows, columns
-            )
+            rows, columns = _reordered(attention, held, tiled, rows, columns)
         for matrix in held:
             if matrix in parts:
                 raise ModelError(f"{stored.name} adapts {module} twice, under different names")
@@ -138,16 +141,15 @@ def fit_adapter(stored: StoredAdapter, base: Checkpoint, decoder: Decoder) -> Ad
     return Adapter(stored, parts, frozen)
 
 
-def _naming_in(stored: StoredAdapter, base: Checkpoint) -> Naming:
+def _naming_in(stored: StoredAdapter, base: str, model_type: str, family: Family) -> Naming:
     """An adapter names its modules as a whole model in the same kind of file would."""
-    model_type, family = read_family(base)
     if not (written_for := stored.gguf_architecture):
         return family.naming
     own = "llama" if model_type in _WRITTEN_AS_LLAMA else family.gguf_architecture
     if written_for != own:
         raise ModelError(
             f"{stored.name} was made for the architecture {written_for!r}, "
-            f"and {base.name} has {own or model_type!r}"
+            f"and {base} has {own or model_type!r}"
         )
     if isinstance(family, LlamaLike) and (family.gguf_interleaves or own == "llama"):
         return replace(family.gguf_naming, interleaved_head_size=family.head_size)
@@ -155,16 +157,13 @@ def _naming_in(stored: StoredAdapter, base: Checkpoint) -> Naming:
 
 
 def _reordered(
-    attention: Sublayer, held: list[Matrix], is_gguf: bool, rows: _Order, columns: _Order
+    attention: Sublayer, held: list[Matrix], tiled: bool, rows: _Order, columns: _Order
 ) -> tuple[_Order, _Order]:
-    """Order a module's outputs and inputs as the decoder does, where Qwen3.5's files differ."""
+    """Tile the value heads, or group them by key head, if the adapter and its base differ."""
     modules = [matrix.name.split(".")[2] for matrix in held]
-    if isinstance(attention, GroupedQueryAttention) and modules == ["attn_q", "attn_gate"]:
-        return _transposed(rows, attention.heads, 2), columns  # Each gate follows its query.
-    # GGUF files tile the value heads, and folders group them by key head.
-    if not isinstance(attention, GatedDeltaNet) or attention.tiled == is_gguf:
+    if not isinstance(attention, GatedDeltaNet) or attention.tiled == tiled:
         return rows, columns
-    grid = (attention.key_heads, attention.value_heads // attention.key_heads)[:: 1 - 2 * is_gguf]
+    grid = (attention.key_heads, attention.value_heads // attention.key_heads)[:: 1 - 2 * tiled]
     if modules == ["ssm_out"]:
         return rows, _transposed(columns, *grid)
     ordered = []

@@ -13,7 +13,7 @@ from outrider import LLM, ModelError, SamplingParams
 from outrider.models.families import FAMILIES
 from outrider.models.registry import parse_config
 from outrider.weights.types import WeightType
-from tests.support.checkpoints import edit_json, oracle_logits, write_folder
+from tests.support.checkpoints import END_TOKEN, edit_json, oracle_logits, write_folder
 from tests.support.families import CASES, CONVERTIBLE
 from tests.support.gguf_files import write_gguf
 from tests.support.modern.cases import MODERN_CASES
@@ -33,6 +33,7 @@ from tests.support.running import (
 )
 
 TOKENS = random_tokens(70)
+TOKENS[20] = TOKENS[45] = TOKENS[46] = END_TOKEN  # No n-gram reaches across one.
 PROMPTS = [random_tokens(length, seed=length) for length in (3, 30, 61)]
 WRONG = {"never": lambda at: False, "always": lambda at: True, "third": lambda at: at == 2}
 
@@ -41,6 +42,8 @@ WRONG = {"never": lambda at: False, "always": lambda at: True, "third": lambda a
 def folder_of(tmp_path_factory):
     @cache
     def folder_of(case):
+        if case in MODERN_CASES:
+            return MODERN_CASES[case].write(tmp_path_factory.mktemp("modern"))
         family, fields = CASES[case]
         return write_folder(tmp_path_factory.mktemp(family), family=family, **fields)
 
@@ -88,7 +91,7 @@ def test_the_torch_back_ends_logits_match_too(folder_of, case):
         pytest.param([TORCH], marks=pytest.mark.torch_backend),
     ],
 )
-def test_windowed_and_recurrent_families_match_past_three_windows(name, backends, tmp_path):
+def test_modern_families_match_past_their_windows_and_indexers_budgets(name, backends, tmp_path):
     case = MODERN_CASES[name]
     folder = case.write(tmp_path / "folder")
     runs, expected = [(folder, each) for each in backends], case.oracle(folder, TOKENS)
@@ -108,7 +111,9 @@ def extended_in_chunks(worker, tokens, chunk=23):
     return np.vstack([each.logits.to_host()[:, : worker.vocab_size].copy() for each in outputs])
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [*CASES, "mistral3 around ministral3", "qwen3_vl", "qwen3_vl_moe", "glm4", "gemma2"]
+)
 @pytest.mark.parametrize(
     "backend_settings", [{}, pytest.param(TORCH, marks=pytest.mark.torch_backend)]
 )

@@ -1,5 +1,7 @@
-"""Tiny checkpoints of the families with windows, recurrent layers or latent attention."""
+"""Tiny checkpoints of the families that need more than a config to write, read or convert."""
 
-from tests.support.modern import gemma, gpt_oss, latent, qwen_hybrid
+from tests.support.modern import gemma, gpt_oss, latent, qwen4, qwen_hybrid, relatives
 
-MODERN_CASES = gemma.CASES | gpt_oss.CASES | latent.CASES | qwen_hybrid.CASES
+MODERN_CASES = (
+    gemma.CASES | gpt_oss.CASES | latent.CASES | qwen4.CASES | qwen_hybrid.CASES | relatives.CASES
+)

@@ -1,4 +1,4 @@
-"""Tiny Qwen3.5 checkpoints, and their GGUF files as llama.cpp's converter writes them."""
+"""Tiny Qwen3.5 and Qwen3-Next checkpoints, and GGUF files as llama.cpp's converter writes them."""
 
 import json
 import re
@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import gguf_files
 from tests.support.checkpoints import oracle_logits, write_folder
+from tests.support.families import rope
 
 LINEAR, FULL = "linear_attention", "full_attention"
 SHAPE = {
@@ -105,6 +106,12 @@ CASES = {
         "qwen3_5_moe_text",
         EXPERTS | {"num_hidden_layers": 3, "layer_types": [LINEAR, FULL, LINEAR]},
     ),
+    "qwen3_next": Case(
+        "qwen3_next",
+        EXPERTS
+        | {"num_hidden_layers": 2, "layer_types": [LINEAR, FULL], "linear_value_head_dim": 16}
+        | rope("default", partial_rotary_factor=0.25),
+    ),
 }
 
 
@@ -153,19 +160,25 @@ def _nest_config(path):
     path.write_text(json.dumps(config))
 
 
-def write_gguf(path, folder, type_of=lambda name: Type.Q8_0, keep=lambda name: True, fused=()):
+def write_gguf(
+    path, folder, type_of=lambda name: Type.Q8_0, keep=lambda name: True, fused=(), qwen4_part=None
+):
     """`keep` chooses among the tensors, and `fused` among the keys of `FUSED`."""
     config = transformers.AutoConfig.from_pretrained(folder).get_text_config()
-    has_experts = "moe" in config.model_type
+    has_experts = hasattr(config, "num_experts")
     architecture = gguf.MODEL_ARCH.QWEN35MOE if has_experts else gguf.MODEL_ARCH.QWEN35
-    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
+    architecture = gguf.MODEL_ARCH.QWEN3NEXT if config.model_type == "qwen3_next" else architecture
+    writer = gguf.GGUFWriter(
+        path, "qwen4exp" if qwen4_part else gguf.MODEL_ARCH_NAMES[architecture]
+    )
     stored = with_each_expert_apart(load_file(folder / "model.safetensors"))
-    _describe(writer, config, spare_layers=int("mtp.fc.weight" in stored))
+    _describe(writer, config, spare_layers=int("mtp.pre_fc_norm_hidden.weight" in stored))
     if has_experts:
         writer.add_expert_count(config.num_experts)
         writer.add_expert_shared_feed_forward_length(config.shared_expert_intermediate_size)
     gguf_files.add_tokenizer(writer, folder, config)
-    tensors = dict(_converted(stored, config, architecture))
+    tensors = qwen4_part(writer, config, stored) if qwen4_part else {}
+    tensors |= _converted(stored, config, architecture)
     for whole, layer in product(fused, range(config.num_hidden_layers + 1)):
         parts = [f"blk.{layer}.{part}.weight" for part in FUSED[whole]]
         if all(part in tensors for part in parts):
@@ -187,15 +200,16 @@ def _describe(writer, config, spare_layers):
     if spare_layers:
         writer.add_nextn_predict_layers(spare_layers)
     gguf_files.add_rope(writer, config, config.rope_parameters)
-    writer.add_rope_dimension_sections([*config.rope_parameters["mrope_section"], 0])
+    if sections := config.rope_parameters.get("mrope_section"):
+        writer.add_rope_dimension_sections([*sections, 0])
     writer.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
     writer.add_ssm_state_size(config.linear_key_head_dim)
     writer.add_ssm_group_count(config.linear_num_key_heads)
     writer.add_ssm_time_step_rank(config.linear_num_value_heads)
     writer.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
-    interval = config.layer_types.index(FULL) + 1
-    writer.add_full_attention_interval(interval)
     recurs = [kind == LINEAR for kind in config.layer_types]
+    interval = recurs.index(False) + 1
+    writer.add_full_attention_interval(interval)
     if recurs != [bool((n + 1) % interval) for n in range(len(recurs))]:
         flags = recurs + [False] * spare_layers
         writer.add_array(f"{writer.arch}.attention.recurrent_layers", flags)
@@ -208,16 +222,29 @@ def _converted(stored, config, architecture):
     for source, values in gguf_files._with_stacked_experts(arrays).items():
         source = source.replace("language_model.", "").replace("dt_bias", "dt_proj.bias")
         source = source.replace("mtp.layers.0", f"model.layers.{last}")
+        if "in_proj_qkvz" in source:
+            yield from _ungrouped(f"blk.{source.split('.')[2]}", values, config)
+            continue
         if own := NEXTN.get(source.removesuffix(".weight")):
             name = f"blk.{last}.nextn.{own}.weight"
         else:
             name = names.get_name(source, (".weight", ".bias"))
         values = values.squeeze()
         if "linear_attn" in source:
-            values = _tiled(name, -np.exp(values) if "A_log" in source else values, config)
+            values = -np.exp(values) if "A_log" in source else values
+            values = values if config.model_type == "qwen3_next" else _tiled(name, values, config)
         elif name.endswith("norm.weight"):
             values = values + 1
         yield name, np.ascontiguousarray(values)
+
+
+def _ungrouped(block, values, config):
+    """Qwen3-Next stores a key head's queries, keys, values and gates together."""
+    keys, hidden = config.linear_key_head_dim, config.hidden_size
+    groups = values.reshape(config.linear_num_key_heads, -1, hidden)
+    parts = np.split(groups, [keys, 2 * keys, keys + groups.shape[1] // 2], axis=1)
+    *qkv, gates = (part.reshape(-1, hidden) for part in parts)
+    return (f"{block}.attn_qkv.weight", np.vstack(qkv)), (f"{block}.attn_gate.weight", gates)
 
 
 def _tiled(name, values, config):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import filterfalse
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
@@ -61,7 +61,8 @@ class Qwen35(LlamaLike):
         prefixes=("model.", "language_model."),
         other_parts=("visual.", "mtp."),
     )
-    gguf_architecture = "qwen35"
+    gguf_architecture: ClassVar[str | None] = "qwen35"
+    gguf_tiles_value_heads = True
     gguf_naming = LlamaLike.gguf_naming.plus(
         {
             "blk.#.attn_q": "attn_q attn_gate",
@@ -102,8 +103,8 @@ class Qwen35(LlamaLike):
                 mtp = metadata.get("nextn_predict_layers")
                 own = flags[: blocks - mtp] if isinstance(mtp, int) else flags
                 fields["layer_types"] = [f"{'linear' if on else 'full'}_attention" for on in own]
-        # llama.cpp's converter reorders the value heads. Undoing that would cut quantized blocks.
-        return fields | {"tiled_value_heads": True}
+        # Undoing the converter's order would cut quantized blocks.
+        return fields | {"tiled_value_heads": cls.gguf_tiles_value_heads}
 
     def adapted(self, checkpoint: Checkpoint) -> Checkpoint:
         """Rearrange the tensors, and leave one of a wrong shape for `bind` to refuse."""
@@ -214,6 +215,7 @@ class Qwen3Next(Qwen35Moe):
         }
     )
     gguf_architecture = "qwen3next"
+    gguf_tiles_value_heads = False
     gguf_naming = Qwen35Moe.gguf_naming.plus(  # Only older files have the first.
         {"blk.#.ssm_in": "ssm_qkv ssm_gate", "blk.#.ssm_ba": "ssm_beta ssm_alpha"}
     )
@@ -224,10 +226,6 @@ class Qwen3Next(Qwen35Moe):
     dense_size: Size = Field(5632, alias="intermediate_size")
     decoder_sparse_step: Count = 1
     mlp_only_layers: frozenset[int] | None = None
-
-    @classmethod
-    def gguf_fields(cls, metadata: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
-        return super().gguf_fields(metadata, checkpoint) | {"tiled_value_heads": False}
 
     def row_order(self, module: str) -> RowOrder | None:
         groups, keys = self.linear_num_key_heads, self.linear_key_head_dim
