@@ -18,6 +18,7 @@ from tests.support.running import random_tokens, relative_error
 
 TOKENS = random_tokens(12)
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+RECURRENT = ["in_proj_qkvz", "in_proj_ba", "out_proj"]
 
 
 def logits_with(base, adapter):
@@ -47,7 +48,8 @@ def test_every_pair_of_files(tmp_path, name):
     else:
         family, fields = CASES[name]
         folder, convert = write_folder(tmp_path / "base", family=family, **fields), write_gguf
-    targets = ATTENTION if name == "mixtral" else "all-linear"
+    without_experts = {"mixtral": ATTENTION, "qwen3_next": ATTENTION + RECURRENT}
+    targets = without_experts.get(name, "all-linear")
     adapter = write_adapter(tmp_path / "adapter", folder, target_modules=targets)
     file = convert(tmp_path / "base.gguf", folder, lambda _: Type.F32)
     twin = write_gguf_adapter(tmp_path / "adapter.gguf", adapter, folder)

@@ -13,6 +13,12 @@ from safetensors.numpy import load_file
 from tests.support import gguf_files
 from tests.support.modern import qwen_hybrid
 
+ARCHITECTURES = gguf_files.ARCHITECTURES | {
+    "qwen3_5_text": gguf.MODEL_ARCH.QWEN35,
+    "qwen3_next": gguf.MODEL_ARCH.QWEN3NEXT,
+    "glm4": gguf.MODEL_ARCH.GLM4,
+}
+
 
 def _base(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
@@ -49,8 +55,8 @@ def peft_logits(base, scales, tokens):
 def write_gguf_adapter(path, folder, base, edit=lambda writer: None):
     """Each B is reordered as the base's matrix would be, and an A where the inputs are."""
     config = transformers.AutoConfig.from_pretrained(base).get_text_config()
-    is_hybrid = config.model_type == "qwen3_5_text"
-    kind = gguf.MODEL_ARCH.QWEN35 if is_hybrid else gguf_files.ARCHITECTURES[config.model_type]
+    kind = ARCHITECTURES[config.model_type]
+    is_tiled = kind == gguf.MODEL_ARCH.QWEN35
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[kind])
     writer.add_type(gguf.GGUFType.ADAPTER)
     writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
@@ -64,9 +70,9 @@ def write_gguf_adapter(path, folder, base, edit=lambda writer: None):
         name = names.get_name(module) + ".weight"
         if kind in gguf_files.INTERLEAVED and name.endswith(("attn_q.weight", "attn_k.weight")):
             b = gguf_files.interleave(b, config)
-        elif "ssm_out" in name:
+        elif is_tiled and "ssm_out" in name:
             a = qwen_hybrid._tiled(name, a, config)
-        elif "linear_attn" in module:
+        elif is_tiled and "linear_attn" in module:
             b = qwen_hybrid._tiled(name, b, config)
         writer.add_tensor(f"{name}.lora_a", np.ascontiguousarray(a))
         writer.add_tensor(f"{name}.lora_b", np.ascontiguousarray(b))
