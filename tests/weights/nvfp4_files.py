@@ -1,12 +1,10 @@
 """Turns folders of floats into NVFP4 ones, as ModelOpt or compressed-tensors saves them."""
 
-import json
-import shutil
+from functools import partial
 
 import torch
-from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import edit_json
+from tests.weights.quantized_files import Format, write_quantized
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 CONFIGS = {
@@ -32,25 +30,5 @@ def quantized(weight, writer="modelopt"):
 
 
 def write_nvfp4(source, folder, is_quantized, writer="modelopt", dequantized=None):
-    """Copy `source`, quantizing each matrix whose module's name passes `is_quantized`.
-
-    `dequantized` names one more folder to write, which has the same weights as float32.
-    """
-    copies = [folder, dequantized] if dequantized else [folder]
-    for copy in copies:
-        shutil.copytree(source, copy, dirs_exist_ok=True)
-    places = {}
-    for file in source.glob("*.safetensors"):
-        tensors, floats = load_file(file), load_file(file)
-        for name, weight in list(tensors.items()):
-            module = name.removesuffix(".weight")
-            if weight.ndim == 2 and module != name and is_quantized(module):
-                parts, floats[name] = quantized(tensors.pop(name), writer)
-                tensors |= {f"{module}.{part}": tensor for part, tensor in parts.items()}
-        for copy, contents in zip(copies, (tensors, floats), strict=False):
-            save_file(contents, copy / file.name, {"format": "pt"})
-        places |= dict.fromkeys(tensors, file.name)
-    if (index := folder / "model.safetensors.index.json").exists():
-        index.write_text(json.dumps({"weight_map": places}))
-    edit_json(folder / "config.json", quantization_config=CONFIGS[writer])
-    return folder
+    stored_as = Format(partial(quantized, writer=writer), CONFIGS[writer])
+    return write_quantized(source, folder, stored_as, is_quantized, dequantized)

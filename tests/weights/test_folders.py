@@ -47,10 +47,8 @@ def test_a_missing_shard_is_named(tmp_path):
         ({"model_type": "mamba"}, "architecture 'mamba'; supported are llama, mistral"),
         ({"model_type": ["llama"]}, "supported are"),
         ({"model_type": "new", "auto_map": {"AutoModel": "a.B"}}, "is never run"),
-        ({"model_type": "deepseek_v3", "kv_lora_rank": 512}, r"latent attention \(MLA\)"),
-        ({"quantization_config": {"quant_method": "awq"}}, "with AWQ.* GGUF file"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "with GPTQ"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "with FP8"),
+        ({"kv_lora_rank": 512}, r"latent attention \(MLA\)"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes'.* GGUF file"),
         ({"quantization": {"group_size": 64, "bits": 4}}, "with MLX"),
         ({"hidden_size": 64}, r"has shape \[320, 128\], but the config calls for \[320, 64\]"),
         ({"hidden_size": "wide"}, "hidden_size is 'wide'"),
@@ -111,7 +109,7 @@ def test_a_tokenizer_that_would_panic_is_refused_at_load(own_copy):
 
 
 def test_the_config_speaks_before_files_are_missed(own_copy):
-    (own_copy / "model.safetensors").rename(own_copy / "gptq_model-4bit-128g.safetensors")
-    edit_json(own_copy / "config.json", quantization_config={"quant_method": "gptq"})
-    with pytest.raises(ModelError, match="with GPTQ"):
+    (own_copy / "model.safetensors").rename(own_copy / "qmodel.pt")
+    edit_json(own_copy / "config.json", quantization_config={"quant_method": "hqq"})
+    with pytest.raises(ModelError, match="with 'hqq'"):
         LLM(own_copy)

@@ -196,9 +196,9 @@ def test_a_model_that_cannot_run_is_refused_before_it_comes(hub, own_copy, chang
 
 
 def test_modelopts_own_file_is_fetched_and_can_refuse_a_model_before_it_comes(hub, own_copy):
-    (own_copy / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    (own_copy / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
     hub.publish(own_copy)
-    with pytest.raises(ModelError, match="ModelOpt as 'FP8'"):
+    with pytest.raises(ModelError, match="ModelOpt as 'W4A8_AWQ'"):
         LLM(REPOSITORY)
     assert not hub.sent(WEIGHTS)
 

@@ -8,7 +8,7 @@ import torch
 from outrider import ModelError
 from outrider.weights.quantization import decode
 from outrider.weights.types import WeightType
-from tests.support.checkpoints import edit_json, oracle_logits, write_folder
+from tests.support.checkpoints import oracle_logits, write_folder
 from tests.support.running import TORCH, loaded, random_tokens, relative_error, run_in_chunks
 from tests.support.weight_files import opened, write_weights
 from tests.weights.nvfp4_files import CONFIGS, quantized, write_nvfp4
@@ -16,7 +16,6 @@ from tests.weights.nvfp4_files import CONFIGS, quantized, write_nvfp4
 WEIGHT = torch.randn(6, 48, generator=torch.Generator().manual_seed(0))
 WEIGHT *= torch.logspace(-6, 0, 6)[:, None]  # The first rows' scales are subnormal.
 MODELOPT, _ = quantized(WEIGHT)
-CT = CONFIGS["compressed-tensors"]
 
 
 def folder_of(path, parts, **options):
@@ -52,7 +51,7 @@ def test_a_module_in_several_shards_is_one_matrix_that_reads_from_any_row_or_byt
         ({"weight_scale_2": None}, r"m has .* but ModelOpt's NVFP4 needs .*weight_scale_2 \(F32\)"),
         ({"weight": WEIGHT}, r"NVFP4 needs weight \(U8\)"),
         ({"weight_scale": torch.ones(6, 3)}, r"has .* weight_scale \(F32\)"),
-        ({"weight_scale": scales_of(1)[:5]}, r"\[5, 3\], are not those of an NVFP4 matrix"),
+        ({"weight_scale": scales_of(1)[:5]}, r"\[5, 3\] are not those of an NVFP4 matrix"),
         ({"weight_scale": scales_of(1).flatten()}, "not those of an NVFP4 matrix"),
         ({"weight_scale_2": torch.ones(6)}, "one global scale"),
         ({"weight_scale": scales_of(0x7F)}, "m.weight is damaged: a block's scale is NaN"),
@@ -89,37 +88,11 @@ def test_a_global_scale_that_cannot_divide(tmp_path, divisor):
         opened(folder).tensors["m.weight"].floats()
 
 
-def mixed(*algorithms):
-    layers = {each: {"quant_algo": each} for each in algorithms}
-    return {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [mixed("NVFP4", "W4A16_NVFP4"), CT | {"sparsity_config": {}, "transform_config": {}}],
-)
-def test_the_family_does_not_see_a_quantization_that_is_read_for_it(tmp_path, settings):
-    declared = {"quantization_config": settings}
-    edit_json(folder_of(tmp_path, MODELOPT) / "config.json", text_config=declared, **declared)
-    assert opened(tmp_path).config == {"model_type": "llama", "text_config": {}}
-
-
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "ModelOpt as 'NVFP4_AWQ'"),
-        ({"quant_method": "modelopt"}, "ModelOpt as 'unnamed'"),
-        (mixed("NVFP4", "FP8"), "ModelOpt as 'FP8'"),
-        (CT | {"format": "pack-quantized"}, "compressed-tensors as 'pack-quantized'"),
-        (CT | {"config_groups": {"a": {}, "b": {"format": "int-quantized"}}}, "'int-quantized'"),
-        (CT | {"transform_config": {"config_groups": {}}}, "transform_config"),
-        (CT | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
-    ],
-)
-def test_these_writers_other_formats_are_refused_by_name(tmp_path, settings, message):
-    edit_json(folder_of(tmp_path, MODELOPT) / "config.json", quantization_config=settings)
-    with pytest.raises(ModelError, match=message):
-        opened(tmp_path)
+def test_each_matrix_of_a_stack_keeps_its_global_scale(tmp_path):
+    parts, expected = zip(*(quantized(WEIGHT * n) for n in (1, 3, 7)), strict=True)
+    stacked = {part: torch.stack([each[part] for each in parts]) for part in MODELOPT}
+    [tensor] = opened(folder_of(tmp_path, stacked)).tensors.values()
+    np.testing.assert_array_equal(tensor.floats(), torch.stack(expected))
 
 
 def test_gguf_experts_each_get_their_own_global_scale(tmp_path):

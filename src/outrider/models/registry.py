@@ -1,7 +1,7 @@
 """Builds a decoder and its tensors from a checkpoint, or says why that cannot be done."""
 
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from outrider.api.errors import ModelError
-from outrider.models.binding import bind
+from outrider.models.binding import Naming, bind
 from outrider.models.config import ModelConfig
 from outrider.models.decoder import Decoder
 from outrider.models.families import FAMILIES
@@ -17,13 +17,13 @@ from outrider.models.families.base import Family
 from outrider.models.gguf_config import config_of_gguf
 from outrider.models.inventory import Inventory
 from outrider.weights.checkpoint import Checkpoint
+from outrider.weights.scaled_blocks import SCALED_SCHEMES
 from outrider.weights.tensor import StoredTensor
 
 AnyFamily = TypeVar("AnyFamily", bound=Family)
 
 # These `model_type`s embed or rerank. GGUF calls the first four "bert", and the next "nomic-bert".
 ENCODERS = ("bert", "roberta", "xlm-roberta", "camembert", "nomic_bert", "nomic-bert")
-_METHOD_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "fp8": "FP8", "fbgemm_fp8": "FP8", "mxfp4": "MXFP4"}
 
 
 @dataclass(frozen=True)
@@ -51,17 +51,12 @@ def _family_of(name: str, config: Mapping[str, Any]) -> Family:
     if family in ENCODERS:
         raise ModelError(cannot_generate(name))
     shown = reprlib.repr(family)
-    known_fields = FAMILIES[str(family)].model_fields if str(family) in FAMILIES else {}
-    if config.get("kv_lora_rank") and "kv_lora_rank" not in known_fields:
-        raise ModelError(
-            f"{name} has the architecture {shown}, with multi-head latent attention (MLA), "
-            "which runs only in a safetensors folder of GLM-5.3-Flash; "
-            f"{supported}, which include DeepSeek-R1's Qwen and Llama distillations"
-        )
     if not isinstance(family, str) or family not in FAMILIES:
         own_code = ", and code that comes with a model is never run" * ("auto_map" in config)
         raise ModelError(f"{name} has the architecture {shown}{own_code}; {supported}")
-    fields = _text_fields(config)
+    fields, known_fields = _text_fields(config), FAMILIES[family].model_fields
+    if config.get("kv_lora_rank") and "kv_lora_rank" not in known_fields:
+        raise ModelError(f"{name} has latent attention (MLA), which {shown} does not have here")
     if fields.get("is_causal") is False:
         raise ModelError(f"{name} has bidirectional attention, so it cannot continue a text")
     if fields.get("per_layer_config") and "per_layer_config" not in known_fields:
@@ -79,8 +74,8 @@ def validated(name: str, family: type[AnyFamily], config: Mapping[str, Any]) -> 
     """Parse a config as a family, and turn any fault in it into a `ModelError`."""
     if method := _unsupported_quantization(family, config):
         raise ModelError(
-            f"{name} is quantized with {method}, for another runtime; use the unquantized model, "
-            "with --quantization q4_0 if memory is short, or a GGUF file of it, such as Q4_K_M"
+            f"{name} is quantized with {method}, for another runtime; use it in FP8, NVFP4, AWQ, "
+            "GPTQ or compressed-tensors, unquantized, or as a GGUF file, such as Q4_K_M"
         )
     with naming_faults_in_config(name):
         fields = family.model_validate(_text_fields(config))
@@ -105,7 +100,8 @@ def naming_faults_in_config(name: str) -> Iterator[None]:
 def read_family(checkpoint: Checkpoint) -> tuple[str, Family]:
     """Return a checkpoint's `model_type`, and its config as that family."""
     config = config_of_gguf(checkpoint) if checkpoint.is_gguf else checkpoint.config
-    return str(config.get("model_type")), _family_of(checkpoint.name, config)
+    family = _family_of(checkpoint.name, config).completed_by(checkpoint)
+    return str(config.get("model_type")), family
 
 
 def build_model(checkpoint: Checkpoint) -> Model:
@@ -115,8 +111,27 @@ def build_model(checkpoint: Checkpoint) -> Model:
     tied = family.config.tied and "output.weight" not in naming.held_in(checkpoint)
     decoder, count = Decoder(replace(family.config, tied=tied)), family.num_hidden_layers
     mtp_layers = range(count, count + family.mtp_layers)
-    tensors = bind(checkpoint, naming, Inventory(decoder).weights(), mtp_layers)
-    return Model(model_type, decoder, tensors)
+    weights = Inventory(decoder).weights()
+    checkpoint = _without_empty_biases(checkpoint, naming, weights)
+    return Model(model_type, decoder, bind(checkpoint, naming, weights, mtp_layers))
+
+
+def _without_empty_biases(
+    checkpoint: Checkpoint, naming: Naming, weights: Container[str]
+) -> Checkpoint:
+    """Drop the biases of zeros that AutoGPTQ saves with matrices that have no bias."""
+
+    def is_empty_bias(name: str) -> bool:
+        matrix = checkpoint.tensors.get(name.removesuffix(".bias") + ".weight")
+        if not (matrix and matrix.type in SCALED_SCHEMES):
+            return False
+        if any(own in weights for own in naming.held_by(naming.address(name))):
+            return False
+        # On the hub each read is a request, and the model is built again after its download.
+        return bool(checkpoint.missing_bytes) or not checkpoint.tensors[name].floats().any()
+
+    kept = {name: each for name, each in checkpoint.tensors.items() if not is_empty_bias(name)}
+    return replace(checkpoint, tensors=kept)
 
 
 def _unsupported_quantization(family: type[Family], config: Mapping[str, Any]) -> str | None:
@@ -124,7 +139,7 @@ def _unsupported_quantization(family: type[Family], config: Mapping[str, Any]) -
         case {"quantization_config": {"quant_method": method}} if method in family.quantizations:
             return None
         case {"quantization_config": {"quant_method": str(method)}}:
-            return _METHOD_NAMES.get(method.lower(), reprlib.repr(method))
+            return "MXFP4" if method == "mxfp4" else reprlib.repr(method)
         case {"quantization": {"group_size": _}}:
             return "MLX"
     return "an unnamed method" if config.get("quantization_config") else None

@@ -47,7 +47,9 @@ class Checkpoint:
         digest = xxhash.xxh3_64()
         for _, tensor in sorted(self.tensors.items()):
             count = tensor.shape[0]
-            if len(tensor.shape) == 1:
+            if tensor.sample:
+                digest.update(tensor.sample())
+            elif len(tensor.shape) == 1:
                 digest.update(tensor.read(0, count * tensor.row_bytes))
             else:
                 sample = min(tensor.row_bytes, _MAX_SAMPLE_BYTES)

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from outrider.api.errors import ModelError
-from outrider.system.arrays import ByteArray, FloatArray, ceil_div
-from outrider.weights.tensor import StoredTensor
+from outrider.system.arrays import ByteArray, FloatArray
+from outrider.weights.tensor import StoredTensor, in_rows
 from outrider.weights.types import WeightType
 
 NVFP4 = WeightType.NVFP4
@@ -39,17 +39,14 @@ def nvfp4_tensor(
     """
     row_bytes = NVFP4.header_bytes + NVFP4.bytes_of(shape[-1])
 
-    def read(offset: int, count: int) -> bytes:
-        first, skipped = divmod(offset, row_bytes)
-        height = ceil_div(skipped + count, row_bytes)
+    def rows(first: int, height: int) -> ByteArray:
         codes, scales, global_scales = read_rows(first, height)
         _require_usable(name, codes, scales, global_scales)
         headers = np.broadcast_to(global_scales.view(np.uint8), (height, NVFP4.header_bytes))
         blocks = np.hstack([scales.reshape(-1, 1), codes.reshape(-1, NVFP4.block_size // 2)])
-        rows = np.hstack([headers, blocks.reshape(height, NVFP4.bytes_of(shape[-1]))])
-        return rows.ravel()[skipped : skipped + count].tobytes()
+        return np.hstack([headers, blocks.reshape(height, NVFP4.bytes_of(shape[-1]))])
 
-    return StoredTensor(name=name, type=NVFP4, shape=shape, read=read)
+    return StoredTensor(name=name, type=NVFP4, shape=shape, read=in_rows(row_bytes, rows))
 
 
 def _require_usable(

@@ -15,7 +15,7 @@ from outrider.system.arrays import ByteArray, FloatArray, ceil_div, round_up
 from outrider.weights.quantization import decode
 from outrider.weights.types import WeightType
 
-# Only these tensors hold integers: a head's reduced vocabulary, and the tokens of its clusters.
+# These tensors hold integers: a head's reduced vocabulary, and the tokens of its clusters.
 TOKEN_MAP, TOKEN_ORDER = "d2t", "masked_embedding.token_ordering"
 INTEGER_TYPES = {WeightType.I64: "<i8", WeightType.I32: "<i4"}
 
@@ -33,6 +33,8 @@ class StoredTensor:
     # If set, each head's rows i and i + size / 2 are stored as neighbours, as GGUF stores Llama's
     # queries and keys. `rows` undoes that.
     interleaved_head_size: int = 0
+    # Reads a little that tells this tensor from others, where a few rows would take reading all.
+    sample: Callable[[], bytes] | None = None
 
     @property
     def row_bytes(self) -> int:
@@ -141,6 +143,17 @@ def in_pieces(size: int, read: Callable[[int, int, int], bytes]) -> Callable[[in
         return b"".join(parts)
 
     return read_across
+
+
+def in_rows(row_bytes: int, read: Callable[[int, int], ByteArray]) -> Callable[[int, int], bytes]:
+    """Make a reader of any bytes from one that takes a first row and a count of rows."""
+
+    def read_bytes(offset: int, count: int) -> bytes:
+        first, skipped = divmod(offset, row_bytes)
+        rows = read(first, ceil_div(skipped + count, row_bytes))
+        return rows.ravel()[skipped : skipped + count].tobytes()
+
+    return read_bytes
 
 
 # Threads ask for a transposed matrix piece by piece, and each piece needs all the stored rows.

@@ -112,7 +112,7 @@ def test_a_method_that_the_files_contradict_is_refused(
 
 
 @pytest.mark.parametrize("node", ["--node-rank 0", "--node-rank 3 --headless"])
-@pytest.mark.parametrize("stored", ["modelopt", "modelopt_fp4", "compressed-tensors"])
+@pytest.mark.parametrize("stored", ["modelopt_fp4", "compressed-tensors", "fp8", "awq_marlin"])
 def test_a_line_for_glm_in_nvfp4_on_four_machines(node, stored):
     ignored = f"""--quantization {stored} --kv-cache-memory 8000000000 --block-size 2304
         --cudagraph-capture-sizes 8 16 32 --skip-mm-profiling

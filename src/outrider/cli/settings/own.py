@@ -25,8 +25,12 @@ from outrider.server.settings import ServerSettings
 VARIABLE_PREFIX = "OUTRIDER_"
 # The names that vLLM and llama.cpp have for KV caches of 8 bits or fewer.
 QUANTIZED_KV = re.compile(r"(int[48]|fp[48]|nvfp4|turboquant|i?q[458])(_\w+)?", re.IGNORECASE)
-# vLLM's names for the formats of the NVFP4 folders that load here.
-_STORED_FORMATS = ("modelopt", "modelopt_fp4", "compressed-tensors")
+# vLLM's and SGLang's names for the formats that load here, and for their kernels.
+_STORED_FORMATS = (
+    *("fp8", "fbgemm_fp8", "w8a8_fp8", "w8a8_int8", "mxfp4", "mxfp8", "gguf", "compressed-tensors"),
+    *("modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mxfp8", "modelopt_mixed"),
+    *("awq", "auto_awq", "awq_marlin", "gptq", "auto_gptq", "gptq_marlin", "moe_wna16"),
+)
 # Ours, and then vLLM's.
 _TASKS = {name: name for name in get_args(Task)} | {
     "auto": None,
@@ -140,7 +144,7 @@ MODEL = (
         "quantization",
         kinds.one_of(*get_args(Quantization), *_STORED_FORMATS),
         f"{{{','.join(get_args(Quantization))}}}",
-        "quantize float weights to this type (default: q8_0; a GGUF file runs as stored)",
+        "quantize float weights to this type (default: q8_0; quantized ones run as stored)",
         translate=_quantization,
     ),
     Setting(

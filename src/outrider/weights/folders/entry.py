@@ -3,6 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeGuard
 
+import numpy as np
+
+from outrider.system.arrays import ByteArray
+
+ITEM_BYTES = {"I64": 8, "I32": 4, "F32": 4, "F16": 2, "BF16": 2}
+ITEM_BYTES |= dict.fromkeys(("U8", "I8", "F8_E4M3", "F8_E8M0"), 1)
 _MAX_DIMENSIONS = 8
 
 
@@ -11,6 +17,11 @@ class FolderEntry(NamedTuple):
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
     read: Callable[[int, int], bytes]
+
+    def rows(self, first: int, count: int, width: int) -> ByteArray:
+        """Read the bytes of some rows of `width` items, whatever the tensor's own shape is."""
+        size = width * ITEM_BYTES[self.dtype]
+        return np.frombuffer(self.read(first * size, count * size), np.uint8).reshape(count, size)
 
 
 def are_sizes(values: object) -> TypeGuard[Sequence[int]]:

@@ -9,7 +9,7 @@ from outrider.system.files import read_model_json
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.folders import mxfp4, quantized_modules
 from outrider.weights.folders.entry import FolderEntry
-from outrider.weights.folders.quantization_config import without_quantization
+from outrider.weights.folders.quantization_config import DeclaredQuantization, without_quantization
 from outrider.weights.folders.safetensors_file import read_safetensors
 from outrider.weights.folders.torch_file import read_torch
 from outrider.weights.layout import WHOLE_FILES, folder_weights
@@ -26,6 +26,11 @@ _DERIVED_SUFFIXES = (
     *("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", "t2d"),
     *("embeddings.position_ids", "embeddings.token_type_ids"),
 )
+# Qwen hashes its n-grams with these.
+_HASH_CONSTANTS = tuple(
+    f".ple_embedding.{name}"
+    for name in ("layer_multipliers", "ngram_heads_offsets", "ngram_heads_vocab_sizes")
+)
 
 
 def open_folder(
@@ -41,7 +46,7 @@ def open_folder(
     for other in "generation_config.json", "tokenizer_config.json":
         if is_editable and other in listing.names:
             read_model_json(listing.folder / other, unique_keys=True)
-    config = without_quantization(name, listing, config)
+    config, declared = without_quantization(name, listing, config)
     check_config(name, config)
     shards = folder_weights(listing)
     _require_usual_weights(name, config.get("transformers_weights"), shards)
@@ -51,7 +56,7 @@ def open_folder(
         weight_files=tuple(listing.folder / shard for shard in shards),
         file_names=tuple(listing.names),
         config=config,
-        tensors=_tensors(listing, shards),
+        tensors=_tensors(listing, shards, declared),
         default_quantization="q8_0",
     )
 
@@ -66,7 +71,9 @@ def _require_usual_weights(name: str, named: object, shards: list[str]) -> None:
         )
 
 
-def _tensors(listing: Listing, shards: list[str]) -> dict[str, StoredTensor]:
+def _tensors(
+    listing: Listing, shards: list[str], declared: DeclaredQuantization
+) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     mxfp4_parts: dict[str, FolderEntry] = {}
     module_parts: dict[str, FolderEntry] = {}
@@ -85,7 +92,7 @@ def _tensors(listing: Listing, shards: list[str]) -> dict[str, StoredTensor]:
                 tensors[entry.name] = _tensor(file, entry)
                 part.append(tensors[entry.name])
     require_one_quantization(parts, "load them with transformers and call save_pretrained")
-    modules = quantized_modules.joined(listing.label, module_parts.values())
+    modules = quantized_modules.joined(listing.label, module_parts.values(), declared)
     for tensor in mxfp4.joined(listing.label, mxfp4_parts) + modules:
         if tensor.name in tensors:
             raise ModelError(
@@ -96,8 +103,8 @@ def _tensors(listing: Listing, shards: list[str]) -> dict[str, StoredTensor]:
 
 
 def _tensor(file: WeightFile, entry: FolderEntry) -> StoredTensor:
-    is_a_token_map = entry.name in (TOKEN_MAP, TOKEN_ORDER) and entry.dtype in ("I64", "I32")
-    if entry.dtype not in ("F32", "F16", "BF16") and not is_a_token_map:
+    holds_integers = entry.name in (TOKEN_MAP, TOKEN_ORDER) or entry.name.endswith(_HASH_CONSTANTS)
+    if entry.dtype not in ("F32", "F16", "BF16", *("I64", "I32") * holds_integers):
         raise ModelError(
             f"{file.label}: tensor {entry.name} has type {entry.dtype}; "
             "supported are F32, F16 and BF16"

@@ -3,9 +3,9 @@
 import numpy as np
 
 from outrider.api.errors import ModelError
-from outrider.system.arrays import ByteArray, ceil_div
+from outrider.system.arrays import ByteArray
 from outrider.weights.folders.entry import FolderEntry
-from outrider.weights.tensor import StoredTensor
+from outrider.weights.tensor import StoredTensor, in_rows
 from outrider.weights.types import WeightType
 
 _CODES, _SCALES = "_blocks", "_scales"
@@ -36,15 +36,16 @@ def joined(label: str, entries: dict[str, FolderEntry]) -> list[StoredTensor]:
 
 
 def _tensor(name: str, codes: FolderEntry, scales: FolderEntry) -> StoredTensor:
-    def read(offset: int, count: int) -> bytes:
-        first, skipped = divmod(offset, _BLOCK_BYTES)
-        blocks = np.empty((ceil_div(skipped + count, _BLOCK_BYTES), _BLOCK_BYTES), np.uint8)
-        blocks[:, 0] = np.frombuffer(scales.read(first, len(blocks)), np.uint8)
-        blocks[:, 1:] = _in_gguf_order(codes.read(first * _CODE_BYTES, len(blocks) * _CODE_BYTES))
-        return blocks.ravel()[skipped : skipped + count].tobytes()
+    def read(first: int, count: int) -> ByteArray:
+        blocks = np.empty((count, _BLOCK_BYTES), np.uint8)
+        blocks[:, 0] = np.frombuffer(scales.read(first, count), np.uint8)
+        blocks[:, 1:] = _in_gguf_order(codes.read(first * _CODE_BYTES, count * _CODE_BYTES))
+        return blocks
 
     shape = (*scales.shape[:-1], scales.shape[-1] * _BLOCK)
-    return StoredTensor(name=name, type=WeightType.MXFP4, shape=shape, read=read)
+    return StoredTensor(
+        name=name, type=WeightType.MXFP4, shape=shape, read=in_rows(_BLOCK_BYTES, read)
+    )
 
 
 def _in_gguf_order(codes: bytes) -> ByteArray:

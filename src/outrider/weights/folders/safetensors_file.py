@@ -8,11 +8,10 @@ import math
 from typing import Any
 
 from outrider.api.errors import ModelError
-from outrider.weights.folders.entry import FolderEntry, are_sizes
+from outrider.weights.folders.entry import ITEM_BYTES, FolderEntry, are_sizes
 from outrider.weights.weight_file import WeightFile
 
 _MAX_HEADER_BYTES = 16 << 20  # over 100,000 tensors
-_ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1, "F8_E4M3": 1}
 
 
 def read_safetensors(file: WeightFile) -> list[FolderEntry]:
@@ -52,7 +51,7 @@ def _place(
         case {"dtype": str(dtype), "shape": shape, "data_offsets": [int(start), int(stop)]} if (
             are_sizes(shape) and are_sizes((start, stop, stop - start))
         ):
-            if dtype in _ITEM_BYTES and math.prod(shape) * _ITEM_BYTES[dtype] != stop - start:
+            if dtype in ITEM_BYTES and math.prod(shape) * ITEM_BYTES[dtype] != stop - start:
                 file.damaged(f"the shape and the offsets of tensor {name} do not agree")
             return start, stop, name, dtype, tuple(shape)
     raise ModelError(f"{file.label} is damaged: tensor {name} lacks a valid type, shape or offsets")

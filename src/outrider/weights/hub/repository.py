@@ -15,7 +15,7 @@ from outrider.api.errors import ModelError
 from outrider.system.progress import format_bytes
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.folders.model import ConfigCheck, open_folder
-from outrider.weights.folders.quantization_config import MODELOPT_FILE
+from outrider.weights.folders.quantization_config import QUANTIZATION_FILES
 from outrider.weights.gguf.choice import WantedModel, gguf_models
 from outrider.weights.gguf.model import open_gguf
 from outrider.weights.hub.snapshot import (
@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 _DEFAULT_TAG = "Q4_K_M"  # as for llama.cpp's -hf
 _SETTINGS = ("config.json", "tokenizer_config.json")
 _OPTIONAL = (
-    MODELOPT_FILE,
+    *QUANTIZATION_FILES,
     "generation_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -51,7 +51,12 @@ _OPTIONAL = (
 )
 # sentence-transformers keeps each module after the model itself in a folder, such as 1_Pooling.
 _MODULE_FILE = re.compile(r"[1-9]\d*_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)")
-_TOKENIZERS = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("vocab.txt",))
+_TOKENIZERS = (
+    ("tokenizer.json",),
+    ("vocab.json", "merges.txt"),
+    ("vocab.txt",),
+    ("tiktoken.model",),
+)
 
 
 def open_repository(
