@@ -27,8 +27,9 @@ from outrider.models.ops import (
     Vector,
 )
 from outrider.system.arrays import FloatArray, ceil_div
-from outrider.weights.blocks import SCHEMES, SUPERBLOCK, unpack
+from outrider.weights.blocks import SCHEMES, SUPERBLOCK, write_halves
 from outrider.weights.quantization import convert, decode
+from outrider.weights.scaled_blocks import E4M3_VALUES, SCALED_SCHEMES, ScaledRows, pack_scaled
 from outrider.weights.tensor import StoredTensor
 from outrider.weights.types import WeightType
 
@@ -264,9 +265,21 @@ def random_tensor(name: str, shape: tuple[int, ...], kind: WeightType) -> Stored
     elif kind in SCHEMES and not SCHEMES[kind].has_exponents:
         blocks = np.prod(shape) // kind.block_size
         data = random.integers(0, 256, (blocks, kind.block_bytes), np.uint8)
-        halves = unpack(data, kind).halves.view(np.float16)
-        halves[:] = random.uniform(-1, 1, halves.shape)
+        halves = random.uniform(-1, 1, (blocks, 1 + SCHEMES[kind].has_minimums)).astype(np.float16)
+        write_halves(data, kind, halves.view(np.uint8))
         halves *= _WEIGHT_SIZE / decode(data, kind).std()
+        write_halves(data, kind, halves.view(np.uint8))
+    elif scheme := SCALED_SCHEMES.get(kind):
+        blocks_shape = shape[0], shape[1] // kind.block_size
+        codes = random.integers(0, 2**scheme.bits, (*blocks_shape, kind.block_size), np.uint8)
+        if scheme.is_float:
+            codes[np.isnan(E4M3_VALUES[codes])] = 0
+        scales = random.uniform(0.5, 1, blocks_shape).astype(np.float32)
+        numbers = ScaledRows(
+            codes, scales, random.integers(0, 2**scheme.bits, blocks_shape, np.uint8)
+        )
+        scales *= _WEIGHT_SIZE / decode(pack_scaled(numbers, kind), kind).std()
+        data = pack_scaled(numbers, kind)
     else:
         floats = random.normal(0, _WEIGHT_SIZE, shape).astype(np.float32)
         data = convert(floats.view(np.uint8), WeightType.F32, kind)

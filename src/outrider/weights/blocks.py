@@ -1,48 +1,16 @@
 """Takes the quantized types apart into integer codes and their scales, without rounding."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
-
 import numpy as np
 from gguf import quants
-from numpy.typing import NDArray
 
-from outrider.system.arrays import ByteArray, FloatArray
+from outrider.system.arrays import ByteArray
+from outrider.weights.low_bits import LOW_BIT_SCHEMES
+from outrider.weights.scheme import EACH_BYTE, Scheme, Unpacked, bit_fields, words
 from outrider.weights.types import WeightType
 
 BLOCK, SUPERBLOCK = 32, 256
-EACH_BYTE = 0x01010101
-
-# Four codes to a word of 32 bits, in the order of their inputs.
-Words = NDArray[np.integer]
-
-
-class Unpacked(NamedTuple):
-    """A quantized tensor's numbers. The first axis of each array counts the stored blocks."""
-
-    codes: Words
-    halves: ByteArray  # A block's scale and its minimums' scale, as half floats, or one byte.
-    multipliers: ByteArray | None = None  # For each sub-block, a signed byte for each half float.
-    global_scales: FloatArray | None = None  # For each row, a multiplier and a divisor.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Scheme:
-    """A format in which a weight is `scale * (code - zero_point) - minimum`.
-
-    With `levels`, it is `scale * levels[code]` instead.
-    """
-
-    unpack: Callable[[ByteArray], Unpacked]
-    bits: int
-    zero_point: int = 0
-    levels: tuple[int, ...] = ()
-    block: int = BLOCK  # The weights that share a scale and a minimum.
-    nested: bool = False  # Scales are multiples of half floats that a superblock shares.
-    has_minimums: bool = False
-    has_exponents: bool = False  # A scale is a byte e that stands for 2 ** (e - 128).
-    has_global_scales: bool = False  # A scale is half an E4M3 byte times its row's global scale.
+# Q4_1 and Q5_1 add their minimums, where the other types subtract them.
+_SECOND_SIGN = np.array([0, 0, 0, 0x80], np.uint8)
 
 
 def unpack(rows: ByteArray, kind: WeightType) -> Unpacked:
@@ -53,8 +21,16 @@ def unpack(rows: ByteArray, kind: WeightType) -> Unpacked:
     return parts._replace(global_scales=headers.copy().view(np.float32))
 
 
+def write_halves(blocks: ByteArray, kind: WeightType, halves: ByteArray) -> None:
+    """Overwrite the scales of some blocks, so that `unpack` would find these `halves`."""
+    if write := SCHEMES[kind].write_halves:
+        write(blocks, halves)
+    else:
+        SCHEMES[kind].unpack(blocks).halves[:] = halves
+
+
 def _q8_0(blocks: ByteArray) -> Unpacked:
-    return Unpacked(_words(blocks[:, 2:]) ^ np.uint32(0x80 * EACH_BYTE), blocks[:, :2])
+    return Unpacked(words(blocks[:, 2:]) ^ np.uint32(0x80 * EACH_BYTE), blocks[:, :2])
 
 
 def _q4_0(blocks: ByteArray) -> Unpacked:
@@ -71,8 +47,20 @@ def _nvfp4(blocks: ByteArray) -> Unpacked:
 
 
 def _q5_0(blocks: ByteArray) -> Unpacked:
-    fifth_bits = _words(np.unpackbits(blocks[:, 2:6], axis=1, bitorder="little"))
+    fifth_bits = words(np.unpackbits(blocks[:, 2:6], axis=1, bitorder="little"))
     return Unpacked(bit_fields(blocks[:, 6:], bits=4, run=16) | fifth_bits << 4, blocks[:, :2])
+
+
+def _q4_1(blocks: ByteArray) -> Unpacked:
+    return Unpacked(_q4_0(blocks[:, 2:]).codes, blocks[:, :4] ^ _SECOND_SIGN)
+
+
+def _q5_1(blocks: ByteArray) -> Unpacked:
+    return Unpacked(_q5_0(blocks[:, 2:]).codes, blocks[:, :4] ^ _SECOND_SIGN)
+
+
+def _write_added_minimums(blocks: ByteArray, halves: ByteArray) -> None:
+    blocks[:, :4] = halves ^ _SECOND_SIGN
 
 
 def _q4_k(blocks: ByteArray) -> Unpacked:
@@ -93,21 +81,10 @@ def _q6_k(blocks: ByteArray) -> Unpacked:
 
 def _iq4_xs(blocks: ByteArray) -> Unpacked:
     index = np.arange(8, dtype=np.uint32)
-    high = (_words(blocks[:, :4]) >> (16 + 2 * index)) & 3
-    low = (_words(blocks[:, 4:8]) >> (4 * index)) & 15
+    high = (words(blocks[:, :4]) >> (16 + 2 * index)) & 3
+    low = (words(blocks[:, 4:8]) >> (4 * index)) & 15
     multipliers = ((low | high << 4) - 32).astype(np.uint8)
     return Unpacked(bit_fields(blocks[:, 8:], bits=4, run=16), blocks[:, :2], multipliers)
-
-
-def _words(data: ByteArray) -> Words:
-    return np.ascontiguousarray(data).view(np.uint32)
-
-
-def bit_fields(data: ByteArray, bits: int, run: int) -> Words:
-    """Unpack fields of `bits` bits. Each `run` of bytes gives its lowest fields, then the next."""
-    runs, mask = _words(data).view(f"V{run}"), np.uint32((2**bits - 1) * EACH_BYTE)
-    fields = [(runs.view(np.uint32) >> at & mask).view(runs.dtype) for at in range(0, 8, bits)]
-    return np.stack(fields, axis=2).reshape(len(data), -1).view(np.uint32)
 
 
 _LEVELS, _FP4_LEVELS = tuple(quants.IQ4_NL.kvalues), quants.MXFP4.kvalues
@@ -124,4 +101,13 @@ SCHEMES = {
     WeightType.NVFP4: Scheme(
         unpack=_nvfp4, bits=4, levels=_FP4_LEVELS, block=16, has_global_scales=True
     ),
+}
+WAITING_SCHEMES = {
+    WeightType.Q5_1: Scheme(
+        unpack=_q5_1, write_halves=_write_added_minimums, bits=5, has_minimums=True
+    ),
+    WeightType.Q4_1: Scheme(
+        unpack=_q4_1, write_halves=_write_added_minimums, bits=4, has_minimums=True
+    ),
+    **LOW_BIT_SCHEMES,
 }

@@ -9,13 +9,15 @@ from numpy.typing import NDArray
 
 from outrider.api.config import Quantization
 from outrider.system.arrays import ByteArray, FloatArray
-from outrider.weights.blocks import SCHEMES, SUPERBLOCK, bit_fields, unpack
+from outrider.weights.blocks import SCHEMES, SUPERBLOCK, unpack
+from outrider.weights.scaled_blocks import SCALED_SCHEMES, decode_scaled
+from outrider.weights.scheme import bit_fields
 from outrider.weights.types import Role, WeightType
 
 Use = Literal["target", "draft", "head"]
 
 FLOAT_TYPES = (WeightType.F32, WeightType.F16, WeightType.BF16)
-NATIVE_TYPES = (*SCHEMES, *FLOAT_TYPES)  # The CPU back end has kernels for these.
+NATIVE_TYPES = (*SCHEMES, *FLOAT_TYPES)  # Every back end has kernels for these.
 _BLOCK, _ZERO_POINT, _LARGEST_CODE, _LARGEST_MULTIPLIER = 16, 32, 31, 127  # Q6_K's
 
 
@@ -31,12 +33,13 @@ def running_type(
     Floats are quantized on request. A quantized type that has kernels is kept, except in a draft.
     Where none of the preferred types is native, the matrix runs as floats.
     """
+    scheme = SCHEMES.get(stored) or SCALED_SCHEMES.get(stored)
     is_under_four_bits = 8 * stored.block_bytes < 4 * stored.block_size
     if quantization == "none" or role == "sensitive":
         preferred = [stored]
     elif is_under_four_bits and WeightType.Q6_K in native:
         preferred = [WeightType.Q4_0 if drafting or quantization == "q4_0" else WeightType.Q6_K]
-    elif drafting and not (stored in SCHEMES and SCHEMES[stored].bits <= 5):
+    elif drafting and not (scheme and scheme.bits <= 5 and stored in native):
         # Five bits save a third of a draft's time, and with four too many drafts are rejected.
         preferred = [WeightType.Q5_0]
     elif stored not in FLOAT_TYPES:
@@ -52,6 +55,8 @@ def decode(rows: ByteArray, stored: WeightType) -> FloatArray:
     """Dequantize rows of whole blocks to float32."""
     if stored == WeightType.BF16:  # The gguf package's own way is several times slower.
         return (rows.view(np.uint16).astype(np.uint32) << np.uint32(16)).view(np.float32)
+    if stored in SCALED_SCHEMES:
+        return decode_scaled(rows, stored)
     if stored == WeightType.NVFP4:
         return _floats_of_nvfp4(rows.reshape(-1, rows.shape[-1])).reshape(*rows.shape[:-1], -1)
     with np.errstate(all="ignore"):
@@ -74,7 +79,7 @@ def convert(rows: ByteArray, stored: WeightType, running: WeightType) -> ByteArr
 def _floats_of_nvfp4(rows: ByteArray) -> FloatArray:
     """Round as the format's writers do: first each block's whole scale, and then each weight."""
     kind = WeightType.NVFP4
-    codes, scales, _, global_scales = unpack(rows, kind)
+    codes, scales, _, global_scales, *_ = unpack(rows, kind)
     assert global_scales is not None
     steps = quants.NVFP4.ue4m3_to_fp32(scales).astype(np.float32).reshape(len(rows), -1)
     steps = steps * global_scales[:, :1] / global_scales[:, 1:]

@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 
 from outrider.backends.cpu.backend import CpuBackend
-from outrider.backends.cpu.formats import panel_format
+from outrider.backends.cpu.format_table import panel_format
 from outrider.backends.cpu.model_runner import CpuRunner
 from outrider.backends.cpu.packed_weights import PackedWeights, pack
 from outrider.backends.cpu.weight_plan import CpuWeightPlan

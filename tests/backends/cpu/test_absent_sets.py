@@ -16,7 +16,8 @@ import pytest
 
 from outrider.backends.cpu import backend
 from outrider.backends.cpu.adapter_check import check_adapters
-from outrider.backends.cpu.kernels.catalogue import all_kernels, encoder_kernels, extra_kernels
+from outrider.backends.cpu.kernels.catalogue import all_kernels, encoder_kernels
+from outrider.backends.cpu.kernels.extra_set import extra_kernels
 from outrider.backends.cpu.self_check import check, check_encoder, check_extra
 from outrider.jit.compiler import Library, compile_kernels
 from outrider.jit.dot_products import DotProduct
@@ -32,7 +33,8 @@ pytestmark = pytest.mark.absent_set
 LEFT_OUT = [isa for isa in FASTEST_FIRST.values() if isa.name not in INSTRUCTION_SETS]
 COMPILE = """
 import sys
-from outrider.backends.cpu.kernels.catalogue import all_kernels, encoder_kernels, extra_kernels
+from outrider.backends.cpu.kernels.catalogue import all_kernels, encoder_kernels
+from outrider.backends.cpu.kernels.extra_set import extra_kernels
 from outrider.jit.compiler import compile_kernels
 from outrider.jit.instruction_sets import FASTEST_FIRST
 

@@ -5,7 +5,8 @@ import struct
 
 import pytest
 
-from outrider.backends.cpu.kernels.catalogue import all_kernels, encoder_kernels, extra_kernels
+from outrider.backends.cpu.kernels.catalogue import all_kernels, encoder_kernels
+from outrider.backends.cpu.kernels.extra_set import extra_kernels
 from outrider.jit.compiler import Library, compile_kernels
 from outrider.jit.instruction_sets import NEON_I8MM, PORTABLE
 from outrider.speculation.drafters.lookup.kernels.drafting import KERNELS

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from outrider.api.errors import ModelError
-from outrider.backends.cpu.formats import panel_format
+from outrider.backends.cpu.format_table import panel_format
 from outrider.backends.trial_models import random_tensor
 from outrider.weights.blocks import SCHEMES
 from outrider.weights.quantization import NATIVE_TYPES

@@ -8,7 +8,7 @@ import numpy as np
 
 from outrider.jit.emitter import I32
 from outrider.jit.values import Value, as_value
-from outrider.weights.blocks import EACH_BYTE, Words
+from outrider.weights.scheme import EACH_BYTE, Words
 
 Index = Value | int
 Groups = Callable[[Index], Value]

@@ -11,7 +11,7 @@ would take an instruction of their own to broadcast.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,13 +20,14 @@ from numpy.typing import NDArray
 
 from outrider.backends.cpu.codes import CODINGS, Coding, Index
 from outrider.jit.emitter import F32, I8, I16, I32
-from outrider.jit.flow import loop
+from outrider.jit.flow import Variable, loop
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.memory import Pointer
-from outrider.jit.values import Value
+from outrider.jit.values import Value, constant
 from outrider.system.arrays import ByteArray
-from outrider.weights.blocks import BLOCK, EACH_BYTE, SCHEMES, SUPERBLOCK, Scheme, unpack
+from outrider.weights.blocks import BLOCK, SCHEMES, SUPERBLOCK, unpack
 from outrider.weights.quantization import decode
+from outrider.weights.scheme import EACH_BYTE, Scheme
 from outrider.weights.types import WeightType
 
 LAYOUT_VERSION = 5
@@ -93,6 +94,18 @@ class PanelFormat(ABC):
     @abstractmethod
     def weights(self, block: BlockLayout, step: Index) -> list[tuple[Index, Value]]:
         """Load a step's weights as float vectors, each with the index of its input in the block."""
+
+    def add_products(
+        self, block: BlockLayout, rows: Sequence[Pointer], totals: Sequence[Variable]
+    ) -> None:
+        """Add a block's dot product with each row's floats to that row's total."""
+        sums = [Variable(constant(0, F32, self.isa.lanes)) for _ in rows]
+        for step in loop(self.steps):
+            for feature, weights in self.weights(block, step):
+                for row, row_sum in zip(rows, sums, strict=True):
+                    row_sum.value = self.isa.multiply_add(weights, row[feature], row_sum.value)
+        for row_sum, total in zip(sums, totals, strict=True):
+            total.value += row_sum.value
 
     def _across_lanes(self, items: NDArray[Any], rows: int, per_block: int) -> NDArray[Any]:
         """Reorder row-major items to the axes panel, block, item and lane."""
@@ -234,7 +247,7 @@ class BlockFormat(PanelFormat):
         return weights
 
     def pack(self, rows: ByteArray) -> tuple[bytes, NDArray[Any]]:
-        words, stored_scales, multipliers, _ = unpack(rows, self.type)
+        words, stored_scales, multipliers, *_ = unpack(rows, self.type)
         halves, magnitudes = self._packed_scales(np.ascontiguousarray(stored_scales))
         if not self.scheme.levels:  # zero points differ by 0 or 128, which is the top bit
             words ^= np.uint32((self.zero_point ^ self.scheme.zero_point) * EACH_BYTE)
@@ -243,11 +256,11 @@ class BlockFormat(PanelFormat):
             word, lane = np.arange(self.block_size // 4), np.arange(self.isa.lanes)
             codes = codes[:, :, (word[:, None] + lane) % len(word), lane]
 
-        blocks = _bytes_by_block(self._coding.write(codes))
-        heads = _bytes_by_block(self._across_lanes(halves, len(rows), self._factor_count))
+        blocks = bytes_by_block(self._coding.write(codes))
+        heads = bytes_by_block(self._across_lanes(halves, len(rows), self._factor_count))
         if multipliers is not None:
             own = self._across_lanes(multipliers, len(rows), self._factor_count)
-            blocks = np.hstack([_bytes_by_block(own), blocks])
+            blocks = np.hstack([bytes_by_block(own), blocks])
         return np.hstack([heads, blocks.reshape(len(heads), -1)]).tobytes(), magnitudes
 
     def _exact_factors(self, block: BlockLayout) -> tuple[Value, ...]:
@@ -301,69 +314,6 @@ class ExponentFormat(BlockFormat):
         return self.isa.lanes
 
 
-class GlobalScaleFormat(BlockFormat):
-    """NVFP4. A scale is an E4M3 byte, and a panel begins with its lanes' global scales."""
-
-    @property
-    def dot_bits(self) -> int:
-        """Five would do, but with six it shares Q6_K's activations, which have blocks of 16."""
-        return 6
-
-    @property
-    def mean_block_bytes(self) -> int:
-        return self.block_bytes
-
-    def panel_bytes(self, inputs: Any) -> Any:
-        return super().panel_bytes(inputs) + self.type.header_bytes * self.isa.lanes
-
-    def blocks(self, panel: Pointer, inputs: Value) -> Iterator[BlockLayout]:
-        lanes = self.isa.lanes
-        multiplier, divisor = ((panel.view(F32) + at).load(lanes) for at in (0, lanes))
-        # The levels are twice too large, and an E4M3 read as a half float is 256 times too small.
-        multiplier *= 128.0
-        shared = multiplier / divisor, multiplier, divisor
-        for block in super().blocks(panel + self.panel_bytes(0), inputs):
-            yield block._replace(shared=shared)
-
-    def factors(self, block: BlockLayout) -> tuple[Value, ...]:
-        return (self._scales(block) * block.shared[0],)
-
-    def pack(self, rows: ByteArray) -> tuple[bytes, NDArray[Any]]:
-        global_scales = rows[:, : self.type.header_bytes].copy().view(np.float32)
-        global_scales[global_scales[:, 1] == 0, 1] = 1  # Rows of padding must not divide by zero.
-        heads = _bytes_by_block(self._across_lanes(global_scales, len(rows), 2))
-        blocks = np.frombuffer(super().pack(rows)[0], np.uint8).reshape(len(heads), -1)
-        return np.hstack([heads, blocks]).tobytes(), global_scales
-
-    def _exact_factors(self, block: BlockLayout) -> tuple[Value, ...]:
-        _, multiplier, divisor = block.shared
-        return (self._scales(block) * multiplier / divisor,)
-
-    def _scales(self, block: BlockLayout) -> Value:
-        return self.isa.from_half(block.start.load(self.isa.lanes).to(I16) << 7)
-
-    def _packed_scales(self, stored: ByteArray) -> tuple[NDArray[Any], NDArray[Any]]:
-        return stored, stored
-
-    @property
-    def _scale_bytes(self) -> int:
-        return self.isa.lanes
-
-
-def _bytes_by_block(items: NDArray[Any]) -> ByteArray:
+def bytes_by_block(items: NDArray[Any]) -> ByteArray:
     panels, blocks, *_ = items.shape
     return np.ascontiguousarray(items).reshape(panels * blocks, -1).view(np.uint8)
-
-
-_SPECIAL_FORMATS: dict[WeightType, type[BlockFormat]] = {
-    WeightType.MXFP4: ExponentFormat,
-    WeightType.NVFP4: GlobalScaleFormat,
-}
-
-
-def panel_format(isa: InstructionSet, kind: WeightType, full_precision: bool) -> PanelFormat:
-    """Return a type's layout. Only a matmul with integer activations can read a skewed panel."""
-    if kind in SCHEMES:
-        quantized = _SPECIAL_FORMATS.get(kind, BlockFormat)
-        return quantized(isa, kind, skewed=isa.tile.skewed and not full_precision)
-    return FloatFormat(isa, kind)

@@ -10,6 +10,7 @@ from outrider.backends import reference
 from outrider.backends.cpu.backend import CpuBackend
 from outrider.backends.cpu.draw import draw
 from outrider.backends.cpu.encoder_lane import EncoderLane
+from outrider.backends.cpu.kernels.catalogue import COMMON_TYPES
 from outrider.backends.cpu.model_runner import CpuRunner
 from outrider.backends.cpu.packed_weights import PackedWeights, pack
 from outrider.backends.cpu.weight_plan import CpuWeightPlan
@@ -34,7 +35,6 @@ from outrider.models.ops import Architecture
 from outrider.models.pooling.encoder import Encoder
 from outrider.models.rope import RopeConfig, RopeScaling
 from outrider.system.arrays import FloatArray
-from outrider.weights.quantization import NATIVE_TYPES
 from outrider.weights.types import WeightType
 
 _TOLERANCES: dict[Quantization | None, float] = {"none": 1e-4, None: 0.05}
@@ -46,7 +46,7 @@ _RESUMED_ROWS = 3
 def check(library: Library) -> None:
     """Exit with a message if any kernel is wrong."""
     backend = CpuBackend(library, threads=1)
-    for kind in NATIVE_TYPES:
+    for kind in COMMON_TYPES:
         _compare(backend, OneMatmul(), kind)
     for architecture in OneLayer(), OpsOfHeads(), Windows(), Gates(), Recurrent():
         _compare(backend, architecture, WeightType.F32)
@@ -60,6 +60,10 @@ def check_extra(library: Library) -> None:
     backend = CpuBackend(library, threads=1)
     for architecture in EXTRA_TRIALS:
         _compare(backend, architecture(), WeightType.F32)
+
+
+def check_type(library: Library, kind: WeightType) -> None:
+    _compare(CpuBackend(library, threads=1), OneMatmul(), kind)
 
 
 def check_encoder(library: Library) -> None:
@@ -88,12 +92,6 @@ def check_encoder(library: Library) -> None:
             error = replace(trial, expected=expected).error_of(np.array(finished.value))
         if not error < tolerance:
             sys.exit(f"the self-check failed for an encoder, off by {error:.2g}")
-
-
-EXTRA_CHECKS = {
-    "extra": check_extra,
-    "encoder": check_encoder,
-}
 
 
 def trial_runner(backend: CpuBackend, trial: Trial, quantization: Quantization | None) -> CpuRunner:

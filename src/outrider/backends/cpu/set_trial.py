@@ -14,7 +14,7 @@ from contextvars import ContextVar
 import numpy as np
 
 from outrider.api.errors import ConfigError
-from outrider.backends.cpu.formats import panel_format
+from outrider.backends.cpu.format_table import panel_format
 from outrider.backends.cpu.kernels.catalogue import TRIAL_TYPE, activation_layout
 from outrider.backends.cpu.kernels.row_groups import RowSet
 from outrider.backends.cpu.library import code_stamp, load_trial_library, main_code

@@ -123,7 +123,7 @@ class Int8Activations(Activations):
 
     @property
     def name(self) -> str:
-        return f"int8_for_q{self.weight_bits}"
+        return f"int8_by_{self.block_size}_for_q{self.weight_bits}"
 
     @property
     def number_bytes(self) -> int:

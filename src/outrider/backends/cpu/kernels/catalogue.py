@@ -1,10 +1,11 @@
 """Every kernel that the back end compiles, by name."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from functools import partial
 from itertools import product
 
-from outrider.backends.cpu.formats import BlockFormat, PanelFormat, panel_format
+from outrider.backends.cpu.format_table import FORMATS, panel_format
+from outrider.backends.cpu.formats import BlockFormat, PanelFormat
 from outrider.backends.cpu.kernels import (
     attention,
     delta_rule,
@@ -24,16 +25,19 @@ from outrider.backends.cpu.kernels.activations import (
     Layout,
     PlainRows,
 )
-from outrider.backends.cpu.kernels.extra_set import extra_kernels
 from outrider.backends.cpu.kernels.kv_cache import kv_format
 from outrider.jit.compiler import Library
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.kernel import Kernel
 from outrider.jit.thread_pool import pool_kernels
-from outrider.weights.quantization import NATIVE_TYPES
+from outrider.weights.quantization import FLOAT_TYPES
 from outrider.weights.types import WeightType
 
 TRIAL_TYPE = WeightType.Q4_K
+_COMMON_NAMES = "Q8_0", "Q6_K", "Q5_K", "Q5_0", "Q4_K", "Q4_0", "IQ4_XS", "IQ4_NL", "MXFP4"
+# Every first start waits for these types' kernels. The others' are compiled when they are needed.
+COMMON_TYPES = (*(WeightType[name] for name in _COMMON_NAMES), *FLOAT_TYPES)
+RARE_TYPES = tuple(kind for kind in FORMATS if kind not in COMMON_TYPES)
 
 
 def has_int8_kv(library: Library) -> bool:
@@ -61,17 +65,10 @@ def all_kernels(isa: InstructionSet, int8_kv: bool = False) -> dict[str, Kernel]
     }
     for bits, dot in isa.dots.items():
         kernels[f"multiply_only_q{bits}"] = Kernel(partial(limits.multiply_only, isa, dot))
-    layouts: list[Layout] = [PlainRows()]
-    for kind, full_precision in product(NATIVE_TYPES, (True, False)):
-        panels = panel_format(isa, kind, full_precision)
-        layouts.append(tiled := activation_layout(panels, full_precision))
-        kernels[f"embed_{panels.name}"] = Kernel(partial(matmul.embed, panels))
-        kernels[f"matmul_{panels.name}_{tiled.name}"] = Kernel(
-            partial(matmul.matmul, panels, tiled)
-        )
-    for layout in layouts:
-        for op in (small_ops.gather, small_ops.add, small_ops.activate, small_ops.norm):
-            kernels[f"{op.__name__}_{layout.name}"] = Kernel(partial(op, isa, layout))
+    for kind in COMMON_TYPES:
+        kernels |= type_kernels(kind, isa)
+    for layout in PlainRows(), *layouts_of(isa, COMMON_TYPES):
+        kernels |= layout_kernels(layout, isa)
     for kv in (kv_format(isa, True, int8_kv), kv_format(isa, False, int8_kv)):
         kernels[f"store_kv_{kv.heads_name}"] = Kernel(partial(kv_cache.store_kv, kv))
         kernels[f"copy_slot_{kv.heads_name}"] = Kernel(partial(kv_cache.copy_kv_slot, kv))
@@ -81,6 +78,32 @@ def all_kernels(isa: InstructionSet, int8_kv: bool = False) -> dict[str, Kernel]
         kernels[f"store_hidden_{kv.name}"] = Kernel(partial(kv_cache.store_hidden, kv))
         kernels[f"load_hidden_{kv.name}"] = Kernel(partial(kv_cache.load_hidden, kv))
     return kernels | lora.lora_kernels(isa)
+
+
+def type_kernels(kind: WeightType, isa: InstructionSet) -> dict[str, Kernel]:
+    """List the kernels that read weights of one type."""
+    kernels = {}
+    for full_precision in True, False:
+        panels = panel_format(isa, kind, full_precision)
+        tiled = activation_layout(panels, full_precision)
+        kernels[f"embed_{panels.name}"] = Kernel(partial(matmul.embed, panels))
+        kernels[f"matmul_{panels.name}_{tiled.name}"] = Kernel(
+            partial(matmul.matmul, panels, tiled)
+        )
+    return kernels
+
+
+def layout_kernels(layout: Layout, isa: InstructionSet) -> dict[str, Kernel]:
+    """List the kernels that write activations in one layout."""
+    ops = small_ops.gather, small_ops.add, small_ops.activate, small_ops.norm
+    return {f"{op.__name__}_{layout.name}": Kernel(partial(op, isa, layout)) for op in ops}
+
+
+def layouts_of(isa: InstructionSet, kinds: Iterable[WeightType]) -> list[Activations]:
+    """List the layouts that these types' matmuls read, each once."""
+    ways = product(kinds, (True, False))
+    layouts = (activation_layout(panel_format(isa, kind, full), full) for kind, full in ways)
+    return list(dict.fromkeys(layouts))
 
 
 def trial_kernels(isa: InstructionSet) -> dict[str, Kernel]:
@@ -97,10 +120,3 @@ def encoder_kernels(isa: InstructionSet) -> dict[str, Kernel]:
         "round_rows": Kernel(partial(int16_matmul.round_rows, isa, None)),
         "round_gelu_rows": Kernel(partial(int16_matmul.round_rows, isa, "gelu_erf")),
     }
-
-
-# Each of these is compiled apart, when a model first needs one of its kernels.
-EXTRA_SETS: dict[str, Callable[[InstructionSet], dict[str, Kernel]]] = {
-    "extra": extra_kernels,
-    "encoder": encoder_kernels,
-}

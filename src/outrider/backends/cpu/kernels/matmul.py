@@ -97,7 +97,7 @@ def _tile(
             assert isinstance(panels, BlockFormat)
             _add_integer_block(panels, layout, block, records, totals)
         else:
-            _add_float_block(panels, block, records, totals)
+            panels.add_products(block, [record.numbers.view(F32) for record in records], totals)
     for row, total in enumerate(totals):
         (out + stride * row).store(total.value)
 
@@ -160,20 +160,6 @@ def _dots_row_by_row(
 
 def _correction(panels: BlockFormat, layout: Int8Activations, record: Record) -> Value:
     return layout.correction(record) if panels.zero_point else constant(0, I32, panels.isa.lanes)
-
-
-def _add_float_block(
-    panels: PanelFormat, block: BlockLayout, records: Sequence[Record], totals: Sequence[Variable]
-) -> None:
-    isa = panels.isa
-    sums = [Variable(constant(0, F32, isa.lanes)) for _ in records]
-    for step in loop(panels.steps):
-        for feature, weights in panels.weights(block, step):
-            for record, row_sum in zip(records, sums, strict=True):
-                x = record.numbers.view(F32)[feature]
-                row_sum.value = isa.multiply_add(weights, x, row_sum.value)
-    for row_sum, total in zip(sums, totals, strict=True):
-        total.value += row_sum.value
 
 
 def embed(
