@@ -10,13 +10,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from outrider import LLM, ModelError, SamplingParams
+from outrider.backends.step import Segment
 from outrider.models.families import FAMILIES
 from outrider.models.registry import parse_config
 from outrider.weights.types import WeightType
-from tests.support.checkpoints import END_TOKEN, edit_json, oracle_logits, write_folder
+from tests.support.checkpoints import edit_json, oracle_logits, write_folder
 from tests.support.families import CASES, CONVERTIBLE
 from tests.support.gguf_files import write_gguf
 from tests.support.modern.cases import MODERN_CASES
+from tests.support.modern.running import TOKENS, extended_in_chunks
 from tests.support.running import (
     INSTRUCTION_SETS,
     TORCH,
@@ -32,8 +34,6 @@ from tests.support.running import (
     serving,
 )
 
-TOKENS = random_tokens(70)
-TOKENS[20] = TOKENS[45] = TOKENS[46] = END_TOKEN  # No n-gram reaches across one.
 PROMPTS = [random_tokens(length, seed=length) for length in (3, 30, 61)]
 WRONG = {"never": lambda at: False, "always": lambda at: True, "third": lambda at: at == 2}
 
@@ -91,24 +91,20 @@ def test_the_torch_back_ends_logits_match_too(folder_of, case):
         pytest.param([TORCH], marks=pytest.mark.torch_backend),
     ],
 )
-def test_modern_families_match_past_their_windows_and_indexers_budgets(name, backends, tmp_path):
-    case = MODERN_CASES[name]
-    folder = case.write(tmp_path / "folder")
+def test_modern_families_match_past_their_windows_and_indexers_budgets(
+    folder_of, name, backends, tmp_path
+):
+    case, folder = MODERN_CASES[name], folder_of(name)
     runs, expected = [(folder, each) for each in backends], case.oracle(folder, TOKENS)
     if FAMILIES[case.family].gguf_architecture:
         file = case.write_gguf(tmp_path / "model.gguf", folder, lambda name: WeightType.F32)
         runs.append((file, backends[0]))
+    whole = Segment(TOKENS, 0, range(5), len(TOKENS), window_pages=range(5))
+    assert_close(reference_runner(folder).all_logits([whole]), expected)
     for path, settings in runs:
         with loaded(path, speculation="off", **settings) as model:
             logits = extended_in_chunks(model.worker, TOKENS)
         assert_close(logits, expected[:, : logits.shape[1]])
-
-
-def extended_in_chunks(worker, tokens, chunk=23):
-    (state := worker.new_page_table()).reserve(len(tokens))
-    parts = (tokens[start : start + chunk] for start in range(0, len(tokens), chunk))
-    outputs = (worker.extend(state, part, len(part)).segments[0] for part in parts)
-    return np.vstack([each.logits.to_host()[:, : worker.vocab_size].copy() for each in outputs])
 
 
 @pytest.mark.parametrize(

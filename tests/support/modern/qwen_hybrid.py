@@ -14,7 +14,6 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import gguf_files
 from tests.support.checkpoints import oracle_logits, write_folder
-from tests.support.families import rope
 
 LINEAR, FULL = "linear_attention", "full_attention"
 SHAPE = {
@@ -110,7 +109,7 @@ CASES = {
         "qwen3_next",
         EXPERTS
         | {"num_hidden_layers": 2, "layer_types": [LINEAR, FULL], "linear_value_head_dim": 16}
-        | rope("default", partial_rotary_factor=0.25),
+        | {"rope_parameters": {"rope_type": "default", "rope_theta": 5e4}},
     ),
 }
 
