@@ -83,7 +83,7 @@ def test_the_repositorys_other_copies_are_left_on_the_hub(published, hub):
         ({"layer_types": ["full_attention"]}, "an entry for each of 3 layers"),
         ({"sliding_window": 0}, "sliding_window is 0"),
         ({"num_experts_per_tok": 7}, "cannot go to 7 of 6 experts"),
-        ({"quantization_config": {"quant_method": "awq"}}, "with AWQ"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "with 'hqq'"),
     ],
 )
 def test_a_config_that_cannot_run(published, changes, message):

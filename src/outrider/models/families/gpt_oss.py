@@ -17,6 +17,7 @@ from outrider.models.rope import Context, RopeScaling, Scale
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.quantization import FLOAT_TYPES
 from outrider.weights.tensor import StoredTensor
+from outrider.weights.types import WeightType
 
 _YARN = RopeScaling(
     rope_type="yarn", factor=32, original_max_position_embeddings=4096, truncate=False
@@ -99,7 +100,7 @@ class GptOss(LlamaLike):
                 raise ModelError(f"{model}: the bias {tensor.name} is quantized")
             tensor.require_shape(model, (experts, outputs))
             tensor = replace(tensor, shape=(experts * outputs,))
-        elif tensor.type in FLOAT_TYPES:
+        elif tensor.type != WeightType.MXFP4:  # `transposed` refuses the other quantized types.
             tensor.require_shape(model, (experts, inputs, outputs))
             tensor = tensor.transposed()
         else:
