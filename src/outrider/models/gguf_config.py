@@ -60,6 +60,7 @@ _YARN_FIELDS = {
 _MOST_ROPE_FACTORS = 2048
 
 
+
 def config_of_gguf(checkpoint: Checkpoint) -> dict[str, Any]:
     own, tensors = unprefixed_metadata(checkpoint), checkpoint.tensors
     architecture = checkpoint.gguf_metadata.get("general.architecture")
@@ -98,6 +99,8 @@ def _refuse_unsupported_keys(checkpoint: Checkpoint, own: Mapping[str, Any]) -> 
         supported["rope.scaling.attn_factor"] = (1,)
     if architecture.startswith("granite"):  # Here this key switches RoPE on and off.
         supported["rope.scaling.finetuned"] = (True,)
+    if architecture == "deepseek2":  # Mistral's models in it scale their queries by position.
+        supported["attention.temperature_scale"] = (0,)
     if architecture == "glm4moe":
         supported["expert_gating_func"] = (0, ExpertGatingFuncType.SIGMOID)
     for key, values in supported.items():
@@ -132,7 +135,12 @@ def _rope_scaling(own: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, A
     kind = own.get("rope.scaling.type", "linear")
     if not factor or kind == "none":
         return None
-    return {"rope_type": kind, "factor": factor} | _renamed(own, _YARN_FIELDS)
+    scaling = {"rope_type": kind, "factor": factor} | _renamed(own, _YARN_FIELDS)
+    match own:
+        # MLA's files have a tenth of mscale_all_dim, which equals mscale in every published model.
+        case {"attention.kv_lora_rank": _, "rope.scaling.yarn_log_multiplier": float(tenth)}:
+            scaling |= dict.fromkeys(("mscale", "mscale_all_dim"), 10 * tenth or None)
+    return scaling
 
 
 def _rope_factors(checkpoint: Checkpoint, module: str) -> list[float]:

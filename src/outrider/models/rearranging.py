@@ -1,6 +1,7 @@
 """Replaces a module's stored tensors with views that have the shapes of the decoder's weights."""
 
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,31 +10,42 @@ from outrider.weights.tensor import StoredTensor, computed, in_pieces
 
 
 class StoredModule(NamedTuple):
-    """The `tensors` of a model whose names begin with `prefix`, to be replaced with views."""
+    """The `tensors` of a model whose names begin with `prefix`, to be replaced with views.
+
+    `spellings` has this checkpoint's name for each module that goes by another here.
+    """
 
     model: str
     prefix: str
     tensors: dict[str, StoredTensor]
+    spellings: Mapping[str, str] = {}
+
+    def stored_name(self, name: str) -> str:
+        module, dot, kind = name.partition(".")
+        return self.prefix + self.spellings.get(module, module) + dot + kind
+
+    def has(self, name: str) -> bool:
+        return self.stored_name(name) in self.tensors
 
     def take(self, name: str, *shape: int) -> StoredTensor:
-        if not (tensor := self.tensors.pop(self.prefix + name, None)):
-            raise ModelError(
-                f"{self.model} lacks the tensor {self.prefix}{name}, which its config calls for"
-            )
+        name = self.stored_name(name)
+        if not (tensor := self.tensors.pop(name, None)):
+            raise ModelError(f"{self.model} lacks the tensor {name}, which its config calls for")
         tensor.require_shape(self.model, shape)
         return tensor
 
-    def take_qkv(self, kind: str, rows: int, *rest: int) -> StoredTensor:
-        """Take the queries', keys' and values' tensors, as one that has the rows of all."""
-        parts = [self.take(f"{letter}_{kind}.weight", rows, *rest) for letter in "qkv"]
+    def take_joined(self, names: Iterable[str], rows: int, *rest: int) -> StoredTensor:
+        """Take several tensors of one shape, as one that has the rows of all."""
+        parts = [self.take(name, rows, *rest) for name in names]
         first = parts[0]
         if odd := next((part for part in parts if part.type != first.type), None):
             raise ModelError(f"{self.model}: {odd.name} differs in type from {first.name}")
         read = in_pieces(rows * first.row_bytes, lambda part, at, n: parts[part].read(at, n))
-        return replace(first, shape=(3 * rows, *rest), read=read)
+        return replace(first, shape=(len(parts) * rows, *rest), read=read)
 
     def put(self, name: str, tensor: StoredTensor) -> None:
-        self.tensors[self.prefix + name] = replace(tensor, name=self.prefix + name)
+        name = self.stored_name(name)
+        self.tensors[name] = replace(tensor, name=name)
 
 
 def flattened(tensor: StoredTensor) -> StoredTensor:

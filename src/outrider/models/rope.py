@@ -69,6 +69,12 @@ class RopeConfig:
         """The longest sequence that gets LongRoPE's short factors, or 0 under other scalings."""
         return self._original if self._is_long_rope else 0
 
+    @property
+    def score_gain(self) -> float:
+        """What MLA multiplies its scores by, since YaRN's amplitude reaches only a part of them."""
+        is_scaled, share = self.scaling.rope_type != "default", self.scaling.mscale_all_dim or 0
+        return (1 + self._yarn_growth * share) ** 2 if is_scaled else 1
+
     @cached_property
     def for_ops(self) -> Rope:
         """The frequencies, computed in float32 as they were in training."""
@@ -100,6 +106,10 @@ class RopeConfig:
     def _factor(self) -> float:
         return self.scaling.factor or self.context / self._original
 
+    @property
+    def _yarn_growth(self) -> float:
+        return 0.1 * math.log(max(self._factor, 1))
+
     def _share_kept(self, frequencies: FloatArray) -> FloatArray:
         """Return 1 for a pair that keeps its frequency, 0 for one that is scaled, or a blend."""
         scaling, pairs = self.scaling, np.arange(len(frequencies))
@@ -122,7 +132,7 @@ class RopeConfig:
         return self.size / 2 * math.log(self._original / (2 * math.pi * times), self.theta)
 
     def _yarn_amplitude(self) -> float:
-        growth, scaling = 0.1 * math.log(max(self._factor, 1)), self.scaling
+        growth, scaling = self._yarn_growth, self.scaling
         if scaling.mscale and scaling.mscale_all_dim:
             return (1 + growth * scaling.mscale) / (1 + growth * scaling.mscale_all_dim)
         return 1 + growth

@@ -7,11 +7,10 @@ from unittest import mock
 
 import torch
 import transformers
-from safetensors.torch import load_file
 from transformers.models.glm5_next import modeling_glm5_next as modeling
 
 from tests.support import checkpoints
-from tests.support.modern.qwen_hybrid import replace_tensors
+from tests.support.modern import latent_gguf
 
 KDA, MLA = "linear_attention", "indexed_attention"
 # Four ranks can share out the heads, and the widths hold whole blocks of quantized weights.
@@ -46,12 +45,6 @@ VISION = {
     "projection_intermediate_size": 8,
     "patch_size": 2,
 }
-PUBLISHED_KDA_KEYS = {
-    "linear_num_heads": "num_heads",
-    "linear_head_dim": "head_dim",
-    "linear_conv_kernel_dim": "short_conv_kernel_size",
-    "linear_lower_bound": "gate_lower_bound",
-}
 # Each weight's mean and deviation. As transformers makes them, many are all zeros or all ones.
 SPECIAL_WEIGHTS = {
     "A_log": (0, 0.4),
@@ -68,7 +61,7 @@ SPECIAL_WEIGHTS = {
 
 @dataclass(frozen=True)
 class Case:
-    """With `is_published`, the config has the published keys, and there is an MTP layer."""
+    """With `is_published`, the config has the published keys."""
 
     fields: dict
     is_published: bool = False
@@ -91,6 +84,9 @@ class Case:
             _as_published(folder)
         return checkpoints.add_tokenizer(folder)
 
+    def write_gguf(self, *arguments, **options):
+        return latent_gguf.write_gguf(*arguments, **options)
+
     def oracle(self, folder, tokens):
         with torch.no_grad():
             return load(folder)(torch.tensor([tokens])).logits[0].numpy()
@@ -101,12 +97,13 @@ CASES = {
     "glm5_next, in odd sizes": Case(
         {
             "hidden_size": 72,
-            "num_hidden_layers": 2,
-            "layer_types": [MLA, KDA],
-            "mlp_layer_types": ["sparse", "dense"],
+            "num_hidden_layers": 3,
+            "layer_types": [MLA, MLA, KDA],
+            "indexer_types": ["full", "shared", "full"],
+            "mlp_layer_types": ["dense", "sparse", "sparse"],
             "num_attention_heads": 3,
             "num_key_value_heads": 3,
-            "linear_num_heads": 5,
+            "linear_num_heads": 3,
             "linear_head_dim": 12,
             "linear_conv_kernel_dim": 3,
             "q_lora_rank": 20,
@@ -138,10 +135,9 @@ def load(folder):
 def _as_published(folder):
     config = json.loads((folder / "config.json").read_text())
     text = config["text_config"]
-    text["linear_attn_config"] = {new: text.pop(old) for old, new in PUBLISHED_KDA_KEYS.items()}
+    renamed = latent_gguf.PUBLISHED_KDA_KEYS.items()
+    text["linear_attn_config"] = {new: text.pop(old) for old, new in renamed}
     kinds = text["layer_types"]
     text["layer_types"] = ["deepseek_sparse_attention" if each == MLA else each for each in kinds]
     text["num_nextn_predict_layers"] = 1
     (folder / "config.json").write_text(json.dumps(config))
-    mtp = {f"model.language_model.layers.{len(kinds)}.eh_proj.weight": torch.ones(32, 64)}
-    replace_tensors(folder, load_file(folder / "model.safetensors") | mtp)

@@ -14,14 +14,16 @@ class KimiDeltaAttention:
     head_size: int
     conv_length: int
     lower_bound: float
+    fused: bool = True  # If false, the queries, keys and values have a matrix each, of any type.
 
     def forward(
         self, ops: Ops[Tensor], layer: Layer, x: Tensor, residual: Tensor | None = None
     ) -> Tensor:
         hidden, size, inner = layer.hidden_size, self.head_size, self.heads * self.head_size
-        qkv, writing, forgetting, gate = ops.linears(
+        modules = ["ssm_qkv"] if self.fused else ["attn_q", "attn_k", "attn_v"]
+        *parts, writing, forgetting, gate = ops.linears(
             x,
-            layer.matrix("ssm_qkv", 3 * inner, hidden),
+            *(layer.matrix(module, 3 * inner // len(modules), hidden) for module in modules),
             layer.matrix("ssm_beta", self.heads, hidden),
             layer.sensitive_matrix("ssm_f_a", size, hidden),
             layer.sensitive_matrix("ssm_g_a", size, hidden),
@@ -40,6 +42,7 @@ class KimiDeltaAttention:
             forgetting_bias=layer.vector("ssm_dt.bias", inner),
             lower_bound=self.lower_bound,
         )
+        qkv = parts[0] if self.fused else ops.concat(*parts)
         x = ops.gated_delta_rule(qkv, forgetting, writing, rule)
         x = ops.norm_heads(x, layer.vector("ssm_norm.weight", size), layer.norm.epsilon)
         x = ops.activate(gate, "sigmoid", times=x)

@@ -8,6 +8,7 @@ from pydantic import Field
 from outrider.models.attention.gqa import GroupedQueryAttention
 from outrider.models.families.base import Count, CountOrZero, Epsilon, Size
 from outrider.models.families.llama import LlamaLike
+from outrider.models.ffn.moe import Moe
 from outrider.models.layer import Sublayer
 from outrider.models.ops import Routing
 from outrider.models.rope import Context, Scale, Share
@@ -34,8 +35,8 @@ class Glm4Moe(LlamaLike):
     num_experts_per_tok: Count = 8
     moe_intermediate_size: Size = 1408
     n_shared_experts: CountOrZero = 1
-    n_group: Count = 1
-    topk_group: Count = 1
+    n_group: Count | None = 1
+    topk_group: Count | None = 1
     norm_topk_prob: bool = True
     routed_scaling_factor: Scale = 1.0
     first_k_dense_replace: CountOrZero = 1
@@ -51,17 +52,22 @@ class Glm4Moe(LlamaLike):
     def ffn(self, number: int) -> Sublayer:
         if self.is_dense(number):
             return self.mlp()
-        routing = Routing(
+        return self.moe(self.routing(), self.moe_intermediate_size)
+
+    def routing(self) -> Routing:
+        return Routing(
             experts=self.num_local_experts,
             chosen=self.num_experts_per_tok,
             scoring="sigmoid",
             normalized=self.norm_topk_prob,
             scale=self.routed_scaling_factor,
-            groups=self.n_group,
-            chosen_groups=self.topk_group,
+            groups=self.n_group or 1,
+            chosen_groups=self.topk_group or 1,
         )
-        moe = self.moe(routing, self.moe_intermediate_size)
-        return replace(moe, shared_size=self.n_shared_experts * moe.inner_size, routing_bias=True)
+
+    def moe(self, routing: Routing, inner_size: int) -> Moe:
+        shared_size = self.n_shared_experts * inner_size
+        return replace(super().moe(routing, inner_size), shared_size=shared_size, routing_bias=True)
 
     @property
     def mtp_layers(self) -> int:

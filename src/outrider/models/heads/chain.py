@@ -8,19 +8,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal
+from typing import Final, Literal
 
-from outrider.models.heads.parts import HeadBase, HeadLayer
-from outrider.models.layer import matrix_of
+from outrider.models.heads.parts import HeadBase, HeadLayer, LatentHeadLayer
+from outrider.models.layer import Layer, matrix_of
 from outrider.models.ops import HiddenStateCache, Ops, Tensor
 
 # Position 0 has no state before it, so its row is never attended to.
-FIRST_POSITION = 1
+FIRST_POSITION: Final = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class ChainHead(HeadBase, ABC):
-    layers: tuple[HeadLayer, ...]
+    layers: tuple[HeadLayer | LatentHeadLayer, ...]
     output_norm: str
     feeds_normed: bool  # The next draft token gets the hidden state from after the output norm.
 
@@ -91,5 +91,5 @@ class Mtp(ChainHead):
         return x, layer.normed(ops, x, "attn_norm")
 
 
-def _through(ops: Ops[Tensor], layer: HeadLayer, x: Tensor, inputs: Tensor) -> Tensor:
+def _through(ops: Ops[Tensor], layer: Layer, x: Tensor, inputs: Tensor) -> Tensor:
     return layer.add_ffn(ops, layer.attention.forward(ops, layer, inputs, residual=x))

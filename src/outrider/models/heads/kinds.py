@@ -81,5 +81,5 @@ def target_named_by(checkpoint: Checkpoint) -> str | None:
 def _refuse(name: str, kind: str) -> NoReturn:
     raise ModelError(
         f"{name} is a draft head of the kind {kind}; supported are EAGLE-3, DFlash, DFlash2, "
-        "DSpark, Gemma 4's assistants, and the MTP layers inside GLM-4-MoE and Qwen3.5"
+        "DSpark, Gemma 4's assistants, and the MTP layers inside a model's own files"
     )

@@ -3,14 +3,16 @@
 from dataclasses import replace
 
 from outrider.api.errors import ModelError
+from outrider.models.attention.mla import MultiHeadLatentAttention
 from outrider.models.binding import Naming, bind
 from outrider.models.families.base import Family
 from outrider.models.heads.chain import FIRST_POSITION, Mtp
 from outrider.models.heads.fit import HeadRequirements, HeadTarget, require_fit
 from outrider.models.heads.model import HeadModel
-from outrider.models.heads.parts import HeadLayer
+from outrider.models.heads.parts import HeadLayer, LatentHeadLayer
 from outrider.models.heads.readout import Readout
 from outrider.models.inventory import Inventory
+from outrider.models.layer import Layer
 from outrider.models.ops import FINAL_STATE
 from outrider.models.registry import read_family
 from outrider.weights.checkpoint import Checkpoint
@@ -44,7 +46,7 @@ def has_mtp(checkpoint: Checkpoint) -> bool:
     """Look for an MTP layer's tensors, since a config may announce layers that were not saved."""
     _, family = read_family(checkpoint)
     _, _, own = _first_mtp_layer(family, checkpoint)
-    return family.drafts_with_mtp and bool(own.tensors)
+    return bool(own.tensors)
 
 
 def build_mtp(checkpoint: Checkpoint, host: HeadTarget) -> HeadModel:
@@ -53,12 +55,10 @@ def build_mtp(checkpoint: Checkpoint, host: HeadTarget) -> HeadModel:
     number, naming, own = _first_mtp_layer(family, checkpoint)
     if not own.tensors:
         raise ModelError(f"{checkpoint.name} has no MTP layer")
-    if not family.drafts_with_mtp:
-        raise ModelError(f"the MTP layer of {checkpoint.name} is of a kind that is not supported")
     target, width, count = host.decoder, family.hidden_size, family.num_hidden_layers
     needs = HeadRequirements(width, width, count, (), family.vocab_size)
     require_fit(checkpoint.name, needs, host)
-    layer = HeadLayer.of(replace(family.layer(count), number=number), first=FIRST_POSITION)
+    layer = _as_head_layer(replace(family.layer(count), number=number))
     head = Mtp(
         layers=(layer,),
         aux_layers=(FINAL_STATE,),
@@ -72,6 +72,13 @@ def build_mtp(checkpoint: Checkpoint, host: HeadTarget) -> HeadModel:
     tensors = bind(own, naming, Inventory.of_head(head).weights())
     readout = Readout(vocab_size=target.vocab_size, logit_count=target.vocab_size)
     return HeadModel("MTP", head, tensors, readout)
+
+
+def _as_head_layer(layer: Layer) -> HeadLayer | LatentHeadLayer:
+    if not isinstance(layer.attention, MultiHeadLatentAttention):
+        return HeadLayer.of(layer, first=FIRST_POSITION)
+    attention = replace(layer.attention, first=FIRST_POSITION, exact_key_matrices=False)
+    return LatentHeadLayer(**vars(replace(layer, attention=attention)))
 
 
 def _first_mtp_layer(family: Family, checkpoint: Checkpoint) -> tuple[int, Naming, Checkpoint]:

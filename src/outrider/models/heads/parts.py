@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from outrider.models.attention.gqa import GroupedQueryAttention
+from outrider.models.attention.mla import MultiHeadLatentAttention
 from outrider.models.layer import Layer
 from outrider.models.ops import AttentionSpec, Matrix, Ops, Tensor
 
@@ -46,6 +47,16 @@ class HeadLayer(Layer):
     def store_kv(self, ops: Ops[Tensor], x: Tensor) -> None:
         projected = self.attention.project(ops, self, x, "k", "v")
         ops.store(projected["k"], projected["v"], self.attention.attention_spec(self))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentHeadLayer(Layer):
+    """A head's layer with MLA. Its number follows its target's layers, whose pages it shares."""
+
+    attention: MultiHeadLatentAttention
+
+    def store_kv(self, ops: Ops[Tensor], x: Tensor) -> None:
+        self.attention.store(ops, self, x)
 
 
 @dataclass(frozen=True, kw_only=True)
