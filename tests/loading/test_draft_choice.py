@@ -9,7 +9,6 @@ from outrider.api.config import Config
 from outrider.loading import draft_choice, plan
 from outrider.loading.plan import footprint_of, plan_load
 from tests.support.fake_hub import REPOSITORY
-from tests.support.modern import glm5_next
 from tests.support.running import essence
 
 PROMPT = "the rider rides ahead of the herd and the rider rides"
@@ -129,10 +128,3 @@ def test_the_reply_is_the_same_when_the_draft_fails(target, own_copy, make_known
     make_known(own_copy)
     with LLM(target, speculation="fixed") as fast, LLM(target, speculation="off") as plain:
         assert essence(fast.generate(PROMPT, GREEDY)) == essence(plain.generate(PROMPT, GREEDY))
-
-
-@pytest.mark.parametrize("setting", ["draft", "draft_kind"])
-def test_an_mtp_layer_that_cannot_run_is_not_called_missing(tmp_path, setting):
-    folder = glm5_next.CASES["glm5_next"].write(tmp_path)
-    with pytest.raises(ModelError, match=r"MTP layer of .* not supported"):
-        planned(folder, **{setting: "mtp"})

@@ -28,6 +28,8 @@ TAGS = (
 )
 # GLM ends its turn by beginning the next: a tool's result, or the user's message.
 _GLM_TOKEN, _GLM_TURNS = "[gMASK]", ("<|observation|>", "<|user|>")
+# Kimi's configs name [EOS], which ends a document and not a turn.
+_KIMI_TOKEN, _KIMI_TURN_END = "<|im_middle|>", "<|im_end|>"
 
 # Gemma 4's control tokens.
 THOUGHT_OPEN, THOUGHT_CLOSE, QUOTE = "<|channel>", "<channel|>", '<|"|>'
@@ -71,4 +73,6 @@ def with_turn_ends(listed: Collection[int], added: Mapping[str, int]) -> frozens
         ends |= {added[RESULT_OPEN], added[TURN_CLOSE]}
     if _GLM_TOKEN in added:
         ends |= {added[name] for name in _GLM_TURNS if name in added}
+    if _KIMI_TOKEN in added and _KIMI_TURN_END in added:
+        ends.add(added[_KIMI_TURN_END])
     return frozenset(ends)

@@ -18,7 +18,7 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 SENTENCEPIECE_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE writes printable bytes as themselves, and the others as characters from U+0100 on.
-_BYTE_BY_CHARACTER = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], start=0x100))
+BYTE_BY_CHARACTER = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], start=0x100))
 # No vocabulary merges this with what follows, so it can absorb a tokenizer's prefix space.
 _SEPARATOR = "\x02"
 
@@ -225,7 +225,7 @@ def _piece_decoder(backend: tokenizers.Tokenizer) -> Callable[[str], bytes]:
 
 def _decode_byte_level(text: str) -> bytes:
     try:
-        return text.translate(_BYTE_BY_CHARACTER).encode("latin-1")
+        return text.translate(BYTE_BY_CHARACTER).encode("latin-1")
     except UnicodeEncodeError:
         return text.encode()
 

@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 
 from tests.support import gguf_files
-from tests.support.modern import qwen_hybrid
+from tests.support.modern import latent_gguf, qwen_hybrid
 
 NAMES = {
     "fc.weight": "fc.weight",
@@ -75,8 +75,12 @@ def write_mtp_alone(path, head):
 
 
 def _write_model(path, folder, **options):
-    is_hybrid = transformers.AutoConfig.from_pretrained(folder).model_type.startswith("qwen3_5")
-    write = qwen_hybrid.write_gguf if is_hybrid else gguf_files.write_gguf
+    config = transformers.AutoConfig.from_pretrained(folder)
+    if hasattr(config.get_text_config(), "kv_lora_rank"):
+        write = latent_gguf.write_gguf
+    else:
+        is_hybrid = config.model_type.startswith("qwen3_5")
+        write = qwen_hybrid.write_gguf if is_hybrid else gguf_files.write_gguf
     return write(path, folder, lambda name: Type.F32, **options)
 
 

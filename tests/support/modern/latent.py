@@ -99,11 +99,11 @@ def load(folder):
         return glm5_next.load(folder)
     whole = transformers.AutoModelForImageTextToText if kind == "kimi_k25" else None
     model = (whole or transformers.AutoModelForCausalLM).from_pretrained(folder, dtype=torch.float32)
-    return with_stable_ties(model, model)
+    return with_stable_ties(model)
 
 
-def with_stable_ties(module, model):
-    modeling = import_module(type(model).__module__)
+def with_stable_ties(module):
+    modeling = import_module(type(module).__module__)
     if select := getattr(modeling, "select_topk_indices", None):
         stable = partial(select, deterministic=True)
         module.forward = mock.patch.object(modeling, "select_topk_indices", stable)(module.forward)

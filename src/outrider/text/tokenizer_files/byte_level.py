@@ -26,7 +26,7 @@ class BpeConfig:
 
 _CONTRACTION = "'s|'t|'re|'ve|'m|'ll|'d"
 _LEAD, _SYMBOLS, _SPACES = r"[^\r\n\p{L}\p{N}]?", r" ?[^\s\p{L}\p{N}]+", r"\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_UPPER, _LOWER = r"\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}", r"\p{Ll}\p{Lm}\p{Lo}\p{M}"
 _DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
 _GPT2_WORDS = rf"{_CONTRACTION}| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|{_SPACES}"
 
@@ -36,10 +36,11 @@ def _words(number: str, letters: str = r"\p{L}") -> str:
     return rf"(?i:{_CONTRACTION})|{word}|{number}|{symbols}[\r\n]*|\s*[\r\n]+|{_SPACES}"
 
 
-def _words_by_case(number: str, ending: str = "") -> str:
+def _words_by_case(number: str, ending: str = "", only: str = "", slash: str = "/") -> str:
     """Return a regex for words, in which a capital after a small letter begins a new one."""
-    word = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return rf"{word}|{number}|{_SYMBOLS}[\r\n/]*|\s*[\r\n]+|{_SPACES}"
+    upper, lower = f"[{_UPPER}{only}]", f"[{_LOWER}{only}]"
+    word = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+    return rf"{word}|{number}|{_SYMBOLS}[\r\n{slash}]*|\s*[\r\n]+|{_SPACES}"
 
 
 GPT2 = BpeConfig([_GPT2_WORDS])
@@ -48,6 +49,11 @@ _STARCODER = BpeConfig([_DIGIT, _GPT2_WORDS])
 _GPT4 = BpeConfig([_words(_THREE_DIGITS)])
 _LLAMA3 = replace(_GPT4, ignore_merges=True, add_bos=True)
 _TEKKEN = BpeConfig([_words_by_case(_DIGIT)], ignore_merges=True, add_bos=True)
+_ENDING = f"(?i:{_CONTRACTION})?"
+KIMI = BpeConfig(
+    [r"\p{Han}+|" + _words_by_case(_THREE_DIGITS, _ENDING, only=r"&&[^\p{Han}]", slash="")],
+    ignore_merges=True,
+)
 _DEEPSEEK_SCRIPTS = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 _NO_LETTERS_TO_DEEPSEEK = (
     r"\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2d\ua790-\ua7ff\uab30-\uab6f"
@@ -61,9 +67,10 @@ PRE_TOKENIZERS = {
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), QWEN2),
     **dict.fromkeys(("dbrx", "smaug-bpe", "chatglm-bpe"), _GPT4),
     **dict.fromkeys(("tekken", "pixtral"), _TEKKEN),
+    **dict.fromkeys(("glm4", "glm5"), replace(_GPT4, ignore_merges=True)),
     "qwen35": BpeConfig([_words(_DIGIT, letters=r"\p{L}\p{M}")], nfc=True),
-    "glm4": replace(_GPT4, ignore_merges=True),
-    "gpt-4o": BpeConfig([_words_by_case(_THREE_DIGITS, f"(?i:{_CONTRACTION})?")]),
+    "gpt-4o": BpeConfig([_words_by_case(_THREE_DIGITS, _ENDING)]),
+    "kimi-k2": KIMI,
     "deepseek-coder": BpeConfig([r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_SCRIPTS, _DIGIT]),
     "deepseek-llm": BpeConfig(
         [
@@ -73,6 +80,14 @@ PRE_TOKENIZERS = {
             r"\s+$",
             _DEEPSEEK_SCRIPTS,
             _DIGIT,
+        ]
+    ),
+    "deepseek-v3": BpeConfig(
+        [
+            _THREE_DIGITS,
+            "[\u4e00-\u9fa5\u3040-\u30ff]+",
+            r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+            rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|\s*[\r\n]+|{_SPACES}",
         ]
     ),
 }

@@ -10,8 +10,9 @@ from tokenizers import AddedToken
 from outrider.api.errors import ModelError, first_line
 from outrider.system.files import read_model_json, read_text
 from outrider.text.tokenizer import Tokenizer, set_bos_and_eos
-from outrider.text.tokenizer_files.byte_level import GPT2, QWEN2, byte_level_backend
+from outrider.text.tokenizer_files.byte_level import GPT2, KIMI, QWEN2, byte_level_backend
 from outrider.text.tokenizer_files.encoder_tokenizers import set_pair_template, wordpiece_backend
+from outrider.text.tokenizer_files.tiktoken_file import merges_by_rank, read_ranks
 
 # The oldest folders name neither their tokenizer's class nor its tokens.
 _CLASS_OF_MODEL = {
@@ -23,6 +24,7 @@ _IMPLIED_NAMES = {
     "GPT2Tokenizer": ("bos_token", "eos_token", "unk_token"),
     "Qwen2Tokenizer": ("eos_token", "unk_token", "pad_token"),
 }
+_KIMI_RESERVED_TOKENS = 256
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _PRE_TOKENIZER_BY_CLASS = {"GPT2Tokenizer": GPT2, "Qwen2Tokenizer": QWEN2}
 _TEMPLATE_FILES = {
@@ -57,6 +59,8 @@ def _load_backend(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenize
         return _from_vocab_and_merges(folder, settings)
     if (folder / "vocab.txt").is_file() and settings["tokenizer_class"] == "BertTokenizer":
         return _from_wordpiece_list(folder, settings)
+    if (folder / "tiktoken.model").is_file():
+        return _from_tiktoken(folder, settings)
     if (folder / "tokenizer.model").is_file():
         raise ModelError(
             f"{folder} has tokenizer.model but no tokenizer.json: load the tokenizer with "
@@ -104,6 +108,28 @@ def _from_vocab_and_merges(folder: Path, settings: dict[str, Any]) -> tokenizers
         return backend.token_to_id(text) if settings.get(f"add_{name}") else None
 
     set_bos_and_eos(backend, token_to_add("bos_token"), token_to_add("eos_token"))
+    return backend
+
+
+def _from_tiktoken(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
+    """Load Kimi's tiktoken.model. Its pre-tokenizer is in code, so another model's is unknown."""
+    if (kind := settings["tokenizer_class"]) != "TikTokenTokenizer":
+        raise ModelError(
+            f"{folder} has no tokenizer.json, and tiktoken.model is read only for Kimi's "
+            f"tokenizer_class, TikTokenTokenizer, not {kind or 'an unnamed one'}"
+        )
+    ranks = read_ranks(folder / "tiktoken.model")
+    numbered = _numbered_tokens(folder, settings, _special_tokens(settings))
+    reserved = range(len(ranks), len(ranks) + _KIMI_RESERVED_TOKENS)
+    if stray := [index for index in numbered if index not in reserved]:
+        raise ModelError(
+            f"{folder}: tiktoken.model has {len(ranks):,} tokens, "
+            f"so tokenizer_config.json cannot add one with the id {stray[0]}"
+        )
+    added = {i: AddedToken(f"<|reserved_token_{i}|>", special=True) for i in reserved} | numbered
+    vocabulary = ranks | {token.content: index for index, token in added.items()}
+    backend = byte_level_backend(vocabulary, merges_by_rank(ranks), KIMI)
+    backend.add_tokens(list(added.values()))
     return backend
 
 

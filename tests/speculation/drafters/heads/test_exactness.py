@@ -41,6 +41,7 @@ GREEDY = SamplingParams(max_tokens=45, temperature=0, logprobs=2, ignore_eos=Tru
 SAMPLED = replace(GREEDY, temperature=0.8, seed=5, top_p=0.9, frequency_penalty=0.3)
 PROMPTS = [random_tokens(1), random_tokens(9, seed=1) * 3, random_tokens(70, seed=2)]
 CPU_HEADS = ["dflash", "dflash2", "dspark", "eagle3", "mtp", "qwen3.5 mtp", "dflash2 for glm5_next"]
+CPU_HEADS += ["glm5_next mtp"]
 # Between them the first two use every op, and CPU tensors are slow.
 TORCH_HEADS = ["dflash2", "eagle3", *(("dflash", "dspark", "mtp") if ON_GPU else ())]
 ON_TORCH = TORCH | ({"dtype": "bfloat16"} if ON_GPU else {})

@@ -79,7 +79,7 @@ def test_from_gguf(head_named, name, tmp_path):
     assert worst_error(head, logits_seen(twin)) < TOLERANCE
 
 
-@pytest.mark.parametrize("name", ["mtp", "qwen3.5 moe mtp"])
+@pytest.mark.parametrize("name", ["mtp", "qwen3.5 moe mtp", "glm5_next mtp"])
 def test_an_mtp_layer_in_a_file_of_its_own(head_named, name, tmp_path):
     head = head_named(name)
     alone = replace(head, path=gguf_twins.write_mtp_alone(tmp_path / "mtp.gguf", head))
