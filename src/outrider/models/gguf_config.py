@@ -60,7 +60,6 @@ _YARN_FIELDS = {
 _MOST_ROPE_FACTORS = 2048
 
 
-
 def config_of_gguf(checkpoint: Checkpoint) -> dict[str, Any]:
     own, tensors = unprefixed_metadata(checkpoint), checkpoint.tensors
     architecture = checkpoint.gguf_metadata.get("general.architecture")

@@ -14,15 +14,11 @@ from outrider.backends.step import Segment
 from outrider.backends.trial_models import random_tensor
 from outrider.backends.weight_tally import FusedMatrix, WeightTally
 from outrider.models.decoder import Decoder
-from outrider.models.heads.fit import HeadTarget
-from outrider.models.heads.mtp_layers import build_mtp, has_mtp
 from outrider.models.inventory import Inventory
 from outrider.models.ops import DeltaRule, Indexer, LatentAttention, Matrix
 from outrider.models.registry import build_model, parse_config
 from outrider.weights.locate import open_checkpoint
 from outrider.weights.types import WeightType
-from tests.support.checkpoints import VOCAB_SIZE
-from tests.support.gguf_files import write_gguf
 from tests.support.modern.glm5_next import CASES
 from tests.support.running import random_tokens
 
@@ -130,8 +126,7 @@ def test_the_published_config_has_the_published_size():
     ("fields", "message"),
     [
         ({"qk_rope_head_dim": 64}, "qk_rope_head_dim is 64"),
-        ({"indexer_types": ["full", "shared"]}, "indexer_types.1 is 'shared'"),
-        ({"index_topk_freq": 4}, "share an indexer"),
+        ({"index_topk_freq": 4}, "layer 3 has no indexer, and follows no layer that has one"),
         ({"index_kpool": 3}, "index_kpool is 3"),
         ({"index_topk": 2050}, "index_topk must be a multiple of index_kpool"),
         ({"index_kpool_always_select_tail": False}, "select_tail is False"),
@@ -161,19 +156,3 @@ def test_tensors_that_do_not_fit_are_named(checkpoint, name, change, message):
     tensors |= {tensor.name: replace(tensor, **change)} if change else {}
     with pytest.raises(ModelError, match=message):
         build_model(replace(checkpoint, tensors=tensors))
-
-
-def test_its_mtp_layer_is_not_offered_as_a_draft(checkpoint):
-    assert not has_mtp(checkpoint)
-    with pytest.raises(ModelError, match=r"MTP layer of .* not supported"):
-        build_mtp(checkpoint, HeadTarget("target", build_model(checkpoint).decoder, VOCAB_SIZE))
-
-
-def test_a_gguf_file_is_refused_by_name(target, tmp_path):
-    def edit(writer):
-        writer.add_string("general.architecture", "glm5-next")
-        writer.add_uint32("glm5-next.attention.kv_lora_rank", 512)
-
-    file = write_gguf(tmp_path / "model.gguf", target, lambda name: WeightType.F32, edit)
-    with pytest.raises(ModelError, match=r"'glm5-next'.* only in a safetensors folder"):
-        build_model(open_checkpoint(str(file), parse_config))

@@ -98,7 +98,9 @@ def load(folder):
     if kind == "glm5_next":
         return glm5_next.load(folder)
     whole = transformers.AutoModelForImageTextToText if kind == "kimi_k25" else None
-    model = (whole or transformers.AutoModelForCausalLM).from_pretrained(folder, dtype=torch.float32)
+    model = (whole or transformers.AutoModelForCausalLM).from_pretrained(
+        folder, dtype=torch.float32
+    )
     return with_stable_ties(model)
 
 

@@ -137,7 +137,9 @@ def _converted(stored, config, old):
         if re.search("visual|vision|mm_projector", source):
             continue
         source = source.replace("language_model.", "").replace("correction_bias", "correction.bias")
-        parts = re.fullmatch(r"model\.layers\.(\d+)\.(?:self_attn\.)?(.*?)(\.weight|\.bias|)", source)
+        parts = re.fullmatch(
+            r"model\.layers\.(\d+)\.(?:self_attn\.)?(.*?)(\.weight|\.bias|)", source
+        )
         layer, module, kind = parts.groups() if parts else ("", "", "")
         if module == "kv_b_proj" and not old:
             heads = values.reshape(config["num_attention_heads"], -1, values.shape[1])

@@ -50,6 +50,8 @@ def ends(tokenizer):
         ("qwen2", "We|'LL| getURL| |1|2|3|4|:/Ċ|/"),
         ("tekken", "We|'LL| get|URL| |1|2|3|4|:/Ċ/"),
         ("gpt-4o", "We'LL| get|URL| |123|4|:/Ċ/"),
+        ("kimi-k2", "We'LL| get|URL| |123|4|:/Ċ|/"),
+        ("deepseek-v3", "We|'LL| getURL| |123|4|:/Ċ|/"),
         ("deepseek-coder", "We|'|LL| getURL| |1|2|3|4|:/|Ċ|/"),
     ],
 )

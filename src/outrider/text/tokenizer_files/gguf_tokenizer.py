@@ -219,7 +219,9 @@ def _byte_level(
     if pre not in PRE_TOKENIZERS:
         raise ModelError(f"its pre-tokenizer is {pre!r}; supported are {', '.join(PRE_TOKENIZERS)}")
     config, merges = PRE_TOKENIZERS[pre], fields.get("merges", [])
-    if pre == "kimi-k2" and not merges:  # Early files have only tiktoken's ranks, which are the ids.
+    if (
+        pre == "kimi-k2" and not merges
+    ):  # Early files have only tiktoken's ranks, which are the ids.
         merges = merges_by_rank({t: i for t, i in vocabulary.items() if t not in added_texts})
     config = replace(config, nfc=fields.get("normalizer.nfc", config.nfc))
     backend = byte_level_backend(vocabulary, merges, config)

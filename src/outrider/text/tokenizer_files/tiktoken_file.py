@@ -1,4 +1,4 @@
-"""Reads tiktoken.model, in which Kimi publishes its tokens: one to a line, in base64 with a rank."""
+"""Reads Kimi's tiktoken.model, in which each line has a token in base64, and its rank."""
 
 from base64 import b64decode
 from collections.abc import Mapping

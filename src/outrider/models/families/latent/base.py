@@ -11,7 +11,7 @@ from pydantic import Field
 
 from outrider.models.attention.mla import MultiHeadLatentAttention
 from outrider.models.config import ModelConfig
-from outrider.models.families.base import Count
+from outrider.models.families.base import Count, Family
 from outrider.models.families.glm import Glm4Moe
 from outrider.models.families.latent import tensors
 from outrider.models.layer import Layer, NormConfig, Sublayer
@@ -58,7 +58,7 @@ class LatentFamily(Glm4Moe):
             for part in ("key", "value")
         )
         rotated = metadata.get("rope.dimension_count")
-        has_sizes = isinstance(key_size, int) and isinstance(rotated, int)
+        plain = key_size - rotated if type(key_size) is int and type(rotated) is int else None
         has_bias = any(".exp_probs_b." in name for name in checkpoint.tensors)
         gating: Any = metadata.get("expert_gating_func")
         scoring = next((name for id_, name in _SCORING.items() if id_ == gating), gating)
@@ -66,7 +66,7 @@ class LatentFamily(Glm4Moe):
             "num_key_value_heads": None,
             "rotary_dim": None,
             "q_lora_rank": metadata.get("attention.q_lora_rank") or None,
-            "qk_nope_head_dim": key_size - rotated if has_sizes else None,
+            "qk_nope_head_dim": plain,
             "qk_rope_head_dim": rotated,
             "v_head_dim": value_size,
             "scoring_func": scoring or ("sigmoid" if has_bias else "softmax"),
@@ -141,7 +141,7 @@ class LatentFamily(Glm4Moe):
         return self._row_orders.get(tensors.own_name(module))
 
     def adapted(self, checkpoint: Checkpoint) -> Checkpoint:
-        stored = dict(super().adapted(checkpoint).tensors)
+        stored = dict(Family.adapted(self, checkpoint).tensors)  # Llama's needs a RoPE.
         for number, module in tensors.attention_modules(checkpoint, stored):
             if number < self.num_hidden_layers + self.mtp_layers:
                 self.adapt_layer(number, module)

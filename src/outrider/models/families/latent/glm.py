@@ -42,7 +42,7 @@ class GlmMoeDsa(SparseLatentFamily):
 
     @classmethod
     def gguf_fields(cls, metadata: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
-        """Early files of GLM-5.2 do not say which layers share, so llama.cpp goes by the context."""
+        """Early files of GLM-5.2 do not say which layers share, so their context decides."""
         fields = super().gguf_fields(metadata, checkpoint)
         match metadata:
             case {"context_length": int(context)} if context >= _CONTEXT_FROM_5_2_ON:
