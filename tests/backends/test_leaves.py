@@ -20,6 +20,7 @@ from tests.support.running import INSTRUCTION_SETS, ON_GPU, TORCH_DEVICE
 
 @dataclass(frozen=True)
 class EveryKindOfSlot:
+    has_latents: bool = True
     vocab_size, max_positions = 32, 72
 
     def forward(self, ops):
@@ -30,15 +31,10 @@ class EveryKindOfSlot:
         )
         layers = full, replace(full, layer=1, window=7, windowed=True)
         parts = [ops.attend(queries, keys, values, layer) for layer in layers]
-        latent = LatentAttention(layer=2, heads=1, latent_size=80, scale=0.1, key_size=80)
-        turned = [ops.rotate(x, full.rope, 80) for x in (queries, keys)]
-        parts.append(ops.attend_latent(queries, values, None, latent, *turned))
+        if self.has_latents:
+            latent = LatentAttention(layer=2, heads=1, latent_size=80, scale=0.1, key_size=80)
+            parts.append(ops.attend_latent(queries, values, None, latent, queries, keys))
         return ops.output_rows(ops.concat(*parts, ops.load_hidden(HiddenStateCache("h", 32))))
-
-
-@pytest.fixture(scope="module")
-def trial():
-    return Trial.of(EveryKindOfSlot(), WeightType.F32)
 
 
 @pytest.fixture(
@@ -52,8 +48,19 @@ def trial():
         ),
     ]
 )
-def runner(request, trial):
-    name, int8 = request.param, "int8" in request.param
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def trial(name):
+    """Latents are never kept in 8 bits."""
+    return Trial.of(EveryKindOfSlot(has_latents="int8" not in name), WeightType.F32)
+
+
+@pytest.fixture
+def runner(request, name, trial):
+    int8 = "int8" in name
     if name == "reference":
         return reference_of(trial)
     if not name.startswith(("by_row", "triton")):

@@ -6,10 +6,6 @@ short text never waits for a long one. Within a lane, the requests take turns, o
 
 import contextlib
 import copy
-import logging
-import os
-import sys
-import threading
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -17,15 +13,11 @@ from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from outrider.api.errors import EngineClosedError, EngineError, first_line, starting_threads
+from outrider.api.errors import EngineError
 from outrider.backends.pooling import Lane, PoolingInput, PoolingJob
+from outrider.engine.thread import ModelThread
 from outrider.system.arrays import FloatArray
 from outrider.system.turns import Turns
-
-logger = logging.getLogger(__name__)
-
-# The loop needs the GIL back after each pass, which may take only a millisecond.
-_SWITCH_INTERVAL_SECONDS = 0.0005
 
 
 @dataclass(eq=False)
@@ -79,7 +71,7 @@ class _LaneQueue:
         self.batch, self.job = [], None
 
 
-class PoolingLoop:
+class PoolingLoop(ModelThread):
     """Runs texts on `lanes`, which are in rising order of size, and applies `head` to each result.
 
     `texts` and `tokens` count what it has finished.
@@ -92,54 +84,30 @@ class PoolingLoop:
         self._queues = [_LaneQueue(lane) for lane in lanes]
         self._limits = [lane.tokens for lane in lanes]
         self._head: Callable[[FloatArray], FloatArray] | None = head
-        self._turns, self._process = turns, os.getpid()
-        self._end: EngineError | None = None
-        self._changed = threading.Condition()
-        sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_INTERVAL_SECONDS))
-        self._thread = threading.Thread(target=self._run, name="outrider-pooling", daemon=True)
-        with starting_threads():
-            self._thread.start()
-
-    @property
-    def alive(self) -> bool:
-        return self._end is None
+        self._turns = turns
+        super().__init__("outrider-pooling")
 
     def submit(self, texts: Sequence[PoolingInput]) -> Future[list[FloatArray]]:
         """Start one or more texts. Cancelling the future stops the work after the current pass."""
-        if os.getpid() != self._process:
-            raise EngineError("a model's threads do not survive a fork: load it in this process")
         request, by_lane = _Request(texts), [deque[int]() for _ in self._limits]
         for index, text in enumerate(texts):
             by_lane[bisect_left(self._limits, len(text.tokens))].append(index)
-        with self._changed:
-            if self._end:
-                raise copy.copy(self._end)
+        with self._submitting():
             for queue, indices in zip(self._queues, by_lane, strict=True):
                 if indices:
                     queue.waiting.append(_Waiting(request, indices))
-            self._changed.notify()
         return request.future
 
-    def close(self) -> None:
-        if os.getpid() != self._process:  # A fork has no thread, and its lock may be held.
-            return
-        self._stop(EngineClosedError("the model has been closed"))
-        if self._thread is not threading.current_thread():
-            self._thread.join()
+    def _work(self) -> None:
+        while self._wait_for_work():
+            for queue in self._queues:
+                self._step(queue)
 
-    def _run(self) -> None:
-        try:
-            while self._wait_for_work():
-                for queue in self._queues:
-                    self._step(queue)
-        except Exception as error:
-            logger.exception("The engine failed")
-            self._stop(EngineError(f"the engine failed: {first_line(error)}"))
-        assert self._end
+    def _fail_the_rest(self, reason: EngineError) -> None:
         for queue in self._queues:
             for request, _ in (*queue.batch, *queue.waiting):
                 with contextlib.suppress(InvalidStateError):
-                    request.future.set_exception(copy.copy(self._end))
+                    request.future.set_exception(copy.copy(reason))
         self._queues, self._head = [], None  # They hold the model's memory.
 
     def _wait_for_work(self) -> bool:
@@ -167,8 +135,3 @@ class PoolingLoop:
                 self.tokens += len(request.texts[index].tokens)
                 request.deliver(index, self._head(state))
             queue.end_batch()
-
-    def _stop(self, reason: EngineError) -> None:
-        with self._changed:
-            self._end = self._end or reason
-            self._changed.notify()

@@ -85,7 +85,7 @@ def runner_of(trial, device, floats=WeightType.F32, capacity=CAPACITY):
 def spoiled(runner):
     """With NaN wherever nothing has been stored, even in the spare pages."""
     for stored in (*runner._pages.of.values(), *runner._pages.state_checkpoints.values()):
-        stored.fill_(torch.nan)
+        stored.fill_(torch.nan if stored.is_floating_point() else -1)
     return runner
 
 

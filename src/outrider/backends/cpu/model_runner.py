@@ -8,12 +8,12 @@ from typing import NamedTuple, cast
 from outrider.backends.cpu.adapters import CpuAdapters
 from outrider.backends.cpu.batch_tables import CpuBatchTables
 from outrider.backends.cpu.draw import draw
+from outrider.backends.cpu.extra_recorder import ExtraRecorder
 from outrider.backends.cpu.kernels.catalogue import has_int8_kv
 from outrider.backends.cpu.kernels.kv_cache import kv_format
 from outrider.backends.cpu.packed_weights import PackedWeights
 from outrider.backends.cpu.slot_copier import SlotCopier
 from outrider.backends.cpu.state_memory import StateMemory
-from outrider.backends.cpu.stateful_recorder import StatefulRecorder
 from outrider.backends.cpu.tape import Tape
 from outrider.backends.host_sampling import sample_on_host
 from outrider.backends.model_runner import Capacity, ForwardPass, Slot
@@ -50,7 +50,7 @@ class CpuPass(ForwardPass):
         if head:  # whose own table may have less padding
             vocab_size = min(vocab_size, head.architecture.vocab_size)
         self._batch, tape = CpuBatchTables(capacity, vocab_size), Tape(pool.threads)
-        self._ops = ops = StatefulRecorder(tape, weights, self._batch, memory)
+        self._ops = ops = ExtraRecorder(tape, weights, self._batch, memory)
         if capacity.has_adapters:
             row_sets = self._batch.rows, self._batch.outputs
             ops.adapters = CpuAdapters(architecture, weights.plan, *row_sets)

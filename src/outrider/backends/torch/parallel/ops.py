@@ -196,8 +196,9 @@ class ShardOps:
         indexer: Indexer,
     ) -> Sharded:
         operands = queries, head_weights, keys, gates
-        queries, head_weights, keys, gates = (x and self._repeated(x) for x in operands)
-        return Sharded(self.ops.select_positions(queries, head_weights, keys, gates, indexer))
+        own_queries, weights, own_keys, own_gates = (x and self._repeated(x) for x in operands)
+        selection = self.ops.select_positions(own_queries, weights, own_keys, own_gates, indexer)
+        return Sharded(selection)
 
     def store_index_keys(self, keys: Sharded, gates: Sharded | None, indexer: Indexer) -> None:
         self.ops.store_index_keys(self._repeated(keys), gates and self._repeated(gates), indexer)
