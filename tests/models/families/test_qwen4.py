@@ -156,7 +156,7 @@ def test_ngram_tensors_that_do_not_fit_are_named(folder, name, change, message):
     ("key", "value", "message"),
     [
         ("ple.layers", [1, 2], "just one layer"),
-        ("ple.layers", [], "for which its config has no place"),
+        ("ple.layers", [], r"tensor blk\.1\.ple_"),
         ("ple.head_offsets", [0], "do not fit"),
         ("attention.compress_ratios", [4, 0, 8], r"indexer_compress_ratio is \[4, 0, 8\]"),
         ("attention.compress_ratios", [0, 0, 0], r"indexer_compress_ratio is \[0, 0, 0\]"),
