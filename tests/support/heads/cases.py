@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tests.support.families import rope
-from tests.support.heads import deepspec, dflash, eagle3, latent_mtp, mtp
+from tests.support.heads import deepspec, dflash, eagle3, latent_mtp, mtp, qwen4_mtp
 from tests.support.heads.parts import Head
 
 TARGET_LAYERS = 8
@@ -122,6 +122,8 @@ CASES = {
     "mtp without copies": Case(mtp.write, {"has_copies": False}, is_convertible=True),
     "qwen3.5 mtp": Case(mtp.write_qwen, {"case": "qwen3.5"}, is_convertible=True),
     "qwen3.5 moe mtp": Case(mtp.write_qwen, {"case": "qwen3.5 moe"}, is_convertible=True),
+    "qwen3_next mtp": Case(mtp.write_qwen, {"case": "qwen3_next"}, is_convertible=True),
+    "qwen4_exp mtp": Case(qwen4_mtp.write, {}, is_convertible=True),
     **{
         f"{case} mtp": Case(latent_mtp.write, {"case": case}, is_convertible=True)
         for case in ("deepseek_v3", "glm_moe_dsa", "glm5_next")

@@ -1,5 +1,7 @@
 """DFlash, DFlash2 and DSpark heads, in their authors' layout and in that of speculators."""
 
+import re
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,6 +11,10 @@ from tests.support.checkpoints import edit_json
 from tests.support.heads import parts
 from tests.support.heads.references import CandidateSelector, dflash
 from tests.support.modern import glm5_next
+from tests.weights.nvfp4_files import write_nvfp4
+
+# The routed experts and the dense MLPs.
+_PUBLISHED_IN_NVFP4 = re.compile(r"layers\.\d+\.mlp\.(experts\.\d+\.)?(gate|up|down)_proj$")
 
 
 def write_original(folder, target_folder, *, settings, num_hidden_layers=2, **fields):
@@ -33,10 +39,13 @@ def write_original(folder, target_folder, *, settings, num_hidden_layers=2, **fi
     return parts.Head(folder, target_folder, model.block_size - 1, oracle)
 
 
-def write_for_glm5_next(folder, _, **options):
+def write_for_glm5_next(folder, _, in_nvfp4=False, **options):
     """The head comes with a target of its own, which has several residual streams."""
     target = glm5_next.CASES["glm5_next"].write(folder / "target")
-    return write_original(folder / "head", target, **options)
+    head = write_original(folder / "head", target, **options)
+    if not in_nvfp4:
+        return head
+    return replace(head, target=write_nvfp4(target, folder / "nvfp4", _PUBLISHED_IN_NVFP4.search))
 
 
 def write_speculators(

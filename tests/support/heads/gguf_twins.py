@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 
 from tests.support import gguf_files
-from tests.support.modern import latent_gguf, qwen_hybrid
+from tests.support.modern import latent_gguf, qwen4, qwen_hybrid
 
 NAMES = {
     "fc.weight": "fc.weight",
@@ -78,8 +78,10 @@ def _write_model(path, folder, **options):
     config = transformers.AutoConfig.from_pretrained(folder)
     if hasattr(config.get_text_config(), "kv_lora_rank"):
         write = latent_gguf.write_gguf
+    elif config.model_type.startswith("qwen4"):
+        write = qwen4.write_gguf
     else:
-        is_hybrid = config.model_type.startswith("qwen3_5")
+        is_hybrid = config.model_type.startswith(("qwen3_5", "qwen3_next"))
         write = qwen_hybrid.write_gguf if is_hybrid else gguf_files.write_gguf
     return write(path, folder, lambda name: Type.F32, **options)
 

@@ -102,7 +102,8 @@ class QwenMtp(torch.nn.Module):
     def forward(self, embeddings, states, rotary):
         both = [self.pre_fc_norm_embedding(embeddings), self.pre_fc_norm_hidden(states)]
         x, count = self.fc(torch.cat(both, dim=-1)), states.shape[1]
-        rope = rotary(x, torch.arange(count).expand(3, 1, -1))
+        axes = (3, 1) if hasattr(rotary, "mrope_section") else (1,)
+        rope = rotary(x, torch.arange(count).expand(*axes, -1))
         mask = torch.full((1, 1, count, count), -torch.inf).triu(1)
         return self.norm(self.layers[0](x, position_embeddings=rope, attention_mask=mask))
 

@@ -18,7 +18,6 @@ from outrider.loading.pooling import plan_pooling, task_of
 from outrider.loading.resolve import MTP, ResolvedDraft, ResolvedHead, ResolvedModel, resolve_target
 from outrider.models.heads.block import BlockHead
 from outrider.models.inventory import Inventory
-from outrider.models.ops import FINAL_STATE
 from outrider.models.registry import Model
 from outrider.system.progress import format_bytes
 from outrider.text.vocabulary import vocabulary_difference
@@ -108,7 +107,7 @@ def _describe_head(draft: ResolvedHead) -> Lines:
         f"{draft.model.kind} head: {layers}, hidden size {head.hidden_size}, "
         f"vocabulary {head.output.outputs:,}, {drafts} draft token{'s' * (drafts > 1)} a pass",
     )
-    after = ", ".join("all" if layer == FINAL_STATE else str(layer) for layer in head.aux_layers)
+    after = ", ".join("all" if layer < 0 else str(layer) for layer in head.aux_layers)
     yield "Reads", f"the target's hidden states after {after} layers"
     yield "Runs as", f"{weights.type_names}, {format_bytes(draft.weight_bytes)}"
     if (missing := draft.plan.checkpoint.missing_bytes) and not built_in:

@@ -18,11 +18,12 @@ from outrider.models.heads.chain import ChainHead
 from outrider.models.heads.parts import HeadLayer
 from outrider.models.heads.readout import Readout
 from outrider.models.heads.self_taught import SelfTaughtHead
+from outrider.models.heads.stream_mtp import StreamMtp
 from outrider.models.ops import Matrix
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.tensor import StoredTensor
 
-AnyHead = Assistant | BlockHead | ChainHead | SelfTaughtHead
+AnyHead = Assistant | BlockHead | ChainHead | SelfTaughtHead | StreamMtp
 LayerList = Annotated[list[CountOrZero], Field(min_length=1, max_length=64)]
 
 # These differ from the decoder's names, so that a borrowed table is never taken for the head's own.

@@ -63,7 +63,7 @@ def kind_of(checkpoint: Checkpoint) -> HeadKind | None:
         if architecture == "dspark" or any("markov" in tensor for tensor in tensors):
             _refuse(name, "DSpark in a GGUF file")
         kind = "Gemma 4 assistant" if architecture in _ASSISTANTS else _KINDS.get(architecture)
-        if not kind and "blk.0.attn_norm.weight" not in tensors:
+        if not kind and not any(tensor.startswith("blk.0.") for tensor in tensors):
             return "MTP" if any(".nextn." in tensor for tensor in tensors) else None
     elif not (kind := kind_in_config(name, checkpoint.config)) and "fc.weight" in tensors:
         is_eagle3 = any(tensor.endswith(".hidden_norm.weight") for tensor in tensors)

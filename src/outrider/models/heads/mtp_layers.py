@@ -11,10 +11,12 @@ from outrider.models.heads.fit import HeadRequirements, HeadTarget, require_fit
 from outrider.models.heads.model import HeadModel
 from outrider.models.heads.parts import HeadLayer, LatentHeadLayer
 from outrider.models.heads.readout import Readout
+from outrider.models.heads.stream_mtp import build_stream_mtp
 from outrider.models.inventory import Inventory
 from outrider.models.layer import Layer
 from outrider.models.ops import FINAL_STATE
 from outrider.models.registry import read_family
+from outrider.models.streams import GatedStreamLayer
 from outrider.weights.checkpoint import Checkpoint
 
 _MTP_MODULES = {
@@ -58,9 +60,11 @@ def build_mtp(checkpoint: Checkpoint, host: HeadTarget) -> HeadModel:
     target, width, count = host.decoder, family.hidden_size, family.num_hidden_layers
     needs = HeadRequirements(width, width, count, (), family.vocab_size)
     require_fit(checkpoint.name, needs, host)
-    layer = _as_head_layer(replace(family.layer(count), number=number))
+    readout = Readout(vocab_size=target.vocab_size, logit_count=target.vocab_size)
+    if isinstance(layer := replace(family.layer(count), number=number), GatedStreamLayer):
+        return HeadModel("MTP", *build_stream_mtp(layer, target, own, naming), readout)
     head = Mtp(
-        layers=(layer,),
+        layers=(_as_head_layer(layer),),
         aux_layers=(FINAL_STATE,),
         embedding=target.embedding,
         output=target.output,
@@ -70,7 +74,6 @@ def build_mtp(checkpoint: Checkpoint, host: HeadTarget) -> HeadModel:
         feeds_normed=True,
     )
     tensors = bind(own, naming, Inventory.of_head(head).weights())
-    readout = Readout(vocab_size=target.vocab_size, logit_count=target.vocab_size)
     return HeadModel("MTP", head, tensors, readout)
 
 

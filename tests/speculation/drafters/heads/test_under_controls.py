@@ -1,38 +1,38 @@
-"""A mixture of experts and a DFlash2 head, with all the planner's controls at once."""
+"""GLM-5.3-Flash in NVFP4 and a DFlash2 head, under all the adaptive overlay's variables."""
 
 import json
 
-from outrider import PlannerControls, SamplingParams
-from tests.support.checkpoints import write_folder
-from tests.support.families import GLM
+from outrider import SamplingParams
 from tests.support.heads.cases import CASES
 from tests.support.heads.coaching import coaching, texts_of
+from tests.support.modern import glm5_next
 from tests.support.running import essence, random_tokens, rows_counted, serving
+from tests.support.settings import ADAPTIVE_ENVIRONMENT, settings_of
 
 SCHEDULE = [[1, 1, 7], [2, 2, 5], [3, 3, 4], [4, 4, 3], [5, 5, 2], [6, 32, 7]]
 PARAMS = SamplingParams(max_tokens=60, temperature=0.7, seed=2, logprobs=1, ignore_eos=True)
 PROMPTS = [random_tokens(30 + 11 * i, seed=i) for i in range(3)]
-CHOSEN = GLM["num_experts_per_tok"]
+CHOSEN = glm5_next.SHAPE["num_experts_per_tok"]
 
 
 def test_cut_drafts_are_free_replies_are_exact_and_a_second_turn_is_warm(tmp_path):
-    target = write_folder(tmp_path / "glm", family="glm4_moe", **GLM | {"num_hidden_layers": 8})
-    head = CASES["dflash2"].write(tmp_path / "head", target)
+    head = CASES["dflash2 for glm5_next"].write(tmp_path, None, in_nvfp4=True)
+    target = head.target
     with serving(target, speculation="off", prefix_cache=False) as service:
         expected = service.complete(PROMPTS, PARAMS)
         second_turn = [*texts_of(PROMPTS, expected)[0], *random_tokens(9, seed=9)]
         expected += service.complete([second_turn], PARAMS)
 
     length_file, cut_file, log = (tmp_path / name for name in ("length", "cut", "log"))
-    controls = PlannerControls(
-        step_costs="2:29.7,3:33.1,4:36.5,5:39.8,6:43.1,7:46.0,8:48.9",
-        schedule=json.dumps(SCHEDULE),
-        min_survival=0.3,
-        explore_every=4,
-        length_file=length_file,
-        cut_file=cut_file,
-        log_file=log,
-    )
+    variables = ADAPTIVE_ENVIRONMENT | {
+        "DFLASH_MODEL": str(head.path),
+        "VLLM_ADAPTIVE_K_ONLINE": "0",  # Their table of costs then stands in for a clock.
+        "VLLM_ADAPTIVE_K_CONTROL": str(length_file),
+        "VLLM_DRAFT_TRUNC_CONTROL": str(cut_file),
+        "VLLM_DRAFT_TRUNC_LOG": str(log),
+    }
+    config = settings_of(f"{target} --quantization modelopt", in_image=True, **variables).config()
+    settings = {name: value for name, value in vars(config).items() if name != "model"}
 
     def run(service, prompts, length="auto", cut="auto"):
         """The replies, and each step after the prefill with its drafts."""
@@ -48,12 +48,13 @@ def test_cut_drafts_are_free_replies_are_exact_and_a_second_turn_is_warm(tmp_pat
         return list(map(essence, replies)), [(s, d) for s, d in steps if len(d) == s["requests"]]
 
     texts, expected = texts_of([*PROMPTS, second_turn], expected), list(map(essence, expected))
-    with coaching(head, texts, speculation="auto", lookup=True, controls=controls) as service:
+    with coaching(head, texts, **settings) as service:
+        assert "NVFP4" in service.model.plan.weights.type_names.upper()
         replies, adaptive = run(service, PROMPTS)
         assert replies == expected[:3]
         with rows_counted(service.model.worker) as rows:
             replies, forced = run(service, [second_turn], length="force 7")
-        assert (replies, rows[0]) == (expected[3:], 10)
+        assert (replies, rows[0]) == (expected[3:], 10)  # No cached block is dropped for the head.
         replies, all_cut = run(service, PROMPTS[1:2], length="force 7", cut="live 0")
         assert replies == expected[1:2]
 
