@@ -12,16 +12,17 @@ from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.memory import Pointer
 from outrider.jit.values import Value, constant, minimum
 
-_VECTORS = 2
+VECTORS = 2
+_MOST_POINTERS = 8
 
 
 def tile_heads(isa: InstructionSet) -> int:
-    return _VECTORS * isa.lanes
+    return VECTORS * isa.lanes
 
 
-def tile_height(isa: InstructionSet) -> int:
-    """Return how many sums of a tile's heads fit in the registers, as a power of two."""
-    return 1 << ((isa.sweep.accumulators // _VECTORS).bit_length() - 1)
+def tile_height(isa: InstructionSet, vectors: int = VECTORS) -> int:
+    """Return how many sums of this many vectors of heads fit the registers, as a power of two."""
+    return min(1 << ((isa.sweep.accumulators // vectors).bit_length() - 1), _MOST_POINTERS)
 
 
 def transpose_queries(
@@ -43,10 +44,13 @@ def add_products(
     vectors: Pointer,
     count: Value,
 ) -> list[Value]:
-    """Return each `totals[i] + sum(scalars[i][k * step] * vectors[k])`, for k < `count`."""
+    """Return each `totals[i] + sum(scalars[i][k * step] * vectors[k])`, for k < `count`.
+
+    The totals may have only a tile's first lanes.
+    """
     width, sums = tile_heads(isa), [Variable(total) for total in totals]
     for k in loop(count):
-        heads = (vectors + k * width).load(width)
+        heads = (vectors + k * width).load(totals[0].lanes)
         for total, scalar in zip(sums, scalars, strict=True):
             total.value = isa.multiply_add(heads, scalar[k * step], total.value)
     return [total.value for total in sums]

@@ -7,9 +7,11 @@ as it does for `attend`. Rows share no work, so a row's sums depend on its selec
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 from outrider.backends.cpu.kernels.attention import CHUNK, NO_PEAK, PEAK, SOFTMAX_HEADER, WEIGHT
 from outrider.backends.cpu.kernels.head_tiles import (
+    VECTORS,
     add_products,
     tile_heads,
     tile_height,
@@ -24,7 +26,7 @@ from outrider.backends.cpu.kernels.kv_cache import (
     hidden_slot,
 )
 from outrider.jit.emitter import F32, I32, I64
-from outrider.jit.flow import Variable, loop, out_of_line, when
+from outrider.jit.flow import Variable, loop, out_of_line, specialized, when
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.kernel import ByteRows, Float, FloatRows, Int, Ints, Task
 from outrider.jit.maths import exp
@@ -149,10 +151,14 @@ def attend_latent(
                     ahead = seen.stored_at(minimum(start + index + _LATENTS_AHEAD, count.value - 1))
                     _fetch(kv, pool, pages, width, own, ahead, space.latent(index))
                     _fetch(kv, key_pool, pages, key_width, own, ahead, space.latent(index) + width)
-                out_of_line(_score, space, length, scored_size, key_size, scale)
-                with when(seen.stored_at(start) < minimum(first_seen, words[POSITION])):
-                    space.scores(0).store(constant(-math.inf, F32, tile))
-                out_of_line(_weigh, space, length)
+                is_hidden = seen.stored_at(start) < minimum(first_seen, words[POSITION])
+                used = (minimum(heads - head, tile) + (isa.lanes - 1)) // isa.lanes
+                for vectors in specialized(used, VECTORS):
+                    sizes = length, scored_size, key_size
+                    out_of_line(partial(_score, vectors), space, *sizes, scale)
+                    with when(is_hidden):
+                        space.scores(0).store(constant(-math.inf, F32, tile))
+                    out_of_line(partial(_weigh, vectors), space, length)
 
             for lane in loop(minimum(heads - head, tile)):
                 softmax = out[row] + ((head + lane) * splits + split) * (SOFTMAX_HEADER + width)
@@ -187,11 +193,11 @@ def _begin(space: _LatentWorkspace) -> None:
 
 
 def _score(
-    space: _LatentWorkspace, length: Value, size: Value, key_size: Value, scale: Value
+    vectors: int, space: _LatentWorkspace, length: Value, size: Value, key_size: Value, scale: Value
 ) -> None:
     """Score a chunk. The last sweep may score stale latents too, which nothing reads."""
-    isa, height = space.isa, tile_height(space.isa)
-    zeros = [constant(0, F32, tile_heads(isa))] * height
+    isa, height = space.isa, tile_height(space.isa, vectors)
+    zeros = [constant(0, F32, vectors * isa.lanes)] * height
     for first in loop(length, step=height):
         latents = [space.latent(first + i) for i in range(height)]
         dots = add_products(isa, zeros, latents, 1, space.queries, size)
@@ -200,9 +206,9 @@ def _score(
             space.scores(first + i).store(dot * scale)
 
 
-def _weigh(space: _LatentWorkspace, length: Value) -> None:
+def _weigh(vectors: int, space: _LatentWorkspace, length: Value) -> None:
     """Add a scored chunk to the online softmax."""
-    isa, tile, height = space.isa, tile_heads(space.isa), tile_height(space.isa)
+    isa, tile, height = space.isa, vectors * space.isa.lanes, tile_height(space.isa, vectors)
     peak = Variable(old_peak := space.peaks.load(tile))
     for index in loop(length):
         peak.value = maximum(peak.value, space.scores(index).load(tile))
