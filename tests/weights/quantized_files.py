@@ -100,7 +100,7 @@ def awq(group):
 def gptq(bits, group, version="gptq"):
     def write(weight):
         codes, scales, zeros, floats = integers(weight, bits, group, torch.float16, False)
-        stored_zeros = (zeros - (version == "gptq")) % 2**bits
+        stored_zeros = (zeros - int(version == "gptq")) % 2**bits
         numbers = torch.arange(weight.shape[1]) // (group if group > 0 else weight.shape[1])
         parts = {"qweight": words(codes.T, bits, 0), "qzeros": words(stored_zeros.T, bits)}
         return parts | {"scales": scales.T.contiguous(), "g_idx": numbers.int()}, floats

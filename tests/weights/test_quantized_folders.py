@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from outrider import LLM, ModelError
 from tests.support.checkpoints import edit_json, oracle_logits, write_folder
-from tests.support.running import loaded, random_tokens, relative_error, run_in_chunks
+from tests.support.running import TORCH, loaded, random_tokens, relative_error, run_in_chunks
 from tests.support.weight_files import opened, write_weights
 from tests.weights.quantized_files import FORMATS, compressed, fp8, write_quantized
 
@@ -221,14 +221,17 @@ def is_projection(module):
     return module.endswith("_proj") and "k_" not in module
 
 
-@pytest.mark.parametrize("name", ["fp8-block", "w4a16", "w8a8", "awq"])
-def test_a_model_runs_as_transformers_runs_its_floats(tmp_path, source, name):
+@pytest.mark.parametrize("name", ["fp8-block", "w4a16-32-bf16", "w8a8", "awq"])
+@pytest.mark.parametrize("backend", [{}, pytest.param(TORCH, marks=pytest.mark.torch_backend)])
+def test_a_model_runs_as_transformers_runs_its_floats(tmp_path, source, name, backend):
     folder, floats, tokens = tmp_path / "quantized", tmp_path / "floats", random_tokens(20)
     write_quantized(source, folder, FORMATS[name], is_projection, floats)
     expected = oracle_logits(floats, tokens)
     assert relative_error(oracle_logits(source, tokens), expected) > 1e-3
-    with loaded(folder, backend="reference", quantization="none") as model:
-        assert relative_error(run_in_chunks(model.runner, tokens), expected) < 1e-4
+    with loaded(folder, **backend | {"quantization": "none", "dtype": "float32"}) as model:
+        logits = run_in_chunks(model.runner, tokens)
+        assert relative_error(logits, expected) < 1e-4
+        np.testing.assert_array_equal(run_in_chunks(model.runner, tokens, chunk=3), logits)
 
 
 def test_a_bias_that_the_model_lacks_must_be_zeros(tmp_path, source):

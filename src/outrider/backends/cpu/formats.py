@@ -249,19 +249,22 @@ class BlockFormat(PanelFormat):
     def pack(self, rows: ByteArray) -> tuple[bytes, NDArray[Any]]:
         words, stored_scales, multipliers, *_ = unpack(rows, self.type)
         halves, magnitudes = self._packed_scales(np.ascontiguousarray(stored_scales))
-        if not self.scheme.levels:  # zero points differ by 0 or 128, which is the top bit
-            words ^= np.uint32((self.zero_point ^ self.scheme.zero_point) * EACH_BYTE)
-        codes = self._across_lanes(words, len(rows), self.block_size // 4)
-        if self.skewed:
-            word, lane = np.arange(self.block_size // 4), np.arange(self.isa.lanes)
-            codes = codes[:, :, (word[:, None] + lane) % len(word), lane]
-
-        blocks = bytes_by_block(self._coding.write(codes))
+        blocks = self._packed_codes(words, len(rows))
         heads = bytes_by_block(self._across_lanes(halves, len(rows), self._factor_count))
         if multipliers is not None:
             own = self._across_lanes(multipliers, len(rows), self._factor_count)
             blocks = np.hstack([bytes_by_block(own), blocks])
         return np.hstack([heads, blocks.reshape(len(heads), -1)]).tobytes(), magnitudes
+
+    def _packed_codes(self, words: NDArray[Any], rows: int) -> ByteArray:
+        """Lay out each block's codes, which may be overwritten."""
+        if not self.scheme.levels:  # zero points differ by 0 or 128, which is the top bit
+            words ^= np.uint32((self.zero_point ^ self.scheme.zero_point) * EACH_BYTE)
+        codes = self._across_lanes(words, rows, self.block_size // 4)
+        if self.skewed:
+            word, lane = np.arange(self.block_size // 4), np.arange(self.isa.lanes)
+            codes = codes[:, :, (word[:, None] + lane) % len(word), lane]
+        return bytes_by_block(self._coding.write(codes))
 
     def _exact_factors(self, block: BlockLayout) -> tuple[Value, ...]:
         """Load factors that give the stored weights to the last bit, which `factors` need not."""
