@@ -9,9 +9,9 @@ models = "$(MODEL)" $(if $(DRAFT),--draft "$(DRAFT)")
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # A marker's tests, without the time that it takes to import the files that have none.
 marked = -m $(1) -o testpaths="$(shell grep -rlw --include='test_*.py' mark.$(1) tests | sort)"
-# The tests' references for draft heads and chat templates. They are installed without their
-# dependencies, which clash with ours, so no extra can name them.
-REFERENCES := dflash==0.1.0 speculators==0.9.0 trl==1.20.0
+# The tests' references for draft heads, chat templates and quantized folders. They are installed
+# without their dependencies, which clash with ours, so no extra can name them.
+REFERENCES := dflash==0.1.0 speculators==0.9.0 trl==1.20.0 compressed-tensors==0.21.0
 # For deploy-check, from conda-forge. docs/contributing.md lists what else it needs.
 RIGS := $(abspath $(VENV))/rigs
 RIG_PACKAGES := kubernetes-server kubernetes-client kubernetes-helm etcd docker-compose prometheus
