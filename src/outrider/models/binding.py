@@ -140,6 +140,9 @@ def _parts(weight: Weight) -> Iterator[Weight]:
 
 
 def _split(tensor: StoredTensor, held: Sequence[Weight]) -> Iterator[tuple[str, StoredTensor]]:
+    if len(held) == 1 and len(tensor.shape) < 3:
+        yield held[0].name, tensor  # Most are like this, and a model may have 70,000.
+        return
     row = 0
     for of_one_expert in zip(*map(_parts, held), strict=True):
         for weight in of_one_expert:

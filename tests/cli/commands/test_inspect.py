@@ -5,6 +5,7 @@ from outrider.weights.tensor import StoredTensor
 from tests.support.checkpoints import train_tokenizer, write_folder
 from tests.support.families import EXPERTS
 from tests.support.gguf_files import write_gguf
+from tests.support.heads.cases import CASES
 
 
 def test_inspect_describes_a_pair_without_reading_a_weight(cli, draft, tmp_path, monkeypatch):
@@ -35,4 +36,13 @@ def test_inspect_says_why_a_model_or_a_pair_cannot_run(cli, target, own_copy, mo
     assert "error: " in cli("inspect", target, "--chat-template", "/no/template.jinja")
     monkeypatch.setattr(plan, "available_memory", lambda: 10**6)
     report = cli("inspect", target)
+    assert report.index("Memory  ") < report.index("error: not enough memory")
+
+
+def test_a_model_that_is_too_large_is_described_with_its_own_mtp_layer(cli, tmp_path):
+    report = cli(
+        "inspect", CASES["glm_moe_dsa mtp"].write(tmp_path, None).path, "--memory-limit=1MB"
+    )
+    assert "4 heads over 80 cached values, attention to the best 12 tokens" in report
+    assert "Draft         the model's own MTP layer" in report
     assert report.index("Memory  ") < report.index("error: not enough memory")

@@ -4,26 +4,29 @@ import math
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from outrider.api.config import PAGE_TOKENS, Config
-from outrider.api.errors import printable
+from outrider.api.errors import ConfigError, OutriderError, printable
 from outrider.backends.cpu.set_trial import without_a_trial
 from outrider.backends.interface import ModelPlan
 from outrider.frontend.chat.format import chat_format_of
 from outrider.frontend.defaults import read_generation_config
-from outrider.loading.draft_choice import OWN_MTP_LAYER, choose_draft
+from outrider.loading.draft_choice import OWN_MTP_LAYER, DraftChoice, choose_draft
 from outrider.loading.plan import fit_memory, footprint_of, memory_for
 from outrider.loading.pooling import plan_pooling, task_of
 from outrider.loading.resolve import MTP, ResolvedDraft, ResolvedHead, ResolvedModel, resolve_target
 from outrider.models.heads.block import BlockHead
 from outrider.models.inventory import Inventory
+from outrider.models.ops import Indexer, LatentAttention
 from outrider.models.registry import Model
 from outrider.system.progress import format_bytes
 from outrider.text.vocabulary import vocabulary_difference
 
 _LARGEST_PAYING_SHARE = 1 / 3
 _USUAL_CONTEXT = 4096
+_AMPLE_MEMORY = 10**14
 Lines = Iterator[tuple[str, str]]
 
 
@@ -31,7 +34,7 @@ def run(arguments: Namespace) -> None:
     """Print each line as soon as it is known, since a failed check ends the report."""
     for number, config in enumerate(arguments.settings.required_configs()):
         print(end="\n\n" * bool(number))
-        for label, text in (_report if task_of(config) == "generate" else _pooling)(config):
+        for label, text in _report(config):
             print(f"{label:<14}{printable(text)}".rstrip(), flush=True)
 
 
@@ -47,8 +50,15 @@ def _pooling(config: Config) -> Lines:
 
 
 def _report(config: Config) -> Lines:
-    with without_a_trial():  # which would take most of a minute to compile
-        target, config = resolve_target(config)
+    try:
+        with without_a_trial():  # which would take most of a minute to compile
+            target, config = resolve_target(config)
+    except OutriderError:
+        # Asked only now, since it opens the model again, and the largest have 300,000 tensors.
+        if task_of(config) == "generate":
+            raise
+        yield from _pooling(config)
+        return
     yield from _describe("Model", target.model, target.plan)
     read_generation_config(target.plan.checkpoint, target.tokenizer, target.vocab_size, config)
     if chat := chat_format_of(target.tokenizer, config.chat_template):
@@ -60,7 +70,7 @@ def _report(config: Config) -> Lines:
     for adapter in target.adapters:
         yield "Adapter", f"{adapter.stored.name}, {format_bytes(adapter.size)}"
     yield "", ""
-    draft, note = choose_draft(config, target, partial(fit_memory, config, target))
+    draft, note = _usual_draft(config, target)
     if isinstance(draft, ResolvedHead):
         yield from _describe_head(draft)
     elif draft:
@@ -72,12 +82,28 @@ def _report(config: Config) -> Lines:
     yield from _memory(config, target, draft)
 
 
+def _usual_draft(config: Config, target: ResolvedModel) -> DraftChoice:
+    """Choose the draft as a start would: here, or on a larger machine if this one is too small."""
+    try:
+        fit_memory(config, target, None)
+    except ConfigError:
+        config = replace(config, memory_limit=_AMPLE_MEMORY)
+    return choose_draft(config, target, partial(fit_memory, config, target))
+
+
 def _describe(role: str, model: Model, plan: ModelPlan) -> Lines:
     config, weights, checkpoint = model.decoder.config, plan.weights, plan.checkpoint
-    attention = Inventory(model.decoder).kv_caches
+    inventory = Inventory(model.decoder)
+    attention = inventory.kv_caches
     shape = [f"{len(config.layers)} layers", f"hidden size {config.hidden_size}"]
     if shown := min(attention, key=lambda each: bool(each.window), default=None):
         shape.append(f"{shown.heads} heads of {shown.head_size} ({shown.kv_heads} KV)")
+    elif latent := next((s for s in inventory.state if isinstance(s, LatentAttention)), None):
+        shape.append(
+            f"{latent.heads} heads over {latent.latent_size + latent.key_size} cached values"
+        )
+    if indexer := next((s for s in inventory.state if isinstance(s, Indexer)), None):
+        shape.append(f"attention to the best {indexer.chosen_pools * indexer.pool_size:,} tokens")
     yield role, checkpoint.name
     yield "Architecture", f"{model.family}: {', '.join(shape)}, vocabulary {config.vocab_size:,}"
     parameters = _count(sum(math.prod(tensor.shape) for tensor in model.tensors.values()))

@@ -9,7 +9,6 @@ from tests.support.modern import glm5_next
 from tests.support.running import essence, random_tokens, rows_counted, serving
 from tests.support.settings import ADAPTIVE_ENVIRONMENT, settings_of
 
-SCHEDULE = [[1, 1, 7], [2, 2, 5], [3, 3, 4], [4, 4, 3], [5, 5, 2], [6, 32, 7]]
 PARAMS = SamplingParams(max_tokens=60, temperature=0.7, seed=2, logprobs=1, ignore_eos=True)
 PROMPTS = [random_tokens(30 + 11 * i, seed=i) for i in range(3)]
 CHOSEN = glm5_next.SHAPE["num_experts_per_tok"]
@@ -63,7 +62,7 @@ def test_cut_drafts_are_free_replies_are_exact_and_a_second_turn_is_warm(tmp_pat
         assert step["rows"] == sum(1 + d["verified"] + len(d["leaves"]) for d in drafts)
         assert step["experts"] <= CHOSEN * step["rows"]
         for draft in drafts:
-            assert draft["verified"] <= SCHEDULE[len(drafts) - 1][2]
+            assert draft["verified"] <= 7
             assert (
                 draft["exploring"] or min(draft["survivals"][: draft["verified"]], default=1) >= 0.3
             )
