@@ -11,7 +11,7 @@ import pytest
 from outrider.loading.loader import load
 from outrider.service.service import Service
 from tests.support.checkpoints import write_folder
-from tests.support.families import GLM, OPT
+from tests.support.families import OPT
 from tests.support.gguf_files import write_gguf
 from tests.support.heads.cases import CASES
 from tests.support.running import FREE_ROWS, listening, server_process
@@ -79,8 +79,8 @@ def test_aibrixs_arguments_for_vllm(tmp_path, monkeypatch):
 
 
 def test_the_adaptive_overlays_environment(tmp_path):
-    target = write_folder(tmp_path / "glm", family="glm4_moe", **GLM | {"num_hidden_layers": 8})
-    CASES["dflash2"].write(head := tmp_path / "head", target)
+    pair = CASES["dflash2 for glm5_next"].write(tmp_path, None, in_nvfp4=True)
+    target, head = pair.target, pair.path
     length_file, cut_file = tmp_path / "length", tmp_path / "cut"
     environment = os.environ | ADAPTIVE_ENVIRONMENT | {"DFLASH_MODEL": str(head)}
     environment |= {"VLLM_ADAPTIVE_K_CONTROL": str(length_file)}

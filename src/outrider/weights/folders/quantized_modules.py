@@ -6,7 +6,7 @@ A module is judged by its tensors, since published configs misstate which module
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from outrider.api.errors import ModelError
@@ -23,10 +23,10 @@ class _ModuleFormat(NamedTuple):
     needed: Mapping[str, tuple[str, ...]]
     optional: Mapping[str, tuple[str, ...]] = {}
 
-    def misfits(self, parts: Mapping[str, FolderEntry]) -> int:
+    def misfits(self, parts: Mapping[str, str]) -> int:
         """Count the tensors that a module lacks, or has beyond or against this format."""
         known = {**self.needed, **self.optional}
-        wrong = sum(entry.dtype not in known.get(part, ()) for part, entry in parts.items())
+        wrong = sum(dtype not in known.get(part, ()) for part, dtype in parts.items())
         return wrong + len(self.needed.keys() - parts.keys()) + len(parts.keys() - known.keys())
 
 
@@ -127,8 +127,8 @@ def _weight(
     module = name.removesuffix(".weight")
     if _ACT_ORDER_PART in parts:
         raise ModelError(f"tensor {parts[_ACT_ORDER_PART].name} shows {ACT_ORDER}")
-    nearest = min(_FORMATS, key=lambda each: each.misfits(parts))
-    if nearest.misfits(parts):
+    nearest, fits = _nearest_format(frozenset((part, each.dtype) for part, each in parts.items()))
+    if not fits:
         found = {part: (entry.dtype,) for part, entry in parts.items()}
         raise ModelError(
             f"{module} has the quantized tensors {_listed(found)}, "
@@ -137,6 +137,12 @@ def _weight(
     if empty := next((entry for entry in parts.values() if 0 in entry.shape), None):
         raise ModelError(f"tensor {empty.name} is empty")
     return nearest.join(name, declared, *map(parts.get, (*nearest.needed, *nearest.optional)))
+
+
+@lru_cache  # The largest models have 70,000 modules, of a few kinds.
+def _nearest_format(dtypes: frozenset[tuple[str, str]]) -> tuple[_ModuleFormat, bool]:
+    nearest = min(_FORMATS, key=lambda each: each.misfits(dict(dtypes)))
+    return nearest, not nearest.misfits(dict(dtypes))
 
 
 def _listed(dtypes: Mapping[str, tuple[str, ...]]) -> str:
