@@ -82,11 +82,11 @@ def test_a_q8_0_file_replies_exactly_as_its_folder_does(target, good):
         (WeightType.Q4_0, "q8_0", "output", WeightType.Q4_0, WeightType.Q4_0),
         (WeightType.Q6_K, None, "output", WeightType.Q6_K, WeightType.Q5_0),
         (WeightType.Q4_K, "q4_0", "body", WeightType.Q4_K, WeightType.Q4_K),
-        (WeightType.Q5_1, None, "body", WeightType.Q8_0, WeightType.Q5_0),
-        (WeightType.Q3_K, None, "body", WeightType.Q6_K, WeightType.Q4_0),
-        (WeightType.IQ2_XS, "q8_0", "body", WeightType.Q6_K, WeightType.Q4_0),
-        (WeightType.Q2_K, "q4_0", "body", WeightType.Q4_0, WeightType.Q4_0),
-        (WeightType.Q3_K, "none", "body", WeightType.F32, WeightType.F32),
+        (WeightType.Q5_1, None, "body", WeightType.Q5_1, WeightType.Q5_1),
+        (WeightType.Q3_K, None, "body", WeightType.Q3_K, WeightType.Q3_K),
+        (WeightType.IQ2_XS, "q8_0", "body", WeightType.IQ2_XS, WeightType.IQ2_XS),
+        (WeightType.Q2_K, "q4_0", "body", WeightType.Q2_K, WeightType.Q2_K),
+        (WeightType.Q3_K, "none", "body", WeightType.Q3_K, WeightType.Q3_K),
     ],
 )
 def test_the_type_that_a_tensor_runs_in(stored, asked, role, running, in_a_draft):

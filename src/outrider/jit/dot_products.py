@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from outrider.jit.emitter import I8, I16, I32
-from outrider.jit.values import Value, constant, intrinsic, opaque, vector_type
+from outrider.jit.values import Value, constant, constants, intrinsic, opaque, vector_type
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,16 @@ class DotProduct:
     def finish(self, total: Value, correction: Value) -> Value:
         return total
 
+    def longest_sum(self, largest_code: int) -> int:
+        """Count the vectors of unsigned codes that a total can take: a power of two, up to 8."""
+        return 8
+
+    def add_times(
+        self, exact: Value, total: Value, multipliers: Value, halves: Sequence[int]
+    ) -> Value:
+        """Add `total` times a 16-bit half of each lane's `multipliers`: 0 is the low one."""
+        return exact + total * (multipliers << 16 - 16 * constants(halves, I32) >> 16)
+
 
 class VnniDot(DotProduct):
     """VNNI's `vpdpbusd`, which takes unsigned codes."""
@@ -54,6 +64,9 @@ class NeonDot(DotProduct):
 
 class NeonMatrixDot(NeonDot):
     """Adds i8mm's `smmla`, which multiplies two rows by two outputs, eight inputs deep."""
+
+    # With fewer, shuffling the codes into pairs costs more than `smmla` saves.
+    rows_worth_pairing = 4
 
     def of_two_rows(self, codes: Sequence[Value], inputs: Sequence[Value]) -> list[Value]:
         """Return both rows' sums over a block.
@@ -93,6 +106,17 @@ class PairsNarrowDot(DotProduct):
 
     def finish(self, total: Value, correction: Value) -> Value:
         return _widen_pairs(total) + correction
+
+    def longest_sum(self, largest_code: int) -> int:
+        return next(count for count in (8, 4, 2, 1) if count * largest_code * 254 < 2**15)
+
+    def add_times(
+        self, exact: Value, total: Value, multipliers: Value, halves: Sequence[int]
+    ) -> Value:
+        twice = multipliers.view(I16).pick(
+            at // 2 * 2 + halves[at // 2] for at in range(total.lanes)
+        )
+        return add_pair_products(exact, total, twice)
 
 
 def _multiply_pairs(unsigned: Value, signed: Value) -> Value:

@@ -78,6 +78,11 @@ class InstructionSet:
     # Whether `add_pair_products` does twice the work of `multiply_add` in the same time.
     multiplies_pairs: ClassVar[bool] = False
 
+    @property
+    def multiplies_signed_bytes(self) -> bool:
+        """Say whether its dot products take codes that are negative, as x86's do not."""
+        return not self.dots[8].zero_point
+
     def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
         return a * b + c
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from outrider.jit.emitter import ADDRESS, I32, I64, VOID, builder, call_external
+from outrider.jit.emitter import ADDRESS, I8, I32, I64, VOID, builder, call_external
 from outrider.jit.values import Value, as_value, bits_of, constant, lane_numbers, vector_type
 
 CACHE_LINE = 64
@@ -71,6 +71,16 @@ class Pointer:
 
     def _to(self, pointee: ir.Type) -> ir.Value:
         return builder().bitcast(self.raw, pointee.as_pointer())
+
+
+def constant_table(name: str, data: bytes) -> Pointer:
+    """Point to bytes that are compiled into the code, once for each `name`."""
+    module = builder().module
+    if name not in module.globals:
+        table = ir.GlobalVariable(module, ir.ArrayType(I8, len(data)), name)
+        table.initializer = ir.Constant(table.value_type, bytearray(data))
+        table.global_constant, table.linkage, table.align = True, "private", CACHE_LINE
+    return Pointer(builder().bitcast(module.globals[name], ADDRESS), I8)
 
 
 @dataclass(frozen=True, eq=False)

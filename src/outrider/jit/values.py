@@ -170,6 +170,13 @@ def constants(numbers: Sequence[int], element: ir.Type) -> Value:
     return Value(ir.Constant(ir.VectorType(element, len(numbers)), list(numbers)))
 
 
+def vector_of(scalars: Sequence[Value]) -> Value:
+    vector = ir.Constant(ir.VectorType(scalars[0].element, len(scalars)), ir.Undefined)
+    for lane, scalar in enumerate(scalars):
+        vector = builder().insert_element(vector, scalar.raw, ir.Constant(I32, lane))
+    return Value(vector)
+
+
 def lane_numbers(lanes: int) -> Value:
     return constants(range(lanes), I32)
 

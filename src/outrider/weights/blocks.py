@@ -101,8 +101,6 @@ SCHEMES = {
     WeightType.NVFP4: Scheme(
         unpack=_nvfp4, bits=4, levels=_FP4_LEVELS, block=16, has_global_scales=True
     ),
-}
-WAITING_SCHEMES = {
     WeightType.Q5_1: Scheme(
         unpack=_q5_1, write_halves=_write_added_minimums, bits=5, has_minimums=True
     ),

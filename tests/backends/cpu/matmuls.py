@@ -12,7 +12,7 @@ from outrider.backends.model_runner import Capacity
 from outrider.backends.step import Segment
 from outrider.models.inventory import Inventory
 from outrider.models.ops import Matrix
-from outrider.weights.blocks import SCHEMES, unpack
+from outrider.weights.blocks import SCHEMES, write_halves
 from outrider.weights.quantization import decode
 from outrider.weights.tensor import StoredTensor
 from outrider.weights.types import WeightType
@@ -34,16 +34,16 @@ def dequantize(rows, kind):
 
 
 def extreme_weights(kind):
-    """Halves of one, and the first rows all of the largest and smallest codes and multipliers."""
+    """Scales of one, and the first rows all of the largest and smallest codes and multipliers."""
     size, block_bytes = kind.block_size, kind.block_bytes
     blocks = np.random.default_rng(0).integers(0, 256, (96, 512 // size, block_bytes), np.uint8)
     blocks[:4] = np.array([0x80, 0x7F, 0xFF, 0x00], np.uint8)[:, None, None]
     if kind == WeightType.NVFP4:
         blocks[:, :, 0] = 0x40  # two, since its levels count in halves
         return np.hstack([np.ones((96, 2), np.float32).view(np.uint8), blocks.reshape(96, -1)])
-    halves = unpack(blocks, kind).halves
-    ones = np.ones(halves.shape[1] // 2, np.float16).view(np.uint8)
-    halves[:] = 128 if SCHEMES[kind].has_exponents else ones
+    scheme = SCHEMES[kind]
+    ones = np.full((1, 1 + scheme.has_minimums), 1 / scheme.unit, np.float16).view(np.uint8)
+    write_halves(blocks.reshape(-1, block_bytes), kind, 128 if scheme.has_exponents else ones)
     return blocks.reshape(96, -1)
 
 

@@ -1,13 +1,15 @@
 """Matmuls of every native type, also on inputs that would show any overflow."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
 from outrider.api.errors import ModelError
 from outrider.backends.cpu.format_table import panel_format
+from outrider.backends.cpu.kernels.catalogue import COMMON_TYPES
 from outrider.backends.trial_models import random_tensor
 from outrider.weights.blocks import SCHEMES
-from outrider.weights.quantization import NATIVE_TYPES
 from outrider.weights.types import WeightType
 from tests.backends.cpu.matmuls import (
     ROWS,
@@ -20,9 +22,21 @@ from tests.backends.cpu.matmuls import (
     on_whole_numbers,
     stored,
 )
+from tests.support.running import INSTRUCTION_SETS
 
-each_type = pytest.mark.parametrize("kind", NATIVE_TYPES, ids=lambda kind: kind.name)
-each_quantized_type = pytest.mark.parametrize("kind", SCHEMES, ids=lambda kind: kind.name)
+# Each rare type takes seconds to compile, so these stand for the rest, one for each layout.
+LOW_BIT = [WeightType[name] for name in ("Q3_K", "Q2_K", "IQ3_S", "IQ3_XXS", "IQ2_XS", "IQ1_M")]
+
+
+def on_each_set(kinds):
+    """Low-bit types run on the fastest set alone. `make test-absent` tries two on the others."""
+    pairs = [*product(INSTRUCTION_SETS, kinds), *product(INSTRUCTION_SETS[:1], LOW_BIT)]
+    ids = [f"{name}-{kind.name}" for name, kind in pairs]
+    return pytest.mark.parametrize(("library", "kind"), pairs, ids=ids, indirect=["library"])
+
+
+each_type = on_each_set([*COMMON_TYPES, WeightType.NVFP4])
+each_quantized_type = on_each_set([*(k for k in COMMON_TYPES if k in SCHEMES), WeightType.NVFP4])
 
 
 @each_type

@@ -1,4 +1,4 @@
-"""How a block's codes of 4, 5, 6 or 8 bits fill its groups, so that they unpack cheaply."""
+"""How a block's codes of 2 to 8 bits fill its groups, so that they unpack cheaply."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -13,6 +13,9 @@ from outrider.weights.scheme import EACH_BYTE, Words
 Index = Value | int
 Groups = Callable[[Index], Value]
 Codes = list[tuple[Index, Value]]
+
+# The numbers to 7, with their bits reversed. `low_bit_formats` says what for.
+SKEWED_ORDER = (0, 4, 2, 6, 1, 5, 3, 7)
 
 
 class Coding(ABC):
@@ -91,6 +94,42 @@ class _SixteenNibbles(_Nibbles):
     steps = 2
 
 
+class _ThreeBits(Coding):
+    """A byte of each of three groups holds two codes, and two bits of the last two words' codes."""
+
+    steps = 1
+
+    def write(self, codes: Words) -> Words:
+        a, b = codes[:, :, 6], codes[:, :, 7]
+        tops = a >> 2 & EACH_BYTE | b >> 1 & 2 * EACH_BYTE
+        spare = np.stack([a & 3 * EACH_BYTE, b & 3 * EACH_BYTE, tops], axis=2)
+        return codes[:, :, 0:6:2] | codes[:, :, 1:6:2] << 3 | spare << 6
+
+    def read(self, group: Groups, step: Index) -> Codes:
+        groups = a, b, tops = group(0), group(1), group(2)
+        words = [each >> shift & 7 * EACH_BYTE for each in groups for shift in (0, 3)]
+        for low, shift in (a, 4), (b, 5):
+            words.append(low >> 6 & 3 * EACH_BYTE | tops >> shift & 4 * EACH_BYTE)
+        return [(4 * number, each) for number, each in enumerate(words)]
+
+
+class _TwoBits(Coding):
+    """A byte holds inputs i, i + 4, i + 8 and i + 12."""
+
+    steps = 1
+
+    def write(self, codes: Words) -> Words:
+        return (
+            codes[:, :, ::4]
+            | codes[:, :, 1::4] << 2
+            | codes[:, :, 2::4] << 4
+            | codes[:, :, 3::4] << 6
+        )
+
+    def read(self, group: Groups, step: Index) -> Codes:
+        return [(4 * i, group(i // 4) >> i % 4 * 2 & 3 * EACH_BYTE) for i in range(8)]
+
+
 # By the bits of a code and the length of a block.
 CODINGS: dict[tuple[int, int], Coding] = {
     (8, 32): _Bytes(),
@@ -98,4 +137,6 @@ CODINGS: dict[tuple[int, int], Coding] = {
     (5, 32): _FiveBits(),
     (4, 32): _Nibbles(),
     (4, 16): _SixteenNibbles(),
+    (3, 32): _ThreeBits(),
+    (2, 32): _TwoBits(),
 }

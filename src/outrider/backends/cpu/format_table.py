@@ -1,6 +1,7 @@
 """Which packed layout each weight type has."""
 
 from outrider.backends.cpu.formats import BlockFormat, ExponentFormat, FloatFormat, PanelFormat
+from outrider.backends.cpu.low_bit_formats import LOW_BIT_FORMATS
 from outrider.backends.cpu.scaled_formats import SCALED_FORMATS
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.weights.blocks import SCHEMES
@@ -12,11 +13,12 @@ FORMATS: dict[WeightType, type[PanelFormat]] = {
     **dict.fromkeys(SCHEMES, BlockFormat),
     **dict.fromkeys(FLOAT_TYPES, FloatFormat),
     WeightType.MXFP4: ExponentFormat,
+    **LOW_BIT_FORMATS,
     **SCALED_FORMATS,
 }
 
 
 def panel_format(isa: InstructionSet, kind: WeightType, full_precision: bool) -> PanelFormat:
     """Return a type's layout. Only a matmul with integer activations can read a skewed panel."""
-    is_integer = issubclass(FORMATS[kind], BlockFormat) and not full_precision
-    return FORMATS[kind](isa, kind, skewed=isa.tile.skewed and is_integer)
+    can_skew = FORMATS[kind].can_skew and not full_precision
+    return FORMATS[kind](isa, kind, skewed=isa.tile.skewed and can_skew)

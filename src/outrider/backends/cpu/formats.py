@@ -13,7 +13,7 @@ would take an instruction of their own to broadcast.
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,7 +27,7 @@ from outrider.jit.values import Value, constant
 from outrider.system.arrays import ByteArray
 from outrider.weights.blocks import BLOCK, SCHEMES, SUPERBLOCK, unpack
 from outrider.weights.quantization import decode
-from outrider.weights.scheme import EACH_BYTE, Scheme
+from outrider.weights.scheme import EACH_BYTE, Scheme, Unpacked
 from outrider.weights.types import WeightType
 
 LAYOUT_VERSION = 5
@@ -49,6 +49,7 @@ class PanelFormat(ABC):
     isa: InstructionSet
     type: WeightType
     skewed: bool = False
+    can_skew: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
@@ -176,6 +177,8 @@ class Int16Format(PanelFormat):
 class BlockFormat(PanelFormat):
     """A quantized type: integer codes, with a scale and perhaps a minimum for each block."""
 
+    can_skew = True
+
     @property
     def scheme(self) -> Scheme:
         return SCHEMES[self.type]
@@ -238,7 +241,7 @@ class BlockFormat(PanelFormat):
         return codes
 
     def weights(self, block: BlockLayout, step: Index) -> list[tuple[Index, Value]]:
-        (scales, *minimums), weights = self._exact_factors(block), []
+        (scales, *minimums), weights = self._factors_of_step(block, step), []
         for first, codes in self.codes(block, step):
             signed = (codes - self.zero_point).view(I32)
             for byte in range(4):
@@ -247,14 +250,24 @@ class BlockFormat(PanelFormat):
         return weights
 
     def pack(self, rows: ByteArray) -> tuple[bytes, NDArray[Any]]:
-        words, stored_scales, multipliers, *_ = unpack(rows, self.type)
-        halves, magnitudes = self._packed_scales(np.ascontiguousarray(stored_scales))
-        blocks = self._packed_codes(words, len(rows))
+        parts = unpack(rows, self.type)
+        halves, magnitudes = self._packed_scales(np.ascontiguousarray(parts.halves))
         heads = bytes_by_block(self._across_lanes(halves, len(rows), self._factor_count))
-        if multipliers is not None:
-            own = self._across_lanes(multipliers, len(rows), self._factor_count)
-            blocks = np.hstack([bytes_by_block(own), blocks])
-        return np.hstack([heads, blocks.reshape(len(heads), -1)]).tobytes(), magnitudes
+        blocks = self._packed_blocks(parts, len(rows))
+        if parts.multipliers is None:
+            return np.hstack([heads, blocks]).tobytes(), magnitudes
+        return self._joined(heads, parts.multipliers, blocks, len(rows)).tobytes(), magnitudes
+
+    def _packed_blocks(self, parts: Unpacked, rows: int) -> ByteArray:
+        return self._packed_codes(parts.codes, rows)
+
+    def _joined(self, heads: ByteArray, own: ByteArray, blocks: ByteArray, rows: int) -> ByteArray:
+        """Make superblocks from their halves, their blocks' `own` multipliers, and their codes."""
+        multipliers = bytes_by_block(self._across_lanes(own, rows, self._factor_count))
+        return np.hstack([heads, np.hstack([multipliers, blocks]).reshape(len(heads), -1)])
+
+    def _factors_of_step(self, block: BlockLayout, step: Index) -> tuple[Value, ...]:
+        return self._exact_factors(block)
 
     def _packed_codes(self, words: NDArray[Any], rows: int) -> ByteArray:
         """Lay out each block's codes, which may be overwritten."""

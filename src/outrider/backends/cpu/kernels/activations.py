@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from outrider.backends.cpu.codes import Index
+from outrider.backends.cpu.codes import SKEWED_ORDER, Index
 from outrider.backends.cpu.kernels.row_groups import RowGroups
 from outrider.jit.dot_products import DotProduct, NeonMatrixDot
-from outrider.jit.emitter import F32, I8, I32
+from outrider.jit.emitter import F32, I8, I16, I32
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.maths import nearest_integer
 from outrider.jit.memory import Pointer
@@ -159,6 +159,9 @@ class Int8Activations(Activations):
     def negated_sum(self, record: Record) -> Value:
         return record.factors.view(F32)[2]
 
+    def _input_at(self, byte: int) -> int:
+        return byte
+
     def _at(self, record: Record, byte: int) -> Pointer:
         within = byte % self.run_bytes
         return record.numbers + record.height * (byte - within) + within
@@ -171,12 +174,42 @@ class Int8Activations(Activations):
         numbers = nearest_integer(x * select(largest > 1e-30, 127.0 / largest, 0.0))
         size = min(self.run_bytes, self.block_size)
         for start in range(0, self.number_bytes, size):
-            run = (at % self.block_size for at in range(start, start + size))
+            run = (self._input_at(at % self.block_size) for at in range(start, start + size))
             self._at(record, start).store(numbers.to(I8).pick(run))
-        scale, negated_sum = largest / 127.0, -numbers.sum()
-        record.factors.view(F32)[0] = scale
+        record.factors.view(F32)[0] = scale = largest / 127.0
+        self._write_sums(record, numbers, scale)
+
+    def _write_sums(self, record: Record, numbers: Value, scale: Value) -> None:
+        negated_sum = -numbers.sum()
         record.factors.view(I32)[1] = self.dot.zero_point * negated_sum
         record.factors.view(F32)[2] = scale * negated_sum.to(F32)
+
+
+class HalvedActivations(Int8Activations):
+    """For the types of under four bits. A record's factors are its scale and its halves' sums."""
+
+    factor_bytes = 8
+
+    @property
+    def name(self) -> str:
+        return "int8_in_halves"
+
+    def numbers_by_four(self, record: Record) -> Iterator[Value]:
+        if self.isa.tile.holds_codes:
+            return super().numbers_by_four(record)
+        return (self.four_numbers(record, self._input_at(first)) for first in range(0, BLOCK, 4))
+
+    def sums(self, record: Record) -> Value:
+        """Load the sums of both halves into every lane, with 16 bits for each."""
+        return record.factors.view(I32)[1].spread(self.isa.lanes)
+
+    def _input_at(self, byte: int) -> int:
+        return 4 * SKEWED_ORDER[byte // 4] + byte % 4 if self.isa.tile.skewed else byte
+
+    def _write_sums(self, record: Record, numbers: Value, scale: Value) -> None:
+        for half, first in enumerate((0, self.block_size // 2)):
+            inputs = numbers.pick(range(first, first + self.block_size // 2))
+            record.factors.view(I16)[2 + half] = inputs.sum().to(I16)
 
 
 Layout = PlainRows | Activations

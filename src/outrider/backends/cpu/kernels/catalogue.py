@@ -21,11 +21,13 @@ from outrider.backends.cpu.kernels import (
 )
 from outrider.backends.cpu.kernels.activations import (
     Activations,
+    HalvedActivations,
     Int8Activations,
     Layout,
     PlainRows,
 )
 from outrider.backends.cpu.kernels.kv_cache import kv_format
+from outrider.backends.cpu.low_bit_formats import LowBitFormat
 from outrider.jit.compiler import Library
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.jit.kernel import Kernel
@@ -45,6 +47,8 @@ def has_int8_kv(library: Library) -> bool:
 
 
 def activation_layout(panels: PanelFormat, full_precision: bool) -> Activations:
+    if isinstance(panels, LowBitFormat) and not full_precision:
+        return HalvedActivations(panels.isa, panels.block_size, panels.dot_bits)
     if isinstance(panels, BlockFormat) and not full_precision:
         return Int8Activations(panels.isa, panels.block_size, panels.dot_bits)
     return Activations(panels.isa, panels.block_size)

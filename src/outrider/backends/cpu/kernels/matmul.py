@@ -8,8 +8,15 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from outrider.backends.cpu.formats import BlockFormat, BlockLayout, PanelFormat
-from outrider.backends.cpu.kernels.activations import Activations, Int8Activations, Record
+from outrider.backends.cpu.kernels.activations import (
+    Activations,
+    HalvedActivations,
+    Int8Activations,
+    Record,
+)
+from outrider.backends.cpu.kernels.low_bit_tile import add_low_bit_block
 from outrider.backends.cpu.kernels.row_groups import RowGroups
+from outrider.backends.cpu.low_bit_formats import LowBitFormat
 from outrider.jit.dot_products import NeonMatrixDot
 from outrider.jit.emitter import F32, I32
 from outrider.jit.flow import Variable, loop, out_of_line, repeat_while, specialized, when
@@ -21,8 +28,6 @@ from outrider.system.arrays import ceil_div
 # In prefill, each tile of rows passes over a *band* of panels that stays in the L2 cache. Panel by
 # panel, the activations of all rows would come from the shared L3 again and again.
 _BAND_BYTES = 128 << 10
-# With fewer, shuffling the codes into pairs costs more than `smmla` saves.
-_ROWS_WORTH_PAIRING = 4
 
 
 def matmul(
@@ -93,7 +98,10 @@ def _tile(
         records = [
             layout.record(activations, height, width, r, block.number) for r in range(height)
         ]
-        if isinstance(layout, Int8Activations):
+        if isinstance(layout, HalvedActivations):
+            assert isinstance(panels, LowBitFormat)
+            add_low_bit_block(panels, layout, block, records, totals)
+        elif isinstance(layout, Int8Activations):
             assert isinstance(panels, BlockFormat)
             _add_integer_block(panels, layout, block, records, totals)
         else:
@@ -144,7 +152,7 @@ def _dots_row_by_row(
     """Hold a whole block's codes in registers, and take a row, or two, at a time past them."""
     unpacked = dict(each for step in range(panels.steps) for each in panels.codes(block, step))
     codes, dot = [unpacked[first] for first in range(0, panels.block_size, 4)], layout.dot
-    if isinstance(dot, NeonMatrixDot) and len(records) >= _ROWS_WORTH_PAIRING:
+    if isinstance(dot, NeonMatrixDot) and len(records) >= dot.rows_worth_pairing:
         while len(pair := records[:2]) == 2:
             both = dot.of_two_rows(codes, layout.numbers_of_two(pair[0]))
             for record, exact in zip(pair, both, strict=True):
