@@ -19,44 +19,42 @@ def add_low_bit_block(
     totals: Sequence[Variable],
 ) -> None:
     """Do `total += scale * dot(codes, activations) - minimum * sum(activations)` for each half."""
-    isa, (multipliers, *of_minimums) = panels.isa, panels.multipliers(block)
-    offsets = (multipliers.view(I16) * -panels.zero_point).view(I32)
+    isa, dot, (multipliers, *of_minimums) = panels.isa, layout.dot, panels.multipliers(block)
     zero = constant(0, I32, isa.lanes)
-    sums = _multiplied_dots(panels, layout, block, records, multipliers)
+    sums = [zero] * len(records)
+    if panels.zero_point:
+        offsets = (multipliers.view(I16) * -panels.zero_point).view(I32)
+        sums = [isa.add_pair_products(zero, offsets, layout.sums(record)) for record in records]
+
+    codes, halves = list(panels.all_codes(block)), (panels.words // 4).tolist()
+    count = min(dot.longest_sum(panels.largest_code), panels.scheme.block // 4)
+    for first, parts in _partial_dots(layout, codes, records, count):
+        both = zip(sums, parts, strict=True)
+        sums = [dot.add_times(exact, part, multipliers, halves[first]) for exact, part in both]
+
     for record, exact, total in zip(records, sums, totals, strict=True):
-        if panels.zero_point:
-            exact = isa.add_pair_products(exact, offsets, layout.sums(record))
-        product = exact.to(F32) * block.shared[0]
+        scales = [half * layout.scale(record) for half in block.shared]
         if of_minimums:
             taken = isa.add_pair_products(zero, of_minimums[0], layout.sums(record))
-            product = isa.multiply_add(taken.to(F32), -block.shared[1], product)
-        total.value = isa.multiply_add(product, layout.scale(record), total.value)
+            total.value = isa.multiply_add(taken.to(F32), -scales[1], total.value)
+        total.value = isa.multiply_add(exact.to(F32), scales[0], total.value)
 
 
-def _multiplied_dots(
-    panels: LowBitFormat,
-    layout: HalvedActivations,
-    block: BlockLayout,
-    records: Sequence[Record],
-    multipliers: Value,
-) -> Iterator[Value]:
-    """Hold the block's codes in registers, and take a row, or two, at a time past them."""
-    dot, zero = layout.dot, constant(0, I32, panels.isa.lanes)
-    codes, halves = list(panels.all_codes(block)), (panels.words // 4).tolist()
+def _partial_dots(
+    layout: HalvedActivations, codes: Sequence[Value], records: Sequence[Record], count: int
+) -> Iterator[tuple[int, list[Value]]]:
+    """For each `count` steps, yield the number of the first, and every row's sum over them."""
+    dot, zero = layout.dot, constant(0, I32, layout.isa.lanes)
+    pairs: list[list[Value]] = []
     if isinstance(dot, NeonMatrixDot) and len(records) >= dot.rows_worth_pairing:
-        while len(records) >= 2:
-            x = layout.numbers_of_two(records[0])
-            both = dot.of_two_rows(codes[:4], x[:2]), dot.of_two_rows(codes[4:], x[2:])
-            for early, late in zip(*both, strict=True):
-                exact = dot.add_times(zero, early, multipliers, halves[0])
-                yield dot.add_times(exact, late, multipliers, halves[4])
-            records = records[2:]
-    run = min(dot.longest_sum(panels.largest_code), panels.scheme.block // 4)
-    for record in records:
-        exact, inputs = zero, layout.numbers_by_four(record)
-        for first in range(0, len(codes), run):
-            partial = dot.start(zero)
-            for four_codes in codes[first : first + run]:
-                partial = dot.add(partial, four_codes, next(inputs))
-            exact = dot.add_times(exact, partial, multipliers, halves[first])
-        yield exact
+        pairs = [layout.numbers_of_two(record) for record in records[:-1:2]]
+    singles = [layout.numbers_by_four(record) for record in records[2 * len(pairs) :]]
+    for first in range(0, len(codes), count):
+        own, paired = codes[first : first + count], []
+        for both in pairs:
+            assert isinstance(dot, NeonMatrixDot)
+            paired += dot.of_two_rows(own, both[first // 2 : (first + count) // 2])
+        sums = [dot.start(zero)] * len(singles)
+        for four in own:
+            sums = [dot.add(each, four, next(x)) for each, x in zip(sums, singles, strict=True)]
+        yield first, paired + sums
