@@ -7,7 +7,7 @@ x86 set is only compiled, and its shapes run in portable arithmetic.
 import platform
 import subprocess
 import sys
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from unittest import mock
 
@@ -16,14 +16,24 @@ import pytest
 
 from outrider.backends.cpu import backend
 from outrider.backends.cpu.adapter_check import check_adapters
-from outrider.backends.cpu.kernels.catalogue import all_kernels, encoder_kernels
+from outrider.backends.cpu.format_table import panel_format
+from outrider.backends.cpu.kernels.catalogue import (
+    COMMON_TYPES,
+    activation_layout,
+    all_kernels,
+    encoder_kernels,
+    layout_kernels,
+    type_kernels,
+)
 from outrider.backends.cpu.kernels.extra_set import extra_kernels
 from outrider.backends.cpu.self_check import check, check_encoder, check_extra
 from outrider.jit.compiler import Library, compile_kernels
 from outrider.jit.dot_products import DotProduct
 from outrider.jit.emitter import I32
-from outrider.jit.instruction_sets import FASTEST_FIRST, InstructionSet, runnable
+from outrider.jit.instruction_sets import FASTEST_FIRST, PORTABLE, InstructionSet, runnable
+from outrider.jit.thread_pool import pool_kernels
 from outrider.weights.blocks import SCHEMES
+from outrider.weights.types import WeightType
 from tests.backends.cpu import matmuls
 from tests.support.emulator import EmulatedLibrary, EmulatedPool
 from tests.support.running import INSTRUCTION_SETS
@@ -31,16 +41,19 @@ from tests.support.running import INSTRUCTION_SETS
 pytestmark = pytest.mark.absent_set
 
 LEFT_OUT = [isa for isa in FASTEST_FIRST.values() if isa.name not in INSTRUCTION_SETS]
+# Between them, these have minimums, zero points, a codebook and global scales.
+RARE = [WeightType.Q2_K, WeightType.IQ2_XS, WeightType.NVFP4]
 COMPILE = """
 import sys
-from outrider.backends.cpu.kernels.catalogue import all_kernels, encoder_kernels
+from outrider.backends.cpu.kernels.catalogue import all_kernels, encoder_kernels, type_kernels
 from outrider.backends.cpu.kernels.extra_set import extra_kernels
 from outrider.jit.compiler import compile_kernels
 from outrider.jit.instruction_sets import FASTEST_FIRST
+from outrider.weights.types import WeightType
 
 isa = FASTEST_FIRST[sys.argv[1]]
 compile_kernels(all_kernels(isa) | all_kernels(isa, int8_kv=True) | extra_kernels(isa), isa)
-compile_kernels(encoder_kernels(isa), isa)
+compile_kernels(encoder_kernels(isa) | type_kernels(WeightType.IQ2_XS, isa), isa)
 """
 
 
@@ -71,14 +84,7 @@ def test_the_self_check_passes_and_every_tile_is_exact(isa, tmp_path):
         isa = in_portable_arithmetic(isa)
     usual = all_kernels(isa) | extra_kernels(isa) | encoder_kernels(isa)
     kernels = usual | all_kernels(isa, int8_kv=True)
-    if is_emulated:
-        library = EmulatedLibrary(kernels, isa, tmp_path)
-    else:
-        library = Library(kernels, isa, compile_kernels(kernels, isa))
-
-    with mock.patch.object(
-        backend, "ThreadPool", EmulatedPool if is_emulated else backend.ThreadPool
-    ):
+    with running(kernels, isa, tmp_path if is_emulated else None) as library:
         check(library)
         library.kernels = usual  # Without the 8-bit KV cache's kernels, it is the one of floats.
         check(library)
@@ -86,10 +92,38 @@ def test_the_self_check_passes_and_every_tile_is_exact(isa, tmp_path):
         check_encoder(library)
         with library.following_adapters() if is_emulated else nullcontext():
             check_adapters(library)
-        for kind in SCHEMES:
-            multiply, x, weights = matmuls.on_whole_numbers(library, kind)
-            tallest = multiply(2 * isa.tile.rows + 1)
-            matmuls.assert_exact(tallest, x[: len(tallest)], weights)
-            for rows in range(1, isa.tile.rows + 1):
-                np.testing.assert_array_equal(multiply(rows), tallest[:rows])
-            matmuls.assert_no_saturation(library, kind)
+        for kind in set(COMMON_TYPES) & set(SCHEMES):
+            assert_tiles_are_exact(library, kind)
+
+
+@pytest.mark.parametrize("kind", RARE, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("isa", [*LEFT_OUT, PORTABLE], ids=lambda isa: isa.name)
+def test_a_rare_types_tiles_are_exact(isa, kind, tmp_path):
+    is_emulated = "neon" in isa.features and isa not in runnable()
+    if not is_emulated and isa not in runnable():
+        isa = in_portable_arithmetic(isa)
+    panels = panel_format(isa, kind, full_precision=False)
+    layout = activation_layout(panels, full_precision=False)
+    listed = all_kernels(isa) | type_kernels(kind, isa) | layout_kernels(layout, isa)
+    names = "embed_F32", f"gather_{layout.name}", f"matmul_{panels.name}_{layout.name}"
+    kernels = pool_kernels(isa) | {name: listed[name] for name in names}
+    with running(kernels, isa, tmp_path if is_emulated else None) as library:
+        assert_tiles_are_exact(library, kind)
+
+
+@contextmanager
+def running(kernels, isa, emulator_folder):
+    if emulator_folder:
+        with mock.patch.object(backend, "ThreadPool", EmulatedPool):
+            yield EmulatedLibrary(kernels, isa, emulator_folder)
+    else:
+        yield Library(kernels, isa, compile_kernels(kernels, isa))
+
+
+def assert_tiles_are_exact(library, kind):
+    multiply, x, weights = matmuls.on_whole_numbers(library, kind)
+    tallest = multiply(2 * library.isa.tile.rows + 1)
+    matmuls.assert_exact(tallest, x[: len(tallest)], weights)
+    for rows in range(1, library.isa.tile.rows + 1):
+        np.testing.assert_array_equal(multiply(rows), tallest[:rows])
+    matmuls.assert_no_saturation(library, kind)

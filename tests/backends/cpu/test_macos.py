@@ -5,11 +5,12 @@ import struct
 
 import pytest
 
-from outrider.backends.cpu.kernels.catalogue import all_kernels, encoder_kernels
+from outrider.backends.cpu.kernels.catalogue import all_kernels, encoder_kernels, type_kernels
 from outrider.backends.cpu.kernels.extra_set import extra_kernels
 from outrider.jit.compiler import Library, compile_kernels
 from outrider.jit.instruction_sets import NEON_I8MM, PORTABLE
 from outrider.speculation.drafters.lookup.kernels.drafting import KERNELS
+from outrider.weights.types import WeightType
 
 pytestmark = pytest.mark.absent_set
 
@@ -40,7 +41,7 @@ def link_for_macos(kernels, isa):
 
 def test_a_models_kernels_link_for_apple_silicon():
     kernels = all_kernels(NEON_I8MM) | all_kernels(NEON_I8MM, True) | extra_kernels(NEON_I8MM)
-    kernels |= encoder_kernels(NEON_I8MM)
+    kernels |= encoder_kernels(NEON_I8MM) | type_kernels(WeightType.IQ2_XS, NEON_I8MM)
     assert link_for_macos(kernels, NEON_I8MM) == set()
 
 

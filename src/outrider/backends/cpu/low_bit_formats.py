@@ -93,7 +93,7 @@ class LowBitFormat(BlockFormat):
         both = zip(block.shared, self.multipliers(block), strict=True)
         return tuple(half * (pairs << to_top >> 16).to(F32) for half, pairs in both)
 
-    def _packed_codes(self, parts: Unpacked, rows: int) -> ByteArray:
+    def _packed_blocks(self, parts: Unpacked, rows: int) -> ByteArray:
         return bytes_by_block(self._coding.write(self._picked(parts.codes, rows, self.words)))
 
     def _joined(self, heads: ByteArray, own: ByteArray, blocks: ByteArray, rows: int) -> ByteArray:
@@ -160,7 +160,7 @@ class CodebookFormat(LowBitFormat):
             mask = 2**self._index_bits - 1
             yield vector_of([table[each.to(I64) >> bit & mask] for each in stored])
 
-    def _packed_codes(self, parts: Unpacked, rows: int) -> ByteArray:
+    def _packed_blocks(self, parts: Unpacked, rows: int) -> ByteArray:
         assert parts.indices is not None
         per_run = self._run // 4
         indices = self._picked(parts.indices, rows, self._nibble_words[::per_run] // per_run)
