@@ -118,6 +118,8 @@ def _any_layer_has(checkpoint: Checkpoint, *endings: str) -> bool:
 def _model_type(architecture: object, has_experts: bool) -> object:
     if architecture == "llama" and has_experts:
         return "mixtral"
+    if architecture == "glm5next":  # Unsloth's files differ from llama.cpp's only in this name.
+        return "glm5_next"
     known = (name for name, family in FAMILIES.items() if family.gguf_architecture == architecture)
     return next(known, architecture) if architecture else None
 

@@ -28,8 +28,8 @@ TAGS = (
 )
 # GLM ends its turn by beginning the next: a tool's result, or the user's message.
 _GLM_TOKEN, _GLM_TURNS = "[gMASK]", ("<|observation|>", "<|user|>")
-# Kimi's configs name [EOS], which ends a document and not a turn.
-_KIMI_TOKEN, _KIMI_TURN_END = "<|im_middle|>", "<|im_end|>"
+# By a token that marks the format, the end of a turn. Kimi's and Gemma 2's configs may omit it.
+_TURN_ENDS = {"<|im_middle|>": "<|im_end|>", "<start_of_turn>": "<end_of_turn>"}
 
 # Gemma 4's control tokens.
 THOUGHT_OPEN, THOUGHT_CLOSE, QUOTE = "<|channel>", "<channel|>", '<|"|>'
@@ -73,6 +73,5 @@ def with_turn_ends(listed: Collection[int], added: Mapping[str, int]) -> frozens
         ends |= {added[RESULT_OPEN], added[TURN_CLOSE]}
     if _GLM_TOKEN in added:
         ends |= {added[name] for name in _GLM_TURNS if name in added}
-    if _KIMI_TOKEN in added and _KIMI_TURN_END in added:
-        ends.add(added[_KIMI_TURN_END])
+    ends |= {added[end] for mark, end in _TURN_ENDS.items() if mark in added and end in added}
     return frozenset(ends)

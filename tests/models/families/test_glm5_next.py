@@ -61,13 +61,6 @@ def reference_logits(checkpoint):
     return ReferenceRunner(model.decoder, model.tensors).all_logits([whole])
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_the_reference_back_end_matches_transformers(folder_of, name):
-    folder = folder_of(name)
-    logits = reference_logits(open_checkpoint(str(folder), parse_config))
-    np.testing.assert_allclose(logits, CASES[name].oracle(folder, TOKENS), atol=2e-4)
-
-
 def test_a_checkpoint_in_bfloat16_is_rearranged_without_rounding(tmp_path):
     folder = CASES["glm5_next"].write(tmp_path, torch.bfloat16)
     logits = reference_logits(open_checkpoint(str(folder), parse_config))

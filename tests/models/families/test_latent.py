@@ -22,7 +22,7 @@ from outrider.weights.adapters.locate import open_adapter
 from outrider.weights.locate import open_checkpoint
 from outrider.weights.types import WeightType
 from tests.support.adapters import peft_logits, write_adapter
-from tests.support.modern.latent import CASES, FULL, ROTARY_CASES, SHARED
+from tests.support.modern.latent import CASES, FULL, SHARED
 from tests.support.running import random_tokens, relative_error
 
 TOKENS = random_tokens(50)
@@ -69,7 +69,7 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, atol=2e-4)
 
 
-@pytest.mark.parametrize("name", ROTARY_CASES)
+@pytest.mark.parametrize("name", CASES)
 def test_a_folder_and_an_old_gguf_file_match_transformers(folder_of, gguf_of, name):
     expected = CASES[name].oracle(folder_of(name), TOKENS)
     assert_close(reference_logits(opened(folder_of(name))), expected)

@@ -61,7 +61,7 @@ class Case:
             return load(folder)(torch.tensor([tokens])).logits[0].numpy()
 
 
-ROTARY_CASES = {
+CASES = glm5_next.CASES | {
     "deepseek_v2": Case(
         "deepseek_v2",
         YARN | GROUPS | {"topk_method": "group_limited_greedy", "routed_scaling_factor": 4.0},
@@ -89,7 +89,6 @@ ROTARY_CASES = {
         {"head_dim": 32},
     ),
 }
-CASES = glm5_next.CASES | ROTARY_CASES
 
 
 def load(folder):

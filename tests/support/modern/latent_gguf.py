@@ -70,10 +70,14 @@ NEVER_QUANTIZED = re.compile(r"gate_inp|conv1d|hc_|indexer_compressor")
 
 
 def write_gguf(path, folder, type_of=lambda name: Type.Q8_0, keep=bool, old=False, keys=()):
-    """`keep` chooses among the tensors. An `old` file has `attn_kv_b`. `keys` override the rest."""
+    """`keep` chooses among the tensors. `keys` override the rest of the metadata.
+
+    An `old` file has `attn_kv_b`, and the first spelling of GLM-5.3-Flash's architecture.
+    """
     whole = json.loads((folder / "config.json").read_text())
     config = whole.get("text_config", whole)
     architecture = ARCHITECTURES.get(whole["model_type"], "deepseek2")
+    architecture = architecture.replace("5-", "5") if old else architecture
     tensors = dict(_converted(gguf_files.read_tensors(folder), config, old))
     mtp_layers = sum(name.endswith("eh_proj.weight") for name in tensors)
     writer = gguf.GGUFWriter(path, architecture)
