@@ -18,6 +18,7 @@ from outrider.backends.model_runner import Capacity
 from outrider.backends.row_sampling import NOT_FINITE, NOTHING_ALLOWED, RowSampling
 from outrider.backends.step import Segment
 from outrider.backends.torch import by_row, self_check
+from outrider.backends.torch.codings import CODINGS
 from outrider.backends.torch.device import Graphs
 from outrider.backends.torch.kernels import AttentionMetadata, HeadNorms, KvCache, RopeTable
 from outrider.backends.torch.logits import DeviceLogits
@@ -34,7 +35,6 @@ from outrider.backends.trial_models import (
 )
 from outrider.models.ops import AttentionSpec, Matrix, Rope, Routing, Vector
 from outrider.system.arrays import round_up
-from outrider.weights.blocks import SCHEMES
 from outrider.weights.types import WeightType
 from tests.backends.torch.rig import device_of, ragged_batches, reference_of, runner_of, weight_of
 from tests.support.running import ON_GPU, TORCH_DEVICE, relative_error
@@ -43,6 +43,9 @@ pytestmark = pytest.mark.torch_backend
 
 # The interpreter's products know no bfloat16.
 FLOATS = [WeightType.F32, WeightType.F16, *([WeightType.BF16] if ON_GPU else [])]
+# Types differ only in how a stretch is read, and `test_planes` checks that for each of them.
+SOME = "Q4_0", "Q6_K", "NVFP4", "INT4_G128", "FP8_G32"
+QUANTIZED = list(CODINGS) if ON_GPU else [WeightType[name] for name in SOME]
 
 
 def sent(value):
@@ -60,7 +63,7 @@ def assert_same_result(kernels, name, *arguments, **tolerances):
 
 def tolerance(weight):
     """A kernel rounds each block's scale, as well as each weight."""
-    return max(1e-5, (weight.fused.type in SCHEMES) * torch.finfo(weight.dtype).eps)
+    return max(1e-5, (weight.fused.type in CODINGS) * torch.finfo(weight.dtype).eps)
 
 
 def random(*shape):
@@ -86,7 +89,7 @@ def test_every_op_is_bit_identical_across_row_counts(kernels):
 
 
 @pytest.mark.parametrize("floats", FLOATS)
-@pytest.mark.parametrize("kind", [None, *SCHEMES])
+@pytest.mark.parametrize("kind", [None, *QUANTIZED])
 @pytest.mark.parametrize("inputs", [96, 1056, *([4096] if ON_GPU else [])])
 def test_a_product_is_right_and_the_same_in_any_tile(kernels, kind, floats, inputs):
     """Of these inputs, the first make one part and the others several."""
@@ -113,16 +116,6 @@ def test_a_gated_product_has_the_bits_of_its_two_steps(kernels, kind, experts):
     gates, ups = kernels.linear(x, weight, bounds=bounds).chunk(2, dim=1)
     expected = kernels.activate(gates, "capped_glu", ups, torch.float32)
     assert kernels.gated(x, weight, "capped_glu", torch.float32, bounds).equal(expected)
-
-
-@pytest.mark.parametrize("kind", SCHEMES)
-def test_planes_hold_the_stored_numbers_exactly(kind):
-    inputs = 3 * kind.block_size
-    weight = weight_of(Matrix("m", 21, inputs, experts=2), kind, WeightType.F32, TORCH_DEVICE)
-    stored = np.vstack(
-        [random_tensor(f"m/{expert}", (21, inputs), kind).floats() for expert in (0, 1)]
-    )
-    np.testing.assert_array_equal(weight.floats(sent(torch.arange(42))).cpu(), stored)
 
 
 @pytest.mark.parametrize("floats", FLOATS)

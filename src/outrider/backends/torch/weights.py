@@ -9,13 +9,13 @@ import torch
 import xxhash
 
 from outrider.api.config import Quantization
-from outrider.backends.torch.planes import Planes, dequantize, empty_planes, store_rows
-from outrider.backends.weight_tally import FusedMatrix, WeightTally, tensor_of
+from outrider.backends.torch.codings import CODINGS
+from outrider.backends.torch.planes import Planes, dequantize, empty_planes, row_bytes, store_rows
+from outrider.backends.weight_tally import FusedMatrix, Traffic, WeightTally, tensor_of
 from outrider.models.inventory import Group, Inventory
 from outrider.models.ops import Matrix, Vector
 from outrider.system.arrays import ByteArray
-from outrider.weights.blocks import SCHEMES
-from outrider.weights.quantization import NATIVE_TYPES, Use, convert, decode, running_type
+from outrider.weights.quantization import FLOAT_TYPES, Use, convert, decode, running_type
 from outrider.weights.tensor import StoredTensor
 from outrider.weights.types import WeightType
 
@@ -27,10 +27,21 @@ DTYPES = {
 _SLAB_WEIGHTS = 1 << 24
 
 
+class DeviceMatrix(FusedMatrix):
+    """Counts the bytes of its planes, which are up to a quarter more than those in the file."""
+
+    @property
+    def one_expert(self) -> Traffic:
+        stored = super().one_expert
+        if self.type not in CODINGS:
+            return stored
+        return stored._replace(bytes=self.outputs * row_bytes(self.type, self.inputs))
+
+
 class TorchWeightPlan(WeightTally):
     """The weights' types. Unquantized weights, and the operands of matmuls, are `floats`."""
 
-    native_types = NATIVE_TYPES
+    native_types = (*CODINGS, *FLOAT_TYPES)
 
     def __init__(
         self,
@@ -41,7 +52,7 @@ class TorchWeightPlan(WeightTally):
         use: Use = "target",
     ) -> None:
         def type_of(matrix: Matrix) -> WeightType:
-            native = (*(kind for kind in SCHEMES if matrix.inputs % kind.block_size == 0), floats)
+            native = (*(kind for kind in CODINGS if matrix.inputs % kind.block_size == 0), floats)
             if matrix.role == "sensitive":
                 native = (WeightType.F32,)
             stored = tensor_of(matrix, tensors).type
@@ -50,7 +61,7 @@ class TorchWeightPlan(WeightTally):
         self.floats = floats
         self.vectors = set(inventory.vectors)
         self.groups = {
-            group: [FusedMatrix(tuple(alike), kind) for kind, alike in groupby(group, type_of)]
+            group: [DeviceMatrix(tuple(alike), kind) for kind, alike in groupby(group, type_of)]
             for group in inventory.all_groups
         }
         super().__init__(inventory, tensors, self.groups, use)
@@ -107,7 +118,7 @@ class DeviceWeights:
     def _upload(self, fused: FusedMatrix) -> Weight:
         """Upload a slab at a time, so that neither host nor device ever holds a second copy."""
         kind, shape = fused.type, ((fused.experts or 1) * fused.outputs, fused.inputs)
-        if kind in SCHEMES:
+        if kind in CODINGS:
             numbers = empty_planes(kind, *shape, self._device)
         else:
             numbers = torch.empty(shape, dtype=DTYPES[kind], device=self._device)

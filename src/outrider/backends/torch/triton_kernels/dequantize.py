@@ -23,51 +23,36 @@ LEVELS = tl.constexpr(planes.packed_levels(SCHEMES[WeightType.IQ4_NL].levels))
 
 @triton.jit
 def dequantized(
-    low: tl.tensor,
-    high: tl.tensor,
-    scales: tl.tensor,
-    superscales: tl.tensor,
+    planes: tl.tuple,
     rows: tl.tensor,
     stretch: tl.tensor,
     stretches: tl.tensor,
-    bits: tl.constexpr,
-    zero_point: tl.constexpr,
-    block: tl.constexpr,
-    has_minimums: tl.constexpr,
+    coding: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tl.tensor:
-    """Return the weights, divided by `unit_of` them. With no `zero_point`, codes name levels."""
-    width: tl.constexpr = rows.shape[0]
-    blocks: tl.constexpr = STRETCH // block
+    """Return the weights, divided by `unit_of` them."""
+    blocks: tl.constexpr = STRETCH // coding.block
     places = place_of(rows, stretch, stretches)
-    low_bits: tl.constexpr = 8 if bits == 8 else 4
-    codes = _pairs(low, places, low_bits) & ((1 << low_bits) - 1) * BOTH_HALVES
-    if high is not None:
-        codes |= _pairs(high, places, bits - 4) << 4 & ((1 << bits) - 16) * BOTH_HALVES
-    scale_bits: tl.constexpr = scales.dtype.element_ty.primitive_bitwidth * (1 + has_minimums)
-    fields = _fields(scales, places, blocks, scale_bits)
-
-    if scales.dtype.element_ty == tl.uint8:
-        if superscales is None:  # MXFP4's exponent
-            scale = tl.maximum((fields & 255) << 23, 1 << 22).to(tl.float32, bitcast=True)
-        else:  # NVFP4's E4M3, which as a half float is 256 times too small
-            scale = _half((fields & 127) << 7) * 256
-        weights = tl.reshape(_fp4(codes, dtype), width, blocks, block) * scale.to(dtype)[:, :, None]
+    codes = _codes(planes, places, coding)
+    scale, minimum = _scales(planes, rows, stretch, stretches, coding)
+    zeros = tl.zeros_like(scale)
+    if coding.codes == "e2m1":  # MXFP4's scales leave no room for the factor.
+        factor: tl.constexpr = 2.0**126 / UNIT if dtype == tl.bfloat16 else 2.0**14
+        values = _fma(_widened(codes, 4, 1, dtype), zeros + factor, zeros)
+        weights = _fma(values, scale, zeros)
+    elif coding.codes == "e4m3":  # This needs none of the FP8 instructions, which old cards lack.
+        scale *= 2.0**120 / UNIT if dtype == tl.bfloat16 else 2.0**8
+        weights = _fma(_widened(codes, 8, 3, dtype), scale, zeros)
+    elif coding.codes == "level":
+        weights = _affine(_level(codes) | _level(codes >> 16) << 16, scale, scale * -128, dtype)
+    elif coding.has_zero_points:  # The difference is exact, where `scale * zero_point` is not.
+        zero_points = (_fields(planes.zero_points, places, blocks, 8) & 255).to(tl.float32)
+        values = _affine(codes, zeros + 1, -zero_points, dtype)
+        weights = _fma(values, scale, zeros)
     else:
-        if superscales is None:
-            scale = _half(fields)
-        else:
-            superblocks = place_of(rows, stretch // 2, stretches // 2)
-            halves = _fields(superscales, superblocks, blocks, 0)
-            scale = fields.to(tl.int8).to(tl.float32) * _half(halves)
-        if has_minimums:
-            offset = (fields >> 8).to(tl.int8).to(tl.float32) * -_half(halves >> 16)
-        elif zero_point is None:
-            codes, offset = _level(codes) | _level(codes >> 16) << 16, scale * -128
-        else:
-            offset = scale * -zero_point
+        offset = -minimum if coding.has_minimums else scale * -coding.zero_point
         weights = _affine(codes, scale, offset, dtype)
-    return tl.reshape(weights, width, STRETCH)
+    return weights
 
 
 @triton.jit
@@ -89,27 +74,104 @@ def place_of(rows: tl.tensor, stretch: tl.tensor, stretches: tl.tensor) -> tl.te
 
 
 @triton.jit
-def _pairs(plane: tl.tensor, places: tl.tensor, bits: tl.constexpr) -> tl.tensor:
-    """Return words whose halves begin with two fields, in the order of their inputs."""
+def _codes(planes: tl.tuple, places: tl.tensor, coding: tl.constexpr) -> tl.tensor:
+    """Return two weights' codes in each word. For indices, those are the bytes that they name."""
+    count: tl.constexpr = STRETCH // coding.run
+    codes = _pairs(planes.low, places, count, coding.low_bits, coding.threads)
+    if planes.high is not None:
+        high = _pairs(planes.high, places, count, coding.high_bits, coding.threads)
+        codes |= high << coding.low_bits
+    if planes.codebook is not None:
+        indices = tl.interleave(codes, codes >> 16) & (1 << coding.bits) - 1
+        codes = _shifted(_looked_up(planes.codebook, indices, coding.run), 2, 8) & 255 * BOTH_HALVES
+    if planes.signs is not None:
+        codes |= _pairs(planes.signs, places, STRETCH, 1, coding.threads) << 15
+    return codes
+
+
+@triton.jit
+def _scales(
+    planes: tl.tuple,
+    rows: tl.tensor,
+    stretch: tl.tensor,
+    stretches: tl.tensor,
+    coding: tl.constexpr,
+) -> "tuple[tl.tensor, tl.tensor]":
+    """Return each block's scale, and its minimum, which is meaningless if the type has none."""
+    blocks: tl.constexpr = STRETCH // coding.block
+    kind: tl.constexpr = planes.scales.dtype.element_ty
+    bits: tl.constexpr = kind.primitive_bitwidth * (1 + coding.has_minimums)
+    fields = _fields(planes.scales, place_of(rows, stretch, stretches), blocks, bits)
+    minimum = _half(fields >> 16)
+    if kind == tl.int8:
+        superblocks = place_of(rows, stretch // 2, stretches // 2)
+        halves = _fields(planes.superscales, superblocks, blocks, 0)
+        scale = fields.to(tl.int8).to(tl.float32) * (_half(halves) * coding.unit)
+        minimum = (fields >> 8).to(tl.int8).to(tl.float32) * _half(halves >> 16)
+    elif kind == tl.float16:
+        scale = _half(fields)
+    elif kind != tl.uint8:  # A bfloat16 is the top of a float32.
+        scale = (fields << 32 - bits).to(tl.float32, bitcast=True)
+    elif coding.has_global_scales:  # NVFP4's E4M3, which as a half float is 256 times too small
+        scale = _half((fields & 127) << 7) * 256
+    else:  # MXFP4's exponent
+        scale = tl.maximum((fields & 255) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    return scale, minimum
+
+
+@triton.jit
+def _looked_up(codebook: tl.tensor, indices: tl.tensor, run: tl.constexpr) -> tl.tensor:
+    """Return the words of the codebook's rows, which have a byte for each weight of a run."""
+    rows = codebook.to(tl.pointer_type(tl.int64 if run == 8 else tl.int32)) + indices
+    if tl.constexpr(cuda_capability_geq(8)):  # `tl.load` would go by way of shared memory
+        code: tl.constexpr = f"ld.global.nc.b{8 * run} $0, [$1];"
+        registers: tl.constexpr = "=l,l" if run == 8 else "=r,l"
+        words = tl.inline_asm_elementwise(code, registers, [rows], rows.dtype.element_ty, True, 1)
+    else:
+        words = tl.load(rows)
+    if run == 8:
+        words = tl.interleave(words.to(tl.int32), (words >> 32).to(tl.int32))
+    return words
+
+
+@triton.jit
+def _pairs(
+    plane: tl.tensor,
+    places: tl.tensor,
+    count: tl.constexpr,
+    bits: tl.constexpr,
+    threads: tl.constexpr,
+) -> tl.tensor:
+    """Return `count` fields in the order of their inputs, one in each half of a word."""
     width: tl.constexpr = places.shape[0]
-    words = tl.load(plane + places * (4 * bits) + tl.arange(0, 4 * bits))
-    by_thread = tl.reshape(_shifted(words, 16 // bits, bits), width, 4, 16)
-    return tl.reshape(tl.permute(by_thread, 0, 2, 1), width, STRETCH // 2)
+    pairs = _loaded(plane, places, count * bits // 32, count // 2, bits)
+    by_thread = tl.reshape(pairs, width, threads, count // 2 // threads)
+    pairs = tl.reshape(tl.permute(by_thread, 0, 2, 1), width, count // 2)
+    return pairs & ((1 << bits) - 1) * BOTH_HALVES
 
 
 @triton.jit
 def _fields(
     plane: tl.tensor, places: tl.tensor, count: tl.constexpr, bits: tl.constexpr
 ) -> tl.tensor:
-    """Return `count` words that each begin with a field. With 0 `bits`, they are all one word.
+    """Return `count` words that each begin with a field. With 0 `bits`, they are all one word."""
+    return _loaded(plane, places, count * bits // 32 if count * bits > 32 else 1, count, bits)
 
-    A lone word is loaded twice, since Triton has every thread repeat a load that is smaller.
-    """
-    size: tl.constexpr = 2 if count * bits > 32 else 1
-    words = plane.to(tl.pointer_type(tl.int32)) + places * size + tl.arange(0, 2) % size
-    words = tl.load(words)
-    if size == 1 and bits > 0:
-        words = tl.split(words)[0][:, None]
+
+@triton.jit
+def _loaded(
+    plane: tl.tensor, places: tl.tensor, size: tl.constexpr, count: tl.constexpr, bits: tl.constexpr
+) -> tl.tensor:
+    """Load `size` words for each row, and make `count` of them as `_shifted` does."""
+    first = plane.to(tl.pointer_type(tl.int32)) + places * size
+    if size > 1:
+        words = tl.load(first + tl.arange(0, size))
+    else:  # A lone word is loaded twice, since Triton has every thread repeat a smaller load.
+        words = tl.load(first + tl.arange(0, 2) % 1)
+        if count == 1:
+            words = tl.split(words)[0][:, None]
+        elif bits > 0:
+            words >>= tl.arange(0, 2) * (count // 2 * bits)
     return _shifted(words, count // words.shape[1], bits)
 
 
@@ -126,12 +188,24 @@ def _shifted(words: tl.tensor, count: tl.constexpr, bits: tl.constexpr) -> tl.te
 def _affine(
     codes: tl.tensor, scale: tl.tensor, offset: tl.tensor, dtype: tl.constexpr
 ) -> tl.tensor:
-    """Return `code * scale + offset` for each block, with no conversion from integer to float."""
+    """Return `code * scale + offset` for each block, with no conversion from integer to float.
+
+    A code is a byte, and may have a sign in the top bit of its half.
+    """
     if dtype == tl.bfloat16:  # Read as one, a byte is its own value times 2 ** -133.
         values = _apart(codes, dtype)
         scale, offset = scale * (2.0**133 / UNIT), offset * (1 / UNIT)
     else:  # A byte fits in the low bits of the half float 1024.
-        values = (_apart(codes | 0x6400 * BOTH_HALVES, tl.float16) - 1024).to(dtype)
+        shifted = codes | 0x6400 * BOTH_HALVES
+        zeros = shifted & ~(255 * BOTH_HALVES)
+        values = (_apart(shifted, tl.float16) - _apart(zeros, tl.float16)).to(dtype)
+    return _fma(values, scale, offset)
+
+
+@triton.jit
+def _fma(values: tl.tensor, scale: tl.tensor, offset: tl.tensor) -> tl.tensor:
+    """Return `value * scale + offset`, where the last two are each block's."""
+    dtype: tl.constexpr = values.dtype
     values = tl.reshape(values, scale.shape[0], scale.shape[1], STRETCH // scale.shape[1])
     scale = tl.broadcast_to(scale.to(dtype)[:, :, None], values.shape)
     offset = tl.broadcast_to(offset.to(dtype)[:, :, None], values.shape)
@@ -141,18 +215,18 @@ def _affine(
         values = tl.inline_asm_elementwise(code, "=r,r,r,r", operands, values.dtype, True, pack=2)
     else:
         values = (values.to(tl.float32) * scale + offset).to(dtype)
-    return values
+    return tl.reshape(values, scale.shape[0], STRETCH)
 
 
 @triton.jit
-def _fp4(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """A code is a float of four bits. Moved into a wider one, it only has too small an exponent."""
-    signs, sizes = (codes & 8 * BOTH_HALVES) << 12, codes & 7 * BOTH_HALVES
-    if dtype == tl.bfloat16:
-        values = _apart(signs | sizes << 6, dtype) * tl.full((), 2.0**126 / UNIT, dtype)
-    else:
-        values = _apart(signs | sizes << 9, tl.float16) * 2.0**14
-    return values.to(dtype)
+def _widened(
+    codes: tl.tensor, bits: tl.constexpr, mantissa_bits: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
+    """Move small floats into floats of 16 bits, where they only have too small an exponent."""
+    half: tl.constexpr = dtype if dtype == tl.bfloat16 else tl.float16
+    sign: tl.constexpr = 1 << bits - 1
+    sizes = (codes & (sign - 1) * BOTH_HALVES) << half.fp_mantissa_width - mantissa_bits
+    return _apart((codes & sign * BOTH_HALVES) << 16 - bits | sizes, half).to(dtype)
 
 
 @triton.jit

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from outrider.backends.torch.codings import CODINGS
 from outrider.backends.torch.planes import STRETCH, Planes
 from outrider.backends.torch.triton_kernels.dequantize import BAND, dequantized, place_of, unit_of
 from outrider.backends.torch.triton_kernels.launching import (
@@ -24,7 +25,6 @@ from outrider.backends.torch.triton_kernels.rowwise import activated
 from outrider.backends.torch.triton_kernels.tiles import TritonTile, height_for, usual_tile
 from outrider.backends.torch.weights import Weight
 from outrider.models.ops import Activation
-from outrider.weights.blocks import SCHEMES
 
 # The most splits, and the fewest stretches in one. Dequantizing needs more threads than a matrix
 # has outputs. So does float32, which has no tensor cores, and in a router very few outputs.
@@ -59,12 +59,8 @@ def matmul(
 ) -> Tensor:
     fused, x, steps = weight.fused, x.to(weight.dtype), triton.cdiv(weight.fused.inputs, STRETCH)
     if isinstance(weight.numbers, Planes):
-        scheme, numbers = SCHEMES[fused.type], tuple(weight.numbers)
-        zero_point = None if scheme.levels else scheme.zero_point
-        coding = scheme.bits, zero_point, scheme.block, scheme.has_minimums
         most, shortest = _QUANTIZED_SPLITS
     else:
-        numbers, coding = (weight.numbers, None, None, None), (0, None, 0, False)
         most, shortest = _FLOAT32_SPLITS if weight.dtype == torch.float32 else _NO_SPLITS
     split_steps = max(triton.cdiv(steps, most), shortest)
     outputs, splits = fused.outputs // (2 if function else 1), triton.cdiv(steps, split_steps)
@@ -79,9 +75,17 @@ def matmul(
     launch(
         _matmul,
         (*grid, 1 if sums is None else splits),
-        *(x, x.stride(0), len(x), bounds, *numbers, weight.bias),
+        *(x, x.stride(0), len(x), bounds, weight.numbers, weight.bias),
         *(residual, 0 if residual is None else residual.stride(0), y, sums, arrivals),
-        *(outputs, fused.inputs, split_steps, tile.ahead, *coding, function, splits),
+        *(
+            outputs,
+            fused.inputs,
+            split_steps,
+            tile.ahead,
+            CODINGS.get(fused.type),
+            function,
+            splits,
+        ),
         ragged=fused.inputs % tile.depth > 0,
         height=tile.rows,
         width=tile.columns,
@@ -110,10 +114,7 @@ def _matmul(
     x_stride: tl.tensor,
     row_count: tl.tensor,
     bounds: tl.tensor,
-    numbers: tl.tensor,
-    high: tl.tensor,
-    scales: tl.tensor,
-    superscales: tl.tensor,
+    numbers: "tl.tensor | tl.tuple",
     bias: tl.tensor,
     residual: tl.tensor,
     residual_stride: tl.tensor,
@@ -124,10 +125,7 @@ def _matmul(
     inputs: tl.tensor,
     split_steps: tl.tensor,
     ahead: tl.tensor,
-    bits: tl.constexpr,
-    zero_point: tl.constexpr,
-    block: tl.constexpr,
-    has_minimums: tl.constexpr,
+    coding: tl.constexpr,
     function: tl.constexpr,
     splits: tl.constexpr,
     ragged: tl.constexpr,
@@ -150,7 +148,7 @@ def _matmul(
         first, last = split * split_steps, tl.minimum((split + 1) * split_steps, steps)
     if bounds is None and not ragged:
         count = tl.minimum(ahead, last - first)
-        _prefetch_steps(numbers, weight_rows, first, count, steps, bits, depth)
+        _prefetch_steps(numbers, weight_rows, first, count, steps, coding, depth)
     await_previous()
     start_next()
     if bounds is None:
@@ -168,13 +166,10 @@ def _matmul(
             k = step * depth + tl.arange(0, depth)
             held = k < inputs if ragged else tl.full((depth,), True, tl.int1)
             features = tl.load(own_x + k[:, None], live & held[:, None], 0.0)
-            if scales is None:
+            if coding is None:
                 weights = tl.load(numbers + weight_rows * inputs + k, held[None, :], 0.0)
             else:
-                weights = dequantized(
-                    numbers, high, scales, superscales, weight_rows, step, steps,
-                    bits, zero_point, block, has_minimums, features.dtype,
-                )  # fmt: skip
+                weights = dequantized(numbers, weight_rows, step, steps, coding, features.dtype)
             total = tl.dot(weights, features, total, input_precision="ieee")
             if sums is None and splits > 1:  # noqa: SIM102, since only this is known when compiling
                 if (step + 1) % split_steps == 0:
@@ -187,8 +182,8 @@ def _matmul(
         elif splits > 1:
             total += earlier
         if finishes:
-            if scales is not None:
-                total *= unit_of(superscales, weight_rows, x.dtype.element_ty)
+            if coding is not None:
+                total *= unit_of(numbers.superscales, weight_rows, x.dtype.element_ty)
             if bias is not None:
                 total += tl.load(bias + weight_rows)
             if residual is not None:
@@ -202,22 +197,23 @@ def _matmul(
 
 @triton.jit
 def _prefetch_steps(
-    numbers: tl.tensor,
+    numbers: "tl.tensor | tl.tuple",
     rows: tl.tensor,
     first: tl.tensor,
     count: tl.tensor,
     steps: tl.tensor,
-    bits: tl.constexpr,
+    coding: tl.constexpr,
     depth: tl.constexpr,
 ) -> None:
-    size: tl.constexpr = depth if bits == 0 else 32 if bits == 8 else 16
-    if bits == 0:
-        places = rows * steps + first
+    size: tl.constexpr = depth if coding is None else depth // coding.run * coding.low_bits // 32
+    if coding is None:
+        start, places = numbers, rows * steps + first
     else:  # A band's steps lie together, and each of its rows asks for an equal part of them.
+        start = numbers.low
         places = place_of(rows // BAND * BAND, first, steps) + rows % BAND * count
     if count > 0:
-        element_bytes: tl.constexpr = numbers.dtype.element_ty.primitive_bitwidth // 8
-        prefetch(numbers + places * size, count * size * element_bytes)
+        element_bytes: tl.constexpr = start.dtype.element_ty.primitive_bitwidth // 8
+        prefetch(start + places * size, count * size * element_bytes)
 
 
 @triton.jit
