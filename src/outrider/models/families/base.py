@@ -46,7 +46,6 @@ class Family(BaseModel):
     gguf_architecture: ClassVar[str | None] = None  # None if GGUF files cannot hold the family.
     # Whether llama.cpp's converter reorders the value heads of its recurrent layers.
     gguf_tiles_value_heads: ClassVar[bool] = False
-    drafts_with_mtp: ClassVar[bool] = True  # If false, its `mtp_layers` are only passed over.
     quantizations: ClassVar[tuple[str, ...]] = ()  # The `quant_method`s that `adapted` can read.
 
     vocab_size: Size
