@@ -101,7 +101,7 @@ def _fields(numbers: NDArray[Any], bits: int, count: int) -> NDArray[Any]:
     return np.stack(fields, axis=2).reshape(len(numbers), -1)
 
 
-def _indices(low_bytes: ByteArray, high_bits: NDArray[Any]) -> NDArray[np.uint16]:
+def _indices(low_bytes: ByteArray, high_bits: NDArray[Any]) -> NDArray[np.integer]:
     return low_bytes | high_bits.astype(np.uint16) << 8
 
 

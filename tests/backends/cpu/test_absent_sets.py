@@ -101,7 +101,8 @@ def test_the_self_check_passes_and_every_tile_is_exact(isa, tmp_path):
 def test_a_rare_types_tiles_are_exact(isa, kind, tmp_path):
     is_emulated = "neon" in isa.features and isa not in runnable()
     if not is_emulated and isa not in runnable():
-        isa = in_portable_arithmetic(isa)
+        # Tall tiles of wide vectors would take half a minute to compile in that arithmetic.
+        isa = in_portable_arithmetic(replace(isa, tile=replace(isa.tile, rows=2)))
     panels = panel_format(isa, kind, full_precision=False)
     layout = activation_layout(panels, full_precision=False)
     listed = all_kernels(isa) | type_kernels(kind, isa) | layout_kernels(layout, isa)

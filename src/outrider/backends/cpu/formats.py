@@ -256,12 +256,14 @@ class BlockFormat(PanelFormat):
         blocks = self._packed_blocks(parts, len(rows))
         if parts.multipliers is None:
             return np.hstack([heads, blocks]).tobytes(), magnitudes
-        return self._joined(heads, parts.multipliers, blocks, len(rows)).tobytes(), magnitudes
+        return self._superblocks(heads, parts.multipliers, blocks, len(rows)).tobytes(), magnitudes
 
     def _packed_blocks(self, parts: Unpacked, rows: int) -> ByteArray:
         return self._packed_codes(parts.codes, rows)
 
-    def _joined(self, heads: ByteArray, own: ByteArray, blocks: ByteArray, rows: int) -> ByteArray:
+    def _superblocks(
+        self, heads: ByteArray, own: ByteArray, blocks: ByteArray, rows: int
+    ) -> ByteArray:
         """Make superblocks from their halves, their blocks' `own` multipliers, and their codes."""
         multipliers = bytes_by_block(self._across_lanes(own, rows, self._factor_count))
         return np.hstack([heads, np.hstack([multipliers, blocks]).reshape(len(heads), -1)])

@@ -61,7 +61,7 @@ class LowBitFormat(BlockFormat):
     def words(self) -> NDArray[np.int64]:
         """Return which four inputs are multiplied, by step and lane."""
         order = np.array(SKEWED_ORDER if self.skewed else range(self.steps))
-        return order[(order[:, None] + self.skewed * np.arange(self.isa.lanes)) % self.steps]
+        return order.take(order[:, None] + self.skewed * np.arange(self.isa.lanes), mode="wrap")
 
     def input_of(self, lane: Value, number: Index) -> Index:
         words = constant_table(f"words_{self.name}", self.words.astype(np.uint8).tobytes())
@@ -96,9 +96,11 @@ class LowBitFormat(BlockFormat):
     def _packed_blocks(self, parts: Unpacked, rows: int) -> ByteArray:
         return bytes_by_block(self._coding.write(self._picked(parts.codes, rows, self.words)))
 
-    def _joined(self, heads: ByteArray, own: ByteArray, blocks: ByteArray, rows: int) -> ByteArray:
+    def _superblocks(
+        self, heads: ByteArray, own: ByteArray, blocks: ByteArray, rows: int
+    ) -> ByteArray:
         if self.scheme.has_minimums:
-            own = own[:, ::2] | own[:, 1::2] << 4
+            own = own[:, ::2] | own[:, 1::2] << np.uint8(4)
         by_lane = self._across_lanes(own, rows, BLOCK // self.scheme.block).swapaxes(2, 3)
         blocks = np.hstack([bytes_by_block(by_lane), blocks])
         return np.hstack([heads, blocks.reshape(len(heads), -1)])
@@ -212,7 +214,9 @@ class OddMultiplierFormat(BlockFormat):
         nibble = word >> (block.number % (SUPERBLOCK // BLOCK) * 4).to(I32) & 15
         return (half * (2 * nibble + 1).to(F32),)
 
-    def _joined(self, heads: ByteArray, own: ByteArray, blocks: ByteArray, rows: int) -> ByteArray:
+    def _superblocks(
+        self, heads: ByteArray, own: ByteArray, blocks: ByteArray, rows: int
+    ) -> ByteArray:
         word = (own[:, ::2] >> 1 | own[:, 1::2] >> 1 << 4).view(np.uint32)
         words = bytes_by_block(self._across_lanes(word, rows, 1))
         return np.hstack([heads, words, blocks.reshape(len(heads), -1)])

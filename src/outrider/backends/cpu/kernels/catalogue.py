@@ -71,7 +71,8 @@ def all_kernels(isa: InstructionSet, int8_kv: bool = False) -> dict[str, Kernel]
         kernels[f"multiply_only_q{bits}"] = Kernel(partial(limits.multiply_only, isa, dot))
     for kind in COMMON_TYPES:
         kernels |= type_kernels(kind, isa)
-    for layout in PlainRows(), *layouts_of(isa, COMMON_TYPES):
+    layouts: list[Layout] = [PlainRows(), *layouts_of(isa, COMMON_TYPES)]
+    for layout in layouts:
         kernels |= layout_kernels(layout, isa)
     for kv in (kv_format(isa, True, int8_kv), kv_format(isa, False, int8_kv)):
         kernels[f"store_kv_{kv.heads_name}"] = Kernel(partial(kv_cache.store_kv, kv))
