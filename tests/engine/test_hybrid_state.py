@@ -39,6 +39,7 @@ ON_TORCH = TORCH | ({"dtype": "bfloat16"} if ON_GPU else {})
         *(
             pytest.param((name, ON_TORCH), id=f"{name}-torch", marks=pytest.mark.torch_backend)
             for name in NAMES
+            if name not in ("qwen3.5 moe", "qwen3_next")  # Between them, the others run their ops.
         ),
     ],
 )

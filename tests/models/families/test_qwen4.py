@@ -1,12 +1,15 @@
 """Qwen3.8-Flash-Next and Qwen4 against transformers, and what they refuse."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 from outrider import ModelError
 from outrider.backends.reference import ReferenceRunner
@@ -18,7 +21,9 @@ from outrider.models.registry import build_model, parse_config
 from outrider.models.row_order import joined, reordered
 from outrider.weights.tensor import computed
 from outrider.weights.types import WeightType
+from tests.support.checkpoints import edit_json
 from tests.support.modern.qwen4 import CASES, IN_ODD_SIZES
+from tests.support.modern.qwen_hybrid import replace_tensors
 from tests.support.modern.running import TOKENS, extended_in_chunks
 from tests.support.running import TORCH, loaded
 from tests.support.weight_files import opened
@@ -66,6 +71,19 @@ def test_odd_sizes_and_two_ngram_tables_match_transformers(settings, tmp_path):
     with loaded(tmp_path, speculation="off", **settings) as model:
         logits = extended_in_chunks(model.worker, tokens, chunk=9)
     np.testing.assert_allclose(logits, expected[:, : logits.shape[1]], atol=2e-4)
+
+
+def test_an_fp8_table_has_one_scale_and_is_not_rounded_again(folder, tmp_path):
+    tensors = load_file(folder / "model.safetensors")
+    codes = {n: (t * 512).to(torch.float8_e4m3fn) for n, t in tensors.items() if ".shard_" in n}
+    floats, fp8 = (shutil.copytree(folder, tmp_path / name) for name in ("floats", "fp8"))
+    replace_tensors(floats, tensors | {name: each.float() / 512 for name, each in codes.items()})
+    scale = {f"{NGRAMS}.ngram_embedding.weight_scale": torch.tensor([1 / 512])}
+    replace_tensors(fp8, tensors | codes | scale)
+    edit_json(fp8 / "config.json", quantization_config={"quant_method": "fp8"})
+    table = build_model(opened(fp8)).tensors["blk.1.ple_embd.weight"]
+    assert table.row_bytes < 2 * table.shape[1]
+    np.testing.assert_array_equal(reference_logits(opened(fp8)), reference_logits(opened(floats)))
 
 
 def test_the_indexer_changes_nothing_until_it_must_drop_a_pool(folder):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +14,7 @@ from outrider.models.families.llama import LlamaLike
 from outrider.models.ffn.moe import Moe
 from outrider.models.ops import Routing
 from outrider.models.rope import Context, RopeScaling, Scale
+from outrider.system.arrays import FloatArray
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.tensor import computed
 
@@ -84,11 +86,7 @@ class Mistral3(Mistral):
         if not (beta := self.llama_4_scaling_beta):
             return checkpoint
         period = self.rope.scaling.original_max_position_embeddings or self.max_position_embeddings
-        scales = computed(
-            QUERY_SCALES,
-            (count, 1),
-            lambda: 1 + beta * np.log1p(np.arange(count)[:, None] // period, dtype=np.float32),
-        )
+        scales = computed(QUERY_SCALES, (count, 1), partial(_query_scales, count, period, beta))
         return replace(checkpoint, tensors={**checkpoint.tensors, QUERY_SCALES: scales})
 
     def _scaling(self) -> RopeScaling:
@@ -119,3 +117,8 @@ class Mixtral(Mistral):
     def ffn(self, number: int) -> Moe:
         routing = Routing(experts=self.num_local_experts, chosen=self.num_experts_per_tok)
         return self.moe(routing, self.intermediate_size)
+
+
+def _query_scales(positions: int, period: int, beta: float) -> FloatArray:
+    periods = np.arange(positions)[:, None] // period
+    return np.asarray(1 + beta * np.log1p(periods), np.float32)
