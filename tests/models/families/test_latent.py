@@ -1,5 +1,6 @@
 """The families with MLA against transformers on the reference back end, and what they refuse."""
 
+import re
 from dataclasses import replace
 from functools import cache
 
@@ -24,7 +25,9 @@ from outrider.weights.types import WeightType
 from tests.support.adapters import peft_logits, write_adapter
 from tests.support.modern.latent import CASES, FULL, SHARED
 from tests.support.running import random_tokens, relative_error
+from tests.weights.quantized_files import FORMATS, write_quantized
 
+QUANTIZED = re.compile(r"(_proj|_mqa|wq_b|wk)(?<!weights_proj)(?<!o_proj)$")
 TOKENS = random_tokens(50)
 # The published configs, without the fields that repeat a default.
 V3 = {"vocab_size": 129280, "hidden_size": 7168, "intermediate_size": 18432}
@@ -146,6 +149,16 @@ def test_quantized_attention_is_rearranged_and_run_without_another_rounding(fold
         model, platform = build_model(source), CpuPlatform(Config(model="model"))
         packed = platform.plan(model.decoder, source, model.tensors, "target").weights.packed
         assert {each.type for each in packed if "attn_k_b" in each.matrices[0].name} == {expected}
+
+
+@pytest.mark.parametrize(
+    ("name", "stored"), [("deepseek_v32", "fp8-block"), ("kimi_k25", "w4a16-32-bf16")]
+)
+def test_a_quantized_folder_is_its_dequantized_twin(folder_of, tmp_path, name, stored):
+    """The latent's and the rotated key's rows share a block of scales, which they do not fill."""
+    stored_as, twin = FORMATS[stored], tmp_path / "floats"
+    folder = write_quantized(folder_of(name), tmp_path / "model", stored_as, QUANTIZED.search, twin)
+    assert_close(reference_logits(opened(folder)), CASES[name].oracle(twin, TOKENS))
 
 
 @pytest.mark.parametrize(
