@@ -1,5 +1,6 @@
 """`outrider inspect`: says what a model is and whether it can run here, from its headers."""
 
+import gc
 import math
 from argparse import Namespace
 from collections import Counter
@@ -32,10 +33,14 @@ Lines = Iterator[tuple[str, str]]
 
 def run(arguments: Namespace) -> None:
     """Print each line as soon as it is known, since a failed check ends the report."""
-    for number, config in enumerate(arguments.settings.required_configs()):
-        print(end="\n\n" * bool(number))
-        for label, text in _report(config):
-            print(f"{label:<14}{printable(text)}".rstrip(), flush=True)
+    gc.disable()  # Walking a large model's tensors again and again would take a third of the time.
+    try:
+        for number, config in enumerate(arguments.settings.required_configs()):
+            print(end="\n\n" * bool(number))
+            for label, text in _report(config):
+                print(f"{label:<14}{printable(text)}".rstrip(), flush=True)
+    finally:
+        gc.enable()
 
 
 def _pooling(config: Config) -> Lines:
