@@ -170,11 +170,6 @@ def _encode(name, values, kind):
         return gguf.quantize(values, kind)
     except NotImplementedError:
         shape = gguf.quant_shape_to_byte_shape(values.shape, kind)
-        if kind in (Type.Q2_K, Type.Q3_K):
-            blocks = (values.size // 256, gguf.GGML_QUANT_SIZES[kind][1])
-            data = np.random.default_rng(list(name.encode())).integers(0, 256, blocks, np.uint8)
-            data.view(np.float16)[:, -2:] = 0.001  # where their scales lie
-            return data.reshape(shape)
         data = random_tensor(name, values.shape, WeightType[kind.name]).read(0, math.prod(shape))
         return np.frombuffer(data, np.uint8).reshape(shape)
 

@@ -94,19 +94,20 @@ def test_the_type_that_a_tensor_runs_in(stored, asked, role, running, in_a_draft
     assert running_type(stored, asked, role, drafting=True) == in_a_draft
 
 
-def test_a_type_without_kernels_is_converted_with_a_line(wide, tmp_path, caplog):
-    path = write_gguf(tmp_path / "model.gguf", wide, mix(WeightType.Q4_1, ffn_up=WeightType.Q8_0))
+def test_a_file_that_mixes_low_bit_types_runs_as_stored(wide, tmp_path, caplog):
+    kinds = mix(
+        WeightType.Q3_K,
+        token_embd=WeightType.Q2_K,
+        attn_q=WeightType.IQ2_XS,
+        attn_v=WeightType.IQ3_S,
+        ffn_gate=WeightType.IQ1_M,
+        ffn_up=WeightType.IQ3_XXS,
+    )
+    path = write_gguf(tmp_path / "model.gguf", wide, kinds)
     expected = run_in_chunks(reference_runner(path), TOKENS)
-    assert relative_error(cpu_logits(path, TOKENS), expected) < 0.1
-    assert "converted: Q4_1 to Q8_0\n" in caplog.text
-
-
-@pytest.mark.parametrize("kind", [WeightType.Q3_K, WeightType.Q2_K], ids=lambda kind: kind.name)
-def test_a_type_under_four_bits_is_not_rounded_to_four(wide, tmp_path, kind):
-    path = write_gguf(tmp_path / "model.gguf", wide, mix(kind))
-    expected = run_in_chunks(reference_runner(path), TOKENS)
-    smaller = relative_error(cpu_logits(path, TOKENS, quantization="q4_0"), expected)
-    assert relative_error(cpu_logits(path, TOKENS), expected) < smaller / 2
+    assert relative_error(cpu_logits(path, TOKENS), expected) < 0.05
+    assert relative_error(cpu_logits(path, TOKENS, quantization="none"), expected) < 1e-4
+    assert "converted" not in caplog.text
 
 
 @pytest.mark.parametrize("share", [0.00002, 0.001, 0.01, 0.5, 0.9999])

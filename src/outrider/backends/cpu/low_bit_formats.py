@@ -20,14 +20,13 @@ from outrider.jit.memory import Pointer, constant_table
 from outrider.jit.values import Value, as_value, constants, select, vector_of
 from outrider.system.arrays import ByteArray, round_up
 from outrider.weights.blocks import BLOCK, SUPERBLOCK
-from outrider.weights.low_bits import LOW_BIT_SCHEMES
 from outrider.weights.scheme import EACH_BYTE, Unpacked
 from outrider.weights.types import WeightType
 
 # Where each of eight inputs lies in a word of nibbles, which then unpacks to inputs 0-3 and 4-7.
 _NIBBLE_PLACES = np.array([0, 8, 16, 24, 4, 12, 20, 28], np.uint32)
-# For each step, the bit of a byte that has its signs. Shifts bring them to their nibbles' tops.
-_SIGN_PLACES = np.array([3, 7, 2, 6, 1, 5, 0, 4], np.uint32)
+# For each of four runs, the bit of a nibble that has its signs. Shifts bring them to the top.
+_SIGN_PLACES = np.array([[3], [2], [1], [0]], np.uint32)
 _SIGN_BITS = 0x88 * EACH_BYTE - 2**32
 
 
@@ -117,16 +116,11 @@ class LowBitFormat(BlockFormat):
         return BLOCK // self.scheme.block * self.isa.lanes
 
 
-class CodebookFormat(LowBitFormat):
+class _LookedUpFormat(LowBitFormat):
     """An IQ type whose codes would be too large, so that a kernel looks them up in the codebook.
 
-    After its multipliers, a block has a word of signs for each lane, if the type has signs, and
-    then each lane's indices, bit after bit. An entry of the table is a run's codes as nibbles.
+    A block ends with four indices for each lane, bit after bit.
     """
-
-    @property
-    def block_bytes(self) -> int:
-        return self._scale_bytes + (self._sign_bytes + self._index_bytes) * self.isa.lanes
 
     @property
     def zero_point(self) -> int:
@@ -136,50 +130,28 @@ class CodebookFormat(LowBitFormat):
     def largest_code(self) -> int:
         return 2 * max(self.scheme.levels)
 
-    def all_codes(self, block: BlockLayout) -> Iterator[Value]:
-        signs, entries = (block.start + self._scale_bytes).view(I32), self._entries(block)
-        lanes = self.isa.lanes
-        levels = [level + self.zero_point for level in self.scheme.levels]
-        for eighth, nibbles in enumerate(entries):
-            if self._run == 4:
-                nibbles |= next(entries) << 4
-            if self.scheme.has_signs:
-                nibbles |= signs.load(lanes) << eighth & _SIGN_BITS
-            for step in 2 * eighth, 2 * eighth + 1:
-                is_high = self.words[step] % 2 if self._run == 8 else np.full(lanes, step % 2)
-                shift = constants((4 * is_high).tolist(), I32)
-                yield self.isa.look_up(levels, (nibbles >> shift & 15 * EACH_BYTE).view(I8))
+    def _levels(self, codes: Value) -> Value:
+        table = [level + self.zero_point for level in self.scheme.levels]
+        return self.isa.look_up(table, (codes & 15 * EACH_BYTE).view(I8))
 
     def _entries(self, block: BlockLayout) -> Iterator[Value]:
-        """Look up each run, a lane at a time, since gathers are microcoded on many processors."""
-        words = np.bitwise_or.reduce(self._codebook << _NIBBLE_PLACES[: self._run], axis=1)
-        table = constant_table(f"codebook_{self.name}", words.tobytes()).view(I32)
-        first = block.start + self._scale_bytes + self._sign_bytes * self.isa.lanes
-        for run in range(BLOCK // self._run):
-            byte, bit = divmod(run * self._index_bits, 8)
-            places = (first + lane * self._index_bytes + byte for lane in range(self.isa.lanes))
-            stored = (place.view(I8 if self._index_bits == 8 else I16)[0] for place in places)
-            mask = 2**self._index_bits - 1
-            yield vector_of([table[each.to(I64) >> bit & mask] for each in stored])
+        """Look up each run's codes, as nibbles. On Zen 3, gathers are slower than these loads."""
+        entries = self._codebook << _NIBBLE_PLACES[: self._codebook.shape[1]]
+        table = constant_table(f"codebook_{self.name}", entries.sum(1, np.uint32).tobytes())
+        lanes, bits = self.isa.lanes, self._index_bits
+        first = block.start + (self.block_bytes - self._index_bytes * lanes)
+        for byte, bit in (divmod(run * bits, 8) for run in range(4)):
+            places = (first + lane * self._index_bytes + byte for lane in range(lanes))
+            stored = (place.view(I8 if bits == 8 else I16)[0].to(I64) for place in places)
+            yield vector_of([table.view(I32)[each >> bit & 2**bits - 1] for each in stored])
 
-    def _packed_blocks(self, parts: Unpacked, rows: int) -> ByteArray:
+    def _packed_indices(self, parts: Unpacked, rows: int, runs: NDArray[np.int64]) -> ByteArray:
         assert parts.indices is not None
-        per_run = self._run // 4
-        indices = self._picked(parts.indices, rows, self._nibble_words[::per_run] // per_run)
-        places = self._index_bits * np.arange(indices.shape[2], dtype=np.uint64)
-        joined = np.bitwise_or.reduce(indices << places[:, None], axis=2)
-        bytes_ = np.ascontiguousarray(joined)[..., None].view(np.uint8)
-        packed = bytes_by_block(bytes_[..., : self._index_bytes])
-        if not self.scheme.has_signs:
-            return packed
-        signs = self._picked(parts.codes >> 3 & EACH_BYTE, rows, self._nibble_words)
-        words = np.bitwise_or.reduce(signs << _SIGN_PLACES[:, None], axis=2)
-        return np.hstack([bytes_by_block(words), packed])
-
-    @property
-    def _nibble_words(self) -> NDArray[np.int64]:
-        """Return `words` as they lie in the nibbles, where a run of eight keeps its own order."""
-        return self.words if self._run == 4 else self.words & ~1 | np.arange(8)[:, None] % 2
+        by_block = self._across_lanes(parts.indices, rows, BLOCK // self._codebook.shape[1])
+        places = self._index_bits * np.arange(4, dtype=np.uint64)[:, None]
+        joined = (by_block[:, :, runs, np.arange(self.isa.lanes)] << places).sum(2)
+        octets = np.ascontiguousarray(joined)[..., None].view(np.uint8)
+        return bytes_by_block(octets[..., : self._index_bytes])
 
     @property
     def _codebook(self) -> ByteArray:
@@ -187,20 +159,65 @@ class CodebookFormat(LowBitFormat):
         return self.scheme.codebook()
 
     @property
-    def _run(self) -> int:
-        return int(self._codebook.shape[1])
-
-    @property
     def _index_bits(self) -> int:
         return round_up((len(self._codebook) - 1).bit_length(), 2)
 
     @property
     def _index_bytes(self) -> int:
-        return BLOCK // self._run * self._index_bits // 8
+        return self._index_bits // 2
+
+
+class RunsOfEightFormat(_LookedUpFormat):
+    """IQ1 and IQ2. In IQ2, a word of signs for each lane stands before the indices."""
 
     @property
-    def _sign_bytes(self) -> int:
-        return 4 * self.scheme.has_signs
+    def block_bytes(self) -> int:
+        return self._scale_bytes + (4 * self.scheme.has_signs + self._index_bytes) * self.isa.lanes
+
+    def all_codes(self, block: BlockLayout) -> Iterator[Value]:
+        signs = (block.start + self._scale_bytes).view(I32)
+        for run, nibbles in enumerate(self._entries(block)):
+            if self.scheme.has_signs:
+                nibbles |= signs.load(self.isa.lanes) << run & _SIGN_BITS
+            for words in self.words[2 * run : 2 * run + 2]:
+                yield self._levels(nibbles >> constants((words % 2 * 4).tolist(), I32))
+
+    def _packed_blocks(self, parts: Unpacked, rows: int) -> ByteArray:
+        runs = self.words[::2] // 2
+        indices = self._packed_indices(parts, rows, runs)
+        if not self.scheme.has_signs:
+            return indices
+        bits = parts.codes >> 3 & EACH_BYTE
+        of_runs = self._picked(bits[:, ::2] | bits[:, 1::2] << 4, rows, runs)
+        signs = (of_runs << _SIGN_PLACES).sum(2, np.uint32)
+        return np.hstack([bytes_by_block(signs), indices])
+
+
+class RunsOfFourFormat(_LookedUpFormat):
+    """IQ3_XXS. Look-ups are slow, so the first four steps' codes are stored, as nibbles.
+
+    That makes it 24.5% larger than its file. The other steps' signs follow, in 16 bits a lane.
+    """
+
+    @property
+    def block_bytes(self) -> int:
+        return self._scale_bytes + (8 + 2 + self._index_bytes) * self.isa.lanes
+
+    def all_codes(self, block: BlockLayout) -> Iterator[Value]:
+        lanes, groups = self.isa.lanes, (block.start + self._scale_bytes).view(I32)
+        for step in range(4):
+            yield self._levels((groups + step // 2 * lanes).load(lanes) >> step % 2 * 4)
+        signs = (groups + 2 * lanes).view(I16).load(lanes).to(I32) & 0xFFFF
+        signs |= signs << 12  # Each byte's low nibble then has its own.
+        for run, codes in enumerate(self._entries(block)):
+            yield self._levels(codes | signs << run & 8 * EACH_BYTE)
+
+    def _packed_blocks(self, parts: Unpacked, rows: int) -> ByteArray:
+        codes = self._picked(parts.codes, rows, self.words)
+        nibbles = codes[:, :, 0:4:2] | codes[:, :, 1:4:2] << 4
+        signs = ((codes[:, :, 4:] >> 3 & EACH_BYTE) << _SIGN_PLACES).sum(2, np.uint32)
+        fields = map(bytes_by_block, (nibbles, (signs | signs >> 12).astype(np.uint16)))
+        return np.hstack([*fields, self._packed_indices(parts, rows, self.words[4:])])
 
 
 class OddMultiplierFormat(BlockFormat):
@@ -235,9 +252,12 @@ class OddMultiplierFormat(BlockFormat):
 
 
 LOW_BIT_FORMATS: dict[WeightType, type[BlockFormat]] = {
-    **{
-        kind: CodebookFormat if each.codebook else LowBitFormat
-        for kind, each in LOW_BIT_SCHEMES.items()
-    },
-    WeightType.IQ3_S: OddMultiplierFormat,
+    WeightType[name]: layout
+    for layout, names in (
+        (LowBitFormat, ("Q3_K", "Q2_K", "TQ2_0", "TQ1_0")),
+        (OddMultiplierFormat, ("IQ3_S",)),
+        (RunsOfFourFormat, ("IQ3_XXS",)),
+        (RunsOfEightFormat, ("IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S")),
+    )
+    for name in names
 }
