@@ -44,7 +44,7 @@ pytestmark = pytest.mark.torch_backend
 # The interpreter's products know no bfloat16.
 FLOATS = [WeightType.F32, WeightType.F16, *([WeightType.BF16] if ON_GPU else [])]
 # Types differ only in how a stretch is read, and `test_planes` checks that for each of them.
-SOME = "Q4_0", "Q6_K", "NVFP4", "INT4_G128", "FP8_G32"
+SOME = "Q4_0", "IQ2_S", "NVFP4", "INT4_G128", "FP8_G32"
 QUANTIZED = list(CODINGS) if ON_GPU else [WeightType[name] for name in SOME]
 
 
@@ -235,6 +235,7 @@ def test_a_value_that_overflows_spoils_only_the_rows_that_see_it(kernels, int8):
         Routing(experts=12, chosen=3, normalized=False),
         Routing(experts=15, chosen=4, scoring="sigmoid", scale=2.5, groups=3, chosen_groups=2),
         Routing(experts=6, chosen=2, scoring="sigmoid", groups=6, chosen_groups=3),
+        Routing(experts=12, chosen=3, groups=4, chosen_groups=2, group_ranks=1),
     ],
 )
 def test_routing_matches_the_reference_even_in_ties(kernels, routing):
