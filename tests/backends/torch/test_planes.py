@@ -1,5 +1,8 @@
 """Every quantized type lies on a device as it is stored, and the matmul reads each weight right."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -132,3 +135,11 @@ def test_the_planned_size_is_that_of_the_planes_and_near_the_stored_one(kind):
     bits = 8 * kind.block_bytes / kind.block_size
     most = 1.41 if kind == WeightType.TQ1_0 else 1.25 if bits < 4 else 1.05
     assert weight.fused.size <= most * kind.bytes_of(16 * 4096)
+
+
+@pytest.mark.skipif(ON_GPU, reason="there they are compiled in earnest")
+def test_every_type_compiles_and_fits_a_card(tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "tests.backends.torch.compiled_types"]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert result.returncode == 0, result.stderr

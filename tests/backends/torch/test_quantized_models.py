@@ -27,7 +27,7 @@ pytestmark = pytest.mark.torch_backend
 class EveryMatrix:
     """Its second head begins inside a band of 16 outputs."""
 
-    vocab_size, max_positions = 24, 3
+    vocab_size, max_positions = 24, 6
 
     def forward(self, ops):
         x = ops.embed(Matrix("a", self.vocab_size, 512))
