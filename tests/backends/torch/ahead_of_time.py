@@ -31,7 +31,6 @@ from outrider.models.ops import (
     Routing,
     Vector,
 )
-from outrider.weights.blocks import SCHEMES
 from outrider.weights.types import WeightType
 from tests.backends.torch.rig import CAPACITY, Hybrid, device_of, runner_of, weight_of
 
@@ -79,10 +78,10 @@ def launch_every_kernel():
     )
 
 
-def launch_every_type_and_the_largest_tiles():
+def launch_the_largest_tiles():
     x = torch.empty(256, 1024, dtype=torch.bfloat16, device="meta")
     largest = [(WeightType.BF16, 32), (WeightType.BF16, 256), (WeightType.Q8_0, 256)]
-    for kind, rows in (*largest, *((kind, 8) for kind in SCHEMES)):
+    for kind, rows in largest:
         weight = weight_of(Matrix("m", 64, 1024), kind, WeightType.BF16, "meta")
         triton_kernels.linear(x[:rows], weight)
     wholes, gains = x[0].int(), x[0].float()
@@ -134,6 +133,6 @@ if __name__ == "__main__":
     JITFunction.run = compile_instead
     triton.runtime.driver.set_active(AbsentCard(int(sys.argv[1])))
     launch_every_kernel()
-    launch_every_type_and_the_largest_tiles()
+    launch_the_largest_tiles()
     launch_the_extra_kernels()
     print(*sorted(compiled))

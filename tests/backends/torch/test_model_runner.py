@@ -126,13 +126,14 @@ def test_a_replay_that_differs_fails_the_self_check(monkeypatch):
         self_check.checked(device_of(), WeightType.F32)
 
 
-def test_a_models_own_quantized_types_are_checked(monkeypatch):
+@pytest.mark.parametrize("kind", [WeightType.Q4_K, WeightType.FP8_G128])
+def test_a_models_own_quantized_types_are_checked(monkeypatch, kind):
     check = partial(self_check.require_own_kernels_right, device_of(), WeightType.F32, EveryOp())
-    check([WeightType.Q4_K])
+    check([kind])
     monkeypatch.setattr(weights, "dequantize", lambda *a: 2 * planes.dequantize(*a))
     check([WeightType.F32])
     with pytest.raises(ConfigError, match="OneMatmul is off by"):
-        check([WeightType.F32, WeightType.Q4_K])
+        check([WeightType.F32, kind])
 
 
 def test_a_wrong_draw_fails_the_self_check(monkeypatch):

@@ -12,6 +12,7 @@ from outrider.backends import reference, trial_models
 from outrider.backends.extra_trial_models import EXTRA_TRIALS, uses_extra_ops
 from outrider.backends.host_sampling import HostLogits
 from outrider.backends.row_sampling import Bias, Cutoffs, Penalties, RowSampling
+from outrider.backends.torch.codings import CODINGS
 from outrider.backends.torch.device import Device
 from outrider.backends.torch.logits import DeviceLogits
 from outrider.backends.torch.model_runner import TorchRunner
@@ -20,7 +21,6 @@ from outrider.backends.trial_models import Trial
 from outrider.models.inventory import Inventory
 from outrider.models.ops import Architecture
 from outrider.system.arrays import FloatArray
-from outrider.weights.blocks import SCHEMES
 from outrider.weights.types import WeightType
 
 logger = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ def require_own_kernels_right(
     device: Device, floats: WeightType, model: Architecture, types: Iterable[WeightType] = ()
 ) -> None:
     """Check the kernels that only some models use, so that the others need not compile them."""
-    quantized = [kind for kind in types if kind in SCHEMES]
+    quantized = [kind for kind in types if kind in CODINGS]
     trials = [Trial.of(trial_models.OneMatmul(), kind) for kind in quantized]
     if uses_extra_ops(model):
         trials += [Trial.of(each(), WeightType.F32) for each in EXTRA_TRIALS]

@@ -1,24 +1,24 @@
 """Turns one stretch of a tile's quantized weights into floats. `planes` describes their layout.
 
 Two codes go through each step side by side, in the halves of a word, as a tensor core takes them.
-Triton sees through these shapes and moves no number between threads, provided that no `tl.arange`
-enters the arithmetic.
+Triton sees through these shapes, and for compute capability 9.0 moves no weight between threads
+unless it comes from a codebook. An index from `tl.arange` in a code's arithmetic can spoil that.
 """
 
 import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
-from outrider.backends.torch import planes
+from outrider.backends.torch import planes as layout
 from outrider.weights.blocks import SCHEMES
 from outrider.weights.types import WeightType
 
-BAND, STRETCH = tl.constexpr(planes.BAND), tl.constexpr(planes.STRETCH)
+BAND, STRETCH = tl.constexpr(layout.BAND), tl.constexpr(layout.STRETCH)
 BOTH_HALVES = tl.constexpr(0x10001)
 # Weights in bfloat16 are this many times too small, so that no scale overflows in `_affine`.
 UNIT = tl.constexpr(2.0**32)
 FMA_BF16, FMA_F16 = (tl.constexpr(f"fma.rn.{kind}x2 $0, $1, $2, $3;") for kind in ("bf16", "f16"))
-LEVELS = tl.constexpr(planes.packed_levels(SCHEMES[WeightType.IQ4_NL].levels))
+LEVELS = tl.constexpr(layout.packed_levels(SCHEMES[WeightType.IQ4_NL].levels))
 
 
 @triton.jit
