@@ -80,6 +80,7 @@ MODELS = {
     for name in (
         *("gpt2", "opt-350m", "granitemoe", "gpt_oss_mxfp4"),
         *("gemma4_text with experts", "qwen3.5 moe", "glm5_next, in odd sizes"),
+        *("deepseek_v2, lite", "qwen4_exp"),
     )
 } | {
     "llama in q4_0, with permuted heads": partial(write_as_gguf, "llama", Type.Q4_0),
