@@ -15,6 +15,7 @@ from outrider.system.arrays import FloatArray
 Scale = Annotated[float, Field(ge=1e-6, le=1e18)]
 Context = Annotated[int, Field(ge=2, lt=2**31)]
 Share = Annotated[float, Field(gt=0, le=1)]
+_ScaleOrZero = Annotated[float, Field(ge=0, le=1e18)]  # Zero counts as unstated.
 
 
 class RopeScaling(BaseModel):
@@ -35,8 +36,8 @@ class RopeScaling(BaseModel):
     beta_fast: Scale | None = None
     beta_slow: Scale | None = None
     truncate: bool = True
-    mscale: Scale | None = None
-    mscale_all_dim: Scale | None = None
+    mscale: _ScaleOrZero | None = None
+    mscale_all_dim: _ScaleOrZero | None = None
     short_factor: tuple[Scale, ...] = ()
     long_factor: tuple[Scale, ...] = ()
 

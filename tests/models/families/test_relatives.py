@@ -1,10 +1,14 @@
 """The configs and quantized folders of Mistral 3, Qwen3-VL, GLM-4, Qwen3-Next and Gemma 2."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Type
 
 from outrider import ModelError
 from outrider.models.registry import build_model, parse_config
+from outrider.models.row_order import joined
 from tests.support.modern.cases import MODERN_CASES
 from tests.support.weight_files import opened
 from tests.weights.quantized_files import FORMATS, write_quantized
@@ -40,6 +44,13 @@ def test_ministral_has_other_defaults_than_mistral(key):
     assert (attention.window, attention.scaled_by_position) == (None, True)
     assert (config.max_positions, config.final_norm.epsilon) == (262144, 1e-5)
     assert attention.rope.for_ops.amplitude == 1
+
+
+def test_an_mscale_all_dim_of_zero_leaves_yarn_its_usual_amplitude():
+    """As Devstral 2 and Mistral Medium 3.5 publish it."""
+    yarn = YARN | {"factor": 64.0, "mscale_all_dim": 0.0, "llama_4_scaling_beta": 0.0}
+    config = parse_config("model", mistral3(model_type="ministral3", rope_parameters=yarn))
+    assert config.layers[0].attention.rope.for_ops.amplitude == pytest.approx(1.415888)
 
 
 def test_gemma_2_as_it_is_published_has_one_rope_and_a_window_in_every_other_layer():
@@ -82,4 +93,21 @@ def test_quantized_rows_are_reordered_without_rounding(name, stored_as, tmp_path
     actual, expected = (build_model(opened(each)).tensors for each in (folder, floats))
     assert len({tensor.type for tensor in actual.values()}) > 1
     for weight, tensor in expected.items():
+        np.testing.assert_array_equal(actual[weight].floats(), tensor.floats())
+
+
+@pytest.mark.parametrize("name", ["glm4", "mistral3"])
+def test_a_gguf_file_that_fuses_queries_keys_and_values_has_the_same_weights(name, tmp_path):
+    """As llama.cpp's converter writes it with --fuse-qkv."""
+    case = MODERN_CASES[name]
+    apart = opened(
+        case.write_gguf(tmp_path / "model.gguf", case.write(tmp_path), lambda _: Type.F32)
+    )
+    tensors = dict(apart.tensors)
+    for queries in [each for each in tensors if ".attn_q." in each]:
+        parts = [tensors.pop(queries.replace("_q.", f"_{letter}.")) for letter in "qkv"]
+        fused = queries.replace("_q.", "_qkv.")
+        tensors[fused] = replace(joined(parts), name=fused)
+    actual = build_model(replace(apart, tensors=tensors)).tensors
+    for weight, tensor in build_model(apart).tensors.items():
         np.testing.assert_array_equal(actual[weight].floats(), tensor.floats())

@@ -127,6 +127,14 @@ def test_a_template_for_tools_is_found_wherever_transformers_saves_it(tmp_path, 
     assert (tokenizer.chat_template, tokenizer.tool_template) == ("{{ 1 }}", "{{ 2 }}")
 
 
+@pytest.mark.parametrize(("own", "expected"), [(None, "{{ 2 }}"), ("{{ 1 }}", "{{ 1 }}")])
+def test_a_processors_template_serves_a_tokenizer_that_has_none(tmp_path, own, expected):
+    train_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    for file, template in ("tokenizer_config.json", own), ("chat_template.json", "{{ 2 }}"):
+        (tmp_path / file).write_text(json.dumps({"chat_template": template}))
+    assert load_folder_tokenizer(tmp_path).chat_template == expected
+
+
 @pytest.mark.parametrize(
     "files",
     [

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from outrider.models.attention.gqa import GroupedQueryAttention
 from outrider.models.families.base import Count, Epsilon
 from outrider.models.families.llama import LlamaLike
@@ -44,5 +46,8 @@ class Glm4(LlamaLike):
         queries = self.num_attention_heads
         keys = self.num_key_value_heads or queries
         heads = {"q_proj": queries, "attn_q": queries, "k_proj": keys, "attn_k": keys}
-        count = heads.get(module.rpartition(".")[2])
-        return pairs_apart(count, self.head_size, self.rope.size) if count else None
+        name, size = module.rpartition(".")[2], self.head_size
+        if name == "attn_qkv":  # The values, which come last, do not rotate.
+            rotated = pairs_apart(queries + keys, size, self.rope.size)
+            return np.append(rotated, len(rotated) + np.arange(keys * size))
+        return pairs_apart(heads[name], size, self.rope.size) if name in heads else None

@@ -27,6 +27,7 @@ _IMPLIED_NAMES = {
 _KIMI_RESERVED_TOKENS = 256
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _PRE_TOKENIZER_BY_CLASS = {"GPT2Tokenizer": GPT2, "Qwen2Tokenizer": QWEN2}
+_PROCESSOR_FILE = "chat_template.json"
 _TEMPLATE_FILES = {
     "default": "chat_template.jinja",
     "tool_use": "additional_chat_templates/tool_use.jinja",
@@ -183,8 +184,11 @@ def _chat_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
     """Return the templates by name. As in transformers, .jinja files win over the settings."""
     found = {name: folder / file for name, file in _TEMPLATE_FILES.items()}
     saved = {name: read_text(path, ModelError) for name, path in found.items() if path.is_file()}
-    listed = {} if "default" in saved else templates_by_name(settings.get("chat_template"))
-    return listed | saved
+    if "default" in saved:
+        return saved
+    # Mistral Small 3.1 has its template only in the file of its image processor.
+    stated = settings if settings.get("chat_template") else _optional_json(folder / _PROCESSOR_FILE)
+    return templates_by_name(stated.get("chat_template")) | saved
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:
