@@ -37,7 +37,7 @@ class Mistral(LlamaLike):
 
 
 class Mistral3(Mistral):
-    """The text model of Mistral Small 3.1 and later, and Ministral 3, whose queries grow."""
+    """The text model of Mistral Small 3.1 and 3.2, and Ministral 3, whose queries grow."""
 
     # The text model's prefix is "language_model.model.", "model.language_model." or "model.".
     naming = replace(
