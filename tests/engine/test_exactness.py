@@ -1,6 +1,7 @@
 """fast == plain: tokens, text and logprobs, whatever the drafter, batch, chunk or threads."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -106,7 +107,8 @@ def check(model, plain):
 
 
 def lookup(model):
-    return LookupDrafter(model.tokenizer.pieces, model.tokenizer.encode, reply_memory=True)
+    encode = partial(model.tokenizer.encode, add_special_tokens=False)
+    return LookupDrafter(model.tokenizer.pieces, encode, reply_memory=True)
 
 
 def lookup_and_draft(model):

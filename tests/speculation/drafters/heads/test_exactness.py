@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -41,7 +42,7 @@ GREEDY = SamplingParams(max_tokens=45, temperature=0, logprobs=2, ignore_eos=Tru
 SAMPLED = replace(GREEDY, temperature=0.8, seed=5, top_p=0.9, frequency_penalty=0.3)
 PROMPTS = [random_tokens(1), random_tokens(9, seed=1) * 3, random_tokens(70, seed=2)]
 CPU_HEADS = ["dflash", "dflash2", "dspark", "eagle3", "mtp", "qwen3.5 mtp", "dflash2 for glm5_next"]
-CPU_HEADS += ["glm5_next mtp"]
+CPU_HEADS += ["glm5_next mtp", "deepseek_v3 mtp"]
 # Between them the first two use every op, and CPU tensors are slow.
 TORCH_HEADS = ["dflash2", "eagle3", *(("dflash", "dspark", "mtp") if ON_GPU else ())]
 ON_TORCH = TORCH | ({"dtype": "bfloat16"} if ON_GPU else {})
@@ -107,7 +108,8 @@ def cold_logits(model, prompts, replies, params):
 )
 def test_a_head_as_it_is_beside_lookup(model, plain, params, mode):
     expected = plain.complete(PROMPTS, params)
-    lookup = LookupDrafter(model.tokenizer.pieces, model.tokenizer.encode, reply_memory=True)
+    encode = partial(model.tokenizer.encode, add_special_tokens=False)
+    lookup = LookupDrafter(model.tokenizer.pieces, encode, reply_memory=True)
     with service_of(model, drafters=[lookup, model.draft.drafter], **mode) as fast:
         replies = [fast.complete([prompt], params)[0] for prompt in PROMPTS]
         replies += fast.complete(PROMPTS, params)
