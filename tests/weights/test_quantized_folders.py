@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import numpy as np
 import pytest
@@ -9,8 +10,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from outrider import ModelError
+from outrider.api.config import Config
+from outrider.loading.resolve import resolve_target
 from outrider.models.registry import build_model
+from outrider.weights.quantization import FLOAT_TYPES
+from outrider.weights.types import WeightType
 from tests.support.checkpoints import edit_json, oracle_logits, write_folder
+from tests.support.families import EXPERTS
 from tests.support.running import TORCH, loaded, random_tokens, relative_error, run_in_chunks
 from tests.support.weight_files import opened, write_weights
 from tests.weights.quantized_files import FORMATS, compressed, fp8, write_quantized
@@ -232,6 +238,24 @@ def test_a_model_runs_as_transformers_runs_its_floats(tmp_path, source, name, ba
         logits = run_in_chunks(model.runner, tokens)
         assert relative_error(logits, expected) < 1e-4
         np.testing.assert_array_equal(run_in_chunks(model.runner, tokens, chunk=3), logits)
+
+
+@pytest.mark.parametrize("name", ["fp8-block", "awq"])
+@pytest.mark.parametrize(
+    ("family", "shape"), [("phi3", {}), ("mixtral", EXPERTS | {"intermediate_size": 128})]
+)
+def test_fused_matrices_and_experts_keep_their_types_by_default(tmp_path, name, family, shape):
+    folder, floats, tokens = tmp_path / "quantized", tmp_path / "floats", random_tokens(20)
+    source = write_folder(tmp_path / "source", family=family, **{"intermediate_size": 256} | shape)
+    write_quantized(source, folder, FORMATS[name], re.compile(r"(_proj|\.w\d)$").search, floats)
+    with loaded(folder) as model:
+        logits = run_in_chunks(model.runner, tokens)
+        np.testing.assert_array_equal(run_in_chunks(model.runner, tokens, chunk=1), logits)
+    errors = abs(logits - oracle_logits(floats, tokens)).max(axis=1) / abs(logits).max()
+    assert np.median(errors) < 0.03  # Rounded activations can send a token to another expert.
+    changes = resolve_target(Config(model=str(folder)))[0].plan.weights.conversions()
+    kept = {running for stored, running in changes if stored not in FLOAT_TYPES}
+    assert kept == {WeightType.FP8_G128 if name == "fp8-block" else WeightType.INT4_G128}
 
 
 def test_a_bias_that_the_model_lacks_must_be_zeros(tmp_path, source):

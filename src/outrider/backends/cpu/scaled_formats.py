@@ -15,15 +15,17 @@ from outrider.backends.cpu.formats import BlockFormat, BlockLayout, PanelFormat,
 from outrider.jit.emitter import F32, I16, I32
 from outrider.jit.flow import Variable, loop
 from outrider.jit.memory import Pointer
-from outrider.jit.values import Value
+from outrider.jit.values import Value, constant
 from outrider.system.arrays import ByteArray
 from outrider.weights.blocks import BLOCK, SCHEMES
 from outrider.weights.scaled_blocks import SCALED_SCHEMES, unpack_scaled
 from outrider.weights.scheme import Scheme
 from outrider.weights.types import WeightType
 
-_E4M3_BITS, _TO_SECOND = 0xBF80, 258
+_E4M3_BITS = 0xBF80  # Its places in a half float, which is then 256 times too small.
 _HALF_TO_E4M3 = np.float32(256)
+# Times this, the 256 values of a word's other bits give 256 different bytes in those places.
+_TO_SECOND = 258
 _RUN_STEPS, _SUMS_ABREAST = 4, 4
 
 
@@ -88,12 +90,10 @@ class _GroupFormat(PanelFormat):
 
     def blocks(self, panel: Pointer, inputs: Value) -> Iterator[BlockLayout]:
         count, group_bytes = self.type.block_size // BLOCK, self.panel_bytes(self.type.block_size)
+        factor_bytes = group_bytes - count * self.block_bytes
         for group in loop(inputs // self.type.block_size):
             start = panel + group * group_bytes
-            shared, first = (
-                self._group_factors(start),
-                start + (group_bytes - count * self.block_bytes),
-            )
+            shared, first = self._group_factors(start), start + factor_bytes
             for number in loop(count):
                 yield BlockLayout(group * count + number, first + number * self.block_bytes, shared)
 
@@ -115,9 +115,9 @@ class GroupedIntegerFormat(_GroupFormat, BlockFormat):
 
     @property
     def scheme(self) -> Scheme:
-        bits, _, has_zero_points, _ = SCALED_SCHEMES[self.type]
-        like = SCHEMES[WeightType.Q4_0 if bits == 4 else WeightType.Q8_0]
-        if has_zero_points and bits == 4:
+        stored = SCALED_SCHEMES[self.type]
+        like = SCHEMES[WeightType.Q4_0 if stored.bits == 4 else WeightType.Q8_0]
+        if stored.has_zero_points and stored.bits == 4:
             return replace(like, zero_point=0, has_minimums=True)
         return like
 
@@ -134,10 +134,8 @@ class GroupedIntegerFormat(_GroupFormat, BlockFormat):
         return weights
 
     def pack(self, rows: ByteArray) -> tuple[bytes, NDArray[Any]]:
-        stored, (codes, scales, zero_points) = (
-            SCALED_SCHEMES[self.type],
-            unpack_scaled(rows, self.type),
-        )
+        stored = SCALED_SCHEMES[self.type]
+        codes, scales, zero_points = unpack_scaled(rows, self.type)
         factors = [scales if stored.scale_bytes == 4 else scales.view(np.uint16)[:, 1::2]]
         if stored.has_zero_points:
             factors.append(zero_points - np.uint8(self.scheme.zero_point))
@@ -163,8 +161,8 @@ class GroupedIntegerFormat(_GroupFormat, BlockFormat):
 class Fp8Format(_GroupFormat):
     """FP8, which spans 18 bits and so suits no integer tile. It is widened to floats, exactly.
 
-    With its bits in a half float's places, an E4M3 leaves eight other bits free. A word of 16 bits
-    holds one weight so, and in its free bits whatever makes the word times 258 hold a second.
+    A word of 16 bits holds one weight with its bits in a half float's places. The other eight bits
+    are chosen so that one multiplication puts a second weight there, which beats shifting.
     """
 
     @property
@@ -182,18 +180,14 @@ class Fp8Format(_GroupFormat):
         With few rows the runs take turns, so that no sum waits for its last addition.
         """
         isa, starts = self.isa, range(0, self.steps, _RUN_STEPS)
-        abreast = max(1, _SUMS_ABREAST // len(rows))
+        abreast, zeros = max(1, _SUMS_ABREAST // len(rows)), constant(0, F32, isa.lanes)
         for at in range(0, len(starts), abreast):
             sums: dict[tuple[int, int], Value] = {}
             for offset, start in product(range(_RUN_STEPS), starts[at : at + abreast]):
                 for feature, weights in self._unscaled(block, start + offset):
                     for number, row in enumerate(rows):
-                        earlier, x = sums.get((start, number)), row[feature]
-                        sums[start, number] = (
-                            weights * x
-                            if earlier is None
-                            else isa.multiply_add(weights, x, earlier)
-                        )
+                        earlier = sums.get((start, number), zeros)
+                        sums[start, number] = isa.multiply_add(weights, row[feature], earlier)
             for (_, number), run in sums.items():
                 totals[number].value = isa.multiply_add(run, block.shared[0], totals[number].value)
 
