@@ -78,6 +78,15 @@ def test_transformers_fused_experts(tmp_path, block):
     np.testing.assert_array_equal(tensor.floats(), expected)
 
 
+@pytest.mark.parametrize("inputs", [384, 192])
+def test_only_fp8_in_square_blocks_can_be_stored_transposed(tmp_path, inputs):
+    tensor, expected = module(tmp_path / "square", "fp8-block", (2, 256, inputs))
+    np.testing.assert_array_equal(tensor.transposed().floats(), expected.swapaxes(1, 2))
+    for name, outputs in ("fp8-channel", 256), ("fp8-block", 136), ("w8a8", 256):
+        with pytest.raises(ModelError, match="must be unquantized, or FP8 in whole, square"):
+            module(tmp_path / name, name, (outputs, inputs))[0].transposed().floats()
+
+
 def test_the_shards_of_a_table_share_its_scale(tmp_path):
     parts, expected = fp8((0, 0))(matrix(8, 32))
     shards = {f"table.shard_{n}.weight": x.clone() for n, x in enumerate(parts["weight"].chunk(2))}

@@ -73,8 +73,8 @@ def unpack_scaled(rows: ByteArray, kind: WeightType) -> ScaledRows:
 def pack_scaled(numbers: ScaledRows, kind: WeightType) -> ByteArray:
     """Make rows of a type that can hold these scales and zero points."""
     scheme, (codes, scales, zero_points) = SCALED_SCHEMES[kind], numbers
-    fields = [
-        codes[..., ::2] | codes[..., 1::2] << 4 if scheme.bits == 4 else codes,
+    fields: list[ByteArray] = [
+        codes[..., ::2] | codes[..., 1::2] << np.uint8(4) if scheme.bits == 4 else codes,
         np.ascontiguousarray(scales)[..., None].view(np.uint8)[..., -scheme.scale_bytes :],
         *[zero_points[..., None]] * scheme.has_zero_points,
     ]
@@ -91,6 +91,16 @@ def decode_scaled(rows: ByteArray, kind: WeightType) -> FloatArray:
     with np.errstate(all="ignore"):
         weights: FloatArray = levels * scales[..., None]
     return weights.reshape(*rows.shape[:-1], -1)
+
+
+def transpose_fp8(rows: ByteArray, kind: WeightType) -> ByteArray | None:
+    """Transpose a matrix of FP8 if square blocks share its scales, or else return None."""
+    codes, scales, _ = unpack_scaled(rows, kind)
+    side, per_block = kind.block_size, scales[:: kind.block_size]
+    if (scales != per_block.repeat(side, axis=0)).any():
+        return None
+    columns = codes.reshape(len(rows), -1).T.reshape(-1, len(per_block), side)
+    return pack_scaled(ScaledRows(columns, per_block.T.repeat(side, axis=0), columns[..., 0]), kind)
 
 
 def split_nibbles(data: ByteArray) -> ByteArray:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from outrider.api.errors import ModelError
 from outrider.system.arrays import ByteArray, FloatArray, ceil_div, round_up
 from outrider.weights.quantization import decode
+from outrider.weights.scaled_blocks import SCALED_SCHEMES, transpose_fp8
 from outrider.weights.types import WeightType
 
 # These tensors hold integers: a head's reduced vocabulary, and the tokens of its clusters.
@@ -57,10 +58,11 @@ class StoredTensor:
         return replace(part, read=lambda offset, count: self.read(start + offset, count))
 
     def transposed(self) -> "StoredTensor":
-        """Return a view that transposes a matrix of floats, or each matrix in a stack."""
-        if self.type.block_size > 1:
-            raise ModelError(f"tensor {self.name} is stored transposed, so it must be unquantized")
+        """Return a view that transposes a matrix of floats or FP8, or each matrix in a stack."""
         *stack, height, width = self.shape
+        is_fp8 = self.type in SCALED_SCHEMES and SCALED_SCHEMES[self.type].is_float
+        if (self.type.block_size > 1 and not is_fp8) or height % self.type.block_size:
+            self.refuse_to_transpose()
 
         def read(matrix: int, offset: int, count: int) -> bytes:
             with _TRANSPOSE_LOCK:
@@ -114,6 +116,12 @@ class StoredTensor:
     def refuse_its_numbers(self) -> NoReturn:
         raise ModelError(f"tensor {self.name} holds NaN, infinity or too large a number")
 
+    def refuse_to_transpose(self) -> NoReturn:
+        raise ModelError(
+            f"tensor {self.name} is stored transposed, so it must be unquantized, "
+            "or FP8 in whole, square blocks"
+        )
+
     def require_shape(self, model: str, shape: tuple[int, ...]) -> None:
         if self.shape != shape:
             raise ModelError(
@@ -160,5 +168,9 @@ def in_rows(row_bytes: int, read: Callable[[int, int], ByteArray]) -> Callable[[
 @lru_cache(maxsize=2)
 def _columns(stack: StoredTensor, number: int) -> bytes:
     matrix = stack.part(number * stack.shape[-2], stack.shape[-2:])
-    numbers = matrix.rows(0, matrix.shape[0]).view(f"u{matrix.type.block_bytes}")
-    return numbers.T.tobytes()
+    rows = matrix.rows(0, matrix.shape[0])
+    if matrix.type.block_size == 1:
+        return rows.view(f"u{matrix.type.block_bytes}").T.tobytes()
+    if (columns := transpose_fp8(rows, matrix.type)) is None:
+        stack.refuse_to_transpose()
+    return columns.tobytes()

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from outrider.weights.folders.entry import FolderEntry
 from outrider.weights.folders.groups import (
     FileRows,
@@ -13,6 +15,8 @@ from outrider.weights.folders.groups import (
 )
 from outrider.weights.folders.quantization_config import DeclaredQuantization
 from outrider.weights.tensor import StoredTensor
+
+_SIGN = np.uint8(0x80)  # Flipping it makes a signed code count from the middle.
 
 
 def joined(
@@ -40,9 +44,9 @@ def joined(
         place = (0 if is_shared else matrix * grid[0] + top), bands[-1] + 1, grid[1]
         numbers = codes.rows(matrix * outputs + first, count, inputs)
         return FileRows(
-            numbers if is_float else numbers ^ 0x80,
+            numbers if is_float else numbers ^ _SIGN,
             scale_floats(scales.rows(*place), scales.dtype)[bands],
-            zero_points.rows(*place)[bands] ^ 0x80 if zero_points else None,
+            zero_points.rows(*place)[bands] ^ _SIGN if zero_points else None,
         )
 
     return GroupedMatrix(

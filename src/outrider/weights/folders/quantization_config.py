@@ -168,7 +168,7 @@ class _SettingsReader:
             case _:
                 raise ModelError(
                     f"{self.name} is quantized with {writer} in groups of {reprlib.repr(shape)} "
-                    "outputs and inputs, but the inputs must be a multiple of 32"
+                    "outputs and inputs, but the inputs must be an integer, and a multiple of 32"
                 )
 
     def _require(
