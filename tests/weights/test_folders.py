@@ -7,6 +7,7 @@ from safetensors.numpy import load_file, save_file
 from outrider import LLM, ModelError, SamplingParams
 from tests.support.checkpoints import edit_json, train_tokenizer, write_folder
 from tests.support.running import essence
+from tests.support.weight_files import opened
 
 MESSAGES = [{"role": "user", "content": "the river"}]
 
@@ -106,6 +107,12 @@ def test_a_tokenizer_that_would_panic_is_refused_at_load(own_copy):
     edit_json(own_copy / "tokenizer.json", post_processor=processor)
     with pytest.raises(ModelError, match="tokenizer"):
         LLM(own_copy)
+
+
+def test_packed_weights_go_stale_when_the_config_changes(own_copy):
+    before = opened(own_copy).stamp()
+    edit_json(own_copy / "config.json", rope_interleave=False)
+    assert opened(own_copy).stamp() != before
 
 
 def test_the_config_speaks_before_files_are_missed(own_copy):

@@ -61,6 +61,7 @@ class Checkpoint:
         """Describe the files for a cache key, by their sizes, times and `content_digest`.
 
         Fine-tunes have equal sizes, and container images fix times or keep only whole seconds.
+        The config counts too, since it decides how some families rearrange their rows.
         """
-        statuses = [file.stat() for file in self.weight_files]
-        return repr(([(s.st_size, int(s.st_mtime)) for s in statuses], self.content_digest))
+        files = [(s.st_size, int(s.st_mtime)) for s in map(Path.stat, self.weight_files)]
+        return repr((files, self.content_digest, self.config))

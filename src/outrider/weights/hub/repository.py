@@ -44,6 +44,7 @@ _OPTIONAL = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
     "modules.json",
     "sentence_bert_config.json",
