@@ -153,6 +153,22 @@ def test_a_damaged_module(tmp_path, name, changes, message):
         module(tmp_path, name, **changes)[0].floats()
 
 
+@pytest.mark.parametrize("name", ["w4a16-asym", "w8a8-asym"])
+def test_lost_zero_points_are_not_taken_for_symmetry(tmp_path, name):
+    config = {"config_groups": {"all": {"weights": {"symmetric": False}}}}
+    module(tmp_path / "whole", name, config=config)
+    with pytest.raises(ModelError, match="lacks the zero points"):
+        module(tmp_path / "damaged", name, config=config, weight_zero_point=None)
+
+
+def test_symmetric_gptq_shows_a_wrong_version(tmp_path):
+    options = {"config": {"sym": True}, "qzeros": torch.full((3, 17), 0x77777777).int()}
+    module(tmp_path / "right", "gptq", **options)[0].floats()
+    options["config"]["checkpoint_format"] = "gptq_v2"
+    with pytest.raises(ModelError, match="may give the wrong checkpoint_format"):
+        module(tmp_path / "wrong", "gptq", **options)[0].floats()
+
+
 def modelopt(*algorithms):
     layers = {each: {"quant_algo": each} for each in algorithms}
     return {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}

@@ -30,6 +30,7 @@ def joined(
     what, is_float = "a matrix of bytes and its scales", codes.dtype != "I8"
     if len(codes.shape) not in (2, 3) or (zero_points and zero_points.shape != scales.shape):
         refuse_shapes(what, codes, scales, zero_points)
+    declared.require_zero_points(name, is_float or bool(zero_points))
     *stack, outputs, inputs = codes.shape
     is_shared, grid = math.prod(scales.shape) == 1, _grid(codes.shape, scales.shape)
     shapes = list(declared.groups)

@@ -74,11 +74,14 @@ def joined(
         else:
             numbers = word_fields(words.view(np.uint32)[:, own].T.copy().view(np.uint8), bits)
         own_scales = factors.reshape(groups, outputs, -1)[:, own].reshape(groups, -1).copy()
-        return FileRows(
-            np.ascontiguousarray(numbers),
-            scale_floats(own_scales, scales.dtype).T,
-            of_outputs(zeros, first, count) + np.uint8(offset) & np.uint8(2**bits - 1),
-        )
+        own_zeros = of_outputs(zeros, first, count) + np.uint8(offset) & np.uint8(2**bits - 1)
+        if declared.symmetries == {True} and (own_zeros != 2 ** (bits - 1)).any():
+            raise ModelError(
+                f"tensor {zero_points.name} is not symmetric, as its config says it is; the config "
+                "may give the wrong checkpoint_format, which is gptq or gptq_v2"
+            )
+        floats = scale_floats(own_scales, scales.dtype).T
+        return FileRows(np.ascontiguousarray(numbers), floats, own_zeros)
 
     def sample() -> bytes:
         rows = (entry.rows(entry.shape[0] // 2, 1, entry.shape[1]) for entry in entries)

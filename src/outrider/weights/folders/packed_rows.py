@@ -28,6 +28,7 @@ def joined(
     """Join the tensors. A word of zero points holds those of several rows, for one group."""
     if len(codes.shape) not in (2, 3) or scales.shape[:-1] != codes.shape[:-1]:
         refuse_shapes(_WHAT, codes, scales)
+    declared.require_zero_points(name, bool(zero_points))
     *stack, outputs, words = codes.shape
     bits, groups = _bits(declared, codes, stated_shape), scales.shape[-1]
     per_word, shape = 32 // bits, (*stack, outputs, words * 32 // bits)

@@ -37,6 +37,12 @@ class DeclaredQuantization:
     groups: list[GroupShape] = field(default_factory=list)
     packed_bits: set[int] = field(default_factory=set)  # The widths of compressed-tensors' codes.
     zero_point_offset: int | None = None  # GPTQ's first version stores each zero point less one.
+    # For each kind of integers, whether it counts from the middle code, or None if that is unsaid.
+    symmetries: set[bool | None] = field(default_factory=set)
+
+    def require_zero_points(self, name: str, found: bool) -> None:
+        if self.symmetries == {False} and not found:
+            raise ModelError(f"{name} lacks the zero points that its config calls for")
 
 
 def without_quantization(
@@ -112,6 +118,7 @@ class _SettingsReader:
         stated = {settings.get(key) for key in ("checkpoint_format", "format") if settings.get(key)}
         if len(stated) > 1:
             self._refuse("GPTQ", "with a checkpoint_format and a format that disagree")
+        self._note_symmetry(None if settings.get("dynamic") else settings.get("sym"))
         self.declared.zero_point_offset = 0 if "gptq_v2" in stated else 1
 
     def _modelopt(self, settings: Mapping[str, Any]) -> None:
@@ -147,12 +154,17 @@ class _SettingsReader:
         self._require(writer, weights, num_bits=(4, 8), type=("int", "float"))
         if weights.get("actorder") in (True, "group", "dynamic"):
             self._refuse(writer, "with act-order (actorder)")
+        if weights.get("type") != "float":
+            self._note_symmetry(weights.get("symmetric"))
         if stored_as == "pack-quantized":
             self.declared.packed_bits |= {int(weights.get("num_bits") or n) for n in (4, 8)}
         if block := weights.get("block_structure"):
             self._note_block(writer, block)
         elif stored_as != "nvfp4-pack-quantized":
             self._note_group(writer, weights.get("group_size"))
+
+    def _note_symmetry(self, stated: object) -> None:
+        self.declared.symmetries.add(stated if isinstance(stated, bool) else None)
 
     def _note_group(self, writer: str, size: object) -> bool:
         """Note a size of groups, and say whether it is one, or stands for whole rows."""
