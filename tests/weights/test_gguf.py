@@ -7,6 +7,7 @@ from outrider import LLM, ModelError, SamplingParams
 from outrider.weights.quantization import running_type
 from outrider.weights.types import WeightType
 from tests.support.checkpoints import oracle_logits, write_folder
+from tests.support.families import EXPERTS
 from tests.support.gguf_files import write_gguf
 from tests.support.running import (
     INSTRUCTION_SETS,
@@ -108,6 +109,23 @@ def test_a_file_that_mixes_low_bit_types_runs_as_stored(wide, tmp_path, caplog):
     assert relative_error(cpu_logits(path, TOKENS), expected) < 0.05
     assert relative_error(cpu_logits(path, TOKENS, quantization="none"), expected) < 1e-4
     assert "converted" not in caplog.text
+
+
+def test_experts_run_in_low_bit_types(tmp_path):
+    shape = EXPERTS | {"hidden_size": 256, "intermediate_size": 256}
+    folder = write_folder(tmp_path / "folder", family="mixtral", **shape)
+    kinds = mix(
+        WeightType.F32,
+        ffn_gate_exps=WeightType.IQ2_XS,
+        ffn_up_exps=WeightType.IQ2_XS,
+        ffn_down_exps=WeightType.Q2_K,
+    )
+    path = write_gguf(tmp_path / "model.gguf", folder, kinds)
+    expected = run_in_chunks(reference_runner(path), TOKENS)
+    assert relative_error(cpu_logits(path, TOKENS, quantization="none"), expected) < 1e-4
+    # Rounding can change a row's experts, so most rows are compared, and not all.
+    errors = list(map(relative_error, cpu_logits(path, TOKENS), expected))
+    assert 1e-4 < np.median(errors) < 0.05
 
 
 @pytest.mark.parametrize("share", [0.00002, 0.001, 0.01, 0.5, 0.9999])

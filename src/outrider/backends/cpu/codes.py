@@ -18,7 +18,7 @@ Codes = list[tuple[Index, Value]]
 SKEWED_ORDER = (0, 4, 2, 6, 1, 5, 3, 7)
 
 
-class Coding(ABC):
+class GroupCoding(ABC):
     steps: ClassVar[int]
 
     @abstractmethod
@@ -30,7 +30,7 @@ class Coding(ABC):
         """Unpack one step's words, each with the number of its first input."""
 
 
-class _Bytes(Coding):
+class _Bytes(GroupCoding):
     steps = 8
 
     def write(self, codes: Words) -> Words:
@@ -40,7 +40,7 @@ class _Bytes(Coding):
         return [(4 * step, group(step))]
 
 
-class _SixBits(Coding):
+class _SixBits(GroupCoding):
     """Of a block's 16 codes, 12 have a byte each, and four lie in those bytes' top bits."""
 
     steps = 1
@@ -55,7 +55,7 @@ class _SixBits(Coding):
         return [*((4 * i, each & 63 * EACH_BYTE) for i, each in enumerate((a, b, c))), (12, last)]
 
 
-class _FiveBits(Coding):
+class _FiveBits(GroupCoding):
     """A byte holds input i, and above it the top three bits of input i + 16.
 
     A fifth group holds the low two bits that are left over, in a quarter of a byte for each group.
@@ -75,7 +75,7 @@ class _FiveBits(Coding):
         return [(4 * step, both & 0x1F * EACH_BYTE), (4 * step + 16, later)]
 
 
-class _Nibbles(Coding):
+class _Nibbles(GroupCoding):
     """A byte holds inputs i and i + 16."""
 
     steps = 4
@@ -94,7 +94,7 @@ class _SixteenNibbles(_Nibbles):
     steps = 2
 
 
-class _ThreeBits(Coding):
+class _ThreeBits(GroupCoding):
     """A byte of each of three groups holds two codes, and two bits of the last two words' codes."""
 
     steps = 1
@@ -113,7 +113,7 @@ class _ThreeBits(Coding):
         return [(4 * number, each) for number, each in enumerate(words)]
 
 
-class _TwoBits(Coding):
+class _TwoBits(GroupCoding):
     """A byte holds inputs i, i + 4, i + 8 and i + 12."""
 
     steps = 1
@@ -131,7 +131,7 @@ class _TwoBits(Coding):
 
 
 # By the bits of a code and the length of a block.
-CODINGS: dict[tuple[int, int], Coding] = {
+CODINGS: dict[tuple[int, int], GroupCoding] = {
     (8, 32): _Bytes(),
     (6, 16): _SixBits(),
     (5, 32): _FiveBits(),

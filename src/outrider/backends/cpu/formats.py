@@ -18,7 +18,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.backends.cpu.codes import CODINGS, Coding, Index
+from outrider.backends.cpu.codes import CODINGS, GroupCoding, Index
 from outrider.jit.emitter import F32, I8, I16, I32
 from outrider.jit.flow import Variable, loop
 from outrider.jit.instruction_sets import InstructionSet
@@ -290,7 +290,7 @@ class BlockFormat(PanelFormat):
         return stored.view(np.float16), stored.view(np.float16)
 
     @property
-    def _coding(self) -> Coding:
+    def _coding(self) -> GroupCoding:
         return CODINGS[self.scheme.bits, self.block_size]
 
     @property

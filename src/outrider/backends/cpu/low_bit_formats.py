@@ -60,7 +60,8 @@ class LowBitFormat(BlockFormat):
     def words(self) -> NDArray[np.int64]:
         """Return which four inputs are multiplied, by step and lane."""
         order = np.array(SKEWED_ORDER if self.skewed else range(self.steps))
-        return order.take(order[:, None] + self.skewed * np.arange(self.isa.lanes), mode="wrap")
+        starts = self.skewed * np.arange(self.isa.lanes)
+        return np.asarray(order[(order[:, None] + starts) % self.steps])
 
     def input_of(self, lane: Value, number: Index) -> Index:
         words = constant_table(f"words_{self.name}", self.words.astype(np.uint8).tobytes())
