@@ -17,9 +17,18 @@ from outrider.weights.quantization import FLOAT_TYPES
 from outrider.weights.types import WeightType
 from tests.support.checkpoints import edit_json, oracle_logits, write_folder
 from tests.support.families import EXPERTS
+from tests.support.modern.latent import CASES
 from tests.support.running import TORCH, loaded, random_tokens, relative_error, run_in_chunks
 from tests.support.weight_files import opened, write_weights
-from tests.weights.quantized_files import FORMATS, compressed, fp8, write_quantized
+from tests.weights.quantized_files import (
+    FORMATS,
+    compressed,
+    fp8,
+    gptq,
+    integers,
+    words,
+    write_quantized,
+)
 
 
 def matrix(*shape):
@@ -161,12 +170,41 @@ def test_lost_zero_points_are_not_taken_for_symmetry(tmp_path, name):
         module(tmp_path / "damaged", name, config=config, weight_zero_point=None)
 
 
-def test_symmetric_gptq_shows_a_wrong_version(tmp_path):
-    options = {"config": {"sym": True}, "qzeros": torch.full((3, 17), 0x77777777).int()}
-    module(tmp_path / "right", "gptq", **options)[0].floats()
-    options["config"]["checkpoint_format"] = "gptq_v2"
-    with pytest.raises(ModelError, match="may give the wrong checkpoint_format"):
-        module(tmp_path / "wrong", "gptq", **options)[0].floats()
+@pytest.mark.parametrize("config", [{"sym": True}, {"sym": True, "dynamic": {"-:.*attn.*": {}}}])
+@pytest.mark.parametrize("version", ["gptq", "gptq_v2"])
+@pytest.mark.parametrize(("bits", "stored"), [(4, 7), (4, 8), (8, 127), (8, 128)])
+def test_symmetric_gptq_counts_from_the_middle_in_any_version(
+    tmp_path, config, version, bits, stored
+):
+    codes, scales, zeros, expected = integers(matrix(8, 256), bits, 128, torch.float16, True)
+    parts = {"qweight": words(codes.T, bits, 0), "scales": scales.T.contiguous()}
+    parts["qzeros"] = words(torch.full_like(zeros.T, stored), bits)
+    folder_of(tmp_path, parts, gptq(bits, 128, version).config | config)
+    np.testing.assert_array_equal(opened(tmp_path).tensors["m.weight"].floats(), expected)
+
+
+def test_zero_points_that_contradict_a_symmetric_config(tmp_path):
+    with pytest.raises(ModelError, match="qzeros is not symmetric"):
+        module(tmp_path, "gptq", config={"sym": True})[0].floats()
+
+
+@pytest.mark.parametrize("quantizer", ["gptqmodel:0.9.9", ["gptqmodel:7.7.0"]])
+@pytest.mark.parametrize(("bits", "ones"), [(4, 0x11111111), (8, 0x01010101)])
+def test_gptqmodel_lets_a_zero_point_of_zero_borrow_from_the_next(tmp_path, quantizer, bits, ones):
+    weights = matrix(8, 128)
+    weights[2].abs_()
+    parts, expected = gptq(bits, 128, "gptq_v2").write(weights)
+    parts["qzeros"] -= ones
+    folder_of(tmp_path, parts, gptq(bits, 128).config | {"meta": {"quantizer": quantizer}})
+    np.testing.assert_array_equal(opened(tmp_path).tensors["m.weight"].floats(), expected)
+
+
+@pytest.mark.parametrize("tower", ["vision_tower.encoder", "model.visual"])
+def test_a_quantized_tower_that_is_never_run_need_not_fit(tmp_path, tower):
+    parts, _ = FORMATS["fp8-channel"].write(matrix(8, 4304))
+    tensors = {f"{tower}.fc2.{part}": tensor for part, tensor in parts.items()}
+    write_weights(tmp_path, tensors | {"m.weight": torch.ones(2, 2)})
+    assert list(opened(tmp_path).tensors) == ["m.weight"]
 
 
 def modelopt(*algorithms):
@@ -184,6 +222,7 @@ GPTQ, AWQ, W4A16 = (FORMATS[name].config for name in ("gptq", "awq", "w4a16"))
         W4A16 | {"sparsity_config": {}, "transform_config": {}},
         compressed("pack-quantized", actorder="weight"),
         {"quant_method": "compressed-tensors", "format": "dense", "kv_cache_scheme": {}},
+        {"quant_method": "fp8", "fmt": "float8_e4m3fn"},
         GPTQ | {"desc_act": True, "group_size": -1},
         GPTQ | {"desc_act": True, "static_groups": True},
     ],
@@ -283,11 +322,14 @@ def test_fused_matrices_and_experts_keep_their_types_by_default(tmp_path, name, 
     assert kept == {WeightType.FP8_G128 if name == "fp8-block" else WeightType.INT4_G128}
 
 
-def test_a_bias_that_the_model_lacks_must_be_zeros(tmp_path, source):
-    folder = write_quantized(source, tmp_path, FORMATS["gptq"], is_projection)
-    tensors, name = load_file(folder / "model.safetensors"), "model.layers.0.mlp.down_proj.bias"
-    save_file(tensors | {name: torch.zeros(128)}, folder / "zeros")
-    save_file(tensors | {name: torch.ones(128)}, folder / "ones")
+@pytest.mark.parametrize("module", ["mlp.down_proj", "self_attn.kv_b_proj"])
+def test_a_bias_that_the_model_lacks_must_be_zeros(tmp_path, module):
+    source, module = CASES["deepseek_v3"].write(tmp_path / "source"), f"model.layers.0.{module}"
+    folder = write_quantized(source, tmp_path / "quantized", FORMATS["gptq"], module.__eq__)
+    tensors, name = load_file(folder / "model.safetensors"), f"{module}.bias"
+    size = tensors[f"{module}.scales"].shape[1]
+    save_file(tensors | {name: torch.zeros(size)}, folder / "zeros")
+    save_file(tensors | {name: torch.ones(size)}, folder / "ones")
     (folder / "zeros").replace(folder / "model.safetensors")
     build_model(opened(folder))
     (folder / "ones").replace(folder / "model.safetensors")

@@ -106,23 +106,30 @@ def read_family(checkpoint: Checkpoint) -> tuple[str, Family]:
 
 def build_model(checkpoint: Checkpoint) -> Model:
     model_type, family = read_family(checkpoint)
+    stored = checkpoint.tensors
     naming, checkpoint = family.naming_in(checkpoint), family.adapted(checkpoint)
     # As in transformers, an output matrix that the checkpoint holds wins over tying.
     tied = family.config.tied and "output.weight" not in naming.held_in(checkpoint)
     decoder, count = Decoder(replace(family.config, tied=tied)), family.num_hidden_layers
     mtp_layers = range(count, count + family.mtp_layers)
     weights = Inventory(decoder).weights()
-    checkpoint = _without_empty_biases(checkpoint, naming, weights)
+    checkpoint = _without_empty_biases(checkpoint, stored, naming, weights)
     return Model(model_type, decoder, bind(checkpoint, naming, weights, mtp_layers))
 
 
 def _without_empty_biases(
-    checkpoint: Checkpoint, naming: Naming, weights: Container[str]
+    checkpoint: Checkpoint,
+    stored: Mapping[str, StoredTensor],
+    naming: Naming,
+    weights: Container[str],
 ) -> Checkpoint:
-    """Drop the biases of zeros that AutoGPTQ saves with matrices that have no bias."""
+    """Drop the biases of zeros that AutoGPTQ saves with matrices that have no bias.
+
+    `stored` has the matrices as they were before the family split or joined any.
+    """
 
     def is_empty_bias(name: str) -> bool:
-        matrix = checkpoint.tensors.get(name.removesuffix(".bias") + ".weight")
+        matrix = stored.get(name.removesuffix(".bias") + ".weight")
         if not (matrix and matrix.type in SCALED_SCHEMES):
             return False
         if any(own in weights for own in naming.held_by(naming.address(name))):

@@ -84,11 +84,13 @@ def _tensors(
         for entry in read_torch(file) if shard.endswith(".bin") else read_safetensors(file):
             if entry.name in tensors or entry.name in mxfp4_parts or entry.name in module_parts:
                 raise ModelError(f"{listing.label} holds the tensor {entry.name} in two files")
+            if entry.name.endswith(_DERIVED_SUFFIXES) or quantized_modules.is_unused(entry):
+                continue
             if mxfp4.is_codes_or_scales(entry):
                 mxfp4_parts[entry.name] = entry
             elif quantized_modules.is_quantized_part(entry):
                 module_parts[entry.name] = entry
-            elif not (entry.name.endswith(_DERIVED_SUFFIXES) or quantized_modules.is_unused(entry)):
+            else:
                 tensors[entry.name] = _tensor(file, entry)
                 part.append(tensors[entry.name])
     require_one_quantization(parts, "load them with transformers and call save_pretrained")

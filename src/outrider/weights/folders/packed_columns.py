@@ -5,6 +5,7 @@ which AWQ shuffles.
 """
 
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 
@@ -53,8 +54,7 @@ def joined(
     group = group_shape((outputs, inputs), (outputs, groups), declared.groups)
     if not group or (group_numbers and group_numbers.shape != (inputs,)):
         refuse_shapes(_WHAT, *entries, group_numbers)
-    offset = 0 if is_awq else declared.zero_point_offset
-    if offset is None:
+    if not (is_awq or declared.gptq_version):
         raise ModelError(f"{name} looks like GPTQ, but no config says so, or gives its version")
 
     def of_outputs(words: ByteArray, first: int, count: int) -> ByteArray:
@@ -65,27 +65,29 @@ def joined(
         ordered = by_word[:, _AWQ_PLACES] if is_awq else by_word
         return ordered.reshape(-1, len(words))[skipped : skipped + count]
 
+    def read_whole() -> list[ByteArray]:
+        if group_numbers:
+            _require_in_order(group_numbers, group.inputs)
+        words, factors, zeros = (entry.rows(0, *entry.shape) for entry in entries)
+        if not is_awq:
+            zeros = _gptq_zero_points(zero_points.name, zeros, bits, declared)
+        return [words, factors, zeros]
+
     def read_rows(_: int, first: int, count: int) -> FileRows:
         with _READ_LOCK:
-            words, factors, zeros = _whole(entries, group_numbers, group.inputs)
+            words, factors, zeros = _remembered(read_whole)
         own = slice(first, first + count)
         if is_awq:
             numbers = of_outputs(words, first, count)
         else:
             numbers = word_fields(words.view(np.uint32)[:, own].T.copy().view(np.uint8), bits)
         own_scales = factors.reshape(groups, outputs, -1)[:, own].reshape(groups, -1).copy()
-        own_zeros = of_outputs(zeros, first, count) + np.uint8(offset) & np.uint8(2**bits - 1)
-        if declared.symmetries == {True} and (own_zeros != 2 ** (bits - 1)).any():
-            raise ModelError(
-                f"tensor {zero_points.name} is not symmetric, as its config says it is; the config "
-                "may give the wrong checkpoint_format, which is gptq or gptq_v2"
-            )
         floats = scale_floats(own_scales, scales.dtype).T
-        return FileRows(np.ascontiguousarray(numbers), floats, own_zeros)
+        return FileRows(np.ascontiguousarray(numbers), floats, of_outputs(zeros, first, count))
 
     def sample() -> bytes:
         rows = (entry.rows(entry.shape[0] // 2, 1, entry.shape[1]) for entry in entries)
-        return repr((offset, group)).encode() + b"".join(row.tobytes() for row in rows)
+        return repr((declared.gptq_version, group)).encode() + b"".join(map(bytes, rows))
 
     matrix = GroupedMatrix(
         name=name,
@@ -101,11 +103,29 @@ def joined(
 
 # Threads ask for a matrix a few outputs at a time, and each output needs all the stored rows.
 @lru_cache(maxsize=2)
-def _whole(
-    entries: tuple[FolderEntry, ...], group_numbers: FolderEntry | None, group: int
-) -> list[ByteArray]:
-    if group_numbers:
-        numbers = group_numbers.rows(0, 1, *group_numbers.shape).view(np.int32).ravel()
-        if (numbers != np.arange(len(numbers)) // group).any():
-            raise ModelError(f"tensor {group_numbers.name} shows {ACT_ORDER}")
-    return [entry.rows(0, *entry.shape) for entry in entries]
+def _remembered(read: Callable[[], list[ByteArray]]) -> list[ByteArray]:
+    return read()
+
+
+def _require_in_order(group_numbers: FolderEntry, group: int) -> None:
+    numbers = group_numbers.rows(0, 1, *group_numbers.shape).view(np.int32).ravel()
+    if (numbers != np.arange(len(numbers)) // group).any():
+        raise ModelError(f"tensor {group_numbers.name} shows {ACT_ORDER}")
+
+
+def _gptq_zero_points(
+    name: str, stored: ByteArray, bits: int, declared: DeclaredQuantization
+) -> ByteArray:
+    """Return the words with the true zero points in their fields."""
+    words, ones = stored.view(np.uint32), np.uint32(0xFFFFFFFF // (2**bits - 1))
+    middles = ones << np.uint32(bits - 1)
+    # A symmetric matrix shows its own version, which some configs misstate.
+    if (words == middles).all() or (words == middles - ones).all():
+        words = np.full_like(words, middles)
+    elif declared.symmetries == {True}:
+        raise ModelError(f"tensor {name} is not symmetric, as its config says it is")
+    elif declared.gptq_version == "v1 by words":
+        words = words + ones
+    elif declared.gptq_version == "v1":  # Without their top bits, the fields cannot carry.
+        words = ((words & ~middles) + ones) ^ (words & middles)
+    return words.view(np.uint8)

@@ -1,9 +1,10 @@
 """Checks the quantization that a folder declares, before any download."""
 
+import re
 import reprlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from outrider.api.errors import ModelError
 from outrider.system.files import read_model_json
@@ -20,6 +21,7 @@ ACT_ORDER = "act-order, which scatters each group's inputs and is not supported"
 
 _KEY = "quantization_config"
 _USUAL_BLOCK = GroupShape(128, 128)
+_SUBTRACTS_FROM_WORDS = re.compile(r"gptqmodel:([0-6]|7\.[0-7])\.")  # GPTQModel, up to 7.7.
 _MODELOPT_ALGORITHMS = (
     *("NVFP4", "W4A16_NVFP4", "W8A16", "MXFP8"),
     *("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "FP8_BLOCK_SCALES"),
@@ -36,7 +38,9 @@ class DeclaredQuantization:
 
     groups: list[GroupShape] = field(default_factory=list)
     packed_bits: set[int] = field(default_factory=set)  # The widths of compressed-tensors' codes.
-    zero_point_offset: int | None = None  # GPTQ's first version stores each zero point less one.
+    # GPTQ's first version stores each zero point less one. Where a writer subtracts from whole
+    # words, a zero point of 0 borrows from the next.
+    gptq_version: Literal["v1", "v1 by words", "v2"] | None = None
     # For each kind of integers, whether it counts from the middle code, or None if that is unsaid.
     symmetries: set[bool | None] = field(default_factory=set)
 
@@ -97,7 +101,7 @@ class _SettingsReader:
         return True
 
     def _fp8(self, settings: Mapping[str, Any]) -> None:
-        self._require("FP8", settings, fmt=("e4m3",), expert_dtype=("fp8",))
+        self._require("FP8", settings, fmt=("e4m3", "float8_e4m3fn"), expert_dtype=("fp8",))
         self._require("FP8", settings, store_dtype=("fp8",), scale_fmt=("float", "ue8m0"))
         self._note_block("FP8", settings.get("weight_block_size") or _USUAL_BLOCK)
 
@@ -119,7 +123,11 @@ class _SettingsReader:
         if len(stated) > 1:
             self._refuse("GPTQ", "with a checkpoint_format and a format that disagree")
         self._note_symmetry(None if settings.get("dynamic") else settings.get("sym"))
-        self.declared.zero_point_offset = 0 if "gptq_v2" in stated else 1
+        if "gptq_v2" in stated:
+            self.declared.gptq_version = "v2"
+        else:
+            by_words = _SUBTRACTS_FROM_WORDS.search(str(settings.get("meta")))
+            self.declared.gptq_version = "v1 by words" if by_words else "v1"
 
     def _modelopt(self, settings: Mapping[str, Any]) -> None:
         for layer in _modelopt_layers(settings):

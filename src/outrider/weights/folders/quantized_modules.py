@@ -69,6 +69,8 @@ _PARTS = {part for each in _FORMATS for part in (*each.needed, *each.optional)} 
 # A stack of experts is a bare parameter, with no module to hold its scales.
 _STACK = re.compile(r"(.+\.experts\.[a-z_]+_proj)(_scale_inv)?")
 _TABLE_SHARD = re.compile(r"(.+)\.shard_[0-9]+")
+# No family runs these, and some have rows of 4304, which no quantized type here can hold.
+_TOWER = re.compile(r"(model\.)?(visual|vision_tower|audio_tower)\.")
 # Other runtimes round activations and the KV cache with these. Ours take their scales as they run.
 _UNUSED = (
     *(".input_scale", ".input_global_scale", ".input_zero_point", ".input_scale_ub"),
@@ -78,7 +80,8 @@ _UNUSED = (
 
 
 def is_unused(entry: FolderEntry) -> bool:
-    return entry.name.endswith(_UNUSED)
+    is_in_tower = bool(_TOWER.match(entry.name))
+    return entry.name.endswith(_UNUSED) or (is_in_tower and is_quantized_part(entry))
 
 
 def is_quantized_part(entry: FolderEntry) -> bool:
