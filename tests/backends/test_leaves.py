@@ -11,7 +11,7 @@ from outrider.backends.cpu.self_check import trial_runner
 from outrider.backends.model_runner import Slot
 from outrider.backends.trial_models import Recurrent, Trial
 from outrider.jit.instruction_sets import choose
-from outrider.models.ops import AttentionSpec, HiddenStateCache, LatentAttention, Matrix, Rope
+from outrider.models.specs import AttentionSpec, HiddenStateCache, LatentAttention, Matrix, Rope
 from outrider.weights.types import WeightType
 from tests.backends.torch.conftest import kernels as kernels
 from tests.backends.torch.rig import device_of, reference_of, runner_of

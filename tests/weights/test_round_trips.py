@@ -15,6 +15,7 @@ from outrider.weights.folders.safetensors_file import read_safetensors
 from outrider.weights.folders.torch_file import read_torch
 from outrider.weights.gguf.header import read_header
 from outrider.weights.listing import local_file
+from outrider.weights.scaled_blocks import SCALED_SCHEMES
 from outrider.weights.types import WeightType
 from outrider.weights.weight_file import WeightFile
 from tests.support.gguf_files import finish
@@ -74,7 +75,8 @@ def assert_holds(entries, tensors, data):
 @st.composite
 def gguf_tensors(draw):
     """Draw a type, a shape and the bytes."""
-    kind = draw(st.sampled_from([kind for kind in WeightType if not kind.header_bytes]))
+    kinds = [kind for kind in WeightType if kind not in (WeightType.NVFP4, *SCALED_SCHEMES)]
+    kind = draw(st.sampled_from(kinds))
     *outer, blocks = draw(st.lists(st.integers(1, 3), min_size=1, max_size=4))
     stored = random_bytes(draw(SEEDS), (*outer, blocks * kind.block_bytes))
     return kind, (*outer, blocks * kind.block_size), stored

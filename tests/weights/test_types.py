@@ -2,6 +2,7 @@ import gguf
 import numpy as np
 import pytest
 
+from outrider.backends.cpu.format_table import FORMATS
 from outrider.weights.quantization import decode, running_type
 from outrider.weights.scaled_blocks import SCALED_SCHEMES
 from outrider.weights.tensor import INTEGER_TYPES
@@ -24,8 +25,7 @@ def test_a_type_has_the_block_of_its_namesake_in_gguf_and_decodes(name):
     ("stored", "quantization", "expected"),
     [
         ("Q4_0", None, "Q4_0"),
-        ("Q4_K", None, "Q8_0"),
-        ("Q2_K", "q4_0", "Q8_0"),
+        ("Q4_K", "q4_0", "BF16"),
         ("Q4_K", "none", "BF16"),
         ("F32", None, "BF16"),
         ("F32", "q4_0", "Q4_0"),
@@ -34,3 +34,7 @@ def test_a_type_has_the_block_of_its_namesake_in_gguf_and_decodes(name):
 def test_a_back_end_with_fewer_kernels_gets_a_type_that_it_has(stored, quantization, expected):
     native = WeightType.Q8_0, WeightType.Q4_0, WeightType.BF16
     assert running_type(WeightType[stored], quantization, "body", native=native).name == expected
+
+
+def test_the_cpu_has_kernels_for_every_type():
+    assert set(FORMATS) == set(WeightType) - set(INTEGER_TYPES)

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.models.ops import Rope
+from outrider.models.specs import Rope
 
 
 def rope_angles(rope: Rope, rows: NDArray[np.integer], short_rows: int) -> NDArray[np.float64]:

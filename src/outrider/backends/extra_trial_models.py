@@ -6,8 +6,8 @@ from functools import partial
 from outrider.api.config import PAGE_TOKENS
 from outrider.backends.trial_models import CHUNK
 from outrider.models.inventory import Inventory
-from outrider.models.ops import (
-    Architecture,
+from outrider.models.ops import Architecture, Ops, Tensor
+from outrider.models.specs import (
     DeltaRule,
     Experts,
     HiddenStateCache,
@@ -16,10 +16,8 @@ from outrider.models.ops import (
     LatentAttention,
     Matrix,
     NgramHashes,
-    Ops,
     Rope,
     Routing,
-    Tensor,
     Vector,
 )
 

@@ -14,12 +14,12 @@ from outrider.backends.host_sampling import sample_on_host
 from outrider.backends.model_runner import ModelRunner, Slot
 from outrider.backends.step import Segment, StepInput, StepOutput
 from outrider.models.adapters import AdapterWeights
-from outrider.models.ops import (
+from outrider.models.ops import Architecture
+from outrider.models.specs import (
     GLU_CAP,
     GLU_SHARPNESS,
     LEAST_SQUARE,
     Activation,
-    Architecture,
     AttentionSpec,
     Convolution,
     DeltaRule,

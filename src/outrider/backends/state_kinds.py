@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from outrider.models.ops import (
+from outrider.models.specs import (
     AttentionSpec,
     DeltaRule,
     HiddenStateCache,

@@ -10,8 +10,8 @@ from outrider.backends.reference import ReferenceRunner
 from outrider.backends.state_kinds import allows_leaves
 from outrider.backends.step import Batch, Segment, StateCheckpoint
 from outrider.models.inventory import Inventory
-from outrider.models.ops import (
-    Architecture,
+from outrider.models.ops import Architecture, Ops, Tensor
+from outrider.models.specs import (
     AttentionSpec,
     Convolution,
     DeltaRule,
@@ -19,11 +19,9 @@ from outrider.models.ops import (
     HiddenStateCache,
     Matrix,
     Norm,
-    Ops,
     Rope,
     Routing,
     SharedKvAttention,
-    Tensor,
     Vector,
 )
 from outrider.system.arrays import FloatArray, ceil_div

@@ -7,7 +7,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from outrider.models.inventory import Group, Inventory
-from outrider.models.ops import Matrix
+from outrider.models.specs import Matrix
 from outrider.weights.quantization import Use, running_type
 from outrider.weights.tensor import StoredTensor
 from outrider.weights.types import WeightType
@@ -58,12 +58,9 @@ class WeightTally:
     """A model's sizes and types, known before any weight is read. A back end adds its layout.
 
     Attributes:
-        native_types: The types that the back end has kernels for.
         one_row: What a pass of one row reads. An embedding table does not count.
         one_expert: The extra that it reads if every MoE layer runs one more expert.
     """
-
-    native_types: tuple[WeightType, ...]
 
     def __init__(
         self,
@@ -114,7 +111,7 @@ class WeightTally:
         for part in self._parts:
             for matrix in part.matrices:
                 stored, drafting = tensor_of(matrix, self.tensors).type, self.use != "target"
-                kind = running_type(stored, "q4_0", matrix.role, drafting, self.native_types)
+                kind = running_type(stored, "q4_0", matrix.role, drafting)
                 weights = matrix.outputs * matrix.inputs * (matrix.experts or 1)
                 saved += part.type.bytes_of(weights) - kind.bytes_of(weights)
         return saved

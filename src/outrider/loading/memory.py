@@ -14,7 +14,7 @@ from outrider.api.errors import ConfigError
 from outrider.backends.interface import ModelPlan, inventory_of
 from outrider.backends.state_kinds import by_pool
 from outrider.kv_cache import hybrid_sizes
-from outrider.models.ops import AttentionSpec
+from outrider.models.specs import AttentionSpec
 from outrider.speculation.drafters.lookup import REPLY_MEMORY_BYTES
 from outrider.system.arrays import ceil_div
 from outrider.system.progress import format_bytes

@@ -191,8 +191,7 @@ def load_pooling(
             assert isinstance(backend, CpuBackend)
             lanes += backend.load_encoder(plan.plan, plan.lane_tokens, plan.rows)
         else:
-            with backend.turns:  # A GPU times its kernels as it loads.
-                runner = backend.load(plan.plan, capacity := plan.capacity())
+            runner = backend.load(plan.plan, capacity := plan.capacity())
             worker = ModelWorker(runner, capacity, network.vocab_size)
             lanes += (DecoderLane(worker, tokens) for tokens in plan.lane_tokens)
         layers = [dense.load() for dense in plan.model.head]

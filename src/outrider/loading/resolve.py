@@ -220,12 +220,6 @@ def _warn_of_types(plan: ModelPlan, config: Config) -> None:
     """Warn if the weights will not run in the type that the user expects."""
     name, weights = plan.checkpoint.name, plan.weights
     changes = weights.conversions()
-    if foreign := sorted((a.name, b.name) for a, b in changes if a not in weights.native_types):
-        logger.warning(
-            "%s has weight types that this back end has no kernels for, so it is converted: %s",
-            name,
-            ", ".join(f"{stored} to {running}" for stored, running in foreign),
-        )
     unheeded = config.quantization not in (None, "none", weights.type_names.partition("+")[0])
     if unheeded and any(stored not in FLOAT_TYPES for stored, _ in changes):
         logger.warning("%s is already quantized, and runs as %s", name, weights.type_names)

@@ -15,8 +15,9 @@ from outrider.models.families.base import Family
 from outrider.models.families.llama import LlamaLike
 from outrider.models.inventory import Inventory
 from outrider.models.layer import Sublayer
-from outrider.models.ops import Architecture, Matrix
+from outrider.models.ops import Architecture
 from outrider.models.registry import read_family
+from outrider.models.specs import Matrix
 from outrider.system.arrays import FloatArray
 from outrider.weights.adapters.stored import StoredAdapter, StoredPair
 from outrider.weights.checkpoint import Checkpoint

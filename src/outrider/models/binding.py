@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from outrider.api.errors import ModelError
-from outrider.models.ops import Matrix, Vector
+from outrider.models.specs import Matrix, Vector
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.tensor import StoredTensor
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from outrider.models.config import ModelConfig
 from outrider.models.layer import matrix_of, scaled
-from outrider.models.ops import FINAL_STATE, Matrix, Ops, Tensor
+from outrider.models.ops import FINAL_STATE, Ops, Tensor
+from outrider.models.specs import Matrix
 from outrider.models.streams import copied_to_streams, mean_of_streams, merged_streams
 
 # As an auxiliary layer, this means all the streams after the last layer, side by side.

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from outrider.models.ffn.moe import Moe
 from outrider.models.layer import Layer, matrix_of
-from outrider.models.ops import Activation, Matrix, Ops, Tensor, Vector
+from outrider.models.ops import Ops, Tensor
+from outrider.models.specs import Activation, Matrix, Vector
 
 
 class SandwichNormLayer(Layer):

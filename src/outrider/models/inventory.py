@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from outrider.models.ops import (
-    Architecture,
+from outrider.models.ops import Architecture, DraftHead
+from outrider.models.specs import (
     AttentionSpec,
     Convolution,
     DeltaRule,
-    DraftHead,
     Experts,
     HiddenStateCache,
     HyperConnection,

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from outrider.models.ops import Matrix, Norm, Ops, Tensor, Vector
+from outrider.models.ops import Ops, Tensor
+from outrider.models.specs import Matrix, Norm, Vector
 
 
 class Sublayer(Protocol):

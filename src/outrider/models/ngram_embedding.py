@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from outrider.models.layer import Layer
-from outrider.models.ops import HiddenStateCache, NgramHashes, Ops, Tensor
+from outrider.models.ops import Ops, Tensor
+from outrider.models.specs import HiddenStateCache, NgramHashes
 from outrider.models.streams import normed_streams
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
-from outrider.models.ops import Rope
+from outrider.models.specs import Rope
 from outrider.system.arrays import FloatArray
 
 # These ranges are far wider than any model needs, and narrow enough for float32.

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import reduce
 
 from outrider.models.layer import Layer, Sublayer, matrix_of
-from outrider.models.ops import HyperConnection, Matrix, Ops, Tensor, Vector
+from outrider.models.ops import Ops, Tensor
+from outrider.models.specs import HyperConnection, Matrix, Vector
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch.nn import functional
 
-from outrider.models.ops import Activation, HiddenStateCache, Matrix, Norm, Vector
+from outrider.models.specs import Activation, HiddenStateCache, Matrix, Norm, Vector
 
 
 class AutogradOps:

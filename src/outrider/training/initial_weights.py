@@ -16,8 +16,8 @@ from outrider.models.heads.readout import Codebook
 from outrider.models.heads.self_taught import SelfTaughtHead
 from outrider.models.heads.self_taught_files import COPY_WEIGHTS, RARITY, SHORTLIST
 from outrider.models.inventory import Inventory
-from outrider.models.ops import Matrix
 from outrider.models.registry import Model
+from outrider.models.specs import Matrix
 from outrider.training.corpus import Transcript
 
 Weights = dict[str, torch.Tensor]

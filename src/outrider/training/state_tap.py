@@ -9,16 +9,8 @@ from outrider.backends.interface import ModelPlan
 from outrider.backends.model_runner import ForwardPass
 from outrider.kv_cache.page_table import PageTable
 from outrider.loading.resolve import ResolvedModel
-from outrider.models.ops import (
-    DRAFT_PASS_ROWS,
-    FINAL_STATE,
-    HiddenStateCache,
-    Matrix,
-    Norm,
-    Ops,
-    Tensor,
-    Vector,
-)
+from outrider.models.ops import DRAFT_PASS_ROWS, FINAL_STATE, Ops, Tensor
+from outrider.models.specs import HiddenStateCache, Matrix, Norm, Vector
 from outrider.system.arrays import FloatArray
 from outrider.weights.tensor import computed
 

@@ -15,7 +15,6 @@ from outrider.weights.types import Role, WeightType
 Use = Literal["target", "draft", "head"]
 
 FLOAT_TYPES = (WeightType.F32, WeightType.F16, WeightType.BF16)
-NATIVE_TYPES = (*SCHEMES, *FLOAT_TYPES)  # Every back end has kernels for these.
 
 
 def running_type(
@@ -23,26 +22,25 @@ def running_type(
     quantization: Quantization | None,
     role: Role,
     drafting: bool = False,
-    native: Collection[WeightType] = NATIVE_TYPES,
+    native: Collection[WeightType] = tuple(WeightType),
 ) -> WeightType:
     """Return the type that a matrix runs as, among the `native` ones that have kernels for it.
 
-    Floats are quantized on request. A quantized type that has kernels is kept, except in a draft.
-    Where none of the preferred types is native, the matrix runs as floats.
+    Floats are quantized on request. A quantized type is kept, except in a draft. Where the
+    preferred type is not native, the matrix runs as floats.
     """
     scheme = SCHEMES.get(stored) or SCALED_SCHEMES.get(stored)
     if quantization == "none" or role == "sensitive":
-        preferred = [stored]
-    elif drafting and not (scheme and scheme.bits <= 5 and stored in native):
+        preferred = stored
+    elif drafting and not (scheme and scheme.bits <= 5):
         # Five bits save a third of a draft's time, and with four too many drafts are rejected.
-        preferred = [WeightType.Q5_0]
-    elif stored not in FLOAT_TYPES:
-        preferred = [stored, WeightType.Q8_0]
-    elif quantization == "q4_0" and role != "output":
-        preferred = [WeightType.Q4_0]
+        preferred = WeightType.Q5_0
+    elif scheme or not quantization:
+        preferred = stored
     else:
-        preferred = [WeightType.Q8_0 if quantization else stored]
-    return next(kind for kind in (*preferred, *FLOAT_TYPES) if kind in native)
+        is_small = quantization == "q4_0" and role != "output"
+        preferred = WeightType.Q4_0 if is_small else WeightType.Q8_0
+    return next(kind for kind in (preferred, *FLOAT_TYPES) if kind in native)
 
 
 def decode(rows: ByteArray, stored: WeightType) -> FloatArray:

@@ -11,7 +11,7 @@ from outrider.backends.cpu.weight_plan import CpuWeightPlan
 from outrider.backends.model_runner import Capacity
 from outrider.backends.step import Segment
 from outrider.models.inventory import Inventory
-from outrider.models.ops import Matrix
+from outrider.models.specs import Matrix
 from outrider.weights.blocks import SCHEMES, write_halves
 from outrider.weights.quantization import decode
 from outrider.weights.tensor import StoredTensor

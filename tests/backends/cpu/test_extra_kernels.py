@@ -23,7 +23,7 @@ from outrider.backends.step import Segment
 from outrider.backends.trial_models import Recurrent, Trial
 from outrider.jit.compiler import Library
 from outrider.jit.instruction_sets import choose
-from outrider.models.ops import Indexer, LatentAttention, Matrix, Vector
+from outrider.models.specs import Indexer, LatentAttention, Matrix, Vector
 from outrider.weights.types import WeightType
 from tests.backends.cpu.test_state import spoil
 

@@ -12,7 +12,7 @@ from outrider.backends.cpu.library import load_library
 from outrider.backends.cpu.self_check import trial_runner
 from outrider.backends.trial_models import Trial, Windows
 from outrider.jit.instruction_sets import choose
-from outrider.models.ops import AttentionSpec, Matrix, Rope
+from outrider.models.specs import AttentionSpec, Matrix, Rope
 from outrider.weights.types import WeightType
 from tests.backends.cpu.test_state import (
     LARGE_HEADS,

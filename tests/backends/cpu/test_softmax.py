@@ -7,7 +7,7 @@ import pytest
 
 from outrider.backends.cpu.self_check import trial_runner
 from outrider.backends.trial_models import Trial
-from outrider.models.ops import AttentionSpec, Matrix, Rope, Vector
+from outrider.models.specs import AttentionSpec, Matrix, Rope, Vector
 from outrider.weights.types import WeightType
 
 

@@ -14,7 +14,7 @@ from outrider.backends.cpu.state_memory import state_bytes
 from outrider.backends.step import Segment, StateCheckpoint
 from outrider.backends.trial_models import Gates, Recurrent, Trial, Windows
 from outrider.models.inventory import Inventory
-from outrider.models.ops import AttentionSpec, DeltaRule, Matrix, Rope, SharedKvAttention, Vector
+from outrider.models.specs import AttentionSpec, DeltaRule, Matrix, Rope, SharedKvAttention, Vector
 from outrider.weights.types import WeightType
 
 

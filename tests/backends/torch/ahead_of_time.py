@@ -21,7 +21,7 @@ from outrider.backends.torch.kernels import (
 )
 from outrider.backends.torch.pages import Pages
 from outrider.backends.trial_models import Gates, OpsOfHeads, Trial
-from outrider.models.ops import (
+from outrider.models.specs import (
     AttentionSpec,
     HyperConnection,
     Indexer,

@@ -11,7 +11,7 @@ from triton.runtime.jit import JITFunction
 
 from outrider.backends.torch import triton_kernels
 from outrider.backends.torch.codings import CODINGS
-from outrider.models.ops import Matrix
+from outrider.models.specs import Matrix
 from outrider.weights.types import WeightType
 from tests.backends.torch.ahead_of_time import LEAST_SHARED_MEMORY, AbsentCard, run
 from tests.backends.torch.rig import weight_of

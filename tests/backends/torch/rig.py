@@ -15,7 +15,7 @@ from outrider.backends.torch.model_runner import TorchRunner
 from outrider.backends.torch.weights import DTYPES, DeviceWeights, TorchWeightPlan
 from outrider.backends.trial_models import random_tensor
 from outrider.models.inventory import Inventory
-from outrider.models.ops import AttentionSpec, DeltaRule, Matrix, Rope, Vector
+from outrider.models.specs import AttentionSpec, DeltaRule, Matrix, Rope, Vector
 from outrider.weights.types import WeightType
 
 CAPACITY = Capacity(rows=40, positions=64, pages=8, window_pages=9, state_checkpoints=3)

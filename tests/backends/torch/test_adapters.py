@@ -8,7 +8,7 @@ import pytest
 from outrider.backends.torch import by_row, model_runner
 from outrider.backends.trial_models import Trial, random_tensor
 from outrider.models.adapters import LowRank, adaptable_matrices
-from outrider.models.ops import Matrix
+from outrider.models.specs import Matrix
 from outrider.weights.types import WeightType
 from tests.backends.torch.rig import CAPACITY, device_of, ragged_batches, reference_of, runner_of
 from tests.support.running import ON_GPU, TORCH_DEVICE, relative_error

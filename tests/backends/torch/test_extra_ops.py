@@ -15,7 +15,7 @@ from outrider.backends.torch.kernels import AttentionMetadata, IndexerMetadata, 
 from outrider.backends.torch.pages import Pages
 from outrider.backends.torch.tables import TableShape
 from outrider.backends.trial_models import EveryOp, Trial
-from outrider.models.ops import Indexer, LatentAttention, Vector
+from outrider.models.specs import Indexer, LatentAttention, Vector
 from outrider.weights.types import WeightType
 from tests.backends.torch.rig import device_of, ragged_batches, reference_of, runner_of, spoiled
 from tests.support.running import ON_GPU, TORCH_DEVICE, relative_error

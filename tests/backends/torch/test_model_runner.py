@@ -16,7 +16,7 @@ from outrider.backends import trial_models
 from outrider.backends.step import Segment, StepInput
 from outrider.backends.torch import backend, by_row, model_runner, planes, self_check, weights
 from outrider.backends.trial_models import EveryOp, Gates, OpsOfHeads, Recurrent, Trial, Windows
-from outrider.models.ops import Matrix
+from outrider.models.specs import Matrix
 from outrider.weights.types import WeightType
 from tests.backends.torch.rig import device_of, ragged_batches, reference_of, runner_of
 from tests.support.checkpoints import write_folder

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from outrider.backends.trial_models import random_tensor
-from outrider.models.ops import Matrix
+from outrider.models.specs import Matrix
 from outrider.weights.types import WeightType
 from tests.backends.torch.parallel.rig import replies_of
 from tests.backends.torch.rig import weight_of

@@ -12,7 +12,7 @@ import torch
 from outrider import ModelError
 from outrider.backends.torch.codings import CODINGS
 from outrider.backends.trial_models import random_tensor
-from outrider.models.ops import Matrix
+from outrider.models.specs import Matrix
 from outrider.weights.scaled_blocks import ScaledRows, pack_scaled
 from outrider.weights.types import WeightType
 from tests.backends.torch.rig import weight_of

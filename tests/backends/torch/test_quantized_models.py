@@ -5,7 +5,7 @@ import pytest
 
 from outrider.backends.torch.codings import CODINGS
 from outrider.backends.trial_models import Trial
-from outrider.models.ops import Experts, Matrix, Routing
+from outrider.models.specs import Experts, Matrix, Routing
 from outrider.weights.types import WeightType
 from tests.backends.torch.parallel.rig import replies_of
 from tests.backends.torch.rig import device_of, runner_of

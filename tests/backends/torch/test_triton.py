@@ -33,7 +33,7 @@ from outrider.backends.trial_models import (
     Windows,
     random_tensor,
 )
-from outrider.models.ops import AttentionSpec, Matrix, Rope, Routing, Vector
+from outrider.models.specs import AttentionSpec, Matrix, Rope, Routing, Vector
 from outrider.system.arrays import round_up
 from outrider.weights.types import WeightType
 from tests.backends.torch.rig import device_of, ragged_batches, reference_of, runner_of, weight_of

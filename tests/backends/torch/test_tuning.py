@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from outrider import ConfigError
-from outrider.models.ops import Matrix, Vector
+from outrider.models.specs import Matrix, Vector
 from outrider.weights.types import WeightType
 from tests.backends.torch.rig import device_of, weight_of
 from tests.support.running import ON_GPU, TORCH_DEVICE

@@ -15,8 +15,8 @@ from outrider.backends.trial_models import random_tensor
 from outrider.backends.weight_tally import FusedMatrix, WeightTally
 from outrider.models.decoder import Decoder
 from outrider.models.inventory import Inventory
-from outrider.models.ops import DeltaRule, Indexer, LatentAttention, Matrix
 from outrider.models.registry import build_model, parse_config
+from outrider.models.specs import DeltaRule, Indexer, LatentAttention, Matrix
 from outrider.weights.locate import open_checkpoint
 from outrider.weights.types import WeightType
 from tests.support.modern.glm5_next import CASES

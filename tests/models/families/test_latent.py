@@ -17,8 +17,8 @@ from outrider.backends.trial_models import random_tensor
 from outrider.models.adapters import fit_adapter
 from outrider.models.decoder import Decoder
 from outrider.models.inventory import Inventory
-from outrider.models.ops import Indexer, LatentAttention, Matrix
 from outrider.models.registry import build_model, parse_config
+from outrider.models.specs import Indexer, LatentAttention, Matrix
 from outrider.weights.adapters.locate import open_adapter
 from outrider.weights.locate import open_checkpoint
 from outrider.weights.types import WeightType

@@ -16,9 +16,9 @@ from outrider.backends.reference import ReferenceRunner
 from outrider.backends.step import Segment
 from outrider.models.decoder import Decoder
 from outrider.models.inventory import Inventory
-from outrider.models.ops import Matrix
 from outrider.models.registry import build_model, parse_config
 from outrider.models.row_order import joined, reordered
+from outrider.models.specs import Matrix
 from outrider.weights.tensor import computed
 from outrider.weights.types import WeightType
 from tests.support.checkpoints import edit_json

@@ -13,7 +13,7 @@ from outrider.backends.cpu.kernels.kv_cache import POSITION, ROW_WORDS
 from outrider.backends.cpu.kernels.row_groups import RowSet
 from outrider.backends.model_runner import Capacity
 from outrider.backends.step import Batch, Segment, StateCheckpoint
-from outrider.models.ops import DeltaRule, Rope, State, window_reach
+from outrider.models.specs import DeltaRule, Rope, State, window_reach
 from outrider.system.arrays import FloatArray, ceil_div, lazy_floats, round_up
 
 _FROM_ZEROS = StateCheckpoint(0, NO_SLOT)

@@ -16,13 +16,7 @@ from outrider.backends.cpu.stateful_recorder import MAX_SPLITS, StatefulRecorder
 from outrider.backends.cpu.tape import Rows
 from outrider.jit.kernel import Argument
 from outrider.jit.thread_pool import Work
-from outrider.models.ops import (
-    Indexer,
-    LatentAttention,
-    Matrix,
-    NgramHashes,
-    Rope,
-)
+from outrider.models.specs import Indexer, LatentAttention, Matrix, NgramHashes, Rope
 from outrider.system.arrays import ceil_div, round_up
 from outrider.weights.blocks import BLOCK
 

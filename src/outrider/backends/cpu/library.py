@@ -18,7 +18,7 @@ _SOURCES = (
     "backends/noise.py",
     "jit/*.py",
     "weights/*.py",
-    "models/ops.py",
+    "models/specs.py",
     "api/config.py",
 )
 

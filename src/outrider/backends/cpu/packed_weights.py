@@ -13,7 +13,7 @@ from outrider.backends.cpu.formats import LAYOUT_VERSION, PanelFormat
 from outrider.backends.cpu.weight_plan import CpuWeightPlan, PackedMatrix
 from outrider.backends.weight_tally import tensor_of
 from outrider.models.inventory import Group
-from outrider.models.ops import Matrix, Vector
+from outrider.models.specs import Matrix, Vector
 from outrider.system.arrays import ByteArray, FloatArray, round_up
 from outrider.system.disk_cache import cached
 from outrider.system.progress import stage

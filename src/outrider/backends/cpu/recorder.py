@@ -19,7 +19,7 @@ from outrider.backends.cpu.tape import PLAIN, Arguments, Rows, Tape
 from outrider.jit.kernel import Argument
 from outrider.jit.thread_pool import ONCE, Work
 from outrider.models.inventory import Group
-from outrider.models.ops import (
+from outrider.models.specs import (
     Activation,
     Convolution,
     Experts,

@@ -8,7 +8,7 @@ from outrider.api.config import PAGE_TOKENS
 from outrider.backends.cpu.state_memory import StateMemory
 from outrider.backends.model_runner import Slot
 from outrider.jit.thread_pool import ONCE, KernelCall, Table, ThreadPool, Work
-from outrider.models.ops import (
+from outrider.models.specs import (
     AttentionSpec,
     HiddenStateCache,
     LatentAttention,

@@ -13,7 +13,7 @@ from outrider.backends.cpu.kernels.kv_cache import KvFormat, hidden_bytes
 from outrider.backends.cpu.kernels.ngrams import TOKEN_PAGE_BYTES
 from outrider.backends.model_runner import Capacity
 from outrider.backends.state_kinds import StateBytes, by_pool, rules_in
-from outrider.models.ops import (
+from outrider.models.specs import (
     DeltaRule,
     HiddenStateCache,
     Indexer,

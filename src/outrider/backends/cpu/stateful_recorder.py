@@ -16,7 +16,7 @@ from outrider.backends.cpu.state_memory import StateMemory
 from outrider.backends.cpu.tape import Rows, Tape
 from outrider.jit.kernel import Argument
 from outrider.jit.thread_pool import Work
-from outrider.models.ops import (
+from outrider.models.specs import (
     AttentionSpec,
     DeltaRule,
     HiddenStateCache,

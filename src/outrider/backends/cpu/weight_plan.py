@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from outrider.api.config import Quantization
-from outrider.backends.cpu.format_table import FORMATS, panel_format
+from outrider.backends.cpu.format_table import panel_format
 from outrider.backends.cpu.formats import Int16Format, PanelFormat
 from outrider.backends.weight_tally import FusedMatrix, Traffic, WeightTally, tensor_of
 from outrider.jit.instruction_sets import InstructionSet
 from outrider.models.inventory import Group, Inventory
-from outrider.models.ops import Matrix
+from outrider.models.specs import Matrix
 from outrider.system.arrays import round_up
 from outrider.weights.blocks import BLOCK
 from outrider.weights.quantization import FLOAT_TYPES, Use, running_type
@@ -56,8 +56,6 @@ class CpuWeightPlan(WeightTally):
     With `int16`, which is for encoders, the matmuls' floats become 16-bit integers.
     """
 
-    native_types = tuple(FORMATS)
-
     def __init__(
         self,
         isa: InstructionSet,
@@ -71,7 +69,7 @@ class CpuWeightPlan(WeightTally):
             stored = tensor_of(matrix, tensors).type
             if int16 and stored == WeightType.F32 and matrix.role != "sensitive":
                 return WeightType.F16
-            return running_type(stored, quantization, matrix.role, use != "target", FORMATS)
+            return running_type(stored, quantization, matrix.role, drafting=use != "target")
 
         self.isa = isa
         self.full_precision = quantization == "none"

@@ -21,7 +21,7 @@ from outrider.backends.torch.tables import TableShape
 from outrider.backends.torch.weights import DTYPES, Weight
 from outrider.backends.weight_tally import FusedMatrix
 from outrider.models.adapters import AdapterWeights
-from outrider.models.ops import Matrix
+from outrider.models.specs import Matrix
 from outrider.system.arrays import FloatArray
 
 _RANK_MULTIPLE = 16  # so that rows stay aligned for the GPU's wide loads

@@ -149,7 +149,9 @@ class TorchBackend:
                 from outrider.backends.torch.triton_kernels.tuning import tune
 
                 groups = (fed.weights if fed else weights).groups  # A head has its target's too.
-                tune(self._device, self._name, chain.from_iterable(groups.values()), capacity.rows)
+                matrices = chain.from_iterable(groups.values())
+                with self.turns:  # Another model's steps would spoil the timings.
+                    tune(self._device, self._name, matrices, capacity.rows)
             dtype = DTYPES[self._floats]
             return TorchRunner(self._device, plan.architecture, weights, capacity, dtype, fed)
 

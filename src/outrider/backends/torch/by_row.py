@@ -33,7 +33,7 @@ from outrider.backends.torch.kernels import (
     RuleWeights,
 )
 from outrider.backends.torch.weights import Weight
-from outrider.models.ops import (
+from outrider.models.specs import (
     GLU_CAP,
     GLU_SHARPNESS,
     LEAST_SQUARE,

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from outrider.api.config import PAGE_TOKENS
 from outrider.backends.torch.kernels import AttentionMetadata, IndexerMetadata, Selection
-from outrider.models.ops import Indexer, LatentAttention
+from outrider.models.specs import Indexer, LatentAttention
 
 
 def slots_of(pages: Tensor, positions: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from outrider.models.ops import HyperConnection
+from outrider.models.specs import HyperConnection
 
 
 def stream_coefficients(

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from outrider.backends.torch.kernels import HeadNorms, with_limit
 from outrider.backends.torch.ops import TorchOps
-from outrider.models.ops import Activation, AttentionSpec, Matrix, Ops, Vector
+from outrider.models.ops import Ops
+from outrider.models.specs import Activation, AttentionSpec, Matrix, Vector
 
 
 @dataclass(frozen=True)

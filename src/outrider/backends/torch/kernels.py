@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from outrider.backends.torch.weights import Weight
-from outrider.models.ops import (
+from outrider.models.specs import (
     Activation,
     AttentionSpec,
     DeltaRule,

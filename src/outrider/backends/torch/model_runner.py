@@ -19,16 +19,8 @@ from outrider.backends.torch.tables import TableShape, TorchBatchTables
 from outrider.backends.torch.weights import DeviceWeights
 from outrider.models.adapters import AdapterWeights
 from outrider.models.inventory import Inventory
-from outrider.models.ops import (
-    DRAFT_PASS_ROWS,
-    Architecture,
-    AttentionSpec,
-    DraftHead,
-    Rope,
-    SharedKvAttention,
-    State,
-    Target,
-)
+from outrider.models.ops import DRAFT_PASS_ROWS, Architecture, DraftHead, Target
+from outrider.models.specs import AttentionSpec, Rope, SharedKvAttention, State
 
 # Each shape and set of adapters gets a graph when it first runs. Any beyond these run eagerly.
 _MOST_ADAPTER_GRAPHS = 128

@@ -22,7 +22,7 @@ from outrider.backends.torch.kernels import (
 from outrider.backends.torch.pages import Pages
 from outrider.backends.torch.tables import RowTables
 from outrider.backends.torch.weights import DeviceWeights
-from outrider.models.ops import (
+from outrider.models.specs import (
     Activation,
     AttentionSpec,
     Convolution,

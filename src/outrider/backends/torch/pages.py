@@ -10,7 +10,7 @@ from outrider.backends.angles import rope_angles
 from outrider.backends.model_runner import Capacity, Slot
 from outrider.backends.state_kinds import StateBytes, by_pool, rules_in
 from outrider.backends.torch.kernels import KV_BLOCK, KvCache
-from outrider.models.ops import (
+from outrider.models.specs import (
     AttentionSpec,
     DeltaRule,
     HiddenStateCache,

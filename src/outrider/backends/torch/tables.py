@@ -12,7 +12,7 @@ from outrider.backends.batch_checks import check_batch
 from outrider.backends.model_runner import Capacity
 from outrider.backends.state_kinds import by_pool, rules_in
 from outrider.backends.step import MAX_SEGMENTS, Batch, Segment
-from outrider.models.ops import State
+from outrider.models.specs import State
 from outrider.system.arrays import ceil_div, round_up
 
 # Triton compiles a kernel anew for a table that is aligned otherwise.

@@ -13,9 +13,9 @@ from outrider.backends.torch.codings import CODINGS
 from outrider.backends.torch.planes import Planes, dequantize, empty_planes, row_bytes, store_rows
 from outrider.backends.weight_tally import FusedMatrix, Traffic, WeightTally, tensor_of
 from outrider.models.inventory import Group, Inventory
-from outrider.models.ops import Matrix, Vector
+from outrider.models.specs import Matrix, Vector
 from outrider.system.arrays import ByteArray
-from outrider.weights.quantization import FLOAT_TYPES, Use, convert, decode, running_type
+from outrider.weights.quantization import Use, convert, decode, running_type
 from outrider.weights.tensor import StoredTensor
 from outrider.weights.types import WeightType
 
@@ -40,8 +40,6 @@ class DeviceMatrix(FusedMatrix):
 
 class TorchWeightPlan(WeightTally):
     """The weights' types. Unquantized weights, and the operands of matmuls, are `floats`."""
-
-    native_types = (*CODINGS, *FLOAT_TYPES)
 
     def __init__(
         self,

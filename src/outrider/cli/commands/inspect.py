@@ -20,8 +20,8 @@ from outrider.loading.pooling import plan_pooling, task_of
 from outrider.loading.resolve import MTP, ResolvedDraft, ResolvedHead, ResolvedModel, resolve_target
 from outrider.models.heads.block import BlockHead
 from outrider.models.inventory import Inventory
-from outrider.models.ops import Indexer, LatentAttention
 from outrider.models.registry import Model
+from outrider.models.specs import Indexer, LatentAttention
 from outrider.system.progress import format_bytes
 from outrider.text.vocabulary import vocabulary_difference
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from outrider.models.layer import Layer
-from outrider.models.ops import Activation, DeltaRule, Ops, Tensor
+from outrider.models.ops import Ops, Tensor
+from outrider.models.specs import Activation, DeltaRule
 
 
 @dataclass(frozen=True, kw_only=True)

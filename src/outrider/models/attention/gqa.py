@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from outrider.models.layer import Layer
-from outrider.models.ops import AttentionSpec, Matrix, Ops, Rope, Tensor
+from outrider.models.ops import Ops, Tensor
 from outrider.models.rope import RopeConfig
+from outrider.models.specs import AttentionSpec, Matrix, Rope
 
 QUERY_SCALES = "query_scales.weight"
 _MAX_HEAD_SIZE = 4096

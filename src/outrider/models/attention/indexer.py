@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import cast
 
 from outrider.models.layer import Layer, NormConfig
-from outrider.models.ops import Indexer, Ops, Tensor
+from outrider.models.ops import Ops, Tensor
 from outrider.models.rope import RopeConfig
+from outrider.models.specs import Indexer
 
 _KEY_NORM = NormConfig(1e-6, layer_norm=True)
 _SELECTION = "selection"

@@ -5,8 +5,9 @@ from typing import Literal
 
 from outrider.models.attention.indexer import LightningIndexer, SharedSelection
 from outrider.models.layer import Layer, NormConfig
-from outrider.models.ops import LatentAttention, Matrix, Ops, Tensor
+from outrider.models.ops import Ops, Tensor
 from outrider.models.rope import RopeConfig
+from outrider.models.specs import LatentAttention, Matrix
 
 
 @dataclass(frozen=True, kw_only=True)

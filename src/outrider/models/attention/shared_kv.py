@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from outrider.models.attention.gqa import GroupedQueryAttention
 from outrider.models.layer import Layer
-from outrider.models.ops import AttentionSpec, Ops, Tensor
+from outrider.models.ops import Ops, Tensor
+from outrider.models.specs import AttentionSpec
 
 
 @dataclass(frozen=True, kw_only=True)

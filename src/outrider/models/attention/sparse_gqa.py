@@ -5,7 +5,8 @@ from functools import reduce
 
 from outrider.models.attention.gqa import GroupedQueryAttention
 from outrider.models.layer import Layer
-from outrider.models.ops import HiddenStateCache, Indexer, LatentAttention, Ops, Rope, Tensor
+from outrider.models.ops import Ops, Tensor
+from outrider.models.specs import HiddenStateCache, Indexer, LatentAttention, Rope
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,9 +11,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from outrider.models.binding import GGUF_NAMING, Naming
 from outrider.models.config import ModelConfig
 from outrider.models.layer import Layer, NormConfig, Sublayer
-from outrider.models.ops import Activation
 from outrider.models.rope import Context
 from outrider.models.row_order import RowOrder, reordered
+from outrider.models.specs import Activation
 from outrider.weights.checkpoint import Checkpoint
 
 Count = Annotated[int, Field(gt=0, le=4096)]

@@ -16,8 +16,8 @@ from outrider.models.ffn.dense import Mlp
 from outrider.models.ffn.moe import Moe
 from outrider.models.gemma_layers import Gemma4Layer, PerLayerEmbedding
 from outrider.models.layer import Layer
-from outrider.models.ops import Routing
 from outrider.models.rope import Context
+from outrider.models.specs import Routing
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.tensor import computed
 

@@ -10,8 +10,8 @@ from outrider.models.families.base import Count, CountOrZero, Epsilon, Size
 from outrider.models.families.llama import LlamaLike
 from outrider.models.ffn.moe import Moe
 from outrider.models.layer import Sublayer
-from outrider.models.ops import Routing
 from outrider.models.rope import Context, Scale, Share
+from outrider.models.specs import Routing
 
 
 class Glm4Moe(LlamaLike):

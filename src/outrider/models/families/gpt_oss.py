@@ -12,8 +12,8 @@ from outrider.models.attention.gqa import GroupedQueryAttention
 from outrider.models.families.base import Count, Epsilon, Family, LayerTypes, Size
 from outrider.models.families.llama import LlamaLike
 from outrider.models.ffn.moe import Moe
-from outrider.models.ops import GLU_CAP, GLU_SHARPNESS, Routing
 from outrider.models.rope import Context, RopeScaling, Scale
+from outrider.models.specs import GLU_CAP, GLU_SHARPNESS, Routing
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.quantization import FLOAT_TYPES
 from outrider.weights.tensor import StoredTensor

@@ -8,8 +8,8 @@ from outrider.models.families.base import Count
 from outrider.models.families.llama import Llama
 from outrider.models.ffn.moe import Moe
 from outrider.models.layer import Layer
-from outrider.models.ops import Routing
 from outrider.models.rope import Scale
+from outrider.models.specs import Routing
 
 
 class Granite(Llama):

@@ -11,8 +11,8 @@ from outrider.models.families.base import ACTIVATIONS, ActivationName, Count, Ep
 from outrider.models.ffn.dense import Mlp
 from outrider.models.ffn.moe import Moe
 from outrider.models.layer import NormConfig, Sublayer
-from outrider.models.ops import Routing
 from outrider.models.rope import Context, RopeConfig, RopeScaling, Scale, Share
+from outrider.models.specs import Routing
 from outrider.weights.checkpoint import Checkpoint
 
 

@@ -12,8 +12,8 @@ from outrider.models.attention.gqa import QUERY_SCALES, GroupedQueryAttention
 from outrider.models.families.base import Count, Epsilon, LayerTypes, Size
 from outrider.models.families.llama import LlamaLike
 from outrider.models.ffn.moe import Moe
-from outrider.models.ops import Routing
 from outrider.models.rope import Context, RopeScaling, Scale
+from outrider.models.specs import Routing
 from outrider.system.arrays import FloatArray
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.tensor import computed

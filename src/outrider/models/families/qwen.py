@@ -9,8 +9,8 @@ from outrider.models.families.base import Count, CountOrZero, LayerTypes, Size
 from outrider.models.families.llama import LlamaLike
 from outrider.models.ffn.moe import Moe
 from outrider.models.layer import Sublayer
-from outrider.models.ops import Routing
 from outrider.models.rope import Context, Scale
+from outrider.models.specs import Routing
 from outrider.weights.checkpoint import Checkpoint
 
 _VL_NAMING = replace(

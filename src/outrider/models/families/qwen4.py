@@ -17,9 +17,9 @@ from outrider.models.families.qwen_hybrid import Qwen35Moe
 from outrider.models.ffn.moe import Moe
 from outrider.models.layer import Layer, Sublayer
 from outrider.models.ngram_embedding import NgramEmbedding
-from outrider.models.ops import NgramHashes, Routing
 from outrider.models.rearranging import StoredModule
 from outrider.models.row_order import joined
+from outrider.models.specs import NgramHashes, Routing
 from outrider.models.streams import GatedStreamLayer
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.tensor import StoredTensor, computed

@@ -16,9 +16,9 @@ from outrider.models.families.base import Count, CountOrZero, Size
 from outrider.models.families.llama import LlamaLike
 from outrider.models.ffn.moe import Moe
 from outrider.models.layer import Layer, Sublayer
-from outrider.models.ops import Routing
 from outrider.models.rope import Context, Share
 from outrider.models.row_order import RowOrder, parts_apart
+from outrider.models.specs import Routing
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.quantization import FLOAT_TYPES
 from outrider.weights.tensor import StoredTensor

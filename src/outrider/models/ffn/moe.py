@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 from outrider.models.ffn.dense import Mlp
 from outrider.models.layer import Layer
-from outrider.models.ops import Activation, Experts, Matrix, Ops, Routing, Tensor
+from outrider.models.ops import Ops, Tensor
+from outrider.models.specs import Activation, Experts, Matrix, Routing
 
 
 @dataclass(frozen=True, kw_only=True)

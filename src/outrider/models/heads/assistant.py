@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from outrider.models.heads.parts import HeadBase
 from outrider.models.layer import matrix_of
-from outrider.models.ops import HiddenStateCache, Matrix, Ops, Tensor
+from outrider.models.ops import Ops, Tensor
+from outrider.models.specs import HiddenStateCache, Matrix
 
 
 @dataclass(frozen=True, kw_only=True)

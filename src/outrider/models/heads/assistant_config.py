@@ -19,8 +19,9 @@ from outrider.models.heads.fit import HeadRequirements, HeadTarget, require_fit
 from outrider.models.heads.model import HeadModel
 from outrider.models.heads.readout import Clusters, Codebook, Readout
 from outrider.models.inventory import Inventory
-from outrider.models.ops import FINAL_STATE, AttentionSpec, Matrix, Vector
+from outrider.models.ops import FINAL_STATE
 from outrider.models.registry import validated
+from outrider.models.specs import AttentionSpec, Matrix, Vector
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.tensor import TOKEN_ORDER
 

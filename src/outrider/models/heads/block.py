@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from outrider.models.heads.parts import HeadBase, HeadLayer
 from outrider.models.layer import Sublayer, matrix_of, scaled
-from outrider.models.ops import Convolution, Matrix, Ops, Tensor
+from outrider.models.ops import Ops, Tensor
+from outrider.models.specs import Convolution, Matrix
 
 
 @dataclass(frozen=True)

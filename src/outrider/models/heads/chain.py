@@ -12,7 +12,8 @@ from typing import Final, Literal
 
 from outrider.models.heads.parts import HeadBase, HeadLayer, LatentHeadLayer
 from outrider.models.layer import Layer, matrix_of
-from outrider.models.ops import HiddenStateCache, Ops, Tensor
+from outrider.models.ops import Ops, Tensor
+from outrider.models.specs import HiddenStateCache
 
 # Position 0 has no state before it, so its row is never attended to.
 FIRST_POSITION: Final = 1

@@ -19,7 +19,7 @@ from outrider.models.heads.parts import HeadLayer
 from outrider.models.heads.readout import Readout
 from outrider.models.heads.self_taught import SelfTaughtHead
 from outrider.models.heads.stream_mtp import StreamMtp
-from outrider.models.ops import Matrix
+from outrider.models.specs import Matrix
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.tensor import StoredTensor
 

@@ -13,8 +13,9 @@ from outrider.models.heads.block import BlockHead, DFlash2Sizes, DraftBlock
 from outrider.models.heads.config import HeadConfig
 from outrider.models.heads.parts import HeadLayer
 from outrider.models.heads.readout import Codebook, Readout, Selector
-from outrider.models.ops import DRAFT_PASS_ROWS, Matrix
+from outrider.models.ops import DRAFT_PASS_ROWS
 from outrider.models.rope import Scale
+from outrider.models.specs import Matrix
 from outrider.weights.tensor import StoredTensor
 
 _CODEBOOKS = ("selector_predecessor.weight", "selector_successor.weight")

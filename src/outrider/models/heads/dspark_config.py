@@ -7,7 +7,7 @@ from typing import Literal
 from outrider.models.families.base import Count, CountOrZero
 from outrider.models.heads.dflash_config import DFlashConfig
 from outrider.models.heads.readout import Codebook, Readout, Selector
-from outrider.models.ops import Matrix
+from outrider.models.specs import Matrix
 from outrider.weights.tensor import StoredTensor
 
 _PREDECESSORS, _SUCCESSORS = "markov_predecessor.weight", "markov_successor.weight"

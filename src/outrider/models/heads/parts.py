@@ -6,7 +6,8 @@ from typing import Any
 from outrider.models.attention.gqa import GroupedQueryAttention
 from outrider.models.attention.mla import MultiHeadLatentAttention
 from outrider.models.layer import Layer
-from outrider.models.ops import AttentionSpec, Matrix, Ops, Tensor
+from outrider.models.ops import Ops, Tensor
+from outrider.models.specs import AttentionSpec, Matrix
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,8 +23,8 @@ from outrider.models.heads.readout import Readout, Tokens
 from outrider.models.heads.self_taught import SelfTaughtConfig
 from outrider.models.heads.self_taught_files import build_self_taught
 from outrider.models.inventory import Inventory
-from outrider.models.ops import Vector
 from outrider.models.registry import parse_config, validated
+from outrider.models.specs import Vector
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.quantization import FLOAT_TYPES
 from outrider.weights.tensor import TOKEN_MAP, StoredTensor

@@ -14,8 +14,9 @@ from outrider.api.errors import ModelError
 from outrider.models.decoder import Decoder
 from outrider.models.families.base import Count, Size
 from outrider.models.layer import matrix_of
-from outrider.models.ops import HiddenStateCache, Matrix, Norm, Ops, Tensor, Vector
+from outrider.models.ops import Ops, Tensor
 from outrider.models.registry import naming_faults_in_config
+from outrider.models.specs import HiddenStateCache, Matrix, Norm, Vector
 
 MODEL_TYPE, FORMAT_VERSION = "outrider_head", 1
 _MATURE_TOKENS = 50_000

@@ -8,7 +8,8 @@ from outrider.models.heads.model import HeadModel
 from outrider.models.heads.readout import Readout
 from outrider.models.heads.self_taught import SelfTaughtConfig
 from outrider.models.inventory import Inventory
-from outrider.models.ops import FINAL_STATE, Vector
+from outrider.models.ops import FINAL_STATE
+from outrider.models.specs import Vector
 from outrider.weights.checkpoint import Checkpoint
 
 # These are read on the host. The shortlist has the target's token for each of the head's logits.

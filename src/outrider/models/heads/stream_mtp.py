@@ -14,7 +14,8 @@ from outrider.models.families.qwen4 import GATE_PARTS, unit_gains
 from outrider.models.heads.chain import FIRST_POSITION
 from outrider.models.heads.parts import HeadAttention, HeadBase, HeadLayer
 from outrider.models.inventory import Inventory
-from outrider.models.ops import HiddenStateCache, Ops, Tensor
+from outrider.models.ops import Ops, Tensor
+from outrider.models.specs import HiddenStateCache
 from outrider.models.streams import GatedStreamLayer, normed_streams
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.tensor import StoredTensor

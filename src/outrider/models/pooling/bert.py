@@ -21,13 +21,13 @@ from outrider.models.ffn.dense import Mlp
 from outrider.models.gguf_config import unprefixed_metadata
 from outrider.models.inventory import Inventory
 from outrider.models.layer import NormConfig
-from outrider.models.ops import Matrix
 from outrider.models.pooling.dense import Dense
 from outrider.models.pooling.encoder import Encoder
 from outrider.models.pooling.nomic_bert import NOMIC_BERT, NOMIC_MODULES, NomicBert
 from outrider.models.pooling.task import architecture_of
 from outrider.models.registry import naming_faults_in_config
 from outrider.models.rope import Context
+from outrider.models.specs import Matrix
 from outrider.system.arrays import FloatArray
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.tensor import StoredTensor, computed

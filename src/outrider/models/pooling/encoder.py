@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from outrider.models.attention.gqa import GroupedQueryAttention
 from outrider.models.ffn.dense import Mlp
 from outrider.models.layer import Layer, NormConfig
-from outrider.models.ops import Matrix, Ops, Tensor
+from outrider.models.ops import Ops, Tensor
+from outrider.models.specs import Matrix
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,8 +27,8 @@ from outrider.models.heads.copying import FEATURES, PATTERNS
 from outrider.models.heads.self_taught import SelfTaughtConfig, TrainedFor
 from outrider.models.heads.self_taught_files import COPY_WEIGHTS, RARITY, SHORTLIST
 from outrider.models.inventory import Inventory
-from outrider.models.ops import Vector
 from outrider.models.registry import build_model
+from outrider.models.specs import Vector
 from outrider.sequence.request import EngineRequest
 from outrider.speculation.estimates.costs import Costs
 from outrider.training.head_files import write_head

@@ -23,7 +23,7 @@ from outrider.jit.kernel import ByteRows, Float, FloatRows, Floats, Int, Ints, T
 from outrider.jit.maths import exp, sigmoid, softplus
 from outrider.jit.memory import CACHE_LINE, Pointer
 from outrider.jit.values import Value, constant, lane_numbers, maximum, minimum, select, sqrt
-from outrider.models.ops import DeltaRule
+from outrider.models.specs import DeltaRule
 from outrider.system.arrays import FloatArray, round_up
 from outrider.weights.blocks import BLOCK
 

@@ -32,7 +32,7 @@ from outrider.jit.kernel import ByteRows, FloatRows, Int, Ints, Task
 from outrider.jit.maths import exp
 from outrider.jit.memory import CACHE_LINE, Pointer, Strided
 from outrider.jit.values import Value, constant, lane_numbers, maximum, minimum, select
-from outrider.models.ops import Indexer
+from outrider.models.specs import Indexer
 from outrider.system.arrays import round_up
 from outrider.weights.blocks import BLOCK
 

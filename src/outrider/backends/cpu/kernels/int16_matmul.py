@@ -16,7 +16,7 @@ from outrider.jit.kernel import Bytes, FloatRows, Floats, Int, Ints, Task
 from outrider.jit.maths import nearest_integer, sigmoid
 from outrider.jit.memory import Pointer, Strided
 from outrider.jit.values import Value, constant, maximum, minimum, sqrt
-from outrider.models.ops import Activation
+from outrider.models.specs import Activation
 from outrider.weights.blocks import BLOCK
 
 # The rows that pass over each pair of panels. Their activations stay in the L2 cache.

@@ -17,7 +17,7 @@ from outrider.jit.kernel import Bytes, Float, FloatRows, Floats, Int, Ints, Task
 from outrider.jit.maths import polynomial, sigmoid
 from outrider.jit.memory import Pointer, Strided
 from outrider.jit.values import Value, constant, lane_numbers, maximum, minimum, select, sqrt
-from outrider.models.ops import GLU_CAP, GLU_SHARPNESS, LEAST_SQUARE, Activation
+from outrider.models.specs import GLU_CAP, GLU_SHARPNESS, LEAST_SQUARE, Activation
 from outrider.weights.blocks import BLOCK
 
 # The features of a row in one item: enough to stream from memory and to repay finding their place.

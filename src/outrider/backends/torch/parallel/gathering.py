@@ -11,7 +11,7 @@ from outrider.backends.torch.fusion import computed
 from outrider.backends.torch.ops import TorchOps
 from outrider.backends.torch.parallel.ops import ShardOps
 from outrider.backends.torch.parallel.split import Split
-from outrider.models.ops import Experts, Matrix
+from outrider.models.specs import Experts, Matrix
 
 # It returns every rank's tensor, stacked in the order of the ranks.
 AllGather = Callable[[Tensor], Tensor]

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from outrider.backends.torch.parallel.split import Split
-from outrider.models.ops import (
+from outrider.models.ops import Ops
+from outrider.models.specs import (
     Activation,
     AttentionSpec,
     Convolution,
@@ -23,7 +24,6 @@ from outrider.models.ops import (
     Matrix,
     NgramHashes,
     Norm,
-    Ops,
     Rope,
     SharedKvAttention,
     Vector,

@@ -9,7 +9,8 @@ from outrider.backends.torch.parallel.gathering import AllGather, GatheringOps
 from outrider.backends.torch.parallel.ops import Sharded, ShardOps
 from outrider.backends.torch.parallel.split import Split
 from outrider.models.inventory import Inventory
-from outrider.models.ops import Architecture, DraftHead, Matrix, Ops, Target
+from outrider.models.ops import Architecture, DraftHead, Ops, Target
+from outrider.models.specs import Matrix
 from outrider.weights.quantization import Use
 from outrider.weights.tensor import StoredTensor
 

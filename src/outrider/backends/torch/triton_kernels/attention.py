@@ -14,7 +14,7 @@ from outrider.api.config import PAGE_TOKENS
 from outrider.backends.torch.kernels import KV_BLOCK, AttentionMetadata, KvCache
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
 from outrider.backends.torch.triton_kernels.rowwise import tanh
-from outrider.models.ops import AttentionSpec
+from outrider.models.specs import AttentionSpec
 
 Softmax = tuple[tl.tensor, tl.tensor, tl.tensor]
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from outrider.api.config import PAGE_TOKENS
 from outrider.backends.torch.kernels import IndexerMetadata, Selection
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
-from outrider.models.ops import Indexer
+from outrider.models.specs import Indexer
 
 PAGE, SIGN = tl.constexpr(PAGE_TOKENS), tl.constexpr(1 << 31)
 _SMALLEST_DOT = 16

@@ -19,7 +19,7 @@ from outrider.backends.torch.triton_kernels.attention import (
     nothing_seen,
 )
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
-from outrider.models.ops import LatentAttention
+from outrider.models.specs import LatentAttention
 
 HEADS = tl.constexpr(16)
 _SMALLEST_DOT, _LONGEST_CHUNK, _CHUNK_BYTES = 16, 64, 32 << 10

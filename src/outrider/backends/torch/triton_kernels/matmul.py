@@ -24,7 +24,7 @@ from outrider.backends.torch.triton_kernels.launching import (
 from outrider.backends.torch.triton_kernels.rowwise import activated
 from outrider.backends.torch.triton_kernels.tiles import TritonTile, height_for, usual_tile
 from outrider.backends.torch.weights import Weight
-from outrider.models.ops import Activation
+from outrider.models.specs import Activation
 
 # The most splits, and the fewest stretches in one. Dequantizing needs more threads than a matrix
 # has outputs. So does float32, which has no tensor cores, and in a router very few outputs.

@@ -10,7 +10,7 @@ from torch import Tensor
 from outrider.api.config import PAGE_TOKENS
 from outrider.backends.torch.kernels import RecurrenceMetadata, RuleWeights
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
-from outrider.models.ops import DeltaRule
+from outrider.models.specs import DeltaRule
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 # One warp has no barrier to wait at. This many floats of state take 64 registers in each thread.

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
-from outrider.models.ops import Routing
+from outrider.models.specs import Routing
 
 
 def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:

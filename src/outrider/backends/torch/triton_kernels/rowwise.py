@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
-from outrider.models.ops import GLU_CAP, GLU_SHARPNESS, LEAST_SQUARE, Activation, Norm
+from outrider.models.specs import GLU_CAP, GLU_SHARPNESS, LEAST_SQUARE, Activation, Norm
 
 STRETCH = tl.constexpr(1024)
 CAP, SHARPNESS = tl.constexpr(GLU_CAP), tl.constexpr(GLU_SHARPNESS)

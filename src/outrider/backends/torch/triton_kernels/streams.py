@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider.backends.torch.triton_kernels.launching import await_inputs, launch
-from outrider.models.ops import HyperConnection
+from outrider.models.specs import HyperConnection
 
 STRETCH = tl.constexpr(512)
 

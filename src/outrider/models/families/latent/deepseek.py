@@ -10,8 +10,8 @@ from outrider.models.families.base import Count, CountOrZero, Epsilon, Size
 from outrider.models.families.latent.base import LatentFamily
 from outrider.models.families.latent.sparse import SparseLatentFamily
 from outrider.models.ffn.moe import Moe
-from outrider.models.ops import Routing
 from outrider.models.rope import Context, Scale
+from outrider.models.specs import Routing
 from outrider.weights.checkpoint import Checkpoint
 
 

@@ -19,9 +19,9 @@ from outrider.models.families.latent.tensors import modules_in
 from outrider.models.ffn.dense import Mlp
 from outrider.models.ffn.moe import Moe
 from outrider.models.layer import Layer, Sublayer
-from outrider.models.ops import Routing
 from outrider.models.rearranging import StoredModule, flattened
 from outrider.models.rope import Context, Scale
+from outrider.models.specs import Routing
 from outrider.models.streams import HyperConnectedLayer
 from outrider.weights.checkpoint import Checkpoint
 from outrider.weights.tensor import computed
