@@ -12,10 +12,10 @@ from outrider.sequence.request import EngineRequest
 from tests.support import running
 from tests.support.modern.cases import MODERN_CASES
 from tests.support.running import (
-    ON_GPU,
-    TORCH,
+    ON_TORCH,
     HedgingDrafter,
     ScriptedDrafter,
+    assert_same,
     essence,
     loaded,
     random_tokens,
@@ -29,7 +29,6 @@ PROMPTS = [random_tokens(length, seed=length) for length in (2, 31, 100)]
 NAMES = ["gemma3_text", "gemma4 with shared layers", "gpt_oss_mxfp4", "qwen3.5", "qwen3.5 moe"]
 NAMES += ["qwen3_next"]
 NAMES += ["glm5_next", "qwen4_exp"]  # Their rollbacks also reopen the indexer's pools.
-ON_TORCH = TORCH | ({"dtype": "bfloat16"} if ON_GPU else {})
 
 
 @pytest.fixture(
@@ -80,10 +79,6 @@ def cold(model, prompt, params=PARAMS):
 @pytest.fixture(scope="module")
 def plain(model):
     return [cold(model, prompt) for prompt in PROMPTS]
-
-
-def assert_same(replies, expected):
-    assert list(map(essence, replies)) == list(map(essence, expected))
 
 
 def wrong_at(position, plain):

@@ -10,11 +10,10 @@ from outrider.api.results import join_chunks
 from outrider.sequence.request import EngineRequest
 from tests.support.modern.latent import CASES
 from tests.support.running import (
-    ON_GPU,
-    TORCH,
+    ON_TORCH,
     HedgingDrafter,
     ScriptedDrafter,
-    essence,
+    assert_same,
     loaded,
     random_tokens,
     run_requests,
@@ -25,7 +24,6 @@ PARAMS = SamplingParams(max_tokens=24, temperature=0.8, seed=3, logprobs=2, igno
 # The first reply passes index_topk while it is being drafted for.
 PROMPTS = [random_tokens(length, seed=length) for length in (2, 31, 75)]
 WRONG = {"never": lambda at: False, "always": lambda at: True, "third": lambda at: at == 2}
-ON_TORCH = TORCH | ({"dtype": "bfloat16"} if ON_GPU else {})
 NAMES = ["deepseek_v2, lite", "deepseek_v3", "deepseek_v32", "glm_moe_dsa"]
 
 
@@ -54,10 +52,6 @@ def cold(model, prompt, params=PARAMS):
 @pytest.fixture(scope="module")
 def plain(model):
     return [cold(model, prompt) for prompt in PROMPTS]
-
-
-def assert_same(replies, expected):
-    assert list(map(essence, replies)) == list(map(essence, expected))
 
 
 @pytest.mark.parametrize("wrong", WRONG)

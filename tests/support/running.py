@@ -42,6 +42,7 @@ INSTRUCTION_SETS = [isa.name for isa in runnable() if not isa.on_trial or isa is
 TORCH_DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 TORCH = {"backend": "torch", "device": TORCH_DEVICE, "quantization": "none"}
 ON_GPU = TORCH_DEVICE != "cpu"
+ON_TORCH = TORCH | ({"dtype": "bfloat16"} if ON_GPU else {})
 # Settings for every model that a test loads, for fixtures to patch.
 BACKEND = {}
 OUTRIDER = [sys.executable, "-m", "outrider"]
@@ -171,6 +172,10 @@ def relative_error(actual, expected):
 def essence(completion):
     """All of a reply that speculation must leave alone, down to the logprobs' last bits."""
     return completion.text, completion.token_ids, completion.logprobs, completion.finish_reason
+
+
+def assert_same(replies, expected):
+    assert list(map(essence, replies)) == list(map(essence, expected))
 
 
 def wait_until(condition, seconds=30):

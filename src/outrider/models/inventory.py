@@ -17,6 +17,7 @@ from outrider.models.specs import (
     NgramHashes,
     Norm,
     Rope,
+    SharedKvAttention,
     State,
     Vector,
 )
@@ -34,7 +35,7 @@ class Inventory:
         self.vectors: list[Vector] = []
         self.state: dict[State, None] = {}
         self.moe_layers: list[Experts] = []
-        self.ropes: set[Rope] = set()  # Those that are applied outside attention.
+        self.ropes: set[Rope] = set()
         architecture.forward(self)
 
     @classmethod
@@ -109,6 +110,10 @@ class Inventory:
 
     def store(self, keys: None, values: None, layer: AttentionSpec) -> None:
         self.state[layer] = None
+        self.ropes.add(layer.rope)
+
+    def attend_shared(self, queries: None, shared_kv: SharedKvAttention) -> None:
+        self.ropes.add(shared_kv.rope)
 
     def select_positions(
         self, queries: None, head_weights: None, keys: None, gates: None, indexer: Indexer
@@ -149,5 +154,5 @@ class Inventory:
     def _ignore(self, *arguments: Any, **keywords: Any) -> None:
         """Stand in for an op that brings no weights and no state."""
 
-    add = scale = concat = activate = attend_shared = load_hidden = output_rows = _ignore
+    add = scale = concat = activate = load_hidden = output_rows = _ignore
     read_streams = write_streams = _ignore

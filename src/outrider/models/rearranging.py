@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from outrider.api.errors import ModelError
-from outrider.weights.tensor import StoredTensor, computed, in_pieces
+from outrider.models.row_order import joined
+from outrider.weights.tensor import StoredTensor, computed
 
 
 class StoredModule(NamedTuple):
@@ -40,8 +41,7 @@ class StoredModule(NamedTuple):
         first = parts[0]
         if odd := next((part for part in parts if part.type != first.type), None):
             raise ModelError(f"{self.model}: {odd.name} differs in type from {first.name}")
-        read = in_pieces(rows * first.row_bytes, lambda part, at, n: parts[part].read(at, n))
-        return replace(first, shape=(len(parts) * rows, *rest), read=read)
+        return joined(parts)
 
     def put(self, name: str, tensor: StoredTensor) -> None:
         name = self.stored_name(name)

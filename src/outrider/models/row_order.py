@@ -8,8 +8,8 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.system.arrays import ceil_div
-from outrider.weights.tensor import StoredTensor
+from outrider.system.arrays import ByteArray
+from outrider.weights.tensor import StoredTensor, in_rows
 
 # For each of the decoder's rows, the stored one.
 RowOrder = NDArray[np.intp]
@@ -32,14 +32,13 @@ def reordered(tensor: StoredTensor, order: RowOrder) -> StoredTensor:
     """Return a view that copies whole rows, and so changes no weight of any type."""
     size = tensor.row_bytes
 
-    def read(offset: int, count: int) -> bytes:
-        first, skipped = divmod(offset, size)
-        rows = order[first : ceil_div(offset + count, size)]
-        runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
+    def rows(first: int, height: int) -> ByteArray:
+        stored = order[first : first + height]
+        runs = np.split(stored, np.flatnonzero(np.diff(stored) != 1) + 1)
         data = b"".join(tensor.read(int(run[0]) * size, len(run) * size) for run in runs)
-        return data[skipped : skipped + count]
+        return np.frombuffer(data, np.uint8)
 
-    return replace(tensor, read=read)
+    return replace(tensor, read=in_rows(size, rows))
 
 
 def joined(tensors: Sequence[StoredTensor]) -> StoredTensor:

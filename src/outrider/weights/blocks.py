@@ -5,6 +5,7 @@ from gguf import quants
 
 from outrider.system.arrays import ByteArray
 from outrider.weights.low_bits import LOW_BIT_SCHEMES
+from outrider.weights.scaled_blocks import split_nibbles
 from outrider.weights.scheme import EACH_BYTE, Scheme, Unpacked, bit_fields, words
 from outrider.weights.types import WeightType
 
@@ -42,8 +43,7 @@ def _mxfp4(blocks: ByteArray) -> Unpacked:
 
 
 def _nvfp4(blocks: ByteArray) -> Unpacked:
-    pairs = blocks[:, 1:].astype(np.uint16)
-    return Unpacked(((pairs | pairs << 4) & 0x0F0F).view(np.uint32), blocks[:, :1])
+    return Unpacked(words(split_nibbles(blocks[:, 1:])), blocks[:, :1])
 
 
 def _q5_0(blocks: ByteArray) -> Unpacked:

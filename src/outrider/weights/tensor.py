@@ -18,6 +18,8 @@ from outrider.weights.types import WeightType
 
 # These tensors hold integers: a head's reduced vocabulary, and the tokens of its clusters.
 TOKEN_MAP, TOKEN_ORDER = "d2t", "masked_embedding.token_ordering"
+# So do these, with which Qwen hashes its n-grams.
+HASH_CONSTANTS = "layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets"
 INTEGER_TYPES = {WeightType.I64: "<i8", WeightType.I32: "<i4"}
 
 _TRANSPOSE_LOCK = threading.Lock()

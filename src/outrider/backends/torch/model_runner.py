@@ -20,7 +20,7 @@ from outrider.backends.torch.weights import DeviceWeights
 from outrider.models.adapters import AdapterWeights
 from outrider.models.inventory import Inventory
 from outrider.models.ops import DRAFT_PASS_ROWS, Architecture, DraftHead, Target
-from outrider.models.specs import AttentionSpec, Rope, SharedKvAttention, State
+from outrider.models.specs import Rope, SharedKvAttention
 
 # Each shape and set of adapters gets a graph when it first runs. Any beyond these run eagerly.
 _MOST_ADAPTER_GRAPHS = 128
@@ -59,16 +59,16 @@ class FedTokens(NamedTuple):
 
 
 class _Uses(Inventory):
-    """An inventory that also lists each shared KV layer, with the RoPE of the layer reading it."""
+    """An inventory that also lists the KV caches that are only read."""
 
     def attend_shared(self, queries: None, shared_kv: SharedKvAttention) -> None:
-        self.state[replace(shared_kv.kv_source, rope=shared_kv.rope)] = None
+        self.state[shared_kv.kv_source] = None
 
 
-def _state_of(
+def _inventories(
     kind: type[Inventory], architecture: Architecture, head: LoadedHead | None
-) -> dict[State, None]:
-    return kind(architecture).state | (kind.of_head(head.architecture).state if head else {})
+) -> list[Inventory]:
+    return [kind(architecture), *([kind.of_head(head.architecture)] if head else [])]
 
 
 class TorchPass(ForwardPass, QueuingPass):
@@ -90,7 +90,7 @@ class TorchPass(ForwardPass, QueuingPass):
         if head:  # whose own table may have less padding
             vocab_size = min(vocab_size, head.architecture.vocab_size)
         largest = device.padded(TableShape(capacity.rows, min(capacity.rows, MAX_OUTPUTS)))
-        used = _state_of(_Uses, architecture, head)
+        used = [state for each in _inventories(_Uses, architecture, head) for state in each.state]
         self._tables = TorchBatchTables(capacity, largest.rows, vocab_size, used, device.place)
         self._replays: dict[TableShape, Callable[[], None]] = {}
         self._token_map: torch.Tensor | None = None
@@ -207,13 +207,10 @@ class TorchRunner(TorchPass):
         dtype: torch.dtype,
         head: LoadedHead | None = None,
     ) -> None:
-        state = _state_of(Inventory, architecture, head)
+        inventories = _inventories(Inventory, architecture, head)
+        state = dict.fromkeys(state for each in inventories for state in each.state)
         pages = Pages(state, capacity, dtype, device.place, device.int8_kv)
-        used = _state_of(_Uses, architecture, head)
-        ropes = {each.rope for each in used if isinstance(each, AttentionSpec)}
-        ropes |= Inventory(architecture).ropes
-        if head:
-            ropes |= Inventory.of_head(head.architecture).ropes
+        ropes = {rope for each in inventories for rope in each.ropes}
         places = capacity.positions + 1  # an anchor may lie past the last
         rope_tables = {
             each: rope_table(each, places, capacity.short_context).to(device.place)

@@ -22,7 +22,7 @@ from outrider.models.row_order import joined
 from outrider.models.specs import NgramHashes, Routing
 from outrider.models.streams import GatedStreamLayer
 from outrider.weights.checkpoint import Checkpoint
-from outrider.weights.tensor import StoredTensor, computed
+from outrider.weights.tensor import HASH_CONSTANTS, StoredTensor, computed
 from outrider.weights.types import WeightType
 
 GATE_PARTS = {"hc_norm": "norm", "input_mix_weight_down": "down", "input_mix_weight_up": "up"}
@@ -62,7 +62,6 @@ _GGUF_FIELDS = {
     "ple.head_vocab_sizes": "ngram_heads_vocab_sizes",
     "ple.head_offsets": "ngram_heads_offsets",
 }
-_HASH_CONSTANTS = "layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets"
 _SPARSE_LAYER_TYPES = "indexed_attention", "qwen_sparse_attention"
 _FirstOfList = BeforeValidator(lambda ids: ids[0] if isinstance(ids, list) and ids else ids)
 
@@ -163,7 +162,7 @@ class Qwen4Exp(Qwen35Moe):
         for number in self._ngrams:
             block, module = f"blk.{number}.ple_", _ngram_module(checkpoint, number, stored)
             added.append(replace(_take_table(module, checkpoint), name=f"{block}embd.weight"))
-            for name in _HASH_CONSTANTS:
+            for name in HASH_CONSTANTS:
                 stored.pop(f"{module.prefix}ple_embedding.{name}", None)
             added += self._taps(module, block, checkpoint.is_gguf)
             sums = np.eye(count, dtype=np.float32).repeat(hidden, axis=1) / hidden**0.5
@@ -182,7 +181,7 @@ class Qwen4Exp(Qwen35Moe):
         lengths = [self.ngram_size, heads, heads]
         multipliers, sizes, offsets = constants = [
             getattr(self, name) if checkpoint.is_gguf else _take_integers(module, name, length)
-            for name, length in zip(_HASH_CONSTANTS, lengths, strict=True)
+            for name, length in zip(HASH_CONSTANTS, lengths, strict=True)
         ]
         rows, width = _take_table(module, checkpoint).shape
         if not (

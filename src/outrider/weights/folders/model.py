@@ -15,7 +15,7 @@ from outrider.weights.folders.torch_file import read_torch
 from outrider.weights.layout import WHOLE_FILES, folder_weights
 from outrider.weights.listing import Listing
 from outrider.weights.mixed_parts import require_one_quantization
-from outrider.weights.tensor import TOKEN_MAP, TOKEN_ORDER, StoredTensor
+from outrider.weights.tensor import HASH_CONSTANTS, TOKEN_MAP, TOKEN_ORDER, StoredTensor
 from outrider.weights.types import WeightType
 from outrider.weights.weight_file import WeightFile
 
@@ -26,11 +26,7 @@ _DERIVED_SUFFIXES = (
     *("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", "t2d"),
     *("embeddings.position_ids", "embeddings.token_type_ids"),
 )
-# Qwen hashes its n-grams with these.
-_HASH_CONSTANTS = tuple(
-    f".ple_embedding.{name}"
-    for name in ("layer_multipliers", "ngram_heads_offsets", "ngram_heads_vocab_sizes")
-)
+_HASH_SUFFIXES = tuple(f".ple_embedding.{name}" for name in HASH_CONSTANTS)
 
 
 def open_folder(
@@ -105,7 +101,7 @@ def _tensors(
 
 
 def _tensor(file: WeightFile, entry: FolderEntry) -> StoredTensor:
-    holds_integers = entry.name in (TOKEN_MAP, TOKEN_ORDER) or entry.name.endswith(_HASH_CONSTANTS)
+    holds_integers = entry.name in (TOKEN_MAP, TOKEN_ORDER) or entry.name.endswith(_HASH_SUFFIXES)
     if entry.dtype not in ("F32", "F16", "BF16", *("I64", "I32") * holds_integers):
         raise ModelError(
             f"{file.label}: tensor {entry.name} has type {entry.dtype}; "

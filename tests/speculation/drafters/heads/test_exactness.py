@@ -27,7 +27,7 @@ from tests.support.running import (
     BACKEND,
     FREE_ROWS,
     ON_GPU,
-    TORCH,
+    ON_TORCH,
     HedgingDrafter,
     essence,
     loaded,
@@ -45,7 +45,6 @@ CPU_HEADS = ["dflash", "dflash2", "dspark", "eagle3", "mtp", "qwen3.5 mtp", "dfl
 CPU_HEADS += ["glm5_next mtp", "deepseek_v3 mtp"]
 # Between them the first two use every op, and CPU tensors are slow.
 TORCH_HEADS = ["dflash2", "eagle3", *(("dflash", "dspark", "mtp") if ON_GPU else ())]
-ON_TORCH = TORCH | ({"dtype": "bfloat16"} if ON_GPU else {})
 
 
 @pytest.fixture(
